@@ -1,0 +1,111 @@
+//! What the catalog knows of streams, tables and continuous queries.
+//!
+//! These types are part of the stored format. Expressions and queries are kept as the text that
+//! the user wrote, which storage never interprets.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use serde::{Deserialize, Serialize};
+
+use crate::text::StopWords;
+use crate::{Micros, Type};
+
+/// Tells an object from a later one of the same name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ObjectId(pub u64);
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub data_type: Type,
+    pub not_null: bool,
+    /// Left out of `SELECT *` and of an implied column list.
+    pub hidden: bool,
+    pub computed: Option<Computed>,
+}
+
+/// How a column gets a value that the writer does not give.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Computed {
+    Default(String),
+    /// Evaluated in the time zone and with the region shapes that it was declared with, so that
+    /// every writer stores the same value.
+    Generated {
+        expression: String,
+        zone: String,
+        regions: BTreeMap<String, Vec<u8>>,
+    },
+}
+
+impl Column {
+    pub fn new(name: impl Into<String>, data_type: Type) -> Self {
+        Self { name: name.into(), data_type, not_null: false, hidden: false, computed: None }
+    }
+
+    pub fn is_generated(&self) -> bool {
+        matches!(self.computed, Some(Computed::Generated { .. }))
+    }
+
+    pub fn field(&self) -> Field {
+        Field::new(&self.name, self.data_type.arrow(), true)
+    }
+
+    pub fn schema(columns: &[Self]) -> SchemaRef {
+        Arc::new(Schema::new(columns.iter().map(Self::field).collect::<Vec<_>>()))
+    }
+}
+
+/// The positions of a stream's indexed columns, fixed for its life.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    pub time: usize,
+    pub location: Option<usize>,
+    pub keywords: Option<usize>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StreamDefinition {
+    pub id: ObjectId,
+    pub name: String,
+    /// Columns are only ever added at the end; older rows hold NULL there.
+    pub columns: Vec<Column>,
+    pub layout: Layout,
+    pub stop_words: StopWords,
+    pub retention: Option<Micros>,
+    pub max_size: Option<usize>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TableDefinition {
+    pub id: ObjectId,
+    pub name: String,
+    pub columns: Vec<Column>,
+    /// Positions of the key's columns; empty without a key.
+    pub primary_key: Vec<usize>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct User {
+    pub name: String,
+    /// A SCRAM verifier, from which the password cannot be recovered.
+    pub verifier: String,
+    pub read_only: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct QueryDefinition {
+    pub id: ObjectId,
+    pub name: String,
+    pub text: String,
+    pub zone: String,
+    pub day_first: bool,
+    /// The shapes that its named regions had when it was created.
+    pub regions: BTreeMap<String, Vec<u8>>,
+    /// What it reads, by name, none of which can be dropped while it exists.
+    pub reads: BTreeMap<String, ObjectId>,
+    pub created: Micros,
+    /// No message has been sent with a higher `seq`, so a restart continues above it.
+    pub reserved_seq: u64,
+}

@@ -1,0 +1,105 @@
+//! The log: frames of commit records, in files named by their first commit number.
+//!
+//! A file is filled with zeros before use, so that an fsync has no metadata to write. A frame is
+//! one group of commits and is valid whole or not at all. Its checksum covers its position, so
+//! bytes that merely look like a frame are not taken for one.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use super::file::{self, HEADER_BYTES};
+use super::record::Record;
+use crate::error::AtPath;
+use crate::{CommitNumber, Error, Result};
+
+pub(super) const EXTENSION: &str = "log";
+const FILE_BYTES: usize = 8 << 20;
+const PAGE_BYTES: usize = 4096;
+const FRAME_MARK: &[u8; 4] = b"\xF3LOG";
+/// The mark, the checksum and the body's length.
+const FRAME_HEADER_BYTES: usize = 16;
+
+pub(super) fn path(folder: &Path, first_commit: u64) -> PathBuf {
+    folder.join(format!("{first_commit:016}.{EXTENSION}"))
+}
+
+pub(crate) struct Log {
+    folder: PathBuf,
+    path: PathBuf,
+    file: File,
+    position: usize,
+    /// How much has been logged since the last checkpoint.
+    pub appended_bytes: u64,
+}
+
+impl Log {
+    /// Starts a new file. One of that name can hold no valid frame, and is replaced.
+    pub(super) fn start(folder: &Path, first: CommitNumber, appended_bytes: u64) -> Result<Self> {
+        let (draft, path) = (folder.join("new"), path(folder, first.0));
+        let mut file = File::create(&draft).at(&draft)?;
+        // Page by page, or the kernel caches the file in large pieces and writes one back whole
+        // for every small commit.
+        for _ in 0..FILE_BYTES / PAGE_BYTES {
+            file.write_all(&[0; PAGE_BYTES]).at(&draft)?;
+        }
+        file.write_all_at(&file::header(), 0).at(&draft)?;
+        file.sync_all().at(&draft)?;
+        std::fs::rename(&draft, &path).at(&path)?;
+        file::sync_folder(folder)?;
+        Ok(Self { folder: folder.to_owned(), path, file, position: HEADER_BYTES, appended_bytes })
+    }
+
+    /// Logs one or more consecutive commits. They are durable on return.
+    pub fn append(&mut self, records: &[Record]) -> Result<()> {
+        if self.position >= FILE_BYTES {
+            *self = Self::start(&self.folder, records[0].commit, self.appended_bytes)?;
+        }
+        let length = bincode::serialized_size(records)?;
+        let mut frame = Vec::with_capacity(FRAME_HEADER_BYTES + length as usize);
+        frame.extend([FRAME_MARK.as_slice(), &[0; 4], &length.to_le_bytes()].concat());
+        bincode::serialize_into(&mut frame, records)?;
+        let checksum = checksum(self.position, &frame[FRAME_HEADER_BYTES..]);
+        frame[4..8].copy_from_slice(&checksum.to_le_bytes());
+        self.file.write_all_at(&frame, self.position as u64).at(&self.path)?;
+        self.file.sync_data().at(&self.path)?;
+        self.position += frame.len();
+        self.appended_bytes += frame.len() as u64;
+        Ok(())
+    }
+}
+
+fn checksum(position: usize, body: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(position as u32);
+    hasher.update(body);
+    hasher.finalize()
+}
+
+/// The body of the valid frame at a position.
+fn frame_at(bytes: &[u8], position: usize) -> Option<&[u8]> {
+    let (expected, rest) = bytes.get(position..)?.strip_prefix(FRAME_MARK)?.split_first_chunk()?;
+    let (length, rest) = rest.split_first_chunk()?;
+    let body = rest.get(..usize::try_from(u64::from_le_bytes(*length)).ok()?)?;
+    (checksum(position, body) == u32::from_le_bytes(*expected)).then_some(body)
+}
+
+/// Calls `visit` with a file's records, and returns their size. An invalid frame at the end is a
+/// write that was never acknowledged; one before a valid frame is damage.
+pub(super) fn read(path: &Path, mut visit: impl FnMut(Record) -> Result<()>) -> Result<u64> {
+    let bytes = std::fs::read(path).at(path)?;
+    file::check_header(path, &bytes)?;
+    let mut position = HEADER_BYTES;
+    while let Some(body) = frame_at(&bytes, position) {
+        let records: Vec<Record> = bincode::deserialize(body).map_err(|error| Error::damaged(path, error))?;
+        records.into_iter().try_for_each(&mut visit)?;
+        position += FRAME_HEADER_BYTES + body.len();
+    }
+    let mut marks = memchr::memmem::find_iter(&bytes[position..], FRAME_MARK);
+    if marks.any(|offset| frame_at(&bytes, position + offset).is_some()) {
+        return Err(Error::damaged(path, format!("the frame at byte {position} fails its checksum")));
+    }
+    // A crash may have left the last frame in the page cache only, and it is about to be served.
+    File::open(path).and_then(|file| file.sync_data()).at(path)?;
+    Ok(position as u64)
+}

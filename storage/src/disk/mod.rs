@@ -1,0 +1,15 @@
+//! The data directory: a checkpoint, the log since then, and the segment files that they name.
+//!
+//! A large segment is written to its own file before its transaction commits, so its rows reach
+//! the disk once and the log only names it. `docs/architecture.md` describes the files.
+
+mod directory;
+mod file;
+mod log;
+mod record;
+mod recovery;
+
+pub(crate) use directory::{Directory, SegmentFile};
+pub(crate) use log::Log;
+pub(crate) use record::{Record, encode_steps, read_columns, write_columns};
+pub(crate) use recovery::Recovered;

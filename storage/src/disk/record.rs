@@ -1,0 +1,157 @@
+//! A commit as bytes: bincode for its header and steps, Arrow IPC for its rows.
+
+use std::borrow::Cow;
+use std::io::Write;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::error::ArrowError;
+use arrow::ipc::MetadataVersion;
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::Directory;
+use crate::snapshot::Step;
+use crate::table::Edit;
+use crate::{Change, Column, CommitNumber, Error, Micros, ObjectId, Relation, Result, RowId, Segment, Snapshot};
+
+/// A commit in the log, or a checkpoint as one commit that builds everything.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Record<'a> {
+    pub commit: CommitNumber,
+    /// The clock when the steps were applied.
+    pub time: Micros,
+    /// No id from this one on has been used.
+    pub next_id: u64,
+    /// From [`encode_steps`].
+    #[serde(serialize_with = "as_bytes")]
+    pub steps: &'a [u8],
+}
+
+#[derive(Serialize, Deserialize)]
+enum StoredStep<'a> {
+    Change(Change),
+    Append(String, ObjectId, #[serde(borrow)] Vec<StoredSegment<'a>>),
+    EditTable(String, ObjectId, #[serde(borrow)] Vec<StoredEdit<'a>>),
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredSegment<'a> {
+    /// The commit of all its rows, unless that is the record's own or each row has its own.
+    commit: Option<CommitNumber>,
+    file: Option<u64>,
+    /// The segment itself, if it has no file.
+    #[serde(borrow, serialize_with = "as_bytes")]
+    inline: Cow<'a, [u8]>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredEdit<'a> {
+    deleted: Vec<RowId>,
+    inserted_ids: Vec<RowId>,
+    #[serde(borrow, serialize_with = "as_bytes")]
+    inserted: Cow<'a, [u8]>,
+}
+
+/// Writes bytes in one piece, where serde would visit each.
+fn as_bytes<S: Serializer>(bytes: &impl AsRef<[u8]>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bytes(bytes.as_ref())
+}
+
+pub(crate) fn encode_steps(steps: &[Step]) -> Result<Vec<u8>> {
+    let store_segment = |segment: &Arc<Segment>| {
+        let (file, mut inline) = (segment.file.get().map(|file| file.id), Vec::new());
+        if file.is_none() {
+            segment.encode(&mut inline)?;
+        }
+        Ok(StoredSegment {
+            commit: Some(segment.arrival(0).commit).filter(|commit| commit.0 > 0),
+            file,
+            inline: inline.into(),
+        })
+    };
+    let store_edit = |edit: &Edit| {
+        let mut inserted = Vec::new();
+        write_columns(edit.inserted.columns(), &mut inserted)?;
+        Ok(StoredEdit {
+            deleted: edit.deleted.clone(),
+            inserted_ids: edit.inserted_ids.clone(),
+            inserted: inserted.into(),
+        })
+    };
+    let stored = steps.iter().map(|step| {
+        Ok(match step {
+            Step::Change(change) => StoredStep::Change(change.clone()),
+            Step::Append { name, id, segments } => {
+                StoredStep::Append(name.clone(), *id, segments.iter().map(store_segment).collect::<Result<_>>()?)
+            }
+            Step::EditTable { name, id, edits, .. } => {
+                StoredStep::EditTable(name.clone(), *id, edits.iter().map(store_edit).collect::<Result<_>>()?)
+            }
+        })
+    });
+    Ok(bincode::serialize(&stored.collect::<Result<Vec<_>>>()?)?)
+}
+
+impl Record<'_> {
+    /// Applies the record, and returns the ids of the segment files that it names.
+    pub(super) fn replay(&self, snapshot: &mut Snapshot, directory: &Directory) -> Result<Vec<u64>> {
+        (snapshot.commit, snapshot.time) = (self.commit, self.time);
+        let mut files = Vec::new();
+        let load_segment = |stored: &StoredSegment| {
+            let segment = match stored.file {
+                Some(id) => directory.read_segment(id)?,
+                None => Segment::decode(&stored.inline)?,
+            };
+            segment.stamp(stored.commit.unwrap_or(self.commit));
+            Ok(Arc::new(segment))
+        };
+        for step in bincode::deserialize::<Vec<StoredStep>>(self.steps)? {
+            let step = match step {
+                StoredStep::Change(change) => Step::Change(change),
+                StoredStep::Append(name, id, stored) => {
+                    files.extend(stored.iter().filter_map(|segment| segment.file));
+                    let segments = match stored.as_slice() {
+                        [only] => vec![load_segment(only)?],
+                        _ => stored.par_iter().map(load_segment).collect::<Result<_>>()?,
+                    };
+                    Step::Append { name, id, segments }
+                }
+                StoredStep::EditTable(name, id, stored) => {
+                    let columns = snapshot.relation(&name).map(Relation::columns);
+                    let schema = Column::schema(columns.ok_or_else(|| Error::Conflict(name.clone()))?);
+                    let edits = stored.into_iter().map(|edit| {
+                        Ok(Edit {
+                            inserted: RecordBatch::try_new(schema.clone(), read_columns(&mut &*edit.inserted)?)?,
+                            deleted: edit.deleted,
+                            inserted_ids: edit.inserted_ids,
+                        })
+                    });
+                    Step::EditTable { name, id, edits: edits.collect::<Result<_>>()?, outcome: None }
+                }
+            };
+            snapshot.apply(&step)?;
+        }
+        Ok(files)
+    }
+}
+
+/// Writes columns of one length as an Arrow IPC stream.
+pub(crate) fn write_columns(columns: &[ArrayRef], out: &mut impl Write) -> Result<()> {
+    let batch = RecordBatch::try_from_iter(columns.iter().map(|array| ("", array.clone())))?;
+    let options = IpcWriteOptions::try_new(8, false, MetadataVersion::V5)?;
+    let mut writer = StreamWriter::try_new_with_options(out, batch.schema_ref(), options)?;
+    writer.write(&batch)?;
+    Ok(writer.finish()?)
+}
+
+/// Reads what [`write_columns`] wrote, and moves `bytes` past it.
+pub(crate) fn read_columns(bytes: &mut &[u8]) -> Result<Vec<ArrayRef>> {
+    let batches = StreamReader::try_new(bytes, None)?.collect::<Result<Vec<_>, _>>()?;
+    match batches.as_slice() {
+        [batch] => Ok(batch.columns().to_vec()),
+        _ => Err(ArrowError::IpcError("expected one batch".into()).into()),
+    }
+}

@@ -1,0 +1,65 @@
+//! Rebuilds the newest snapshot from the checkpoint and the log.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use super::directory::SEGMENT_EXTENSION;
+use super::{Directory, Log, Record, file, log};
+use crate::error::AtPath;
+use crate::{CommitNumber, Error, Result, Snapshot};
+
+#[derive(Default)]
+pub(crate) struct Recovered {
+    pub snapshot: Snapshot,
+    pub next_id: u64,
+    pub log: Option<Log>,
+    /// The segment files that the checkpoint or the log names.
+    pub files: HashSet<u64>,
+}
+
+impl Recovered {
+    fn replay(&mut self, record: &Record, directory: &Directory, source: &Path) -> Result<()> {
+        self.next_id = self.next_id.max(record.next_id);
+        let files = record.replay(&mut self.snapshot, directory).map_err(|error| match error {
+            Error::Io { .. } | Error::Damaged { .. } | Error::UnknownFormat { .. } => error,
+            other => Error::damaged(source, other),
+        })?;
+        self.files.extend(files);
+        Ok(())
+    }
+}
+
+impl Directory {
+    pub fn recover(&self) -> Result<Recovered> {
+        let mut state = Recovered::default();
+        if self.checkpoint.try_exists().at(&self.checkpoint)? {
+            let bytes = file::read(&self.checkpoint, |bytes| Ok(bytes.to_vec()))?;
+            state.replay(&bincode::deserialize(&bytes)?, self, &self.checkpoint)?;
+        }
+        let checkpointed = state.snapshot.commit;
+        let mut logged_bytes = 0;
+        for first in file::numbered(&self.log, log::EXTENSION)? {
+            let path = log::path(&self.log, first);
+            let missing = |last: CommitNumber| {
+                Error::damaged(&path, format!("the commits after number {} are missing before it", last.0))
+            };
+            if first > state.snapshot.commit.0 + 1 {
+                return Err(missing(state.snapshot.commit));
+            }
+            logged_bytes += log::read(&path, |record| match record.commit {
+                commit if commit <= checkpointed => Ok(()),
+                commit if commit.0 == state.snapshot.commit.0 + 1 => state.replay(&record, self, &path),
+                _ => Err(missing(state.snapshot.commit)),
+            })?;
+        }
+        for id in file::numbered(&self.segments, SEGMENT_EXTENSION)? {
+            if !state.files.contains(&id) {
+                self.remove_segment(id)?;
+            }
+        }
+        let next = CommitNumber(state.snapshot.commit.0 + 1);
+        state.log = Some(Log::start(&self.log, next, logged_bytes)?);
+        tracing::info!(commit = state.snapshot.commit.0, "recovered the data directory");
+        Ok(state)
+    }
+}

@@ -1,0 +1,62 @@
+//! What can go wrong in storage.
+
+use std::path::{Path, PathBuf};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{kind} \"{name}\" already exists")]
+    Exists { kind: &'static str, name: String },
+    #[error("cannot drop \"{name}\" because continuous query \"{query}\" reads it")]
+    InUse { name: String, query: String },
+    #[error("could not serialize access to \"{0}\" due to a concurrent change")]
+    Conflict(String),
+    #[error("duplicate key value violates unique constraint \"{table}_pkey\"")]
+    DuplicateKey {
+        table: String,
+        /// The offending row's position among those being inserted.
+        row: usize,
+    },
+    #[error("invalid geometry: {0}")]
+    InvalidGeometry(String),
+    #[error("{0} is not supported")]
+    Unsupported(&'static str),
+    #[error("{0}")]
+    Limit(String),
+    #[error("the stored rows would exceed the memory limit of {0} bytes")]
+    OutOfMemory(usize),
+    #[error("the scan was cancelled")]
+    Cancelled,
+    #[error("could not access \"{path}\": {source}")]
+    Io { path: PathBuf, source: std::io::Error },
+    #[error("file \"{path}\" is damaged: {reason}")]
+    Damaged { path: PathBuf, reason: String },
+    #[error("file \"{path}\" has format version {found}, which this build cannot read")]
+    UnknownFormat { path: PathBuf, found: u32 },
+    #[error("data directory \"{0}\" is in use by another server")]
+    Locked(PathBuf),
+    #[error("writes are refused until a restart, because {0}")]
+    Stopped(String),
+    #[error(transparent)]
+    Arrow(#[from] arrow::error::ArrowError),
+    #[error(transparent)]
+    Encoding(#[from] bincode::Error),
+}
+
+impl Error {
+    pub(crate) fn damaged(path: &Path, reason: impl ToString) -> Self {
+        Self::Damaged { path: path.to_owned(), reason: reason.to_string() }
+    }
+}
+
+/// Names the file in an I/O error.
+pub(crate) trait AtPath<T> {
+    fn at(self, path: &Path) -> Result<T>;
+}
+
+impl<T> AtPath<T> for std::io::Result<T> {
+    fn at(self, path: &Path) -> Result<T> {
+        self.map_err(|source| Error::Io { path: path.to_owned(), source })
+    }
+}

@@ -1,0 +1,37 @@
+//! Streams and tables, in memory and on disk.
+//!
+//! A [`Database`] is a sequence of immutable [`Snapshot`]s, one per commit number. A
+//! [`Transaction`] collects [`Change`]s, and a commit applies them to the newest snapshot, logs
+//! them and publishes the result. Readers hold a snapshot and never take a lock.
+//!
+//! This crate knows nothing of SQL or the network, and gets its time from a [`Clock`].
+
+pub mod aggregate;
+mod clock;
+mod committer;
+mod database;
+mod definition;
+mod disk;
+mod error;
+mod maintenance;
+mod segment;
+mod slot;
+mod snapshot;
+pub mod space;
+mod stream;
+mod table;
+pub mod text;
+mod transaction;
+mod types;
+
+pub use clock::{Clock, Micros};
+pub use database::{Database, Options};
+pub use definition::{Column, Computed, Layout, ObjectId, QueryDefinition, StreamDefinition, TableDefinition, User};
+pub use error::{Error, Result};
+pub use segment::{Arrival, Filter, Segment};
+pub use slot::Slot;
+pub use snapshot::{Change, CommitNumber, Relation, Snapshot};
+pub use stream::Stream;
+pub use table::{RowId, Table};
+pub use transaction::{Savepoint, Transaction};
+pub use types::{FREE_NUMERIC, MAX_NUMERIC_DIGITS, ShapeKind, Type};

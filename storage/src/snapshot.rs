@@ -1,0 +1,338 @@
+//! The whole database as of one commit number, and the changes that lead to the next.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::table::Edit;
+use crate::{
+    Column, Error, Micros, ObjectId, QueryDefinition, Result, Segment, Stream, StreamDefinition, Table,
+    TableDefinition, User,
+};
+
+/// Counts committed transactions: rows, table changes and DDL alike.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CommitNumber(pub u64);
+
+/// Whatever a query can name after FROM.
+#[derive(Debug, Clone)]
+pub enum Relation {
+    Stream(Arc<Stream>),
+    Table(Arc<Table>),
+    Query(Arc<QueryDefinition>),
+}
+
+impl Relation {
+    pub fn id(&self) -> ObjectId {
+        match self {
+            Self::Stream(stream) => stream.definition.id,
+            Self::Table(table) => table.definition.id,
+            Self::Query(query) => query.id,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Stream(stream) => &stream.definition.name,
+            Self::Table(table) => &table.definition.name,
+            Self::Query(query) => &query.name,
+        }
+    }
+
+    /// The declared columns. A continuous query declares none.
+    pub fn columns(&self) -> &[Column] {
+        match self {
+            Self::Stream(stream) => &stream.definition.columns,
+            Self::Table(table) => &table.definition.columns,
+            Self::Query(_) => &[],
+        }
+    }
+
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Stream(_) => "stream",
+            Self::Table(_) => "table",
+            Self::Query(_) => "continuous query",
+        }
+    }
+}
+
+/// A change to the catalog or the clock. It is stored in the log as it is.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Change {
+    CreateStream(Arc<StreamDefinition>),
+    /// Conflicts unless the definition is still `from`.
+    AlterStream {
+        from: Arc<StreamDefinition>,
+        to: Arc<StreamDefinition>,
+    },
+    CreateTable(Arc<TableDefinition>),
+    CreateQuery(Arc<QueryDefinition>),
+    /// Raises a query's `reserved_seq`.
+    ReserveSeq {
+        name: String,
+        id: ObjectId,
+        seq: u64,
+    },
+    Truncate {
+        name: String,
+        id: ObjectId,
+    },
+    Drop {
+        name: String,
+        id: ObjectId,
+    },
+    CreateRegion {
+        name: String,
+        shape: Vec<u8>,
+    },
+    DropRegion {
+        name: String,
+    },
+    /// Creates or replaces a user.
+    PutUser(User),
+    DropUser {
+        name: String,
+    },
+    /// Moves a manual clock forward.
+    SetClock(Micros),
+    /// Hides a stream's rows before a time for good.
+    RaiseFloor {
+        name: String,
+        id: ObjectId,
+        floor: Micros,
+    },
+}
+
+/// One step of a transaction.
+#[derive(Debug, Clone)]
+pub(crate) enum Step {
+    Change(Change),
+    Append {
+        name: String,
+        id: ObjectId,
+        segments: Vec<Arc<Segment>>,
+    },
+    EditTable {
+        name: String,
+        id: ObjectId,
+        edits: Vec<Edit>,
+        /// A state of the table and what the edits made of it, to save making them again.
+        outcome: Option<(Arc<Table>, Arc<Table>)>,
+    },
+}
+
+#[derive(Debug, Default, Clone)]
+pub struct Snapshot {
+    pub commit: CommitNumber,
+    /// The clock's value at that commit.
+    pub time: Micros,
+    relations: Arc<BTreeMap<Arc<str>, Relation>>,
+    regions: Arc<BTreeMap<String, Arc<[u8]>>>,
+    users: Arc<BTreeMap<String, User>>,
+}
+
+impl Snapshot {
+    pub fn relation(&self, name: &str) -> Option<&Relation> {
+        self.relations.get(name)
+    }
+
+    /// All relations, in the order of their names.
+    pub fn relations(&self) -> impl Iterator<Item = &Relation> {
+        self.relations.values()
+    }
+
+    pub fn streams(&self) -> impl Iterator<Item = &Arc<Stream>> {
+        self.relations().filter_map(|relation| match relation {
+            Relation::Stream(stream) => Some(stream),
+            _ => None,
+        })
+    }
+
+    pub fn queries(&self) -> impl Iterator<Item = &Arc<QueryDefinition>> {
+        self.relations().filter_map(|relation| match relation {
+            Relation::Query(query) => Some(query),
+            _ => None,
+        })
+    }
+
+    /// The continuous queries that read a relation.
+    pub fn readers_of(&self, name: &str) -> impl Iterator<Item = &Arc<QueryDefinition>> {
+        self.queries().filter(move |query| query.reads.contains_key(name))
+    }
+
+    /// A named region's geometry value.
+    pub fn region(&self, name: &str) -> Option<&Arc<[u8]>> {
+        self.regions.get(name)
+    }
+
+    pub fn regions(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.regions.iter().map(|(name, shape)| (name.as_str(), &**shape))
+    }
+
+    pub fn users(&self) -> &BTreeMap<String, User> {
+        &self.users
+    }
+
+    /// The memory that all rows and indexes hold.
+    pub fn bytes(&self) -> usize {
+        let bytes = |relation: &Relation| match relation {
+            Relation::Stream(stream) => stream.bytes(),
+            Relation::Table(table) => table.bytes(),
+            Relation::Query(_) => 0,
+        };
+        self.relations().map(bytes).sum()
+    }
+
+    /// Applies a step. After an error the snapshot must be discarded.
+    pub(crate) fn apply(&mut self, step: &Step) -> Result<()> {
+        match step {
+            Step::Change(change) => self.apply_change(change)?,
+            Step::Append { name, id, segments } => self.stream_mut(name, *id)?.add(segments),
+            Step::EditTable { name, id, edits, outcome } => {
+                let Relation::Table(table) = self.relation_mut(name, *id)? else {
+                    return Err(Error::Conflict(name.clone()));
+                };
+                match outcome {
+                    Some((before, after)) if Arc::ptr_eq(before, table) => *table = after.clone(),
+                    _ => edits.iter().try_for_each(|edit| Arc::make_mut(table).apply(edit))?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn apply_change(&mut self, change: &Change) -> Result<()> {
+        match change {
+            Change::CreateStream(definition) => {
+                self.create(Relation::Stream(Arc::new(Stream::new(definition.clone(), Micros::MIN))))?;
+            }
+            Change::AlterStream { from, to } => {
+                let now = self.time;
+                let stream = self.stream_mut(&from.name, from.id)?;
+                if stream.definition != *from {
+                    return Err(Error::Conflict(from.name.clone()));
+                }
+                if from.retention != to.retention {
+                    stream.floor = stream.horizon(now);
+                }
+                stream.definition = to.clone();
+            }
+            Change::CreateTable(definition) => {
+                self.create(Relation::Table(Arc::new(Table::new(definition.clone()))))?;
+            }
+            Change::CreateQuery(query) => {
+                for (name, id) in &query.reads {
+                    self.relation_mut(name, *id)?;
+                }
+                self.create(Relation::Query(query.clone()))?;
+            }
+            Change::ReserveSeq { name, id, seq } => {
+                if let Relation::Query(query) = self.relation_mut(name, *id)? {
+                    Arc::make_mut(query).reserved_seq = query.reserved_seq.max(*seq);
+                }
+            }
+            Change::Truncate { name, id } => match self.relation_mut(name, *id)? {
+                Relation::Stream(stream) => {
+                    *stream = Arc::new(Stream::new(stream.definition.clone(), Micros::MIN));
+                }
+                Relation::Table(table) => *table = Arc::new(Table::new(table.definition.clone())),
+                Relation::Query(_) => return Err(Error::Conflict(name.clone())),
+            },
+            Change::Drop { name, id } => {
+                self.relation_mut(name, *id)?;
+                if let Some(query) = self.readers_of(name).next() {
+                    return Err(Error::InUse { name: name.clone(), query: query.name.clone() });
+                }
+                Arc::make_mut(&mut self.relations).remove(name.as_str());
+            }
+            Change::CreateRegion { name, shape } => {
+                let regions = Arc::make_mut(&mut self.regions);
+                if regions.insert(name.clone(), shape.as_slice().into()).is_some() {
+                    return Err(Error::Exists { kind: "region", name: name.clone() });
+                }
+            }
+            Change::DropRegion { name } => {
+                let dropped = Arc::make_mut(&mut self.regions).remove(name);
+                dropped.ok_or_else(|| Error::Conflict(name.clone()))?;
+            }
+            Change::PutUser(user) => _ = Arc::make_mut(&mut self.users).insert(user.name.clone(), user.clone()),
+            Change::DropUser { name } => _ = Arc::make_mut(&mut self.users).remove(name),
+            Change::SetClock(time) => self.time = self.time.max(*time),
+            Change::RaiseFloor { name, id, floor } => {
+                let stream = self.stream_mut(name, *id)?;
+                stream.floor = stream.floor.max(*floor);
+            }
+        }
+        Ok(())
+    }
+
+    fn create(&mut self, relation: Relation) -> Result<()> {
+        match Arc::make_mut(&mut self.relations).insert(relation.name().into(), relation) {
+            None => Ok(()),
+            Some(other) => Err(Error::Exists { kind: "relation", name: other.name().to_owned() }),
+        }
+    }
+
+    /// The relation, unless it has been dropped, even if another has taken its name.
+    fn relation_mut(&mut self, name: &str, id: ObjectId) -> Result<&mut Relation> {
+        Arc::make_mut(&mut self.relations)
+            .get_mut(name)
+            .filter(|relation| relation.id() == id)
+            .ok_or_else(|| Error::Conflict(name.to_owned()))
+    }
+
+    pub(crate) fn stream_mut(&mut self, name: &str, id: ObjectId) -> Result<&mut Stream> {
+        match self.relation_mut(name, id)? {
+            Relation::Stream(stream) => Ok(Arc::make_mut(stream)),
+            _ => Err(Error::Conflict(name.to_owned())),
+        }
+    }
+
+    /// The steps that build this snapshot from nothing.
+    pub(crate) fn as_steps(&self) -> Vec<Step> {
+        let mut relations: Vec<_> = self.relations().collect();
+        // A query is younger than everything that it reads.
+        relations.sort_by_key(|relation| relation.id());
+        let mut steps = Vec::new();
+        for relation in relations {
+            let (name, id) = (relation.name().to_owned(), relation.id());
+            match relation {
+                Relation::Stream(stream) => steps.extend([
+                    Step::Change(Change::CreateStream(stream.definition.clone())),
+                    Step::Change(Change::RaiseFloor { name: name.clone(), id, floor: stream.floor }),
+                    Step::Append { name, id, segments: stream.segments().cloned().collect() },
+                ]),
+                Relation::Table(table) => {
+                    let edits = table.chunks().map(|(rows, ids)| Edit {
+                        deleted: Vec::new(),
+                        inserted: rows.clone(),
+                        inserted_ids: ids.to_vec(),
+                    });
+                    steps.extend([
+                        Step::Change(Change::CreateTable(table.definition.clone())),
+                        Step::EditTable { name, id, edits: edits.collect(), outcome: None },
+                    ]);
+                }
+                Relation::Query(query) => steps.push(Step::Change(Change::CreateQuery(query.clone()))),
+            }
+        }
+        steps.extend(
+            self.regions().map(|(name, shape)| {
+                Step::Change(Change::CreateRegion { name: name.to_owned(), shape: shape.to_vec() })
+            }),
+        );
+        steps.extend(self.users.values().cloned().map(Change::PutUser).map(Step::Change));
+        steps
+    }
+}
+
+impl Step {
+    pub fn segments(&self) -> &[Arc<Segment>] {
+        match self {
+            Self::Append { segments, .. } => segments,
+            _ => &[],
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! The one fixed quadtree over the globe.
+//!
+//! A point's key interleaves the bits of its column and row at the deepest level (Z-order), so
+//! every cell is a range of keys. Cells are half-open. Rows without a usable point get the keys
+//! of hash buckets, above all cells.
+
+use std::ops::Range;
+
+/// A deepest cell is about 10 m by 5 m at the equator.
+const DEPTH: u32 = 22;
+const BUCKET_BITS: u32 = 8;
+const FIRST_BUCKET: CellKey = 1 << (2 * DEPTH);
+pub(crate) const KEY_BITS: u32 = 2 * DEPTH + 1;
+
+pub type CellKey = u64;
+
+pub(crate) fn on_globe(x: f64, y: f64) -> bool {
+    x.abs() <= 180.0 && y.abs() <= 90.0
+}
+
+/// Folds each coordinate into range on its own, as PostGIS's cast to geography does.
+pub fn onto_globe(x: f64, y: f64) -> (f64, f64) {
+    let turn = |degrees: f64| 180.0 - (180.0 - degrees).rem_euclid(360.0);
+    let x = if x.abs() > 180.0 { turn(x) } else { x };
+    let y = if y.abs() > 180.0 { turn(y) } else { y };
+    (x, if y.abs() > 90.0 { 180_f64.copysign(y) - y } else { y })
+}
+
+/// The key of a point that is [`on_globe`].
+pub(crate) fn point_key(x: f64, y: f64) -> CellKey {
+    const SIDE: u32 = 1 << DEPTH;
+    let column = (((x + 180.0) * (f64::from(SIDE) / 360.0)) as u32).min(SIDE - 1);
+    let row = (((y + 90.0) * (f64::from(SIDE) / 180.0)) as u32).min(SIDE - 1);
+    spread(column) | spread(row) << 1
+}
+
+/// The key of a row that has no point on the globe.
+pub(crate) fn bucket_key(time: i64, ordinal: u32) -> CellKey {
+    let mixed = (time as u64 ^ u64::from(ordinal) << 32).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    FIRST_BUCKET + (mixed >> (64 - BUCKET_BITS))
+}
+
+/// Puts a zero between every two bits.
+fn spread(value: u32) -> u64 {
+    let mut bits = u64::from(value);
+    bits = (bits | bits << 16) & 0x0000_FFFF_0000_FFFF;
+    bits = (bits | bits << 8) & 0x00FF_00FF_00FF_00FF;
+    bits = (bits | bits << 4) & 0x0F0F_0F0F_0F0F_0F0F;
+    bits = (bits | bits << 2) & 0x3333_3333_3333_3333;
+    (bits | bits << 1) & 0x5555_5555_5555_5555
+}
+
+/// The cells and buckets that a scan answers for, as sorted ranges of keys that do not overlap.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CellRanges(Vec<Range<CellKey>>);
+
+impl CellRanges {
+    /// One more than the largest key.
+    pub const END: CellKey = FIRST_BUCKET + (1 << BUCKET_BITS);
+
+    pub fn all() -> Self {
+        Self::new(std::iter::once(0..Self::END))
+    }
+
+    pub fn new(ranges: impl IntoIterator<Item = Range<CellKey>>) -> Self {
+        let mut ranges: Vec<_> = ranges.into_iter().filter(|keys| !keys.is_empty()).collect();
+        ranges.sort_by_key(|keys| keys.start);
+        ranges.dedup_by(|next, kept| {
+            let touches = next.start <= kept.end;
+            if touches {
+                kept.end = kept.end.max(next.end);
+            }
+            touches
+        });
+        Self(ranges)
+    }
+
+    pub fn ranges(&self) -> &[Range<CellKey>] {
+        &self.0
+    }
+}

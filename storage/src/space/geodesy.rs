@@ -1,0 +1,174 @@
+//! Distances between shapes whose edges are great circles, as PostGIS measures geography: the
+//! nearest points are found on a sphere, and the distance between them on the spheroid.
+
+use std::sync::LazyLock;
+
+use geo::{Coord, CoordsIter, Geometry, LineString, Polygon};
+use geographiclib_rs::{Geodesic, InverseGeodesic};
+
+/// The mean radius of WGS 84, which PostGIS uses for its sphere.
+pub const SPHERE_RADIUS: f64 = 6_371_008.771_415_059;
+
+pub(super) static SPHEROID: LazyLock<Geodesic> = LazyLock::new(Geodesic::wgs84);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Earth {
+    Sphere,
+    Spheroid,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct Vector([f64; 3]);
+
+impl Vector {
+    fn of(point: Coord) -> Self {
+        let (lon, lat) = (point.x.to_radians(), point.y.to_radians());
+        Self([lat.cos() * lon.cos(), lat.cos() * lon.sin(), lat.sin()])
+    }
+
+    fn coord(self) -> Coord {
+        let [x, y, z] = self.0;
+        Coord { x: y.atan2(x).to_degrees(), y: z.atan2(x.hypot(y)).to_degrees() }
+    }
+
+    fn dot(self, other: Self) -> f64 {
+        self.0.iter().zip(other.0).map(|(a, b)| a * b).sum()
+    }
+
+    fn cross(self, other: Self) -> Self {
+        let ([a, b, c], [x, y, z]) = (self.0, other.0);
+        Self([b * z - c * y, c * x - a * z, a * y - b * x])
+    }
+
+    fn plus(self, other: Self, times: f64) -> Self {
+        Self(std::array::from_fn(|axis| self.0[axis] + times * other.0[axis]))
+    }
+
+    /// Perpendicular to the great circle through both, and accurate when they are close.
+    fn normal(self, other: Self) -> Self {
+        self.cross(other.plus(self, -1.0))
+    }
+
+    fn angle(self, other: Self) -> f64 {
+        let normal = self.normal(other);
+        normal.dot(normal).sqrt().atan2(self.dot(other))
+    }
+}
+
+/// An edge, or a point if both ends are the same.
+#[derive(Debug, Clone, Copy)]
+struct Arc(Vector, Vector);
+
+impl Arc {
+    fn nearest_to(self, point: Vector) -> Vector {
+        let normal = self.0.normal(self.1);
+        let foot = point.plus(normal, -point.dot(normal) / normal.dot(normal));
+        if self.0.normal(foot).dot(normal) > 0.0 && foot.normal(self.1).dot(normal) > 0.0 {
+            let length = foot.dot(foot).sqrt();
+            Vector(foot.0.map(|part| part / length))
+        } else if point.angle(self.0) <= point.angle(self.1) {
+            self.0
+        } else {
+            self.1
+        }
+    }
+
+    /// Whether the arcs cross. An end that lies on the other's circle counts as on one side of it,
+    /// so a ring's vertex is crossed once.
+    fn crosses(self, other: Self) -> bool {
+        let (ours, theirs) = (self.0.normal(self.1), other.0.normal(other.1));
+        let sides = [ours.dot(other.1), -ours.dot(other.0), theirs.dot(self.0), -theirs.dot(self.1)];
+        let rises = sides[0] > 0.0 && sides[1] >= 0.0 && sides[2] > 0.0 && sides[3] > 0.0;
+        rises || sides[0] <= 0.0 && sides[1] < 0.0 && sides[2] < 0.0 && sides[3] < 0.0
+    }
+}
+
+/// A shape as arcs on the unit sphere.
+#[derive(Debug, Default)]
+pub struct Geography {
+    arcs: Vec<Arc>,
+    /// For each polygon, its range of `arcs` and a point outside it.
+    polygons: Vec<(std::ops::Range<usize>, Vector)>,
+}
+
+impl Geography {
+    pub fn new(geometry: &Geometry) -> Self {
+        let mut geography = Self::default();
+        geography.add(geometry);
+        geography
+    }
+
+    fn add(&mut self, geometry: &Geometry) {
+        match geometry {
+            Geometry::LineString(line) => self.add_line(line),
+            Geometry::MultiLineString(lines) => lines.iter().for_each(|line| self.add_line(line)),
+            Geometry::Polygon(polygon) => self.add_polygon(polygon),
+            Geometry::MultiPolygon(polygons) => polygons.iter().for_each(|polygon| self.add_polygon(polygon)),
+            Geometry::GeometryCollection(parts) => parts.iter().for_each(|part| self.add(part)),
+            points => {
+                let points =
+                    points.coords_iter().filter(|point| point.x.is_finite() && point.y.is_finite()).map(Vector::of);
+                self.arcs.extend(points.map(|point| Arc(point, point)));
+            }
+        }
+    }
+
+    fn add_line(&mut self, line: &LineString) {
+        self.arcs.extend(line.lines().map(|edge| Arc(Vector::of(edge.start), Vector::of(edge.end))));
+    }
+
+    fn add_polygon(&mut self, polygon: &Polygon) {
+        let start = self.arcs.len();
+        std::iter::once(polygon.exterior()).chain(polygon.interiors()).for_each(|ring| self.add_line(ring));
+        // A ring bounds the smaller side, so the far side of the globe is outside. The offset keeps
+        // that point from being exactly opposite one that is tested.
+        let away = self.arcs[start..]
+            .iter()
+            .fold(Vector([0.0; 3]), |sum, arc| sum.plus(arc.0.plus(arc.1, 1.0), -arc.0.angle(arc.1)));
+        let centre = away.coord();
+        self.polygons.push((start..self.arcs.len(), Vector::of(Coord { x: centre.x + 1.234, y: centre.y + 0.567 })));
+    }
+
+    fn encloses(&self, point: Vector) -> bool {
+        self.polygons.iter().any(|(edges, outside)| {
+            self.arcs[edges.clone()].iter().filter(|edge| Arc(point, *outside).crosses(**edge)).count() % 2 == 1
+        })
+    }
+
+    /// The metres between two shapes, unless one is empty.
+    pub fn distance(&self, other: &Self, earth: Earth) -> Option<f64> {
+        let mut nearest: Option<(f64, Vector, Vector)> = None;
+        let starts_inside = |outer: &Self, inner: &Self| inner.arcs.iter().any(|arc| outer.encloses(arc.0));
+        if starts_inside(self, other) || starts_inside(other, self) {
+            return Some(0.0);
+        }
+        for (ours, theirs) in self.arcs.iter().flat_map(|ours| other.arcs.iter().map(move |theirs| (*ours, *theirs))) {
+            if ours.crosses(theirs) {
+                return Some(0.0);
+            }
+            for (end, arc) in [(ours.0, theirs), (ours.1, theirs), (theirs.0, ours), (theirs.1, ours)] {
+                let foot = arc.nearest_to(end);
+                let angle = end.angle(foot);
+                if nearest.is_none_or(|(least, ..)| angle < least) {
+                    nearest = Some((angle, end, foot));
+                }
+            }
+        }
+        nearest.map(|(angle, from, to)| match earth {
+            Earth::Sphere => angle * SPHERE_RADIUS,
+            Earth::Spheroid => spheroid_metres(from.coord(), to.coord()),
+        })
+    }
+
+    /// A centre and a radius in metres that hold the whole shape, if it is small enough for that
+    /// to be of use.
+    pub(super) fn cap(&self) -> Option<(Coord, f64)> {
+        let centre = self.arcs.first()?.0;
+        let angle = self.arcs.iter().map(|arc| centre.angle(arc.0).max(centre.angle(arc.1))).fold(0.0, f64::max);
+        (angle < 1.0).then(|| (centre.coord(), angle * SPHERE_RADIUS * 1.01))
+    }
+}
+
+pub fn spheroid_metres(from: Coord, to: Coord) -> f64 {
+    SPHEROID.inverse(from.y, from.x, to.y, to.x)
+}

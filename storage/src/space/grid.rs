@@ -1,0 +1,241 @@
+//! Polygons prepared into a grid of cells that are inside, outside or on the border.
+//!
+//! A point in a border cell is tested against the edges that cross its row of the grid, with exact
+//! orientation tests. The rule is PostGIS's: a polygon covers a point that its shell winds round
+//! and none of its holes does, or that lies on a ring. The winding numbers are constant where no
+//! edge passes, so the grid changes no answer even for an invalid polygon.
+
+use geo::Polygon;
+use robust::{Coord, orient2d};
+
+use super::{Overlap, Rect};
+
+const MAX_SIDE: usize = 256;
+/// How far, in cells, an edge is widened when its cells are marked. It exceeds any rounding.
+const MARGIN: f64 = 1e-3;
+
+#[derive(Debug, Clone, Copy)]
+struct Edge {
+    from: Coord<f64>,
+    to: Coord<f64>,
+    polygon: u32,
+    /// Zero for the shell.
+    ring: u32,
+}
+
+/// Maps a coordinate to its column or row. The map is monotonic, rounding included.
+#[derive(Debug)]
+struct Axis {
+    origin: f64,
+    scale: f64,
+    last: usize,
+}
+
+impl Axis {
+    fn new(low: f64, high: f64, side: usize) -> Self {
+        let scale = side as f64 / (high - low);
+        // Cells near the spacing of floats could not be told apart.
+        let usable = scale.is_normal() && high.abs().max(low.abs()) * scale < 1e10;
+        Self { origin: low, scale: if usable { scale } else { 0.0 }, last: if usable { side - 1 } else { 0 } }
+    }
+
+    #[inline]
+    fn position(&self, value: f64) -> f64 {
+        if self.last == 0 { 0.0 } else { (value - self.origin) * self.scale }
+    }
+
+    #[inline]
+    fn clamp(&self, position: f64) -> usize {
+        (position as u32 as usize).min(self.last)
+    }
+
+    #[inline]
+    fn cell(&self, value: f64) -> usize {
+        self.clamp((value - self.origin) * self.scale)
+    }
+
+    fn span(&self, a: f64, b: f64) -> std::ops::RangeInclusive<usize> {
+        self.clamp(a.min(b) - MARGIN)..=self.clamp(a.max(b) + MARGIN)
+    }
+
+    fn centre(&self, cell: usize) -> f64 {
+        self.origin + (cell as f64 + 0.5) / self.scale
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Grid {
+    bounds: Rect,
+    columns: Axis,
+    rows: Axis,
+    cells: Vec<Overlap>,
+    /// For each grid corner, how many cells below and left of it are inside and how many outside.
+    sums: Vec<[u32; 2]>,
+    /// For each row, the edges that reach it, ring by ring.
+    bands: Vec<Vec<Edge>>,
+}
+
+impl Grid {
+    /// Prepares polygons whose coordinates are finite and lie in `bounds`.
+    pub fn new(polygons: &[Polygon], bounds: Rect) -> Self {
+        let edges = edges_of(polygons);
+        let side = side_for(&edges, &bounds);
+        let columns = Axis::new(bounds.west, bounds.east, side);
+        let rows = Axis::new(bounds.south, bounds.north, side);
+        let mut grid = Self {
+            bounds,
+            cells: vec![Overlap::Outside; (columns.last + 1) * (rows.last + 1)],
+            sums: Vec::new(),
+            bands: vec![Vec::new(); rows.last + 1],
+            columns,
+            rows,
+        };
+        edges.iter().for_each(|edge| grid.add_edge(edge));
+        grid.fill_between_borders();
+        grid.sum_cells();
+        grid
+    }
+
+    fn width(&self) -> usize {
+        self.columns.last + 1
+    }
+
+    fn add_edge(&mut self, edge: &Edge) {
+        let [x0, x1] = [edge.from.x, edge.to.x].map(|x| self.columns.position(x));
+        let [y0, y1] = [edge.from.y, edge.to.y].map(|y| self.rows.position(y));
+        let width = self.width();
+        for row in self.rows.span(y0, y1) {
+            self.bands[row].push(*edge);
+            let x_at = |y: f64| x0 + (x1 - x0) * ((y - y0) / (y1 - y0)).clamp(0.0, 1.0);
+            let columns = if (y1 - y0).abs() < MARGIN {
+                self.columns.span(x0, x1)
+            } else {
+                let (low, high) = (row as f64 - MARGIN, row as f64 + 1.0 + MARGIN);
+                self.columns.span(x_at(low), x_at(high))
+            };
+            self.cells[row * width..][columns].fill(Overlap::Border);
+        }
+    }
+
+    /// Settles each run of cells that no edge touches by testing one point of it.
+    fn fill_between_borders(&mut self) {
+        let width = self.width();
+        let testable = self.columns.last > 0 && self.rows.last > 0;
+        for (row, cells) in self.cells.chunks_mut(width).enumerate() {
+            let mut column = 0;
+            for run in cells.chunk_by_mut(|a, b| a == b) {
+                if !testable {
+                    run.fill(Overlap::Border);
+                } else if run[0] != Overlap::Border {
+                    let (x, y) = (self.columns.centre(column), self.rows.centre(row));
+                    run.fill(locate_by(&self.bands[row], x, y));
+                }
+                column += run.len();
+            }
+        }
+    }
+
+    fn sum_cells(&mut self) {
+        let width = self.width();
+        let mut sums = vec![[0; 2]; (width + 1) * (self.rows.last + 2)];
+        for (row, cells) in self.cells.chunks(width).enumerate() {
+            let (below, above) = sums[row * (width + 1)..].split_at_mut(width + 1);
+            let (mut inside, mut outside) = (0, 0);
+            for ((cell, below), sum) in cells.iter().zip(&below[1..]).zip(&mut above[1..]) {
+                inside += u32::from(*cell == Overlap::Inside);
+                outside += u32::from(*cell == Overlap::Outside);
+                *sum = [below[0] + inside, below[1] + outside];
+            }
+        }
+        self.sums = sums;
+    }
+
+    /// Whether a point is inside the polygons, outside them or on a ring.
+    #[inline]
+    pub fn locate(&self, x: f64, y: f64) -> Overlap {
+        if !self.bounds.covers(x, y) {
+            return Overlap::Outside;
+        }
+        let row = self.rows.cell(y);
+        let cell = self.cells[row * self.width() + self.columns.cell(x)];
+        if cell == Overlap::Border { locate_by(&self.bands[row], x, y) } else { cell }
+    }
+
+    pub fn overlap(&self, rect: &Rect) -> Overlap {
+        let towards_bounds = self.bounds.overlap(rect);
+        if towards_bounds == Overlap::Outside {
+            return Overlap::Outside;
+        }
+        let (west, east) = (self.columns.cell(rect.west), self.columns.cell(rect.east) + 1);
+        let (south, north) = (self.rows.cell(rect.south), self.rows.cell(rect.north) + 1);
+        let all_are = |kind: usize| {
+            let sum = |row: usize, column: usize| self.sums[row * (self.width() + 1) + column][kind];
+            let count = sum(north, east) + sum(south, west) - sum(north, west) - sum(south, east);
+            count as usize == (east - west) * (north - south)
+        };
+        if all_are(0) {
+            towards_bounds
+        } else if all_are(1) {
+            Overlap::Outside
+        } else {
+            Overlap::Border
+        }
+    }
+}
+
+fn edges_of(polygons: &[Polygon]) -> Vec<Edge> {
+    let mut edges = Vec::new();
+    for (polygon, shape) in (0..).zip(polygons) {
+        for (ring, line) in (0..).zip(std::iter::once(shape.exterior()).chain(shape.interiors())) {
+            edges.extend(line.lines().map(|line| Edge {
+                from: Coord { x: line.start.x, y: line.start.y },
+                to: Coord { x: line.end.x, y: line.end.y },
+                polygon,
+                ring,
+            }));
+        }
+    }
+    edges
+}
+
+/// A finer grid for more edges, but coarse enough that tall edges are not listed in many rows.
+fn side_for(edges: &[Edge], bounds: &Rect) -> usize {
+    let climb: f64 = edges.iter().map(|edge| (edge.to.y - edge.from.y).abs()).sum();
+    let edges_per_row = climb / (bounds.north - bounds.south);
+    let affordable = (8 * edges.len() + 1024) as f64 / edges_per_row.max(1.0);
+    (8 * edges.len().isqrt()).min(affordable as usize).clamp(8, MAX_SIDE)
+}
+
+/// Locates a point by all the edges that reach its latitude.
+fn locate_by(edges: &[Edge], x: f64, y: f64) -> Overlap {
+    let in_polygon = |polygon: &[Edge]| {
+        let mut place = Overlap::Outside;
+        for ring in polygon.chunk_by(|a, b| a.ring == b.ring) {
+            match (ring[0].ring, towards_ring(ring, x, y)) {
+                (0, Overlap::Inside) => place = Overlap::Inside,
+                (0, towards_shell) => return towards_shell,
+                (_, Overlap::Inside) => return Overlap::Outside,
+                (_, Overlap::Border) => return place.min(Overlap::Border),
+                (_, Overlap::Outside) => {}
+            }
+        }
+        place
+    };
+    edges.chunk_by(|a, b| a.polygon == b.polygon).map(in_polygon).max().unwrap_or(Overlap::Outside)
+}
+
+fn towards_ring(edges: &[Edge], x: f64, y: f64) -> Overlap {
+    let mut winding = 0;
+    for Edge { from, to, .. } in edges {
+        if (from.y > y) & (to.y > y) | (from.y < y) & (to.y < y) | (from.x < x) & (to.x < x) {
+            continue;
+        }
+        let side = orient2d(*from, *to, Coord { x, y });
+        if side == 0.0 && from.x.min(to.x) <= x {
+            return Overlap::Border;
+        }
+        winding += i32::from(from.y <= y && to.y > y && side > 0.0);
+        winding -= i32::from(from.y > y && to.y <= y && side < 0.0);
+    }
+    if winding == 0 { Overlap::Outside } else { Overlap::Inside }
+}

@@ -1,0 +1,19 @@
+//! Geometry values, the quadtree's cells, and regions prepared for testing many points.
+
+mod cell;
+mod circle;
+mod geodesy;
+mod grid;
+mod rect;
+mod region;
+mod shape;
+mod shape_index;
+
+pub use cell::{CellKey, CellRanges, onto_globe};
+pub(crate) use cell::{KEY_BITS, bucket_key, on_globe, point_key};
+pub use circle::Circle;
+pub use geodesy::{Earth, Geography, SPHERE_RADIUS, spheroid_metres};
+pub use rect::{Overlap, Rect};
+pub use region::{Predicate, Region};
+pub use shape::{MAX_NESTING, POINT_BYTES, Shape, WGS84, read_point, write_point};
+pub use shape_index::ShapeIndex;

@@ -1,0 +1,76 @@
+//! Closed, axis-aligned rectangles.
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Rect {
+    pub west: f64,
+    pub south: f64,
+    pub east: f64,
+    pub north: f64,
+}
+
+/// How the points of a rectangle lie towards a region. `Border` is always a safe answer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Overlap {
+    Outside,
+    Border,
+    Inside,
+}
+
+impl Rect {
+    pub const EMPTY: Self =
+        Self { west: f64::INFINITY, south: f64::INFINITY, east: f64::NEG_INFINITY, north: f64::NEG_INFINITY };
+    pub const EVERYWHERE: Self = Self { west: f64::MIN, south: f64::MIN, east: f64::MAX, north: f64::MAX };
+
+    /// The smallest rectangle round some points. NaNs are passed over.
+    pub fn around(points: impl IntoIterator<Item = (f64, f64)>) -> Self {
+        let mut rect = Self::EMPTY;
+        for (x, y) in points {
+            // Unlike `f64::min`, these forms compile to one instruction each.
+            rect.west = if x < rect.west { x } else { rect.west };
+            rect.east = if x > rect.east { x } else { rect.east };
+            rect.south = if y < rect.south { y } else { rect.south };
+            rect.north = if y > rect.north { y } else { rect.north };
+        }
+        rect
+    }
+
+    pub fn union(&self, other: &Self) -> Self {
+        Self {
+            west: self.west.min(other.west),
+            south: self.south.min(other.south),
+            east: self.east.max(other.east),
+            north: self.north.max(other.north),
+        }
+    }
+
+    /// The rectangle grown by a distance, and by enough to absorb rounding.
+    pub fn widened(&self, distance: f64) -> Self {
+        let margin = |side: f64| distance + (side.abs() + distance) * 4.0 * f64::EPSILON;
+        Self {
+            west: self.west - margin(self.west),
+            south: self.south - margin(self.south),
+            east: self.east + margin(self.east),
+            north: self.north + margin(self.north),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !(self.west <= self.east && self.south <= self.north)
+    }
+
+    #[inline]
+    pub fn covers(&self, x: f64, y: f64) -> bool {
+        (x >= self.west) & (x <= self.east) & (y >= self.south) & (y <= self.north)
+    }
+
+    /// How the points of `other` lie towards this rectangle.
+    pub fn overlap(&self, other: &Self) -> Overlap {
+        if other.east < self.west || other.west > self.east || other.north < self.south || other.south > self.north {
+            Overlap::Outside
+        } else if self.covers(other.west, other.south) && self.covers(other.east, other.north) {
+            Overlap::Inside
+        } else {
+            Overlap::Border
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! A shape and a predicate, prepared once and then asked about many cells and points.
+
+use geo::{CoordsIter, Distance, Euclidean, Geometry, Intersects, Point, Polygon, Relate};
+
+use super::grid::Grid;
+use super::{Circle, Earth, Geography, Overlap, Rect, Shape, WGS84, onto_globe, read_point};
+use crate::{Error, Result};
+
+/// What is asked of a location, given a shape.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Predicate {
+    /// The shape covers it, boundary included. This is INSIDE.
+    Covers,
+    /// The shape covers it, and not with its boundary alone.
+    Contains,
+    Intersects,
+    /// It is within a planar distance of the shape.
+    Within(f64),
+    /// It is within some metres of the shape, with both taken as geography.
+    WithinMetres(f64),
+}
+
+/// The locations that a [`Predicate`] holds for.
+#[derive(Debug)]
+pub struct Region {
+    predicate: Predicate,
+    srid: i32,
+    bounds: Rect,
+    form: Form,
+    /// For the rare location that is not a point; a circle has none.
+    geometry: Option<Geometry>,
+}
+
+#[derive(Debug)]
+enum Form {
+    /// The region is its own bounds.
+    Rect,
+    Circle(Circle),
+    Polygons(Box<Grid>),
+    /// A shape on the globe, and a circle round all that is near enough to it.
+    Geography(Geography, Option<Circle>),
+    /// Anything else, which is tested as it is.
+    Other,
+}
+
+impl Region {
+    /// Prepares a geometry value.
+    pub fn new(value: &[u8], predicate: Predicate) -> Result<Self> {
+        Self::prepare(value, predicate, true)
+    }
+
+    /// The bounds and the SRID that [`Self::new`] would give, for less work.
+    pub(super) fn outline(value: &[u8], predicate: Predicate) -> Result<(Rect, i32)> {
+        Self::prepare(value, predicate, false).map(|region| (region.bounds, region.srid))
+    }
+
+    fn prepare(value: &[u8], predicate: Predicate, with_grid: bool) -> Result<Self> {
+        if let (Some(circle), Predicate::Covers | Predicate::Intersects) = (Circle::from_bytes(value), predicate) {
+            return Ok(Self {
+                predicate,
+                srid: WGS84,
+                bounds: circle.bounds(),
+                form: Form::Circle(circle),
+                geometry: None,
+            });
+        }
+        let shape = Shape::decode(value)?;
+        let (srid, geometry) = (shape.effective_srid(), shape.geometry);
+        let mut bounds = Rect::around(geometry.coords_iter().map(|point| point.x_y()));
+        let form = match (&geometry, predicate) {
+            _ if bounds.is_empty() => Form::Rect,
+            _ if !is_finite(&geometry) => {
+                return Err(Error::InvalidGeometry("a region's coordinates must be finite".into()));
+            }
+            (_, Predicate::Within(distance) | Predicate::WithinMetres(distance))
+                if !(distance >= 0.0 && distance.is_finite()) =>
+            {
+                return Err(Error::InvalidGeometry("a distance must be finite and not negative".into()));
+            }
+            (_, Predicate::Within(distance)) => {
+                bounds = bounds.widened(distance);
+                Form::Other
+            }
+            (_, Predicate::WithinMetres(metres)) => {
+                let geography = Geography::new(&geometry);
+                let circle = match &geometry {
+                    Geometry::Point(centre) => Some((onto_globe(centre.x(), centre.y()).into(), 0.0)),
+                    _ => geography.cap(),
+                };
+                let circle = circle
+                    .and_then(|(centre, radius): (geo::Coord, _)| Circle::new(centre.x, centre.y, radius + metres));
+                bounds = circle.map_or(Rect::EVERYWHERE, |circle| circle.bounds());
+                match (&geometry, circle) {
+                    (Geometry::Point(_), Some(circle)) => Form::Circle(circle),
+                    _ => Form::Geography(geography, circle),
+                }
+            }
+            (Geometry::Polygon(polygon), Predicate::Covers | Predicate::Intersects) if is_rect(polygon, &bounds) => {
+                Form::Rect
+            }
+            (Geometry::Polygon(polygon), _) if with_grid => {
+                Form::Polygons(Box::new(Grid::new(std::slice::from_ref(polygon), bounds)))
+            }
+            (Geometry::MultiPolygon(parts), _) if with_grid => Form::Polygons(Box::new(Grid::new(&parts.0, bounds))),
+            _ => Form::Other,
+        };
+        Ok(Self { predicate, srid, bounds, form, geometry: Some(geometry) })
+    }
+
+    /// A rectangle round every point on the globe that is in the region.
+    pub fn bounds(&self) -> Rect {
+        self.bounds
+    }
+
+    /// Refuses locations whose coordinates mean something else than the region's.
+    pub fn check_srid(&self, srid: i32) -> Result<()> {
+        Shape::check_srids(self.srid, srid)
+    }
+
+    /// Whether the predicate holds for a point that has the region's SRID.
+    #[inline]
+    pub fn covers(&self, x: f64, y: f64) -> bool {
+        match &self.form {
+            Form::Rect => self.bounds.covers(x, y),
+            Form::Polygons(grid) => match grid.locate(x, y) {
+                Overlap::Border => self.predicate != Predicate::Contains,
+                place => place == Overlap::Inside,
+            },
+            Form::Circle(circle) => circle.covers(x, y),
+            Form::Geography(_, circle) if circle.is_some_and(|circle| !circle.covers(x, y)) => false,
+            Form::Other if !self.bounds.covers(x, y) => false,
+            Form::Geography(..) | Form::Other => self.holds_for(&Point::new(x, y).into()).unwrap_or(false),
+        }
+    }
+
+    /// Whether the predicate holds for any geometry value.
+    pub fn covers_value(&self, value: &[u8]) -> Result<bool> {
+        if let Some((x, y)) = read_point(value).filter(|_| self.srid == WGS84) {
+            return Ok(self.covers(x, y));
+        }
+        let shape = Shape::decode(value)?;
+        self.check_srid(shape.effective_srid())?;
+        match &shape.geometry {
+            Geometry::Point(point) => Ok(self.covers(point.x(), point.y())),
+            other => self.holds_for(other),
+        }
+    }
+
+    fn holds_for(&self, location: &Geometry) -> Result<bool> {
+        if self.bounds.is_empty() || location.coords_count() == 0 || !is_finite(location) {
+            return Ok(false);
+        }
+        let Some(shape) = &self.geometry else {
+            return Err(Error::Unsupported("comparing a circle with anything but a point"));
+        };
+        Ok(match (self.predicate, location) {
+            (Predicate::Covers, Geometry::Point(_)) | (Predicate::Intersects, _) => shape.intersects(location),
+            (Predicate::Covers, _) => shape.relate(location).is_covers(),
+            (Predicate::Contains, _) => shape.relate(location).is_contains(),
+            (Predicate::Within(distance), _) => Euclidean.distance(shape, location) <= distance,
+            (Predicate::WithinMetres(metres), _) => {
+                let distance = match &self.form {
+                    Form::Geography(prepared, _) => prepared.distance(&Geography::new(location), Earth::Spheroid),
+                    _ => Geography::new(shape).distance(&Geography::new(location), Earth::Spheroid),
+                };
+                distance.is_some_and(|distance| distance <= metres)
+            }
+        })
+    }
+
+    /// How the points of a rectangle on the globe lie towards the region.
+    pub fn overlap(&self, rect: &Rect) -> Overlap {
+        match &self.form {
+            Form::Rect => self.bounds.overlap(rect),
+            Form::Polygons(grid) => grid.overlap(rect),
+            Form::Circle(circle) => circle.overlap(rect),
+            Form::Geography(..) | Form::Other => self.bounds.overlap(rect).min(Overlap::Border),
+        }
+    }
+}
+
+fn is_finite(geometry: &Geometry) -> bool {
+    geometry.coords_iter().all(|point| point.x.is_finite() && point.y.is_finite())
+}
+
+/// Whether a polygon goes once round its own bounds.
+fn is_rect(polygon: &Polygon, bounds: &Rect) -> bool {
+    let ring = polygon.exterior();
+    let corners = [
+        (bounds.west, bounds.south),
+        (bounds.west, bounds.north),
+        (bounds.east, bounds.north),
+        (bounds.east, bounds.south),
+    ];
+    polygon.interiors().is_empty()
+        && ring.0.len() == 5
+        && corners.into_iter().all(|corner| ring.0.contains(&corner.into()))
+        && ring.lines().all(|edge| edge.dx() == 0.0 || edge.dy() == 0.0)
+}

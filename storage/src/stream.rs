@@ -1,0 +1,85 @@
+//! A stream as of one commit: its definition and its segments.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use crate::{Filter, Micros, Segment, Slot, StreamDefinition};
+
+/// Segments with fewer rows form the head, which lives in the log and has no files of its own.
+pub(crate) const HEAD_ROWS: usize = 4096;
+
+#[derive(Debug, Clone)]
+pub struct Stream {
+    pub definition: Arc<StreamDefinition>,
+    /// Rows before this time fell to an earlier retention, and a longer one does not revive them.
+    pub(crate) floor: Micros,
+    /// Shared between snapshots, so that a small commit copies only the head.
+    sealed: Arc<Vec<Arc<Segment>>>,
+    head: Vec<Arc<Segment>>,
+    bytes: usize,
+}
+
+impl Stream {
+    pub(crate) fn new(definition: Arc<StreamDefinition>, floor: Micros) -> Self {
+        Self { definition, floor, sealed: Arc::default(), head: Vec::new(), bytes: 0 }
+    }
+
+    pub fn segments(&self) -> impl Iterator<Item = &Arc<Segment>> {
+        self.sealed.iter().chain(&self.head)
+    }
+
+    pub(crate) fn head(&self) -> &[Arc<Segment>] {
+        &self.head
+    }
+
+    /// The segments that may have rows for a filter.
+    pub fn segments_for(&self, filter: &Filter) -> Vec<Arc<Segment>> {
+        self.segments().filter(|segment| filter.may_match(segment)).cloned().collect()
+    }
+
+    pub fn slot_of(&self, segment: &Segment) -> Slot {
+        let (earliest, latest) = segment.span().into_inner();
+        Slot::of(earliest, latest, self.definition.retention)
+    }
+
+    /// The narrowest slot that holds a time.
+    pub(crate) fn slot_at(&self, time: Micros) -> Slot {
+        Slot::of(time, time, self.definition.retention)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The earliest event time that retention lets a query see at `now`.
+    pub fn horizon(&self, now: Micros) -> Micros {
+        let retained = self.definition.retention.map(|retention| now.saturating_sub(retention));
+        retained.map_or(self.floor, |time| time.max(self.floor))
+    }
+
+    pub(crate) fn add(&mut self, segments: &[Arc<Segment>]) {
+        for segment in segments {
+            self.bytes += segment.bytes();
+            if segment.rows() < HEAD_ROWS {
+                self.head.push(segment.clone());
+            } else {
+                Arc::make_mut(&mut self.sealed).push(segment.clone());
+            }
+        }
+    }
+
+    /// Removes segments if all of them are still here, and says whether they were.
+    pub(crate) fn remove(&mut self, segments: &[Arc<Segment>]) -> bool {
+        let doomed: HashSet<_> = segments.iter().map(Arc::as_ptr).collect();
+        let stays = |segment: &Arc<Segment>| !doomed.contains(&Arc::as_ptr(segment));
+        if self.segments().filter(|segment| !stays(segment)).count() != segments.len() {
+            return false;
+        }
+        self.head.retain(stays);
+        if segments.iter().any(|segment| segment.rows() >= HEAD_ROWS) {
+            Arc::make_mut(&mut self.sealed).retain(stays);
+        }
+        self.bytes -= segments.iter().map(|segment| segment.bytes()).sum::<usize>();
+        true
+    }
+}

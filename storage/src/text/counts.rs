@@ -1,0 +1,44 @@
+//! TopK's partial state: for each term, exactly how many rows have it.
+
+use std::cmp::Reverse;
+
+use super::{Dictionary, StopWords};
+
+#[derive(Debug, Default, Clone)]
+pub struct TermCounts {
+    terms: Dictionary,
+    rows: Vec<u64>,
+}
+
+impl TermCounts {
+    pub fn add(&mut self, term: &str, rows: u64) {
+        let id = self.terms.intern(term) as usize;
+        self.rows.resize(self.terms.len(), 0);
+        self.rows[id] += rows;
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other.iter().for_each(|(term, rows)| self.add(term, rows));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.terms.iter().zip(self.rows.iter().copied())
+    }
+
+    /// The `k` terms found in most rows, with ties in byte order.
+    pub fn top(&self, k: usize, stop_words: &StopWords) -> Vec<(&str, u64)> {
+        let mut ranked: Vec<_> = self.iter().map(|(term, rows)| (Reverse(rows), term)).collect();
+        let enough = k.saturating_add(stop_words.count());
+        if enough < ranked.len() {
+            ranked.select_nth_unstable(enough);
+            ranked.truncate(enough);
+        }
+        ranked.retain(|(_, term)| !stop_words.contains(term));
+        ranked.sort_unstable();
+        ranked.into_iter().take(k).map(|(Reverse(rows), term)| (term, rows)).collect()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.terms.bytes() + 8 * self.rows.capacity()
+    }
+}

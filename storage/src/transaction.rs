@@ -1,0 +1,240 @@
+//! A transaction: steps that only it sees until they are committed together.
+//!
+//! Isolation is READ COMMITTED: each look at the database is the newest committed snapshot with
+//! the transaction's own steps applied. Dropping a transaction rolls it back.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+
+use crate::database::Shared;
+use crate::segment::{MAX_SEGMENT_BYTES, Rows, seal};
+use crate::snapshot::Step;
+use crate::stream::HEAD_ROWS;
+use crate::table::Edit;
+use crate::{Change, CommitNumber, Error, ObjectId, Relation, Result, RowId, Snapshot, StreamDefinition, Table, disk};
+
+/// Appended rows are sealed when this many have gathered.
+const SEAL_ROWS: usize = 1 << 17;
+
+/// Appended rows that are not yet segments.
+struct Unsealed {
+    stream: Arc<StreamDefinition>,
+    batches: Vec<RecordBatch>,
+    ordinals: Vec<u32>,
+    bytes: usize,
+}
+
+/// A point that a transaction can return to.
+#[derive(Clone)]
+pub struct Savepoint {
+    steps: Vec<Step>,
+    bytes: usize,
+}
+
+pub struct Transaction {
+    shared: Arc<Shared>,
+    steps: Vec<Step>,
+    unsealed: Vec<Unsealed>,
+    /// The committed snapshot that was last looked at, and that snapshot after the steps.
+    view: Option<(Arc<Snapshot>, Arc<Snapshot>)>,
+    next_ordinal: u32,
+    /// The transaction's share of the uncommitted bytes.
+    bytes: usize,
+}
+
+impl Transaction {
+    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, steps: Vec::new(), unsealed: Vec::new(), view: None, next_ordinal: 0, bytes: 0 }
+    }
+
+    pub fn new_id(&self) -> ObjectId {
+        ObjectId(self.shared.ids.take(1))
+    }
+
+    pub fn has_writes(&self) -> bool {
+        !self.steps.is_empty() || !self.unsealed.is_empty()
+    }
+
+    /// Whether sealing or committing now is enough work to keep off an event loop.
+    pub fn is_large(&self) -> bool {
+        self.bytes > 256 << 10
+    }
+
+    /// The definitions and tables as the transaction sees them. Its streams may lack the rows
+    /// that it has appended, which makes this the cheap look for writers.
+    pub fn catalog(&mut self) -> Result<Arc<Snapshot>> {
+        let committed = self.shared.snapshot();
+        match &self.view {
+            _ if self.steps.is_empty() => Ok(committed),
+            Some((base, view)) if Arc::ptr_eq(base, &committed) => Ok(view.clone()),
+            _ => {
+                let mut view = Snapshot::clone(&committed);
+                self.steps.iter().try_for_each(|step| view.apply(step)).map_err(as_conflict)?;
+                Ok(self.view.insert((committed, Arc::new(view))).1.clone())
+            }
+        }
+    }
+
+    /// Everything as the transaction sees it.
+    pub fn snapshot(&mut self) -> Result<Arc<Snapshot>> {
+        self.seal_all()?;
+        self.catalog()
+    }
+
+    /// Makes a change, or fails and leaves the transaction as it was.
+    pub fn change(&mut self, change: Change) -> Result<()> {
+        let step = Step::Change(change);
+        Snapshot::clone(&*self.snapshot()?).apply(&step)?;
+        self.push(step);
+        Ok(())
+    }
+
+    fn push(&mut self, step: Step) {
+        self.view = self.view.take().and_then(|(base, mut view)| {
+            Arc::make_mut(&mut view).apply(&step).ok()?;
+            Some((base, view))
+        });
+        self.steps.push(step);
+    }
+
+    /// Appends rows that have all of the stream's columns, and no NULL event time.
+    pub fn append(&mut self, stream: &Arc<StreamDefinition>, rows: RecordBatch) -> Result<()> {
+        let first = self.next_ordinal;
+        self.next_ordinal = u32::try_from(first as usize + rows.num_rows())
+            .map_err(|_| Error::Limit(format!("a transaction may append at most {} rows", u32::MAX)))?;
+        let bytes = self.reserve(&rows, stream.max_size.is_some())?;
+        let position = self.unsealed.iter().position(|rows| Arc::ptr_eq(&rows.stream, stream));
+        let position = position.unwrap_or_else(|| {
+            self.unsealed.push(Unsealed {
+                stream: stream.clone(),
+                batches: Vec::new(),
+                ordinals: Vec::new(),
+                bytes: 0,
+            });
+            self.unsealed.len() - 1
+        });
+        let unsealed = &mut self.unsealed[position];
+        unsealed.batches.push(rows);
+        unsealed.ordinals.extend(first..self.next_ordinal);
+        unsealed.bytes += bytes;
+        if unsealed.ordinals.len() >= SEAL_ROWS || unsealed.bytes >= MAX_SEGMENT_BYTES / 4 {
+            self.seal_all()?;
+        }
+        Ok(())
+    }
+
+    /// Deletes rows of a table and inserts others, or fails and changes nothing.
+    pub fn edit(&mut self, table: &Table, deleted: Vec<RowId>, inserted: RecordBatch) -> Result<()> {
+        let (name, id) = (table.definition.name.clone(), table.definition.id);
+        let before = match self.catalog()?.relation(&name) {
+            Some(Relation::Table(table)) if table.definition.id == id => table.clone(),
+            _ => return Err(Error::Conflict(name)),
+        };
+        self.reserve(&inserted, false)?;
+        let first_id = self.shared.ids.take(inserted.num_rows() as u64);
+        let edit = Edit { deleted, inserted_ids: (first_id..).take(inserted.num_rows()).collect(), inserted };
+        let mut after = Table::clone(&before);
+        after.apply(&edit)?;
+        let after = Arc::new(after);
+        // Edits of one table share a step, so that looking at the table stays cheap however
+        // many there are.
+        for step in self.steps.iter_mut().rev().take_while(|step| !matches!(step, Step::Change(_))) {
+            if let Step::EditTable { id: edited, edits, outcome: Some((_, last)), .. } = step
+                && *edited == id
+            {
+                if !Arc::ptr_eq(last, &before) {
+                    break;
+                }
+                edits.push(edit);
+                *last = after;
+                self.view = None;
+                return Ok(());
+            }
+        }
+        self.push(Step::EditTable { name, id, edits: vec![edit], outcome: Some((before, after)) });
+        Ok(())
+    }
+
+    /// Counts rows against the memory limit, and returns their size.
+    fn reserve(&mut self, rows: &RecordBatch, frees_itself: bool) -> Result<usize> {
+        let sizes = rows.columns().iter().map(|array| array.to_data().get_slice_memory_size());
+        let bytes = sizes.sum::<Result<usize, _>>()?;
+        self.set_bytes(self.bytes + bytes);
+        let stored = if frees_itself { 0 } else { self.shared.snapshot().bytes() };
+        let used = stored + self.shared.uncommitted_bytes.load(Ordering::Relaxed);
+        if bytes > 0 && rows.num_rows() > 0 && used > self.shared.memory_limit {
+            return Err(Error::OutOfMemory(self.shared.memory_limit));
+        }
+        Ok(bytes)
+    }
+
+    fn set_bytes(&mut self, bytes: usize) {
+        let before = std::mem::replace(&mut self.bytes, bytes);
+        self.shared.uncommitted_bytes.fetch_add(bytes.wrapping_sub(before), Ordering::Relaxed);
+    }
+
+    fn seal_all(&mut self) -> Result<()> {
+        for Unsealed { stream, batches, ordinals, bytes } in std::mem::take(&mut self.unsealed) {
+            let rows = Rows {
+                columns: concat_batches(&batches[0].schema(), &batches)?.columns().to_vec(),
+                ordinals,
+                commits: None,
+            };
+            drop(batches);
+            let segments = seal(&stream, &rows, |segment| match &self.shared.directory {
+                Some(directory) if segment.rows() >= HEAD_ROWS => {
+                    directory.write_segment(segment, self.shared.ids.take(1))
+                }
+                _ => Ok(()),
+            })?;
+            let sealed_bytes: usize = segments.iter().map(|segment| segment.bytes()).sum();
+            self.set_bytes(self.bytes - bytes + sealed_bytes);
+            self.push(Step::Append { name: stream.name.clone(), id: stream.id, segments });
+        }
+        Ok(())
+    }
+
+    pub fn savepoint(&mut self) -> Result<Savepoint> {
+        self.seal_all()?;
+        Ok(Savepoint { steps: self.steps.clone(), bytes: self.bytes })
+    }
+
+    pub fn roll_back_to(&mut self, savepoint: &Savepoint) {
+        self.steps.clone_from(&savepoint.steps);
+        self.unsealed.clear();
+        self.view = None;
+        self.set_bytes(savepoint.bytes);
+    }
+
+    /// Seals the rows and hands the transaction to the committer, which is the blocking part.
+    /// The future resolves once the commit is fsynced and visible; dropping it cancels nothing.
+    pub fn commit(mut self) -> Result<impl Future<Output = Result<CommitNumber>> + use<>> {
+        self.view = None;
+        self.seal_all()?;
+        let durable = self.shared.directory.is_some();
+        let encoded = if durable { disk::encode_steps(&self.steps)? } else { Vec::new() };
+        let outcome = self.shared.queue.submit(std::mem::take(&mut self.steps), encoded);
+        Ok(async move {
+            let outcome = outcome.await.unwrap_or_else(|_| Err(Error::Stopped("the database is closing".into())));
+            drop(self);
+            outcome.map_err(as_conflict)
+        })
+    }
+}
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        self.set_bytes(0);
+    }
+}
+
+/// A key that was free when the statement ran has been taken by another transaction.
+fn as_conflict(error: Error) -> Error {
+    match error {
+        Error::DuplicateKey { table, .. } => Error::Conflict(table),
+        other => other,
+    }
+}

@@ -1,0 +1,141 @@
+//! A stream, and random rows and shapes that often meet each other's borders.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow::array::*;
+use geo::{Geometry, LineString, MultiPolygon, Point, Polygon};
+use rand::prelude::*;
+use stardb_storage::space::{CellRanges, Shape, WGS84};
+use stardb_storage::text::StopWords;
+use stardb_storage::*;
+
+pub const HOUR: Micros = 3_600_000_000;
+pub const WORDS: [&str; 6] = ["rain", "Sun", "wind", "fog", "été", "rare"];
+
+#[derive(Debug, Clone)]
+pub struct Row {
+    pub id: i64,
+    pub time: Micros,
+    pub location: Option<Geometry>,
+    pub text: Option<String>,
+    pub topic: Option<&'static str>,
+    pub fare: Option<f64>,
+}
+
+/// Half of the coordinates lie on a coarse lattice, which includes the quadtree's own cuts.
+pub fn point(random: &mut StdRng) -> (f64, f64) {
+    let mut coordinate = || match random.random_bool(0.5) {
+        true => f64::from(random.random_range(-8..=8)) / 4.0,
+        false => random.random_range(-2.0..2.0),
+    };
+    (coordinate(), coordinate())
+}
+
+/// Usually invalid: its rings cross themselves and each other.
+pub fn polygon(random: &mut StdRng) -> Geometry {
+    let part = |random: &mut StdRng| {
+        let ring = |random: &mut StdRng| LineString::from_iter((0..random.random_range(3..14)).map(|_| point(random)));
+        Polygon::new(ring(random), (0..random.random_range(0..2)).map(|_| ring(random)).collect())
+    };
+    match random.random_range(0..4) {
+        0 => geo::Rect::new(point(random), point(random)).to_polygon().into(),
+        1 => MultiPolygon(vec![part(random), part(random)]).into(),
+        _ => part(random).into(),
+    }
+}
+
+pub fn encode(geometry: &Geometry) -> Vec<u8> {
+    Shape::new(geometry.clone(), WGS84).encode()
+}
+
+pub fn rows(random: &mut StdRng, first_id: usize, count: usize) -> Vec<Row> {
+    let hours = *[1, 3, 2000].choose(random).unwrap();
+    let mut row = |id: usize| Row {
+        id: id as i64,
+        time: random.random_range(-4..hours * 8) * HOUR / 8,
+        location: match random.random_range(0..40) {
+            0 => None,
+            1 => Some(Point::new(f64::NAN, f64::NAN).into()),
+            2 => Some(Point::new(200.0, 100.0).into()),
+            3 => Some(Point::new(0.0, 0.0).into()),
+            _ => Some(Point::from(point(random)).into()),
+        },
+        text: random.random_bool(0.9).then(|| {
+            let known = if random.random_bool(0.02) { 6 } else { 5 };
+            (0..random.random_range(0..4))
+                .map(|_| *WORDS[..known].choose(random).unwrap())
+                .collect::<Vec<_>>()
+                .join(", ")
+        }),
+        topic: *[Some("a"), Some("b"), Some(""), None].choose(random).unwrap(),
+        fare: random.random_bool(0.9).then(|| f64::from(random.random_range(-400..400)) / 4.0),
+    };
+    (first_id..first_id + count).map(&mut row).collect()
+}
+
+pub fn open(directory: Option<&Path>) -> Result<Database> {
+    Database::open(Options {
+        directory: directory.map(Path::to_owned),
+        clock: Clock::manual(),
+        memory_limit: usize::MAX,
+    })
+}
+
+pub fn commit(transaction: Transaction) -> CommitNumber {
+    futures::executor::block_on(transaction.commit().unwrap()).unwrap()
+}
+
+pub fn create_stream(database: &Database) {
+    let types = [Type::Int8, Type::Timestamptz, Type::GEOMETRY, Type::Text, Type::Text, Type::Float8];
+    let columns = ["id", "time", "loc", "text", "topic", "fare"].into_iter().zip(types);
+    let mut transaction = database.begin();
+    let definition = StreamDefinition {
+        id: transaction.new_id(),
+        name: "s".into(),
+        columns: columns.map(|(name, data_type)| Column::new(name, data_type)).collect(),
+        layout: Layout { time: 1, location: Some(2), keywords: Some(3) },
+        stop_words: StopWords::english(),
+        retention: None,
+        max_size: None,
+    };
+    transaction.change(Change::CreateStream(Arc::new(definition))).unwrap();
+    commit(transaction);
+}
+
+pub fn stream(database: &Database) -> Arc<Stream> {
+    database.snapshot().streams().next().unwrap().clone()
+}
+
+pub fn appending(database: &Database, rows: &[Row]) -> Transaction {
+    let columns: Vec<ArrayRef> = vec![
+        Arc::new(Int64Array::from_iter_values(rows.iter().map(|row| row.id))),
+        Arc::new(TimestampMicrosecondArray::from_iter_values(rows.iter().map(|row| row.time)).with_timezone_utc()),
+        Arc::new(LargeBinaryArray::from_iter(rows.iter().map(|row| row.location.as_ref().map(encode)))),
+        Arc::new(StringArray::from_iter(rows.iter().map(|row| row.text.clone()))),
+        Arc::new(StringArray::from_iter(rows.iter().map(|row| row.topic))),
+        Arc::new(Float64Array::from_iter(rows.iter().map(|row| row.fare))),
+    ];
+    let (definition, mut transaction) = (stream(database).definition.clone(), database.begin());
+    transaction
+        .append(&definition, RecordBatch::try_new(Column::schema(&definition.columns), columns).unwrap())
+        .unwrap();
+    transaction
+}
+
+/// The ids of the matching rows, in their order of arrival.
+pub fn ids(stream: &Stream, filter: &Filter) -> Vec<i64> {
+    let mut found = Vec::new();
+    for segment in stream.segments_for(filter) {
+        let rows = UInt32Array::from(segment.select(filter).unwrap());
+        let ids = segment.read(0, &Type::Int8.arrow(), &rows).unwrap();
+        let ids = ids.as_primitive::<arrow::datatypes::Int64Type>().values();
+        found.extend(rows.values().iter().map(|row| segment.arrival(*row)).zip(ids.iter().copied()));
+    }
+    found.sort();
+    found.into_iter().map(|(_, id)| id).collect()
+}
+
+pub fn all_ids(database: &Database) -> Vec<i64> {
+    ids(&stream(database), &Filter::new(CellRanges::all()))
+}

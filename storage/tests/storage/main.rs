@@ -1,0 +1,6 @@
+//! Storage against its naive twins, on seeded random input.
+
+mod durability;
+mod fixture;
+mod regions;
+mod scans;

@@ -1,0 +1,119 @@
+//! Indexed scans and the aggregate kernel against a loop over the rows, through merges and restarts.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::AsArray;
+use geo::Geometry;
+use rand::prelude::*;
+use stardb_storage::aggregate::{Aggregation, Key, Measure, Partial};
+use stardb_storage::space::{CellRanges, Predicate, Region};
+use stardb_storage::text::distinct_terms;
+use stardb_storage::{Filter, Stream};
+
+use crate::fixture::*;
+use crate::regions::covers;
+
+/// A filter, and the rows that it must match.
+fn random_filter<'a>(random: &mut StdRng, rows: &'a [Row]) -> (Filter, Vec<&'a Row>) {
+    let mut filter = Filter::new(CellRanges::all());
+    if random.random_bool(0.6) {
+        filter.narrow_times(random.random_range(-5..12) * HOUR / 8..=random.random_range(0..200) * HOUR / 8);
+    }
+    let shapes: Vec<_> = (0..random.random_range(0..3)).map(|_| polygon(random)).collect();
+    filter.regions =
+        shapes.iter().map(|shape| Arc::new(Region::new(&encode(shape), Predicate::Covers).unwrap())).collect();
+    filter.terms = (0..random.random_range(0..3)).map(|_| WORDS.choose(random).unwrap().to_lowercase()).collect();
+    let matches = |row: &&Row| {
+        filter.times.contains(&row.time)
+            && filter.terms.iter().all(|term| row.text.as_ref().is_some_and(|text| text.to_lowercase().contains(term)))
+            && shapes.iter().all(|shape| matches!(row.location, Some(Geometry::Point(point)) if covers(shape, point)))
+    };
+    let expected = rows.iter().filter(matches).collect();
+    (filter, expected)
+}
+
+fn check_aggregates(stream: &Stream, filter: &Filter, rows: &[&Row]) {
+    let measures = vec![Measure::Rows, Measure::Sum(5), Measure::Max(5), Measure::Min(0), Measure::Terms];
+    let groups =
+        Aggregation { filter: filter.clone(), keys: vec![Key::Column(4)], measures }.run(stream, &|| false).unwrap();
+    let mut expected: BTreeMap<_, Vec<&Row>> = BTreeMap::new();
+    rows.iter().for_each(|row| expected.entry(row.topic).or_default().push(row));
+    assert_eq!(groups.states.len(), expected.len());
+    for (topic, states) in groups.keys[0].as_string::<i32>().iter().zip(&groups.states) {
+        let rows = &expected[&topic];
+        let [
+            Partial::Count(count),
+            Partial::FloatSum { sum, count: fares },
+            Partial::FloatExtreme { value: top, .. },
+            Partial::ExactExtreme { value: first, .. },
+            Partial::Terms(terms),
+        ] = &states[..]
+        else {
+            panic!("{states:?}");
+        };
+        let known = || rows.iter().filter_map(|row| row.fare);
+        assert_eq!((*count as usize, *sum, *fares as usize), (rows.len(), known().sum(), known().count()));
+        assert_eq!((*top, *first), (known().reduce(f64::max), Some(rows[0].id.into())));
+        let mut counts = BTreeMap::new();
+        rows.iter()
+            .flat_map(|row| row.text.iter().flat_map(|text| distinct_terms(text)))
+            .for_each(|term| *counts.entry(term).or_insert(0) += 1);
+        assert_eq!(terms.iter().map(|(term, rows)| (term.to_owned(), rows)).collect::<BTreeMap<_, _>>(), counts);
+    }
+}
+
+#[test]
+fn scans_and_aggregates_match_a_plain_loop() {
+    for (seed, largest) in [(20, 300), (21, 6000), (22, 35_000)] {
+        let (mut random, folder) = (StdRng::seed_from_u64(seed), tempfile::tempdir().unwrap());
+        let mut database = open(Some(folder.path())).unwrap();
+        create_stream(&database);
+        let (mut all, mut matched) = (Vec::new(), 0);
+        for round in 0..4 {
+            for count in [1, 1, 2, 1, 5, 1, 3, 40, if round < 2 || largest < 10_000 { largest } else { 9 }] {
+                let batch = rows(&mut random, all.len(), count);
+                commit(appending(&database, &batch));
+                all.extend(batch);
+            }
+            drop(appending(&database, &rows(&mut random, 0, 10)));
+            if round % 2 == 1 {
+                database.checkpoint().unwrap();
+            }
+            if round > 0 {
+                drop(database);
+                database = open(Some(folder.path())).unwrap();
+            }
+            let stream = stream(&database);
+            for _ in 0..6 {
+                let (filter, expected) = random_filter(&mut random, &all);
+                let expected_ids: Vec<_> = expected.iter().map(|row| row.id).collect();
+                assert_eq!(ids(&stream, &filter), expected_ids, "seed {seed}");
+                check_aggregates(&stream, &filter, &expected);
+                matched += expected.len();
+
+                // Two scans that share the cells between them find each row once.
+                let cut = [random.random_range(0..CellRanges::END), 3 << 42, CellRanges::END - 100]
+                    [random.random_range(0..3)];
+                let shares = [0..cut, cut..CellRanges::END]
+                    .map(|keys| ids(&stream, &Filter { cells: CellRanges::new([keys]), ..filter.clone() }));
+                let mut both = shares.concat();
+                both.sort();
+                assert_eq!(both, expected_ids);
+            }
+        }
+        assert!(matched > largest);
+    }
+}
+
+#[test]
+fn small_commits_are_merged() {
+    let (mut random, database) = (StdRng::seed_from_u64(23), open(None).unwrap());
+    create_stream(&database);
+    let before = stream(&database);
+    (0..500).for_each(|id| _ = commit(appending(&database, &rows(&mut random, id, 1))));
+    database.checkpoint().unwrap();
+    assert!(stream(&database).segments().count() < 24);
+    assert_eq!(all_ids(&database), (0..500).collect::<Vec<_>>());
+    assert_eq!(before.segments().count(), 0, "a snapshot never changes");
+}
