@@ -1,0 +1,84 @@
+//! The views that describe the database: StarDB's own in the schema `star`, and as much of
+//! `pg_catalog`, `information_schema` and PostGIS's as clients read.
+//!
+//! A view is computed from the statement's snapshot when a query names it. Streams appear as
+//! tables, and continuous queries as materialized views.
+
+mod functions;
+mod objects;
+mod pg_catalog;
+mod standard;
+mod star;
+
+use arrow::array::RecordBatch;
+use stardb_storage::Type;
+
+pub(crate) use self::functions::{reference_type, register};
+use crate::syntax::parse_type;
+use crate::value::Value;
+use crate::{Env, OutputColumn, Result};
+
+/// A row's values by column name. The other columns take their defaults.
+type Row = Vec<(&'static str, Value<'static>)>;
+
+/// Builds a [`Row`] from `name: value` pairs.
+macro_rules! row {
+    ($($name:ident: $value:expr),* $(,)?) => {
+        vec![$((stringify!($name), $crate::value::Value::from($value).into_owned())),*]
+    };
+}
+use row;
+
+struct View {
+    schema: &'static str,
+    name: &'static str,
+    /// As in `oid oid, relkind char = r`. A column without a default is NULL unless a row gives it.
+    columns: &'static str,
+    rows: fn(&Env) -> Vec<Row>,
+}
+
+fn views() -> impl Iterator<Item = &'static View> {
+    star::VIEWS.iter().chain(pg_catalog::VIEWS).chain(standard::VIEWS)
+}
+
+impl View {
+    /// The columns, each with the text of its default.
+    fn columns(&self) -> Result<Vec<(OutputColumn, Option<&'static str>)>> {
+        let column = |written: &'static str| {
+            let (declaration, default) = written
+                .split_once('=')
+                .map_or((written, None), |(declaration, default)| (declaration, Some(default.trim())));
+            let (name, type_name) = declaration.trim().split_once(' ').unwrap_or_default();
+            let data_type = if type_name == "char" { Type::Char } else { parse_type(type_name)? };
+            Ok((OutputColumn::new(name, data_type), default))
+        };
+        self.columns.split(',').map(column).collect()
+    }
+}
+
+/// The rows of a built-in view, if there is one of that name.
+pub(crate) fn view(schema: Option<&str>, name: &str, env: &Env) -> Result<Option<RecordBatch>> {
+    let is_meant = |view: &&View| {
+        view.name == name
+            && schema.map_or(matches!(view.schema, "pg_catalog" | "public"), |schema| schema == view.schema)
+    };
+    let Some(view) = views().find(is_meant) else {
+        return Ok(None);
+    };
+    let (columns, defaults): (Vec<_>, Vec<_>) = view.columns()?.into_iter().unzip();
+    let complete = |row: Row| {
+        let cell = |(column, default): (&OutputColumn, &Option<&'static str>)| match row
+            .iter()
+            .find(|(name, _)| *name == column.name)
+        {
+            Some((_, Value::Text(text))) if column.data_type == Type::Char => {
+                Ok(Value::parse(text, &Type::Char, &env.locale())?.into_owned())
+            }
+            Some((_, value)) => Ok(value.clone()),
+            None => default.map_or(Ok(Value::Null), |text| Value::parse(text, &column.data_type, &env.locale())),
+        };
+        columns.iter().zip(&defaults).map(cell).collect::<Result<Vec<_>>>()
+    };
+    let rows = (view.rows)(env).into_iter().map(complete).collect::<Result<Vec<_>>>()?;
+    OutputColumn::batch(&columns, &rows).map(Some)
+}

@@ -1,0 +1,188 @@
+//! COPY FROM STDIN: takes the client's bytes in any pieces, and stores the rows in their order.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use bytes::Buf;
+use stardb_storage::Transaction;
+use tokio::sync::oneshot;
+
+use super::parse::{ChunkParser, Fault, Parsed, data_after_end};
+use super::records::Cutter;
+use super::{BINARY_SIGNATURE, CopyFormat};
+use crate::write::Target;
+use crate::{Env, Error, Result, bail};
+
+const CHUNK_BYTES: usize = 512 << 10;
+/// A last chunk smaller than this is parsed on the connection's own thread.
+const INLINE_BYTES: usize = 16 << 10;
+const MAX_RECORD_BYTES: usize = 64 << 20;
+
+pub struct CopyIn {
+    parser: Arc<ChunkParser>,
+    env: Arc<Env>,
+    buffer: Vec<u8>,
+    cutter: Cutter,
+    is_first: bool,
+    /// The chunks being parsed, oldest first.
+    parsing: VecDeque<oneshot::Receiver<Result<Parsed, Fault>>>,
+    lines: usize,
+    rows: usize,
+    has_ended: bool,
+}
+
+impl CopyIn {
+    pub(crate) fn new(relation: &str, columns: &[String], format: &CopyFormat, env: &Arc<Env>) -> Result<Self> {
+        let target = Target::new(relation, env)?;
+        let positions: Vec<_> = match columns {
+            [] => target.implied_positions().filter(|position| !target.columns()[*position].is_generated()).collect(),
+            _ => target.positions(columns)?,
+        };
+        positions.iter().try_for_each(|position| target.refuse_generated(*position))?;
+        let names = positions.iter().map(|position| target.columns()[*position].name.as_str());
+        let parser = ChunkParser {
+            force_not_null: CopyFormat::flags(&format.force_not_null, names.clone())?,
+            force_null: CopyFormat::flags(&format.force_null, names)?,
+            format: format.clone(),
+            locale: env.locale(),
+            positions,
+            target,
+        };
+        Ok(Self {
+            parser: Arc::new(parser),
+            env: env.clone(),
+            buffer: Vec::new(),
+            cutter: Cutter::default(),
+            is_first: true,
+            parsing: VecDeque::new(),
+            lines: 0,
+            rows: 0,
+            has_ended: false,
+        })
+    }
+
+    pub fn column_count(&self) -> usize {
+        self.parser.positions.len()
+    }
+
+    pub fn is_binary(&self) -> bool {
+        self.parser.format.is_binary()
+    }
+
+    pub async fn push(&mut self, data: &[u8], transaction: &mut Transaction) -> Result<()> {
+        for piece in data.chunks(CHUNK_BYTES) {
+            self.env.check_cancelled()?;
+            self.buffer.extend_from_slice(piece);
+            if self.buffer.len() >= CHUNK_BYTES {
+                self.cut(transaction).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores what is left, and returns how many rows there were in all.
+    pub async fn finish(mut self, transaction: &mut Transaction) -> Result<usize> {
+        self.skip_binary_header()?;
+        let chunk = std::mem::take(&mut self.buffer);
+        if chunk.len() < INLINE_BYTES && self.parsing.is_empty() {
+            self.store(self.parser.parse(&chunk, self.is_first), transaction)?;
+        } else {
+            self.start(chunk);
+            self.store_until(0, transaction).await?;
+        }
+        Ok(self.rows)
+    }
+
+    fn skip_binary_header(&mut self) -> Result<()> {
+        if self.is_binary() && std::mem::take(&mut self.is_first) {
+            let header = self.buffer.strip_prefix(BINARY_SIGNATURE).filter(|rest| rest.starts_with(&[0; 8]));
+            if header.is_none() {
+                bail!(BadCopyFileFormat, "COPY file signature not recognized");
+            }
+            self.buffer.drain(..BINARY_SIGNATURE.len() + 8);
+        }
+        Ok(())
+    }
+
+    /// Hands the buffer's whole records to another thread.
+    async fn cut(&mut self, transaction: &mut Transaction) -> Result<()> {
+        self.skip_binary_header()?;
+        let end = if self.is_binary() {
+            whole_tuples(&self.buffer)
+        } else {
+            self.cutter.scan(&self.buffer, &self.parser.format);
+            let end = self.cutter.end;
+            self.cutter.take();
+            end
+        };
+        if end > 0 {
+            let mut rest = Vec::with_capacity(CHUNK_BYTES + CHUNK_BYTES / 2);
+            rest.extend_from_slice(&self.buffer[end..]);
+            self.buffer.truncate(end);
+            let chunk = std::mem::replace(&mut self.buffer, rest);
+            self.start(chunk);
+        }
+        if self.buffer.len() > MAX_RECORD_BYTES {
+            self.store_until(0, transaction).await?;
+            let error = crate::Code::ProgramLimitExceeded
+                .error(format_args!("a row is longer than {} MB", MAX_RECORD_BYTES >> 20));
+            return Err(self.placed(error.hint("A quote may not be closed."), 0, ""));
+        }
+        self.store_until(2 * rayon::current_num_threads(), transaction).await
+    }
+
+    fn start(&mut self, chunk: Vec<u8>) {
+        let (parser, is_first) = (self.parser.clone(), std::mem::take(&mut self.is_first));
+        let (sender, receiver) = oneshot::channel();
+        rayon::spawn(move || {
+            if let Ok(parsed) = catch_unwind(AssertUnwindSafe(|| parser.parse(&chunk, is_first))) {
+                _ = sender.send(parsed);
+            }
+        });
+        self.parsing.push_back(receiver);
+    }
+
+    async fn store_until(&mut self, still_parsing: usize, transaction: &mut Transaction) -> Result<()> {
+        while self.parsing.len() > still_parsing
+            && let Some(oldest) = self.parsing.pop_front()
+        {
+            self.store(oldest.await.map_err(|_| Error::internal("the COPY parser stopped"))?, transaction)?;
+        }
+        Ok(())
+    }
+
+    fn store(&mut self, parsed: Result<Parsed, Fault>, transaction: &mut Transaction) -> Result<()> {
+        let parsed = parsed.map_err(|fault| self.placed(fault.error, fault.line, &fault.place))?;
+        if let Some(line) = parsed.row_lines.first().filter(|_| self.has_ended) {
+            return Err(self.placed(data_after_end(), *line, ""));
+        }
+        self.parser
+            .target
+            .store(transaction, Vec::new(), &parsed.rows, |error, row| self.placed(error, parsed.row_lines[row], ""))?;
+        self.rows += parsed.rows.num_rows();
+        self.lines += parsed.lines;
+        self.has_ended |= parsed.is_last;
+        Ok(())
+    }
+
+    fn placed(&self, error: Error, line_in_chunk: usize, place: &str) -> Error {
+        error.context(format_args!(
+            "COPY {}, line {}{place}",
+            self.parser.target.name(),
+            self.lines + line_in_chunk + 1
+        ))
+    }
+}
+
+/// The length of the whole tuples at the start of some binary data.
+fn whole_tuples(buffer: &[u8]) -> usize {
+    fn after_tuple(mut rest: &[u8]) -> Option<&[u8]> {
+        for _ in 0..rest.try_get_i16().ok()? {
+            let length = rest.try_get_i32().ok()?.max(0);
+            rest = rest.get(length as usize..)?;
+        }
+        Some(rest)
+    }
+    buffer.len() - std::iter::successors(Some(buffer), |rest| after_tuple(rest)).last().map_or(0, <[u8]>::len)
+}

@@ -1,0 +1,17 @@
+//! COPY in and out, in PostgreSQL's text, CSV and binary formats.
+//!
+//! Input is cut into chunks of whole records, which are parsed into columns on all cores while
+//! more arrives. The reader is ours because the format is not quite CSV: it tells a quoted empty
+//! field from NULL, and quotes may start anywhere in a field.
+
+mod format;
+mod input;
+mod output;
+mod parse;
+mod records;
+
+pub use self::format::{CopyFormat, CopyOption};
+pub use self::input::CopyIn;
+pub use self::output::CopyOut;
+
+const BINARY_SIGNATURE: &[u8; 11] = b"PGCOPY\n\xFF\r\n\0";

@@ -1,0 +1,227 @@
+//! Splits text and CSV into records and fields. A record ends with LF, CRLF or CR.
+
+use std::borrow::Cow;
+
+use super::format::{CopyFormat, Encoding};
+use crate::value::Value;
+use crate::{Code, Result};
+
+/// Finds where the whole records of a growing buffer end, looking at each byte once.
+#[derive(Default)]
+pub(super) struct Cutter {
+    scanned: usize,
+    quoted: bool,
+    /// The end of the last whole record.
+    pub end: usize,
+}
+
+impl Cutter {
+    pub fn scan(&mut self, buffer: &[u8], format: &CopyFormat) {
+        // The last byte waits for the next, which may complete a CRLF or an escape.
+        while self.scanned + 1 < buffer.len() {
+            let rest = &buffer[self.scanned..buffer.len() - 1];
+            let escape = if self.quoted { format.escape } else { format.special() };
+            let plain = memchr::memchr2(format.special(), escape, rest).unwrap_or(rest.len());
+            if !self.quoted
+                && let Some(last) = memchr::memrchr2(b'\n', b'\r', &rest[..plain])
+            {
+                let at = self.scanned + last;
+                self.end = at + if buffer[at..].starts_with(b"\r\n") { 2 } else { 1 };
+            }
+            self.scanned += plain;
+            if let Some(&byte) = rest.get(plain) {
+                let next = buffer[self.scanned + 1];
+                let escapes = format.encoding == Encoding::Text
+                    || self.quoted && byte == format.escape && [format.escape, format.quote].contains(&next);
+                self.quoted ^= !escapes && byte == format.quote;
+                self.scanned += 1 + usize::from(escapes);
+            }
+        }
+    }
+
+    /// Forgets the whole records, which have been taken off the buffer.
+    pub fn take(&mut self) {
+        self.scanned = self.scanned.saturating_sub(std::mem::take(&mut self.end));
+    }
+}
+
+pub(super) struct Field<'a> {
+    pub text: Cow<'a, str>,
+    /// The field as it was written.
+    pub raw: &'a str,
+}
+
+pub(super) struct Records<'a> {
+    text: &'a str,
+    format: &'a CopyFormat,
+    position: usize,
+    /// The line ends passed so far.
+    pub lines: usize,
+    /// A bit for each byte of the block that starts at `block` which may end or change a field.
+    marks: u64,
+    block: usize,
+}
+
+impl<'a> Records<'a> {
+    pub fn new(text: &'a str, format: &'a CopyFormat) -> Self {
+        Self { text, format, position: 0, lines: 0, marks: 0, block: usize::MAX }
+    }
+
+    /// The first marked byte from a position on. Whole blocks are compared at once.
+    #[inline]
+    fn next_mark(&mut self, mut from: usize) -> usize {
+        while from < self.text.len() {
+            if from & !63 != self.block {
+                self.block = from & !63;
+                let (delimiter, special) = (self.format.delimiter, self.format.special());
+                self.marks = stardb_storage::text::byte_mask(&self.text.as_bytes()[self.block..], |byte| {
+                    (byte == delimiter) | (byte == special) | (byte == b'\n') | (byte == b'\r')
+                });
+            }
+            match self.marks >> (from & 63) {
+                0 => from = self.block + 64,
+                marks => return (from + marks.trailing_zeros() as usize).min(self.text.len()),
+            }
+        }
+        self.text.len()
+    }
+
+    /// Reads the next record into `fields`, and says whether there was one.
+    #[inline]
+    pub fn read(&mut self, fields: &mut Vec<Field<'a>>) -> Result<bool> {
+        fields.clear();
+        let bytes = self.text.as_bytes();
+        if self.position >= bytes.len() {
+            return Ok(false);
+        }
+        loop {
+            let start = self.position;
+            self.position = self.next_mark(start);
+            let text = match bytes.get(self.position) {
+                Some(byte) if *byte == self.format.special() && self.format.encoding == Encoding::Csv => {
+                    self.unquote(start)?
+                }
+                Some(byte) if *byte == self.format.special() => self.unescape(start)?,
+                _ => Cow::Borrowed(&self.text[start..self.position]),
+            };
+            fields.push(Field { text, raw: &self.text[start..self.position] });
+            self.position += 1;
+            if bytes.get(self.position - 1) != Some(&self.format.delimiter) {
+                self.position += usize::from(bytes[self.position - 1..].starts_with(b"\r\n"));
+                self.lines += 1;
+                return Ok(true);
+            }
+        }
+    }
+
+    fn unquote(&mut self, start: usize) -> Result<Cow<'a, str>> {
+        let (bytes, CopyFormat { quote, escape, .. }) = (self.text.as_bytes(), self.format);
+        let mut value = Cow::Borrowed(&self.text[start..self.position]);
+        while bytes.get(self.position) == Some(quote) {
+            let (mut from, mut at) = (self.position + 1, self.position + 1);
+            loop {
+                let Some(offset) = memchr::memchr2(*quote, *escape, &bytes[at..]) else {
+                    return Err(Code::BadCopyFileFormat.error("unterminated CSV quoted field"));
+                };
+                at += offset;
+                if bytes[at] == *escape && bytes.get(at + 1).is_some_and(|next| next == quote || next == escape) {
+                    value += &self.text[from..at];
+                    (from, at) = (at + 1, at + 2);
+                } else if bytes[at] == *quote {
+                    break;
+                } else {
+                    at += 1;
+                }
+            }
+            value += &self.text[from..at];
+            self.lines += memchr::memchr_iter(b'\n', &bytes[self.position..at]).count();
+            self.position = self.next_mark(at + 1);
+            value += &self.text[at + 1..self.position];
+        }
+        Ok(value)
+    }
+
+    fn unescape(&mut self, start: usize) -> Result<Cow<'a, str>> {
+        let bytes = self.text.as_bytes();
+        let mut value = bytes[start..self.position].to_vec();
+        while bytes.get(self.position) == Some(&b'\\') {
+            let number = |skip: usize, most: usize, radix: u32| {
+                let digits = bytes[self.position + 1..]
+                    .iter()
+                    .skip(skip)
+                    .take(most)
+                    .map_while(|byte| char::from(*byte).to_digit(radix));
+                digits.fold((0, skip), |(sum, length), digit| (sum * radix + digit, length + 1))
+            };
+            let (byte, length) = match &bytes[self.position + 1..] {
+                [] => (u32::from(b'\\'), 0),
+                [b'0'..=b'7', ..] => number(0, 3, 8),
+                [b'x', digit, ..] if digit.is_ascii_hexdigit() => number(1, 2, 16),
+                [letter, ..] => (
+                    b"btnvfr"
+                        .iter()
+                        .position(|known| known == letter)
+                        .map_or(u32::from(*letter), |index| index as u32 + 8),
+                    1,
+                ),
+            };
+            value.push(byte as u8);
+            let from = self.position + 1 + length;
+            self.position = self.next_mark(from);
+            value.extend(&bytes[from..self.position]);
+        }
+        Ok(Value::utf8(&value)?.to_owned().into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::super::{CopyOption, output};
+    use super::*;
+
+    /// Whatever is written, however it is cut on the way, is read back.
+    #[test]
+    fn fields_survive_writing_cutting_and_reading() {
+        let mut random = StdRng::seed_from_u64(4);
+        for options in [vec![], vec![("format", "csv")], vec![("format", "csv"), ("escape", "\\"), ("delimiter", ";")]]
+        {
+            let options =
+                options.into_iter().map(|(name, value)| CopyOption { name: name.into(), values: vec![value.into()] });
+            let format = CopyFormat::new(options.collect()).unwrap();
+            for _ in 0..300 {
+                let mut text = || {
+                    (0..random.random_range(0..30))
+                        .map(|_| *['a', 'b', 'é', ',', ';', '"', '\\', '\n', '\r', '\t'].choose(&mut random).unwrap())
+                        .collect()
+                };
+                let rows: Vec<[String; 3]> = (0..20).map(|_| [text(), text(), text()]).collect();
+                let mut written = String::new();
+                for row in &rows {
+                    for (field, after) in row.iter().zip([format.delimiter, format.delimiter, 0]) {
+                        output::write_field(field, false, &format, &mut written);
+                        written.extend((after != 0).then_some(char::from(after)));
+                    }
+                    written += ["\n", "\r\n", "\r"].choose(&mut random).unwrap();
+                }
+                let (mut cutter, mut buffer, mut chunks) = (Cutter::default(), Vec::new(), Vec::new());
+                for piece in written.as_bytes().chunks(random.random_range(1..200)) {
+                    buffer.extend(piece);
+                    cutter.scan(&buffer, &format);
+                    chunks.push(buffer.drain(..cutter.end).collect());
+                    cutter.take();
+                }
+                let mut read = Vec::new();
+                for chunk in chunks.into_iter().chain([buffer]) {
+                    let (mut records, mut fields) =
+                        (Records::new(str::from_utf8(&chunk).unwrap(), &format), Vec::new());
+                    while records.read(&mut fields).unwrap() {
+                        read.push(fields.iter().map(|field| field.text.to_string()).collect::<Vec<_>>());
+                    }
+                }
+                assert_eq!(read, rows);
+            }
+        }
+    }
+}

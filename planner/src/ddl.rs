@@ -1,0 +1,355 @@
+//! CREATE, ALTER, DROP and TRUNCATE: from what the user wrote to changes of the catalog.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use futures::TryStreamExt;
+use stardb_storage::space::{Predicate, WGS84};
+use stardb_storage::text::StopWords;
+use stardb_storage::{
+    Change, Column, Computed, Layout, Micros, QueryDefinition, Relation, StreamDefinition, TableDefinition,
+    Transaction, Type,
+};
+
+use crate::continuous::{self, Answer};
+use crate::functions::space;
+use crate::query::Plan;
+use crate::query::scalar::{self, Compiled};
+use crate::syntax::{Alteration, ColumnSpec, Definition, Kind, Object, Options, Query, parse_expression};
+use crate::value::{Interval, Value};
+use crate::write::{Target, compile_generated};
+use crate::{Code, Env, Error, Outcome, Result, bail};
+
+const MAX_COLUMNS: usize = 1600;
+const MAX_RELATIONS: usize = 10_000;
+const SMALLEST_MAX_SIZE: usize = 64 << 10;
+
+pub(crate) async fn run(definition: &Definition, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Outcome> {
+    let tag = match definition {
+        Definition::Create { name, if_not_exists, object } => {
+            return create(name, *if_not_exists, object, env, transaction).await;
+        }
+        Definition::AlterStream { name, changes } => {
+            alter_stream(name, changes, env, transaction)?;
+            "ALTER STREAM".to_owned()
+        }
+        Definition::Drop { kind, names, if_exists, cascade } => {
+            names.iter().try_for_each(|name| drop(*kind, name, *if_exists, *cascade, env, transaction))?;
+            format!("DROP {}", kind.words())
+        }
+        Definition::Truncate(names) => {
+            for name in names {
+                transaction
+                    .change(Change::Truncate { name: name.clone(), id: Target::new(name, env)?.relation.id() })?;
+            }
+            "TRUNCATE TABLE".to_owned()
+        }
+    };
+    Ok(Outcome::Done(tag))
+}
+
+async fn create(
+    name: &str,
+    if_not_exists: bool,
+    object: &Object,
+    env: &Arc<Env>,
+    transaction: &mut Transaction,
+) -> Result<Outcome> {
+    let (kind, exists) = match object {
+        Object::Region(_) => (Kind::Region, env.snapshot.region(name).is_some()),
+        Object::Stream { .. } => (Kind::Stream, env.snapshot.relation(name).is_some()),
+        Object::Table { .. } | Object::TableAs(_) => (Kind::Table, env.snapshot.relation(name).is_some()),
+        Object::Query(_) => (Kind::Query, env.snapshot.relation(name).is_some()),
+    };
+    let tag = format!("CREATE {}", kind.words());
+    if exists && if_not_exists {
+        env.notice(format_args!("\"{name}\" already exists, skipping"))?;
+        return Ok(Outcome::Done(tag));
+    }
+    if env.snapshot.relations().count() + env.snapshot.regions().count() >= MAX_RELATIONS {
+        bail!(
+            ProgramLimitExceeded,
+            "a database holds at most {MAX_RELATIONS} streams, tables, regions and continuous queries"
+        );
+    }
+    let (id, name) = (transaction.new_id(), name.to_owned());
+    let change = match object {
+        Object::Stream { columns, options } => {
+            let (columns, layout) = stream_columns(columns, options, env)?;
+            let mut stream = StreamDefinition {
+                id,
+                name,
+                columns,
+                layout,
+                stop_words: StopWords::english(),
+                retention: None,
+                max_size: None,
+            };
+            let adjustable =
+                options.iter().filter(|(option, _)| !matches!(option.as_str(), "time" | "location" | "keywords"));
+            adjustable.into_iter().try_for_each(|(option, value)| set_option(&mut stream, option, value.as_deref()))?;
+            Change::CreateStream(Arc::new(stream))
+        }
+        Object::Table { columns, primary_key } => {
+            let mut columns = declared_columns(columns, env)?;
+            let primary_key = primary_key.iter().map(|name| position_of(&columns, name)).collect::<Result<Vec<_>>>()?;
+            primary_key.iter().for_each(|position| columns[*position].not_null = true);
+            Change::CreateTable(Arc::new(TableDefinition { id, name, columns, primary_key }))
+        }
+        Object::TableAs(query) => return table_as(name, query, env, transaction).await,
+        Object::Region(expr) => {
+            let Value::Bytes(shape) = scalar::evaluate(expr, &Type::GEOMETRY, env).await? else {
+                return Err(Code::NullValueNotAllowed
+                    .error(format_args!("the shape of region \"{name}\" is NULL"))
+                    .hint("Did the subquery find a row?"));
+            };
+            space::prepared(&shape, Predicate::Covers)?.check_srid(WGS84)?;
+            Change::CreateRegion { name, shape: shape.into_owned() }
+        }
+        Object::Query(query) => {
+            let (definition, answer) = continuous_query(name, query, env, transaction).await?;
+            transaction.change(Change::CreateQuery(definition.clone()))?;
+            return Ok(Outcome::CreatedQuery(definition, answer));
+        }
+    };
+    transaction.change(change)?;
+    Ok(Outcome::Done(tag))
+}
+
+async fn continuous_query(
+    name: String,
+    query: &Query,
+    env: &Arc<Env>,
+    transaction: &Transaction,
+) -> Result<(Arc<QueryDefinition>, Arc<Answer>)> {
+    if query.sync.is_none() {
+        return Err(Error::unsupported("a continuous query without SYNC")
+            .hint("End the query with a period, such as SYNC 1 second."));
+    }
+    if !env.parameters.is_empty() {
+        return Err(Error::unsupported("a parameter in CREATE CONTINUOUS QUERY"));
+    }
+    continuous::define(transaction.new_id(), name, query, env).await
+}
+
+async fn table_as(name: String, query: &Query, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Outcome> {
+    let plan = Plan::new(query.snapshot_only()?, env)?;
+    let columns: Vec<_> =
+        plan.columns.iter().map(|column| Column::new(&column.name, column.data_type.clone())).collect();
+    check_names(&columns)?;
+    let table = TableDefinition { id: transaction.new_id(), name: name.clone(), columns, primary_key: Vec::new() };
+    transaction.change(Change::CreateTable(Arc::new(table)))?;
+    let created =
+        transaction.catalog()?.relation(&name).cloned().ok_or_else(|| Error::internal("the new table is missing"))?;
+    let (target, mut batches, mut count) = (Target::of(created, env), plan.run().await?.batches, 0);
+    while let Some(batch) = batches.try_next().await? {
+        target.store(transaction, Vec::new(), &batch, |error, _| error)?;
+        count += batch.num_rows();
+    }
+    Ok(Outcome::Done(format!("SELECT {count}")))
+}
+
+fn position_of(columns: &[Column], name: &str) -> Result<usize> {
+    match columns.iter().position(|column| column.name == name) {
+        Some(position) => Ok(position),
+        None => bail!(UndefinedColumn, "column \"{name}\" does not exist"),
+    }
+}
+
+fn check_names(columns: &[Column]) -> Result<()> {
+    if columns.is_empty() || columns.len() > MAX_COLUMNS {
+        bail!(TooManyColumns, "a stream or table has 1 to {MAX_COLUMNS} columns");
+    }
+    let mut seen = HashSet::new();
+    match columns.iter().find(|column| !seen.insert(&column.name)) {
+        Some(column) => bail!(DuplicateColumn, "column \"{}\" specified more than once", column.name),
+        None => Ok(()),
+    }
+}
+
+fn declared_columns(specs: &[ColumnSpec], env: &Arc<Env>) -> Result<Vec<Column>> {
+    let column = |spec: &ColumnSpec| {
+        let computed = match (spec.default.clone(), spec.generated.clone()) {
+            (Some(_), Some(_)) => {
+                bail!(SyntaxError, "column \"{}\" has both a default and a generation expression", spec.name)
+            }
+            (None, Some(expression)) => Some(Computed::Generated {
+                expression,
+                zone: env.settings.get("TimeZone")?.to_owned(),
+                regions: Default::default(),
+            }),
+            (default, None) => default.map(Computed::Default),
+        };
+        Ok(Column { not_null: spec.not_null, computed, ..Column::new(&spec.name, spec.data_type.clone()) })
+    };
+    let mut columns = specs.iter().map(column).collect::<Result<Vec<_>>>()?;
+    check_names(&columns)?;
+    for (position, spec) in specs.iter().enumerate() {
+        if let Some(default) = &spec.default {
+            Compiled::new(&parse_expression(default)?, Arc::new(Schema::empty()), &spec.data_type, env)?;
+        }
+        if let Some(expression) = &spec.generated
+            && !compile_generated(&columns, position, expression, env)?.is_immutable
+        {
+            let error = Code::InvalidObjectDefinition
+                .error(format_args!("the generation expression of column \"{}\" is not immutable", spec.name));
+            return Err(error.hint("Use DEFAULT."));
+        }
+        if let Some(Computed::Generated { regions, .. }) = &mut columns[position].computed {
+            *regions = env.regions_used();
+        }
+    }
+    Ok(columns)
+}
+
+fn stream_columns(specs: &[ColumnSpec], options: &Options, env: &Arc<Env>) -> Result<(Vec<Column>, Layout)> {
+    let mut columns = declared_columns(specs, env)?;
+    let choose = |option: &str, fits: fn(&Type) -> bool, wanted: &str, default: Option<usize>| {
+        let Some((_, value)) = options.iter().rfind(|(name, _)| name == option) else { return Ok(default) };
+        let Some(name) = value.as_ref().filter(|name| *name != "none" || position_of(&columns, name).is_ok()) else {
+            return Ok(None);
+        };
+        match position_of(&columns, name).or_else(|_| position_of(&columns, &name.to_ascii_lowercase()))? {
+            position if fits(&columns[position].data_type) => Ok::<_, Error>(Some(position)),
+            _ => bail!(DatatypeMismatch, "the {option} column \"{name}\" must be of type {wanted}"),
+        }
+    };
+    let is_time: fn(&Type) -> bool = |data_type| *data_type == Type::Timestamptz;
+    let is_place: fn(&Type) -> bool = |data_type| matches!(data_type, Type::Geometry(_, None | Some(WGS84)));
+    let first = |fits: fn(&Type) -> bool| columns.iter().position(|column| fits(&column.data_type));
+    let named_text = columns.iter().position(|column| column.name == "text" && column.data_type.is_text());
+    let time = choose("time", is_time, "timestamptz", first(is_time))?;
+    let location = choose("location", is_place, "geometry, in SRID 4326", first(is_place))?;
+    let keywords = choose("keywords", Type::is_text, "text", named_text)?;
+    let time = time.unwrap_or_else(|| {
+        let name = if position_of(&columns, "time").is_ok() { "arrival_time" } else { "time" };
+        columns.push(Column { hidden: true, ..Column::new(name, Type::Timestamptz) });
+        columns.len() - 1
+    });
+    columns[time].not_null = true;
+    if let Some(Type::Geometry(_, srid)) = location.map(|position| &mut columns[position].data_type) {
+        *srid = Some(WGS84);
+    }
+    check_names(&columns)?;
+    Ok((columns, Layout { time, location, keywords }))
+}
+
+fn set_option(stream: &mut StreamDefinition, option: &str, value: Option<&str>) -> Result<()> {
+    let invalid = || {
+        Code::InvalidParameterValue
+            .error(format_args!("invalid value for option \"{option}\": \"{}\"", value.unwrap_or_default()))
+    };
+    let limit = value.filter(|value| !value.eq_ignore_ascii_case("none"));
+    match option {
+        "retention" => {
+            let positive = |text: &str| {
+                let span = Micros::try_from(Interval::parse(text)?.span()).ok().filter(|span| *span > 0);
+                span.ok_or_else(|| invalid().hint("A retention is a positive interval, such as '30 days'."))
+            };
+            stream.retention = limit.map(positive).transpose()?;
+        }
+        "max_size" => {
+            let large_enough = |text: &str| {
+                parse_size(text)
+                    .filter(|size| *size >= SMALLEST_MAX_SIZE)
+                    .ok_or_else(|| invalid().hint("A size is 64kB or more, such as '10GB'."))
+            };
+            stream.max_size = limit.map(large_enough).transpose()?;
+        }
+        "stop_words" => {
+            stream.stop_words = StopWords::parse(value.unwrap_or("english")).ok_or_else(|| {
+                invalid().hint(format_args!(
+                    "Give 'none', a list with commas such as 'the,', or one of {}.",
+                    StopWords::languages().collect::<Vec<_>>().join(", ")
+                ))
+            })?;
+        }
+        "time" | "location" | "keywords" => {
+            return Err(Error::unsupported(format_args!("changing a stream's {option} column")));
+        }
+        _ => {
+            let error = Code::InvalidParameterValue.error(format_args!("unrecognized stream option \"{option}\""));
+            return Err(error.hint("The options are time, location, keywords, stop_words, retention and max_size."));
+        }
+    }
+    Ok(())
+}
+
+/// Reads a size such as `4GB`, whose units are powers of 1024 as in PostgreSQL.
+pub fn parse_size(text: &str) -> Option<usize> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.trim().to_ascii_lowercase();
+    let power = ["", "k", "m", "g", "t"]
+        .iter()
+        .position(|prefix| *prefix == unit.trim_end_matches('b').trim_end_matches('i'))?;
+    let bytes = number.trim().parse::<f64>().ok()? * 1024_f64.powi(power as i32);
+    (1.0..1e18).contains(&bytes).then_some(bytes as usize)
+}
+
+fn alter_stream(name: &str, changes: &[Alteration], env: &Arc<Env>, transaction: &mut Transaction) -> Result<()> {
+    let Relation::Stream(stream) = Target::new(name, env)?.relation else {
+        return Err(Error::unsupported("altering a table").hint("Use CREATE TABLE ... AS."));
+    };
+    let mut altered = StreamDefinition::clone(&stream.definition);
+    for change in changes {
+        match change {
+            Alteration::Set(options) => {
+                options.iter().try_for_each(|(option, value)| set_option(&mut altered, option, value.as_deref()))?
+            }
+            Alteration::AddColumn { column, if_not_exists: true }
+                if position_of(&altered.columns, &column.name).is_ok() =>
+            {
+                env.notice(format_args!("column \"{}\" already exists, skipping", column.name))?;
+            }
+            Alteration::AddColumn { column, .. }
+                if column.not_null || column.default.is_some() || column.generated.is_some() =>
+            {
+                let error = Error::unsupported("adding a column that is NOT NULL, has a default or is generated");
+                return Err(
+                    error.detail("The rows of a stream never change, so the earlier ones hold NULL in a new column.")
+                );
+            }
+            Alteration::AddColumn { column, .. } => {
+                altered.columns.push(Column::new(&column.name, column.data_type.clone()))
+            }
+        }
+    }
+    check_names(&altered.columns)?;
+    Ok(transaction.change(Change::AlterStream { from: stream.definition.clone(), to: Arc::new(altered) })?)
+}
+
+fn drop(
+    kind: Kind,
+    name: &str,
+    if_exists: bool,
+    cascade: bool,
+    env: &Env,
+    transaction: &mut Transaction,
+) -> Result<()> {
+    let (catalog, noun) = (transaction.catalog()?, kind.words().to_lowercase());
+    let relation = match (kind, catalog.relation(name)) {
+        (Kind::Region, _) if catalog.region(name).is_some() => {
+            return Ok(transaction.change(Change::DropRegion { name: name.to_owned() })?);
+        }
+        (Kind::Region, _) | (_, None) if if_exists => {
+            return env.notice(format_args!("{noun} \"{name}\" does not exist, skipping"));
+        }
+        (Kind::Region, _) => bail!(UndefinedObject, "region \"{name}\" does not exist"),
+        (_, None) => bail!(UndefinedTable, "{noun} \"{name}\" does not exist"),
+        // Tools see a stream as a table.
+        (Kind::Table, Some(relation @ Relation::Stream(_))) => relation,
+        (_, Some(relation)) if relation.kind() == noun => relation,
+        (_, Some(relation)) => {
+            let error = Code::WrongObjectType.error(format_args!("\"{name}\" is not a {noun}"));
+            return Err(error.hint(format_args!("Use DROP {}.", relation.kind().to_uppercase())));
+        }
+    };
+    for reader in catalog.readers_of(name).filter(|_| cascade) {
+        if transaction.catalog()?.relation(&reader.name).is_some() {
+            env.notice(format_args!("drop cascades to continuous query {}", reader.name))?;
+            drop(Kind::Query, &reader.name, false, true, env, transaction)?;
+        }
+    }
+    Ok(transaction.change(Change::Drop { name: name.to_owned(), id: relation.id() })?)
+}

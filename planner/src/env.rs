@@ -1,0 +1,196 @@
+//! Everything that one run of a statement depends on, and what it leaves for its caller to do.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use stardb_storage::space::CellRanges;
+use stardb_storage::{Micros, ObjectId, Snapshot, Type};
+use tokio_util::sync::CancellationToken;
+
+use crate::continuous::{NoQueries, Results};
+use crate::value::{Locale, Value};
+use crate::{Code, Error, Result, Runtime, Settings, bail};
+
+const MAX_PARAMETERS: usize = u16::MAX as usize;
+const MAX_EFFECTS: usize = 1_000_000;
+
+/// Who runs a statement.
+#[derive(Debug, Clone, Default)]
+pub struct Identity {
+    pub user: String,
+    pub database: String,
+    pub process_id: i32,
+}
+
+/// Something that a statement asks of its session, to be done once it has run.
+#[derive(Debug, Clone)]
+pub enum Effect {
+    Notice(Error),
+    Notify { channel: String, payload: String },
+    SetClock(Micros),
+    Set { name: String, value: String, local: bool },
+}
+
+/// The values of `$1`, `$2` and so on or, while a statement is described, what is known of their
+/// types.
+#[derive(Debug, Default)]
+pub struct Parameters {
+    types: Mutex<Vec<Option<Type>>>,
+    values: Vec<Value<'static>>,
+    describing: bool,
+}
+
+impl Clone for Parameters {
+    fn clone(&self) -> Self {
+        Self { types: Mutex::new(self.types.lock().clone()), values: self.values.clone(), describing: self.describing }
+    }
+}
+
+impl Parameters {
+    pub fn bound(types: &[Type], values: Vec<Value<'static>>) -> Self {
+        Self { types: Mutex::new(types.iter().cloned().map(Some).collect()), values, describing: false }
+    }
+
+    /// Parameters without values, whose missing types are inferred from their use.
+    pub fn declared(types: Vec<Option<Type>>) -> Self {
+        Self { types: Mutex::new(types), values: Vec::new(), describing: true }
+    }
+
+    /// The types, with text for those that nothing settled.
+    pub fn types(&self) -> Vec<Type> {
+        self.types.lock().iter().map(|known| known.clone().unwrap_or(Type::Text)).collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.types.lock().is_empty()
+    }
+
+    pub(crate) fn is_describing(&self) -> bool {
+        self.describing
+    }
+
+    /// The position of a placeholder such as `$1`.
+    pub(crate) fn index(&self, placeholder: &str) -> Result<usize> {
+        let number = placeholder.strip_prefix('$').and_then(|number| number.parse::<usize>().ok());
+        let mut types = self.types.lock();
+        match number {
+            Some(number @ 1..=MAX_PARAMETERS) if self.describing || number <= types.len() => {
+                let count = types.len().max(number);
+                types.resize(count, None);
+                Ok(number - 1)
+            }
+            _ => bail!(UndefinedParameter, "there is no parameter {placeholder}"),
+        }
+    }
+
+    pub(crate) fn get(&self, index: usize) -> (Value<'static>, Option<Type>) {
+        (self.values.get(index).cloned().unwrap_or(Value::Null), self.types.lock()[index].clone())
+    }
+
+    /// Settles a parameter's type, unless it has one.
+    pub(crate) fn infer(&self, index: usize, data_type: &Type) {
+        self.types.lock()[index].get_or_insert_with(|| data_type.base());
+    }
+}
+
+/// What a statement has used and asked for so far.
+#[derive(Debug, Default)]
+pub struct Trail {
+    effects: Vec<Effect>,
+    regions: BTreeMap<String, Vec<u8>>,
+    reads: BTreeMap<String, ObjectId>,
+}
+
+pub struct Env {
+    pub runtime: Arc<Runtime>,
+    pub snapshot: Arc<Snapshot>,
+    /// The cells that scans answer for.
+    pub cells: CellRanges,
+    pub settings: Arc<Settings>,
+    /// What `now()` gives: the start of the transaction.
+    pub transaction_time: Micros,
+    /// What `ago` and retention count from.
+    pub statement_time: Micros,
+    pub identity: Arc<Identity>,
+    pub parameters: Parameters,
+    pub results: Arc<dyn Results>,
+    /// Shapes to use for named regions in place of the catalog's.
+    pub regions: Option<BTreeMap<String, Vec<u8>>>,
+    pub cancel: CancellationToken,
+    pub trail: Mutex<Trail>,
+}
+
+impl fmt::Debug for Env {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Env(commit {})", self.snapshot.commit.0)
+    }
+}
+
+impl Env {
+    /// An environment at one instant, outside any session.
+    pub fn new(runtime: Arc<Runtime>, snapshot: Arc<Snapshot>, settings: Arc<Settings>, instant: Micros) -> Self {
+        Self {
+            runtime,
+            snapshot,
+            cells: CellRanges::all(),
+            settings,
+            transaction_time: instant,
+            statement_time: instant,
+            identity: Arc::default(),
+            parameters: Parameters::default(),
+            results: Arc::new(NoQueries),
+            regions: None,
+            cancel: CancellationToken::new(),
+            trail: Mutex::default(),
+        }
+    }
+
+    pub fn locale(&self) -> Locale {
+        self.settings.locale(self.transaction_time)
+    }
+
+    pub(crate) fn check_cancelled(&self) -> Result<()> {
+        if self.cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }
+    }
+
+    pub(crate) fn request(&self, effect: Effect) -> Result<()> {
+        let effects = &mut self.trail.lock().effects;
+        if effects.len() >= MAX_EFFECTS {
+            bail!(ProgramLimitExceeded, "a statement may send at most {MAX_EFFECTS} notifications");
+        }
+        effects.push(effect);
+        Ok(())
+    }
+
+    pub(crate) fn notice(&self, message: impl fmt::Display) -> Result<()> {
+        self.request(Effect::Notice(Code::SuccessfulCompletion.error(message)))
+    }
+
+    pub fn take_effects(&self) -> Vec<Effect> {
+        std::mem::take(&mut self.trail.lock().effects)
+    }
+
+    /// A named region's geometry value.
+    pub(crate) fn region(&self, name: &str) -> Option<Vec<u8>> {
+        let shape = match &self.regions {
+            Some(regions) => regions.get(name)?.clone(),
+            None => self.snapshot.region(name)?.to_vec(),
+        };
+        self.trail.lock().regions.insert(name.to_owned(), shape.clone());
+        Some(shape)
+    }
+
+    pub(crate) fn regions_used(&self) -> BTreeMap<String, Vec<u8>> {
+        self.trail.lock().regions.clone()
+    }
+
+    pub(crate) fn note_read(&self, name: &str, id: ObjectId) {
+        self.trail.lock().reads.insert(name.to_owned(), id);
+    }
+
+    pub(crate) fn reads(&self) -> BTreeMap<String, ObjectId> {
+        self.trail.lock().reads.clone()
+    }
+}

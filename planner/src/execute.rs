@@ -1,0 +1,133 @@
+//! Runs or describes one statement.
+
+use std::sync::Arc;
+
+use stardb_storage::{QueryDefinition, Snapshot, Transaction, Type};
+
+use crate::continuous::{self, Answer};
+use crate::copy::{CopyIn, CopyOut};
+use crate::query::{Plan, scalar};
+use crate::syntax::{Definition, Expression, Object, Statement, select_columns};
+use crate::value::Value;
+use crate::write::{self, Written};
+use crate::{Env, Error, OutputColumn, Result, Rows, bail, ddl};
+
+pub enum Outcome {
+    /// The command's tag.
+    Done(String),
+    /// Rows, and a tag unless that is `SELECT` with their count.
+    Rows(Rows, Option<String>),
+    CopyIn(Box<CopyIn>),
+    CopyOut(Rows, CopyOut),
+    /// A continuous query that the transaction has created, with its first result.
+    CreatedQuery(Arc<QueryDefinition>, Arc<Answer>),
+    /// A query with SYNC and no name, with its first result, for the session to keep running.
+    StartedQuery(Arc<QueryDefinition>, Arc<Answer>),
+}
+
+/// Runs long work without holding up the other tasks of the calling thread.
+pub fn blocking<T>(is_long: bool, work: impl FnOnce() -> T) -> T {
+    if is_long { tokio::task::block_in_place(work) } else { work() }
+}
+
+/// The look at the database that a statement needs.
+pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Result<Arc<Snapshot>> {
+    Ok(match statement {
+        Statement::CopyFrom { .. } => transaction.catalog()?,
+        Statement::Insert(insert) if !write::reads_rows(insert) => transaction.catalog()?,
+        _ => blocking(transaction.is_large(), || transaction.snapshot())?,
+    })
+}
+
+/// Runs any statement but a [`Statement::Session`].
+pub async fn execute(statement: &Statement, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Outcome> {
+    if let Some((verb, written)) = write(statement, env, transaction).await? {
+        let tag = format!("{verb} {}", written.count);
+        return Ok(match written.returning {
+            Some(plan) => Outcome::Rows(plan.run().await?, Some(tag)),
+            None => Outcome::Done(tag),
+        });
+    }
+    Ok(match statement {
+        Statement::Query(query) | Statement::CopyTo { query, .. } if query.sync.is_some() => {
+            let id = transaction.new_id();
+            let (definition, answer) = continuous::define(id, format!("sync_{}", id.0), query, env).await?;
+            Outcome::StartedQuery(definition, answer)
+        }
+        Statement::Query(query) => Outcome::Rows(Plan::new(&query.body, env)?.run().await?, None),
+        Statement::Explain { query, analyze } => {
+            let lines = Plan::new(&query.body, env)?.explain(*analyze).await?;
+            let rows: Vec<_> = lines.into_iter().map(|line| vec![line.into()]).collect();
+            Outcome::Rows(Rows::of_values(explain_columns(), &rows)?, Some("EXPLAIN".to_owned()))
+        }
+        Statement::CopyFrom { relation, columns, format } => {
+            Outcome::CopyIn(Box::new(CopyIn::new(relation, columns, format, env)?))
+        }
+        Statement::CopyTo { query, whole, format } => {
+            // As in PostgreSQL it leaves generated columns out, so that it can be copied back in.
+            let stored = whole.as_ref().and_then(|name| env.snapshot.relation(name)).map(|relation| {
+                let columns = relation.columns().iter().filter(|column| !column.hidden && !column.is_generated());
+                select_columns(relation.name(), &columns.map(|column| column.name.clone()).collect::<Vec<_>>())
+            });
+            let rows = Plan::new(&stored.transpose()?.as_ref().unwrap_or(query).body, env)?.run().await?;
+            let encoder = CopyOut::new(format, rows.columns.clone(), env.locale())?;
+            Outcome::CopyOut(rows, encoder)
+        }
+        Statement::Define(definition) => ddl::run(definition, env, transaction).await?,
+        Statement::Unneeded(tag, reason) => {
+            env.notice(reason)?;
+            Outcome::Done((*tag).to_owned())
+        }
+        _ => return Err(Error::internal("the statement is the session's to run")),
+    })
+}
+
+/// The columns of a statement's result, if it has any. This also infers its parameters' types in
+/// `env`, and changes nothing.
+pub async fn describe(
+    statement: &Statement,
+    env: &Arc<Env>,
+    transaction: &mut Transaction,
+) -> Result<Option<Vec<OutputColumn>>> {
+    Ok(match statement {
+        Statement::Query(query) => Some(Plan::new(&query.body, env)?.columns),
+        Statement::Explain { query, .. } => Plan::new(&query.body, env).map(|_| Some(explain_columns()))?,
+        Statement::CopyTo { query, .. }
+        | Statement::Define(Definition::Create { object: Object::TableAs(query), .. }) => {
+            Plan::new(&query.body, env).map(|_| None)?
+        }
+        Statement::Define(Definition::Create { object: Object::Region(shape), .. }) => {
+            scalar::evaluate(shape, &Type::GEOMETRY, env).await.map(|_| None)?
+        }
+        _ => write(statement, env, transaction).await?.and_then(|(_, written)| Some(written.returning?.columns)),
+    })
+}
+
+/// The values that EXECUTE gives a prepared statement.
+pub async fn arguments(given: &[Expression], types: &[Type], env: &Arc<Env>) -> Result<Vec<Value<'static>>> {
+    if given.len() != types.len() {
+        bail!(SyntaxError, "the prepared statement takes {} parameters, not {}", types.len(), given.len());
+    }
+    let mut values = Vec::new();
+    for (Expression(expr), data_type) in given.iter().zip(types) {
+        values.push(scalar::evaluate(expr, data_type, env).await?);
+    }
+    Ok(values)
+}
+
+fn explain_columns() -> Vec<OutputColumn> {
+    vec![OutputColumn::new("QUERY PLAN", Type::Text)]
+}
+
+async fn write(
+    statement: &Statement,
+    env: &Arc<Env>,
+    transaction: &mut Transaction,
+) -> Result<Option<(&'static str, Written)>> {
+    Ok(Some(match statement {
+        Statement::Insert(insert) => ("INSERT 0", write::insert(insert, env, transaction).await?),
+        Statement::Update(update) => ("UPDATE", write::update(update, env, transaction).await?),
+        Statement::Delete(delete) => ("DELETE", write::delete(delete, env, transaction).await?),
+        _ => return Ok(None),
+    }))
+}

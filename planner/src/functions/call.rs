@@ -1,0 +1,210 @@
+//! A chosen overload or a cast, evaluated on single values or as a DataFusion function.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+use datafusion::common::{DataFusionError, ScalarValue};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+};
+use stardb_storage::Type;
+use stardb_storage::space::Shape;
+
+use super::{Function, Reads};
+use crate::value::{Coercion, ColumnBuilder, Locale, Value, canonical, cast_array};
+use crate::{Env, Result};
+
+/// How many rows a function works through between looks at the cancel flag.
+const CANCEL_STRIDE: usize = 256;
+
+/// What a function's body is given.
+pub(crate) struct Args<'a> {
+    pub values: &'a [Value<'a>],
+    pub types: &'a [Type],
+    pub env: &'a Env,
+}
+
+impl<'a> std::ops::Deref for Args<'a> {
+    type Target = [Value<'a>];
+
+    fn deref(&self) -> &Self::Target {
+        self.values
+    }
+}
+
+impl Args<'_> {
+    pub fn locale(&self) -> Locale {
+        self.env.locale()
+    }
+
+    pub fn shape(&self, position: usize) -> Result<Shape> {
+        Ok(Shape::decode(self[position].bytes())?)
+    }
+
+    /// An argument of any type as text, as a cast gives it.
+    pub fn as_text(&self, position: usize) -> Result<String> {
+        let text =
+            self[position].clone().cast(&self.types[position], &Type::Text, Coercion::Explicit, &self.locale())?;
+        Ok(text.text().to_owned())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Operation {
+    Function(&'static Function),
+    Cast(Coercion),
+}
+
+#[derive(Clone)]
+pub(crate) struct Call {
+    pub operation: Operation,
+    /// The types that the arguments must have.
+    pub types: Vec<Type>,
+    pub returns: Type,
+}
+
+impl Call {
+    pub fn cast(from: Type, to: Type, coercion: Coercion) -> Self {
+        Self { operation: Operation::Cast(coercion), types: vec![from], returns: to }
+    }
+
+    pub fn reads(&self) -> Reads {
+        match self.operation {
+            Operation::Function(function) => function.reads,
+            Operation::Cast(_) => Reads::Nothing,
+        }
+    }
+
+    pub fn evaluate(&self, values: &[Value], env: &Env) -> Result<Value<'static>> {
+        match self.operation {
+            Operation::Function(function) if !function.takes_nulls && values.iter().any(Value::is_null) => {
+                Ok(Value::Null)
+            }
+            Operation::Function(function) => {
+                (function.body)(&Args { values, types: &self.types, env })?.fit(&self.returns)
+            }
+            Operation::Cast(coercion) => {
+                Ok(values[0].clone().cast(&self.types[0], &self.returns, coercion, &env.locale())?.into_owned())
+            }
+        }
+    }
+
+    fn evaluate_columns(&self, arguments: &[ColumnarValue], rows: usize, env: &Env) -> Result<ArrayRef> {
+        let function = match self.operation {
+            Operation::Function(function) => function,
+            Operation::Cast(coercion) => {
+                return cast_array(&arguments[0].to_array(rows)?, &self.returns, coercion, &env.locale());
+            }
+        };
+        if let Some(kernel) = function.kernel.as_ref().filter(|_| env.settings.is_on("star.use_indexes"))
+            && let Some(result) = kernel(arguments, rows)?
+        {
+            return Ok(result);
+        }
+        let arrays = arguments.iter().map(|argument| match argument {
+            ColumnarValue::Array(array) => Ok(canonical(array)?.0),
+            ColumnarValue::Scalar(scalar) => Ok(canonical(&scalar.to_array()?)?.0),
+        });
+        let arrays = arrays.collect::<Result<Vec<_>>>()?;
+        let mut values = vec![Value::Null; arrays.len()];
+        let results = (0..rows).map(|row| {
+            if row % CANCEL_STRIDE == 0 {
+                env.check_cancelled()?;
+            }
+            for (value, array) in values.iter_mut().zip(&arrays).filter(|(_, array)| row < array.len()) {
+                *value = Value::at(array, row);
+            }
+            self.evaluate(&values, env)
+        });
+        ColumnBuilder::collect(&self.returns, results)
+    }
+
+    /// The call as an expression over arguments that have its types.
+    pub fn on(self, arguments: Vec<Expr>, env: &Arc<Env>) -> Expr {
+        let volatility = if self.reads() == Reads::Volatile { Volatility::Volatile } else { Volatility::Immutable };
+        let name = match self.operation {
+            Operation::Function(function) => function.name.to_owned(),
+            Operation::Cast(_) => format!("::{}", self.returns),
+        };
+        let signature = Signature::user_defined(volatility);
+        ScalarUDF::new_from_impl(Bound { name, signature, call: self, env: env.clone() }).call(arguments)
+    }
+
+    /// The call that an expression from [`Self::on`] makes, and its arguments.
+    pub fn of(expr: &Expr) -> Option<(&Self, &[Expr])> {
+        let Expr::ScalarFunction(function) = expr else { return None };
+        let bound = function.func.inner().downcast_ref::<Bound>()?;
+        Some((&bound.call, &function.args))
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self.operation {
+            Operation::Function(function) => function.name,
+            Operation::Cast(_) => "::",
+        }
+    }
+}
+
+struct Bound {
+    name: String,
+    signature: Signature,
+    call: Call,
+    env: Arc<Env>,
+}
+
+impl Bound {
+    fn identity(&self) -> (&str, &[Type], &Type, bool) {
+        let explicit = matches!(self.call.operation, Operation::Cast(Coercion::Explicit));
+        (&self.name, &self.call.types, &self.call.returns, explicit)
+    }
+}
+
+impl fmt::Debug for Bound {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.identity().fmt(out)
+    }
+}
+
+impl PartialEq for Bound {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+}
+
+impl Eq for Bound {}
+
+impl Hash for Bound {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.identity().hash(state);
+    }
+}
+
+impl ScalarUDFImpl for Bound {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn coerce_types(&self, given: &[DataType]) -> Result<Vec<DataType>, DataFusionError> {
+        Ok(given.to_vec())
+    }
+
+    fn return_type(&self, _: &[DataType]) -> Result<DataType, DataFusionError> {
+        Ok(self.call.returns.arrow())
+    }
+
+    fn invoke_with_args(&self, input: ScalarFunctionArgs) -> Result<ColumnarValue, DataFusionError> {
+        let constant = input.args.iter().all(|argument| matches!(argument, ColumnarValue::Scalar(_)));
+        if constant && self.call.reads() != Reads::Volatile {
+            let result = self.call.evaluate_columns(&input.args, 1, &self.env)?;
+            return Ok(ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?));
+        }
+        Ok(ColumnarValue::Array(self.call.evaluate_columns(&input.args, input.number_rows, &self.env)?))
+    }
+}

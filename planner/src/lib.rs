@@ -1,0 +1,31 @@
+//! STAR SQL to running plans.
+//!
+//! [`syntax`] parses a statement. [`execute`] runs it in an [`Env`] against a storage transaction.
+//! DataFusion plans general SQL, but types, operators and casts are ours, so that answers are
+//! PostgreSQL's. Scans, filter-and-aggregate and spatial joins go to the storage kernels, and
+//! INSERT and COPY bypass DataFusion.
+//!
+//! This crate opens no socket and keeps no session: its caller owns transactions and channels.
+
+mod catalog;
+pub mod continuous;
+pub mod copy;
+mod ddl;
+mod env;
+mod error;
+mod execute;
+mod functions;
+mod query;
+mod settings;
+pub mod syntax;
+pub mod type_oid;
+pub mod value;
+mod write;
+
+pub use ddl::parse_size;
+pub use env::{Effect, Env, Identity, Parameters};
+pub use error::{Code, Error, Report, Result};
+pub use execute::{Outcome, arguments, blocking, describe, execute, snapshot_for};
+pub use functions::time::parse_instant;
+pub use query::{OutputColumn, Rows, Runtime};
+pub use settings::Settings;

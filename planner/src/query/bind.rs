@@ -1,0 +1,398 @@
+//! Settles every type in a plan by PostgreSQL's rules: chooses overloads, gives literal strings and
+//! parameters the type that their place asks for, and inserts the implicit casts.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, DataFusionError, ScalarValue};
+use datafusion::logical_expr::expr::{AggregateFunction, InList, ScalarFunction, WindowFunction};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{
+    AggregateUDF, Between, Case, Distinct, DistinctOn, Expr, ExprSchemable, GroupingSet, Like, LogicalPlan,
+    LogicalPlanBuilder, Operator, WindowFunctionDefinition, binary_expr, lit,
+};
+use stardb_storage::Type;
+
+use super::provider::Unbound;
+use super::rewrite::{ARRAY_OF, Rewritten, Slot};
+use super::{apply, set_operation};
+use crate::functions::aggregate::{self, Reduction};
+use crate::functions::spread;
+use crate::functions::{self, Argument, Call};
+use crate::value::{Coercion, Value, common_type, type_of};
+use crate::{Code, Env, Result, bail};
+
+/// Functions whose result is one of their arguments.
+pub(super) const CHOOSING: &[&str] = &["coalesce", "nullif", "greatest", "least"];
+
+pub(super) fn comparison(name: &str) -> Option<Operator> {
+    Some(match name {
+        "=" => Operator::Eq,
+        "<>" => Operator::NotEq,
+        "<" | "BEFORE" => Operator::Lt,
+        "<=" => Operator::LtEq,
+        ">" | "AFTER" => Operator::Gt,
+        ">=" => Operator::GtEq,
+        "IS DISTINCT FROM" => Operator::IsDistinctFrom,
+        "IS NOT DISTINCT FROM" => Operator::IsNotDistinctFrom,
+        _ => return None,
+    })
+}
+
+/// Refuses a conversion that is not allowed in this place.
+pub(super) fn check_coercion(from: &Type, to: &Type, coercion: Coercion) -> Result<()> {
+    match Coercion::between(from, to) {
+        Some(needed) if needed <= coercion => Ok(()),
+        _ if coercion == Coercion::Explicit => bail!(CannotCoerce, "cannot cast type {} to {}", from.base(), to.base()),
+        _ => bail!(DatatypeMismatch, "an expression of type {} cannot be used as {}", from.base(), to.base()),
+    }
+}
+
+pub(super) struct Binder<'a> {
+    pub env: &'a Arc<Env>,
+    pub rewritten: &'a Rewritten,
+}
+
+impl Binder<'_> {
+    pub fn plan(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        Ok(plan.transform_up_with_subqueries(|node| Ok(Transformed::yes(self.node(node)?)))?.data)
+    }
+
+    fn node(&self, node: LogicalPlan) -> Result<LogicalPlan> {
+        let schema = merge_schema(&node.inputs());
+        let scope = Scope { binder: self, schema: &schema };
+        let names = NamePreserver::new(&node);
+        let wanted = match &node {
+            LogicalPlan::Filter(_) => Some((Type::Bool, Coercion::Implicit)),
+            LogicalPlan::Limit(_) => Some((Type::Int8, Coercion::Assignment)),
+            _ => None,
+        };
+        let (is_sort, is_values) = (matches!(node, LogicalPlan::Sort(_)), matches!(node, LogicalPlan::Values(_)));
+        let bind = |expr: Expr| -> Result<Expr> {
+            let name = names.save(&expr);
+            let bound = scope.bind(expr)?;
+            Ok(match &wanted {
+                Some((data_type, coercion)) => scope.coerce(bound, data_type, *coercion)?,
+                None if is_sort => scope.comparable(bound)?,
+                None if is_values || matches!(bound, Expr::GroupingSet(_)) => bound,
+                None => name.restore(bound),
+            })
+        };
+        let node = node.map_expressions(|expr| Ok(Transformed::yes(bind(expr)?)))?.data;
+        let node = match node {
+            LogicalPlan::Distinct(Distinct::On(on)) => scope.distinct_on(on)?,
+            LogicalPlan::Values(values) => scope.values(values.values)?,
+            LogicalPlan::Union(union) => set_operation::union(&union, self)?,
+            LogicalPlan::Join(join) if set_operation::is_one(&join) => set_operation::intersect_or_except(&join, self)?,
+            LogicalPlan::Join(_) => super::series::unnest_lateral(node.recompute_schema()?)?,
+            other => other.recompute_schema()?,
+        };
+        apply::guard_nulls(node, self.env)
+    }
+
+    pub fn expression(&self, expr: Expr, schema: &DFSchema) -> Result<Expr> {
+        Scope { binder: self, schema }.bind(expr)
+    }
+
+    pub fn coerce(&self, expr: Expr, schema: &DFSchema, to: &Type, coercion: Coercion) -> Result<Expr> {
+        Scope { binder: self, schema }.coerce(expr, to, coercion)
+    }
+
+    pub fn argument(&self, expr: &Expr, schema: &DFSchema) -> Result<Argument> {
+        Scope { binder: self, schema }.argument(expr)
+    }
+}
+
+pub(super) fn is_unknown(expr: &Expr) -> bool {
+    matches!(expr, Expr::Literal(ScalarValue::Utf8(_) | ScalarValue::Null, _) | Expr::Placeholder(_))
+}
+
+/// Binds expressions over one schema.
+struct Scope<'a> {
+    binder: &'a Binder<'a>,
+    schema: &'a DFSchema,
+}
+
+impl Scope<'_> {
+    fn bind(&self, expr: Expr) -> Result<Expr> {
+        // The plan's other nodes know a key of a grouping set by its name.
+        let named = |keys: Vec<Expr>| -> Result<Vec<Expr>> {
+            keys.into_iter()
+                .map(|key| Ok(NamePreserver::new_for_projection().save(&key).restore(self.bind(key)?)))
+                .collect()
+        };
+        Ok(match expr {
+            Expr::GroupingSet(GroupingSet::Rollup(keys)) => Expr::GroupingSet(GroupingSet::Rollup(named(keys)?)),
+            Expr::GroupingSet(GroupingSet::Cube(keys)) => Expr::GroupingSet(GroupingSet::Cube(named(keys)?)),
+            Expr::GroupingSet(GroupingSet::GroupingSets(sets)) => {
+                Expr::GroupingSet(GroupingSet::GroupingSets(sets.into_iter().map(named).collect::<Result<_>>()?))
+            }
+            other => other.transform_up(|expr| Ok::<_, DataFusionError>(Transformed::yes(self.bind_root(expr)?)))?.data,
+        })
+    }
+
+    /// Binds an expression whose operands are bound.
+    fn bind_root(&self, expr: Expr) -> Result<Expr> {
+        let env = self.binder.env;
+        Ok(match expr {
+            Expr::Placeholder(placeholder) => {
+                match self.binder.rewritten.slot(&placeholder.id).map(|slot| Rewritten::read(slot, env)) {
+                    Some((value, Some(data_type))) => lit(value.to_scalar(&data_type)?),
+                    _ => Expr::Placeholder(placeholder),
+                }
+            }
+            Expr::ScalarFunction(function) => match function.func.inner().downcast_ref::<Unbound>() {
+                Some(unbound) => self.call(unbound, function.args)?,
+                None => self.borrowed(function)?,
+            },
+            // The planner casts the rows of VALUES to types of its own choice.
+            Expr::Cast(cast) => *cast.expr,
+            Expr::Between(Between { expr, negated, low, high }) => {
+                let within = self.compare(">=", *expr.clone(), *low)?.and(self.compare("<=", *expr, *high)?);
+                if negated { !within } else { within }
+            }
+            Expr::InList(InList { expr, list, negated }) => {
+                let mut operands = self.for_comparing("=", [*expr].into_iter().chain(list).collect())?;
+                operands.remove(0).in_list(operands, negated)
+            }
+            Expr::Case(case) => self.case(case)?,
+            Expr::Not(operand) => !self.coerce(*operand, &Type::Bool, Coercion::Implicit)?,
+            Expr::Like(like) => {
+                Expr::Like(Like { expr: self.text(*like.expr)?, pattern: self.text(*like.pattern)?, ..like })
+            }
+            Expr::BinaryExpr(binary) if matches!(binary.op, Operator::And | Operator::Or) => {
+                let [left, right] =
+                    [binary.left, binary.right].map(|operand| self.coerce(*operand, &Type::Bool, Coercion::Implicit));
+                binary_expr(left?, binary.op, right?)
+            }
+            Expr::BinaryExpr(binary) => binary_expr(*self.text(*binary.left)?, binary.op, *self.text(*binary.right)?),
+            Expr::AggregateFunction(AggregateFunction { func, mut params }) => {
+                Expr::AggregateFunction(AggregateFunction { func: self.aggregate(func, &mut params.args)?, params })
+            }
+            Expr::WindowFunction(window) => self.window(*window)?,
+            other => other,
+        })
+    }
+
+    fn argument(&self, expr: &Expr) -> Result<Argument> {
+        Ok(Argument {
+            data_type: (!is_unknown(expr)).then(|| type_of(&expr.get_type(self.schema)?)).transpose()?,
+            integer: if let Expr::Literal(ScalarValue::Int32(value), _) = expr { value.map(i64::from) } else { None },
+        })
+    }
+
+    fn arguments(&self, exprs: &[Expr]) -> Result<Vec<Argument>> {
+        exprs.iter().map(|expr| self.argument(expr)).collect()
+    }
+
+    fn coerce(&self, expr: Expr, to: &Type, coercion: Coercion) -> Result<Expr> {
+        let env = self.binder.env;
+        if let Expr::Placeholder(placeholder) = &expr {
+            if let Some(Slot::Parameter(index)) = self.binder.rewritten.slot(&placeholder.id) {
+                env.parameters.infer(*index, to);
+            }
+            return Ok(lit(Value::Null.to_scalar(to)?));
+        }
+        let given = expr.get_type(self.schema)?;
+        let from = type_of(&given)?;
+        if !is_unknown(&expr) && !given.is_null() {
+            check_coercion(&from, to, coercion)?;
+        }
+        let call = Call::cast(from, to.clone(), coercion);
+        Ok(match &expr {
+            // A literal that has been given the type text must not look like one without a type.
+            Expr::Literal(..) if to.is_text() && coercion == Coercion::Explicit => call.on(vec![expr], env),
+            _ if given == to.arrow() && (*to == to.base() || matches!(to, Type::Numeric(_))) => expr,
+            Expr::Literal(scalar, _) => lit(call.evaluate(&[Value::of_scalar(scalar)?], env)?.to_scalar(to)?),
+            _ => call.on(vec![expr], env),
+        })
+    }
+
+    fn text(&self, expr: Expr) -> Result<Box<Expr>> {
+        match self.argument(&expr)?.data_type {
+            Some(other) if Coercion::between(&other, &Type::Text) != Some(Coercion::Implicit) => {
+                bail!(UndefinedFunction, "operator does not exist: a pattern match on {}", other.base())
+            }
+            _ => self.coerce(expr, &Type::Text, Coercion::Implicit).map(Box::new),
+        }
+    }
+
+    fn call(&self, unbound: &Unbound, mut operands: Vec<Expr>) -> Result<Expr> {
+        let (name, env) = (unbound.name.as_str(), self.binder.env);
+        if let Some(target) = &unbound.cast {
+            let is_empty_array = |expr: &Expr| {
+                Call::of(expr).is_some_and(|(call, elements)| call.name() == "array" && elements.is_empty())
+            };
+            let operand = operands.pop().map(|operand| if is_empty_array(&operand) { lit("{}") } else { operand });
+            return self.coerce(operand.unwrap_or_default(), target, Coercion::Explicit);
+        }
+        match operands.as_slice() {
+            [Expr::ScalarSubquery(subquery)] if name == ARRAY_OF => return apply::array(subquery, self.schema, env),
+            [left, right] if comparison(name).is_some() => return self.compare(name, left.clone(), right.clone()),
+            [_, ..] if CHOOSING.contains(&name) => {
+                let operands = self.unified(operands, &name.to_uppercase())?;
+                return Ok(env.runtime.serial.scalar_functions()[name].call(operands));
+            }
+            _ => {}
+        }
+        self.resolved(name, operands)
+    }
+
+    fn resolved(&self, name: &str, operands: Vec<Expr>) -> Result<Expr> {
+        let call = functions::resolve(name, &self.arguments(&operands)?)?;
+        let operands = operands
+            .into_iter()
+            .zip(&call.types)
+            .map(|(operand, wanted)| self.coerce(operand, wanted, Coercion::Implicit));
+        let operands = operands.collect::<Result<_>>()?;
+        Ok(call.on(operands, self.binder.env))
+    }
+
+    /// One of DataFusion's string functions, which would take any type as text.
+    fn borrowed(&self, function: ScalarFunction) -> Result<Expr> {
+        let name = function.name().to_owned();
+        let operands = function.args.into_iter().enumerate().map(|(position, operand)| {
+            let is_number = matches!(
+                (name.as_str(), position),
+                ("chr" | "to_hex", 0) | ("left" | "right", 1) | ("split_part" | "regexp_count", 2) | ("overlay", 2 | 3)
+            );
+            let wanted = if is_number { Type::Int8 } else { Type::Text };
+            self.coerce(operand, &wanted, Coercion::Implicit).map_err(|error| match error.code {
+                Code::DatatypeMismatch => Code::UndefinedFunction
+                    .error(format_args!("function {name} does not exist for these types"))
+                    .detail(error),
+                _ => error,
+            })
+        });
+        let call = function.func.call(operands.collect::<Result<_>>()?);
+        let result = if name == "regexp_count" { Type::Int4 } else { type_of(&call.get_type(self.schema)?)? };
+        self.coerce(call, &result, Coercion::Assignment)
+    }
+
+    fn unified(&self, operands: Vec<Expr>, construct: &str) -> Result<Vec<Expr>> {
+        let arguments = self.arguments(&operands)?;
+        let common = functions::unify(arguments.iter().map(|argument| argument.data_type.as_ref()), construct)?;
+        operands.into_iter().map(|operand| self.coerce(operand, &common, Coercion::Implicit)).collect()
+    }
+
+    fn compare(&self, name: &str, left: Expr, mut right: Expr) -> Result<Expr> {
+        if matches!(name, "AFTER" | "BEFORE") {
+            let is_text = !matches!(right, Expr::Placeholder(_))
+                && self.argument(&right)?.data_type.is_none_or(|given| given.is_text());
+            right = if is_text {
+                self.resolved("instant of", vec![right])?
+            } else {
+                self.coerce(right, &Type::Timestamptz, Coercion::Implicit)?
+            };
+        }
+        match (self.for_comparing(name, vec![left, right])?.try_into(), comparison(name)) {
+            (Ok::<[Expr; 2], _>([left, right]), Some(operator)) => Ok(binary_expr(left, operator, right)),
+            _ => Err(crate::Error::internal("a comparison has two operands")),
+        }
+    }
+
+    /// Converts operands to one type, in a form that Arrow compares as PostgreSQL does.
+    fn for_comparing(&self, name: &str, operands: Vec<Expr>) -> Result<Vec<Expr>> {
+        let mut known = self.arguments(&operands)?.into_iter().filter_map(|argument| argument.data_type);
+        let first = known.next().unwrap_or(Type::Text);
+        let mut common = known.try_fold(first, |common, next| match common_type(&common, &next) {
+            Some(Type::Float4) if common != next => Ok(Type::Float8),
+            Some(wider) if wider != Type::Json => Ok(wider),
+            _ => Err(Code::UndefinedFunction
+                .error(format_args!("operator does not exist: {} {name} {}", common.base(), next.base()))
+                .hint("You might need to add explicit type casts.")),
+        })?;
+        if matches!(common, Type::Numeric(_)) && operands.iter().any(is_unknown) {
+            common = Type::NUMERIC;
+        }
+        operands
+            .into_iter()
+            .map(|operand| self.comparable(self.coerce(operand, &common, Coercion::Implicit)?))
+            .collect()
+    }
+
+    fn comparable(&self, expr: Expr) -> Result<Expr> {
+        match self.argument(&expr)?.data_type {
+            Some(Type::Interval) => self.resolved("span of", vec![expr]),
+            _ => Ok(expr),
+        }
+    }
+
+    fn case(&self, case: Case) -> Result<Expr> {
+        let (conditions, mut results): (Vec<_>, Vec<_>) =
+            case.when_then_expr.into_iter().map(|(when, then)| (*when, *then)).unzip();
+        let conditions = conditions.into_iter().map(|condition| match &case.expr {
+            Some(operand) => self.compare("=", *operand.clone(), condition),
+            None => self.coerce(condition, &Type::Bool, Coercion::Implicit),
+        });
+        results.push(case.else_expr.map_or(lit(ScalarValue::Null), |otherwise| *otherwise));
+        let mut results = self.unified(results, "CASE")?.into_iter().map(Box::new);
+        let branches = conditions.zip(results.by_ref()).map(|(condition, result)| Ok((Box::new(condition?), result)));
+        let branches = branches.collect::<Result<_>>()?;
+        Ok(Expr::Case(Case::new(None, branches, results.next())))
+    }
+
+    /// The aggregate for its operand's type.
+    fn aggregate(&self, function: Arc<AggregateUDF>, operands: &mut [Expr]) -> Result<Arc<AggregateUDF>> {
+        let [operand] = operands else { return Ok(function) };
+        let Some(given) = self.argument(operand)?.data_type else { return Ok(function) };
+        let (input, function) = match Reduction::named(function.name()) {
+            Some(reduction) => reduction.types(&given).map(|(input, _)| (input.clone(), reduction.for_type(&input)))?,
+            None if given.is_float() && spread::named(function.name()).is_some() => {
+                (Type::Float8, self.binder.env.runtime.serial.aggregate_functions()[function.name()].clone())
+            }
+            None => return Ok(function),
+        };
+        *operand = self.coerce(std::mem::take(operand), &input, Coercion::Assignment)?;
+        Ok(function)
+    }
+
+    fn window(&self, mut window: WindowFunction) -> Result<Expr> {
+        match &mut window.fun {
+            WindowFunctionDefinition::AggregateUDF(function) => {
+                *function = self.aggregate(function.clone(), &mut window.params.args)?;
+                let is_exact = |operand: &Expr| {
+                    operand.get_type(self.schema).is_ok_and(|given| given.is_integer() || given.is_decimal())
+                };
+                let retracts_exactly =
+                    function.name() == "count" || function.name() == "sum" && window.params.args.iter().all(is_exact);
+                if !window.params.window_frame.start_bound.is_unbounded() && !retracts_exactly {
+                    *function = aggregate::sliding(function.clone());
+                }
+            }
+            WindowFunctionDefinition::WindowUDF(function) => {
+                if let ("lag" | "lead", [value, _, default]) = (function.name(), window.params.args.as_mut_slice()) {
+                    [*value, *default] =
+                        self.unified(vec![value.clone(), default.clone()], "lag")?.try_into().unwrap_or_default();
+                }
+            }
+        }
+        Ok(Expr::WindowFunction(Box::new(window)))
+    }
+
+    /// DataFusion fails on a key that ORDER BY repeats, which says nothing anyway.
+    fn distinct_on(&self, on: DistinctOn) -> Result<LogicalPlan> {
+        let mut seen = HashSet::new();
+        let mut order = Vec::new();
+        for key in on.sort_expr.into_iter().flatten().filter(|key| seen.insert(key.expr.clone().unalias())) {
+            order.push(if on.on_expr.contains(&key.expr) {
+                key
+            } else {
+                key.with_expr(self.comparable(key.expr.clone())?)
+            });
+        }
+        let order = Some(order).filter(|order| !order.is_empty());
+        Ok(LogicalPlan::Distinct(Distinct::On(DistinctOn::try_new(on.on_expr, on.select_expr, order, on.input)?)))
+    }
+
+    fn values(&self, mut rows: Vec<Vec<Expr>>) -> Result<LogicalPlan> {
+        for position in 0..rows.first().map_or(0, Vec::len) {
+            let cells =
+                self.unified(rows.iter_mut().map(|row| std::mem::take(&mut row[position])).collect(), "VALUES")?;
+            rows.iter_mut().zip(cells).for_each(|(row, cell)| row[position] = cell);
+        }
+        Ok(LogicalPlanBuilder::values(rows)?.build()?)
+    }
+}

@@ -1,0 +1,137 @@
+//! The one operator at the bottom of every plan: it yields the batches of an iterator.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::stats::Precision;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{DataFusionError, Statistics};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
+
+use crate::Result;
+
+type Outcome<T> = Result<T, DataFusionError>;
+pub(super) type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
+
+#[derive(Clone)]
+pub(super) struct Leaf {
+    /// What EXPLAIN shows.
+    label: String,
+    properties: Arc<PlanProperties>,
+    /// An estimate, by which a join picks the side to hold in memory.
+    rows: usize,
+    /// Starts one partition.
+    open: Arc<dyn Fn(usize) -> Batches + Send + Sync>,
+}
+
+pub(super) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProperties> {
+    let partitioning = Partitioning::UnknownPartitioning(partitions);
+    Arc::new(PlanProperties::new(
+        EquivalenceProperties::new(schema),
+        partitioning,
+        EmissionType::Incremental,
+        Boundedness::Bounded,
+    ))
+}
+
+impl Leaf {
+    pub fn new(
+        label: String,
+        schema: SchemaRef,
+        partitions: usize,
+        rows: usize,
+        open: impl Fn(usize) -> Batches + Send + Sync + 'static,
+    ) -> Self {
+        Self { label, properties: properties(schema, partitions), rows, open: Arc::new(open) }
+    }
+
+    pub fn of_batches(name: impl fmt::Display, schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
+        let rows = batches.iter().map(RecordBatch::num_rows).sum();
+        Self::new(format!("TableScan: {name}, rows={rows}"), schema, 1, rows, move |_| {
+            Box::new(batches.clone().into_iter().map(Ok))
+        })
+    }
+}
+
+impl fmt::Debug for Leaf {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.label)
+    }
+}
+
+impl DisplayAs for Leaf {
+    fn fmt_as(&self, _: DisplayFormatType, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.label)
+    }
+}
+
+#[async_trait]
+impl TableProvider for Leaf {
+    fn schema(&self) -> SchemaRef {
+        self.properties.eq_properties.schema().clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        _: &dyn Session,
+        columns: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> Outcome<Arc<dyn ExecutionPlan>> {
+        let Some(columns) = columns.cloned() else {
+            return Ok(Arc::new(self.clone()));
+        };
+        let (schema, open) = (Arc::new(TableProvider::schema(self).project(&columns)?), self.open.clone());
+        Ok(Arc::new(Self::new(self.label.clone(), schema, 1, self.rows, move |partition| {
+            let columns = columns.clone();
+            Box::new(open(partition).map(move |batch| Ok(batch?.project(&columns)?)))
+        })))
+    }
+}
+
+impl ExecutionPlan for Leaf {
+    fn name(&self) -> &str {
+        "Leaf"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        Vec::new()
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Outcome<TreeNodeRecursion>,
+    ) -> Outcome<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(self: Arc<Self>, _: Vec<Arc<dyn ExecutionPlan>>) -> Outcome<Arc<dyn ExecutionPlan>> {
+        Ok(self)
+    }
+
+    fn execute(&self, partition: usize, _: Arc<TaskContext>) -> Outcome<SendableRecordBatchStream> {
+        let batches = (self.open)(partition).map(|batch| Ok(batch?));
+        Ok(Box::pin(RecordBatchStreamAdapter::new(ExecutionPlan::schema(self), futures::stream::iter(batches))))
+    }
+
+    fn partition_statistics(&self, _: Option<usize>) -> Outcome<Arc<Statistics>> {
+        Ok(Arc::new(Statistics::new_unknown(&ExecutionPlan::schema(self)).with_num_rows(Precision::Inexact(self.rows))))
+    }
+}

@@ -1,0 +1,171 @@
+//! Runs a query.
+//!
+//! 1. [`rewrite`] turns literals, casts and special forms into calls, so that DataFusion decides
+//!    none of their types, and [`select`] handles what depends on the FROM clause.
+//! 2. DataFusion resolves names against [`provider`] and builds a plan.
+//! 3. [`bind`] chooses overloads and inserts PostgreSQL's implicit casts.
+//! 4. DataFusion optimises, pushing [`conditions`] into each [`scan`].
+//! 5. [`kernel`] and [`spatial_join`] hand what they can to the storage kernels.
+
+mod apply;
+mod bind;
+mod conditions;
+mod kernel;
+mod leaf;
+mod nearest;
+mod provider;
+mod rewrite;
+mod runtime;
+pub(crate) mod scalar;
+mod scan;
+mod select;
+mod series;
+mod set_operation;
+mod short_circuit;
+mod spatial_join;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::display::DisplayableExecutionPlan;
+use datafusion::physical_plan::execute_stream;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use stardb_storage::Type;
+
+pub(crate) use self::provider::{Local, ROW_ID, with_ids};
+pub(crate) use self::rewrite::cast_to;
+pub use self::runtime::Runtime;
+use crate::syntax::ast;
+use crate::value::{ColumnBuilder, Value, canonical, type_of};
+use crate::{Env, Error, Result};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct OutputColumn {
+    pub name: String,
+    pub data_type: Type,
+}
+
+impl OutputColumn {
+    pub fn new(name: impl Into<String>, data_type: Type) -> Self {
+        Self { name: name.into(), data_type }
+    }
+
+    pub(crate) fn schema(columns: &[Self]) -> SchemaRef {
+        let fields = columns.iter().map(|column| Field::new(&column.name, column.data_type.arrow(), true));
+        Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+    }
+
+    /// A batch of rows that have these columns.
+    pub fn batch(columns: &[Self], rows: &[Vec<Value>]) -> Result<RecordBatch> {
+        let arrays = columns.iter().enumerate().map(|(position, column)| {
+            ColumnBuilder::collect(&column.data_type, rows.iter().map(|row| Ok(row[position].clone())))
+        });
+        batch_of(Self::schema(columns), arrays.collect::<Result<_>>()?, rows.len())
+    }
+}
+
+/// A batch that may have no columns.
+pub(crate) fn batch_of(schema: SchemaRef, columns: Vec<arrow::array::ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_new_with_options(schema, columns, &RecordBatchOptions::new().with_row_count(Some(rows)))?)
+}
+
+/// A result that is computed as it is read. Dropping it stops the work.
+pub struct Rows {
+    pub columns: Vec<OutputColumn>,
+    pub batches: BoxStream<'static, Result<RecordBatch>>,
+}
+
+impl Rows {
+    pub fn ready(columns: Vec<OutputColumn>, batches: Vec<RecordBatch>) -> Self {
+        Self { columns, batches: futures::stream::iter(batches).map(Ok).boxed() }
+    }
+
+    pub fn of_values(columns: Vec<OutputColumn>, rows: &[Vec<Value>]) -> Result<Self> {
+        let batch = OutputColumn::batch(&columns, rows)?;
+        Ok(Self::ready(columns, vec![batch]))
+    }
+
+    /// The whole result as one batch.
+    pub(crate) async fn concatenated(self) -> Result<RecordBatch> {
+        let batches: Vec<_> = self.batches.try_collect().await?;
+        Ok(arrow::compute::concat_batches(&OutputColumn::schema(&self.columns), &batches)?)
+    }
+}
+
+/// A query whose names and types are settled.
+pub(crate) struct Plan {
+    logical: LogicalPlan,
+    pub columns: Vec<OutputColumn>,
+    env: Arc<Env>,
+}
+
+impl Plan {
+    pub fn new(query: &ast::Query, env: &Arc<Env>) -> Result<Self> {
+        Self::with_locals(query, HashMap::new(), env)
+    }
+
+    /// Plans a query in which some names stand for given rows.
+    pub fn with_locals(query: &ast::Query, locals: HashMap<String, Local>, env: &Arc<Env>) -> Result<Self> {
+        let mut query = query.clone();
+        let rewritten = rewrite::query(&mut query, env)?;
+        let provider = provider::Provider::new(env, &rewritten, locals);
+        let logical = bind::Binder { env, rewritten: &rewritten }.plan(provider.plan(query)?)?;
+        let column =
+            |field: &Arc<Field>| Ok(OutputColumn::new(select::output_name(field.name()), type_of(field.data_type())?));
+        Ok(Self {
+            columns: logical.schema().fields().iter().map(column).collect::<Result<_>>()?,
+            logical,
+            env: env.clone(),
+        })
+    }
+
+    pub async fn run(self) -> Result<Rows> {
+        let Self { logical, columns, env } = self;
+        let physical = env.runtime.compile(logical, &env).await?;
+        let schema = OutputColumn::schema(&columns);
+        let batches = execute_stream(physical, env.runtime.task_context())?.map(move |batch| {
+            let batch = batch?;
+            let arrays = batch
+                .columns()
+                .iter()
+                .zip(schema.fields())
+                .map(|(array, field)| Ok(arrow::compute::cast(&canonical(array)?.0, field.data_type())?));
+            batch_of(schema.clone(), arrays.collect::<Result<_>>()?, batch.num_rows())
+        });
+        Ok(Rows { columns, batches: until_cancelled(batches.boxed(), env) })
+    }
+
+    /// The operators that the query runs as, a line each, after running them if asked to.
+    pub async fn explain(self, analyze: bool) -> Result<Vec<String>> {
+        let physical = self.env.runtime.compile(self.logical, &self.env).await?;
+        let mut totals = Vec::new();
+        if analyze {
+            let start = std::time::Instant::now();
+            let batches = execute_stream(physical.clone(), self.env.runtime.task_context())?.map_err(Error::from);
+            let count = |rows: usize, batch: RecordBatch| async move { Ok(rows + batch.num_rows()) };
+            let rows = until_cancelled(batches.boxed(), self.env).try_fold(0, count).await?;
+            totals =
+                vec![format!("Rows: {rows}"), format!("Execution Time: {:.3} ms", start.elapsed().as_secs_f64() * 1e3)];
+        }
+        let tree = DisplayableExecutionPlan::new(physical.as_ref()).indent(false).to_string();
+        Ok(tree.lines().map(select::without_marks).chain(totals).collect())
+    }
+}
+
+/// Ends a stream with an error as soon as its statement is cancelled.
+fn until_cancelled(
+    batches: BoxStream<'static, Result<RecordBatch>>,
+    env: Arc<Env>,
+) -> BoxStream<'static, Result<RecordBatch>> {
+    futures::stream::try_unfold((batches, env), async |(mut batches, env)| {
+        match env.cancel.run_until_cancelled(batches.next()).await {
+            Some(batch) => Ok(batch.transpose()?.map(|batch| (batch, (batches, env)))),
+            None => Err(Error::cancelled()),
+        }
+    })
+    .boxed()
+}

@@ -1,0 +1,71 @@
+//! `ORDER BY loc <-> point LIMIT k` through the quadtree.
+//!
+//! The index is asked for the rows within a growing distance until there are `k`. Then the scan is
+//! restricted to that distance, and the sort sees only those rows.
+
+use std::sync::Arc;
+
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::{Expr, LogicalPlan, Sort, lit};
+use stardb_storage::Type;
+
+use super::conditions::{geometry_literal, recognise};
+use super::kernel::trace;
+use super::scan::StreamSource;
+use crate::Result;
+use crate::functions::{self, Argument, Call};
+
+/// The first distance tried and the last, in degrees and in metres.
+const DEGREES: (f64, f64) = (1e-5, 400.0);
+const METRES: (f64, f64) = (1.0, 2e7);
+/// `<->` on geography measures on a sphere, and the index on the spheroid.
+const SPHERE_SLACK: f64 = 1.02;
+
+pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let rewritten = plan.transform_up_with_subqueries(|node| {
+        let LogicalPlan::Sort(sort) = &node else { return Ok(Transformed::no(node)) };
+        let Some(condition) = bound(sort)? else { return Ok(Transformed::no(node)) };
+        let input = LogicalPlan::clone(&sort.input).transform_up(|below| match below {
+            LogicalPlan::TableScan(mut scan) => {
+                scan.filters.push(condition.clone());
+                Ok(Transformed::yes(LogicalPlan::TableScan(scan)))
+            }
+            other => Ok(Transformed::no(other)),
+        })?;
+        Ok(Transformed::yes(LogicalPlan::Sort(Sort { input: Arc::new(input.data), ..sort.clone() })))
+    });
+    Ok(rewritten?.data)
+}
+
+/// A condition that the first `k` rows meet.
+fn bound(sort: &Sort) -> Result<Option<Expr>> {
+    let key = sort.expr.first().filter(|key| key.asc && !key.nulls_first);
+    let (Some(k), Some((scan, key))) = (sort.fetch, key.and_then(|key| trace(&sort.input, key.expr.clone()))) else {
+        return Ok(None);
+    };
+    let (Some(source), Some((call, [first, second]))) = (StreamSource::of(scan), Call::of(&key)) else {
+        return Ok(None);
+    };
+    if !matches!(call.name(), "<->" | "st_distance") || geometry_literal(first).or(geometry_literal(second)).is_none() {
+        return Ok(None);
+    }
+    let types = [call.types[0].clone(), call.types[1].clone(), Type::Float8];
+    let within = functions::resolve(
+        "st_dwithin",
+        &types.map(|data_type| Argument { data_type: Some(data_type), integer: None }),
+    )?;
+    let within = |distance: f64| within.clone().on(vec![first.clone(), second.clone(), lit(distance)], &source.env);
+    let (mut distance, last) = if call.types[0] == Type::GEOGRAPHY { METRES } else { DEGREES };
+    while distance < last && recognise(&within(distance), source).is_some() {
+        let filter = source.filter(&[scan.filters.as_slice(), &[within(distance)]].concat())?;
+        let mut found = 0;
+        for segment in source.stream.segments_for(&filter) {
+            found += if found < k { segment.select(&filter)?.len() } else { 0 };
+        }
+        if found >= k {
+            return Ok(Some(within(distance * SPHERE_SLACK)));
+        }
+        distance *= 2.0;
+    }
+    Ok(None)
+}

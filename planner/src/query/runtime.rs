@@ -1,0 +1,87 @@
+//! What all queries share: DataFusion's rules, functions and memory pool, and compiled expressions.
+
+use std::sync::Arc;
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
+use datafusion::execution::memory_pool::GreedyMemoryPool;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::{SessionState, SessionStateBuilder, TaskContext};
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+use datafusion::prelude::SessionConfig;
+
+use super::scan::StreamSource;
+use super::{apply, kernel, nearest, short_circuit, spatial_join};
+use crate::write::GeneratedColumns;
+use crate::{Env, Result};
+
+/// A scan of fewer rows than this is not worth spreading over threads.
+const PARALLEL_ROWS: usize = 32_768;
+
+pub struct Runtime {
+    pub(super) serial: SessionState,
+    parallel: SessionState,
+    context: Arc<TaskContext>,
+    pub(crate) generated: GeneratedColumns,
+}
+
+impl Runtime {
+    /// `query_memory` bounds what the sorts, joins and groups of all running queries may hold.
+    pub fn new(query_memory: usize) -> Result<Self> {
+        let environment = RuntimeEnvBuilder::new()
+            .with_memory_pool(Arc::new(GreedyMemoryPool::new(query_memory)))
+            .with_disk_manager_builder(DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled))
+            .build_arc()?;
+        let state = |partitions: usize| {
+            let mut config =
+                SessionConfig::new().with_target_partitions(partitions).with_round_robin_repartition(false);
+            let options = config.options_mut();
+            options.sql_parser.map_string_types_to_utf8view = false;
+            options.execution.skip_physical_aggregate_schema_check = true;
+            options.execution.sort_spill_reservation_bytes = 0;
+            let mut rules = PhysicalOptimizer::new().rules;
+            // It computes a select list before the filter, and so fails on rows that WHERE excludes.
+            rules.retain(|rule| rule.name() != "ProjectionPushdown");
+            let builder = SessionStateBuilder::new().with_config(config).with_runtime_env(environment.clone());
+            builder.with_default_features().with_physical_optimizer_rules(rules).build()
+        };
+        let (serial, parallel) = (state(1), state(rayon::current_num_threads()));
+        Ok(Self { context: parallel.task_ctx(), serial, parallel, generated: GeneratedColumns::default() })
+    }
+
+    pub(super) fn task_context(&self) -> Arc<TaskContext> {
+        self.context.clone()
+    }
+
+    /// From a bound plan to its operators.
+    pub(super) async fn compile(&self, plan: LogicalPlan, env: &Arc<Env>) -> Result<Arc<dyn ExecutionPlan>> {
+        if !apply::has_subqueries(&plan)? {
+            return self.compile_as_it_is(plan, env).await;
+        }
+        // DataFusion can turn only some subqueries into joins, and tells which by failing.
+        match self.compile_as_it_is(plan.clone(), env).await {
+            Ok(physical) => Ok(physical),
+            Err(_) => self.compile_as_it_is(apply::row_by_row(plan, env)?, env).await,
+        }
+    }
+
+    async fn compile_as_it_is(&self, plan: LogicalPlan, env: &Arc<Env>) -> Result<Arc<dyn ExecutionPlan>> {
+        let mut plan = self.serial.optimize(&plan)?;
+        if env.settings.is_on("star.use_indexes") {
+            plan = spatial_join::rewrite(nearest::rewrite(kernel::rewrite(plan)?)?)?;
+        }
+        let (plan, mut rows) = (short_circuit::rewrite(plan)?, 0);
+        plan.apply_with_subqueries(|node| {
+            if let LogicalPlan::TableScan(scan) = node {
+                rows += StreamSource::of(scan).map_or(0, |source| source.most_rows(&scan.filters));
+            }
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        let state = if rows < PARALLEL_ROWS { &self.serial } else { &self.parallel };
+        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(spatial_join::Planner)]);
+        Ok(planner.create_physical_plan(&plan, state).await?)
+    }
+}

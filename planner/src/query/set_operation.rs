@@ -1,0 +1,80 @@
+//! UNION, INTERSECT and EXCEPT with PostgreSQL's types and, for ALL, its counts.
+
+use std::sync::Arc;
+
+use datafusion::common::{JoinType, NullEquality};
+use datafusion::functions_window::row_number::row_number;
+use datafusion::logical_expr::{
+    Expr, ExprFunctionExt, Join, LogicalPlan, LogicalPlanBuilder, Projection, Union, ident,
+};
+
+use super::bind::{Binder, is_unknown};
+use crate::value::{Coercion, type_of};
+use crate::{Result, functions};
+
+fn columns(plan: &LogicalPlan) -> Vec<Expr> {
+    plan.schema().columns().into_iter().map(Expr::Column).collect()
+}
+
+/// The inputs with each column converted to the type that it has in common across them.
+fn unified(inputs: &[Arc<LogicalPlan>], binder: &Binder) -> Result<Vec<Arc<LogicalPlan>>> {
+    // A literal string or NULL in a select list takes the type of the other branches.
+    let is_typed = |input: &LogicalPlan, position: usize| !matches!(input, LogicalPlan::Projection(list) if is_unknown(&list.expr[position].clone().unalias()));
+    let types = (0..inputs[0].schema().fields().len()).map(|position| {
+        let typed = inputs.iter().filter(|input| is_typed(input, position));
+        let known =
+            typed.map(|input| type_of(input.schema().field(position).data_type())).collect::<Result<Vec<_>>>()?;
+        functions::unify(known.iter().map(Some), "UNION")
+    });
+    let types = types.collect::<Result<Vec<_>>>()?;
+    let convert = |input: &Arc<LogicalPlan>| {
+        if input.schema().fields().iter().zip(&types).all(|(field, wanted)| *field.data_type() == wanted.arrow()) {
+            return Ok(input.clone());
+        }
+        let converted = columns(input).into_iter().zip(&types).zip(input.schema().iter()).map(
+            |((column, wanted), (qualifier, field))| {
+                Ok(binder
+                    .coerce(column, input.schema(), wanted, Coercion::Explicit)?
+                    .alias_qualified(qualifier.cloned(), field.name()))
+            },
+        );
+        Ok(Arc::new(LogicalPlan::Projection(Projection::try_new(converted.collect::<Result<_>>()?, input.clone())?)))
+    };
+    inputs.iter().map(convert).collect()
+}
+
+pub(super) fn union(union: &Union, binder: &Binder) -> Result<LogicalPlan> {
+    Ok(LogicalPlan::Union(Union::try_new_with_loose_types(unified(&union.inputs, binder)?)?))
+}
+
+/// Whether a join is how DataFusion has planned INTERSECT or EXCEPT.
+pub(super) fn is_one(join: &Join) -> bool {
+    matches!(join.join_type, JoinType::LeftSemi | JoinType::LeftAnti)
+        && join.null_equality == NullEquality::NullEqualsNull
+}
+
+/// Plans INTERSECT or EXCEPT anew. Numbering the copies of each row makes a bag a set.
+pub(super) fn intersect_or_except(join: &Join, binder: &Binder) -> Result<LogicalPlan> {
+    let sides = unified(&[join.left.clone(), join.right.clone()], binder)?;
+    let is_set = matches!(*join.left, LogicalPlan::Distinct(_));
+    let keyed = |side: &Arc<LogicalPlan>, prefix: &str| -> Result<LogicalPlan> {
+        let (mut keys, mut builder) = (columns(side), LogicalPlanBuilder::from(side.clone()));
+        if !is_set {
+            builder = builder.window([row_number().partition_by(keys.clone()).build()?.alias("\u{3}copy")])?;
+            keys.push(ident("\u{3}copy"));
+        }
+        Ok(builder
+            .project(keys.into_iter().enumerate().map(|(position, key)| key.alias(format!("{prefix}{position}"))))?
+            .build()?)
+    };
+    let (left, right) = (keyed(&sides[0], "left")?, keyed(&sides[1], "right")?);
+    let (keys, kept) = ((left.schema().columns(), right.schema().columns()), columns(&left));
+    let named = kept
+        .into_iter()
+        .zip(join.left.schema().iter())
+        .map(|(column, (qualifier, field))| column.alias_qualified(qualifier.cloned(), field.name()));
+    Ok(LogicalPlanBuilder::from(left)
+        .join_detailed(right, join.join_type, keys, None, NullEquality::NullEqualsNull)?
+        .project(named)?
+        .build()?)
+}

@@ -1,0 +1,38 @@
+//! Makes a WHERE clause's conditions guard those after them, as in `b <> 0 AND a / b > 1`.
+//!
+//! DataFusion evaluates both sides of AND and OR over a whole batch, but a CASE only where needed.
+
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, binary_expr, lit, when};
+
+use crate::Result;
+use crate::functions::Call;
+
+pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let rewritten = plan.transform_up_with_subqueries(|mut node| {
+        let condition = match &mut node {
+            LogicalPlan::Filter(filter) => Some(&mut filter.predicate),
+            LogicalPlan::Join(join) => join.filter.as_mut(),
+            _ => None,
+        };
+        if let Some(condition) = condition {
+            *condition = guarded(std::mem::take(condition))?;
+        }
+        Ok(Transformed::yes(node))
+    });
+    Ok(rewritten?.data)
+}
+
+/// A condition that is true exactly when the given one is.
+fn guarded(condition: Expr) -> Result<Expr> {
+    let Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) = condition else {
+        return Ok(condition);
+    };
+    let can_fail = right.exists(|part| Ok(Call::of(part).is_some()))?;
+    let (left, right) = (guarded(*left)?, guarded(*right)?);
+    Ok(match op {
+        _ if !can_fail => binary_expr(left, op, right),
+        Operator::And => when(left, right).otherwise(lit(false))?,
+        _ => when(left, lit(true)).otherwise(right)?,
+    })
+}

@@ -1,0 +1,252 @@
+//! Holds the side with the shapes in memory, indexed, and streams the other side past it.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use arrow::array::{AsArray, LargeBinaryArray, RecordBatch, UInt32Array, new_null_array};
+use arrow::compute::{concat_batches, take};
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::DataFusionError;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties, execute_stream,
+};
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use stardb_storage::space::{Predicate, ShapeIndex};
+use tokio::sync::OnceCell;
+
+use super::Outcome;
+use crate::query::{batch_of, leaf};
+use crate::{Error, Result};
+
+const BATCH_ROWS: usize = 16_384;
+const CACHED_INDEXES: usize = 8;
+const MAX_CACHED_BYTES: usize = 32 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Side {
+    Locations,
+    Shapes,
+}
+
+/// Which rows of a side come out on their own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Keep {
+    None,
+    Matched,
+    Unmatched,
+}
+
+type Columns = Vec<(Side, usize)>;
+
+#[derive(Debug)]
+pub(super) struct Spec {
+    pub name: &'static str,
+    pub predicate: Predicate,
+    pub location: Arc<dyn PhysicalExpr>,
+    pub shape: Arc<dyn PhysicalExpr>,
+    /// The rest of the join's condition, with the columns that it reads.
+    pub residual: Option<(Arc<dyn PhysicalExpr>, SchemaRef, Columns)>,
+    pub keep: [Keep; 2],
+    pub yields_pairs: bool,
+    pub columns: Columns,
+    pub schema: SchemaRef,
+}
+
+#[derive(Debug)]
+struct Built {
+    rows: RecordBatch,
+    index: Arc<ShapeIndex>,
+    matched: Vec<AtomicBool>,
+    _memory: MemoryReservation,
+}
+
+/// The index over some shapes. A table is usually joined again and again as it is, and preparing
+/// its regions costs more than comparing its bytes.
+fn index_over(shapes: LargeBinaryArray, predicate: Predicate) -> Result<Arc<ShapeIndex>> {
+    static RECENT: Mutex<VecDeque<Arc<ShapeIndex>>> = Mutex::new(VecDeque::new());
+    let recent = RECENT.lock().clone();
+    if let Some(index) = recent.into_iter().find(|index| index.predicate() == predicate && *index.shapes() == shapes) {
+        return Ok(index);
+    }
+    let index = Arc::new(ShapeIndex::new(shapes, predicate)?);
+    if index.shapes().value_data().len() <= MAX_CACHED_BYTES {
+        let mut recent = RECENT.lock();
+        recent.truncate(CACHED_INDEXES - 1);
+        recent.push_front(index.clone());
+    }
+    Ok(index)
+}
+
+fn geometries(expr: &Arc<dyn PhysicalExpr>, rows: &RecordBatch) -> Result<LargeBinaryArray> {
+    let values = expr.evaluate(rows)?.into_array(rows.num_rows())?;
+    Ok(arrow::compute::cast(&values, &DataType::LargeBinary)?.as_binary().clone())
+}
+
+/// The columns of some rows of both sides. A side without rows gives NULLs.
+fn gather(schema: &SchemaRef, columns: &Columns, sides: [Option<(&RecordBatch, &[u32])>; 2]) -> Result<RecordBatch> {
+    let count = sides.iter().flatten().next().map_or(0, |(_, rows)| rows.len());
+    let sides = sides.map(|side| side.map(|(batch, rows)| (batch, UInt32Array::from(rows.to_vec()))));
+    let arrays = columns.iter().zip(schema.fields()).map(|((side, column), field)| match &sides[*side as usize] {
+        Some((batch, rows)) => Ok(take(batch.column(*column), rows, None)?),
+        None => Ok(new_null_array(field.data_type(), count)),
+    });
+    batch_of(schema.clone(), arrays.collect::<Result<_>>()?, count)
+}
+
+impl Spec {
+    async fn build(&self, shapes: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<Arc<Built>> {
+        let memory = MemoryConsumer::new("SpatialJoin").register(context.memory_pool());
+        let (schema, mut input, mut batches) = (shapes.schema(), execute_stream(shapes, context)?, Vec::new());
+        while let Some(batch) = input.try_next().await? {
+            memory.try_grow(batch.get_array_memory_size())?;
+            batches.push(batch);
+        }
+        let rows = concat_batches(&schema, &batches)?;
+        Ok(Arc::new(Built {
+            index: index_over(geometries(&self.shape, &rows)?, self.predicate)?,
+            matched: (0..rows.num_rows()).map(|_| AtomicBool::new(false)).collect(),
+            rows,
+            _memory: memory,
+        }))
+    }
+
+    fn probe(&self, built: &Built, batch: &RecordBatch) -> Result<Vec<RecordBatch>> {
+        let (mut locations, mut shapes) = (Vec::with_capacity(batch.num_rows()), Vec::with_capacity(batch.num_rows()));
+        built.index.join(&geometries(&self.location, batch)?, |location, shape| {
+            locations.push(location);
+            shapes.push(shape);
+        })?;
+        let mut output = Vec::new();
+        let mut matched = vec![false; batch.num_rows()];
+        for (locations, shapes) in locations.chunks(BATCH_ROWS).zip(shapes.chunks(BATCH_ROWS)) {
+            let (mut locations, mut shapes) = (locations.to_vec(), shapes.to_vec());
+            if let Some((condition, schema, columns)) = &self.residual {
+                let pairs = gather(schema, columns, [Some((batch, &locations)), Some((&built.rows, &shapes))])?;
+                let holds = condition.evaluate(&pairs)?.into_array(pairs.num_rows())?;
+                for rows in [&mut locations, &mut shapes] {
+                    let mut holds = holds.as_boolean().iter();
+                    rows.retain(|_| holds.next() == Some(Some(true)));
+                }
+            }
+            if self.keep != [Keep::None; 2] {
+                locations.iter().for_each(|row| matched[*row as usize] = true);
+                shapes.iter().for_each(|row| built.matched[*row as usize].store(true, Ordering::Relaxed));
+            }
+            if self.yields_pairs {
+                output.push(gather(
+                    &self.schema,
+                    &self.columns,
+                    [Some((batch, &locations)), Some((&built.rows, &shapes))],
+                )?);
+            }
+        }
+        output.extend(self.alone(Side::Locations, batch, matched)?);
+        Ok(output)
+    }
+
+    /// The rows of one side that come out on their own.
+    fn alone(
+        &self,
+        side: Side,
+        batch: &RecordBatch,
+        matched: impl IntoIterator<Item = bool>,
+    ) -> Result<Option<RecordBatch>> {
+        let wanted = match self.keep[side as usize] {
+            Keep::None => return Ok(None),
+            keep => keep == Keep::Matched,
+        };
+        let rows: Vec<u32> = (0..).zip(matched).filter(|(_, matched)| *matched == wanted).map(|(row, _)| row).collect();
+        let sides = [Side::Locations, Side::Shapes].map(|each| (each == side).then_some((batch, rows.as_slice())));
+        gather(&self.schema, &self.columns, sides).map(Some)
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct SpatialJoinExec {
+    spec: Arc<Spec>,
+    locations: Arc<dyn ExecutionPlan>,
+    shapes: Arc<dyn ExecutionPlan>,
+    built: Arc<OnceCell<Result<Arc<Built>>>>,
+    /// The partitions that have not finished. The last one yields the shapes' own rows.
+    running: Arc<AtomicUsize>,
+    properties: Arc<PlanProperties>,
+}
+
+impl SpatialJoinExec {
+    pub fn new(spec: Arc<Spec>, locations: Arc<dyn ExecutionPlan>, shapes: Arc<dyn ExecutionPlan>) -> Self {
+        let partitions = locations.output_partitioning().partition_count();
+        Self {
+            properties: leaf::properties(spec.schema.clone(), partitions),
+            running: Arc::new(AtomicUsize::new(partitions)),
+            built: Arc::default(),
+            spec,
+            locations,
+            shapes,
+        }
+    }
+}
+
+impl DisplayAs for SpatialJoinExec {
+    fn fmt_as(&self, _: DisplayFormatType, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            out,
+            "SpatialJoin: {} with {} through an R-tree on {}",
+            self.spec.name, self.spec.location, self.spec.shape
+        )
+    }
+}
+
+impl ExecutionPlan for SpatialJoinExec {
+    fn name(&self) -> &str {
+        "SpatialJoin"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        vec![&self.locations, &self.shapes]
+    }
+
+    fn apply_expressions(
+        &self,
+        visit: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Outcome<TreeNodeRecursion>,
+    ) -> Outcome<TreeNodeRecursion> {
+        let residual = self.spec.residual.iter().map(|(condition, ..)| condition);
+        let mut expressions = [&self.spec.location, &self.spec.shape].into_iter().chain(residual);
+        expressions.try_fold(TreeNodeRecursion::Continue, |so_far, expr| so_far.visit_sibling(|| visit(expr)))
+    }
+
+    fn with_new_children(self: Arc<Self>, inputs: Vec<Arc<dyn ExecutionPlan>>) -> Outcome<Arc<dyn ExecutionPlan>> {
+        Ok(Arc::new(Self::new(self.spec.clone(), inputs[0].clone(), inputs[1].clone())))
+    }
+
+    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Outcome<SendableRecordBatchStream> {
+        let input = self.locations.execute(partition, context.clone())?;
+        let (spec, shapes, built, running) =
+            (self.spec.clone(), self.shapes.clone(), self.built.clone(), self.running.clone());
+        let output = stream::once(async move {
+            let built = built.get_or_init(|| spec.build(shapes, context)).await.clone()?;
+            // `None` marks the end of the partition's input.
+            let output = input.map(Some).chain(stream::iter([None])).map(move |batch| match batch {
+                Some(batch) => spec.probe(&built, &batch?),
+                None if running.fetch_sub(1, Ordering::AcqRel) > 1 => Ok(Vec::new()),
+                None => {
+                    let matched = built.matched.iter().map(|matched| matched.load(Ordering::Relaxed));
+                    Ok(Vec::from_iter(spec.alone(Side::Shapes, &built.rows, matched)?))
+                }
+            });
+            Ok::<_, Error>(output.map_ok(|batches| stream::iter(batches).map(Ok::<_, Error>)).try_flatten())
+        });
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), output.try_flatten().map_err(DataFusionError::from))))
+    }
+}

@@ -1,0 +1,213 @@
+//! A session's run-time parameters, as SET and SHOW see them.
+
+use std::collections::BTreeMap;
+
+use stardb_storage::{Micros, Type};
+
+use crate::value::{Interval, Locale, Value, Zone, datetime};
+use crate::{Code, Error, Result, bail};
+
+enum Takes {
+    Nothing,
+    /// Any text, which changes no answer.
+    Anything,
+    Bool,
+    /// One of these spellings of the default, the only value supported.
+    Only(&'static [&'static str]),
+    Special,
+}
+
+struct Parameter {
+    name: &'static str,
+    default: &'static str,
+    takes: Takes,
+    /// Whether clients are told of its value unasked.
+    reported: bool,
+}
+
+const fn parameter(name: &'static str, default: &'static str, takes: Takes, reported: bool) -> Parameter {
+    Parameter { name, default, takes, reported }
+}
+
+const UTF8: Takes = Takes::Only(&["utf-8", "'utf-8'", "unicode", "sql_ascii"]);
+const READ_COMMITTED: Takes = Takes::Only(&["read uncommitted"]);
+
+static PARAMETERS: [Parameter; 32] = [
+    parameter("application_name", "", Takes::Anything, true),
+    parameter("bytea_output", "hex", Takes::Only(&[]), false),
+    parameter("client_encoding", "UTF8", UTF8, true),
+    parameter("client_min_messages", "notice", Takes::Anything, false),
+    parameter("DateStyle", "ISO, MDY", Takes::Special, true),
+    parameter("default_transaction_isolation", "read committed", READ_COMMITTED, false),
+    parameter("default_transaction_read_only", "off", Takes::Bool, true),
+    parameter("enable_seqscan", "on", Takes::Bool, false),
+    parameter("extra_float_digits", "1", Takes::Only(&["2", "3"]), false),
+    parameter("idle_in_transaction_session_timeout", "0", Takes::Only(&[]), false),
+    parameter("in_hot_standby", "off", Takes::Nothing, true),
+    parameter("integer_datetimes", "on", Takes::Nothing, true),
+    parameter("IntervalStyle", "postgres", Takes::Only(&[]), true),
+    parameter("is_superuser", "on", Takes::Nothing, true),
+    parameter("jit", "off", Takes::Bool, false),
+    parameter("lc_collate", "C", Takes::Nothing, false),
+    parameter("lock_timeout", "0", Takes::Anything, false),
+    parameter("max_identifier_length", "63", Takes::Nothing, false),
+    parameter("max_index_keys", "32", Takes::Nothing, false),
+    parameter("password_encryption", "scram-sha-256", Takes::Only(&[]), false),
+    parameter("search_path", "\"$user\", public", Takes::Special, false),
+    parameter("server_encoding", "UTF8", Takes::Nothing, true),
+    parameter("server_version", "15.0", Takes::Nothing, true),
+    parameter("server_version_num", "150000", Takes::Nothing, false),
+    parameter("session_authorization", "", Takes::Nothing, true),
+    parameter("standard_conforming_strings", "on", Takes::Only(&["true"]), true),
+    parameter("star.use_indexes", "on", Takes::Bool, false),
+    parameter("statement_timeout", "0", Takes::Special, false),
+    parameter("synchronous_commit", "on", Takes::Anything, false),
+    parameter("TimeZone", "UTC", Takes::Special, true),
+    parameter("transaction_isolation", "read committed", READ_COMMITTED, false),
+    parameter("transaction_read_only", "off", Takes::Bool, false),
+];
+
+const MAX_CUSTOM: usize = 1000;
+const MAX_VALUE_BYTES: usize = 8000;
+
+fn find(name: &str) -> Option<&'static Parameter> {
+    PARAMETERS.iter().find(|parameter| parameter.name.eq_ignore_ascii_case(name))
+}
+
+fn unrecognized(name: &str) -> Error {
+    Code::UndefinedObject.error(format_args!("unrecognized configuration parameter \"{name}\""))
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Settings {
+    /// The values that have been set, by lower-case name.
+    values: BTreeMap<String, String>,
+    zone: Zone,
+    day_first: bool,
+    statement_timeout: Micros,
+}
+
+impl Settings {
+    pub fn for_user(user: &str, is_superuser: bool) -> Self {
+        let values = [("session_authorization", user), ("is_superuser", if is_superuser { "on" } else { "off" })];
+        Self { values: values.map(|(name, value)| (name.to_owned(), value.to_owned())).into(), ..Self::default() }
+    }
+
+    /// The settings that a continuous query or a generated column was created under.
+    pub fn stored(zone: &str, day_first: bool) -> Result<Self> {
+        let mut settings = Self { day_first, ..Self::default() };
+        settings.set("TimeZone", zone)?;
+        Ok(settings)
+    }
+
+    pub fn locale(&self, now: Micros) -> Locale {
+        Locale { zone: self.zone, day_first: self.day_first, now }
+    }
+
+    pub fn statement_timeout(&self) -> Option<Micros> {
+        Some(self.statement_timeout).filter(|timeout| *timeout > 0)
+    }
+
+    pub fn is_on(&self, name: &str) -> bool {
+        self.get(name).is_ok_and(|value| value == "on")
+    }
+
+    pub fn get(&self, name: &str) -> Result<&str> {
+        let set = self.values.get(&name.to_ascii_lowercase()).map(String::as_str);
+        set.or_else(|| Some(find(name)?.default)).ok_or_else(|| unrecognized(name))
+    }
+
+    /// The name as SHOW spells it.
+    pub fn proper_name(name: &str) -> &str {
+        find(name).map_or(name, |parameter| parameter.name)
+    }
+
+    /// Every built-in parameter's name and value, and whether clients are told of it unasked.
+    pub fn all(&self) -> impl Iterator<Item = (&'static str, &str, bool)> {
+        PARAMETERS
+            .iter()
+            .map(|parameter| (parameter.name, self.get(parameter.name).unwrap_or_default(), parameter.reported))
+    }
+
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        let invalid = || {
+            let name = Self::proper_name(name);
+            Code::InvalidParameterValue.error(format_args!("invalid value for parameter \"{name}\": \"{value}\""))
+        };
+        if value.len() > MAX_VALUE_BYTES || self.values.len() > MAX_CUSTOM {
+            bail!(ProgramLimitExceeded, "a session keeps at most {MAX_CUSTOM} settings of {MAX_VALUE_BYTES} bytes");
+        }
+        let stored = match find(name) {
+            None if name.contains('.') && !name.to_ascii_lowercase().starts_with("star.") => value.to_owned(),
+            None => return Err(unrecognized(name)),
+            Some(Parameter { name, default, takes, .. }) => match takes {
+                Takes::Nothing => bail!(CantChangeRuntimeParam, "parameter \"{name}\" cannot be changed"),
+                Takes::Anything => value.to_owned(),
+                Takes::Bool => {
+                    let on = Value::parse(value, &Type::Bool, &Locale::default()).map_err(|_| invalid())?.bool();
+                    if on { "on" } else { "off" }.to_owned()
+                }
+                Takes::Only(others)
+                    if others.iter().chain([default]).any(|known| known.eq_ignore_ascii_case(value)) =>
+                {
+                    (*default).to_owned()
+                }
+                Takes::Only(_) => {
+                    return Err(
+                        Error::unsupported(format_args!("{name} = {value}")).hint(format_args!("Only {default} is."))
+                    );
+                }
+                Takes::Special => self.set_special(name, value)?.ok_or_else(invalid)?,
+            },
+        };
+        self.values.insert(name.to_ascii_lowercase(), stored);
+        Ok(())
+    }
+
+    /// The value as it is shown, or `None` if it is not valid.
+    fn set_special(&mut self, name: &str, value: &str) -> Result<Option<String>> {
+        Ok(match name {
+            "TimeZone" => {
+                // A bare number counts hours eastward, unlike an offset in a zone's name.
+                let hours = value.parse::<f64>().ok().filter(|hours| hours.abs() < 16.0);
+                let zone = hours.map(|hours| Zone::Fixed((hours * 3600.0) as i32)).or_else(|| Zone::parse(value));
+                self.zone = zone.unwrap_or(self.zone);
+                zone.map(|zone| match zone {
+                    Zone::Named(zone) => zone.name().to_owned(),
+                    Zone::Fixed(east) if hours.is_some() => {
+                        format!("<{}>{}", datetime::offset_text(east), datetime::offset_text(-east))
+                    }
+                    Zone::Fixed(_) => value.to_ascii_uppercase(),
+                })
+            }
+            "DateStyle" => {
+                for word in value.split(',').map(|word| word.trim().to_ascii_lowercase()) {
+                    match word.as_str() {
+                        "iso" => {}
+                        "dmy" | "euro" | "european" => self.day_first = true,
+                        "mdy" | "us" | "noneuro" | "noneuropean" => self.day_first = false,
+                        "sql" | "postgres" | "german" | "ymd" => {
+                            return Err(Error::unsupported(format_args!("DateStyle {word}")));
+                        }
+                        _ => return Ok(None),
+                    }
+                }
+                Some(format!("ISO, {}", if self.day_first { "DMY" } else { "MDY" }))
+            }
+            "statement_timeout" => {
+                let with_unit = if value.parse::<f64>().is_ok() { format!("{value}ms") } else { value.to_owned() };
+                let span = Interval::parse(&with_unit).ok().and_then(|interval| Micros::try_from(interval.span()).ok());
+                let span = span.filter(|span| *span >= 0);
+                self.statement_timeout = span.unwrap_or(self.statement_timeout);
+                span.map(|span| if span == 0 { "0".to_owned() } else { with_unit })
+            }
+            _ if value.split(',').any(|schema| schema.trim_matches([' ', '"']) == "public") => Some(value.to_owned()),
+            _ => return Err(Error::unsupported("a search_path without public")),
+        })
+    }
+
+    /// Gives a parameter the value that it has in other settings.
+    pub fn reset(&mut self, name: &str, initial: &Self) -> Result<()> {
+        self.set(name, initial.get(name).unwrap_or_default())
+    }
+}

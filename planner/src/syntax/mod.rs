@@ -1,0 +1,22 @@
+//! From text to [`Statement`]s.
+//!
+//! Queries and expressions are sqlparser's, in its PostgreSQL dialect, after a token rewrite has
+//! turned STAR's words into operators. The statements around them are parsed here, so that a
+//! clause which StarDB would ignore is refused instead.
+
+mod copy;
+mod definition;
+mod parser;
+mod session;
+mod statement;
+mod tokens;
+mod type_name;
+
+pub(crate) use datafusion::sql::sqlparser::ast;
+
+pub(crate) use self::copy::select_columns;
+pub use self::parser::parse;
+pub(crate) use self::parser::{function_name, normalise, parse_expression, relation_name};
+pub use self::statement::*;
+pub(crate) use self::tokens::restore_words;
+pub(crate) use self::type_name::{parse_type, resolve_type};

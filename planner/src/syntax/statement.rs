@@ -1,0 +1,186 @@
+//! The statements that StarDB runs.
+
+use stardb_storage::{Micros, Type};
+
+use super::ast;
+use crate::copy::CopyFormat;
+use crate::{Error, Result};
+
+#[derive(Debug, Clone)]
+pub enum Statement {
+    Query(Query),
+    Explain {
+        query: Query,
+        analyze: bool,
+    },
+    Insert(Box<ast::Insert>),
+    Update(Box<ast::Update>),
+    Delete(Box<ast::Delete>),
+    CopyFrom {
+        relation: String,
+        columns: Vec<String>,
+        format: CopyFormat,
+    },
+    /// `whole` names the relation of a COPY without a query or a list of columns.
+    CopyTo {
+        query: Query,
+        whole: Option<String>,
+        format: CopyFormat,
+    },
+    Define(Definition),
+    /// A statement that StarDB has no use for, with its command tag and the reason.
+    Unneeded(&'static str, &'static str),
+    Session(Command),
+}
+
+#[derive(Debug, Clone)]
+pub struct Query {
+    pub(crate) body: Box<ast::Query>,
+    /// The period after SYNC.
+    pub sync: Option<Micros>,
+    /// The query as it was written, with its SYNC clause.
+    pub text: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Stream,
+    Table,
+    Region,
+    Query,
+}
+
+impl Kind {
+    /// The kind as command tags have it.
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Stream => "STREAM",
+            Self::Table => "TABLE",
+            Self::Region => "REGION",
+            Self::Query => "CONTINUOUS QUERY",
+        }
+    }
+}
+
+/// A statement that changes the catalog.
+#[derive(Debug, Clone)]
+pub enum Definition {
+    Create { name: String, if_not_exists: bool, object: Object },
+    AlterStream { name: String, changes: Vec<Alteration> },
+    Drop { kind: Kind, names: Vec<String>, if_exists: bool, cascade: bool },
+    Truncate(Vec<String>),
+}
+
+#[derive(Debug, Clone)]
+pub enum Object {
+    Stream { columns: Vec<ColumnSpec>, options: Options },
+    Table { columns: Vec<ColumnSpec>, primary_key: Vec<String> },
+    TableAs(Query),
+    Region(Box<ast::Expr>),
+    Query(Query),
+}
+
+/// `WITH (name = value, ...)`. RESET gives `None`.
+pub type Options = Vec<(String, Option<String>)>;
+
+#[derive(Debug, Clone)]
+pub struct ColumnSpec {
+    pub name: String,
+    pub data_type: Type,
+    pub not_null: bool,
+    pub default: Option<String>,
+    pub generated: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Alteration {
+    AddColumn { column: ColumnSpec, if_not_exists: bool },
+    Set(Options),
+}
+
+/// A statement about the session or the server, which the planner leaves to its caller.
+#[derive(Debug, Clone)]
+pub enum Command {
+    Begin {
+        tag: &'static str,
+        modes: Vec<(String, String)>,
+    },
+    Commit,
+    Rollback,
+    Savepoint(String),
+    Release(String),
+    RollbackTo(String),
+    /// Sets parameters; a value of `None` is DEFAULT.
+    Set {
+        values: Vec<(String, Option<String>)>,
+        local: bool,
+    },
+    /// `None` is ALL, here and below.
+    Reset(Option<String>),
+    Show(Option<String>),
+    Listen(String),
+    Unlisten(Option<String>),
+    Notify {
+        channel: String,
+        payload: String,
+    },
+    Declare {
+        name: String,
+        query: Query,
+        binary: bool,
+        hold: bool,
+    },
+    /// FETCH, or MOVE if it discards the rows.
+    Fetch {
+        name: String,
+        count: Option<usize>,
+        discard: bool,
+    },
+    Close(Option<String>),
+    Prepare {
+        name: String,
+        types: Vec<Type>,
+        statement: Box<Statement>,
+    },
+    Execute {
+        name: String,
+        arguments: Vec<Expression>,
+    },
+    Deallocate(Option<String>),
+    Discard {
+        all: bool,
+    },
+    Checkpoint,
+    /// CREATE USER, or ALTER USER, which leaves as it is what it does not give.
+    PutUser {
+        name: String,
+        create: bool,
+        password: Option<String>,
+        read_only: Option<bool>,
+    },
+    DropUser {
+        names: Vec<String>,
+        if_exists: bool,
+    },
+}
+
+/// An expression that names no column.
+#[derive(Debug, Clone)]
+pub struct Expression(pub(crate) ast::Expr);
+
+impl Statement {
+    pub fn writes(&self) -> bool {
+        matches!(self, Self::Insert(_) | Self::Update(_) | Self::Delete(_) | Self::CopyFrom { .. } | Self::Define(_))
+    }
+}
+
+impl Query {
+    /// The query, in a place where it cannot be continuous.
+    pub(crate) fn snapshot_only(&self) -> Result<&ast::Query> {
+        match self.sync {
+            None => Ok(&self.body),
+            Some(_) => Err(Error::unsupported("SYNC here")
+                .hint("Use CREATE CONTINUOUS QUERY, a bare SELECT, or COPY (...) TO STDOUT.")),
+        }
+    }
+}

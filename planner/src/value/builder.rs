@@ -1,0 +1,212 @@
+//! Builds an Arrow array from values or from their text.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, BinaryBuilder, BinaryViewBuilder, BooleanBuilder, Date32Builder, Decimal128Builder, Decimal256Builder,
+    FixedSizeBinaryBuilder, Float32Builder, Float64Builder, Int16Builder, Int32Builder, Int64Builder,
+    IntervalMonthDayNanoBuilder, LargeBinaryBuilder, LargeStringBuilder, ListArray, NullBufferBuilder, StringBuilder,
+    StructArray, TimestampMicrosecondBuilder, UInt8Builder, UInt32Builder,
+};
+use arrow::buffer::OffsetBuffer;
+use arrow::datatypes::Field;
+use stardb_storage::Type;
+
+use super::{Locale, Value, datetime_input, numeric, text};
+use crate::{Result, bail};
+
+/// Keeps the 32-bit offsets of text and bytea from overflowing.
+const MAX_COLUMN_BYTES: usize = 1 << 30;
+
+pub struct ColumnBuilder {
+    data_type: Type,
+    cells: Cells,
+}
+
+enum Cells {
+    Bool(BooleanBuilder),
+    Char(UInt8Builder),
+    Oid(UInt32Builder),
+    Int2(Int16Builder),
+    Int4(Int32Builder),
+    Int8(Int64Builder),
+    Float4(Float32Builder),
+    Float8(Float64Builder),
+    Numeric(Decimal128Builder, u8, i8),
+    FreeNumeric(Decimal256Builder),
+    Date(Date32Builder),
+    Timestamp(TimestampMicrosecondBuilder),
+    Interval(IntervalMonthDayNanoBuilder),
+    Text(StringBuilder),
+    Jsonb(LargeStringBuilder),
+    Bytea(BinaryBuilder),
+    Uuid(FixedSizeBinaryBuilder),
+    Geometry(LargeBinaryBuilder),
+    Geography(BinaryViewBuilder),
+    Array(Box<ColumnBuilder>, Vec<usize>, NullBufferBuilder),
+}
+
+impl ColumnBuilder {
+    pub fn new(data_type: &Type, rows: usize) -> Self {
+        let cells = match data_type {
+            Type::Bool => Cells::Bool(BooleanBuilder::with_capacity(rows)),
+            Type::Char => Cells::Char(UInt8Builder::with_capacity(rows)),
+            Type::Oid => Cells::Oid(UInt32Builder::with_capacity(rows)),
+            Type::Int2 => Cells::Int2(Int16Builder::with_capacity(rows)),
+            Type::Int4 => Cells::Int4(Int32Builder::with_capacity(rows)),
+            Type::Int8 => Cells::Int8(Int64Builder::with_capacity(rows)),
+            Type::Float4 => Cells::Float4(Float32Builder::with_capacity(rows)),
+            Type::Float8 => Cells::Float8(Float64Builder::with_capacity(rows)),
+            Type::Numeric(Some((precision, scale))) => {
+                let builder = Decimal128Builder::with_capacity(rows).with_data_type(data_type.arrow());
+                Cells::Numeric(builder, *precision, *scale)
+            }
+            Type::Numeric(None) => {
+                Cells::FreeNumeric(Decimal256Builder::with_capacity(rows).with_data_type(data_type.arrow()))
+            }
+            Type::Date => Cells::Date(Date32Builder::with_capacity(rows)),
+            Type::Timestamp | Type::Timestamptz => {
+                Cells::Timestamp(TimestampMicrosecondBuilder::with_capacity(rows).with_data_type(data_type.arrow()))
+            }
+            Type::Interval => Cells::Interval(IntervalMonthDayNanoBuilder::with_capacity(rows)),
+            Type::Text | Type::Varchar(_) | Type::Json => Cells::Text(StringBuilder::with_capacity(rows, 16 * rows)),
+            Type::Jsonb => Cells::Jsonb(LargeStringBuilder::with_capacity(rows, 0)),
+            Type::Bytea => Cells::Bytea(BinaryBuilder::with_capacity(rows, 0)),
+            Type::Uuid => Cells::Uuid(FixedSizeBinaryBuilder::with_capacity(rows, 16)),
+            Type::Geometry(..) => Cells::Geometry(LargeBinaryBuilder::with_capacity(rows, 25 * rows)),
+            Type::Geography(_) => Cells::Geography(BinaryViewBuilder::with_capacity(rows).with_fixed_block_size(1024)),
+            Type::Array(element) => {
+                Cells::Array(Box::new(Self::new(element, rows)), Vec::new(), NullBufferBuilder::new(rows))
+            }
+        };
+        Self { data_type: data_type.clone(), cells }
+    }
+
+    /// Adds a value of the builder's type. A number that the type is too small for is an error.
+    pub fn push(&mut self, value: &Value) -> Result<()> {
+        let value = Some(value).filter(|value| !value.is_null());
+        fn narrow<T: TryFrom<i64>>(value: Option<&Value>, data_type: &Type) -> Result<Option<T>> {
+            value.map(|value| T::try_from(value.int()).map_err(|_| numeric::out_of_range(data_type))).transpose()
+        }
+        match &mut self.cells {
+            Cells::Bool(cells) => cells.append_option(value.map(Value::bool)),
+            Cells::Char(cells) => cells.append_option(narrow(value, &self.data_type)?),
+            Cells::Oid(cells) => cells.append_option(narrow(value, &self.data_type)?),
+            Cells::Int2(cells) => cells.append_option(narrow(value, &self.data_type)?),
+            Cells::Int4(cells) => cells.append_option(narrow(value, &self.data_type)?),
+            Cells::Int8(cells) => cells.append_option(value.map(Value::int)),
+            Cells::Float4(cells) => {
+                cells.append_option(value.map(|value| numeric::to_real(value.float())).transpose()?)
+            }
+            Cells::Float8(cells) => cells.append_option(value.map(Value::float)),
+            Cells::Numeric(cells, precision, scale) => {
+                cells.append_option(
+                    value.map(|value| numeric::to_fixed(value.numeric(), *precision, *scale)).transpose()?,
+                );
+            }
+            Cells::FreeNumeric(cells) => {
+                cells.append_option(value.map(|value| numeric::to_free(value.numeric())).transpose()?)
+            }
+            Cells::Date(cells) => cells.append_option(narrow(value, &self.data_type)?),
+            Cells::Timestamp(cells) => cells.append_option(value.map(Value::int)),
+            Cells::Interval(cells) => cells.append_option(value.map(|value| value.interval().try_into()).transpose()?),
+            Cells::Text(cells) => {
+                check_room(cells.values_slice(), value.map_or(0, |value| value.text().len()))?;
+                cells.append_option(value.map(Value::text));
+            }
+            Cells::Jsonb(cells) => cells.append_option(value.map(Value::text)),
+            Cells::Bytea(cells) => {
+                check_room(cells.values_slice(), value.map_or(0, |value| value.bytes().len()))?;
+                cells.append_option(value.map(Value::bytes));
+            }
+            Cells::Uuid(cells) => match value {
+                Some(value) => cells.append_value(value.bytes())?,
+                None => cells.append_null(),
+            },
+            Cells::Geometry(cells) => cells.append_option(value.map(Value::bytes)),
+            Cells::Geography(cells) => cells.append_option(value.map(Value::bytes)),
+            Cells::Array(elements, lengths, nulls) => {
+                let values = value.map_or(&[][..], Value::elements);
+                values.iter().try_for_each(|element| elements.push(element))?;
+                lengths.push(values.len());
+                nulls.append(value.is_some());
+            }
+        }
+        Ok(())
+    }
+
+    /// Parses and adds a value. The usual spellings of the usual types skip the general parser.
+    #[inline]
+    pub fn push_text(&mut self, input: &str, locale: &Locale) -> Result<()> {
+        let added = match (&mut self.cells, &self.data_type) {
+            (Cells::Int4(cells), _) => input.parse().ok().map(|value| cells.append_value(value)),
+            (Cells::Int8(cells), _) => input.parse().ok().map(|value| cells.append_value(value)),
+            (Cells::Float8(cells), _) => fast_float2::parse(input)
+                .ok()
+                .filter(|value: &f64| value.is_normal())
+                .map(|value| cells.append_value(value)),
+            (Cells::Timestamp(cells), Type::Timestamptz) => {
+                datetime_input::iso_timestamptz(input.as_bytes(), &locale.zone).map(|value| cells.append_value(value))
+            }
+            (Cells::Text(cells), Type::Text) => {
+                (cells.values_slice().len() + input.len() < MAX_COLUMN_BYTES).then(|| cells.append_value(input))
+            }
+            _ => None,
+        };
+        match added {
+            Some(()) => Ok(()),
+            None => self.push(&text::parse(input, &self.data_type, locale)?),
+        }
+    }
+
+    pub fn finish(self) -> ArrayRef {
+        match self.cells {
+            Cells::Bool(mut cells) => Arc::new(cells.finish()),
+            Cells::Char(mut cells) => Arc::new(cells.finish()),
+            Cells::Oid(mut cells) => Arc::new(cells.finish()),
+            Cells::Int2(mut cells) => Arc::new(cells.finish()),
+            Cells::Int4(mut cells) => Arc::new(cells.finish()),
+            Cells::Int8(mut cells) => Arc::new(cells.finish()),
+            Cells::Float4(mut cells) => Arc::new(cells.finish()),
+            Cells::Float8(mut cells) => Arc::new(cells.finish()),
+            Cells::Numeric(mut cells, ..) => Arc::new(cells.finish()),
+            Cells::FreeNumeric(mut cells) => Arc::new(cells.finish()),
+            Cells::Date(mut cells) => Arc::new(cells.finish()),
+            Cells::Timestamp(mut cells) => Arc::new(cells.finish()),
+            Cells::Interval(mut cells) => Arc::new(cells.finish()),
+            Cells::Text(mut cells) => match self.data_type.arrow() {
+                arrow::datatypes::DataType::Struct(fields) => {
+                    let texts: ArrayRef = Arc::new(cells.finish());
+                    Arc::new(StructArray::new(fields, vec![texts.clone()], texts.nulls().cloned()))
+                }
+                _ => Arc::new(cells.finish()),
+            },
+            Cells::Jsonb(mut cells) => Arc::new(cells.finish()),
+            Cells::Bytea(mut cells) => Arc::new(cells.finish()),
+            Cells::Uuid(mut cells) => Arc::new(cells.finish()),
+            Cells::Geometry(mut cells) => Arc::new(cells.finish()),
+            Cells::Geography(mut cells) => Arc::new(cells.finish()),
+            Cells::Array(elements, lengths, mut nulls) => {
+                let field = Arc::new(Field::new_list_field(elements.data_type.arrow(), true));
+                Arc::new(ListArray::new(field, OffsetBuffer::from_lengths(lengths), elements.finish(), nulls.finish()))
+            }
+        }
+    }
+
+    /// An array of some values.
+    pub fn collect<'a>(data_type: &Type, values: impl IntoIterator<Item = Result<Value<'a>>>) -> Result<ArrayRef> {
+        let values = values.into_iter();
+        let mut builder = Self::new(data_type, values.size_hint().0);
+        for value in values {
+            builder.push(&value?)?;
+        }
+        Ok(builder.finish())
+    }
+}
+
+fn check_room(held: &[u8], more: usize) -> Result<()> {
+    if held.len() + more > MAX_COLUMN_BYTES {
+        bail!(ProgramLimitExceeded, "a batch of rows holds more than 1 GB in one column");
+    }
+    Ok(())
+}

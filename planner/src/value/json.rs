@@ -1,0 +1,158 @@
+//! json and jsonb, both kept as text: json as it was given, jsonb in PostgreSQL's normal form.
+
+use std::fmt;
+
+use serde::de::{Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+use stardb_storage::Type;
+use stardb_storage::space::Shape;
+
+use super::{Locale, Value, cast, datetime, geometry, numeric};
+use crate::{Code, Error, Result, bail};
+
+const MAX_DEPTH: usize = 128;
+
+/// A valid JSON text, which is taken apart one level at a time.
+#[derive(Debug, Clone, Copy)]
+pub struct Json<'a>(&'a str);
+
+fn invalid(error: serde_json::Error) -> Error {
+    Code::InvalidTextRepresentation.error("invalid input syntax for type json").detail(error)
+}
+
+pub fn quote(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
+/// The members of an object in their order, repeats included.
+struct Members;
+
+impl<'a> Visitor<'a> for Members {
+    type Value = Vec<(String, Json<'a>)>;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut members = Vec::new();
+        while let Some((name, value)) = map.next_entry::<String, &RawValue>()? {
+            members.push((name, Json(value.get())));
+        }
+        Ok(members)
+    }
+}
+
+impl<'a> Json<'a> {
+    pub fn parse(text: &'a str) -> Result<Self> {
+        Ok(Self(serde_json::from_str::<&RawValue>(text).map_err(invalid)?.get()))
+    }
+
+    pub fn source(self) -> &'a str {
+        self.0
+    }
+
+    pub fn kind(self) -> &'static str {
+        match self.0.bytes().next() {
+            Some(b'{') => "object",
+            Some(b'[') => "array",
+            Some(b'"') => "string",
+            Some(b't' | b'f') => "boolean",
+            Some(b'n') => "null",
+            _ => "number",
+        }
+    }
+
+    pub fn members(self) -> Option<Vec<(String, Self)>> {
+        serde_json::Deserializer::from_str(self.0).deserialize_map(Members).ok()
+    }
+
+    pub fn elements(self) -> Option<Vec<Self>> {
+        let elements: Vec<&RawValue> = serde_json::from_str(self.0).ok()?;
+        Some(elements.into_iter().map(|element| Self(element.get())).collect())
+    }
+
+    pub fn member(self, name: &str) -> Option<Self> {
+        self.members()?.into_iter().rfind(|(found, _)| found == name).map(|(_, value)| value)
+    }
+
+    /// An element, counted from the end if the index is negative.
+    pub fn element(self, index: i64) -> Option<Self> {
+        let elements = self.elements()?;
+        let index = if index < 0 { index + elements.len() as i64 } else { index };
+        elements.get(usize::try_from(index).ok()?).copied()
+    }
+
+    /// The value as SQL text: a string without its quotes, and nothing for null.
+    pub fn unquoted(self) -> Result<Option<String>> {
+        match self.kind() {
+            "null" => Ok(None),
+            "string" => {
+                let text: String = serde_json::from_str(self.0).map_err(invalid)?;
+                Value::utf8(text.as_bytes())?;
+                Ok(Some(text))
+            }
+            _ => Ok(Some(self.0.to_owned())),
+        }
+    }
+
+    fn normalised(self, depth: usize) -> Result<String> {
+        if depth > MAX_DEPTH {
+            bail!(ProgramLimitExceeded, "a jsonb value nests deeper than {MAX_DEPTH}");
+        }
+        Ok(match self.kind() {
+            "object" => {
+                let mut members =
+                    serde_json::Deserializer::from_str(self.0).deserialize_map(Members).map_err(invalid)?;
+                members.reverse();
+                members.sort_by(|(a, _), (b, _)| (a.len(), a).cmp(&(b.len(), b)));
+                members.dedup_by(|(a, _), (b, _)| a == b);
+                let members = members
+                    .iter()
+                    .map(|(name, value)| Ok(format!("{}: {}", quote(name), value.normalised(depth + 1)?)));
+                format!("{{{}}}", members.collect::<Result<Vec<_>>>()?.join(", "))
+            }
+            "array" => {
+                let elements = self.elements().into_iter().flatten().map(|element| element.normalised(depth + 1));
+                format!("[{}]", elements.collect::<Result<Vec<_>>>()?.join(", "))
+            }
+            "string" => quote(&self.unquoted()?.unwrap_or_default()),
+            "number" => numeric::parse(self.0)?.to_plain_string(),
+            _ => self.0.to_owned(),
+        })
+    }
+}
+
+/// A JSON text as jsonb prints it.
+pub fn normalised(text: &str) -> Result<String> {
+    Json::parse(text)?.normalised(0)
+}
+
+impl Value<'_> {
+    /// The value as JSON, as `to_json` has it. Without a locale, instants are RFC 3339 in UTC.
+    pub(crate) fn to_json(&self, data_type: &Type, locale: Option<&Locale>) -> Result<String> {
+        let text = || self.to_text(data_type, &locale.copied().unwrap_or_default());
+        Ok(match (self, data_type, locale) {
+            (Self::Null, ..) => "null".to_owned(),
+            (Self::Bool(value), ..) => value.to_string(),
+            (Self::Float(value), ..) if !value.is_finite() => quote(&text()),
+            (_, Type::Json | Type::Jsonb, _) => text(),
+            _ if data_type.is_number() => text(),
+            (Self::Int(time), Type::Timestamptz, None) => quote(&datetime::rfc3339(*time)),
+            (Self::Int(time), Type::Timestamptz, Some(locale))
+                if locale.zone.offset_at(*time) % 3600 == 0 && datetime::is_finite(*time) =>
+            {
+                quote(&(text().replacen(' ', "T", 1) + ":00"))
+            }
+            (_, Type::Timestamp | Type::Timestamptz, _) => quote(&text().replacen(' ', "T", 1)),
+            (Self::Bytes(bytes), ..) if data_type.is_spatial() => {
+                geometry::to_geojson(&Shape::decode(bytes)?.geometry, None)
+            }
+            (Self::Array(elements), ..) => {
+                let elements = elements.iter().map(|element| element.to_json(cast::element_type(data_type), locale));
+                format!("[{}]", elements.collect::<Result<Vec<_>>>()?.join(","))
+            }
+            _ => quote(&text()),
+        })
+    }
+}

@@ -1,0 +1,277 @@
+//! INSERT. The cells of VALUES go straight into columns, without a plan.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, UInt32Array};
+use arrow::compute::{concat_batches, take_record_batch};
+use futures::TryStreamExt;
+use stardb_storage::{Relation, Table, Transaction};
+
+use super::modify::Assignments;
+use super::{Target, Written, from, is_default, returning};
+use crate::query::scalar::{self, has_subquery};
+use crate::query::{Plan, cast_to, with_ids};
+use crate::syntax::{ast, normalise, relation_name};
+use crate::value::{Coercion, ColumnBuilder};
+use crate::{Code, Env, Error, Result, bail};
+
+fn plain_values(query: &ast::Query) -> Option<&ast::Values> {
+    match &*query.body {
+        ast::SetExpr::Values(values)
+            if query.with.is_none() && query.order_by.is_none() && query.limit_clause.is_none() =>
+        {
+            Some(values)
+        }
+        _ => None,
+    }
+}
+
+/// Whether an INSERT could read the rows of a stream.
+pub(crate) fn reads_rows(insert: &ast::Insert) -> bool {
+    insert.source.as_ref().is_some_and(|source| plain_values(source).is_none()) || has_subquery(insert)
+}
+
+pub(crate) async fn insert(insert: &ast::Insert, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Written> {
+    let ast::TableObject::TableName(name) = &insert.table else {
+        bail!(SyntaxError, "INSERT needs the name of a stream or table");
+    };
+    let target = Target::new(&relation_name(name)?, env)?;
+    let names = insert.columns.iter().map(relation_name).collect::<Result<Vec<_>>>()?;
+    let positions_for = |given: usize| -> Result<Vec<usize>> {
+        let mut positions =
+            if names.is_empty() { target.implied_positions().collect() } else { target.positions(&names)? };
+        if given > positions.len() {
+            bail!(SyntaxError, "INSERT has more expressions than target columns");
+        }
+        if given < names.len() {
+            bail!(SyntaxError, "INSERT has more target columns than expressions");
+        }
+        positions.truncate(given);
+        Ok(positions)
+    };
+    let mut writer = Writer::new(insert, &target, env)?;
+    match insert.source.as_deref().map(|query| (query, plain_values(query))) {
+        None if env.parameters.is_describing() => {}
+        None => writer.write(target.complete(&[], &[], 1)?, transaction).await?,
+        Some((_, Some(values))) => {
+            let positions = positions_for(values.rows.first().map_or(0, |row| row.len()))?;
+            let columns = columns_of(values, &positions, &target, env).await?;
+            if !env.parameters.is_describing() {
+                writer.write(target.complete(&positions, &columns, values.rows.len())?, transaction).await?;
+            }
+        }
+        Some((query, None)) => {
+            let mut query = query.clone();
+            if let ast::SetExpr::Select(select) = &mut *query.body
+                && select
+                    .projection
+                    .iter()
+                    .all(|item| matches!(item, ast::SelectItem::UnnamedExpr(_) | ast::SelectItem::ExprWithAlias { .. }))
+            {
+                for (position, item) in positions_for(select.projection.len())?.into_iter().zip(&mut select.projection)
+                {
+                    if let ast::SelectItem::UnnamedExpr(expr) | ast::SelectItem::ExprWithAlias { expr, .. } = item {
+                        *expr = cast_to(expr.clone(), &target.columns()[position].data_type);
+                    }
+                }
+            }
+            let plan = Plan::new(&query, env)?;
+            let positions = positions_for(plan.columns.len())?;
+            check_assignable(&plan, &positions, &target)?;
+            if !env.parameters.is_describing() {
+                let mut batches = plan.run().await?.batches;
+                while let Some(batch) = batches.try_next().await? {
+                    writer
+                        .write(
+                            target.complete(
+                                &positions,
+                                &target.assign(&positions, batch.columns())?,
+                                batch.num_rows(),
+                            )?,
+                            transaction,
+                        )
+                        .await?;
+                }
+            }
+        }
+    }
+    Ok(Written {
+        count: writer.count,
+        returning: returning(insert.returning.as_ref(), &target, writer.alias, &writer.kept, env)?,
+    })
+}
+
+/// Refuses the first columns of a plan unless they can be stored at some positions.
+pub(super) fn check_assignable(plan: &Plan, positions: &[usize], target: &Target) -> Result<()> {
+    for (given, position) in plan.columns.iter().zip(positions) {
+        target.refuse_generated(*position)?;
+        let column = &target.columns()[*position];
+        if Coercion::between(&given.data_type, &column.data_type).is_none_or(|needed| needed == Coercion::Explicit) {
+            let message = format!(
+                "column \"{}\" is of type {} but expression is of type {}",
+                column.name, column.data_type, given.data_type
+            );
+            return Err(Code::DatatypeMismatch.error(message).hint("You will need to rewrite or cast the expression."));
+        }
+    }
+    Ok(())
+}
+
+async fn columns_of(
+    values: &ast::Values,
+    positions: &[usize],
+    target: &Target,
+    env: &Arc<Env>,
+) -> Result<Vec<arrow::array::ArrayRef>> {
+    let types: Vec<_> = positions.iter().map(|position| &target.columns()[*position].data_type).collect();
+    let mut builders: Vec<_> = types.iter().map(|data_type| ColumnBuilder::new(data_type, values.rows.len())).collect();
+    let locale = env.locale();
+    for row in &values.rows {
+        if row.len() != positions.len() {
+            bail!(SyntaxError, "VALUES lists must all be the same length");
+        }
+        for (index, cell) in row.iter().enumerate() {
+            let (builder, data_type) = (&mut builders[index], types[index]);
+            if is_default(cell) {
+                builder.push(&target.default_value(positions[index])?)?;
+                continue;
+            }
+            target.refuse_generated(positions[index])?;
+            match cell {
+                ast::Expr::Value(literal) if let ast::Value::SingleQuotedString(text) = &literal.value => {
+                    builder.push_text(text, &locale)?
+                }
+                ast::Expr::Value(literal)
+                    if let ast::Value::Number(digits, _) = &literal.value
+                        && (data_type.is_float()
+                            || data_type.is_integer() && digits.bytes().all(|byte| byte.is_ascii_digit())) =>
+                {
+                    builder.push_text(digits, &locale)?;
+                }
+                _ => builder.push(&scalar::evaluate(cell, data_type, env).await?)?,
+            }
+        }
+    }
+    Ok(builders.into_iter().map(ColumnBuilder::finish).collect())
+}
+
+/// Stores an INSERT's rows, minding its ON CONFLICT clause.
+struct Writer<'a> {
+    target: &'a Target,
+    env: &'a Arc<Env>,
+    alias: Option<ast::Ident>,
+    on_conflict: Option<&'a ast::OnConflictAction>,
+    /// The keys that the statement has written.
+    keys: HashSet<Box<[u8]>>,
+    count: usize,
+    /// The written rows, if RETURNING needs them.
+    kept: Vec<RecordBatch>,
+    keeps_rows: bool,
+}
+
+impl<'a> Writer<'a> {
+    fn new(insert: &'a ast::Insert, target: &'a Target, env: &'a Arc<Env>) -> Result<Self> {
+        let on_conflict = match &insert.on {
+            None => None,
+            Some(ast::OnInsert::OnConflict(clause)) => Some(clause),
+            Some(_) => bail!(SyntaxError, "syntax error at or near \"DUPLICATE\""),
+        };
+        let mut key = match &target.relation {
+            Relation::Table(table) => table.definition.primary_key.clone(),
+            _ => Vec::new(),
+        };
+        key.sort_unstable();
+        let names_the_key = match on_conflict.map(|clause| (&clause.conflict_target, &clause.action)) {
+            None | Some((None, ast::OnConflictAction::DoNothing)) => true,
+            Some((None, _)) => bail!(SyntaxError, "ON CONFLICT DO UPDATE requires the columns of the key"),
+            Some((Some(ast::ConflictTarget::OnConstraint(name)), _)) => {
+                !key.is_empty() && relation_name(name)? == format!("{}_pkey", target.name())
+            }
+            Some((Some(ast::ConflictTarget::Columns(names)), _)) => {
+                let mut named = target.positions(&names.iter().map(normalise).collect::<Vec<_>>())?;
+                named.sort_unstable();
+                named == key
+            }
+        };
+        if !names_the_key {
+            bail!(InvalidColumnReference, "there is no primary key matching the ON CONFLICT specification");
+        }
+        let writer = Self {
+            target,
+            env,
+            alias: insert.table_alias.as_ref().map(|alias| alias.alias.clone()),
+            on_conflict: on_conflict.map(|clause| &clause.action).filter(|_| !key.is_empty()),
+            keys: HashSet::new(),
+            count: 0,
+            kept: Vec::new(),
+            keeps_rows: insert.returning.is_some(),
+        };
+        if let (Some(ast::OnConflictAction::DoUpdate(update)), Relation::Table(table)) =
+            (writer.on_conflict, &target.relation)
+        {
+            let none = RecordBatch::new_empty(target.schema.clone());
+            writer.plan_update(update, table, with_ids(&none, &[])?, none)?;
+        }
+        Ok(writer)
+    }
+
+    async fn write(&mut self, mut rows: RecordBatch, transaction: &mut Transaction) -> Result<()> {
+        let mut deleted = Vec::new();
+        if let (Some(action), Relation::Table(table)) = (self.on_conflict, &self.target.relation) {
+            let (mut fresh, mut excluded, mut existing) = (Vec::new(), Vec::new(), Vec::new());
+            for (row, key) in (0..).zip(table.keys_of(&rows)?.iter().flatten()) {
+                match (self.keys.insert(key.data().into()), table.find(key.data()), action) {
+                    (true, None, _) => fresh.push(row),
+                    (_, _, ast::OnConflictAction::DoNothing) => {}
+                    (true, Some((id, found)), _) => {
+                        excluded.push(row);
+                        existing.push(with_ids(&found, &[id])?);
+                    }
+                    (false, ..) => {
+                        let error = Code::CardinalityViolation
+                            .error("ON CONFLICT DO UPDATE command cannot affect row a second time");
+                        return Err(error.hint("Give each key once."));
+                    }
+                }
+            }
+            let [fresh, excluded] =
+                [fresh, excluded].map(|chosen: Vec<u32>| take_record_batch(&rows, &UInt32Array::from(chosen)));
+            rows = fresh?;
+            if let (ast::OnConflictAction::DoUpdate(update), Some(first)) = (action, existing.first()) {
+                let assignments =
+                    self.plan_update(update, table, concat_batches(first.schema_ref(), &existing)?, excluded?)?;
+                let (ids, updated) = assignments.run(self.target).await?;
+                (deleted, rows) = (ids, concat_batches(&self.target.schema, [&rows, &updated])?);
+            }
+        }
+        self.target.store(transaction, deleted, &rows, |error: Error, _| error)?;
+        self.count += rows.num_rows();
+        self.kept.extend(self.keeps_rows.then_some(rows));
+        Ok(())
+    }
+
+    /// Plans DO UPDATE over the rows in conflict, paired by their keys.
+    fn plan_update(
+        &self,
+        update: &ast::DoUpdate,
+        table: &Table,
+        existing: RecordBatch,
+        excluded: RecordBatch,
+    ) -> Result<Assignments> {
+        const EXISTING: &str = "\u{3}existing";
+        let alias = self.alias.clone().unwrap_or_else(|| ast::Ident::with_quote('"', self.target.name()));
+        let both = |left, op, right| ast::Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) };
+        let same_keys = table.definition.primary_key.iter().map(|position| {
+            let name = ast::Ident::with_quote('"', &self.target.columns()[*position].name);
+            let [ours, theirs] = [alias.clone(), ast::Ident::new("excluded")]
+                .map(|side| ast::Expr::CompoundIdentifier(vec![side, name.clone()]));
+            both(ours, ast::BinaryOperator::Eq, theirs)
+        });
+        let condition =
+            same_keys.chain(update.selection.clone()).reduce(|all, next| both(all, ast::BinaryOperator::And, next));
+        let locals = HashMap::from([(EXISTING.to_owned(), existing), ("excluded".to_owned(), excluded)]);
+        let sources = vec![from(EXISTING, Some(alias.clone())), from("excluded", None)];
+        Assignments::plan(&update.assignments, self.target, &alias, sources, condition, locals, self.env)
+    }
+}

@@ -1,0 +1,232 @@
+//! The stream or table that a statement writes to.
+//!
+//! A writer gives some columns. The target adds defaults and generated columns, a whole batch at
+//! a time, checks the constraints and stores the rows.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, new_null_array};
+use arrow::datatypes::{Schema, SchemaRef, TimestampMicrosecondType};
+use parking_lot::Mutex;
+use stardb_storage::{self as storage, Column, Computed, ObjectId, Relation, RowId, Transaction};
+
+use crate::query::batch_of;
+use crate::query::scalar::{self, Compiled};
+use crate::syntax::parse_expression;
+use crate::value::{Coercion, Value, cast_array, datetime};
+use crate::{Code, Env, Error, Result, Settings, bail};
+
+const MAX_CACHED: usize = 10_000;
+/// Fewer rows than this are stored on the connection's own thread.
+const BLOCKING_ROWS: usize = 1000;
+
+/// Compiled generated columns, by relation and position. They never change.
+#[derive(Default)]
+pub(crate) struct GeneratedColumns(Mutex<HashMap<(ObjectId, usize), Arc<Compiled>>>);
+
+/// Compiles a generated column over the plain columns and the generated ones before it.
+pub(crate) fn compile_generated(
+    columns: &[Column],
+    position: usize,
+    expression: &str,
+    env: &Arc<Env>,
+) -> Result<Compiled> {
+    let fields = columns.iter().enumerate().map(|(other, column)| match column.is_generated() && other >= position {
+        true => column.field().with_name(format!("\u{3}{other}")),
+        false => column.field(),
+    });
+    let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+    Compiled::new(&parse_expression(expression)?, schema, &columns[position].data_type, env)
+}
+
+pub(crate) struct Target {
+    pub relation: Relation,
+    pub schema: SchemaRef,
+    env: Arc<Env>,
+}
+
+impl Target {
+    pub fn new(name: &str, env: &Arc<Env>) -> Result<Self> {
+        match env.snapshot.relation(name) {
+            None => bail!(UndefinedTable, "relation \"{name}\" does not exist"),
+            Some(Relation::Query(_)) => bail!(WrongObjectType, "cannot change continuous query \"{name}\""),
+            Some(relation) => Ok(Self::of(relation.clone(), env)),
+        }
+    }
+
+    pub fn of(relation: Relation, env: &Arc<Env>) -> Self {
+        Self { schema: Column::schema(relation.columns()), relation, env: env.clone() }
+    }
+
+    pub fn name(&self) -> &str {
+        self.relation.name()
+    }
+
+    pub fn columns(&self) -> &[Column] {
+        self.relation.columns()
+    }
+
+    /// The positions of some named columns.
+    pub fn positions(&self, names: &[String]) -> Result<Vec<usize>> {
+        let position =
+            |(index, name): (usize, &String)| match self.columns().iter().position(|column| column.name == *name) {
+                _ if names[..index].contains(name) => {
+                    bail!(DuplicateColumn, "column \"{name}\" specified more than once")
+                }
+                Some(position) => Ok(position),
+                None => bail!(UndefinedColumn, "column \"{name}\" of relation \"{}\" does not exist", self.name()),
+            };
+        names.iter().enumerate().map(position).collect()
+    }
+
+    /// The positions of the columns that a statement without a list of them means.
+    pub fn implied_positions(&self) -> impl Iterator<Item = usize> {
+        (0..self.columns().len()).filter(|position| !self.columns()[*position].hidden)
+    }
+
+    pub fn refuse_generated(&self, position: usize) -> Result<()> {
+        match &self.columns()[position] {
+            column if column.is_generated() => Err(Code::GeneratedAlways
+                .error(format_args!("cannot give a value for column \"{}\"", column.name))
+                .detail("It is a generated column.")),
+            _ => Ok(()),
+        }
+    }
+
+    fn is_event_time(&self, position: usize) -> bool {
+        matches!(&self.relation, Relation::Stream(stream) if stream.definition.layout.time == position)
+    }
+
+    /// The value of a column that one row does not give.
+    pub fn default_value(&self, position: usize) -> Result<Value<'static>> {
+        let column = &self.columns()[position];
+        match &column.computed {
+            Some(Computed::Default(text)) => {
+                scalar::evaluate_without_subquery(&parse_expression(text)?, &column.data_type, &self.env)
+            }
+            None if self.is_event_time(position) => Ok(self.env.statement_time.into()),
+            _ => Ok(Value::Null),
+        }
+    }
+
+    fn default_values(&self, position: usize, rows: usize) -> Result<ArrayRef> {
+        let column = &self.columns()[position];
+        match &column.computed {
+            Some(Computed::Default(text)) if rows > 1 => {
+                let none = Arc::new(Schema::empty());
+                Compiled::new(&parse_expression(text)?, none.clone(), &column.data_type, &self.env)?
+                    .evaluate(&batch_of(none, Vec::new(), rows)?)
+            }
+            _ => match self.default_value(position)? {
+                Value::Null => Ok(new_null_array(&column.data_type.arrow(), rows)),
+                value => Ok(value.to_scalar(&column.data_type)?.to_array_of_size(rows)?),
+            },
+        }
+    }
+
+    fn generated(&self, position: usize) -> Result<Option<Arc<Compiled>>> {
+        let Some(Computed::Generated { expression, zone, regions }) = &self.columns()[position].computed else {
+            return Ok(None);
+        };
+        let (cache, key) = (&self.env.runtime.generated.0, (self.relation.id(), position));
+        if let Some(compiled) = cache.lock().get(&key) {
+            return Ok(Some(compiled.clone()));
+        }
+        let env = Env::new(self.env.runtime.clone(), Arc::default(), Arc::new(Settings::stored(zone, false)?), 0);
+        let env = Arc::new(Env { regions: Some(regions.clone()), ..env });
+        let compiled = Arc::new(compile_generated(self.columns(), position, expression, &env)?);
+        let mut cache = cache.lock();
+        if cache.len() >= MAX_CACHED {
+            cache.clear();
+        }
+        Ok(Some(cache.entry(key).or_insert(compiled).clone()))
+    }
+
+    /// Converts the columns of a query's result for storing at some positions.
+    pub fn assign(&self, positions: &[usize], arrays: &[ArrayRef]) -> Result<Vec<ArrayRef>> {
+        let convert = |(position, array): (&usize, &ArrayRef)| {
+            cast_array(array, &self.columns()[*position].data_type, Coercion::Assignment, &self.env.locale())
+        };
+        positions.iter().zip(arrays).map(convert).collect()
+    }
+
+    /// Makes whole rows of the columns at some positions, which have those columns' types.
+    pub fn complete(&self, positions: &[usize], given: &[ArrayRef], rows: usize) -> Result<RecordBatch> {
+        let arrays =
+            (0..self.columns().len()).map(|column| match positions.iter().position(|position| *position == column) {
+                Some(index) => Ok(given[index].clone()),
+                None => self.default_values(column, rows),
+            });
+        let mut arrays = arrays.collect::<Result<Vec<_>>>()?;
+        for (position, column) in self.columns().iter().enumerate() {
+            if let Some(compiled) = self.generated(position)? {
+                let so_far = batch_of(self.schema.clone(), arrays.clone(), rows)?;
+                let context = |error: Error| error.context(format_args!("generated column {}", column.name));
+                arrays[position] = compiled.evaluate(&so_far).map_err(context)?;
+            }
+        }
+        for (position, (column, array)) in self.columns().iter().zip(&arrays).enumerate() {
+            if column.not_null && array.null_count() > 0 {
+                let message = format!(
+                    "null value in column \"{}\" of relation \"{}\" violates not-null constraint",
+                    column.name,
+                    self.name()
+                );
+                let error = Code::NotNullViolation.error(message);
+                return Err(if self.is_event_time(position) {
+                    error.hint("Leave the event time out to get the clock's.")
+                } else {
+                    error
+                });
+            }
+            if self.is_event_time(position)
+                && !array
+                    .as_primitive::<TimestampMicrosecondType>()
+                    .values()
+                    .iter()
+                    .all(|time| datetime::is_finite(*time))
+            {
+                bail!(DatetimeFieldOverflow, "the event time in column \"{}\" must be finite", column.name);
+            }
+        }
+        batch_of(self.schema.clone(), arrays, rows)
+    }
+
+    /// Stores whole rows, in a table after deleting others. `place` says where a row came from.
+    pub fn store(
+        &self,
+        transaction: &mut Transaction,
+        deleted: Vec<RowId>,
+        rows: &RecordBatch,
+        place: impl Fn(Error, usize) -> Error,
+    ) -> Result<()> {
+        let stored = crate::blocking(rows.num_rows() >= BLOCKING_ROWS, || match &self.relation {
+            _ if rows.num_rows() == 0 && deleted.is_empty() => Ok(()),
+            Relation::Stream(stream) => transaction.append(&stream.definition, rows.clone()),
+            Relation::Table(table) => transaction.edit(table, deleted, rows.clone()),
+            Relation::Query(query) => Err(storage::Error::Conflict(query.name.clone())),
+        });
+        stored.map_err(|error| match (&error, &self.relation) {
+            (&storage::Error::DuplicateKey { row, .. }, Relation::Table(table)) => {
+                let key = table.definition.primary_key.iter().map(|position| {
+                    let column = &self.columns()[*position];
+                    (
+                        column.name.as_str(),
+                        Value::at(rows.column(*position), row).to_text(&column.data_type, &self.env.locale()),
+                    )
+                });
+                let (names, values): (Vec<_>, Vec<_>) = key.unzip();
+                place(
+                    Error::from(error).detail(format_args!(
+                        "Key ({})=({}) already exists.",
+                        names.join(", "),
+                        values.join(", ")
+                    )),
+                    row,
+                )
+            }
+            _ => error.into(),
+        })
+    }
+}
