@@ -1,0 +1,107 @@
+//! Who listens on which channel, and what each listener has not been sent yet.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use stardb_planner::{Code, Result};
+use tokio::sync::Notify;
+
+/// A listener with more than this waiting is cut off.
+const MAX_WAITING_BYTES: usize = 64 << 20;
+/// About what a notification takes besides its payload.
+const OVERHEAD_BYTES: usize = 128;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Notification {
+    /// The session that sent it, or zero for a continuous query.
+    pub process_id: i32,
+    pub channel: String,
+    pub payload: String,
+}
+
+#[derive(Default)]
+struct Waiting {
+    notifications: VecDeque<Arc<Notification>>,
+    bytes: usize,
+    overflowed: bool,
+}
+
+/// One session's notifications, in the order in which they were sent.
+#[derive(Default)]
+pub struct Mailbox {
+    waiting: Mutex<Waiting>,
+    arrived: Notify,
+}
+
+impl Mailbox {
+    /// Takes all the parts of a message, or none.
+    fn deliver(&self, notifications: &[Arc<Notification>]) {
+        let mut waiting = self.waiting.lock();
+        if waiting.overflowed || waiting.bytes > MAX_WAITING_BYTES {
+            *waiting = Waiting { overflowed: true, ..Waiting::default() };
+        } else {
+            waiting.bytes +=
+                notifications.iter().map(|notification| notification.payload.len() + OVERHEAD_BYTES).sum::<usize>();
+            waiting.notifications.extend(notifications.iter().cloned());
+        }
+        self.arrived.notify_one();
+    }
+
+    /// The oldest notification, or the error that must end the session because some were lost.
+    pub fn pop(&self) -> Result<Option<Arc<Notification>>> {
+        let mut waiting = self.waiting.lock();
+        if waiting.overflowed {
+            let error = Code::ConfigurationLimitExceeded
+                .error("terminating connection because it reads its notifications too slowly");
+            return Err(error.detail(format_args!("More than {} MB were waiting.", MAX_WAITING_BYTES >> 20)));
+        }
+        let oldest = waiting.notifications.pop_front();
+        waiting.bytes -= oldest.as_ref().map_or(0, |notification| notification.payload.len() + OVERHEAD_BYTES);
+        Ok(oldest)
+    }
+
+    /// Resolves when there may be something to [`pop`](Self::pop).
+    pub async fn changed(&self) {
+        self.arrived.notified().await;
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Channels(Mutex<HashMap<String, HashMap<i32, Arc<Mailbox>>>>);
+
+impl Channels {
+    pub fn listen(&self, channel: &str, process_id: i32, mailbox: &Arc<Mailbox>) {
+        self.0.lock().entry(channel.to_owned()).or_default().insert(process_id, mailbox.clone());
+    }
+
+    pub fn unlisten(&self, channel: &str, process_id: i32) {
+        let mut channels = self.0.lock();
+        if let Some(listeners) = channels.get_mut(channel) {
+            listeners.remove(&process_id);
+            if listeners.is_empty() {
+                channels.remove(channel);
+            }
+        }
+    }
+
+    pub fn has_listeners(&self, channel: &str) -> bool {
+        self.0.lock().contains_key(channel)
+    }
+
+    /// Sends notifications so that nothing comes between them.
+    pub fn send(&self, notifications: impl IntoIterator<Item = Notification>) {
+        let notifications: Vec<_> = notifications.into_iter().map(Arc::new).collect();
+        if notifications.is_empty() {
+            return;
+        }
+        let channels = self.0.lock();
+        for run in notifications.chunk_by(|a, b| a.channel == b.channel) {
+            channels
+                .get(&run[0].channel)
+                .into_iter()
+                .flat_map(HashMap::values)
+                .for_each(|mailbox| mailbox.deliver(run));
+        }
+    }
+}

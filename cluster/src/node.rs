@@ -1,0 +1,81 @@
+//! Opens a database and starts its continuous queries.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use stardb_planner::{Code, Result, Runtime, bail, blocking};
+use stardb_storage::{Change, Clock, Database, Micros, Options, Transaction};
+
+use crate::channels::Channels;
+use crate::queries::Queries;
+
+#[derive(Debug)]
+pub struct NodeOptions {
+    /// `None` keeps everything in memory.
+    pub directory: Option<PathBuf>,
+    pub manual_clock: bool,
+    pub memory_limit: usize,
+}
+
+pub struct Node {
+    pub(crate) database: Database,
+    pub(crate) runtime: Arc<Runtime>,
+    pub(crate) channels: Channels,
+    pub(crate) queries: Arc<Queries>,
+    last_process_id: AtomicI32,
+}
+
+impl Node {
+    /// Recovers the data, and returns once every continuous query has a result again.
+    pub async fn open(options: NodeOptions) -> Result<Arc<Self>> {
+        let clock = if options.manual_clock { Clock::manual() } else { Clock::real() };
+        let storage = Options { directory: options.directory, clock, memory_limit: options.memory_limit };
+        let node = Arc::new(Self {
+            database: blocking(true, || Database::open(storage))?,
+            runtime: Arc::new(Runtime::new(options.memory_limit / 4)?),
+            channels: Channels::default(),
+            queries: Arc::default(),
+            last_process_id: AtomicI32::new(0),
+        });
+        node.resume_queries().await?;
+        Ok(node)
+    }
+
+    pub fn now(&self) -> Micros {
+        self.database.clock().now()
+    }
+
+    pub(crate) fn next_process_id(&self) -> i32 {
+        self.last_process_id.fetch_add(1, Ordering::Relaxed).wrapping_add(1) & i32::MAX
+    }
+
+    /// Returns once the transaction is durable and visible.
+    pub(crate) async fn commit(&self, transaction: Transaction) -> Result<()> {
+        if transaction.has_writes() {
+            blocking(transaction.is_large(), || transaction.commit())?.await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn commit_change(&self, change: Change) -> Result<()> {
+        let mut transaction = self.database.begin();
+        transaction.change(change)?;
+        self.commit(transaction).await
+    }
+
+    /// Moves a manual clock, and returns once the refreshes that fell due are done.
+    pub(crate) async fn set_clock(&self, time: Micros) -> Result<()> {
+        if !self.database.clock().is_manual() {
+            return Err(Code::ObjectNotInPrerequisiteState
+                .error("the clock is the system's")
+                .hint("Start the server with --clock manual."));
+        }
+        if time < self.now() {
+            bail!(InvalidParameterValue, "the clock cannot move backward");
+        }
+        self.commit_change(Change::SetClock(time)).await?;
+        self.refresh_all().await;
+        Ok(())
+    }
+}

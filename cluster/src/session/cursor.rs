@@ -1,0 +1,68 @@
+//! A result that is read a number of rows at a time.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use stardb_planner::{Env, OutputColumn, Result, Rows};
+
+/// What ends a result.
+#[derive(Debug, Clone)]
+pub enum Tag {
+    /// A word, and then how many rows were sent.
+    Counted(&'static str),
+    Fixed(String),
+}
+
+struct Position {
+    batches: BoxStream<'static, Result<RecordBatch>>,
+    /// Rows that have been computed and not yet read.
+    rest: Option<RecordBatch>,
+}
+
+/// Clones share their position.
+#[derive(Clone)]
+pub struct Cursor {
+    pub columns: Vec<OutputColumn>,
+    pub tag: Tag,
+    /// Whether DECLARE asked for binary rows.
+    pub is_binary: bool,
+    /// Where the effects of its functions gather.
+    pub(super) env: Option<Arc<Env>>,
+    position: Arc<tokio::sync::Mutex<Position>>,
+}
+
+impl Cursor {
+    pub(super) fn new(rows: Rows, tag: Tag, env: Option<Arc<Env>>) -> Self {
+        let position = Position { batches: rows.batches.fuse().boxed(), rest: None };
+        Self { columns: rows.columns, tag, is_binary: false, env, position: Arc::new(position.into()) }
+    }
+
+    /// Between one and `most` rows, or `None` at the end. Dropping the future loses nothing.
+    pub async fn next(&self, most: usize) -> Result<Option<RecordBatch>> {
+        let mut position = self.position.lock().await;
+        let batch = loop {
+            match position.rest.take() {
+                Some(batch) if batch.num_rows() > 0 => break batch,
+                _ => position.rest = position.batches.try_next().await?,
+            }
+            if position.rest.is_none() {
+                return Ok(None);
+            }
+        };
+        let count = batch.num_rows().min(most);
+        position.rest = Some(batch.slice(count, batch.num_rows() - count));
+        Ok(Some(batch.slice(0, count)))
+    }
+
+    /// A cursor over this one's next `count` rows.
+    pub(super) fn fetch(&self, count: usize) -> Self {
+        let batches = futures::stream::try_unfold((self.clone(), count), async |(cursor, left)| {
+            let batch = if left > 0 { cursor.next(left).await? } else { None };
+            Ok(batch.map(|batch| (batch.clone(), (cursor, left - batch.num_rows()))))
+        });
+        let rows = Rows { columns: self.columns.clone(), batches: batches.boxed() };
+        Self { is_binary: self.is_binary, ..Self::new(rows, Tag::Counted("FETCH"), self.env.clone()) }
+    }
+}

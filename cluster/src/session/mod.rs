@@ -1,0 +1,309 @@
+//! One client's state: its transaction, settings, channels, prepared statements and cursors.
+//!
+//! A caller runs a statement with [`Session::execute`], consumes the [`Reply`], and then calls
+//! [`Session::finish_statement`]. After any error it calls [`Session::fail`]. Statements outside
+//! BEGIN form one transaction until [`Session::sync`].
+
+mod cancel;
+mod commands;
+mod cursor;
+mod portal;
+mod transaction;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use stardb_planner::continuous::{Answer, Refresh};
+use stardb_planner::copy::{CopyIn, CopyOut};
+use stardb_planner::syntax::Statement;
+use stardb_planner::value::Locale;
+use stardb_planner::{Code, Effect, Env, Error, Identity, Outcome, Parameters, Result, Rows, Settings, bail};
+use stardb_storage::{QueryDefinition, Snapshot};
+use tokio::sync::mpsc;
+
+pub use self::cancel::Canceller;
+pub use self::cursor::{Cursor, Tag};
+pub use self::portal::Description;
+use self::portal::{Portal, Prepared};
+pub use self::transaction::Status;
+use self::transaction::{Action, Open};
+use crate::queries::{Audience, Registration};
+use crate::{Access, Mailbox, Node};
+
+/// How many refreshes may wait for the reader of a COPY.
+const PIPE_REFRESHES: usize = 256;
+/// The most of each that a session may hold: channels, prepared statements, cursors, savepoints.
+const MAX_OBJECTS: usize = 10_000;
+
+pub enum Reply {
+    /// The statement was empty.
+    Nothing,
+    Done(String),
+    Rows(Cursor),
+    CopyIn(Box<CopyIn>),
+    CopyOut(Cursor, CopyOut),
+}
+
+pub struct Session {
+    node: Arc<Node>,
+    identity: Arc<Identity>,
+    is_administrator: bool,
+    /// What RESET goes back to.
+    initial: Arc<Settings>,
+    /// The settings outside any transaction.
+    settings: Arc<Settings>,
+    transaction: Option<Open>,
+    /// The statement that is running, whose effects are still to be applied.
+    statement: Option<Arc<Env>>,
+    canceller: Arc<Canceller>,
+    notices: Vec<Error>,
+    mailbox: Arc<Mailbox>,
+    channels: HashSet<String>,
+    /// The session's bare queries with SYNC, by channel.
+    queries: HashMap<String, Arc<Registration>>,
+    prepared: HashMap<String, Arc<Prepared>>,
+    portals: HashMap<String, Portal>,
+}
+
+impl Session {
+    /// Starts a session for a client that has been let in, with the settings that it asked for.
+    /// A user that CREATE USER did not make is an administrator.
+    pub fn new(
+        node: Arc<Node>,
+        user: &str,
+        database: &str,
+        is_administrator: bool,
+        asked: &[(String, String)],
+    ) -> Result<Self> {
+        let mut settings = Settings::for_user(user, is_administrator);
+        asked.iter().try_for_each(|(name, value)| settings.set(name, value))?;
+        let settings = Arc::new(settings);
+        Ok(Self {
+            identity: Arc::new(Identity {
+                user: user.to_owned(),
+                database: database.to_owned(),
+                process_id: node.next_process_id(),
+            }),
+            node,
+            is_administrator,
+            initial: settings.clone(),
+            settings,
+            transaction: None,
+            statement: None,
+            canceller: Arc::default(),
+            notices: Vec::new(),
+            mailbox: Arc::default(),
+            channels: HashSet::new(),
+            queries: HashMap::new(),
+            prepared: HashMap::new(),
+            portals: HashMap::new(),
+        })
+    }
+
+    pub fn process_id(&self) -> i32 {
+        self.identity.process_id
+    }
+
+    pub fn canceller(&self) -> &Arc<Canceller> {
+        &self.canceller
+    }
+
+    pub fn mailbox(&self) -> &Arc<Mailbox> {
+        &self.mailbox
+    }
+
+    pub fn settings(&self) -> &Arc<Settings> {
+        self.transaction.as_ref().map_or(&self.settings, Open::settings)
+    }
+
+    pub fn locale(&self) -> Locale {
+        self.settings().locale(self.transaction.as_ref().map_or_else(|| self.node.now(), |open| open.started))
+    }
+
+    /// The notices and warnings that have not been sent.
+    pub fn take_notices(&mut self) -> Vec<Error> {
+        std::mem::take(&mut self.notices)
+    }
+
+    /// What the user may do now. A change to the user takes effect at once.
+    fn access(&self) -> Result<Access> {
+        match self.node.database.snapshot().users().get(&self.identity.user) {
+            _ if self.is_administrator => Ok(Access::Administrator),
+            Some(user) if user.read_only => Ok(Access::ReadOnly),
+            Some(_) => Ok(Access::ReadWrite),
+            None => bail!(InvalidAuthorization, "user \"{}\" has been dropped", self.identity.user),
+        }
+    }
+
+    fn require(&self, access: Access) -> Result<()> {
+        match self.access()? {
+            granted if granted >= access => Ok(()),
+            Access::ReadOnly => {
+                bail!(InsufficientPrivilege, "permission denied: user \"{}\" is read-only", self.identity.user)
+            }
+            _ => bail!(InsufficientPrivilege, "permission denied: only an administrator can manage users"),
+        }
+    }
+
+    fn env(&mut self, snapshot: Arc<Snapshot>, parameters: Parameters) -> Result<Arc<Env>> {
+        let open = self.open()?;
+        let (started, is_first) = (open.started, std::mem::take(&mut open.is_new));
+        let now = if is_first { started } else { self.node.now() };
+        Ok(Arc::new(Env {
+            transaction_time: started,
+            identity: self.identity.clone(),
+            parameters,
+            results: self.node.queries.clone(),
+            cancel: self.canceller.token(),
+            ..Env::new(self.node.runtime.clone(), snapshot, self.settings().clone(), now)
+        }))
+    }
+
+    pub async fn execute(&mut self, statement: &Statement, parameters: Parameters) -> Result<Reply> {
+        self.canceller.start(self.settings().statement_timeout());
+        if let Statement::Session(command) = statement {
+            return self.command(command, parameters).await;
+        }
+        self.open()?;
+        self.require(if statement.writes() { Access::ReadWrite } else { Access::ReadOnly })?;
+        if statement.writes() && self.settings().is_on("transaction_read_only") {
+            bail!(ReadOnlySqlTransaction, "cannot write in a read-only transaction");
+        }
+        let snapshot = stardb_planner::snapshot_for(statement, &mut self.open()?.storage)?;
+        let env = self.env(snapshot, parameters)?;
+        self.statement = Some(env.clone());
+        self.open()?.changes_catalog |= matches!(statement, Statement::Define(_));
+        Ok(match stardb_planner::execute(statement, &env, &mut self.open()?.storage).await? {
+            Outcome::Done(tag) => Reply::Done(tag),
+            Outcome::Rows(rows, tag) => {
+                Reply::Rows(Cursor::new(rows, tag.map_or(Tag::Counted("SELECT"), Tag::Fixed), Some(env)))
+            }
+            Outcome::CopyIn(copy) => Reply::CopyIn(copy),
+            Outcome::CopyOut(rows, encoder) => {
+                Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), Some(env)), encoder)
+            }
+            Outcome::CreatedQuery(definition, first) => {
+                let registration =
+                    self.node.register(definition, Parameters::default(), Some(first), Audience::Everyone)?;
+                self.open()?.defer(Action::Start(Arc::new(registration)));
+                Reply::Done("CREATE CONTINUOUS QUERY".to_owned())
+            }
+            Outcome::StartedQuery(definition, first) => match statement {
+                Statement::CopyTo { format, .. } => {
+                    let encoder = CopyOut::new(format, first.led_columns(), env.locale())?;
+                    Reply::CopyOut(
+                        Cursor::new(self.pipe(definition, first, &env)?, Tag::Counted("COPY"), None),
+                        encoder,
+                    )
+                }
+                _ => self.keep_running(definition, first, &env)?,
+            },
+        })
+    }
+
+    /// Answers a bare query with SYNC, which goes on over a channel once the transaction commits.
+    fn keep_running(&mut self, definition: Arc<QueryDefinition>, first: Arc<Answer>, env: &Env) -> Result<Reply> {
+        check_room(self.channels.len() + self.open()?.deferred(), "channels")?;
+        let registration =
+            self.node.register(definition, env.parameters.clone(), Some(first.clone()), Audience::Session)?;
+        let channel = registration.name().to_owned();
+        let notice = Code::SuccessfulCompletion.error(format_args!("further results arrive on channel \"{channel}\""));
+        self.notices.push(notice.hint(format_args!("UNLISTEN {channel} ends the query.")));
+        self.open()?.defer(Action::StartOwn(Arc::new(registration)));
+        Ok(Reply::Rows(Cursor::new(
+            Rows::ready(first.columns.clone(), first.batches.clone()),
+            Tag::Counted("SELECT"),
+            None,
+        )))
+    }
+
+    /// The rows of every refresh of a query, until the statement is cancelled.
+    fn pipe(&mut self, definition: Arc<QueryDefinition>, first: Arc<Answer>, env: &Env) -> Result<Rows> {
+        let (sender, receiver) = mpsc::channel(PIPE_REFRESHES);
+        _ = sender.try_send(Arc::new(Refresh {
+            seq: 1,
+            instant: definition.created,
+            lag: 0,
+            answer: Ok(first.clone()),
+        }));
+        let columns = first.led_columns();
+        let registration = self.node.register(
+            definition,
+            env.parameters.clone(),
+            Some(first),
+            Audience::Pipe(Mutex::new(Some(sender))),
+        )?;
+        registration.start();
+        let refreshes = futures::stream::try_unfold(
+            (receiver, registration, env.cancel.clone()),
+            async |(mut receiver, registration, cancel)| match cancel.run_until_cancelled(receiver.recv()).await {
+                Some(Some(refresh)) => {
+                    Ok(Some((futures::stream::iter(refresh.led_rows()?).map(Ok), (receiver, registration, cancel))))
+                }
+                Some(None) => {
+                    bail!(ConfigurationLimitExceeded, "the client is more than {PIPE_REFRESHES} refreshes behind")
+                }
+                None => Err(Error::cancelled()),
+            },
+        );
+        Ok(Rows { columns, batches: refreshes.try_flatten().boxed() })
+    }
+
+    pub async fn copy_data(&mut self, copy: &mut CopyIn, data: &[u8]) -> Result<()> {
+        copy.push(data, &mut self.open()?.storage).await
+    }
+
+    /// Ends a COPY FROM, and returns its tag.
+    pub async fn copy_done(&mut self, copy: CopyIn) -> Result<String> {
+        Ok(format!("COPY {}", copy.finish(&mut self.open()?.storage).await?))
+    }
+
+    /// Does what the statement's functions asked for while its rows were computed.
+    pub async fn finish_statement(&mut self) -> Result<()> {
+        for effect in self.statement.take().map(|env| env.take_effects()).unwrap_or_default() {
+            match effect {
+                Effect::Notice(notice) => self.notices.push(notice),
+                Effect::Notify { channel, payload } => self.notify(channel, payload)?,
+                Effect::Set { name, value, local } => {
+                    self.open()?.set(local, |settings| settings.set(&name, &value))?
+                }
+                Effect::SetClock(time) => {
+                    self.require(Access::ReadWrite)?;
+                    self.node.set_clock(time).await?;
+                }
+            }
+        }
+        self.canceller.stop();
+        Ok(())
+    }
+
+    fn listen(&mut self, channel: String) {
+        self.node.channels.listen(&channel, self.process_id(), &self.mailbox);
+        self.channels.insert(channel);
+    }
+
+    /// Leaves one channel or all, which ends the session's own queries on them.
+    fn unlisten(&mut self, channel: Option<&str>) {
+        let leaving: Vec<_> = self.channels.extract_if(|name| channel.is_none_or(|channel| channel == name)).collect();
+        for name in leaving {
+            self.queries.remove(&name);
+            self.node.channels.unlisten(&name, self.identity.process_id);
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.canceller.cancel();
+        self.unlisten(None);
+    }
+}
+
+fn check_room(held: usize, what: &str) -> Result<()> {
+    if held >= MAX_OBJECTS {
+        bail!(ProgramLimitExceeded, "a session may have at most {MAX_OBJECTS} {what}");
+    }
+    Ok(())
+}

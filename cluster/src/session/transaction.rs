@@ -1,0 +1,265 @@
+//! A session's transaction: implicit or begun, perhaps failed, with savepoints, and with what must
+//! happen only if it commits.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use stardb_planner::continuous::MAX_PAYLOAD_BYTES;
+use stardb_planner::{Code, Error, Result, Settings, bail, blocking};
+use stardb_storage::{Micros, Savepoint, Transaction};
+
+use super::{Session, check_room};
+use crate::queries::Registration;
+use crate::{Access, Notification};
+
+const MAX_NOTIFY_BYTES: usize = 64 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Status {
+    Idle,
+    InTransaction,
+    Failed,
+}
+
+/// Something that waits for the commit.
+pub(super) enum Action {
+    Listen(String),
+    Unlisten(Option<String>),
+    Notify(Notification),
+    /// Starts a continuous query of the catalog.
+    Start(Arc<Registration>),
+    /// Starts a bare query, and listens to it.
+    StartOwn(Arc<Registration>),
+}
+
+struct Mark {
+    name: String,
+    storage: Savepoint,
+    settings: [Arc<Settings>; 2],
+    actions: usize,
+}
+
+pub(super) struct Open {
+    pub storage: Transaction,
+    pub started: Micros,
+    /// Whether no statement has run in it yet.
+    pub is_new: bool,
+    pub changes_catalog: bool,
+    is_explicit: bool,
+    has_failed: bool,
+    /// The settings in force, and those that a commit would leave: the same but for SET LOCAL.
+    settings: [Arc<Settings>; 2],
+    actions: Vec<Action>,
+    notified_bytes: usize,
+    savepoints: Vec<Mark>,
+}
+
+impl Open {
+    pub fn settings(&self) -> &Arc<Settings> {
+        &self.settings[0]
+    }
+
+    pub fn set(&mut self, local: bool, change: impl Fn(&mut Settings) -> Result<()>) -> Result<()> {
+        self.settings[..if local { 1 } else { 2 }].iter_mut().try_for_each(|settings| change(Arc::make_mut(settings)))
+    }
+
+    pub fn defer(&mut self, action: Action) {
+        self.actions.push(action);
+    }
+
+    pub fn deferred(&self) -> usize {
+        self.actions.iter().filter(|action| !matches!(action, Action::Notify(_))).count()
+    }
+
+    fn find(&self, name: &str) -> Result<usize> {
+        match self.savepoints.iter().rposition(|mark| mark.name == name) {
+            Some(position) => Ok(position),
+            None => bail!(InvalidSavepointSpecification, "savepoint \"{name}\" does not exist"),
+        }
+    }
+}
+
+impl Session {
+    pub fn status(&self) -> Status {
+        match &self.transaction {
+            Some(open) if open.has_failed => Status::Failed,
+            Some(open) if open.is_explicit => Status::InTransaction,
+            _ => Status::Idle,
+        }
+    }
+
+    /// Whether no transaction is open, not even an implicit one.
+    pub fn is_between_transactions(&self) -> bool {
+        self.transaction.is_none()
+    }
+
+    /// The transaction, started now if there is none.
+    pub(super) fn open(&mut self) -> Result<&mut Open> {
+        let open = self.transaction.get_or_insert_with(|| Open {
+            storage: self.node.database.begin(),
+            started: self.node.now(),
+            is_new: true,
+            changes_catalog: false,
+            is_explicit: false,
+            has_failed: false,
+            settings: [self.settings.clone(), self.settings.clone()],
+            actions: Vec::new(),
+            notified_bytes: 0,
+            savepoints: Vec::new(),
+        });
+        if open.has_failed {
+            bail!(
+                InFailedSqlTransaction,
+                "current transaction is aborted, commands ignored until end of transaction block"
+            );
+        }
+        if open.is_new && self.settings.is_on("default_transaction_read_only") {
+            open.set(true, |settings| settings.set("transaction_read_only", "on"))?;
+            open.is_new = false;
+        }
+        Ok(open)
+    }
+
+    /// Takes note of an error, and returns it as the client should see it.
+    pub fn fail(&mut self, error: Error) -> Error {
+        self.statement = None;
+        match &mut self.transaction {
+            Some(open) if open.is_explicit => open.has_failed = true,
+            _ => self.roll_back(),
+        }
+        match self.canceller.stop() && error.code == Code::QueryCanceled {
+            true => Code::QueryCanceled.error("canceling statement due to statement timeout"),
+            false => error,
+        }
+    }
+
+    /// Commits the implicit transaction, if there is one.
+    pub async fn sync(&mut self) -> Result<()> {
+        self.canceller.stop();
+        if self.status() == Status::Idle { self.commit().await } else { Ok(()) }
+    }
+
+    pub(super) fn begin(&mut self, modes: &[(String, String)]) -> Result<()> {
+        if self.status() == Status::InTransaction {
+            self.notices.push(Code::ActiveSqlTransaction.error("there is already a transaction in progress"));
+        }
+        let open = self.open()?;
+        modes.iter().try_for_each(|(name, value)| open.set(true, |settings| settings.set(name, value)))?;
+        (open.is_explicit, open.is_new) = (true, false);
+        Ok(())
+    }
+
+    /// COMMIT or ROLLBACK. Returns the tag, which says which of them happened.
+    pub(super) async fn end(&mut self, commit: bool) -> Result<&'static str> {
+        if self.status() == Status::Idle {
+            self.notices.push(Code::NoActiveSqlTransaction.error("there is no transaction in progress"));
+        }
+        if commit && self.status() != Status::Failed {
+            self.commit().await?;
+            return Ok("COMMIT");
+        }
+        self.roll_back();
+        Ok("ROLLBACK")
+    }
+
+    fn roll_back(&mut self) {
+        self.transaction = None;
+        self.close_portals(false);
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        let Some(open) = self.transaction.take() else {
+            self.close_portals(true);
+            return Ok(());
+        };
+        let committed = self.node.commit(open.storage).await;
+        self.close_portals(committed.is_ok());
+        committed?;
+        [_, self.settings] = open.settings;
+        // As in PostgreSQL, a transaction hears its own notifications whatever the order.
+        let (mut notifications, mut seen, mut queries) = (Vec::new(), HashSet::new(), Vec::new());
+        for action in open.actions {
+            match action {
+                Action::Listen(channel) => self.listen(channel),
+                Action::Unlisten(channel) => self.unlisten(channel.as_deref()),
+                Action::Notify(notification) => {
+                    notifications.extend(seen.insert(notification.clone()).then_some(notification))
+                }
+                Action::Start(query) => queries.push(query),
+                Action::StartOwn(query) => {
+                    self.listen(query.name().to_owned());
+                    self.queries.insert(query.name().to_owned(), query.clone());
+                    queries.push(query);
+                }
+            }
+        }
+        self.node.channels.send(notifications);
+        queries.iter().for_each(|query| query.start());
+        if open.changes_catalog {
+            self.node.end_dropped_queries();
+        }
+        Ok(())
+    }
+
+    pub(super) fn notify(&mut self, channel: String, payload: String) -> Result<()> {
+        self.require(Access::ReadWrite)?;
+        if channel.is_empty() || channel.len() > 63 {
+            bail!(InvalidParameterValue, "a channel's name must have 1 to 63 bytes");
+        }
+        if payload.len() >= MAX_PAYLOAD_BYTES {
+            bail!(InvalidParameterValue, "payload string too long");
+        }
+        let process_id = self.process_id();
+        let open = self.open()?;
+        open.notified_bytes += channel.len() + payload.len() + size_of::<Action>();
+        if open.notified_bytes > MAX_NOTIFY_BYTES {
+            bail!(
+                ProgramLimitExceeded,
+                "a transaction may send at most {} MB of notifications",
+                MAX_NOTIFY_BYTES >> 20
+            );
+        }
+        open.defer(Action::Notify(Notification { process_id, channel, payload }));
+        Ok(())
+    }
+
+    /// The transaction that BEGIN started, even if it has failed.
+    pub(super) fn block(&mut self, command: &str) -> Result<&mut Open> {
+        match self.transaction.as_mut().filter(|open| open.is_explicit) {
+            Some(open) => Ok(open),
+            None => bail!(NoActiveSqlTransaction, "{command} can only be used in transaction blocks"),
+        }
+    }
+
+    pub(super) fn savepoint(&mut self, name: &str) -> Result<()> {
+        self.open()?;
+        let open = self.block("SAVEPOINT")?;
+        check_room(open.savepoints.len(), "savepoints")?;
+        let storage = blocking(open.storage.is_large(), || open.storage.savepoint())?;
+        open.savepoints.push(Mark {
+            name: name.to_owned(),
+            storage,
+            settings: open.settings.clone(),
+            actions: open.actions.len(),
+        });
+        Ok(())
+    }
+
+    pub(super) fn release(&mut self, name: &str) -> Result<()> {
+        self.open()?;
+        let open = self.block("RELEASE SAVEPOINT")?;
+        open.savepoints.truncate(open.find(name)?);
+        Ok(())
+    }
+
+    pub(super) fn roll_back_to(&mut self, name: &str) -> Result<()> {
+        let open = self.block("ROLLBACK TO SAVEPOINT")?;
+        let position = open.find(name)?;
+        open.savepoints.truncate(position + 1);
+        let mark = &open.savepoints[position];
+        open.storage.roll_back_to(&mark.storage);
+        open.actions.truncate(mark.actions);
+        (open.settings, open.has_failed) = (mark.settings.clone(), false);
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! Users, what they may do, and the SCRAM verifiers that stand for their passwords.
+
+use std::num::NonZeroU32;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ring::{digest, hmac, pbkdf2};
+use stardb_planner::{Result, bail};
+use stardb_storage::{Change, Snapshot, User};
+
+use crate::Node;
+
+const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    ReadOnly,
+    ReadWrite,
+    /// May also manage users.
+    Administrator,
+}
+
+/// What SCRAM-SHA-256 needs to check a password (RFC 5802).
+#[derive(Clone)]
+pub struct Verifier {
+    pub iterations: u32,
+    pub salt: Vec<u8>,
+    pub stored_key: Vec<u8>,
+    pub server_key: Vec<u8>,
+}
+
+impl Verifier {
+    pub fn new(password: &str) -> Self {
+        let (salt, mut salted) = (rand::random::<[u8; 16]>(), [0; 32]);
+        let prepared = stringprep::saslprep(password).unwrap_or(password.into());
+        pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, ITERATIONS, &salt, prepared.as_bytes(), &mut salted);
+        let key = |purpose: &[u8]| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &salted), purpose);
+        Self {
+            iterations: ITERATIONS.get(),
+            salt: salt.into(),
+            stored_key: digest::digest(&digest::SHA256, key(b"Client Key").as_ref()).as_ref().into(),
+            server_key: key(b"Server Key").as_ref().into(),
+        }
+    }
+
+    /// Reads PostgreSQL's text form, which is also what psql's `\password` sends.
+    fn parse(text: &str) -> Option<Self> {
+        let [iterations, salt, stored_key, server_key] =
+            text.strip_prefix("SCRAM-SHA-256$")?.split([':', '$']).collect::<Vec<_>>().try_into().ok()?;
+        let [salt, stored_key, server_key] =
+            [salt, stored_key, server_key].map(|part| BASE64_STANDARD.decode(part).ok());
+        Some(Self {
+            iterations: iterations.parse().ok()?,
+            salt: salt?,
+            stored_key: stored_key?,
+            server_key: server_key?,
+        })
+    }
+
+    fn to_text(&self) -> String {
+        let [salt, stored_key, server_key] =
+            [&self.salt, &self.stored_key, &self.server_key].map(|part| BASE64_STANDARD.encode(part));
+        format!("SCRAM-SHA-256${}:{salt}${stored_key}:{server_key}", self.iterations)
+    }
+}
+
+impl Node {
+    /// The verifier of a user that CREATE USER made.
+    pub fn verifier_of(&self, user: &str) -> Option<Verifier> {
+        Verifier::parse(&self.database.snapshot().users().get(user)?.verifier)
+    }
+}
+
+/// The change for CREATE USER or ALTER USER.
+pub(crate) fn put(
+    catalog: &Snapshot,
+    name: &str,
+    create: bool,
+    password: Option<&str>,
+    read_only: Option<bool>,
+) -> Result<Change> {
+    let existing = catalog.users().get(name);
+    let verifier = match (create, existing, password) {
+        (true, ..) if existing.is_some() || name == "star" => bail!(DuplicateObject, "user \"{name}\" already exists"),
+        (false, None, _) => bail!(UndefinedObject, "user \"{name}\" does not exist"),
+        (_, Some(user), None) => user.verifier.clone(),
+        (_, _, None | Some("")) => bail!(InvalidParameterValue, "a user needs a password"),
+        (_, _, Some(password)) => Verifier::parse(password).unwrap_or_else(|| Verifier::new(password)).to_text(),
+    };
+    let read_only = read_only.or(existing.map(|user| user.read_only)).unwrap_or(false);
+    Ok(Change::PutUser(User { name: name.to_owned(), verifier, read_only }))
+}

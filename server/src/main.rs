@@ -1,0 +1,59 @@
+//! The `stardb` command: a database for live spatial data that speaks the PostgreSQL protocol.
+
+mod demo;
+mod options;
+mod protocol;
+mod server;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+use crate::options::Command;
+use crate::server::Server;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Planning recurses over a statement, whose depth the parser bounds. Unused stack costs nothing.
+const STACK_BYTES: usize = 256 << 20;
+/// Queries compute on these threads, so there are some to spare for other connections.
+const SPARE_THREADS: usize = 2;
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    let filter = EnvFilter::try_from_env("STARDB_LOG").unwrap_or_else(|_| EnvFilter::new("warn,stardb=info"));
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .init();
+    match run(command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("stardb: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    let threads = std::thread::available_parallelism()?.get() + SPARE_THREADS;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(threads)
+        .thread_stack_size(STACK_BYTES)
+        .enable_all()
+        .build()?;
+    let work = runtime.spawn(async move {
+        match command {
+            Command::Serve(options) => Server::start(&options).await?.run().await,
+            Command::Demo(options) => demo::run(options).await,
+        }
+    });
+    let outcome = runtime.block_on(work)?;
+    // Everything that was acknowledged is durable, so nothing has to be waited for.
+    runtime.shutdown_background();
+    outcome
+}

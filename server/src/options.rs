@@ -1,0 +1,89 @@
+//! The command line.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+
+use clap::{Args, Parser, ValueEnum};
+
+const DEFAULT_LISTEN: &str = "127.0.0.1:7827";
+
+#[derive(Parser)]
+#[command(name = "stardb", version, about = "A database for live spatial data that speaks the PostgreSQL protocol")]
+pub enum Command {
+    /// Run a server
+    Serve(Serve),
+    /// Run a server in memory, with a simulated city streaming in
+    Demo(Demo),
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum Clock {
+    /// The system's time
+    #[default]
+    Real,
+    /// Starts at 1970, and moves only by `SELECT star.set_clock(...)`
+    Manual,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// Where the data is kept
+    #[arg(long, env = "STARDB_DATA_DIR", default_value = "./stardb-data", value_name = "DIR")]
+    pub data_dir: PathBuf,
+    /// Keep nothing on disk
+    #[arg(long, env = "STARDB_IN_MEMORY", conflicts_with = "data_dir", value_parser = clap::builder::BoolishValueParser::new())]
+    pub in_memory: bool,
+    /// The address for the PostgreSQL protocol
+    #[arg(long, env = "STARDB_LISTEN", default_value = DEFAULT_LISTEN, value_name = "ADDR", value_parser = address)]
+    pub listen: SocketAddr,
+    /// There is no HTTP server, so the only value is `off`
+    #[arg(long, env = "STARDB_HTTP", value_name = "off", value_parser = ["off"], hide_possible_values = true)]
+    pub http: Option<String>,
+    /// The memory for rows and indexes [default: half of the machine's, or of the cgroup's]
+    #[arg(long, env = "STARDB_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
+    pub memory_limit: Option<usize>,
+    #[arg(long, env = "STARDB_CLOCK", value_enum, default_value_t)]
+    pub clock: Clock,
+    /// The administrator's password, which is needed off loopback. Prefer the variable: other
+    /// users of the machine can read a command line
+    #[arg(long, env = "STARDB_PASSWORD", hide_env_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub password: Option<String>,
+    /// The certificate chain for TLS, as PEM
+    #[arg(long, env = "STARDB_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The private key for TLS, as PEM
+    #[arg(long, env = "STARDB_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Demo {
+    /// The loopback address for the PostgreSQL protocol
+    #[arg(long, env = "STARDB_LISTEN", default_value = DEFAULT_LISTEN, value_name = "ADDR", value_parser = address)]
+    pub listen: SocketAddr,
+}
+
+impl From<Demo> for Serve {
+    fn from(demo: Demo) -> Self {
+        Self {
+            data_dir: PathBuf::new(),
+            in_memory: true,
+            listen: demo.listen,
+            http: None,
+            memory_limit: None,
+            clock: Clock::Real,
+            password: None,
+            tls_cert: None,
+            tls_key: None,
+        }
+    }
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let found = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    found.ok_or_else(|| format!("expected a host and a port, such as {DEFAULT_LISTEN}"))
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    stardb_planner::parse_size(text).ok_or_else(|| "expected a size, such as 4GB".to_owned())
+}

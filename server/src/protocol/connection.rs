@@ -1,0 +1,153 @@
+//! One client's conversation: the loop over its messages, simple queries, and notifications.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use bytes::BufMut;
+use futures::FutureExt;
+use pgwire::messages::PgWireFrontendMessage as Request;
+use pgwire::messages::response::{EmptyQueryResponse, ReadyForQuery, TransactionStatus};
+use pgwire::messages::startup::ParameterStatus;
+use stardb_cluster::{Reply, Session, Status};
+use stardb_planner::{Code, Error, Parameters, Result, Settings, bail, syntax};
+
+use super::wire::{Received, Wire};
+
+pub(super) struct Connection {
+    pub wire: Wire,
+    pub session: Session,
+    /// The settings that the client was last told of.
+    reported: Option<Arc<Settings>>,
+    /// After an error in the extended protocol, everything up to Sync is passed over.
+    skipping: bool,
+}
+
+impl Connection {
+    pub fn new(wire: Wire, session: Session) -> Self {
+        Self { wire, session, reported: None, skipping: false }
+    }
+
+    pub async fn run(mut self) {
+        if let Err(error) = self.converse().await {
+            tracing::debug!(%error, "a connection ended");
+            drop(self.session);
+            self.wire.close_with(&error).await;
+        }
+    }
+
+    async fn converse(&mut self) -> Result<()> {
+        self.ready().await?;
+        let mailbox = self.session.mailbox().clone();
+        loop {
+            let received = tokio::select! {
+                biased;
+                received = self.wire.receive() => received?,
+                () = mailbox.changed(), if self.session.is_between_transactions() => {
+                    self.send_notifications().await?;
+                    self.wire.flush().await?;
+                    continue;
+                }
+            };
+            let ends_request = matches!(received.0, Request::Query(_) | Request::Sync(_));
+            match received.0 {
+                Request::Terminate(_) => return Ok(()),
+                Request::Sync(_) => self.skipping = false,
+                _ if self.skipping => continue,
+                _ => {}
+            }
+            let handled = AssertUnwindSafe(self.handle(received)).catch_unwind().await;
+            if let Err(error) = handled.unwrap_or_else(|_| Err(Error::internal("the statement panicked"))) {
+                if error.code == Code::ConnectionFailure {
+                    return Err(error);
+                }
+                let error = self.session.fail(error);
+                self.send_notices()?;
+                self.wire.send_error("ERROR", &error)?;
+                self.wire.flush().await?;
+                self.skipping = !ends_request;
+            }
+            if ends_request { self.ready().await? } else { self.wire.flush_if_full().await? }
+        }
+    }
+
+    async fn handle(&mut self, (request, fault): Received) -> Result<()> {
+        if let Some(error) = fault {
+            return Err(error);
+        }
+        match request {
+            Request::Query(query) => self.simple_query(&query.query).await,
+            Request::Parse(parse) => self.parse(parse).await,
+            Request::Bind(bind) => self.bind(bind).await,
+            Request::Describe(describe) => self.describe(describe).await,
+            Request::Execute(execute) => self.execute(execute).await,
+            Request::Close(close) => self.close(close),
+            Request::Flush(_) => self.wire.flush().await,
+            Request::Sync(_) => self.session.sync().await,
+            // The rest of a COPY that has failed.
+            Request::CopyData(_) | Request::CopyDone(_) | Request::CopyFail(_) => Ok(()),
+            _ => bail!(ConnectionFailure, "unexpected message"),
+        }
+    }
+
+    async fn simple_query(&mut self, sql: &str) -> Result<()> {
+        let statements = syntax::parse(sql)?;
+        if statements.is_empty() {
+            return self.wire.send(EmptyQueryResponse::new());
+        }
+        for (position, statement) in (1..).zip(&statements) {
+            let reply = self.session.execute(statement, Parameters::default()).await?;
+            let mut formats = Vec::new();
+            if let Reply::Rows(cursor) = &reply {
+                formats.push(cursor.is_binary);
+                self.send_columns(Some(&cursor.columns), &formats)?;
+            }
+            let ending = self.send_reply(reply, &formats, usize::MAX).await?;
+            // The last tag says that everything is durable.
+            if position == statements.len() {
+                self.session.sync().await?;
+            }
+            self.send_ending(ending)?;
+        }
+        Ok(())
+    }
+
+    pub fn send_notices(&mut self) -> Result<()> {
+        self.session.take_notices().iter().try_for_each(|notice| self.wire.send_notice(notice))
+    }
+
+    async fn send_notifications(&mut self) -> Result<()> {
+        while let Some(notification) = self.session.mailbox().pop()? {
+            // Written by hand, since pgwire refuses a payload as long as one large row's.
+            let out = self.wire.buffer();
+            out.put_u8(b'A');
+            out.put_u32((10 + notification.channel.len() + notification.payload.len()) as u32);
+            out.put_i32(notification.process_id);
+            for text in [&notification.channel, &notification.payload] {
+                out.put_slice(text.as_bytes());
+                out.put_u8(0);
+            }
+            self.wire.flush_if_full().await?;
+        }
+        Ok(())
+    }
+
+    async fn ready(&mut self) -> Result<()> {
+        self.send_notices()?;
+        let settings = self.session.settings().clone();
+        if !self.reported.as_ref().is_some_and(|reported| Arc::ptr_eq(reported, &settings)) {
+            for (name, value, is_reported) in settings.all() {
+                if is_reported && self.reported.as_ref().is_none_or(|reported| reported.get(name).ok() != Some(value)) {
+                    self.wire.send(ParameterStatus::new(name.to_owned(), value.to_owned()))?;
+                }
+            }
+            self.reported = Some(settings);
+        }
+        let status = match self.session.status() {
+            Status::Idle => self.send_notifications().await.map(|()| TransactionStatus::Idle)?,
+            Status::InTransaction => TransactionStatus::Transaction,
+            Status::Failed => TransactionStatus::Error,
+        };
+        self.wire.send(ReadyForQuery::new(status))?;
+        self.wire.flush().await
+    }
+}

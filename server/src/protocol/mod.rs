@@ -1,0 +1,12 @@
+//! The PostgreSQL protocol, on pgwire's messages, TLS negotiation and SCRAM.
+//!
+//! The loop is ours, because it must wait on the socket and on notifications at once, stream
+//! results, and commit at Sync.
+
+mod connection;
+mod extended;
+mod gate;
+mod results;
+mod wire;
+
+pub use gate::Gate;

@@ -1,0 +1,180 @@
+//! Sends a statement's reply: its rows, or either direction of a COPY.
+
+use arrow::array::RecordBatch;
+use bytes::BufMut;
+use futures::FutureExt;
+use pgwire::messages::PgWireFrontendMessage as Request;
+use pgwire::messages::copy::{CopyData, CopyDone, CopyInResponse, CopyOutResponse};
+use pgwire::messages::data::{FieldDescription, NoData, RowDescription};
+use pgwire::messages::extendedquery::PortalSuspended;
+use pgwire::messages::response::{CommandComplete, EmptyQueryResponse};
+use stardb_cluster::{Cursor, Reply, Tag};
+use stardb_planner::copy::{CopyIn, CopyOut};
+use stardb_planner::value::Value;
+use stardb_planner::{Error, OutputColumn, Result, bail, type_oid};
+
+use super::connection::Connection;
+use super::wire::broken;
+
+/// Rows that are ready wait this long for more before they are sent.
+const PATIENCE: std::time::Duration = std::time::Duration::from_millis(20);
+
+/// The message that ends a reply.
+pub(super) enum Ending {
+    Empty,
+    Complete(String),
+    Suspended,
+}
+
+/// Reads a list of formats that has none, one for all, or one for each.
+pub(super) fn is_binary(formats: &[bool], position: usize) -> bool {
+    formats.get(position).or(formats.first()).is_some_and(|format| *format)
+}
+
+fn complete(tag: &Tag, rows: usize) -> Ending {
+    Ending::Complete(match tag {
+        Tag::Counted(word) => format!("{word} {rows}"),
+        Tag::Fixed(tag) => tag.clone(),
+    })
+}
+
+impl Connection {
+    pub(super) fn send_columns(&mut self, columns: Option<&[OutputColumn]>, formats: &[bool]) -> Result<()> {
+        let Some(columns) = columns else {
+            return self.wire.send(NoData::new());
+        };
+        let field = |(position, OutputColumn { name, data_type }): (usize, &OutputColumn)| {
+            let (oid, size, modifier) =
+                (type_oid::oid(data_type), type_oid::size(data_type), type_oid::modifier(data_type));
+            FieldDescription::new(name.clone(), 0, 0, oid, size, modifier, is_binary(formats, position).into())
+        };
+        self.wire.send(RowDescription::new(columns.iter().enumerate().map(field).collect()))
+    }
+
+    /// Sends all of a reply but its ending, and at most `most` rows.
+    pub(super) async fn send_reply(&mut self, reply: Reply, formats: &[bool], most: usize) -> Result<Ending> {
+        self.send_notices()?;
+        let ending = match reply {
+            Reply::Nothing => Ending::Empty,
+            Reply::Done(tag) => Ending::Complete(tag),
+            Reply::Rows(cursor) => self.send_rows(&cursor, formats, most).await?,
+            Reply::CopyIn(copy) => Ending::Complete(self.copy_in(*copy).await?),
+            Reply::CopyOut(cursor, encoder) => self.copy_out(&cursor, &encoder).await?,
+        };
+        self.session.finish_statement().await?;
+        Ok(ending)
+    }
+
+    pub(super) fn send_ending(&mut self, ending: Ending) -> Result<()> {
+        self.send_notices()?;
+        match ending {
+            Ending::Empty => self.wire.send(EmptyQueryResponse::new()),
+            Ending::Complete(tag) => self.wire.send(CommandComplete::new(tag)),
+            Ending::Suspended => self.wire.send(PortalSuspended::new()),
+        }
+    }
+
+    /// The next rows. If they are slow to come, sends the earlier ones and looks out for a hang-up.
+    async fn next_batch(&mut self, cursor: &Cursor, most: usize) -> Result<Option<RecordBatch>> {
+        if self.session.canceller().token().is_cancelled() {
+            return Err(Error::cancelled());
+        }
+        let mut next = std::pin::pin!(cursor.next(most));
+        if let Some(batch) = next.as_mut().now_or_never() {
+            return batch;
+        }
+        if let Ok(batch) = tokio::time::timeout(PATIENCE, &mut next).await {
+            return batch;
+        }
+        self.wire.flush().await?;
+        tokio::select! {
+            batch = next => batch,
+            error = self.wire.hung_up() => Err(error),
+        }
+    }
+
+    async fn send_rows(&mut self, cursor: &Cursor, formats: &[bool], most: usize) -> Result<Ending> {
+        if formats.len() > 1 && formats.len() != cursor.columns.len() {
+            bail!(
+                ProtocolViolation,
+                "bind message has {} result formats but query has {} columns",
+                formats.len(),
+                cursor.columns.len()
+            );
+        }
+        let (locale, mut sent) = (self.session.locale(), 0);
+        let (mut body, mut text) = (Vec::new(), String::new());
+        while sent < most {
+            let Some(batch) = self.next_batch(cursor, most - sent).await? else {
+                return Ok(complete(&cursor.tag, sent));
+            };
+            for row in 0..batch.num_rows() {
+                body.clear();
+                for (position, (array, column)) in batch.columns().iter().zip(&cursor.columns).enumerate() {
+                    let value = Value::at(array, row);
+                    if value.is_null() || is_binary(formats, position) {
+                        value.write_field(&column.data_type, &mut body);
+                    } else {
+                        text.clear();
+                        value.write_text(&column.data_type, &locale, &mut text);
+                        body.put_u32(text.len() as u32);
+                        body.extend_from_slice(text.as_bytes());
+                    }
+                }
+                let Ok(length) = i32::try_from(body.len() + 6) else {
+                    bail!(ProgramLimitExceeded, "a row is longer than 2 GB")
+                };
+                let out = self.wire.buffer();
+                out.put_u8(b'D');
+                out.put_i32(length);
+                out.put_u16(cursor.columns.len() as u16);
+                out.put_slice(&body);
+                self.wire.flush_if_full().await?;
+            }
+            sent += batch.num_rows();
+        }
+        Ok(Ending::Suspended)
+    }
+
+    async fn copy_in(&mut self, mut copy: CopyIn) -> Result<String> {
+        let (format, columns) = (i8::from(copy.is_binary()), copy.column_count());
+        self.wire.send(CopyInResponse::new(format, columns as i16, vec![format.into(); columns]))?;
+        self.wire.flush().await?;
+        let cancel = self.session.canceller().token();
+        loop {
+            self.wire.expect_bulk();
+            match cancel.run_until_cancelled(self.wire.receive()).await.ok_or_else(Error::cancelled)??.0 {
+                Request::CopyData(piece) => self.session.copy_data(&mut copy, &piece.data).await?,
+                Request::CopyDone(_) => return self.session.copy_done(copy).await,
+                Request::CopyFail(failure) => bail!(QueryCanceled, "COPY from stdin failed: {}", failure.message),
+                Request::Flush(_) | Request::Sync(_) => {}
+                _ => return Err(broken("unexpected message during COPY")),
+            }
+        }
+    }
+
+    async fn copy_out(&mut self, cursor: &Cursor, encoder: &CopyOut) -> Result<Ending> {
+        let (format, columns) = (i8::from(encoder.is_binary()), encoder.columns.len());
+        self.wire.send(CopyOutResponse::new(format, columns as i16, vec![format.into(); columns]))?;
+        // Some drivers expect a binary header in one message with the first row.
+        let (mut waiting, mut sent) = (encoder.header(), 0);
+        if !encoder.is_binary() {
+            self.send_copy_data(&mut waiting, Vec::new())?;
+        }
+        while let Some(batch) = self.next_batch(cursor, usize::MAX).await? {
+            for row in 0..batch.num_rows() {
+                self.send_copy_data(&mut waiting, encoder.row(&batch, row))?;
+                self.wire.flush_if_full().await?;
+            }
+            sent += batch.num_rows();
+        }
+        self.send_copy_data(&mut waiting, encoder.trailer())?;
+        self.wire.send(CopyDone::new())?;
+        Ok(complete(&cursor.tag, sent))
+    }
+
+    fn send_copy_data(&mut self, waiting: &mut Vec<u8>, data: Vec<u8>) -> Result<()> {
+        let data = if waiting.is_empty() { data } else { [std::mem::take(waiting), data].concat() };
+        if data.is_empty() { Ok(()) } else { self.wire.send(CopyData::new(data.into())) }
+    }
+}

@@ -1,0 +1,96 @@
+//! Opens the node, and accepts connections until the process is told to stop.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use pgwire::tokio::TlsAcceptor;
+use pgwire::tokio::tokio_rustls::rustls::pki_types::pem::PemObject;
+use pgwire::tokio::tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use pgwire::tokio::tokio_rustls::rustls::{ServerConfig, crypto};
+use stardb_cluster::{Node, NodeOptions, Verifier};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::options::{Clock, Serve};
+use crate::protocol::Gate;
+
+/// The pause after a failed accept, which usually means that no file descriptor is free.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Server {
+    listener: TcpListener,
+    gate: Arc<Gate>,
+}
+
+impl Server {
+    pub async fn start(options: &Serve) -> anyhow::Result<Self> {
+        if !options.listen.ip().is_loopback() && options.password.is_none() {
+            bail!("{} is not a loopback address, so a password is needed: set STARDB_PASSWORD", options.listen);
+        }
+        let tls = options
+            .tls_cert
+            .as_deref()
+            .zip(options.tls_key.as_deref())
+            .map(|(chain, key)| tls_acceptor(chain, key))
+            .transpose()?;
+        let listener =
+            TcpListener::bind(options.listen).await.with_context(|| format!("cannot listen on {}", options.listen))?;
+        let node = Node::open(NodeOptions {
+            directory: (!options.in_memory).then(|| options.data_dir.clone()),
+            manual_clock: options.clock == Clock::Manual,
+            memory_limit: options.memory_limit.unwrap_or_else(|| total_memory() / 2),
+        });
+        let gate = Gate::new(node.await?, options.password.as_deref().map(Verifier::new), tls);
+        tracing::info!(address = %listener.local_addr()?, "listening");
+        Ok(Self { listener, gate: Arc::new(gate) })
+    }
+
+    pub fn node(&self) -> &Arc<Node> {
+        &self.gate.node
+    }
+
+    pub fn address(&self) -> anyhow::Result<SocketAddr> {
+        Ok(self.listener.local_addr()?)
+    }
+
+    pub async fn run(self) -> anyhow::Result<()> {
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        loop {
+            tokio::select! {
+                accepted = self.listener.accept() => match accepted {
+                    Ok((socket, _)) => _ = tokio::spawn(self.gate.clone().serve(socket)),
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot accept a connection");
+                        tokio::time::sleep(ACCEPT_PAUSE).await;
+                    }
+                },
+                _ = interrupt.recv() => break,
+                _ = terminate.recv() => break,
+            }
+        }
+        tracing::info!("stopping");
+        Ok(())
+    }
+}
+
+fn total_memory() -> usize {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) as usize
+}
+
+fn tls_acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> {
+    let certificates = CertificateDer::pem_file_iter(chain).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let certificates = certificates.with_context(|| format!("cannot read the certificate {}", chain.display()))?;
+    let key = PrivateKeyDer::from_pem_file(key).with_context(|| format!("cannot read the key {}", key.display()))?;
+    #[allow(deprecated, reason = "ring needs only a C compiler; it lacks only post-quantum key exchange")]
+    let builder = ServerConfig::builder_with_provider(Arc::new(crypto::ring::default_provider()))
+        .with_safe_default_protocol_versions()?;
+    let mut config =
+        builder.with_no_client_auth().with_single_cert(certificates, key).context("cannot use the certificate")?;
+    config.alpn_protocols = vec![b"postgresql".to_vec()];
+    Ok(Arc::new(config).into())
+}
