@@ -1,0 +1,24 @@
+//! The `sql` blocks of each page of the manual run, in order, on a fresh server.
+
+use std::path::Path;
+
+use crate::server::Server;
+
+#[tokio::test]
+async fn the_sql_in_the_manual_runs() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let pages = std::fs::read_dir(root.join("docs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .chain([root.join("README.md")]);
+    let mut blocks = 0;
+    for text in pages.map(|page| std::fs::read_to_string(page).unwrap()).filter(|text| text.contains("```sql")) {
+        let server = Server::start(&["--in-memory"]);
+        let client = server.connect().await;
+        for block in text.split("```sql\n").skip(1) {
+            client.rows(block.split("```").next().unwrap()).await;
+            blocks += 1;
+        }
+    }
+    assert!(blocks > 5);
+}

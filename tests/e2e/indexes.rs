@@ -1,0 +1,217 @@
+//! Seeded random rows and queries give the same answers with the indexes and kernels as with a
+//! plain scan, which `SET star.use_indexes = off` selects.
+
+use rand::prelude::*;
+
+use crate::server::{Client, Server};
+
+const WORDS: [&str; 5] = ["rain", "Sun", "the", "été", "北京"];
+
+struct Dice(StdRng);
+
+impl Dice {
+    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices.choose(&mut self.0).unwrap().clone()
+    }
+
+    /// Half of the coordinates lie on a lattice that rows, borders and the quadtree share.
+    fn coordinate(&mut self) -> f64 {
+        if self.0.random_bool(0.5) {
+            f64::from(self.0.random_range(-4..=4)) / 2.0
+        } else {
+            self.0.random_range(-2.0..2.0)
+        }
+    }
+
+    fn point(&mut self) -> String {
+        format!("{} {}", self.coordinate(), self.coordinate())
+    }
+
+    fn polygon(&mut self) -> String {
+        let ring: Vec<_> = (0..self.0.random_range(3..9)).map(|_| self.point()).collect();
+        format!("POLYGON(({},{}))", ring.join(","), ring[0])
+    }
+
+    /// Around a change to summer time, in no order.
+    fn time(&mut self) -> String {
+        format!(
+            "2024-03-{} {}:{}Z",
+            self.0.random_range(9..12),
+            self.0.random_range(0..24),
+            self.pick(&["00", "29:59.999999", "30", "47:11"])
+        )
+    }
+
+    fn row(&mut self, id: usize) -> String {
+        let place = match self.0.random_range(0..30) {
+            0 => self
+                .pick(&["\\N", "POINT EMPTY", "POINT(200 100)", "POINT(180 1)", "POINT(-180 -1)", "POINT(360.5 0)"])
+                .to_owned(),
+            _ => format!("POINT({})", self.point()),
+        };
+        let text = (0..self.0.random_range(0..4)).map(|_| self.pick(&WORDS)).collect::<Vec<_>>().join(" ");
+        let (text, topic) = (if id.is_multiple_of(17) { "\\N" } else { &text }, self.pick(&["a", "b", "", "\\N"]));
+        let (fare, price) = (self.pick(&["0.25", "-3", "1024.5", "\\N"]), self.pick(&["0.10", "19.99", "-5", "\\N"]));
+        format!(
+            "{id}\t{}\t{place}\t{text}\t{topic}\t{}\t{fare}\t{price}\n",
+            self.time(),
+            self.pick(&["1", "2", "-7", "\\N"])
+        )
+    }
+
+    fn condition(&mut self) -> String {
+        let (x, y, point) = (self.coordinate(), self.coordinate(), format!("'SRID=4326;POINT({})'", self.point()));
+        match self.0.random_range(0..15) {
+            0 => format!("loc INSIDE '{}'", self.polygon()),
+            1 => format!("loc INSIDE bbox({x}, {y}, {}, {})", self.coordinate(), y + 1.5),
+            2 => format!("loc INSIDE circle({x}, {y}, {})", self.pick(&[0, 55_660, 150_000, 19_000_000])),
+            3 => format!("text CONTAINS '{}'", self.pick(&["rain", "SUN rain", "été", "京", "", "snow"])),
+            4 => format!("time {} '{}'", self.pick(&["AFTER", "BEFORE", ">=", "<=", "="]), self.time()),
+            5 => format!("time AFTER '{} hours ago'", self.0.random_range(1..60)),
+            6 => {
+                format!("{} {} '{}'", self.pick(&["date", "hour", "minute"]), self.pick(&["=", "<", ">="]), self.time())
+            }
+            7 => format!("ST_{}('{}', loc)", self.pick(&["Contains", "Covers", "Intersects"]), self.polygon()),
+            8 => format!("ST_DWithin(loc, {point}, {})", self.pick(&[0.0, 0.5, 1.25])),
+            9 => format!("ST_DWithin({point}::geography, loc::geography, {})", self.pick(&[1, 120_000])),
+            10 => format!("loc && ST_MakeEnvelope({x}, {y}, {}, {}, 4326)", x + 1.0, y + 2.0),
+            11 => format!("({} OR NOT {})", self.condition(), self.condition()),
+            12 => format!("fare * 2 + kind > {x}"),
+            _ => format!("loc INSIDE '{}'", self.polygon()),
+        }
+    }
+
+    fn query(&mut self) -> String {
+        let conditions: Vec<_> =
+            (0..self.0.random_range(0..3)).map(|_| self.condition()).chain(["true".to_owned()]).collect();
+        let filter = conditions.join(" AND ");
+        let keys = self.pick(&[
+            "topic",
+            "kind",
+            "date",
+            "hour",
+            "topic, minute",
+            "kind, topic, date",
+            "price",
+            "date_trunc('hour', time)",
+        ]);
+        let functions = [
+            "Count()",
+            "count(fare)",
+            "count(topic)",
+            "sum(kind)",
+            "sum(id)",
+            "avg(kind)",
+            "sum(fare)",
+            "avg(fare)",
+            "sum(price)",
+            "avg(price)",
+            "min(fare)",
+            "max(price)",
+            "min(time)",
+            "max(kind)",
+            "TopK(3)",
+            "topk_counts()",
+            "count(DISTINCT topic)",
+        ];
+        let functions = [self.pick(&functions), self.pick(&functions), self.pick(&functions)].join(", ");
+        let on = self.pick(&[
+            "s.loc INSIDE z.geom",
+            "ST_Contains(z.geom, s.loc)",
+            "ST_DWithin(s.loc, z.geom, 0.25)",
+            "s.loc INSIDE z.geom AND s.kind < z.zone",
+        ]);
+        match self.0.random_range(0..10) {
+            0 => format!("SELECT * FROM s WHERE {filter}"),
+            1 => format!("SELECT {functions} FROM s WHERE {filter}"),
+            2 => format!(
+                "SELECT zone, Count(), sum(id) FROM (SELECT * FROM s WHERE {filter}) s {} JOIN z ON {on} GROUP BY 1",
+                self.pick(&["", "LEFT", "RIGHT", "FULL"])
+            ),
+            3 => format!(
+                "SELECT zone FROM z WHERE {} EXISTS (SELECT FROM s WHERE {on} AND {filter} AND id < 40)",
+                self.pick(&["", "NOT"])
+            ),
+            4 => format!(
+                "SELECT id FROM s WHERE {filter} AND {} EXISTS (SELECT FROM z WHERE {on})",
+                self.pick(&["", "NOT"])
+            ),
+            5 => format!(
+                "SELECT id FROM s WHERE {filter} ORDER BY loc{0} <-> 'POINT({1})'{0}, id LIMIT 7",
+                self.pick(&["::geometry", "::geography"]),
+                self.point()
+            ),
+            _ => format!("SELECT {keys}, {functions} FROM s WHERE {filter} GROUP BY {keys}"),
+        }
+    }
+}
+
+async fn answer(client: &Client, sql: &str) -> Vec<String> {
+    let mut rows = client.rows(sql).await;
+    rows.sort();
+    rows
+}
+
+#[tokio::test]
+async fn indexes_and_kernels_change_no_answer() {
+    let (mut server, mut dice) = (Server::with_manual_clock(), Dice(StdRng::seed_from_u64(50)));
+    let zones: Vec<_> = (0..6).map(|zone| format!("({zone}, '{}')", dice.polygon())).collect();
+    let schema = format!(
+        "CREATE STREAM s (id int8, time timestamptz, loc geometry(Point), text text, topic text, kind int, fare float8, price numeric(8,2));
+         CREATE TABLE z (zone int, geom geometry);
+         INSERT INTO z VALUES {}, (6, NULL);
+         SELECT star.set_clock('2024-03-11 12:00Z')",
+        zones.join(", ")
+    );
+    server.connect().await.rows(&schema).await;
+    let (mut count, mut answered) = (0, 0);
+    for (size, queries) in [(60, 80), (700, 80), (5000, 50)] {
+        let writer = server.connect().await;
+        for size in [1, 1, 3, size, 2] {
+            let rows: String = (count..count + size).map(|id| dice.row(id)).collect();
+            // The same rows twice are twice as many.
+            for _ in 0..if size < 4 { 2 } else { 1 } {
+                writer.copy("COPY s FROM STDIN", rows.clone()).await.unwrap();
+            }
+            count += size;
+        }
+        server.crash();
+        let (fast, naive) = (server.connect().await, server.connect().await);
+        naive.rows("SET star.use_indexes = off").await;
+        for _ in 0..queries {
+            let zone = dice.pick(&["UTC", "America/New_York", "Asia/Kathmandu"]);
+            let sql = format!("SET TimeZone = '{zone}'; {}", dice.query());
+            let (got, expected) = tokio::join!(answer(&fast, &sql), answer(&naive, &sql));
+            assert_eq!(got, expected, "{sql}");
+            answered += usize::from(got.len() > 1);
+        }
+    }
+    assert!(answered > 100, "only {answered} queries had several rows");
+}
+
+#[tokio::test]
+async fn the_fast_paths_are_taken() {
+    let server = Server::with_manual_clock();
+    let client = server.connect().await;
+    client.rows("CREATE STREAM s (time timestamptz, loc geometry(Point), text text, n int); CREATE TABLE z (name text, geom geometry)").await;
+    client.rows("INSERT INTO s VALUES ('2024-01-01', 'POINT(1 1)', 'a', 1)").await;
+    for (query, operator) in [
+        (
+            "SELECT hour, avg(n), TopK() FROM s WHERE loc INSIDE circle(0, 0, 9) AND text CONTAINS 'A' GROUP BY 1",
+            r#"StreamAggregate: s, slots=1, segments=1 of 1, regions=1, terms=["a"]"#,
+        ),
+        ("SELECT n FROM s WHERE time BEFORE '2020-01-01' AND n > 0", "StreamScan: s, slots=0, segments=0 of 1"),
+        ("SELECT n FROM s WHERE ST_Within(loc, ST_MakeEnvelope(0, 0, 2, 2, 4326))", "regions=1"),
+        ("SELECT n FROM s WHERE ST_DWithin(loc::geography, 'POINT(0 0)', 100)", "regions=1"),
+        ("SELECT n FROM s WHERE loc && ST_MakeEnvelope(0, 0, 2, 2, 4326)", "regions=1"),
+        ("SELECT n FROM s ORDER BY loc <-> 'POINT(0 0)' LIMIT 1", "regions=1"),
+        ("SELECT name, Count() FROM z LEFT JOIN s ON loc INSIDE geom GROUP BY 1", "SpatialJoin"),
+        ("SELECT n FROM s, z WHERE ST_Intersects(geom, loc)", "SpatialJoin"),
+    ] {
+        let explain = format!("EXPLAIN {query}");
+        let plan = client.rows(&explain).await.join("\n");
+        assert!(plan.contains(operator), "{query}\n{plan}");
+        let naive = client.rows(&format!("SET LOCAL star.use_indexes = off; {explain}")).await.join("\n");
+        assert!(!naive.contains(operator), "{query}\n{naive}");
+    }
+}

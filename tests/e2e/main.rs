@@ -1,0 +1,10 @@
+//! End-to-end tests: each starts the real binary and speaks to it through tokio-postgres.
+
+mod access;
+mod crash;
+mod docs;
+mod driver;
+mod indexes;
+mod live;
+mod scripts;
+mod server;

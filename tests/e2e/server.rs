@@ -1,0 +1,134 @@
+//! A `stardb` process on a free port, and clients of it.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{SinkExt, StreamExt};
+use tempfile::TempDir;
+use tokio::sync::mpsc;
+use tokio_postgres::{AsyncMessage, Config, Error, NoTls, SimpleQueryMessage};
+
+/// Only a test that is about to fail waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn stardb() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_stardb"))
+}
+
+pub struct Server {
+    pub process: Child,
+    pub port: u16,
+    flags: Vec<String>,
+    folder: TempDir,
+}
+
+/// Starts a process, and returns it with the port that it says it listens on.
+pub fn launch(command: &mut Command) -> (Child, u16) {
+    let mut process = command.args(["--listen", "127.0.0.1:0"]).stderr(Stdio::piped()).spawn().unwrap();
+    let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
+    let listening = log.by_ref().inspect(|line| eprintln!("{line}")).find(|line| line.contains("listening"));
+    std::thread::spawn(move || log.filter(|line| !line.contains("WARN")).for_each(|line| eprintln!("{line}")));
+    (process, listening.expect("the server starts").rsplit(':').next().unwrap().parse().unwrap())
+}
+
+impl Server {
+    pub fn start(flags: &[&str]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let (process, port) = launch(stardb().arg("serve").args(flags).current_dir(&folder));
+        Self { process, port, flags: flags.iter().map(|flag| flag.to_string()).collect(), folder }
+    }
+
+    pub fn with_manual_clock() -> Self {
+        Self::start(&["--clock", "manual"])
+    }
+
+    /// Ends the process with SIGKILL, and starts another on the same data.
+    pub fn crash(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+        (self.process, self.port) = launch(stardb().arg("serve").args(&self.flags).current_dir(&self.folder));
+    }
+
+    pub async fn connect(&self) -> Client {
+        Client::connect(self.port, "star", "").await.unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        _ = self.process.kill();
+        _ = self.process.wait();
+    }
+}
+
+pub struct Client {
+    inner: tokio_postgres::Client,
+    pub messages: mpsc::UnboundedReceiver<AsyncMessage>,
+}
+
+impl std::ops::Deref for Client {
+    type Target = tokio_postgres::Client;
+
+    fn deref(&self) -> &Self::Target {
+        &self.inner
+    }
+}
+
+impl std::ops::DerefMut for Client {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.inner
+    }
+}
+
+impl Client {
+    pub async fn connect(port: u16, user: &str, password: &str) -> Result<Self, Error> {
+        let (inner, mut connection) =
+            Config::new().host("127.0.0.1").port(port).user(user).password(password).connect(NoTls).await?;
+        let (sender, messages) = mpsc::unbounded_channel();
+        tokio::spawn(async move {
+            let mut incoming = futures::stream::poll_fn(|context| connection.poll_message(context));
+            while let Some(Ok(message)) = incoming.next().await {
+                _ = sender.send(message);
+            }
+        });
+        Ok(Self { inner, messages })
+    }
+
+    /// The rows of some statements, as `psql -At` prints them but with NULL spelt out.
+    pub async fn try_rows(&self, sql: &str) -> Result<Vec<String>, Error> {
+        let line = |message: SimpleQueryMessage| match message {
+            SimpleQueryMessage::Row(row) => {
+                Some((0..row.len()).map(|column| row.get(column).unwrap_or("NULL")).collect::<Vec<_>>().join("|"))
+            }
+            _ => None,
+        };
+        Ok(self.simple_query(sql).await?.into_iter().filter_map(line).collect())
+    }
+
+    pub async fn rows(&self, sql: &str) -> Vec<String> {
+        self.try_rows(sql).await.unwrap_or_else(|error| panic!("{sql}: {error:?}"))
+    }
+
+    pub async fn copy(&self, sql: &str, data: impl Into<Bytes>) -> Result<u64, Error> {
+        let mut sink = std::pin::pin!(self.copy_in(sql).await?);
+        sink.send(data.into()).await?;
+        sink.finish().await
+    }
+
+    /// Waits for a notification, and returns its channel and payload.
+    pub async fn notification(&mut self) -> (String, String) {
+        loop {
+            if let AsyncMessage::Notification(heard) =
+                tokio::time::timeout(PATIENCE, self.messages.recv()).await.unwrap().unwrap()
+            {
+                return (heard.channel().to_owned(), heard.payload().to_owned());
+            }
+        }
+    }
+}
+
+pub fn sqlstate<T>(outcome: Result<T, Error>) -> String {
+    outcome.err().and_then(|error| Some(error.code()?.code().to_owned())).unwrap_or_default()
+}

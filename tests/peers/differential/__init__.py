@@ -1,0 +1,1 @@
+"""Seeded random SQL, sent to StarDB and to PostgreSQL with PostGIS."""

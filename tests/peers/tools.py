@@ -1,0 +1,65 @@
+"""Checks StarDB with PostgreSQL's own tools: psql's describe commands, pgbench, and libpq's TLS."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from . import servers
+from .benchmark.systems import COLUMNS, INSERT_SCRIPT, LOCATION
+
+SCHEMA = f"""
+    CREATE STREAM live ({COLUMNS}, {LOCATION}) WITH (retention = '1 day');
+    CREATE TABLE zones (name varchar(20) PRIMARY KEY, geom geography);
+    CREATE CONTINUOUS QUERY total AS SELECT Count() FROM live SYNC 1 minute"""
+# Each command, and something that it must print.
+DESCRIPTIONS = {
+    r"\d": "public|total|materialized view|star",
+    r"\d+": "public|zones|table|star|permanent|heap|0 bytes|",
+    r"\dt": "public|live|table|star\npublic|zones|table|star",
+    r"\dt+": "public|live|table|star|permanent|heap",
+    r"\dm": "public|total|materialized view|star",
+    r"\di": "public|zones_pkey|index|star|zones",
+    r"\l": "star|star|UTF8",
+    r"\dn": "public|star",
+    r"\du": "star|Superuser",
+    r"\df st_x": "pg_catalog|st_x|double precision|geometry|func",
+    r"\d live": "loc|geometry(Point,4326)|||generated always as (ST_Point(lon, lat, 4326)) stored",
+    r"\d+ live": "time|timestamp with time zone||not null||plain",
+    r"\d+ zones": "name|character varying(20)||not null|",
+    r"\d+ total": "count|bigint",
+    "SELECT f_table_name, type, auth_name FROM geometry_columns JOIN spatial_ref_sys USING (srid)": "live|POINT|EPSG",
+}
+
+
+def run(program: str, where: str, *arguments: str, script: str = "") -> str:
+    command = [str(servers.postgres_programs() / program), *arguments, where]
+    done = subprocess.run(command, input=script, text=True, capture_output=True)
+    return done.stdout + done.stderr
+
+
+def expect(wanted: str, printed: str) -> None:
+    if wanted not in printed or "ERROR" in printed:
+        sys.exit(f"expected {wanted!r} in:\n{printed}")
+
+
+def main(binary: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        key, certificate = f"{folder}/key.pem", f"{folder}/certificate.pem"
+        request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=127.0.0.1"]
+        subprocess.run(["openssl", *request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+        with servers.stardb(binary, "--tls-cert", certificate, "--tls-key", key) as server:
+            where = f"host=127.0.0.1 port={server.port} user=star sslmode=verify-full sslrootcert={certificate}"
+            expect("SSL connection", run("psql", where, "-XAt", "-c", SCHEMA, "-c", r"\conninfo"))
+            for command, wanted in DESCRIPTIONS.items():
+                expect(wanted, run("psql", where, "-XAt", "-c", command))
+            load = ["-n", "-M", "prepared", "-c", "4", "-t", "50", "-f", "-"]
+            expect("processed: 200/200", run("pgbench", where, *load, script=INSERT_SCRIPT))
+            expect(
+                "200",
+                run("psql", where, "-XAt", "-c", "SELECT Count() FROM live WHERE loc INSIDE bbox(-75, 40, -73, 41)"),
+            )
+    print(f"psql's {len(DESCRIPTIONS)} descriptions, pgbench and TLS work")
+
+
+main(Path(sys.argv[1]))
