@@ -371,6 +371,7 @@ fn implied_name(expr: &Expr) -> Option<String> {
         Expr::Cast { expr, data_type, .. } => {
             let inner = std::iter::successors(Some(&**expr), |expr| match expr {
                 Expr::Cast { expr, .. } | Expr::Nested(expr) => Some(expr),
+                Expr::Case { else_result, .. } => else_result.as_deref(),
                 _ => None,
             });
             let weak = |expr: &&Expr| {
