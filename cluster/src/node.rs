@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
+use std::time::Duration;
+
 use stardb_planner::{Code, Result, Runtime, bail, blocking};
 use stardb_storage::{Change, Clock, Database, Micros, Options, Transaction};
 
@@ -16,6 +18,7 @@ pub struct NodeOptions {
     pub directory: Option<PathBuf>,
     pub manual_clock: bool,
     pub memory_limit: usize,
+    pub snapshot_interval: Option<Duration>,
 }
 
 pub struct Node {
@@ -30,7 +33,12 @@ impl Node {
     /// Recovers the data, and returns once every continuous query has a result again.
     pub async fn open(options: NodeOptions) -> Result<Arc<Self>> {
         let clock = if options.manual_clock { Clock::manual() } else { Clock::real() };
-        let storage = Options { directory: options.directory, clock, memory_limit: options.memory_limit };
+        let storage = Options {
+            directory: options.directory,
+            clock,
+            memory_limit: options.memory_limit,
+            snapshot_interval: options.snapshot_interval,
+        };
         let node = Arc::new(Self {
             database: blocking(true, || Database::open(storage))?,
             runtime: Arc::new(Runtime::new(options.memory_limit / 4)?),
@@ -40,6 +48,11 @@ impl Node {
         });
         node.resume_queries().await?;
         Ok(node)
+    }
+
+    /// See [`Database::resize_cache`].
+    pub fn resize_cache(&self, bytes: isize) {
+        self.database.resize_cache(bytes);
     }
 
     pub fn now(&self) -> Micros {

@@ -192,6 +192,7 @@ impl From<storage::Error> for Error {
                 let hint = "Raise --memory-limit, or give the stream a retention or a max_size.";
                 return Code::OutOfMemory.error(error).hint(hint);
             }
+            Storage::QueryOutOfMemory => Code::OutOfMemory,
             Storage::DuplicateKey { .. } => Code::UniqueViolation,
             Storage::InvalidGeometry(_) => Code::InvalidParameterValue,
             Storage::Unsupported(_) => Code::FeatureNotSupported,

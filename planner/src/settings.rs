@@ -32,7 +32,7 @@ const fn parameter(name: &'static str, default: &'static str, takes: Takes, repo
 const UTF8: Takes = Takes::Only(&["utf-8", "'utf-8'", "unicode", "sql_ascii"]);
 const READ_COMMITTED: Takes = Takes::Only(&["read uncommitted"]);
 
-static PARAMETERS: [Parameter; 32] = [
+static PARAMETERS: [Parameter; 33] = [
     parameter("application_name", "", Takes::Anything, true),
     parameter("bytea_output", "hex", Takes::Only(&[]), false),
     parameter("client_encoding", "UTF8", UTF8, true),
@@ -60,6 +60,7 @@ static PARAMETERS: [Parameter; 32] = [
     parameter("session_authorization", "", Takes::Nothing, true),
     parameter("standard_conforming_strings", "on", Takes::Only(&["true"]), true),
     parameter("star.use_indexes", "on", Takes::Bool, false),
+    parameter("star.use_views", "on", Takes::Bool, false),
     parameter("statement_timeout", "0", Takes::Special, false),
     parameter("synchronous_commit", "on", Takes::Anything, false),
     parameter("TimeZone", "UTC", Takes::Special, true),
@@ -113,7 +114,8 @@ impl Settings {
     }
 
     pub fn get(&self, name: &str) -> Result<&str> {
-        let set = self.values.get(&name.to_ascii_lowercase()).map(String::as_str);
+        let set =
+            self.values.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str());
         set.or_else(|| Some(find(name)?.default)).ok_or_else(|| unrecognized(name))
     }
 

@@ -1,6 +1,7 @@
 //! The `stardb` command: a database for live spatial data that speaks the PostgreSQL protocol.
 
 mod demo;
+mod memory;
 mod options;
 mod protocol;
 mod server;

@@ -2,6 +2,7 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, ValueEnum};
 
@@ -39,9 +40,12 @@ pub struct Serve {
     /// There is no HTTP server, so the only value is `off`
     #[arg(long, env = "STARDB_HTTP", value_name = "off", value_parser = ["off"], hide_possible_values = true)]
     pub http: Option<String>,
-    /// The memory for rows and indexes [default: half of the machine's, or of the cgroup's]
+    /// The memory for rows, indexes and queries [default: half of the machine's, or of the cgroup's]
     #[arg(long, env = "STARDB_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
     pub memory_limit: Option<usize>,
+    /// How often the views are saved for a quick restart, or `off`
+    #[arg(long, env = "STARDB_SNAPSHOT_INTERVAL", default_value = "1m", value_name = "TIME", value_parser = interval)]
+    pub snapshot_interval: Duration,
     #[arg(long, env = "STARDB_CLOCK", value_enum, default_value_t)]
     pub clock: Clock,
     /// The administrator's password, which is needed off loopback. Prefer the variable: other
@@ -71,6 +75,7 @@ impl From<Demo> for Serve {
             listen: demo.listen,
             http: None,
             memory_limit: None,
+            snapshot_interval: Duration::ZERO,
             clock: Clock::Real,
             password: None,
             tls_cert: None,
@@ -82,6 +87,14 @@ impl From<Demo> for Serve {
 fn address(text: &str) -> Result<SocketAddr, String> {
     let found = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     found.ok_or_else(|| format!("expected a host and a port, such as {DEFAULT_LISTEN}"))
+}
+
+/// `off` is zero.
+fn interval(text: &str) -> Result<Duration, String> {
+    match text {
+        "off" => Ok(Duration::ZERO),
+        _ => humantime::parse_duration(text).map_err(|_| "expected a time, such as 30s or 1m, or off".to_owned()),
+    }
 }
 
 fn size(text: &str) -> Result<usize, String> {

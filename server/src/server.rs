@@ -38,12 +38,16 @@ impl Server {
             .transpose()?;
         let listener =
             TcpListener::bind(options.listen).await.with_context(|| format!("cannot listen on {}", options.listen))?;
+        let memory_limit = options.memory_limit.unwrap_or_else(|| total_memory() / 2);
         let node = Node::open(NodeOptions {
             directory: (!options.in_memory).then(|| options.data_dir.clone()),
+            snapshot_interval: Some(options.snapshot_interval).filter(|interval| !interval.is_zero()),
             manual_clock: options.clock == Clock::Manual,
-            memory_limit: options.memory_limit.unwrap_or_else(|| total_memory() / 2),
+            memory_limit,
         });
         let gate = Gate::new(node.await?, options.password.as_deref().map(Verifier::new), tls);
+        let node = Arc::downgrade(&gate.node);
+        std::thread::spawn(move || crate::memory::watch(&node, memory_limit));
         tracing::info!(address = %listener.local_addr()?, "listening");
         Ok(Self { listener, gate: Arc::new(gate) })
     }

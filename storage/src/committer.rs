@@ -1,20 +1,52 @@
 //! Group commit: one thread numbers the waiting transactions, logs them with one fsync, and
 //! publishes the snapshot that they lead to.
+//!
+//! Transactions that only add a few rows to one stream become one commit, so that they share a
+//! segment and a log record. A transaction that has no company is committed by its own thread.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use futures_channel::oneshot;
 use parking_lot::{Condvar, Mutex};
 
-use crate::database::Shared;
-use crate::disk::Record;
+use crate::database::{Shared, Writer};
+use crate::disk::{self, Record};
 use crate::snapshot::Step;
+
+use crate::transaction::Unsealed;
 use crate::{CommitNumber, Error, Result, Snapshot};
 
+/// A connection's thread may wait this long for the disk.
+const SHORT_COMMIT: Duration = Duration::from_millis(1);
+
+type Reply = oneshot::Sender<Result<CommitNumber>>;
+
+pub(crate) enum Work {
+    /// Steps, and their bytes for the log.
+    Steps(Vec<Step>, Vec<u8>),
+    FewRows(Unsealed),
+}
+
+impl Work {
+    pub fn of_steps(shared: &Shared, steps: Vec<Step>) -> Result<Self> {
+        let encoded = if shared.directory.is_some() { disk::encode_steps(&steps)? } else { Vec::new() };
+        Ok(Self::Steps(steps, encoded))
+    }
+
+    fn into_steps(self, shared: &Shared) -> Result<(Vec<Step>, Vec<u8>)> {
+        match self {
+            Self::Steps(steps, encoded) => Ok((steps, encoded)),
+            Self::FewRows(rows) => Self::of_steps(shared, vec![rows.seal(shared)?])?.into_steps(shared),
+        }
+    }
+}
+
+/// One commit, and the transactions that wait for it.
 struct Request {
-    steps: Vec<Step>,
-    encoded: Vec<u8>,
-    reply: oneshot::Sender<Result<CommitNumber>>,
+    work: Work,
+    replies: Vec<Reply>,
 }
 
 /// The transactions that wait to commit. Each connection has at most one here.
@@ -22,24 +54,33 @@ pub(crate) struct Queue {
     /// `None` once the database is closing.
     waiting: Mutex<Option<Vec<Request>>>,
     arrived: Condvar,
+    /// Whether the last group was one transaction, and was quick.
+    is_calm: AtomicBool,
 }
 
 impl Queue {
     pub fn new() -> Self {
-        Self { waiting: Mutex::new(Some(Vec::new())), arrived: Condvar::new() }
-    }
-
-    pub fn submit(&self, steps: Vec<Step>, encoded: Vec<u8>) -> oneshot::Receiver<Result<CommitNumber>> {
-        let (reply, outcome) = oneshot::channel();
-        if let Some(waiting) = &mut *self.waiting.lock() {
-            waiting.push(Request { steps, encoded, reply });
-        }
-        self.arrived.notify_one();
-        outcome
+        Self { waiting: Mutex::new(Some(Vec::new())), arrived: Condvar::new(), is_calm: AtomicBool::new(false) }
     }
 
     pub fn close(&self) {
         *self.waiting.lock() = None;
+        self.arrived.notify_one();
+    }
+
+    fn push(&self, work: Work, reply: Reply) {
+        self.is_calm.store(false, Ordering::Relaxed);
+        if let Some(waiting) = &mut *self.waiting.lock() {
+            match (waiting.last_mut(), work) {
+                (Some(Request { work: Work::FewRows(earlier), replies }), Work::FewRows(rows))
+                    if earlier.can_take(&rows) =>
+                {
+                    earlier.take(rows);
+                    replies.push(reply);
+                }
+                (_, work) => waiting.push(Request { work, replies: vec![reply] }),
+            }
+        }
         self.arrived.notify_one();
     }
 
@@ -48,58 +89,91 @@ impl Queue {
         self.arrived.wait_while(&mut waiting, |waiting| waiting.as_ref().is_some_and(Vec::is_empty));
         waiting.as_mut().map(std::mem::take)
     }
+
+    fn is_idle(&self) -> bool {
+        self.waiting.lock().as_ref().is_some_and(Vec::is_empty)
+    }
+}
+
+pub(crate) fn submit(shared: &Shared, work: Work) -> oneshot::Receiver<Result<CommitNumber>> {
+    let (reply, outcome) = oneshot::channel();
+    let is_alone = matches!(work, Work::FewRows(_)) && shared.queue.is_calm.load(Ordering::Relaxed);
+    match is_alone.then(|| shared.writer.try_lock()).flatten() {
+        Some(mut writer) => commit(shared, &mut writer, vec![Request { work, replies: vec![reply] }]),
+        None => shared.queue.push(work, reply),
+    }
+    outcome
 }
 
 /// Commits until the queue is closed.
 pub(crate) fn run(shared: &Shared) {
-    // After a failed write or fsync nobody knows what the log holds, so nothing more is added.
-    let mut failure: Option<String> = None;
     while let Some(group) = shared.queue.next_group() {
-        let outcomes = match &failure {
-            None => commit_group(shared, &group).map_err(|error| {
-                tracing::error!(%error, "the log cannot be written");
-                failure.insert(error.to_string()).clone()
-            }),
-            Some(reason) => Err(reason.clone()),
-        };
-        let outcomes =
-            outcomes.unwrap_or_else(|reason| group.iter().map(|_| Err(Error::Stopped(reason.clone()))).collect());
-        for (request, outcome) in group.into_iter().zip(outcomes) {
-            _ = request.reply.send(outcome);
-        }
+        commit(shared, &mut shared.writer.lock(), group);
     }
 }
 
-fn commit_group(shared: &Shared, group: &[Request]) -> Result<Vec<Result<CommitNumber>>> {
-    let mut writer = shared.writer.lock();
-    let mut state = Snapshot::clone(&shared.snapshot());
+fn commit(shared: &Shared, writer: &mut Writer, group: Vec<Request>) {
+    let start = Instant::now();
+    let (works, replies): (Vec<_>, Vec<_>) = group.into_iter().map(|request| (request.work, request.replies)).unzip();
+    let outcomes = match &writer.failure {
+        None => apply_and_log(shared, writer, works).map_err(|error| {
+            tracing::error!(%error, "the log cannot be written");
+            writer.failure.insert(error.to_string()).clone()
+        }),
+        Some(reason) => Err(reason.clone()),
+    };
+    let outcomes =
+        outcomes.unwrap_or_else(|reason| replies.iter().map(|_| Err(Error::Stopped(reason.clone()))).collect());
+    let is_single = replies.iter().map(Vec::len).sum::<usize>() == 1;
+    shared
+        .queue
+        .is_calm
+        .store(is_single && start.elapsed() < SHORT_COMMIT && shared.queue.is_idle(), Ordering::Relaxed);
+    for (mut replies, outcome) in replies.into_iter().zip(outcomes) {
+        let last = replies.pop();
+        for reply in replies {
+            _ = reply.send(outcome.as_ref().copied().map_err(|error| match error {
+                Error::Conflict(name) => Error::Conflict(name.clone()),
+                Error::Stopped(reason) => Error::Stopped(reason.clone()),
+                other => Error::Limit(other.to_string()),
+            }));
+        }
+        _ = last.map(|reply| reply.send(outcome));
+    }
+}
+
+fn apply_and_log(shared: &Shared, writer: &mut Writer, works: Vec<Work>) -> Result<Vec<Result<CommitNumber>>> {
+    let mut state = shared.snapshot();
     let now = shared.clock.now();
-    let mut records = Vec::new();
-    let mut outcomes = Vec::new();
-    for request in group {
-        let mut next = state.clone();
+    let mut applied = Vec::new();
+    let mut apply = |work: Work| {
+        let (steps, encoded) = work.into_steps(shared)?;
+        let mut next = Snapshot::clone(&state);
         next.commit.0 += 1;
         let time = now.max(state.time);
         next.time = time;
-        let applied = request.steps.iter().try_for_each(|step| next.apply(step));
-        outcomes.push(applied.map(|()| {
-            for segment in request.steps.iter().flat_map(Step::segments) {
-                segment.stamp(next.commit);
-                writer.files.extend(segment.file.get().map(|file| file.keep()));
-            }
-            records.push(Record { commit: next.commit, time, next_id: shared.ids.take(0), steps: &request.encoded });
-            state = next;
-            state.commit
-        }));
-    }
+        steps.iter().try_for_each(|step| next.apply(step))?;
+        for segment in steps.iter().flat_map(Step::segments) {
+            segment.stamp(next.commit);
+            segment.file().into_iter().for_each(|file| writer.name(file));
+            shared.bulk_commits.fetch_add(u64::from(!segment.is_small()), Ordering::Relaxed);
+        }
+        applied.push((next.commit, time, encoded));
+        state = Arc::new(next);
+        Ok(state.commit)
+    };
+    let outcomes = works.into_iter().map(&mut apply).collect();
+    let next_id = shared.ids.take(0);
+    let records: Vec<_> =
+        applied.iter().map(|(commit, time, steps)| Record { commit: *commit, time: *time, next_id, steps }).collect();
     if let Some(log) = writer.log.as_mut().filter(|_| !records.is_empty()) {
         log.append(&records)?;
     }
     shared.clock.advance_to(state.time);
     let head_is_long = state.streams().any(|stream| stream.head().len() >= crate::maintenance::LONG_HEAD);
-    shared.publish(Arc::new(state));
+    shared.publish(state);
     if head_is_long {
-        shared.alarm.ring();
+        shared.quick_alarm.ring();
     }
     Ok(outcomes)
 }

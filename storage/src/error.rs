@@ -26,6 +26,8 @@ pub enum Error {
     Limit(String),
     #[error("the stored rows would exceed the memory limit of {0} bytes")]
     OutOfMemory(usize),
+    #[error("the query's groups need more memory than is left for queries")]
+    QueryOutOfMemory,
     #[error("the scan was cancelled")]
     Cancelled,
     #[error("could not access \"{path}\": {source}")]

@@ -23,15 +23,17 @@ mod table;
 pub mod text;
 mod transaction;
 mod types;
+mod view;
 
 pub use clock::{Clock, Micros};
 pub use database::{Database, Options};
 pub use definition::{Column, Computed, Layout, ObjectId, QueryDefinition, StreamDefinition, TableDefinition, User};
 pub use error::{Error, Result};
-pub use segment::{Arrival, Filter, Segment};
+pub use segment::{Arrival, Filter, OpenSegment, Segment};
 pub use slot::Slot;
 pub use snapshot::{Change, CommitNumber, Relation, Snapshot};
 pub use stream::Stream;
 pub use table::{RowId, Table};
 pub use transaction::{Savepoint, Transaction};
 pub use types::{FREE_NUMERIC, MAX_NUMERIC_DIGITS, ShapeKind, Type};
+pub use view::ViewReport;

@@ -1,6 +1,7 @@
 //! Time slots: aligned stretches of time whose widths are powers of two.
 //!
-//! Dense rows are cut into slots of an hour. Sparse rows share a wider slot, so that decades of
+//! Dense rows are cut into slots of an hour, and a slot joins its neighbour when together they are
+//! no wider than an eighth of their age. Sparse rows share a wider slot, so that decades of
 //! rare events do not make a segment each.
 
 use crate::Micros;
@@ -42,6 +43,19 @@ impl Slot {
         Self::around(earliest, latest, finest_level(retention))
     }
 
+    /// The slot that this one has become part of at `now`.
+    pub(crate) fn aged(mut self, now: Micros, retention: Option<Micros>) -> Self {
+        loop {
+            let level = self.level + 1;
+            let wider = Self { first: self.first >> level << level, level };
+            let allowed = now.saturating_sub(wider.end()).min(retention.unwrap_or(Micros::MAX)) / 8;
+            if TICK.saturating_mul(1 << level) > allowed {
+                return self;
+            }
+            self = wider;
+        }
+    }
+
     pub fn start(&self) -> Micros {
         time_of(self.first)
     }
@@ -60,7 +74,9 @@ fn finest_level(retention: Option<Micros>) -> u32 {
 /// Cuts rows into the pieces that become segments: one slot each, and at most `max_rows` rows.
 pub(crate) fn split(times: &[Micros], retention: Option<Micros>, max_rows: usize) -> Vec<Vec<u32>> {
     let mut rows: Vec<u32> = (0..times.len() as u32).collect();
-    rows.sort_by_key(|row| times[*row as usize]);
+    if !times.is_sorted() {
+        rows.sort_by_key(|row| times[*row as usize]);
+    }
     let finest = finest_level(retention);
     let mut pieces = Vec::new();
     let mut pending = vec![rows.as_slice()];

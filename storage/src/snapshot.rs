@@ -185,6 +185,16 @@ impl Snapshot {
         self.relations().map(bytes).sum()
     }
 
+    /// The part of [`Self::bytes`] that no file could take over: the tables and the heads.
+    pub(crate) fn pinned_bytes(&self) -> usize {
+        let bytes = |relation: &Relation| match relation {
+            Relation::Stream(stream) => stream.head_bytes,
+            Relation::Table(table) => table.bytes(),
+            Relation::Query(_) => 0,
+        };
+        self.relations().map(bytes).sum()
+    }
+
     /// Applies a step. After an error the snapshot must be discarded.
     pub(crate) fn apply(&mut self, step: &Step) -> Result<()> {
         match step {

@@ -3,10 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use crate::view::{Advisor, ViewReport};
 use crate::{Filter, Micros, Segment, Slot, StreamDefinition};
-
-/// Segments with fewer rows form the head, which lives in the log and has no files of its own.
-pub(crate) const HEAD_ROWS: usize = 4096;
 
 #[derive(Debug, Clone)]
 pub struct Stream {
@@ -15,17 +13,32 @@ pub struct Stream {
     pub(crate) floor: Micros,
     /// Shared between snapshots, so that a small commit copies only the head.
     sealed: Arc<Vec<Arc<Segment>>>,
+    /// The small segments, which live in the log and have no files of their own.
     head: Vec<Arc<Segment>>,
     bytes: usize,
+    pub(crate) head_bytes: usize,
+    pub(crate) advisor: Arc<Advisor>,
 }
 
 impl Stream {
     pub(crate) fn new(definition: Arc<StreamDefinition>, floor: Micros) -> Self {
-        Self { definition, floor, sealed: Arc::default(), head: Vec::new(), bytes: 0 }
+        Self {
+            definition,
+            floor,
+            sealed: Arc::default(),
+            head: Vec::new(),
+            bytes: 0,
+            head_bytes: 0,
+            advisor: Arc::default(),
+        }
     }
 
     pub fn segments(&self) -> impl Iterator<Item = &Arc<Segment>> {
         self.sealed.iter().chain(&self.head)
+    }
+
+    pub(crate) fn sealed(&self) -> &[Arc<Segment>] {
+        &self.sealed
     }
 
     pub(crate) fn head(&self) -> &[Arc<Segment>] {
@@ -37,18 +50,19 @@ impl Stream {
         self.segments().filter(|segment| filter.may_match(segment)).cloned().collect()
     }
 
-    pub fn slot_of(&self, segment: &Segment) -> Slot {
-        let (earliest, latest) = segment.span().into_inner();
-        Slot::of(earliest, latest, self.definition.retention)
+    /// The slot that a segment is in at `now`.
+    pub fn slot_of(&self, segment: &Segment, now: Micros) -> Slot {
+        let ((earliest, latest), retention) = (segment.span().into_inner(), self.definition.retention);
+        Slot::of(earliest, latest, retention).aged(now, retention)
     }
 
-    /// The narrowest slot that holds a time.
-    pub(crate) fn slot_at(&self, time: Micros) -> Slot {
-        Slot::of(time, time, self.definition.retention)
-    }
-
+    /// The size of the rows and indexes, in memory or not.
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    pub fn views(&self) -> Vec<ViewReport> {
+        self.advisor.reports(self)
     }
 
     /// The earliest event time that retention lets a query see at `now`.
@@ -60,7 +74,8 @@ impl Stream {
     pub(crate) fn add(&mut self, segments: &[Arc<Segment>]) {
         for segment in segments {
             self.bytes += segment.bytes();
-            if segment.rows() < HEAD_ROWS {
+            if segment.is_small() {
+                self.head_bytes += segment.bytes();
                 self.head.push(segment.clone());
             } else {
                 Arc::make_mut(&mut self.sealed).push(segment.clone());
@@ -76,7 +91,8 @@ impl Stream {
             return false;
         }
         self.head.retain(stays);
-        if segments.iter().any(|segment| segment.rows() >= HEAD_ROWS) {
+        self.head_bytes = self.head.iter().map(|segment| segment.bytes()).sum();
+        if segments.iter().any(|segment| !segment.is_small()) {
             Arc::make_mut(&mut self.sealed).retain(stays);
         }
         self.bytes -= segments.iter().map(|segment| segment.bytes()).sum::<usize>();

@@ -3,28 +3,63 @@
 //! Isolation is READ COMMITTED: each look at the database is the newest committed snapshot with
 //! the transaction's own steps applied. Dropping a transaction rolls it back.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
 
+use crate::committer::{self, Work};
 use crate::database::Shared;
-use crate::segment::{MAX_SEGMENT_BYTES, Rows, seal};
+use crate::segment::{Rows, SMALL_ROWS, seal};
 use crate::snapshot::Step;
-use crate::stream::HEAD_ROWS;
-use crate::table::Edit;
-use crate::{Change, CommitNumber, Error, ObjectId, Relation, Result, RowId, Snapshot, StreamDefinition, Table, disk};
 
-/// Appended rows are sealed when this many have gathered.
+use crate::table::Edit;
+use crate::{Change, CommitNumber, Error, ObjectId, Relation, Result, RowId, Snapshot, StreamDefinition, Table};
+
+/// Appended rows are sealed when this many have gathered, or a part of the memory limit in this range.
 const SEAL_ROWS: usize = 1 << 17;
+const SEAL_BYTES: RangeInclusive<usize> = 2 << 20..=64 << 20;
+/// A transaction with no more than this leaves the sealing to the committer.
+const FEW_ROWS: usize = 32;
+const FEW_BYTES: usize = 32 << 10;
 
 /// Appended rows that are not yet segments.
-struct Unsealed {
+pub(crate) struct Unsealed {
     stream: Arc<StreamDefinition>,
     batches: Vec<RecordBatch>,
     ordinals: Vec<u32>,
     bytes: usize,
+}
+
+impl Unsealed {
+    /// Whether the rows of another transaction can follow these and leave them small.
+    pub fn can_take(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.stream, &other.stream)
+            && self.ordinals.len() + other.ordinals.len() < SMALL_ROWS
+            && self.bytes + other.bytes < 16 * FEW_BYTES
+    }
+
+    pub fn take(&mut self, other: Self) {
+        let next = self.ordinals.last().map_or(0, |last| last + 1);
+        self.ordinals.extend((next..).take(other.ordinals.len()));
+        self.batches.extend(other.batches);
+        self.bytes += other.bytes;
+    }
+
+    pub fn seal(self, shared: &Shared) -> Result<Step> {
+        let Self { stream, batches, ordinals, .. } = self;
+        let columns = match batches.as_slice() {
+            [only] => only.columns().to_vec(),
+            all => concat_batches(all[0].schema_ref(), all)?.into_parts().1,
+        };
+        drop(batches);
+        let rows = Rows { layout: stream.layout, columns, ordinals, commits: None };
+        let segments =
+            seal(&stream, &rows, |segment| if segment.is_small() { Ok(()) } else { shared.give_file(segment) })?;
+        Ok(Step::Append { name: stream.name.clone(), id: stream.id, segments })
+    }
 }
 
 /// A point that a transaction can return to.
@@ -120,7 +155,9 @@ impl Transaction {
         unsealed.batches.push(rows);
         unsealed.ordinals.extend(first..self.next_ordinal);
         unsealed.bytes += bytes;
-        if unsealed.ordinals.len() >= SEAL_ROWS || unsealed.bytes >= MAX_SEGMENT_BYTES / 4 {
+        if unsealed.ordinals.len() >= SEAL_ROWS
+            || unsealed.bytes >= (self.shared.memory_limit / 32).clamp(*SEAL_BYTES.start(), *SEAL_BYTES.end())
+        {
             self.seal_all()?;
         }
         Ok(())
@@ -160,10 +197,17 @@ impl Transaction {
 
     /// Counts rows against the memory limit, and returns their size.
     fn reserve(&mut self, rows: &RecordBatch, frees_itself: bool) -> Result<usize> {
-        let sizes = rows.columns().iter().map(|array| array.to_data().get_slice_memory_size());
-        let bytes = sizes.sum::<Result<usize, _>>()?;
+        let bytes = match rows.get_array_memory_size() {
+            small @ ..FEW_BYTES => small,
+            // The columns may be slices of much larger ones.
+            _ => rows.columns().iter().map(|array| array.to_data().get_slice_memory_size()).sum::<Result<_, _>>()?,
+        };
         self.set_bytes(self.bytes + bytes);
-        let stored = if frees_itself { 0 } else { self.shared.snapshot().bytes() };
+        let stored = match self.shared.directory {
+            _ if frees_itself => 0,
+            Some(_) => self.shared.snapshot().pinned_bytes(),
+            None => self.shared.snapshot().bytes(),
+        };
         let used = stored + self.shared.uncommitted_bytes.load(Ordering::Relaxed);
         if bytes > 0 && rows.num_rows() > 0 && used > self.shared.memory_limit {
             return Err(Error::OutOfMemory(self.shared.memory_limit));
@@ -177,22 +221,11 @@ impl Transaction {
     }
 
     fn seal_all(&mut self) -> Result<()> {
-        for Unsealed { stream, batches, ordinals, bytes } in std::mem::take(&mut self.unsealed) {
-            let rows = Rows {
-                columns: concat_batches(&batches[0].schema(), &batches)?.columns().to_vec(),
-                ordinals,
-                commits: None,
-            };
-            drop(batches);
-            let segments = seal(&stream, &rows, |segment| match &self.shared.directory {
-                Some(directory) if segment.rows() >= HEAD_ROWS => {
-                    directory.write_segment(segment, self.shared.ids.take(1))
-                }
-                _ => Ok(()),
-            })?;
-            let sealed_bytes: usize = segments.iter().map(|segment| segment.bytes()).sum();
-            self.set_bytes(self.bytes - bytes + sealed_bytes);
-            self.push(Step::Append { name: stream.name.clone(), id: stream.id, segments });
+        for rows in std::mem::take(&mut self.unsealed) {
+            let (bytes, step) = (rows.bytes, rows.seal(&self.shared)?);
+            let without_files = step.segments().iter().filter(|segment| segment.file().is_none());
+            self.set_bytes(self.bytes - bytes + without_files.map(|segment| segment.bytes()).sum::<usize>());
+            self.push(step);
         }
         Ok(())
     }
@@ -213,10 +246,16 @@ impl Transaction {
     /// The future resolves once the commit is fsynced and visible; dropping it cancels nothing.
     pub fn commit(mut self) -> Result<impl Future<Output = Result<CommitNumber>> + use<>> {
         self.view = None;
-        self.seal_all()?;
-        let durable = self.shared.directory.is_some();
-        let encoded = if durable { disk::encode_steps(&self.steps)? } else { Vec::new() };
-        let outcome = self.shared.queue.submit(std::mem::take(&mut self.steps), encoded);
+        let is_few = |rows: &mut Unsealed| rows.ordinals.len() <= FEW_ROWS && rows.bytes <= FEW_BYTES;
+        let is_plain = self.steps.is_empty() && self.unsealed.len() == 1;
+        let work = match self.unsealed.pop_if(|rows| is_plain && is_few(rows)) {
+            Some(rows) => Work::FewRows(rows),
+            None => {
+                self.seal_all()?;
+                Work::of_steps(&self.shared, std::mem::take(&mut self.steps))?
+            }
+        };
+        let outcome = committer::submit(&self.shared, work);
         Ok(async move {
             let outcome = outcome.await.unwrap_or_else(|_| Err(Error::Stopped("the database is closing".into())));
             drop(self);

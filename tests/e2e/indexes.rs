@@ -82,9 +82,10 @@ impl Dice {
     }
 
     fn query(&mut self) -> String {
-        let conditions: Vec<_> =
-            (0..self.0.random_range(0..3)).map(|_| self.condition()).chain(["true".to_owned()]).collect();
-        let filter = conditions.join(" AND ");
+        let conditions: Vec<_> = (0..self.0.random_range(0..3)).map(|_| self.condition()).collect();
+        // A constant condition is left to the optimiser, and so takes the query off the direct path.
+        let filter = [conditions.join(" AND "), self.pick(&["true", "time > '2000-01-01'"]).to_owned()];
+        let filter = filter.join(" AND ").trim_start_matches(" AND ").to_owned();
         let keys = self.pick(&[
             "topic",
             "kind",
@@ -111,6 +112,9 @@ impl Dice {
             "min(time)",
             "max(kind)",
             "TopK(3)",
+            "variance(kind)",
+            "stddev_pop(price)",
+            "round(stddev(fare)::numeric, 4)",
             "topk_counts()",
             "count(DISTINCT topic)",
         ];
@@ -121,7 +125,13 @@ impl Dice {
             "ST_DWithin(s.loc, z.geom, 0.25)",
             "s.loc INSIDE z.geom AND s.kind < z.zone",
         ]);
-        match self.0.random_range(0..10) {
+        match self.0.random_range(0..13) {
+            6 => format!(
+                "SELECT zone % 4, {keys}, {functions} FROM s, z WHERE {on} AND zone <> 2 AND {filter} GROUP BY 1, {keys}"
+            ),
+            7 => format!(
+                "SELECT {keys}, Count() FROM s WHERE {filter} GROUP BY {keys} ORDER BY Count() DESC, {keys} LIMIT 5 OFFSET 1"
+            ),
             0 => format!("SELECT * FROM s WHERE {filter}"),
             1 => format!("SELECT {functions} FROM s WHERE {filter}"),
             2 => format!(
@@ -200,6 +210,11 @@ async fn the_fast_paths_are_taken() {
             "SELECT hour, avg(n), TopK() FROM s WHERE loc INSIDE circle(0, 0, 9) AND text CONTAINS 'A' GROUP BY 1",
             r#"StreamAggregate: s, slots=1, segments=1 of 1, regions=1, terms=["a"]"#,
         ),
+        (
+            "SELECT minute, Count() FROM s WHERE time AFTER '1 hour ago' GROUP BY 1 ORDER BY 2 LIMIT 3",
+            "Direct: aggregate, sort, limit",
+        ),
+        ("SELECT name, avg(n) FROM s JOIN z ON loc INSIDE geom GROUP BY 1", "zones=0"),
         ("SELECT n FROM s WHERE time BEFORE '2020-01-01' AND n > 0", "StreamScan: s, slots=0, segments=0 of 1"),
         ("SELECT n FROM s WHERE ST_Within(loc, ST_MakeEnvelope(0, 0, 2, 2, 4326))", "regions=1"),
         ("SELECT n FROM s WHERE ST_DWithin(loc::geography, 'POINT(0 0)', 100)", "regions=1"),
@@ -214,4 +229,67 @@ async fn the_fast_paths_are_taken() {
         let naive = client.rows(&format!("SET LOCAL star.use_indexes = off; {explain}")).await.join("\n");
         assert!(!naive.contains(operator), "{query}\n{naive}");
     }
+}
+
+#[tokio::test]
+async fn views_change_no_answer_through_merges_eviction_and_restarts() {
+    let mut server = Server::start(&["--clock", "manual", "--memory-limit", "64MB"]);
+    let (mut dice, client) = (Dice(StdRng::seed_from_u64(51)), server.connect().await);
+    let schema = format!(
+        "CREATE STREAM s (id int8, time timestamptz, loc geometry(Point), text text, topic text, kind int, fare float8, price numeric(8,2));
+         CREATE STREAM ballast (time timestamptz, n text);
+         CREATE TABLE z (zone int, geom geometry);
+         INSERT INTO z VALUES (1, '{}'), (2, '{}');
+         SELECT star.set_clock('2024-03-11 12:00Z')",
+        dice.polygon(),
+        dice.polygon()
+    );
+    client.rows(&schema).await;
+    let shapes = [
+        "SELECT topic, kind, Count(), avg(fare), min(price), max(fare), variance(kind) FROM s WHERE # GROUP BY 1, 2",
+        "SELECT topic, sum(fare) FROM s WHERE # GROUP BY 1",
+        "SELECT date, Count(), round(stddev(fare)::numeric, 4) FROM s WHERE # GROUP BY 1",
+        "SELECT kind, topk_counts() FROM s WHERE # GROUP BY 1",
+        "SELECT Count(), count(fare) FROM s WHERE # AND text CONTAINS 'rain'",
+        "SELECT zone, topic, Count() FROM s JOIN z ON loc INSIDE geom WHERE # GROUP BY 1, 2",
+    ];
+    let mut hits = 0;
+    for (round, upheaval) in [
+        "CHECKPOINT",
+        "SELECT star.set_clock('2025-03-11 12:00Z')",
+        "INSERT INTO ballast SELECT '2030-01-01', repeat('x', 2000) || n FROM generate_series(1, 20000) n",
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let client = server.connect().await;
+        for first in [round * 10_000, round * 10_000 + 5000] {
+            client
+                .copy("COPY s FROM STDIN", (first..first + 5000).map(|id| dice.row(id)).collect::<String>())
+                .await
+                .unwrap();
+        }
+        client.rows("CHECKPOINT").await;
+        for shape in shapes.repeat(3) {
+            client.rows(&shape.replace('#', "time > '2000-01-01'")).await;
+        }
+        client.rows(upheaval).await;
+        client.rows("CHECKPOINT").await;
+        server.crash();
+        let (fast, plain) = (server.connect().await, server.connect().await);
+        plain.rows(if round == 0 { "SET star.use_indexes = off" } else { "SET star.use_views = off" }).await;
+        for shape in shapes.repeat(4) {
+            let region = [format!("loc INSIDE '{}'", dice.polygon()), "loc INSIDE bbox(-1.1, -3, 3, 3)".to_owned()];
+            let bound = dice.pick(&["2000-01-01", "2000-01-01", "2024-03-10 07:00Z", "2024-03-10 07:30Z"]);
+            let condition = format!("{} AND time >= '{bound}'", dice.pick(&region));
+            let zone = dice.pick(&["UTC", "America/New_York", "Asia/Kathmandu"]);
+            let sql = format!("SET TimeZone = '{zone}'; {}", shape.replace('#', &condition));
+            let (got, expected) = tokio::join!(answer(&fast, &sql), answer(&plain, &sql));
+            assert_eq!(got, expected, "{sql}");
+        }
+        hits += fast.rows("SELECT coalesce(sum(hits), 0) FROM star.views").await[0].parse::<u32>().unwrap();
+    }
+    assert!(hits > 10, "views were used {hits} times");
+    let evicted = "SELECT Count() > 0 FROM star.slots WHERE stream = 's' AND NOT in_memory";
+    assert_eq!(server.connect().await.rows(evicted).await, ["t"]);
 }

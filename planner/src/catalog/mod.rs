@@ -34,7 +34,13 @@ struct View {
     name: &'static str,
     /// As in `oid oid, relkind char = r`. A column without a default is NULL unless a row gives it.
     columns: &'static str,
-    rows: fn(&Env) -> Vec<Row>,
+    rows: Source,
+}
+
+enum Source {
+    Catalog(fn(&Env) -> Vec<Row>),
+    /// It may have to read segments from their files.
+    Stored(fn(&Env) -> Result<Vec<Row>>),
 }
 
 fn views() -> impl Iterator<Item = &'static View> {
@@ -79,6 +85,10 @@ pub(crate) fn view(schema: Option<&str>, name: &str, env: &Env) -> Result<Option
         };
         columns.iter().zip(&defaults).map(cell).collect::<Result<Vec<_>>>()
     };
-    let rows = (view.rows)(env).into_iter().map(complete).collect::<Result<Vec<_>>>()?;
+    let rows = match view.rows {
+        Source::Catalog(rows) => rows(env),
+        Source::Stored(rows) => rows(env)?,
+    };
+    let rows = rows.into_iter().map(complete).collect::<Result<Vec<_>>>()?;
     OutputColumn::batch(&columns, &rows).map(Some)
 }

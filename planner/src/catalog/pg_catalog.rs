@@ -3,7 +3,7 @@
 use stardb_storage::{Relation, Type};
 
 use super::objects::{BTREE, DATABASE, HEAP, NAMESPACES, OWNER, Object, all_columns, expression, namespace_oid};
-use super::{Row, View, row};
+use super::{Row, Source, View, row};
 use crate::value::Value;
 use crate::{Env, type_oid};
 
@@ -11,7 +11,7 @@ const DEFAULT_COLLATION: u32 = 100;
 const FIRST_FUNCTION: u32 = 14_000;
 
 const fn view(name: &'static str, columns: &'static str, rows: fn(&Env) -> Vec<Row>) -> View {
-    View { schema: "pg_catalog", name, columns, rows }
+    View { schema: "pg_catalog", name, columns, rows: Source::Catalog(rows) }
 }
 
 const fn empty(name: &'static str, columns: &'static str) -> View {

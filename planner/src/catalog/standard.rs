@@ -4,7 +4,7 @@ use stardb_storage::Type;
 use stardb_storage::space::WGS84;
 
 use super::objects::{NAMESPACES, Object, all_columns, expression};
-use super::{Row, View, row};
+use super::{Row, Source, View, row};
 use crate::{Env, type_oid};
 
 const WGS84_WKT: &str = r#"GEOGCS["WGS 84",DATUM["WGS_1984",SPHEROID["WGS 84",6378137,298.257223563]],PRIMEM["Greenwich",0],UNIT["degree",0.0174532925199433],AUTHORITY["EPSG","4326"]]"#;
@@ -14,18 +14,18 @@ pub(super) static VIEWS: &[View] = &[
         schema: "information_schema",
         name: "schemata",
         columns: "catalog_name text, schema_name text, schema_owner text = star",
-        rows: |env| {
+        rows: Source::Catalog(|env| {
             NAMESPACES
                 .iter()
                 .map(|(_, name)| row!(catalog_name: env.identity.database.as_str(), schema_name: *name))
                 .collect()
-        },
+        }),
     },
     View {
         schema: "information_schema",
         name: "tables",
         columns: "table_catalog text, table_schema text, table_name text, table_type text",
-        rows: tables,
+        rows: Source::Catalog(tables),
     },
     View {
         schema: "information_schema",
@@ -33,27 +33,27 @@ pub(super) static VIEWS: &[View] = &[
         columns: "table_catalog text, table_schema text, table_name text, column_name text, ordinal_position int4, \
                   column_default text, is_nullable text, data_type text, character_maximum_length int4, numeric_precision int4, \
                   numeric_scale int4, udt_name text, is_identity text = NO, is_generated text, generation_expression text",
-        rows: columns,
+        rows: Source::Catalog(columns),
     },
     View {
         schema: "public",
         name: "geometry_columns",
         columns: "f_table_catalog text, f_table_schema text = public, f_table_name text, f_geometry_column text, \
                   coord_dimension int4 = 2, srid int4, type text",
-        rows: spatial_columns::<false>,
+        rows: Source::Catalog(spatial_columns::<false>),
     },
     View {
         schema: "public",
         name: "geography_columns",
         columns: "f_table_catalog text, f_table_schema text = public, f_table_name text, f_geography_column text, \
                   coord_dimension int4 = 2, srid int4, type text",
-        rows: spatial_columns::<true>,
+        rows: Source::Catalog(spatial_columns::<true>),
     },
     View {
         schema: "public",
         name: "spatial_ref_sys",
         columns: "srid int4, auth_name text = EPSG, auth_srid int4, srtext text, proj4text text",
-        rows: reference_systems,
+        rows: Source::Catalog(reference_systems),
     },
 ];
 

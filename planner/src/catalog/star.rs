@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use stardb_storage::{Micros, Segment};
+use std::sync::Arc;
 
-use super::{Row, View, row};
-use crate::Env;
+use stardb_storage::{Micros, Segment, Stream, ViewReport};
+
+use super::{Row, Source, View, row};
 use crate::value::Interval;
+use crate::{Env, Result};
 
 pub(super) static VIEWS: &[View] = &[
     View {
@@ -14,66 +16,95 @@ pub(super) static VIEWS: &[View] = &[
         name: "streams",
         columns: "name text, rows int8, bytes int8, segments int8, time_column text, location_column text, keywords_column text, \
                   retention interval, max_size int8",
-        rows: streams,
+        rows: Source::Stored(streams),
     },
     View {
         schema: "star",
         name: "slots",
-        columns: "stream text, start_time timestamptz, end_time timestamptz, rows int8, bytes int8, segments int8, in_memory bool = t",
-        rows: slots,
+        columns: "stream text, start_time timestamptz, end_time timestamptz, rows int8, bytes int8, segments int8, in_memory bool",
+        rows: Source::Stored(slots),
     },
-    View { schema: "star", name: "regions", columns: "name text, geom geometry", rows: regions },
+    View {
+        schema: "star",
+        name: "views",
+        columns: "stream text, definition text, bytes int8, hits int8",
+        rows: Source::Catalog(views),
+    },
+    View { schema: "star", name: "regions", columns: "name text, geom geometry", rows: Source::Catalog(regions) },
     View {
         schema: "star",
         name: "queries",
         columns: "name text, definition text, seq int8, refreshed timestamptz, lag interval, state_bytes int8, error text",
-        rows: queries,
+        rows: Source::Catalog(queries),
     },
-    View { schema: "star", name: "messages", columns: "query text, seq int8, part int4, payload text", rows: messages },
+    View {
+        schema: "star",
+        name: "messages",
+        columns: "query text, seq int8, part int4, payload text",
+        rows: Source::Catalog(messages),
+    },
 ];
 
 /// The rows of a segment that retention has not hidden.
-fn visible_rows(segment: &Segment, horizon: Micros) -> i64 {
-    let hidden = if *segment.span().start() < horizon {
-        segment.times().iter().filter(|time| **time < horizon).count()
-    } else {
-        0
-    };
-    (segment.rows() - hidden) as i64
+fn visible_rows(segment: &Arc<Segment>, horizon: Micros) -> Result<i64> {
+    Ok(match *segment.span().start() < horizon {
+        true => segment.open().times()?.iter().filter(|time| **time >= horizon).count(),
+        false => segment.rows(),
+    } as i64)
 }
 
-fn streams(env: &Env) -> Vec<Row> {
-    let describe = |stream: &std::sync::Arc<stardb_storage::Stream>| {
+fn streams(env: &Env) -> Result<Vec<Row>> {
+    let describe = |stream: &Arc<Stream>| {
         let (definition, horizon) = (&stream.definition, stream.horizon(env.statement_time));
         let name_of = |position: usize| definition.columns[position].name.as_str();
-        row! {
+        Ok(row! {
             name: definition.name.as_str(),
-            rows: stream.segments().map(|segment| visible_rows(segment, horizon)).sum::<i64>(),
-            bytes: stream.bytes() as i64,
+            rows: stream.segments().map(|segment| visible_rows(segment, horizon)).sum::<Result<i64>>()?,
+            bytes: stream.segments().map(|segment| segment.resident_bytes() as i64).sum::<i64>(),
             segments: stream.segments().count() as i64,
             time_column: name_of(definition.layout.time),
             location_column: definition.layout.location.map(name_of),
             keywords_column: definition.layout.keywords.map(name_of),
             retention: definition.retention.map(Interval::of_elapsed),
             max_size: definition.max_size.map(|size| size as i64),
-        }
+        })
     };
     env.snapshot.streams().map(describe).collect()
 }
 
-fn slots(env: &Env) -> Vec<Row> {
-    let mut slots = BTreeMap::new();
+fn slots(env: &Env) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
     for stream in env.snapshot.streams() {
+        let (mut slots, horizon) = (BTreeMap::<_, Vec<_>>::new(), stream.horizon(env.statement_time));
         for segment in stream.segments() {
-            let (rows, bytes, segments) =
-                slots.entry((stream.definition.name.as_str(), stream.slot_of(segment))).or_insert((0, 0, 0));
-            *rows += visible_rows(segment, stream.horizon(env.statement_time));
-            *bytes += segment.bytes() as i64;
-            *segments += 1;
+            slots.entry(stream.slot_of(segment, env.statement_time)).or_default().push(segment);
+        }
+        for (slot, segments) in slots {
+            rows.push(row! {
+                stream: stream.definition.name.as_str(),
+                start_time: slot.start(),
+                end_time: slot.end(),
+                rows: segments.iter().map(|segment| visible_rows(segment, horizon)).sum::<Result<i64>>()?,
+                bytes: segments.iter().map(|segment| segment.bytes() as i64).sum::<i64>(),
+                segments: segments.len() as i64,
+                in_memory: segments.iter().all(|segment| segment.is_in_memory()),
+            });
         }
     }
-    let slots = slots.into_iter();
-    slots.map(|((stream, slot), (rows, bytes, segments))| row!(stream: stream, start_time: slot.start(), end_time: slot.end(), rows: rows, bytes: bytes, segments: segments)).collect()
+    Ok(rows)
+}
+
+fn views(env: &Env) -> Vec<Row> {
+    let views = env.snapshot.streams().flat_map(|stream| stream.views().into_iter().map(move |view| (stream, view)));
+    let describe = |(stream, view): (&Arc<Stream>, ViewReport)| {
+        row! {
+            stream: stream.definition.name.as_str(),
+            definition: view.definition,
+            bytes: view.bytes as i64,
+            hits: view.hits as i64,
+        }
+    };
+    views.map(describe).collect()
 }
 
 fn regions(env: &Env) -> Vec<Row> {

@@ -92,7 +92,7 @@ impl Call {
         }
     }
 
-    fn evaluate_columns(&self, arguments: &[ColumnarValue], rows: usize, env: &Env) -> Result<ArrayRef> {
+    pub fn evaluate_columns(&self, arguments: &[ColumnarValue], rows: usize, env: &Env) -> Result<ArrayRef> {
         let function = match self.operation {
             Operation::Function(function) => function,
             Operation::Cast(coercion) => {

@@ -18,7 +18,7 @@ use super::{Args, Call, Registry};
 use crate::value::{Value, geometry};
 use crate::{Error, Result, bail};
 
-const CACHE_BYTES: usize = 64 << 20;
+const CACHE_BYTES: usize = 24 << 20;
 
 /// PostGIS takes geographies that are nearer than this to touch.
 const TOUCHING_METRES: f64 = 1e-5;
@@ -39,7 +39,7 @@ pub fn prepared(value: &[u8], predicate: Predicate) -> Result<Arc<Region>> {
     if *bytes > CACHE_BYTES {
         (*regions, *bytes) = Cache::default();
     }
-    *bytes += 64 * value.len();
+    *bytes += 32 * value.len();
     regions.insert(value.into(), (predicate, region.clone()));
     Ok(region)
 }

@@ -65,20 +65,30 @@ struct Sums {
     of_powers: [BigDecimal; 3],
 }
 
-impl Sums {
-    fn result(&self) -> Result<Option<BigDecimal>> {
-        let [count, sum, squares] = &self.of_powers;
-        let freedom = count - i32::from(self.name.ends_with("samp"));
-        if !freedom.is_positive() {
-            return Ok(None);
-        }
-        let places = 2 * sum.fractional_digit_count();
-        let variance = numeric::divide(&(count * squares - sum * sum).with_scale(places), &(count * freedom))?;
-        Ok(match self.name.starts_with("var") || variance.is_zero() {
-            true => Some(variance),
-            false => variance.sqrt().map(|root| numeric::round(&root, variance.fractional_digit_count())),
-        })
+/// Whether an aggregate is one of these, under our name or DataFusion's.
+pub fn is_one(name: &str) -> bool {
+    NAMES.contains(&name) || matches!(name, "var" | "stddev")
+}
+
+/// An aggregate's result from the count, the sum and the sum of squares.
+pub fn of_sums(name: &str, [count, sum, squares]: &[BigDecimal; 3]) -> Result<Option<BigDecimal>> {
+    let freedom = count - i32::from(!name.ends_with("pop"));
+    if !freedom.is_positive() {
+        return Ok(None);
     }
+    let places = 2 * sum.fractional_digit_count();
+    let variance = numeric::divide(&(count * squares - sum * sum).with_scale(places), &(count * freedom))?;
+    Ok(match name.starts_with("var") || variance.is_zero() {
+        true => Some(variance),
+        false => variance.sqrt().map(|root| numeric::round(&root, variance.fractional_digit_count())),
+    })
+}
+
+/// An aggregate's result from the count and the sum of squared distances from the mean.
+pub fn of_deviations(name: &str, count: u64, deviations: f64) -> Option<f64> {
+    let freedom = count.checked_sub(u64::from(!name.ends_with("pop"))).filter(|freedom| *freedom > 0)?;
+    let variance = deviations / freedom as f64;
+    Some(if name.starts_with("var") { variance } else { variance.sqrt() })
 }
 
 impl Accumulator for Sums {
@@ -111,7 +121,7 @@ impl Accumulator for Sums {
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue, DataFusionError> {
-        Ok(Value::from(self.result()?).to_scalar(&Type::NUMERIC)?)
+        Ok(Value::from(of_sums(self.name, &self.of_powers)?).to_scalar(&Type::NUMERIC)?)
     }
 
     fn size(&self) -> usize {

@@ -8,7 +8,7 @@ use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::{Accumulator, AggregateUDFImpl, Signature, Volatility};
 use stardb_storage::Type;
-use stardb_storage::text::{StopWords, TermCounts, distinct_terms};
+use stardb_storage::text::{StopWords, TermCounts, TermPieces, distinct_terms};
 
 use crate::value::{Value, json};
 
@@ -35,7 +35,11 @@ impl TopK {
         if self.with_counts { Type::Json } else { Type::array_of(Type::Text) }
     }
 
-    pub fn finish(&self, counts: &TermCounts) -> Value<'static> {
+    pub fn finish_pieces(&self, pieces: &TermPieces) -> Value<'static> {
+        self.finish(&pieces.leaders(self.k, &self.stop_words))
+    }
+
+    fn finish(&self, counts: &TermCounts) -> Value<'static> {
         let top = counts.top(self.k, &self.stop_words).into_iter();
         if !self.with_counts {
             return top.map(|(term, _)| term.to_owned()).collect();

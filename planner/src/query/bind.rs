@@ -17,7 +17,7 @@ use stardb_storage::Type;
 
 use super::provider::Unbound;
 use super::rewrite::{ARRAY_OF, Rewritten, Slot};
-use super::{apply, set_operation};
+use super::{apply, opaque, set_operation};
 use crate::functions::aggregate::{self, Reduction};
 use crate::functions::spread;
 use crate::functions::{self, Argument, Call};
@@ -139,7 +139,7 @@ impl Scope<'_> {
         Ok(match expr {
             Expr::Placeholder(placeholder) => {
                 match self.binder.rewritten.slot(&placeholder.id).map(|slot| Rewritten::read(slot, env)) {
-                    Some((value, Some(data_type))) => lit(value.to_scalar(&data_type)?),
+                    Some((value, Some(data_type))) => opaque::constant(value.to_scalar(&data_type)?),
                     _ => Expr::Placeholder(placeholder),
                 }
             }
@@ -205,7 +205,9 @@ impl Scope<'_> {
             // A literal that has been given the type text must not look like one without a type.
             Expr::Literal(..) if to.is_text() && coercion == Coercion::Explicit => call.on(vec![expr], env),
             _ if given == to.arrow() && (*to == to.base() || matches!(to, Type::Numeric(_))) => expr,
-            Expr::Literal(scalar, _) => lit(call.evaluate(&[Value::of_scalar(scalar)?], env)?.to_scalar(to)?),
+            Expr::Literal(scalar, _) => {
+                opaque::constant(call.evaluate(&[Value::of_scalar(scalar)?], env)?.to_scalar(to)?)
+            }
             _ => call.on(vec![expr], env),
         })
     }

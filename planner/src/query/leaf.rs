@@ -10,8 +10,9 @@ use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{DataFusionError, Statistics};
+use datafusion::datasource::DefaultTableSource;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::{Expr, TableType};
+use datafusion::logical_expr::{Expr, TableScan, TableType};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
@@ -24,8 +25,10 @@ pub(super) type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
 #[derive(Clone)]
 pub(super) struct Leaf {
-    /// What EXPLAIN shows.
-    label: String,
+    /// Gives what EXPLAIN shows.
+    label: Arc<dyn Fn() -> String + Send + Sync>,
+    /// The rows, if they are a table's.
+    pub batches: Option<Vec<RecordBatch>>,
     properties: Arc<PlanProperties>,
     /// An estimate, by which a join picks the side to hold in memory.
     rows: usize,
@@ -45,32 +48,43 @@ pub(super) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProper
 
 impl Leaf {
     pub fn new(
-        label: String,
+        label: impl Fn() -> String + Send + Sync + 'static,
         schema: SchemaRef,
         partitions: usize,
         rows: usize,
         open: impl Fn(usize) -> Batches + Send + Sync + 'static,
     ) -> Self {
-        Self { label, properties: properties(schema, partitions), rows, open: Arc::new(open) }
+        Self {
+            label: Arc::new(label),
+            batches: None,
+            properties: properties(schema, partitions),
+            rows,
+            open: Arc::new(open),
+        }
     }
 
     pub fn of_batches(name: impl fmt::Display, schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
         let rows = batches.iter().map(RecordBatch::num_rows).sum();
-        Self::new(format!("TableScan: {name}, rows={rows}"), schema, 1, rows, move |_| {
-            Box::new(batches.clone().into_iter().map(Ok))
-        })
+        let (label, kept) = (format!("TableScan: {name}, rows={rows}"), Some(batches.clone()));
+        let leaf =
+            Self::new(move || label.clone(), schema, 1, rows, move |_| Box::new(batches.clone().into_iter().map(Ok)));
+        Self { batches: kept, ..leaf }
+    }
+
+    pub fn of(scan: &TableScan) -> Option<&Self> {
+        scan.source.downcast_ref::<DefaultTableSource>()?.table_provider.downcast_ref()
     }
 }
 
 impl fmt::Debug for Leaf {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&self.label)
+        out.write_str("Leaf")
     }
 }
 
 impl DisplayAs for Leaf {
     fn fmt_as(&self, _: DisplayFormatType, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(&self.label)
+        out.write_str(&(self.label)())
     }
 }
 
@@ -95,10 +109,17 @@ impl TableProvider for Leaf {
             return Ok(Arc::new(self.clone()));
         };
         let (schema, open) = (Arc::new(TableProvider::schema(self).project(&columns)?), self.open.clone());
-        Ok(Arc::new(Self::new(self.label.clone(), schema, 1, self.rows, move |partition| {
-            let columns = columns.clone();
-            Box::new(open(partition).map(move |batch| Ok(batch?.project(&columns)?)))
-        })))
+        let label = self.label.clone();
+        Ok(Arc::new(Self::new(
+            move || label(),
+            schema,
+            1,
+            self.rows,
+            move |partition| {
+                let columns = columns.clone();
+                Box::new(open(partition).map(move |batch| Ok(batch?.project(&columns)?)))
+            },
+        )))
     }
 }
 

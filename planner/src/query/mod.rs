@@ -4,15 +4,18 @@
 //!    none of their types, and [`select`] handles what depends on the FROM clause.
 //! 2. DataFusion resolves names against [`provider`] and builds a plan.
 //! 3. [`bind`] chooses overloads and inserts PostgreSQL's implicit casts.
-//! 4. DataFusion optimises, pushing [`conditions`] into each [`scan`].
+//! 4. A STAR-shaped query now goes [`direct`] to the kernel. For others DataFusion optimises,
+//!    pushing [`conditions`] into each [`scan`].
 //! 5. [`kernel`] and [`spatial_join`] hand what they can to the storage kernels.
 
 mod apply;
 mod bind;
 mod conditions;
+mod direct;
 mod kernel;
 mod leaf;
 mod nearest;
+mod opaque;
 mod provider;
 mod rewrite;
 mod runtime;
@@ -27,7 +30,7 @@ mod spatial_join;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
@@ -36,6 +39,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use stardb_storage::Type;
 
+use self::direct::Direct;
 pub(crate) use self::provider::{Local, ROW_ID, with_ids};
 pub(crate) use self::rewrite::cast_to;
 pub use self::runtime::Runtime;
@@ -69,7 +73,7 @@ impl OutputColumn {
 }
 
 /// A batch that may have no columns.
-pub(crate) fn batch_of(schema: SchemaRef, columns: Vec<arrow::array::ArrayRef>, rows: usize) -> Result<RecordBatch> {
+pub(crate) fn batch_of(schema: SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
     Ok(RecordBatch::try_new_with_options(schema, columns, &RecordBatchOptions::new().with_row_count(Some(rows)))?)
 }
 
@@ -125,34 +129,43 @@ impl Plan {
 
     pub async fn run(self) -> Result<Rows> {
         let Self { logical, columns, env } = self;
-        let physical = env.runtime.compile(logical, &env).await?;
         let schema = OutputColumn::schema(&columns);
+        let conform = move |arrays: &[ArrayRef], rows: usize| {
+            let arrays = arrays.iter().zip(schema.fields());
+            let arrays =
+                arrays.map(|(array, field)| Ok(arrow::compute::cast(&canonical(array)?.0, field.data_type())?));
+            batch_of(schema.clone(), arrays.collect::<Result<_>>()?, rows)
+        };
+        if let Some(direct) = Direct::of(&logical, &env) {
+            let (arrays, rows) = direct.run(&env)?;
+            return Ok(Rows::ready(columns, vec![conform(&arrays, rows)?]));
+        }
+        let physical = env.runtime.compile(logical, &env).await?;
         let batches = execute_stream(physical, env.runtime.task_context())?.map(move |batch| {
             let batch = batch?;
-            let arrays = batch
-                .columns()
-                .iter()
-                .zip(schema.fields())
-                .map(|(array, field)| Ok(arrow::compute::cast(&canonical(array)?.0, field.data_type())?));
-            batch_of(schema.clone(), arrays.collect::<Result<_>>()?, batch.num_rows())
+            conform(batch.columns(), batch.num_rows())
         });
         Ok(Rows { columns, batches: until_cancelled(batches.boxed(), env) })
     }
 
-    /// The operators that the query runs as, a line each, after running them if asked to.
+    /// The operators that the query runs as, a line each, and if asked the outcome of running them.
     pub async fn explain(self, analyze: bool) -> Result<Vec<String>> {
-        let physical = self.env.runtime.compile(self.logical, &self.env).await?;
-        let mut totals = Vec::new();
+        let mut lines = match Direct::of(&self.logical, &self.env) {
+            Some(direct) => direct.describe(),
+            None => {
+                let physical = self.env.runtime.compile(self.logical.clone(), &self.env).await?;
+                let tree = DisplayableExecutionPlan::new(physical.as_ref()).indent(false).to_string();
+                tree.lines().map(select::without_marks).collect()
+            }
+        };
         if analyze {
             let start = std::time::Instant::now();
-            let batches = execute_stream(physical.clone(), self.env.runtime.task_context())?.map_err(Error::from);
             let count = |rows: usize, batch: RecordBatch| async move { Ok(rows + batch.num_rows()) };
-            let rows = until_cancelled(batches.boxed(), self.env).try_fold(0, count).await?;
-            totals =
-                vec![format!("Rows: {rows}"), format!("Execution Time: {:.3} ms", start.elapsed().as_secs_f64() * 1e3)];
+            let rows = self.run().await?.batches.try_fold(0, count).await?;
+            lines.push(format!("Rows: {rows}"));
+            lines.push(format!("Execution Time: {:.3} ms", start.elapsed().as_secs_f64() * 1e3));
         }
-        let tree = DisplayableExecutionPlan::new(physical.as_ref()).indent(false).to_string();
-        Ok(tree.lines().map(select::without_marks).chain(totals).collect())
+        Ok(lines)
     }
 }
 

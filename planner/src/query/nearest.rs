@@ -6,11 +6,11 @@
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::logical_expr::{Expr, LogicalPlan, Sort, lit};
+use datafusion::logical_expr::{Expr, LogicalPlan, Sort, TableScan, lit};
 use stardb_storage::Type;
 
 use super::conditions::{geometry_literal, recognise};
-use super::kernel::trace;
+
 use super::scan::StreamSource;
 use crate::Result;
 use crate::functions::{self, Argument, Call};
@@ -37,6 +37,23 @@ pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
     Ok(rewritten?.data)
 }
 
+/// The scan below some aliases and projections, and an expression in terms of its columns.
+fn trace(plan: &LogicalPlan, expr: Expr) -> Option<(&TableScan, Expr)> {
+    let (input, sources): (_, Vec<Expr>) = match plan {
+        LogicalPlan::TableScan(scan) if scan.fetch.is_none() => return Some((scan, expr.unalias_nested().data)),
+        LogicalPlan::SubqueryAlias(alias) => {
+            (&alias.input, alias.input.schema().columns().into_iter().map(Expr::Column).collect())
+        }
+        LogicalPlan::Projection(projection) => (&projection.input, projection.expr.clone()),
+        _ => return None,
+    };
+    let substituted = expr.transform_up(|part| match &part {
+        Expr::Column(column) => Ok(Transformed::yes(sources[plan.schema().index_of_column(column)?].clone())),
+        _ => Ok(Transformed::no(part)),
+    });
+    trace(input, substituted.ok()?.data)
+}
+
 /// A condition that the first `k` rows meet.
 fn bound(sort: &Sort) -> Result<Option<Expr>> {
     let key = sort.expr.first().filter(|key| key.asc && !key.nulls_first);
@@ -60,7 +77,7 @@ fn bound(sort: &Sort) -> Result<Option<Expr>> {
         let filter = source.filter(&[scan.filters.as_slice(), &[within(distance)]].concat())?;
         let mut found = 0;
         for segment in source.stream.segments_for(&filter) {
-            found += if found < k { segment.select(&filter)?.len() } else { 0 };
+            found += if found < k { segment.open().select(&filter)?.len() } else { 0 };
         }
         if found >= k {
             return Ok(Some(within(distance * SPHERE_SLACK)));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
-use datafusion::execution::memory_pool::GreedyMemoryPool;
+use datafusion::execution::memory_pool::{GreedyMemoryPool, MemoryConsumer, MemoryReservation};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
@@ -56,6 +56,11 @@ impl Runtime {
         self.context.clone()
     }
 
+    /// A share of the queries' memory, which starts empty.
+    pub(super) fn reservation(&self, name: &str) -> MemoryReservation {
+        MemoryConsumer::new(name).register(self.context.memory_pool())
+    }
+
     /// From a bound plan to its operators.
     pub(super) async fn compile(&self, plan: LogicalPlan, env: &Arc<Env>) -> Result<Arc<dyn ExecutionPlan>> {
         if !apply::has_subqueries(&plan)? {
@@ -71,7 +76,7 @@ impl Runtime {
     async fn compile_as_it_is(&self, plan: LogicalPlan, env: &Arc<Env>) -> Result<Arc<dyn ExecutionPlan>> {
         let mut plan = self.serial.optimize(&plan)?;
         if env.settings.is_on("star.use_indexes") {
-            plan = spatial_join::rewrite(nearest::rewrite(kernel::rewrite(plan)?)?)?;
+            plan = spatial_join::rewrite(nearest::rewrite(kernel::rewrite(plan, env)?)?)?;
         }
         let (plan, mut rows) = (short_circuit::rewrite(plan)?, 0);
         plan.apply_with_subqueries(|node| {

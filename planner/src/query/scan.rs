@@ -12,7 +12,7 @@ use datafusion::datasource::DefaultTableSource;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableScan, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use stardb_storage::aggregate::TimeCut;
-use stardb_storage::{Filter, Micros, Segment, Stream, StreamDefinition, Type};
+use stardb_storage::{Filter, Micros, OpenSegment, Segment, Stream, StreamDefinition, Type};
 
 use super::leaf::{Batches, Leaf};
 use super::{batch_of, conditions};
@@ -118,21 +118,21 @@ impl StreamSource {
         self.filter(pushed)
             .map_or(0, |filter| self.stream.segments_for(&filter).iter().map(|segment| segment.rows()).sum())
     }
+}
 
-    /// What EXPLAIN says of a scan with this filter.
-    pub fn describe(&self, filter: &Filter) -> String {
-        let segments = self.stream.segments_for(filter);
-        let slots: HashSet<_> = segments.iter().map(|segment| self.stream.slot_of(segment)).collect();
-        format!(
-            "{}, slots={}, segments={} of {}, regions={}, terms={:?}",
-            self.stream.definition.name,
-            slots.len(),
-            segments.len(),
-            self.stream.segments().count(),
-            filter.regions.len(),
-            filter.terms
-        )
-    }
+/// What EXPLAIN says of a scan with a filter.
+pub(super) fn describe(stream: &Stream, filter: &Filter, env: &Env) -> String {
+    let segments = stream.segments_for(filter);
+    let slots: HashSet<_> = segments.iter().map(|segment| stream.slot_of(segment, env.statement_time)).collect();
+    format!(
+        "{}, slots={}, segments={} of {}, regions={}, terms={:?}",
+        stream.definition.name,
+        slots.len(),
+        segments.len(),
+        stream.segments().count(),
+        filter.regions.len(),
+        filter.terms
+    )
 }
 
 /// Reads some attributes of the matching rows.
@@ -144,7 +144,8 @@ struct Reader {
 }
 
 impl Reader {
-    fn batches(self: Arc<Self>, segment: Arc<Segment>) -> Batches {
+    fn batches(self: Arc<Self>, segment: &Arc<Segment>) -> Batches {
+        let segment = segment.open();
         let rows = match self.env.check_cancelled().and_then(|()| Ok(segment.select(&self.filter)?)) {
             Ok(rows) => UInt32Array::from(rows),
             Err(error) => return Box::new(std::iter::once(Err(error))),
@@ -161,11 +162,11 @@ impl Reader {
     }
 }
 
-fn read(segment: &Segment, attribute: Attribute, field: &Field, rows: &UInt32Array) -> Result<ArrayRef> {
+fn read(segment: &OpenSegment, attribute: Attribute, field: &Field, rows: &UInt32Array) -> Result<ArrayRef> {
     match attribute {
         Attribute::Stored(column) => Ok(segment.read(column, field.data_type(), rows)?),
         Attribute::Cut(cut) => {
-            let times = segment.times();
+            let times = segment.times()?;
             ColumnBuilder::collect(
                 &cut.data_type(),
                 rows.values().iter().map(|row| Ok(cut.label(times[*row as usize]).into())),
@@ -214,11 +215,12 @@ impl TableProvider for StreamSource {
         let segments = self.stream.segments_for(&reader.filter);
         let rows = segments.iter().map(|segment| segment.rows()).sum();
         let partitions = state.config().target_partitions().min(segments.len()).max(1);
-        let label = format!("StreamScan: {}", self.describe(&reader.filter));
+        let (stream, described) = (self.stream.clone(), reader.clone());
+        let label = move || format!("StreamScan: {}", describe(&stream, &described.filter, &described.env));
         Ok(Arc::new(Leaf::new(label, reader.schema.clone(), partitions, rows, move |partition| {
             let share: Vec<_> = segments.iter().skip(partition).step_by(partitions).cloned().collect();
             let reader = reader.clone();
-            Box::new(share.into_iter().flat_map(move |segment| reader.clone().batches(segment)))
+            Box::new(share.into_iter().flat_map(move |segment| reader.clone().batches(&segment)))
         })))
     }
 }

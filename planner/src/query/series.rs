@@ -97,17 +97,24 @@ pub(super) fn source(name: &str, arguments: Vec<Expr>, binder: &Binder) -> Resul
         return Err(Error::internal("a series is an array"));
     };
     let (schema, env) = (OutputColumn::schema(&[OutputColumn::new(name, *data_type.clone())]), binder.env.clone());
-    Ok(Leaf::new(format!("FunctionScan: {name}"), schema.clone(), 1, BATCH_ROWS, move |_| {
-        let (mut series, schema, data_type, env) =
-            (series.clone().peekable(), schema.clone(), data_type.clone(), env.clone());
-        Box::new(std::iter::from_fn(move || {
-            series.peek()?;
-            let column = env
-                .check_cancelled()
-                .and_then(|()| ColumnBuilder::collect(&data_type, series.by_ref().take(BATCH_ROWS)));
-            Some(column.and_then(|column| super::batch_of(schema.clone(), vec![column.clone()], column.len())))
-        }))
-    }))
+    let label = format!("FunctionScan: {name}");
+    Ok(Leaf::new(
+        move || label.clone(),
+        schema.clone(),
+        1,
+        BATCH_ROWS,
+        move |_| {
+            let (mut series, schema, data_type, env) =
+                (series.clone().peekable(), schema.clone(), data_type.clone(), env.clone());
+            Box::new(std::iter::from_fn(move || {
+                series.peek()?;
+                let column = env
+                    .check_cancelled()
+                    .and_then(|()| ColumnBuilder::collect(&data_type, series.by_ref().take(BATCH_ROWS)));
+                Some(column.and_then(|column| super::batch_of(schema.clone(), vec![column.clone()], column.len())))
+            }))
+        },
+    ))
 }
 
 /// Turns a join with `unnest` of the other side's columns into an unnest over that side, which

@@ -10,10 +10,10 @@ use arrow::datatypes::{DataType, Int32Type, Int64Type, UInt16Type};
 use arrow::row::{RowConverter, SortField};
 use foldhash::HashMap;
 
-use crate::{Column, Micros, Result, Segment};
+use crate::{Column, Micros, OpenSegment, Result};
 
 /// A segment that spans more stretches than this has each of its times cut on its own.
-const MAX_STRETCHES: usize = 512;
+pub(crate) const MAX_STRETCHES: usize = 512;
 
 /// Cuts event times down to labels, such as the start of the local hour.
 pub trait TimeCut: Debug + Send + Sync {
@@ -37,13 +37,27 @@ impl Key {
     }
 }
 
-pub(super) struct Grouping {
+pub(crate) struct Grouping {
     /// The group of each matching row.
     pub groups: Vec<u32>,
-    /// The rows of each group.
+    /// The number of rows in each group, and the first of them.
     pub sizes: Vec<u64>,
+    pub first_rows: Vec<u32>,
+}
+
+impl Grouping {
     /// For each key, its value in each group.
-    pub keys: Vec<ArrayRef>,
+    pub(super) fn keys(&self, segment: &OpenSegment, keys: &[Key], columns: &[Column]) -> Result<Vec<ArrayRef>> {
+        let values = keys.iter().map(|key| match key {
+            Key::Column(column) => segment.read(*column, &key.data_type(columns), &self.first_rows.clone().into()),
+            Key::Time(cut) => {
+                let times = segment.times()?;
+                let labels = self.first_rows.iter().map(|row| cut.cut(times[*row as usize]).0);
+                Ok(Arc::new(Int64Array::from_iter_values(labels)) as ArrayRef)
+            }
+        });
+        values.collect()
+    }
 }
 
 /// A number below `limit` for each row, the same for rows that may share a group.
@@ -52,52 +66,40 @@ struct Codes {
     limit: usize,
 }
 
-/// Groups rows, if there are any. Two groups may have equal keys.
-pub(super) fn group(
-    segment: &Segment,
-    rows: &UInt32Array,
-    keys: &[Key],
-    columns: &[Column],
-) -> Result<Option<Grouping>> {
-    if rows.is_empty() {
-        return Ok(None);
-    }
+/// Groups rows. Two groups may have equal keys.
+pub(crate) fn group(segment: &OpenSegment, rows: &UInt32Array, keys: &[Key], columns: &[Column]) -> Result<Grouping> {
     let mut combined = None;
     for key in keys {
         let codes = match key {
-            Key::Column(column) => column_codes(segment, *column, &key.data_type(columns), rows)?,
-            Key::Time(cut) => time_codes(segment, cut.as_ref(), rows.values()),
+            Key::Column(column) => Some(column_codes(segment, *column, &key.data_type(columns), rows)?),
+            Key::Time(cut) => time_codes(segment, cut.as_ref(), rows.values())?,
         };
-        combined = Some(match combined {
-            None => codes,
-            Some(earlier) => combine(earlier, &codes),
-        });
+        combined = match (combined, codes) {
+            (Some(earlier), Some(codes)) => Some(combine(earlier, &codes)),
+            (earlier, codes) => earlier.or(codes),
+        };
     }
     let Some(Codes { mut codes, limit }) = combined else {
-        return Ok(Some(Grouping { groups: vec![0; rows.len()], sizes: vec![rows.len() as u64], keys: Vec::new() }));
+        let first_rows: Vec<_> = rows.values().first().copied().into_iter().collect();
+        return Ok(Grouping {
+            groups: vec![0; rows.len()],
+            sizes: vec![rows.len() as u64; first_rows.len()],
+            first_rows,
+        });
     };
-
-    let mut group_of_code = vec![u32::MAX; limit];
-    let (mut sizes, mut first_rows) = (Vec::new(), Vec::new());
-    for (code, row) in codes.iter_mut().zip(rows.values()) {
-        let group = &mut group_of_code[*code as usize];
-        if *group == u32::MAX {
-            *group = sizes.len() as u32;
-            sizes.push(0);
-            first_rows.push(*row);
-        }
-        *code = *group;
-        sizes[*group as usize] += 1;
+    let mut seen = vec![(0_u32, 0); limit];
+    for (code, row) in codes.iter().zip(rows.values()).rev() {
+        let (size, first_row) = &mut seen[*code as usize];
+        (*size, *first_row) = (*size + 1, *row);
     }
-    let first_rows = UInt32Array::from(first_rows);
-    let values = keys.iter().map(|key| match key {
-        Key::Column(column) => segment.read(*column, &key.data_type(columns), &first_rows),
-        Key::Time(cut) => {
-            let labels = first_rows.values().iter().map(|row| cut.cut(segment.times()[*row as usize]).0);
-            Ok(Arc::new(Int64Array::from_iter_values(labels)) as ArrayRef)
-        }
-    });
-    Ok(Some(Grouping { groups: codes, sizes, keys: values.collect::<Result<_>>()? }))
+    let (sizes, first_rows): (Vec<_>, _) =
+        seen.iter().filter(|(size, _)| *size > 0).map(|(size, row)| (u64::from(*size), *row)).unzip();
+    if sizes.len() < seen.iter().rposition(|(size, _)| *size > 0).map_or(0, |last| last + 1) {
+        let mut next = 0;
+        seen.iter_mut().for_each(|(size, group)| (*group, next) = (next, next + u32::from(*size > 0)));
+        codes.iter_mut().for_each(|code| *code = seen[*code as usize].1);
+    }
+    Ok(Grouping { groups: codes, sizes, first_rows })
 }
 
 fn number<T: Hash + Eq>(values: impl Iterator<Item = T>) -> Codes {
@@ -120,11 +122,14 @@ fn combine(mut first: Codes, second: &Codes) -> Codes {
     Codes { limit, ..first }
 }
 
-fn column_codes(segment: &Segment, column: usize, data_type: &DataType, rows: &UInt32Array) -> Result<Codes> {
-    if let Some(encoded) = segment.stored(column).and_then(|array| array.as_dictionary_opt::<UInt16Type>()) {
+fn column_codes(segment: &OpenSegment, column: usize, data_type: &DataType, rows: &UInt32Array) -> Result<Codes> {
+    if let Some(encoded) = segment.stored(column)?.and_then(|array| array.as_dictionary_opt::<UInt16Type>()) {
         let (keys, null_code) = (encoded.keys(), encoded.values().len() as u32);
         let codes = match keys.null_count() {
-            0 => rows.values().iter().map(|row| u32::from(keys.values()[*row as usize])).collect(),
+            0 => {
+                let codes: &[u16] = keys.values();
+                rows.values().iter().map(|row| u32::from(codes[*row as usize])).collect()
+            }
             _ => {
                 let taken = take(keys, rows, None)?;
                 taken.as_primitive::<UInt16Type>().iter().map(|code| code.map_or(null_code, u32::from)).collect()
@@ -144,18 +149,24 @@ fn column_codes(segment: &Segment, column: usize, data_type: &DataType, rows: &U
     })
 }
 
-fn time_codes(segment: &Segment, cut: &dyn TimeCut, rows: &[u32]) -> Codes {
-    let times = rows.iter().map(|row| segment.times()[*row as usize]);
+/// `None` if the whole segment has one label.
+fn time_codes(segment: &OpenSegment, cut: &dyn TimeCut, rows: &[u32]) -> Result<Option<Codes>> {
     let (earliest, latest) = segment.span().into_inner();
     let ends: Vec<Micros> = std::iter::successors(Some(earliest), |time| Some(cut.cut(*time).1))
         .skip(1)
         .take_while(|end| *end <= latest)
         .take(MAX_STRETCHES)
         .collect();
-    let codes = match ends.len() {
-        0 => vec![0; rows.len()],
-        MAX_STRETCHES => return number(times.map(|time| cut.cut(time).0)),
-        _ => times.map(|time| ends.partition_point(|end| *end <= time) as u32).collect(),
-    };
-    Codes { codes, limit: ends.len() + 1 }
+    if ends.is_empty() {
+        return Ok(None);
+    }
+    let all = segment.times()?;
+    let times = rows.iter().map(|row| all[*row as usize]);
+    Ok(Some(match ends.len() {
+        MAX_STRETCHES => number(times.map(|time| cut.cut(time).0)),
+        count => Codes {
+            codes: times.map(|time| ends.partition_point(|end| *end <= time) as u32).collect(),
+            limit: count + 1,
+        },
+    }))
 }

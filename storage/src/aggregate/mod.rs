@@ -1,125 +1,167 @@
-//! Filter-and-aggregate over a stream, straight from its segments.
+//! Filter-and-aggregate over a stream, straight from its segments and their views.
 //!
-//! Each segment numbers the groups of its matching rows and folds its columns into [`Partial`]
-//! states in tight loops. States are only ever merged, never subtracted.
+//! Each segment numbers the groups of its matching rows and folds its columns into states in tight
+//! loops. A cell that has a view adds its states instead of its rows. States are only ever merged,
+//! never subtracted.
 
-mod fold;
 mod keys;
 mod partial;
+mod scan;
+mod states;
+mod totals;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use arrow::array::ArrayRef;
-use arrow::row::{RowConverter, SortField};
-use foldhash::HashMap;
-use rayon::prelude::*;
+use parking_lot::Mutex;
 
 pub use self::keys::{Key, TimeCut};
-pub use self::partial::{Measure, Partial};
-use crate::{Error, Filter, Result, Segment, Stream};
+pub(crate) use self::keys::{MAX_STRETCHES, group};
+pub use self::partial::{ExactSpread, Extreme, FloatSpread, Measure, Partial, Sum};
+use self::scan::Scan;
+pub(crate) use self::states::{Grouped, States};
+use crate::space::Region;
+use crate::view::ViewDefinition;
+use crate::{Filter, Result, Segment, Stream};
 
-/// The segments are cut into this many shares whatever the number of cores, and the shares are
+/// The work is cut into at most this many shares whatever the number of cores, and the shares are
 /// merged in order, so a sum of floats does not depend on which thread was faster.
-const SHARES: usize = 8;
+const SHARES: usize = 12;
+/// Segments with fewer rows in all are left to the calling thread.
+const PARALLEL_ROWS: usize = 50_000;
+
+/// A region that the rows are joined with.
+#[derive(Debug, Clone)]
+pub struct Zone {
+    pub region: Arc<Region>,
+    /// Zones with one label share their groups.
+    pub label: u32,
+}
 
 #[derive(Debug, Clone)]
 pub struct Aggregation {
     pub filter: Filter,
+    /// If given, a row counts once for each zone that it is in.
+    pub zones: Option<Vec<Zone>>,
     pub keys: Vec<Key>,
     pub measures: Vec<Measure>,
+    pub use_views: bool,
 }
 
-/// The groups of an aggregation. Without keys there is exactly one.
+/// The groups that have any row.
 #[derive(Debug)]
 pub struct Groups {
+    /// The label of each group's zones, or zero.
+    pub labels: Vec<u32>,
     /// An array for each key, with a row for each group.
     pub keys: Vec<ArrayRef>,
     /// For each group, a state for each measure.
     pub states: Vec<Vec<Partial>>,
 }
 
-/// Groups by their keys in Arrow's row format.
-#[derive(Default)]
-struct Totals {
-    positions: HashMap<Box<[u8]>, usize>,
-    states: Vec<Vec<Partial>>,
+/// What an aggregation reads.
+#[derive(Debug, Default)]
+pub struct Usage {
+    /// The quadtree cells that lie inside the regions, and those of them that views answer for.
+    pub cells: usize,
+    pub view_cells: usize,
+    /// The matching rows that are read one by one.
+    pub rows: usize,
+    /// The rows that are tested against a region.
+    pub border_rows: usize,
+    /// How many rows each view stands in for.
+    views: BTreeMap<Arc<ViewDefinition>, usize>,
+    /// How many more a view could.
+    missed_rows: usize,
 }
 
-impl Totals {
-    fn position(&mut self, key: &[u8], empty: &[Partial]) -> usize {
-        if let Some(position) = self.positions.get(key) {
-            return *position;
-        }
-        self.positions.insert(key.into(), self.states.len());
-        self.states.push(empty.to_vec());
-        self.states.len() - 1
+impl Usage {
+    fn add(&mut self, other: Self) {
+        self.cells += other.cells;
+        self.view_cells += other.view_cells;
+        self.rows += other.rows;
+        self.border_rows += other.border_rows;
+        self.missed_rows += other.missed_rows;
+        other.views.into_iter().for_each(|(view, rows)| *self.views.entry(view).or_default() += rows);
     }
 
-    fn keys(&self) -> Vec<&[u8]> {
-        let mut keys = vec![[].as_slice(); self.states.len()];
-        self.positions.iter().for_each(|(key, position)| keys[*position] = key);
-        keys
+    pub fn views(&self, stream: &Stream) -> Vec<String> {
+        self.views.keys().map(|view| view.describe(&stream.definition)).collect()
     }
 }
+
+/// Hears how many more bytes an aggregation's groups hold, and ends it by failing.
+pub type Watch<'a> = &'a (dyn Fn(usize) -> Result<()> + Sync);
 
 impl Aggregation {
-    /// Runs on all cores, and gives up soon after `is_cancelled` says so.
-    pub fn run(&self, stream: &Stream, is_cancelled: &(dyn Fn() -> bool + Sync)) -> Result<Groups> {
-        let columns = &stream.definition.columns;
-        let fields = self.keys.iter().map(|key| SortField::new(key.data_type(columns)));
-        let converter = RowConverter::new(fields.collect())?;
-        let empty: Vec<_> = self.measures.iter().map(|measure| Partial::empty(measure, columns)).collect();
+    /// The states of a group that has no row.
+    pub fn empty_states(&self, stream: &Stream) -> Vec<Partial> {
+        self.measures.iter().map(|measure| Partial::empty(measure, &stream.definition.columns)).collect()
+    }
+
+    /// Runs on all cores, and tells the stream's advisor which views it had use for.
+    pub fn run(&self, stream: &Stream, watch: Watch) -> Result<Groups> {
         let segments = stream.segments_for(&self.filter);
-        let fold_share = |share: &[Arc<Segment>]| {
-            let mut totals = Totals::default();
-            for segment in share {
-                if is_cancelled() {
-                    return Err(Error::Cancelled);
-                }
-                self.fold_segment(stream, segment, &converter, &empty, &mut totals)?;
+        let scan = Scan::new(self, stream, &segments)?;
+        let zones = self.zones.as_deref().unwrap_or_default();
+        // With few segments, it is the zones that are shared out.
+        let chunk = zones.len().div_ceil(SHARES.div_ceil(segments.len().max(1))).max(1);
+        let chunks: Vec<_> = if self.zones.is_some() { zones.chunks(chunk).map(Some).collect() } else { vec![None] };
+        let tasks: Vec<_> =
+            segments.iter().flat_map(|segment| chunks.iter().map(move |zones| (segment, *zones))).collect();
+        let is_large = segments.iter().map(|segment| segment.rows()).sum::<usize>() >= PARALLEL_ROWS;
+        let shares = tasks.chunks(tasks.len().div_ceil(if is_large { SHARES } else { 1 }).max(1));
+        let fold_share = |share: &&[(&Arc<Segment>, Option<&[Zone]>)]| -> Result<_> {
+            let (mut totals, mut usage) = (scan.totals(), Usage::default());
+            for (segment, zones) in *share {
+                scan.fold(segment, *zones, &mut totals, &mut usage, watch)?;
             }
-            Ok(totals)
+            Ok((totals, usage))
         };
-        let shares = segments.par_chunks(segments.len().div_ceil(SHARES).max(1));
-        let mut shares = shares.map(fold_share).collect::<Result<Vec<_>>>()?.into_iter();
-
-        let mut totals = shares.next().unwrap_or_default();
-        if self.keys.is_empty() {
-            totals.position(&[], &empty);
+        let (mut totals, mut usage) = (scan.totals(), Usage::default());
+        for share in share_out(&shares.collect::<Vec<_>>(), fold_share)? {
+            totals.merge(share.0);
+            usage.add(share.1);
         }
-        for share in shares {
-            for (key, states) in share.keys().into_iter().zip(&share.states) {
-                let position = totals.position(key, &empty);
-                totals.states[position].iter_mut().zip(states).for_each(|(total, state)| total.merge(state));
-            }
+        usage.views.iter().for_each(|(view, rows)| stream.advisor.used(view, *rows));
+        if let Some(wanted) = scan.wanted.clone().filter(|_| usage.missed_rows > 0) {
+            stream.advisor.missed(wanted, usage.missed_rows);
         }
-        let parser = converter.parser();
-        Ok(Groups {
-            keys: converter.convert_rows(totals.keys().into_iter().map(|key| parser.parse(key)))?,
-            states: totals.states,
-        })
+        totals.finish()
     }
 
-    fn fold_segment(
-        &self,
-        stream: &Stream,
-        segment: &Segment,
-        converter: &RowConverter,
-        empty: &[Partial],
-        totals: &mut Totals,
-    ) -> Result<()> {
-        let rows = segment.select(&self.filter)?.into();
-        let Some(grouping) = keys::group(segment, &rows, &self.keys, &stream.definition.columns)? else {
-            return Ok(());
-        };
-        let positions: Vec<usize> = match grouping.keys.as_slice() {
-            [] => vec![totals.position(&[], empty)],
-            keys => converter.convert_columns(keys)?.iter().map(|key| totals.position(key.data(), empty)).collect(),
-        };
-        for (index, measure) in self.measures.iter().enumerate() {
-            let mut target = fold::Target { states: &mut totals.states, positions: &positions, measure: index };
-            fold::fold(measure, segment, rows.values(), &grouping, &mut target);
+    /// What running it now would read.
+    pub fn usage(&self, stream: &Stream) -> Result<Usage> {
+        let (segments, mut usage) = (stream.segments_for(&self.filter), Usage::default());
+        let scan = Scan::new(self, stream, &segments)?;
+        for segment in &segments {
+            scan.visit(&segment.open(), self.zones.as_deref(), &mut usage, |_, _, _| Ok(()))?;
         }
-        Ok(())
+        Ok(usage)
     }
+}
+
+/// Works through some items on this thread and on any of the pool's that come free.
+pub fn share_out<I: Sync, T: Send, E: Send>(
+    items: &[I],
+    work: impl Fn(&I) -> Result<T, E> + Sync,
+) -> Result<Vec<T>, E> {
+    let (next, done) = (AtomicUsize::new(0), Mutex::new(Vec::with_capacity(items.len())));
+    let take_items = || {
+        while let position = next.fetch_add(1, Ordering::Relaxed)
+            && let Some(item) = items.get(position)
+        {
+            let outcome = work(item).inspect_err(|_| next.store(items.len(), Ordering::Relaxed));
+            done.lock().push((position, outcome));
+        }
+    };
+    rayon::in_place_scope(|scope| {
+        (1..rayon::current_num_threads().min(items.len())).for_each(|_| scope.spawn(|_| take_items()));
+        take_items();
+    });
+    let mut done = done.into_inner();
+    done.sort_by_key(|(position, _)| *position);
+    done.into_iter().map(|(_, outcome)| outcome).collect()
 }

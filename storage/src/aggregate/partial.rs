@@ -1,12 +1,13 @@
 //! What can be aggregated, and its mergeable state.
 
-use std::cmp::Ordering;
+use arrow::datatypes::i256;
+use serde::{Deserialize, Serialize};
 
-use crate::text::TermCounts;
+use crate::text::TermPieces;
 use crate::{Column, Type};
 
 /// An aggregate over a column, given by its position. NULLs are passed over.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Measure {
     Rows,
     /// The rows where a column other than the location is not NULL.
@@ -15,12 +16,14 @@ pub enum Measure {
     Sum(usize),
     Min(usize),
     Max(usize),
+    /// What the variance and the standard deviation follow from.
+    Spread(usize),
     /// The terms of the keywords column.
     Terms,
 }
 
 impl Measure {
-    /// Whether `Sum`, `Min` and `Max` take a type: as a float, or as the integer that holds it.
+    /// Whether the measures of values take a type: as a float, or as the integer that holds it.
     pub fn takes(data_type: &Type) -> bool {
         match data_type {
             // Ten billion of these cannot overflow a sum.
@@ -30,76 +33,172 @@ impl Measure {
     }
 }
 
+pub(super) trait State: Clone + Default {
+    /// Adds the state of other rows.
+    fn merge(&mut self, other: &Self);
+}
+
+impl State for u64 {
+    #[inline]
+    fn merge(&mut self, other: &Self) {
+        *self += other;
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Sum<T> {
+    pub sum: T,
+    pub count: u64,
+}
+
+impl<T: Copy + Default + std::ops::AddAssign> State for Sum<T> {
+    #[inline]
+    fn merge(&mut self, other: &Self) {
+        self.sum += other.sum;
+        self.count += other.count;
+    }
+}
+
+/// The greatest of some ranks. A float's rank follows PostgreSQL's order, in which NaN is the
+/// greatest, and a minimum is the maximum of the complements.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Extreme(pub(super) i128);
+
+impl Default for Extreme {
+    fn default() -> Self {
+        Self(i128::MIN)
+    }
+}
+
+impl State for Extreme {
+    #[inline]
+    fn merge(&mut self, other: &Self) {
+        self.0 = self.0.max(other.0);
+    }
+}
+
+/// Makes a float's bits ascend with it, and undoes that.
+#[inline]
+fn flip_if_negative(bits: i64) -> i64 {
+    bits ^ (bits >> 63 & i64::MAX)
+}
+
+impl Extreme {
+    #[inline]
+    pub(super) fn rank_of_float(value: f64) -> i128 {
+        flip_if_negative(if value.is_nan() { f64::NAN.abs() } else { value }.to_bits() as i64).into()
+    }
+
+    /// The value, if this is the state of `measure` over an exact column.
+    pub fn exact(self, measure: Measure) -> Option<i128> {
+        (self.0 != i128::MIN).then_some(if matches!(measure, Measure::Min(_)) { !self.0 } else { self.0 })
+    }
+
+    pub fn float(self, measure: Measure) -> Option<f64> {
+        self.exact(measure).map(|rank| f64::from_bits(flip_if_negative(rank as i64) as u64))
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct ExactSpread {
+    pub sum: Sum<i128>,
+    squares: (u128, i128),
+}
+
+impl ExactSpread {
+    pub(super) fn of(value: i128) -> Self {
+        Self {
+            sum: Sum { sum: value, count: 1 },
+            squares: (i256::from_i128(value) * i256::from_i128(value)).to_parts(),
+        }
+    }
+
+    /// The sum of the squares.
+    pub fn squares(&self) -> i256 {
+        i256::from_parts(self.squares.0, self.squares.1)
+    }
+}
+
+impl State for ExactSpread {
+    fn merge(&mut self, other: &Self) {
+        self.sum.merge(&other.sum);
+        self.squares = (self.squares() + other.squares()).to_parts();
+    }
+}
+
+/// Merged by the formula of Chan, Golub and LeVeque, which does not cancel large sums.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct FloatSpread {
+    pub count: u64,
+    mean: f64,
+    /// The sum of the squared distances from the mean.
+    pub deviations: f64,
+}
+
+impl FloatSpread {
+    pub(super) fn of(value: f64) -> Self {
+        Self { count: 1, mean: value, deviations: if value.is_finite() { 0.0 } else { f64::NAN } }
+    }
+}
+
+impl State for FloatSpread {
+    fn merge(&mut self, other: &Self) {
+        if self.count == 0 {
+            *self = *other;
+        } else if other.count > 0 {
+            let (gap, weight) = (other.mean - self.mean, other.count as f64 / (self.count + other.count) as f64);
+            self.deviations += other.deviations + gap * gap * weight * self.count as f64;
+            self.mean += gap * weight;
+            self.count += other.count;
+        }
+    }
+}
+
 #[derive(Debug, Clone)]
 pub enum Partial {
     Count(u64),
-    ExactSum {
-        sum: i128,
-        count: u64,
-    },
-    FloatSum {
-        sum: f64,
-        count: u64,
-    },
-    /// The least or the greatest value so far: the one that compares as `wanted` to the others.
-    ExactExtreme {
-        value: Option<i128>,
-        wanted: Ordering,
-    },
-    FloatExtreme {
-        value: Option<f64>,
-        wanted: Ordering,
-    },
-    Terms(Box<TermCounts>),
+    ExactSum(Sum<i128>),
+    FloatSum(Sum<f64>),
+    Extreme(Extreme),
+    ExactSpread(Box<ExactSpread>),
+    FloatSpread(FloatSpread),
+    Terms(Box<TermPieces>),
 }
 
 impl Partial {
     pub(super) fn empty(measure: &Measure, columns: &[Column]) -> Self {
-        let extreme = |column: usize, wanted| match columns[column].data_type.is_float() {
-            true => Self::FloatExtreme { value: None, wanted },
-            false => Self::ExactExtreme { value: None, wanted },
-        };
+        let is_float = |column: usize| columns[column].data_type.is_float();
         match *measure {
             Measure::Rows | Measure::Count(_) => Self::Count(0),
-            Measure::Sum(column) if columns[column].data_type.is_float() => Self::FloatSum { sum: 0.0, count: 0 },
-            Measure::Sum(_) => Self::ExactSum { sum: 0, count: 0 },
-            Measure::Min(column) => extreme(column, Ordering::Less),
-            Measure::Max(column) => extreme(column, Ordering::Greater),
+            Measure::Sum(column) if is_float(column) => Self::FloatSum(Sum::default()),
+            Measure::Sum(_) => Self::ExactSum(Sum::default()),
+            Measure::Min(_) | Measure::Max(_) => Self::Extreme(Extreme::default()),
+            Measure::Spread(column) if is_float(column) => Self::FloatSpread(FloatSpread::default()),
+            Measure::Spread(_) => Self::ExactSpread(Box::default()),
             Measure::Terms => Self::Terms(Box::default()),
         }
     }
 
     /// Adds the state of the same measure over other rows.
-    pub fn merge(&mut self, other: &Self) {
+    pub fn merge(&mut self, other: Self) {
         match (self, other) {
-            (Self::Count(count), Self::Count(more)) => *count += more,
-            (Self::ExactSum { sum, count }, Self::ExactSum { sum: more, count: rows }) => {
-                (*sum, *count) = (*sum + more, *count + rows);
-            }
-            (Self::FloatSum { sum, count }, Self::FloatSum { sum: more, count: rows }) => {
-                (*sum, *count) = (*sum + more, *count + rows);
-            }
-            (Self::ExactExtreme { value, wanted }, Self::ExactExtreme { value: other, .. }) => {
-                other.iter().for_each(|other| keep_extreme(value, *other, *wanted, i128::cmp));
-            }
-            (Self::FloatExtreme { value, wanted }, Self::FloatExtreme { value: other, .. }) => {
-                other.iter().for_each(|other| keep_extreme(value, *other, *wanted, compare_floats));
-            }
-            (Self::Terms(counts), Self::Terms(more)) => counts.merge(more),
+            (Self::Count(state), Self::Count(more)) => state.merge(&more),
+            (Self::ExactSum(state), Self::ExactSum(more)) => state.merge(&more),
+            (Self::FloatSum(state), Self::FloatSum(more)) => state.merge(&more),
+            (Self::Extreme(state), Self::Extreme(more)) => state.merge(&more),
+            (Self::ExactSpread(state), Self::ExactSpread(more)) => state.merge(&more),
+            (Self::FloatSpread(state), Self::FloatSpread(more)) => state.merge(&more),
+            (Self::Terms(state), Self::Terms(more)) => state.merge(*more),
             (state, other) => unreachable!("{state:?} and {other:?} are of different measures"),
         }
     }
-}
 
-#[inline]
-pub(super) fn keep_extreme<T>(best: &mut Option<T>, value: T, wanted: Ordering, compare: impl Fn(&T, &T) -> Ordering) {
-    if best.as_ref().is_none_or(|best| compare(&value, best) == wanted) {
-        *best = Some(value);
+    pub(super) fn bytes(&self) -> usize {
+        size_of::<Self>()
+            + match self {
+                Self::ExactSpread(_) => size_of::<ExactSpread>(),
+                Self::Terms(pieces) => pieces.bytes(),
+                _ => 0,
+            }
     }
-}
-
-/// PostgreSQL's order, in which NaN is the greatest.
-#[inline]
-pub(super) fn compare_floats(a: &f64, b: &f64) -> Ordering {
-    a.partial_cmp(b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
 }

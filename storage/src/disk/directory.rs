@@ -2,45 +2,23 @@
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
 
 use super::record::{Record, encode_steps};
-use super::{file, log};
+use super::{SegmentFile, file, log};
 use crate::error::AtPath;
+use crate::segment::Cache;
 use crate::{CommitNumber, Error, Result, Segment, Snapshot};
 
 pub(super) const SEGMENT_EXTENSION: &str = "segment";
-
-/// A segment's file, which goes with the segment unless a commit or a checkpoint has named it.
-#[derive(Debug)]
-pub(crate) struct SegmentFile {
-    pub id: u64,
-    path: PathBuf,
-    kept: AtomicBool,
-}
-
-impl SegmentFile {
-    /// Leaves the file's removal to a later checkpoint, and returns its id.
-    pub fn keep(&self) -> u64 {
-        self.kept.store(true, Ordering::Relaxed);
-        self.id
-    }
-}
-
-impl Drop for SegmentFile {
-    fn drop(&mut self) {
-        if !*self.kept.get_mut() {
-            // Recovery removes it if this fails.
-            _ = fs::remove_file(&self.path);
-        }
-    }
-}
 
 pub(crate) struct Directory {
     root: PathBuf,
     pub(super) log: PathBuf,
     pub(super) segments: PathBuf,
     pub(super) checkpoint: PathBuf,
+    /// The snapshot of the views.
+    pub views: PathBuf,
     _lock: File,
 }
 
@@ -55,7 +33,14 @@ impl Directory {
         root.ancestors().take(created + 1).try_for_each(file::sync_folder)?;
         let lock = File::create(root.join("lock")).at(&root)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { checkpoint: root.join("checkpoint"), root, log, segments, _lock: lock }),
+            Ok(()) => Ok(Self {
+                checkpoint: root.join("checkpoint"),
+                views: root.join("views"),
+                root,
+                log,
+                segments,
+                _lock: lock,
+            }),
             Err(TryLockError::WouldBlock) => Err(Error::Locked(root)),
             Err(TryLockError::Error(error)) => Err(error).at(&root),
         }
@@ -65,27 +50,18 @@ impl Directory {
         self.segments.join(format!("{id:012}.{SEGMENT_EXTENSION}"))
     }
 
-    fn segment_file(&self, id: u64, kept: bool) -> SegmentFile {
-        SegmentFile { id, path: self.segment_path(id), kept: AtomicBool::new(kept) }
+    /// Writes a segment's file, which is durable on return.
+    pub fn write_segment(&self, segment: &Segment, id: u64) -> Result<SegmentFile> {
+        let file = SegmentFile::write(id, self.segment_path(id), segment)?;
+        file::sync_folder(&self.segments).map(|()| file)
     }
 
-    /// Gives a segment a file, which is durable on return.
-    pub fn write_segment(&self, segment: &Segment, id: u64) -> Result<()> {
-        let file = self.segment_file(id, false);
-        file::write(&file.path, |out| segment.encode(out))?;
-        file::sync_folder(&self.segments)?;
-        _ = segment.file.set(file);
-        Ok(())
+    pub(super) fn open_segment(&self, id: u64, cache: &Arc<Cache>) -> Result<Arc<Segment>> {
+        let (outline, file) = SegmentFile::open(id, self.segment_path(id))?;
+        Ok(Segment::on_disk(outline, file, cache))
     }
 
-    pub(super) fn read_segment(&self, id: u64) -> Result<Segment> {
-        let file = self.segment_file(id, true);
-        let segment = file::read(&file.path, Segment::decode)?;
-        _ = segment.file.set(file);
-        Ok(segment)
-    }
-
-    pub fn remove_segment(&self, id: u64) -> Result<()> {
+    pub(super) fn remove_segment(&self, id: u64) -> Result<()> {
         remove(&self.segment_path(id))
     }
 
@@ -98,7 +74,7 @@ impl Directory {
             steps: &encode_steps(&snapshot.as_steps())?,
         };
         let draft = self.checkpoint.with_extension("new");
-        file::write(&draft, |out| Ok(bincode::serialize_into(out, &record)?))?;
+        file::write(&draft, &bincode::serialize(&record)?)?;
         fs::rename(&draft, &self.checkpoint).at(&draft)?;
         file::sync_folder(&self.root)
     }

@@ -1,7 +1,7 @@
 //! Files that are written once: a header with the format version, a body, and a checksum.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::Write;
 use std::path::Path;
 
 use crate::error::AtPath;
@@ -11,11 +11,11 @@ const MAGIC: &[u8; 4] = b"STAR";
 const FORMAT_VERSION: u32 = 1;
 pub(super) const HEADER_BYTES: usize = 8;
 
-pub(super) fn header() -> Vec<u8> {
+pub(crate) fn header() -> Vec<u8> {
     [*MAGIC, FORMAT_VERSION.to_le_bytes()].concat()
 }
 
-pub(super) fn check_header(path: &Path, bytes: &[u8]) -> Result<()> {
+pub(crate) fn check_header(path: &Path, bytes: &[u8]) -> Result<()> {
     let version = bytes.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk);
     match version.copied().map(u32::from_le_bytes) {
         Some(FORMAT_VERSION) => Ok(()),
@@ -24,49 +24,21 @@ pub(super) fn check_header(path: &Path, bytes: &[u8]) -> Result<()> {
     }
 }
 
-/// Checksums what passes through it, and keeps the first I/O error whole for the report.
-pub(super) struct Checksummed {
-    file: File,
-    hasher: crc32fast::Hasher,
-    failure: Option<io::Error>,
-}
-
-impl Write for Checksummed {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match self.file.write_all(bytes) {
-            Ok(()) => self.hasher.update(bytes),
-            Err(error) => return Err(self.failure.insert(error).kind().into()),
-        }
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 /// Writes and fsyncs a file. Its name is not durable until [`sync_folder`].
-pub(super) fn write(path: &Path, body: impl FnOnce(&mut BufWriter<Checksummed>) -> Result<()>) -> Result<()> {
-    let file = Checksummed { file: File::create(path).at(path)?, hasher: crc32fast::Hasher::new(), failure: None };
-    let mut out = BufWriter::with_capacity(64 << 10, file);
-    out.write_all(&header()).at(path)?;
-    let written = body(&mut out).and_then(|()| out.flush().at(path));
-    let (Checksummed { mut file, hasher, failure }, _) = out.into_parts();
-    failure.map_or(written, |error| Err(error).at(path))?;
-    file.write_all(&hasher.finalize().to_le_bytes()).at(path)?;
+pub(super) fn write(path: &Path, body: &[u8]) -> Result<()> {
+    let mut file = File::create(path).at(path)?;
+    for bytes in [&header(), body, &crc32fast::hash(body).to_le_bytes()] {
+        file.write_all(bytes).at(path)?;
+    }
     file.sync_data().at(path)
 }
 
-/// Verifies a file and hands its body to `decode`.
-pub(super) fn read<T>(path: &Path, decode: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+/// The verified body of a file.
+pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
     let bytes = std::fs::read(path).at(path)?;
     check_header(path, &bytes)?;
-    match bytes.split_last_chunk() {
-        Some((content, checksum))
-            if content.len() >= HEADER_BYTES && crc32fast::hash(content) == u32::from_le_bytes(*checksum) =>
-        {
-            decode(&content[HEADER_BYTES..]).map_err(|error| Error::damaged(path, error))
-        }
+    match bytes[HEADER_BYTES..].split_last_chunk() {
+        Some((body, checksum)) if crc32fast::hash(body) == u32::from_le_bytes(*checksum) => Ok(body.to_vec()),
         _ => Err(Error::damaged(path, "its checksum does not match")),
     }
 }

@@ -9,13 +9,16 @@ use arrow::error::ArrowError;
 use arrow::ipc::MetadataVersion;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
-use rayon::prelude::*;
+
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::Directory;
+use super::SegmentFile;
+use crate::segment::Rows;
 use crate::snapshot::Step;
 use crate::table::Edit;
-use crate::{Change, Column, CommitNumber, Error, Micros, ObjectId, Relation, Result, RowId, Segment, Snapshot};
+use crate::{
+    Change, Column, CommitNumber, Error, Layout, Micros, ObjectId, Relation, Result, RowId, Segment, Snapshot,
+};
 
 /// A commit in the log, or a checkpoint as one commit that builds everything.
 #[derive(Serialize, Deserialize)]
@@ -41,10 +44,21 @@ enum StoredStep<'a> {
 struct StoredSegment<'a> {
     /// The commit of all its rows, unless that is the record's own or each row has its own.
     commit: Option<CommitNumber>,
-    file: Option<u64>,
-    /// The segment itself, if it has no file.
-    #[serde(borrow, serialize_with = "as_bytes")]
-    inline: Cow<'a, [u8]>,
+    #[serde(borrow)]
+    rows: StoredRows<'a>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum StoredRows<'a> {
+    File(u64),
+    /// A small segment, which is indexed again when it is read.
+    Inline {
+        layout: Layout,
+        ordinals: Vec<u32>,
+        commits: Option<Vec<u64>>,
+        #[serde(borrow, serialize_with = "as_bytes")]
+        columns: Cow<'a, [u8]>,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -62,15 +76,15 @@ fn as_bytes<S: Serializer>(bytes: &impl AsRef<[u8]>, serializer: S) -> Result<S:
 
 pub(crate) fn encode_steps(steps: &[Step]) -> Result<Vec<u8>> {
     let store_segment = |segment: &Arc<Segment>| {
-        let (file, mut inline) = (segment.file.get().map(|file| file.id), Vec::new());
-        if file.is_none() {
-            segment.encode(&mut inline)?;
-        }
-        Ok(StoredSegment {
-            commit: Some(segment.arrival(0).commit).filter(|commit| commit.0 > 0),
-            file,
-            inline: inline.into(),
-        })
+        let rows = match segment.file() {
+            Some(file) => StoredRows::File(file.id),
+            None => {
+                let (Rows { layout, columns, ordinals, commits }, mut bytes) = (Rows::of(&segment.open())?, Vec::new());
+                write_columns(&columns, &mut bytes)?;
+                StoredRows::Inline { layout, ordinals, commits, columns: bytes.into() }
+            }
+        };
+        Ok(StoredSegment { commit: segment.commit(), rows })
     };
     let store_edit = |edit: &Edit| {
         let mut inserted = Vec::new();
@@ -96,27 +110,30 @@ pub(crate) fn encode_steps(steps: &[Step]) -> Result<Vec<u8>> {
 }
 
 impl Record<'_> {
-    /// Applies the record, and returns the ids of the segment files that it names.
-    pub(super) fn replay(&self, snapshot: &mut Snapshot, directory: &Directory) -> Result<Vec<u64>> {
+    /// Applies the record, and returns the segment files that it names.
+    pub(super) fn replay(
+        &self,
+        snapshot: &mut Snapshot,
+        open_file: &dyn Fn(u64) -> Result<Arc<Segment>>,
+    ) -> Result<Vec<Arc<SegmentFile>>> {
         (snapshot.commit, snapshot.time) = (self.commit, self.time);
         let mut files = Vec::new();
-        let load_segment = |stored: &StoredSegment| {
-            let segment = match stored.file {
-                Some(id) => directory.read_segment(id)?,
-                None => Segment::decode(&stored.inline)?,
+        let load_segment = |stored: StoredSegment| {
+            let segment = match stored.rows {
+                StoredRows::File(id) => open_file(id)?,
+                StoredRows::Inline { layout, ordinals, commits, columns } => {
+                    Arc::new(Rows { layout, columns: read_columns(&mut &*columns)?, ordinals, commits }.into_segment()?)
+                }
             };
             segment.stamp(stored.commit.unwrap_or(self.commit));
-            Ok(Arc::new(segment))
+            Ok(segment)
         };
         for step in bincode::deserialize::<Vec<StoredStep>>(self.steps)? {
             let step = match step {
                 StoredStep::Change(change) => Step::Change(change),
                 StoredStep::Append(name, id, stored) => {
-                    files.extend(stored.iter().filter_map(|segment| segment.file));
-                    let segments = match stored.as_slice() {
-                        [only] => vec![load_segment(only)?],
-                        _ => stored.par_iter().map(load_segment).collect::<Result<_>>()?,
-                    };
+                    let segments = stored.into_iter().map(load_segment).collect::<Result<Vec<_>>>()?;
+                    files.extend(segments.iter().filter_map(|segment| segment.file().cloned()));
                     Step::Append { name, id, segments }
                 }
                 StoredStep::EditTable(name, id, stored) => {
@@ -148,7 +165,7 @@ pub(crate) fn write_columns(columns: &[ArrayRef], out: &mut impl Write) -> Resul
 }
 
 /// Reads what [`write_columns`] wrote, and moves `bytes` past it.
-pub(crate) fn read_columns(bytes: &mut &[u8]) -> Result<Vec<ArrayRef>> {
+fn read_columns(bytes: &mut &[u8]) -> Result<Vec<ArrayRef>> {
     let batches = StreamReader::try_new(bytes, None)?.collect::<Result<Vec<_>, _>>()?;
     match batches.as_slice() {
         [batch] => Ok(batch.columns().to_vec()),

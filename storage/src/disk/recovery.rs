@@ -1,11 +1,13 @@
 //! Rebuilds the newest snapshot from the checkpoint and the log.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::directory::SEGMENT_EXTENSION;
-use super::{Directory, Log, Record, file, log};
+use super::{Directory, Log, Record, SegmentFile, file, log};
 use crate::error::AtPath;
+use crate::segment::Cache;
 use crate::{CommitNumber, Error, Result, Snapshot};
 
 #[derive(Default)]
@@ -14,27 +16,30 @@ pub(crate) struct Recovered {
     pub next_id: u64,
     pub log: Option<Log>,
     /// The segment files that the checkpoint or the log names.
-    pub files: HashSet<u64>,
+    pub files: HashMap<u64, Arc<SegmentFile>>,
 }
 
 impl Recovered {
-    fn replay(&mut self, record: &Record, directory: &Directory, source: &Path) -> Result<()> {
+    fn replay(&mut self, record: &Record, directory: &Directory, cache: &Arc<Cache>, source: &Path) -> Result<()> {
         self.next_id = self.next_id.max(record.next_id);
-        let files = record.replay(&mut self.snapshot, directory).map_err(|error| match error {
-            Error::Io { .. } | Error::Damaged { .. } | Error::UnknownFormat { .. } => error,
-            other => Error::damaged(source, other),
-        })?;
-        self.files.extend(files);
+        let files =
+            record.replay(&mut self.snapshot, &|id| directory.open_segment(id, cache)).map_err(
+                |error| match error {
+                    Error::Io { .. } | Error::Damaged { .. } | Error::UnknownFormat { .. } => error,
+                    other => Error::damaged(source, other),
+                },
+            )?;
+        self.files.extend(files.into_iter().map(|file| (file.id, file)));
         Ok(())
     }
 }
 
 impl Directory {
-    pub fn recover(&self) -> Result<Recovered> {
+    pub fn recover(&self, cache: &Arc<Cache>) -> Result<Recovered> {
         let mut state = Recovered::default();
         if self.checkpoint.try_exists().at(&self.checkpoint)? {
-            let bytes = file::read(&self.checkpoint, |bytes| Ok(bytes.to_vec()))?;
-            state.replay(&bincode::deserialize(&bytes)?, self, &self.checkpoint)?;
+            let bytes = file::read(&self.checkpoint)?;
+            state.replay(&bincode::deserialize(&bytes)?, self, cache, &self.checkpoint)?;
         }
         let checkpointed = state.snapshot.commit;
         let mut logged_bytes = 0;
@@ -48,12 +53,12 @@ impl Directory {
             }
             logged_bytes += log::read(&path, |record| match record.commit {
                 commit if commit <= checkpointed => Ok(()),
-                commit if commit.0 == state.snapshot.commit.0 + 1 => state.replay(&record, self, &path),
+                commit if commit.0 == state.snapshot.commit.0 + 1 => state.replay(&record, self, cache, &path),
                 _ => Err(missing(state.snapshot.commit)),
             })?;
         }
         for id in file::numbered(&self.segments, SEGMENT_EXTENSION)? {
-            if !state.files.contains(&id) {
+            if !state.files.contains_key(&id) {
                 self.remove_segment(id)?;
             }
         }

@@ -3,28 +3,39 @@
 //! Rows are sorted by cell key, so each quadtree node is a range of rows. Rows without a point on
 //! the globe come last. Every row of a stream is in a segment from its commit on: a small commit
 //! makes a small one, and maintenance merges those.
+//!
+//! A segment consists of parts: each column, the quadtree and the text index. If it has a file,
+//! any part may leave memory, and an [`OpenSegment`] reads back only those that it is asked for.
 
 mod build;
-mod codec;
+mod cache;
+mod merge;
+mod open;
+mod part;
 mod quadtree;
 mod select;
 
 use std::ops::RangeInclusive;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use arrow::array::{Array, ArrayRef, AsArray, LargeBinaryArray, UInt32Array, new_null_array};
-use arrow::buffer::{NullBuffer, OffsetBuffer, ScalarBuffer};
-use arrow::compute::take;
-use arrow::datatypes::{DataType, TimestampMicrosecondType, UInt16Type};
+use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, Serialize};
 
-pub(crate) use self::build::{MAX_SEGMENT_BYTES, Rows, seal};
-use self::quadtree::Quadtree;
+pub(crate) use self::build::{Rows, seal};
+pub(crate) use self::cache::Cache;
+pub(crate) use self::merge::merge;
+pub use self::open::OpenSegment;
+use self::part::Part;
 pub use self::select::Filter;
+pub(crate) use self::select::Found;
 use crate::disk::SegmentFile;
-use crate::space::{POINT_BYTES, write_point};
-use crate::text::InvertedIndex;
-use crate::{CommitNumber, Layout, Micros, Result};
+use crate::view::CellView;
+use crate::{CommitNumber, Error, Layout, Micros, Result};
+
+/// A segment with less than both of these is small.
+pub(crate) const SMALL_ROWS: usize = 4096;
+const SMALL_BYTES: usize = 1 << 20;
 
 /// A row's place in its stream's order of arrival.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,103 +45,164 @@ pub struct Arrival {
     pub ordinal: u32,
 }
 
-#[derive(Debug)]
-enum Commits {
-    /// One transaction's rows. They are indexed before it commits, and get its number then.
-    One(AtomicU64),
-    Each(ScalarBuffer<u64>),
+/// What is known of a segment without reading any part of it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Outline {
+    layout: Layout,
+    rows: usize,
+    /// How many rows, the first ones, have a point on the globe.
+    points: usize,
+    span: RangeInclusive<Micros>,
+    /// The first parts are this many columns. Repetitive text is dictionary-encoded, and the
+    /// location column has only the rows after the points.
+    columns: usize,
+    /// The parts that start with the points' x and y, which are often two of the columns.
+    coordinates: [usize; 2],
+    ordinals: usize,
+    /// The earliest commit, and the part with each row's distance from it. Without it the rows
+    /// are one transaction's, which is indexed before it commits and gets its number then.
+    commits: Option<(u64, usize)>,
+    quadtree: usize,
+    text: Option<usize>,
+    /// The memory that each part takes.
+    bytes: Vec<usize>,
 }
 
 #[derive(Debug)]
 pub struct Segment {
-    layout: Layout,
-    /// Repetitive text is dictionary-encoded. The location column has only the rows after
-    /// `x.len()`, the others being points that `x` and `y` hold.
-    columns: Vec<ArrayRef>,
-    x: ScalarBuffer<f64>,
-    y: ScalarBuffer<f64>,
-    ordinals: ScalarBuffer<u32>,
-    commits: Commits,
-    span: RangeInclusive<Micros>,
-    quadtree: Quadtree,
-    text: Option<InvertedIndex>,
-    bytes: usize,
-    pub(crate) file: OnceLock<SegmentFile>,
+    outline: Outline,
+    commit: AtomicU64,
+    parts: Vec<Mutex<Option<Part>>>,
+    /// The bytes of the parts that are in memory.
+    resident: AtomicUsize,
+    views: RwLock<Vec<Arc<CellView>>>,
+    home: OnceLock<(Arc<SegmentFile>, Arc<Cache>)>,
 }
 
 impl Segment {
-    pub fn rows(&self) -> usize {
-        self.ordinals.len()
+    fn new(outline: Outline, parts: Vec<Option<Part>>) -> Self {
+        let resident = parts.iter().zip(&outline.bytes).filter(|(part, _)| part.is_some()).map(|(_, bytes)| bytes);
+        Self {
+            resident: AtomicUsize::new(resident.sum()),
+            parts: parts.into_iter().map(Mutex::new).collect(),
+            commit: AtomicU64::new(0),
+            views: RwLock::default(),
+            home: OnceLock::new(),
+            outline,
+        }
     }
 
-    /// The memory that the segment holds, indexes included.
+    /// A segment none of whose parts is in memory yet.
+    pub(crate) fn on_disk(outline: Outline, file: SegmentFile, cache: &Arc<Cache>) -> Arc<Self> {
+        let parts = vec![None; outline.bytes.len()];
+        let segment = Arc::new(Self::new(outline, parts));
+        segment.settle(file, cache);
+        segment
+    }
+
+    /// Gives the segment its file, after which its parts may leave memory.
+    pub(crate) fn settle(self: &Arc<Self>, file: SegmentFile, cache: &Arc<Cache>) {
+        if self.home.set((Arc::new(file), cache.clone())).is_ok() {
+            cache.add(self);
+        }
+    }
+
+    pub(crate) fn file(&self) -> Option<&Arc<SegmentFile>> {
+        self.home.get().map(|(file, _)| file)
+    }
+
+    pub(crate) fn outline(&self) -> &Outline {
+        &self.outline
+    }
+
+    pub fn rows(&self) -> usize {
+        self.outline.rows
+    }
+
+    /// The memory that the rows and indexes take when all of them are in it.
     pub fn bytes(&self) -> usize {
-        self.bytes
+        size_of::<Self>() + self.outline.bytes.iter().sum::<usize>()
+    }
+
+    /// The memory that the segment holds now, views included.
+    pub fn resident_bytes(&self) -> usize {
+        size_of::<Self>() + self.resident.load(Ordering::Relaxed) + self.view_bytes()
+    }
+
+    /// Whether it belongs in its stream's head.
+    pub(crate) fn is_small(&self) -> bool {
+        self.rows() < SMALL_ROWS && self.bytes() < SMALL_BYTES
+    }
+
+    pub fn is_in_memory(&self) -> bool {
+        size_of::<Self>() + self.resident.load(Ordering::Relaxed) == self.bytes()
     }
 
     /// The earliest and the latest event time.
     pub fn span(&self) -> RangeInclusive<Micros> {
-        self.span.clone()
+        self.outline.span.clone()
     }
 
-    pub fn times(&self) -> &[Micros] {
-        self.columns[self.layout.time].as_primitive::<TimestampMicrosecondType>().values()
-    }
-
-    pub fn arrival(&self, row: u32) -> Arrival {
-        Arrival {
-            commit: CommitNumber(match &self.commits {
-                Commits::One(commit) => commit.load(Ordering::Acquire),
-                Commits::Each(commits) => commits[row as usize],
-            }),
-            ordinal: self.ordinals[row as usize],
-        }
+    /// The commit of all rows, if the segment is a committed transaction's own.
+    pub(crate) fn commit(&self) -> Option<CommitNumber> {
+        Some(CommitNumber(self.commit.load(Ordering::Acquire))).filter(|commit| commit.0 > 0)
     }
 
     /// Gives a transaction's rows its commit number.
     pub(crate) fn stamp(&self, number: CommitNumber) {
-        if let Commits::One(commit) = &self.commits {
-            commit.store(number.0, Ordering::Release);
+        self.commit.store(number.0, Ordering::Release);
+    }
+
+    pub fn open(self: &Arc<Self>) -> OpenSegment {
+        OpenSegment::new(self.clone())
+    }
+
+    pub(crate) fn views(&self) -> &RwLock<Vec<Arc<CellView>>> {
+        &self.views
+    }
+
+    pub(crate) fn view_bytes(&self) -> usize {
+        self.views.read().iter().map(|view| view.bytes()).sum()
+    }
+
+    /// Every part, in order.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = Result<Part>> {
+        (0..self.parts.len()).map(|index| self.part(index))
+    }
+
+    /// A part from memory or from the file. It stays in memory if older segments can make room.
+    fn part(&self, index: usize) -> Result<Part> {
+        let mut held = self.parts[index].lock();
+        if let Some(part) = &*held {
+            return Ok(part.clone());
         }
-    }
-
-    pub(crate) fn text(&self) -> Option<&InvertedIndex> {
-        self.text.as_ref()
-    }
-
-    /// A column as it is held, unless it is the location or was added after these rows.
-    pub(crate) fn stored(&self, column: usize) -> Option<&ArrayRef> {
-        self.columns.get(column).filter(|_| Some(column) != self.layout.location)
-    }
-
-    /// The values of some rows of a column, whose type is `data_type`.
-    pub fn read(&self, column: usize, data_type: &DataType, rows: &UInt32Array) -> Result<ArrayRef> {
-        let Some(array) = self.columns.get(column) else {
-            return Ok(new_null_array(data_type, rows.len()));
-        };
-        if Some(column) == self.layout.location {
-            return Ok(Arc::new(self.locations(array.as_binary(), rows.values())));
+        let (file, cache) = self.home.get().ok_or(Error::Unsupported("a segment with neither rows nor a file"))?;
+        let part = file.read(index, |bytes| match index {
+            _ if index == self.outline.quadtree => Part::decode_quadtree(&bytes),
+            _ if Some(index) == self.outline.text => Part::decode_text(bytes),
+            _ => Part::decode_array(bytes),
+        })?;
+        let bytes = self.outline.bytes[index];
+        if cache.admit(bytes, self) {
+            self.resident.fetch_add(bytes, Ordering::Relaxed);
+            *held = Some(part.clone());
         }
-        Ok(match array.as_dictionary_opt::<UInt16Type>() {
-            Some(encoded) => take(encoded.values(), &take(encoded.keys(), rows, None)?, None)?,
-            None => take(array, rows, None)?,
-        })
+        Ok(part)
     }
 
-    fn locations(&self, unindexed: &LargeBinaryArray, rows: &[u32]) -> LargeBinaryArray {
-        let mut bytes = Vec::with_capacity(rows.len() * POINT_BYTES);
-        let mut offsets = Vec::with_capacity(rows.len() + 1);
-        offsets.push(0);
-        for row in rows.iter().map(|row| *row as usize) {
-            match row.checked_sub(self.x.len()) {
-                None => bytes.extend_from_slice(&write_point(self.x[row], self.y[row])),
-                Some(row) if unindexed.is_valid(row) => bytes.extend(unindexed.value(row)),
-                Some(_) => {}
-            }
-            offsets.push(bytes.len() as i64);
+    /// Lets go of the parts that are not being read in, and returns their size.
+    fn evict(&self) -> usize {
+        let parts = self.parts.iter().zip(&self.outline.bytes);
+        let freed = parts.filter_map(|(part, bytes)| part.try_lock()?.take().map(|_| bytes)).sum();
+        self.resident.fetch_sub(freed, Ordering::Relaxed);
+        freed
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        if let Some((_, cache)) = self.home.get() {
+            cache.release(*self.resident.get_mut());
         }
-        let nulls = (unindexed.null_count() > 0)
-            .then(|| NullBuffer::from_iter(offsets.windows(2).map(|ends| ends[0] != ends[1])));
-        LargeBinaryArray::new(OffsetBuffer::new(offsets.into()), bytes.into(), nulls)
     }
 }

@@ -1,91 +1,91 @@
 //! The part of the global quadtree that a segment's points occupy.
 //!
 //! Levels that separate nothing are skipped, and each node keeps the bounds of its own points,
-//! which are tighter than its cell and free of rounding.
+//! which are tighter than its cell.
 
 use std::ops::Range;
 
-use crate::space::{Overlap, Rect, point_key};
+use serde::{Deserialize, Serialize};
 
-const LEAF_ROWS: usize = 32;
+use crate::space::{CellKey, FIRST_BUCKET, Rect};
 
-#[derive(Debug)]
-struct Node {
-    bounds: Rect,
-    rows: Range<u32>,
-    /// The position of the first node that is not below this one.
-    after: u32,
+pub(super) const LEAF_ROWS: usize = 32;
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Node {
+    /// West, south, east and north, rounded outwards.
+    bounds: [f32; 4],
+    rows: [u32; 2],
+    /// The position of the first child times eight, plus the number of children.
+    children: u32,
 }
 
-/// The nodes in depth-first order.
-#[derive(Debug)]
-pub(super) struct Quadtree(Vec<Node>);
+impl Node {
+    #[inline]
+    pub fn bounds(&self) -> Rect {
+        let [west, south, east, north] = self.bounds.map(f64::from);
+        Rect { west, south, east, north }
+    }
 
-/// Rows that all match, or that all have to be tested.
-#[derive(Debug)]
-pub(super) struct Run {
-    pub rows: Range<u32>,
-    pub on_border: bool,
+    #[inline]
+    pub fn rows(&self) -> Range<u32> {
+        self.rows[0]..self.rows[1]
+    }
+
+    #[inline]
+    pub fn children(&self) -> Range<usize> {
+        let first = self.children as usize / 8;
+        first..first + self.children as usize % 8
+    }
+}
+
+/// The root, if there is a point, comes first, and a node's children are next to each other.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Quadtree {
+    pub nodes: Vec<Node>,
 }
 
 impl Quadtree {
+    /// Those of some sorted keys that belong to points.
+    pub(super) fn keys_of_points(keys: &[CellKey]) -> &[CellKey] {
+        &keys[..keys.partition_point(|key| *key < FIRST_BUCKET)]
+    }
+
     /// Builds the tree over points in key order.
-    pub fn new(x: &[f64], y: &[f64]) -> Self {
-        let keys: Vec<_> = x.iter().zip(y).map(|(x, y)| point_key(*x, *y)).collect();
-        let mut tree = Self(Vec::new());
+    pub(super) fn new(keys: &[CellKey], x: &[f64], y: &[f64]) -> Self {
+        let mut tree = Self { nodes: Vec::with_capacity(1 + 4 * keys.len() / LEAF_ROWS) };
         if !keys.is_empty() {
-            tree.add(0..keys.len(), &keys, x, y);
+            tree.nodes.push(Node { rows: [0, keys.len() as u32], ..Node::default() });
+            tree.fill(0, keys, x, y);
         }
-        tree.0.shrink_to_fit();
+        tree.nodes = tree.nodes.as_slice().to_vec();
         tree
     }
 
-    fn add(&mut self, rows: Range<usize>, keys: &[u64], x: &[f64], y: &[f64]) -> Rect {
-        let position = self.0.len();
-        self.0.push(Node { bounds: Rect::EMPTY, rows: rows.start as u32..rows.end as u32, after: 0 });
-        let differing = keys[rows.start] ^ keys[rows.end - 1];
-        let mut bounds = Rect::EMPTY;
-        if rows.len() <= LEAF_ROWS || differing == 0 {
-            bounds = Rect::around(rows.map(|row| (x[row], y[row])));
+    fn fill(&mut self, position: usize, keys: &[CellKey], x: &[f64], y: &[f64]) -> Rect {
+        let [first, end] = self.nodes[position].rows.map(|row| row as usize);
+        let differing = keys[first] ^ keys[end - 1];
+        let bounds = if end - first <= LEAF_ROWS || differing == 0 {
+            Rect::around(x[first..end].iter().copied().zip(y[first..end].iter().copied()))
         } else {
-            let shift = differing.ilog2() & !1;
-            let mut start = rows.start;
-            while start < rows.end {
+            let (shift, first_child, mut start) = (differing.ilog2() & !1, self.nodes.len(), first);
+            while start < end {
                 let quadrant = keys[start] >> shift;
-                let length = keys[start..rows.end].partition_point(|key| key >> shift == quadrant);
-                bounds = bounds.union(&self.add(start..start + length, keys, x, y));
+                let length = keys[start..end].partition_point(|key| key >> shift == quadrant);
+                self.nodes.push(Node { rows: [start as u32, (start + length) as u32], ..Node::default() });
                 start += length;
             }
-        }
-        self.0[position].bounds = bounds;
-        self.0[position].after = self.0.len() as u32;
+            let children = first_child..self.nodes.len();
+            self.nodes[position].children = (8 * first_child + children.len()) as u32;
+            children.fold(Rect::EMPTY, |bounds, child| bounds.union(&self.fill(child, keys, x, y)))
+        };
+        let down = |side: f64| if f64::from(side as f32) > side { (side as f32).next_down() } else { side as f32 };
+        self.nodes[position].bounds =
+            [down(bounds.west), down(bounds.south), -down(-bounds.east), -down(-bounds.north)];
         bounds
     }
 
-    /// The runs of rows that are not outside a region, in order.
-    pub fn runs(&self, overlap: impl Fn(&Rect) -> Overlap) -> Vec<Run> {
-        let mut runs: Vec<Run> = Vec::new();
-        let mut position = 0;
-        while let Some(node) = self.0.get(position) {
-            let overlap = overlap(&node.bounds);
-            let on_border = overlap == Overlap::Border;
-            if on_border && node.after as usize > position + 1 {
-                position += 1;
-                continue;
-            }
-            position = node.after as usize;
-            match runs.last_mut() {
-                _ if overlap == Overlap::Outside => {}
-                Some(last) if last.rows.end == node.rows.start && last.on_border == on_border => {
-                    last.rows.end = node.rows.end;
-                }
-                _ => runs.push(Run { rows: node.rows.clone(), on_border }),
-            }
-        }
-        runs
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.0.len() * size_of::<Node>()
+    pub(super) fn bytes(&self) -> usize {
+        self.nodes.len() * size_of::<Node>()
     }
 }

@@ -1,17 +1,22 @@
 //! Finds a segment's rows that match conditions on place, time and terms.
 //!
-//! The quadtree gives runs of rows, the rarest term's postings cut those runs, and only what is
-//! left is tested row by row, and only against the conditions that could still fail.
+//! A walk down the quadtree sets aside the nodes inside the regions and the leaves on their
+//! borders, and the rarest term's postings cut both. Only what is left is tested row by row, and
+//! only against the conditions that could still fail.
 
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray};
 
-use super::Segment;
-use super::quadtree::Run;
+use super::quadtree::{LEAF_ROWS, Node};
+use super::{OpenSegment, Segment};
 use crate::space::{CellKey, CellRanges, Overlap, Region, bucket_key, point_key};
+use crate::view::CellView;
 use crate::{Micros, Result};
+
+/// So few postings are tested sooner than the nodes above them.
+const FEW_POSTINGS: usize = 16;
 
 /// The conditions that the indexes answer. A row matches if it meets all of them.
 #[derive(Debug, Clone)]
@@ -38,120 +43,226 @@ impl Filter {
 
     /// Whether a segment has any time in common with the filter.
     pub fn may_match(&self, segment: &Segment) -> bool {
-        self.times.start().max(segment.span.start()) <= self.times.end().min(segment.span.end())
+        self.times.start().max(segment.outline.span.start()) <= self.times.end().min(segment.outline.span.end())
     }
 }
 
-/// `Vec::retain` from a position on, without a branch to mispredict.
-fn keep_from(rows: &mut Vec<u32>, start: usize, keep: impl Fn(usize) -> bool) {
-    let mut kept = start;
-    for position in start..rows.len() {
-        let row = rows[position];
-        rows[kept] = row;
-        kept += usize::from(keep(row as usize));
+/// What matches a filter: some rows, and the cells that a view has summed up.
+#[derive(Default)]
+pub(crate) struct Found {
+    pub rows: Vec<u32>,
+    /// The view's entries for each of the cells.
+    pub cells: Vec<Range<u32>>,
+    /// How many cells lie inside the regions.
+    pub inside_cells: usize,
+    /// The rows of the matching cells that are large enough for a view.
+    pub viewable_rows: usize,
+    /// How many rows were tested against a region.
+    pub border_rows: usize,
+}
+
+struct Walk<'a> {
+    nodes: &'a [Node],
+    regions: &'a [&'a Region],
+    view: Option<&'a CellView>,
+    cell_rows: usize,
+    /// The rows in the filter's cells.
+    within: Range<u32>,
+    found: Found,
+    border: Vec<u32>,
+}
+
+impl<'a> Walk<'a> {
+    /// Goes a level at a time. A level's nodes are fetched in a loop of their own, so that their
+    /// cache misses overlap.
+    fn run(&mut self, postings: Option<&'a [u32]>) {
+        let (mut pending, mut level) = (vec![(0, postings)], Vec::new());
+        while !pending.is_empty() {
+            level.extend(pending.drain(..).map(|(position, postings)| (position, self.nodes[position], postings)));
+            for (position, node, postings) in level.drain(..) {
+                self.visit(position, &node, postings, &mut pending);
+            }
+        }
+    }
+
+    #[inline]
+    fn visit(
+        &mut self,
+        position: usize,
+        node: &Node,
+        postings: Option<&'a [u32]>,
+        pending: &mut Vec<(usize, Option<&'a [u32]>)>,
+    ) {
+        let rows = node.rows().start.max(self.within.start)..node.rows().end.min(self.within.end);
+        let postings = postings.map(|postings| cut(postings, &rows));
+        let count = postings.map_or(rows.len(), <[u32]>::len);
+        if count == 0 {
+            return;
+        }
+        let bounds = node.bounds();
+        let list = match self.regions.iter().fold(Overlap::Inside, |least, region| least.min(region.overlap(&bounds))) {
+            Overlap::Outside => return,
+            Overlap::Border if node.children().is_empty() || postings.is_some() && count <= FEW_POSTINGS => {
+                &mut self.border
+            }
+            Overlap::Border => return pending.extend(node.children().map(|child| (child, postings))),
+            Overlap::Inside => {
+                let is_viewable = count >= self.cell_rows && rows == node.rows();
+                self.found.inside_cells += 1;
+                self.found.viewable_rows += if is_viewable { count } else { 0 };
+                match self.view.filter(|_| is_viewable).and_then(|view| view.entries_of(position)) {
+                    Some(entries) => return self.found.cells.push(entries),
+                    None => &mut self.found.rows,
+                }
+            }
+        };
+        extend(list, rows, postings);
+    }
+}
+
+/// The postings in a range of rows.
+fn cut<'a>(postings: &'a [u32], rows: &Range<u32>) -> &'a [u32] {
+    let later = &postings[postings.partition_point(|row| *row < rows.start)..];
+    &later[..later.partition_point(|row| *row < rows.end)]
+}
+
+#[inline]
+fn extend(list: &mut Vec<u32>, rows: Range<u32>, postings: Option<&[u32]>) {
+    match postings {
+        Some(postings) => list.extend_from_slice(postings),
+        // A leaf is written at its full size and then cut, which takes no branch on its length.
+        None if rows.len() <= LEAF_ROWS => {
+            let length = list.len() + rows.len();
+            list.extend(std::array::from_fn::<_, LEAF_ROWS, _>(|offset| rows.start + offset as u32));
+            list.truncate(length);
+        }
+        None => list.extend(rows),
+    }
+}
+
+/// `Vec::retain` without a branch to mispredict.
+#[inline]
+fn keep(rows: &mut Vec<u32>, keeps: impl Fn(u32) -> bool) {
+    let (mut kept, all) = (0, rows.as_mut_slice());
+    for position in 0..all.len() {
+        let row = all[position];
+        all[kept] = row;
+        kept += usize::from(keeps(row));
     }
     rows.truncate(kept);
 }
 
-impl Segment {
-    /// The matching rows, in ascending order.
+impl OpenSegment {
+    /// The matching rows.
     pub fn select(&self, filter: &Filter) -> Result<Vec<u32>> {
-        let mut rows = Vec::new();
-        let Some(postings) = self.postings(&filter.terms).filter(|_| filter.may_match(self)) else {
-            return Ok(rows);
+        Ok(self.find(filter, None, None, usize::MAX)?.rows)
+    }
+
+    /// What matches a filter and lies in `zone` too. The view must be for the filter's terms, and
+    /// its cells, which have at least `cell_rows` rows, are not cut by time.
+    pub(crate) fn find(
+        &self,
+        filter: &Filter,
+        zone: Option<&Region>,
+        view: Option<&CellView>,
+        cell_rows: usize,
+    ) -> Result<Found> {
+        if !filter.may_match(self) {
+            return Ok(Found::default());
+        }
+        let Some(postings) = self.postings(&filter.terms)? else {
+            return Ok(Found::default());
         };
-        let mut rarest = postings.first().copied();
-        let cut_by_time = !(filter.times.contains(self.span.start()) && filter.times.contains(self.span.end()));
-        let (times, from, to) = (self.times(), *filter.times.start(), *filter.times.end());
-        for run in self.runs(filter) {
-            let start = rows.len();
-            match &mut rarest {
-                None => rows.extend(run.rows.clone()),
-                Some(remaining) => {
-                    *remaining = &remaining[remaining.partition_point(|row| *row < run.rows.start)..];
-                    rows.extend(remaining.iter().take_while(|row| **row < run.rows.end));
-                }
+        let regions: Vec<&Region> = filter.regions.iter().map(Arc::as_ref).chain(zone).collect();
+        let (nodes, rarest) = (&self.quadtree()?.nodes, postings.first().copied());
+        let mut walk = Walk {
+            nodes,
+            regions: &regions,
+            view,
+            cell_rows,
+            within: 0..0,
+            found: Found { rows: Vec::with_capacity(self.rows().min(4096)), ..Found::default() },
+            border: Vec::with_capacity(self.rows().min(4096)),
+        };
+        let mut unindexed = Vec::new();
+        for keys in filter.cells.ranges() {
+            walk.within = self.first_row_from(keys.start)?..self.first_row_from(keys.end)?;
+            if !nodes.is_empty() {
+                walk.run(rarest);
             }
-            if cut_by_time {
-                keep_from(&mut rows, start, |row| (times[row] >= from) & (times[row] <= to));
-            }
-            for others in postings.iter().skip(1) {
-                keep_from(&mut rows, start, |row| others.binary_search(&(row as u32)).is_ok());
-            }
-            for region in filter.regions.iter().filter(|_| run.on_border) {
-                if (run.rows.start as usize) < self.x.len() {
-                    keep_from(&mut rows, start, |row| region.covers(self.x[row], self.y[row]));
-                } else {
-                    let unindexed = rows.split_off(start);
-                    self.keep_covered(region, &unindexed, &mut rows)?;
-                }
+            let rows = walk.within.start.max(self.outline.points as u32)..walk.within.end;
+            if !rows.is_empty() && (regions.is_empty() || self.has_unindexed_locations()?) {
+                extend(&mut unindexed, rows.clone(), rarest.map(|postings| cut(postings, &rows)));
             }
         }
-        Ok(rows)
+        let Walk { mut found, mut border, .. } = walk;
+        let (from, to, span) = (*filter.times.start(), *filter.times.end(), self.span());
+        for rows in [&mut found.rows, &mut border, &mut unindexed].into_iter().filter(|rows| !rows.is_empty()) {
+            if from > *span.start() || to < *span.end() {
+                let times = self.times()?;
+                keep(rows, |row| (times[row as usize] >= from) & (times[row as usize] <= to));
+            }
+            for others in postings.iter().skip(1) {
+                keep(rows, |row| others.binary_search(&row).is_ok());
+            }
+        }
+        for region in &regions {
+            found.border_rows = found.border_rows.max(border.len() + unindexed.len());
+            if !border.is_empty() {
+                region.keep_covered(&mut border, self.points()?);
+            }
+            unindexed = self.covered(region, &unindexed)?;
+        }
+        found.rows.extend(border);
+        found.rows.extend(unindexed);
+        Ok(found)
     }
 
     /// Each term's rows, shortest first, or `None` if a term is in no row.
-    fn postings(&self, terms: &[String]) -> Option<Vec<&[u32]>> {
-        let rows_of = |term: &String| {
-            let index = self.text.as_ref()?;
-            Some(index.rows_of(index.dictionary.find(term)?))
-        };
-        let mut postings = terms.iter().map(rows_of).collect::<Option<Vec<_>>>()?;
-        postings.sort_by_key(|rows| rows.len());
-        Some(postings)
-    }
-
-    /// The runs of rows that lie in the filter's cells and are not outside its regions.
-    fn runs(&self, filter: &Filter) -> Vec<Run> {
-        let mut runs = self.quadtree.runs(|rect| {
-            let overlaps = filter.regions.iter().map(|region| region.overlap(rect));
-            overlaps.min().unwrap_or(Overlap::Inside)
-        });
-        runs.push(Run { rows: self.x.len() as u32..self.rows() as u32, on_border: true });
-        let mut within = Vec::with_capacity(runs.len());
-        for keys in filter.cells.ranges() {
-            let Range { start, end } = self.first_row_from(keys.start)..self.first_row_from(keys.end);
-            let later = &runs[runs.partition_point(|run| run.rows.end <= start)..];
-            within.extend(
-                later.iter().take_while(|run| run.rows.start < end).map(|run| Run {
-                    rows: run.rows.start.max(start)..run.rows.end.min(end),
-                    on_border: run.on_border,
-                }),
-            );
-        }
-        within
+    pub(crate) fn postings(&self, terms: &[String]) -> Result<Option<Vec<&[u32]>>> {
+        let index = if terms.is_empty() { None } else { self.text()? };
+        let rows_of = |term: &String| Some(index?.rows_of(index?.dictionary.find(term)?));
+        let mut postings = terms.iter().map(rows_of).collect::<Option<Vec<_>>>();
+        postings.iter_mut().for_each(|postings| postings.sort_by_key(|rows| rows.len()));
+        Ok(postings)
     }
 
     /// The first row whose key is at least `key`.
-    fn first_row_from(&self, key: CellKey) -> u32 {
+    fn first_row_from(&self, key: CellKey) -> Result<u32> {
         let (mut low, mut high) = match key {
-            0 => return 0,
-            CellRanges::END.. => return self.rows() as u32,
+            0 => return Ok(0),
+            CellRanges::END.. => return Ok(self.rows() as u32),
             _ => (0, self.rows()),
         };
+        let [x, y] = self.points()?;
         while low < high {
             let row = low.midpoint(high);
-            let found = match self.x.get(row) {
-                Some(x) => point_key(*x, self.y[row]),
-                None => bucket_key(self.times()[row], self.ordinals[row]),
+            let found = match x.get(row) {
+                Some(x) => point_key(*x, y[row]),
+                None => bucket_key(self.times()?[row], self.ordinals()?[row]),
             };
             (low, high) = if found < key { (row + 1, high) } else { (low, row) };
         }
-        low as u32
+        Ok(low as u32)
+    }
+
+    fn has_unindexed_locations(&self) -> Result<bool> {
+        let values = self.outline.layout.location.map(|column| self.array(column)).transpose()?;
+        Ok(values.is_some_and(|values| values.null_count() < values.len()))
     }
 
     /// Tests rows that are outside the spatial index.
-    fn keep_covered(&self, region: &Region, rows: &[u32], kept: &mut Vec<u32>) -> Result<()> {
-        let Some(column) = self.layout.location else {
-            return Ok(());
-        };
-        let values = self.columns[column].as_binary::<i64>();
-        for &row in rows {
-            let position = row as usize - self.x.len();
-            if values.is_valid(position) && region.covers_value(values.value(position))? {
-                kept.push(row);
+    fn covered(&self, region: &Region, rows: &[u32]) -> Result<Vec<u32>> {
+        let mut kept = Vec::new();
+        if let Some(column) = self.outline.layout.location.filter(|_| !rows.is_empty()) {
+            let values = self.array(column)?.as_binary::<i64>();
+            for &row in rows {
+                let position = row as usize - self.outline.points;
+                if values.is_valid(position) && region.covers_value(values.value(position))? {
+                    kept.push(row);
+                }
             }
         }
-        Ok(())
+        Ok(kept)
     }
 }

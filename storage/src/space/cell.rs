@@ -9,11 +9,12 @@ use std::ops::Range;
 /// A deepest cell is about 10 m by 5 m at the equator.
 const DEPTH: u32 = 22;
 const BUCKET_BITS: u32 = 8;
-const FIRST_BUCKET: CellKey = 1 << (2 * DEPTH);
+pub(crate) const FIRST_BUCKET: CellKey = 1 << (2 * DEPTH);
 pub(crate) const KEY_BITS: u32 = 2 * DEPTH + 1;
 
 pub type CellKey = u64;
 
+#[inline]
 pub(crate) fn on_globe(x: f64, y: f64) -> bool {
     x.abs() <= 180.0 && y.abs() <= 90.0
 }
@@ -27,6 +28,7 @@ pub fn onto_globe(x: f64, y: f64) -> (f64, f64) {
 }
 
 /// The key of a point that is [`on_globe`].
+#[inline]
 pub(crate) fn point_key(x: f64, y: f64) -> CellKey {
     const SIDE: u32 = 1 << DEPTH;
     let column = (((x + 180.0) * (f64::from(SIDE) / 360.0)) as u32).min(SIDE - 1);
@@ -41,6 +43,7 @@ pub(crate) fn bucket_key(time: i64, ordinal: u32) -> CellKey {
 }
 
 /// Puts a zero between every two bits.
+#[inline]
 fn spread(value: u32) -> u64 {
     let mut bits = u64::from(value);
     bits = (bits | bits << 16) & 0x0000_FFFF_0000_FFFF;

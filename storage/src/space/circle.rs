@@ -48,6 +48,7 @@ impl Circle {
         }
     }
 
+    #[inline(never)]
     pub fn covers(&self, x: f64, y: f64) -> bool {
         if !(x.is_finite() && y.is_finite()) {
             return false;
@@ -63,6 +64,7 @@ impl Circle {
         }
     }
 
+    #[inline(never)]
     pub fn overlap(&self, rect: &Rect) -> Overlap {
         if !(on_globe(rect.west, rect.south) && on_globe(rect.east, rect.north)) {
             return Overlap::Border;

@@ -5,12 +5,24 @@
 //! and none of its holes does, or that lies on a ring. The winding numbers are constant where no
 //! edge passes, so the grid changes no answer even for an invalid polygon.
 
+use std::hint::select_unpredictable;
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use geo::Polygon;
 use robust::{Coord, orient2d};
 
 use super::{Overlap, Rect};
 
-const MAX_SIDE: usize = 256;
+/// The most points that are located in one call.
+pub(super) const BATCH: usize = 256;
+/// Lets 16 bits number and count the cells.
+const MAX_SIDE: usize = 255;
+/// A border cell with more edges than this remembers no answers.
+const LOCAL_EDGES: usize = 4;
+/// The codes of cells. That of a border cell is `FIRST_BORDER` plus its position in `borders`.
+const OUTSIDE: u16 = 0;
+const INSIDE: u16 = 1;
+const FIRST_BORDER: u16 = 2;
 /// How far, in cells, an edge is widened when its cells are marked. It exceeds any rounding.
 const MARGIN: f64 = 1e-3;
 
@@ -63,14 +75,28 @@ impl Axis {
     }
 }
 
+/// A cell that edges pass through. Two of its points that lie on the same side of each of those
+/// edges have no ring between them, so the answer for one is remembered for the other.
+#[derive(Debug, Default)]
+struct BorderCell {
+    /// The ends of its first two edges, which are all that most cells have, or twice of its only one.
+    ends: [[f64; 4]; 2],
+    /// The positions in the row's band of its other edges.
+    others: [u32; LOCAL_EDGES - 2],
+    count: u32,
+    /// For each combination of sides, two bits: whether it is known, and whether it is inside.
+    known: AtomicU32,
+}
+
 #[derive(Debug)]
 pub(super) struct Grid {
     bounds: Rect,
     columns: Axis,
     rows: Axis,
-    cells: Vec<Overlap>,
+    cells: Vec<u16>,
+    borders: Vec<BorderCell>,
     /// For each grid corner, how many cells below and left of it are inside and how many outside.
-    sums: Vec<[u32; 2]>,
+    sums: Vec<[u16; 2]>,
     /// For each row, the edges that reach it, ring by ring.
     bands: Vec<Vec<Edge>>,
 }
@@ -84,7 +110,8 @@ impl Grid {
         let rows = Axis::new(bounds.south, bounds.north, side);
         let mut grid = Self {
             bounds,
-            cells: vec![Overlap::Outside; (columns.last + 1) * (rows.last + 1)],
+            cells: vec![OUTSIDE; (columns.last + 1) * (rows.last + 1)],
+            borders: Vec::new(),
             sums: Vec::new(),
             bands: vec![Vec::new(); rows.last + 1],
             columns,
@@ -113,7 +140,21 @@ impl Grid {
                 let (low, high) = (row as f64 - MARGIN, row as f64 + 1.0 + MARGIN);
                 self.columns.span(x_at(low), x_at(high))
             };
-            self.cells[row * width..][columns].fill(Overlap::Border);
+            for code in &mut self.cells[row * width..][columns] {
+                if *code == OUTSIDE {
+                    *code = FIRST_BORDER + self.borders.len() as u16;
+                    self.borders.push(BorderCell::default());
+                }
+                let cell = &mut self.borders[(*code - FIRST_BORDER) as usize];
+                let ends = [edge.from.x, edge.from.y, edge.to.x, edge.to.y];
+                match cell.count as usize {
+                    0 => cell.ends = [ends; 2],
+                    1 => cell.ends[1] = ends,
+                    count @ ..LOCAL_EDGES => cell.others[count - 2] = self.bands[row].len() as u32 - 1,
+                    _ => {}
+                }
+                cell.count += 1;
+            }
         }
     }
 
@@ -124,11 +165,16 @@ impl Grid {
         for (row, cells) in self.cells.chunks_mut(width).enumerate() {
             let mut column = 0;
             for run in cells.chunk_by_mut(|a, b| a == b) {
-                if !testable {
-                    run.fill(Overlap::Border);
-                } else if run[0] != Overlap::Border {
+                if run[0] == OUTSIDE {
                     let (x, y) = (self.columns.centre(column), self.rows.centre(row));
-                    run.fill(locate_by(&self.bands[row], x, y));
+                    run.fill(match testable.then(|| locate_by(&self.bands[row], x, y)) {
+                        Some(Overlap::Outside) => OUTSIDE,
+                        Some(Overlap::Inside) => INSIDE,
+                        _ => {
+                            self.borders.push(BorderCell { count: u32::MAX, ..BorderCell::default() });
+                            FIRST_BORDER + self.borders.len() as u16 - 1
+                        }
+                    });
                 }
                 column += run.len();
             }
@@ -142,8 +188,8 @@ impl Grid {
             let (below, above) = sums[row * (width + 1)..].split_at_mut(width + 1);
             let (mut inside, mut outside) = (0, 0);
             for ((cell, below), sum) in cells.iter().zip(&below[1..]).zip(&mut above[1..]) {
-                inside += u32::from(*cell == Overlap::Inside);
-                outside += u32::from(*cell == Overlap::Outside);
+                inside += u16::from(*cell == INSIDE);
+                outside += u16::from(*cell == OUTSIDE);
                 *sum = [below[0] + inside, below[1] + outside];
             }
         }
@@ -156,30 +202,72 @@ impl Grid {
         if !self.bounds.covers(x, y) {
             return Overlap::Outside;
         }
-        let row = self.rows.cell(y);
-        let cell = self.cells[row * self.width() + self.columns.cell(x)];
-        if cell == Overlap::Border { locate_by(&self.bands[row], x, y) } else { cell }
+        match self.code(x, y) {
+            OUTSIDE => Overlap::Outside,
+            INSIDE => Overlap::Inside,
+            border => self.locate_on_border(border, x, y),
+        }
     }
 
-    pub fn overlap(&self, rect: &Rect) -> Overlap {
-        let towards_bounds = self.bounds.overlap(rect);
-        if towards_bounds == Overlap::Outside {
-            return Overlap::Outside;
+    /// [`Self::locate`] for at most [`BATCH`] points. The first pass has no branch.
+    pub fn locate_all(&self, points: &[(f64, f64)], places: &mut [Overlap; BATCH]) {
+        let (mut doubtful, mut count) = ([(0_u16, 0); BATCH], 0);
+        for (position, (&(x, y), place)) in (0..).zip(points.iter().zip(places.iter_mut())) {
+            let code = self.code(x, y) * u16::from(self.bounds.covers(x, y));
+            *place = select_unpredictable(code == INSIDE, Overlap::Inside, Overlap::Outside);
+            doubtful[count % BATCH] = (position, code);
+            count += usize::from(code >= FIRST_BORDER);
         }
+        for &(position, code) in &doubtful[..count] {
+            let (x, y) = points[position as usize];
+            places[position as usize] = self.locate_on_border(code, x, y);
+        }
+    }
+
+    #[inline]
+    fn code(&self, x: f64, y: f64) -> u16 {
+        self.cells[self.rows.cell(y) * self.width() + self.columns.cell(x)]
+    }
+
+    #[inline]
+    fn locate_on_border(&self, code: u16, x: f64, y: f64) -> Overlap {
+        let cell = &self.borders[usize::from(code - FIRST_BORDER)];
+        let (mut sides, mut is_clear) = (0, cell.count as usize <= LOCAL_EDGES);
+        let mut look = |[from_x, from_y, to_x, to_y]: [f64; 4]| {
+            let (left, right) = ((from_x - x) * (to_y - y), (from_y - y) * (to_x - x));
+            // Past this bound on the rounding error, the sign is the exact one.
+            is_clear &= (left - right).abs() > (left.abs() + right.abs()) * 2.0 * f64::EPSILON + f64::MIN_POSITIVE;
+            sides = sides << 1 | u32::from(left > right);
+        };
+        cell.ends.into_iter().for_each(&mut look);
+        if cell.count > 2 {
+            let others = cell.others.get(..cell.count as usize - 2).unwrap_or_default().iter();
+            let others = others.map(|edge| &self.bands[self.rows.cell(y)][*edge as usize]);
+            others.for_each(|Edge { from, to, .. }| look([from.x, from.y, to.x, to.y]));
+        }
+        let known = cell.known.load(Ordering::Relaxed) >> (2 * sides);
+        if is_clear & (known & 1 == 1) {
+            return select_unpredictable(known & 2 == 2, Overlap::Inside, Overlap::Outside);
+        }
+        let place = locate_by(&self.bands[self.rows.cell(y)], x, y);
+        if is_clear {
+            cell.known.fetch_or((1 | u32::from(place == Overlap::Inside) << 1) << (2 * sides), Ordering::Relaxed);
+        }
+        place
+    }
+
+    #[inline]
+    pub fn overlap(&self, rect: &Rect) -> Overlap {
         let (west, east) = (self.columns.cell(rect.west), self.columns.cell(rect.east) + 1);
         let (south, north) = (self.rows.cell(rect.south), self.rows.cell(rect.north) + 1);
-        let all_are = |kind: usize| {
-            let sum = |row: usize, column: usize| self.sums[row * (self.width() + 1) + column][kind];
-            let count = sum(north, east) + sum(south, west) - sum(north, west) - sum(south, east);
-            count as usize == (east - west) * (north - south)
-        };
-        if all_are(0) {
-            towards_bounds
-        } else if all_are(1) {
-            Overlap::Outside
-        } else {
-            Overlap::Border
-        }
+        let sum = |row: usize, column: usize| self.sums[row * (self.width() + 1) + column];
+        let corners = [sum(north, east), sum(north, west), sum(south, east), sum(south, west)];
+        let [inside, outside] = [0, 1].map(|kind| {
+            let count = (corners[0][kind] - corners[1][kind]) - (corners[2][kind] - corners[3][kind]);
+            usize::from(count) == (east - west) * (north - south)
+        });
+        let towards_cells = select_unpredictable(outside, Overlap::Outside, Overlap::Border);
+        select_unpredictable(inside, Overlap::Inside, towards_cells).min(self.bounds.overlap(rect))
     }
 }
 
@@ -203,7 +291,7 @@ fn side_for(edges: &[Edge], bounds: &Rect) -> usize {
     let climb: f64 = edges.iter().map(|edge| (edge.to.y - edge.from.y).abs()).sum();
     let edges_per_row = climb / (bounds.north - bounds.south);
     let affordable = (8 * edges.len() + 1024) as f64 / edges_per_row.max(1.0);
-    (8 * edges.len().isqrt()).min(affordable as usize).clamp(8, MAX_SIDE)
+    (edges.len() / 2).max(16).min(affordable as usize).clamp(8, MAX_SIDE)
 }
 
 /// Locates a point by all the edges that reach its latitude.

@@ -1,5 +1,7 @@
 //! Closed, axis-aligned rectangles.
 
+use std::hint::select_unpredictable;
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Rect {
     pub west: f64,
@@ -64,13 +66,17 @@ impl Rect {
     }
 
     /// How the points of `other` lie towards this rectangle.
+    #[inline]
     pub fn overlap(&self, other: &Self) -> Overlap {
-        if other.east < self.west || other.west > self.east || other.north < self.south || other.south > self.north {
-            Overlap::Outside
-        } else if self.covers(other.west, other.south) && self.covers(other.east, other.north) {
-            Overlap::Inside
-        } else {
-            Overlap::Border
-        }
+        let is_apart = (other.east < self.west)
+            | (other.west > self.east)
+            | (other.north < self.south)
+            | (other.south > self.north);
+        let is_within = self.covers(other.west, other.south) & self.covers(other.east, other.north);
+        select_unpredictable(
+            is_apart,
+            Overlap::Outside,
+            select_unpredictable(is_within, Overlap::Inside, Overlap::Border),
+        )
     }
 }

@@ -2,7 +2,7 @@
 
 use geo::{CoordsIter, Distance, Euclidean, Geometry, Intersects, Point, Polygon, Relate};
 
-use super::grid::Grid;
+use super::grid::{BATCH, Grid};
 use super::{Circle, Earth, Geography, Overlap, Rect, Shape, WGS84, onto_globe, read_point};
 use crate::{Error, Result};
 
@@ -133,6 +133,34 @@ impl Region {
         }
     }
 
+    /// Keeps the rows whose points the predicate holds for.
+    pub(crate) fn keep_covered(&self, rows: &mut Vec<u32>, [x, y]: [&[f64]; 2]) {
+        let (mut kept, least) =
+            (0, if self.predicate == Predicate::Contains { Overlap::Inside } else { Overlap::Border });
+        let mut points = [(0.0, 0.0); BATCH];
+        let mut places = [Overlap::Outside; BATCH];
+        for start in (0..rows.len()).step_by(BATCH) {
+            let count = BATCH.min(rows.len() - start);
+            // A loop that does nothing else has many of these loads in flight at once.
+            points
+                .iter_mut()
+                .zip(&rows[start..])
+                .for_each(|(point, row)| *point = (x[*row as usize], y[*row as usize]));
+            let points = &points[..count];
+            match &self.form {
+                Form::Polygons(grid) => grid.locate_all(points, &mut places),
+                _ => places.iter_mut().zip(points).for_each(|(place, (x, y))| {
+                    *place = if self.covers(*x, *y) { Overlap::Inside } else { Overlap::Outside };
+                }),
+            }
+            for (position, place) in (start..).zip(&places[..count]) {
+                rows[kept] = rows[position];
+                kept += usize::from(*place >= least);
+            }
+        }
+        rows.truncate(kept);
+    }
+
     /// Whether the predicate holds for any geometry value.
     pub fn covers_value(&self, value: &[u8]) -> Result<bool> {
         if let Some((x, y)) = read_point(value).filter(|_| self.srid == WGS84) {
@@ -169,6 +197,7 @@ impl Region {
     }
 
     /// How the points of a rectangle on the globe lie towards the region.
+    #[inline]
     pub fn overlap(&self, rect: &Rect) -> Overlap {
         match &self.form {
             Form::Rect => self.bounds.overlap(rect),

@@ -1,91 +1,160 @@
 //! A segment's text as term ids: each row's terms, and each term's rows.
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
-use arrow::array::{Array, AsArray, ListArray, StringArray, UInt32Array};
+use arrow::array::{Array, ArrayRef, AsArray, ListArray, UInt16Array, UInt32Array};
 use arrow::buffer::{OffsetBuffer, ScalarBuffer};
-use arrow::datatypes::{DataType, Field, UInt32Type};
+use arrow::datatypes::{Field, UInt16Type, UInt32Type};
 
-use super::{Dictionary, for_each_term};
+use super::{Dictionary, Interner, RowTerms};
+
+/// Term ids, in two bytes each if the dictionary allows.
+#[derive(Debug)]
+enum Ids {
+    Narrow(ScalarBuffer<u16>),
+    Wide(ScalarBuffer<u32>),
+}
 
 #[derive(Debug)]
 pub(crate) struct InvertedIndex {
-    pub dictionary: Dictionary,
+    pub dictionary: Arc<Dictionary>,
     row_offsets: OffsetBuffer<i32>,
     /// The distinct terms of each row, one row after another.
-    row_terms: ScalarBuffer<u32>,
-    posting_offsets: Vec<u32>,
-    /// The rows of each term in ascending order, one term after another.
-    postings: Vec<u32>,
+    row_terms: Ids,
+    /// Where each term's rows start, and those rows in ascending order, one term after another.
+    postings: OnceLock<(Vec<u32>, Vec<u32>)>,
 }
 
 impl InvertedIndex {
-    pub fn build(texts: &StringArray) -> Self {
-        let mut dictionary = Dictionary::default();
-        let mut offsets = Vec::with_capacity(texts.len() + 1);
-        let mut terms = Vec::with_capacity(texts.value_data().len() / 5);
-        let mut last_row = Vec::new();
+    /// Indexes some rows in the order given. They count through runs, all but the last of one length.
+    pub fn gather(runs: &[RowTerms], order: &[u32]) -> Self {
+        let length = runs.first().map_or(1, |run| run.offsets.len() as u32 - 1).max(1);
+        let mut offsets = Vec::with_capacity(order.len() + 1);
+        let mut terms = Vec::with_capacity(runs.iter().map(|run| run.ids.len()).sum());
+        let mut bases = vec![0];
+        runs.iter().for_each(|run| bases.push(bases[bases.len() - 1] + run.interner.len() as u32));
         offsets.push(0);
-        for (row, text) in (0..).zip(texts) {
-            for_each_term(text.unwrap_or_default(), |term| {
-                let id = dictionary.intern(term);
-                if id as usize == last_row.len() {
-                    last_row.push(u32::MAX);
-                }
-                if std::mem::replace(&mut last_row[id as usize], row) != row {
-                    terms.push(id);
-                }
-            });
+        let lists: Vec<_> = order
+            .iter()
+            .map(|row| ((row / length) as usize, (row % length) as usize))
+            .map(|(run, row)| (runs[run].row(row), bases[run]))
+            .collect();
+        for (ids, base) in lists {
+            terms.extend(ids.iter().map(|id| base + id));
             offsets.push(terms.len() as i32);
         }
-        terms.shrink_to_fit();
-        Self::invert(dictionary, OffsetBuffer::new(offsets.into()), terms.into())
+        // The runs' terms that these rows have get new ids.
+        let mut new_ids = vec![u32::MAX; bases[runs.len()] as usize];
+        terms.iter().for_each(|id| new_ids[*id as usize] = 0);
+        let mut interner = Interner::with_capacity(new_ids.len().min(terms.len()));
+        let texts = runs.iter().flat_map(|run| run.interner.iter());
+        new_ids.iter_mut().zip(texts).filter(|(id, _)| **id == 0).for_each(|(id, text)| *id = interner.intern(text));
+        terms.iter_mut().for_each(|id| *id = new_ids[*id as usize]);
+        Self::of_terms(interner.into(), offsets, &terms)
+    }
+
+    /// The index whose rows are those of others, each given by an index's position and its row.
+    pub fn merge(indexes: &[&Self], order: &[(usize, usize)]) -> Self {
+        let mut interner = Interner::default();
+        let new_ids: Vec<Vec<u32>> =
+            indexes.iter().map(|index| index.dictionary.iter().map(|term| interner.intern(term)).collect()).collect();
+        let mut offsets = Vec::with_capacity(order.len() + 1);
+        let mut terms = Vec::with_capacity(indexes.iter().map(|index| index.occurrences()).sum());
+        offsets.push(0);
+        for (source, row) in order {
+            let (new_ids, start) = (&new_ids[*source], terms.len());
+            indexes[*source].append_ids(indexes[*source].span(*row), &mut terms);
+            terms[start..].iter_mut().for_each(|id| *id = new_ids[*id as usize]);
+            offsets.push(terms.len() as i32);
+        }
+        Self::of_terms(interner.into(), offsets, &terms)
+    }
+
+    fn of_terms(dictionary: Dictionary, offsets: Vec<i32>, terms: &[u32]) -> Self {
+        let terms = match dictionary.len() {
+            ..=0x1_0000 => Ids::Narrow(terms.iter().map(|id| *id as u16).collect()),
+            _ => Ids::Wide(terms.to_vec().into()),
+        };
+        Self::new(dictionary, OffsetBuffer::new(offsets.into()), terms)
     }
 
     /// Rebuilds an index from its dictionary and [`Self::row_lists`].
-    pub fn from_parts(dictionary: Dictionary, lists: &ListArray) -> Self {
-        let terms = lists.values().as_primitive::<UInt32Type>().values().clone();
-        Self::invert(dictionary, lists.offsets().clone(), terms)
+    pub fn from_lists(dictionary: Dictionary, lists: &ListArray) -> Self {
+        let terms = match lists.values().as_primitive_opt::<UInt16Type>() {
+            Some(narrow) => Ids::Narrow(narrow.values().clone()),
+            None => Ids::Wide(lists.values().as_primitive::<UInt32Type>().values().clone()),
+        };
+        Self::new(dictionary, lists.offsets().clone(), terms)
     }
 
-    fn invert(dictionary: Dictionary, offsets: OffsetBuffer<i32>, terms: ScalarBuffer<u32>) -> Self {
-        let mut posting_offsets = vec![0; dictionary.len() + 1];
-        terms.iter().for_each(|id| posting_offsets[*id as usize + 1] += 1);
-        for id in 0..dictionary.len() {
-            posting_offsets[id + 1] += posting_offsets[id];
-        }
-        let mut next = posting_offsets.clone();
-        let mut postings = vec![0; terms.len()];
-        for (row, ends) in (0..).zip(offsets.windows(2)) {
-            for id in &terms[ends[0] as usize..ends[1] as usize] {
-                postings[next[*id as usize] as usize] = row;
-                next[*id as usize] += 1;
-            }
-        }
-        Self { dictionary, row_offsets: offsets, row_terms: terms, posting_offsets, postings }
+    fn new(dictionary: Dictionary, row_offsets: OffsetBuffer<i32>, row_terms: Ids) -> Self {
+        Self { dictionary: Arc::new(dictionary), row_offsets, row_terms, postings: OnceLock::new() }
+    }
+
+    /// The postings are not in a segment's file, so they can be built while that is written.
+    pub fn postings(&self) -> &(Vec<u32>, Vec<u32>) {
+        self.postings.get_or_init(|| match &self.row_terms {
+            Ids::Narrow(terms) => invert(self.dictionary.len(), &self.row_offsets, terms),
+            Ids::Wide(terms) => invert(self.dictionary.len(), &self.row_offsets, terms),
+        })
+    }
+
+    fn occurrences(&self) -> usize {
+        self.row_offsets[self.row_offsets.len() - 1] as usize
     }
 
     pub fn row_lists(&self) -> ListArray {
-        ListArray::new(
-            Arc::new(Field::new_list_field(DataType::UInt32, false)),
-            self.row_offsets.clone(),
-            Arc::new(UInt32Array::new(self.row_terms.clone(), None)),
-            None,
-        )
+        let ids: ArrayRef = match &self.row_terms {
+            Ids::Narrow(ids) => Arc::new(UInt16Array::new(ids.clone(), None)),
+            Ids::Wide(ids) => Arc::new(UInt32Array::new(ids.clone(), None)),
+        };
+        let field = Field::new_list_field(ids.data_type().clone(), false);
+        ListArray::new(Arc::new(field), self.row_offsets.clone(), ids, None)
     }
 
-    pub fn terms_of(&self, row: u32) -> &[u32] {
-        let ends = &self.row_offsets[row as usize..];
-        &self.row_terms[ends[0] as usize..ends[1] as usize]
+    /// Where a row's terms are.
+    #[inline]
+    pub fn span(&self, row: usize) -> Range<u32> {
+        self.row_offsets[row] as u32..self.row_offsets[row + 1] as u32
+    }
+
+    /// Appends the terms at a span to a list.
+    #[inline]
+    pub fn append_ids(&self, span: Range<u32>, list: &mut Vec<u32>) {
+        let span = span.start as usize..span.end as usize;
+        match &self.row_terms {
+            Ids::Narrow(ids) => list.extend(ids[span].iter().map(|id| u32::from(*id))),
+            Ids::Wide(ids) => list.extend_from_slice(&ids[span]),
+        }
     }
 
     pub fn rows_of(&self, term: u32) -> &[u32] {
-        let ends = &self.posting_offsets[term as usize..];
-        &self.postings[ends[0] as usize..ends[1] as usize]
+        let (starts, rows) = self.postings();
+        &rows[starts[term as usize] as usize..starts[term as usize + 1] as usize]
     }
 
     pub fn bytes(&self) -> usize {
-        let numbers = self.row_offsets.len() + self.posting_offsets.len() + 2 * self.postings.len();
-        self.dictionary.bytes() + 4 * numbers
+        let id_bytes = if matches!(self.row_terms, Ids::Narrow(_)) { 2 } else { 4 };
+        let offsets = self.row_offsets.len() + self.dictionary.len();
+        self.dictionary.bytes() + 4 * offsets + (4 + id_bytes) * self.occurrences()
     }
+}
+
+/// Where each term's rows start, and those rows.
+fn invert<T: Copy + Into<u32>>(distinct: usize, offsets: &[i32], terms: &[T]) -> (Vec<u32>, Vec<u32>) {
+    let mut starts = vec![0; distinct + 1];
+    terms.iter().for_each(|id| starts[(*id).into() as usize + 1] += 1);
+    for id in 0..distinct {
+        starts[id + 1] += starts[id];
+    }
+    let (mut next, mut postings) = (starts.clone(), vec![0; terms.len()]);
+    for (row, ends) in (0..).zip(offsets.windows(2)) {
+        for id in &terms[ends[0] as usize..ends[1] as usize] {
+            let next = &mut next[(*id).into() as usize];
+            postings[*next as usize] = row;
+            *next += 1;
+        }
+    }
+    (starts, postings)
 }

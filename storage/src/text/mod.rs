@@ -3,11 +3,16 @@
 mod counts;
 mod dictionary;
 mod inverted;
+mod pieces;
+mod row_terms;
 mod stop_words;
 mod terms;
 
 pub use counts::TermCounts;
-pub(crate) use dictionary::Dictionary;
+pub(crate) use dictionary::{Dictionary, Interner};
 pub(crate) use inverted::InvertedIndex;
+pub(crate) use pieces::IdCounter;
+pub use pieces::TermPieces;
+pub(crate) use row_terms::RowTerms;
 pub use stop_words::StopWords;
 pub use terms::{byte_mask, distinct_terms, for_each_term};

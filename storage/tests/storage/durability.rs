@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use rand::prelude::*;
-use stardb_storage::Error;
+use stardb_storage::{Error, Type};
 use tempfile::TempDir;
 
 use crate::fixture::*;
@@ -50,12 +50,18 @@ fn a_torn_last_commit_is_dropped_whole() {
 #[test]
 fn damage_is_reported_with_the_file() {
     let (folder, ends) = filled(&[3, 5000, 5]);
-    for (path, position) in
-        [(files(folder.path(), "log").remove(0), ends[0] - 20), (files(folder.path(), "segments").remove(0), 9000)]
-    {
-        change(&path, |bytes| bytes[position] ^= 1);
-        assert!(matches!(open(Some(folder.path())), Err(Error::Damaged { path: named, .. }) if named == path));
-        change(&path, |bytes| bytes[position] ^= 1);
+    let (log, segment) = (files(folder.path(), "log").remove(0), files(folder.path(), "segments").remove(0));
+    let end = fs::metadata(&segment).unwrap().len() as usize;
+    for (path, position) in [(&log, ends[0] - 20), (&segment, 9000), (&segment, end - 30), (&segment, end - 5)] {
+        change(path, |bytes| bytes[position] ^= 1);
+        // A segment's rows are verified when they are read.
+        let read = open(Some(folder.path())).and_then(|database| {
+            stream(&database)
+                .segments()
+                .try_for_each(|segment| segment.open().read(0, &Type::Int8.arrow(), &vec![0].into()).map(drop))
+        });
+        assert!(matches!(read, Err(Error::Damaged { path: named, .. }) if named == *path));
+        change(path, |bytes| bytes[position] ^= 1);
     }
     assert_eq!(all_ids(&open(Some(folder.path())).unwrap()).len(), 5008);
     fs::remove_file(&files(folder.path(), "log")[0]).unwrap();

@@ -75,15 +75,26 @@ pub fn rows(random: &mut StdRng, first_id: usize, count: usize) -> Vec<Row> {
 }
 
 pub fn open(directory: Option<&Path>) -> Result<Database> {
+    open_within(directory, usize::MAX)
+}
+
+pub fn open_within(directory: Option<&Path>, memory_limit: usize) -> Result<Database> {
     Database::open(Options {
         directory: directory.map(Path::to_owned),
         clock: Clock::manual(),
-        memory_limit: usize::MAX,
+        memory_limit,
+        snapshot_interval: Some(std::time::Duration::from_secs(3600)),
     })
 }
 
 pub fn commit(transaction: Transaction) -> CommitNumber {
     futures::executor::block_on(transaction.commit().unwrap()).unwrap()
+}
+
+pub fn set_clock(database: &Database, time: Micros) {
+    let mut transaction = database.begin();
+    transaction.change(Change::SetClock(time)).unwrap();
+    commit(transaction);
 }
 
 pub fn create_stream(database: &Database) {
@@ -127,10 +138,12 @@ pub fn appending(database: &Database, rows: &[Row]) -> Transaction {
 pub fn ids(stream: &Stream, filter: &Filter) -> Vec<i64> {
     let mut found = Vec::new();
     for segment in stream.segments_for(filter) {
+        let segment = segment.open();
+        let arrivals = segment.arrivals().unwrap();
         let rows = UInt32Array::from(segment.select(filter).unwrap());
         let ids = segment.read(0, &Type::Int8.arrow(), &rows).unwrap();
         let ids = ids.as_primitive::<arrow::datatypes::Int64Type>().values();
-        found.extend(rows.values().iter().map(|row| segment.arrival(*row)).zip(ids.iter().copied()));
+        found.extend(rows.values().iter().map(|row| arrivals[*row as usize]).zip(ids.iter().copied()));
     }
     found.sort();
     found.into_iter().map(|(_, id)| id).collect()

@@ -4,3 +4,4 @@ mod durability;
 mod fixture;
 mod regions;
 mod scans;
+mod upkeep;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::AsArray;
 use geo::Geometry;
 use rand::prelude::*;
-use stardb_storage::aggregate::{Aggregation, Key, Measure, Partial};
+use stardb_storage::aggregate::{Aggregation, Key, Measure, Partial, Sum};
 use stardb_storage::space::{CellRanges, Predicate, Region};
 use stardb_storage::text::distinct_terms;
 use stardb_storage::{Filter, Stream};
@@ -15,7 +15,7 @@ use crate::fixture::*;
 use crate::regions::covers;
 
 /// A filter, and the rows that it must match.
-fn random_filter<'a>(random: &mut StdRng, rows: &'a [Row]) -> (Filter, Vec<&'a Row>) {
+pub fn random_filter<'a>(random: &mut StdRng, rows: &'a [Row]) -> (Filter, Vec<&'a Row>) {
     let mut filter = Filter::new(CellRanges::all());
     if random.random_bool(0.6) {
         filter.narrow_times(random.random_range(-5..12) * HOUR / 8..=random.random_range(0..200) * HOUR / 8);
@@ -33,10 +33,11 @@ fn random_filter<'a>(random: &mut StdRng, rows: &'a [Row]) -> (Filter, Vec<&'a R
     (filter, expected)
 }
 
-fn check_aggregates(stream: &Stream, filter: &Filter, rows: &[&Row]) {
+pub fn check_aggregates(stream: &Stream, filter: &Filter, rows: &[&Row]) {
     let measures = vec![Measure::Rows, Measure::Sum(5), Measure::Max(5), Measure::Min(0), Measure::Terms];
-    let groups =
-        Aggregation { filter: filter.clone(), keys: vec![Key::Column(4)], measures }.run(stream, &|| false).unwrap();
+    let aggregation =
+        Aggregation { filter: filter.clone(), zones: None, keys: vec![Key::Column(4)], measures, use_views: true };
+    let groups = aggregation.run(stream, &|_| Ok(())).unwrap();
     let mut expected: BTreeMap<_, Vec<&Row>> = BTreeMap::new();
     rows.iter().for_each(|row| expected.entry(row.topic).or_default().push(row));
     assert_eq!(groups.states.len(), expected.len());
@@ -44,9 +45,9 @@ fn check_aggregates(stream: &Stream, filter: &Filter, rows: &[&Row]) {
         let rows = &expected[&topic];
         let [
             Partial::Count(count),
-            Partial::FloatSum { sum, count: fares },
-            Partial::FloatExtreme { value: top, .. },
-            Partial::ExactExtreme { value: first, .. },
+            Partial::FloatSum(Sum { sum, count: fares }),
+            Partial::Extreme(top),
+            Partial::Extreme(first),
             Partial::Terms(terms),
         ] = &states[..]
         else {
@@ -54,12 +55,15 @@ fn check_aggregates(stream: &Stream, filter: &Filter, rows: &[&Row]) {
         };
         let known = || rows.iter().filter_map(|row| row.fare);
         assert_eq!((*count as usize, *sum, *fares as usize), (rows.len(), known().sum(), known().count()));
-        assert_eq!((*top, *first), (known().reduce(f64::max), Some(rows[0].id.into())));
+        assert_eq!(
+            (top.float(Measure::Max(5)), first.exact(Measure::Min(0))),
+            (known().reduce(f64::max), Some(rows[0].id.into()))
+        );
         let mut counts = BTreeMap::new();
         rows.iter()
             .flat_map(|row| row.text.iter().flat_map(|text| distinct_terms(text)))
             .for_each(|term| *counts.entry(term).or_insert(0) += 1);
-        assert_eq!(terms.iter().map(|(term, rows)| (term.to_owned(), rows)).collect::<BTreeMap<_, _>>(), counts);
+        assert_eq!(terms.all().iter().map(|(term, rows)| (term.to_owned(), rows)).collect::<BTreeMap<_, _>>(), counts);
     }
 }
 

@@ -2,65 +2,17 @@
 
 import argparse
 import importlib.util
-import math
-import os
 import statistics
 import sys
 import tempfile
-import time
-from dataclasses import dataclass, field
-from datetime import datetime
 from pathlib import Path
 
 from .. import servers
-from . import city, systems, workload
+from . import city, strain, systems, workload
+from .measure import Measured, agrees, agrees_but_for_rounded_points, measure
 
-PAUSE_SECONDS = 10
 CLIENTS = (1, 32)
 PEERS = ("PostGIS", "ClickHouse")
-# ClickHouse's polygon dictionary rounds each point to 32 bits, which moves a few across a border.
-ROUNDED_JOIN_TOLERANCE = 0.005
-
-
-@dataclass
-class Measured:
-    """A system's figures by name, and its answer to each timed run."""
-
-    rates: dict[str, float | None] = field(default_factory=dict)
-    costs: dict[str, float] = field(default_factory=dict)
-    answers: list[systems.Answer] = field(default_factory=list)
-
-
-def measure(system: systems.System, batches: list[Path], rows: int, with_inserts: bool) -> Measured:
-    measured = Measured()
-    os.sync()
-    measured.rates["ingest, rows/s"] = system.load(batches)
-    warm_up, timed = workload.runs()
-    for run in warm_up:
-        system.ask(system.sql(run))
-    time.sleep(PAUSE_SECONDS)
-    durations: dict[str, list[float]] = {query: [] for query in workload.QUERIES}
-    for run in timed:
-        sql = system.sql(run)
-        start = time.perf_counter()
-        answer = system.ask(sql)
-        durations[run.query].append(time.perf_counter() - start)
-        plain = (tuple(f"{cell:%F %T}" if isinstance(cell, datetime) else cell for cell in row) for row in answer)
-        measured.answers.append(sorted(plain))
-    measured.costs = {f"{query}, ms": statistics.median(times) * 1000 for query, times in durations.items()}
-    measured.costs["bytes a row"] = system.bytes() / rows
-    for clients in CLIENTS if with_inserts else ():
-        measured.rates[f"INSERTs/s, {clients} at once"] = system.inserts(clients)
-    return measured
-
-
-def agrees(ours: systems.Answer, theirs: systems.Answer, peer: str, query: str) -> bool:
-    if (peer, query) == ("ClickHouse", "join"):
-        mine, other = ({zone: count for zone, count in answer} for answer in (ours, theirs))
-        moved = sum(abs(mine.get(zone, 0) - other.get(zone, 0)) for zone in mine | other)
-        return bool(moved <= ROUNDED_JOIN_TOLERANCE * sum(mine.values()))
-    cells = (pair for rows in zip(ours, theirs, strict=True) for pair in zip(*rows, strict=True))
-    return len(ours) == len(theirs) and all(math.isclose(a, b) if isinstance(a, float) else a == b for a, b in cells)
 
 
 def report(results: dict[str, Measured]) -> None:
@@ -75,6 +27,9 @@ def report(results: dict[str, Measured]) -> None:
                 cells[-1] += f" ({own / figure if name in ours.rates else figure / own:,.1f}x)"
         print(f"| {name} | " + " | ".join(cells) + " |")
     print("\nIn brackets: how many times better StarDB's figure is.")
+    for peer in list(results)[1:]:
+        ratios = [results[peer].costs[f"{query}, ms"] / ours.costs[f"{query}, ms"] for query in workload.QUERIES]
+        print(f"Queries against {peer}, geometric mean: {statistics.geometric_mean(ratios):.1f}x.")
     for query in [query for query in workload.QUERIES if query != "topk"]:
         answers = [answer for run, answer in zip(workload.runs()[1], ours.answers, strict=True) if run.query == query]
         print(f"{query} matches {statistics.median(sum(row[1] for row in answer) for answer in answers):,.0f} rows.")
@@ -86,26 +41,33 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--no-inserts", action="store_true", help="skip single-row INSERTs, which need pgbench")
+    parser.add_argument("--no-strain", action="store_true", help="skip the figures that have no peer")
     arguments = parser.parse_args()
     if "PostGIS" in arguments.peers or not arguments.no_inserts:
         servers.postgres_programs()
     if "ClickHouse" in arguments.peers and not importlib.util.find_spec("chdb"):
         sys.exit("ClickHouse is missing. Install it with: pip install chdb")
 
-    results = {}
+    results, notes = {}, []
     with tempfile.TemporaryDirectory() as folder:
         batches = city.write_batches(Path(folder), arguments.rows)
         print(f"{sum(batch.stat().st_size for batch in batches) / arguments.rows:.0f} bytes a row as CSV", flush=True)
         for name in ["StarDB", *arguments.peers]:
             print(f"measuring {name}", flush=True)
             with systems.started(name, arguments.stardb) as system:
-                results[name] = measure(system, batches, arguments.rows, not arguments.no_inserts)
+                results[name] = measure(system, batches, arguments.rows, () if arguments.no_inserts else CLIENTS)
+                if isinstance(system, systems.StarDB) and not arguments.no_strain:
+                    notes += [strain.during_ingest(system, batches), strain.restart(system, results[name])]
+        if not arguments.no_strain:
+            notes.append(strain.beyond_memory(arguments.stardb, batches, results["StarDB"]))
+            notes.append(strain.growth(arguments.stardb, arguments.rows))
     report(results)
+    print(*notes, sep="\n")
     differences = [
         f"{peer} answers {run.query} after {run.after} differently"
         for peer in arguments.peers
         for run, ours, theirs in zip(workload.runs()[1], results["StarDB"].answers, results[peer].answers, strict=True)
-        if not agrees(ours, theirs, peer, run.query)
+        if not (agrees_but_for_rounded_points if (peer, run.query) == ("ClickHouse", "join") else agrees)(ours, theirs)
     ]
     if differences:
         sys.exit("\n".join(differences))

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+import psycopg
+
 from .. import servers
 from . import city
 from .workload import Run, wkt
@@ -21,11 +23,10 @@ LOCATION = "loc geometry(Point, 4326) GENERATED ALWAYS AS (ST_Point(lon, lat, 43
 INSERT_SECONDS = 10
 INSERT_SCRIPT = r"""
 \set vehicle random(0, 49999)
-\set x random(0, 550000)
-\set y random(0, 420000)
+\set lon -74.25 + random(0, 550000) / 1e6
+\set lat 40.5 + random(0, 420000) / 1e6
 INSERT INTO live (time, lon, lat, vehicle, topic, fare, text)
-VALUES (now(), -74.25 + :x / 1e6::float8, 40.5 + :y / 1e6::float8, :vehicle,
-        'topic1', 12.5, 'abb kbb tcb dfc xqd pzb mmc aez');
+VALUES (now(), :lon, :lat, :vehicle, 'topic1', 12.5, 'abb kbb tcb dfc xqd pzb mmc aez');
 """
 
 
@@ -47,26 +48,28 @@ def count_rows(batches: list[Path]) -> int:
     return sum(batch.read_bytes().count(b"\n") for batch in batches)
 
 
+def copy(connection: psycopg.Connection[Any], relation: str, batches: list[Path]) -> float:
+    """Copies each batch in as a transaction, and returns the rows a second."""
+    rows, start = count_rows(batches), time.perf_counter()
+    for batch in batches:
+        with connection.cursor().copy(f"COPY {relation} FROM STDIN (FORMAT csv)".encode()) as sink:
+            sink.write(batch.read_bytes())
+    return rows / (time.perf_counter() - start)
+
+
 class Wire:
     """What StarDB and PostGIS have in common."""
 
     def __init__(self, server: servers.Server) -> None:
         self.server, self.connection = server, server.connect()
         self.ask("CREATE TABLE zones (name text, geom geometry(Polygon, 4326))")
-        with self.connection.cursor().copy("COPY zones FROM STDIN") as copy:
+        with self.connection.cursor().copy("COPY zones FROM STDIN") as sink:
             for name, ring in city.zones().items():
-                copy.write_row((name, wkt(ring)))
+                sink.write_row((name, wkt(ring)))
 
     def ask(self, sql: str) -> Answer:
         cursor = self.connection.execute(sql.encode())
         return cursor.fetchall() if cursor.description else []
-
-    def copy(self, batches: list[Path]) -> float:
-        rows, start = count_rows(batches), time.perf_counter()
-        for batch in batches:
-            with self.connection.cursor().copy("COPY pings FROM STDIN (FORMAT csv)") as copy:
-                copy.write(batch.read_bytes())
-        return rows / (time.perf_counter() - start)
 
     def inserts(self, clients: int) -> float:
         where = ["-h", "127.0.0.1", "-p", str(self.server.port), "-U", "star", "postgres"]
@@ -80,7 +83,7 @@ class StarDB(Wire):
     def load(self, batches: list[Path]) -> float:
         for name in ("pings", "live"):
             self.ask(f"CREATE STREAM {name} ({COLUMNS}, {LOCATION}) WITH (stop_words = 'none')")
-        return self.copy(batches)
+        return copy(self.connection, "pings", batches)
 
     def bytes(self) -> int:
         return int(self.ask("SELECT bytes FROM star.streams WHERE name = 'pings'")[0][0])
@@ -110,9 +113,9 @@ class PostGIS(Wire):
         for name in ("pings", "live"):
             self.ask(f"CREATE TABLE {name} ({COLUMNS}, {LOCATION})")
             self.create_indexes(name)
-        rate = self.copy(batches[: self.TIMED_BATCHES])
+        rate = copy(self.connection, "pings", batches[: self.TIMED_BATCHES])
         self.ask("DROP INDEX " + ", ".join(f"pings_{name}" for name in self.INDEXES))
-        self.copy(batches[self.TIMED_BATCHES :])
+        copy(self.connection, "pings", batches[self.TIMED_BATCHES :])
         self.create_indexes("pings")
         for statement in ("CREATE INDEX ON zones USING gist (geom)", "VACUUM ANALYZE", "CHECKPOINT"):
             self.ask(statement)
@@ -160,11 +163,12 @@ class ClickHouse:
             ENGINE = MergeTree PARTITION BY toStartOfInterval(time, INTERVAL 3 HOUR)
             ORDER BY mortonEncode(toUInt32((lon + 180) * 1e7), toUInt32((lat + 90) * 1e7))
             SETTINGS index_granularity = 2048, fsync_after_insert = 1""")
-        self.ask("CREATE TABLE zones (shape Array(Tuple(Float64, Float64)), name String) ENGINE = Memory")
-        zones = (f"({[tuple(point) for point in ring.tolist()]}, '{name}')" for name, ring in city.zones().items())
+        shape = "Array(Array(Array(Tuple(Float64, Float64))))"
+        self.ask(f"CREATE TABLE zones (shape {shape}, name String) ENGINE = Memory")
+        zones = (f"([[{[tuple(point) for point in ring.tolist()]}]], '{name}')" for name, ring in city.zones().items())
         self.ask("INSERT INTO zones VALUES " + ", ".join(zones))
-        self.ask("""
-            CREATE DICTIONARY zone_of (shape Array(Tuple(Float64, Float64)), name String) PRIMARY KEY shape
+        self.ask(f"""
+            CREATE DICTIONARY zone_of (shape {shape}, name String) PRIMARY KEY shape
             SOURCE(CLICKHOUSE(TABLE 'zones')) LAYOUT(POLYGON()) LIFETIME(0)""")
         rows, start = count_rows(batches), time.perf_counter()
         structure = self.COLUMNS.replace("'", "''")

@@ -1,0 +1,138 @@
+//! Runs an aggregation in the storage kernel, and turns its states into SQL values.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
+use arrow::compute::take;
+use arrow::datatypes::{Int64Type, SchemaRef};
+use bigdecimal::BigDecimal;
+use bigdecimal::num_bigint::BigInt;
+use stardb_storage::aggregate::{Aggregation, Groups, Key, Measure, Partial, Sum, share_out};
+use stardb_storage::{self as storage, Stream, Type};
+
+use crate::functions::spread;
+use crate::functions::topk::TopK;
+use crate::query::{batch_of, scan};
+use crate::value::{Coercion, ColumnBuilder, Value, type_of};
+use crate::{Env, Result, bail};
+
+/// Less work than this is done without handing the thread's other connections to another.
+const BLOCKING_ROWS: usize = 2_000_000;
+
+/// An aggregate function as the kernel computes it.
+pub(super) struct Function {
+    pub measure: Measure,
+    pub name: String,
+    /// The type of the column's values.
+    pub input: Type,
+    pub top_k: Option<TopK>,
+}
+
+pub(in crate::query) struct Job {
+    pub(super) aggregation: Aggregation,
+    /// For each key, its values by zone label, unless it is the aggregation's next key.
+    pub(super) keys: Vec<Option<ArrayRef>>,
+    /// Each function, and the position of its measure.
+    pub(super) functions: Vec<(Function, usize)>,
+    pub(super) stream: Arc<Stream>,
+    pub(super) schema: SchemaRef,
+    pub(super) env: Arc<Env>,
+}
+
+impl Job {
+    /// What EXPLAIN shows.
+    pub fn describe(&self) -> String {
+        let mut line =
+            format!("StreamAggregate: {}", scan::describe(&self.stream, &self.aggregation.filter, &self.env));
+        line.extend(self.aggregation.zones.iter().map(|zones| format!(", zones={}", zones.len())));
+        // If the segments cannot be read, running the query says why.
+        if let Ok(usage) = crate::blocking(true, || self.aggregation.usage(&self.stream)) {
+            line += &format!(
+                ", cells={}, view_cells={}, border_rows={}, rows_read={}, views={:?}",
+                usage.cells,
+                usage.view_cells,
+                usage.border_rows,
+                usage.rows,
+                usage.views(&self.stream)
+            );
+        }
+        line
+    }
+
+    pub fn run(&self) -> Result<RecordBatch> {
+        let segments = self.stream.segments_for(&self.aggregation.filter);
+        let is_long = segments.iter().map(|segment| segment.rows()).sum::<usize>() >= BLOCKING_ROWS
+            || !segments.iter().all(|segment| segment.is_in_memory());
+        crate::blocking(is_long, || self.compute())
+    }
+
+    fn compute(&self) -> Result<RecordBatch> {
+        let memory = self.env.runtime.reservation("StreamAggregate");
+        let watch = |bytes: usize| match self.env.cancel.is_cancelled() {
+            true => Err(storage::Error::Cancelled),
+            false => memory.try_grow(bytes).map_err(|_| storage::Error::QueryOutOfMemory),
+        };
+        let Groups { labels, keys, mut states } = self.aggregation.run(&self.stream, &watch)?;
+        if self.keys.is_empty() && states.is_empty() {
+            states.push(self.aggregation.empty_states(&self.stream));
+        }
+        let types = self.schema.fields().iter().map(|field| type_of(field.data_type())).collect::<Result<Vec<_>>>()?;
+        let (key_types, function_types) = types.split_at(self.keys.len());
+        let (labels, mut stream_keys) = (UInt32Array::from(labels), keys.into_iter().zip(&self.aggregation.keys));
+        let keys = self.keys.iter().zip(key_types).map(|(by_label, data_type)| match by_label {
+            Some(values) => Ok(take(values, &labels, None)?),
+            None => match stream_keys.next() {
+                Some((array, Key::Time(_))) => ColumnBuilder::collect(
+                    data_type,
+                    array.as_primitive::<Int64Type>().iter().map(|label| Ok(label.into())),
+                ),
+                Some((array, Key::Column(_))) => Ok(array),
+                None => bail!(InternalError, "a key is missing"),
+            },
+        });
+        let results = self.functions.iter().zip(function_types).map(|((function, position), data_type)| {
+            let finish = |group: &Vec<Partial>| self.finish(&group[*position], function, data_type);
+            match function.top_k {
+                Some(_) => ColumnBuilder::collect(data_type, share_out(&states, finish)?.into_iter().map(Ok)),
+                None => ColumnBuilder::collect(data_type, states.iter().map(finish)),
+            }
+        });
+        batch_of(self.schema.clone(), keys.chain(results).collect::<Result<Vec<ArrayRef>>>()?, states.len())
+    }
+
+    fn finish(&self, state: &Partial, function: &Function, output: &Type) -> Result<Value<'static>> {
+        let scale = if let Type::Numeric(Some((_, scale))) = function.input { i64::from(scale) } else { 0 };
+        let exact = |digits: i128| match &function.input {
+            Type::Numeric(_) => Ok(BigDecimal::new(digits.into(), scale).into()),
+            _ => Value::from(BigDecimal::from(digits)).cast(
+                &Type::NUMERIC,
+                if output.is_number() { output } else { &Type::Int8 },
+                Coercion::Assignment,
+                &self.env.locale(),
+            ),
+        };
+        Ok(match state {
+            Partial::Count(count) => (*count as i64).into(),
+            Partial::ExactSum(Sum { count, .. }) | Partial::FloatSum(Sum { count, .. })
+                if matches!(function.measure, Measure::Count(_)) =>
+            {
+                (*count as i64).into()
+            }
+            Partial::ExactSum(Sum { count: 0, .. }) | Partial::FloatSum(Sum { count: 0, .. }) => Value::Null,
+            Partial::ExactSum(total) => exact(total.sum)?,
+            Partial::FloatSum(total) => Value::Float(total.sum).fit(output)?,
+            Partial::Extreme(best) if function.input.is_float() => best.float(function.measure).into(),
+            Partial::Extreme(best) => best.exact(function.measure).map(exact).transpose()?.into(),
+            Partial::ExactSpread(state) => {
+                let squares = BigDecimal::new(BigInt::from_signed_bytes_le(&state.squares().to_le_bytes()), 2 * scale);
+                let sums = [state.sum.count.into(), BigDecimal::new(state.sum.sum.into(), scale), squares];
+                spread::of_sums(&function.name, &sums)?.into()
+            }
+            Partial::FloatSpread(state) => spread::of_deviations(&function.name, state.count, state.deviations).into(),
+            Partial::Terms(pieces) => match &function.top_k {
+                Some(top_k) => top_k.finish_pieces(pieces),
+                None => bail!(InternalError, "only TopK counts terms"),
+            },
+        })
+    }
+}

@@ -1,0 +1,152 @@
+//! Aggregates one segment, from its cheapest view where that has cells and from rows elsewhere.
+
+use std::sync::Arc;
+
+use arrow::array::UInt32Array;
+use arrow::row::{RowConverter, SortField};
+
+use super::totals::Totals;
+use super::{Aggregation, Grouped, Partial, States, Usage, Watch, Zone, group};
+use crate::segment::Found;
+
+use crate::view::{CellView, ViewDefinition};
+use crate::{Column, OpenSegment, Result, Segment, Stream};
+
+/// Marks a view's group that is in none of the cells, and one that is outside the time bounds.
+const UNSEEN: u32 = u32::MAX;
+const EXCLUDED: u32 = u32::MAX - 1;
+
+pub(super) struct Scan<'a> {
+    aggregation: &'a Aggregation,
+    columns: &'a [Column],
+    converter: RowConverter,
+    empty: Vec<Partial>,
+    pub wanted: Option<ViewDefinition>,
+}
+
+impl<'a> Scan<'a> {
+    pub fn new(aggregation: &'a Aggregation, stream: &'a Stream, segments: &[Arc<Segment>]) -> Result<Self> {
+        let columns = &stream.definition.columns;
+        let fields = aggregation.keys.iter().map(|key| SortField::new(key.data_type(columns)));
+        let latest = segments.iter().map(|segment| *segment.span().end()).max().filter(|_| aggregation.use_views);
+        Ok(Self {
+            converter: RowConverter::new(fields.collect())?,
+            empty: aggregation.empty_states(stream),
+            wanted: latest.and_then(|latest| ViewDefinition::wanted_by(aggregation, latest)),
+            aggregation,
+            columns,
+        })
+    }
+
+    pub fn totals(&self) -> Totals<'_> {
+        Totals::new(&self.converter, &self.empty)
+    }
+
+    /// Calls `take` with each zone's label and matches.
+    pub fn visit(
+        &self,
+        segment: &OpenSegment,
+        zones: Option<&[Zone]>,
+        usage: &mut Usage,
+        mut take: impl FnMut(u32, Found, Option<&CellView>) -> Result<()>,
+    ) -> Result<()> {
+        let fits = |view: &ViewDefinition| view.fits_times(self.aggregation, &segment.span());
+        let wanted = self.wanted.as_ref().filter(|_| !segment.is_small());
+        let view = wanted.and_then(|wanted| {
+            let views = segment.views().read();
+            let able = views.iter().filter(|view| view.definition.has_all_of(wanted) && fits(&view.definition));
+            // An empty view saves nothing, and of the others the one with the smallest cells saves most.
+            able.min_by_key(|view| (view.groups.is_empty(), view.definition.cell_rows(), view.representatives.len()))
+                .cloned()
+        });
+        let is_missed = view.is_none() && wanted.is_some_and(fits);
+        let cell_rows = wanted.map_or(usize::MAX, ViewDefinition::cell_rows);
+        let mut visit = |zone: Option<&Zone>| {
+            let found =
+                segment.find(&self.aggregation.filter, zone.map(|zone| &*zone.region), view.as_deref(), cell_rows)?;
+            usage.cells += found.inside_cells;
+            usage.view_cells += found.cells.len();
+            usage.rows += found.rows.len();
+            usage.border_rows += found.border_rows;
+            usage.missed_rows += if is_missed { found.viewable_rows } else { 0 };
+            if let Some(view) = view.as_ref().filter(|_| !found.cells.is_empty()) {
+                *usage.views.entry(view.definition.clone()).or_default() += found.viewable_rows;
+            }
+            take(zone.map_or(0, |zone| zone.label), found, view.as_deref())
+        };
+        match zones {
+            None => visit(None),
+            Some(zones) => zones.iter().try_for_each(|zone| visit(Some(zone))),
+        }
+    }
+
+    pub fn fold(
+        &self,
+        segment: &Arc<Segment>,
+        zones: Option<&[Zone]>,
+        totals: &mut Totals,
+        usage: &mut Usage,
+        watch: Watch,
+    ) -> Result<()> {
+        let segment = segment.open();
+        self.visit(&segment, zones, usage, |label, found, view| {
+            self.fold_found(&segment, label, found, view, totals)?;
+            watch(std::mem::take(&mut totals.new_bytes))
+        })
+    }
+
+    fn fold_found(
+        &self,
+        segment: &OpenSegment,
+        label: u32,
+        found: Found,
+        view: Option<&CellView>,
+        totals: &mut Totals,
+    ) -> Result<()> {
+        let Found { mut rows, cells, .. } = found;
+        let (view, read) = (view.filter(|_| !cells.is_empty()), rows.len());
+        // The view's groups join the rows as one representative each, to be grouped like them.
+        let mut places = vec![UNSEEN; view.map_or(0, |view| view.representatives.len())];
+        if let Some(view) = view {
+            let (bounds, span) = (&self.aggregation.filter.times, segment.span());
+            let is_cut = !(bounds.contains(span.start()) && bounds.contains(span.end()));
+            let times = is_cut.then(|| segment.times()).transpose()?;
+            for group in cells.iter().flat_map(|entries| &view.groups[entries.start as usize..entries.end as usize]) {
+                let (place, row) = (&mut places[*group as usize], view.representatives[*group as usize]);
+                if *place == UNSEEN && times.is_some_and(|times| !bounds.contains(&times[row as usize])) {
+                    *place = EXCLUDED;
+                } else if *place == UNSEEN {
+                    *place = rows.len() as u32;
+                    rows.push(row);
+                }
+            }
+        }
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let (rows, keys) = (UInt32Array::from(rows), &self.aggregation.keys);
+        let mut grouping = group(segment, &rows, keys, self.columns)?;
+        grouping.groups[read..].iter().for_each(|group| grouping.sizes[*group as usize] -= 1);
+        let group_of: Vec<_> = places.iter().map(|place| grouping.groups.get(*place as usize).copied()).collect();
+        let positions = totals.positions(label, &grouping.keys(segment, keys, self.columns)?)?;
+        let grouped =
+            Grouped { rows: &rows.values()[..read], groups: &grouping.groups[..read], sizes: &grouping.sizes };
+        for (index, measure) in self.aggregation.measures.iter().enumerate() {
+            let mut states = States::of(*measure, segment, &grouped)?;
+            if let Some(view) = view
+                && let Some(kept) = view.states(*measure)
+            {
+                states.absorb(kept, &cells, |entry| Some(group_of[view.groups[entry] as usize]? as usize));
+            }
+            let mut positions = positions.iter();
+            states.drain(segment, view.is_some(), |state| {
+                positions
+                    .next()
+                    .into_iter()
+                    .zip([state])
+                    .for_each(|(position, state)| totals.add(*position, index, state));
+            })?;
+        }
+        Ok(())
+    }
+}

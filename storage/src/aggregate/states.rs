@@ -1,0 +1,240 @@
+//! One measure's states for many groups of one segment, and the loops that fold rows into them.
+
+use std::ops::Range;
+
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::datatypes::{
+    ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
+    Int64Type, TimestampMicrosecondType,
+};
+use serde::{Deserialize, Serialize};
+
+use super::partial::{ExactSpread, Extreme, FloatSpread, State, Sum};
+use super::{Measure, Partial};
+use crate::text::{IdCounter, InvertedIndex, TermPieces};
+use crate::{OpenSegment, Result};
+
+/// Term ids with their numbers of rows. After a merge an id may be listed twice.
+type IdCounts = Vec<(u32, u32)>;
+
+impl State for IdCounts {
+    fn merge(&mut self, other: &Self) {
+        self.extend_from_slice(other);
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum States {
+    /// The column was added after these rows.
+    Absent,
+    Count(Vec<u64>),
+    ExactSum(Vec<Sum<i128>>),
+    FloatSum(Vec<Sum<f64>>),
+    Extreme(Vec<Extreme>),
+    ExactSpread(Vec<ExactSpread>),
+    FloatSpread(Vec<FloatSpread>),
+    Terms(Vec<IdCounts>),
+}
+
+/// Runs the same code on the vectors of two `States` of one measure.
+macro_rules! with_both {
+    ($first:expr, $second:expr, |$ours:ident, $theirs:ident| $code:expr) => {
+        match ($first, $second) {
+            (States::Absent, States::Absent) => {}
+            (States::Count($ours), States::Count($theirs)) => $code,
+            (States::ExactSum($ours), States::ExactSum($theirs)) => $code,
+            (States::FloatSum($ours), States::FloatSum($theirs)) => $code,
+            (States::Extreme($ours), States::Extreme($theirs)) => $code,
+            (States::ExactSpread($ours), States::ExactSpread($theirs)) => $code,
+            (States::FloatSpread($ours), States::FloatSpread($theirs)) => $code,
+            (States::Terms($ours), States::Terms($theirs)) => $code,
+            _ => unreachable!("the states are of different measures"),
+        }
+    };
+}
+
+/// Rows, each with its group.
+pub(crate) struct Grouped<'a> {
+    pub rows: &'a [u32],
+    pub groups: &'a [u32],
+    /// The number of rows in each group.
+    pub sizes: &'a [u64],
+}
+
+impl States {
+    pub fn of(measure: Measure, segment: &OpenSegment, rows: &Grouped) -> Result<Self> {
+        let column = match measure {
+            Measure::Rows => return Ok(Self::Count(rows.sizes.to_vec())),
+            Measure::Terms => return Ok(segment.text()?.map_or(Self::Absent, |text| Self::Terms(terms(text, rows)))),
+            Measure::Count(column)
+            | Measure::Sum(column)
+            | Measure::Min(column)
+            | Measure::Max(column)
+            | Measure::Spread(column) => column,
+        };
+        let Some(array) = segment.stored(column)? else {
+            return Ok(Self::Absent);
+        };
+        let input = Input { array, rows, measure };
+        Ok(match array.data_type() {
+            _ if matches!(measure, Measure::Count(_)) => Self::Count(input.counts()),
+            DataType::Int16 => input.exact::<Int16Type>(),
+            DataType::Int32 => input.exact::<Int32Type>(),
+            DataType::Int64 => input.exact::<Int64Type>(),
+            DataType::Decimal128(..) => input.exact::<Decimal128Type>(),
+            DataType::Date32 => input.exact::<Date32Type>(),
+            DataType::Timestamp(..) => input.exact::<TimestampMicrosecondType>(),
+            DataType::Float32 => input.float::<Float32Type>(),
+            DataType::Float64 => input.float::<Float64Type>(),
+            other => unreachable!("no measure takes {other}"),
+        })
+    }
+
+    pub fn append(&mut self, other: Self) {
+        with_both!(self, other, |ours, theirs| ours.extend(theirs));
+    }
+
+    /// Merges some of a view's entries into the groups that `group_of` gives for them.
+    pub(super) fn absorb(&mut self, view: &Self, cells: &[Range<u32>], group_of: impl Fn(usize) -> Option<usize>) {
+        with_both!(self, view, |ours, theirs| {
+            for entry in cells.iter().flat_map(|entries| entries.start as usize..entries.end as usize) {
+                if let Some(group) = group_of(entry) {
+                    ours[group].merge(&theirs[entry]);
+                }
+            }
+        });
+    }
+
+    pub fn shrink(&mut self) {
+        match self {
+            Self::Absent => {}
+            Self::Count(states) => states.shrink_to_fit(),
+            Self::ExactSum(states) => states.shrink_to_fit(),
+            Self::FloatSum(states) => states.shrink_to_fit(),
+            Self::Extreme(states) => states.shrink_to_fit(),
+            Self::ExactSpread(states) => states.shrink_to_fit(),
+            Self::FloatSpread(states) => states.shrink_to_fit(),
+            Self::Terms(states) => states.shrink_to_fit(),
+        }
+    }
+
+    /// How many term counts the states hold.
+    pub fn terms(&self) -> usize {
+        if let Self::Terms(states) = self { states.iter().map(Vec::len).sum() } else { 0 }
+    }
+
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Absent => 0,
+            Self::Count(states) => size_of_val(states.as_slice()),
+            Self::ExactSum(states) => size_of_val(states.as_slice()),
+            Self::FloatSum(states) => size_of_val(states.as_slice()),
+            Self::Extreme(states) => size_of_val(states.as_slice()),
+            Self::ExactSpread(states) => size_of_val(states.as_slice()),
+            Self::FloatSpread(states) => size_of_val(states.as_slice()),
+            Self::Terms(states) => size_of_val(states.as_slice()) + size_of::<(u32, u32)>() * self.terms(),
+        }
+    }
+
+    /// Calls `visit` with each group's state, in a form that can meet those of other segments.
+    pub(super) fn drain(self, segment: &OpenSegment, was_merged: bool, visit: impl FnMut(Partial)) -> Result<()> {
+        match self {
+            Self::Absent => {}
+            Self::Count(states) => states.into_iter().map(Partial::Count).for_each(visit),
+            Self::ExactSum(states) => states.into_iter().map(Partial::ExactSum).for_each(visit),
+            Self::FloatSum(states) => states.into_iter().map(Partial::FloatSum).for_each(visit),
+            Self::Extreme(states) => states.into_iter().map(Partial::Extreme).for_each(visit),
+            Self::ExactSpread(states) => states.into_iter().map(Box::new).map(Partial::ExactSpread).for_each(visit),
+            Self::FloatSpread(states) => states.into_iter().map(Partial::FloatSpread).for_each(visit),
+            Self::Terms(states) => {
+                let Some(text) = segment.text()? else { return Ok(()) };
+                let mut counter = was_merged.then(|| IdCounter::new(text.dictionary.len()));
+                let partial = |mut counts: IdCounts| {
+                    if let Some(counter) = &mut counter {
+                        counter.add(counts.iter().copied());
+                        counts = counter.take();
+                    }
+                    Partial::Terms(Box::new(TermPieces::new(text.dictionary.clone(), counts)))
+                };
+                states.into_iter().map(partial).for_each(visit);
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Input<'a> {
+    array: &'a ArrayRef,
+    rows: &'a Grouped<'a>,
+    measure: Measure,
+}
+
+impl Input<'_> {
+    /// A state for each group, after `step` has seen each of its rows that is not NULL.
+    #[inline]
+    fn fold<S: Clone + Default>(&self, step: impl Fn(&mut S, usize)) -> Vec<S> {
+        let mut states = vec![S::default(); self.rows.sizes.len()];
+        let rows = self.rows.rows.iter().zip(self.rows.groups).map(|(row, group)| (*row as usize, *group as usize));
+        match self.array.nulls().filter(|nulls| nulls.null_count() > 0) {
+            None => rows.for_each(|(row, group)| step(&mut states[group], row)),
+            Some(nulls) => {
+                rows.filter(|(row, _)| nulls.is_valid(*row)).for_each(|(row, group)| step(&mut states[group], row))
+            }
+        }
+        states
+    }
+
+    fn counts(&self) -> Vec<u64> {
+        match self.array.null_count() {
+            0 => self.rows.sizes.to_vec(),
+            _ => self.fold(|count, _| *count += 1),
+        }
+    }
+
+    fn sums<T: Copy + Default + std::ops::AddAssign>(&self, value: impl Fn(usize) -> T) -> Vec<Sum<T>> {
+        let sums = self.fold(|sum, row| *sum += value(row));
+        sums.into_iter().zip(self.counts()).map(|(sum, count)| Sum { sum, count }).collect()
+    }
+
+    fn extremes(&self, rank: impl Fn(usize) -> i128) -> States {
+        let complement = if matches!(self.measure, Measure::Min(_)) { !0 } else { 0 };
+        States::Extreme(self.fold(|best: &mut Extreme, row| best.merge(&Extreme(rank(row) ^ complement))))
+    }
+
+    fn exact<T: ArrowPrimitiveType<Native: Into<i128>>>(&self) -> States {
+        let values: &[T::Native] = self.array.as_primitive::<T>().values();
+        let value = |row: usize| values[row].into();
+        match self.measure {
+            Measure::Sum(_) => States::ExactSum(self.sums(value)),
+            Measure::Spread(_) => {
+                States::ExactSpread(self.fold(|state: &mut ExactSpread, row| state.merge(&ExactSpread::of(value(row)))))
+            }
+            _ => self.extremes(value),
+        }
+    }
+
+    fn float<T: ArrowPrimitiveType<Native: Into<f64>>>(&self) -> States {
+        let values: &[T::Native] = self.array.as_primitive::<T>().values();
+        let value = |row: usize| values[row].into();
+        match self.measure {
+            Measure::Sum(_) => States::FloatSum(self.sums(value)),
+            Measure::Spread(_) => {
+                States::FloatSpread(self.fold(|state: &mut FloatSpread, row| state.merge(&FloatSpread::of(value(row)))))
+            }
+            _ => self.extremes(|row| Extreme::rank_of_float(value(row))),
+        }
+    }
+}
+
+/// Gathers each group's ids, and then counts them a group at a time.
+fn terms(text: &InvertedIndex, rows: &Grouped) -> Vec<IdCounts> {
+    let mut ids: Vec<Vec<u32>> = rows.sizes.iter().map(|size| Vec::with_capacity(8 * *size as usize)).collect();
+    let spans: Vec<_> = rows.rows.iter().map(|row| text.span(*row as usize)).collect();
+    spans.into_iter().zip(rows.groups).for_each(|(span, group)| text.append_ids(span, &mut ids[*group as usize]));
+    let mut counter = IdCounter::new(text.dictionary.len());
+    let count = |ids: Vec<u32>| {
+        counter.add(ids.into_iter().map(|id| (id, 1)));
+        counter.take()
+    };
+    ids.into_iter().map(count).collect()
+}

@@ -1,0 +1,87 @@
+//! The states of groups from many segments, by their labels and keys.
+
+use arrow::array::ArrayRef;
+use arrow::row::RowConverter;
+use foldhash::HashMap;
+
+use super::{Groups, Partial};
+use crate::Result;
+
+/// About what a group takes besides its key and states.
+const GROUP_BYTES: usize = 96;
+
+pub(super) struct Totals<'a> {
+    converter: &'a RowConverter,
+    empty: &'a [Partial],
+    /// A group's name is its label followed by its keys in Arrow's row format.
+    positions: HashMap<Box<[u8]>, usize>,
+    pub states: Vec<Vec<Partial>>,
+    /// How much the totals have grown since this was last taken.
+    pub new_bytes: usize,
+}
+
+impl<'a> Totals<'a> {
+    pub fn new(converter: &'a RowConverter, empty: &'a [Partial]) -> Self {
+        Self { converter, empty, positions: HashMap::default(), states: Vec::new(), new_bytes: 0 }
+    }
+
+    /// Where in `states` some groups are, given a column of values for each key.
+    pub fn positions(&mut self, label: u32, keys: &[ArrayRef]) -> Result<Vec<usize>> {
+        let mut name = label.to_le_bytes().to_vec();
+        if keys.is_empty() {
+            return Ok(vec![self.position(&name)]);
+        }
+        let keys = self.converter.convert_columns(keys)?;
+        let position = |key: arrow::row::Row| {
+            name.truncate(size_of::<u32>());
+            name.extend(key.data());
+            self.position(&name)
+        };
+        Ok(keys.iter().map(position).collect())
+    }
+
+    fn position(&mut self, name: &[u8]) -> usize {
+        if let Some(position) = self.positions.get(name) {
+            return *position;
+        }
+        self.positions.insert(name.into(), self.states.len());
+        self.states.push(self.empty.to_vec());
+        self.new_bytes += GROUP_BYTES + name.len() + self.empty.iter().map(Partial::bytes).sum::<usize>();
+        self.states.len() - 1
+    }
+
+    pub fn add(&mut self, position: usize, measure: usize, state: Partial) {
+        let total = &mut self.states[position][measure];
+        let before = total.bytes();
+        total.merge(state);
+        self.new_bytes += total.bytes().saturating_sub(before);
+    }
+
+    fn into_groups(self) -> (Vec<Box<[u8]>>, Vec<Vec<Partial>>) {
+        let mut names = vec![Box::default(); self.states.len()];
+        self.positions.into_iter().for_each(|(name, position)| names[position] = name);
+        (names, self.states)
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        if self.states.is_empty() {
+            *self = other;
+            return;
+        }
+        let (names, states) = other.into_groups();
+        for (name, states) in names.iter().zip(states) {
+            let position = self.position(name);
+            self.states[position].iter_mut().zip(states).for_each(|(total, state)| total.merge(state));
+        }
+    }
+
+    pub fn finish(self) -> Result<Groups> {
+        let (converter, (names, states)) = (self.converter, self.into_groups());
+        let (names, parser) = (names.iter().filter_map(|name| name.split_first_chunk()), converter.parser());
+        Ok(Groups {
+            labels: names.clone().map(|(label, _)| u32::from_le_bytes(*label)).collect(),
+            keys: converter.convert_rows(names.map(|(_, key)| parser.parse(key)))?,
+            states,
+        })
+    }
+}

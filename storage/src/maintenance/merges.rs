@@ -1,0 +1,95 @@
+//! Chooses the segments to merge. A row is rewritten only as often as its segment grows severalfold.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::slot::SPLIT_ROWS;
+use crate::{Micros, Segment, Slot, Stream};
+
+type Group = Vec<Arc<Segment>>;
+
+/// How many segments of about one size are merged, in the head and in a slot that is filling.
+const HEAD_FAN_IN: usize = 8;
+const SLOT_FAN_IN: usize = 4;
+/// Late rows wait in their own segments until they are this part of the slot.
+const LATE_PART: usize = 8;
+/// Keeps the offsets of text columns far from overflow.
+const MAX_BYTES: usize = 1 << 30;
+/// When history is loaded, its slots widen with the clock only up to this many rows.
+const SPARSE_ROWS: usize = 1 << 18;
+
+pub(super) fn of_head(stream: &Stream) -> Vec<Group> {
+    let tiers = tiers(stream.head(), HEAD_FAN_IN);
+    tiers.iter().flat_map(|tier| fitting(tier, HEAD_FAN_IN, SPLIT_ROWS - 1, max_bytes(stream) / 4)).collect()
+}
+
+/// The merges of sealed segments that are due, newest slot first.
+pub(super) fn of_slots(stream: &Stream, now: Micros, memory_limit: usize) -> Vec<Group> {
+    // A slot's age is taken from the newest rows, so that old data is as finely cut as it was live.
+    let frontier = stream.sealed().iter().map(|segment| *segment.span().start()).max().unwrap_or(now).min(now);
+    // A merge holds its rows about four times over.
+    let max_bytes = max_bytes(stream).min(memory_limit / 32);
+    let mut groups = Vec::new();
+    for (slot, segments) in by_slot(stream, stream.sealed(), now).into_iter().rev() {
+        if rows(&segments) <= SPARSE_ROWS {
+            groups.extend(of_slot(segments, slot.end() <= now, max_bytes));
+        } else {
+            let slots = by_slot(stream, &segments, frontier).into_iter().rev();
+            groups.extend(slots.flat_map(|(slot, segments)| of_slot(segments, slot.end() <= frontier, max_bytes)));
+        }
+    }
+    groups
+}
+
+fn max_bytes(stream: &Stream) -> usize {
+    stream.definition.max_size.map_or(MAX_BYTES, |size| (size / 16).min(MAX_BYTES))
+}
+
+fn rows(segments: &[Arc<Segment>]) -> usize {
+    segments.iter().map(|segment| segment.rows()).sum()
+}
+
+fn by_slot(stream: &Stream, segments: &[Arc<Segment>], now: Micros) -> BTreeMap<Slot, Group> {
+    let mut slots: BTreeMap<_, Group> = BTreeMap::new();
+    segments.iter().for_each(|segment| slots.entry(stream.slot_of(segment, now)).or_default().push(segment.clone()));
+    slots
+}
+
+fn of_slot(mut segments: Group, is_closed: bool, max_bytes: usize) -> Vec<Group> {
+    segments.retain(|segment| segment.bytes() < max_bytes - max_bytes / LATE_PART);
+    segments.sort_by_key(|segment| *segment.span().start());
+    let is_worthwhile = |group: &Group| {
+        let largest = group.iter().map(|segment| segment.rows()).max().unwrap_or(0);
+        (rows(group) - largest) * LATE_PART >= largest
+    };
+    let mut groups = if is_closed { fitting(&segments, 2, usize::MAX, max_bytes) } else { Vec::new() };
+    groups.retain(is_worthwhile);
+    if groups.is_empty() {
+        let tiers = tiers(&segments, SLOT_FAN_IN);
+        groups.extend(tiers.iter().flat_map(|tier| fitting(tier, SLOT_FAN_IN, usize::MAX, max_bytes)));
+    }
+    groups
+}
+
+/// The segments by size, each tier `fan_in` times the one before.
+fn tiers(segments: &[Arc<Segment>], fan_in: usize) -> Vec<Group> {
+    let mut tiers: BTreeMap<_, Group> = BTreeMap::new();
+    segments.iter().for_each(|segment| tiers.entry(segment.rows().ilog(fan_in)).or_default().push(segment.clone()));
+    tiers.into_values().collect()
+}
+
+/// Runs of segments that stay within some rows and bytes, while at least `fan_in` are left.
+fn fitting(mut segments: &[Arc<Segment>], fan_in: usize, max_rows: usize, max_bytes: usize) -> Vec<Group> {
+    let mut groups = Vec::new();
+    while segments.len() >= fan_in {
+        let (mut rows, mut bytes) = (0, 0);
+        let fitting = segments.iter().take_while(|segment| {
+            (rows, bytes) = (rows + segment.rows(), bytes + segment.bytes());
+            rows <= max_rows && bytes <= max_bytes
+        });
+        let (group, later) = segments.split_at(fitting.count().max(1));
+        groups.extend((group.len() > 1).then(|| group.to_vec()));
+        segments = later;
+    }
+    groups
+}

@@ -1,0 +1,102 @@
+//! The long jobs, one step at a time: merging slots, building and saving views, and reading
+//! segments back in after a restart.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use super::{ROUND_EVERY, build_views, merge, merges, report};
+use crate::database::Shared;
+use crate::view::{self, saved};
+use crate::{Result, Segment};
+
+/// While bulk rows arrive, each step is followed by a rest this many times as long.
+const REST_FACTOR: u32 = 9;
+/// They count as arriving as long as some came within this time.
+const LULL: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub(crate) struct Slow {
+    /// The views that the last snapshot has.
+    saved: Vec<(u128, usize)>,
+    /// The segments that were on disk at the start, newest last.
+    cold: Vec<Weak<Segment>>,
+}
+
+pub(crate) fn run(shared: &Shared) {
+    let (mut pause, mut last_saved) = (ROUND_EVERY, Instant::now());
+    while shared.slow_alarm.wait(pause) {
+        let (start, sealed) = (Instant::now(), shared.bulk_commits.load(Ordering::Relaxed));
+        let has_worked = report(shared.slow.lock().step(shared)) == Some(true);
+        pause = if has_worked { Duration::ZERO } else { ROUND_EVERY };
+        if shared.snapshot_interval.is_some_and(|interval| last_saved.elapsed() >= interval) {
+            report(shared.slow.lock().save_views(shared));
+            last_saved = Instant::now();
+        }
+        let (rested, mut seen) = (Instant::now() + start.elapsed() * REST_FACTOR, sealed);
+        while Instant::now() < rested
+            && let now = shared.bulk_commits.load(Ordering::Relaxed)
+            && std::mem::replace(&mut seen, now) != now
+            && shared.slow_alarm.wait(LULL)
+        {}
+    }
+}
+
+impl Slow {
+    /// Takes up the state that a restart finds, saved views included.
+    pub fn resume(&mut self, shared: &Shared) {
+        let snapshot = shared.snapshot();
+        let mut segments: Vec<_> = snapshot.streams().flat_map(|stream| stream.sealed()).collect();
+        segments.sort_by_key(|segment| *segment.span().end());
+        self.cold = segments.into_iter().map(Arc::downgrade).collect();
+        let Some(directory) = shared.directory.as_ref().filter(|_| shared.snapshot_interval.is_some()) else {
+            return;
+        };
+        // sled may panic on damaged files.
+        match catch_unwind(AssertUnwindSafe(|| saved::restore(&directory.views, &snapshot))) {
+            Ok(Ok(())) => self.saved = saved::fingerprint(&snapshot),
+            Ok(Err(error)) => tracing::warn!(%error, "the saved views cannot be read and will be built again"),
+            Err(_) => tracing::warn!("the saved views cannot be read and will be built again"),
+        }
+    }
+
+    /// Does a little of each job that is due, and says whether there was any.
+    pub fn step(&mut self, shared: &Shared) -> Result<bool> {
+        let (snapshot, now) = (shared.snapshot(), shared.clock.now());
+        let streams: Vec<_> = snapshot.streams().map(Arc::as_ref).collect();
+        view::choose(&streams, now, shared.memory_limit / 8);
+        let mut has_worked = false;
+        for stream in streams {
+            let start = Instant::now();
+            for segment in stream.sealed().iter().rev().take_while(|_| start.elapsed() < LULL) {
+                has_worked |= build_views(stream, segment)?;
+            }
+            if let Some(group) = merges::of_slots(stream, now, shared.memory_limit).first() {
+                merge(shared, stream, group)?;
+                has_worked = true;
+            }
+        }
+        if let Some(segment) = self.cold.pop() {
+            if let Some(segment) = segment.upgrade().filter(|segment| shared.cache.has_room(segment.bytes())) {
+                segment.parts().try_for_each(|part| part.map(drop))?;
+            }
+            has_worked = true;
+        }
+        Ok(has_worked)
+    }
+
+    /// Takes a snapshot of the views if they have changed.
+    pub fn save_views(&mut self, shared: &Shared) -> Result<()> {
+        let snapshot = shared.snapshot();
+        let views = saved::fingerprint(&snapshot);
+        if let Some(directory) = &shared.directory
+            && shared.snapshot_interval.is_some()
+            && views != self.saved
+        {
+            saved::save(&directory.views, &snapshot)?;
+            self.saved = views;
+        }
+        Ok(())
+    }
+}

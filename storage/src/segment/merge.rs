@@ -1,0 +1,65 @@
+//! Merges committed segments into one. Their text is not cut into terms again.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, new_empty_array, new_null_array};
+use arrow::compute::{cast, interleave};
+
+use super::build::{Sorted, encode_if_repetitive};
+use super::quadtree::Quadtree;
+use super::{OpenSegment, Segment};
+use crate::space::{CellKey, bucket_key, point_key};
+use crate::text::InvertedIndex;
+use crate::{Result, StreamDefinition};
+
+/// A segment's position among those being merged, and a row of it.
+type Source = (usize, usize);
+
+pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Result<Segment> {
+    let segments: Vec<_> = segments.iter().map(Segment::open).collect();
+    let points = segments.iter().map(OpenSegment::points).collect::<Result<Vec<_>>>()?;
+    let ordinals = segments.iter().map(OpenSegment::ordinals).collect::<Result<Vec<_>>>()?;
+    let mut entries: Vec<(CellKey, u32, u32)> = Vec::with_capacity(segments.iter().map(|part| part.rows()).sum());
+    for (position, segment) in segments.iter().enumerate() {
+        let ([x, y], times) = (points[position], segment.times()?);
+        let buckets = times.iter().zip(ordinals[position]).skip(x.len()).map(|(time, row)| bucket_key(*time, *row));
+        let keys = x.iter().zip(y).map(|(x, y)| point_key(*x, *y)).chain(buckets);
+        entries.extend(keys.zip(0..).map(|(key, row)| (key, position as u32, row)));
+    }
+    // The stable sort finds the sorted runs and only merges them.
+    entries.sort_by_key(|(key, ..)| *key);
+    let (keys, order): (Vec<_>, Vec<Source>) =
+        entries.into_iter().map(|(key, segment, row)| (key, (segment as usize, row as usize))).unzip();
+    let keys = Quadtree::keys_of_points(&keys);
+    let (indexed, unindexed) = order.split_at(keys.len());
+
+    let [x, y] =
+        [0, 1].map(|axis| indexed.iter().map(|(segment, row)| points[*segment][axis][*row]).collect::<Vec<_>>());
+    let columns = stream.columns.iter().enumerate().map(|(position, column)| {
+        let data_type = column.data_type.arrow();
+        let plain = segments.iter().map(|segment| match position < segment.outline.columns {
+            true => Ok(cast(segment.array(position)?, &data_type)?),
+            false => Ok(new_null_array(&data_type, segment.rows())),
+        });
+        let arrays = plain.collect::<Result<Vec<ArrayRef>>>()?;
+        let arrays: Vec<&dyn Array> = arrays.iter().map(AsRef::as_ref).collect();
+        if Some(position) != stream.layout.location {
+            return Ok(encode_if_repetitive(interleave(&arrays, &order)?));
+        }
+        let rows: Vec<_> = unindexed.iter().map(|(segment, row)| (*segment, row - points[*segment][0].len())).collect();
+        Ok(if rows.is_empty() { new_empty_array(&data_type) } else { interleave(&arrays, &rows)? })
+    });
+    let commits = segments.iter().map(OpenSegment::commits).collect::<Result<Vec<_>>>()?;
+    let sorted = Sorted {
+        layout: stream.layout,
+        columns: columns.collect::<Result<_>>()?,
+        quadtree: Quadtree::new(keys, &x, &y),
+        points: [x, y],
+        ordinals: order.iter().map(|(segment, row)| ordinals[*segment][*row]).collect(),
+        commits: Some(order.iter().map(|(segment, row)| commits[*segment][*row]).collect()),
+    };
+    let texts: Option<Vec<_>> = segments.iter().map(OpenSegment::text).collect::<Result<_>>()?;
+    let text = texts.map(|texts| InvertedIndex::merge(&texts, &order));
+    text.iter().for_each(|text| _ = text.postings());
+    Ok(Segment::assemble(sorted, text))
+}

@@ -1,0 +1,137 @@
+//! Reads a segment's rows. The parts that have been touched stay at hand until it is dropped.
+
+use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
+
+use arrow::array::{Array, ArrayRef, AsArray, LargeBinaryArray, UInt32Array, new_null_array};
+use arrow::buffer::{NullBuffer, OffsetBuffer};
+use arrow::compute::{cast, take};
+use arrow::datatypes::{DataType, Float64Type, TimestampMicrosecondType, UInt16Type, UInt32Type, UInt64Type};
+
+use super::quadtree::Quadtree;
+use super::{Arrival, Part, Segment};
+use crate::space::{POINT_BYTES, write_point};
+use crate::text::InvertedIndex;
+use crate::{CommitNumber, Micros, Result};
+
+pub struct OpenSegment {
+    segment: Arc<Segment>,
+    parts: Vec<OnceLock<Part>>,
+}
+
+impl Deref for OpenSegment {
+    type Target = Segment;
+
+    fn deref(&self) -> &Segment {
+        &self.segment
+    }
+}
+
+impl OpenSegment {
+    pub(super) fn new(segment: Arc<Segment>) -> Self {
+        Self { parts: vec![OnceLock::new(); segment.parts.len()], segment }
+    }
+
+    fn held(&self, index: usize) -> Result<&Part> {
+        if let Some(part) = self.parts[index].get() {
+            return Ok(part);
+        }
+        let part = self.segment.part(index)?;
+        Ok(self.parts[index].get_or_init(|| part))
+    }
+
+    pub(super) fn array(&self, index: usize) -> Result<&ArrayRef> {
+        match self.held(index)? {
+            Part::Array(array) => Ok(array),
+            _ => unreachable!("the outline says that part {index} is an array"),
+        }
+    }
+
+    pub(crate) fn quadtree(&self) -> Result<&Quadtree> {
+        match self.held(self.outline.quadtree)? {
+            Part::Quadtree(quadtree) => Ok(quadtree),
+            _ => unreachable!("the outline says which part is the quadtree"),
+        }
+    }
+
+    pub(crate) fn text(&self) -> Result<Option<&InvertedIndex>> {
+        Ok(match self.outline.text.map(|index| self.held(index)).transpose()? {
+            Some(Part::Text(text)) => Some(text),
+            _ => None,
+        })
+    }
+
+    pub fn times(&self) -> Result<&[Micros]> {
+        Ok(self.array(self.outline.layout.time)?.as_primitive::<TimestampMicrosecondType>().values())
+    }
+
+    /// The x and the y of the rows that have a point on the globe.
+    pub(super) fn points(&self) -> Result<[&[f64]; 2]> {
+        let [x, y] = self.outline.coordinates.map(|index| {
+            self.array(index).map(|array| &array.as_primitive::<Float64Type>().values()[..self.outline.points])
+        });
+        Ok([x?, y?])
+    }
+
+    pub(super) fn ordinals(&self) -> Result<&[u32]> {
+        Ok(self.array(self.outline.ordinals)?.as_primitive::<UInt32Type>().values())
+    }
+
+    /// The commit of each row.
+    pub(super) fn commits(&self) -> Result<Vec<u64>> {
+        let Some((earliest, index)) = self.outline.commits else {
+            return Ok(vec![self.commit().map_or(0, |commit| commit.0); self.rows()]);
+        };
+        let distances = cast(self.array(index)?, &DataType::UInt64)?;
+        Ok(distances.as_primitive::<UInt64Type>().values().iter().map(|distance| earliest + distance).collect())
+    }
+
+    /// Each row's place in the order of arrival.
+    pub fn arrivals(&self) -> Result<Vec<Arrival>> {
+        let rows = self.commits()?.into_iter().zip(self.ordinals()?);
+        Ok(rows.map(|(commit, ordinal)| Arrival { commit: CommitNumber(commit), ordinal: *ordinal }).collect())
+    }
+
+    /// A column as it is held, unless it is the location or was added after these rows.
+    pub(crate) fn stored(&self, column: usize) -> Result<Option<&ArrayRef>> {
+        let is_stored = column < self.outline.columns && Some(column) != self.outline.layout.location;
+        is_stored.then(|| self.array(column)).transpose()
+    }
+
+    /// The values of some rows of a column, whose type is `data_type`.
+    pub fn read(&self, column: usize, data_type: &DataType, rows: &UInt32Array) -> Result<ArrayRef> {
+        if column >= self.outline.columns {
+            return Ok(new_null_array(data_type, rows.len()));
+        }
+        self.read_stored(column, rows)
+    }
+
+    pub(super) fn read_stored(&self, column: usize, rows: &UInt32Array) -> Result<ArrayRef> {
+        let array = self.array(column)?;
+        if Some(column) == self.outline.layout.location {
+            return Ok(Arc::new(self.locations(array.as_binary(), rows.values())?));
+        }
+        Ok(match array.as_dictionary_opt::<UInt16Type>() {
+            Some(encoded) => take(encoded.values(), &take(encoded.keys(), rows, None)?, None)?,
+            None => take(array, rows, None)?,
+        })
+    }
+
+    fn locations(&self, unindexed: &LargeBinaryArray, rows: &[u32]) -> Result<LargeBinaryArray> {
+        let [x, y] = self.points()?;
+        let mut bytes = Vec::with_capacity(rows.len() * POINT_BYTES);
+        let mut offsets = Vec::with_capacity(rows.len() + 1);
+        offsets.push(0);
+        for row in rows.iter().map(|row| *row as usize) {
+            match row.checked_sub(x.len()) {
+                None => bytes.extend_from_slice(&write_point(x[row], y[row])),
+                Some(row) if unindexed.is_valid(row) => bytes.extend(unindexed.value(row)),
+                Some(_) => {}
+            }
+            offsets.push(bytes.len() as i64);
+        }
+        let nulls = (unindexed.null_count() > 0)
+            .then(|| NullBuffer::from_iter(offsets.windows(2).map(|ends| ends[0] != ends[1])));
+        Ok(LargeBinaryArray::new(OffsetBuffer::new(offsets.into()), bytes.into(), nulls))
+    }
+}

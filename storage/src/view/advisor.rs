@@ -1,0 +1,159 @@
+//! Chooses the views that save the most rows from being read, for their size.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{MINUTE, ViewDefinition};
+use crate::{Micros, Stream};
+
+/// A view is built once this many queries would have saved this many rows with it.
+const MIN_QUERIES: u64 = 3;
+const MIN_BENEFIT: f64 = 4096.0;
+/// A benefit halves in this time, and a view that no query has used for `COLD_AFTER` goes.
+const HALF_LIFE: Micros = 10 * MINUTE;
+const COLD_AFTER: Micros = 60 * MINUTE;
+const MAX_DEMANDS: usize = 1024;
+/// The guess for a view that has not been built, for each of its measures.
+const BYTES_PER_ROW: f64 = 1.5;
+/// A stream's views may take a tenth of its size, or this much.
+const MIN_STREAM_BUDGET: usize = 1 << 20;
+
+#[derive(Debug, Default)]
+struct Demand {
+    /// The rows saved since the last review, and the decayed sum of those before it.
+    fresh_rows: u64,
+    benefit: f64,
+    queries: u64,
+    hits: u64,
+    last_used: Micros,
+    reviewed: Micros,
+    bytes_per_row: Option<f64>,
+    is_chosen: bool,
+}
+
+/// What the queries of one stream have asked for.
+#[derive(Debug, Default)]
+pub(crate) struct Advisor(Mutex<HashMap<Arc<ViewDefinition>, Demand>>);
+
+#[derive(Debug)]
+pub struct ViewReport {
+    pub definition: String,
+    pub bytes: usize,
+    /// How many queries have used it since the server started.
+    pub hits: u64,
+}
+
+impl Advisor {
+    /// A query has read a view in place of some rows.
+    pub fn used(&self, definition: &ViewDefinition, rows: usize) {
+        if let Some(demand) = self.0.lock().get_mut(definition) {
+            demand.fresh_rows += rows as u64;
+            demand.hits += 1;
+        }
+    }
+
+    /// A query has read some rows for want of a view.
+    pub fn missed(&self, definition: ViewDefinition, rows: usize) {
+        let mut demands = self.0.lock();
+        let is_coming = |(other, demand): (&Arc<ViewDefinition>, &Demand)| {
+            demand.is_chosen && other.has_all_of(&definition) && other.is_as_fine_as(&definition)
+        };
+        if demands.iter().any(is_coming) {
+            return;
+        }
+        if demands.len() >= MAX_DEMANDS {
+            demands.retain(|_, demand| demand.is_chosen || demand.queries >= MIN_QUERIES);
+        }
+        if demands.len() < MAX_DEMANDS || demands.contains_key(&definition) {
+            let demand = demands.entry(Arc::new(definition)).or_default();
+            demand.fresh_rows += rows as u64;
+            demand.queries += 1;
+        }
+    }
+
+    /// Takes up a view that was chosen before a restart.
+    pub fn restore(&self, definition: Arc<ViewDefinition>) {
+        let demand =
+            Demand { fresh_rows: MIN_BENEFIT as u64, queries: MIN_QUERIES, is_chosen: true, ..Demand::default() };
+        self.0.lock().entry(definition).or_insert(demand);
+    }
+
+    pub fn chosen(&self) -> Vec<Arc<ViewDefinition>> {
+        let demands = self.0.lock();
+        let mut chosen: Vec<_> =
+            demands.iter().filter(|(_, demand)| demand.is_chosen).map(|(view, _)| view.clone()).collect();
+        chosen.sort();
+        chosen
+    }
+
+    pub fn reports(&self, stream: &Stream) -> Vec<ViewReport> {
+        let report = |definition: Arc<ViewDefinition>| ViewReport {
+            definition: definition.describe(&stream.definition),
+            bytes: size(stream, &definition).0,
+            hits: self.0.lock().get(&definition).map_or(0, |demand| demand.hits),
+        };
+        self.chosen().into_iter().map(report).filter(|report| report.bytes > 0).collect()
+    }
+
+    /// Ages the demands, and gives those worth a view with their benefits and sizes.
+    fn review(&self, stream: &Stream, now: Micros) -> Vec<(Arc<ViewDefinition>, f64, f64)> {
+        let sizes: HashMap<_, _> = self.chosen().into_iter().map(|view| (view.clone(), size(stream, &view))).collect();
+        let rows: usize = stream.sealed().iter().map(|segment| segment.rows()).sum();
+        let mut worthy = Vec::new();
+        self.0.lock().retain(|definition, demand| {
+            let elapsed = now - std::mem::replace(&mut demand.reviewed, now).min(now);
+            demand.benefit =
+                demand.benefit * 0.5_f64.powf(elapsed as f64 / HALF_LIFE as f64) + demand.fresh_rows as f64;
+            if std::mem::take(&mut demand.fresh_rows) > 0 {
+                demand.last_used = now;
+            }
+            if let Some((bytes, rows @ 1..)) = sizes.get(definition) {
+                demand.bytes_per_row = Some(*bytes as f64 / *rows as f64);
+            }
+            let is_warm = now - demand.last_used < COLD_AFTER;
+            if is_warm && (demand.is_chosen || demand.queries >= MIN_QUERIES && demand.benefit >= MIN_BENEFIT) {
+                let bytes_per_row = demand.bytes_per_row.unwrap_or(BYTES_PER_ROW * definition.measures.len() as f64);
+                // A view that exists is not given up for one that is only a little better.
+                let benefit = demand.benefit * if demand.is_chosen { 2.0 } else { 1.0 };
+                worthy.push((definition.clone(), benefit, 1.0 + bytes_per_row * rows as f64));
+            }
+            is_warm
+        });
+        worthy
+    }
+}
+
+/// The bytes of a view, and the rows of the segments that have it.
+fn size(stream: &Stream, definition: &ViewDefinition) -> (usize, usize) {
+    let built = stream.sealed().iter().filter_map(|segment| {
+        Some((segment.views().read().iter().find(|view| *view.definition == *definition)?.bytes(), segment.rows()))
+    });
+    built.fold((0, 0), |(bytes, rows), (more_bytes, more_rows)| (bytes + more_bytes, rows + more_rows))
+}
+
+/// Settles which views the streams are to have, best first while they fit, and drops the others.
+pub(crate) fn choose(streams: &[&Stream], now: Micros, budget: usize) {
+    let mut candidates = Vec::new();
+    for (position, stream) in streams.iter().enumerate() {
+        let worthy = stream.advisor.review(stream, now).into_iter();
+        candidates.extend(worthy.map(|(definition, benefit, bytes)| (benefit / bytes, position, definition, bytes)));
+    }
+    candidates.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let mut room = budget as f64;
+    let mut rooms: Vec<_> = streams.iter().map(|stream| (stream.bytes() / 10).max(MIN_STREAM_BUDGET) as f64).collect();
+    let mut chosen = vec![Vec::new(); streams.len()];
+    for (_, stream, definition, bytes) in candidates {
+        if bytes <= room.min(rooms[stream]) {
+            (room, rooms[stream]) = (room - bytes, rooms[stream] - bytes);
+            chosen[stream].push(definition);
+        }
+    }
+    for (stream, chosen) in streams.iter().zip(chosen) {
+        stream.advisor.0.lock().iter_mut().for_each(|(view, demand)| demand.is_chosen = chosen.contains(view));
+        for segment in stream.sealed() {
+            segment.views().write().retain(|view| chosen.contains(&view.definition));
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Views, slots that widen, and eviction: each happens, and none changes an answer.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use rand::prelude::*;
+use stardb_storage::aggregate::{Aggregation, Key, Measure};
+use stardb_storage::space::CellRanges;
+use stardb_storage::{Database, Filter};
+
+use crate::fixture::*;
+use crate::scans::{check_aggregates, random_filter};
+
+fn check(database: &Database, random: &mut StdRng, rows: &[Row]) {
+    for _ in 0..6 {
+        let (filter, expected) = random_filter(random, rows);
+        assert_eq!(ids(&stream(database), &filter), expected.iter().map(|row| row.id).collect::<Vec<_>>());
+        check_aggregates(&stream(database), &filter, &expected);
+    }
+    check_aggregates(&stream(database), &Filter::new(CellRanges::all()), &rows.iter().collect::<Vec<_>>());
+}
+
+/// Commits rows that all lie in one hour.
+fn fill_hour(database: &Database, random: &mut StdRng, all: &mut Vec<Row>, hour: i64, count: usize) {
+    let mut batch = rows(random, all.len(), count);
+    batch.iter_mut().for_each(|row| row.time = hour * HOUR + row.time.rem_euclid(HOUR));
+    commit(appending(database, &batch));
+    all.extend(batch);
+}
+
+fn count_by(keys: Vec<Key>) -> Aggregation {
+    Aggregation {
+        filter: Filter::new(CellRanges::all()),
+        zones: None,
+        keys,
+        measures: vec![Measure::Rows],
+        use_views: true,
+    }
+}
+
+#[test]
+fn views_are_built_used_kept_over_a_restart_and_dropped_when_cold() {
+    let (mut random, folder, mut all) = (StdRng::seed_from_u64(60), tempfile::tempdir().unwrap(), Vec::new());
+    let mut database = open(Some(folder.path())).unwrap();
+    create_stream(&database);
+    fill_hour(&database, &mut random, &mut all, 0, 20_000);
+    let everything = Filter::new(CellRanges::all());
+    (0..3).for_each(|_| check_aggregates(&stream(&database), &everything, &all.iter().collect::<Vec<_>>()));
+    database.checkpoint().unwrap();
+    // Rows that arrive later get the view too, and it serves a coarser grouping.
+    fill_hour(&database, &mut random, &mut all, 1, 10_000);
+    database.checkpoint().unwrap();
+    let rows_read = |database: &Database| count_by(vec![]).usage(&stream(database)).unwrap().rows;
+    assert!(rows_read(&database) < all.len() / 10);
+    assert_eq!(count_by(vec![Key::Column(0)]).usage(&stream(&database)).unwrap().rows, all.len());
+    check(&database, &mut random, &all);
+
+    drop(database);
+    database = open(Some(folder.path())).unwrap();
+    assert!(rows_read(&database) < all.len() / 10);
+    check(&database, &mut random, &all);
+    let views = stream(&database).views();
+    assert_eq!(views[0].definition, "count, sum(fare), min(id), max(fare), terms BY topic");
+    assert!(views[0].hits > 0);
+
+    database.checkpoint().unwrap();
+    set_clock(&database, 2 * HOUR);
+    database.checkpoint().unwrap();
+    assert!(stream(&database).views().is_empty());
+    assert_eq!(rows_read(&database), all.len());
+}
+
+#[test]
+fn a_damaged_snapshot_of_the_views_changes_no_answer() {
+    let (mut random, folder, mut all) = (StdRng::seed_from_u64(61), tempfile::tempdir().unwrap(), Vec::new());
+    let database = open(Some(folder.path())).unwrap();
+    create_stream(&database);
+    fill_hour(&database, &mut random, &mut all, 0, 10_000);
+    (0..3).for_each(|_| drop(count_by(vec![Key::Column(4)]).run(&stream(&database), &|_| Ok(()))));
+    database.checkpoint().unwrap();
+    drop(database);
+    for (file, stride) in [("db", 700), ("db", 1), ("conf", 1)] {
+        let path = folder.path().join("views").join(file);
+        let mut bytes = fs::read(&path).unwrap();
+        bytes.iter_mut().step_by(stride).for_each(|byte| *byte ^= 0x55);
+        fs::write(&path, bytes).unwrap();
+        let database = open(Some(folder.path())).unwrap();
+        check_aggregates(&stream(&database), &Filter::new(CellRanges::all()), &all.iter().collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn slots_widen_with_age_and_take_late_rows() {
+    let (mut random, database, mut all) = (StdRng::seed_from_u64(62), open(None).unwrap(), Vec::new());
+    create_stream(&database);
+    (0..8).for_each(|hour| fill_hour(&database, &mut random, &mut all, hour, 4100));
+    for (now, hours) in [(8, vec![1; 8]), (21, vec![2, 2, 1, 1, 1, 1]), (36, vec![4, 2, 2]), (72, vec![8])] {
+        set_clock(&database, now * HOUR);
+        fill_hour(&database, &mut random, &mut all, 0, 4100);
+        database.checkpoint().unwrap();
+        let stream = stream(&database);
+        let slots: BTreeSet<_> = stream.segments().map(|segment| stream.slot_of(segment, now * HOUR)).collect();
+        assert_eq!(slots.iter().map(|slot| (slot.end() - slot.start()) / HOUR).collect::<Vec<_>>(), hours);
+        assert_eq!(stream.segments().count(), hours.len());
+    }
+    check(&database, &mut random, &all);
+}
+
+#[test]
+fn the_oldest_rows_are_served_from_disk() {
+    let (mut random, folder, mut all) = (StdRng::seed_from_u64(63), tempfile::tempdir().unwrap(), Vec::new());
+    let limit = 1 << 20;
+    let database = open_within(Some(folder.path()), 2 * limit).unwrap();
+    create_stream(&database);
+    for hour in 0..8 {
+        fill_hour(&database, &mut random, &mut all, hour, 5000);
+    }
+    let old = stream(&database);
+    check(&database, &mut random, &all);
+    assert!(old.bytes() > 2 * limit);
+    assert!(old.segments().map(|segment| segment.resident_bytes()).sum::<usize>() < limit + limit / 10);
+    let in_memory: Vec<_> = old.segments().map(|segment| segment.is_in_memory()).collect();
+    assert!(!in_memory[0] && in_memory[7] && in_memory.is_sorted());
+
+    // A reader keeps the files of rows that have gone meanwhile.
+    let mut transaction = database.begin();
+    transaction.change(stardb_storage::Change::Truncate { name: "s".into(), id: old.definition.id }).unwrap();
+    commit(transaction);
+    database.checkpoint().unwrap();
+    assert_eq!(ids(&old, &Filter::new(CellRanges::all())).len(), all.len());
+    drop(old);
+    assert_eq!(fs::read_dir(folder.path().join("segments")).unwrap().count(), 0);
+}
