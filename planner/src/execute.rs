@@ -33,13 +33,15 @@ pub fn blocking<T>(is_long: bool, work: impl FnOnce() -> T) -> T {
 /// The look at the database that a statement needs.
 pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Result<Arc<Snapshot>> {
     Ok(match statement {
+        _ if !transaction.has_writes() => transaction.catalog()?,
         Statement::CopyFrom { .. } => transaction.catalog()?,
         Statement::Insert(insert) if !write::reads_rows(insert) => transaction.catalog()?,
         _ => blocking(transaction.is_large(), || transaction.snapshot())?,
     })
 }
 
-/// Runs any statement but a [`Statement::Session`].
+/// Runs any statement but a [`Statement::Session`]. The large futures are boxed, because this one
+/// is moved about for every INSERT.
 pub async fn execute(statement: &Statement, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Outcome> {
     if let Some((verb, written)) = write(statement, env, transaction).await? {
         let tag = format!("{verb} {}", written.count);
@@ -51,12 +53,12 @@ pub async fn execute(statement: &Statement, env: &Arc<Env>, transaction: &mut Tr
     Ok(match statement {
         Statement::Query(query) | Statement::CopyTo { query, .. } if query.sync.is_some() => {
             let id = transaction.new_id();
-            let (definition, answer) = continuous::define(id, format!("sync_{}", id.0), query, env).await?;
+            let (definition, answer) = Box::pin(continuous::define(id, format!("sync_{}", id.0), query, env)).await?;
             Outcome::StartedQuery(definition, answer)
         }
         Statement::Query(query) => Outcome::Rows(Plan::new(&query.body, env)?.run().await?, None),
         Statement::Explain { query, analyze } => {
-            let lines = Plan::new(&query.body, env)?.explain(*analyze).await?;
+            let lines = Box::pin(Plan::new(&query.body, env)?.explain(*analyze)).await?;
             let rows: Vec<_> = lines.into_iter().map(|line| vec![line.into()]).collect();
             Outcome::Rows(Rows::of_values(explain_columns(), &rows)?, Some("EXPLAIN".to_owned()))
         }
@@ -73,7 +75,7 @@ pub async fn execute(statement: &Statement, env: &Arc<Env>, transaction: &mut Tr
             let encoder = CopyOut::new(format, rows.columns.clone(), env.locale())?;
             Outcome::CopyOut(rows, encoder)
         }
-        Statement::Define(definition) => ddl::run(definition, env, transaction).await?,
+        Statement::Define(definition) => Box::pin(ddl::run(definition, env, transaction)).await?,
         Statement::Unneeded(tag, reason) => {
             env.notice(reason)?;
             Outcome::Done((*tag).to_owned())
@@ -126,8 +128,8 @@ async fn write(
 ) -> Result<Option<(&'static str, Written)>> {
     Ok(Some(match statement {
         Statement::Insert(insert) => ("INSERT 0", write::insert(insert, env, transaction).await?),
-        Statement::Update(update) => ("UPDATE", write::update(update, env, transaction).await?),
-        Statement::Delete(delete) => ("DELETE", write::delete(delete, env, transaction).await?),
+        Statement::Update(update) => ("UPDATE", Box::pin(write::update(update, env, transaction)).await?),
+        Statement::Delete(delete) => ("DELETE", Box::pin(write::delete(delete, env, transaction)).await?),
         _ => return Ok(None),
     }))
 }

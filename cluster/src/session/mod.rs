@@ -164,7 +164,7 @@ impl Session {
     pub async fn execute(&mut self, statement: &Statement, parameters: Parameters) -> Result<Reply> {
         self.canceller.start(self.settings().statement_timeout());
         if let Statement::Session(command) = statement {
-            return self.command(command, parameters).await;
+            return Box::pin(self.command(command, parameters)).await;
         }
         self.open()?;
         self.require(if statement.writes() { Access::ReadWrite } else { Access::ReadOnly })?;

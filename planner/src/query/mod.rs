@@ -35,6 +35,7 @@ use arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::physical_plan::execute_stream;
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use stardb_storage::Type;
@@ -127,7 +128,11 @@ impl Plan {
         })
     }
 
-    pub async fn run(self) -> Result<Rows> {
+    pub fn run(self) -> BoxFuture<'static, Result<Rows>> {
+        Box::pin(self.start())
+    }
+
+    async fn start(self) -> Result<Rows> {
         let Self { logical, columns, env } = self;
         let schema = OutputColumn::schema(&columns);
         let conform = move |arrays: &[ArrayRef], rows: usize| {

@@ -149,6 +149,7 @@ async fn columns_of(
                 {
                     builder.push_text(digits, &locale)?;
                 }
+                ast::Expr::Value(_) => builder.push(&scalar::evaluate_without_subquery(cell, data_type, env)?)?,
                 _ => builder.push(&scalar::evaluate(cell, data_type, env).await?)?,
             }
         }
@@ -241,7 +242,7 @@ impl<'a> Writer<'a> {
             if let (ast::OnConflictAction::DoUpdate(update), Some(first)) = (action, existing.first()) {
                 let assignments =
                     self.plan_update(update, table, concat_batches(first.schema_ref(), &existing)?, excluded?)?;
-                let (ids, updated) = assignments.run(self.target).await?;
+                let (ids, updated) = Box::pin(assignments.run(self.target)).await?;
                 (deleted, rows) = (ids, concat_batches(&self.target.schema, [&rows, &updated])?);
             }
         }
