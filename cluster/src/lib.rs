@@ -11,6 +11,6 @@ mod session;
 mod users;
 
 pub use channels::{Mailbox, Notification};
-pub use node::{Node, NodeOptions};
+pub use node::Node;
 pub use session::{Canceller, Cursor, Description, Reply, Session, Status, Tag};
 pub use users::{Access, Verifier};

@@ -1,25 +1,13 @@
 //! Opens a database and starts its continuous queries.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use std::time::Duration;
-
 use stardb_planner::{Code, Result, Runtime, bail, blocking};
-use stardb_storage::{Change, Clock, Database, Micros, Options, Transaction};
+use stardb_storage::{Change, Database, Micros, Options, Transaction};
 
 use crate::channels::Channels;
 use crate::queries::Queries;
-
-#[derive(Debug)]
-pub struct NodeOptions {
-    /// `None` keeps everything in memory.
-    pub directory: Option<PathBuf>,
-    pub manual_clock: bool,
-    pub memory_limit: usize,
-    pub snapshot_interval: Option<Duration>,
-}
 
 pub struct Node {
     pub(crate) database: Database,
@@ -31,17 +19,11 @@ pub struct Node {
 
 impl Node {
     /// Recovers the data, and returns once every continuous query has a result again.
-    pub async fn open(options: NodeOptions) -> Result<Arc<Self>> {
-        let clock = if options.manual_clock { Clock::manual() } else { Clock::real() };
-        let storage = Options {
-            directory: options.directory,
-            clock,
-            memory_limit: options.memory_limit,
-            snapshot_interval: options.snapshot_interval,
-        };
+    pub async fn open(options: Options) -> Result<Arc<Self>> {
+        let query_memory = options.memory_limit / 4;
         let node = Arc::new(Self {
-            database: blocking(true, || Database::open(storage))?,
-            runtime: Arc::new(Runtime::new(options.memory_limit / 4)?),
+            database: blocking(true, || Database::open(options))?,
+            runtime: Arc::new(Runtime::new(query_memory)?),
             channels: Channels::default(),
             queries: Arc::default(),
             last_process_id: AtomicI32::new(0),

@@ -10,7 +10,8 @@ use pgwire::tokio::TlsAcceptor;
 use pgwire::tokio::tokio_rustls::rustls::pki_types::pem::PemObject;
 use pgwire::tokio::tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use pgwire::tokio::tokio_rustls::rustls::{ServerConfig, crypto};
-use stardb_cluster::{Node, NodeOptions, Verifier};
+use stardb_cluster::{Node, Verifier};
+use stardb_storage as storage;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -39,10 +40,13 @@ impl Server {
         let listener =
             TcpListener::bind(options.listen).await.with_context(|| format!("cannot listen on {}", options.listen))?;
         let memory_limit = options.memory_limit.unwrap_or_else(|| total_memory() / 2);
-        let node = Node::open(NodeOptions {
+        let node = Node::open(storage::Options {
             directory: (!options.in_memory).then(|| options.data_dir.clone()),
             snapshot_interval: Some(options.snapshot_interval).filter(|interval| !interval.is_zero()),
-            manual_clock: options.clock == Clock::Manual,
+            clock: match options.clock {
+                Clock::Manual => storage::Clock::manual(),
+                Clock::Real => storage::Clock::real(),
+            },
             memory_limit,
         });
         let gate = Gate::new(node.await?, options.password.as_deref().map(Verifier::new), tls);

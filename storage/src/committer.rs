@@ -14,7 +14,6 @@ use parking_lot::{Condvar, Mutex};
 use crate::database::{Shared, Writer};
 use crate::disk::{self, Record};
 use crate::snapshot::Step;
-
 use crate::transaction::Unsealed;
 use crate::{CommitNumber, Error, Result, Snapshot};
 

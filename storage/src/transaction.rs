@@ -14,7 +14,6 @@ use crate::committer::{self, Work};
 use crate::database::Shared;
 use crate::segment::{Rows, SMALL_ROWS, seal};
 use crate::snapshot::Step;
-
 use crate::table::Edit;
 use crate::{Change, CommitNumber, Error, ObjectId, Relation, Result, RowId, Snapshot, StreamDefinition, Table};
 

@@ -10,7 +10,6 @@ use datafusion::logical_expr::{Expr, LogicalPlan, Sort, TableScan, lit};
 use stardb_storage::Type;
 
 use super::conditions::{geometry_literal, recognise};
-
 use super::scan::StreamSource;
 use crate::Result;
 use crate::functions::{self, Argument, Call};

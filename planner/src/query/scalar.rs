@@ -70,10 +70,14 @@ impl Compiled {
         {
             bail!(GroupingError, "aggregate, window and set-returning functions are not allowed here");
         }
+        Self::of_bound(binder.coerce(expr, &schema, to, Coercion::Assignment)?, &schema, env)
+    }
+
+    /// Compiles an expression whose types are settled.
+    pub(super) fn of_bound(expr: Expr, schema: &Arc<DFSchema>, env: &Env) -> Result<Self> {
         let is_immutable =
             !expr.exists(|part| Ok(Call::of(part).is_some_and(|(call, _)| call.reads() != Reads::Nothing)))?;
-        let expr = simplify(binder.coerce(expr, &schema, to, Coercion::Assignment)?, &schema)?;
-        Ok(Self { physical: env.runtime.serial.create_physical_expr(expr, &schema)?, is_immutable })
+        Ok(Self { physical: env.runtime.serial.create_physical_expr(simplify(expr, schema)?, schema)?, is_immutable })
     }
 
     pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {

@@ -8,7 +8,6 @@ use arrow::row::{RowConverter, SortField};
 use super::totals::Totals;
 use super::{Aggregation, Grouped, Partial, States, Usage, Watch, Zone, group};
 use crate::segment::Found;
-
 use crate::view::{CellView, ViewDefinition};
 use crate::{Column, OpenSegment, Result, Segment, Stream};
 
@@ -138,14 +137,7 @@ impl<'a> Scan<'a> {
             {
                 states.absorb(kept, &cells, |entry| Some(group_of[view.groups[entry] as usize]? as usize));
             }
-            let mut positions = positions.iter();
-            states.drain(segment, view.is_some(), |state| {
-                positions
-                    .next()
-                    .into_iter()
-                    .zip([state])
-                    .for_each(|(position, state)| totals.add(*position, index, state));
-            })?;
+            states.drain(segment, view.is_some(), |(group, state)| totals.add(positions[group], index, state))?;
         }
         Ok(())
     }

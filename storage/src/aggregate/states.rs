@@ -136,16 +136,23 @@ impl States {
         }
     }
 
-    /// Calls `visit` with each group's state, in a form that can meet those of other segments.
-    pub(super) fn drain(self, segment: &OpenSegment, was_merged: bool, visit: impl FnMut(Partial)) -> Result<()> {
+    /// Calls `visit` with each group and its state, in a form that can meet those of other segments.
+    pub(super) fn drain(
+        self,
+        segment: &OpenSegment,
+        was_merged: bool,
+        visit: impl FnMut((usize, Partial)),
+    ) -> Result<()> {
         match self {
             Self::Absent => {}
-            Self::Count(states) => states.into_iter().map(Partial::Count).for_each(visit),
-            Self::ExactSum(states) => states.into_iter().map(Partial::ExactSum).for_each(visit),
-            Self::FloatSum(states) => states.into_iter().map(Partial::FloatSum).for_each(visit),
-            Self::Extreme(states) => states.into_iter().map(Partial::Extreme).for_each(visit),
-            Self::ExactSpread(states) => states.into_iter().map(Box::new).map(Partial::ExactSpread).for_each(visit),
-            Self::FloatSpread(states) => states.into_iter().map(Partial::FloatSpread).for_each(visit),
+            Self::Count(states) => states.into_iter().map(Partial::Count).enumerate().for_each(visit),
+            Self::ExactSum(states) => states.into_iter().map(Partial::ExactSum).enumerate().for_each(visit),
+            Self::FloatSum(states) => states.into_iter().map(Partial::FloatSum).enumerate().for_each(visit),
+            Self::Extreme(states) => states.into_iter().map(Partial::Extreme).enumerate().for_each(visit),
+            Self::ExactSpread(states) => {
+                states.into_iter().map(Box::new).map(Partial::ExactSpread).enumerate().for_each(visit)
+            }
+            Self::FloatSpread(states) => states.into_iter().map(Partial::FloatSpread).enumerate().for_each(visit),
             Self::Terms(states) => {
                 let Some(text) = segment.text()? else { return Ok(()) };
                 let mut counter = was_merged.then(|| IdCounter::new(text.dictionary.len()));
@@ -156,7 +163,7 @@ impl States {
                     }
                     Partial::Terms(Box::new(TermPieces::new(text.dictionary.clone(), counts)))
                 };
-                states.into_iter().map(partial).for_each(visit);
+                states.into_iter().map(partial).enumerate().for_each(visit);
             }
         }
         Ok(())

@@ -14,7 +14,6 @@ use parking_lot::{Condvar, Mutex};
 
 pub(crate) use self::slow::{Slow, run as run_slow};
 use crate::database::Shared;
-
 use crate::view::CellView;
 use crate::{Micros, Result, Segment, Snapshot, Stream, segment};
 

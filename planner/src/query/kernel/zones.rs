@@ -14,8 +14,8 @@ use stardb_storage::space::{Predicate, WGS84};
 
 use crate::functions::space;
 use crate::query::leaf::Leaf;
-use crate::query::scalar;
-use crate::value::{Value, canonical};
+use crate::query::scalar::Compiled;
+use crate::value::Value;
 use crate::{Env, Result};
 
 /// With more zones than this it is quicker to take each row to its zones.
@@ -51,9 +51,7 @@ impl ZoneTable<'_> {
             if let Expr::Column(column) = expr {
                 return Ok(rows.column(schema.index_of_column(column)?).clone());
             }
-            let physical =
-                env.runtime.serial.create_physical_expr(scalar::simplify(expr.clone(), &schema)?, &schema)?;
-            Ok(canonical(&physical.evaluate(rows)?.into_array(rows.num_rows())?)?.0)
+            Compiled::of_bound(expr.clone(), &schema, env)?.evaluate(rows)
         };
         let mut rows = concat_batches(&leaf.schema(), batches)?;
         for condition in &self.conditions {
