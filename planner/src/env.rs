@@ -86,7 +86,15 @@ impl Parameters {
     }
 
     pub(crate) fn get(&self, index: usize) -> (Value<'static>, Option<Type>) {
-        (self.values.get(index).cloned().unwrap_or(Value::Null), self.types.lock()[index].clone())
+        (self.value(index), self.types.lock()[index].clone())
+    }
+
+    pub(crate) fn value(&self, index: usize) -> Value<'static> {
+        self.values.get(index).cloned().unwrap_or(Value::Null)
+    }
+
+    pub(crate) fn have_types(&self, types: &[Type]) -> bool {
+        self.types.lock().iter().map(Option::as_ref).eq(types.iter().map(Some))
     }
 
     /// Settles a parameter's type, unless it has one.

@@ -202,7 +202,7 @@ impl From<storage::Error> for Error {
             Storage::Io { .. } | Storage::Stopped(_) => Code::IoError,
             Storage::Locked(_) => Code::ObjectInUse,
             Storage::Damaged { .. } | Storage::UnknownFormat { .. } => Code::DataCorrupted,
-            Storage::Arrow(error) => return Self::from(error),
+            Storage::Arrow(error) => return Self::from(&**error),
             Storage::Encoding(_) => Code::InternalError,
         };
         code.error(error)

@@ -35,7 +35,7 @@ pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Res
     Ok(match statement {
         _ if !transaction.has_writes() => transaction.catalog()?,
         Statement::CopyFrom { .. } => transaction.catalog()?,
-        Statement::Insert(insert) if !write::reads_rows(insert) => transaction.catalog()?,
+        Statement::Insert(insert, _) if !write::reads_rows(insert) => transaction.catalog()?,
         _ => blocking(transaction.is_large(), || transaction.snapshot())?,
     })
 }
@@ -43,6 +43,11 @@ pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Res
 /// Runs any statement but a [`Statement::Session`]. The large futures are boxed, because this one
 /// is moved about for every INSERT.
 pub async fn execute(statement: &Statement, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Outcome> {
+    if let Statement::Insert(insert, cache) = statement
+        && cache.insert(insert, env, transaction)?
+    {
+        return Ok(Outcome::Done("INSERT 0 1".to_owned()));
+    }
     if let Some((verb, written)) = write(statement, env, transaction).await? {
         let tag = format!("{verb} {}", written.count);
         return Ok(match written.returning {
@@ -127,7 +132,7 @@ async fn write(
     transaction: &mut Transaction,
 ) -> Result<Option<(&'static str, Written)>> {
     Ok(Some(match statement {
-        Statement::Insert(insert) => ("INSERT 0", write::insert(insert, env, transaction).await?),
+        Statement::Insert(insert, _) => ("INSERT 0", Box::pin(write::insert(insert, env, transaction)).await?),
         Statement::Update(update) => ("UPDATE", Box::pin(write::update(update, env, transaction)).await?),
         Statement::Delete(delete) => ("DELETE", Box::pin(write::delete(delete, env, transaction)).await?),
         _ => return Ok(None),

@@ -109,8 +109,10 @@ impl Settings {
         Some(self.statement_timeout).filter(|timeout| *timeout > 0)
     }
 
+    /// Whether a built-in parameter, named in lower case, is on.
     pub fn is_on(&self, name: &str) -> bool {
-        self.get(name).is_ok_and(|value| value == "on")
+        let default = || PARAMETERS.iter().find(|parameter| parameter.name == name).map(|parameter| parameter.default);
+        self.values.get(name).map(String::as_str).or_else(default) == Some("on")
     }
 
     pub fn get(&self, name: &str) -> Result<&str> {

@@ -14,7 +14,7 @@ use parking_lot::{Condvar, Mutex};
 use crate::database::{Shared, Writer};
 use crate::disk::{self, Record};
 use crate::snapshot::Step;
-use crate::transaction::Unsealed;
+use crate::unsealed::Unsealed;
 use crate::{CommitNumber, Error, Result, Snapshot};
 
 /// A connection's thread may wait this long for the disk.
@@ -37,7 +37,14 @@ impl Work {
     fn into_steps(self, shared: &Shared) -> Result<(Vec<Step>, Vec<u8>)> {
         match self {
             Self::Steps(steps, encoded) => Ok((steps, encoded)),
-            Self::FewRows(rows) => Self::of_steps(shared, vec![rows.seal(shared)?])?.into_steps(shared),
+            Self::FewRows(rows) => {
+                let encoded = rows.as_data().map(|data| disk::encode_data(&rows.stream, data)).transpose()?;
+                let steps = vec![rows.seal(|segment| shared.give_file(segment))?];
+                match encoded.filter(|_| steps[0].segments().iter().all(|segment| segment.is_small())) {
+                    Some(encoded) => Ok((steps, encoded)),
+                    None => Self::of_steps(shared, steps)?.into_steps(shared),
+                }
+            }
         }
     }
 }
@@ -128,16 +135,10 @@ fn commit(shared: &Shared, writer: &mut Writer, group: Vec<Request>) {
         .queue
         .is_calm
         .store(is_single && start.elapsed() < SHORT_COMMIT && shared.queue.is_idle(), Ordering::Relaxed);
-    for (mut replies, outcome) in replies.into_iter().zip(outcomes) {
-        let last = replies.pop();
+    for (replies, outcome) in replies.into_iter().zip(outcomes) {
         for reply in replies {
-            _ = reply.send(outcome.as_ref().copied().map_err(|error| match error {
-                Error::Conflict(name) => Error::Conflict(name.clone()),
-                Error::Stopped(reason) => Error::Stopped(reason.clone()),
-                other => Error::Limit(other.to_string()),
-            }));
+            _ = reply.send(outcome.clone());
         }
-        _ = last.map(|reply| reply.send(outcome));
     }
 }
 

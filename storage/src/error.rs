@@ -1,10 +1,13 @@
 //! What can go wrong in storage.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use arrow::error::ArrowError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
     #[error("{kind} \"{name}\" already exists")]
     Exists { kind: &'static str, name: String },
@@ -31,7 +34,7 @@ pub enum Error {
     #[error("the scan was cancelled")]
     Cancelled,
     #[error("could not access \"{path}\": {source}")]
-    Io { path: PathBuf, source: std::io::Error },
+    Io { path: PathBuf, source: Arc<std::io::Error> },
     #[error("file \"{path}\" is damaged: {reason}")]
     Damaged { path: PathBuf, reason: String },
     #[error("file \"{path}\" has format version {found}, which this build cannot read")]
@@ -41,14 +44,26 @@ pub enum Error {
     #[error("writes are refused until a restart, because {0}")]
     Stopped(String),
     #[error(transparent)]
-    Arrow(#[from] arrow::error::ArrowError),
+    Arrow(Arc<ArrowError>),
     #[error(transparent)]
-    Encoding(#[from] bincode::Error),
+    Encoding(Arc<bincode::Error>),
 }
 
 impl Error {
     pub(crate) fn damaged(path: &Path, reason: impl ToString) -> Self {
         Self::Damaged { path: path.to_owned(), reason: reason.to_string() }
+    }
+}
+
+impl From<ArrowError> for Error {
+    fn from(error: ArrowError) -> Self {
+        Self::Arrow(error.into())
+    }
+}
+
+impl From<bincode::Error> for Error {
+    fn from(error: bincode::Error) -> Self {
+        Self::Encoding(error.into())
     }
 }
 
@@ -59,6 +74,6 @@ pub(crate) trait AtPath<T> {
 
 impl<T> AtPath<T> for std::io::Result<T> {
     fn at(self, path: &Path) -> Result<T> {
-        self.map_err(|source| Error::Io { path: path.to_owned(), source })
+        self.map_err(|source| Error::Io { path: path.to_owned(), source: source.into() })
     }
 }

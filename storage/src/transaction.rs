@@ -8,58 +8,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use arrow::array::RecordBatch;
-use arrow::compute::concat_batches;
 
 use crate::committer::{self, Work};
 use crate::database::Shared;
-use crate::segment::{Rows, SMALL_ROWS, seal};
 use crate::snapshot::Step;
 use crate::table::Edit;
-use crate::{Change, CommitNumber, Error, ObjectId, Relation, Result, RowId, Snapshot, StreamDefinition, Table};
+use crate::unsealed::{FEW_BYTES, Unsealed};
+use crate::{Change, CommitNumber, Datum, Error, ObjectId, Relation, Result, RowId, Snapshot, StreamDefinition, Table};
 
 /// Appended rows are sealed when this many have gathered, or a part of the memory limit in this range.
 const SEAL_ROWS: usize = 1 << 17;
 const SEAL_BYTES: RangeInclusive<usize> = 2 << 20..=64 << 20;
-/// A transaction with no more than this leaves the sealing to the committer.
-const FEW_ROWS: usize = 32;
-const FEW_BYTES: usize = 32 << 10;
-
-/// Appended rows that are not yet segments.
-pub(crate) struct Unsealed {
-    stream: Arc<StreamDefinition>,
-    batches: Vec<RecordBatch>,
-    ordinals: Vec<u32>,
-    bytes: usize,
-}
-
-impl Unsealed {
-    /// Whether the rows of another transaction can follow these and leave them small.
-    pub fn can_take(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.stream, &other.stream)
-            && self.ordinals.len() + other.ordinals.len() < SMALL_ROWS
-            && self.bytes + other.bytes < 16 * FEW_BYTES
-    }
-
-    pub fn take(&mut self, other: Self) {
-        let next = self.ordinals.last().map_or(0, |last| last + 1);
-        self.ordinals.extend((next..).take(other.ordinals.len()));
-        self.batches.extend(other.batches);
-        self.bytes += other.bytes;
-    }
-
-    pub fn seal(self, shared: &Shared) -> Result<Step> {
-        let Self { stream, batches, ordinals, .. } = self;
-        let columns = match batches.as_slice() {
-            [only] => only.columns().to_vec(),
-            all => concat_batches(all[0].schema_ref(), all)?.into_parts().1,
-        };
-        drop(batches);
-        let rows = Rows { layout: stream.layout, columns, ordinals, commits: None };
-        let segments =
-            seal(&stream, &rows, |segment| if segment.is_small() { Ok(()) } else { shared.give_file(segment) })?;
-        Ok(Step::Append { name: stream.name.clone(), id: stream.id, segments })
-    }
-}
 
 /// A point that a transaction can return to.
 #[derive(Clone)]
@@ -136,27 +95,34 @@ impl Transaction {
 
     /// Appends rows that have all of the stream's columns, and no NULL event time.
     pub fn append(&mut self, stream: &Arc<StreamDefinition>, rows: RecordBatch) -> Result<()> {
+        self.unsealed_for(stream, rows.num_rows(), size_of_rows(&rows)?)?.push_batch(rows)?;
+        self.seal_if_due()
+    }
+
+    /// [`Self::append`] for one row of a stream whose types a [`Datum`] holds.
+    pub fn append_row(&mut self, stream: &Arc<StreamDefinition>, row: Vec<Datum>) -> Result<()> {
+        self.unsealed_for(stream, 1, row.iter().map(Datum::bytes).sum())?.push_row(row);
+        self.seal_if_due()
+    }
+
+    /// Where some more rows go, which are counted already.
+    fn unsealed_for(&mut self, stream: &Arc<StreamDefinition>, rows: usize, bytes: usize) -> Result<&mut Unsealed> {
         let first = self.next_ordinal;
-        self.next_ordinal = u32::try_from(first as usize + rows.num_rows())
+        self.next_ordinal = u32::try_from(first as usize + rows)
             .map_err(|_| Error::Limit(format!("a transaction may append at most {} rows", u32::MAX)))?;
-        let bytes = self.reserve(&rows, stream.max_size.is_some())?;
-        let position = self.unsealed.iter().position(|rows| Arc::ptr_eq(&rows.stream, stream));
-        let position = position.unwrap_or_else(|| {
-            self.unsealed.push(Unsealed {
-                stream: stream.clone(),
-                batches: Vec::new(),
-                ordinals: Vec::new(),
-                bytes: 0,
-            });
-            self.unsealed.len() - 1
-        });
-        let unsealed = &mut self.unsealed[position];
-        unsealed.batches.push(rows);
+        self.reserve(bytes, stream.max_size.is_some())?;
+        let unsealed = match self.unsealed.iter().position(|rows| Arc::ptr_eq(&rows.stream, stream)) {
+            Some(position) => &mut self.unsealed[position],
+            None => self.unsealed.push_mut(Unsealed::new(stream.clone())),
+        };
         unsealed.ordinals.extend(first..self.next_ordinal);
         unsealed.bytes += bytes;
-        if unsealed.ordinals.len() >= SEAL_ROWS
-            || unsealed.bytes >= (self.shared.memory_limit / 32).clamp(*SEAL_BYTES.start(), *SEAL_BYTES.end())
-        {
+        Ok(unsealed)
+    }
+
+    fn seal_if_due(&mut self) -> Result<()> {
+        let most_bytes = (self.shared.memory_limit / 32).clamp(*SEAL_BYTES.start(), *SEAL_BYTES.end());
+        if self.unsealed.iter().any(|rows| rows.ordinals.len() >= SEAL_ROWS || rows.bytes >= most_bytes) {
             self.seal_all()?;
         }
         Ok(())
@@ -169,7 +135,7 @@ impl Transaction {
             Some(Relation::Table(table)) if table.definition.id == id => table.clone(),
             _ => return Err(Error::Conflict(name)),
         };
-        self.reserve(&inserted, false)?;
+        self.reserve(size_of_rows(&inserted)?, false)?;
         let first_id = self.shared.ids.take(inserted.num_rows() as u64);
         let edit = Edit { deleted, inserted_ids: (first_id..).take(inserted.num_rows()).collect(), inserted };
         let mut after = Table::clone(&before);
@@ -194,13 +160,8 @@ impl Transaction {
         Ok(())
     }
 
-    /// Counts rows against the memory limit, and returns their size.
-    fn reserve(&mut self, rows: &RecordBatch, frees_itself: bool) -> Result<usize> {
-        let bytes = match rows.get_array_memory_size() {
-            small @ ..FEW_BYTES => small,
-            // The columns may be slices of much larger ones.
-            _ => rows.columns().iter().map(|array| array.to_data().get_slice_memory_size()).sum::<Result<_, _>>()?,
-        };
+    /// Counts rows against the memory limit.
+    fn reserve(&mut self, bytes: usize, frees_itself: bool) -> Result<()> {
         self.set_bytes(self.bytes + bytes);
         let stored = match self.shared.directory {
             _ if frees_itself => 0,
@@ -208,10 +169,10 @@ impl Transaction {
             None => self.shared.snapshot().bytes(),
         };
         let used = stored + self.shared.uncommitted_bytes.load(Ordering::Relaxed);
-        if bytes > 0 && rows.num_rows() > 0 && used > self.shared.memory_limit {
+        if bytes > 0 && used > self.shared.memory_limit {
             return Err(Error::OutOfMemory(self.shared.memory_limit));
         }
-        Ok(bytes)
+        Ok(())
     }
 
     fn set_bytes(&mut self, bytes: usize) {
@@ -221,7 +182,7 @@ impl Transaction {
 
     fn seal_all(&mut self) -> Result<()> {
         for rows in std::mem::take(&mut self.unsealed) {
-            let (bytes, step) = (rows.bytes, rows.seal(&self.shared)?);
+            let (bytes, step) = (rows.bytes, rows.seal(|segment| self.shared.give_file(segment))?);
             let without_files = step.segments().iter().filter(|segment| segment.file().is_none());
             self.set_bytes(self.bytes - bytes + without_files.map(|segment| segment.bytes()).sum::<usize>());
             self.push(step);
@@ -245,9 +206,9 @@ impl Transaction {
     /// The future resolves once the commit is fsynced and visible; dropping it cancels nothing.
     pub fn commit(mut self) -> Result<impl Future<Output = Result<CommitNumber>> + use<>> {
         self.view = None;
-        let is_few = |rows: &mut Unsealed| rows.ordinals.len() <= FEW_ROWS && rows.bytes <= FEW_BYTES;
+
         let is_plain = self.steps.is_empty() && self.unsealed.len() == 1;
-        let work = match self.unsealed.pop_if(|rows| is_plain && is_few(rows)) {
+        let work = match self.unsealed.pop_if(|rows| is_plain && rows.is_few()) {
             Some(rows) => Work::FewRows(rows),
             None => {
                 self.seal_all()?;
@@ -267,6 +228,15 @@ impl Drop for Transaction {
     fn drop(&mut self) {
         self.set_bytes(0);
     }
+}
+
+fn size_of_rows(rows: &RecordBatch) -> Result<usize> {
+    Ok(match rows.get_array_memory_size() {
+        _ if rows.num_rows() == 0 => 0,
+        small @ ..FEW_BYTES => small,
+        // The columns may be slices of much larger ones.
+        _ => rows.columns().iter().map(|array| array.to_data().get_slice_memory_size()).sum::<Result<_, _>>()?,
+    })
 }
 
 /// A key that was free when the statement ran has been taken by another transaction.

@@ -5,17 +5,19 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use arrow::array::ArrayRef;
-use arrow::datatypes::{DataType, FieldRef};
+use arrow::array::{ArrayRef, AsArray};
+use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::{DataFusionError, ScalarValue};
+use datafusion::functions_aggregate::array_agg::DistinctArrayAggAccumulator;
 use datafusion::functions_aggregate::{min_max, sum};
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
-use datafusion::logical_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, Signature, Volatility};
+use datafusion::logical_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, GroupsAccumulator, Signature, Volatility};
 use datafusion::physical_expr::{PhysicalExpr, PhysicalSortExpr};
 use stardb_storage::{MAX_NUMERIC_DIGITS, Type};
 
 use super::arithmetic::checked;
 use super::array::compare;
+use super::float_sum::FloatSums;
 use crate::value::{Value, type_of};
 use crate::{Result, bail};
 
@@ -74,9 +76,7 @@ impl Reduction {
     /// The aggregate for values that have been converted to `input`.
     pub fn for_type(self, input: &Type) -> Arc<AggregateUDF> {
         match (self, input) {
-            (_, Type::Interval | Type::Float4) | (Self::Min | Self::Max, Type::Float8 | Type::Array(_)) => {
-                self.generic()
-            }
+            (_, Type::Interval | Type::Float4 | Type::Float8 | Type::Array(_)) => self.generic(),
             (Self::Sum | Self::WideSum, _) => sum::sum_udaf(),
             (Self::Min, _) => min_max::min_udaf(),
             (Self::Max, _) => min_max::max_udaf(),
@@ -113,14 +113,34 @@ impl AggregateUDFImpl for Generic {
     }
 
     fn accumulator(&self, input: AccumulatorArgs) -> Result<Box<dyn Accumulator>, DataFusionError> {
-        if input.is_distinct && matches!(self.0, Reduction::Sum | Reduction::WideSum) {
-            return Err(crate::Error::unsupported("sum(DISTINCT ...) of this type").into());
+        let reducer = Reducer { reduction: self.0, data_type: type_of(input.return_type())?, total: Value::Null };
+        if input.is_distinct {
+            return Ok(Box::new(OfDistinct(
+                DistinctArrayAggAccumulator::try_new(input.return_type(), None, true)?,
+                reducer,
+            )));
         }
-        Ok(Box::new(Reducer { reduction: self.0, data_type: type_of(input.return_type())?, total: Value::Null }))
+        Ok(Box::new(reducer))
+    }
+
+    fn state_fields(&self, input: StateFieldsArgs) -> Result<Vec<FieldRef>, DataFusionError> {
+        let value = input.return_type().clone();
+        let state = if input.is_distinct { DataType::new_list(value, true) } else { value };
+        Ok(vec![Arc::new(Field::new(format!("{}[state]", input.name), state, true))])
+    }
+
+    fn groups_accumulator_supported(&self, input: AccumulatorArgs) -> bool {
+        matches!(self.0, Reduction::Sum | Reduction::WideSum)
+            && *input.return_type() == DataType::Float64
+            && !input.is_distinct
+    }
+
+    fn create_groups_accumulator(&self, _: AccumulatorArgs) -> Result<Box<dyn GroupsAccumulator>, DataFusionError> {
+        Ok(Box::new(FloatSums::default()))
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Reducer {
     reduction: Reduction,
     data_type: Type,
@@ -159,6 +179,34 @@ impl Accumulator for Reducer {
 
     fn size(&self) -> usize {
         size_of::<Self>()
+    }
+}
+
+/// Gathers the distinct values, and reduces them at the end.
+#[derive(Debug)]
+struct OfDistinct(DistinctArrayAggAccumulator, Reducer);
+
+impl Accumulator for OfDistinct {
+    fn update_batch(&mut self, columns: &[ArrayRef]) -> Result<(), DataFusionError> {
+        self.0.update_batch(columns)
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<(), DataFusionError> {
+        self.0.merge_batch(states)
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>, DataFusionError> {
+        self.0.state()
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue, DataFusionError> {
+        let mut reducer = self.1.clone();
+        reducer.update_batch(&[self.0.evaluate()?.to_array()?.as_list::<i32>().values().clone()])?;
+        reducer.evaluate()
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
     }
 }
 

@@ -7,6 +7,7 @@ pub(crate) mod aggregate;
 mod arithmetic;
 pub(crate) mod array;
 mod call;
+mod float_sum;
 mod format;
 mod h3;
 mod json;
@@ -171,6 +172,7 @@ static REGISTRY: LazyLock<Registry> = LazyLock::new(|| {
         math::register,
         postgis::register,
         space::register,
+        spread::register,
         system::register,
         text::register,
         time::register,

@@ -10,10 +10,27 @@ use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, Signature, Volatility};
 use stardb_storage::Type;
 
+use super::Registry;
 use crate::value::{Value, numeric, type_of};
-use crate::{Error, Result, bail};
+use crate::{Code, Error, Result, bail};
 
 const NAMES: [&str; 4] = ["var_samp", "var_pop", "stddev_samp", "stddev_pop"];
+
+/// Guards the operands of the aggregates that square floats, which would overflow unnoticed.
+pub const SQUARABLE: &str = "squarable value";
+/// The squares of a trillion values up to this size have a finite sum.
+pub const MAX_SQUARABLE: f64 = 1e147;
+
+pub fn overflow() -> Error {
+    Code::NumericValueOutOfRange.error("value out of range: overflow")
+}
+
+pub(super) fn register(functions: &mut Registry) {
+    functions.add(SQUARABLE, "float8 -> float8", |args| match args[0].float() {
+        value if value.is_finite() && value.abs() > MAX_SQUARABLE => Err(overflow()),
+        value => Ok(value.into()),
+    });
+}
 
 /// The aggregate of a name. Over floats the planner replaces it by DataFusion's.
 pub fn named(name: &str) -> Option<Arc<AggregateUDF>> {

@@ -17,7 +17,7 @@ use stardb_storage::Type;
 
 use super::provider::Unbound;
 use super::rewrite::{ARRAY_OF, Rewritten, Slot};
-use super::{apply, opaque, set_operation};
+use super::{apply, constants, opaque, set_operation};
 use crate::functions::aggregate::{self, Reduction};
 use crate::functions::spread;
 use crate::functions::{self, Argument, Call};
@@ -73,6 +73,7 @@ impl Binder<'_> {
         let bind = |expr: Expr| -> Result<Expr> {
             let name = names.save(&expr);
             let bound = scope.bind(expr)?;
+            constants::check(&bound, self.env)?;
             Ok(match &wanted {
                 Some((data_type, coercion)) => scope.coerce(bound, data_type, *coercion)?,
                 None if is_sort => scope.comparable(bound)?,
@@ -338,12 +339,18 @@ impl Scope<'_> {
 
     /// The aggregate for its operand's type.
     fn aggregate(&self, function: Arc<AggregateUDF>, operands: &mut [Expr]) -> Result<Arc<AggregateUDF>> {
+        if ["corr", "covar_", "regr_"].iter().any(|family| function.name().starts_with(family)) {
+            for operand in operands.iter_mut() {
+                *operand = self.resolved(spread::SQUARABLE, vec![std::mem::take(operand)])?;
+            }
+        }
         let [operand] = operands else { return Ok(function) };
         let Some(given) = self.argument(operand)?.data_type else { return Ok(function) };
         let (input, function) = match Reduction::named(function.name()) {
             Some(reduction) => reduction.types(&given).map(|(input, _)| (input.clone(), reduction.for_type(&input)))?,
             None if given.is_float() && spread::named(function.name()).is_some() => {
-                (Type::Float8, self.binder.env.runtime.serial.aggregate_functions()[function.name()].clone())
+                *operand = self.resolved(spread::SQUARABLE, vec![std::mem::take(operand)])?;
+                return Ok(self.binder.env.runtime.serial.aggregate_functions()[function.name()].clone());
             }
             None => return Ok(function),
         };

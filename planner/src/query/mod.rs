@@ -11,7 +11,9 @@
 mod apply;
 mod bind;
 mod conditions;
+mod constants;
 mod direct;
+mod formula;
 mod kernel;
 mod leaf;
 mod nearest;
@@ -41,6 +43,7 @@ use futures::{StreamExt, TryStreamExt};
 use stardb_storage::Type;
 
 use self::direct::Direct;
+pub(crate) use self::formula::Formula;
 pub(crate) use self::provider::{Local, ROW_ID, with_ids};
 pub(crate) use self::rewrite::cast_to;
 pub use self::runtime::Runtime;

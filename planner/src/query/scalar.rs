@@ -14,12 +14,13 @@ use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::physical_expr::PhysicalExpr;
 use stardb_storage::Type;
 
-use super::bind::{Binder, check_coercion};
+use super::bind::Binder;
+use super::formula::{Formula, Operand};
 use super::provider::Provider;
-use super::rewrite::{self, Rewritten, Slot};
+use super::rewrite;
 use super::{Plan, batch_of};
-use crate::functions::{self, Argument, Call, Reads};
-use crate::syntax::{Statement, ast, function_name, parse};
+use crate::functions::{Call, Reads};
+use crate::syntax::{Statement, ast, parse};
 use crate::value::{Coercion, Value, canonical};
 use crate::{Env, Error, Result, bail};
 
@@ -48,11 +49,12 @@ pub(crate) fn select(
 }
 
 /// An expression over the columns of a batch, ready to evaluate.
-#[derive(Debug)]
 pub(crate) struct Compiled {
     physical: Arc<dyn PhysicalExpr>,
     /// Whether it depends on its columns alone.
     pub is_immutable: bool,
+    /// The same for one row at a time, if it is that plain.
+    pub formula: Option<Formula>,
 }
 
 impl Compiled {
@@ -77,7 +79,12 @@ impl Compiled {
     pub(super) fn of_bound(expr: Expr, schema: &Arc<DFSchema>, env: &Env) -> Result<Self> {
         let is_immutable =
             !expr.exists(|part| Ok(Call::of(part).is_some_and(|(call, _)| call.reads() != Reads::Nothing)))?;
-        Ok(Self { physical: env.runtime.serial.create_physical_expr(simplify(expr, schema)?, schema)?, is_immutable })
+        let formula = Formula::of_bound(&expr, &|column| schema.index_of_column(column.try_as_col()?).ok());
+        Ok(Self {
+            formula,
+            physical: env.runtime.serial.create_physical_expr(simplify(expr, schema)?, schema)?,
+            is_immutable,
+        })
     }
 
     pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
@@ -103,108 +110,14 @@ pub(crate) async fn evaluate(expr: &ast::Expr, to: &Type, env: &Arc<Env>) -> Res
     }
     let row = plan.run().await?.concatenated().await?;
     let value = if row.num_rows() == 1 { Value::at(row.column(0), 0).into_owned() } else { Value::Null };
-    Operand::Known(value, from).convert(to, Coercion::Assignment, env)
+    Operand::Known(Formula::Constant(value), from).convert(to, Coercion::Assignment, env)?.evaluate(&[], env)
 }
 
 pub(crate) fn evaluate_without_subquery(expr: &ast::Expr, to: &Type, env: &Arc<Env>) -> Result<Value<'static>> {
-    if let ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), .. }) = expr {
-        return Operand::of(&Slot::Parameter(env.parameters.index(name)?), env).convert(to, Coercion::Assignment, env);
-    }
-    let mut rewritten_expr = expr.clone();
-    let rewritten = rewrite::expression(&mut rewritten_expr, env)?;
-    if is_direct(&rewritten_expr, &rewritten) {
-        return direct(&rewritten_expr, &rewritten, env)?.convert(to, Coercion::Assignment, env);
+    if let Some(formula) = Formula::of_written(expr, to, env)? {
+        return formula.evaluate(&[], env);
     }
     let schema = Arc::new(Schema::empty());
     let result = Compiled::new(expr, schema.clone(), to, env)?.evaluate(&batch_of(schema, Vec::new(), 1)?)?;
     Ok(Value::at(&result, 0).into_owned())
-}
-
-enum Operand {
-    Known(Value<'static>, Type),
-    /// A literal string or NULL.
-    Unknown(Value<'static>),
-    UntypedParameter(usize),
-}
-
-impl Operand {
-    fn of(slot: &Slot, env: &Env) -> Self {
-        match (slot, Rewritten::read(slot, env)) {
-            (Slot::Parameter(index), (_, None)) => Self::UntypedParameter(*index),
-            (_, (value, Some(data_type))) if !data_type.is_text() => Self::Known(value, data_type),
-            (_, (value, _)) => Self::Unknown(value),
-        }
-    }
-
-    fn convert(self, to: &Type, coercion: Coercion, env: &Env) -> Result<Value<'static>> {
-        match self {
-            Self::Known(value, from) => {
-                check_coercion(&from, to, coercion)?;
-                value.cast(&from, to, coercion, &env.locale())
-            }
-            Self::Unknown(value) => value.cast(&Type::Text, to, coercion, &env.locale()),
-            Self::UntypedParameter(index) => {
-                env.parameters.infer(index, to);
-                Ok(Value::Null)
-            }
-        }
-    }
-}
-
-/// The name and the operands of an operator or a plain call.
-fn operation(expr: &ast::Expr) -> Option<(String, Vec<&ast::Expr>)> {
-    match expr {
-        ast::Expr::BinaryOp { left, op, right } => Some((op.to_string(), vec![left, right])),
-        ast::Expr::Function(function) if function.over.is_none() => {
-            Some((function_name(&function.name), rewrite::arguments(function).ok()?))
-        }
-        _ => None,
-    }
-}
-
-/// Whether a rewritten expression is made of constants and our own functions alone.
-fn is_direct(expr: &ast::Expr, rewritten: &Rewritten) -> bool {
-    match expr {
-        ast::Expr::Value(_) => true,
-        ast::Expr::Nested(inner) => is_direct(inner, rewritten),
-        _ => operation(expr).is_some_and(|(name, operands)| {
-            let is_ours = rewritten.casts.contains_key(&name)
-                || functions::overloads(&name).is_some() && !matches!(name.as_str(), "~" | "array");
-            is_ours && operands.iter().all(|operand| is_direct(operand, rewritten))
-        }),
-    }
-}
-
-fn direct(expr: &ast::Expr, rewritten: &Rewritten, env: &Env) -> Result<Operand> {
-    let (name, operands) = match (expr, operation(expr)) {
-        (ast::Expr::Nested(inner), _) => return direct(inner, rewritten, env),
-        (ast::Expr::Value(literal), _) => {
-            return Ok(match &literal.value {
-                ast::Value::Placeholder(name) if let Some(slot) = rewritten.slot(name) => Operand::of(slot, env),
-                ast::Value::Boolean(value) => Operand::Known((*value).into(), Type::Bool),
-                other => Operand::Unknown(other.clone().into_string().into()),
-            });
-        }
-        (_, operation) => operation.ok_or_else(|| Error::internal("the expression is not direct"))?,
-    };
-    let mut operands =
-        operands.into_iter().map(|operand| direct(operand, rewritten, env)).collect::<Result<Vec<_>>>()?;
-    if let Some(target) = rewritten.casts.get(&name)
-        && let Some(operand) = operands.pop()
-    {
-        return Ok(Operand::Known(operand.convert(target, Coercion::Explicit, env)?, target.clone()));
-    }
-    let argument = |operand: &Operand| match operand {
-        Operand::Known(Value::Int(value), Type::Int4) => {
-            Argument { data_type: Some(Type::Int4), integer: Some(*value) }
-        }
-        Operand::Known(_, data_type) => Argument { data_type: Some(data_type.clone()), integer: None },
-        _ => Argument::default(),
-    };
-    let call = functions::resolve(&name, &operands.iter().map(argument).collect::<Vec<_>>())?;
-    let values =
-        operands.into_iter().zip(&call.types).map(|(operand, wanted)| operand.convert(wanted, Coercion::Implicit, env));
-    let values = values.collect::<Result<Vec<_>>>()?;
-    let value = if env.parameters.is_describing() { Value::Null } else { call.evaluate(&values, env)? };
-    Ok(Operand::Known(value, call.returns))
 }

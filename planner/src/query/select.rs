@@ -357,6 +357,16 @@ fn name_columns(body: &mut SetExpr, ordered_by: &HashSet<String>, at_top: bool) 
     }
 }
 
+/// A name that a cast or a CASE round the expression keeps.
+fn firm_name(expr: &Expr) -> Option<String> {
+    match expr {
+        Expr::Cast { expr, .. } | Expr::Nested(expr) => firm_name(expr),
+        Expr::Case { else_result, .. } => firm_name(else_result.as_deref()?),
+        Expr::TypedString(_) | Expr::Interval(_) => None,
+        _ => implied_name(expr),
+    }
+}
+
 fn implied_name(expr: &Expr) -> Option<String> {
     let type_name = |written: &ast::DataType| match crate::catalog::reference_type(written) {
         Some(name) => Some(name.to_owned()),
@@ -368,17 +378,7 @@ fn implied_name(expr: &Expr) -> Option<String> {
         Expr::CompoundIdentifier(names) => names.last().map(normalise),
         Expr::Function(function) => function_name(&function.name).rsplit('.').next().map(str::to_owned),
         Expr::Nested(inner) | Expr::Collate { expr: inner, .. } => implied_name(inner),
-        Expr::Cast { expr, data_type, .. } => {
-            let inner = std::iter::successors(Some(&**expr), |expr| match expr {
-                Expr::Cast { expr, .. } | Expr::Nested(expr) => Some(expr),
-                Expr::Case { else_result, .. } => else_result.as_deref(),
-                _ => None,
-            });
-            let weak = |expr: &&Expr| {
-                matches!(expr, Expr::Case { .. } | Expr::TypedString(_) | Expr::Interval(_) | Expr::Value(_))
-            };
-            inner.last().filter(|expr| !weak(expr)).and_then(implied_name).or_else(|| type_name(data_type))
-        }
+        Expr::Cast { expr, data_type, .. } => firm_name(expr).or_else(|| type_name(data_type)),
         Expr::TypedString(typed) => type_name(&typed.data_type),
         Expr::CompoundFieldAccess { root, access_chain } => {
             let field = access_chain
@@ -392,12 +392,7 @@ fn implied_name(expr: &Expr) -> Option<String> {
             SelectItem::ExprWithAlias { alias, .. } => Some(normalise(alias)),
             _ => None,
         },
-        Expr::Case { else_result, .. } => {
-            let named = else_result
-                .as_deref()
-                .filter(|expr| matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_) | Expr::Function(_)));
-            named.and_then(implied_name).or_else(|| word("case"))
-        }
+        Expr::Case { .. } => firm_name(expr).or_else(|| word("case")),
         Expr::Interval(_) => word("interval"),
         Expr::Array(_) => word("array"),
         Expr::Exists { negated: false, .. } => word("exists"),

@@ -94,7 +94,7 @@ impl<'a> Parser<'a> {
         }
         if self.sees(&["INSERT", "UPDATE", "DELETE"]) {
             return match self.inner.parse_statement()? {
-                ast::Statement::Insert(insert) => Ok(Statement::Insert(Box::new(insert))),
+                ast::Statement::Insert(insert) => Ok(Statement::Insert(Box::new(insert), Box::default())),
                 ast::Statement::Update(update) => Ok(Statement::Update(Box::new(update))),
                 ast::Statement::Delete(delete) => Ok(Statement::Delete(Box::new(delete))),
                 _ => Err(self.unexpected()),

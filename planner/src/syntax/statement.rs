@@ -4,6 +4,7 @@ use stardb_storage::{Micros, Type};
 
 use super::ast;
 use crate::copy::CopyFormat;
+use crate::write::RowCache;
 use crate::{Error, Result};
 
 #[derive(Debug, Clone)]
@@ -13,7 +14,7 @@ pub enum Statement {
         query: Query,
         analyze: bool,
     },
-    Insert(Box<ast::Insert>),
+    Insert(Box<ast::Insert>, Box<RowCache>),
     Update(Box<ast::Update>),
     Delete(Box<ast::Delete>),
     CopyFrom {
@@ -170,7 +171,7 @@ pub struct Expression(pub(crate) ast::Expr);
 
 impl Statement {
     pub fn writes(&self) -> bool {
-        matches!(self, Self::Insert(_) | Self::Update(_) | Self::Delete(_) | Self::CopyFrom { .. } | Self::Define(_))
+        matches!(self, Self::Insert(..) | Self::Update(_) | Self::Delete(_) | Self::CopyFrom { .. } | Self::Define(_))
     }
 }
 

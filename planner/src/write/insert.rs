@@ -16,7 +16,7 @@ use crate::syntax::{ast, normalise, relation_name};
 use crate::value::{Coercion, ColumnBuilder};
 use crate::{Code, Env, Error, Result, bail};
 
-fn plain_values(query: &ast::Query) -> Option<&ast::Values> {
+pub(super) fn plain_values(query: &ast::Query) -> Option<&ast::Values> {
     match &*query.body {
         ast::SetExpr::Values(values)
             if query.with.is_none() && query.order_by.is_none() && query.limit_clause.is_none() =>

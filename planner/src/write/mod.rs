@@ -2,6 +2,7 @@
 
 mod insert;
 mod modify;
+mod row;
 mod target;
 
 use std::collections::HashMap;
@@ -11,6 +12,7 @@ use arrow::array::RecordBatch;
 
 pub(crate) use self::insert::{insert, reads_rows};
 pub(crate) use self::modify::{delete, update};
+pub use self::row::RowCache;
 pub(crate) use self::target::{GeneratedColumns, Target, compile_generated};
 use crate::query::{Plan, scalar};
 use crate::syntax::ast;

@@ -125,17 +125,25 @@ impl Target {
         }
     }
 
-    fn generated(&self, position: usize) -> Result<Option<Arc<Compiled>>> {
-        let Some(Computed::Generated { expression, zone, regions }) = &self.columns()[position].computed else {
+    /// What a generated column is evaluated in.
+    pub(super) fn declared_env(&self, position: usize) -> Result<Arc<Env>> {
+        let Some(Computed::Generated { zone, regions, .. }) = &self.columns()[position].computed else {
+            return Err(Error::internal("the column is not generated"));
+        };
+        let env = Env::new(self.env.runtime.clone(), Arc::default(), Arc::new(Settings::stored(zone, false)?), 0);
+        Ok(Arc::new(Env { regions: Some(regions.clone()), ..env }))
+    }
+
+    pub(super) fn generated(&self, position: usize) -> Result<Option<Arc<Compiled>>> {
+        let Some(Computed::Generated { expression, .. }) = &self.columns()[position].computed else {
             return Ok(None);
         };
         let (cache, key) = (&self.env.runtime.generated.0, (self.relation.id(), position));
         if let Some(compiled) = cache.lock().get(&key) {
             return Ok(Some(compiled.clone()));
         }
-        let env = Env::new(self.env.runtime.clone(), Arc::default(), Arc::new(Settings::stored(zone, false)?), 0);
-        let env = Arc::new(Env { regions: Some(regions.clone()), ..env });
-        let compiled = Arc::new(compile_generated(self.columns(), position, expression, &env)?);
+        let compiled =
+            Arc::new(compile_generated(self.columns(), position, expression, &self.declared_env(position)?)?);
         let mut cache = cache.lock();
         if cache.len() >= MAX_CACHED {
             cache.clear();

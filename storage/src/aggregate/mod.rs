@@ -20,11 +20,11 @@ use parking_lot::Mutex;
 pub use self::keys::{Key, TimeCut};
 pub(crate) use self::keys::{MAX_STRETCHES, group};
 pub use self::partial::{ExactSpread, Extreme, FloatSpread, Measure, Partial, Sum};
-use self::scan::Scan;
+use self::scan::{Scan, Task};
 pub(crate) use self::states::{Grouped, States};
 use crate::space::Region;
 use crate::view::ViewDefinition;
-use crate::{Filter, Result, Segment, Stream};
+use crate::{Filter, Result, Stream};
 
 /// The work is cut into at most this many shares whatever the number of cores, and the shares are
 /// merged in order, so a sum of floats does not depend on which thread was faster.
@@ -105,19 +105,12 @@ impl Aggregation {
     pub fn run(&self, stream: &Stream, watch: Watch) -> Result<Groups> {
         let segments = stream.segments_for(&self.filter);
         let scan = Scan::new(self, stream, &segments)?;
-        let zones = self.zones.as_deref().unwrap_or_default();
-        // With few segments, it is the zones that are shared out.
-        let chunk = zones.len().div_ceil(SHARES.div_ceil(segments.len().max(1))).max(1);
-        let chunks: Vec<_> = if self.zones.is_some() { zones.chunks(chunk).map(Some).collect() } else { vec![None] };
-        let tasks: Vec<_> =
-            segments.iter().flat_map(|segment| chunks.iter().map(move |zones| (segment, *zones))).collect();
+        let tasks = scan.tasks(&segments, SHARES);
         let is_large = segments.iter().map(|segment| segment.rows()).sum::<usize>() >= PARALLEL_ROWS;
         let shares = tasks.chunks(tasks.len().div_ceil(if is_large { SHARES } else { 1 }).max(1));
-        let fold_share = |share: &&[(&Arc<Segment>, Option<&[Zone]>)]| -> Result<_> {
+        let fold_share = |share: &&[Task]| -> Result<_> {
             let (mut totals, mut usage) = (scan.totals(), Usage::default());
-            for (segment, zones) in *share {
-                scan.fold(segment, *zones, &mut totals, &mut usage, watch)?;
-            }
+            share.iter().try_for_each(|task| scan.fold(task, &mut totals, &mut usage, watch))?;
             Ok((totals, usage))
         };
         let (mut totals, mut usage) = (scan.totals(), Usage::default());
@@ -136,8 +129,8 @@ impl Aggregation {
     pub fn usage(&self, stream: &Stream) -> Result<Usage> {
         let (segments, mut usage) = (stream.segments_for(&self.filter), Usage::default());
         let scan = Scan::new(self, stream, &segments)?;
-        for segment in &segments {
-            scan.visit(&segment.open(), self.zones.as_deref(), &mut usage, |_, _, _| Ok(()))?;
+        for task in scan.tasks(&segments, 1) {
+            scan.visit(&task.segment.open(), &task, &mut usage, |_, _, _| Ok(()))?;
         }
         Ok(usage)
     }

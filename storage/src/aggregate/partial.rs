@@ -193,6 +193,15 @@ impl Partial {
         }
     }
 
+    /// Whether a sum of floats is infinite or NaN.
+    pub fn has_left_the_floats(&self) -> bool {
+        match self {
+            Self::FloatSum(state) => !state.sum.is_finite(),
+            Self::FloatSpread(state) => !state.deviations.is_finite(),
+            _ => false,
+        }
+    }
+
     pub(super) fn bytes(&self) -> usize {
         size_of::<Self>()
             + match self {

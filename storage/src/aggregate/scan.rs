@@ -1,5 +1,6 @@
 //! Aggregates one segment, from its cheapest view where that has cells and from rows elsewhere.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::UInt32Array;
@@ -8,15 +9,29 @@ use arrow::row::{RowConverter, SortField};
 use super::totals::Totals;
 use super::{Aggregation, Grouped, Partial, States, Usage, Watch, Zone, group};
 use crate::segment::Found;
+use crate::space::Region;
 use crate::view::{CellView, ViewDefinition};
-use crate::{Column, OpenSegment, Result, Segment, Stream};
+use crate::{Column, Filter, OpenSegment, Result, Segment, Stream};
 
 /// Marks a view's group that is in none of the cells, and one that is outside the time bounds.
 const UNSEEN: u32 = u32::MAX;
 const EXCLUDED: u32 = u32::MAX - 1;
 
+/// A segment that is read row by row is shared out in pieces of this size, whose lists stay in the cache.
+const PIECE_ROWS: usize = 1 << 16;
+/// With fewer rows in all, a finer grid costs more than it saves.
+const REFINED_ROWS: usize = 1 << 20;
+
+/// Some rows of a segment, and the zones to look for them in.
+pub(super) struct Task<'a> {
+    pub segment: &'a Arc<Segment>,
+    rows: Range<u32>,
+    zones: Option<&'a [Zone]>,
+}
+
 pub(super) struct Scan<'a> {
     aggregation: &'a Aggregation,
+    filter: Filter,
     columns: &'a [Column],
     converter: RowConverter,
     empty: Vec<Partial>,
@@ -28,13 +43,56 @@ impl<'a> Scan<'a> {
         let columns = &stream.definition.columns;
         let fields = aggregation.keys.iter().map(|key| SortField::new(key.data_type(columns)));
         let latest = segments.iter().map(|segment| *segment.span().end()).max().filter(|_| aggregation.use_views);
+        let (mut filter, rows) = (aggregation.filter.clone(), segments.iter().map(|segment| segment.rows()));
+        if rows.clone().sum::<usize>() >= REFINED_ROWS && filter.terms.is_empty() {
+            for region in &mut filter.regions {
+                if let Some(refined) = region.refined(rows.clone().max().unwrap_or(0)) {
+                    *region = Arc::new(refined);
+                }
+            }
+        }
         Ok(Self {
             converter: RowConverter::new(fields.collect())?,
             empty: aggregation.empty_states(stream),
             wanted: latest.and_then(|latest| ViewDefinition::wanted_by(aggregation, latest)),
             aggregation,
+            filter,
             columns,
         })
+    }
+
+    /// Cuts the work into about `shares` tasks or more.
+    pub fn tasks(&self, segments: &'a [Arc<Segment>], shares: usize) -> Vec<Task<'a>> {
+        let mut tasks = Vec::new();
+        for segment in segments {
+            let (whole, rows) = (Task { segment, rows: 0..u32::MAX, zones: None }, segment.rows());
+            let is_cut =
+                || self.wanted.as_ref().is_some_and(|view| !view.fits_times(self.aggregation, &segment.span()));
+            match &self.aggregation.zones {
+                // With few segments, it is the zones that are shared out.
+                Some(zones) => {
+                    let chunks = zones.chunks(zones.len().div_ceil(shares.div_ceil(segments.len())).max(1));
+                    tasks.extend(chunks.map(|zones| Task { segment, rows: 0..u32::MAX, zones: Some(zones) }));
+                }
+                None if rows > 2 * PIECE_ROWS && segment.is_in_memory() && self.is_wide(segment) && is_cut() => {
+                    let pieces = (0..rows as u32).step_by(PIECE_ROWS);
+                    tasks.extend(pieces.map(|start| Task {
+                        segment,
+                        rows: start..start + PIECE_ROWS as u32,
+                        zones: None,
+                    }));
+                }
+                None => tasks.push(whole),
+            }
+        }
+        tasks
+    }
+
+    /// Whether about a piece's worth of a segment's rows, or more, may be in the regions.
+    fn is_wide(&self, segment: &Arc<Segment>) -> bool {
+        let in_bounds = |region: &Arc<Region>| segment.open().rows_near(&region.bounds(), PIECE_ROWS / 16);
+        self.filter.terms.is_empty()
+            && self.filter.regions.iter().all(|region| in_bounds(region).is_ok_and(|rows| rows >= PIECE_ROWS))
     }
 
     pub fn totals(&self) -> Totals<'_> {
@@ -45,7 +103,7 @@ impl<'a> Scan<'a> {
     pub fn visit(
         &self,
         segment: &OpenSegment,
-        zones: Option<&[Zone]>,
+        task: &Task,
         usage: &mut Usage,
         mut take: impl FnMut(u32, Found, Option<&CellView>) -> Result<()>,
     ) -> Result<()> {
@@ -61,8 +119,13 @@ impl<'a> Scan<'a> {
         let is_missed = view.is_none() && wanted.is_some_and(fits);
         let cell_rows = wanted.map_or(usize::MAX, ViewDefinition::cell_rows);
         let mut visit = |zone: Option<&Zone>| {
-            let found =
-                segment.find(&self.aggregation.filter, zone.map(|zone| &*zone.region), view.as_deref(), cell_rows)?;
+            let found = segment.find(
+                &self.filter,
+                task.rows.clone(),
+                zone.map(|zone| &*zone.region),
+                view.as_deref(),
+                cell_rows,
+            )?;
             usage.cells += found.inside_cells;
             usage.view_cells += found.cells.len();
             usage.rows += found.rows.len();
@@ -73,22 +136,15 @@ impl<'a> Scan<'a> {
             }
             take(zone.map_or(0, |zone| zone.label), found, view.as_deref())
         };
-        match zones {
+        match task.zones {
             None => visit(None),
             Some(zones) => zones.iter().try_for_each(|zone| visit(Some(zone))),
         }
     }
 
-    pub fn fold(
-        &self,
-        segment: &Arc<Segment>,
-        zones: Option<&[Zone]>,
-        totals: &mut Totals,
-        usage: &mut Usage,
-        watch: Watch,
-    ) -> Result<()> {
-        let segment = segment.open();
-        self.visit(&segment, zones, usage, |label, found, view| {
+    pub fn fold(&self, task: &Task, totals: &mut Totals, usage: &mut Usage, watch: Watch) -> Result<()> {
+        let segment = task.segment.open();
+        self.visit(&segment, task, usage, |label, found, view| {
             self.fold_found(&segment, label, found, view, totals)?;
             watch(std::mem::take(&mut totals.new_bytes))
         })
@@ -136,8 +192,9 @@ impl<'a> Scan<'a> {
                 && let Some(kept) = view.states(*measure)
             {
                 states.absorb(kept, &cells, |entry| Some(group_of[view.groups[entry] as usize]? as usize));
+                states.recount(segment)?;
             }
-            states.drain(segment, view.is_some(), |(group, state)| totals.add(positions[group], index, state))?;
+            states.drain(segment, |(group, state)| totals.add(positions[group], index, state))?;
         }
         Ok(())
     }

@@ -95,7 +95,7 @@ impl States {
     }
 
     /// Merges some of a view's entries into the groups that `group_of` gives for them.
-    pub(super) fn absorb(&mut self, view: &Self, cells: &[Range<u32>], group_of: impl Fn(usize) -> Option<usize>) {
+    pub fn absorb(&mut self, view: &Self, cells: &[Range<u32>], group_of: impl Fn(usize) -> Option<usize>) {
         with_both!(self, view, |ours, theirs| {
             for entry in cells.iter().flat_map(|entries| entries.start as usize..entries.end as usize) {
                 if let Some(group) = group_of(entry) {
@@ -103,6 +103,20 @@ impl States {
                 }
             }
         });
+    }
+
+    /// Lists each term once again, after [`Self::absorb`].
+    pub fn recount(&mut self, segment: &OpenSegment) -> Result<()> {
+        if let Self::Terms(states) = self
+            && let Some(text) = segment.text()?
+        {
+            let mut counter = IdCounter::new(text.dictionary.len());
+            for counts in states {
+                counter.add(counts.iter().copied());
+                *counts = counter.take();
+            }
+        }
+        Ok(())
     }
 
     pub fn shrink(&mut self) {
@@ -137,12 +151,7 @@ impl States {
     }
 
     /// Calls `visit` with each group and its state, in a form that can meet those of other segments.
-    pub(super) fn drain(
-        self,
-        segment: &OpenSegment,
-        was_merged: bool,
-        visit: impl FnMut((usize, Partial)),
-    ) -> Result<()> {
+    pub(super) fn drain(self, segment: &OpenSegment, visit: impl FnMut((usize, Partial))) -> Result<()> {
         match self {
             Self::Absent => {}
             Self::Count(states) => states.into_iter().map(Partial::Count).enumerate().for_each(visit),
@@ -155,14 +164,7 @@ impl States {
             Self::FloatSpread(states) => states.into_iter().map(Partial::FloatSpread).enumerate().for_each(visit),
             Self::Terms(states) => {
                 let Some(text) = segment.text()? else { return Ok(()) };
-                let mut counter = was_merged.then(|| IdCounter::new(text.dictionary.len()));
-                let partial = |mut counts: IdCounts| {
-                    if let Some(counter) = &mut counter {
-                        counter.add(counts.iter().copied());
-                        counts = counter.take();
-                    }
-                    Partial::Terms(Box::new(TermPieces::new(text.dictionary.clone(), counts)))
-                };
+                let partial = |counts| Partial::Terms(Box::new(TermPieces::new(text.dictionary.clone(), counts)));
                 states.into_iter().map(partial).enumerate().for_each(visit);
             }
         }

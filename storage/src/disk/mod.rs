@@ -13,6 +13,6 @@ mod segment_file;
 pub(crate) use directory::Directory;
 pub(crate) use file::{check_header, header};
 pub(crate) use log::Log;
-pub(crate) use record::{Record, encode_steps, write_columns};
+pub(crate) use record::{Record, encode_data, encode_steps, write_columns};
 pub(crate) use recovery::Recovered;
 pub(crate) use segment_file::SegmentFile;

@@ -10,14 +10,17 @@ use arrow::ipc::MetadataVersion;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use super::SegmentFile;
+use crate::datum::as_bytes;
 use crate::segment::Rows;
 use crate::snapshot::Step;
 use crate::table::Edit;
+use crate::unsealed::Unsealed;
 use crate::{
-    Change, Column, CommitNumber, Error, Layout, Micros, ObjectId, Relation, Result, RowId, Segment, Snapshot,
+    Change, Column, CommitNumber, Datum, Error, Layout, Micros, ObjectId, Relation, Result, RowId, Segment, Snapshot,
+    StreamDefinition,
 };
 
 /// A commit in the log, or a checkpoint as one commit that builds everything.
@@ -38,6 +41,8 @@ enum StoredStep<'a> {
     Change(Change),
     Append(String, ObjectId, #[serde(borrow)] Vec<StoredSegment<'a>>),
     EditTable(String, ObjectId, #[serde(borrow)] Vec<StoredEdit<'a>>),
+    /// Rows of a stream that have this many columns.
+    AppendData(Cow<'a, str>, usize, Cow<'a, [Datum]>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,9 +74,10 @@ struct StoredEdit<'a> {
     inserted: Cow<'a, [u8]>,
 }
 
-/// Writes bytes in one piece, where serde would visit each.
-fn as_bytes<S: Serializer>(bytes: &impl AsRef<[u8]>, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_bytes(bytes.as_ref())
+/// The one step that appends some rows.
+pub(crate) fn encode_data(stream: &StreamDefinition, data: &[Datum]) -> Result<Vec<u8>> {
+    let step = StoredStep::AppendData(Cow::Borrowed(&stream.name), stream.columns.len(), data.into());
+    Ok(bincode::serialize([step].as_slice())?)
 }
 
 pub(crate) fn encode_steps(steps: &[Step]) -> Result<Vec<u8>> {
@@ -135,6 +141,18 @@ impl Record<'_> {
                     let segments = stored.into_iter().map(load_segment).collect::<Result<Vec<_>>>()?;
                     files.extend(segments.iter().filter_map(|segment| segment.file().cloned()));
                     Step::Append { name, id, segments }
+                }
+                StoredStep::AppendData(name, width, data) => {
+                    let Some(Relation::Stream(stream)) = snapshot.relation(&name) else {
+                        return Err(Error::Conflict(name.into()));
+                    };
+                    let mut stream = stream.definition.clone();
+                    if stream.columns.len() != width {
+                        Arc::make_mut(&mut stream).columns.truncate(width);
+                    }
+                    let step = Unsealed::of_data(stream, data.into()).seal(|_| Ok(()))?;
+                    step.segments().iter().for_each(|segment| segment.stamp(self.commit));
+                    step
                 }
                 StoredStep::EditTable(name, id, stored) => {
                     let columns = snapshot.relation(&name).map(Relation::columns);

@@ -1,6 +1,7 @@
 //! The long jobs, one step at a time: merging slots, building and saving views, and reading
 //! segments back in after a restart.
 
+use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
@@ -9,12 +10,15 @@ use std::time::{Duration, Instant};
 use super::{ROUND_EVERY, build_views, merge, merges, report};
 use crate::database::Shared;
 use crate::view::{self, saved};
-use crate::{Result, Segment};
+use crate::{Result, Segment, Stream};
 
 /// While bulk rows arrive, each step is followed by a rest this many times as long.
 const REST_FACTOR: u32 = 9;
 /// They count as arriving as long as some came within this time.
 const LULL: Duration = Duration::from_millis(250);
+
+/// A merge that has failed leaves the others to go ahead for this long.
+const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(crate) struct Slow {
@@ -22,6 +26,10 @@ pub(crate) struct Slow {
     saved: Vec<(u128, usize)>,
     /// The segments that were on disk at the start, newest last.
     cold: Vec<Weak<Segment>>,
+    /// How many there had been at the last step.
+    bulk_commits: u64,
+    /// The first segments of the merges that have failed, and when they did.
+    failed: Vec<(Weak<Segment>, Instant)>,
 }
 
 pub(crate) fn run(shared: &Shared) {
@@ -66,16 +74,19 @@ impl Slow {
         let (snapshot, now) = (shared.snapshot(), shared.clock.now());
         let streams: Vec<_> = snapshot.streams().map(Arc::as_ref).collect();
         view::choose(&streams, now, shared.memory_limit / 8);
-        let mut has_worked = false;
+        let bulk_commits = shared.bulk_commits.load(Ordering::Relaxed);
+        let (is_loading, mut has_worked) =
+            (std::mem::replace(&mut self.bulk_commits, bulk_commits) != bulk_commits, false);
         for stream in streams {
-            let start = Instant::now();
-            for segment in stream.sealed().iter().rev().take_while(|_| start.elapsed() < LULL) {
+            let (start, groups) = (Instant::now(), merges::of_slots(stream, now, shared.memory_limit));
+            // A merge builds the views of its result, so those of its parts would be built in vain.
+            let merging: HashSet<_> = groups.iter().flatten().map(Arc::as_ptr).collect();
+            let staying = stream.sealed().iter().rev().filter(|segment| !merging.contains(&Arc::as_ptr(segment)));
+            for segment in staying.take_while(|_| start.elapsed() < LULL) {
                 has_worked |= build_views(stream, segment)?;
             }
-            if let Some(group) = merges::of_slots(stream, now, shared.memory_limit).first() {
-                merge(shared, stream, group)?;
-                has_worked = true;
-            }
+            let at_once = if is_loading { 1 } else { rayon::current_num_threads() };
+            has_worked |= self.merge_some(shared, stream, &groups, at_once);
         }
         if let Some(segment) = self.cold.pop() {
             if let Some(segment) = segment.upgrade().filter(|segment| shared.cache.has_room(segment.bytes())) {
@@ -84,6 +95,30 @@ impl Slow {
             has_worked = true;
         }
         Ok(has_worked)
+    }
+
+    /// Does the first few merges side by side, and says whether there were any. They have threads of
+    /// their own, because a query waits for those of the pool.
+    fn merge_some(&mut self, shared: &Shared, stream: &Stream, groups: &[Vec<Arc<Segment>>], at_once: usize) -> bool {
+        self.failed.retain(|(_, when)| when.elapsed() < RETRY_AFTER);
+        let has_failed =
+            |first: &Arc<Segment>| self.failed.iter().any(|(other, _)| other.as_ptr() == Arc::as_ptr(first));
+        let mut bytes = 0;
+        let chosen = groups.iter().filter(|group| !has_failed(&group[0])).take(at_once).take_while(|group| {
+            bytes += group.iter().map(|segment| segment.bytes()).sum::<usize>();
+            bytes <= shared.memory_limit / 20
+        });
+        let chosen: Vec<_> = chosen.collect();
+        std::thread::scope(|scope| {
+            let merges: Vec<_> =
+                chosen.iter().map(|group| scope.spawn(|| report(merge(shared, stream, group)))).collect();
+            for (group, merge) in chosen.iter().zip(merges) {
+                if !matches!(merge.join(), Ok(Some(()))) {
+                    self.failed.push((Arc::downgrade(&group[0]), Instant::now()));
+                }
+            }
+        });
+        !chosen.is_empty()
     }
 
     /// Takes a snapshot of the views if they have changed.

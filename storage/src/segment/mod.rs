@@ -27,6 +27,7 @@ pub(crate) use self::cache::Cache;
 pub(crate) use self::merge::merge;
 pub use self::open::OpenSegment;
 use self::part::Part;
+pub(crate) use self::quadtree::Node;
 pub use self::select::Filter;
 pub(crate) use self::select::Found;
 use crate::disk::SegmentFile;

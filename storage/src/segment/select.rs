@@ -11,7 +11,7 @@ use arrow::array::{Array, AsArray};
 
 use super::quadtree::{LEAF_ROWS, Node};
 use super::{OpenSegment, Segment};
-use crate::space::{CellKey, CellRanges, Overlap, Region, bucket_key, point_key};
+use crate::space::{CellKey, CellRanges, Overlap, Rect, Region, bucket_key, point_key};
 use crate::view::CellView;
 use crate::{Micros, Result};
 
@@ -93,7 +93,8 @@ impl<'a> Walk<'a> {
         postings: Option<&'a [u32]>,
         pending: &mut Vec<(usize, Option<&'a [u32]>)>,
     ) {
-        let rows = node.rows().start.max(self.within.start)..node.rows().end.min(self.within.end);
+        let start = node.rows().start.max(self.within.start);
+        let rows = start..node.rows().end.min(self.within.end).max(start);
         let postings = postings.map(|postings| cut(postings, &rows));
         let count = postings.map_or(rows.len(), <[u32]>::len);
         if count == 0 {
@@ -155,14 +156,15 @@ fn keep(rows: &mut Vec<u32>, keeps: impl Fn(u32) -> bool) {
 impl OpenSegment {
     /// The matching rows.
     pub fn select(&self, filter: &Filter) -> Result<Vec<u32>> {
-        Ok(self.find(filter, None, None, usize::MAX)?.rows)
+        Ok(self.find(filter, 0..u32::MAX, None, None, usize::MAX)?.rows)
     }
 
-    /// What matches a filter and lies in `zone` too. The view must be for the filter's terms, and
-    /// its cells, which have at least `cell_rows` rows, are not cut by time.
+    /// What matches a filter among some rows, and lies in `zone` too. The view must be for the
+    /// filter's terms, and its cells, which have at least `cell_rows` rows, are not cut by time.
     pub(crate) fn find(
         &self,
         filter: &Filter,
+        among: Range<u32>,
         zone: Option<&Region>,
         view: Option<&CellView>,
         cell_rows: usize,
@@ -186,7 +188,8 @@ impl OpenSegment {
         };
         let mut unindexed = Vec::new();
         for keys in filter.cells.ranges() {
-            walk.within = self.first_row_from(keys.start)?..self.first_row_from(keys.end)?;
+            walk.within =
+                self.first_row_from(keys.start)?.max(among.start)..self.first_row_from(keys.end)?.min(among.end);
             if !nodes.is_empty() {
                 walk.run(rarest);
             }
@@ -216,6 +219,22 @@ impl OpenSegment {
         found.rows.extend(border);
         found.rows.extend(unindexed);
         Ok(found)
+    }
+
+    /// The rows of the nodes that meet a rectangle, looking no deeper than nodes of `node_rows`.
+    pub(crate) fn rows_near(&self, rect: &Rect, node_rows: usize) -> Result<usize> {
+        let nodes = &self.quadtree()?.nodes;
+        let (mut pending, mut rows) = (Vec::from_iter(nodes.first()), 0);
+        while let Some(node) = pending.pop() {
+            match rect.overlap(&node.bounds()) {
+                Overlap::Outside => {}
+                Overlap::Border if node.rows().len() > node_rows && !node.children().is_empty() => {
+                    pending.extend(&nodes[node.children()])
+                }
+                _ => rows += node.rows().len(),
+            }
+        }
+        Ok(rows)
     }
 
     /// Each term's rows, shortest first, or `None` if a term is in no row.

@@ -16,7 +16,7 @@ use super::{Overlap, Rect};
 /// The most points that are located in one call.
 pub(super) const BATCH: usize = 256;
 /// Lets 16 bits number and count the cells.
-const MAX_SIDE: usize = 255;
+pub(super) const MAX_SIDE: usize = 255;
 /// A border cell with more edges than this remembers no answers.
 const LOCAL_EDGES: usize = 4;
 /// The codes of cells. That of a border cell is `FIRST_BORDER` plus its position in `borders`.
@@ -102,10 +102,11 @@ pub(super) struct Grid {
 }
 
 impl Grid {
-    /// Prepares polygons whose coordinates are finite and lie in `bounds`.
-    pub fn new(polygons: &[Polygon], bounds: Rect) -> Self {
+    /// Prepares polygons whose coordinates are finite and lie in `bounds`, with about `least_side`
+    /// cells a side or more.
+    pub fn new(polygons: &[Polygon], bounds: Rect, least_side: usize) -> Self {
         let edges = edges_of(polygons);
-        let side = side_for(&edges, &bounds);
+        let side = side_for(&edges, &bounds, least_side);
         let columns = Axis::new(bounds.west, bounds.east, side);
         let rows = Axis::new(bounds.south, bounds.north, side);
         let mut grid = Self {
@@ -123,7 +124,7 @@ impl Grid {
         grid
     }
 
-    fn width(&self) -> usize {
+    pub fn width(&self) -> usize {
         self.columns.last + 1
     }
 
@@ -287,11 +288,11 @@ fn edges_of(polygons: &[Polygon]) -> Vec<Edge> {
 }
 
 /// A finer grid for more edges, but coarse enough that tall edges are not listed in many rows.
-fn side_for(edges: &[Edge], bounds: &Rect) -> usize {
+fn side_for(edges: &[Edge], bounds: &Rect, least: usize) -> usize {
     let climb: f64 = edges.iter().map(|edge| (edge.to.y - edge.from.y).abs()).sum();
     let edges_per_row = climb / (bounds.north - bounds.south);
     let affordable = (8 * edges.len() + 1024) as f64 / edges_per_row.max(1.0);
-    (edges.len() / 2).max(16).min(affordable as usize).clamp(8, MAX_SIDE)
+    (edges.len() / 2).max(least).min(affordable as usize).clamp(8, MAX_SIDE)
 }
 
 /// Locates a point by all the edges that reach its latitude.

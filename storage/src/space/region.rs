@@ -2,9 +2,11 @@
 
 use geo::{CoordsIter, Distance, Euclidean, Geometry, Intersects, Point, Polygon, Relate};
 
-use super::grid::{BATCH, Grid};
+use super::grid::{BATCH, Grid, MAX_SIDE};
 use super::{Circle, Earth, Geography, Overlap, Rect, Shape, WGS84, onto_globe, read_point};
 use crate::{Error, Result};
+
+const LEAST_SIDE: usize = 16;
 
 /// What is asked of a location, given a shape.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -99,12 +101,28 @@ impl Region {
                 Form::Rect
             }
             (Geometry::Polygon(polygon), _) if with_grid => {
-                Form::Polygons(Box::new(Grid::new(std::slice::from_ref(polygon), bounds)))
+                Form::Polygons(Box::new(Grid::new(std::slice::from_ref(polygon), bounds, LEAST_SIDE)))
             }
-            (Geometry::MultiPolygon(parts), _) if with_grid => Form::Polygons(Box::new(Grid::new(&parts.0, bounds))),
+            (Geometry::MultiPolygon(parts), _) if with_grid => {
+                Form::Polygons(Box::new(Grid::new(&parts.0, bounds, LEAST_SIDE)))
+            }
             _ => Form::Other,
         };
         Ok(Self { predicate, srid, bounds, form, geometry: Some(geometry) })
+    }
+
+    /// The region with a grid that is as fine as the leaves of a segment of some rows, if its own
+    /// is much coarser. Otherwise the rows in its border cells would grow as fast as all rows.
+    pub(crate) fn refined(&self, rows: usize) -> Option<Self> {
+        let side = (rows.isqrt() / 5).min(MAX_SIDE);
+        let polygons = match (&self.form, self.geometry.as_ref()?) {
+            (Form::Polygons(grid), _) if side < 2 * grid.width() => return None,
+            (Form::Polygons(_), Geometry::Polygon(polygon)) => std::slice::from_ref(polygon),
+            (Form::Polygons(_), Geometry::MultiPolygon(parts)) => &parts.0,
+            _ => return None,
+        };
+        let form = Form::Polygons(Box::new(Grid::new(polygons, self.bounds, side)));
+        Some(Self { form, geometry: self.geometry.clone(), ..*self })
     }
 
     /// A rectangle round every point on the globe that is in the region.

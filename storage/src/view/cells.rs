@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ViewDefinition;
 use crate::aggregate::{Grouped, Key, Measure, States, TimeCut, group};
+use crate::segment::Node;
 use crate::{Column, Micros, OpenSegment, Result};
 
 /// A node gets entries only if each stands for this many rows, on average.
@@ -47,44 +48,22 @@ impl CellView {
         let grain = definition.grain.map(|grain| Key::Time(Arc::new(Grain(grain))));
         let keys: Vec<_> = definition.columns.iter().copied().map(Key::Column).chain(grain).collect();
         let grouping = group(segment, &rows, &keys, columns)?;
-        let fold = |rows: &Grouped| {
-            definition.measures.iter().map(|measure| States::of(*measure, segment, rows)).collect::<Result<Vec<_>>>()
+        let mut builder = Builder {
+            definition: &definition,
+            segment,
+            nodes: &segment.quadtree()?.nodes,
+            rows: rows.values(),
+            groups: &grouping.groups,
+            entry_of: vec![u32::MAX; grouping.sizes.len()],
+            states: Vec::new(),
+            entry_groups: Vec::new(),
+            entries: HashMap::default(),
         };
-        let mut states = fold(&Grouped { rows: &[], groups: &[], sizes: &[] })?;
-        let (mut entries, mut entry_groups) = (HashMap::default(), Vec::new());
-        let (nodes, rows) = (&segment.quadtree()?.nodes, rows.values());
-        let mut entry_of = vec![u32::MAX; grouping.sizes.len()];
-        let mut pending: Vec<_> = (0..nodes.len().min(1)).collect();
-        while let Some(node) = pending.pop() {
-            let [start, end] = [nodes[node].rows().start, nodes[node].rows().end]
-                .map(|bound| rows.partition_point(|row| *row < bound));
-            if end - start < definition.cell_rows() {
-                continue;
-            }
-            let (mut present, mut sizes) = (Vec::new(), Vec::new());
-            let renumber = |group: &u32| {
-                let entry = &mut entry_of[*group as usize];
-                if *entry == u32::MAX {
-                    *entry = present.len() as u32;
-                    present.push(*group);
-                    sizes.push(0);
-                }
-                sizes[*entry as usize] += 1;
-                *entry
-            };
-            let groups: Vec<_> = grouping.groups[start..end].iter().map(renumber).collect();
-            present.iter().for_each(|group| entry_of[*group as usize] = u32::MAX);
-            if present.len() * ROWS_PER_ENTRY > end - start {
-                continue;
-            }
-            let folded = fold(&Grouped { rows: &rows[start..end], groups: &groups, sizes: &sizes })?;
-            if folded.iter().all(|states| states.terms() <= end - start) {
-                states.iter_mut().zip(folded).for_each(|(all, more)| all.append(more));
-                entries.insert(node as u32, entry_groups.len() as u32..(entry_groups.len() + present.len()) as u32);
-                entry_groups.extend(present);
-                pending.extend(nodes[node].children());
-            }
+        builder.states = builder.fold(&Grouped { rows: &[], groups: &[], sizes: &[] })?;
+        if !builder.nodes.is_empty() && grouping.sizes.len() * ROWS_PER_ENTRY <= rows.len() {
+            builder.add(0, 0..rows.len(), &mut Below::default())?;
         }
+        let Builder { mut states, mut entry_groups, entries, .. } = builder;
         let representatives = if entries.is_empty() { Vec::new() } else { grouping.first_rows };
         states.iter_mut().for_each(States::shrink);
         entry_groups.shrink_to_fit();
@@ -105,5 +84,100 @@ impl CellView {
 
     pub fn states(&self, measure: Measure) -> Option<&States> {
         Some(&self.states[self.definition.measures.iter().position(|kept| *kept == measure)?])
+    }
+}
+
+/// What some nodes hold: entries where they have any, and rows elsewhere.
+#[derive(Default)]
+struct Below {
+    entries: Vec<Range<u32>>,
+    /// Positions among the view's rows.
+    rows: Vec<Range<usize>>,
+}
+
+/// Builds from the leaves up, so that a row is read once and a node merges its children's entries.
+struct Builder<'a> {
+    definition: &'a ViewDefinition,
+    segment: &'a OpenSegment,
+    nodes: &'a [Node],
+    /// The rows that the view is of, and the group of each.
+    rows: &'a [u32],
+    groups: &'a [u32],
+    /// Each group's place among those of the node at hand.
+    entry_of: Vec<u32>,
+    states: Vec<States>,
+    entry_groups: Vec<u32>,
+    entries: HashMap<u32, Range<u32>>,
+}
+
+impl Builder<'_> {
+    fn fold(&self, rows: &Grouped) -> Result<Vec<States>> {
+        self.definition.measures.iter().map(|measure| States::of(*measure, self.segment, rows)).collect()
+    }
+
+    /// Gives a node and those below it their entries. Its rows are among some positions.
+    fn add(&mut self, node: usize, among: Range<usize>, parent: &mut Below) -> Result<()> {
+        let (bounds, candidates) = (self.nodes[node].rows(), &self.rows[among.clone()]);
+        let position = |bound: u32| match self.definition.keyword {
+            None => bound as usize,
+            Some(_) => among.start + candidates.partition_point(|row| *row < bound),
+        };
+        let (own, mut below) = (position(bounds.start)..position(bounds.end), Below::default());
+        if own.len() < self.definition.cell_rows() {
+            parent.rows.push(own);
+            return Ok(());
+        }
+        below.rows.extend(self.nodes[node].children().is_empty().then(|| own.clone()));
+        self.nodes[node].children().try_for_each(|child| self.add(child, own.clone(), &mut below))?;
+        match self.merge(&below, own.len())? {
+            Some(entries) => {
+                self.entries.insert(node as u32, entries.clone());
+                parent.entries.push(entries);
+            }
+            None => {
+                parent.entries.extend(below.entries);
+                parent.rows.extend(below.rows);
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the entries of a node of `count` rows, unless they would be too many.
+    fn merge(&mut self, below: &Below, count: usize) -> Result<Option<Range<u32>>> {
+        let mut present = Vec::new();
+        let mut renumber = |group: &u32| {
+            let entry = &mut self.entry_of[*group as usize];
+            if *entry == u32::MAX {
+                *entry = present.len() as u32;
+                present.push(*group);
+            }
+            *entry
+        };
+        let (mut rows, mut groups) = (Vec::new(), Vec::new());
+        for positions in &below.rows {
+            rows.extend_from_slice(&self.rows[positions.clone()]);
+            groups.extend(self.groups[positions.clone()].iter().map(&mut renumber));
+        }
+        below.entries.iter().cloned().flatten().for_each(|entry| _ = renumber(&self.entry_groups[entry as usize]));
+        let mut folded = Vec::new();
+        if present.len() * ROWS_PER_ENTRY <= count {
+            let mut sizes = vec![0; present.len()];
+            groups.iter().for_each(|group| sizes[*group as usize] += 1);
+            folded = self.fold(&Grouped { rows: &rows, groups: &groups, sizes: &sizes })?;
+            for (states, all) in folded.iter_mut().zip(&self.states) {
+                states.absorb(all, &below.entries, |entry| {
+                    Some(self.entry_of[self.entry_groups[entry] as usize] as usize)
+                });
+                states.recount(self.segment)?;
+            }
+        }
+        present.iter().for_each(|group| self.entry_of[*group as usize] = u32::MAX);
+        if folded.is_empty() || folded.iter().any(|states| states.terms() > count) {
+            return Ok(None);
+        }
+        self.states.iter_mut().zip(folded).for_each(|(all, more)| all.append(more));
+        let start = self.entry_groups.len() as u32;
+        self.entry_groups.extend(present);
+        Ok(Some(start..self.entry_groups.len() as u32))
     }
 }

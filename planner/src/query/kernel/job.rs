@@ -7,7 +7,7 @@ use arrow::compute::take;
 use arrow::datatypes::{Int64Type, SchemaRef};
 use bigdecimal::BigDecimal;
 use bigdecimal::num_bigint::BigInt;
-use stardb_storage::aggregate::{Aggregation, Groups, Key, Measure, Partial, Sum, share_out};
+use stardb_storage::aggregate::{Aggregation, Groups, Key, Measure, Partial, Sum, Watch, share_out};
 use stardb_storage::{self as storage, Stream, Type};
 
 use crate::functions::spread;
@@ -76,6 +76,9 @@ impl Job {
         if self.keys.is_empty() && states.is_empty() {
             states.push(self.aggregation.empty_states(&self.stream));
         }
+        if states.iter().flatten().any(Partial::has_left_the_floats) {
+            self.check_overflow(&watch)?;
+        }
         let types = self.schema.fields().iter().map(|field| type_of(field.data_type())).collect::<Result<Vec<_>>>()?;
         let (key_types, function_types) = types.split_at(self.keys.len());
         let (labels, mut stream_keys) = (UInt32Array::from(labels), keys.into_iter().zip(&self.aggregation.keys));
@@ -98,6 +101,23 @@ impl Job {
             }
         });
         batch_of(self.schema.clone(), keys.chain(results).collect::<Result<Vec<ArrayRef>>>()?, states.len())
+    }
+
+    /// Fails if a sum is not finite though all of its values are.
+    fn check_overflow(&self, watch: Watch) -> Result<()> {
+        let mut widened = self.aggregation.clone();
+        let extremes = |column: usize| [Measure::Min(column), Measure::Max(column)];
+        for (position, measure) in self.aggregation.measures.iter().enumerate() {
+            let (Measure::Sum(column) | Measure::Spread(column)) = *measure else { continue };
+            widened.measures = [&self.aggregation.measures[position..=position], &extremes(column)].concat();
+            for states in widened.run(&self.stream, watch)?.states {
+                let is_finite = |(state, measure): (&Partial, Measure)| matches!(state, Partial::Extreme(best) if best.float(measure).is_some_and(f64::is_finite));
+                if states[0].has_left_the_floats() && states[1..].iter().zip(extremes(column)).all(is_finite) {
+                    return Err(spread::overflow());
+                }
+            }
+        }
+        Ok(())
     }
 
     fn finish(&self, state: &Partial, function: &Function, output: &Type) -> Result<Value<'static>> {

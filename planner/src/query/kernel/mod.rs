@@ -158,6 +158,10 @@ fn function(expr: &Expr, source: &StreamSource) -> Option<Function> {
     let definition = &source.stream.definition;
     let reduction = Reduction::named(&name);
     let is_spread = spread::is_one(&name);
+    let operand = match Call::of(operand) {
+        Some((call, [inner])) if call.name() == spread::SQUARABLE => inner,
+        _ => operand,
+    };
     // A sum widens its values first, which the kernel's own sum makes needless.
     let column = match (Call::of(operand), reduction) {
         (Some((call, [column])), Some(Reduction::Sum | Reduction::WideSum))

@@ -1,0 +1,130 @@
+//! A prepared INSERT of one row into a stream, compiled once to a formula for each column.
+//!
+//! Whatever goes wrong here is left to the general path, which knows how to report it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use stardb_storage::{Computed, Datum, Relation, StreamDefinition, Transaction, Type};
+
+use super::insert::plain_values;
+use super::{Target, is_default};
+use crate::query::Formula;
+use crate::syntax::{ast, parse_expression, relation_name};
+use crate::value::{Value, datetime};
+use crate::{Env, Result};
+
+/// What the last run of a statement has compiled. A clone starts afresh.
+#[derive(Default)]
+pub struct RowCache(Mutex<Option<Recipe>>);
+
+impl Clone for RowCache {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+impl fmt::Debug for RowCache {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("RowCache")
+    }
+}
+
+struct Recipe {
+    stream: Arc<StreamDefinition>,
+    parameters: Vec<Type>,
+    /// A formula for each column, the generated ones last. `None` if the statement is not that plain.
+    formulas: Option<Vec<(usize, Formula)>>,
+    /// What generated columns are evaluated in.
+    generated: Vec<Option<Arc<Env>>>,
+}
+
+impl RowCache {
+    /// Runs the statement if it can, and says whether it has.
+    pub(crate) fn insert(&self, insert: &ast::Insert, env: &Arc<Env>, transaction: &mut Transaction) -> Result<bool> {
+        if env.parameters.is_empty() || env.parameters.is_describing() || !env.settings.is_on("star.use_indexes") {
+            return Ok(false);
+        }
+        let mut cached = self.0.lock();
+        if !cached.as_ref().is_some_and(|recipe| recipe.fits(env)) {
+            *cached = Recipe::new(insert, env);
+        }
+        let Some((recipe, row)) = cached.as_ref().and_then(|recipe| Some((recipe, recipe.row(env)?))) else {
+            return Ok(false);
+        };
+        transaction.append_row(&recipe.stream, row)?;
+        Ok(true)
+    }
+}
+
+impl Recipe {
+    fn new(insert: &ast::Insert, env: &Arc<Env>) -> Option<Self> {
+        let ast::TableObject::TableName(name) = &insert.table else { return None };
+        let target = Target::new(&relation_name(name).ok()?, env).ok()?;
+        let Relation::Stream(stream) = &target.relation else { return None };
+        let mut generated = vec![None; target.columns().len()];
+        let formulas = formulas(insert, &target, env, &mut generated);
+        Some(Self { stream: stream.definition.clone(), parameters: env.parameters.types(), formulas, generated })
+    }
+
+    fn fits(&self, env: &Env) -> bool {
+        env.parameters.have_types(&self.parameters)
+            && matches!(env.snapshot.relation(&self.stream.name),
+                Some(Relation::Stream(stream)) if Arc::ptr_eq(&stream.definition, &self.stream))
+    }
+
+    fn row(&self, env: &Env) -> Option<Vec<Datum>> {
+        let (formulas, time) = (self.formulas.as_ref()?, self.stream.layout.time);
+        let mut row = vec![Value::Null; self.stream.columns.len()];
+        row[time] = env.statement_time.into();
+        for (position, formula) in formulas {
+            row[*position] = formula.evaluate(&row, self.generated[*position].as_deref().unwrap_or(env)).ok()?;
+        }
+        matches!(row[time], Value::Int(time) if datetime::is_finite(time)).then_some(())?;
+        let datum = |(value, column): (Value, &stardb_storage::Column)| match value {
+            Value::Null => (!column.not_null).then_some(Datum::Null),
+            Value::Bool(value) => Some(Datum::Bool(value)),
+            Value::Int(value) => Some(Datum::Int(value)),
+            Value::Float(value) => Some(Datum::Float(value)),
+            Value::Text(text) => Some(Datum::Text(text.into_owned())),
+            Value::Bytes(bytes) => Some(Datum::Bytes(bytes.into_owned())),
+            _ => None,
+        };
+        row.into_iter().zip(&self.stream.columns).map(datum).collect()
+    }
+}
+
+fn formulas(
+    insert: &ast::Insert,
+    target: &Target,
+    env: &Env,
+    generated: &mut [Option<Arc<Env>>],
+) -> Option<Vec<(usize, Formula)>> {
+    let [cells] = plain_values(insert.source.as_ref()?)?.rows.as_slice() else { return None };
+    let names = insert.columns.iter().map(relation_name).collect::<Result<Vec<_>>>().ok()?;
+    let given = match names.is_empty() {
+        true => target.implied_positions().take(cells.len()).collect(),
+        false => target.positions(&names).ok()?,
+    };
+    (given.len() == cells.len() && insert.on.is_none() && insert.returning.is_none()).then_some(())?;
+    let (mut formulas, mut last) = (Vec::new(), Vec::new());
+    for (position, column) in target.columns().iter().enumerate() {
+        Datum::holds(&column.data_type).then_some(())?;
+        let cell = given.iter().zip(cells.iter()).find(|(given, cell)| **given == position && !is_default(cell));
+        let written = |expr: &ast::Expr| Some((position, Formula::of_written(expr, &column.data_type, env).ok()??));
+        match (cell, &column.computed) {
+            (Some(_), Some(Computed::Generated { .. })) => return None,
+            (Some((_, cell)), _) => formulas.push(written(cell)?),
+            (None, Some(Computed::Default(text))) => formulas.push(written(&parse_expression(text).ok()?)?),
+            (None, Some(Computed::Generated { .. })) => {
+                let compiled = target.generated(position).ok()??;
+                last.push((position, compiled.formula.clone()?));
+                generated[position] = Some(target.declared_env(position).ok()?);
+            }
+            (None, None) => {}
+        }
+    }
+    formulas.extend(last);
+    Some(formulas)
+}

@@ -1,0 +1,91 @@
+//! Appended rows that are not yet segments.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+
+use crate::segment::{Rows, SMALL_ROWS, seal};
+use crate::snapshot::Step;
+use crate::{Datum, Result, Segment, StreamDefinition, datum};
+
+/// A transaction with no more than this leaves the sealing to the committer.
+const FEW_ROWS: usize = 32;
+pub(crate) const FEW_BYTES: usize = 32 << 10;
+
+pub(crate) struct Unsealed {
+    pub stream: Arc<StreamDefinition>,
+    batches: Vec<RecordBatch>,
+    /// The rows after the batches, one after another.
+    data: Vec<Datum>,
+    pub ordinals: Vec<u32>,
+    pub bytes: usize,
+}
+
+impl Unsealed {
+    pub fn new(stream: Arc<StreamDefinition>) -> Self {
+        Self { stream, batches: Vec::new(), data: Vec::new(), ordinals: Vec::new(), bytes: 0 }
+    }
+
+    /// The rows that [`Self::as_data`] gave.
+    pub fn of_data(stream: Arc<StreamDefinition>, data: Vec<Datum>) -> Self {
+        Self { ordinals: (0..(data.len() / stream.columns.len()) as u32).collect(), data, ..Self::new(stream) }
+    }
+
+    /// All the rows, if all came as plain values.
+    pub fn as_data(&self) -> Option<&[Datum]> {
+        self.batches.is_empty().then_some(&self.data)
+    }
+
+    pub fn push_row(&mut self, row: Vec<Datum>) {
+        if self.data.is_empty() { self.data = row } else { self.data.extend(row) }
+    }
+
+    pub fn push_batch(&mut self, rows: RecordBatch) -> Result<()> {
+        self.batch_data()?;
+        self.batches.push(rows);
+        Ok(())
+    }
+
+    fn batch_data(&mut self) -> Result<()> {
+        if !self.data.is_empty() {
+            self.batches.push(datum::batch(&self.stream.columns, &self.data)?);
+            self.data.clear();
+        }
+        Ok(())
+    }
+
+    pub fn is_few(&self) -> bool {
+        self.ordinals.len() <= FEW_ROWS && self.bytes <= FEW_BYTES
+    }
+
+    /// Whether the rows of another transaction can follow these and leave them small.
+    pub fn can_take(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.stream, &other.stream)
+            && (self.data.is_empty() || other.batches.is_empty())
+            && self.ordinals.len() + other.ordinals.len() < SMALL_ROWS
+            && self.bytes + other.bytes < 16 * FEW_BYTES
+    }
+
+    pub fn take(&mut self, other: Self) {
+        let next = self.ordinals.last().map_or(0, |last| last + 1);
+        self.ordinals.extend((next..).take(other.ordinals.len()));
+        self.batches.extend(other.batches);
+        self.data.extend(other.data);
+        self.bytes += other.bytes;
+    }
+
+    /// Makes the segments, and runs `finish` on each large one.
+    pub fn seal(mut self, finish: impl Fn(&Arc<Segment>) -> Result<()> + Sync) -> Result<Step> {
+        self.batch_data()?;
+        let Self { stream, batches, ordinals, .. } = self;
+        let columns = match batches.as_slice() {
+            [only] => only.columns().to_vec(),
+            all => concat_batches(all[0].schema_ref(), all)?.into_parts().1,
+        };
+        drop(batches);
+        let rows = Rows { layout: stream.layout, columns, ordinals, commits: None };
+        let segments = seal(&stream, &rows, |segment| if segment.is_small() { Ok(()) } else { finish(segment) })?;
+        Ok(Step::Append { name: stream.name.clone(), id: stream.id, segments })
+    }
+}
