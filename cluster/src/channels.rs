@@ -89,6 +89,10 @@ impl Channels {
         self.0.lock().contains_key(channel)
     }
 
+    pub fn for_each_heard(&self, visit: &mut dyn FnMut(&str)) {
+        self.0.lock().keys().for_each(|channel| visit(channel));
+    }
+
     /// Sends notifications so that nothing comes between them.
     pub fn send(&self, notifications: impl IntoIterator<Item = Notification>) {
         let notifications: Vec<_> = notifications.into_iter().map(Arc::new).collect();

@@ -12,7 +12,7 @@ use crate::queries::Queries;
 pub struct Node {
     pub(crate) database: Database,
     pub(crate) runtime: Arc<Runtime>,
-    pub(crate) channels: Channels,
+    pub(crate) channels: Arc<Channels>,
     pub(crate) queries: Arc<Queries>,
     last_process_id: AtomicI32,
 }
@@ -20,16 +20,12 @@ pub struct Node {
 impl Node {
     /// Recovers the data, and returns once every continuous query has a result again.
     pub async fn open(options: Options) -> Result<Arc<Self>> {
-        let query_memory = options.memory_limit / 4;
-        let node = Arc::new(Self {
-            database: blocking(true, || Database::open(options))?,
-            runtime: Arc::new(Runtime::new(query_memory)?),
-            channels: Channels::default(),
-            queries: Arc::default(),
-            last_process_id: AtomicI32::new(0),
-        });
-        node.resume_queries().await?;
-        Ok(node)
+        let memory = options.memory_limit / 4;
+        let (runtime, channels) = (Arc::new(Runtime::new(memory)?), Arc::<Channels>::default());
+        let mut database = blocking(true, || Database::open(options))?;
+        let queries = blocking(true, || Queries::start(&mut database, runtime.clone(), channels.clone(), memory))?;
+        queries.finish_refreshes().await;
+        Ok(Arc::new(Self { database, runtime, channels, queries, last_process_id: AtomicI32::new(0) }))
     }
 
     /// See [`Database::resize_cache`].
@@ -48,6 +44,7 @@ impl Node {
     /// Returns once the transaction is durable and visible.
     pub(crate) async fn commit(&self, transaction: Transaction) -> Result<()> {
         if transaction.has_writes() {
+            self.queries.wait_for_room();
             blocking(transaction.is_large(), || transaction.commit())?.await?;
         }
         Ok(())
@@ -70,7 +67,7 @@ impl Node {
             bail!(InvalidParameterValue, "the clock cannot move backward");
         }
         self.commit_change(Change::SetClock(time)).await?;
-        self.refresh_all().await;
+        self.queries.finish_refreshes().await;
         Ok(())
     }
 }

@@ -1,242 +1,220 @@
-//! Refreshes continuous queries when they fall due, and sends their results.
-//!
-//! Under the real clock each query has a task that sleeps until its next instant. Under the manual
-//! one, setting the clock refreshes them all. Either way only the last due instant is run.
+//! Runs the engine of the continuous queries: on a thread of its own as commits and instants come, and
+//! on any session's thread that needs it to be up to date now.
 
-use std::collections::BTreeMap;
-use std::panic::AssertUnwindSafe;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
-use futures::FutureExt;
 use parking_lot::Mutex;
-use stardb_planner::continuous::{Answer, ContinuousQuery, Refresh, Results};
-use stardb_planner::{Env, Error, Parameters, Result};
-use stardb_storage::{Change, Micros, ObjectId, QueryDefinition, Relation, Snapshot};
-use tokio::sync::mpsc;
-use tokio_util::sync::CancellationToken;
+use stardb_planner::continuous::{Answer, Audience, Engine, Host, Job, Program, Report, Results};
+use stardb_planner::{Error, Result, Runtime, blocking};
+use stardb_storage::{Database, Feed, Guest, Message, Micros, ObjectId};
+use tokio::runtime::Handle;
 
-use crate::{Node, Notification};
+use crate::Notification;
+use crate::channels::Channels;
 
-/// How many values of `seq` one commit reserves.
-const SEQ_BLOCK: u64 = 1000;
-/// A sleep is cut into these, so that a step of the system's clock is noticed.
-const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+/// The engine looks at the clock at least this often, so that a step of the system's is noticed.
+const TIDY_EVERY: Duration = Duration::from_secs(1);
+/// Rows that the clock moves within this time go through the operators together.
+const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
+/// Planning recurses over a statement, whose depth the parser bounds. Unused stack costs nothing.
+const STACK_BYTES: usize = 256 << 20;
 
-/// Where a query's results go.
-pub(crate) enum Audience {
-    /// The channel of a query in the catalog.
-    Everyone,
-    /// The channel of one session's bare query.
-    Session,
-    /// A COPY. The sender is dropped if the reader falls behind.
-    Pipe(Mutex<Option<mpsc::Sender<Arc<Refresh>>>>),
+/// What the engine reaches the node through.
+struct Link {
+    feed: Feed,
+    channels: Arc<Channels>,
+    /// The plans of the queries whose transactions are still open.
+    prepared: Mutex<HashMap<ObjectId, Arc<Program>>>,
+    tasks: Handle,
+    queries: Weak<Queries>,
 }
 
-struct Running {
-    query: ContinuousQuery,
-    audience: Audience,
-    latest: Mutex<Option<Arc<Refresh>>>,
-    /// Whether the transaction that made it has committed.
-    started: AtomicBool,
-    /// Held during a refresh.
-    turn: tokio::sync::Mutex<()>,
-    stop: CancellationToken,
-}
-
-#[derive(Default)]
-pub(crate) struct Queries(Mutex<BTreeMap<ObjectId, Arc<Running>>>);
-
-impl Results for Queries {
-    fn latest(&self, query: ObjectId) -> Option<Arc<Refresh>> {
-        self.get(query)?.latest.lock().clone()
+impl Host for Link {
+    fn now(&self) -> Micros {
+        self.feed.now()
     }
+
+    fn is_heard(&self, channel: &str) -> bool {
+        self.channels.has_listeners(channel)
+    }
+
+    fn for_each_heard(&self, visit: &mut dyn FnMut(&str)) {
+        self.channels.for_each_heard(visit);
+    }
+
+    fn send(&self, channel: &str, parts: &[String]) {
+        if self.is_heard(channel) {
+            let notification =
+                |part: &String| Notification { process_id: 0, channel: channel.to_owned(), payload: part.clone() };
+            self.channels.send(parts.iter().map(notification));
+        }
+    }
+
+    fn prepared(&self, query: ObjectId) -> Option<Arc<Program>> {
+        self.prepared.lock().remove(&query)
+    }
+
+    fn start(&self, job: Job) {
+        let Some(queries) = self.queries.upgrade() else { return };
+        self.tasks.spawn(async move {
+            let outcome = job.run(queries.clone()).await;
+            queries.with_engine(|engine| engine.finish(&job, outcome));
+        });
+    }
+}
+
+pub(crate) struct Queries {
+    engine: OnceLock<Mutex<Engine>>,
+    link: Arc<Link>,
+    /// Held while the synopses are saved, with a hash of what was saved last.
+    saving: Mutex<u32>,
 }
 
 impl Queries {
-    fn get(&self, id: ObjectId) -> Option<Arc<Running>> {
-        self.0.lock().get(&id).cloned()
+    /// Starts the stored queries, and follows the commits that they had not finished.
+    pub fn start(
+        database: &mut Database,
+        runtime: Arc<Runtime>,
+        channels: Arc<Channels>,
+        memory: usize,
+    ) -> Result<Arc<Self>> {
+        let ((feed, resumed), is_manual) = (database.follow(), database.clock().is_manual());
+        let queries = Arc::new_cyclic(|queries| {
+            let link =
+                Link { feed, channels, prepared: Mutex::default(), tasks: Handle::current(), queries: queries.clone() };
+            Self { engine: OnceLock::new(), link: Arc::new(link), saving: Mutex::default() }
+        });
+        let feed = &queries.link.feed;
+        let mut engine = Engine::resume(runtime, memory, queries.link.clone(), resumed, feed.saved_synopses());
+        engine.follow(feed.take_until_now());
+        _ = queries.engine.set(Mutex::new(engine));
+        let (thread, weak, feed) =
+            (std::thread::Builder::new().stack_size(STACK_BYTES), Arc::downgrade(&queries), feed.clone());
+        thread.name("queries".to_owned()).spawn(move || follow(&weak, &feed, is_manual)).map_err(Error::internal)?;
+        Ok(queries)
     }
 
-    fn remove(&self, id: ObjectId) {
-        if let Some(running) = self.0.lock().remove(&id) {
-            running.stop.cancel();
+    fn with_engine<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        blocking(true, || work(&mut self.engine.wait().lock()))
+    }
+
+    /// Works with the engine once it has followed every acknowledged commit, and the clock.
+    fn when_current<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        self.with_engine(|engine| {
+            let due = engine.next_due();
+            engine.follow(self.link.feed.take_until_now());
+            let result = work(engine);
+            if engine.next_due() < due {
+                self.link.feed.wake();
+            }
+            result
+        })
+    }
+
+    pub fn catch_up(&self) {
+        self.when_current(|_| ());
+    }
+
+    /// Returns once the refreshes that are due now have been done.
+    pub async fn finish_refreshes(&self) {
+        // A job that was running may be followed by one for the instant that it has missed.
+        for _ in 0..2 {
+            match self.when_current(|engine| engine.running_jobs()) {
+                Some(jobs) => jobs.await,
+                None => break,
+            }
+        }
+    }
+
+    /// Waits while the queries are far behind, which slows the writers down to their pace.
+    pub fn wait_for_room(&self) {
+        if self.link.feed.is_full() {
+            blocking(true, || self.link.feed.wait_for_room());
+        }
+    }
+
+    /// Takes a snapshot of the synopses if they have changed. Without one a restart is only slower.
+    pub fn save_synopses(&self) {
+        let mut saved = self.saving.lock();
+        if self.link.feed.snapshot_interval().is_some() {
+            let synopses = self.when_current(Engine::synopses);
+            if let Err(error) = self.link.feed.save_synopses(&synopses, &mut saved) {
+                tracing::warn!(%error, "the synopses cannot be saved");
+            }
+        }
+    }
+
+    /// Leaves the plan of a named query for the engine, until the guard is dropped.
+    pub fn prepare(self: &Arc<Self>, program: Arc<Program>) -> Prepared {
+        let id = program.definition.id;
+        self.link.prepared.lock().insert(id, program);
+        Prepared(self.clone(), id)
+    }
+
+    /// Runs a query that is not in the catalog, until the guard is dropped.
+    pub fn start_own(self: &Arc<Self>, program: Arc<Program>, audience: Audience) -> Own {
+        let own = Own { queries: self.clone(), id: program.definition.id, _guest: self.link.feed.guest() };
+        self.when_current(|engine| engine.start_own(program, audience));
+        own
+    }
+}
+
+fn follow(queries: &Weak<Queries>, feed: &Feed, is_manual: bool) {
+    let (mut tidied, mut saved, mut due) = (Instant::now(), Instant::now(), Micros::MIN);
+    loop {
+        let until_due =
+            Duration::from_micros(if is_manual { u64::MAX } else { due.saturating_sub(feed.now()).max(0) as u64 });
+        let is_open = feed.wait(until_due.min(TIDY_EVERY.saturating_sub(tidied.elapsed())).max(SHORTEST_SLEEP));
+        let Some(queries) = queries.upgrade().filter(|_| is_open) else { return };
+        let mut engine = queries.engine.wait().lock();
+        let is_untidy = tidied.elapsed() >= TIDY_EVERY;
+        engine.follow(if is_untidy || due <= feed.now() { feed.take_until_now() } else { feed.take() });
+        if is_untidy {
+            engine.tidy();
+            tidied = Instant::now();
+        }
+        due = engine.next_due();
+        parking_lot::MutexGuard::unlock_fair(engine);
+        if feed.snapshot_interval().is_some_and(|interval| saved.elapsed() >= interval) && !queries.saving.is_locked() {
+            saved = Instant::now();
+            let saver = queries.clone();
+            queries.link.tasks.spawn_blocking(move || saver.save_synopses());
         }
     }
 }
 
-/// Keeps a query known to the node. Dropping it ends the query, unless that is in the catalog.
-pub(crate) struct Registration {
-    node: Arc<Node>,
-    running: Arc<Running>,
-}
-
-impl Registration {
-    pub fn name(&self) -> &str {
-        &self.running.query.definition.name
+impl Results for Queries {
+    fn answer(&self, query: ObjectId) -> Option<Result<Arc<Answer>>> {
+        self.when_current(|engine| engine.answer(query))
     }
 
-    /// Starts the refreshes. A query in the catalog also sends its first result.
-    pub fn start(&self) {
-        let running = &self.running;
-        if let (Audience::Everyone, Some(first)) = (&running.audience, running.latest.lock().clone()) {
-            self.node.send(running, first);
-        }
-        running.started.store(true, Ordering::Release);
-        if !self.node.database.clock().is_manual() {
-            tokio::spawn(keep_refreshing(Arc::downgrade(&self.node), running.clone()));
-        }
+    fn reports(&self) -> Vec<Report> {
+        self.when_current(Engine::reports)
+    }
+
+    fn messages(&self, queries: &[ObjectId], first: u64) -> Vec<(ObjectId, Arc<Message>)> {
+        self.when_current(|engine| engine.messages(queries, first))
     }
 }
 
-impl Drop for Registration {
+pub(crate) struct Prepared(Arc<Queries>, ObjectId);
+
+impl Drop for Prepared {
     fn drop(&mut self) {
-        if !(matches!(self.running.audience, Audience::Everyone) && self.running.started.load(Ordering::Acquire)) {
-            self.node.queries.remove(self.running.query.definition.id);
-        }
+        self.0.link.prepared.lock().remove(&self.1);
     }
 }
 
-async fn keep_refreshing(node: Weak<Node>, running: Arc<Running>) {
-    while let Some(node) = node.upgrade() {
-        let instant = node.refresh(&running).await;
-        let wait = Duration::from_micros(running.query.next_instant(instant).saturating_sub(node.now()).max(0) as u64);
-        drop(node);
-        if running.stop.run_until_cancelled(tokio::time::sleep(wait.min(LONGEST_SLEEP))).await.is_none() {
-            return;
-        }
-    }
+pub(crate) struct Own {
+    queries: Arc<Queries>,
+    id: ObjectId,
+    _guest: Guest,
 }
 
-/// The catalog's definition of a query, unless it has been dropped.
-fn stored<'a>(snapshot: &'a Snapshot, query: &QueryDefinition) -> Option<&'a QueryDefinition> {
-    match snapshot.relation(&query.name) {
-        Some(Relation::Query(found)) if found.id == query.id => Some(found),
-        _ => None,
-    }
-}
-
-impl Node {
-    /// Makes a query's first result readable. It is not refreshed until it is started.
-    pub(crate) fn register(
-        self: &Arc<Self>,
-        definition: Arc<QueryDefinition>,
-        parameters: Parameters,
-        first: Option<Arc<Answer>>,
-        audience: Audience,
-    ) -> Result<Registration> {
-        let first = first.map(|answer| {
-            Arc::new(Refresh {
-                seq: 1,
-                instant: definition.created,
-                lag: self.now() - definition.created,
-                answer: Ok(answer),
-            })
-        });
-        let running = Arc::new(Running {
-            query: ContinuousQuery::new(definition, parameters)?,
-            audience,
-            latest: Mutex::new(first),
-            started: AtomicBool::new(false),
-            turn: tokio::sync::Mutex::default(),
-            stop: CancellationToken::new(),
-        });
-        self.queries.0.lock().insert(running.query.definition.id, running.clone());
-        Ok(Registration { node: self.clone(), running })
-    }
-
-    pub(crate) async fn resume_queries(self: &Arc<Self>) -> Result<()> {
-        for definition in self.database.snapshot().queries() {
-            self.register(definition.clone(), Parameters::default(), None, Audience::Everyone)?.start();
-        }
-        self.refresh_all().await;
-        Ok(())
-    }
-
-    /// Ends the queries that are no longer in the catalog.
-    pub(crate) fn end_dropped_queries(&self) {
-        let is_named = |running: &Arc<Running>| matches!(running.audience, Audience::Everyone);
-        let named: Vec<_> = self.started_queries().into_iter().filter(is_named).collect();
-        let snapshot = self.database.snapshot();
-        for running in named.iter().filter(|running| stored(&snapshot, &running.query.definition).is_none()) {
-            self.queries.remove(running.query.definition.id);
-        }
-    }
-
-    fn started_queries(&self) -> Vec<Arc<Running>> {
-        self.queries.0.lock().values().filter(|running| running.started.load(Ordering::Acquire)).cloned().collect()
-    }
-
-    pub(crate) async fn refresh_all(&self) {
-        for running in self.started_queries() {
-            self.refresh(&running).await;
-        }
-    }
-
-    /// Refreshes a query if it is due, and returns the instant that it is now at.
-    async fn refresh(&self, running: &Running) -> Micros {
-        let _turn = running.turn.lock().await;
-        let (definition, latest) = (&running.query.definition, running.latest.lock().clone());
-        let (instant, snapshot) = (running.query.last_instant(self.now()), self.database.snapshot());
-        if latest.as_ref().is_some_and(|latest| latest.instant >= instant) {
-            return instant;
-        }
-        for read in definition.reads.values().filter_map(|id| self.queries.get(*id)) {
-            Box::pin(self.refresh(&read)).await;
-        }
-        let seq = latest.map_or(definition.reserved_seq, |latest| latest.seq) + 1;
-        let reserved = match (&running.audience, stored(&snapshot, definition)) {
-            (Audience::Everyone, None) => return instant,
-            (Audience::Everyone, Some(stored)) if seq > stored.reserved_seq => {
-                self.commit_change(Change::ReserveSeq {
-                    name: definition.name.clone(),
-                    id: definition.id,
-                    seq: seq + SEQ_BLOCK,
-                })
-                .await
-            }
-            _ => Ok(()),
-        };
-        let env = Env {
-            results: self.queries.clone(),
-            cancel: running.stop.clone(),
-            ..running.query.env(self.runtime.clone(), snapshot, instant)
-        };
-        let answer = match reserved {
-            Ok(()) => AssertUnwindSafe(running.query.evaluate(env))
-                .catch_unwind()
-                .await
-                .unwrap_or_else(|_| Err(Error::internal("the refresh panicked"))),
-            Err(error) => Err(error),
-        };
-        if running.stop.is_cancelled()
-            || matches!(running.audience, Audience::Everyone) && stored(&self.database.snapshot(), definition).is_none()
-        {
-            return instant;
-        }
-        if let Err(error) = &answer {
-            tracing::warn!(query = definition.name, %error, "a refresh failed");
-        }
-        let refresh = Arc::new(Refresh { seq, instant, lag: self.now() - instant, answer });
-        *running.latest.lock() = Some(refresh.clone());
-        self.send(running, refresh);
-        instant
-    }
-
-    fn send(&self, running: &Running, refresh: Arc<Refresh>) {
-        let channel = &running.query.definition.name;
-        match &running.audience {
-            Audience::Pipe(sender) => _ = sender.lock().take_if(|sender| sender.try_send(refresh).is_err()),
-            _ if self.channels.has_listeners(channel) => {
-                let payloads = refresh.payloads(channel).into_iter();
-                self.channels.send(payloads.map(|payload| Notification {
-                    process_id: 0,
-                    channel: channel.clone(),
-                    payload,
-                }));
-            }
-            _ => {}
-        }
+impl Drop for Own {
+    fn drop(&mut self) {
+        self.queries.with_engine(|engine| engine.remove(self.id));
     }
 }

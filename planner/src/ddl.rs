@@ -8,11 +8,11 @@ use futures::TryStreamExt;
 use stardb_storage::space::{Predicate, WGS84};
 use stardb_storage::text::StopWords;
 use stardb_storage::{
-    Change, Column, Computed, Layout, Micros, QueryDefinition, Relation, StreamDefinition, TableDefinition,
-    Transaction, Type,
+    Change, Column, Computed, Layout, Micros, QueryLimits, Relation, StreamDefinition, TableDefinition, Transaction,
+    Type,
 };
 
-use crate::continuous::{self, Answer};
+use crate::continuous;
 use crate::functions::space;
 use crate::query::Plan;
 use crate::query::scalar::{self, Compiled};
@@ -23,6 +23,7 @@ use crate::{Code, Env, Error, Outcome, Result, bail};
 
 const MAX_COLUMNS: usize = 1600;
 const MAX_RELATIONS: usize = 10_000;
+const MAX_QUERIES: usize = 1_000_000;
 const SMALLEST_MAX_SIZE: usize = 64 << 10;
 
 pub(crate) async fn run(definition: &Definition, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Outcome> {
@@ -60,18 +61,22 @@ async fn create(
         Object::Region(_) => (Kind::Region, env.snapshot.region(name).is_some()),
         Object::Stream { .. } => (Kind::Stream, env.snapshot.relation(name).is_some()),
         Object::Table { .. } | Object::TableAs(_) => (Kind::Table, env.snapshot.relation(name).is_some()),
-        Object::Query(_) => (Kind::Query, env.snapshot.relation(name).is_some()),
+        Object::Query(..) => (Kind::Query, env.snapshot.relation(name).is_some()),
     };
     let tag = format!("CREATE {}", kind.words());
     if exists && if_not_exists {
         env.notice(format_args!("\"{name}\" already exists, skipping"))?;
         return Ok(Outcome::Done(tag));
     }
-    if env.snapshot.relations().count() + env.snapshot.regions().count() >= MAX_RELATIONS {
-        bail!(
-            ProgramLimitExceeded,
-            "a database holds at most {MAX_RELATIONS} streams, tables, regions and continuous queries"
-        );
+    match kind {
+        Kind::Query if env.snapshot.query_count() >= MAX_QUERIES => {
+            bail!(ProgramLimitExceeded, "a database holds at most {MAX_QUERIES} continuous queries")
+        }
+        Kind::Query => {}
+        _ if env.snapshot.stored_count() + env.snapshot.regions().count() >= MAX_RELATIONS => {
+            bail!(ProgramLimitExceeded, "a database holds at most {MAX_RELATIONS} streams, tables and regions")
+        }
+        _ => {}
     }
     let (id, name) = (transaction.new_id(), name.to_owned());
     let change = match object {
@@ -107,30 +112,42 @@ async fn create(
             space::prepared(&shape, Predicate::Covers)?.check_srid(WGS84)?;
             Change::CreateRegion { name, shape: shape.into_owned() }
         }
-        Object::Query(query) => {
-            let (definition, answer) = continuous_query(name, query, env, transaction).await?;
-            transaction.change(Change::CreateQuery(definition.clone()))?;
-            return Ok(Outcome::CreatedQuery(definition, answer));
+        Object::Query(query, options) => {
+            if !env.parameters.is_empty() {
+                return Err(Error::unsupported("a parameter in CREATE CONTINUOUS QUERY"));
+            }
+            let program = continuous::define(id, name, query, query_limits(options)?, env).await?;
+            transaction.change(Change::CreateQuery(program.definition.clone()))?;
+            return Ok(Outcome::CreatedQuery(program));
         }
     };
     transaction.change(change)?;
     Ok(Outcome::Done(tag))
 }
 
-async fn continuous_query(
-    name: String,
-    query: &Query,
-    env: &Arc<Env>,
-    transaction: &Transaction,
-) -> Result<(Arc<QueryDefinition>, Arc<Answer>)> {
-    if query.sync.is_none() {
-        return Err(Error::unsupported("a continuous query without SYNC")
-            .hint("End the query with a period, such as SYNC 1 second."));
+fn query_limits(options: &Options) -> Result<QueryLimits> {
+    let mut limits = QueryLimits::default();
+    for (option, value) in options {
+        let value = value.as_deref().unwrap_or_default();
+        let invalid =
+            || Code::InvalidParameterValue.error(format_args!("invalid value for option \"{option}\": \"{value}\""));
+        let size = || parse_size(value).ok_or_else(|| invalid().hint("A size is such as '64MB'."));
+        match option.as_str() {
+            "history" => {
+                let length = Interval::parse(value).ok().and_then(|length| Micros::try_from(length.span()).ok());
+                let hint = "It is a positive interval, such as '24 hours'. A size goes in history_size.";
+                limits.history = length.filter(|length| *length > 0).ok_or_else(|| invalid().hint(hint))?;
+            }
+            "history_size" => limits.history_size = size()?,
+            "max_state" => limits.max_state = Some(size()?),
+            "max_error" | "confidence" => return Err(Error::unsupported("an approximate continuous query")),
+            _ => {
+                let error = Code::InvalidParameterValue.error(format_args!("unrecognized query option \"{option}\""));
+                return Err(error.hint("The options are history, history_size and max_state."));
+            }
+        }
     }
-    if !env.parameters.is_empty() {
-        return Err(Error::unsupported("a parameter in CREATE CONTINUOUS QUERY"));
-    }
-    continuous::define(transaction.new_id(), name, query, env).await
+    Ok(limits)
 }
 
 async fn table_as(name: String, query: &Query, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Outcome> {
@@ -345,7 +362,7 @@ fn drop(
             return Err(error.hint(format_args!("Use DROP {}.", relation.kind().to_uppercase())));
         }
     };
-    for reader in catalog.readers_of(name).filter(|_| cascade) {
+    for reader in catalog.readers_of(relation.id()).filter(|_| cascade) {
         if transaction.catalog()?.relation(&reader.name).is_some() {
             env.notice(format_args!("drop cascades to continuous query {}", reader.name))?;
             drop(Kind::Query, &reader.name, false, true, env, transaction)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use stardb_storage::space::CellRanges;
-use stardb_storage::{Micros, ObjectId, Snapshot, Type};
+use stardb_storage::{CommitNumber, Micros, Read, Relation, Snapshot, Type};
 use tokio_util::sync::CancellationToken;
 
 use crate::continuous::{NoQueries, Results};
@@ -108,7 +108,9 @@ impl Parameters {
 pub struct Trail {
     effects: Vec<Effect>,
     regions: BTreeMap<String, Vec<u8>>,
-    reads: BTreeMap<String, ObjectId>,
+    reads: BTreeMap<String, Read>,
+    has_now: bool,
+    reads_clock: bool,
 }
 
 pub struct Env {
@@ -126,6 +128,10 @@ pub struct Env {
     pub results: Arc<dyn Results>,
     /// Shapes to use for named regions in place of the catalog's.
     pub regions: Option<BTreeMap<String, Vec<u8>>>,
+    /// Whether a plan is made to be kept up to date, and so must hold no rows and no time.
+    pub is_standing: bool,
+    /// A `[NOW]` window has the rows after this commit, or none.
+    pub since: Option<CommitNumber>,
     pub cancel: CancellationToken,
     pub trail: Mutex<Trail>,
 }
@@ -150,6 +156,8 @@ impl Env {
             parameters: Parameters::default(),
             results: Arc::new(NoQueries),
             regions: None,
+            is_standing: false,
+            since: None,
             cancel: CancellationToken::new(),
             trail: Mutex::default(),
         }
@@ -194,11 +202,39 @@ impl Env {
         self.trail.lock().regions.clone()
     }
 
-    pub(crate) fn note_read(&self, name: &str, id: ObjectId) {
-        self.trail.lock().reads.insert(name.to_owned(), id);
+    pub(crate) fn note_read(&self, relation: &Relation) {
+        let read = Read { name: relation.name().to_owned(), id: relation.id(), columns: relation.columns().len() };
+        self.trail.lock().reads.insert(read.name.clone(), read);
     }
 
-    pub(crate) fn reads(&self) -> BTreeMap<String, ObjectId> {
-        self.trail.lock().reads.clone()
+    pub(crate) fn reads(&self) -> Vec<Read> {
+        self.trail.lock().reads.values().cloned().collect()
+    }
+
+    pub(crate) fn note_now(&self) {
+        self.trail.lock().has_now = true;
+    }
+
+    /// Whether the statement has a `[NOW]` window.
+    pub(crate) fn has_now(&self) -> bool {
+        self.trail.lock().has_now
+    }
+
+    pub(crate) fn note_clock(&self) {
+        self.trail.lock().reads_clock = true;
+    }
+
+    /// Whether a literal has been taken from the clock.
+    pub(crate) fn reads_clock(&self) -> bool {
+        self.trail.lock().reads_clock
+    }
+
+    /// The same without the database, for expressions that outlive the statement.
+    pub(crate) fn detached(&self, time: Micros) -> Self {
+        Self {
+            parameters: self.parameters.clone(),
+            is_standing: true,
+            ..Self::new(self.runtime.clone(), Arc::default(), self.settings.clone(), time)
+        }
     }
 }

@@ -12,7 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 macro_rules! codes {
     ($($name:ident = $state:literal,)*) => {
         /// A SQLSTATE, under PostgreSQL's name for it.
-        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
         pub enum Code { $($name,)* }
 
         impl Code {
@@ -100,11 +100,11 @@ codes! {
 }
 
 /// Boxed, so that a `Result` stays small in loops over values.
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{}", .0.message)]
 pub struct Error(Box<Report>);
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Report {
     pub code: Code,
     pub message: String,
@@ -192,6 +192,11 @@ impl From<storage::Error> for Error {
                 let hint = "Raise --memory-limit, or give the stream a retention or a max_size.";
                 return Code::OutOfMemory.error(error).hint(hint);
             }
+            Storage::StateLimit(_) => {
+                let hint = "Give its streams a window, or the query a larger max_state.";
+                return Code::ProgramLimitExceeded.error(error).hint(hint);
+            }
+            Storage::Overflow => Code::NumericValueOutOfRange,
             Storage::QueryOutOfMemory => Code::OutOfMemory,
             Storage::DuplicateKey { .. } => Code::UniqueViolation,
             Storage::InvalidGeometry(_) => Code::InvalidParameterValue,

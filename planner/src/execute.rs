@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use stardb_storage::{QueryDefinition, Snapshot, Transaction, Type};
+use stardb_storage::{QueryLimits, Snapshot, Transaction, Type};
 
-use crate::continuous::{self, Answer};
+use crate::continuous::{self, Answer, Program};
 use crate::copy::{CopyIn, CopyOut};
 use crate::query::{Plan, scalar};
 use crate::syntax::{Definition, Expression, Object, Statement, select_columns};
@@ -19,10 +19,10 @@ pub enum Outcome {
     Rows(Rows, Option<String>),
     CopyIn(Box<CopyIn>),
     CopyOut(Rows, CopyOut),
-    /// A continuous query that the transaction has created, with its first result.
-    CreatedQuery(Arc<QueryDefinition>, Arc<Answer>),
-    /// A query with SYNC and no name, with its first result, for the session to keep running.
-    StartedQuery(Arc<QueryDefinition>, Arc<Answer>),
+    /// A continuous query that the transaction has created.
+    CreatedQuery(Arc<Program>),
+    /// A continuous query with no name, with its first result, for the session to keep running.
+    StartedQuery(Arc<Program>, Arc<Answer>),
 }
 
 /// Runs long work without holding up the other tasks of the calling thread.
@@ -56,14 +56,21 @@ pub async fn execute(statement: &Statement, env: &Arc<Env>, transaction: &mut Tr
         });
     }
     Ok(match statement {
-        Statement::Query(query) | Statement::CopyTo { query, .. } if query.sync.is_some() => {
+        Statement::Query(query) | Statement::CopyTo { query, .. } if query.is_continuous() => {
             let id = transaction.new_id();
-            let (definition, answer) = Box::pin(continuous::define(id, format!("sync_{}", id.0), query, env)).await?;
-            Outcome::StartedQuery(definition, answer)
+            let program =
+                Box::pin(continuous::define(id, format!("sync_{}", id.0), query, QueryLimits::default(), env)).await?;
+            Outcome::StartedQuery(program.clone(), Box::pin(program.first_answer(env)).await?)
         }
         Statement::Query(query) => Outcome::Rows(Plan::new(&query.body, env)?.run().await?, None),
         Statement::Explain { query, analyze } => {
-            let lines = Box::pin(Plan::new(&query.body, env)?.explain(*analyze)).await?;
+            let (mut lines, is_evaluated) =
+                if query.is_continuous() { continuous::explain(query, env)? } else { (Vec::new(), true) };
+            if is_evaluated {
+                let indent = if lines.is_empty() { "" } else { "  " };
+                let plan = Box::pin(Plan::new(&query.body, env)?.explain(*analyze)).await?;
+                lines.extend(plan.into_iter().map(|line| format!("{indent}{line}")));
+            }
             let rows: Vec<_> = lines.into_iter().map(|line| vec![line.into()]).collect();
             Outcome::Rows(Rows::of_values(explain_columns(), &rows)?, Some("EXPLAIN".to_owned()))
         }

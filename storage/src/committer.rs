@@ -15,7 +15,7 @@ use crate::database::{Shared, Writer};
 use crate::disk::{self, Record};
 use crate::snapshot::Step;
 use crate::unsealed::Unsealed;
-use crate::{CommitNumber, Error, Result, Snapshot};
+use crate::{Change, Commit, CommitNumber, Error, Event, Result, Snapshot};
 
 /// A connection's thread may wait this long for the disk.
 const SHORT_COMMIT: Duration = Duration::from_millis(1);
@@ -111,6 +111,13 @@ pub(crate) fn submit(shared: &Shared, work: Work) -> oneshot::Receiver<Result<Co
     outcome
 }
 
+/// Commits a change of the database's own. A failure is logged, and stops all writes.
+pub(crate) fn commit_change(shared: &Shared, writer: &mut Writer, change: Change) -> Result<()> {
+    let work = Work::of_steps(shared, vec![Step::Change(change)])?;
+    commit(shared, writer, vec![Request { work, replies: Vec::new() }]);
+    Ok(())
+}
+
 /// Commits until the queue is closed.
 pub(crate) fn run(shared: &Shared) {
     while let Some(group) = shared.queue.next_group() {
@@ -145,7 +152,7 @@ fn commit(shared: &Shared, writer: &mut Writer, group: Vec<Request>) {
 fn apply_and_log(shared: &Shared, writer: &mut Writer, works: Vec<Work>) -> Result<Vec<Result<CommitNumber>>> {
     let mut state = shared.snapshot();
     let now = shared.clock.now();
-    let mut applied = Vec::new();
+    let (mut applied, mut events) = (Vec::new(), Vec::new());
     let mut apply = |work: Work| {
         let (steps, encoded) = work.into_steps(shared)?;
         let mut next = Snapshot::clone(&state);
@@ -159,7 +166,10 @@ fn apply_and_log(shared: &Shared, writer: &mut Writer, works: Vec<Work>) -> Resu
             shared.bulk_commits.fetch_add(u64::from(!segment.is_small()), Ordering::Relaxed);
         }
         applied.push((next.commit, time, encoded));
-        state = Arc::new(next);
+        let before = std::mem::replace(&mut state, Arc::new(next));
+        if shared.backlog.is_followed(&before, &state) {
+            events.push(Event::Commit(Commit { snapshot: state.clone(), steps }));
+        }
         Ok(state.commit)
     };
     let outcomes = works.into_iter().map(&mut apply).collect();
@@ -172,6 +182,9 @@ fn apply_and_log(shared: &Shared, writer: &mut Writer, works: Vec<Work>) -> Resu
     shared.clock.advance_to(state.time);
     let head_is_long = state.streams().any(|stream| stream.head().len() >= crate::maintenance::LONG_HEAD);
     shared.publish(state);
+    if !events.is_empty() {
+        shared.backlog.push(events);
+    }
     if head_is_long {
         shared.quick_alarm.ring();
     }

@@ -11,9 +11,10 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::committer::{self, Queue};
 use crate::disk::{Directory, Log, Recovered, SegmentFile};
+use crate::feed::Backlog;
 use crate::maintenance::{self, Alarm, Slow};
 use crate::segment::Cache;
-use crate::{Clock, Result, Segment, Snapshot, Transaction};
+use crate::{Clock, Feed, Journal, Page, Result, Segment, Snapshot, Transaction};
 
 #[derive(Debug)]
 pub struct Options {
@@ -65,9 +66,12 @@ pub(crate) struct Shared {
     pub bulk_commits: AtomicU64,
     pub ids: Ids,
     pub queue: Queue,
+    pub backlog: Backlog,
     pub writer: Mutex<Writer>,
     pub quick_alarm: Alarm,
     pub slow_alarm: Alarm,
+    pub checkpoint_alarm: Alarm,
+    pub checkpointing: Mutex<()>,
     /// Held during a round of the quick maintenance.
     pub maintaining: Mutex<()>,
     pub slow: Mutex<Slow>,
@@ -93,9 +97,21 @@ impl Shared {
     }
 }
 
+/// Where the continuous queries take up their work.
+#[derive(Default)]
+pub struct Resumed {
+    /// The database as they had last seen it. The feed has the commits since.
+    pub snapshot: Arc<Snapshot>,
+    /// `None` in memory.
+    pub journal: Option<Journal>,
+    /// All that the journal holds.
+    pub page: Page,
+}
+
 pub struct Database {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
+    resumed: Resumed,
 }
 
 impl Database {
@@ -104,8 +120,8 @@ impl Database {
         let directory = options.directory.map(Directory::open).transpose()?;
         let cache = Arc::new(Cache::new(options.memory_limit / 2));
         let recovered = directory.as_ref().map(|directory| directory.recover(&cache)).transpose()?;
-        let Recovered { snapshot, next_id, log, files } = recovered.unwrap_or_default();
-        options.clock.advance_to(snapshot.time);
+        let Recovered { snapshot, next_id, log, files, resumed, events } = recovered.unwrap_or_default();
+        options.clock.advance_to(snapshot.time.max(resumed.page.time));
         let shared = Arc::new(Shared {
             clock: options.clock,
             directory,
@@ -116,6 +132,9 @@ impl Database {
             bulk_commits: AtomicU64::new(0),
             ids: Ids(AtomicU64::new(next_id)),
             queue: Queue::new(),
+            backlog: Backlog::default(),
+            checkpoint_alarm: Alarm::default(),
+            checkpointing: Mutex::new(()),
             writer: Mutex::new(Writer { log, files, failure: None }),
             quick_alarm: Alarm::default(),
             slow_alarm: Alarm::default(),
@@ -123,12 +142,24 @@ impl Database {
             maintaining: Mutex::new(()),
             visible: RwLock::new(Arc::new(snapshot)),
         });
+        shared.backlog.push(events);
         shared.slow.lock().resume(&shared);
-        let threads = [committer::run as fn(&Shared), maintenance::run_quick, maintenance::run_slow].map(|work| {
+        let threads = [
+            committer::run as fn(&Shared),
+            maintenance::run_quick,
+            maintenance::run_slow,
+            maintenance::run_checkpoints,
+        ]
+        .map(|work| {
             let shared = shared.clone();
             std::thread::spawn(move || work(&shared))
         });
-        Ok(Self { shared, threads: threads.into() })
+        Ok(Self { shared, threads: threads.into(), resumed })
+    }
+
+    /// The feed for the one follower of the commits, and where it starts.
+    pub fn follow(&mut self) -> (Feed, Resumed) {
+        (Feed(self.shared.clone()), std::mem::take(&mut self.resumed))
     }
 
     pub fn clock(&self) -> &Clock {
@@ -160,6 +191,8 @@ impl Drop for Database {
         self.shared.queue.close();
         self.shared.quick_alarm.stop();
         self.shared.slow_alarm.stop();
+        self.shared.checkpoint_alarm.stop();
+        self.shared.backlog.close();
         for thread in self.threads.drain(..) {
             _ = thread.join();
         }

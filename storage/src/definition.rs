@@ -103,9 +103,32 @@ pub struct QueryDefinition {
     pub day_first: bool,
     /// The shapes that its named regions had when it was created.
     pub regions: BTreeMap<String, Vec<u8>>,
-    /// What it reads, by name, none of which can be dropped while it exists.
-    pub reads: BTreeMap<String, ObjectId>,
+    /// What it reads, none of which can be dropped while it exists.
+    pub reads: Vec<Read>,
+    pub columns: Vec<Column>,
     pub created: Micros,
-    /// No message has been sent with a higher `seq`, so a restart continues above it.
-    pub reserved_seq: u64,
+    pub limits: QueryLimits,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Read {
+    pub name: String,
+    pub id: ObjectId,
+    /// How many columns it had. The query never sees later ones.
+    pub columns: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct QueryLimits {
+    /// How long, and up to what size, its messages are kept.
+    pub history: Micros,
+    pub history_size: usize,
+    /// `None` is the server's own limit.
+    pub max_state: Option<usize>,
+}
+
+impl Default for QueryLimits {
+    fn default() -> Self {
+        Self { history: 24 * 3_600_000_000, history_size: 64 << 20, max_state: None }
+    }
 }

@@ -31,6 +31,10 @@ pub enum Error {
     OutOfMemory(usize),
     #[error("the query's groups need more memory than is left for queries")]
     QueryOutOfMemory,
+    #[error("the query's state would exceed its limit of {0} bytes")]
+    StateLimit(usize),
+    #[error("value out of range: overflow")]
+    Overflow,
     #[error("the scan was cancelled")]
     Cancelled,
     #[error("could not access \"{path}\": {source}")]

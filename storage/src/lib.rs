@@ -14,11 +14,14 @@ mod datum;
 mod definition;
 mod disk;
 mod error;
+mod feed;
 mod maintenance;
 mod segment;
+mod shed;
 mod slot;
 mod snapshot;
 pub mod space;
+pub mod standing;
 mod stream;
 mod table;
 pub mod text;
@@ -26,13 +29,19 @@ mod transaction;
 mod types;
 mod unsealed;
 mod view;
+mod window;
 
 pub use clock::{Clock, Micros};
-pub use database::{Database, Options};
+pub use database::{Database, Options, Resumed};
 pub use datum::Datum;
-pub use definition::{Column, Computed, Layout, ObjectId, QueryDefinition, StreamDefinition, TableDefinition, User};
+pub use definition::{
+    Column, Computed, Layout, ObjectId, QueryDefinition, QueryLimits, Read, StreamDefinition, TableDefinition, User,
+};
+pub use disk::{CountedRows, Entry, Journal, Message, Page};
 pub use error::{Error, Result};
+pub use feed::{Commit, Event, Feed, Guest};
 pub use segment::{Arrival, Filter, OpenSegment, Segment};
+pub use shed::Shed;
 pub use slot::Slot;
 pub use snapshot::{Change, CommitNumber, Relation, Snapshot};
 pub use stream::Stream;

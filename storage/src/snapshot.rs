@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 use serde::{Deserialize, Serialize};
 
 use crate::table::Edit;
 use crate::{
-    Column, Error, Micros, ObjectId, QueryDefinition, Result, Segment, Stream, StreamDefinition, Table,
+    Column, Error, Micros, ObjectId, QueryDefinition, Result, Segment, Shed, Stream, StreamDefinition, Table,
     TableDefinition, User,
 };
 
@@ -40,13 +41,16 @@ impl Relation {
         }
     }
 
-    /// The declared columns. A continuous query declares none.
     pub fn columns(&self) -> &[Column] {
         match self {
             Self::Stream(stream) => &stream.definition.columns,
             Self::Table(table) => &table.definition.columns,
-            Self::Query(_) => &[],
+            Self::Query(query) => &query.columns,
         }
+    }
+
+    pub fn as_query(&self) -> Option<&Arc<QueryDefinition>> {
+        if let Self::Query(query) = self { Some(query) } else { None }
     }
 
     pub fn kind(&self) -> &'static str {
@@ -69,12 +73,6 @@ pub enum Change {
     },
     CreateTable(Arc<TableDefinition>),
     CreateQuery(Arc<QueryDefinition>),
-    /// Raises a query's `reserved_seq`.
-    ReserveSeq {
-        name: String,
-        id: ObjectId,
-        seq: u64,
-    },
     Truncate {
         name: String,
         id: ObjectId,
@@ -97,11 +95,18 @@ pub enum Change {
     },
     /// Moves a manual clock forward.
     SetClock(Micros),
-    /// Hides a stream's rows before a time for good.
+    /// Deletes a stream's oldest rows, for its `max_size`.
+    Shed {
+        name: String,
+        id: ObjectId,
+        rows: Shed,
+    },
+    /// Gives a stream in a checkpoint the time before which its rows are hidden for good.
     RaiseFloor {
         name: String,
         id: ObjectId,
         floor: Micros,
+        rewritten: CommitNumber,
     },
 }
 
@@ -128,38 +133,69 @@ pub struct Snapshot {
     pub commit: CommitNumber,
     /// The clock's value at that commit.
     pub time: Micros,
+    /// The streams and tables, which every commit copies.
     relations: Arc<BTreeMap<Arc<str>, Relation>>,
+    /// There may be very many queries, so their maps share all but what changes.
+    queries: RedBlackTreeMapSync<ObjectId, Relation>,
+    query_ids: RedBlackTreeMapSync<String, ObjectId>,
+    /// Each relation with each query that reads it.
+    readers: RedBlackTreeSetSync<(ObjectId, ObjectId)>,
     regions: Arc<BTreeMap<String, Arc<[u8]>>>,
     users: Arc<BTreeMap<String, User>>,
 }
 
 impl Snapshot {
     pub fn relation(&self, name: &str) -> Option<&Relation> {
-        self.relations.get(name)
+        self.relations.get(name).or_else(|| self.queries.get(self.query_ids.get(name)?))
     }
 
-    /// All relations, in the order of their names.
+    /// The streams and tables in the order of their names, and then the queries in that of their age.
     pub fn relations(&self) -> impl Iterator<Item = &Relation> {
-        self.relations.values()
+        self.relations.values().chain(self.queries.values())
+    }
+
+    /// How many streams and tables there are.
+    pub fn stored_count(&self) -> usize {
+        self.relations.len()
+    }
+
+    pub fn query_count(&self) -> usize {
+        self.queries.size()
+    }
+
+    pub fn with_id(&self, id: ObjectId) -> Option<&Relation> {
+        self.queries.get(&id).or_else(|| self.relations.values().find(|relation| relation.id() == id))
     }
 
     pub fn streams(&self) -> impl Iterator<Item = &Arc<Stream>> {
-        self.relations().filter_map(|relation| match relation {
+        self.relations.values().filter_map(|relation| match relation {
             Relation::Stream(stream) => Some(stream),
             _ => None,
         })
     }
 
+    /// The continuous queries, oldest first. Each is younger than all that it reads.
     pub fn queries(&self) -> impl Iterator<Item = &Arc<QueryDefinition>> {
-        self.relations().filter_map(|relation| match relation {
-            Relation::Query(query) => Some(query),
-            _ => None,
-        })
+        self.queries.values().filter_map(Relation::as_query)
     }
 
-    /// The continuous queries that read a relation.
-    pub fn readers_of(&self, name: &str) -> impl Iterator<Item = &Arc<QueryDefinition>> {
-        self.queries().filter(move |query| query.reads.contains_key(name))
+    /// The continuous queries that read a relation, oldest first.
+    pub fn readers_of(&self, id: ObjectId) -> impl Iterator<Item = &Arc<QueryDefinition>> {
+        let pairs = self.readers.range((id, ObjectId(0))..=(id, ObjectId(u64::MAX)));
+        pairs.filter_map(|(_, reader)| self.queries.get(reader)?.as_query())
+    }
+
+    /// The database without the columns that have been added since a query was created.
+    pub fn as_read_by(self: &Arc<Self>, query: &QueryDefinition) -> Arc<Self> {
+        let mut seen = self.clone();
+        for read in &query.reads {
+            if self.relation(&read.name).is_some_and(|relation| relation.columns().len() > read.columns)
+                && let Ok(stream) = Arc::make_mut(&mut seen).stream_mut(&read.name, read.id)
+            {
+                Arc::make_mut(&mut stream.definition).columns.truncate(read.columns);
+            }
+        }
+        seen
     }
 
     /// A named region's geometry value.
@@ -182,7 +218,7 @@ impl Snapshot {
             Relation::Table(table) => table.bytes(),
             Relation::Query(_) => 0,
         };
-        self.relations().map(bytes).sum()
+        self.relations.values().map(bytes).sum()
     }
 
     /// The part of [`Self::bytes`] that no file could take over: the tables and the heads.
@@ -192,7 +228,7 @@ impl Snapshot {
             Relation::Table(table) => table.bytes(),
             Relation::Query(_) => 0,
         };
-        self.relations().map(bytes).sum()
+        self.relations.values().map(bytes).sum()
     }
 
     /// Applies a step. After an error the snapshot must be discarded.
@@ -214,6 +250,7 @@ impl Snapshot {
     }
 
     fn apply_change(&mut self, change: &Change) -> Result<()> {
+        let commit = self.commit;
         match change {
             Change::CreateStream(definition) => {
                 self.create(Relation::Stream(Arc::new(Stream::new(definition.clone(), Micros::MIN))))?;
@@ -225,7 +262,7 @@ impl Snapshot {
                     return Err(Error::Conflict(from.name.clone()));
                 }
                 if from.retention != to.retention {
-                    stream.floor = stream.horizon(now);
+                    (stream.floor, stream.rewritten) = (stream.horizon(now), commit);
                 }
                 stream.definition = to.clone();
             }
@@ -233,29 +270,37 @@ impl Snapshot {
                 self.create(Relation::Table(Arc::new(Table::new(definition.clone()))))?;
             }
             Change::CreateQuery(query) => {
-                for (name, id) in &query.reads {
-                    self.relation_mut(name, *id)?;
+                if self.relation(&query.name).is_some() {
+                    return Err(Error::Exists { kind: "relation", name: query.name.clone() });
                 }
-                self.create(Relation::Query(query.clone()))?;
-            }
-            Change::ReserveSeq { name, id, seq } => {
-                if let Relation::Query(query) = self.relation_mut(name, *id)? {
-                    Arc::make_mut(query).reserved_seq = query.reserved_seq.max(*seq);
+                for read in &query.reads {
+                    self.check_id(&read.name, read.id)?;
+                    self.readers.insert_mut((read.id, query.id));
                 }
+                self.query_ids.insert_mut(query.name.clone(), query.id);
+                self.queries.insert_mut(query.id, Relation::Query(query.clone()));
             }
             Change::Truncate { name, id } => match self.relation_mut(name, *id)? {
                 Relation::Stream(stream) => {
                     *stream = Arc::new(Stream::new(stream.definition.clone(), Micros::MIN));
+                    Arc::make_mut(stream).rewritten = commit;
                 }
                 Relation::Table(table) => *table = Arc::new(Table::new(table.definition.clone())),
                 Relation::Query(_) => return Err(Error::Conflict(name.clone())),
             },
             Change::Drop { name, id } => {
-                self.relation_mut(name, *id)?;
-                if let Some(query) = self.readers_of(name).next() {
+                self.check_id(name, *id)?;
+                if let Some(query) = self.readers_of(*id).next() {
                     return Err(Error::InUse { name: name.clone(), query: query.name.clone() });
                 }
-                Arc::make_mut(&mut self.relations).remove(name.as_str());
+                match self.queries.get(id).and_then(Relation::as_query).cloned() {
+                    Some(query) => {
+                        query.reads.iter().for_each(|read| _ = self.readers.remove_mut(&(read.id, *id)));
+                        self.queries.remove_mut(id);
+                        self.query_ids.remove_mut(name);
+                    }
+                    None => _ = Arc::make_mut(&mut self.relations).remove(name.as_str()),
+                }
             }
             Change::CreateRegion { name, shape } => {
                 let regions = Arc::make_mut(&mut self.regions);
@@ -270,19 +315,30 @@ impl Snapshot {
             Change::PutUser(user) => _ = Arc::make_mut(&mut self.users).insert(user.name.clone(), user.clone()),
             Change::DropUser { name } => _ = Arc::make_mut(&mut self.users).remove(name),
             Change::SetClock(time) => self.time = self.time.max(*time),
-            Change::RaiseFloor { name, id, floor } => {
+            Change::Shed { name, id, rows } => {
                 let stream = self.stream_mut(name, *id)?;
-                stream.floor = stream.floor.max(*floor);
+                let doomed: Vec<_> = stream.segments().filter(|segment| rows.has(segment)).cloned().collect();
+                stream.remove(&doomed);
+                stream.rewritten = commit;
+            }
+            Change::RaiseFloor { name, id, floor, rewritten } => {
+                let stream = self.stream_mut(name, *id)?;
+                (stream.floor, stream.rewritten) = (stream.floor.max(*floor), *rewritten);
             }
         }
         Ok(())
     }
 
     fn create(&mut self, relation: Relation) -> Result<()> {
-        match Arc::make_mut(&mut self.relations).insert(relation.name().into(), relation) {
-            None => Ok(()),
-            Some(other) => Err(Error::Exists { kind: "relation", name: other.name().to_owned() }),
+        if self.relation(relation.name()).is_some() {
+            return Err(Error::Exists { kind: "relation", name: relation.name().to_owned() });
         }
+        Arc::make_mut(&mut self.relations).insert(relation.name().into(), relation);
+        Ok(())
+    }
+
+    fn check_id(&self, name: &str, id: ObjectId) -> Result<()> {
+        self.relation(name).filter(|found| found.id() == id).map(drop).ok_or_else(|| Error::Conflict(name.to_owned()))
     }
 
     /// The relation, unless it has been dropped, even if another has taken its name.
@@ -311,7 +367,12 @@ impl Snapshot {
             match relation {
                 Relation::Stream(stream) => steps.extend([
                     Step::Change(Change::CreateStream(stream.definition.clone())),
-                    Step::Change(Change::RaiseFloor { name: name.clone(), id, floor: stream.floor }),
+                    Step::Change(Change::RaiseFloor {
+                        name: name.clone(),
+                        id,
+                        floor: stream.floor,
+                        rewritten: stream.rewritten,
+                    }),
                     Step::Append { name, id, segments: stream.segments().cloned().collect() },
                 ]),
                 Relation::Table(table) => {

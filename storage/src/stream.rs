@@ -3,14 +3,17 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use crate::standing::Reach;
 use crate::view::{Advisor, ViewReport};
-use crate::{Filter, Micros, Segment, Slot, StreamDefinition};
+use crate::{CommitNumber, Filter, Micros, Segment, Slot, StreamDefinition};
 
 #[derive(Debug, Clone)]
 pub struct Stream {
     pub definition: Arc<StreamDefinition>,
     /// Rows before this time fell to an earlier retention, and a longer one does not revive them.
-    pub(crate) floor: Micros,
+    pub floor: Micros,
+    /// The last commit that has done more to it than append rows.
+    pub rewritten: CommitNumber,
     /// Shared between snapshots, so that a small commit copies only the head.
     sealed: Arc<Vec<Arc<Segment>>>,
     /// The small segments, which live in the log and have no files of their own.
@@ -25,6 +28,7 @@ impl Stream {
         Self {
             definition,
             floor,
+            rewritten: CommitNumber(0),
             sealed: Arc::default(),
             head: Vec::new(),
             bytes: 0,
@@ -33,7 +37,7 @@ impl Stream {
         }
     }
 
-    pub fn segments(&self) -> impl Iterator<Item = &Arc<Segment>> {
+    pub fn segments(&self) -> impl DoubleEndedIterator<Item = &Arc<Segment>> {
         self.sealed.iter().chain(&self.head)
     }
 
@@ -69,6 +73,11 @@ impl Stream {
     pub fn horizon(&self, now: Micros) -> Micros {
         let retained = self.definition.retention.map(|retention| now.saturating_sub(retention));
         retained.map_or(self.floor, |time| time.max(self.floor))
+    }
+
+    /// The event times that its retention keeps.
+    pub fn retained(&self) -> Reach {
+        Reach { from: self.definition.retention.map(|retention| -retention), to: None }
     }
 
     pub(crate) fn add(&mut self, segments: &[Arc<Segment>]) {

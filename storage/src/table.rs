@@ -52,6 +52,21 @@ impl Table {
         self.chunks.iter().map(|chunk| (&chunk.rows, chunk.ids.as_slice()))
     }
 
+    /// The rows that are here and not in another state of the table.
+    pub fn rows_not_in(&self, other: &Self) -> Result<Vec<RecordBatch>> {
+        let own = |table: &Self, other: &Self| -> Vec<Arc<Chunk>> {
+            let shared: HashSet<_> = other.chunks.iter().map(Arc::as_ptr).collect();
+            table.chunks.iter().filter(|chunk| !shared.contains(&Arc::as_ptr(chunk))).cloned().collect()
+        };
+        let theirs = own(other, self);
+        let theirs: HashSet<_, foldhash::fast::RandomState> = theirs.iter().flat_map(|chunk| &chunk.ids).collect();
+        let new_rows = |chunk: Arc<Chunk>| {
+            let is_new: Vec<_> = chunk.ids.iter().map(|id| !theirs.contains(id)).collect();
+            Ok(filter_record_batch(&chunk.rows, &is_new.into())?)
+        };
+        own(self, other).into_iter().map(new_rows).collect()
+    }
+
     pub fn rows(&self) -> usize {
         self.chunks.iter().map(|chunk| chunk.ids.len()).sum()
     }

@@ -6,5 +6,6 @@ mod docs;
 mod driver;
 mod indexes;
 mod live;
+mod plans;
 mod scripts;
 mod server;

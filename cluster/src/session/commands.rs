@@ -40,8 +40,8 @@ impl Session {
                 self.open().map(|open| open.defer(Action::Unlisten(channel.clone()))).map(|()| "UNLISTEN")?
             }
             Command::Notify { channel, payload } => self.notify(channel.clone(), payload.clone()).map(|()| "NOTIFY")?,
-            Command::Declare { query, .. } if query.sync.is_some() => {
-                bail!(FeatureNotSupported, "a cursor for a query with SYNC is not supported")
+            Command::Declare { query, .. } if query.is_continuous() => {
+                bail!(FeatureNotSupported, "a cursor for a continuous query is not supported")
             }
             Command::Declare { name, query, binary, hold } => {
                 self.declare(name, Statement::Query(query.clone()), parameters, *binary, *hold).await?;
@@ -81,7 +81,7 @@ impl Session {
             Command::Discard { all: true } => self.discard_all().map(|()| "DISCARD ALL")?,
             Command::Checkpoint => {
                 self.require(Access::ReadWrite)?;
-                blocking(true, || self.node.database.checkpoint())?;
+                blocking(true, || self.node.database.checkpoint().map(|()| self.node.queries.save_synopses()))?;
                 "CHECKPOINT"
             }
             Command::PutUser { name, create, password, read_only } => {

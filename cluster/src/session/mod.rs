@@ -7,21 +7,19 @@
 mod cancel;
 mod commands;
 mod cursor;
+mod pipe;
 mod portal;
 mod transaction;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt};
-use parking_lot::Mutex;
-use stardb_planner::continuous::{Answer, Refresh};
+use stardb_planner::continuous::{Answer, Program, led_columns};
 use stardb_planner::copy::{CopyIn, CopyOut};
 use stardb_planner::syntax::Statement;
 use stardb_planner::value::Locale;
 use stardb_planner::{Code, Effect, Env, Error, Identity, Outcome, Parameters, Result, Rows, Settings, bail};
-use stardb_storage::{QueryDefinition, Snapshot};
-use tokio::sync::mpsc;
+use stardb_storage::Snapshot;
 
 pub use self::cancel::Canceller;
 pub use self::cursor::{Cursor, Tag};
@@ -29,11 +27,9 @@ pub use self::portal::Description;
 use self::portal::{Portal, Prepared};
 pub use self::transaction::Status;
 use self::transaction::{Action, Open};
-use crate::queries::{Audience, Registration};
+use crate::queries::Own;
 use crate::{Access, Mailbox, Node};
 
-/// How many refreshes may wait for the reader of a COPY.
-const PIPE_REFRESHES: usize = 256;
 /// The most of each that a session may hold: channels, prepared statements, cursors, savepoints.
 const MAX_OBJECTS: usize = 10_000;
 
@@ -61,8 +57,8 @@ pub struct Session {
     notices: Vec<Error>,
     mailbox: Arc<Mailbox>,
     channels: HashSet<String>,
-    /// The session's bare queries with SYNC, by channel.
-    queries: HashMap<String, Arc<Registration>>,
+    /// The session's bare continuous queries, by channel.
+    queries: HashMap<String, Own>,
     prepared: HashMap<String, Arc<Prepared>>,
     portals: HashMap<String, Portal>,
 }
@@ -184,71 +180,34 @@ impl Session {
             Outcome::CopyOut(rows, encoder) => {
                 Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), Some(env)), encoder)
             }
-            Outcome::CreatedQuery(definition, first) => {
-                let registration =
-                    self.node.register(definition, Parameters::default(), Some(first), Audience::Everyone)?;
-                self.open()?.defer(Action::Start(Arc::new(registration)));
+            Outcome::CreatedQuery(program) => {
+                let prepared = self.node.queries.prepare(program);
+                self.open()?.defer(Action::Create(prepared));
                 Reply::Done("CREATE CONTINUOUS QUERY".to_owned())
             }
-            Outcome::StartedQuery(definition, first) => match statement {
+            Outcome::StartedQuery(program, first) => match statement {
                 Statement::CopyTo { format, .. } => {
-                    let encoder = CopyOut::new(format, first.led_columns(), env.locale())?;
-                    Reply::CopyOut(
-                        Cursor::new(self.pipe(definition, first, &env)?, Tag::Counted("COPY"), None),
-                        encoder,
-                    )
+                    let encoder = CopyOut::new(format, led_columns(&program.columns), env.locale())?;
+                    let rows = pipe::rows(&self.node.queries, program, &first, &env)?;
+                    Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), None), encoder)
                 }
-                _ => self.keep_running(definition, first, &env)?,
+                _ => self.keep_running(program, &first)?,
             },
         })
     }
 
-    /// Answers a bare query with SYNC, which goes on over a channel once the transaction commits.
-    fn keep_running(&mut self, definition: Arc<QueryDefinition>, first: Arc<Answer>, env: &Env) -> Result<Reply> {
+    /// Answers a bare continuous query, which goes on over a channel once the transaction commits.
+    fn keep_running(&mut self, program: Arc<Program>, first: &Answer) -> Result<Reply> {
         check_room(self.channels.len() + self.open()?.deferred(), "channels")?;
-        let registration =
-            self.node.register(definition, env.parameters.clone(), Some(first.clone()), Audience::Session)?;
-        let channel = registration.name().to_owned();
+        let channel = &program.definition.name;
         let notice = Code::SuccessfulCompletion.error(format_args!("further results arrive on channel \"{channel}\""));
         self.notices.push(notice.hint(format_args!("UNLISTEN {channel} ends the query.")));
-        self.open()?.defer(Action::StartOwn(Arc::new(registration)));
+        self.open()?.defer(Action::StartOwn(program));
         Ok(Reply::Rows(Cursor::new(
-            Rows::ready(first.columns.clone(), first.batches.clone()),
+            Rows::ready(first.columns.to_vec(), first.batches.clone()),
             Tag::Counted("SELECT"),
             None,
         )))
-    }
-
-    /// The rows of every refresh of a query, until the statement is cancelled.
-    fn pipe(&mut self, definition: Arc<QueryDefinition>, first: Arc<Answer>, env: &Env) -> Result<Rows> {
-        let (sender, receiver) = mpsc::channel(PIPE_REFRESHES);
-        _ = sender.try_send(Arc::new(Refresh {
-            seq: 1,
-            instant: definition.created,
-            lag: 0,
-            answer: Ok(first.clone()),
-        }));
-        let columns = first.led_columns();
-        let registration = self.node.register(
-            definition,
-            env.parameters.clone(),
-            Some(first),
-            Audience::Pipe(Mutex::new(Some(sender))),
-        )?;
-        registration.start();
-        let refreshes = futures::stream::try_unfold(
-            (receiver, registration, env.cancel.clone()),
-            async |(mut receiver, registration, cancel)| match cancel.run_until_cancelled(receiver.recv()).await {
-                Some(Some(refresh)) => {
-                    Ok(Some((futures::stream::iter(refresh.led_rows()?).map(Ok), (receiver, registration, cancel))))
-                }
-                Some(None) => {
-                    bail!(ConfigurationLimitExceeded, "the client is more than {PIPE_REFRESHES} refreshes behind")
-                }
-                None => Err(Error::cancelled()),
-            },
-        );
-        Ok(Rows { columns, batches: refreshes.try_flatten().boxed() })
     }
 
     pub async fn copy_data(&mut self, copy: &mut CopyIn, data: &[u8]) -> Result<()> {

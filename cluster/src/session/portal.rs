@@ -178,7 +178,7 @@ impl Session {
         let columns = match &portal.progress {
             Progress::Bound(prepared, _)
                 if prepared.description.get().is_none()
-                    && matches!(&prepared.statement, Some(Statement::Query(query)) if query.sync.is_none()) =>
+                    && matches!(&prepared.statement, Some(Statement::Query(query)) if !query.is_continuous()) =>
             {
                 match self.run_portal(name).await?.0 {
                     Reply::Rows(cursor) => Some(cursor.columns),

@@ -4,12 +4,12 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use stardb_planner::continuous::MAX_PAYLOAD_BYTES;
+use stardb_planner::continuous::{Audience, MAX_PAYLOAD_BYTES, Program};
 use stardb_planner::{Code, Error, Result, Settings, bail, blocking};
 use stardb_storage::{Micros, Savepoint, Transaction};
 
 use super::{Session, check_room};
-use crate::queries::Registration;
+use crate::queries::Prepared;
 use crate::{Access, Notification};
 
 const MAX_NOTIFY_BYTES: usize = 64 << 20;
@@ -26,10 +26,10 @@ pub(super) enum Action {
     Listen(String),
     Unlisten(Option<String>),
     Notify(Notification),
-    /// Starts a continuous query of the catalog.
-    Start(Arc<Registration>),
+    /// Keeps the plan of a new continuous query at hand until that has started.
+    Create(Prepared),
     /// Starts a bare query, and listens to it.
-    StartOwn(Arc<Registration>),
+    StartOwn(Arc<Program>),
 }
 
 struct Mark {
@@ -50,6 +50,7 @@ pub(super) struct Open {
     /// The settings in force, and those that a commit would leave: the same but for SET LOCAL.
     settings: [Arc<Settings>; 2],
     actions: Vec<Action>,
+    deferred: usize,
     notified_bytes: usize,
     savepoints: Vec<Mark>,
 }
@@ -64,11 +65,13 @@ impl Open {
     }
 
     pub fn defer(&mut self, action: Action) {
+        self.deferred += usize::from(matches!(action, Action::Listen(_) | Action::StartOwn(_)));
         self.actions.push(action);
     }
 
+    /// How many channels it has asked to listen to.
     pub fn deferred(&self) -> usize {
-        self.actions.iter().filter(|action| !matches!(action, Action::Notify(_))).count()
+        self.deferred
     }
 
     fn find(&self, name: &str) -> Result<usize> {
@@ -104,6 +107,7 @@ impl Session {
             has_failed: false,
             settings: [self.settings.clone(), self.settings.clone()],
             actions: Vec::new(),
+            deferred: 0,
             notified_bytes: 0,
             savepoints: Vec::new(),
         });
@@ -172,12 +176,23 @@ impl Session {
             self.close_portals(true);
             return Ok(());
         };
+        // A query's first message must find the listeners that its own transaction adds.
+        let listened = open
+            .actions
+            .iter()
+            .filter_map(|action| if let Action::Listen(channel) = action { Some(channel) } else { None });
+        let early: Vec<_> =
+            listened.filter(|channel| open.changes_catalog && !self.channels.contains(*channel)).cloned().collect();
+        early.iter().for_each(|channel| self.listen(channel.clone()));
         let committed = self.node.commit(open.storage).await;
+        if committed.is_err() {
+            early.iter().for_each(|channel| self.unlisten(Some(channel)));
+        }
         self.close_portals(committed.is_ok());
         committed?;
         [_, self.settings] = open.settings;
         // As in PostgreSQL, a transaction hears its own notifications whatever the order.
-        let (mut notifications, mut seen, mut queries) = (Vec::new(), HashSet::new(), Vec::new());
+        let (mut notifications, mut seen, mut created) = (Vec::new(), HashSet::new(), Vec::new());
         for action in open.actions {
             match action {
                 Action::Listen(channel) => self.listen(channel),
@@ -185,18 +200,18 @@ impl Session {
                 Action::Notify(notification) => {
                     notifications.extend(seen.insert(notification.clone()).then_some(notification))
                 }
-                Action::Start(query) => queries.push(query),
-                Action::StartOwn(query) => {
-                    self.listen(query.name().to_owned());
-                    self.queries.insert(query.name().to_owned(), query.clone());
-                    queries.push(query);
+                Action::Create(prepared) => created.push(prepared),
+                Action::StartOwn(program) => {
+                    let channel = program.definition.name.clone();
+                    self.listen(channel.clone());
+                    self.queries.insert(channel, self.node.queries.start_own(program, Audience::Session));
                 }
             }
         }
         self.node.channels.send(notifications);
-        queries.iter().for_each(|query| query.start());
+
         if open.changes_catalog {
-            self.node.end_dropped_queries();
+            self.node.queries.catch_up();
         }
         Ok(())
     }

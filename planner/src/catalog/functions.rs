@@ -51,7 +51,7 @@ fn key_of(args: &Args) -> Option<(Object, Vec<String>)> {
         [object.index_oid(), object.constraint_oid()].map(i64::from).contains(&args[0].int())
             && !object.key().is_empty()
     })?;
-    let columns = object.columns(args.env);
+    let columns = object.columns();
     let names = object.key().iter().map(|number| quote_identifier(&columns[*number as usize - 1].name)).collect();
     Some((object, names))
 }

@@ -1,7 +1,7 @@
 //! The views that describe the database: StarDB's own in the schema `star`, and as much of
 //! `pg_catalog`, `information_schema` and PostGIS's as clients read.
 //!
-//! A view is computed from the statement's snapshot when a query names it. Streams appear as
+//! A view is computed from the statement's snapshot when a query reads it. Streams appear as
 //! tables, and continuous queries as materialized views.
 
 mod functions;
@@ -10,10 +10,14 @@ mod pg_catalog;
 mod standard;
 mod star;
 
+use std::sync::Arc;
+
 use arrow::array::RecordBatch;
+use datafusion::logical_expr::Expr;
 use stardb_storage::Type;
 
 pub(crate) use self::functions::{reference_type, register};
+use crate::query::Leaf;
 use crate::syntax::parse_type;
 use crate::value::Value;
 use crate::{Env, OutputColumn, Result};
@@ -41,6 +45,8 @@ enum Source {
     Catalog(fn(&Env) -> Vec<Row>),
     /// It may have to read segments from their files.
     Stored(fn(&Env) -> Result<Vec<Row>>),
+    /// It may leave out rows that fail some conditions.
+    Narrowed(fn(&Env, &[Expr]) -> Vec<Row>),
 }
 
 fn views() -> impl Iterator<Item = &'static View> {
@@ -62,8 +68,8 @@ impl View {
     }
 }
 
-/// The rows of a built-in view, if there is one of that name.
-pub(crate) fn view(schema: Option<&str>, name: &str, env: &Env) -> Result<Option<RecordBatch>> {
+/// A built-in view, if there is one of that name.
+pub(crate) fn view(schema: Option<&str>, name: &str, env: &Arc<Env>) -> Result<Option<Leaf>> {
     let is_meant = |view: &&View| {
         view.name == name
             && schema.map_or(matches!(view.schema, "pg_catalog" | "public"), |schema| schema == view.schema)
@@ -71,6 +77,11 @@ pub(crate) fn view(schema: Option<&str>, name: &str, env: &Env) -> Result<Option
     let Some(view) = views().find(is_meant) else {
         return Ok(None);
     };
+    let (columns, env) = (view.columns()?.into_iter().map(|(column, _)| column).collect::<Vec<_>>(), env.clone());
+    Ok(Some(Leaf::narrowed(name, OutputColumn::schema(&columns), move |conditions| rows_of(view, conditions, &env))))
+}
+
+fn rows_of(view: &View, conditions: &[Expr], env: &Env) -> Result<RecordBatch> {
     let (columns, defaults): (Vec<_>, Vec<_>) = view.columns()?.into_iter().unzip();
     let complete = |row: Row| {
         let cell = |(column, default): (&OutputColumn, &Option<&'static str>)| match row
@@ -88,7 +99,8 @@ pub(crate) fn view(schema: Option<&str>, name: &str, env: &Env) -> Result<Option
     let rows = match view.rows {
         Source::Catalog(rows) => rows(env),
         Source::Stored(rows) => rows(env)?,
+        Source::Narrowed(rows) => rows(env, conditions),
     };
     let rows = rows.into_iter().map(complete).collect::<Result<Vec<_>>>()?;
-    OutputColumn::batch(&columns, &rows).map(Some)
+    OutputColumn::batch(&columns, &rows)
 }

@@ -1,6 +1,6 @@
 //! Streams, tables, continuous queries and built-in views as PostgreSQL's catalog numbers them.
 
-use stardb_storage::{Column, Relation};
+use stardb_storage::{Column, ObjectId, Relation};
 
 use super::{View, views};
 use crate::Env;
@@ -15,6 +15,8 @@ const FIRST_VIEW: u32 = 12_000;
 const FIRST_RELATION: u64 = 20_000;
 /// A relation's oid is followed by those of its key's index and constraint.
 const OIDS_PER_RELATION: u64 = 4;
+/// Ids wrap round after this many.
+const IDS: u64 = 1 << 28;
 
 pub(super) fn namespace_oid(name: &str) -> Option<u32> {
     NAMESPACES.iter().find(|(_, known)| *known == name).map(|(oid, _)| *oid)
@@ -33,15 +35,22 @@ pub(super) struct Object {
 impl Object {
     /// The user's relations, then the built-in views.
     pub fn all(env: &Env) -> impl Iterator<Item = Self> {
-        let own = env.snapshot.relations().map(|relation| Self {
-            oid: (FIRST_RELATION + relation.id().0 % (1 << 28) * OIDS_PER_RELATION) as u32,
+        env.snapshot.relations().map(Self::of).chain(Self::built_in())
+    }
+
+    fn of(relation: &Relation) -> Self {
+        Self {
+            oid: (FIRST_RELATION + relation.id().0 % IDS * OIDS_PER_RELATION) as u32,
             schema: "public",
             name: relation.name().to_owned(),
             kind: if matches!(relation, Relation::Query(_)) { "m" } else { "r" },
             relation: Some(relation.clone()),
             view: None,
-        });
-        let built_in = (FIRST_VIEW..).zip(views()).map(|(oid, view)| Self {
+        }
+    }
+
+    fn built_in() -> impl Iterator<Item = Self> {
+        (FIRST_VIEW..).zip(views()).map(|(oid, view)| Self {
             oid,
             // PostGIS keeps its views in `public`, where they would clutter every listing.
             schema: if view.schema == "public" { "pg_catalog" } else { view.schema },
@@ -49,12 +58,16 @@ impl Object {
             kind: "v",
             relation: None,
             view: Some(view),
-        });
-        own.chain(built_in)
+        })
     }
 
     pub fn with_oid(oid: i64, env: &Env) -> Option<Self> {
-        Self::all(env).find(|object| i64::from(object.oid) == oid)
+        let is_it = |object: &Self| i64::from(object.oid) == oid;
+        let Some(offset) = u64::try_from(oid).ok()?.checked_sub(FIRST_RELATION) else {
+            return Self::built_in().find(is_it);
+        };
+        let likely = env.snapshot.with_id(ObjectId(offset / OIDS_PER_RELATION)).map(Self::of).filter(is_it);
+        likely.or_else(|| Self::all(env).find(is_it))
     }
 
     pub fn is_visible(&self) -> bool {
@@ -84,12 +97,8 @@ impl Object {
     }
 
     /// The columns that `SELECT *` gives.
-    pub fn columns(&self, env: &Env) -> Vec<Column> {
-        let outputs = match (&self.relation, self.view) {
-            (Some(Relation::Query(query)), _) => {
-                let answer = env.results.latest(query.id).and_then(|latest| latest.answer.clone().ok());
-                answer.map(|answer| answer.distinct_columns()).unwrap_or_default()
-            }
+    pub fn columns(&self) -> Vec<Column> {
+        let outputs: Vec<_> = match (&self.relation, self.view) {
             (Some(relation), _) => return relation.columns().iter().filter(|column| !column.hidden).cloned().collect(),
             (None, view) => {
                 view.and_then(|view| view.columns().ok()).into_iter().flatten().map(|(column, _)| column).collect()
@@ -119,7 +128,7 @@ impl Object {
 pub(super) fn all_columns(env: &Env) -> impl Iterator<Item = (std::rc::Rc<Object>, i64, Column)> {
     Object::all(env)
         .map(std::rc::Rc::new)
-        .flat_map(|object| (1..).zip(object.columns(env)).map(move |(number, column)| (object.clone(), number, column)))
+        .flat_map(|object| (1..).zip(object.columns()).map(move |(number, column)| (object.clone(), number, column)))
 }
 
 /// The text of a column's default or generation expression.

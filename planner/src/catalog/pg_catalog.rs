@@ -218,7 +218,7 @@ fn classes(env: &Env) -> Vec<Row> {
             relkind: object.kind,
             reltuples: object.rows() as f64,
             relhasindex: !object.key().is_empty(),
-            relnatts: object.relation.as_ref().map_or(0, |_| object.columns(env).len() as i64),
+            relnatts: object.relation.as_ref().map_or(0, |_| object.columns().len() as i64),
             reloptions: options,
             relname: object.name,
         }

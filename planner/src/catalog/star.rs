@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 
 use std::sync::Arc;
 
-use stardb_storage::{Micros, Segment, Stream, ViewReport};
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
+use stardb_storage::{Micros, Relation, Segment, Stream, ViewReport};
 
 use super::{Row, Source, View, row};
+use crate::continuous::Report;
 use crate::value::Interval;
 use crate::{Env, Result};
 
@@ -34,14 +37,15 @@ pub(super) static VIEWS: &[View] = &[
     View {
         schema: "star",
         name: "queries",
-        columns: "name text, definition text, seq int8, refreshed timestamptz, lag interval, state_bytes int8, error text",
+        columns: "name text, definition text, method text, seq int8, refreshed timestamptz, lag interval, state_bytes int8, \
+                  error text",
         rows: Source::Catalog(queries),
     },
     View {
         schema: "star",
         name: "messages",
         columns: "query text, seq int8, part int4, payload text",
-        rows: Source::Catalog(messages),
+        rows: Source::Narrowed(messages),
     },
 ];
 
@@ -112,27 +116,49 @@ fn regions(env: &Env) -> Vec<Row> {
 }
 
 fn queries(env: &Env) -> Vec<Row> {
-    let describe = |query: &std::sync::Arc<stardb_storage::QueryDefinition>| {
-        let latest = env.results.latest(query.id)?;
-        let batches = latest.answer.iter().flat_map(|answer| &answer.batches);
+    let describe = |report: Report| {
+        let query = env.snapshot.with_id(report.id)?.as_query()?;
         Some(row! {
             name: query.name.as_str(),
             definition: query.text.as_str(),
-            seq: latest.seq as i64,
-            refreshed: latest.instant,
-            lag: Interval::of_elapsed(latest.lag),
-            state_bytes: batches.map(|batch| batch.get_array_memory_size() as i64).sum::<i64>(),
-            error: latest.answer.as_ref().err().map(ToString::to_string),
+            method: report.method,
+            seq: report.seq as i64,
+            refreshed: report.instant,
+            lag: Interval::of_elapsed(report.lag),
+            state_bytes: report.state_bytes as i64,
+            error: report.error.as_ref().map(ToString::to_string),
         })
     };
-    env.snapshot.queries().filter_map(describe).collect()
+    env.results.reports().into_iter().filter_map(describe).collect()
 }
 
-fn messages(env: &Env) -> Vec<Row> {
+/// Reads only what `query = '...'` and `seq > ...` leave, as a listener that catches up asks.
+fn messages(env: &Env, conditions: &[Expr]) -> Vec<Row> {
+    let (mut name, mut first) = (None, 0);
+    for condition in conditions {
+        let Expr::BinaryExpr(BinaryExpr { left, op, right }) = condition else { continue };
+        match (left.try_as_col().map(|column| column.name.as_str()), op, right.as_literal()) {
+            (Some("query"), Operator::Eq, Some(ScalarValue::Utf8(Some(wanted)))) => name = Some(wanted),
+            (Some("seq"), Operator::Gt | Operator::GtEq | Operator::Eq, Some(ScalarValue::Int64(Some(seq)))) => {
+                first = first.max(*seq)
+            }
+            _ => {}
+        }
+    }
+    let queries: Vec<_> = match name {
+        Some(name) => {
+            env.snapshot.relation(name).and_then(Relation::as_query).map(|query| query.id).into_iter().collect()
+        }
+        None => env.snapshot.queries().map(|query| query.id).collect(),
+    };
     let mut rows = Vec::new();
-    for (query, latest) in env.snapshot.queries().filter_map(|query| Some((query, env.results.latest(query.id)?))) {
-        let parts = (1..).zip(latest.payloads(&query.name));
-        rows.extend(parts.map(|(part, payload): (i64, _)| row!(query: query.name.as_str(), seq: latest.seq as i64, part: part, payload: payload)));
+    for (id, message) in env.results.messages(&queries, first as u64) {
+        let (name, seq) = (env.snapshot.with_id(id).map(Relation::name), message.seq as i64);
+        rows.extend(
+            (1_i64..)
+                .zip(&message.parts)
+                .map(|(part, payload)| row!(query: name, seq: seq, part: part, payload: payload.as_str())),
+        );
     }
     rows
 }

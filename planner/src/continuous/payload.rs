@@ -1,63 +1,68 @@
-//! A refresh as the JSON payloads of notifications.
+//! Messages as the JSON payloads of notifications.
 
-use super::{Answer, Refresh};
-use crate::Result;
+use std::fmt::Write;
+
+use stardb_storage::{Column, Message, Micros};
+
+use super::Answer;
+use crate::syntax::StreamOperator;
 use crate::value::json::quote;
 use crate::value::{Value, datetime};
+use crate::{Error, Result};
 
 /// PostgreSQL's drivers expect a payload to be shorter than this.
 pub const MAX_PAYLOAD_BYTES: usize = 8000;
-/// Room for the part's number, the count of parts and the names round them.
-const PART_BYTES: usize = 64;
+/// Room for all of a payload but its rows and the query's name.
+const HEAD_BYTES: usize = 160;
 
-impl Refresh {
-    /// The parts of the refresh's message, of which there is at least one.
-    pub fn payloads(&self, query: &str) -> Vec<String> {
-        let head = format!(
-            "{{\"query\":{},\"seq\":{},\"time\":\"{}\"",
-            quote(query),
-            self.seq,
-            datetime::rfc3339(self.instant)
-        );
-        match self.answer.clone().and_then(|answer| pack(&answer, MAX_PAYLOAD_BYTES - PART_BYTES - head.len())) {
-            Ok(parts) => {
-                let payload = |(index, rows)| {
-                    format!(
-                        "{head},\"op\":\"rstream\",\"part\":{},\"parts\":{},\"rows\":[{rows}]}}",
-                        index + 1,
-                        parts.len()
-                    )
-                };
-                parts.iter().enumerate().map(payload).collect()
-            }
-            Err(error) => {
-                let (state, message) =
-                    (error.code.sqlstate(), quote(&error.message.chars().take(1000).collect::<String>()));
-                vec![format!(
-                    "{head},\"op\":\"error\",\"part\":1,\"parts\":1,\"sqlstate\":\"{state}\",\"message\":{message}}}"
-                )]
-            }
-        }
-    }
+fn head(query: &str, seq: u64, time: Micros) -> String {
+    format!("{{\"query\":{},\"seq\":{seq},\"time\":\"{}\"", quote(query), datetime::rfc3339(time))
 }
 
-/// The rows as JSON objects, in runs of at most `room` bytes. A longer row is a run of its own.
-fn pack(answer: &Answer, room: usize) -> Result<Vec<String>> {
-    let columns: Vec<_> =
-        answer.distinct_columns().into_iter().map(|column| (quote(&column.name), column.data_type)).collect();
-    let (mut parts, mut part) = (Vec::new(), String::new());
+/// A message with some runs of rows from [`pack`].
+pub(super) fn of_rows(query: &str, (seq, time): (u64, Micros), operator: StreamOperator, runs: &[String]) -> Message {
+    let (head, operator) = (head(query, seq, time), operator.name());
+    let part = |(number, rows): (usize, &String)| {
+        let mut part = String::with_capacity(head.len() + 64 + rows.len());
+        _ = write!(part, "{head},\"op\":\"{operator}\",\"part\":{number},\"parts\":{},\"rows\":[{rows}]}}", runs.len());
+        part
+    };
+    Message { seq, time, parts: (1..).zip(runs).map(part).collect() }
+}
+
+pub(super) fn of_error(query: &str, (seq, time): (u64, Micros), error: &Error) -> Message {
+    let (state, message) = (error.code.sqlstate(), quote(&error.message.chars().take(1000).collect::<String>()));
+    let tail = format!(",\"op\":\"error\",\"part\":1,\"parts\":1,\"sqlstate\":\"{state}\",\"message\":{message}}}");
+    Message { seq, time, parts: vec![head(query, seq, time) + &tail] }
+}
+
+/// The rows as JSON objects, in at least one run. Each run fits a payload, but for a longer row alone.
+pub(super) fn pack(query: &str, columns: &[Column], answer: &Answer) -> Result<Vec<String>> {
+    let room = MAX_PAYLOAD_BYTES - HEAD_BYTES - quote(query).len();
+    let names: Vec<_> = columns.iter().map(|column| quote(&column.name) + ":").collect();
+    let (mut runs, mut run) = (Vec::new(), String::new());
     for batch in &answer.batches {
         for row in 0..batch.num_rows() {
-            let members = columns.iter().zip(batch.columns()).map(|((name, data_type), array)| {
-                Ok(format!("{name}:{}", Value::at(array, row).to_json(data_type, None)?))
-            });
-            let object = format!("{{{}}}", members.collect::<Result<Vec<_>>>()?.join(","));
-            if !part.is_empty() && part.len() + 1 + object.len() > room {
-                parts.push(std::mem::take(&mut part));
+            let start = run.len();
+            run.push_str(if start == 0 { "{" } else { ",{" });
+            for (position, ((name, column), array)) in names.iter().zip(columns).zip(batch.columns()).enumerate() {
+                run.push_str(if position == 0 { "" } else { "," });
+                run.push_str(name);
+                match Value::at(array, row) {
+                    Value::Int(value) if column.data_type.is_integer() => {
+                        run.push_str(itoa::Buffer::new().format(value))
+                    }
+                    Value::Text(text) if column.data_type.is_text() => run.push_str(&quote(&text)),
+                    value => run.push_str(&value.to_json(&column.data_type, None)?),
+                }
             }
-            part.extend([if part.is_empty() { "" } else { "," }, &object]);
+            run.push('}');
+            if start > 0 && run.len() > room {
+                runs.push(run[..start].to_owned());
+                run.drain(..=start);
+            }
         }
     }
-    parts.push(part);
-    Ok(parts)
+    runs.push(run);
+    Ok(runs)
 }

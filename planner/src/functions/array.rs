@@ -12,7 +12,7 @@ use crate::{Result, bail};
 const MAX_SERIES: usize = 10_000_000;
 
 /// PostgreSQL's order of two values of one type, with NULL last.
-pub(super) fn compare(a: &Value, b: &Value) -> Ordering {
+pub(crate) fn compare(a: &Value, b: &Value) -> Ordering {
     match (a, b) {
         (Value::Bool(a), Value::Bool(b)) => a.cmp(b),
         (Value::Int(a), Value::Int(b)) => a.cmp(b),

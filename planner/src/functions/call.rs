@@ -14,7 +14,7 @@ use stardb_storage::Type;
 use stardb_storage::space::Shape;
 
 use super::{Function, Reads};
-use crate::value::{Coercion, ColumnBuilder, Locale, Value, canonical, cast_array};
+use crate::value::{Coercion, ColumnBuilder, Locale, Value, Zone, canonical, cast_array};
 use crate::{Env, Result};
 
 /// How many rows a function works through between looks at the cancel flag.
@@ -156,9 +156,11 @@ struct Bound {
 }
 
 impl Bound {
-    fn identity(&self) -> (&str, &[Type], &Type, bool) {
+    /// Continuous queries with other time zones must not take each other's calls for their own.
+    fn identity(&self) -> (&str, &[Type], &Type, bool, Zone, bool) {
         let explicit = matches!(self.call.operation, Operation::Cast(Coercion::Explicit));
-        (&self.name, &self.call.types, &self.call.returns, explicit)
+        let Locale { zone, day_first, .. } = self.env.locale();
+        (&self.name, &self.call.types, &self.call.returns, explicit, zone, day_first)
     }
 }
 

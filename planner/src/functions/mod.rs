@@ -177,6 +177,7 @@ static REGISTRY: LazyLock<Registry> = LazyLock::new(|| {
         text::register,
         time::register,
         crate::catalog::register,
+        crate::continuous::register,
     ] {
         register(&mut registry);
     }

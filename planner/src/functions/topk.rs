@@ -40,7 +40,12 @@ impl TopK {
     }
 
     fn finish(&self, counts: &TermCounts) -> Value<'static> {
-        let top = counts.top(self.k, &self.stop_words).into_iter();
+        self.finish_ranked(counts.top(self.k, &self.stop_words).into_iter())
+    }
+
+    /// The result, given the terms with their counts from the most frequent on.
+    pub fn finish_ranked<'a>(&self, ranked: impl Iterator<Item = (&'a str, u64)>) -> Value<'static> {
+        let top = ranked.filter(|(term, _)| !self.stop_words.contains(term)).take(self.k);
         if !self.with_counts {
             return top.map(|(term, _)| term.to_owned()).collect();
         }

@@ -24,6 +24,8 @@ use crate::functions::{self, Argument, Call};
 use crate::value::{Coercion, Value, common_type, type_of};
 use crate::{Code, Env, Result, bail};
 
+const YEAR: i64 = 366 * crate::value::datetime::DAY;
+
 /// Functions whose result is one of their arguments.
 pub(super) const CHOOSING: &[&str] = &["coalesce", "nullif", "greatest", "least"];
 
@@ -207,7 +209,15 @@ impl Scope<'_> {
             Expr::Literal(..) if to.is_text() && coercion == Coercion::Explicit => call.on(vec![expr], env),
             _ if given == to.arrow() && (*to == to.base() || matches!(to, Type::Numeric(_))) => expr,
             Expr::Literal(scalar, _) => {
-                opaque::constant(call.evaluate(&[Value::of_scalar(scalar)?], env)?.to_scalar(to)?)
+                let given = [Value::of_scalar(scalar)?];
+                let value = call.evaluate(&given, env)?;
+                if env.is_standing
+                    && to.is_instant()
+                    && call.evaluate(&given, &env.detached(env.statement_time + YEAR))? != value
+                {
+                    env.note_clock();
+                }
+                opaque::constant(value.to_scalar(to)?)
             }
             _ => call.on(vec![expr], env),
         })

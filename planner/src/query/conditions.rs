@@ -5,47 +5,86 @@ use std::ops::RangeInclusive;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use stardb_storage::space::{Predicate, WGS84};
+use stardb_storage::standing::Reach;
 use stardb_storage::text::distinct_terms;
 use stardb_storage::{Filter, Micros, ShapeKind, Type};
 
 use super::scan::{Attribute, StreamSource};
-use crate::Result;
+use crate::continuous::CLOCK_HOLDS;
 use crate::functions::{Call, postgis, space};
+use crate::syntax::Window;
 use crate::value::datetime::DAY;
+use crate::{Error, Result};
 
 pub(super) struct Condition {
-    demand: Demand,
+    pub demand: Demand,
     /// Whether every row that meets the demand meets the condition.
     pub is_exact: bool,
 }
 
-enum Demand {
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Demand {
     Times(RangeInclusive<Micros>),
+    /// Times that move with the clock, which only a standing plan has.
+    Reach(Reach),
     Region(Vec<u8>, Predicate),
     /// The location is in or near the bounds of a shape, which is all that `&&` asks.
     Bounds(Vec<u8>),
     Terms(Vec<String>),
 }
 
-impl Condition {
-    pub fn narrow(self, filter: &mut Filter) -> Result<()> {
-        match self.demand {
-            Demand::Times(times) => filter.narrow_times(times),
-            Demand::Region(shape, predicate) => {
-                let region = space::prepared(&shape, predicate)?;
+impl Demand {
+    pub fn narrow(&self, filter: &mut Filter) -> Result<()> {
+        match self {
+            Self::Times(times) => filter.narrow_times(times.clone()),
+            Self::Reach(_) => return Err(Error::internal("a reach is not part of a filter")),
+            Self::Region(shape, predicate) => {
+                let region = space::prepared(shape, *predicate)?;
                 region.check_srid(WGS84)?;
                 filter.regions.push(region);
             }
-            Demand::Bounds(shape) => {
-                filter.regions.push(space::prepared(&postgis::loose_bounds(&shape)?, Predicate::Intersects)?)
+            Self::Bounds(shape) => {
+                filter.regions.push(space::prepared(&postgis::loose_bounds(shape)?, Predicate::Intersects)?)
             }
-            Demand::Terms(terms) => filter.terms.extend(terms),
+            Self::Terms(terms) => filter.terms.extend_from_slice(terms),
         }
         Ok(())
     }
+
+    /// Takes the reaches out of some demands, and gives the times that all of them count.
+    pub fn take_reach(demands: &mut Vec<Self>) -> Reach {
+        let mut all = Reach::default();
+        demands.retain(|demand| {
+            let Self::Reach(reach) = demand else { return true };
+            all = all.and(*reach);
+            false
+        });
+        all
+    }
 }
 
+/// The time and its reach, if an expression is a condition on the clock in a standing plan.
+pub(crate) fn clock_condition(expr: &Expr) -> Option<(&Expr, Reach)> {
+    let (_, [time, from, to]) = Call::of(expr).filter(|(call, _)| call.name() == CLOCK_HOLDS)? else { return None };
+    let offset = |bound: &Expr| if let Some(ScalarValue::Int64(offset)) = bound.as_literal() { *offset } else { None };
+    Some((time, Reach { from: offset(from), to: offset(to) }))
+}
+
+/// What the indexes can do for a condition. A window applies before it, so one that counts rows takes
+/// only a lower bound on the time, which cannot bring older rows in.
 pub(super) fn recognise(expr: &Expr, source: &StreamSource) -> Option<Condition> {
+    let condition = demand_of(expr, source)?;
+    match (&source.window, &condition.demand) {
+        (Some(Window::Rows { .. }), Demand::Reach(Reach { to: None, .. })) => Some(condition),
+        (Some(Window::Rows { .. }), Demand::Times(times)) if *times.end() == Micros::MAX => {
+            Some(Condition { is_exact: false, ..condition })
+        }
+        (Some(Window::Rows { .. } | Window::Now), _) => None,
+        _ => Some(condition),
+    }
+}
+
+fn demand_of(expr: &Expr, source: &StreamSource) -> Option<Condition> {
     if let Expr::BinaryExpr(BinaryExpr { left, op, right }) = expr {
         return match (&**left, &**right) {
             (column, Expr::Literal(value, _)) => time_bound(source.attribute(column)?, *op, value, source),
@@ -55,6 +94,9 @@ pub(super) fn recognise(expr: &Expr, source: &StreamSource) -> Option<Condition>
     }
     let layout = source.stream.definition.layout;
     let is = |expr: &Expr, column: Option<usize>| matches!(source.attribute(expr), Some(Attribute::Stored(found)) if Some(found) == column);
+    if let Some((time, reach)) = clock_condition(expr) {
+        return is(time, Some(layout.time)).then_some(Condition { demand: Demand::Reach(reach), is_exact: true });
+    }
     if let Some((location, shape, predicate)) = space::predicate(expr, |first, _| is(first, layout.location)) {
         let shape = geometry_literal(shape).filter(|_| is(location, layout.location))?;
         return Some(Condition { demand: Demand::Region(shape, predicate), is_exact: true });

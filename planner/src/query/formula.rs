@@ -32,7 +32,7 @@ impl Formula {
     }
 
     /// The same for an expression whose types are settled, over columns that `position_of` finds.
-    pub(super) fn of_bound(expr: &Expr, position_of: &impl Fn(&Expr) -> Option<usize>) -> Option<Self> {
+    pub fn of_bound(expr: &Expr, position_of: &impl Fn(&Expr) -> Option<usize>) -> Option<Self> {
         if let Some(value) = expr.as_literal().or_else(|| opaque::value_of(expr)) {
             return Value::of_scalar(value).ok().map(Self::Constant);
         }

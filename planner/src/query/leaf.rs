@@ -12,23 +12,30 @@ use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{DataFusionError, Statistics};
 use datafusion::datasource::DefaultTableSource;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::{Expr, TableScan, TableType};
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableScan, TableType};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
 
+use stardb_storage::Relation;
+
 use crate::Result;
 
 type Outcome<T> = Result<T, DataFusionError>;
-pub(super) type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
+type Narrowed = Arc<dyn Fn(&[Expr]) -> Result<RecordBatch> + Send + Sync>;
+pub(crate) type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
 #[derive(Clone)]
-pub(super) struct Leaf {
+pub(crate) struct Leaf {
     /// Gives what EXPLAIN shows.
     label: Arc<dyn Fn() -> String + Send + Sync>,
     /// The rows, if they are a table's.
     pub batches: Option<Vec<RecordBatch>>,
+    /// The table or the continuous query that it stands for.
+    pub origin: Option<Relation>,
+    /// Makes the rows only when the scan's conditions are known, which may leave some out.
+    narrowed: Option<Narrowed>,
     properties: Arc<PlanProperties>,
     /// An estimate, by which a join picks the side to hold in memory.
     rows: usize,
@@ -57,6 +64,8 @@ impl Leaf {
         Self {
             label: Arc::new(label),
             batches: None,
+            origin: None,
+            narrowed: None,
             properties: properties(schema, partitions),
             rows,
             open: Arc::new(open),
@@ -69,6 +78,18 @@ impl Leaf {
         let leaf =
             Self::new(move || label.clone(), schema, 1, rows, move |_| Box::new(batches.clone().into_iter().map(Ok)));
         Self { batches: kept, ..leaf }
+    }
+
+    pub fn of_relation(relation: &Relation, schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
+        Self { origin: Some(relation.clone()), ..Self::of_batches(relation.name(), schema, batches) }
+    }
+
+    pub fn narrowed(
+        name: &str,
+        schema: SchemaRef,
+        rows: impl Fn(&[Expr]) -> Result<RecordBatch> + Send + Sync + 'static,
+    ) -> Self {
+        Self { narrowed: Some(Arc::new(rows)), batches: None, ..Self::of_batches(name, schema, Vec::new()) }
     }
 
     pub fn of(scan: &TableScan) -> Option<&Self> {
@@ -98,13 +119,29 @@ impl TableProvider for Leaf {
         TableType::Base
     }
 
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Outcome<Vec<TableProviderFilterPushDown>> {
+        let support = if self.narrowed.is_some() {
+            TableProviderFilterPushDown::Inexact
+        } else {
+            TableProviderFilterPushDown::Unsupported
+        };
+        Ok(vec![support; filters.len()])
+    }
+
     async fn scan(
         &self,
-        _: &dyn Session,
+        session: &dyn Session,
         columns: Option<&Vec<usize>>,
-        _: &[Expr],
+        filters: &[Expr],
         _: Option<usize>,
     ) -> Outcome<Arc<dyn ExecutionPlan>> {
+        if let Some(rows) = &self.narrowed {
+            let made = Self {
+                label: self.label.clone(),
+                ..Self::of_batches("", TableProvider::schema(self), vec![rows(filters)?])
+            };
+            return made.scan(session, columns, &[], None).await;
+        }
         let Some(columns) = columns.cloned() else {
             return Ok(Arc::new(self.clone()));
         };

@@ -14,7 +14,7 @@ mod conditions;
 mod constants;
 mod direct;
 mod formula;
-mod kernel;
+pub(crate) mod kernel;
 mod leaf;
 mod nearest;
 mod opaque;
@@ -26,7 +26,7 @@ mod scan;
 mod select;
 mod series;
 mod set_operation;
-mod short_circuit;
+pub(crate) mod short_circuit;
 mod spatial_join;
 
 use std::collections::HashMap;
@@ -42,11 +42,16 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use stardb_storage::Type;
 
+pub(crate) use self::conditions::{Demand, clock_condition};
 use self::direct::Direct;
 pub(crate) use self::formula::Formula;
+pub(crate) use self::leaf::Leaf;
 pub(crate) use self::provider::{Local, ROW_ID, with_ids};
 pub(crate) use self::rewrite::cast_to;
 pub use self::runtime::Runtime;
+pub(crate) use self::scan::{Attribute, Cut, StreamSource};
+pub(crate) use self::select::output_name;
+pub(crate) use self::set_operation::COPY_NUMBER;
 use crate::syntax::ast;
 use crate::value::{ColumnBuilder, Value, canonical, type_of};
 use crate::{Env, Error, Result};
@@ -121,7 +126,9 @@ impl Plan {
         let mut query = query.clone();
         let rewritten = rewrite::query(&mut query, env)?;
         let provider = provider::Provider::new(env, &rewritten, locals);
-        let logical = bind::Binder { env, rewritten: &rewritten }.plan(provider.plan(query)?)?;
+        let planned = provider.plan(query)?;
+        let env = &if env.is_standing { Arc::new(env.detached(env.statement_time)) } else { env.clone() };
+        let logical = bind::Binder { env, rewritten: &rewritten }.plan(planned)?;
         let column =
             |field: &Arc<Field>| Ok(OutputColumn::new(select::output_name(field.name()), type_of(field.data_type())?));
         Ok(Self {
@@ -129,6 +136,11 @@ impl Plan {
             logical,
             env: env.clone(),
         })
+    }
+
+    /// The bound plan, and what its expressions are evaluated in.
+    pub fn into_parts(self) -> (LogicalPlan, Arc<Env>) {
+        (self.logical, self.env)
     }
 
     pub fn run(self) -> BoxFuture<'static, Result<Rows>> {

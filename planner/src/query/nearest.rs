@@ -59,7 +59,9 @@ fn bound(sort: &Sort) -> Result<Option<Expr>> {
     let (Some(k), Some((scan, key))) = (sort.fetch, key.and_then(|key| trace(&sort.input, key.expr.clone()))) else {
         return Ok(None);
     };
-    let (Some(source), Some((call, [first, second]))) = (StreamSource::of(scan), Call::of(&key)) else {
+    let (Some(source), Some((call, [first, second]))) =
+        (StreamSource::of(scan).filter(|source| source.is_plain()), Call::of(&key))
+    else {
         return Ok(None);
     };
     if !matches!(call.name(), "<->" | "st_distance") || geometry_literal(first).or(geometry_literal(second)).is_none() {

@@ -21,10 +21,10 @@ use super::bind::{self, Binder};
 use super::leaf::Leaf;
 use super::rewrite::{ARRAY_OF, MAYBE_STRING, Rewritten};
 use super::scan::StreamSource;
-use super::{OutputColumn, series};
+use super::series;
 use crate::functions::aggregate::Reduction;
 use crate::functions::{self, Argument};
-use crate::syntax::ast;
+use crate::syntax::{Window, ast};
 use crate::value::type_of;
 use crate::{Code, Env, Error, Result, bail};
 
@@ -116,46 +116,53 @@ impl<'a> Provider<'a> {
 
     fn source(&self, name: &TableReference) -> Result<Arc<dyn TableSource>> {
         let (schema, table) = (name.schema().unwrap_or("public"), name.table());
-        let leaf = |batches: Vec<RecordBatch>, schema: SchemaRef| {
-            provider_as_source(Arc::new(Leaf::of_batches(name, schema, batches)))
-        };
-        if let Some(rows) = self.locals.get(table) {
-            return Ok(leaf(vec![rows.clone()], rows.schema()));
-        }
-        let Some(relation) = self.env.snapshot.relation(table).filter(|_| schema == "public") else {
-            return match crate::catalog::view(name.schema(), table, self.env)? {
-                Some(rows) => Ok(leaf(vec![rows.clone()], rows.schema())),
-                None => bail!(UndefinedTable, "relation \"{name}\" does not exist"),
-            };
-        };
-        self.env.note_read(table, relation.id());
-        Ok(match relation {
-            Relation::Stream(stream) => {
-                provider_as_source(Arc::new(StreamSource::new(stream.clone(), &self.rewritten.mentioned, self.env)))
+        let (window, env) =
+            (name.catalog().filter(|name| name.starts_with('[')).map(Window::parse).transpose()?, self.env);
+        let relation = env.snapshot.relation(table).filter(|_| schema == "public" && !self.locals.contains_key(table));
+        relation.inspect(|relation| env.note_read(relation));
+        let leaf = match (relation, self.locals.get(table)) {
+            (Some(Relation::Stream(stream)), _) => {
+                window.iter().filter(|window| **window == Window::Now).for_each(|_| env.note_now());
+                return Ok(provider_as_source(Arc::new(StreamSource::new(
+                    stream.clone(),
+                    window,
+                    &self.rewritten.mentioned,
+                    env,
+                )?)));
             }
-            Relation::Table(table) if self.rewritten.mentioned.contains(ROW_ID) => {
+            (Some(other), _) if window.is_some() => {
+                bail!(WrongObjectType, "\"{table}\" is a {}, and only a stream can have a window", other.kind())
+            }
+            (Some(relation @ Relation::Table(table)), _) if self.rewritten.mentioned.contains(ROW_ID) => {
                 let schema = with_id_field(&Column::schema(&table.definition.columns));
-                leaf(table.chunks().map(|(rows, ids)| with_ids(rows, ids)).collect::<Result<_>>()?, schema)
+                Leaf::of_relation(
+                    relation,
+                    schema,
+                    table.chunks().map(|(rows, ids)| with_ids(rows, ids)).collect::<Result<_>>()?,
+                )
             }
-            Relation::Table(table) => {
-                leaf(table.chunks().map(|(rows, _)| rows.clone()).collect(), Column::schema(&table.definition.columns))
+            (Some(relation @ Relation::Table(table)), _) => Leaf::of_relation(
+                relation,
+                Column::schema(relation.columns()),
+                table.chunks().map(|(rows, _)| rows.clone()).collect(),
+            ),
+            (Some(relation @ Relation::Query(query)), _) => {
+                let (schema, is_run) =
+                    (Column::schema(&query.columns), !env.is_standing && !env.parameters.is_describing());
+                let answer = is_run.then(|| crate::continuous::result_of(query, env)).transpose()?;
+                let batches = answer.iter().flat_map(|answer| &answer.batches);
+                let batches =
+                    batches.map(|batch| super::batch_of(schema.clone(), batch.columns().to_vec(), batch.num_rows()));
+                Leaf::of_relation(relation, schema.clone(), batches.collect::<Result<_>>()?)
             }
-            Relation::Query(query) => {
-                let Some(refresh) = self.env.results.latest(query.id) else {
-                    bail!(ObjectNotInPrerequisiteState, "continuous query \"{table}\" has no result yet");
-                };
-                let answer = refresh
-                    .answer
-                    .clone()
-                    .map_err(|error| error.context(format_args!("continuous query \"{table}\"")))?;
-                let schema = OutputColumn::schema(&answer.distinct_columns());
-                let batches = answer
-                    .batches
-                    .iter()
-                    .map(|batch| super::batch_of(schema.clone(), batch.columns().to_vec(), batch.num_rows()));
-                leaf(batches.collect::<Result<_>>()?, schema)
-            }
-        })
+            (None, Some(rows)) => Leaf::of_batches(name, rows.schema(), vec![rows.clone()]),
+            (None, None) => match crate::catalog::view(name.schema(), table, env)?.filter(|_| window.is_none()) {
+                Some(leaf) => leaf,
+                None if window.is_some() => bail!(UndefinedTable, "stream \"{table}\" does not exist"),
+                None => bail!(UndefinedTable, "relation \"{name}\" does not exist"),
+            },
+        };
+        Ok(provider_as_source(Arc::new(leaf)))
     }
 }
 

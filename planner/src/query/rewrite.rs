@@ -255,6 +255,12 @@ impl VisitorMut for Rewriter<'_> {
     }
 
     fn pre_visit_table_factor(&mut self, factor: &mut ast::TableFactor) -> ControlFlow<Error> {
+        if let ast::TableFactor::Table { name, alias: alias @ None, .. } = factor
+            && let [_, _, ast::ObjectNamePart::Identifier(own)] = name.0.as_slice()
+        {
+            // A name with a window in it is still known by its last part.
+            *alias = Some(ast::TableAlias { explicit: true, name: own.clone(), columns: Vec::new(), at: None });
+        }
         flow(super::series::name_columns(factor))
     }
 
@@ -475,7 +481,7 @@ impl Rewriter<'_> {
             "ntile" => self.rewritten.cast(renamed(&name), Type::Int4),
             "istream" | "dstream" | "rstream" => {
                 return Err(Error::unsupported(format_args!("{} here", function.name))
-                    .hint("A query with SYNC sends its whole result each time."));
+                    .hint("It goes round the select list of a query's outermost SELECT, once."));
             }
             "st_extent" => {
                 let [shape] = arguments(&function)?[..] else {

@@ -15,15 +15,29 @@ use datafusion::prelude::SessionConfig;
 
 use super::scan::StreamSource;
 use super::{apply, kernel, nearest, short_circuit, spatial_join};
+use crate::continuous::Finishes;
 use crate::write::GeneratedColumns;
 use crate::{Env, Result};
 
 /// A scan of fewer rows than this is not worth spreading over threads.
 const PARALLEL_ROWS: usize = 32_768;
 
+/// Rules that would hide a condition on the clock, or make plans that incremental operators run worse.
+const NOT_FOR_STANDING: [&str; 5] = [
+    "common_sub_expression_eliminate",
+    "extract_leaf_expressions",
+    "push_down_leaf_projections",
+    "push_down_limit",
+    "single_distinct_aggregation_to_group_by",
+];
+
 pub struct Runtime {
     pub(super) serial: SessionState,
     parallel: SessionState,
+    /// Optimises the plans that are kept up to date.
+    pub(crate) standing: SessionState,
+    pub(crate) finishes: Finishes,
+    pub(crate) query_memory: usize,
     context: Arc<TaskContext>,
     pub(crate) generated: GeneratedColumns,
 }
@@ -49,7 +63,19 @@ impl Runtime {
             builder.with_default_features().with_physical_optimizer_rules(rules).build()
         };
         let (serial, parallel) = (state(1), state(rayon::current_num_threads()));
-        Ok(Self { context: parallel.task_ctx(), serial, parallel, generated: GeneratedColumns::default() })
+        let mut rules = serial.optimizers().to_vec();
+        rules.retain(|rule| !NOT_FOR_STANDING.contains(&rule.name()));
+        let mut standing = SessionStateBuilder::new_from_existing(serial.clone()).with_optimizer_rules(rules).build();
+        standing.config_mut().options_mut().optimizer.enable_physical_uncorrelated_scalar_subquery = false;
+        Ok(Self {
+            context: parallel.task_ctx(),
+            standing,
+            finishes: Finishes::default(),
+            query_memory,
+            serial,
+            parallel,
+            generated: GeneratedColumns::default(),
+        })
     }
 
     pub(super) fn task_context(&self) -> Arc<TaskContext> {

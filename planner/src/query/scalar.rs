@@ -5,9 +5,9 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::common::DFSchema;
-use datafusion::common::tree_node::TreeNode;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
@@ -22,7 +22,7 @@ use super::{Plan, batch_of};
 use crate::functions::{Call, Reads};
 use crate::syntax::{Statement, ast, parse};
 use crate::value::{Coercion, Value, canonical};
-use crate::{Env, Error, Result, bail};
+use crate::{Env, Error, Result, Runtime, bail};
 
 pub(crate) fn has_subquery(node: &impl ast::Visit) -> bool {
     let found = ast::visit_expressions(node, |expr| match expr {
@@ -50,7 +50,7 @@ pub(crate) fn select(
 
 /// An expression over the columns of a batch, ready to evaluate.
 pub(crate) struct Compiled {
-    physical: Arc<dyn PhysicalExpr>,
+    pub physical: Arc<dyn PhysicalExpr>,
     /// Whether it depends on its columns alone.
     pub is_immutable: bool,
     /// The same for one row at a time, if it is that plain.
@@ -87,12 +87,44 @@ impl Compiled {
         })
     }
 
+    /// Compiles an expression that has been optimised, and whose order of evaluation must stay.
+    pub fn as_it_is(expr: Expr, schema: &DFSchema, runtime: &Runtime) -> Result<Self> {
+        Ok(Self { physical: runtime.serial.create_physical_expr(expr, schema)?, is_immutable: true, formula: None })
+    }
+
     pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
         Ok(canonical(&self.physical.evaluate(rows)?.into_array(rows.num_rows())?)?.0)
     }
 }
 
-pub(super) fn simplify(expr: Expr, schema: &Arc<DFSchema>) -> Result<Expr> {
+/// The column at a position of a [`numbered_schema`].
+pub(crate) fn numbered(position: usize) -> Expr {
+    datafusion::logical_expr::ident(format!("c{position}"))
+}
+
+pub(crate) fn number_of(expr: &Expr) -> Option<usize> {
+    expr.try_as_col()?.name.strip_prefix('c')?.parse().ok()
+}
+
+pub(crate) fn numbered_schema(types: &[Type]) -> Result<Arc<DFSchema>> {
+    let fields = types
+        .iter()
+        .enumerate()
+        .map(|(position, data_type)| Field::new(format!("c{position}"), data_type.arrow(), true));
+    Ok(Arc::new(DFSchema::try_from(Schema::new(fields.collect::<Vec<_>>()))?))
+}
+
+/// An expression over numbered columns, with those at other positions.
+pub(crate) fn renumbered(expr: Expr, position_of: &dyn Fn(usize) -> Option<usize>) -> Result<Expr> {
+    let moved = expr.transform_up(|part| match number_of(&part).map(position_of) {
+        Some(Some(position)) => Ok(Transformed::yes(numbered(position))),
+        Some(None) => Err(Error::internal("a column has been left out").into()),
+        None => Ok(Transformed::no(part)),
+    });
+    Ok(moved?.data)
+}
+
+pub(crate) fn simplify(expr: Expr, schema: &Arc<DFSchema>) -> Result<Expr> {
     let simplifier = ExprSimplifier::new(SimplifyContext::builder().with_schema(schema.clone()).build());
     Ok(simplifier.simplify(simplifier.coerce(expr, schema)?)?)
 }

@@ -1,4 +1,4 @@
-//! A stream as a DataFusion table, with its `date`, `hour` and `minute`.
+//! A stream as a DataFusion table, with its `date`, `hour` and `minute`, and perhaps a window.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -9,16 +9,21 @@ use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::DataFusionError;
 use datafusion::datasource::DefaultTableSource;
+use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableScan, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use stardb_storage::aggregate::TimeCut;
-use stardb_storage::{Filter, Micros, OpenSegment, Segment, Stream, StreamDefinition, Type};
+use stardb_storage::aggregate::{Key, TimeCut};
+use stardb_storage::standing::Reach;
+use stardb_storage::{
+    self as storage, CommitNumber, Filter, Micros, OpenSegment, Segment, Stream, StreamDefinition, Type,
+};
 
 use super::leaf::{Batches, Leaf};
-use super::{batch_of, conditions};
+use super::{Demand, batch_of, conditions};
+use crate::syntax::Window;
 use crate::value::datetime::{DAY, HOUR, MINUTE, SECOND};
 use crate::value::{ColumnBuilder, Zone};
-use crate::{Env, Result};
+use crate::{Env, Result, bail};
 
 const BATCH_ROWS: usize = 16_384;
 const CUTS: [(&str, Micros); 3] = [("date", DAY), ("hour", HOUR), ("minute", MINUTE)];
@@ -34,8 +39,8 @@ fn cuts(stream: &StreamDefinition) -> impl Iterator<Item = (&str, Micros)> {
 }
 
 /// The event time cut to its day, hour or minute in a zone.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Cut {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Cut {
     pub width: Micros,
     zone: Zone,
 }
@@ -47,6 +52,10 @@ impl Cut {
 
     pub fn data_type(&self) -> Type {
         if self.width == DAY { Type::Date } else { Type::Timestamptz }
+    }
+
+    pub fn labels(&self, times: impl Iterator<Item = Micros>) -> Result<ArrayRef> {
+        ColumnBuilder::collect(&self.data_type(), times.map(|time| Ok(self.label(time).into())))
     }
 
     fn label(&self, time: Micros) -> i64 {
@@ -64,22 +73,62 @@ impl TimeCut for Cut {
     }
 }
 
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Attribute {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Attribute {
     Stored(usize),
     Cut(Cut),
 }
 
+impl Attribute {
+    /// The column that it is, or is cut from.
+    pub fn column(&self, stream: &StreamDefinition) -> usize {
+        if let Self::Stored(column) = self { *column } else { stream.layout.time }
+    }
+
+    pub fn cut(&self) -> Option<Cut> {
+        if let Self::Cut(cut) = self { Some(*cut) } else { None }
+    }
+
+    pub fn read(&self, stream: &StreamDefinition, segment: &OpenSegment, rows: &UInt32Array) -> Result<ArrayRef> {
+        match self {
+            Self::Stored(column) => Ok(segment.read(*column, &stream.columns[*column].data_type.arrow(), rows)?),
+            Self::Cut(cut) => {
+                let times = segment.times()?;
+                cut.labels(rows.values().iter().map(|row| times[*row as usize]))
+            }
+        }
+    }
+}
+
 #[derive(Debug)]
-pub(super) struct StreamSource {
+pub(crate) struct StreamSource {
     pub stream: Arc<Stream>,
     pub env: Arc<Env>,
-    attributes: Vec<Attribute>,
+    pub attributes: Vec<Attribute>,
+    pub window: Option<Window>,
+    /// The columns that the window is partitioned by.
+    pub partition: Vec<usize>,
     schema: SchemaRef,
 }
 
 impl StreamSource {
-    pub fn new(stream: Arc<Stream>, mentioned: &HashSet<String>, env: &Arc<Env>) -> Self {
+    pub fn new(
+        stream: Arc<Stream>,
+        window: Option<Window>,
+        mentioned: &HashSet<String>,
+        env: &Arc<Env>,
+    ) -> Result<Self> {
+        let position_of = |name: &String| match stream.definition.columns.iter().position(|column| column.name == *name)
+        {
+            Some(position) => Ok(position),
+            None => bail!(UndefinedColumn, "column \"{name}\" of stream \"{}\" does not exist", stream.definition.name),
+        };
+        let mut partition = match &window {
+            Some(Window::Rows { partition, .. }) => partition.iter().map(position_of).collect::<Result<_>>()?,
+            _ => Vec::new(),
+        };
+        partition.sort_unstable();
+        partition.dedup();
         let columns = stream
             .definition
             .columns
@@ -92,7 +141,7 @@ impl StreamSource {
         });
         let (attributes, fields): (_, Vec<_>) =
             columns.map(|(position, column)| (Attribute::Stored(position), column.field())).chain(cuts).unzip();
-        Self { stream, env: env.clone(), attributes, schema: Arc::new(Schema::new(fields)) }
+        Ok(Self { stream, env: env.clone(), attributes, window, partition, schema: Arc::new(Schema::new(fields)) })
     }
 
     pub fn of(scan: &TableScan) -> Option<&Self> {
@@ -104,13 +153,32 @@ impl StreamSource {
         Some(self.attributes[self.schema.index_of(&expr.try_as_col()?.name).ok()?])
     }
 
-    /// The filter for conditions that were pushed down, and for the stream's retention.
+    /// Whether its window is a matter of each row alone.
+    pub fn is_plain(&self) -> bool {
+        !matches!(self.window, Some(Window::Rows { .. } | Window::Now))
+    }
+
+    /// The times that its window can have.
+    pub fn reach(&self) -> Reach {
+        match self.window {
+            Some(Window::Range(length)) => Reach { from: Some(-length), to: Some(0) },
+            Some(Window::Rows { .. }) => Reach { from: None, to: Some(0) },
+            _ => Reach::default(),
+        }
+    }
+
+    pub fn demands(&self, pushed: &[Expr]) -> Vec<Demand> {
+        pushed.iter().filter_map(|expr| Some(conditions::recognise(expr, self)?.demand)).collect()
+    }
+
+    /// The filter for conditions that were pushed down, for the window's times and for the retention.
     pub fn filter(&self, pushed: &[Expr]) -> Result<Filter> {
         let mut filter = Filter::new(self.env.cells.clone());
-        filter.narrow_times(self.stream.horizon(self.env.statement_time)..=Micros::MAX);
-        for condition in pushed.iter().filter_map(|expr| conditions::recognise(expr, self)) {
-            condition.narrow(&mut filter)?;
+        if !self.env.is_standing {
+            filter.narrow_times(self.stream.horizon(self.env.statement_time)..=Micros::MAX);
+            filter.narrow_times(self.reach().at(self.env.statement_time));
         }
+        self.demands(pushed).iter().try_for_each(|demand| demand.narrow(&mut filter))?;
         Ok(filter)
     }
 
@@ -137,6 +205,7 @@ pub(super) fn describe(stream: &Stream, filter: &Filter, env: &Env) -> String {
 
 /// Reads some attributes of the matching rows.
 struct Reader {
+    stream: Arc<Stream>,
     filter: Filter,
     attributes: Vec<Attribute>,
     schema: SchemaRef,
@@ -144,34 +213,49 @@ struct Reader {
 }
 
 impl Reader {
-    fn batches(self: Arc<Self>, segment: &Arc<Segment>) -> Batches {
-        let segment = segment.open();
-        let rows = match self.env.check_cancelled().and_then(|()| Ok(segment.select(&self.filter)?)) {
+    fn read(self: Arc<Self>, segment: OpenSegment, rows: Result<Vec<u32>>) -> Batches {
+        let rows = match self.env.check_cancelled().and(rows) {
             Ok(rows) => UInt32Array::from(rows),
             Err(error) => return Box::new(std::iter::once(Err(error))),
         };
         Box::new((0..rows.len()).step_by(BATCH_ROWS).map(move |start| {
             let rows = rows.slice(start, BATCH_ROWS.min(rows.len() - start));
-            let columns = self
-                .attributes
-                .iter()
-                .zip(self.schema.fields())
-                .map(|(attribute, field)| read(&segment, *attribute, field, &rows));
+            let columns =
+                self.attributes.iter().map(|attribute| attribute.read(&self.stream.definition, &segment, &rows));
             batch_of(self.schema.clone(), columns.collect::<Result<_>>()?, rows.len())
         }))
     }
+
+    /// The matching rows of a segment that were committed after some commit, if one is given.
+    fn matching(self: Arc<Self>, segment: &Arc<Segment>, since: Option<CommitNumber>) -> Batches {
+        let segment = segment.open();
+        let rows = segment.select(&self.filter).and_then(|mut rows| {
+            if let Some(since) = since {
+                let arrivals = segment.arrivals()?;
+                rows.retain(|row| arrivals[*row as usize].commit > since);
+            }
+            Ok(rows)
+        });
+        self.read(segment, rows.map_err(Into::into))
+    }
+
+    fn newest(self: Arc<Self>, partition: &[usize], size: usize) -> Batches {
+        let (keys, memory) =
+            (partition.iter().copied().map(Key::Column).collect::<Vec<_>>(), self.env.runtime.reservation("Window"));
+        match crate::blocking(true, || self.stream.newest(&self.filter, &keys, size, &watch(&self.env, &memory))) {
+            Ok(found) => {
+                Box::new(found.into_iter().flat_map(move |(segment, rows)| self.clone().read(segment.open(), Ok(rows))))
+            }
+            Err(error) => Box::new(std::iter::once(Err(error.into()))),
+        }
+    }
 }
 
-fn read(segment: &OpenSegment, attribute: Attribute, field: &Field, rows: &UInt32Array) -> Result<ArrayRef> {
-    match attribute {
-        Attribute::Stored(column) => Ok(segment.read(column, field.data_type(), rows)?),
-        Attribute::Cut(cut) => {
-            let times = segment.times()?;
-            ColumnBuilder::collect(
-                &cut.data_type(),
-                rows.values().iter().map(|row| Ok(cut.label(times[*row as usize]).into())),
-            )
-        }
+/// Counts what storage holds for a query against the queries' memory, and ends it if it is cancelled.
+pub(super) fn watch(env: &Env, memory: &MemoryReservation) -> impl Fn(usize) -> storage::Result<()> + Sync {
+    |bytes| match env.cancel.is_cancelled() {
+        true => Err(storage::Error::Cancelled),
+        false => memory.try_grow(bytes).map_err(|_| storage::Error::QueryOutOfMemory),
     }
 }
 
@@ -207,20 +291,31 @@ impl TableProvider for StreamSource {
     ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
         let columns = projection.cloned().unwrap_or_else(|| (0..self.attributes.len()).collect());
         let reader = Arc::new(Reader {
+            stream: self.stream.clone(),
             filter: self.filter(filters)?,
             attributes: columns.iter().map(|column| self.attributes[*column]).collect(),
             schema: Arc::new(self.schema.project(&columns)?),
             env: self.env.clone(),
         });
-        let segments = self.stream.segments_for(&reader.filter);
-        let rows = segments.iter().map(|segment| segment.rows()).sum();
+        let (mut segments, mut since) = (self.stream.segments_for(&reader.filter), None);
+        if self.window == Some(Window::Now) {
+            since = self.env.since;
+            segments.retain(|segment| since.is_some_and(|since| segment.may_be_after(since)));
+        }
+        let rows: usize = segments.iter().map(|segment| segment.rows()).sum();
+        let described = reader.clone();
+        let label = move || format!("StreamScan: {}", describe(&described.stream, &described.filter, &described.env));
+        if let Some(Window::Rows { size, .. }) = self.window {
+            let (partition, schema) = (self.partition.clone(), reader.schema.clone());
+            let rows = if partition.is_empty() { rows.min(size) } else { rows };
+            let label = move || format!("{}, newest rows={size}", label());
+            return Ok(Arc::new(Leaf::new(label, schema, 1, rows, move |_| reader.clone().newest(&partition, size))));
+        }
         let partitions = state.config().target_partitions().min(segments.len()).max(1);
-        let (stream, described) = (self.stream.clone(), reader.clone());
-        let label = move || format!("StreamScan: {}", describe(&stream, &described.filter, &described.env));
         Ok(Arc::new(Leaf::new(label, reader.schema.clone(), partitions, rows, move |partition| {
             let share: Vec<_> = segments.iter().skip(partition).step_by(partitions).cloned().collect();
             let reader = reader.clone();
-            Box::new(share.into_iter().flat_map(move |segment| reader.clone().batches(&segment)))
+            Box::new(share.into_iter().flat_map(move |segment| reader.clone().matching(&segment, since)))
         })))
     }
 }

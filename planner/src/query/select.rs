@@ -19,7 +19,7 @@ use crate::{Env, Error, Result, bail, type_oid};
 /// Separates a column's name from the number that makes it unique, as DataFusion demands.
 const MARK: char = '\u{2}';
 
-pub(super) fn output_name(field: &str) -> &str {
+pub(crate) fn output_name(field: &str) -> &str {
     field.split(MARK).next().unwrap_or(field)
 }
 

@@ -12,6 +12,9 @@ use super::bind::{Binder, is_unknown};
 use crate::value::{Coercion, type_of};
 use crate::{Result, functions};
 
+/// The name of the column that numbers the copies of a row.
+pub(crate) const COPY_NUMBER: &str = "\u{3}copy";
+
 fn columns(plan: &LogicalPlan) -> Vec<Expr> {
     plan.schema().columns().into_iter().map(Expr::Column).collect()
 }
@@ -60,8 +63,8 @@ pub(super) fn intersect_or_except(join: &Join, binder: &Binder) -> Result<Logica
     let keyed = |side: &Arc<LogicalPlan>, prefix: &str| -> Result<LogicalPlan> {
         let (mut keys, mut builder) = (columns(side), LogicalPlanBuilder::from(side.clone()));
         if !is_set {
-            builder = builder.window([row_number().partition_by(keys.clone()).build()?.alias("\u{3}copy")])?;
-            keys.push(ident("\u{3}copy"));
+            builder = builder.window([row_number().partition_by(keys.clone()).build()?.alias(COPY_NUMBER)])?;
+            keys.push(ident(COPY_NUMBER));
         }
         Ok(builder
             .project(keys.into_iter().enumerate().map(|(position, key)| key.alias(format!("{prefix}{position}"))))?

@@ -24,7 +24,7 @@ pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
 }
 
 /// A condition that is true exactly when the given one is.
-fn guarded(condition: Expr) -> Result<Expr> {
+pub(crate) fn guarded(condition: Expr) -> Result<Expr> {
     let Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) = condition else {
         return Ok(condition);
     };

@@ -89,11 +89,9 @@ impl Parser<'_> {
                 Object::Region(Box::new(self.inner.parse_expr()?))
             }
             Kind::Query => {
-                if self.words("WITH") {
-                    return Err(Error::unsupported("an option on a continuous query"));
-                }
+                let options = if self.words("WITH") { self.options()? } else { Vec::new() };
                 self.expect("AS")?;
-                Object::Query(self.query()?)
+                Object::Query(self.query()?, options)
             }
         };
         Ok(Definition::Create { name, if_not_exists, object })

@@ -11,6 +11,7 @@ mod session;
 mod statement;
 mod tokens;
 mod type_name;
+mod window;
 
 pub(crate) use datafusion::sql::sqlparser::ast;
 
@@ -20,3 +21,4 @@ pub(crate) use self::parser::{function_name, normalise, parse_expression, relati
 pub use self::statement::*;
 pub(crate) use self::tokens::restore_words;
 pub(crate) use self::type_name::{parse_type, resolve_type};
+pub(crate) use self::window::Window;

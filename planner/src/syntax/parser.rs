@@ -1,6 +1,7 @@
 //! The entry to parsing, and the pieces that all statements share.
 
 use std::cell::Cell;
+use std::collections::VecDeque;
 
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::Parser as SqlParser;
@@ -8,9 +9,8 @@ use datafusion::sql::sqlparser::tokenizer::{Location, Token};
 use stardb_storage::Micros;
 
 use super::tokens::{SYNC, is_one_of, tokenize};
-use super::{Query, Statement, ast, restore_words};
+use super::{Query, Statement, StreamOperator, ast, restore_words};
 use crate::error::excerpt;
-use crate::value::Interval;
 use crate::{Code, Error, Result, bail};
 
 const MAX_NESTING: usize = 200;
@@ -33,6 +33,10 @@ pub fn parse(sql: &str) -> Result<Vec<Statement>> {
         statements.push(parser.statement()?);
         if !parser.at_end() {
             return Err(parser.unexpected());
+        }
+        if let Some((_, operator)) = parser.operators.front().filter(|(position, _)| *position < parser.inner.index()) {
+            let error = Error::unsupported(format_args!("{} here", operator.name()));
+            return Err(error.hint("It goes round the select list of a query's outermost SELECT, once."));
         }
     }
 }
@@ -76,13 +80,17 @@ pub(super) struct Parser<'a> {
     source: &'a str,
     /// A place in the source and its byte offset, from which later places are found.
     bookmark: Cell<(Location, usize)>,
+    /// The stream operators that have been taken out of the tokens and that no query has claimed yet.
+    operators: VecDeque<(usize, StreamOperator)>,
 }
 
 impl<'a> Parser<'a> {
     pub fn new(source: &'a str) -> Result<Self> {
         let inner = SqlParser::new(&PostgreSqlDialect {}).with_recursion_limit(MAX_NESTING);
+        let (tokens, operators) = tokenize(source)?;
         Ok(Self {
-            inner: inner.with_tokens_with_locations(tokenize(source)?),
+            inner: inner.with_tokens_with_locations(tokens),
+            operators: operators.into(),
             source,
             bookmark: Cell::new((Location::new(1, 1), 0)),
         })
@@ -129,6 +137,7 @@ impl<'a> Parser<'a> {
     }
 
     pub fn query(&mut self) -> Result<Query> {
+        let start = self.inner.index();
         let ((body, sync), text) = self.with_text(|parser| {
             let body = match parser.words("TABLE") {
                 true => Parser::new(&format!("SELECT * FROM {}", parser.inner.parse_object_name(false)?))?
@@ -138,16 +147,20 @@ impl<'a> Parser<'a> {
             };
             Ok((body, parser.token(SYNC).then(|| parser.period()).transpose()?))
         })?;
-        Ok(Query { body: if sync.is_some() { without_rstream(body) } else { body }, sync, text })
+        let depth = |position: usize| {
+            let tokens = (start..position).map(|index| &self.inner.token_at(index).token);
+            tokens.map(|token| i32::from(*token == Token::LParen) - i32::from(*token == Token::RParen)).sum::<i32>()
+        };
+        let is_own = self
+            .operators
+            .front()
+            .is_some_and(|(position, _)| (start..self.inner.index()).contains(position) && depth(*position) == 0);
+        let written_operator = self.operators.pop_front_if(|_| is_own).map(|(_, operator)| operator);
+        Ok(Query { body, sync, written_operator, text })
     }
 
     fn period(&mut self) -> Result<Micros> {
-        self.words("INTERVAL");
-        let mut text = String::new();
-        while matches!(self.peek(), Token::Number(..) | Token::SingleQuotedString(_) | Token::Word(_)) {
-            text.extend([self.text()?.as_str(), " "]);
-        }
-        let period = Interval::parse(text.trim_end())?;
+        let period = self.interval()?;
         match Micros::try_from(period.span()) {
             Ok(micros) if period.months == 0 && micros >= SHORTEST_PERIOD => Ok(micros),
             _ => bail!(InvalidParameterValue, "the period of SYNC must be at least 10 ms, and cannot be in months"),
@@ -287,28 +300,6 @@ impl<'a> Parser<'a> {
             _ => self.unexpected(),
         }
     }
-}
-
-/// Unwraps `SELECT Rstream(a, b)`, which is what SYNC means anyway.
-fn without_rstream(mut query: Box<ast::Query>) -> Box<ast::Query> {
-    if let ast::SetExpr::Select(select) = &mut *query.body
-        && let [ast::SelectItem::UnnamedExpr(ast::Expr::Function(call))] = select.projection.as_slice()
-        && let ("rstream", ast::FunctionArguments::List(list)) = (function_name(&call.name).as_str(), &call.args)
-    {
-        let item = |argument: &ast::FunctionArg| match argument {
-            ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Expr(expr)) => {
-                Some(ast::SelectItem::UnnamedExpr(expr.clone()))
-            }
-            ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Wildcard) => {
-                Some(ast::SelectItem::Wildcard(Default::default()))
-            }
-            _ => None,
-        };
-        if let Some(items) = list.args.iter().map(item).collect() {
-            select.projection = items;
-        }
-    }
-    query
 }
 
 fn checked_name(name: String) -> Result<String> {

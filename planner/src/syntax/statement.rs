@@ -39,8 +39,33 @@ pub struct Query {
     pub(crate) body: Box<ast::Query>,
     /// The period after SYNC.
     pub sync: Option<Micros>,
+    /// The operator round its select list.
+    pub(crate) written_operator: Option<StreamOperator>,
     /// The query as it was written, with its SYNC clause.
     pub text: String,
+}
+
+/// What a continuous query sends at an instant.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum StreamOperator {
+    /// The rows that it has gained.
+    Istream,
+    /// Those that it has lost.
+    Dstream,
+    /// Its whole result.
+    Rstream,
+}
+
+impl StreamOperator {
+    pub const ALL: [Self; 3] = [Self::Istream, Self::Dstream, Self::Rstream];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Istream => "istream",
+            Self::Dstream => "dstream",
+            Self::Rstream => "rstream",
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -78,7 +103,7 @@ pub enum Object {
     Table { columns: Vec<ColumnSpec>, primary_key: Vec<String> },
     TableAs(Query),
     Region(Box<ast::Expr>),
-    Query(Query),
+    Query(Query, Options),
 }
 
 /// `WITH (name = value, ...)`. RESET gives `None`.
@@ -176,11 +201,24 @@ impl Statement {
 }
 
 impl Query {
+    /// Whether it asks to go on after its first result.
+    pub fn is_continuous(&self) -> bool {
+        self.sync.is_some() || self.written_operator.is_some()
+    }
+
+    pub(crate) fn operator(&self) -> StreamOperator {
+        self.written_operator.unwrap_or(if self.sync.is_some() {
+            StreamOperator::Rstream
+        } else {
+            StreamOperator::Istream
+        })
+    }
+
     /// The query, in a place where it cannot be continuous.
     pub(crate) fn snapshot_only(&self) -> Result<&ast::Query> {
-        match self.sync {
-            None => Ok(&self.body),
-            Some(_) => Err(Error::unsupported("SYNC here")
+        match self.is_continuous() {
+            false => Ok(&self.body),
+            true => Err(Error::unsupported("a continuous query here")
                 .hint("Use CREATE CONTINUOUS QUERY, a bare SELECT, or COPY (...) TO STDOUT.")),
         }
     }

@@ -1,13 +1,15 @@
 //! The token rewrite that lets the stock parser read STAR's syntax.
 //!
 //! INSIDE, CONTAINS, AFTER and BEFORE are operators only between two operands, and SYNC is a
-//! clause only before a period, so all of them still work as names.
+//! clause only before a period, so all of them still work as names. A window becomes part of its
+//! stream's name, and a stream operator is taken out and listed beside the tokens.
 
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
-use crate::{Error, Result, bail};
+use super::StreamOperator;
+use crate::{Result, bail};
 
 /// Stands for SYNC, which the parser would otherwise take for an alias.
 pub(super) const SYNC: Token = Token::Char('\u{1}');
@@ -99,7 +101,10 @@ pub(crate) fn restore_words(message: &str) -> String {
     message.replace(&SYNC.to_string(), "SYNC")
 }
 
-pub(super) fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
+/// The position of a SELECT among the tokens, and the operator that was round its list.
+type Marker = (usize, StreamOperator);
+
+pub(super) fn tokenize(sql: &str) -> Result<(Vec<TokenWithSpan>, Vec<Marker>)> {
     if sql.len() > MAX_STATEMENT_BYTES {
         bail!(ProgramLimitExceeded, "a statement may be at most {} MB long", MAX_STATEMENT_BYTES >> 20);
     }
@@ -107,9 +112,9 @@ pub(super) fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
     check_depth(&tokens)?;
     let mut rewritten: Vec<TokenWithSpan> = Vec::with_capacity(tokens.len());
-    let mut tokens = tokens.into_iter().peekable();
+    let (mut tokens, mut operators, mut closers) = (tokens.into_iter(), Vec::new(), Vec::new());
     while let Some(mut token) = tokens.next() {
-        let next = tokens.peek().map_or(&Token::EOF, |next| &next.token);
+        let next = tokens.as_slice().first().map_or(&Token::EOF, |next| &next.token);
         if is_one_of(&token.token, OPERATORS) && starts_operand(next) {
             let negated = matches!(&rewritten[..], [before @ .., last] if is_one_of(&last.token, &["NOT"]) && ends_operand(before));
             if negated || ends_operand(&rewritten) {
@@ -123,15 +128,96 @@ pub(super) fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
             token.token = Token::CustomBinaryOperator(name.to_owned());
         } else if is_one_of(&token.token, &["SYNC"]) && starts_period(next) {
             token.token = SYNC;
-        } else if token.token == Token::LBracket
-            && is_one_of(next, &["RANGE", "ROWS", "PARTITION", "NOW"])
-            && names_relation(&rewritten)
+        } else if token.token == Token::LBracket && starts_window(&rewritten, tokens.as_slice()) {
+            let length = tokens
+                .as_slice()
+                .iter()
+                .position(|token| token.token == Token::RBracket)
+                .map_or(tokens.len(), |end| end + 1);
+            add_window(&mut rewritten, &tokens.by_ref().take(length).collect::<Vec<_>>())?;
+            continue;
+        } else if *next == Token::LParen
+            && let Some(operator) =
+                StreamOperator::ALL.into_iter().find(|operator| is_one_of(&token.token, &[operator.name()]))
+            && rewritten.last().is_some_and(|last| is_one_of(&last.token, &["SELECT", "DISTINCT", "ALL"]))
         {
-            return Err(Error::unsupported("a CQL window").hint("Use a condition such as time AFTER '2 minutes ago'."));
+            operators.push((rewritten.len() - 1, operator));
+            closers.push(closer(tokens.as_slice())?);
+            tokens.next();
+            continue;
+        } else if closers.pop_if(|left| *left == tokens.len()).is_some() {
+            rewritten.last_mut().into_iter().for_each(|last| last.span.end = token.span.end);
+            continue;
         }
         rewritten.push(token);
     }
-    Ok(rewritten)
+    Ok((rewritten, operators))
+}
+
+/// How many tokens follow the parenthesis that closes the first of them.
+fn closer(tokens: &[TokenWithSpan]) -> Result<usize> {
+    let mut depth = 0;
+    let end = tokens.iter().position(|token| {
+        depth += i32::from(token.token == Token::LParen) - i32::from(token.token == Token::RParen);
+        depth == 0
+    });
+    match end.map(|end| &tokens[end + 1..]) {
+        Some([]) => Ok(0),
+        Some(rest @ [next, ..])
+            if matches!(next.token, Token::RParen | Token::SemiColon)
+                || is_one_of(&next.token, &["FROM", "WHERE", "SYNC", "UNION", "EXCEPT", "INTERSECT"]) =>
+        {
+            Ok(rest.len())
+        }
+        _ => bail!(SyntaxError, "Istream, Dstream and Rstream go round the whole select list"),
+    }
+}
+
+/// Whether a bracket between two runs of tokens opens a window. Only `[now]` could be a subscript.
+fn starts_window(before: &[TokenWithSpan], after: &[TokenWithSpan]) -> bool {
+    let ([.., name], [first, second, ..]) = (before, after) else { return false };
+    let is_relation = || {
+        let is_clause = |token: &&TokenWithSpan| {
+            is_one_of(&token.token, &["SELECT", "FROM", "JOIN", "WHERE", "BY", "HAVING", "SET"])
+        };
+        let leader = before.iter().rev().find(is_clause);
+        let lead = before
+            .iter()
+            .rev()
+            .step_by(2)
+            .zip(before.iter().rev().skip(1).step_by(2))
+            .find(|(_, token)| token.token != Token::Period);
+        leader.is_some_and(|token| is_one_of(&token.token, &["FROM", "JOIN"]))
+            && lead.is_some_and(|(_, token)| token.token == Token::Comma || is_one_of(&token.token, &["FROM", "JOIN"]))
+    };
+    let is_operand = matches!(second.token, Token::Word(_)) || is_literal(&second.token);
+    matches!(name.token, Token::Word(_))
+        && !is_one_of(&name.token, &["ARRAY"])
+        && is_one_of(&first.token, &["RANGE", "ROWS", "PARTITION", "NOW"])
+        && (is_operand || is_relation())
+}
+
+/// Turns `name [window]` into `"[window]".public.name`, which DataFusion hands to the provider whole.
+fn add_window(tokens: &mut Vec<TokenWithSpan>, window: &[TokenWithSpan]) -> Result<()> {
+    let is_qualified = matches!(&tokens[..], [.., _, period, _] if period.token == Token::Period);
+    let start = tokens.len() - if is_qualified { 3 } else { 1 };
+    if !start.checked_sub(1).is_some_and(|lead| {
+        matches!(tokens[lead].token, Token::Comma | Token::LParen) || is_one_of(&tokens[lead].token, &["FROM", "JOIN"])
+    }) {
+        bail!(SyntaxError, "a window goes right after the name of a stream, and an alias after the window");
+    }
+    let text = window.iter().map(|token| match &token.token {
+        Token::Word(word) if word.quote_style.is_some() => format!("\"{}\"", word.value.replace('"', "\"\"")),
+        other => other.to_string(),
+    });
+    let name = Token::make_word(&format!("[{}", text.collect::<Vec<_>>().join(" ")), Some('"'));
+    let (lead, span) = ([name, Token::Period, Token::make_word("public", None), Token::Period], tokens[start].span);
+    tokens.splice(
+        start..start,
+        lead.into_iter().take(if is_qualified { 2 } else { 4 }).map(|token| TokenWithSpan::new(token, span)),
+    );
+    tokens.last_mut().into_iter().zip(window.last()).for_each(|(name, last)| name.span.end = last.span.end);
+    Ok(())
 }
 
 /// The length and the operator's name, if the tokens end with `IS [NOT] DISTINCT`.
@@ -174,12 +260,6 @@ fn ends_operand(tokens: &[TokenWithSpan]) -> bool {
 
 fn starts_period(token: &Token) -> bool {
     matches!(token, Token::Number(..) | Token::SingleQuotedString(_)) || is_one_of(token, &["INTERVAL"])
-}
-
-fn names_relation(tokens: &[TokenWithSpan]) -> bool {
-    let clause =
-        tokens.iter().rev().find(|token| is_one_of(&token.token, LEADERS) && !is_one_of(&token.token, &["AS"]));
-    clause.is_some_and(|token| is_one_of(&token.token, &["FROM", "JOIN"]))
 }
 
 /// Bounds the depth of the tree that the tokens can parse to.

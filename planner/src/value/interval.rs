@@ -9,7 +9,7 @@ use super::datetime::{self, DAY, HOUR, MINUTE, SECOND};
 use crate::error::excerpt;
 use crate::{Code, Error, Result};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Interval {
     pub months: i32,
     pub days: i32,

@@ -45,14 +45,14 @@ pub struct Locale {
     pub now: Micros,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Value<'a> {
     Null,
     Bool(bool),
     /// Any integer type; a date as days, and a timestamp as microseconds, since 1970.
     Int(i64),
     Float(f64),
-    Numeric(BigDecimal),
+    Numeric(#[serde(with = "numeric::as_text")] BigDecimal),
     /// Text, json and jsonb.
     Text(Cow<'a, str>),
     /// Bytea, uuid, geometry and geography.

@@ -131,3 +131,17 @@ pub fn leading_group(value: &BigDecimal) -> (i64, i64) {
     let group = value.abs().with_scale(-4 * weight).into_bigint_and_scale().0;
     (weight, group.to_i64().unwrap_or_default())
 }
+
+/// Stores a number as its digits.
+pub(super) mod as_text {
+    use bigdecimal::BigDecimal;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(value: &BigDecimal, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&value.to_plain_string())
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<BigDecimal, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}

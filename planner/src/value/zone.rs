@@ -53,7 +53,7 @@ const ABBREVIATIONS: &[(&str, i32)] = &[
     ("hst", -600),
 ];
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Zone {
     /// Seconds east of UTC.
     Fixed(i32),

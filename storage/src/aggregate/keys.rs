@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, UInt32Array};
 use arrow::compute::take;
-use arrow::datatypes::{DataType, Int32Type, Int64Type, UInt16Type};
+use arrow::datatypes::{DataType, Float32Type, Float64Type, Int32Type, Int64Type, UInt16Type};
 use arrow::row::{RowConverter, SortField};
 use foldhash::HashMap;
 
@@ -29,10 +29,23 @@ pub enum Key {
 }
 
 impl Key {
-    pub(super) fn data_type(&self, columns: &[Column]) -> DataType {
+    pub(crate) fn data_type(&self, columns: &[Column]) -> DataType {
         match self {
             Self::Column(column) => columns[*column].data_type.arrow(),
             Self::Time(_) => DataType::Int64,
+        }
+    }
+
+    /// The key of each of some rows.
+    pub(crate) fn read(&self, segment: &OpenSegment, rows: &UInt32Array, columns: &[Column]) -> Result<ArrayRef> {
+        match self {
+            Self::Column(column) => segment.read(*column, &self.data_type(columns), rows),
+            Self::Time(cut) => {
+                let times = segment.times()?;
+                Ok(Arc::new(Int64Array::from_iter_values(
+                    rows.values().iter().map(|row| cut.cut(times[*row as usize]).0),
+                )))
+            }
         }
     }
 }
@@ -48,15 +61,23 @@ pub(crate) struct Grouping {
 impl Grouping {
     /// For each key, its value in each group.
     pub(super) fn keys(&self, segment: &OpenSegment, keys: &[Key], columns: &[Column]) -> Result<Vec<ArrayRef>> {
-        let values = keys.iter().map(|key| match key {
-            Key::Column(column) => segment.read(*column, &key.data_type(columns), &self.first_rows.clone().into()),
-            Key::Time(cut) => {
-                let times = segment.times()?;
-                let labels = self.first_rows.iter().map(|row| cut.cut(times[*row as usize]).0);
-                Ok(Arc::new(Int64Array::from_iter_values(labels)) as ArrayRef)
-            }
-        });
-        values.collect()
+        let rows = self.first_rows.clone().into();
+        keys.iter().map(|key| key.read(segment, &rows, columns)).collect()
+    }
+}
+
+/// An array in which floats that are equal, as the two zeros and all NaNs are, have the same bits.
+pub fn equal_floats(array: &ArrayRef) -> ArrayRef {
+    match array.data_type() {
+        DataType::Float32 => {
+            let equal = |value: f32| if value.is_nan() { f32::NAN.abs() } else { value + 0.0 };
+            Arc::new(array.as_primitive::<Float32Type>().unary::<_, Float32Type>(equal))
+        }
+        DataType::Float64 => {
+            let equal = |value: f64| if value.is_nan() { f64::NAN.abs() } else { value + 0.0 };
+            Arc::new(array.as_primitive::<Float64Type>().unary::<_, Float64Type>(equal))
+        }
+        _ => array.clone(),
     }
 }
 

@@ -17,14 +17,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use arrow::array::ArrayRef;
 use parking_lot::Mutex;
 
-pub use self::keys::{Key, TimeCut};
+pub use self::keys::{Key, TimeCut, equal_floats};
 pub(crate) use self::keys::{MAX_STRETCHES, group};
 pub use self::partial::{ExactSpread, Extreme, FloatSpread, Measure, Partial, Sum};
 use self::scan::{Scan, Task};
 pub(crate) use self::states::{Grouped, States};
 use crate::space::Region;
 use crate::view::ViewDefinition;
-use crate::{Filter, Result, Stream};
+use crate::{Error, Filter, Result, Stream};
 
 /// The work is cut into at most this many shares whatever the number of cores, and the shares are
 /// merged in order, so a sum of floats does not depend on which thread was faster.
@@ -103,6 +103,26 @@ impl Aggregation {
 
     /// Runs on all cores, and tells the stream's advisor which views it had use for.
     pub fn run(&self, stream: &Stream, watch: Watch) -> Result<Groups> {
+        let groups = self.run_unchecked(stream, watch)?;
+        for (position, measure) in self.measures.iter().enumerate() {
+            let is_doubtful = || groups.states.iter().any(|states| states[position].has_left_the_floats());
+            if let (Measure::Sum(column) | Measure::Spread(column), true) = (*measure, is_doubtful()) {
+                // A sum has overflowed if it is not finite though all of its values are.
+                let extremes = [Measure::Min(column), Measure::Max(column)];
+                let widened = Self { measures: [&[*measure], &extremes[..]].concat(), ..self.clone() };
+                let is_finite = |(state, measure): (&Partial, Measure)| matches!(state, Partial::Extreme(best) if best.float(measure).is_some_and(f64::is_finite));
+                let has_overflowed = |states: &Vec<Partial>| {
+                    states[0].has_left_the_floats() && states[1..].iter().zip(extremes).all(is_finite)
+                };
+                if widened.run_unchecked(stream, watch)?.states.iter().any(has_overflowed) {
+                    return Err(Error::Overflow);
+                }
+            }
+        }
+        Ok(groups)
+    }
+
+    pub(crate) fn run_unchecked(&self, stream: &Stream, watch: Watch) -> Result<Groups> {
         let segments = stream.segments_for(&self.filter);
         let scan = Scan::new(self, stream, &segments)?;
         let tasks = scan.tasks(&segments, SHARES);

@@ -182,19 +182,27 @@ impl Partial {
     /// Adds the state of the same measure over other rows.
     pub fn merge(&mut self, other: Self) {
         match (self, other) {
-            (Self::Count(state), Self::Count(more)) => state.merge(&more),
-            (Self::ExactSum(state), Self::ExactSum(more)) => state.merge(&more),
-            (Self::FloatSum(state), Self::FloatSum(more)) => state.merge(&more),
-            (Self::Extreme(state), Self::Extreme(more)) => state.merge(&more),
-            (Self::ExactSpread(state), Self::ExactSpread(more)) => state.merge(&more),
-            (Self::FloatSpread(state), Self::FloatSpread(more)) => state.merge(&more),
             (Self::Terms(state), Self::Terms(more)) => state.merge(*more),
+            (state, other) => state.add(&other),
+        }
+    }
+
+    /// [`Self::merge`] for any measure but the terms.
+    #[inline]
+    pub(crate) fn add(&mut self, other: &Self) {
+        match (self, other) {
+            (Self::Count(state), Self::Count(more)) => state.merge(more),
+            (Self::ExactSum(state), Self::ExactSum(more)) => state.merge(more),
+            (Self::FloatSum(state), Self::FloatSum(more)) => state.merge(more),
+            (Self::Extreme(state), Self::Extreme(more)) => state.merge(more),
+            (Self::ExactSpread(state), Self::ExactSpread(more)) => state.merge(more),
+            (Self::FloatSpread(state), Self::FloatSpread(more)) => state.merge(more),
             (state, other) => unreachable!("{state:?} and {other:?} are of different measures"),
         }
     }
 
     /// Whether a sum of floats is infinite or NaN.
-    pub fn has_left_the_floats(&self) -> bool {
+    pub(crate) fn has_left_the_floats(&self) -> bool {
         match self {
             Self::FloatSum(state) => !state.sum.is_finite(),
             Self::FloatSpread(state) => !state.deviations.is_finite(),

@@ -105,6 +105,21 @@ impl States {
         });
     }
 
+    /// Adds one group's state to that of the same measure elsewhere. The measure is not the terms.
+    #[inline]
+    pub fn add_to(&self, group: usize, total: &mut Partial) {
+        match (total, self) {
+            (_, Self::Absent) => {}
+            (Partial::Count(total), Self::Count(states)) => total.merge(&states[group]),
+            (Partial::ExactSum(total), Self::ExactSum(states)) => total.merge(&states[group]),
+            (Partial::FloatSum(total), Self::FloatSum(states)) => total.merge(&states[group]),
+            (Partial::Extreme(total), Self::Extreme(states)) => total.merge(&states[group]),
+            (Partial::ExactSpread(total), Self::ExactSpread(states)) => total.merge(&states[group]),
+            (Partial::FloatSpread(total), Self::FloatSpread(states)) => total.merge(&states[group]),
+            _ => unreachable!("the states are of different measures"),
+        }
+    }
+
     /// Lists each term once again, after [`Self::absorb`].
     pub fn recount(&mut self, segment: &OpenSegment) -> Result<()> {
         if let Self::Terms(states) = self

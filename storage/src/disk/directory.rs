@@ -17,8 +17,11 @@ pub(crate) struct Directory {
     pub(super) log: PathBuf,
     pub(super) segments: PathBuf,
     pub(super) checkpoint: PathBuf,
+    pub(super) messages: PathBuf,
     /// The snapshot of the views.
     pub views: PathBuf,
+    /// That of the continuous queries' synopses.
+    pub synopses: PathBuf,
     _lock: File,
 }
 
@@ -26,8 +29,8 @@ impl Directory {
     pub fn open(root: PathBuf) -> Result<Self> {
         let root = std::path::absolute(&root).at(&root)?;
         let created = root.ancestors().take_while(|folder| !folder.exists()).count();
-        let (log, segments) = (root.join("log"), root.join("segments"));
-        for folder in [&log, &segments] {
+        let [log, segments, messages] = ["log", "segments", "messages"].map(|name| root.join(name));
+        for folder in [&log, &segments, &messages] {
             fs::create_dir_all(folder).at(folder)?;
         }
         root.ancestors().take(created + 1).try_for_each(file::sync_folder)?;
@@ -36,9 +39,11 @@ impl Directory {
             Ok(()) => Ok(Self {
                 checkpoint: root.join("checkpoint"),
                 views: root.join("views"),
+                synopses: root.join("synopses"),
                 root,
                 log,
                 segments,
+                messages,
                 _lock: lock,
             }),
             Err(TryLockError::WouldBlock) => Err(Error::Locked(root)),

@@ -3,15 +3,17 @@
 //! A large segment is written to its own file before its transaction commits, so its rows reach
 //! the disk once and the log only names it. `docs/architecture.md` describes the files.
 
+pub(crate) mod blobs;
 mod directory;
 mod file;
+mod journal;
 mod log;
 mod record;
 mod recovery;
 mod segment_file;
 
 pub(crate) use directory::Directory;
-pub(crate) use file::{check_header, header};
+pub use journal::{CountedRows, Entry, Journal, Message, Page};
 pub(crate) use log::Log;
 pub(crate) use record::{Record, encode_data, encode_steps, write_columns};
 pub(crate) use recovery::Recovered;

@@ -12,7 +12,6 @@ use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 
 use serde::{Deserialize, Serialize};
 
-use super::SegmentFile;
 use crate::datum::as_bytes;
 use crate::segment::Rows;
 use crate::snapshot::Step;
@@ -116,14 +115,14 @@ pub(crate) fn encode_steps(steps: &[Step]) -> Result<Vec<u8>> {
 }
 
 impl Record<'_> {
-    /// Applies the record, and returns the segment files that it names.
+    /// Applies the record, and returns its steps.
     pub(super) fn replay(
         &self,
         snapshot: &mut Snapshot,
         open_file: &dyn Fn(u64) -> Result<Arc<Segment>>,
-    ) -> Result<Vec<Arc<SegmentFile>>> {
+    ) -> Result<Vec<Step>> {
         (snapshot.commit, snapshot.time) = (self.commit, self.time);
-        let mut files = Vec::new();
+        let mut steps = Vec::new();
         let load_segment = |stored: StoredSegment| {
             let segment = match stored.rows {
                 StoredRows::File(id) => open_file(id)?,
@@ -139,7 +138,7 @@ impl Record<'_> {
                 StoredStep::Change(change) => Step::Change(change),
                 StoredStep::Append(name, id, stored) => {
                     let segments = stored.into_iter().map(load_segment).collect::<Result<Vec<_>>>()?;
-                    files.extend(segments.iter().filter_map(|segment| segment.file().cloned()));
+
                     Step::Append { name, id, segments }
                 }
                 StoredStep::AppendData(name, width, data) => {
@@ -168,8 +167,9 @@ impl Record<'_> {
                 }
             };
             snapshot.apply(&step)?;
+            steps.push(step);
         }
-        Ok(files)
+        Ok(steps)
     }
 }
 

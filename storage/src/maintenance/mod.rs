@@ -1,7 +1,7 @@
-//! Background work that changes no answer, on two threads.
+//! Background work, on three threads.
 //!
-//! The quick thread merges the head, frees what retention or `max_size` has given up, and writes
-//! checkpoints. The slow thread merges slots, builds views and saves them.
+//! The quick thread merges the head and frees what retention or `max_size` has given up. The slow
+//! thread merges slots, builds views and saves them. The third writes checkpoints.
 
 mod checkpoint;
 mod merges;
@@ -12,10 +12,11 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+pub(crate) use self::checkpoint::run as run_checkpoints;
 pub(crate) use self::slow::{Slow, run as run_slow};
 use crate::database::Shared;
 use crate::view::CellView;
-use crate::{Micros, Result, Segment, Snapshot, Stream, segment};
+use crate::{Change, Micros, Result, Segment, Shed, Snapshot, Stream, committer, segment};
 
 /// A head of this many segments does not wait for the next round.
 pub(crate) const LONG_HEAD: usize = 64;
@@ -50,7 +51,7 @@ impl Alarm {
 
 pub(crate) fn run_quick(shared: &Shared) {
     while shared.quick_alarm.wait(ROUND_EVERY) {
-        report(quick_round(shared, false));
+        report(quick_round(shared));
     }
 }
 
@@ -60,7 +61,7 @@ fn report<T>(outcome: Result<T>) -> Option<T> {
 
 /// Does all the work of both threads that is due, and writes a checkpoint and a snapshot.
 pub(crate) fn catch_up(shared: &Shared) -> Result<()> {
-    quick_round(shared, false)?;
+    quick_round(shared)?;
     let mut slow = shared.slow.lock();
     // Rows that keep arriving must not keep this from ending.
     let segments: usize = shared.snapshot().streams().map(|stream| stream.sealed().len()).sum();
@@ -69,16 +70,22 @@ pub(crate) fn catch_up(shared: &Shared) -> Result<()> {
             break;
         }
     }
-    quick_round(shared, true)?;
+    quick_round(shared)?;
+    checkpoint::write_if_due(shared, true)?;
     slow.save_views(shared)
 }
 
-fn quick_round(shared: &Shared, force_checkpoint: bool) -> Result<()> {
+fn quick_round(shared: &Shared) -> Result<()> {
     let _alone = shared.maintaining.lock();
     for stream in shared.snapshot().streams() {
-        let given_up = given_up(stream, stream.horizon(shared.clock.now()));
-        if !given_up.is_empty() {
-            replace(shared, stream, &given_up, &[]);
+        let horizon = stream.horizon(shared.clock.now());
+        let given_up = given_up(stream, horizon).into_iter();
+        let (expired, oldest): (Vec<_>, Vec<_>) = given_up.partition(|segment| *segment.span().end() < horizon);
+        if !expired.is_empty() {
+            replace(shared, stream, &expired, &[]);
+        }
+        if !oldest.is_empty() {
+            shed(shared, stream, &oldest)?;
         }
     }
     let snapshot = shared.snapshot();
@@ -87,8 +94,7 @@ fn quick_round(shared: &Shared, force_checkpoint: bool) -> Result<()> {
     }
     let views = snapshot.streams().flat_map(|stream| stream.sealed()).map(|segment| segment.view_bytes());
     shared.cache.set_pinned(snapshot.pinned_bytes() + views.sum::<usize>());
-    drop(snapshot);
-    checkpoint::write_if_due(shared, force_checkpoint)
+    Ok(())
 }
 
 /// The segments that have expired whole, and the oldest slots while the rest exceed `max_size`.
@@ -135,6 +141,16 @@ fn build_views(stream: &Stream, segment: &Arc<Segment>) -> Result<bool> {
         segment.views().write().push(Arc::new(view));
     }
     Ok(!missing.is_empty())
+}
+
+/// Deletes segments by a commit, since that changes answers, unless any has been merged meanwhile.
+fn shed(shared: &Shared, stream: &Stream, segments: &[Arc<Segment>]) -> Result<()> {
+    let (name, id, rows) = (stream.definition.name.clone(), stream.definition.id, Shed::of(segments)?);
+    let mut writer = shared.writer.lock();
+    if Snapshot::clone(&shared.snapshot()).stream_mut(&name, id).is_ok_and(|stream| stream.remove(segments)) {
+        committer::commit_change(shared, &mut writer, Change::Shed { name, id, rows })?;
+    }
+    Ok(())
 }
 
 /// Swaps segments, unless something else has removed any of them meanwhile.

@@ -2,7 +2,6 @@
 //! segments back in after a restart.
 
 use std::collections::HashSet;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -61,11 +60,9 @@ impl Slow {
         let Some(directory) = shared.directory.as_ref().filter(|_| shared.snapshot_interval.is_some()) else {
             return;
         };
-        // sled may panic on damaged files.
-        match catch_unwind(AssertUnwindSafe(|| saved::restore(&directory.views, &snapshot))) {
-            Ok(Ok(())) => self.saved = saved::fingerprint(&snapshot),
-            Ok(Err(error)) => tracing::warn!(%error, "the saved views cannot be read and will be built again"),
-            Err(_) => tracing::warn!("the saved views cannot be read and will be built again"),
+        match saved::restore(&directory.views, &snapshot) {
+            Ok(()) => self.saved = saved::fingerprint(&snapshot),
+            Err(error) => tracing::warn!(%error, "the saved views cannot be read and will be built again"),
         }
     }
 

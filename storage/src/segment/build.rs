@@ -179,6 +179,8 @@ impl Segment {
             rows: ordinals.len(),
             points: points[0].len(),
             span: earliest..=latest,
+            witness: (commits.as_ref().map(|commits| commits[0]), ordinals[0]),
+            last_commit: commits.iter().flatten().max().copied(),
             columns: columns.len(),
             coordinates: points.map(ScalarBuffer::from).map(|values| {
                 equal_column(&columns, &values)

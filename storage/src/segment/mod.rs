@@ -39,7 +39,7 @@ pub(crate) const SMALL_ROWS: usize = 4096;
 const SMALL_BYTES: usize = 1 << 20;
 
 /// A row's place in its stream's order of arrival.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Arrival {
     pub commit: CommitNumber,
     /// The row's position among those of its transaction.
@@ -63,6 +63,9 @@ pub(crate) struct Outline {
     /// The earliest commit, and the part with each row's distance from it. Without it the rows
     /// are one transaction's, which is indexed before it commits and gets its number then.
     commits: Option<(u64, usize)>,
+    /// The first row's commit, if each row has its own, and its ordinal.
+    witness: (Option<u64>, u32),
+    last_commit: Option<u64>,
     quadtree: usize,
     text: Option<usize>,
     /// The memory that each part takes.
@@ -147,6 +150,17 @@ impl Segment {
     /// The commit of all rows, if the segment is a committed transaction's own.
     pub(crate) fn commit(&self) -> Option<CommitNumber> {
         Some(CommitNumber(self.commit.load(Ordering::Acquire))).filter(|commit| commit.0 > 0)
+    }
+
+    /// The arrival of one of its rows.
+    pub(crate) fn witness(&self) -> Arrival {
+        let (commit, ordinal) = self.outline.witness;
+        Arrival { commit: commit.map(CommitNumber).or(self.commit()).unwrap_or_default(), ordinal }
+    }
+
+    /// Whether any of its rows may have been committed after a commit.
+    pub fn may_be_after(&self, commit: CommitNumber) -> bool {
+        self.outline.last_commit.map(CommitNumber).or(self.commit()).is_none_or(|last| last > commit)
     }
 
     /// Gives a transaction's rows its commit number.

@@ -66,7 +66,7 @@ impl OpenSegment {
     }
 
     /// The x and the y of the rows that have a point on the globe.
-    pub(super) fn points(&self) -> Result<[&[f64]; 2]> {
+    pub(crate) fn points(&self) -> Result<[&[f64]; 2]> {
         let [x, y] = self.outline.coordinates.map(|index| {
             self.array(index).map(|array| &array.as_primitive::<Float64Type>().values()[..self.outline.points])
         });
@@ -77,10 +77,10 @@ impl OpenSegment {
         Ok(self.array(self.outline.ordinals)?.as_primitive::<UInt32Type>().values())
     }
 
-    /// The commit of each row.
+    /// The commit of each row. Rows that have none yet come after all others.
     pub(super) fn commits(&self) -> Result<Vec<u64>> {
         let Some((earliest, index)) = self.outline.commits else {
-            return Ok(vec![self.commit().map_or(0, |commit| commit.0); self.rows()]);
+            return Ok(vec![self.commit().map_or(u64::MAX, |commit| commit.0); self.rows()]);
         };
         let distances = cast(self.array(index)?, &DataType::UInt64)?;
         Ok(distances.as_primitive::<UInt64Type>().values().iter().map(|distance| earliest + distance).collect())
@@ -88,8 +88,29 @@ impl OpenSegment {
 
     /// Each row's place in the order of arrival.
     pub fn arrivals(&self) -> Result<Vec<Arrival>> {
-        let rows = self.commits()?.into_iter().zip(self.ordinals()?);
-        Ok(rows.map(|(commit, ordinal)| Arrival { commit: CommitNumber(commit), ordinal: *ordinal }).collect())
+        self.arrivals_of(&UInt32Array::from_iter_values(0..self.rows() as u32))
+    }
+
+    /// The places of some rows in the order of arrival.
+    pub fn arrivals_of(&self, rows: &UInt32Array) -> Result<Vec<Arrival>> {
+        let (ordinals, own) = (self.ordinals()?, self.commit().map_or(u64::MAX, |commit| commit.0));
+        let commits: Vec<_> = match self.outline.commits {
+            None => vec![own; rows.len()],
+            Some((earliest, index)) => {
+                let distances = cast(&take(self.array(index)?, rows, None)?, &DataType::UInt64)?;
+                distances.as_primitive::<UInt64Type>().values().iter().map(|distance| earliest + distance).collect()
+            }
+        };
+        let arrival =
+            |(commit, row): (u64, &u32)| Arrival { commit: CommitNumber(commit), ordinal: ordinals[*row as usize] };
+        Ok(commits.into_iter().zip(rows.values()).map(arrival).collect())
+    }
+
+    /// The location of a row that has no point on the globe, unless that is NULL.
+    pub(crate) fn unindexed_location(&self, row: u32) -> Result<Option<&[u8]>> {
+        let Some(column) = self.outline.layout.location else { return Ok(None) };
+        let (values, position) = (self.array(column)?.as_binary::<i64>(), row as usize - self.outline.points);
+        Ok(values.is_valid(position).then(|| values.value(position)))
     }
 
     /// A column as it is held, unless it is the location or was added after these rows.

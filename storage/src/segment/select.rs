@@ -7,7 +7,7 @@
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray};
+use arrow::array::Array;
 
 use super::quadtree::{LEAF_ROWS, Node};
 use super::{OpenSegment, Segment};
@@ -273,13 +273,9 @@ impl OpenSegment {
     /// Tests rows that are outside the spatial index.
     fn covered(&self, region: &Region, rows: &[u32]) -> Result<Vec<u32>> {
         let mut kept = Vec::new();
-        if let Some(column) = self.outline.layout.location.filter(|_| !rows.is_empty()) {
-            let values = self.array(column)?.as_binary::<i64>();
-            for &row in rows {
-                let position = row as usize - self.outline.points;
-                if values.is_valid(position) && region.covers_value(values.value(position))? {
-                    kept.push(row);
-                }
+        for &row in rows {
+            if self.unindexed_location(row)?.map(|value| region.covers_value(value)).transpose()? == Some(true) {
+                kept.push(row);
             }
         }
         Ok(kept)

@@ -15,7 +15,7 @@ pub(crate) const KEY_BITS: u32 = 2 * DEPTH + 1;
 pub type CellKey = u64;
 
 #[inline]
-pub(crate) fn on_globe(x: f64, y: f64) -> bool {
+pub fn on_globe(x: f64, y: f64) -> bool {
     x.abs() <= 180.0 && y.abs() <= 90.0
 }
 

@@ -22,6 +22,17 @@ pub enum Predicate {
     WithinMetres(f64),
 }
 
+impl Eq for Predicate {}
+
+impl std::hash::Hash for Predicate {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        std::mem::discriminant(self).hash(state);
+        if let Self::Within(distance) | Self::WithinMetres(distance) = self {
+            (distance + 0.0).to_bits().hash(state);
+        }
+    }
+}
+
 /// The locations that a [`Predicate`] holds for.
 #[derive(Debug)]
 pub struct Region {
@@ -128,6 +139,11 @@ impl Region {
     /// A rectangle round every point on the globe that is in the region.
     pub fn bounds(&self) -> Rect {
         self.bounds
+    }
+
+    /// Whether it has just the points of its bounds.
+    pub(crate) fn is_its_bounds(&self) -> bool {
+        matches!(self.form, Form::Rect)
     }
 
     /// Refuses locations whose coordinates mean something else than the region's.

@@ -1,5 +1,6 @@
 //! Runs an aggregation in the storage kernel, and turns its states into SQL values.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
@@ -7,12 +8,13 @@ use arrow::compute::take;
 use arrow::datatypes::{Int64Type, SchemaRef};
 use bigdecimal::BigDecimal;
 use bigdecimal::num_bigint::BigInt;
-use stardb_storage::aggregate::{Aggregation, Groups, Key, Measure, Partial, Sum, Watch, share_out};
-use stardb_storage::{self as storage, Stream, Type};
+use stardb_storage::aggregate::{Aggregation, Groups, Measure, Partial, Sum, share_out};
+use stardb_storage::standing::Reach;
+use stardb_storage::{Stream, Type};
 
 use crate::functions::spread;
 use crate::functions::topk::TopK;
-use crate::query::{batch_of, scan};
+use crate::query::{Demand, batch_of, scan};
 use crate::value::{Coercion, ColumnBuilder, Value, type_of};
 use crate::{Env, Result, bail};
 
@@ -20,6 +22,7 @@ use crate::{Env, Result, bail};
 const BLOCKING_ROWS: usize = 2_000_000;
 
 /// An aggregate function as the kernel computes it.
+#[derive(Hash)]
 pub(super) struct Function {
     pub measure: Measure,
     pub name: String,
@@ -28,14 +31,37 @@ pub(super) struct Function {
     pub top_k: Option<TopK>,
 }
 
-pub(in crate::query) struct Job {
-    pub(super) aggregation: Aggregation,
-    /// For each key, its values by zone label, unless it is the aggregation's next key.
-    pub(super) keys: Vec<Option<ArrayRef>>,
+/// Where the values of a key come from.
+pub(super) enum OutputKey {
+    /// The aggregation's next key, as it is or as the labels of times.
+    Stored,
+    Label,
+    /// Values by the labels of zones.
+    OfZone(ArrayRef),
+}
+
+/// Turns groups of states into the aggregate's rows.
+pub(crate) struct Output {
+    pub(super) keys: Vec<OutputKey>,
     /// Each function, and the position of its measure.
     pub(super) functions: Vec<(Function, usize)>,
-    pub(super) stream: Arc<Stream>,
     pub(super) schema: SchemaRef,
+}
+
+impl Hash for Output {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.keys.iter().for_each(|key| std::mem::discriminant(key).hash(state));
+        (&self.functions, &self.schema).hash(state);
+    }
+}
+
+pub(crate) struct Job {
+    pub aggregation: Aggregation,
+    /// What its filter is made of, and in a standing plan the times that count besides.
+    pub demands: Vec<Demand>,
+    pub reach: Reach,
+    pub output: Output,
+    pub stream: Arc<Stream>,
     pub(super) env: Arc<Env>,
 }
 
@@ -68,29 +94,28 @@ impl Job {
 
     fn compute(&self) -> Result<RecordBatch> {
         let memory = self.env.runtime.reservation("StreamAggregate");
-        let watch = |bytes: usize| match self.env.cancel.is_cancelled() {
-            true => Err(storage::Error::Cancelled),
-            false => memory.try_grow(bytes).map_err(|_| storage::Error::QueryOutOfMemory),
-        };
-        let Groups { labels, keys, mut states } = self.aggregation.run(&self.stream, &watch)?;
-        if self.keys.is_empty() && states.is_empty() {
-            states.push(self.aggregation.empty_states(&self.stream));
+        let mut groups = self.aggregation.run(&self.stream, &scan::watch(&self.env, &memory))?;
+        if self.output.keys.is_empty() && groups.states.is_empty() {
+            groups.states.push(self.aggregation.empty_states(&self.stream));
         }
-        if states.iter().flatten().any(Partial::has_left_the_floats) {
-            self.check_overflow(&watch)?;
-        }
+        self.output.batch(groups)
+    }
+}
+
+impl Output {
+    pub fn batch(&self, Groups { labels, keys, states }: Groups) -> Result<RecordBatch> {
         let types = self.schema.fields().iter().map(|field| type_of(field.data_type())).collect::<Result<Vec<_>>>()?;
         let (key_types, function_types) = types.split_at(self.keys.len());
-        let (labels, mut stream_keys) = (UInt32Array::from(labels), keys.into_iter().zip(&self.aggregation.keys));
-        let keys = self.keys.iter().zip(key_types).map(|(by_label, data_type)| match by_label {
-            Some(values) => Ok(take(values, &labels, None)?),
-            None => match stream_keys.next() {
-                Some((array, Key::Time(_))) => ColumnBuilder::collect(
+        let (labels, mut stream_keys) = (UInt32Array::from(labels), keys.into_iter());
+        let keys = self.keys.iter().zip(key_types).map(|(key, data_type)| match key {
+            OutputKey::OfZone(values) => Ok(take(values, &labels, None)?),
+            _ => match (key, stream_keys.next()) {
+                (OutputKey::Label, Some(array)) => ColumnBuilder::collect(
                     data_type,
                     array.as_primitive::<Int64Type>().iter().map(|label| Ok(label.into())),
                 ),
-                Some((array, Key::Column(_))) => Ok(array),
-                None => bail!(InternalError, "a key is missing"),
+                (_, Some(array)) => Ok(array),
+                (_, None) => bail!(InternalError, "a key is missing"),
             },
         });
         let results = self.functions.iter().zip(function_types).map(|((function, position), data_type)| {
@@ -103,23 +128,6 @@ impl Job {
         batch_of(self.schema.clone(), keys.chain(results).collect::<Result<Vec<ArrayRef>>>()?, states.len())
     }
 
-    /// Fails if a sum is not finite though all of its values are.
-    fn check_overflow(&self, watch: Watch) -> Result<()> {
-        let mut widened = self.aggregation.clone();
-        let extremes = |column: usize| [Measure::Min(column), Measure::Max(column)];
-        for (position, measure) in self.aggregation.measures.iter().enumerate() {
-            let (Measure::Sum(column) | Measure::Spread(column)) = *measure else { continue };
-            widened.measures = [&self.aggregation.measures[position..=position], &extremes(column)].concat();
-            for states in widened.run(&self.stream, watch)?.states {
-                let is_finite = |(state, measure): (&Partial, Measure)| matches!(state, Partial::Extreme(best) if best.float(measure).is_some_and(f64::is_finite));
-                if states[0].has_left_the_floats() && states[1..].iter().zip(extremes(column)).all(is_finite) {
-                    return Err(spread::overflow());
-                }
-            }
-        }
-        Ok(())
-    }
-
     fn finish(&self, state: &Partial, function: &Function, output: &Type) -> Result<Value<'static>> {
         let scale = if let Type::Numeric(Some((_, scale))) = function.input { i64::from(scale) } else { 0 };
         let exact = |digits: i128| match &function.input {
@@ -128,7 +136,7 @@ impl Job {
                 &Type::NUMERIC,
                 if output.is_number() { output } else { &Type::Int8 },
                 Coercion::Assignment,
-                &self.env.locale(),
+                &Default::default(),
             ),
         };
         Ok(match state {

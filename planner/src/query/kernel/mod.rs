@@ -19,12 +19,12 @@ use stardb_storage::Type;
 use stardb_storage::aggregate::{Aggregation, Key, Measure};
 
 use self::flatten::{Flat, is_over, substitute};
-use self::job::Function;
-pub(super) use self::job::Job;
+use self::job::{Function, OutputKey};
+pub(crate) use self::job::{Job, Output};
 use self::zones::ZoneTable;
-use super::conditions;
 use super::leaf::Leaf;
 use super::scan::{Attribute, Cut, StreamSource};
+use super::{Demand, conditions};
 use crate::functions::aggregate::Reduction;
 use crate::functions::topk::TopK;
 use crate::functions::{Call, space, spread};
@@ -39,7 +39,7 @@ pub(super) fn rewrite(plan: LogicalPlan, env: &Env) -> Result<LogicalPlan> {
         let described = job.clone();
         let leaf = Leaf::new(
             move || described.describe(),
-            job.schema.clone(),
+            job.output.schema.clone(),
             1,
             1000,
             move |_| {
@@ -57,12 +57,13 @@ pub(super) fn rewrite(plan: LogicalPlan, env: &Env) -> Result<LogicalPlan> {
 }
 
 /// The kernel's job for an aggregate. One with a faulty region has none, and fails the usual way.
-pub(super) fn recognise(aggregate: &Aggregate, env: &Env) -> Option<Job> {
+pub(crate) fn recognise(aggregate: &Aggregate, env: &Env) -> Option<Job> {
     let mut flat = Flat::default();
     let columns = flat.add(&aggregate.input, env)?;
     let flatten = |expr: &Expr| substitute(expr, aggregate.input.schema(), &columns, env);
     let (side, source) =
         flat.scans.iter().enumerate().find_map(|(side, scan)| Some((side, StreamSource::of(scan)?)))?;
+    source.is_plain().then_some(())?;
     let functions =
         aggregate.aggr_expr.iter().map(|expr| function(&flatten(expr).filter(|expr| is_over(expr, side))?, source));
     let functions = functions.collect::<Option<Vec<_>>>()?;
@@ -83,15 +84,18 @@ pub(super) fn recognise(aggregate: &Aggregate, env: &Env) -> Option<Job> {
     let states: Vec<_> = states.collect();
     let keys = aggregate.group_expr.iter().map(flatten).collect::<Option<Vec<_>>>()?;
     let (own_keys, table_keys): (Vec<_>, Vec<_>) = keys.iter().cloned().partition(|key| is_over(key, side));
-    let own_keys = own_keys.iter().map(|expr| key(expr, source)).collect::<Option<_>>()?;
+    let own_keys: Vec<_> = own_keys.iter().map(|expr| key(expr, source)).collect::<Option<_>>()?;
 
     let (own, others): (Vec<_>, Vec<_>) = flat.conditions.into_iter().partition(|expr| is_over(expr, side));
     let mut filter = source.filter(&[]).ok()?;
-    for expr in &own {
-        conditions::recognise(expr, source).filter(|condition| condition.is_exact)?.narrow(&mut filter).ok()?;
-    }
+    let demands =
+        own.iter().map(|expr| Some(conditions::recognise(expr, source).filter(|condition| condition.is_exact)?.demand));
+    let mut demands = demands.collect::<Option<Vec<_>>>()?;
+    let reach = Demand::take_reach(&mut demands).and(source.reach());
+    demands.iter().try_for_each(|demand| demand.narrow(&mut filter)).ok()?;
     let zones = match flat.scans.get(1 - side) {
         None => None,
+        Some(_) if env.is_standing => return None,
         Some(scan) => {
             let (conditions, across): (Vec<_>, Vec<_>) = others.into_iter().partition(|expr| is_over(expr, 1 - side));
             let [condition] = across.as_slice() else { return None };
@@ -111,20 +115,17 @@ pub(super) fn recognise(aggregate: &Aggregate, env: &Env) -> Option<Job> {
     let fields = aggregate.schema.fields().iter().enumerate();
     let fields = fields
         .map(|(position, field)| Field::new(format!("c{position}"), field.data_type().clone(), field.is_nullable()));
-    Some(Job {
-        aggregation: Aggregation {
-            filter,
-            zones,
-            keys: own_keys,
-            measures,
-            use_views: env.settings.is_on("star.use_views"),
-        },
-        keys: keys.iter().map(|key| if is_over(key, side) { None } else { by_label.next() }).collect(),
+    let mut stream_keys =
+        own_keys.iter().map(|key| if matches!(key, Key::Time(_)) { OutputKey::Label } else { OutputKey::Stored });
+    let output_key = |key| if is_over(key, side) { stream_keys.next() } else { by_label.next().map(OutputKey::OfZone) };
+    let output = Output {
+        keys: keys.iter().map(output_key).collect::<Option<_>>()?,
         functions: functions.into_iter().zip(states).collect(),
-        stream: source.stream.clone(),
         schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),
-        env: source.env.clone(),
-    })
+    };
+    let aggregation =
+        Aggregation { filter, zones, keys: own_keys, measures, use_views: env.settings.is_on("star.use_views") };
+    Some(Job { aggregation, demands, reach, output, stream: source.stream.clone(), env: source.env.clone() })
 }
 
 fn key(expr: &Expr, source: &StreamSource) -> Option<Key> {

@@ -1,0 +1,437 @@
+//! Starts, restarts and stops queries.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use stardb_storage::standing::Panes;
+use stardb_storage::{Change, Commit, Entry, Micros, ObjectId, QueryDefinition, Resumed};
+
+use super::delivery::Post;
+use super::refresh::Period;
+use super::standing::{Body, History, Published, Standing};
+use super::{Audience, Engine, Host};
+use crate::continuous::Program;
+use crate::continuous::graph::{Graph, Saved, Terms, guarded, stream_in};
+use crate::continuous::program::Strategy;
+use crate::continuous::sink::{self, Content, Ledger, Sink};
+use crate::continuous::spec::Operation;
+use crate::{Code, Error, Parameters, Result, Runtime};
+
+/// Planning recurses over a statement, whose depth the parser bounds. Unused stack costs nothing.
+const STACK_BYTES: usize = 256 << 20;
+
+/// A query that has been taken out, to start again from a later snapshot.
+pub(super) struct Suspended {
+    id: ObjectId,
+    pending: Option<Ledger>,
+    /// Whether its whole result has been taken from `pending`.
+    is_subtracted: bool,
+    needs_planning: bool,
+}
+
+impl Engine {
+    /// Starts the stored queries where they had stopped. The feed has the commits since.
+    pub fn resume(
+        runtime: Arc<Runtime>,
+        memory: usize,
+        host: Arc<dyn Host>,
+        resumed: Resumed,
+        saved: HashMap<u128, Vec<u8>>,
+    ) -> Self {
+        let Resumed { snapshot, journal, mut page } = resumed;
+        let time = page.time.max(snapshot.time);
+        let mut engine = Self {
+            memory,
+            time,
+            lag: 0,
+            queries: Default::default(),
+            names: Default::default(),
+            stepwise: Graph::new(true, snapshot.clone(), time),
+            periodic: Graph::new(false, snapshot.clone(), time),
+            backlog: Default::default(),
+            periods: BTreeMap::new(),
+            watchers: Default::default(),
+            post: Post::new(host, journal, page.highest_seq),
+            resumed: Some((page.highest_seq, Saved::new(saved, snapshot.commit, time))),
+            tidied: 0,
+            snapshot,
+            runtime,
+        };
+        let definitions: Vec<_> = engine.snapshot.queries().cloned().collect();
+        for (definition, program) in definitions.iter().zip(engine.plan_all(&definitions)) {
+            engine.start_stored(definition, program, page.entries.remove(&definition.id), false);
+        }
+        // Only now, so that those which read a query start from what they had seen of it.
+        for definition in &definitions {
+            engine.attend(definition.id, |engine, standing| engine.open(standing, false));
+        }
+        engine.mend();
+        engine
+    }
+
+    fn plan_all(&self, definitions: &[Arc<QueryDefinition>]) -> Vec<Result<Arc<Program>>> {
+        let (runtime, snapshot) = (&self.runtime, &self.snapshot);
+        let plan = |definition| {
+            guarded(|| Program::of_stored(definition, Parameters::default(), runtime, snapshot)).map(Arc::new)
+        };
+        std::thread::scope(|scope| {
+            let shares =
+                definitions.chunks(definitions.len().div_ceil(rayon::current_num_threads()).max(1)).map(|share| {
+                    let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+                    (share, thread.spawn_scoped(scope, move || share.iter().map(plan).collect::<Vec<_>>()))
+                });
+            let joined = |(share, thread): (&'_ [_], std::io::Result<std::thread::ScopedJoinHandle<_>>)| {
+                let planned: Option<Vec<_>> = thread.ok().and_then(|thread| thread.join().ok());
+                planned.unwrap_or_else(|| {
+                    share.iter().map(|_| Err(Error::internal("a thread cannot be started"))).collect()
+                })
+            };
+            shares.collect::<Vec<_>>().into_iter().flat_map(joined).collect()
+        })
+    }
+
+    pub(super) fn create(&mut self, definition: &Arc<QueryDefinition>) {
+        let program =
+            self.post.host.prepared(definition.id).map_or_else(|| self.plan(definition, Parameters::default()), Ok);
+        self.start_stored(definition, program, None, true);
+        self.attend(definition.id, |engine, standing| engine.open(standing, true));
+    }
+
+    fn plan(&self, definition: &Arc<QueryDefinition>, parameters: Parameters) -> Result<Arc<Program>> {
+        guarded(|| Program::of_stored(definition, parameters, &self.runtime, &self.snapshot)).map(Arc::new)
+    }
+
+    fn insert(&mut self, program: Arc<Program>, audience: Audience) -> ObjectId {
+        let (id, mut instant) = (program.definition.id, self.time);
+        if let Some(length) = program.period {
+            let last = self.time - self.time.rem_euclid(length);
+            self.periods.entry(length).or_insert_with(|| Period::starting(last)).members += 1;
+            instant = last.max(program.definition.created);
+        }
+        let standing = Standing {
+            program,
+            audience,
+            body: Body::Stopped,
+            seq: 0,
+            counted: 0,
+            instant,
+            lag: 0,
+            refreshed: self.snapshot.commit,
+            latest: None,
+            packed: None,
+            published: None,
+            history: History::default(),
+        };
+        self.queries.all.insert(id, Box::new(standing));
+        id
+    }
+
+    fn start_stored(
+        &mut self,
+        definition: &Arc<QueryDefinition>,
+        program: Result<Arc<Program>>,
+        entry: Option<Entry>,
+        is_new: bool,
+    ) {
+        let id = self
+            .insert(program.clone().unwrap_or_else(|_| Arc::new(Program::unplanned(definition))), Audience::Everyone);
+        self.names.insert(definition.name.clone(), id);
+        self.attend(id, |engine, standing| {
+            // A query that has written nothing has seen no row in a `[NOW]` window.
+            let Entry { seq, refreshed, messages, pending, published, .. } =
+                entry.unwrap_or(Entry { refreshed: engine.snapshot.commit, ..Entry::default() });
+            let reserved = engine.resumed.as_ref().map_or(0, |(reserved, _)| *reserved);
+            standing.seq = if standing.sends_results() { reserved } else { seq };
+            standing.refreshed = if standing.program.period.is_some() { refreshed } else { standing.refreshed };
+            standing.instant = if is_new { engine.time } else { standing.instant };
+            messages.into_iter().for_each(|message| standing.history.push(message));
+            standing
+                .history
+                .trim(engine.time.saturating_sub(definition.limits.history), definition.limits.history_size);
+            standing.published =
+                published.map(|rows| Box::new(Published { rows: Ledger::new(Some(&rows)), error: None }));
+            program?;
+            engine.post.failure.clone().map_or(Ok(()), Err)?;
+            let is_logged = engine.post.journal.is_some() && !standing.sends_results();
+            engine.post.touched.extend((is_new && standing.program.has_now).then_some(id));
+            engine.connect(standing, Ledger::new(is_logged.then_some(&pending)), false)
+        });
+    }
+
+    /// Gives a named query its first instant, of its life or since a restart.
+    fn open(&mut self, standing: &mut Standing, is_new: bool) -> Result<()> {
+        let first = standing.program.first.lock().take();
+        match (&standing.body, first) {
+            (Body::Stopped, _) => Ok(()),
+            (Body::Reevaluated(_), Some(first)) => self.take_whole(standing, standing.instant, Ok(first)),
+            (Body::Reevaluated(_), None) => self.reevaluate(standing, standing.instant),
+            (body, _) => {
+                if let Body::Operators(sink) = body
+                    && let Some(error) = sink.failure().filter(|_| is_new && !standing.sends_results())
+                {
+                    let content = Content::Error(error.clone());
+                    self.post.say(standing, standing.instant, content);
+                }
+                standing.seq += u64::from(standing.sends_results());
+                self.note_lead(standing);
+                self.announce(standing, true)
+            }
+        }
+    }
+
+    /// Starts a query that is not in the catalog, whose first result its session has been given.
+    pub fn start_own(&mut self, program: Arc<Program>, audience: Audience) {
+        let first = program.first.lock().take();
+        let id = self.insert(program, audience);
+        self.attend(id, |engine, standing| {
+            (standing.seq, standing.instant) = (u64::from(standing.sends_results()), engine.time);
+            let has_baseline = !standing.sends_results();
+            engine.connect(standing, Ledger::default(), has_baseline)?;
+            match (&mut standing.body, first.filter(|_| has_baseline)) {
+                (Body::Operators(sink), Some(first)) => {
+                    sink.add_pending(&sink::rows_of(&first)?, -1)?;
+                    if standing.program.period.is_none() { engine.drain_sink(standing, true) } else { Ok(()) }
+                }
+                (_, Some(first)) => engine.take_whole(standing, engine.time, Ok(first)),
+                (_, None) => Ok(()),
+            }
+        });
+        self.settle();
+    }
+
+    /// Gives a query its body. With `adds_present`, all of the result that it has now is pending too.
+    fn connect(&mut self, standing: &mut Standing, pending: Ledger, adds_present: bool) -> Result<()> {
+        let (program, id) = (standing.program.clone(), standing.program.definition.id);
+        let max_bytes = self.limit_of(&program);
+        if let Some(period) = program.period.and_then(|length| self.periods.get_mut(&length)) {
+            standing.counted = period.count;
+            if !matches!(program.strategy, Strategy::Panes(_)) || standing.published.is_some() || !standing.is_named() {
+                period.attended.insert(id);
+            }
+        }
+        match (&program.strategy, program.period) {
+            (Strategy::Panes(indexed), Some(length)) if let Some(period) = self.periods.get_mut(&length) => {
+                let stream = stream_in(&self.snapshot, indexed.stream.id)?;
+                let (mut aggregation, reach) = (indexed.aggregation.clone(), indexed.reach.and(stream.retained()));
+                aggregation.filter.narrow_times(stream.floor..=Micros::MAX);
+                let panes = period.panes.entry(indexed.stream.id).or_insert_with(|| Panes::new(length));
+                let member = panes.join(id.0, (&aggregation, &indexed.name), reach, (stream, self.time), max_bytes)?;
+                standing.body = Body::Panes(member, panes.changed(member));
+                self.note_lead(standing);
+            }
+            (Strategy::Operators(planned), _) => {
+                if program.period.is_some() {
+                    self.catch_up_periodic();
+                }
+                let mut results = HashMap::new();
+                for part in planned.spec.parts() {
+                    match &part.operation {
+                        Operation::Query(read) => {
+                            self.attend(read.id, Self::start_publishing);
+                            results.insert(read.id, self.published_by(read.id));
+                        }
+                        _ if program.period.is_some() || !(standing.sends_results() || program.has_now) => {}
+                        operation => operation
+                            .source()
+                            .into_iter()
+                            .for_each(|source| _ = self.watchers.entry(source).or_default().insert(id)),
+                    }
+                }
+                let (none, graph) =
+                    (Saved::default(), if program.period.is_some() { &mut self.periodic } else { &mut self.stepwise });
+                let terms = Terms {
+                    query: id,
+                    runtime: &self.runtime,
+                    max_bytes,
+                    lifetime: program.lifetime(),
+                    refreshed: if program.period.is_some() { standing.refreshed } else { self.snapshot.commit },
+                    result_of: &|read| results[&read].clone(),
+                    saved: self.resumed.as_ref().map_or(&none, |(_, saved)| saved),
+                };
+                let mut sink = Box::new(Sink::new(program.clone(), planned.clone(), pending, max_bytes)?);
+                sink.connect(graph.attach(&planned.spec, &terms)?, graph);
+                let ready = match adds_present {
+                    true => sink.add_present(graph, 1),
+                    false => {
+                        sink.adopt_failure();
+                        if standing.sends_results() { sink.keep_result(graph) } else { Ok(()) }
+                    }
+                };
+                standing.body = Body::Operators(sink);
+                ready?;
+            }
+            _ => standing.body = Body::Reevaluated(Box::default()),
+        }
+        Ok(())
+    }
+
+    pub(super) fn limit_of(&self, program: &Program) -> usize {
+        program.definition.limits.max_state.unwrap_or(self.memory / 2)
+    }
+
+    /// Keeps count of how high the `seq` of a query on panes can be.
+    fn note_lead(&mut self, standing: &Standing) {
+        if let Some(period) = standing.program.period.and_then(|length| self.periods.get_mut(&length))
+            && matches!(standing.body, Body::Panes(..))
+        {
+            period.lead = period.lead.max(standing.seq.saturating_sub(period.count));
+        }
+    }
+
+    /// Takes a query's body away, and gives what it had not sent.
+    pub(super) fn disconnect(&mut self, standing: &mut Standing) -> Option<Ledger> {
+        self.count_refreshes(standing);
+        let (program, id) = (&standing.program, standing.program.definition.id);
+        match (std::mem::replace(&mut standing.body, Body::Stopped), &program.strategy) {
+            (Body::Panes(member, _), Strategy::Panes(indexed)) => {
+                let all = &mut self.periods.get_mut(&program.period?)?.panes;
+                all.get_mut(&indexed.stream.id)?.leave(member);
+                all.retain(|_, panes| !panes.is_empty());
+                None
+            }
+            (Body::Operators(sink), Strategy::Operators(planned)) => {
+                self.graph(program.period.is_some()).detach(id, &sink.attachment);
+                for source in planned.spec.parts().into_iter().filter_map(|part| part.operation.source()) {
+                    self.watchers.get_mut(&source).map(|watchers| watchers.remove(&id));
+                }
+                Some(sink.pending)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn remove(&mut self, id: ObjectId) {
+        let Some(mut standing) = self.queries.all.remove(&id) else { return };
+        self.disconnect(&mut standing);
+        if standing.is_named() {
+            self.names.remove(&standing.program.definition.name);
+        }
+        if let Some(length) = standing.program.period
+            && let Some(period) = self.periods.get_mut(&length)
+        {
+            period.attended.remove(&id);
+            period.members -= 1;
+            if period.members == 0 {
+                self.periods.remove(&length);
+            }
+        }
+    }
+
+    /// Ends a query that has been dropped, and the bare ones that read a relation that has.
+    pub(super) fn drop_relation(&mut self, id: ObjectId, name: &str) {
+        self.watchers.remove(&id);
+        self.remove(id);
+        if self.queries.all.len() > self.names.len() {
+            let error = Code::UndefinedTable.error(format_args!("relation \"{name}\" has been dropped"));
+            let reads_it = |standing: &Standing| {
+                !standing.is_named() && standing.program.definition.reads.iter().any(|read| read.id == id)
+            };
+            let readers = self.queries.all.iter().filter(|(_, standing)| reads_it(standing));
+            self.queries.failed.extend(readers.map(|(reader, _)| (*reader, error.clone())).collect::<Vec<_>>());
+            self.mend();
+        }
+    }
+
+    /// Takes out the queries for which a commit does more to a stream than append to it.
+    pub(super) fn suspend_for(&mut self, commit: &Commit) -> Vec<Suspended> {
+        // Each stream, the latest time among the rows that it loses, and whether plans for it change.
+        let upheavals = commit.changes().filter_map(|change| match change {
+            Change::Truncate { id, .. } => Some((*id, Micros::MAX, false)),
+            Change::Shed { id, rows, .. } => Some((*id, rows.latest, false)),
+            Change::AlterStream { from, to }
+                if (from.retention, &from.stop_words) != (to.retention, &to.stop_words) =>
+            {
+                Some((from.id, Micros::MAX, true))
+            }
+            _ => None,
+        });
+        let upheavals: Vec<_> = upheavals.filter(|(id, ..)| stream_in(&self.snapshot, *id).is_ok()).collect();
+        if upheavals.is_empty() {
+            return Vec::new();
+        }
+        self.catch_up_periodic();
+        let needs_planning = upheavals.iter().any(|(.., changes_plans)| *changes_plans);
+        let only_loses = !needs_planning
+            && commit.touched().all(|id| upheavals.iter().any(|(stream, ..)| *stream == id))
+            && commit.appended().next().is_none();
+        let is_hit = |(stream, reach): (ObjectId, stardb_storage::standing::Reach)| {
+            upheavals.iter().any(|(id, latest, _)| *id == stream && latest >= reach.at(self.time).start())
+        };
+        let is_affected = |standing: &Standing| match (&standing.body, &standing.program.strategy) {
+            (Body::Reevaluated(_), _) => false,
+            (Body::Stopped, _) if self.post.failure.is_some() || !standing.is_named() => false,
+            (_, Strategy::Panes(indexed)) => is_hit((indexed.stream.id, indexed.reach)),
+            (_, Strategy::Operators(planned)) => planned.spec.streams().any(is_hit),
+            _ => false,
+        };
+        let mut affected: Vec<_> =
+            self.queries.all.iter().filter(|(_, standing)| is_affected(standing)).map(|(id, _)| *id).collect();
+        affected.sort_unstable();
+        let mut suspended = Vec::new();
+        for id in affected {
+            self.attend(id, |engine, standing| {
+                let (has_sync, mut is_subtracted) = (standing.program.period.is_some(), false);
+                match (standing.sends_results(), &mut standing.body) {
+                    // Its result stands until its next refresh.
+                    (true, _) if has_sync => _ = engine.latest(standing),
+                    (false, Body::Operators(sink)) if !(only_loses && sink.ignores_losses()) => {
+                        sink.add_present(engine.graph(has_sync), -1)?;
+                        is_subtracted = true;
+                    }
+                    _ => standing.set_latest(None),
+                }
+                suspended.push(Suspended { id, pending: engine.disconnect(standing), is_subtracted, needs_planning });
+                Ok(())
+            });
+        }
+        self.mend();
+        suspended
+    }
+
+    pub(super) fn restart(&mut self, Suspended { id, pending, is_subtracted, needs_planning }: Suspended) {
+        self.attend(id, |engine, standing| {
+            if needs_planning {
+                standing.program = engine.plan(&standing.program.definition, standing.program.parameters.clone())?;
+            }
+            let is_logged = engine.post.journal.is_some() && standing.is_named() && !standing.sends_results();
+            let pending = pending.filter(|_| !standing.sends_results()).unwrap_or_else(|| Ledger::cleared(is_logged));
+            engine.connect(standing, pending, is_subtracted)?;
+            engine.post.touched.insert(id);
+            match &mut standing.body {
+                Body::Panes(_, seen) => *seen = Micros::MIN,
+                Body::Operators(sink) => sink.has_changed = true,
+                _ => {}
+            }
+            if standing.program.period.is_none() { engine.drain_sink(standing, true) } else { Ok(()) }
+        });
+    }
+
+    /// Stops the queries that have failed, and tells their listeners. One with SYNC whose state has
+    /// only grown too large goes on by re-evaluation if that gives the same messages.
+    pub(super) fn mend(&mut self) {
+        let mut mended = foldhash::HashSet::default();
+        while let failed @ [_, ..] = &*std::mem::take(&mut self.queries.failed) {
+            for (id, error) in failed.iter().filter(|(id, _)| mended.insert(*id)) {
+                self.attend(*id, |engine, standing| engine.stop(standing, error));
+            }
+        }
+    }
+
+    fn stop(&mut self, standing: &mut Standing, error: &Error) -> Result<()> {
+        let program = standing.program.clone();
+        let can_go_on = error.code == Code::ProgramLimitExceeded
+            && standing.sends_results()
+            && program.definition.limits.max_state.is_none()
+            && !matches!(standing.body, Body::Reevaluated(_));
+        self.disconnect(standing);
+        tracing::warn!(query = program.definition.name, %error, "a continuous query cannot go on incrementally");
+        if let Some(period) = program.period.filter(|_| can_go_on).and_then(|length| self.periods.get_mut(&length)) {
+            period.attended.insert(program.definition.id);
+            standing.body = Body::Reevaluated(Box::default());
+            return self.reevaluate(standing, standing.instant);
+        }
+        standing.set_latest(Some(Err(error.clone())));
+        self.post.say(standing, self.time, Content::Error(error.clone()));
+        if standing.published.is_some() { self.compare(standing) } else { Ok(()) }
+    }
+}

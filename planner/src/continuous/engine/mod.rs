@@ -1,0 +1,228 @@
+//! Keeps every continuous query up to date with the commits and the clock, in their one order.
+//!
+//! Queries without SYNC run in a graph that takes each commit at once, in steps. Those with SYNC run
+//! on panes or in a second graph that takes only net changes, some commits at a time.
+
+mod delivery;
+mod lifecycle;
+mod reevaluate;
+mod refresh;
+mod standing;
+mod upkeep;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use stardb_storage::{Change, Commit, Event, Micros, ObjectId, Segment, Snapshot};
+
+use self::delivery::Post;
+pub use self::delivery::{Audience, Host};
+pub use self::reevaluate::Job;
+use self::refresh::Period;
+use self::standing::{Body, Standing};
+use super::graph::{Graph, Outcome, Saved, guarded, stream_in};
+use super::operators::Lifetime;
+use super::sink::Pace;
+use crate::{Error, Result, Runtime};
+
+/// The graph for SYNC takes the commits when they have this many rows, or a refresh needs them.
+const BACKLOG_ROWS: usize = 1 << 15;
+
+pub struct Engine {
+    runtime: Arc<Runtime>,
+    /// What all queries may hold together. One may have half of it, unless it has a limit of its own.
+    memory: usize,
+    snapshot: Arc<Snapshot>,
+    time: Micros,
+    /// How far it was behind the clock after its latest work.
+    lag: Micros,
+    queries: Queries,
+    names: HashMap<String, ObjectId>,
+    stepwise: Graph,
+    periodic: Graph,
+    /// The segments that the graph for SYNC has yet to take, and their rows.
+    backlog: (Vec<(ObjectId, Arc<Segment>)>, usize),
+    periods: BTreeMap<Micros, Period>,
+    /// The queries for which any commit to a stream or a table is an instant, even if it changes nothing.
+    watchers: HashMap<ObjectId, BTreeSet<ObjectId>>,
+    post: Post,
+    /// What a restart has found, until the commits before it have been followed.
+    resumed: Option<(u64, Saved)>,
+    tidied: usize,
+}
+
+#[derive(Default)]
+struct Queries {
+    all: HashMap<ObjectId, Box<Standing>>,
+    /// Those that have taken changes since they were last attended to.
+    reached: BTreeSet<ObjectId>,
+    /// Those that cannot go on as they are.
+    failed: Vec<(ObjectId, Error)>,
+}
+
+impl Queries {
+    fn absorb(&mut self, outcome: Outcome, pace: Pace, host: &dyn Host) {
+        self.failed.extend(outcome.failed);
+        for (id, faults) in outcome.reached {
+            let Some(standing) = self.all.get_mut(&id) else { continue };
+            let is_heard = standing.sends_results() && standing.is_heard(host);
+            if let Body::Operators(sink) = &mut standing.body {
+                sink.is_heard = is_heard;
+                let delta = outcome.deltas.get(&sink.attachment.root);
+                self.failed.extend(guarded(|| sink.absorb(delta, faults, pace)).err().map(|error| (id, error)));
+                self.reached.insert(id);
+            }
+        }
+    }
+}
+
+impl Engine {
+    /// Takes the events in order, and sends what they lead to.
+    pub fn follow(&mut self, events: Vec<Event>) {
+        for event in events {
+            match event {
+                Event::Commit(commit) => {
+                    self.advance(commit.snapshot.time);
+                    self.apply(&commit);
+                }
+                Event::Tick(snapshot, time) => {
+                    self.advance(time);
+                    self.stepwise.snapshot = snapshot.clone();
+                    self.snapshot = snapshot;
+                }
+                Event::Flush(done) if self.record().is_ok() => _ = done.send(()),
+                Event::Flush(_) => {}
+            }
+            if self.post.is_full() {
+                self.settle();
+            }
+        }
+        self.settle();
+        (self.resumed, self.lag) = (None, self.post.host.now() - self.time);
+    }
+
+    /// When the clock alone next gives it something to do.
+    pub fn next_due(&mut self) -> Micros {
+        let refreshes = self.periods.iter().map(|(length, period)| period.instant.saturating_add(*length));
+        refreshes.fold(self.stepwise.next_due(), Micros::min)
+    }
+
+    fn graph(&mut self, has_sync: bool) -> &mut Graph {
+        if has_sync { &mut self.periodic } else { &mut self.stepwise }
+    }
+
+    /// Works on one query, which fails if the work does.
+    fn attend(&mut self, id: ObjectId, work: impl FnOnce(&mut Self, &mut Standing) -> Result<()>) {
+        if let Some(mut standing) = self.queries.all.remove(&id) {
+            let outcome = guarded(|| work(self, &mut standing));
+            self.queries.all.insert(id, standing);
+            self.queries.failed.extend(outcome.err().map(|error| (id, error)));
+        }
+    }
+
+    /// Visits the instants up to a time. Of each period's, only the last is run.
+    fn advance(&mut self, time: Micros) {
+        let last = |length: Micros| time - time.rem_euclid(length);
+        let due = self.periods.iter().map(|(length, period)| (last(*length), *length, period.instant));
+        let due: BTreeSet<_> =
+            due.filter(|(instant, _, done)| instant > done).map(|(instant, length, _)| (instant, length)).collect();
+        for together in Vec::from_iter(due).chunk_by(|a, b| a.0 == b.0) {
+            self.move_clock(together[0].0);
+            self.refresh(&together.iter().map(|(_, length)| *length).collect::<Vec<_>>());
+        }
+        self.move_clock(time);
+    }
+
+    fn move_clock(&mut self, time: Micros) {
+        while self.time < time {
+            let outcome = self.stepwise.advance(time);
+            self.time = self.stepwise.time;
+            self.queries.absorb(outcome, Pace::Instants, &*self.post.host);
+            self.send_reached(false);
+            if self.post.is_full() && self.time < time {
+                self.settle();
+            }
+        }
+    }
+
+    fn apply(&mut self, commit: &Commit) {
+        for change in commit.changes() {
+            if let Change::Drop { id, name } = change {
+                self.drop_relation(*id, name);
+            }
+        }
+        let suspended = self.suspend_for(commit);
+        let appended: Vec<_> = commit.appended().map(|(stream, segment)| (stream, segment.clone())).collect();
+        self.snapshot = commit.snapshot.clone();
+        let (queries, host, pace) = (&mut self.queries, &*self.post.host, Pace::Commit(self.time));
+        self.stepwise.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, pace, host));
+        queries.reached.extend(commit.touched().filter_map(|relation| self.watchers.get(&relation)).flatten());
+        self.end_commit();
+
+        for period in self.periods.values_mut() {
+            for (id, segment) in &appended {
+                let (Some(panes), Ok(stream)) = (period.panes.get_mut(id), stream_in(&self.snapshot, *id)) else {
+                    continue;
+                };
+                panes.add(stream, segment);
+                self.queries
+                    .failed
+                    .extend(panes.take_failed().into_iter().map(|(id, error)| (ObjectId(id), error.into())));
+            }
+        }
+        if !self.periodic.is_empty() {
+            self.backlog.1 += appended.iter().map(|(_, segment)| segment.rows()).sum::<usize>();
+            self.backlog.0.extend(appended);
+        }
+        if self.backlog.1 >= BACKLOG_ROWS {
+            self.catch_up_periodic();
+        }
+        suspended.into_iter().for_each(|suspended| self.restart(suspended));
+        for change in commit.changes() {
+            if let Change::CreateQuery(definition) = change
+                && self.snapshot.with_id(definition.id).is_some()
+            {
+                self.create(definition);
+            }
+        }
+        self.mend();
+    }
+
+    /// Ends the instant of the queries without SYNC that have been reached.
+    fn end_commit(&mut self) {
+        self.send_reached(true);
+        let outcome = self.stepwise.end_nows(|lifetime| !matches!(lifetime, Lifetime::Period(_)));
+        self.hold(outcome);
+    }
+
+    /// Lets some changes wait for their queries' next instants.
+    fn hold(&mut self, outcome: Outcome) {
+        let reached = std::mem::take(&mut self.queries.reached);
+        self.queries.absorb(outcome, Pace::Hold, &*self.post.host);
+        self.post.touched.extend(std::mem::replace(&mut self.queries.reached, reached));
+    }
+
+    /// Sends the messages of the queries without SYNC that have been reached.
+    fn send_reached(&mut self, ends_instant: bool) {
+        for id in std::mem::take(&mut self.queries.reached) {
+            if self.queries.failed.iter().all(|(failed, _)| *failed != id) {
+                self.attend(id, |engine, standing| engine.drain_sink(standing, ends_instant));
+            }
+        }
+        self.mend();
+    }
+
+    /// Brings the graph for SYNC to the present.
+    fn catch_up_periodic(&mut self) {
+        // The clock moves first, because the old snapshot still has the rows that leave.
+        while self.periodic.time < self.time {
+            let outcome = self.periodic.advance(self.time);
+            self.hold(outcome);
+        }
+        let (queries, host, (appended, _)) = (&mut self.queries, &*self.post.host, std::mem::take(&mut self.backlog));
+        let reached = std::mem::take(&mut queries.reached);
+        self.periodic.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, Pace::Hold, host));
+        self.post.touched.extend(std::mem::replace(&mut queries.reached, reached));
+    }
+}

@@ -1,0 +1,158 @@
+//! Reports on the queries, keeps them within their memory, and saves their synopses.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use stardb_storage::{self as storage, Message, ObjectId};
+
+use super::Engine;
+use super::standing::{Body, Standing};
+use crate::continuous::Report;
+use crate::continuous::program::Strategy;
+
+/// Each time it tidies, the engine looks at about this many queries, on average.
+const TIDIED_QUERIES: usize = 10_000;
+
+impl Engine {
+    /// A query's share of the synopses and panes, and what it holds alone.
+    fn state_bytes(&self, standing: &Standing) -> usize {
+        let program = &standing.program;
+        let own = match (&standing.body, &program.strategy) {
+            (Body::Panes(member, _), Strategy::Panes(indexed)) => {
+                program.period.map_or(0, |length| self.periods[&length].panes[&indexed.stream.id].bytes(*member))
+            }
+            (Body::Operators(sink), _) => {
+                sink.bytes()
+                    + if program.period.is_some() { &self.periodic } else { &self.stepwise }.bytes(&sink.attachment)
+            }
+            _ => standing
+                .latest
+                .iter()
+                .flatten()
+                .flat_map(|answer| &answer.batches)
+                .map(|batch| batch.get_array_memory_size())
+                .sum(),
+        };
+        own + standing.published.as_ref().map_or(0, |published| published.rows.rows.bytes())
+    }
+
+    pub fn reports(&mut self) -> Vec<Report> {
+        let mut reports = Vec::with_capacity(self.names.len());
+        for id in self.names.values().copied().collect::<Vec<_>>() {
+            self.attend(id, |engine, standing| {
+                engine.count_refreshes(standing);
+                let (error, method) = match &standing.body {
+                    Body::Operators(sink) => (sink.failure().cloned(), "operators"),
+                    Body::Panes(..) => (engine.pane_error(standing), "panes"),
+                    Body::Reevaluated(_) => (engine.latest(standing).err(), "re-evaluation"),
+                    Body::Stopped => (engine.latest(standing).err(), "stopped"),
+                };
+                let (instant, lag) = match standing.program.period {
+                    Some(_) => (standing.instant, standing.lag),
+                    None => (engine.time, engine.lag),
+                };
+                reports.push(Report {
+                    id,
+                    seq: standing.seq,
+                    instant,
+                    lag,
+                    state_bytes: engine.state_bytes(standing),
+                    method,
+                    error,
+                });
+                Ok(())
+            });
+        }
+        reports.sort_unstable_by_key(|report| report.id);
+        reports
+    }
+
+    /// Builds the result only if that can fail, and does not keep it.
+    fn pane_error(&mut self, standing: &mut Standing) -> Option<crate::Error> {
+        let can_fail = matches!(&standing.program.strategy, Strategy::Panes(indexed) if indexed.can_fail());
+        let was_built = standing.latest.is_some();
+        let error = (was_built || can_fail).then(|| self.latest(standing).err()).flatten();
+        if !was_built {
+            standing.set_latest(None);
+        }
+        error
+    }
+
+    /// The messages that are kept of some queries, from a `seq` on. An Rstream has its latest.
+    pub fn messages(&mut self, queries: &[ObjectId], first: u64) -> Vec<(ObjectId, Arc<Message>)> {
+        let mut found = Vec::new();
+        for id in queries {
+            self.attend(*id, |engine, standing| {
+                let limits = standing.program.definition.limits;
+                standing.history.trim(engine.time.saturating_sub(limits.history), limits.history_size);
+                engine.count_refreshes(standing);
+                let kept = &standing.history.messages;
+                found.extend(
+                    kept.range(kept.partition_point(|message| message.seq < first)..)
+                        .map(|message| (*id, message.clone())),
+                );
+                if standing.sends_results() && standing.seq >= first.max(1) {
+                    let latest = engine.latest(standing);
+                    found.push((*id, Arc::new(standing.message(latest))));
+                }
+                Ok(())
+            });
+        }
+        found
+    }
+
+    /// Lets go of old snapshots and messages, and stops the largest queries while all hold too much.
+    /// It is to be called about once a second.
+    pub fn tidy(&mut self) {
+        self.catch_up_periodic();
+        [&mut self.stepwise, &mut self.periodic].into_iter().for_each(|graph| graph.sweep());
+        self.tidied += 1;
+        if self.tidied.is_multiple_of(1 + self.queries.all.len() / TIDIED_QUERIES) {
+            self.bound_state();
+            self.bound_history();
+        }
+        self.post.is_urgent |= self.has_much_unlogged();
+        self.settle();
+    }
+
+    fn bound_state(&mut self) {
+        let is_incremental = |standing: &Standing| matches!(standing.body, Body::Panes(..) | Body::Operators(_));
+        let running = self.queries.all.iter().filter(|(_, standing)| is_incremental(standing));
+        let mut sizes: Vec<_> =
+            running.map(|(id, standing)| (self.state_bytes(standing), self.limit_of(&standing.program), *id)).collect();
+        let mut total: usize = sizes.iter().map(|(bytes, ..)| bytes).sum();
+        if total > self.memory {
+            sizes.sort_unstable_by_key(|(bytes, ..)| Reverse(*bytes));
+        }
+        for (bytes, limit, id) in sizes {
+            if bytes > limit || total > self.memory {
+                let limit = if bytes > limit { limit } else { self.memory.saturating_sub(total - bytes) };
+                self.queries.failed.push((id, storage::Error::StateLimit(limit).into()));
+                total -= bytes;
+            }
+        }
+    }
+
+    /// All histories together get half as much as the state, and the longest are cut first.
+    fn bound_history(&mut self) {
+        let mut sizes: Vec<_> =
+            self.queries.all.values().map(|standing| standing.history.bytes).filter(|bytes| *bytes > 0).collect();
+        sizes.sort_unstable();
+        let (mut room, mut most) = (self.memory / 2, usize::MAX);
+        for (position, bytes) in sizes.iter().enumerate() {
+            most = most.min(Some(room / (sizes.len() - position)).filter(|share| share < bytes).unwrap_or(usize::MAX));
+            room -= most.min(*bytes);
+        }
+        for standing in self.queries.all.values_mut().filter(|standing| standing.history.bytes > 0) {
+            let limits = standing.program.definition.limits;
+            standing.history.trim(self.time.saturating_sub(limits.history), most);
+        }
+    }
+
+    /// The synopses that a restart would take long to load, as of a point that the journal has reached.
+    pub fn synopses(&mut self) -> Vec<(u128, Vec<u8>)> {
+        self.catch_up_periodic();
+        let saved: Vec<_> = self.stepwise.save().chain(self.periodic.save()).collect();
+        if !saved.is_empty() && self.record().is_err() { Vec::new() } else { saved }
+    }
+}

@@ -1,0 +1,147 @@
+//! The relation-to-relation operators. Each takes the changes of its inputs, keeps what it must in a
+//! synopsis, and gives the changes of its result.
+
+mod aggregate;
+mod evaluate;
+mod exact_sum;
+mod join;
+mod plain;
+mod row_window;
+mod states;
+mod temporal;
+mod top;
+
+use stardb_storage::Micros;
+
+pub(super) use self::plain::{Lifetime, Pick};
+pub(super) use self::row_window::{RowWindow, Stamp};
+use super::delta::{Delta, Fault};
+use super::spec::{Operation, Spec};
+use crate::{Error, Result, Runtime};
+
+/// One pass through the operators.
+pub(crate) struct Round {
+    /// The clock before it and after it.
+    pub before: Micros,
+    pub now: Micros,
+    /// Whether its steps are instants between those two. Otherwise all of it happens at `now`.
+    pub steps_are_instants: bool,
+    /// The most that the operator at hand may give at once.
+    pub max_bytes: usize,
+    /// Those of the operator at hand.
+    pub faults: Vec<Fault>,
+}
+
+impl Round {
+    pub fn at(now: Micros, max_bytes: usize) -> Self {
+        Self { before: now, now, steps_are_instants: false, max_bytes, faults: Vec::new() }
+    }
+}
+
+pub(crate) trait Operator: Send + Sync {
+    /// Takes the changes of its inputs, which are empty where there are none.
+    fn step(&mut self, inputs: &[&Delta], round: &mut Round) -> Result<Delta> {
+        let changed = inputs.iter().enumerate().filter(|(_, delta)| !delta.is_empty());
+        Delta::merge(changed.map(|(input, delta)| self.pass(input, delta, round)).collect::<Result<_>>()?)
+    }
+
+    /// The inputs whose rows give its whole result through [`Self::pass`]. With none, [`Self::held`] does.
+    fn replayed(&self) -> Vec<usize> {
+        Vec::new()
+    }
+
+    /// What some rows of an input give, with no change to the synopsis.
+    fn pass(&self, _input: usize, _rows: &Delta, _round: &mut Round) -> Result<Delta> {
+        Err(Error::internal("the operator needs its synopsis"))
+    }
+
+    fn held(&self) -> Result<Delta> {
+        Ok(Delta::default())
+    }
+
+    /// The inputs whose present rows it must [`load`](Self::load) before it starts, in order.
+    fn stored(&self) -> Vec<usize> {
+        Vec::new()
+    }
+
+    /// An input that it must load only now, before it can take these changes.
+    fn starts_storing(&mut self, _inputs: &[&Delta]) -> Option<usize> {
+        None
+    }
+
+    fn load(&mut self, _input: usize, rows: &Delta, round: &mut Round) -> Result<()> {
+        self.step(&[rows], round).map(drop)
+    }
+
+    /// Whether [`Self::pass`] can meet a fault.
+    fn can_fail(&self) -> bool {
+        false
+    }
+
+    /// The next instant at which the clock alone changes its result.
+    fn next_due(&self, _now: Micros) -> Option<Micros> {
+        None
+    }
+
+    /// The changes that follow an instant of its query at once.
+    fn after_instant(&mut self) -> Result<Delta> {
+        Ok(Delta::default())
+    }
+
+    /// Its synopsis as bytes, unless it is to be loaded anew after a restart.
+    fn save(&self) -> Option<Vec<u8>> {
+        self.stored().is_empty().then(Vec::new)
+    }
+
+    fn restore(&mut self, _saved: &[u8], _round: &mut Round) -> Result<()> {
+        Ok(())
+    }
+
+    fn bytes(&self) -> usize {
+        0
+    }
+}
+
+/// How an operator's result can change.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Nature {
+    /// It never loses a row.
+    pub only_grows: bool,
+    /// It reads no stream, and so seldom changes.
+    pub is_steady: bool,
+}
+
+/// The operator for anything but a stream or a table, and the nature of its result.
+pub(super) fn build(
+    spec: &Spec,
+    inputs: &[Nature],
+    lifetime: Lifetime,
+    runtime: &Runtime,
+) -> Result<(Box<dyn Operator>, Nature)> {
+    let types = spec.inputs.first().map_or(&spec.types, |input| &input.types);
+    let only_grows = inputs.iter().all(|input| input.only_grows);
+    let (operator, keeps_growing): (Box<dyn Operator>, _) = match &spec.operation {
+        Operation::Now(_) => (Box::new(plain::Now::new(lifetime)), false),
+        Operation::Query(_) => (Box::new(plain::Held::new(types)?), false),
+        Operation::Constant(rows) => (Box::new(plain::Held::of_constants(types, rows)?), true),
+        Operation::Filter(condition) => (Box::new(evaluate::Filter::new(condition, types, runtime)?), true),
+        Operation::Project(columns) => (Box::new(evaluate::Project::new(columns, types, runtime)?), true),
+        Operation::Temporal(reach) => (Box::new(temporal::Temporal::new(*reach, types)?), reach.from.is_none()),
+        Operation::Join(join) => (Box::new(join::Join::new(join, &spec.inputs, inputs, runtime)?), spec.is_monotone()),
+        Operation::Union => (Box::new(plain::Union(inputs.len())), true),
+        Operation::Copies => (Box::new(plain::Copies::new(types)?), true),
+        Operation::Aggregate { keys, functions } => {
+            let aggregate = aggregate::Aggregate::new(*keys, functions, (types, &spec.types), only_grows, runtime)?;
+            (Box::new(aggregate), functions.is_empty())
+        }
+        Operation::Top { order, skip, fetch } => {
+            (Box::new(top::Top::new(order, (*skip, *fetch), types, only_grows)?), false)
+        }
+        Operation::Stream { .. } | Operation::Rows { .. } | Operation::Table(_) => {
+            return Err(Error::internal("a source is not an operator"));
+        }
+    };
+    let nature =
+        Nature { only_grows: only_grows && keeps_growing, is_steady: inputs.iter().all(|input| input.is_steady) };
+    Ok((operator, nature))
+}

@@ -1,0 +1,345 @@
+//! One aggregate function's state for one group, which rows can leave as well as enter.
+//!
+//! Sums are exact, so nothing drifts. A function that has no such state keeps its rows, and is
+//! computed afresh for a group that has changed.
+
+use std::cmp::{Ordering, Reverse};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use arrow::array::{Array, AsArray};
+use bigdecimal::BigDecimal;
+use datafusion::logical_expr::Expr;
+use datafusion::physical_expr::aggregate::{AggregateExprBuilder, AggregateFunctionExpr};
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+use stardb_storage::Type;
+use stardb_storage::text::distinct_terms;
+
+use super::exact_sum::ExactSum;
+use crate::continuous::delta::{Codec, Delta, ENTRY_BYTES, Encoded};
+use crate::continuous::spec::Function;
+use crate::functions::aggregate::Reduction;
+use crate::functions::topk::TopK;
+use crate::functions::{array, spread};
+use crate::query::scalar::{self, Compiled};
+use crate::value::{ColumnBuilder, Value, type_of};
+use crate::{Result, Runtime};
+
+/// A value in PostgreSQL's order.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Ordered(Value<'static>);
+
+impl Ord for Ordered {
+    fn cmp(&self, other: &Self) -> Ordering {
+        array::compare(&self.0, &other.0)
+    }
+}
+
+impl PartialOrd for Ordered {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Ordered {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Ordered {}
+
+fn size_of_value(value: &Value) -> usize {
+    size_of::<Value>()
+        + match value {
+            Value::Text(text) => text.len(),
+            Value::Bytes(bytes) => bytes.len(),
+            Value::Array(elements) => elements.iter().map(size_of_value).sum(),
+            _ => 0,
+        }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Multiset<T: Ord> {
+    counts: BTreeMap<T, i64>,
+    bytes: usize,
+}
+
+impl<T: Ord> Default for Multiset<T> {
+    fn default() -> Self {
+        Self { counts: BTreeMap::new(), bytes: 0 }
+    }
+}
+
+impl<T: Ord> Multiset<T> {
+    /// Says whether the item has come (1) or gone (-1).
+    fn add(&mut self, item: T, bytes: usize, count: i64) -> i64 {
+        let before = self.counts.remove(&item).unwrap_or(0);
+        self.counts.extend((before + count != 0).then_some((item, before + count)));
+        self.bytes += usize::from(before + count != 0) * (bytes + ENTRY_BYTES / 2);
+        self.bytes = self.bytes.saturating_sub(usize::from(before != 0) * (bytes + ENTRY_BYTES / 2));
+        i64::from(before + count > 0) - i64::from(before > 0)
+    }
+}
+
+/// How many rows have each term. The ranking takes in the changes only when it is asked for.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(super) struct Terms {
+    counts: HashMap<Arc<str>, i64>,
+    unranked: HashMap<String, i64>,
+    ranking: BTreeSet<(Reverse<i64>, Arc<str>)>,
+}
+
+impl Terms {
+    fn top(&mut self, aggregate: &TopK) -> Value<'static> {
+        for (term, change) in std::mem::take(&mut self.unranked) {
+            let (term, before) = self.counts.remove_entry(term.as_str()).unwrap_or_else(|| (term.into(), 0));
+            self.ranking.remove(&(Reverse(before), term.clone()));
+            if before + change != 0 {
+                self.ranking.insert((Reverse(before + change), term.clone()));
+                self.counts.insert(term, before + change);
+            }
+        }
+        aggregate.finish_ranked(self.ranking.iter().map(|(Reverse(rows), term)| (&**term, *rows as u64)))
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) enum State {
+    Count(i64),
+    Integers {
+        count: i64,
+        sum: i128,
+    },
+    /// The count, the sum and the sum of the squares.
+    Numerics(Box<[Ordered; 3]>),
+    Floats {
+        count: i64,
+        sums: Box<[ExactSum; 2]>,
+    },
+    /// The least or greatest value so far, where none ever leaves.
+    Best(Option<Ordered>),
+    Values(Multiset<Ordered>),
+    Terms(Box<Terms>),
+    /// Each row's place in the order, and its arguments.
+    Rows(Multiset<(Box<[u8]>, Vec<Ordered>)>),
+    Distinct(Multiset<Ordered>, Box<State>),
+}
+
+impl State {
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>()
+            + match self {
+                Self::Count(_) | Self::Integers { .. } => 0,
+                Self::Numerics(_) | Self::Floats { .. } => 4 * ENTRY_BYTES,
+                Self::Best(best) => best.as_ref().map_or(0, |best| size_of_value(&best.0)),
+                Self::Values(values) => values.bytes,
+                Self::Terms(terms) => 2 * ENTRY_BYTES * terms.counts.len() + ENTRY_BYTES * terms.unranked.len(),
+                Self::Rows(rows) => rows.bytes,
+                Self::Distinct(seen, inner) => seen.bytes + inner.bytes(),
+            }
+    }
+}
+
+enum Kind {
+    Count,
+    Sum,
+    Spread,
+    /// The order in which a better value comes first.
+    Extreme(Ordering),
+    TopK(TopK),
+    Other(Box<Afresh>),
+}
+
+struct Afresh {
+    function: AggregateFunctionExpr,
+    types: Vec<Type>,
+    order: Codec,
+}
+
+/// An aggregate function over the columns of an input.
+pub(super) struct Measure {
+    function: Function,
+    kind: Kind,
+    /// The column of each argument that is not a literal.
+    columns: Vec<Option<usize>>,
+    literals: Vec<Value<'static>>,
+    pub returns: Type,
+    pub empty: State,
+}
+
+impl Measure {
+    pub fn new(
+        function: &Function,
+        input: &[Type],
+        returns: &Type,
+        only_grows: bool,
+        runtime: &Runtime,
+    ) -> Result<Self> {
+        let (schema, name) = (scalar::numbered_schema(input)?, function.aggregate.name());
+        let column = |argument: &Expr| schema.index_of_column(argument.try_as_col()?).ok();
+        let literal = |argument: &Expr| argument.as_literal().map_or(Ok(Value::Null), Value::of_scalar);
+        let type_of_argument =
+            |argument: &Expr| type_of(&datafusion::logical_expr::ExprSchemable::get_type(argument, &*schema)?);
+        let types = function.arguments.iter().map(type_of_argument).collect::<Result<Vec<_>>>()?;
+        let numerics = || State::Numerics(Box::new(std::array::from_fn(|_| Ordered(BigDecimal::default().into()))));
+        let floats = || State::Floats { count: 0, sums: Box::default() };
+        let extreme = if only_grows { State::Best(None) } else { State::Values(Multiset::default()) };
+        let (kind, state) = match (Reduction::named(name), types.as_slice()) {
+            (None, [_]) if name == "count" => (Kind::Count, State::Count(0)),
+            (Some(Reduction::Min), _) => (Kind::Extreme(Ordering::Less), extreme),
+            (Some(Reduction::Max), _) => (Kind::Extreme(Ordering::Greater), extreme),
+            (Some(_), [given]) if given.is_integer() => (Kind::Sum, State::Integers { count: 0, sum: 0 }),
+            (Some(_), [given]) if given.is_number() => {
+                (Kind::Sum, if given.is_float() { floats() } else { numerics() })
+            }
+            (None, [given]) if spread::is_one(name) => {
+                (Kind::Spread, if given.is_float() { floats() } else { numerics() })
+            }
+            _ if let Some(top_k) = function.aggregate.inner().downcast_ref::<TopK>() => {
+                (Kind::TopK(top_k.clone()), State::Terms(Box::default()))
+            }
+            _ => {
+                let physical = |argument: &Expr| Ok(Compiled::as_it_is(argument.clone(), &schema, runtime)?.physical);
+                let arguments = function.arguments.iter().map(physical).collect::<Result<_>>()?;
+                let builder = AggregateExprBuilder::new(function.aggregate.clone(), arguments);
+                let (keys, options): (Vec<_>, Vec<_>) =
+                    function.order.iter().map(|(column, options)| (input[*column].clone(), *options)).unzip();
+                let function = builder.schema(schema.inner().clone()).alias(name).build()?;
+                (
+                    Kind::Other(Box::new(Afresh { function, types, order: Codec::ordered(&keys, &options)? })),
+                    State::Rows(Multiset::default()),
+                )
+            }
+        };
+        let needs_distinct = function.is_distinct && !matches!(kind, Kind::Extreme(_) | Kind::Other(_));
+        Ok(Self {
+            columns: function.arguments.iter().map(column).collect(),
+            literals: function.arguments.iter().map(literal).collect::<Result<_>>()?,
+            empty: if needs_distinct { State::Distinct(Multiset::default(), Box::new(state)) } else { state },
+            function: function.clone(),
+            returns: returns.clone(),
+            kind,
+        })
+    }
+
+    /// What [`Self::add`] needs of some rows besides their columns.
+    pub fn order_of(&self, delta: &Delta) -> Result<Option<Encoded>> {
+        let Kind::Other(afresh) = &self.kind else { return Ok(None) };
+        let keys: Vec<_> = self.function.order.iter().map(|(column, _)| *column).collect();
+        afresh.order.encode_keys(&delta.pick(&keys)).map(Some)
+    }
+
+    fn argument<'a>(&'a self, position: usize, delta: &'a Delta, row: usize) -> Value<'a> {
+        match self.columns[position] {
+            Some(column) => Value::at(&delta.columns[column], row),
+            None => self.literals[position].clone(),
+        }
+    }
+
+    pub fn add(&self, state: &mut State, delta: &Delta, order: Option<&Encoded>, row: usize) {
+        let filter = self.function.filter.map(|column| delta.columns[column].as_boolean());
+        if filter.is_some_and(|filter| filter.is_null(row) || !filter.value(row)) {
+            return;
+        }
+        if let (State::Rows(rows), Some(order)) = (&mut *state, order) {
+            let values =
+                (0..self.columns.len()).map(|position| Ordered(self.argument(position, delta, row).into_owned()));
+            let values: Vec<_> = values.collect();
+            let bytes = order.get(row).len() + values.iter().map(|value| size_of_value(&value.0)).sum::<usize>();
+            rows.add((order.get(row).into(), values), bytes + ENTRY_BYTES, delta.counts[row]);
+        } else if let value = self.argument(0, delta, row)
+            && !value.is_null()
+        {
+            self.add_value(state, value, delta.counts[row]);
+        }
+    }
+
+    fn add_value(&self, state: &mut State, value: Value, times: i64) {
+        match state {
+            State::Count(count) => *count += times,
+            State::Integers { count, sum } => {
+                (*count, *sum) = (*count + times, *sum + i128::from(value.int()) * i128::from(times))
+            }
+            State::Numerics(powers) => {
+                let value = if let Value::Numeric(value) = value { value } else { value.int().into() };
+                let mut power = BigDecimal::from(times);
+                for Ordered(total) in &mut powers[..if matches!(self.kind, Kind::Spread) { 3 } else { 2 }] {
+                    *total = (total.numeric() + &power).into();
+                    power *= &value;
+                }
+            }
+            State::Floats { count, sums } => {
+                *count += times;
+                sums[0].add(value.float(), times);
+                if matches!(self.kind, Kind::Spread) {
+                    sums[1].add_product(value.float(), value.float(), times);
+                }
+            }
+            State::Best(best) => {
+                let is_better = |best: &Ordered| matches!(self.kind, Kind::Extreme(order) if array::compare(&value, &best.0) == order);
+                if best.as_ref().is_none_or(is_better) {
+                    *best = Some(Ordered(value.into_owned()));
+                }
+            }
+            State::Values(values) => {
+                let bytes = size_of_value(&value);
+                values.add(Ordered(value.into_owned()), bytes, times);
+            }
+            State::Terms(terms) => distinct_terms(value.text())
+                .into_iter()
+                .for_each(|term| *terms.unranked.entry(term).or_default() += times),
+            State::Distinct(seen, inner) => {
+                match seen.add(Ordered(value.clone().into_owned()), size_of_value(&value), times) {
+                    0 => {}
+                    change => self.add_value(inner, value, change),
+                }
+            }
+            State::Rows(_) => unreachable!("it takes whole rows"),
+        }
+    }
+
+    pub fn result(&self, state: &mut State) -> Result<Value<'static>> {
+        let name = self.function.aggregate.name();
+        let value: Value = match (state, &self.kind) {
+            (State::Distinct(_, inner), _) => return self.result(inner),
+            (State::Count(count), _) => (*count).into(),
+            (State::Integers { count: 0, .. } | State::Floats { count: 0, .. }, _) => Value::Null,
+            (State::Integers { sum, .. }, _) => i64::try_from(*sum).map_err(|_| spread::overflow())?.into(),
+            (State::Numerics(powers), Kind::Spread) => {
+                spread::of_sums(name, &powers.each_ref().map(|power| power.0.numeric().clone()))?.into()
+            }
+            (State::Numerics(powers), _) => {
+                (*powers[0].0.numeric() != BigDecimal::default()).then(|| powers[1].0.clone()).into()
+            }
+            (State::Floats { count, sums }, Kind::Spread) => {
+                let deviations = sums[0].deviations(&sums[1], *count).ok_or_else(spread::overflow)?;
+                spread::of_deviations(name, *count as u64, deviations).into()
+            }
+            (State::Floats { sums, .. }, _) => sums[0].value().ok_or_else(spread::overflow)?.into(),
+            (State::Best(best), _) => best.as_ref().map(|best| best.0.clone()).into(),
+            (State::Values(values), Kind::Extreme(Ordering::Less)) => {
+                values.counts.keys().next().map(|least| least.0.clone()).into()
+            }
+            (State::Values(values), _) => values.counts.keys().next_back().map(|greatest| greatest.0.clone()).into(),
+            (State::Terms(terms), Kind::TopK(aggregate)) => terms.top(aggregate),
+            (State::Rows(rows), Kind::Other(afresh)) => {
+                let copies = |count: i64| if self.function.is_distinct { 1 } else { count as usize };
+                let all =
+                    || rows.counts.iter().flat_map(|((_, values), count)| std::iter::repeat_n(values, copies(*count)));
+                let column = |(position, data_type): (usize, &Type)| {
+                    ColumnBuilder::collect(data_type, all().map(|values| Ok(values[position].0.clone())))
+                };
+                let mut accumulator = afresh.function.create_accumulator()?;
+                if !rows.counts.is_empty() {
+                    accumulator
+                        .update_batch(&afresh.types.iter().enumerate().map(column).collect::<Result<Vec<_>>>()?)?;
+                }
+                Value::of_scalar(&accumulator.evaluate()?)?
+            }
+            _ => unreachable!("the state is another function's"),
+        };
+        value.fit(&self.returns)
+    }
+}

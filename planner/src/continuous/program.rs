@@ -1,0 +1,284 @@
+//! A continuous query that has been planned, and the one-off runs of it.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::compute::SortOptions;
+use futures::TryStreamExt;
+use parking_lot::Mutex;
+use stardb_storage::{Column, CommitNumber, Micros, ObjectId, QueryDefinition, QueryLimits, Snapshot};
+
+use super::compile::{self, Indexed};
+use super::graph::{Graph, Saved, Terms};
+use super::operators::Lifetime;
+use super::sink::{self, Ledger, Sink};
+use super::spec::{Spec, describe_reach};
+use super::{Answer, Results, check_answer_size, distinct_columns};
+use crate::query::{Plan, batch_of};
+use crate::syntax::{Query, Statement, StreamOperator, parse};
+use crate::{Env, Error, OutputColumn, Parameters, Result, Runtime, Settings};
+
+/// A plan of operators. Its last columns are those that its result is ordered by.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Planned {
+    pub spec: Arc<Spec>,
+    pub order: Vec<SortOptions>,
+}
+
+pub(super) enum Strategy {
+    Panes(Indexed),
+    Operators(Planned),
+    /// With what keeps it from being incremental.
+    Reevaluate(String),
+}
+
+pub struct Program {
+    pub definition: Arc<QueryDefinition>,
+    pub columns: Arc<[OutputColumn]>,
+    pub operator: StreamOperator,
+    pub(super) period: Option<Micros>,
+    pub(super) strategy: Strategy,
+    pub(super) has_now: bool,
+    pub(super) parameters: Parameters,
+    /// The result that its creator has been given or has checked, until the engine takes it.
+    pub(super) first: Mutex<Option<Arc<Answer>>>,
+}
+
+fn query_of(definition: &QueryDefinition) -> Result<Query> {
+    match parse(&definition.text)?.pop() {
+        Some(Statement::Query(query)) => Ok(query),
+        _ => Err(Error::internal("a continuous query is a query")),
+    }
+}
+
+/// What a stored query is planned or run in.
+fn env_of(
+    definition: &QueryDefinition,
+    runtime: &Arc<Runtime>,
+    snapshot: &Arc<Snapshot>,
+    instant: Micros,
+) -> Result<Env> {
+    let settings = Arc::new(Settings::stored(&definition.zone, definition.day_first)?);
+    let env = Env::new(runtime.clone(), snapshot.as_read_by(definition), settings, instant);
+    Ok(Env { regions: Some(definition.regions.clone()), ..env })
+}
+
+impl Program {
+    /// Plans a query that has been defined before.
+    pub(super) fn of_stored(
+        definition: &Arc<QueryDefinition>,
+        parameters: Parameters,
+        runtime: &Arc<Runtime>,
+        snapshot: &Arc<Snapshot>,
+    ) -> Result<Self> {
+        let env = Env { is_standing: true, parameters, ..env_of(definition, runtime, snapshot, definition.created)? };
+        Self::new(&query_of(definition)?, &Arc::new(env), |_| definition.clone())
+    }
+
+    /// Stands in for a query that can no longer be planned.
+    pub(super) fn unplanned(definition: &Arc<QueryDefinition>) -> Self {
+        Self {
+            columns: definition
+                .columns
+                .iter()
+                .map(|column| OutputColumn::new(&column.name, column.data_type.clone()))
+                .collect(),
+            definition: definition.clone(),
+            operator: query_of(definition).map_or(StreamOperator::Istream, |query| query.operator()),
+            period: None,
+            strategy: Strategy::Reevaluate(String::new()),
+            has_now: false,
+            parameters: Parameters::default(),
+            first: Mutex::default(),
+        }
+    }
+
+    fn new(
+        query: &Query,
+        env: &Arc<Env>,
+        define: impl FnOnce(&[OutputColumn]) -> Arc<QueryDefinition>,
+    ) -> Result<Self> {
+        let plan = Plan::new(&query.body, env)?;
+        let columns = plan.columns.clone();
+        let strategy = compile::strategy(plan, query, env)?;
+        if let (Strategy::Reevaluate(reason), None) = (&strategy, query.sync) {
+            return Err(Error::unsupported(format_args!("{reason} in a continuous query without SYNC"))
+                .hint("End the query with a period, such as SYNC 1 second, to have it evaluated anew each time."));
+        }
+        Ok(Self {
+            definition: define(&columns),
+            columns: columns.into(),
+            operator: query.operator(),
+            period: query.sync,
+            strategy,
+            has_now: env.has_now(),
+            parameters: env.parameters.clone(),
+            first: Mutex::default(),
+        })
+    }
+
+    pub(super) fn lifetime(&self) -> Lifetime {
+        match (self.period, self.operator) {
+            (Some(period), _) => Lifetime::Period(period),
+            (None, StreamOperator::Rstream) => Lifetime::Commit,
+            (None, _) => Lifetime::Step,
+        }
+    }
+
+    /// The first of some columns, as rows of the result.
+    pub(super) fn batch(&self, mut columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+        columns.truncate(self.columns.len());
+        batch_of(OutputColumn::schema(&self.columns), columns, rows)
+    }
+
+    pub(super) fn answer(&self, batches: Vec<RecordBatch>) -> Arc<Answer> {
+        Arc::new(Answer { columns: self.columns.clone(), batches })
+    }
+
+    /// Runs the snapshot query, whose `[NOW]` windows have the rows after a commit.
+    pub(super) async fn evaluate(&self, env: &Env, since: Option<CommitNumber>) -> Result<Arc<Answer>> {
+        let env = Arc::new(Env {
+            parameters: self.parameters.clone(),
+            results: env.results.clone(),
+            cancel: env.cancel.clone(),
+            since,
+            ..env_of(&self.definition, &env.runtime, &env.snapshot, env.statement_time)?
+        });
+        let mut rows = Plan::new(&query_of(&self.definition)?.body, &env)?.run().await?;
+        let (mut batches, mut count, mut bytes) = (Vec::new(), 0, 0);
+        while let Some(batch) = rows.batches.try_next().await? {
+            count += batch.num_rows();
+            bytes += batch
+                .columns()
+                .iter()
+                .map(|array| array.to_data().get_slice_memory_size())
+                .sum::<Result<usize, _>>()?;
+            check_answer_size(count, bytes)?;
+            batches.push(batch);
+        }
+        if !env.take_effects().is_empty() {
+            return Err(Error::unsupported("a function with an effect in a continuous query"));
+        }
+        Ok(self.answer(batches))
+    }
+
+    /// The result that a bare query returns. It is computed as later ones are, to the last digit of a
+    /// float, since those are sent as differences from it.
+    pub async fn first_answer(self: &Arc<Self>, env: &Env) -> Result<Arc<Answer>> {
+        let known = self.first.lock().clone();
+        let first = match (known, &self.strategy) {
+            (Some(first), _) => first,
+            (None, Strategy::Operators(planned)) if self.operator != StreamOperator::Rstream => {
+                crate::blocking(true, || self.run_operators(planned, env))?
+            }
+            (None, _) => self.evaluate(env, None).await?,
+        };
+        Ok(self.first.lock().insert(first).clone())
+    }
+
+    fn run_operators(self: &Arc<Self>, planned: &Planned, env: &Env) -> Result<Arc<Answer>> {
+        let (mut graph, max_bytes) =
+            (Graph::new(true, env.snapshot.clone(), env.statement_time), env.runtime.query_memory);
+        let result_of = |id| match env.snapshot.with_id(id).and_then(|relation| relation.as_query()) {
+            Some(definition) => Ok((sink::rows_of(&*result_of(definition, env)?)?, None)),
+            None => Err(Error::internal("the query is missing")),
+        };
+        let terms = Terms {
+            query: self.definition.id,
+            runtime: &env.runtime,
+            max_bytes,
+            lifetime: self.lifetime(),
+            refreshed: env.snapshot.commit,
+            result_of: &result_of,
+            saved: &Saved::default(),
+        };
+        let mut sink = Sink::new(self.clone(), planned.clone(), Ledger::default(), max_bytes)?;
+        sink.connect(graph.attach(&planned.spec, &terms)?, &graph);
+        sink.adopt_failure();
+        sink.failure().map_or(Ok(()), |error| Err(error.clone()))?;
+        sink.keep_result(&graph)?;
+        sink.published()
+    }
+}
+
+/// A continuous query's result for a statement that reads it. One that the statement's own transaction
+/// has created is not running yet, and is evaluated on the spot.
+pub(crate) fn result_of(definition: &Arc<QueryDefinition>, env: &Env) -> Result<Arc<Answer>> {
+    let results: &dyn Results = &*env.results;
+    let answer = results.answer(definition.id).unwrap_or_else(|| {
+        let program = Program::unplanned(definition);
+        crate::blocking(true, || tokio::runtime::Handle::current().block_on(program.evaluate(env, None)))
+    });
+    answer.map_err(|error| error.context(format_args!("continuous query \"{}\"", definition.name)))
+}
+
+fn standing_env(env: &Env) -> Result<Arc<Env>> {
+    let settings = Settings::stored(env.settings.get("TimeZone")?, env.locale().day_first)?;
+    let standing = Env::new(env.runtime.clone(), env.snapshot.clone(), Arc::new(settings), env.statement_time);
+    Ok(Arc::new(Env { is_standing: true, parameters: env.parameters.clone(), ..standing }))
+}
+
+fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env: &Env) -> Result<Program> {
+    let (standing, zone) = (standing_env(env)?, env.settings.get("TimeZone")?.to_owned());
+    Program::new(query, &standing, |columns| {
+        Arc::new(QueryDefinition {
+            id,
+            name,
+            text: query.text.clone(),
+            zone,
+            day_first: env.locale().day_first,
+            regions: standing.regions_used(),
+            reads: standing.reads(),
+            columns: distinct_columns(columns)
+                .into_iter()
+                .map(|column| Column::new(column.name, column.data_type))
+                .collect(),
+            created: env.statement_time,
+            limits,
+        })
+    })
+}
+
+/// Plans a new query, and records what it must keep. One that is evaluated anew runs once, as a check.
+pub(crate) async fn define(
+    id: ObjectId,
+    name: String,
+    query: &Query,
+    limits: QueryLimits,
+    env: &Env,
+) -> Result<Arc<Program>> {
+    let program = Arc::new(plan_new(id, name, query, limits, env)?);
+    if let Strategy::Reevaluate(_) = program.strategy {
+        program.first_answer(env).await?;
+    }
+    Ok(program)
+}
+
+/// What EXPLAIN says of how a query is kept up to date, and whether the snapshot query's plan follows.
+pub(crate) fn explain(query: &Query, env: &Env) -> Result<(Vec<String>, bool)> {
+    let program = plan_new(ObjectId(0), String::new(), query, QueryLimits::default(), env)?;
+    let when = match program.period {
+        Some(period) => format!("every {}", crate::value::Interval::of_micros(period)),
+        None => "at each commit and as the clock moves".to_owned(),
+    };
+    let heading = |how: &str| format!("{} {when}: {how}", program.operator.name());
+    let mut lines = Vec::new();
+    match &program.strategy {
+        Strategy::Panes(Indexed { stream, reach, aggregation, .. }) => {
+            lines.push(heading("incremental, on indexed panes"));
+            let (regions, terms) = (aggregation.filter.regions.len(), &aggregation.filter.terms);
+            lines.push(format!(
+                "  Panes: {}{}, regions={regions}, terms={terms:?}",
+                stream.name,
+                describe_reach(reach)
+            ));
+        }
+        Strategy::Operators(planned) => {
+            lines.push(heading("incremental, by operators"));
+            planned.spec.describe(1, &mut lines);
+        }
+        Strategy::Reevaluate(reason) => lines.push(heading(&format!("re-evaluated, because of {reason}"))),
+    }
+    lines[0][..1].make_ascii_uppercase();
+    Ok((lines, matches!(program.strategy, Strategy::Reevaluate(_))))
+}

@@ -1,0 +1,55 @@
+//! What lets very many standing queries follow a stream: an index that takes a row to the queries
+//! that it matches, panes of partial aggregates, and the stream's rows in the order of their times.
+
+mod index;
+mod panes;
+mod timeline;
+
+use std::ops::RangeInclusive;
+
+pub use self::index::QueryIndex;
+pub use self::panes::{Member, Panes};
+pub use self::timeline::Timeline;
+use crate::Micros;
+
+/// The event times that count at an instant `t`: from `t + from` to `t + to`, both included.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Reach {
+    pub from: Option<Micros>,
+    pub to: Option<Micros>,
+}
+
+impl Reach {
+    pub fn at(&self, instant: Micros) -> RangeInclusive<Micros> {
+        let bound = |offset: Option<Micros>, open| offset.map_or(open, |offset| instant.saturating_add(offset));
+        bound(self.from, Micros::MIN)..=bound(self.to, Micros::MAX)
+    }
+
+    /// The times that both count.
+    pub fn and(self, other: Self) -> Self {
+        Self { from: self.from.max(other.from), to: self.to.into_iter().chain(other.to).min() }
+    }
+
+    /// The first instant at which a time counts.
+    pub fn entry(&self, time: Micros) -> Micros {
+        self.to.map_or(Micros::MIN, |to| time.saturating_sub(to))
+    }
+
+    /// The first instant at which it no longer does.
+    pub fn exit(&self, time: Micros) -> Micros {
+        self.from.map_or(Micros::MAX, |from| time.saturating_sub(from).saturating_add(1))
+    }
+
+    /// Whether no time ever counts.
+    pub fn is_empty(&self) -> bool {
+        self.from.zip(self.to).is_some_and(|(from, to)| from > to)
+    }
+
+    /// The times that enter after one instant and up to another, and those that leave.
+    pub fn crossed(&self, before: Micros, now: Micros) -> [Option<RangeInclusive<Micros>>; 2] {
+        let (old, new) = (self.at(before), self.at(now));
+        let entering = self.to.map(|_| old.end().saturating_add(1)..=*new.end());
+        let leaving = self.from.map(|_| *old.start()..=new.start().saturating_sub(1));
+        [entering, leaving].map(|times| times.filter(|times| !times.is_empty() && !self.is_empty()))
+    }
+}

@@ -1,0 +1,73 @@
+//! The rows of a window that is counted in rows: the newest few of a stream, or of each partition.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::sync::Arc;
+
+use arrow::array::UInt32Array;
+use arrow::row::{RowConverter, SortField};
+use foldhash::HashMap;
+
+use crate::aggregate::{Key, Watch, equal_floats};
+use crate::{Arrival, Filter, Micros, Result, Segment, Stream};
+
+/// A row's rank, and then its segment's position and its own.
+type Ranked = Reverse<(Micros, Arrival, u32, u32)>;
+
+/// About what a partition takes besides its key and rows.
+const PARTITION_BYTES: usize = 96;
+
+impl Stream {
+    /// Of the rows that match a filter, the `count` with the largest times for each value of some
+    /// keys. Of equal times the later arrivals win.
+    pub fn newest(
+        &self,
+        filter: &Filter,
+        keys: &[Key],
+        count: usize,
+        watch: Watch,
+    ) -> Result<Vec<(Arc<Segment>, Vec<u32>)>> {
+        let (mut segments, columns) = (self.segments_for(filter), &self.definition.columns);
+        segments.sort_by_key(|segment| Reverse(*segment.span().end()));
+        let converter = RowConverter::new(keys.iter().map(|key| SortField::new(key.data_type(columns))).collect())?;
+        let mut partitions: HashMap<Box<[u8]>, BinaryHeap<Ranked>> = HashMap::default();
+        for (position, segment) in (0..).zip(&segments).filter(|_| count > 0) {
+            let only = partitions.get(&[][..]).filter(|only| only.len() == count).and_then(BinaryHeap::peek);
+            if only.is_some_and(|Reverse((oldest, ..))| oldest > segment.span().end()) {
+                break;
+            }
+            let segment = segment.open();
+            let (rows, times, arrivals) =
+                (UInt32Array::from(segment.select(filter)?), segment.times()?, segment.arrivals()?);
+            let values = keys.iter().map(|key| Ok(equal_floats(&key.read(&segment, &rows, columns)?)));
+            let values = values.collect::<Result<Vec<_>>>()?;
+            let names = (!keys.is_empty()).then(|| converter.convert_columns(&values)).transpose()?;
+            let mut bytes = 0;
+            for (index, row) in rows.values().iter().enumerate() {
+                let name = names.as_ref().map_or(&[][..], |names| names.row(index).data());
+                let ranked = Reverse((times[*row as usize], arrivals[*row as usize], position, *row));
+                match partitions.get_mut(name) {
+                    Some(kept) if kept.len() < count => {
+                        kept.push(ranked);
+                        bytes += size_of::<Ranked>();
+                    }
+                    Some(kept) => {
+                        _ = kept.peek_mut().filter(|oldest| ranked < **oldest).map(|mut oldest| *oldest = ranked)
+                    }
+                    None => {
+                        partitions.insert(name.into(), [ranked].into());
+                        bytes += PARTITION_BYTES + name.len();
+                    }
+                }
+            }
+            watch(bytes)?;
+        }
+        let mut chosen: Vec<_> = segments.into_iter().map(|segment| (segment, Vec::new())).collect();
+        for Reverse((_, _, segment, row)) in partitions.into_values().flatten() {
+            chosen[segment as usize].1.push(row);
+        }
+        chosen.retain(|(_, rows)| !rows.is_empty());
+        chosen.iter_mut().for_each(|(_, rows)| rows.sort_unstable());
+        Ok(chosen)
+    }
+}
