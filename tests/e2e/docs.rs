@@ -4,6 +4,10 @@ use std::path::Path;
 
 use crate::server::Server;
 
+pub fn sql_blocks(page: &str) -> impl Iterator<Item = &str> {
+    page.split("```sql\n").skip(1).filter_map(|block| block.split("```").next())
+}
+
 #[tokio::test]
 async fn the_sql_in_the_manual_runs() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
@@ -15,8 +19,8 @@ async fn the_sql_in_the_manual_runs() {
     for text in pages.map(|page| std::fs::read_to_string(page).unwrap()).filter(|text| text.contains("```sql")) {
         let server = Server::start(&["--in-memory"]);
         let client = server.connect().await;
-        for block in text.split("```sql\n").skip(1) {
-            client.rows(block.split("```").next().unwrap()).await;
+        for block in sql_blocks(&text) {
+            client.rows(block).await;
             blocks += 1;
         }
     }

@@ -3,7 +3,7 @@
 
 use rand::prelude::*;
 
-use crate::server::{Client, Server};
+use crate::server::{Client, Server, sqlstate};
 
 const WORDS: [&str; 5] = ["rain", "Sun", "the", "été", "北京"];
 
@@ -292,4 +292,44 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
     assert!(hits > 10, "views were used {hits} times");
     let evicted = "SELECT Count() > 0 FROM star.slots WHERE stream = 's' AND NOT in_memory";
     assert_eq!(server.connect().await.rows(evicted).await, ["t"]);
+}
+
+#[tokio::test]
+async fn a_compiled_insert_stores_and_refuses_what_the_general_one_does() {
+    let (mut server, mut dice) = (Server::with_manual_clock(), Dice(StdRng::seed_from_u64(52)));
+    let (fast, naive) = (server.connect().await, server.connect().await);
+    naive.rows("SET star.use_indexes = off").await;
+    for (client, name) in [(&fast, "fast"), (&naive, "naive")] {
+        let schema = format!(
+            "CREATE STREAM {name} (time timestamptz, small int2 NOT NULL, lon float4, code varchar(2), day date DEFAULT current_date, flag bool,
+                doc jsonb, raw bytea, text text, loc geometry(Point) GENERATED ALWAYS AS (ST_Point(lon, 6 / small, 4326)));
+            PREPARE put (text, int, float8, text) AS INSERT INTO {name} (time, small, lon, code, flag, doc, raw, text)
+                VALUES ($1::timestamptz, $2 * 2, $3 / 2, $4, 't', '{{\"b\": 1,\"a\": 2}}', $4::bytea, $4 || ' ' || $2);
+            PREPARE bare (int) AS INSERT INTO {name} (small, day) VALUES ($1, DEFAULT)"
+        );
+        client.rows(&schema).await;
+    }
+    let mut stored = 0;
+    for round in 0..300 {
+        let times =
+            [format!("'{}'", dice.time()), "'2024-01-01'".into(), "'now'".into(), "NULL".into(), "'infinity'".into()];
+        let (time, small) = (dice.pick(&times), dice.pick(&["1", "1", "-3", "0", "20000", "NULL"]));
+        let (lon, code) =
+            (dice.pick(&["0.1", "7", "'NaN'", "1e60", "NULL"]), dice.pick(&["'é'", "''", "'ab '", "'abc'", "NULL"]));
+        let sql = match round {
+            100 => "SET TimeZone = 'America/New_York'".to_owned(),
+            200 => "ALTER STREAM # ADD COLUMN more int".to_owned(),
+            _ if round % 5 == 0 => {
+                format!("EXECUTE bare ({small}); INSERT INTO # (small) VALUES (2); EXECUTE bare (3)")
+            }
+            _ => format!("EXECUTE put ({time}, {small}, {lon}, {code})"),
+        };
+        let state = sqlstate(fast.try_rows(&sql.replace('#', "fast")).await);
+        assert_eq!(state, sqlstate(naive.try_rows(&sql.replace('#', "naive")).await), "{sql}");
+        stored += usize::from(state.is_empty());
+    }
+    server.crash();
+    let client = server.connect().await;
+    assert!(stored > 40);
+    assert_eq!(answer(&client, "SELECT * FROM fast").await, answer(&client, "SELECT * FROM naive").await);
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod crash;
+mod delivery;
 mod docs;
 mod driver;
 mod indexes;

@@ -5,6 +5,7 @@
 //! - `> SQL` runs on the first connection, and `b> SQL` on a second. A line that starts with two
 //!   spaces continues it, and one that starts with `< ` is data for a COPY, with `\t` and `\r`.
 //! - `crash` kills the server, starts it again and reconnects.
+//! - `manual PAGE` runs the `sql` blocks of a page in `docs`.
 //! - Rows print as in `psql -At`, errors after `!`, notices after `-`, notifications after `~`.
 //!
 //! `UPDATE_SCRIPTS=1 cargo test scripts` rewrites the files with what was printed, for review.
@@ -34,6 +35,8 @@ async fn run_command(client: &mut Client, sql: &str, data: String) -> Vec<String
         let more = [error.detail(), error.hint(), error.where_()].into_iter().flatten().map(|line| format!("! {line}"));
         [format!("! {} {}", error.code().code(), error.message())].into_iter().chain(more).collect()
     });
+    // This returns once the continuous queries have sent all that the command leads to.
+    _ = client.try_rows("SELECT FROM star.queries").await;
     while let Ok(message) = client.messages.try_recv() {
         match message {
             AsyncMessage::Notice(notice) => lines.push(format!("- {}", notice.message())),
@@ -55,6 +58,11 @@ async fn transcript(script: &str) -> String {
             output.push(line.to_owned());
             server.crash();
             clients.clear();
+        } else if let Some(page) = line.strip_prefix("manual ") {
+            output.push(line.to_owned());
+            let text =
+                std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(page)).unwrap();
+            server.connect().await.rows(&crate::docs::sql_blocks(&text).collect::<String>()).await;
         } else if let Some((name @ ("" | "b"), sql)) = line.split_once("> ") {
             output.push(line.to_owned());
             let (mut sql, mut data) = (sql.to_owned(), String::new());

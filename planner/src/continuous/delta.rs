@@ -271,6 +271,12 @@ impl Bag {
         self.counts.iter().map(|(row, count)| (&**row, *count))
     }
 
+    /// Each row as often as its count says.
+    pub fn copies(&self, codec: &Codec) -> Result<Delta> {
+        let rows = self.iter().flat_map(|(row, count)| std::iter::repeat_n(row, count.max(0) as usize));
+        Ok(Delta::of(codec.decode(rows)?, self.iter().map(|(_, count)| count.max(0) as usize).sum(), 0, 1))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.counts.is_empty()
     }

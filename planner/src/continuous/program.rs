@@ -26,7 +26,7 @@ pub(super) struct Planned {
 }
 
 pub(super) enum Strategy {
-    Panes(Indexed),
+    Panes(Box<Indexed>),
     Operators(Planned),
     /// With what keeps it from being incremental.
     Reevaluate(String),
@@ -264,7 +264,8 @@ pub(crate) fn explain(query: &Query, env: &Env) -> Result<(Vec<String>, bool)> {
     let heading = |how: &str| format!("{} {when}: {how}", program.operator.name());
     let mut lines = Vec::new();
     match &program.strategy {
-        Strategy::Panes(Indexed { stream, reach, aggregation, .. }) => {
+        Strategy::Panes(indexed) => {
+            let Indexed { stream, reach, aggregation, .. } = &**indexed;
             lines.push(heading("incremental, on indexed panes"));
             let (regions, terms) = (aggregation.filter.regions.len(), &aggregation.filter.terms);
             lines.push(format!(

@@ -347,19 +347,14 @@ impl Sink {
     /// The published result, which [`Self::keep_result`] has been asked for.
     pub fn published(&self) -> Result<Arc<Answer>> {
         let result = self.result.as_ref().ok_or_else(|| Error::internal("the result is not kept"))?;
-        let rows = result.iter().flat_map(|(row, count)| std::iter::repeat_n(row, count.max(0) as usize));
-        self.planned.answer(&self.program, self.codec.decode(rows)?, result.total() as usize)
+        self.planned.answer(&self.program, result.copies(&self.codec)?)
     }
 }
 
 impl Planned {
     /// The result, given its columns and then those of its order.
-    pub fn answer(
-        &self,
-        program: &Program,
-        mut columns: Vec<arrow::array::ArrayRef>,
-        rows: usize,
-    ) -> Result<Arc<Answer>> {
+    pub fn answer(&self, program: &Program, rows: Delta) -> Result<Arc<Answer>> {
+        let (rows, mut columns) = (rows.len(), rows.columns);
         if rows == 0 {
             return Ok(program.answer(Vec::new()));
         }

@@ -17,7 +17,7 @@ use stardb_storage::Type;
 
 use super::provider::Unbound;
 use super::rewrite::{ARRAY_OF, Rewritten, Slot};
-use super::{apply, constants, opaque, set_operation};
+use super::{apply, constants, opaque, set_operation, short_circuit};
 use crate::functions::aggregate::{self, Reduction};
 use crate::functions::spread;
 use crate::functions::{self, Argument, Call};
@@ -172,7 +172,9 @@ impl Scope<'_> {
             }
             Expr::BinaryExpr(binary) => binary_expr(*self.text(*binary.left)?, binary.op, *self.text(*binary.right)?),
             Expr::AggregateFunction(AggregateFunction { func, mut params }) => {
-                Expr::AggregateFunction(AggregateFunction { func: self.aggregate(func, &mut params.args)?, params })
+                let func = self.aggregate(func, &mut params.args)?;
+                short_circuit::guard_arguments(&mut params.args, params.filter.as_deref())?;
+                Expr::AggregateFunction(AggregateFunction { func, params })
             }
             Expr::WindowFunction(window) => self.window(*window)?,
             other => other,
@@ -372,6 +374,7 @@ impl Scope<'_> {
         match &mut window.fun {
             WindowFunctionDefinition::AggregateUDF(function) => {
                 *function = self.aggregate(function.clone(), &mut window.params.args)?;
+                short_circuit::guard_arguments(&mut window.params.args, window.params.filter.as_deref())?;
                 let is_exact = |operand: &Expr| {
                     operand.get_type(self.schema).is_ok_and(|given| given.is_integer() || given.is_decimal())
                 };

@@ -1,4 +1,4 @@
-//! Makes a WHERE clause's conditions guard those after them, as in `b <> 0 AND a / b > 1`.
+//! Makes conditions guard what follows them, as in `b <> 0 AND a / b > 1` and `sum(a / b) FILTER (WHERE b <> 0)`.
 //!
 //! DataFusion evaluates both sides of AND and OR over a whole batch, but a CASE only where needed.
 
@@ -21,6 +21,17 @@ pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
         Ok(Transformed::yes(node))
     });
     Ok(rewritten?.data)
+}
+
+/// Keeps an aggregate's arguments from being computed for the rows that its filter leaves out.
+pub(super) fn guard_arguments(arguments: &mut [Expr], filter: Option<&Expr>) -> Result<()> {
+    let Some(filter) = filter.filter(|filter| !filter.is_volatile()) else { return Ok(()) };
+    for argument in arguments {
+        if argument.any_column_refs() && argument.exists(|part| Ok(Call::of(part).is_some()))? {
+            *argument = when(filter.clone(), std::mem::take(argument)).end()?;
+        }
+    }
+    Ok(())
 }
 
 /// A condition that is true exactly when the given one is.

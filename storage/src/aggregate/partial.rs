@@ -46,22 +46,23 @@ impl State for u64 {
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Sum<T> {
+#[repr(Rust, packed(8))]
+pub struct Sum<T: Copy> {
     pub sum: T,
     pub count: u64,
 }
 
-impl<T: Copy + Default + std::ops::AddAssign> State for Sum<T> {
+impl<T: Copy + Default + std::ops::Add<Output = T>> State for Sum<T> {
     #[inline]
     fn merge(&mut self, other: &Self) {
-        self.sum += other.sum;
-        self.count += other.count;
+        *self = Self { sum: self.sum + other.sum, count: self.count + other.count };
     }
 }
 
 /// The greatest of some ranks. A float's rank follows PostgreSQL's order, in which NaN is the
 /// greatest, and a minimum is the maximum of the complements.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[repr(Rust, packed(8))]
 pub struct Extreme(pub(super) i128);
 
 impl Default for Extreme {

@@ -119,13 +119,14 @@ impl<'a> Scan<'a> {
         let is_missed = view.is_none() && wanted.is_some_and(fits);
         let cell_rows = wanted.map_or(usize::MAX, ViewDefinition::cell_rows);
         let mut visit = |zone: Option<&Zone>| {
-            let found = segment.find(
-                &self.filter,
-                task.rows.clone(),
-                zone.map(|zone| &*zone.region),
-                view.as_deref(),
-                cell_rows,
-            )?;
+            let found = match zone.map(|zone| &zone.region) {
+                Some(zone) if self.aggregation.use_views => {
+                    segment.find_in_zone(&self.filter, zone, view.as_ref(), cell_rows)?
+                }
+                zone => {
+                    segment.find(&self.filter, task.rows.clone(), zone.map(Arc::as_ref), view.as_deref(), cell_rows)?
+                }
+            };
             usage.cells += found.inside_cells;
             usage.view_cells += found.cells.len();
             usage.rows += found.rows.len();

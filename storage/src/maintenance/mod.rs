@@ -92,7 +92,7 @@ fn quick_round(shared: &Shared) -> Result<()> {
     for stream in snapshot.streams() {
         merges::of_head(stream).iter().try_for_each(|group| merge(shared, stream, group))?;
     }
-    let views = snapshot.streams().flat_map(|stream| stream.sealed()).map(|segment| segment.view_bytes());
+    let views = snapshot.streams().flat_map(|stream| stream.sealed()).map(|segment| segment.derived_bytes());
     shared.cache.set_pinned(snapshot.pinned_bytes() + views.sum::<usize>());
     Ok(())
 }

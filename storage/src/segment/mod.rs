@@ -14,6 +14,7 @@ mod open;
 mod part;
 mod quadtree;
 mod select;
+mod zone_lists;
 
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -30,6 +31,7 @@ use self::part::Part;
 pub(crate) use self::quadtree::Node;
 pub use self::select::Filter;
 pub(crate) use self::select::Found;
+use self::zone_lists::ZoneLists;
 use crate::disk::SegmentFile;
 use crate::view::CellView;
 use crate::{CommitNumber, Error, Layout, Micros, Result};
@@ -80,6 +82,7 @@ pub struct Segment {
     /// The bytes of the parts that are in memory.
     resident: AtomicUsize,
     views: RwLock<Vec<Arc<CellView>>>,
+    zone_lists: RwLock<ZoneLists>,
     home: OnceLock<(Arc<SegmentFile>, Arc<Cache>)>,
 }
 
@@ -91,6 +94,7 @@ impl Segment {
             parts: parts.into_iter().map(Mutex::new).collect(),
             commit: AtomicU64::new(0),
             views: RwLock::default(),
+            zone_lists: RwLock::default(),
             home: OnceLock::new(),
             outline,
         }
@@ -130,7 +134,12 @@ impl Segment {
 
     /// The memory that the segment holds now, views included.
     pub fn resident_bytes(&self) -> usize {
-        size_of::<Self>() + self.resident.load(Ordering::Relaxed) + self.view_bytes()
+        size_of::<Self>() + self.resident.load(Ordering::Relaxed) + self.derived_bytes()
+    }
+
+    /// The memory of its views and of its lists for zones.
+    pub(crate) fn derived_bytes(&self) -> usize {
+        self.view_bytes() + self.zone_lists.read().bytes
     }
 
     /// Whether it belongs in its stream's head.
@@ -207,6 +216,7 @@ impl Segment {
 
     /// Lets go of the parts that are not being read in, and returns their size.
     fn evict(&self) -> usize {
+        *self.zone_lists.write() = ZoneLists::default();
         let parts = self.parts.iter().zip(&self.outline.bytes);
         let freed = parts.filter_map(|(part, bytes)| part.try_lock()?.take().map(|_| bytes)).sum();
         self.resident.fetch_sub(freed, Ordering::Relaxed);

@@ -48,7 +48,7 @@ impl Filter {
 }
 
 /// What matches a filter: some rows, and the cells that a view has summed up.
-#[derive(Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Found {
     pub rows: Vec<u32>,
     /// The view's entries for each of the cells.
@@ -199,12 +199,8 @@ impl OpenSegment {
             }
         }
         let Walk { mut found, mut border, .. } = walk;
-        let (from, to, span) = (*filter.times.start(), *filter.times.end(), self.span());
         for rows in [&mut found.rows, &mut border, &mut unindexed].into_iter().filter(|rows| !rows.is_empty()) {
-            if from > *span.start() || to < *span.end() {
-                let times = self.times()?;
-                keep(rows, |row| (times[row as usize] >= from) & (times[row as usize] <= to));
-            }
+            self.keep_in_times(rows, filter)?;
             for others in postings.iter().skip(1) {
                 keep(rows, |row| others.binary_search(&row).is_ok());
             }
@@ -219,6 +215,15 @@ impl OpenSegment {
         found.rows.extend(border);
         found.rows.extend(unindexed);
         Ok(found)
+    }
+
+    pub(super) fn keep_in_times(&self, rows: &mut Vec<u32>, filter: &Filter) -> Result<()> {
+        let (from, to, span) = (*filter.times.start(), *filter.times.end(), self.span());
+        if from > *span.start() || to < *span.end() {
+            let times = self.times()?;
+            keep(rows, |row| (times[row as usize] >= from) & (times[row as usize] <= to));
+        }
+        Ok(())
     }
 
     /// The rows of the nodes that meet a rectangle, looking no deeper than nodes of `node_rows`.
@@ -265,7 +270,7 @@ impl OpenSegment {
         Ok(low as u32)
     }
 
-    fn has_unindexed_locations(&self) -> Result<bool> {
+    pub(super) fn has_unindexed_locations(&self) -> Result<bool> {
         let values = self.outline.layout.location.map(|column| self.array(column)).transpose()?;
         Ok(values.is_some_and(|values| values.null_count() < values.len()))
     }

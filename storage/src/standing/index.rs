@@ -3,6 +3,8 @@
 //! A filter is listed in the cells that its bounds meet, on the finest level of a square grid where
 //! those are at most two by two. Rows come in Z-order, so a run of them shares its cells' lists.
 
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use foldhash::HashMap;
 
 use crate::space::{Rect, on_globe, read_point};
@@ -14,10 +16,13 @@ const LEVELS: usize = 21;
 /// A longer list of keywords is searched for each of a row's terms, and a shorter one read through.
 const SHORT_LIST: usize = 48;
 const NO_KEYWORD: u32 = 0;
+const UNKNOWN: u32 = u32::MAX;
 /// How many of the newest segments tell which keyword is rare.
 const SAMPLED_SEGMENTS: usize = 2;
 
 type Cell = (u8, u32, u32);
+/// A cell's filters without a keyword, and those with one.
+type Lists<'a> = [&'a [Candidate]; 2];
 
 #[derive(Clone, Copy)]
 struct Candidate {
@@ -33,6 +38,8 @@ struct List {
     /// By keyword, while it is sorted.
     candidates: Vec<Candidate>,
     is_sorted: bool,
+    /// How many have no keyword, while it is sorted.
+    plain: usize,
 }
 
 struct Listed {
@@ -115,11 +122,10 @@ impl QueryIndex {
         let Some(Listed { filter, keyword }) = self.filters.remove(&id) else { return };
         let (level, cells) = cells_of(&filter);
         for cell in cells {
-            let list = self.lists.get_mut(&cell).map(|list| &mut list.candidates);
-            if list.is_some_and(|list| {
-                list.retain(|candidate| candidate.id != id);
-                list.is_empty()
-            }) {
+            let Some(list) = self.lists.get_mut(&cell) else { continue };
+            list.candidates.retain(|candidate| candidate.id != id);
+            self.unsorted.extend(std::mem::take(&mut list.is_sorted).then_some(cell));
+            if list.candidates.is_empty() {
                 self.lists.remove(&cell);
             }
         }
@@ -134,26 +140,30 @@ impl QueryIndex {
         }
     }
 
-    /// Calls `found(filter, row)` for each match among some rows. Returns the filters that could
-    /// not be tested on some row.
-    pub fn matches(
-        &mut self,
-        segment: &OpenSegment,
-        rows: impl Iterator<Item = u32>,
-        mut found: impl FnMut(u32, u32),
-    ) -> Result<Vec<(u32, Error)>> {
+    /// Gets ready to match the rows of a segment.
+    pub fn on<'a>(&'a mut self, segment: &'a OpenSegment) -> Result<Matcher<'a>> {
         for cell in self.unsorted.drain(..) {
             if let Some(list) = self.lists.get_mut(&cell) {
                 list.candidates.sort_by_key(|candidate| candidate.keyword);
+                list.plain = list.candidates.partition_point(|candidate| candidate.keyword == NO_KEYWORD);
                 list.is_sorted = true;
             }
         }
         let text = if self.keywords.is_empty() { None } else { segment.text()? };
-        let mut terms =
-            Terms { text, numbers: vec![u32::MAX; text.map_or(0, |text| text.dictionary.len())], ..Terms::default() };
+        let numbers = (0..text.map_or(0, |text| text.dictionary.len())).map(|_| AtomicU32::new(UNKNOWN)).collect();
+        Ok(Matcher { index: self, segment, text, numbers })
+    }
+
+    fn matches(
+        &self,
+        segment: &OpenSegment,
+        rows: impl Iterator<Item = u32>,
+        mut terms: Terms,
+        mut found: impl FnMut(u32, u32),
+    ) -> Result<Vec<(u32, Error)>> {
         let ([x, y], times) = (segment.points()?, segment.times()?);
-        // For each level in use, the cell of the last row and its lists without a keyword and with one.
-        let mut levels: Vec<(usize, Option<Cell>, [&[Candidate]; 2])> =
+        // For each level in use, the cell of the last row and its lists.
+        let mut levels: Vec<(usize, Option<Cell>, Lists)> =
             (0..LEVELS).filter(|level| self.levels[*level] > 0).map(|level| (level, None, [&[][..]; 2])).collect();
         let mut failed = Vec::new();
         for row in rows {
@@ -195,9 +205,8 @@ impl QueryIndex {
         Ok(failed)
     }
 
-    fn lists_of(&self, cell: Cell) -> [&[Candidate]; 2] {
-        let all = self.lists.get(&cell).map_or(&[][..], |list| &list.candidates);
-        all.split_at(all.partition_point(|candidate| candidate.keyword == NO_KEYWORD)).into()
+    fn lists_of(&self, cell: Cell) -> Lists<'_> {
+        self.lists.get(&cell).map_or([&[]; 2], |list| list.candidates.split_at(list.plain).into())
     }
 
     /// Matches a row that has no point on the globe.
@@ -233,6 +242,24 @@ impl QueryIndex {
     }
 }
 
+/// Matches the rows of one segment, on any number of threads.
+pub struct Matcher<'a> {
+    index: &'a QueryIndex,
+    segment: &'a OpenSegment,
+    text: Option<&'a InvertedIndex>,
+    /// The keyword number of each term of the segment that has been looked up.
+    numbers: Vec<AtomicU32>,
+}
+
+impl Matcher<'_> {
+    /// Calls `found(filter, row)` for each match among some rows. Returns the filters that could
+    /// not be tested on some row.
+    pub fn matches(&self, rows: impl Iterator<Item = u32>, found: impl FnMut(u32, u32)) -> Result<Vec<(u32, Error)>> {
+        let terms = Terms { text: self.text, numbers: &self.numbers, ..Terms::default() };
+        self.index.matches(self.segment, rows, terms, found)
+    }
+}
+
 fn with_keyword(list: &[Candidate], keyword: u32) -> impl Iterator<Item = &Candidate> {
     let later = &list[list.partition_point(|candidate| candidate.keyword < keyword)..];
     later.iter().take_while(move |candidate| candidate.keyword == keyword)
@@ -242,8 +269,7 @@ fn with_keyword(list: &[Candidate], keyword: u32) -> impl Iterator<Item = &Candi
 #[derive(Default)]
 struct Terms<'a> {
     text: Option<&'a InvertedIndex>,
-    /// The keyword number of each term of the segment that has been looked up.
-    numbers: Vec<u32>,
+    numbers: &'a [AtomicU32],
     row: Option<u32>,
     ids: Vec<u32>,
     keywords: Vec<u32>,
@@ -265,11 +291,12 @@ impl Terms<'_> {
         if let (Some(text), false) = (self.text, std::mem::replace(&mut self.has_keywords, true)) {
             self.keywords.clear();
             for id in &self.ids {
-                let number = &mut self.numbers[*id as usize];
-                if *number == u32::MAX {
-                    *number = index.keywords.get(text.dictionary.get(*id)).map_or(NO_KEYWORD, |(number, _)| *number);
+                let mut number = self.numbers[*id as usize].load(Ordering::Relaxed);
+                if number == UNKNOWN {
+                    number = index.keywords.get(text.dictionary.get(*id)).map_or(NO_KEYWORD, |(number, _)| *number);
+                    self.numbers[*id as usize].store(number, Ordering::Relaxed);
                 }
-                self.keywords.extend(Some(*number).filter(|number| *number != NO_KEYWORD));
+                self.keywords.extend(Some(number).filter(|number| *number != NO_KEYWORD));
             }
         }
         &self.keywords

@@ -1,6 +1,7 @@
 //! A stream's rows in the order of their times. With it the stream is the store of every time
 //! window over it: only the segments that a window's edge is passing through are sorted.
 
+use std::collections::hash_map::Entry;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -20,14 +21,15 @@ pub struct Timeline(HashMap<usize, Sorted>);
 impl Timeline {
     /// A segment's rows from some time on, oldest first, and all its times.
     fn from(&mut self, segment: &Arc<Segment>, time: Micros) -> Result<(&[u32], &[Micros])> {
-        let key = Arc::as_ptr(segment) as usize;
-        if !self.0.contains_key(&key) {
-            let segment = segment.open();
-            let mut order: Vec<_> = segment.times()?.iter().copied().zip(0_u32..).collect();
-            order.sort_unstable();
-            self.0.insert(key, Sorted { segment, rows: order.iter().map(|(_, row)| *row).collect(), is_used: true });
-        }
-        let Some(sorted) = self.0.get_mut(&key) else { return Ok((&[], &[])) };
+        let sorted = match self.0.entry(Arc::as_ptr(segment) as usize) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let segment = segment.open();
+                let mut order: Vec<_> = segment.times()?.iter().copied().zip(0_u32..).collect();
+                order.sort_unstable();
+                place.insert(Sorted { segment, rows: order.iter().map(|(_, row)| *row).collect(), is_used: true })
+            }
+        };
         sorted.is_used = true;
         let times = sorted.segment.times()?;
         Ok((&sorted.rows[sorted.rows.partition_point(|row| times[*row as usize] < time)..], times))

@@ -4,4 +4,5 @@ mod durability;
 mod fixture;
 mod regions;
 mod scans;
+mod standing;
 mod upkeep;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use arrow::array::AsArray;
 use geo::Geometry;
 use rand::prelude::*;
-use stardb_storage::aggregate::{Aggregation, Key, Measure, Partial, Sum};
-use stardb_storage::space::{CellRanges, Predicate, Region};
+use stardb_storage::aggregate::{Aggregation, Key, Measure, Partial, Sum, Zone};
+use stardb_storage::space::{CellRanges, Predicate, Region, on_globe};
 use stardb_storage::text::distinct_terms;
 use stardb_storage::{Filter, Stream};
 
@@ -65,6 +65,36 @@ pub fn check_aggregates(stream: &Stream, filter: &Filter, rows: &[&Row]) {
             .for_each(|term| *counts.entry(term).or_insert(0) += 1);
         assert_eq!(terms.all().iter().map(|(term, rows)| (term.to_owned(), rows)).collect::<BTreeMap<_, _>>(), counts);
     }
+}
+
+#[test]
+fn zones_that_are_asked_about_again_match_a_plain_loop() {
+    let (mut random, database) = (StdRng::seed_from_u64(23), open(None).unwrap());
+    create_stream(&database);
+    let mut rows = rows(&mut random, 0, 30_000);
+    rows.retain(|row| matches!(row.location, Some(Geometry::Point(point)) if on_globe(point.x(), point.y())));
+    rows.iter_mut().for_each(|row| row.time = row.time.rem_euclid(HOUR));
+    commit(appending(&database, &rows));
+    let (shapes, mut remembered): (Vec<_>, _) = ((0..8).map(|_| polygon(&mut random)).collect(), 0);
+    let regions = shapes.iter().map(|shape| Arc::new(Region::new(&encode(shape), Predicate::Covers).unwrap()));
+    let zones: Vec<_> = regions.zip(0..).map(|(region, label)| Zone { region, label }).collect();
+    for _ in 0..30 {
+        let (mut filter, first) = (Filter::new(CellRanges::all()), random.random_range(0..6));
+        filter.narrow_times(random.random_range(-HOUR..HOUR / 2)..=random.random_range(HOUR / 2..2 * HOUR));
+        let count = |zone: &Zone| {
+            let is_in = |row: &&Row| matches!(row.location, Some(Geometry::Point(point)) if covers(&shapes[zone.label as usize], point));
+            (zone.label, rows.iter().filter(|row| filter.times.contains(&row.time)).filter(is_in).count() as u64)
+        };
+        let zones = &zones[first..first + 3];
+        let expected: BTreeMap<_, _> = zones.iter().map(count).filter(|(_, count)| *count > 0).collect();
+        let (zones, measures) = (Some(zones.to_vec()), vec![Measure::Rows]);
+        let aggregation = Aggregation { filter, zones, keys: Vec::new(), measures, use_views: true };
+        let groups = aggregation.run(&stream(&database), &|_| Ok(())).unwrap();
+        let counts = groups.states.iter().map(|states| if let Partial::Count(count) = states[0] { count } else { 0 });
+        assert_eq!(groups.labels.iter().copied().zip(counts).collect::<BTreeMap<_, _>>(), expected);
+        remembered += usize::from(aggregation.usage(&stream(&database)).unwrap().border_rows == 0);
+    }
+    assert!(remembered > 10, "only {remembered} joins were answered from lists");
 }
 
 #[test]

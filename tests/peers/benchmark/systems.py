@@ -20,6 +20,7 @@ Answer = list[tuple[Any, ...]]
 
 COLUMNS = "time timestamptz, lon float8, lat float8, vehicle int, topic text, fare float8, text text"
 LOCATION = "loc geometry(Point, 4326) GENERATED ALWAYS AS (ST_Point(lon, lat, 4326)) STORED"
+POSTGIS_SETTINGS = ("shared_buffers=6GB", "work_mem=256MB", "maintenance_work_mem=1GB", "max_wal_size=8GB")
 INSERT_SECONDS = 10
 INSERT_SCRIPT = r"""
 \set vehicle random(0, 49999)
@@ -210,9 +211,7 @@ def started(name: str, binary: Path) -> Iterator[System]:
         with servers.stardb(binary) as server:
             yield StarDB(server)
     elif name == "PostGIS":
-        with servers.postgis(
-            "shared_buffers=6GB", "work_mem=256MB", "maintenance_work_mem=1GB", "max_wal_size=8GB"
-        ) as server:
+        with servers.postgis(*POSTGIS_SETTINGS) as server:
             yield PostGIS(server)
     else:
         from chdb import session

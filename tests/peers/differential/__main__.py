@@ -104,9 +104,8 @@ def compare(ours: Database, theirs: Database, grammar: Grammar, count: int, show
             database.ask(f"SET TimeZone = '{zone}'")
         mine, other = ours.ask(sql), theirs.ask(sql)
         found = difference(mine, other)
-        # PostgreSQL evaluates more eagerly in some places and StarDB in others, so either may meet
-        # a bad value that the other never computes.
-        is_bad_value = (mine.sqlstate or other.sqlstate)[:2] == "22" and not (mine.sqlstate and other.sqlstate)
+        # StarDB may meet a bad value that PostgreSQL never computes.
+        is_bad_value = mine.sqlstate[:2] == "22" and not other.sqlstate
         kind = "refused" if mine.sqlstate == "0A000" or is_bad_value else "failed"
         tally[kind if found else "same error" if mine.sqlstate else "same rows"] += 1
         if found and (kind == "failed" or show_refused):

@@ -40,7 +40,8 @@ struct Finish {
 
 /// Very many queries differ only in their conditions, and share the rest.
 #[derive(Default)]
-pub(crate) struct Finishes(Mutex<HashMap<(Planned, Vec<u8>), Weak<Finish>>>);
+pub(crate) struct Finishes(Mutex<HashMap<FinishName, Weak<Finish>>>);
+type FinishName = (Planned, Vec<u8>);
 
 /// Keeps all that a value is hashed by, which tells it from any other.
 #[derive(Default)]
@@ -135,7 +136,6 @@ impl Indexed {
         let delta =
             if delta.counts.iter().all(|count| *count == 1) { delta } else { delta.reordered(copies.collect())? };
         crate::continuous::check_answer_size(delta.len(), 0)?;
-        let rows = delta.len();
-        planned.answer(program, delta.columns, rows)
+        planned.answer(program, delta)
     }
 }

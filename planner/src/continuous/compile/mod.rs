@@ -28,7 +28,7 @@ pub(super) fn strategy(plan: Plan, query: &Query, env: &Arc<Env>) -> Result<Stra
         if let Some(period) = query.sync.filter(|_| is_rstream)
             && let Some(indexed) = indexed::recognise(&logical, period, env)?
         {
-            return Ok(Strategy::Panes(indexed));
+            return Ok(Strategy::Panes(Box::new(indexed)));
         }
         // DataFusion can turn only some subqueries into joins, and tells which by failing.
         let optimised =

@@ -6,9 +6,7 @@ use arrow::compute::SortOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
-use datafusion::logical_expr::{
-    self as logical, Expr, ExprSchemable, FetchType, LogicalPlan, SkipType, TableScan, when,
-};
+use datafusion::logical_expr::{self as logical, Expr, ExprSchemable, FetchType, LogicalPlan, SkipType, TableScan};
 use stardb_storage::standing::Reach;
 use stardb_storage::{ObjectId, Relation, Type};
 
@@ -352,13 +350,9 @@ impl Translator<'_> {
             }
             let filter = params.filter.as_deref().map(positional).transpose()?;
             let mut argument = |expr: &Expr| -> Result<Expr> {
-                Ok(match (positional(expr)?, &filter) {
-                    (literal @ Expr::Literal(..), _) => literal,
-                    // It must not fail on the rows that the filter leaves out.
-                    (computed, Some(filter)) if scalar::number_of(&computed).is_none() => {
-                        numbered(column(when(filter.clone(), computed).end()?))
-                    }
-                    (other, _) => numbered(column(other)),
+                Ok(match positional(expr)? {
+                    literal @ Expr::Literal(..) => literal,
+                    other => numbered(column(other)),
                 })
             };
             let arguments = params.args.iter().map(&mut argument).collect::<Result<_>>()?;

@@ -7,7 +7,7 @@ use stardb_storage::standing::Panes;
 use stardb_storage::{Change, Commit, Entry, Micros, ObjectId, QueryDefinition, Resumed};
 
 use super::delivery::Post;
-use super::refresh::Period;
+use super::refresh::{Period, codec_of};
 use super::standing::{Body, History, Published, Standing};
 use super::{Audience, Engine, Host};
 use crate::continuous::Program;
@@ -164,6 +164,17 @@ impl Engine {
         match (&standing.body, first) {
             (Body::Stopped, _) => Ok(()),
             (Body::Reevaluated(_), Some(first)) => self.take_whole(standing, standing.instant, Ok(first)),
+            // What it has sent is in the journal, and stands until its next instant.
+            (Body::Reevaluated(_), None)
+                if !standing.sends_results()
+                    && let Some(published) = &standing.published =>
+            {
+                let rows = published.rows.rows.copies(&codec_of(&standing.program)?)?;
+                standing.set_latest(Some(Ok(standing
+                    .program
+                    .answer(vec![standing.program.batch(rows.columns.clone(), rows.len())?]))));
+                Ok(())
+            }
             (Body::Reevaluated(_), None) => self.reevaluate(standing, standing.instant),
             (body, _) => {
                 if let Body::Operators(sink) = body

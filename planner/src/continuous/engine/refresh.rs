@@ -40,7 +40,7 @@ impl Period {
     }
 }
 
-fn codec_of(program: &Program) -> Result<Codec> {
+pub(super) fn codec_of(program: &Program) -> Result<Codec> {
     Codec::new(&program.columns.iter().map(|column| column.data_type.clone()).collect::<Vec<_>>())
 }
 

@@ -263,12 +263,14 @@ impl Graph {
         // For each source, its rows of each piece that has any.
         let (mut matches, mut failed) = (HashMap::<NodeId, Vec<(usize, Vec<u32>)>>::default(), Vec::new());
         for (position, piece) in pieces.iter().enumerate() {
-            let found = tap.index.matches(piece.segment, piece.rows.iter().copied(), |id, row| {
-                let lists = matches.entry(id).or_default();
-                match lists.last_mut().filter(|(last, _)| *last == position) {
-                    Some((_, rows)) => rows.push(row),
-                    None => lists.push((position, vec![row])),
-                }
+            let found = tap.index.on(piece.segment).and_then(|matcher| {
+                matcher.matches(piece.rows.iter().copied(), |id, row| {
+                    let lists = matches.entry(id).or_default();
+                    match lists.last_mut().filter(|(last, _)| *last == position) {
+                        Some((_, rows)) => rows.push(row),
+                        None => lists.push((position, vec![row])),
+                    }
+                })
             });
             match found {
                 Ok(more) => failed.extend(more),

@@ -14,11 +14,12 @@ use crate::{Error, Result};
 
 /// A row's event time and arrival, by which the newest rows are chosen.
 pub(crate) type Stamp = (Micros, Arrival);
+type Stamped = (Stamp, Box<[u8]>);
 
 #[derive(Default, Serialize, Deserialize)]
 struct Partitions {
     /// Oldest first.
-    rows: HashMap<Box<[u8]>, VecDeque<(Stamp, Box<[u8]>)>>,
+    rows: HashMap<Box<[u8]>, VecDeque<Stamped>>,
     bytes: usize,
 }
 

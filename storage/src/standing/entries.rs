@@ -1,0 +1,77 @@
+//! States by pane and group. A group is its keys in Arrow's row format.
+
+use std::hash::BuildHasher;
+
+use foldhash::fast::FixedState;
+use hashbrown::HashTable;
+
+use crate::Micros;
+use crate::aggregate::Partial;
+
+/// More entries than this are found through a hash table.
+const FEW_ENTRIES: usize = 96;
+
+#[derive(Default)]
+pub(super) struct Entries {
+    pub names: Vec<(Micros, Box<[u8]>)>,
+    /// Those of the first entry, then those of the second, and so on.
+    pub states: Vec<Partial>,
+    table: HashTable<u32>,
+    key_bytes: usize,
+}
+
+fn hash(start: Micros, key: &[u8]) -> u64 {
+    FixedState::default().hash_one((start, key))
+}
+
+impl Entries {
+    pub(super) fn states_of(&mut self, start: Micros, key: &[u8], empty: &[Partial]) -> &mut [Partial] {
+        let is_it = |name: &(Micros, Box<[u8]>)| name.0 == start && (key.is_empty() || *name.1 == *key);
+        let found = match self.names.len() {
+            ..=FEW_ENTRIES => self.names.iter().rposition(is_it),
+            count if is_it(&self.names[count - 1]) => Some(count - 1),
+            count => {
+                let hash_of =
+                    |position: &u32| hash(self.names[*position as usize].0, &self.names[*position as usize].1);
+                for position in self.table.len() as u32..count as u32 {
+                    self.table.insert_unique(hash_of(&position), position, hash_of);
+                }
+                self.table
+                    .find(hash(start, key), |position| is_it(&self.names[*position as usize]))
+                    .map(|found| *found as usize)
+            }
+        };
+        let position = found.unwrap_or_else(|| {
+            self.names.push((start, key.into()));
+            self.states.extend_from_slice(empty);
+            self.key_bytes += key.len();
+            self.names.len() - 1
+        });
+        &mut self.states[position * empty.len()..][..empty.len()]
+    }
+
+    /// Drops the panes that start before a time, if they are enough to be worth moving the others.
+    pub(super) fn drop_before(&mut self, time: Micros, measures: usize) {
+        if self.names.iter().filter(|(start, _)| *start < time).count() * 4 > self.names.len() {
+            let mut starts = self.names.iter().flat_map(|(start, _)| std::iter::repeat_n(*start, measures));
+            self.states.retain(|_| starts.next() >= Some(time));
+            self.names.retain(|(start, _)| *start >= time);
+            self.key_bytes = self.names.iter().map(|(_, key)| key.len()).sum();
+            self.table.clear();
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.names.clear();
+        self.states.clear();
+        self.table.clear();
+        self.key_bytes = 0;
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.names.capacity() * size_of::<(Micros, Box<[u8]>)>()
+            + self.states.capacity() * size_of::<Partial>()
+            + self.table.allocation_size()
+            + self.key_bytes
+    }
+}
