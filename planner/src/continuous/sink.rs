@@ -228,6 +228,9 @@ impl Sink {
             while delta.steps.get(row) == Some(&step) {
                 self.pending.add(rows.get(row), delta.counts[row]);
                 row += 1;
+                if self.pending.rows.bytes() > self.max_bytes {
+                    self.publish_early(pace, delta)?;
+                }
             }
             while let Some(fault) = faults.next_if(|fault| fault.step == step) {
                 self.faults.add(&fault.error, fault.count);
@@ -237,6 +240,26 @@ impl Sink {
             self.finish(open)?;
         }
         self.check_size()
+    }
+
+    /// Lets a query without SYNC outlast a step that has more changes than it may hold. They are
+    /// skipped where the rest of the step could take them back.
+    fn publish_early(&mut self, pace: Pace, delta: &Delta) -> Result<()> {
+        if self.program.period.is_some() || self.failure.is_some() || self.faults.first().is_some() {
+            return Ok(());
+        }
+        let only_grows = || {
+            let mut counts = self.pending.rows.iter().map(|(_, count)| count).chain(delta.counts.iter().copied());
+            matches!(pace, Pace::Commit(_)) && self.planned.spec.is_monotone() && counts.all(|count| count > 0)
+        };
+        self.has_overflowed = self.has_overflowed
+            || match self.program.operator {
+                StreamOperator::Rstream => false,
+                StreamOperator::Istream => !(matches!(pace, Pace::Hold) || only_grows()),
+                StreamOperator::Dstream => true,
+            };
+        // With no fault before or after, it has nothing to say of an instant.
+        self.publish(Micros::MIN)
     }
 
     /// Ends an instant.

@@ -296,7 +296,15 @@ impl<'a> Parser<'a> {
     /// Refuses the next word, which follows `context`.
     pub fn unsupported(&self, context: &str) -> Error {
         match self.peek() {
-            Token::Word(word) => Error::unsupported(format_args!("{context}{}", excerpt(&word.value).to_uppercase())),
+            Token::Word(word) => {
+                let name = match &*excerpt(&word.value).to_uppercase() {
+                    "OR" => "OR REPLACE".to_owned(),
+                    "MATERIALIZED" => "MATERIALIZED VIEW".to_owned(),
+                    "CONTINUOUS" => "CONTINUOUS QUERY".to_owned(),
+                    word => word.to_owned(),
+                };
+                Error::unsupported(format_args!("{context}{name}"))
+            }
             _ => self.unexpected(),
         }
     }

@@ -56,7 +56,10 @@ impl Parser<'_> {
         let length = self.interval()?;
         match Micros::try_from(length.span()) {
             Ok(micros @ 0..0x1000_0000_0000_0000) if length.months == 0 => Ok(Window::Range(micros)),
-            _ => bail!(InvalidParameterValue, "the RANGE of a window cannot be negative, or in months"),
+            _ => bail!(
+                InvalidParameterValue,
+                "the RANGE of a window cannot be negative, in months, or over 36,000 years"
+            ),
         }
     }
 
@@ -65,6 +68,9 @@ impl Parser<'_> {
         self.words("INTERVAL");
         let mut text = String::new();
         while matches!(self.peek(), Token::Number(..) | Token::SingleQuotedString(_) | Token::Word(_)) {
+            if self.sees(&["LIMIT", "OFFSET", "ORDER", "GROUP", "WHERE", "HAVING"]) {
+                return Err(self.unexpected().hint("SYNC and its period come last in a query."));
+            }
             text.extend([self.text()?.as_str(), " "]);
         }
         if text.is_empty() { Err(self.unexpected()) } else { Interval::parse(text.trim_end()) }

@@ -79,15 +79,9 @@ impl Store {
             let times = reach.at(instant);
             result.clear();
             *changed = instant;
-            for (position, (start, key)) in self.panes.names.iter().enumerate() {
-                if times.contains(start) {
-                    let states = &self.panes.states[position * empty.len()..];
-                    result.states_of(0, key, empty).iter_mut().zip(states).for_each(|(total, state)| total.add(state));
-                    next_change = next_change.min(reach.exit(*start));
-                } else if start > times.end() {
-                    next_change = next_change.min(reach.entry(*start));
-                }
-            }
+            let (first, next) = self.panes.add_up(&times, result, empty);
+            let changes = [first.map(|start| reach.exit(start)), next.map(|start| reach.entry(start))];
+            next_change = changes.into_iter().flatten().fold(next_change, Micros::min);
         }
         next_change
     }

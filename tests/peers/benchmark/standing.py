@@ -21,9 +21,11 @@ QUERIES = 100_000
 BOX = np.array([0.00415, 0.00315])
 WINDOW = "1 hour"
 CREATED_AT_ONCE, LISTENED, CHECKED = 1000, 1000, 200
-MAX_BATCHES, POSTGIS_ROWS = 30, 200_000
+POSTGIS_ROWS = 200_000
 NOTIFICATIONS = 3000
-FENCE = "SELECT Istream(v.vehicle, z.name) FROM pings [PARTITION BY vehicle ROWS 1] v JOIN zones z ON v.loc INSIDE z.geom"
+FENCE = (
+    "SELECT Istream(v.vehicle, z.name) FROM pings [PARTITION BY vehicle ROWS 1] v JOIN zones z ON v.loc INSIDE z.geom"
+)
 
 
 @dataclass
@@ -84,7 +86,9 @@ def standing_boxes(binary: Path, batches: list[Path], rows: int, idle: float) ->
     with servers.stardb(binary, "--clock", "manual") as server:
         replay, listener, all_boxes = Replay(server, batches, rows), server.connect(), boxes()
         before, start = resident_bytes(server), time.perf_counter()
-        statements = [f"CREATE CONTINUOUS QUERY q{number} AS {box.query()} SYNC 1 minute" for number, box in enumerate(all_boxes)]
+        statements = [
+            f"CREATE CONTINUOUS QUERY q{number} AS {box.query()} SYNC 1 minute" for number, box in enumerate(all_boxes)
+        ]
         for first in range(0, QUERIES, CREATED_AT_ONCE):
             replay.stardb.ask("; ".join(statements[first : first + CREATED_AT_ONCE]))
         seconds, empty = time.perf_counter() - start, (resident_bytes(server) - before) / QUERIES
@@ -119,12 +123,20 @@ def geofence(binary: Path, batches: list[Path], rows: int, idle: float) -> str:
 def postgis_matching(server: servers.Server, batches: list[Path]) -> float:
     """Rows a second that PostGIS matches with the boxes and sums up, once they are stored."""
     postgis = systems.Wire(server)
-    postgis.ask(f"CREATE TABLE pings ({systems.COLUMNS}, {systems.LOCATION}); CREATE TABLE boxes (id int, word text, geom geometry)")
-    values = (f"({number}, nullif('{box.word or ''}', ''), ST_MakeEnvelope({box.corners}, 4326))" for number, box in enumerate(boxes()))
+    postgis.ask(f"CREATE TABLE pings ({systems.COLUMNS}, {systems.LOCATION})")
+    postgis.ask("CREATE TABLE boxes (id int, word text, geom geometry)")
+    values = (
+        f"({number}, nullif('{box.word or ''}', ''), ST_MakeEnvelope({box.corners}, 4326))"
+        for number, box in enumerate(boxes())
+    )
     postgis.ask("INSERT INTO boxes VALUES " + ", ".join(values))
     batches = batches[: POSTGIS_ROWS // city.BATCH_ROWS]
     systems.copy(postgis.connection, "pings", batches)
-    for statement in ("CREATE INDEX ON boxes USING gist (geom)", "CLUSTER boxes USING boxes_geom_idx", "VACUUM ANALYZE"):
+    for statement in (
+        "CREATE INDEX ON boxes USING gist (geom)",
+        "CLUSTER boxes USING boxes_geom_idx",
+        "VACUUM ANALYZE",
+    ):
         postgis.ask(statement)
     start = time.perf_counter()
     postgis.ask("""SELECT count(*) FROM (SELECT id, count(*), max(fare) FROM pings JOIN boxes
@@ -159,7 +171,6 @@ POSTGRES_ALERT = """CREATE TABLE readings (n int, temp float8);
 
 
 def measure(binary: Path, batches: list[Path], rows: int, has_postgis: bool) -> Iterator[str]:
-    batches = batches[:MAX_BATCHES]
     with servers.stardb(binary, "--clock", "manual") as server:
         idle = Replay(server, batches, rows).rate(is_clock_first=False)
     rate, report = standing_boxes(binary, batches, rows, idle)
@@ -171,5 +182,5 @@ def measure(binary: Path, batches: list[Path], rows: int, has_postgis: bool) -> 
     if has_postgis:
         with servers.postgis(*systems.POSTGIS_SETTINGS) as server:
             theirs, matching = latency(server, POSTGRES_ALERT), postgis_matching(server, batches)
-        yield f"With PostgreSQL's trigger: p50 {theirs[0]:.2f} ms, p99 {theirs[1]:.2f} ms; ours is {ours[1] / theirs[1]:.1f} times that."
-        yield f"PostGIS matches {matching:,.0f} rows/s with the same boxes; our ingest under them is {rate / matching:.0f} times that."
+        yield f"With a trigger: p50 {theirs[0]:.2f} ms, p99 {theirs[1]:.2f} ms. Ours is {ours[1] / theirs[1]:.1f}x."
+        yield f"PostGIS matches {matching:,.0f} rows/s with the same boxes. Our ingest is {rate / matching:.1f}x."

@@ -8,6 +8,7 @@ mod lifecycle;
 mod reevaluate;
 mod refresh;
 mod standing;
+mod upheaval;
 mod upkeep;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -38,7 +38,8 @@ pub struct Job {
     runtime: Arc<Runtime>,
     snapshot: Arc<Snapshot>,
     instant: Micros,
-    since: CommitNumber,
+    /// Where its `[NOW]` windows start. The refresh after a restart leaves their rows to the next instant.
+    since: Option<CommitNumber>,
     /// The results of the queries that it reads.
     inputs: Vec<(ObjectId, Promise)>,
     cancel: CancellationToken,
@@ -72,7 +73,7 @@ impl Job {
             cancel: self.cancel.clone(),
             ..Env::new(self.runtime.clone(), self.snapshot.clone(), Arc::default(), self.instant)
         };
-        let answer = AssertUnwindSafe(self.program.evaluate(&env, Some(self.since))).catch_unwind().await;
+        let answer = AssertUnwindSafe(self.program.evaluate(&env, self.since)).catch_unwind().await;
         answer.unwrap_or_else(|_| Err(Error::internal("the refresh panicked")))
     }
 }
@@ -97,7 +98,8 @@ impl Engine {
         state.running =
             Some(Running { number, done, promise: promise.shared(), _cancels: cancel.clone().drop_guard() });
         let (program, runtime, snapshot) = (standing.program.clone(), self.runtime.clone(), self.snapshot.clone());
-        self.post.host.start(Job { program, runtime, snapshot, instant, since: standing.refreshed, inputs, cancel });
+        let since = (instant > standing.instant || standing.latest.is_some()).then_some(standing.refreshed);
+        self.post.host.start(Job { program, runtime, snapshot, instant, since, inputs, cancel });
         Ok(())
     }
 
@@ -122,7 +124,8 @@ impl Engine {
                 return Ok(());
             };
             let missed = state.missed.take();
-            (standing.lag, standing.refreshed) = (engine.post.host.now() - job.instant, job.snapshot.commit);
+            standing.lag = engine.post.host.now() - job.instant;
+            standing.refreshed = job.since.map_or(standing.refreshed, |_| job.snapshot.commit);
             engine.take_whole(standing, job.instant, outcome.clone())?;
             _ = running.done.send(outcome);
             missed.map_or(Ok(()), |instant| engine.reevaluate(standing, instant))

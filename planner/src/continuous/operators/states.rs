@@ -32,7 +32,18 @@ pub(super) struct Ordered(Value<'static>);
 
 impl Ord for Ordered {
     fn cmp(&self, other: &Self) -> Ordering {
-        array::compare(&self.0, &other.0)
+        array::compare(&self.0, &other.0).then_with(|| compare_spellings(&self.0, &other.0))
+    }
+}
+
+/// Tells apart equal values that do not add up alike, such as a day and 24 hours.
+fn compare_spellings(a: &Value, b: &Value) -> Ordering {
+    match (a, b) {
+        (Value::Interval(a), Value::Interval(b)) => (a.months, a.days).cmp(&(b.months, b.days)),
+        (Value::Array(a), Value::Array(b)) => {
+            a.iter().zip(b).fold(Ordering::Equal, |order, (a, b)| order.then_with(|| compare_spellings(a, b)))
+        }
+        _ => Ordering::Equal,
     }
 }
 
