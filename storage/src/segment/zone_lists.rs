@@ -13,7 +13,7 @@ use crate::space::{CellRanges, Region};
 use crate::view::CellView;
 
 /// A segment's lists start afresh when they have this many bytes for each of its rows.
-const BYTES_A_ROW: usize = 8;
+const BYTES_A_ROW: usize = 16;
 
 /// The addresses of the zone and of the view, and the least rows of a view's cell.
 type Name = (usize, usize, usize);

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import psycopg
+from psycopg.pq.abc import PGconn
 
 from .. import servers
 from . import city, systems
@@ -61,20 +62,34 @@ class Replay:
         self.set_clock(0)
 
     def set_clock(self, batches: int) -> None:
-        self.stardb.ask(f"SELECT star.set_clock('{city.START + self.length * batches + timedelta(seconds=1)}')")
+        self.stardb.ask(self.moving_clock(batches))
 
-    def rate(self, is_clock_first: bool) -> float:
-        """Rows a second, until the queries have taken in the last of them."""
-        rows, start = systems.count_rows(self.batches), time.perf_counter()
+    def moving_clock(self, batches: int) -> str:
+        return f"SELECT star.set_clock('{city.START + self.length * batches + timedelta(seconds=1)}')"
+
+    def rate(self, moves_clock: bool) -> float:
+        """Rows a second, until the queries have taken in the last of them.
+
+        As with the system's clock, the writer goes on during a refresh. It waits if that is not done by the next.
+        """
+        rows, timer = systems.count_rows(self.batches), self.stardb.server.connect().pgconn
+        self.set_clock(0 if moves_clock else len(self.batches))
+        start = time.perf_counter()
         for number, batch in enumerate(self.batches, 1):
-            if is_clock_first:
-                self.set_clock(number)
             with self.stardb.connection.cursor().copy("COPY pings FROM STDIN (FORMAT csv)") as sink:
                 sink.write(batch.read_bytes())
-            if not is_clock_first:
-                self.set_clock(number)
+            if moves_clock:
+                finish(timer)
+                timer.send_query(self.moving_clock(number).encode())
+        finish(timer)
         self.set_clock(len(self.batches))
         return rows / (time.perf_counter() - start)
+
+
+def finish(connection: PGconn) -> None:
+    while result := connection.get_result():
+        if result.error_message:
+            raise SystemExit(result.error_message.decode())
 
 
 def heard(connection: psycopg.Connection[Any]) -> Iterator[Any]:
@@ -93,7 +108,7 @@ def standing_boxes(binary: Path, batches: list[Path], rows: int, idle: float) ->
             replay.stardb.ask("; ".join(statements[first : first + CREATED_AT_ONCE]))
         seconds, empty = time.perf_counter() - start, (resident_bytes(server) - before) / QUERIES
         listener.execute("; ".join(f"LISTEN q{number}" for number in range(LISTENED)).encode())
-        rate = replay.rate(is_clock_first=False)
+        rate = replay.rate(moves_clock=True)
         [(state,)] = replay.stardb.ask("SELECT avg(state_bytes)::float8 FROM star.queries WHERE method = 'panes'")
         replay.stardb.ask("SELECT star.set_clock(date_trunc('minute', now()) + interval '1 minute')")
         messages = list(heard(listener))
@@ -112,7 +127,7 @@ def geofence(binary: Path, batches: list[Path], rows: int, idle: float) -> str:
     with servers.stardb(binary, "--clock", "manual") as server:
         replay = Replay(server, batches, rows)
         replay.stardb.ask(f"CREATE CONTINUOUS QUERY entered AS {FENCE}")
-        rate = replay.rate(is_clock_first=True)
+        rate = replay.rate(moves_clock=False)
         inside = sorted(replay.stardb.ask("SELECT * FROM entered"))
         if inside != sorted(replay.stardb.ask(FENCE.replace("Istream(v.vehicle, z.name)", "v.vehicle, z.name"))):
             raise SystemExit("the geofence does not have what the snapshot query gives")
@@ -154,8 +169,7 @@ def latency(server: servers.Server, schema: str) -> tuple[float, float]:
         writer.pgconn.send_query(f"INSERT INTO readings (n, temp) VALUES ({number}, 30)".encode())
         [notification] = listener.notifies(stop_after=1)
         durations.append((time.perf_counter() - start) * 1000)
-        while writer.pgconn.get_result():
-            pass
+        finish(writer.pgconn)
         if f'"n":{number},' not in notification.payload:
             raise SystemExit("a notification is for another row")
     cuts = statistics.quantiles(durations, n=100)
@@ -172,7 +186,7 @@ POSTGRES_ALERT = """CREATE TABLE readings (n int, temp float8);
 
 def measure(binary: Path, batches: list[Path], rows: int, has_postgis: bool) -> Iterator[str]:
     with servers.stardb(binary, "--clock", "manual") as server:
-        idle = Replay(server, batches, rows).rate(is_clock_first=False)
+        idle = Replay(server, batches, rows).rate(moves_clock=True)
     rate, report = standing_boxes(binary, batches, rows, idle)
     yield report
     yield geofence(binary, batches, rows, idle)
