@@ -8,10 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import psycopg
 from psycopg.pq.abc import PGconn
 
 from .. import servers
@@ -92,10 +90,6 @@ def finish(connection: PGconn) -> None:
             raise SystemExit(result.error_message.decode())
 
 
-def heard(connection: psycopg.Connection[Any]) -> Iterator[Any]:
-    return (json.loads(notification.payload) for notification in connection.notifies(timeout=0.5))
-
-
 def standing_boxes(binary: Path, batches: list[Path], rows: int, idle: float) -> tuple[float, str]:
     """The ingest rate under the standing queries, and a report."""
     with servers.stardb(binary, "--clock", "manual") as server:
@@ -111,9 +105,10 @@ def standing_boxes(binary: Path, batches: list[Path], rows: int, idle: float) ->
         rate = replay.rate(moves_clock=True)
         [(state,)] = replay.stardb.ask("SELECT avg(state_bytes)::float8 FROM star.queries WHERE method = 'panes'")
         replay.stardb.ask("SELECT star.set_clock(date_trunc('minute', now()) + interval '1 minute')")
-        messages = list(heard(listener))
+        due = LISTENED * (len(batches) + 1)
+        messages = [json.loads(heard.payload) for heard in listener.notifies(timeout=60, stop_after=due)]
         latest = {message["query"]: [tuple(row.values()) for row in message["rows"]] for message in messages}
-        if len(messages) != LISTENED * (len(batches) + 1) or any(
+        if len(messages) != due or any(
             latest[f"q{number}"] != replay.stardb.ask(box.query()) for number, box in enumerate(all_boxes[:CHECKED])
         ):
             raise SystemExit("the standing queries have not sent what the snapshot queries give")
