@@ -73,7 +73,8 @@ pub(crate) struct Queries {
 }
 
 impl Queries {
-    /// Starts the stored queries, and follows the commits that they had not finished.
+    /// Starts the stored queries, and follows the commits that they had not finished. Only what needs them
+    /// waits for that.
     pub fn start(
         database: &mut Database,
         runtime: Arc<Runtime>,
@@ -86,13 +87,20 @@ impl Queries {
                 Link { feed, channels, prepared: Mutex::default(), tasks: Handle::current(), queries: queries.clone() };
             Self { engine: OnceLock::new(), link: Arc::new(link), saving: Mutex::default() }
         });
-        let feed = &queries.link.feed;
-        let mut engine = Engine::resume(runtime, memory, queries.link.clone(), resumed, feed.saved_synopses());
-        engine.follow(feed.take_until_now());
-        _ = queries.engine.set(Mutex::new(engine));
-        let (thread, weak, feed) =
-            (std::thread::Builder::new().stack_size(STACK_BYTES), Arc::downgrade(&queries), feed.clone());
-        thread.name("queries".to_owned()).spawn(move || follow(&weak, &feed, is_manual)).map_err(Error::internal)?;
+        let (link, weak, unfinished) =
+            (queries.link.clone(), Arc::downgrade(&queries), queries.link.feed.take_until_now());
+        let run = move || {
+            let feed = link.feed.clone();
+            let mut engine = Engine::resume(runtime, memory, link, resumed, feed.saved_synopses());
+            engine.follow(unfinished);
+            weak.upgrade().inspect(|queries| _ = queries.engine.set(Mutex::new(engine)));
+            follow(&weak, &feed, is_manual);
+        };
+        std::thread::Builder::new()
+            .stack_size(STACK_BYTES)
+            .name("queries".to_owned())
+            .spawn(run)
+            .map_err(Error::internal)?;
         Ok(queries)
     }
 
@@ -111,6 +119,12 @@ impl Queries {
             }
             result
         })
+    }
+
+    pub fn wait_until_started(&self) {
+        if self.engine.get().is_none() {
+            self.with_engine(|_| ());
+        }
     }
 
     pub fn catch_up(&self) {

@@ -33,6 +33,7 @@ impl Session {
             Command::Show(name) => return self.show(name.as_deref()),
             Command::Listen(channel) => {
                 check_room(self.channels.len() + self.open()?.deferred(), "channels")?;
+                self.node.queries.wait_until_started();
                 self.open()?.defer(Action::Listen(channel.clone()));
                 "LISTEN"
             }

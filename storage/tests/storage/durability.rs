@@ -81,7 +81,9 @@ fn a_newer_format_and_a_second_server_are_refused() {
 #[test]
 fn files_go_when_nothing_needs_them() {
     let (folder, _) = filled(&[5000]);
-    let database = open(Some(folder.path())).unwrap();
+    let mut database = open(Some(folder.path())).unwrap();
+    // The state that continuous queries would resume from needs the files too.
+    drop(database.follow());
     let mut abandoned = appending(&database, &rows(&mut StdRng::seed_from_u64(32), 0, 5000));
     abandoned.snapshot().unwrap();
     assert_eq!(files(folder.path(), "segments").len(), 2);
