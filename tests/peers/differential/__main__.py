@@ -90,6 +90,10 @@ def difference(ours: Outcome, theirs: Outcome) -> str | None:
     return None
 
 
+def has_non_finite(outcome: Outcome) -> bool:
+    return any(cell in ("NaN", "Infinity", "-Infinity") for row in outcome.rows for cell in row)
+
+
 def compare(ours: Database, theirs: Database, grammar: Grammar, count: int, show_refused: bool) -> Counter[str]:
     columns = ", ".join(f"c_{kind} {name}" for kind, name in COLUMNS.items())
     rows = grammar.rows(40)
@@ -106,7 +110,9 @@ def compare(ours: Database, theirs: Database, grammar: Grammar, count: int, show
         found = difference(mine, other)
         # StarDB may meet a bad value that PostgreSQL never computes.
         is_bad_value = mine.sqlstate[:2] == "22" and not other.sqlstate
-        kind = "refused" if mine.sqlstate == "0A000" or is_bad_value else "failed"
+        # Whether a sum overflows before it meets an infinity or NaN depends on the order of the rows.
+        is_by_order = other.sqlstate == "22003" and "sum(c_float)" in sql and has_non_finite(mine)
+        kind = "refused" if mine.sqlstate == "0A000" or is_bad_value or is_by_order else "failed"
         tally[kind if found else "same error" if mine.sqlstate else "same rows"] += 1
         if found and (kind == "failed" or show_refused):
             print(f"{kind} in {zone}: {sql}\n    StarDB / PostgreSQL: {found}")
