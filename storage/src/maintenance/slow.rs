@@ -82,7 +82,8 @@ impl Slow {
             for segment in staying.take_while(|_| start.elapsed() < LULL) {
                 has_worked |= build_views(stream, segment)?;
             }
-            let at_once = if is_loading { 1 } else { rayon::current_num_threads() };
+            let is_roomy = shared.cache.has_room(shared.memory_limit / 32);
+            let at_once = if is_roomy && !is_loading { rayon::current_num_threads() } else { 1 };
             has_worked |= self.merge_some(shared, stream, &groups, at_once);
         }
         if let Some(segment) = self.cold.pop() {
