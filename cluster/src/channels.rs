@@ -4,7 +4,8 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use stardb_planner::{Code, Result};
+use stardb_planner::{Code, Error, Result};
+use stardb_storage::Message;
 use tokio::sync::Notify;
 
 /// A listener with more than this waiting is cut off.
@@ -12,7 +13,7 @@ const MAX_WAITING_BYTES: usize = 64 << 20;
 /// About what a notification takes besides its payload.
 const OVERHEAD_BYTES: usize = 128;
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Notification {
     /// The session that sent it, or zero for a continuous query.
     pub process_id: i32,
@@ -24,7 +25,8 @@ pub struct Notification {
 struct Waiting {
     notifications: VecDeque<Arc<Notification>>,
     bytes: usize,
-    overflowed: bool,
+    /// Why some have been lost.
+    loss: Option<Error>,
 }
 
 /// One session's notifications, in the order in which they were sent.
@@ -38,9 +40,12 @@ impl Mailbox {
     /// Takes all the parts of a message, or none.
     fn deliver(&self, notifications: &[Arc<Notification>]) {
         let mut waiting = self.waiting.lock();
-        if waiting.overflowed || waiting.bytes > MAX_WAITING_BYTES {
-            *waiting = Waiting { overflowed: true, ..Waiting::default() };
-        } else {
+        if waiting.bytes > MAX_WAITING_BYTES {
+            let error = Code::ConfigurationLimitExceeded
+                .error("terminating connection because it reads its notifications too slowly");
+            let loss = Some(error.detail(format_args!("More than {} MB were waiting.", MAX_WAITING_BYTES >> 20)));
+            *waiting = Waiting { loss, ..Waiting::default() };
+        } else if waiting.loss.is_none() {
             waiting.bytes +=
                 notifications.iter().map(|notification| notification.payload.len() + OVERHEAD_BYTES).sum::<usize>();
             waiting.notifications.extend(notifications.iter().cloned());
@@ -51,10 +56,8 @@ impl Mailbox {
     /// The oldest notification, or the error that must end the session because some were lost.
     pub fn pop(&self) -> Result<Option<Arc<Notification>>> {
         let mut waiting = self.waiting.lock();
-        if waiting.overflowed {
-            let error = Code::ConfigurationLimitExceeded
-                .error("terminating connection because it reads its notifications too slowly");
-            return Err(error.detail(format_args!("More than {} MB were waiting.", MAX_WAITING_BYTES >> 20)));
+        if let Some(loss) = waiting.loss.as_ref().filter(|_| waiting.notifications.is_empty()) {
+            return Err(loss.clone());
         }
         let oldest = waiting.notifications.pop_front();
         waiting.bytes -= oldest.as_ref().map_or(0, |notification| notification.payload.len() + OVERHEAD_BYTES);
@@ -91,6 +94,26 @@ impl Channels {
 
     pub fn for_each_heard(&self, visit: &mut dyn FnMut(&str)) {
         self.0.lock().keys().for_each(|channel| visit(channel));
+    }
+
+    /// Ends every listener's session, once it has been sent what was waiting, because this node has missed some.
+    pub fn cut_off_all(&self) {
+        let error = Code::AdminShutdown
+            .error("terminating connection because this node has missed some of the cluster's notifications")
+            .hint("Listen again, and catch up from star.messages.");
+        for mailbox in self.0.lock().values().flat_map(HashMap::values) {
+            mailbox.waiting.lock().loss.get_or_insert_with(|| error.clone());
+            mailbox.arrived.notify_one();
+        }
+    }
+
+    /// Sends a continuous query's message.
+    pub fn send_message(&self, channel: &str, message: &Message) {
+        if self.has_listeners(channel) {
+            let notification =
+                |part: &String| Notification { process_id: 0, channel: channel.to_owned(), payload: part.clone() };
+            self.send(message.parts.iter().map(notification));
+        }
     }
 
     /// Sends notifications so that nothing comes between them.

@@ -1,16 +1,26 @@
-//! A node: one database with its continuous queries, channels and sessions.
+//! A node: one database with its continuous queries, channels and sessions, alone or in a cluster.
 //!
-//! One node is a cluster of one. It answers for every cell, and its own log record is the commit.
+//! A lone node answers for every cell, and its own log record is the commit. When a second joins it
+//! (`joining`), both become members (`member`), which agree on one `state` through Raft (`consensus`) and share
+//! each stream's cells out (`placement`).
+//!
 //! This crate knows nothing of the PostgreSQL protocol: the server and the demo both drive it
 //! through a [`Session`].
 
 mod channels;
+mod consensus;
+mod joining;
+mod member;
 mod node;
+mod peer;
+mod placement;
 mod queries;
 mod session;
+mod state;
 mod users;
 
 pub use channels::{Mailbox, Notification};
 pub use node::Node;
+pub use peer::{DEFAULT_PEER, PeerOptions, PeerTls};
 pub use session::{Canceller, Cursor, Description, Reply, Session, Status, Tag};
 pub use users::{Access, Verifier};

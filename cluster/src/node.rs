@@ -1,31 +1,103 @@
-//! Opens a database and starts its continuous queries.
+//! Opens a database and starts its continuous queries, alone or as a member of a cluster.
 
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Arc, Weak};
 
-use stardb_planner::{Code, Result, Runtime, bail, blocking};
-use stardb_storage::{Change, Database, Micros, Options, Transaction};
+use parking_lot::RwLock;
+use stardb_planner::remote::{Cluster, Errand, Location, NodeReport, PartitionReport, Replies};
+use stardb_planner::{Code, Error, Result, Runtime, bail, blocking};
+use stardb_storage::space::{CellRanges, FIRST_BUCKET};
+use stardb_storage::{Change, CommitNumber, Database, Filter, Micros, ObjectId, Options, Transaction};
 
 use crate::channels::Channels;
-use crate::queries::Queries;
+use crate::consensus::Machine;
+use crate::member::{Member, count_rows};
+use crate::peer::Peers;
+use crate::placement::NodeId;
+use crate::queries::Engines;
+use crate::state::{Replica, State};
+use crate::{Notification, PeerOptions};
+
+/// The id of a lone node, which it keeps if a cluster grows from it.
+pub(crate) const FIRST_NODE: NodeId = 1;
 
 pub struct Node {
-    pub(crate) database: Database,
+    pub(crate) database: Arc<Database>,
     pub(crate) runtime: Arc<Runtime>,
     pub(crate) channels: Arc<Channels>,
-    pub(crate) queries: Arc<Queries>,
+    pub(crate) engines: Arc<Engines>,
+    pub(crate) peers: Arc<Peers>,
+    /// What other nodes dial, unless it has no port for them.
+    pub(crate) address: Option<String>,
+    pub(crate) log_folder: Option<PathBuf>,
+    pub(crate) member: RwLock<Option<Arc<Member>>>,
+    /// Shared by a lone node's commits, and held alone while it becomes a member.
+    pub(crate) gate: tokio::sync::RwLock<()>,
     last_process_id: AtomicI32,
 }
 
 impl Node {
-    /// Recovers the data, and returns once every continuous query has a result again.
-    pub async fn open(options: Options) -> Result<Arc<Self>> {
-        let memory = options.memory_limit / 4;
+    /// Recovers the data. A lone node returns once every continuous query has a result again.
+    pub async fn open(options: Options, peers: PeerOptions) -> Result<Arc<Self>> {
+        let (memory, log_folder) = (options.memory_limit / 4, options.directory.as_ref().map(|root| root.join("raft")));
         let (runtime, channels) = (Arc::new(Runtime::new(memory)?), Arc::<Channels>::default());
+        let (peers, engines) = (Arc::new(Peers::new(peers)?), Engines::new(runtime.clone(), channels.clone(), memory));
         let mut database = blocking(true, || Database::open(options))?;
-        let queries = blocking(true, || Queries::start(&mut database, runtime.clone(), channels.clone(), memory))?;
-        queries.finish_refreshes().await;
-        Ok(Arc::new(Self { database, runtime, channels, queries, last_process_id: AtomicI32::new(0) }))
+        let stored =
+            database.take_cluster_state().map(|bytes| bincode::deserialize::<(NodeId, State)>(&bytes)).transpose()?;
+        let had = stored.as_ref().and_then(|(id, state)| Some(state.seats.get(id)?.address.as_str()));
+        let (listener, address) = peers.bind(had).await?.unzip();
+        if stored.is_none() {
+            blocking(true, || engines.start_lone(&mut database))?;
+            engines.finish_own_refreshes().await;
+        }
+        let (database, member, gate, last_process_id) =
+            (Arc::new(database), RwLock::default(), Default::default(), 0.into());
+        let node = Arc::new(Self {
+            database,
+            runtime,
+            channels,
+            engines,
+            peers,
+            address,
+            log_folder,
+            member,
+            gate,
+            last_process_id,
+        });
+        node.runtime.set_cluster(Arc::downgrade(&node) as Weak<dyn Cluster>);
+        if let Some((id, state)) = stored {
+            let replica = Replica::new(id, state, node.database.clone(), node.channels.clone());
+            node.enter(Machine::new(replica, node.database.clone()), true).await?;
+        }
+        listener.map(|listener| node.peers.serve(listener, Arc::downgrade(&node))).transpose()?;
+        Ok(node)
+    }
+
+    pub(crate) async fn enter(&self, machine: Machine, has_restarted: bool) -> Result<Arc<Member>> {
+        let member = Member::start(self, machine, has_restarted).await?;
+        *self.member.write() = Some(member.clone());
+        self.engines.enter(&member);
+        Ok(member)
+    }
+
+    pub(crate) fn member(&self) -> Option<Arc<Member>> {
+        self.member.read().clone()
+    }
+
+    pub(crate) fn is_alone(&self) -> bool {
+        !self.database.is_replica()
+    }
+
+    /// The member, once the node is not in the middle of becoming one.
+    async fn settled_member(&self) -> Option<Arc<Member>> {
+        let _not_while_it_changes = self.gate.read().await;
+        self.member()
+    }
+
+    pub fn peer_address(&self) -> Option<&str> {
+        self.address.as_deref()
     }
 
     /// See [`Database::resize_cache`].
@@ -41,19 +113,47 @@ impl Node {
         self.last_process_id.fetch_add(1, Ordering::Relaxed).wrapping_add(1) & i32::MAX
     }
 
-    /// Returns once the transaction is durable and visible.
-    pub(crate) async fn commit(&self, transaction: Transaction) -> Result<()> {
+    /// Returns once this node has all that any node had acknowledged.
+    pub async fn catch_up(&self) -> Result<()> {
+        match self.settled_member().await {
+            Some(member) => Box::pin(member.barrier()).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Returns once the transaction is durable and visible, and its notifications have gone out.
+    pub(crate) async fn commit(&self, transaction: Transaction, notifications: Vec<Notification>) -> Result<()> {
+        if !transaction.has_writes() && notifications.is_empty() {
+            return Ok(());
+        }
+        let alone = self.gate.read().await;
+        if let Some(member) = self.member() {
+            drop(alone);
+            return Box::pin(member.commit(transaction, notifications)).await;
+        }
         if transaction.has_writes() {
-            self.queries.wait_for_room();
+            self.engines.wait_for_room();
             blocking(transaction.is_large(), || transaction.commit())?.await?;
         }
+        self.channels.send(notifications);
         Ok(())
     }
 
-    pub(crate) async fn commit_change(&self, change: Change) -> Result<()> {
-        let mut transaction = self.database.begin();
-        transaction.change(change)?;
-        self.commit(transaction).await
+    /// Returns once the named queries will send their messages for some channels to this node.
+    pub(crate) async fn hear(&self, channels: Vec<String>) -> Result<()> {
+        match self.settled_member().await {
+            Some(member) => Box::pin(member.hear(channels)).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Does the maintenance that is due, and takes this node's snapshots.
+    pub(crate) async fn checkpoint(&self) -> Result<()> {
+        blocking(true, || self.database.checkpoint().map(|()| self.engines.save_synopses()))?;
+        if let Some(member) = self.member() {
+            member.checkpoint().await?;
+        }
+        Ok(())
     }
 
     /// Moves a manual clock, and returns once the refreshes that fell due are done.
@@ -66,8 +166,66 @@ impl Node {
         if time < self.now() {
             bail!(InvalidParameterValue, "the clock cannot move backward");
         }
-        self.commit_change(Change::SetClock(time)).await?;
-        self.queries.finish_refreshes().await;
-        Ok(())
+        let mut transaction = self.database.begin();
+        transaction.change(Change::SetClock(time))?;
+        self.commit(transaction, Vec::new()).await?;
+        Box::pin(self.engines.finish_refreshes()).await
+    }
+
+    /// A lone node has each stream as two leaves: the globe, and the rows without a point.
+    fn lone_partitions(&self) -> Result<Vec<PartitionReport>> {
+        let roots = vec![0..FIRST_BUCKET, FIRST_BUCKET..CellRanges::END];
+        let leaves = self.database.snapshot().streams().map(|stream| (stream.definition.id, roots.clone())).collect();
+        let counts = count_rows(&self.database, &leaves)?;
+        let leaves = leaves.into_iter().zip(counts).flat_map(|((stream, roots), rows)| {
+            let (replicas, moving_to) = (vec![FIRST_NODE], Vec::new());
+            let report = PartitionReport { stream, keys: 0..0, replicas, moving_to, rows: None, load: None };
+            roots.into_iter().zip(rows).map(move |(keys, rows)| PartitionReport {
+                keys,
+                rows: Some(rows),
+                ..report.clone()
+            })
+        });
+        Ok(leaves.collect())
+    }
+}
+
+impl Cluster for Node {
+    fn locate(&self, commit: CommitNumber, stream: ObjectId, filter: &Filter) -> Location {
+        match self.member() {
+            Some(member) => member.locate(commit, stream, filter),
+            None => Location { nodes: vec![FIRST_NODE], here: Some(CellRanges::all()) },
+        }
+    }
+
+    fn run(&self, commit: CommitNumber, errand: Errand) -> Replies {
+        match self.member() {
+            Some(member) => member.run_errand(commit, errand),
+            None => Box::pin(futures::stream::iter([Err(Error::internal("a lone node has no workers"))])),
+        }
+    }
+
+    fn nodes(&self) -> Result<Vec<NodeReport>> {
+        if let Some(member) = self.member() {
+            return member.wait_for(member.reports()).map(|(nodes, _)| nodes);
+        }
+        let rows = self.lone_partitions()?.iter().filter_map(|leaf| leaf.rows).sum();
+        Ok(vec![NodeReport {
+            id: FIRST_NODE,
+            address: self.address.clone(),
+            role: "leader",
+            state: "up",
+            rows: Some([rows; 2]),
+            load: None,
+            runs_queries: true,
+            sent_bytes: Some(self.peers.sent_bytes()),
+        }])
+    }
+
+    fn partitions(&self) -> Result<Vec<PartitionReport>> {
+        match self.member() {
+            Some(member) => member.wait_for(member.reports()).map(|(_, partitions)| partitions),
+            None => self.lone_partitions(),
+        }
     }
 }

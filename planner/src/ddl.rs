@@ -24,6 +24,8 @@ use crate::{Code, Env, Error, Outcome, Result, bail};
 const MAX_COLUMNS: usize = 1600;
 const MAX_RELATIONS: usize = 10_000;
 const MAX_QUERIES: usize = 1_000_000;
+const DEFAULT_REPLICAS: usize = 2;
+const MAX_REPLICAS: usize = 5;
 const SMALLEST_MAX_SIZE: usize = 64 << 10;
 
 pub(crate) async fn run(definition: &Definition, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Outcome> {
@@ -90,6 +92,7 @@ async fn create(
                 stop_words: StopWords::english(),
                 retention: None,
                 max_size: None,
+                replicas: DEFAULT_REPLICAS,
             };
             let adjustable =
                 options.iter().filter(|(option, _)| !matches!(option.as_str(), "time" | "location" | "keywords"));
@@ -274,6 +277,12 @@ fn set_option(stream: &mut StreamDefinition, option: &str, value: Option<&str>) 
             };
             stream.max_size = limit.map(large_enough).transpose()?;
         }
+        "replicas" => {
+            let count = value.map_or(Some(DEFAULT_REPLICAS), |text| text.parse().ok());
+            stream.replicas = count
+                .filter(|count| (1..=MAX_REPLICAS).contains(count))
+                .ok_or_else(|| invalid().hint(format_args!("A stream has 1 to {MAX_REPLICAS} copies.")))?;
+        }
         "stop_words" => {
             stream.stop_words = StopWords::parse(value.unwrap_or("english")).ok_or_else(|| {
                 invalid().hint(format_args!(
@@ -287,7 +296,9 @@ fn set_option(stream: &mut StreamDefinition, option: &str, value: Option<&str>) 
         }
         _ => {
             let error = Code::InvalidParameterValue.error(format_args!("unrecognized stream option \"{option}\""));
-            return Err(error.hint("The options are time, location, keywords, stop_words, retention and max_size."));
+            return Err(
+                error.hint("The options are time, location, keywords, stop_words, retention, max_size and replicas.")
+            );
         }
     }
     Ok(())

@@ -5,7 +5,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use stardb_storage::space::CellRanges;
 use stardb_storage::{CommitNumber, Micros, Read, Relation, Snapshot, Type};
 use tokio_util::sync::CancellationToken;
 
@@ -116,8 +115,8 @@ pub struct Trail {
 pub struct Env {
     pub runtime: Arc<Runtime>,
     pub snapshot: Arc<Snapshot>,
-    /// The cells that scans answer for.
-    pub cells: CellRanges,
+    /// Why the snapshot may be out of date, in which case only `star.nodes` can be read.
+    pub cut_off: Option<Error>,
     pub settings: Arc<Settings>,
     /// What `now()` gives: the start of the transaction.
     pub transaction_time: Micros,
@@ -148,7 +147,7 @@ impl Env {
         Self {
             runtime,
             snapshot,
-            cells: CellRanges::all(),
+            cut_off: None,
             settings,
             transaction_time: instant,
             statement_time: instant,

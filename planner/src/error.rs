@@ -26,6 +26,7 @@ macro_rules! codes {
 codes! {
     SuccessfulCompletion = "00000",
     ConnectionFailure = "08006",
+    TransactionResolutionUnknown = "08007",
     ProtocolViolation = "08P01",
     FeatureNotSupported = "0A000",
     CardinalityViolation = "21000",
@@ -94,6 +95,7 @@ codes! {
     CantChangeRuntimeParam = "55P02",
     QueryCanceled = "57014",
     AdminShutdown = "57P01",
+    CannotConnectNow = "57P03",
     IoError = "58030",
     InternalError = "XX000",
     DataCorrupted = "XX001",
@@ -207,10 +209,17 @@ impl From<storage::Error> for Error {
             Storage::Io { .. } | Storage::Stopped(_) => Code::IoError,
             Storage::Locked(_) => Code::ObjectInUse,
             Storage::Damaged { .. } | Storage::UnknownFormat { .. } => Code::DataCorrupted,
+            Storage::Elsewhere(error) => return from_source(&**error),
             Storage::Arrow(error) => return Self::from(&**error),
             Storage::Encoding(_) => Code::InternalError,
         };
         code.error(error)
+    }
+}
+
+impl From<bincode::Error> for Error {
+    fn from(error: bincode::Error) -> Self {
+        storage::Error::from(error).into()
     }
 }
 

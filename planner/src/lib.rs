@@ -16,6 +16,7 @@ mod error;
 mod execute;
 mod functions;
 mod query;
+pub mod remote;
 mod settings;
 pub mod syntax;
 pub mod type_oid;
@@ -29,3 +30,7 @@ pub use execute::{Outcome, arguments, blocking, describe, execute, snapshot_for}
 pub use functions::time::parse_instant;
 pub use query::{OutputColumn, Rows, Runtime};
 pub use settings::Settings;
+
+/// The stack of a thread that plans. Planning recurses over a statement, whose depth the parser bounds, and
+/// unused stack costs nothing.
+pub const STACK_BYTES: usize = 256 << 20;

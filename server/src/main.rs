@@ -1,7 +1,9 @@
 //! The `stardb` command: a database for live spatial data that speaks the PostgreSQL protocol.
 
+mod client;
 mod demo;
 mod memory;
+mod node;
 mod options;
 mod protocol;
 mod server;
@@ -18,8 +20,6 @@ use crate::server::Server;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Planning recurses over a statement, whose depth the parser bounds. Unused stack costs nothing.
-const STACK_BYTES: usize = 256 << 20;
 /// Queries compute on these threads, so there are some to spare for other connections.
 const SPARE_THREADS: usize = 2;
 
@@ -44,12 +44,13 @@ fn run(command: Command) -> anyhow::Result<()> {
     let threads = std::thread::available_parallelism()?.get() + SPARE_THREADS;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(threads)
-        .thread_stack_size(STACK_BYTES)
+        .thread_stack_size(stardb_planner::STACK_BYTES)
         .enable_all()
         .build()?;
     let work = runtime.spawn(async move {
         match command {
             Command::Serve(options) => Server::start(&options).await?.run().await,
+            Command::Node(options) => node::run(options).await,
             Command::Demo(options) => demo::run(options).await,
         }
     });

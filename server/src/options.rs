@@ -4,7 +4,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, ValueEnum};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7827";
 
@@ -15,6 +15,8 @@ pub enum Command {
     Serve(Serve),
     /// Run a server in memory, with a simulated city streaming in
     Demo(Demo),
+    /// List, add or remove the nodes of a cluster
+    Node(Node),
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
@@ -40,6 +42,21 @@ pub struct Serve {
     /// There is no HTTP server, so the only value is `off`
     #[arg(long, env = "STARDB_HTTP", value_name = "off", value_parser = ["off"], hide_possible_values = true)]
     pub http: Option<String>,
+    /// The address for other nodes [default: 127.0.0.1:7829]
+    #[arg(long, env = "STARDB_PEER", value_name = "ADDR", value_parser = address)]
+    pub peer: Option<SocketAddr>,
+    /// The address that other nodes dial, if that is not `--peer`
+    #[arg(long, env = "STARDB_ADVERTISE", value_name = "ADDR")]
+    pub advertise: Option<String>,
+    /// The peer address of any node of a cluster to join. A member ignores it
+    #[arg(long, env = "STARDB_JOIN", value_name = "ADDR")]
+    pub join: Option<String>,
+    /// The secret that all nodes share [default: the password]. Prefer the variable
+    #[arg(long, env = "STARDB_PEER_SECRET", hide_env_values = true, value_name = "SECRET", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub peer_secret: Option<String>,
+    /// The authority that has signed every node's certificate, as PEM. With it, nodes speak TLS
+    #[arg(long, env = "STARDB_PEER_CA", value_name = "FILE", requires = "tls_cert")]
+    pub peer_ca: Option<PathBuf>,
     /// The memory for rows, indexes and queries [default: half of the machine's, or of the cgroup's]
     #[arg(long, env = "STARDB_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
     pub memory_limit: Option<usize>,
@@ -67,6 +84,38 @@ pub struct Demo {
     pub listen: SocketAddr,
 }
 
+/// How an ordinary client finds its server. The password is `PGPASSWORD`.
+#[derive(Args)]
+pub struct Client {
+    #[arg(long, env = "PGHOST", default_value = "127.0.0.1", global = true)]
+    pub host: String,
+    #[arg(long, env = "PGPORT", default_value_t = 7827, global = true)]
+    pub port: u16,
+    #[arg(long, env = "PGUSER", default_value = "star", global = true)]
+    pub user: String,
+    /// The authority that has signed the server's certificate, as PEM. With it, the client speaks TLS
+    #[arg(long, env = "PGSSLROOTCERT", value_name = "FILE", global = true)]
+    pub tls_ca: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Node {
+    #[command(subcommand)]
+    pub action: NodeAction,
+    #[command(flatten)]
+    pub client: Client,
+}
+
+#[derive(Subcommand)]
+pub enum NodeAction {
+    /// Show the nodes
+    List,
+    /// Add a running node that is empty
+    Join { peer_addr: String },
+    /// Move a node's data to the others, and remove it
+    Leave { node_id: u32 },
+}
+
 impl From<Demo> for Serve {
     fn from(demo: Demo) -> Self {
         Self {
@@ -74,6 +123,11 @@ impl From<Demo> for Serve {
             in_memory: true,
             listen: demo.listen,
             http: None,
+            peer: None,
+            advertise: None,
+            join: None,
+            peer_secret: None,
+            peer_ca: None,
             memory_limit: None,
             snapshot_interval: Duration::ZERO,
             clock: Clock::Real,

@@ -1,7 +1,7 @@
 //! Opens the node, and accepts connections until the process is told to stop.
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use pgwire::tokio::TlsAcceptor;
 use pgwire::tokio::tokio_rustls::rustls::pki_types::pem::PemObject;
 use pgwire::tokio::tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use pgwire::tokio::tokio_rustls::rustls::{ServerConfig, crypto};
-use stardb_cluster::{Node, Verifier};
+use stardb_cluster::{Node, PeerOptions, PeerTls, Verifier};
 use stardb_storage as storage;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -40,16 +40,25 @@ impl Server {
         let listener =
             TcpListener::bind(options.listen).await.with_context(|| format!("cannot listen on {}", options.listen))?;
         let memory_limit = options.memory_limit.unwrap_or_else(|| total_memory() / 2);
-        let node = Node::open(storage::Options {
-            directory: (!options.in_memory).then(|| options.data_dir.clone()),
-            snapshot_interval: Some(options.snapshot_interval).filter(|interval| !interval.is_zero()),
-            clock: match options.clock {
-                Clock::Manual => storage::Clock::manual(),
-                Clock::Real => storage::Clock::real(),
+        let node = Node::open(
+            storage::Options {
+                directory: (!options.in_memory).then(|| options.data_dir.clone()),
+                snapshot_interval: Some(options.snapshot_interval).filter(|interval| !interval.is_zero()),
+                clock: match options.clock {
+                    Clock::Manual => storage::Clock::manual(),
+                    Clock::Real => storage::Clock::real(),
+                },
+                memory_limit,
             },
-            memory_limit,
-        });
-        let gate = Gate::new(node.await?, options.password.as_deref().map(Verifier::new), tls);
+            peer_options(options)?,
+        )
+        .await
+        .map_err(with_hint)?;
+        if let Some(address) = &options.join {
+            node.join(address).await.map_err(with_hint).with_context(|| format!("cannot join {address}"))?;
+        }
+        node.peer_address().inspect(|address| tracing::info!(%address, "open to peers"));
+        let gate = Gate::new(node, options.password.as_deref().map(Verifier::new), tls);
         let node = Arc::downgrade(&gate.node);
         std::thread::spawn(move || crate::memory::watch(&node, memory_limit));
         tracing::info!(address = %listener.local_addr()?, "listening");
@@ -82,6 +91,23 @@ impl Server {
         tracing::info!("stopping");
         Ok(())
     }
+}
+
+fn with_hint(error: stardb_planner::Error) -> anyhow::Error {
+    anyhow::anyhow!("{error}{}", error.hint.as_ref().map_or(String::new(), |hint| format!(". {hint}")))
+}
+
+fn peer_options(options: &Serve) -> anyhow::Result<PeerOptions> {
+    let read = |path: &PathBuf| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+    let tls = match (&options.tls_cert, &options.tls_key, &options.peer_ca) {
+        (Some(chain), Some(key), Some(authority)) => {
+            Some(PeerTls { certificate: read(chain)?, key: read(key)?, authority: read(authority)? })
+        }
+        _ => None,
+    };
+    // A peer can read everything, so where clients need a password, peers need no less.
+    let secret = options.peer_secret.clone().or_else(|| options.password.clone());
+    Ok(PeerOptions { listen: options.peer, advertise: options.advertise.clone(), secret, tls })
 }
 
 fn total_memory() -> usize {

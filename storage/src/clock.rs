@@ -36,7 +36,7 @@ impl Clock {
         self.latest.load(Ordering::SeqCst)
     }
 
-    pub(crate) fn advance_to(&self, time: Micros) {
+    pub fn advance_to(&self, time: Micros) {
         self.latest.fetch_max(time, Ordering::SeqCst);
     }
 }

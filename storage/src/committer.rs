@@ -179,14 +179,10 @@ fn apply_and_log(shared: &Shared, writer: &mut Writer, works: Vec<Work>) -> Resu
     if let Some(log) = writer.log.as_mut().filter(|_| !records.is_empty()) {
         log.append(&records)?;
     }
-    shared.clock.advance_to(state.time);
-    let head_is_long = state.streams().any(|stream| stream.head().len() >= crate::maintenance::LONG_HEAD);
-    shared.publish(state);
+    writer.logged_bytes += records.iter().map(|record| size_of::<Record>() + record.steps.len()).sum::<usize>() as u64;
+    shared.publish_commit(state);
     if !events.is_empty() {
         shared.backlog.push(events);
-    }
-    if head_is_long {
-        shared.quick_alarm.ring();
     }
     Ok(outcomes)
 }

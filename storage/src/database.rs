@@ -1,6 +1,6 @@
 //! Opens a database, and owns its committer and maintenance threads.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -10,11 +10,12 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 
 use crate::committer::{self, Queue};
-use crate::disk::{Directory, Log, Recovered, SegmentFile};
+use crate::disk::{Directory, Log, Recovered, SegmentFile, Series};
 use crate::feed::Backlog;
 use crate::maintenance::{self, Alarm, Slow};
+use crate::replica::{Piece, PieceId};
 use crate::segment::Cache;
-use crate::{Clock, Feed, Journal, Page, Result, Segment, Snapshot, Transaction};
+use crate::{Clock, Error, Feed, Journal, Page, Result, Segment, Snapshot, Transaction};
 
 #[derive(Debug)]
 pub struct Options {
@@ -36,21 +37,37 @@ impl Ids {
     pub fn take(&self, count: u64) -> u64 {
         self.0.fetch_add(count, Ordering::Relaxed)
     }
+
+    /// Gives out no more ids below one that another node has reached.
+    pub fn pass(&self, next: u64) {
+        self.0.fetch_max(next, Ordering::Relaxed);
+    }
 }
 
 /// Held while the next snapshot is made and published.
 pub(crate) struct Writer {
     pub log: Option<Log>,
+    /// How much has been logged since the last checkpoint.
+    pub logged_bytes: u64,
+    /// In a cluster, the rows that wait for their commit.
+    pub staged: BTreeMap<PieceId, Piece>,
     /// After a failed write or fsync nobody knows what the log holds, so nothing more is added.
     pub failure: Option<String>,
     /// The segment files that the checkpoint or the log names.
     pub files: HashMap<u64, Arc<SegmentFile>>,
+    /// Those of them that the checkpoint which is being written does without.
+    pub unneeded: Vec<u64>,
 }
 
 impl Writer {
+    pub fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), |reason| Err(Error::Stopped(reason)))
+    }
+
     /// Keeps a file until a checkpoint does without it.
     pub fn name(&mut self, file: &Arc<SegmentFile>) {
         file.set_named(true);
+        self.unneeded.retain(|id| *id != file.id);
         self.files.insert(file.id, file.clone());
     }
 }
@@ -65,6 +82,10 @@ pub(crate) struct Shared {
     /// Counts the large segments that have been committed.
     pub bulk_commits: AtomicU64,
     pub ids: Ids,
+    /// Its id in a cluster, or zero.
+    pub node: AtomicU64,
+    /// The log of the staged rows.
+    pub staging: Mutex<Option<Series>>,
     pub queue: Queue,
     pub backlog: Backlog,
     pub writer: Mutex<Writer>,
@@ -91,6 +112,20 @@ impl Shared {
         Ok(())
     }
 
+    pub fn is_replica(&self) -> bool {
+        self.node.load(Ordering::Relaxed) > 0
+    }
+
+    /// Publishes the snapshot of a new commit.
+    pub fn publish_commit(&self, snapshot: Arc<Snapshot>) {
+        self.clock.advance_to(snapshot.time);
+        let head_is_long = snapshot.streams().any(|stream| stream.head().len() >= maintenance::LONG_HEAD);
+        self.publish(snapshot);
+        if head_is_long {
+            self.quick_alarm.ring();
+        }
+    }
+
     pub fn publish(&self, snapshot: Arc<Snapshot>) {
         let replaced = std::mem::replace(&mut *self.visible.write(), snapshot);
         drop(replaced);
@@ -109,7 +144,8 @@ pub struct Resumed {
 }
 
 pub struct Database {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
+    cluster: Option<Vec<u8>>,
     threads: Vec<JoinHandle<()>>,
     resumed: Resumed,
 }
@@ -120,7 +156,8 @@ impl Database {
         let directory = options.directory.map(Directory::open).transpose()?;
         let cache = Arc::new(Cache::new(options.memory_limit / 2));
         let recovered = directory.as_ref().map(|directory| directory.recover(&cache)).transpose()?;
-        let Recovered { snapshot, next_id, log, files, resumed, events } = recovered.unwrap_or_default();
+        let Recovered { snapshot, next_id, log, logged_bytes, staging, staged, cluster, files, resumed, events } =
+            recovered.unwrap_or_default();
         options.clock.advance_to(snapshot.time.max(resumed.page.time));
         let shared = Arc::new(Shared {
             clock: options.clock,
@@ -131,11 +168,14 @@ impl Database {
             uncommitted_bytes: AtomicUsize::new(0),
             bulk_commits: AtomicU64::new(0),
             ids: Ids(AtomicU64::new(next_id)),
+            // Until it learns its id, a node in a cluster must only not act as a lone one.
+            node: AtomicU64::new(cluster.is_some().into()),
+            staging: Mutex::new(staging),
             queue: Queue::new(),
             backlog: Backlog::default(),
             checkpoint_alarm: Alarm::default(),
             checkpointing: Mutex::new(()),
-            writer: Mutex::new(Writer { log, files, failure: None }),
+            writer: Mutex::new(Writer { log, logged_bytes, staged, files, unneeded: Vec::new(), failure: None }),
             quick_alarm: Alarm::default(),
             slow_alarm: Alarm::default(),
             slow: Mutex::default(),
@@ -154,12 +194,22 @@ impl Database {
             let shared = shared.clone();
             std::thread::spawn(move || work(&shared))
         });
-        Ok(Self { shared, threads: threads.into(), resumed })
+        Ok(Self { shared, cluster, threads: threads.into(), resumed })
     }
 
     /// The feed for the one follower of the commits, and where it starts.
     pub fn follow(&mut self) -> (Feed, Resumed) {
         (Feed(self.shared.clone()), std::mem::take(&mut self.resumed))
+    }
+
+    /// The state that [`Self::checkpoint_replica`] was last given.
+    pub fn take_cluster_state(&mut self) -> Option<Vec<u8>> {
+        self.cluster.take()
+    }
+
+    /// Fails once the disk has, after which nothing more is written.
+    pub fn check(&self) -> Result<()> {
+        self.shared.writer.lock().check()
     }
 
     pub fn clock(&self) -> &Clock {

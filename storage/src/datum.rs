@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BooleanArray, Float64Array, Int64Array, LargeBinaryArray, RecordBatch, StringArray};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use crate::{Column, Result, Type};
 
@@ -17,12 +17,7 @@ pub enum Datum {
     Int(i64),
     Float(f64),
     Text(String),
-    Bytes(#[serde(serialize_with = "as_bytes")] Vec<u8>),
-}
-
-/// Writes bytes in one piece, where serde would visit each.
-pub(crate) fn as_bytes<S: Serializer>(bytes: &impl AsRef<[u8]>, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_bytes(bytes.as_ref())
+    Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
 impl Datum {

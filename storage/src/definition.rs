@@ -75,6 +75,8 @@ pub struct StreamDefinition {
     pub stop_words: StopWords,
     pub retention: Option<Micros>,
     pub max_size: Option<usize>,
+    /// How many nodes hold each cell, if there are that many.
+    pub replicas: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

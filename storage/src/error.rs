@@ -47,6 +47,9 @@ pub enum Error {
     Locked(PathBuf),
     #[error("writes are refused until a restart, because {0}")]
     Stopped(String),
+    /// What went wrong on or with another node.
+    #[error("{0}")]
+    Elsewhere(Arc<dyn std::error::Error + Send + Sync>),
     #[error(transparent)]
     Arrow(Arc<ArrowError>),
     #[error(transparent)]

@@ -27,6 +27,11 @@ pub struct Commit {
 }
 
 impl Commit {
+    /// A commit that has done nothing.
+    pub fn of(snapshot: Arc<Snapshot>) -> Self {
+        Self { snapshot, steps: Vec::new() }
+    }
+
     /// The segments that it appended and did not truncate again, each with its stream.
     pub fn appended(&self) -> impl Iterator<Item = (ObjectId, &Arc<Segment>)> {
         let mut emptied = Vec::new();

@@ -16,6 +16,7 @@ mod disk;
 mod error;
 mod feed;
 mod maintenance;
+pub mod replica;
 mod segment;
 mod shed;
 mod slot;
@@ -37,7 +38,7 @@ pub use datum::Datum;
 pub use definition::{
     Column, Computed, Layout, ObjectId, QueryDefinition, QueryLimits, Read, StreamDefinition, TableDefinition, User,
 };
-pub use disk::{CountedRows, Entry, Journal, Message, Page};
+pub use disk::{CountedRows, Entry, Journal, Message, Page, Series};
 pub use error::{Error, Result};
 pub use feed::{Commit, Event, Feed, Guest};
 pub use segment::{Arrival, Filter, OpenSegment, Segment};

@@ -101,7 +101,7 @@ pub enum Change {
         id: ObjectId,
         rows: Shed,
     },
-    /// Gives a stream in a checkpoint the time before which its rows are hidden for good.
+    /// Hides a stream's rows before a time for good: in a checkpoint, and for `max_size` in a cluster.
     RaiseFloor {
         name: String,
         id: ObjectId,
@@ -142,6 +142,8 @@ pub struct Snapshot {
     readers: RedBlackTreeSetSync<(ObjectId, ObjectId)>,
     regions: Arc<BTreeMap<String, Arc<[u8]>>>,
     users: Arc<BTreeMap<String, User>>,
+    /// Whether it has the steps of an open transaction.
+    pub(crate) is_draft: bool,
 }
 
 impl Snapshot {
@@ -165,6 +167,15 @@ impl Snapshot {
 
     pub fn with_id(&self, id: ObjectId) -> Option<&Relation> {
         self.queries.get(&id).or_else(|| self.relations.values().find(|relation| relation.id() == id))
+    }
+
+    pub fn stream(&self, id: ObjectId) -> Option<&Arc<Stream>> {
+        self.streams().find(|stream| stream.definition.id == id)
+    }
+
+    /// Puts a stream in the place of the one with its name.
+    pub fn put_stream(&mut self, stream: Arc<Stream>) {
+        Arc::make_mut(&mut self.relations).insert(stream.definition.name.as_str().into(), Relation::Stream(stream));
     }
 
     pub fn streams(&self) -> impl Iterator<Item = &Arc<Stream>> {
@@ -250,11 +261,11 @@ impl Snapshot {
     }
 
     fn apply_change(&mut self, change: &Change) -> Result<()> {
-        let commit = self.commit;
+        let (commit, is_draft) = (self.commit, self.is_draft);
+        let empty =
+            |definition: &Arc<StreamDefinition>| Stream { is_draft, ..Stream::new(definition.clone(), Micros::MIN) };
         match change {
-            Change::CreateStream(definition) => {
-                self.create(Relation::Stream(Arc::new(Stream::new(definition.clone(), Micros::MIN))))?;
-            }
+            Change::CreateStream(definition) => self.create(Relation::Stream(Arc::new(empty(definition))))?,
             Change::AlterStream { from, to } => {
                 let now = self.time;
                 let stream = self.stream_mut(&from.name, from.id)?;
@@ -282,8 +293,7 @@ impl Snapshot {
             }
             Change::Truncate { name, id } => match self.relation_mut(name, *id)? {
                 Relation::Stream(stream) => {
-                    *stream = Arc::new(Stream::new(stream.definition.clone(), Micros::MIN));
-                    Arc::make_mut(stream).rewritten = commit;
+                    *stream = Arc::new(Stream { rewritten: commit, ..empty(&stream.definition) })
                 }
                 Relation::Table(table) => *table = Arc::new(Table::new(table.definition.clone())),
                 Relation::Query(_) => return Err(Error::Conflict(name.clone())),

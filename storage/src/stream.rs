@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use crate::replica::Elsewhere;
 use crate::standing::Reach;
 use crate::view::{Advisor, ViewReport};
 use crate::{CommitNumber, Filter, Micros, Segment, Slot, StreamDefinition};
@@ -15,12 +16,16 @@ pub struct Stream {
     /// The last commit that has done more to it than append rows.
     pub rewritten: CommitNumber,
     /// Shared between snapshots, so that a small commit copies only the head.
-    sealed: Arc<Vec<Arc<Segment>>>,
+    pub(crate) sealed: Arc<Vec<Arc<Segment>>>,
     /// The small segments, which live in the log and have no files of their own.
-    head: Vec<Arc<Segment>>,
-    bytes: usize,
+    pub(crate) head: Vec<Arc<Segment>>,
+    pub(crate) bytes: usize,
     pub(crate) head_bytes: usize,
     pub(crate) advisor: Arc<Advisor>,
+    /// Whether the open transaction that looks at it has created or emptied it.
+    pub is_draft: bool,
+    /// If it is a copy: the time from which it has every row, and who has the others.
+    pub(crate) copy: Option<(Micros, Arc<dyn Elsewhere>)>,
 }
 
 impl Stream {
@@ -34,6 +39,8 @@ impl Stream {
             bytes: 0,
             head_bytes: 0,
             advisor: Arc::default(),
+            is_draft: false,
+            copy: None,
         }
     }
 

@@ -11,10 +11,13 @@ use arrow::array::RecordBatch;
 
 use crate::committer::{self, Work};
 use crate::database::Shared;
+use crate::replica::{Draft, MAX_NODES};
 use crate::snapshot::Step;
 use crate::table::Edit;
 use crate::unsealed::{FEW_BYTES, Unsealed};
-use crate::{Change, CommitNumber, Datum, Error, ObjectId, Relation, Result, RowId, Snapshot, StreamDefinition, Table};
+use crate::{
+    Change, Commit, CommitNumber, Datum, Error, ObjectId, Relation, Result, RowId, Snapshot, StreamDefinition, Table,
+};
 
 /// Appended rows are sealed when this many have gathered, or a part of the memory limit in this range.
 const SEAL_ROWS: usize = 1 << 17;
@@ -44,7 +47,10 @@ impl Transaction {
     }
 
     pub fn new_id(&self) -> ObjectId {
-        ObjectId(self.shared.ids.take(1))
+        match self.shared.node.load(Ordering::Relaxed) {
+            0 => ObjectId(self.shared.ids.take(1)),
+            node => ObjectId(self.shared.ids.take(2 * MAX_NODES).next_multiple_of(MAX_NODES) + node % MAX_NODES),
+        }
     }
 
     pub fn has_writes(&self) -> bool {
@@ -65,6 +71,7 @@ impl Transaction {
             Some((base, view)) if Arc::ptr_eq(base, &committed) => Ok(view.clone()),
             _ => {
                 let mut view = Snapshot::clone(&committed);
+                view.is_draft = true;
                 self.steps.iter().try_for_each(|step| view.apply(step)).map_err(as_conflict)?;
                 Ok(self.view.insert((committed, Arc::new(view))).1.clone())
             }
@@ -136,7 +143,8 @@ impl Transaction {
             _ => return Err(Error::Conflict(name)),
         };
         self.reserve(size_of_rows(&inserted)?, false)?;
-        let first_id = self.shared.ids.take(inserted.num_rows() as u64);
+        let node = self.shared.node.load(Ordering::Relaxed) % MAX_NODES;
+        let first_id = self.shared.ids.take(inserted.num_rows() as u64) | node << (u64::BITS - MAX_NODES.ilog2());
         let edit = Edit { deleted, inserted_ids: (first_id..).take(inserted.num_rows()).collect(), inserted };
         let mut after = Table::clone(&before);
         after.apply(&edit)?;
@@ -202,13 +210,34 @@ impl Transaction {
         self.set_bytes(savepoint.bytes);
     }
 
+    /// Whether all that it does is to append a few rows to one stream.
+    pub fn is_few_rows(&self) -> bool {
+        self.steps.is_empty() && matches!(&self.unsealed[..], [rows] if rows.is_few())
+    }
+
+    /// Takes over another transaction if both only append to one stream, and few rows. Otherwise gives it back.
+    pub fn absorb(&mut self, mut other: Self) -> Option<Self> {
+        match (&mut self.unsealed[..], other.is_few_rows() && self.steps.is_empty()) {
+            ([own], true) if own.can_take(&other.unsealed[0]) => own.take(other.unsealed.remove(0)),
+            _ => return Some(other),
+        }
+        None
+    }
+
+    /// Seals the rows for a cluster to commit.
+    pub fn into_draft(mut self) -> Result<Draft> {
+        let made = Commit { snapshot: self.snapshot()?, steps: std::mem::take(&mut self.steps) };
+        let next_id = self.shared.ids.take(0);
+        Draft::new(self, made, next_id)
+    }
+
     /// Seals the rows and hands the transaction to the committer, which is the blocking part.
     /// The future resolves once the commit is fsynced and visible; dropping it cancels nothing.
     pub fn commit(mut self) -> Result<impl Future<Output = Result<CommitNumber>> + use<>> {
         self.view = None;
 
-        let is_plain = self.steps.is_empty() && self.unsealed.len() == 1;
-        let work = match self.unsealed.pop_if(|rows| is_plain && rows.is_few()) {
+        let is_few = self.is_few_rows();
+        let work = match self.unsealed.pop_if(|_| is_few) {
             Some(rows) => Work::FewRows(rows),
             None => {
                 self.seal_all()?;
@@ -240,7 +269,7 @@ fn size_of_rows(rows: &RecordBatch) -> Result<usize> {
 }
 
 /// A key that was free when the statement ran has been taken by another transaction.
-fn as_conflict(error: Error) -> Error {
+pub(crate) fn as_conflict(error: Error) -> Error {
     match error {
         Error::DuplicateKey { table, .. } => Error::Conflict(table),
         other => other,

@@ -19,15 +19,19 @@ const PARTITION_BYTES: usize = 96;
 
 impl Stream {
     /// Of the rows that match a filter, the `count` with the largest times for each value of some
-    /// keys. Of equal times the later arrivals win.
+    /// columns. Of equal times the later arrivals win.
     pub fn newest(
         &self,
         filter: &Filter,
-        keys: &[Key],
+        partition: &[usize],
         count: usize,
         watch: Watch,
     ) -> Result<Vec<(Arc<Segment>, Vec<u32>)>> {
-        let (mut segments, columns) = (self.segments_for(filter), &self.definition.columns);
+        let mut segments = match self.elsewhere(filter) {
+            Some(elsewhere) => elsewhere.rows(filter, Some((partition, count)))?,
+            None => self.segments_for(filter),
+        };
+        let (keys, columns) = (Vec::from_iter(partition.iter().copied().map(Key::Column)), &self.definition.columns);
         segments.sort_by_key(|segment| Reverse(*segment.span().end()));
         let converter = RowConverter::new(keys.iter().map(|key| SortField::new(key.data_type(columns))).collect())?;
         let mut partitions: HashMap<Box<[u8]>, BinaryHeap<Ranked>> = HashMap::default();

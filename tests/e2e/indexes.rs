@@ -3,6 +3,7 @@
 
 use rand::prelude::*;
 
+use crate::cluster::Cluster;
 use crate::server::{Client, Server, sqlstate};
 
 const WORDS: [&str; 5] = ["rain", "Sun", "the", "été", "北京"];
@@ -164,7 +165,21 @@ async fn answer(client: &Client, sql: &str) -> Vec<String> {
 
 #[tokio::test]
 async fn indexes_and_kernels_change_no_answer() {
-    let (mut server, mut dice) = (Server::with_manual_clock(), Dice(StdRng::seed_from_u64(50)));
+    compare_with_naive_plans(Cluster::with_manual_clock(1), None).await;
+}
+
+#[tokio::test]
+async fn a_cluster_gives_the_answers_of_one_node() {
+    compare_with_naive_plans(Cluster::with_manual_clock(3), Some(Server::with_manual_clock())).await;
+}
+
+/// The naive plans run on a server of their own, if one is given.
+async fn compare_with_naive_plans(mut server: Cluster, lone: Option<Server>) {
+    let mut dice = Dice(StdRng::seed_from_u64(50 + u64::from(lone.is_some())));
+    let twin = match &lone {
+        Some(lone) => Some(lone.connect().await),
+        None => None,
+    };
     let zones: Vec<_> = (0..6).map(|zone| format!("({zone}, '{}')", dice.polygon())).collect();
     let schema = format!(
         "CREATE STREAM s (id int8, time timestamptz, loc geometry(Point), text text, topic text, kind int, fare float8, price numeric(8,2));
@@ -173,7 +188,9 @@ async fn indexes_and_kernels_change_no_answer() {
          SELECT star.set_clock('2024-03-11 12:00Z')",
         zones.join(", ")
     );
-    server.connect().await.rows(&schema).await;
+    for client in twin.iter().chain([&server.connect().await]) {
+        client.rows(&schema).await;
+    }
     let (mut count, mut answered) = (0, 0);
     for (size, queries) in [(60, 80), (700, 80), (5000, 50)] {
         let writer = server.connect().await;
@@ -181,17 +198,20 @@ async fn indexes_and_kernels_change_no_answer() {
             let rows: String = (count..count + size).map(|id| dice.row(id)).collect();
             // The same rows twice are twice as many.
             for _ in 0..if size < 4 { 2 } else { 1 } {
-                writer.copy("COPY s FROM STDIN", rows.clone()).await.unwrap();
+                for writer in twin.iter().chain([&writer]) {
+                    writer.copy("COPY s FROM STDIN", rows.clone()).await.unwrap();
+                }
             }
             count += size;
         }
         server.crash();
         let (fast, naive) = (server.connect().await, server.connect().await);
+        let naive = twin.as_ref().unwrap_or(&naive);
         naive.rows("SET star.use_indexes = off").await;
         for _ in 0..queries {
             let zone = dice.pick(&["UTC", "America/New_York", "Asia/Kathmandu"]);
             let sql = format!("SET TimeZone = '{zone}'; {}", dice.query());
-            let (got, expected) = tokio::join!(answer(&fast, &sql), answer(&naive, &sql));
+            let (got, expected) = tokio::join!(answer(&fast, &sql), answer(naive, &sql));
             assert_eq!(got, expected, "{sql}");
             answered += usize::from(got.len() > 1);
         }
@@ -208,14 +228,17 @@ async fn the_fast_paths_are_taken() {
     for (query, operator) in [
         (
             "SELECT hour, avg(n), TopK() FROM s WHERE loc INSIDE circle(0, 0, 9) AND text CONTAINS 'A' GROUP BY 1",
-            r#"StreamAggregate: s, slots=1, segments=1 of 1, regions=1, terms=["a"]"#,
+            r#"StreamAggregate: s, nodes=[1], slots=1, segments=1 of 1, regions=1, terms=["a"]"#,
         ),
         (
             "SELECT minute, Count() FROM s WHERE time AFTER '1 hour ago' GROUP BY 1 ORDER BY 2 LIMIT 3",
             "Direct: aggregate, sort, limit",
         ),
         ("SELECT name, avg(n) FROM s JOIN z ON loc INSIDE geom GROUP BY 1", "zones=0"),
-        ("SELECT n FROM s WHERE time BEFORE '2020-01-01' AND n > 0", "StreamScan: s, slots=0, segments=0 of 1"),
+        (
+            "SELECT n FROM s WHERE time BEFORE '2020-01-01' AND n > 0",
+            "StreamScan: s, nodes=[1], slots=0, segments=0 of 1",
+        ),
         ("SELECT n FROM s WHERE ST_Within(loc, ST_MakeEnvelope(0, 0, 2, 2, 4326))", "regions=1"),
         ("SELECT n FROM s WHERE ST_DWithin(loc::geography, 'POINT(0 0)', 100)", "regions=1"),
         ("SELECT n FROM s WHERE loc && ST_MakeEnvelope(0, 0, 2, 2, 4326)", "regions=1"),

@@ -1,6 +1,7 @@
 //! End-to-end tests: each starts the real binary and speaks to it through tokio-postgres.
 
 mod access;
+mod cluster;
 mod crash;
 mod delivery;
 mod docs;

@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 use rand::prelude::*;
 use serde_json::Value;
 
-use crate::server::{Client, Server};
+use crate::cluster::Cluster;
+use crate::server::{Client, Server, seeds};
 
 const SECOND: i64 = 1_000_000;
 const PERIOD: i64 = 4 * SECOND;
@@ -263,8 +264,8 @@ async fn watch(name: String, dice: &mut Dice, client: &Client, oracle: &Client) 
 }
 
 /// Returns how many rows have been sent.
-async fn run(seed: u64) -> i64 {
-    let (mut server, plain) = (Server::with_manual_clock(), Server::start(&["--clock", "manual", "--in-memory"]));
+async fn run(seed: u64, nodes: usize) -> i64 {
+    let (mut server, plain) = (Cluster::with_manual_clock(nodes), Server::start(&["--clock", "manual", "--in-memory"]));
     let (mut client, oracle, mut dice) =
         (server.connect().await, plain.connect().await, Dice(StdRng::seed_from_u64(seed)));
     tokio::join!(client.rows(SCHEMA), oracle.rows(SCHEMA));
@@ -349,18 +350,30 @@ async fn run(seed: u64) -> i64 {
 
 #[tokio::test]
 async fn every_message_is_a_difference_between_snapshot_queries() {
-    let seeds = std::env::var("PLAN_SEEDS").unwrap_or("0..6".to_owned());
-    let (first, end) = seeds.split_once("..").unwrap();
     let mut sent = 0;
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
-        sent += run(seed).await;
+    for seed in seeds("PLAN_SEEDS", 0..6) {
+        sent += run(seed, 1).await;
     }
     assert!(sent > 100, "only {sent} rows were sent");
 }
 
 #[tokio::test]
+async fn every_message_in_a_cluster_is_one_too() {
+    let mut sent = 0;
+    for seed in seeds("PLAN_SEEDS", 1..3) {
+        sent += run(seed, 3).await;
+    }
+    assert!(sent > 20, "only {sent} rows were sent");
+}
+
+#[tokio::test]
 async fn a_window_of_rows_has_those_that_row_number_ranks_first() {
-    let (server, mut dice) = (Server::with_manual_clock(), Dice(StdRng::seed_from_u64(3)));
+    compare_windows(1).await;
+    compare_windows(3).await;
+}
+
+async fn compare_windows(nodes: usize) {
+    let (server, mut dice) = (Cluster::with_manual_clock(nodes), Dice(StdRng::seed_from_u64(3)));
     let client = server.connect().await;
     client
         .rows("CREATE STREAM s (arrival int, time timestamptz, k float8); SELECT star.set_clock(to_timestamp(50))")

@@ -16,7 +16,8 @@ use std::path::Path;
 use futures::TryStreamExt;
 use tokio_postgres::{AsyncMessage, Error};
 
-use crate::server::{Client, Server};
+use crate::cluster::Cluster;
+use crate::server::Client;
 
 async fn print(client: &Client, sql: &str, data: String) -> Result<Vec<String>, Error> {
     if sql.contains("FROM STDIN") {
@@ -48,8 +49,8 @@ async fn run_command(client: &mut Client, sql: &str, data: String) -> Vec<String
 }
 
 /// The script with what each command really prints.
-async fn transcript(script: &str) -> String {
-    let (mut server, mut clients) = (Server::with_manual_clock(), HashMap::new());
+async fn transcript(script: &str, nodes: usize) -> String {
+    let (mut server, mut clients) = (Cluster::with_manual_clock(nodes), HashMap::new());
     let (mut lines, mut output) = (script.lines().peekable(), Vec::new());
     while let Some(line) = lines.next() {
         if line.is_empty() || line.starts_with('#') {
@@ -90,13 +91,25 @@ async fn transcript(script: &str) -> String {
 
 #[tokio::test]
 async fn scripts() {
+    run_all(1).await;
+}
+
+#[tokio::test]
+async fn scripts_in_a_cluster() {
+    run_all(3).await;
+}
+
+async fn run_all(nodes: usize) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/scripts");
     let (mut differences, mut count) = (Vec::new(), 0);
     for path in std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         let expected = std::fs::read_to_string(&path).unwrap();
-        let printed = transcript(&expected).await;
+        let printed = transcript(&expected, nodes).await;
         count += 1;
-        if std::env::var_os("UPDATE_SCRIPTS").is_some() {
+        if nodes > 1 {
+            std::fs::write(Path::new("/tmp/printed").join(path.file_name().unwrap()), &printed).unwrap();
+        }
+        if nodes == 1 && std::env::var_os("UPDATE_SCRIPTS").is_some() {
             std::fs::write(&path, printed).unwrap();
         } else if printed != expected {
             let same = expected.lines().zip(printed.lines()).take_while(|(wanted, got)| wanted == got).count();

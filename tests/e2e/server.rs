@@ -1,6 +1,7 @@
 //! A `stardb` process on a free port, and clients of it.
 
 use std::io::{BufRead, BufReader};
+use std::ops::Range;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -17,11 +18,20 @@ pub fn stardb() -> Command {
     Command::new(env!("CARGO_BIN_EXE_stardb"))
 }
 
+/// The seeds that a variable names, as in `0..100`.
+pub fn seeds(variable: &str, default: Range<u64>) -> Range<u64> {
+    let given = std::env::var(variable).ok();
+    given
+        .as_deref()
+        .and_then(|seeds| seeds.split_once(".."))
+        .map_or(default, |(first, end)| first.parse().unwrap()..end.parse().unwrap())
+}
+
 pub struct Server {
     pub process: Child,
     pub port: u16,
     flags: Vec<String>,
-    folder: TempDir,
+    pub folder: TempDir,
 }
 
 /// Starts a process, and returns it with the port that it says it listens on.
@@ -46,8 +56,22 @@ impl Server {
 
     /// Ends the process with SIGKILL, and starts another on the same data.
     pub fn crash(&mut self) {
+        self.kill();
+        self.restart();
+    }
+
+    pub fn kill(&mut self) {
         self.process.kill().unwrap();
         self.process.wait().unwrap();
+    }
+
+    pub fn signal(&self, name: &str) {
+        assert!(
+            Command::new("sh").args(["-c", &format!("kill -{name} {}", self.process.id())]).status().unwrap().success()
+        );
+    }
+
+    pub fn restart(&mut self) {
         (self.process, self.port) = launch(stardb().arg("serve").args(&self.flags).current_dir(&self.folder));
     }
 

@@ -1,7 +1,7 @@
 //! Runs the statements that are about the session or the server, not about data.
 
 use stardb_planner::syntax::{Command, Statement};
-use stardb_planner::{Code, OutputColumn, Parameters, Result, Rows, Settings, bail, blocking};
+use stardb_planner::{Code, Error, OutputColumn, Parameters, Result, Rows, Settings, bail};
 use stardb_storage::{Change, Type};
 
 use super::transaction::Action;
@@ -33,7 +33,7 @@ impl Session {
             Command::Show(name) => return self.show(name.as_deref()),
             Command::Listen(channel) => {
                 check_room(self.channels.len() + self.open()?.deferred(), "channels")?;
-                self.node.queries.wait_until_started();
+                self.node.engines.wait_until_started();
                 self.open()?.defer(Action::Listen(channel.clone()));
                 "LISTEN"
             }
@@ -82,8 +82,20 @@ impl Session {
             Command::Discard { all: true } => self.discard_all().map(|()| "DISCARD ALL")?,
             Command::Checkpoint => {
                 self.require(Access::ReadWrite)?;
-                blocking(true, || self.node.database.checkpoint().map(|()| self.node.queries.save_synopses()))?;
+                self.node.checkpoint().await?;
                 "CHECKPOINT"
+            }
+            Command::AddNode(address) => {
+                self.check_cluster_command()?;
+                let (node, cancel) = (self.node.clone(), self.canceller.token());
+                cancel.run_until_cancelled(node.admit(address.clone())).await.ok_or_else(Error::cancelled)??;
+                "ALTER CLUSTER"
+            }
+            Command::DropNode(id) => {
+                self.check_cluster_command()?;
+                let (node, cancel) = (self.node.clone(), self.canceller.token());
+                cancel.run_until_cancelled(node.dismiss(*id)).await.ok_or_else(Error::cancelled)??;
+                "ALTER CLUSTER"
             }
             Command::PutUser { name, create, password, read_only } => {
                 let is_own_password = *name == self.identity.user && !create && read_only.is_none();
@@ -122,6 +134,13 @@ impl Session {
             None => self.settings().all().map(|(name, value, _)| vec![name.into(), value.into()]).collect(),
         };
         Ok(Reply::Rows(Cursor::new(Rows::of_values(show_columns(name), &rows)?, Tag::Fixed("SHOW".to_owned()), None)))
+    }
+
+    fn check_cluster_command(&self) -> Result<()> {
+        if self.status() != Status::Idle {
+            bail!(ActiveSqlTransaction, "ALTER CLUSTER cannot run inside a transaction block");
+        }
+        self.require(Access::Administrator)
     }
 
     fn discard_all(&mut self) -> Result<()> {

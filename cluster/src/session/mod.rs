@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use stardb_planner::continuous::{Answer, Program, led_columns};
 use stardb_planner::copy::{CopyIn, CopyOut};
-use stardb_planner::syntax::Statement;
+use stardb_planner::syntax::{Command, Statement};
 use stardb_planner::value::Locale;
 use stardb_planner::{Code, Effect, Env, Error, Identity, Outcome, Parameters, Result, Rows, Settings, bail};
 use stardb_storage::Snapshot;
@@ -139,26 +139,50 @@ impl Session {
             Access::ReadOnly => {
                 bail!(InsufficientPrivilege, "permission denied: user \"{}\" is read-only", self.identity.user)
             }
-            _ => bail!(InsufficientPrivilege, "permission denied: only an administrator can manage users"),
+            _ => bail!(InsufficientPrivilege, "permission denied: only an administrator can manage users and nodes"),
         }
     }
 
-    fn env(&mut self, snapshot: Arc<Snapshot>, parameters: Parameters) -> Result<Arc<Env>> {
+    fn env(&mut self, snapshot: Arc<Snapshot>, parameters: Parameters, cut_off: Option<Error>) -> Result<Arc<Env>> {
         let open = self.open()?;
         let (started, is_first) = (open.started, std::mem::take(&mut open.is_new));
         let now = if is_first { started } else { self.node.now() };
         Ok(Arc::new(Env {
             transaction_time: started,
+            cut_off,
             identity: self.identity.clone(),
             parameters,
-            results: self.node.queries.clone(),
+            results: self.node.engines.clone(),
             cancel: self.canceller.token(),
             ..Env::new(self.node.runtime.clone(), snapshot, self.settings().clone(), now)
         }))
     }
 
+    /// Brings this node up to date with its cluster, if a statement needs that. A query that reads no relation, or
+    /// only `star.nodes`, can do without, and is given the reason.
+    async fn catch_up(&self, statement: &Statement) -> Result<Option<Error>> {
+        use Command::{Begin, Checkpoint, DropNode, DropUser, Listen, Notify, PutUser};
+        let is_optional = match statement {
+            Statement::Query(query) => !query.is_continuous(),
+            Statement::Session(Begin { .. }) => true,
+            Statement::Session(
+                Checkpoint | DropNode(_) | DropUser { .. } | Listen(_) | Notify { .. } | PutUser { .. },
+            ) => false,
+            Statement::Session(_) => return Ok(None),
+            _ => false,
+        };
+        if self.node.is_alone() {
+            return Ok(None);
+        }
+        match self.canceller.token().run_until_cancelled(self.node.catch_up()).await.ok_or_else(Error::cancelled)? {
+            Err(error) if is_optional => Ok(Some(error)),
+            outcome => outcome.map(|()| None),
+        }
+    }
+
     pub async fn execute(&mut self, statement: &Statement, parameters: Parameters) -> Result<Reply> {
         self.canceller.start(self.settings().statement_timeout());
+        let cut_off = self.catch_up(statement).await?;
         if let Statement::Session(command) = statement {
             return Box::pin(self.command(command, parameters)).await;
         }
@@ -168,7 +192,7 @@ impl Session {
             bail!(ReadOnlySqlTransaction, "cannot write in a read-only transaction");
         }
         let snapshot = stardb_planner::snapshot_for(statement, &mut self.open()?.storage)?;
-        let env = self.env(snapshot, parameters)?;
+        let env = self.env(snapshot, parameters, cut_off)?;
         self.statement = Some(env.clone());
         self.open()?.changes_catalog |= matches!(statement, Statement::Define(_));
         Ok(match stardb_planner::execute(statement, &env, &mut self.open()?.storage).await? {
@@ -181,14 +205,14 @@ impl Session {
                 Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), Some(env)), encoder)
             }
             Outcome::CreatedQuery(program) => {
-                let prepared = self.node.queries.prepare(program);
+                let prepared = self.node.engines.prepare(program);
                 self.open()?.defer(Action::Create(prepared));
                 Reply::Done("CREATE CONTINUOUS QUERY".to_owned())
             }
             Outcome::StartedQuery(program, first) => match statement {
                 Statement::CopyTo { format, .. } => {
                     let encoder = CopyOut::new(format, led_columns(&program.columns), env.locale())?;
-                    let rows = pipe::rows(&self.node.queries, program, &first, &env)?;
+                    let rows = pipe::rows(&self.node.engines, program, &first, &env)?;
                     Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), None), encoder)
                 }
                 _ => self.keep_running(program, &first)?,
@@ -245,7 +269,10 @@ impl Session {
 
     /// Leaves one channel or all, which ends the session's own queries on them.
     fn unlisten(&mut self, channel: Option<&str>) {
-        let leaving: Vec<_> = self.channels.extract_if(|name| channel.is_none_or(|channel| channel == name)).collect();
+        let leaving: Vec<_> = match channel {
+            Some(channel) => self.channels.take(channel).into_iter().collect(),
+            None => self.channels.drain().collect(),
+        };
         for name in leaving {
             self.queries.remove(&name);
             self.node.channels.unlisten(&name, self.identity.process_id);

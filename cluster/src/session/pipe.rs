@@ -10,7 +10,7 @@ use stardb_planner::syntax::StreamOperator;
 use stardb_planner::{Code, Env, Error, Result, Rows};
 use tokio::sync::mpsc;
 
-use crate::queries::Queries;
+use crate::queries::Engines;
 
 /// A reader with more than this waiting is cut off.
 const MAX_WAITING_BYTES: usize = 64 << 20;
@@ -20,7 +20,7 @@ fn size_of(batches: &[RecordBatch]) -> usize {
     256 + columns.map(|array| 128 + array.to_data().get_slice_memory_size().unwrap_or(0)).sum::<usize>()
 }
 
-pub(super) fn rows(queries: &Arc<Queries>, program: Arc<Program>, first: &Answer, env: &Env) -> Result<Rows> {
+pub(super) fn rows(engines: &Arc<Engines>, program: Arc<Program>, first: &Answer, env: &Env) -> Result<Rows> {
     let ((sender, receiver), waiting) = (mpsc::unbounded_channel(), Arc::new(AtomicUsize::new(0)));
     let (mut sender, sent) = (Some(sender), waiting.clone());
     let mut send = move |mut rows: Result<Vec<RecordBatch>>| {
@@ -34,7 +34,7 @@ pub(super) fn rows(queries: &Arc<Queries>, program: Arc<Program>, first: &Answer
     if program.operator == StreamOperator::Rstream {
         send(first.led_rows(1, program.definition.created));
     }
-    let (columns, own) = (led_columns(&program.columns), queries.start_own(program, Audience::Pipe(Box::new(send))));
+    let (columns, own) = (led_columns(&program.columns), engines.start_own(program, Audience::Pipe(Box::new(send)))?);
     let state = (receiver, waiting, env.cancel.clone(), own);
     let messages = futures::stream::try_unfold(state, async |(mut receiver, waiting, cancel, own)| {
         let batches: Vec<_> =

@@ -120,13 +120,18 @@ impl Session {
         statement: &Statement,
         parameters: &mut Parameters,
     ) -> Result<Option<Vec<OutputColumn>>> {
+        let cut_off = if self.node.is_alone() { None } else { self.node.catch_up().await.err() };
         self.access()?;
         let catalog = self.open()?.storage.catalog()?;
-        let mut env = self.env(catalog.clone(), parameters.clone())?;
+        let mut env = self.env(catalog.clone(), parameters.clone(), cut_off.clone())?;
         let mut columns = stardb_planner::describe(statement, &env, &mut self.open()?.storage).await?;
         // A type that was inferred late may change what an earlier use of the parameter gives.
         if columns.is_some() && env.parameters.types() != parameters.types() {
-            env = self.env(catalog, Parameters::declared(env.parameters.types().into_iter().map(Some).collect()))?;
+            env = self.env(
+                catalog,
+                Parameters::declared(env.parameters.types().into_iter().map(Some).collect()),
+                cut_off,
+            )?;
             columns = stardb_planner::describe(statement, &env, &mut self.open()?.storage).await?;
         }
         *parameters = env.parameters.clone();
@@ -240,7 +245,8 @@ impl Session {
         let prepared = self.find_prepared(name)?;
         let types = self.description(&prepared).await?.parameters.clone();
         let catalog = self.open()?.storage.catalog()?;
-        let values = stardb_planner::arguments(arguments, &types, &self.env(catalog, Parameters::default())?).await?;
+        let values =
+            stardb_planner::arguments(arguments, &types, &self.env(catalog, Parameters::default(), None)?).await?;
         if matches!(prepared.statement, Some(Statement::Session(Command::Execute { .. }))) {
             bail!(FeatureNotSupported, "EXECUTE of an EXECUTE is not supported");
         }

@@ -176,42 +176,50 @@ impl Session {
             self.close_portals(true);
             return Ok(());
         };
-        // A query's first message must find the listeners that its own transaction adds.
-        let listened = open
-            .actions
-            .iter()
-            .filter_map(|action| if let Action::Listen(channel) = action { Some(channel) } else { None });
-        let early: Vec<_> =
-            listened.filter(|channel| open.changes_catalog && !self.channels.contains(*channel)).cloned().collect();
-        early.iter().for_each(|channel| self.listen(channel.clone()));
-        let committed = self.node.commit(open.storage).await;
+        // Its own notifications, and the first message of a query that it creates, must find the listeners that a
+        // transaction adds.
+        let (mut added, mut notifications, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        for action in &open.actions {
+            match action {
+                Action::Listen(channel) if !self.channels.contains(channel) => added.push(channel.clone()),
+                Action::Unlisten(channel) => {
+                    added.retain(|added| channel.as_ref().is_some_and(|channel| channel != added))
+                }
+                Action::Notify(notification) if seen.insert(notification) => notifications.push(notification.clone()),
+                _ => {}
+            }
+        }
+        added.iter().for_each(|channel| self.listen(channel.clone()));
+        let heard = if added.is_empty() { Ok(()) } else { self.node.hear(added.clone()).await };
+        let committed = match heard {
+            Ok(()) => self.node.commit(open.storage, notifications).await,
+            failed => failed,
+        };
         if committed.is_err() {
-            early.iter().for_each(|channel| self.unlisten(Some(channel)));
+            added.iter().for_each(|channel| self.unlisten(Some(channel)));
         }
         self.close_portals(committed.is_ok());
         committed?;
         [_, self.settings] = open.settings;
-        // As in PostgreSQL, a transaction hears its own notifications whatever the order.
-        let (mut notifications, mut seen, mut created) = (Vec::new(), HashSet::new(), Vec::new());
+
+        let (mut created, mut left) = (Vec::new(), HashSet::new());
         for action in open.actions {
             match action {
-                Action::Listen(channel) => self.listen(channel),
-                Action::Unlisten(channel) => self.unlisten(channel.as_deref()),
-                Action::Notify(notification) => {
-                    notifications.extend(seen.insert(notification.clone()).then_some(notification))
-                }
+                Action::Listen(channel) => _ = left.remove(&channel),
+                Action::Unlisten(Some(channel)) => _ = left.insert(channel),
+                Action::Unlisten(None) => left.extend(self.channels.iter().cloned()),
+                Action::Notify(_) => {}
                 Action::Create(prepared) => created.push(prepared),
                 Action::StartOwn(program) => {
                     let channel = program.definition.name.clone();
                     self.listen(channel.clone());
-                    self.queries.insert(channel, self.node.queries.start_own(program, Audience::Session));
+                    self.queries.insert(channel, self.node.engines.start_own(program, Audience::Session)?);
                 }
             }
         }
-        self.node.channels.send(notifications);
-
+        left.iter().for_each(|channel| self.unlisten(Some(channel)));
         if open.changes_catalog {
-            self.node.queries.catch_up();
+            self.node.engines.catch_up();
         }
         Ok(())
     }

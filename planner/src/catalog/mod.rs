@@ -4,6 +4,7 @@
 //! A view is computed from the statement's snapshot when a query reads it. Streams appear as
 //! tables, and continuous queries as materialized views.
 
+mod cluster;
 mod functions;
 mod objects;
 mod pg_catalog;
@@ -43,14 +44,14 @@ struct View {
 
 enum Source {
     Catalog(fn(&Env) -> Vec<Row>),
-    /// It may have to read segments from their files.
+    /// It may have to read segments from their files, or to ask other nodes.
     Stored(fn(&Env) -> Result<Vec<Row>>),
     /// It may leave out rows that fail some conditions.
-    Narrowed(fn(&Env, &[Expr]) -> Vec<Row>),
+    Narrowed(fn(&Env, &[Expr]) -> Result<Vec<Row>>),
 }
 
 fn views() -> impl Iterator<Item = &'static View> {
-    star::VIEWS.iter().chain(pg_catalog::VIEWS).chain(standard::VIEWS)
+    star::VIEWS.iter().chain(cluster::VIEWS).chain(pg_catalog::VIEWS).chain(standard::VIEWS)
 }
 
 impl View {
@@ -99,7 +100,7 @@ fn rows_of(view: &View, conditions: &[Expr], env: &Env) -> Result<RecordBatch> {
     let rows = match view.rows {
         Source::Catalog(rows) => rows(env),
         Source::Stored(rows) => rows(env)?,
-        Source::Narrowed(rows) => rows(env, conditions),
+        Source::Narrowed(rows) => rows(env, conditions)?,
     };
     let rows = rows.into_iter().map(complete).collect::<Result<Vec<_>>>()?;
     OutputColumn::batch(&columns, &rows)

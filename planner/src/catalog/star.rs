@@ -1,15 +1,14 @@
 //! The schema `star`: a look inside the server.
 
-use std::collections::BTreeMap;
-
 use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
-use stardb_storage::{Micros, Relation, Segment, Stream, ViewReport};
+use stardb_storage::{Relation, Stream};
 
 use super::{Row, Source, View, row};
 use crate::continuous::Report;
+use crate::remote::Census;
 use crate::value::Interval;
 use crate::{Env, Result};
 
@@ -18,7 +17,7 @@ pub(super) static VIEWS: &[View] = &[
         schema: "star",
         name: "streams",
         columns: "name text, rows int8, bytes int8, segments int8, time_column text, location_column text, keywords_column text, \
-                  retention interval, max_size int8",
+                  retention interval, max_size int8, replicas int4",
         rows: Source::Stored(streams),
     },
     View {
@@ -31,7 +30,7 @@ pub(super) static VIEWS: &[View] = &[
         schema: "star",
         name: "views",
         columns: "stream text, definition text, bytes int8, hits int8",
-        rows: Source::Catalog(views),
+        rows: Source::Stored(views),
     },
     View { schema: "star", name: "regions", columns: "name text, geom geometry", rows: Source::Catalog(regions) },
     View {
@@ -39,7 +38,7 @@ pub(super) static VIEWS: &[View] = &[
         name: "queries",
         columns: "name text, definition text, method text, seq int8, refreshed timestamptz, lag interval, state_bytes int8, \
                   error text",
-        rows: Source::Catalog(queries),
+        rows: Source::Stored(queries),
     },
     View {
         schema: "star",
@@ -49,28 +48,21 @@ pub(super) static VIEWS: &[View] = &[
     },
 ];
 
-/// The rows of a segment that retention has not hidden.
-fn visible_rows(segment: &Arc<Segment>, horizon: Micros) -> Result<i64> {
-    Ok(match *segment.span().start() < horizon {
-        true => segment.open().times()?.iter().filter(|time| **time >= horizon).count(),
-        false => segment.rows(),
-    } as i64)
-}
-
 fn streams(env: &Env) -> Result<Vec<Row>> {
     let describe = |stream: &Arc<Stream>| {
-        let (definition, horizon) = (&stream.definition, stream.horizon(env.statement_time));
+        let (definition, total) = (&stream.definition, Census::of(stream, env)?.total());
         let name_of = |position: usize| definition.columns[position].name.as_str();
         Ok(row! {
             name: definition.name.as_str(),
-            rows: stream.segments().map(|segment| visible_rows(segment, horizon)).sum::<Result<i64>>()?,
-            bytes: stream.segments().map(|segment| segment.resident_bytes() as i64).sum::<i64>(),
-            segments: stream.segments().count() as i64,
+            rows: total.rows,
+            bytes: total.resident_bytes,
+            segments: total.segments,
             time_column: name_of(definition.layout.time),
             location_column: definition.layout.location.map(name_of),
             keywords_column: definition.layout.keywords.map(name_of),
             retention: definition.retention.map(Interval::of_elapsed),
             max_size: definition.max_size.map(|size| size as i64),
+            replicas: definition.replicas as i64,
         })
     };
     env.snapshot.streams().map(describe).collect()
@@ -79,43 +71,36 @@ fn streams(env: &Env) -> Result<Vec<Row>> {
 fn slots(env: &Env) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for stream in env.snapshot.streams() {
-        let (mut slots, horizon) = (BTreeMap::<_, Vec<_>>::new(), stream.horizon(env.statement_time));
-        for segment in stream.segments() {
-            slots.entry(stream.slot_of(segment, env.statement_time)).or_default().push(segment);
-        }
-        for (slot, segments) in slots {
-            rows.push(row! {
+        rows.extend(Census::of(stream, env)?.slots.into_iter().map(|((start, end), count)| {
+            row! {
                 stream: stream.definition.name.as_str(),
-                start_time: slot.start(),
-                end_time: slot.end(),
-                rows: segments.iter().map(|segment| visible_rows(segment, horizon)).sum::<Result<i64>>()?,
-                bytes: segments.iter().map(|segment| segment.bytes() as i64).sum::<i64>(),
-                segments: segments.len() as i64,
-                in_memory: segments.iter().all(|segment| segment.is_in_memory()),
-            });
-        }
+                start_time: start,
+                end_time: end,
+                rows: count.rows,
+                bytes: count.bytes,
+                segments: count.segments,
+                in_memory: count.segments_on_disk == 0,
+            }
+        }));
     }
     Ok(rows)
 }
 
-fn views(env: &Env) -> Vec<Row> {
-    let views = env.snapshot.streams().flat_map(|stream| stream.views().into_iter().map(move |view| (stream, view)));
-    let describe = |(stream, view): (&Arc<Stream>, ViewReport)| {
-        row! {
-            stream: stream.definition.name.as_str(),
-            definition: view.definition,
-            bytes: view.bytes as i64,
-            hits: view.hits as i64,
-        }
-    };
-    views.map(describe).collect()
+fn views(env: &Env) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
+    for stream in env.snapshot.streams() {
+        rows.extend(Census::of(stream, env)?.views.into_iter().map(|(definition, [bytes, hits])| {
+            row!(stream: stream.definition.name.as_str(), definition: definition, bytes: bytes, hits: hits)
+        }));
+    }
+    Ok(rows)
 }
 
 fn regions(env: &Env) -> Vec<Row> {
     env.snapshot.regions().map(|(name, shape)| row!(name: name, geom: shape)).collect()
 }
 
-fn queries(env: &Env) -> Vec<Row> {
+fn queries(env: &Env) -> Result<Vec<Row>> {
     let describe = |report: Report| {
         let query = env.snapshot.with_id(report.id)?.as_query()?;
         Some(row! {
@@ -129,11 +114,11 @@ fn queries(env: &Env) -> Vec<Row> {
             error: report.error.as_ref().map(ToString::to_string),
         })
     };
-    env.results.reports().into_iter().filter_map(describe).collect()
+    Ok(env.results.reports()?.into_iter().filter_map(describe).collect())
 }
 
 /// Reads only what `query = '...'` and `seq > ...` leave, as a listener that catches up asks.
-fn messages(env: &Env, conditions: &[Expr]) -> Vec<Row> {
+fn messages(env: &Env, conditions: &[Expr]) -> Result<Vec<Row>> {
     let (mut name, mut first) = (None, 0);
     for condition in conditions {
         let Expr::BinaryExpr(BinaryExpr { left, op, right }) = condition else { continue };
@@ -152,7 +137,7 @@ fn messages(env: &Env, conditions: &[Expr]) -> Vec<Row> {
         None => env.snapshot.queries().map(|query| query.id).collect(),
     };
     let mut rows = Vec::new();
-    for (id, message) in env.results.messages(&queries, first as u64) {
+    for (id, message) in env.results.messages(&queries, first as u64)? {
         let (name, seq) = (env.snapshot.with_id(id).map(Relation::name), message.seq as i64);
         rows.extend(
             (1_i64..)
@@ -160,5 +145,5 @@ fn messages(env: &Env, conditions: &[Expr]) -> Vec<Row> {
                 .map(|(part, payload)| row!(query: name, seq: seq, part: part, payload: payload.as_str())),
         );
     }
-    rows
+    Ok(rows)
 }

@@ -23,10 +23,12 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
 use stardb_storage::{Message, Micros, ObjectId, Type};
 
 pub(crate) use self::compile::{CLOCK_HOLDS, Finishes, register};
-pub use self::engine::{Audience, Engine, Host, Job};
+pub use self::engine::{Audience, Book, Engine, Host, Job, Needs};
 pub use self::payload::MAX_PAYLOAD_BYTES;
 pub use self::program::Program;
 pub(crate) use self::program::{define, explain, result_of};
@@ -76,6 +78,22 @@ pub fn led_columns(columns: &[OutputColumn]) -> Vec<OutputColumn> {
 }
 
 impl Answer {
+    /// Its rows as an Arrow IPC stream, for another node.
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let mut writer = StreamWriter::try_new(Vec::new(), &OutputColumn::schema(&self.columns))?;
+        self.batches.iter().try_for_each(|batch| writer.write(batch))?;
+        let columns: Vec<_> = self.columns.iter().map(|column| (&column.name, &column.data_type)).collect();
+        Ok([bincode::serialize(&columns)?, writer.into_inner()?].concat())
+    }
+
+    pub fn decode(mut bytes: &[u8]) -> Result<Self> {
+        let columns: Vec<(String, Type)> = bincode::deserialize_from(&mut bytes)?;
+        Ok(Self {
+            columns: columns.into_iter().map(|(name, data_type)| OutputColumn::new(name, data_type)).collect(),
+            batches: StreamReader::try_new(bytes, None)?.collect::<Result<_, _>>()?,
+        })
+    }
+
     /// The rows of the COPY form, each led by `seq` and the instant.
     pub fn led_rows(&self, seq: u64, instant: Micros) -> Result<Vec<RecordBatch>> {
         let schema = OutputColumn::schema(&led_columns(&self.columns));
@@ -91,7 +109,7 @@ impl Answer {
 }
 
 /// How a running query is doing.
-#[derive(Debug)]
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub struct Report {
     pub id: ObjectId,
     pub seq: u64,
@@ -99,7 +117,7 @@ pub struct Report {
     pub instant: Micros,
     pub lag: Micros,
     pub state_bytes: usize,
-    pub method: &'static str,
+    pub method: String,
     pub error: Option<Error>,
 }
 
@@ -110,13 +128,13 @@ pub trait Results: Send + Sync {
         None
     }
 
-    fn reports(&self) -> Vec<Report> {
-        Vec::new()
+    fn reports(&self) -> Result<Vec<Report>> {
+        Ok(Vec::new())
     }
 
     /// The messages that are kept of some queries, from a `seq` on.
-    fn messages(&self, _queries: &[ObjectId], _first: u64) -> Vec<(ObjectId, Arc<Message>)> {
-        Vec::new()
+    fn messages(&self, _queries: &[ObjectId], _first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
+        Ok(Vec::new())
     }
 }
 

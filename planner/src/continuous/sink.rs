@@ -69,13 +69,18 @@ impl Ledger {
         self.unlogged.1.clear();
     }
 
+    pub fn stop_logging(&mut self) {
+        self.is_logged = false;
+        self.forget_unlogged();
+    }
+
     pub fn unlogged_bytes(&self) -> usize {
         self.unlogged.0.bytes()
     }
 
     /// Whether the journal must start afresh, and what to add to it.
     pub fn take_unlogged(&mut self, whole: bool) -> (bool, CountedRows) {
-        let rows: CountedRows = match whole && self.is_logged {
+        let rows: CountedRows = match whole {
             true => self.rows.iter().map(|(row, count)| (row.into(), count)).collect(),
             false => self.unlogged.0.iter().map(Into::into).zip(self.unlogged.1.iter().copied()).collect(),
         };

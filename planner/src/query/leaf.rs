@@ -18,13 +18,15 @@ use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
 
+use futures::{StreamExt, TryStreamExt};
 use stardb_storage::Relation;
 
 use crate::Result;
+use crate::remote::Replies;
 
 type Outcome<T> = Result<T, DataFusionError>;
 type Narrowed = Arc<dyn Fn(&[Expr]) -> Result<RecordBatch> + Send + Sync>;
-pub(crate) type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
+pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
 #[derive(Clone)]
 pub(crate) struct Leaf {
@@ -40,7 +42,7 @@ pub(crate) struct Leaf {
     /// An estimate, by which a join picks the side to hold in memory.
     rows: usize,
     /// Starts one partition.
-    open: Arc<dyn Fn(usize) -> Batches + Send + Sync>,
+    open: Arc<dyn Fn(usize) -> Replies + Send + Sync>,
 }
 
 pub(super) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProperties> {
@@ -60,6 +62,19 @@ impl Leaf {
         partitions: usize,
         rows: usize,
         open: impl Fn(usize) -> Batches + Send + Sync + 'static,
+    ) -> Self {
+        Self::of_streams(label, schema, partitions, rows, move |partition| {
+            futures::stream::iter(open(partition)).boxed()
+        })
+    }
+
+    /// A leaf that waits for its batches.
+    pub fn of_streams(
+        label: impl Fn() -> String + Send + Sync + 'static,
+        schema: SchemaRef,
+        partitions: usize,
+        rows: usize,
+        open: impl Fn(usize) -> Replies + Send + Sync + 'static,
     ) -> Self {
         Self {
             label: Arc::new(label),
@@ -147,14 +162,14 @@ impl TableProvider for Leaf {
         };
         let (schema, open) = (Arc::new(TableProvider::schema(self).project(&columns)?), self.open.clone());
         let label = self.label.clone();
-        Ok(Arc::new(Self::new(
+        Ok(Arc::new(Self::of_streams(
             move || label(),
             schema,
             1,
             self.rows,
             move |partition| {
                 let columns = columns.clone();
-                Box::new(open(partition).map(move |batch| Ok(batch?.project(&columns)?)))
+                open(partition).map(move |batch| Ok(batch?.project(&columns)?)).boxed()
             },
         )))
     }
@@ -185,8 +200,8 @@ impl ExecutionPlan for Leaf {
     }
 
     fn execute(&self, partition: usize, _: Arc<TaskContext>) -> Outcome<SendableRecordBatchStream> {
-        let batches = (self.open)(partition).map(|batch| Ok(batch?));
-        Ok(Box::pin(RecordBatchStreamAdapter::new(ExecutionPlan::schema(self), futures::stream::iter(batches))))
+        let batches = (self.open)(partition).err_into();
+        Ok(Box::pin(RecordBatchStreamAdapter::new(ExecutionPlan::schema(self), batches)))
     }
 
     fn partition_statistics(&self, _: Option<usize>) -> Outcome<Arc<Statistics>> {

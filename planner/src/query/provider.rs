@@ -118,6 +118,7 @@ impl<'a> Provider<'a> {
         let (schema, table) = (name.schema().unwrap_or("public"), name.table());
         let (window, env) =
             (name.catalog().filter(|name| name.starts_with('[')).map(Window::parse).transpose()?, self.env);
+        env.cut_off.clone().filter(|_| (schema, table) != ("star", "nodes")).map_or(Ok(()), Err)?;
         let relation = env.snapshot.relation(table).filter(|_| schema == "public" && !self.locals.contains_key(table));
         relation.inspect(|relation| env.note_read(relation));
         let leaf = match (relation, self.locals.get(table)) {

@@ -1,6 +1,6 @@
 //! What all queries share: DataFusion's rules, functions and memory pool, and compiled expressions.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
@@ -16,6 +16,7 @@ use datafusion::prelude::SessionConfig;
 use super::scan::StreamSource;
 use super::{apply, kernel, nearest, short_circuit, spatial_join};
 use crate::continuous::Finishes;
+use crate::remote::Cluster;
 use crate::write::GeneratedColumns;
 use crate::{Env, Result};
 
@@ -40,6 +41,7 @@ pub struct Runtime {
     pub(crate) query_memory: usize,
     context: Arc<TaskContext>,
     pub(crate) generated: GeneratedColumns,
+    cluster: OnceLock<Weak<dyn Cluster>>,
 }
 
 impl Runtime {
@@ -75,7 +77,17 @@ impl Runtime {
             serial,
             parallel,
             generated: GeneratedColumns::default(),
+            cluster: OnceLock::new(),
         })
+    }
+
+    /// Says where the rows of streams are. Until then all of them are in a statement's snapshot.
+    pub fn set_cluster(&self, cluster: Weak<dyn Cluster>) {
+        _ = self.cluster.set(cluster);
+    }
+
+    pub(crate) fn cluster(&self) -> Option<Arc<dyn Cluster>> {
+        self.cluster.get()?.upgrade()
     }
 
     pub(super) fn task_context(&self) -> Arc<TaskContext> {
@@ -83,7 +95,7 @@ impl Runtime {
     }
 
     /// A share of the queries' memory, which starts empty.
-    pub(super) fn reservation(&self, name: &str) -> MemoryReservation {
+    pub(crate) fn reservation(&self, name: &str) -> MemoryReservation {
         MemoryConsumer::new(name).register(self.context.memory_pool())
     }
 

@@ -1,10 +1,10 @@
 //! A stream as a DataFusion table, with its `date`, `hour` and `minute`, and perhaps a window.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, UInt32Array};
-use arrow::datatypes::{Field, Schema, SchemaRef};
+use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::DataFusionError;
@@ -12,7 +12,10 @@ use datafusion::datasource::DefaultTableSource;
 use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableScan, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use stardb_storage::aggregate::{Key, TimeCut};
+use futures::StreamExt;
+use serde::{Deserialize, Serialize};
+use stardb_storage::aggregate::TimeCut;
+use stardb_storage::space::CellRanges;
 use stardb_storage::standing::Reach;
 use stardb_storage::{
     self as storage, CommitNumber, Filter, Micros, OpenSegment, Segment, Stream, StreamDefinition, Type,
@@ -20,12 +23,15 @@ use stardb_storage::{
 
 use super::leaf::{Batches, Leaf};
 use super::{Demand, batch_of, conditions};
+use crate::remote::{Access, Task};
 use crate::syntax::Window;
 use crate::value::datetime::{DAY, HOUR, MINUTE, SECOND};
 use crate::value::{ColumnBuilder, Zone};
 use crate::{Env, Result, bail};
 
 const BATCH_ROWS: usize = 16_384;
+/// What a join takes the rows on other nodes to be: more than any table has.
+const REMOTE_ROWS: usize = 1 << 30;
 const CUTS: [(&str, Micros); 3] = [("date", DAY), ("hour", HOUR), ("minute", MINUTE)];
 
 /// The names that a stream has and `SELECT *` leaves out.
@@ -39,7 +45,7 @@ fn cuts(stream: &StreamDefinition) -> impl Iterator<Item = (&str, Micros)> {
 }
 
 /// The event time cut to its day, hour or minute in a zone.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Cut {
     pub width: Micros,
     zone: Zone,
@@ -73,7 +79,7 @@ impl TimeCut for Cut {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Attribute {
     Stored(usize),
     Cut(Cut),
@@ -87,6 +93,10 @@ impl Attribute {
 
     pub fn cut(&self) -> Option<Cut> {
         if let Self::Cut(cut) = self { Some(*cut) } else { None }
+    }
+
+    pub fn data_type(&self, stream: &StreamDefinition) -> DataType {
+        self.cut().map_or_else(|| stream.columns[self.column(stream)].data_type.arrow(), |cut| cut.data_type().arrow())
     }
 
     pub fn read(&self, stream: &StreamDefinition, segment: &OpenSegment, rows: &UInt32Array) -> Result<ArrayRef> {
@@ -173,7 +183,7 @@ impl StreamSource {
 
     /// The filter for conditions that were pushed down, for the window's times and for the retention.
     pub fn filter(&self, pushed: &[Expr]) -> Result<Filter> {
-        let mut filter = Filter::new(self.env.cells.clone());
+        let mut filter = Filter::new(CellRanges::all());
         if !self.env.is_standing {
             filter.narrow_times(self.stream.horizon(self.env.statement_time)..=Micros::MAX);
             filter.narrow_times(self.reach().at(self.env.statement_time));
@@ -188,19 +198,35 @@ impl StreamSource {
     }
 }
 
+/// The slots and segments that a filter's times leave.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Extent {
+    slots: BTreeSet<(Micros, Micros)>,
+    segments: usize,
+    all_segments: usize,
+}
+
+impl Extent {
+    pub fn of(stream: &Stream, filter: &Filter, now: Micros) -> Self {
+        let segments = stream.segments_for(filter);
+        let slots = segments.iter().map(|segment| stream.slot_of(segment, now)).map(|slot| (slot.start(), slot.end()));
+        Self { slots: slots.collect(), segments: segments.len(), all_segments: stream.segments().count() }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.slots.extend(other.slots);
+        self.segments += other.segments;
+        self.all_segments += other.all_segments;
+    }
+}
+
 /// What EXPLAIN says of a scan with a filter.
-pub(super) fn describe(stream: &Stream, filter: &Filter, env: &Env) -> String {
-    let segments = stream.segments_for(filter);
-    let slots: HashSet<_> = segments.iter().map(|segment| stream.slot_of(segment, env.statement_time)).collect();
-    format!(
-        "{}, slots={}, segments={} of {}, regions={}, terms={:?}",
-        stream.definition.name,
-        slots.len(),
-        segments.len(),
-        stream.segments().count(),
-        filter.regions.len(),
-        filter.terms
-    )
+pub(super) fn describe(access: &Access, filter: &Filter, extent: Option<&Extent>) -> String {
+    let extent = extent.map_or(String::new(), |Extent { slots, segments, all_segments }| {
+        format!(" slots={}, segments={segments} of {all_segments},", slots.len())
+    });
+    let (name, nodes) = (&access.stream.definition.name, &access.nodes);
+    format!("{name}, nodes={nodes:?},{extent} regions={}, terms={:?}", filter.regions.len(), filter.terms)
 }
 
 /// Reads some attributes of the matching rows.
@@ -240,9 +266,8 @@ impl Reader {
     }
 
     fn newest(self: Arc<Self>, partition: &[usize], size: usize) -> Batches {
-        let (keys, memory) =
-            (partition.iter().copied().map(Key::Column).collect::<Vec<_>>(), self.env.runtime.reservation("Window"));
-        match crate::blocking(true, || self.stream.newest(&self.filter, &keys, size, &watch(&self.env, &memory))) {
+        let memory = self.env.runtime.reservation("Window");
+        match crate::blocking(true, || self.stream.newest(&self.filter, partition, size, &watch(&self.env, &memory))) {
             Ok(found) => {
                 Box::new(found.into_iter().flat_map(move |(segment, rows)| self.clone().read(segment.open(), Ok(rows))))
             }
@@ -251,8 +276,23 @@ impl Reader {
     }
 }
 
+/// Some attributes of the matching rows, or of those that were committed after some commit.
+pub(crate) fn rows(
+    stream: Arc<Stream>,
+    filter: Filter,
+    attributes: Vec<Attribute>,
+    since: Option<CommitNumber>,
+    schema: SchemaRef,
+    env: Arc<Env>,
+) -> Batches {
+    let mut segments = stream.segments_for(&filter);
+    segments.retain(|segment| since.is_none_or(|since| segment.may_be_after(since)));
+    let reader = Arc::new(Reader { stream, filter, attributes, schema, env });
+    Box::new(segments.into_iter().flat_map(move |segment| reader.clone().matching(&segment, since)))
+}
+
 /// Counts what storage holds for a query against the queries' memory, and ends it if it is cancelled.
-pub(super) fn watch(env: &Env, memory: &MemoryReservation) -> impl Fn(usize) -> storage::Result<()> + Sync {
+pub(crate) fn watch(env: &Env, memory: &MemoryReservation) -> impl Fn(usize) -> storage::Result<()> + Sync {
     |bytes| match env.cancel.is_cancelled() {
         true => Err(storage::Error::Cancelled),
         false => memory.try_grow(bytes).map_err(|_| storage::Error::QueryOutOfMemory),
@@ -290,26 +330,46 @@ impl TableProvider for StreamSource {
         _: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
         let columns = projection.cloned().unwrap_or_else(|| (0..self.attributes.len()).collect());
+        let filter = self.filter(filters)?;
+        let access = Access::to(&self.stream, &filter, &self.env);
         let reader = Arc::new(Reader {
-            stream: self.stream.clone(),
-            filter: self.filter(filters)?,
+            stream: access.stream.clone(),
+            filter: Filter { cells: access.cells.clone(), ..filter },
             attributes: columns.iter().map(|column| self.attributes[*column]).collect(),
             schema: Arc::new(self.schema.project(&columns)?),
             env: self.env.clone(),
         });
-        let (mut segments, mut since) = (self.stream.segments_for(&reader.filter), None);
+        let (mut segments, mut since) = (reader.stream.segments_for(&reader.filter), None);
+        let mut remote = access.remote.clone();
         if self.window == Some(Window::Now) {
             since = self.env.since;
             segments.retain(|segment| since.is_some_and(|since| segment.may_be_after(since)));
+            remote.take_if(|_| since.is_none());
         }
-        let rows: usize = segments.iter().map(|segment| segment.rows()).sum();
+        let rows = if remote.is_some() { REMOTE_ROWS } else { segments.iter().map(|segment| segment.rows()).sum() };
         let described = reader.clone();
-        let label = move || format!("StreamScan: {}", describe(&described.stream, &described.filter, &described.env));
+        let label = move || {
+            let Reader { stream, filter, env, .. } = &*described;
+            let extent = access.remote.is_none().then(|| Extent::of(stream, filter, env.statement_time));
+            format!("StreamScan: {}", describe(&access, filter, extent.as_ref()))
+        };
         if let Some(Window::Rows { size, .. }) = self.window {
             let (partition, schema) = (self.partition.clone(), reader.schema.clone());
             let rows = if partition.is_empty() { rows.min(size) } else { rows };
             let label = move || format!("{}, newest rows={size}", label());
             return Ok(Arc::new(Leaf::new(label, schema, 1, rows, move |_| reader.clone().newest(&partition, size))));
+        }
+        if let Some(remote) = remote {
+            return Ok(Arc::new(Leaf::of_streams(label, reader.schema.clone(), 1, rows, move |_| {
+                let (mut attributes, schema) = (reader.attributes.clone(), reader.schema.clone());
+                // Rows need a column to travel in.
+                attributes
+                    .extend(attributes.is_empty().then_some(Attribute::Stored(reader.stream.definition.layout.time)));
+                let named = move |batch: RecordBatch| {
+                    batch_of(schema.clone(), batch.columns()[..schema.fields().len()].to_vec(), batch.num_rows())
+                };
+                remote.start(&reader.filter, Task::Scan { attributes, since }).map(move |batch| named(batch?)).boxed()
+            })));
         }
         let partitions = state.config().target_partitions().min(segments.len()).max(1);
         Ok(Arc::new(Leaf::new(label, reader.schema.clone(), partitions, rows, move |partition| {

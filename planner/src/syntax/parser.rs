@@ -9,7 +9,7 @@ use datafusion::sql::sqlparser::tokenizer::{Location, Token};
 use stardb_storage::Micros;
 
 use super::tokens::{SYNC, is_one_of, tokenize};
-use super::{Query, Statement, StreamOperator, ast, restore_words};
+use super::{Command, Query, Statement, StreamOperator, ast, restore_words};
 use crate::error::excerpt;
 use crate::{Code, Error, Result, bail};
 
@@ -123,6 +123,13 @@ impl<'a> Parser<'a> {
         }
         if self.words("COPY") {
             return self.copy();
+        }
+        if self.words("ALTER CLUSTER") {
+            return Ok(Statement::Session(match self.any_of(&["ADD NODE", "DROP NODE"]) {
+                Some("ADD NODE") => Command::AddNode(self.text()?),
+                Some(_) => Command::DropNode(self.inner.parse_literal_uint()?),
+                None => return Err(self.unexpected().hint("Write ADD NODE 'host:port', or DROP NODE and an id.")),
+            }));
         }
         if let Some(command) = self.user_command()? {
             return Ok(Statement::Session(command));

@@ -177,6 +177,9 @@ pub enum Command {
         all: bool,
     },
     Checkpoint,
+    /// ALTER CLUSTER, with a peer address or an id.
+    AddNode(String),
+    DropNode(u64),
     /// CREATE USER, or ALTER USER, which leaves as it is what it does not give.
     PutUser {
         name: String,

@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Offset, TimeZone};
 use chrono_tz::Tz;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use stardb_storage::Micros;
 
 use super::datetime::{DAY, SECOND};
@@ -53,11 +54,19 @@ const ABBREVIATIONS: &[(&str, i32)] = &[
     ("hst", -600),
 ];
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Zone {
     /// Seconds east of UTC.
     Fixed(i32),
-    Named(Tz),
+    Named(#[serde(serialize_with = "write_name", deserialize_with = "read_name")] Tz),
+}
+
+fn write_name<S: Serializer>(zone: &Tz, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(zone.name())
+}
+
+fn read_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Tz, D::Error> {
+    <&str>::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
 }
 
 impl Default for Zone {

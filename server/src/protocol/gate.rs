@@ -23,6 +23,7 @@ use super::wire::{Codec, Wire, broken};
 
 const MAX_CONNECTIONS: usize = 1000;
 const LOGIN_TIME: Duration = Duration::from_secs(30);
+const CATCH_UP_TIME: Duration = Duration::from_secs(3);
 const SCRAM: &str = "SCRAM-SHA-256";
 
 pub struct Gate {
@@ -96,6 +97,8 @@ impl Gate {
         if self.tls.is_some() && !is_private {
             bail!(InvalidAuthorization, "this server takes only TLS connections from other machines");
         }
+        // The user may just have been created on another node. If this one is cut off, its statements will say so.
+        _ = tokio::time::timeout(CATCH_UP_TIME, self.node.catch_up()).await;
         let own = self.node.verifier_of(&user);
         if let Some(verifier) = own.as_ref().or(self.administrator.as_ref()) {
             check_password(wire, verifier.clone()).await.map_err(|error| {

@@ -1,5 +1,6 @@
 //! Numbers the groups of a segment's matching rows from zero, so that states can sit in arrays.
 
+use std::any::Any;
 use std::fmt::Debug;
 use std::hash::Hash;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use crate::{Column, Micros, OpenSegment, Result};
 pub(crate) const MAX_STRETCHES: usize = 512;
 
 /// Cuts event times down to labels, such as the start of the local hour.
-pub trait TimeCut: Debug + Send + Sync {
+pub trait TimeCut: Any + Debug + Send + Sync {
     /// The label of a time, and a later time before which the label stays the same.
     fn cut(&self, time: Micros) -> (i64, Micros);
 }

@@ -22,6 +22,7 @@ pub(crate) use self::keys::{MAX_STRETCHES, group};
 pub use self::partial::{ExactSpread, Extreme, FloatSpread, Measure, Partial, Sum};
 use self::scan::{Scan, Task};
 pub(crate) use self::states::{Grouped, States};
+use crate::disk::{read_columns, write_columns};
 use crate::space::Region;
 use crate::view::ViewDefinition;
 use crate::{Error, Filter, Result, Stream};
@@ -59,6 +60,21 @@ pub struct Groups {
     pub keys: Vec<ArrayRef>,
     /// For each group, a state for each measure.
     pub states: Vec<Vec<Partial>>,
+}
+
+impl Groups {
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        if !self.keys.is_empty() {
+            write_columns(&self.keys, &mut bytes)?;
+        }
+        Ok(bincode::serialize(&(&self.labels, serde_bytes::Bytes::new(&bytes), &self.states))?)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let (labels, mut keys, states): (_, &[u8], _) = bincode::deserialize(bytes)?;
+        Ok(Self { labels, keys: if keys.is_empty() { Vec::new() } else { read_columns(&mut keys)? }, states })
+    }
 }
 
 /// What an aggregation reads.
@@ -122,7 +138,17 @@ impl Aggregation {
         Ok(groups)
     }
 
-    pub(crate) fn run_unchecked(&self, stream: &Stream, watch: Watch) -> Result<Groups> {
+    /// [`Self::run`] without the check for overflow, for states that are still to be merged.
+    pub fn run_unchecked(&self, stream: &Stream, watch: Watch) -> Result<Groups> {
+        if let Some(elsewhere) = stream.elsewhere(&self.filter) {
+            let scan = Scan::new(self, stream, &[])?;
+            let mut totals = scan.totals();
+            for groups in elsewhere.aggregate(self)? {
+                totals.absorb(groups)?;
+                watch(std::mem::take(&mut totals.new_bytes))?;
+            }
+            return totals.finish();
+        }
         let segments = stream.segments_for(&self.filter);
         let scan = Scan::new(self, stream, &segments)?;
         let tasks = scan.tasks(&segments, SHARES);

@@ -155,7 +155,7 @@ impl State for FloatSpread {
     }
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Partial {
     Count(u64),
     ExactSum(Sum<i128>),

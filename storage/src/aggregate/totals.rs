@@ -57,6 +57,17 @@ impl<'a> Totals<'a> {
         self.new_bytes += total.bytes().saturating_sub(before);
     }
 
+    /// Adds groups that another node has found.
+    pub fn absorb(&mut self, Groups { labels, keys, states }: Groups) -> Result<()> {
+        let keys = (!keys.is_empty()).then(|| self.converter.convert_columns(&keys)).transpose()?;
+        for (group, (label, states)) in labels.into_iter().zip(states).enumerate() {
+            let key = keys.as_ref().map_or(&[][..], |keys| keys.row(group).data());
+            let position = self.position(&[&label.to_le_bytes(), key].concat());
+            states.into_iter().enumerate().for_each(|(measure, state)| self.add(position, measure, state));
+        }
+        Ok(())
+    }
+
     fn into_groups(self) -> (Vec<Box<[u8]>>, Vec<Vec<Partial>>) {
         let mut names = vec![Box::default(); self.states.len()];
         self.positions.into_iter().for_each(|(name, position)| names[position] = name);

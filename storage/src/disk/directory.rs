@@ -1,10 +1,10 @@
 //! Names, writes and removes the files of a data directory, which it holds locked.
 
 use std::fs::{self, File, TryLockError};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::record::{Record, encode_steps};
+use super::record::{Record, ReplicaState, encode_steps};
 use super::{SegmentFile, file, log};
 use crate::error::AtPath;
 use crate::segment::Cache;
@@ -18,6 +18,7 @@ pub(crate) struct Directory {
     pub(super) segments: PathBuf,
     pub(super) checkpoint: PathBuf,
     pub(super) messages: PathBuf,
+    pub(super) staged: PathBuf,
     /// The snapshot of the views.
     pub views: PathBuf,
     /// That of the continuous queries' synopses.
@@ -38,6 +39,7 @@ impl Directory {
         match lock.try_lock() {
             Ok(()) => Ok(Self {
                 checkpoint: root.join("checkpoint"),
+                staged: root.join("staged"),
                 views: root.join("views"),
                 synopses: root.join("synopses"),
                 root,
@@ -67,11 +69,12 @@ impl Directory {
     }
 
     pub(super) fn remove_segment(&self, id: u64) -> Result<()> {
-        remove(&self.segment_path(id))
+        let path = self.segment_path(id);
+        fs::remove_file(&path).at(&path)
     }
 
     /// Replaces the checkpoint, durably and at once.
-    pub fn write_checkpoint(&self, snapshot: &Snapshot, next_id: u64) -> Result<()> {
+    pub fn write_checkpoint(&self, snapshot: &Snapshot, next_id: u64, replica: Option<ReplicaState>) -> Result<()> {
         let record = Record {
             commit: snapshot.commit,
             time: snapshot.time,
@@ -79,19 +82,13 @@ impl Directory {
             steps: &encode_steps(&snapshot.as_steps())?,
         };
         let draft = self.checkpoint.with_extension("new");
-        file::write(&draft, &bincode::serialize(&record)?)?;
+        file::write(&draft, &bincode::serialize(&(record, replica))?)?;
         fs::rename(&draft, &self.checkpoint).at(&draft)?;
         file::sync_folder(&self.root)
     }
 
     /// Removes the log files that hold nothing after a checkpointed commit.
     pub fn trim_log(&self, commit: CommitNumber) -> Result<()> {
-        let firsts = file::numbered(&self.log, log::EXTENSION)?;
-        let covered = firsts.windows(2).take_while(|pair| pair[1] <= commit.0 + 1);
-        covered.into_iter().try_for_each(|pair| remove(&log::path(&self.log, pair[0])))
+        log::trim(&self.log, commit.0 + 1)
     }
-}
-
-fn remove(path: &Path) -> Result<()> {
-    fs::remove_file(path).at(path)
 }

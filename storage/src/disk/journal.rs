@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Log, Record, file, log};
 use crate::error::AtPath;
-use crate::{CommitNumber, Error, Micros, ObjectId, Result};
+use crate::{CommitNumber, Error, Micros, ObjectId, Relation, Result, Snapshot};
 
 const SHORT_BYTES: u64 = 32 << 20;
 
@@ -27,7 +27,7 @@ pub struct Message {
 pub type CountedRows = Vec<(Box<[u8]>, i64)>;
 
 /// What has changed for one query.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Entry {
     pub seq: u64,
     /// The last commit that its latest refresh saw.
@@ -42,7 +42,7 @@ pub struct Entry {
 }
 
 /// Changes that are durable together.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Page {
     /// Every query has followed the database up to this commit and this time.
     pub commit: CommitNumber,
@@ -52,13 +52,46 @@ pub struct Page {
     pub entries: BTreeMap<ObjectId, Entry>,
 }
 
+impl Message {
+    /// About the memory that it takes.
+    pub fn bytes(&self) -> usize {
+        64 + self.parts.iter().map(|part| 24 + part.len()).sum::<usize>()
+    }
+}
+
+/// Adds up the counts of equal rows.
+fn consolidate(rows: &mut CountedRows) {
+    let mut sums = indexmap::IndexMap::<_, i64, foldhash::fast::RandomState>::default();
+    rows.drain(..).for_each(|(row, count)| *sums.entry(row).or_default() += count);
+    rows.extend(sums.into_iter().filter(|(_, count)| *count != 0));
+}
+
 impl Page {
-    fn add(&mut self, later: Self) {
+    /// Drops from a sum of pages what the queries of a snapshot no longer need.
+    pub fn compact(&mut self, snapshot: &Snapshot) {
+        self.entries.retain(|id, entry| {
+            let Some(query) = snapshot.with_id(*id).and_then(Relation::as_query) else { return false };
+            let (oldest, mut bytes) = (self.time.saturating_sub(query.limits.history), 0);
+            let kept = entry.messages.iter().rev().take_while(|message| {
+                let is_latest = bytes == 0;
+                bytes += message.bytes();
+                message.time >= oldest && (is_latest || bytes <= query.limits.history_size)
+            });
+            let dropped = entry.messages.len() - kept.count();
+            entry.messages.drain(..dropped);
+            entry.published.iter_mut().chain([&mut entry.pending]).for_each(consolidate);
+            true
+        });
+    }
+
+    /// Adds the changes of a later page.
+    pub fn add(&mut self, later: Self) {
         (self.commit, self.time, self.highest_seq) = (later.commit, later.time, later.highest_seq);
         for (query, more) in later.entries {
             let entry = self.entries.entry(query).or_default();
             (entry.seq, entry.refreshed) = (more.seq, more.refreshed);
             entry.messages.extend(more.messages);
+            entry.clears_pending |= more.clears_pending;
             if more.clears_pending {
                 entry.pending.clear();
             }
@@ -127,7 +160,7 @@ impl Journal {
         let (commit, steps) = (CommitNumber(self.next), bincode::serialize(&(is_whole, page))?);
         let log = match &mut self.log {
             Some(log) => log,
-            None => self.log.insert(Log::start(&self.folder, commit, 0)?),
+            None => self.log.insert(Log::start(&self.folder, commit)?),
         };
         log.append(&[Record { commit, time: page.time, next_id: 0, steps: &steps }])?;
         self.next += 1;

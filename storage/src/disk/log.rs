@@ -25,18 +25,23 @@ pub(super) fn path(folder: &Path, first_commit: u64) -> PathBuf {
     folder.join(format!("{first_commit:016}.{EXTENSION}"))
 }
 
+/// Removes the files that hold only records before some number.
+pub(super) fn trim(folder: &Path, first_needed: u64) -> Result<()> {
+    let firsts = file::numbered(folder, EXTENSION)?;
+    let covered = firsts.windows(2).take_while(|pair| pair[1] <= first_needed).map(|pair| path(folder, pair[0]));
+    covered.into_iter().try_for_each(|path| std::fs::remove_file(&path).at(&path))
+}
+
 pub(crate) struct Log {
     folder: PathBuf,
     path: PathBuf,
     file: File,
     position: usize,
-    /// How much has been logged since the last checkpoint.
-    pub appended_bytes: u64,
 }
 
 impl Log {
     /// Starts a new file. One of that name can hold no valid frame, and is replaced.
-    pub(super) fn start(folder: &Path, first: CommitNumber, appended_bytes: u64) -> Result<Self> {
+    pub(super) fn start(folder: &Path, first: CommitNumber) -> Result<Self> {
         let (draft, path) = (folder.join("new"), path(folder, first.0));
         let mut file = File::create(&draft).at(&draft)?;
         // Page by page, or the kernel caches the file in large pieces and writes one back whole
@@ -48,13 +53,13 @@ impl Log {
         file.sync_all().at(&draft)?;
         std::fs::rename(&draft, &path).at(&path)?;
         file::sync_folder(folder)?;
-        Ok(Self { folder: folder.to_owned(), path, file, position: HEADER_BYTES, appended_bytes })
+        Ok(Self { folder: folder.to_owned(), path, file, position: HEADER_BYTES })
     }
 
     /// Logs one or more consecutive commits. They are durable on return.
     pub fn append(&mut self, records: &[Record]) -> Result<()> {
         if self.position >= FILE_BYTES {
-            *self = Self::start(&self.folder, records[0].commit, self.appended_bytes)?;
+            *self = Self::start(&self.folder, records[0].commit)?;
         }
         let length = bincode::serialized_size(records)?;
         let mut frame = Vec::with_capacity(FRAME_HEADER_BYTES + length as usize);
@@ -65,7 +70,6 @@ impl Log {
         self.file.write_all_at(&frame, self.position as u64).at(&self.path)?;
         self.file.sync_data().at(&self.path)?;
         self.position += frame.len();
-        self.appended_bytes += frame.len() as u64;
         Ok(())
     }
 }

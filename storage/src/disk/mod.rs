@@ -11,10 +11,12 @@ mod log;
 mod record;
 mod recovery;
 mod segment_file;
+mod series;
 
 pub(crate) use directory::Directory;
 pub use journal::{CountedRows, Entry, Journal, Message, Page};
 pub(crate) use log::Log;
-pub(crate) use record::{Record, encode_data, encode_steps, write_columns};
+pub(crate) use record::{Record, ReplicaState, encode_data, encode_piece, encode_steps, read_columns, write_columns};
 pub(crate) use recovery::Recovered;
 pub(crate) use segment_file::SegmentFile;
+pub use series::Series;

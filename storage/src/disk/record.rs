@@ -12,7 +12,7 @@ use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 
 use serde::{Deserialize, Serialize};
 
-use crate::datum::as_bytes;
+use crate::replica::{Piece, PieceId};
 use crate::segment::Rows;
 use crate::snapshot::Step;
 use crate::table::Edit;
@@ -31,8 +31,19 @@ pub(crate) struct Record<'a> {
     /// No id from this one on has been used.
     pub next_id: u64,
     /// From [`encode_steps`].
-    #[serde(serialize_with = "as_bytes")]
+    #[serde(with = "serde_bytes")]
     pub steps: &'a [u8],
+}
+
+/// What the checkpoint of a node in a cluster has besides its record.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ReplicaState {
+    /// The cluster's own, which storage does not read.
+    #[serde(with = "serde_bytes")]
+    pub state: Vec<u8>,
+    /// The pieces that were staged, and the number from which later ones are in their log.
+    pub staged: Vec<Vec<u8>>,
+    pub first_staged: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,7 +71,7 @@ enum StoredRows<'a> {
         layout: Layout,
         ordinals: Vec<u32>,
         commits: Option<Vec<u64>>,
-        #[serde(borrow, serialize_with = "as_bytes")]
+        #[serde(borrow, with = "serde_bytes")]
         columns: Cow<'a, [u8]>,
     },
 }
@@ -69,7 +80,7 @@ enum StoredRows<'a> {
 struct StoredEdit<'a> {
     deleted: Vec<RowId>,
     inserted_ids: Vec<RowId>,
-    #[serde(borrow, serialize_with = "as_bytes")]
+    #[serde(borrow, with = "serde_bytes")]
     inserted: Cow<'a, [u8]>,
 }
 
@@ -79,18 +90,42 @@ pub(crate) fn encode_data(stream: &StreamDefinition, data: &[Datum]) -> Result<V
     Ok(bincode::serialize([step].as_slice())?)
 }
 
-pub(crate) fn encode_steps(steps: &[Step]) -> Result<Vec<u8>> {
-    let store_segment = |segment: &Arc<Segment>| {
-        let rows = match segment.file() {
-            Some(file) => StoredRows::File(file.id),
-            None => {
-                let (Rows { layout, columns, ordinals, commits }, mut bytes) = (Rows::of(&segment.open())?, Vec::new());
-                write_columns(&columns, &mut bytes)?;
-                StoredRows::Inline { layout, ordinals, commits, columns: bytes.into() }
-            }
-        };
-        Ok(StoredSegment { commit: segment.commit(), rows })
+type OpenFile<'a> = &'a dyn Fn(u64) -> Result<Arc<Segment>>;
+
+fn store_segment(segment: &Arc<Segment>) -> Result<StoredSegment<'static>> {
+    let rows = match segment.file() {
+        Some(file) => StoredRows::File(file.id),
+        None => {
+            let (Rows { layout, columns, ordinals, commits }, mut bytes) = (Rows::of(&segment.open())?, Vec::new());
+            write_columns(&columns, &mut bytes)?;
+            StoredRows::Inline { layout, ordinals, commits, columns: bytes.into() }
+        }
     };
+    Ok(StoredSegment { commit: segment.commit(), rows })
+}
+
+impl StoredRows<'_> {
+    fn load(self, open_file: OpenFile) -> Result<Arc<Segment>> {
+        match self {
+            Self::File(id) => open_file(id),
+            Self::Inline { layout, ordinals, commits, columns } => {
+                Ok(Arc::new(Rows { layout, columns: read_columns(&mut &*columns)?, ordinals, commits }.into_segment()?))
+            }
+        }
+    }
+}
+
+pub(crate) fn encode_piece(id: PieceId, piece: &Piece) -> Result<Vec<u8>> {
+    let stored = piece.iter().map(|(stream, segment)| Ok((*stream, store_segment(segment)?.rows)));
+    Ok(bincode::serialize(&(id, stored.collect::<Result<Vec<_>>>()?))?)
+}
+
+pub(super) fn decode_piece(bytes: &[u8], open_file: OpenFile) -> Result<(PieceId, Piece)> {
+    let (id, stored): (_, Vec<(ObjectId, StoredRows)>) = bincode::deserialize(bytes)?;
+    Ok((id, stored.into_iter().map(|(stream, rows)| Ok((stream, rows.load(open_file)?))).collect::<Result<_>>()?))
+}
+
+pub(crate) fn encode_steps(steps: &[Step]) -> Result<Vec<u8>> {
     let store_edit = |edit: &Edit| {
         let mut inserted = Vec::new();
         write_columns(edit.inserted.columns(), &mut inserted)?;
@@ -116,20 +151,11 @@ pub(crate) fn encode_steps(steps: &[Step]) -> Result<Vec<u8>> {
 
 impl Record<'_> {
     /// Applies the record, and returns its steps.
-    pub(super) fn replay(
-        &self,
-        snapshot: &mut Snapshot,
-        open_file: &dyn Fn(u64) -> Result<Arc<Segment>>,
-    ) -> Result<Vec<Step>> {
+    pub(crate) fn replay(&self, snapshot: &mut Snapshot, open_file: OpenFile) -> Result<Vec<Step>> {
         (snapshot.commit, snapshot.time) = (self.commit, self.time);
         let mut steps = Vec::new();
         let load_segment = |stored: StoredSegment| {
-            let segment = match stored.rows {
-                StoredRows::File(id) => open_file(id)?,
-                StoredRows::Inline { layout, ordinals, commits, columns } => {
-                    Arc::new(Rows { layout, columns: read_columns(&mut &*columns)?, ordinals, commits }.into_segment()?)
-                }
-            };
+            let segment = stored.rows.load(open_file)?;
             segment.stamp(stored.commit.unwrap_or(self.commit));
             Ok(segment)
         };
@@ -183,7 +209,7 @@ pub(crate) fn write_columns(columns: &[ArrayRef], out: &mut impl Write) -> Resul
 }
 
 /// Reads what [`write_columns`] wrote, and moves `bytes` past it.
-fn read_columns(bytes: &mut &[u8]) -> Result<Vec<ArrayRef>> {
+pub(crate) fn read_columns(bytes: &mut &[u8]) -> Result<Vec<ArrayRef>> {
     let batches = StreamReader::try_new(bytes, None)?.collect::<Result<Vec<_>, _>>()?;
     match batches.as_slice() {
         [batch] => Ok(batch.columns().to_vec()),

@@ -1,12 +1,14 @@
 //! Rebuilds the newest snapshot from the checkpoint and the log.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
 use super::directory::SEGMENT_EXTENSION;
-use super::{Directory, Journal, Log, Record, SegmentFile, file, log};
+use super::record::decode_piece;
+use super::{Directory, Journal, Log, Record, ReplicaState, SegmentFile, Series, file, log};
 use crate::error::AtPath;
+use crate::replica::{Piece, PieceId};
 use crate::segment::Cache;
 use crate::snapshot::Step;
 use crate::{Commit, CommitNumber, Error, Event, Result, Resumed, Snapshot};
@@ -16,6 +18,11 @@ pub(crate) struct Recovered {
     pub snapshot: Snapshot,
     pub next_id: u64,
     pub log: Option<Log>,
+    pub logged_bytes: u64,
+    pub staging: Option<Series>,
+    pub staged: BTreeMap<PieceId, Piece>,
+    /// The state of the cluster, if the node is in one.
+    pub cluster: Option<Vec<u8>>,
     pub resumed: Resumed,
     /// The commits that the continuous queries had not finished.
     pub events: Vec<Event>,
@@ -62,13 +69,29 @@ impl Directory {
         let mut state = Recovered::default();
         let (journal, page) = Journal::open(&self.messages)?;
         (state.resumed.journal, state.resumed.page) = (Some(journal), page);
+        let mut replica = None;
         if self.checkpoint.try_exists().at(&self.checkpoint)? {
-            let bytes = file::read(&self.checkpoint)?;
-            state.replay(&bincode::deserialize(&bytes)?, self, cache, &self.checkpoint)?;
+            let (bytes, record): (_, Record);
+            bytes = file::read(&self.checkpoint)?;
+            (record, replica) = bincode::deserialize(&bytes)?;
+            state.replay(&record, self, cache, &self.checkpoint)?;
         }
-        let checkpointed = state.snapshot.commit;
         state.resumed.snapshot = Arc::new(state.snapshot.clone());
-        let mut logged_bytes = 0;
+        if replica.is_none() {
+            self.replay_log(&mut state, cache)?;
+        }
+        self.recover_staged(&mut state, replica, cache)?;
+        for id in file::numbered(&self.segments, SEGMENT_EXTENSION)? {
+            if !state.files.contains_key(&id) {
+                self.remove_segment(id)?;
+            }
+        }
+        tracing::info!(commit = state.snapshot.commit.0, "recovered the data directory");
+        Ok(state)
+    }
+
+    fn replay_log(&self, state: &mut Recovered, cache: &Arc<Cache>) -> Result<()> {
+        let checkpointed = state.snapshot.commit;
         for first in file::numbered(&self.log, log::EXTENSION)? {
             let path = log::path(&self.log, first);
             let missing = |last: CommitNumber| {
@@ -77,7 +100,7 @@ impl Directory {
             if first > state.snapshot.commit.0 + 1 {
                 return Err(missing(state.snapshot.commit));
             }
-            logged_bytes += log::read(&path, |record| match record.commit {
+            state.logged_bytes += log::read(&path, |record| match record.commit {
                 commit if commit <= checkpointed => Ok(()),
                 commit if commit.0 == state.snapshot.commit.0 + 1 => {
                     state.replay(&record, self, cache, &path).map(|steps| state.follow(steps))
@@ -85,14 +108,25 @@ impl Directory {
                 _ => Err(missing(state.snapshot.commit)),
             })?;
         }
-        for id in file::numbered(&self.segments, SEGMENT_EXTENSION)? {
-            if !state.files.contains_key(&id) {
-                self.remove_segment(id)?;
+        state.log = Some(Log::start(&self.log, CommitNumber(state.snapshot.commit.0 + 1))?);
+        Ok(())
+    }
+
+    fn recover_staged(&self, state: &mut Recovered, replica: Option<ReplicaState>, cache: &Arc<Cache>) -> Result<()> {
+        let mut load = |bytes: &[u8]| {
+            let (id, piece) = decode_piece(bytes, &|id| self.open_segment(id, cache))?;
+            for file in piece.iter().filter_map(|(_, segment)| segment.file()) {
+                state.next_id = state.next_id.max(file.id + 1);
+                state.files.insert(file.id, file.clone());
             }
-        }
-        let next = CommitNumber(state.snapshot.commit.0 + 1);
-        state.log = Some(Log::start(&self.log, next, logged_bytes)?);
-        tracing::info!(commit = state.snapshot.commit.0, "recovered the data directory");
-        Ok(state)
+            state.logged_bytes += bytes.len() as u64;
+            state.staged.insert(id, piece);
+            Ok(())
+        };
+        replica.iter().flat_map(|replica| &replica.staged).try_for_each(|bytes| load(bytes))?;
+        let first = replica.as_ref().map_or(u64::MAX, |replica| replica.first_staged);
+        let series = Series::open(&self.staged, |number, bytes| if number >= first { load(bytes) } else { Ok(()) })?;
+        (state.staging, state.cluster) = (Some(series), replica.map(|replica| replica.state));
+        Ok(())
     }
 }

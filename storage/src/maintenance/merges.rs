@@ -18,7 +18,7 @@ const MAX_BYTES: usize = 1 << 30;
 /// When history is loaded, its slots widen with the clock only up to this many rows.
 const SPARSE_ROWS: usize = 1 << 18;
 
-pub(super) fn of_head(stream: &Stream) -> Vec<Group> {
+pub(crate) fn of_head(stream: &Stream) -> Vec<Group> {
     let tiers = tiers(stream.head(), HEAD_FAN_IN);
     tiers.iter().flat_map(|tier| fitting(tier, HEAD_FAN_IN, SPLIT_ROWS - 1, max_bytes(stream) / 4)).collect()
 }

@@ -4,7 +4,7 @@
 //! thread merges slots, builds views and saves them. The third writes checkpoints.
 
 mod checkpoint;
-mod merges;
+pub(crate) mod merges;
 mod slow;
 
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-pub(crate) use self::checkpoint::run as run_checkpoints;
+pub(crate) use self::checkpoint::{Capture, run as run_checkpoints};
 pub(crate) use self::slow::{Slow, run as run_slow};
 use crate::database::Shared;
 use crate::view::CellView;
@@ -77,9 +77,16 @@ pub(crate) fn catch_up(shared: &Shared) -> Result<()> {
 
 fn quick_round(shared: &Shared) -> Result<()> {
     let _alone = shared.maintaining.lock();
-    for stream in shared.snapshot().streams() {
-        let horizon = stream.horizon(shared.clock.now());
-        let given_up = given_up(stream, horizon).into_iter();
+    let snapshot = shared.snapshot();
+    for stream in snapshot.streams() {
+        // A node may be asked for the rows of a commit by another whose clock is behind its own, and
+        // it is the cluster that keeps to `max_size`.
+        let (now, max_size) = match shared.is_replica() {
+            true => (snapshot.time, None),
+            false => (shared.clock.now(), stream.definition.max_size),
+        };
+        let horizon = stream.horizon(now);
+        let given_up = given_up(stream, horizon, max_size.unwrap_or(usize::MAX)).into_iter();
         let (expired, oldest): (Vec<_>, Vec<_>) = given_up.partition(|segment| *segment.span().end() < horizon);
         if !expired.is_empty() {
             replace(shared, stream, &expired, &[]);
@@ -99,8 +106,7 @@ fn quick_round(shared: &Shared) -> Result<()> {
 
 /// The segments that have expired whole, and the oldest slots while the rest exceed `max_size`.
 /// Only the newest slot is given up in part.
-fn given_up(stream: &Stream, horizon: Micros) -> Vec<Arc<Segment>> {
-    let max_size = stream.definition.max_size.unwrap_or(usize::MAX);
+fn given_up(stream: &Stream, horizon: Micros, max_size: usize) -> Vec<Arc<Segment>> {
     if horizon == Micros::MIN && stream.bytes() <= max_size {
         return Vec::new();
     }
@@ -132,7 +138,7 @@ fn merge(shared: &Shared, stream: &Stream, group: &[Arc<Segment>]) -> Result<()>
 }
 
 /// Builds the chosen views that a segment lacks, and says whether there were any.
-fn build_views(stream: &Stream, segment: &Arc<Segment>) -> Result<bool> {
+pub(crate) fn build_views(stream: &Stream, segment: &Arc<Segment>) -> Result<bool> {
     let mut missing = stream.advisor.chosen();
     missing.retain(|definition| segment.views().read().iter().all(|view| view.definition != *definition));
     let open = segment.open();
@@ -147,7 +153,9 @@ fn build_views(stream: &Stream, segment: &Arc<Segment>) -> Result<bool> {
 fn shed(shared: &Shared, stream: &Stream, segments: &[Arc<Segment>]) -> Result<()> {
     let (name, id, rows) = (stream.definition.name.clone(), stream.definition.id, Shed::of(segments)?);
     let mut writer = shared.writer.lock();
-    if Snapshot::clone(&shared.snapshot()).stream_mut(&name, id).is_ok_and(|stream| stream.remove(segments)) {
+    if !shared.is_replica()
+        && Snapshot::clone(&shared.snapshot()).stream_mut(&name, id).is_ok_and(|stream| stream.remove(segments))
+    {
         committer::commit_change(shared, &mut writer, Change::Shed { name, id, rows })?;
     }
     Ok(())

@@ -21,6 +21,8 @@ const POSITION_BITS: u32 = u64::BITS - KEY_BITS;
 const MAX_SEALED_ROWS: usize = 1 << POSITION_BITS;
 /// Below this, handing work to another thread costs more than it saves.
 const PARALLEL_ROWS: usize = 4096;
+/// The most keys that an outline has.
+const QUANTILES: usize = 256;
 /// How many rows show whether a text column repeats itself.
 const DICTIONARY_SAMPLE: usize = 1024;
 
@@ -174,7 +176,14 @@ impl Segment {
             parts.push(part);
             parts.len() - 1
         };
+        let (count, [x, y]) = ((ordinals.len() / 8).clamp(1, QUANTILES), &points);
+        let quantiles =
+            (0..count).map(|part| (2 * part + 1) * ordinals.len() / (2 * count)).map(|row| match x.get(row) {
+                Some(x) => point_key(*x, y[row]),
+                None => bucket_key(times[row], ordinals[row]),
+            });
         let outline = Outline {
+            quantiles: quantiles.collect(),
             layout,
             rows: ordinals.len(),
             points: points[0].len(),

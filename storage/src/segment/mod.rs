@@ -14,12 +14,15 @@ mod open;
 mod part;
 mod quadtree;
 mod select;
+mod subset;
+mod wire;
 mod zone_lists;
 
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use arrow::buffer::Buffer;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +36,7 @@ pub use self::select::Filter;
 pub(crate) use self::select::Found;
 use self::zone_lists::ZoneLists;
 use crate::disk::SegmentFile;
+use crate::space::CellKey;
 use crate::view::CellView;
 use crate::{CommitNumber, Error, Layout, Micros, Result};
 
@@ -68,10 +72,22 @@ pub(crate) struct Outline {
     /// The first row's commit, if each row has its own, and its ordinal.
     witness: (Option<u64>, u32),
     last_commit: Option<u64>,
+    /// The keys of evenly spaced rows.
+    quantiles: Vec<CellKey>,
     quadtree: usize,
     text: Option<usize>,
     /// The memory that each part takes.
     bytes: Vec<usize>,
+}
+
+impl Outline {
+    fn decode_part(&self, index: usize, bytes: Buffer) -> Result<Part> {
+        match index {
+            _ if index == self.quadtree => Part::decode_quadtree(&bytes),
+            _ if Some(index) == self.text => Part::decode_text(bytes),
+            _ => Part::decode_array(bytes),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -151,6 +167,11 @@ impl Segment {
         size_of::<Self>() + self.resident.load(Ordering::Relaxed) == self.bytes()
     }
 
+    /// The keys of evenly spaced rows, which show where its rows are without reading any.
+    pub fn quantiles(&self) -> &[CellKey] {
+        &self.outline.quantiles
+    }
+
     /// The earliest and the latest event time.
     pub fn span(&self) -> RangeInclusive<Micros> {
         self.outline.span.clone()
@@ -169,7 +190,18 @@ impl Segment {
 
     /// Whether any of its rows may have been committed after a commit.
     pub fn may_be_after(&self, commit: CommitNumber) -> bool {
-        self.outline.last_commit.map(CommitNumber).or(self.commit()).is_none_or(|last| last > commit)
+        *self.commit_span().end() > commit
+    }
+
+    /// The first and the last commit of its rows. Those of an open transaction come after all others.
+    pub fn commit_span(&self) -> RangeInclusive<CommitNumber> {
+        let own = self.commit().unwrap_or(CommitNumber(u64::MAX));
+        let first = self.outline.commits.map(|(earliest, _)| earliest);
+        first.map_or(own, CommitNumber)..=self.outline.last_commit.map_or(own, CommitNumber)
+    }
+
+    pub fn is_committed(&self) -> bool {
+        self.outline.commits.is_some() || self.commit().is_some()
     }
 
     /// Gives a transaction's rows its commit number.
@@ -201,11 +233,7 @@ impl Segment {
             return Ok(part.clone());
         }
         let (file, cache) = self.home.get().ok_or(Error::Unsupported("a segment with neither rows nor a file"))?;
-        let part = file.read(index, |bytes| match index {
-            _ if index == self.outline.quadtree => Part::decode_quadtree(&bytes),
-            _ if Some(index) == self.outline.text => Part::decode_text(bytes),
-            _ => Part::decode_array(bytes),
-        })?;
+        let part = file.read(index, |bytes| self.outline.decode_part(index, bytes))?;
         let bytes = self.outline.bytes[index];
         if cache.admit(bytes, self) {
             self.resident.fetch_add(bytes, Ordering::Relaxed);

@@ -32,6 +32,10 @@ impl OpenSegment {
         Self { parts: vec![OnceLock::new(); segment.parts.len()], segment }
     }
 
+    pub fn segment(&self) -> &Arc<Segment> {
+        &self.segment
+    }
+
     fn held(&self, index: usize) -> Result<&Part> {
         if let Some(part) = self.parts[index].get() {
             return Ok(part);

@@ -11,7 +11,7 @@ use arrow::array::Array;
 
 use super::quadtree::{LEAF_ROWS, Node};
 use super::{OpenSegment, Segment};
-use crate::space::{CellKey, CellRanges, Overlap, Rect, Region, bucket_key, point_key};
+use crate::space::{CellRanges, Overlap, Rect, Region};
 use crate::view::CellView;
 use crate::{Micros, Result};
 
@@ -66,7 +66,8 @@ struct Walk<'a> {
     regions: &'a [&'a Region],
     view: Option<&'a CellView>,
     cell_rows: usize,
-    /// The rows in the filter's cells.
+    /// The rows in a range of the filter's cells, and those of them that are asked for.
+    in_cells: Range<u32>,
     within: Range<u32>,
     found: Found,
     border: Vec<u32>,
@@ -83,6 +84,10 @@ impl<'a> Walk<'a> {
                 self.visit(position, &node, postings, &mut pending);
             }
         }
+    }
+
+    fn is_cut_by_cells(&self, node: &Node) -> bool {
+        node.rows().start < self.in_cells.start || node.rows().end > self.in_cells.end
     }
 
     #[inline]
@@ -107,6 +112,10 @@ impl<'a> Walk<'a> {
                 &mut self.border
             }
             Overlap::Border => return pending.extend(node.children().map(|child| (child, postings))),
+            // The cells below it that are wholly in the filter's may have a view, or may want one.
+            Overlap::Inside if self.is_cut_by_cells(node) && count >= self.cell_rows && !node.children().is_empty() => {
+                return pending.extend(node.children().map(|child| (child, postings)));
+            }
             Overlap::Inside => {
                 let is_viewable = count >= self.cell_rows && rows == node.rows();
                 self.found.inside_cells += 1;
@@ -182,14 +191,14 @@ impl OpenSegment {
             regions: &regions,
             view,
             cell_rows,
+            in_cells: 0..0,
             within: 0..0,
             found: Found { rows: Vec::with_capacity(self.rows().min(4096)), ..Found::default() },
             border: Vec::with_capacity(self.rows().min(4096)),
         };
         let mut unindexed = Vec::new();
-        for keys in filter.cells.ranges() {
-            walk.within =
-                self.first_row_from(keys.start)?.max(among.start)..self.first_row_from(keys.end)?.min(among.end);
+        for rows in self.rows_in(&filter.cells)?.into_iter().filter(|rows| !rows.is_empty()) {
+            (walk.within, walk.in_cells) = (rows.start.max(among.start)..rows.end.min(among.end), rows);
             if !nodes.is_empty() {
                 walk.run(rarest);
             }
@@ -251,26 +260,8 @@ impl OpenSegment {
         Ok(postings)
     }
 
-    /// The first row whose key is at least `key`.
-    fn first_row_from(&self, key: CellKey) -> Result<u32> {
-        let (mut low, mut high) = match key {
-            0 => return Ok(0),
-            CellRanges::END.. => return Ok(self.rows() as u32),
-            _ => (0, self.rows()),
-        };
-        let [x, y] = self.points()?;
-        while low < high {
-            let row = low.midpoint(high);
-            let found = match x.get(row) {
-                Some(x) => point_key(*x, y[row]),
-                None => bucket_key(self.times()?[row], self.ordinals()?[row]),
-            };
-            (low, high) = if found < key { (row + 1, high) } else { (low, row) };
-        }
-        Ok(low as u32)
-    }
-
-    pub(super) fn has_unindexed_locations(&self) -> Result<bool> {
+    /// Whether any row has a location that is not a point on the globe.
+    pub fn has_unindexed_locations(&self) -> Result<bool> {
         let values = self.outline.layout.location.map(|column| self.array(column)).transpose()?;
         Ok(values.is_some_and(|values| values.null_count() < values.len()))
     }

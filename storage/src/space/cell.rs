@@ -6,10 +6,14 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
+use super::Rect;
+
 /// A deepest cell is about 10 m by 5 m at the equator.
 const DEPTH: u32 = 22;
 const BUCKET_BITS: u32 = 8;
-pub(crate) const FIRST_BUCKET: CellKey = 1 << (2 * DEPTH);
+pub const FIRST_BUCKET: CellKey = 1 << (2 * DEPTH);
 pub(crate) const KEY_BITS: u32 = 2 * DEPTH + 1;
 
 pub type CellKey = u64;
@@ -29,7 +33,7 @@ pub fn onto_globe(x: f64, y: f64) -> (f64, f64) {
 
 /// The key of a point that is [`on_globe`].
 #[inline]
-pub(crate) fn point_key(x: f64, y: f64) -> CellKey {
+pub fn point_key(x: f64, y: f64) -> CellKey {
     const SIDE: u32 = 1 << DEPTH;
     let column = (((x + 180.0) * (f64::from(SIDE) / 360.0)) as u32).min(SIDE - 1);
     let row = (((y + 90.0) * (f64::from(SIDE) / 180.0)) as u32).min(SIDE - 1);
@@ -40,6 +44,18 @@ pub(crate) fn point_key(x: f64, y: f64) -> CellKey {
 pub(crate) fn bucket_key(time: i64, ordinal: u32) -> CellKey {
     let mixed = (time as u64 ^ u64::from(ordinal) << 32).wrapping_mul(0x9E37_79B9_7F4A_7C15);
     FIRST_BUCKET + (mixed >> (64 - BUCKET_BITS))
+}
+
+/// The rectangle of the cell that has some keys, unless they are buckets.
+pub fn cell_bounds(keys: &Range<CellKey>) -> Option<Rect> {
+    let gather = |key: CellKey| (0..DEPTH).map(|bit| (key >> (2 * bit) & 1) << bit).sum::<u64>() as f64;
+    let (last, side) = (keys.end - 1, f64::from(1 << DEPTH));
+    (keys.start < FIRST_BUCKET).then(|| Rect {
+        west: gather(keys.start) * 360.0 / side - 180.0,
+        south: gather(keys.start >> 1) * 180.0 / side - 90.0,
+        east: (gather(last) + 1.0) * 360.0 / side - 180.0,
+        north: (gather(last >> 1) + 1.0) * 180.0 / side - 90.0,
+    })
 }
 
 /// Puts a zero between every two bits.
@@ -54,7 +70,7 @@ fn spread(value: u32) -> u64 {
 }
 
 /// The cells and buckets that a scan answers for, as sorted ranges of keys that do not overlap.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CellRanges(Vec<Range<CellKey>>);
 
 impl CellRanges {
@@ -76,6 +92,33 @@ impl CellRanges {
             touches
         });
         Self(ranges)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn union(&self, other: &Self) -> Self {
+        Self::new(self.0.iter().chain(&other.0).cloned())
+    }
+
+    pub fn complement(&self) -> Self {
+        let starts = std::iter::once(0).chain(self.0.iter().map(|keys| keys.end));
+        Self::new(starts.zip(self.0.iter().map(|keys| keys.start).chain([Self::END])).map(|(start, end)| start..end))
+    }
+
+    pub fn without(&self, other: &Self) -> Self {
+        self.complement().union(other).complement()
+    }
+
+    /// Its parts that lie in a range.
+    pub fn within(&self, keys: &Range<CellKey>) -> impl Iterator<Item = Range<CellKey>> {
+        let later = &self.0[self.0.partition_point(|own| own.end <= keys.start)..];
+        later.iter().take_while(|own| own.start < keys.end).map(|own| own.start.max(keys.start)..own.end.min(keys.end))
+    }
+
+    pub fn covers(&self, keys: &Range<CellKey>) -> bool {
+        self.within(keys).next().as_ref() == Some(keys)
     }
 
     pub fn ranges(&self) -> &[Range<CellKey>] {

@@ -9,8 +9,8 @@ mod region;
 mod shape;
 mod shape_index;
 
-pub use cell::{CellKey, CellRanges, on_globe, onto_globe};
-pub(crate) use cell::{FIRST_BUCKET, KEY_BITS, bucket_key, point_key};
+pub use cell::{CellKey, CellRanges, FIRST_BUCKET, cell_bounds, on_globe, onto_globe, point_key};
+pub(crate) use cell::{KEY_BITS, bucket_key};
 pub use circle::Circle;
 pub use geodesy::{Earth, Geography, SPHERE_RADIUS, spheroid_metres};
 pub use rect::{Overlap, Rect};

@@ -2,7 +2,7 @@
 
 use std::hint::select_unpredictable;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Rect {
     pub west: f64,
     pub south: f64,
@@ -53,6 +53,16 @@ impl Rect {
             south: self.south - margin(self.south),
             east: self.east + margin(self.east),
             north: self.north + margin(self.north),
+        }
+    }
+
+    /// Its part that is on the globe.
+    pub fn on_globe(&self) -> Self {
+        Self {
+            west: self.west.max(-180.0),
+            south: self.south.max(-90.0),
+            east: self.east.min(180.0),
+            north: self.north.min(90.0),
         }
     }
 

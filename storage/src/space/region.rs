@@ -1,5 +1,7 @@
 //! A shape and a predicate, prepared once and then asked about many cells and points.
 
+use std::sync::Arc;
+
 use geo::{CoordsIter, Distance, Euclidean, Geometry, Intersects, Point, Polygon, Relate};
 
 use super::grid::{BATCH, Grid, MAX_SIDE};
@@ -9,7 +11,7 @@ use crate::{Error, Result};
 const LEAST_SIDE: usize = 16;
 
 /// What is asked of a location, given a shape.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Predicate {
     /// The shape covers it, boundary included. This is INSIDE.
     Covers,
@@ -36,6 +38,8 @@ impl std::hash::Hash for Predicate {
 /// The locations that a [`Predicate`] holds for.
 #[derive(Debug)]
 pub struct Region {
+    /// The geometry value that it was prepared from.
+    value: Arc<[u8]>,
     predicate: Predicate,
     srid: i32,
     bounds: Rect,
@@ -70,6 +74,7 @@ impl Region {
     fn prepare(value: &[u8], predicate: Predicate, with_grid: bool) -> Result<Self> {
         if let (Some(circle), Predicate::Covers | Predicate::Intersects) = (Circle::from_bytes(value), predicate) {
             return Ok(Self {
+                value: value.into(),
                 predicate,
                 srid: WGS84,
                 bounds: circle.bounds(),
@@ -119,7 +124,7 @@ impl Region {
             }
             _ => Form::Other,
         };
-        Ok(Self { predicate, srid, bounds, form, geometry: Some(geometry) })
+        Ok(Self { value: value.into(), predicate, srid, bounds, form, geometry: Some(geometry) })
     }
 
     /// The region with a grid that is as fine as the leaves of a segment of some rows, if its own
@@ -133,7 +138,12 @@ impl Region {
             _ => return None,
         };
         let form = Form::Polygons(Box::new(Grid::new(polygons, self.bounds, side)));
-        Some(Self { form, geometry: self.geometry.clone(), ..*self })
+        Some(Self { value: self.value.clone(), form, geometry: self.geometry.clone(), ..*self })
+    }
+
+    /// What another node prepares it from.
+    pub fn source(&self) -> (&[u8], Predicate) {
+        (&self.value, self.predicate)
     }
 
     /// A rectangle round every point on the globe that is in the region.

@@ -9,7 +9,7 @@ mod timeline;
 use std::ops::RangeInclusive;
 
 pub use self::index::QueryIndex;
-pub use self::panes::{Member, Panes};
+pub use self::panes::{Edges, Member, Panes};
 pub use self::timeline::Timeline;
 use crate::Micros;
 

@@ -28,8 +28,8 @@ const BLOCK_MATCHES: usize = 8192;
 const PARALLEL_STORES: usize = 2048;
 
 /// Cuts time at each multiple of a period plus each of at most two phases.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-struct Edges {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct Edges {
     period: Micros,
     phases: [Option<Micros>; 2],
 }
@@ -374,7 +374,9 @@ impl Shape {
     ) -> Result<Entries> {
         let (mut aggregation, mut entries) = (aggregation.clone(), Entries::default());
         aggregation.filter.narrow_times(times);
-        if stream.segments().all(|segment| !aggregation.filter.may_match(segment)) {
+        if stream.elsewhere(&aggregation.filter).is_none()
+            && stream.segments().all(|segment| !aggregation.filter.may_match(segment))
+        {
             return Ok(entries);
         }
         let cut = edges.filter(|edges| edges.phases != [None; 2]);

@@ -71,6 +71,25 @@ impl InvertedIndex {
         Self::of_terms(interner.into(), offsets, &terms)
     }
 
+    /// The index of some rows, with only their terms.
+    pub fn subset(&self, rows: &[u32]) -> Self {
+        let (mut offsets, mut terms) = (vec![0], Vec::new());
+        for row in rows {
+            self.append_ids(self.span(*row as usize), &mut terms);
+            offsets.push(terms.len() as i32);
+        }
+        let (mut new_ids, mut kept) = (vec![u32::MAX; self.dictionary.len()], Vec::new());
+        for id in &mut terms {
+            let new_id = &mut new_ids[*id as usize];
+            if *new_id == u32::MAX {
+                *new_id = kept.len() as u32;
+                kept.push(*id);
+            }
+            *id = *new_id;
+        }
+        Self::of_terms(kept.into_iter().map(|id| self.dictionary.get(id)).collect(), offsets, &terms)
+    }
+
     fn of_terms(dictionary: Dictionary, offsets: Vec<i32>, terms: &[u32]) -> Self {
         let terms = match dictionary.len() {
             ..=0x1_0000 => Ids::Narrow(terms.iter().map(|id| *id as u16).collect()),

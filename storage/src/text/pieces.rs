@@ -6,6 +6,8 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use super::{Dictionary, StopWords, TermCounts};
 
 /// More pieces than this are added up as text, which lets go of their dictionaries.
@@ -129,6 +131,22 @@ impl TermPieces {
         let mut totals = TermCounts::default();
         terms.iter().zip(rows).for_each(|(term, rows)| totals.add(term, rows));
         totals
+    }
+}
+
+/// Ids are local, so terms go to another node as text.
+impl Serialize for TermPieces {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.all().iter().collect::<Vec<_>>().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for TermPieces {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let counts = Vec::<(&str, u64)>::deserialize(deserializer)?;
+        let mut all = TermCounts::default();
+        counts.into_iter().for_each(|(term, rows)| all.add(term, rows));
+        Ok(Self { pieces: Vec::new(), settled: Some(all) })
     }
 }
 

@@ -109,6 +109,7 @@ pub fn create_stream(database: &Database) {
         stop_words: StopWords::english(),
         retention: None,
         max_size: None,
+        replicas: 2,
     };
     transaction.change(Change::CreateStream(Arc::new(definition))).unwrap();
     commit(transaction);

@@ -6,10 +6,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use stardb_storage::{Entry, Journal, Message, Micros, ObjectId, Page, QueryDefinition};
+use stardb_storage::{Entry, Journal, Message, Micros, ObjectId, Page, QueryDefinition, Snapshot};
 
-use super::standing::{Body, Standing, size_of_message};
-use super::{Engine, Job};
+use super::standing::{Body, Standing};
+use super::{Engine, Job, Needs};
 use crate::continuous::sink::Content;
 use crate::continuous::{Program, payload};
 use crate::{Error, Result};
@@ -24,11 +24,32 @@ pub trait Host: Send + Sync {
     fn now(&self) -> Micros;
     fn is_heard(&self, channel: &str) -> bool;
     fn for_each_heard(&self, visit: &mut dyn FnMut(&str));
-    fn send(&self, channel: &str, parts: &[String]);
+    /// The message of a named query is for listeners on all nodes.
+    fn send(&self, channel: &str, message: &Arc<Message>, is_named: bool);
+    /// The present snapshot with the rows that are needed, if it may have lacked some.
+    fn supply(&self, needs: &Needs) -> Result<Option<Arc<Snapshot>>>;
     /// The plan of a query that has just been committed, if its creator has left it.
     fn prepared(&self, query: ObjectId) -> Option<Arc<Program>>;
     /// Runs a job, and then passes its outcome to [`Engine::finish`].
     fn start(&self, job: Job);
+}
+
+/// Where the pages go: a node's own journal, or a cluster's log.
+pub trait Book: Send {
+    /// Whether the next page should be a whole one.
+    fn is_long(&self) -> bool;
+    /// No message that follows is heard before the page is durable.
+    fn write(&mut self, page: Page, is_whole: bool) -> Result<()>;
+}
+
+impl Book for Journal {
+    fn is_long(&self) -> bool {
+        Journal::is_long(self)
+    }
+
+    fn write(&mut self, page: Page, is_whole: bool) -> Result<()> {
+        Ok(if is_whole { self.replace(&page) } else { self.append(&page) }?)
+    }
 }
 
 /// Where a query's messages go.
@@ -43,10 +64,11 @@ pub enum Audience {
 
 pub(super) struct Post {
     pub host: Arc<dyn Host>,
-    pub journal: Option<Journal>,
+    pub journal: Option<Box<dyn Book>>,
     /// Why the journal cannot be written, after which no named query runs.
     pub failure: Option<Error>,
-    outbox: Vec<(Arc<QueryDefinition>, Arc<Message>)>,
+    /// Each message, and whether its query is a named one.
+    outbox: Vec<(Arc<QueryDefinition>, Arc<Message>, bool)>,
     outbox_bytes: usize,
     /// The queries that may have something for the journal, and whether that cannot wait.
     pub touched: BTreeSet<ObjectId>,
@@ -57,7 +79,7 @@ pub(super) struct Post {
 }
 
 impl Post {
-    pub fn new(host: Arc<dyn Host>, journal: Option<Journal>, reserved_seq: u64) -> Self {
+    pub fn new(host: Arc<dyn Host>, journal: Option<Box<dyn Book>>, reserved_seq: u64) -> Self {
         let (failure, outbox, touched) = Default::default();
         Self {
             host,
@@ -70,6 +92,11 @@ impl Post {
             highest_seq: 0,
             reserved_seq,
         }
+    }
+
+    /// Takes back what a restart would send again.
+    pub fn forget_outbox(&mut self) {
+        self.outbox.clear();
     }
 
     pub fn is_full(&self) -> bool {
@@ -99,7 +126,7 @@ impl Post {
             return pipe(answer.and_then(|answer| answer.led_rows(standing.seq, standing.instant)));
         }
         let message = Arc::new(standing.message(answer));
-        self.outbox_bytes += size_of_message(&message);
+        self.outbox_bytes += message.bytes();
         if is_kept {
             standing.history.push(message.clone());
             standing
@@ -109,7 +136,7 @@ impl Post {
             self.touched.insert(definition.id);
             self.is_urgent = true;
         }
-        self.outbox.push((definition, message));
+        self.outbox.push((definition, message, standing.is_named()));
     }
 }
 
@@ -142,8 +169,9 @@ impl Standing {
         if !self.is_named() || self.sends_results() && self.published.is_none() && !self.program.has_now {
             return None;
         }
+        let has_changes = !self.sends_results();
         let (clears_pending, pending) = match &mut self.body {
-            Body::Operators(sink) => sink.pending.take_unlogged(whole),
+            Body::Operators(sink) => sink.pending.take_unlogged(whole && has_changes),
             _ => (true, Vec::new()),
         };
         let unlogged = std::mem::take(&mut self.history.unlogged);
@@ -177,11 +205,14 @@ impl Engine {
     }
 
     /// Sends the messages that wait, once the journal has what it must.
-    pub(super) fn settle(&mut self) {
+    pub fn settle(&mut self) {
         self.mend();
         let is_due = self.post.is_urgent || self.post.highest_seq > self.post.reserved_seq;
         if !is_due || self.record().is_ok() {
-            self.post.outbox.drain(..).for_each(|(query, message)| self.post.host.send(&query.name, &message.parts));
+            self.post
+                .outbox
+                .drain(..)
+                .for_each(|(query, message, is_named)| self.post.host.send(&query.name, &message, is_named));
             self.post.outbox_bytes = 0;
         }
     }
@@ -193,7 +224,7 @@ impl Engine {
     }
 
     /// Writes a page for the present point.
-    pub(super) fn record(&mut self) -> Result<()> {
+    pub fn record(&mut self) -> Result<()> {
         self.post.failure.clone().map_or(Ok(()), Err)?;
         if self.post.journal.is_some() {
             self.catch_up_periodic();
@@ -202,20 +233,23 @@ impl Engine {
         if self.post.highest_seq > self.post.reserved_seq {
             self.post.reserved_seq = self.post.highest_seq + SEQ_BLOCK;
         }
-        let touched = std::mem::take(&mut self.post.touched);
         self.post.is_urgent = false;
-        let Some(journal) = &mut self.post.journal else { return Ok(()) };
+        let Some(mut journal) = self.post.journal.take() else {
+            self.post.touched.clear();
+            return Ok(());
+        };
         let is_whole = journal.is_long();
+        let written = journal.write(self.page(is_whole), is_whole);
+        self.post.journal = Some(journal);
+        written.inspect_err(|error| self.halt(error))
+    }
+
+    pub(super) fn page(&mut self, is_whole: bool) -> Page {
+        let touched = std::mem::take(&mut self.post.touched);
         let ids = if is_whole { self.queries.all.keys().copied().collect() } else { touched };
         let entries = ids.into_iter().filter_map(|id| Some((id, self.queries.all.get_mut(&id)?.entry(is_whole)?)));
-        let page = Page {
-            commit: self.snapshot.commit,
-            time: self.time,
-            highest_seq: self.post.reserved_seq,
-            entries: entries.collect(),
-        };
-        let written = if is_whole { journal.replace(&page) } else { journal.append(&page) };
-        written.map_err(Error::from).inspect_err(|error| self.halt(error))
+        let entries = entries.collect();
+        Page { commit: self.snapshot.commit, time: self.time, highest_seq: self.post.reserved_seq, entries }
     }
 
     /// Stops the named queries, and takes back their messages that are not in the journal. A restart
@@ -223,13 +257,13 @@ impl Engine {
     fn halt(&mut self, error: &Error) {
         tracing::error!(%error, "the journal of the continuous queries cannot be written");
         self.post.failure = Some(error.clone());
-        for (query, message) in std::mem::take(&mut self.post.outbox) {
+        for (query, message, _) in std::mem::take(&mut self.post.outbox) {
             match self.queries.all.get_mut(&query.id).filter(|standing| standing.is_named()) {
                 Some(standing) => {
                     standing.history.messages.retain(|kept| kept.seq < message.seq);
                     standing.seq = standing.seq.min(message.seq - 1);
                 }
-                None => self.post.host.send(&query.name, &message.parts),
+                None => self.post.host.send(&query.name, &message, false),
             }
         }
         for id in self.names.values().copied().collect::<Vec<_>>() {
@@ -238,7 +272,7 @@ impl Engine {
                 standing.set_latest(Some(Err(error.clone())));
                 // It has the `seq` of the message before it, which a restart will go on from.
                 let message = standing.message(Err(error.clone()));
-                engine.post.host.send(&standing.program.definition.name, &message.parts);
+                engine.post.host.send(&standing.program.definition.name, &Arc::new(message), true);
                 Ok(())
             });
         }

@@ -4,32 +4,31 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use stardb_storage::standing::Panes;
-use stardb_storage::{Entry, Micros, ObjectId, QueryDefinition, Resumed};
+use stardb_storage::{Entry, Micros, ObjectId, Page, QueryDefinition, Snapshot};
 
 use super::delivery::Post;
 use super::refresh::{Period, codec_of};
 use super::standing::{Body, History, Published, Standing};
-use super::{Audience, Engine, Host};
-use crate::continuous::Program;
+use super::{Audience, Book, Engine, Host};
 use crate::continuous::graph::{Graph, Saved, Terms, guarded, stream_in};
 use crate::continuous::program::Strategy;
 use crate::continuous::sink::{self, Content, Ledger, Sink};
 use crate::continuous::spec::Operation;
+use crate::continuous::{Program, Results};
 use crate::{Code, Error, Parameters, Result, Runtime};
 
-/// Planning recurses over a statement, whose depth the parser bounds. Unused stack costs nothing.
-const STACK_BYTES: usize = 256 << 20;
-
 impl Engine {
-    /// Starts the stored queries where they had stopped. The feed has the commits since.
+    /// Starts from a snapshot. If it is to run the named queries, it gets the sum of their pages and the book for
+    /// later ones, and starts them where they had stopped.
     pub fn resume(
         runtime: Arc<Runtime>,
         memory: usize,
         host: Arc<dyn Host>,
-        resumed: Resumed,
+        snapshot: Arc<Snapshot>,
+        named: Option<(Page, Option<Box<dyn Book>>)>,
         saved: HashMap<u128, Vec<u8>>,
     ) -> Self {
-        let Resumed { snapshot, journal, mut page } = resumed;
+        let (runs_named, (mut page, journal)) = (named.is_some(), named.unwrap_or_default());
         let time = page.time.max(snapshot.time);
         let mut engine = Self {
             memory,
@@ -45,10 +44,11 @@ impl Engine {
             post: Post::new(host, journal, page.highest_seq),
             resumed: Some((page.highest_seq, Saved::new(saved, snapshot.commit, time))),
             tidied: 0,
+            runs_named,
             snapshot,
             runtime,
         };
-        let definitions: Vec<_> = engine.snapshot.queries().cloned().collect();
+        let definitions: Vec<_> = engine.snapshot.queries().filter(|_| runs_named).cloned().collect();
         for (definition, program) in definitions.iter().zip(engine.plan_all(&definitions)) {
             engine.start_stored(definition, program, page.entries.remove(&definition.id), false);
         }
@@ -56,6 +56,7 @@ impl Engine {
         for definition in &definitions {
             engine.attend(definition.id, |engine, standing| engine.open(standing, false));
         }
+        engine.post.forget_outbox();
         engine.mend();
         engine
     }
@@ -68,7 +69,7 @@ impl Engine {
         std::thread::scope(|scope| {
             let shares =
                 definitions.chunks(definitions.len().div_ceil(rayon::current_num_threads()).max(1)).map(|share| {
-                    let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+                    let thread = std::thread::Builder::new().stack_size(crate::STACK_BYTES);
                     (share, thread.spawn_scoped(scope, move || share.iter().map(plan).collect::<Vec<_>>()))
                 });
             let joined = |(share, thread): (&'_ [_], std::io::Result<std::thread::ScopedJoinHandle<_>>)| {
@@ -92,7 +93,7 @@ impl Engine {
         guarded(|| Program::of_stored(definition, parameters, &self.runtime, &self.snapshot)).map(Arc::new)
     }
 
-    fn insert(&mut self, program: Arc<Program>, audience: Audience) -> ObjectId {
+    pub(super) fn insert(&mut self, program: Arc<Program>, audience: Audience) -> ObjectId {
         let (id, mut instant) = (program.definition.id, self.time);
         if let Some(length) = program.period {
             let last = self.time - self.time.rem_euclid(length);
@@ -182,7 +183,10 @@ impl Engine {
     }
 
     /// Starts a query that is not in the catalog, whose first result its session has been given.
-    pub fn start_own(&mut self, program: Arc<Program>, audience: Audience) {
+    pub fn start_own(&mut self, program: Arc<Program>, audience: Audience, named: &dyn Results) {
+        if !self.runs_named {
+            self.start_shadows(&program, named);
+        }
         let first = program.first.lock().take();
         let id = self.insert(program, audience);
         self.attend(id, |engine, standing| {
@@ -205,6 +209,7 @@ impl Engine {
     pub(super) fn connect(&mut self, standing: &mut Standing, pending: Ledger, adds_present: bool) -> Result<()> {
         let (program, id) = (standing.program.clone(), standing.program.definition.id);
         let max_bytes = self.limit_of(&program);
+        self.supply(&program)?;
         if let Some(period) = program.period.and_then(|length| self.periods.get_mut(&length)) {
             standing.counted = period.count;
             if !matches!(program.strategy, Strategy::Panes(_)) || standing.published.is_some() || !standing.is_named() {

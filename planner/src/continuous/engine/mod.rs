@@ -7,6 +7,7 @@ mod delivery;
 mod lifecycle;
 mod reevaluate;
 mod refresh;
+mod roles;
 mod standing;
 mod upheaval;
 mod upkeep;
@@ -18,9 +19,10 @@ use foldhash::HashMap;
 use stardb_storage::{Change, Commit, Event, Micros, ObjectId, Segment, Snapshot};
 
 use self::delivery::Post;
-pub use self::delivery::{Audience, Host};
+pub use self::delivery::{Audience, Book, Host};
 pub use self::reevaluate::Job;
 use self::refresh::Period;
+pub use self::roles::Needs;
 use self::standing::{Body, Standing};
 use super::graph::{Graph, Outcome, Saved, guarded, stream_in};
 use super::operators::Lifetime;
@@ -51,6 +53,8 @@ pub struct Engine {
     /// What a restart has found, until the commits before it have been followed.
     resumed: Option<(u64, Saved)>,
     tidied: usize,
+    /// Whether it runs the queries in the catalog, which one engine of a cluster does.
+    runs_named: bool,
 }
 
 #[derive(Default)]
@@ -81,6 +85,7 @@ impl Queries {
 impl Engine {
     /// Takes the events in order, and sends what they lead to.
     pub fn follow(&mut self, events: Vec<Event>) {
+        let has_worked = !events.is_empty();
         for event in events {
             match event {
                 Event::Commit(commit) => {
@@ -100,7 +105,7 @@ impl Engine {
             }
         }
         self.settle();
-        (self.resumed, self.lag) = (None, self.post.host.now() - self.time);
+        (self.resumed, self.lag) = (None, if has_worked { self.post.host.now() - self.time } else { 0 });
     }
 
     /// When the clock alone next gives it something to do.
@@ -182,6 +187,7 @@ impl Engine {
         suspended.into_iter().for_each(|suspended| self.restart(suspended));
         for change in commit.changes() {
             if let Change::CreateQuery(definition) = change
+                && self.runs_named
                 && self.snapshot.with_id(definition.id).is_some()
             {
                 self.create(definition);

@@ -53,11 +53,11 @@ impl Results for AtInstant {
         self.0.iter().find(|(id, _)| *id == query).map(|(_, answer)| answer.clone())
     }
 
-    fn reports(&self) -> Vec<Report> {
+    fn reports(&self) -> Result<Vec<Report>> {
         self.1.reports()
     }
 
-    fn messages(&self, queries: &[ObjectId], first: u64) -> Vec<(ObjectId, Arc<Message>)> {
+    fn messages(&self, queries: &[ObjectId], first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
         self.1.messages(queries, first)
     }
 }

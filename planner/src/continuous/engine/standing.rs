@@ -22,6 +22,17 @@ pub(super) enum Body {
     Stopped,
 }
 
+impl Body {
+    /// Makes its next instant build its result anew.
+    pub fn mark_changed(&mut self) {
+        match self {
+            Self::Panes(_, seen) => *seen = Micros::MIN,
+            Self::Operators(sink) => sink.has_changed = true,
+            _ => {}
+        }
+    }
+}
+
 /// The messages of an Istream or a Dstream that a listener can still catch up on.
 #[derive(Default)]
 pub(super) struct History {
@@ -31,13 +42,9 @@ pub(super) struct History {
     pub unlogged: Vec<Arc<Message>>,
 }
 
-pub(super) fn size_of_message(message: &Message) -> usize {
-    64 + message.parts.iter().map(|part| 24 + part.len()).sum::<usize>()
-}
-
 impl History {
     pub fn push(&mut self, message: Arc<Message>) {
-        self.bytes += size_of_message(&message);
+        self.bytes += message.bytes();
         self.messages.push_back(message);
     }
 
@@ -47,7 +54,7 @@ impl History {
             && self.messages.len() > 1
             && let Some(first) = self.messages.pop_front_if(|first| first.time < oldest || is_large)
         {
-            self.bytes -= size_of_message(&first);
+            self.bytes -= first.bytes();
         }
     }
 }

@@ -24,6 +24,7 @@ impl Engine {
         // Each stream, the latest time among the rows that it loses, and whether plans for it change.
         let upheavals = commit.changes().filter_map(|change| match change {
             Change::Truncate { id, .. } => Some((*id, Micros::MAX, false)),
+            Change::RaiseFloor { id, .. } => Some((*id, Micros::MAX, false)),
             Change::Shed { id, rows, .. } => Some((*id, rows.latest, false)),
             Change::AlterStream { from, to }
                 if (from.retention, &from.stop_words) != (to.retention, &to.stop_words) =>
@@ -84,11 +85,7 @@ impl Engine {
             let pending = pending.filter(|_| !standing.sends_results()).unwrap_or_else(|| Ledger::cleared(is_logged));
             engine.connect(standing, pending, is_subtracted)?;
             engine.post.touched.insert(id);
-            match &mut standing.body {
-                Body::Panes(_, seen) => *seen = Micros::MIN,
-                Body::Operators(sink) => sink.has_changed = true,
-                _ => {}
-            }
+            standing.body.mark_changed();
             if standing.program.period.is_none() { engine.drain_sink(standing, true) } else { Ok(()) }
         });
     }

@@ -57,7 +57,7 @@ impl Engine {
                     instant,
                     lag,
                     state_bytes: engine.state_bytes(standing),
-                    method,
+                    method: method.to_owned(),
                     error,
                 });
                 Ok(())
@@ -107,6 +107,9 @@ impl Engine {
         self.catch_up_periodic();
         [&mut self.stepwise, &mut self.periodic].into_iter().for_each(|graph| graph.sweep());
         self.tidied += 1;
+        if !self.runs_named {
+            self.drop_unread_shadows();
+        }
         if self.tidied.is_multiple_of(1 + self.queries.all.len() / TIDIED_QUERIES) {
             self.bound_state();
             self.bound_history();

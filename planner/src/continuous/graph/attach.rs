@@ -3,7 +3,6 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
-use stardb_storage::aggregate::Key as GroupKey;
 use stardb_storage::space::CellRanges;
 use stardb_storage::standing::Reach;
 use stardb_storage::{self as storage, CommitNumber, Filter, Micros, ObjectId, Relation, Stream};
@@ -298,7 +297,6 @@ impl Graph {
                 window.resize(sizes.clone());
                 source.dump(stream, self.time, Some(saved.since), &mut |rows, stamps| window.load(&rows, &stamps))?;
             } else {
-                let keys: Vec<_> = key.partition.iter().copied().map(GroupKey::Column).collect();
                 let used = std::sync::atomic::AtomicUsize::new(0);
                 let watch = |bytes| {
                     if used.fetch_add(bytes, std::sync::atomic::Ordering::Relaxed) > max_bytes {
@@ -307,7 +305,7 @@ impl Graph {
                         Ok(())
                     }
                 };
-                for (segment, rows) in stream.newest(&filter, &keys, largest, &watch)?.into_iter().rev() {
+                for (segment, rows) in stream.newest(&filter, &key.partition, largest, &watch)?.into_iter().rev() {
                     let (rows, stamps) = source.stamped(stream, &segment.open(), &rows)?;
                     window.load(&rows, &stamps)?;
                     if window.bytes() > max_bytes {

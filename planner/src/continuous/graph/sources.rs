@@ -79,7 +79,11 @@ impl Source {
     ) -> Result<()> {
         let filter = self.filter_at(now);
         let was_future = |time: Micros, since: Since| time > *self.reach.at(since.time).end();
-        for segment in stream.segments_for(&filter) {
+        let segments = match stream.elsewhere(&filter) {
+            Some(elsewhere) => elsewhere.rows(&filter, None)?,
+            None => stream.segments_for(&filter),
+        };
+        for segment in segments {
             if since
                 .is_some_and(|since| !segment.may_be_after(since.commit) && !was_future(*segment.span().end(), since))
             {

@@ -1,5 +1,6 @@
 //! Runs an aggregation in the storage kernel, and turns its states into SQL values.
 
+use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
@@ -12,9 +13,11 @@ use stardb_storage::aggregate::{Aggregation, Groups, Measure, Partial, Sum, shar
 use stardb_storage::standing::Reach;
 use stardb_storage::{Stream, Type};
 
+use super::Reading;
 use crate::functions::spread;
 use crate::functions::topk::TopK;
 use crate::query::{Demand, batch_of, scan};
+use crate::remote::{self, Access, Task};
 use crate::value::{Coercion, ColumnBuilder, Value, type_of};
 use crate::{Env, Result, bail};
 
@@ -66,35 +69,46 @@ pub(crate) struct Job {
 }
 
 impl Job {
+    /// How its rows are reached, and the aggregation for the cells that this leaves.
+    fn access(&self) -> (Access, Cow<'_, Aggregation>) {
+        let (access, mut aggregation) =
+            (Access::to(&self.stream, &self.aggregation.filter, &self.env), Cow::Borrowed(&self.aggregation));
+        if access.cells != aggregation.filter.cells {
+            aggregation.to_mut().filter.cells = access.cells.clone();
+        }
+        (access, aggregation)
+    }
+
     /// What EXPLAIN shows.
     pub fn describe(&self) -> String {
-        let mut line =
-            format!("StreamAggregate: {}", scan::describe(&self.stream, &self.aggregation.filter, &self.env));
-        line.extend(self.aggregation.zones.iter().map(|zones| format!(", zones={}", zones.len())));
-        // If the segments cannot be read, running the query says why.
-        if let Ok(usage) = crate::blocking(true, || self.aggregation.usage(&self.stream)) {
-            line += &format!(
-                ", cells={}, view_cells={}, border_rows={}, rows_read={}, views={:?}",
-                usage.cells,
-                usage.view_cells,
-                usage.border_rows,
-                usage.rows,
-                usage.views(&self.stream)
-            );
-        }
+        let ((access, aggregation), now) = (self.access(), self.env.statement_time);
+        let reading = crate::blocking(true, || match &access.remote {
+            None => Reading::of(&aggregation, &access.stream, now),
+            Some(remote) => {
+                let task = Task::Explain(remote::Job::of(&aggregation)?, now);
+                let readings = remote.gather(&aggregation.filter, task, |bytes| Ok(bincode::deserialize(bytes)?))?;
+                Ok(readings.into_iter().fold(Reading::default(), Reading::and))
+            }
+        });
+        // If the rows cannot be reached, running the query says why.
+        let extent = reading.as_ref().ok().map(|reading| &reading.extent);
+        let mut line = format!("StreamAggregate: {}", scan::describe(&access, &aggregation.filter, extent));
+        line.extend(aggregation.zones.iter().map(|zones| format!(", zones={}", zones.len())));
+        line.extend(reading.map(|reading| format!(", {reading}")));
         line
     }
 
     pub fn run(&self) -> Result<RecordBatch> {
-        let segments = self.stream.segments_for(&self.aggregation.filter);
+        let (access, aggregation) = self.access();
+        let segments = access.stream.segments_for(&aggregation.filter);
         let is_long = segments.iter().map(|segment| segment.rows()).sum::<usize>() >= BLOCKING_ROWS
             || !segments.iter().all(|segment| segment.is_in_memory());
-        crate::blocking(is_long, || self.compute())
+        crate::blocking(is_long, || self.compute(&aggregation, &access.stream))
     }
 
-    fn compute(&self) -> Result<RecordBatch> {
+    fn compute(&self, aggregation: &Aggregation, stream: &Stream) -> Result<RecordBatch> {
         let memory = self.env.runtime.reservation("StreamAggregate");
-        let mut groups = self.aggregation.run(&self.stream, &scan::watch(&self.env, &memory))?;
+        let mut groups = aggregation.run(stream, &scan::watch(&self.env, &memory))?;
         if self.output.keys.is_empty() && groups.states.is_empty() {
             groups.states.push(self.aggregation.empty_states(&self.stream));
         }

@@ -6,6 +6,7 @@
 
 mod flatten;
 mod job;
+mod reading;
 mod zones;
 
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use stardb_storage::aggregate::{Aggregation, Key, Measure};
 use self::flatten::{Flat, is_over, substitute};
 use self::job::{Function, OutputKey};
 pub(crate) use self::job::{Job, Output};
+pub(crate) use self::reading::Reading;
 use self::zones::ZoneTable;
 use super::leaf::Leaf;
 use super::scan::{Attribute, Cut, StreamSource};

@@ -1,0 +1,188 @@
+//! Raft's log and vote: in memory, and as a series of changes that one thread fsyncs in groups.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::io;
+use std::ops::RangeBounds;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+
+use openraft::storage::{IOFlushed, RaftLogStorage};
+use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
+use openraft::{EntryPayload, LogState, RaftLogReader};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use stardb_storage::Series;
+use tokio::sync::oneshot;
+
+use super::Types;
+
+/// The entries of one message stop at this size.
+const MESSAGE_BYTES: usize = 4 << 20;
+
+#[derive(Serialize, Deserialize)]
+enum Change {
+    Vote(VoteOf<Types>),
+    Append(Vec<EntryOf<Types>>),
+    TruncateFrom(u64),
+    /// It repeats the vote, whose own record may go with the purged entries.
+    Purge(LogIdOf<Types>, Option<VoteOf<Types>>),
+}
+
+#[derive(Default)]
+struct Memory {
+    /// Each entry with the number of its record.
+    entries: BTreeMap<u64, (u64, EntryOf<Types>)>,
+    purged: Option<LogIdOf<Types>>,
+    vote: Option<VoteOf<Types>>,
+    next_record: u64,
+}
+
+impl Memory {
+    fn apply(&mut self, record: u64, change: Change) {
+        self.next_record = record + 1;
+        match change {
+            Change::Vote(vote) => self.vote = Some(vote),
+            Change::Append(entries) => {
+                self.entries.extend(entries.into_iter().map(|entry| (entry.log_id.index, (record, entry))))
+            }
+            Change::TruncateFrom(index) => _ = self.entries.split_off(&index),
+            Change::Purge(last, vote) => {
+                (self.entries, self.purged, self.vote) = (self.entries.split_off(&(last.index + 1)), Some(last), vote);
+            }
+        }
+    }
+}
+
+type Done = Box<dyn FnOnce(io::Result<()>) + Send>;
+
+/// A record, the first record that is needed once it is durable if that has changed, and who waits for it.
+struct Job(Vec<u8>, Option<u64>, Done);
+
+#[derive(Clone, Default)]
+pub(crate) struct LogStore {
+    memory: Arc<Mutex<Memory>>,
+    /// `None` keeps the log in memory.
+    writer: Option<mpsc::Sender<Job>>,
+}
+
+fn write(mut series: Series, jobs: &mpsc::Receiver<Job>) {
+    let mut outcome = Ok(());
+    while let Ok(first) = jobs.recv() {
+        let mut group: Vec<_> = std::iter::once(first).chain(jobs.try_iter()).collect();
+        let records: Vec<_> = group.iter_mut().map(|job| std::mem::take(&mut job.0)).collect();
+        // After a failed write nobody knows what the file holds, so nothing more is added.
+        outcome = outcome.and_then(|()| series.append(&records));
+        outcome = outcome.and_then(|()| group.iter().filter_map(|job| job.1).try_for_each(|first| series.trim(first)));
+        group.into_iter().for_each(|job| job.2(outcome.clone().map_err(io::Error::other)));
+    }
+}
+
+impl LogStore {
+    pub fn open(folder: &Path) -> stardb_storage::Result<Self> {
+        let mut memory = Memory::default();
+        let series = Series::open(folder, |record, bytes| {
+            memory.apply(record, bincode::deserialize(bytes)?);
+            Ok(())
+        })?;
+        memory.next_record = series.next();
+        let (writer, jobs) = mpsc::channel();
+        std::thread::spawn(move || write(series, &jobs));
+        Ok(Self { memory: Arc::new(Mutex::new(memory)), writer: Some(writer) })
+    }
+
+    /// Makes a change at once, and calls `done` when it is durable.
+    fn change(&self, change: Change, done: Done) -> io::Result<()> {
+        let bytes = self.writer.as_ref().map(|_| bincode::serialize(&change)).transpose().map_err(io::Error::other)?;
+        let (mut memory, is_purge) = (self.memory.lock(), matches!(change, Change::Purge(..)));
+        let record = memory.next_record;
+        memory.apply(record, change);
+        let first_needed = is_purge.then(|| memory.entries.values().next().map_or(record, |(first, _)| *first));
+        match self.writer.as_ref().zip(bytes) {
+            Some((writer, bytes)) => {
+                writer.send(Job(bytes, first_needed, done)).map_err(|_| io::ErrorKind::BrokenPipe)?
+            }
+            None => done(Ok(())),
+        }
+        Ok(())
+    }
+
+    async fn change_durably(&self, change: Change) -> io::Result<()> {
+        let (sender, done) = oneshot::channel();
+        self.change(change, Box::new(|outcome| _ = sender.send(outcome)))?;
+        done.await.map_err(io::Error::other)?
+    }
+
+    /// The last index that can be purged while some entries and bytes are kept for slow nodes.
+    pub fn purgeable(&self, kept_entries: usize, kept_bytes: usize) -> Option<u64> {
+        let (memory, mut bytes) = (self.memory.lock(), 0);
+        let mut newest_first = memory.entries.iter().rev().enumerate();
+        let (_, (index, _)) = newest_first.find(|(count, (_, (_, entry)))| {
+            bytes += size_of_entry(entry);
+            *count >= kept_entries || bytes > kept_bytes
+        })?;
+        Some(*index)
+    }
+}
+
+fn size_of_entry(entry: &EntryOf<Types>) -> usize {
+    if let EntryPayload::Normal(proposal) = &entry.payload { proposal.command.bytes() } else { 0 }
+}
+
+impl RaftLogReader<Types> for LogStore {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> io::Result<Vec<EntryOf<Types>>> {
+        Ok(self.memory.lock().entries.range(range).map(|(_, (_, entry))| entry.clone()).collect())
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<EntryOf<Types>>> {
+        let (mut entries, mut bytes) = (self.try_get_log_entries(start..end).await?, 0);
+        entries.retain(|entry| {
+            let has_room = bytes < MESSAGE_BYTES;
+            bytes += size_of_entry(entry);
+            has_room
+        });
+        Ok(entries)
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<VoteOf<Types>>> {
+        Ok(self.memory.lock().vote)
+    }
+}
+
+impl RaftLogStorage<Types> for LogStore {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let memory = self.memory.lock();
+        let last = memory.entries.values().next_back().map(|(_, entry)| entry.log_id);
+        Ok(LogState { last_purged_log_id: memory.purged, last_log_id: last.or(memory.purged) })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
+        self.change_durably(Change::Vote(*vote)).await
+    }
+
+    async fn append<I: IntoIterator<Item = EntryOf<Types>> + Send>(
+        &mut self,
+        entries: I,
+        callback: IOFlushed<Types>,
+    ) -> io::Result<()> {
+        self.change(Change::Append(entries.into_iter().collect()), Box::new(|outcome| callback.io_completed(outcome)))
+    }
+
+    async fn truncate_after(&mut self, last: Option<LogIdOf<Types>>) -> io::Result<()> {
+        self.change_durably(Change::TruncateFrom(last.map_or(0, |last| last.index + 1))).await
+    }
+
+    async fn purge(&mut self, last: LogIdOf<Types>) -> io::Result<()> {
+        let vote = self.memory.lock().vote;
+        self.change_durably(Change::Purge(last, vote)).await
+    }
+}

@@ -1,0 +1,177 @@
+//! The state machine as openraft drives it. It is durable only as far as the node's last checkpoint.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures::{Stream, TryStreamExt};
+use openraft::storage::{EntryResponder, RaftStateMachine};
+use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf};
+use openraft::{EntryPayload, RaftSnapshotBuilder, SnapshotMeta, StoredMembership};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use stardb_planner::{Result, blocking};
+use stardb_storage::{CommitNumber, Database};
+use tokio::sync::watch;
+
+use super::Types;
+use crate::state::Replica;
+
+/// A command larger than this is applied without holding up its thread's other tasks.
+const LARGE_BYTES: usize = 256 << 10;
+
+pub(crate) struct Shared {
+    replica: Mutex<Replica>,
+    database: Arc<Database>,
+    /// These two tell tasks and threads that something has been applied.
+    applied: watch::Sender<()>,
+    pub changed: Condvar,
+    has_snapshot: AtomicBool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Machine(Arc<Shared>);
+
+impl std::ops::Deref for Machine {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl Machine {
+    pub fn new(replica: Replica, database: Arc<Database>) -> Self {
+        let has_snapshot = AtomicBool::new(replica.state.applied.is_some());
+        let (replica, applied) = (Mutex::new(replica), watch::Sender::new(()));
+        Self(Arc::new(Shared { replica, database, applied, changed: Condvar::new(), has_snapshot }))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Replica> {
+        self.replica.lock()
+    }
+
+    /// Waits until something holds of the state.
+    pub async fn until(&self, holds: impl Fn(&Replica) -> bool) {
+        let mut applied = self.applied.subscribe();
+        while !holds(&self.lock()) {
+            _ = applied.changed().await;
+        }
+    }
+
+    fn announce(&self) {
+        self.applied.send_replace(());
+        self.changed.notify_all();
+    }
+
+    /// Writes a checkpoint once `wait` has returned for its commit, and gives that and its Raft index.
+    pub fn checkpoint(&self, wait: impl FnOnce(CommitNumber) -> Result<()>) -> Result<(CommitNumber, Option<u64>)> {
+        let point = std::cell::Cell::new(Default::default());
+        let freeze = || {
+            let mut replica = self.lock();
+            replica.compact();
+            point.set((replica.commit(), replica.state.applied.map(|applied| applied.index)));
+            let state = bincode::serialize(&(replica.id, &replica.state))?;
+            Ok((replica, state))
+        };
+        self.database.checkpoint_replica(freeze, || wait(point.get().0))?;
+        Ok(point.get())
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for Machine {
+    type SnapshotData = Vec<u8>;
+
+    /// Nothing is kept: a snapshot is of whatever the state is when one is wanted.
+    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Vec<u8>>> {
+        self.has_snapshot.store(true, Ordering::Relaxed);
+        let replica = self.lock();
+        let meta =
+            SnapshotMeta { last_log_id: replica.state.applied, last_membership: replica.state.membership.clone() };
+        Ok(openraft::Snapshot { meta, snapshot: replica.image().map_err(io::Error::other)? })
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = Vec<u8>;
+    type SnapshotBuilder = Self;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogIdOf<Types>>, StoredMembershipOf<Types>)> {
+        let state = &self.lock().state;
+        Ok((state.applied, state.membership.clone()))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        while let Some((entry, responder)) = entries.try_next().await? {
+            let is_large =
+                matches!(&entry.payload, EntryPayload::Normal(proposal) if proposal.command.bytes() > LARGE_BYTES);
+            blocking(is_large, || {
+                let mut replica = self.lock();
+                match entry.payload {
+                    EntryPayload::Blank => {}
+                    EntryPayload::Normal(proposal) => replica.apply(&proposal).map_err(io::Error::other)?,
+                    EntryPayload::Membership(nodes) => {
+                        replica.state.membership = StoredMembership::new(Some(entry.log_id), nodes)
+                    }
+                }
+                replica.state.applied = Some(entry.log_id);
+                io::Result::Ok(())
+            })?;
+            responder.into_iter().for_each(|responder| responder.send(()));
+        }
+        self.announce();
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, image: Vec<u8>) -> io::Result<()> {
+        let machine = self.clone();
+        let install = move || {
+            machine.lock().restore(&image, false)?;
+            machine.has_snapshot.store(true, Ordering::Relaxed);
+            machine.announce();
+            machine.checkpoint(|_| Ok(())).map(drop)
+        };
+        tokio::task::spawn_blocking(install).await?.map_err(io::Error::other)
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Vec<u8>>>> {
+        if self.has_snapshot.load(Ordering::Relaxed) { self.build_snapshot().await.map(Some) } else { Ok(None) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use openraft::StorageError;
+    use openraft::testing::log::{StoreBuilder, Suite};
+    use stardb_storage::{Clock, Options};
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::consensus::LogStore;
+
+    struct OnDisk;
+
+    impl StoreBuilder<Types, LogStore, Machine, TempDir> for OnDisk {
+        async fn build(&self) -> Result<(TempDir, LogStore, Machine), StorageError<Types>> {
+            let folder = tempfile::tempdir().unwrap();
+            let directory = Some(folder.path().to_owned());
+            let options = Options { directory, clock: Clock::manual(), memory_limit: 1 << 30, snapshot_interval: None };
+            let database = Arc::new(Database::open(options).unwrap());
+            database.become_replica(1);
+            let replica = Replica::new(1, Default::default(), database.clone(), Arc::default());
+            let log = LogStore::open(&folder.path().join("raft")).unwrap();
+            Ok((folder, log, Machine::new(replica, database)))
+        }
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn the_storage_suite_of_openraft_passes() {
+        Suite::test_all(OnDisk).await.unwrap();
+    }
+}

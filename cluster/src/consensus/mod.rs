@@ -1,0 +1,39 @@
+//! openraft on StarDB's log, state machine and network.
+
+mod log;
+mod machine;
+mod network;
+
+use std::sync::Arc;
+
+use openraft::{Config, EmptyNode, SnapshotPolicy};
+use stardb_planner::{Error, Result};
+
+pub(crate) use self::log::LogStore;
+pub(crate) use self::machine::Machine;
+pub(crate) use self::network::{Call, Network};
+use crate::state::Proposal;
+
+openraft::declare_raft_types!(
+    /// Addresses are in the state, and a proposer learns the outcome from its own state machine.
+    pub(crate) Types: D = Proposal, R = (), Node = EmptyNode
+);
+
+pub(crate) type Raft = openraft::Raft<Types, Machine>;
+
+pub(crate) fn config() -> Result<Arc<Config>> {
+    let config = Config {
+        cluster_name: "stardb".to_owned(),
+        heartbeat_interval: 150,
+        election_timeout_min: 500,
+        election_timeout_max: 1000,
+        install_snapshot_timeout: 600_000,
+        // The log may only be purged as far as a checkpoint goes, so both are asked for after one.
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: u64::MAX,
+        enable_pre_vote: Some(true),
+        backoff: Some("50ms 100ms 200ms".to_owned()),
+        ..Config::default()
+    };
+    Ok(Arc::new(config.validate().map_err(Error::internal)?))
+}

@@ -1,0 +1,111 @@
+//! Copies the cells that this node has joined, and forgets those that it has given up.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::AsArray;
+use futures::TryStreamExt;
+use stardb_planner::Result;
+use stardb_planner::remote::Errand;
+use stardb_storage::space::CellRanges;
+use stardb_storage::{CommitNumber, Segment, Stream};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Member, RETRY};
+use crate::placement::Leaf;
+use crate::state::{Command, Placements, Replica};
+
+/// Rewriting a segment waits this long for more of its cells to go.
+const FORGET_EVERY: Duration = Duration::from_secs(10);
+
+/// Some cells of a stream as of a commit, and the earlier commit up to which their rows are lacking.
+struct Lack {
+    stream: Arc<Stream>,
+    commit: CommitNumber,
+    cells: CellRanges,
+    since: CommitNumber,
+}
+
+fn joined_since(replica: &Replica, leaf: &Leaf) -> Option<CommitNumber> {
+    leaf.joining.iter().find(|(node, _)| *node == replica.id).map(|(_, since)| *since)
+}
+
+/// A lack for each stream that has any, so that one whose source is lost does not hold up the others.
+fn lacks(replica: &Replica) -> Vec<Lack> {
+    let (snapshot, mut lacks) = (&replica.history.latest.commit.snapshot, Vec::new());
+    for (id, placement) in replica.state.placements.iter() {
+        let since = |leaf: &Leaf| {
+            joined_since(replica, leaf).filter(|_| leaf.leader(&|node| replica.state.is_up(node)).is_some())
+        };
+        if let (Some(first), Some(stream)) = (placement.leaves.iter().filter_map(since).min(), snapshot.stream(*id)) {
+            let cells = placement.cells(|leaf| since(leaf) == Some(first));
+            lacks.push(Lack { stream: stream.clone(), commit: snapshot.commit, cells, since: first });
+        }
+    }
+    lacks
+}
+
+impl Member {
+    pub(super) async fn move_cells(self: &Arc<Self>) {
+        let (mut forgotten, mut seen) = (Instant::now(), Placements::default());
+        loop {
+            let has_changed = self.machine.until(|replica| !Arc::ptr_eq(&replica.state.placements, &seen));
+            _ = timeout(20 * RETRY, has_changed).await;
+            let lacks = {
+                let replica = self.machine.lock();
+                seen = replica.state.placements.clone();
+                lacks(&replica)
+            };
+            for lack in lacks {
+                if let Err(error) = self.copy(lack).await {
+                    tracing::warn!(%error, "some cells could not be copied, which will be tried again");
+                    sleep(4 * RETRY).await;
+                }
+            }
+            if forgotten.elapsed() > FORGET_EVERY {
+                if let Err(error) = self.in_background(|member| member.forget()).await {
+                    tracing::error!(%error, "the rows of cells that have moved away could not be removed");
+                }
+                forgotten = Instant::now();
+            }
+        }
+    }
+
+    async fn copy(self: &Arc<Self>, Lack { stream, commit, cells, since }: Lack) -> Result<()> {
+        let (id, mut segments) = (stream.definition.id, Vec::new());
+        let mut batches = self.run_errand(commit, Errand::copy(stream.definition.clone(), cells.clone(), since));
+        while let Some(batch) = batches.try_next().await? {
+            let take_in = self.in_background(move |member| {
+                let segments = batch.column(0).as_binary::<i64>().iter().flatten().map(|bytes| {
+                    let segment = Segment::decode(bytes)?;
+                    member.database.take_in(&segment).map(|()| segment)
+                });
+                Ok(segments.collect::<Result<Vec<_>, _>>()?)
+            });
+            segments.extend(take_in.await?);
+        }
+        let (rows, copied) = (segments.iter().map(|segment| segment.rows()).sum::<usize>(), cells.clone());
+        let install =
+            move |member: &Arc<Self>| Ok(member.database.replace_cells(&stream, &copied, since, &segments)?);
+        if self.in_background(install).await? {
+            self.checkpoint().await?;
+            self.propose(Command::Copied(id, cells, since)).await?;
+            tracing::debug!(stream = id.0, rows, "copied some cells");
+        }
+        Ok(())
+    }
+
+    /// Rows stay while their cell has fewer copies than it should, since they may be all that is left of it.
+    fn forget(&self) -> Result<()> {
+        let replica = self.machine.lock();
+        let (snapshot, state) = (self.database.snapshot(), &replica.state);
+        let is_safe =
+            |leaf: &Leaf| leaf.is_settled() && leaf.held.iter().all(|node| *node != self.id && state.is_up(*node));
+        let gone: Vec<_> = state.placements.iter().map(|(id, placement)| (*id, placement.cells(is_safe))).collect();
+        drop(replica);
+        for (stream, cells) in gone.iter().filter_map(|(id, cells)| Some((snapshot.stream(*id)?, cells))) {
+            self.database.forget_cells(stream, cells)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,279 @@
+//! Commits a transaction: its rows go to the nodes that hold their cells, and then one Raft entry makes
+//! them visible on all of those at once.
+//!
+//! If cells have moved meanwhile, the entry is stale. The nodes that lack rows then get those, and the
+//! entry is proposed again, so a long COPY does not fail because the monitor was at work.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use serde_bytes::ByteBuf;
+use stardb_planner::{Code, Error, Result, bail, blocking};
+use stardb_storage::replica::{Draft, Piece, PieceId};
+use stardb_storage::space::{CellKey, CellRanges};
+use stardb_storage::{ObjectId, Segment, Transaction};
+use tokio::sync::{Semaphore, oneshot};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::reads::no_copy;
+use super::{Member, PATIENCE, RETRY};
+use crate::Notification;
+use crate::peer::{Request, unavailable};
+use crate::placement::{Load, NodeId, Placement, partition, thin};
+use crate::state::{Command, Outcome, Route, Ticket, Write};
+
+/// The most that a transaction may change in tables and the catalog.
+const MAX_ENTRY_BYTES: usize = 256 << 20;
+/// A node gets a large transaction in pieces of about this size.
+const PIECE_BYTES: usize = 32 << 20;
+/// Smaller rows are cut on the thread that is at hand.
+const LARGE_BYTES: usize = 256 << 10;
+/// Writers wait while the named queries are this far behind.
+const MAX_LAG_COMMITS: u64 = 8192;
+const MAX_LAG_ROWS: usize = 2_000_000;
+/// The most keys that a node keeps of a stream's arriving rows.
+const SAMPLED_KEYS: usize = 4096;
+
+struct Group {
+    transaction: Transaction,
+    replies: Vec<oneshot::Sender<Result<()>>>,
+}
+
+/// Small appends to one stream that wait together are committed as one.
+pub(super) struct Groups {
+    waiting: Mutex<Vec<Group>>,
+    turns: Semaphore,
+}
+
+impl Default for Groups {
+    fn default() -> Self {
+        Self { waiting: Mutex::default(), turns: Semaphore::new(2) }
+    }
+}
+
+/// The cells of each stream whose rows a node is to get.
+type Shares = BTreeMap<NodeId, BTreeMap<ObjectId, CellRanges>>;
+
+pub(super) fn weighted_keys(segment: &Segment) -> impl Iterator<Item = (CellKey, f64)> {
+    let weight = segment.rows() as f64 / segment.quantiles().len() as f64;
+    segment.quantiles().iter().map(move |key| (*key, weight))
+}
+
+impl Member {
+    /// Returns once the transaction is durable on all its nodes, and visible here. Dropping the future cancels nothing.
+    pub async fn commit(
+        self: &Arc<Self>,
+        mut transaction: Transaction,
+        notifications: Vec<Notification>,
+    ) -> Result<()> {
+        let member = self.clone();
+        if !transaction.is_few_rows() || !notifications.is_empty() {
+            let draft = blocking(transaction.is_large(), || transaction.into_draft())?;
+            let commit = async move { member.commit_draft(draft, notifications).await };
+            return self.peers.tasks.spawn(commit).await.map_err(Error::internal)?;
+        }
+        let (reply, outcome) = oneshot::channel();
+        'joined: {
+            let mut waiting = self.groups.waiting.lock();
+            for group in waiting.iter_mut() {
+                match group.transaction.absorb(transaction) {
+                    Some(refused) => transaction = refused,
+                    None => break 'joined group.replies.push(reply),
+                }
+            }
+            waiting.push(Group { transaction, replies: vec![reply] });
+            self.peers.tasks.spawn(async move {
+                // A group that waits for a lost node must not hold up those for other cells.
+                let _turn = timeout(2 * RETRY, member.groups.turns.acquire()).await;
+                let Group { transaction, replies } = member.groups.waiting.lock().remove(0);
+                let outcome = async { member.commit_draft(transaction.into_draft()?, Vec::new()).await }.await;
+                replies.into_iter().for_each(|reply| _ = reply.send(outcome.clone()));
+            });
+        }
+        outcome.await.map_err(Error::internal)?
+    }
+
+    async fn commit_draft(self: &Arc<Self>, draft: Draft, notifications: Vec<Notification>) -> Result<()> {
+        if draft.steps.bytes() > MAX_ENTRY_BYTES {
+            bail!(ProgramLimitExceeded, "a transaction in a cluster may change {} MB of tables", MAX_ENTRY_BYTES >> 20);
+        }
+        if !draft.rows.is_empty() {
+            self.wait_for_queries().await?;
+        }
+        let rows = draft.rows.iter().map(|(_, segment)| segment.rows()).sum();
+        let (draft, unsent) = (Arc::new(draft), Write { rows, notifications, ..Write::default() });
+        let (mut ticket, mut write, mut round, mut failing) = (self.ticket(), unsent.clone(), 0, None);
+        loop {
+            let attempt = async {
+                let shares = self.route(&draft, &mut write.routes)?;
+                self.stage(&draft, shares, ticket, &mut round, &mut write).await?;
+                self.attempt(ticket, &Arc::new(Command::Commit(Write { steps: draft.steps.clone(), ..write.clone() })))
+                    .await
+            };
+            let error = match attempt.await {
+                Ok(Outcome::Stale) => continue,
+                Ok(Outcome::Void) if !self.has_left() => {
+                    (ticket, write) = (self.ticket(), unsent.clone());
+                    sleep(RETRY / 10).await;
+                    continue;
+                }
+                Ok(Outcome::Void) => super::left(),
+                Ok(Outcome::Refused(conflict)) => return Err(conflict),
+                Ok(_) => break,
+                Err(error) => error,
+            };
+            // Until a node that has failed is taken for down, the rows have to go to it.
+            if error.code != Code::CannotConnectNow || failing.get_or_insert_with(Instant::now).elapsed() > PATIENCE / 2
+            {
+                self.needs_fence.fetch_or(round > 0, Ordering::Relaxed);
+                return Err(error);
+            }
+            sleep(RETRY).await;
+        }
+        let mut samples = self.samples.lock();
+        for (stream, segment) in &draft.rows {
+            let arriving = &mut samples.entry(*stream).or_default().arriving;
+            arriving.extend(weighted_keys(segment));
+            if arriving.len() > 2 * SAMPLED_KEYS {
+                arriving.sort_by_key(|(key, _)| *key);
+                thin(arriving, SAMPLED_KEYS);
+            }
+        }
+        Ok(())
+    }
+
+    /// Slows the writers down to the pace of the named queries, since every node keeps the commits that they owe.
+    async fn wait_for_queries(&self) -> Result<()> {
+        let has_room = self.machine.until(|replica| {
+            let (latest, paged) = (&replica.history.latest, replica.state.page.commit);
+            let rows = latest.rows - replica.history.at(paged).unwrap_or(replica.history.first()).rows;
+            latest.number().0.saturating_sub(paged.0) < MAX_LAG_COMMITS && rows < MAX_LAG_ROWS
+        });
+        timeout(6 * PATIENCE, has_room).await.map_err(|_| {
+            unavailable("the continuous queries are too far behind to take more rows")
+                .hint("See star.queries and star.nodes.")
+        })
+    }
+
+    /// Finds the leaves that the rows are in, and what the nodes of those have still to get.
+    fn route(&self, draft: &Draft, routes: &mut BTreeMap<ObjectId, Route>) -> Result<Shares> {
+        let mut shares = Shares::new();
+        for stream in draft.snapshot.streams() {
+            let id = stream.definition.id;
+            let segments = || draft.rows.iter().filter(|(stream, _)| *stream == id).map(|(_, segment)| segment);
+            if segments().next().is_none() {
+                continue;
+            }
+            let (known, workers, up) = {
+                let state = &self.machine.lock().state;
+                let up: Vec<_> = state.seats.keys().copied().filter(|node| state.is_up(*node)).collect();
+                (state.placements.get(&id).filter(|known| known.has_rows).cloned(), state.workers(id), up)
+            };
+            let route = routes.entry(id).or_default();
+            route.layout = known.is_none().then(|| {
+                let load =
+                    Load::new(&Default::default(), segments().flat_map(|segment| weighted_keys(segment)).collect());
+                partition(&load, &workers, stream.definition.replicas)
+            });
+            let placement = known.unwrap_or_else(|| {
+                Arc::new(Placement::new(route.layout.clone().unwrap_or_default(), Default::default()))
+            });
+            let mut leaves = BTreeMap::new();
+            for segment in segments().map(Segment::open) {
+                route.has_strays |= segment.has_unindexed_locations()?;
+                placement.route(&segment, |leaf| _ = leaves.insert(leaf.keys.start, leaf))?;
+            }
+            route.touched = CellRanges::new(leaves.values().map(|leaf| leaf.keys.clone()));
+            let mut cells = BTreeMap::<_, Vec<_>>::new();
+            for leaf in leaves.values() {
+                leaf.leader(&|node| up.contains(&node)).ok_or_else(|| no_copy(&stream.definition.name, leaf))?;
+                leaf.receivers()
+                    .filter(|node| up.contains(node))
+                    .for_each(|node| cells.entry(node).or_default().push(leaf.keys.clone()));
+            }
+            for (node, cells) in cells {
+                let unsent = CellRanges::new(cells).without(route.sent.get(&node).unwrap_or(&CellRanges::default()));
+                if !unsent.is_empty() {
+                    shares.entry(node).or_default().insert(id, unsent);
+                }
+            }
+        }
+        Ok(shares)
+    }
+
+    /// Sends each node its share, all at once, and notes those that have got all of theirs.
+    async fn stage(
+        self: &Arc<Self>,
+        draft: &Arc<Draft>,
+        shares: Shares,
+        ticket: Ticket,
+        round: &mut u32,
+        write: &mut Write,
+    ) -> Result<()> {
+        let (mut chunks, mut bytes) = (vec![0..0], 0);
+        for (position, (_, segment)) in draft.rows.iter().enumerate() {
+            if bytes > PIECE_BYTES {
+                (bytes, _) = (0, chunks.push(position..position));
+            }
+            bytes += segment.bytes();
+            chunks.last_mut().into_iter().for_each(|chunk| chunk.end += 1);
+        }
+        let (first, chunks) = (*round, &chunks);
+        *round += chunks.len() as u32;
+        let send = async |(node, cells): (NodeId, BTreeMap<ObjectId, CellRanges>)| {
+            let (cells, mut rounds) = (Arc::new(cells), Vec::new());
+            for (round, chunk) in (first..).zip(chunks.iter().cloned()) {
+                if self.send(node, ticket.piece(round), draft, chunk, &cells).await? {
+                    rounds.push(round);
+                }
+            }
+            Ok((node, cells, rounds))
+        };
+        let mut outcome = Ok(());
+        for sent in join_all(shares.into_iter().map(send)).await {
+            let Ok((node, cells, rounds)) = sent.map_err(|error| outcome = Err(error)) else { continue };
+            write.pieces.extend(rounds.into_iter().map(|round| (node, round)));
+            for (stream, cells) in cells.iter() {
+                let sent = write.routes.entry(*stream).or_default().sent.entry(node).or_default();
+                *sent = sent.union(cells);
+            }
+        }
+        outcome
+    }
+
+    /// Stages the rows that some of a draft's segments have in some cells, and says whether there were any.
+    async fn send(
+        self: &Arc<Self>,
+        node: NodeId,
+        id: PieceId,
+        draft: &Arc<Draft>,
+        chunk: std::ops::Range<usize>,
+        cells: &Arc<BTreeMap<ObjectId, CellRanges>>,
+    ) -> Result<bool> {
+        let is_large =
+            draft.rows[chunk.clone()].iter().map(|(_, segment)| segment.bytes()).sum::<usize>() > LARGE_BYTES;
+        let (draft, cells) = (draft.clone(), cells.clone());
+        let prepare = move |member: &Arc<Self>| {
+            let mut piece = Piece::new();
+            for (stream, segment) in &draft.rows[chunk] {
+                let (Some(cells), open) = (cells.get(stream), segment.open()) else { continue };
+                let rows: Vec<_> = open.rows_in(cells)?.into_iter().flatten().collect();
+                piece.extend(open.subset(&rows)?.map(|rows| (*stream, rows)));
+            }
+            if piece.is_empty() || node == member.id {
+                let has_rows = !piece.is_empty();
+                has_rows.then(|| member.database.stage(id, piece)).transpose()?;
+                return Ok(Err(has_rows));
+            }
+            let encoded = piece.into_iter().map(|(stream, rows)| Ok((stream, ByteBuf::from(rows.encode()?))));
+            Ok(Ok(Request::Stage(id, encoded.collect::<Result<_>>()?)))
+        };
+        match if is_large || node == self.id { self.in_background(prepare).await } else { prepare(self) }? {
+            Ok(request) => self.call::<()>(node, request).await.map(|()| true),
+            Err(has_rows) => Ok(has_rows),
+        }
+    }
+}

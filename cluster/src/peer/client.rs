@@ -1,0 +1,143 @@
+//! Calls another node.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion_distributed::grpc::BoxCloneSyncChannel;
+use http::StatusCode;
+use http_body_util::{BodyExt, Full};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use stardb_planner::{Code, Error, Result};
+use tokio_util::sync::CancellationToken;
+use tonic::body::Body;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
+use tower::ServiceExt;
+
+use super::{CALL_PATH, CONNECTION_WINDOW, Envelope, Peers, Request, STREAM_WINDOW, encode, unavailable};
+use crate::consensus::Machine;
+use crate::placement::NodeId;
+
+const CONNECT_TIME: Duration = Duration::from_secs(2);
+/// A connection is given up when a ping has had no answer for this long.
+const PING_TIME: Duration = Duration::from_secs(5);
+
+/// An error with its deepest cause, which is the one that says something.
+fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+impl Peers {
+    fn connection(&self, address: &str, is_for_rows: bool) -> Result<Channel, tonic::transport::Error> {
+        let (mut channels, name) = (self.channels.lock(), (address.to_owned(), is_for_rows));
+        if let Some(channel) = channels.get(&name) {
+            return Ok(channel.clone());
+        }
+        let scheme = if self.options.tls.is_some() { "https" } else { "http" };
+        let mut endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))?
+            .connect_timeout(CONNECT_TIME)
+            .local_address(self.options.listen.map(|listen| listen.ip()).filter(|ip| !ip.is_unspecified()))
+            .http2_keep_alive_interval(PING_TIME)
+            .keep_alive_timeout(PING_TIME)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(super::server::FRAME_BYTES);
+        if let Some(tls) = &self.options.tls {
+            endpoint =
+                endpoint.tls_config(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(&tls.authority)))?;
+        }
+        let _on_its_threads = self.tasks.enter();
+        Ok(channels.entry(name).or_insert(endpoint.connect_lazy()).clone())
+    }
+
+    /// A channel whose requests are sealed, and whose replies are refused unless they are.
+    fn channel(self: &Arc<Self>, address: &str, envelope: Envelope, is_for_rows: bool) -> Result<BoxCloneSyncChannel> {
+        let connection = self.connection(address, is_for_rows).map_err(|error| {
+            Code::InvalidParameterValue.error(format_args!("cannot dial {address}: {}", root_cause(&error)))
+        })?;
+        let peers = self.clone();
+        Ok(BoxCloneSyncChannel::new(tower::service_fn(move |mut request: http::Request<Body>| {
+            let (peers, connection) = (peers.clone(), connection.clone());
+            async move {
+                let seal = envelope.seal(&peers.key, request.headers_mut());
+                let reply = connection.oneshot(request.map(|body| peers.counted(body))).await?;
+                Ok(match reply.status() == StatusCode::FORBIDDEN || seal.is_proven(&peers.key, true, reply.headers()) {
+                    true => reply,
+                    false => {
+                        super::server::refusal(StatusCode::FORBIDDEN, "it has not proven the peer secret".to_owned())
+                    }
+                })
+            }
+        })))
+    }
+
+    pub async fn call<T: DeserializeOwned>(
+        self: &Arc<Self>,
+        address: &str,
+        envelope: Envelope,
+        request: &Request,
+    ) -> Result<T> {
+        let channel = self.channel(address, envelope, matches!(request, Request::Stage(..)))?;
+        let request =
+            http::Request::post(CALL_PATH).body(Body::new(Full::from(encode(request)?))).map_err(Error::internal)?;
+        let lost =
+            |error: &dyn std::error::Error| unavailable(format_args!("cannot reach {address}: {}", root_cause(error)));
+        let (head, body) = channel.oneshot(request).await.map_err(|error| lost(&error))?.into_parts();
+        let body = body.collect().await.map_err(|error| lost(&error))?.to_bytes();
+        let code = match head.status {
+            StatusCode::OK => return Ok(bincode::deserialize(&body)?),
+            StatusCode::UNPROCESSABLE_ENTITY => return Err(bincode::deserialize(&body)?),
+            StatusCode::GONE => Code::AdminShutdown,
+            _ if envelope.cluster == 0 => Code::InvalidAuthorization,
+            // Whatever has the address now, the member is not there.
+            _ => Code::CannotConnectNow,
+        };
+        Err(code.error(format_args!("the node at {address} refuses: {}", String::from_utf8_lossy(&body))))
+    }
+}
+
+/// Calls the other members of a cluster by their ids.
+#[derive(Clone)]
+pub(crate) struct Caller {
+    peers: Arc<Peers>,
+    machine: Machine,
+    envelope: Envelope,
+    /// It outlasts a node's seat, since the node has still to hear that it has left.
+    addresses: Arc<Mutex<HashMap<NodeId, String>>>,
+    /// Cancelled once this node is known to be a member no more.
+    pub left: CancellationToken,
+}
+
+impl Caller {
+    pub fn new(peers: Arc<Peers>, machine: Machine) -> Self {
+        let envelope = {
+            let replica = machine.lock();
+            Envelope { cluster: replica.state.cluster, from: replica.id, to: 0 }
+        };
+        Self { peers, machine, envelope, addresses: Arc::default(), left: CancellationToken::new() }
+    }
+
+    fn address_of(&self, node: NodeId) -> Result<String> {
+        if let Some(address) = self.addresses.lock().get(&node) {
+            return Ok(address.clone());
+        }
+        let address = self.machine.lock().state.seats.get(&node).map(|seat| seat.address.clone());
+        let address = address.ok_or_else(|| unavailable(format_args!("node {node} is not a member")))?;
+        Ok(self.addresses.lock().entry(node).or_insert(address).clone())
+    }
+
+    pub fn channel(&self, node: NodeId) -> Result<BoxCloneSyncChannel> {
+        self.peers.channel(&self.address_of(node)?, Envelope { to: node, ..self.envelope }, true)
+    }
+
+    pub async fn call<T: DeserializeOwned>(&self, node: NodeId, request: &Request) -> Result<T> {
+        let reply = self.peers.call(&self.address_of(node)?, Envelope { to: node, ..self.envelope }, request).await;
+        reply.inspect_err(|error| _ = (error.code == Code::AdminShutdown).then(|| self.left.cancel()))
+    }
+
+    pub async fn call_within<T: DeserializeOwned>(&self, time: Duration, node: NodeId, request: &Request) -> Result<T> {
+        let reply = tokio::time::timeout(time, self.call(node, request)).await;
+        reply.unwrap_or_else(|_| Err(unavailable(format_args!("node {node} does not answer"))))
+    }
+}

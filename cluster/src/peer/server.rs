@@ -1,0 +1,129 @@
+//! Takes the calls of other nodes.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use http::StatusCode;
+use http_body_util::{BodyExt, Full, Limited};
+use stardb_planner::{Code, Error, Result, bail};
+use tokio::net::TcpListener;
+use tonic::body::Body;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Identity, Server, ServerTlsConfig};
+use tower::ServiceExt;
+
+use super::{CALL_PATH, CONNECTION_WINDOW, DEFAULT_PEER, Envelope, Peers, STREAM_WINDOW, encode, unavailable};
+use crate::Node;
+
+pub(super) const FRAME_BYTES: u32 = 1 << 20;
+const MAX_REQUEST_BYTES: usize = 2 << 30;
+/// The connection of a caller who has not answered a ping for this long is closed, which frees what it held.
+const PING_TIME: Duration = Duration::from_secs(20);
+
+fn reply(status: StatusCode, body: Vec<u8>) -> http::Response<Body> {
+    let mut reply = http::Response::new(Body::new(Full::from(body)));
+    *reply.status_mut() = status;
+    reply
+}
+
+/// The reason is text, which a node of any version can read.
+pub(super) fn refusal(status: StatusCode, reason: String) -> http::Response<Body> {
+    reply(status, reason.into_bytes())
+}
+
+impl Peers {
+    /// Binds the port, and gives the address that the others dial. A member must keep the one that it `had`.
+    pub async fn bind(&self, had: Option<&str>) -> Result<Option<(std::net::TcpListener, String)>> {
+        let listen: SocketAddr = match self.options.listen {
+            Some(listen) => self.check_exposure(listen).map(|()| listen)?,
+            None => self.resolve(had.unwrap_or(DEFAULT_PEER)).await?,
+        };
+        let listener = match TcpListener::bind(listen).await.and_then(TcpListener::into_std) {
+            Ok(listener) => listener,
+            Err(error) if self.options.listen.is_none() && had.is_none() => {
+                tracing::warn!(%error, "{DEFAULT_PEER} is taken, so this node cannot be in a cluster: give --peer");
+                return Ok(None);
+            }
+            Err(error) => bail!(IoError, "cannot listen for peers on {listen}: {error}"),
+        };
+        let bound = listener.local_addr().map_err(Error::internal)?;
+        let address = match (&self.options.advertise, had) {
+            (Some(advertised), _) => advertised.clone(),
+            (None, Some(had)) if self.options.listen.is_none() => had.to_owned(),
+            (None, _) if bound.ip().is_unspecified() => {
+                bail!(InvalidParameterValue, "other nodes cannot dial {bound}: give --advertise as well")
+            }
+            (None, _) => bound.to_string(),
+        };
+        if let Some(had) = had.filter(|had| *had != address) {
+            bail!(InvalidParameterValue, "its cluster knows this node as {had}, and not as {address}");
+        }
+        Ok(Some((listener, address)))
+    }
+
+    pub fn serve(self: &Arc<Self>, listener: std::net::TcpListener, node: Weak<Node>) -> Result<()> {
+        let _on_its_threads = self.tasks.enter();
+        let mut server = Server::builder()
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(FRAME_BYTES)
+            .http2_keepalive_interval(Some(PING_TIME))
+            .http2_keepalive_timeout(Some(PING_TIME));
+        if let Some(tls) = &self.options.tls {
+            let config = ServerTlsConfig::new().identity(Identity::from_pem(&tls.certificate, &tls.key));
+            server = server.tls_config(config).map_err(|error| Code::InvalidParameterValue.error(error))?;
+        }
+        let (peers, incoming) =
+            (self.clone(), TcpIncoming::from(TcpListener::from_std(listener).map_err(Error::internal)?));
+        let service = tower::service_fn(move |request: http::Request<Body>| {
+            let (peers, node) = (peers.clone(), node.upgrade());
+            async move {
+                let (envelope, seal) = match Envelope::open(&peers.key, request.headers()) {
+                    Ok(opened) => opened,
+                    Err(reason) => return Ok::<_, Infallible>(refusal(StatusCode::FORBIDDEN, reason)),
+                };
+                let mut reply = match node {
+                    Some(node) => answer(&node, envelope, request).await,
+                    None => refusal(StatusCode::SERVICE_UNAVAILABLE, "it is stopping".to_owned()),
+                };
+                seal.prove(&peers.key, true, reply.headers_mut());
+                Ok(reply.map(|body| peers.counted(body)))
+            }
+        });
+        self.tasks.spawn(server.serve_with_incoming(service, incoming.with_nodelay(Some(true))));
+        Ok(())
+    }
+}
+
+async fn answer(node: &Arc<Node>, envelope: Envelope, request: http::Request<Body>) -> http::Response<Body> {
+    let member = node.member().filter(|member| (member.cluster, member.id) == (envelope.cluster, envelope.to));
+    let is_call = request.uri().path() == CALL_PATH;
+    match &member {
+        None if envelope.cluster == 0 && is_call => {}
+        None => {
+            return refusal(StatusCode::CONFLICT, format!("it is not node {} of the caller's cluster", envelope.to));
+        }
+        Some(member) if member.machine.lock().state.has_left(envelope.from) => {
+            return refusal(StatusCode::GONE, format!("node {} has left the cluster", envelope.from));
+        }
+        Some(_) if is_call => {}
+        Some(member) => {
+            let Ok(reply) = member.plans.worker().into_worker_server().oneshot(request).await;
+            return reply;
+        }
+    }
+    let answered = async {
+        let body = Limited::new(request.into_body(), MAX_REQUEST_BYTES).collect().await.map_err(unavailable)?;
+        let request = bincode::deserialize(&body.to_bytes())?;
+        match member {
+            Some(member) => member.answer(request).await,
+            None => node.answer_stranger(request).await,
+        }
+    };
+    match answered.await {
+        Ok(body) => reply(StatusCode::OK, body),
+        Err(error) => reply(StatusCode::UNPROCESSABLE_ENTITY, encode(&error).unwrap_or_default()),
+    }
+}

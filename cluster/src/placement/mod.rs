@@ -1,0 +1,185 @@
+//! The partition map of one stream: the leaves of its quadtree, and the nodes that hold each.
+//!
+//! The monitor says only which nodes a leaf is wanted on. One that lacks it joins it: from that commit
+//! on the node is sent the leaf's new rows, and it copies the older ones. Then it holds the leaf, and when
+//! all wanted nodes do, the others cease to. So no moment comes at which a row has fewer copies.
+
+mod balance;
+mod grid;
+mod load;
+mod partition;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use serde::{Deserialize, Serialize};
+use stardb_storage::space::{CellKey, CellRanges, Overlap, cell_bounds};
+use stardb_storage::{CommitNumber, Filter, OpenSegment};
+
+pub(crate) use self::balance::Balancer;
+use self::grid::Grid;
+pub(crate) use self::load::{Load, Sample, thin};
+pub(crate) use self::partition::partition;
+
+pub(crate) type NodeId = u64;
+pub(crate) type Keys = Range<CellKey>;
+/// Leaves that cover all keys, in their order, each with the nodes that it is wanted on. The first leads it.
+pub(crate) type Layout = Vec<(Keys, Vec<NodeId>)>;
+pub(crate) type IsUp<'a> = &'a dyn Fn(NodeId) -> bool;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Leaf {
+    pub keys: Keys,
+    pub wanted: Vec<NodeId>,
+    /// The nodes that have all of its rows. The first that is up answers for it.
+    pub held: Vec<NodeId>,
+    /// Those that have the rows after some commit.
+    pub joining: Vec<(NodeId, CommitNumber)>,
+}
+
+impl Leaf {
+    /// The nodes that its new rows are for.
+    pub fn receivers(&self) -> impl Iterator<Item = NodeId> {
+        self.held.iter().copied().chain(self.joining.iter().map(|(node, _)| *node))
+    }
+
+    pub fn leader(&self, is_up: IsUp) -> Option<NodeId> {
+        self.held.iter().copied().find(|node| is_up(*node))
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.held == self.wanted
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    pub leaves: Vec<Leaf>,
+    /// The commit that created the stream or last truncated it, and whether it has had rows since.
+    pub emptied: CommitNumber,
+    pub has_rows: bool,
+    /// Whether a bucket may have a location, which a region then has to be tested against.
+    pub has_strays: bool,
+    #[serde(skip)]
+    grid: OnceLock<Grid>,
+}
+
+impl Placement {
+    /// For a stream with no rows, or whose rows are all on the layout's one node.
+    pub fn new(layout: Layout, emptied: CommitNumber) -> Self {
+        let leaf = |(keys, wanted): (Keys, Vec<_>)| Leaf { keys, held: wanted.clone(), wanted, joining: Vec::new() };
+        Self {
+            leaves: layout.into_iter().map(leaf).collect(),
+            emptied,
+            has_rows: false,
+            has_strays: false,
+            grid: OnceLock::new(),
+        }
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.leaves.iter().map(|leaf| (leaf.keys.clone(), leaf.wanted.clone())).collect()
+    }
+
+    pub fn cells(&self, is_chosen: impl Fn(&Leaf) -> bool) -> CellRanges {
+        CellRanges::new(self.leaves.iter().filter(|leaf| is_chosen(leaf)).map(|leaf| leaf.keys.clone()))
+    }
+
+    pub fn holds(&self, node: NodeId, cells: &CellRanges) -> bool {
+        self.leaves.iter().all(|leaf| leaf.held.contains(&node) || cells.within(&leaf.keys).next().is_none())
+    }
+
+    /// The leaves that may have rows for a filter.
+    pub fn overlapped<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = &'a Leaf> {
+        let may_match = |leaf: &&Leaf| match filter.regions.is_empty() || cell_bounds(&leaf.keys).is_none() {
+            true => filter.regions.is_empty() || self.has_strays,
+            // A point's key is rounded, so it may lie a hair outside its cell.
+            false => cell_bounds(&leaf.keys).is_some_and(|cell| {
+                let cell = cell.widened(1e-9).on_globe();
+                filter.regions.iter().all(|region| region.overlap(&cell) != Overlap::Outside)
+            }),
+        };
+        let is_asked = |leaf: &&Leaf| self.has_rows && filter.cells.within(&leaf.keys).next().is_some();
+        self.leaves.iter().filter(is_asked).filter(may_match)
+    }
+
+    /// The leaves that a segment has rows in. Its rows ascend, so one look at the grid serves all of a leaf's.
+    pub fn route<'a>(&'a self, segment: &OpenSegment, mut visit: impl FnMut(&'a Leaf)) -> stardb_storage::Result<()> {
+        let grid = self.grid.get_or_init(|| Grid::new(self.leaves.iter().map(|leaf| leaf.keys.clone())));
+        let mut row = 0;
+        while row < segment.rows() {
+            let leaf = &self.leaves[grid.leaf_of(segment.key_of(row)?)];
+            visit(leaf);
+            row = segment.first_row_from(leaf.keys.end)? as usize;
+        }
+        Ok(())
+    }
+
+    /// Checks that rows in some cells were sent to every node that is up and has to have them, and to one that holds
+    /// them. Gives the leaves and nodes, which are down, that were left out.
+    pub fn left_out(
+        &self,
+        touched: &CellRanges,
+        sent: &BTreeMap<NodeId, CellRanges>,
+        is_up: IsUp,
+    ) -> Option<Vec<(usize, NodeId)>> {
+        let mut left_out = Vec::new();
+        for (position, leaf) in
+            self.leaves.iter().enumerate().filter(|(_, leaf)| touched.within(&leaf.keys).count() > 0)
+        {
+            let has = |node: NodeId| {
+                sent.get(&node).is_some_and(|cells| touched.within(&leaf.keys).all(|keys| cells.covers(&keys)))
+            };
+            if !leaf.held.iter().copied().any(has) || leaf.receivers().any(|node| is_up(node) && !has(node)) {
+                return None;
+            }
+            left_out.extend(leaf.receivers().filter(|node| !has(*node)).map(|node| (position, node)));
+        }
+        Some(left_out)
+    }
+
+    /// Takes a new layout, unless that merges leaves which are on different nodes.
+    pub fn reshape(&mut self, layout: Layout) -> bool {
+        let leaf = |(keys, wanted): (Keys, Vec<NodeId>)| {
+            let later = &self.leaves[self.leaves.partition_point(|leaf| leaf.keys.end <= keys.start)..];
+            let (first, others) = later[..later.partition_point(|leaf| leaf.keys.start < keys.end)].split_first()?;
+            let is_alike = |other: &Leaf| (&other.held, &other.joining) == (&first.held, &first.joining);
+            (!self.has_rows || others.iter().all(is_alike)).then(|| Leaf { keys, wanted, ..first.clone() })
+        };
+        let Some(leaves) = layout.into_iter().map(leaf).collect() else { return false };
+        (self.leaves, self.grid) = (leaves, OnceLock::new());
+        true
+    }
+
+    /// Notes that a node has copied the rows that it lacked in some cells.
+    pub fn complete(&mut self, node: NodeId, cells: &CellRanges, since: CommitNumber) {
+        for leaf in self.leaves.iter_mut().filter(|leaf| cells.covers(&leaf.keys)) {
+            leaf.held.extend(leaf.joining.extract_if(.., |joining| *joining == (node, since)).map(|_| node));
+        }
+    }
+
+    /// Takes each leaf as far towards its wanted nodes as it can go at a commit.
+    pub fn settle(&mut self, commit: CommitNumber, is_up: IsUp) {
+        for Leaf { wanted, held, joining, .. } in &mut self.leaves {
+            if !self.has_rows || wanted.iter().all(|node| held.contains(node) && is_up(*node)) {
+                held.clone_from(wanted);
+            }
+            joining.retain(|(node, _)| wanted.contains(node) && !held.contains(node) && is_up(*node));
+            for node in wanted.iter().filter(|node| !held.contains(node) && is_up(**node)) {
+                if joining.iter().all(|(other, _)| other != node) {
+                    joining.push((*node, commit));
+                }
+            }
+        }
+    }
+}
+
+/// The four cells in a cell.
+fn children(keys: &Keys) -> [Keys; 4] {
+    let quarter = (keys.end - keys.start) / 4;
+    std::array::from_fn(|child| keys.start + child as u64 * quarter..keys.start + (child as u64 + 1) * quarter)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,180 @@
+//! The database as an engine in a cluster sees it.
+//!
+//! Of each stream that its queries read, it is fed every commit's rows, and keeps those that are still to
+//! enter or leave a window. For anything older the stream passes the question on to the workers.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures::{StreamExt, TryStreamExt};
+use stardb_planner::continuous::Needs;
+use stardb_planner::remote::Remote;
+use stardb_planner::{Code, Result};
+use stardb_storage::space::CellRanges;
+use stardb_storage::{Change, Commit, CommitNumber, Filter, Micros, ObjectId, Segment, Snapshot, Stream};
+
+use crate::member::Member;
+use crate::state::Epoch;
+
+/// What the queries need is worked out anew every so many times that the engine tidies.
+const NARROW_EVERY: usize = 10;
+
+/// Each commit's rows of each stream.
+type Appended = BTreeMap<CommitNumber, HashMap<ObjectId, Vec<Arc<Segment>>>>;
+
+struct Copy {
+    /// How far from the clock it starts.
+    offset: Micros,
+    stream: Stream,
+}
+
+impl Copy {
+    fn start(&self, now: Micros) -> Micros {
+        if self.offset == Micros::MAX { Micros::MAX } else { now.saturating_add(self.offset) }
+    }
+}
+
+pub(super) struct Mirror {
+    member: Arc<Member>,
+    pub snapshot: Arc<Snapshot>,
+    copies: HashMap<ObjectId, Copy>,
+    /// Set when the workers could not be reached for a query.
+    alarm: Option<Arc<AtomicBool>>,
+    tidied: usize,
+}
+
+impl Mirror {
+    pub fn new(member: Arc<Member>, snapshot: &Snapshot, alarm: Option<Arc<AtomicBool>>) -> Self {
+        let mut mirror = Self { member, snapshot: Arc::default(), copies: HashMap::new(), alarm, tidied: 0 };
+        mirror.reflect(snapshot);
+        mirror
+    }
+
+    fn remote(&self, stream: &Stream, commit: CommitNumber, alarm: Option<Arc<AtomicBool>>) -> Remote {
+        let member = self.member.clone();
+        Remote::new(stream.definition.clone(), move |errand| {
+            let alarm = alarm.clone();
+            let note = move |error: &stardb_planner::Error| {
+                alarm
+                    .iter()
+                    .filter(|_| error.code == Code::CannotConnectNow)
+                    .for_each(|alarm| alarm.store(true, Ordering::Relaxed));
+            };
+            member.run_errand(commit, errand).inspect_err(note).boxed()
+        })
+    }
+
+    /// Makes the snapshot that of some commit, with the copies in the place of this node's own rows.
+    fn reflect(&mut self, plain: &Snapshot) {
+        let mut seen = plain.clone();
+        for stream in plain.streams() {
+            let (rows, start) = match self.copies.get(&stream.definition.id) {
+                Some(copy) => (copy.stream.clone(), copy.start(plain.time)),
+                None => (stream.with_rows(&[]), Micros::MAX),
+            };
+            seen.put_stream(Arc::new(
+                rows.backed_by(start, Arc::new(self.remote(stream, plain.commit, self.alarm.clone()))),
+            ));
+        }
+        self.snapshot = Arc::new(seen);
+    }
+
+    /// Fetches what some queries need and it lacks, and gives the new snapshot if there was any such thing.
+    pub fn widen(&mut self, needs: &Needs) -> Result<Option<Arc<Snapshot>>> {
+        let (snapshot, mut has_changed) = (self.snapshot.clone(), false);
+        for (id, offset) in needs {
+            let Some(stream) =
+                snapshot.stream(*id).filter(|_| self.copies.get(id).is_none_or(|copy| copy.offset > *offset))
+            else {
+                continue;
+            };
+            let mut copy = Copy { offset: *offset, stream: stream.with_rows(&[]) };
+            if *offset != Micros::MAX {
+                let filter =
+                    Filter { times: copy.start(snapshot.time)..=Micros::MAX, ..Filter::new(CellRanges::all()) };
+                let remote = self.remote(stream, snapshot.commit, self.alarm.clone());
+                let rows = remote
+                    .rows_after(&filter, CommitNumber(0), |segment| Ok(self.member.database.take_in(segment)?))?;
+                copy.stream = stream.with_rows(&rows);
+            }
+            (has_changed, _) = (true, self.copies.insert(*id, copy));
+        }
+        Ok(has_changed.then(|| {
+            self.reflect(&snapshot);
+            self.snapshot.clone()
+        }))
+    }
+
+    /// Lets go of what no query needs any more.
+    pub fn narrow(&mut self, needs: impl FnOnce() -> Needs) {
+        self.tidied += 1;
+        if self.tidied.is_multiple_of(NARROW_EVERY) && !self.copies.is_empty() {
+            let needs = needs();
+            self.copies
+                .retain(|id, copy| needs.get(id).inspect(|offset| copy.offset = copy.offset.max(**offset)).is_some());
+        }
+    }
+
+    /// The next commits as the engine is to see them. After an error nothing has changed.
+    pub fn follow(&mut self, run: &[Epoch]) -> Result<Vec<Commit>> {
+        let mut appended = self.fetch(run)?;
+        for copy in self.copies.values_mut() {
+            let start = copy.start(self.snapshot.time);
+            self.member.database.tidy_copy(&mut copy.stream, start)?;
+        }
+        let follow = |epoch: &Epoch| {
+            let (plain, rows) = (&epoch.commit.snapshot, appended.remove(&epoch.number()).unwrap_or_default());
+            self.copies.retain(|id, copy| {
+                let Some(stream) = plain.stream(*id) else { return false };
+                let is_emptied = epoch
+                    .commit
+                    .changes()
+                    .any(|change| matches!(change, Change::Truncate { id: emptied, .. } if emptied == id));
+                let kept = rows.get(id).filter(|_| copy.offset != Micros::MAX).map_or(&[][..], Vec::as_slice);
+                copy.stream = if is_emptied { stream.with_rows(kept) } else { copy.stream.followed_by(stream, kept) };
+                true
+            });
+            self.reflect(plain);
+            epoch.commit.with_rows(self.snapshot.clone(), rows.into_iter().collect())
+        };
+        Ok(run.iter().map(follow).collect())
+    }
+
+    fn fetch(&self, run: &[Epoch]) -> Result<Appended> {
+        let (mut appended, Some(last)) = (Appended::new(), run.last()) else { return Ok(Appended::new()) };
+        let is_touched = |id: &ObjectId| run.iter().any(|epoch| epoch.commit.touched().any(|touched| touched == *id));
+        for stream in self.copies.keys().filter(|id| is_touched(id)).filter_map(|id| last.commit.snapshot.stream(*id)) {
+            let (id, all) = (stream.definition.id, CellRanges::all());
+            let mut add = |commit, segment| appended.entry(commit).or_default().entry(id).or_default().push(segment);
+            if run.iter().all(|epoch| epoch.placements.get(&id).is_some_and(|map| map.holds(self.member.id, &all))) {
+                for epoch in run {
+                    epoch
+                        .commit
+                        .appended()
+                        .filter(|(stream, _)| *stream == id)
+                        .for_each(|(_, rows)| add(epoch.number(), rows.clone()));
+                }
+                continue;
+            }
+            let keeps = self.copies[&id].offset != Micros::MAX;
+            let take_in = |segment: &Arc<Segment>| {
+                Ok(keeps.then(|| self.member.database.take_in(segment)).transpose().map(drop)?)
+            };
+            for segment in
+                self.remote(stream, last.number(), None).rows_after(&Filter::new(all), self.snapshot.commit, take_in)?
+            {
+                // Maintenance may have merged the rows of several commits.
+                let (open, mut rows) = (segment.open(), BTreeMap::<_, Vec<u32>>::new());
+                open.arrivals()?
+                    .into_iter()
+                    .zip(0..)
+                    .for_each(|(arrival, row)| rows.entry(arrival.commit).or_default().push(row));
+                for (commit, rows) in rows {
+                    open.subset(&rows)?.into_iter().for_each(|segment| add(commit, segment));
+                }
+            }
+        }
+        Ok(appended)
+    }
+}

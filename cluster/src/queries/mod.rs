@@ -1,0 +1,285 @@
+//! Which engine runs a continuous query, and how a statement reaches it.
+//!
+//! A lone node has one engine. In a cluster one node, the owner, runs the named queries. Its messages go
+//! through Raft with the page that says how far it has come, so every node delivers them in one order and
+//! another owner can go on from exactly there. A bare query runs on the node of its session.
+
+mod follower;
+mod mirror;
+mod runner;
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock, Weak};
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use stardb_planner::continuous::{Answer, Audience, Program, Report, Results};
+use stardb_planner::{Code, Error, Result, Runtime};
+use stardb_storage::{Database, Message, ObjectId, Page};
+use tokio::runtime::Handle;
+use tokio::time::{Instant, sleep, timeout};
+
+pub(crate) use self::runner::Own;
+use self::runner::Runner;
+use crate::channels::Channels;
+use crate::member::{Member, PATIENCE, RETRY};
+use crate::peer::{Request, encode, unavailable};
+use crate::state::{Command, Owner};
+
+/// What the owner is asked of the named queries.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Question {
+    Answer(ObjectId),
+    Reports,
+    Messages(Vec<ObjectId>, u64),
+    /// It replies once the refreshes that are due have been done.
+    Settle,
+}
+
+pub(crate) struct Engines {
+    runtime: Arc<Runtime>,
+    channels: Arc<Channels>,
+    /// What each engine may hold.
+    memory: usize,
+    tasks: Handle,
+    /// The plans of the queries whose transactions are still open.
+    prepared: Mutex<HashMap<ObjectId, Arc<Program>>>,
+    /// The engine of the named queries, if it is on this node, and in a cluster the term that it is of.
+    named: Mutex<Option<(Owner, Arc<Runner>)>>,
+    /// Every engine, newest last. One without the named queries ends with its last bare one.
+    all: Mutex<Vec<Weak<Runner>>>,
+    member: Mutex<Weak<Member>>,
+    has_started: OnceLock<()>,
+}
+
+impl Engines {
+    pub fn new(runtime: Arc<Runtime>, channels: Arc<Channels>, memory: usize) -> Arc<Self> {
+        let (prepared, named, all, member, has_started) = Default::default();
+        Arc::new(Self {
+            runtime,
+            channels,
+            memory,
+            tasks: Handle::current(),
+            prepared,
+            named,
+            all,
+            member,
+            has_started,
+        })
+    }
+
+    /// Starts a lone node's stored queries, and follows the commits that they had not finished.
+    pub fn start_lone(self: &Arc<Self>, database: &mut Database) -> Result<()> {
+        *self.named.lock() = Some((Owner::default(), Runner::of_lone_node(self, database)?));
+        Ok(())
+    }
+
+    fn named(&self) -> Option<Arc<Runner>> {
+        self.named.lock().as_ref().map(|(_, runner)| runner.clone())
+    }
+
+    fn lone(&self) -> Result<Arc<Runner>> {
+        self.named().ok_or_else(|| unavailable("this node is joining a cluster"))
+    }
+
+    fn all(&self) -> Vec<Arc<Runner>> {
+        let mut all = self.all.lock();
+        all.retain(|runner| runner.strong_count() > 0);
+        all.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    fn member(&self) -> Option<Arc<Member>> {
+        self.member.lock().upgrade()
+    }
+
+    /// Takes the named queries from a lone node's engine, and gives all that another needs to go on with them.
+    pub fn hand_over(&self) -> Result<Page> {
+        let lone = self.lone()?;
+        *self.named.lock() = None;
+        lone.hand_over()
+    }
+
+    /// Has the engines that are left follow a cluster's commits.
+    pub fn enter(&self, member: &Arc<Member>) {
+        *self.member.lock() = Arc::downgrade(member);
+        self.all().iter().for_each(|runner| runner.enter(member));
+    }
+
+    /// Ends every query on this node.
+    pub fn stop(&self, error: &Error) {
+        let (all, error) = (self.all(), error.clone());
+        (*self.named.lock(), *self.all.lock()) = Default::default();
+        self.tasks.spawn_blocking(move || all.iter().for_each(|runner| runner.stop(&error)));
+    }
+
+    /// Starts the named queries whenever this node becomes their owner, and drops them when it is no longer.
+    pub async fn supervise(self: &Arc<Self>, member: &Arc<Member>) {
+        loop {
+            let owner = member.machine.lock().state.owner;
+            let deposed = self.named.lock().take_if(|(running, _)| *running != owner);
+            // Dropping an engine may take a while.
+            deposed.map(|deposed| self.tasks.spawn_blocking(move || drop(deposed)));
+            match self.named() {
+                None if owner.node == member.id => {
+                    *self.named.lock() =
+                        Runner::of_member(self, member, Some(owner)).ok().map(|runner| (owner, runner));
+                }
+                // It could not reach some rows or send some messages, so it starts again from its last page.
+                Some(runner) if runner.has_failed() => {
+                    sleep(10 * RETRY).await;
+                    if member.machine.lock().state.owner == owner {
+                        _ = member.propose(Command::Own(member.id)).await;
+                    }
+                }
+                _ => {}
+            }
+            _ = timeout(10 * RETRY, member.machine.until(|replica| replica.state.owner != owner)).await;
+        }
+    }
+
+    pub async fn answer_as_owner(&self, member: &Arc<Member>, question: Question) -> Result<Vec<u8>> {
+        let owner = member.machine.lock().state.owner;
+        let named = self.named.lock().clone().filter(|(running, _)| *running == owner);
+        let (_, runner) = named.ok_or_else(|| unavailable("the continuous queries are moving to another node"))?;
+        let read = async |id| {
+            let runner = runner.clone();
+            member.in_background(move |_| runner.when_current(|engine| engine.answer(id))).await
+        };
+        let asked = runner.clone();
+        let answer = match question {
+            Question::Answer(id) => {
+                let mut answer = read(id).await?;
+                // A query that is evaluated anew may still be at its first result.
+                if matches!(&answer, Some(Err(error)) if error.code == Code::ObjectNotInPrerequisiteState) {
+                    runner.finish_refreshes().await?;
+                    answer = read(id).await?;
+                }
+                encode(&answer.map(|answer| answer.and_then(|answer| answer.encode()).map(ByteBuf::from)))
+            }
+            Question::Reports => {
+                member.in_background(move |_| encode(&asked.when_current(|engine| engine.reports())?)).await
+            }
+            Question::Messages(queries, first) => {
+                member
+                    .in_background(move |_| encode(&asked.when_current(|engine| engine.messages(&queries, first))?))
+                    .await
+            }
+            Question::Settle => encode(&runner.finish_refreshes().await?),
+        };
+        // What has not got into the log may yet turn out otherwise.
+        if runner.has_failed() { Err(unavailable("the continuous queries are starting again")) } else { answer }
+    }
+
+    /// Asks the owner, whichever node that is by then.
+    async fn ask<T: DeserializeOwned>(member: &Arc<Member>, question: Question) -> Result<T> {
+        let (commit, deadline) = (member.machine.lock().commit(), Instant::now() + PATIENCE);
+        loop {
+            let owner = member.machine.lock().state.owner.node;
+            match member.call(owner, Request::Ask(commit, question.clone())).await {
+                Err(error) if error.code == Code::CannotConnectNow && Instant::now() < deadline => sleep(RETRY).await,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Returns once the refreshes that are due have been done on this node.
+    pub async fn finish_own_refreshes(&self) {
+        for runner in self.all() {
+            _ = runner.finish_refreshes().await;
+        }
+    }
+
+    /// The same for all nodes. Their messages have then reached the listeners here.
+    pub async fn finish_refreshes(&self) -> Result<()> {
+        let Some(member) = self.member() else { return Ok(self.finish_own_refreshes().await) };
+        let (commit, nodes) = {
+            let replica = member.machine.lock();
+            (
+                replica.commit(),
+                Vec::from_iter(replica.state.seats.keys().copied().filter(|node| replica.state.is_up(*node))),
+            )
+        };
+        Self::ask::<()>(&member, Question::Settle).await?;
+        join_all(nodes.into_iter().map(|node| member.call::<()>(node, Request::Settle(commit)))).await;
+        member.barrier().await
+    }
+
+    /// Returns once a lone node's engine has started, so that a new listener hears nothing from before.
+    pub fn wait_until_started(&self) {
+        if self.has_started.get().is_none() && self.member().is_none() {
+            self.named().inspect(|runner| runner.with_engine(|_| ()));
+            _ = self.has_started.set(());
+        }
+    }
+
+    /// Has the named queries follow every commit so far, if they run here. Otherwise they do when they are read.
+    pub fn catch_up(&self) {
+        self.named().inspect(|runner| _ = runner.when_current(|_| ()));
+    }
+
+    /// Waits while a lone node's queries are far behind, which slows the writers down to their pace.
+    pub fn wait_for_room(&self) {
+        self.named().inspect(|runner| runner.wait_for_room());
+    }
+
+    pub fn save_synopses(&self) {
+        self.named().inspect(|runner| runner.save_synopses());
+    }
+
+    /// Leaves the plan of a named query for the engine, until the guard is dropped.
+    pub fn prepare(self: &Arc<Self>, program: Arc<Program>) -> Prepared {
+        let id = program.definition.id;
+        self.prepared.lock().insert(id, program);
+        Prepared(self.clone(), id)
+    }
+
+    /// Runs a query that is not in the catalog, until the guard is dropped.
+    pub fn start_own(self: &Arc<Self>, program: Arc<Program>, audience: Audience) -> Result<Own> {
+        let runner = match self.member() {
+            None => self.lone()?,
+            // The owner's engine starts again when it fails, which a bare query could not.
+            Some(member) => {
+                let bare = self.all().into_iter().rfind(|runner| runner.takes_bare_queries());
+                bare.map_or_else(|| Runner::of_member(self, &member, None), Ok)?
+            }
+        };
+        runner.start_own(program, audience, &**self)
+    }
+}
+
+impl Results for Engines {
+    fn answer(&self, query: ObjectId) -> Option<Result<Arc<Answer>>> {
+        let answer = match self.member() {
+            None => self.lone().and_then(|runner| runner.when_current(|engine| engine.answer(query))),
+            Some(member) => member
+                .wait_for(Self::ask::<Option<Result<ByteBuf>>>(&member, Question::Answer(query)))
+                .map(|answer| answer.map(|bytes| Answer::decode(&bytes?).map(Arc::new))),
+        };
+        answer.unwrap_or_else(|error| Some(Err(error)))
+    }
+
+    fn reports(&self) -> Result<Vec<Report>> {
+        match self.member() {
+            None => self.lone()?.when_current(|engine| engine.reports()),
+            Some(member) => member.wait_for(Self::ask(&member, Question::Reports)),
+        }
+    }
+
+    fn messages(&self, queries: &[ObjectId], first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
+        match self.member() {
+            None => self.lone()?.when_current(|engine| engine.messages(queries, first)),
+            Some(member) => member.wait_for(Self::ask(&member, Question::Messages(queries.to_vec(), first))),
+        }
+    }
+}
+
+pub(crate) struct Prepared(Arc<Engines>, ObjectId);
+
+impl Drop for Prepared {
+    fn drop(&mut self) {
+        self.0.prepared.lock().remove(&self.1);
+    }
+}

@@ -1,0 +1,296 @@
+//! Runs one engine: on a thread of its own as commits and instants come, and on any session's thread that
+//! needs it to be up to date now.
+
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use stardb_planner::continuous::{Audience, Book, Engine, Host, Job, Needs, Program, Results};
+use stardb_planner::{Error, Result, STACK_BYTES, blocking};
+use stardb_storage::{Database, Feed, Guest, Message, Micros, ObjectId, Page, Resumed, Snapshot};
+
+use super::Engines;
+use super::follower::Follower;
+use crate::member::Member;
+use crate::state::Owner;
+
+/// The engine looks at the clock at least this often, so that a step of the system's is noticed.
+const TIDY_EVERY: Duration = Duration::from_secs(1);
+/// Rows that the clock moves within this time go through the operators together.
+const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
+
+/// What the engine reaches the node through.
+struct Link {
+    engines: Arc<Engines>,
+    /// A lone node's commits, until there is a cluster to follow.
+    feed: Option<Feed>,
+    follower: OnceLock<Arc<Follower>>,
+    is_manual: bool,
+    runner: Weak<Runner>,
+}
+
+enum Source<'a> {
+    Lone(&'a Feed),
+    Cluster(&'a Arc<Follower>),
+}
+
+impl Link {
+    fn source(&self) -> Source<'_> {
+        match (self.follower.get(), &self.feed) {
+            (None, Some(feed)) => Source::Lone(feed),
+            _ => Source::Cluster(self.follower.wait()),
+        }
+    }
+}
+
+impl Host for Link {
+    fn now(&self) -> Micros {
+        match self.source() {
+            Source::Lone(feed) => feed.now(),
+            Source::Cluster(follower) => follower.member.database.clock().now(),
+        }
+    }
+
+    fn is_heard(&self, channel: &str) -> bool {
+        match self.source() {
+            Source::Lone(_) => self.engines.channels.has_listeners(channel),
+            Source::Cluster(follower) => follower.is_heard(channel),
+        }
+    }
+
+    fn for_each_heard(&self, visit: &mut dyn FnMut(&str)) {
+        match self.source() {
+            Source::Lone(_) => self.engines.channels.for_each_heard(visit),
+            Source::Cluster(follower) => follower.for_each_heard(visit),
+        }
+    }
+
+    fn send(&self, channel: &str, message: &Arc<Message>, is_named: bool) {
+        match self.source() {
+            Source::Cluster(follower) if is_named => follower.send(channel, message),
+            _ => self.engines.channels.send_message(channel, message),
+        }
+    }
+
+    fn supply(&self, needs: &Needs) -> Result<Option<Arc<Snapshot>>> {
+        self.follower.get().map_or(Ok(None), |follower| follower.supply(needs))
+    }
+
+    fn prepared(&self, query: ObjectId) -> Option<Arc<Program>> {
+        self.engines.prepared.lock().remove(&query)
+    }
+
+    fn start(&self, job: Job) {
+        let (Some(runner), engines) = (self.runner.upgrade(), self.engines.clone()) else { return };
+        self.engines.tasks.spawn(async move {
+            let outcome = job.run(engines).await;
+            if let (Source::Cluster(follower), Err(error)) = (runner.link.source(), &outcome) {
+                follower.note(error);
+            }
+            runner.with_engine(|engine| engine.finish(&job, outcome));
+        });
+    }
+}
+
+pub(super) struct Runner {
+    engine: OnceLock<Mutex<Engine>>,
+    link: Arc<Link>,
+    /// Held while the synopses are saved, with a hash of what was saved last.
+    saving: Mutex<u32>,
+}
+
+impl Runner {
+    /// Makes the engine on its thread. Only what needs it waits for that.
+    fn start(
+        engines: &Arc<Engines>,
+        (feed, follower): (Option<Feed>, Option<Arc<Follower>>),
+        is_manual: bool,
+        make: impl FnOnce(Arc<Link>) -> Engine + Send + 'static,
+    ) -> Result<Arc<Self>> {
+        let runner = Arc::new_cyclic(|runner| {
+            let follower = follower.map_or_else(OnceLock::new, OnceLock::from);
+            let link = Link { engines: engines.clone(), feed, follower, is_manual, runner: runner.clone() };
+            Self { engine: OnceLock::new(), link: Arc::new(link), saving: Mutex::default() }
+        });
+        let (link, weak) = (runner.link.clone(), Arc::downgrade(&runner));
+        engines.all.lock().push(weak.clone());
+        let run = move || {
+            let engine = make(link.clone());
+            weak.upgrade().inspect(|runner| _ = runner.engine.set(Mutex::new(engine)));
+            follow(&weak, &link);
+        };
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).name("queries".to_owned());
+        thread.spawn(run).map(|_| runner).map_err(Error::internal)
+    }
+
+    pub fn of_lone_node(engines: &Arc<Engines>, database: &mut Database) -> Result<Arc<Self>> {
+        let (feed, Resumed { snapshot, journal, page }) = database.follow();
+        let (unfinished, saved) = (feed.take_until_now(), feed.clone());
+        Self::start(engines, (Some(feed), None), database.clock().is_manual(), move |link| {
+            let (runtime, memory) = (link.engines.runtime.clone(), link.engines.memory);
+            let named = Some((page, journal.map(|journal| Box::new(journal) as Box<dyn Book>)));
+            let mut engine = Engine::resume(runtime, memory, link, snapshot, named, saved.saved_synopses());
+            engine.follow(unfinished);
+            engine
+        })
+    }
+
+    /// An engine for the named queries in some term, or else one for bare queries.
+    pub fn of_member(engines: &Arc<Engines>, member: &Arc<Member>, owner: Option<Owner>) -> Result<Arc<Self>> {
+        let (follower, page) = Follower::start(member, owner)?;
+        Self::start(engines, (None, Some(follower.clone())), member.database.clock().is_manual(), move |link| {
+            let (runtime, memory) = (link.engines.runtime.clone(), link.engines.memory);
+            let named = page.map(|page| (page, Some(follower.book())));
+            Engine::resume(runtime, memory, link, follower.snapshot(), named, Default::default())
+        })
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.link.follower.get().is_some_and(|follower| follower.has_failed())
+    }
+
+    pub fn takes_bare_queries(&self) -> bool {
+        self.link.follower.get().is_some_and(|follower| !follower.is_owner() && !follower.has_failed())
+    }
+
+    pub fn with_engine<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        blocking(true, || {
+            let mut engine = self.engine.wait().lock();
+            let result = work(&mut engine);
+            self.link.follower.get().inspect(|follower| follower.publish(&mut engine));
+            result
+        })
+    }
+
+    /// Works with the engine once it has followed every commit that this node has applied, and the clock.
+    pub fn when_current<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> Result<T> {
+        self.with_engine(|engine| {
+            let due = engine.next_due();
+            match self.link.source() {
+                Source::Lone(feed) => engine.follow(feed.take_until_now()),
+                Source::Cluster(follower) => follower.follow(engine, !self.link.is_manual)?,
+            }
+            let result = work(engine);
+            match self.link.source() {
+                _ if engine.next_due() >= due => {}
+                Source::Lone(feed) => feed.wake(),
+                Source::Cluster(follower) => follower.wake(),
+            }
+            Ok(result)
+        })
+    }
+
+    /// Returns once the refreshes that are due now have been done.
+    pub async fn finish_refreshes(&self) -> Result<()> {
+        // A job that was running may be followed by one for the instant that it has missed.
+        for _ in 0..2 {
+            let Some(jobs) = self.when_current(|engine| engine.running_jobs())? else { return Ok(()) };
+            jobs.await;
+        }
+        // The last job's messages are out once it has let go of the engine.
+        self.when_current(|_| ())
+    }
+
+    pub fn wait_for_room(&self) {
+        if let Source::Lone(feed) = self.link.source()
+            && feed.is_full()
+        {
+            blocking(true, || feed.wait_for_room());
+        }
+    }
+
+    /// Takes a snapshot of a lone node's synopses if they have changed. Without one a restart is only slower.
+    pub fn save_synopses(&self) {
+        let mut saved = self.saving.lock();
+        if let Source::Lone(feed) = self.link.source()
+            && feed.snapshot_interval().is_some()
+            && let Ok(synopses) = self.when_current(Engine::synopses)
+            && let Err(error) = feed.save_synopses(&synopses, &mut saved)
+        {
+            tracing::warn!(%error, "the synopses cannot be saved");
+        }
+    }
+
+    pub fn start_own(self: Arc<Self>, program: Arc<Program>, audience: Audience, named: &dyn Results) -> Result<Own> {
+        let guest = match self.link.source() {
+            Source::Lone(feed) => Some(feed.guest()),
+            // The engine's time must not be before that of the result which the session has been given.
+            Source::Cluster(follower) => (!self.link.is_manual).then(|| follower.tick()).transpose().map(|_| None)?,
+        };
+        let own = Own { runner: self.clone(), id: program.definition.id, _guest: guest };
+        self.when_current(|engine| engine.start_own(program, audience, named)).map(|()| own)
+    }
+
+    pub fn hand_over(&self) -> Result<Page> {
+        self.when_current(|engine| {
+            let page = engine.record().map(|()| engine.whole_page());
+            engine.retire();
+            page
+        })?
+    }
+
+    /// Has a lone node's engine, which has only bare queries left, follow the cluster that has grown from it.
+    pub fn enter(&self, member: &Arc<Member>) {
+        self.with_engine(|engine| {
+            let Source::Lone(feed) = self.link.source() else { return };
+            match Follower::from_founding(member, &engine.needs()) {
+                Ok(follower) => _ = self.link.follower.set(follower),
+                Err(error) => engine.fail_all(&error),
+            }
+            feed.wake();
+        });
+    }
+
+    pub fn stop(&self, error: &Error) {
+        self.link.follower.get().inspect(|follower| follower.fail());
+        self.with_engine(|engine| engine.fail_all(error));
+    }
+}
+
+fn follow(runner: &Weak<Runner>, link: &Link) {
+    let (mut tidied, mut saved, mut due) = (Instant::now(), Instant::now(), Micros::MIN);
+    loop {
+        let until_due =
+            Duration::from_micros(if link.is_manual { u64::MAX } else { due.saturating_sub(link.now()).max(0) as u64 });
+        let sleep = until_due.min(TIDY_EVERY.saturating_sub(tidied.elapsed())).max(SHORTEST_SLEEP);
+        let is_open = match link.source() {
+            Source::Lone(feed) => feed.wait(sleep),
+            Source::Cluster(follower) => follower.wait(sleep),
+        };
+        let Some(runner) = runner.upgrade().filter(|_| is_open) else { return };
+        let mut engine = runner.engine.wait().lock();
+        let is_untidy = tidied.elapsed() >= TIDY_EVERY;
+        match link.source() {
+            Source::Lone(feed) => {
+                engine.follow(if is_untidy || due <= feed.now() { feed.take_until_now() } else { feed.take() })
+            }
+            Source::Cluster(follower) => follower.keep_up(&mut engine, !link.is_manual, is_untidy),
+        }
+        if is_untidy {
+            engine.tidy();
+            tidied = Instant::now();
+        }
+        link.follower.get().inspect(|follower| follower.publish(&mut engine));
+        due = engine.next_due();
+        parking_lot::MutexGuard::unlock_fair(engine);
+        if let Source::Lone(feed) = link.source()
+            && feed.snapshot_interval().is_some_and(|interval| saved.elapsed() >= interval)
+            && !runner.saving.is_locked()
+        {
+            saved = Instant::now();
+            link.engines.tasks.spawn_blocking(move || runner.save_synopses());
+        }
+    }
+}
+
+pub(crate) struct Own {
+    runner: Arc<Runner>,
+    id: ObjectId,
+    _guest: Option<Guest>,
+}
+
+impl Drop for Own {
+    fn drop(&mut self) {
+        self.runner.with_engine(|engine| engine.remove(self.id));
+    }
+}

@@ -1,0 +1,309 @@
+//! Applies commands to one node's copy of the state and to its database.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use stardb_planner::{Code, Error, Result};
+use stardb_storage::replica::{MAX_NODES, PieceId, Steps};
+use stardb_storage::{Change, Commit, CommitNumber, Database, Micros, ObjectId};
+use tokio::sync::oneshot;
+
+use super::history::History;
+use super::{Command, Health, Outcome, Owner, Proposal, Seat, State, Ticket, Write};
+use crate::channels::Channels;
+use crate::placement::{Load, NodeId, Placement, partition};
+
+/// The sum of the pages is compacted when this much has been added, or as much as it had.
+const COMPACT_BYTES: usize = 4 << 20;
+
+/// One node's state machine.
+pub(crate) struct Replica {
+    pub id: NodeId,
+    pub state: State,
+    pub history: History,
+    /// Its own proposals, which are all of its present generation, by their numbers.
+    pub waiters: HashMap<u64, oneshot::Sender<Outcome>>,
+    /// How much has been added to the sum of the pages since it was compacted.
+    pub paged_bytes: usize,
+    database: Arc<Database>,
+    channels: Arc<Channels>,
+}
+
+impl Replica {
+    pub fn new(id: NodeId, state: State, database: Arc<Database>, channels: Arc<Channels>) -> Self {
+        let history = History::starting(database.snapshot(), state.placements.clone());
+        Self { id, state, history, waiters: HashMap::new(), paged_bytes: 0, database, channels }
+    }
+
+    pub fn commit(&self) -> CommitNumber {
+        self.history.latest.number()
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.state.seats.get(&self.id).map_or(u64::MAX, |seat| seat.generation)
+    }
+
+    /// The whole state but for the rows of streams.
+    pub fn image(&self) -> Result<Vec<u8>> {
+        Ok(bincode::serialize(&(&self.state, serde_bytes::Bytes::new(&self.database.image()?)))?)
+    }
+
+    /// Skips ahead to an image. The node keeps the rows that it has, unless it is new to the cluster.
+    pub fn restore(&mut self, image: &[u8], is_new: bool) -> Result<()> {
+        let (state, catalog): (State, &[u8]) = bincode::deserialize(image)?;
+        let owed = state.seats.get(&self.id).map_or(&[][..], |seat| &seat.owed);
+        let still_has =
+            |stream, commit| !is_new && state.placements.get(&stream).is_some_and(|map| map.emptied <= commit);
+        self.database.restore(catalog, owed, still_has)?;
+        self.history = History::starting(self.database.snapshot(), state.placements.clone());
+        self.state = state;
+        self.waiters.clear();
+        self.channels.cut_off_all();
+        self.database.discard(|piece| is_new || self.is_void(piece));
+        Ok(())
+    }
+
+    pub fn is_void(&self, piece: &PieceId) -> bool {
+        let seat = self.state.seats.get(&piece.node);
+        seat.map_or(self.state.has_left(piece.node), |seat| piece.generation < seat.generation)
+    }
+
+    /// An error is this node's own, and stops it.
+    pub fn apply(&mut self, Proposal { ticket, time, command }: &Proposal) -> Result<()> {
+        let generation = self.generation();
+        let is_current = self.state.seats.get(&ticket.node).is_some_and(|seat| seat.generation == ticket.generation);
+        let outcome =
+            if is_current { self.run(*ticket, (*time).max(self.state.page.time), command)? } else { Outcome::Void };
+        if let Some(waiter) =
+            (ticket.node == self.id && is_current).then(|| self.waiters.remove(&ticket.number)).flatten()
+        {
+            _ = waiter.send(outcome);
+        }
+        if self.generation() != generation {
+            self.waiters.drain().for_each(|(_, waiter)| _ = waiter.send(Outcome::Void));
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, ticket: Ticket, time: Micros, command: &Command) -> Result<Outcome> {
+        let state = &mut self.state;
+        match command {
+            Command::Commit(write) => return self.write(ticket, time, write),
+            Command::Tick => self.tick(time, false)?,
+            Command::Fence { has_restarted } => {
+                if *has_restarted {
+                    state.seats.entry(ticket.node).and_modify(|seat| seat.heard.clear());
+                    state.owner.term += u64::from(state.owner.node == ticket.node);
+                }
+                self.fence(ticket.node);
+            }
+            Command::Publish { owner, .. } if *owner != state.owner => return Ok(Outcome::Stale),
+            Command::Publish { page, messages, .. } => {
+                // The sum is ahead if all the queries that the page knows have been dropped.
+                if page.commit >= state.page.commit {
+                    state.page.add(page.clone());
+                }
+                self.paged_bytes +=
+                    command.bytes() + page.entries.values().map(|entry| 64 * entry.pending.len()).sum::<usize>();
+                if self.paged_bytes > COMPACT_BYTES {
+                    self.compact();
+                }
+                messages.iter().for_each(|(channel, message)| self.channels.send_message(channel, message));
+            }
+            Command::Own(node) if state.seats.contains_key(node) => {
+                state.owner = Owner { node: *node, term: state.owner.term + 1 };
+            }
+            Command::Own(_) => return Ok(Outcome::Stale),
+            Command::Hear { added, removed } => {
+                if let Some(seat) = state.seats.get_mut(&ticket.node) {
+                    seat.heard.extend(added.iter().cloned());
+                    removed.iter().for_each(|channel| _ = seat.heard.remove(channel));
+                }
+            }
+            Command::Place(stream, layout) => {
+                let is_seated = layout.iter().flat_map(|(_, nodes)| nodes).all(|node| state.seats.contains_key(node));
+                if !(is_seated && self.placement(*stream).is_some_and(|placement| placement.reshape(layout.clone()))) {
+                    return Ok(Outcome::Stale);
+                }
+                self.tick(time, true)?;
+            }
+            Command::Copied(stream, cells, since) => {
+                self.placement(*stream)
+                    .into_iter()
+                    .for_each(|placement| placement.complete(ticket.node, cells, *since));
+                self.tick(time, true)?;
+            }
+            Command::Checkpointed(commit) => {
+                state.seats.entry(ticket.node).and_modify(|seat| seat.owed.retain(|(owed, _)| owed > commit));
+            }
+            Command::Health(nodes) => {
+                for (node, is_up) in nodes {
+                    let health = if *is_up { Health::Up } else { Health::Down };
+                    self.state.seats.entry(*node).and_modify(|seat| seat.health = health);
+                    (!is_up).then(|| self.fence(*node));
+                }
+                self.tick(time, true)?;
+            }
+            Command::Admit(address) => return Ok(self.admit(address)),
+            Command::Leave(node) => return Ok(self.leave(*node).map_or_else(Outcome::Refused, |()| Outcome::Done)),
+            Command::Remove(node) if state.has_cells(*node) || state.owner.node == *node => return Ok(Outcome::Stale),
+            Command::Remove(node) => _ = state.seats.remove(node),
+        }
+        Ok(Outcome::Done)
+    }
+
+    pub fn compact(&mut self) {
+        let paged = self.history.at(self.state.page.commit).unwrap_or(&self.history.latest);
+        self.state.page.compact(&paged.commit.snapshot);
+        self.paged_bytes = 0;
+    }
+
+    fn fence(&mut self, node: NodeId) {
+        self.state.seats.entry(node).and_modify(|seat| seat.generation += 1);
+        self.database.discard(|piece| self.is_void(piece));
+    }
+
+    fn placement(&mut self, stream: ObjectId) -> Option<&mut Placement> {
+        Arc::make_mut(&mut self.state.placements).get_mut(&stream).map(Arc::make_mut)
+    }
+
+    /// Every change of a partition map is a commit, so that a snapshot's number says which cells are whole in it.
+    fn tick(&mut self, time: Micros, moves_cells: bool) -> Result<()> {
+        let commit = self.database.apply(time, &Steps::default(), &[])??;
+        self.record(commit, 0, moves_cells);
+        Ok(())
+    }
+
+    fn record(&mut self, commit: Commit, rows: usize, moves_cells: bool) {
+        let State { placements, seats, page, .. } = &mut self.state;
+        let is_up = |node| seats.get(&node).is_some_and(|seat| seat.health == Health::Up);
+        if moves_cells {
+            let all = Arc::make_mut(placements).values_mut();
+            all.for_each(|placement| Arc::make_mut(placement).settle(commit.snapshot.commit, &is_up));
+        }
+        if commit.snapshot.query_count() == 0 {
+            (page.commit, page.time) = (commit.snapshot.commit, commit.snapshot.time);
+            page.entries.clear();
+        }
+        self.history.push(commit, placements.clone(), rows);
+    }
+
+    fn write(&mut self, ticket: Ticket, time: Micros, write: &Write) -> Result<Outcome> {
+        let Some(changed) = self.check_routes(write) else { return Ok(Outcome::Stale) };
+        let own = write.pieces.iter().filter(|(node, _)| *node == self.id).map(|(_, round)| ticket.piece(*round));
+        let applied = self.database.apply(time, &write.steps, &own.collect::<Vec<_>>())?;
+        self.database.discard(|piece| *piece == ticket.piece(piece.round));
+        let commit = match applied {
+            Ok(commit) => commit,
+            Err(conflict) => return Ok(Outcome::Refused(conflict.into())),
+        };
+        let (number, mut moves_cells) = (commit.snapshot.commit, !changed.is_empty());
+        for (stream, placement) in changed {
+            Arc::make_mut(&mut self.state.placements).insert(stream, Arc::new(placement));
+        }
+        for change in commit.changes() {
+            let stream = match change {
+                Change::CreateStream(definition) => definition.id,
+                Change::Truncate { id, .. } | Change::Drop { id, .. } => *id,
+                _ => continue,
+            };
+            moves_cells |= self.renew(stream, &commit, write);
+        }
+        for (node, round) in &write.pieces {
+            self.state.seats.entry(*node).and_modify(|seat| seat.owed.push((number, ticket.piece(*round))));
+        }
+        self.record(commit, write.rows, moves_cells);
+        self.channels.send(write.notifications.iter().cloned());
+        Ok(Outcome::Done)
+    }
+
+    /// The partition maps that a transaction's rows change, unless they have not gone where they now must.
+    fn check_routes(&self, write: &Write) -> Option<Vec<(ObjectId, Placement)>> {
+        let (state, mut changed) = (&self.state, Vec::new());
+        for (stream, route) in &write.routes {
+            let known = state.placements.get(stream);
+            let first = route.layout.clone().filter(|_| known.is_none_or(|known| !known.has_rows));
+            let first = first.map(|layout| Placement::new(layout, known.map_or(self.commit(), |known| known.emptied)));
+            if first
+                .iter()
+                .flat_map(|first| &first.leaves)
+                .flat_map(|leaf| &leaf.held)
+                .any(|node| state.has_left(*node))
+            {
+                return None;
+            }
+            // A stream that has been dropped fails the transaction's own steps.
+            let Some(placement) = first.as_ref().or(known.map(Arc::as_ref)) else { continue };
+            let left_out = placement.left_out(&route.touched, &route.sent, &|node| state.is_up(node))?;
+            if !placement.has_rows || route.has_strays && !placement.has_strays || !left_out.is_empty() {
+                let mut placement = placement.clone();
+                (placement.has_rows, placement.has_strays) = (true, placement.has_strays || route.has_strays);
+                left_out.into_iter().for_each(|(leaf, node)| placement.leaves[leaf].held.retain(|held| *held != node));
+                changed.push((*stream, placement));
+            }
+        }
+        Some(changed)
+    }
+
+    /// Gives a stream that a commit has created, emptied or dropped its map, and says whether it is or was one.
+    fn renew(&mut self, id: ObjectId, commit: &Commit, write: &Write) -> bool {
+        let Some(stream) = commit.snapshot.stream(id) else {
+            return self.state.placements.contains_key(&id)
+                && Arc::make_mut(&mut self.state.placements).remove(&id).is_some();
+        };
+        let (workers, route) = (self.state.workers(id), write.routes.get(&id));
+        let placement = Arc::make_mut(Arc::make_mut(&mut self.state.placements).entry(id).or_insert_with(|| {
+            let layout = partition(&Load::new(&Default::default(), Vec::new()), &workers, stream.definition.replicas);
+            Arc::new(Placement::new(layout, commit.snapshot.commit))
+        }));
+        placement.emptied = commit.snapshot.commit;
+        (placement.has_rows, placement.has_strays) = (route.is_some(), route.is_some_and(|route| route.has_strays));
+        true
+    }
+
+    fn admit(&mut self, address: &str) -> Outcome {
+        let seats = &mut self.state.seats;
+        if seats.len() as u64 >= MAX_NODES {
+            return Outcome::Refused(
+                Code::ProgramLimitExceeded.error(format_args!("a cluster may have {MAX_NODES} nodes")),
+            );
+        }
+        let mut node = self.state.last_node + 1;
+        while seats.keys().any(|other| other % MAX_NODES == node % MAX_NODES) {
+            node += 1;
+        }
+        seats.insert(node, Seat::new(address.to_owned(), Health::Joining));
+        self.state.last_node = node;
+        Outcome::Admitted(node)
+    }
+
+    fn leave(&mut self, node: NodeId) -> Result<()> {
+        self.check_leave(node)?;
+        self.state.seats.entry(node).and_modify(|seat| seat.is_leaving = true);
+        Ok(())
+    }
+
+    /// Fails if a node's leaving would lose data.
+    pub fn check_leave(&self, node: NodeId) -> Result<(), Error> {
+        let (state, snapshot) = (&self.state, &self.history.latest.commit.snapshot);
+        if !state.seats.contains_key(&node) {
+            return Err(Code::UndefinedObject
+                .error(format_args!("node {node} does not exist"))
+                .hint("See star.nodes."));
+        }
+        if state.seats.iter().all(|(other, seat)| *other == node || seat.is_leaving || seat.health != Health::Up) {
+            let error = Code::ObjectNotInPrerequisiteState.error(format_args!("node {node} cannot leave"));
+            return Err(error.detail("No other node is up to take its data."));
+        }
+        match state.stranded_on(node).and_then(|stream| snapshot.stream(stream)) {
+            None => Ok(()),
+            Some(stream) => Err(Code::ObjectNotInPrerequisiteState
+                .error(format_args!("node {node} cannot leave, because data would be lost"))
+                .detail(format_args!(
+                    "It is down, and no node that is up has some rows of stream \"{}\".",
+                    stream.definition.name
+                ))
+                .hint("Start the node again, or truncate or drop the stream.")),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! What goes through Raft. The rows of streams never do.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use stardb_planner::Error;
+use stardb_storage::replica::{PieceId, Steps};
+use stardb_storage::space::CellRanges;
+use stardb_storage::{CommitNumber, Message, Micros, ObjectId, Page};
+
+use super::Owner;
+use crate::Notification;
+use crate::placement::{Layout, NodeId};
+
+/// Names a proposal. A node that does not know what became of one starts a new generation: once that
+/// has been applied, the proposal either has been or never will be, and can be made again.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Ticket {
+    pub node: NodeId,
+    pub generation: u64,
+    pub number: u64,
+}
+
+impl Ticket {
+    pub fn piece(&self, round: u32) -> PieceId {
+        PieceId { node: self.node, generation: self.generation, transaction: self.number, round }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Proposal {
+    pub ticket: Ticket,
+    /// The leader's clock.
+    pub time: Micros,
+    pub command: Arc<Command>,
+}
+
+impl fmt::Display for Proposal {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:?}", self.ticket)
+    }
+}
+
+/// Where a transaction's rows of one stream have gone.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub(crate) struct Route {
+    /// The layout that they were routed by, if they are the stream's first.
+    pub layout: Option<Layout>,
+    /// Cells that have all of them, and the cells whose rows each node has staged.
+    pub touched: CellRanges,
+    pub sent: BTreeMap<NodeId, CellRanges>,
+    pub has_strays: bool,
+}
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub(crate) struct Write {
+    pub steps: Steps,
+    pub routes: BTreeMap<ObjectId, Route>,
+    /// The staged pieces, by node and round.
+    pub pieces: Vec<(NodeId, u32)>,
+    pub rows: usize,
+    pub notifications: Vec<Notification>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Command {
+    Commit(Write),
+    /// A commit that only moves the clock.
+    Tick,
+    /// Ends the ticket's generation. After a restart the node has no listeners and runs no queries.
+    Fence {
+        has_restarted: bool,
+    },
+    /// A page of the named queries, and the messages that it allows to be sent.
+    Publish {
+        owner: Owner,
+        page: Page,
+        messages: Vec<(String, Arc<Message>)>,
+    },
+    Own(NodeId),
+    Hear {
+        added: Vec<String>,
+        removed: Vec<String>,
+    },
+    Place(ObjectId, Layout),
+    /// The proposer has copied the rows of some cells up to a commit.
+    Copied(ObjectId, CellRanges, CommitNumber),
+    /// The proposer has a checkpoint of a commit.
+    Checkpointed(CommitNumber),
+    /// Nodes, and whether each is up.
+    Health(Vec<(NodeId, bool)>),
+    Admit(String),
+    Leave(NodeId),
+    Remove(NodeId),
+}
+
+impl Command {
+    /// About how large it is, if that may be much.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Commit(write) => {
+                write.steps.bytes()
+                    + write.notifications.iter().map(|notification| notification.payload.len()).sum::<usize>()
+            }
+            Self::Publish { page, messages, .. } => {
+                let kept = page.entries.values().flat_map(|entry| &entry.messages);
+                kept.chain(messages.iter().map(|(_, message)| message)).map(|message| message.bytes()).sum()
+            }
+            _ => 0,
+        }
+    }
+}
+
+/// What became of a proposal, which its proposer learns by applying it.
+#[derive(Debug, Clone)]
+pub(crate) enum Outcome {
+    Done,
+    Admitted(NodeId),
+    Refused(Error),
+    /// It was made for a partition map or an owner that has changed since.
+    Stale,
+    /// Its generation has ended.
+    Void,
+}

@@ -1,0 +1,114 @@
+//! What all nodes agree on: the members, the partition maps, and how far the continuous queries have come.
+//!
+//! With the catalog and the tables, which are in storage, this is Raft's state machine. Every node applies
+//! the same [`Command`]s in the same order, and nothing here reads a clock or asks another node.
+
+mod apply;
+mod command;
+mod history;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use openraft::type_config::alias::{LogIdOf, StoredMembershipOf};
+use serde::{Deserialize, Serialize};
+use stardb_storage::replica::PieceId;
+use stardb_storage::{CommitNumber, ObjectId, Page};
+
+pub(crate) use self::apply::Replica;
+pub(crate) use self::command::{Command, Outcome, Proposal, Route, Ticket, Write};
+pub(crate) use self::history::Epoch;
+use crate::consensus::Types;
+use crate::placement::{NodeId, Placement};
+
+pub(crate) type Placements = Arc<BTreeMap<ObjectId, Arc<Placement>>>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Health {
+    /// It has not been heard from yet.
+    Joining,
+    Up,
+    Down,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Seat {
+    pub address: String,
+    pub health: Health,
+    pub is_leaving: bool,
+    /// Its proposals and staged pieces of earlier generations are void.
+    pub generation: u64,
+    /// The channels that its sessions listen to.
+    pub heard: BTreeSet<String>,
+    /// The outcomes of its pieces that are not in a checkpoint of its own yet.
+    pub owed: Vec<(CommitNumber, PieceId)>,
+}
+
+impl Seat {
+    pub fn new(address: String, health: Health) -> Self {
+        Self { address, health, is_leaving: false, generation: 0, heard: BTreeSet::new(), owed: Vec::new() }
+    }
+}
+
+/// The node that runs the named queries. Each new start of them is a term, and fences off the ones before.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Owner {
+    pub node: NodeId,
+    pub term: u64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct State {
+    /// A random number that tells clusters apart.
+    pub cluster: u64,
+    /// The last commit of the lone node that it has grown from.
+    pub founded: CommitNumber,
+    pub applied: Option<LogIdOf<Types>>,
+    pub membership: StoredMembershipOf<Types>,
+    pub seats: BTreeMap<NodeId, Seat>,
+    /// Ids are not used twice.
+    pub last_node: NodeId,
+    pub placements: Placements,
+    pub owner: Owner,
+    /// The sum of the owners' pages.
+    pub page: Page,
+}
+
+impl State {
+    pub fn is_up(&self, node: NodeId) -> bool {
+        self.seats.get(&node).is_some_and(|seat| seat.health == Health::Up)
+    }
+
+    pub fn has_left(&self, node: NodeId) -> bool {
+        (1..=self.last_node).contains(&node) && !self.seats.contains_key(&node)
+    }
+
+    /// The nodes that can be given cells, starting at one that differs from stream to stream.
+    pub fn workers(&self, stream: ObjectId) -> Vec<NodeId> {
+        let staying = self.seats.iter().filter(|(_, seat)| seat.health == Health::Up && !seat.is_leaving);
+        let mut workers: Vec<_> = staying.map(|(node, _)| *node).collect();
+        if workers.is_empty() {
+            workers.extend(self.seats.keys());
+        }
+        let first = self.placements.range(..stream).count() % workers.len().max(1);
+        workers.rotate_left(first);
+        workers
+    }
+
+    /// Whether a node has or is to have any cell.
+    pub fn has_cells(&self, node: NodeId) -> bool {
+        let mut leaves = self.placements.values().flat_map(|placement| &placement.leaves);
+        leaves.any(|leaf| leaf.wanted.contains(&node) || leaf.receivers().any(|other| other == node))
+    }
+
+    /// A stream with rows of which a node that is down has the only copy, or the only ones are on such nodes.
+    pub fn stranded_on(&self, node: NodeId) -> Option<ObjectId> {
+        let is_stranded = |placement: &Placement| {
+            placement
+                .leaves
+                .iter()
+                .any(|leaf| leaf.held.contains(&node) && leaf.leader(&|node| self.is_up(node)).is_none())
+        };
+        self.placements.iter().find(|(_, placement)| placement.has_rows && is_stranded(placement)).map(|(id, _)| *id)
+    }
+}

@@ -1,0 +1,132 @@
+//! An engine in a cluster, where one node runs the named queries and every node its own sessions' bare ones.
+//!
+//! A bare query that reads a named one with SYNC gets a silent shadow of it on its own node.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use stardb_storage::standing::Reach;
+use stardb_storage::{Micros, ObjectId, Page, QueryDefinition, Relation};
+
+use super::standing::Body;
+use super::{Audience, Engine};
+use crate::continuous::program::Strategy;
+use crate::continuous::sink::Ledger;
+use crate::continuous::{Program, Results};
+use crate::value::datetime::HOUR;
+use crate::{Parameters, Result};
+
+/// For each stream that is followed, how far from the clock its rows are wanted from. `MAX` is for none.
+pub type Needs = HashMap<ObjectId, Micros>;
+
+fn silence() -> Audience {
+    Audience::Pipe(Box::new(drop))
+}
+
+impl Engine {
+    fn add_needs(&self, program: &Program, needs: &mut Needs) {
+        let mut need = |stream: ObjectId, from: Option<Micros>| {
+            let known = needs.entry(stream).or_insert(Micros::MAX);
+            *known = from.unwrap_or(Micros::MAX).min(*known);
+        };
+        match &program.strategy {
+            // Panes are loaded from the workers' views, unless many queries may well share a short window.
+            Strategy::Panes(indexed) => need(indexed.stream.id, indexed.reach.from.filter(|from| *from >= -HOUR)),
+            // Operators read the rows that are still to enter or leave a window.
+            Strategy::Operators(planned) => {
+                for (id, reach) in planned.spec.streams() {
+                    let reach =
+                        reach.and(self.snapshot.stream(id).map_or(Reach::default(), |stream| stream.retained()));
+                    need(id, reach.from.or(reach.to));
+                }
+            }
+            Strategy::Reevaluate(_) => {}
+        }
+    }
+
+    pub fn needs(&self) -> Needs {
+        let mut needs = Needs::default();
+        self.queries.all.values().for_each(|standing| self.add_needs(&standing.program, &mut needs));
+        needs
+    }
+
+    /// Has the host bring the rows that a query is about to read.
+    pub(super) fn supply(&mut self, program: &Program) -> Result<()> {
+        let mut needs = Needs::default();
+        self.add_needs(program, &mut needs);
+        if let Some(snapshot) = self.post.host.supply(&needs)? {
+            (self.stepwise.snapshot, self.snapshot) = (snapshot.clone(), snapshot);
+        }
+        Ok(())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.queries.all.is_empty()
+    }
+
+    /// All that another engine needs to go on with the named queries from here.
+    pub fn whole_page(&mut self) -> Page {
+        self.catch_up_periodic();
+        self.settle();
+        self.page(true)
+    }
+
+    /// Leaves the named queries to another engine.
+    pub fn retire(&mut self) {
+        (self.runs_named, self.post.journal) = (false, None);
+        for id in std::mem::take(&mut self.names).into_values() {
+            let Some(standing) = self.queries.all.get_mut(&id) else { continue };
+            (standing.audience, standing.history) = (silence(), Default::default());
+            standing.published.iter_mut().for_each(|published| published.rows.stop_logging());
+        }
+        self.drop_unread_shadows();
+    }
+
+    /// The named queries that one reads, itself or through others, each after those that it reads.
+    fn named_reads(&self, definition: &QueryDefinition, found: &mut Vec<Arc<QueryDefinition>>) {
+        for read in
+            definition.reads.iter().filter_map(|read| self.snapshot.with_id(read.id).and_then(Relation::as_query))
+        {
+            if found.iter().all(|known| known.id != read.id) {
+                self.named_reads(read, found);
+                found.push(read.clone());
+            }
+        }
+    }
+
+    /// Starts the shadows that a bare query needs, each with the result that its named query has now.
+    pub(super) fn start_shadows(&mut self, program: &Program, results: &dyn Results) {
+        let mut reads = Vec::new();
+        self.named_reads(&program.definition, &mut reads);
+        reads.retain(|read| !self.queries.all.contains_key(&read.id));
+        for read in reads {
+            let planned = self.plan(&read, Parameters::default());
+            let Some(shadow) = planned.ok().filter(|shadow| shadow.period.is_some()) else { continue };
+            let id = self.insert(shadow, silence());
+            self.attend(id, |engine, standing| {
+                engine.connect(standing, Ledger::default(), false)?;
+                standing.set_latest(results.answer(id));
+                standing.body.mark_changed();
+                Ok(())
+            });
+        }
+    }
+
+    pub(super) fn drop_unread_shadows(&mut self) {
+        let is_shadow = |id: &ObjectId| self.snapshot.with_id(*id).is_some();
+        let mut reads = Vec::new();
+        for (_, bare) in self.queries.all.iter().filter(|(id, _)| !is_shadow(id)) {
+            self.named_reads(&bare.program.definition, &mut reads);
+        }
+        let read: HashSet<_> = reads.iter().map(|read| read.id).collect();
+        let unread = self.queries.all.keys().copied().filter(|id| is_shadow(id) && !read.contains(id));
+        unread.collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
+    }
+
+    /// Stops every query, and tells its listeners why.
+    pub fn fail_all(&mut self, error: &crate::Error) {
+        let running = self.queries.all.iter().filter(|(_, standing)| !matches!(standing.body, Body::Stopped));
+        self.queries.failed.extend(running.map(|(id, _)| (*id, error.clone())).collect::<Vec<_>>());
+        self.settle();
+    }
+}

@@ -1,0 +1,56 @@
+//! A log of numbered records that are only bytes: a node's staged rows, and its Raft entries.
+
+use std::path::{Path, PathBuf};
+
+use super::{Log, Record, file, log};
+use crate::error::AtPath;
+use crate::{CommitNumber, Error, Result};
+
+pub struct Series {
+    folder: PathBuf,
+    /// Started when it is first needed.
+    log: Option<Log>,
+    next: u64,
+}
+
+impl Series {
+    /// Opens or creates a series, and visits each record that it has kept with its number.
+    pub fn open(folder: &Path, mut visit: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<Self> {
+        std::fs::create_dir_all(folder).at(folder)?;
+        folder.parent().map(file::sync_folder).transpose()?;
+        let mut next = None;
+        for first in file::numbered(folder, log::EXTENSION)? {
+            let path = log::path(folder, first);
+            if next.replace(first).is_some_and(|next| next != first) {
+                return Err(Error::damaged(&path, "records are missing before it"));
+            }
+            log::read(&path, |record| {
+                next = Some(record.commit.0 + 1);
+                visit(record.commit.0, record.steps)
+            })?;
+        }
+        Ok(Self { folder: folder.to_owned(), log: None, next: next.unwrap_or(1) })
+    }
+
+    /// The number that the next record gets.
+    pub fn next(&self) -> u64 {
+        self.next
+    }
+
+    /// Adds one or more records, which are durable on return.
+    pub fn append(&mut self, records: &[Vec<u8>]) -> Result<()> {
+        let log = match &mut self.log {
+            Some(log) => log,
+            None => self.log.insert(Log::start(&self.folder, CommitNumber(self.next))?),
+        };
+        let numbered = (self.next..).map(CommitNumber).zip(records);
+        log.append(&Vec::from_iter(numbered.map(|(commit, steps)| Record { commit, time: 0, next_id: 0, steps })))?;
+        self.next += records.len() as u64;
+        Ok(())
+    }
+
+    /// Removes the files that hold only records before some number.
+    pub fn trim(&self, first_needed: u64) -> Result<()> {
+        log::trim(&self.folder, first_needed)
+    }
+}

@@ -1,0 +1,225 @@
+//! The database as one node of a cluster, which numbers no commits of its own.
+//!
+//! A transaction becomes a [`Draft`]. Its rows are staged, durably, on the nodes that hold their cells,
+//! and every node then applies its other steps in the order that the cluster has agreed on. That order is
+//! kept in the cluster's log, so a restart finds only the checkpoint and the staged rows here.
+
+mod cells;
+mod copy;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::copy::Elsewhere;
+use crate::disk::{self, Record};
+use crate::maintenance::Capture;
+use crate::snapshot::Step;
+use crate::{Commit, CommitNumber, Database, Error, Micros, ObjectId, Result, Segment, Snapshot, Transaction};
+
+/// Two nodes whose ids differ by a multiple of this would give out the same ids.
+pub const MAX_NODES: u64 = 256;
+
+/// Rows of one transaction, each segment with its stream.
+pub type Piece = Vec<(ObjectId, Arc<Segment>)>;
+
+/// Names a staged piece by the node that sent it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PieceId {
+    pub node: u64,
+    pub generation: u64,
+    pub transaction: u64,
+    pub round: u32,
+}
+
+/// All that a transaction does, but for the rows of streams.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Steps {
+    #[serde(with = "serde_bytes")]
+    encoded: Vec<u8>,
+    next_id: u64,
+}
+
+impl Steps {
+    pub fn bytes(&self) -> usize {
+        self.encoded.len()
+    }
+}
+
+/// A transaction that is ready to be committed by a cluster.
+pub struct Draft {
+    pub steps: Steps,
+    pub rows: Piece,
+    /// The database as the transaction has left it.
+    pub snapshot: Arc<Snapshot>,
+    /// Keeps the rows counted against the memory limit.
+    _transaction: Transaction,
+}
+
+impl Draft {
+    pub(crate) fn new(transaction: Transaction, made: Commit, next_id: u64) -> Result<Self> {
+        let is_stream = |id: &ObjectId| made.snapshot.stream(*id).is_some();
+        let rows = made.appended().filter(|(id, _)| is_stream(id)).map(|(id, rows)| (id, rows.clone())).collect();
+        let steps = Steps { encoded: disk::encode_steps(&without_rows(&made.steps))?, next_id };
+        Ok(Self { steps, rows, snapshot: made.snapshot, _transaction: transaction })
+    }
+}
+
+fn without_rows(steps: &[Step]) -> Vec<Step> {
+    let emptied = |step: &Step| match step {
+        Step::Append { name, id, .. } => Step::Append { name: name.clone(), id: *id, segments: Vec::new() },
+        other => other.clone(),
+    };
+    steps.iter().map(emptied).collect()
+}
+
+/// Adds a segment to a stream, unless that is gone.
+fn append(snapshot: &mut Snapshot, id: ObjectId, segment: &Arc<Segment>) -> Result<Option<Step>> {
+    let Some(stream) = snapshot.stream(id) else { return Ok(None) };
+    let step = Step::Append { name: stream.definition.name.clone(), id, segments: vec![segment.clone()] };
+    snapshot.apply(&step).map(|()| Some(step))
+}
+
+fn no_file(_: u64) -> Result<Arc<Segment>> {
+    Err(Error::Unsupported("a file of another node"))
+}
+
+impl Database {
+    /// From now on only [`Self::apply`] commits, and only [`Self::checkpoint_replica`] writes checkpoints.
+    pub fn become_replica(&self, node: u64) {
+        let _writer = self.shared.writer.lock();
+        self.shared.node.store(node, Ordering::Relaxed);
+    }
+
+    pub fn is_replica(&self) -> bool {
+        self.shared.is_replica()
+    }
+
+    /// Keeps rows until they are applied or discarded. They are durable on return.
+    pub fn stage(&self, id: PieceId, piece: Piece) -> Result<()> {
+        let (shared, snapshot) = (&self.shared, self.snapshot());
+        let is_bounded =
+            |id: &ObjectId| snapshot.stream(*id).is_some_and(|stream| stream.definition.max_size.is_some());
+        if shared.directory.is_none()
+            && snapshot.bytes() > shared.memory_limit
+            && !piece.iter().all(|(id, _)| is_bounded(id))
+        {
+            return Err(Error::OutOfMemory(shared.memory_limit));
+        }
+        piece.iter().try_for_each(|(_, segment)| self.take_in(segment))?;
+        let record = shared.directory.is_some().then(|| disk::encode_piece(id, &piece)).transpose()?;
+        let (mut staging, bytes) = (shared.staging.lock(), record.as_ref().map_or(0, Vec::len));
+        shared.writer.lock().check()?;
+        if let (Some(series), Some(record)) = (&mut *staging, record) {
+            series.append(&[record]).inspect_err(|error| shared.writer.lock().failure = Some(error.to_string()))?;
+        }
+        let mut writer = shared.writer.lock();
+        piece.iter().filter_map(|(_, segment)| segment.file()).for_each(|file| writer.name(file));
+        writer.staged.insert(id, piece);
+        writer.logged_bytes += bytes as u64;
+        Ok(())
+    }
+
+    /// Readies a segment from another node: a large one gets its postings and a file.
+    pub fn take_in(&self, segment: &Arc<Segment>) -> Result<()> {
+        if !segment.is_small() && segment.file().is_none() {
+            segment.open().text()?.inspect(|text| _ = text.postings());
+            self.shared.give_file(segment)?;
+        }
+        Ok(())
+    }
+
+    pub fn discard(&self, is_void: impl Fn(&PieceId) -> bool) {
+        self.shared.writer.lock().staged.retain(|id, _| !is_void(id));
+    }
+
+    /// Makes the next commit from some steps and staged pieces. An inner error is a conflict, which every
+    /// node meets alike, and then nothing has changed.
+    pub fn apply(&self, time: Micros, steps: &Steps, pieces: &[PieceId]) -> Result<Result<Commit>> {
+        let (shared, mut writer) = (&self.shared, self.shared.writer.lock());
+        let mut next = Snapshot::clone(&shared.snapshot());
+        let (commit, time) = (CommitNumber(next.commit.0 + 1), time.max(next.time));
+        (next.commit, next.time) = (commit, time);
+        shared.ids.pass(steps.next_id);
+        let record = Record { commit, time, next_id: 0, steps: &steps.encoded };
+        let replayed = if steps.encoded.is_empty() { Ok(Vec::new()) } else { record.replay(&mut next, &no_file) };
+        let mut steps = match replayed {
+            Ok(steps) => steps,
+            Err(error) => return Ok(Err(crate::transaction::as_conflict(error))),
+        };
+        for id in pieces {
+            let missing = || Error::Stopped(format!("the staged rows of commit {} are missing", commit.0));
+            for (stream, segment) in writer.staged.remove(id).ok_or_else(missing)? {
+                segment.stamp(commit);
+                shared.bulk_commits.fetch_add(u64::from(!segment.is_small()), Ordering::Relaxed);
+                steps.extend(append(&mut next, stream, &segment)?);
+            }
+        }
+        writer.logged_bytes += 256 + record.steps.len() as u64;
+        let snapshot = Arc::new(next);
+        shared.publish_commit(snapshot.clone());
+        Ok(Ok(Commit { snapshot, steps }))
+    }
+
+    /// The catalog and the tables, for a node that has to start from them.
+    pub fn image(&self) -> Result<Vec<u8>> {
+        let snapshot = self.snapshot();
+        let steps = &disk::encode_steps(&without_rows(&snapshot.as_steps()))?;
+        let next_id = self.shared.ids.take(0);
+        Ok(bincode::serialize(&Record { commit: snapshot.commit, time: snapshot.time, next_id, steps })?)
+    }
+
+    /// Moves to an [image](Self::image), and applies the staged pieces whose commits that skips.
+    /// `still_has` says whether a stream has kept its rows of some commit.
+    pub fn restore(
+        &self,
+        image: &[u8],
+        skipped: &[(CommitNumber, PieceId)],
+        still_has: impl Fn(ObjectId, CommitNumber) -> bool,
+    ) -> Result<()> {
+        let (record, mut next): (Record, _) = (bincode::deserialize(image)?, Snapshot::default());
+        record.replay(&mut next, &no_file)?;
+        self.shared.ids.pass(record.next_id);
+        let (mut writer, before) = (self.shared.writer.lock(), self.snapshot());
+        for stream in before.streams().filter(|stream| still_has(stream.definition.id, before.commit)) {
+            stream.segments().try_for_each(|segment| append(&mut next, stream.definition.id, segment).map(drop))?;
+        }
+        for (commit, id) in skipped.iter().filter(|(commit, _)| *commit > before.commit) {
+            let missing = || Error::Stopped(format!("the staged rows of commit {} are missing", commit.0));
+            for (stream, segment) in writer.staged.remove(id).ok_or_else(missing)? {
+                segment.stamp(*commit);
+                if still_has(stream, *commit) {
+                    append(&mut next, stream, &segment)?;
+                }
+            }
+        }
+        self.shared.publish_commit(Arc::new(next));
+        Ok(())
+    }
+
+    /// Whether much would have to be replayed, or a checkpoint would free files.
+    pub fn wants_checkpoint(&self) -> bool {
+        Capture::is_due(&self.shared, &self.shared.writer.lock())
+    }
+
+    /// Writes a checkpoint with the cluster's state in it, which the next start gives back. `freeze` gives that
+    /// state, and a guard under which nothing is applied. `wait` comes between that moment and the writing.
+    pub fn checkpoint_replica<G, E: From<Error>>(
+        &self,
+        freeze: impl FnOnce() -> Result<(G, Vec<u8>), E>,
+        wait: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
+        let _alone = self.shared.checkpointing.lock();
+        let staging = self.shared.staging.lock();
+        let (guard, state) = freeze()?;
+        let mut writer = self.shared.writer.lock();
+        let first_staged = staging.as_ref().map_or(0, disk::Series::next);
+        let (capture, pieces) = (Capture::take(&self.shared, &mut writer), writer.staged.clone());
+        drop((writer, guard, staging));
+        wait()?;
+        let staged = pieces.iter().map(|(id, piece)| disk::encode_piece(*id, piece)).collect::<Result<_>>()?;
+        capture.write(&self.shared, Some(disk::ReplicaState { state, staged, first_staged }))?;
+        Ok(self.shared.staging.lock().iter().try_for_each(|series| series.trim(first_staged))?)
+    }
+}

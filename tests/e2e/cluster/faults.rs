@@ -1,0 +1,156 @@
+//! Faults under load. `FAULT_SEEDS=0..20` runs more of them.
+
+use std::time::Duration;
+
+use rand::prelude::*;
+
+use super::workload::Workload;
+use super::{Cluster, eventually, settled};
+use crate::server::{Client, sqlstate};
+
+async fn node_where(client: &Client, condition: &str) -> usize {
+    let sql = format!("SELECT min(id) FROM star.nodes WHERE {condition}");
+    eventually(client, &format!("SELECT ({sql}) IS NOT NULL"), &["t"]).await;
+    client.rows(&sql).await[0].parse().unwrap()
+}
+
+fn seeds() -> std::ops::Range<u64> {
+    crate::server::seeds("FAULT_SEEDS", 0..1)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn kills_pauses_and_partitions_lose_nothing() {
+    for seed in seeds() {
+        let (mut cluster, mut random) = (Cluster::start(3, &[]), StdRng::seed_from_u64(seed));
+        let workload = Workload::start(&cluster, seed).await;
+        let victims = ["role = 'leader'", "role = 'follower'", "runs_queries"];
+        let mut faults: Vec<_> =
+            ["kill", "pause", "isolate"].into_iter().flat_map(|fault| victims.map(|victim| (fault, victim))).collect();
+        faults.shuffle(&mut random);
+        for (fault, victim) in faults {
+            workload.goes_on("calm").await;
+            let node = node_where(&cluster.connect().await, victim).await;
+            let witness = cluster.client_of(node % 3 + 1).await;
+            tokio::time::sleep(Duration::from_millis(random.random_range(0..200))).await;
+            match fault {
+                "kill" => cluster.node(node).kill(),
+                "pause" => cluster.node(node).signal("STOP"),
+                _ => cluster.network.isolate(cluster.ip(node)),
+            }
+            workload.goes_on(&format!("seed {seed}: {fault} of node {node}, where {victim}")).await;
+            // At times it stays away until its cells have been copied again.
+            if random.random_bool(0.25) {
+                settled(&witness, 2).await;
+            }
+            match fault {
+                "kill" => cluster.node(node).restart(),
+                "pause" => cluster.node(node).signal("CONT"),
+                _ => cluster.network.heal(),
+            }
+            workload.find_nodes(&cluster);
+            settled(&witness, 3).await;
+        }
+        cluster.nodes.iter_mut().for_each(|node| node.kill());
+        cluster.nodes.iter_mut().for_each(|node| node.restart());
+        workload.find_nodes(&cluster);
+        workload.goes_on("a kill of all nodes").await;
+        workload.check(&cluster.connect().await).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lone_node_grows_and_shrinks_under_load_with_kills_in_mid_move() {
+    for seed in seeds() {
+        let mut cluster = Cluster::start(1, &[]);
+        let workload = Workload::start(&cluster, seed).await;
+        let client = cluster.client_of(1).await;
+        for size in 2..=4 {
+            workload.goes_on("calm").await;
+            cluster.add(Some(size - 1));
+            if size > 2 {
+                // The first kill hits the node that receives cells, and the second one that gives them.
+                let moving = format!("SELECT count(*) > 0 FROM star.partitions WHERE {size} = ANY(moving_to)");
+                eventually(&client, &moving, &["t"]).await;
+                cluster.node(if size == 3 { 3 } else { 2 }).crash();
+            }
+            workload.find_nodes(&cluster);
+            eventually(&client, &format!("SELECT count(*) FROM star.nodes WHERE rows > 0"), &[&size.to_string()]).await;
+            settled(&client, size).await;
+        }
+        // Cells return to nodes that may still have their old rows. The founder goes too, by its own statement.
+        for (node, asked) in [(4, 2), (1, 1), (3, 2)] {
+            cluster.client_of(asked).await.rows(&format!("ALTER CLUSTER DROP NODE {node}")).await;
+            cluster.node(node).kill();
+            workload.goes_on(&format!("node {node} has left")).await;
+        }
+        cluster.node(2).crash();
+        workload.find_nodes(&cluster);
+        workload.goes_on("a restart of the last node").await;
+        let last = cluster.client_of(2).await;
+        assert_eq!(last.rows("SELECT id, role, state FROM star.nodes").await, ["2|leader|up"]);
+        workload.check(&last).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn without_a_copy_or_a_quorum_a_statement_fails() {
+    let mut cluster = Cluster::start(3, &[]);
+    let client = cluster.client_of(1).await;
+    client
+        .rows(
+            "CREATE STREAM s (n int, loc geometry) WITH (replicas = 1); CREATE TABLE t (n int); INSERT INTO t VALUES (1);
+             INSERT INTO s SELECT n, ST_Point(n % 100, n / 100) FROM generate_series(0, 4999) n",
+        )
+        .await;
+    let inside = |node| {
+        format!("SELECT ST_AsText(ST_Centroid(cell)) FROM star.partitions WHERE node = {node} AND rows > 0 LIMIT 1")
+    };
+    let (kept, lost) = (client.rows(&inside(1)).await.remove(0), client.rows(&inside(3)).await.remove(0));
+    cluster.node(3).kill();
+    eventually(&client, "SELECT state FROM star.nodes WHERE id = 3", &["down"]).await;
+    let (other, insert) = (cluster.client_of(2).await, format!("INSERT INTO s VALUES (-1, '{kept}'), (-1, '{lost}')"));
+    let (read, written) = tokio::join!(client.try_rows("SELECT count(*) FROM s"), other.try_rows(&insert));
+    assert_eq!([sqlstate(read), sqlstate(written)], ["57P03"; 2]);
+    assert_eq!(sqlstate(client.try_rows("ALTER CLUSTER DROP NODE 3").await), "55000");
+    other.rows(&format!("INSERT INTO s VALUES (-2, '{kept}')")).await;
+    assert_eq!(other.rows(&format!("SELECT sum(n) FROM s WHERE loc INSIDE '{kept}' AND n < 0")).await, ["-2"]);
+
+    cluster.node(2).kill();
+    eventually(&client, "SELECT count(*) FROM star.nodes WHERE state = 'unreachable'", &["2"]).await;
+    for sql in ["SELECT * FROM t", "INSERT INTO t VALUES (2)", "CREATE TABLE u (n int)"] {
+        assert_eq!(sqlstate(client.try_rows(sql).await), "57P03", "{sql}");
+    }
+    [2, 3].into_iter().for_each(|node| cluster.node(node).restart());
+    eventually(&client, "SELECT count(*), (SELECT sum(n) FROM t) FROM s", &["5001|1"]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_that_the_log_has_left_behind_starts_from_a_snapshot() {
+    let mut cluster = Cluster::start(3, &[]);
+    let client = cluster.client_of(1).await;
+    client
+        .rows(
+            "CREATE STREAM s (n int, loc geometry) WITH (replicas = 1); CREATE STREAM emptied (n int); CREATE TABLE t (filler text);
+             INSERT INTO s SELECT n, ST_Point(n % 100, n / 100) FROM generate_series(0, 4999) n;
+             INSERT INTO emptied SELECT generate_series(1, 100)",
+        )
+        .await;
+    // It is killed without a checkpoint, so it has its only copy of some rows as staged ones.
+    cluster.node(3).kill();
+    client.rows("TRUNCATE emptied").await;
+    for _ in 0..80 {
+        client.rows("TRUNCATE t; INSERT INTO t VALUES (repeat('x', 1000000))").await;
+    }
+    for node in [1, 2] {
+        let first_file = cluster.node(node).folder.path().join("stardb-data/raft/0000000000000001.log");
+        while first_file.exists() {
+            client.rows("TRUNCATE t; INSERT INTO t VALUES (repeat('x', 1000000))").await;
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+    for _ in 0..2 {
+        cluster.node(3).crash();
+        let sql = "SELECT count(*), sum(n), (SELECT count(*) FROM emptied), (SELECT sum(length(filler)) FROM t) FROM s";
+        eventually(&cluster.client_of(3).await, sql, &["5000|12497500|0|1000000"]).await;
+    }
+}

@@ -1,0 +1,102 @@
+//! Where rows and queries go, and how that follows the load.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
+
+use super::{Cluster, eventually, settled};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_query_goes_to_the_workers_that_it_overlaps_and_uses_their_views() {
+    let cluster = Cluster::with_manual_clock(4);
+    let client = cluster.client_of(1).await;
+    client
+        .rows(
+            "CREATE STREAM s (n int, loc geometry, text text) WITH (replicas = 1);
+             INSERT INTO s SELECT n, ST_Point(-74 + n % 250 / 1000.0, 40.6 + n / 250 / 1000.0), 'all w' || n % 5 || ' only' || n / 20000
+             FROM generate_series(0, 59999) n",
+        )
+        .await;
+    assert_eq!(client.rows("SELECT max(rows) < 1.1 * avg(rows), sum(rows) FROM star.nodes").await, ["t|60000"]);
+    let cell = client.rows("SELECT ST_X(ST_Centroid(cell)) || ', ' || ST_Y(ST_Centroid(cell)) FROM star.partitions WHERE node = 3 AND rows > 0").await;
+    let plan = client.rows(&format!("EXPLAIN SELECT count(*) FROM s WHERE loc INSIDE circle({}, 1)", cell[0])).await;
+    assert!(plan.concat().contains("nodes=[3]"), "{plan:?}");
+
+    let top = "SELECT count(*), topk_counts(5) FROM s";
+    let counts = r#"60000|[{"term": "all", "count": 60000}, {"term": "only0", "count": 20000}, {"term": "only1", "count": 20000}"#;
+    client.rows("ALTER STREAM s SET (stop_words = 'none')").await;
+    let expected = client.rows(top).await;
+    assert!(expected[0].replace(' ', "").starts_with(&counts.replace(' ', "")), "{expected:?}");
+    for node in 1..=4 {
+        cluster.client_of(node).await.rows(&format!("{top}; {top}; {top}; CHECKPOINT")).await;
+    }
+    let plan = client.rows(&format!("EXPLAIN {top}")).await.concat();
+    assert!(plan.contains("nodes=[1, 2, 3, 4]") && !plan.contains("view_cells=0"), "{plan}");
+    assert_eq!(client.rows(top).await, expected);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_load_is_evened_out_after_a_hot_spot_has_moved_and_then_nothing_moves() {
+    let cluster = Cluster::start(3, &["--in-memory"]);
+    let (client, writer, centre) = (cluster.connect().await, cluster.connect().await, Arc::new(AtomicI32::new(-74)));
+    client.rows("CREATE STREAM s (loc geometry)").await;
+    let spot = centre.clone();
+    let writing = tokio::spawn(async move {
+        let mut rows = 0;
+        while let west @ ..180 = spot.load(Ordering::Relaxed) {
+            let point = |_| {
+                format!(
+                    "POINT({} {})\n",
+                    f64::from(west) + rand::random::<f64>() / 10.0,
+                    40.0 + rand::random::<f64>() / 10.0
+                )
+            };
+            rows += writer.copy("COPY s FROM STDIN", (0..400).map(point).collect::<String>()).await.unwrap();
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        rows
+    });
+    let ratio = "SELECT max(load) / nullif(avg(load), 0)";
+    eventually(&client, &format!("{ratio} < 1.3 FROM star.nodes"), &["t"]).await;
+    centre.store(12, Ordering::Relaxed);
+    // The rows themselves show that all nodes share the new spot, whatever the monitor believes.
+    let shared = "SELECT count(DISTINCT node) FROM star.partitions WHERE rows > 0 AND ST_Intersects(cell, bbox(12, 40, 12.1, 40.1))";
+    eventually(&client, shared, &["3"]).await;
+    tokio::time::sleep(Duration::from_secs(15)).await;
+    settled(&client, 3).await;
+    let (rows, owners) = (
+        "SELECT rows FROM star.nodes ORDER BY id",
+        "SELECT node, sum(ST_Area(cell)) FROM star.partitions GROUP BY 1 ORDER BY 1",
+    );
+    let before = (client.rows(rows).await, client.rows(owners).await);
+    tokio::time::sleep(Duration::from_secs(5)).await;
+    let gains = client
+        .rows(rows)
+        .await
+        .into_iter()
+        .zip(before.0)
+        .map(|(now, then)| now.parse::<f64>().unwrap() - then.parse::<f64>().unwrap());
+    let gains: Vec<_> = gains.collect();
+    assert_eq!(client.rows(owners).await, before.1);
+    assert!(gains.iter().all(|gain| *gain < 1.3 * gains.iter().sum::<f64>() / 3.0), "{gains:?}");
+    centre.store(180, Ordering::Relaxed);
+    let written = writing.await.unwrap().to_string();
+    assert_eq!(client.rows("SELECT count(*) FROM s").await, [written]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn max_size_holds_for_the_whole_cluster() {
+    let cluster = Cluster::with_manual_clock(3);
+    let client = cluster.connect().await;
+    client.rows("CREATE STREAM s (time timestamptz, n int) WITH (max_size = '200kB'); CREATE CONTINUOUS QUERY total AS SELECT Count() FROM s").await;
+    for first in (0..60_000).step_by(10_000) {
+        client
+            .rows(&format!("INSERT INTO s SELECT to_timestamp(n), n FROM generate_series({first}, {first} + 9999) n"))
+            .await;
+    }
+    eventually(&client, "SELECT bytes BETWEEN 100000 AND 230000 FROM star.streams", &["t"]).await;
+    let newest = "SELECT max(n), count(*) = max(n) - min(n) + 1, count(*) = (SELECT * FROM total) FROM s";
+    for node in 1..=3 {
+        eventually(&cluster.client_of(node).await, newest, &["59999|t|t"]).await;
+    }
+}
