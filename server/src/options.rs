@@ -12,7 +12,7 @@ const DEFAULT_LISTEN: &str = "127.0.0.1:7827";
 #[command(name = "stardb", version, about = "A database for live spatial data that speaks the PostgreSQL protocol")]
 pub enum Command {
     /// Run a server
-    Serve(Serve),
+    Serve(Box<Serve>),
     /// Run a server in memory, with a simulated city streaming in
     Demo(Demo),
     /// List, add or remove the nodes of a cluster

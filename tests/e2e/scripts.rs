@@ -1,4 +1,4 @@
-//! Runs each file in `tests/scripts` against a fresh server with a manual clock.
+//! Runs each file in `tests/scripts` against a fresh server with a manual clock, and against three nodes.
 //!
 //! A script is commands, each followed by what it must print:
 //!
@@ -6,6 +6,7 @@
 //!   spaces continues it, and one that starts with `< ` is data for a COPY, with `\t` and `\r`.
 //! - `crash` kills the server, starts it again and reconnects.
 //! - `manual PAGE` runs the `sql` blocks of a page in `docs`.
+//! - What a command that ends in `-- alone` prints is not compared in a cluster.
 //! - Rows print as in `psql -At`, errors after `!`, notices after `-`, notifications after `~`.
 //!
 //! `UPDATE_SCRIPTS=1 cargo test scripts` rewrites the files with what was printed, for review.
@@ -99,15 +100,35 @@ async fn scripts_in_a_cluster() {
     run_all(3).await;
 }
 
+/// A transcript without what may differ in a cluster.
+fn comparable(transcript: &str) -> String {
+    let (mut lines, mut is_compared) = (Vec::new(), true);
+    for line in transcript.lines() {
+        let is_command = line.starts_with("> ") || line.starts_with("b> ");
+        if is_command || is_compared {
+            let pieces = line.split("sync_").enumerate();
+            let unnumbered = pieces
+                .map(|(position, piece)| if position > 0 { piece.trim_start_matches(char::is_numeric) } else { piece });
+            lines.push(unnumbered.collect::<Vec<_>>().join("sync_"));
+        }
+        is_compared = if is_command { !line.ends_with("-- alone") } else { is_compared };
+    }
+    // Bare and named queries run apart, so each channel has an order of its own.
+    for heard in lines.chunk_by_mut(|a, b| a.starts_with('~') && b.starts_with('~')) {
+        heard.sort_by_key(|line| line.starts_with("~ sync_"));
+    }
+    lines.join("\n")
+}
+
 async fn run_all(nodes: usize) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/scripts");
     let (mut differences, mut count) = (Vec::new(), 0);
     for path in std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
-        let expected = std::fs::read_to_string(&path).unwrap();
-        let printed = transcript(&expected, nodes).await;
+        let mut expected = std::fs::read_to_string(&path).unwrap();
+        let mut printed = transcript(&expected, nodes).await;
         count += 1;
         if nodes > 1 {
-            std::fs::write(Path::new("/tmp/printed").join(path.file_name().unwrap()), &printed).unwrap();
+            (expected, printed) = (comparable(&expected), comparable(&printed));
         }
         if nodes == 1 && std::env::var_os("UPDATE_SCRIPTS").is_some() {
             std::fs::write(&path, printed).unwrap();

@@ -213,10 +213,11 @@ impl Member {
         round: &mut u32,
         write: &mut Write,
     ) -> Result<()> {
-        let (mut chunks, mut bytes) = (vec![0..0], 0);
+        let (mut chunks, mut bytes) = (Vec::new(), usize::MAX);
         for (position, (_, segment)) in draft.rows.iter().enumerate() {
             if bytes > PIECE_BYTES {
-                (bytes, _) = (0, chunks.push(position..position));
+                chunks.push(position..position);
+                bytes = 0;
             }
             bytes += segment.bytes();
             chunks.last_mut().into_iter().for_each(|chunk| chunk.end += 1);

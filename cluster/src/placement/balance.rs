@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use stardb_storage::space::{FIRST_BUCKET, Overlap, cell_bounds};
+use stardb_storage::space::{FIRST_BUCKET, Overlap, Rect, cell_bounds};
 
 use super::partition::{buckets, max_leaves};
 use super::{Keys, Layout, Load, NodeId, Placement, children};
@@ -24,6 +24,7 @@ const MAX_STEPS: usize = 1000;
 
 struct Cell {
     keys: Keys,
+    bounds: Option<Rect>,
     nodes: Vec<NodeId>,
     load: f64,
     /// Whether it is where it is wanted.
@@ -41,6 +42,7 @@ impl<'a> Balancer<'a> {
     pub fn new(placement: &Placement, load: &'a Load, workers: &'a [NodeId], copies: usize) -> Self {
         let cells = placement.leaves.iter().map(|leaf| Cell {
             keys: leaf.keys.clone(),
+            bounds: cell_bounds(&leaf.keys),
             nodes: leaf.wanted.clone(),
             load: load.of(&leaf.keys),
             is_settled: leaf.is_settled(),
@@ -67,7 +69,13 @@ impl<'a> Balancer<'a> {
 
     fn split(&mut self, position: usize) {
         let cell = self.cells.remove(position);
-        let child = |keys: Keys| Cell { load: self.load.of(&keys), keys, nodes: cell.nodes.clone(), is_settled: false };
+        let child = |keys: Keys| Cell {
+            load: self.load.of(&keys),
+            bounds: cell_bounds(&keys),
+            keys,
+            nodes: cell.nodes.clone(),
+            is_settled: false,
+        };
         self.cells.splice(position..position, children(&cell.keys).map(child));
     }
 
@@ -150,9 +158,8 @@ impl<'a> Balancer<'a> {
 
     /// The workers with a copy of some rank of a cell that touches one.
     fn neighbours(&self, position: usize, rank: usize) -> Vec<NodeId> {
-        let Some(own) = cell_bounds(&self.cells[position].keys) else { return Vec::new() };
-        let touches =
-            |cell: &&Cell| cell_bounds(&cell.keys).is_some_and(|other| own.overlap(&other) != Overlap::Outside);
+        let Some(own) = self.cells[position].bounds else { return Vec::new() };
+        let touches = |cell: &&Cell| cell.bounds.is_some_and(|other| own.overlap(&other) != Overlap::Outside);
         self.cells.iter().filter(touches).map(|cell| cell.nodes[rank]).collect()
     }
 
@@ -206,7 +213,8 @@ impl<'a> Balancer<'a> {
                     siblings.iter().max_by(|a, b| self.load.size(&a.keys).total_cmp(&self.load.size(&b.keys)));
                 let nodes = largest.map_or(Vec::new(), |cell| cell.nodes.clone());
                 if siblings.iter().all(|cell| cell.nodes == nodes) {
-                    let parent = Cell { load: self.load.of(&keys), keys, nodes, is_settled: true };
+                    let parent =
+                        Cell { load: self.load.of(&keys), bounds: cell_bounds(&keys), keys, nodes, is_settled: true };
                     self.cells.splice(position..position + 4, [parent]);
                 } else if is_crowded {
                     siblings.iter_mut().for_each(|cell| (cell.nodes, cell.is_settled) = (nodes.clone(), false));

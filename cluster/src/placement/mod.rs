@@ -92,16 +92,17 @@ impl Placement {
 
     /// The leaves that may have rows for a filter.
     pub fn overlapped<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = &'a Leaf> {
-        let may_match = |leaf: &&Leaf| match filter.regions.is_empty() || cell_bounds(&leaf.keys).is_none() {
-            true => filter.regions.is_empty() || self.has_strays,
+        let may_match = |leaf: &&Leaf| {
+            let Some(cell) = cell_bounds(&leaf.keys) else { return self.has_strays };
             // A point's key is rounded, so it may lie a hair outside its cell.
-            false => cell_bounds(&leaf.keys).is_some_and(|cell| {
-                let cell = cell.widened(1e-9).on_globe();
-                filter.regions.iter().all(|region| region.overlap(&cell) != Overlap::Outside)
-            }),
+            let cell = cell.widened(1e-9).on_globe();
+            filter
+                .regions
+                .iter()
+                .all(|region| region.bounds().overlap(&cell).min(region.overlap(&cell)) != Overlap::Outside)
         };
         let is_asked = |leaf: &&Leaf| self.has_rows && filter.cells.within(&leaf.keys).next().is_some();
-        self.leaves.iter().filter(is_asked).filter(may_match)
+        self.leaves.iter().filter(is_asked).filter(move |leaf| filter.regions.is_empty() || may_match(leaf))
     }
 
     /// The leaves that a segment has rows in. Its rows ascend, so one look at the grid serves all of a leaf's.

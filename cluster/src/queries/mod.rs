@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use stardb_planner::continuous::{Answer, Audience, Program, Report, Results};
+use stardb_planner::continuous::{Answer, Audience, Engine, Program, Report, Results};
 use stardb_planner::{Code, Error, Result, Runtime};
 use stardb_storage::{Database, Message, ObjectId, Page};
 use tokio::runtime::Handle;
@@ -144,43 +144,38 @@ impl Engines {
         let owner = member.machine.lock().state.owner;
         let named = self.named.lock().clone().filter(|(running, _)| *running == owner);
         let (_, runner) = named.ok_or_else(|| unavailable("the continuous queries are moving to another node"))?;
-        let read = async |id| {
-            let runner = runner.clone();
-            member.in_background(move |_| runner.when_current(|engine| engine.answer(id))).await
-        };
+        // A query that is evaluated anew may still be at its first result.
         let asked = runner.clone();
-        let answer = match question {
-            Question::Answer(id) => {
-                let mut answer = read(id).await?;
-                // A query that is evaluated anew may still be at its first result.
-                if matches!(&answer, Some(Err(error)) if error.code == Code::ObjectNotInPrerequisiteState) {
-                    runner.finish_refreshes().await?;
-                    answer = read(id).await?;
-                }
-                encode(&answer.map(|answer| answer.and_then(|answer| answer.encode()).map(ByteBuf::from)))
-            }
-            Question::Reports => {
-                member.in_background(move |_| encode(&asked.when_current(|engine| engine.reports())?)).await
-            }
-            Question::Messages(queries, first) => {
-                member
-                    .in_background(move |_| encode(&asked.when_current(|engine| engine.messages(&queries, first))?))
-                    .await
-            }
-            Question::Settle => encode(&runner.finish_refreshes().await?),
-        };
+        let is_starting = member.in_background(move |_| asked.when_current(|engine| engine.lacks_results())).await?;
+        if is_starting || matches!(question, Question::Settle) {
+            runner.finish_refreshes().await?;
+        }
+        let (asked, answer) = (runner.clone(), move |engine: &mut Engine| match question {
+            Question::Answer(id) => encode(&engine.answer(id).map(|answer| answer?.encode().map(ByteBuf::from))),
+            Question::Reports => encode(&engine.reports()),
+            Question::Messages(queries, first) => encode(&engine.messages(&queries, first)),
+            Question::Settle => encode(&()),
+        });
+        let answer = member.in_background(move |_| asked.when_current(answer)?).await;
         // What has not got into the log may yet turn out otherwise.
-        if runner.has_failed() { Err(unavailable("the continuous queries are starting again")) } else { answer }
+        if runner.has_failed() {
+            return Err(unavailable("the continuous queries are starting again"));
+        }
+        encode(&(member.machine.lock().state.applied, ByteBuf::from(answer?)))
     }
 
-    /// Asks the owner, whichever node that is by then.
+    /// Asks the owner, whichever node that is by then. What it had sent has then reached the listeners here.
     async fn ask<T: DeserializeOwned>(member: &Arc<Member>, question: Question) -> Result<T> {
         let (commit, deadline) = (member.machine.lock().commit(), Instant::now() + PATIENCE);
         loop {
             let owner = member.machine.lock().state.owner.node;
             match member.call(owner, Request::Ask(commit, question.clone())).await {
                 Err(error) if error.code == Code::CannotConnectNow && Instant::now() < deadline => sleep(RETRY).await,
-                outcome => return outcome,
+                Err(error) => return Err(error),
+                Ok::<(_, ByteBuf), _>((sent, answer)) => {
+                    _ = timeout(PATIENCE, member.machine.until(|replica| replica.state.applied >= sent)).await;
+                    return Ok(bincode::deserialize(&answer)?);
+                }
             }
         }
     }
@@ -194,7 +189,10 @@ impl Engines {
 
     /// The same for all nodes. Their messages have then reached the listeners here.
     pub async fn finish_refreshes(&self) -> Result<()> {
-        let Some(member) = self.member() else { return Ok(self.finish_own_refreshes().await) };
+        let Some(member) = self.member() else {
+            self.finish_own_refreshes().await;
+            return Ok(());
+        };
         let (commit, nodes) = {
             let replica = member.machine.lock();
             (
@@ -204,7 +202,7 @@ impl Engines {
         };
         Self::ask::<()>(&member, Question::Settle).await?;
         join_all(nodes.into_iter().map(|node| member.call::<()>(node, Request::Settle(commit)))).await;
-        member.barrier().await
+        Ok(())
     }
 
     /// Returns once a lone node's engine has started, so that a new listener hears nothing from before.
@@ -264,7 +262,11 @@ impl Results for Engines {
     fn reports(&self) -> Result<Vec<Report>> {
         match self.member() {
             None => self.lone()?.when_current(|engine| engine.reports()),
-            Some(member) => member.wait_for(Self::ask(&member, Question::Reports)),
+            Some(member) => {
+                // As on a lone node, the session's bare queries have then caught up too.
+                self.all().iter().for_each(|runner| _ = runner.when_current(|_| ()));
+                member.wait_for(Self::ask(&member, Question::Reports))
+            }
         }
     }
 

@@ -74,7 +74,7 @@ async fn a_lone_node_grows_and_shrinks_under_load_with_kills_in_mid_move() {
                 cluster.node(if size == 3 { 3 } else { 2 }).crash();
             }
             workload.find_nodes(&cluster);
-            eventually(&client, &format!("SELECT count(*) FROM star.nodes WHERE rows > 0"), &[&size.to_string()]).await;
+            eventually(&client, "SELECT count(*) FROM star.nodes WHERE rows > 0", &[&size.to_string()]).await;
             settled(&client, size).await;
         }
         // Cells return to nodes that may still have their old rows. The founder goes too, by its own statement.

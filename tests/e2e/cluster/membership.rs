@@ -67,7 +67,7 @@ async fn five_nodes_vote_and_one_that_has_left_can_come_back() {
     assert_eq!(client.rows(roles).await, ["follower|4", "leader|1"]);
     let gone = cluster.client_of(2).await;
     assert_eq!(sqlstate(gone.try_rows("SELECT count(*) FROM s").await), "57P03");
-    client.rows(&format!("INSERT INTO s VALUES (1); ALTER STREAM s SET (replicas = 3)")).await;
+    client.rows("INSERT INTO s VALUES (1); ALTER STREAM s SET (replicas = 3)").await;
     client.rows(&format!("ALTER CLUSTER ADD NODE '{}'", cluster.address(2))).await;
     settled(&gone, 6).await;
     assert_eq!(gone.rows("SELECT count(*), (SELECT sum(stored_rows) FROM star.nodes) FROM s").await, ["6001|18003"]);

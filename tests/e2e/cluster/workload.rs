@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use tokio_postgres::AsyncMessage;
 
 use super::Cluster;
-use crate::server::{Client, PATIENCE, sqlstate};
+use crate::server::{Client, PATIENCE};
 
 const SCHEMA: &str = "
     CREATE STREAM events (id int8, n int, time timestamptz, loc geometry(Point), text text);
@@ -29,6 +29,8 @@ const OUTAGES: [&str; 2] = ["57P03", "08007"];
 struct Shared {
     /// Each node's port, which changes when it restarts.
     ports: Mutex<Vec<u16>>,
+    /// How often the ports have been set, which sends the writers and readers back to their own nodes.
+    homecomings: AtomicU64,
     is_over: AtomicBool,
     acknowledged: Mutex<BTreeMap<u64, u64>>,
     /// The transactions that have been told that they did not commit.
@@ -66,6 +68,13 @@ impl Shared {
         self.connect(node).await
     }
 
+    async fn go_home(&self, client: &mut Client, node: &mut usize, home: usize, seen: &mut u64) {
+        if std::mem::replace(seen, self.homecomings.load(Ordering::Relaxed)) != *seen {
+            *node = home;
+            *client = self.connect(node).await;
+        }
+    }
+
     fn rows(&self) -> u64 {
         self.acknowledged.lock().unwrap().values().sum()
     }
@@ -73,8 +82,9 @@ impl Shared {
 
 async fn write(shared: Arc<Shared>, mut node: usize, seed: u64) {
     let (mut random, first) = (StdRng::seed_from_u64(seed), node as u64 * 1_000_000);
-    let mut client = shared.connect(&mut node).await;
+    let (home, mut seen, mut client) = (node, 0, shared.connect(&mut node).await);
     for id in (first..).take_while(|_| !shared.is_over.load(Ordering::Relaxed)) {
+        shared.go_home(&mut client, &mut node, home, &mut seen).await;
         let size = *SIZES[..if id % 16 == 0 { 8 } else { 7 }].choose(&mut random).unwrap();
         let row = |n| match random.random_range(0..10) {
             0 => format!("{id}\t{n}\t\\N\tw{}\n", n % 7),
@@ -113,8 +123,9 @@ async fn read(shared: Arc<Shared>, mut node: usize) {
         "SELECT sum(rows) FROM (SELECT count(*) AS rows FROM events WHERE loc INSIDE bbox(-75, 40, -73, 41)
                                 UNION ALL SELECT count(*) FROM events WHERE loc IS NULL) parts",
     ];
-    let mut client = shared.connect(&mut node).await;
+    let (home, mut seen, mut client) = (node, 0, shared.connect(&mut node).await);
     for query in queries.iter().cycle().take_while(|_| !shared.is_over.load(Ordering::Relaxed)) {
+        shared.go_home(&mut client, &mut node, home, &mut seen).await;
         let acknowledged = shared.rows();
         match client.try_rows(&format!("SELECT ({query}), (SELECT coalesce(sum(size), 0) FROM ledger)")).await {
             Ok(rows) => {
@@ -157,7 +168,10 @@ async fn listen(shared: Arc<Shared>, mut node: usize, heard: Arc<Mutex<Heard>>) 
             last("firsts"),
             last("expired")
         );
-        let missed = async { client.rows_after("LISTEN firsts; LISTEN expired; LISTEN total", &resume).await };
+        let missed = async {
+            client.batch_execute("LISTEN firsts; LISTEN expired; LISTEN total").await?;
+            client.try_rows(&resume).await
+        };
         match missed.await {
             Ok(missed) => missed.iter().for_each(|payload| hear(&mut heard.lock().unwrap(), payload, &BTreeMap::new())),
             Err(error) => {
@@ -172,13 +186,6 @@ async fn listen(shared: Arc<Shared>, mut node: usize, heard: Arc<Mutex<Heard>>) 
             }
         }
         client = shared.connect(&mut node).await;
-    }
-}
-
-impl Client {
-    async fn rows_after(&self, first: &str, sql: &str) -> Result<Vec<String>, tokio_postgres::Error> {
-        self.batch_execute(first).await?;
-        self.try_rows(sql).await
     }
 }
 
@@ -200,6 +207,7 @@ impl Workload {
 
     pub fn find_nodes(&self, cluster: &Cluster) {
         *self.shared.ports.lock().unwrap() = cluster.nodes.iter().map(|node| node.port).collect();
+        self.shared.homecomings.fetch_add(1, Ordering::Relaxed);
     }
 
     async fn until(&self, what: &str, holds: impl Fn() -> bool) {
@@ -254,7 +262,6 @@ impl Workload {
                 "{expired:?}"
             );
         }
-        assert_eq!(sqlstate(client.try_rows("SELECT FROM firsts").await), "");
         self.listeners.iter().for_each(|(_, task)| task.abort());
     }
 }

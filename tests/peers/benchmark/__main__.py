@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from .. import servers
-from . import city, standing, strain, systems, workload
+from . import city, cluster, standing, strain, systems, workload
 from .measure import Measured, agrees, agrees_but_for_rounded_points, measure
 
 CLIENTS = (1, 32)
@@ -43,6 +43,7 @@ def main() -> None:
     parser.add_argument("--no-inserts", action="store_true", help="skip single-row INSERTs, which need pgbench")
     parser.add_argument("--no-strain", action="store_true", help="skip the figures that have no peer")
     parser.add_argument("--no-standing", action="store_true", help="skip the continuous queries")
+    parser.add_argument("--no-cluster", action="store_true", help="skip the clusters")
     arguments = parser.parse_args()
     if "PostGIS" in arguments.peers or not arguments.no_inserts:
         servers.postgres_programs()
@@ -61,6 +62,8 @@ def main() -> None:
                     notes += [strain.during_ingest(system, batches), strain.restart(system, results[name])]
         if not arguments.no_standing:
             notes += standing.measure(arguments.stardb, batches, arguments.rows, "PostGIS" in arguments.peers)
+        if not arguments.no_cluster:
+            notes += cluster.measure(arguments.stardb, batches, arguments.rows)
         if not arguments.no_strain:
             notes.append(strain.beyond_memory(arguments.stardb, batches, results["StarDB"]))
             notes.append(strain.growth(arguments.stardb, arguments.rows))

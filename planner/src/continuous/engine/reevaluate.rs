@@ -115,6 +115,13 @@ impl Engine {
         (!promises.is_empty()).then(|| futures::future::join_all(promises).map(drop))
     }
 
+    /// Whether any query is still at its first evaluation.
+    pub fn lacks_results(&self) -> bool {
+        let mut attended =
+            self.periods.values().flat_map(|period| &period.attended).filter_map(|id| self.queries.all.get(id));
+        attended.any(|standing| matches!(standing.body, Body::Reevaluated(_)) && standing.latest.is_none())
+    }
+
     /// Takes the outcome of a job, and sends it.
     pub fn finish(&mut self, job: &Job, outcome: Outcome) {
         self.attend(job.program.definition.id, |engine, standing| {

@@ -60,10 +60,6 @@ impl Engine {
         Ok(())
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.queries.all.is_empty()
-    }
-
     /// All that another engine needs to go on with the named queries from here.
     pub fn whole_page(&mut self) -> Page {
         self.catch_up_periodic();
