@@ -120,7 +120,7 @@ impl Node {
             return Err(Error::internal("a node was neither admitted nor refused"));
         };
         let adopt = async {
-            let image = ByteBuf::from(blocking(true, || member.machine.lock().image())?);
+            let image = ByteBuf::from(blocking(true, || member.machine.image())?.snapshot);
             self.peers.call::<()>(address, Envelope::default(), &Request::Adopt { id, image }).await
         };
         if let Err(error) = adopt.await {

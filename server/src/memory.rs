@@ -24,8 +24,18 @@ fn release_free_memory() {
     unsafe { libmimalloc_sys::mi_collect(true) }
 }
 
+/// Memory that has gone back to the system has to be zeroed again, which can cost more than the load that uses it.
+#[expect(unsafe_code, reason = "mimalloc has no safe way to set an option")]
+fn keep_free_memory() {
+    /// `mi_option_purge_delay`, which the bindings lack, in milliseconds.
+    const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
+    // SAFETY: it takes no pointer, and only stores a number that the allocator reads.
+    unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, 10_000) }
+}
+
 /// Runs for as long as the node does.
 pub fn watch(node: &Weak<Node>, limit: usize) {
+    keep_free_memory();
     let target = (limit - limit / 10).try_into().unwrap_or(isize::MAX);
     while let Some(mut resident) = resident_bytes()
         && let Some(node) = node.upgrade()

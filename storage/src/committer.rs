@@ -39,7 +39,7 @@ impl Work {
             Self::Steps(steps, encoded) => Ok((steps, encoded)),
             Self::FewRows(rows) => {
                 let encoded = rows.as_data().map(|data| disk::encode_data(&rows.stream, data)).transpose()?;
-                let steps = vec![rows.seal(|segment| shared.give_file(segment))?];
+                let steps = vec![rows.seal(|segment| shared.take_in(segment))?];
                 match encoded.filter(|_| steps[0].segments().iter().all(|segment| segment.is_small())) {
                     Some(encoded) => Ok((steps, encoded)),
                     None => Self::of_steps(shared, steps)?.into_steps(shared),

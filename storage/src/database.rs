@@ -15,6 +15,7 @@ use crate::feed::Backlog;
 use crate::maintenance::{self, Alarm, Slow};
 use crate::replica::{Piece, PieceId};
 use crate::segment::Cache;
+use crate::text::InvertedIndex;
 use crate::{Clock, Error, Feed, Journal, Page, Result, Segment, Snapshot, Transaction};
 
 #[derive(Debug)]
@@ -110,6 +111,20 @@ impl Shared {
             segment.settle(directory.write_segment(segment, self.ids.take(1))?, &self.cache);
         }
         Ok(())
+    }
+
+    /// Gives a large segment that is to be stored here its file, and meanwhile the rest of its text index.
+    pub fn take_in(&self, segment: &Arc<Segment>) -> Result<()> {
+        if segment.is_small() || segment.file().is_some() {
+            return Ok(());
+        }
+        let open = segment.open();
+        let (text, mut written) = (open.text()?, Ok(()));
+        rayon::in_place_scope(|scope| {
+            scope.spawn(|_| text.into_iter().for_each(InvertedIndex::complete));
+            written = self.give_file(segment);
+        });
+        written
     }
 
     pub fn is_replica(&self) -> bool {

@@ -101,7 +101,15 @@ pub enum Change {
         id: ObjectId,
         rows: Shed,
     },
-    /// Hides a stream's rows before a time for good: in a checkpoint, and for `max_size` in a cluster.
+    /// Hides a stream's rows before a time for good, for its `max_size` in a cluster. Conflicts unless that is still
+    /// the commit that has last rewritten it.
+    Cut {
+        name: String,
+        id: ObjectId,
+        floor: Micros,
+        rewritten: CommitNumber,
+    },
+    /// Gives a stream in a checkpoint the time before which its rows are hidden for good.
     RaiseFloor {
         name: String,
         id: ObjectId,
@@ -330,6 +338,13 @@ impl Snapshot {
                 let doomed: Vec<_> = stream.segments().filter(|segment| rows.has(segment)).cloned().collect();
                 stream.remove(&doomed);
                 stream.rewritten = commit;
+            }
+            Change::Cut { name, id, floor, rewritten } => {
+                let stream = self.stream_mut(name, *id)?;
+                if stream.rewritten != *rewritten {
+                    return Err(Error::Conflict(name.clone()));
+                }
+                (stream.floor, stream.rewritten) = (stream.floor.max(*floor), commit);
             }
             Change::RaiseFloor { name, id, floor, rewritten } => {
                 let stream = self.stream_mut(name, *id)?;

@@ -16,12 +16,15 @@ use crate::snapshot::Step;
 use crate::table::Edit;
 use crate::unsealed::{FEW_BYTES, Unsealed};
 use crate::{
-    Change, Commit, CommitNumber, Datum, Error, ObjectId, Relation, Result, RowId, Snapshot, StreamDefinition, Table,
+    Change, Commit, CommitNumber, Datum, Error, ObjectId, Relation, Result, RowId, Segment, Snapshot, StreamDefinition,
+    Table,
 };
 
 /// Appended rows are sealed when this many have gathered, or a part of the memory limit in this range.
 const SEAL_ROWS: usize = 1 << 17;
 const SEAL_BYTES: RangeInclusive<usize> = 2 << 20..=64 << 20;
+
+const UNFILED_BYTES: usize = 128 << 20;
 
 /// A point that a transaction can return to.
 #[derive(Clone)]
@@ -190,7 +193,13 @@ impl Transaction {
 
     fn seal_all(&mut self) -> Result<()> {
         for rows in std::mem::take(&mut self.unsealed) {
-            let (bytes, step) = (rows.bytes, rows.seal(|segment| self.shared.give_file(segment))?);
+            // In a cluster the rows are only on their way, and need files here only if they are many.
+            let finish = |segment: &Arc<Segment>| match self.shared.is_replica() {
+                true if self.bytes < (self.shared.memory_limit / 32).min(UNFILED_BYTES) => Ok(()),
+                true => self.shared.give_file(segment),
+                false => self.shared.take_in(segment),
+            };
+            let (bytes, step) = (rows.bytes, rows.seal(finish)?);
             let without_files = step.segments().iter().filter(|segment| segment.file().is_none());
             self.set_bytes(self.bytes - bytes + without_files.map(|segment| segment.bytes()).sum::<usize>());
             self.push(step);

@@ -1,4 +1,4 @@
-"""Checks StarDB with PostgreSQL's own tools: psql's describe commands, pgbench, and libpq's TLS."""
+"""Checks StarDB with PostgreSQL's own tools: psql's describe commands, pgbench, and TLS for clients and peers."""
 
 import subprocess
 import sys
@@ -43,6 +43,34 @@ def expect(wanted: str, printed: str) -> None:
         sys.exit(f"expected {wanted!r} in:\n{printed}")
 
 
+def check_peers(binary: Path, folder: str) -> None:
+    """Two nodes whose certificates one authority has signed make a cluster, and one that trusts another does not."""
+
+    def issue(name: str, *more: str) -> None:
+        files = ["-subj", f"/CN={name}", "-keyout", f"{folder}/{name}.key", "-out", f"{folder}/{name}.pem"]
+        request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", *files, *more]
+        subprocess.run(["openssl", *request], check=True, capture_output=True)
+
+    def flags(peer: str, authority: str) -> list[str]:
+        files = ["--tls-cert", f"{folder}/node.pem", "--tls-key", f"{folder}/node.key"]
+        return [*files, "--peer", peer, "--peer-secret", "shared", "--peer-ca", f"{folder}/{authority}.pem"]
+
+    issue("authority")
+    issue("stranger")
+    leaf = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=critical,CA:FALSE"]
+    issue("node", "-CA", f"{folder}/authority.pem", "-CAkey", f"{folder}/authority.key", *leaf)
+    first, second, third = (f"127.0.0.1:{servers.free_port()}" for _ in range(3))
+    with (
+        servers.stardb(binary, *flags(first, "authority")) as founder,
+        servers.stardb(binary, *flags(second, "authority"), "--join", first),
+        servers.stardb(binary, *flags(third, "stranger")) as wary,
+    ):
+        for server, action, wanted in [(founder, ["list"], "follower"), (wary, ["join", first], "UnknownIssuer")]:
+            client = ["--host", "127.0.0.1", "--port", str(server.port), "--tls-ca", f"{folder}/authority.pem"]
+            done = subprocess.run([binary, "node", *action, *client], text=True, capture_output=True)
+            expect(wanted, done.stdout + done.stderr)
+
+
 def main(binary: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         key, certificate = f"{folder}/key.pem", f"{folder}/certificate.pem"
@@ -59,6 +87,7 @@ def main(binary: Path) -> None:
                 "200",
                 run("psql", where, "-XAt", "-c", "SELECT Count() FROM live WHERE loc INSIDE bbox(-75, 40, -73, 41)"),
             )
+        check_peers(binary, folder)
     print(f"psql's {len(DESCRIPTIONS)} descriptions, pgbench and TLS work")
 
 

@@ -186,3 +186,30 @@ impl RaftLogStorage<Types> for LogStore {
         self.change_durably(Change::Purge(last, vote)).await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use openraft::Vote;
+    use openraft::storage::RaftLogStorageExt;
+    use openraft::testing::{blank_ent, log_id};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_log_and_the_vote_are_the_same_after_a_restart() {
+        let folder = tempfile::tempdir().unwrap();
+        // Each start begins a file, so the purge below can remove the one with the vote.
+        let reopened = || LogStore::open(folder.path()).unwrap();
+        reopened().save_vote(&Vote::new(2, 1)).await.unwrap();
+        reopened().blocking_append((0..10).map(|index| blank_ent::<Types>(1, 1, index))).await.unwrap();
+        reopened().truncate_after(Some(log_id::<Types>(1, 1, 6))).await.unwrap();
+        reopened().blocking_append([blank_ent::<Types>(2, 1, 7)]).await.unwrap();
+        reopened().purge(log_id::<Types>(1, 1, 6)).await.unwrap();
+        let mut log = reopened();
+        assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 2);
+        assert_eq!(log.read_vote().await.unwrap(), Some(Vote::new(2, 1)));
+        let ids: Vec<_> = log.try_get_log_entries(..).await.unwrap().iter().map(|entry| entry.log_id).collect();
+        assert_eq!(ids, [log_id::<Types>(2, 1, 7)]);
+        assert_eq!(log.get_log_state().await.unwrap().last_purged_log_id, Some(log_id::<Types>(1, 1, 6)));
+    }
+}

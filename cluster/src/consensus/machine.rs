@@ -14,7 +14,7 @@ use stardb_storage::{CommitNumber, Database};
 use tokio::sync::watch;
 
 use super::Types;
-use crate::state::Replica;
+use crate::state::{Replica, State};
 
 /// A command larger than this is applied without holding up its thread's other tasks.
 const LARGE_BYTES: usize = 256 << 10;
@@ -65,29 +65,41 @@ impl Machine {
 
     /// Writes a checkpoint once `wait` has returned for its commit, and gives that and its Raft index.
     pub fn checkpoint(&self, wait: impl FnOnce(CommitNumber) -> Result<()>) -> Result<(CommitNumber, Option<u64>)> {
-        let point = std::cell::Cell::new(Default::default());
+        let mut point = Default::default();
         let freeze = || {
             let mut replica = self.lock();
             replica.compact();
-            point.set((replica.commit(), replica.state.applied.map(|applied| applied.index)));
-            let state = bincode::serialize(&(replica.id, &replica.state))?;
-            Ok((replica, state))
+            let frozen = (replica.commit(), replica.id, replica.state.clone());
+            (replica, frozen)
         };
-        self.database.checkpoint_replica(freeze, || wait(point.get().0))?;
-        Ok(point.get())
+        self.database.checkpoint_replica(freeze, |(commit, id, state)| {
+            point = (commit, state.applied.map(|applied| applied.index));
+            wait(commit).and_then(|()| Ok(bincode::serialize(&(id, state))?))
+        })?;
+        Ok(point)
     }
+
+    /// The whole state but for the rows of streams, which takes a while if the tables are large.
+    pub fn image(&self) -> Result<SnapshotOf<Types, Vec<u8>>> {
+        let replica = self.lock();
+        let (state, snapshot) = (replica.state.clone(), self.database.snapshot());
+        drop(replica);
+        let image = bincode::serialize(&(&state, serde_bytes::Bytes::new(&self.database.image(&snapshot)?)))?;
+        Ok(openraft::Snapshot { meta: meta_of(&state), snapshot: image })
+    }
+}
+
+fn meta_of(state: &State) -> SnapshotMetaOf<Types> {
+    SnapshotMeta { last_log_id: state.applied, last_membership: state.membership.clone() }
 }
 
 impl RaftSnapshotBuilder<Types> for Machine {
     type SnapshotData = Vec<u8>;
 
-    /// Nothing is kept: a snapshot is of whatever the state is when one is wanted.
+    /// openraft keeps only how far it goes. The one that it sends is of whatever the state is by then.
     async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Vec<u8>>> {
         self.has_snapshot.store(true, Ordering::Relaxed);
-        let replica = self.lock();
-        let meta =
-            SnapshotMeta { last_log_id: replica.state.applied, last_membership: replica.state.membership.clone() };
-        Ok(openraft::Snapshot { meta, snapshot: replica.image().map_err(io::Error::other)? })
+        Ok(openraft::Snapshot { meta: meta_of(&self.lock().state), snapshot: Vec::new() })
     }
 }
 
@@ -141,7 +153,9 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Vec<u8>>>> {
-        if self.has_snapshot.load(Ordering::Relaxed) { self.build_snapshot().await.map(Some) } else { Ok(None) }
+        let machine = self.clone();
+        let image = move || machine.has_snapshot.load(Ordering::Relaxed).then(|| machine.image()).transpose();
+        tokio::task::spawn_blocking(image).await?.map_err(io::Error::other)
     }
 }
 

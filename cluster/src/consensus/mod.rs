@@ -6,7 +6,7 @@ mod network;
 
 use std::sync::Arc;
 
-use openraft::{Config, EmptyNode, SnapshotPolicy};
+use openraft::{Config, SnapshotPolicy};
 use stardb_planner::{Error, Result};
 
 pub(crate) use self::log::LogStore;
@@ -15,8 +15,8 @@ pub(crate) use self::network::{Call, Network};
 use crate::state::Proposal;
 
 openraft::declare_raft_types!(
-    /// Addresses are in the state, and a proposer learns the outcome from its own state machine.
-    pub(crate) Types: D = Proposal, R = (), Node = EmptyNode
+    /// A proposer learns the outcome from its own state machine.
+    pub(crate) Types: D = Proposal, R = ()
 );
 
 pub(crate) type Raft = openraft::Raft<Types, Machine>;

@@ -9,7 +9,7 @@ use openraft::raft::{
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, VoteOf};
-use openraft::{EmptyNode, RaftNetworkFactory, RaftNetworkV2};
+use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use stardb_planner::Result;
@@ -66,7 +66,8 @@ pub(crate) struct Connection(Caller, NodeId);
 impl RaftNetworkFactory<Types> for Network {
     type Network = Connection;
 
-    async fn new_client(&mut self, target: NodeId, _: &EmptyNode) -> Connection {
+    async fn new_client(&mut self, target: NodeId, node: &BasicNode) -> Connection {
+        self.0.learn(target, &node.addr);
         Connection(self.0.clone(), target)
     }
 }

@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use openraft::EmptyNode;
+use openraft::BasicNode;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use stardb_planner::{Code, Error, Result, Runtime, blocking};
@@ -85,7 +85,9 @@ impl Member {
         let raft = node.peers.tasks.spawn(raft).await.map_err(Error::internal)?.map_err(Error::internal)?;
         // Only a founder has applied nothing.
         if machine.lock().state.applied.is_none() && !raft.is_initialized().await.map_err(Error::internal)? {
-            raft.initialize(BTreeMap::from([(id, EmptyNode {})])).await.map_err(Error::internal)?;
+            raft.initialize(BTreeMap::from([(id, BasicNode::new(node.peer_address().unwrap_or_default()))]))
+                .await
+                .map_err(Error::internal)?;
         }
         let member = Arc::new_cyclic(|member: &Weak<Self>| Self {
             id,
@@ -117,9 +119,12 @@ impl Member {
     /// Runs the background work until the node leaves.
     async fn run(self: Arc<Self>, has_restarted: bool) {
         let work = async {
-            tokio::join!(self.watch_nodes(), self.govern(), self.monitor(), self.tidy(), async {
+            tokio::join!(self.tidy(), async {
+                // Until then the state may be that of an old checkpoint.
                 self.start_generation(has_restarted).await;
+                let leading = async { tokio::join!(self.watch_nodes(), self.govern(), self.monitor()) };
                 tokio::join!(
+                    leading,
                     self.move_cells(),
                     self.write_checkpoints(),
                     self.keep_word(),
@@ -211,7 +216,10 @@ impl Member {
                 encode(&stage.await?)
             }
             Request::Status => encode(&self.status()?),
-            Request::Samples => encode(&self.in_background(|member| Ok(member.take_samples())).await?),
+            Request::Samples(commit) => {
+                self.reach(commit).await?;
+                encode(&self.in_background(|member| Ok(member.take_samples())).await?)
+            }
             Request::Count(commit, leaves) => {
                 self.reach(commit).await?;
                 encode(&self.in_background(move |member| member.count(&leaves)).await?)

@@ -110,6 +110,8 @@ impl Member {
     }
 
     async fn monitor_once(self: &Arc<Self>, memory: &mut Memory, seconds: f64) -> Result<()> {
+        // The sizes that are reported must not be older than the streams that they are held against.
+        let snapshot = self.database.snapshot();
         let (up, workers) = {
             let state = &self.machine.lock().state;
             let (up, down): (Vec<_>, Vec<_>) = state.seats.keys().copied().partition(|node| state.is_up(*node));
@@ -122,12 +124,14 @@ impl Member {
             let workers = state.seats.iter().filter(|(node, seat)| !seat.is_leaving && !is_gone(**node));
             (up, workers.map(|(node, _)| *node).collect::<Vec<_>>())
         };
-        let reports =
-            join_all(up.iter().map(|node| self.call_briefly::<BTreeMap<ObjectId, Report>>(*node, Request::Samples)))
-                .await;
+        let reports = join_all(
+            up.iter()
+                .map(|node| self.call_briefly::<BTreeMap<ObjectId, Report>>(*node, Request::Samples(snapshot.commit))),
+        )
+        .await;
         let is_whole = reports.iter().all(Result::is_ok) && workers.iter().all(|node| up.contains(node));
         let mut reports: Vec<_> = reports.into_iter().flatten().collect();
-        let (snapshot, placements) = (self.database.snapshot(), self.machine.lock().state.placements.clone());
+        let placements = self.machine.lock().state.placements.clone();
         memory.rates.retain(|id, _| placements.contains_key(id));
         memory.strikes.retain(|id, _| placements.contains_key(id));
         self.loads.lock().retain(|id, _| placements.contains_key(id));
@@ -185,7 +189,7 @@ impl Member {
         let Some((latest, _)) = too_old else { return Ok(()) };
         let (definition, mut transaction) = (&stream.definition, self.database.begin());
         let (name, rewritten) = (definition.name.clone(), stream.rewritten);
-        transaction.change(Change::RaiseFloor { name, id: definition.id, floor: latest + 1, rewritten })?;
+        transaction.change(Change::Cut { name, id: definition.id, floor: latest + 1, rewritten })?;
         self.commit(transaction, Vec::new()).await
     }
 }

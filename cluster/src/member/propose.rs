@@ -34,7 +34,11 @@ fn no_quorum() -> Error {
 
 impl Member {
     pub(super) fn leader(&self) -> Option<NodeId> {
-        self.raft.server_metrics().borrow_watched().current_leader
+        let metrics = self.raft.server_metrics();
+        let metrics = metrics.borrow_watched();
+        let leader = metrics.current_leader?;
+        metrics.membership_config.membership().get_node(&leader).inspect(|node| self.caller.learn(leader, &node.addr));
+        Some(leader)
     }
 
     /// Gives up on something that the leader is to do when there is another.

@@ -13,7 +13,7 @@ use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use stardb_planner::remote::{Errand, Location, Replies};
 use stardb_planner::{Code, Error, Result};
-use stardb_storage::space::{CellRanges, Rect};
+use stardb_storage::space::{CellRanges, Overlap, Rect};
 use stardb_storage::{self as storage, CommitNumber, Filter, ObjectId, Stream};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
@@ -145,23 +145,36 @@ impl Member {
         let epoch = if is_latest { epochs[1].or(epochs[0]) } else { epochs[0].or(epochs[1]) };
         let epoch = epoch.ok_or_else(|| storage::Error::Conflict(definition.name.clone()))?;
         let mut shares = BTreeMap::<_, Vec<_>>::new();
-        for leaf in epoch.placements[&definition.id].overlapped(&filter) {
+        let placement = &epoch.placements[&definition.id];
+        for leaf in placement.overlapped(&filter) {
             let can_answer = |node| (node == self.id || replica.state.is_up(node)) && !failed.contains(&node);
-            let node = leaf.leader(&can_answer).ok_or_else(|| no_copy(&definition.name, leaf))?;
-            shares.entry(node).or_default().extend(errand.cells.within(&leaf.keys));
+            let node = leaf.leader(&can_answer).ok_or_else(|| match epochs[1] {
+                // Nothing will ever make another copy of rows that have been deleted since.
+                None if leaf.leader(&|node| replica.state.is_up(node)).is_none() => {
+                    storage::Error::Conflict(definition.name.clone()).into()
+                }
+                _ => no_copy(&definition.name, leaf),
+            })?;
+            shares.entry(node).or_default().push(leaf);
         }
-        let order = |cells| {
-            let mut errand = errand.clone();
-            errand.cells = CellRanges::new(cells);
+        let order = |leaves: Vec<&Leaf>| {
+            let cells = CellRanges::new(leaves.iter().flat_map(|leaf| errand.cells.within(&leaf.keys)));
+            let bounds = leaves.iter().filter_map(|leaf| placement.bounds_of(leaf)).collect::<Vec<_>>();
+            let errand = errand.share(cells, |zone| {
+                bounds.iter().any(|cell| zone.bounds().overlap(cell) != Overlap::Outside || *cell == Rect::EVERYWHERE)
+            });
             Order { commit, mapped: epoch.number(), errand }
         };
-        Ok(shares.into_iter().map(|(node, cells)| (node, order(cells))).collect())
+        Ok(shares.into_iter().map(|(node, leaves)| (node, order(leaves))).collect())
     }
 
     /// Passes on a worker's batches. A failure before the first is given as a value, since another worker can step in.
     async fn forward(self: &Arc<Self>, node: NodeId, order: Order, sender: &Sender) -> Result<Option<Error>> {
         let most = if order.errand.is_summary() { 1 } else { usize::MAX };
-        let batches = if node == self.id { self.work(Arc::new(order)) } else { self.plans.run(node, order)? };
+        let batches = match node == self.id {
+            true => self.work(Arc::new(order)),
+            false => self.plans.run(node, order)?,
+        };
         let (mut batches, mut has_given) = (batches.take(most), false);
         loop {
             match self.unless_lost(node, batches.try_next()).await {

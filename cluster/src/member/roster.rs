@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use openraft::async_runtime::watch::WatchReceiver;
-use openraft::{ChangeMembers, EmptyNode};
+use openraft::{BasicNode, ChangeMembers};
 use serde::{Deserialize, Serialize};
 use stardb_planner::{Error, Result};
 use stardb_storage::CommitNumber;
@@ -136,7 +136,7 @@ impl Member {
         let membership = self.raft.metrics().borrow_watched().membership_config.membership().clone();
         let (known, voters): (BTreeSet<_>, BTreeSet<_>) =
             (membership.nodes().map(|(node, _)| *node).collect(), membership.voter_ids().collect());
-        let (seats, removed, can_go) = {
+        let (seats, added, removed, can_go) = {
             let state = &self.machine.lock().state;
             let seats: BTreeMap<_, _> =
                 state.seats.iter().map(|(node, seat)| (*node, (seat.health, seat.is_leaving))).collect();
@@ -144,13 +144,14 @@ impl Member {
                 known.iter().copied().filter(|node| state.has_left(*node) && !voters.contains(node)).collect();
             let is_done = |node: &NodeId| seats[node].1 && !state.has_cells(*node) && state.owner.node != *node;
             let can_go = seats.keys().copied().find(|node| is_done(node) && !voters.contains(node));
-            (seats, removed, can_go)
+            let added = state.seats.iter().filter(|(node, _)| !known.contains(node));
+            let added: BTreeMap<_, _> = added.map(|(node, seat)| (*node, BasicNode::new(&seat.address))).collect();
+            (seats, added, removed, can_go)
         };
-        let change = async |change: ChangeMembers<NodeId, EmptyNode>| {
+        let change = async |change: ChangeMembers<NodeId, BasicNode>| {
             self.raft.change_membership(change, true).await.map(drop).map_err(unavailable)
         };
-        let added: BTreeMap<_, _> =
-            seats.keys().filter(|node| !known.contains(node)).map(|node| (*node, EmptyNode {})).collect();
+
         if !added.is_empty() {
             return change(ChangeMembers::AddNodes(added)).await;
         }

@@ -4,7 +4,7 @@
 //! If cells have moved meanwhile, the entry is stale. The nodes that lack rows then get those, and the
 //! entry is proposed again, so a long COPY does not fail because the monitor was at work.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -187,15 +187,15 @@ impl Member {
                 placement.route(&segment, |leaf| _ = leaves.insert(leaf.keys.start, leaf))?;
             }
             route.touched = CellRanges::new(leaves.values().map(|leaf| leaf.keys.clone()));
-            let mut cells = BTreeMap::<_, Vec<_>>::new();
+            let mut nodes = BTreeSet::new();
             for leaf in leaves.values() {
                 leaf.leader(&|node| up.contains(&node)).ok_or_else(|| no_copy(&stream.definition.name, leaf))?;
-                leaf.receivers()
-                    .filter(|node| up.contains(node))
-                    .for_each(|node| cells.entry(node).or_default().push(leaf.keys.clone()));
+                nodes.extend(leaf.receivers().filter(|node| up.contains(node)));
             }
-            for (node, cells) in cells {
-                let unsent = CellRanges::new(cells).without(route.sent.get(&node).unwrap_or(&CellRanges::default()));
+            for node in nodes {
+                // All of a node's cells are fewer ranges than those that have rows.
+                let cells = placement.cells(|leaf| leaf.receivers().any(|receiver| receiver == node));
+                let unsent = cells.without(route.sent.get(&node).unwrap_or(&CellRanges::default()));
                 if !unsent.is_empty() {
                     shares.entry(node).or_default().insert(id, unsent);
                 }

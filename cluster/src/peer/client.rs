@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use datafusion_distributed::grpc::BoxCloneSyncChannel;
 use http::StatusCode;
 use http_body_util::{BodyExt, Full};
@@ -15,7 +16,7 @@ use tonic::body::Body;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tower::ServiceExt;
 
-use super::{CALL_PATH, CONNECTION_WINDOW, Envelope, Peers, Request, STREAM_WINDOW, encode, unavailable};
+use super::{CALL_PATH, CONNECTION_WINDOW, Envelope, INSTANCE, Peers, Request, STREAM_WINDOW, encode, unavailable};
 use crate::consensus::Machine;
 use crate::placement::NodeId;
 
@@ -56,13 +57,19 @@ impl Peers {
         let connection = self.connection(address, is_for_rows).map_err(|error| {
             Code::InvalidParameterValue.error(format_args!("cannot dial {address}: {}", root_cause(&error)))
         })?;
-        let peers = self.clone();
+        let (peers, address) = (self.clone(), Arc::<str>::from(address));
         Ok(BoxCloneSyncChannel::new(tower::service_fn(move |mut request: http::Request<Body>| {
-            let (peers, connection) = (peers.clone(), connection.clone());
+            let (peers, connection, address) = (peers.clone(), connection.clone(), address.clone());
             async move {
-                let seal = envelope.seal(&peers.key, request.headers_mut());
+                let receiver = peers.instances.lock().get(&*address).copied().unwrap_or(0);
+                let seal = envelope.seal(&peers.key, receiver, request.headers_mut());
                 let reply = connection.oneshot(request.map(|body| peers.counted(body))).await?;
-                Ok(match reply.status() == StatusCode::FORBIDDEN || seal.is_proven(&peers.key, true, reply.headers()) {
+                if let Some(instance) = reply.headers().get(INSTANCE).and_then(|text| text.to_str().ok()?.parse().ok())
+                {
+                    peers.instances.lock().insert(address.to_string(), instance);
+                }
+                let is_refusal = matches!(reply.status(), StatusCode::FORBIDDEN | StatusCode::UNAUTHORIZED);
+                Ok(match is_refusal || seal.is_proven(&peers.key, true, reply.headers()) {
                     true => reply,
                     false => {
                         super::server::refusal(StatusCode::FORBIDDEN, "it has not proven the peer secret".to_owned())
@@ -79,11 +86,18 @@ impl Peers {
         request: &Request,
     ) -> Result<T> {
         let channel = self.channel(address, envelope, matches!(request, Request::Stage(..)))?;
-        let request =
-            http::Request::post(CALL_PATH).body(Body::new(Full::from(encode(request)?))).map_err(Error::internal)?;
+        let bytes = Bytes::from(encode(request)?);
         let lost =
             |error: &dyn std::error::Error| unavailable(format_args!("cannot reach {address}: {}", root_cause(error)));
-        let (head, body) = channel.oneshot(request).await.map_err(|error| lost(&error))?.into_parts();
+        let send = async || {
+            let request =
+                http::Request::post(CALL_PATH).body(Body::new(Full::from(bytes.clone()))).map_err(Error::internal)?;
+            channel.clone().oneshot(request).await.map_err(|error| lost(&error))
+        };
+        let (head, body) = match send().await? {
+            stale if stale.status() == StatusCode::UNAUTHORIZED => send().await?.into_parts(),
+            reply => reply.into_parts(),
+        };
         let body = body.collect().await.map_err(|error| lost(&error))?.to_bytes();
         let code = match head.status {
             StatusCode::OK => return Ok(bincode::deserialize(&body)?),
@@ -116,6 +130,11 @@ impl Caller {
             Envelope { cluster: replica.state.cluster, from: replica.id, to: 0 }
         };
         Self { peers, machine, envelope, addresses: Arc::default(), left: CancellationToken::new() }
+    }
+
+    /// After a restart only Raft's log knows the nodes that have joined since the last checkpoint.
+    pub fn learn(&self, node: NodeId, address: &str) {
+        self.addresses.lock().entry(node).or_insert_with(|| address.to_owned());
     }
 
     fn address_of(&self, node: NodeId) -> Result<String> {

@@ -1,9 +1,11 @@
 //! The headers by which nodes authenticate each other.
 
+use std::num::NonZeroU32;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use http::{HeaderMap, HeaderValue};
-use ring::hmac;
+use ring::{hmac, pbkdf2};
 
 use crate::placement::NodeId;
 
@@ -40,29 +42,50 @@ impl Seal {
     }
 }
 
+/// Why a request is not let in.
+pub(super) enum Refusal {
+    Stranger(String),
+    /// It was sealed for another process, or before the caller knew this one.
+    Stale,
+}
+
 impl Envelope {
-    pub(super) fn seal(&self, key: &hmac::Key, headers: &mut HeaderMap) -> Seal {
-        let seal = Seal(format!("{} {} {} {}", self.cluster, self.from, self.to, rand::random::<u64>()));
+    /// `receiver` is the instance that the receiver has last said it is. So a proof that someone gets by taking
+    /// the port of a node that is down is of no use against that node.
+    pub(super) fn seal(&self, key: &hmac::Key, receiver: u64, headers: &mut HeaderMap) -> Seal {
+        let seal = Seal(format!("{} {} {} {receiver} {}", self.cluster, self.from, self.to, rand::random::<u64>()));
         headers.insert(VERSION, HeaderValue::from_static(PROTOCOL));
         headers.extend(HeaderValue::from_str(&seal.0).map(|text| (http::HeaderName::from_static(ENVELOPE), text)));
         seal.prove(key, false, headers);
         seal
     }
 
-    /// Reads a request's envelope, or says why its sender is refused.
-    pub(super) fn open(key: &hmac::Key, headers: &HeaderMap) -> Result<(Self, Seal), String> {
+    pub(super) fn open(key: &hmac::Key, instance: u64, headers: &HeaderMap) -> Result<(Self, Seal), Refusal> {
         let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         if text(VERSION) != PROTOCOL {
-            return Err(format!("it speaks version {PROTOCOL} of the peer protocol, and the caller does not"));
+            return Err(Refusal::Stranger(format!(
+                "it speaks version {PROTOCOL} of the peer protocol, and the caller does not"
+            )));
         }
         let seal = Seal(text(ENVELOPE).to_owned());
         match seal.0.split(' ').map(str::parse).collect::<Result<Vec<_>, _>>().as_deref() {
-            Ok(&[cluster, from, to, _]) if seal.is_proven(key, false, headers) => {
-                Ok((Self { cluster, from, to }, seal))
+            Ok(&[cluster, from, to, receiver, _]) if seal.is_proven(key, false, headers) => {
+                if receiver == instance {
+                    Ok((Self { cluster, from, to }, seal))
+                } else {
+                    Err(Refusal::Stale)
+                }
             }
-            _ => Err("it has another peer secret".to_owned()),
+            _ => Err(Refusal::Stranger("it has another peer secret".to_owned())),
         }
     }
+}
+
+/// The secret may be a password, so each guess at it is made as slow as SCRAM makes one.
+pub(super) fn key_of(secret: &str) -> hmac::Key {
+    let (mut key, rounds) = ([0; 32], const { NonZeroU32::new(4096).unwrap() });
+    pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, rounds, b"stardb peer", secret.as_bytes(), &mut key);
+    hmac::Key::new(hmac::HMAC_SHA256, &key)
 }
 
 #[cfg(test)]
@@ -70,14 +93,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_same_version_and_secret_open_an_envelope() {
-        let [key, other] = [b"a", b"b"].map(|secret| hmac::Key::new(hmac::HMAC_SHA256, secret));
-        let mut headers = HeaderMap::new();
-        let seal = Envelope { cluster: 7, from: 1, to: 2 }.seal(&key, &mut headers);
-        assert_eq!(Envelope::open(&key, &headers).map(|(envelope, _)| envelope.to), Ok(2));
+    fn only_the_same_version_secret_and_receiver_open_an_envelope() {
+        let (key, other, mut headers) = (key_of("a"), key_of("b"), HeaderMap::new());
+        let seal = Envelope { cluster: 7, from: 1, to: 2 }.seal(&key, 5, &mut headers);
+        assert!(matches!(Envelope::open(&key, 5, &headers), Ok((Envelope { cluster: 7, from: 1, to: 2 }, _))));
         assert!(!seal.is_proven(&key, true, &headers), "a request's proof is not a reply's");
-        assert!(Envelope::open(&other, &headers).err().unwrap().contains("secret"));
+        assert!(matches!(Envelope::open(&key, 6, &headers), Err(Refusal::Stale)));
+        assert!(matches!(Envelope::open(&other, 5, &headers), Err(Refusal::Stranger(why)) if why.contains("secret")));
         headers.insert(VERSION, HeaderValue::from_static("0"));
-        assert!(Envelope::open(&key, &headers).err().unwrap().contains("version"));
+        assert!(matches!(Envelope::open(&key, 5, &headers), Err(Refusal::Stranger(why)) if why.contains("version")));
     }
 }

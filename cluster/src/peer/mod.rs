@@ -33,6 +33,8 @@ use crate::queries::Question;
 use crate::state::Proposal;
 
 pub const DEFAULT_PEER: &str = "127.0.0.1:7829";
+/// The header in which a node says which instance it is.
+const INSTANCE: &str = "stardb-instance";
 const CALL_PATH: &str = "/stardb/call";
 /// Raft's heartbeats have threads that no query computes on.
 const THREADS: usize = 2;
@@ -80,8 +82,8 @@ pub(crate) enum Request {
     Loads(Leaves),
     Stage(PieceId, Vec<(ObjectId, ByteBuf)>),
     Status,
-    Samples,
     /// These wait until the receiver has applied a commit.
+    Samples(CommitNumber),
     Count(CommitNumber, Leaves),
     Ask(CommitNumber, Question),
     Settle(CommitNumber),
@@ -104,6 +106,8 @@ pub(crate) struct Peers {
     key: hmac::Key,
     /// By address, and by whether they are for rows.
     channels: Mutex<HashMap<(String, bool), Channel>>,
+    /// The instance that each address has last said it is.
+    instances: Mutex<HashMap<String, u64>>,
     sent_bytes: Arc<AtomicU64>,
 }
 
@@ -113,13 +117,14 @@ impl Peers {
         let runtime = builder.worker_threads(THREADS).thread_name("peers").thread_stack_size(STACK_BYTES).enable_all();
         // It runs until the process ends.
         let tasks = Box::leak(Box::new(runtime.build().map_err(Error::internal)?)).handle().clone();
-        let key = hmac::Key::new(hmac::HMAC_SHA256, options.secret.as_deref().unwrap_or_default().as_bytes());
+        let key = envelope::key_of(options.secret.as_deref().unwrap_or_default());
         Ok(Self {
             tasks,
             instance: rand::random(),
             options,
             key,
             channels: Mutex::default(),
+            instances: Mutex::default(),
             sent_bytes: Arc::default(),
         })
     }

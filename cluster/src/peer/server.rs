@@ -14,7 +14,10 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 use tower::ServiceExt;
 
-use super::{CALL_PATH, CONNECTION_WINDOW, DEFAULT_PEER, Envelope, Peers, STREAM_WINDOW, encode, unavailable};
+use super::envelope::Refusal;
+use super::{
+    CALL_PATH, CONNECTION_WINDOW, DEFAULT_PEER, Envelope, INSTANCE, Peers, STREAM_WINDOW, encode, unavailable,
+};
 use crate::Node;
 
 pub(super) const FRAME_BYTES: u32 = 1 << 20;
@@ -80,9 +83,16 @@ impl Peers {
         let service = tower::service_fn(move |request: http::Request<Body>| {
             let (peers, node) = (peers.clone(), node.upgrade());
             async move {
-                let (envelope, seal) = match Envelope::open(&peers.key, request.headers()) {
+                let (envelope, seal) = match Envelope::open(&peers.key, peers.instance, request.headers()) {
                     Ok(opened) => opened,
-                    Err(reason) => return Ok::<_, Infallible>(refusal(StatusCode::FORBIDDEN, reason)),
+                    Err(Refusal::Stranger(reason)) => {
+                        return Ok::<_, Infallible>(refusal(StatusCode::FORBIDDEN, reason));
+                    }
+                    Err(Refusal::Stale) => {
+                        let mut reply = refusal(StatusCode::UNAUTHORIZED, "it has restarted".to_owned());
+                        reply.headers_mut().insert(INSTANCE, peers.instance.into());
+                        return Ok(reply);
+                    }
                 };
                 let mut reply = match node {
                     Some(node) => answer(&node, envelope, request).await,

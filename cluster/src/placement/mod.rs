@@ -11,10 +11,10 @@ mod partition;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
-use stardb_storage::space::{CellKey, CellRanges, Overlap, cell_bounds};
+use stardb_storage::space::{CellKey, CellRanges, Overlap, Rect, Region, cell_bounds};
 use stardb_storage::{CommitNumber, Filter, OpenSegment};
 
 pub(crate) use self::balance::Balancer;
@@ -90,16 +90,23 @@ impl Placement {
         self.leaves.iter().all(|leaf| leaf.held.contains(&node) || cells.within(&leaf.keys).next().is_none())
     }
 
+    /// Where a leaf's locations can be, if it can have any.
+    pub fn bounds_of(&self, leaf: &Leaf) -> Option<Rect> {
+        // A point's key is rounded, so it may lie a hair outside its cell.
+        cell_bounds(&leaf.keys)
+            .map(|cell| cell.widened(1e-9).on_globe())
+            .or(self.has_strays.then_some(Rect::EVERYWHERE))
+    }
+
     /// The leaves that may have rows for a filter.
     pub fn overlapped<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = &'a Leaf> {
         let may_match = |leaf: &&Leaf| {
-            let Some(cell) = cell_bounds(&leaf.keys) else { return self.has_strays };
-            // A point's key is rounded, so it may lie a hair outside its cell.
-            let cell = cell.widened(1e-9).on_globe();
-            filter
-                .regions
-                .iter()
-                .all(|region| region.bounds().overlap(&cell).min(region.overlap(&cell)) != Overlap::Outside)
+            self.bounds_of(leaf).is_some_and(|cell| {
+                let meets = |region: &Arc<Region>| {
+                    region.bounds().overlap(&cell).min(region.overlap(&cell)) != Overlap::Outside
+                };
+                cell == Rect::EVERYWHERE || filter.regions.iter().all(meets)
+            })
         };
         let is_asked = |leaf: &&Leaf| self.has_rows && filter.cells.within(&leaf.keys).next().is_some();
         self.leaves.iter().filter(is_asked).filter(move |leaf| filter.regions.is_empty() || may_match(leaf))

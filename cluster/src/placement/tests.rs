@@ -1,5 +1,5 @@
 use rand::prelude::*;
-use stardb_storage::space::{FIRST_BUCKET, Rect, point_key};
+use stardb_storage::space::{FIRST_BUCKET, point_key};
 
 use super::*;
 

@@ -54,7 +54,8 @@ impl Book for Pages {
     }
 
     fn write(&mut self, page: Page, _: bool) -> Result<()> {
-        if self.0.outbox.lock().bytes > ENTRY_BYTES {
+        // Messages go only with a page.
+        if matches!(&*self.0.outbox.lock(), Outbox { page: Some(_), bytes: ENTRY_BYTES.., .. }) {
             self.0.propose();
         }
         let mut outbox = self.0.outbox.lock();
@@ -215,13 +216,14 @@ impl Follower {
     fn follow_applied(&self, engine: &mut Engine) -> Result<()> {
         let last = self.member.machine.lock().commit();
         while self.cursor() < last && !self.has_failed() {
-            let commits = self.next_run().and_then(|run| self.mirror.lock().follow(&run));
-            let commits = commits.inspect_err(|error| {
+            let followed = self.next_run().and_then(|run| self.mirror.lock().follow(&run));
+            let (commits, lost) = followed.inspect_err(|error| {
                 if error.code != Code::CannotConnectNow {
                     self.fail();
                     engine.fail_all(error);
                 }
             })?;
+            lost.iter().for_each(|(stream, error)| engine.fail_readers(*stream, error));
             let cursor = commits.last().map_or(self.cursor(), |commit| commit.snapshot.commit);
             engine.follow(commits.into_iter().map(Event::Commit).collect());
             self.cursor.store(cursor.0, Ordering::Relaxed);

@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use futures::{StreamExt, TryStreamExt};
 use stardb_planner::continuous::Needs;
 use stardb_planner::remote::Remote;
-use stardb_planner::{Code, Result};
+use stardb_planner::{Code, Error, Result};
 use stardb_storage::space::CellRanges;
-use stardb_storage::{Change, Commit, CommitNumber, Filter, Micros, ObjectId, Segment, Snapshot, Stream};
+use stardb_storage::{Change, Commit, CommitNumber, Database, Filter, Micros, ObjectId, Segment, Snapshot, Stream};
 
 use crate::member::Member;
 use crate::state::Epoch;
@@ -22,6 +22,7 @@ const NARROW_EVERY: usize = 10;
 
 /// Each commit's rows of each stream.
 type Appended = BTreeMap<CommitNumber, HashMap<ObjectId, Vec<Arc<Segment>>>>;
+type Lost = Vec<(ObjectId, Error)>;
 
 struct Copy {
     /// How far from the clock it starts.
@@ -52,14 +53,12 @@ impl Mirror {
     }
 
     fn remote(&self, stream: &Stream, commit: CommitNumber, alarm: Option<Arc<AtomicBool>>) -> Remote {
-        let member = self.member.clone();
+        let (member, id) = (self.member.clone(), stream.definition.id);
         Remote::new(stream.definition.clone(), move |errand| {
-            let alarm = alarm.clone();
-            let note = move |error: &stardb_planner::Error| {
-                alarm
-                    .iter()
-                    .filter(|_| error.code == Code::CannotConnectNow)
-                    .for_each(|alarm| alarm.store(true, Ordering::Relaxed));
+            let (alarm, database) = (alarm.clone(), member.database.clone());
+            let note = move |error: &Error| {
+                let is_worth_waiting = error.code == Code::CannotConnectNow && has_readers(&database, id);
+                alarm.iter().filter(|_| is_worth_waiting).for_each(|alarm| alarm.store(true, Ordering::Relaxed));
             };
             member.run_errand(commit, errand).inspect_err(note).boxed()
         })
@@ -116,9 +115,20 @@ impl Mirror {
         }
     }
 
-    /// The next commits as the engine is to see them. After an error nothing has changed.
-    pub fn follow(&mut self, run: &[Epoch]) -> Result<Vec<Commit>> {
-        let mut appended = self.fetch(run)?;
+    /// The next commits as the engine is to see them, and the streams whose rows are not worth waiting for, since they or
+    /// their queries have been deleted later. After an error nothing has changed.
+    pub fn follow(&mut self, run: &[Epoch]) -> Result<(Vec<Commit>, Lost)> {
+        let (mut appended, mut lost) = (Appended::new(), Lost::new());
+        for id in self.copies.keys() {
+            match self.fetch(run, *id, &mut appended) {
+                Err(error) if error.code == Code::SerializationFailure => lost.push((*id, error)),
+                Err(error) if self.alarm.is_some() && !has_readers(&self.member.database, *id) => {
+                    lost.push((*id, error))
+                }
+                outcome => outcome?,
+            }
+        }
+        lost.iter().for_each(|(id, _)| _ = self.copies.remove(id));
         for copy in self.copies.values_mut() {
             let start = copy.start(self.snapshot.time);
             self.member.database.tidy_copy(&mut copy.stream, start)?;
@@ -138,43 +148,42 @@ impl Mirror {
             self.reflect(plain);
             epoch.commit.with_rows(self.snapshot.clone(), rows.into_iter().collect())
         };
-        Ok(run.iter().map(follow).collect())
+        Ok((run.iter().map(follow).collect(), lost))
     }
 
-    fn fetch(&self, run: &[Epoch]) -> Result<Appended> {
-        let (mut appended, Some(last)) = (Appended::new(), run.last()) else { return Ok(Appended::new()) };
-        let is_touched = |id: &ObjectId| run.iter().any(|epoch| epoch.commit.touched().any(|touched| touched == *id));
-        for stream in self.copies.keys().filter(|id| is_touched(id)).filter_map(|id| last.commit.snapshot.stream(*id)) {
-            let (id, all) = (stream.definition.id, CellRanges::all());
-            let mut add = |commit, segment| appended.entry(commit).or_default().entry(id).or_default().push(segment);
-            if run.iter().all(|epoch| epoch.placements.get(&id).is_some_and(|map| map.holds(self.member.id, &all))) {
-                for epoch in run {
-                    epoch
-                        .commit
-                        .appended()
-                        .filter(|(stream, _)| *stream == id)
-                        .for_each(|(_, rows)| add(epoch.number(), rows.clone()));
-                }
-                continue;
+    /// Adds the rows that some commits have appended to a stream.
+    fn fetch(&self, run: &[Epoch], id: ObjectId, appended: &mut Appended) -> Result<()> {
+        let touched = run.iter().flat_map(|epoch| epoch.touched.iter()).filter(|(stream, _)| *stream == id);
+        let cells = CellRanges::new(touched.flat_map(|(_, cells)| cells.ranges()).cloned());
+        let Some(last) = run.last().filter(|_| !cells.is_empty()) else { return Ok(()) };
+        let Some(stream) = last.commit.snapshot.stream(id) else { return Ok(()) };
+        let mut add = |commit, segment| appended.entry(commit).or_default().entry(id).or_default().push(segment);
+        if run.iter().all(|epoch| epoch.placements.get(&id).is_some_and(|map| map.holds(self.member.id, &cells))) {
+            for epoch in run {
+                let own = epoch.commit.appended().filter(|(stream, _)| *stream == id);
+                own.for_each(|(_, rows)| add(epoch.number(), rows.clone()));
             }
-            let keeps = self.copies[&id].offset != Micros::MAX;
-            let take_in = |segment: &Arc<Segment>| {
-                Ok(keeps.then(|| self.member.database.take_in(segment)).transpose().map(drop)?)
-            };
-            for segment in
-                self.remote(stream, last.number(), None).rows_after(&Filter::new(all), self.snapshot.commit, take_in)?
-            {
-                // Maintenance may have merged the rows of several commits.
-                let (open, mut rows) = (segment.open(), BTreeMap::<_, Vec<u32>>::new());
-                open.arrivals()?
-                    .into_iter()
-                    .zip(0..)
-                    .for_each(|(arrival, row)| rows.entry(arrival.commit).or_default().push(row));
-                for (commit, rows) in rows {
-                    open.subset(&rows)?.into_iter().for_each(|segment| add(commit, segment));
-                }
+            return Ok(());
+        }
+        let keeps = self.copies[&id].offset != Micros::MAX;
+        let take_in = |segment: &Arc<Segment>| Ok(if keeps { self.member.database.take_in(segment) } else { Ok(()) }?);
+        let remote = self.remote(stream, last.number(), None);
+        for segment in remote.rows_after(&Filter::new(cells), self.snapshot.commit, take_in)? {
+            // Maintenance may have merged the rows of several commits.
+            let (open, mut rows) = (segment.open(), BTreeMap::<_, Vec<u32>>::new());
+            open.arrivals()?
+                .into_iter()
+                .zip(0..)
+                .for_each(|(arrival, row)| rows.entry(arrival.commit).or_default().push(row));
+            for (commit, rows) in rows {
+                open.subset(&rows)?.into_iter().for_each(|segment| add(commit, segment));
             }
         }
-        Ok(appended)
+        Ok(())
     }
+}
+
+/// Whether any named query still reads a stream.
+fn has_readers(database: &Database, stream: ObjectId) -> bool {
+    database.snapshot().readers_of(stream).next().is_some()
 }

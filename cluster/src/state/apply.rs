@@ -43,12 +43,7 @@ impl Replica {
         self.state.seats.get(&self.id).map_or(u64::MAX, |seat| seat.generation)
     }
 
-    /// The whole state but for the rows of streams.
-    pub fn image(&self) -> Result<Vec<u8>> {
-        Ok(bincode::serialize(&(&self.state, serde_bytes::Bytes::new(&self.database.image()?)))?)
-    }
-
-    /// Skips ahead to an image. The node keeps the rows that it has, unless it is new to the cluster.
+    /// Skips ahead to an image of the state, the catalog and the tables. The node keeps the rows that it has, unless it is new to the cluster.
     pub fn restore(&mut self, image: &[u8], is_new: bool) -> Result<()> {
         let (state, catalog): (State, &[u8]) = bincode::deserialize(image)?;
         let owed = state.seats.get(&self.id).map_or(&[][..], |seat| &seat.owed);
@@ -170,11 +165,11 @@ impl Replica {
     /// Every change of a partition map is a commit, so that a snapshot's number says which cells are whole in it.
     fn tick(&mut self, time: Micros, moves_cells: bool) -> Result<()> {
         let commit = self.database.apply(time, &Steps::default(), &[])??;
-        self.record(commit, 0, moves_cells);
+        self.record(commit, None, moves_cells);
         Ok(())
     }
 
-    fn record(&mut self, commit: Commit, rows: usize, moves_cells: bool) {
+    fn record(&mut self, commit: Commit, write: Option<&Write>, moves_cells: bool) {
         let State { placements, seats, page, .. } = &mut self.state;
         let is_up = |node| seats.get(&node).is_some_and(|seat| seat.health == Health::Up);
         if moves_cells {
@@ -185,7 +180,7 @@ impl Replica {
             (page.commit, page.time) = (commit.snapshot.commit, commit.snapshot.time);
             page.entries.clear();
         }
-        self.history.push(commit, placements.clone(), rows);
+        self.history.push(commit, placements.clone(), write);
     }
 
     fn write(&mut self, ticket: Ticket, time: Micros, write: &Write) -> Result<Outcome> {
@@ -212,7 +207,7 @@ impl Replica {
         for (node, round) in &write.pieces {
             self.state.seats.entry(*node).and_modify(|seat| seat.owed.push((number, ticket.piece(*round))));
         }
-        self.record(commit, write.rows, moves_cells);
+        self.record(commit, Some(write), moves_cells);
         self.channels.send(write.notifications.iter().cloned());
         Ok(Outcome::Done)
     }

@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use stardb_storage::{Commit, CommitNumber, Snapshot};
+use stardb_storage::space::CellRanges;
+use stardb_storage::{Commit, CommitNumber, ObjectId, Snapshot};
 
-use super::Placements;
+use super::{Placements, Write};
 
 /// A commit is kept at least this long. An older one is made from a later one by leaving rows out.
 const KEPT: Duration = Duration::from_secs(2);
@@ -21,6 +22,8 @@ pub(crate) struct Epoch {
     pub placements: Placements,
     /// How many rows the cluster has appended, since some start.
     pub rows: usize,
+    /// The cells that the commit has rows in.
+    pub touched: Arc<[(ObjectId, CellRanges)]>,
     applied: Instant,
 }
 
@@ -39,13 +42,25 @@ pub(crate) struct History {
 
 impl History {
     pub fn starting(snapshot: Arc<Snapshot>, placements: Placements) -> Self {
-        let latest = Epoch { commit: Arc::new(Commit::of(snapshot)), placements, rows: 0, applied: Instant::now() };
+        let latest = Epoch {
+            commit: Arc::new(Commit::of(snapshot)),
+            placements,
+            rows: 0,
+            touched: Arc::default(),
+            applied: Instant::now(),
+        };
         Self { earlier: VecDeque::new(), latest, cursors: Vec::new() }
     }
 
-    pub fn push(&mut self, commit: Commit, placements: Placements, rows: usize) {
-        let epoch =
-            Epoch { commit: Arc::new(commit), placements, rows: self.latest.rows + rows, applied: Instant::now() };
+    pub fn push(&mut self, commit: Commit, placements: Placements, write: Option<&Write>) {
+        let routes = write.iter().flat_map(|write| &write.routes);
+        let epoch = Epoch {
+            commit: Arc::new(commit),
+            placements,
+            rows: self.latest.rows + write.map_or(0, |write| write.rows),
+            touched: routes.map(|(stream, route)| (*stream, route.touched.clone())).collect(),
+            applied: Instant::now(),
+        };
         self.earlier.push_back(std::mem::replace(&mut self.latest, epoch));
     }
 

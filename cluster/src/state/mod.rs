@@ -57,7 +57,7 @@ pub(crate) struct Owner {
     pub term: u64,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub(crate) struct State {
     /// A random number that tells clusters apart.
     pub cluster: u64,

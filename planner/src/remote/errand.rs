@@ -136,6 +136,15 @@ impl Errand {
         Self::new(definition, &Filter::new(cells), Task::Rows { after: CommitNumber(0), up_to })
     }
 
+    /// The errand for a worker with some cells, without the zones that meet none of them.
+    pub fn share(&self, cells: CellRanges, meets: impl Fn(&Region) -> bool) -> Self {
+        let mut share = Self { cells, ..self.clone() };
+        if let Task::Aggregate(job) | Task::Explain(job, _) = &mut share.task {
+            job.zones.iter_mut().for_each(|zones| zones.retain(|(shape, _)| meets(&shape.0)));
+        }
+        share
+    }
+
     pub fn filter(&self, cells: &CellRanges) -> Filter {
         let regions = self.regions.iter().map(|shape| shape.0.clone()).collect();
         Filter { cells: cells.clone(), times: self.times.clone(), regions, terms: self.terms.clone() }

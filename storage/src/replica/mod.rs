@@ -123,11 +123,7 @@ impl Database {
 
     /// Readies a segment from another node: a large one gets its postings and a file.
     pub fn take_in(&self, segment: &Arc<Segment>) -> Result<()> {
-        if !segment.is_small() && segment.file().is_none() {
-            segment.open().text()?.inspect(|text| _ = text.postings());
-            self.shared.give_file(segment)?;
-        }
-        Ok(())
+        self.shared.take_in(segment)
     }
 
     pub fn discard(&self, is_void: impl Fn(&PieceId) -> bool) {
@@ -163,8 +159,7 @@ impl Database {
     }
 
     /// The catalog and the tables, for a node that has to start from them.
-    pub fn image(&self) -> Result<Vec<u8>> {
-        let snapshot = self.snapshot();
+    pub fn image(&self, snapshot: &Snapshot) -> Result<Vec<u8>> {
         let steps = &disk::encode_steps(&without_rows(&snapshot.as_steps()))?;
         let next_id = self.shared.ids.take(0);
         Ok(bincode::serialize(&Record { commit: snapshot.commit, time: snapshot.time, next_id, steps })?)
@@ -203,21 +198,21 @@ impl Database {
         Capture::is_due(&self.shared, &self.shared.writer.lock())
     }
 
-    /// Writes a checkpoint with the cluster's state in it, which the next start gives back. `freeze` gives that
-    /// state, and a guard under which nothing is applied. `wait` comes between that moment and the writing.
-    pub fn checkpoint_replica<G, E: From<Error>>(
+    /// Writes a checkpoint with the cluster's state in it, which the next start gives back. `freeze` gives a
+    /// guard under which nothing is applied, and that state. `encode` comes between that moment and the writing.
+    pub fn checkpoint_replica<G, S, E: From<Error>>(
         &self,
-        freeze: impl FnOnce() -> Result<(G, Vec<u8>), E>,
-        wait: impl FnOnce() -> Result<(), E>,
+        freeze: impl FnOnce() -> (G, S),
+        encode: impl FnOnce(S) -> Result<Vec<u8>, E>,
     ) -> Result<(), E> {
         let _alone = self.shared.checkpointing.lock();
         let staging = self.shared.staging.lock();
-        let (guard, state) = freeze()?;
+        let (guard, state) = freeze();
         let mut writer = self.shared.writer.lock();
         let first_staged = staging.as_ref().map_or(0, disk::Series::next);
         let (capture, pieces) = (Capture::take(&self.shared, &mut writer), writer.staged.clone());
         drop((writer, guard, staging));
-        wait()?;
+        let state = encode(state)?;
         let staged = pieces.iter().map(|(id, piece)| disk::encode_piece(*id, piece)).collect::<Result<_>>()?;
         capture.write(&self.shared, Some(disk::ReplicaState { state, staged, first_staged }))?;
         Ok(self.shared.staging.lock().iter().try_for_each(|series| series.trim(first_staged))?)

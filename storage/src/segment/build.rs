@@ -89,13 +89,7 @@ pub(crate) fn seal(
     let terms = rows.terms();
     let build = |piece: &Vec<u32>| {
         let segment = Arc::new(Segment::build(rows, piece, &terms)?);
-        let open = segment.open();
-        let text = open.text()?;
-        match piece.len() {
-            ..PARALLEL_ROWS => finish(&segment)?,
-            _ => rayon::join(|| finish(&segment), || text.map(InvertedIndex::postings)).0?,
-        }
-        Ok(segment)
+        finish(&segment).map(|()| segment)
     };
     if count < PARALLEL_ROWS { pieces.iter().map(build).collect() } else { pieces.par_iter().map(build).collect() }
 }

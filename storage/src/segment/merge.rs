@@ -60,6 +60,6 @@ pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Res
     };
     let texts: Option<Vec<_>> = segments.iter().map(OpenSegment::text).collect::<Result<_>>()?;
     let text = texts.map(|texts| InvertedIndex::merge(&texts, &order));
-    text.iter().for_each(|text| _ = text.postings());
+    text.iter().for_each(InvertedIndex::complete);
     Ok(Segment::assemble(sorted, text))
 }

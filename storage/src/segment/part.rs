@@ -11,7 +11,7 @@ use arrow::ipc::reader::StreamDecoder;
 use super::quadtree::Quadtree;
 use crate::Result;
 use crate::disk::write_columns;
-use crate::text::InvertedIndex;
+use crate::text::{Dictionary, InvertedIndex};
 
 #[derive(Debug, Clone)]
 pub(crate) enum Part {
@@ -55,7 +55,7 @@ impl Part {
     pub(super) fn decode_text(bytes: Buffer) -> Result<Self> {
         let (start, length) = (size_of::<u64>(), bincode::deserialize::<&[u8]>(&bytes)?.len());
         let terms = array(bytes.slice_with_length(start, length))?;
-        let dictionary = terms.as_string::<i32>().iter().flatten().collect();
+        let dictionary = Dictionary::of_distinct(terms.as_string::<i32>().iter().flatten());
         let lists = array(bytes.slice(start + length))?;
         Ok(Self::Text(Arc::new(InvertedIndex::from_lists(dictionary, lists.as_list()))))
     }

@@ -6,13 +6,23 @@ use std::sync::Arc;
 use arrow::buffer::Buffer;
 use arrow::error::ArrowError;
 
-use super::{Outline, Segment};
+use super::{Outline, Rows, Segment};
+use crate::disk::{read_columns, write_columns};
 use crate::{CommitNumber, Result};
 
+/// So few rows are indexed again sooner than their parts are written one by one.
+const FEW_ROWS: usize = 256;
+
 impl Segment {
-    pub fn encode(&self) -> Result<Vec<u8>> {
+    pub fn encode(self: &Arc<Self>) -> Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(self.bytes() + 4096);
-        bincode::serialize_into(&mut bytes, &(&self.outline, self.commit()))?;
+        bincode::serialize_into(&mut bytes, &(self.commit(), self.rows() >= FEW_ROWS))?;
+        if self.rows() < FEW_ROWS {
+            let Rows { layout, columns, ordinals, commits } = Rows::of(&self.open())?;
+            bincode::serialize_into(&mut bytes, &(layout, ordinals, commits))?;
+            return write_columns(&columns, &mut bytes).map(|()| bytes);
+        }
+        bincode::serialize_into(&mut bytes, &self.outline)?;
         for part in self.parts() {
             let start = bytes.len() + size_of::<u64>();
             bytes.write_all(&[0; size_of::<u64>()]).map_err(ArrowError::from)?;
@@ -24,7 +34,19 @@ impl Segment {
     }
 
     pub fn decode(mut bytes: &[u8]) -> Result<Arc<Self>> {
-        let (outline, commit): (Outline, Option<CommitNumber>) = bincode::deserialize_from(&mut bytes)?;
+        let (commit, has_parts): (Option<CommitNumber>, bool) = bincode::deserialize_from(&mut bytes)?;
+        let segment = if has_parts {
+            Self::of_parts(bytes)?
+        } else {
+            let (layout, ordinals, commits) = bincode::deserialize_from(&mut bytes)?;
+            Rows { layout, columns: read_columns(&mut bytes)?, ordinals, commits }.into_segment()?
+        };
+        commit.into_iter().for_each(|commit| segment.stamp(commit));
+        Ok(Arc::new(segment))
+    }
+
+    fn of_parts(mut bytes: &[u8]) -> Result<Self> {
+        let outline: Outline = bincode::deserialize_from(&mut bytes)?;
         let parts = (0..outline.bytes.len()).map(|index| {
             let part: &[u8] = bincode::deserialize(bytes)?;
             bytes = &bytes[size_of::<u64>() + part.len()..];
@@ -32,8 +54,6 @@ impl Segment {
             outline.decode_part(index, Buffer::from(part)).map(Some)
         });
         let parts = parts.collect::<Result<_>>()?;
-        let segment = Self::new(outline, parts);
-        commit.into_iter().for_each(|commit| segment.stamp(commit));
-        Ok(Arc::new(segment))
+        Ok(Self::new(outline, parts))
     }
 }

@@ -1,7 +1,7 @@
 //! Numbers distinct strings in order of first appearance.
 
 use std::hash::BuildHasher;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
@@ -13,7 +13,8 @@ static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 pub(crate) struct Dictionary {
     text: String,
     ends: Vec<u32>,
-    ids: HashTable<u32>,
+    /// Built when it is first needed, which it never is in a dictionary that is only passed on.
+    ids: OnceLock<HashTable<u32>>,
 }
 
 #[inline]
@@ -36,9 +37,26 @@ impl Dictionary {
         (0..self.len() as u32).map(|id| self.get(id))
     }
 
+    /// Of values that are known to differ.
+    pub fn of_distinct<'a>(values: impl Iterator<Item = &'a str>) -> Self {
+        let mut dictionary = Self::default();
+        values.for_each(|value| _ = dictionary.push(value));
+        dictionary.text.shrink_to_fit();
+        dictionary.ends.shrink_to_fit();
+        dictionary
+    }
+
+    pub fn ids(&self) -> &HashTable<u32> {
+        self.ids.get_or_init(|| {
+            let (mut ids, hash) = (HashTable::with_capacity(self.len()), |id: &u32| HASHER.hash_one(self.get(*id)));
+            (0..self.len() as u32).for_each(|id| _ = ids.insert_unique(hash(&id), id, hash));
+            ids
+        })
+    }
+
     #[inline]
     pub fn find(&self, value: &str) -> Option<u32> {
-        self.ids.find(HASHER.hash_one(value), |id| self.get(*id) == value).copied()
+        self.ids().find(HASHER.hash_one(value), |id| self.get(*id) == value).copied()
     }
 
     #[inline]
@@ -55,12 +73,16 @@ impl Dictionary {
 
     fn add(&mut self, value: &str) -> u32 {
         let (id, Self { text, ends, ids }) = (self.push(value), self);
-        ids.insert_unique(HASHER.hash_one(value), id, |id| HASHER.hash_one(entry(text, ends, *id)));
+        if let Some(ids) = ids.get_mut() {
+            ids.insert_unique(HASHER.hash_one(value), id, |id| HASHER.hash_one(entry(text, ends, *id)));
+        }
         id
     }
 
     pub fn bytes(&self) -> usize {
-        self.text.capacity() + 4 * self.ends.capacity() + self.ids.allocation_size()
+        self.text.capacity()
+            + 4 * self.ends.capacity()
+            + self.ids.get().map_or(8 * self.len(), HashTable::allocation_size)
     }
 }
 
@@ -76,16 +98,22 @@ impl<'a> FromIterator<&'a str> for Dictionary {
 ///
 /// A value's key is its bytes with their count in the top byte if there are one to seven, and
 /// otherwise its id.
-#[derive(Default)]
 pub(crate) struct Interner {
     dictionary: Dictionary,
     short: HashMap<u64, u32>,
 }
 
+impl Default for Interner {
+    fn default() -> Self {
+        Self::with_capacity(0)
+    }
+}
+
 impl Interner {
     pub fn with_capacity(values: usize) -> Self {
         Self {
-            dictionary: Dictionary::default(),
+            // Its table has only the long values.
+            dictionary: Dictionary { ids: HashTable::new().into(), ..Dictionary::default() },
             short: HashMap::with_capacity_and_hasher(values, RandomState::default()),
         }
     }
@@ -151,10 +179,8 @@ impl From<Interner> for Dictionary {
         let Self { mut text, mut ends, .. } = interner.dictionary;
         text.shrink_to_fit();
         ends.shrink_to_fit();
-        let (mut ids, hash) =
-            (HashTable::with_capacity(ends.len()), |id: &u32| HASHER.hash_one(entry(&text, &ends, *id)));
-        (0..ends.len() as u32).for_each(|id| _ = ids.insert_unique(hash(&id), id, hash));
-        Self { text, ends, ids }
+
+        Self { text, ends, ids: OnceLock::new() }
     }
 }
 

@@ -56,7 +56,8 @@ impl InvertedIndex {
 
     /// The index whose rows are those of others, each given by an index's position and its row.
     pub fn merge(indexes: &[&Self], order: &[(usize, usize)]) -> Self {
-        let mut interner = Interner::default();
+        let mut interner =
+            Interner::with_capacity(indexes.iter().map(|index| index.dictionary.len()).max().unwrap_or(0));
         let new_ids: Vec<Vec<u32>> =
             indexes.iter().map(|index| index.dictionary.iter().map(|term| interner.intern(term)).collect()).collect();
         let mut offsets = Vec::with_capacity(order.len() + 1);
@@ -73,7 +74,9 @@ impl InvertedIndex {
 
     /// The index of some rows, with only their terms.
     pub fn subset(&self, rows: &[u32]) -> Self {
-        let (mut offsets, mut terms) = (vec![0], Vec::new());
+        let mut terms = Vec::with_capacity(rows.iter().map(|row| self.span(*row as usize).len()).sum());
+        let mut offsets = Vec::with_capacity(rows.len() + 1);
+        offsets.push(0);
         for row in rows {
             self.append_ids(self.span(*row as usize), &mut terms);
             offsets.push(terms.len() as i32);
@@ -87,7 +90,7 @@ impl InvertedIndex {
             }
             *id = *new_id;
         }
-        Self::of_terms(kept.into_iter().map(|id| self.dictionary.get(id)).collect(), offsets, &terms)
+        Self::of_terms(Dictionary::of_distinct(kept.into_iter().map(|id| self.dictionary.get(id))), offsets, &terms)
     }
 
     fn of_terms(dictionary: Dictionary, offsets: Vec<i32>, terms: &[u32]) -> Self {
@@ -111,8 +114,13 @@ impl InvertedIndex {
         Self { dictionary: Arc::new(dictionary), row_offsets, row_terms, postings: OnceLock::new() }
     }
 
-    /// The postings are not in a segment's file, so they can be built while that is written.
-    pub fn postings(&self) -> &(Vec<u32>, Vec<u32>) {
+    /// Builds what finds a term and its rows. That is not in a segment's file, so it can be while that is written.
+    pub fn complete(&self) {
+        self.dictionary.ids();
+        self.postings();
+    }
+
+    fn postings(&self) -> &(Vec<u32>, Vec<u32>) {
         self.postings.get_or_init(|| match &self.row_terms {
             Ids::Narrow(terms) => invert(self.dictionary.len(), &self.row_offsets, terms),
             Ids::Wide(terms) => invert(self.dictionary.len(), &self.row_offsets, terms),

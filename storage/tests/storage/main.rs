@@ -3,6 +3,7 @@
 mod durability;
 mod fixture;
 mod regions;
+mod replicas;
 mod scans;
 mod standing;
 mod upkeep;

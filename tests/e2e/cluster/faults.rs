@@ -154,3 +154,56 @@ async fn a_node_that_the_log_has_left_behind_starts_from_a_snapshot() {
         eventually(&cluster.client_of(3).await, sql, &["5000|12497500|0|1000000"]).await;
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nodes_that_stop_one_by_one_find_each_other_again() {
+    let mut cluster = Cluster::start(3, &[]);
+    let client = cluster.client_of(1).await;
+    client.rows("CREATE TABLE t (n int)").await;
+    // The founder's log is then the longest, and its checkpoint knows no other node.
+    cluster.node(3).kill();
+    client.rows("INSERT INTO t VALUES (1)").await;
+    cluster.node(2).signal("STOP");
+    _ = tokio::time::timeout(Duration::from_millis(300), client.try_rows("INSERT INTO t VALUES (0)")).await;
+    (1..=2).for_each(|node| cluster.node(node).kill());
+    [1, 3].into_iter().for_each(|node| cluster.node(node).restart());
+    eventually(&cluster.client_of(3).await, "SELECT sum(n) FROM t", &["1"]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_queries_go_on_once_a_stream_with_lost_cells_is_truncated() {
+    let mut cluster = Cluster::start(3, &[]);
+    let mut client = cluster.client_of(2).await;
+    client
+        .rows(
+            "CREATE STREAM s (n int) WITH (replicas = 1); INSERT INTO s SELECT generate_series(1, 3000);
+             CREATE CONTINUOUS QUERY total AS SELECT Count() FROM s; LISTEN total",
+        )
+        .await;
+    // The owner goes with its cells, so the next one cannot load the query.
+    cluster.node(1).kill();
+    eventually(&client, "SELECT runs_queries FROM star.nodes WHERE id = 1", &["f"]).await;
+    client.rows("TRUNCATE s").await;
+    client.rows("ALTER CLUSTER DROP NODE 1").await;
+    client.rows("INSERT INTO s VALUES (1), (2)").await;
+    while !client.notification().await.1.contains(r#"[{"count":2}]"#) {}
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_large_result_reaches_a_listener_on_another_node() {
+    let cluster = Cluster::with_manual_clock(2);
+    let mut client = cluster.client_of(2).await;
+    client
+        .rows(
+            "CREATE TABLE t AS SELECT repeat('x', 5000) AS filler FROM generate_series(1, 2000);
+             CREATE CONTINUOUS QUERY q AS SELECT * FROM t SYNC 1 second; LISTEN q",
+        )
+        .await;
+    client.rows("SELECT star.set_clock(to_timestamp(1))").await;
+    for seq in 1..=2 {
+        for part in 1..=2000 {
+            let (_, payload) = client.notification().await;
+            assert!(payload.contains(&format!(r#""seq":{seq},"#)) && payload.contains(&format!(r#""part":{part},"#)));
+        }
+    }
+}

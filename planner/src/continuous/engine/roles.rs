@@ -121,7 +121,25 @@ impl Engine {
 
     /// Stops every query, and tells its listeners why.
     pub fn fail_all(&mut self, error: &crate::Error) {
-        let running = self.queries.all.iter().filter(|(_, standing)| !matches!(standing.body, Body::Stopped));
+        self.fail_where(error, |_| true);
+    }
+
+    /// The same for those that follow a stream. A named one starts again when that is truncated.
+    pub fn fail_readers(&mut self, stream: ObjectId, error: &crate::Error) {
+        let follows = |program: &Program| match &program.strategy {
+            Strategy::Panes(indexed) => indexed.stream.id == stream,
+            Strategy::Operators(planned) => planned.spec.streams().any(|(id, _)| id == stream),
+            Strategy::Reevaluate(_) => false,
+        };
+        self.fail_where(error, follows);
+    }
+
+    fn fail_where(&mut self, error: &crate::Error, is_hit: impl Fn(&Program) -> bool) {
+        let running = self
+            .queries
+            .all
+            .iter()
+            .filter(|(_, standing)| !matches!(standing.body, Body::Stopped) && is_hit(&standing.program));
         self.queries.failed.extend(running.map(|(id, _)| (*id, error.clone())).collect::<Vec<_>>());
         self.settle();
     }

@@ -24,7 +24,7 @@ impl Engine {
         // Each stream, the latest time among the rows that it loses, and whether plans for it change.
         let upheavals = commit.changes().filter_map(|change| match change {
             Change::Truncate { id, .. } => Some((*id, Micros::MAX, false)),
-            Change::RaiseFloor { id, .. } => Some((*id, Micros::MAX, false)),
+            Change::Cut { id, .. } => Some((*id, Micros::MAX, false)),
             Change::Shed { id, rows, .. } => Some((*id, rows.latest, false)),
             Change::AlterStream { from, to }
                 if (from.retention, &from.stop_words) != (to.retention, &to.stop_words) =>
