@@ -1,12 +1,13 @@
 //! Opens a database and starts its continuous queries, alone or as a member of a cluster.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::RwLock;
 use stardb_planner::remote::{Cluster, Errand, Location, NodeReport, PartitionReport, Replies};
 use stardb_planner::{Code, Error, Result, Runtime, bail, blocking};
+use stardb_storage::replica::MAX_NODES;
 use stardb_storage::space::{CellRanges, FIRST_BUCKET};
 use stardb_storage::{Change, CommitNumber, Database, Filter, Micros, ObjectId, Options, Transaction};
 
@@ -34,7 +35,7 @@ pub struct Node {
     pub(crate) member: RwLock<Option<Arc<Member>>>,
     /// Shared by a lone node's commits, and held alone while it becomes a member.
     pub(crate) gate: tokio::sync::RwLock<()>,
-    last_process_id: AtomicI32,
+    last_process_id: AtomicU32,
 }
 
 impl Node {
@@ -109,8 +110,10 @@ impl Node {
         self.database.clock().now()
     }
 
+    /// It differs from those of other nodes, since clients tell their own notifications by it.
     pub(crate) fn next_process_id(&self) -> i32 {
-        self.last_process_id.fetch_add(1, Ordering::Relaxed).wrapping_add(1) & i32::MAX
+        let (node, each) = (self.member().map_or(0, |member| (member.id - FIRST_NODE) % MAX_NODES), i32::MAX as u32 / MAX_NODES as u32);
+        (node as u32 * each + 1 + self.last_process_id.fetch_add(1, Ordering::Relaxed) % each) as i32
     }
 
     /// Returns once this node has all that any node had acknowledged.

@@ -30,7 +30,7 @@ fn keep_free_memory() {
     /// `mi_option_purge_delay`, which the bindings lack, in milliseconds.
     const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
     // SAFETY: it takes no pointer, and only stores a number that the allocator reads.
-    unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, 10_000) }
+    unsafe { libmimalloc_sys::mi_option_set_default(PURGE_DELAY, 10_000) }
 }
 
 /// Runs for as long as the node does.

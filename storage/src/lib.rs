@@ -13,6 +13,7 @@ mod database;
 mod datum;
 mod definition;
 mod disk;
+mod equality;
 mod error;
 mod feed;
 mod maintenance;
@@ -39,6 +40,7 @@ pub use definition::{
     Column, Computed, Layout, ObjectId, QueryDefinition, QueryLimits, Read, StreamDefinition, TableDefinition, User,
 };
 pub use disk::{CountedRows, Entry, Journal, Message, Page, Series};
+pub use equality::canonical_values;
 pub use error::{Error, Result};
 pub use feed::{Commit, Event, Feed, Guest};
 pub use segment::{Arrival, Filter, OpenSegment, Segment};

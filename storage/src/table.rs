@@ -82,7 +82,7 @@ impl Table {
         }
         let key = rows.project(&self.definition.primary_key)?;
         let fields = key.columns().iter().map(|array| SortField::new(array.data_type().clone()));
-        Ok(Some(RowConverter::new(fields.collect())?.convert_columns(key.columns())?))
+        Ok(Some(RowConverter::new(fields.collect())?.convert_columns(&Vec::from_iter(key.columns().iter().map(crate::canonical_values)))?))
     }
 
     /// The row with a key from [`Self::keys_of`].

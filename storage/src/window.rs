@@ -8,7 +8,7 @@ use arrow::array::UInt32Array;
 use arrow::row::{RowConverter, SortField};
 use foldhash::HashMap;
 
-use crate::aggregate::{Key, Watch, equal_floats};
+use crate::aggregate::{Key, Watch};
 use crate::{Arrival, Filter, Micros, Result, Segment, Stream};
 
 /// A row's rank, and then its segment's position and its own.
@@ -43,7 +43,7 @@ impl Stream {
             let segment = segment.open();
             let (rows, times, arrivals) =
                 (UInt32Array::from(segment.select(filter)?), segment.times()?, segment.arrivals()?);
-            let values = keys.iter().map(|key| Ok(equal_floats(&key.read(&segment, &rows, columns)?)));
+            let values = keys.iter().map(|key| Ok(crate::canonical_values(&key.read(&segment, &rows, columns)?)));
             let values = values.collect::<Result<Vec<_>>>()?;
             let names = (!keys.is_empty()).then(|| converter.convert_columns(&values)).transpose()?;
             let mut bytes = 0;

@@ -1,6 +1,6 @@
 //! The database as an engine in a cluster sees it.
 //!
-//! Of each stream that its queries read, it is fed every commit's rows, and keeps those that are still to
+//! Of each stream that its queries read, it is fed every commit's rows near their regions, and keeps those that are still to
 //! enter or leave a window. For anything older the stream passes the question on to the workers.
 
 use std::collections::{BTreeMap, HashMap};
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::{StreamExt, TryStreamExt};
-use stardb_planner::continuous::Needs;
+use stardb_planner::continuous::{Need, Needs};
 use stardb_planner::remote::Remote;
 use stardb_planner::{Code, Error, Result};
 use stardb_storage::space::CellRanges;
@@ -25,14 +25,17 @@ type Appended = BTreeMap<CommitNumber, HashMap<ObjectId, Vec<Arc<Segment>>>>;
 type Lost = Vec<(ObjectId, Error)>;
 
 struct Copy {
-    /// How far from the clock it starts.
-    offset: Micros,
+    need: Need,
     stream: Stream,
 }
 
 impl Copy {
+fn keeps_rows(&self) -> bool {
+self.need.offset != Micros::MAX
+}
+
     fn start(&self, now: Micros) -> Micros {
-        if self.offset == Micros::MAX { Micros::MAX } else { now.saturating_add(self.offset) }
+        if self.keeps_rows() { now.saturating_add(self.need.offset) } else { Micros::MAX }
     }
 }
 
@@ -82,16 +85,13 @@ impl Mirror {
     /// Fetches what some queries need and it lacks, and gives the new snapshot if there was any such thing.
     pub fn widen(&mut self, needs: &Needs) -> Result<Option<Arc<Snapshot>>> {
         let (snapshot, mut has_changed) = (self.snapshot.clone(), false);
-        for (id, offset) in needs {
-            let Some(stream) =
-                snapshot.stream(*id).filter(|_| self.copies.get(id).is_none_or(|copy| copy.offset > *offset))
-            else {
-                continue;
-            };
-            let mut copy = Copy { offset: *offset, stream: stream.with_rows(&[]) };
-            if *offset != Micros::MAX {
-                let filter =
-                    Filter { times: copy.start(snapshot.time)..=Micros::MAX, ..Filter::new(CellRanges::all()) };
+        for (id, need) in needs {
+            let known = self.copies.get(id).map(|copy| &copy.need);
+            let need = known.map_or_else(|| need.clone(), |known| known.and(need));
+            let Some(stream) = snapshot.stream(*id).filter(|_| known != Some(&need)) else { continue };
+            let mut copy = Copy { need, stream: stream.with_rows(&[]) };
+            if copy.keeps_rows() {
+                let filter = Filter { times: copy.start(snapshot.time)..=Micros::MAX, ..Filter::new(copy.need.cells.clone()) };
                 let remote = self.remote(stream, snapshot.commit, self.alarm.clone());
                 let rows = remote
                     .rows_after(&filter, CommitNumber(0), |segment| Ok(self.member.database.take_in(segment)?))?;
@@ -111,7 +111,11 @@ impl Mirror {
         if self.tidied.is_multiple_of(NARROW_EVERY) && !self.copies.is_empty() {
             let needs = needs();
             self.copies
-                .retain(|id, copy| needs.get(id).inspect(|offset| copy.offset = copy.offset.max(**offset)).is_some());
+                .retain(|id, copy| {
+let narrower = needs.get(id).filter(|need| copy.need.and(need) == copy.need);
+narrower.into_iter().for_each(|need| copy.need = need.clone());
+needs.contains_key(id)
+});
         }
     }
 
@@ -141,7 +145,7 @@ impl Mirror {
                     .commit
                     .changes()
                     .any(|change| matches!(change, Change::Truncate { id: emptied, .. } if emptied == id));
-                let kept = rows.get(id).filter(|_| copy.offset != Micros::MAX).map_or(&[][..], Vec::as_slice);
+                let kept = rows.get(id).filter(|_| copy.keeps_rows()).map_or(&[][..], Vec::as_slice);
                 copy.stream = if is_emptied { stream.with_rows(kept) } else { copy.stream.followed_by(stream, kept) };
                 true
             });
@@ -155,6 +159,7 @@ impl Mirror {
     fn fetch(&self, run: &[Epoch], id: ObjectId, appended: &mut Appended) -> Result<()> {
         let touched = run.iter().flat_map(|epoch| epoch.touched.iter()).filter(|(stream, _)| *stream == id);
         let cells = CellRanges::new(touched.flat_map(|(_, cells)| cells.ranges()).cloned());
+let cells = cells.without(&self.copies[&id].need.cells.complement());
         let Some(last) = run.last().filter(|_| !cells.is_empty()) else { return Ok(()) };
         let Some(stream) = last.commit.snapshot.stream(id) else { return Ok(()) };
         let mut add = |commit, segment| appended.entry(commit).or_default().entry(id).or_default().push(segment);
@@ -165,7 +170,7 @@ impl Mirror {
             }
             return Ok(());
         }
-        let keeps = self.copies[&id].offset != Micros::MAX;
+        let keeps = self.copies[&id].keeps_rows();
         let take_in = |segment: &Arc<Segment>| Ok(if keeps { self.member.database.take_in(segment) } else { Ok(()) }?);
         let remote = self.remote(stream, last.number(), None);
         for segment in remote.rows_after(&Filter::new(cells), self.snapshot.commit, take_in)? {

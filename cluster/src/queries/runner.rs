@@ -72,8 +72,10 @@ impl Host for Link {
         }
     }
 
-    fn supply(&self, needs: &Needs) -> Result<Option<Arc<Snapshot>>> {
-        self.follower.get().map_or(Ok(None), |follower| follower.supply(needs))
+    fn supply(&self, add_needs: &dyn Fn(&mut Needs)) -> Result<Option<Arc<Snapshot>>> {
+        let (Some(follower), mut needs) = (self.follower.get(), Needs::default()) else { return Ok(None) };
+        add_needs(&mut needs);
+        follower.supply(&needs)
     }
 
     fn prepared(&self, query: ObjectId) -> Option<Arc<Program>> {

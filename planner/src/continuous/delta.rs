@@ -12,7 +12,7 @@ use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use stardb_storage::Type;
-use stardb_storage::aggregate::equal_floats;
+use stardb_storage::canonical_values;
 
 use crate::{Error, Result};
 
@@ -187,7 +187,7 @@ impl Codec {
 
     /// Encodes rows so that those which SQL takes for equal have the same bytes.
     pub fn encode_keys(&self, columns: &[ArrayRef]) -> Result<Encoded> {
-        self.encode(&columns.iter().map(equal_floats).collect::<Vec<_>>())
+        self.encode(&columns.iter().map(canonical_values).collect::<Vec<_>>())
     }
 
     pub fn decode<'a>(&self, rows: impl Iterator<Item = &'a [u8]>) -> Result<Vec<ArrayRef>> {

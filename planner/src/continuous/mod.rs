@@ -28,7 +28,7 @@ use arrow::ipc::writer::StreamWriter;
 use stardb_storage::{Message, Micros, ObjectId, Type};
 
 pub(crate) use self::compile::{CLOCK_HOLDS, Finishes, register};
-pub use self::engine::{Audience, Book, Engine, Host, Job, Needs};
+pub use self::engine::{Audience, Book, Engine, Host, Job, Need, Needs};
 pub use self::payload::MAX_PAYLOAD_BYTES;
 pub use self::program::Program;
 pub(crate) use self::program::{define, explain, result_of};

@@ -37,6 +37,10 @@ fn has(array: &Value, value: &Value) -> bool {
 }
 
 pub(super) fn register(functions: &mut Registry) {
+    functions.add(crate::query::equality::CANONICAL, "same -> same", |args| {
+        let array = stardb_storage::canonical_values(&args[0].clone().to_scalar(&args.types[0])?.to_array()?);
+        Ok(Value::at(&array, 0).into_owned())
+    });
     functions
         .add("array", "same... -> same[]", |args| Ok(args.iter().map(|value| value.clone().into_owned()).collect()))
         .takes_nulls();

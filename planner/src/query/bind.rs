@@ -92,7 +92,7 @@ impl Binder<'_> {
             LogicalPlan::Join(_) => super::series::unnest_lateral(node.recompute_schema()?)?,
             other => other.recompute_schema()?,
         };
-        apply::guard_nulls(node, self.env)
+        apply::guard_nulls(self.group_equals(node)?, self.env)
     }
 
     pub fn expression(&self, expr: Expr, schema: &DFSchema) -> Result<Expr> {
@@ -101,6 +101,10 @@ impl Binder<'_> {
 
     pub fn coerce(&self, expr: Expr, schema: &DFSchema, to: &Type, coercion: Coercion) -> Result<Expr> {
         Scope { binder: self, schema }.coerce(expr, to, coercion)
+    }
+
+    pub fn resolved(&self, name: &str, operands: Vec<Expr>, schema: &DFSchema) -> Result<Expr> {
+        Scope { binder: self, schema }.resolved(name, operands)
     }
 
     pub fn argument(&self, expr: &Expr, schema: &DFSchema) -> Result<Argument> {
@@ -173,6 +177,11 @@ impl Scope<'_> {
             Expr::BinaryExpr(binary) => binary_expr(*self.text(*binary.left)?, binary.op, *self.text(*binary.right)?),
             Expr::AggregateFunction(AggregateFunction { func, mut params }) => {
                 let func = self.aggregate(func, &mut params.args)?;
+                for operand in params.args.iter_mut().filter(|_| params.distinct) {
+                    let canonical = self.binder.canonical(operand.clone(), self.schema)?;
+                    params.order_by.iter_mut().filter(|key| key.expr == *operand).for_each(|key| key.expr = canonical.clone());
+                    *operand = canonical;
+                }
                 short_circuit::guard_arguments(&mut params.args, params.filter.as_deref())?;
                 Expr::AggregateFunction(AggregateFunction { func, params })
             }
@@ -331,7 +340,7 @@ impl Scope<'_> {
     fn comparable(&self, expr: Expr) -> Result<Expr> {
         match self.argument(&expr)?.data_type {
             Some(Type::Interval) => self.resolved("span of", vec![expr]),
-            _ => Ok(expr),
+            _ => self.binder.canonical(expr, self.schema),
         }
     }
 
@@ -371,6 +380,9 @@ impl Scope<'_> {
     }
 
     fn window(&self, mut window: WindowFunction) -> Result<Expr> {
+        for key in window.params.partition_by.iter_mut().chain(window.params.order_by.iter_mut().map(|key| &mut key.expr)) {
+            *key = self.binder.canonical(std::mem::take(key), self.schema)?;
+        }
         match &mut window.fun {
             WindowFunctionDefinition::AggregateUDF(function) => {
                 *function = self.aggregate(function.clone(), &mut window.params.args)?;
@@ -399,14 +411,11 @@ impl Scope<'_> {
         let mut seen = HashSet::new();
         let mut order = Vec::new();
         for key in on.sort_expr.into_iter().flatten().filter(|key| seen.insert(key.expr.clone().unalias())) {
-            order.push(if on.on_expr.contains(&key.expr) {
-                key
-            } else {
-                key.with_expr(self.comparable(key.expr.clone())?)
-            });
+            order.push(key.with_expr(self.binder.canonical(key.expr.clone(), self.schema)?));
         }
         let order = Some(order).filter(|order| !order.is_empty());
-        Ok(LogicalPlan::Distinct(Distinct::On(DistinctOn::try_new(on.on_expr, on.select_expr, order, on.input)?)))
+        let keys = on.on_expr.into_iter().map(|key| self.binder.canonical(key, self.schema)).collect::<Result<_>>()?;
+        Ok(LogicalPlan::Distinct(Distinct::On(DistinctOn::try_new(keys, on.select_expr, order, on.input)?)))
     }
 
     fn values(&self, mut rows: Vec<Vec<Expr>>) -> Result<LogicalPlan> {

@@ -13,6 +13,7 @@ mod bind;
 mod conditions;
 mod constants;
 mod direct;
+pub(crate) mod equality;
 mod formula;
 pub(crate) mod kernel;
 mod leaf;

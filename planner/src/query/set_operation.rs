@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::common::{JoinType, NullEquality};
+use datafusion::common::{Column, JoinType, NullEquality};
 use datafusion::functions_window::row_number::row_number;
 use datafusion::logical_expr::{
     Expr, ExprFunctionExt, Join, LogicalPlan, LogicalPlanBuilder, Projection, Union, ident,
@@ -59,19 +59,25 @@ pub(super) fn is_one(join: &Join) -> bool {
 /// Plans INTERSECT or EXCEPT anew. Numbering the copies of each row makes a bag a set.
 pub(super) fn intersect_or_except(join: &Join, binder: &Binder) -> Result<LogicalPlan> {
     let sides = unified(&[join.left.clone(), join.right.clone()], binder)?;
-    let is_set = matches!(*join.left, LogicalPlan::Distinct(_));
-    let keyed = |side: &Arc<LogicalPlan>, prefix: &str| -> Result<LogicalPlan> {
-        let (mut keys, mut builder) = (columns(side), LogicalPlanBuilder::from(side.clone()));
+    let is_set = matches!(*join.left, LogicalPlan::Distinct(_)) || super::equality::is_regrouped(&join.left);
+    // Each side's values, and then the keys that they are matched by.
+    let keyed = |side: &Arc<LogicalPlan>, prefix: &str| -> Result<(LogicalPlan, Vec<Column>)> {
+        let (values, mut builder) = (columns(side), LogicalPlanBuilder::from(side.clone()));
+        let mut keys = values.iter().map(|value| binder.canonical(value.clone(), side.schema())).collect::<Result<Vec<_>>>()?;
+        let mut all = if keys == values { Vec::new() } else { values };
         if !is_set {
             builder = builder.window([row_number().partition_by(keys.clone()).build()?.alias(COPY_NUMBER)])?;
             keys.push(ident(COPY_NUMBER));
         }
-        Ok(builder
-            .project(keys.into_iter().enumerate().map(|(position, key)| key.alias(format!("{prefix}{position}"))))?
-            .build()?)
+        let first_key = all.len();
+        all.extend(keys);
+        let named = all.into_iter().enumerate().map(|(position, expr)| expr.alias(format!("{prefix}{position}")));
+        let plan = builder.project(named)?.build()?;
+        let keys = plan.schema().columns().split_off(first_key);
+        Ok((plan, keys))
     };
-    let (left, right) = (keyed(&sides[0], "left")?, keyed(&sides[1], "right")?);
-    let (keys, kept) = ((left.schema().columns(), right.schema().columns()), columns(&left));
+    let ((left, left_keys), (right, right_keys)) = (keyed(&sides[0], "left")?, keyed(&sides[1], "right")?);
+    let (keys, kept) = ((left_keys, right_keys), columns(&left));
     let named = kept
         .into_iter()
         .zip(join.left.schema().iter())

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, UInt32Array};
 use arrow::compute::take;
-use arrow::datatypes::{DataType, Float32Type, Float64Type, Int32Type, Int64Type, UInt16Type};
+use arrow::datatypes::{DataType, Int32Type, Int64Type, UInt16Type};
 use arrow::row::{RowConverter, SortField};
 use foldhash::HashMap;
 
@@ -64,21 +64,6 @@ impl Grouping {
     pub(super) fn keys(&self, segment: &OpenSegment, keys: &[Key], columns: &[Column]) -> Result<Vec<ArrayRef>> {
         let rows = self.first_rows.clone().into();
         keys.iter().map(|key| key.read(segment, &rows, columns)).collect()
-    }
-}
-
-/// An array in which floats that are equal, as the two zeros and all NaNs are, have the same bits.
-pub fn equal_floats(array: &ArrayRef) -> ArrayRef {
-    match array.data_type() {
-        DataType::Float32 => {
-            let equal = |value: f32| if value.is_nan() { f32::NAN.abs() } else { value + 0.0 };
-            Arc::new(array.as_primitive::<Float32Type>().unary::<_, Float32Type>(equal))
-        }
-        DataType::Float64 => {
-            let equal = |value: f64| if value.is_nan() { f64::NAN.abs() } else { value + 0.0 };
-            Arc::new(array.as_primitive::<Float64Type>().unary::<_, Float64Type>(equal))
-        }
-        _ => array.clone(),
     }
 }
 

@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use arrow::array::ArrayRef;
 use parking_lot::Mutex;
 
-pub use self::keys::{Key, TimeCut, equal_floats};
+pub use self::keys::{Key, TimeCut};
 pub(crate) use self::keys::{MAX_STRETCHES, group};
 pub use self::partial::{ExactSpread, Extreme, FloatSpread, Measure, Partial, Sum};
 use self::scan::{Scan, Task};

@@ -12,6 +12,7 @@ use super::Rect;
 
 /// A deepest cell is about 10 m by 5 m at the equator.
 const DEPTH: u32 = 22;
+const TOWN_DEPTH: u32 = 12;
 const BUCKET_BITS: u32 = 8;
 pub const FIRST_BUCKET: CellKey = 1 << (2 * DEPTH);
 pub(crate) const KEY_BITS: u32 = 2 * DEPTH + 1;
@@ -34,10 +35,17 @@ pub fn onto_globe(x: f64, y: f64) -> (f64, f64) {
 /// The key of a point that is [`on_globe`].
 #[inline]
 pub fn point_key(x: f64, y: f64) -> CellKey {
+    let (column, row) = position(x, y);
+    spread(column) | spread(row) << 1
+}
+
+/// The column and the row of a point's deepest cell.
+#[inline]
+fn position(x: f64, y: f64) -> (u32, u32) {
     const SIDE: u32 = 1 << DEPTH;
     let column = (((x + 180.0) * (f64::from(SIDE) / 360.0)) as u32).min(SIDE - 1);
     let row = (((y + 90.0) * (f64::from(SIDE) / 180.0)) as u32).min(SIDE - 1);
-    spread(column) | spread(row) << 1
+    (column, row)
 }
 
 /// The key of a row that has no point on the globe.
@@ -92,6 +100,21 @@ impl CellRanges {
             touches
         });
         Self(ranges)
+    }
+
+    /// A few cells, none smaller than a town, with every row whose location may be in a rectangle.
+    pub fn around(rect: &Rect) -> Self {
+        let (rect, mut ranges) = (rect.on_globe(), Vec::from_iter(std::iter::once(FIRST_BUCKET..Self::END)));
+        if !rect.is_empty() {
+            let (west, south) = position(rect.west, rect.south);
+            let (east, north) = position(rect.east, rect.north);
+            let shift = ((east - west).max(north - south) + 1).ilog2().saturating_sub(1).max(DEPTH - TOWN_DEPTH);
+            for column in west >> shift..=east >> shift {
+                let keys = (south >> shift..=north >> shift).map(|row| spread(column) | spread(row) << 1);
+                ranges.extend(keys.map(|key| key << (2 * shift)..(key + 1) << (2 * shift)));
+            }
+        }
+        Self::new(ranges)
     }
 
     pub fn is_empty(&self) -> bool {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rand::prelude::*;
 use stardb_storage::replica::{PieceId, Steps};
-use stardb_storage::space::{CellRanges, FIRST_BUCKET, point_key};
+use stardb_storage::space::{CellRanges, FIRST_BUCKET, Rect, cell_bounds, point_key};
 use stardb_storage::{CommitNumber, Database, Error, Filter, Segment, Stream};
 
 use crate::fixture::{self, appending, create_stream, ids, open, stream};
@@ -80,5 +80,21 @@ fn a_replica_has_the_rows_of_its_cells_through_restarts_and_moves() {
             }
         }
         assert!(!ids_in(&stream(&replica), &held, None).is_empty() && replica.snapshot().commit == CommitNumber(8));
+    }
+}
+
+#[test]
+fn the_cells_around_a_rectangle_have_all_its_points() {
+    let mut random = StdRng::seed_from_u64(9);
+    for _ in 0..2000 {
+        let (x, y, size) = (random.random_range(-180.0..=180.0), random.random_range(-90.0..=90.0), 10_f64.powf(random.random_range(-4.0..2.5)));
+        let rect = Rect { west: x - size, south: y - size / 3.0, east: x + size, north: y + size };
+        let (cells, inside) = (CellRanges::around(&rect), rect.on_globe());
+        assert!(cells.ranges().len() <= 26 && (size > 20.0 || cells != CellRanges::all()));
+        for (x, y) in [(x, y), (inside.west, inside.south), (inside.east, inside.north), (inside.west, inside.north)] {
+            let key = point_key(x, y);
+            let cell = cell_bounds(&(key..key + 1)).unwrap().widened(1e-9);
+            assert!(cells.covers(&(key..key + 1)) && !cells.complement().covers(&(key..key + 1)) && cell.covers(x, y));
+        }
     }
 }

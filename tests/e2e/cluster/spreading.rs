@@ -85,6 +85,28 @@ async fn the_load_is_evened_out_after_a_hot_spot_has_moved_and_then_nothing_move
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn continuous_queries_are_fed_from_the_cells_round_their_regions() {
+    let cluster = Cluster::with_manual_clock(3);
+    let client = cluster.connect().await;
+    let insert = "INSERT INTO s SELECT now(), ST_Point(n % 100, n / 100) FROM generate_series(0, 7999) n";
+    client.rows(&format!("CREATE STREAM s (time timestamptz, loc geometry) WITH (replicas = 1); {insert}")).await;
+    let sent = async || client.rows("SELECT sum(sent_bytes) FROM star.nodes").await[0].parse::<u64>().unwrap();
+    let mut costs = Vec::new();
+    for (position, region) in ["bbox(90, 70, 92, 72)", "bbox(0, 0, 3, 3)", "bbox(-180, -90, 180, 90)"].into_iter().enumerate() {
+        let query = format!("SELECT Count() FROM s [RANGE 15 seconds] WHERE loc INSIDE {region}");
+        client.rows(&format!("CREATE CONTINUOUS QUERY q{position} AS {query}; CREATE CONTINUOUS QUERY p{position} AS {query} SYNC 10 seconds")).await;
+        client.rows("SELECT FROM star.queries").await;
+        let before = sent().await;
+        client.rows(insert).await;
+        client.rows(&format!("SELECT star.set_clock(to_timestamp({position} * 10 + 10))")).await;
+        costs.push(sent().await - before);
+        let all = client.rows(&format!("SELECT ({query}), * FROM q{position}, p{position}")).await;
+        assert_eq!(all, [["18|18|18", "16|16|16", "8000|8000|8000"][position]]);
+    }
+    assert!(costs[1] * 3 < costs[2] * 2, "{costs:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn max_size_holds_for_the_whole_cluster() {
     let cluster = Cluster::with_manual_clock(3);
     let client = cluster.connect().await;

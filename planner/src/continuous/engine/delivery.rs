@@ -27,7 +27,7 @@ pub trait Host: Send + Sync {
     /// The message of a named query is for listeners on all nodes.
     fn send(&self, channel: &str, message: &Arc<Message>, is_named: bool);
     /// The present snapshot with the rows that are needed, if it may have lacked some.
-    fn supply(&self, needs: &Needs) -> Result<Option<Arc<Snapshot>>>;
+    fn supply(&self, add_needs: &dyn Fn(&mut Needs)) -> Result<Option<Arc<Snapshot>>>;
     /// The plan of a query that has just been committed, if its creator has left it.
     fn prepared(&self, query: ObjectId) -> Option<Arc<Program>>;
     /// Runs a job, and then passes its outcome to [`Engine::finish`].

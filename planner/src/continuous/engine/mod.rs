@@ -22,7 +22,7 @@ use self::delivery::Post;
 pub use self::delivery::{Audience, Book, Host};
 pub use self::reevaluate::Job;
 use self::refresh::Period;
-pub use self::roles::Needs;
+pub use self::roles::{Need, Needs};
 use self::standing::{Body, Standing};
 use super::graph::{Graph, Outcome, Saved, guarded, stream_in};
 use super::operators::Lifetime;

@@ -5,19 +5,38 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
+use stardb_storage::space::CellRanges;
 use stardb_storage::standing::Reach;
-use stardb_storage::{Micros, ObjectId, Page, QueryDefinition, Relation};
+use stardb_storage::{Filter, Micros, ObjectId, Page, QueryDefinition, Relation};
 
 use super::standing::Body;
 use super::{Audience, Engine};
 use crate::continuous::program::Strategy;
 use crate::continuous::sink::Ledger;
+use crate::continuous::spec::Operation;
 use crate::continuous::{Program, Results};
 use crate::value::datetime::HOUR;
 use crate::{Parameters, Result};
 
-/// For each stream that is followed, how far from the clock its rows are wanted from. `MAX` is for none.
-pub type Needs = HashMap<ObjectId, Micros>;
+/// A stream whose queries need more ranges of cells than this is followed whole.
+const MAX_RANGES: usize = 64;
+
+/// The rows of a stream that an engine has to be fed, and to keep.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Need {
+    pub cells: CellRanges,
+    /// How far from the clock they are kept from. `MAX` is for none.
+    pub offset: Micros,
+}
+
+pub type Needs = HashMap<ObjectId, Need>;
+
+impl Need {
+    pub fn and(&self, other: &Self) -> Self {
+        let cells = Some(self.cells.union(&other.cells)).filter(|cells| cells.ranges().len() <= MAX_RANGES);
+        Self { cells: cells.unwrap_or_else(CellRanges::all), offset: self.offset.min(other.offset) }
+    }
+}
 
 fn silence() -> Audience {
     Audience::Pipe(Box::new(drop))
@@ -25,19 +44,31 @@ fn silence() -> Audience {
 
 impl Engine {
     fn add_needs(&self, program: &Program, needs: &mut Needs) {
-        let mut need = |stream: ObjectId, from: Option<Micros>| {
-            let known = needs.entry(stream).or_insert(Micros::MAX);
-            *known = from.unwrap_or(Micros::MAX).min(*known);
+        let mut add = |stream: ObjectId, filter: &Filter, from: Option<Micros>| {
+            let cells = filter.regions.first().map_or_else(CellRanges::all, |region| CellRanges::around(&region.bounds()));
+            let need = Need { cells, offset: from.unwrap_or(Micros::MAX) };
+            needs.entry(stream).and_modify(|known| *known = known.and(&need)).or_insert(need);
         };
         match &program.strategy {
             // Panes are loaded from the workers' views, unless many queries may well share a short window.
-            Strategy::Panes(indexed) => need(indexed.stream.id, indexed.reach.from.filter(|from| *from >= -HOUR)),
+            Strategy::Panes(indexed) => {
+                add(indexed.stream.id, &indexed.aggregation.filter, indexed.reach.from.filter(|from| *from >= -HOUR))
+            }
             // Operators read the rows that are still to enter or leave a window.
             Strategy::Operators(planned) => {
-                for (id, reach) in planned.spec.streams() {
-                    let reach =
-                        reach.and(self.snapshot.stream(id).map_or(Reach::default(), |stream| stream.retained()));
-                    need(id, reach.from.or(reach.to));
+                for part in planned.spec.parts() {
+                    let mut filter = Filter::new(CellRanges::all());
+                    let (id, reach) = match &part.operation {
+                        Operation::Stream { stream, demands, reach, .. } => {
+                            // A faulty region fails the query when it is loaded.
+                            _ = demands.iter().try_for_each(|demand| demand.narrow(&mut filter));
+                            (stream.id, *reach)
+                        }
+                        Operation::Rows { store, .. } => (store.stream.id, store.reach),
+                        _ => continue,
+                    };
+                    let reach = reach.and(self.snapshot.stream(id).map_or(Reach::default(), |stream| stream.retained()));
+                    add(id, &filter, reach.from.or(reach.to));
                 }
             }
             Strategy::Reevaluate(_) => {}
@@ -52,9 +83,7 @@ impl Engine {
 
     /// Has the host bring the rows that a query is about to read.
     pub(super) fn supply(&mut self, program: &Program) -> Result<()> {
-        let mut needs = Needs::default();
-        self.add_needs(program, &mut needs);
-        if let Some(snapshot) = self.post.host.supply(&needs)? {
+        if let Some(snapshot) = self.post.host.supply(&|needs| self.add_needs(program, needs))? {
             (self.stepwise.snapshot, self.snapshot) = (snapshot.clone(), snapshot);
         }
         Ok(())
