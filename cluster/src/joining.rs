@@ -83,8 +83,10 @@ impl Node {
     /// `manual_clock` is the cluster's, if that is known.
     fn check_can_join(&self, manual_clock: Option<Option<Micros>>) -> Result<()> {
         let (snapshot, clock) = (self.database.snapshot(), self.database.clock());
-        let is_empty =
-            snapshot.relations().next().is_none() && snapshot.regions().next().is_none() && snapshot.users().is_empty();
+        let is_empty = snapshot.relations().next().is_none()
+            && snapshot.regions().next().is_none()
+            && snapshot.users().is_empty()
+            && snapshot.models().is_empty();
         match (self.member(), manual_clock) {
             (Some(member), _) if !member.has_left() => Err(refused("it is in a cluster already")),
             (None, _) if !is_empty => Err(refused("it has data of its own").hint("Start it on an empty directory.")),

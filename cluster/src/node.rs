@@ -112,7 +112,10 @@ impl Node {
 
     /// It differs from those of other nodes, since clients tell their own notifications by it.
     pub(crate) fn next_process_id(&self) -> i32 {
-        let (node, each) = (self.member().map_or(0, |member| (member.id - FIRST_NODE) % MAX_NODES), i32::MAX as u32 / MAX_NODES as u32);
+        let (node, each) = (
+            self.member().map_or(0, |member| (member.id - FIRST_NODE) % MAX_NODES),
+            i32::MAX as u32 / MAX_NODES as u32,
+        );
         (node as u32 * each + 1 + self.last_process_id.fetch_add(1, Ordering::Relaxed) % each) as i32
     }
 

@@ -9,7 +9,7 @@ use stardb_storage::space::{Predicate, WGS84};
 use stardb_storage::text::StopWords;
 use stardb_storage::{
     Change, Column, Computed, Layout, Micros, QueryLimits, Relation, StreamDefinition, TableDefinition, Transaction,
-    Type,
+    Type, Uses,
 };
 
 use crate::continuous;
@@ -17,6 +17,7 @@ use crate::functions::space;
 use crate::query::Plan;
 use crate::query::scalar::{self, Compiled};
 use crate::syntax::{Alteration, ColumnSpec, Definition, Kind, Object, Options, Query, parse_expression};
+use crate::topic_model;
 use crate::value::{Interval, Value};
 use crate::write::{Target, compile_generated};
 use crate::{Code, Env, Error, Outcome, Result, bail};
@@ -36,6 +37,14 @@ pub(crate) async fn run(definition: &Definition, env: &Arc<Env>, transaction: &m
         Definition::AlterStream { name, changes } => {
             alter_stream(name, changes, env, transaction)?;
             "ALTER STREAM".to_owned()
+        }
+        Definition::RenameTopic { model, topic, label } => {
+            topic_model::rename(model, topic, label, env, transaction)?;
+            "ALTER TOPIC MODEL".to_owned()
+        }
+        Definition::Drop { kind: Kind::Model, names, if_exists, cascade } => {
+            names.iter().try_for_each(|name| drop_model(name, *if_exists, *cascade, env, transaction))?;
+            "DROP TOPIC MODEL".to_owned()
         }
         Definition::Drop { kind, names, if_exists, cascade } => {
             names.iter().try_for_each(|name| drop(*kind, name, *if_exists, *cascade, env, transaction))?;
@@ -61,6 +70,7 @@ async fn create(
 ) -> Result<Outcome> {
     let (kind, exists) = match object {
         Object::Region(_) => (Kind::Region, env.snapshot.region(name).is_some()),
+        Object::Model { .. } => (Kind::Model, env.snapshot.models().contains_key(name)),
         Object::Stream { .. } => (Kind::Stream, env.snapshot.relation(name).is_some()),
         Object::Table { .. } | Object::TableAs(_) => (Kind::Table, env.snapshot.relation(name).is_some()),
         Object::Query(..) => (Kind::Query, env.snapshot.relation(name).is_some()),
@@ -74,7 +84,7 @@ async fn create(
         Kind::Query if env.snapshot.query_count() >= MAX_QUERIES => {
             bail!(ProgramLimitExceeded, "a database holds at most {MAX_QUERIES} continuous queries")
         }
-        Kind::Query => {}
+        Kind::Query | Kind::Model => {}
         _ if env.snapshot.stored_count() + env.snapshot.regions().count() >= MAX_RELATIONS => {
             bail!(ProgramLimitExceeded, "a database holds at most {MAX_RELATIONS} streams, tables and regions")
         }
@@ -106,6 +116,13 @@ async fn create(
             Change::CreateTable(Arc::new(TableDefinition { id, name, columns, primary_key }))
         }
         Object::TableAs(query) => return table_as(name, query, env, transaction).await,
+        Object::Model { replace: false, .. } if exists => {
+            bail!(DuplicateObject, "topic model \"{name}\" already exists")
+        }
+        Object::Model { query, training, replace } => {
+            let model = topic_model::make(id, name, query, training.as_ref(), env).await?;
+            Change::CreateModel { model: Arc::new(model), replace: *replace }
+        }
         Object::Region(expr) => {
             let Value::Bytes(shape) = scalar::evaluate(expr, &Type::GEOMETRY, env).await? else {
                 return Err(Code::NullValueNotAllowed
@@ -198,6 +215,7 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<Env>) -> Result<Vec<Column>>
                 expression,
                 zone: env.settings.get("TimeZone")?.to_owned(),
                 regions: Default::default(),
+                uses: Uses::default(),
             }),
             (default, None) => default.map(Computed::Default),
         };
@@ -206,6 +224,9 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<Env>) -> Result<Vec<Column>>
     let mut columns = specs.iter().map(column).collect::<Result<Vec<_>>>()?;
     check_names(&columns)?;
     for (position, spec) in specs.iter().enumerate() {
+        // Each column has a trail of its own of what it uses.
+        let env =
+            &Arc::new(Env::new(env.runtime.clone(), env.snapshot.clone(), env.settings.clone(), env.statement_time));
         if let Some(default) = &spec.default {
             Compiled::new(&parse_expression(default)?, Arc::new(Schema::empty()), &spec.data_type, env)?;
         }
@@ -216,8 +237,8 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<Env>) -> Result<Vec<Column>>
                 .error(format_args!("the generation expression of column \"{}\" is not immutable", spec.name));
             return Err(error.hint("Use DEFAULT."));
         }
-        if let Some(Computed::Generated { regions, .. }) = &mut columns[position].computed {
-            *regions = env.regions_used();
+        if let Some(Computed::Generated { regions, uses, .. }) = &mut columns[position].computed {
+            (*regions, *uses) = (env.regions_used(), Uses { tables: env.reads(), models: env.models() });
         }
     }
     Ok(columns)
@@ -347,6 +368,30 @@ fn alter_stream(name: &str, changes: &[Alteration], env: &Arc<Env>, transaction:
     Ok(transaction.change(Change::AlterStream { from: stream.definition.clone(), to: Arc::new(altered) })?)
 }
 
+fn drop_model(name: &str, if_exists: bool, cascade: bool, env: &Env, transaction: &mut Transaction) -> Result<()> {
+    if if_exists && !env.snapshot.models().contains_key(name) {
+        return env.notice(format_args!("topic model \"{name}\" does not exist, skipping"));
+    }
+    crate::functions::extract::model(name, env)?;
+    let readers = env.snapshot.queries().filter(|query| cascade && query.models.contains(name));
+    drop_readers(readers, env, transaction)?;
+    Ok(transaction.change(Change::DropModel { name: name.to_owned() })?)
+}
+
+fn drop_readers<'a>(
+    readers: impl Iterator<Item = &'a Arc<stardb_storage::QueryDefinition>>,
+    env: &Env,
+    transaction: &mut Transaction,
+) -> Result<()> {
+    for reader in readers {
+        if transaction.catalog()?.relation(&reader.name).is_some() {
+            env.notice(format_args!("drop cascades to continuous query {}", reader.name))?;
+            drop(Kind::Query, &reader.name, false, true, env, transaction)?;
+        }
+    }
+    Ok(())
+}
+
 fn drop(
     kind: Kind,
     name: &str,
@@ -373,11 +418,6 @@ fn drop(
             return Err(error.hint(format_args!("Use DROP {}.", relation.kind().to_uppercase())));
         }
     };
-    for reader in catalog.readers_of(relation.id()).filter(|_| cascade) {
-        if transaction.catalog()?.relation(&reader.name).is_some() {
-            env.notice(format_args!("drop cascades to continuous query {}", reader.name))?;
-            drop(Kind::Query, &reader.name, false, true, env, transaction)?;
-        }
-    }
+    drop_readers(catalog.readers_of(relation.id()).filter(|_| cascade), env, transaction)?;
     Ok(transaction.change(Change::Drop { name: name.to_owned(), id: relation.id() })?)
 }

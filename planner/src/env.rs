@@ -1,6 +1,6 @@
 //! Everything that one run of a statement depends on, and what it leaves for its caller to do.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -108,6 +108,7 @@ pub struct Trail {
     effects: Vec<Effect>,
     regions: BTreeMap<String, Vec<u8>>,
     reads: BTreeMap<String, Read>,
+    models: BTreeSet<String>,
     has_now: bool,
     reads_clock: bool,
 }
@@ -132,6 +133,8 @@ pub struct Env {
     /// A `[NOW]` window has the rows after this commit, or none.
     pub since: Option<CommitNumber>,
     pub cancel: CancellationToken,
+    /// Takes the notices that cannot wait for the statement's end.
+    pub progress: Option<tokio::sync::mpsc::Sender<Error>>,
     pub trail: Mutex<Trail>,
 }
 
@@ -158,6 +161,7 @@ impl Env {
             is_standing: false,
             since: None,
             cancel: CancellationToken::new(),
+            progress: None,
             trail: Mutex::default(),
         }
     }
@@ -181,6 +185,11 @@ impl Env {
 
     pub(crate) fn notice(&self, message: impl fmt::Display) -> Result<()> {
         self.request(Effect::Notice(Code::SuccessfulCompletion.error(message)))
+    }
+
+    /// Tells the client at once how long work is going, unless it is behind with such notices.
+    pub(crate) fn report(&self, message: impl fmt::Display) {
+        self.progress.iter().for_each(|client| _ = client.try_send(Code::SuccessfulCompletion.error(&message)));
     }
 
     pub fn take_effects(&self) -> Vec<Effect> {
@@ -208,6 +217,14 @@ impl Env {
 
     pub(crate) fn reads(&self) -> Vec<Read> {
         self.trail.lock().reads.values().cloned().collect()
+    }
+
+    pub(crate) fn note_model(&self, name: &str) {
+        self.trail.lock().models.insert(name.to_owned());
+    }
+
+    pub(crate) fn models(&self) -> BTreeSet<String> {
+        self.trail.lock().models.clone()
     }
 
     pub(crate) fn note_now(&self) {

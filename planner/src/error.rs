@@ -183,6 +183,10 @@ impl From<storage::Error> for Error {
         let code = match &error {
             Storage::Exists { kind: "relation", .. } => Code::DuplicateTable,
             Storage::Exists { .. } => Code::DuplicateObject,
+            Storage::Generates { .. } => {
+                let hint = "Its contents can be replaced, with TRUNCATE or CREATE OR REPLACE TOPIC MODEL.";
+                return Code::DependentObjectsStillExist.error(error).hint(hint);
+            }
             Storage::InUse { .. } => {
                 let hint = "Drop the query first, or add CASCADE.";
                 return Code::DependentObjectsStillExist.error(error).hint(hint);

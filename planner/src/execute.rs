@@ -107,9 +107,9 @@ pub async fn describe(
         Statement::Query(query) => Some(Plan::new(&query.body, env)?.columns),
         Statement::Explain { query, .. } => Plan::new(&query.body, env).map(|_| Some(explain_columns()))?,
         Statement::CopyTo { query, .. }
-        | Statement::Define(Definition::Create { object: Object::TableAs(query), .. }) => {
-            Plan::new(&query.body, env).map(|_| None)?
-        }
+        | Statement::Define(Definition::Create {
+            object: Object::TableAs(query) | Object::Model { query, .. }, ..
+        }) => Plan::new(&query.body, env).map(|_| None)?,
         Statement::Define(Definition::Create { object: Object::Region(shape), .. }) => {
             scalar::evaluate(shape, &Type::GEOMETRY, env).await.map(|_| None)?
         }

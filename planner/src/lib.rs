@@ -19,6 +19,7 @@ mod query;
 pub mod remote;
 mod settings;
 pub mod syntax;
+mod topic_model;
 pub mod type_oid;
 pub mod value;
 mod write;

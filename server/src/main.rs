@@ -2,6 +2,7 @@
 
 mod client;
 mod demo;
+mod load;
 mod memory;
 mod node;
 mod options;
@@ -50,6 +51,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     let work = runtime.spawn(async move {
         match command {
             Command::Serve(options) => Server::start(&options).await?.run().await,
+            Command::Load(options) => load::run(*options).await,
             Command::Node(options) => node::run(options).await,
             Command::Demo(options) => demo::run(options).await,
         }

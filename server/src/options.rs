@@ -15,6 +15,8 @@ pub enum Command {
     Serve(Box<Serve>),
     /// Run a server in memory, with a simulated city streaming in
     Demo(Demo),
+    /// Load a CSV, TSV, JSON Lines or GeoJSON file into a stream or a table
+    Load(Box<Load>),
     /// List, add or remove the nodes of a cluster
     Node(Node),
 }
@@ -153,4 +155,52 @@ fn interval(text: &str) -> Result<Duration, String> {
 
 fn size(text: &str) -> Result<usize, String> {
     stardb_planner::parse_size(text).ok_or_else(|| "expected a size, such as 4GB".to_owned())
+}
+
+#[derive(clap::Args)]
+pub struct Load {
+    /// The file, which may be gzipped, or - for standard input
+    pub file: PathBuf,
+    /// The stream or table, which is created if needed [default: the file's stem]
+    #[arg(long, value_name = "NAME")]
+    pub into: Option<String>,
+    /// Create a table even if the rows have a time
+    #[arg(long, conflicts_with_all = ["time", "replay"])]
+    pub table: bool,
+    /// The event time: one column, a date and a time of day, or year, month, day and so on
+    #[arg(long, value_name = "COL[,COL...]", value_delimiter = ',')]
+    pub time: Vec<String>,
+    /// The column of longitudes
+    #[arg(long, value_name = "COL", requires = "lat")]
+    pub lon: Option<String>,
+    /// The column of latitudes
+    #[arg(long, value_name = "COL", requires = "lon")]
+    pub lat: Option<String>,
+    /// Make no point or shape, and keep coordinates as they are
+    #[arg(long, conflicts_with = "lon")]
+    pub no_point: bool,
+    /// The zone of times that have no offset
+    #[arg(long, value_name = "ZONE", default_value = "UTC", allow_hyphen_values = true)]
+    pub timezone: String,
+    /// Whether 01/02/2024 has the month or the day first
+    #[arg(long)]
+    pub date_order: Option<crate::load::Order>,
+    /// The decimal mark, where 1,234 or 1.234 could be read either way
+    #[arg(long)]
+    pub decimal: Option<crate::load::Mark>,
+    /// The file's encoding, such as windows-1252 [default: UTF-8, or that of its byte order mark]
+    #[arg(long, value_name = "NAME")]
+    pub encoding: Option<String>,
+    /// Write bad rows to this file, as JSON Lines, and load the rest
+    #[arg(long, value_name = "FILE")]
+    pub rejects: Option<PathBuf>,
+    /// Feed the rows in time order, shifted to now, at this many times their speed
+    #[arg(long, value_name = "SPEED", value_parser = speed)]
+    pub replay: Option<f64>,
+    #[command(flatten)]
+    pub client: Client,
+}
+
+fn speed(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|speed| (0.001..=1e12).contains(speed)).ok_or("a speed is a number from 0.001 to 1e12")
 }

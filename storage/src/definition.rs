@@ -3,7 +3,7 @@
 //! These types are part of the stored format. Expressions and queries are kept as the text that
 //! the user wrote, which storage never interprets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::datatypes::{Field, Schema, SchemaRef};
@@ -36,7 +36,15 @@ pub enum Computed {
         expression: String,
         zone: String,
         regions: BTreeMap<String, Vec<u8>>,
+        uses: Uses,
     },
+}
+
+/// The tables and topic models that an expression looks things up in, none of which can be dropped.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Uses {
+    pub tables: Vec<Read>,
+    pub models: BTreeSet<String>,
 }
 
 impl Column {
@@ -46,6 +54,10 @@ impl Column {
 
     pub fn is_generated(&self) -> bool {
         matches!(self.computed, Some(Computed::Generated { .. }))
+    }
+
+    pub fn uses(&self) -> Option<&Uses> {
+        if let Some(Computed::Generated { uses, .. }) = &self.computed { Some(uses) } else { None }
     }
 
     pub fn field(&self) -> Field {
@@ -107,6 +119,7 @@ pub struct QueryDefinition {
     pub regions: BTreeMap<String, Vec<u8>>,
     /// What it reads, none of which can be dropped while it exists.
     pub reads: Vec<Read>,
+    pub models: BTreeSet<String>,
     pub columns: Vec<Column>,
     pub created: Micros,
     pub limits: QueryLimits,

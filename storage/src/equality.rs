@@ -21,12 +21,17 @@ pub fn canonical_values(array: &ArrayRef) -> ArrayRef {
         DataType::Interval(_) => {
             Arc::new(array.as_primitive::<IntervalMonthDayNanoType>().unary::<_, IntervalMonthDayNanoType>(justified))
         }
-        DataType::LargeUtf8 => {
-            Arc::new(array.as_string::<i64>().iter().map(|json| json.map(without_trailing_zeros)).collect::<LargeStringArray>())
-        }
+        DataType::LargeUtf8 => Arc::new(
+            array.as_string::<i64>().iter().map(|json| json.map(without_trailing_zeros)).collect::<LargeStringArray>(),
+        ),
         DataType::List(field) => {
             let lists = array.as_list::<i32>();
-            Arc::new(ListArray::new(field.clone(), lists.offsets().clone(), canonical_values(lists.values()), lists.nulls().cloned()))
+            Arc::new(ListArray::new(
+                field.clone(),
+                lists.offsets().clone(),
+                canonical_values(lists.values()),
+                lists.nulls().cloned(),
+            ))
         }
         _ => array.clone(),
     }
@@ -45,8 +50,9 @@ fn justified(IntervalMonthDayNano { months, days, nanoseconds }: IntervalMonthDa
 }
 
 /// `jsonb` is held as text in which a number has no exponent.
-fn without_trailing_zeros(json: &str) -> String {
-    let (mut out, mut in_string, mut is_escaped, mut in_fraction) = (String::with_capacity(json.len()), false, false, false);
+pub fn without_trailing_zeros(json: &str) -> String {
+    let (mut out, mut in_string, mut is_escaped, mut in_fraction) =
+        (String::with_capacity(json.len()), false, false, false);
     let trim = |out: &mut String| out.truncate(out.trim_end_matches('0').trim_end_matches('.').len());
     for character in json.chars() {
         if in_fraction && !character.is_ascii_digit() {

@@ -13,6 +13,8 @@ pub enum Error {
     Exists { kind: &'static str, name: String },
     #[error("cannot drop \"{name}\" because continuous query \"{query}\" reads it")]
     InUse { name: String, query: String },
+    #[error("cannot drop \"{name}\" because column \"{column}\" of \"{relation}\" is generated from it")]
+    Generates { name: String, relation: String, column: String },
     #[error("could not serialize access to \"{0}\" due to a concurrent change")]
     Conflict(String),
     #[error("duplicate key value violates unique constraint \"{table}_pkey\"")]

@@ -15,6 +15,7 @@ mod definition;
 mod disk;
 mod equality;
 mod error;
+pub mod extract;
 mod feed;
 mod maintenance;
 pub mod replica;
@@ -38,9 +39,10 @@ pub use database::{Database, Options, Resumed};
 pub use datum::Datum;
 pub use definition::{
     Column, Computed, Layout, ObjectId, QueryDefinition, QueryLimits, Read, StreamDefinition, TableDefinition, User,
+    Uses,
 };
 pub use disk::{CountedRows, Entry, Journal, Message, Page, Series};
-pub use equality::canonical_values;
+pub use equality::{canonical_values, without_trailing_zeros};
 pub use error::{Error, Result};
 pub use feed::{Commit, Event, Feed, Guest};
 pub use segment::{Arrival, Filter, OpenSegment, Segment};

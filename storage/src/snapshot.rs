@@ -1,15 +1,16 @@
 //! The whole database as of one commit number, and the changes that lead to the next.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 use serde::{Deserialize, Serialize};
 
+use crate::extract::TopicModel;
 use crate::table::Edit;
 use crate::{
     Column, Error, Micros, ObjectId, QueryDefinition, Result, Segment, Shed, Stream, StreamDefinition, Table,
-    TableDefinition, User,
+    TableDefinition, User, Uses,
 };
 
 /// Counts committed transactions: rows, table changes and DDL alike.
@@ -88,6 +89,19 @@ pub enum Change {
     DropRegion {
         name: String,
     },
+    CreateModel {
+        model: Arc<TopicModel>,
+        replace: bool,
+    },
+    RenameTopics {
+        name: String,
+        id: ObjectId,
+        numbers: Vec<i32>,
+        label: String,
+    },
+    DropModel {
+        name: String,
+    },
     /// Creates or replaces a user.
     PutUser(User),
     DropUser {
@@ -149,6 +163,7 @@ pub struct Snapshot {
     /// Each relation with each query that reads it.
     readers: RedBlackTreeSetSync<(ObjectId, ObjectId)>,
     regions: Arc<BTreeMap<String, Arc<[u8]>>>,
+    models: Arc<BTreeMap<String, Arc<TopicModel>>>,
     users: Arc<BTreeMap<String, User>>,
     /// Whether it has the steps of an open transaction.
     pub(crate) is_draft: bool,
@@ -226,6 +241,31 @@ impl Snapshot {
         self.regions.iter().map(|(name, shape)| (name.as_str(), &**shape))
     }
 
+    pub fn models(&self) -> &BTreeMap<String, Arc<TopicModel>> {
+        &self.models
+    }
+
+    /// A database of only what an expression uses, which it can keep without holding on to any stream.
+    pub fn only(&self, uses: &Uses) -> Self {
+        let tables = uses.tables.iter().filter_map(|read| self.relations.get_key_value(read.name.as_str()));
+        let models = uses.models.iter().filter_map(|name| self.models.get_key_value(name));
+        Self {
+            relations: Arc::new(tables.map(|(name, table)| (name.clone(), table.clone())).collect()),
+            models: Arc::new(models.map(|(name, model)| (name.clone(), model.clone())).collect()),
+            ..Self::default()
+        }
+    }
+
+    /// Whether the tables and models of a result of [`Self::only`] are here unchanged.
+    pub fn still_has(&self, part: &Self) -> bool {
+        let has_table = |(name, theirs): (&Arc<str>, &Relation)| matches!((self.relations.get(name), theirs), (Some(Relation::Table(ours)), Relation::Table(theirs)) if Arc::ptr_eq(ours, theirs));
+        part.relations.iter().all(has_table)
+            && part
+                .models
+                .iter()
+                .all(|(name, theirs)| self.models.get(name).is_some_and(|ours| Arc::ptr_eq(ours, theirs)))
+    }
+
     pub fn users(&self) -> &BTreeMap<String, User> {
         &self.users
     }
@@ -237,17 +277,17 @@ impl Snapshot {
             Relation::Table(table) => table.bytes(),
             Relation::Query(_) => 0,
         };
-        self.relations.values().map(bytes).sum()
+        self.relations.values().map(bytes).chain(self.models.values().map(|model| model.bytes())).sum()
     }
 
-    /// The part of [`Self::bytes`] that no file could take over: the tables and the heads.
+    /// The part of [`Self::bytes`] that no file could take over: the tables, the models and the heads.
     pub(crate) fn pinned_bytes(&self) -> usize {
         let bytes = |relation: &Relation| match relation {
             Relation::Stream(stream) => stream.head_bytes,
             Relation::Table(table) => table.bytes(),
             Relation::Query(_) => 0,
         };
-        self.relations.values().map(bytes).sum()
+        self.relations.values().map(bytes).chain(self.models.values().map(|model| model.bytes())).sum()
     }
 
     /// Applies a step. After an error the snapshot must be discarded.
@@ -292,6 +332,7 @@ impl Snapshot {
                 if self.relation(&query.name).is_some() {
                     return Err(Error::Exists { kind: "relation", name: query.name.clone() });
                 }
+                self.check_models(&query.models)?;
                 for read in &query.reads {
                     self.check_id(&read.name, read.id)?;
                     self.readers.insert_mut((read.id, query.id));
@@ -311,6 +352,9 @@ impl Snapshot {
                 if let Some(query) = self.readers_of(*id).next() {
                     return Err(Error::InUse { name: name.clone(), query: query.name.clone() });
                 }
+                if !self.queries.contains_key(id) {
+                    self.check_unused(name, |uses| uses.tables.iter().any(|read| read.id == *id))?;
+                }
                 match self.queries.get(id).and_then(Relation::as_query).cloned() {
                     Some(query) => {
                         query.reads.iter().for_each(|read| _ = self.readers.remove_mut(&(read.id, *id)));
@@ -329,6 +373,23 @@ impl Snapshot {
             Change::DropRegion { name } => {
                 let dropped = Arc::make_mut(&mut self.regions).remove(name);
                 dropped.ok_or_else(|| Error::Conflict(name.clone()))?;
+            }
+            Change::CreateModel { model, replace } => {
+                if Arc::make_mut(&mut self.models).insert(model.name.clone(), model.clone()).is_some() && !replace {
+                    return Err(Error::Exists { kind: "topic model", name: model.name.clone() });
+                }
+            }
+            Change::RenameTopics { name, id, numbers, label } => {
+                let model = Arc::make_mut(&mut self.models).get_mut(name).filter(|model| model.id == *id);
+                let topics = Arc::make_mut(model.ok_or_else(|| Error::Conflict(name.clone()))?).topics.iter_mut();
+                topics.filter(|topic| numbers.contains(&topic.number)).for_each(|topic| topic.label = label.clone());
+            }
+            Change::DropModel { name } => {
+                self.check_unused(name, |uses| uses.models.contains(name))?;
+                if let Some(query) = self.queries().find(|query| query.models.contains(name)) {
+                    return Err(Error::InUse { name: name.clone(), query: query.name.clone() });
+                }
+                Arc::make_mut(&mut self.models).remove(name).ok_or_else(|| Error::Conflict(name.clone()))?;
             }
             Change::PutUser(user) => _ = Arc::make_mut(&mut self.users).insert(user.name.clone(), user.clone()),
             Change::DropUser { name } => _ = Arc::make_mut(&mut self.users).remove(name),
@@ -358,7 +419,27 @@ impl Snapshot {
         if self.relation(relation.name()).is_some() {
             return Err(Error::Exists { kind: "relation", name: relation.name().to_owned() });
         }
+        for uses in relation.columns().iter().filter_map(Column::uses) {
+            uses.tables.iter().try_for_each(|read| self.check_id(&read.name, read.id))?;
+            self.check_models(&uses.models)?;
+        }
         Arc::make_mut(&mut self.relations).insert(relation.name().into(), relation);
+        Ok(())
+    }
+
+    fn check_models(&self, names: &BTreeSet<String>) -> Result<()> {
+        let missing = names.iter().find(|name| !self.models.contains_key(*name));
+        missing.map_or(Ok(()), |name| Err(Error::Conflict(name.clone())))
+    }
+
+    /// Refuses to drop what a generated column uses.
+    fn check_unused(&self, name: &str, is_user: impl Fn(&Uses) -> bool) -> Result<()> {
+        for relation in self.relations.values() {
+            if let Some(column) = relation.columns().iter().find(|column| column.uses().is_some_and(&is_user)) {
+                let (relation, column) = (relation.name().to_owned(), column.name.clone());
+                return Err(Error::Generates { name: name.to_owned(), relation, column });
+            }
+        }
         Ok(())
     }
 
@@ -384,9 +465,10 @@ impl Snapshot {
     /// The steps that build this snapshot from nothing.
     pub(crate) fn as_steps(&self) -> Vec<Step> {
         let mut relations: Vec<_> = self.relations().collect();
-        // A query is younger than everything that it reads.
+        // A relation is younger than everything that it reads.
         relations.sort_by_key(|relation| relation.id());
-        let mut steps = Vec::new();
+        let models = self.models.values().map(|model| Change::CreateModel { model: model.clone(), replace: false });
+        let mut steps: Vec<_> = models.map(Step::Change).collect();
         for relation in relations {
             let (name, id) = (relation.name().to_owned(), relation.id());
             match relation {

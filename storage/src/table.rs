@@ -11,6 +11,7 @@ use arrow::compute::{concat_batches, filter_record_batch};
 use arrow::row::{RowConverter, Rows, SortField};
 use foldhash::HashMap;
 
+use crate::extract::Prepared;
 use crate::{Error, Result, TableDefinition};
 
 /// Chunks stop merging here, which bounds the cost of changing one row.
@@ -40,11 +41,12 @@ struct Chunk {
 pub struct Table {
     pub definition: Arc<TableDefinition>,
     chunks: Vec<Arc<Chunk>>,
+    pub(crate) prepared: Arc<Prepared>,
 }
 
 impl Table {
     pub(crate) fn new(definition: Arc<TableDefinition>) -> Self {
-        Self { definition, chunks: Vec::new() }
+        Self { definition, chunks: Vec::new(), prepared: Arc::default() }
     }
 
     /// The rows with their ids.
@@ -82,7 +84,10 @@ impl Table {
         }
         let key = rows.project(&self.definition.primary_key)?;
         let fields = key.columns().iter().map(|array| SortField::new(array.data_type().clone()));
-        Ok(Some(RowConverter::new(fields.collect())?.convert_columns(&Vec::from_iter(key.columns().iter().map(crate::canonical_values)))?))
+        Ok(Some(
+            RowConverter::new(fields.collect())?
+                .convert_columns(&Vec::from_iter(key.columns().iter().map(crate::canonical_values)))?,
+        ))
     }
 
     /// The row with a key from [`Self::keys_of`].
@@ -95,6 +100,7 @@ impl Table {
 
     /// Applies an edit. After an error the table must be discarded.
     pub(crate) fn apply(&mut self, edit: &Edit) -> Result<()> {
+        self.prepared = Arc::default();
         self.delete(&edit.deleted)?;
         for start in (0..edit.inserted_ids.len()).step_by(CHUNK_ROWS) {
             let ids = &edit.inserted_ids[start..];

@@ -8,6 +8,7 @@ mod docs;
 mod driver;
 mod indexes;
 mod live;
+mod load;
 mod plans;
 mod scripts;
 mod server;

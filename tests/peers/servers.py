@@ -30,6 +30,11 @@ class Server:
         where = f"host=127.0.0.1 port={self.port} user=star dbname=postgres"
         return psycopg.connect(where, autocommit=True, prepare_threshold=None)
 
+    def load(self, file: Path, *flags: str) -> subprocess.CompletedProcess[str]:
+        """Runs `stardb load` against a StarDB server."""
+        where = ["--host", "127.0.0.1", "--port", str(self.port), "--user", "star"]
+        return subprocess.run([self.command[0], "load", str(file), *flags, *where], text=True, capture_output=True)
+
     def start(self) -> None:
         self.process = subprocess.Popen(self.command, user=self.user, cwd=self.directory, stderr=subprocess.DEVNULL)
         deadline = time.monotonic() + 300

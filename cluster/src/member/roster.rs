@@ -97,7 +97,8 @@ impl Member {
         {
             let is_silent = known.answered.elapsed() > SILENCE || known.failures >= REFUSALS;
             let is_current = known.status.is_some_and(|status| {
-                status.latest.0 + MAX_LAG >= watched.get(&self.id).and_then(|own| own.status).map_or(u64::MAX, |own| own.latest.0)
+                status.latest.0 + MAX_LAG
+                    >= watched.get(&self.id).and_then(|own| own.status).map_or(u64::MAX, |own| own.latest.0)
             });
             match seat.health {
                 Health::Up if is_silent && node != self.id => changes.push((node, false)),

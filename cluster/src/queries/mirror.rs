@@ -30,9 +30,9 @@ struct Copy {
 }
 
 impl Copy {
-fn keeps_rows(&self) -> bool {
-self.need.offset != Micros::MAX
-}
+    fn keeps_rows(&self) -> bool {
+        self.need.offset != Micros::MAX
+    }
 
     fn start(&self, now: Micros) -> Micros {
         if self.keeps_rows() { now.saturating_add(self.need.offset) } else { Micros::MAX }
@@ -91,7 +91,8 @@ impl Mirror {
             let Some(stream) = snapshot.stream(*id).filter(|_| known != Some(&need)) else { continue };
             let mut copy = Copy { need, stream: stream.with_rows(&[]) };
             if copy.keeps_rows() {
-                let filter = Filter { times: copy.start(snapshot.time)..=Micros::MAX, ..Filter::new(copy.need.cells.clone()) };
+                let filter =
+                    Filter { times: copy.start(snapshot.time)..=Micros::MAX, ..Filter::new(copy.need.cells.clone()) };
                 let remote = self.remote(stream, snapshot.commit, self.alarm.clone());
                 let rows = remote
                     .rows_after(&filter, CommitNumber(0), |segment| Ok(self.member.database.take_in(segment)?))?;
@@ -110,12 +111,11 @@ impl Mirror {
         self.tidied += 1;
         if self.tidied.is_multiple_of(NARROW_EVERY) && !self.copies.is_empty() {
             let needs = needs();
-            self.copies
-                .retain(|id, copy| {
-let narrower = needs.get(id).filter(|need| copy.need.and(need) == copy.need);
-narrower.into_iter().for_each(|need| copy.need = need.clone());
-needs.contains_key(id)
-});
+            self.copies.retain(|id, copy| {
+                let narrower = needs.get(id).filter(|need| copy.need.and(need) == copy.need);
+                narrower.into_iter().for_each(|need| copy.need = need.clone());
+                needs.contains_key(id)
+            });
         }
     }
 
@@ -159,7 +159,7 @@ needs.contains_key(id)
     fn fetch(&self, run: &[Epoch], id: ObjectId, appended: &mut Appended) -> Result<()> {
         let touched = run.iter().flat_map(|epoch| epoch.touched.iter()).filter(|(stream, _)| *stream == id);
         let cells = CellRanges::new(touched.flat_map(|(_, cells)| cells.ranges()).cloned());
-let cells = cells.without(&self.copies[&id].need.cells.complement());
+        let cells = cells.without(&self.copies[&id].need.cells.complement());
         let Some(last) = run.last().filter(|_| !cells.is_empty()) else { return Ok(()) };
         let Some(stream) = last.commit.snapshot.stream(id) else { return Ok(()) };
         let mut add = |commit, segment| appended.entry(commit).or_default().entry(id).or_default().push(segment);

@@ -55,6 +55,8 @@ pub struct Session {
     statement: Option<Arc<Env>>,
     canceller: Arc<Canceller>,
     notices: Vec<Error>,
+    /// Takes the notices of a statement that is still running.
+    pub progress: Option<tokio::sync::mpsc::Sender<Error>>,
     mailbox: Arc<Mailbox>,
     channels: HashSet<String>,
     /// The session's bare continuous queries, by channel.
@@ -90,6 +92,7 @@ impl Session {
             statement: None,
             canceller: Arc::default(),
             notices: Vec::new(),
+            progress: None,
             mailbox: Arc::default(),
             channels: HashSet::new(),
             queries: HashMap::new(),
@@ -154,6 +157,7 @@ impl Session {
             parameters,
             results: self.node.engines.clone(),
             cancel: self.canceller.token(),
+            progress: self.progress.clone(),
             ..Env::new(self.node.runtime.clone(), snapshot, self.settings().clone(), now)
         }))
     }

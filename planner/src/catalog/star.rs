@@ -9,7 +9,7 @@ use stardb_storage::{Relation, Stream};
 use super::{Row, Source, View, row};
 use crate::continuous::Report;
 use crate::remote::Census;
-use crate::value::Interval;
+use crate::value::{Interval, Value};
 use crate::{Env, Result};
 
 pub(super) static VIEWS: &[View] = &[
@@ -31,6 +31,12 @@ pub(super) static VIEWS: &[View] = &[
         name: "views",
         columns: "stream text, definition text, bytes int8, hits int8",
         rows: Source::Stored(views),
+    },
+    View {
+        schema: "star",
+        name: "topics",
+        columns: "model text, topic int4, label text, terms text[], share float8",
+        rows: Source::Catalog(topics),
     },
     View { schema: "star", name: "regions", columns: "name text, geom geometry", rows: Source::Catalog(regions) },
     View {
@@ -94,6 +100,15 @@ fn views(env: &Env) -> Result<Vec<Row>> {
         }));
     }
     Ok(rows)
+}
+
+fn topics(env: &Env) -> Vec<Row> {
+    let all = env.snapshot.models().values().flat_map(|model| model.topics.iter().map(move |topic| (model, topic)));
+    all.map(|(model, topic)| {
+        let terms = Value::Array(topic.terms.iter().map(|term| term.as_str().into()).collect());
+        row!(model: model.name.as_str(), topic: topic.number, label: topic.label.as_str(), terms: terms, share: topic.share)
+    })
+    .collect()
 }
 
 fn regions(env: &Env) -> Vec<Row> {

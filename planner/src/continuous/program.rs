@@ -235,6 +235,7 @@ fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env:
             day_first: env.locale().day_first,
             regions: standing.regions_used(),
             reads: standing.reads(),
+            models: standing.models(),
             columns: distinct_columns(columns)
                 .into_iter()
                 .map(|column| Column::new(column.name, column.data_type))

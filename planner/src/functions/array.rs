@@ -3,7 +3,8 @@
 use std::cmp::Ordering;
 
 use bigdecimal::BigDecimal;
-use stardb_storage::Type;
+
+use stardb_storage::{Type, without_trailing_zeros};
 
 use super::{Args, Registry};
 use crate::value::{Interval, Locale, Value, Zone, datetime};
@@ -32,8 +33,17 @@ fn elements<'a>(array: &'a Value<'a>) -> impl Iterator<Item = Value<'static>> {
     (!array.is_null()).then(|| array.elements()).into_iter().flatten().map(|element| element.clone().into_owned())
 }
 
-fn has(array: &Value, value: &Value) -> bool {
-    !value.is_null() && array.elements().iter().any(|element| compare(element, value).is_eq())
+/// Compares values of the type that a function's first argument, or each element of it, has.
+fn compare_in(args: &Args, a: &Value, b: &Value) -> Ordering {
+    let element = if let Type::Array(element) = &args.types[0] { element } else { &args.types[0] };
+    match (element, a, b) {
+        (Type::Jsonb, Value::Text(a), Value::Text(b)) => without_trailing_zeros(a).cmp(&without_trailing_zeros(b)),
+        _ => compare(a, b),
+    }
+}
+
+fn has(args: &Args, array: usize, value: &Value) -> bool {
+    !value.is_null() && args[array].elements().iter().any(|element| compare_in(args, element, value).is_eq())
 }
 
 pub(super) fn register(functions: &mut Registry) {
@@ -41,6 +51,20 @@ pub(super) fn register(functions: &mut Registry) {
         let array = stardb_storage::canonical_values(&args[0].clone().to_scalar(&args.types[0])?.to_array()?);
         Ok(Value::at(&array, 0).into_owned())
     });
+    for (name, better) in [("greatest of", Ordering::Greater), ("least of", Ordering::Less)] {
+        let extreme = move |args: &Args| {
+            let values = args.iter().filter(|value| !value.is_null());
+            Ok(values
+                .reduce(|best, next| if compare_in(args, next, best) == better { next } else { best })
+                .map(|value| value.clone().into_owned())
+                .into())
+        };
+        functions.add(name, "same... -> same", extreme).takes_nulls();
+    }
+    let null_if = |args: &Args| {
+        Ok(if compare_in(args, &args[0], &args[1]).is_eq() { Value::Null } else { args[0].clone().into_owned() })
+    };
+    functions.add("nullif of", "same, same -> same", null_if).takes_nulls();
     functions
         .add("array", "same... -> same[]", |args| Ok(args.iter().map(|value| value.clone().into_owned()).collect()))
         .takes_nulls();
@@ -76,7 +100,7 @@ pub(super) fn register(functions: &mut Registry) {
     }
     let position = |args: &Args| {
         Ok(elements(&args[0])
-            .position(|element| compare(&element, &args[1]).is_eq())
+            .position(|element| compare_in(args, &element, &args[1]).is_eq())
             .map(|index| index as i64 + 1)
             .into())
     };
@@ -85,14 +109,14 @@ pub(super) fn register(functions: &mut Registry) {
         Ok(if args[0].is_null() {
             Value::Null
         } else {
-            elements(&args[0]).filter(|element| compare(element, &args[1]).is_ne()).collect()
+            elements(&args[0]).filter(|element| compare_in(args, element, &args[1]).is_ne()).collect()
         })
     };
     functions.add("array_remove", "same[], same -> same[]", remove).takes_nulls();
     let pair = "same[], same[] -> bool";
-    functions.add("@>", pair, |args| Ok(args[1].elements().iter().all(|value| has(&args[0], value)).into()));
-    functions.add("<@", pair, |args| Ok(args[0].elements().iter().all(|value| has(&args[1], value)).into()));
-    functions.add("&&", pair, |args| Ok(args[0].elements().iter().any(|value| has(&args[1], value)).into()));
+    functions.add("@>", pair, |args| Ok(args[1].elements().iter().all(|value| has(args, 0, value)).into()));
+    functions.add("<@", pair, |args| Ok(args[0].elements().iter().all(|value| has(args, 1, value)).into()));
+    functions.add("&&", pair, |args| Ok(args[0].elements().iter().any(|value| has(args, 1, value)).into()));
     functions.add("array_to_string", "same[], text, text? -> text", to_string);
     functions.add("string_to_array", "text, text -> text[]", |args| {
         Ok(match (args[0].text(), args[1].text()) {
@@ -130,7 +154,7 @@ pub(super) fn register(functions: &mut Registry) {
             .into())
     });
     functions.add("mode of", "same[] -> same", |args| {
-        let runs = args[0].elements().chunk_by(|a, b| compare(a, b).is_eq()).filter(|run| !run[0].is_null());
+        let runs = args[0].elements().chunk_by(|a, b| compare_in(args, a, b).is_eq()).filter(|run| !run[0].is_null());
         Ok(runs.rev().max_by_key(|run| run.len()).map(|run| run[0].clone().into_owned()).into())
     });
 
@@ -165,7 +189,7 @@ fn quantified(args: &Args, holds: fn(Ordering) -> bool, settling: bool) -> Value
     for element in elements {
         if args[0].is_null() || element.is_null() {
             outcome = None;
-        } else if holds(compare(&args[0], element)) == settling {
+        } else if holds(compare_in(args, &args[0], element)) == settling {
             return settling.into();
         }
     }

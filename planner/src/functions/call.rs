@@ -100,7 +100,7 @@ impl Call {
             }
         };
         if let Some(kernel) = function.kernel.as_ref().filter(|_| env.settings.is_on("star.use_indexes"))
-            && let Some(result) = kernel(arguments, rows)?
+            && let Some(result) = kernel(arguments, rows, &self.returns, env)?
         {
             return Ok(result);
         }

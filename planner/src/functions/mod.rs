@@ -7,6 +7,7 @@ pub(crate) mod aggregate;
 mod arithmetic;
 pub(crate) mod array;
 mod call;
+pub(crate) mod extract;
 mod float_sum;
 mod format;
 mod h3;
@@ -39,7 +40,7 @@ type Body = Box<dyn Fn(&Args) -> Result<Value<'static>> + Send + Sync>;
 /// Works out a result type that depends on the arguments' types and literal integers.
 type Refine = fn(&[Type], &[Argument]) -> Type;
 /// Works on whole columns, or gives `None` to leave them to the body.
-type Kernel = Box<dyn Fn(&[ColumnarValue], usize) -> Result<Option<ArrayRef>> + Send + Sync>;
+type Kernel = Box<dyn Fn(&[ColumnarValue], usize, &Type, &crate::Env) -> Result<Option<ArrayRef>> + Send + Sync>;
 
 #[derive(Debug, Clone, PartialEq)]
 enum Parameter {
@@ -54,6 +55,8 @@ enum Parameter {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reads {
     Nothing,
+    /// A table or a topic model that the call names.
+    Lookup,
     /// The clock, the session or the catalog, which stay the same during a statement.
     Statement,
     /// It gives another result, or has an effect, at each call.
@@ -113,6 +116,14 @@ impl Function {
     }
 
     fn kernel(&mut self, kernel: impl Fn(&[ColumnarValue], usize) -> Result<Option<ArrayRef>> + Send + Sync + 'static) {
+        self.kernel_in(move |columns, rows, _, _| kernel(columns, rows));
+    }
+
+    /// A kernel that is also given its result's type and the environment.
+    fn kernel_in(
+        &mut self,
+        kernel: impl Fn(&[ColumnarValue], usize, &Type, &crate::Env) -> Result<Option<ArrayRef>> + Send + Sync + 'static,
+    ) {
         self.kernel = Some(Box::new(kernel));
     }
 }
@@ -165,6 +176,7 @@ static REGISTRY: LazyLock<Registry> = LazyLock::new(|| {
     for register in [
         arithmetic::register,
         array::register,
+        extract::register,
         format::register,
         h3::register,
         json::register,

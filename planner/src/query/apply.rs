@@ -68,7 +68,14 @@ pub(super) fn guard_nulls(node: LogicalPlan, env: &Arc<Env>) -> Result<LogicalPl
         _ => Vec::new(),
     };
     let is_safe = |within: &InSubquery| {
-        !within.negated || within.subquery.outer_ref_columns.is_empty() && matches!(*within.expr, Expr::Column(_))
+        let schema = within.subquery.subquery.schema();
+        let has_spellings = schema
+            .columns()
+            .into_iter()
+            .any(|column| super::equality::type_with_spellings(&Expr::Column(column), schema).is_some());
+        !has_spellings
+            && (!within.negated
+                || within.subquery.outer_ref_columns.is_empty() && matches!(*within.expr, Expr::Column(_)))
     };
     let safe: Vec<Expr> = conditions
         .into_iter()

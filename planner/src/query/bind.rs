@@ -11,10 +11,11 @@ use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
     AggregateUDF, Between, Case, Distinct, DistinctOn, Expr, ExprSchemable, GroupingSet, Like, LogicalPlan,
-    LogicalPlanBuilder, Operator, WindowFunctionDefinition, binary_expr, lit,
+    LogicalPlanBuilder, Operator, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, binary_expr, lit,
 };
 use stardb_storage::Type;
 
+use super::equality::type_with_spellings;
 use super::provider::Unbound;
 use super::rewrite::{ARRAY_OF, Rewritten, Slot};
 use super::{apply, constants, opaque, set_operation, short_circuit};
@@ -89,7 +90,9 @@ impl Binder<'_> {
             LogicalPlan::Values(values) => scope.values(values.values)?,
             LogicalPlan::Union(union) => set_operation::union(&union, self)?,
             LogicalPlan::Join(join) if set_operation::is_one(&join) => set_operation::intersect_or_except(&join, self)?,
-            LogicalPlan::Join(_) => super::series::unnest_lateral(node.recompute_schema()?)?,
+            LogicalPlan::Join(join) => {
+                super::series::unnest_lateral(LogicalPlan::Join(self.join_equals(join)?).recompute_schema()?)?
+            }
             other => other.recompute_schema()?,
         };
         apply::guard_nulls(self.group_equals(node)?, self.env)
@@ -179,8 +182,15 @@ impl Scope<'_> {
                 let func = self.aggregate(func, &mut params.args)?;
                 for operand in params.args.iter_mut().filter(|_| params.distinct) {
                     let canonical = self.binder.canonical(operand.clone(), self.schema)?;
-                    params.order_by.iter_mut().filter(|key| key.expr == *operand).for_each(|key| key.expr = canonical.clone());
+                    params
+                        .order_by
+                        .iter_mut()
+                        .filter(|key| key.expr == *operand)
+                        .for_each(|key| key.expr = canonical.clone());
                     *operand = canonical;
+                }
+                for key in params.order_by.iter_mut().filter(|_| !params.distinct) {
+                    key.expr = self.comparable(std::mem::take(&mut key.expr))?;
                 }
                 short_circuit::guard_arguments(&mut params.args, params.filter.as_deref())?;
                 Expr::AggregateFunction(AggregateFunction { func, params })
@@ -257,6 +267,9 @@ impl Scope<'_> {
             [left, right] if comparison(name).is_some() => return self.compare(name, left.clone(), right.clone()),
             [_, ..] if CHOOSING.contains(&name) => {
                 let operands = self.unified(operands, &name.to_uppercase())?;
+                if name != "coalesce" && type_with_spellings(&operands[0], self.schema).is_some() {
+                    return self.resolved(&format!("{name} of"), operands);
+                }
                 return Ok(env.runtime.serial.scalar_functions()[name].call(operands));
             }
             _ => {}
@@ -380,8 +393,19 @@ impl Scope<'_> {
     }
 
     fn window(&self, mut window: WindowFunction) -> Result<Expr> {
-        for key in window.params.partition_by.iter_mut().chain(window.params.order_by.iter_mut().map(|key| &mut key.expr)) {
+        for key in &mut window.params.partition_by {
             *key = self.binder.canonical(std::mem::take(key), self.schema)?;
+        }
+        let frame = &window.params.window_frame;
+        let has_offset = frame.units == WindowFrameUnits::Range
+            && [&frame.start_bound, &frame.end_bound]
+                .iter()
+                .any(|bound| !bound.is_unbounded() && **bound != WindowFrameBound::CurrentRow);
+        for key in &mut window.params.order_by {
+            if has_offset && type_with_spellings(&key.expr, self.schema).is_some() {
+                return Err(crate::Error::unsupported("a RANGE frame with an offset over intervals or jsonb"));
+            }
+            key.expr = self.comparable(std::mem::take(&mut key.expr))?;
         }
         match &mut window.fun {
             WindowFunctionDefinition::AggregateUDF(function) => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{
-    Aggregate, Distinct, Expr, ExprSchemable, GroupingSet, LogicalPlan, LogicalPlanBuilder, when,
+    Aggregate, Distinct, Expr, ExprSchemable, GroupingSet, Join, JoinConstraint, LogicalPlan, LogicalPlanBuilder, when,
 };
 use stardb_storage::Type;
 
@@ -18,7 +18,7 @@ use crate::value::{Coercion, type_of};
 pub(crate) const CANONICAL: &str = "canonical of";
 const SPELLING: &str = "\u{3}spelling";
 
-fn type_with_spellings(expr: &Expr, schema: &DFSchema) -> Option<Type> {
+pub(super) fn type_with_spellings(expr: &Expr, schema: &DFSchema) -> Option<Type> {
     let data_type = type_of(&expr.get_type(schema).ok()?).ok()?;
     let element = if let Type::Array(element) = &data_type { element } else { &data_type };
     matches!(element, Type::Interval | Type::Jsonb).then_some(data_type)
@@ -41,6 +41,18 @@ impl Binder<'_> {
         }
     }
 
+    /// Makes the keys of USING or NATURAL match whatever their spelling.
+    pub(super) fn join_equals(&self, mut join: Join) -> Result<Join> {
+        for (left, right) in &mut join.on {
+            if type_with_spellings(left, join.left.schema()).is_some() {
+                *left = self.canonical(std::mem::take(left), join.left.schema())?;
+                *right = self.canonical(std::mem::take(right), join.right.schema())?;
+                join.join_constraint = JoinConstraint::On;
+            }
+        }
+        Ok(join)
+    }
+
     /// Plans DISTINCT or GROUP BY anew if a key has spellings. A group shows the least of those that its rows have.
     pub(super) fn group_equals(&self, node: LogicalPlan) -> Result<LogicalPlan> {
         let (input, keys, aggregates) = match &node {
@@ -55,15 +67,18 @@ impl Binder<'_> {
             Expr::GroupingSet(sets) => sets.distinct_expr(),
             key => vec![key],
         });
-        let spelt = single_keys.enumerate().filter_map(|(position, key)| Some((position, key, type_with_spellings(key, schema)?)));
+        let spelt = single_keys
+            .enumerate()
+            .filter_map(|(position, key)| Some((position, key, type_with_spellings(key, schema)?)));
         let spelt: Vec<_> = spelt.collect();
         if spelt.is_empty() {
             return Ok(node);
         }
-        let named = |key: Expr| match spelt.iter().find(|(_, spelt, _)| (*spelt).clone().unalias() == key.clone().unalias()) {
-            Some((position, ..)) => Ok(self.canonical(key.unalias(), schema)?.alias(format!("\u{3}key{position}"))),
-            None => Ok(key),
-        };
+        let named =
+            |key: Expr| match spelt.iter().find(|(_, spelt, _)| (*spelt).clone().unalias() == key.clone().unalias()) {
+                Some((position, ..)) => Ok(self.canonical(key.unalias(), schema)?.alias(format!("\u{3}key{position}"))),
+                None => Ok(key),
+            };
         let all_named = |keys: Vec<Expr>| keys.into_iter().map(named).collect::<Result<Vec<_>>>();
         let new_keys = keys.iter().cloned().map(|key| {
             Ok(Expr::GroupingSet(match key {
@@ -99,7 +114,9 @@ impl Binder<'_> {
             columns[*position] = when(columns[*position].clone().is_not_null(), value).end()?;
         }
         let named = columns.into_iter().zip(node.schema().iter());
-        let named = named.map(|(column, (qualifier, field))| column.alias_qualified(qualifier.cloned(), field.name()));
+        let named = named
+            .filter(|(_, (_, field))| field.name() != Aggregate::INTERNAL_GROUPING_ID)
+            .map(|(column, (qualifier, field))| column.alias_qualified(qualifier.cloned(), field.name()));
         Ok(LogicalPlanBuilder::from(grouped).project(named)?.build()?)
     }
 }

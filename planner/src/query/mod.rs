@@ -17,6 +17,7 @@ pub(crate) mod equality;
 mod formula;
 pub(crate) mod kernel;
 mod leaf;
+mod lookups;
 mod nearest;
 mod opaque;
 mod provider;

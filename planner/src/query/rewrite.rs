@@ -456,6 +456,18 @@ impl Rewriter<'_> {
                 Expr::Function(function)
             }
             "avg" => call("avg of", vec![renamed("wide sum"), renamed("count")]),
+            "region_of" | "nearest_of" | "topic_of" => match super::lookups::resolve(&name, &function, self.env)? {
+                Some(found) => {
+                    let typed = self
+                        .rewritten
+                        .placeholder(&format!("NULL {found}"), || Ok(Slot::Constant(Value::Null, found)))?;
+                    call(
+                        &name.replace('_', " "),
+                        [typed].into_iter().chain(arguments(&function)?.into_iter().cloned()).collect(),
+                    )
+                }
+                None => renamed(&name),
+            },
             "every" => renamed("bool_and"),
             "stddev" => renamed("stddev_samp"),
             "percentile_cont" | "percentile_disc" | "mode" => {

@@ -51,7 +51,7 @@ pub(crate) fn select(
 /// An expression over the columns of a batch, ready to evaluate.
 pub(crate) struct Compiled {
     pub physical: Arc<dyn PhysicalExpr>,
-    /// Whether it depends on its columns alone.
+    /// Whether it depends on its columns alone, and on the tables and models that it looks things up in.
     pub is_immutable: bool,
     /// The same for one row at a time, if it is that plain.
     pub formula: Option<Formula>,
@@ -77,8 +77,9 @@ impl Compiled {
 
     /// Compiles an expression whose types are settled.
     pub(super) fn of_bound(expr: Expr, schema: &Arc<DFSchema>, env: &Env) -> Result<Self> {
-        let is_immutable =
-            !expr.exists(|part| Ok(Call::of(part).is_some_and(|(call, _)| call.reads() != Reads::Nothing)))?;
+        let is_immutable = !expr.exists(|part| {
+            Ok(Call::of(part).is_some_and(|(call, _)| !matches!(call.reads(), Reads::Nothing | Reads::Lookup)))
+        })?;
         let formula = Formula::of_bound(&expr, &|column| schema.index_of_column(column.try_as_col()?).ok());
         Ok(Self {
             formula,

@@ -63,7 +63,8 @@ pub(super) fn intersect_or_except(join: &Join, binder: &Binder) -> Result<Logica
     // Each side's values, and then the keys that they are matched by.
     let keyed = |side: &Arc<LogicalPlan>, prefix: &str| -> Result<(LogicalPlan, Vec<Column>)> {
         let (values, mut builder) = (columns(side), LogicalPlanBuilder::from(side.clone()));
-        let mut keys = values.iter().map(|value| binder.canonical(value.clone(), side.schema())).collect::<Result<Vec<_>>>()?;
+        let mut keys =
+            values.iter().map(|value| binder.canonical(value.clone(), side.schema())).collect::<Result<Vec<_>>>()?;
         let mut all = if keys == values { Vec::new() } else { values };
         if !is_set {
             builder = builder.window([row_number().partition_by(keys.clone()).build()?.alias(COPY_NUMBER)])?;

@@ -57,9 +57,10 @@ impl Parser<'_> {
     }
 
     fn kind(&mut self, verb: &str) -> Result<Kind> {
-        match self.any_of(&["STREAM", "TABLE", "REGION", "CONTINUOUS QUERY", "MATERIALIZED VIEW"]) {
+        match self.any_of(&["STREAM", "TABLE", "REGION", "TOPIC MODEL", "CONTINUOUS QUERY", "MATERIALIZED VIEW"]) {
             Some("STREAM") => Ok(Kind::Stream),
             Some("TABLE") => Ok(Kind::Table),
+            Some("TOPIC MODEL") => Ok(Kind::Model),
             Some("REGION") => Ok(Kind::Region),
             Some(_) => Ok(Kind::Query),
             None => Err(self.unsupported(verb)),
@@ -67,7 +68,9 @@ impl Parser<'_> {
     }
 
     fn create(&mut self) -> Result<Definition> {
-        let (kind, if_not_exists, name) = (self.kind("CREATE ")?, self.words("IF NOT EXISTS"), self.relation()?);
+        let replace = self.words("OR REPLACE TOPIC MODEL");
+        let kind = if replace { Kind::Model } else { self.kind("CREATE ")? };
+        let (if_not_exists, name) = (self.words("IF NOT EXISTS"), self.relation()?);
         let object = match kind {
             Kind::Table if self.words("AS") => Object::TableAs(self.query()?),
             Kind::Table => {
@@ -83,6 +86,12 @@ impl Parser<'_> {
                 }
                 let options = if self.words("WITH") { self.options()? } else { Vec::new() };
                 Object::Stream { columns, options }
+            }
+            Kind::Model => {
+                self.expect("FROM")?;
+                let (has_weights, query) = (self.words("WEIGHTS"), self.parenthesised(Self::query)?);
+                let options = if !has_weights && self.words("WITH") { self.options()? } else { Vec::new() };
+                Object::Model { query, training: (!has_weights).then_some(options), replace }
             }
             Kind::Region => {
                 self.expect("AS")?;
@@ -163,6 +172,13 @@ impl Parser<'_> {
     }
 
     fn alter(&mut self) -> Result<Definition> {
+        if self.words("TOPIC MODEL") {
+            let model = self.relation()?;
+            self.expect("RENAME TOPIC")?;
+            let topic = self.text()?;
+            self.expect("TO")?;
+            return Ok(Definition::RenameTopic { model, topic, label: self.text()? });
+        }
         if self.any_of(&["STREAM", "TABLE"]).is_none() {
             return Err(self.unsupported("ALTER "));
         }

@@ -20,5 +20,6 @@ pub use self::parser::parse;
 pub(crate) use self::parser::{function_name, normalise, parse_expression, relation_name};
 pub use self::statement::*;
 pub(crate) use self::tokens::restore_words;
-pub(crate) use self::type_name::{parse_type, resolve_type};
+pub use self::type_name::parse_type;
+pub(crate) use self::type_name::resolve_type;
 pub(crate) use self::window::Window;

@@ -73,6 +73,7 @@ pub enum Kind {
     Stream,
     Table,
     Region,
+    Model,
     Query,
 }
 
@@ -83,6 +84,7 @@ impl Kind {
             Self::Stream => "STREAM",
             Self::Table => "TABLE",
             Self::Region => "REGION",
+            Self::Model => "TOPIC MODEL",
             Self::Query => "CONTINUOUS QUERY",
         }
     }
@@ -93,17 +95,30 @@ impl Kind {
 pub enum Definition {
     Create { name: String, if_not_exists: bool, object: Object },
     AlterStream { name: String, changes: Vec<Alteration> },
+    RenameTopic { model: String, topic: String, label: String },
     Drop { kind: Kind, names: Vec<String>, if_exists: bool, cascade: bool },
     Truncate(Vec<String>),
 }
 
 #[derive(Debug, Clone)]
 pub enum Object {
-    Stream { columns: Vec<ColumnSpec>, options: Options },
-    Table { columns: Vec<ColumnSpec>, primary_key: Vec<String> },
+    Stream {
+        columns: Vec<ColumnSpec>,
+        options: Options,
+    },
+    Table {
+        columns: Vec<ColumnSpec>,
+        primary_key: Vec<String>,
+    },
     TableAs(Query),
     Region(Box<ast::Expr>),
     Query(Query, Options),
+    /// Without `training` the query gives weights.
+    Model {
+        query: Query,
+        training: Option<Options>,
+        replace: bool,
+    },
 }
 
 /// `WITH (name = value, ...)`. RESET gives `None`.

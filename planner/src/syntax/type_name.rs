@@ -10,7 +10,7 @@ use crate::{Error, Result, bail, type_oid};
 
 const MAX_VARCHAR: u64 = 10_485_760;
 
-pub(crate) fn parse_type(name: &str) -> Result<Type> {
+pub fn parse_type(name: &str) -> Result<Type> {
     resolve_type(&Parser::new(name)?.inner.parse_data_type()?)
 }
 

@@ -70,6 +70,7 @@ impl Recipe {
 
     fn fits(&self, env: &Env) -> bool {
         env.parameters.have_types(&self.parameters)
+            && self.generated.iter().flatten().all(|own| env.snapshot.still_has(&own.snapshot))
             && matches!(env.snapshot.relation(&self.stream.name),
                 Some(Relation::Stream(stream)) if Arc::ptr_eq(&stream.definition, &self.stream))
     }
@@ -119,8 +120,8 @@ fn formulas(
             (None, Some(Computed::Default(text))) => formulas.push(written(&parse_expression(text).ok()?)?),
             (None, Some(Computed::Generated { .. })) => {
                 let compiled = target.generated(position).ok()??;
-                last.push((position, compiled.formula.clone()?));
-                generated[position] = Some(target.declared_env(position).ok()?);
+                last.push((position, compiled.0.formula.clone()?));
+                generated[position] = Some(compiled.1.clone());
             }
             (None, None) => {}
         }

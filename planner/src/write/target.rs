@@ -21,9 +21,11 @@ const MAX_CACHED: usize = 10_000;
 /// Fewer rows than this are stored on the connection's own thread.
 const BLOCKING_ROWS: usize = 1000;
 
-/// Compiled generated columns, by relation and position. They never change.
+/// Compiled generated columns, by relation and position. One lasts until a table or model that it uses changes.
 #[derive(Default)]
-pub(crate) struct GeneratedColumns(Mutex<HashMap<(ObjectId, usize), Arc<Compiled>>>);
+pub(crate) struct GeneratedColumns(Mutex<HashMap<(ObjectId, usize), Generated>>);
+
+type Generated = Arc<(Compiled, Arc<Env>)>;
 
 /// Compiles a generated column over the plain columns and the generated ones before it.
 pub(crate) fn compile_generated(
@@ -125,30 +127,25 @@ impl Target {
         }
     }
 
-    /// What a generated column is evaluated in.
-    pub(super) fn declared_env(&self, position: usize) -> Result<Arc<Env>> {
-        let Some(Computed::Generated { zone, regions, .. }) = &self.columns()[position].computed else {
-            return Err(Error::internal("the column is not generated"));
-        };
-        let env = Env::new(self.env.runtime.clone(), Arc::default(), Arc::new(Settings::stored(zone, false)?), 0);
-        Ok(Arc::new(Env { regions: Some(regions.clone()), ..env }))
-    }
-
-    pub(super) fn generated(&self, position: usize) -> Result<Option<Arc<Compiled>>> {
-        let Some(Computed::Generated { expression, .. }) = &self.columns()[position].computed else {
+    /// A generated column, compiled, and what it is evaluated in.
+    pub(super) fn generated(&self, position: usize) -> Result<Option<Generated>> {
+        let Some(Computed::Generated { expression, zone, regions, uses }) = &self.columns()[position].computed else {
             return Ok(None);
         };
-        let (cache, key) = (&self.env.runtime.generated.0, (self.relation.id(), position));
-        if let Some(compiled) = cache.lock().get(&key) {
-            return Ok(Some(compiled.clone()));
+        let (cache, key, snapshot) =
+            (&self.env.runtime.generated.0, (self.relation.id(), position), &self.env.snapshot);
+        if let Some(cached) = cache.lock().get(&key).filter(|cached| snapshot.still_has(&cached.1.snapshot)) {
+            return Ok(Some(cached.clone()));
         }
-        let compiled =
-            Arc::new(compile_generated(self.columns(), position, expression, &self.declared_env(position)?)?);
+        let settings = Arc::new(Settings::stored(zone, false)?);
+        let env = Env::new(self.env.runtime.clone(), Arc::new(snapshot.only(uses)), settings, 0);
+        let env = Arc::new(Env { regions: Some(regions.clone()), ..env });
+        let compiled = Arc::new((compile_generated(self.columns(), position, expression, &env)?, env));
         let mut cache = cache.lock();
-        if cache.len() >= MAX_CACHED {
-            cache.clear();
-        }
-        Ok(Some(cache.entry(key).or_insert(compiled).clone()))
+        let has_room = cache.len() < MAX_CACHED;
+        cache.retain(|_, cached| has_room && snapshot.still_has(&cached.1.snapshot));
+        cache.insert(key, compiled.clone());
+        Ok(Some(compiled))
     }
 
     /// Converts the columns of a query's result for storing at some positions.
@@ -171,7 +168,7 @@ impl Target {
             if let Some(compiled) = self.generated(position)? {
                 let so_far = batch_of(self.schema.clone(), arrays.clone(), rows)?;
                 let context = |error: Error| error.context(format_args!("generated column {}", column.name));
-                arrays[position] = compiled.evaluate(&so_far).map_err(context)?;
+                arrays[position] = compiled.0.evaluate(&so_far).map_err(context)?;
             }
         }
         for (position, (column, array)) in self.columns().iter().zip(&arrays).enumerate() {

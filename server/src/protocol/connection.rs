@@ -1,6 +1,7 @@
 //! One client's conversation: the loop over its messages, simple queries, and notifications.
 
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::BufMut;
@@ -11,11 +12,13 @@ use pgwire::messages::startup::ParameterStatus;
 use stardb_cluster::{Reply, Session, Status};
 use stardb_planner::{Code, Error, Parameters, Result, Settings, bail, syntax};
 
+use super::progress::Progress;
 use super::wire::{Received, Wire};
 
 pub(super) struct Connection {
     pub wire: Wire,
     pub session: Session,
+    pub progress: Progress,
     /// The settings that the client was last told of.
     reported: Option<Arc<Settings>>,
     /// After an error in the extended protocol, everything up to Sync is passed over.
@@ -23,8 +26,8 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn new(wire: Wire, session: Session) -> Self {
-        Self { wire, session, reported: None, skipping: false }
+    pub fn new(wire: Wire, mut session: Session) -> Self {
+        Self { wire, progress: Progress::of(&mut session), session, reported: None, skipping: false }
     }
 
     pub async fn run(mut self) {
@@ -95,7 +98,10 @@ impl Connection {
             return self.wire.send(EmptyQueryResponse::new());
         }
         for (position, statement) in (1..).zip(&statements) {
-            let reply = self.session.execute(statement, Parameters::default()).await?;
+            let reply = self
+                .progress
+                .relay(&mut self.wire, pin!(self.session.execute(statement, Parameters::default())))
+                .await?;
             let mut formats = Vec::new();
             if let Reply::Rows(cursor) = &reply {
                 formats.push(cursor.is_binary);

@@ -89,7 +89,9 @@ impl Connection {
     }
 
     pub(super) async fn execute(&mut self, execute: Execute) -> Result<()> {
-        let (reply, formats) = self.session.run_portal(&execute.name.unwrap_or_default()).await?;
+        let name = execute.name.unwrap_or_default();
+        let (reply, formats) =
+            self.progress.relay(&mut self.wire, std::pin::pin!(self.session.run_portal(&name))).await?;
         let most = if execute.max_rows > 0 { execute.max_rows as usize } else { usize::MAX };
         let ending = self.send_reply(reply, &formats, most).await?;
         self.send_ending(ending)

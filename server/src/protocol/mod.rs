@@ -6,6 +6,7 @@
 mod connection;
 mod extended;
 mod gate;
+mod progress;
 mod results;
 mod wire;
 

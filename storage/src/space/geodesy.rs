@@ -18,15 +18,15 @@ pub enum Earth {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-struct Vector([f64; 3]);
+pub(crate) struct Vector(pub [f64; 3]);
 
 impl Vector {
-    fn of(point: Coord) -> Self {
+    pub fn of(point: Coord) -> Self {
         let (lon, lat) = (point.x.to_radians(), point.y.to_radians());
         Self([lat.cos() * lon.cos(), lat.cos() * lon.sin(), lat.sin()])
     }
 
-    fn coord(self) -> Coord {
+    pub fn coord(self) -> Coord {
         let [x, y, z] = self.0;
         Coord { x: y.atan2(x).to_degrees(), y: z.atan2(x.hypot(y)).to_degrees() }
     }
@@ -49,6 +49,11 @@ impl Vector {
         self.cross(other.plus(self, -1.0))
     }
 
+    pub fn chord_squared(self, other: Self) -> f64 {
+        let between = self.plus(other, -1.0);
+        between.dot(between)
+    }
+
     fn angle(self, other: Self) -> f64 {
         let normal = self.normal(other);
         normal.dot(normal).sqrt().atan2(self.dot(other))
@@ -57,16 +62,16 @@ impl Vector {
 
 /// An edge, or a point if both ends are the same.
 #[derive(Debug, Clone, Copy)]
-struct Arc(Vector, Vector);
+pub(crate) struct Arc(pub Vector, pub Vector);
 
 impl Arc {
-    fn nearest_to(self, point: Vector) -> Vector {
+    pub fn nearest_to(self, point: Vector) -> Vector {
         let normal = self.0.normal(self.1);
         let foot = point.plus(normal, -point.dot(normal) / normal.dot(normal));
         if self.0.normal(foot).dot(normal) > 0.0 && foot.normal(self.1).dot(normal) > 0.0 {
             let length = foot.dot(foot).sqrt();
             Vector(foot.0.map(|part| part / length))
-        } else if point.angle(self.0) <= point.angle(self.1) {
+        } else if point.chord_squared(self.0) <= point.chord_squared(self.1) {
             self.0
         } else {
             self.1
@@ -129,7 +134,15 @@ impl Geography {
         self.polygons.push((start..self.arcs.len(), Vector::of(Coord { x: centre.x + 1.234, y: centre.y + 0.567 })));
     }
 
-    fn encloses(&self, point: Vector) -> bool {
+    pub(crate) fn arcs(&self) -> &[Arc] {
+        &self.arcs
+    }
+
+    pub(crate) fn has_inside(&self) -> bool {
+        !self.polygons.is_empty()
+    }
+
+    pub(crate) fn encloses(&self, point: Vector) -> bool {
         self.polygons.iter().any(|(edges, outside)| {
             self.arcs[edges.clone()].iter().filter(|edge| Arc(point, *outside).crosses(**edge)).count() % 2 == 1
         })
@@ -162,7 +175,7 @@ impl Geography {
 
     /// A centre and a radius in metres that hold the whole shape, if it is small enough for that
     /// to be of use.
-    pub(super) fn cap(&self) -> Option<(Coord, f64)> {
+    pub(crate) fn cap(&self) -> Option<(Coord, f64)> {
         let centre = self.arcs.first()?.0;
         let angle = self.arcs.iter().map(|arc| centre.angle(arc.0).max(centre.angle(arc.1))).fold(0.0, f64::max);
         (angle < 1.0).then(|| (centre.coord(), angle * SPHERE_RADIUS * 1.01))

@@ -2,7 +2,7 @@
 
 mod cell;
 mod circle;
-mod geodesy;
+pub(crate) mod geodesy;
 mod grid;
 mod rect;
 mod region;

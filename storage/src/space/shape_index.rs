@@ -67,7 +67,13 @@ impl ShapeIndex {
         self.predicate
     }
 
-    fn region(&self, shape: u32) -> Result<&Region> {
+    /// A rectangle round all the shapes.
+    pub(crate) fn bounds(&self) -> Rect {
+        let corners = self.tree.iter().flat_map(|entry| [entry.geom().lower(), entry.geom().upper()]);
+        Rect::around(corners.map(|[x, y]| (x, y)))
+    }
+
+    pub(crate) fn region(&self, shape: u32) -> Result<&Region> {
         let slot = &self.regions[shape as usize];
         match slot.get() {
             Some(region) => Ok(region),
@@ -101,12 +107,12 @@ impl ShapeIndex {
         probes.chunks(RUN).try_for_each(|run| self.join_run(run, &mut candidates, &mut found))
     }
 
-    fn check_srid(&self, srid: i32) -> Result<()> {
+    pub(crate) fn check_srid(&self, srid: i32) -> Result<()> {
         self.srids.iter().try_for_each(|own| Shape::check_srids(*own, srid))
     }
 
     /// The shapes that may match a value that is not a point on the globe.
-    fn candidates_for(&self, value: &[u8]) -> Result<Vec<u32>> {
+    pub(crate) fn candidates_for(&self, value: &[u8]) -> Result<Vec<u32>> {
         let shape = Shape::decode(value)?;
         self.check_srid(shape.effective_srid())?;
         let rect = Rect::around(shape.geometry.coords_iter().map(|point| point.x_y()));
@@ -116,7 +122,7 @@ impl ShapeIndex {
         })
     }
 
-    fn meeting(&self, rect: &Rect) -> impl Iterator<Item = u32> {
+    pub(crate) fn meeting(&self, rect: &Rect) -> impl Iterator<Item = u32> {
         self.tree.locate_in_envelope_intersecting(envelope(rect)).map(|entry| entry.data)
     }
 

@@ -2,6 +2,7 @@
 
 mod durability;
 mod fixture;
+mod lookups;
 mod regions;
 mod replicas;
 mod scans;

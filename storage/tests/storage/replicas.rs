@@ -87,7 +87,11 @@ fn a_replica_has_the_rows_of_its_cells_through_restarts_and_moves() {
 fn the_cells_around_a_rectangle_have_all_its_points() {
     let mut random = StdRng::seed_from_u64(9);
     for _ in 0..2000 {
-        let (x, y, size) = (random.random_range(-180.0..=180.0), random.random_range(-90.0..=90.0), 10_f64.powf(random.random_range(-4.0..2.5)));
+        let (x, y, size) = (
+            random.random_range(-180.0..=180.0),
+            random.random_range(-90.0..=90.0),
+            10_f64.powf(random.random_range(-4.0..2.5)),
+        );
         let rect = Rect { west: x - size, south: y - size / 3.0, east: x + size, north: y + size };
         let (cells, inside) = (CellRanges::around(&rect), rect.on_globe());
         assert!(cells.ranges().len() <= 26 && (size > 20.0 || cells != CellRanges::all()));

@@ -92,7 +92,9 @@ async fn continuous_queries_are_fed_from_the_cells_round_their_regions() {
     client.rows(&format!("CREATE STREAM s (time timestamptz, loc geometry) WITH (replicas = 1); {insert}")).await;
     let sent = async || client.rows("SELECT sum(sent_bytes) FROM star.nodes").await[0].parse::<u64>().unwrap();
     let mut costs = Vec::new();
-    for (position, region) in ["bbox(90, 70, 92, 72)", "bbox(0, 0, 3, 3)", "bbox(-180, -90, 180, 90)"].into_iter().enumerate() {
+    for (position, region) in
+        ["bbox(90, 70, 92, 72)", "bbox(0, 0, 3, 3)", "bbox(-180, -90, 180, 90)"].into_iter().enumerate()
+    {
         let query = format!("SELECT Count() FROM s [RANGE 15 seconds] WHERE loc INSIDE {region}");
         client.rows(&format!("CREATE CONTINUOUS QUERY q{position} AS {query}; CREATE CONTINUOUS QUERY p{position} AS {query} SYNC 10 seconds")).await;
         client.rows("SELECT FROM star.queries").await;

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from .. import servers
-from . import city, cluster, standing, strain, systems, workload
+from . import city, cluster, extraction, standing, strain, systems, workload
 from .measure import Measured, agrees, agrees_but_for_rounded_points, measure
 
 CLIENTS = (1, 32)
@@ -65,6 +65,7 @@ def main() -> None:
         if not arguments.no_cluster:
             notes += cluster.measure(arguments.stardb, batches, arguments.rows)
         if not arguments.no_strain:
+            notes.append(extraction.measure(arguments.stardb, batches))
             notes.append(strain.beyond_memory(arguments.stardb, batches, results["StarDB"]))
             notes.append(strain.growth(arguments.stardb, arguments.rows))
     report(results)

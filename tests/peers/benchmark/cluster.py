@@ -43,7 +43,11 @@ class Work:
     busiest_share: float
 
     def cells(self, count: int, unit: float) -> list[str]:
-        return [f"{self.cpu_seconds / count * unit:.2f}", f"{self.sent_bytes / count:,.0f}", f"{self.busiest_share:.0%}"]
+        return [
+            f"{self.cpu_seconds / count * unit:.2f}",
+            f"{self.sent_bytes / count:,.0f}",
+            f"{self.busiest_share:.0%}",
+        ]
 
 
 def work_of(nodes: list[servers.Server], task: Callable[[], object]) -> Work:
@@ -119,7 +123,9 @@ def hot_spot(binary: Path, size: int) -> float:
                     sink.write("".join(f"POINT({x} {y})\n" for x, y in points))
                 sides = ", ".join(f"ST_{side}(cell)" for side in ("XMin", "YMin", "XMax", "YMax"))
                 shares = np.zeros(size + 1)
-                leaves = connection.execute(f"SELECT node, {sides} FROM star.partitions WHERE cell IS NOT NULL".encode())
+                leaves = connection.execute(
+                    f"SELECT node, {sides} FROM star.partitions WHERE cell IS NOT NULL".encode()
+                )
                 for node, *box in leaves:
                     shares[node] += ((points >= box[:2]) & (points < box[2:])).all(axis=1).sum()
                 recovered = elapsed if shares.max() > BALANCED * HOT_ROWS / size else recovered

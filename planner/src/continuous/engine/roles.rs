@@ -45,7 +45,8 @@ fn silence() -> Audience {
 impl Engine {
     fn add_needs(&self, program: &Program, needs: &mut Needs) {
         let mut add = |stream: ObjectId, filter: &Filter, from: Option<Micros>| {
-            let cells = filter.regions.first().map_or_else(CellRanges::all, |region| CellRanges::around(&region.bounds()));
+            let cells =
+                filter.regions.first().map_or_else(CellRanges::all, |region| CellRanges::around(&region.bounds()));
             let need = Need { cells, offset: from.unwrap_or(Micros::MAX) };
             needs.entry(stream).and_modify(|known| *known = known.and(&need)).or_insert(need);
         };
@@ -67,7 +68,8 @@ impl Engine {
                         Operation::Rows { store, .. } => (store.stream.id, store.reach),
                         _ => continue,
                     };
-                    let reach = reach.and(self.snapshot.stream(id).map_or(Reach::default(), |stream| stream.retained()));
+                    let reach =
+                        reach.and(self.snapshot.stream(id).map_or(Reach::default(), |stream| stream.retained()));
                     add(id, &filter, reach.from.or(reach.to));
                 }
             }

@@ -1,0 +1,110 @@
+//! CSV and its kin: finding the separator and the header, and reading the rows.
+
+use std::io::Read;
+
+use anyhow::{Result, bail, ensure};
+use csv::{ByteRecord, Reader, ReaderBuilder};
+
+use super::numbers::{Mark, Number};
+use super::source::{Cell, NOT_UTF8, Row, Visit};
+
+/// In order of preference, since commas are also found inside cells.
+const SEPARATORS: [(u8, &str); 4] = [(b'\t', "tabs"), (b';', "semicolons"), (b'|', "bars"), (b',', "commas")];
+const SAMPLE_ROWS: usize = 200;
+/// A line put after the file. It is a row of its own unless a quote is still open.
+const END: &str = "\n\u{1}\n";
+
+pub(super) struct Dialect {
+    pub separator: u8,
+    /// How many rows that are not blank come before the header.
+    pub titles: usize,
+    names: Vec<String>,
+}
+
+fn reader<R: Read>(text: R, separator: u8) -> Reader<R> {
+    ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text)
+}
+
+fn filled(record: &ByteRecord) -> usize {
+    record.iter().filter(|cell| !cell.trim_ascii().is_empty()).count()
+}
+
+/// Whether a cell is data rather than a column's name, which a year can be.
+fn is_data(cell: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(cell.trim_ascii());
+    Mark::ALL.iter().any(|mark| Number::read(&text, *mark).is_some_and(|number| !number.is_integer))
+        || text.len() >= 8 && text.starts_with(|first: char| first.is_ascii_digit()) && text.contains(':')
+}
+
+impl Dialect {
+    pub fn of(sample: &[u8]) -> Result<Self> {
+        let cut = |separator: u8| {
+            let records = reader(sample, separator).into_byte_records().flatten();
+            let rows: Vec<_> = records.filter(|row| filled(row) > 0).take(SAMPLE_ROWS).collect();
+            let as_wide = |width: usize| rows.iter().filter(|row| row.len() == width).count();
+            let widths = rows.iter().map(ByteRecord::len).filter(|width| *width > 1);
+            let (count, width) = widths.map(|width| (as_wide(width), width)).max().unwrap_or((0, 1));
+            let is_table = 2 * rows.iter().filter(|row| row.len() > 1).count() > rows.len();
+            if is_table { (count, width, separator, rows) } else { (0, 1, separator, rows) }
+        };
+        let cuts = SEPARATORS.iter().rev().map(|(separator, _)| cut(*separator));
+        let Some((_, width, separator, rows)) = cuts.max_by_key(|(count, ..)| *count) else { bail!("no separator") };
+        let is_header = |position: &usize| {
+            let (row, next) = (&rows[*position], rows.get(position + 1));
+            let has_digits =
+                |row: &ByteRecord| row.iter().any(|cell| is_data(cell) || cell.first().is_some_and(u8::is_ascii_digit));
+            let is_outdone = next.is_some_and(|next| filled(next) > filled(row) + 1 && !has_digits(next));
+            2 * filled(row) > width && !is_outdone || filled(row) + 1 == width && row[0].is_empty()
+        };
+        let Some(titles) = (0..rows.len()).find(is_header) else { bail!("no row of the file names its columns") };
+        let header = &rows[titles];
+        let is_whole = |cell: &[u8]| cell.trim_ascii().iter().all(u8::is_ascii_digit);
+        if header.iter().any(is_data) || header.iter().all(is_whole) {
+            bail!("the file has no header: its first full row holds data. Add a row that names the columns");
+        }
+        let Ok(names) = header.iter().map(|name| str::from_utf8(name).map(|name| name.trim().to_owned())).collect()
+        else {
+            bail!("the header {NOT_UTF8}");
+        };
+        Ok(Self { separator, titles, names })
+    }
+
+    pub fn separators(&self) -> &'static str {
+        SEPARATORS.iter().find(|(known, _)| *known == self.separator).map_or("", |(_, name)| name)
+    }
+
+    pub fn read(&self, text: impl Read, visit: Visit) -> Result<()> {
+        let (mut reader, mut record) = (reader(text.chain(END.as_bytes()), self.separator), ByteRecord::new());
+        let (names, mut before_rows) = (&self.names, self.titles + 1);
+        while reader.read_byte_record(&mut record)? {
+            let breaks = record.as_slice().iter().filter(|byte| **byte == b'\n').count() as u64;
+            let line = reader.position().line().saturating_sub(breaks + 1);
+            ensure!(
+                !record.as_slice().ends_with(END.as_bytes()),
+                "line {} opens a quote that is never closed",
+                line + 1
+            );
+            if record.as_slice() == END.trim().as_bytes() || record.iter().all(|cell| cell.trim_ascii().is_empty()) {
+                continue;
+            }
+            if before_rows > 0 {
+                before_rows -= 1;
+                continue;
+            }
+            if names.len() > 1 && record.iter().map(<[u8]>::trim_ascii).eq(names.iter().map(String::as_bytes)) {
+                continue;
+            }
+            let Ok(cells) =
+                record.iter().map(|cell| str::from_utf8(cell).map(Cell::Plain)).collect::<Result<Vec<_>, _>>()
+            else {
+                bail!("line {line} {NOT_UTF8}");
+            };
+            let is_short = names.iter().skip(cells.len()).any(|name| !name.is_empty());
+            let is_long = cells.iter().skip(names.len()).any(|cell| !cell.text().trim().is_empty());
+            let fault =
+                (is_short || is_long).then(|| format!("it has {} cells, and the header {}", cells.len(), names.len()));
+            visit(&Row { number: line, names, cells: &cells, fault })?;
+        }
+        Ok(())
+    }
+}

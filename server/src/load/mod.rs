@@ -1,0 +1,194 @@
+//! `stardb load`: a file as people save it, into a stream or a table.
+//!
+//! The file is read twice, a row at a time. The first reading settles how every column is spelt, so that no choice
+//! rests on a sample. The second converts and checks the rows and sends them with COPY.
+
+mod delimited;
+mod inference;
+mod json;
+mod numbers;
+mod plan;
+mod reading;
+mod rejects;
+mod replay;
+mod roles;
+mod sorter;
+mod source;
+mod survey;
+mod times;
+
+use std::io::Write;
+use std::pin::Pin;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use comfy_table::Table;
+use comfy_table::presets::NOTHING;
+use futures::SinkExt;
+use stardb_planner::value::{Locale, Value, Zone};
+use stardb_storage::Type;
+use tokio::runtime::Handle;
+use tokio_postgres::{Client, CopyInSink};
+
+use self::inference::Inference;
+pub use self::numbers::Mark;
+use self::plan::{Existing, Plan, quoted};
+use self::rejects::Rejects;
+use self::sorter::{Sorter, Timed};
+use self::source::{Format, Row, Source};
+pub use self::times::Order;
+use crate::client::{connect, explained};
+use crate::options::Load;
+
+const CHUNK_BYTES: usize = 1 << 20;
+/// How much of a replay is sorted in memory at once.
+const SORTED_BYTES: usize = 128 << 20;
+
+type Sink = Pin<Box<CopyInSink<Bytes>>>;
+
+/// The connection, for a thread that reads a file and may block.
+struct Server {
+    client: Client,
+    runtime: Handle,
+}
+
+impl Server {
+    fn wait<T>(&self, request: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T> {
+        self.runtime.block_on(request).map_err(explained)
+    }
+
+    fn run(&self, sql: &str) -> Result<()> {
+        self.wait(self.client.batch_execute(sql))
+    }
+
+    fn copy(&self, sql: &str) -> Result<Sink> {
+        self.wait(self.client.copy_in(sql)).map(Box::pin)
+    }
+
+    fn send(&self, sink: &mut Sink, lines: &mut String) -> Result<()> {
+        self.wait(sink.send(std::mem::take(lines).into()))
+    }
+}
+
+pub async fn run(options: Load) -> Result<()> {
+    let server = Server { client: connect(&options.client).await?, runtime: Handle::current() };
+    let work = move || load(&options, &server).with_context(|| format!("cannot load {}", options.file.display()));
+    tokio::task::spawn_blocking(work).await?
+}
+
+fn destination(options: &Load) -> Result<String> {
+    let file = options.file.file_name().unwrap_or_default().to_string_lossy();
+    let file = file.trim_end_matches(".gz");
+    let name = options
+        .into
+        .clone()
+        .unwrap_or_else(|| survey::snake_case(file.rsplit_once('.').map_or(file, |(stem, _)| stem)));
+    ensure!(!name.is_empty(), "it has no name to give the stream or table. Give --into NAME");
+    Ok(name
+        .strip_prefix('"')
+        .and_then(|name| name.strip_suffix('"'))
+        .map_or_else(|| name.to_ascii_lowercase(), str::to_owned))
+}
+
+fn load(options: &Load, server: &Server) -> Result<()> {
+    let zone = Zone::parse(&options.timezone);
+    let zone =
+        zone.with_context(|| format!("unknown time zone {}. Give a name such as Europe/Paris", options.timezone))?;
+    let (name, source) = (destination(options)?, Source::open(&options.file, options.encoding.as_deref())?);
+    let existing = server.runtime.block_on(Existing::find(&server.client, &name))?;
+    let times: Vec<_> =
+        options.time.iter().chain(existing.iter().flat_map(|existing| &existing.time)).cloned().collect();
+    let columns = survey::survey(&source, &times)?;
+    let separator = if let Format::Delimited(dialect) = &source.format { Some(dialect.separator) } else { None };
+    let file = Inference { columns: &columns, options, separator };
+    let mut plan = match existing {
+        Some(existing) => Plan::filling(&name, existing, &file)?,
+        None => Plan::creating(&name, &file)?,
+    };
+    ensure!(plan.time.is_some() || options.replay.is_none(), "--replay needs a stream, and rows with a time");
+    announce(&name, &source, &plan, &file)?;
+    plan.time.inspect(|time| plan.outputs.swap(0, *time));
+
+    let mut rejects = Rejects::new(options.rejects.as_deref(), &options.file, source.unit())?;
+    let names: Vec<_> = plan.outputs.iter().map(|output| quoted(&output.name)).collect();
+    let (copy, mut count) = (format!("COPY {} ({}) FROM STDIN", quoted(&name), names.join(", ")), 0);
+    let mut each_line = |take: &mut dyn FnMut(u64, &str) -> Result<()>| {
+        let mut line = String::new();
+        source.read("Loading", &mut |row| match convert(row, &plan, zone, &mut line) {
+            Ok(()) => take(row.number, &line).map(|()| count += 1),
+            Err((column, reason)) => rejects.add(row, column, &reason),
+        })?;
+        rejects.flush().map(|()| count)
+    };
+    let create = || plan.create.as_ref().map_or(Ok(()), |sql| server.run(sql));
+    if let Some(speed) = options.replay {
+        let mut sorter = Sorter::new(SORTED_BYTES);
+        let count = each_line(&mut |number, line| {
+            let (time, rest) = line.split_at(line.find(['\t', '\n']).unwrap_or_default());
+            let time = Value::parse(time, &Type::Timestamptz, &Locale::default())?.int();
+            sorter.push(Timed(time, number, rest.to_owned()))
+        })?;
+        create()?;
+        replay::feed(sorter.sorted()?, count, speed, &copy, server)?;
+    } else {
+        server.run("BEGIN")?;
+        create()?;
+        let (mut sink, mut lines) = (server.copy(&copy)?, String::new());
+        each_line(&mut |_, line| {
+            lines.push_str(line);
+            if lines.len() > CHUNK_BYTES { server.send(&mut sink, &mut lines) } else { Ok(()) }
+        })?;
+        server.send(&mut sink, &mut lines)?;
+        server.wait(sink.as_mut().finish())?;
+        server.run("COMMIT")?;
+    }
+    let set_aside =
+        options.rejects.as_ref().map(|path| format!(", and set {} aside in {}", rejects.count, path.display()));
+    Ok(writeln!(std::io::stdout(), "Loaded {count} rows into {name}{}.", set_aside.unwrap_or_default())?)
+}
+
+/// Writes a row as a line of COPY's text format, or gives the column at fault and the reason.
+fn convert(row: &Row, plan: &Plan, zone: Zone, line: &mut String) -> Result<(), (Option<usize>, String)> {
+    row.fault.clone().map_or(Ok(()), |reason| Err((None, reason)))?;
+    line.clear();
+    for output in &plan.outputs {
+        match output.read(row, zone).map_err(|(column, reason)| (Some(column), reason))? {
+            None => line.push_str("\\N"),
+            Some(text) if text.contains(['\\', '\t', '\n', '\r']) => {
+                line.push_str(
+                    &text.replace('\\', "\\\\").replace('\t', "\\t").replace('\n', "\\n").replace('\r', "\\r"),
+                );
+            }
+            Some(text) => line.push_str(&text),
+        }
+        line.push('\t');
+    }
+    line.pop();
+    line.push('\n');
+    Ok(())
+}
+
+/// Prints what has been chosen.
+fn announce(name: &str, source: &Source, plan: &Plan, file: &Inference) -> Result<()> {
+    let format = match &source.format {
+        Format::Delimited(dialect) if dialect.titles > 0 => {
+            format!(
+                "cells between {}, without the {} title rows above the header",
+                dialect.separators(),
+                dialect.titles
+            )
+        }
+        Format::Delimited(dialect) => format!("cells between {}", dialect.separators()),
+        Format::JsonLines => "JSON Lines".to_owned(),
+        Format::Json => "JSON".to_owned(),
+    };
+    let (verb, kind) = (
+        if plan.create.is_some() { "Creating" } else { "Adding to" },
+        if plan.time.is_some() { "stream" } else { "table" },
+    );
+    let mut out = std::io::stdout().lock();
+    writeln!(out, "{verb} {kind} {name} from {format}.")?;
+    writeln!(out, "{}", Table::new().load_preset(NOTHING).add_rows(plan.describe(file)).trim_fmt())?;
+    writeln!(out, "Times without an offset are in {}.", file.options.timezone)?;
+    Ok(plan.notes.iter().try_for_each(|note| writeln!(out, "{note}"))?)
+}

@@ -1,0 +1,168 @@
+//! What a load will do: the stream or table that it fills, and where each column of that comes from.
+
+use anyhow::{Context, Result, ensure};
+use stardb_planner::syntax::parse_type;
+use stardb_storage::Type;
+use tokio_postgres::Client;
+
+use super::inference::Inference;
+use super::numbers::Mark;
+use super::reading::{Output, Reading};
+use super::survey::unique;
+use super::times::Order;
+use crate::client::explained;
+
+const COLUMNS: &str = "SELECT a.attname::text, format_type(a.atttypid, a.atttypmod), a.attnotnull, a.attgenerated::text = 's' \
+    FROM pg_attribute a JOIN pg_class c ON c.oid = a.attrelid JOIN pg_namespace n ON n.oid = c.relnamespace \
+    WHERE c.relname = $1::text AND n.nspname = 'public' ORDER BY a.attnum";
+const LAYOUT: &str = "SELECT time_column, location_column FROM star.streams WHERE name = $1";
+
+pub(super) fn quoted(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+/// A stream or table that is there already.
+pub(super) struct Existing {
+    /// The name, the type and whether it is NOT NULL, of each column that takes values.
+    columns: Vec<(String, Type, bool)>,
+    /// A stream's event time.
+    pub time: Option<String>,
+    location: Option<String>,
+}
+
+impl Existing {
+    pub async fn find(client: &Client, name: &str) -> Result<Option<Self>> {
+        let rows = client.query(COLUMNS, &[&name]).await.map_err(explained)?;
+        let layout = client.query_opt(LAYOUT, &[&name]).await.map_err(explained)?;
+        let plain = rows.iter().filter(|row| !row.get::<_, bool>(3));
+        let columns = plain
+            .map(|row| Ok((row.get(0), parse_type(row.get(1))?, row.get(2))))
+            .collect::<Result<Vec<(String, Type, bool)>>>()?;
+        let first_shape =
+            columns.iter().find(|(_, data_type, _)| data_type.is_spatial()).map(|(name, ..)| name.clone());
+        let (time, location) = layout.map_or((None, first_shape), |row| (row.get(0), row.get(1)));
+        Ok((!rows.is_empty()).then_some(Self { columns, time, location }))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Plan {
+    /// The statement that creates the destination, if it is new.
+    pub create: Option<String>,
+    pub outputs: Vec<Output>,
+    /// Which output is a stream's event time.
+    pub time: Option<usize>,
+    pub notes: Vec<String>,
+}
+
+impl Plan {
+    pub fn creating(name: &str, file: &Inference) -> Result<Self> {
+        let mut plan = Self::default();
+        let time = if file.options.table { None } else { file.event_time(&file.options.time)? };
+        let mut used = time
+            .iter()
+            .filter(|time| !matches!(time, Reading::Parts(_)))
+            .flat_map(Reading::sources)
+            .collect::<Vec<_>>();
+        if let Some(reading) = time {
+            plan.time = Some(0);
+            plan.outputs.push(Output {
+                name: "time".to_owned(),
+                data_type: Type::Timestamptz,
+                is_required: true,
+                reading,
+            });
+        }
+        if let Some((reading, data_type)) = file.place(&mut plan.notes)? {
+            used.extend(if let Reading::Literal(position) = reading { Some(position) } else { None });
+            let name = if plan.time.is_some() { "loc" } else { "geom" }.to_owned();
+            plan.outputs.push(Output { name, data_type, is_required: false, reading });
+        }
+        for (position, column) in file.columns.iter().enumerate() {
+            if used.contains(&position) || column.header.is_empty() && column.filled == 0 {
+                continue;
+            }
+            let (data_type, reading) = file.typed(position)?;
+            let name = unique(&column.name, plan.outputs.iter().map(|output| output.name.as_str()));
+            let numbers = column.numbers[0].count.max(column.numbers[1].count);
+            if data_type == Type::Text && numbers < column.filled && 10 * numbers > 9 * column.filled {
+                plan.notes
+                    .push(format!("{name} is text, because {} of its cells are not numbers.", column.filled - numbers));
+            }
+            plan.outputs.push(Output { name, data_type, is_required: false, reading });
+        }
+        let columns: Vec<_> =
+            plan.outputs.iter().map(|output| format!("{} {}", quoted(&output.name), output.data_type)).collect();
+        let kind = if plan.time.is_some() { "STREAM" } else { "TABLE" };
+        let mut create = format!("CREATE {kind} {} ({})", quoted(name), columns.join(", "));
+        let texts = || plan.outputs.iter().filter(|output| output.data_type == Type::Text && plan.time.is_some());
+        let wordiest = file.keywords(texts().flat_map(|output| output.reading.sources()));
+        if let Some(keywords) = texts().find(|output| Some(output.reading.sources()[0]) == wordiest) {
+            create += &format!(" WITH (keywords = '{}')", keywords.name.replace('\'', "''"));
+            plan.notes.push(format!("Keywords are those of {}.", keywords.name));
+        }
+        plan.create = Some(create);
+        Ok(plan)
+    }
+
+    pub fn filling(name: &str, existing: Existing, file: &Inference) -> Result<Self> {
+        let mut plan = Self::default();
+        ensure!(!(file.options.table && existing.time.is_some()), "--table is given, but {name} is a stream");
+        for (column, data_type, is_required) in existing.columns {
+            let namesake =
+                file.columns.iter().position(|other| other.name == column).or_else(|| file.position(&column).ok());
+            let reading = if Some(&column) == existing.time.as_ref() {
+                let dated = namesake.filter(|at| file.options.time.is_empty() && file.columns[*at].clocks == 0);
+                let given = dated.map_or_else(|| file.options.time.clone(), |at| vec![file.columns[at].name.clone()]);
+                plan.time = Some(plan.outputs.len());
+                Some(
+                    file.event_time(&given)?.with_context(|| {
+                        format!("no column of the file holds the time that {name} needs. Give --time")
+                    })?,
+                )
+            } else if Some(&column) == existing.location.as_ref() {
+                file.place(&mut plan.notes)?.map(|(reading, _)| reading)
+            } else {
+                namesake.map(|position| file.reading_as(position, &data_type)).transpose()?
+            };
+            match reading {
+                Some(reading) => plan.outputs.push(Output { name: column, data_type, is_required, reading }),
+                None => plan.notes.push(format!("The file has nothing for {column}.")),
+            }
+        }
+        ensure!(!plan.outputs.is_empty(), "the file has none of the columns of {name}");
+        let used: Vec<_> = plan.outputs.iter().flat_map(|output| output.reading.sources()).collect();
+        let left = (0..).zip(file.columns).filter(|(position, column)| !used.contains(position) && column.filled > 0);
+        let left: Vec<_> = left.map(|(_, column)| column.name.as_str()).collect();
+        if !left.is_empty() {
+            plan.notes.push(format!("Left out, since {name} has no such columns: {}.", left.join(", ")));
+        }
+        Ok(plan)
+    }
+
+    /// A line for each column: its name, its type and where it comes from.
+    pub fn describe(&self, file: &Inference) -> Vec<[String; 3]> {
+        let describe = |output: &Output| {
+            let sources: Vec<_> =
+                output.reading.sources().into_iter().map(|position| &file.columns[position]).collect();
+            let how = match &output.reading {
+                Reading::Time(_, order) | Reading::DateAndClock(_, order, _)
+                    if sources[0].two_dates.is_some() || sources[0].dates_only != [0, 0] =>
+                {
+                    if *order == Order::Mdy { ", month first" } else { ", day first" }.to_owned()
+                }
+                Reading::Epoch(_, mark, _) => {
+                    format!(", {} since 1970", sources[0].numbers[*mark as usize].epoch_unit.unwrap_or_default().1)
+                }
+                Reading::Number(_, Mark::Comma) => ", decimal comma".to_owned(),
+                Reading::Number(..) if sources[0].two_numbers.as_ref().is_some_and(|cell| cell.contains(',')) => {
+                    ", commas between thousands".to_owned()
+                }
+                _ => String::new(),
+            };
+            let headers: Vec<_> = sources.iter().map(|column| column.header.replace(char::is_control, " ")).collect();
+            [output.name.clone(), output.data_type.to_string(), format!("from {}{how}", headers.join(" and "))]
+        };
+        self.outputs.iter().map(describe).collect()
+    }
+}

@@ -1,0 +1,72 @@
+//! Dates and times as files spell them. The server's own parser reads them once they are in a form that it knows.
+
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use regex::Regex;
+use stardb_planner::value::{Locale, Value, Zone};
+use stardb_storage::{Micros, Type};
+
+pub(super) const DAY: Micros = 86_400_000_000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Order {
+    Mdy,
+    Dmy,
+}
+
+impl Order {
+    pub const ALL: [Self; 2] = [Self::Mdy, Self::Dmy];
+}
+
+fn pattern(source: &str) -> Regex {
+    Regex::new(source).expect("the pattern is valid")
+}
+
+/// Whether a cell is a time of day.
+pub(super) fn is_clock(text: &str) -> bool {
+    static CLOCK: LazyLock<Regex> = LazyLock::new(|| {
+        pattern(r"^(?i)[0-9]{1,2}:[0-9]{2}(:[0-9]{2}([.,][0-9]+)?)? ?([ap]m)? ?(z|utc|[+-][0-9:]{2,5})?$")
+    });
+    CLOCK.is_match(text)
+}
+
+/// Whether a cell is plainly meant as a date, whatever its column is called. `1.2.10` and `20230101` are not.
+pub(super) fn is_plainly_date(text: &str) -> bool {
+    static DATE: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r"[:/]|[a-zA-Z]{3}|[-.](19|20)[0-9]{2}|(19|20)[0-9]{2}[-.]"));
+    DATE.is_match(text)
+}
+
+fn respelled(text: &str) -> Option<Cow<'_, str>> {
+    static FRACTION: LazyLock<Regex> = LazyLock::new(|| pattern(r"(:[0-9]{2}:[0-9]{2}),([0-9])"));
+    let digits = text.bytes().filter(u8::is_ascii_digit).count();
+    match digits {
+        0..3 => None,
+        _ if digits < text.len() && text.contains(',') => Some(FRACTION.replace(text, "$1.$2")),
+        _ if digits < text.len() => Some(text.into()),
+        8 | 10 | 12 | 14 if matches!(&text[..2], "19" | "20") => {
+            Some(format!("{} {:0<6}", &text[..8], &text[8..]).into())
+        }
+        _ => None,
+    }
+}
+
+/// A cell as a date, a timestamp or an instant, by the type.
+pub(super) fn read(text: &str, data_type: &Type, order: Order, zone: Zone) -> Result<i64, String> {
+    let (text, locale) =
+        (respelled(text).ok_or("it is not a date or a time")?, Locale { zone, day_first: order == Order::Dmy, now: 0 });
+    Value::parse(&text, data_type, &locale)
+        .map(|value| value.int())
+        .map_err(|_| "it is not a date or a time".to_owned())
+}
+
+/// A count since 1970, as the microseconds in its unit and the unit's name. The instants from 1979 to 2103 tell.
+pub(super) fn epoch_unit(count: f64) -> Option<(f64, &'static str)> {
+    let units = [(1e6, "seconds"), (1e3, "milliseconds"), (1.0, "microseconds"), (1e-3, "nanoseconds")];
+    units.into_iter().find(|(micros, _)| (3e14..4.2e15).contains(&(count * micros)))
+}
+
+pub(super) fn write(time: i64, data_type: &Type) -> String {
+    Value::Int(time).to_text(data_type, &Locale::default())
+}

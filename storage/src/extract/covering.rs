@@ -1,0 +1,99 @@
+//! Finds the smallest of many shapes that covers a location.
+
+use arrow::array::LargeBinaryArray;
+use geo::Area;
+
+use super::lazy_grid::LazyGrid;
+use crate::Result;
+use crate::space::{Overlap, Predicate, Rect, Region, Shape, ShapeIndex, WGS84, on_globe, read_point};
+
+const CELLS_A_SHAPE: usize = 1024;
+/// A cell that meets more shapes than this leaves its points to the tree.
+const MAX_CANDIDATES: usize = 16;
+
+#[derive(Debug)]
+pub struct Covering {
+    index: ShapeIndex,
+    areas: Vec<f64>,
+    grid: LazyGrid<Cell>,
+}
+
+#[derive(Debug)]
+enum Cell {
+    /// The shapes whose borders cross it, smallest first, up to the smallest that covers all of it.
+    Known {
+        borders: Box<[u32]>,
+        whole: Option<u32>,
+    },
+    Crowded,
+}
+
+fn area(value: &[u8]) -> Result<f64> {
+    Ok(Shape::decode(value)?.geometry.unsigned_area())
+}
+
+impl Covering {
+    pub fn new(shapes: &LargeBinaryArray) -> Result<Self> {
+        let index = ShapeIndex::new(shapes.clone(), Predicate::Covers)?;
+        index.check_srid(WGS84)?;
+        let areas: Vec<f64> = shapes.iter().map(|value| value.map_or(Ok(0.0), area)).collect::<Result<_>>()?;
+        Ok(Self { grid: LazyGrid::new(&index.bounds(), areas.len() * CELLS_A_SHAPE), index, areas })
+    }
+
+    /// The row of the smallest shape that covers a location, and the first of equally small ones.
+    #[inline]
+    pub fn find(&self, location: &[u8]) -> Result<Option<u32>> {
+        let Some((x, y)) = read_point(location).filter(|(x, y)| on_globe(*x, *y)) else {
+            return self.first(&self.by_size(self.index.candidates_for(location)?), location);
+        };
+        match self.grid.cell(x, y, |rect| self.cell(&rect).unwrap_or(Cell::Crowded)) {
+            Some(Cell::Known { borders, whole }) => Ok(self.first(borders, location)?.or(*whole)),
+            Some(Cell::Crowded) => {
+                self.first(&self.by_size(self.index.meeting(&Rect::around([(x, y)])).collect()), location)
+            }
+            None => Ok(None),
+        }
+    }
+
+    /// The naive twin of [`Self::find`].
+    pub fn scan(shapes: &LargeBinaryArray, location: &[u8]) -> Result<Option<u32>> {
+        let mut smallest: Option<(f64, u32)> = None;
+        for (row, value) in (0..).zip(shapes).filter_map(|(row, value)| Some((row, value?))) {
+            if Region::new(value, Predicate::Covers)?.covers_value(location)? {
+                let area = area(value)?;
+                smallest = smallest.filter(|(least, _)| least.total_cmp(&area).is_le()).or(Some((area, row)));
+            }
+        }
+        Ok(smallest.map(|(_, row)| row))
+    }
+
+    fn by_size(&self, mut rows: Vec<u32>) -> Vec<u32> {
+        rows.sort_unstable_by(|a, b| self.areas[*a as usize].total_cmp(&self.areas[*b as usize]).then(a.cmp(b)));
+        rows
+    }
+
+    fn first(&self, rows: &[u32], location: &[u8]) -> Result<Option<u32>> {
+        for row in rows {
+            if self.index.region(*row)?.covers_value(location)? {
+                return Ok(Some(*row));
+            }
+        }
+        Ok(None)
+    }
+
+    fn cell(&self, rect: &Rect) -> Result<Cell> {
+        let meeting: Vec<_> = self.index.meeting(rect).take(MAX_CANDIDATES + 1).collect();
+        if meeting.len() > MAX_CANDIDATES {
+            return Ok(Cell::Crowded);
+        }
+        let mut borders = Vec::new();
+        for row in self.by_size(meeting) {
+            match self.index.region(row)?.overlap(rect) {
+                Overlap::Outside => {}
+                Overlap::Border => borders.push(row),
+                Overlap::Inside => return Ok(Cell::Known { borders: borders.into(), whole: Some(row) }),
+            }
+        }
+        Ok(Cell::Known { borders: borders.into(), whole: None })
+    }
+}
