@@ -13,6 +13,7 @@ use stardb_storage::{
 };
 
 use crate::continuous;
+use crate::dropping::{drop, drop_model};
 use crate::functions::space;
 use crate::query::Plan;
 use crate::query::scalar::{self, Compiled};
@@ -366,58 +367,4 @@ fn alter_stream(name: &str, changes: &[Alteration], env: &Arc<Env>, transaction:
     }
     check_names(&altered.columns)?;
     Ok(transaction.change(Change::AlterStream { from: stream.definition.clone(), to: Arc::new(altered) })?)
-}
-
-fn drop_model(name: &str, if_exists: bool, cascade: bool, env: &Env, transaction: &mut Transaction) -> Result<()> {
-    if if_exists && !env.snapshot.models().contains_key(name) {
-        return env.notice(format_args!("topic model \"{name}\" does not exist, skipping"));
-    }
-    crate::functions::extract::model(name, env)?;
-    let readers = env.snapshot.queries().filter(|query| cascade && query.models.contains(name));
-    drop_readers(readers, env, transaction)?;
-    Ok(transaction.change(Change::DropModel { name: name.to_owned() })?)
-}
-
-fn drop_readers<'a>(
-    readers: impl Iterator<Item = &'a Arc<stardb_storage::QueryDefinition>>,
-    env: &Env,
-    transaction: &mut Transaction,
-) -> Result<()> {
-    for reader in readers {
-        if transaction.catalog()?.relation(&reader.name).is_some() {
-            env.notice(format_args!("drop cascades to continuous query {}", reader.name))?;
-            drop(Kind::Query, &reader.name, false, true, env, transaction)?;
-        }
-    }
-    Ok(())
-}
-
-fn drop(
-    kind: Kind,
-    name: &str,
-    if_exists: bool,
-    cascade: bool,
-    env: &Env,
-    transaction: &mut Transaction,
-) -> Result<()> {
-    let (catalog, noun) = (transaction.catalog()?, kind.words().to_lowercase());
-    let relation = match (kind, catalog.relation(name)) {
-        (Kind::Region, _) if catalog.region(name).is_some() => {
-            return Ok(transaction.change(Change::DropRegion { name: name.to_owned() })?);
-        }
-        (Kind::Region, _) | (_, None) if if_exists => {
-            return env.notice(format_args!("{noun} \"{name}\" does not exist, skipping"));
-        }
-        (Kind::Region, _) => bail!(UndefinedObject, "region \"{name}\" does not exist"),
-        (_, None) => bail!(UndefinedTable, "{noun} \"{name}\" does not exist"),
-        // Tools see a stream as a table.
-        (Kind::Table, Some(relation @ Relation::Stream(_))) => relation,
-        (_, Some(relation)) if relation.kind() == noun => relation,
-        (_, Some(relation)) => {
-            let error = Code::WrongObjectType.error(format_args!("\"{name}\" is not a {noun}"));
-            return Err(error.hint(format_args!("Use DROP {}.", relation.kind().to_uppercase())));
-        }
-    };
-    drop_readers(catalog.readers_of(relation.id()).filter(|_| cascade), env, transaction)?;
-    Ok(transaction.change(Change::Drop { name: name.to_owned(), id: relation.id() })?)
 }

@@ -11,6 +11,7 @@ mod catalog;
 pub mod continuous;
 pub mod copy;
 mod ddl;
+mod dropping;
 mod env;
 mod error;
 mod execute;

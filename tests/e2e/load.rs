@@ -62,6 +62,7 @@ async fn a_file_gives_the_same_rows_however_it_is_saved() {
     let texts = [
         CLEAN.to_owned(),
         separated("\t"),
+        CLEAN.replace(',', ", ").replace(", \"", ",\"").replace("lines,\"", "lines, \"").replace("lines,  ", "lines, "),
         separated(";").replace('.', ",").replace("1234,5", "1.234,5"),
         CLEAN.replace("1234.5", "\"1,234.50\""),
         format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")),
@@ -106,6 +107,7 @@ async fn a_doubt_or_a_bad_row_is_named_and_nothing_is_loaded() {
     for (text, message) in [
         (with_times(["3/4/24 8:05", "3/12/24 17:30", "3/5/24 0:00"]), "--date-order"),
         (with_times(["3/14/24 8:05", "13/3/24 17:30", "3/5/24 0:00"]), "1 with the day first"),
+        (with_times(["24/03/04 8:05", "24/03/13 17:30", "24/03/05 0:00"]), "a year of two digits"),
         ("time;size\n2024-03-04;1.234\n".to_owned(), "--decimal"),
         (
             CLEAN.replace("03-05 00", "02-30 00").replace('\n', "\r\n"),

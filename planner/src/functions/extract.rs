@@ -2,25 +2,20 @@
 //!
 //! The first two get a leading NULL of their result's type when their call is rewritten.
 
-use std::cell::RefCell;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
+use arrow::array::{ArrayRef, AsArray, UInt32Array};
 use arrow::compute::{cast, take};
 use arrow::datatypes::DataType;
 use datafusion::logical_expr::ColumnarValue;
-use stardb_storage::extract::{Covering, Nearest, Scratch, TopicModel};
+use stardb_storage::extract::{Covering, Nearest, TopicModel};
 use stardb_storage::{Relation, Table, Type};
 
 use super::{Args, Reads, Registry};
-use crate::value::{Coercion, ColumnBuilder, Value, canonical, cast_array};
+use crate::value::{Coercion, ColumnBuilder, Value, cast_array};
 use crate::{Code, Env, Result, bail};
 
 const DEFAULT_METRES: f64 = 100.0;
-
-thread_local! {
-    static SCRATCH: RefCell<Scratch> = RefCell::default();
-}
 
 pub(super) fn register(functions: &mut Registry) {
     for place in ["geometry", "geography"] {
@@ -43,7 +38,7 @@ pub(super) fn register(functions: &mut Registry) {
     }
     let topic = |args: &Args| {
         let model = model(args[1].text(), args.env)?;
-        let topic = SCRATCH.with_borrow_mut(|scratch| model.infer(args[0].text(), scratch));
+        let topic = model.infer(&[args[0].text()]).pop().flatten();
         Ok(topic.map_or(Value::Null, |topic| topic.label.clone().into()))
     };
     functions.add("topic_of", "text, text -> text", topic).reads(Reads::Lookup).kernel_in(topics);
@@ -128,11 +123,9 @@ fn many(
 
 fn topics(columns: &[ColumnarValue], rows: usize, returns: &Type, env: &Env) -> Result<Option<ArrayRef>> {
     let Value::Text(name) = constant(&columns[1])? else { return Ok(None) };
-    let (model, (texts, _)) = (model(&name, env)?, canonical(&columns[0].to_array(rows)?)?);
-    let mut scratch = Scratch::default();
-    let labels = (0..texts.len()).map(|row| {
-        let Value::Text(text) = Value::at(&texts, row) else { return Ok(Value::Null) };
-        Ok(model.infer(&text, &mut scratch).map_or(Value::Null, |topic| topic.label.as_str().into()))
-    });
+    let (model, texts) = (model(&name, env)?, cast(&columns[0].to_array(rows)?, &DataType::Utf8View)?);
+    let texts: Vec<_> = texts.as_string_view().iter().map(Option::unwrap_or_default).collect();
+    let labels =
+        model.infer(&texts).into_iter().map(|topic| Ok(topic.map_or(Value::Null, |topic| topic.label.as_str().into())));
     ColumnBuilder::collect(returns, labels).map(Some)
 }

@@ -19,6 +19,8 @@ pub(super) struct Dialect {
     /// How many rows that are not blank come before the header.
     pub titles: usize,
     names: Vec<String>,
+    /// Whether a space follows every separator of the header, and so is no part of a cell.
+    is_spaced: bool,
 }
 
 fn reader<R: Read>(text: R, separator: u8) -> Reader<R> {
@@ -66,7 +68,8 @@ impl Dialect {
         else {
             bail!("the header {NOT_UTF8}");
         };
-        Ok(Self { separator, titles, names })
+        let is_spaced = header.len() > 1 && header.iter().skip(1).all(|name| name.starts_with(b" "));
+        Ok(Self { separator, titles, names, is_spaced })
     }
 
     pub fn separators(&self) -> &'static str {
@@ -86,6 +89,9 @@ impl Dialect {
             );
             if record.as_slice() == END.trim().as_bytes() || record.iter().all(|cell| cell.trim_ascii().is_empty()) {
                 continue;
+            }
+            if self.is_spaced {
+                record.trim();
             }
             if before_rows > 0 {
                 before_rows -= 1;

@@ -78,10 +78,15 @@ impl Inference<'_> {
 
     pub fn order(&self, position: usize) -> Result<Order> {
         let column = &self.columns[position];
+        let (short, [firsts, lasts]) = column.short_dates;
         let dated = || self.columns.iter().filter(|other| other.is_mostly(other.dates[0].max(other.dates[1])));
         let elsewhere = [0, 1].map(|order| dated().any(|other| other.dates_only[order] > 0));
         Ok(match (self.options.date_order, column.dates_only.map(|count| count > 0), &column.two_dates) {
             (Some(order), ..) => order,
+            _ if column.is_mostly(short) && lasts.count_ones() > firsts.count_ones() => bail!(
+                "the dates in column {} seem to start with a year of two digits. Write it with four, or give --date-order if the year is last",
+                column.name
+            ),
             (_, [true, true], _) => bail!(
                 "column {} has {} dates with the month first and {} with the day first. Give --date-order mdy or dmy",
                 column.name,

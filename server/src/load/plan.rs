@@ -78,6 +78,12 @@ impl Plan {
             let name = if plan.time.is_some() { "loc" } else { "geom" }.to_owned();
             plan.outputs.push(Output { name, data_type, is_required: false, reading });
         }
+        if plan.outputs.len() == usize::from(plan.time.is_some()) && !file.options.no_point {
+            plan.notes.push("No columns read as a place. --lon and --lat name them.".to_owned());
+        }
+        if plan.time.is_none() && !file.options.table {
+            plan.notes.push("No column reads as a time, so this is a table. --time names one.".to_owned());
+        }
         for (position, column) in file.columns.iter().enumerate() {
             if used.contains(&position) || column.header.is_empty() && column.filled == 0 {
                 continue;

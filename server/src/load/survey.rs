@@ -64,6 +64,8 @@ pub(super) struct Column {
     pub dates_only: [u64; 2],
     /// A cell that is another date in each order.
     pub two_dates: Option<String>,
+    /// How many dates could start with a year of two digits, and a bit for each number that starts, and that ends, one.
+    pub short_dates: (u64, [u128; 2]),
     pub has_clock: bool,
     pub has_time_of_day: bool,
     /// Whether its name, or the user, says that it holds times.
@@ -151,6 +153,10 @@ impl Column {
     }
 
     fn add_date(&mut self, text: &str) {
+        if let Some([first, last]) = times::short_ends(text) {
+            let (count, [firsts, lasts]) = self.short_dates;
+            self.short_dates = (count + 1, [firsts | 1 << first, lasts | 1 << last]);
+        }
         let read = Order::ALL.map(|order| times::read(text, &Type::Timestamp, order, Zone::default()).ok());
         for (order, time) in read.iter().enumerate().filter_map(|(order, time)| Some((order, (*time)?))) {
             self.dates[order] += 1;

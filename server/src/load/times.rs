@@ -38,6 +38,14 @@ pub(super) fn is_plainly_date(text: &str) -> bool {
     DATE.is_match(text)
 }
 
+/// The outer numbers of a date such as `24/03/04`, either of which could be its year.
+pub(super) fn short_ends(text: &str) -> Option<[u32; 2]> {
+    static SHORT: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r"^([0-9]{2})[-/.](?:0[1-9]|1[0-2]|[a-zA-Z]{3})[-/.]([0-9]{2})(?:$|[ T])"));
+    let [first, last] = SHORT.captures(text)?.extract().1.map(|digits| digits.parse().ok());
+    Some([first?, last.filter(|day| (1..=31).contains(day))?])
+}
+
 fn respelled(text: &str) -> Option<Cow<'_, str>> {
     static FRACTION: LazyLock<Regex> = LazyLock::new(|| pattern(r"(:[0-9]{2}:[0-9]{2}),([0-9])"));
     let digits = text.bytes().filter(u8::is_ascii_digit).count();

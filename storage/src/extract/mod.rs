@@ -3,8 +3,10 @@
 mod covering;
 mod lazy_grid;
 mod nearest;
+mod plane;
 mod topics;
 mod training;
+mod vocabulary;
 
 use std::sync::OnceLock;
 
@@ -14,7 +16,7 @@ use arrow::datatypes::DataType;
 
 pub use self::covering::Covering;
 pub use self::nearest::Nearest;
-pub use self::topics::{MAX_TOPICS, MAX_WEIGHTS, Scratch, Topic, TopicModel};
+pub use self::topics::{MAX_TOPICS, MAX_WEIGHTS, Topic, TopicModel};
 pub use self::training::{Corpus, Training};
 use crate::{Column, Error, Result, Table};
 

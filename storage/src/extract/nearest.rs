@@ -9,6 +9,7 @@ use rstar::primitives::{GeomWithData, Rectangle};
 use rstar::{AABB, PointDistance, RTree, RTreeObject};
 
 use super::lazy_grid::LazyGrid;
+use super::plane::{Line, Plane};
 use crate::Result;
 use crate::space::geodesy::{Arc, Vector};
 use crate::space::{Earth, Geography, Rect, SPHERE_RADIUS, Shape, WGS84, read_point, spheroid_metres};
@@ -43,12 +44,35 @@ impl PointDistance for Edge {
     }
 }
 
+type Lines = Box<[(Line, u32)]>;
+
 #[derive(Debug)]
 struct Cell {
     /// No point of the cell has an edge nearer than this chord.
     clear: f64,
     /// The edges that may be the nearest to one of its points, unless they are too many.
     edges: Option<Box<[u32]>>,
+    /// The same edges on a plane, each with its row, if that is accurate here.
+    flat: Option<(Plane, Lines)>,
+}
+
+impl Cell {
+    /// The answer for a point, if the plane leaves no doubt of it.
+    #[inline]
+    fn obvious(&self, x: f64, y: f64, metres: f64) -> Option<Option<u32>> {
+        let (plane, lines) = self.flat.as_ref()?;
+        let (point, mut best, mut runner_up) = (plane.point(x, y), (f32::INFINITY, u32::MAX), f32::INFINITY);
+        for (line, row) in lines {
+            let squared = line.distance_squared(point);
+            runner_up = if *row == best.1 { runner_up } else { runner_up.min(squared.max(best.0)) };
+            best = if squared < best.0 { (squared, *row) } else { best };
+        }
+        let (nearest, limit, slack) = (best.0.sqrt(), (metres / SPHERE_RADIUS) as f32, FLATTENING_SLACK as f32);
+        if nearest - plane.error > limit * slack {
+            return Some(None);
+        }
+        ((nearest + plane.error) * slack < limit.min(runner_up.sqrt() - plane.error)).then_some(Some(best.1))
+    }
 }
 
 #[derive(Debug)]
@@ -124,8 +148,9 @@ impl Nearest {
         };
         let reach = metres * FLATTENING_SLACK / SPHERE_RADIUS + ROUNDING;
         let cell = self.grid.cell(x, y, |rect| self.cell(&rect));
-        if self.areas.size() == 0 && cell.is_some_and(|cell| cell.clear > reach) {
-            return Ok(None);
+        let quick = |cell: &Cell| if cell.clear > reach { Some(None) } else { cell.obvious(x, y, metres) };
+        if let Some(row) = cell.filter(|_| self.areas.size() == 0).and_then(quick) {
+            return Ok(row);
         }
         let point = Vector::of(Coord { x, y });
         let round = self.areas.locate_all_at_point(point.0).map(|area| area.data);
@@ -153,7 +178,14 @@ impl Nearest {
         let widest = 0_f64.clamp(rect.south, rect.north).to_radians().cos();
         let radius = ((rect.east - centre.x) * widest).hypot(rect.north - centre.y).to_radians();
         let (nearest, edges) = self.contenders(Vector::of(centre), radius, MAX_CANDIDATES + 1);
-        Cell { clear: nearest - radius, edges: (edges.len() <= MAX_CANDIDATES).then(|| edges.into()) }
+        let edges: Option<Box<[u32]>> = (edges.len() <= MAX_CANDIDATES).then(|| edges.into());
+        let plane = Plane::new(centre, radius, (nearest + 2.0 * radius) * FLATTENING_SLACK);
+        let flat = plane.zip(edges.as_ref()).and_then(|(plane, edges)| {
+            let edges = edges.iter().map(|edge| self.edges[*edge as usize]);
+            let lines = plane.lines(edges.clone().map(|edge| edge.arc))?;
+            Some((plane, lines.into_iter().zip(edges.map(|edge| edge.row)).collect()))
+        });
+        Cell { clear: nearest - radius, edges, flat }
     }
 
     fn choose(&self, edges: &[u32], point: Vector, metres: f64) -> Option<u32> {

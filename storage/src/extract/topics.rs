@@ -4,8 +4,8 @@ use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
+use super::vocabulary::Vocabulary;
 use crate::ObjectId;
-use crate::text::{Dictionary, for_each_term};
 
 pub const MAX_TOPICS: usize = 1000;
 /// Terms times topics.
@@ -13,6 +13,8 @@ pub const MAX_WEIGHTS: usize = 16_000_000;
 const TOP_TERMS: usize = 10;
 const LABEL_TERMS: usize = 3;
 const MAX_ROUNDS: usize = 12;
+/// How many texts go through each step together, so that their cache misses overlap.
+const GROUP: usize = 16;
 /// Topics are worked on in groups of this many, as vectors.
 const LANES: usize = 4;
 
@@ -42,15 +44,7 @@ struct Weights {
     /// For each term, its probabilities under the topics, scaled to add up to one and padded with zeros.
     values: Vec<Lanes>,
     #[serde(skip)]
-    dictionary: OnceLock<Dictionary>,
-}
-
-/// Memory that inference reuses from one text to the next.
-#[derive(Default)]
-pub struct Scratch {
-    terms: Vec<u32>,
-    mixture: Vec<Lanes>,
-    counts: Vec<Lanes>,
+    vocabulary: OnceLock<Vocabulary>,
 }
 
 /// The exponential of the digamma function, within 5% from 1 up. Unlike that, it never reaches zero for an `f32`.
@@ -82,60 +76,84 @@ impl TopicModel {
             // The floor keeps products out of the subnormal range, where they are slow.
             slots.zip(probabilities).for_each(|(slot, probability)| *slot = (probability / sum).max(1e-12) as f32);
         }
-        Self { id, name, topics, weights: Arc::new(Weights { terms, values, dictionary: OnceLock::new() }) }
+        Self { id, name, topics, weights: Arc::new(Weights { terms, values, vocabulary: OnceLock::new() }) }
     }
 
     pub fn bytes(&self) -> usize {
         size_of_val(self.weights.values.as_slice()) + 64 * self.weights.terms.len()
     }
 
-    /// The most probable topic of a text, unless the model knows none of its terms.
-    ///
-    /// This is LDA's variational inference with a prior of one over the number of topics. It stops once a topic
-    /// accounts for more than half of the terms.
-    pub fn infer(&self, text: &str, scratch: &mut Scratch) -> Option<&Topic> {
-        let Weights { terms: names, values, dictionary } = &*self.weights;
-        let dictionary = dictionary.get_or_init(|| {
-            let mut dictionary = Dictionary::default();
-            names.iter().for_each(|name| _ = dictionary.intern(name));
-            dictionary
-        });
-        let Scratch { terms, mixture, counts } = scratch;
-        terms.clear();
-        for_each_term(text, |term| terms.extend(dictionary.find(term)));
-        if terms.is_empty() {
-            return None;
+    /// The most probable topic of each text, unless the model knows none of its terms.
+    pub fn infer(&self, texts: &[&str]) -> Vec<Option<&Topic>> {
+        let Weights { terms, values, vocabulary } = &*self.weights;
+        let (vocabulary, width) =
+            (vocabulary.get_or_init(|| Vocabulary::new(terms)), self.topics.len().div_ceil(LANES));
+        let (mut keys, mut numbers, mut known, mut found) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::with_capacity(texts.len()));
+        let mut state = vec![[0.0; LANES]; 3 * width];
+        for group in texts.chunks(GROUP) {
+            let mut ends = [0; GROUP + 1];
+            for (text, end) in group.iter().zip(&mut ends[1..]) {
+                vocabulary.cut(text, &mut keys);
+                *end = keys.len();
+            }
+            numbers.clear();
+            numbers.extend(keys.drain(..).map(|key| vocabulary.number(key)));
+            let weights = |number: &u32| &values[*number as usize * width..][..width];
+            // Reading both ends of each term's weights brings them into the cache.
+            std::hint::black_box(
+                numbers
+                    .iter()
+                    .flatten()
+                    .map(weights)
+                    .fold(0, |seen, own| seen ^ own[0][0].to_bits() ^ own[width - 1][LANES - 1].to_bits()),
+            );
+            for span in ends[..=group.len()].windows(2) {
+                known.clear();
+                known.extend(numbers[span[0]..span[1]].iter().flatten().map(weights));
+                found.push((!known.is_empty()).then(|| &self.topics[self.leader(&known, &mut state)]));
+            }
         }
-        let (width, prior) = (self.topics.len().div_ceil(LANES), 1.0 / self.topics.len() as f32);
-        mixture.clear();
-        mixture.resize(width, [1.0; LANES]);
+        found
+    }
+
+    /// LDA's variational inference, with a prior of one over the number of topics. It stops once the leading topic
+    /// accounts for more than half of the terms, or gains more of them in a round than any other does.
+    fn leader(&self, terms: &[&[Lanes]], state: &mut [Lanes]) -> usize {
+        let (width, prior) = (state.len() / 3, 1.0 / self.topics.len() as f32);
+        let (mixture, rest) = state.split_at_mut(width);
+        let (counts, sums) = rest.split_at_mut(width);
+        let higher = |a: Lanes, b: Lanes| -> Lanes {
+            std::array::from_fn(|lane| if a[lane] > b[lane] { a[lane] } else { b[lane] })
+        };
+        mixture.fill([1.0; LANES]);
         let mut most = 0.0;
-        for _ in 0..MAX_ROUNDS {
-            counts.clear();
-            counts.resize(width, [0.0; LANES]);
-            for term in terms.iter() {
-                let weights = &values[*term as usize * width..][..width];
-                let sums = weights.iter().zip(mixture.iter()).fold([0.0; LANES], |sums: Lanes, (weights, mixture)| {
-                    std::array::from_fn(|lane| sums[lane] + weights[lane] * mixture[lane])
+        for round in 0..MAX_ROUNDS {
+            sums.fill([0.0; LANES]);
+            for weights in terms {
+                let odds = weights.iter().zip(&*mixture).fold([0.0; LANES], |odds: Lanes, (weights, mixture)| {
+                    std::array::from_fn(|lane| odds[lane] + weights[lane] * mixture[lane])
                 });
-                let scale = 1.0 / ((sums[0] + sums[2]) + (sums[1] + sums[3]));
-                for (counts, weights) in counts.iter_mut().zip(weights) {
-                    *counts = std::array::from_fn(|lane| counts[lane] + weights[lane] * scale);
+                let scale = 1.0 / ((odds[0] + odds[2]) + (odds[1] + odds[3]));
+                for (sums, weights) in sums.iter_mut().zip(*weights) {
+                    *sums = std::array::from_fn(|lane| sums[lane] + weights[lane] * scale);
                 }
             }
-            let mut highest = [0.0; LANES];
-            for (counts, mixture) in counts.iter_mut().zip(mixture.iter_mut()) {
-                *counts = std::array::from_fn(|lane| counts[lane] * mixture[lane]);
-                *mixture = counts.map(|count| exp_digamma(prior + count));
-                highest =
-                    std::array::from_fn(|lane| if counts[lane] > highest[lane] { counts[lane] } else { highest[lane] });
+            let (mut highest, mut gains) = ([0.0; LANES], [0.0; LANES]);
+            for ((counts, mixture), sums) in counts.iter_mut().zip(mixture.iter_mut()).zip(&*sums) {
+                let new: Lanes = std::array::from_fn(|lane| sums[lane] * mixture[lane]);
+                (highest, gains) =
+                    (higher(highest, new), higher(gains, std::array::from_fn(|lane| new[lane] - counts[lane])));
+                (*counts, *mixture) = (new, new.map(|count| exp_digamma(prior + count)));
             }
-            most = highest.into_iter().fold(0.0, f32::max);
-            if 2.0 * most > terms.len() as f32 {
+            let [highest, gain] = [highest, gains].map(|lanes| lanes.into_iter().fold(0.0, f32::max));
+            let is_settled = 2.0 * highest > terms.len() as f32 || round > 0 && highest - most >= gain;
+            most = highest;
+            if is_settled {
                 break;
             }
         }
-        self.topics.get(counts.as_flattened().iter().position(|count| *count == most)?)
+        counts.as_flattened().iter().position(|count| *count == most).unwrap_or(0)
     }
 }
 
@@ -150,13 +168,17 @@ mod tests {
         let total = |topic: usize| weights.iter().skip(topic).step_by(topics).sum::<f64>();
         let (mut mixture, mut counts) = (vec![1.0; topics], Vec::new());
         for _ in 0..MAX_ROUNDS {
-            counts = vec![0.0; topics];
+            let before = std::mem::replace(&mut counts, vec![0.0; topics]);
             for term in text {
                 let odds: Vec<_> = (0..topics).map(|k| mixture[k] * weights[term * topics + k] / total(k)).collect();
                 (0..topics).for_each(|k| counts[k] += odds[k] / odds.iter().sum::<f64>());
             }
             mixture = counts.iter().map(|count| f64::from(exp_digamma((count + 1.0 / topics as f64) as f32))).collect();
-            if counts.iter().any(|count| 2.0 * count > text.len() as f64) {
+            let most = |counts: &[f64]| counts.iter().copied().fold(0.0, f64::max);
+            let gains: Vec<_> = counts.iter().zip(&before).map(|(now, before)| now - before).collect();
+            if 2.0 * most(&counts) > text.len() as f64
+                || !gains.is_empty() && most(&counts) - most(&before) >= most(&gains)
+            {
                 break;
             }
         }
@@ -165,16 +187,19 @@ mod tests {
 
     #[test]
     fn inference_agrees_with_its_plain_form() {
-        let (mut random, mut scratch) = (StdRng::seed_from_u64(1), Scratch::default());
+        let mut random = StdRng::seed_from_u64(1);
         for topics in [2, 5, 8, 21] {
-            let terms: Vec<_> = (0..30).map(|term| format!("t{term}")).collect();
+            let terms: Vec<_> = (0..30).map(|term| format!("{}{term}", "t".repeat(term % 10))).collect();
             let weights: Vec<_> = (0..30 * topics).map(|_| random.random::<f64>().powi(6) + 1e-4).collect();
             let model = TopicModel::new(ObjectId(1), String::new(), terms.clone(), &weights);
-            assert!(model.infer("nothing known", &mut scratch).is_none());
+            assert!(model.infer(&["nothing recognisable"])[0].is_none());
             for _ in 0..100 {
                 let text: Vec<_> = (0..random.random_range(1..12)).map(|_| random.random_range(0..30)).collect();
                 let written: Vec<_> = text.iter().map(|term| terms[*term].to_uppercase()).collect();
-                let found = model.infer(&written.join(", x "), &mut scratch).unwrap().number as usize;
+                let mut texts = vec!["t1 x"; random.random_range(0..40)];
+                let written = written.join(", x ");
+                texts.push(&written);
+                let found = model.infer(&texts).pop().flatten().unwrap().number as usize;
                 let counts = plain_counts(&weights, topics, &text);
                 assert!(counts.iter().all(|count| *count <= counts[found] + 1e-3), "{counts:?} {found}");
             }

@@ -6,8 +6,9 @@ use rand::prelude::*;
 use stardb_storage::extract::{Covering, Nearest};
 use stardb_storage::space::{Shape, WGS84, write_point};
 
-/// A city, the antimeridian, a pole and the whole globe, each as a centre and a reach in degrees.
-const PLACES: [(f64, f64, f64); 4] = [(-74.0, 40.7, 0.01), (180.0, -17.0, 0.01), (0.0, 89.99, 0.01), (0.0, 0.0, 80.0)];
+/// Two cities, the antimeridian, a pole and the whole globe, each as a centre and a reach in degrees.
+const PLACES: [(f64, f64, f64); 5] =
+    [(-74.0, 40.7, 0.01), (15.6, 78.2, 0.02), (180.0, -17.0, 0.01), (0.0, 89.99, 0.01), (0.0, 0.0, 80.0)];
 
 fn near(random: &mut StdRng, (x, y, reach): (f64, f64, f64)) -> (f64, f64) {
     let [dx, dy] = [(); 2].map(|()| random.random_range(-reach..reach));
