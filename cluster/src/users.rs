@@ -30,12 +30,22 @@ pub struct Verifier {
 
 impl Verifier {
     pub fn new(password: &str) -> Self {
-        let (salt, mut salted) = (rand::random::<[u8; 16]>(), [0; 32]);
+        Self::derive(password, &rand::random::<[u8; 16]>(), ITERATIONS)
+    }
+
+    pub fn accepts(&self, password: &str) -> bool {
+        // Both sides are salted hashes, so the time that comparing them takes gives nothing away.
+        let same = |iterations| Self::derive(password, &self.salt, iterations).stored_key == self.stored_key;
+        NonZeroU32::new(self.iterations).is_some_and(same)
+    }
+
+    fn derive(password: &str, salt: &[u8], iterations: NonZeroU32) -> Self {
+        let mut salted = [0; 32];
         let prepared = stringprep::saslprep(password).unwrap_or(password.into());
-        pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, ITERATIONS, &salt, prepared.as_bytes(), &mut salted);
+        pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, iterations, salt, prepared.as_bytes(), &mut salted);
         let key = |purpose: &[u8]| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &salted), purpose);
         Self {
-            iterations: ITERATIONS.get(),
+            iterations: iterations.get(),
             salt: salt.into(),
             stored_key: digest::digest(&digest::SHA256, key(b"Client Key").as_ref()).as_ref().into(),
             server_key: key(b"Server Key").as_ref().into(),

@@ -1,6 +1,7 @@
 //! The `stardb` command: a database for live spatial data that speaks the PostgreSQL protocol.
 
 mod client;
+mod console;
 mod demo;
 mod load;
 mod memory;

@@ -41,9 +41,8 @@ pub struct Serve {
     /// The address for the PostgreSQL protocol
     #[arg(long, env = "STARDB_LISTEN", default_value = DEFAULT_LISTEN, value_name = "ADDR", value_parser = address)]
     pub listen: SocketAddr,
-    /// There is no HTTP server, so the only value is `off`
-    #[arg(long, env = "STARDB_HTTP", value_name = "off", value_parser = ["off"], hide_possible_values = true)]
-    pub http: Option<String>,
+    #[command(flatten)]
+    pub console: Console,
     /// The address for other nodes [default: 127.0.0.1:7829]
     #[arg(long, env = "STARDB_PEER", value_name = "ADDR", value_parser = address)]
     pub peer: Option<SocketAddr>,
@@ -79,8 +78,32 @@ pub struct Serve {
     pub tls_key: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy)]
+pub enum Http {
+    Off,
+    At(SocketAddr),
+}
+
+#[derive(Args, Clone, Default)]
+pub struct Console {
+    /// The address for the console, or `off` [default: 127.0.0.1:7828, if that is free]
+    #[arg(long, env = "STARDB_HTTP", value_name = "ADDR", value_parser = http)]
+    pub http: Option<Http>,
+    /// The host names that the console answers to, besides localhost and any address
+    #[arg(long, env = "STARDB_HTTP_HOST", value_name = "NAME,...", value_delimiter = ',')]
+    pub http_host: Vec<String>,
+    /// Raster tiles for the console's map, such as https://tiles.example.com/{z}/{x}/{y}.png
+    #[arg(long, env = "STARDB_TILES", value_name = "URL")]
+    pub tiles: Option<String>,
+}
+
 #[derive(Args)]
 pub struct Demo {
+    /// How many nodes to run, all in this process
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=8))]
+    pub nodes: u8,
+    #[command(flatten)]
+    pub console: Console,
     /// The loopback address for the PostgreSQL protocol
     #[arg(long, env = "STARDB_LISTEN", default_value = DEFAULT_LISTEN, value_name = "ADDR", value_parser = address)]
     pub listen: SocketAddr,
@@ -118,16 +141,22 @@ pub enum NodeAction {
     Leave { node_id: u32 },
 }
 
-impl From<Demo> for Serve {
-    fn from(demo: Demo) -> Self {
-        Self {
+impl Demo {
+    /// The first node, or one that joins it.
+    pub fn node(&self, join: Option<String>) -> Serve {
+        let any_port = SocketAddr::from(([127, 0, 0, 1], 0));
+        Serve {
             data_dir: PathBuf::new(),
             in_memory: true,
-            listen: demo.listen,
-            http: None,
-            peer: None,
+            listen: if join.is_none() { self.listen } else { any_port },
+            console: if join.is_none() {
+                self.console.clone()
+            } else {
+                Console { http: Some(Http::Off), ..Console::default() }
+            },
+            peer: Some(any_port),
             advertise: None,
-            join: None,
+            join,
             peer_secret: None,
             peer_ca: None,
             memory_limit: None,
@@ -143,6 +172,10 @@ impl From<Demo> for Serve {
 fn address(text: &str) -> Result<SocketAddr, String> {
     let found = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     found.ok_or_else(|| format!("expected a host and a port, such as {DEFAULT_LISTEN}"))
+}
+
+fn http(text: &str) -> Result<Http, String> {
+    if text == "off" { Ok(Http::Off) } else { address(text).map(Http::At) }
 }
 
 /// `off` is zero.

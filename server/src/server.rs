@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use pgwire::tokio::TlsAcceptor;
 use pgwire::tokio::tokio_rustls::rustls::pki_types::pem::PemObject;
 use pgwire::tokio::tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use pgwire::tokio::tokio_rustls::rustls::{ServerConfig, crypto};
@@ -15,13 +14,17 @@ use stardb_storage as storage;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::options::{Clock, Serve};
-use crate::protocol::Gate;
+use crate::console::Console;
+use crate::options::{Clock, Http, Serve};
+use crate::protocol::{Gate, Tls};
 
 /// The pause after a failed accept, which usually means that no file descriptor is free.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+const DEFAULT_HTTP: &str = "127.0.0.1:7828";
 
 pub struct Server {
+    console: Option<SocketAddr>,
     listener: TcpListener,
     gate: Arc<Gate>,
 }
@@ -39,6 +42,7 @@ impl Server {
             .transpose()?;
         let listener =
             TcpListener::bind(options.listen).await.with_context(|| format!("cannot listen on {}", options.listen))?;
+        let http = console_listener(options).await?;
         let memory_limit = options.memory_limit.unwrap_or_else(|| total_memory() / 2);
         let node = Node::open(
             storage::Options {
@@ -58,15 +62,25 @@ impl Server {
             node.join(address).await.map_err(with_hint).with_context(|| format!("cannot join {address}"))?;
         }
         node.peer_address().inspect(|address| tracing::info!(%address, "open to peers"));
-        let gate = Gate::new(node, options.password.as_deref().map(Verifier::new), tls);
+        let gate = Arc::new(Gate::new(node, options.password.as_deref().map(Verifier::new), tls));
+        let console = http.as_ref().map(TcpListener::local_addr).transpose()?;
+        if let Some((http, address)) = http.zip(console) {
+            let (hosts, tiles) = (options.console.http_host.clone(), options.console.tiles.clone());
+            tokio::spawn(Console { gate: gate.clone(), hosts, tiles }.run(http));
+            tracing::info!("the console is at {}://{address}", if gate.tls.is_some() { "https" } else { "http" });
+        }
         let node = Arc::downgrade(&gate.node);
         std::thread::spawn(move || crate::memory::watch(&node, memory_limit));
         tracing::info!(address = %listener.local_addr()?, "listening");
-        Ok(Self { listener, gate: Arc::new(gate) })
+        Ok(Self { console, listener, gate })
     }
 
     pub fn node(&self) -> &Arc<Node> {
         &self.gate.node
+    }
+
+    pub fn console(&self) -> Option<SocketAddr> {
+        self.console
     }
 
     pub fn address(&self) -> anyhow::Result<SocketAddr> {
@@ -93,6 +107,29 @@ impl Server {
     }
 }
 
+async fn console_listener(options: &Serve) -> anyhow::Result<Option<TcpListener>> {
+    Ok(match options.console.http {
+        Some(Http::Off) => None,
+        // A browser sends the password itself, where SCRAM sends only a proof of it.
+        Some(Http::At(address))
+            if !address.ip().is_loopback() && (options.password.is_none() || options.tls_cert.is_none()) =>
+        {
+            bail!("{address} is not a loopback address, so the console needs STARDB_PASSWORD and --tls-cert")
+        }
+        Some(Http::At(address)) => {
+            Some(TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?)
+        }
+        None => {
+            let bound = TcpListener::bind(DEFAULT_HTTP).await;
+            bound
+                .inspect_err(
+                    |error| tracing::warn!(%error, "no console at {DEFAULT_HTTP}: give --http another address"),
+                )
+                .ok()
+        }
+    })
+}
+
 fn with_hint(error: stardb_planner::Error) -> anyhow::Error {
     anyhow::anyhow!("{error}{}", error.hint.as_ref().map_or(String::new(), |hint| format!(". {hint}")))
 }
@@ -116,7 +153,7 @@ fn total_memory() -> usize {
     system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) as usize
 }
 
-fn tls_acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> {
+fn tls_acceptor(chain: &Path, key: &Path) -> anyhow::Result<Tls> {
     let certificates = CertificateDer::pem_file_iter(chain).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let certificates = certificates.with_context(|| format!("cannot read the certificate {}", chain.display()))?;
     let key = PrivateKeyDer::from_pem_file(key).with_context(|| format!("cannot read the key {}", key.display()))?;
@@ -125,6 +162,7 @@ fn tls_acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> {
         .with_safe_default_protocol_versions()?;
     let mut config =
         builder.with_no_client_auth().with_single_cert(certificates, key).context("cannot use the certificate")?;
+    let http = Arc::new(config.clone()).into();
     config.alpn_protocols = vec![b"postgresql".to_vec()];
-    Ok(Arc::new(config).into())
+    Ok(Tls { http, postgres: Arc::new(config).into() })
 }

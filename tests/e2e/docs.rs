@@ -14,6 +14,7 @@ async fn the_sql_in_the_manual_runs() {
     let pages = std::fs::read_dir(root.join("docs"))
         .unwrap()
         .map(|entry| entry.unwrap().path())
+        .filter(|path| path.extension().is_some_and(|kind| kind == "md"))
         .chain([root.join("README.md")]);
     let mut blocks = 0;
     for text in pages.map(|page| std::fs::read_to_string(page).unwrap()).filter(|text| text.contains("```sql")) {

@@ -159,7 +159,7 @@ async fn every_line_that_the_demo_prints_answers() {
             _ = self.0.wait();
         }
     }
-    let (process, port) = launch(stardb().arg("demo").stdout(Stdio::piped()));
+    let (process, port) = launch(stardb().args(["demo", "--http", "127.0.0.1:0"]).stdout(Stdio::piped()));
     let mut demo = Demo(process);
     let mut printed = BufReader::new(demo.0.stdout.take().unwrap()).lines().map(Result::unwrap);
     let lines: Vec<_> =
@@ -173,7 +173,7 @@ async fn every_line_that_the_demo_prints_answers() {
             assert!(!client.rows(line.split("\\watch").next().unwrap()).await.is_empty(), "{line}");
         }
         if line.starts_with("LISTEN") {
-            assert_eq!(payload(&mut client).await["rows"].as_array().unwrap().len(), 3);
+            assert!(payload(&mut client).await["rows"][0]["count"].as_i64().unwrap() > 100);
         }
     }
 }

@@ -109,6 +109,10 @@ impl Session {
         &self.canceller
     }
 
+    pub fn is_listening(&self) -> bool {
+        !self.channels.is_empty()
+    }
+
     pub fn mailbox(&self) -> &Arc<Mailbox> {
         &self.mailbox
     }

@@ -8,6 +8,7 @@ use datafusion::logical_expr::{Expr, Join, LogicalPlan, LogicalPlanBuilder, lit}
 use stardb_storage::Type;
 
 use super::bind::Binder;
+use super::kernel::MAX_ZONES;
 use super::leaf::Leaf;
 use super::rewrite::{SET_RETURNING, call, quoted};
 use super::{OutputColumn, scalar};
@@ -98,7 +99,11 @@ pub(super) fn source(name: &str, arguments: Vec<Expr>, binder: &Binder) -> Resul
     };
     let (schema, env) = (OutputColumn::schema(&[OutputColumn::new(name, *data_type.clone())]), binder.env.clone());
     let label = format!("FunctionScan: {name}");
-    Ok(Leaf::new(
+    // A short series is held like a table, so that a grid of boxes made from it can be the zones of a join.
+    let first: Vec<_> = series.clone().take(MAX_ZONES + 1).collect();
+    let column = (first.len() <= MAX_ZONES).then(|| ColumnBuilder::collect(&data_type, first).ok()).flatten();
+    let batch = column.map(|column| super::batch_of(schema.clone(), vec![column.clone()], column.len())).transpose()?;
+    let mut leaf = Leaf::new(
         move || label.clone(),
         schema.clone(),
         1,
@@ -114,7 +119,9 @@ pub(super) fn source(name: &str, arguments: Vec<Expr>, binder: &Binder) -> Resul
                 Some(column.and_then(|column| super::batch_of(schema.clone(), vec![column.clone()], column.len())))
             }))
         },
-    ))
+    );
+    leaf.batches = batch.map(|batch| vec![batch]);
+    Ok(leaf)
 }
 
 /// Turns a join with `unnest` of the other side's columns into an unnest over that side, which

@@ -130,7 +130,7 @@ pub fn normalised(text: &str) -> Result<String> {
 
 impl Value<'_> {
     /// The value as JSON, as `to_json` has it. Without a locale, instants are RFC 3339 in UTC.
-    pub(crate) fn to_json(&self, data_type: &Type, locale: Option<&Locale>) -> Result<String> {
+    pub fn to_json(&self, data_type: &Type, locale: Option<&Locale>) -> Result<String> {
         let text = || self.to_text(data_type, &locale.copied().unwrap_or_default());
         Ok(match (self, data_type, locale) {
             (Self::Null, ..) => "null".to_owned(),

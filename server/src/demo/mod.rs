@@ -15,68 +15,107 @@ use crate::server::Server;
 const TICK: Duration = Duration::from_millis(250);
 const HISTORY: Micros = 12 * 60 * 1_000_000;
 
-const SCHEMA: &str = "
-    CREATE STREAM stream (
-        time timestamptz, vehicle int, lon float8, lat float8, streetName text, topic text, fare float8, text text,
-        loc geometry(Point, 4326) GENERATED ALWAYS AS (ST_Point(lon, lat, 4326))
-    ) WITH (retention = '1 hour');
-    CREATE TABLE zones (name text PRIMARY KEY, geom geometry);
-    CREATE REGION R AS bbox(-74.00, 40.73, -73.97, 40.77);";
+const TABLES: &str = "
+    CREATE TABLE districts (name text PRIMARY KEY, geom geometry);
+    CREATE TABLE streets (name text PRIMARY KEY, geom geometry);
+    CREATE TABLE vocabulary (topic text, term text);
+    CREATE REGION R AS bbox(-73.995, 40.722, -73.948, 40.752)";
 
-const CONTINUOUS_QUERY: &str = "
-    CREATE CONTINUOUS QUERY busiest AS
-        SELECT z.name, Count() FROM stream s JOIN zones z ON s.loc INSIDE z.geom
-        WHERE time AFTER '1 minute ago' GROUP BY 1 ORDER BY 2 DESC LIMIT 3 SYNC 2 seconds";
+const STREAMS: &str = "
+    CREATE TOPIC MODEL themes FROM WEIGHTS (SELECT topic, term, 1 FROM vocabulary);
+    CREATE STREAM posts (
+        time timestamptz, text text, loc geometry(Point, 4326),
+        topic text GENERATED ALWAYS AS (topic_of(text, 'themes')),
+        district text GENERATED ALWAYS AS (region_of(loc, 'districts', 'name'))
+    ) WITH (retention = '1 hour');
+    CREATE STREAM taxis (
+        time timestamptz, vehicle int, fare float8, loc geometry(Point, 4326),
+        streetName text GENERATED ALWAYS AS (nearest_of(loc, 'streets', 'name')),
+        district text GENERATED ALWAYS AS (region_of(loc, 'districts', 'name'))
+    ) WITH (retention = '1 hour')";
+
+/// The paper's two scenarios, and a geofence.
+const SCENARIOS: &str = "
+CREATE CONTINUOUS QUERY taxi_service AS SELECT Count(), streetName, minute
+FROM taxis
+WHERE loc INSIDE R
+  AND time AFTER '10 mins ago'
+GROUP BY streetName, minute
+ORDER BY minute DESC, Count() DESC
+SYNC 2 seconds;
+CREATE CONTINUOUS QUERY hot_topics AS SELECT Count(), topic, minute
+FROM posts
+WHERE loc INSIDE R
+  AND time AFTER '10 mins ago'
+GROUP BY topic, minute
+ORDER BY Count() DESC
+SYNC 2 seconds;
+CREATE CONTINUOUS QUERY geofence AS SELECT vehicle, fare, loc
+FROM taxis [PARTITION BY vehicle ROWS 1]
+WHERE loc INSIDE R
+ORDER BY vehicle
+SYNC 1 second";
 
 /// What to try, and why.
 const TOUR: &[(&str, &str)] = &[
     (
         "How many, and about what, in region R in the last ten minutes?",
-        "SELECT Count(), topic FROM stream WHERE loc INSIDE R AND time AFTER '10 mins ago' GROUP BY topic ORDER BY 1 DESC;",
+        "SELECT Count(), topic FROM posts WHERE loc INSIDE R AND time AFTER '10 mins ago' GROUP BY topic ORDER BY 1 DESC;",
     ),
     (
         "What do people say within 500 metres of a point?",
-        "SELECT topic, TopK(5) FROM stream WHERE loc INSIDE circle(-73.985, 40.75, 500) GROUP BY topic;",
+        "SELECT topic, TopK(5) FROM posts WHERE loc INSIDE circle(-73.97, 40.737, 500) GROUP BY topic;",
     ),
     (
         "Where is it raining, minute by minute?",
-        "SELECT z.name, minute, Count() FROM stream s JOIN zones z ON s.loc INSIDE z.geom WHERE text CONTAINS 'rain' GROUP BY 1, 2 ORDER BY 2 DESC, 3 DESC LIMIT 8;",
+        "SELECT z.name, minute, Count() FROM posts s JOIN districts z ON s.loc INSIDE z.geom WHERE text CONTAINS 'rain' GROUP BY 1, 2 ORDER BY 2 DESC, 3 DESC LIMIT 8;",
     ),
     (
         "Watch a query refresh every second (Ctrl-C stops it):",
-        "COPY (SELECT Count(), round(avg(fare)::numeric, 2) FROM stream WHERE loc INSIDE R AND time AFTER '10 seconds ago' SYNC 1 second) TO STDOUT;",
+        "COPY (SELECT Count(), round(avg(fare)::numeric, 2) FROM taxis WHERE loc INSIDE R AND time AFTER '10 seconds ago' SYNC 1 second) TO STDOUT;",
     ),
     (
         "Listen to a continuous query (psql shows notifications after each command):",
-        "LISTEN busiest; SELECT * FROM busiest \\watch 2",
+        "LISTEN hot_topics; SELECT * FROM hot_topics LIMIT 5 \\watch 2",
     ),
 ];
 
+async fn advance(session: &mut Session, city: &mut City, now: Micros) -> stardb_planner::Result<()> {
+    let [taxis, posts] = city.rows_until(now);
+    submit(session, "COPY taxis (time, vehicle, fare, loc) FROM STDIN", &taxis).await?;
+    submit(session, "COPY posts (time, text, loc) FROM STDIN", &posts).await
+}
+
 pub async fn run(options: Demo) -> anyhow::Result<()> {
-    let server = Server::start(&options.into()).await?;
+    let server = Server::start(&options.node(None)).await?;
     let (node, address) = (server.node().clone(), server.address()?);
+    let mut others = Vec::new();
+    for _ in 1..options.nodes {
+        others.push(Server::start(&options.node(node.peer_address().map(|peer| peer.to_string()))).await?);
+    }
     let mut session = Session::new(node.clone(), "star", "star", true, &[])?;
     let mut city = City::new(node.now() - HISTORY);
-    submit(&mut session, SCHEMA, "").await?;
-    submit(&mut session, "COPY zones FROM STDIN", &City::zones()).await?;
-    submit(&mut session, "COPY stream FROM STDIN", &city.rows_until(node.now())).await?;
-    submit(&mut session, CONTINUOUS_QUERY, "").await?;
+    submit(&mut session, TABLES, "").await?;
+    for (table, rows) in
+        [("districts", City::districts()), ("streets", City::streets()), ("vocabulary", City::vocabulary())]
+    {
+        submit(&mut session, &format!("COPY {table} FROM STDIN"), &rows).await?;
+    }
+    submit(&mut session, STREAMS, "").await?;
+    advance(&mut session, &mut city, node.now()).await?;
+    submit(&mut session, SCENARIOS, "").await?;
 
-    println!("A simulated city is streaming in. Connect from another terminal:\n");
+    println!("A simulated city is streaming in.\n");
+    server.console().inspect(|address| println!("Open http://{address} for the map.\n"));
+    println!("To ask in SQL, connect from another terminal:\n");
     println!("    psql -h {} -p {} -U star\n", address.ip(), address.port());
     TOUR.iter().for_each(|(purpose, line)| println!("{purpose}\n\n    {line}\n"));
 
     let feed = async {
         loop {
             tokio::time::sleep(TICK).await;
-            // The user may have dropped or changed the stream, and can go on without the feed.
-            if let Err(error) = submit(
-                &mut session,
-                "COPY stream (time, vehicle, lon, lat, streetName, topic, fare, text) FROM STDIN",
-                &city.rows_until(node.now()),
-            )
-            .await
-            {
+            // The user may have dropped or changed a stream, and can go on without the feed.
+            if let Err(error) = advance(&mut session, &mut city, node.now()).await {
                 tracing::warn!(error = %session.fail(error), "the city has stopped");
                 return std::future::pending().await;
             }

@@ -16,7 +16,7 @@ use pgwire::tokio::server::negotiate_tls;
 use stardb_cluster::{Canceller, Node, Session, Verifier};
 use stardb_planner::{Code, Result, bail};
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::connection::Connection;
 use super::wire::{Codec, Wire, broken};
@@ -26,18 +26,46 @@ const LOGIN_TIME: Duration = Duration::from_secs(30);
 const CATCH_UP_TIME: Duration = Duration::from_secs(3);
 const SCRAM: &str = "SCRAM-SHA-256";
 
+/// One certificate, for each protocol.
+pub struct Tls {
+    pub postgres: TlsAcceptor,
+    pub http: TlsAcceptor,
+}
+
 pub struct Gate {
     pub node: Arc<Node>,
     administrator: Option<Verifier>,
-    tls: Option<TlsAcceptor>,
-    places: Semaphore,
+    pub tls: Option<Tls>,
+    places: Arc<Semaphore>,
     /// Each session's secret key and canceller, by its process id.
     sessions: Mutex<HashMap<i32, (i32, Arc<Canceller>)>>,
 }
 
 impl Gate {
-    pub fn new(node: Arc<Node>, administrator: Option<Verifier>, tls: Option<TlsAcceptor>) -> Self {
-        Self { node, administrator, tls, places: Semaphore::new(MAX_CONNECTIONS), sessions: Mutex::default() }
+    pub fn new(node: Arc<Node>, administrator: Option<Verifier>, tls: Option<Tls>) -> Self {
+        Self { node, administrator, tls, places: Arc::new(Semaphore::new(MAX_CONNECTIONS)), sessions: Mutex::default() }
+    }
+
+    /// Counts a client against the limit for as long as the permit lives.
+    pub fn take_place(&self) -> Result<OwnedSemaphorePermit> {
+        let full = |_| Code::TooManyConnections.error(format!("the server has {MAX_CONNECTIONS} clients already"));
+        self.places.clone().try_acquire_owned().map_err(full)
+    }
+
+    /// What a user's password must match, if anything, and whether that is the administrator's.
+    async fn verifier_for(&self, user: &str) -> (Option<Verifier>, bool) {
+        // The user may just have been created on another node. If this one is cut off, its statements will say so.
+        _ = tokio::time::timeout(CATCH_UP_TIME, self.node.catch_up()).await;
+        self.node.verifier_of(user).map_or_else(|| (self.administrator.clone(), true), |own| (Some(own), false))
+    }
+
+    /// A session for a client that gives the password itself.
+    pub async fn log_in_with(&self, user: &str, password: &str) -> Result<Session> {
+        let (verifier, is_administrator) = self.verifier_for(user).await;
+        if verifier.is_some_and(|verifier| !verifier.accepts(password)) {
+            return Err(refused(user, "the password is wrong"));
+        }
+        Session::new(self.node.clone(), user, user, is_administrator, &[])
     }
 
     pub async fn serve(self: Arc<Self>, socket: TcpStream) {
@@ -45,12 +73,9 @@ impl Gate {
         else {
             return;
         };
-        let Ok(_place) = self.places.try_acquire() else {
-            return wire
-                .close_with(
-                    &Code::TooManyConnections.error(format!("the server has {MAX_CONNECTIONS} clients already")),
-                )
-                .await;
+        let _place = match self.take_place() {
+            Ok(place) => place,
+            Err(error) => return wire.close_with(&error).await,
         };
         let session = match tokio::time::timeout(LOGIN_TIME, self.log_in(&mut wire, startup, is_private)).await {
             Ok(Ok(session)) => session,
@@ -73,7 +98,8 @@ impl Gate {
     /// Reads up to the start-up message. Also says whether nobody else can read the connection.
     async fn greet(&self, socket: TcpStream) -> Option<(Wire, Startup, bool)> {
         let is_local = socket.peer_addr().ok()?.ip().to_canonical().is_loopback();
-        let mut socket = negotiate_tls::<()>(socket, self.tls.clone()).await.ok()??;
+        let mut socket =
+            negotiate_tls::<()>(socket, self.tls.as_ref().map(|tls| tls.postgres.clone())).await.ok()??;
         match socket.next().await?.ok()? {
             Request::Startup(startup) => {
                 protocol_negotiation(&mut socket, &startup).await.ok()?;
@@ -97,14 +123,9 @@ impl Gate {
         if self.tls.is_some() && !is_private {
             bail!(InvalidAuthorization, "this server takes only TLS connections from other machines");
         }
-        // The user may just have been created on another node. If this one is cut off, its statements will say so.
-        _ = tokio::time::timeout(CATCH_UP_TIME, self.node.catch_up()).await;
-        let own = self.node.verifier_of(&user);
-        if let Some(verifier) = own.as_ref().or(self.administrator.as_ref()) {
-            check_password(wire, verifier.clone()).await.map_err(|error| {
-                tracing::warn!(user = ?user, reason = %error, "a login failed");
-                Code::InvalidPassword.error(format_args!("password authentication failed for user \"{user}\""))
-            })?;
+        let (verifier, is_administrator) = self.verifier_for(&user).await;
+        if let Some(verifier) = verifier {
+            check_password(wire, verifier).await.map_err(|error| refused(&user, error))?;
         }
         let database = parameters.remove("database").unwrap_or_else(|| user.clone());
         let options = parameters.remove("options").unwrap_or_default();
@@ -114,8 +135,13 @@ impl Gate {
         });
         let asked: Vec<_> =
             options.chain(parameters.into_iter().filter(|(name, _)| !name.starts_with("_pq_."))).collect();
-        Session::new(self.node.clone(), &user, &database, own.is_none(), &asked)
+        Session::new(self.node.clone(), &user, &database, is_administrator, &asked)
     }
+}
+
+fn refused(user: &str, reason: impl std::fmt::Display) -> stardb_planner::Error {
+    tracing::warn!(user = ?user, %reason, "a login failed");
+    Code::InvalidPassword.error(format_args!("password authentication failed for user \"{user}\""))
 }
 
 async fn check_password(wire: &mut Wire, verifier: Verifier) -> Result<()> {

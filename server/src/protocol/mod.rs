@@ -10,4 +10,4 @@ mod progress;
 mod results;
 mod wire;
 
-pub use gate::Gate;
+pub use gate::{Gate, Tls};

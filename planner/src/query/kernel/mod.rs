@@ -23,6 +23,7 @@ use self::flatten::{Flat, is_over, substitute};
 use self::job::{Function, OutputKey};
 pub(crate) use self::job::{Job, Output};
 pub(crate) use self::reading::Reading;
+pub(super) use self::zones::MAX_ZONES;
 use self::zones::ZoneTable;
 use super::leaf::Leaf;
 use super::scan::{Attribute, Cut, StreamSource};

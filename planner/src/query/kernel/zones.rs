@@ -19,7 +19,7 @@ use crate::value::Value;
 use crate::{Env, Result};
 
 /// With more zones than this it is quicker to take each row to its zones.
-const MAX_ZONES: usize = 2000;
+pub(crate) const MAX_ZONES: usize = 2000;
 
 pub(super) struct Zones {
     pub zones: Vec<Zone>,

@@ -1,0 +1,103 @@
+// Speaking to the server. The password is kept in this tab's memory alone.
+
+import { $, showError } from "./dom.js";
+
+const RETRY_MS = 1000;
+let credentials = {};
+let signingIn = null;
+
+export const pause = (ms) => new Promise((done) => setTimeout(done, ms));
+
+function setConnected(isUp) {
+  $("connection").textContent = isUp ? "Connected" : "Reconnecting";
+  $("connection").classList.toggle("up", isUp);
+}
+
+/** Keeps the digits of an integer that a JavaScript number would round. */
+export const parse = (text) =>
+  JSON.parse(text, (_, value, context) => (Number.isInteger(value) && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source) ? context.source : value));
+
+function signIn(error) {
+  showError($("login-error"), credentials.Authorization && error);
+  $("login").oncancel = (event) => event.preventDefault();
+  $("login").showModal();
+  return new Promise((done) => {
+    $("login").onsubmit = (event) => {
+      event.preventDefault();
+      const { user, password } = event.target.elements;
+      const bytes = new TextEncoder().encode(`${user.value}:${password.value}`);
+      credentials = { Authorization: `Basic ${btoa(String.fromCharCode(...bytes))}` };
+      password.value = "";
+      $("login").close();
+      signingIn = null;
+      done();
+    };
+  });
+}
+
+export async function request(path, options = {}) {
+  for (;;) {
+    await signingIn;
+    const used = credentials;
+    const response = await fetch(path, { ...options, headers: { ...options.headers, ...used }, credentials: "omit" });
+    setConnected(true);
+    if (response.ok) return response;
+    const { error } = await response.json();
+    if (response.status !== 401) throw error;
+    if (used === credentials) signingIn ??= signIn(error);
+  }
+}
+
+/** The server's reports on some SQL. An error from the server has a `code`, and a lost connection has none. */
+export async function* run(sql, signal) {
+  try {
+    const response = await request("sql", { method: "POST", headers: { "Content-Type": "application/sql" }, body: sql, signal });
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    let rest = "";
+    for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
+      const lines = piece.value.split("\n");
+      lines[0] = rest + lines[0];
+      rest = lines.pop();
+      for (const report of lines.map(parse)) {
+        if (report.error) throw report.error;
+        yield report;
+      }
+    }
+  } catch (error) {
+    if (error instanceof TypeError) setConnected(false);
+    throw error;
+  }
+}
+
+/** The rows of a query, as arrays. */
+export async function ask(sql) {
+  let rows = [];
+  for await (const { result } of run(sql)) rows = result?.rows ?? rows;
+  return rows;
+}
+
+/** Runs SQL, and again after a lost connection if it was live. Anything else is never run twice. */
+export async function* follow(sql, signal) {
+  for (let isLive = false; ; await pause(RETRY_MS)) {
+    try {
+      for await (const report of run(sql, signal)) {
+        isLive ||= report.live;
+        yield report;
+      }
+      if (!isLive) return;
+    } catch (error) {
+      if (!isLive || !(error instanceof TypeError || error.code === "57P03")) throw error;
+    }
+    yield { lost: true };
+  }
+}
+
+/** Does something every so often while the tab is in view, and hands on each outcome: an error, or nothing. */
+export async function repeat(ms, task, report) {
+  for (;;) {
+    const start = performance.now();
+    if (!document.hidden) await task().then(() => report(), report);
+    // A slow server is given more time.
+    await pause(Math.max(ms, Math.min(3 * (performance.now() - start), 10_000)));
+  }
+}
