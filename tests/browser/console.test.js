@@ -103,6 +103,14 @@ test("the demo's scenarios and drawn regions give what SQL gives", async (t) => 
   await page.setViewportSize({ width: 390, height: 800 });
   await picture(page, "phone");
   assert.equal(await page.evaluate("document.documentElement.scrollWidth"), 390);
+
+  // The city stops once a stream is gone, so the geofence comes to rest.
+  server.sql("DROP STREAM posts CASCADE");
+  await page.click("[data-tool=clear]");
+  await page.getByRole("button", { name: "geofence" }).click();
+  const fenced = () => server.sql("SELECT vehicle, fare FROM taxis [PARTITION BY vehicle ROWS 1] WHERE loc INSIDE R ORDER BY 1");
+  await until(() => rows(page), (seen) => seen.length > 100 && String(seen.map((row) => row.split("|{")[0])) === String(fenced()));
+
   server.child.kill("SIGINT");
   assert.deepEqual([await once(server.child, "exit"), readdirSync(server.folder)], [[0, null], []]);
 });
