@@ -8,12 +8,11 @@ use futures::TryStreamExt;
 use stardb_storage::space::{Predicate, WGS84};
 use stardb_storage::text::StopWords;
 use stardb_storage::{
-    Change, Column, Computed, Layout, Micros, QueryLimits, Relation, StreamDefinition, TableDefinition, Transaction,
-    Type, Uses,
+    Change, Column, Computed, Layout, Micros, Relation, StreamDefinition, TableDefinition, Transaction, Type, Uses,
 };
 
 use crate::continuous;
-use crate::dropping::{drop, drop_model};
+use crate::dropping::drop;
 use crate::functions::space;
 use crate::query::Plan;
 use crate::query::scalar::{self, Compiled};
@@ -42,10 +41,6 @@ pub(crate) async fn run(definition: &Definition, env: &Arc<Env>, transaction: &m
         Definition::RenameTopic { model, topic, label } => {
             topic_model::rename(model, topic, label, env, transaction)?;
             "ALTER TOPIC MODEL".to_owned()
-        }
-        Definition::Drop { kind: Kind::Model, names, if_exists, cascade } => {
-            names.iter().try_for_each(|name| drop_model(name, *if_exists, *cascade, env, transaction))?;
-            "DROP TOPIC MODEL".to_owned()
         }
         Definition::Drop { kind, names, if_exists, cascade } => {
             names.iter().try_for_each(|name| drop(*kind, name, *if_exists, *cascade, env, transaction))?;
@@ -137,38 +132,13 @@ async fn create(
             if !env.parameters.is_empty() {
                 return Err(Error::unsupported("a parameter in CREATE CONTINUOUS QUERY"));
             }
-            let program = continuous::define(id, name, query, query_limits(options)?, env).await?;
+            let program = continuous::define(id, name, query, continuous::limits(options)?, env).await?;
             transaction.change(Change::CreateQuery(program.definition.clone()))?;
             return Ok(Outcome::CreatedQuery(program));
         }
     };
     transaction.change(change)?;
     Ok(Outcome::Done(tag))
-}
-
-fn query_limits(options: &Options) -> Result<QueryLimits> {
-    let mut limits = QueryLimits::default();
-    for (option, value) in options {
-        let value = value.as_deref().unwrap_or_default();
-        let invalid =
-            || Code::InvalidParameterValue.error(format_args!("invalid value for option \"{option}\": \"{value}\""));
-        let size = || parse_size(value).ok_or_else(|| invalid().hint("A size is such as '64MB'."));
-        match option.as_str() {
-            "history" => {
-                let length = Interval::parse(value).ok().and_then(|length| Micros::try_from(length.span()).ok());
-                let hint = "It is a positive interval, such as '24 hours'. A size goes in history_size.";
-                limits.history = length.filter(|length| *length > 0).ok_or_else(|| invalid().hint(hint))?;
-            }
-            "history_size" => limits.history_size = size()?,
-            "max_state" => limits.max_state = Some(size()?),
-            "max_error" | "confidence" => return Err(Error::unsupported("an approximate continuous query")),
-            _ => {
-                let error = Code::InvalidParameterValue.error(format_args!("unrecognized query option \"{option}\""));
-                return Err(error.hint("The options are history, history_size and max_state."));
-            }
-        }
-    }
-    Ok(limits)
 }
 
 async fn table_as(name: String, query: &Query, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Outcome> {

@@ -7,13 +7,7 @@ use stardb_storage::{Change, QueryDefinition, Relation, Transaction};
 use crate::syntax::Kind;
 use crate::{Code, Env, Result, bail};
 
-pub(crate) fn drop_model(
-    name: &str,
-    if_exists: bool,
-    cascade: bool,
-    env: &Env,
-    transaction: &mut Transaction,
-) -> Result<()> {
+fn drop_model(name: &str, if_exists: bool, cascade: bool, env: &Env, transaction: &mut Transaction) -> Result<()> {
     if if_exists && !env.snapshot.models().contains_key(name) {
         return env.notice(format_args!("topic model \"{name}\" does not exist, skipping"));
     }
@@ -47,6 +41,7 @@ pub(crate) fn drop(
 ) -> Result<()> {
     let (catalog, noun) = (transaction.catalog()?, kind.words().to_lowercase());
     let relation = match (kind, catalog.relation(name)) {
+        (Kind::Model, _) => return drop_model(name, if_exists, cascade, env, transaction),
         (Kind::Region, _) if catalog.region(name).is_some() => {
             return Ok(transaction.change(Change::DropRegion { name: name.to_owned() })?);
         }

@@ -71,6 +71,14 @@ pub async fn execute(statement: &Statement, env: &Arc<Env>, transaction: &mut Tr
                 let plan = Box::pin(Plan::new(&query.body, env)?.explain(*analyze)).await?;
                 lines.extend(plan.into_iter().map(|line| format!("{indent}{line}")));
             }
+            if *analyze {
+                let profiles = continuous::profiles(query, env)?;
+                match (query.is_continuous(), profiles.is_empty()) {
+                    (true, true) => env.notice("no named continuous query has this text, so there are no figures")?,
+                    (true, false) if !is_evaluated => lines = profiles,
+                    _ => lines.extend(profiles),
+                }
+            }
             let rows: Vec<_> = lines.into_iter().map(|line| vec![line.into()]).collect();
             Outcome::Rows(Rows::of_values(explain_columns(), &rows)?, Some("EXPLAIN".to_owned()))
         }

@@ -173,7 +173,7 @@ impl Database {
         let recovered = directory.as_ref().map(|directory| directory.recover(&cache)).transpose()?;
         let Recovered { snapshot, next_id, log, logged_bytes, staging, staged, cluster, files, resumed, events } =
             recovered.unwrap_or_default();
-        options.clock.advance_to(snapshot.time.max(resumed.page.time));
+        options.clock.advance_to(snapshot.time.max(resumed.page.furthest().time));
         let shared = Arc::new(Shared {
             clock: options.clock,
             directory,

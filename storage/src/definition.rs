@@ -140,10 +140,31 @@ pub struct QueryLimits {
     pub history_size: usize,
     /// `None` is the server's own limit.
     pub max_state: Option<usize>,
+    /// Whether its plan and its synopses may follow what the profiler sees.
+    pub is_adaptive: bool,
+    /// With none it is always exact.
+    pub tolerance: Option<Tolerance>,
+}
+
+/// How far a query's results may be from the exact ones.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Tolerance {
+    pub max_error: f64,
+    pub confidence: f64,
+    /// Whether it samples without being overloaded.
+    pub always_samples: bool,
+    /// Its windows may shrink to this length.
+    pub min_window: Option<Micros>,
 }
 
 impl Default for QueryLimits {
     fn default() -> Self {
-        Self { history: 24 * 3_600_000_000, history_size: 64 << 20, max_state: None }
+        Self {
+            history: 24 * 3_600_000_000,
+            history_size: 64 << 20,
+            max_state: None,
+            is_adaptive: true,
+            tolerance: None,
+        }
     }
 }

@@ -20,6 +20,7 @@ const MAX_COMMITS: usize = 2048;
 const MAX_ROWS: usize = 500_000;
 
 /// What one commit did.
+#[derive(Clone)]
 pub struct Commit {
     /// The database after it.
     pub snapshot: Arc<Snapshot>,
@@ -59,7 +60,7 @@ impl Commit {
         self.steps.iter().filter_map(|step| if let Step::Change(change) = step { Some(change) } else { None })
     }
 
-    fn rows(&self) -> usize {
+    pub fn rows(&self) -> usize {
         self.appended().map(|(_, segment)| segment.rows()).sum()
     }
 }
@@ -76,6 +77,8 @@ pub enum Event {
 struct Waiting {
     events: Vec<Event>,
     rows: usize,
+    /// The commits and the rows that have been taken and are still owed.
+    owed: (usize, usize),
     is_woken: bool,
     is_closed: bool,
 }
@@ -119,7 +122,8 @@ impl Backlog {
     }
 
     pub fn close(&self) {
-        *self.waiting.lock() = Waiting { is_closed: true, ..Waiting::default() };
+        let mut waiting = self.waiting.lock();
+        *waiting = Waiting { is_closed: true, owed: waiting.owed, ..Waiting::default() };
         self.arrived.notify_all();
         self.taken.notify_all();
     }
@@ -127,7 +131,7 @@ impl Backlog {
 
 impl Waiting {
     fn is_full(&self) -> bool {
-        self.events.len() >= MAX_COMMITS || self.rows >= MAX_ROWS
+        !self.is_closed && (self.events.len() + self.owed.0 >= MAX_COMMITS || self.rows + self.owed.1 >= MAX_ROWS)
     }
 }
 
@@ -143,7 +147,24 @@ impl Drop for Guest {
     }
 }
 
+/// Counts a commit that has been taken as one that still waits.
+pub struct Debt(Arc<Shared>, usize);
+
+impl Drop for Debt {
+    fn drop(&mut self) {
+        let (commits, rows) = &mut self.0.backlog.waiting.lock().owed;
+        (*commits, *rows) = (*commits - 1, *rows - self.1);
+        self.0.backlog.taken.notify_all();
+    }
+}
+
 impl Feed {
+    pub fn owe(&self, commit: &Commit) -> Debt {
+        let (commits, rows) = &mut self.0.backlog.waiting.lock().owed;
+        (*commits, *rows) = (*commits + 1, *rows + commit.rows());
+        Debt(self.0.clone(), commit.rows())
+    }
+
     /// No commit after the next tick is left out.
     pub fn guest(&self) -> Guest {
         self.0.backlog.guests.fetch_add(1, Ordering::Relaxed);

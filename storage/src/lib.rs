@@ -38,13 +38,13 @@ pub use clock::{Clock, Micros};
 pub use database::{Database, Options, Resumed};
 pub use datum::Datum;
 pub use definition::{
-    Column, Computed, Layout, ObjectId, QueryDefinition, QueryLimits, Read, StreamDefinition, TableDefinition, User,
-    Uses,
+    Column, Computed, Layout, ObjectId, QueryDefinition, QueryLimits, Read, StreamDefinition, TableDefinition,
+    Tolerance, User, Uses,
 };
-pub use disk::{CountedRows, Entry, Journal, Message, Page, Series};
+pub use disk::{Ahead, CountedRows, Entry, Journal, Message, Page, Point, Series};
 pub use equality::{canonical_values, without_trailing_zeros};
 pub use error::{Error, Result};
-pub use feed::{Commit, Event, Feed, Guest};
+pub use feed::{Commit, Debt, Event, Feed, Guest};
 pub use segment::{Arrival, Filter, OpenSegment, Segment};
 pub use shed::Shed;
 pub use slot::Slot;

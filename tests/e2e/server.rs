@@ -135,6 +135,13 @@ impl Client {
         self.try_rows(sql).await.unwrap_or_else(|error| panic!("{sql}: {error:?}"))
     }
 
+    /// The one number that a query gives.
+    pub async fn number(&self, sql: &str) -> f64 {
+        let rows = self.rows(sql).await;
+        assert_eq!(rows.len(), 1, "{sql}");
+        rows[0].parse().unwrap_or_else(|_| panic!("{sql}: {rows:?}"))
+    }
+
     pub async fn copy(&self, sql: &str, data: impl Into<Bytes>) -> Result<u64, Error> {
         let mut sink = std::pin::pin!(self.copy_in(sql).await?);
         sink.send(data.into()).await?;

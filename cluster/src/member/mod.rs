@@ -75,7 +75,7 @@ impl Member {
     pub async fn start(node: &Node, machine: Machine, has_restarted: bool) -> Result<Arc<Self>> {
         let (id, cluster) = {
             let replica = machine.lock();
-            node.database.clock().advance_to(replica.state.page.time);
+            node.database.clock().advance_to(replica.state.page.furthest().time);
             (replica.id, replica.state.cluster)
         };
         node.database.become_replica(id);

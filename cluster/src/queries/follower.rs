@@ -198,6 +198,7 @@ impl Follower {
             tracing::debug!(%error, "the continuous queries cannot go on for now");
             std::thread::sleep(RETRY);
         }
+        engine.settle();
         if is_untidy && !self.has_failed() {
             self.mirror.lock().narrow(|| engine.needs());
         }
@@ -216,7 +217,7 @@ impl Follower {
     fn follow_applied(&self, engine: &mut Engine) -> Result<()> {
         let last = self.member.machine.lock().commit();
         while self.cursor() < last && !self.has_failed() {
-            let followed = self.next_run().and_then(|run| self.mirror.lock().follow(&run));
+            let followed = self.next_run(engine.next_start()).and_then(|run| self.mirror.lock().follow(&run));
             let (commits, lost) = followed.inspect_err(|error| {
                 if error.code != Code::CannotConnectNow {
                     self.fail();
@@ -233,12 +234,14 @@ impl Follower {
     }
 
     /// The next commits. One that changes the catalog comes alone, since it may start queries and delete rows.
-    fn next_run(&self) -> Result<Vec<Epoch>> {
+    fn next_run(&self, last: Option<CommitNumber>) -> Result<Vec<Epoch>> {
         let (replica, next) = (self.member.machine.lock(), self.cursor().0 + 1);
         let first = replica.history.at(CommitNumber(next)).filter(|_| replica.history.at(self.cursor()).is_some());
         let (first, is_plain) =
             (first.ok_or_else(fallen_behind)?, |epoch: &Epoch| epoch.commit.changes().next().is_none());
-        let later = (next + 1..).map_while(|commit| replica.history.at(CommitNumber(commit))).take(RUN_COMMITS);
+        let later = (next + 1..=last.map_or(u64::MAX, |last| last.0))
+            .map_while(|commit| replica.history.at(CommitNumber(commit)))
+            .take(RUN_COMMITS);
         let later = later.take_while(|epoch| is_plain(first) && is_plain(epoch) && epoch.rows - first.rows < RUN_ROWS);
         Ok(std::iter::once(first).chain(later).cloned().collect())
     }

@@ -34,6 +34,7 @@ use crate::state::{Command, Owner};
 pub(crate) enum Question {
     Answer(ObjectId),
     Reports,
+    Profile(ObjectId),
     Messages(Vec<ObjectId>, u64),
     /// It replies once the refreshes that are due have been done.
     Settle,
@@ -150,13 +151,16 @@ impl Engines {
         if is_starting || matches!(question, Question::Settle) {
             runner.finish_refreshes().await?;
         }
-        let (asked, answer) = (runner.clone(), move |engine: &mut Engine| match question {
-            Question::Answer(id) => encode(&engine.answer(id).map(|answer| answer?.encode().map(ByteBuf::from))),
-            Question::Reports => encode(&engine.reports()),
-            Question::Messages(queries, first) => encode(&engine.messages(&queries, first)),
-            Question::Settle => encode(&()),
-        });
-        let answer = member.in_background(move |_| asked.when_current(answer)?).await;
+        let asked = runner.clone();
+        let answer = member
+            .in_background(move |_| match question {
+                Question::Answer(id) => encode(&asked.answer(id)?.map(|answer| answer?.encode().map(ByteBuf::from))),
+                Question::Reports => encode(&asked.when_current(Engine::reports)?),
+                Question::Profile(id) => encode(&asked.profile(id)?),
+                Question::Messages(queries, first) => encode(&asked.messages(&queries, first)?),
+                Question::Settle => encode(&asked.when_current(|_| ())?),
+            })
+            .await;
         // What has not got into the log may yet turn out otherwise.
         if runner.has_failed() {
             return Err(unavailable("the continuous queries are starting again"));
@@ -251,7 +255,7 @@ impl Engines {
 impl Results for Engines {
     fn answer(&self, query: ObjectId) -> Option<Result<Arc<Answer>>> {
         let answer = match self.member() {
-            None => self.lone().and_then(|runner| runner.when_current(|engine| engine.answer(query))),
+            None => self.lone().and_then(|runner| runner.answer(query)),
             Some(member) => member
                 .wait_for(Self::ask::<Option<Result<ByteBuf>>>(&member, Question::Answer(query)))
                 .map(|answer| answer.map(|bytes| Answer::decode(&bytes?).map(Arc::new))),
@@ -270,9 +274,16 @@ impl Results for Engines {
         }
     }
 
+    fn profile(&self, query: ObjectId) -> Result<Vec<String>> {
+        match self.member() {
+            None => self.lone()?.profile(query),
+            Some(member) => member.wait_for(Self::ask(&member, Question::Profile(query))),
+        }
+    }
+
     fn messages(&self, queries: &[ObjectId], first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
         match self.member() {
-            None => self.lone()?.when_current(|engine| engine.messages(queries, first)),
+            None => self.lone()?.messages(queries, first),
             Some(member) => member.wait_for(Self::ask(&member, Question::Messages(queries.to_vec(), first))),
         }
     }

@@ -5,17 +5,19 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use stardb_planner::continuous::{Audience, Book, Engine, Host, Job, Needs, Program, Results};
+use stardb_planner::continuous::{
+    Answer, Audience, Book, Engine, Host, Job, Later, Needs, Program, Results, SPARE_TIME_EVERY, TIDY_EVERY,
+};
 use stardb_planner::{Error, Result, STACK_BYTES, blocking};
-use stardb_storage::{Database, Feed, Guest, Message, Micros, ObjectId, Page, Resumed, Snapshot};
+use stardb_storage::{
+    Commit, Database, Debt, Feed, Guest, Message, Micros, ObjectId, Page, QueryDefinition, Resumed, Snapshot,
+};
 
 use super::Engines;
 use super::follower::Follower;
 use crate::member::Member;
 use crate::state::Owner;
 
-/// The engine looks at the clock at least this often, so that a step of the system's is noticed.
-const TIDY_EVERY: Duration = Duration::from_secs(1);
 /// Rows that the clock moves within this time go through the operators together.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
 
@@ -65,7 +67,23 @@ impl Host for Link {
         }
     }
 
-    fn send(&self, channel: &str, message: &Arc<Message>, is_named: bool) {
+    fn has_manual_clock(&self) -> bool {
+        self.is_manual
+    }
+
+    fn owe(&self, commit: &Commit) -> Option<Debt> {
+        if let Source::Lone(feed) = self.source() { Some(feed.owe(commit)) } else { None }
+    }
+
+    fn wake(&self) {
+        match self.source() {
+            Source::Lone(feed) => feed.wake(),
+            Source::Cluster(follower) => follower.wake(),
+        }
+    }
+
+    fn send(&self, query: &Arc<QueryDefinition>, message: &Arc<Message>, is_named: bool) {
+        let channel = &query.name;
         match self.source() {
             Source::Cluster(follower) if is_named => follower.send(channel, message),
             _ => self.engines.channels.send_message(channel, message),
@@ -89,7 +107,7 @@ impl Host for Link {
             if let (Source::Cluster(follower), Err(error)) = (runner.link.source(), &outcome) {
                 follower.note(error);
             }
-            runner.with_engine(|engine| engine.finish(&job, outcome));
+            runner.with_engine(|engine| engine.finish(job, outcome));
         });
     }
 }
@@ -173,13 +191,35 @@ impl Runner {
                 Source::Cluster(follower) => follower.follow(engine, !self.link.is_manual)?,
             }
             let result = work(engine);
-            match self.link.source() {
-                _ if engine.next_due() >= due => {}
-                Source::Lone(feed) => feed.wake(),
-                Source::Cluster(follower) => follower.wake(),
+            if engine.next_due() < due {
+                self.link.wake();
             }
             Ok(result)
         })
+    }
+
+    /// The same for a question that may have to wait for the threads of heavy queries, while the others go on.
+    pub fn ask<T>(&self, question: impl FnOnce(&mut Engine) -> Later<T>) -> Result<Vec<T>> {
+        let later = self.when_current(question)?;
+        let (is_ready, found) = (later.is_ready(), blocking(true, || later.wait()));
+        if !is_ready {
+            self.with_engine(Engine::settle);
+        }
+        Ok(found)
+    }
+
+    pub fn answer(&self, query: ObjectId) -> Result<Option<Result<Arc<Answer>>>> {
+        Ok(self.ask(|engine| engine.ask(&[query], |engine, ids| Vec::from_iter(engine.answer(ids[0]))))?.pop())
+    }
+
+    pub fn profile(&self, query: ObjectId) -> Result<Vec<String>> {
+        self.ask(|engine| engine.ask(&[query], |engine, ids| Vec::from_iter(engine.profile(ids[0]))))?
+            .pop()
+            .unwrap_or(Ok(Vec::new()))
+    }
+
+    pub fn messages(&self, queries: &[ObjectId], first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
+        self.ask(|engine| engine.ask(queries, move |engine, ids| engine.messages(ids, first)))
     }
 
     /// Returns once the refreshes that are due now have been done.
@@ -251,10 +291,11 @@ impl Runner {
 
 fn follow(runner: &Weak<Runner>, link: &Link) {
     let (mut tidied, mut saved, mut due) = (Instant::now(), Instant::now(), Micros::MIN);
+    let mut patience = TIDY_EVERY;
     loop {
         let until_due =
             Duration::from_micros(if link.is_manual { u64::MAX } else { due.saturating_sub(link.now()).max(0) as u64 });
-        let sleep = until_due.min(TIDY_EVERY.saturating_sub(tidied.elapsed())).max(SHORTEST_SLEEP);
+        let sleep = until_due.min(patience).min(TIDY_EVERY.saturating_sub(tidied.elapsed())).max(SHORTEST_SLEEP);
         let is_open = match link.source() {
             Source::Lone(feed) => feed.wait(sleep),
             Source::Cluster(follower) => follower.wait(sleep),
@@ -273,6 +314,7 @@ fn follow(runner: &Weak<Runner>, link: &Link) {
             tidied = Instant::now();
         }
         link.follower.get().inspect(|follower| follower.publish(&mut engine));
+        patience = if engine.use_spare_time() { SPARE_TIME_EVERY } else { TIDY_EVERY };
         due = engine.next_due();
         parking_lot::MutexGuard::unlock_fair(engine);
         if let Source::Lone(feed) = link.source()

@@ -67,8 +67,11 @@ impl Replica {
     pub fn apply(&mut self, Proposal { ticket, time, command }: &Proposal) -> Result<()> {
         let generation = self.generation();
         let is_current = self.state.seats.get(&ticket.node).is_some_and(|seat| seat.generation == ticket.generation);
-        let outcome =
-            if is_current { self.run(*ticket, (*time).max(self.state.page.time), command)? } else { Outcome::Void };
+        let outcome = if is_current {
+            self.run(*ticket, (*time).max(self.state.page.furthest().time), command)?
+        } else {
+            Outcome::Void
+        };
         if let Some(waiter) =
             (ticket.node == self.id && is_current).then(|| self.waiters.remove(&ticket.number)).flatten()
         {
@@ -148,7 +151,7 @@ impl Replica {
     }
 
     pub fn compact(&mut self) {
-        let paged = self.history.at(self.state.page.commit).unwrap_or(&self.history.latest);
+        let paged = self.history.at(self.state.page.furthest().commit).unwrap_or(&self.history.latest);
         self.state.page.compact(&paged.commit.snapshot);
         self.paged_bytes = 0;
     }
@@ -177,7 +180,7 @@ impl Replica {
             all.for_each(|placement| Arc::make_mut(placement).settle(commit.snapshot.commit, &is_up));
         }
         if commit.snapshot.query_count() == 0 {
-            (page.commit, page.time) = (commit.snapshot.commit, commit.snapshot.time);
+            (page.commit, page.time, page.ahead) = (commit.snapshot.commit, commit.snapshot.time, None);
             page.entries.clear();
         }
         self.history.push(commit, placements.clone(), write);

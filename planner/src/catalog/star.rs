@@ -7,7 +7,7 @@ use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use stardb_storage::{Relation, Stream};
 
 use super::{Row, Source, View, row};
-use crate::continuous::Report;
+use crate::continuous::{Constraint, Report};
 use crate::remote::Census;
 use crate::value::{Interval, Value};
 use crate::{Env, Result};
@@ -43,8 +43,14 @@ pub(super) static VIEWS: &[View] = &[
         schema: "star",
         name: "queries",
         columns: "name text, definition text, method text, seq int8, refreshed timestamptz, lag interval, state_bytes int8, \
-                  error text",
+                  error text, runs_apart bool, approximation text[], error_bound float8, sample_rate float8",
         rows: Source::Stored(queries),
+    },
+    View {
+        schema: "star",
+        name: "constraints",
+        columns: "stream text, kind text, columns text[], k int8, violations int8, holds bool, query text",
+        rows: Source::Stored(constraints),
     },
     View {
         schema: "star",
@@ -127,9 +133,34 @@ fn queries(env: &Env) -> Result<Vec<Row>> {
             lag: Interval::of_elapsed(report.lag),
             state_bytes: report.state_bytes as i64,
             error: report.error.as_ref().map(ToString::to_string),
+            runs_apart: report.runs_apart,
+            approximation: report.accuracy.as_ref().map(|accuracy| Value::from_iter(accuracy.method_names())),
+            error_bound: report.accuracy.as_ref().map(|accuracy| accuracy.error),
+            sample_rate: report.accuracy.as_ref().map(|accuracy| accuracy.sample_rate),
         })
     };
     Ok(env.results.reports()?.into_iter().filter_map(describe).collect())
+}
+
+fn constraints(env: &Env) -> Result<Vec<Row>> {
+    let describe = |report: &Report, constraint: &Constraint| {
+        let stream = env.snapshot.with_id(constraint.stream)?;
+        let columns = constraint.columns.iter().filter_map(|column| Some(stream.columns().get(*column)?.name.as_str()));
+        Some(row! {
+                  stream: stream.name(),
+                  kind: constraint.kind.as_str(),
+                  columns: Value::from_iter(columns),
+                  k: constraint.k as i64,
+                  violations: constraint.violations as i64,
+                  holds: constraint.holds,
+                  query: env.snapshot.with_id(report.id)?.name(),
+        })
+    };
+    let reports = env.results.reports()?;
+    Ok(reports
+        .iter()
+        .flat_map(|report| report.constraints.iter().filter_map(|constraint| describe(report, constraint)))
+        .collect())
 }
 
 /// Reads only what `query = '...'` and `seq > ...` leave, as a listener that catches up asks.

@@ -98,6 +98,15 @@ impl Delta {
         Ok(Self { columns, steps: taken(&self.steps), counts: taken(&self.counts) })
     }
 
+    /// Its rows, at most so many at a time.
+    pub fn pieces(&self, rows: usize) -> impl Iterator<Item = Result<Self>> {
+        let piece = move |start: usize| match rows >= self.len() {
+            true => Ok(self.clone()),
+            false => self.reordered((start as u32..self.len().min(start + rows) as u32).collect()),
+        };
+        (0..self.len()).step_by(rows).map(piece)
+    }
+
     /// Each step with its rows.
     pub fn by_step(&self) -> impl Iterator<Item = (i64, std::ops::Range<usize>)> {
         self.steps.chunk_by(i64::eq).scan(0, |start, run| {
@@ -257,6 +266,10 @@ impl Bag {
             self.bytes -= row.len() + ENTRY_BYTES;
         }
         before
+    }
+
+    pub fn count(&self, row: &[u8]) -> i64 {
+        self.counts.get(row).copied().unwrap_or(0)
     }
 
     pub fn add_delta(&mut self, delta: &Delta, codec: &Codec) -> Result<()> {

@@ -7,17 +7,23 @@
 //! - The rest is evaluated anew at each refresh.
 //!
 //! The [`Engine`] follows the commits and the clock for all of them, and logs each message before it
-//! is sent. It has no thread: when it runs, and who hears of it, is its caller's business.
+//! is sent. When it runs, and who hears of it, is its caller's business. It has threads only for heavy queries.
+//! A query with `max_error` may become [`approximate`].
 
+mod approximate;
 mod compile;
 mod delta;
 mod engine;
 mod graph;
 mod operators;
+mod options;
 mod payload;
+mod profile;
 mod program;
 mod sink;
 mod spec;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -27,11 +33,14 @@ use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use stardb_storage::{Message, Micros, ObjectId, Type};
 
+pub use self::approximate::Accuracy;
 pub(crate) use self::compile::{CLOCK_HOLDS, Finishes, register};
-pub use self::engine::{Audience, Book, Engine, Host, Job, Need, Needs};
+pub use self::engine::{Audience, Book, Engine, Host, Job, Later, Need, Needs, SPARE_TIME_EVERY, TIDY_EVERY};
+pub use self::operators::Constraint;
+pub(crate) use self::options::limits;
 pub use self::payload::MAX_PAYLOAD_BYTES;
 pub use self::program::Program;
-pub(crate) use self::program::{define, explain, result_of};
+pub(crate) use self::program::{define, explain, profiles, result_of};
 use crate::query::batch_of;
 use crate::value::Value;
 use crate::{Error, OutputColumn, Result, bail};
@@ -55,6 +64,8 @@ fn check_answer_size(rows: usize, bytes: usize) -> Result<()> {
 pub struct Answer {
     pub columns: Arc<[OutputColumn]>,
     pub batches: Vec<RecordBatch>,
+    /// `None` if it is exact.
+    pub accuracy: Option<Accuracy>,
 }
 
 /// The columns, with a repeated name suffixed: `a`, `a_2`.
@@ -83,14 +94,15 @@ impl Answer {
         let mut writer = StreamWriter::try_new(Vec::new(), &OutputColumn::schema(&self.columns))?;
         self.batches.iter().try_for_each(|batch| writer.write(batch))?;
         let columns: Vec<_> = self.columns.iter().map(|column| (&column.name, &column.data_type)).collect();
-        Ok([bincode::serialize(&columns)?, writer.into_inner()?].concat())
+        Ok([bincode::serialize(&(columns, &self.accuracy))?, writer.into_inner()?].concat())
     }
 
     pub fn decode(mut bytes: &[u8]) -> Result<Self> {
-        let columns: Vec<(String, Type)> = bincode::deserialize_from(&mut bytes)?;
+        let (columns, accuracy): (Vec<(String, Type)>, _) = bincode::deserialize_from(&mut bytes)?;
         Ok(Self {
             columns: columns.into_iter().map(|(name, data_type)| OutputColumn::new(name, data_type)).collect(),
             batches: StreamReader::try_new(bytes, None)?.collect::<Result<_, _>>()?,
+            accuracy,
         })
     }
 
@@ -109,7 +121,7 @@ impl Answer {
 }
 
 /// How a running query is doing.
-#[derive(Debug, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Report {
     pub id: ObjectId,
     pub seq: u64,
@@ -119,6 +131,10 @@ pub struct Report {
     pub state_bytes: usize,
     pub method: String,
     pub error: Option<Error>,
+    /// Whether it has been moved to a thread for heavy queries.
+    pub runs_apart: bool,
+    pub accuracy: Option<Accuracy>,
+    pub constraints: Vec<Constraint>,
 }
 
 /// What a statement can learn of the running queries.
@@ -129,6 +145,11 @@ pub trait Results: Send + Sync {
     }
 
     fn reports(&self) -> Result<Vec<Report>> {
+        Ok(Vec::new())
+    }
+
+    /// What EXPLAIN ANALYZE shows of a running query.
+    fn profile(&self, _query: ObjectId) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
 

@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use stardb_storage::{Column, Message, Micros};
 
-use super::Answer;
+use super::approximate::figure;
+use super::{Accuracy, Answer};
 use crate::syntax::StreamOperator;
 use crate::value::json::quote;
 use crate::value::{Value, datetime};
@@ -20,8 +21,15 @@ fn head(query: &str, seq: u64, time: Micros) -> String {
 }
 
 /// A message with some runs of rows from [`pack`].
-pub(super) fn of_rows(query: &str, (seq, time): (u64, Micros), operator: StreamOperator, runs: &[String]) -> Message {
-    let (head, operator) = (head(query, seq, time), operator.name());
+pub(super) fn of_rows(
+    query: &str,
+    (seq, time): (u64, Micros),
+    operator: StreamOperator,
+    accuracy: Option<&Accuracy>,
+    runs: &[String],
+) -> Message {
+    let (head, operator) =
+        (head(query, seq, time) + &accuracy.map(Accuracy::members).unwrap_or_default(), operator.name());
     let part = |(number, rows): (usize, &String)| {
         let mut part = String::with_capacity(head.len() + 64 + rows.len());
         _ = write!(part, "{head},\"op\":\"{operator}\",\"part\":{number},\"parts\":{},\"rows\":[{rows}]}}", runs.len());
@@ -38,7 +46,11 @@ pub(super) fn of_error(query: &str, (seq, time): (u64, Micros), error: &Error) -
 
 /// The rows as JSON objects, in at least one run. Each run fits a payload, but for a longer row alone.
 pub(super) fn pack(query: &str, columns: &[Column], answer: &Answer) -> Result<Vec<String>> {
-    let room = MAX_PAYLOAD_BYTES - HEAD_BYTES - quote(query).len();
+    let room = MAX_PAYLOAD_BYTES
+        - HEAD_BYTES
+        - quote(query).len()
+        - answer.accuracy.as_ref().map_or(0, |accuracy| accuracy.members().len());
+    let mut errors = answer.accuracy.iter().flat_map(|accuracy| &accuracy.by_row);
     let names: Vec<_> = columns.iter().map(|column| quote(&column.name) + ":").collect();
     let (mut runs, mut run) = (Vec::new(), String::new());
     for batch in &answer.batches {
@@ -56,6 +68,7 @@ pub(super) fn pack(query: &str, columns: &[Column], answer: &Answer) -> Result<V
                     value => run.push_str(&value.to_json(&column.data_type, None)?),
                 }
             }
+            errors.next().inspect(|error| _ = write!(run, ",\"star.error\":{}", figure(**error)));
             run.push('}');
             if start > 0 && run.len() > room {
                 runs.push(run[..start].to_owned());

@@ -6,11 +6,13 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::SortOptions;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
+use stardb_storage::standing::Reach;
 use stardb_storage::{Column, CommitNumber, Micros, ObjectId, QueryDefinition, QueryLimits, Snapshot};
 
+use super::approximate;
 use super::compile::{self, Indexed};
 use super::graph::{Graph, Saved, Terms};
-use super::operators::Lifetime;
+use super::operators::{Lifetime, Setting};
 use super::sink::{self, Ledger, Sink};
 use super::spec::{Spec, describe_reach};
 use super::{Answer, Results, check_answer_size, distinct_columns};
@@ -18,11 +20,16 @@ use crate::query::{Plan, batch_of};
 use crate::syntax::{Query, Statement, StreamOperator, parse};
 use crate::{Env, Error, OutputColumn, Parameters, Result, Runtime, Settings};
 
+/// An unbounded window that has to shrink counts as this many of the shortest.
+const UNBOUNDED_WINDOWS: Micros = 1024;
+
 /// A plan of operators. Its last columns are those that its result is ordered by.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Planned {
     pub spec: Arc<Spec>,
     pub order: Vec<SortOptions>,
+    /// Whether it can be sampled, and so has a column for the rows' groups between the result's and those.
+    pub has_group_ids: bool,
 }
 
 pub(super) enum Strategy {
@@ -39,6 +46,8 @@ pub struct Program {
     pub(super) period: Option<Micros>,
     pub(super) strategy: Strategy,
     pub(super) has_now: bool,
+    /// The length that its windows have been cut to.
+    pub(super) window: Option<Micros>,
     pub(super) parameters: Parameters,
     /// The result that its creator has been given or has checked, until the engine takes it.
     pub(super) first: Mutex<Option<Arc<Answer>>>,
@@ -88,6 +97,7 @@ impl Program {
             period: None,
             strategy: Strategy::Reevaluate(String::new()),
             has_now: false,
+            window: None,
             parameters: Parameters::default(),
             first: Mutex::default(),
         }
@@ -100,20 +110,59 @@ impl Program {
     ) -> Result<Self> {
         let plan = Plan::new(&query.body, env)?;
         let columns = plan.columns.clone();
-        let strategy = compile::strategy(plan, query, env)?;
+        let (mut strategy, definition) = (compile::strategy(plan, query, env)?, define(&columns));
+        if let (Strategy::Operators(planned), Some(_)) = (&mut strategy, definition.limits.tolerance) {
+            *planned = approximate::rewrite(
+                planned,
+                columns.len(),
+                query.sync.is_some() && query.operator() == StreamOperator::Rstream,
+            )?;
+        }
         if let (Strategy::Reevaluate(reason), None) = (&strategy, query.sync) {
             return Err(Error::unsupported(format_args!("{reason} in a continuous query without SYNC"))
                 .hint("End the query with a period, such as SYNC 1 second, to have it evaluated anew each time."));
         }
         Ok(Self {
-            definition: define(&columns),
+            definition,
             columns: columns.into(),
             operator: query.operator(),
             period: query.sync,
             strategy,
             has_now: env.has_now(),
+            window: None,
             parameters: env.parameters.clone(),
             first: Mutex::default(),
+        })
+    }
+
+    pub(super) fn planned(&self) -> Option<&Planned> {
+        if let Strategy::Operators(planned) = &self.strategy { Some(planned) } else { None }
+    }
+
+    pub(super) fn can_sample(&self) -> bool {
+        self.planned().is_some_and(|planned| planned.has_group_ids)
+    }
+
+    /// The same query with windows half as long, if its options allow that.
+    pub(super) fn shortened(&self) -> Option<Self> {
+        let (planned, least) = (self.planned()?, self.definition.limits.tolerance?.min_window?);
+        let length = |(_, reach): (_, Reach)| {
+            reach.from.map_or(least.saturating_mul(UNBOUNDED_WINDOWS), |from| reach.to.unwrap_or(0).min(0) - from)
+        };
+        let longest =
+            self.window.or_else(|| planned.spec.streams().map(length).max()).filter(|longest| *longest > least)?;
+        let window = least.max(longest / 2);
+        Some(Self {
+            definition: self.definition.clone(),
+            columns: self.columns.clone(),
+            window: Some(window),
+            parameters: self.parameters.clone(),
+            first: Mutex::default(),
+            strategy: Strategy::Operators(Planned {
+                spec: approximate::with_window(&planned.spec, window),
+                ..planned.clone()
+            }),
+            ..*self
         })
     }
 
@@ -132,7 +181,7 @@ impl Program {
     }
 
     pub(super) fn answer(&self, batches: Vec<RecordBatch>) -> Arc<Answer> {
-        Arc::new(Answer { columns: self.columns.clone(), batches })
+        Arc::new(Answer { columns: self.columns.clone(), batches, accuracy: None })
     }
 
     /// Runs the snapshot query, whose `[NOW]` windows have the rows after a commit.
@@ -191,9 +240,7 @@ impl Program {
         };
         let terms = Terms {
             query: self.definition.id,
-            runtime: &env.runtime,
-            max_bytes,
-            lifetime: self.lifetime(),
+            setting: Setting { max_bytes, ..Setting::exact(&env.runtime, self.lifetime()) },
             refreshed: env.snapshot.commit,
             result_of: &result_of,
             saved: &Saved::default(),
@@ -215,7 +262,11 @@ pub(crate) fn result_of(definition: &Arc<QueryDefinition>, env: &Env) -> Result<
         let program = Program::unplanned(definition);
         crate::blocking(true, || tokio::runtime::Handle::current().block_on(program.evaluate(env, None)))
     });
-    answer.map_err(|error| error.context(format_args!("continuous query \"{}\"", definition.name)))
+    let answer = answer.map_err(|error| error.context(format_args!("continuous query \"{}\"", definition.name)))?;
+    answer.accuracy.iter().try_for_each(|accuracy| {
+        env.notice(format_args!("the result of \"{}\" is approximate, by {accuracy}", definition.name))
+    })?;
+    Ok(answer)
 }
 
 fn standing_env(env: &Env) -> Result<Arc<Env>> {
@@ -226,7 +277,7 @@ fn standing_env(env: &Env) -> Result<Arc<Env>> {
 
 fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env: &Env) -> Result<Program> {
     let (standing, zone) = (standing_env(env)?, env.settings.get("TimeZone")?.to_owned());
-    Program::new(query, &standing, |columns| {
+    let program = Program::new(query, &standing, |columns| {
         Arc::new(QueryDefinition {
             id,
             name,
@@ -243,7 +294,16 @@ fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env:
             created: env.statement_time,
             limits,
         })
-    })
+    })?;
+    let mut queries = program.definition.reads.iter().filter_map(|read| env.snapshot.with_id(read.id)?.as_query());
+    match queries.find(|read| read.limits.tolerance.is_some()) {
+        Some(read) => Err(Error::unsupported(format_args!(
+            "reading \"{}\", which has max_error, in a continuous query",
+            read.name
+        ))
+        .hint("Its results may be approximate. Put its text in a subquery instead.")),
+        None => Ok(program),
+    }
 }
 
 /// Plans a new query, and records what it must keep. One that is evaluated anew runs once, as a check.
@@ -257,6 +317,14 @@ pub(crate) async fn define(
     let program = Arc::new(plan_new(id, name, query, limits, env)?);
     if let Strategy::Reevaluate(_) = program.strategy {
         program.first_answer(env).await?;
+    }
+    match program.strategy {
+        _ if limits.tolerance.is_none() || program.can_sample() => {}
+        Strategy::Operators(_) => env.notice(
+            "this query may use sketches, but only an Rstream with SYNC of counts, sums and averages is sampled",
+        )?,
+        Strategy::Panes(_) => env.notice("this query runs on panes, which are always exact")?,
+        Strategy::Reevaluate(_) => env.notice("this query is evaluated anew at each refresh, which is always exact")?,
     }
     Ok(program)
 }
@@ -289,4 +357,13 @@ pub(crate) fn explain(query: &Query, env: &Env) -> Result<(Vec<String>, bool)> {
     }
     lines[0][..1].make_ascii_uppercase();
     Ok((lines, matches!(program.strategy, Strategy::Reevaluate(_))))
+}
+
+/// What EXPLAIN ANALYZE says of the running queries that have a query's text, or else of those that it reads.
+pub(crate) fn profiles(query: &Query, env: &Env) -> Result<Vec<String>> {
+    let running: Vec<_> = match query.is_continuous() {
+        true => env.snapshot.queries().filter(|running| running.text == query.text).take(1).collect(),
+        false => env.reads().iter().filter_map(|read| env.snapshot.with_id(read.id)?.as_query()).collect(),
+    };
+    Ok(running.into_iter().map(|running| env.results.profile(running.id)).collect::<Result<Vec<_>>>()?.concat())
 }

@@ -5,13 +5,16 @@
 
 use std::sync::Arc;
 
+use arrow::array::AsArray;
 use arrow::compute::{SortColumn, lexsort_to_indices, take};
+use arrow::datatypes::Int64Type;
 use stardb_storage::{self as storage, CountedRows, Micros};
 
+use super::approximate::Doubt;
 use super::delta::{Bag, Codec, Delta, Fault, Faults, Packed};
 use super::graph::{Attachment, Graph};
 use super::program::{Planned, Program};
-use super::{Answer, check_answer_size};
+use super::{Accuracy, Answer, check_answer_size};
 use crate::syntax::StreamOperator;
 use crate::{Error, Result};
 
@@ -128,6 +131,8 @@ pub(super) struct Sink {
     faults: Faults,
     /// The error that was published last.
     failure: Option<Error>,
+    /// How far that may be from the exact one.
+    doubt: Option<Doubt>,
     /// The step whose changes are coming in.
     open: Option<i64>,
     /// The rows of the messages that have not been taken.
@@ -154,6 +159,7 @@ impl Sink {
             result: None,
             faults: Faults::default(),
             failure: None,
+            doubt: None,
             open: None,
             rows: Packed::default(),
             cuts: Vec::new(),
@@ -176,6 +182,15 @@ impl Sink {
 
     pub fn failure(&self) -> Option<&Error> {
         self.failure.as_ref()
+    }
+
+    pub fn set_doubt(&mut self, doubt: Option<Doubt>) {
+        self.has_changed |= self.doubt.is_some() || doubt.is_some();
+        self.doubt = doubt;
+    }
+
+    pub fn accuracy(&self) -> Option<Accuracy> {
+        self.doubt.as_ref().map(|doubt| doubt.accuracy.clone())
     }
 
     pub fn bytes(&self) -> usize {
@@ -355,7 +370,15 @@ impl Sink {
                 (time, Content::Rows(self.program.answer(vec![rows])))
             }
         };
-        Ok(std::mem::take(&mut self.cuts).into_iter().map(content).collect())
+        let mut messages: Vec<_> = std::mem::take(&mut self.cuts).into_iter().map(content).collect();
+        for (_, content) in messages.iter_mut().filter(|_| self.doubt.is_some()) {
+            if let Content::Rows(answer) = content
+                && let Some(answer) = Arc::get_mut(answer)
+            {
+                answer.accuracy = self.accuracy();
+            }
+        }
+        Ok(messages)
     }
 
     /// Starts to keep the published result.
@@ -375,16 +398,20 @@ impl Sink {
     /// The published result, which [`Self::keep_result`] has been asked for.
     pub fn published(&self) -> Result<Arc<Answer>> {
         let result = self.result.as_ref().ok_or_else(|| Error::internal("the result is not kept"))?;
-        self.planned.answer(&self.program, result.copies(&self.codec)?)
+        self.planned.answer(&self.program, result.copies(&self.codec)?, self.doubt.as_ref())
     }
 }
 
 impl Planned {
     /// The result, given its columns and then those of its order.
-    pub fn answer(&self, program: &Program, rows: Delta) -> Result<Arc<Answer>> {
+    pub fn answer(&self, program: &Program, rows: Delta, doubt: Option<&Doubt>) -> Result<Arc<Answer>> {
         let (rows, mut columns) = (rows.len(), rows.columns);
+        let answer = |batches, groups: &[i64]| {
+            let accuracy = doubt.map(|doubt| doubt.of_rows(if doubt.by_group.is_empty() { &[] } else { groups }));
+            Arc::new(Answer { columns: program.columns.clone(), batches, accuracy })
+        };
         if rows == 0 {
-            return Ok(program.answer(Vec::new()));
+            return Ok(answer(Vec::new(), &[]));
         }
         let keys = columns.split_off(columns.len() - self.order.len()).into_iter().zip(&self.order);
         let keys: Vec<_> = keys.map(|(values, options)| SortColumn { values, options: Some(*options) }).collect();
@@ -392,7 +419,11 @@ impl Planned {
             let order = lexsort_to_indices(&keys, None)?;
             columns = columns.iter().map(|array| take(array, &order, None)).collect::<Result<_, _>>()?;
         }
-        Ok(program.answer(vec![program.batch(columns, rows)?]))
+        let groups = columns.pop_if(|_| self.has_group_ids);
+        Ok(answer(
+            vec![program.batch(columns, rows)?],
+            groups.as_ref().map_or(&[], |groups| groups.as_primitive::<Int64Type>().values()),
+        ))
     }
 }
 

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use arrow::compute::SortOptions;
 use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{AggregateUDF, Expr};
 use stardb_storage::space::Predicate;
 use stardb_storage::standing::Reach;
 use stardb_storage::{Micros, ObjectId, Type};
 
+use crate::query::scalar::{number_of, numbered};
 use crate::query::{Attribute, Demand};
 use crate::value::Interval;
 
@@ -36,6 +38,8 @@ pub(crate) enum Operation {
         demands: Vec<Demand>,
         reach: Reach,
         attributes: Vec<Attribute>,
+        /// With this it can be sampled, and has a last column for that.
+        sampling: Option<Sampling>,
     },
     Rows {
         store: RowStore,
@@ -61,12 +65,46 @@ pub(crate) enum Operation {
         keys: usize,
         functions: Vec<Function>,
     },
+    /// The same for the counts and sums of a stream that can be sampled. A last column names each group.
+    Estimate {
+        keys: usize,
+        functions: Vec<Function>,
+        /// Whether each group can have a rate of its own.
+        is_stratified: bool,
+    },
+    /// A set operation that can do with Bloom filters.
+    Sieve(SetKind),
     /// The last columns are those of the order.
     Top {
         order: Vec<SortOptions>,
         skip: usize,
         fetch: Option<usize>,
     },
+}
+
+/// What a sampler must know of the aggregate above it, in the stream's columns.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Sampling {
+    /// The keys and their types, if a row of the stream tells its group.
+    pub keys: Option<(Vec<Expr>, Vec<Type>)>,
+    /// The numbers that the sums come from.
+    pub values: Vec<usize>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum SetKind {
+    Distinct,
+    Except,
+    Intersect,
+}
+
+/// A stream each of whose rows adds rows of its own to an operator's result.
+pub(crate) struct Lineage<'a> {
+    pub source: &'a Spec,
+    /// The inputs that lead to it.
+    pub path: Vec<usize>,
+    /// The operator's columns as expressions over the source's, where they are that.
+    pub columns: Vec<Option<Expr>>,
 }
 
 /// What the windows that count a stream's rows must agree on to keep one store.
@@ -146,12 +184,51 @@ impl Spec {
         })
     }
 
+    pub fn lineage(&self) -> Option<Lineage<'_>> {
+        let through = |input: usize| {
+            self.inputs[input].lineage().map(|below| Lineage { path: [vec![input], below.path].concat(), ..below })
+        };
+        match &self.operation {
+            Operation::Stream { .. } => Some(Lineage {
+                source: self,
+                path: Vec::new(),
+                columns: (0..self.types.len()).map(numbered).map(Some).collect(),
+            }),
+            Operation::Filter(_) | Operation::Temporal(_) => through(0),
+            Operation::Project(exprs) => {
+                let below = through(0)?;
+                let traced = |expr: &Expr| {
+                    let known = |part: Expr| match number_of(&part) {
+                        Some(column) => below.columns[column]
+                            .clone()
+                            .map(Transformed::yes)
+                            .ok_or_else(|| crate::Error::internal("it is another input's").into()),
+                        None => Ok(Transformed::no(part)),
+                    };
+                    Some(expr.clone().transform_up(known).ok()?.data)
+                };
+                Some(Lineage { columns: exprs.iter().map(traced).collect(), ..below })
+            }
+            Operation::Join(join) => {
+                let below = (0..if join.kind == JoinKind::Inner { self.inputs.len() } else { 1 }).find_map(through)?;
+                let traced = |position: usize| {
+                    below.columns[join.columns.get(position).filter(|place| place.0 == below.path[0])?.1].clone()
+                };
+                Some(Lineage { columns: (0..self.types.len()).map(traced).collect(), ..below })
+            }
+            _ => None,
+        }
+    }
+
     /// Whether the loss of a stream's rows cannot make it gain any.
     pub fn is_monotone(&self) -> bool {
         self.parts().iter().all(|part| match &part.operation {
             Operation::Join(join) => matches!(join.kind, JoinKind::Inner | JoinKind::Semi),
             Operation::Aggregate { functions, keys } => functions.is_empty() && *keys > 0,
-            Operation::Top { .. } | Operation::Rows { .. } => false,
+            Operation::Top { .. }
+            | Operation::Rows { .. }
+            | Operation::Estimate { .. }
+            | Operation::Sieve(SetKind::Except) => false,
             _ => true,
         })
     }
@@ -176,13 +253,22 @@ pub(super) fn describe_reach(reach: &Reach) -> String {
     if bounds.is_empty() { bounds } else { format!(", times{bounds}") }
 }
 
+pub(super) fn brief(expr: &Expr) -> String {
+    crate::error::excerpt(&expr.human_display().to_string())
+}
+
 impl fmt::Display for Operation {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let brief = |expr: &Expr| crate::error::excerpt(&expr.human_display().to_string());
         match self {
-            Self::Stream { stream, demands, reach, .. } => {
-                write!(out, "Window: {}{}, indexed conditions={}", stream.name, describe_reach(reach), demands.len())
+            Self::Stream { stream, demands, reach, sampling, .. } => {
+                write!(out, "Window: {}{}, indexed conditions={}", stream.name, describe_reach(reach), demands.len())?;
+                out.write_str(match sampling {
+                    None => "",
+                    Some(Sampling { keys: None, .. }) => ", can be sampled",
+                    Some(_) => ", can be sampled by group",
+                })
             }
+            Self::Sieve(kind) => write!(out, "Sieve: {kind:?}, can use Bloom filters"),
             Self::Rows { store: RowStore { stream, partition, reach }, size, .. } => {
                 write!(
                     out,
@@ -218,7 +304,7 @@ impl fmt::Display for Operation {
             Self::Union => out.write_str("Union"),
             Self::Copies => out.write_str("Number copies"),
             Self::Aggregate { functions, .. } if functions.is_empty() => out.write_str("Eliminate duplicates"),
-            Self::Aggregate { keys, functions } => {
+            Self::Aggregate { keys, functions } | Self::Estimate { keys, functions, .. } => {
                 let names = functions.iter().map(|function| crate::query::output_name(function.aggregate.name()));
                 write!(out, "Aggregate: keys={keys}, {}", names.collect::<Vec<_>>().join(", "))
             }

@@ -16,6 +16,7 @@ mod math;
 mod measure;
 mod overload;
 pub(crate) mod postgis;
+pub(crate) mod sketch;
 pub(crate) mod space;
 pub(crate) mod spread;
 mod system;

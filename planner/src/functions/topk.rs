@@ -14,25 +14,46 @@ use crate::value::{Value, json};
 
 pub const DEFAULT_K: usize = 10;
 
-/// `TopK` or `topk_counts` with its `k` and stop words, over one text argument.
+/// The most terms that `approx_topk` gives, which is well below how many it keeps.
+pub const MAX_APPROXIMATE_K: usize = 1000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Form {
+    Terms,
+    Counts,
+    Approximate,
+}
+
+impl Form {
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "topk" => Some(Self::Terms),
+            "topk_counts" => Some(Self::Counts),
+            "approx_topk" => Some(Self::Approximate),
+            _ => None,
+        }
+    }
+}
+
+/// `TopK`, `topk_counts` or `approx_topk` with its `k` and stop words, over one text argument.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct TopK {
     name: String,
-    k: usize,
-    with_counts: bool,
-    stop_words: StopWords,
+    pub k: usize,
+    pub form: Form,
+    pub stop_words: StopWords,
     signature: Signature,
 }
 
 impl TopK {
     /// `name` must differ between aggregates that differ.
-    pub fn new(name: String, k: usize, with_counts: bool, stop_words: StopWords) -> Self {
+    pub fn new(name: String, k: usize, form: Form, stop_words: StopWords) -> Self {
         let signature = Signature::user_defined(Volatility::Immutable);
-        Self { name, k, with_counts, stop_words, signature }
+        Self { name, k, form, stop_words, signature }
     }
 
     pub fn data_type(&self) -> Type {
-        if self.with_counts { Type::Json } else { Type::array_of(Type::Text) }
+        if self.form == Form::Counts { Type::Json } else { Type::array_of(Type::Text) }
     }
 
     pub fn finish_pieces(&self, pieces: &TermPieces) -> Value<'static> {
@@ -46,7 +67,7 @@ impl TopK {
     /// The result, given the terms with their counts from the most frequent on.
     pub fn finish_ranked<'a>(&self, ranked: impl Iterator<Item = (&'a str, u64)>) -> Value<'static> {
         let top = ranked.filter(|(term, _)| !self.stop_words.contains(term)).take(self.k);
-        if !self.with_counts {
+        if self.form != Form::Counts {
             return top.map(|(term, _)| term.to_owned()).collect();
         }
         let entries = top.map(|(term, count)| format!("{{\"term\": {}, \"count\": {count}}}", json::quote(term)));
@@ -99,10 +120,19 @@ struct Counter {
     counts: TermCounts,
 }
 
+impl Counter {
+    fn thin(&mut self) {
+        if self.aggregate.form == Form::Approximate {
+            self.counts.thin();
+        }
+    }
+}
+
 impl Accumulator for Counter {
     fn update_batch(&mut self, columns: &[ArrayRef]) -> Result<(), DataFusionError> {
         let terms = columns[0].as_string::<i32>().iter().flatten().flat_map(distinct_terms);
         terms.for_each(|term| self.counts.add(&term, 1));
+        self.thin();
         Ok(())
     }
 
@@ -119,6 +149,7 @@ impl Accumulator for Counter {
                 terms.iter().zip(rows).for_each(|(term, rows)| self.counts.add(term.text(), rows.int() as u64));
             }
         }
+        self.thin();
         Ok(())
     }
 

@@ -20,6 +20,7 @@ use super::provider::Unbound;
 use super::rewrite::{ARRAY_OF, Rewritten, Slot};
 use super::{apply, constants, opaque, set_operation, short_circuit};
 use crate::functions::aggregate::{self, Reduction};
+use crate::functions::sketch::Sketched;
 use crate::functions::spread;
 use crate::functions::{self, Argument, Call};
 use crate::value::{Coercion, Value, common_type, type_of};
@@ -379,6 +380,13 @@ impl Scope<'_> {
             }
         }
         let [operand] = operands else { return Ok(function) };
+        if let Some(sketched) = function.inner().downcast_ref::<Sketched>() {
+            *operand = match sketched.fraction() {
+                Some(_) => self.coerce(std::mem::take(operand), &Type::Float8, Coercion::Implicit)?,
+                None => self.comparable(std::mem::take(operand))?,
+            };
+            return Ok(function);
+        }
         let Some(given) = self.argument(operand)?.data_type else { return Ok(function) };
         let (input, function) = match Reduction::named(function.name()) {
             Some(reduction) => reduction.types(&given).map(|(input, _)| (input.clone(), reduction.for_type(&input)))?,

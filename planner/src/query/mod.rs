@@ -20,6 +20,7 @@ mod leaf;
 mod lookups;
 mod nearest;
 mod opaque;
+mod percentile;
 mod provider;
 mod rewrite;
 mod runtime;

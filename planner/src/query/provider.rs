@@ -23,6 +23,7 @@ use super::rewrite::{ARRAY_OF, MAYBE_STRING, Rewritten};
 use super::scan::StreamSource;
 use super::series;
 use crate::functions::aggregate::Reduction;
+use crate::functions::sketch::{self, Sketched};
 use crate::functions::{self, Argument};
 use crate::syntax::{Window, ast};
 use crate::value::type_of;
@@ -212,6 +213,7 @@ impl ContextProvider for Provider<'_> {
         let borrowed =
             || self.env.runtime.serial.aggregate_functions().get(name).filter(|_| BORROWED_AGGREGATES.contains(&name));
         let ours = Reduction::named(name).map(Reduction::generic).or_else(|| functions::spread::named(name));
+        let ours = ours.or_else(|| (name == sketch::DISTINCT).then(|| Sketched::aggregate(None)));
         ours.or_else(|| self.rewritten.aggregates.get(name).or_else(borrowed).cloned())
     }
 

@@ -11,6 +11,8 @@ use datafusion::logical_expr::AggregateUDF;
 use stardb_storage::Type;
 
 use super::select::Scopes;
+use crate::functions::sketch;
+use crate::functions::topk::Form;
 use crate::syntax::ast::{
     self, AccessExpr, BinaryOperator, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, UnaryOperator,
     VisitMut, VisitorMut,
@@ -303,8 +305,8 @@ impl Rewriter<'_> {
                 if let Some(ast::WindowType::WindowSpec(window)) = &mut function.over {
                     keep_frame(window);
                 }
-                if let name @ ("topk" | "topk_counts") = function_name(&function.name).as_str() {
-                    self.scopes.top_k(function, name == "topk_counts", self.env, &mut self.rewritten)?;
+                if let Some(form) = Form::named(&function_name(&function.name)) {
+                    self.scopes.top_k(function, form, self.env, &mut self.rewritten)?;
                 }
             }
             _ => {}
@@ -455,6 +457,7 @@ impl Rewriter<'_> {
                 function.args = argument_list(vec![Expr::value(ast::Value::Boolean(true))]);
                 Expr::Function(function)
             }
+            sketch::PERCENTILE => super::percentile::call(function, &mut self.rewritten, self.env)?,
             "avg" => call("avg of", vec![renamed("wide sum"), renamed("count")]),
             "region_of" | "nearest_of" | "topic_of" => match super::lookups::resolve(&name, &function, self.env)? {
                 Some(found) => {

@@ -107,6 +107,11 @@ pub(crate) fn number_of(expr: &Expr) -> Option<usize> {
     expr.try_as_col()?.name.strip_prefix('c')?.parse().ok()
 }
 
+/// The positions of the numbered columns in an expression.
+pub(crate) fn numbers_in(expr: &Expr) -> Vec<usize> {
+    expr.column_refs().into_iter().filter_map(|column| number_of(&Expr::Column(column.clone()))).collect()
+}
+
 pub(crate) fn numbered_schema(types: &[Type]) -> Result<Arc<DFSchema>> {
     let fields = types
         .iter()

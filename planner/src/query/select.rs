@@ -10,7 +10,7 @@ use stardb_storage::{Relation, StreamDefinition, Type};
 
 use super::rewrite::{Rewritten, argument_list, arguments, cast, keep_frame, keep_number, quoted};
 use super::scan::hidden_columns;
-use crate::functions::topk::{DEFAULT_K, TopK};
+use crate::functions::topk::{DEFAULT_K, Form, MAX_APPROXIMATE_K, TopK};
 use crate::syntax::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor};
 use crate::syntax::{function_name, normalise, relation_name, resolve_type};
 use crate::value::Value;
@@ -169,7 +169,7 @@ impl Scopes {
     pub fn top_k(
         &mut self,
         function: &mut ast::Function,
-        with_counts: bool,
+        form: Form,
         env: &Env,
         rewritten: &mut Rewritten,
     ) -> Result<()> {
@@ -182,6 +182,9 @@ impl Scopes {
             _ => bail!(UndefinedFunction, "TopK takes a column and a count, both optional"),
         };
         let k = k.map_or(Ok(DEFAULT_K), |k| constant_k(k, env))?;
+        if form == Form::Approximate && k > MAX_APPROXIMATE_K {
+            bail!(InvalidParameterValue, "the k of approx_topk is at most {MAX_APPROXIMATE_K}");
+        }
 
         let sources = self.selects.last().filter(|_| self.selects.len() >= self.queries.len()).unwrap_or(&self.left);
         let wanted = match column {
@@ -216,7 +219,7 @@ impl Scopes {
         let name =
             format!("{} {k}{MARK}{}", function_name(&function.name), stream.as_ref().map_or("", |stream| &stream.name));
         let stop_words = stream.map_or_else(StopWords::english, |stream| stream.stop_words.clone());
-        let aggregate = AggregateUDF::new_from_impl(TopK::new(name.clone(), k, with_counts, stop_words));
+        let aggregate = AggregateUDF::new_from_impl(TopK::new(name.clone(), k, form, stop_words));
         (function.name, function.args) = (quoted(&name).into(), argument_list(vec![text]));
         rewritten.aggregates.insert(name, Arc::new(aggregate));
         Ok(())

@@ -7,6 +7,7 @@
 mod keys;
 mod partial;
 mod scan;
+pub mod sketch;
 mod states;
 mod totals;
 
@@ -19,7 +20,7 @@ use parking_lot::Mutex;
 
 pub use self::keys::{Key, TimeCut};
 pub(crate) use self::keys::{MAX_STRETCHES, group};
-pub use self::partial::{ExactSpread, Extreme, FloatSpread, Measure, Partial, Sum};
+pub use self::partial::{ExactSpread, Extreme, FloatSpread, Measure, Partial, State, Sum};
 use self::scan::{Scan, Task};
 pub(crate) use self::states::{Grouped, States};
 use crate::disk::{read_columns, write_columns};

@@ -3,6 +3,7 @@
 use arrow::datatypes::i256;
 use serde::{Deserialize, Serialize};
 
+use super::sketch::{Histogram, Registers};
 use crate::text::TermPieces;
 use crate::{Column, Type};
 
@@ -20,9 +21,24 @@ pub enum Measure {
     Spread(usize),
     /// The terms of the keywords column.
     Terms,
+    /// Only the most frequent of them, with counts that may be low.
+    FrequentTerms,
+    /// About how many distinct values there are.
+    Distinct(usize),
+    /// A histogram of numbers.
+    Histogram(usize),
 }
 
 impl Measure {
+    pub fn counts_terms(self) -> bool {
+        matches!(self, Self::Terms | Self::FrequentTerms)
+    }
+
+    /// Whether its state grows with the rows, at least for a while.
+    pub(crate) fn is_bulky(self) -> bool {
+        self.counts_terms() || matches!(self, Self::Distinct(_) | Self::Histogram(_))
+    }
+
     /// Whether the measures of values take a type: as a float, or as the integer that holds it.
     pub fn takes(data_type: &Type) -> bool {
         match data_type {
@@ -33,7 +49,7 @@ impl Measure {
     }
 }
 
-pub(super) trait State: Clone + Default {
+pub trait State: Clone + Default {
     /// Adds the state of other rows.
     fn merge(&mut self, other: &Self);
 }
@@ -164,6 +180,8 @@ pub enum Partial {
     ExactSpread(Box<ExactSpread>),
     FloatSpread(FloatSpread),
     Terms(Box<TermPieces>),
+    Registers(Box<Registers>),
+    Histogram(Box<Histogram>),
 }
 
 impl Partial {
@@ -177,6 +195,9 @@ impl Partial {
             Measure::Spread(column) if is_float(column) => Self::FloatSpread(FloatSpread::default()),
             Measure::Spread(_) => Self::ExactSpread(Box::default()),
             Measure::Terms => Self::Terms(Box::default()),
+            Measure::FrequentTerms => Self::Terms(Box::new(TermPieces::of_frequent())),
+            Measure::Distinct(_) => Self::Registers(Box::default()),
+            Measure::Histogram(_) => Self::Histogram(Box::default()),
         }
     }
 
@@ -198,6 +219,8 @@ impl Partial {
             (Self::Extreme(state), Self::Extreme(more)) => state.merge(more),
             (Self::ExactSpread(state), Self::ExactSpread(more)) => state.merge(more),
             (Self::FloatSpread(state), Self::FloatSpread(more)) => state.merge(more),
+            (Self::Registers(state), Self::Registers(more)) => state.merge(more),
+            (Self::Histogram(state), Self::Histogram(more)) => state.merge(more),
             (state, other) => unreachable!("{state:?} and {other:?} are of different measures"),
         }
     }
@@ -211,11 +234,13 @@ impl Partial {
         }
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         size_of::<Self>()
             + match self {
                 Self::ExactSpread(_) => size_of::<ExactSpread>(),
                 Self::Terms(pieces) => pieces.bytes(),
+                Self::Registers(state) => state.bytes(),
+                Self::Histogram(state) => state.bytes(),
                 _ => 0,
             }
     }

@@ -193,7 +193,7 @@ impl<'a> Scan<'a> {
                 && let Some(kept) = view.states(*measure)
             {
                 states.absorb(kept, &cells, |entry| Some(group_of[view.groups[entry] as usize]? as usize));
-                states.recount(segment)?;
+                states.recount(*measure, segment)?;
             }
             states.drain(segment, |(group, state)| totals.add(positions[group], index, state))?;
         }

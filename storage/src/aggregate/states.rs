@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
+use arrow::compute::{cast, take};
 use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
     Int64Type, TimestampMicrosecondType,
@@ -10,8 +11,9 @@ use arrow::datatypes::{
 use serde::{Deserialize, Serialize};
 
 use super::partial::{ExactSpread, Extreme, FloatSpread, State, Sum};
+use super::sketch::{self, Histogram, Registers, Sketch};
 use super::{Measure, Partial};
-use crate::text::{IdCounter, InvertedIndex, TermPieces};
+use crate::text::{IdCounter, InvertedIndex, TermPieces, keep_frequent};
 use crate::{OpenSegment, Result};
 
 /// Term ids with their numbers of rows. After a merge an id may be listed twice.
@@ -34,6 +36,8 @@ pub(crate) enum States {
     ExactSpread(Vec<ExactSpread>),
     FloatSpread(Vec<FloatSpread>),
     Terms(Vec<IdCounts>),
+    Registers(Vec<Registers>),
+    Histogram(Vec<Histogram>),
 }
 
 /// Runs the same code on the vectors of two `States` of one measure.
@@ -48,6 +52,8 @@ macro_rules! with_both {
             (States::ExactSpread($ours), States::ExactSpread($theirs)) => $code,
             (States::FloatSpread($ours), States::FloatSpread($theirs)) => $code,
             (States::Terms($ours), States::Terms($theirs)) => $code,
+            (States::Registers($ours), States::Registers($theirs)) => $code,
+            (States::Histogram($ours), States::Histogram($theirs)) => $code,
             _ => unreachable!("the states are of different measures"),
         }
     };
@@ -65,12 +71,16 @@ impl States {
     pub fn of(measure: Measure, segment: &OpenSegment, rows: &Grouped) -> Result<Self> {
         let column = match measure {
             Measure::Rows => return Ok(Self::Count(rows.sizes.to_vec())),
-            Measure::Terms => return Ok(segment.text()?.map_or(Self::Absent, |text| Self::Terms(terms(text, rows)))),
+            Measure::Terms | Measure::FrequentTerms => {
+                return Ok(segment.text()?.map_or(Self::Absent, |text| Self::Terms(terms(measure, text, rows))));
+            }
             Measure::Count(column)
             | Measure::Sum(column)
             | Measure::Min(column)
             | Measure::Max(column)
-            | Measure::Spread(column) => column,
+            | Measure::Spread(column)
+            | Measure::Distinct(column)
+            | Measure::Histogram(column) => column,
         };
         let Some(array) = segment.stored(column)? else {
             return Ok(Self::Absent);
@@ -78,6 +88,14 @@ impl States {
         let input = Input { array, rows, measure };
         Ok(match array.data_type() {
             _ if matches!(measure, Measure::Count(_)) => Self::Count(input.counts()),
+            _ if matches!(measure, Measure::Distinct(_)) => {
+                let values = segment.read(column, array.data_type(), &UInt32Array::from(rows.rows.to_vec()))?;
+                Self::Registers(input.sketches(sketch::hashes(&values)?, Registers::add))
+            }
+            _ if matches!(measure, Measure::Histogram(_)) => {
+                let values = cast(&take(array, &UInt32Array::from(rows.rows.to_vec()), None)?, &DataType::Float64)?;
+                Self::Histogram(input.sketches(values.as_primitive::<Float64Type>(), Histogram::add))
+            }
             DataType::Int16 => input.exact::<Int16Type>(),
             DataType::Int32 => input.exact::<Int32Type>(),
             DataType::Int64 => input.exact::<Int64Type>(),
@@ -116,20 +134,25 @@ impl States {
             (Partial::Extreme(total), Self::Extreme(states)) => total.merge(&states[group]),
             (Partial::ExactSpread(total), Self::ExactSpread(states)) => total.merge(&states[group]),
             (Partial::FloatSpread(total), Self::FloatSpread(states)) => total.merge(&states[group]),
+            (Partial::Registers(total), Self::Registers(states)) => total.merge(&states[group]),
+            (Partial::Histogram(total), Self::Histogram(states)) => total.merge(&states[group]),
             _ => unreachable!("the states are of different measures"),
         }
     }
 
-    /// Lists each term once again, after [`Self::absorb`].
-    pub fn recount(&mut self, segment: &OpenSegment) -> Result<()> {
-        if let Self::Terms(states) = self
-            && let Some(text) = segment.text()?
-        {
-            let mut counter = IdCounter::new(text.dictionary.len());
-            for counts in states {
-                counter.add(counts.iter().copied());
-                *counts = counter.take();
+    /// Lists each term, register or bucket once again, after [`Self::absorb`].
+    pub fn recount(&mut self, measure: Measure, segment: &OpenSegment) -> Result<()> {
+        match self {
+            Self::Terms(states) if let Some(text) = segment.text()? => {
+                let mut counter = IdCounter::new(text.dictionary.len());
+                for counts in states {
+                    counter.add(counts.iter().copied());
+                    *counts = counted(measure, &mut counter);
+                }
             }
+            Self::Registers(states) => states.iter_mut().for_each(Sketch::tidy),
+            Self::Histogram(states) => states.iter_mut().for_each(Sketch::tidy),
+            _ => {}
         }
         Ok(())
     }
@@ -144,12 +167,19 @@ impl States {
             Self::ExactSpread(states) => states.shrink_to_fit(),
             Self::FloatSpread(states) => states.shrink_to_fit(),
             Self::Terms(states) => states.shrink_to_fit(),
+            Self::Registers(states) => states.shrink_to_fit(),
+            Self::Histogram(states) => states.shrink_to_fit(),
         }
     }
 
-    /// How many term counts the states hold.
-    pub fn terms(&self) -> usize {
-        if let Self::Terms(states) = self { states.iter().map(Vec::len).sum() } else { 0 }
+    /// How many terms, registers or buckets the states hold.
+    pub fn entries(&self) -> usize {
+        match self {
+            Self::Terms(states) => states.iter().map(Vec::len).sum(),
+            Self::Registers(states) => states.iter().map(Sketch::entries).sum(),
+            Self::Histogram(states) => states.iter().map(Sketch::entries).sum(),
+            _ => 0,
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -161,7 +191,9 @@ impl States {
             Self::Extreme(states) => size_of_val(states.as_slice()),
             Self::ExactSpread(states) => size_of_val(states.as_slice()),
             Self::FloatSpread(states) => size_of_val(states.as_slice()),
-            Self::Terms(states) => size_of_val(states.as_slice()) + size_of::<(u32, u32)>() * self.terms(),
+            Self::Terms(states) => size_of_val(states.as_slice()) + size_of::<(u32, u32)>() * self.entries(),
+            Self::Registers(states) => states.iter().map(Sketch::bytes).sum(),
+            Self::Histogram(states) => states.iter().map(Sketch::bytes).sum(),
         }
     }
 
@@ -177,6 +209,12 @@ impl States {
                 states.into_iter().map(Box::new).map(Partial::ExactSpread).enumerate().for_each(visit)
             }
             Self::FloatSpread(states) => states.into_iter().map(Partial::FloatSpread).enumerate().for_each(visit),
+            Self::Registers(states) => {
+                states.into_iter().map(Box::new).map(Partial::Registers).enumerate().for_each(visit)
+            }
+            Self::Histogram(states) => {
+                states.into_iter().map(Box::new).map(Partial::Histogram).enumerate().for_each(visit)
+            }
             Self::Terms(states) => {
                 let Some(text) = segment.text()? else { return Ok(()) };
                 let partial = |counts| Partial::Terms(Box::new(TermPieces::new(text.dictionary.clone(), counts)));
@@ -204,6 +242,19 @@ impl Input<'_> {
             Some(nulls) => {
                 rows.filter(|(row, _)| nulls.is_valid(*row)).for_each(|(row, group)| step(&mut states[group], row))
             }
+        }
+        states
+    }
+
+    /// A sketch for each group, given a value for each of the rows.
+    fn sketches<T: State, V>(
+        &self,
+        values: impl IntoIterator<Item = Option<V>>,
+        add: fn(&mut Sketch<T>, V),
+    ) -> Vec<Sketch<T>> {
+        let mut states = vec![Sketch::default(); self.rows.sizes.len()];
+        for (group, value) in self.rows.groups.iter().zip(values) {
+            value.into_iter().for_each(|value| add(&mut states[*group as usize], value));
         }
         states
     }
@@ -251,14 +302,22 @@ impl Input<'_> {
 }
 
 /// Gathers each group's ids, and then counts them a group at a time.
-fn terms(text: &InvertedIndex, rows: &Grouped) -> Vec<IdCounts> {
+fn terms(measure: Measure, text: &InvertedIndex, rows: &Grouped) -> Vec<IdCounts> {
     let mut ids: Vec<Vec<u32>> = rows.sizes.iter().map(|size| Vec::with_capacity(8 * *size as usize)).collect();
     let spans: Vec<_> = rows.rows.iter().map(|row| text.span(*row as usize)).collect();
     spans.into_iter().zip(rows.groups).for_each(|(span, group)| text.append_ids(span, &mut ids[*group as usize]));
     let mut counter = IdCounter::new(text.dictionary.len());
     let count = |ids: Vec<u32>| {
         counter.add(ids.into_iter().map(|id| (id, 1)));
-        counter.take()
+        counted(measure, &mut counter)
     };
     ids.into_iter().map(count).collect()
+}
+
+fn counted(measure: Measure, counter: &mut IdCounter) -> IdCounts {
+    let mut counts = counter.take();
+    if measure == Measure::FrequentTerms {
+        keep_frequent(&mut counts);
+    }
+    counts
 }

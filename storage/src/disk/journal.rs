@@ -41,12 +41,28 @@ pub struct Entry {
     pub published: Option<CountedRows>,
 }
 
+/// How far a query has followed the database.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Point {
+    pub commit: CommitNumber,
+    pub time: Micros,
+}
+
+/// Where the queries are, if some run behind the others.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Ahead {
+    /// That of all but those which are listed.
+    pub point: Point,
+    pub behind: BTreeMap<ObjectId, Point>,
+}
+
 /// Changes that are durable together.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Page {
-    /// Every query has followed the database up to this commit and this time.
+    /// Every query has followed the database up to this commit and this time, and without `ahead` no further.
     pub commit: CommitNumber,
     pub time: Micros,
+    pub ahead: Option<Ahead>,
     /// No Rstream has sent a higher `seq`.
     pub highest_seq: u64,
     pub entries: BTreeMap<ObjectId, Entry>,
@@ -67,6 +83,11 @@ fn consolidate(rows: &mut CountedRows) {
 }
 
 impl Page {
+    /// The furthest that any query has come.
+    pub fn furthest(&self) -> Point {
+        self.ahead.as_ref().map_or(Point { commit: self.commit, time: self.time }, |ahead| ahead.point)
+    }
+
     /// Drops from a sum of pages what the queries of a snapshot no longer need.
     pub fn compact(&mut self, snapshot: &Snapshot) {
         self.entries.retain(|id, entry| {
@@ -87,6 +108,7 @@ impl Page {
     /// Adds the changes of a later page.
     pub fn add(&mut self, later: Self) {
         (self.commit, self.time, self.highest_seq) = (later.commit, later.time, later.highest_seq);
+        self.ahead = later.ahead;
         for (query, more) in later.entries {
             let entry = self.entries.entry(query).or_default();
             (entry.seq, entry.refreshed) = (more.seq, more.refreshed);

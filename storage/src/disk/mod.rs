@@ -14,7 +14,7 @@ mod segment_file;
 mod series;
 
 pub(crate) use directory::Directory;
-pub use journal::{CountedRows, Entry, Journal, Message, Page};
+pub use journal::{Ahead, CountedRows, Entry, Journal, Message, Page, Point};
 pub(crate) use log::Log;
 pub(crate) use record::{Record, ReplicaState, encode_data, encode_piece, encode_steps, read_columns, write_columns};
 pub(crate) use recovery::Recovered;

@@ -4,6 +4,20 @@ use std::cmp::Reverse;
 
 use super::{Dictionary, StopWords};
 
+/// A summary of the frequent terms keeps this many.
+pub const FREQUENT_TERMS: usize = 2048;
+
+/// Leaves at most [`FREQUENT_TERMS`] by taking one amount off every count (Misra and Gries, 1982). However such
+/// summaries are merged, no count ends up lower by more than the sum of all counts over that number.
+pub(crate) fn keep_frequent<T, C: Copy + Ord + std::ops::SubAssign>(counts: &mut Vec<(T, C)>) {
+    if counts.len() > FREQUENT_TERMS {
+        let cut = counts.select_nth_unstable_by_key(FREQUENT_TERMS, |(_, count)| Reverse(*count)).1.1;
+        counts.retain(|(_, count)| *count > cut);
+        counts.iter_mut().for_each(|(_, count)| *count -= cut);
+        counts.shrink_to_fit();
+    }
+}
+
 #[derive(Debug, Default, Clone)]
 pub struct TermCounts {
     terms: Dictionary,
@@ -19,6 +33,16 @@ impl TermCounts {
 
     pub fn merge(&mut self, other: &Self) {
         other.iter().for_each(|(term, rows)| self.add(term, rows));
+    }
+
+    /// Keeps only the frequent terms, if there are far more.
+    pub fn thin(&mut self) {
+        if self.rows.len() > 2 * FREQUENT_TERMS {
+            let (mut counts, mut thinned) = (self.iter().collect(), Self::default());
+            keep_frequent(&mut counts);
+            counts.into_iter().for_each(|(term, rows)| thinned.add(term, rows));
+            *self = thinned;
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, u64)> {

@@ -8,7 +8,8 @@ mod row_terms;
 mod stop_words;
 mod terms;
 
-pub use counts::TermCounts;
+pub(crate) use counts::keep_frequent;
+pub use counts::{FREQUENT_TERMS, TermCounts};
 pub(crate) use dictionary::{Dictionary, Interner};
 pub(crate) use inverted::InvertedIndex;
 pub(crate) use pieces::IdCounter;

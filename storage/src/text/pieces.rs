@@ -57,11 +57,17 @@ struct Piece {
 pub struct TermPieces {
     pieces: Vec<Piece>,
     settled: Option<TermCounts>,
+    /// Whether only the frequent terms matter.
+    is_thin: bool,
 }
 
 impl TermPieces {
     pub(crate) fn new(dictionary: Arc<Dictionary>, counts: Vec<(u32, u32)>) -> Self {
-        Self { pieces: vec![Piece { dictionary, counts }], settled: None }
+        Self { pieces: vec![Piece { dictionary, counts }], ..Self::default() }
+    }
+
+    pub(crate) fn of_frequent() -> Self {
+        Self { is_thin: true, ..Self::default() }
     }
 
     pub(crate) fn merge(&mut self, other: Self) {
@@ -73,6 +79,7 @@ impl TermPieces {
             let settled = self.settled.get_or_insert_default();
             self.pieces.drain(..).for_each(|piece| piece.add_to(settled));
         }
+        self.settled.iter_mut().filter(|_| self.is_thin).for_each(TermCounts::thin);
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -137,7 +144,11 @@ impl TermPieces {
 /// Ids are local, so terms go to another node as text.
 impl Serialize for TermPieces {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.all().iter().collect::<Vec<_>>().serialize(serializer)
+        let mut all = self.all();
+        if self.is_thin {
+            all.thin();
+        }
+        all.iter().collect::<Vec<_>>().serialize(serializer)
     }
 }
 
@@ -146,7 +157,7 @@ impl<'de> Deserialize<'de> for TermPieces {
         let counts = Vec::<(&str, u64)>::deserialize(deserializer)?;
         let mut all = TermCounts::default();
         counts.into_iter().for_each(|(term, rows)| all.add(term, rows));
-        Ok(Self { pieces: Vec::new(), settled: Some(all) })
+        Ok(Self { settled: Some(all), ..Self::default() })
     }
 }
 

@@ -164,15 +164,15 @@ impl Builder<'_> {
             let mut sizes = vec![0; present.len()];
             groups.iter().for_each(|group| sizes[*group as usize] += 1);
             folded = self.fold(&Grouped { rows: &rows, groups: &groups, sizes: &sizes })?;
-            for (states, all) in folded.iter_mut().zip(&self.states) {
+            for ((states, all), measure) in folded.iter_mut().zip(&self.states).zip(&self.definition.measures) {
                 states.absorb(all, &below.entries, |entry| {
                     Some(self.entry_of[self.entry_groups[entry] as usize] as usize)
                 });
-                states.recount(self.segment)?;
+                states.recount(*measure, self.segment)?;
             }
         }
         present.iter().for_each(|group| self.entry_of[*group as usize] = u32::MAX);
-        if folded.is_empty() || folded.iter().any(|states| states.terms() > count) {
+        if folded.is_empty() || folded.iter().any(|states| states.entries() > count) {
             return Ok(None);
         }
         self.states.iter_mut().zip(folded).for_each(|(all, more)| all.append(more));

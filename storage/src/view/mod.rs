@@ -21,9 +21,9 @@ use crate::{Micros, StreamDefinition};
 const MINUTE: Micros = 60_000_000;
 /// Every time zone of today starts its hours on one of these.
 const GRAINS: [Micros; 3] = [60 * MINUTE, 15 * MINUTE, MINUTE];
-/// Smaller cells are read row by row. Terms repeat less than keys do.
+/// Smaller cells are read row by row. Terms and values repeat less than keys do.
 const CELL_ROWS: usize = 128;
-const TERM_CELL_ROWS: usize = 8192;
+const BULKY_CELL_ROWS: usize = 8192;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct ViewDefinition {
@@ -91,7 +91,7 @@ impl ViewDefinition {
 
     /// How many rows a cell needs to be worth a view.
     pub fn cell_rows(&self) -> usize {
-        if self.measures.contains(&Measure::Terms) { TERM_CELL_ROWS } else { CELL_ROWS }
+        if self.measures.iter().any(|measure| measure.is_bulky()) { BULKY_CELL_ROWS } else { CELL_ROWS }
     }
 
     /// As in `count, sum(fare) BY topic, 60 min CONTAINS 'rain'`.
@@ -100,6 +100,9 @@ impl ViewDefinition {
         let measures = self.measures.iter().map(|measure| match measure {
             Measure::Rows => "count".to_owned(),
             Measure::Terms => "terms".to_owned(),
+            Measure::FrequentTerms => "frequent terms".to_owned(),
+            Measure::Distinct(column) => format!("distinct({})", name(column)),
+            Measure::Histogram(column) => format!("histogram({})", name(column)),
             Measure::Count(column) => format!("count({})", name(column)),
             Measure::Sum(column) => format!("sum({})", name(column)),
             Measure::Min(column) => format!("min({})", name(column)),

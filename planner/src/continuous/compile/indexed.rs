@@ -7,13 +7,13 @@ use datafusion::logical_expr::LogicalPlan;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use stardb_storage::Micros;
-use stardb_storage::aggregate::{Aggregation, Groups, Measure};
+use stardb_storage::aggregate::{Aggregation, Groups};
 use stardb_storage::standing::Reach;
 
 use super::translate::Translator;
 use crate::continuous::Answer;
 use crate::continuous::delta::Delta;
-use crate::continuous::operators::{self, Lifetime, Nature, Operator, Round};
+use crate::continuous::operators::{self, Lifetime, Nature, Operator, Round, Setting};
 use crate::continuous::program::{Planned, Program};
 use crate::continuous::spec::Named;
 use crate::query::kernel::{self, Output};
@@ -77,7 +77,10 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<Env>) -> R
     let Some(job) = kernel::recognise(aggregate, env) else { return Ok(None) };
     let Reach { from, to } = job.reach.and(job.stream.retained());
     let is_short = from.is_none_or(|from| (to.unwrap_or(0) - from) / period <= MAX_PANES);
-    if !is_short || job.aggregation.zones.is_some() || job.aggregation.measures.contains(&Measure::Terms) {
+    if !is_short
+        || job.aggregation.zones.is_some()
+        || job.aggregation.measures.iter().any(|measure| measure.counts_terms())
+    {
         return Ok(None);
     }
     let Ok(planned) = (Translator { env, has_sync: true, has_given_groups: true }).root(plan, true) else {
@@ -91,7 +94,8 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<Env>) -> R
         None => {
             let nature = [Nature { only_grows: false, is_steady: false }];
             let above = planned.spec.parts().into_iter().rev().skip(1);
-            let stages = above.map(|spec| Ok(operators::build(spec, &nature, Lifetime::Step, &env.runtime)?.0));
+            let stages =
+                above.map(|spec| Ok(operators::build(spec, &nature, &Setting::exact(&env.runtime, Lifetime::Step))?.0));
             let finish = Arc::new(Finish {
                 stages: stages.collect::<Result<_>>()?,
                 output: job.output,
@@ -136,6 +140,6 @@ impl Indexed {
         let delta =
             if delta.counts.iter().all(|count| *count == 1) { delta } else { delta.reordered(copies.collect())? };
         crate::continuous::check_answer_size(delta.len(), 0)?;
-        planned.answer(program, delta)
+        planned.answer(program, delta, None)
     }
 }

@@ -67,11 +67,7 @@ impl Pair {
         let has_pairs = matches!(kind, JoinKind::Inner | JoinKind::Left);
         let is_kept = |side: usize| self.used[side].iter().map(move |is_used| *is_used && (has_pairs || side == kept));
         let used: Vec<_> = is_kept(0).chain(is_kept(1)).collect();
-        let tested = self
-            .residual
-            .iter()
-            .flat_map(Expr::column_refs)
-            .filter_map(|column| scalar::number_of(&Expr::Column(column.clone())));
+        let tested = self.residual.iter().flat_map(scalar::numbers_in);
         let wanted = (0..all.len()).filter(|position| used[*position]).chain(tested);
         let mut columns: Vec<Place> = wanted.filter_map(|position| all[position]).collect();
         columns.sort_unstable();

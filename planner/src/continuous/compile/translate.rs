@@ -108,7 +108,7 @@ impl Translator<'_> {
         order.retain(|_| keeps_order);
         let keys = order.iter().map(|(column, _)| numbered(*column));
         let spec = rel.project(rel.used().into_iter().chain(keys).collect())?;
-        Ok(Planned { spec, order: order.into_iter().map(|(_, options)| options).collect() })
+        Ok(Planned { spec, order: order.into_iter().map(|(_, options)| options).collect(), has_group_ids: false })
     }
 
     /// An expression of a plan's columns as one of an operator's.
@@ -300,7 +300,7 @@ impl Translator<'_> {
                 let store = RowStore { stream, partition: source.partition.clone(), reach };
                 Spec::new(Operation::Rows { store, size: *size, attributes }, Vec::new(), types)
             }
-            _ => Spec::new(Operation::Stream { stream, demands, reach, attributes }, Vec::new(), types),
+            _ => Spec::new(Operation::Stream { stream, demands, reach, attributes, sampling: None }, Vec::new(), types),
         };
         let mut next = 0..;
         let rel = Rel { spec, columns: used.iter().map(|is_used| is_used.then(|| next.next()).flatten()).collect() };

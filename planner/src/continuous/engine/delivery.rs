@@ -3,13 +3,17 @@
 //! restart goes on from there, and no row is lost or doubled.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use stardb_storage::{Entry, Journal, Message, Micros, ObjectId, Page, QueryDefinition, Snapshot};
+use stardb_storage::{
+    Commit, CommitNumber, Debt, Entry, Journal, Message, Micros, ObjectId, Page, QueryDefinition, Snapshot,
+};
 
 use super::standing::{Body, Standing};
 use super::{Engine, Job, Needs};
+use crate::continuous::approximate::{Doubt, Method};
 use crate::continuous::sink::Content;
 use crate::continuous::{Program, payload};
 use crate::{Error, Result};
@@ -18,20 +22,30 @@ use crate::{Error, Result};
 const SEQ_BLOCK: u64 = 1000;
 /// Messages are sent, and changes are written, at the latest when this much has gathered.
 const OUTBOX_BYTES: usize = 8 << 20;
+/// And when a message has waited this long for the commits after its own.
+const OUTBOX_TIME: Duration = Duration::from_millis(20);
 
 /// What the engine needs of its caller.
 pub trait Host: Send + Sync {
     fn now(&self) -> Micros;
+
+    fn has_manual_clock(&self) -> bool;
     fn is_heard(&self, channel: &str) -> bool;
     fn for_each_heard(&self, visit: &mut dyn FnMut(&str));
     /// The message of a named query is for listeners on all nodes.
-    fn send(&self, channel: &str, message: &Arc<Message>, is_named: bool);
+    fn send(&self, query: &Arc<QueryDefinition>, message: &Arc<Message>, is_named: bool);
     /// The present snapshot with the rows that are needed, if it may have lacked some.
     fn supply(&self, add_needs: &dyn Fn(&mut Needs)) -> Result<Option<Arc<Snapshot>>>;
     /// The plan of a query that has just been committed, if its creator has left it.
     fn prepared(&self, query: ObjectId) -> Option<Arc<Program>>;
     /// Runs a job, and then passes its outcome to [`Engine::finish`].
     fn start(&self, job: Job);
+
+    /// Holds back the writers for a commit that a lane has yet to follow, unless the pages do that.
+    fn owe(&self, commit: &Commit) -> Option<Debt>;
+
+    /// Has the engine called soon, from another thread.
+    fn wake(&self);
 }
 
 /// Where the pages go: a node's own journal, or a cluster's log.
@@ -70,6 +84,11 @@ pub(super) struct Post {
     /// Each message, and whether its query is a named one.
     outbox: Vec<(Arc<QueryDefinition>, Arc<Message>, bool)>,
     outbox_bytes: usize,
+    outbox_since: Instant,
+    /// What the lanes have for the next page.
+    pub carried: Page,
+    /// The checkpoints that wait until every query has recorded a commit.
+    pub flushes: Vec<(CommitNumber, mpsc::Sender<()>)>,
     /// The queries that may have something for the journal, and whether that cannot wait.
     pub touched: BTreeSet<ObjectId>,
     pub is_urgent: bool,
@@ -87,6 +106,9 @@ impl Post {
             failure,
             outbox,
             outbox_bytes: 0,
+            outbox_since: Instant::now(),
+            carried: Page::default(),
+            flushes: Vec::new(),
             touched,
             is_urgent: false,
             highest_seq: 0,
@@ -94,9 +116,25 @@ impl Post {
         }
     }
 
-    /// Takes back what a restart would send again.
-    pub fn forget_outbox(&mut self) {
-        self.outbox.clear();
+    pub fn waiting(&self) -> usize {
+        self.outbox.len()
+    }
+
+    /// Takes back all but so many messages.
+    pub fn take_back(&mut self, kept: usize) {
+        self.outbox.truncate(kept);
+    }
+
+    pub fn has_waited_long(&self) -> bool {
+        !self.outbox.is_empty() && self.outbox_since.elapsed() >= OUTBOX_TIME
+    }
+
+    pub fn put(&mut self, query: Arc<QueryDefinition>, message: Arc<Message>, is_named: bool) {
+        if self.outbox.is_empty() {
+            self.outbox_since = Instant::now();
+        }
+        self.outbox_bytes += message.bytes();
+        self.outbox.push((query, message, is_named));
     }
 
     pub fn is_full(&self) -> bool {
@@ -126,7 +164,6 @@ impl Post {
             return pipe(answer.and_then(|answer| answer.led_rows(standing.seq, standing.instant)));
         }
         let message = Arc::new(standing.message(answer));
-        self.outbox_bytes += message.bytes();
         if is_kept {
             standing.history.push(message.clone());
             standing
@@ -136,7 +173,7 @@ impl Post {
             self.touched.insert(definition.id);
             self.is_urgent = true;
         }
-        self.outbox.push((definition, message, standing.is_named()));
+        self.put(definition, message, standing.is_named());
     }
 }
 
@@ -150,7 +187,8 @@ impl Standing {
                 Some(runs) => runs,
                 None => payload::pack(&definition.name, &definition.columns, &answer)?,
             };
-            let message = payload::of_rows(&definition.name, stamp, self.program.operator, &runs);
+            let message =
+                payload::of_rows(&definition.name, stamp, self.program.operator, answer.accuracy.as_ref(), &runs);
             if is_latest {
                 self.packed = Some(runs);
             }
@@ -165,7 +203,7 @@ impl Standing {
     }
 
     /// What the journal has yet to hear of it, or all that it must hold.
-    fn entry(&mut self, whole: bool) -> Option<Entry> {
+    pub fn entry(&mut self, whole: bool) -> Option<Entry> {
         if !self.is_named() || self.sends_results() && self.published.is_none() && !self.program.has_now {
             return None;
         }
@@ -187,9 +225,24 @@ impl Standing {
 }
 
 impl Engine {
+    /// Tells a query's sink how far its operators' result may be from the exact one.
+    pub(super) fn update_doubt(&mut self, standing: &mut Standing) -> Result<()> {
+        if let (Body::Operators(sink), Some(_)) = (&mut standing.body, standing.program.definition.limits.tolerance) {
+            let shortened = standing.program.window.map(|window| {
+                let mut doubt = Doubt::of(Method::ShorterWindow, 0.0);
+                doubt.accuracy.window = Some(window);
+                doubt
+            });
+            let own = self.graph(standing.program.period.is_some()).doubt(&sink.attachment)?;
+            sink.set_doubt(own.into_iter().chain(shortened).reduce(Doubt::then));
+        }
+        Ok(())
+    }
+
     /// Ends a sink's instant if asked, and gives its query the messages.
     pub(super) fn drain_sink(&mut self, standing: &mut Standing, ends_instant: bool) -> Result<()> {
         let is_heard = standing.sends_results() && standing.is_heard(&*self.post.host);
+        self.update_doubt(standing)?;
         let Body::Operators(sink) = &mut standing.body else { return Ok(()) };
         if ends_instant {
             sink.is_heard = is_heard;
@@ -207,13 +260,21 @@ impl Engine {
     /// Sends the messages that wait, once the journal has what it must.
     pub fn settle(&mut self) {
         self.mend();
-        let is_due = self.post.is_urgent || self.post.highest_seq > self.post.reserved_seq;
+        self.collect();
+        // No page can say where the queries are while some have yet to start again.
+        if self.unstarted.is_some() {
+            return;
+        }
+        let oldest = (!self.post.flushes.is_empty()).then(|| self.points().commit);
+        let flushes: Vec<_> = self.post.flushes.extract_if(.., |(commit, _)| Some(*commit) <= oldest).collect();
+        let is_due = self.post.is_urgent || self.post.highest_seq > self.post.reserved_seq || !flushes.is_empty();
         if !is_due || self.record().is_ok() {
             self.post
                 .outbox
                 .drain(..)
-                .for_each(|(query, message, is_named)| self.post.host.send(&query.name, &message, is_named));
+                .for_each(|(query, message, is_named)| self.post.host.send(&query, &message, is_named));
             self.post.outbox_bytes = 0;
+            flushes.into_iter().for_each(|(_, done)| _ = done.send(()));
         }
     }
 
@@ -226,9 +287,13 @@ impl Engine {
     /// Writes a page for the present point.
     pub fn record(&mut self) -> Result<()> {
         self.post.failure.clone().map_or(Ok(()), Err)?;
+        if self.unstarted.is_some() {
+            return Ok(());
+        }
         if self.post.journal.is_some() {
             self.catch_up_periodic();
             self.mend();
+            self.collect();
         }
         if self.post.highest_seq > self.post.reserved_seq {
             self.post.reserved_seq = self.post.highest_seq + SEQ_BLOCK;
@@ -249,7 +314,10 @@ impl Engine {
         let ids = if is_whole { self.queries.all.keys().copied().collect() } else { touched };
         let entries = ids.into_iter().filter_map(|id| Some((id, self.queries.all.get_mut(&id)?.entry(is_whole)?)));
         let entries = entries.collect();
-        Page { commit: self.snapshot.commit, time: self.time, highest_seq: self.post.reserved_seq, entries }
+        let carried = std::mem::take(&mut self.post.carried);
+        let mut page = if is_whole { self.sum_of_lanes() } else { carried };
+        page.add(Page { highest_seq: self.post.reserved_seq, entries, ..self.points() });
+        page
     }
 
     /// Stops the named queries, and takes back their messages that are not in the journal. A restart
@@ -257,13 +325,14 @@ impl Engine {
     fn halt(&mut self, error: &Error) {
         tracing::error!(%error, "the journal of the continuous queries cannot be written");
         self.post.failure = Some(error.clone());
+        self.rejoin(|_| true);
         for (query, message, _) in std::mem::take(&mut self.post.outbox) {
             match self.queries.all.get_mut(&query.id).filter(|standing| standing.is_named()) {
                 Some(standing) => {
                     standing.history.messages.retain(|kept| kept.seq < message.seq);
                     standing.seq = standing.seq.min(message.seq - 1);
                 }
-                None => self.post.host.send(&query.name, &message, false),
+                None => self.post.host.send(&query, &message, false),
             }
         }
         for id in self.names.values().copied().collect::<Vec<_>>() {
@@ -272,7 +341,7 @@ impl Engine {
                 standing.set_latest(Some(Err(error.clone())));
                 // It has the `seq` of the message before it, which a restart will go on from.
                 let message = standing.message(Err(error.clone()));
-                engine.post.host.send(&standing.program.definition.name, &Arc::new(message), true);
+                engine.post.host.send(&standing.program.definition, &Arc::new(message), true);
                 Ok(())
             });
         }

@@ -1,88 +1,25 @@
 //! Starts and stops queries.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use stardb_storage::standing::Panes;
-use stardb_storage::{Entry, Micros, ObjectId, Page, QueryDefinition, Snapshot};
+use stardb_storage::{Entry, Micros, ObjectId, QueryDefinition};
 
-use super::delivery::Post;
 use super::refresh::{Period, codec_of};
 use super::standing::{Body, History, Published, Standing};
-use super::{Audience, Book, Engine, Host};
-use crate::continuous::graph::{Graph, Saved, Terms, guarded, stream_in};
+use super::{Audience, Engine, Role};
+use crate::continuous::graph::{Saved, Terms, guarded, stream_in};
+use crate::continuous::operators::Setting;
 use crate::continuous::program::Strategy;
 use crate::continuous::sink::{self, Content, Ledger, Sink};
 use crate::continuous::spec::Operation;
 use crate::continuous::{Program, Results};
-use crate::{Code, Error, Parameters, Result, Runtime};
+use crate::{Code, Error, Parameters, Result};
 
 impl Engine {
-    /// Starts from a snapshot. If it is to run the named queries, it gets the sum of their pages and the book for
-    /// later ones, and starts them where they had stopped.
-    pub fn resume(
-        runtime: Arc<Runtime>,
-        memory: usize,
-        host: Arc<dyn Host>,
-        snapshot: Arc<Snapshot>,
-        named: Option<(Page, Option<Box<dyn Book>>)>,
-        saved: HashMap<u128, Vec<u8>>,
-    ) -> Self {
-        let (runs_named, (mut page, journal)) = (named.is_some(), named.unwrap_or_default());
-        let time = page.time.max(snapshot.time);
-        let mut engine = Self {
-            memory,
-            time,
-            lag: 0,
-            queries: Default::default(),
-            names: Default::default(),
-            stepwise: Graph::new(true, snapshot.clone(), time),
-            periodic: Graph::new(false, snapshot.clone(), time),
-            backlog: Default::default(),
-            periods: BTreeMap::new(),
-            watchers: Default::default(),
-            post: Post::new(host, journal, page.highest_seq),
-            resumed: Some((page.highest_seq, Saved::new(saved, snapshot.commit, time))),
-            tidied: 0,
-            runs_named,
-            snapshot,
-            runtime,
-        };
-        let definitions: Vec<_> = engine.snapshot.queries().filter(|_| runs_named).cloned().collect();
-        for (definition, program) in definitions.iter().zip(engine.plan_all(&definitions)) {
-            engine.start_stored(definition, program, page.entries.remove(&definition.id), false);
-        }
-        // Only now, so that those which read a query start from what they had seen of it.
-        for definition in &definitions {
-            engine.attend(definition.id, |engine, standing| engine.open(standing, false));
-        }
-        engine.post.forget_outbox();
-        engine.mend();
-        engine
-    }
-
-    fn plan_all(&self, definitions: &[Arc<QueryDefinition>]) -> Vec<Result<Arc<Program>>> {
-        let (runtime, snapshot) = (&self.runtime, &self.snapshot);
-        let plan = |definition| {
-            guarded(|| Program::of_stored(definition, Parameters::default(), runtime, snapshot)).map(Arc::new)
-        };
-        std::thread::scope(|scope| {
-            let shares =
-                definitions.chunks(definitions.len().div_ceil(rayon::current_num_threads()).max(1)).map(|share| {
-                    let thread = std::thread::Builder::new().stack_size(crate::STACK_BYTES);
-                    (share, thread.spawn_scoped(scope, move || share.iter().map(plan).collect::<Vec<_>>()))
-                });
-            let joined = |(share, thread): (&'_ [_], std::io::Result<std::thread::ScopedJoinHandle<_>>)| {
-                let planned: Option<Vec<_>> = thread.ok().and_then(|thread| thread.join().ok());
-                planned.unwrap_or_else(|| {
-                    share.iter().map(|_| Err(Error::internal("a thread cannot be started"))).collect()
-                })
-            };
-            shares.collect::<Vec<_>>().into_iter().flat_map(joined).collect()
-        })
-    }
-
     pub(super) fn create(&mut self, definition: &Arc<QueryDefinition>) {
+        self.rejoin_for(definition);
         let program =
             self.post.host.prepared(definition.id).map_or_else(|| self.plan(definition, Parameters::default()), Ok);
         self.start_stored(definition, program, None, true);
@@ -94,13 +31,9 @@ impl Engine {
     }
 
     pub(super) fn insert(&mut self, program: Arc<Program>, audience: Audience) -> ObjectId {
-        let (id, mut instant) = (program.definition.id, self.time);
-        if let Some(length) = program.period {
-            let last = self.time - self.time.rem_euclid(length);
-            self.periods.entry(length).or_insert_with(|| Period::starting(last)).members += 1;
-            instant = last.max(program.definition.created);
-        }
-        let standing = Standing {
+        let last = |length: Micros| (self.time - self.time.rem_euclid(length)).max(program.definition.created);
+        let (instant, schedule) = (program.period.map_or(self.time, last), program.can_sample().then(Arc::default));
+        self.enrol(Box::new(Standing {
             program,
             audience,
             body: Body::Stopped,
@@ -113,12 +46,29 @@ impl Engine {
             packed: None,
             published: None,
             history: History::default(),
-        };
-        self.queries.all.insert(id, Box::new(standing));
+            schedule,
+        }))
+    }
+
+    pub(super) fn enrol(&mut self, standing: Box<Standing>) -> ObjectId {
+        let QueryDefinition { id, ref name, .. } = *standing.program.definition;
+        if let Some(length) = standing.program.period {
+            self.periods
+                .entry(length)
+                .or_insert_with(|| Period::starting(self.time - self.time.rem_euclid(length)))
+                .members += 1;
+        }
+        self.names.extend(standing.is_named().then(|| (name.clone(), id)));
+        self.load.tolerant.extend(standing.schedule.is_some().then_some(id));
+        self.queries.all.insert(id, standing);
         id
     }
 
-    fn start_stored(
+    pub(super) fn period_of(&mut self, program: &Program) -> Option<&mut Period> {
+        self.periods.get_mut(&program.period?)
+    }
+
+    pub(super) fn start_stored(
         &mut self,
         definition: &Arc<QueryDefinition>,
         program: Result<Arc<Program>>,
@@ -127,7 +77,7 @@ impl Engine {
     ) {
         let id = self
             .insert(program.clone().unwrap_or_else(|_| Arc::new(Program::unplanned(definition))), Audience::Everyone);
-        self.names.insert(definition.name.clone(), id);
+
         self.attend(id, |engine, standing| {
             // A query that has written nothing has seen no row in a `[NOW]` window.
             let Entry { seq, refreshed, messages, pending, published, .. } =
@@ -151,7 +101,7 @@ impl Engine {
     }
 
     /// Gives a named query its first instant, of its life or since a restart.
-    fn open(&mut self, standing: &mut Standing, is_new: bool) -> Result<()> {
+    pub(super) fn open(&mut self, standing: &mut Standing, is_new: bool) -> Result<()> {
         let first = standing.program.first.lock().take();
         match (&standing.body, first) {
             (Body::Stopped, _) => Ok(()),
@@ -184,7 +134,8 @@ impl Engine {
 
     /// Starts a query that is not in the catalog, whose first result its session has been given.
     pub fn start_own(&mut self, program: Arc<Program>, audience: Audience, named: &dyn Results) {
-        if !self.runs_named {
+        self.rejoin_for(&program.definition);
+        if self.role == Role::Bare {
             self.start_shadows(&program, named);
         }
         let first = program.first.lock().take();
@@ -248,9 +199,14 @@ impl Engine {
                     (Saved::default(), if program.period.is_some() { &mut self.periodic } else { &mut self.stepwise });
                 let terms = Terms {
                     query: id,
-                    runtime: &self.runtime,
-                    max_bytes,
-                    lifetime: program.lifetime(),
+                    setting: Setting {
+                        runtime: &self.runtime,
+                        max_bytes,
+                        lifetime: program.lifetime(),
+                        is_adaptive: program.definition.limits.is_adaptive,
+                        tolerance: program.definition.limits.tolerance,
+                        schedule: standing.schedule.clone(),
+                    },
                     refreshed: if program.period.is_some() { standing.refreshed } else { self.snapshot.commit },
                     result_of: &|read| results[&read].clone(),
                     saved: self.resumed.as_ref().map_or(&none, |(_, saved)| saved),
@@ -266,6 +222,7 @@ impl Engine {
                 };
                 standing.body = Body::Operators(sink);
                 ready?;
+                self.update_doubt(standing)?;
             }
             _ => standing.body = Body::Reevaluated(Box::default()),
         }
@@ -308,11 +265,21 @@ impl Engine {
     }
 
     pub fn remove(&mut self, id: ObjectId) {
-        let Some(mut standing) = self.queries.all.remove(&id) else { return };
-        self.disconnect(&mut standing);
+        self.remove_apart(id);
+        self.attend(id, |engine, standing| {
+            engine.disconnect(standing);
+            Ok(())
+        });
+        self.withdraw(id);
+    }
+
+    /// Takes out a query that has been disconnected.
+    pub(super) fn withdraw(&mut self, id: ObjectId) -> Option<Box<Standing>> {
+        let standing = self.queries.all.remove(&id)?;
         if standing.is_named() {
             self.names.remove(&standing.program.definition.name);
         }
+        self.load.tolerant.remove(&id);
         if let Some(length) = standing.program.period
             && let Some(period) = self.periods.get_mut(&length)
         {
@@ -322,6 +289,7 @@ impl Engine {
                 self.periods.remove(&length);
             }
         }
+        Some(standing)
     }
 
     /// Ends a query that has been dropped, and the bare ones that read a relation that has.
@@ -351,6 +319,9 @@ impl Engine {
     }
 
     fn stop(&mut self, standing: &mut Standing, error: &Error) -> Result<()> {
+        if error.code == Code::ProgramLimitExceeded && self.degrade(standing) {
+            return Ok(());
+        }
         let program = standing.program.clone();
         let can_go_on = error.code == Code::ProgramLimitExceeded
             && standing.sends_results()

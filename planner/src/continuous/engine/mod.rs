@@ -1,27 +1,38 @@
 //! Keeps every continuous query up to date with the commits and the clock, in their one order.
 //!
 //! Queries without SYNC run in a graph that takes each commit at once, in steps. Those with SYNC run
-//! on panes or in a second graph that takes only net changes, some commits at a time.
+//! on panes or in a second graph that takes only net changes, some commits at a time. A query that would make
+//! the others late is moved [`apart`], to an engine of its own.
 
+mod apart;
 mod delivery;
+mod lane;
 mod lifecycle;
+mod overload;
 mod reevaluate;
 mod refresh;
+mod resume;
 mod roles;
+mod shrinking;
 mod standing;
 mod upheaval;
 mod upkeep;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use stardb_storage::{Change, Commit, Event, Micros, ObjectId, Segment, Snapshot};
 
+use self::apart::Apart;
+pub use self::apart::Later;
 use self::delivery::Post;
 pub use self::delivery::{Audience, Book, Host};
+use self::overload::Load;
 pub use self::reevaluate::Job;
 use self::refresh::Period;
+use self::resume::Unstarted;
 pub use self::roles::{Need, Needs};
 use self::standing::{Body, Standing};
 use super::graph::{Graph, Outcome, Saved, guarded, stream_in};
@@ -31,6 +42,19 @@ use crate::{Error, Result, Runtime};
 
 /// The graph for SYNC takes the commits when they have this many rows, or a refresh needs them.
 const BACKLOG_ROWS: usize = 1 << 15;
+
+/// How often [`Engine::tidy`] is to be called, and [`Engine::use_spare_time`] while it asks for that.
+pub const TIDY_EVERY: Duration = Duration::from_secs(1);
+pub const SPARE_TIME_EVERY: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// It runs the queries in the catalog, which one engine of a cluster does.
+    Named,
+    Bare,
+    /// It runs those that another has handed it.
+    Apart,
+}
 
 pub struct Engine {
     runtime: Arc<Runtime>,
@@ -53,8 +77,10 @@ pub struct Engine {
     /// What a restart has found, until the commits before it have been followed.
     resumed: Option<(u64, Saved)>,
     tidied: usize,
-    /// Whether it runs the queries in the catalog, which one engine of a cluster does.
-    runs_named: bool,
+    unstarted: Option<Unstarted>,
+    role: Role,
+    lanes: Vec<Apart>,
+    load: Load,
 }
 
 #[derive(Default)]
@@ -67,14 +93,14 @@ struct Queries {
 }
 
 impl Queries {
-    fn absorb(&mut self, outcome: Outcome, pace: Pace, host: &dyn Host) {
-        self.failed.extend(outcome.failed);
-        for (id, faults) in outcome.reached {
+    fn absorb(&mut self, mut outcome: Outcome, pace: Pace, host: &dyn Host) {
+        self.failed.extend(std::mem::take(&mut outcome.failed));
+        for (id, faults) in std::mem::take(&mut outcome.reached) {
             let Some(standing) = self.all.get_mut(&id) else { continue };
             let is_heard = standing.sends_results() && standing.is_heard(host);
             if let Body::Operators(sink) = &mut standing.body {
                 sink.is_heard = is_heard;
-                let delta = outcome.deltas.get(&sink.attachment.root);
+                let delta = outcome.changes(&sink.attachment);
                 self.failed.extend(guarded(|| sink.absorb(delta, faults, pace)).err().map(|error| (id, error)));
                 self.reached.insert(id);
             }
@@ -83,35 +109,78 @@ impl Queries {
 }
 
 impl Engine {
+    fn new(
+        runtime: Arc<Runtime>,
+        memory: usize,
+        (snapshot, time): (Arc<Snapshot>, Micros),
+        role: Role,
+        post: Post,
+    ) -> Self {
+        Self {
+            memory,
+            time,
+            lag: 0,
+            queries: Default::default(),
+            names: Default::default(),
+            stepwise: Graph::new(true, snapshot.clone(), time),
+            periodic: Graph::new(false, snapshot.clone(), time),
+            backlog: Default::default(),
+            periods: BTreeMap::new(),
+            watchers: Default::default(),
+            post,
+            resumed: None,
+            tidied: 0,
+            unstarted: None,
+            role,
+            lanes: Vec::new(),
+            load: Load::default(),
+            snapshot,
+            runtime,
+        }
+    }
+
     /// Takes the events in order, and sends what they lead to.
     pub fn follow(&mut self, events: Vec<Event>) {
         let has_worked = !events.is_empty();
         for event in events {
+            self.govern();
+            self.lanes.iter().for_each(|apart| apart.lane.follow(&event));
+            // To load a new query says nothing of the load.
+            let (start, is_usual) = (
+                Instant::now(),
+                !matches!(&event, Event::Commit(commit) if commit.changes().any(|change| !matches!(change, Change::SetClock(_)))),
+            );
             match event {
                 Event::Commit(commit) => {
                     self.advance(commit.snapshot.time);
                     self.apply(&commit);
+                    self.start_reached();
                 }
                 Event::Tick(snapshot, time) => {
                     self.advance(time);
                     self.stepwise.snapshot = snapshot.clone();
                     self.snapshot = snapshot;
                 }
-                Event::Flush(done) if self.record().is_ok() => _ = done.send(()),
-                Event::Flush(_) => {}
+                Event::Flush(done) => self.post.flushes.push((self.snapshot.commit, done)),
             }
-            if self.post.is_full() {
+            if is_usual {
+                self.load.note(start.elapsed());
+            }
+            if self.post.is_full() || self.post.has_waited_long() {
                 self.settle();
             }
         }
         self.settle();
-        (self.resumed, self.lag) = (None, if has_worked { self.post.host.now() - self.time } else { 0 });
+        self.resumed.take_if(|_| self.unstarted.is_none());
+        self.lag = if has_worked { self.post.host.now() - self.time } else { 0 };
     }
 
     /// When the clock alone next gives it something to do.
     pub fn next_due(&mut self) -> Micros {
         let refreshes = self.periods.iter().map(|(length, period)| period.instant.saturating_add(*length));
-        refreshes.fold(self.stepwise.next_due(), Micros::min)
+        refreshes
+            .chain(self.lanes.iter().map(|apart| apart.lane.next_due()))
+            .fold(self.stepwise.next_due(), Micros::min)
     }
 
     fn graph(&mut self, has_sync: bool) -> &mut Graph {
@@ -187,7 +256,8 @@ impl Engine {
         suspended.into_iter().for_each(|suspended| self.restart(suspended));
         for change in commit.changes() {
             if let Change::CreateQuery(definition) = change
-                && self.runs_named
+                && self.role == Role::Named
+                && self.unstarted.is_none()
                 && self.snapshot.with_id(definition.id).is_some()
             {
                 self.create(definition);
@@ -214,7 +284,9 @@ impl Engine {
     fn send_reached(&mut self, ends_instant: bool) {
         for id in std::mem::take(&mut self.queries.reached) {
             if self.queries.failed.iter().all(|(failed, _)| *failed != id) {
+                let start = Instant::now();
                 self.attend(id, |engine, standing| engine.drain_sink(standing, ends_instant));
+                self.load.note_sending(id, start.elapsed());
             }
         }
         self.mend();

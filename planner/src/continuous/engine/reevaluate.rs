@@ -123,7 +123,10 @@ impl Engine {
     }
 
     /// Takes the outcome of a job, and sends it.
-    pub fn finish(&mut self, job: &Job, outcome: Outcome) {
+    pub fn finish(&mut self, job: Job, outcome: Outcome) {
+        if let Some(lane) = self.lane_of(job.program.definition.id) {
+            return lane.soon(Box::new(|engine| engine.finish(job, outcome)));
+        }
         self.attend(job.program.definition.id, |engine, standing| {
             let Body::Reevaluated(state) = &mut standing.body else { return Ok(()) };
             let Some(running) = state.running.take_if(|running| running.number == (job.instant, job.snapshot.commit))

@@ -81,7 +81,9 @@ impl Engine {
                 .and_then(|standing| standing.program.period)
                 .is_some_and(|length| lengths.contains(&length))
             {
+                let start = std::time::Instant::now();
                 self.attend(id, Self::refresh_one);
+                self.load.note_sending(id, start.elapsed());
                 self.mend();
             }
         }

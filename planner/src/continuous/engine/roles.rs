@@ -10,7 +10,7 @@ use stardb_storage::standing::Reach;
 use stardb_storage::{Filter, Micros, ObjectId, Page, QueryDefinition, Relation};
 
 use super::standing::Body;
-use super::{Audience, Engine};
+use super::{Audience, Engine, Role};
 use crate::continuous::program::Strategy;
 use crate::continuous::sink::Ledger;
 use crate::continuous::spec::Operation;
@@ -79,7 +79,12 @@ impl Engine {
 
     pub fn needs(&self) -> Needs {
         let mut needs = Needs::default();
-        self.queries.all.values().for_each(|standing| self.add_needs(&standing.program, &mut needs));
+        self.queries
+            .all
+            .values()
+            .map(|standing| &standing.program)
+            .chain(self.programs_apart())
+            .for_each(|program| self.add_needs(program, &mut needs));
         needs
     }
 
@@ -93,6 +98,7 @@ impl Engine {
 
     /// All that another engine needs to go on with the named queries from here.
     pub fn whole_page(&mut self) -> Page {
+        self.rejoin(|_| true);
         self.catch_up_periodic();
         self.settle();
         self.page(true)
@@ -100,7 +106,8 @@ impl Engine {
 
     /// Leaves the named queries to another engine.
     pub fn retire(&mut self) {
-        (self.runs_named, self.post.journal) = (false, None);
+        self.rejoin(|_| true);
+        (self.role, self.post.journal) = (Role::Bare, None);
         for id in std::mem::take(&mut self.names).into_values() {
             let Some(standing) = self.queries.all.get_mut(&id) else { continue };
             (standing.audience, standing.history) = (silence(), Default::default());
@@ -157,7 +164,7 @@ impl Engine {
 
     /// The same for those that follow a stream. A named one starts again when that is truncated.
     pub fn fail_readers(&mut self, stream: ObjectId, error: &crate::Error) {
-        let follows = |program: &Program| match &program.strategy {
+        let follows = move |program: &Program| match &program.strategy {
             Strategy::Panes(indexed) => indexed.stream.id == stream,
             Strategy::Operators(planned) => planned.spec.streams().any(|(id, _)| id == stream),
             Strategy::Reevaluate(_) => false,
@@ -165,7 +172,10 @@ impl Engine {
         self.fail_where(error, follows);
     }
 
-    fn fail_where(&mut self, error: &crate::Error, is_hit: impl Fn(&Program) -> bool) {
+    fn fail_where(&mut self, error: &crate::Error, is_hit: impl Fn(&Program) -> bool + Copy + Send + 'static) {
+        for (apart, error) in self.lanes.iter().zip(std::iter::repeat(error.clone())) {
+            apart.lane.soon(Box::new(move |engine| engine.fail_where(&error, is_hit)));
+        }
         let running = self
             .queries
             .all

@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use stardb_storage::standing::Member;
 use stardb_storage::{CommitNumber, Message, Micros};
 
 use super::reevaluate::Reevaluation;
 use super::{Audience, Host};
+use crate::continuous::approximate::Schedule;
 use crate::continuous::sink::{Ledger, Sink};
 use crate::continuous::{Answer, Program};
 use crate::syntax::StreamOperator;
@@ -81,11 +83,17 @@ pub(super) struct Standing {
     pub packed: Option<Vec<String>>,
     pub published: Option<Box<Published>>,
     pub history: History,
+    /// If it can be sampled.
+    pub schedule: Option<Arc<Mutex<Schedule>>>,
 }
 
 impl Standing {
     pub fn sends_results(&self) -> bool {
         self.program.operator == StreamOperator::Rstream
+    }
+
+    pub fn always_samples(&self) -> bool {
+        self.program.definition.limits.tolerance.is_some_and(|tolerance| tolerance.always_samples)
     }
 
     pub fn is_named(&self) -> bool {

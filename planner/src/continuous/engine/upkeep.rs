@@ -1,21 +1,23 @@
-//! Reports on the queries, keeps them within their memory, and saves their synopses.
+//! Reports on the queries, tidies up after them, and saves their synopses.
 
-use std::cmp::Reverse;
 use std::sync::Arc;
 
-use stardb_storage::{self as storage, Message, ObjectId};
+use stardb_storage::{Message, ObjectId};
 
-use super::Engine;
 use super::standing::{Body, Standing};
+use super::{Engine, Role};
+use crate::Result;
 use crate::continuous::Report;
 use crate::continuous::program::Strategy;
+use crate::value::Interval;
 
 /// Each time it tidies, the engine looks at about this many queries, on average.
 const TIDIED_QUERIES: usize = 10_000;
+const COMPACT_EVERY: usize = 10;
 
 impl Engine {
     /// A query's share of the synopses and panes, and what it holds alone.
-    fn state_bytes(&self, standing: &Standing) -> usize {
+    pub(super) fn state_bytes(&self, standing: &Standing) -> usize {
         let program = &standing.program;
         let own = match (&standing.body, &program.strategy) {
             (Body::Panes(member, _), Strategy::Panes(indexed)) => {
@@ -36,35 +38,68 @@ impl Engine {
         own + standing.published.as_ref().map_or(0, |published| published.rows.rows.bytes())
     }
 
-    pub fn reports(&mut self) -> Vec<Report> {
-        let mut reports = Vec::with_capacity(self.names.len());
-        for id in self.names.values().copied().collect::<Vec<_>>() {
-            self.attend(id, |engine, standing| {
-                engine.count_refreshes(standing);
-                let (error, method) = match &standing.body {
-                    Body::Operators(sink) => (sink.failure().cloned(), "operators"),
-                    Body::Panes(..) => (engine.pane_error(standing), "panes"),
-                    Body::Reevaluated(_) => (engine.latest(standing).err(), "re-evaluation"),
-                    Body::Stopped => (engine.latest(standing).err(), "stopped"),
-                };
-                let (instant, lag) = match standing.program.period {
-                    Some(_) => (standing.instant, standing.lag),
-                    None => (engine.time, engine.lag),
-                };
-                reports.push(Report {
-                    id,
-                    seq: standing.seq,
-                    instant,
-                    lag,
-                    state_bytes: engine.state_bytes(standing),
-                    method: method.to_owned(),
-                    error,
-                });
-                Ok(())
+    /// How a named query is doing.
+    pub(super) fn report(&mut self, id: ObjectId) -> Option<Report> {
+        let mut report = None;
+        self.attend(id, |engine, standing| {
+            engine.count_refreshes(standing);
+            let (error, method) = match &standing.body {
+                Body::Operators(sink) => (sink.failure().cloned(), "operators"),
+                Body::Panes(..) => (engine.pane_error(standing), "panes"),
+                Body::Reevaluated(_) => (engine.latest(standing).err(), "re-evaluation"),
+                Body::Stopped => (engine.latest(standing).err(), "stopped"),
+            };
+            let (instant, lag) = match standing.program.period {
+                Some(_) => (standing.instant, standing.lag),
+                None => (engine.time, engine.lag),
+            };
+            let (accuracy, constraints) = match &standing.body {
+                Body::Operators(sink) => {
+                    (sink.accuracy(), engine.graph(standing.program.period.is_some()).constraints(&sink.attachment))
+                }
+                _ => Default::default(),
+            };
+            let (seq, state_bytes, method) = (standing.seq, engine.state_bytes(standing), method.to_owned());
+            report = standing.is_named().then_some(Report {
+                id,
+                seq,
+                instant,
+                lag,
+                state_bytes,
+                method,
+                error,
+                runs_apart: false,
+                accuracy,
+                constraints,
             });
-        }
+            Ok(())
+        });
+        report
+    }
+
+    pub fn reports(&mut self) -> Vec<Report> {
+        let mut reports: Vec<_> = self.reports_apart().collect();
+        reports.extend(Vec::from_iter(self.names.values().copied()).into_iter().filter_map(|id| self.report(id)));
         reports.sort_unstable_by_key(|report| report.id);
         reports
+    }
+
+    /// What EXPLAIN ANALYZE shows of a named query.
+    pub fn profile(&mut self, id: ObjectId) -> Option<Result<Vec<String>>> {
+        self.catch_up_periodic();
+        let Report { method, lag, state_bytes, accuracy, .. } = self.report(id)?;
+        let (standing, lag) = (&self.queries.all[&id], Interval::of_elapsed(lag));
+        let mut lines = vec![
+            format!(
+                "Continuous query {}: {method}, lag={lag}, state={state_bytes} bytes",
+                standing.program.definition.name
+            ),
+            format!("  {}", self.describe_load()),
+        ];
+        lines.extend(accuracy.map(|accuracy| format!("  Approximate, by {accuracy}")));
+        let Body::Operators(sink) = &standing.body else { return Some(Ok(lines)) };
+        let graph = if standing.program.period.is_some() { &self.periodic } else { &self.stepwise };
+        Some(graph.describe(sink.attachment.root, 1, &mut lines).map(|()| lines))
     }
 
     /// Builds the result only if that can fail, and does not keep it.
@@ -104,36 +139,23 @@ impl Engine {
     /// Lets go of old snapshots and messages, and stops the largest queries while all hold too much.
     /// It is to be called about once a second.
     pub fn tidy(&mut self) {
+        let start = std::time::Instant::now();
         self.catch_up_periodic();
+        self.load.note(start.elapsed());
         [&mut self.stepwise, &mut self.periodic].into_iter().for_each(|graph| graph.sweep());
         self.tidied += 1;
-        if !self.runs_named {
+        if self.tidied.is_multiple_of(COMPACT_EVERY) {
+            self.compact_lanes();
+        }
+        if self.role == Role::Bare {
             self.drop_unread_shadows();
         }
         if self.tidied.is_multiple_of(1 + self.queries.all.len() / TIDIED_QUERIES) {
             self.bound_state();
             self.bound_history();
         }
-        self.post.is_urgent |= self.has_much_unlogged();
+        self.post.is_urgent |= self.has_much_unlogged() || !self.post.carried.entries.is_empty();
         self.settle();
-    }
-
-    fn bound_state(&mut self) {
-        let is_incremental = |standing: &Standing| matches!(standing.body, Body::Panes(..) | Body::Operators(_));
-        let running = self.queries.all.iter().filter(|(_, standing)| is_incremental(standing));
-        let mut sizes: Vec<_> =
-            running.map(|(id, standing)| (self.state_bytes(standing), self.limit_of(&standing.program), *id)).collect();
-        let mut total: usize = sizes.iter().map(|(bytes, ..)| bytes).sum();
-        if total > self.memory {
-            sizes.sort_unstable_by_key(|(bytes, ..)| Reverse(*bytes));
-        }
-        for (bytes, limit, id) in sizes {
-            if bytes > limit || total > self.memory {
-                let limit = if bytes > limit { limit } else { self.memory.saturating_sub(total - bytes) };
-                self.queries.failed.push((id, storage::Error::StateLimit(limit).into()));
-                total -= bytes;
-            }
-        }
     }
 
     /// All histories together get half as much as the state, and the longest are cut first.

@@ -7,27 +7,29 @@ use stardb_storage::space::CellRanges;
 use stardb_storage::standing::Reach;
 use stardb_storage::{self as storage, CommitNumber, Filter, Micros, ObjectId, Relation, Stream};
 
+use super::dump::Extent;
 use super::saved::{Saved, Since};
 use super::{Body, Graph, Node, NodeId, Source, Store, guarded};
+use crate::continuous::approximate::Sampler;
 use crate::continuous::delta::{Delta, Faults};
-use crate::continuous::operators::{self, Lifetime, Nature, Operator, Pick, Round, RowWindow};
+use crate::continuous::operators::{self, Nature, Pick, Round, RowWindow, Setting};
+use crate::continuous::profile::Profile;
 use crate::continuous::spec::{Operation, RowStore, Spec};
 use crate::query::{Attribute, Demand};
-use crate::{Code, Error, Result, Runtime};
+use crate::{Code, Error, Result};
 
 /// What makes two nodes one.
 #[derive(PartialEq, Eq, Hash)]
 pub(super) enum Key {
-    Operation(Operation, Vec<NodeId>),
+    /// With the query that has it to itself, if one does.
+    Operation(Operation, Vec<NodeId>, Option<ObjectId>),
     Store(RowStore),
 }
 
 /// What a query brings to the graph besides its plan.
 pub(in crate::continuous) struct Terms<'a> {
     pub query: ObjectId,
-    pub runtime: &'a Runtime,
-    pub max_bytes: usize,
-    pub lifetime: Lifetime,
+    pub setting: Setting<'a>,
     /// A `[NOW]` window starts with the rows after this commit.
     pub refreshed: CommitNumber,
     /// The present rows of a query that it reads, and that query's error if it has one.
@@ -50,7 +52,14 @@ fn source(stream: &Stream, demands: &[Demand], reach: Reach, attributes: Vec<Att
     let mut filter = Filter::new(CellRanges::all());
     filter.narrow_times(stream.floor..=Micros::MAX);
     demands.iter().try_for_each(|demand| demand.narrow(&mut filter))?;
-    Ok(Source { stream: stream.definition.id, filter, reach: reach.and(stream.retained()), attributes })
+    Ok(Source {
+        stream: stream.definition.id,
+        filter,
+        reach: reach.and(stream.retained()),
+        attributes,
+        sampler: None,
+        keeps_order: false,
+    })
 }
 
 impl Graph {
@@ -91,6 +100,7 @@ impl Graph {
             .iter()
             .for_each(|input| _ = self.nodes.get_mut(input).map(|input| input.consumers.swap_remove(&id)));
         self.timed.remove(&id);
+        self.busy.remove(&id);
         self.nows.remove(&id);
         match &*node.key {
             Key::Operation(Operation::Table(table), ..) => _ = self.tables.remove(&table.id),
@@ -110,7 +120,7 @@ impl Graph {
     fn use_node(&mut self, id: NodeId, terms: &Terms, attachment: &mut Attachment) -> NodeId {
         if let Some(node) = self.nodes.get_mut(&id) {
             attachment.nodes.extend(node.users.insert(terms.query).then_some(id));
-            node.max_bytes = node.max_bytes.max(terms.max_bytes);
+            node.max_bytes = node.max_bytes.max(terms.setting.max_bytes);
         }
         id
     }
@@ -139,6 +149,7 @@ impl Graph {
             follows: None,
             name,
             has_failed: false,
+            profile: Profile::starting(self.time),
         };
         self.nodes.insert(id, node);
         Ok(id)
@@ -156,16 +167,31 @@ impl Graph {
             Operation::Now(_) => Operation::Now(terms.query),
             other => other.clone(),
         };
-        let key = Key::Operation(operation, inputs.clone());
+        // What one query lets be approximate or keeps from adapting is no other's.
+        let is_own = match &spec.operation {
+            Operation::Stream { sampling, .. } => sampling.is_some(),
+            _ => !inputs.is_empty() && (terms.setting.tolerance.is_some() || !terms.setting.is_adaptive),
+        };
+        let owner = is_own.then_some(terms.query);
+        let key = Key::Operation(operation, inputs.clone(), owner);
         if let Some(id) = self.by_key.get(&key) {
             return Ok(self.use_node(*id, terms, attachment));
         }
         let changing = Nature { only_grows: false, is_steady: false };
         let (body, nature) = match (&spec.operation, pick) {
             (_, Some(pick)) => (Body::Operator(Box::new(pick)), changing),
-            (Operation::Stream { stream, demands, reach, attributes }, _) => {
-                let source = source(self.stream(stream.id)?, demands, *reach, attributes.clone())?;
-                let only_grows = source.reach.from.is_none();
+            (Operation::Stream { stream, demands, reach, attributes, sampling }, _) => {
+                let mut source = source(self.stream(stream.id)?, demands, *reach, attributes.clone())?;
+                if let Some((sampling, schedule)) = sampling.as_ref().zip(terms.setting.schedule.clone()) {
+                    let types = &spec.types[..attributes.len()];
+                    source.sampler = Some(Box::new(Sampler::new(
+                        sampling,
+                        types,
+                        (schedule, terms.query.0),
+                        terms.setting.runtime,
+                    )?));
+                }
+                let only_grows = source.reach.from.is_none() && sampling.is_none();
                 (Body::Stream(source), Nature { only_grows, ..changing })
             }
             (Operation::Table(table), _) => match self.snapshot.with_id(table.id) {
@@ -174,23 +200,33 @@ impl Graph {
             },
             _ => {
                 let natures: Vec<_> = inputs.iter().map(|input| self.nodes[input].nature).collect();
-                let (operator, nature) = operators::build(spec, &natures, terms.lifetime, terms.runtime)?;
+                let (operator, nature) = operators::build(spec, &natures, &terms.setting)?;
+                inputs.iter().filter(|_| operator.minds_order()).for_each(|input| self.keep_order(*input));
                 (Body::Operator(operator), nature)
             }
         };
-        let id = self.insert(key, body, inputs, nature, name_of((spec, self.is_stepwise)))?;
+        let id = self.insert(key, body, inputs, nature, name_of((spec, self.is_stepwise, owner)))?;
         self.use_node(id, terms, attachment);
         match &spec.operation {
             Operation::Table(table) => _ = self.tables.insert(table.id, id),
             Operation::Query(query) => _ = self.results.insert(query.id, id),
             Operation::Temporal(_) => _ = self.timed.insert(id),
-            Operation::Now(_) => _ = self.nows.insert(id, terms.lifetime),
+            Operation::Now(_) => _ = self.nows.insert(id, terms.setting.lifetime),
             _ => {}
         }
         let Some(mut node) = self.nodes.remove(&id) else { return Ok(id) };
         let loaded = guarded(|| self.load(&mut node, spec, terms));
         self.nodes.insert(id, node);
         loaded.map(|()| id)
+    }
+
+    /// Has the source below a node give its rows in the order of their times and arrivals.
+    fn keep_order(&mut self, id: NodeId) {
+        match self.nodes.get_mut(&id) {
+            Some(Node { body: Body::Stream(source), .. }) => (source.keeps_order, self.keeps_order) = (true, true),
+            Some(Node { inputs, .. }) => inputs.clone().into_iter().for_each(|input| self.keep_order(input)),
+            None => {}
+        }
     }
 
     /// Fills a new node's synopsis, and counts the rows that fail in it.
@@ -214,16 +250,7 @@ impl Graph {
             node.faults = if operator.stored().is_empty() { faults } else { Faults::default() };
             since = Some(point);
         }
-        let feed = |operator: &mut Box<dyn Operator>, input: usize, since, round: &mut Round| {
-            self.dump_since(node.inputs[input], since, &mut Round::at(self.time, node.max_bytes), &mut |rows| {
-                operator.load(input, &rows, round)?;
-                if operator.bytes() > node.max_bytes {
-                    Err(storage::Error::StateLimit(node.max_bytes).into())
-                } else {
-                    Ok(())
-                }
-            })
-        };
+        let extent = since.map_or(Extent::Present, Extent::Since);
         match &spec.operation {
             Operation::Query(query) => {
                 let (rows, error) = (terms.result_of)(query.id)?;
@@ -231,13 +258,16 @@ impl Graph {
                 error.iter().for_each(|error| node.faults.add(error, 1));
             }
             Operation::Now(_) if terms.refreshed < self.snapshot.commit => {
-                feed(operator, 0, Some(Since { commit: terms.refreshed, time: self.time }), &mut round)?
+                let since = Since { commit: terms.refreshed, time: self.time };
+                self.feed(&mut **operator, (0, node.inputs[0]), Extent::Since(since), &mut round)?
             }
-            _ => operator.stored().into_iter().try_for_each(|input| feed(operator, input, since, &mut round))?,
+            _ => operator
+                .stored()
+                .into_iter()
+                .try_for_each(|input| self.feed(&mut **operator, (input, node.inputs[input]), extent, &mut round))?,
         }
-        for input in operator.replayed().into_iter().filter(|_| operator.can_fail()) {
-            self.dump_since(node.inputs[input], since, &mut Round::at(self.time, node.max_bytes), &mut |rows| {
-                operator.pass(input, &rows, &mut round)?;
+        if operator.can_fail() {
+            self.replay(&**operator, &node.inputs, extent, &mut round, &mut |_, round| {
                 round.faults.drain(..).for_each(|fault| node.faults.add(&fault.error, fault.count));
                 Ok(())
             })?;
@@ -289,7 +319,7 @@ impl Graph {
                 columns.iter().map(|column| stream.definition.columns[*column].data_type.clone()).collect();
             let source = source(stream, &[], key.reach, columns.iter().copied().map(Attribute::Stored).collect())?;
             let mut window = RowWindow::new(key.partition.len(), &types, sizes.clone())?;
-            let max_bytes = known.map_or(0, |id| self.nodes[&id].max_bytes).max(terms.max_bytes);
+            let max_bytes = known.map_or(0, |id| self.nodes[&id].max_bytes).max(terms.setting.max_bytes);
             let too_large = || storage::Error::StateLimit(max_bytes);
             let (largest, filter) = (window.largest(), source.filter_at(self.time));
             if let Some(saved) = saved.filter(|saved| *saved.columns == columns && saved.largest >= largest) {

@@ -1,15 +1,19 @@
 //! The running operators of many queries. Equal parts of their plans are one node, with one synopsis.
 //!
-//! A node is younger than its inputs, so a round visits the nodes that have a change waiting in the
-//! order of their ids, and no others.
+//! A round visits the nodes that have a change waiting, and no others, in the order that its [`agenda`] gives.
 
+mod agenda;
 mod attach;
+mod dump;
+mod inspect;
+mod sampling;
 mod saved;
 mod sources;
 
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
@@ -17,13 +21,15 @@ use indexmap::{IndexMap, IndexSet};
 use stardb_storage::standing::{Reach, Timeline};
 use stardb_storage::{self as storage, Micros, ObjectId, Snapshot, Table};
 
+use self::agenda::{Admission, Agenda};
 pub(super) use self::attach::{Attachment, Terms};
+use self::dump::{Extent, Past};
 pub(super) use self::saved::Saved;
-use self::saved::Since;
 pub(super) use self::sources::stream_in;
 use self::sources::{Source, Store, Tap};
 use super::delta::{Delta, Fault, Faults};
 use super::operators::{Lifetime, Nature, Operator, Round};
+use super::profile::{Profile, Volume};
 use crate::{Error, Result};
 
 pub(super) type NodeId = u32;
@@ -52,6 +58,7 @@ struct Node {
     /// What its saved synopsis is known by.
     name: u64,
     has_failed: bool,
+    profile: Profile,
 }
 
 impl Node {
@@ -63,7 +70,10 @@ impl Node {
         }
     }
 
-    fn check_size(&self) -> Result<()> {
+    fn fit(&mut self) -> Result<()> {
+        if let Body::Operator(operator) = &mut self.body {
+            return dump::fit(&mut **operator, self.max_bytes);
+        }
         if self.bytes() > self.max_bytes { Err(storage::Error::StateLimit(self.max_bytes).into()) } else { Ok(()) }
     }
 }
@@ -71,12 +81,17 @@ impl Node {
 /// What a round has done to the queries.
 #[derive(Default)]
 pub(super) struct Outcome {
-    pub deltas: HashMap<NodeId, Delta>,
     /// The queries that it has reached, each with the faults that have come and gone.
     pub reached: IndexMap<ObjectId, Vec<Fault>, RandomState>,
     /// Those that cannot go on.
     pub failed: Vec<(ObjectId, Error)>,
-    pending: BTreeSet<NodeId>,
+    agenda: Agenda,
+}
+
+impl Outcome {
+    pub fn changes(&self, attachment: &Attachment) -> Option<&Delta> {
+        self.agenda.changes(attachment.root)
+    }
 }
 
 pub(super) struct Graph {
@@ -96,12 +111,40 @@ pub(super) struct Graph {
     /// The operators that the clock alone can change.
     timed: BTreeSet<NodeId>,
     nows: HashMap<NodeId, Lifetime>,
+    /// The time that the nodes have taken of late.
+    busy: HashMap<NodeId, Duration>,
+    /// The most that has waited between nodes at once.
+    pub peak_queue_bytes: usize,
+    admission: Admission,
+    /// Whether any source has been asked to keep its rows in order.
+    keeps_order: bool,
+    #[cfg(test)]
+    is_first_in_first_out: bool,
 }
 
 impl Graph {
     pub fn new(is_stepwise: bool, snapshot: Arc<Snapshot>, time: Micros) -> Self {
         let (nodes, by_key, taps, timelines, tables, results, timed, nows) = Default::default();
-        Self { is_stepwise, snapshot, time, nodes, by_key, next_id: 0, taps, timelines, tables, results, timed, nows }
+        Self {
+            is_stepwise,
+            snapshot,
+            time,
+            nodes,
+            by_key,
+            next_id: 0,
+            taps,
+            timelines,
+            tables,
+            results,
+            timed,
+            nows,
+            busy: HashMap::default(),
+            peak_queue_bytes: 0,
+            admission: Admission::default(),
+            keeps_order: false,
+            #[cfg(test)]
+            is_first_in_first_out: false,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -120,42 +163,34 @@ impl Graph {
         faults
     }
 
-    /// Gives a node's present rows, some at a time.
-    pub fn dump(&self, id: NodeId, out: &mut dyn FnMut(Delta) -> Result<()>) -> Result<()> {
-        self.dump_since(id, None, &mut Round::at(self.time, self.nodes[&id].max_bytes), out)
+    /// Has a query's operators give up what memory they can.
+    pub fn shrink(&mut self, attachment: &Attachment) -> Result<()> {
+        attachment.nodes.iter().try_for_each(|id| match self.nodes.get_mut(id) {
+            Some(Node { body: Body::Operator(operator), .. }) => operator.shrink(),
+            _ => Ok(()),
+        })
     }
 
-    /// The same for the rows that have come since some point. `round` gets the node's own faults.
-    fn dump_since(
-        &self,
-        id: NodeId,
-        since: Option<Since>,
-        round: &mut Round,
-        out: &mut dyn FnMut(Delta) -> Result<()>,
-    ) -> Result<()> {
-        let (node, mut out) = (&self.nodes[&id], |delta: Delta| if delta.is_empty() { Ok(()) } else { out(delta) });
-        match &node.body {
-            Body::Stream(source) => {
-                source.dump(self.stream(source.stream)?, self.time, since, &mut |delta, _| out(delta))
-            }
-            Body::Store(store) => out(store.window.held()?),
-            Body::Table(table) => {
-                table.chunks().try_for_each(|(rows, _)| out(Delta::of(rows.columns().to_vec(), rows.num_rows(), 0, 1)))
-            }
-            Body::Operator(operator) if operator.replayed().is_empty() => out(operator.held()?),
-            Body::Operator(operator) => operator.replayed().into_iter().try_for_each(|input| {
-                let mut below = Round::at(self.time, node.max_bytes);
-                self.dump_since(node.inputs[input], since, &mut below, &mut |rows| {
-                    out(operator.pass(input, &rows, round)?)
-                })
-            }),
+    /// Makes it the naive twin, which admits a burst as it comes and runs the nodes in the order in which they get work.
+    #[cfg(test)]
+    pub fn make_first_in_first_out(&mut self) {
+        (self.is_first_in_first_out, self.admission) = (true, Admission::UNBOUNDED);
+    }
+
+    fn start_round(&self) -> Outcome {
+        #[cfg(test)]
+        if self.is_first_in_first_out {
+            let mut outcome = Outcome::default();
+            outcome.agenda.first_in_first_out = Some(0);
+            return outcome;
         }
+        Outcome::default()
     }
 
     /// Passes on what a node gives in a round.
     fn emit(&mut self, id: NodeId, result: Result<Delta>, faults: Vec<Fault>, outcome: &mut Outcome) {
         let Some(node) = self.nodes.get_mut(&id).filter(|node| !node.has_failed) else { return };
-        let delta = match result.and_then(|delta| node.check_size().map(|()| delta)) {
+        let delta = match result.and_then(|delta| guarded(|| node.fit()).map(|()| delta)) {
             Ok(delta) => delta,
             Err(error) => {
                 node.has_failed = true;
@@ -166,70 +201,95 @@ impl Graph {
             faults.iter().for_each(|fault| node.faults.add(&fault.error, fault.count));
             node.users.iter().for_each(|query| outcome.reached.entry(*query).or_default().extend_from_slice(&faults));
         }
-        if !delta.is_empty() {
-            outcome.pending.extend(&node.consumers);
-            node.roots.iter().for_each(|query| _ = outcome.reached.entry(*query).or_default());
-            outcome.deltas.insert(id, delta);
+        if delta.is_empty() {
+            return;
         }
+        let node = &self.nodes[&id];
+        // The sinks read it when the round is over.
+        let readers = node.consumers.len() + usize::from(!node.roots.is_empty());
+        for (id, consumer) in node.consumers.iter().map(|id| (*id, &self.nodes[id])) {
+            match consumer.inputs.len() {
+                1 => outcome.agenda.make_ready(id, consumer.profile.release_rate(readers) as i64),
+                _ => outcome.agenda.wait(id),
+            }
+        }
+        node.roots.iter().for_each(|query| _ = outcome.reached.entry(*query).or_default());
+        outcome.agenda.enqueue(id, delta, readers);
     }
 
-    /// Runs the operators that have changes waiting.
-    fn run(&mut self, mut outcome: Outcome, mut round: Round) -> Outcome {
-        while let Some(id) = outcome.pending.pop_first() {
+    /// Runs the nodes that have work. A round that brings rows of streams has their past.
+    fn run(&mut self, mut outcome: Outcome, mut round: Round, past: Option<&Past>) -> Outcome {
+        let mut start = Instant::now();
+        while let Some(id) = outcome.agenda.next() {
             // It is out of the graph meanwhile, because it may have to read the nodes below it.
             let Some(mut node) = self.nodes.remove(&id) else { continue };
+            let (intake, mut inputs) = (outcome.agenda.intakes.remove(&id), node.inputs.clone());
             round.max_bytes = node.max_bytes;
-            let result = guarded(|| self.step(&mut node, &outcome.deltas, &mut round));
+            let result = guarded(|| match &intake {
+                Some(intake) => self.enter(&mut node.body, intake),
+                None => self.step(&mut node, &outcome.agenda, &mut round, past),
+            });
+            inputs.sort_unstable();
+            inputs.dedup();
             self.nodes.insert(id, node);
             self.emit(id, result, std::mem::take(&mut round.faults), &mut outcome);
+            let mut taken = Volume { rows: intake.map_or(0, |intake| intake.rows()), bytes: 0 };
+            for input in inputs {
+                let volume = outcome.agenda.volume(input);
+                (taken.rows, taken.bytes) = (taken.rows + volume.rows, taken.bytes + volume.bytes);
+                outcome.agenda.release(input);
+            }
+            let before = std::mem::replace(&mut start, Instant::now());
+            *self.busy.entry(id).or_default() += start - before;
+            self.nodes
+                .entry(id)
+                .and_modify(|node| node.profile.note(self.time, taken, outcome.agenda.volume(id), start - before));
         }
+        self.peak_queue_bytes = self.peak_queue_bytes.max(outcome.agenda.peak_bytes);
         outcome
     }
 
-    fn step(&self, node: &mut Node, deltas: &HashMap<NodeId, Delta>, round: &mut Round) -> Result<Delta> {
+    fn step(&self, node: &mut Node, agenda: &Agenda, round: &mut Round, past: Option<&Past>) -> Result<Delta> {
         let (Body::Operator(operator), false, none) = (&mut node.body, node.has_failed, Delta::default()) else {
             return Ok(Delta::default());
         };
-        let inputs: Vec<_> = node.inputs.iter().map(|input| deltas.get(input).unwrap_or(&none)).collect();
+        let inputs: Vec<_> = node.inputs.iter().map(|input| agenda.changes(*input).unwrap_or(&none)).collect();
         if let Some(input) = operator.starts_storing(&inputs) {
             let mut uncounted = Round::at(self.time, node.max_bytes);
-            self.dump(node.inputs[input], &mut |rows| {
-                operator.load(input, &rows, &mut uncounted)?;
-                if operator.bytes() > node.max_bytes {
-                    Err(storage::Error::StateLimit(node.max_bytes).into())
-                } else {
-                    Ok(())
-                }
-            })?;
+            self.feed(&mut **operator, (input, node.inputs[input]), Extent::Present, &mut uncounted)?;
             // That input has had this round already, and the operator has not.
             operator.load(input, &inputs[input].clone().negated(), &mut uncounted)?;
+        }
+        for input in operator.misses(&inputs, round)? {
+            let past = past.ok_or_else(|| Error::internal("rows have come that no stream has brought"))?;
+            self.dump_of(node.inputs[input], Extent::Past(past), &mut |rows| operator.recall(input, &rows))?;
         }
         operator.step(&inputs, round)
     }
 
     /// Takes in a change to the result of a query with SYNC.
     pub fn follow_result(&mut self, query: ObjectId, delta: &Delta, faults: Vec<Fault>) -> Outcome {
-        let (mut outcome, mut round) = (Outcome::default(), Round::at(self.time, usize::MAX));
+        let (mut outcome, mut round) = (self.start_round(), Round::at(self.time, usize::MAX));
         if let Some(&id) = self.results.get(&query)
             && let Some(Node { body: Body::Operator(operator), .. }) = self.nodes.get_mut(&id)
         {
             let result = operator.step(&[delta], &mut round);
             self.emit(id, result, faults, &mut outcome);
         }
-        self.run(outcome, round)
+        self.run(outcome, round, None)
     }
 
     /// Empties the `[NOW]` windows whose stay has ended.
     pub fn end_nows(&mut self, has_ended: impl Fn(Lifetime) -> bool) -> Outcome {
         let ended: Vec<_> = self.nows.iter().filter(|(_, lifetime)| has_ended(**lifetime)).map(|(id, _)| *id).collect();
-        let mut outcome = Outcome::default();
+        let mut outcome = self.start_round();
         for id in ended {
             if let Some(Node { body: Body::Operator(operator), .. }) = self.nodes.get_mut(&id) {
                 let leaving = operator.after_instant();
                 self.emit(id, leaving, Vec::new(), &mut outcome);
             }
         }
-        self.run(outcome, Round::at(self.time, usize::MAX))
+        self.run(outcome, Round::at(self.time, usize::MAX), None)
     }
 }
 

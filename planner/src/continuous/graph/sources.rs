@@ -11,13 +11,14 @@ use stardb_storage::standing::{QueryIndex, Reach, Timeline};
 use stardb_storage::{Filter, Micros, ObjectId, OpenSegment, Relation, Segment, Snapshot, Stream};
 
 use super::saved::Since;
-use super::{Body, Graph, NodeId, Outcome, guarded};
+use super::{Body, Graph, NodeId, Outcome, Past};
+use crate::continuous::approximate::Sampler;
 use crate::continuous::delta::Delta;
 use crate::continuous::operators::{Round, RowWindow, Stamp};
 use crate::query::Attribute;
 use crate::{Error, Result};
 
-/// About how many rows go through the operators at once.
+/// About how many rows are read at once.
 const ROUND_ROWS: usize = 1 << 15;
 /// The step of a commit's changes to tables, which come before its rows.
 const TABLE_STEP: i64 = i64::MIN;
@@ -28,6 +29,9 @@ pub(super) struct Source {
     /// With the stream's retention.
     pub reach: Reach,
     pub attributes: Vec<Attribute>,
+    pub sampler: Option<Box<Sampler>>,
+    /// Whether its rows come in the order of their times and arrivals even where they are one step.
+    pub keeps_order: bool,
 }
 
 /// The rows of the windows that count rows.
@@ -45,10 +49,42 @@ pub(super) struct Tap {
 }
 
 /// Rows of one segment that enter or leave.
-struct Piece<'a> {
-    segment: &'a OpenSegment,
+struct Piece {
+    segment: Arc<OpenSegment>,
     rows: Vec<u32>,
     count: i64,
+}
+
+/// What a row's step is.
+#[derive(Clone, Copy)]
+enum Steps {
+    Zero,
+    EventTime,
+    /// The instant at which it enters or leaves.
+    Crossing(Reach),
+}
+
+impl Steps {
+    fn of(self, time: Micros, count: i64) -> i64 {
+        match self {
+            Self::Zero => 0,
+            Self::EventTime => time,
+            Self::Crossing(reach) if count > 0 => reach.entry(time),
+            Self::Crossing(reach) => reach.exit(time),
+        }
+    }
+}
+
+/// The rows that a source has matched in a round and has yet to read.
+pub(super) struct Intake {
+    pieces: Vec<Piece>,
+    steps: Steps,
+}
+
+impl Intake {
+    pub fn rows(&self) -> usize {
+        self.pieces.iter().map(|piece| piece.rows.len()).sum()
+    }
 }
 
 impl Source {
@@ -69,6 +105,13 @@ impl Source {
         Ok((Delta::of(self.read(stream, segment, &rows)?, rows.len(), 0, 1), stamps))
     }
 
+    pub fn sampled(&self, rows: Delta, stamps: Vec<Stamp>) -> Result<(Delta, Vec<Stamp>)> {
+        match &self.sampler {
+            Some(sampler) => sampler.sample(rows, stamps),
+            None => Ok((rows, stamps)),
+        }
+    }
+
     /// The rows that count now, or those of them that did not at an earlier point.
     pub fn dump(
         &self,
@@ -78,11 +121,13 @@ impl Source {
         out: &mut dyn FnMut(Delta, Vec<Stamp>) -> Result<()>,
     ) -> Result<()> {
         let filter = self.filter_at(now);
-        let was_future = |time: Micros, since: Since| time > *self.reach.at(since.time).end();
+
         let segments = match stream.elsewhere(&filter) {
             Some(elsewhere) => elsewhere.rows(&filter, None)?,
             None => stream.segments_for(&filter),
         };
+
+        let was_future = |time: Micros, since: Since| time > *self.reach.at(since.time).end();
         for segment in segments {
             if since
                 .is_some_and(|since| !segment.may_be_after(since.commit) && !was_future(*segment.span().end(), since))
@@ -136,7 +181,7 @@ impl Graph {
 
     /// Moves the clock towards a time, as far as one round goes.
     pub fn advance(&mut self, mut now: Micros) -> Outcome {
-        let (before, snapshot, mut outcome) = (self.time, self.snapshot.clone(), Outcome::default());
+        let (before, snapshot, mut outcome) = (self.time, self.snapshot.clone(), self.start_round());
         if self.next_due() > now {
             self.time = now;
             return outcome;
@@ -153,31 +198,28 @@ impl Graph {
         self.time = now;
         let is_stepwise = self.is_stepwise;
         for (id, reach) in due {
-            let mut crossing = || -> Result<Vec<(OpenSegment, Vec<u32>, i64)>> {
+            let mut crossing = || -> Result<Vec<Piece>> {
                 let (timeline, mut found) = (self.timelines.entry(id).or_default(), Vec::new());
                 for (times, count) in reach.crossed(before, now).into_iter().zip([1, -1]) {
                     let Some(times) = times else { continue };
                     let rows = timeline.between(stream_in(&snapshot, id)?, &times)?;
-                    found.extend(rows.into_iter().map(|(segment, rows)| (segment.open(), rows, count)));
+                    found.extend(rows.into_iter().map(|(segment, rows)| Piece {
+                        segment: Arc::new(segment.open()),
+                        rows,
+                        count,
+                    }));
                 }
                 Ok(found)
             };
-            let step_of = |time: Micros, count: i64| match count {
-                _ if !is_stepwise => 0,
-                1 => reach.entry(time),
-                _ => reach.exit(time),
-            };
+            let steps = if is_stepwise { Steps::Crossing(reach) } else { Steps::Zero };
             match crossing() {
-                Ok(found) => {
-                    let pieces =
-                        found.iter().map(|(segment, rows, count)| Piece { segment, rows: rows.clone(), count: *count });
-                    self.deliver((id, reach), &pieces.collect::<Vec<_>>(), &step_of, &mut outcome);
-                }
+                Ok(pieces) => self.deliver((id, reach), &pieces, steps, &mut outcome),
                 Err(error) => self.fail_tap((id, reach), &error, &mut outcome),
             }
         }
-        outcome.pending.extend(&self.timed);
-        self.run(outcome, Round { before, steps_are_instants: is_stepwise, ..Round::at(now, usize::MAX) })
+        self.timed.iter().for_each(|id| outcome.agenda.wait(*id));
+        let past = Past { snapshot, time: before, appended: Vec::new() };
+        self.run(outcome, Round { before, steps_are_instants: is_stepwise, ..Round::at(now, usize::MAX) }, Some(&past))
     }
 
     /// Moves to a later snapshot, to which some segments have been appended. The clock is at its time.
@@ -187,7 +229,7 @@ impl Graph {
         appended: &[(ObjectId, Arc<Segment>)],
         out: &mut dyn FnMut(Outcome),
     ) {
-        let mut outcome = Outcome::default();
+        let mut outcome = self.start_round();
         for id in self.tables.values().copied().collect::<Vec<_>>() {
             let Some(Body::Table(held)) = self.nodes.get_mut(&id).map(|node| &mut node.body) else { continue };
             if let Some(Relation::Table(table)) = snapshot.relation(&held.definition.name)
@@ -207,8 +249,12 @@ impl Graph {
             }
         }
         // The streams are still as they were, for a join that has to read one now.
-        out(self.run(outcome, Round::at(self.time, usize::MAX)));
-        self.snapshot = snapshot.clone();
+        out(self.run(outcome, Round::at(self.time, usize::MAX), None));
+        let mut past = Past {
+            snapshot: std::mem::replace(&mut self.snapshot, snapshot.clone()),
+            time: self.time,
+            appended: Vec::new(),
+        };
 
         let mut segments: Vec<_> = appended.iter().filter(|(id, _)| self.timelines.contains_key(id)).collect();
         segments.sort_by_key(|(_, segment)| *segment.span().start());
@@ -221,26 +267,49 @@ impl Graph {
                 (rows, latest) = (rows + segment.rows(), latest.max(*segment.span().end()));
                 is_needed
             });
-            let open: Vec<_> = together.map(|(id, segment)| (*id, segment.open())).collect();
+            let open: Vec<_> = together.map(|(id, segment)| (*id, Arc::new(segment.open()))).collect();
             rest = &rest[open.len()..];
-            let outcome = self.append(&open);
-            out(self.run(outcome, Round::at(self.time, usize::MAX)));
+            self.admit(&open, &mut past, out);
         }
     }
 
-    fn append(&mut self, segments: &[(ObjectId, OpenSegment)]) -> Outcome {
-        let (mut outcome, is_stepwise) = (Outcome::default(), self.is_stepwise);
+    /// Takes the rows of some segments through the operators, as many at a time as the queues have room for.
+    fn admit(&mut self, segments: &[(ObjectId, Arc<OpenSegment>)], past: &mut Past, out: &mut dyn FnMut(Outcome)) {
+        let mut rows: Vec<_> = (0..)
+            .zip(segments)
+            .flat_map(|(position, (_, segment))| (0..segment.rows() as u32).map(move |row| (position, row)))
+            .collect();
+        if rows.len() > self.admission.rows() && (self.is_stepwise || self.keeps_order) {
+            // If they cannot be read, the round fails the queries that need them.
+            rows = in_order(segments).unwrap_or(rows);
+        }
+        let first = past.appended.len();
+        past.appended.extend(segments.iter().map(|(id, open)| (*id, open.segment().clone(), vec![false; open.rows()])));
+        let mut rest = rows.as_mut_slice();
+        while let Some(taken @ [_, ..]) = rest.split_off_mut(..self.admission.rows().min(rest.len())) {
+            taken.sort_unstable();
+            let outcome = self.append(segments, taken);
+            let outcome = self.run(outcome, Round::at(self.time, usize::MAX), Some(past));
+            self.admission.note(taken.len(), outcome.agenda.peak_bytes);
+            taken.iter().for_each(|(position, row)| past.appended[first + *position as usize].2[*row as usize] = true);
+            out(outcome);
+        }
+    }
+
+    /// Starts a round with some rows, each given with its segment's position.
+    fn append(&mut self, segments: &[(ObjectId, Arc<OpenSegment>)], rows: &[(u32, u32)]) -> Outcome {
+        let (mut outcome, steps) = (self.start_round(), if self.is_stepwise { Steps::EventTime } else { Steps::Zero });
         let taps = self.taps.keys().filter(|(id, _)| segments.iter().any(|(stream, _)| stream == id));
         for (id, reach) in taps.copied().collect::<Vec<_>>() {
             let counting = reach.at(self.time);
-            let pieces = segments.iter().filter(|(stream, _)| *stream == id).map(|(_, segment)| {
-                let rows = (0..).zip(segment.times()?).filter(|(_, time)| counting.contains(time)).map(|(row, _)| row);
-                Ok(Piece { segment, rows: rows.collect(), count: 1 })
+            let runs = rows.chunk_by(|a, b| a.0 == b.0).map(|run| (&segments[run[0].0 as usize], run));
+            let pieces = runs.filter(|((stream, _), _)| *stream == id).map(|((_, segment), run)| {
+                let times = segment.times()?;
+                let rows = run.iter().map(|(_, row)| *row).filter(|row| counting.contains(&times[*row as usize]));
+                Ok(Piece { segment: segment.clone(), rows: rows.collect(), count: 1 })
             });
             match pieces.collect::<Result<Vec<_>>>() {
-                Ok(pieces) => {
-                    self.deliver((id, reach), &pieces, &|time, _| if is_stepwise { time } else { 0 }, &mut outcome)
-                }
+                Ok(pieces) => self.deliver((id, reach), &pieces, steps, &mut outcome),
                 Err(error) => self.fail_tap((id, reach), &error, &mut outcome),
             }
         }
@@ -255,19 +324,13 @@ impl Graph {
     }
 
     /// Takes rows to the sources of a tap that they match.
-    fn deliver(
-        &mut self,
-        key: (ObjectId, Reach),
-        pieces: &[Piece],
-        step_of: &dyn Fn(Micros, i64) -> i64,
-        outcome: &mut Outcome,
-    ) {
+    fn deliver(&mut self, key: (ObjectId, Reach), pieces: &[Piece], steps: Steps, outcome: &mut Outcome) {
         let Some(tap) = self.taps.get_mut(&key) else { return };
         tap.due = None;
         // For each source, its rows of each piece that has any.
         let (mut matches, mut failed) = (HashMap::<NodeId, Vec<(usize, Vec<u32>)>>::default(), Vec::new());
         for (position, piece) in pieces.iter().enumerate() {
-            let found = tap.index.on(piece.segment).and_then(|matcher| {
+            let found = tap.index.on(&piece.segment).and_then(|matcher| {
                 matcher.matches(piece.rows.iter().copied(), |id, row| {
                     let lists = matches.entry(id).or_default();
                     match lists.last_mut().filter(|(last, _)| *last == position) {
@@ -283,34 +346,33 @@ impl Graph {
         }
         failed.into_iter().for_each(|(id, error)| self.emit(id, Err(error.into()), Vec::new(), outcome));
         for (id, lists) in matches {
-            let result = guarded(|| self.enter(id, pieces, &lists, step_of));
-            self.emit(id, result, Vec::new(), outcome);
+            let own = |(position, rows): (usize, Vec<u32>)| Piece {
+                segment: pieces[position].segment.clone(),
+                rows,
+                count: pieces[position].count,
+            };
+            outcome.agenda.intakes.insert(id, Intake { pieces: lists.into_iter().map(own).collect(), steps });
+            outcome.agenda.wait(id);
         }
     }
 
     /// What a source gives for the rows that it has matched.
-    fn enter(
-        &mut self,
-        id: NodeId,
-        pieces: &[Piece],
-        lists: &[(usize, Vec<u32>)],
-        step_of: &dyn Fn(Micros, i64) -> i64,
-    ) -> Result<Delta> {
-        let Some(body) = self.nodes.get_mut(&id).map(|node| &mut node.body) else { return Ok(Delta::default()) };
+    pub(super) fn enter(&self, body: &mut Body, Intake { pieces, steps }: &Intake) -> Result<Delta> {
         let source = body.source().ok_or_else(|| Error::internal("the node is no source"))?;
         let (stream, mut parts, mut ranks) = (stream_in(&self.snapshot, source.stream)?, Vec::new(), Vec::new());
-        for (piece, rows) in lists.iter().map(|(position, rows)| (&pieces[*position], rows)) {
-            let (mut delta, stamps) = source.stamped(stream, piece.segment, rows)?;
+        for piece in pieces {
+            let (mut delta, stamps) = source.stamped(stream, &piece.segment, &piece.rows)?;
             delta.counts.fill(piece.count);
+            let (delta, stamps) = source.sampled(delta, stamps)?;
             // Entering pieces come first, so a row that enters and leaves in one step does so in that order.
             let first = ranks.len() as u32;
             ranks.extend(
-                stamps.into_iter().zip(first..).map(|(stamp, row)| (step_of(stamp.0, piece.count), stamp, row)),
+                stamps.into_iter().zip(first..).map(|(stamp, row)| (steps.of(stamp.0, piece.count), stamp, row)),
             );
             parts.push(delta);
         }
         let mut delta = Delta::merge(parts)?;
-        if self.is_stepwise || matches!(body, Body::Store(_)) {
+        if self.is_stepwise || source.keeps_order || matches!(body, Body::Store(_)) {
             ranks.sort_unstable();
             delta = delta.reordered(ranks.iter().map(|(.., row)| *row).collect())?;
             delta.steps = ranks.iter().map(|(step, ..)| *step).collect();
@@ -330,6 +392,23 @@ impl Graph {
         self.timelines.retain(|id, _| self.taps.keys().any(|(stream, _)| stream == id));
         self.timelines.values_mut().for_each(Timeline::sweep);
     }
+}
+
+/// The rows of some segments by their times and then their arrivals, each with its segment's position.
+fn in_order(segments: &[(ObjectId, Arc<OpenSegment>)]) -> Result<Vec<(u32, u32)>> {
+    let mut stamped = Vec::new();
+    for (position, (_, segment)) in (0..).zip(segments) {
+        stamped.extend(
+            segment
+                .times()?
+                .iter()
+                .zip(segment.arrivals()?)
+                .zip(0..)
+                .map(|((time, arrival), row)| ((*time, arrival), (position, row))),
+        );
+    }
+    stamped.sort_unstable_by_key(|(stamp, _)| *stamp);
+    Ok(stamped.into_iter().map(|(_, row)| row).collect())
 }
 
 impl Body {

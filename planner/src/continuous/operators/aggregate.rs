@@ -3,14 +3,16 @@
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
-use stardb_storage::Type;
+use stardb_storage::{Tolerance, Type};
 
 use super::states::{Measure, State};
-use super::{Operator, Round};
+use super::{Operator, Round, Setting};
+use crate::continuous::approximate::Doubt;
 use crate::continuous::delta::{Changes, Codec, Delta, ENTRY_BYTES, Fault};
+use crate::continuous::profile::{Moments, Stride, VALUE_STRIDE};
 use crate::continuous::spec::Function;
 use crate::value::{ColumnBuilder, Value};
-use crate::{Error, Result, Runtime};
+use crate::{Error, Result};
 
 /// A group's results, or why it has none.
 type Shown = Result<Vec<Value<'static>>>;
@@ -23,10 +25,25 @@ struct Group {
     bytes: usize,
 }
 
+impl Group {
+    /// Brings its share of a total size up to date.
+    fn measure(&mut self, key: &[u8], total: &mut usize) {
+        let states = self.states.iter().map(|state| state.bytes() + size_of::<Value>());
+        let bytes = self.shown.as_ref().map_or(0, |_| 2 * ENTRY_BYTES + key.len() + states.sum::<usize>());
+        *total = *total + bytes - std::mem::replace(&mut self.bytes, bytes);
+    }
+}
+
 pub(super) struct Aggregate {
-    keys: usize,
-    codec: Codec,
-    measures: Vec<Measure>,
+    pub keys: usize,
+    pub codec: Codec,
+    pub measures: Vec<Measure>,
+    /// The values that each measure has taken of late.
+    values: Vec<Moments>,
+    stride: Stride,
+    tolerance: Option<Tolerance>,
+    /// Whether large states become sketches.
+    is_shrinking: bool,
     groups: IndexMap<Box<[u8]>, Group, RandomState>,
     bytes: usize,
 }
@@ -62,12 +79,21 @@ impl Aggregate {
         functions: &[Function],
         (input, output): (&[Type], &[Type]),
         only_grows: bool,
-        runtime: &Runtime,
+        setting: &Setting,
     ) -> Result<Self> {
-        let measure = |(function, returns)| Measure::new(function, input, returns, only_grows, runtime);
-        let measures = functions.iter().zip(&output[keys..]).map(measure).collect::<Result<_>>()?;
-        let mut aggregate =
-            Self { keys, codec: Codec::new(&input[..keys])?, measures, groups: IndexMap::default(), bytes: 0 };
+        let measure = |(function, returns)| Measure::new(function, input, returns, only_grows, setting.runtime);
+        let measures: Vec<_> = functions.iter().zip(&output[keys..]).map(measure).collect::<Result<_>>()?;
+        let mut aggregate = Self {
+            keys,
+            codec: Codec::new(&input[..keys])?,
+            values: vec![Moments::default(); measures.len()],
+            measures,
+            stride: Stride::default(),
+            tolerance: setting.tolerance,
+            is_shrinking: false,
+            groups: IndexMap::default(),
+            bytes: 0,
+        };
         if keys == 0 {
             let mut only = vec![aggregate.position(&[])];
             aggregate.show(&mut only, 0, &mut Output::new(&aggregate.measures), &mut Round::at(0, usize::MAX))?;
@@ -86,6 +112,12 @@ impl Aggregate {
     fn show(&mut self, dirty: &mut Vec<usize>, step: i64, output: &mut Output, round: &mut Round) -> Result<()> {
         for position in dirty.iter() {
             let Some((key, group)) = self.groups.get_index_mut(*position) else { continue };
+            for (measure, state) in self.measures.iter().zip(&mut group.states).filter(|_| self.is_shrinking) {
+                if group.rows == 0 {
+                    state.clone_from(&measure.empty);
+                }
+                self.tolerance.iter().try_for_each(|tolerance| measure.shrink(state, tolerance))?;
+            }
             let results = self.measures.iter().zip(&mut group.states).map(|(measure, state)| measure.result(state));
             let shown: Option<Shown> = (group.rows > 0 || self.keys == 0).then(|| results.collect());
             if !matches!((&group.shown, &shown), (Some(Ok(before)), Some(Ok(after))) if before == after) {
@@ -98,9 +130,7 @@ impl Aggregate {
                 }
                 group.shown = shown;
             }
-            let states = group.states.iter().map(|state| state.bytes() + size_of::<Value>());
-            let bytes = group.shown.as_ref().map_or(0, |_| 2 * ENTRY_BYTES + key.len() + states.sum::<usize>());
-            self.bytes = self.bytes + bytes - std::mem::replace(&mut group.bytes, bytes);
+            group.measure(key, &mut self.bytes);
             group.is_dirty = false;
         }
         // From the last, so that no removal moves a group that is still to go.
@@ -115,15 +145,21 @@ impl Operator for Aggregate {
     fn step(&mut self, inputs: &[&Delta], round: &mut Round) -> Result<Delta> {
         let (delta, mut output, mut dirty) = (inputs[0], Output::new(&self.measures), Vec::new());
         let keys = self.codec.encode_keys(&delta.columns[..self.keys])?;
-        let orders = self.measures.iter().map(|measure| measure.order_of(delta)).collect::<Result<Vec<_>>>()?;
+        let prepared = self.measures.iter().map(|measure| measure.prepare(delta)).collect::<Result<Vec<_>>>()?;
+        for row in self.stride.rows(delta.len(), VALUE_STRIDE).filter(|row| delta.counts[*row] > 0) {
+            self.measures
+                .iter()
+                .zip(&mut self.values)
+                .for_each(|(measure, values)| _ = measure.addend(delta, row).map(|value| values.add(value)));
+        }
         for (step, rows) in delta.by_step() {
             for row in rows {
                 let position = self.position(keys.get(row));
                 let group = &mut self.groups[position];
                 dirty.extend((!std::mem::replace(&mut group.is_dirty, true)).then_some(position));
                 group.rows += delta.counts[row];
-                for ((measure, state), order) in self.measures.iter().zip(&mut group.states).zip(&orders) {
-                    measure.add(state, delta, order.as_ref(), row);
+                for ((measure, state), prepared) in self.measures.iter().zip(&mut group.states).zip(&prepared) {
+                    measure.add(state, delta, prepared, row);
                 }
             }
             self.show(&mut dirty, step, &mut output, round)?;
@@ -143,7 +179,40 @@ impl Operator for Aggregate {
         vec![0]
     }
 
+    fn shrink(&mut self) -> Result<()> {
+        let Some(tolerance) = self.tolerance.filter(|_| !self.is_shrinking) else { return Ok(()) };
+        self.is_shrinking = true;
+        self.measures.iter_mut().for_each(Measure::start_shrinking);
+        // What has been shown is exact, and stands until its group changes.
+        for (key, group) in &mut self.groups {
+            self.measures
+                .iter()
+                .zip(&mut group.states)
+                .try_for_each(|(measure, state)| measure.shrink(state, &tolerance))?;
+            group.measure(key, &mut self.bytes);
+        }
+        Ok(())
+    }
+
+    fn doubt(&self) -> Result<Option<Doubt>> {
+        let Some(tolerance) = self.tolerance.filter(|_| self.is_shrinking) else { return Ok(None) };
+        let states = self.groups.values().flat_map(|group| self.measures.iter().zip(&group.states));
+        Ok(states.filter_map(|(measure, state)| measure.doubt(state, tolerance.confidence)).reduce(Doubt::beside))
+    }
+
+    fn describe(&self) -> Vec<String> {
+        let known = self
+            .measures
+            .iter()
+            .zip(&self.values)
+            .filter(|(measure, values)| values.count > 0.0 && measure.name() != "count");
+        let values =
+            known.map(|(measure, values)| format!("Values of {}: {values}", crate::query::output_name(measure.name())));
+        [format!("Groups: {}", self.groups.len())].into_iter().chain(values).collect()
+    }
+
     fn save(&self) -> Option<Vec<u8>> {
+        (!self.is_shrinking).then_some(())?;
         bincode::serialize(&self.groups.iter().map(|(key, group)| (key, group.rows, &group.states)).collect::<Vec<_>>())
             .ok()
     }

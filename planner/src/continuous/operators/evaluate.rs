@@ -1,4 +1,4 @@
-//! Select and project, on DataFusion's expressions. A row for which one fails becomes a fault.
+//! Project, and the conditions of other operators, on DataFusion's expressions. A row for which one fails becomes a fault.
 
 use std::ops::Range;
 
@@ -9,12 +9,12 @@ use datafusion::logical_expr::Expr;
 use stardb_storage::Type;
 
 use super::{Operator, Round};
-use crate::continuous::delta::{Delta, Fault};
+use crate::continuous::delta::Delta;
 use crate::query::scalar::{self, Compiled};
 use crate::query::{batch_of, short_circuit};
 use crate::{Error, Result, Runtime};
 
-pub(super) struct Expressions {
+pub(in crate::continuous) struct Expressions {
     schema: SchemaRef,
     compiled: Vec<Compiled>,
     pub can_fail: bool,
@@ -46,7 +46,11 @@ impl Expressions {
     }
 
     /// The values, and if some rows fail a mask of those that the values are for.
-    fn evaluate(&self, delta: &Delta, round: &mut Round) -> Result<(Vec<ArrayRef>, Option<BooleanArray>)> {
+    pub fn evaluate(
+        &self,
+        delta: &Delta,
+        failed: &mut dyn FnMut(usize, Error),
+    ) -> Result<(Vec<ArrayRef>, Option<BooleanArray>)> {
         let rows = batch_of(self.schema.clone(), delta.columns.clone(), delta.len())?;
         let error = match self.values(&rows) {
             Ok(values) => return Ok((values, None)),
@@ -55,7 +59,7 @@ impl Expressions {
         let mut is_good = vec![true; delta.len()];
         self.find_faults(&rows, 0..delta.len(), error, &mut |row, error| {
             is_good[row] = false;
-            round.faults.push(Fault { step: delta.steps[row], error, count: delta.counts[row] });
+            failed(row, error);
         });
         let mask = BooleanArray::from(is_good);
         let values = match mask.true_count() {
@@ -79,8 +83,8 @@ impl Expressions {
     }
 
     /// Where the one expression is true.
-    pub fn holds(&self, delta: &Delta, round: &mut Round) -> Result<BooleanArray> {
-        let (values, good) = self.evaluate(delta, round)?;
+    pub fn holds(&self, delta: &Delta, failed: &mut dyn FnMut(usize, Error)) -> Result<BooleanArray> {
+        let (values, good) = self.evaluate(delta, failed)?;
         let truths = values.first().and_then(|values| values.as_boolean_opt());
         if let (Some(truths), None) = (truths, &good) {
             return Ok(truths.clone());
@@ -88,28 +92,6 @@ impl Expressions {
         let mut truths = truths.into_iter().flatten();
         let is_good = |row: usize| good.as_ref().is_none_or(|good| good.value(row));
         Ok((0..delta.len()).map(|row| is_good(row).then(|| truths.next().flatten()).flatten()).collect())
-    }
-}
-
-pub(super) struct Filter(Expressions);
-
-impl Filter {
-    pub fn new(condition: &Expr, input: &[Type], runtime: &Runtime) -> Result<Self> {
-        Expressions::of_condition(condition, input, runtime).map(Self)
-    }
-}
-
-impl Operator for Filter {
-    fn replayed(&self) -> Vec<usize> {
-        vec![0]
-    }
-
-    fn pass(&self, _: usize, rows: &Delta, round: &mut Round) -> Result<Delta> {
-        rows.filter(&self.0.holds(rows, round)?)
-    }
-
-    fn can_fail(&self) -> bool {
-        self.0.can_fail
     }
 }
 
@@ -127,7 +109,7 @@ impl Operator for Project {
     }
 
     fn pass(&self, _: usize, rows: &Delta, round: &mut Round) -> Result<Delta> {
-        Ok(match self.0.evaluate(rows, round)? {
+        Ok(match self.0.evaluate(rows, &mut |row, error| round.fail(rows, row, error))? {
             (columns, None) => rows.with_columns(columns),
             (columns, Some(good)) => Delta { columns, ..rows.with_columns(Vec::new()).filter(&good)? },
         })

@@ -7,24 +7,56 @@ use std::cmp::{Ordering, Reverse};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray};
-use bigdecimal::BigDecimal;
+use arrow::array::{Array, ArrayRef, AsArray};
+use bigdecimal::{BigDecimal, ToPrimitive};
 use datafusion::logical_expr::Expr;
 use datafusion::physical_expr::aggregate::{AggregateExprBuilder, AggregateFunctionExpr};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
-use stardb_storage::Type;
-use stardb_storage::text::distinct_terms;
+use stardb_storage::aggregate::sketch::{self, BUCKET_BITS, REGISTER_BITS};
+use stardb_storage::text::{FREQUENT_TERMS, distinct_terms};
+use stardb_storage::{Tolerance, Type};
 
 use super::exact_sum::ExactSum;
+use super::sketches::{FrequentTerms, Registers};
+use crate::continuous::approximate::{Doubt, Method};
 use crate::continuous::delta::{Codec, Delta, ENTRY_BYTES, Encoded};
 use crate::continuous::spec::Function;
 use crate::functions::aggregate::Reduction;
-use crate::functions::topk::TopK;
+use crate::functions::sketch::Sketched;
+use crate::functions::topk::{Form, MAX_APPROXIMATE_K, TopK};
 use crate::functions::{array, spread};
 use crate::query::scalar::{self, Compiled};
 use crate::value::{ColumnBuilder, Value, type_of};
 use crate::{Result, Runtime};
+
+/// A state with no more values than this is never worth a sketch.
+const FEW_VALUES: usize = 64;
+
+/// A value as a float, if it is a number.
+pub(in crate::continuous) fn number_at(column: &ArrayRef, row: usize) -> Option<f64> {
+    number_of(&Value::at(column, row))
+}
+
+fn number_of(value: &Value) -> Option<f64> {
+    match value {
+        Value::Int(value) => Some(*value as f64),
+        Value::Float(value) => Some(*value),
+        Value::Numeric(value) => value.to_f64(),
+        _ => None,
+    }
+}
+
+/// The edge of a number's bucket in a histogram.
+fn bucket_of(value: &Value, bits: u32) -> Ordered {
+    Ordered(match value {
+        Value::Int(value) => {
+            let unit = 1 << value.unsigned_abs().max(1).ilog2().saturating_sub(bits);
+            Value::Int(value / unit * unit)
+        }
+        other => Value::Float(sketch::bucket_of(other.float(), bits)),
+    })
+}
 
 /// A value in PostgreSQL's order.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -136,6 +168,10 @@ pub(super) enum State {
     /// Each row's place in the order, and its arguments.
     Rows(Multiset<(Box<[u8]>, Vec<Ordered>)>),
     Distinct(Multiset<Ordered>, Box<State>),
+    Registers(Box<Registers>),
+    Frequent(Box<FrequentTerms>),
+    /// The edges of buckets that have so many bits.
+    Histogram(u32, Multiset<Ordered>),
 }
 
 impl State {
@@ -145,7 +181,9 @@ impl State {
                 Self::Count(_) | Self::Integers { .. } => 0,
                 Self::Numerics(_) | Self::Floats { .. } => 4 * ENTRY_BYTES,
                 Self::Best(best) => best.as_ref().map_or(0, |best| size_of_value(&best.0)),
-                Self::Values(values) => values.bytes,
+                Self::Values(values) | Self::Histogram(_, values) => values.bytes,
+                Self::Registers(registers) => registers.bytes(),
+                Self::Frequent(terms) => terms.bytes(),
                 Self::Terms(terms) => 2 * ENTRY_BYTES * terms.counts.len() + ENTRY_BYTES * terms.unranked.len(),
                 Self::Rows(rows) => rows.bytes,
                 Self::Distinct(seen, inner) => seen.bytes + inner.bytes(),
@@ -160,13 +198,22 @@ enum Kind {
     /// The order in which a better value comes first.
     Extreme(Ordering),
     TopK(TopK),
+    /// `approx_count_distinct`.
+    Distinct,
+    Percentile(f64),
     Other(Box<Afresh>),
 }
 
 struct Afresh {
     function: AggregateFunctionExpr,
-    types: Vec<Type>,
     order: Codec,
+}
+
+/// What [`Measure::add`] needs of some rows besides their columns.
+pub(super) enum Prepared {
+    Nothing,
+    Order(Encoded),
+    Hashes(Vec<Option<u64>>),
 }
 
 /// An aggregate function over the columns of an input.
@@ -176,6 +223,10 @@ pub(super) struct Measure {
     /// The column of each argument that is not a literal.
     columns: Vec<Option<usize>>,
     literals: Vec<Value<'static>>,
+    types: Vec<Type>,
+    only_grows: bool,
+    /// Whether any of its states may be a sketch of distinct values.
+    has_registers: bool,
     pub returns: Type,
     pub empty: State,
 }
@@ -211,6 +262,15 @@ impl Measure {
             _ if let Some(top_k) = function.aggregate.inner().downcast_ref::<TopK>() => {
                 (Kind::TopK(top_k.clone()), State::Terms(Box::default()))
             }
+            _ if let Some(sketched) = function.aggregate.inner().downcast_ref::<Sketched>()
+                && !function.is_distinct
+                && column(&function.arguments[0]).is_some() =>
+            {
+                match sketched.fraction() {
+                    Some(fraction) => (Kind::Percentile(fraction), State::Histogram(BUCKET_BITS, Multiset::default())),
+                    None => (Kind::Distinct, State::Registers(Box::new(Registers::new(REGISTER_BITS, only_grows)))),
+                }
+            }
             _ => {
                 let physical = |argument: &Expr| Ok(Compiled::as_it_is(argument.clone(), &schema, runtime)?.physical);
                 let arguments = function.arguments.iter().map(physical).collect::<Result<_>>()?;
@@ -219,7 +279,7 @@ impl Measure {
                     function.order.iter().map(|(column, options)| (input[*column].clone(), *options)).unzip();
                 let function = builder.schema(schema.inner().clone()).alias(name).build()?;
                 (
-                    Kind::Other(Box::new(Afresh { function, types, order: Codec::ordered(&keys, &options)? })),
+                    Kind::Other(Box::new(Afresh { function, order: Codec::ordered(&keys, &options)? })),
                     State::Rows(Multiset::default()),
                 )
             }
@@ -231,15 +291,43 @@ impl Measure {
             empty: if needs_distinct { State::Distinct(Multiset::default(), Box::new(state)) } else { state },
             function: function.clone(),
             returns: returns.clone(),
+            has_registers: matches!(kind, Kind::Distinct),
+            types,
+            only_grows,
             kind,
         })
     }
 
-    /// What [`Self::add`] needs of some rows besides their columns.
-    pub fn order_of(&self, delta: &Delta) -> Result<Option<Encoded>> {
-        let Kind::Other(afresh) = &self.kind else { return Ok(None) };
-        let keys: Vec<_> = self.function.order.iter().map(|(column, _)| *column).collect();
-        afresh.order.encode_keys(&delta.pick(&keys)).map(Some)
+    pub fn prepare(&self, delta: &Delta) -> Result<Prepared> {
+        Ok(match (&self.kind, self.columns.first()) {
+            (Kind::Other(afresh), _) => {
+                let keys: Vec<_> = self.function.order.iter().map(|(column, _)| *column).collect();
+                Prepared::Order(afresh.order.encode_keys(&delta.pick(&keys))?)
+            }
+            (_, Some(Some(column))) if self.has_registers => Prepared::Hashes(sketch::hashes(&delta.columns[*column])?),
+            _ => Prepared::Nothing,
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        self.function.aggregate.name()
+    }
+
+    fn takes(&self, delta: &Delta, row: usize) -> bool {
+        let filter = self.function.filter.map(|column| delta.columns[column].as_boolean());
+        filter.is_none_or(|filter| filter.is_valid(row) && filter.value(row))
+    }
+
+    /// What a row adds to a count, or else its number, if it has one and counts.
+    pub fn addend(&self, delta: &Delta, row: usize) -> Option<f64> {
+        let value = (self.takes(delta, row) && self.columns.len() == 1)
+            .then(|| self.argument(0, delta, row))
+            .filter(|value| !value.is_null())?;
+        if matches!(self.kind, Kind::Count) {
+            Some(1.0)
+        } else {
+            number_of(&value).filter(|_| self.types[0].is_number())
+        }
     }
 
     fn argument<'a>(&'a self, position: usize, delta: &'a Delta, row: usize) -> Value<'a> {
@@ -249,12 +337,13 @@ impl Measure {
         }
     }
 
-    pub fn add(&self, state: &mut State, delta: &Delta, order: Option<&Encoded>, row: usize) {
-        let filter = self.function.filter.map(|column| delta.columns[column].as_boolean());
-        if filter.is_some_and(|filter| filter.is_null(row) || !filter.value(row)) {
+    pub fn add(&self, state: &mut State, delta: &Delta, prepared: &Prepared, row: usize) {
+        if !self.takes(delta, row) {
             return;
         }
-        if let (State::Rows(rows), Some(order)) = (&mut *state, order) {
+        if let (State::Registers(registers), Prepared::Hashes(hashes)) = (&mut *state, prepared) {
+            hashes[row].inspect(|hash| registers.add(*hash, delta.counts[row]));
+        } else if let (State::Rows(rows), Prepared::Order(order)) = (&mut *state, prepared) {
             let values =
                 (0..self.columns.len()).map(|position| Ordered(self.argument(position, delta, row).into_owned()));
             let values: Vec<_> = values.collect();
@@ -307,13 +396,31 @@ impl Measure {
                     change => self.add_value(inner, value, change),
                 }
             }
-            State::Rows(_) => unreachable!("it takes whole rows"),
+            State::Histogram(bits, buckets) => _ = buckets.add(bucket_of(&value, *bits), size_of::<Value>(), times),
+            State::Frequent(terms) => distinct_terms(value.text())
+                .iter()
+                .filter(|term| self.counts_term(term))
+                .for_each(|term| terms.add(term, times)),
+            State::Rows(_) | State::Registers(_) => unreachable!("it takes more than a value"),
         }
     }
 
     pub fn result(&self, state: &mut State) -> Result<Value<'static>> {
         let name = self.function.aggregate.name();
+        if matches!(&self.kind, Kind::TopK(top) if top.form == Form::Approximate) {
+            self.sketch_terms(state);
+        }
         let value: Value = match (state, &self.kind) {
+            (State::Registers(registers), _) => (registers.count() as i64).into(),
+            (State::Frequent(terms), Kind::TopK(aggregate)) => {
+                terms.prune();
+                aggregate.finish_ranked(terms.ranked().into_iter())
+            }
+            (State::Histogram(_, buckets), Kind::Percentile(fraction)) => sketch::percentile(
+                buckets.counts.iter().map(|(edge, count)| (edge.0.clone(), *count as u64)),
+                *fraction,
+            )
+            .into(),
             (State::Distinct(_, inner), _) => return self.result(inner),
             (State::Count(count), _) => (*count).into(),
             (State::Integers { count: 0, .. } | State::Floats { count: 0, .. }, _) => Value::Null,
@@ -330,10 +437,12 @@ impl Measure {
             }
             (State::Floats { sums, .. }, _) => sums[0].value().ok_or_else(spread::overflow)?.into(),
             (State::Best(best), _) => best.as_ref().map(|best| best.0.clone()).into(),
-            (State::Values(values), Kind::Extreme(Ordering::Less)) => {
+            (State::Values(values) | State::Histogram(_, values), Kind::Extreme(Ordering::Less)) => {
                 values.counts.keys().next().map(|least| least.0.clone()).into()
             }
-            (State::Values(values), _) => values.counts.keys().next_back().map(|greatest| greatest.0.clone()).into(),
+            (State::Values(values) | State::Histogram(_, values), _) => {
+                values.counts.keys().next_back().map(|greatest| greatest.0.clone()).into()
+            }
             (State::Terms(terms), Kind::TopK(aggregate)) => terms.top(aggregate),
             (State::Rows(rows), Kind::Other(afresh)) => {
                 let copies = |count: i64| if self.function.is_distinct { 1 } else { count as usize };
@@ -345,12 +454,87 @@ impl Measure {
                 let mut accumulator = afresh.function.create_accumulator()?;
                 if !rows.counts.is_empty() {
                     accumulator
-                        .update_batch(&afresh.types.iter().enumerate().map(column).collect::<Result<Vec<_>>>()?)?;
+                        .update_batch(&self.types.iter().enumerate().map(column).collect::<Result<Vec<_>>>()?)?;
                 }
                 Value::of_scalar(&accumulator.evaluate()?)?
             }
             _ => unreachable!("the state is another function's"),
         };
         value.fit(&self.returns)
+    }
+}
+
+impl Measure {
+    fn counts_term(&self, term: &str) -> bool {
+        !matches!(&self.kind, Kind::TopK(top) if top.stop_words.contains(term))
+    }
+
+    fn sketch_terms(&self, state: &mut State) {
+        if let (State::Terms(terms), Kind::TopK(top)) = (&mut *state, &self.kind)
+            && top.k <= MAX_APPROXIMATE_K
+            && terms.counts.len() + terms.unranked.len() > FREQUENT_TERMS
+        {
+            let mut sketch = FrequentTerms::new(top.k);
+            terms.top(top);
+            terms
+                .ranking
+                .iter()
+                .filter(|(_, term)| self.counts_term(term))
+                .for_each(|(rows, term)| sketch.add(term, rows.0));
+            *state = State::Frequent(Box::new(sketch));
+        }
+    }
+
+    /// Turns a state into a sketch, if there is one for it that is smaller. Rows must be prepared after this.
+    pub fn shrink(&self, state: &mut State, tolerance: &Tolerance) -> Result<()> {
+        match (&*state, &self.kind) {
+            (State::Distinct(seen, _), Kind::Count)
+                if seen.counts.len() > FEW_VALUES
+                    && let Some(bits) = Registers::bits_for(tolerance.max_error, tolerance.confidence) =>
+            {
+                let values =
+                    ColumnBuilder::collect(&self.types[0], seen.counts.keys().map(|value| Ok(value.0.clone())))?;
+                let mut registers = Registers::new(bits, self.only_grows);
+                sketch::hashes(&values)?
+                    .into_iter()
+                    .flatten()
+                    .zip(seen.counts.values())
+                    .for_each(|(hash, count)| registers.add(hash, *count));
+                *state = State::Registers(Box::new(registers));
+            }
+            (State::Values(values), _)
+                if values.counts.len() > FEW_VALUES && (self.types[0].is_integer() || self.types[0].is_float()) =>
+            {
+                let (bits, mut buckets) = ((1.0 / tolerance.max_error).log2().ceil() as u32, Multiset::default());
+                values
+                    .counts
+                    .iter()
+                    .for_each(|(value, count)| _ = buckets.add(bucket_of(&value.0, bits), size_of::<Value>(), *count));
+                *state = State::Histogram(bits, buckets);
+            }
+            _ => self.sketch_terms(state),
+        }
+        Ok(())
+    }
+
+    /// Has [`Self::prepare`] serve the sketches too.
+    pub fn start_shrinking(&mut self) {
+        self.has_registers |= self.function.is_distinct && matches!(self.kind, Kind::Count);
+    }
+
+    /// How far a state is from the exact one, unless the query has asked for it to be a sketch.
+    pub fn doubt(&self, state: &State, confidence: f64) -> Option<Doubt> {
+        match (state, &self.kind) {
+            (State::Registers(registers), Kind::Count) => {
+                Some(Doubt::of(Method::HyperLogLog, registers.error(confidence)))
+            }
+            (State::Histogram(bits, _), Kind::Extreme(_)) => {
+                Some(Doubt::of(Method::Histogram, 0.5_f64.powi(*bits as i32)))
+            }
+            (State::Frequent(terms), Kind::TopK(top)) if top.form != Form::Approximate => {
+                Some(Doubt::of(Method::CountMin, terms.error(confidence)))
+            }
+            _ => None,
+        }
     }
 }

@@ -14,6 +14,7 @@ use stardb_storage::standing::Reach;
 use stardb_storage::{Stream, Type};
 
 use super::Reading;
+use crate::functions::sketch::Sketched;
 use crate::functions::spread;
 use crate::functions::topk::TopK;
 use crate::query::{Demand, batch_of, scan};
@@ -32,6 +33,7 @@ pub(super) struct Function {
     /// The type of the column's values.
     pub input: Type,
     pub top_k: Option<TopK>,
+    pub sketched: Option<Sketched>,
 }
 
 /// Where the values of a key come from.
@@ -171,6 +173,10 @@ impl Output {
                 spread::of_sums(&function.name, &sums)?.into()
             }
             Partial::FloatSpread(state) => spread::of_deviations(&function.name, state.count, state.deviations).into(),
+            Partial::Registers(_) | Partial::Histogram(_) => match &function.sketched {
+                Some(sketched) => sketched.finish(state)?,
+                None => bail!(InternalError, "the function has no sketch"),
+            },
             Partial::Terms(pieces) => match &function.top_k {
                 Some(top_k) => top_k.finish_pieces(pieces),
                 None => bail!(InternalError, "only TopK counts terms"),

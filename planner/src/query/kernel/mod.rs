@@ -29,7 +29,8 @@ use super::leaf::Leaf;
 use super::scan::{Attribute, Cut, StreamSource};
 use super::{Demand, conditions};
 use crate::functions::aggregate::Reduction;
-use crate::functions::topk::TopK;
+use crate::functions::sketch::Sketched;
+use crate::functions::topk::{Form, TopK};
 use crate::functions::{Call, space, spread};
 use crate::value::datetime::{HOUR, MINUTE};
 use crate::value::unit_name;
@@ -157,10 +158,12 @@ fn function(expr: &Expr, source: &StreamSource) -> Option<Function> {
     }
     let name = aggregate.func.name().to_owned();
     if name == "count" && operand.as_literal().is_some_and(|value| !value.is_null()) {
-        return Some(Function { measure: Measure::Rows, name, input: Type::Int8, top_k: None });
+        return Some(Function { measure: Measure::Rows, name, input: Type::Int8, top_k: None, sketched: None });
     }
     let definition = &source.stream.definition;
     let reduction = Reduction::named(&name);
+    let sketched = aggregate.func.inner().downcast_ref::<Sketched>().cloned();
+    let is_percentile = sketched.as_ref().is_some_and(|sketched| sketched.fraction().is_some());
     let is_spread = spread::is_one(&name);
     let operand = match Call::of(operand) {
         Some((call, [inner])) if call.name() == spread::SQUARABLE => inner,
@@ -175,6 +178,14 @@ fn function(expr: &Expr, source: &StreamSource) -> Option<Function> {
             column
         }
         (Some((call, [column])), _)
+            if is_percentile
+                && call.name() == "::"
+                && (call.types[0].is_integer() || call.types[0].is_float())
+                && call.returns == Type::Float8 =>
+        {
+            column
+        }
+        (Some((call, [column])), _)
             if is_spread && call.name() == "::" && call.types[0].is_float() && call.returns == Type::Float8 =>
         {
             column
@@ -185,7 +196,17 @@ fn function(expr: &Expr, source: &StreamSource) -> Option<Function> {
     let input = definition.columns[position].data_type.clone();
     let top_k = aggregate.func.inner().downcast_ref::<TopK>().cloned();
     let measure = match reduction {
-        None if top_k.is_some() && Some(position) == definition.layout.keywords => Measure::Terms,
+        None if let Some(top_k) = &top_k
+            && Some(position) == definition.layout.keywords =>
+        {
+            if top_k.form == Form::Approximate {
+                Measure::FrequentTerms
+            } else {
+                Measure::Terms
+            }
+        }
+        None if is_percentile => Measure::Histogram(position),
+        None if sketched.is_some() && Some(position) != definition.layout.location => Measure::Distinct(position),
         None if name == "count" && Some(position) != definition.layout.location => Measure::Count(position),
         _ if !Measure::takes(&input) => return None,
         None if is_spread => Measure::Spread(position),
@@ -194,5 +215,5 @@ fn function(expr: &Expr, source: &StreamSource) -> Option<Function> {
         Some(_) if input != Type::Float4 || column != operand => Measure::Sum(position),
         _ => return None,
     };
-    Some(Function { measure, name, input, top_k })
+    Some(Function { measure, name, input, top_k, sketched })
 }

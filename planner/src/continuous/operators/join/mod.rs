@@ -1,54 +1,51 @@
 //! Joins: inner ones of any number of inputs, and left, semi, anti and mark joins of two.
 //!
 //! Each change probes the synopses of the other inputs as they are at its step, along links of
-//! equalities or of a spatial predicate. No intermediate result is stored. Any other condition is
-//! tested afterwards, on many combinations at once.
+//! equalities or of a spatial predicate. Any other condition is tested afterwards, on many combinations at once.
+//! The [`route`] of a multiway join follows its rows, and a join of unbounded streams is kept small by [`pruning`].
 //!
 //! An input is not stored while all the others are tables that have not changed, because nothing
 //! probes it until then. So a stream joined with zones keeps no rows.
 
+mod adapting;
+mod cache;
+mod constraints;
+mod links;
 mod probe;
+mod pruning;
+mod route;
 mod synopsis;
 
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray, new_null_array};
 use stardb_storage::Type;
-use stardb_storage::space::{Predicate, Region};
+use stardb_storage::space::Region;
 
-use self::probe::{Event, Found, Hop};
-use self::synopsis::{Index, Synopsis, Tuple};
+pub use self::constraints::Constraint;
+use self::links::{Key, Links, Role};
+use self::probe::{Event, Found};
+use self::pruning::Pruning;
+use self::route::{Hop, Reoptimizer};
+use self::synopsis::{Synopsis, Tuple};
 use super::evaluate::Expressions;
-use super::{Nature, Operator, Round};
-use crate::continuous::delta::{Changes, Codec, Delta, Fault, Packed};
+use super::{Nature, Operator, Round, Setting, Share};
+use crate::Result;
+use crate::continuous::delta::{Changes, Codec, Delta, Packed};
 use crate::continuous::spec::{self, JoinKind, Spec};
 use crate::functions::space;
 use crate::value::Value;
-use crate::{Result, Runtime};
 
 /// The combinations that are tested together.
 const BLOCK: usize = 1 << 15;
 
-/// One input's end of a link.
-struct End {
-    /// The other input, and the link's position among those of that.
-    other: (usize, usize),
-    columns: Vec<usize>,
-    role: Role,
-}
-
-enum Role {
-    Key(Codec),
-    Location,
-    Shape(Predicate),
-}
-
 struct Input {
     payload: Vec<usize>,
     codec: Codec,
-    ends: Vec<End>,
+    links: Links,
     /// How a change of it finds the rows of the others.
     route: Vec<Hop>,
+    reoptimizer: Option<Box<Reoptimizer>>,
     synopsis: Synopsis,
 }
 
@@ -57,9 +54,12 @@ pub(super) struct Join {
     nulls_are_equal: bool,
     inputs: Vec<Input>,
     unstored: Option<usize>,
-    residual: Option<Expressions>,
+    residual: Option<Arc<Expressions>>,
     /// The types of a combination's columns.
     types: Vec<Type>,
+    pruning: Option<Pruning>,
+    /// The keys whose rows it loads.
+    share: Share,
 }
 
 /// An input's changes as tuples, with the regions of those that have a shape.
@@ -70,65 +70,49 @@ struct Tuples {
 }
 
 impl Join {
-    pub fn new(join: &spec::Join, specs: &[Arc<Spec>], natures: &[Nature], runtime: &Runtime) -> Result<Self> {
-        let types_of = |input: usize, columns: &[usize]| -> Vec<Type> {
-            columns.iter().map(|column| specs[input].types[*column].clone()).collect()
-        };
-        let mut ends: Vec<Vec<End>> = specs.iter().map(|_| Vec::new()).collect();
-        let mut link = |sides: [(usize, Vec<usize>, Role); 2]| {
-            let places = sides.each_ref().map(|(input, ..)| (*input, ends[*input].len()));
-            for ((input, columns, role), other) in sides.into_iter().zip(places.into_iter().rev()) {
-                ends[input].push(End { other, columns, role });
-            }
-        };
-        let mut equalities = join.equalities.clone();
-        equalities.sort_unstable_by_key(|[a, b]| (a.0, b.0));
-        for pairs in equalities.chunk_by(|[a, b], [c, d]| (a.0, b.0) == (c.0, d.0)) {
-            let side = |side: usize| -> Result<_> {
-                let (input, columns) = (pairs[0][side].0, pairs.iter().map(|pair| pair[side].1).collect::<Vec<_>>());
-                Ok((input, columns.clone(), Role::Key(Codec::new(&types_of(input, &columns))?)))
-            };
-            link([side(0)?, side(1)?]);
-        }
-        if let Some(([location, shape], predicate)) = join.spatial {
-            link([(location.0, vec![location.1], Role::Location), (shape.0, vec![shape.1], Role::Shape(predicate))]);
-        }
-        let routes: Vec<_> = (0..specs.len()).map(|input| probe::route(input, &ends)).collect();
-        let input = |(input, (ends, route)): (usize, (Vec<End>, _))| {
+    pub fn new(join: &spec::Join, specs: &[Arc<Spec>], natures: &[Nature], setting: &Setting) -> Result<Self> {
+        let links = links::of(join, specs)?;
+        let input = |input: usize| {
             let payload: Vec<_> = join.columns.iter().filter(|place| place.0 == input).map(|place| place.1).collect();
-            let index = |end: &End| match end.role {
-                Role::Key(_) => Index::Keys(Default::default(), Vec::new()),
-                Role::Location | Role::Shape(_) => Index::Bounds(Box::default()),
-            };
-            let synopsis = Synopsis::new(ends.iter().map(index).collect());
-            Ok(Input { codec: Codec::new(&types_of(input, &payload))?, payload, ends, route, synopsis })
+            let types: Vec<_> = payload.iter().map(|column| specs[input].types[*column].clone()).collect();
+            Ok(Input {
+                codec: Codec::new(&types)?,
+                payload,
+                links: links[input].clone(),
+                route: route::written(input, &Vec::from_iter(&links)),
+                reoptimizer: (setting.is_adaptive && specs.len() > 2).then(Box::default),
+                synopsis: Synopsis::new(&links[input].keys),
+            })
         };
         let types: Vec<_> = join.columns.iter().map(|(input, column)| specs[*input].types[*column].clone()).collect();
         let mut busy = (0..natures.len()).filter(|input| !natures[*input].is_steady);
         Ok(Self {
             kind: join.kind,
             nulls_are_equal: join.nulls_are_equal,
-            inputs: ends.into_iter().zip(routes).enumerate().map(input).collect::<Result<_>>()?,
+            inputs: (0..specs.len()).map(input).collect::<Result<_>>()?,
             unstored: busy
                 .next()
                 .filter(|input| busy.next().is_none() && (*input == 0 || join.kind == JoinKind::Inner)),
             residual: join
                 .residual
                 .as_ref()
-                .map(|residual| Expressions::of_condition(residual, &types, runtime))
+                .map(|residual| Expressions::of_condition(residual, &types, setting.runtime).map(Arc::new))
                 .transpose()?,
             types,
+            pruning: adapting::pruning(join, specs, natures, setting.max_bytes).filter(|_| setting.is_adaptive),
+            share: Share::WHOLE,
         })
     }
 
     fn tuples(&self, input: usize, delta: &Delta, round: &mut Round) -> Result<Tuples> {
-        let (Input { payload, codec, ends, .. }, mut tuples) = (&self.inputs[input], Tuples::default());
+        let (Input { payload, codec, links: Links { keys: ends, .. }, .. }, mut tuples) =
+            (&self.inputs[input], Tuples::default());
         if delta.is_empty() {
             return Ok(tuples);
         }
         let payloads = codec.encode(&delta.pick(payload))?;
         let keys = ends.iter().map(|end| match &end.role {
-            Role::Key(codec) => codec.encode_keys(&delta.pick(&end.columns)).map(Some),
+            Role::Equal(codec) => codec.encode_keys(&delta.pick(&end.columns)).map(Some),
             Role::Location | Role::Shape(_) => Ok(None),
         });
         let (keys, mut bytes) = (keys.collect::<Result<Vec<_>>>()?, Vec::new());
@@ -146,7 +130,7 @@ impl Join {
                 if let Role::Shape(predicate) = end.role {
                     let region =
                         key.map(|shape| space::prepared(shape, predicate)).transpose().unwrap_or_else(|error| {
-                            round.faults.push(Fault { step: delta.steps[row], error, count: delta.counts[row] });
+                            round.fail(delta, row, error);
                             None
                         });
                     key = key.filter(|_| region.is_some());
@@ -157,6 +141,33 @@ impl Join {
             tuples.rows.push(&bytes);
         }
         Ok(tuples)
+    }
+
+    /// Puts into a synopsis those of an input's rows that are wanted, given their first keys.
+    fn store(
+        &mut self,
+        input: usize,
+        tuples: &Tuples,
+        delta: &Delta,
+        is_wanted: impl Fn(Option<&Pruning>, Option<&[u8]>) -> bool,
+    ) {
+        for (row, tuple) in tuples.rows.iter().map(Tuple).enumerate() {
+            if is_wanted(self.pruning.as_ref(), tuple.key(0)) && !self.is_hopeless(tuple) {
+                self.inputs[input].synopsis.add(tuple, tuples.regions.get(row).cloned().flatten(), delta.counts[row]);
+                self.pruning
+                    .as_mut()
+                    .zip(tuple.key(0))
+                    .into_iter()
+                    .for_each(|(pruning, key)| pruning.admit(input, key));
+            }
+        }
+        self.inputs[input].synopsis.sweep();
+        self.invalidate(input, None);
+    }
+
+    /// Whether a row is not worth storing, since it joins with nothing and never leaves.
+    fn is_hopeless(&self, tuple: Tuple) -> bool {
+        (self.pruning.is_some() || self.share != Share::WHOLE) && tuple.key(0).is_none()
     }
 
     /// Whether the result has no more of the right side than whether a row is there.
@@ -177,7 +188,11 @@ impl Join {
         for (input, payloads) in self.inputs.iter().zip(&found.payloads) {
             pairs.columns.extend(input.codec.decode(payloads.iter())?);
         }
-        let holds = self.residual.as_ref().map(|residual| residual.holds(&pairs, round)).transpose()?;
+        let holds = self
+            .residual
+            .as_ref()
+            .map(|residual| residual.holds(&pairs, &mut |row, error| round.fail(&pairs, row, error)))
+            .transpose()?;
         let pairs = match (&holds, self.kind) {
             (Some(holds), JoinKind::Inner | JoinKind::Left) => pairs.filter(holds)?,
             (None, _) => pairs,
@@ -271,19 +286,34 @@ impl Operator for Join {
             let (tuple, region) =
                 (Tuple(tuples[input].rows.get(row)), tuples[input].regions.get(row).and_then(Option::as_ref));
             let (mut count, mut slot) = (deltas[input].counts[row], None);
-            if self.unstored != Some(input) {
+            if self.unstored != Some(input) && !self.is_hopeless(tuple) {
                 let (stored, before) = self.inputs[input].synopsis.add(tuple, region.cloned(), count);
                 slot = Some(stored);
                 if self.counts_presence(input) {
                     count = i64::from(before + count > 0) - i64::from(before > 0);
                 }
             }
-            self.probe((input, slot), (tuple, region), (deltas[input].steps[row], count), &mut found, round);
+            if let Some((pruning, key)) = self.pruning.as_mut().zip(tuple.key(0)) {
+                pruning.observe(input, key);
+            }
+            let (mut reoptimizer, before) = (self.inputs[input].reoptimizer.take(), (found.visits, found.len()));
+            let cache = reoptimizer.as_mut().and_then(|reoptimizer| reoptimizer.caching.cache.as_mut());
+            self.probe((input, slot), (tuple, region), (deltas[input].steps[row], count), cache, &mut found, round);
+            if let Some(mut reoptimizer) = reoptimizer {
+                self.invalidate(input, Some(tuple));
+                if reoptimizer.note(tuple, found.visits - before.0, found.len() - before.1)
+                    && let Some(route) = reoptimizer.review(input, &self.inputs)
+                {
+                    self.inputs[input].route = route;
+                }
+                self.inputs[input].reoptimizer = Some(reoptimizer);
+            }
             if found.len() >= BLOCK {
                 keep(self.finish_storing(&mut found, round)?, &mut result, round)?;
             }
         }
         keep(self.finish_storing(&mut found, round)?, &mut result, round)?;
+        self.prune(Pruning::finish);
         Delta::merge(result.0)
     }
 
@@ -295,7 +325,14 @@ impl Operator for Join {
         let (tuples, mut found, mut result) = (self.tuples(input, delta, round)?, Found::new(self), Default::default());
         for (row, tuple) in tuples.rows.iter().enumerate() {
             let region = tuples.regions.get(row).and_then(Option::as_ref);
-            self.probe((input, None), (Tuple(tuple), region), (delta.steps[row], delta.counts[row]), &mut found, round);
+            self.probe(
+                (input, None),
+                (Tuple(tuple), region),
+                (delta.steps[row], delta.counts[row]),
+                None,
+                &mut found,
+                round,
+            );
             if found.len() >= BLOCK || row + 1 == delta.len() {
                 keep(self.finish(&mut found, round, |_, _| 0)?, &mut result, round)?;
             }
@@ -320,20 +357,76 @@ impl Operator for Join {
             return self.step(&[delta, &Delta::default()], &mut uncounted).map(drop);
         }
         let tuples = self.tuples(input, delta, if self.replayed() == [input] { &mut uncounted } else { round })?;
-        for (row, tuple) in tuples.rows.iter().enumerate() {
-            self.inputs[input].synopsis.add(
-                Tuple(tuple),
-                tuples.regions.get(row).cloned().flatten(),
-                delta.counts[row],
-            );
-        }
-        self.inputs[input].synopsis.sweep();
+        let share = self.share;
+        self.store(input, &tuples, delta, |_, key| key.is_none_or(|key| share.has(key)));
         Ok(())
+    }
+
+    fn misses(&mut self, deltas: &[&Delta], round: &Round) -> Result<Vec<usize>> {
+        let Some(pruning) = &mut self.pruning else { return Ok(Vec::new()) };
+        for (input, delta) in deltas.iter().enumerate() {
+            if let [Key { columns, role: Role::Equal(codec) }] = &self.inputs[input].links.keys[..]
+                && pruning.has_dropped(1 - input)
+                && !delta.is_empty()
+            {
+                let keys = codec.encode_keys(&delta.pick(columns))?;
+                (0..delta.len()).for_each(|row| pruning.check(input, keys.get(row)));
+            }
+        }
+        let room = (round.max_bytes / 2).saturating_sub(self.bytes());
+        Ok(self.prune(|pruning, evict| pruning.start_recall(room, evict)))
+    }
+
+    fn recall(&mut self, input: usize, delta: &Delta) -> Result<()> {
+        let tuples = self.tuples(input, delta, &mut Round::at(0, usize::MAX))?;
+        self.store(input, &tuples, delta, |pruning, key| {
+            pruning.zip(key).is_some_and(|(pruning, key)| pruning.wants(input, key))
+        });
+        Ok(())
+    }
+
+    fn shrink(&mut self) -> Result<()> {
+        self.inputs
+            .iter_mut()
+            .flat_map(|input| &mut input.reoptimizer)
+            .for_each(|reoptimizer| reoptimizer.caching.give_up());
+        self.prune(Pruning::shrink);
+        Ok(())
+    }
+
+    fn twins(&self, max_bytes: usize) -> Vec<Box<dyn Operator>> {
+        let Some(pruning) = self.pruning.as_ref().filter(|pruning| pruning.has_dropped(1)) else { return Vec::new() };
+        let empty = |input: &Input| Input {
+            payload: input.payload.clone(),
+            codec: input.codec.clone(),
+            links: input.links.clone(),
+            route: input.route.clone(),
+            reoptimizer: None,
+            synopsis: Synopsis::new(&input.links.keys),
+        };
+        let twin = |share: Share| -> Box<dyn Operator> {
+            let (inputs, residual, types) =
+                (self.inputs.iter().map(empty).collect(), self.residual.clone(), self.types.clone());
+            Box::new(Self { inputs, unstored: Some(0), residual, types, pruning: None, share, ..*self })
+        };
+        Share::all(self.bytes() + pruning.dropped_bytes(), max_bytes).map(twin).collect()
+    }
+
+    fn minds_order(&self) -> bool {
+        self.pruning.is_some()
+    }
+
+    fn constraints(&self) -> Vec<Constraint> {
+        self.pruning.iter().flat_map(Pruning::constraints).collect()
+    }
+
+    fn describe(&self) -> Vec<String> {
+        self.adaptations()
     }
 
     fn can_fail(&self) -> bool {
         self.residual.as_ref().is_some_and(|residual| residual.can_fail)
-            || self.inputs.iter().flat_map(|input| &input.ends).any(|end| matches!(end.role, Role::Location))
+            || self.inputs.iter().flat_map(|input| &input.links.keys).any(|key| matches!(key.role, Role::Location))
     }
 
     fn save(&self) -> Option<Vec<u8>> {
@@ -341,6 +434,13 @@ impl Operator for Join {
     }
 
     fn bytes(&self) -> usize {
-        self.inputs.iter().map(|input| input.synopsis.bytes).sum()
+        let caches =
+            self.reoptimizers().flat_map(|(_, reoptimizer)| &reoptimizer.caching.cache).map(|cache| cache.bytes);
+        self.inputs
+            .iter()
+            .map(|input| input.synopsis.bytes)
+            .chain(caches)
+            .chain(self.pruning.iter().map(Pruning::bytes))
+            .sum()
     }
 }

@@ -4,33 +4,14 @@ use std::sync::Arc;
 
 use stardb_storage::space::Region;
 
+use super::Join;
+use super::cache::{Cache, Subresult};
+use super::links::{End, Role};
+use super::route::Hop;
 use super::synopsis::{Tuple, bounds_of_location};
-use super::{End, Join, Role};
 use crate::continuous::delta::{Fault, Packed};
 use crate::continuous::operators::Round;
 use crate::continuous::spec::JoinKind;
-
-/// The next input to find rows of, and its links to those that have a row already. The first link is
-/// looked up and the others are checked. With none, every row goes.
-pub(super) struct Hop {
-    input: usize,
-    links: Vec<usize>,
-}
-
-/// The hops from one input to all others, each to the one with the most links to those before.
-pub(super) fn route(start: usize, ends: &[Vec<End>]) -> Vec<Hop> {
-    let (mut reached, mut hops) = (vec![start], Vec::new());
-    loop {
-        let hop = |input: usize| Hop {
-            input,
-            links: (0..ends[input].len()).filter(|link| reached.contains(&ends[input][*link].other.0)).collect(),
-        };
-        let others = (0..ends.len()).rev().filter(|input| !reached.contains(input));
-        let Some(next) = others.map(hop).max_by_key(|hop| hop.links.len()) else { return hops };
-        reached.push(next.input);
-        hops.push(next);
-    }
-}
 
 /// A changed row of a join that is not an inner one.
 pub(super) struct Event {
@@ -57,6 +38,8 @@ pub(super) struct Found {
     pub partners: Vec<(u32, i64)>,
     /// The slots of the combination at hand.
     slots: Vec<u32>,
+    /// How many rows have been looked at.
+    pub visits: usize,
 }
 
 impl Found {
@@ -70,6 +53,7 @@ impl Found {
             changed: Packed::default(),
             partners: Vec::new(),
             slots: vec![0; join.inputs.len()],
+            visits: 0,
         }
     }
 
@@ -90,6 +74,10 @@ struct Probe<'a> {
     tuple: Tuple<'a>,
     region: Option<&'a Arc<Region>>,
     step: i64,
+    /// The count of the change.
+    count: i64,
+    /// What a cache is to keep.
+    subresult: Option<Subresult>,
     found: &'a mut Found,
     round: &'a mut Round,
 }
@@ -100,13 +88,18 @@ impl Join {
         (input, slot): (usize, Option<u32>),
         (tuple, region): (Tuple, Option<&Arc<Region>>),
         (step, count): (i64, i64),
+        cache: Option<&mut Cache>,
         found: &mut Found,
         round: &mut Round,
     ) {
         if count == 0 {
             return;
         }
-        Probe { join: self, input, tuple, region, step, found, round }.extend(&self.inputs[input].route, count);
+        let mut probe = Probe { join: self, input, tuple, region, step, count, subresult: None, found, round };
+        match cache.zip(tuple.keys(self.inputs[input].links.keys.len())) {
+            Some((cache, keys)) => probe.through(cache, keys),
+            None => probe.extend(&self.inputs[input].route, 1),
+        }
         if self.kind != JoinKind::Inner {
             found.events.push(Event { step, count, left: (input == 0).then_some(slot), end: found.steps.len() });
             found.changed.push(tuple.payload());
@@ -123,16 +116,35 @@ impl<'a> Probe<'a> {
         }
     }
 
+    fn through(&mut self, cache: &mut Cache, keys: &[u8]) {
+        let inputs = &self.join.inputs;
+        if let Some(Subresult { slots, counts }) = cache.get(keys) {
+            for (slots, count) in slots.chunks(inputs.len()).zip(counts) {
+                self.found.slots.copy_from_slice(slots);
+                self.add_combination(*count);
+            }
+            return;
+        }
+        self.subresult = Some(Subresult::default());
+        self.extend(&inputs[self.input].route, 1);
+        cache.insert(
+            keys,
+            self.subresult.take().unwrap_or_default(),
+            inputs.iter().map(|input| input.synopsis.bytes).sum(),
+        );
+    }
+
+    /// `count` is the product of the counts of the rows that have been found so far.
     fn extend(&mut self, hops: &[Hop], count: i64) {
         let Some((hop, later)) = hops.split_first() else { return self.add_combination(count) };
         let input = &self.join.inputs[hop.input];
-        let Some(&link) = hop.links.first() else {
+        let Some(&End { key: link, other }) = hop.links.first() else {
             return input.synopsis.all().for_each(|slot| self.visit(hop, slot, later, count, Ok(true)));
         };
-        let End { other, role, .. } = &input.ends[link];
+
         let Some(key) = self.tuple_of(other.0).key(other.1) else { return };
-        match (role, self.region) {
-            (Role::Key(_), _) => input
+        match (&input.links.keys[link].role, self.region) {
+            (Role::Equal(_), _) => input
                 .synopsis
                 .with_key(link, key)
                 .iter()
@@ -156,13 +168,17 @@ impl<'a> Probe<'a> {
         let input = &self.join.inputs[hop.input];
         let entry = input.synopsis.entry(slot);
         let copies = if self.join.counts_presence(hop.input) { i64::from(entry.count > 0) } else { entry.count };
-        let is_equal = |link: &usize| {
-            let other = input.ends[*link].other;
-            entry.tuple().key(*link).is_some_and(|key| Some(key) == self.tuple_of(other.0).key(other.1))
+        self.found.visits += 1;
+        let is_equal = |End { key, other }: &End| {
+            entry.tuple().key(*key).is_some_and(|key| Some(key) == self.tuple_of(other.0).key(other.1))
         };
         match holds {
             _ if copies == 0 => {}
-            Err(error) => self.round.faults.push(Fault { step: self.step, error: error.into(), count: count * copies }),
+            Err(error) => self.round.faults.push(Fault {
+                step: self.step,
+                error: error.into(),
+                count: self.count * count * copies,
+            }),
             Ok(true) if hop.links.iter().skip(1).all(is_equal) => {
                 self.found.slots[hop.input] = slot;
                 self.found.partners.extend((self.join.kind != JoinKind::Inner).then_some((slot, copies)));
@@ -178,6 +194,10 @@ impl<'a> Probe<'a> {
             self.found.payloads[input].push(payload);
         }
         self.found.steps.push(self.step);
-        self.found.counts.push(count);
+        self.found.counts.push(self.count * count);
+        if let Some(Subresult { slots, counts }) = &mut self.subresult {
+            slots.extend_from_slice(&self.found.slots);
+            counts.push(count);
+        }
     }
 }

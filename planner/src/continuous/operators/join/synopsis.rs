@@ -1,4 +1,4 @@
-//! The rows of one input of a join, with an index for each of its links to other inputs.
+//! The rows of one input of a join, with an index for each of its keys.
 
 use std::hash::BuildHasher;
 use std::ops::ControlFlow;
@@ -11,11 +11,12 @@ use rstar::primitives::{GeomWithData, Rectangle};
 use rstar::{AABB, RTree};
 use stardb_storage::space::{Rect, Region, on_globe, read_point};
 
+use super::links::{Key, Role};
 use crate::continuous::delta::ENTRY_BYTES;
 
 const NULL_LENGTH: u32 = u32::MAX;
 
-/// A row of an input: the columns that the result needs, then its key for each link. Each part is led
+/// A row of an input: the columns that the result needs, then its keys. Each part is led
 /// by its length.
 #[derive(Clone, Copy)]
 pub(super) struct Tuple<'a>(pub &'a [u8]);
@@ -45,8 +46,13 @@ impl<'a> Tuple<'a> {
     }
 
     /// `None` matches nothing.
-    pub fn key(self, link: usize) -> Option<&'a [u8]> {
-        self.part(1 + link)
+    pub fn key(self, key: usize) -> Option<&'a [u8]> {
+        self.part(1 + key)
+    }
+
+    /// What tells its keys from those of any other tuple, given how many there are.
+    pub fn keys(self, count: usize) -> Option<&'a [u8]> {
+        if count == 1 { self.key(0) } else { Some(&self.0[size_of::<u32>() + self.payload().len()..]) }
     }
 }
 
@@ -67,7 +73,7 @@ impl Entry {
 
 type Bounds = GeomWithData<Rectangle<[f64; 2]>, u32>;
 
-pub(super) enum Index {
+enum Index {
     /// The slots of each key, and each slot's position in its list.
     Keys(HashMap<Box<[u8]>, Vec<u32>>, Vec<u32>),
     /// Locations, or the regions of shapes.
@@ -103,7 +109,12 @@ fn hash(bytes: &[u8]) -> u64 {
 }
 
 impl Synopsis {
-    pub fn new(indexes: Vec<Index>) -> Self {
+    pub fn new(keys: &[Key]) -> Self {
+        let index = |key: &Key| match key.role {
+            Role::Equal(_) => Index::Keys(HashMap::default(), Vec::new()),
+            Role::Location | Role::Shape(_) => Index::Bounds(Box::default()),
+        };
+        let indexes = keys.iter().map(index).collect();
         Self { entries: Vec::new(), slots: HashTable::new(), indexes, free: Vec::new(), emptied: Vec::new(), bytes: 0 }
     }
 
@@ -187,6 +198,20 @@ impl Synopsis {
                 }
             }
         }
+    }
+
+    /// Takes out the rows with a key, and gives their size.
+    pub fn remove_key(&mut self, link: usize, key: &[u8]) -> usize {
+        let before = self.bytes;
+        while let Some(&slot) = self.with_key(link, key).last() {
+            let (bytes, count) = (self.entry(slot).bytes.clone(), self.entry(slot).count);
+            self.add(Tuple(&bytes), None, -count);
+        }
+        before - self.bytes
+    }
+
+    pub fn rows(&self) -> usize {
+        self.slots.len()
     }
 
     /// Lets the emptied slots be used again.

@@ -1,0 +1,194 @@
+//! What the engine does when it is short of time: queries with `max_error` are sampled, and heavy ones run apart.
+//!
+//! All sampled queries get one relative error, which makes the largest least. It is the least at which the engine has
+//! time to spare, and no query's goes past its own `max_error`.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use stardb_storage::ObjectId;
+
+use super::standing::{Body, Standing};
+use super::{Engine, Role};
+use crate::Result;
+use crate::continuous::approximate::Weights;
+
+/// The load is judged over periods at least this long.
+const PERIOD: Duration = Duration::from_millis(250);
+/// The share of its time at which the engine is overloaded, and the share that sampling aims at.
+const OVERLOADED: f64 = 0.85;
+const AIM: f64 = 0.55;
+/// Sampling starts at this share of the largest `max_error`, and stops below the other.
+const FIRST_ERROR: f64 = 1.0 / 2.0;
+const LAST_ERROR: f64 = 1.0 / 64.0;
+/// Rates are set for this share of an error, since a window changes before they are set again.
+const MARGIN: f64 = 0.8;
+/// An event that takes this long makes other queries late.
+const STALL: Duration = Duration::from_millis(100);
+/// A query is heavy if it has taken this long in a period, and at least a third of what the heaviest has.
+const HEAVY: Duration = Duration::from_millis(80);
+/// Skipped rows are made up for in pieces that take about this long.
+const REPAIR_TIME: Duration = Duration::from_millis(40);
+
+pub(super) struct Load {
+    since: Instant,
+    busy: Duration,
+    has_stalled: bool,
+    /// The time for each query's messages.
+    sending: HashMap<ObjectId, Duration>,
+    /// The share of the last period that the engine has worked for.
+    usage: f64,
+    /// The queries that can be sampled, and the error that they are sampled for, or zero.
+    pub tolerant: BTreeSet<ObjectId>,
+    error: f64,
+    repair_rows: usize,
+    next_repair: Instant,
+}
+
+impl Default for Load {
+    fn default() -> Self {
+        let (busy, sending, tolerant, now) = (Duration::ZERO, HashMap::default(), BTreeSet::new(), Instant::now());
+        Self {
+            since: now,
+            busy,
+            has_stalled: false,
+            sending,
+            usage: 0.0,
+            tolerant,
+            error: 0.0,
+            repair_rows: 256,
+            next_repair: now,
+        }
+    }
+}
+
+impl Load {
+    pub fn note(&mut self, busy: Duration) {
+        self.busy += busy;
+        self.has_stalled |= busy >= STALL;
+    }
+
+    pub fn note_sending(&mut self, query: ObjectId, busy: Duration) {
+        *self.sending.entry(query).or_default() += busy;
+    }
+
+    /// The work for a sample goes with the inverse square of its error.
+    fn set_error(&mut self, largest: f64) {
+        let error = match self.usage {
+            usage if usage > OVERLOADED => (2.0 * self.error).max(FIRST_ERROR * largest),
+            usage => self.error * (usage / AIM).sqrt(),
+        };
+        self.error = if error < LAST_ERROR * largest { 0.0 } else { error.min(largest) };
+    }
+}
+
+impl Engine {
+    /// It is called between events.
+    pub(super) fn govern(&mut self) {
+        let elapsed = self.load.since.elapsed();
+        if elapsed >= PERIOD {
+            self.load.usage = std::mem::take(&mut self.load.busy).div_duration_f64(elapsed);
+            let (mut costs, nodes) =
+                (std::mem::take(&mut self.load.sending), [self.stepwise.take_busy(), self.periodic.take_busy()]);
+            let is_late = std::mem::take(&mut self.load.has_stalled) || self.load.usage > OVERLOADED;
+            // Under a manual clock nothing is late.
+            if is_late && self.role == Role::Named && self.unstarted.is_none() && !self.post.host.has_manual_clock() {
+                for (graph, nodes) in [&self.stepwise, &self.periodic].into_iter().zip(nodes) {
+                    nodes.into_iter().for_each(|(node, busy)| {
+                        graph.users_of(node).for_each(|id| *costs.entry(id).or_default() += busy)
+                    });
+                }
+                self.relieve(costs);
+            }
+            let tolerances = self
+                .load
+                .tolerant
+                .iter()
+                .filter_map(|id| self.queries.all.get(id)?.program.definition.limits.tolerance);
+            let largest = tolerances.map(|tolerance| tolerance.max_error).fold(0.0, f64::max);
+            self.load.set_error(largest);
+            self.load.since = Instant::now();
+        }
+        for id in self.load.tolerant.clone() {
+            if self.queries.all.get(&id).is_some_and(|standing| elapsed >= PERIOD || standing.always_samples()) {
+                self.attend(id, Self::set_rates);
+            }
+        }
+    }
+
+    fn set_rates(&mut self, standing: &mut Standing) -> Result<()> {
+        let (Body::Operators(sink), Some(schedule), Some(tolerance)) =
+            (&standing.body, &standing.schedule, standing.program.definition.limits.tolerance)
+        else {
+            return Ok(());
+        };
+        let error =
+            if tolerance.always_samples { tolerance.max_error } else { self.load.error.min(tolerance.max_error) };
+        let weights = match error {
+            0.0 => Weights::even(1),
+            _ if schedule.lock().is_due() => Weights::within(MARGIN * error, &self.periodic.strata(&sink.attachment)?),
+            _ => return Ok(()),
+        };
+        schedule.lock().set(weights, self.periodic.snapshot.commit);
+        Ok(())
+    }
+
+    /// Moves the heavy queries away from the light ones. One that sampling may yet make light stays for now.
+    fn relieve(&mut self, mut costs: HashMap<ObjectId, Duration>) {
+        let heaviest = costs.values().copied().max().unwrap_or_default();
+        costs.retain(|_, cost| *cost >= HEAVY.max(heaviest / 3));
+        let heavy = costs.keys().filter_map(|id| Some((*id, self.queries.all.get(id)?)));
+        let (sampled, exact): (Vec<_>, Vec<_>) =
+            heavy.filter(|(_, standing)| self.can_move(standing)).partition(|(id, _)| self.load.tolerant.contains(id));
+        let is_spent = |standing: &Standing| {
+            standing.program.definition.limits.tolerance.is_some_and(|tolerance| self.load.error >= tolerance.max_error)
+        };
+        let moved = if exact.is_empty() {
+            sampled.into_iter().filter(|(_, standing)| is_spent(standing)).collect()
+        } else {
+            exact
+        };
+        let moved: BTreeSet<_> = moved.into_iter().map(|(id, _)| id).collect();
+        if !moved.is_empty() && moved.len() < self.queries.all.len() {
+            self.set_apart(&Vec::from_iter(moved));
+        }
+    }
+
+    /// Makes up for skipped rows if there is time, and says whether it should be called again soon.
+    pub fn use_spare_time(&mut self) -> bool {
+        self.govern();
+        let owes = |standing: &Standing| {
+            !standing.always_samples()
+                && standing.schedule.as_ref().is_some_and(|schedule| schedule.lock().to_repair().is_some())
+        };
+        let owing = self.load.tolerant.iter().copied().find(|id| {
+            self.queries
+                .all
+                .get(id)
+                .is_some_and(|standing| owes(standing) && matches!(standing.body, Body::Operators(_)))
+        });
+        if let Some(id) =
+            owing.filter(|_| self.load.error == 0.0 && self.load.usage < AIM && Instant::now() >= self.load.next_repair)
+        {
+            let start = Instant::now();
+            if let Some(Body::Operators(sink)) = self.queries.all.get(&id).map(|standing| &standing.body)
+                && let Some((outcome, busy)) = self.periodic.repair(&sink.attachment, self.load.repair_rows)
+            {
+                // Finding the rows takes as long however few they are.
+                let growth = REPAIR_TIME.max(start.elapsed() - busy).div_duration_f64(busy).clamp(0.25, 2.0);
+                self.load.repair_rows = ((self.load.repair_rows as f64 * growth) as usize).clamp(16, 1 << 16);
+                self.hold(outcome);
+                self.mend();
+            }
+            self.load.next_repair = Instant::now() + start.elapsed();
+        }
+        owing.is_some() || self.load.error > 0.0
+    }
+
+    pub(super) fn describe_load(&self) -> String {
+        let queued = self.stepwise.peak_queue_bytes.max(self.periodic.peak_queue_bytes);
+        let place = if self.role == Role::Apart { "Thread for heavy queries" } else { "Main thread" };
+        format!("{place}: busy={:.0}%, peak queues={queued} bytes", 100.0 * self.load.usage.min(1.0))
+    }
+}
