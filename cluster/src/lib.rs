@@ -7,10 +7,12 @@
 //! This crate knows nothing of the PostgreSQL protocol: the server and the demo both drive it
 //! through a [`Session`].
 
+mod backup;
 mod channels;
 mod consensus;
 mod joining;
 mod member;
+mod metrics;
 mod node;
 mod peer;
 mod placement;
@@ -22,5 +24,13 @@ mod users;
 pub use channels::{Mailbox, Notification};
 pub use node::Node;
 pub use peer::{DEFAULT_PEER, PeerOptions, PeerTls};
-pub use session::{Canceller, Cursor, Description, Reply, Session, Status, Tag};
+pub use session::{Canceller, Cursor, Description, Login, Registry, Reply, Session, Status, Tag, Text};
 pub use users::{Access, Verifier};
+
+/// Reads some bytes as each kind of message between nodes, for fuzzing. Says whether they were any.
+#[doc(hidden)]
+pub fn is_peer_message(bytes: &[u8]) -> bool {
+    bincode::deserialize::<peer::Request>(bytes).is_ok()
+        | bincode::deserialize::<member::Order>(bytes).is_ok()
+        | bincode::deserialize::<stardb_planner::Error>(bytes).is_ok()
+}

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::RwLock;
 use stardb_planner::remote::{Cluster, Errand, Location, NodeReport, PartitionReport, Replies};
@@ -18,14 +19,15 @@ use crate::peer::Peers;
 use crate::placement::NodeId;
 use crate::queries::Engines;
 use crate::state::{Replica, State};
-use crate::{Notification, PeerOptions};
+use crate::{Notification, PeerOptions, Registry};
 
 /// The id of a lone node, which it keeps if a cluster grows from it.
 pub(crate) const FIRST_NODE: NodeId = 1;
 
 pub struct Node {
     pub(crate) database: Arc<Database>,
-    pub(crate) runtime: Arc<Runtime>,
+    pub runtime: Arc<Runtime>,
+    pub sessions: Arc<Registry>,
     pub(crate) channels: Arc<Channels>,
     pub(crate) engines: Arc<Engines>,
     pub(crate) peers: Arc<Peers>,
@@ -39,8 +41,9 @@ pub struct Node {
 }
 
 impl Node {
-    /// Recovers the data. A lone node returns once every continuous query has a result again.
-    pub async fn open(options: Options, peers: PeerOptions) -> Result<Arc<Self>> {
+    /// Recovers the data. A lone node returns once every continuous query has a result again. Statements
+    /// that take as long as `slow` are logged.
+    pub async fn open(options: Options, peers: PeerOptions, slow: Option<Duration>) -> Result<Arc<Self>> {
         let (memory, log_folder) = (options.memory_limit / 4, options.directory.as_ref().map(|root| root.join("raft")));
         let (runtime, channels) = (Arc::new(Runtime::new(memory)?), Arc::<Channels>::default());
         let (peers, engines) = (Arc::new(Peers::new(peers)?), Engines::new(runtime.clone(), channels.clone(), memory));
@@ -58,6 +61,7 @@ impl Node {
         let node = Arc::new(Self {
             database,
             runtime,
+            sessions: Arc::new(Registry::new(slow)),
             channels,
             engines,
             peers,

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::continuous::{NoQueries, Results};
 use crate::value::{Locale, Value};
-use crate::{Code, Error, Result, Runtime, Settings, bail};
+use crate::{Code, Error, Result, Runtime, Sessions, Settings, bail};
 
 const MAX_PARAMETERS: usize = u16::MAX as usize;
 const MAX_EFFECTS: usize = 1_000_000;
@@ -21,6 +21,8 @@ pub struct Identity {
     pub user: String,
     pub database: String,
     pub process_id: i32,
+    /// A user that CREATE USER did not make is one.
+    pub is_administrator: bool,
 }
 
 /// Something that a statement asks of its session, to be done once it has run.
@@ -126,6 +128,7 @@ pub struct Env {
     pub identity: Arc<Identity>,
     pub parameters: Parameters,
     pub results: Arc<dyn Results>,
+    pub sessions: Option<Arc<dyn Sessions>>,
     /// Shapes to use for named regions in place of the catalog's.
     pub regions: Option<BTreeMap<String, Vec<u8>>>,
     /// Whether a plan is made to be kept up to date, and so must hold no rows and no time.
@@ -157,6 +160,7 @@ impl Env {
             identity: Arc::default(),
             parameters: Parameters::default(),
             results: Arc::new(NoQueries),
+            sessions: None,
             regions: None,
             is_standing: false,
             since: None,

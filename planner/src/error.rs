@@ -153,6 +153,10 @@ impl Error {
         Code::QueryCanceled.error("canceling statement due to user request")
     }
 
+    pub fn terminated() -> Self {
+        Code::AdminShutdown.error("terminating connection due to administrator command")
+    }
+
     pub fn detail(mut self, detail: impl fmt::Display) -> Self {
         self.0.detail = Some(detail.to_string());
         self
@@ -211,7 +215,7 @@ impl From<storage::Error> for Error {
             Storage::Cancelled => Code::QueryCanceled,
             Storage::Io { source, .. } if source.kind() == std::io::ErrorKind::StorageFull => Code::DiskFull,
             Storage::Io { .. } | Storage::Stopped(_) => Code::IoError,
-            Storage::Locked(_) => Code::ObjectInUse,
+            Storage::Locked(_) | Storage::Occupied(_) => Code::ObjectInUse,
             Storage::Damaged { .. } | Storage::UnknownFormat { .. } => Code::DataCorrupted,
             Storage::Elsewhere(error) => return from_source(&**error),
             Storage::Arrow(error) => return Self::from(&**error),

@@ -7,6 +7,7 @@
 //!
 //! This crate opens no socket and keeps no session: its caller owns transactions and channels.
 
+mod activity;
 mod catalog;
 pub mod continuous;
 pub mod copy;
@@ -25,12 +26,13 @@ pub mod type_oid;
 pub mod value;
 mod write;
 
+pub use activity::{Activity, Sessions};
 pub use ddl::parse_size;
 pub use env::{Effect, Env, Identity, Parameters};
 pub use error::{Code, Error, Report, Result};
 pub use execute::{Outcome, arguments, blocking, describe, execute, snapshot_for};
 pub use functions::time::parse_instant;
-pub use query::{OutputColumn, Rows, Runtime};
+pub use query::{Held, OutputColumn, Rows, Runtime};
 pub use settings::Settings;
 
 /// The stack of a thread that plans. Planning recurses over a statement, whose depth the parser bounds, and

@@ -1,5 +1,6 @@
 //! The `stardb` command: a database for live spatial data that speaks the PostgreSQL protocol.
 
+mod backup;
 mod client;
 mod console;
 mod demo;
@@ -43,6 +44,8 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
+    // The usual soft limit is less than the connections need.
+    rlimit::increase_nofile_limit(u64::MAX)?;
     let threads = std::thread::available_parallelism()?.get() + SPARE_THREADS;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(threads)
@@ -54,6 +57,8 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Serve(options) => Server::start(&options).await?.run().await,
             Command::Load(options) => load::run(*options).await,
             Command::Node(options) => node::run(options).await,
+            Command::Backup(options) => backup::take(options).await,
+            Command::Restore(options) => backup::restore(options),
             Command::Demo(options) => demo::run(options).await,
         }
     });

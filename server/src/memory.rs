@@ -12,7 +12,7 @@ use stardb_cluster::Node;
 const WATCHFUL: Duration = Duration::from_millis(10);
 const RELAXED: Duration = Duration::from_millis(100);
 
-fn resident_bytes() -> Option<isize> {
+pub fn resident_bytes() -> Option<isize> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
     Some(line.trim_end_matches("kB").trim().parse::<isize>().ok()? << 10)

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+const DEFAULT_DATA_DIR: &str = "./stardb-data";
 const DEFAULT_LISTEN: &str = "127.0.0.1:7827";
 
 #[derive(Parser)]
@@ -19,6 +20,10 @@ pub enum Command {
     Load(Box<Load>),
     /// List, add or remove the nodes of a cluster
     Node(Node),
+    /// Copy a running server or cluster into one file, as of one commit
+    Backup(Backup),
+    /// Make a new data directory from a backup
+    Restore(Restore),
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
@@ -33,7 +38,7 @@ pub enum Clock {
 #[derive(Args)]
 pub struct Serve {
     /// Where the data is kept
-    #[arg(long, env = "STARDB_DATA_DIR", default_value = "./stardb-data", value_name = "DIR")]
+    #[arg(long, env = "STARDB_DATA_DIR", default_value = DEFAULT_DATA_DIR, value_name = "DIR")]
     pub data_dir: PathBuf,
     /// Keep nothing on disk
     #[arg(long, env = "STARDB_IN_MEMORY", conflicts_with = "data_dir", value_parser = clap::builder::BoolishValueParser::new())]
@@ -64,6 +69,9 @@ pub struct Serve {
     /// How often the views are saved for a quick restart, or `off`
     #[arg(long, env = "STARDB_SNAPSHOT_INTERVAL", default_value = "1m", value_name = "TIME", value_parser = interval)]
     pub snapshot_interval: Duration,
+    /// Log the statements that take this long, or `off`
+    #[arg(long, env = "STARDB_SLOW_QUERY", default_value = "off", value_name = "TIME", value_parser = interval)]
+    pub slow_query: Duration,
     #[arg(long, env = "STARDB_CLOCK", value_enum, default_value_t)]
     pub clock: Clock,
     /// The administrator's password, which is needed off loopback. Prefer the variable: other
@@ -86,7 +94,7 @@ pub enum Http {
 
 #[derive(Args, Clone, Default)]
 pub struct Console {
-    /// The address for the console, or `off` [default: 127.0.0.1:7828, if that is free]
+    /// The address for the console, the metrics and the health check, or `off` [default: 127.0.0.1:7828, if that is free]
     #[arg(long, env = "STARDB_HTTP", value_name = "ADDR", value_parser = http)]
     pub http: Option<Http>,
     /// The host names that the console answers to, besides localhost and any address
@@ -131,6 +139,23 @@ pub struct Node {
     pub client: Client,
 }
 
+#[derive(Args)]
+pub struct Backup {
+    /// The file to write, which must not exist
+    pub file: PathBuf,
+    #[command(flatten)]
+    pub client: Client,
+}
+
+#[derive(Args)]
+pub struct Restore {
+    /// A file that `stardb backup` has written
+    pub file: PathBuf,
+    /// The directory, which must have no database in it
+    #[arg(long, env = "STARDB_DATA_DIR", default_value = DEFAULT_DATA_DIR, value_name = "DIR")]
+    pub data_dir: PathBuf,
+}
+
 #[derive(Subcommand)]
 pub enum NodeAction {
     /// Show the nodes
@@ -161,6 +186,7 @@ impl Demo {
             peer_ca: None,
             memory_limit: None,
             snapshot_interval: Duration::ZERO,
+            slow_query: Duration::ZERO,
             clock: Clock::Real,
             password: None,
             tls_cert: None,

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use pgwire::tokio::tokio_rustls::rustls::pki_types::pem::PemObject;
@@ -12,7 +12,7 @@ use pgwire::tokio::tokio_rustls::rustls::{ServerConfig, crypto};
 use stardb_cluster::{Node, PeerOptions, PeerTls, Verifier};
 use stardb_storage as storage;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::console::Console;
 use crate::options::{Clock, Http, Serve};
@@ -21,12 +21,15 @@ use crate::protocol::{Gate, Tls};
 /// The pause after a failed accept, which usually means that no file descriptor is free.
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
+/// How long commits that are under way get to finish, and clients to hear of it.
+const STOP_TIME: Duration = Duration::from_secs(5);
 const DEFAULT_HTTP: &str = "127.0.0.1:7828";
 
 pub struct Server {
     console: Option<SocketAddr>,
     listener: TcpListener,
     gate: Arc<Gate>,
+    signals: [Signal; 2],
 }
 
 impl Server {
@@ -55,6 +58,7 @@ impl Server {
                 memory_limit,
             },
             peer_options(options)?,
+            Some(options.slow_query).filter(|slow| !slow.is_zero()),
         )
         .await
         .map_err(with_hint)?;
@@ -66,13 +70,14 @@ impl Server {
         let console = http.as_ref().map(TcpListener::local_addr).transpose()?;
         if let Some((http, address)) = http.zip(console) {
             let (hosts, tiles) = (options.console.http_host.clone(), options.console.tiles.clone());
-            tokio::spawn(Console { gate: gate.clone(), hosts, tiles }.run(http));
+            tokio::spawn(Console { gate: gate.clone(), hosts, tiles, memory_limit }.run(http));
             tracing::info!("the console is at {}://{address}", if gate.tls.is_some() { "https" } else { "http" });
         }
         let node = Arc::downgrade(&gate.node);
         std::thread::spawn(move || crate::memory::watch(&node, memory_limit));
+        let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
         tracing::info!(address = %listener.local_addr()?, "listening");
-        Ok(Self { console, listener, gate })
+        Ok(Self { console, listener, gate, signals })
     }
 
     pub fn node(&self) -> &Arc<Node> {
@@ -88,11 +93,11 @@ impl Server {
     }
 
     pub async fn run(self) -> anyhow::Result<()> {
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let [mut interrupt, mut terminate] = self.signals;
         loop {
             tokio::select! {
                 accepted = self.listener.accept() => match accepted {
-                    Ok((socket, _)) => _ = tokio::spawn(self.gate.clone().serve(socket)),
+                    Ok((socket, client)) => _ = tokio::spawn(self.gate.clone().serve(socket, client)),
                     Err(error) => {
                         tracing::warn!(%error, "cannot accept a connection");
                         tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -103,6 +108,12 @@ impl Server {
             }
         }
         tracing::info!("stopping");
+        drop(self.listener);
+        let (sessions, start) = (&self.gate.node.sessions, Instant::now());
+        sessions.close();
+        while !self.gate.is_empty() && start.elapsed() < STOP_TIME {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         Ok(())
     }
 }

@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use futures_channel::oneshot;
 use parking_lot::{Condvar, Mutex};
 
+use crate::change::Step;
 use crate::database::{Shared, Writer};
 use crate::disk::{self, Record};
-use crate::snapshot::Step;
 use crate::unsealed::Unsealed;
 use crate::{Change, Commit, CommitNumber, Error, Event, Result, Snapshot};
 
@@ -163,7 +163,7 @@ fn apply_and_log(shared: &Shared, writer: &mut Writer, works: Vec<Work>) -> Resu
         for segment in steps.iter().flat_map(Step::segments) {
             segment.stamp(next.commit);
             segment.file().into_iter().for_each(|file| writer.name(file));
-            shared.bulk_commits.fetch_add(u64::from(!segment.is_small()), Ordering::Relaxed);
+            shared.count_committed(segment);
         }
         applied.push((next.commit, time, encoded));
         let before = std::mem::replace(&mut state, Arc::new(next));

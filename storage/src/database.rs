@@ -82,6 +82,7 @@ pub(crate) struct Shared {
     pub uncommitted_bytes: AtomicUsize,
     /// Counts the large segments that have been committed.
     pub bulk_commits: AtomicU64,
+    committed_rows: AtomicU64,
     pub ids: Ids,
     /// Its id in a cluster, or zero.
     pub node: AtomicU64,
@@ -125,6 +126,11 @@ impl Shared {
             written = self.give_file(segment);
         });
         written
+    }
+
+    pub fn count_committed(&self, segment: &Segment) {
+        self.bulk_commits.fetch_add(u64::from(!segment.is_small()), Ordering::Relaxed);
+        self.committed_rows.fetch_add(segment.rows() as u64, Ordering::Relaxed);
     }
 
     pub fn is_replica(&self) -> bool {
@@ -182,6 +188,7 @@ impl Database {
             cache,
             uncommitted_bytes: AtomicUsize::new(0),
             bulk_commits: AtomicU64::new(0),
+            committed_rows: AtomicU64::new(0),
             ids: Ids(AtomicU64::new(next_id)),
             // Until it learns its id, a node in a cluster must only not act as a lone one.
             node: AtomicU64::new(cluster.is_some().into()),
@@ -225,6 +232,11 @@ impl Database {
     /// Fails once the disk has, after which nothing more is written.
     pub fn check(&self) -> Result<()> {
         self.shared.writer.lock().check()
+    }
+
+    /// How many rows have been added to its streams since it was opened.
+    pub fn committed_rows(&self) -> u64 {
+        self.shared.committed_rows.load(Ordering::Relaxed)
     }
 
     pub fn clock(&self) -> &Clock {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use arrow::error::ArrowError;
 
+use crate::disk::FORMAT_VERSION;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -43,10 +45,12 @@ pub enum Error {
     Io { path: PathBuf, source: Arc<std::io::Error> },
     #[error("file \"{path}\" is damaged: {reason}")]
     Damaged { path: PathBuf, reason: String },
-    #[error("file \"{path}\" has format version {found}, which this build cannot read")]
+    #[error("file \"{path}\" has format version {found}, and this StarDB reads only version {FORMAT_VERSION}")]
     UnknownFormat { path: PathBuf, found: u32 },
     #[error("data directory \"{0}\" is in use by another server")]
     Locked(PathBuf),
+    #[error("directory \"{0}\" has a database in it already")]
+    Occupied(PathBuf),
     #[error("writes are refused until a restart, because {0}")]
     Stopped(String),
     /// What went wrong on or with another node.

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::change::Step;
 use crate::database::Shared;
 use crate::disk::blobs;
-use crate::snapshot::Step;
 use crate::{Change, Error, Micros, ObjectId, Result, Segment, Snapshot};
 
 /// Writers wait while the follower is this far behind.

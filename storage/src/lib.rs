@@ -7,6 +7,7 @@
 //! This crate knows nothing of SQL or the network, and gets its time from a [`Clock`].
 
 pub mod aggregate;
+mod change;
 mod clock;
 mod committer;
 mod database;
@@ -34,6 +35,7 @@ mod unsealed;
 mod view;
 mod window;
 
+pub use change::Change;
 pub use clock::{Clock, Micros};
 pub use database::{Database, Options, Resumed};
 pub use datum::Datum;
@@ -41,14 +43,14 @@ pub use definition::{
     Column, Computed, Layout, ObjectId, QueryDefinition, QueryLimits, Read, StreamDefinition, TableDefinition,
     Tolerance, User, Uses,
 };
-pub use disk::{Ahead, CountedRows, Entry, Journal, Message, Page, Point, Series};
+pub use disk::{Ahead, CountedRows, Entry, Journal, Message, Page, Point, Series, backup, read_segment_file};
 pub use equality::{canonical_values, without_trailing_zeros};
 pub use error::{Error, Result};
 pub use feed::{Commit, Debt, Event, Feed, Guest};
 pub use segment::{Arrival, Filter, OpenSegment, Segment};
 pub use shed::Shed;
 pub use slot::Slot;
-pub use snapshot::{Change, CommitNumber, Relation, Snapshot};
+pub use snapshot::{CommitNumber, Relation, Snapshot};
 pub use stream::Stream;
 pub use table::{RowId, Table};
 pub use transaction::{Savepoint, Transaction};

@@ -1,17 +1,13 @@
-//! The whole database as of one commit number, and the changes that lead to the next.
+//! The whole database as of one commit number.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 use serde::{Deserialize, Serialize};
 
 use crate::extract::TopicModel;
-use crate::table::Edit;
-use crate::{
-    Column, Error, Micros, ObjectId, QueryDefinition, Result, Segment, Shed, Stream, StreamDefinition, Table,
-    TableDefinition, User, Uses,
-};
+use crate::{Column, Micros, ObjectId, QueryDefinition, Stream, Table, User, Uses};
 
 /// Counts committed transactions: rows, table changes and DDL alike.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -63,108 +59,21 @@ impl Relation {
     }
 }
 
-/// A change to the catalog or the clock. It is stored in the log as it is.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Change {
-    CreateStream(Arc<StreamDefinition>),
-    /// Conflicts unless the definition is still `from`.
-    AlterStream {
-        from: Arc<StreamDefinition>,
-        to: Arc<StreamDefinition>,
-    },
-    CreateTable(Arc<TableDefinition>),
-    CreateQuery(Arc<QueryDefinition>),
-    Truncate {
-        name: String,
-        id: ObjectId,
-    },
-    Drop {
-        name: String,
-        id: ObjectId,
-    },
-    CreateRegion {
-        name: String,
-        shape: Vec<u8>,
-    },
-    DropRegion {
-        name: String,
-    },
-    CreateModel {
-        model: Arc<TopicModel>,
-        replace: bool,
-    },
-    RenameTopics {
-        name: String,
-        id: ObjectId,
-        numbers: Vec<i32>,
-        label: String,
-    },
-    DropModel {
-        name: String,
-    },
-    /// Creates or replaces a user.
-    PutUser(User),
-    DropUser {
-        name: String,
-    },
-    /// Moves a manual clock forward.
-    SetClock(Micros),
-    /// Deletes a stream's oldest rows, for its `max_size`.
-    Shed {
-        name: String,
-        id: ObjectId,
-        rows: Shed,
-    },
-    /// Hides a stream's rows before a time for good, for its `max_size` in a cluster. Conflicts unless that is still
-    /// the commit that has last rewritten it.
-    Cut {
-        name: String,
-        id: ObjectId,
-        floor: Micros,
-        rewritten: CommitNumber,
-    },
-    /// Gives a stream in a checkpoint the time before which its rows are hidden for good.
-    RaiseFloor {
-        name: String,
-        id: ObjectId,
-        floor: Micros,
-        rewritten: CommitNumber,
-    },
-}
-
-/// One step of a transaction.
-#[derive(Debug, Clone)]
-pub(crate) enum Step {
-    Change(Change),
-    Append {
-        name: String,
-        id: ObjectId,
-        segments: Vec<Arc<Segment>>,
-    },
-    EditTable {
-        name: String,
-        id: ObjectId,
-        edits: Vec<Edit>,
-        /// A state of the table and what the edits made of it, to save making them again.
-        outcome: Option<(Arc<Table>, Arc<Table>)>,
-    },
-}
-
 #[derive(Debug, Default, Clone)]
 pub struct Snapshot {
     pub commit: CommitNumber,
     /// The clock's value at that commit.
     pub time: Micros,
     /// The streams and tables, which every commit copies.
-    relations: Arc<BTreeMap<Arc<str>, Relation>>,
+    pub(crate) relations: Arc<BTreeMap<Arc<str>, Relation>>,
     /// There may be very many queries, so their maps share all but what changes.
-    queries: RedBlackTreeMapSync<ObjectId, Relation>,
-    query_ids: RedBlackTreeMapSync<String, ObjectId>,
+    pub(crate) queries: RedBlackTreeMapSync<ObjectId, Relation>,
+    pub(crate) query_ids: RedBlackTreeMapSync<String, ObjectId>,
     /// Each relation with each query that reads it.
-    readers: RedBlackTreeSetSync<(ObjectId, ObjectId)>,
-    regions: Arc<BTreeMap<String, Arc<[u8]>>>,
-    models: Arc<BTreeMap<String, Arc<TopicModel>>>,
-    users: Arc<BTreeMap<String, User>>,
+    pub(crate) readers: RedBlackTreeSetSync<(ObjectId, ObjectId)>,
+    pub(crate) regions: Arc<BTreeMap<String, Arc<[u8]>>>,
+    pub(crate) models: Arc<BTreeMap<String, Arc<TopicModel>>>,
+    pub(crate) users: Arc<BTreeMap<String, User>>,
     /// Whether it has the steps of an open transaction.
     pub(crate) is_draft: bool,
 }
@@ -288,229 +197,5 @@ impl Snapshot {
             Relation::Query(_) => 0,
         };
         self.relations.values().map(bytes).chain(self.models.values().map(|model| model.bytes())).sum()
-    }
-
-    /// Applies a step. After an error the snapshot must be discarded.
-    pub(crate) fn apply(&mut self, step: &Step) -> Result<()> {
-        match step {
-            Step::Change(change) => self.apply_change(change)?,
-            Step::Append { name, id, segments } => self.stream_mut(name, *id)?.add(segments),
-            Step::EditTable { name, id, edits, outcome } => {
-                let Relation::Table(table) = self.relation_mut(name, *id)? else {
-                    return Err(Error::Conflict(name.clone()));
-                };
-                match outcome {
-                    Some((before, after)) if Arc::ptr_eq(before, table) => *table = after.clone(),
-                    _ => edits.iter().try_for_each(|edit| Arc::make_mut(table).apply(edit))?,
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn apply_change(&mut self, change: &Change) -> Result<()> {
-        let (commit, is_draft) = (self.commit, self.is_draft);
-        let empty =
-            |definition: &Arc<StreamDefinition>| Stream { is_draft, ..Stream::new(definition.clone(), Micros::MIN) };
-        match change {
-            Change::CreateStream(definition) => self.create(Relation::Stream(Arc::new(empty(definition))))?,
-            Change::AlterStream { from, to } => {
-                let now = self.time;
-                let stream = self.stream_mut(&from.name, from.id)?;
-                if stream.definition != *from {
-                    return Err(Error::Conflict(from.name.clone()));
-                }
-                if from.retention != to.retention {
-                    (stream.floor, stream.rewritten) = (stream.horizon(now), commit);
-                }
-                stream.definition = to.clone();
-            }
-            Change::CreateTable(definition) => {
-                self.create(Relation::Table(Arc::new(Table::new(definition.clone()))))?;
-            }
-            Change::CreateQuery(query) => {
-                if self.relation(&query.name).is_some() {
-                    return Err(Error::Exists { kind: "relation", name: query.name.clone() });
-                }
-                self.check_models(&query.models)?;
-                for read in &query.reads {
-                    self.check_id(&read.name, read.id)?;
-                    self.readers.insert_mut((read.id, query.id));
-                }
-                self.query_ids.insert_mut(query.name.clone(), query.id);
-                self.queries.insert_mut(query.id, Relation::Query(query.clone()));
-            }
-            Change::Truncate { name, id } => match self.relation_mut(name, *id)? {
-                Relation::Stream(stream) => {
-                    *stream = Arc::new(Stream { rewritten: commit, ..empty(&stream.definition) })
-                }
-                Relation::Table(table) => *table = Arc::new(Table::new(table.definition.clone())),
-                Relation::Query(_) => return Err(Error::Conflict(name.clone())),
-            },
-            Change::Drop { name, id } => {
-                self.check_id(name, *id)?;
-                if let Some(query) = self.readers_of(*id).next() {
-                    return Err(Error::InUse { name: name.clone(), query: query.name.clone() });
-                }
-                if !self.queries.contains_key(id) {
-                    self.check_unused(name, |uses| uses.tables.iter().any(|read| read.id == *id))?;
-                }
-                match self.queries.get(id).and_then(Relation::as_query).cloned() {
-                    Some(query) => {
-                        query.reads.iter().for_each(|read| _ = self.readers.remove_mut(&(read.id, *id)));
-                        self.queries.remove_mut(id);
-                        self.query_ids.remove_mut(name);
-                    }
-                    None => _ = Arc::make_mut(&mut self.relations).remove(name.as_str()),
-                }
-            }
-            Change::CreateRegion { name, shape } => {
-                let regions = Arc::make_mut(&mut self.regions);
-                if regions.insert(name.clone(), shape.as_slice().into()).is_some() {
-                    return Err(Error::Exists { kind: "region", name: name.clone() });
-                }
-            }
-            Change::DropRegion { name } => {
-                let dropped = Arc::make_mut(&mut self.regions).remove(name);
-                dropped.ok_or_else(|| Error::Conflict(name.clone()))?;
-            }
-            Change::CreateModel { model, replace } => {
-                if Arc::make_mut(&mut self.models).insert(model.name.clone(), model.clone()).is_some() && !replace {
-                    return Err(Error::Exists { kind: "topic model", name: model.name.clone() });
-                }
-            }
-            Change::RenameTopics { name, id, numbers, label } => {
-                let model = Arc::make_mut(&mut self.models).get_mut(name).filter(|model| model.id == *id);
-                let topics = Arc::make_mut(model.ok_or_else(|| Error::Conflict(name.clone()))?).topics.iter_mut();
-                topics.filter(|topic| numbers.contains(&topic.number)).for_each(|topic| topic.label = label.clone());
-            }
-            Change::DropModel { name } => {
-                self.check_unused(name, |uses| uses.models.contains(name))?;
-                if let Some(query) = self.queries().find(|query| query.models.contains(name)) {
-                    return Err(Error::InUse { name: name.clone(), query: query.name.clone() });
-                }
-                Arc::make_mut(&mut self.models).remove(name).ok_or_else(|| Error::Conflict(name.clone()))?;
-            }
-            Change::PutUser(user) => _ = Arc::make_mut(&mut self.users).insert(user.name.clone(), user.clone()),
-            Change::DropUser { name } => _ = Arc::make_mut(&mut self.users).remove(name),
-            Change::SetClock(time) => self.time = self.time.max(*time),
-            Change::Shed { name, id, rows } => {
-                let stream = self.stream_mut(name, *id)?;
-                let doomed: Vec<_> = stream.segments().filter(|segment| rows.has(segment)).cloned().collect();
-                stream.remove(&doomed);
-                stream.rewritten = commit;
-            }
-            Change::Cut { name, id, floor, rewritten } => {
-                let stream = self.stream_mut(name, *id)?;
-                if stream.rewritten != *rewritten {
-                    return Err(Error::Conflict(name.clone()));
-                }
-                (stream.floor, stream.rewritten) = (stream.floor.max(*floor), commit);
-            }
-            Change::RaiseFloor { name, id, floor, rewritten } => {
-                let stream = self.stream_mut(name, *id)?;
-                (stream.floor, stream.rewritten) = (stream.floor.max(*floor), *rewritten);
-            }
-        }
-        Ok(())
-    }
-
-    fn create(&mut self, relation: Relation) -> Result<()> {
-        if self.relation(relation.name()).is_some() {
-            return Err(Error::Exists { kind: "relation", name: relation.name().to_owned() });
-        }
-        for uses in relation.columns().iter().filter_map(Column::uses) {
-            uses.tables.iter().try_for_each(|read| self.check_id(&read.name, read.id))?;
-            self.check_models(&uses.models)?;
-        }
-        Arc::make_mut(&mut self.relations).insert(relation.name().into(), relation);
-        Ok(())
-    }
-
-    fn check_models(&self, names: &BTreeSet<String>) -> Result<()> {
-        let missing = names.iter().find(|name| !self.models.contains_key(*name));
-        missing.map_or(Ok(()), |name| Err(Error::Conflict(name.clone())))
-    }
-
-    /// Refuses to drop what a generated column uses.
-    fn check_unused(&self, name: &str, is_user: impl Fn(&Uses) -> bool) -> Result<()> {
-        for relation in self.relations.values() {
-            if let Some(column) = relation.columns().iter().find(|column| column.uses().is_some_and(&is_user)) {
-                let (relation, column) = (relation.name().to_owned(), column.name.clone());
-                return Err(Error::Generates { name: name.to_owned(), relation, column });
-            }
-        }
-        Ok(())
-    }
-
-    fn check_id(&self, name: &str, id: ObjectId) -> Result<()> {
-        self.relation(name).filter(|found| found.id() == id).map(drop).ok_or_else(|| Error::Conflict(name.to_owned()))
-    }
-
-    /// The relation, unless it has been dropped, even if another has taken its name.
-    fn relation_mut(&mut self, name: &str, id: ObjectId) -> Result<&mut Relation> {
-        Arc::make_mut(&mut self.relations)
-            .get_mut(name)
-            .filter(|relation| relation.id() == id)
-            .ok_or_else(|| Error::Conflict(name.to_owned()))
-    }
-
-    pub(crate) fn stream_mut(&mut self, name: &str, id: ObjectId) -> Result<&mut Stream> {
-        match self.relation_mut(name, id)? {
-            Relation::Stream(stream) => Ok(Arc::make_mut(stream)),
-            _ => Err(Error::Conflict(name.to_owned())),
-        }
-    }
-
-    /// The steps that build this snapshot from nothing.
-    pub(crate) fn as_steps(&self) -> Vec<Step> {
-        let mut relations: Vec<_> = self.relations().collect();
-        // A relation is younger than everything that it reads.
-        relations.sort_by_key(|relation| relation.id());
-        let models = self.models.values().map(|model| Change::CreateModel { model: model.clone(), replace: false });
-        let mut steps: Vec<_> = models.map(Step::Change).collect();
-        for relation in relations {
-            let (name, id) = (relation.name().to_owned(), relation.id());
-            match relation {
-                Relation::Stream(stream) => steps.extend([
-                    Step::Change(Change::CreateStream(stream.definition.clone())),
-                    Step::Change(Change::RaiseFloor {
-                        name: name.clone(),
-                        id,
-                        floor: stream.floor,
-                        rewritten: stream.rewritten,
-                    }),
-                    Step::Append { name, id, segments: stream.segments().cloned().collect() },
-                ]),
-                Relation::Table(table) => {
-                    let edits = table.chunks().map(|(rows, ids)| Edit {
-                        deleted: Vec::new(),
-                        inserted: rows.clone(),
-                        inserted_ids: ids.to_vec(),
-                    });
-                    steps.extend([
-                        Step::Change(Change::CreateTable(table.definition.clone())),
-                        Step::EditTable { name, id, edits: edits.collect(), outcome: None },
-                    ]);
-                }
-                Relation::Query(query) => steps.push(Step::Change(Change::CreateQuery(query.clone()))),
-            }
-        }
-        steps.extend(
-            self.regions().map(|(name, shape)| {
-                Step::Change(Change::CreateRegion { name: name.to_owned(), shape: shape.to_vec() })
-            }),
-        );
-        steps.extend(self.users.values().cloned().map(Change::PutUser).map(Step::Change));
-        steps
-    }
-}
-
-impl Step {
-    pub fn segments(&self) -> &[Arc<Segment>] {
-        match self {
-            Self::Append { segments, .. } => segments,
-            _ => &[],
-        }
     }
 }

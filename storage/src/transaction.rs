@@ -9,10 +9,10 @@ use std::sync::atomic::Ordering;
 
 use arrow::array::RecordBatch;
 
+use crate::change::Step;
 use crate::committer::{self, Work};
 use crate::database::Shared;
 use crate::replica::{Draft, MAX_NODES};
-use crate::snapshot::Step;
 use crate::table::Edit;
 use crate::unsealed::{FEW_BYTES, Unsealed};
 use crate::{

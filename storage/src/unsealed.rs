@@ -5,8 +5,8 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
 
+use crate::change::Step;
 use crate::segment::{Rows, SMALL_ROWS, seal};
-use crate::snapshot::Step;
 use crate::{Datum, Result, Segment, StreamDefinition, datum};
 
 /// A transaction with no more than this leaves the sealing to the committer.

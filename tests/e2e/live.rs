@@ -159,7 +159,8 @@ async fn every_line_that_the_demo_prints_answers() {
             _ = self.0.wait();
         }
     }
-    let (process, port) = launch(stardb().args(["demo", "--http", "127.0.0.1:0"]).stdout(Stdio::piped()));
+    let (process, port) =
+        launch(stardb().args(["demo", "--http", "127.0.0.1:0"]).stdout(Stdio::piped()), Default::default());
     let mut demo = Demo(process);
     let mut printed = BufReader::new(demo.0.stdout.take().unwrap()).lines().map(Result::unwrap);
     let lines: Vec<_> =

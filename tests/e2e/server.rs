@@ -3,7 +3,8 @@
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt};
@@ -32,12 +33,16 @@ pub struct Server {
     pub port: u16,
     flags: Vec<String>,
     pub folder: TempDir,
+    log: Log,
 }
 
+type Log = Arc<Mutex<Vec<String>>>;
+
 /// Starts a process, and returns it with the port that it says it listens on.
-pub fn launch(command: &mut Command) -> (Child, u16) {
+pub fn launch(command: &mut Command, kept: Log) -> (Child, u16) {
     let mut process = command.args(["--listen", "127.0.0.1:0"]).stderr(Stdio::piped()).spawn().unwrap();
-    let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
+    let lines = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
+    let mut log = lines.inspect(move |line| kept.lock().unwrap().push(line.clone()));
     let listening = log.by_ref().inspect(|line| eprintln!("{line}")).find(|line| line.contains("listening"));
     std::thread::spawn(move || log.filter(|line| !line.contains("WARN")).for_each(|line| eprintln!("{line}")));
     (process, listening.expect("the server starts").rsplit(':').next().unwrap().parse().unwrap())
@@ -45,9 +50,21 @@ pub fn launch(command: &mut Command) -> (Child, u16) {
 
 impl Server {
     pub fn start(flags: &[&str]) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let (process, port) = launch(stardb().arg("serve").args(flags).current_dir(&folder));
-        Self { process, port, flags: flags.iter().map(|flag| flag.to_string()).collect(), folder }
+        let (folder, log) = (tempfile::tempdir().unwrap(), Log::default());
+        let (process, port) = launch(stardb().arg("serve").args(flags).current_dir(&folder), log.clone());
+        Self { process, port, flags: flags.iter().map(|flag| flag.to_string()).collect(), folder, log }
+    }
+
+    /// Waits for a line of its log with some text in it.
+    pub fn logged(&self, text: &str) -> String {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            if let Some(line) = self.log.lock().unwrap().iter().find(|line| line.contains(text)) {
+                return line.clone();
+            }
+            assert!(Instant::now() < deadline, "{text} is not logged");
+            std::thread::sleep(Duration::from_millis(10));
+        }
     }
 
     pub fn with_manual_clock() -> Self {
@@ -72,7 +89,8 @@ impl Server {
     }
 
     pub fn restart(&mut self) {
-        (self.process, self.port) = launch(stardb().arg("serve").args(&self.flags).current_dir(&self.folder));
+        (self.process, self.port) =
+            launch(stardb().arg("serve").args(&self.flags).current_dir(&self.folder), self.log.clone());
     }
 
     pub async fn connect(&self) -> Client {

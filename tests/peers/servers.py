@@ -76,6 +76,14 @@ def stardb(binary: Path, *flags: str) -> Iterator[Server]:
             yield server
 
 
+@contextlib.contextmanager
+def cluster(binary: Path, size: int) -> Iterator[list[Server]]:
+    with contextlib.ExitStack() as stack:
+        peers = [f"127.0.0.1:{free_port()}" for _ in range(size)]
+        flags = [["--peer", peer, *(["--join", peers[0]] if peer != peers[0] else [])] for peer in peers]
+        yield [stack.enter_context(stardb(binary, *own)) for own in flags]
+
+
 def postgres_programs() -> Path:
     """The folder of the newest PostgreSQL that has PostGIS, as Debian lays them out."""
     for control in sorted(Path("/usr/share/postgresql").glob("*/extension/postgis.control"), reverse=True):

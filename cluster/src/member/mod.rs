@@ -28,6 +28,7 @@ use stardb_planner::{Code, Error, Result, Runtime, blocking};
 use stardb_storage::{CommitNumber, Database, ObjectId, Segment};
 
 use self::plans::Plans;
+pub(crate) use self::reads::Order;
 pub(crate) use self::reports::count_rows;
 pub(crate) use self::roster::MAX_VOTERS;
 use crate::Node;
@@ -197,7 +198,7 @@ impl Member {
         Ok(bincode::deserialize(&answer?)?)
     }
 
-    async fn reach(&self, commit: CommitNumber) -> Result<()> {
+    pub async fn reach(&self, commit: CommitNumber) -> Result<()> {
         let reached = tokio::time::timeout(PATIENCE, self.machine.until(|replica| replica.commit() >= commit)).await;
         reached.map_err(|_| unavailable(format_args!("node {} is behind the others", self.id)))
     }

@@ -28,7 +28,7 @@ const SAMPLED_QUERIES: usize = 128;
 
 /// An errand for one worker, on the rows as of a commit.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Order {
+pub(crate) struct Order {
     pub commit: CommitNumber,
     /// A commit in whose partition map the worker holds the errand's cells.
     pub mapped: CommitNumber,

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use stardb_planner::continuous::{Answer, Audience, Engine, Program, Report, Results};
 use stardb_planner::{Code, Error, Result, Runtime};
-use stardb_storage::{Database, Message, ObjectId, Page};
+use stardb_storage::{Database, Message, ObjectId, Page, Snapshot};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -38,6 +38,7 @@ pub(crate) enum Question {
     Messages(Vec<ObjectId>, u64),
     /// It replies once the refreshes that are due have been done.
     Settle,
+    WholePage,
 }
 
 pub(crate) struct Engines {
@@ -103,6 +104,27 @@ impl Engines {
         lone.hand_over()
     }
 
+    /// The database as of one commit, and all that its named queries need to go on from there.
+    pub async fn cut(&self) -> Result<(Arc<Snapshot>, Page)> {
+        let Some(member) = self.member() else {
+            return self.lone()?.when_current(|engine| Ok((engine.snapshot().clone(), engine.whole_page()?)))?;
+        };
+        let _keeps_later_commits = {
+            let mut replica = member.machine.lock();
+            let commit = replica.commit();
+            replica.history.cursor(commit)
+        };
+        let page: Page = Self::ask(&member, Question::WholePage).await?;
+        member.reach(page.commit).await?;
+        let snapshot = member.machine.lock().history.at(page.commit).map(|epoch| epoch.commit.snapshot.clone());
+        Ok((snapshot.ok_or_else(|| unavailable("this node has fallen behind its cluster"))?, page))
+    }
+
+    /// The reports of the named queries, if they run here and their engine is not busy for long.
+    pub fn own_reports(&self) -> Option<Vec<Report>> {
+        self.named()?.reports_if_free()
+    }
+
     /// Has the engines that are left follow a cluster's commits.
     pub fn enter(&self, member: &Arc<Member>) {
         *self.member.lock() = Arc::downgrade(member);
@@ -158,6 +180,7 @@ impl Engines {
                 Question::Reports => encode(&asked.when_current(Engine::reports)?),
                 Question::Profile(id) => encode(&asked.profile(id)?),
                 Question::Messages(queries, first) => encode(&asked.messages(&queries, first)?),
+                Question::WholePage => encode(&asked.when_current(Engine::whole_page)??),
                 Question::Settle => encode(&asked.when_current(|_| ())?),
             })
             .await;

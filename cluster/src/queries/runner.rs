@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use stardb_planner::continuous::{
-    Answer, Audience, Book, Engine, Host, Job, Later, Needs, Program, Results, SPARE_TIME_EVERY, TIDY_EVERY,
+    Answer, Audience, Book, Engine, Host, Job, Later, Needs, Program, Report, Results, SPARE_TIME_EVERY, TIDY_EVERY,
 };
 use stardb_planner::{Error, Result, STACK_BYTES, blocking};
 use stardb_storage::{
@@ -263,9 +263,14 @@ impl Runner {
         self.when_current(|engine| engine.start_own(program, audience, named)).map(|()| own)
     }
 
+    /// What it says of its queries, unless it is busy for long.
+    pub fn reports_if_free(&self) -> Option<Vec<Report>> {
+        blocking(true, || self.engine.get()?.try_lock_for(Duration::from_secs(1)).map(|mut engine| engine.reports()))
+    }
+
     pub fn hand_over(&self) -> Result<Page> {
         self.when_current(|engine| {
-            let page = engine.record().map(|()| engine.whole_page());
+            let page = engine.whole_page();
             engine.retire();
             page
         })?

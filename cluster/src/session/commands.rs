@@ -6,7 +6,7 @@ use stardb_storage::{Change, Type};
 
 use super::transaction::Action;
 use super::{Cursor, Reply, Session, Status, Tag, check_room};
-use crate::{Access, users};
+use crate::{Access, backup, users};
 
 pub(super) fn show_columns(name: Option<&str>) -> Vec<OutputColumn> {
     let names = name.map_or(vec!["name", "setting"], |name| vec![Settings::proper_name(name)]);
@@ -65,8 +65,13 @@ impl Session {
                 "CLOSE CURSOR ALL"
             }
             Command::Prepare { name, types, statement } => {
-                self.prepare(name, Some(Statement::clone(statement)), types.iter().cloned().map(Some).collect())
-                    .await?;
+                self.prepare(
+                    name,
+                    self.text_at_work(),
+                    Some(Statement::clone(statement)),
+                    types.iter().cloned().map(Some).collect(),
+                )
+                .await?;
                 "PREPARE"
             }
             Command::Execute { name, arguments } => return self.execute_prepared(name, arguments).await,
@@ -84,6 +89,11 @@ impl Session {
                 self.require(Access::ReadWrite)?;
                 self.node.checkpoint().await?;
                 "CHECKPOINT"
+            }
+            Command::Backup => {
+                self.require(Access::Administrator)?;
+                let rows = Box::pin(backup::rows(&self.node, self.canceller.token())).await?;
+                return Ok(Reply::Rows(Cursor::new(rows, Tag::Fixed("BACKUP".to_owned()), None)));
             }
             Command::AddNode(address) => {
                 self.check_cluster_command()?;

@@ -9,22 +9,26 @@ mod commands;
 mod cursor;
 mod pipe;
 mod portal;
+mod registry;
 mod transaction;
 
 use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use stardb_planner::continuous::{Answer, Program, led_columns};
 use stardb_planner::copy::{CopyIn, CopyOut};
 use stardb_planner::syntax::{Command, Statement};
 use stardb_planner::value::Locale;
-use stardb_planner::{Code, Effect, Env, Error, Identity, Outcome, Parameters, Result, Rows, Settings, bail};
+use stardb_planner::{Activity, Code, Effect, Env, Error, Identity, Outcome, Parameters, Result, Rows, Settings, bail};
 use stardb_storage::Snapshot;
 
 pub use self::cancel::Canceller;
 pub use self::cursor::{Cursor, Tag};
 pub use self::portal::Description;
 use self::portal::{Portal, Prepared};
+pub use self::registry::{Registry, Text};
 pub use self::transaction::Status;
 use self::transaction::{Action, Open};
 use crate::queries::Own;
@@ -42,10 +46,24 @@ pub enum Reply {
     CopyOut(Cursor, CopyOut),
 }
 
+/// A client that has been let in.
+#[derive(Default)]
+pub struct Login {
+    pub user: String,
+    pub database: String,
+    pub is_administrator: bool,
+    pub client: Option<SocketAddr>,
+    /// The settings that it has asked for.
+    pub settings: Vec<(String, String)>,
+}
+
 pub struct Session {
     node: Arc<Node>,
     identity: Arc<Identity>,
-    is_administrator: bool,
+    entry: Arc<registry::Entry>,
+    /// When it began on the SQL that it is running, and how long that is.
+    working_since: Option<Instant>,
+    working_bytes: usize,
     /// What RESET goes back to.
     initial: Arc<Settings>,
     /// The settings outside any transaction.
@@ -66,31 +84,33 @@ pub struct Session {
 }
 
 impl Session {
-    /// Starts a session for a client that has been let in, with the settings that it asked for.
-    /// A user that CREATE USER did not make is an administrator.
-    pub fn new(
-        node: Arc<Node>,
-        user: &str,
-        database: &str,
-        is_administrator: bool,
-        asked: &[(String, String)],
-    ) -> Result<Self> {
-        let mut settings = Settings::for_user(user, is_administrator);
+    pub fn new(node: Arc<Node>, login: Login) -> Result<Self> {
+        let Login { user, database, is_administrator, client, settings: asked } = login;
+        let mut settings = Settings::for_user(&user, is_administrator);
         asked.iter().try_for_each(|(name, value)| settings.set(name, value))?;
         let settings = Arc::new(settings);
+        let identity = Arc::new(Identity { user, database, process_id: node.next_process_id(), is_administrator });
+        let (canceller, now) = (Arc::<Canceller>::default(), node.now());
+        let activity = Activity {
+            identity: identity.clone(),
+            client,
+            application: settings.get("application_name")?.to_owned(),
+            connected: now,
+            state: "idle",
+            state_change: now,
+            ..Activity::default()
+        };
         Ok(Self {
-            identity: Arc::new(Identity {
-                user: user.to_owned(),
-                database: database.to_owned(),
-                process_id: node.next_process_id(),
-            }),
+            entry: node.sessions.add(activity, canceller.clone()),
+            working_since: None,
+            working_bytes: 0,
+            identity,
             node,
-            is_administrator,
             initial: settings.clone(),
             settings,
             transaction: None,
             statement: None,
-            canceller: Arc::default(),
+            canceller,
             notices: Vec::new(),
             progress: None,
             mailbox: Arc::default(),
@@ -133,7 +153,7 @@ impl Session {
     /// What the user may do now. A change to the user takes effect at once.
     fn access(&self) -> Result<Access> {
         match self.node.database.snapshot().users().get(&self.identity.user) {
-            _ if self.is_administrator => Ok(Access::Administrator),
+            _ if self.identity.is_administrator => Ok(Access::Administrator),
             Some(user) if user.read_only => Ok(Access::ReadOnly),
             Some(_) => Ok(Access::ReadWrite),
             None => bail!(InvalidAuthorization, "user \"{}\" has been dropped", self.identity.user),
@@ -146,7 +166,10 @@ impl Session {
             Access::ReadOnly => {
                 bail!(InsufficientPrivilege, "permission denied: user \"{}\" is read-only", self.identity.user)
             }
-            _ => bail!(InsufficientPrivilege, "permission denied: only an administrator can manage users and nodes"),
+            _ => bail!(
+                InsufficientPrivilege,
+                "permission denied: only an administrator can manage users, nodes and backups"
+            ),
         }
     }
 
@@ -160,6 +183,7 @@ impl Session {
             identity: self.identity.clone(),
             parameters,
             results: self.node.engines.clone(),
+            sessions: Some(self.node.sessions.clone()),
             cancel: self.canceller.token(),
             progress: self.progress.clone(),
             ..Env::new(self.node.runtime.clone(), snapshot, self.settings().clone(), now)
@@ -169,12 +193,12 @@ impl Session {
     /// Brings this node up to date with its cluster, if a statement needs that. A query that reads no relation, or
     /// only `star.nodes`, can do without, and is given the reason.
     async fn catch_up(&self, statement: &Statement) -> Result<Option<Error>> {
-        use Command::{Begin, Checkpoint, DropNode, DropUser, Listen, Notify, PutUser};
+        use Command::{Backup, Begin, Checkpoint, DropNode, DropUser, Listen, Notify, PutUser};
         let is_optional = match statement {
             Statement::Query(query) => !query.is_continuous(),
             Statement::Session(Begin { .. }) => true,
             Statement::Session(
-                Checkpoint | DropNode(_) | DropUser { .. } | Listen(_) | Notify { .. } | PutUser { .. },
+                Backup | Checkpoint | DropNode(_) | DropUser { .. } | Listen(_) | Notify { .. } | PutUser { .. },
             ) => false,
             Statement::Session(_) => return Ok(None),
             _ => false,
@@ -190,6 +214,9 @@ impl Session {
 
     pub async fn execute(&mut self, statement: &Statement, parameters: Parameters) -> Result<Reply> {
         self.canceller.start(self.settings().statement_timeout());
+        if self.ending().is_cancelled() {
+            return Err(Error::terminated());
+        }
         let cut_off = self.catch_up(statement).await?;
         if let Statement::Session(command) = statement {
             return Box::pin(self.command(command, parameters)).await;
@@ -292,6 +319,8 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.canceller.cancel();
         self.unlisten(None);
+        self.end_work();
+        self.node.sessions.remove(self.process_id());
     }
 }
 

@@ -8,7 +8,10 @@ use stardb_planner::value::Value;
 use stardb_planner::{Code, OutputColumn, Parameters, Result, bail};
 use stardb_storage::Type;
 
-use super::{Cursor, Reply, Session, Status, check_room, commands};
+use super::{Cursor, Reply, Session, Status, Text, check_room, commands};
+
+/// The most text that a session's named statements may have together.
+const MAX_PREPARED_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Description {
@@ -20,6 +23,7 @@ pub struct Description {
 pub(super) struct Prepared {
     /// `None` if it is empty.
     statement: Option<Statement>,
+    text: Text,
     declared: Vec<Option<Type>>,
     /// Worked out only when needed, since that plans the statement.
     description: OnceLock<Arc<Description>>,
@@ -50,6 +54,7 @@ impl Session {
     pub async fn prepare(
         &mut self,
         name: &str,
+        text: Text,
         statement: Option<Statement>,
         declared: Vec<Option<Type>>,
     ) -> Result<()> {
@@ -58,8 +63,12 @@ impl Session {
         }
         check_room(self.prepared.len(), "prepared statements")?;
         self.prepared.remove(name);
-        let prepared = Arc::new(Prepared { statement, declared, description: OnceLock::new() });
+        let prepared = Arc::new(Prepared { statement, text, declared, description: OnceLock::new() });
         if !name.is_empty() {
+            let named = self.prepared.iter().filter(|(name, _)| !name.is_empty()).map(|(_, other)| other);
+            if named.chain([&prepared]).map(|named| named.text.bytes).sum::<usize>() > MAX_PREPARED_BYTES {
+                bail!(ProgramLimitExceeded, "a session may prepare at most {} MB of SQL", MAX_PREPARED_BYTES >> 20);
+            }
             self.description(&prepared).await?;
         }
         self.prepared.insert(name.to_owned(), prepared);
@@ -105,6 +114,7 @@ impl Session {
             {
                 Box::pin(self.describe_portal(name)).await?.0
             }
+            Some(Statement::Session(Command::Backup)) => Some(crate::backup::columns()),
             None | Some(Statement::Session(_)) => None,
             Some(statement) => self.describe(statement, &mut parameters).await?,
         };
@@ -205,7 +215,10 @@ impl Session {
         let portal = self.find_portal(name)?;
         let formats = portal.formats.clone();
         let reply = match std::mem::replace(&mut portal.progress, Progress::Finished) {
-            Progress::Bound(prepared, parameters) => Box::pin(self.run_prepared(&prepared, parameters)).await?,
+            Progress::Bound(prepared, parameters) => {
+                self.begin_work(&prepared.text.shown);
+                Box::pin(self.run_prepared(&prepared, parameters)).await?
+            }
             Progress::Reading(cursor) => {
                 self.open()?;
                 self.canceller.start(self.settings().statement_timeout());

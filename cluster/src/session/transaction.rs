@@ -127,6 +127,7 @@ impl Session {
     /// Takes note of an error, and returns it as the client should see it.
     pub fn fail(&mut self, error: Error) -> Error {
         self.statement = None;
+        self.node.sessions.errors.get_or_create(&[("sqlstate", error.code.sqlstate())]).inc();
         match &mut self.transaction {
             Some(open) if open.is_explicit => open.has_failed = true,
             _ => self.roll_back(),

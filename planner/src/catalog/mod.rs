@@ -4,6 +4,7 @@
 //! A view is computed from the statement's snapshot when a query reads it. Streams appear as
 //! tables, and continuous queries as materialized views.
 
+mod activity;
 mod cluster;
 mod functions;
 mod objects;
@@ -51,7 +52,7 @@ enum Source {
 }
 
 fn views() -> impl Iterator<Item = &'static View> {
-    star::VIEWS.iter().chain(cluster::VIEWS).chain(pg_catalog::VIEWS).chain(standard::VIEWS)
+    [star::VIEWS, cluster::VIEWS, activity::VIEWS, pg_catalog::VIEWS, standard::VIEWS].into_iter().flatten()
 }
 
 impl View {

@@ -14,7 +14,8 @@ use super::{BINARY_SIGNATURE, CopyFormat};
 use crate::write::Target;
 use crate::{Env, Error, Result, bail};
 
-const CHUNK_BYTES: usize = 512 << 10;
+/// A fuzzer's short inputs are cut too.
+const CHUNK_BYTES: usize = if cfg!(fuzzing) { 32 } else { 512 << 10 };
 /// A last chunk smaller than this is parsed on the connection's own thread.
 const INLINE_BYTES: usize = 16 << 10;
 const MAX_RECORD_BYTES: usize = 64 << 20;

@@ -109,7 +109,9 @@ impl Call {
             ColumnarValue::Scalar(scalar) => Ok(canonical(&scalar.to_array()?)?.0),
         });
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
-        let mut values = vec![Value::Null; arrays.len()];
+        let (mut values, mut bytes) = (vec![Value::Null; arrays.len()], 0);
+        // Values that are no larger than their arguments are in memory already.
+        let given: usize = arrays.iter().map(|array| array.get_buffer_memory_size()).sum();
         let results = (0..rows).map(|row| {
             if row % CANCEL_STRIDE == 0 {
                 env.check_cancelled()?;
@@ -117,7 +119,14 @@ impl Call {
             for (value, array) in values.iter_mut().zip(&arrays).filter(|(_, array)| row < array.len()) {
                 *value = Value::at(array, row);
             }
-            self.evaluate(&values, env)
+            let value = self.evaluate(&values, env)?;
+            bytes += match &value {
+                Value::Text(text) => text.len(),
+                Value::Bytes(bytes) => bytes.len(),
+                Value::Array(elements) => size_of_val(elements.as_slice()),
+                _ => 0,
+            };
+            env.runtime.check_room_for(bytes.saturating_sub(given)).map(|()| value)
         });
         ColumnBuilder::collect(&self.returns, results)
     }

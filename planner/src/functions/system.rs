@@ -2,7 +2,7 @@
 
 use super::{Args, Reads, Registry};
 use crate::value::Value;
-use crate::{Effect, bail};
+use crate::{Code, Effect, Result, Sessions, bail};
 
 const MAX_SLEEP_STEP: std::time::Duration = std::time::Duration::from_millis(10);
 
@@ -22,6 +22,14 @@ pub(super) fn register(functions: &mut Registry) {
         Ok(["pg_catalog", "public"].into_iter().skip(usize::from(!args[0].bool())).collect())
     });
     functions.add("pg_backend_pid", "int4", |args| Ok(args.env.identity.process_id.into())).reads(Reads::Statement);
+    functions
+        .add("pg_cancel_backend", "int4 -> bool", |args| signal(args, |all, id| all.cancel(id)))
+        .reads(Reads::Volatile);
+    functions
+        .add("pg_terminate_backend", "int4 -> bool", |args| signal(args, |all, id| all.terminate(id)))
+        .reads(Reads::Volatile);
+    #[cfg(debug_assertions)]
+    functions.add("star.panic", "int8 -> int8", |args| panic!("a test has asked for this with {}", args[0].int()));
     functions.add("pg_typeof", "any -> text", |args| Ok(args.types[0].base().to_string().into())).takes_nulls();
     // No advisory lock can be taken, so there is none to release.
     functions.add("pg_advisory_unlock_all", "text", |_| Ok("".into()));
@@ -71,4 +79,19 @@ pub(super) fn register(functions: &mut Registry) {
         Ok("".into())
     };
     functions.add("pg_sleep", "float8 -> text", sleep).reads(Reads::Volatile);
+}
+
+fn signal(args: &Args, send: fn(&dyn Sessions, i32)) -> Result<Value<'static>> {
+    let (sessions, id) = (args.env.sessions()?, args[0].int() as i32);
+    match sessions.identity(id) {
+        Some(other) if args.env.identity.oversees(&other) => send(sessions, id),
+        Some(_) => {
+            bail!(InsufficientPrivilege, "permission denied: only an administrator can stop another user's session")
+        }
+        None => {
+            let warning = Code::UndefinedObject.error(format_args!("PID {id} is not a session on this node"));
+            return args.env.request(Effect::Notice(warning)).map(|()| false.into());
+        }
+    }
+    Ok(true.into())
 }

@@ -51,13 +51,13 @@ pub(super) fn register(functions: &mut Registry) {
     });
     functions.add("repeat", "text, int4 -> text", |args| {
         let times = args[1].int().max(0) as usize;
-        check_size(args[0].text().len() * times)?;
+        check_size(args[0].text().len() * times, args)?;
         Ok(args[0].text().repeat(times).into())
     });
     for name in ["lpad", "rpad"] {
         functions.add(name, "text, int4, text? -> text", move |args| {
             let width = args[1].int().max(0) as usize;
-            check_size(width)?;
+            check_size(width, args)?;
             let text: String = args[0].text().chars().take(width).collect();
             let fill: String =
                 args.get(2).map_or(" ", Value::text).chars().cycle().take(width - text.chars().count()).collect();
@@ -66,7 +66,7 @@ pub(super) fn register(functions: &mut Registry) {
     }
     functions.add("replace", "text, text, text -> text", |args| {
         let (text, from, to) = (args[0].text(), args[1].text(), args[2].text());
-        check_size(text.matches(from).count() * to.len())?;
+        check_size(text.matches(from).count() * to.len(), args)?;
         Ok(if from.is_empty() { text.to_owned() } else { text.replace(from, to) }.into())
     });
     functions.add("quote_ident", "text -> text", |args| Ok(quote_identifier(args[0].text()).into()));
@@ -82,11 +82,11 @@ pub(super) fn register(functions: &mut Registry) {
     });
 }
 
-fn check_size(bytes: usize) -> Result<()> {
+fn check_size(bytes: usize, args: &super::Args) -> Result<()> {
     if bytes > MAX_TEXT_BYTES {
         bail!(ProgramLimitExceeded, "requested length too large");
     }
-    Ok(())
+    args.env.runtime.check_room_for(bytes)
 }
 
 /// The arguments from a position on that are not NULL, as they are printed.

@@ -101,7 +101,7 @@ fn operation(expr: &ast::Expr) -> Option<(String, Vec<&ast::Expr>)> {
     match expr {
         ast::Expr::BinaryOp { left, op, right } => Some((op.to_string(), vec![left, right])),
         ast::Expr::Function(function) if function.over.is_none() => {
-            Some((function_name(&function.name), rewrite::arguments(function).ok()?))
+            Some((function_name(&function.name), super::forms::arguments(function).ok()?))
         }
         _ => None,
     }

@@ -2,7 +2,7 @@
 
 use stardb_storage::{Relation, Type};
 
-use super::rewrite::arguments;
+use super::forms::arguments;
 use crate::functions::extract;
 use crate::syntax::ast;
 use crate::{Code, Env, Result};

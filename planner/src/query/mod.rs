@@ -14,6 +14,7 @@ mod conditions;
 mod constants;
 mod direct;
 pub(crate) mod equality;
+mod forms;
 mod formula;
 pub(crate) mod kernel;
 mod leaf;
@@ -37,9 +38,11 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Field, Schema, SchemaRef};
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
-use datafusion::physical_plan::execute_stream;
+use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
@@ -47,11 +50,11 @@ use stardb_storage::Type;
 
 pub(crate) use self::conditions::{Demand, clock_condition};
 use self::direct::Direct;
+pub(crate) use self::forms::cast_to;
 pub(crate) use self::formula::Formula;
 pub(crate) use self::leaf::{Batches, Leaf};
 pub(crate) use self::provider::{Local, ROW_ID, with_ids};
-pub(crate) use self::rewrite::cast_to;
-pub use self::runtime::Runtime;
+pub use self::runtime::{Held, Runtime};
 pub(crate) use self::scan::{Attribute, Cut, StreamSource};
 pub(crate) use self::select::output_name;
 pub(crate) use self::set_operation::COPY_NUMBER;
@@ -163,7 +166,7 @@ impl Plan {
             let (arrays, rows) = direct.run(&env)?;
             return Ok(Rows::ready(columns, vec![conform(&arrays, rows)?]));
         }
-        let physical = env.runtime.compile(logical, &env).await?;
+        let physical = interruptible(env.runtime.compile(logical, &env).await?)?;
         let batches = execute_stream(physical, env.runtime.task_context())?.map(move |batch| {
             let batch = batch?;
             conform(batch.columns(), batch.num_rows())
@@ -190,6 +193,15 @@ impl Plan {
         }
         Ok(lines)
     }
+}
+
+/// DataFusion pauses only at its scans, and a join may give very many batches for one of theirs.
+fn interruptible(plan: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
+    let wrap = |node: Arc<dyn ExecutionPlan>| match node.name().ends_with("JoinExec") {
+        true => Ok(Transformed::yes(Arc::new(CooperativeExec::new(node)) as _)),
+        false => Ok(Transformed::no(node)),
+    };
+    Ok(plan.transform_up(wrap)?.data)
 }
 
 /// Ends a stream with an error as soon as its statement is cancelled.

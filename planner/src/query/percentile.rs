@@ -2,7 +2,8 @@
 
 use stardb_storage::Type;
 
-use super::rewrite::{Rewritten, Slot, argument_list, arguments, quoted};
+use super::forms::{argument_list, arguments, quoted};
+use super::rewrite::{Rewritten, Slot};
 use crate::functions::sketch::{PERCENTILE, Sketched};
 use crate::syntax::ast::{self, Expr};
 use crate::value::{Coercion, Value};

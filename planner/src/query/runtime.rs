@@ -44,6 +44,15 @@ pub struct Runtime {
     cluster: OnceLock<Weak<dyn Cluster>>,
 }
 
+/// A share of the queries' memory for something other than an operator, until it is dropped.
+pub struct Held(MemoryReservation);
+
+impl Held {
+    pub fn resize(&self, bytes: usize) -> Result<()> {
+        Ok(self.0.try_resize(bytes)?)
+    }
+}
+
 impl Runtime {
     /// `query_memory` bounds what the sorts, joins and groups of all running queries may hold.
     pub fn new(query_memory: usize) -> Result<Self> {
@@ -97,6 +106,24 @@ impl Runtime {
     /// A share of the queries' memory, which starts empty.
     pub(crate) fn reservation(&self, name: &str) -> MemoryReservation {
         MemoryConsumer::new(name).register(self.context.memory_pool())
+    }
+
+    pub fn hold(&self, bytes: usize) -> Result<Held> {
+        let held = Held(self.reservation("Input"));
+        held.resize(bytes).map(|()| held)
+    }
+
+    /// Refuses values of a size that one step of a query could not make and copy within the queries' memory.
+    pub(crate) fn check_room_for(&self, bytes: usize) -> Result<()> {
+        if bytes > self.query_memory / 2 {
+            crate::bail!(OutOfMemory, "a function's values need more memory than the limit allows");
+        }
+        Ok(())
+    }
+
+    /// How much of their memory the running queries have.
+    pub fn memory_in_use(&self) -> usize {
+        self.context.memory_pool().reserved()
     }
 
     /// From a bound plan to its operators.

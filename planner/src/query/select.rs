@@ -8,7 +8,8 @@ use datafusion::logical_expr::AggregateUDF;
 use stardb_storage::text::StopWords;
 use stardb_storage::{Relation, StreamDefinition, Type};
 
-use super::rewrite::{Rewritten, argument_list, arguments, cast, keep_frame, keep_number, quoted};
+use super::forms::{argument_list, arguments, cast, keep_frame, keep_number, quoted};
+use super::rewrite::Rewritten;
 use super::scan::hidden_columns;
 use crate::functions::topk::{DEFAULT_K, Form, MAX_APPROXIMATE_K, TopK};
 use crate::syntax::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor};

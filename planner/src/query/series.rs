@@ -8,9 +8,10 @@ use datafusion::logical_expr::{Expr, Join, LogicalPlan, LogicalPlanBuilder, lit}
 use stardb_storage::Type;
 
 use super::bind::Binder;
+use super::forms::{call, quoted};
 use super::kernel::MAX_ZONES;
 use super::leaf::Leaf;
-use super::rewrite::{SET_RETURNING, call, quoted};
+use super::rewrite::SET_RETURNING;
 use super::{OutputColumn, scalar};
 use crate::functions::{self, array::Series};
 use crate::syntax::ast::{self, TableFactor};

@@ -19,6 +19,7 @@ pub(crate) use self::copy::select_columns;
 pub use self::parser::parse;
 pub(crate) use self::parser::{function_name, normalise, parse_expression, relation_name};
 pub use self::statement::*;
+pub use self::tokens::memory_to_run;
 pub(crate) use self::tokens::restore_words;
 pub use self::type_name::parse_type;
 pub(crate) use self::type_name::resolve_type;

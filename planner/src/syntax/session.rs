@@ -31,6 +31,7 @@ const VERBS: &[&str] = &[
     "DEALLOCATE",
     "DISCARD",
     "CHECKPOINT",
+    "BACKUP",
 ];
 
 impl Parser<'_> {
@@ -80,6 +81,7 @@ impl Parser<'_> {
                     .ok_or_else(|| self.unexpected())?;
                 Command::Discard { all: what == "ALL" }
             }
+            "BACKUP" => Command::Backup,
             _ => Command::Checkpoint,
         })
     }

@@ -192,6 +192,7 @@ pub enum Command {
         all: bool,
     },
     Checkpoint,
+    Backup,
     /// ALTER CLUSTER, with a peer address or an id.
     AddNode(String),
     DropNode(u64),

@@ -101,6 +101,14 @@ pub(crate) fn restore_words(message: &str) -> String {
     message.replace(&SYNC.to_string(), "SYNC")
 }
 
+/// About how much memory a statement takes while it is parsed and planned, which is mostly for its tokens.
+pub fn memory_to_run(sql: &[u8]) -> usize {
+    let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || !byte.is_ascii() || b"_.".contains(byte);
+    let unquoted = sql.split(|byte| *byte == b'\'').step_by(2);
+    let pieces = unquoted.flat_map(|text| text.chunk_by(|a, b| is_in_word(a) && is_in_word(b)));
+    8 * sql.len() + pieces.map(|piece| if piece[0].is_ascii_whitespace() { 100 } else { 500 }).sum::<usize>()
+}
+
 /// The position of a SELECT among the tokens, and the operator that was round its list.
 type Marker = (usize, StreamOperator);
 

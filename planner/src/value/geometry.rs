@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt::Write;
 
-use geo::{Coord, Geometry, GeometryCollection, LineString, MapCoordsInPlace, Point, Polygon};
+use geo::{Coord, CoordsIter, Geometry, GeometryCollection, LineString, MapCoordsInPlace, Point, Polygon};
 use geozero::ToGeo;
 use stardb_storage::space::{Circle, MAX_NESTING, Rect, Shape, WGS84};
 use stardb_storage::{ShapeKind, Type};
@@ -65,6 +65,8 @@ pub fn parse_geojson(text: &str) -> Result<Geometry> {
             _ => true,
         }
     }
+    // A first look, before memory is spent. A position has up to four numbers.
+    Shape::check_vertices(text.matches(',').count() / 4)?;
     let json: serde_json::Value = serde_json::from_str(text).map_err(|error| invalid(text, error))?;
     if json["type"] == "Point" && json["coordinates"] == serde_json::json!([]) {
         return Ok(Point::new(f64::NAN, f64::NAN).into());
@@ -72,10 +74,13 @@ pub fn parse_geojson(text: &str) -> Result<Geometry> {
     if !is_sound(&json) {
         return Err(invalid(text, "A position needs two numbers."));
     }
-    geozero::geojson::GeoJson(text).to_geo().map_err(|error| invalid(text, error))
+    let geometry = geozero::geojson::GeoJson(text).to_geo().map_err(|error| invalid(text, error))?;
+    Shape::check_vertices(geometry.coords_count())?;
+    Ok(geometry)
 }
 
 pub fn parse_wkt(text: &str) -> Result<Geometry> {
+    Shape::check_vertices(text.matches(',').count() + 1)?;
     let (mut depth, mut closed_at) = (0, None);
     for (position, byte) in text.bytes().enumerate().filter(|(_, byte)| matches!(byte, b'(' | b')')) {
         depth += if byte == b'(' { 1 } else { -1 };

@@ -119,9 +119,9 @@ fn formulas(
             (Some((_, cell)), _) => formulas.push(written(cell)?),
             (None, Some(Computed::Default(text))) => formulas.push(written(&parse_expression(text).ok()?)?),
             (None, Some(Computed::Generated { .. })) => {
-                let compiled = target.generated(position).ok()??;
-                last.push((position, compiled.0.formula.clone()?));
-                generated[position] = Some(compiled.1.clone());
+                let column = target.generated(position).ok()??;
+                last.push((position, column.compiled.formula.clone()?));
+                generated[position] = Some(column.env.clone());
             }
             (None, None) => {}
         }

@@ -23,9 +23,13 @@ const BLOCKING_ROWS: usize = 1000;
 
 /// Compiled generated columns, by relation and position. One lasts until a table or model that it uses changes.
 #[derive(Default)]
-pub(crate) struct GeneratedColumns(Mutex<HashMap<(ObjectId, usize), Generated>>);
+pub(crate) struct GeneratedColumns(Mutex<HashMap<(ObjectId, usize), Arc<Generated>>>);
 
-type Generated = Arc<(Compiled, Arc<Env>)>;
+pub(super) struct Generated {
+    pub compiled: Compiled,
+    /// Has only what the expression uses.
+    pub env: Arc<Env>,
+}
 
 /// Compiles a generated column over the plain columns and the generated ones before it.
 pub(crate) fn compile_generated(
@@ -128,22 +132,23 @@ impl Target {
     }
 
     /// A generated column, compiled, and what it is evaluated in.
-    pub(super) fn generated(&self, position: usize) -> Result<Option<Generated>> {
+    pub(super) fn generated(&self, position: usize) -> Result<Option<Arc<Generated>>> {
         let Some(Computed::Generated { expression, zone, regions, uses }) = &self.columns()[position].computed else {
             return Ok(None);
         };
         let (cache, key, snapshot) =
             (&self.env.runtime.generated.0, (self.relation.id(), position), &self.env.snapshot);
-        if let Some(cached) = cache.lock().get(&key).filter(|cached| snapshot.still_has(&cached.1.snapshot)) {
+        if let Some(cached) = cache.lock().get(&key).filter(|cached| snapshot.still_has(&cached.env.snapshot)) {
             return Ok(Some(cached.clone()));
         }
         let settings = Arc::new(Settings::stored(zone, false)?);
         let env = Env::new(self.env.runtime.clone(), Arc::new(snapshot.only(uses)), settings, 0);
         let env = Arc::new(Env { regions: Some(regions.clone()), ..env });
-        let compiled = Arc::new((compile_generated(self.columns(), position, expression, &env)?, env));
+        let compiled =
+            Arc::new(Generated { compiled: compile_generated(self.columns(), position, expression, &env)?, env });
         let mut cache = cache.lock();
         let has_room = cache.len() < MAX_CACHED;
-        cache.retain(|_, cached| has_room && snapshot.still_has(&cached.1.snapshot));
+        cache.retain(|_, cached| has_room && snapshot.still_has(&cached.env.snapshot));
         cache.insert(key, compiled.clone());
         Ok(Some(compiled))
     }
@@ -165,10 +170,10 @@ impl Target {
             });
         let mut arrays = arrays.collect::<Result<Vec<_>>>()?;
         for (position, column) in self.columns().iter().enumerate() {
-            if let Some(compiled) = self.generated(position)? {
+            if let Some(generated) = self.generated(position)? {
                 let so_far = batch_of(self.schema.clone(), arrays.clone(), rows)?;
                 let context = |error: Error| error.context(format_args!("generated column {}", column.name));
-                arrays[position] = compiled.0.evaluate(&so_far).map_err(context)?;
+                arrays[position] = generated.compiled.evaluate(&so_far).map_err(context)?;
             }
         }
         for (position, (column, array)) in self.columns().iter().zip(&arrays).enumerate() {

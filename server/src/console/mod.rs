@@ -1,4 +1,4 @@
-//! The HTTP server of the console: its files, and `POST /sql` under the users and rights of SQL.
+//! The HTTP server: the console's files, `POST /sql` and `/metrics` under the users of SQL, and `/health`.
 
 mod files;
 mod statements;
@@ -19,6 +19,7 @@ use http_body_util::{BodyExt, Full, Limited, StreamBody};
 use hyper::body::{Frame, Incoming};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use prometheus_client::metrics::gauge::ConstGauge;
 use stardb_cluster::Session;
 use stardb_planner::{Code, Error, Result, bail};
 use tokio::net::{TcpListener, TcpStream};
@@ -32,6 +33,7 @@ use crate::server::ACCEPT_PAUSE;
 const MAX_CONNECTIONS: usize = 500;
 const MAX_SQL_BYTES: usize = 4 << 20;
 const REQUEST_TIME: Duration = Duration::from_secs(30);
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// Map tiles may come from anywhere, and the libraries from their CDN.
 const POLICY: &str = "default-src 'none'; script-src 'self' https://cdn.jsdelivr.net; worker-src blob:; connect-src *; \
     style-src 'self' https://cdn.jsdelivr.net; img-src * data: blob:; frame-ancestors 'none'; form-action 'none'; base-uri 'none'";
@@ -43,6 +45,7 @@ pub struct Console {
     /// The names that it answers to, besides `localhost` and any address.
     pub hosts: Vec<String>,
     pub tiles: Option<String>,
+    pub memory_limit: usize,
 }
 
 fn respond(status: StatusCode, headers: &[(HeaderName, &'static str)], body: Body) -> Response<Body> {
@@ -133,9 +136,20 @@ impl Console {
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Result<Response<Body>> {
+        // A probe may come under any name, and learns nothing but this.
+        if request.uri().path() == "/health" {
+            return Ok(match self.gate.node.trouble().await {
+                None => whole(StatusCode::OK, "text/plain", "ok\n"),
+                Some(trouble) => whole(StatusCode::SERVICE_UNAVAILABLE, "text/plain", format!("{trouble}\n")),
+            });
+        }
         self.check_site(&request)?;
         match (request.method(), request.uri().path()) {
             (&Method::POST, "/sql") => self.sql(request).await,
+            (&Method::GET, "/metrics") => {
+                self.log_in(header(&request, &AUTHORIZATION)).await?;
+                Ok(whole(StatusCode::OK, OPEN_METRICS, self.metrics()?))
+            }
             (&Method::GET, "/settings") => {
                 self.log_in(header(&request, &AUTHORIZATION)).await?;
                 Ok(whole(StatusCode::OK, "application/json", serde_json::json!({"tiles": self.tiles}).to_string()))
@@ -146,6 +160,18 @@ impl Console {
             }),
             _ => bail!(UndefinedObject, "there is no such page"),
         }
+    }
+
+    fn metrics(&self) -> Result<String> {
+        let (mut registry, mut text) = (self.gate.node.metrics(), String::new());
+        registry.register("memory_limit_bytes", "The memory limit", ConstGauge::new(self.memory_limit as i64));
+        if let Some(bytes) = crate::memory::resident_bytes() {
+            registry.register("resident_bytes", "The process's resident memory", ConstGauge::new(bytes as i64));
+        }
+        if let Ok(files) = std::fs::read_dir("/proc/self/fd") {
+            registry.register("open_files", "The process's files and sockets", ConstGauge::new(files.count() as i64));
+        }
+        prometheus_client::encoding::text::encode(&mut text, &registry).map(|()| text).map_err(Error::internal)
     }
 
     async fn sql(&self, request: Request<Incoming>) -> Result<Response<Body>> {
@@ -164,7 +190,8 @@ impl Console {
             );
         };
         let sql = stardb_planner::value::Value::utf8(&body.to_bytes())?.to_owned();
-        let lines = statements::run(session, sql, place).map(|line| Ok(Frame::data(line)));
+        let memory = self.gate.node.runtime.hold(stardb_planner::syntax::memory_to_run(sql.as_bytes()))?;
+        let lines = statements::run(session, sql, (place, memory)).map(|line| Ok(Frame::data(line)));
         Ok(respond(StatusCode::OK, &[(CONTENT_TYPE, "application/x-ndjson")], StreamBody::new(lines).boxed_unsync()))
     }
 }

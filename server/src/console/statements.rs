@@ -2,14 +2,15 @@
 //!
 //! A line has one key: `result`, `notice`, `error`, `message` for a notification, or `live` once there will be those.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::Stream;
+use futures::{FutureExt, Stream};
 use serde_json::json;
 use stardb_cluster::{Canceller, Cursor, Reply, Session};
 use stardb_planner::value::Value;
-use stardb_planner::{Error, Parameters, Result, bail, syntax};
+use stardb_planner::{Error, Held, Parameters, Result, bail, syntax};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 /// A result is cut after this many rows or bytes, and says so.
@@ -31,14 +32,15 @@ pub(super) fn error_line(error: &Error) -> String {
     json!({"error": {"code": code, "message": message, "detail": detail, "hint": hint}}).to_string()
 }
 
-pub(super) fn run(mut session: Session, sql: String, place: OwnedSemaphorePermit) -> impl Stream<Item = Bytes> {
+pub(super) fn run(mut session: Session, sql: String, held: (OwnedSemaphorePermit, Held)) -> impl Stream<Item = Bytes> {
     let (lines, receiver) = mpsc::channel(WAITING_LINES);
     let reader = Reader(receiver, session.canceller().clone());
     tokio::spawn(async move {
-        if let Err(error) = converse(&mut session, &sql, &lines).await {
+        let outcome = AssertUnwindSafe(converse(&mut session, &sql, &lines)).catch_unwind().await;
+        if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::internal("the statement panicked"))) {
             _ = lines.send(error_line(&session.fail(error))).await;
         }
-        drop(place);
+        drop(held);
     });
     futures::stream::unfold(reader, async |mut reader| Some(((reader.0.recv().await? + "\n").into(), reader)))
 }
@@ -46,6 +48,7 @@ pub(super) fn run(mut session: Session, sql: String, place: OwnedSemaphorePermit
 async fn converse(session: &mut Session, sql: &str, lines: &mpsc::Sender<String>) -> Result<()> {
     let send = async |line: String| lines.send(line).await.map_err(|_| Error::cancelled());
     let mut result = json!({"result": {"tag": ""}}).to_string();
+    session.begin_work(sql);
     for statement in syntax::parse(sql)? {
         result = match session.execute(&statement, Parameters::default()).await? {
             Reply::Nothing => result,
@@ -56,6 +59,7 @@ async fn converse(session: &mut Session, sql: &str, lines: &mpsc::Sender<String>
         session.finish_statement().await?;
     }
     session.sync().await?;
+    session.end_work();
     if !session.is_between_transactions() {
         bail!(ActiveSqlTransaction, "the transaction is rolled back, because each run in the console must end its own");
     }
@@ -75,6 +79,7 @@ async fn converse(session: &mut Session, sql: &str, lines: &mpsc::Sender<String>
         tokio::select! {
             () = mailbox.changed() => {}
             () = lines.closed() => return Ok(()),
+            () = session.ending().cancelled() => return Err(Error::terminated()),
         }
     }
 }

@@ -93,7 +93,8 @@ pub async fn run(options: Demo) -> anyhow::Result<()> {
     for _ in 1..options.nodes {
         others.push(Server::start(&options.node(node.peer_address().map(|peer| peer.to_string()))).await?);
     }
-    let mut session = Session::new(node.clone(), "star", "star", true, &[])?;
+    let mut session =
+        Session::new(node.clone(), Login { user: "star".into(), is_administrator: true, ..Login::default() })?;
     let mut city = City::new(node.now() - HISTORY);
     submit(&mut session, TABLES, "").await?;
     for (table, rows) in

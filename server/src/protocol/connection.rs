@@ -12,8 +12,9 @@ use pgwire::messages::startup::ParameterStatus;
 use stardb_cluster::{Reply, Session, Status};
 use stardb_planner::{Code, Error, Parameters, Result, Settings, bail, syntax};
 
+use super::codec::Received;
 use super::progress::Progress;
-use super::wire::{Received, Wire};
+use super::wire::Wire;
 
 pub(super) struct Connection {
     pub wire: Wire,
@@ -51,8 +52,8 @@ impl Connection {
                     continue;
                 }
             };
-            let ends_request = matches!(received.0, Request::Query(_) | Request::Sync(_));
-            match received.0 {
+            let ends_request = matches!(received.request, Request::Query(_) | Request::Sync(_));
+            match received.request {
                 Request::Terminate(_) => return Ok(()),
                 Request::Sync(_) => self.skipping = false,
                 _ if self.skipping => continue,
@@ -60,7 +61,9 @@ impl Connection {
             }
             let handled = AssertUnwindSafe(self.handle(received)).catch_unwind().await;
             if let Err(error) = handled.unwrap_or_else(|_| Err(Error::internal("the statement panicked"))) {
-                if error.code == Code::ConnectionFailure {
+                if self.session.ending().is_cancelled() {
+                    return Err(Error::terminated());
+                } else if error.code == Code::ConnectionFailure {
                     return Err(error);
                 }
                 let error = self.session.fail(error);
@@ -73,7 +76,7 @@ impl Connection {
         }
     }
 
-    async fn handle(&mut self, (request, fault): Received) -> Result<()> {
+    async fn handle(&mut self, Received { request, fault, memory: _until_it_has_run }: Received) -> Result<()> {
         if let Some(error) = fault {
             return Err(error);
         }
@@ -93,6 +96,7 @@ impl Connection {
     }
 
     async fn simple_query(&mut self, sql: &str) -> Result<()> {
+        self.session.begin_work(sql);
         let statements = syntax::parse(sql)?;
         if statements.is_empty() {
             return self.wire.send(EmptyQueryResponse::new());
@@ -138,6 +142,7 @@ impl Connection {
     }
 
     async fn ready(&mut self) -> Result<()> {
+        self.session.end_work();
         self.send_notices()?;
         let settings = self.session.settings().clone();
         if !self.reported.as_ref().is_some_and(|reported| Arc::ptr_eq(reported, &settings)) {

@@ -1,11 +1,10 @@
 //! Lets a client in: TLS, the start-up message, the password, and requests to cancel.
 
-use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use parking_lot::Mutex;
 use pgwire::api::ClientInfo;
 use pgwire::api::auth::protocol_negotiation;
 use pgwire::api::auth::sasl::scram::{ScramSecret, ScramServerAuth};
@@ -13,13 +12,14 @@ use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::startup::{Authentication, BackendKeyData, PasswordMessageFamily, SecretKey, Startup};
 use pgwire::tokio::TlsAcceptor;
 use pgwire::tokio::server::negotiate_tls;
-use stardb_cluster::{Canceller, Node, Session, Verifier};
+use stardb_cluster::{Login, Node, Session, Verifier};
 use stardb_planner::{Code, Result, bail};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::codec::Codec;
 use super::connection::Connection;
-use super::wire::{Codec, Wire, broken};
+use super::wire::{Wire, broken};
 
 const MAX_CONNECTIONS: usize = 1000;
 const LOGIN_TIME: Duration = Duration::from_secs(30);
@@ -37,13 +37,23 @@ pub struct Gate {
     administrator: Option<Verifier>,
     pub tls: Option<Tls>,
     places: Arc<Semaphore>,
-    /// Each session's secret key and canceller, by its process id.
-    sessions: Mutex<HashMap<i32, (i32, Arc<Canceller>)>>,
+    /// For the sockets that have not said who they are.
+    lobby: Semaphore,
 }
 
 impl Gate {
     pub fn new(node: Arc<Node>, administrator: Option<Verifier>, tls: Option<Tls>) -> Self {
-        Self { node, administrator, tls, places: Arc::new(Semaphore::new(MAX_CONNECTIONS)), sessions: Mutex::default() }
+        Self {
+            node,
+            administrator,
+            tls,
+            places: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            lobby: Semaphore::new(MAX_CONNECTIONS),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.places.available_permits() == MAX_CONNECTIONS
     }
 
     /// Counts a client against the limit for as long as the permit lives.
@@ -65,11 +75,16 @@ impl Gate {
         if verifier.is_some_and(|verifier| !verifier.accepts(password)) {
             return Err(refused(user, "the password is wrong"));
         }
-        Session::new(self.node.clone(), user, user, is_administrator, &[])
+        let settings = vec![("application_name".to_owned(), "console".to_owned())];
+        Session::new(
+            self.node.clone(),
+            Login { user: user.into(), database: user.into(), is_administrator, client: None, settings },
+        )
     }
 
-    pub async fn serve(self: Arc<Self>, socket: TcpStream) {
-        let Ok(Some((mut wire, startup, is_private))) = tokio::time::timeout(LOGIN_TIME, self.greet(socket)).await
+    pub async fn serve(self: Arc<Self>, socket: TcpStream, client: SocketAddr) {
+        let Ok(waiting) = self.lobby.try_acquire() else { return };
+        let Ok(Some((mut wire, startup, is_secure))) = tokio::time::timeout(LOGIN_TIME, self.greet(socket)).await
         else {
             return;
         };
@@ -77,50 +92,43 @@ impl Gate {
             Ok(place) => place,
             Err(error) => return wire.close_with(&error).await,
         };
-        let session = match tokio::time::timeout(LOGIN_TIME, self.log_in(&mut wire, startup, is_private)).await {
+        drop(waiting);
+        let session = match tokio::time::timeout(LOGIN_TIME, self.log_in(&mut wire, startup, client, is_secure)).await {
             Ok(Ok(session)) => session,
             Ok(Err(error)) => return wire.close_with(&error).await,
             Err(_) => return,
         };
-        let (process_id, secret) = (session.process_id(), rand::random());
-        self.sessions.lock().insert(process_id, (secret, session.canceller().clone()));
-        wire.accept_large_messages();
-        if wire
-            .send(Authentication::Ok)
-            .and_then(|()| wire.send(BackendKeyData::new(process_id, SecretKey::I32(secret))))
-            .is_ok()
-        {
+        wire.admit(self.node.runtime.clone(), session.ending().clone());
+        let key = BackendKeyData::new(session.process_id(), SecretKey::I32(session.secret()));
+        if wire.send(Authentication::Ok).and_then(|()| wire.send(key)).is_ok() {
             Connection::new(wire, session).run().await;
         }
-        self.sessions.lock().remove(&process_id);
     }
 
-    /// Reads up to the start-up message. Also says whether nobody else can read the connection.
+    /// Reads up to the start-up message. Also says whether the connection has TLS.
     async fn greet(&self, socket: TcpStream) -> Option<(Wire, Startup, bool)> {
-        let is_local = socket.peer_addr().ok()?.ip().to_canonical().is_loopback();
         let mut socket =
             negotiate_tls::<()>(socket, self.tls.as_ref().map(|tls| tls.postgres.clone())).await.ok()??;
         match socket.next().await?.ok()? {
             Request::Startup(startup) => {
                 protocol_negotiation(&mut socket, &startup).await.ok()?;
-                let (version, is_private) = (socket.protocol_version(), is_local || socket.is_secure());
-                Some((Wire::new(socket.map_codec(|_| Codec::new(version))), startup, is_private))
+                let (version, is_secure) = (socket.protocol_version(), socket.is_secure());
+                Some((Wire::new(socket.map_codec(|_| Codec::new(version))), startup, is_secure))
             }
             Request::CancelRequest(request) => {
-                let (secret, canceller) = self.sessions.lock().get(&request.pid)?.clone();
-                (request.secret_key.as_i32() == Some(secret)).then(|| canceller.cancel());
+                self.node.sessions.cancel_with(request.pid, request.secret_key.as_i32()?);
                 None
             }
             _ => None,
         }
     }
 
-    async fn log_in(&self, wire: &mut Wire, startup: Startup, is_private: bool) -> Result<Session> {
+    async fn log_in(&self, wire: &mut Wire, startup: Startup, client: SocketAddr, is_secure: bool) -> Result<Session> {
         let mut parameters = startup.parameters;
         let Some(user) = parameters.remove("user") else {
             bail!(InvalidAuthorization, "no user name was given");
         };
-        if self.tls.is_some() && !is_private {
+        if self.tls.is_some() && !is_secure && !client.ip().to_canonical().is_loopback() {
             bail!(InvalidAuthorization, "this server takes only TLS connections from other machines");
         }
         let (verifier, is_administrator) = self.verifier_for(&user).await;
@@ -133,9 +141,8 @@ impl Gate {
             let (name, value) = option.trim_start_matches("-c").trim_start_matches("--").split_once('=')?;
             Some((name.replace('-', "_"), value.to_owned()))
         });
-        let asked: Vec<_> =
-            options.chain(parameters.into_iter().filter(|(name, _)| !name.starts_with("_pq_."))).collect();
-        Session::new(self.node.clone(), &user, &database, is_administrator, &asked)
+        let settings = options.chain(parameters.into_iter().filter(|(name, _)| !name.starts_with("_pq_."))).collect();
+        Session::new(self.node.clone(), Login { user, database, is_administrator, client: Some(client), settings })
     }
 }
 
@@ -148,7 +155,7 @@ async fn check_password(wire: &mut Wire, verifier: Verifier) -> Result<()> {
     async fn exchange(wire: &mut Wire, challenge: Authentication) -> Result<PasswordMessageFamily> {
         wire.send(challenge)?;
         wire.flush().await?;
-        match wire.receive().await?.0 {
+        match wire.receive().await?.request {
             Request::PasswordMessageFamily(message) => Ok(message),
             _ => bail!(ProtocolViolation, "expected a password"),
         }

@@ -3,6 +3,7 @@
 //! The loop is ours, because it must wait on the socket and on notifications at once, stream
 //! results, and commit at Sync.
 
+mod codec;
 mod connection;
 mod extended;
 mod gate;

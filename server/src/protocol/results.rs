@@ -143,7 +143,8 @@ impl Connection {
         let cancel = self.session.canceller().token();
         loop {
             self.wire.expect_bulk();
-            match cancel.run_until_cancelled(self.wire.receive()).await.ok_or_else(Error::cancelled)??.0 {
+            let received = cancel.run_until_cancelled(self.wire.receive()).await.ok_or_else(Error::cancelled)??;
+            match received.fault.map_or(Ok(received.request), Err)? {
                 Request::CopyData(piece) => self.session.copy_data(&mut copy, &piece.data).await?,
                 Request::CopyDone(_) => return self.session.copy_done(copy).await,
                 Request::CopyFail(failure) => bail!(QueryCanceled, "COPY from stdin failed: {}", failure.message),

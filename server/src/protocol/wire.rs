@@ -1,71 +1,27 @@
 //! A client's socket: messages in, and a buffer of messages out.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::BytesMut;
 use futures::{SinkExt, StreamExt};
 use pgwire::error::PgWireError;
 use pgwire::messages::response::{ErrorResponse, NoticeResponse};
-use pgwire::messages::{DecodeContext, Message, PgWireFrontendMessage as Request, ProtocolVersion};
+use pgwire::messages::{Message, PgWireFrontendMessage as Request};
 use pgwire::tokio::server::MaybeTls;
-use stardb_planner::value::Value;
-use stardb_planner::{Code, Error, Result};
-use tokio_util::codec::{Decoder, Encoder, Framed};
+use stardb_planner::{Code, Error, Result, Runtime};
+use tokio_util::codec::Framed;
+use tokio_util::sync::CancellationToken;
 
-const MAX_MESSAGE_BYTES: usize = 256 << 20;
-const MAX_LOGIN_MESSAGE_BYTES: usize = 10_000;
+use super::codec::{Codec, Received};
+
+/// How long a client that is being disconnected gets to hear why.
+const FAREWELL_TIME: Duration = Duration::from_secs(2);
 const FLUSH_BYTES: usize = 64 << 10;
 const COPY_READ_BYTES: usize = 256 << 10;
 /// How many messages are read ahead while looking out for a hang-up.
 const MAX_READ_AHEAD: usize = 8;
-
-/// A message, and what is wrong with its text, which pgwire would mend silently.
-pub type Received = (Request, Option<Error>);
-
-pub struct Codec {
-    context: DecodeContext,
-    max_bytes: usize,
-}
-
-impl Codec {
-    pub fn new(version: ProtocolVersion) -> Self {
-        let mut context = DecodeContext::new(version);
-        (context.awaiting_frontend_ssl, context.awaiting_frontend_startup) = (false, false);
-        Self { context, max_bytes: MAX_LOGIN_MESSAGE_BYTES }
-    }
-}
-
-impl Decoder for Codec {
-    type Item = Received;
-    type Error = PgWireError;
-
-    fn decode(&mut self, input: &mut BytesMut) -> Result<Option<Received>, PgWireError> {
-        let Some(&[kind, a, b, c, d]) = input.first_chunk() else {
-            return Ok(None);
-        };
-        let length = u32::from_be_bytes([a, b, c, d]) as usize;
-        if length > self.max_bytes {
-            return Err(PgWireError::MessageTooLarge(self.max_bytes, length));
-        }
-        let mut strings = input.get(5..=length).unwrap_or_default().split(|byte| *byte == 0);
-        let sql = match kind {
-            b'Q' => strings.next(),
-            b'P' => strings.nth(1),
-            _ => None,
-        };
-        let fault = sql.and_then(|sql| Value::utf8(sql).err());
-        Ok(Request::decode(input, &self.context)?.map(|request| (request, fault)))
-    }
-}
-
-/// Messages are encoded straight into the write buffer, so the sink only flushes.
-impl Encoder<()> for Codec {
-    type Error = PgWireError;
-
-    fn encode(&mut self, (): (), _: &mut BytesMut) -> Result<(), PgWireError> {
-        Ok(())
-    }
-}
 
 /// An error after which the connection cannot go on.
 pub fn broken(error: impl std::fmt::Display) -> Error {
@@ -75,15 +31,18 @@ pub fn broken(error: impl std::fmt::Display) -> Error {
 pub struct Wire {
     socket: Framed<MaybeTls, Codec>,
     read_ahead: VecDeque<Received>,
+    /// Ends any wait for the client.
+    ending: CancellationToken,
 }
 
 impl Wire {
     pub fn new(socket: Framed<MaybeTls, Codec>) -> Self {
-        Self { socket, read_ahead: VecDeque::new() }
+        Self { socket, read_ahead: VecDeque::new(), ending: CancellationToken::new() }
     }
 
-    pub fn accept_large_messages(&mut self) {
-        self.socket.codec_mut().max_bytes = MAX_MESSAGE_BYTES;
+    /// From now on it takes large messages.
+    pub fn admit(&mut self, runtime: Arc<Runtime>, ending: CancellationToken) {
+        (self.socket.codec_mut().runtime, self.ending) = (Some(runtime), ending);
     }
 
     /// Makes the next reads large ones.
@@ -103,7 +62,8 @@ impl Wire {
     }
 
     async fn read(&mut self) -> Result<Received> {
-        match self.socket.next().await.ok_or_else(|| broken("the client has gone"))? {
+        let next = self.ending.run_until_cancelled(self.socket.next()).await.ok_or_else(Error::terminated)?;
+        match next.ok_or_else(|| broken("the client has gone"))? {
             Err(PgWireError::IoError(error)) => Err(broken(error)),
             received => received.map_err(|error| Code::ProtocolViolation.error(error)),
         }
@@ -113,7 +73,7 @@ impl Wire {
     pub async fn hung_up(&mut self) -> Error {
         while self.read_ahead.len() < MAX_READ_AHEAD {
             match self.read().await {
-                Ok((Request::Terminate(_), _)) => return broken("the client has gone"),
+                Ok(Received { request: Request::Terminate(_), .. }) => return broken("the client has gone"),
                 Ok(received) => self.read_ahead.push_back(received),
                 Err(error) => return error,
             }
@@ -130,7 +90,7 @@ impl Wire {
     }
 
     pub async fn flush(&mut self) -> Result<()> {
-        self.socket.flush().await.map_err(broken)
+        self.ending.run_until_cancelled(self.socket.flush()).await.ok_or_else(Error::terminated)?.map_err(broken)
     }
 
     pub async fn flush_if_full(&mut self) -> Result<()> {
@@ -149,7 +109,7 @@ impl Wire {
     /// Tells the client why it is being disconnected, if it still listens.
     pub async fn close_with(mut self, error: &Error) {
         if self.send_error("FATAL", error).is_ok() {
-            _ = self.socket.close().await;
+            _ = tokio::time::timeout(FAREWELL_TIME, self.socket.close()).await;
         }
     }
 }

@@ -14,6 +14,8 @@ pub(super) const SEGMENT_EXTENSION: &str = "segment";
 
 pub(crate) struct Directory {
     root: PathBuf,
+    /// Has only the version, and is read before anything else.
+    format: PathBuf,
     pub(super) log: PathBuf,
     pub(super) segments: PathBuf,
     pub(super) checkpoint: PathBuf,
@@ -27,30 +29,65 @@ pub(crate) struct Directory {
 }
 
 impl Directory {
+    /// Opens a directory of this format, or starts a new one.
     pub fn open(root: PathBuf) -> Result<Self> {
+        let directory = Self::lock(root)?;
+        if directory.format.try_exists().at(&directory.format)? {
+            file::read(&directory.format)?;
+        } else if directory.segments.try_exists().at(&directory.segments)? {
+            return Err(Error::damaged(&directory.format, "it is missing, as after a restore that did not finish"));
+        } else {
+            directory.mark_whole()?;
+        }
+        directory.make_folders().map(|()| directory)
+    }
+
+    /// Starts a new directory, which cannot be opened until it is [marked as whole](Self::mark_whole).
+    pub(super) fn unfinished(root: PathBuf) -> Result<Self> {
+        let directory = Self::lock(root)?;
+        for path in [&directory.format, &directory.segments] {
+            if path.try_exists().at(path)? {
+                return Err(Error::Occupied(directory.root));
+            }
+        }
+        directory.make_folders().map(|()| directory)
+    }
+
+    pub(super) fn mark_whole(&self) -> Result<()> {
+        file::replace(&self.format, &[])
+    }
+
+    fn lock(root: PathBuf) -> Result<Self> {
         let root = std::path::absolute(&root).at(&root)?;
         let created = root.ancestors().take_while(|folder| !folder.exists()).count();
-        let [log, segments, messages] = ["log", "segments", "messages"].map(|name| root.join(name));
-        for folder in [&log, &segments, &messages] {
-            fs::create_dir_all(folder).at(folder)?;
-        }
-        root.ancestors().take(created + 1).try_for_each(file::sync_folder)?;
+        fs::create_dir_all(&root).at(&root)?;
+        root.ancestors().skip(1).take(created).try_for_each(file::sync_folder)?;
         let lock = File::create(root.join("lock")).at(&root)?;
         match lock.try_lock() {
             Ok(()) => Ok(Self {
+                format: root.join("format"),
+                log: root.join("log"),
+                segments: root.join("segments"),
                 checkpoint: root.join("checkpoint"),
+                messages: root.join("messages"),
                 staged: root.join("staged"),
                 views: root.join("views"),
                 synopses: root.join("synopses"),
                 root,
-                log,
-                segments,
-                messages,
                 _lock: lock,
             }),
             Err(TryLockError::WouldBlock) => Err(Error::Locked(root)),
             Err(TryLockError::Error(error)) => Err(error).at(&root),
         }
+    }
+
+    /// Also makes durable what an earlier process has renamed, since that is about to be relied on.
+    fn make_folders(&self) -> Result<()> {
+        file::sync_folder(&self.root)?;
+        for folder in [&self.segments, &self.log, &self.messages] {
+            fs::create_dir_all(folder).at(folder)?;
+        }
+        file::sync_folder(&self.root)
     }
 
     fn segment_path(&self, id: u64) -> PathBuf {
@@ -81,10 +118,7 @@ impl Directory {
             next_id,
             steps: &encode_steps(&snapshot.as_steps())?,
         };
-        let draft = self.checkpoint.with_extension("new");
-        file::write(&draft, &bincode::serialize(&(record, replica))?)?;
-        fs::rename(&draft, &self.checkpoint).at(&draft)?;
-        file::sync_folder(&self.root)
+        file::replace(&self.checkpoint, &bincode::serialize(&(record, replica))?)
     }
 
     /// Removes the log files that hold nothing after a checkpointed commit.

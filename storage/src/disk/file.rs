@@ -8,7 +8,7 @@ use crate::error::AtPath;
 use crate::{Error, Result};
 
 const MAGIC: &[u8; 4] = b"STAR";
-const FORMAT_VERSION: u32 = 1;
+pub(crate) const FORMAT_VERSION: u32 = 1;
 pub(super) const HEADER_BYTES: usize = 8;
 
 pub(crate) fn header() -> Vec<u8> {
@@ -24,13 +24,15 @@ pub(crate) fn check_header(path: &Path, bytes: &[u8]) -> Result<()> {
     }
 }
 
-/// Writes and fsyncs a file. Its name is not durable until [`sync_folder`].
-pub(super) fn write(path: &Path, body: &[u8]) -> Result<()> {
-    let mut file = File::create(path).at(path)?;
+/// Writes or replaces a file, durably and at once.
+pub(super) fn replace(path: &Path, body: &[u8]) -> Result<()> {
+    let draft = path.with_extension("new");
+    let mut file = File::create(&draft).at(&draft)?;
     for bytes in [&header(), body, &crc32fast::hash(body).to_le_bytes()] {
-        file.write_all(bytes).at(path)?;
+        file.write_all(bytes).at(&draft)?;
     }
-    file.sync_data().at(path)
+    file.sync_data().and_then(|()| std::fs::rename(&draft, path)).at(&draft)?;
+    path.parent().map_or(Ok(()), sync_folder)
 }
 
 /// The verified body of a file.

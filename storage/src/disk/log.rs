@@ -3,6 +3,9 @@
 //! A file is filled with zeros before use, so that an fsync has no metadata to write. A frame is
 //! one group of commits and is valid whole or not at all. Its checksum covers its position, so
 //! bytes that merely look like a frame are not taken for one.
+//!
+//! Once a frame is durable, an empty one is put after it as a seal, which the next frame overwrites.
+//! So damage to the last frame is told from a write that a crash has torn.
 
 use std::fs::File;
 use std::io::Write;
@@ -63,15 +66,25 @@ impl Log {
         }
         let length = bincode::serialized_size(records)?;
         let mut frame = Vec::with_capacity(FRAME_HEADER_BYTES + length as usize);
-        frame.extend([FRAME_MARK.as_slice(), &[0; 4], &length.to_le_bytes()].concat());
+        frame.resize(FRAME_HEADER_BYTES, 0);
         bincode::serialize_into(&mut frame, records)?;
-        let checksum = checksum(self.position, &frame[FRAME_HEADER_BYTES..]);
-        frame[4..8].copy_from_slice(&checksum.to_le_bytes());
+        let (header, body) = frame.split_at_mut(FRAME_HEADER_BYTES);
+        header.copy_from_slice(&frame_header(self.position, body));
         self.file.write_all_at(&frame, self.position as u64).at(&self.path)?;
         self.file.sync_data().at(&self.path)?;
         self.position += frame.len();
+        // The commits stand without it, and a disk that fails here will fail the next frame too.
+        _ = seal(&self.file, self.position);
         Ok(())
     }
+}
+
+fn seal(file: &File, position: usize) -> std::io::Result<()> {
+    file.write_all_at(&frame_header(position, &[]), position as u64)
+}
+
+fn frame_header(position: usize, body: &[u8]) -> Vec<u8> {
+    [FRAME_MARK.as_slice(), &checksum(position, body).to_le_bytes(), &(body.len() as u64).to_le_bytes()].concat()
 }
 
 fn checksum(position: usize, body: &[u8]) -> u32 {
@@ -89,21 +102,30 @@ fn frame_at(bytes: &[u8], position: usize) -> Option<&[u8]> {
 }
 
 /// Calls `visit` with a file's records, and returns their size. An invalid frame at the end is a
-/// write that was never acknowledged; one before a valid frame is damage.
+/// write that was never acknowledged; one before a valid frame or a seal is damage.
 pub(super) fn read(path: &Path, mut visit: impl FnMut(Record) -> Result<()>) -> Result<u64> {
     let bytes = std::fs::read(path).at(path)?;
     file::check_header(path, &bytes)?;
-    let mut position = HEADER_BYTES;
-    while let Some(body) = frame_at(&bytes, position) {
+    if bytes.len() < FILE_BYTES {
+        return Err(Error::damaged(path, "it is cut short"));
+    }
+    let (mut last, mut end) = (HEADER_BYTES, HEADER_BYTES);
+    while let Some(body) = frame_at(&bytes, end).filter(|body| !body.is_empty()) {
         let records: Vec<Record> = bincode::deserialize(body).map_err(|error| Error::damaged(path, error))?;
         records.into_iter().try_for_each(&mut visit)?;
-        position += FRAME_HEADER_BYTES + body.len();
+        (last, end) = (end, end + FRAME_HEADER_BYTES + body.len());
     }
-    let mut marks = memchr::memmem::find_iter(&bytes[position..], FRAME_MARK);
-    if marks.any(|offset| frame_at(&bytes, position + offset).is_some()) {
-        return Err(Error::damaged(path, format!("the frame at byte {position} fails its checksum")));
+    let unused = bytes[end..].rchunks_exact(PAGE_BYTES).take_while(|page| *page == [0; PAGE_BYTES]).count();
+    let mut marks = memchr::memmem::find_iter(&bytes[end..bytes.len() - unused * PAGE_BYTES], FRAME_MARK);
+    if marks.any(|offset| offset > 0 && frame_at(&bytes, end + offset).is_some()) {
+        return Err(Error::damaged(path, format!("the frame at byte {end} fails its checksum")));
     }
-    // A crash may have left the last frame in the page cache only, and it is about to be served.
-    File::open(path).and_then(|file| file.sync_data()).at(path)?;
-    Ok(position as u64)
+    if last < end && frame_at(&bytes, end).is_none() {
+        // The frame is about to be served, and may be in the page cache only. After a failed fsync the kernel
+        // takes such pages for clean, so they are written again.
+        let file = File::options().write(true).open(path).at(path)?;
+        file.write_all_at(&bytes[last..end], last as u64).and_then(|()| file.sync_data()).at(path)?;
+        seal(&file, end).and_then(|()| file.sync_data()).at(path)?;
+    }
+    Ok(end as u64)
 }

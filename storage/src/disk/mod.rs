@@ -1,8 +1,9 @@
 //! The data directory: a checkpoint, the log since then, and the segment files that they name.
 //!
 //! A large segment is written to its own file before its transaction commits, so its rows reach
-//! the disk once and the log only names it. `docs/architecture.md` describes the files.
+//! the disk once and the log only names it. `docs/format.md` describes the files.
 
+pub mod backup;
 pub(crate) mod blobs;
 mod directory;
 mod file;
@@ -14,9 +15,11 @@ mod segment_file;
 mod series;
 
 pub(crate) use directory::Directory;
+pub(crate) use file::FORMAT_VERSION;
 pub use journal::{Ahead, CountedRows, Entry, Journal, Message, Page, Point};
 pub(crate) use log::Log;
 pub(crate) use record::{Record, ReplicaState, encode_data, encode_piece, encode_steps, read_columns, write_columns};
 pub(crate) use recovery::Recovered;
 pub(crate) use segment_file::SegmentFile;
+pub use segment_file::read_segment_file;
 pub use series::Series;

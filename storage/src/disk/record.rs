@@ -12,9 +12,9 @@ use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 
 use serde::{Deserialize, Serialize};
 
+use crate::change::Step;
 use crate::replica::{Piece, PieceId};
 use crate::segment::Rows;
-use crate::snapshot::Step;
 use crate::table::Edit;
 use crate::unsealed::Unsealed;
 use crate::{

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use super::directory::SEGMENT_EXTENSION;
 use super::record::decode_piece;
 use super::{Directory, Journal, Log, Record, ReplicaState, SegmentFile, Series, file, log};
+use crate::change::Step;
 use crate::error::AtPath;
 use crate::replica::{Piece, PieceId};
 use crate::segment::Cache;
-use crate::snapshot::Step;
 use crate::{Commit, CommitNumber, Error, Event, Result, Resumed, Snapshot};
 
 #[derive(Default)]

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file::{self, HEADER_BYTES};
 use crate::error::AtPath;
-use crate::segment::Outline;
+use crate::segment::{Cache, Outline};
 use crate::{Error, Result, Segment};
 
 const TRAILER_BYTES: u64 = 8;
@@ -133,4 +133,11 @@ impl Drop for SegmentFile {
             _ = fs::remove_file(&self.path);
         }
     }
+}
+
+/// Reads all of a segment's file, for fuzzing.
+#[doc(hidden)]
+pub fn read_segment_file(path: PathBuf) -> Result<Vec<u8>> {
+    let (outline, file) = SegmentFile::open(0, path)?;
+    Segment::on_disk(outline, file, &Cache::new(0).into()).encode()
 }

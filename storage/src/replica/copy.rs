@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use crate::aggregate::{Aggregation, Groups};
-use crate::snapshot::Step;
+use crate::change::Step;
 use crate::{Commit, CommitNumber, Database, Filter, Micros, ObjectId, Result, Segment, Snapshot, Stream};
 use crate::{maintenance, segment};
 

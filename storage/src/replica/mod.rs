@@ -13,9 +13,9 @@ use std::sync::atomic::Ordering;
 use serde::{Deserialize, Serialize};
 
 pub use self::copy::Elsewhere;
+use crate::change::Step;
 use crate::disk::{self, Record};
 use crate::maintenance::Capture;
-use crate::snapshot::Step;
 use crate::{Commit, CommitNumber, Database, Error, Micros, ObjectId, Result, Segment, Snapshot, Transaction};
 
 /// Two nodes whose ids differ by a multiple of this would give out the same ids.
@@ -75,7 +75,7 @@ fn without_rows(steps: &[Step]) -> Vec<Step> {
 }
 
 /// Adds a segment to a stream, unless that is gone.
-fn append(snapshot: &mut Snapshot, id: ObjectId, segment: &Arc<Segment>) -> Result<Option<Step>> {
+pub(crate) fn append(snapshot: &mut Snapshot, id: ObjectId, segment: &Arc<Segment>) -> Result<Option<Step>> {
     let Some(stream) = snapshot.stream(id) else { return Ok(None) };
     let step = Step::Append { name: stream.definition.name.clone(), id, segments: vec![segment.clone()] };
     snapshot.apply(&step).map(|()| Some(step))
@@ -83,6 +83,12 @@ fn append(snapshot: &mut Snapshot, id: ObjectId, segment: &Arc<Segment>) -> Resu
 
 fn no_file(_: u64) -> Result<Arc<Segment>> {
     Err(Error::Unsupported("a file of another node"))
+}
+
+/// The snapshot of an [image](Database::image), and the first id that is free.
+pub(crate) fn read_image(image: &[u8]) -> Result<(Snapshot, u64)> {
+    let (record, mut snapshot): (Record, _) = (bincode::deserialize(image)?, Snapshot::default());
+    record.replay(&mut snapshot, &no_file).map(|_| (snapshot, record.next_id))
 }
 
 impl Database {
@@ -148,7 +154,7 @@ impl Database {
             let missing = || Error::Stopped(format!("the staged rows of commit {} are missing", commit.0));
             for (stream, segment) in writer.staged.remove(id).ok_or_else(missing)? {
                 segment.stamp(commit);
-                shared.bulk_commits.fetch_add(u64::from(!segment.is_small()), Ordering::Relaxed);
+                shared.count_committed(&segment);
                 steps.extend(append(&mut next, stream, &segment)?);
             }
         }
@@ -173,9 +179,8 @@ impl Database {
         skipped: &[(CommitNumber, PieceId)],
         still_has: impl Fn(ObjectId, CommitNumber) -> bool,
     ) -> Result<()> {
-        let (record, mut next): (Record, _) = (bincode::deserialize(image)?, Snapshot::default());
-        record.replay(&mut next, &no_file)?;
-        self.shared.ids.pass(record.next_id);
+        let (mut next, next_id) = read_image(image)?;
+        self.shared.ids.pass(next_id);
         let (mut writer, before) = (self.shared.writer.lock(), self.snapshot());
         for stream in before.streams().filter(|stream| still_has(stream.definition.id, before.commit)) {
             stream.segments().try_for_each(|segment| append(&mut next, stream.definition.id, segment).map(drop))?;

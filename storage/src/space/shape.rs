@@ -11,6 +11,8 @@ use crate::{Error, Result, ShapeKind};
 pub const WGS84: i32 = 4326;
 /// How deep geometry collections may nest.
 pub const MAX_NESTING: usize = 32;
+/// The most that one geometry may have.
+const MAX_VERTICES: usize = 1_000_000;
 /// The length of a point with an SRID.
 pub const POINT_BYTES: usize = 25;
 
@@ -63,7 +65,7 @@ impl Shape {
         if let Some(circle) = Circle::from_bytes(value) {
             return Ok(Self::new(circle.outline(), WGS84));
         }
-        let mut reader = Reader { rest: value, little_endian: true, dimensions: 2, srid: 0 };
+        let mut reader = Reader { rest: value, little_endian: true, dimensions: 2, srid: 0, vertices: 0 };
         let geometry = reader.geometry(0)?;
         if !reader.rest.is_empty() {
             return Err(invalid("bytes are left after the WKB"));
@@ -98,6 +100,13 @@ impl Shape {
         if self.srid == 0 { WGS84 } else { self.srid }
     }
 
+    pub fn check_vertices(count: usize) -> Result<()> {
+        match count <= MAX_VERTICES {
+            true => Ok(()),
+            false => Err(Error::Limit(format!("a geometry may have at most {MAX_VERTICES} vertices"))),
+        }
+    }
+
     /// Refuses two effective SRIDs that differ.
     pub fn check_srids(first: i32, second: i32) -> Result<()> {
         match first == second {
@@ -116,6 +125,7 @@ struct Reader<'a> {
     little_endian: bool,
     dimensions: u32,
     srid: i32,
+    vertices: usize,
 }
 
 impl Reader<'_> {
@@ -136,6 +146,8 @@ impl Reader<'_> {
     }
 
     fn coordinate(&mut self) -> Result<Coord> {
+        self.vertices += 1;
+        Shape::check_vertices(self.vertices)?;
         let (x, y) = (f64::from_le_bytes(self.take()?), f64::from_le_bytes(self.take()?));
         for _ in 2..self.dimensions {
             self.take::<8>()?;
@@ -153,7 +165,7 @@ impl Reader<'_> {
 
     fn geometry(&mut self, depth: usize) -> Result<Geometry> {
         if depth > MAX_NESTING {
-            return Err(invalid(format!("collections nest deeper than {MAX_NESTING}")));
+            return Err(Error::Limit(format!("a geometry nests deeper than {MAX_NESTING}")));
         }
         self.little_endian = match self.take()? {
             [order @ (0 | 1)] => order == 1,

@@ -39,7 +39,7 @@ fn change(path: &Path, edit: impl FnOnce(&mut Vec<u8>)) {
 #[test]
 fn a_torn_last_commit_is_dropped_whole() {
     let (folder, ends) = filled(&[3, 4, 5]);
-    change(&files(folder.path(), "log")[0], |bytes| bytes[ends[2] - 50..].fill(0));
+    change(&files(folder.path(), "log")[0], |bytes| bytes[ends[2] - 60..].fill(0));
     let database = open(Some(folder.path())).unwrap();
     assert_eq!(all_ids(&database).len(), 7);
     commit(appending(&database, &rows(&mut StdRng::seed_from_u64(31), 7, 2)));
@@ -74,7 +74,7 @@ fn a_newer_format_and_a_second_server_are_refused() {
     let database = open(Some(folder.path())).unwrap();
     assert!(matches!(open(Some(folder.path())), Err(Error::Locked(_))));
     drop(database);
-    change(&files(folder.path(), "log")[0], |bytes| bytes[4] = 99);
+    change(&folder.path().join("format"), |bytes| bytes[4] = 99);
     assert!(matches!(open(Some(folder.path())), Err(Error::UnknownFormat { found: 99, .. })));
 }
 

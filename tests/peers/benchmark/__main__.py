@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from .. import servers
-from . import city, cluster, extraction, standing, strain, systems, workload
+from . import adaptive, city, cluster, extraction, standing, strain, systems, workload
 from .measure import Measured, agrees, agrees_but_for_rounded_points, measure
 
 CLIENTS = (1, 32)
@@ -62,6 +62,7 @@ def main() -> None:
                     notes += [strain.during_ingest(system, batches), strain.restart(system, results[name])]
         if not arguments.no_standing:
             notes += standing.measure(arguments.stardb, batches, arguments.rows, "PostGIS" in arguments.peers)
+            notes += adaptive.measure(arguments.stardb, batches)
         if not arguments.no_cluster:
             notes += cluster.measure(arguments.stardb, batches, arguments.rows)
         if not arguments.no_strain:

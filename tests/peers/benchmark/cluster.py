@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,14 +20,6 @@ SIZES = (1, 2, 4, 8)
 COPIES = 2
 SMALL_ROWS, SMALL_COMMITS = 100, 2000
 HOT_ROWS, HOT_SECONDS, BALANCED = 2000, 40, 1.3
-
-
-@contextlib.contextmanager
-def started(binary: Path, size: int) -> Iterator[list[servers.Server]]:
-    with contextlib.ExitStack() as stack:
-        peers = [f"127.0.0.1:{servers.free_port()}" for _ in range(size)]
-        flags = [["--peer", peer, *(["--join", peers[0]] if peer != peers[0] else [])] for peer in peers]
-        yield [stack.enter_context(servers.stardb(binary, *own)) for own in flags]
 
 
 def cpu_seconds(server: servers.Server) -> float:
@@ -63,7 +55,7 @@ def work_of(nodes: list[servers.Server], task: Callable[[], object]) -> Work:
 
 def scaling(binary: Path, batches: list[Path], size: int) -> tuple[list[Work], list[systems.Answer]]:
     """The work of bulk rows, of small commits, of queries and of ten idle seconds, and the answers."""
-    with started(binary, size) as nodes:
+    with servers.cluster(binary, size) as nodes:
         system = systems.StarDB(nodes[0])
         system.load([])
         connections = [node.connect() for node in nodes]
@@ -96,7 +88,7 @@ def scaling(binary: Path, batches: list[Path], size: int) -> tuple[list[Work], l
 
 def failover(binary: Path, role: str) -> float:
     """The longest gap between two commits that need every node, when one is killed."""
-    with started(binary, 3) as nodes:
+    with servers.cluster(binary, 3) as nodes:
         victim = nodes[0].connect().execute("SELECT min(id) FROM star.nodes WHERE role = %s", [role]).fetchall()[0][0]
         connection = nodes[victim % 3].connect()
         insert = "INSERT INTO s SELECT ST_Point(n % 40, n / 40) FROM generate_series(0, 1599) n"
@@ -112,7 +104,7 @@ def failover(binary: Path, role: str) -> float:
 def hot_spot(binary: Path, size: int) -> float:
     """How long after a hot spot has moved the busiest node gets too much of it, by the rows that each leads."""
     random = np.random.default_rng(3)
-    with started(binary, size) as nodes:
+    with servers.cluster(binary, size) as nodes:
         connection, recovered = nodes[0].connect(), 0.0
         connection.execute("CREATE STREAM s (loc geometry)")
         for centre in ([-74, 40.7], [2.35, 48.85]):

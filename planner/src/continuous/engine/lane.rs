@@ -155,8 +155,10 @@ impl Shared {
                 engine.tidy();
                 tidied = Instant::now();
             }
+            let start = Instant::now();
             _ = engine.record();
             engine.settle();
+            engine.load.note(start.elapsed());
             drop(debts);
             last.into_iter().for_each(|work| work(&mut engine));
             let (reports, due) = (engine.reports(), engine.next_due());

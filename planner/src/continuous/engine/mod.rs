@@ -152,6 +152,9 @@ impl Engine {
             );
             match event {
                 Event::Commit(commit) => {
+                    if self.resumed.is_none() && !self.post.host.has_manual_clock() {
+                        self.load.note_delay(self.post.host.now() - commit.snapshot.time);
+                    }
                     self.advance(commit.snapshot.time);
                     self.apply(&commit);
                     self.start_reached();

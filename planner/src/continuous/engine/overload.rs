@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use stardb_storage::ObjectId;
+use stardb_storage::{Micros, ObjectId};
 
 use super::standing::{Body, Standing};
 use super::{Engine, Role};
@@ -24,6 +24,8 @@ const FIRST_ERROR: f64 = 1.0 / 2.0;
 const LAST_ERROR: f64 = 1.0 / 64.0;
 /// Rates are set for this share of an error, since a window changes before they are set again.
 const MARGIN: f64 = 0.8;
+/// An engine that takes in a commit this late is overloaded, whatever it has spent its time on.
+const BEHIND: Micros = 300_000;
 /// An event that takes this long makes other queries late.
 const STALL: Duration = Duration::from_millis(100);
 /// A query is heavy if it has taken this long in a period, and at least a third of what the heaviest has.
@@ -35,6 +37,7 @@ pub(super) struct Load {
     since: Instant,
     busy: Duration,
     has_stalled: bool,
+    is_behind: bool,
     /// The time for each query's messages.
     sending: HashMap<ObjectId, Duration>,
     /// The share of the last period that the engine has worked for.
@@ -53,6 +56,7 @@ impl Default for Load {
             since: now,
             busy,
             has_stalled: false,
+            is_behind: false,
             sending,
             usage: 0.0,
             tolerant,
@@ -69,15 +73,19 @@ impl Load {
         self.has_stalled |= busy >= STALL;
     }
 
+    pub fn note_delay(&mut self, delay: Micros) {
+        self.is_behind |= delay > BEHIND;
+    }
+
     pub fn note_sending(&mut self, query: ObjectId, busy: Duration) {
         *self.sending.entry(query).or_default() += busy;
     }
 
     /// The work for a sample goes with the inverse square of its error.
     fn set_error(&mut self, largest: f64) {
-        let error = match self.usage {
-            usage if usage > OVERLOADED => (2.0 * self.error).max(FIRST_ERROR * largest),
-            usage => self.error * (usage / AIM).sqrt(),
+        let error = match std::mem::take(&mut self.is_behind) || self.usage > OVERLOADED {
+            true => (2.0 * self.error).max(FIRST_ERROR * largest),
+            false => self.error * (self.usage / AIM).sqrt(),
         };
         self.error = if error < LAST_ERROR * largest { 0.0 } else { error.min(largest) };
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use stardb_storage::space::CellRanges;
 use stardb_storage::standing::Reach;
-use stardb_storage::{Filter, Micros, ObjectId, Page, QueryDefinition, Relation};
+use stardb_storage::{Filter, Micros, ObjectId, Page, QueryDefinition, Relation, Snapshot};
 
 use super::standing::Body;
 use super::{Audience, Engine, Role};
@@ -97,11 +97,17 @@ impl Engine {
     }
 
     /// All that another engine needs to go on with the named queries from here.
-    pub fn whole_page(&mut self) -> Page {
+    pub fn whole_page(&mut self) -> Result<Page> {
         self.rejoin(|_| true);
         self.catch_up_periodic();
+        self.record()?;
         self.settle();
-        self.page(true)
+        Ok(self.page(true))
+    }
+
+    /// The database as it has last seen it.
+    pub fn snapshot(&self) -> &Arc<Snapshot> {
+        &self.snapshot
     }
 
     /// Leaves the named queries to another engine.

@@ -7,6 +7,7 @@ mod evaluate;
 mod exact_sum;
 mod filter;
 mod join;
+mod ordered;
 mod plain;
 mod row_window;
 mod sieve;
@@ -23,9 +24,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub(super) use self::evaluate::Expressions;
 pub use self::join::Constraint;
+pub(super) use self::ordered::number_at;
 pub(super) use self::plain::{Lifetime, Pick};
 pub(super) use self::row_window::{RowWindow, Stamp};
-pub(super) use self::states::number_at;
 use super::approximate::{Doubt, Schedule, Stratum};
 use super::delta::{Delta, Fault};
 use super::spec::{Operation, SetKind, Spec};

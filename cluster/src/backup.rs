@@ -1,0 +1,59 @@
+//! BACKUP: the whole database as of one commit, as rows of bytes. In a cluster the rows come from their workers.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use futures::{StreamExt, stream};
+use stardb_planner::remote::Errand;
+use stardb_planner::value::Value;
+use stardb_planner::{Error, OutputColumn, Result, Rows, blocking};
+use stardb_storage::backup::Encoder;
+use stardb_storage::space::CellRanges;
+use stardb_storage::{ObjectId, Snapshot, Stream, Type};
+use tokio_util::sync::CancellationToken;
+
+use crate::Node;
+
+const ROW_BYTES: usize = 1 << 20;
+
+type Segments = stream::BoxStream<'static, (ObjectId, Result<RecordBatch>)>;
+
+pub(crate) fn columns() -> Vec<OutputColumn> {
+    vec![OutputColumn::new("data", Type::Bytea)]
+}
+
+fn as_rows(bytes: &[u8]) -> Result<RecordBatch> {
+    OutputColumn::batch(&columns(), &Vec::from_iter(bytes.chunks(ROW_BYTES).map(|row| vec![Value::Bytes(row.into())])))
+}
+
+fn segments(node: &Node, snapshot: &Snapshot, stream: &Stream, cancel: &CancellationToken) -> Segments {
+    let (id, cells) = (stream.definition.id, CellRanges::all());
+    let errand = Errand::copy(stream.definition.clone(), cells.clone(), snapshot.commit);
+    let batches = match node.member() {
+        Some(member) => member.run_errand(snapshot.commit, errand),
+        None => {
+            let mut batches = errand.run(stream, &cells, &node.runtime, cancel.clone());
+            stream::iter(std::iter::from_fn(move || blocking(true, || batches.next()))).boxed()
+        }
+    };
+    batches.map(move |batch| (id, batch)).boxed()
+}
+
+pub(crate) async fn rows(node: &Arc<Node>, cancel: CancellationToken) -> Result<Rows> {
+    let (snapshot, page) =
+        cancel.run_until_cancelled(Box::pin(node.engines.cut())).await.ok_or_else(Error::cancelled)??;
+    let (encoder, start) = blocking(true, || Encoder::start(&node.database.image(&snapshot)?, &page))?;
+    let (node, streams) = (node.clone(), Vec::from_iter(snapshot.streams().cloned()));
+    let segments = stream::iter(streams).flat_map(move |stream| segments(&node, &snapshot, &stream, &cancel));
+    let rest = stream::try_unfold((segments, Some(encoder)), async |(mut segments, encoder)| {
+        let Some(mut encoder) = encoder else { return Ok(None) };
+        let Some((stream, batch)) = segments.next().await else {
+            return Ok(Some((as_rows(&encoder.end()?)?, (segments, None))));
+        };
+        let batch = batch?;
+        let frames = batch.column(0).as_binary::<i64>().iter().flatten().map(|segment| encoder.rows(stream, segment));
+        let bytes = frames.collect::<Result<Vec<_>, _>>()?.concat();
+        Ok::<_, Error>(Some((as_rows(&bytes)?, (segments, Some(encoder)))))
+    });
+    Ok(Rows { columns: columns(), batches: stream::iter([as_rows(&start)]).chain(rest).boxed() })
+}

@@ -1,0 +1,125 @@
+//! Cuts a client's bytes into messages. A large one counts against the queries' memory while it arrives and runs.
+
+use std::sync::Arc;
+
+use bytes::{Buf, BytesMut};
+use pgwire::error::PgWireError;
+use pgwire::messages::extendedquery::Flush;
+use pgwire::messages::simplequery::Query;
+use pgwire::messages::{DecodeContext, PgWireFrontendMessage as Request, ProtocolVersion};
+use stardb_planner::value::Value;
+use stardb_planner::{Code, Error, Held, Runtime, syntax};
+use tokio_util::codec::{Decoder, Encoder};
+
+const MAX_MESSAGE_BYTES: usize = 256 << 20;
+const MAX_LOGIN_MESSAGE_BYTES: usize = 10_000;
+/// Smaller messages are not counted.
+const LARGE_BYTES: usize = 256 << 10;
+/// A message's bytes are in the buffer, which has room to grow, and then in its values.
+const COPIES: usize = 3;
+
+pub struct Received {
+    pub request: Request,
+    /// Why it cannot be done: it was too large, or its text is not UTF-8, which pgwire would mend silently.
+    pub fault: Option<Error>,
+    pub memory: Option<Held>,
+}
+
+/// A message whose bytes are passed over.
+struct Refused {
+    kind: u8,
+    left: usize,
+    error: Error,
+}
+
+pub struct Codec {
+    context: DecodeContext,
+    /// It is given once the client has logged in.
+    pub runtime: Option<Arc<Runtime>>,
+    memory: Option<Held>,
+    refused: Option<Refused>,
+}
+
+impl Codec {
+    pub fn new(version: ProtocolVersion) -> Self {
+        let mut context = DecodeContext::new(version);
+        (context.awaiting_frontend_ssl, context.awaiting_frontend_startup) = (false, false);
+        Self { context, runtime: None, memory: None, refused: None }
+    }
+
+    fn hold(&mut self, bytes: usize) -> Result<(), Error> {
+        let held = match (&self.memory, &self.runtime) {
+            (Some(memory), _) => memory.resize(bytes),
+            (None, runtime) => {
+                runtime.as_ref().map(|runtime| runtime.hold(bytes)).transpose().map(|held| self.memory = held)
+            }
+        };
+        held.map_err(|_| {
+            Code::OutOfMemory
+                .error("the message needs more memory than is left for queries")
+                .hint("Send the rows in smaller statements or pieces, or raise --memory-limit.")
+        })
+    }
+
+    fn pass_over(&mut self, input: &mut BytesMut) -> Option<Received> {
+        let left = &mut self.refused.as_mut()?.left;
+        let passed = input.len().min(*left);
+        input.advance(passed);
+        *left -= passed;
+        let Refused { kind, error, .. } = self.refused.take_if(|refused| refused.left == 0)?;
+        // Only a simple query ends its request.
+        let request =
+            if kind == b'Q' { Request::Query(Query::new(String::new())) } else { Request::Flush(Flush::new()) };
+        Some(Received { request, fault: Some(error), memory: None })
+    }
+}
+
+/// Lets go of a buffer that has grown for a large message.
+fn release(input: &mut BytesMut) {
+    *input = BytesMut::from(&input[..]);
+}
+
+impl Decoder for Codec {
+    type Item = Received;
+    type Error = PgWireError;
+
+    fn decode(&mut self, input: &mut BytesMut) -> Result<Option<Received>, PgWireError> {
+        let Some(&[kind, a, b, c, d]) = input.first_chunk().filter(|_| self.refused.is_none()) else {
+            return Ok(self.pass_over(input));
+        };
+        let length = u32::from_be_bytes([a, b, c, d]) as usize;
+        let most = if self.runtime.is_some() { MAX_MESSAGE_BYTES } else { MAX_LOGIN_MESSAGE_BYTES };
+        if length > most {
+            return Err(PgWireError::MessageTooLarge(most, length));
+        }
+        let mut strings = input.get(5..=length).unwrap_or_default().split(|byte| *byte == 0);
+        let sql = match kind {
+            b'Q' => strings.next(),
+            b'P' => strings.nth(1),
+            _ => None,
+        };
+        let fault = sql.and_then(|sql| Value::utf8(sql).err());
+        if length > LARGE_BYTES
+            && let Err(error) = self.hold(COPIES * input.len().min(length) + sql.map_or(0, syntax::memory_to_run))
+        {
+            (self.memory, self.refused) = (None, Some(Refused { kind, left: 1 + length, error }));
+            let received = self.pass_over(input);
+            release(input);
+            return Ok(received);
+        }
+        let Some(request) = Request::decode(input, &self.context)? else { return Ok(None) };
+        if length > 16 * LARGE_BYTES {
+            release(input);
+        }
+        Ok(Some(Received { request, fault, memory: self.memory.take() }))
+    }
+}
+
+/// Messages are encoded straight into the write buffer, so the sink only flushes.
+impl Encoder<()> for Codec {
+    type Error = PgWireError;
+
+    fn encode(&mut self, (): (), _: &mut BytesMut) -> Result<(), PgWireError> {
+        Ok(())
+    }
+}

@@ -1,0 +1,119 @@
+//! A database as of one commit in one sequence of bytes, and the data directory that is made from that.
+//!
+//! The header of every file is followed by frames: a length, a checksum and an item. Each checksum starts
+//! from the one before, so that no frame can go missing or change its place.
+
+use std::borrow::Cow;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::file::{self, HEADER_BYTES};
+use super::{Directory, Journal, Page};
+use crate::error::AtPath;
+use crate::replica::{append, read_image};
+use crate::segment::Cache;
+use crate::{Error, ObjectId, Result, Segment};
+
+const FRAME_HEADER_BYTES: usize = 12;
+
+#[derive(Serialize, Deserialize)]
+enum Item<'a> {
+    /// An [image](crate::Database::image), and all that the continuous queries need to go on from it.
+    Start(#[serde(borrow, with = "serde_bytes")] &'a [u8], Cow<'a, Page>),
+    /// An [encoded](Segment::encode) segment of a stream.
+    Rows(ObjectId, #[serde(with = "serde_bytes")] &'a [u8]),
+    End,
+}
+
+/// Gives the bytes of a backup piece by piece.
+pub struct Encoder {
+    checksum: u32,
+}
+
+impl Encoder {
+    pub fn start(image: &[u8], page: &Page) -> Result<(Self, Vec<u8>)> {
+        let mut encoder = Self { checksum: 0 };
+        let bytes = [file::header(), encoder.frame(&Item::Start(image, Cow::Borrowed(page)))?].concat();
+        Ok((encoder, bytes))
+    }
+
+    pub fn rows(&mut self, stream: ObjectId, segment: &[u8]) -> Result<Vec<u8>> {
+        self.frame(&Item::Rows(stream, segment))
+    }
+
+    pub fn end(mut self) -> Result<Vec<u8>> {
+        self.frame(&Item::End)
+    }
+
+    fn frame(&mut self, item: &Item) -> Result<Vec<u8>> {
+        let mut frame = vec![0; FRAME_HEADER_BYTES];
+        bincode::serialize_into(&mut frame, item)?;
+        let (header, body) = frame.split_at_mut(FRAME_HEADER_BYTES);
+        self.checksum = checksum(self.checksum, body);
+        bincode::serialize_into(header, &(body.len() as u64, self.checksum))?;
+        Ok(frame)
+    }
+}
+
+fn checksum(before: u32, body: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(before);
+    hasher.update(body);
+    hasher.finalize()
+}
+
+struct Decoder<'a, R> {
+    source: R,
+    name: &'a Path,
+    checksum: u32,
+    bytes: Vec<u8>,
+}
+
+impl<R: Read> Decoder<'_, R> {
+    /// Takes memory only for the bytes that are there, since a length may be damaged.
+    fn read(&mut self, length: u64) -> Result<&[u8]> {
+        self.bytes.clear();
+        match self.source.by_ref().take(length).read_to_end(&mut self.bytes).at(self.name)? as u64 == length {
+            true => Ok(&self.bytes),
+            false => Err(Error::damaged(self.name, "it is cut short")),
+        }
+    }
+
+    fn next(&mut self) -> Result<Item<'_>> {
+        let (length, expected): (u64, u32) = bincode::deserialize(self.read(FRAME_HEADER_BYTES as u64)?)?;
+        if checksum(std::mem::replace(&mut self.checksum, expected), self.read(length)?) != expected {
+            return Err(Error::damaged(self.name, "a checksum does not match"));
+        }
+        bincode::deserialize(&self.bytes).map_err(|error| Error::damaged(self.name, error))
+    }
+}
+
+/// Makes a lone node's directory from a backup, whose name is for errors. Returns how many rows its streams have.
+pub fn restore(source: impl Read, name: &Path, root: PathBuf) -> Result<usize> {
+    let mut decoder = Decoder { source, name, checksum: 0, bytes: Vec::new() };
+    file::check_header(name, decoder.read(HEADER_BYTES as u64)?)?;
+    let disordered = || Error::damaged(name, "its parts are out of order");
+    let Item::Start(image, page) = decoder.next()? else { return Err(disordered()) };
+    let ((mut snapshot, mut next_id), directory) = (read_image(image)?, Directory::unfinished(root)?);
+    Journal::open(&directory.messages)?.0.replace(&page)?;
+    let (cache, mut rows) = (Arc::new(Cache::new(0)), 0);
+    loop {
+        let (stream, segment) = match decoder.next()? {
+            Item::Rows(stream, bytes) => (stream, Segment::decode(bytes)?),
+            Item::End => break,
+            Item::Start(..) => return Err(disordered()),
+        };
+        if !segment.is_small() {
+            let file = directory.write_segment(&segment, next_id)?;
+            file.set_named(true);
+            segment.settle(file, &cache);
+            next_id += 1;
+        }
+        append(&mut snapshot, stream, &segment)?.ok_or_else(disordered)?;
+        rows += segment.rows();
+    }
+    directory.write_checkpoint(&snapshot, next_id, None)?;
+    directory.mark_whole().map(|()| rows)
+}

@@ -1,0 +1,109 @@
+//! Writes every kind of file, notes what was acknowledged, and checks a directory against that.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use arrow::array::*;
+use arrow::datatypes::Int64Type;
+use stardb_storage::text::StopWords;
+use stardb_storage::*;
+
+#[derive(Debug, Clone, Default)]
+pub struct Promises {
+    has_stream: bool,
+    /// The rows of each transaction that was tried, and whether it was acknowledged.
+    batches: Vec<(Range<i64>, bool)>,
+    page: Micros,
+    /// The last record of the series.
+    record: u64,
+}
+
+fn open(root: &Path) -> Result<Database> {
+    let directory = Some(root.join("data"));
+    Database::open(Options { directory, clock: Clock::manual(), memory_limit: usize::MAX, snapshot_interval: None })
+}
+
+fn commit(transaction: Transaction) -> Result<CommitNumber> {
+    futures::executor::block_on(transaction.commit()?)
+}
+
+fn create(database: &Database) -> Result<CommitNumber> {
+    let mut transaction = database.begin();
+    transaction.change(Change::CreateStream(Arc::new(StreamDefinition {
+        id: transaction.new_id(),
+        name: "s".into(),
+        columns: vec![Column::new("id", Type::Int8), Column::new("time", Type::Timestamptz)],
+        layout: Layout { time: 1, location: None, keywords: None },
+        stop_words: StopWords::english(),
+        retention: None,
+        max_size: None,
+        replicas: 1,
+    })))?;
+    commit(transaction)
+}
+
+fn append(database: &Database, stream: &Arc<StreamDefinition>, ids: Range<i64>) -> Result<CommitNumber> {
+    let times = TimestampMicrosecondArray::from_iter_values(ids.clone()).with_timezone_utc();
+    let columns: Vec<ArrayRef> = vec![Arc::new(Int64Array::from_iter_values(ids)), Arc::new(times)];
+    let mut transaction = database.begin();
+    transaction.append(stream, RecordBatch::try_new(Column::schema(&stream.columns), columns)?)?;
+    commit(transaction)
+}
+
+/// One life of a server, which goes on after failures as far as a server would. Zero rows stand for a checkpoint.
+pub fn live(root: &Path, sizes: &[i64], promises: &Mutex<Promises>) -> Result<()> {
+    let (mut database, promised) = (open(root)?, || promises.lock().unwrap());
+    let Resumed { mut journal, mut page, .. } = database.follow().1;
+    if database.snapshot().stored_count() == 0 {
+        create(&database)?;
+        promised().has_stream = true;
+    }
+    let stream = database.snapshot().streams().next().unwrap().definition.clone();
+    let mut series = Series::open(&root.join("data/raft"), |_, _| Ok(())).ok();
+    for size in sizes.iter().copied() {
+        if size == 0 {
+            _ = database.checkpoint();
+            journal.take_if(|journal| journal.replace(&page).is_err());
+            series.iter().for_each(|series| _ = series.trim(series.next() - 1));
+            continue;
+        }
+        let first = promised().batches.last().map_or(0, |(ids, _)| ids.end);
+        promised().batches.push((first..first + size, false));
+        let is_acknowledged = append(&database, &stream, first..first + size).is_ok();
+        promised().batches.last_mut().unwrap().1 = is_acknowledged;
+        page.time += 1;
+        journal.take_if(|journal| journal.append(&page).is_err());
+        journal.iter().for_each(|_| promised().page = page.time);
+        series.take_if(|series| series.append(&[vec![series.next() as u8; 700]]).is_err());
+        series.iter().for_each(|series| promised().record = series.next() - 1);
+    }
+    Ok(())
+}
+
+/// Reads everything. All that was acknowledged must be there, and each other transaction whole or not at all.
+pub fn check(root: &Path, promises: &Promises, case: &str) -> Result<()> {
+    let (mut database, mut ids, mut record) = (open(root)?, Vec::new(), 0);
+    let snapshot = database.snapshot();
+    for segment in snapshot.streams().flat_map(|stream| stream.segments()) {
+        segment.encode()?;
+        let column = segment.open().read(0, &Type::Int8.arrow(), &(0..segment.rows() as u32).collect())?;
+        ids.extend(column.as_primitive::<Int64Type>().values().iter().copied());
+    }
+    Series::open(&root.join("data/raft"), |number, bytes| {
+        assert_eq!(bytes, [number as u8; 700], "{case}");
+        record = number;
+        Ok(())
+    })?;
+    ids.sort_unstable();
+    let kept = promises.batches.iter().filter(|(batch, is_owed)| *is_owed || ids.binary_search(&batch.start).is_ok());
+    assert!(
+        kept.flat_map(|(batch, _)| batch.clone()).eq(ids.iter().copied()),
+        "{case}: {} rows, {promises:?}",
+        ids.len()
+    );
+    assert!(snapshot.stored_count() == 1 || !promises.has_stream, "{case}: the stream is lost");
+    assert!(database.follow().1.page.time >= promises.page, "{case}: a page is lost");
+    assert!(record >= promises.record, "{case}: a record is lost");
+    Ok(())
+}

@@ -1,0 +1,45 @@
+//! A node with one stream, in this process.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use stardb_cluster::{Login, Node, PeerOptions, Reply, Session};
+use stardb_planner::{Parameters, Result, syntax};
+use stardb_storage::{Clock, Options};
+use tokio::runtime::Runtime;
+
+const STREAM: &str = "CREATE STREAM s (n int, text text, time timestamptz, loc geometry, tags text[], data jsonb)";
+
+pub struct Scratch {
+    node: Arc<Node>,
+    tasks: Runtime,
+}
+
+impl Scratch {
+    pub fn new(directory: Option<PathBuf>) -> Self {
+        let tasks = Runtime::new().expect("a runtime starts");
+        let options = Options { directory, clock: Clock::manual(), memory_limit: 1 << 30, snapshot_interval: None };
+        let peers = PeerOptions { listen: Some(([127, 0, 0, 1], 0).into()), ..PeerOptions::default() };
+        let scratch = Self { node: tasks.block_on(Node::open(options, peers, None)).expect("a node opens"), tasks };
+        scratch.copy(STREAM, [], true).expect("the stream is created");
+        scratch
+    }
+
+    /// Runs a statement, gives it the data if it asks, and returns its tag.
+    pub fn copy<'a>(&self, sql: &str, data: impl IntoIterator<Item = &'a [u8]>, commits: bool) -> Result<String> {
+        self.tasks.block_on(async {
+            let mut session = Session::new(self.node.clone(), Login { is_administrator: true, ..Login::default() })?;
+            let mut tag = String::new();
+            if let Reply::CopyIn(mut copy) = session.execute(&syntax::parse(sql)?[0], Parameters::default()).await? {
+                for piece in data {
+                    session.copy_data(&mut copy, piece).await?;
+                }
+                tag = session.copy_done(*copy).await?;
+            }
+            if commits {
+                session.sync().await?;
+            }
+            Ok(tag)
+        })
+    }
+}
