@@ -53,7 +53,9 @@ fn run(folder: &Path, arguments: &[&str]) -> Result<(), String> {
 }
 
 fn serve(folder: &Path, name: &str) -> Server {
-    Server::start(&["--clock=manual", "--peer=127.0.0.1:0", "--data-dir", folder.join(name).to_str().unwrap()])
+    // The fixture's member is alone in its cluster, and known there by this address.
+    let peer = ["--peer=127.0.0.1:0", "--advertise=127.0.0.1:7924"];
+    Server::start(&[peer[0], peer[1], "--clock=manual", "--data-dir", folder.join(name).to_str().unwrap()])
 }
 
 #[tokio::test]

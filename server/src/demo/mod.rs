@@ -4,7 +4,9 @@ mod city;
 
 use std::time::Duration;
 
-use stardb_cluster::{Reply, Session};
+use stardb_cluster::{
+    Login, {Reply, Session},
+};
 use stardb_planner::{Parameters, syntax};
 use stardb_storage::Micros;
 

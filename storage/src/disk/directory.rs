@@ -61,7 +61,10 @@ impl Directory {
         let root = std::path::absolute(&root).at(&root)?;
         let created = root.ancestors().take_while(|folder| !folder.exists()).count();
         fs::create_dir_all(&root).at(&root)?;
-        root.ancestors().skip(1).take(created).try_for_each(file::sync_folder)?;
+        // An earlier start may have made the root and ended here.
+        let unsynced = created.max(usize::from(!root.join("format").exists()));
+        let parents = root.ancestors().skip(1).take(unsynced);
+        parents.filter(|parent| parent.read_dir().is_ok()).try_for_each(file::sync_folder)?;
         let lock = File::create(root.join("lock")).at(&root)?;
         match lock.try_lock() {
             Ok(()) => Ok(Self {

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Log, Record, file, log};
-use crate::error::AtPath;
 use crate::{CommitNumber, Error, Micros, ObjectId, Relation, Result, Snapshot};
 
 const SHORT_BYTES: u64 = 32 << 20;
@@ -171,11 +170,8 @@ impl Journal {
         (self.log, self.bytes) = (None, 0);
         self.whole_bytes = self.write(whole, true)?;
         // Newest first, so that what a crash leaves of the old files has no gap.
-        for old in file::numbered(&self.folder, log::EXTENSION)?.into_iter().rev().filter(|old| *old < first) {
-            let path = log::path(&self.folder, old);
-            std::fs::remove_file(&path).at(&path)?;
-        }
-        Ok(())
+        let mut older = file::numbered(&self.folder, log::EXTENSION)?.into_iter().rev().filter(|old| *old < first);
+        older.try_for_each(|old| log::remove(&self.folder, old))
     }
 
     fn write(&mut self, page: &Page, is_whole: bool) -> Result<u64> {

@@ -31,8 +31,15 @@ pub(super) fn path(folder: &Path, first_commit: u64) -> PathBuf {
 /// Removes the files that hold only records before some number.
 pub(super) fn trim(folder: &Path, first_needed: u64) -> Result<()> {
     let firsts = file::numbered(folder, EXTENSION)?;
-    let covered = firsts.windows(2).take_while(|pair| pair[1] <= first_needed).map(|pair| path(folder, pair[0]));
-    covered.into_iter().try_for_each(|path| std::fs::remove_file(&path).at(&path))
+    let covered = firsts.windows(2).take_while(|pair| pair[1] <= first_needed);
+    covered.into_iter().try_for_each(|pair| remove(folder, pair[0]))
+}
+
+/// It is durable on return, since removals that a power cut undoes in another order would leave a gap.
+pub(super) fn remove(folder: &Path, first_commit: u64) -> Result<()> {
+    let path = path(folder, first_commit);
+    std::fs::remove_file(&path).at(&path)?;
+    file::sync_folder(folder)
 }
 
 pub(crate) struct Log {
