@@ -266,7 +266,7 @@ fn from_source(source: &(dyn std::error::Error + 'static)) -> Error {
         ours.clone()
     } else if let Some(theirs) = source.downcast_ref::<DataFusionError>() {
         theirs.into()
-    } else if source.is::<tokio::task::JoinError>() {
+    } else if source.is::<std::sync::Arc<tokio::task::JoinError>>() {
         Error::internal("the statement panicked")
     } else if source.to_string().contains("regex") {
         Code::InvalidRegularExpression.error(source)
