@@ -28,7 +28,8 @@ fn as_rows(bytes: &[u8]) -> Result<RecordBatch> {
 
 fn segments(node: &Node, snapshot: &Snapshot, stream: &Stream, cancel: &CancellationToken) -> Segments {
     let (id, cells) = (stream.definition.id, CellRanges::all());
-    let errand = Errand::copy(stream.definition.clone(), cells.clone(), snapshot.commit);
+    let mut errand = Errand::copy(stream.definition.clone(), cells.clone(), snapshot.commit);
+    errand.needs_all = true;
     let batches = match node.member() {
         Some(member) => member.run_errand(snapshot.commit, errand),
         None => {
@@ -42,9 +43,9 @@ fn segments(node: &Node, snapshot: &Snapshot, stream: &Stream, cancel: &Cancella
 pub(crate) async fn rows(node: &Arc<Node>, cancel: CancellationToken) -> Result<Rows> {
     let (snapshot, page) =
         cancel.run_until_cancelled(Box::pin(node.engines.cut())).await.ok_or_else(Error::cancelled)??;
+    // All start now, while the workers still have this commit. They keep its rows from then on.
+    let segments = stream::select_all(snapshot.streams().map(|stream| segments(node, &snapshot, stream, &cancel)));
     let (encoder, start) = blocking(true, || Encoder::start(&node.database.image(&snapshot)?, &page))?;
-    let (node, streams) = (node.clone(), Vec::from_iter(snapshot.streams().cloned()));
-    let segments = stream::iter(streams).flat_map(move |stream| segments(&node, &snapshot, &stream, &cancel));
     let rest = stream::try_unfold((segments, Some(encoder)), async |(mut segments, encoder)| {
         let Some(mut encoder) = encoder else { return Ok(None) };
         let Some((stream, batch)) = segments.next().await else {

@@ -24,7 +24,7 @@ mod users;
 pub use channels::{Mailbox, Notification};
 pub use node::Node;
 pub use peer::{DEFAULT_PEER, PeerOptions, PeerTls};
-pub use session::{Canceller, Cursor, Description, Login, Registry, Reply, Session, Status, Tag, Text};
+pub use session::{Canceller, Cursor, Description, Login, Registry, Reply, Session, Status, Tag};
 pub use users::{Access, Verifier};
 
 /// Reads some bytes as each kind of message between nodes, for fuzzing. Says whether they were any.

@@ -1,28 +1,14 @@
-//! A node's figures for Prometheus, and whether it is well. The figures ask nothing of other nodes.
-
-use std::time::Duration;
+//! A node's figures for Prometheus. They ask nothing of other nodes.
 
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
-use stardb_planner::blocking;
 use stardb_storage::Stream;
 
 use crate::Node;
 
-const HEALTH_TIME: Duration = Duration::from_secs(3);
-
 impl Node {
-    /// Why it cannot take statements, in words that anyone may read.
-    pub async fn trouble(&self) -> Option<&'static str> {
-        if blocking(true, || self.database.check()).is_err() {
-            return Some("the disk has failed");
-        }
-        let caught_up = tokio::time::timeout(HEALTH_TIME, self.catch_up()).await;
-        (!matches!(caught_up, Ok(Ok(())))).then_some("the node is not in touch with a majority of its cluster")
-    }
-
     pub fn metrics(&self) -> Registry {
         let (mut registry, snapshot) = (Registry::with_prefix("stardb"), self.database.snapshot());
         registry.register("statement_seconds", "How long statements take", self.sessions.seconds.clone());

@@ -23,6 +23,7 @@ use crate::{Notification, PeerOptions, Registry};
 
 /// The id of a lone node, which it keeps if a cluster grows from it.
 pub(crate) const FIRST_NODE: NodeId = 1;
+const HEALTH_TIME: Duration = Duration::from_secs(3);
 
 pub struct Node {
     pub(crate) database: Arc<Database>,
@@ -129,6 +130,15 @@ impl Node {
             Some(member) => Box::pin(member.barrier()).await,
             None => Ok(()),
         }
+    }
+
+    /// Why it cannot take statements, in words that anyone may read.
+    pub async fn trouble(&self) -> Option<&'static str> {
+        if blocking(true, || self.database.check()).is_err() {
+            return Some("the disk has failed");
+        }
+        let caught_up = tokio::time::timeout(HEALTH_TIME, self.catch_up()).await;
+        (!matches!(caught_up, Ok(Ok(())))).then_some("the node is not in touch with a majority of its cluster")
     }
 
     /// Returns once the transaction is durable and visible, and its notifications have gone out.

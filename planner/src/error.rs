@@ -149,6 +149,10 @@ impl Error {
         Code::InternalError.error(format_args!("internal error: {what}"))
     }
 
+    pub fn panicked() -> Self {
+        Self::internal("the statement panicked")
+    }
+
     pub fn cancelled() -> Self {
         Code::QueryCanceled.error("canceling statement due to user request")
     }
@@ -267,7 +271,7 @@ fn from_source(source: &(dyn std::error::Error + 'static)) -> Error {
     } else if let Some(theirs) = source.downcast_ref::<DataFusionError>() {
         theirs.into()
     } else if source.is::<std::sync::Arc<tokio::task::JoinError>>() {
-        Error::internal("the statement panicked")
+        Error::panicked()
     } else if source.to_string().contains("regex") {
         Code::InvalidRegularExpression.error(source)
     } else {

@@ -166,7 +166,7 @@ async fn portals_suspend_and_queries_keep_their_parameters() {
 }
 
 /// Sends raw messages, and returns the kinds of the replies with each error's SQLSTATE.
-async fn converse(port: u16, messages: &[(u8, &[u8])]) -> String {
+pub async fn converse(port: u16, messages: &[(u8, &[u8])]) -> String {
     let mut socket = tokio::net::TcpStream::connect(("127.0.0.1", port)).await.unwrap();
     let framed = messages
         .iter()

@@ -16,7 +16,7 @@ fn peak_megabytes(server: &Server) -> usize {
 #[tokio::test]
 async fn what_is_too_large_is_refused_within_the_memory_limit() {
     let server = Server::start(&["--memory-limit=400MB"]);
-    let client = server.connect().await;
+    let mut client = server.connect().await;
     client.rows("CREATE STREAM s (n int, text text)").await;
     let long = "x".repeat(120 << 20);
     for (sql, state) in [
@@ -31,13 +31,23 @@ async fn what_is_too_large_is_refused_within_the_memory_limit() {
         assert_eq!(sqlstate(client.try_rows(&sql).await), state, "{}", &sql[..sql.len().min(60)]);
     }
     assert_eq!(sqlstate(client.query("SELECT $1::text", &[&long]).await), "53200");
-    assert_eq!(sqlstate(client.copy("COPY s FROM STDIN", long).await), "53200");
+    let piece = (b'd', &long.as_bytes()[..40 << 20]);
+    let messages = [(b'Q', &b"COPY s FROM STDIN\0"[..]), piece, piece, (b'c', b""), (b'Q', b"SELECT 1\0")];
+    assert_eq!(crate::driver::converse(server.port, &messages).await, "GE(53200)ZTDCZ");
 
-    let (padded, mut prepared) = (format!("SELECT 1 -- '{}", "x".repeat(6 << 20)), Vec::new());
-    for _ in 0..2 {
-        prepared.push(client.prepare(&padded).await.unwrap());
+    let (transaction, mut portals) = (client.transaction().await.unwrap(), Vec::new());
+    while let Ok(portal) = transaction.bind("SELECT length($1::text)", &[&&long[..10 << 20]]).await {
+        portals.push(portal);
+        assert!(portals.len() < 10);
     }
-    assert_eq!(sqlstate(client.prepare(&padded).await), "54000");
+    transaction.rollback().await.unwrap();
+    drop(portals);
+
+    let mut outcomes = Vec::new();
+    for number in 0..13 {
+        outcomes.push(sqlstate(client.try_rows(&format!("PREPARE p{number} AS SELECT{}1", " ".repeat(200_000))).await));
+    }
+    assert_eq!((outcomes[10].as_str(), outcomes[12].as_str()), ("", "54000"));
 
     let (mut socket, mut reply) = (TcpStream::connect(("127.0.0.1", server.port)).await.unwrap(), Vec::new());
     socket.write_all(&[LOGIN, b"Q\x11\0\0\0"].concat()).await.unwrap();

@@ -137,3 +137,22 @@ async fn a_backup_overwrites_nothing_and_a_damaged_one_is_never_served() {
         assert!(refusal.contains("a restore that did not finish"), "{refusal}");
     }
 }
+
+#[tokio::test]
+async fn a_slow_backup_of_a_cluster_has_the_rows_that_are_deleted_meanwhile() {
+    let (cluster, folder) = (Cluster::with_manual_clock(2), tempfile::tempdir().unwrap());
+    let (mut reader, client) = (cluster.connect().await, cluster.connect().await);
+    client
+        .rows("CREATE STREAM s (time timestamptz); INSERT INTO s SELECT '1960-01-01' FROM generate_series(1, 5000)")
+        .await;
+    let transaction = reader.transaction().await.unwrap();
+    let portal = transaction.bind("BACKUP", &[]).await.unwrap();
+    let mut rows = transaction.query_portal(&portal, 1).await.unwrap();
+    client.rows("SELECT pg_sleep(0.5); ALTER STREAM s SET (retention = '1 hour')").await;
+    client.rows("SELECT pg_sleep(4)").await;
+    rows.extend(transaction.query_portal(&portal, 0).await.unwrap());
+    std::fs::write(folder.path().join("file"), Vec::from_iter(rows.iter().map(|row| row.get::<_, &[u8]>(0))).concat())
+        .unwrap();
+    run(folder.path(), &["restore", "file", "--data-dir", "restored"]).unwrap();
+    assert_eq!(serve(folder.path(), "restored").connect().await.rows("SELECT Count() FROM s").await, ["5000"]);
+}

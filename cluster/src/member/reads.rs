@@ -232,6 +232,9 @@ impl Member {
             if epoch.number() == replica.commit() { self.database.snapshot() } else { epoch.commit.snapshot.clone() };
         drop(replica);
         let stream = snapshot.stream(id).ok_or_else(|| Error::internal("a stream has a map and does not exist"))?;
+        if errand.needs_all && stream.rewritten > *commit {
+            return Err(storage::Error::Conflict(errand.definition.name.clone()).into());
+        }
         Ok(if snapshot.commit == *commit { stream.clone() } else { Arc::new(stream.as_of(*commit)?) })
     }
 }

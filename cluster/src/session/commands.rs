@@ -64,14 +64,9 @@ impl Session {
                 self.portals.clear();
                 "CLOSE CURSOR ALL"
             }
-            Command::Prepare { name, types, statement } => {
-                self.prepare(
-                    name,
-                    self.text_at_work(),
-                    Some(Statement::clone(statement)),
-                    types.iter().cloned().map(Some).collect(),
-                )
-                .await?;
+            Command::Prepare { name, types, statement, text } => {
+                self.prepare(name, text, Some(Statement::clone(statement)), types.iter().cloned().map(Some).collect())
+                    .await?;
                 "PREPARE"
             }
             Command::Execute { name, arguments } => return self.execute_prepared(name, arguments).await,

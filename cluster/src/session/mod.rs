@@ -4,6 +4,7 @@
 //! [`Session::finish_statement`]. After any error it calls [`Session::fail`]. Statements outside
 //! BEGIN form one transaction until [`Session::sync`].
 
+mod activity;
 mod cancel;
 mod commands;
 mod cursor;
@@ -23,12 +24,13 @@ use stardb_planner::syntax::{Command, Statement};
 use stardb_planner::value::Locale;
 use stardb_planner::{Activity, Code, Effect, Env, Error, Identity, Outcome, Parameters, Result, Rows, Settings, bail};
 use stardb_storage::Snapshot;
+use tokio_util::sync::CancellationToken;
 
 pub use self::cancel::Canceller;
 pub use self::cursor::{Cursor, Tag};
 pub use self::portal::Description;
 use self::portal::{Portal, Prepared};
-pub use self::registry::{Registry, Text};
+pub use self::registry::Registry;
 pub use self::transaction::Status;
 use self::transaction::{Action, Open};
 use crate::queries::Own;
@@ -61,9 +63,8 @@ pub struct Session {
     node: Arc<Node>,
     identity: Arc<Identity>,
     entry: Arc<registry::Entry>,
-    /// When it began on the SQL that it is running, and how long that is.
+    /// When it began on the SQL that it is running.
     working_since: Option<Instant>,
-    working_bytes: usize,
     /// What RESET goes back to.
     initial: Arc<Settings>,
     /// The settings outside any transaction.
@@ -103,7 +104,6 @@ impl Session {
         Ok(Self {
             entry: node.sessions.add(activity, canceller.clone()),
             working_since: None,
-            working_bytes: 0,
             identity,
             node,
             initial: settings.clone(),
@@ -123,6 +123,15 @@ impl Session {
 
     pub fn process_id(&self) -> i32 {
         self.identity.process_id
+    }
+
+    pub fn secret(&self) -> i32 {
+        self.entry.secret
+    }
+
+    /// Is cancelled when the session is to end.
+    pub fn ending(&self) -> &CancellationToken {
+        &self.entry.ending
     }
 
     pub fn canceller(&self) -> &Arc<Canceller> {

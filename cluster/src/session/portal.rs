@@ -3,15 +3,15 @@
 
 use std::sync::{Arc, OnceLock};
 
-use stardb_planner::syntax::{Command, Statement};
+use stardb_planner::syntax::{Command, Statement, memory_to_run};
 use stardb_planner::value::Value;
-use stardb_planner::{Code, OutputColumn, Parameters, Result, bail};
+use stardb_planner::{Code, Held, OutputColumn, Parameters, Result, bail};
 use stardb_storage::Type;
 
-use super::{Cursor, Reply, Session, Status, Text, check_room, commands};
+use super::{Cursor, Reply, Session, Status, activity, check_room, commands};
 
-/// The most text that a session's named statements may have together.
-const MAX_PREPARED_BYTES: usize = 16 << 20;
+/// The most memory that a session's named statements may take together.
+const MAX_PREPARED_BYTES: usize = 256 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Description {
@@ -23,7 +23,9 @@ pub struct Description {
 pub(super) struct Prepared {
     /// `None` if it is empty.
     statement: Option<Statement>,
-    text: Text,
+    shown: String,
+    /// Counts only if it has a name.
+    bytes: usize,
     declared: Vec<Option<Type>>,
     /// Worked out only when needed, since that plans the statement.
     description: OnceLock<Arc<Description>>,
@@ -40,6 +42,10 @@ pub(super) struct Portal {
     /// Which of its columns go out in binary: none, all alike, or each on its own.
     formats: Vec<bool>,
     lifetime: Lifetime,
+    /// The statement that Bind has made it of.
+    source: Option<Arc<Prepared>>,
+    /// For the values of a portal with a name.
+    _memory: Option<Held>,
 }
 
 #[derive(PartialEq)]
@@ -54,7 +60,7 @@ impl Session {
     pub async fn prepare(
         &mut self,
         name: &str,
-        text: Text,
+        sql: &str,
         statement: Option<Statement>,
         declared: Vec<Option<Type>>,
     ) -> Result<()> {
@@ -63,11 +69,16 @@ impl Session {
         }
         check_room(self.prepared.len(), "prepared statements")?;
         self.prepared.remove(name);
-        let prepared = Arc::new(Prepared { statement, text, declared, description: OnceLock::new() });
+        let (shown, bytes) =
+            (activity::shown(sql).to_owned(), if name.is_empty() { 0 } else { memory_to_run(sql.as_bytes()) });
+        let prepared = Arc::new(Prepared { statement, shown, bytes, declared, description: OnceLock::new() });
         if !name.is_empty() {
-            let named = self.prepared.iter().filter(|(name, _)| !name.is_empty()).map(|(_, other)| other);
-            if named.chain([&prepared]).map(|named| named.text.bytes).sum::<usize>() > MAX_PREPARED_BYTES {
-                bail!(ProgramLimitExceeded, "a session may prepare at most {} MB of SQL", MAX_PREPARED_BYTES >> 20);
+            if self.prepared.values().map(|other| other.bytes).sum::<usize>() + bytes > MAX_PREPARED_BYTES {
+                bail!(
+                    ProgramLimitExceeded,
+                    "a session's prepared statements may take at most {} MB",
+                    MAX_PREPARED_BYTES >> 20
+                );
             }
             self.description(&prepared).await?;
         }
@@ -173,8 +184,14 @@ impl Session {
         values: Vec<Value<'static>>,
         formats: Vec<bool>,
     ) -> Result<()> {
-        let progress = Progress::Bound(self.find_prepared(name)?, Parameters::bound(types, values));
-        self.add_portal(portal, Portal { progress, formats, lifetime: Lifetime::Transaction })
+        let (prepared, hold) =
+            (self.find_prepared(name)?, || self.node.runtime.hold(values.iter().map(Value::heap_bytes).sum()));
+        let _memory = (!portal.is_empty()).then(hold).transpose()?;
+        let progress = Progress::Bound(prepared.clone(), Parameters::bound(types, values));
+        self.add_portal(
+            portal,
+            Portal { progress, formats, lifetime: Lifetime::Transaction, source: Some(prepared), _memory },
+        )
     }
 
     fn add_portal(&mut self, name: &str, portal: Portal) -> Result<()> {
@@ -213,13 +230,16 @@ impl Session {
     /// Runs a portal, or goes on with its rows. Also returns the formats of its columns.
     pub async fn run_portal(&mut self, name: &str) -> Result<(Reply, Vec<bool>)> {
         let portal = self.find_portal(name)?;
-        let formats = portal.formats.clone();
+        let (formats, source) = (portal.formats.clone(), portal.source.clone());
         let reply = match std::mem::replace(&mut portal.progress, Progress::Finished) {
             Progress::Bound(prepared, parameters) => {
-                self.begin_work(&prepared.text.shown);
+                self.begin_work(&prepared.shown);
                 Box::pin(self.run_prepared(&prepared, parameters)).await?
             }
             Progress::Reading(cursor) => {
+                if let Some(prepared) = source.filter(|_| self.working_since.is_none()) {
+                    self.begin_work(&prepared.shown);
+                }
                 self.open()?;
                 self.canceller.start(self.settings().statement_timeout());
                 self.statement = cursor.env.clone();
@@ -283,7 +303,16 @@ impl Session {
         };
         cursor.is_binary = is_binary;
         let lifetime = if hold { Lifetime::HeldOnCommit } else { Lifetime::Transaction };
-        self.add_portal(name, Portal { progress: Progress::Reading(cursor), formats: vec![is_binary], lifetime })
+        self.add_portal(
+            name,
+            Portal {
+                progress: Progress::Reading(cursor),
+                formats: vec![is_binary],
+                lifetime,
+                source: None,
+                _memory: None,
+            },
+        )
     }
 
     pub(super) async fn fetch(&mut self, name: &str, count: usize) -> Result<Cursor> {

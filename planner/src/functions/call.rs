@@ -120,12 +120,7 @@ impl Call {
                 *value = Value::at(array, row);
             }
             let value = self.evaluate(&values, env)?;
-            bytes += match &value {
-                Value::Text(text) => text.len(),
-                Value::Bytes(bytes) => bytes.len(),
-                Value::Array(elements) => size_of_val(elements.as_slice()),
-                _ => 0,
-            };
+            bytes += value.heap_bytes();
             env.runtime.check_room_for(bytes.saturating_sub(given)).map(|()| value)
         });
         ColumnBuilder::collect(&self.returns, results)

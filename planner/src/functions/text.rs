@@ -100,7 +100,7 @@ pub(crate) fn quote_identifier(name: &str) -> String {
         ["all", "and", "as", "end", "from", "group", "in", "order", "select", "table", "time", "to", "user", "where"];
     let plain = name.starts_with(|first: char| first.is_ascii_lowercase() || first == '_')
         && name.chars().all(|next| next.is_ascii_lowercase() || next.is_ascii_digit() || next == '_');
-    if plain && !reserved.contains(&name) { name.to_owned() } else { format!("\"{}\"", name.replace('"', "\"\"")) }
+    if plain && !reserved.contains(&name) { name.to_owned() } else { crate::syntax::quoted(name) }
 }
 
 fn quote_literal(text: &str) -> String {

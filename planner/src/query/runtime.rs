@@ -23,6 +23,9 @@ use crate::{Env, Result};
 /// A scan of fewer rows than this is not worth spreading over threads.
 const PARALLEL_ROWS: usize = 32_768;
 
+/// One step of a query may make values of this size under any memory limit.
+const USUAL_VALUE_BYTES: usize = 32 << 20;
+
 /// Rules that would hide a condition on the clock, or make plans that incremental operators run worse.
 const NOT_FOR_STANDING: [&str; 5] = [
     "common_sub_expression_eliminate",
@@ -115,7 +118,7 @@ impl Runtime {
 
     /// Refuses values of a size that one step of a query could not make and copy within the queries' memory.
     pub(crate) fn check_room_for(&self, bytes: usize) -> Result<()> {
-        if bytes > self.query_memory / 2 {
+        if bytes > USUAL_VALUE_BYTES.max(self.query_memory / 2) {
             crate::bail!(OutOfMemory, "a function's values need more memory than the limit allows");
         }
         Ok(())

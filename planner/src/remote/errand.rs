@@ -123,12 +123,22 @@ pub struct Errand {
     regions: Vec<Shape>,
     terms: Vec<String>,
     task: Task,
+    /// Whether it fails if rows have been deleted since its commit, rather than go without them.
+    pub needs_all: bool,
 }
 
 impl Errand {
     pub(super) fn new(definition: Arc<StreamDefinition>, filter: &Filter, task: Task) -> Self {
         let Filter { cells, times, regions, terms } = filter.clone();
-        Self { definition, cells, times, regions: regions.into_iter().map(Shape).collect(), terms, task }
+        Self {
+            definition,
+            cells,
+            times,
+            regions: regions.into_iter().map(Shape).collect(),
+            terms,
+            task,
+            needs_all: false,
+        }
     }
 
     /// Asks for all rows in some cells up to a commit. Each value is an [encoded](Segment::encode) segment.

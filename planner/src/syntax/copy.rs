@@ -7,7 +7,8 @@ use super::{Query, Statement};
 use crate::copy::{CopyFormat, CopyOption};
 use crate::{Error, Result};
 
-fn quoted(name: &str) -> String {
+/// A name as it must be written in SQL, whatever it is.
+pub fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 

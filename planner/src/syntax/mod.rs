@@ -15,6 +15,7 @@ mod window;
 
 pub(crate) use datafusion::sql::sqlparser::ast;
 
+pub use self::copy::quoted;
 pub(crate) use self::copy::select_columns;
 pub use self::parser::parse;
 pub(crate) use self::parser::{function_name, normalise, parse_expression, relation_name};

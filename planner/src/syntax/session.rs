@@ -4,7 +4,7 @@
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::parser::Parser;
-use super::{Command, Expression, Statement, resolve_type};
+use super::{Command, Expression, resolve_type};
 use crate::{Error, Result, bail};
 
 const VERBS: &[&str] = &[
@@ -199,7 +199,7 @@ impl Parser<'_> {
         {
             return Err(self.unexpected());
         }
-        let statement: Statement = self.statement()?;
-        Ok(Command::Prepare { name, types, statement: Box::new(statement) })
+        let (statement, text) = self.with_text(Self::statement)?;
+        Ok(Command::Prepare { name, types, statement: Box::new(statement), text })
     }
 }

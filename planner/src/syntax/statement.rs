@@ -182,6 +182,7 @@ pub enum Command {
         name: String,
         types: Vec<Type>,
         statement: Box<Statement>,
+        text: String,
     },
     Execute {
         name: String,

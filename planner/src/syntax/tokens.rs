@@ -4,9 +4,12 @@
 //! clause only before a period, so all of them still work as names. A window becomes part of its
 //! stream's name, and a stream operator is taken out and listed beside the tokens.
 
+use std::sync::LazyLock;
+
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use regex::bytes::Regex;
 
 use super::StreamOperator;
 use crate::{Result, bail};
@@ -103,10 +106,13 @@ pub(crate) fn restore_words(message: &str) -> String {
 
 /// About how much memory a statement takes while it is parsed and planned, which is mostly for its tokens.
 pub fn memory_to_run(sql: &[u8]) -> usize {
-    let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || !byte.is_ascii() || b"_.".contains(byte);
-    let unquoted = sql.split(|byte| *byte == b'\'').step_by(2);
-    let pieces = unquoted.flat_map(|text| text.chunk_by(|a, b| is_in_word(a) && is_in_word(b)));
-    8 * sql.len() + pieces.map(|piece| if piece[0].is_ascii_whitespace() { 100 } else { 500 }).sum::<usize>()
+    static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
+        let quoted = r#"[eE]'(?:[^'\\]|\\.)*'?|'[^']*'?|"[^"]*"?|\$[a-zA-Z_]*\$.*?(?:\$[a-zA-Z_]*\$|\z)"#;
+        let others = r"--[^\n]*|/\*.*?(?:\*/|\z)|[\w.\x80-\xFF]+|.";
+        Regex::new(&format!("(?s-u){quoted}|{others}")).expect("the pattern is valid")
+    });
+    let tokens = TOKEN.find_iter(sql).map(|token| if token.as_bytes()[0].is_ascii_whitespace() { 100 } else { 500 });
+    8 * sql.len() + tokens.sum::<usize>()
 }
 
 /// The position of a SELECT among the tokens, and the operator that was round its list.
@@ -304,4 +310,17 @@ fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::memory_to_run;
+
+    #[test]
+    fn what_is_quoted_in_any_way_is_one_token() {
+        for sql in ["'a, b'", r"E'a\', b'", "\"it's, a\"", "$$it's, a$$", "$x$a, b$x$", "/* it's, a */", "-- it's, a"] {
+            let sql = format!("{sql}\n1,2");
+            assert_eq!(memory_to_run(sql.as_bytes()), 8 * sql.len() + 2100, "{sql}");
+        }
+    }
 }

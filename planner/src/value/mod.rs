@@ -62,6 +62,16 @@ pub enum Value<'a> {
 }
 
 impl<'a> Value<'a> {
+    /// The memory that it takes besides its own size.
+    pub fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Array(elements) => elements.iter().map(|element| size_of::<Self>() + element.heap_bytes()).sum(),
+            _ => 0,
+        }
+    }
+
     /// A cell of an array whose data type is some [`Type::arrow`].
     pub fn at(array: &'a dyn Array, row: usize) -> Self {
         if array.is_null(row) {

@@ -37,7 +37,7 @@ pub(super) fn run(mut session: Session, sql: String, held: (OwnedSemaphorePermit
     let reader = Reader(receiver, session.canceller().clone());
     tokio::spawn(async move {
         let outcome = AssertUnwindSafe(converse(&mut session, &sql, &lines)).catch_unwind().await;
-        if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::internal("the statement panicked"))) {
+        if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::panicked())) {
             _ = lines.send(error_line(&session.fail(error))).await;
         }
         drop(held);

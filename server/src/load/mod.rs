@@ -25,6 +25,7 @@ use bytes::Bytes;
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use futures::SinkExt;
+use stardb_planner::syntax::quoted;
 use stardb_planner::value::{Locale, Value, Zone};
 use stardb_storage::Type;
 use tokio::runtime::Handle;
@@ -32,7 +33,7 @@ use tokio_postgres::{Client, CopyInSink};
 
 use self::inference::Inference;
 pub use self::numbers::Mark;
-use self::plan::{Existing, Plan, quoted};
+use self::plan::{Existing, Plan};
 use self::rejects::Rejects;
 use self::sorter::{Sorter, Timed};
 use self::source::{Format, Row, Source};

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use stardb_planner::syntax::parse_type;
+use stardb_planner::syntax::quoted;
 use stardb_storage::Type;
 use tokio_postgres::Client;
 
@@ -16,10 +17,6 @@ const COLUMNS: &str = "SELECT a.attname::text, format_type(a.atttypid, a.atttypm
     FROM pg_attribute a JOIN pg_class c ON c.oid = a.attrelid JOIN pg_namespace n ON n.oid = c.relnamespace \
     WHERE c.relname = $1::text AND n.nspname = 'public' ORDER BY a.attnum";
 const LAYOUT: &str = "SELECT time_column, location_column FROM star.streams WHERE name = $1";
-
-pub(super) fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
 
 /// A stream or table that is there already.
 pub(super) struct Existing {

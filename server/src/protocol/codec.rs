@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
 use pgwire::error::PgWireError;
+use pgwire::messages::copy::CopyData;
 use pgwire::messages::extendedquery::Flush;
 use pgwire::messages::simplequery::Query;
 use pgwire::messages::{DecodeContext, PgWireFrontendMessage as Request, ProtocolVersion};
@@ -67,9 +68,12 @@ impl Codec {
         input.advance(passed);
         *left -= passed;
         let Refused { kind, error, .. } = self.refused.take_if(|refused| refused.left == 0)?;
-        // Only a simple query ends its request.
-        let request =
-            if kind == b'Q' { Request::Query(Query::new(String::new())) } else { Request::Flush(Flush::new()) };
+        let request = match kind {
+            b'Q' => Request::Query(Query::new(String::new())),
+            b'd' => Request::CopyData(CopyData::default()),
+            // Any message of the extended protocol fails alike.
+            _ => Request::Flush(Flush::new()),
+        };
         Some(Received { request, fault: Some(error), memory: None })
     }
 }

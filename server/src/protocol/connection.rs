@@ -60,7 +60,7 @@ impl Connection {
                 _ => {}
             }
             let handled = AssertUnwindSafe(self.handle(received)).catch_unwind().await;
-            if let Err(error) = handled.unwrap_or_else(|_| Err(Error::internal("the statement panicked"))) {
+            if let Err(error) = handled.unwrap_or_else(|_| Err(Error::panicked())) {
                 if self.session.ending().is_cancelled() {
                     return Err(Error::terminated());
                 } else if error.code == Code::ConnectionFailure {
@@ -77,7 +77,7 @@ impl Connection {
     }
 
     async fn handle(&mut self, Received { request, fault, memory: _until_it_has_run }: Received) -> Result<()> {
-        if let Some(error) = fault {
+        if let Some(error) = fault.filter(|_| !matches!(request, Request::CopyData(_))) {
             return Err(error);
         }
         match request {

@@ -4,7 +4,6 @@ use pgwire::messages::data::ParameterDescription;
 use pgwire::messages::extendedquery::{
     Bind, BindComplete, Close, CloseComplete, Describe, Execute, Parse, ParseComplete, TARGET_TYPE_BYTE_STATEMENT,
 };
-use stardb_cluster::Text;
 use stardb_planner::value::{Locale, Value};
 use stardb_planner::{Error, Result, bail, parse_instant, syntax, type_oid};
 use stardb_storage::Type;
@@ -43,12 +42,7 @@ impl Connection {
                 .ok_or_else(|| Error::unsupported(format_args!("a parameter of the type with OID {oid}"))),
         });
         self.session
-            .prepare(
-                &parse.name.unwrap_or_default(),
-                Text::of(&parse.query),
-                statements.pop(),
-                declared.collect::<Result<_>>()?,
-            )
+            .prepare(&parse.name.unwrap_or_default(), &parse.query, statements.pop(), declared.collect::<Result<_>>()?)
             .await?;
         self.wire.send(ParseComplete::new())
     }

@@ -26,6 +26,8 @@ const LAST_ERROR: f64 = 1.0 / 64.0;
 const MARGIN: f64 = 0.8;
 /// An engine that takes in a commit this late is overloaded, whatever it has spent its time on.
 const BEHIND: Micros = 300_000;
+/// Two clocks may drift apart by this much in a period.
+const DRIFT: Micros = 1000;
 /// An event that takes this long makes other queries late.
 const STALL: Duration = Duration::from_millis(100);
 /// A query is heavy if it has taken this long in a period, and at least a third of what the heaviest has.
@@ -38,6 +40,8 @@ pub(super) struct Load {
     busy: Duration,
     has_stalled: bool,
     is_behind: bool,
+    /// The least that a commit has been late by, which in a cluster is the difference between two clocks.
+    least_delay: Micros,
     /// The time for each query's messages.
     sending: HashMap<ObjectId, Duration>,
     /// The share of the last period that the engine has worked for.
@@ -57,6 +61,7 @@ impl Default for Load {
             busy,
             has_stalled: false,
             is_behind: false,
+            least_delay: Micros::MAX,
             sending,
             usage: 0.0,
             tolerant,
@@ -74,7 +79,8 @@ impl Load {
     }
 
     pub fn note_delay(&mut self, delay: Micros) {
-        self.is_behind |= delay > BEHIND;
+        self.least_delay = self.least_delay.min(delay);
+        self.is_behind |= delay - self.least_delay > BEHIND;
     }
 
     pub fn note_sending(&mut self, query: ObjectId, busy: Duration) {
@@ -117,6 +123,7 @@ impl Engine {
             let largest = tolerances.map(|tolerance| tolerance.max_error).fold(0.0, f64::max);
             self.load.set_error(largest);
             self.load.since = Instant::now();
+            self.load.least_delay = self.load.least_delay.saturating_add(DRIFT);
         }
         for id in self.load.tolerant.clone() {
             if self.queries.all.get(&id).is_some_and(|standing| elapsed >= PERIOD || standing.always_samples()) {

@@ -73,13 +73,7 @@ impl PartialEq for Ordered {
 impl Eq for Ordered {}
 
 pub(super) fn size_of_value(value: &Value) -> usize {
-    size_of::<Value>()
-        + match value {
-            Value::Text(text) => text.len(),
-            Value::Bytes(bytes) => bytes.len(),
-            Value::Array(elements) => elements.iter().map(size_of_value).sum(),
-            _ => 0,
-        }
+    size_of::<Value>() + value.heap_bytes()
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
