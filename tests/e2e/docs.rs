@@ -27,3 +27,15 @@ async fn the_sql_in_the_manual_runs() {
     }
     assert!(blocks > 5);
 }
+
+#[test]
+fn every_guarantee_names_a_test() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let folders = ["tests/e2e", "tests/e2e/cluster", "storage/tests/storage", "storage/tests/faults"];
+    let files = folders.iter().flat_map(|folder| std::fs::read_dir(root.join(folder)).unwrap());
+    let tests: String = files.filter_map(|file| std::fs::read_to_string(file.unwrap().path()).ok()).collect();
+    let rows = include_str!("../../docs/guarantees.md").lines().filter(|line| line.ends_with("` |"));
+    let names: Vec<_> = rows.flat_map(|row| row.rsplit('|').nth(1).unwrap().split('`').skip(1).step_by(2)).collect();
+    assert!(names.len() > 20);
+    names.iter().for_each(|name| assert!(tests.contains(&format!("fn {name}()")), "{name}"));
+}
