@@ -91,7 +91,8 @@ impl Interval {
     }
 
     fn of_floats(months: f64, days: f64, micros: f64) -> Result<Self> {
-        let fits = months.abs() <= i32::MAX.into() && days.abs() <= i32::MAX.into() && micros.abs() < 9e18;
+        let counts = f64::from(i32::MIN)..=f64::from(i32::MAX);
+        let fits = counts.contains(&months) && counts.contains(&days) && micros.abs() < 9e18;
         fits.then_some(Self { months: months as i32, days: days as i32, micros: micros as Micros })
             .ok_or_else(out_of_range)
     }
@@ -136,6 +137,7 @@ impl Interval {
             return Err(Code::InvalidDatetimeFormat.error(message));
         };
         let sum = parts.into_iter().try_fold(Self::default(), |sum, part| sum.plus(part?))?;
+        IntervalMonthDayNano::try_from(sum)?;
         if ago { sum.negated() } else { Ok(sum) }
     }
 }
