@@ -2,9 +2,11 @@
 
 import argparse
 import importlib.util
+import itertools
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from .. import servers
@@ -35,6 +37,19 @@ def report(results: dict[str, Measured]) -> None:
         print(f"{query} matches {statistics.median(sum(row[1] for row in answer) for answer in answers):,.0f} rows.")
 
 
+def other_figures(arguments: argparse.Namespace, batches: list[Path], ours: Measured) -> Iterator[str]:
+    binary, rows = arguments.stardb, arguments.rows
+    if not arguments.no_standing:
+        yield from standing.measure(binary, batches, rows, "PostGIS" in arguments.peers)
+        yield from adaptive.measure(binary, batches)
+    if not arguments.no_strain:
+        yield strain.growth(binary, rows)
+        yield strain.beyond_memory(binary, batches, ours)
+        yield extraction.measure(binary, batches)
+    if not arguments.no_cluster:
+        yield from cluster.measure(binary, batches, rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tests/benchmark", description=__doc__)
     parser.add_argument("--stardb", type=Path, required=True, help="the binary to measure")
@@ -60,17 +75,9 @@ def main() -> None:
                 results[name] = measure(system, batches, arguments.rows, () if arguments.no_inserts else CLIENTS)
                 if isinstance(system, systems.StarDB) and not arguments.no_strain:
                     notes += [strain.during_ingest(system, batches), strain.restart(system, results[name])]
-        if not arguments.no_standing:
-            notes += standing.measure(arguments.stardb, batches, arguments.rows, "PostGIS" in arguments.peers)
-            notes += adaptive.measure(arguments.stardb, batches)
-        if not arguments.no_cluster:
-            notes += cluster.measure(arguments.stardb, batches, arguments.rows)
-        if not arguments.no_strain:
-            notes.append(extraction.measure(arguments.stardb, batches))
-            notes.append(strain.beyond_memory(arguments.stardb, batches, results["StarDB"]))
-            notes.append(strain.growth(arguments.stardb, arguments.rows))
-    report(results)
-    print(*notes, sep="\n")
+                report(results)
+        for note in itertools.chain(notes, other_figures(arguments, batches, results["StarDB"])):
+            print(note, flush=True)
     differences = [
         f"{peer} answers {run.query} after {run.after} differently"
         for peer in arguments.peers
