@@ -75,7 +75,7 @@ def main() -> None:
                 results[name] = measure(system, batches, arguments.rows, () if arguments.no_inserts else CLIENTS)
                 if isinstance(system, systems.StarDB) and not arguments.no_strain:
                     notes += [strain.during_ingest(system, batches), strain.restart(system, results[name])]
-                report(results)
+        report(results)
         for note in itertools.chain(notes, other_figures(arguments, batches, results["StarDB"])):
             print(note, flush=True)
     differences = [
