@@ -32,7 +32,7 @@ impl Node {
 
         let (nodes, nodes_up) = self.member().map_or((1, 1), |member| {
             let state = &member.machine.lock().state;
-            (state.seats.len(), state.seats.keys().filter(|node| state.is_up(**node)).count())
+            (state.seats.len(), state.up_nodes().len())
         });
         let mut gauges = vec![
             ("sessions", "Open sessions", self.sessions.count() as f64),

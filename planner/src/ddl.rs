@@ -100,9 +100,9 @@ async fn create(
                 max_size: None,
                 replicas: DEFAULT_REPLICAS,
             };
-            let adjustable =
+            let mut adjustable =
                 options.iter().filter(|(option, _)| !matches!(option.as_str(), "time" | "location" | "keywords"));
-            adjustable.into_iter().try_for_each(|(option, value)| set_option(&mut stream, option, value.as_deref()))?;
+            adjustable.try_for_each(|(option, value)| set_option(&mut stream, option, value.as_deref()))?;
             Change::CreateStream(Arc::new(stream))
         }
         Object::Table { columns, primary_key } => {

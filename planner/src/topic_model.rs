@@ -1,4 +1,4 @@
-//! CREATE, ALTER and DROP TOPIC MODEL.
+//! CREATE and ALTER TOPIC MODEL.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -32,14 +32,14 @@ pub(crate) async fn make(
     }
     let plan = Plan::new(query.snapshot_only()?, env)?;
     let types: Vec<_> = plan.columns.iter().map(|column| column.data_type.clone()).collect();
-    let is_integer = |data_type: &Type| matches!(data_type, Type::Int2 | Type::Int4 | Type::Int8);
+
     match (options, types.as_slice()) {
         (Some(options), [text]) if text.is_text() => {
             let recipe = Recipe::new(options)?;
             recipe.train(id, name, plan.run().await?, env).await
         }
         (Some(_), _) => bail!(DatatypeMismatch, "a topic model is trained on a query of one text column"),
-        (None, [topic, term, _]) if (topic.is_text() || is_integer(topic)) && term.is_text() => {
+        (None, [topic, term, _]) if (topic.is_text() || topic.is_integer()) && term.is_text() => {
             from_weights(id, name, plan.run().await?, env).await
         }
         (None, _) => bail!(

@@ -12,6 +12,12 @@ use stardb_cluster::Node;
 const WATCHFUL: Duration = Duration::from_millis(10);
 const RELAXED: Duration = Duration::from_millis(100);
 
+pub fn total_memory() -> usize {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) as usize
+}
+
 pub fn resident_bytes() -> Option<isize> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;

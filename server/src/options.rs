@@ -216,7 +216,7 @@ fn size(text: &str) -> Result<usize, String> {
     stardb_planner::parse_size(text).ok_or_else(|| "expected a size, such as 4GB".to_owned())
 }
 
-#[derive(clap::Args)]
+#[derive(Args)]
 pub struct Load {
     /// The file, which may be gzipped, or - for standard input
     pub file: PathBuf,

@@ -46,7 +46,7 @@ impl Server {
         let listener =
             TcpListener::bind(options.listen).await.with_context(|| format!("cannot listen on {}", options.listen))?;
         let http = console_listener(options).await?;
-        let memory_limit = options.memory_limit.unwrap_or_else(|| total_memory() / 2);
+        let memory_limit = options.memory_limit.unwrap_or_else(|| crate::memory::total_memory() / 2);
         let node = Node::open(
             storage::Options {
                 directory: (!options.in_memory).then(|| options.data_dir.clone()),
@@ -156,12 +156,6 @@ fn peer_options(options: &Serve) -> anyhow::Result<PeerOptions> {
     // A peer can read everything, so where clients need a password, peers need no less.
     let secret = options.peer_secret.clone().or_else(|| options.password.clone());
     Ok(PeerOptions { listen: options.peer, advertise: options.advertise.clone(), secret, tls })
-}
-
-fn total_memory() -> usize {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) as usize
 }
 
 fn tls_acceptor(chain: &Path, key: &Path) -> anyhow::Result<Tls> {

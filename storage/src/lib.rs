@@ -2,7 +2,7 @@
 //!
 //! A [`Database`] is a sequence of immutable [`Snapshot`]s, one per commit number. A
 //! [`Transaction`] collects [`Change`]s, and a commit applies them to the newest snapshot, logs
-//! them and publishes the result. Readers hold a snapshot and never take a lock.
+//! them and publishes the result. Readers hold a snapshot and never wait for a commit.
 //!
 //! This crate knows nothing of SQL or the network, and gets its time from a [`Clock`].
 

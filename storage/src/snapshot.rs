@@ -181,18 +181,17 @@ impl Snapshot {
 
     /// The memory that all rows and indexes hold.
     pub fn bytes(&self) -> usize {
-        let bytes = |relation: &Relation| match relation {
-            Relation::Stream(stream) => stream.bytes(),
-            Relation::Table(table) => table.bytes(),
-            Relation::Query(_) => 0,
-        };
-        self.relations.values().map(bytes).chain(self.models.values().map(|model| model.bytes())).sum()
+        self.bytes_with(Stream::bytes)
     }
 
     /// The part of [`Self::bytes`] that no file could take over: the tables, the models and the heads.
     pub(crate) fn pinned_bytes(&self) -> usize {
+        self.bytes_with(|stream| stream.head_bytes)
+    }
+
+    fn bytes_with(&self, of_stream: fn(&Stream) -> usize) -> usize {
         let bytes = |relation: &Relation| match relation {
-            Relation::Stream(stream) => stream.head_bytes,
+            Relation::Stream(stream) => of_stream(stream),
             Relation::Table(table) => table.bytes(),
             Relation::Query(_) => 0,
         };

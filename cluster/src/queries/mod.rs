@@ -222,10 +222,7 @@ impl Engines {
         };
         let (commit, nodes) = {
             let replica = member.machine.lock();
-            (
-                replica.commit(),
-                Vec::from_iter(replica.state.seats.keys().copied().filter(|node| replica.state.is_up(*node))),
-            )
+            (replica.commit(), replica.state.up_nodes())
         };
         Self::ask::<()>(&member, Question::Settle).await?;
         join_all(nodes.into_iter().map(|node| member.call::<()>(node, Request::Settle(commit)))).await;

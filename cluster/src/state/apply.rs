@@ -13,7 +13,7 @@ use super::{Command, Health, Outcome, Owner, Proposal, Seat, State, Ticket, Writ
 use crate::channels::Channels;
 use crate::placement::{Load, NodeId, Placement, partition};
 
-/// The sum of the pages is compacted when this much has been added, or as much as it had.
+/// The sum of the pages is compacted when this much has been added.
 const COMPACT_BYTES: usize = 4 << 20;
 
 /// One node's state machine.

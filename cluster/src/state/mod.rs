@@ -1,7 +1,7 @@
 //! What all nodes agree on: the members, the partition maps, and how far the continuous queries have come.
 //!
 //! With the catalog and the tables, which are in storage, this is Raft's state machine. Every node applies
-//! the same [`Command`]s in the same order, and nothing here reads a clock or asks another node.
+//! the same [`Command`]s in the same order, and no outcome depends on a clock or on another node.
 
 mod apply;
 mod command;
@@ -77,6 +77,10 @@ pub(crate) struct State {
 impl State {
     pub fn is_up(&self, node: NodeId) -> bool {
         self.seats.get(&node).is_some_and(|seat| seat.health == Health::Up)
+    }
+
+    pub fn up_nodes(&self) -> Vec<NodeId> {
+        self.seats.keys().copied().filter(|node| self.is_up(*node)).collect()
     }
 
     pub fn has_left(&self, node: NodeId) -> bool {

@@ -192,7 +192,7 @@ fn keyed(env: &Env) -> impl Iterator<Item = Object> {
     Object::all(env).filter(|object| !object.key().is_empty())
 }
 
-/// The name and the signature of the function with an oid.
+/// The function with an oid.
 pub(super) fn function(oid: i64) -> Option<&'static crate::functions::Function> {
     crate::functions::listed().get(usize::try_from(oid - i64::from(FIRST_FUNCTION)).ok()?).copied()
 }

@@ -15,7 +15,7 @@ use super::graph::{Graph, Saved, Terms};
 use super::operators::{Lifetime, Setting};
 use super::sink::{self, Ledger, Sink};
 use super::spec::{Spec, describe_reach};
-use super::{Answer, Results, check_answer_size, distinct_columns};
+use super::{Answer, check_answer_size, distinct_columns};
 use crate::query::{Plan, batch_of};
 use crate::syntax::{Query, Statement, StreamOperator, parse};
 use crate::{Env, Error, OutputColumn, Parameters, Result, Runtime, Settings};
@@ -257,8 +257,7 @@ impl Program {
 /// A continuous query's result for a statement that reads it. One that the statement's own transaction
 /// has created is not running yet, and is evaluated on the spot.
 pub(crate) fn result_of(definition: &Arc<QueryDefinition>, env: &Env) -> Result<Arc<Answer>> {
-    let results: &dyn Results = &*env.results;
-    let answer = results.answer(definition.id).unwrap_or_else(|| {
+    let answer = env.results.answer(definition.id).unwrap_or_else(|| {
         let program = Program::unplanned(definition);
         crate::blocking(true, || tokio::runtime::Handle::current().block_on(program.evaluate(env, None)))
     });

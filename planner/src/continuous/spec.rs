@@ -165,6 +165,10 @@ impl Operation {
 }
 
 impl Spec {
+    pub fn has_join(&self) -> bool {
+        self.parts().iter().any(|part| matches!(part.operation, Operation::Join(_)))
+    }
+
     pub fn new(operation: Operation, inputs: Vec<Arc<Self>>, types: Vec<Type>) -> Arc<Self> {
         Arc::new(Self { operation, inputs, types })
     }

@@ -109,7 +109,7 @@ fn floats(
 #[inline]
 pub(super) fn checked(result: f64, a: f64, b: f64, cannot_be_zero: bool) -> Result<f64> {
     if result.is_infinite() && a.is_finite() && b.is_finite() {
-        bail!(NumericValueOutOfRange, "value out of range: overflow");
+        return Err(super::spread::overflow());
     }
     if result == 0.0 && cannot_be_zero {
         bail!(NumericValueOutOfRange, "value out of range: underflow");

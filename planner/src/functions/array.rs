@@ -35,7 +35,7 @@ fn elements<'a>(array: &'a Value<'a>) -> impl Iterator<Item = Value<'static>> {
 
 /// Compares values of the type that a function's first argument, or each element of it, has.
 fn compare_in(args: &Args, a: &Value, b: &Value) -> Ordering {
-    let element = if let Type::Array(element) = &args.types[0] { element } else { &args.types[0] };
+    let element = crate::value::element_type(&args.types[0]);
     match (element, a, b) {
         (Type::Jsonb, Value::Text(a), Value::Text(b)) => without_trailing_zeros(a).cmp(&without_trailing_zeros(b)),
         _ => compare(a, b),
@@ -197,10 +197,7 @@ fn quantified(args: &Args, holds: fn(Ordering) -> bool, settling: bool) -> Value
 }
 
 fn to_string(args: &Args) -> Result<Value<'static>> {
-    let element_type = match &args.types[0] {
-        Type::Array(element) => element,
-        other => other,
-    };
+    let element_type = crate::value::element_type(&args.types[0]);
     let texts = args[0].elements().iter().filter_map(|element| match element {
         Value::Null => args.get(2).map(|null| null.text().to_owned()),
         element => Some(element.to_text(element_type, &args.locale())),

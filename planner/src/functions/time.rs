@@ -2,7 +2,7 @@
 
 use bigdecimal::BigDecimal;
 use chrono::{Datelike, NaiveDate, Timelike};
-use stardb_storage::{Micros, Type};
+use stardb_storage::{MAX_NUMERIC_DIGITS, Micros, Type};
 
 use super::{Args, Reads, Registry};
 use crate::value::datetime::{self, DATE_ENDS, DAY, HOUR, MINUTE, SECOND};
@@ -59,7 +59,9 @@ pub(super) fn register(functions: &mut Registry) {
         // The planner asks for this one where the field is known to have six places.
         functions
             .add("extract seconds", &format!("text, {name} -> numeric"), |args| Ok(extract(args)?.into()))
-            .returning(|types, _| Type::Numeric(Some((38, if types[1] == Type::Date { 0 } else { 6 }))));
+            .returning(|types, _| {
+                Type::Numeric(Some((MAX_NUMERIC_DIGITS, if types[1] == Type::Date { 0 } else { 6 })))
+            });
     }
     for name in ["timestamptz", "timestamp", "interval"] {
         functions.add("date_part", &format!("text, {name} -> float8"), |args| {
@@ -81,7 +83,7 @@ pub(super) fn register(functions: &mut Registry) {
     });
     functions
         .add("span of", "interval -> numeric", |args| Ok(BigDecimal::from(args[0].interval().span()).into()))
-        .returning(|_, _| Type::Numeric(Some((38, 0))));
+        .returning(|_, _| Type::Numeric(Some((MAX_NUMERIC_DIGITS, 0))));
 }
 
 fn operators(functions: &mut Registry) {

@@ -20,7 +20,7 @@ const SPELLING: &str = "\u{3}spelling";
 
 pub(super) fn type_with_spellings(expr: &Expr, schema: &DFSchema) -> Option<Type> {
     let data_type = type_of(&expr.get_type(schema).ok()?).ok()?;
-    let element = if let Type::Array(element) = &data_type { element } else { &data_type };
+    let element = crate::value::element_type(&data_type);
     matches!(element, Type::Interval | Type::Jsonb).then_some(data_type)
 }
 

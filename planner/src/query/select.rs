@@ -243,7 +243,7 @@ fn constant_k(k: &Expr, env: &Env) -> Result<usize> {
         Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), .. }) => {
             let index = env.parameters.index(name)?;
             env.parameters.infer(index, &Type::Int4);
-            if env.parameters.is_describing() { Value::Int(0) } else { env.parameters.get(index).0 }
+            if env.parameters.is_describing() { Value::Int(0) } else { env.parameters.value(index) }
         }
         _ => Value::Null,
     };

@@ -110,7 +110,7 @@ impl<'a> Parser<'a> {
         }
         if self.words("EXPLAIN") {
             let mut analyze = self.words("ANALYZE");
-            if self.inner.consume_token(&Token::LParen) {
+            if self.token(Token::LParen) {
                 analyze = self.words("ANALYZE");
                 if !self.token(Token::RParen) {
                     return Err(Error::unsupported("an EXPLAIN option other than ANALYZE"));

@@ -72,7 +72,7 @@ impl<'a> Value<'a> {
         if !bytes.is_empty() {
             return Err(malformed());
         }
-        cast::fit(value, data_type)
+        value.fit(data_type)
     }
 
     /// Writes the binary form. NULL has none, and writes nothing.

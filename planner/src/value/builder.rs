@@ -12,7 +12,7 @@ use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::Field;
 use stardb_storage::Type;
 
-use super::{Locale, Value, datetime_input, numeric, text};
+use super::{Locale, Value, datetime_input, numeric};
 use crate::{Result, bail};
 
 /// Keeps the 32-bit offsets of text and bytea from overflowing.
@@ -155,7 +155,7 @@ impl ColumnBuilder {
         };
         match added {
             Some(()) => Ok(()),
-            None => self.push(&text::parse(input, &self.data_type, locale)?),
+            None => self.push(&Value::parse(input, &self.data_type, locale)?),
         }
     }
 

@@ -101,7 +101,7 @@ pub fn common_type(a: &Type, b: &Type) -> Option<Type> {
     }
 }
 
-pub(super) fn element_type(array: &Type) -> &Type {
+pub fn element_type(array: &Type) -> &Type {
     match array {
         Type::Array(element) => element,
         other => other,
@@ -109,7 +109,7 @@ pub(super) fn element_type(array: &Type) -> &Type {
 }
 
 /// Holds a value of a type's base to the type's range, length, scale, kind and SRID.
-pub(super) fn fit<'a>(value: Value<'a>, to: &Type) -> Result<Value<'a>> {
+fn fit<'a>(value: Value<'a>, to: &Type) -> Result<Value<'a>> {
     Ok(match (value, to) {
         (Value::Int(value), Type::Int2) if i16::try_from(value).is_err() => return Err(numeric::out_of_range(to)),
         (Value::Int(value), Type::Int4) if i32::try_from(value).is_err() => return Err(numeric::out_of_range(to)),

@@ -28,7 +28,7 @@ use datafusion::common::ScalarValue;
 use stardb_storage::{Micros, Type};
 
 pub use self::builder::ColumnBuilder;
-pub(crate) use self::cast::{Coercion, cast_array, common_type};
+pub(crate) use self::cast::{Coercion, cast_array, common_type, element_type};
 pub use self::interval::Interval;
 pub(crate) use self::interval::unit_name;
 pub(crate) use self::text::write_float;

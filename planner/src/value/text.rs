@@ -21,11 +21,11 @@ fn out_of_range(text: &str, data_type: &Type) -> Error {
     Code::NumericValueOutOfRange.error(format_args!("value \"{}\" is out of range for type {data_type}", excerpt(text)))
 }
 
-pub(super) fn parse<'a>(text: &'a str, data_type: &Type, locale: &Locale) -> Result<Value<'a>> {
-    let value = match data_type {
+fn parse<'a>(text: &'a str, data_type: &Type, locale: &Locale) -> Result<Value<'a>> {
+    let value: Value = match data_type {
         Type::Bool => parse_bool(text).ok_or_else(|| invalid(text, data_type))?.into(),
         Type::Int2 | Type::Int4 | Type::Int8 | Type::Oid => match text.trim_ascii().parse::<i64>() {
-            Ok(value) => return cast::fit(value.into(), data_type).map_err(|_| out_of_range(text, data_type)),
+            Ok(value) => return Value::Int(value).fit(data_type).map_err(|_| out_of_range(text, data_type)),
             Err(error) if matches!(error.kind(), IntErrorKind::PosOverflow | IntErrorKind::NegOverflow) => {
                 return Err(out_of_range(text, data_type));
             }
@@ -58,7 +58,7 @@ pub(super) fn parse<'a>(text: &'a str, data_type: &Type, locale: &Locale) -> Res
         }
         Type::Geometry(..) | Type::Geography(_) => geometry::parse(text)?.encode().into(),
     };
-    cast::fit(value, data_type)
+    value.fit(data_type)
 }
 
 fn parse_bool(text: &str) -> Option<bool> {

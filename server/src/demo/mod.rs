@@ -4,9 +4,7 @@ mod city;
 
 use std::time::Duration;
 
-use stardb_cluster::{
-    Login, {Reply, Session},
-};
+use stardb_cluster::{Login, Reply, Session};
 use stardb_planner::{Parameters, syntax};
 use stardb_storage::Micros;
 

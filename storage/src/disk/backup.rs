@@ -52,16 +52,10 @@ impl Encoder {
         let mut frame = vec![0; FRAME_HEADER_BYTES];
         bincode::serialize_into(&mut frame, item)?;
         let (header, body) = frame.split_at_mut(FRAME_HEADER_BYTES);
-        self.checksum = checksum(self.checksum, body);
+        self.checksum = file::checksum(self.checksum, body);
         bincode::serialize_into(header, &(body.len() as u64, self.checksum))?;
         Ok(frame)
     }
-}
-
-fn checksum(before: u32, body: &[u8]) -> u32 {
-    let mut hasher = crc32fast::Hasher::new_with_initial(before);
-    hasher.update(body);
-    hasher.finalize()
 }
 
 struct Decoder<'a, R> {
@@ -83,7 +77,7 @@ impl<R: Read> Decoder<'_, R> {
 
     fn next(&mut self) -> Result<Item<'_>> {
         let (length, expected): (u64, u32) = bincode::deserialize(self.read(FRAME_HEADER_BYTES as u64)?)?;
-        if checksum(std::mem::replace(&mut self.checksum, expected), self.read(length)?) != expected {
+        if file::checksum(std::mem::replace(&mut self.checksum, expected), self.read(length)?) != expected {
             return Err(Error::damaged(self.name, "a checksum does not match"));
         }
         bincode::deserialize(&self.bytes).map_err(|error| Error::damaged(self.name, error))

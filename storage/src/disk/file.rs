@@ -24,6 +24,12 @@ pub(crate) fn check_header(path: &Path, bytes: &[u8]) -> Result<()> {
     }
 }
 
+pub(super) fn checksum(seed: u32, body: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(seed);
+    hasher.update(body);
+    hasher.finalize()
+}
+
 /// Writes or replaces a file, durably and at once.
 pub(super) fn replace(path: &Path, body: &[u8]) -> Result<()> {
     let draft = path.with_extension("new");

@@ -31,8 +31,8 @@ pub(super) fn path(folder: &Path, first_commit: u64) -> PathBuf {
 /// Removes the files that hold only records before some number.
 pub(super) fn trim(folder: &Path, first_needed: u64) -> Result<()> {
     let firsts = file::numbered(folder, EXTENSION)?;
-    let covered = firsts.windows(2).take_while(|pair| pair[1] <= first_needed);
-    covered.into_iter().try_for_each(|pair| remove(folder, pair[0]))
+    let mut covered = firsts.windows(2).take_while(|pair| pair[1] <= first_needed);
+    covered.try_for_each(|pair| remove(folder, pair[0]))
 }
 
 /// It is durable on return, since removals that a power cut undoes in another order would leave a gap.
@@ -91,13 +91,8 @@ fn seal(file: &File, position: usize) -> std::io::Result<()> {
 }
 
 fn frame_header(position: usize, body: &[u8]) -> Vec<u8> {
-    [FRAME_MARK.as_slice(), &checksum(position, body).to_le_bytes(), &(body.len() as u64).to_le_bytes()].concat()
-}
-
-fn checksum(position: usize, body: &[u8]) -> u32 {
-    let mut hasher = crc32fast::Hasher::new_with_initial(position as u32);
-    hasher.update(body);
-    hasher.finalize()
+    [FRAME_MARK.as_slice(), &file::checksum(position as u32, body).to_le_bytes(), &(body.len() as u64).to_le_bytes()]
+        .concat()
 }
 
 /// The body of the valid frame at a position.
@@ -105,7 +100,7 @@ fn frame_at(bytes: &[u8], position: usize) -> Option<&[u8]> {
     let (expected, rest) = bytes.get(position..)?.strip_prefix(FRAME_MARK)?.split_first_chunk()?;
     let (length, rest) = rest.split_first_chunk()?;
     let body = rest.get(..usize::try_from(u64::from_le_bytes(*length)).ok()?)?;
-    (checksum(position, body) == u32::from_le_bytes(*expected)).then_some(body)
+    (file::checksum(position as u32, body) == u32::from_le_bytes(*expected)).then_some(body)
 }
 
 /// Calls `visit` with a file's records, and returns their size. An invalid frame at the end is a

@@ -59,7 +59,7 @@ fn report<T>(outcome: Result<T>) -> Option<T> {
     outcome.inspect_err(|error| tracing::error!(%error, "maintenance failed and will be tried again")).ok()
 }
 
-/// Does all the work of both threads that is due, and writes a checkpoint and a snapshot.
+/// Does all the work of the quick and the slow thread that is due, and writes a checkpoint and a snapshot.
 pub(crate) fn catch_up(shared: &Shared) -> Result<()> {
     quick_round(shared)?;
     let mut slow = shared.slow.lock();

@@ -1,10 +1,8 @@
 //! A segment as bytes for another node: its parts as they are in its file, so that it arrives indexed.
 
-use std::io::Write;
 use std::sync::Arc;
 
 use arrow::buffer::Buffer;
-use arrow::error::ArrowError;
 
 use super::{Outline, Rows, Segment};
 use crate::disk::{read_columns, write_columns};
@@ -25,7 +23,7 @@ impl Segment {
         bincode::serialize_into(&mut bytes, &self.outline)?;
         for part in self.parts() {
             let start = bytes.len() + size_of::<u64>();
-            bytes.write_all(&[0; size_of::<u64>()]).map_err(ArrowError::from)?;
+            bytes.resize(start, 0);
             part?.encode(&mut bytes)?;
             let length = (bytes.len() - start) as u64;
             bytes[start - size_of::<u64>()..start].copy_from_slice(&length.to_le_bytes());

@@ -1,4 +1,4 @@
-//! TopK's partial state: for each term, exactly how many rows have it.
+//! TopK's partial state: for each term, how many rows have it. That is exact unless it is thinned.
 
 use std::cmp::Reverse;
 

@@ -9,7 +9,7 @@ use stardb_storage::Type;
 use stardb_storage::space::Predicate;
 
 use super::not_incremental;
-use super::translate::{Rel, Translator, mark_used, union_of};
+use super::translate::{Rel, Translator, mark_used, types_of, union_of};
 use crate::continuous::spec::{Join, JoinKind, Operation, Place, Spec};
 use crate::functions::space;
 use crate::query::clock_condition;
@@ -185,13 +185,7 @@ impl Translator<'_> {
             used: [given[..widths[0]].to_vec(), given[widths[0]..].to_vec()],
         };
         let mut rel = match join.join_type {
-            JoinType::Full => pair.full(
-                &both
-                    .fields()
-                    .iter()
-                    .map(|field| crate::value::type_of(field.data_type()))
-                    .collect::<Result<Vec<_>>>()?,
-            )?,
+            JoinType::Full => pair.full(&types_of(&both)?)?,
             JoinType::LeftAnti if join.null_aware && pair.residual.is_none() => pair.not_in()?,
             _ if join.null_aware => return not_incremental("NOT IN with another condition"),
             _ => pair.build(kind, kept)?,

@@ -87,7 +87,7 @@ fn all_of(plan: &LogicalPlan) -> Vec<bool> {
     vec![true; plan.schema().fields().len()]
 }
 
-fn types_of(schema: &DFSchema) -> Result<Vec<Type>> {
+pub(super) fn types_of(schema: &DFSchema) -> Result<Vec<Type>> {
     schema.fields().iter().map(|field| type_of(field.data_type())).collect()
 }
 

@@ -161,7 +161,7 @@ impl Engine {
         let (program, id) = (standing.program.clone(), standing.program.definition.id);
         let max_bytes = self.limit_of(&program);
         self.supply(&program)?;
-        if let Some(period) = program.period.and_then(|length| self.periods.get_mut(&length)) {
+        if let Some(period) = self.period_of(&program) {
             standing.counted = period.count;
             if !matches!(program.strategy, Strategy::Panes(_)) || standing.published.is_some() || !standing.is_named() {
                 period.attended.insert(id);
@@ -235,7 +235,7 @@ impl Engine {
 
     /// Keeps count of how high the `seq` of a query on panes can be.
     fn note_lead(&mut self, standing: &Standing) {
-        if let Some(period) = standing.program.period.and_then(|length| self.periods.get_mut(&length))
+        if let Some(period) = self.period_of(&standing.program)
             && matches!(standing.body, Body::Panes(..))
         {
             period.lead = period.lead.max(standing.seq.saturating_sub(period.count));

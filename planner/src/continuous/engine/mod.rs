@@ -11,6 +11,7 @@ mod lifecycle;
 mod overload;
 mod reevaluate;
 mod refresh;
+mod reports;
 mod resume;
 mod roles;
 mod shrinking;

@@ -148,7 +148,7 @@ impl Engine {
                 Ledger::new(self.post.journal.as_ref().filter(|_| standing.is_named()).map(|_| Vec::new()).as_ref());
             standing.published = Some(Box::new(Published { rows, error: None }));
             self.difference(standing)?;
-            if let Some(period) = standing.program.period.and_then(|length| self.periods.get_mut(&length)) {
+            if let Some(period) = self.period_of(&standing.program) {
                 period.attended.insert(standing.program.definition.id);
             }
         }

@@ -11,7 +11,6 @@ use super::standing::{Body, Standing};
 use crate::continuous::approximate::Schedule;
 use crate::continuous::graph::guarded;
 use crate::continuous::sink::Ledger;
-use crate::continuous::spec::Operation;
 
 impl Engine {
     /// Stops the largest queries while all hold too much.
@@ -64,9 +63,7 @@ impl Engine {
         let latest = self.latest(standing).ok();
         standing.set_latest(latest.map(Ok));
         // Only a join keeps rows.
-        let has_join = program.planned().is_some_and(|planned| {
-            planned.spec.parts().iter().any(|part| matches!(part.operation, Operation::Join(_)))
-        });
+        let has_join = program.planned().is_some_and(|planned| planned.spec.has_join());
         if let Some(schedule) = standing.schedule.clone().filter(|_| has_join && program.window.is_none()) {
             let fits = std::iter::from_fn(|| {
                 let is_thinner = schedule.lock().thin();

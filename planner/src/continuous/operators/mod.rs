@@ -229,7 +229,7 @@ pub(super) fn build(spec: &Spec, inputs: &[Nature], setting: &Setting) -> Result
         }
         Operation::Estimate { keys, functions, is_stratified } => {
             let aggregate = aggregate::Aggregate::new(*keys, functions, (types, &spec.types), false, setting)?;
-            let has_join = spec.parts().iter().any(|part| matches!(part.operation, Operation::Join(_)));
+            let has_join = spec.has_join();
             (Box::new(estimate::Estimate::new(aggregate, *is_stratified, has_join, setting)?), false)
         }
         Operation::Sieve(kind) => {

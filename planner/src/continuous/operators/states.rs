@@ -314,7 +314,7 @@ impl Measure {
     }
 
     pub fn result(&self, state: &mut State) -> Result<Value<'static>> {
-        let name = self.function.aggregate.name();
+        let name = self.name();
         if matches!(&self.kind, Kind::TopK(top) if top.form == Form::Approximate) {
             self.sketch_terms(state);
         }
@@ -370,9 +370,7 @@ impl Measure {
         };
         value.fit(&self.returns)
     }
-}
 
-impl Measure {
     fn counts_term(&self, term: &str) -> bool {
         !matches!(&self.kind, Kind::TopK(top) if top.stop_words.contains(term))
     }

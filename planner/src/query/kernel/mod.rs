@@ -15,7 +15,7 @@ use arrow::datatypes::{Field, Schema};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::Transformed;
 use datafusion::datasource::provider_as_source;
-use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder, ident};
+use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder};
 use stardb_storage::Type;
 use stardb_storage::aggregate::{Aggregation, Key, Measure};
 
@@ -52,7 +52,7 @@ pub(super) fn rewrite(plan: LogicalPlan, env: &Env) -> Result<LogicalPlan> {
             },
         );
         let columns = aggregate.schema.iter().enumerate().map(|(position, (qualifier, field))| {
-            ident(format!("c{position}")).alias_qualified(qualifier.cloned(), field.name())
+            super::scalar::numbered(position).alias_qualified(qualifier.cloned(), field.name())
         });
         let scan = LogicalPlanBuilder::scan("kernel", provider_as_source(Arc::new(leaf)), None)?;
         Ok(Transformed::yes(scan.project(columns)?.build()?))
