@@ -52,7 +52,7 @@ impl Member {
         }
         let (commit, placements, up) = {
             let replica = self.machine.lock();
-            let up: Vec<_> = replica.state.up_nodes();
+            let up = replica.state.up_nodes();
             (replica.commit(), replica.state.placements.clone(), up)
         };
         let leaves: Leaves = placements

@@ -169,7 +169,7 @@ impl Member {
             }
             let (known, workers, up) = {
                 let state = &self.machine.lock().state;
-                let up: Vec<_> = state.up_nodes();
+                let up = state.up_nodes();
                 (state.placements.get(&id).filter(|known| known.has_rows).cloned(), state.workers(id), up)
             };
             let route = routes.entry(id).or_default();

@@ -87,18 +87,18 @@ impl Session {
             }
             Command::Backup => {
                 self.require(Access::Administrator)?;
-                let rows = Box::pin(backup::rows(&self.node, self.canceller.token())).await?;
+                let rows = Box::pin(backup::rows(&self.node, self.entry.canceller.token())).await?;
                 return Ok(Reply::Rows(Cursor::new(rows, Tag::Fixed("BACKUP".to_owned()), None)));
             }
             Command::AddNode(address) => {
                 self.check_cluster_command()?;
-                let (node, cancel) = (self.node.clone(), self.canceller.token());
+                let (node, cancel) = (self.node.clone(), self.entry.canceller.token());
                 cancel.run_until_cancelled(node.admit(address.clone())).await.ok_or_else(Error::cancelled)??;
                 "ALTER CLUSTER"
             }
             Command::DropNode(id) => {
                 self.check_cluster_command()?;
-                let (node, cancel) = (self.node.clone(), self.canceller.token());
+                let (node, cancel) = (self.node.clone(), self.entry.canceller.token());
                 cancel.run_until_cancelled(node.dismiss(*id)).await.ok_or_else(Error::cancelled)??;
                 "ALTER CLUSTER"
             }

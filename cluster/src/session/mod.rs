@@ -72,7 +72,6 @@ pub struct Session {
     transaction: Option<Open>,
     /// The statement that is running, whose effects are still to be applied.
     statement: Option<Arc<Env>>,
-    canceller: Arc<Canceller>,
     notices: Vec<Error>,
     /// Takes the notices of a statement that is still running.
     pub progress: Option<tokio::sync::mpsc::Sender<Error>>,
@@ -91,7 +90,7 @@ impl Session {
         asked.iter().try_for_each(|(name, value)| settings.set(name, value))?;
         let settings = Arc::new(settings);
         let identity = Arc::new(Identity { user, database, process_id: node.next_process_id(), is_administrator });
-        let (canceller, now) = (Arc::<Canceller>::default(), node.now());
+        let now = node.now();
         let activity = Activity {
             identity: identity.clone(),
             client,
@@ -102,7 +101,7 @@ impl Session {
             ..Activity::default()
         };
         Ok(Self {
-            entry: node.sessions.add(activity, canceller.clone()),
+            entry: node.sessions.add(activity),
             working_since: None,
             identity,
             node,
@@ -110,7 +109,6 @@ impl Session {
             settings,
             transaction: None,
             statement: None,
-            canceller,
             notices: Vec::new(),
             progress: None,
             mailbox: Arc::default(),
@@ -135,7 +133,7 @@ impl Session {
     }
 
     pub fn canceller(&self) -> &Arc<Canceller> {
-        &self.canceller
+        &self.entry.canceller
     }
 
     pub fn is_listening(&self) -> bool {
@@ -193,7 +191,7 @@ impl Session {
             parameters,
             results: self.node.engines.clone(),
             sessions: Some(self.node.sessions.clone()),
-            cancel: self.canceller.token(),
+            cancel: self.entry.canceller.token(),
             progress: self.progress.clone(),
             ..Env::new(self.node.runtime.clone(), snapshot, self.settings().clone(), now)
         }))
@@ -215,14 +213,21 @@ impl Session {
         if self.node.is_alone() {
             return Ok(None);
         }
-        match self.canceller.token().run_until_cancelled(self.node.catch_up()).await.ok_or_else(Error::cancelled)? {
+        match self
+            .entry
+            .canceller
+            .token()
+            .run_until_cancelled(self.node.catch_up())
+            .await
+            .ok_or_else(Error::cancelled)?
+        {
             Err(error) if is_optional => Ok(Some(error)),
             outcome => outcome.map(|()| None),
         }
     }
 
     pub async fn execute(&mut self, statement: &Statement, parameters: Parameters) -> Result<Reply> {
-        self.canceller.start(self.settings().statement_timeout());
+        self.entry.canceller.start(self.settings().statement_timeout());
         if self.ending().is_cancelled() {
             return Err(Error::terminated());
         }
@@ -302,7 +307,7 @@ impl Session {
                 }
             }
         }
-        self.canceller.stop();
+        self.entry.canceller.stop();
         Ok(())
     }
 
@@ -326,7 +331,7 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.canceller.cancel();
+        self.entry.canceller.cancel();
         self.unlisten(None);
         self.end_work();
         self.node.sessions.remove(self.process_id());

@@ -241,7 +241,7 @@ impl Session {
                     self.begin_work(&prepared.shown);
                 }
                 self.open()?;
-                self.canceller.start(self.settings().statement_timeout());
+                self.entry.canceller.start(self.settings().statement_timeout());
                 self.statement = cursor.env.clone();
                 Reply::Rows(cursor)
             }

@@ -18,7 +18,7 @@ pub(super) struct Entry {
     pub activity: Mutex<Activity>,
     /// What a request to cancel must know.
     pub secret: i32,
-    canceller: Arc<Canceller>,
+    pub canceller: Arc<Canceller>,
     pub ending: CancellationToken,
 }
 
@@ -37,9 +37,14 @@ impl Registry {
         Self { entries: Mutex::default(), closing: CancellationToken::new(), slow, seconds, errors: Family::default() }
     }
 
-    pub(super) fn add(&self, activity: Activity, canceller: Arc<Canceller>) -> Arc<Entry> {
+    pub(super) fn add(&self, activity: Activity) -> Arc<Entry> {
         let (id, ending) = (activity.identity.process_id, self.closing.child_token());
-        let entry = Arc::new(Entry { activity: Mutex::new(activity), secret: rand::random(), canceller, ending });
+        let entry = Arc::new(Entry {
+            activity: Mutex::new(activity),
+            secret: rand::random(),
+            canceller: Arc::default(),
+            ending,
+        });
         self.entries.lock().insert(id, entry.clone());
         entry
     }

@@ -132,7 +132,7 @@ impl Session {
             Some(open) if open.is_explicit => open.has_failed = true,
             _ => self.roll_back(),
         }
-        match self.canceller.stop() && error.code == Code::QueryCanceled {
+        match self.entry.canceller.stop() && error.code == Code::QueryCanceled {
             true => Code::QueryCanceled.error("canceling statement due to statement timeout"),
             false => error,
         }
@@ -140,7 +140,7 @@ impl Session {
 
     /// Commits the implicit transaction, if there is one.
     pub async fn sync(&mut self) -> Result<()> {
-        self.canceller.stop();
+        self.entry.canceller.stop();
         if self.status() == Status::Idle { self.commit().await } else { Ok(()) }
     }
 
