@@ -20,9 +20,6 @@ use tracing_subscriber::EnvFilter;
 use crate::options::Command;
 use crate::server::Server;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Queries compute on these threads, so there are some to spare for other connections.
 const SPARE_THREADS: usize = 2;
 

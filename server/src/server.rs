@@ -47,6 +47,7 @@ impl Server {
             TcpListener::bind(options.listen).await.with_context(|| format!("cannot listen on {}", options.listen))?;
         let http = console_listener(options).await?;
         let memory_limit = options.memory_limit.unwrap_or_else(|| crate::memory::total_memory() / 2);
+        crate::memory::reserve();
         let node = Node::open(
             storage::Options {
                 directory: (!options.in_memory).then(|| options.data_dir.clone()),
@@ -73,8 +74,7 @@ impl Server {
             tokio::spawn(Console { gate: gate.clone(), hosts, tiles, memory_limit }.run(http));
             tracing::info!("the console is at {}://{address}", if gate.tls.is_some() { "https" } else { "http" });
         }
-        let node = Arc::downgrade(&gate.node);
-        std::thread::spawn(move || crate::memory::watch(&node, memory_limit));
+        crate::memory::manage(&gate.node, memory_limit);
         let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
         tracing::info!(address = %listener.local_addr()?, "listening");
         Ok(Self { console, listener, gate, signals })

@@ -1,0 +1,101 @@
+//! Holds the whole process to the memory limit.
+//!
+//! The budgets for rows and queries cannot see what the allocator keeps or what a load or a merge
+//! holds for a moment. So when resident memory nears the limit, free memory goes back to the
+//! system at once, and fewer rows are kept until there is room again.
+
+mod allocator;
+mod blocks;
+mod extents;
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use stardb_cluster::Node;
+
+use self::allocator::{BLOCKS, release_free_memory};
+use self::blocks::Blocks;
+
+const WATCHFUL: Duration = Duration::from_millis(10);
+const RELAXED: Duration = Duration::from_millis(100);
+/// Free memory that nothing has needed for this long goes back to the system.
+const KEEP_FREE: Duration = Duration::from_secs(10);
+/// Large blocks get this many times the machine's memory in addresses, since not all of them are touched.
+const ADDRESS_FACTOR: usize = 4;
+/// While blocks grow by this much in this time, this much more is kept ready.
+const GROWTH_BYTES: usize = 8 << 20;
+const GROWTH_PERIOD: Duration = Duration::from_millis(200);
+const AHEAD_BYTES: usize = 64 << 20;
+
+pub fn total_memory() -> usize {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) as usize
+}
+
+pub fn resident_bytes() -> Option<isize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
+    Some(line.trim_end_matches("kB").trim().parse::<isize>().ok()? << 10)
+}
+
+/// From now on, large allocations are [`Blocks`].
+pub fn reserve() {
+    match Blocks::reserve(ADDRESS_FACTOR * total_memory()) {
+        Ok(blocks) => _ = BLOCKS.set(blocks),
+        Err(error) => tracing::warn!(%error, "no addresses can be reserved for columns, so loads will be slower"),
+    }
+}
+
+/// Starts the threads that look after memory for as long as the node runs.
+pub fn manage(node: &Arc<Node>, limit: usize) {
+    if let Some(blocks) = BLOCKS.get() {
+        let node = Arc::downgrade(node);
+        std::thread::spawn(move || warm_ahead(blocks, &node, limit));
+    }
+    let node = Arc::downgrade(node);
+    std::thread::spawn(move || watch(&node, limit));
+}
+
+fn watch(node: &Weak<Node>, limit: usize) {
+    let (target, mut released) = ((limit - limit / 10).try_into().unwrap_or(isize::MAX), Instant::now());
+    while let Some(mut resident) = resident_bytes()
+        && let Some(node) = node.upgrade()
+    {
+        if resident > target {
+            release_free_memory();
+            resident = resident_bytes().unwrap_or(resident);
+        } else if released.elapsed() > KEEP_FREE {
+            BLOCKS.get().into_iter().for_each(Blocks::release_unused);
+            released = Instant::now();
+        }
+        // Rows go quickly and come back slowly.
+        let room = target - resident;
+        node.resize_cache(if room < 0 { room / 2 } else { room / 200 });
+        drop(node);
+        std::thread::sleep(if resident > target / 2 { WATCHFUL } else { RELAXED });
+    }
+}
+
+/// While memory fills quickly, has the next pages supplied at the moments when a load leaves a core idle.
+fn warm_ahead(blocks: &Blocks, node: &Weak<Node>, limit: usize) {
+    #[cfg(target_os = "linux")]
+    #[expect(unsafe_code, reason = "the standard library cannot set a thread's priority")]
+    // SAFETY: it takes no pointer. On Linux it is this thread's priority alone that changes.
+    let _ = unsafe { libc::nice(19) };
+    let mut used = 0;
+    while node.strong_count() > 0 {
+        let before = std::mem::replace(&mut used, blocks.used_bytes());
+        let has_room = || resident_bytes().is_some_and(|resident| resident as usize + AHEAD_BYTES < limit / 4 * 3);
+        if used < before + GROWTH_BYTES || !has_room() {
+            std::thread::sleep(GROWTH_PERIOD);
+            continue;
+        }
+        let start = Instant::now();
+        while start.elapsed() < GROWTH_PERIOD {
+            if !blocks.warm_up(AHEAD_BYTES) {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+    }
+}
