@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::compute::concat_batches;
+use arrow::compute::{concat, concat_batches};
+use rayon::prelude::*;
 
 use crate::change::Step;
 use crate::segment::{Rows, SMALL_ROWS, seal};
@@ -81,7 +82,12 @@ impl Unsealed {
         let Self { stream, batches, ordinals, .. } = self;
         let columns = match batches.as_slice() {
             [only] => only.columns().to_vec(),
-            all => concat_batches(all[0].schema_ref(), all)?.into_parts().1,
+            all if ordinals.len() < SMALL_ROWS => concat_batches(all[0].schema_ref(), all)?.into_parts().1,
+            all => {
+                let column =
+                    |column| concat(&all.iter().map(|batch| batch.column(column).as_ref()).collect::<Vec<_>>());
+                (0..stream.columns.len()).into_par_iter().map(column).collect::<Result<_, _>>()?
+            }
         };
         drop(batches);
         let rows = Rows { layout: stream.layout, columns, ordinals, commits: None };

@@ -109,7 +109,7 @@ impl StoredRows<'_> {
         match self {
             Self::File(id) => open_file(id),
             Self::Inline { layout, ordinals, commits, columns } => {
-                Ok(Arc::new(Rows { layout, columns: read_columns(&mut &*columns)?, ordinals, commits }.into_segment()?))
+                Ok(Arc::new(Rows { layout, columns: read_columns(&mut &*columns)?, ordinals, commits }.to_segment()?))
             }
         }
     }

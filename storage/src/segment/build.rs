@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayRef, AsArray, DictionaryArray, Float64Array, StringArray, UInt16Array, UInt32Array, UInt64Array,
-};
+use arrow::array::{Array, ArrayRef, AsArray, Float64Array, UInt16Array, UInt32Array, UInt64Array};
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::take;
 use arrow::datatypes::{Float64Type, TimestampMicrosecondType};
 use rayon::prelude::*;
 
 use super::quadtree::Quadtree;
+use super::repetitive::encode_if_repetitive;
 use super::{OpenSegment, Outline, Part, Segment};
 use crate::space::{CellKey, KEY_BITS, bucket_key, on_globe, point_key, read_point};
-use crate::text::{Interner, InvertedIndex, RowTerms};
+use crate::text::{InvertedIndex, RowTerms};
 use crate::{Layout, Micros, Result, StreamDefinition, slot};
 
 /// A row's key and position are sorted as one `u64`, which bounds the rows sealed together.
@@ -23,8 +22,6 @@ const MAX_SEALED_ROWS: usize = 1 << POSITION_BITS;
 const PARALLEL_ROWS: usize = 4096;
 /// The most keys that an outline has.
 const QUANTILES: usize = 256;
-/// How many rows show whether a text column repeats itself.
-const DICTIONARY_SAMPLE: usize = 1024;
 
 /// Rows in any order, with their places in the order of arrival.
 pub(crate) struct Rows {
@@ -50,27 +47,79 @@ impl Rows {
         })
     }
 
-    /// The one segment that [`Self::of`] made these rows from.
-    pub fn into_segment(self) -> Result<Segment> {
-        Segment::build(&self, &(0..self.ordinals.len() as u32).collect::<Vec<_>>(), &self.terms())
+    /// Some of the rows, in their given order.
+    fn piece(&self, rows: &[u32]) -> Result<Self> {
+        // A single row's arrays go into its segment as they are, and must not keep all the others.
+        let is_stretch = rows.len() > 1 && rows.is_sorted_by(|row, next| row + 1 == *next);
+        let scattered = (!is_stretch).then(|| UInt32Array::from(rows.to_vec()));
+        let cut = |array: &ArrayRef| match &scattered {
+            None => Ok(array.slice(rows[0] as usize, rows.len())),
+            Some(rows) => take(array, rows, None),
+        };
+        Ok(Self {
+            layout: self.layout,
+            columns: self.columns.iter().map(cut).collect::<Result<_, _>>()?,
+            ordinals: pick(&self.ordinals, rows),
+            commits: self.commits.as_ref().map(|commits| pick(commits, rows)),
+        })
     }
 
-    /// The terms of the keywords column, in a run of rows for each core.
-    fn terms(&self) -> Vec<RowTerms> {
-        let Some(texts) = self.layout.keywords.map(|column| self.columns[column].as_string::<i32>()) else {
-            return Vec::new();
+    /// Makes one segment of them all.
+    pub fn to_segment(&self) -> Result<Segment> {
+        let terms = || self.layout.keywords.map(|column| RowTerms::of(self.columns[column].as_string()));
+        let (terms, sorted) = if self.ordinals.len() < PARALLEL_ROWS {
+            (terms(), self.sort())
+        } else {
+            rayon::join(terms, || self.sort())
         };
-        if texts.len() < PARALLEL_ROWS {
-            return vec![RowTerms::of(texts, 0..texts.len())];
-        }
-        let share = texts.len().div_ceil(rayon::current_num_threads()).max(PARALLEL_ROWS);
-        let firsts = (0..texts.len()).into_par_iter().step_by(share);
-        firsts.map(|first| RowTerms::of(texts, first..texts.len().min(first + share))).collect()
+        let (sorted, order) = sorted?;
+        Ok(Segment::assemble(sorted, terms.map(|terms| InvertedIndex::of(terms, order.values()))))
+    }
+
+    /// The rows in the order of their keys, and where each was before.
+    fn sort(&self) -> Result<(Sorted, UInt32Array)> {
+        let (layout, times) = (self.layout, self.times());
+        let locations = layout.location.map(|column| self.columns[column].as_binary::<i64>());
+        let mut points = Vec::with_capacity(times.len());
+        let entry = |row: usize| {
+            let value = locations.filter(|locations| locations.is_valid(row));
+            let point = value.and_then(|locations| read_point(locations.value(row)));
+            points.push(point.unwrap_or_default());
+            let key: CellKey = match point {
+                Some((x, y)) if on_globe(x, y) => point_key(x, y),
+                _ => bucket_key(times[row], self.ordinals[row]),
+            };
+            key << POSITION_BITS | row as u64
+        };
+        let mut entries: Vec<u64> = (0..times.len()).map(entry).collect();
+        entries.sort_unstable();
+        let order = UInt32Array::from_iter_values(entries.iter().map(|entry| *entry as u32 % MAX_SEALED_ROWS as u32));
+        entries.iter_mut().for_each(|entry| *entry >>= POSITION_BITS);
+        let keys = Quadtree::keys_of_points(&entries);
+        let (x, y): (Vec<_>, Vec<_>) = order.values()[..keys.len()].iter().map(|row| points[*row as usize]).unzip();
+        let columns = self.columns.iter().enumerate().map(|(column, array)| match Some(column) == layout.location {
+            true => take(array, &order.slice(x.len(), order.len() - x.len()), None),
+            false if array.len() == 1 => Ok(array.clone()),
+            false => take(array, &order, None).map(encode_if_repetitive),
+        });
+        let sorted = Sorted {
+            layout,
+            columns: columns.collect::<Result<_, _>>()?,
+            quadtree: Quadtree::new(keys, &x, &y),
+            points: [x, y],
+            ordinals: pick(&self.ordinals, order.values()),
+            commits: self.commits.as_ref().map(|commits| pick(commits, order.values())),
+        };
+        Ok((sorted, order))
     }
 
     fn times(&self) -> &[Micros] {
         self.columns[self.layout.time].as_primitive::<TimestampMicrosecondType>().values()
     }
+}
+
+fn pick<T: Copy>(values: &[T], rows: &[u32]) -> Vec<T> {
+    rows.iter().map(|row| values[*row as usize]).collect()
 }
 
 /// Makes the segments for some rows, and runs `finish` on each.
@@ -86,9 +135,8 @@ pub(crate) fn seal(
         (max_size / 8 / (2 * bytes / count.max(1) + 1)).clamp(1, MAX_SEALED_ROWS)
     });
     let pieces = slot::split(rows.times(), stream.retention, max_rows);
-    let terms = rows.terms();
     let build = |piece: &Vec<u32>| {
-        let segment = Arc::new(Segment::build(rows, piece, &terms)?);
+        let segment = Arc::new(if piece.len() == count { rows.to_segment() } else { rows.piece(piece)?.to_segment() }?);
         finish(&segment).map(|()| segment)
     };
     if count < PARALLEL_ROWS { pieces.iter().map(build).collect() } else { pieces.par_iter().map(build).collect() }
@@ -105,60 +153,6 @@ pub(super) struct Sorted {
 }
 
 impl Segment {
-    fn build(rows: &Rows, piece: &[u32], terms: &[RowTerms]) -> Result<Self> {
-        let (layout, times) = (rows.layout, rows.times());
-        let locations = layout.location.map(|column| rows.columns[column].as_binary::<i64>());
-        let mut points = Vec::with_capacity(piece.len());
-        let entry = |(position, &row): (u64, &u32)| {
-            let value = locations.filter(|locations| locations.is_valid(row as usize));
-            let point = value.and_then(|locations| read_point(locations.value(row as usize)));
-            points.push(point.unwrap_or_default());
-            let key: CellKey = match point {
-                Some((x, y)) if on_globe(x, y) => point_key(x, y),
-                _ => bucket_key(times[row as usize], rows.ordinals[row as usize]),
-            };
-            key << POSITION_BITS | position
-        };
-        let mut sorted: Vec<u64> = (0..).zip(piece).map(entry).collect();
-        if piece.len() < PARALLEL_ROWS {
-            sorted.sort_unstable()
-        } else {
-            sorted.par_sort_unstable()
-        }
-        let positions = || sorted.iter().map(|entry| *entry as usize % MAX_SEALED_ROWS);
-        let order = UInt32Array::from_iter_values(positions().map(|position| piece[position]));
-
-        let sort_column = |column: usize| match &rows.columns[column] {
-            single if single.len() == 1 => Ok(single.clone()),
-            array => take(array, &order, None),
-        };
-        let index_text = || layout.keywords.map(|_| InvertedIndex::gather(terms, order.values()));
-        let sort_the_rest = || -> Result<Sorted> {
-            let keys: Vec<_> = sorted.iter().map(|entry| entry >> POSITION_BITS).collect();
-            let keys = Quadtree::keys_of_points(&keys);
-            let (x, y): (Vec<_>, Vec<_>) = positions().take(keys.len()).map(|position| points[position]).unzip();
-            let columns = (0..rows.columns.len()).map(|column| match Some(column) == layout.location {
-                true => Ok(take(&rows.columns[column], &order.slice(x.len(), order.len() - x.len()), None)?),
-                false => Ok(encode_if_repetitive(sort_column(column)?)),
-            });
-            let order = order.values().iter().map(|row| *row as usize);
-            Ok(Sorted {
-                layout,
-                columns: columns.collect::<Result<_>>()?,
-                quadtree: Quadtree::new(keys, &x, &y),
-                points: [x, y],
-                ordinals: order.clone().map(|row| rows.ordinals[row]).collect(),
-                commits: rows.commits.as_ref().map(|all| order.map(|row| all[row]).collect()),
-            })
-        };
-        let (text, sorted) = if piece.len() < PARALLEL_ROWS {
-            (index_text(), sort_the_rest())
-        } else {
-            rayon::join(index_text, sort_the_rest)
-        };
-        Ok(Self::assemble(sorted?, text))
-    }
-
     pub(super) fn assemble(sorted: Sorted, text: Option<InvertedIndex>) -> Self {
         let Sorted { layout, columns, points, quadtree, ordinals, commits } = sorted;
         let times = columns[layout.time].as_primitive::<TimestampMicrosecondType>().values();
@@ -218,24 +212,4 @@ fn equal_column(columns: &[ArrayRef], values: &ScalarBuffer<f64>) -> Option<usiz
             .as_primitive_opt::<Float64Type>()
             .is_some_and(|floats| floats.values().inner().starts_with(values.inner()))
     })
-}
-
-pub(super) fn encode_if_repetitive(array: ArrayRef) -> ArrayRef {
-    array.as_string_opt().and_then(dictionary_encode).unwrap_or(array)
-}
-
-fn dictionary_encode(texts: &StringArray) -> Option<ArrayRef> {
-    let most = Some((texts.len() / 4).min(usize::from(u16::MAX))).filter(|most| *most > 0)?;
-    let mut interner = Interner::default();
-    let mut codes = Vec::with_capacity(texts.len());
-    for text in texts {
-        codes.push(interner.intern(text.unwrap_or_default()) as u16);
-        let all_differ = codes.len() == DICTIONARY_SAMPLE && interner.len() * 8 > codes.len() * 7;
-        if interner.len() > most || all_differ {
-            return None;
-        }
-    }
-    let codes = UInt16Array::new(codes.into(), texts.nulls().cloned());
-    let values = StringArray::from_iter_values(interner.iter());
-    Some(Arc::new(DictionaryArray::new(codes, Arc::new(values))))
 }

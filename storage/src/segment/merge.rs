@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, new_empty_array, new_null_array};
+use arrow::array::{Array, ArrayRef, AsArray, new_empty_array, new_null_array};
 use arrow::compute::{cast, interleave};
 
-use super::build::{Sorted, encode_if_repetitive};
+use super::build::Sorted;
 use super::quadtree::Quadtree;
+use super::repetitive::{encode_if_repetitive, encoded, shared_codes};
 use super::{OpenSegment, Segment};
 use crate::space::{CellKey, bucket_key, point_key};
 use crate::text::InvertedIndex;
@@ -37,17 +38,20 @@ pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Res
         [0, 1].map(|axis| indexed.iter().map(|(segment, row)| points[*segment][axis][*row]).collect::<Vec<_>>());
     let columns = stream.columns.iter().enumerate().map(|(position, column)| {
         let data_type = column.data_type.arrow();
-        let plain = segments.iter().map(|segment| match position < segment.outline.columns {
-            true => Ok(cast(segment.array(position)?, &data_type)?),
+        let held = segments.iter().map(|segment| match position < segment.outline.columns {
+            true => segment.array(position).cloned(),
             false => Ok(new_null_array(&data_type, segment.rows())),
         });
-        let arrays = plain.collect::<Result<Vec<ArrayRef>>>()?;
-        let arrays: Vec<&dyn Array> = arrays.iter().map(AsRef::as_ref).collect();
+        let arrays = held.collect::<Result<Vec<_>>>()?;
+        if let Some((codes, values)) = shared_codes(&arrays) {
+            return Ok(encoded(gather(&codes, &order)?.as_primitive().clone(), values));
+        }
+        let arrays = arrays.iter().map(|array| cast(array, &data_type)).collect::<Result<Vec<_>, _>>()?;
         if Some(position) != stream.layout.location {
-            return Ok(encode_if_repetitive(interleave(&arrays, &order)?));
+            return Ok(encode_if_repetitive(gather(&arrays, &order)?));
         }
         let rows: Vec<_> = unindexed.iter().map(|(segment, row)| (*segment, row - points[*segment][0].len())).collect();
-        Ok(if rows.is_empty() { new_empty_array(&data_type) } else { interleave(&arrays, &rows)? })
+        if rows.is_empty() { Ok(new_empty_array(&data_type)) } else { gather(&arrays, &rows) }
     });
     let commits = segments.iter().map(OpenSegment::commits).collect::<Result<Vec<_>>>()?;
     let sorted = Sorted {
@@ -59,7 +63,15 @@ pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Res
         commits: Some(order.iter().map(|(segment, row)| commits[*segment][*row]).collect()),
     };
     let texts: Option<Vec<_>> = segments.iter().map(OpenSegment::text).collect::<Result<_>>()?;
-    let text = texts.map(|texts| InvertedIndex::merge(&texts, &order));
+    let firsts: Vec<_> =
+        segments.iter().scan(0, |next, segment| Some(std::mem::replace(next, *next + segment.rows()))).collect();
+    let rows: Vec<_> = order.iter().map(|(segment, row)| (firsts[*segment] + row) as u32).collect();
+    drop((order, commits));
+    let text = texts.map(|texts| InvertedIndex::merge(&texts, &rows));
     text.iter().for_each(InvertedIndex::complete);
     Ok(Segment::assemble(sorted, text))
+}
+
+fn gather(arrays: &[ArrayRef], order: &[Source]) -> Result<ArrayRef> {
+    Ok(interleave(&arrays.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>(), order)?)
 }

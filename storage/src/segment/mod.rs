@@ -13,6 +13,7 @@ mod merge;
 mod open;
 mod part;
 mod quadtree;
+mod repetitive;
 mod select;
 mod subset;
 mod wire;

@@ -37,7 +37,7 @@ impl Segment {
             Self::of_parts(bytes)?
         } else {
             let (layout, ordinals, commits) = bincode::deserialize_from(&mut bytes)?;
-            Rows { layout, columns: read_columns(&mut bytes)?, ordinals, commits }.into_segment()?
+            Rows { layout, columns: read_columns(&mut bytes)?, ordinals, commits }.to_segment()?
         };
         commit.into_iter().for_each(|commit| segment.stamp(commit));
         Ok(Arc::new(segment))

@@ -5,9 +5,11 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::{Array, ArrayRef, AsArray, ListArray, UInt16Array, UInt32Array};
 use arrow::buffer::{OffsetBuffer, ScalarBuffer};
-use arrow::datatypes::{Field, UInt16Type, UInt32Type};
+use arrow::datatypes::{ArrowNativeType, Field, UInt16Type, UInt32Type};
 
 use super::{Dictionary, Interner, RowTerms};
+
+const SHORT_LIST: usize = 16;
 
 /// Term ids, in two bytes each if the dictionary allows.
 #[derive(Debug)]
@@ -27,49 +29,35 @@ pub(crate) struct InvertedIndex {
 }
 
 impl InvertedIndex {
-    /// Indexes some rows in the order given. They count through runs, all but the last of one length.
-    pub fn gather(runs: &[RowTerms], order: &[u32]) -> Self {
-        let length = runs.first().map_or(1, |run| run.offsets.len() as u32 - 1).max(1);
-        let mut offsets = Vec::with_capacity(order.len() + 1);
-        let mut terms = Vec::with_capacity(runs.iter().map(|run| run.ids.len()).sum());
-        let mut bases = vec![0];
-        runs.iter().for_each(|run| bases.push(bases[bases.len() - 1] + run.interner.len() as u32));
-        offsets.push(0);
-        let lists: Vec<_> = order
-            .iter()
-            .map(|row| ((row / length) as usize, (row % length) as usize))
-            .map(|(run, row)| (runs[run].row(row), bases[run]))
-            .collect();
-        for (ids, base) in lists {
-            terms.extend(ids.iter().map(|id| base + id));
-            offsets.push(terms.len() as i32);
-        }
-        // The runs' terms that these rows have get new ids.
-        let mut new_ids = vec![u32::MAX; bases[runs.len()] as usize];
-        terms.iter().for_each(|id| new_ids[*id as usize] = 0);
-        let mut interner = Interner::with_capacity(new_ids.len().min(terms.len()));
-        let texts = runs.iter().flat_map(|run| run.interner.iter());
-        new_ids.iter_mut().zip(texts).filter(|(id, _)| **id == 0).for_each(|(id, text)| *id = interner.intern(text));
-        terms.iter_mut().for_each(|id| *id = new_ids[*id as usize]);
-        Self::of_terms(interner.into(), offsets, &terms)
+    /// Indexes all rows, in the order given.
+    pub fn of(terms: RowTerms, order: &[u32]) -> Self {
+        let RowTerms { interner, offsets, ids } = terms;
+        Self::reordered(interner.into_dictionary(), &offsets, &ids, order)
     }
 
-    /// The index whose rows are those of others, each given by an index's position and its row.
-    pub fn merge(indexes: &[&Self], order: &[(usize, usize)]) -> Self {
+    /// The index of all rows of others, in the order given. The rows count through the indexes.
+    pub fn merge(indexes: &[&Self], order: &[u32]) -> Self {
         let mut interner =
             Interner::with_capacity(indexes.iter().map(|index| index.dictionary.len()).max().unwrap_or(0));
-        let new_ids: Vec<Vec<u32>> =
-            indexes.iter().map(|index| index.dictionary.iter().map(|term| interner.intern(term)).collect()).collect();
         let mut offsets = Vec::with_capacity(order.len() + 1);
-        let mut terms = Vec::with_capacity(indexes.iter().map(|index| index.occurrences()).sum());
+        let mut ids = Vec::with_capacity(indexes.iter().map(|index| index.occurrences()).sum());
         offsets.push(0);
-        for (source, row) in order {
-            let (new_ids, start) = (&new_ids[*source], terms.len());
-            indexes[*source].append_ids(indexes[*source].span(*row), &mut terms);
-            terms[start..].iter_mut().for_each(|id| *id = new_ids[*id as usize]);
-            offsets.push(terms.len() as i32);
+        for index in indexes {
+            let new_ids: Vec<_> = index.dictionary.iter().map(|term| interner.intern(term)).collect();
+            let start = ids.len();
+            offsets.extend(index.row_offsets[1..].iter().map(|offset| start as u32 + *offset as u32));
+            index.append_ids(0..index.occurrences() as u32, &mut ids);
+            ids[start..].iter_mut().for_each(|id| *id = new_ids[*id as usize]);
         }
-        Self::of_terms(interner.into(), offsets, &terms)
+        Self::reordered(interner.into_dictionary(), &offsets, &ids, order)
+    }
+
+    fn reordered(dictionary: Dictionary, offsets: &[u32], ids: &[u32], order: &[u32]) -> Self {
+        let (offsets, terms) = match dictionary.len() {
+            ..=0x1_0000 => reorder(offsets, ids, order, |id| id as u16, Ids::Narrow),
+            _ => reorder(offsets, ids, order, |id| id, Ids::Wide),
+        };
+        Self::new(dictionary, offsets, terms)
     }
 
     /// The index of some rows, with only their terms.
@@ -166,6 +154,29 @@ impl InvertedIndex {
         let offsets = self.row_offsets.len() + self.dictionary.len();
         self.dictionary.bytes() + 4 * offsets + (4 + id_bytes) * self.occurrences()
     }
+}
+
+/// Puts all lists of ids in another order.
+fn reorder<T: ArrowNativeType>(
+    offsets: &[u32],
+    ids: &[u32],
+    order: &[u32],
+    narrow: impl Fn(u32) -> T,
+    kind: fn(ScalarBuffer<T>) -> Ids,
+) -> (OffsetBuffer<i32>, Ids) {
+    let (mut ends, mut terms, mut end) = (Vec::with_capacity(order.len() + 1), vec![T::default(); ids.len()], 0);
+    ends.push(0);
+    for row in order {
+        let (from, to) = (offsets[*row as usize] as usize, offsets[*row as usize + 1] as usize);
+        // A short list is copied with what follows it, which takes no branch on its length.
+        match ids[from..].first_chunk::<SHORT_LIST>().zip(terms[end..].first_chunk_mut()) {
+            Some((list, place)) if to - from <= SHORT_LIST => *place = list.map(&narrow),
+            _ => terms[end..].iter_mut().zip(&ids[from..to]).for_each(|(place, id)| *place = narrow(*id)),
+        }
+        end += to - from;
+        ends.push(end as i32);
+    }
+    (OffsetBuffer::new(ends.into()), kind(terms.into()))
 }
 
 /// Where each term's rows start, and those rows.

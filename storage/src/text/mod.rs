@@ -2,6 +2,7 @@
 
 mod counts;
 mod dictionary;
+mod interner;
 mod inverted;
 mod pieces;
 mod row_terms;
@@ -10,7 +11,8 @@ mod terms;
 
 pub(crate) use counts::keep_frequent;
 pub use counts::{FREQUENT_TERMS, TermCounts};
-pub(crate) use dictionary::{Dictionary, Interner};
+pub(crate) use dictionary::Dictionary;
+pub(crate) use interner::Interner;
 pub(crate) use inverted::InvertedIndex;
 pub(crate) use pieces::IdCounter;
 pub use pieces::TermPieces;

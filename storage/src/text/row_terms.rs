@@ -6,9 +6,12 @@
 use std::ops::Range;
 
 use arrow::array::{Array, StringArray};
+use rayon::prelude::*;
 
 use super::{Interner, byte_mask, for_each_term};
 
+/// Fewer rows are not worth a dictionary of their own.
+const RUN_ROWS: usize = 8192;
 const BLOCK_ROWS: usize = 256;
 /// A mask covers this many bytes, and that many can always be read from the padded block.
 const WINDOW: usize = 64;
@@ -21,9 +24,27 @@ pub(crate) struct RowTerms {
 }
 
 impl RowTerms {
-    pub fn of(texts: &StringArray, rows: Range<usize>) -> Self {
+    /// Cuts a run of rows on each core.
+    pub fn of(texts: &StringArray) -> Self {
+        let share = texts.len().div_ceil(rayon::current_num_threads()).max(RUN_ROWS);
+        if texts.len() <= share {
+            return Self::of_run(texts, 0..texts.len());
+        }
+        let firsts = (0..texts.len()).into_par_iter().step_by(share);
+        let runs = firsts.map(|first| Self::of_run(texts, first..texts.len().min(first + share)));
+        runs.reduce_with(Self::followed_by).unwrap_or_else(|| Self::of_run(texts, 0..0))
+    }
+
+    fn followed_by(mut self, next: Self) -> Self {
+        let (new_ids, start) = (self.interner.absorb(&next.interner), self.ids.len() as u32);
+        self.offsets.extend(next.offsets[1..].iter().map(|offset| start + offset));
+        self.ids.extend(next.ids.iter().map(|id| new_ids[*id as usize]));
+        self
+    }
+
+    fn of_run(texts: &StringArray, rows: Range<usize>) -> Self {
         let (data, bounds) = (texts.value_data(), texts.value_offsets());
-        let mut interner = Interner::with_capacity((rows.len() / 2).min(1 << 15));
+        let mut interner = Interner::with_capacity(rows.len().min(1 << 16));
         let mut offsets = Vec::with_capacity(rows.len() + 1);
         let mut ids = Vec::with_capacity((bounds[rows.end] - bounds[rows.start]) as usize / 4);
         let (mut lower, mut keys, mut ends, mut last_row) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
@@ -54,13 +75,14 @@ impl RowTerms {
                 ends.push(keys.len());
             }
             let (mut read, mut kept) = (ids.len(), ids.len());
-            ids.extend(keys.iter().map(|key| interner.id(*key)));
-            last_row.resize(interner.len(), usize::MAX);
-            let start = read;
-            for (row, end) in (first..).zip(&ends) {
+            interner.append_ids(&keys, &mut ids);
+            last_row.resize(interner.len(), u32::MAX);
+            let (start, all, last_row) = (read, ids.as_mut_slice(), last_row.as_mut_slice());
+            for (row, end) in (first as u32..).zip(&ends) {
                 while read < start + end {
-                    ids[kept] = ids[read];
-                    kept += usize::from(std::mem::replace(&mut last_row[ids[read] as usize], row) != row);
+                    let id = all[read];
+                    all[kept] = id;
+                    kept += usize::from(std::mem::replace(&mut last_row[id as usize], row) != row);
                     read += 1;
                 }
                 offsets.push(kept as u32);
@@ -68,11 +90,6 @@ impl RowTerms {
             ids.truncate(kept);
         }
         Self { interner, offsets, ids }
-    }
-
-    #[inline]
-    pub fn row(&self, row: usize) -> &[u32] {
-        &self.ids[self.offsets[row] as usize..self.offsets[row + 1] as usize]
     }
 }
 
@@ -118,10 +135,13 @@ mod tests {
                 (row % 11 > 0).then(|| text.collect::<String>())
             })
             .collect();
-        let mut terms = RowTerms::of(&texts, 7..texts.len());
-        let dictionary = Dictionary::from(std::mem::take(&mut terms.interner));
+        let runs = [7..1000, 1000..2500, 2500..3000].map(|rows| RowTerms::of_run(&texts, rows));
+        let RowTerms { interner, offsets, ids } = runs.into_iter().reduce(RowTerms::followed_by).unwrap();
+        let dictionary = interner.into_dictionary();
+        assert_eq!(dictionary.iter().collect::<Dictionary>().len(), dictionary.len());
         for (row, text) in texts.iter().skip(7).enumerate() {
-            let found: Vec<_> = terms.row(row).iter().map(|id| dictionary.get(*id)).collect();
+            let ids = &ids[offsets[row] as usize..offsets[row + 1] as usize];
+            let found: Vec<_> = ids.iter().map(|id| dictionary.get(*id)).collect();
             assert_eq!(found, distinct_terms(text.unwrap_or_default()), "{text:?}");
         }
     }

@@ -6,6 +6,7 @@
 use unicode_normalization::UnicodeNormalization;
 use unicode_properties::{GeneralCategoryGroup, UnicodeGeneralCategory};
 use unicode_script::{Script, UnicodeScript};
+use wide::u8x16;
 
 use super::Dictionary;
 
@@ -31,16 +32,23 @@ pub fn distinct_terms(text: &str) -> Vec<String> {
 /// is applied to all of them with vector instructions.
 #[inline]
 pub fn byte_mask(bytes: &[u8], test: impl Fn(u8) -> bool) -> u64 {
-    let block = bytes.first_chunk::<64>().copied().unwrap_or_else(|| {
-        let mut padded = [0; 64];
-        padded[..bytes.len()].copy_from_slice(bytes);
-        padded
-    });
+    let mut padded;
+    let block = match bytes.first_chunk::<64>() {
+        Some(block) => block,
+        None => {
+            padded = [0; 64];
+            padded[..bytes.len()].copy_from_slice(bytes);
+            &padded
+        }
+    };
     let mut flags = [0; 64];
-    flags.iter_mut().zip(&block).for_each(|(flag, byte)| *flag = u8::from(test(*byte)));
-    // The product gathers the low bits of eight bytes in its top byte.
-    let gather = |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
-    flags.as_chunks::<8>().0.iter().rev().fold(0, |mask, eight| mask << 8 | gather(eight))
+    flags.iter_mut().zip(block).for_each(|(flag, byte)| *flag = u8::MAX * u8::from(test(*byte)));
+    flags
+        .as_chunks()
+        .0
+        .iter()
+        .rev()
+        .fold(0, |mask, flags| mask << 16 | u64::from(u8x16::from_array(*flags).to_bitmask()))
 }
 
 /// Finds the ends of terms in a bit mask, because a branch on each byte would be mispredicted at
