@@ -22,6 +22,13 @@ pub(super) struct ChunkParser {
     pub locale: Locale,
 }
 
+/// The order in which the fields of plain records are parsed.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Columns,
+    Rows,
+}
+
 pub(super) struct Parsed {
     pub rows: RecordBatch,
     /// For each row, the chunk's lines before it.
@@ -58,14 +65,19 @@ impl ChunkParser {
         self.positions.iter().map(|position| &self.target.columns()[*position])
     }
 
+    /// Going by columns is quicker, and going by rows finds the first fault.
     pub fn parse(&self, chunk: &[u8], is_first: bool) -> Result<Parsed, Fault> {
+        self.parse_by(Order::Columns, chunk, is_first).or_else(|_| self.parse_by(Order::Rows, chunk, is_first))
+    }
+
+    fn parse_by(&self, order: Order, chunk: &[u8], is_first: bool) -> Result<Parsed, Fault> {
         let expected = memchr::memchr_iter(b'\n', chunk).count().min(chunk.len() / self.positions.len().max(1));
         let mut builders: Vec<_> =
             self.columns().map(|column| ColumnBuilder::new(&column.data_type, expected)).collect();
         let mut row_lines = Vec::with_capacity(expected);
         let (lines, is_last) = match self.format.is_binary() {
             true => self.parse_binary(chunk, &mut builders, &mut row_lines)?,
-            false => self.parse_text(chunk, is_first, &mut builders, &mut row_lines)?,
+            false => self.parse_text(order, chunk, is_first, &mut builders, &mut row_lines)?,
         };
         let columns: Vec<_> = builders.into_iter().map(ColumnBuilder::finish).collect();
         let rows = self
@@ -101,6 +113,7 @@ impl ChunkParser {
 
     fn parse_text(
         &self,
+        order: Order,
         chunk: &[u8],
         is_first: bool,
         builders: &mut [ColumnBuilder],
@@ -118,6 +131,12 @@ impl ChunkParser {
         let is_stream = matches!(self.target.relation, Relation::Stream(_));
         loop {
             let line = records.lines;
+            if order == Order::Columns && header == Header::Absent && !is_last && records.read_plain(builders.len()) > 0
+            {
+                self.push_plain(&records, builders).map_err(Fault::at(line))?;
+                row_lines.extend(line..records.lines);
+                continue;
+            }
             if !records.read(&mut fields).map_err(Fault::at(line))? {
                 return Ok((records.lines, is_last));
             }
@@ -141,6 +160,17 @@ impl ChunkParser {
                 }
             }
         }
+    }
+
+    fn push_plain(&self, records: &Records, builders: &mut [ColumnBuilder]) -> Result<()> {
+        for (index, builder) in builders.iter_mut().enumerate() {
+            let null =
+                Some(self.format.null.as_str()).filter(|_| !self.force_not_null[index] || self.force_null[index]);
+            for text in records.plain_fields(index) {
+                if Some(text) == null { builder.push(&Value::Null) } else { builder.push_text(text, &self.locale) }?;
+            }
+        }
+        Ok(())
     }
 
     #[inline]

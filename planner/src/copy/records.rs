@@ -6,6 +6,9 @@ use super::format::{CopyFormat, Encoding};
 use crate::value::Value;
 use crate::{Code, Result};
 
+/// So many records are parsed a column at a time, while their text is in the cache.
+const PLAIN_RECORDS: usize = 256;
+
 /// Finds where the whole records of a growing buffer end, looking at each byte once.
 #[derive(Default)]
 pub(super) struct Cutter {
@@ -57,33 +60,67 @@ pub(super) struct Records<'a> {
     position: usize,
     /// The line ends passed so far.
     pub lines: usize,
-    /// A bit for each byte of the block that starts at `block` which may end or change a field.
-    marks: u64,
-    block: usize,
+    /// The positions of the bytes that may end or change a field, and how many of them have been passed.
+    marks: Vec<u32>,
+    passed: usize,
+    /// For each of the plain records at hand, where it starts and which mark ends its first field.
+    plain: Vec<(usize, usize)>,
 }
 
 impl<'a> Records<'a> {
     pub fn new(text: &'a str, format: &'a CopyFormat) -> Self {
-        Self { text, format, position: 0, lines: 0, marks: 0, block: usize::MAX }
+        let (delimiter, special) = (format.delimiter, format.special());
+        let mut marks = Vec::with_capacity(text.len() / 8);
+        for block in (0..text.len()).step_by(64) {
+            let mut mask = stardb_storage::text::byte_mask(&text.as_bytes()[block..], |byte| {
+                (byte == delimiter) | (byte == special) | (byte == b'\n') | (byte == b'\r')
+            });
+            marks.extend((0..mask.count_ones()).map(|_| {
+                let offset = mask.trailing_zeros();
+                mask &= mask - 1;
+                block as u32 + offset
+            }));
+        }
+        Self { text, format, position: 0, lines: 0, marks, passed: 0, plain: Vec::new() }
     }
 
-    /// The first marked byte from a position on. Whole blocks are compared at once.
+    /// The first marked byte from a position on, which is no earlier than the last one asked about.
     #[inline]
-    fn next_mark(&mut self, mut from: usize) -> usize {
-        while from < self.text.len() {
-            if from & !63 != self.block {
-                self.block = from & !63;
-                let (delimiter, special) = (self.format.delimiter, self.format.special());
-                self.marks = stardb_storage::text::byte_mask(&self.text.as_bytes()[self.block..], |byte| {
-                    (byte == delimiter) | (byte == special) | (byte == b'\n') | (byte == b'\r')
-                });
-            }
-            match self.marks >> (from & 63) {
-                0 => from = self.block + 64,
-                marks => return (from + marks.trailing_zeros() as usize).min(self.text.len()),
-            }
+    fn next_mark(&mut self, from: usize) -> usize {
+        while self.marks.get(self.passed).is_some_and(|mark| (*mark as usize) < from) {
+            self.passed += 1;
         }
-        self.text.len()
+        self.marks.get(self.passed).map_or(self.text.len(), |mark| *mark as usize)
+    }
+
+    /// Passes over the next records while they are plain, and says how many were. A plain record is a line of so
+    /// many fields, two or more, with no quote or escape, and with something in a field after the first.
+    pub fn read_plain(&mut self, fields: usize) -> usize {
+        let (bytes, delimiter) = (self.text.as_bytes(), self.format.delimiter);
+        self.next_mark(self.position);
+        self.plain.clear();
+        while self.plain.len() < PLAIN_RECORDS
+            && let Some([inner @ .., end]) = self.marks.get(self.passed..self.passed + fields)
+            && let (Some(first), end) = (inner.first(), *end as usize)
+            && inner.iter().all(|mark| bytes[*mark as usize] == delimiter)
+            && matches!(bytes[end], b'\n' | b'\r')
+            && end - *first as usize > inner.len()
+        {
+            let is_crlf = usize::from(bytes[end..].starts_with(b"\r\n"));
+            self.plain.push((self.position, self.passed));
+            (self.position, self.passed) = (end + 1 + is_crlf, self.passed + fields + is_crlf);
+        }
+        self.lines += self.plain.len();
+        self.plain.len()
+    }
+
+    /// One field of each record that [`Self::read_plain`] has last passed over.
+    #[inline]
+    pub fn plain_fields(&self, field: usize) -> impl Iterator<Item = &'a str> {
+        self.plain.iter().map(move |(start, mark)| {
+            let start = if field == 0 { *start } else { self.marks[mark + field - 1] as usize + 1 };
+            &self.text[start..self.marks[mark + field] as usize]
+        })
     }
 
     /// Reads the next record into `fields`, and says whether there was one.
@@ -180,6 +217,46 @@ mod tests {
 
     use super::super::{CopyOption, output};
     use super::*;
+
+    #[test]
+    fn plain_records_have_the_fields_that_reading_each_gives() {
+        let (mut random, mut plain) = (StdRng::seed_from_u64(6), 0);
+        let csv = CopyOption { name: "format".into(), values: vec!["csv".into()] };
+        for format in [vec![], vec![csv]].map(|options| CopyFormat::new(options).unwrap()) {
+            let delimiter = char::from(format.delimiter).to_string();
+            for _ in 0..500 {
+                let count = random.random_range(1..5);
+                let mut text = String::new();
+                for _ in 0..random.random_range(0..400) {
+                    let length = if random.random_ratio(1, 20) { random.random_range(1..6) } else { count };
+                    let fields = ["a", "é", "12.5", "a longer one", "", "", " ", "\"x,\n\"", "\\N"];
+                    let fields: Vec<_> = (0..length).map(|_| *fields.choose(&mut random).unwrap()).collect();
+                    text += &(fields.join(&delimiter) + ["\n", "\r\n", "\r"].choose(&mut random).unwrap());
+                }
+                text.truncate(text.len().saturating_sub(random.random_range(0..2)));
+                let (mut fast, mut naive) = (Records::new(&text, &format), Records::new(&text, &format));
+                let (mut fields, mut expected) = (Vec::new(), Vec::new());
+                loop {
+                    for row in 0..fast.read_plain(count) {
+                        assert!(
+                            naive.read(&mut expected).unwrap()
+                                && expected[1..].iter().any(|field| !field.raw.is_empty())
+                        );
+                        let found = (0..count).map(|field| fast.plain_fields(field).nth(row).unwrap());
+                        assert!(found.eq(expected.iter().map(|field| &*field.text)), "{text:?}");
+                        plain += 1;
+                    }
+                    let has_more = fast.read(&mut fields).unwrap();
+                    assert_eq!((has_more, fast.lines), (naive.read(&mut expected).unwrap(), naive.lines));
+                    assert!(fields.iter().map(|field| field.raw).eq(expected.iter().map(|field| field.raw)));
+                    if !has_more {
+                        break;
+                    }
+                }
+            }
+        }
+        assert!(plain > 10_000);
+    }
 
     /// Whatever is written, however it is cut on the way, is read back.
     #[test]
