@@ -90,8 +90,8 @@ pub struct Usage {
     pub border_rows: usize,
     /// How many rows each view stands in for.
     views: BTreeMap<Arc<ViewDefinition>, usize>,
-    /// How many more a view could.
-    missed_rows: usize,
+    /// How many more each view that is lacking could.
+    missed: BTreeMap<Arc<ViewDefinition>, usize>,
 }
 
 impl Usage {
@@ -100,7 +100,7 @@ impl Usage {
         self.view_cells += other.view_cells;
         self.rows += other.rows;
         self.border_rows += other.border_rows;
-        self.missed_rows += other.missed_rows;
+        other.missed.into_iter().for_each(|(view, rows)| *self.missed.entry(view).or_default() += rows);
         other.views.into_iter().for_each(|(view, rows)| *self.views.entry(view).or_default() += rows);
     }
 
@@ -166,9 +166,7 @@ impl Aggregation {
             usage.add(share.1);
         }
         usage.views.iter().for_each(|(view, rows)| stream.advisor.used(view, *rows));
-        if let Some(wanted) = scan.wanted.clone().filter(|_| usage.missed_rows > 0) {
-            stream.advisor.missed(wanted, usage.missed_rows);
-        }
+        usage.missed.into_iter().for_each(|(view, rows)| stream.advisor.missed(view, rows));
         totals.finish()
     }
 

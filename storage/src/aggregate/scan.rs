@@ -25,6 +25,7 @@ const REFINED_ROWS: usize = 1 << 20;
 /// Some rows of a segment, and the zones to look for them in.
 pub(super) struct Task<'a> {
     pub segment: &'a Arc<Segment>,
+    view: Option<Arc<CellView>>,
     rows: Range<u32>,
     zones: Option<&'a [Zone]>,
 }
@@ -35,7 +36,7 @@ pub(super) struct Scan<'a> {
     columns: &'a [Column],
     converter: RowConverter,
     empty: Vec<Partial>,
-    pub wanted: Option<ViewDefinition>,
+    wanted: Option<ViewDefinition>,
 }
 
 impl<'a> Scan<'a> {
@@ -65,27 +66,35 @@ impl<'a> Scan<'a> {
     pub fn tasks(&self, segments: &'a [Arc<Segment>], shares: usize) -> Vec<Task<'a>> {
         let mut tasks = Vec::new();
         for segment in segments {
-            let (whole, rows) = (Task { segment, rows: 0..u32::MAX, zones: None }, segment.rows());
-            let is_cut =
-                || self.wanted.as_ref().is_some_and(|view| !view.fits_times(self.aggregation, &segment.span()));
+            let (view, rows) = (self.view_for(segment), segment.rows());
+            let has_cells = view.as_ref().is_some_and(|view| !view.groups.is_empty());
+            let task = |rows: Range<u32>, zones: Option<&'a [Zone]>| Task { segment, view: view.clone(), rows, zones };
             match &self.aggregation.zones {
                 // With few segments, it is the zones that are shared out.
                 Some(zones) => {
                     let chunks = zones.chunks(zones.len().div_ceil(shares.div_ceil(segments.len())).max(1));
-                    tasks.extend(chunks.map(|zones| Task { segment, rows: 0..u32::MAX, zones: Some(zones) }));
+                    tasks.extend(chunks.map(|zones| task(0..u32::MAX, Some(zones))));
                 }
-                None if rows > 2 * PIECE_ROWS && segment.is_in_memory() && self.is_wide(segment) && is_cut() => {
+                None if !has_cells && rows > 2 * PIECE_ROWS && segment.is_in_memory() && self.is_wide(segment) => {
                     let pieces = (0..rows as u32).step_by(PIECE_ROWS);
-                    tasks.extend(pieces.map(|start| Task {
-                        segment,
-                        rows: start..start + PIECE_ROWS as u32,
-                        zones: None,
-                    }));
+                    tasks.extend(pieces.map(|start| task(start..start + PIECE_ROWS as u32, None)));
                 }
-                None => tasks.push(whole),
+                None => tasks.push(task(0..u32::MAX, None)),
             }
         }
         tasks
+    }
+
+    fn view_for(&self, segment: &Segment) -> Option<Arc<CellView>> {
+        let (wanted, views) = (self.wanted.as_ref()?, segment.views().read());
+        let able = views.iter().filter(|view| {
+            view.definition.has_all_of(wanted) && view.definition.fits_times(self.aggregation, &segment.span())
+        });
+        // An empty view saves nothing, and of the others the one with the smallest cells saves most.
+        able.min_by_key(|view| {
+            (view.groups.is_empty(), view.definition.cell_rows(), view.listed.len() + view.representatives.len())
+        })
+        .cloned()
     }
 
     /// Whether about a piece's worth of a segment's rows, or more, may be in the regions.
@@ -107,16 +116,9 @@ impl<'a> Scan<'a> {
         usage: &mut Usage,
         mut take: impl FnMut(u32, Found, Option<&CellView>) -> Result<()>,
     ) -> Result<()> {
-        let fits = |view: &ViewDefinition| view.fits_times(self.aggregation, &segment.span());
-        let wanted = self.wanted.as_ref().filter(|_| !segment.is_small());
-        let view = wanted.and_then(|wanted| {
-            let views = segment.views().read();
-            let able = views.iter().filter(|view| view.definition.has_all_of(wanted) && fits(&view.definition));
-            // An empty view saves nothing, and of the others the one with the smallest cells saves most.
-            able.min_by_key(|view| (view.groups.is_empty(), view.definition.cell_rows(), view.representatives.len()))
-                .cloned()
-        });
-        let is_missed = view.is_none() && wanted.is_some_and(fits);
+        let (view, wanted) = (&task.view, self.wanted.as_ref().filter(|_| !segment.is_small()));
+        let missed = wanted.filter(|_| view.is_none()).and_then(|wanted| wanted.fitted_to(self.aggregation, segment));
+        let missed = missed.map(Arc::new);
         let cell_rows = wanted.map_or(usize::MAX, ViewDefinition::cell_rows);
         let mut visit = |zone: Option<&Zone>| {
             let found = match zone.map(|zone| &zone.region) {
@@ -131,7 +133,9 @@ impl<'a> Scan<'a> {
             usage.view_cells += found.cells.len();
             usage.rows += found.rows.len();
             usage.border_rows += found.border_rows;
-            usage.missed_rows += if is_missed { found.viewable_rows } else { 0 };
+            if let Some(missed) = missed.as_ref().filter(|_| found.viewable_rows > 0) {
+                *usage.missed.entry(missed.clone()).or_default() += found.viewable_rows;
+            }
             if let Some(view) = view.as_ref().filter(|_| !found.cells.is_empty()) {
                 *usage.views.entry(view.definition.clone()).or_default() += found.viewable_rows;
             }

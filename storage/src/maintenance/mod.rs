@@ -140,6 +140,7 @@ fn merge(shared: &Shared, stream: &Stream, group: &[Arc<Segment>]) -> Result<()>
 /// Builds the chosen views that a segment lacks, and says whether there were any.
 pub(crate) fn build_views(stream: &Stream, segment: &Arc<Segment>) -> Result<bool> {
     let mut missing = stream.advisor.chosen();
+    missing.retain(|definition| definition.is_for(segment));
     missing.retain(|definition| segment.views().read().iter().all(|view| view.definition != *definition));
     let open = segment.open();
     for definition in &missing {

@@ -117,13 +117,16 @@ impl<'a> Walk<'a> {
                 return pending.extend(node.children().map(|child| (child, postings)));
             }
             Overlap::Inside => {
-                let is_viewable = count >= self.cell_rows && rows == node.rows();
+                let is_viewable = count >= self.cell_rows && !self.is_cut_by_cells(node);
                 self.found.inside_cells += 1;
                 self.found.viewable_rows += if is_viewable { count } else { 0 };
-                match self.view.filter(|_| is_viewable).and_then(|view| view.entries_of(position)) {
-                    Some(entries) => return self.found.cells.push(entries),
-                    None => &mut self.found.rows,
+                if let Some(view) = self.view.filter(|_| is_viewable && rows == node.rows())
+                    && let Some(entries) = view.entries_of(position)
+                {
+                    self.found.cells.push(entries);
+                    return self.found.rows.extend_from_slice(cut(&view.listed, &rows));
                 }
+                &mut self.found.rows
             }
         };
         extend(list, rows, postings);

@@ -11,9 +11,9 @@ use crate::{Micros, Stream};
 /// A view is built once this many queries would have saved this many rows with it.
 const MIN_QUERIES: u64 = 3;
 const MIN_BENEFIT: f64 = 4096.0;
-/// A benefit halves in this time, and a view that no query has used for `COLD_AFTER` goes.
-const HALF_LIFE: Micros = 10 * MINUTE;
+/// A view that no query has used for this long goes, and meanwhile its benefit halves so many times.
 const COLD_AFTER: Micros = 60 * MINUTE;
+const HALVINGS: f64 = 6.0;
 const MAX_DEMANDS: usize = 1024;
 /// The guess for a view that has not been built, for each of its measures.
 const BYTES_PER_ROW: f64 = 1.5;
@@ -55,7 +55,7 @@ impl Advisor {
     }
 
     /// A query has read some rows for want of a view.
-    pub fn missed(&self, definition: ViewDefinition, rows: usize) {
+    pub fn missed(&self, definition: Arc<ViewDefinition>, rows: usize) {
         let mut demands = self.0.lock();
         let is_coming = |(other, demand): (&Arc<ViewDefinition>, &Demand)| {
             demand.is_chosen && other.has_all_of(&definition) && other.is_as_fine_as(&definition)
@@ -67,7 +67,7 @@ impl Advisor {
             demands.retain(|_, demand| demand.is_chosen || demand.queries >= MIN_QUERIES);
         }
         if demands.len() < MAX_DEMANDS || demands.contains_key(&definition) {
-            let demand = demands.entry(Arc::new(definition)).or_default();
+            let demand = demands.entry(definition).or_default();
             demand.fresh_rows += rows as u64;
             demand.queries += 1;
         }
@@ -100,23 +100,26 @@ impl Advisor {
     /// Ages the demands, and gives those worth a view with their benefits and sizes.
     fn review(&self, stream: &Stream, now: Micros) -> Vec<(Arc<ViewDefinition>, f64, f64)> {
         let sizes: HashMap<_, _> = self.chosen().into_iter().map(|view| (view.clone(), size(stream, &view))).collect();
-        let rows: usize = stream.sealed().iter().map(|segment| segment.rows()).sum();
         let mut worthy = Vec::new();
         self.0.lock().retain(|definition, demand| {
             let elapsed = now - std::mem::replace(&mut demand.reviewed, now).min(now);
-            demand.benefit =
-                demand.benefit * 0.5_f64.powf(elapsed as f64 / HALF_LIFE as f64) + demand.fresh_rows as f64;
+            // The bound of a sliding window does not come back to a stretch.
+            let cold_after = definition.trim.stretch().map_or(COLD_AFTER, |stretch| stretch.clamp(MINUTE, COLD_AFTER));
+            demand.benefit *= 0.5_f64.powf(HALVINGS * elapsed as f64 / cold_after as f64);
+            demand.benefit += demand.fresh_rows as f64;
             if std::mem::take(&mut demand.fresh_rows) > 0 {
                 demand.last_used = now;
             }
             if let Some((bytes, rows @ 1..)) = sizes.get(definition) {
                 demand.bytes_per_row = Some(*bytes as f64 / *rows as f64);
             }
-            let is_warm = now - demand.last_used < COLD_AFTER;
+            let is_warm = now - demand.last_used < cold_after;
             if is_warm && (demand.is_chosen || demand.queries >= MIN_QUERIES && demand.benefit >= MIN_BENEFIT) {
                 let bytes_per_row = demand.bytes_per_row.unwrap_or(BYTES_PER_ROW * definition.measures.len() as f64);
                 // A view that exists is not given up for one that is only a little better.
                 let benefit = demand.benefit * if demand.is_chosen { 2.0 } else { 1.0 };
+                let segments = stream.sealed().iter().filter(|segment| definition.is_for(segment));
+                let rows: usize = segments.map(|segment| segment.rows()).sum();
                 worthy.push((definition.clone(), benefit, 1.0 + bytes_per_row * rows as f64));
             }
             is_warm

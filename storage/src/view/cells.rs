@@ -25,6 +25,8 @@ pub(crate) struct CellView {
     /// For each measure, the state of each entry.
     states: Vec<States>,
     entries: HashMap<u32, Range<u32>>,
+    /// The rows near a time bound, which are in no entry.
+    pub listed: Vec<u32>,
     bytes: usize,
 }
 
@@ -40,11 +42,18 @@ impl TimeCut for Grain {
 
 impl CellView {
     pub fn build(definition: Arc<ViewDefinition>, segment: &OpenSegment, columns: &[Column]) -> Result<Self> {
-        let rows = match segment.postings(definition.keyword.as_slice())?.as_deref() {
-            Some([]) => UInt32Array::from_iter_values(0..segment.rows() as u32),
-            Some([postings, ..]) => postings.to_vec().into(),
-            None => Vec::<u32>::new().into(),
+        let mut rows = match segment.postings(definition.keyword.as_slice())?.as_deref() {
+            Some([]) => (0..segment.rows() as u32).collect(),
+            Some([postings, ..]) => postings.to_vec(),
+            None => Vec::new(),
         };
+        let mut listed = Vec::new();
+        if !definition.trim.is_whole() {
+            let (times, kept, summed) = (segment.times()?, definition.trim.kept(), definition.trim.summed());
+            let kept_rows = rows.into_iter().filter(|row| kept.contains(&times[*row as usize]));
+            (rows, listed) = kept_rows.partition(|row| summed.contains(&times[*row as usize]));
+        }
+        let rows = UInt32Array::from(rows);
         let grain = definition.grain.map(|grain| Key::Time(Arc::new(Grain(grain))));
         let keys: Vec<_> = definition.columns.iter().copied().map(Key::Column).chain(grain).collect();
         let grouping = group(segment, &rows, &keys, columns)?;
@@ -64,14 +73,15 @@ impl CellView {
             builder.add(0, 0..rows.len(), &mut Below::default())?;
         }
         let Builder { mut states, mut entry_groups, entries, .. } = builder;
-        let representatives = if entries.is_empty() { Vec::new() } else { grouping.first_rows };
+        let (representatives, listed) =
+            if entries.is_empty() { Default::default() } else { (grouping.first_rows, listed.to_vec()) };
         states.iter_mut().for_each(States::shrink);
         entry_groups.shrink_to_fit();
         let bytes = size_of::<Self>()
-            + 4 * (representatives.len() + entry_groups.len())
+            + 4 * (representatives.len() + entry_groups.len() + listed.len())
             + 16 * entries.capacity()
             + states.iter().map(States::bytes).sum::<usize>();
-        Ok(Self { definition, representatives, groups: entry_groups, states, entries, bytes })
+        Ok(Self { definition, representatives, groups: entry_groups, states, entries, listed, bytes })
     }
 
     pub fn bytes(&self) -> usize {
@@ -118,9 +128,9 @@ impl Builder<'_> {
     /// Gives a node and those below it their entries. Its rows are among some positions.
     fn add(&mut self, node: usize, among: Range<usize>, parent: &mut Below) -> Result<()> {
         let (bounds, candidates) = (self.nodes[node].rows(), &self.rows[among.clone()]);
-        let position = |bound: u32| match self.definition.keyword {
-            None => bound as usize,
-            Some(_) => among.start + candidates.partition_point(|row| *row < bound),
+        let position = |bound: u32| match self.rows.len() == self.segment.rows() {
+            true => bound as usize,
+            false => among.start + candidates.partition_point(|row| *row < bound),
         };
         let (own, mut below) = (position(bounds.start)..position(bounds.end), Below::default());
         if own.len() < self.definition.cell_rows() {

@@ -7,6 +7,7 @@
 mod advisor;
 mod cells;
 pub(crate) mod saved;
+mod trim;
 
 use std::ops::RangeInclusive;
 
@@ -15,8 +16,9 @@ use serde::{Deserialize, Serialize};
 pub use self::advisor::ViewReport;
 pub(crate) use self::advisor::{Advisor, choose};
 pub(crate) use self::cells::CellView;
+use self::trim::Trim;
 use crate::aggregate::{Aggregation, Key, Measure, TimeCut};
-use crate::{Micros, StreamDefinition};
+use crate::{Micros, Segment, StreamDefinition};
 
 const MINUTE: Micros = 60_000_000;
 /// Every time zone of today starts its hours on one of these.
@@ -24,6 +26,8 @@ const GRAINS: [Micros; 3] = [60 * MINUTE, 15 * MINUTE, MINUTE];
 /// Smaller cells are read row by row. Terms and values repeat less than keys do.
 const CELL_ROWS: usize = 128;
 const BULKY_CELL_ROWS: usize = 8192;
+/// A smaller segment that a time bound cuts is read row by row.
+const TRIMMED_ROWS: usize = 1 << 14;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct ViewDefinition {
@@ -34,6 +38,7 @@ pub(crate) struct ViewDefinition {
     measures: Vec<Measure>,
     /// It has only the rows with this term.
     keyword: Option<String>,
+    trim: Trim,
 }
 
 impl ViewDefinition {
@@ -57,7 +62,29 @@ impl ViewDefinition {
         columns.sort_unstable();
         columns.dedup();
         let terms = &aggregation.filter.terms;
-        (terms.len() <= 1).then(|| Self { columns, grain, measures, keyword: terms.first().cloned() })
+        (terms.len() <= 1).then(|| Self {
+            columns,
+            grain,
+            measures,
+            keyword: terms.first().cloned(),
+            trim: Trim::default(),
+        })
+    }
+
+    /// This view as a segment needs it for an aggregation: trimmed, if the time bounds cut its groups.
+    pub fn fitted_to(&self, aggregation: &Aggregation, segment: &Segment) -> Option<Self> {
+        let (times, span) = (&aggregation.filter.times, segment.span());
+        let trim = match self.keeps_groups_whole(times, &span) {
+            [true, true] => Trim::default(),
+            _ if segment.rows() < TRIMMED_ROWS => return None,
+            [lower, upper] => Trim::at((!lower).then_some(*times.start()), (!upper).then_some(*times.end()), &span)?,
+        };
+        Some(Self { trim, ..self.clone() }).filter(|view| view.fits_times(aggregation, &span))
+    }
+
+    /// Whether a segment is to have it once it is chosen.
+    pub fn is_for(&self, segment: &Segment) -> bool {
+        self.trim.is_for(&segment.span())
     }
 
     /// Whether it has the rows, the columns and the measures of another.
@@ -67,22 +94,33 @@ impl ViewDefinition {
             && other.measures.iter().all(|measure| self.measures.contains(measure))
     }
 
-    /// Whether its stretches of time are at least as fine as another's.
+    /// Whether it has the times of another, in stretches that are at least as fine.
     pub fn is_as_fine_as(&self, other: &Self) -> bool {
-        other.grain.is_none_or(|coarse| self.grain.is_some_and(|fine| fine <= coarse))
+        self.trim == other.trim && other.grain.is_none_or(|coarse| self.grain.is_some_and(|fine| fine <= coarse))
+    }
+
+    fn is_aligned(&self, time: Micros) -> bool {
+        self.grain.is_some_and(|grain| time % grain == 0)
+    }
+
+    /// Whether the lower and the upper of some bounds lie outside a span, or between its groups.
+    fn keeps_groups_whole(&self, times: &RangeInclusive<Micros>, span: &RangeInclusive<Micros>) -> [bool; 2] {
+        [
+            times.start() <= span.start() || self.is_aligned(*times.start()),
+            times.end() >= span.end() || self.is_aligned(times.end() + 1),
+        ]
     }
 
     /// Whether none of its groups is cut by an aggregation's bounds or keys within a span of time.
     pub fn fits_times(&self, aggregation: &Aggregation, span: &RangeInclusive<Micros>) -> bool {
         let (times, earliest, latest) = (&aggregation.filter.times, *span.start(), *span.end());
-        let is_aligned = |time: Micros| self.grain.is_some_and(|grain| time % grain == 0);
         let ends_are_aligned = |cut: &dyn TimeCut| {
             let ends = std::iter::successors(Some(earliest), |time| Some(cut.cut(*time).1)).skip(1);
             let ends = ends.take_while(|end| *end <= latest);
-            ends.enumerate().all(|(count, end)| count < crate::aggregate::MAX_STRETCHES && is_aligned(end))
+            ends.enumerate().all(|(count, end)| count < crate::aggregate::MAX_STRETCHES && self.is_aligned(end))
         };
-        (*times.start() <= earliest || is_aligned(*times.start()))
-            && (*times.end() >= latest || is_aligned(times.end() + 1))
+        let mut ends = self.trim.fits(times).into_iter().zip(self.keeps_groups_whole(times, span));
+        ends.all(|(trimmed, whole)| trimmed.unwrap_or(whole))
             && aggregation.keys.iter().all(|key| match key {
                 Key::Column(_) => true,
                 Key::Time(cut) => ends_are_aligned(cut.as_ref()),
@@ -114,6 +152,6 @@ impl ViewDefinition {
         let mut text = measures.collect::<Vec<_>>().join(", ");
         text.extend((!keys.is_empty()).then(|| format!(" BY {}", keys.join(", "))));
         text.extend(self.keyword.iter().map(|keyword| format!(" CONTAINS '{keyword}'")));
-        text
+        text + &self.trim.describe()
     }
 }

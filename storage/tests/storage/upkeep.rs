@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::sync::Arc;
 
 use rand::prelude::*;
-use stardb_storage::aggregate::{Aggregation, Key, Measure};
-use stardb_storage::space::CellRanges;
+use stardb_storage::aggregate::{Aggregation, Key, Measure, TimeCut, Zone};
+use stardb_storage::space::{CellRanges, Predicate, Region};
 use stardb_storage::{Database, Filter};
 
 use crate::fixture::*;
@@ -68,6 +69,60 @@ fn views_are_built_used_kept_over_a_restart_and_dropped_when_cold() {
     database.checkpoint().unwrap();
     assert!(stream(&database).views().is_empty());
     assert_eq!(rows_read(&database), all.len());
+}
+
+#[derive(Debug)]
+struct Quarter;
+
+impl TimeCut for Quarter {
+    fn cut(&self, time: i64) -> (i64, i64) {
+        (time / (HOUR / 4), (time / (HOUR / 4) + 1) * (HOUR / 4))
+    }
+}
+
+#[test]
+fn a_segment_that_sliding_bounds_cut_gets_a_view_of_what_is_between_them() {
+    const SECOND: i64 = HOUR / 3600;
+    let (mut random, database) = (StdRng::seed_from_u64(64), open(None).unwrap());
+    create_stream(&database);
+    let mut all = rows(&mut random, 0, 60_000);
+    // Many rows lie just on the ends of stretches, or beside them.
+    all.iter_mut().for_each(|row| row.time = random.random_range(1..450) * 8 * SECOND + random.random_range(-1..=1));
+    commit(appending(&database, &all));
+    let answer = |aggregation: &Aggregation| {
+        let groups = aggregation.run(&stream(&database), &|_| Ok(())).unwrap();
+        let keys = |group| groups.keys.iter().map(|keys| format!("{:?}", keys.slice(group, 1))).collect::<Vec<_>>();
+        let states = groups.labels.iter().zip(&groups.states).enumerate();
+        states.map(|(group, states)| format!("{:?} {states:?}", keys(group))).collect::<BTreeSet<_>>()
+    };
+    let region = |random: &mut StdRng| Arc::new(Region::new(&encode(&polygon(random)), Predicate::Covers).unwrap());
+    let (zones, mut served) = ((0..2).map(|label| Zone { region: region(&mut random), label }).collect::<Vec<_>>(), 0);
+    for round in 0..12 {
+        let mut asked = count_by(vec![if round % 2 == 0 { Key::Column(4) } else { Key::Time(Arc::new(Quarter)) }]);
+        asked.measures.extend([Measure::Sum(5), Measure::Min(0)]);
+        asked.filter.terms.extend((round % 4 == 2).then(|| "rain".to_owned()));
+        let (lower, upper) = (random.random_range(1..10) * 128 * SECOND, random.random_range(18..28) * 128 * SECOND);
+        let (lower, upper) = [(lower, HOUR / 4 * 3 - 1), (-HOUR, upper), (lower, upper), (lower, 2 * HOUR)][round / 3];
+        asked.filter.times = lower..=upper;
+        let rows_read = asked.usage(&stream(&database)).unwrap().rows;
+        (0..3).for_each(|_| drop(answer(&asked)));
+        database.checkpoint().unwrap();
+        assert!(asked.usage(&stream(&database)).unwrap().rows < rows_read / 3, "{asked:?}");
+        for _ in 0..25 {
+            let mut slide = || [0, 0, 40, 128].choose(&mut random).unwrap() * SECOND + random.random_range(-2..=1);
+            asked.filter.times = lower + slide()..=upper + slide();
+            asked.filter.regions = Vec::from_iter(random.random_bool(0.5).then(|| region(&mut random)));
+            asked.zones = random.random_bool(0.3).then(|| zones.clone());
+            served += usize::from(asked.usage(&stream(&database)).unwrap().view_cells > 0);
+            assert_eq!(answer(&asked), answer(&Aggregation { use_views: false, ..asked.clone() }), "{asked:?}");
+        }
+        database.checkpoint().unwrap();
+        assert!(stream(&database).views().iter().all(|view| view.definition.contains(" '1970-01-01 00:")));
+        set_clock(&database, (round as i64 + 1) * HOUR / 10);
+        database.checkpoint().unwrap();
+        assert!(stream(&database).views().is_empty());
+    }
+    assert!(served > 60, "views served {served} queries");
 }
 
 #[test]
