@@ -40,12 +40,23 @@ fn main() -> ExitCode {
     }
 }
 
+/// Ties a thread of the pool to each core, unless the process has only a share of more cores. Otherwise
+/// the system often wakes one on the core that is busy, and moves it milliseconds later.
+fn start_pool(count: usize) -> anyhow::Result<()> {
+    let cores = core_affinity::get_core_ids().filter(|cores| cores.len() == count).unwrap_or_default();
+    let tie = move |thread: usize| _ = cores.get(thread).copied().map(core_affinity::set_for_current);
+    Ok(rayon::ThreadPoolBuilder::new().num_threads(count).start_handler(tie).build_global()?)
+}
+
 fn run(command: Command) -> anyhow::Result<()> {
     // The usual soft limit is less than the connections need.
     rlimit::increase_nofile_limit(u64::MAX)?;
-    let threads = std::thread::available_parallelism()?.get() + SPARE_THREADS;
+    let cores = std::thread::available_parallelism()?.get();
+    if matches!(command, Command::Serve(_) | Command::Demo(_)) {
+        start_pool(cores)?;
+    }
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(threads)
+        .worker_threads(cores + SPARE_THREADS)
         .thread_stack_size(stardb_planner::STACK_BYTES)
         .enable_all()
         .build()?;

@@ -318,6 +318,49 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
 }
 
 #[tokio::test]
+async fn time_bounds_within_a_large_segment_change_no_answer() {
+    let (mut server, mut dice) = (Server::with_manual_clock(), Dice(StdRng::seed_from_u64(53)));
+    let schema = format!(
+        "CREATE STREAM s (time timestamptz, loc geometry(Point), kind int);
+         CREATE TABLE z (zone int, geom geometry);
+         INSERT INTO z VALUES (1, '{}'), (2, '{}');
+         SELECT star.set_clock('2024-03-11 12:00Z');
+         INSERT INTO s SELECT to_timestamp(1710151200 + n / 50), ST_Point(n % 401 / 100.0::float8 - 2, n % 397 / 100.0::float8 - 2, 4326), n % 3
+         FROM generate_series(0, 179999) n",
+        dice.polygon(),
+        dice.polygon()
+    );
+    server.connect().await.rows(&schema).await;
+    // At first there is no view, and the segment is read in pieces.
+    for has_views in [false, true] {
+        server.connect().await.rows("CHECKPOINT").await;
+        if has_views {
+            server.crash();
+        }
+        let (fast, plain) = (server.connect().await, server.connect().await);
+        plain.rows("SET star.use_indexes = off").await;
+        for _ in 0..3 {
+            let (from, to) = (dice.0.random_range(0..36), dice.0.random_range(0..36));
+            let times = format!("time AFTER '2024-03-11 10:17:{from:02}Z' AND time <= '2024-03-11 10:49:{to:02}Z'");
+            for rows in [
+                format!("s WHERE loc INSIDE '{}' AND", dice.polygon()),
+                "s WHERE".into(),
+                "s, z WHERE loc INSIDE geom AND".into(),
+            ] {
+                let sql = format!("SELECT kind, Count(), min(time), max(time) FROM {rows} {times} GROUP BY 1");
+                let (got, expected) = tokio::join!(answer(&fast, &sql), answer(&plain, &sql));
+                assert_eq!(got, expected, "{sql}");
+            }
+        }
+    }
+    let views = server.connect().await.rows("SELECT definition FROM star.views WHERE hits >= 6").await;
+    assert_eq!(
+        views,
+        ["count, min(time), max(time) BY kind AFTER '2024-03-11 10:17:36Z' BEFORE '2024-03-11 10:48:32Z'"]
+    );
+}
+
+#[tokio::test]
 async fn a_compiled_insert_stores_and_refuses_what_the_general_one_does() {
     let (mut server, mut dice) = (Server::with_manual_clock(), Dice(StdRng::seed_from_u64(52)));
     let (fast, naive) = (server.connect().await, server.connect().await);

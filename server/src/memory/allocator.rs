@@ -11,6 +11,8 @@ use super::blocks::Blocks;
 
 /// Above this, mimalloc would set 4 MB aside for each size and thread.
 const LARGE_BYTES: usize = 80 << 10;
+/// More zeroes than this are left to the system, which supplies only the pages that are used.
+const ZEROED_BYTES: usize = 256 << 20;
 /// No system's pages are smaller.
 const BLOCK_ALIGNMENT: usize = 4096;
 
@@ -35,6 +37,14 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let block = blocks_for(layout).and_then(|blocks| blocks.take(layout.size()));
         block.unwrap_or_else(|| unsafe { MiMalloc.alloc(layout) })
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        let blocks = blocks_for(layout).filter(|_| layout.size() <= ZEROED_BYTES);
+        let block = blocks.and_then(|blocks| blocks.take(layout.size()));
+        let block = block.inspect(|block| unsafe { block.write_bytes(0, layout.size()) });
+        block.unwrap_or_else(|| unsafe { MiMalloc.alloc_zeroed(layout) })
     }
 
     #[inline]

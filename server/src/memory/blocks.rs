@@ -124,6 +124,9 @@ impl Blocks {
         self.release(unused, 2 * HUGE_PAGE);
         let mut free = self.free();
         free.unused = free.warm.bytes();
+        // The system fills gaps up again, to make huge pages.
+        // SAFETY: they are free, and stay so under the lock.
+        free.cold.iter().for_each(|range| unsafe { discard(range) });
     }
 
     pub fn release_all(&self) {
@@ -141,12 +144,21 @@ impl Blocks {
                 return;
             }
             drop(free);
-            // SAFETY: these are whole pages of the mapping, which are neither free nor in a block.
-            unsafe { libc::madvise(ptr::with_exposed_provenance_mut(range.start), range.len(), libc::MADV_DONTNEED) };
+            // SAFETY: it is neither free nor in a block.
+            unsafe { discard(range.clone()) };
             bytes -= range.len();
             self.free().cold.add(range);
         }
     }
+}
+
+/// Returns pages to the system.
+///
+/// # Safety
+///
+/// They must be whole pages of the space that nothing uses.
+unsafe fn discard(range: Range<usize>) {
+    unsafe { libc::madvise(ptr::with_exposed_provenance_mut(range.start), range.len(), libc::MADV_DONTNEED) };
 }
 
 #[cfg(test)]

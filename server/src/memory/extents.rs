@@ -16,6 +16,10 @@ impl Extents {
         self.bytes
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = Range<usize>> {
+        self.ends.iter().map(|(start, end)| *start..*end)
+    }
+
     pub fn longest(&self) -> Range<usize> {
         self.by_length.last().map_or(0..0, |(length, start)| *start..start + length)
     }
@@ -92,7 +96,10 @@ mod tests {
             let runs = held.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len());
             assert_eq!(extents.bytes(), held.len());
             assert_eq!(extents.longest(), runs.clone().max_by_key(Range::len).unwrap_or(0..0));
-            assert_eq!(extents.best_fit(range.len()), runs.filter(|run| run.len() >= range.len()).min_by_key(Range::len));
+            assert_eq!(
+                extents.best_fit(range.len()),
+                runs.filter(|run| run.len() >= range.len()).min_by_key(Range::len)
+            );
         }
     }
 }

@@ -59,16 +59,15 @@ pub fn manage(node: &Arc<Node>, limit: usize) {
 
 fn watch(node: &Weak<Node>, limit: usize) {
     let (target, mut released) = ((limit - limit / 10).try_into().unwrap_or(isize::MAX), Instant::now());
-    while let Some(mut resident) = resident_bytes()
-        && let Some(node) = node.upgrade()
-    {
-        if resident > target {
-            release_free_memory();
-            resident = resident_bytes().unwrap_or(resident);
-        } else if released.elapsed() > KEEP_FREE {
+    while let Some(node) = node.upgrade() {
+        if released.elapsed() > KEEP_FREE {
             BLOCKS.get().into_iter().for_each(Blocks::release_unused);
             released = Instant::now();
         }
+        if resident_bytes().is_some_and(|resident| resident > target) {
+            release_free_memory();
+        }
+        let resident = resident_bytes().unwrap_or(target);
         // Rows go quickly and come back slowly.
         let room = target - resident;
         node.resize_cache(if room < 0 { room / 2 } else { room / 200 });
@@ -77,12 +76,8 @@ fn watch(node: &Weak<Node>, limit: usize) {
     }
 }
 
-/// While memory fills quickly, has the next pages supplied at the moments when a load leaves a core idle.
+/// While memory fills quickly, has the next pages supplied, so that a load does not stop for each.
 fn warm_ahead(blocks: &Blocks, node: &Weak<Node>, limit: usize) {
-    #[cfg(target_os = "linux")]
-    #[expect(unsafe_code, reason = "the standard library cannot set a thread's priority")]
-    // SAFETY: it takes no pointer. On Linux it is this thread's priority alone that changes.
-    let _ = unsafe { libc::nice(19) };
     let mut used = 0;
     while node.strong_count() > 0 {
         let before = std::mem::replace(&mut used, blocks.used_bytes());

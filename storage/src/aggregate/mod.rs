@@ -196,7 +196,9 @@ pub fn share_out<I: Sync, T: Send, E: Send>(
         }
     };
     rayon::in_place_scope(|scope| {
-        (1..rayon::current_num_threads().min(items.len())).for_each(|_| scope.spawn(|_| take_items()));
+        // All are woken, since any one may be on this thread's core.
+        let helpers = if items.len() > 1 { rayon::current_num_threads().min(items.len()) } else { 0 };
+        (0..helpers).for_each(|_| scope.spawn(|_| take_items()));
         take_items();
     });
     let mut done = done.into_inner();

@@ -34,6 +34,20 @@ impl Measure {
         matches!(self, Self::Terms | Self::FrequentTerms)
     }
 
+    /// The column that it reads, if it is one of values.
+    pub(crate) fn column(self) -> Option<usize> {
+        match self {
+            Self::Rows | Self::Terms | Self::FrequentTerms => None,
+            Self::Count(column)
+            | Self::Sum(column)
+            | Self::Min(column)
+            | Self::Max(column)
+            | Self::Spread(column)
+            | Self::Distinct(column)
+            | Self::Histogram(column) => Some(column),
+        }
+    }
+
     /// Whether its state grows with the rows, at least for a while.
     pub(crate) fn is_bulky(self) -> bool {
         self.counts_terms() || matches!(self, Self::Distinct(_) | Self::Histogram(_))

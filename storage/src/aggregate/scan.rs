@@ -1,5 +1,6 @@
 //! Aggregates one segment, from its cheapest view where that has cells and from rows elsewhere.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -7,8 +8,8 @@ use arrow::array::UInt32Array;
 use arrow::row::{RowConverter, SortField};
 
 use super::totals::Totals;
-use super::{Aggregation, Grouped, Partial, States, Usage, Watch, Zone, group};
-use crate::segment::Found;
+use super::{Aggregation, Grouped, Key, Partial, States, Usage, Watch, Zone, group};
+use crate::segment::{Found, Reading};
 use crate::space::Region;
 use crate::view::{CellView, ViewDefinition};
 use crate::{Column, Filter, OpenSegment, Result, Segment, Stream};
@@ -34,6 +35,8 @@ pub(super) struct Scan<'a> {
     aggregation: &'a Aggregation,
     filter: Filter,
     columns: &'a [Column],
+    /// The positions of those that are read.
+    read: Vec<usize>,
     converter: RowConverter,
     empty: Vec<Partial>,
     wanted: Option<ViewDefinition>,
@@ -52,7 +55,12 @@ impl<'a> Scan<'a> {
                 }
             }
         }
+        let keys =
+            aggregation.keys.iter().filter_map(|key| if let Key::Column(column) = key { Some(*column) } else { None });
+        let read: BTreeSet<_> =
+            keys.chain(aggregation.measures.iter().filter_map(|measure| measure.column())).collect();
         Ok(Self {
+            read: read.into_iter().collect(),
             converter: RowConverter::new(fields.collect())?,
             empty: aggregation.empty_states(stream),
             wanted: latest.and_then(|latest| ViewDefinition::wanted_by(aggregation, latest)),
@@ -120,14 +128,11 @@ impl<'a> Scan<'a> {
         let missed = wanted.filter(|_| view.is_none()).and_then(|wanted| wanted.fitted_to(self.aggregation, segment));
         let missed = missed.map(Arc::new);
         let cell_rows = wanted.map_or(usize::MAX, ViewDefinition::cell_rows);
+        let reading = Reading { view: view.as_ref(), cell_rows, columns: &self.read };
         let mut visit = |zone: Option<&Zone>| {
             let found = match zone.map(|zone| &zone.region) {
-                Some(zone) if self.aggregation.use_views => {
-                    segment.find_in_zone(&self.filter, zone, view.as_ref(), cell_rows)?
-                }
-                zone => {
-                    segment.find(&self.filter, task.rows.clone(), zone.map(Arc::as_ref), view.as_deref(), cell_rows)?
-                }
+                Some(zone) if self.aggregation.use_views => segment.find_in_zone(&self.filter, zone, &reading)?,
+                zone => segment.find(&self.filter, task.rows.clone(), zone.map(Arc::as_ref), &reading)?,
             };
             usage.cells += found.inside_cells;
             usage.view_cells += found.cells.len();
@@ -168,9 +173,8 @@ impl<'a> Scan<'a> {
         // The view's groups join the rows as one representative each, to be grouped like them.
         let mut places = vec![UNSEEN; view.map_or(0, |view| view.representatives.len())];
         if let Some(view) = view {
-            let (bounds, span) = (&self.aggregation.filter.times, segment.span());
-            let is_cut = !(bounds.contains(span.start()) && bounds.contains(span.end()));
-            let times = is_cut.then(|| segment.times()).transpose()?;
+            let bounds = &self.filter.times;
+            let times = segment.is_cut_by(&self.filter).then(|| segment.times()).transpose()?;
             for group in cells.iter().flat_map(|entries| &view.groups[entries.start as usize..entries.end as usize]) {
                 let (place, row) = (&mut places[*group as usize], view.representatives[*group as usize]);
                 if *place == UNSEEN && times.is_some_and(|times| !bounds.contains(&times[row as usize])) {

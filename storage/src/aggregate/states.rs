@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::partial::{ExactSpread, Extreme, FloatSpread, State, Sum};
 use super::sketch::{self, Histogram, Registers, Sketch};
 use super::{Measure, Partial};
+use crate::segment::prefetch;
 use crate::text::{IdCounter, InvertedIndex, TermPieces, keep_frequent};
 use crate::{OpenSegment, Result};
 
@@ -69,18 +70,11 @@ pub(crate) struct Grouped<'a> {
 
 impl States {
     pub fn of(measure: Measure, segment: &OpenSegment, rows: &Grouped) -> Result<Self> {
-        let column = match measure {
-            Measure::Rows => return Ok(Self::Count(rows.sizes.to_vec())),
-            Measure::Terms | Measure::FrequentTerms => {
-                return Ok(segment.text()?.map_or(Self::Absent, |text| Self::Terms(terms(measure, text, rows))));
-            }
-            Measure::Count(column)
-            | Measure::Sum(column)
-            | Measure::Min(column)
-            | Measure::Max(column)
-            | Measure::Spread(column)
-            | Measure::Distinct(column)
-            | Measure::Histogram(column) => column,
+        let Some(column) = measure.column() else {
+            return Ok(match measure.counts_terms() {
+                true => segment.text()?.map_or(Self::Absent, |text| Self::Terms(terms(measure, text, rows))),
+                false => Self::Count(rows.sizes.to_vec()),
+            });
         };
         let Some(array) = segment.stored(column)? else {
             return Ok(Self::Absent);
@@ -110,6 +104,11 @@ impl States {
 
     pub fn append(&mut self, other: Self) {
         with_both!(self, other, |ours, theirs| ours.extend(theirs));
+    }
+
+    #[inline]
+    pub fn fetch(&self, entries: Range<usize>) {
+        with_both!(self, self, |states, _same| prefetch(&states[entries]));
     }
 
     /// Merges some of a view's entries into the groups that `group_of` gives for them.

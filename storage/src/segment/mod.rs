@@ -7,6 +7,7 @@
 //! A segment consists of parts: each column, the quadtree and the text index. If it has a file,
 //! any part may leave memory, and an [`OpenSegment`] reads back only those that it is asked for.
 
+mod ahead;
 mod build;
 mod cache;
 mod merge;
@@ -27,6 +28,7 @@ use arrow::buffer::Buffer;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::ahead::prefetch;
 pub(crate) use self::build::{Rows, seal};
 pub(crate) use self::cache::Cache;
 pub(crate) use self::merge::merge;
@@ -34,7 +36,7 @@ pub use self::open::OpenSegment;
 use self::part::Part;
 pub(crate) use self::quadtree::Node;
 pub use self::select::Filter;
-pub(crate) use self::select::Found;
+pub(crate) use self::select::{Found, Reading};
 use self::zone_lists::ZoneLists;
 use crate::disk::SegmentFile;
 use crate::space::CellKey;

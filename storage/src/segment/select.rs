@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use arrow::array::Array;
 
+use super::ahead::{Ahead, prefetch};
 use super::quadtree::{LEAF_ROWS, Node};
 use super::{OpenSegment, Segment};
 use crate::space::{CellRanges, Overlap, Rect, Region};
@@ -61,11 +62,24 @@ pub(crate) struct Found {
     pub border_rows: usize,
 }
 
+/// What will be done with the matches.
+pub(crate) struct Reading<'a> {
+    /// It must fit the filter's terms and times.
+    pub view: Option<&'a Arc<CellView>>,
+    /// The fewest rows of a cell that has a view, or could have one.
+    pub cell_rows: usize,
+    /// The columns that will be read of the rows.
+    pub columns: &'a [usize],
+}
+
 struct Walk<'a> {
     nodes: &'a [Node],
     regions: &'a [&'a Region],
     view: Option<&'a CellView>,
     cell_rows: usize,
+    /// What is read of the rows that may match, and besides of those on a border.
+    columns: Ahead,
+    points: Ahead,
     /// The rows in a range of the filter's cells, and those of them that are asked for.
     in_cells: Range<u32>,
     within: Range<u32>,
@@ -74,14 +88,13 @@ struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    /// Goes a level at a time. A level's nodes are fetched in a loop of their own, so that their
-    /// cache misses overlap.
+    /// Goes a level at a time, so that the next level's nodes arrive in the cache meanwhile.
     fn run(&mut self, postings: Option<&'a [u32]>) {
-        let (mut pending, mut level) = (vec![(0, postings)], Vec::new());
+        let (mut pending, mut level, nodes) = (vec![(0, postings)], Vec::new(), self.nodes);
         while !pending.is_empty() {
-            level.extend(pending.drain(..).map(|(position, postings)| (position, self.nodes[position], postings)));
-            for (position, node, postings) in level.drain(..) {
-                self.visit(position, &node, postings, &mut pending);
+            std::mem::swap(&mut pending, &mut level);
+            for (position, postings) in level.drain(..) {
+                self.visit(position, &nodes[position], postings, &mut pending);
             }
         }
     }
@@ -109,9 +122,15 @@ impl<'a> Walk<'a> {
         let list = match self.regions.iter().fold(Overlap::Inside, |least, region| least.min(region.overlap(&bounds))) {
             Overlap::Outside => return,
             Overlap::Border if node.children().is_empty() || postings.is_some() && count <= FEW_POSTINGS => {
+                if postings.is_none() {
+                    self.points.fetch(&rows);
+                }
                 &mut self.border
             }
-            Overlap::Border => return pending.extend(node.children().map(|child| (child, postings))),
+            Overlap::Border => {
+                prefetch(&self.nodes[node.children()]);
+                return pending.extend(node.children().map(|child| (child, postings)));
+            }
             // The cells below it that are wholly in the filter's may have a view, or may want one.
             Overlap::Inside if self.is_cut_by_cells(node) && count >= self.cell_rows && !node.children().is_empty() => {
                 return pending.extend(node.children().map(|child| (child, postings)));
@@ -123,12 +142,16 @@ impl<'a> Walk<'a> {
                 if let Some(view) = self.view.filter(|_| is_viewable && rows == node.rows())
                     && let Some(entries) = view.entries_of(position)
                 {
+                    view.fetch(&entries);
                     self.found.cells.push(entries);
                     return self.found.rows.extend_from_slice(cut(&view.listed, &rows));
                 }
                 &mut self.found.rows
             }
         };
+        if postings.is_none() {
+            self.columns.fetch(&rows);
+        }
         extend(list, rows, postings);
     }
 }
@@ -168,18 +191,16 @@ fn keep(rows: &mut Vec<u32>, keeps: impl Fn(u32) -> bool) {
 impl OpenSegment {
     /// The matching rows.
     pub fn select(&self, filter: &Filter) -> Result<Vec<u32>> {
-        Ok(self.find(filter, 0..u32::MAX, None, None, usize::MAX)?.rows)
+        Ok(self.find(filter, 0..u32::MAX, None, &Reading { view: None, cell_rows: usize::MAX, columns: &[] })?.rows)
     }
 
-    /// What matches a filter among some rows, and lies in `zone` too. The view must be for the
-    /// filter's terms, and its cells, which have at least `cell_rows` rows, are not cut by time.
+    /// What matches a filter among some rows, and lies in `zone` too.
     pub(crate) fn find(
         &self,
         filter: &Filter,
         among: Range<u32>,
         zone: Option<&Region>,
-        view: Option<&CellView>,
-        cell_rows: usize,
+        reading: &Reading,
     ) -> Result<Found> {
         if !filter.may_match(self) {
             return Ok(Found::default());
@@ -189,11 +210,14 @@ impl OpenSegment {
         };
         let regions: Vec<&Region> = filter.regions.iter().map(Arc::as_ref).chain(zone).collect();
         let (nodes, rarest) = (&self.quadtree()?.nodes, postings.first().copied());
+        let columns = reading.columns.iter().copied().filter(|column| *column < self.outline.columns);
         let mut walk = Walk {
             nodes,
             regions: &regions,
-            view,
-            cell_rows,
+            view: reading.view.map(Arc::as_ref),
+            cell_rows: reading.cell_rows,
+            columns: self.ahead(columns.chain(self.is_cut_by(filter).then_some(self.outline.layout.time)))?,
+            points: self.ahead(self.outline.coordinates.into_iter())?,
             in_cells: 0..0,
             within: 0..0,
             found: Found { rows: Vec::with_capacity(self.rows().min(4096)), ..Found::default() },
@@ -229,10 +253,20 @@ impl OpenSegment {
         Ok(found)
     }
 
+    /// Some parts, unless they are too small to miss the cache or might be read from disk in vain.
+    fn ahead(&self, parts: impl Iterator<Item = usize>) -> Result<Ahead> {
+        let parts = parts.filter(|_| !self.is_small() && self.is_in_memory());
+        parts.map(|part| self.array(part)).collect()
+    }
+
+    /// Whether a filter's time bounds leave out any of its span.
+    pub(crate) fn is_cut_by(&self, filter: &Filter) -> bool {
+        filter.times.start() > self.span().start() || filter.times.end() < self.span().end()
+    }
+
     pub(super) fn keep_in_times(&self, rows: &mut Vec<u32>, filter: &Filter) -> Result<()> {
-        let (from, to, span) = (*filter.times.start(), *filter.times.end(), self.span());
-        if from > *span.start() || to < *span.end() {
-            let times = self.times()?;
+        if self.is_cut_by(filter) {
+            let (times, from, to) = (self.times()?, *filter.times.start(), *filter.times.end());
             keep(rows, |row| (times[row as usize] >= from) & (times[row as usize] <= to));
         }
         Ok(())

@@ -3,67 +3,98 @@
 //! The same zones are asked about again and again with other time bounds, and most of a small
 //! zone's rows lie on its border. So a zone's matches of all times are found once, and then only cut.
 
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 
-use super::{Filter, Found, OpenSegment};
-use crate::Result;
+use super::{Filter, Found, OpenSegment, Reading};
 use crate::space::{CellRanges, Region};
 use crate::view::CellView;
+use crate::{Micros, Result};
 
 /// A segment's lists start afresh when they have this many bytes for each of its rows.
 const BYTES_A_ROW: usize = 16;
+/// A segment's span is cut into at most so many periods. Only the rows of those that hold a bound are tested.
+const PERIODS: usize = 64;
 
 /// The addresses of the zone and of the view, and the least rows of a view's cell.
 type Name = (usize, usize, usize);
 
 #[derive(Debug)]
 struct List {
+    /// Its rows are apart, in the order of their periods, with the period of each.
     found: Found,
+    rows: Vec<u32>,
+    periods: Vec<u8>,
     /// They keep the addresses in its name from being used again.
     _owners: (Weak<Region>, Option<Weak<CellView>>),
 }
 
 #[derive(Debug, Default)]
 pub(super) struct ZoneLists {
-    lists: HashMap<Name, List>,
+    lists: HashMap<Name, Arc<List>>,
     pub bytes: usize,
 }
 
 impl OpenSegment {
     /// The same as [`Self::find`] among all rows.
-    pub(crate) fn find_in_zone(
-        &self,
-        filter: &Filter,
-        zone: &Arc<Region>,
-        view: Option<&Arc<CellView>>,
-        cell_rows: usize,
-    ) -> Result<Found> {
-        let find = |filter: &Filter| self.find(filter, 0..u32::MAX, Some(zone), view.map(Arc::as_ref), cell_rows);
+    pub(crate) fn find_in_zone(&self, filter: &Filter, zone: &Arc<Region>, reading: &Reading) -> Result<Found> {
+        let find = |filter: &Filter| self.find(filter, 0..u32::MAX, Some(zone), reading);
         let has_only_times = filter.regions.is_empty() && filter.terms.is_empty() && filter.cells == CellRanges::all();
         if !has_only_times || self.is_small() || !self.is_in_memory() || self.has_unindexed_locations()? {
             return find(filter);
         }
+        let Reading { view, cell_rows, .. } = *reading;
         let name = (Arc::as_ptr(zone).addr(), view.map_or(0, |view| Arc::as_ptr(view).addr()), cell_rows);
-        let known = self.zone_lists.read().lists.get(&name).map(|list| list.found.clone());
-        let mut found = match known {
-            Some(found) => found,
+        let known = self.zone_lists.read().lists.get(&name).cloned();
+        let (list, border_rows) = match known {
+            Some(list) => (list, 0),
             None => {
-                let found = find(&Filter::new(CellRanges::all()))?;
-                let bytes =
-                    size_of::<(Name, List, Region)>() + size_of_val(&found.rows[..]) + size_of_val(&found.cells[..]);
-                let mut kept = self.zone_lists.write();
+                let mut found = find(&Filter::new(CellRanges::all()))?;
+                let bytes = size_of::<(Name, List, Region)>()
+                    + found.rows.len() * (size_of::<u32>() + size_of::<u8>())
+                    + size_of_val(&found.cells[..]);
+                let (rows, periods) = self.by_period(std::mem::take(&mut found.rows))?;
+                let (border_rows, _owners) = (found.border_rows, (Arc::downgrade(zone), view.map(Arc::downgrade)));
+                let (list, mut kept) = (Arc::new(List { found, rows, periods, _owners }), self.zone_lists.write());
                 if kept.bytes + bytes > BYTES_A_ROW * self.rows() {
                     *kept = ZoneLists::default();
                 }
-                let _owners = (Arc::downgrade(zone), view.map(Arc::downgrade));
-                kept.lists.insert(name, List { found: Found { border_rows: 0, ..found.clone() }, _owners });
+                kept.lists.insert(name, list.clone());
                 kept.bytes += bytes;
-                found
+                (list, border_rows)
             }
         };
-        self.keep_in_times(&mut found.rows, filter)?;
-        Ok(found)
+        let start = |period: u8| list.periods.partition_point(|other| *other < period);
+        let rows_of = |periods: Range<u8>| &list.rows[start(periods.start)..start(periods.end)];
+        let [first, last] = [*filter.times.start(), *filter.times.end()].map(self.periods());
+        let second = first + 1;
+        let mut rows = [rows_of(first..second), rows_of(last.max(second)..last.max(first) + 1)].concat();
+        self.keep_in_times(&mut rows, filter)?;
+        rows.extend_from_slice(rows_of(second..last.max(second)));
+        Ok(Found { rows, border_rows, ..list.found.clone() })
+    }
+
+    /// Gives the period of the span that a time is in, or the nearest.
+    fn periods(&self) -> impl Fn(Micros) -> u8 {
+        let (earliest, latest) = self.span().into_inner();
+        let shift = (latest.abs_diff(earliest) / PERIODS as u64 + 1).next_power_of_two().ilog2();
+        move |time| (time.clamp(earliest, latest).abs_diff(earliest) >> shift) as u8
+    }
+
+    /// Sorts rows by their periods, and gives those too.
+    fn by_period(&self, rows: Vec<u32>) -> Result<(Vec<u32>, Vec<u8>)> {
+        let (times, period, mut next) = (self.times()?, self.periods(), [0; PERIODS + 1]);
+        let periods: Vec<_> = rows.iter().map(|row| period(times[*row as usize])).collect();
+        periods.iter().for_each(|period| next[usize::from(*period) + 1] += 1);
+        (0..PERIODS).for_each(|period| next[period + 1] += next[period]);
+        let mut sorted = (vec![0; rows.len()], vec![0; rows.len()]);
+        for (row, period) in rows.into_iter().zip(periods) {
+            let place = &mut next[usize::from(period)];
+            (sorted.0[*place], sorted.1[*place]) = (row, period);
+            *place += 1;
+        }
+        Ok(sorted)
     }
 }

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::UInt32Array;
-use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::ViewDefinition;
+use super::sparse::Sparse;
 use crate::aggregate::{Grouped, Key, Measure, States, TimeCut, group};
-use crate::segment::Node;
+use crate::segment::{Node, prefetch};
 use crate::{Column, Micros, OpenSegment, Result};
 
 /// A node gets entries only if each stands for this many rows, on average.
@@ -24,7 +24,7 @@ pub(crate) struct CellView {
     pub groups: Vec<u32>,
     /// For each measure, the state of each entry.
     states: Vec<States>,
-    entries: HashMap<u32, Range<u32>>,
+    entries: Sparse<Range<u32>>,
     /// The rows near a time bound, which are in no entry.
     pub listed: Vec<u32>,
     bytes: usize,
@@ -66,7 +66,7 @@ impl CellView {
             entry_of: vec![u32::MAX; grouping.sizes.len()],
             states: Vec::new(),
             entry_groups: Vec::new(),
-            entries: HashMap::default(),
+            entries: Vec::new(),
         };
         builder.states = builder.fold(&Grouped { rows: &[], groups: &[], sizes: &[] })?;
         if !builder.nodes.is_empty() && grouping.sizes.len() * ROWS_PER_ENTRY <= rows.len() {
@@ -77,9 +77,10 @@ impl CellView {
             if entries.is_empty() { Default::default() } else { (grouping.first_rows, listed.to_vec()) };
         states.iter_mut().for_each(States::shrink);
         entry_groups.shrink_to_fit();
+        let entries = Sparse::new(entries);
         let bytes = size_of::<Self>()
             + 4 * (representatives.len() + entry_groups.len() + listed.len())
-            + 16 * entries.capacity()
+            + entries.bytes()
             + states.iter().map(States::bytes).sum::<usize>();
         Ok(Self { definition, representatives, groups: entry_groups, states, entries, listed, bytes })
     }
@@ -89,7 +90,14 @@ impl CellView {
     }
 
     pub fn entries_of(&self, node: usize) -> Option<Range<u32>> {
-        self.entries.get(&(node as u32)).cloned()
+        self.entries.get(node).cloned()
+    }
+
+    #[inline]
+    pub fn fetch(&self, entries: &Range<u32>) {
+        let entries = entries.start as usize..entries.end as usize;
+        prefetch(&self.groups[entries.clone()]);
+        self.states.iter().for_each(|states| states.fetch(entries.clone()));
     }
 
     pub fn states(&self, measure: Measure) -> Option<&States> {
@@ -117,7 +125,7 @@ struct Builder<'a> {
     entry_of: Vec<u32>,
     states: Vec<States>,
     entry_groups: Vec<u32>,
-    entries: HashMap<u32, Range<u32>>,
+    entries: Vec<(usize, Range<u32>)>,
 }
 
 impl Builder<'_> {
@@ -141,7 +149,7 @@ impl Builder<'_> {
         self.nodes[node].children().try_for_each(|child| self.add(child, own.clone(), &mut below))?;
         match self.merge(&below, own.len())? {
             Some(entries) => {
-                self.entries.insert(node as u32, entries.clone());
+                self.entries.push((node, entries.clone()));
                 parent.entries.push(entries);
             }
             None => {

@@ -7,6 +7,7 @@
 mod advisor;
 mod cells;
 pub(crate) mod saved;
+mod sparse;
 mod trim;
 
 use std::ops::RangeInclusive;

@@ -12,7 +12,7 @@ use crate::Micros;
 
 const SECOND: Micros = 1_000_000;
 /// A segment has between this many stretches and twice as many.
-const STRETCHES: Micros = 16;
+const STRETCHES: Micros = 32;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Trim {

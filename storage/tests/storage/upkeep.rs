@@ -109,7 +109,7 @@ fn a_segment_that_sliding_bounds_cut_gets_a_view_of_what_is_between_them() {
         database.checkpoint().unwrap();
         assert!(asked.usage(&stream(&database)).unwrap().rows < rows_read / 3, "{asked:?}");
         for _ in 0..25 {
-            let mut slide = || [0, 0, 40, 128].choose(&mut random).unwrap() * SECOND + random.random_range(-2..=1);
+            let mut slide = || [0, 0, 40, 64].choose(&mut random).unwrap() * SECOND + random.random_range(-2..=1);
             asked.filter.times = lower + slide()..=upper + slide();
             asked.filter.regions = Vec::from_iter(random.random_bool(0.5).then(|| region(&mut random)));
             asked.zones = random.random_bool(0.3).then(|| zones.clone());

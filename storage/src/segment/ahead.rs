@@ -1,0 +1,46 @@
+//! Has the processor fetch what a scan will read, while it is still finding out what else.
+//!
+//! A region's border is thousands of short runs of rows, each in a cache line of its own.
+
+use std::ops::Range;
+
+use arrow::array::{ArrayRef, AsArray};
+use arrow::buffer::Buffer;
+
+const LINE_BYTES: usize = 64;
+/// Past this, the processor sees by itself that a run goes on.
+const RUN_BYTES: usize = 8 * LINE_BYTES;
+
+/// Fetches the start of some values.
+#[inline]
+pub(crate) fn prefetch<T>(values: &[T]) {
+    let Range { start, end } = values.as_ptr_range();
+    let (mut line, end) = (start.map_addr(|start| start & !(LINE_BYTES - 1)), end.addr().min(start.addr() + RUN_BYTES));
+    while line.addr() < end {
+        branches::prefetch_read_data::<_, 0>(line);
+        line = line.wrapping_byte_add(LINE_BYTES);
+    }
+}
+
+/// Columns of which some rows will be read, each with the width of its values.
+pub(crate) struct Ahead(Vec<(Buffer, usize)>);
+
+/// Leaves out those whose values differ in width.
+impl<'a> FromIterator<&'a ArrayRef> for Ahead {
+    fn from_iter<T: IntoIterator<Item = &'a ArrayRef>>(columns: T) -> Self {
+        let values = |array: &ArrayRef| {
+            let data = array.as_any_dictionary_opt().map_or(array.as_ref(), |encoded| encoded.keys()).to_data();
+            Some((data.buffers().first()?.clone(), data.data_type().primitive_width()?))
+        };
+        Self(columns.into_iter().filter_map(values).collect())
+    }
+}
+
+impl Ahead {
+    #[inline]
+    pub fn fetch(&self, rows: &Range<u32>) {
+        for (values, width) in &self.0 {
+            prefetch(values.get(rows.start as usize * width..rows.end as usize * width).unwrap_or_default());
+        }
+    }
+}
