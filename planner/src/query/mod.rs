@@ -2,7 +2,7 @@
 //!
 //! 1. [`rewrite`] turns literals, casts and special forms into calls, so that DataFusion decides
 //!    none of their types, and [`select`] handles what depends on the FROM clause.
-//! 2. DataFusion resolves names against [`provider`] and builds a plan.
+//! 2. DataFusion resolves names against [`provider`] and builds a plan, unless one of the [`templates`] has it.
 //! 3. [`bind`] chooses overloads and inserts PostgreSQL's implicit casts.
 //! 4. A STAR-shaped query now goes [`direct`] to the kernel. For others DataFusion optimises,
 //!    pushing [`conditions`] into each [`scan`].
@@ -32,6 +32,7 @@ mod series;
 mod set_operation;
 pub(crate) mod short_circuit;
 mod spatial_join;
+mod templates;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -132,7 +133,7 @@ impl Plan {
         let mut query = query.clone();
         let rewritten = rewrite::query(&mut query, env)?;
         let provider = provider::Provider::new(env, &rewritten, locals);
-        let planned = provider.plan(query)?;
+        let planned = env.runtime.templates.plan(query, &provider)?;
         let env = &if env.is_standing { Arc::new(env.detached(env.statement_time)) } else { env.clone() };
         let logical = bind::Binder { env, rewritten: &rewritten }.plan(planned)?;
         let column =

@@ -15,6 +15,7 @@ use datafusion::logical_expr::{
     ScalarUDF, ScalarUDFImpl, Signature, TableSource, Volatility, WindowUDF, binary_expr, lit,
 };
 use datafusion::sql::planner::{PlannerContext, SqlToRel};
+use parking_lot::Mutex;
 use stardb_storage::{Column, Relation, RowId, Type};
 
 use super::bind::{self, Binder};
@@ -87,17 +88,24 @@ const BORROWED_AGGREGATES: &[&str] = &[
 ];
 
 pub(super) struct Provider<'a> {
-    env: &'a Arc<Env>,
-    rewritten: &'a Rewritten,
+    pub env: &'a Arc<Env>,
+    pub rewritten: &'a Rewritten,
     locals: HashMap<String, Local>,
+    operators: Arc<Operators>,
     planners: Vec<Arc<dyn ExprPlanner>>,
 }
 
 impl<'a> Provider<'a> {
     pub fn new(env: &'a Arc<Env>, rewritten: &'a Rewritten, locals: HashMap<String, Local>) -> Self {
-        let ours: Arc<dyn ExprPlanner> = Arc::new(Operators(env.clone()));
+        let operators = Arc::new(Operators { env: env.clone(), regions: Mutex::default() });
+        let ours: Arc<dyn ExprPlanner> = operators.clone();
         let planners = [ours].into_iter().chain(env.runtime.serial.expr_planners().iter().cloned()).collect();
-        Self { env, rewritten, locals, planners }
+        Self { env, rewritten, locals, operators, planners }
+    }
+
+    /// The named regions that its plans hold.
+    pub fn regions(&self) -> Vec<(String, Vec<u8>)> {
+        self.operators.regions.lock().clone()
     }
 
     fn context(&self) -> PlannerContext {
@@ -115,7 +123,7 @@ impl<'a> Provider<'a> {
         Ok(SqlToRel::new(self).sql_to_expr(expr, schema, &mut self.context())?)
     }
 
-    fn source(&self, name: &TableReference) -> Result<Arc<dyn TableSource>> {
+    pub fn source(&self, name: &TableReference) -> Result<Arc<dyn TableSource>> {
         let (schema, table) = (name.schema().unwrap_or("public"), name.table());
         let (window, env) =
             (name.catalog().filter(|name| name.starts_with('[')).map(Window::parse).transpose()?, self.env);
@@ -248,7 +256,10 @@ impl ContextProvider for Provider<'_> {
 
 /// Makes every operator but AND, OR and the pattern matches a call, and finds named regions.
 #[derive(Debug)]
-struct Operators(Arc<Env>);
+struct Operators {
+    env: Arc<Env>,
+    regions: Mutex<Vec<(String, Vec<u8>)>>,
+}
 
 impl ExprPlanner for Operators {
     fn plan_binary_op(&self, expr: RawBinaryExpr, schema: &DFSchema) -> Outcome<PlannerResult<RawBinaryExpr>> {
@@ -266,7 +277,9 @@ impl ExprPlanner for Operators {
             } else if name == "INSIDE" {
                 let missing =
                     || Code::UndefinedColumn.error(format_args!("there is no column or region \"{}\"", column.name));
-                right = lit(ScalarValue::LargeBinary(Some(self.0.region(&column.name).ok_or_else(missing)?)));
+                let value = self.env.region(&column.name).ok_or_else(missing)?;
+                self.regions.lock().push((column.name.clone(), value.clone()));
+                right = lit(ScalarValue::LargeBinary(Some(value)));
             }
         }
         let operator = match name {

@@ -14,6 +14,7 @@ use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionConfig;
 
 use super::scan::StreamSource;
+use super::templates::Templates;
 use super::{apply, kernel, nearest, short_circuit, spatial_join};
 use crate::continuous::Finishes;
 use crate::remote::Cluster;
@@ -44,6 +45,7 @@ pub struct Runtime {
     pub(crate) query_memory: usize,
     context: Arc<TaskContext>,
     pub(crate) generated: GeneratedColumns,
+    pub(super) templates: Templates,
     cluster: OnceLock<Weak<dyn Cluster>>,
 }
 
@@ -89,6 +91,7 @@ impl Runtime {
             serial,
             parallel,
             generated: GeneratedColumns::default(),
+            templates: Templates::default(),
             cluster: OnceLock::new(),
         })
     }

@@ -10,6 +10,7 @@ use arrow::buffer::Buffer;
 const LINE_BYTES: usize = 64;
 /// Past this, the processor sees by itself that a run goes on.
 const RUN_BYTES: usize = 8 * LINE_BYTES;
+const LISTED_ROWS: usize = 16;
 
 /// Fetches the start of some values.
 #[inline]
@@ -37,10 +38,17 @@ impl<'a> FromIterator<&'a ArrayRef> for Ahead {
 }
 
 impl Ahead {
+    /// Fetches the first of some rows, or of those of them that are listed.
     #[inline]
-    pub fn fetch(&self, rows: &Range<u32>) {
+    pub fn fetch(&self, rows: &Range<u32>, listed: Option<&[u32]>) {
         for (values, width) in &self.0 {
-            prefetch(values.get(rows.start as usize * width..rows.end as usize * width).unwrap_or_default());
+            let fetch = |from: u32, to: u32| {
+                prefetch(values.get(from as usize * width..to as usize * width).unwrap_or_default())
+            };
+            match listed {
+                None => fetch(rows.start, rows.end),
+                Some(listed) => listed.iter().take(LISTED_ROWS).for_each(|row| fetch(*row, row + 1)),
+            }
         }
     }
 }

@@ -18,6 +18,7 @@ use crate::{Micros, Result};
 
 /// So few postings are tested sooner than the nodes above them.
 const FEW_POSTINGS: usize = 16;
+const FETCHED_POSTINGS: usize = 4096;
 
 /// The conditions that the indexes answer. A row matches if it meets all of them.
 #[derive(Debug, Clone)]
@@ -122,9 +123,7 @@ impl<'a> Walk<'a> {
         let list = match self.regions.iter().fold(Overlap::Inside, |least, region| least.min(region.overlap(&bounds))) {
             Overlap::Outside => return,
             Overlap::Border if node.children().is_empty() || postings.is_some() && count <= FEW_POSTINGS => {
-                if postings.is_none() {
-                    self.points.fetch(&rows);
-                }
+                self.points.fetch(&rows, postings);
                 &mut self.border
             }
             Overlap::Border => {
@@ -149,9 +148,7 @@ impl<'a> Walk<'a> {
                 &mut self.found.rows
             }
         };
-        if postings.is_none() {
-            self.columns.fetch(&rows);
-        }
+        self.columns.fetch(&rows, postings);
         extend(list, rows, postings);
     }
 }
@@ -210,6 +207,8 @@ impl OpenSegment {
         };
         let regions: Vec<&Region> = filter.regions.iter().map(Arc::as_ref).chain(zone).collect();
         let (nodes, rarest) = (&self.quadtree()?.nodes, postings.first().copied());
+        // Each node searches them.
+        rarest.iter().flat_map(|rows| rows[..rows.len().min(FETCHED_POSTINGS)].chunks(FEW_POSTINGS)).for_each(prefetch);
         let columns = reading.columns.iter().copied().filter(|column| *column < self.outline.columns);
         let mut walk = Walk {
             nodes,

@@ -3,7 +3,6 @@
 //! The same zones are asked about again and again with other time bounds, and most of a small
 //! zone's rows lie on its border. So a zone's matches of all times are found once, and then only cut.
 
-use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
@@ -66,13 +65,19 @@ impl OpenSegment {
                 (list, border_rows)
             }
         };
-        let start = |period: u8| list.periods.partition_point(|other| *other < period);
-        let rows_of = |periods: Range<u8>| &list.rows[start(periods.start)..start(periods.end)];
-        let [first, last] = [*filter.times.start(), *filter.times.end()].map(self.periods());
-        let second = first + 1;
-        let mut rows = [rows_of(first..second), rows_of(last.max(second)..last.max(first) + 1)].concat();
+        // The rows of the period that holds a bound, or none at that end of the list if the bound cuts nothing.
+        let around = |bound: Micros, cuts: bool, end: usize| {
+            let start = |period: u8| list.periods.partition_point(|other| *other < period);
+            cuts.then(|| self.periods()(bound)).map_or(end..end, |period| start(period)..start(period + 1))
+        };
+        let (from, to, span) = (*filter.times.start(), *filter.times.end(), self.span());
+        let (first, last) = (around(from, from > *span.start(), 0), around(to, to < *span.end(), list.rows.len()));
+        let inner = first.end..last.start.max(first.end);
+        let mut rows = Vec::with_capacity(first.len() + inner.len() + last.len());
+        rows.extend_from_slice(&list.rows[first]);
+        rows.extend_from_slice(&list.rows[inner.end..last.end.max(inner.end)]);
         self.keep_in_times(&mut rows, filter)?;
-        rows.extend_from_slice(rows_of(second..last.max(second)));
+        rows.extend_from_slice(&list.rows[inner]);
         Ok(Found { rows, border_rows, ..list.found.clone() })
     }
 
