@@ -300,6 +300,8 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
         client.rows("CHECKPOINT").await;
         server.crash();
         let (fast, plain) = (server.connect().await, server.connect().await);
+        // Its rows are newer, so reading them evicts the others.
+        plain.rows("SELECT max(length(n)) FROM ballast").await;
         plain.rows(if round == 0 { "SET star.use_indexes = off" } else { "SET star.use_views = off" }).await;
         for shape in shapes.repeat(4) {
             let region = [format!("loc INSIDE '{}'", dice.polygon()), "loc INSIDE bbox(-1.1, -3, 3, 3)".to_owned()];
