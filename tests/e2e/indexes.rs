@@ -276,7 +276,7 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
         "SELECT Count(), count(fare) FROM s WHERE # AND text CONTAINS 'rain'",
         "SELECT zone, topic, Count() FROM s JOIN z ON loc INSIDE geom WHERE # GROUP BY 1, 2",
     ];
-    let mut hits = 0;
+    let (mut hits, mut was_evicted) = (0, false);
     for (round, upheaval) in [
         "CHECKPOINT",
         "SELECT star.set_clock('2025-03-11 12:00Z')",
@@ -300,8 +300,12 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
         client.rows("CHECKPOINT").await;
         server.crash();
         let (fast, plain) = (server.connect().await, server.connect().await);
-        // Its rows are newer, so reading them evicts the others.
-        plain.rows("SELECT max(length(n)) FROM ballast").await;
+        // The ballast is newer, so reading it evicts the others. After a start they are read back once.
+        for _ in 0..3 {
+            plain.rows("SELECT max(length(n)) FROM ballast").await;
+            let evicted = "SELECT Count() > 0 FROM star.slots WHERE stream = 's' AND NOT in_memory";
+            was_evicted |= round == 2 && plain.rows(evicted).await == ["t"];
+        }
         plain.rows(if round == 0 { "SET star.use_indexes = off" } else { "SET star.use_views = off" }).await;
         for shape in shapes.repeat(4) {
             let region = [format!("loc INSIDE '{}'", dice.polygon()), "loc INSIDE bbox(-1.1, -3, 3, 3)".to_owned()];
@@ -315,8 +319,7 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
         hits += fast.rows("SELECT coalesce(sum(hits), 0) FROM star.views").await[0].parse::<u32>().unwrap();
     }
     assert!(hits > 10, "views were used {hits} times");
-    let evicted = "SELECT Count() > 0 FROM star.slots WHERE stream = 's' AND NOT in_memory";
-    assert_eq!(server.connect().await.rows(evicted).await, ["t"]);
+    assert!(was_evicted);
 }
 
 #[tokio::test]
