@@ -88,6 +88,7 @@ impl Binder<'_> {
         let node = node.map_expressions(|expr| Ok(Transformed::yes(bind(expr)?)))?.data;
         let node = match node {
             LogicalPlan::Distinct(Distinct::On(on)) => scope.distinct_on(on)?,
+            LogicalPlan::TableScan(scan) => super::series::tell_apart(scan)?,
             LogicalPlan::Values(values) => scope.values(values.values)?,
             LogicalPlan::Union(union) => set_operation::union(&union, self)?,
             LogicalPlan::Join(join) if set_operation::is_one(&join) => set_operation::intersect_or_except(&join, self)?,

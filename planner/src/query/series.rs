@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema, JoinType, NullHandling, UnnestOptions};
-use datafusion::logical_expr::{Expr, Join, LogicalPlan, LogicalPlanBuilder, lit};
+use datafusion::common::{Column, DFSchema, JoinType, NullHandling, TableReference, UnnestOptions};
+use datafusion::logical_expr::{Expr, Join, LogicalPlan, LogicalPlanBuilder, TableScan, lit};
 use stardb_storage::Type;
 
 use super::bind::Binder;
@@ -79,6 +79,16 @@ pub(super) fn name_columns(factor: &mut TableFactor) -> Result<()> {
         with_ordinality: false,
     };
     Ok(())
+}
+
+/// Gives the scan of a series a name of its own. DataFusion compares scans by name and schema, and runs subqueries
+/// that compare equal only once.
+pub(super) fn tell_apart(scan: TableScan) -> Result<LogicalPlan> {
+    if scan.table_name.table() != "generate_series()" {
+        return Ok(LogicalPlan::TableScan(scan));
+    }
+    let name = TableReference::bare(format!("series at {:p}", Arc::as_ptr(&scan.source).cast::<()>()));
+    Ok(LogicalPlanBuilder::scan(name, scan.source, None)?.alias(scan.table_name)?.build()?)
 }
 
 /// The rows of `generate_series`.

@@ -37,6 +37,7 @@ use crate::value::unit_name;
 use crate::{Env, Result};
 
 pub(super) fn rewrite(plan: LogicalPlan, env: &Env) -> Result<LogicalPlan> {
+    let mut jobs = 0;
     let rewritten = plan.transform_up_with_subqueries(|node| {
         let LogicalPlan::Aggregate(aggregate) = &node else { return Ok(Transformed::no(node)) };
         let Some(job) = recognise(aggregate, env).map(Arc::new) else { return Ok(Transformed::no(node)) };
@@ -54,7 +55,9 @@ pub(super) fn rewrite(plan: LogicalPlan, env: &Env) -> Result<LogicalPlan> {
         let columns = aggregate.schema.iter().enumerate().map(|(position, (qualifier, field))| {
             super::scalar::numbered(position).alias_qualified(qualifier.cloned(), field.name())
         });
-        let scan = LogicalPlanBuilder::scan("kernel", provider_as_source(Arc::new(leaf)), None)?;
+        // DataFusion compares scans by name and schema, and runs subqueries that compare equal only once.
+        jobs += 1;
+        let scan = LogicalPlanBuilder::scan(format!("kernel_{jobs}"), provider_as_source(Arc::new(leaf)), None)?;
         Ok(Transformed::yes(scan.project(columns)?.build()?))
     });
     Ok(rewritten?.data)
