@@ -50,9 +50,14 @@ const shows = (page, wanted) => until(() => rows(page), (seen) => String(seen) =
 const picture = (page, name) => process.env.SCREENSHOTS && pause(2500).then(() => page.screenshot({ path: join(process.env.SCREENSHOTS, `${name}.png`), fullPage: true }));
 
 async function run(page, sql) {
-  await page.fill("#sql", sql);
-  await page.press("#sql", "Control+Enter");
+  await page.click("#sql");
+  await page.keyboard.press("Control+A");
+  await page.keyboard.type(sql);
+  assert.equal(await page.inputValue("#sql"), sql);
+  await page.keyboard.press("Control+Enter");
 }
+
+const saved = async (page, button) => readFileSync(await (await Promise.all([page.waitForEvent("download"), page.click(button)]))[0].path(), "utf8");
 
 async function draw(page, tool, ...points) {
   await page.click(`[data-tool=${tool}]`);
@@ -136,9 +141,8 @@ test("a live query outlasts a restart, and text stays text", async (t) => {
 
   await run(page, `SELECT "<b>", 9007199254740993 AS n, loc FROM s ORDER BY ST_X(loc) LIMIT 1`);
   await shows(page, [`${markup}|9007199254740993|{"type":"Point","coordinates":[2,48]}`]);
-  const saved = async (button) => readFileSync(await (await Promise.all([page.waitForEvent("download"), page.click(button)]))[0].path(), "utf8");
-  assert((await saved("#csv")).includes(`"'${markup}","9007199254740993"`));
-  assert.equal(JSON.parse(await saved("#geojson")).features[0].properties["<b>"], markup);
+  assert((await saved(page, "#csv")).includes(`"'${markup}","9007199254740993"`));
+  assert.equal(JSON.parse(await saved(page, "#geojson")).features[0].properties["<b>"], markup);
 
   for (const [sql, place] of [["SELECT 1\nFROM s WHERE nope > 1", "nope"], ["SELECT 1 FROM s\nGROUP loc", "GROUP"]]) {
     await run(page, sql);
@@ -154,6 +158,53 @@ test("a live query outlasts a restart, and text stays text", async (t) => {
   page.once("dialog", (dialog) => dialog.accept());
   await page.getByRole("button", { name: "Drop <i>q" }).click();
   await page.getByText("No continuous queries yet").waitFor();
+});
+
+test("a live query keeps its columns apart, follows the region, and outlasts a stop and a pause", async (t) => {
+  let server = await start(t, ["serve"]);
+  server.sql("CREATE STREAM s (a int, b int, loc geometry); INSERT INTO s VALUES (1, 10, 'POINT(2 48)'), (3, 30, 'POINT(4 50)'); CREATE REGION r AS bbox(0, 0, 60, 60)");
+  const page = await open(t, server);
+  await page.getByText(/· live/).waitFor();
+  await run(page, "SELECT sum(a), sum(b), ST_Point(1, 1) FROM s WHERE loc INSIDE R SYNC 1 second");
+  await page.getByText(/1 row · live, /).waitFor();
+  const sums = (wanted) => until(() => rows(page), ([row]) => row?.startsWith(wanted));
+  await sums("4|40|");
+  assert.deepEqual(JSON.parse(await saved(page, "#geojson")).features[0].properties, { sum: 4, sum_2: 40 });
+
+  server.child.kill("SIGTERM");
+  await Promise.all([once(server.child, "exit"), page.getByText("out of date").waitFor(), page.getByText("Reconnecting", { exact: true }).waitFor()]);
+  server = await start(t, ["serve"], server);
+  server.sql("INSERT INTO s VALUES (5, 50, 'POINT(3 49)')");
+  await sums("9|90|");
+  server.child.kill("SIGSTOP");
+  await Promise.all([page.getByText("out of date").waitFor(), page.getByText("Reconnecting", { exact: true }).waitFor()]);
+  server.child.kill("SIGCONT");
+  await page.getByText(/1 row · live, /).waitFor();
+
+  const [inside] = server.sql(`SELECT sum(a), sum(b) FROM s WHERE loc INSIDE ${await draw(page, "box", [420, 200], [600, 300])}`);
+  assert.equal(inside, "5|50");
+  await sums(`${inside}|`);
+});
+
+test("a Dstream lists only what has left, and a count colours the shapes of any text column", async (t) => {
+  const server = await start(t, ["serve", "--in-memory"]);
+  server.sql(`CREATE STREAM s (vehicle int, loc geometry); INSERT INTO s VALUES (1, 'POINT(1 1)'), (2, 'POINT(3 1)'), (3, 'POINT(3 1)');
+    CREATE CONTINUOUS QUERY exits AS SELECT Dstream(vehicle) FROM s [PARTITION BY vehicle ROWS 1] WHERE loc INSIDE bbox(0, 0, 6, 2);
+    CREATE TABLE areas (town_name text, ward_name text, geom geometry);
+    INSERT INTO areas VALUES ('north', 'a', bbox(0, 0, 2, 2)), ('north', 'b', bbox(2, 0, 4, 2)), ('south', 'c', bbox(4, 0, 6, 2))`);
+  const page = await open(t, server);
+  await page.getByText(/· live/).waitFor();
+  await page.getByRole("button", { name: "exits" }).click();
+  await page.getByText("0 rows · live").waitFor();
+  server.sql("INSERT INTO s VALUES (2, 'POINT(9 9)')");
+  await shows(page, ["2"]);
+
+  for (const [column, expected] of [["ward_name", [["a", 1, "Polygon"], ["b", 2, "Polygon"]]], ["town_name", [["north", 3, "MultiPolygon"]]]]) {
+    await run(page, `SELECT ${column}, Count() FROM s JOIN areas ON loc INSIDE geom GROUP BY 1 ORDER BY 1`);
+    await shows(page, expected.map(([name, count]) => `${name}|${count}`));
+    const { features } = JSON.parse(await saved(page, "#geojson"));
+    assert.deepEqual(features.map(({ properties, geometry }) => [properties[column], properties.count, geometry.type]), expected);
+  }
 });
 
 test("it has the users and rights of SQL, and other sites cannot drive it", async (t) => {

@@ -226,7 +226,7 @@ impl Query {
         self.sync.is_some() || self.written_operator.is_some()
     }
 
-    pub(crate) fn operator(&self) -> StreamOperator {
+    pub fn operator(&self) -> StreamOperator {
         self.written_operator.unwrap_or(if self.sync.is_some() {
             StreamOperator::Rstream
         } else {

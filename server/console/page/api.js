@@ -3,6 +3,12 @@
 import { $, showError } from "./dom.js";
 
 const RETRY_MS = 1000;
+/** A server that takes longer than this to say anything counts as gone. */
+const SILENCE_MS = 5000;
+/** The SQLSTATEs of a server that is stopping, or cannot take statements yet. */
+const AWAY = ["57P01", "57P03"];
+/** It is aborted when the server is found to be gone, which ends the live queries' connections. */
+let link = new AbortController();
 let credentials = {};
 let signingIn = null;
 
@@ -79,17 +85,33 @@ export async function ask(sql) {
 /** Runs SQL, and again after a lost connection if it was live. Anything else is never run twice. */
 export async function* follow(sql, signal) {
   for (let isLive = false; ; await pause(RETRY_MS)) {
+    const attempt = new AbortController();
     try {
-      for await (const report of run(sql, signal)) {
+      for await (const report of run(sql, AbortSignal.any([signal, attempt.signal]))) {
+        if (report.live) link.signal.addEventListener("abort", () => attempt.abort(), { signal: attempt.signal });
         isLive ||= report.live;
         yield report;
       }
       if (!isLive) return;
     } catch (error) {
-      if (!isLive || !(error instanceof TypeError || error.code === "57P03")) throw error;
+      const isLost = error instanceof TypeError || AWAY.includes(error.code) || attempt.signal.aborted;
+      if (!isLive || !isLost || signal.aborted) throw error;
+    } finally {
+      attempt.abort();
     }
     yield { lost: true };
   }
+}
+
+/** Notices a server that has stopped answering, which a quiet live query would not. */
+export function watchServer() {
+  const probe = () => fetch("health", { signal: AbortSignal.timeout(SILENCE_MS) });
+  repeat(RETRY_MS, probe, (error) => {
+    setConnected(!error);
+    if (!error) return;
+    link.abort();
+    link = new AbortController();
+  });
 }
 
 /** Does something every so often while the tab is in view, and hands on each outcome: an error, or nothing. */

@@ -4,11 +4,13 @@ import { follow, parse } from "./api.js";
 import { $, element, showError } from "./dom.js";
 import { region } from "./draw.js";
 import { showResult } from "./results.js";
-import { locate, withRegion } from "./sql.js";
+import { distinctNames, locate, withRegion } from "./sql.js";
 
 /** How many rows of an Istream or a Dstream are kept. */
 const MAX_EVENTS = 1000;
 let running = null;
+/** The SQL that is live, as it was written. */
+let liveSql = null;
 
 export const stop = () => running?.abort();
 
@@ -35,19 +37,28 @@ function asMessage(payload) {
 /** The result once a message has been taken in. Its rows' keys are in the order of the columns, unless they are numbers. */
 function updated(result, { op }, objects) {
   const keys = Object.keys(objects[0] ?? {});
-  const isSame = result.columns?.every(({ name }) => keys.includes(name)) && result.columns.length === keys.length;
-  const columns = isSame || !objects.length ? (result.columns ?? []) : keys.map((name) => ({ name, type: "" }));
-  const rows = objects.map((object) => columns.map(({ name }) => object[name]));
+  const known = distinctNames(result.columns ?? []);
+  const isSame = !objects.length || (known.length === keys.length && known.every((name) => keys.includes(name)));
+  const columns = isSame ? (result.columns ?? []) : keys.map((name) => ({ name, type: "" }));
+  const rows = objects.map((object) => (isSame ? known : keys).map((name) => object[name]));
   const earlier = op === "rstream" || columns !== result.columns ? [] : result.rows;
   return { columns, rows: earlier.length ? [...rows, ...earlier].slice(0, MAX_EVENTS) : rows };
 }
 
-export async function runEditor() {
+export const runEditor = () => runSql($("sql").value);
+
+/** Starts the live query again for another region. Edits that have not been run stay out of it. */
+export function restartIfLive() {
+  if (liveSql !== null && withRegion(liveSql, "?") !== liveSql) runSql(liveSql);
+}
+
+async function runSql(sql) {
   stop();
-  const [sql, own] = [$("sql").value, new AbortController()];
+  const own = new AbortController();
   const [sent, start] = [withRegion(sql, region?.sql), performance.now()];
   let [result, objects, notices] = [null, [], []];
   running = own;
+  if (sql !== liveSql) liveSql = null;
   $("stop").disabled = false;
   $("summary").textContent = "Running";
   showError($("error"));
@@ -55,7 +66,10 @@ export async function runEditor() {
     for await (const report of follow(sent, own.signal)) {
       if (report.notice) notices.push(report.notice);
       if (report.result) showResult((result = report.result), [`${Math.round(performance.now() - start)} ms`, ...notices.splice(0)].join(" · "));
-      if (report.live) showResult(result, "live");
+      if (report.live) {
+        liveSql = sql;
+        showResult(result, "live");
+      }
       if (report.lost) showResult(result, "out of date, reconnecting");
       if (report.message === undefined) continue;
       const message = asMessage(report.message);
@@ -68,5 +82,5 @@ export async function runEditor() {
     if (!own.signal.aborted) pointAt(error, sql, sent);
   }
   own.abort();
-  if (running === own) [running, $("stop").disabled] = [null, true];
+  if (running === own) [running, liveSql, $("stop").disabled] = [null, null, true];
 }

@@ -2,6 +2,7 @@
 
 import { asText, element } from "./dom.js";
 import { collection, feature } from "./map.js";
+import { distinctNames } from "./sql.js";
 
 /** An apostrophe keeps a spreadsheet from running text as a formula. */
 function cell(value) {
@@ -14,7 +15,8 @@ function cell(value) {
 export const toCsv = ({ columns, rows }) => `\ufeff${[columns.map(({ name }) => name), ...rows].map((row) => `${row.map(cell)}\r\n`).join("")}`;
 
 export function toGeoJson(columns, shapes) {
-  const properties = (row, own) => Object.fromEntries(columns.map(({ name }, at) => [name, row[at]]).filter((_, at) => at !== own));
+  const names = distinctNames(columns);
+  const properties = (row, own) => Object.fromEntries(names.map((name, at) => [name, row[at]]).filter((_, at) => at !== own));
   return JSON.stringify(collection(shapes.map(([geometry, row, own]) => feature(geometry, properties(row, own)))));
 }
 

@@ -1,11 +1,11 @@
 // Starts the console, and ties its parts together.
 
-import { ask, pause, repeat, request } from "./api.js";
+import { ask, pause, repeat, request, watchServer } from "./api.js";
 import { catalog, readCatalog } from "./catalog.js";
 import { refreshCluster } from "./cluster.js";
 import { $, element, showError } from "./dom.js";
 import { enableDrawing, showRegion } from "./draw.js";
-import { runEditor, stop } from "./editor.js";
+import { restartIfLive, runEditor, stop } from "./editor.js";
 import { chooseStreamOf, chooseWindow, chosenStream, conditions, fillForm, writtenSql } from "./form.js";
 import { drawHeat } from "./heat.js";
 import { createMap, feature, frame, map, setBase, showSources } from "./map.js";
@@ -70,12 +70,14 @@ async function start() {
   addEventListener("hashchange", showPage);
   $("run").onclick = runEditor;
   $("stop").onclick = stop;
-  $("sql").onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && runEditor();
+  $("sql").addEventListener("keydown", (event) => {
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) runEditor();
+  });
   $("form").onsubmit = (event) => event.preventDefault();
   $("form").onchange = ({ target }) => (fromForm(), target.name === "stream" && frameData());
   enableDrawing(() => {
-    if ($("sql").value !== offered) return;
-    if ($("scenarios").querySelector("[aria-pressed=true]")) runEditor();
+    if ($("sql").value !== offered) restartIfLive();
+    else if ($("scenarios").querySelector("[aria-pressed=true]")) runEditor();
     else fromForm();
   });
   map.on("moveend", redrawHeat);
@@ -90,6 +92,7 @@ async function start() {
     newest.forEach(([age]) => chooseWindow(age));
     if (!$("sql").value) fromForm();
   };
+  watchServer();
   repeat(3000, begin, (error) => error?.code && showError($("error"), error));
   repeat(1500, heat, heatFailed);
   repeat(1000, onPage("queries", refreshQueries), (error) => showError($("queries-error"), error));

@@ -8,13 +8,17 @@ import { RESULT, feature, setFeatures } from "./map.js";
 
 const SHOWN_ROWS = 500;
 
-/** Each row with its shape: its own, or those of the base map that have its name. */
+/** Each row with its shape: its own, or the one that it names on the base map. */
 function placed({ columns, rows }) {
   const own = columns.findIndex(({ type }) => type.startsWith("geo"));
   if (own >= 0) return rows.filter((row) => row[own]).map((row) => [row[own], row, own]);
-  const named = Map.groupBy(catalog.shapes.filter((shape) => shape.properties.name), (shape) => shape.properties.name);
-  const at = columns.findIndex((_, at) => 2 * rows.filter((row) => named.has(row[at])).length > rows.length);
-  return rows.flatMap((row) => (named.get(row[at]) ?? []).map(({ geometry }) => [geometry, row, -1]));
+  const pairs = columns.flatMap(({ name }, at) =>
+    catalog.namings.map(({ column, shapes }) => ({ at, shapes, isNamesake: column === name, found: rows.filter((row) => shapes.has(row[at])) })),
+  );
+  // A column that has the name of the table's goes first, and then the one with the most shapes, which is the finest.
+  const fitting = pairs.filter(({ found }) => 2 * found.length > rows.length);
+  const [best] = fitting.sort((a, b) => b.isNamesake - a.isNamesake || b.found.length - a.found.length || b.shapes.size - a.shapes.size);
+  return best?.found.map((row) => [best.shapes.get(row[best.at]), row, -1]) ?? [];
 }
 
 function drawShapes(columns, shapes) {

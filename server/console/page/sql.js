@@ -15,6 +15,18 @@ const KEYWORDS = new Set(
 /** A name, in quotes only if it needs them. */
 export const name = (text) => (/^[a-z_][a-z0-9_]*$/.test(text) && !KEYWORDS.has(text) ? text : quoted(text));
 
+/** The columns' names as a message's keys, where a repeated one has a suffix: `a`, `a_2`. */
+export function distinctNames(columns) {
+  const written = new Set(columns.map((column) => column.name));
+  const taken = new Set();
+  for (const column of columns) {
+    let key = column.name;
+    for (let number = 2; taken.has(key) || (key !== column.name && written.has(key)); number++) key = `${column.name}_${number}`;
+    taken.add(key);
+  }
+  return [...taken];
+}
+
 const PASSED_OVER = /\b[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|"[^"]*"|(\$\w*\$).*?\1|--[^\n]*|\/\*.*?\*\//s;
 
 /** Puts a shape in the place of the region R. */

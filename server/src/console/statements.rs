@@ -9,6 +9,7 @@ use bytes::Bytes;
 use futures::{FutureExt, Stream};
 use serde_json::json;
 use stardb_cluster::{Canceller, Cursor, Reply, Session};
+use stardb_planner::syntax::{Statement, StreamOperator};
 use stardb_planner::value::Value;
 use stardb_planner::{Error, Held, Parameters, Result, bail, syntax};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
@@ -53,6 +54,8 @@ async fn converse(session: &mut Session, sql: &str, lines: &mpsc::Sender<String>
         result = match session.execute(&statement, Parameters::default()).await? {
             Reply::Nothing => result,
             Reply::Done(tag) => json!({"result": {"tag": tag}}).to_string(),
+            // A Dstream's first result is the rows that have yet to leave, and the console lists those that have left.
+            Reply::Rows(cursor) if is_dstream(&statement) => result_line(&cursor, "", false),
             Reply::Rows(cursor) => rows(&cursor).await?,
             Reply::CopyIn(_) | Reply::CopyOut(..) => return Err(Error::unsupported("COPY in the console")),
         };
@@ -84,6 +87,10 @@ async fn converse(session: &mut Session, sql: &str, lines: &mpsc::Sender<String>
     }
 }
 
+fn is_dstream(statement: &Statement) -> bool {
+    matches!(statement, Statement::Query(query) if query.is_continuous() && query.operator() == StreamOperator::Dstream)
+}
+
 async fn rows(cursor: &Cursor) -> Result<String> {
     let (mut rows, mut count, mut is_cut) = (String::new(), 0, false);
     while !is_cut && let Some(batch) = cursor.next(MAX_ROWS).await? {
@@ -98,8 +105,12 @@ async fn rows(cursor: &Cursor) -> Result<String> {
             count += 1;
         }
     }
+    Ok(result_line(cursor, &rows, is_cut))
+}
+
+fn result_line(cursor: &Cursor, rows: &str, is_cut: bool) -> String {
     let columns =
         cursor.columns.iter().map(|column| json!({"name": column.name, "type": column.data_type.base().to_string()}));
     let columns = serde_json::Value::from_iter(columns);
-    Ok(format!(r#"{{"result":{{"columns":{columns},"cut":{is_cut},"rows":[{rows}]}}}}"#))
+    format!(r#"{{"result":{{"columns":{columns},"cut":{is_cut},"rows":[{rows}]}}}}"#)
 }
