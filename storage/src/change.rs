@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::extract::TopicModel;
 use crate::table::Edit;
 use crate::{
-    Column, CommitNumber, Error, Micros, ObjectId, QueryDefinition, Relation, Result, Segment, Shed, Snapshot, Stream,
-    StreamDefinition, Table, TableDefinition, User, Uses,
+    Column, CommitNumber, Cutoff, Error, Micros, ObjectId, QueryDefinition, Relation, Result, Segment, Shed, Snapshot,
+    Stream, StreamDefinition, Table, TableDefinition, User, Uses,
 };
 
 /// A change to the catalog or the clock. It is stored in the log as it is.
@@ -51,7 +51,7 @@ pub enum Change {
     DropModel {
         name: String,
     },
-    /// Creates or replaces a user.
+    /// Gives a checkpoint a user.
     PutUser(User),
     DropUser {
         name: String,
@@ -78,6 +78,22 @@ pub enum Change {
         id: ObjectId,
         floor: Micros,
         rewritten: CommitNumber,
+    },
+    /// Deletes some rows of a stream: those that a TRUNCATE has seen, or too many that are ahead of the clock.
+    CutOff {
+        name: String,
+        id: ObjectId,
+        rows: Cutoff,
+    },
+    /// Creates or changes a user. Conflicts unless the user is still `from`.
+    AlterUser {
+        from: Option<User>,
+        to: User,
+    },
+    /// Creates a topic model that [is imported](TopicModel::is_imported).
+    ImportModel {
+        model: Arc<TopicModel>,
+        replace: bool,
     },
 }
 
@@ -108,7 +124,25 @@ impl Step {
     }
 }
 
+impl Change {
+    pub fn of_model(model: Arc<TopicModel>, replace: bool) -> Self {
+        if model.is_imported { Self::ImportModel { model, replace } } else { Self::CreateModel { model, replace } }
+    }
+}
+
 impl Snapshot {
+    /// Makes it the start of a commit. If the clock has stepped back, no floor may hide the rows that are to come.
+    pub(crate) fn begin_commit(&mut self, commit: CommitNumber, time: Micros) {
+        if time < self.time {
+            let too_high: Vec<_> = self.streams().filter(|stream| stream.floor > time).cloned().collect();
+            for stream in too_high {
+                self.put_stream(Arc::new(Stream { floor: time, rewritten: commit, ..Stream::clone(&stream) }));
+            }
+        }
+        self.commit = commit;
+        self.time = time;
+    }
+
     /// Applies a step. After an error the snapshot must be discarded.
     pub(crate) fn apply(&mut self, step: &Step) -> Result<()> {
         match step {
@@ -198,6 +232,11 @@ impl Snapshot {
                     return Err(Error::Exists { kind: "topic model", name: model.name.clone() });
                 }
             }
+            Change::ImportModel { model, replace } => {
+                let mut model = model.clone();
+                Arc::make_mut(&mut model).is_imported = true;
+                self.apply_change(&Change::CreateModel { model, replace: *replace })?;
+            }
             Change::RenameTopics { name, id, numbers, label } => {
                 let model = Arc::make_mut(&mut self.models).get_mut(name).filter(|model| model.id == *id);
                 let topics = Arc::make_mut(model.ok_or_else(|| Error::Conflict(name.clone()))?).topics.iter_mut();
@@ -211,13 +250,30 @@ impl Snapshot {
                 Arc::make_mut(&mut self.models).remove(name).ok_or_else(|| Error::Conflict(name.clone()))?;
             }
             Change::PutUser(user) => _ = Arc::make_mut(&mut self.users).insert(user.name.clone(), user.clone()),
+            Change::AlterUser { from, to } => {
+                if Arc::make_mut(&mut self.users).insert(to.name.clone(), to.clone()) != *from {
+                    return Err(Error::Conflict(to.name.clone()));
+                }
+            }
             Change::DropUser { name } => _ = Arc::make_mut(&mut self.users).remove(name),
             Change::SetClock(time) => self.time = self.time.max(*time),
             Change::Shed { name, id, rows } => {
                 let stream = self.stream_mut(name, *id)?;
-                let doomed: Vec<_> = stream.segments().filter(|segment| rows.has(segment)).cloned().collect();
-                stream.remove(&doomed);
+                stream.delete(|segment| rows.remainder(segment))?;
                 stream.rewritten = commit;
+            }
+            // Until it commits, a transaction sees only its own rows in a stream that it has truncated.
+            Change::CutOff { name, id, rows } if is_draft && rows.is_of_all_rows() => {
+                self.apply_change(&Change::Truncate { name: name.clone(), id: *id })?;
+            }
+            Change::CutOff { name, id, rows } => {
+                let stream = self.stream_mut(name, *id)?;
+                stream.cut_off(*rows)?;
+                stream.rewritten = commit;
+                stream.last_cutoff = commit;
+                if rows.is_of_all_rows() {
+                    stream.floor = Micros::MIN;
+                }
             }
             Change::Cut { name, id, floor, rewritten } => {
                 let stream = self.stream_mut(name, *id)?;
@@ -286,21 +342,21 @@ impl Snapshot {
         let mut relations: Vec<_> = self.relations().collect();
         // A relation is younger than everything that it reads.
         relations.sort_by_key(|relation| relation.id());
-        let models = self.models.values().map(|model| Change::CreateModel { model: model.clone(), replace: false });
+        let models = self.models.values().map(|model| Change::of_model(model.clone(), false));
         let mut steps: Vec<_> = models.map(Step::Change).collect();
         for relation in relations {
             let (name, id) = (relation.name().to_owned(), relation.id());
             match relation {
-                Relation::Stream(stream) => steps.extend([
-                    Step::Change(Change::CreateStream(stream.definition.clone())),
-                    Step::Change(Change::RaiseFloor {
-                        name: name.clone(),
-                        id,
-                        floor: stream.floor,
-                        rewritten: stream.rewritten,
-                    }),
-                    Step::Append { name, id, segments: stream.segments().cloned().collect() },
-                ]),
+                Relation::Stream(stream) => {
+                    let cutoffs =
+                        stream.cutoffs.iter().map(|rows| Change::CutOff { name: name.clone(), id, rows: *rows });
+                    let floor =
+                        Change::RaiseFloor { name: name.clone(), id, floor: stream.floor, rewritten: stream.rewritten };
+                    let changes =
+                        [Change::CreateStream(stream.definition.clone())].into_iter().chain(cutoffs).chain([floor]);
+                    steps.extend(changes.map(Step::Change));
+                    steps.push(Step::Append { name, id, segments: stream.segments().cloned().collect() });
+                }
                 Relation::Table(table) => {
                     let edits = table.chunks().map(|(rows, ids)| Edit {
                         deleted: Vec::new(),

@@ -15,12 +15,17 @@ use crate::change::Step;
 use crate::database::{Shared, Writer};
 use crate::disk::{self, Record};
 use crate::unsealed::Unsealed;
-use crate::{Change, Commit, CommitNumber, Error, Event, Result, Snapshot};
+use crate::{Change, Commit, CommitNumber, Error, Event, Result, Snapshot, vital};
 
 /// A connection's thread may wait this long for the disk.
 const SHORT_COMMIT: Duration = Duration::from_millis(1);
 
-type Reply = oneshot::Sender<Result<CommitNumber>>;
+pub(crate) type OnCommit = Box<dyn FnOnce() + Send + Sync>;
+
+struct Reply {
+    outcome: oneshot::Sender<Result<CommitNumber>>,
+    on_commit: Option<OnCommit>,
+}
 
 pub(crate) enum Work {
     /// Steps, and their bytes for the log.
@@ -101,8 +106,13 @@ impl Queue {
     }
 }
 
-pub(crate) fn submit(shared: &Shared, work: Work) -> oneshot::Receiver<Result<CommitNumber>> {
-    let (reply, outcome) = oneshot::channel();
+pub(crate) fn submit(
+    shared: &Shared,
+    work: Work,
+    on_commit: Option<OnCommit>,
+) -> oneshot::Receiver<Result<CommitNumber>> {
+    let (sender, outcome) = oneshot::channel();
+    let reply = Reply { outcome: sender, on_commit };
     let is_alone = matches!(work, Work::FewRows(_)) && shared.queue.is_calm.load(Ordering::Relaxed);
     match is_alone.then(|| shared.writer.try_lock()).flatten() {
         Some(mut writer) => commit(shared, &mut writer, vec![Request { work, replies: vec![reply] }]),
@@ -125,18 +135,22 @@ pub(crate) fn run(shared: &Shared) {
     }
 }
 
+/// A panic here may leave a commit in the log that the snapshot lacks, whichever thread it is on.
 fn commit(shared: &Shared, writer: &mut Writer, group: Vec<Request>) {
+    vital::run("committer", || commit_and_reply(shared, writer, group));
+}
+
+fn commit_and_reply(shared: &Shared, writer: &mut Writer, group: Vec<Request>) {
+    vital::begin_round("committer");
     let start = Instant::now();
     let (works, replies): (Vec<_>, Vec<_>) = group.into_iter().map(|request| (request.work, request.replies)).unzip();
-    let outcomes = match &writer.failure {
-        None => apply_and_log(shared, writer, works).map_err(|error| {
+    let outcomes = writer.check().and_then(|()| {
+        apply_and_log(shared, writer, works).map_err(|error| {
             tracing::error!(%error, "the log cannot be written");
-            writer.failure.insert(error.to_string()).clone()
-        }),
-        Some(reason) => Err(reason.clone()),
-    };
-    let outcomes =
-        outcomes.unwrap_or_else(|reason| replies.iter().map(|_| Err(Error::Stopped(reason.clone()))).collect());
+            Error::InDoubt(writer.failure.insert(error.to_string()).clone())
+        })
+    });
+    let outcomes = outcomes.unwrap_or_else(|error| vec![Err(error); replies.len()]);
     let is_single = replies.iter().map(Vec::len).sum::<usize>() == 1;
     shared
         .queue
@@ -144,21 +158,23 @@ fn commit(shared: &Shared, writer: &mut Writer, group: Vec<Request>) {
         .store(is_single && start.elapsed() < SHORT_COMMIT && shared.queue.is_idle(), Ordering::Relaxed);
     for (replies, outcome) in replies.into_iter().zip(outcomes) {
         for reply in replies {
-            _ = reply.send(outcome.clone());
+            if let Some(action) = reply.on_commit.filter(|_| outcome.is_ok()) {
+                action();
+            }
+            _ = reply.outcome.send(outcome.clone());
         }
     }
 }
 
 fn apply_and_log(shared: &Shared, writer: &mut Writer, works: Vec<Work>) -> Result<Vec<Result<CommitNumber>>> {
     let mut state = shared.snapshot();
-    let now = shared.clock.now();
+    let now = shared.time_for_commit();
     let (mut applied, mut events) = (Vec::new(), Vec::new());
     let mut apply = |work: Work| {
         let (steps, encoded) = work.into_steps(shared)?;
         let mut next = Snapshot::clone(&state);
-        next.commit.0 += 1;
-        let time = now.max(state.time);
-        next.time = time;
+        let time = shared.clock.after(state.time, now);
+        next.begin_commit(CommitNumber(state.commit.0 + 1), time);
         steps.iter().try_for_each(|step| next.apply(step))?;
         for segment in steps.iter().flat_map(Step::segments) {
             segment.stamp(next.commit);

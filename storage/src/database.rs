@@ -1,11 +1,12 @@
 //! Opens a database, and owns its committer and maintenance threads.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 
@@ -15,8 +16,9 @@ use crate::feed::Backlog;
 use crate::maintenance::{self, Alarm, Slow};
 use crate::replica::{Piece, PieceId};
 use crate::segment::Cache;
+use crate::settled_time::SettledTime;
 use crate::text::InvertedIndex;
-use crate::{Clock, Error, Feed, Journal, Page, Result, Segment, Snapshot, Transaction};
+use crate::{Clock, Error, Feed, Journal, Micros, Page, Result, Segment, Snapshot, Transaction, vital};
 
 #[derive(Debug)]
 pub struct Options {
@@ -75,11 +77,14 @@ impl Writer {
 
 pub(crate) struct Shared {
     pub clock: Clock,
+    settled_time: Mutex<SettledTime>,
     pub directory: Option<Directory>,
     pub memory_limit: usize,
     pub snapshot_interval: Option<Duration>,
     pub cache: Arc<Cache>,
     pub uncommitted_bytes: AtomicUsize,
+    /// What the continuous queries hold, for which rows leave memory.
+    pub continuous_bytes: AtomicUsize,
     /// Counts the large segments that have been committed.
     pub bulk_commits: AtomicU64,
     committed_rows: AtomicU64,
@@ -104,6 +109,32 @@ pub(crate) struct Shared {
 impl Shared {
     pub fn snapshot(&self) -> Arc<Snapshot> {
         self.visible.read().clone()
+    }
+
+    /// The clock's time, and the [settled](SettledTime) one.
+    fn read_clock(&self) -> (Micros, Micros) {
+        if self.clock.is_manual() {
+            let now = self.clock.now();
+            return (now, now);
+        }
+        let mut settled = self.settled_time.lock();
+        let now = self.clock.now();
+        let time = settled.observe(now, Instant::now());
+        if let Some(directory) = &self.directory {
+            settled.save(directory);
+        }
+        (now, time)
+    }
+
+    /// The clock's time. If that is in doubt, a restart will know.
+    pub fn time_for_commit(&self) -> Micros {
+        self.read_clock().0
+    }
+
+    /// What the time may really be, if the clock has jumped within the last hour.
+    pub fn possible_times(&self) -> RangeInclusive<Micros> {
+        let (now, settled) = self.read_clock();
+        now.min(settled)..=now.max(settled)
     }
 
     /// Writes a segment to a durable file, if the database has a directory.
@@ -179,9 +210,17 @@ impl Database {
         let recovered = directory.as_ref().map(|directory| directory.recover(&cache)).transpose()?;
         let Recovered { snapshot, next_id, log, logged_bytes, staging, staged, cluster, files, resumed, events } =
             recovered.unwrap_or_default();
-        options.clock.advance_to(snapshot.time.max(resumed.page.furthest().time));
+        options.clock.advance_to(snapshot.time);
+        options.clock.advance_to(resumed.page.furthest().time);
+        let (now, saved_time) = (options.clock.now(), directory.as_ref().and_then(Directory::read_settled_time));
+        let settled_time = saved_time.unwrap_or(if snapshot.commit.0 > 0 { snapshot.time } else { now });
+        if now < snapshot.time {
+            tracing::warn!(seconds = (snapshot.time - now) / 1_000_000, "the clock is behind the last commit");
+        }
         let shared = Arc::new(Shared {
             clock: options.clock,
+            settled_time: Mutex::new(SettledTime::resume(settled_time, now, saved_time.is_some())),
+            continuous_bytes: AtomicUsize::new(0),
             directory,
             memory_limit: options.memory_limit,
             snapshot_interval: options.snapshot_interval,
@@ -204,7 +243,7 @@ impl Database {
             maintaining: Mutex::new(()),
             visible: RwLock::new(Arc::new(snapshot)),
         });
-        shared.backlog.push(events);
+        shared.backlog.restore(events);
         shared.slow.lock().resume(&shared);
         let threads = [
             committer::run as fn(&Shared),
@@ -214,7 +253,7 @@ impl Database {
         ]
         .map(|work| {
             let shared = shared.clone();
-            std::thread::spawn(move || work(&shared))
+            std::thread::spawn(move || vital::run("storage thread", || work(&shared)))
         });
         Ok(Self { shared, cluster, threads: threads.into(), resumed })
     }
@@ -232,6 +271,28 @@ impl Database {
     /// Fails once the disk has, after which nothing more is written.
     pub fn check(&self) -> Result<()> {
         self.shared.writer.lock().check()
+    }
+
+    /// Whether some maintenance has panicked, and has not got through a round since.
+    pub fn is_maintenance_failing(&self) -> bool {
+        let Shared { quick_alarm, slow_alarm, checkpoint_alarm, .. } = &*self.shared;
+        [quick_alarm, slow_alarm, checkpoint_alarm].iter().any(|alarm| alarm.has_panicked.load(Ordering::Relaxed))
+    }
+
+    /// Does something between two commits of a lone node, after all that the earlier ones lead to.
+    pub fn between_commits(&self, action: impl FnOnce()) {
+        let _writer = self.shared.writer.lock();
+        action();
+    }
+
+    /// What the time may really be. That is more than one instant for an hour after the clock has jumped.
+    pub fn possible_times(&self) -> RangeInclusive<Micros> {
+        self.shared.possible_times()
+    }
+
+    /// Has rows leave memory for what the continuous queries hold.
+    pub fn set_continuous_bytes(&self, bytes: usize) {
+        self.shared.continuous_bytes.store(bytes, Ordering::Relaxed);
     }
 
     /// How many rows have been added to its streams since it was opened.

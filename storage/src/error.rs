@@ -33,7 +33,7 @@ pub enum Error {
     Limit(String),
     #[error("the stored rows would exceed the memory limit of {0} bytes")]
     OutOfMemory(usize),
-    #[error("the query's groups need more memory than is left for queries")]
+    #[error("the query needs more memory than is left for queries")]
     QueryOutOfMemory,
     #[error("the query's state would exceed its limit of {0} bytes")]
     StateLimit(usize),
@@ -45,7 +45,7 @@ pub enum Error {
     Io { path: PathBuf, source: Arc<std::io::Error> },
     #[error("file \"{path}\" is damaged: {reason}")]
     Damaged { path: PathBuf, reason: String },
-    #[error("file \"{path}\" has format version {found}, and this StarDB reads only version {FORMAT_VERSION}")]
+    #[error("file \"{path}\" has format version {found}, and this StarDB reads only versions up to {FORMAT_VERSION}")]
     UnknownFormat { path: PathBuf, found: u32 },
     #[error("data directory \"{0}\" is in use by another server")]
     Locked(PathBuf),
@@ -53,6 +53,12 @@ pub enum Error {
     Occupied(PathBuf),
     #[error("writes are refused until a restart, because {0}")]
     Stopped(String),
+    #[error("the transaction may have committed, which will show after a restart: {0}")]
+    InDoubt(String),
+    #[error(
+        "data directory \"{0}\" is open to other accounts, and cannot be made private: use a folder of its own inside it"
+    )]
+    Exposed(PathBuf),
     /// What went wrong on or with another node.
     #[error("{0}")]
     Elsewhere(Arc<dyn std::error::Error + Send + Sync>),

@@ -2,6 +2,9 @@
 //!
 //! It is silent while there is no such query. A checkpoint waits until the follower has made its own
 //! state durable up to there, so a restart can always hand it the commits that it had not finished.
+//!
+//! The commits that wait are counted for each stream and table, so a query that is behind holds up only the writers of
+//! what it reads. A commit to something that no query reads is only a tick.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,9 +18,11 @@ use crate::database::Shared;
 use crate::disk::blobs;
 use crate::{Change, Error, Micros, ObjectId, Result, Segment, Snapshot};
 
-/// Writers wait while the follower is this far behind.
+/// The writers of a stream or a table wait while a query has this much of it to take in.
 const MAX_COMMITS: usize = 2048;
 const MAX_ROWS: usize = 500_000;
+/// So many times as much of one may wait while the follower is late for the queries of others.
+const BYSTANDER_ROOM: usize = 8;
 
 /// What one commit did.
 #[derive(Clone)]
@@ -49,9 +54,9 @@ impl Commit {
     /// The streams and tables whose rows it may have changed.
     pub fn touched(&self) -> impl Iterator<Item = ObjectId> {
         self.steps.iter().filter_map(|step| match step {
-            Step::Append { id, .. } | Step::EditTable { id, .. } | Step::Change(Change::Truncate { id, .. }) => {
-                Some(*id)
-            }
+            Step::Append { id, .. }
+            | Step::EditTable { id, .. }
+            | Step::Change(Change::Truncate { id, .. } | Change::CutOff { id, .. }) => Some(*id),
             Step::Change(_) => None,
         })
     }
@@ -63,6 +68,21 @@ impl Commit {
     pub fn rows(&self) -> usize {
         self.appended().map(|(_, segment)| segment.rows()).sum()
     }
+
+    /// Whether it matters to queries that read certain relations.
+    pub fn concerns(&self, is_read: impl Fn(ObjectId) -> bool) -> bool {
+        self.changes().next().is_some() || self.touched().any(is_read)
+    }
+
+    /// What it adds to the lag of each relation that is read.
+    fn lags(&self, is_read: impl Fn(ObjectId) -> bool) -> Lags {
+        let mut lags: Lags =
+            self.touched().filter(|id| is_read(*id)).map(|id| (id, Lag { commits: 1, rows: 0 })).collect();
+        for (id, segment) in self.appended() {
+            lags.entry(id).and_modify(|lag| lag.rows += segment.rows());
+        }
+        lags
+    }
 }
 
 pub enum Event {
@@ -73,12 +93,32 @@ pub enum Event {
     Flush(mpsc::Sender<()>),
 }
 
+#[derive(Default, Clone, Copy)]
+struct Lag {
+    commits: usize,
+    rows: usize,
+}
+
+type Lags = foldhash::HashMap<ObjectId, Lag>;
+
+fn add_lags(sums: &mut Lags, more: &Lags) {
+    for (id, lag) in more {
+        let sum = sums.entry(*id).or_default();
+        sum.commits += lag.commits;
+        sum.rows += lag.rows;
+    }
+}
+
 #[derive(Default)]
 struct Waiting {
     events: Vec<Event>,
-    rows: usize,
-    /// The commits and the rows that have been taken and are still owed.
-    owed: (usize, usize),
+    /// What the events have, and what has been taken and is still owed.
+    queued: Lags,
+    owed: Lags,
+    /// How many queries outside the catalog read each relation.
+    guest_reads: foldhash::HashMap<ObjectId, usize>,
+    /// The relations whose queries the follower is late for, if it knows.
+    blamed: Vec<ObjectId>,
     is_woken: bool,
     is_closed: bool,
 }
@@ -98,17 +138,28 @@ impl Backlog {
         before.query_count() + after.query_count() + self.guests.load(Ordering::Relaxed) > 0
     }
 
+    /// Starts with the commits from before a restart, any of which a query may have to start from.
+    pub fn restore(&self, events: Vec<Event>) {
+        self.waiting.lock().events = events;
+    }
+
     /// The caller holds the writer's lock, which keeps the events in order.
     pub fn push(&self, events: impl IntoIterator<Item = Event>) {
-        let mut waiting = self.waiting.lock();
-        if waiting.is_closed {
-            return;
-        }
-        for event in events {
-            waiting.rows += if let Event::Commit(commit) = &event { commit.rows() } else { 0 };
+        let waiting = &mut *self.waiting.lock();
+        for event in events.into_iter().filter(|_| !waiting.is_closed) {
+            if let Event::Commit(commit) = &event {
+                let snapshot = &commit.snapshot;
+                let is_read = |id| waiting.guest_reads.contains_key(&id) || snapshot.readers_of(id).next().is_some();
+                if !commit.concerns(is_read) {
+                    waiting.events.pop_if(|last| matches!(last, Event::Tick(..)));
+                    waiting.events.push(Event::Tick(snapshot.clone(), snapshot.time));
+                    continue;
+                }
+                add_lags(&mut waiting.queued, &commit.lags(is_read));
+            }
             waiting.events.push(event);
+            self.arrived.notify_one();
         }
-        self.arrived.notify_one();
     }
 
     /// Asks the follower to catch up with a snapshot. The closure waits until it has.
@@ -123,62 +174,103 @@ impl Backlog {
 
     pub fn close(&self) {
         let mut waiting = self.waiting.lock();
-        *waiting = Waiting { is_closed: true, owed: waiting.owed, ..Waiting::default() };
+        waiting.is_closed = true;
+        waiting.events.clear();
         self.arrived.notify_all();
         self.taken.notify_all();
     }
 }
 
 impl Waiting {
-    fn is_full(&self) -> bool {
-        !self.is_closed && (self.events.len() + self.owed.0 >= MAX_COMMITS || self.rows + self.owed.1 >= MAX_ROWS)
+    fn is_full(&self, relation: ObjectId) -> bool {
+        let [queued, owed] = [&self.queued, &self.owed].map(|lags| lags.get(&relation).copied().unwrap_or_default());
+        let room = if self.blamed.is_empty() || self.blamed.contains(&relation) { 1 } else { BYSTANDER_ROOM };
+        let (commits, rows) = (queued.commits / room + owed.commits, queued.rows / room + owed.rows);
+        !self.is_closed && (commits >= MAX_COMMITS || rows >= MAX_ROWS)
     }
 }
 
 #[derive(Clone)]
 pub struct Feed(pub(crate) Arc<Shared>);
 
-/// Keeps the commits coming for a query that is not in the catalog.
-pub struct Guest(Arc<Shared>);
+/// Keeps the commits to some relations coming for a query that is not in the catalog.
+pub struct Guest(Arc<Shared>, Vec<ObjectId>);
 
 impl Drop for Guest {
     fn drop(&mut self) {
+        let reads = &mut self.0.backlog.waiting.lock().guest_reads;
+        for relation in &self.1 {
+            if *reads.entry(*relation).and_modify(|count| *count -= 1).or_default() == 0 {
+                reads.remove(relation);
+            }
+        }
         self.0.backlog.guests.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
 /// Counts a commit that has been taken as one that still waits.
-pub struct Debt(Arc<Shared>, usize);
+pub struct Debt(Arc<Shared>, Lags);
 
 impl Drop for Debt {
     fn drop(&mut self) {
-        let (commits, rows) = &mut self.0.backlog.waiting.lock().owed;
-        (*commits, *rows) = (*commits - 1, *rows - self.1);
+        let owed = &mut self.0.backlog.waiting.lock().owed;
+        for (relation, paid) in &self.1 {
+            let lag = owed.entry(*relation).or_insert(*paid);
+            lag.commits -= paid.commits;
+            lag.rows -= paid.rows;
+            if lag.commits == 0 {
+                owed.remove(relation);
+            }
+        }
         self.0.backlog.taken.notify_all();
     }
 }
 
 impl Feed {
-    pub fn owe(&self, commit: &Commit) -> Debt {
-        let (commits, rows) = &mut self.0.backlog.waiting.lock().owed;
-        (*commits, *rows) = (*commits + 1, *rows + commit.rows());
-        Debt(self.0.clone(), commit.rows())
+    /// The debt holds back only the writers of the relations that `is_read` names.
+    pub fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Debt {
+        let lags = commit.lags(is_read);
+        add_lags(&mut self.0.backlog.waiting.lock().owed, &lags);
+        Debt(self.0.clone(), lags)
     }
 
-    /// No commit after the next tick is left out.
-    pub fn guest(&self) -> Guest {
+    /// Says for the queries of which relations the follower is late, so that the writers of others wait much later.
+    pub fn blame(&self, relations: &[ObjectId]) {
+        self.0.backlog.waiting.lock().blamed = relations.to_vec();
+        self.0.backlog.taken.notify_all();
+    }
+
+    /// No commit to the relations after the next tick is left out.
+    pub fn guest(&self, relations: Vec<ObjectId>) -> Guest {
         self.0.backlog.guests.fetch_add(1, Ordering::Relaxed);
-        Guest(self.0.clone())
+        let reads = &mut self.0.backlog.waiting.lock().guest_reads;
+        relations.iter().for_each(|relation| *reads.entry(*relation).or_default() += 1);
+        Guest(self.0.clone(), relations)
+    }
+
+    /// The newest state, which the events may be far behind.
+    pub fn latest(&self) -> Arc<Snapshot> {
+        self.0.snapshot()
+    }
+
+    /// See [`Database::set_continuous_bytes`](crate::Database::set_continuous_bytes).
+    pub fn set_continuous_bytes(&self, bytes: usize) {
+        self.0.continuous_bytes.store(bytes, Ordering::Relaxed);
     }
 
     pub fn now(&self) -> Micros {
         self.0.clock.now()
     }
 
+    /// The rows in the events so far.
+    pub fn queued_rows(&self) -> usize {
+        self.0.backlog.waiting.lock().queued.values().map(|lag| lag.rows).sum()
+    }
+
     /// The events so far.
     pub fn take(&self) -> Vec<Event> {
         let mut waiting = self.0.backlog.waiting.lock();
-        waiting.rows = 0;
+        waiting.queued.clear();
         self.0.backlog.taken.notify_all();
         std::mem::take(&mut waiting.events)
     }
@@ -232,11 +324,11 @@ impl Feed {
             .unwrap_or_default()
     }
 
-    pub fn is_full(&self) -> bool {
-        self.0.backlog.waiting.lock().is_full()
-    }
-
-    pub fn wait_for_room(&self) {
-        self.0.backlog.taken.wait_while(&mut self.0.backlog.waiting.lock(), |waiting| waiting.is_full());
+    /// Waits at most for some time until the queries can take more commits to some relations, and says whether they can.
+    pub fn wait_for_room(&self, relations: &[ObjectId], time: Duration) -> bool {
+        let mut waiting = self.0.backlog.waiting.lock();
+        let is_full = |waiting: &mut Waiting| relations.iter().any(|relation| waiting.is_full(*relation));
+        !is_full(&mut waiting)
+            || !time.is_zero() && !self.0.backlog.taken.wait_while_for(&mut waiting, is_full, time).timed_out()
     }
 }

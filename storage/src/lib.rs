@@ -13,15 +13,18 @@ mod committer;
 mod database;
 mod datum;
 mod definition;
+mod deletion;
 mod disk;
 mod equality;
 mod error;
 pub mod extract;
 mod feed;
+pub mod interrupt;
 mod maintenance;
 pub mod replica;
 mod segment;
-mod shed;
+mod settled_time;
+pub mod size_limit;
 mod slot;
 mod snapshot;
 pub mod space;
@@ -33,22 +36,25 @@ mod transaction;
 mod types;
 mod unsealed;
 mod view;
+pub mod vital;
 mod window;
 
 pub use change::Change;
-pub use clock::{Clock, Micros};
+#[cfg(debug_assertions)]
+pub use clock::HOST_SHIFT;
+pub use clock::{Clock, MAX_PAUSE, Micros, host_time};
 pub use database::{Database, Options, Resumed};
 pub use datum::Datum;
 pub use definition::{
     Column, Computed, Layout, ObjectId, QueryDefinition, QueryLimits, Read, StreamDefinition, TableDefinition,
     Tolerance, User, Uses,
 };
+pub use deletion::{Cutoff, Shed};
 pub use disk::{Ahead, CountedRows, Entry, Journal, Message, Page, Point, Series, backup, read_segment_file};
 pub use equality::{canonical_values, without_trailing_zeros};
 pub use error::{Error, Result};
 pub use feed::{Commit, Debt, Event, Feed, Guest};
 pub use segment::{Arrival, Filter, OpenSegment, Segment};
-pub use shed::Shed;
 pub use slot::Slot;
 pub use snapshot::{CommitNumber, Relation, Snapshot};
 pub use stream::Stream;

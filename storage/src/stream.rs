@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::replica::Elsewhere;
 use crate::standing::Reach;
 use crate::view::{Advisor, ViewReport};
-use crate::{CommitNumber, Filter, Micros, Segment, Slot, StreamDefinition};
+use crate::{CommitNumber, Cutoff, Filter, Micros, Segment, Slot, StreamDefinition};
 
 #[derive(Debug, Clone)]
 pub struct Stream {
@@ -15,6 +15,9 @@ pub struct Stream {
     pub floor: Micros,
     /// The last commit that has done more to it than append rows.
     pub rewritten: CommitNumber,
+    /// Its latest deletions, oldest first, and a commit that none of them is after.
+    pub(crate) cutoffs: Vec<Cutoff>,
+    pub(crate) last_cutoff: CommitNumber,
     /// Shared between snapshots, so that a small commit copies only the head.
     pub(crate) sealed: Arc<Vec<Arc<Segment>>>,
     /// The small segments, which live in the log and have no files of their own.
@@ -34,6 +37,8 @@ impl Stream {
             definition,
             floor,
             rewritten: CommitNumber(0),
+            cutoffs: Vec::new(),
+            last_cutoff: CommitNumber(0),
             sealed: Arc::default(),
             head: Vec::new(),
             bytes: 0,

@@ -10,14 +10,14 @@ use std::sync::atomic::Ordering;
 use arrow::array::RecordBatch;
 
 use crate::change::Step;
-use crate::committer::{self, Work};
+use crate::committer::{self, OnCommit, Work};
 use crate::database::Shared;
 use crate::replica::{Draft, MAX_NODES};
 use crate::table::Edit;
 use crate::unsealed::{FEW_BYTES, Unsealed};
 use crate::{
-    Change, Commit, CommitNumber, Datum, Error, ObjectId, Relation, Result, RowId, Segment, Snapshot, StreamDefinition,
-    Table,
+    Change, Column, Commit, CommitNumber, Cutoff, Datum, Error, ObjectId, Relation, Result, RowId, Segment, Snapshot,
+    StreamDefinition, Table,
 };
 
 /// Appended rows are sealed when this many have gathered, or a part of the memory limit in this range.
@@ -42,11 +42,23 @@ pub struct Transaction {
     next_ordinal: u32,
     /// The transaction's share of the uncommitted bytes.
     bytes: usize,
+    /// The database before each of the last steps, which truncate.
+    truncated: Vec<Arc<Snapshot>>,
+    on_commit: Option<OnCommit>,
 }
 
 impl Transaction {
     pub(crate) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, steps: Vec::new(), unsealed: Vec::new(), view: None, next_ordinal: 0, bytes: 0 }
+        Self {
+            shared,
+            steps: Vec::new(),
+            unsealed: Vec::new(),
+            view: None,
+            next_ordinal: 0,
+            bytes: 0,
+            truncated: Vec::new(),
+            on_commit: None,
+        }
     }
 
     pub fn new_id(&self) -> ObjectId {
@@ -93,6 +105,53 @@ impl Transaction {
         Snapshot::clone(&*self.snapshot()?).apply(&step)?;
         self.push(step);
         Ok(())
+    }
+
+    /// Empties a stream or a table as of the commit. [`Self::spare_later_writes`] must come before any other step.
+    pub fn truncate(&mut self, name: &str, id: ObjectId) -> Result<()> {
+        let before = self.snapshot()?;
+        self.change(Change::Truncate { name: name.to_owned(), id })?;
+        self.truncated.push(before);
+        Ok(())
+    }
+
+    /// Limits what has just been truncated to the rows that were there. That is needed when the transaction goes
+    /// on, because what others write from now on comes after the TRUNCATE, and must survive it.
+    pub fn spare_later_writes(&mut self) -> Result<()> {
+        if self.truncated.is_empty() {
+            return Ok(());
+        }
+        let steps = self.steps.split_off(self.steps.len() - self.truncated.len());
+        self.view = None;
+        for (step, before) in steps.into_iter().zip(std::mem::take(&mut self.truncated)) {
+            let Step::Change(Change::Truncate { name, id }) = step else { continue };
+            if let Some(Relation::Table(table)) = before.relation(&name) {
+                let seen = table.chunks().flat_map(|(_, ids)| ids).copied().collect();
+                self.edit(table, seen, RecordBatch::new_empty(Column::schema(&table.definition.columns)))?;
+            } else {
+                self.steps.retain(|step| !matches!(step, Step::Append { id: stream, .. } if *stream == id));
+                self.push(Step::Change(Change::CutOff { name, id, rows: Cutoff::of_all_rows(before.commit) }));
+            }
+        }
+        Ok(())
+    }
+
+    /// The streams and tables that it adds rows to or edits.
+    pub fn written(&self) -> impl Iterator<Item = ObjectId> {
+        let of_steps = self.steps.iter().filter_map(|step| match step {
+            Step::Append { id, .. } | Step::EditTable { id, .. } => Some(*id),
+            Step::Change(_) => None,
+        });
+        of_steps.chain(self.unsealed.iter().map(|rows| rows.stream.id))
+    }
+
+    pub fn changes(&self) -> impl Iterator<Item = &Change> {
+        self.steps.iter().filter_map(|step| if let Step::Change(change) = step { Some(change) } else { None })
+    }
+
+    /// Has something done when a lone node has committed it, before any later commit is visible.
+    pub fn on_commit(&mut self, action: impl FnOnce() + Send + Sync + 'static) {
+        self.on_commit = Some(Box::new(action));
     }
 
     fn push(&mut self, step: Step) {
@@ -215,6 +274,7 @@ impl Transaction {
     pub fn roll_back_to(&mut self, savepoint: &Savepoint) {
         self.steps.clone_from(&savepoint.steps);
         self.unsealed.clear();
+        self.truncated.clear();
         self.view = None;
         self.set_bytes(savepoint.bytes);
     }
@@ -253,7 +313,7 @@ impl Transaction {
                 Work::of_steps(&self.shared, std::mem::take(&mut self.steps))?
             }
         };
-        let outcome = committer::submit(&self.shared, work);
+        let outcome = committer::submit(&self.shared, work, self.on_commit.take());
         Ok(async move {
             let outcome = outcome.await.unwrap_or_else(|_| Err(Error::Stopped("the database is closing".into())));
             drop(self);

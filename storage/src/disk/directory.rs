@@ -1,6 +1,7 @@
 //! Names, writes and removes the files of a data directory, which it holds locked.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -8,9 +9,12 @@ use super::record::{Record, ReplicaState, encode_steps};
 use super::{SegmentFile, file, log};
 use crate::error::AtPath;
 use crate::segment::Cache;
-use crate::{CommitNumber, Error, Result, Segment, Snapshot};
+use crate::{CommitNumber, Error, Micros, Result, Segment, Snapshot};
 
 pub(super) const SEGMENT_EXTENSION: &str = "segment";
+/// The mode bits for the group and for others, and the one of a folder that all accounts share, such as `/tmp`.
+const OTHERS: u32 = 0o077;
+const STICKY: u32 = 0o1000;
 
 pub(crate) struct Directory {
     root: PathBuf,
@@ -21,6 +25,8 @@ pub(crate) struct Directory {
     pub(super) checkpoint: PathBuf,
     pub(super) messages: PathBuf,
     pub(super) staged: PathBuf,
+    /// Has the settled time while the clock is in doubt.
+    clock: PathBuf,
     /// The snapshot of the views.
     pub views: PathBuf,
     /// That of the continuous queries' synopses.
@@ -34,9 +40,15 @@ impl Directory {
         let directory = Self::lock(root)?;
         if directory.format.try_exists().at(&directory.format)? {
             file::read(&directory.format)?;
+            directory.make_private()?;
+            // An earlier release must refuse the directory from now on.
+            if !fs::read(&directory.format).at(&directory.format)?.starts_with(&file::header()) {
+                directory.mark_whole()?;
+            }
         } else if directory.segments.try_exists().at(&directory.segments)? {
             return Err(Error::damaged(&directory.format, "it is missing, as after a restore that did not finish"));
         } else {
+            directory.make_private()?;
             directory.mark_whole()?;
         }
         directory.make_folders().map(|()| directory)
@@ -50,6 +62,7 @@ impl Directory {
                 return Err(Error::Occupied(directory.root));
             }
         }
+        directory.make_private()?;
         directory.make_folders().map(|()| directory)
     }
 
@@ -74,6 +87,7 @@ impl Directory {
                 checkpoint: root.join("checkpoint"),
                 messages: root.join("messages"),
                 staged: root.join("staged"),
+                clock: root.join("clock"),
                 views: root.join("views"),
                 synopses: root.join("synopses"),
                 root,
@@ -82,6 +96,31 @@ impl Directory {
             Err(TryLockError::WouldBlock) => Err(Error::Locked(root)),
             Err(TryLockError::Error(error)) => Err(error).at(&root),
         }
+    }
+
+    /// Closes the directory to other accounts, since it has all rows and the users' verifiers.
+    fn make_private(&self) -> Result<()> {
+        let mode = fs::metadata(&self.root).at(&self.root)?.permissions().mode();
+        let close = || fs::set_permissions(&self.root, Permissions::from_mode(mode & !OTHERS)).is_ok();
+        if mode & OTHERS == 0 || mode & STICKY == 0 && close() {
+            Ok(())
+        } else {
+            Err(Error::Exposed(self.root.clone()))
+        }
+    }
+
+    pub fn write_settled_time(&self, time: Micros) -> Result<()> {
+        file::replace(&self.clock, &time.to_le_bytes())
+    }
+
+    pub fn remove_settled_time(&self) -> Result<()> {
+        fs::remove_file(&self.clock).at(&self.clock)
+    }
+
+    /// A file that cannot be read gives 1970, with which nothing is freed for an hour.
+    pub fn read_settled_time(&self) -> Option<Micros> {
+        let read = || Some(Micros::from_le_bytes(file::read(&self.clock).ok()?.try_into().ok()?));
+        self.clock.exists().then(|| read().unwrap_or(0))
     }
 
     /// Also makes durable what an earlier process has renamed, since that is about to be relied on.

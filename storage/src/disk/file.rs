@@ -8,7 +8,8 @@ use crate::error::AtPath;
 use crate::{Error, Result};
 
 const MAGIC: &[u8; 4] = b"STAR";
-pub(crate) const FORMAT_VERSION: u32 = 1;
+/// Format 2 only adds to format 1, whose files are read as they are.
+pub(crate) const FORMAT_VERSION: u32 = 2;
 pub(super) const HEADER_BYTES: usize = 8;
 
 pub(crate) fn header() -> Vec<u8> {
@@ -18,7 +19,7 @@ pub(crate) fn header() -> Vec<u8> {
 pub(crate) fn check_header(path: &Path, bytes: &[u8]) -> Result<()> {
     let version = bytes.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk);
     match version.copied().map(u32::from_le_bytes) {
-        Some(FORMAT_VERSION) => Ok(()),
+        Some(1..=FORMAT_VERSION) => Ok(()),
         Some(found) => Err(Error::UnknownFormat { path: path.to_owned(), found }),
         None => Err(Error::damaged(path, "it does not start as a StarDB file")),
     }

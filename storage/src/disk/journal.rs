@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Log, Record, file, log};
+use super::{Log, Record, file, log, log_end};
 use crate::{CommitNumber, Error, Micros, ObjectId, Relation, Result, Snapshot};
 
 const SHORT_BYTES: u64 = 32 << 20;
@@ -151,6 +151,7 @@ impl Journal {
                 Ok(())
             })?;
         }
+        log_end::check(folder, journal.next - 1)?;
         Ok((journal, all))
     }
 

@@ -13,6 +13,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::file::{self, HEADER_BYTES};
+use super::log_end::LogEnd;
 use super::record::Record;
 use crate::error::AtPath;
 use crate::{CommitNumber, Error, Result};
@@ -47,6 +48,8 @@ pub(crate) struct Log {
     path: PathBuf,
     file: File,
     position: usize,
+    first: CommitNumber,
+    end: LogEnd,
 }
 
 impl Log {
@@ -63,7 +66,7 @@ impl Log {
         file.sync_all().at(&draft)?;
         std::fs::rename(&draft, &path).at(&path)?;
         file::sync_folder(folder)?;
-        Ok(Self { folder: folder.to_owned(), path, file, position: HEADER_BYTES })
+        Ok(Self { folder: folder.to_owned(), path, file, position: HEADER_BYTES, first, end: LogEnd::open(folder)? })
     }
 
     /// Logs one or more consecutive commits. They are durable on return.
@@ -80,8 +83,9 @@ impl Log {
         self.file.write_all_at(&frame, self.position as u64).at(&self.path)?;
         self.file.sync_data().at(&self.path)?;
         self.position += frame.len();
-        // The commits stand without it, and a disk that fails here will fail the next frame too.
+        // The commits stand without these two, and a disk that fails here will fail the next frame too.
         _ = seal(&self.file, self.position);
+        _ = self.end.note(self.first.0, records[records.len() - 1].commit.0);
         Ok(())
     }
 }

@@ -9,6 +9,7 @@ mod directory;
 mod file;
 mod journal;
 mod log;
+mod log_end;
 mod record;
 mod recovery;
 mod segment_file;

@@ -152,7 +152,7 @@ pub(crate) fn encode_steps(steps: &[Step]) -> Result<Vec<u8>> {
 impl Record<'_> {
     /// Applies the record, and returns its steps.
     pub(crate) fn replay(&self, snapshot: &mut Snapshot, open_file: OpenFile) -> Result<Vec<Step>> {
-        (snapshot.commit, snapshot.time) = (self.commit, self.time);
+        snapshot.begin_commit(self.commit, self.time);
         let mut steps = Vec::new();
         let load_segment = |stored: StoredSegment| {
             let segment = stored.rows.load(open_file)?;

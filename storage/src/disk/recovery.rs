@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::directory::SEGMENT_EXTENSION;
 use super::record::decode_piece;
-use super::{Directory, Journal, Log, Record, ReplicaState, SegmentFile, Series, file, log};
+use super::{Directory, Journal, Log, Record, ReplicaState, SegmentFile, Series, file, log, log_end};
 use crate::change::Step;
 use crate::error::AtPath;
 use crate::replica::{Piece, PieceId};
@@ -108,6 +108,7 @@ impl Directory {
                 _ => Err(missing(state.snapshot.commit)),
             })?;
         }
+        log_end::check(&self.log, state.snapshot.commit.0)?;
         state.log = Some(Log::start(&self.log, CommitNumber(state.snapshot.commit.0 + 1))?);
         Ok(())
     }

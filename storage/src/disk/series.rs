@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Log, Record, file, log};
+use super::{Log, Record, file, log, log_end};
 use crate::error::AtPath;
 use crate::{CommitNumber, Error, Result};
 
@@ -29,7 +29,19 @@ impl Series {
                 visit(record.commit.0, record.steps)
             })?;
         }
-        Ok(Self { folder: folder.to_owned(), log: None, next: next.unwrap_or(1) })
+        let next = next.unwrap_or(1);
+        log_end::check(folder, next - 1)?;
+        Ok(Self { folder: folder.to_owned(), log: None, next })
+    }
+
+    /// Removes a series, if there is one.
+    pub fn remove(folder: &Path) -> Result<()> {
+        let end = log_end::path(folder);
+        if end.exists() {
+            std::fs::remove_file(&end).at(&end)?;
+            folder.parent().map(file::sync_folder).transpose()?;
+        }
+        if folder.exists() { std::fs::remove_dir_all(folder).at(folder) } else { Ok(()) }
     }
 
     /// The number that the next record gets.

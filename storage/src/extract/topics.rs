@@ -13,6 +13,9 @@ pub const MAX_WEIGHTS: usize = 16_000_000;
 const TOP_TERMS: usize = 10;
 const LABEL_TERMS: usize = 3;
 const MAX_ROUNDS: usize = 12;
+/// An imported model's inference ends where scikit-learn's does: after so many rounds, or at this mean change.
+const IMPORTED_ROUNDS: usize = 100;
+const IMPORTED_CHANGE: f32 = 1e-3;
 /// How many texts go through each step together, so that their cache misses overlap.
 const GROUP: usize = 16;
 /// Topics are worked on in groups of this many, as vectors.
@@ -35,6 +38,9 @@ pub struct TopicModel {
     pub id: ObjectId,
     pub name: String,
     pub topics: Vec<Topic>,
+    /// Whether it is to give the topics that the tool it comes from gives. The change that stores it says so.
+    #[serde(skip)]
+    pub is_imported: bool,
     weights: Arc<Weights>,
 }
 
@@ -52,9 +58,14 @@ fn exp_digamma(x: f32) -> f32 {
     x * x * x / (x * x + 0.5 * x + 0.28)
 }
 
+/// The same within 0.1% everywhere, at several times the cost.
+fn close_exp_digamma(x: f64) -> f64 {
+    (x + 1.5 + 1.0 / (24.0 * (x + 1.5))) * (-1.0 / x - 1.0 / (x + 1.0)).exp()
+}
+
 impl TopicModel {
     /// `weights` has, for each of the distinct terms, a weight in each topic. Every topic and term must have some.
-    pub fn new(id: ObjectId, name: String, terms: Vec<String>, weights: &[f64]) -> Self {
+    pub fn new(id: ObjectId, name: String, terms: Vec<String>, weights: &[f64], is_imported: bool) -> Self {
         let count = weights.len() / terms.len();
         let of_topic = |topic: usize| weights[topic..].iter().step_by(count).copied();
         let totals: Vec<f64> = (0..count).map(|topic| of_topic(topic).sum()).collect();
@@ -68,15 +79,24 @@ impl TopicModel {
             let label = label.unwrap_or_else(|| format!("topic {topic}"));
             topics.push(Topic { number: topic as i32, label, terms: top, share: total / totals.iter().sum::<f64>() });
         }
+        // Counts on top of the usual prior are a Dirichlet's parameters, which variational inference weighs in this way.
+        let are_counts = is_imported && weights.iter().all(|weight| weight * count as f64 > 0.999);
+        let weigh = |weight: f64| if are_counts { close_exp_digamma(weight) } else { weight };
         let mut values = vec![[0.0; LANES]; terms.len() * count.div_ceil(LANES)];
         for (scaled, given) in values.chunks_mut(count.div_ceil(LANES)).zip(weights.chunks(count)) {
-            let probabilities = given.iter().zip(&totals).map(|(weight, total)| weight / total);
+            let probabilities = given.iter().zip(&totals).map(|(weight, total)| weigh(*weight) / weigh(*total));
             let sum = probabilities.clone().sum::<f64>().max(f64::MIN_POSITIVE);
             let slots = scaled.as_flattened_mut().iter_mut();
             // The floor keeps products out of the subnormal range, where they are slow.
             slots.zip(probabilities).for_each(|(slot, probability)| *slot = (probability / sum).max(1e-12) as f32);
         }
-        Self { id, name, topics, weights: Arc::new(Weights { terms, values, vocabulary: OnceLock::new() }) }
+        Self {
+            id,
+            name,
+            topics,
+            is_imported,
+            weights: Arc::new(Weights { terms, values, vocabulary: OnceLock::new() }),
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -117,8 +137,8 @@ impl TopicModel {
         found
     }
 
-    /// LDA's variational inference, with a prior of one over the number of topics. It stops once the leading topic
-    /// accounts for more than half of the terms, or gains more of them in a round than any other does.
+    /// LDA's variational inference, with a prior of one over the number of topics. Unless the model is imported,
+    /// it stops once the leading topic accounts for more than half of the terms, or gains the most of them in a round.
     fn leader(&self, terms: &[&[Lanes]], state: &mut [Lanes]) -> usize {
         let (width, prior) = (state.len() / 3, 1.0 / self.topics.len() as f32);
         let (mixture, rest) = state.split_at_mut(width);
@@ -128,7 +148,7 @@ impl TopicModel {
         };
         mixture.fill([1.0; LANES]);
         let mut most = 0.0;
-        for round in 0..MAX_ROUNDS {
+        for round in 0..if self.is_imported { IMPORTED_ROUNDS } else { MAX_ROUNDS } {
             sums.fill([0.0; LANES]);
             for weights in terms {
                 let odds = weights.iter().zip(&*mixture).fold([0.0; LANES], |odds: Lanes, (weights, mixture)| {
@@ -139,15 +159,24 @@ impl TopicModel {
                     *sums = std::array::from_fn(|lane| sums[lane] + weights[lane] * scale);
                 }
             }
-            let (mut highest, mut gains) = ([0.0; LANES], [0.0; LANES]);
+            let (mut highest, mut gains, mut change) = ([0.0; LANES], [0.0; LANES], 0.0);
             for ((counts, mixture), sums) in counts.iter_mut().zip(mixture.iter_mut()).zip(&*sums) {
                 let new: Lanes = std::array::from_fn(|lane| sums[lane] * mixture[lane]);
                 (highest, gains) =
                     (higher(highest, new), higher(gains, std::array::from_fn(|lane| new[lane] - counts[lane])));
-                (*counts, *mixture) = (new, new.map(|count| exp_digamma(prior + count)));
+                if self.is_imported {
+                    change += new.iter().zip(&*counts).map(|(new, old)| (new - old).abs()).sum::<f32>();
+                    *mixture = new.map(|count| close_exp_digamma((prior + count).into()).max(1e-20) as f32);
+                } else {
+                    *mixture = new.map(|count| exp_digamma(prior + count));
+                }
+                *counts = new;
             }
             let [highest, gain] = [highest, gains].map(|lanes| lanes.into_iter().fold(0.0, f32::max));
-            let is_settled = 2.0 * highest > terms.len() as f32 || round > 0 && highest - most >= gain;
+            let is_settled = match self.is_imported {
+                true => round > 0 && change * prior < IMPORTED_CHANGE,
+                false => 2.0 * highest > terms.len() as f32 || round > 0 && highest - most >= gain,
+            };
             most = highest;
             if is_settled {
                 break;
@@ -191,7 +220,7 @@ mod tests {
         for topics in [2, 5, 8, 21] {
             let terms: Vec<_> = (0..30).map(|term| format!("{}{term}", "t".repeat(term % 10))).collect();
             let weights: Vec<_> = (0..30 * topics).map(|_| random.random::<f64>().powi(6) + 1e-4).collect();
-            let model = TopicModel::new(ObjectId(1), String::new(), terms.clone(), &weights);
+            let model = TopicModel::new(ObjectId(1), String::new(), terms.clone(), &weights, false);
             assert!(model.infer(&["nothing recognisable"])[0].is_none());
             for _ in 0..100 {
                 let text: Vec<_> = (0..random.random_range(1..12)).map(|_| random.random_range(0..30)).collect();

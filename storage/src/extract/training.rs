@@ -133,6 +133,6 @@ impl Training {
     pub fn finish(mut self, id: ObjectId, name: String) -> TopicModel {
         self.record();
         self.recorded.iter_mut().for_each(|sum| *sum = *sum / self.sweeps_recorded + f64::from(BETA));
-        TopicModel::new(id, name, self.terms, &self.recorded)
+        TopicModel::new(id, name, self.terms, &self.recorded, false)
     }
 }

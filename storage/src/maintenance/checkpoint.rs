@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{ROUND_EVERY, report};
+use super::ROUND_EVERY;
 use crate::database::{Shared, Writer};
 use crate::disk::{ReplicaState, SegmentFile};
 use crate::{Result, Snapshot};
@@ -18,7 +18,7 @@ const REST_FACTOR: u32 = 30;
 pub(crate) fn run(shared: &Shared) {
     let mut pause = ROUND_EVERY;
     while shared.checkpoint_alarm.wait(pause) {
-        let began = report(write_if_due(shared, false)).flatten();
+        let began = shared.checkpoint_alarm.round("checkpointer", || write_if_due(shared, false)).flatten();
         pause = began.map_or(ROUND_EVERY, |began| (began.elapsed() * REST_FACTOR).max(ROUND_EVERY));
     }
 }

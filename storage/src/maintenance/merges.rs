@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::expiry::{allowed_lead, is_mixed};
 use crate::slot::SPLIT_ROWS;
 use crate::{Micros, Segment, Slot, Stream};
 
@@ -15,12 +16,19 @@ const SLOT_FAN_IN: usize = 4;
 const LATE_PART: usize = 8;
 /// Keeps the offsets of text columns far from overflow.
 const MAX_BYTES: usize = 1 << 30;
+/// Under any memory limit the head can merge into segments that are no longer small.
+const LEAST_HEAD_BYTES: usize = 8 << 20;
 /// When history is loaded, its slots widen with the clock only up to this many rows.
 const SPARSE_ROWS: usize = 1 << 18;
 
-pub(crate) fn of_head(stream: &Stream) -> Vec<Group> {
-    let tiers = tiers(stream.head(), HEAD_FAN_IN);
-    tiers.iter().flat_map(|tier| fitting(tier, HEAD_FAN_IN, SPLIT_ROWS - 1, max_bytes(stream) / 4)).collect()
+/// The merges of small segments that are due. Rows that are far ahead of the clock stay among themselves.
+pub(crate) fn of_head(stream: &Stream, now: Micros, memory_limit: usize) -> Vec<Group> {
+    let latest = now.saturating_add(allowed_lead(stream, now));
+    let (ahead, others): (Group, Group) =
+        stream.head().iter().cloned().partition(|segment| *segment.span().end() > latest);
+    let max_bytes = (max_bytes(stream) / 4).min((memory_limit / 32).max(LEAST_HEAD_BYTES));
+    let tiers = [others, ahead].map(|segments| tiers(&segments, HEAD_FAN_IN));
+    tiers.iter().flatten().flat_map(|tier| fitting(tier, HEAD_FAN_IN, SPLIT_ROWS - 1, max_bytes)).collect()
 }
 
 /// The merges of sealed segments that are due, newest slot first.
@@ -30,7 +38,9 @@ pub(super) fn of_slots(stream: &Stream, now: Micros, memory_limit: usize) -> Vec
     // A merge holds its rows about four times over.
     let max_bytes = max_bytes(stream).min(memory_limit / 32);
     let mut groups = Vec::new();
-    for (slot, segments) in by_slot(stream, stream.sealed(), now).into_iter().rev() {
+    let lead = allowed_lead(stream, now);
+    let unmixed: Group = stream.sealed().iter().filter(|segment| !is_mixed(segment, now, lead)).cloned().collect();
+    for (slot, segments) in by_slot(stream, &unmixed, now).into_iter().rev() {
         if rows(&segments) <= SPARSE_ROWS {
             groups.extend(of_slot(segments, slot.end() <= now, max_bytes));
         } else {
@@ -56,7 +66,7 @@ fn by_slot(stream: &Stream, segments: &[Arc<Segment>], now: Micros) -> BTreeMap<
 }
 
 fn of_slot(mut segments: Group, is_closed: bool, max_bytes: usize) -> Vec<Group> {
-    segments.retain(|segment| segment.bytes() < max_bytes - max_bytes / LATE_PART);
+    segments.retain(|segment| segment.decoded_bytes() < max_bytes - max_bytes / LATE_PART);
     segments.sort_by_key(|segment| *segment.span().start());
     let is_worthwhile = |group: &Group| {
         let largest = group.iter().map(|segment| segment.rows()).max().unwrap_or(0);
@@ -84,7 +94,7 @@ fn fitting(mut segments: &[Arc<Segment>], fan_in: usize, max_rows: usize, max_by
     while segments.len() >= fan_in {
         let (mut rows, mut bytes) = (0, 0);
         let fitting = segments.iter().take_while(|segment| {
-            (rows, bytes) = (rows + segment.rows(), bytes + segment.bytes());
+            (rows, bytes) = (rows + segment.rows(), bytes + segment.decoded_bytes());
             rows <= max_rows && bytes <= max_bytes
         });
         let (group, later) = segments.split_at(fitting.count().max(1));

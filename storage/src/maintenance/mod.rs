@@ -4,10 +4,13 @@
 //! thread merges slots, builds views and saves them. The third writes checkpoints.
 
 mod checkpoint;
+pub(crate) mod expiry;
 pub(crate) mod merges;
 mod slow;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
@@ -16,7 +19,7 @@ pub(crate) use self::checkpoint::{Capture, run as run_checkpoints};
 pub(crate) use self::slow::{Slow, run as run_slow};
 use crate::database::Shared;
 use crate::view::CellView;
-use crate::{Change, Micros, Result, Segment, Shed, Snapshot, Stream, committer, segment};
+use crate::{Result, Segment, Snapshot, Stream, segment, vital};
 
 /// A head of this many segments does not wait for the next round.
 pub(crate) const LONG_HEAD: usize = 64;
@@ -27,6 +30,8 @@ const ROUND_EVERY: Duration = Duration::from_secs(1);
 pub(crate) struct Alarm {
     stopped: Mutex<bool>,
     bell: Condvar,
+    /// Whether the thread's latest round has panicked.
+    pub has_panicked: AtomicBool,
 }
 
 impl Alarm {
@@ -47,11 +52,22 @@ impl Alarm {
         }
         !*stopped
     }
+
+    /// Runs one round of the thread's work. It changes nothing that others see until it is done, so after a panic
+    /// the next round can start afresh.
+    fn round<T>(&self, name: &str, work: impl FnOnce() -> Result<T>) -> Option<T> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            vital::begin_round(name);
+            work()
+        }));
+        self.has_panicked.store(outcome.is_err(), Ordering::Relaxed);
+        report(outcome.inspect_err(|_| tracing::error!("the {name} has panicked and starts again")).ok()?)
+    }
 }
 
 pub(crate) fn run_quick(shared: &Shared) {
     while shared.quick_alarm.wait(ROUND_EVERY) {
-        report(quick_round(shared));
+        shared.quick_alarm.round("quick maintenance", || quick_round(shared));
     }
 }
 
@@ -77,63 +93,47 @@ pub(crate) fn catch_up(shared: &Shared) -> Result<()> {
 
 fn quick_round(shared: &Shared) -> Result<()> {
     let _alone = shared.maintaining.lock();
-    let snapshot = shared.snapshot();
-    for stream in snapshot.streams() {
-        // A node may be asked for the rows of a commit by another whose clock is behind its own, and
-        // it is the cluster that keeps to `max_size`.
-        let (now, max_size) = match shared.is_replica() {
-            true => (snapshot.time, None),
-            false => (shared.clock.now(), stream.definition.max_size),
-        };
-        let horizon = stream.horizon(now);
-        let given_up = given_up(stream, horizon, max_size.unwrap_or(usize::MAX)).into_iter();
-        let (expired, oldest): (Vec<_>, Vec<_>) = given_up.partition(|segment| *segment.span().end() < horizon);
-        if !expired.is_empty() {
-            replace(shared, stream, &expired, &[]);
+    let (snapshot, possible) = (shared.snapshot(), shared.possible_times());
+    // A node may be asked for the rows of a commit by another whose clock is behind its own.
+    let surely_past = if shared.is_replica() { snapshot.time.min(*possible.start()) } else { *possible.start() };
+    let now = *possible.end();
+    // One stream's damaged file must not keep the others from their upkeep.
+    let mut outcome = Ok(());
+    let mut for_each_stream = |work: &dyn Fn(&Stream) -> Result<()>| {
+        for stream in shared.snapshot().streams() {
+            outcome = work(stream).and(outcome.clone());
         }
-        if !oldest.is_empty() {
-            shed(shared, stream, &oldest)?;
+    };
+    for_each_stream(&|stream| expiry::expire(shared, stream, stream.horizon(surely_past), now));
+    if !shared.is_replica() {
+        for_each_stream(&|stream| expiry::keep_to_size(shared, stream, now));
+    }
+    for_each_stream(&|stream| {
+        // What a deletion has left of a segment has no file yet.
+        if shared.directory.is_some() {
+            stream.sealed().iter().try_for_each(|segment| shared.take_in(segment))?;
         }
-    }
-    let snapshot = shared.snapshot();
-    for stream in snapshot.streams() {
-        merges::of_head(stream).iter().try_for_each(|group| merge(shared, stream, group))?;
-    }
-    let views = snapshot.streams().flat_map(|stream| stream.sealed()).map(|segment| segment.derived_bytes());
-    shared.cache.set_pinned(snapshot.pinned_bytes() + views.sum::<usize>());
-    Ok(())
-}
-
-/// The segments that have expired whole, and the oldest slots while the rest exceed `max_size`.
-/// Only the newest slot is given up in part.
-fn given_up(stream: &Stream, horizon: Micros, max_size: usize) -> Vec<Arc<Segment>> {
-    if horizon == Micros::MIN && stream.bytes() <= max_size {
-        return Vec::new();
-    }
-    let mut segments: Vec<_> = stream.segments().cloned().collect();
-    segments.sort_by_key(|segment| *segment.span().end());
-    let mut bytes = stream.bytes();
-    let slot = |segment: &Segment| stream.slot_of(segment, Micros::MIN);
-    let (newest, mut broken) = (segments.last().map(|segment| slot(segment)), None);
-    segments.retain(|segment| {
-        if bytes > max_size {
-            broken = Some(slot(segment)).filter(|slot| Some(*slot) != newest);
-        }
-        let goes = *segment.span().end() < horizon || bytes > max_size || broken == Some(slot(segment));
-        bytes -= if goes { segment.bytes() } else { 0 };
-        goes
+        merges::of_head(stream, now, shared.memory_limit).iter().try_for_each(|group| merge(shared, stream, group))
     });
-    segments
+    let snapshot = shared.snapshot();
+    let views = snapshot.streams().flat_map(|stream| stream.sealed()).map(|segment| segment.derived_bytes());
+    let others = shared.uncommitted_bytes.load(Ordering::Relaxed) + shared.continuous_bytes.load(Ordering::Relaxed);
+    shared.cache.set_pinned(snapshot.pinned_bytes() + views.sum::<usize>() + others);
+    outcome
 }
 
-/// Puts one segment in the place of some. It has its file and its views before a query sees it.
+/// Puts one segment in the place of some.
 fn merge(shared: &Shared, stream: &Stream, group: &[Arc<Segment>]) -> Result<()> {
-    let merged = Arc::new(segment::merge(&stream.definition, group)?);
-    if !merged.is_small() {
-        build_views(stream, &merged)?;
-        shared.give_file(&merged)?;
+    install(shared, stream, group, &[Arc::new(segment::merge(&stream.definition, group)?)])
+}
+
+/// Puts some segments in the place of others. They have their files and their views before a query sees them.
+fn install(shared: &Shared, stream: &Stream, old: &[Arc<Segment>], new: &[Arc<Segment>]) -> Result<()> {
+    for segment in new.iter().filter(|segment| !segment.is_small()) {
+        build_views(stream, segment)?;
+        shared.take_in(segment)?;
     }
-    replace(shared, stream, group, &[merged]);
+    replace(shared, stream, old, new);
     Ok(())
 }
 
@@ -148,18 +148,6 @@ pub(crate) fn build_views(stream: &Stream, segment: &Arc<Segment>) -> Result<boo
         segment.views().write().push(Arc::new(view));
     }
     Ok(!missing.is_empty())
-}
-
-/// Deletes segments by a commit, since that changes answers, unless any has been merged meanwhile.
-fn shed(shared: &Shared, stream: &Stream, segments: &[Arc<Segment>]) -> Result<()> {
-    let (name, id, rows) = (stream.definition.name.clone(), stream.definition.id, Shed::of(segments)?);
-    let mut writer = shared.writer.lock();
-    if !shared.is_replica()
-        && Snapshot::clone(&shared.snapshot()).stream_mut(&name, id).is_ok_and(|stream| stream.remove(segments))
-    {
-        committer::commit_change(shared, &mut writer, Change::Shed { name, id, rows })?;
-    }
-    Ok(())
 }
 
 /// Swaps segments, unless something else has removed any of them meanwhile.

@@ -35,10 +35,10 @@ pub(crate) fn run(shared: &Shared) {
     let (mut pause, mut last_saved) = (ROUND_EVERY, Instant::now());
     while shared.slow_alarm.wait(pause) {
         let (start, sealed) = (Instant::now(), shared.bulk_commits.load(Ordering::Relaxed));
-        let has_worked = report(shared.slow.lock().step(shared)) == Some(true);
+        let has_worked = shared.slow_alarm.round("slow maintenance", || shared.slow.lock().step(shared)) == Some(true);
         pause = if has_worked { Duration::ZERO } else { ROUND_EVERY };
         if shared.snapshot_interval.is_some_and(|interval| last_saved.elapsed() >= interval) {
-            report(shared.slow.lock().save_views(shared));
+            shared.slow_alarm.round("slow maintenance", || shared.slow.lock().save_views(shared));
             last_saved = Instant::now();
         }
         let (rested, mut seen) = (Instant::now() + start.elapsed() * REST_FACTOR, sealed);
@@ -48,6 +48,15 @@ pub(crate) fn run(shared: &Shared) {
             && shared.slow_alarm.wait(LULL)
         {}
     }
+}
+
+/// The decoded size of a segment from before the start is known only once it has been read. If that is more than the
+/// merge was planned for, the next round plans again.
+fn merge_if_as_planned(shared: &Shared, stream: &Stream, group: &[Arc<Segment>]) -> Result<()> {
+    let total = || group.iter().map(|segment| segment.decoded_bytes()).sum::<usize>();
+    let planned = total();
+    group.iter().try_for_each(|segment| segment.measure())?;
+    if total() > planned { Ok(()) } else { merge(shared, stream, group) }
 }
 
 impl Slow {
@@ -103,13 +112,13 @@ impl Slow {
             |first: &Arc<Segment>| self.failed.iter().any(|(other, _)| other.as_ptr() == Arc::as_ptr(first));
         let mut bytes = 0;
         let chosen = groups.iter().filter(|group| !has_failed(&group[0])).take(at_once).take_while(|group| {
-            bytes += group.iter().map(|segment| segment.bytes()).sum::<usize>();
+            bytes += group.iter().map(|segment| segment.decoded_bytes()).sum::<usize>();
             bytes <= shared.memory_limit / 20
         });
         let chosen: Vec<_> = chosen.collect();
         std::thread::scope(|scope| {
             let merges: Vec<_> =
-                chosen.iter().map(|group| scope.spawn(|| report(merge(shared, stream, group)))).collect();
+                chosen.iter().map(|group| scope.spawn(|| report(merge_if_as_planned(shared, stream, group)))).collect();
             for (group, merge) in chosen.iter().zip(merges) {
                 if !matches!(merge.join(), Ok(Some(()))) {
                     self.failed.push((Arc::downgrade(&group[0]), Instant::now()));

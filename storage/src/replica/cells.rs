@@ -36,7 +36,7 @@ impl Database {
         let (seen, snapshot): (HashSet<_>, _) = (sealed.iter().map(Arc::as_ptr).collect(), self.snapshot());
         let segments = snapshot.stream(stream.definition.id).into_iter().flat_map(|now| now.segments());
         cuts.extend(cut_all(&mut segments.filter(|segment| !seen.contains(&Arc::as_ptr(segment))))?);
-        Ok(self.swap(stream, cuts, rows))
+        self.swap(stream, cuts, rows)
     }
 
     /// Rewrites those of a stream's segments that have many rows in cells which this node has given up.
@@ -44,7 +44,7 @@ impl Database {
         for segment in stream.segments() {
             let is_worthwhile = |rows: usize| rows * WASTED_PART >= segment.rows();
             if let Some(cut) = self.cut(stream, segment, cells, CommitNumber(u64::MAX), is_worthwhile)? {
-                self.swap(stream, vec![cut], &[]);
+                self.swap(stream, vec![cut], &[])?;
             }
         }
         Ok(())
@@ -74,18 +74,19 @@ impl Database {
         Ok(Some((segment.clone(), rest)))
     }
 
-    fn swap(&self, stream: &Stream, cuts: Vec<Cut>, more: &[Arc<Segment>]) -> bool {
+    fn swap(&self, stream: &Stream, cuts: Vec<Cut>, more: &[Arc<Segment>]) -> Result<bool> {
         let _writer = self.shared.writer.lock();
         let mut next = Snapshot::clone(&self.snapshot());
         let found = next.stream_mut(&stream.definition.name, stream.definition.id);
-        let Some(now) = found.ok().filter(|now| Arc::ptr_eq(&now.advisor, &stream.advisor)) else { return false };
+        let Some(now) = found.ok().filter(|now| Arc::ptr_eq(&now.advisor, &stream.advisor)) else { return Ok(false) };
         for (old, rest) in cuts {
             if now.remove(&[old]) {
                 now.add(rest.as_slice());
             }
         }
         now.add(more);
+        now.repeat_cutoffs()?;
         self.shared.publish(Arc::new(next));
-        true
+        Ok(true)
     }
 }

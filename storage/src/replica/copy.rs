@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use crate::aggregate::{Aggregation, Groups};
 use crate::change::Step;
+use crate::maintenance::{expiry, merges};
+use crate::segment;
 use crate::{Commit, CommitNumber, Database, Filter, Micros, ObjectId, Result, Segment, Snapshot, Stream};
-use crate::{maintenance, segment};
 
 /// The nodes that have all of a stream's rows as of one commit.
 pub trait Elsewhere: Debug + Send + Sync {
@@ -68,7 +69,16 @@ impl Database {
     pub fn tidy_copy(&self, copy: &mut Stream, from: Micros) -> Result<()> {
         let old: Vec<_> = copy.segments().filter(|segment| *segment.span().end() < from).cloned().collect();
         copy.remove(&old);
-        for group in maintenance::merges::of_head(copy) {
+        let now = self.clock().now();
+        let lead = expiry::allowed_lead(copy, now);
+        let mixed: Vec<_> = copy.segments().filter(|segment| expiry::is_mixed(segment, now, lead)).cloned().collect();
+        for segment in mixed {
+            let pieces = expiry::split(&segment, Micros::MIN, now.saturating_add(lead / 2))?;
+            pieces.iter().try_for_each(|piece| self.take_in(piece))?;
+            copy.remove(&[segment]);
+            copy.add(&pieces);
+        }
+        for group in merges::of_head(copy, now, self.shared.memory_limit) {
             let merged = Arc::new(segment::merge(&copy.definition, &group)?);
             self.take_in(&merged)?;
             copy.remove(&group);

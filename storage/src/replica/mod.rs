@@ -132,27 +132,32 @@ impl Database {
         self.shared.take_in(segment)
     }
 
+    pub fn has_staged(&self, id: &PieceId) -> bool {
+        self.shared.writer.lock().staged.contains_key(id)
+    }
+
     pub fn discard(&self, is_void: impl Fn(&PieceId) -> bool) {
         self.shared.writer.lock().staged.retain(|id, _| !is_void(id));
     }
 
     /// Makes the next commit from some steps and staged pieces. An inner error is a conflict, which every
-    /// node meets alike, and then nothing has changed.
+    /// node meets alike, and then nothing has changed. Pieces that are not [staged](Self::has_staged) are left out.
     pub fn apply(&self, time: Micros, steps: &Steps, pieces: &[PieceId]) -> Result<Result<Commit>> {
         let (shared, mut writer) = (&self.shared, self.shared.writer.lock());
         let mut next = Snapshot::clone(&shared.snapshot());
-        let (commit, time) = (CommitNumber(next.commit.0 + 1), time.max(next.time));
-        (next.commit, next.time) = (commit, time);
+        let (commit, time) = (CommitNumber(next.commit.0 + 1), shared.clock.after(next.time, time));
+        next.begin_commit(commit, time);
         shared.ids.pass(steps.next_id);
         let record = Record { commit, time, next_id: 0, steps: &steps.encoded };
         let replayed = if steps.encoded.is_empty() { Ok(Vec::new()) } else { record.replay(&mut next, &no_file) };
         let mut steps = match replayed {
             Ok(steps) => steps,
+            // A deletion reads this node's own files.
+            Err(error @ (Error::Io { .. } | Error::Damaged { .. })) => return Err(error),
             Err(error) => return Ok(Err(crate::transaction::as_conflict(error))),
         };
         for id in pieces {
-            let missing = || Error::Stopped(format!("the staged rows of commit {} are missing", commit.0));
-            for (stream, segment) in writer.staged.remove(id).ok_or_else(missing)? {
+            for (stream, segment) in writer.staged.remove(id).unwrap_or_default() {
                 segment.stamp(commit);
                 shared.count_committed(&segment);
                 steps.extend(append(&mut next, stream, &segment)?);
@@ -186,13 +191,15 @@ impl Database {
             stream.segments().try_for_each(|segment| append(&mut next, stream.definition.id, segment).map(drop))?;
         }
         for (commit, id) in skipped.iter().filter(|(commit, _)| *commit > before.commit) {
-            let missing = || Error::Stopped(format!("the staged rows of commit {} are missing", commit.0));
-            for (stream, segment) in writer.staged.remove(id).ok_or_else(missing)? {
+            for (stream, segment) in writer.staged.remove(id).unwrap_or_default() {
                 segment.stamp(*commit);
                 if still_has(stream, *commit) {
                     append(&mut next, stream, &segment)?;
                 }
             }
+        }
+        for stream in Vec::from_iter(next.streams().map(|stream| stream.definition.clone())) {
+            next.stream_mut(&stream.name, stream.id)?.repeat_cutoffs()?;
         }
         self.shared.publish_commit(Arc::new(next));
         Ok(())
@@ -211,6 +218,7 @@ impl Database {
         encode: impl FnOnce(S) -> Result<Vec<u8>, E>,
     ) -> Result<(), E> {
         let _alone = self.shared.checkpointing.lock();
+        self.shared.time_for_commit();
         let staging = self.shared.staging.lock();
         let (guard, state) = freeze();
         let mut writer = self.shared.writer.lock();

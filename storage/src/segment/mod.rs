@@ -72,7 +72,7 @@ pub(crate) struct Outline {
     /// The earliest commit, and the part with each row's distance from it. Without it the rows
     /// are one transaction's, which is indexed before it commits and gets its number then.
     commits: Option<(u64, usize)>,
-    /// The first row's commit, if each row has its own, and its ordinal.
+    /// The first row's commit, if each row has its own, and its ordinal. Segment files have it, and nothing reads it.
     witness: (Option<u64>, u32),
     last_commit: Option<u64>,
     /// The keys of evenly spaced rows.
@@ -100,6 +100,9 @@ pub struct Segment {
     parts: Vec<Mutex<Option<Part>>>,
     /// The bytes of the parts that are in memory.
     resident: AtomicUsize,
+    /// What its dictionaries save, once its columns have been in memory.
+    saved_bytes: OnceLock<usize>,
+    is_small: bool,
     views: RwLock<Vec<Arc<CellView>>>,
     zone_lists: RwLock<ZoneLists>,
     home: OnceLock<(Arc<SegmentFile>, Arc<Cache>)>,
@@ -108,8 +111,15 @@ pub struct Segment {
 impl Segment {
     fn new(outline: Outline, parts: Vec<Option<Part>>) -> Self {
         let resident = parts.iter().zip(&outline.bytes).filter(|(part, _)| part.is_some()).map(|(_, bytes)| bytes);
+        let resident = resident.sum();
+        let saved: Option<usize> =
+            parts[..outline.columns].iter().map(|part| part.as_ref().map(Part::saved_bytes)).sum();
         Self {
-            resident: AtomicUsize::new(resident.sum()),
+            resident: AtomicUsize::new(resident),
+            // One that starts in a file is never small.
+            is_small: outline.rows < SMALL_ROWS
+                && saved.is_some_and(|saved| size_of::<Self>() + resident + saved < SMALL_BYTES),
+            saved_bytes: saved.map_or_else(OnceLock::new, OnceLock::from),
             parts: parts.into_iter().map(Mutex::new).collect(),
             commit: AtomicU64::new(0),
             views: RwLock::default(),
@@ -151,6 +161,20 @@ impl Segment {
         size_of::<Self>() + self.outline.bytes.iter().sum::<usize>()
     }
 
+    /// The same with its text decoded, as a merge may have to. Of a segment from a file this is
+    /// too little until it has been [measured](Self::measure).
+    pub(crate) fn decoded_bytes(&self) -> usize {
+        self.bytes() + self.saved_bytes.get().unwrap_or(&0)
+    }
+
+    pub(crate) fn measure(&self) -> Result<()> {
+        if self.saved_bytes.get().is_none() {
+            let saved = (0..self.outline.columns).map(|column| Ok(self.part(column)?.saved_bytes()));
+            _ = self.saved_bytes.set(saved.sum::<Result<_>>()?);
+        }
+        Ok(())
+    }
+
     /// The memory that the segment holds now, views included.
     pub fn resident_bytes(&self) -> usize {
         size_of::<Self>() + self.resident.load(Ordering::Relaxed) + self.derived_bytes()
@@ -163,7 +187,7 @@ impl Segment {
 
     /// Whether it belongs in its stream's head.
     pub(crate) fn is_small(&self) -> bool {
-        self.rows() < SMALL_ROWS && self.bytes() < SMALL_BYTES
+        self.is_small
     }
 
     pub fn is_in_memory(&self) -> bool {
@@ -183,12 +207,6 @@ impl Segment {
     /// The commit of all rows, if the segment is a committed transaction's own.
     pub(crate) fn commit(&self) -> Option<CommitNumber> {
         Some(CommitNumber(self.commit.load(Ordering::Acquire))).filter(|commit| commit.0 > 0)
-    }
-
-    /// The arrival of one of its rows.
-    pub(crate) fn witness(&self) -> Arrival {
-        let (commit, ordinal) = self.outline.witness;
-        Arrival { commit: commit.map(CommitNumber).or(self.commit()).unwrap_or_default(), ordinal }
     }
 
     /// Whether any of its rows may have been committed after a commit.

@@ -29,6 +29,10 @@ impl Part {
         }
     }
 
+    pub(super) fn saved_bytes(&self) -> usize {
+        if let Self::Array(array) = self { super::repetitive::saved_bytes(array) } else { 0 }
+    }
+
     /// A text index is the length of its dictionary, the dictionary, and each row's term ids.
     pub fn encode(&self, out: &mut impl Write) -> Result<()> {
         match self {

@@ -151,11 +151,17 @@ impl Geography {
     /// The metres between two shapes, unless one is empty.
     pub fn distance(&self, other: &Self, earth: Earth) -> Option<f64> {
         let mut nearest: Option<(f64, Vector, Vector)> = None;
-        let starts_inside = |outer: &Self, inner: &Self| inner.arcs.iter().any(|arc| outer.encloses(arc.0));
+        let starts_inside = |outer: &Self, inner: &Self| {
+            inner.arcs.iter().any(|arc| {
+                crate::interrupt::tick();
+                outer.encloses(arc.0)
+            })
+        };
         if starts_inside(self, other) || starts_inside(other, self) {
             return Some(0.0);
         }
         for (ours, theirs) in self.arcs.iter().flat_map(|ours| other.arcs.iter().map(move |theirs| (*ours, *theirs))) {
+            crate::interrupt::tick();
             if ours.crosses(theirs) {
                 return Some(0.0);
             }

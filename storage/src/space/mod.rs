@@ -2,6 +2,7 @@
 
 mod cell;
 mod circle;
+pub mod crossings;
 pub(crate) mod geodesy;
 mod grid;
 mod rect;

@@ -6,7 +6,7 @@ use geo::{CoordsIter, Distance, Euclidean, Geometry, Intersects, Point, Polygon,
 
 use super::grid::{BATCH, Grid, MAX_SIDE};
 use super::{Circle, Earth, Geography, Overlap, Rect, Shape, WGS84, onto_globe, read_point};
-use crate::{Error, Result};
+use crate::{Error, Result, interrupt};
 
 const LEAST_SIDE: usize = 16;
 
@@ -225,10 +225,15 @@ impl Region {
         let Some(shape) = &self.geometry else {
             return Err(Error::Unsupported("comparing a circle with anything but a point"));
         };
+        interrupt::tick();
+        let relation = || {
+            super::crossings::reserve_for_overlay(&[shape, location]);
+            shape.relate(location)
+        };
         Ok(match (self.predicate, location) {
             (Predicate::Covers, Geometry::Point(_)) | (Predicate::Intersects, _) => shape.intersects(location),
-            (Predicate::Covers, _) => shape.relate(location).is_covers(),
-            (Predicate::Contains, _) => shape.relate(location).is_contains(),
+            (Predicate::Covers, _) => relation().is_covers(),
+            (Predicate::Contains, _) => relation().is_contains(),
             (Predicate::Within(distance), _) => Euclidean.distance(shape, location) <= distance,
             (Predicate::WithinMetres(metres), _) => {
                 let distance = match &self.form {

@@ -137,6 +137,7 @@ impl ShapeIndex {
             return self.join_run(second, candidates, found);
         }
         for &shape in candidates.iter() {
+            crate::interrupt::tick();
             let region = self.region(shape)?;
             match region.overlap(&rect) {
                 Overlap::Outside => {}

@@ -58,7 +58,10 @@ fn at_every_call(fault: Fault) {
         let has_failed = || disk.lock().unwrap().calls > call;
         for sizes in LIVES.iter().take_while(|_| !has_failed()) {
             let outcome = live(folder.path(), sizes, &promises);
-            assert!(matches!(outcome, Ok(()) | Err(Error::Io { .. } | Error::Stopped(_))), "{case}: {outcome:?}");
+            assert!(
+                matches!(outcome, Ok(()) | Err(Error::Io { .. } | Error::Stopped(_) | Error::InDoubt(_))),
+                "{case}: {outcome:?}"
+            );
         }
         let is_reached = has_failed();
         disk.lock().unwrap().fault = None;
@@ -114,6 +117,35 @@ fn a_flipped_bit_is_reported_with_its_file_or_changes_nothing() {
                 Err(error) => panic!("{case}: {error}"),
             }
         }
-        assert!(reported > 2, "{}", file.display());
+        // The note of a log's end is only a witness, and one that is damaged is passed over.
+        let is_witness = file.extension().is_some_and(|extension| extension == "end");
+        assert!(if is_witness { reported == 0 } else { reported > 2 }, "{}", file.display());
+    }
+}
+
+#[test]
+fn a_lost_end_of_any_log_is_reported_with_its_file() {
+    let (original, promises) = (scratch(), Mutex::default());
+    let disk = disk::watch(original.path());
+    LIVES.iter().for_each(|sizes| live(original.path(), sizes, &promises).unwrap());
+    let image = disk.lock().unwrap().after_power_cut(1.0, &mut StdRng::seed_from_u64(73));
+    let promises = promises.into_inner().unwrap();
+    let zero_last_page = |path: &Path| {
+        let last = fs::read(path).unwrap()[..1 << 18].iter().rposition(|byte| *byte != 0).unwrap() as u64;
+        // The file's header stays, since its loss would be noticed anyway.
+        let start = (last - last % 4096).max(8);
+        fs::File::options().write(true).open(path).unwrap().write_all_at(&[0; 4096], start).unwrap();
+    };
+    let remove = |path: &Path| fs::remove_file(path).unwrap();
+    let remove_folder = |path: &Path| fs::remove_dir_all(path.parent().unwrap()).unwrap();
+    for log in ["log", "messages", "raft"] {
+        for damage in [zero_last_page, remove, remove_folder] {
+            let folder = scratch();
+            image.write_to(folder.path());
+            let last = files_under(&folder.path().join("data").join(log)).into_iter().max().unwrap();
+            damage(&last);
+            let outcome = check(folder.path(), &promises, log);
+            assert!(matches!(&outcome, Err(Error::Damaged { path, .. }) if *path == last), "{log}: {outcome:?}");
+        }
     }
 }

@@ -40,6 +40,9 @@ fn change(path: &Path, edit: impl FnOnce(&mut Vec<u8>)) {
 fn a_torn_last_commit_is_dropped_whole() {
     let (folder, ends) = filled(&[3, 4, 5]);
     change(&files(folder.path(), "log")[0], |bytes| bytes[ends[2] - 60..].fill(0));
+    // This commit was acknowledged. One that is torn has not been noted as durable.
+    assert!(matches!(open(Some(folder.path())), Err(Error::Damaged { .. })));
+    fs::remove_file(folder.path().join("log.end")).unwrap();
     let database = open(Some(folder.path())).unwrap();
     assert_eq!(all_ids(&database).len(), 7);
     commit(appending(&database, &rows(&mut StdRng::seed_from_u64(31), 7, 2)));

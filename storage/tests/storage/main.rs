@@ -7,4 +7,5 @@ mod regions;
 mod replicas;
 mod scans;
 mod standing;
+mod stray_times;
 mod upkeep;
