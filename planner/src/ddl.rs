@@ -48,8 +48,7 @@ pub(crate) async fn run(definition: &Definition, env: &Arc<Env>, transaction: &m
         }
         Definition::Truncate(names) => {
             for name in names {
-                transaction
-                    .change(Change::Truncate { name: name.clone(), id: Target::new(name, env)?.relation.id() })?;
+                transaction.truncate(name, Target::new(name, env)?.relation.id())?;
             }
             "TRUNCATE TABLE".to_owned()
         }
@@ -117,7 +116,7 @@ async fn create(
         }
         Object::Model { query, training, replace } => {
             let model = topic_model::make(id, name, query, training.as_ref(), env).await?;
-            Change::CreateModel { model: Arc::new(model), replace: *replace }
+            Change::of_model(Arc::new(model), *replace)
         }
         Object::Region(expr) => {
             let Value::Bytes(shape) = scalar::evaluate(expr, &Type::GEOMETRY, env).await? else {

@@ -249,6 +249,12 @@ impl Env {
         self.trail.lock().reads_clock
     }
 
+    /// As much of it as a function needs that reads only its arguments, tables and models.
+    pub(crate) fn for_functions(&self) -> Self {
+        let env = Self::new(self.runtime.clone(), self.snapshot.clone(), self.settings.clone(), self.statement_time);
+        Self { transaction_time: self.transaction_time, is_standing: self.is_standing, ..env }
+    }
+
     /// The same without the database, for expressions that outlive the statement.
     pub(crate) fn detached(&self, time: Micros) -> Self {
         Self {

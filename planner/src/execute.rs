@@ -10,7 +10,7 @@ use crate::query::{Plan, scalar};
 use crate::syntax::{Definition, Expression, Object, Statement, select_columns};
 use crate::value::Value;
 use crate::write::{self, Written};
-use crate::{Env, Error, OutputColumn, Result, Rows, bail, ddl};
+use crate::{Env, Error, OutputColumn, Result, Rows, bail, blocking, ddl};
 
 pub enum Outcome {
     /// The command's tag.
@@ -23,11 +23,6 @@ pub enum Outcome {
     CreatedQuery(Arc<Program>),
     /// A continuous query with no name, with its first result, for the session to keep running.
     StartedQuery(Arc<Program>, Arc<Answer>),
-}
-
-/// Runs long work without holding up the other tasks of the calling thread.
-pub fn blocking<T>(is_long: bool, work: impl FnOnce() -> T) -> T {
-    if is_long { tokio::task::block_in_place(work) } else { work() }
 }
 
 /// The look at the database that a statement needs.

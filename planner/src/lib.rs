@@ -17,6 +17,8 @@ mod env;
 mod error;
 mod execute;
 mod functions;
+mod long_work;
+mod memory;
 mod query;
 pub mod remote;
 mod settings;
@@ -30,9 +32,12 @@ pub use activity::{Activity, Sessions};
 pub use ddl::parse_size;
 pub use env::{Effect, Env, Identity, Parameters};
 pub use error::{Code, Error, Report, Result};
-pub use execute::{Outcome, arguments, blocking, describe, execute, snapshot_for};
+pub use execute::{Outcome, arguments, describe, execute, snapshot_for};
 pub use functions::time::parse_instant;
-pub use query::{Held, OutputColumn, Rows, Runtime};
+pub use long_work::{CHECK_EVERY, blocking, cancellable, detached, receive, until_cancelled};
+pub use memory::{Held, QueryMemory};
+pub use query::bounded::width::has_wide_value;
+pub use query::{OutputColumn, Rows, Runtime};
 pub use settings::Settings;
 
 /// The stack of a thread that plans. Planning recurses over a statement, whose depth the parser bounds, and

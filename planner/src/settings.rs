@@ -32,7 +32,7 @@ const fn parameter(name: &'static str, default: &'static str, takes: Takes, repo
 const UTF8: Takes = Takes::Only(&["utf-8", "'utf-8'", "unicode", "sql_ascii"]);
 const READ_COMMITTED: Takes = Takes::Only(&["read uncommitted"]);
 
-static PARAMETERS: [Parameter; 33] = [
+static PARAMETERS: &[Parameter] = &[
     parameter("application_name", "", Takes::Anything, true),
     parameter("bytea_output", "hex", Takes::Only(&[]), false),
     parameter("client_encoding", "UTF8", UTF8, true),
@@ -40,9 +40,10 @@ static PARAMETERS: [Parameter; 33] = [
     parameter("DateStyle", "ISO, MDY", Takes::Special, true),
     parameter("default_transaction_isolation", "read committed", READ_COMMITTED, false),
     parameter("default_transaction_read_only", "off", Takes::Bool, true),
+    parameter("effective_cache_size", "4GB", Takes::Anything, false),
     parameter("enable_seqscan", "on", Takes::Bool, false),
-    parameter("extra_float_digits", "1", Takes::Only(&["2", "3"]), false),
-    parameter("idle_in_transaction_session_timeout", "0", Takes::Only(&[]), false),
+    parameter("extra_float_digits", "1", Takes::Special, false),
+    parameter("idle_in_transaction_session_timeout", "0", Takes::Special, false),
     parameter("in_hot_standby", "off", Takes::Nothing, true),
     parameter("integer_datetimes", "on", Takes::Nothing, true),
     parameter("IntervalStyle", "postgres", Takes::Only(&[]), true),
@@ -50,9 +51,13 @@ static PARAMETERS: [Parameter; 33] = [
     parameter("jit", "off", Takes::Bool, false),
     parameter("lc_collate", "C", Takes::Nothing, false),
     parameter("lock_timeout", "0", Takes::Anything, false),
+    parameter("maintenance_work_mem", "64MB", Takes::Anything, false),
     parameter("max_identifier_length", "63", Takes::Nothing, false),
     parameter("max_index_keys", "32", Takes::Nothing, false),
+    parameter("max_parallel_workers_per_gather", "2", Takes::Anything, false),
     parameter("password_encryption", "scram-sha-256", Takes::Only(&[]), false),
+    parameter("plan_cache_mode", "auto", Takes::Anything, false),
+    parameter("random_page_cost", "4", Takes::Anything, false),
     parameter("search_path", "\"$user\", public", Takes::Special, false),
     parameter("server_encoding", "UTF8", Takes::Nothing, true),
     parameter("server_version", "15.0", Takes::Nothing, true),
@@ -63,9 +68,11 @@ static PARAMETERS: [Parameter; 33] = [
     parameter("star.use_views", "on", Takes::Bool, false),
     parameter("statement_timeout", "0", Takes::Special, false),
     parameter("synchronous_commit", "on", Takes::Anything, false),
+    parameter("temp_buffers", "8MB", Takes::Anything, false),
     parameter("TimeZone", "UTC", Takes::Special, true),
     parameter("transaction_isolation", "read committed", READ_COMMITTED, false),
     parameter("transaction_read_only", "off", Takes::Bool, false),
+    parameter("work_mem", "4MB", Takes::Anything, false),
 ];
 
 const MAX_CUSTOM: usize = 1000;
@@ -85,7 +92,9 @@ pub struct Settings {
     values: BTreeMap<String, String>,
     zone: Zone,
     day_first: bool,
+    dropped_float_digits: Option<u8>,
     statement_timeout: Micros,
+    idle_in_transaction_timeout: Micros,
 }
 
 impl Settings {
@@ -97,16 +106,24 @@ impl Settings {
     /// The settings that a continuous query or a generated column was created under.
     pub fn stored(zone: &str, day_first: bool) -> Result<Self> {
         let mut settings = Self { day_first, ..Self::default() };
-        settings.set("TimeZone", zone)?;
+        if let Err(error) = settings.set("TimeZone", zone) {
+            // Format 1 may have `GMT+0200` for `GMT+02:00`.
+            let (hours, minutes) = zone.split_at_checked(zone.len().saturating_sub(2)).ok_or(error)?;
+            settings.set("TimeZone", &format!("{hours}:{minutes}"))?;
+        }
         Ok(settings)
     }
 
     pub fn locale(&self, now: Micros) -> Locale {
-        Locale { zone: self.zone, day_first: self.day_first, now }
+        Locale { zone: self.zone, day_first: self.day_first, now, dropped_float_digits: self.dropped_float_digits }
     }
 
     pub fn statement_timeout(&self) -> Option<Micros> {
         Some(self.statement_timeout).filter(|timeout| *timeout > 0)
+    }
+
+    pub fn idle_in_transaction_timeout(&self) -> Option<Micros> {
+        Some(self.idle_in_transaction_timeout).filter(|timeout| *timeout > 0)
     }
 
     /// Whether a built-in parameter, named in lower case, is on.
@@ -177,7 +194,7 @@ impl Settings {
                 let zone = hours.map(|hours| Zone::Fixed((hours * 3600.0) as i32)).or_else(|| Zone::parse(value));
                 self.zone = zone.unwrap_or(self.zone);
                 zone.map(|zone| match zone {
-                    Zone::Named(zone) => zone.name().to_owned(),
+                    Zone::Named(zone) => zone.name.to_owned(),
                     Zone::Fixed(east) if hours.is_some() => {
                         format!("<{}>{}", datetime::offset_text(east), datetime::offset_text(-east))
                     }
@@ -198,11 +215,19 @@ impl Settings {
                 }
                 Some(format!("ISO, {}", if self.day_first { "DMY" } else { "MDY" }))
             }
-            "statement_timeout" => {
+            "extra_float_digits" => value.parse::<i8>().ok().filter(|extra| (-15..=3).contains(extra)).map(|extra| {
+                self.dropped_float_digits = u8::try_from(-extra).ok();
+                extra.to_string()
+            }),
+            "statement_timeout" | "idle_in_transaction_session_timeout" => {
                 let with_unit = if value.parse::<f64>().is_ok() { format!("{value}ms") } else { value.to_owned() };
                 let span = Interval::parse(&with_unit).ok().and_then(|interval| Micros::try_from(interval.span()).ok());
                 let span = span.filter(|span| *span >= 0);
-                self.statement_timeout = span.unwrap_or(self.statement_timeout);
+                let timeout = match name {
+                    "statement_timeout" => &mut self.statement_timeout,
+                    _ => &mut self.idle_in_transaction_timeout,
+                };
+                *timeout = span.unwrap_or(*timeout);
                 span.map(|span| if span == 0 { "0".to_owned() } else { with_unit })
             }
             _ if value.split(',').any(|schema| schema.trim_matches([' ', '"']) == "public") => Some(value.to_owned()),

@@ -185,7 +185,7 @@ async fn from_weights(id: ObjectId, name: String, mut rows: Rows, env: &Env) -> 
     }
     let of_term = |term: &usize| topics.values().map(|weights| weights.get(*term).copied().unwrap_or(0.0)).collect();
     let matrix = terms.values().map(of_term).collect::<Vec<Vec<f64>>>().concat();
-    let mut model = crate::blocking(true, || TopicModel::new(id, name, terms.into_keys().collect(), &matrix));
+    let mut model = crate::blocking(true, || TopicModel::new(id, name, terms.into_keys().collect(), &matrix, true));
     for (topic, key) in model.topics.iter_mut().zip(topics.into_keys()) {
         match key {
             Key::Number(number) => topic.number = number,

@@ -5,7 +5,7 @@ use stardb_storage::space::{Shape, WGS84, cell_bounds};
 
 use super::{Row, Source, View, row};
 use crate::remote::{NodeReport, PartitionReport};
-use crate::value::Value;
+use crate::value::{Interval, Value};
 use crate::{Env, Result};
 
 pub(super) static VIEWS: &[View] = &[
@@ -13,7 +13,7 @@ pub(super) static VIEWS: &[View] = &[
         schema: "star",
         name: "nodes",
         columns: "id int4, peer_address text, role text, state text, rows int8, stored_rows int8, load float8, \
-                  runs_queries bool, sent_bytes int8",
+                  runs_queries bool, sent_bytes int8, clock_skew interval",
         rows: Source::Stored(nodes),
     },
     View {
@@ -36,6 +36,7 @@ fn nodes(env: &Env) -> Result<Vec<Row>> {
             load: node.load,
             runs_queries: node.runs_queries,
             sent_bytes: node.sent_bytes.map(|bytes| bytes as i64),
+            clock_skew: node.clock_skew.map(Interval::of_elapsed),
         }
     };
     Ok(env.runtime.cluster().map_or(Ok(Vec::new()), |cluster| cluster.nodes())?.into_iter().map(describe).collect())

@@ -233,7 +233,7 @@ impl Program {
             .filter_map(|(id, _)| env.snapshot.stream(id))
             .for_each(|stream| snapshot.put_stream(crate::remote::whole_stream(stream, env)));
         let (mut graph, max_bytes) =
-            (Graph::new(true, Arc::new(snapshot), env.statement_time), env.runtime.query_memory);
+            (Graph::new(true, Arc::new(snapshot), env.statement_time), env.runtime.memory.limit);
         let result_of = |id| match env.snapshot.with_id(id).and_then(|relation| relation.as_query()) {
             Some(definition) => Ok((sink::rows_of(&*result_of(definition, env)?)?, None)),
             None => Err(Error::internal("the query is missing")),

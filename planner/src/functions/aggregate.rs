@@ -13,11 +13,12 @@ use datafusion::functions_aggregate::{min_max, sum};
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, GroupsAccumulator, Signature, Volatility};
 use datafusion::physical_expr::{PhysicalExpr, PhysicalSortExpr};
-use stardb_storage::{MAX_NUMERIC_DIGITS, Type};
+use stardb_storage::{MAX_NUMERIC_DIGITS, Type, interrupt};
 
 use super::arithmetic::checked;
 use super::array::compare;
 use super::float_sum::FloatSums;
+use crate::query::bounded::{owned_and_checked, width};
 use crate::value::{Value, type_of};
 use crate::{Result, bail};
 
@@ -178,7 +179,7 @@ impl Accumulator for Reducer {
     }
 
     fn size(&self) -> usize {
-        size_of::<Self>()
+        size_of::<Self>() + self.total.heap_bytes()
     }
 }
 
@@ -210,16 +211,16 @@ impl Accumulator for OfDistinct {
     }
 }
 
-/// Wraps an aggregate for a window whose start moves. Each frame is aggregated afresh, as
-/// PostgreSQL does, because subtracting a float that has left does not undo adding it.
-pub fn sliding(aggregate: Arc<AggregateUDF>) -> Arc<AggregateUDF> {
-    Arc::new(AggregateUDF::new_from_impl(Sliding(aggregate)))
+/// Wraps an aggregate for a window, with a [check](interrupt) after each row's result. If the window's start moves,
+/// each frame is aggregated afresh, as PostgreSQL does, because subtracting a float that has left does not undo adding it.
+pub fn windowed(aggregate: Arc<AggregateUDF>, slides: bool) -> Arc<AggregateUDF> {
+    Arc::new(AggregateUDF::new_from_impl(Windowed(aggregate, slides)))
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-struct Sliding(Arc<AggregateUDF>);
+struct Windowed(Arc<AggregateUDF>, bool);
 
-impl AggregateUDFImpl for Sliding {
+impl AggregateUDFImpl for Windowed {
     fn name(&self) -> &str {
         self.0.name()
     }
@@ -245,6 +246,10 @@ impl AggregateUDFImpl for Sliding {
     }
 
     fn accumulator(&self, input: AccumulatorArgs) -> Result<Box<dyn Accumulator>, DataFusionError> {
+        let Self(aggregate, slides) = self;
+        if !slides {
+            return Ok(Box::new(GrowingFrame(aggregate.accumulator(input)?)));
+        }
         Ok(Box::new(Frame {
             aggregate: self.0.clone(),
             return_field: input.return_field,
@@ -254,6 +259,37 @@ impl AggregateUDFImpl for Sliding {
             rows: VecDeque::new(),
         }))
     }
+}
+
+#[derive(Debug)]
+struct GrowingFrame(Box<dyn Accumulator>);
+
+impl Accumulator for GrowingFrame {
+    fn update_batch(&mut self, columns: &[ArrayRef]) -> Result<(), DataFusionError> {
+        reserve_for(columns);
+        self.0.update_batch(columns)
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue, DataFusionError> {
+        self.0.evaluate().map(owned_and_checked)
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>, DataFusionError> {
+        self.0.state()
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<(), DataFusionError> {
+        self.0.merge_batch(states)
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+}
+
+/// An aggregate may keep a copy of all that it is given.
+fn reserve_for(columns: &[ArrayRef]) {
+    interrupt::reserve(columns.iter().map(|array| width::total_bytes(array)).sum());
 }
 
 #[derive(Debug)]
@@ -303,8 +339,11 @@ impl Accumulator for Frame {
             exprs: &self.exprs,
             expr_fields: &self.expr_fields,
         })?;
-        self.rows.iter().try_for_each(|piece| fresh.update_batch(piece))?;
-        fresh.evaluate()
+        for piece in &self.rows {
+            interrupt::tick();
+            fresh.update_batch(piece)?;
+        }
+        fresh.evaluate().map(owned_and_checked)
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>, DataFusionError> {

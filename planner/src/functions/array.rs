@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use bigdecimal::BigDecimal;
 
-use stardb_storage::{Type, without_trailing_zeros};
+use stardb_storage::{Type, interrupt, without_trailing_zeros};
 
 use super::{Args, Registry};
 use crate::value::{Interval, Locale, Value, Zone, datetime};
@@ -35,6 +35,7 @@ fn elements<'a>(array: &'a Value<'a>) -> impl Iterator<Item = Value<'static>> {
 
 /// Compares values of the type that a function's first argument, or each element of it, has.
 fn compare_in(args: &Args, a: &Value, b: &Value) -> Ordering {
+    interrupt::tick();
     let element = crate::value::element_type(&args.types[0]);
     match (element, a, b) {
         (Type::Jsonb, Value::Text(a), Value::Text(b)) => without_trailing_zeros(a).cmp(&without_trailing_zeros(b)),
@@ -198,11 +199,11 @@ fn quantified(args: &Args, holds: fn(Ordering) -> bool, settling: bool) -> Value
 
 fn to_string(args: &Args) -> Result<Value<'static>> {
     let element_type = crate::value::element_type(&args.types[0]);
-    let texts = args[0].elements().iter().filter_map(|element| match element {
+    let texts = args[0].elements().iter().inspect(|_| interrupt::tick()).filter_map(|element| match element {
         Value::Null => args.get(2).map(|null| null.text().to_owned()),
         element => Some(element.to_text(element_type, &args.locale())),
     });
-    Ok(texts.collect::<Vec<_>>().join(args[1].text()).into())
+    Ok(super::text::joined(&texts.collect::<Vec<_>>(), args[1].text(), args)?.into())
 }
 
 /// The values of `generate_series`.
@@ -258,7 +259,10 @@ impl Iterator for Series {
 }
 
 fn series_as_array(args: &Args) -> Result<Value<'static>> {
-    let values = Series::new(args, args.types, &args.locale())?.take(MAX_SERIES + 1).collect::<Result<Vec<_>>>()?;
+    let values = Series::new(args, args.types, &args.locale())?
+        .take(MAX_SERIES + 1)
+        .inspect(|_| interrupt::tick())
+        .collect::<Result<Vec<_>>>()?;
     if values.len() > MAX_SERIES {
         bail!(
             ProgramLimitExceeded,

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
@@ -10,15 +11,20 @@ use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
-use stardb_storage::Type;
 use stardb_storage::space::Shape;
+use stardb_storage::{Type, interrupt};
 
 use super::{Function, Reads};
+use crate::query::bounded::width::{self, LARGE_BYTES};
 use crate::value::{Coercion, ColumnBuilder, Locale, Value, Zone, canonical, cast_array};
-use crate::{Env, Result};
+use crate::{Env, Result, blocking, detached};
 
-/// How many rows a function works through between looks at the cancel flag.
-const CANCEL_STRIDE: usize = 256;
+/// How many rows a function works through between checks.
+const CHECK_STRIDE: usize = 32;
+/// A batch that has taken this long lets its thread's other connections go on without it.
+const SHORT_TIME: Duration = Duration::from_millis(10);
+/// No geometry value of less than this is more than a point.
+const POINT_BOUND: usize = 48;
 
 /// What a function's body is given.
 pub(crate) struct Args<'a> {
@@ -78,7 +84,26 @@ impl Call {
         }
     }
 
+    /// Whether one call may take long, given whether each argument reaches some size.
+    fn may_take_long(&self, reaches: impl Fn(usize, usize) -> bool) -> bool {
+        let positions = || 0..self.types.len();
+        let shapes = || positions().filter(|position| self.types[*position].is_spatial());
+        matches!(self.reads(), Reads::Nothing | Reads::Lookup)
+            && positions().any(|position| reaches(position, LARGE_BYTES))
+            // A point is held against a shape in one pass.
+            && (shapes().count() != 2 || shapes().all(|position| reaches(position, POINT_BOUND)))
+    }
+
     pub fn evaluate(&self, values: &[Value], env: &Env) -> Result<Value<'static>> {
+        if !self.may_take_long(|position, bytes| values[position].heap_bytes() >= bytes) {
+            return env.runtime.memory.metered(0, || self.apply(values, env));
+        }
+        let values: Vec<_> = values.iter().map(|value| value.clone().into_owned()).collect();
+        let (call, env) = (self.clone(), env.for_functions());
+        detached(move || env.runtime.memory.metered(0, || call.apply(&values, &env)))
+    }
+
+    fn apply(&self, values: &[Value], env: &Env) -> Result<Value<'static>> {
         match self.operation {
             Operation::Function(function) if !function.takes_nulls && values.iter().any(Value::is_null) => {
                 Ok(Value::Null)
@@ -93,6 +118,17 @@ impl Call {
     }
 
     pub fn evaluate_columns(&self, arguments: &[ColumnarValue], rows: usize, env: &Env) -> Result<ArrayRef> {
+        // Values that are no larger than their columns are in memory already.
+        let columns = arguments.iter().filter(|argument| matches!(argument, ColumnarValue::Array(_)));
+        let given: usize = columns.map(width::held_bytes).sum();
+        if !self.may_take_long(|position, bytes| width::reaches(&arguments[position], bytes)) {
+            return env.runtime.memory.metered(2 * given, || self.apply_to_columns(arguments, rows, given, env));
+        }
+        let (call, arguments, env) = (self.clone(), arguments.to_vec(), env.for_functions());
+        detached(move || env.runtime.memory.metered(2 * given, || call.apply_to_columns(&arguments, rows, given, &env)))
+    }
+
+    fn apply_to_columns(&self, arguments: &[ColumnarValue], rows: usize, given: usize, env: &Env) -> Result<ArrayRef> {
         let function = match self.operation {
             Operation::Function(function) => function,
             Operation::Cast(coercion) => {
@@ -110,20 +146,32 @@ impl Call {
         });
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
         let (mut values, mut bytes) = (vec![Value::Null; arrays.len()], 0);
-        // Values that are no larger than their arguments are in memory already.
-        let given: usize = arrays.iter().map(|array| array.get_buffer_memory_size()).sum();
-        let results = (0..rows).map(|row| {
-            if row % CANCEL_STRIDE == 0 {
-                env.check_cancelled()?;
+        let mut results = ColumnBuilder::new(&self.returns, rows);
+        let mut add_rows = |first: usize| {
+            for row in first..rows.min(first + CHECK_STRIDE) {
+                for (value, array) in values.iter_mut().zip(&arrays).filter(|(_, array)| row < array.len()) {
+                    *value = Value::at(array, row);
+                }
+                let value = self.apply(&values, env)?;
+                bytes += value.heap_bytes();
+                env.runtime.memory.check_room_for(bytes.saturating_sub(given))?;
+                interrupt::tick();
+                results.push(&value)?;
             }
-            for (value, array) in values.iter_mut().zip(&arrays).filter(|(_, array)| row < array.len()) {
-                *value = Value::at(array, row);
-            }
-            let value = self.evaluate(&values, env)?;
-            bytes += value.heap_bytes();
-            env.runtime.check_room_for(bytes.saturating_sub(given)).map(|()| value)
-        });
-        ColumnBuilder::collect(&self.returns, results)
+            Result::<()>::Ok(())
+        };
+        let (start, mut strides) = (Instant::now(), (0..rows).step_by(CHECK_STRIDE));
+        let mut add_checked = |first: usize| {
+            interrupt::check();
+            add_rows(first)
+        };
+        while start.elapsed() < SHORT_TIME
+            && let Some(first) = strides.next()
+        {
+            add_checked(first)?;
+        }
+        blocking(strides.len() > 0, || strides.try_for_each(add_checked))?;
+        Ok(results.finish())
     }
 
     /// The call as an expression over arguments that have its types.

@@ -112,6 +112,7 @@ fn descend<'a>(args: &'a Args) -> Result<Option<Json<'a>>> {
 }
 
 fn contains(outer: Json, inner: Json, at_top: bool) -> bool {
+    stardb_storage::interrupt::tick();
     match (outer.kind(), inner.kind()) {
         ("object", "object") => {
             let mut members = inner.members().into_iter().flatten();
@@ -128,6 +129,7 @@ fn contains(outer: Json, inner: Json, at_top: bool) -> bool {
 }
 
 fn has_key(json: Json, key: &Value) -> bool {
+    stardb_storage::interrupt::check();
     let quoted = quote(key.text());
     json.member(key.text()).is_some()
         || json.elements().unwrap_or_else(|| vec![json]).iter().any(|element| element.source() == quoted)

@@ -4,11 +4,13 @@
 use std::f64::consts::TAU;
 
 use geo::algorithm::buffer::{BufferStyle, LineCap, LineJoin};
+use geo::orient::Direction;
 use geo::{
-    Area, Bearing, Buffer, Centroid, Coord, CoordsIter, Destination, Distance, Euclidean, Geodesic, GeodesicArea,
-    Geometry, LineString, MapCoords, Point, Polygon,
+    Area, Bearing, BooleanOps, Buffer, Centroid, Coord, CoordsIter, Destination, Distance, Euclidean, Geodesic,
+    GeodesicArea, Geometry, LineString, MapCoords, MultiPolygon, Orient, Point, Polygon,
 };
-use stardb_storage::space::{Earth, Geography, Shape, WGS84, read_point, spheroid_metres};
+use stardb_storage::interrupt;
+use stardb_storage::space::{Earth, Geography, Shape, WGS84, crossings, read_point, spheroid_metres};
 
 use super::postgis::{bounds, simplest, value};
 use super::{Args, Registry};
@@ -16,6 +18,7 @@ use crate::value::Value;
 use crate::{Error, Result, bail};
 
 const QUARTER_SEGMENTS: i64 = 8;
+const STRETCH_EDGES: usize = 64;
 
 pub(super) fn register(functions: &mut Registry) {
     for name in ["st_distance", "<->"] {
@@ -134,10 +137,58 @@ fn buffer(geometry: &Geometry, args: &Args) -> Result<Geometry> {
             };
             Polygon::new((0..segments).map(vertex).collect(), Vec::new()).into()
         }
-        _ => simplest(geometry.buffer_with_style(
-            BufferStyle::new(distance).line_join(LineJoin::Round(step)).line_cap(LineCap::Round(step)),
-        )),
+        _ if let paths = crossings::paths(geometry)
+            && !crossings::turn_little(&paths) =>
+        {
+            simplest(buffer_in_steps(geometry, &paths, distance, step))
+        }
+        _ => simplest(geometry.buffer_with_style(round(distance, step))),
     })
+}
+
+fn round(distance: f64, step: f64) -> BufferStyle<f64> {
+    BufferStyle::new(distance).line_join(LineJoin::Round(step)).line_cap(LineCap::Round(step))
+}
+
+/// The offsets of a winding line cross each other about as often as the square of its vertices. So short stretches
+/// are buffered, and joined in pairs, with a [check](interrupt) between two steps.
+fn buffer_in_steps(geometry: &Geometry, paths: &[LineString], distance: f64, step: f64) -> MultiPolygon {
+    fn band(stretches: &[&[Coord]], distance: f64, step: f64) -> MultiPolygon {
+        interrupt::check();
+        match stretches {
+            [] => MultiPolygon::empty(),
+            [[point]] => Point(*point).buffer_with_style(round(distance, step)),
+            [stretch] => LineString::new(stretch.to_vec()).buffer_with_style(round(distance, step)),
+            _ => {
+                let (first, second) = stretches.split_at(stretches.len() / 2);
+                let [first, second] = [first, second].map(|half| Geometry::from(band(half, distance, step)));
+                crossings::reserve_for_overlay(&[&first, &second]);
+                polygons_in(&first).union(&polygons_in(&second))
+            }
+        }
+    }
+    let stretches = paths.iter().flat_map(|LineString(points)| {
+        // Each stretch ends where the next begins.
+        let starts = (0..points.len().saturating_sub(1).max(points.len().min(1))).step_by(STRETCH_EDGES);
+        starts.map(|start| &points[start..points.len().min(start + STRETCH_EDGES + 1)])
+    });
+    let band = band(&stretches.collect::<Vec<_>>(), distance.abs(), step);
+    let areas = polygons_in(geometry);
+    if !areas.0.is_empty() {
+        crossings::reserve_for_overlay(&[geometry]);
+    }
+    // Parts that overlap must add up, and not cancel each other.
+    let areas = geo::unary_union(&areas.orient(Direction::Default));
+    if distance > 0.0 { areas.union(&band) } else { areas.difference(&band) }
+}
+
+fn polygons_in(geometry: &Geometry) -> MultiPolygon {
+    match geometry {
+        Geometry::Polygon(polygon) => polygon.clone().into(),
+        Geometry::MultiPolygon(polygons) => polygons.clone(),
+        Geometry::GeometryCollection(parts) => parts.iter().flat_map(polygons_in).collect(),
+        _ => MultiPolygon::empty(),
+    }
 }
 
 /// Buffers in a plane that keeps distances and bearings from the shape's first point.
@@ -158,4 +209,31 @@ fn geography_buffer(args: &Args) -> Result<Value<'static>> {
     let onto_globe =
         |point: Coord| Geodesic.destination(origin, point.x.atan2(point.y).to_degrees(), point.x.hypot(point.y)).0;
     value(buffer(&flat, args)?.map_coords(onto_globe), WGS84)
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_buffer_in_steps_covers_what_one_in_one_piece_does() {
+        let (mut random, step) = (StdRng::seed_from_u64(1), TAU / 32.0);
+        for _ in 0..6 {
+            let corners = random.random_range(70..200);
+            let corner = |corner: u32| {
+                let (sine, cosine) = (TAU * f64::from(corner) / f64::from(corners)).sin_cos();
+                let radius = random.random_range(5.0..10.0);
+                (radius * cosine, radius * sine)
+            };
+            let outline: LineString = (0..corners).map(corner).collect();
+            let star = Geometry::from(Polygon::new(outline.clone(), Vec::new()));
+            for (geometry, distance) in [(&star, 0.7), (&star, -0.2), (&outline.into(), 0.1)] {
+                let stepped = buffer_in_steps(geometry, &crossings::paths(geometry), distance, step);
+                let whole = geometry.buffer_with_style(round(distance, step));
+                assert!(stepped.xor(&whole).unsigned_area() < 0.002 * whole.unsigned_area(), "{corners} {distance}");
+            }
+        }
+    }
 }

@@ -20,6 +20,8 @@ pub(crate) mod sketch;
 pub(crate) mod space;
 pub(crate) mod spread;
 mod system;
+#[cfg(debug_assertions)]
+mod testing;
 pub(crate) mod text;
 pub(crate) mod time;
 pub(crate) mod topk;
@@ -194,6 +196,8 @@ static REGISTRY: LazyLock<Registry> = LazyLock::new(|| {
     ] {
         register(&mut registry);
     }
+    #[cfg(debug_assertions)]
+    testing::register(&mut registry);
     registry
 });
 

@@ -223,6 +223,7 @@ fn builders(functions: &mut Registry) {
             Geometry::MultiPolygon(polygons) => polygons.clone(),
             _ => return Err(Error::unsupported("ST_MakeValid of anything but polygons")),
         };
+        stardb_storage::space::crossings::reserve_for_overlay(&[&shape.geometry]);
         value(simplest(polygons.union(&MultiPolygon::empty())), shape.srid)
     });
     for (name, build) in [("st_collect", collect as fn(Vec<Geometry>) -> Result<Geometry>), ("st_makeline", make_line)]

@@ -8,17 +8,19 @@ use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::Float64Type;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{ColumnarValue, Expr};
-use foldhash::HashMap;
 use geo::{MultiPolygon, Point};
+use hashbrown::HashTable;
 use parking_lot::Mutex;
 use stardb_storage::Type;
 use stardb_storage::space::{Circle, POINT_BYTES, Predicate, Rect, Region, Shape, WGS84, read_point, write_point};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Args, Call, Registry};
 use crate::value::{Value, geometry};
 use crate::{Error, Result, bail};
 
 const CACHE_BYTES: usize = 24 << 20;
+const HASHED_BYTES: usize = 512;
 
 /// PostGIS takes geographies that are nearer than this to touch.
 const TOUCHING_METRES: f64 = 1e-5;
@@ -26,12 +28,17 @@ const TOUCHING_METRES: f64 = 1e-5;
 /// A region prepared from a geometry value, or from an earlier use of the same value.
 pub fn prepared(value: &[u8], predicate: Predicate) -> Result<Arc<Region>> {
     /// The latest region of each value, and about how much memory they take.
-    type Cache = (HashMap<Box<[u8]>, (Predicate, Arc<Region>)>, usize);
+    type Cache = (HashTable<Arc<Region>>, usize);
     static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
     if read_point(value).is_some() {
         return Ok(Arc::new(Region::new(value, predicate)?));
     }
-    if let Some((_, region)) = CACHE.lock().0.get(value).filter(|(cached, _)| *cached == predicate) {
+    // A large shape is asked for again for each row, so only its ends are hashed.
+    let hash = |value: &[u8]| {
+        let ends = value.len().min(HASHED_BYTES);
+        xxh3_64(&value[..ends]) ^ xxh3_64(&value[value.len() - ends..]).wrapping_add(value.len() as u64).rotate_left(17)
+    };
+    if let Some(region) = CACHE.lock().0.find(hash(value), |region| region.source() == (value, predicate)) {
         return Ok(region.clone());
     }
     let region = Arc::new(Region::new(value, predicate)?);
@@ -40,7 +47,9 @@ pub fn prepared(value: &[u8], predicate: Predicate) -> Result<Arc<Region>> {
         (*regions, *bytes) = Cache::default();
     }
     *bytes += 32 * value.len();
-    regions.insert(value.into(), (predicate, region.clone()));
+    regions
+        .entry(hash(value), |known| known.source().0 == value, |known| hash(known.source().0))
+        .insert(region.clone());
     Ok(region)
 }
 

@@ -28,8 +28,6 @@ pub(super) fn register(functions: &mut Registry) {
     functions
         .add("pg_terminate_backend", "int4 -> bool", |args| signal(args, |all, id| all.terminate(id)))
         .reads(Reads::Volatile);
-    #[cfg(debug_assertions)]
-    functions.add("star.panic", "int8 -> int8", |args| panic!("a test has asked for this with {}", args[0].int()));
     functions.add("pg_typeof", "any -> text", |args| Ok(args.types[0].base().to_string().into())).takes_nulls();
     // No advisory lock can be taken, so there is none to release.
     functions.add("pg_advisory_unlock_all", "text", |_| Ok("".into()));

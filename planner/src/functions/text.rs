@@ -1,5 +1,6 @@
 //! Terms and CONTAINS, and the string functions whose DataFusion versions answer otherwise.
 
+use stardb_storage::interrupt;
 use stardb_storage::text::{distinct_terms, for_each_term};
 
 use super::{Args, Registry};
@@ -12,7 +13,10 @@ pub(super) fn register(functions: &mut Registry) {
     functions.add("terms", "text -> text[]", |args| Ok(distinct_terms(args[0].text()).into_iter().collect()));
     functions.add("CONTAINS", "text, text -> bool", |args| {
         let mut missing = distinct_terms(args[1].text());
-        for_each_term(args[0].text(), |term| missing.retain(|wanted| wanted != term));
+        for_each_term(args[0].text(), |term| {
+            interrupt::tick();
+            missing.retain(|wanted| wanted != term);
+        });
         Ok(missing.is_empty().into())
     });
 
@@ -20,8 +24,10 @@ pub(super) fn register(functions: &mut Registry) {
         functions.add("||", signature, |args| Ok((args.as_text(0)? + &args.as_text(1)?).into()));
     }
     functions.add("||", "bytea, bytea -> bytea", |args| Ok([args[0].bytes(), args[1].bytes()].concat().into()));
-    functions.add("concat", "any... -> text", |args| Ok(printed(args, 0).concat().into())).takes_nulls();
-    let with_separator = |args: &Args| Ok((!args[0].is_null()).then(|| printed(args, 1).join(args[0].text())).into());
+    functions.add("concat", "any... -> text", |args| Ok(joined(&printed(args, 0), "", args)?.into())).takes_nulls();
+    let with_separator = |args: &Args| {
+        Ok((!args[0].is_null()).then(|| joined(&printed(args, 1), args[0].text(), args)).transpose()?.into())
+    };
     functions.add("concat_ws", "text, any... -> text", with_separator).takes_nulls();
     functions.add("format", "text, any... -> text", format).takes_nulls();
     functions.add("length", "bytea -> int4", |args| Ok((args[0].bytes().len() as i64).into()));
@@ -57,7 +63,8 @@ pub(super) fn register(functions: &mut Registry) {
     for name in ["lpad", "rpad"] {
         functions.add(name, "text, int4, text? -> text", move |args| {
             let width = args[1].int().max(0) as usize;
-            check_size(width, args)?;
+            let widest_fill = args.get(2).and_then(|fill| fill.text().chars().max()).map_or(1, char::len_utf8);
+            check_size(width * widest_fill, args)?;
             let text: String = args[0].text().chars().take(width).collect();
             let fill: String =
                 args.get(2).map_or(" ", Value::text).chars().cycle().take(width - text.chars().count()).collect();
@@ -86,7 +93,15 @@ fn check_size(bytes: usize, args: &super::Args) -> Result<()> {
     if bytes > MAX_TEXT_BYTES {
         bail!(ProgramLimitExceeded, "requested length too large");
     }
-    args.env.runtime.check_room_for(bytes)
+    args.env.runtime.memory.check_room_for(bytes)?;
+    interrupt::reserve(bytes);
+    Ok(())
+}
+
+pub(super) fn joined(parts: &[String], separator: &str, args: &Args) -> Result<String> {
+    let bytes: usize = parts.iter().map(|part| part.len() + separator.len()).sum();
+    check_size(bytes.saturating_sub(separator.len()), args)?;
+    Ok(parts.join(separator))
 }
 
 /// The arguments from a position on that are not NULL, as they are printed.
@@ -154,7 +169,9 @@ fn regexp_replace(args: &Args) -> Result<Value<'static>> {
     let flags = args.get(3).map_or("", Value::text);
     let expand = |groups: &regex::Captures| {
         let (mut text, mut characters) = (String::new(), args[2].text().chars().peekable());
+        interrupt::tick();
         while let Some(character) = characters.next() {
+            interrupt::tick();
             match characters.next_if(|next| character == '\\' && matches!(next, '1'..='9' | '&' | '\\')) {
                 None | Some('\\') => text.push(character),
                 Some(group) => {

@@ -10,6 +10,7 @@ use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::utils::SingleRowListArrayBuilder;
 use datafusion::common::{Column, DFSchema, DataFusionError, ScalarValue};
+use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::logical_expr::expr::InSubquery;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::{merge_schema, split_conjunction};
@@ -18,14 +19,17 @@ use datafusion::logical_expr::{
     Signature, Subquery, Volatility, lit,
 };
 use parking_lot::Mutex;
-use stardb_storage::Type;
+use stardb_storage::{Type, interrupt};
 
+use super::bounded::width;
 use super::{OutputColumn, Plan, series};
 use crate::functions::{self, Argument, Call};
 use crate::value::{Coercion, common_type, type_of};
-use crate::{Env, Error, Result, bail};
+use crate::{Env, Result, bail};
 
-const MAX_REMEMBERED: usize = 100_000;
+/// Each subquery remembers results in up to this part of the queries' memory, and this many bytes for each besides its values.
+const REMEMBERED_PART: usize = 8;
+const ENTRY_BYTES: usize = 96;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum Form {
@@ -196,6 +200,7 @@ fn call(form: Form, subquery: &Subquery, schema: &DFSchema, env: &Arc<Env>) -> R
         // Volatile keeps the planner from running it to fold a constant.
         signature: Signature::user_defined(Volatility::Volatile),
         remembered: Mutex::default(),
+        memory: env.runtime.memory.reservation("Subquery"),
         env: env.clone(),
     };
     Ok(ScalarUDF::new_from_impl(function).call(operands))
@@ -209,6 +214,7 @@ struct Apply {
     returns: DataType,
     signature: Signature,
     remembered: Mutex<HashMap<Vec<ScalarValue>, ScalarValue>>,
+    memory: MemoryReservation,
     env: Arc<Env>,
 }
 
@@ -251,7 +257,11 @@ impl Apply {
 
     async fn rows(&self, values: &[ScalarValue]) -> Result<RecordBatch> {
         let logical = self.with_values(values)?;
-        Plan { columns: numbered_columns(&logical)?, logical, env: self.env.clone() }.run().await?.concatenated().await
+        Plan { columns: numbered_columns(&logical)?, logical, env: self.env.clone() }
+            .run()
+            .await?
+            .concatenated(&self.env.runtime.memory)
+            .await
     }
 
     fn evaluate(&self, values: Vec<ScalarValue>) -> Result<ScalarValue> {
@@ -270,9 +280,14 @@ impl Apply {
                 bail!(CardinalityViolation, "more than one row returned by a subquery used as an expression")
             }
         };
-        let mut remembered = self.remembered.lock();
-        if remembered.len() < MAX_REMEMBERED {
-            remembered.insert(values, result.clone());
+        let result = result.compacted();
+        let values: Vec<_> = values.into_iter().map(ScalarValue::compacted).collect();
+        let bytes = ENTRY_BYTES + result.size() + ScalarValue::size_of_vec(&values);
+        // One without outer columns has a single result, which every batch needs again.
+        let has_room =
+            values.is_empty() || self.memory.size() + bytes <= self.env.runtime.memory.limit / REMEMBERED_PART;
+        if has_room && self.memory.try_grow(bytes).is_ok() {
+            self.remembered.lock().insert(values, result.clone());
         }
         Ok(result)
     }
@@ -322,11 +337,18 @@ impl ScalarUDFImpl for Apply {
         if input.args.is_empty() {
             return Ok(ColumnarValue::Scalar(self.evaluate(Vec::new())?));
         }
-        let columns = ColumnarValue::values_to_arrays(&input.args)?;
-        let results = (0..input.number_rows).map(|row| {
-            let values = columns.iter().map(|column| ScalarValue::try_from_array(column, row.min(column.len() - 1)));
-            self.evaluate(values.collect::<Result<_, _>>()?)
-        });
-        Ok(ColumnarValue::Array(ScalarValue::iter_to_array(results.collect::<Result<Vec<_>, Error>>()?)?))
+        let (memory, mut results) = (self.env.runtime.memory.reservation("Subquery"), Vec::new());
+        for row in 0..input.number_rows {
+            interrupt::check();
+            let values = input.args.iter().map(|argument| match argument {
+                ColumnarValue::Array(column) => ScalarValue::try_from_array(column, row),
+                ColumnarValue::Scalar(value) => Ok(value.clone()),
+            });
+            let result = self.evaluate(values.collect::<Result<_, _>>()?)?;
+            // Each row gets a copy of its result, even of one that it shares.
+            memory.try_grow(2 * width::scalar_bytes(&result))?;
+            results.push(result);
+        }
+        Ok(ColumnarValue::Array(ScalarValue::iter_to_array(results)?))
     }
 }

@@ -18,7 +18,7 @@ use stardb_storage::Type;
 use super::equality::type_with_spellings;
 use super::provider::Unbound;
 use super::rewrite::{ARRAY_OF, Rewritten, Slot};
-use super::{apply, constants, opaque, set_operation, short_circuit};
+use super::{apply, bounded, constants, opaque, set_operation, short_circuit};
 use crate::functions::aggregate::{self, Reduction};
 use crate::functions::sketch::Sketched;
 use crate::functions::spread;
@@ -171,15 +171,19 @@ impl Scope<'_> {
             }
             Expr::Case(case) => self.case(case)?,
             Expr::Not(operand) => !self.coerce(*operand, &Type::Bool, Coercion::Implicit)?,
-            Expr::Like(like) => {
-                Expr::Like(Like { expr: self.text(*like.expr)?, pattern: self.text(*like.pattern)?, ..like })
-            }
+            Expr::Like(like) => self.stoppable(Expr::Like(Like {
+                expr: self.text(*like.expr)?,
+                pattern: self.text(*like.pattern)?,
+                ..like
+            }))?,
             Expr::BinaryExpr(binary) if matches!(binary.op, Operator::And | Operator::Or) => {
                 let [left, right] =
                     [binary.left, binary.right].map(|operand| self.coerce(*operand, &Type::Bool, Coercion::Implicit));
                 binary_expr(left?, binary.op, right?)
             }
-            Expr::BinaryExpr(binary) => binary_expr(*self.text(*binary.left)?, binary.op, *self.text(*binary.right)?),
+            Expr::BinaryExpr(binary) => {
+                self.stoppable(binary_expr(*self.text(*binary.left)?, binary.op, *self.text(*binary.right)?))?
+            }
             Expr::AggregateFunction(AggregateFunction { func, mut params }) => {
                 let func = self.aggregate(func, &mut params.args)?;
                 for operand in params.args.iter_mut().filter(|_| params.distinct) {
@@ -200,6 +204,10 @@ impl Scope<'_> {
             Expr::WindowFunction(window) => self.window(*window)?,
             other => other,
         })
+    }
+
+    fn stoppable(&self, expr: Expr) -> Result<Expr> {
+        bounded::stoppable(expr, self.schema, &self.binder.env.runtime)
     }
 
     fn argument(&self, expr: &Expr) -> Result<Argument> {
@@ -305,7 +313,7 @@ impl Scope<'_> {
                 _ => error,
             })
         });
-        let call = function.func.call(operands.collect::<Result<_>>()?);
+        let call = self.stoppable(function.func.call(operands.collect::<Result<_>>()?))?;
         let result = if name == "regexp_count" { Type::Int4 } else { type_of(&call.get_type(self.schema)?)? };
         self.coerce(call, &result, Coercion::Assignment)
     }
@@ -416,6 +424,8 @@ impl Scope<'_> {
             }
             key.expr = self.comparable(std::mem::take(&mut key.expr))?;
         }
+        let varies = |operand: &Expr| operand.get_type(self.schema).is_ok_and(|given| bounded::width::varies(&given));
+        let has_varying_operand = window.params.args.iter().any(varies);
         match &mut window.fun {
             WindowFunctionDefinition::AggregateUDF(function) => {
                 *function = self.aggregate(function.clone(), &mut window.params.args)?;
@@ -425,14 +435,21 @@ impl Scope<'_> {
                 };
                 let retracts_exactly =
                     function.name() == "count" || function.name() == "sum" && window.params.args.iter().all(is_exact);
-                if !window.params.window_frame.start_bound.is_unbounded() && !retracts_exactly {
-                    *function = aggregate::sliding(function.clone());
+                let slides = !window.params.window_frame.start_bound.is_unbounded();
+                if slides && !retracts_exactly
+                    || has_varying_operand && function.name() != "count"
+                    || function.name() == "array_agg"
+                {
+                    *function = aggregate::windowed(function.clone(), slides);
                 }
             }
             WindowFunctionDefinition::WindowUDF(function) => {
                 if let ("lag" | "lead", [value, _, default]) = (function.name(), window.params.args.as_mut_slice()) {
                     [*value, *default] =
                         self.unified(vec![value.clone(), default.clone()], "lag")?.try_into().unwrap_or_default();
+                }
+                if has_varying_operand {
+                    *function = bounded::checked(function.clone());
                 }
             }
         }

@@ -7,9 +7,11 @@
 //! 4. A STAR-shaped query now goes [`direct`] to the kernel. For others DataFusion optimises,
 //!    pushing [`conditions`] into each [`scan`].
 //! 5. [`kernel`] and [`spatial_join`] hand what they can to the storage kernels.
+//! 6. [`bounded`] keeps the other operators within the memory limit.
 
 mod apply;
 mod bind;
+pub(crate) mod bounded;
 mod conditions;
 mod constants;
 mod direct;
@@ -39,11 +41,9 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Field, Schema, SchemaRef};
-use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
-use datafusion::physical_plan::{ExecutionPlan, execute_stream};
+use datafusion::physical_plan::execute_stream;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
@@ -54,14 +54,17 @@ use self::direct::Direct;
 pub(crate) use self::forms::cast_to;
 pub(crate) use self::formula::Formula;
 pub(crate) use self::leaf::{Batches, Leaf};
+#[cfg(debug_assertions)]
+pub(crate) use self::provider::{BORROWED, BORROWED_AGGREGATES};
 pub(crate) use self::provider::{Local, ROW_ID, with_ids};
-pub use self::runtime::{Held, Runtime};
+pub use self::runtime::Runtime;
 pub(crate) use self::scan::{Attribute, Cut, StreamSource};
 pub(crate) use self::select::output_name;
 pub(crate) use self::set_operation::COPY_NUMBER;
+use crate::long_work::spawn_until_cancelled;
 use crate::syntax::ast;
 use crate::value::{ColumnBuilder, Value, canonical, type_of};
-use crate::{Env, Error, Result};
+use crate::{Env, QueryMemory, Result};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct OutputColumn {
@@ -110,8 +113,12 @@ impl Rows {
     }
 
     /// The whole result as one batch.
-    pub(crate) async fn concatenated(self) -> Result<RecordBatch> {
-        let batches: Vec<_> = self.batches.try_collect().await?;
+    pub(crate) async fn concatenated(mut self, memory: &Arc<QueryMemory>) -> Result<RecordBatch> {
+        let (reservation, mut batches) = (memory.reservation("Result"), Vec::new());
+        while let Some(batch) = self.batches.try_next().await? {
+            reservation.try_grow(batch.columns().iter().map(|array| 2 * bounded::width::total_bytes(array)).sum())?;
+            batches.push(batch);
+        }
         Ok(arrow::compute::concat_batches(&OutputColumn::schema(&self.columns), &batches)?)
     }
 }
@@ -120,7 +127,7 @@ impl Rows {
 pub(crate) struct Plan {
     logical: LogicalPlan,
     pub columns: Vec<OutputColumn>,
-    env: Arc<Env>,
+    pub env: Arc<Env>,
 }
 
 impl Plan {
@@ -167,8 +174,13 @@ impl Plan {
             let (arrays, rows) = direct.run(&env)?;
             return Ok(Rows::ready(columns, vec![conform(&arrays, rows)?]));
         }
-        let physical = interruptible(env.runtime.compile(logical, &env).await?)?;
-        let batches = execute_stream(physical, env.runtime.task_context())?.map(move |batch| {
+        let own = env.clone();
+        let start = async move {
+            let physical = bounded::guard(own.runtime.compile(logical, &own).await?, &own)?;
+            Ok(execute_stream(physical, own.runtime.context.clone())?)
+        };
+        let batches = spawn_until_cancelled(&env.cancel, start).await?;
+        let batches = batches.map(move |batch| {
             let batch = batch?;
             conform(batch.columns(), batch.num_rows())
         });
@@ -196,25 +208,15 @@ impl Plan {
     }
 }
 
-/// DataFusion pauses only at its scans, and a join may give very many batches for one of theirs.
-fn interruptible(plan: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
-    let wrap = |node: Arc<dyn ExecutionPlan>| match node.name().ends_with("JoinExec") {
-        true => Ok(Transformed::yes(Arc::new(CooperativeExec::new(node)) as _)),
-        false => Ok(Transformed::no(node)),
-    };
-    Ok(plan.transform_up(wrap)?.data)
-}
-
 /// Ends a stream with an error as soon as its statement is cancelled.
 fn until_cancelled(
     batches: BoxStream<'static, Result<RecordBatch>>,
     env: Arc<Env>,
 ) -> BoxStream<'static, Result<RecordBatch>> {
     futures::stream::try_unfold((batches, env), async |(mut batches, env)| {
-        match env.cancel.run_until_cancelled(batches.next()).await {
-            Some(batch) => Ok(batch.transpose()?.map(|batch| (batch, (batches, env)))),
-            None => Err(Error::cancelled()),
-        }
+        let next = async move { Ok((batches.try_next().await?, batches)) };
+        let (batch, batches) = spawn_until_cancelled(&env.cancel, next).await?;
+        Ok(batch.map(|batch| (batch, (batches, env))))
     })
     .boxed()
 }

@@ -39,7 +39,7 @@ pub(crate) const ROW_ID: &str = "\u{3}row";
 pub(crate) type Local = RecordBatch;
 
 /// DataFusion's functions that answer as PostgreSQL's do.
-const BORROWED: &[&str] = &[
+pub(crate) const BORROWED: &[&str] = &[
     "ascii",
     "bit_length",
     "btrim",
@@ -64,7 +64,7 @@ const BORROWED: &[&str] = &[
     "trim",
     "upper",
 ];
-const BORROWED_AGGREGATES: &[&str] = &[
+pub(crate) const BORROWED_AGGREGATES: &[&str] = &[
     "array_agg",
     "bit_and",
     "bit_or",

@@ -4,7 +4,6 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
-use datafusion::execution::memory_pool::{GreedyMemoryPool, MemoryConsumer, MemoryReservation};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
@@ -15,17 +14,14 @@ use datafusion::prelude::SessionConfig;
 
 use super::scan::StreamSource;
 use super::templates::Templates;
-use super::{apply, kernel, nearest, short_circuit, spatial_join};
+use super::{apply, bounded, kernel, nearest, short_circuit, spatial_join};
 use crate::continuous::Finishes;
 use crate::remote::Cluster;
 use crate::write::GeneratedColumns;
-use crate::{Env, Result};
+use crate::{Code, Env, QueryMemory, Result};
 
 /// A scan of fewer rows than this is not worth spreading over threads.
 const PARALLEL_ROWS: usize = 32_768;
-
-/// One step of a query may make values of this size under any memory limit.
-const USUAL_VALUE_BYTES: usize = 32 << 20;
 
 /// Rules that would hide a condition on the clock, or make plans that incremental operators run worse.
 const NOT_FOR_STANDING: [&str; 5] = [
@@ -42,27 +38,21 @@ pub struct Runtime {
     /// Optimises the plans that are kept up to date.
     pub(crate) standing: SessionState,
     pub(crate) finishes: Finishes,
-    pub(crate) query_memory: usize,
-    context: Arc<TaskContext>,
+    pub memory: Arc<QueryMemory>,
+    pub(super) context: Arc<TaskContext>,
+    /// The same for an operator that is to pass on its rows as they come.
+    pub(super) unbatched_context: Arc<TaskContext>,
     pub(crate) generated: GeneratedColumns,
     pub(super) templates: Templates,
     cluster: OnceLock<Weak<dyn Cluster>>,
 }
 
-/// A share of the queries' memory for something other than an operator, until it is dropped.
-pub struct Held(MemoryReservation);
-
-impl Held {
-    pub fn resize(&self, bytes: usize) -> Result<()> {
-        Ok(self.0.try_resize(bytes)?)
-    }
-}
-
 impl Runtime {
     /// `query_memory` bounds what the sorts, joins and groups of all running queries may hold.
     pub fn new(query_memory: usize) -> Result<Self> {
+        let memory = QueryMemory::new(query_memory);
         let environment = RuntimeEnvBuilder::new()
-            .with_memory_pool(Arc::new(GreedyMemoryPool::new(query_memory)))
+            .with_memory_pool(memory.clone())
             .with_disk_manager_builder(DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled))
             .build_arc()?;
         let state = |partitions: usize| {
@@ -85,9 +75,12 @@ impl Runtime {
         standing.config_mut().options_mut().optimizer.enable_physical_uncorrelated_scalar_subquery = false;
         Ok(Self {
             context: parallel.task_ctx(),
+            unbatched_context: Arc::new(
+                TaskContext::from(&parallel).with_session_config(parallel.config().clone().with_batch_size(1)),
+            ),
             standing,
             finishes: Finishes::default(),
-            query_memory,
+            memory,
             serial,
             parallel,
             generated: GeneratedColumns::default(),
@@ -105,33 +98,6 @@ impl Runtime {
         self.cluster.get()?.upgrade()
     }
 
-    pub(super) fn task_context(&self) -> Arc<TaskContext> {
-        self.context.clone()
-    }
-
-    /// A share of the queries' memory, which starts empty.
-    pub(crate) fn reservation(&self, name: &str) -> MemoryReservation {
-        MemoryConsumer::new(name).register(self.context.memory_pool())
-    }
-
-    pub fn hold(&self, bytes: usize) -> Result<Held> {
-        let held = Held(self.reservation("Input"));
-        held.resize(bytes).map(|()| held)
-    }
-
-    /// Refuses values of a size that one step of a query could not make and copy within the queries' memory.
-    pub(crate) fn check_room_for(&self, bytes: usize) -> Result<()> {
-        if bytes > USUAL_VALUE_BYTES.max(self.query_memory / 2) {
-            crate::bail!(OutOfMemory, "a function's values need more memory than the limit allows");
-        }
-        Ok(())
-    }
-
-    /// How much of their memory the running queries have.
-    pub fn memory_in_use(&self) -> usize {
-        self.context.memory_pool().reserved()
-    }
-
     /// From a bound plan to its operators.
     pub(super) async fn compile(&self, plan: LogicalPlan, env: &Arc<Env>) -> Result<Arc<dyn ExecutionPlan>> {
         if !apply::has_subqueries(&plan)? {
@@ -140,6 +106,7 @@ impl Runtime {
         // DataFusion can turn only some subqueries into joins, and tells which by failing.
         match self.compile_as_it_is(plan.clone(), env).await {
             Ok(physical) => Ok(physical),
+            Err(error) if matches!(error.code, Code::QueryCanceled | Code::OutOfMemory) => Err(error),
             Err(_) => self.compile_as_it_is(apply::row_by_row(plan, env)?, env).await,
         }
     }
@@ -149,7 +116,7 @@ impl Runtime {
         if env.settings.is_on("star.use_indexes") {
             plan = spatial_join::rewrite(nearest::rewrite(kernel::rewrite(plan, env)?)?)?;
         }
-        let (plan, mut rows) = (short_circuit::rewrite(plan)?, 0);
+        let (plan, mut rows) = (bounded::share_across_joins(short_circuit::rewrite(plan)?, self)?, 0);
         plan.apply_with_subqueries(|node| {
             if let LogicalPlan::TableScan(scan) = node {
                 rows += StreamSource::of(scan).map_or(0, |source| source.most_rows(&scan.filters));

@@ -146,7 +146,7 @@ pub(crate) async fn evaluate(expr: &ast::Expr, to: &Type, env: &Arc<Env>) -> Res
     if env.parameters.is_describing() {
         return Ok(Value::Null);
     }
-    let row = plan.run().await?.concatenated().await?;
+    let row = plan.run().await?.concatenated(&env.runtime.memory).await?;
     let value = if row.num_rows() == 1 { Value::at(row.column(0), 0).into_owned() } else { Value::Null };
     Operand::Known(Formula::Constant(value), from).convert(to, Coercion::Assignment, env)?.evaluate(&[], env)
 }

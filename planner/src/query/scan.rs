@@ -266,7 +266,7 @@ impl Reader {
     }
 
     fn newest(self: Arc<Self>, partition: &[usize], size: usize) -> Batches {
-        let memory = self.env.runtime.reservation("Window");
+        let memory = self.env.runtime.memory.reservation("Window");
         match crate::blocking(true, || self.stream.newest(&self.filter, partition, size, &watch(&self.env, &memory))) {
             Ok(found) => {
                 Box::new(found.into_iter().flat_map(move |(segment, rows)| self.clone().read(segment.open(), Ok(rows))))

@@ -203,11 +203,11 @@ impl Errand {
                 }))
             }
             Task::Newest { partition, count } => Box::new(std::iter::once(()).flat_map(move |()| {
-                let memory = env.runtime.reservation("Window");
+                let memory = env.runtime.memory.reservation("Window");
                 encoded(stream.newest(&filter, &partition, count, &scan::watch(&env, &memory)))
             })),
             Task::Aggregate(job) => Box::new(std::iter::once_with(move || {
-                let memory = env.runtime.reservation("StreamAggregate");
+                let memory = env.runtime.memory.reservation("StreamAggregate");
                 Ok(job.with(filter).run_unchecked(&stream, &scan::watch(&env, &memory))?.encode()?)
             })),
             Task::Explain(job, now) => Box::new(std::iter::once_with(move || {

@@ -43,6 +43,8 @@ pub struct NodeReport {
     pub load: Option<f64>,
     pub runs_queries: bool,
     pub sent_bytes: Option<u64>,
+    /// How far its machine's clock is ahead of the one that it answers by.
+    pub clock_skew: Option<stardb_storage::Micros>,
 }
 
 #[derive(Clone)]

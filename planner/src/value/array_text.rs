@@ -25,6 +25,7 @@ pub(super) fn split(text: &str) -> Result<Vec<Option<String>>> {
             '{' => return Err(Error::unsupported("an array of more than one dimension")),
             '}' => return Err(malformed()),
             ',' => {
+                stardb_storage::interrupt::tick();
                 element.truncate(element.trim_ascii_end().len().max(literal.unwrap_or(0)));
                 let element = std::mem::take(&mut element);
                 elements.push(match literal.take() {

@@ -227,7 +227,12 @@ pub fn cast_array(array: &ArrayRef, to: &Type, coercion: Coercion, locale: &Loca
 }
 
 fn cast_each(array: &ArrayRef, from: &Type, to: &Type, coercion: Coercion, locale: &Locale) -> Result<ArrayRef> {
-    ColumnBuilder::collect(to, (0..array.len()).map(|row| Value::at(array, row).cast(from, to, coercion, locale)))
+    ColumnBuilder::collect(
+        to,
+        (0..array.len())
+            .inspect(|_| stardb_storage::interrupt::tick())
+            .map(|row| Value::at(array, row).cast(from, to, coercion, locale)),
+    )
 }
 
 fn are_lon_lat_points(array: &ArrayRef) -> bool {

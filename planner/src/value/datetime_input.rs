@@ -191,7 +191,8 @@ impl<'a> Fields<'a> {
                 Some(month) => set_once(&mut self.named_month, month as u32 + 1)?,
                 None => {
                     let (name, after) = split_while(text, |c| !c.is_ascii_whitespace());
-                    let fault = if name.contains('/') { Fault::UnknownZone(excerpt(name)) } else { Fault::Syntax };
+                    let fault =
+                        if name.contains(['/', '+', '-']) { Fault::UnknownZone(excerpt(name)) } else { Fault::Syntax };
                     set_once(&mut self.zone, Zone::parse_in_value(name).ok_or(fault)?)?;
                     return Ok(after);
                 }

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use serde::de::{Deserializer, MapAccess, Visitor};
+use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
-use stardb_storage::Type;
 use stardb_storage::space::Shape;
+use stardb_storage::{Type, interrupt};
 
 use super::{Locale, Value, cast, datetime, geometry, numeric};
 use crate::{Code, Error, Result, bail};
@@ -37,9 +37,29 @@ impl<'a> Visitor<'a> for Members {
     fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         let mut members = Vec::new();
         while let Some((name, value)) = map.next_entry::<String, &RawValue>()? {
+            interrupt::tick();
             members.push((name, Json(value.get())));
         }
         Ok(members)
+    }
+}
+
+struct Elements;
+
+impl<'a> Visitor<'a> for Elements {
+    type Value = Vec<Json<'a>>;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut sequence: A) -> Result<Self::Value, A::Error> {
+        let mut elements = Vec::new();
+        while let Some(element) = sequence.next_element::<&RawValue>()? {
+            interrupt::tick();
+            elements.push(Json(element.get()));
+        }
+        Ok(elements)
     }
 }
 
@@ -68,8 +88,7 @@ impl<'a> Json<'a> {
     }
 
     pub fn elements(self) -> Option<Vec<Self>> {
-        let elements: Vec<&RawValue> = serde_json::from_str(self.0).ok()?;
-        Some(elements.into_iter().map(|element| Self(element.get())).collect())
+        serde_json::Deserializer::from_str(self.0).deserialize_seq(Elements).ok()
     }
 
     pub fn member(self, name: &str) -> Option<Self> {
@@ -97,6 +116,7 @@ impl<'a> Json<'a> {
     }
 
     fn normalised(self, depth: usize) -> Result<String> {
+        interrupt::tick();
         if depth > MAX_DEPTH {
             bail!(ProgramLimitExceeded, "a jsonb value nests deeper than {MAX_DEPTH}");
         }
@@ -131,6 +151,7 @@ pub fn normalised(text: &str) -> Result<String> {
 impl Value<'_> {
     /// The value as JSON, as `to_json` has it. Without a locale, instants are RFC 3339 in UTC.
     pub fn to_json(&self, data_type: &Type, locale: Option<&Locale>) -> Result<String> {
+        interrupt::tick();
         let text = || self.to_text(data_type, &locale.copied().unwrap_or_default());
         Ok(match (self, data_type, locale) {
             (Self::Null, ..) => "null".to_owned(),

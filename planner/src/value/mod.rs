@@ -15,6 +15,7 @@ pub(crate) mod json;
 pub(crate) mod numeric;
 mod text;
 mod zone;
+mod zone_rules;
 
 use std::borrow::Cow;
 
@@ -25,7 +26,7 @@ use arrow::datatypes::{
 };
 use bigdecimal::BigDecimal;
 use datafusion::common::ScalarValue;
-use stardb_storage::{Micros, Type};
+use stardb_storage::{Micros, Type, interrupt};
 
 pub use self::builder::ColumnBuilder;
 pub(crate) use self::cast::{Coercion, cast_array, common_type, element_type};
@@ -35,7 +36,7 @@ pub(crate) use self::text::write_float;
 pub use self::zone::Zone;
 use crate::Result;
 
-/// What reading and printing times depends on.
+/// What reading and printing values depends on.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Locale {
     pub zone: Zone,
@@ -43,6 +44,8 @@ pub struct Locale {
     pub day_first: bool,
     /// What `now` and `today` mean.
     pub now: Micros,
+    /// How many digits fewer than its type is sure of a float is rounded to. Otherwise it reads back exactly.
+    pub dropped_float_digits: Option<u8>,
 }
 
 #[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -107,7 +110,7 @@ impl<'a> Value<'a> {
             DataType::List(_) => {
                 let list = array.as_list::<i32>();
                 let elements = list.offsets()[row]..list.offsets()[row + 1];
-                Self::Array(elements.map(|element| Self::at(list.values(), element as usize)).collect())
+                elements.map(|element| Self::at(list.values(), element as usize)).collect()
             }
             other => unreachable!("{other} is not the Arrow type of any column"),
         }
@@ -123,7 +126,7 @@ impl<'a> Value<'a> {
             Self::Text(text) => text.into_owned().into(),
             Self::Bytes(bytes) => bytes.into_owned().into(),
             Self::Interval(value) => Value::Interval(value),
-            Self::Array(elements) => Value::Array(elements.into_iter().map(Self::into_owned).collect()),
+            Self::Array(elements) => elements.into_iter().map(Self::into_owned).collect(),
         }
     }
 
@@ -207,7 +210,7 @@ impl<'a, T: Into<Value<'a>>> From<Option<T>> for Value<'a> {
 
 impl<'a, T: Into<Value<'a>>> FromIterator<T> for Value<'a> {
     fn from_iter<I: IntoIterator<Item = T>>(elements: I) -> Self {
-        Self::Array(elements.into_iter().map(Into::into).collect())
+        Self::Array(elements.into_iter().inspect(|_| interrupt::tick()).map(Into::into).collect())
     }
 }
 

@@ -157,7 +157,7 @@ impl<'a> Value<'a> {
                 datetime::write_local(locale.zone.to_local(*time), Some(' '), &offset, out);
             }
             (Self::Int(value), _) => out.push_str(itoa::Buffer::new().format(*value)),
-            (Self::Float(value), _) => write_float(*value, data_type, out),
+            (Self::Float(value), _) => write_float(rounded(*value, data_type, locale), data_type, out),
             (Self::Numeric(value), _) if value.fractional_digit_count() < 0 => {
                 _ = value.with_scale(0).write_plain_string(out)
             }
@@ -181,6 +181,14 @@ impl<'a> Value<'a> {
     pub fn to_text(&self, data_type: &Type, locale: &Locale) -> String {
         let mut text = String::new();
         self.write_text(data_type, locale, &mut text);
+        stardb_storage::interrupt::tick();
         text
     }
+}
+
+fn rounded(value: f64, data_type: &Type, locale: &Locale) -> f64 {
+    let Some(dropped) = locale.dropped_float_digits else { return value };
+    let sure = if *data_type == Type::Float4 { f32::DIGITS } else { f64::DIGITS };
+    let decimals = (sure as usize).saturating_sub(usize::from(dropped) + 1);
+    format!("{value:.decimals$e}").parse().ok().filter(|rounded: &f64| rounded.is_finite()).unwrap_or(value)
 }

@@ -1,14 +1,11 @@
 //! Time zones: between instants and what a wall clock shows.
 
-use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Offset, TimeZone};
-use chrono_tz::Tz;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 use stardb_storage::Micros;
 
 use super::datetime::{DAY, SECOND};
+use super::zone_rules::NamedZone;
 
-/// The zone tables end with this year.
-const LAST_TABLED_YEAR: i32 = 2099;
 const MAX_OFFSET: i32 = 16 * 3600;
 
 /// Abbreviations, with their minutes east of UTC, as PostgreSQL's default set has them.
@@ -22,6 +19,10 @@ const ABBREVIATIONS: &[(&str, i32)] = &[
     ("bst", 60),
     ("cet", 60),
     ("cest", 120),
+    ("met", 60),
+    ("mest", 120),
+    ("mez", 60),
+    ("mesz", 120),
     ("eet", 120),
     ("eest", 180),
     ("sast", 120),
@@ -58,15 +59,7 @@ const ABBREVIATIONS: &[(&str, i32)] = &[
 pub enum Zone {
     /// Seconds east of UTC.
     Fixed(i32),
-    Named(#[serde(serialize_with = "write_name", deserialize_with = "read_name")] Tz),
-}
-
-fn write_name<S: Serializer>(zone: &Tz, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(zone.name())
-}
-
-fn read_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Tz, D::Error> {
-    <&str>::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    Named(NamedZone),
 }
 
 impl Default for Zone {
@@ -76,19 +69,21 @@ impl Default for Zone {
 }
 
 impl Zone {
-    /// Reads a zone's name, or a POSIX offset such as `GMT-05:30`, whose sign counts westward.
+    /// Reads a zone's name, or a POSIX offset such as `GMT-05:30`, whose sign counts westward. `GMT+0200` is
+    /// neither: JavaScript writes it, and means eastward.
     pub fn parse(name: &str) -> Option<Self> {
         if name.eq_ignore_ascii_case("utc") {
             return Some(Self::default());
         }
-        if let Ok(zone) = Tz::from_str_insensitive(name) {
+        if let Some(zone) = NamedZone::find(name) {
             return Some(Self::Named(zone));
         }
         let offset = match name.strip_prefix('<') {
             Some(quoted) => quoted.split_once('>')?.1,
             None => name.trim_start_matches(|letter: char| letter.is_ascii_alphabetic()),
         };
-        Some(Self::Fixed(-Self::parse_offset(offset)?))
+        let hours = offset.trim_start_matches(['+', '-']).split(':').next()?;
+        Self::parse_offset(offset).filter(|_| hours.len() <= 2).map(|west| Self::Fixed(-west))
     }
 
     /// Reads a zone where an abbreviation may stand for one.
@@ -125,7 +120,7 @@ impl Zone {
     pub fn offset_at(&self, instant: Micros) -> i32 {
         match self {
             Self::Fixed(seconds) => *seconds,
-            Self::Named(zone) => zone.offset_from_utc_datetime(&tabled(instant)).fix().local_minus_utc(),
+            Self::Named(zone) => zone.offset_at(instant),
         }
     }
 
@@ -134,7 +129,7 @@ impl Zone {
         match self {
             Self::Fixed(0) => "UTC".to_owned(),
             Self::Fixed(seconds) => super::datetime::offset_text(*seconds),
-            Self::Named(zone) => zone.offset_from_utc_datetime(&tabled(instant)).to_string(),
+            Self::Named(zone) => zone.abbreviation_at(instant),
         }
     }
 
@@ -158,15 +153,4 @@ impl Zone {
         let after = self.offset_at(local.saturating_add(DAY));
         if self.offset_at(at(after)) == after { at(after) } else { at(self.offset_at(local.saturating_sub(DAY))) }
     }
-}
-
-/// The instant, or the same one in a tabled year that has the same calendar.
-fn tabled(instant: Micros) -> NaiveDateTime {
-    let time = DateTime::from_timestamp_micros(instant).unwrap_or_default().naive_utc();
-    if time.year() <= LAST_TABLED_YEAR {
-        return time;
-    }
-    let calendar = |year: i32| NaiveDate::from_yo_opt(year, 1).map(|day| (day.weekday(), day.leap_year()));
-    let twin = (0..28).map(|back| LAST_TABLED_YEAR - back).find(|year| calendar(*year) == calendar(time.year()));
-    twin.and_then(|year| time.with_year(year)).unwrap_or(time)
 }

@@ -72,7 +72,8 @@ impl Assignments {
 
     /// The ids of the rows, and the whole rows that replace them.
     pub async fn run(self, target: &Target) -> Result<(Vec<RowId>, RecordBatch)> {
-        let found = self.plan.run().await?.concatenated().await?;
+        let memory = self.plan.env.runtime.memory.clone();
+        let found = self.plan.run().await?.concatenated(&memory).await?;
         // A join may find a row more than once. As in PostgreSQL, one of those counts.
         let (mut seen, mut ids) = (HashSet::new(), Vec::new());
         let is_first = found.column(self.positions.len()).as_primitive::<Int64Type>().values().iter().map(|id| {

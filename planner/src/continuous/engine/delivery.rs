@@ -42,7 +42,13 @@ pub trait Host: Send + Sync {
     fn start(&self, job: Job);
 
     /// Holds back the writers for a commit that a lane has yet to follow, unless the pages do that.
-    fn owe(&self, commit: &Commit) -> Option<Debt>;
+    fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<Debt>;
+
+    /// Says that the engine is late for the queries of certain relations, or of none in particular.
+    fn blame(&self, relations: &[ObjectId]);
+
+    /// Whether a query has not been dropped, by a commit that the engine may have yet to reach.
+    fn is_wanted(&self, query: ObjectId) -> bool;
 
     /// Has the engine called soon, from another thread.
     fn wake(&self);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use stardb_storage::{Commit, Debt, Event, Message, Micros, ObjectId, Page, QueryDefinition, Snapshot};
+use stardb_storage::{Commit, Debt, Event, Message, Micros, ObjectId, Page, QueryDefinition, Snapshot, vital};
 
 use super::{Book, Engine, Host, Job, Needs, Role, SPARE_TIME_EVERY, TIDY_EVERY};
 use crate::continuous::{Program, Report};
@@ -25,6 +25,14 @@ enum Order {
     Do(Work),
 }
 
+/// What a lane does about falling behind.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Lateness {
+    SlowsWriters,
+    /// Its heaviest queries are ended when an order has waited this long.
+    EndsAfter(Duration),
+}
+
 pub(super) enum Output {
     Page(Page),
     Message(Arc<QueryDefinition>, Arc<Message>),
@@ -32,7 +40,8 @@ pub(super) enum Output {
 
 #[derive(Default)]
 struct State {
-    orders: VecDeque<Order>,
+    /// Each with the moment at which it was given.
+    orders: VecDeque<(Order, Instant)>,
     outputs: Vec<Output>,
     reports: Vec<Report>,
     time: Micros,
@@ -43,6 +52,7 @@ struct State {
 
 struct Shared {
     host: Arc<dyn Host>,
+    lateness: Lateness,
     state: Mutex<State>,
     ordered: Condvar,
 }
@@ -51,52 +61,61 @@ struct Shared {
 pub(super) struct Lane(Arc<Shared>);
 
 impl Lane {
-    /// Starts with no queries, at the point that an engine has reached.
-    pub fn beside(main: &Engine) -> Result<Self> {
-        let state = Mutex::new(State { time: main.time, ..State::default() });
-        let shared = Arc::new(Shared { host: main.post.host.clone(), state, ordered: Condvar::new() });
+    /// Starts with no queries, at a point that an engine has reached.
+    pub fn beside(main: &Engine, point: (Arc<Snapshot>, Micros), lateness: Lateness) -> Result<Self> {
+        let state = Mutex::new(State { time: point.1, ..State::default() });
+        let shared = Arc::new(Shared { host: main.post.host.clone(), lateness, state, ordered: Condvar::new() });
         let book = main.post.journal.as_ref().map(|_| Box::new(Pages(shared.clone())) as Box<dyn Book>);
         let post = super::Post::new(shared.clone(), book, 0);
-        let engine =
-            Engine::new(main.runtime.clone(), main.memory, (main.snapshot.clone(), main.time), Role::Apart, post);
+        let engine = Engine::new(main.runtime.clone(), main.memory, point, Role::Apart, post);
         let (thread, own) = (
             std::thread::Builder::new().stack_size(crate::STACK_BYTES).name("heavy queries".to_owned()),
             shared.clone(),
         );
-        thread.spawn(move || own.run(engine)).map(|_| Self(shared)).map_err(Error::internal)
+        let run = move || vital::run("thread for heavy queries", || own.run(engine));
+        thread.spawn(run).map(|_| Self(shared)).map_err(Error::internal)
     }
 
-    fn queue(&self, put: impl FnOnce(&mut VecDeque<Order>)) {
+    pub fn lateness(&self) -> Lateness {
+        self.0.lateness
+    }
+
+    fn queue(&self, put: impl FnOnce(&mut VecDeque<(Order, Instant)>)) {
         let mut state = self.0.state.lock();
         put(&mut state.orders);
         state.due = None;
         self.0.ordered.notify_one();
     }
 
-    pub fn follow(&self, event: &Event) {
+    /// A commit to something that its queries do not read is only a tick.
+    pub fn follow(&self, event: &Event, is_read: &dyn Fn(ObjectId) -> bool) {
         let order = match event {
-            Event::Commit(commit) => Order::Follow(Event::Commit(commit.clone()), self.0.host.owe(commit)),
+            Event::Commit(commit) if commit.concerns(is_read) => {
+                let debt = (self.0.lateness == Lateness::SlowsWriters).then(|| self.0.host.owe(commit, is_read));
+                Order::Follow(Event::Commit(commit.clone()), debt.flatten())
+            }
+            Event::Commit(Commit { snapshot, .. }) => Order::Follow(Event::Tick(snapshot.clone(), snapshot.time), None),
             Event::Tick(snapshot, time) => Order::Follow(Event::Tick(snapshot.clone(), *time), None),
             Event::Flush(_) => return,
         };
         self.queue(|orders| {
             let is_tick = |order: &Order| matches!(order, Order::Follow(Event::Tick(..), _));
-            orders.pop_back_if(|last| is_tick(last) && is_tick(&order));
-            orders.push_back(order);
+            orders.pop_back_if(|(last, _)| is_tick(last) && is_tick(&order));
+            orders.push_back((order, Instant::now()));
         });
     }
 
     /// Has some work done once the events so far have been followed.
     pub fn then(&self, work: Work) {
-        self.queue(|orders| orders.push_back(Order::Do(work)));
+        self.queue(|orders| orders.push_back((Order::Do(work), Instant::now())));
     }
 
     /// Has it done after any other work, but without waiting for the events since.
     pub fn soon(&self, work: Work) {
         self.queue(|orders| {
             orders.insert(
-                orders.iter().rposition(|order| matches!(order, Order::Do(_))).map_or(0, |last| last + 1),
-                Order::Do(work),
+                orders.iter().rposition(|(order, _)| matches!(order, Order::Do(_))).map_or(0, |last| last + 1),
+                (Order::Do(work), Instant::now()),
             )
         });
     }
@@ -109,11 +128,15 @@ impl Lane {
         self.0.state.lock().due.unwrap_or(Micros::MAX)
     }
 
-    /// Its latest report of a query, and how far it is behind the clock with work to do.
-    pub fn report(&self, query: ObjectId) -> (Option<Report>, Micros) {
+    /// How far it is behind the clock with work to do.
+    pub fn lag(&self) -> Micros {
         let state = self.0.state.lock();
-        let behind = if state.due.is_none() { self.0.host.now() - state.time } else { 0 };
-        (state.reports.iter().find(|report| report.id == query).cloned(), behind)
+        if state.due.is_none() { self.0.host.now() - state.time } else { 0 }
+    }
+
+    /// Its latest report of a query.
+    pub fn report(&self, query: ObjectId) -> Option<Report> {
+        self.0.state.lock().reports.iter().find(|report| report.id == query).cloned()
     }
 }
 
@@ -126,11 +149,11 @@ impl Drop for Lane {
 
 impl Shared {
     /// The next piece of work or run of events, which is none after a wait in vain.
-    fn next_orders(&self, patience: Duration) -> Option<Vec<Order>> {
+    fn next_orders(&self, patience: Duration) -> Option<Vec<(Order, Instant)>> {
         let (mut state, mut orders, mut rows) = (self.state.lock(), Vec::new(), 0);
         self.ordered.wait_while_for(&mut state, |state| state.orders.is_empty() && !state.is_closed, patience);
         while let Some(order) = state.orders.pop_front_if(|_| rows < RUN_ROWS) {
-            rows += match &order {
+            rows += match &order.0 {
                 Order::Follow(Event::Commit(commit), _) => commit.rows(),
                 Order::Follow(..) => 0,
                 Order::Do(_) => RUN_ROWS,
@@ -144,7 +167,11 @@ impl Shared {
         let (mut tidied, mut patience) = (Instant::now(), TIDY_EVERY);
         while let Some(orders) = self.next_orders(patience) {
             let (mut events, mut debts, mut last) = (Vec::new(), Vec::new(), None);
-            for order in orders {
+            vital::begin_round("thread for heavy queries");
+            if let Lateness::EndsAfter(patience) = self.lateness {
+                engine.referee.rules.lock().set_behind(orders.first().map(|(_, given)| (*given, patience)));
+            }
+            for (order, _) in orders {
                 match order {
                     Order::Follow(event, debt) => _ = (events.push(event), debts.push(debt)),
                     Order::Do(work) => last = Some(work),
@@ -221,8 +248,15 @@ impl Host for Shared {
         self.host.start(job);
     }
 
-    fn owe(&self, commit: &Commit) -> Option<Debt> {
-        self.host.owe(commit)
+    fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<Debt> {
+        self.host.owe(commit, is_read)
+    }
+
+    /// Its debts say for whom it is late.
+    fn blame(&self, _: &[ObjectId]) {}
+
+    fn is_wanted(&self, query: ObjectId) -> bool {
+        !self.state.lock().is_closed && self.host.is_wanted(query)
     }
 
     fn wake(&self) {

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use stardb_storage::standing::Panes;
-use stardb_storage::{Entry, Micros, ObjectId, QueryDefinition};
+use stardb_storage::{Entry, MAX_PAUSE, Micros, ObjectId, QueryDefinition};
 
+use super::referee::too_slow;
 use super::refresh::{Period, codec_of};
 use super::standing::{Body, History, Published, Standing};
 use super::{Audience, Engine, Role};
@@ -20,9 +21,11 @@ use crate::{Code, Error, Parameters, Result};
 impl Engine {
     pub(super) fn create(&mut self, definition: &Arc<QueryDefinition>) {
         self.rejoin_for(definition);
+        self.referee.rules.lock().newcomer = Some(definition.id);
         let program =
             self.post.host.prepared(definition.id).map_or_else(|| self.plan(definition, Parameters::default()), Ok);
         self.start_stored(definition, program, None, true);
+        self.referee.rules.lock().newcomer = None;
         self.attend(definition.id, |engine, standing| engine.open(standing, true));
     }
 
@@ -30,12 +33,14 @@ impl Engine {
         guarded(|| Program::of_stored(definition, parameters, &self.runtime, &self.snapshot)).map(Arc::new)
     }
 
-    pub(super) fn insert(&mut self, program: Arc<Program>, audience: Audience) -> ObjectId {
-        let last = |length: Micros| (self.time - self.time.rem_euclid(length)).max(program.definition.created);
+    pub(super) fn insert(&mut self, program: Arc<Program>, audience: Audience, is_expendable: bool) -> ObjectId {
+        let created = Some(program.definition.created).filter(|created| created - self.time <= MAX_PAUSE);
+        let last = |length: Micros| (self.time - self.time.rem_euclid(length)).max(created.unwrap_or(Micros::MIN));
         let (instant, schedule) = (program.period.map_or(self.time, last), program.can_sample().then(Arc::default));
         self.enrol(Box::new(Standing {
             program,
             audience,
+            is_expendable,
             body: Body::Stopped,
             seq: 0,
             counted: 0,
@@ -60,6 +65,7 @@ impl Engine {
         }
         self.names.extend(standing.is_named().then(|| (name.clone(), id)));
         self.load.tolerant.extend(standing.schedule.is_some().then_some(id));
+        self.referee.enrol(&standing);
         self.queries.all.insert(id, standing);
         id
     }
@@ -75,8 +81,11 @@ impl Engine {
         entry: Option<Entry>,
         is_new: bool,
     ) {
-        let id = self
-            .insert(program.clone().unwrap_or_else(|_| Arc::new(Program::unplanned(definition))), Audience::Everyone);
+        let id = self.insert(
+            program.clone().unwrap_or_else(|_| Arc::new(Program::unplanned(definition))),
+            Audience::Everyone,
+            false,
+        );
 
         self.attend(id, |engine, standing| {
             // A query that has written nothing has seen no row in a `[NOW]` window.
@@ -133,17 +142,26 @@ impl Engine {
     }
 
     /// Starts a query that is not in the catalog, whose first result its session has been given.
-    pub fn start_own(&mut self, program: Arc<Program>, audience: Audience, named: &dyn Results) {
-        self.rejoin_for(&program.definition);
+    pub fn start_own(&mut self, program: Arc<Program>, audience: Audience, is_expendable: bool, named: &dyn Results) {
+        let is_refused = is_expendable && self.would_wait_for_lanes(&program.definition);
+        if !is_refused {
+            self.rejoin_for(&program.definition);
+        }
         if self.role == Role::Bare {
             self.start_shadows(&program, named);
         }
-        let first = program.first.lock().take();
-        let id = self.insert(program, audience);
+        let id = self.insert(program, audience, is_expendable);
         self.attend(id, |engine, standing| {
             (standing.seq, standing.instant) = (u64::from(standing.sends_results()), engine.time);
+            if is_refused {
+                return Err(too_slow());
+            }
             let has_baseline = !standing.sends_results();
-            engine.connect(standing, Ledger::default(), has_baseline)?;
+            engine.referee.rules.lock().newcomer = Some(id);
+            let connected = engine.connect(standing, Ledger::default(), has_baseline);
+            engine.referee.rules.lock().newcomer = None;
+            connected?;
+            let first = standing.program.first.lock().take();
             match (&mut standing.body, first.filter(|_| has_baseline)) {
                 (Body::Operators(sink), Some(first)) => {
                     sink.add_pending(&sink::rows_of(&first)?, -1)?;
@@ -280,6 +298,7 @@ impl Engine {
             self.names.remove(&standing.program.definition.name);
         }
         self.load.tolerant.remove(&id);
+        self.referee.withdraw(id);
         if let Some(length) = standing.program.period
             && let Some(period) = self.periods.get_mut(&length)
         {
@@ -310,6 +329,9 @@ impl Engine {
     /// Stops the queries that have failed, and tells their listeners. One with SYNC whose state has
     /// only grown too large goes on by re-evaluation if that gives the same messages.
     pub(super) fn mend(&mut self) {
+        if !self.queries.failed.is_empty() {
+            self.follow_verdicts((self.snapshot.clone(), self.time));
+        }
         let mut mended = foldhash::HashSet::default();
         while let failed @ [_, ..] = &*std::mem::take(&mut self.queries.failed) {
             for (id, error) in failed.iter().filter(|(id, _)| mended.insert(*id)) {

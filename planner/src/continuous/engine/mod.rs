@@ -10,6 +10,7 @@ mod lane;
 mod lifecycle;
 mod overload;
 mod reevaluate;
+mod referee;
 mod refresh;
 mod reports;
 mod resume;
@@ -24,7 +25,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use stardb_storage::{Change, Commit, Event, Micros, ObjectId, Segment, Snapshot};
+use stardb_storage::{Change, Commit, Event, MAX_PAUSE, Micros, ObjectId, Segment, Snapshot};
 
 use self::apart::Apart;
 pub use self::apart::Later;
@@ -32,6 +33,7 @@ use self::delivery::Post;
 pub use self::delivery::{Audience, Book, Host};
 use self::overload::Load;
 pub use self::reevaluate::Job;
+use self::referee::Referee;
 use self::refresh::Period;
 use self::resume::Unstarted;
 pub use self::roles::{Need, Needs};
@@ -82,6 +84,9 @@ pub struct Engine {
     role: Role,
     lanes: Vec<Apart>,
     load: Load,
+    referee: Arc<Referee>,
+    /// What its queries' state and histories took when it last tidied.
+    held_bytes: usize,
 }
 
 #[derive(Default)]
@@ -94,9 +99,12 @@ struct Queries {
 }
 
 impl Queries {
-    fn absorb(&mut self, mut outcome: Outcome, pace: Pace, host: &dyn Host) {
+    fn absorb(&mut self, mut outcome: Outcome, pace: Pace, (host, referee): (&dyn Host, &Referee)) {
         self.failed.extend(std::mem::take(&mut outcome.failed));
         for (id, faults) in std::mem::take(&mut outcome.reached) {
+            if !self.failed.is_empty() && referee.has_verdict(id) {
+                continue;
+            }
             let Some(standing) = self.all.get_mut(&id) else { continue };
             let is_heard = standing.sends_results() && standing.is_heard(host);
             if let Body::Operators(sink) = &mut standing.body {
@@ -109,6 +117,15 @@ impl Queries {
     }
 }
 
+/// The graph for the queries without SYNC, and that for those with it.
+fn new_graphs(snapshot: &Arc<Snapshot>, time: Micros, referee: &Arc<Referee>) -> [Graph; 2] {
+    [true, false].map(|is_stepwise| {
+        let mut graph = Graph::new(is_stepwise, snapshot.clone(), time);
+        graph.referee = Some(referee.clone());
+        graph
+    })
+}
+
 impl Engine {
     fn new(
         runtime: Arc<Runtime>,
@@ -117,14 +134,16 @@ impl Engine {
         role: Role,
         post: Post,
     ) -> Self {
+        let referee = Referee::new(post.host.clone(), role == Role::Apart);
+        let [stepwise, periodic] = new_graphs(&snapshot, time, &referee);
         Self {
             memory,
             time,
             lag: 0,
             queries: Default::default(),
             names: Default::default(),
-            stepwise: Graph::new(true, snapshot.clone(), time),
-            periodic: Graph::new(false, snapshot.clone(), time),
+            stepwise,
+            periodic,
             backlog: Default::default(),
             periods: BTreeMap::new(),
             watchers: Default::default(),
@@ -135,6 +154,8 @@ impl Engine {
             role,
             lanes: Vec::new(),
             load: Load::default(),
+            referee,
+            held_bytes: 0,
             snapshot,
             runtime,
         }
@@ -145,28 +166,29 @@ impl Engine {
         let has_worked = !events.is_empty();
         for event in events {
             self.govern();
-            self.lanes.iter().for_each(|apart| apart.lane.follow(&event));
+            self.lanes.iter_mut().for_each(|apart| apart.follow(&event));
             // To load a new query says nothing of the load.
             let (start, is_usual) = (
                 Instant::now(),
                 !matches!(&event, Event::Commit(commit) if commit.changes().any(|change| !matches!(change, Change::SetClock(_)))),
             );
-            match event {
+            match &event {
                 Event::Commit(commit) => {
                     if self.resumed.is_none() && !self.post.host.has_manual_clock() {
                         self.load.note_delay(self.post.host.now() - commit.snapshot.time);
                     }
                     self.advance(commit.snapshot.time);
-                    self.apply(&commit);
+                    self.apply(commit);
                     self.start_reached();
                 }
                 Event::Tick(snapshot, time) => {
-                    self.advance(time);
+                    self.advance(*time);
                     self.stepwise.snapshot = snapshot.clone();
-                    self.snapshot = snapshot;
+                    self.snapshot = snapshot.clone();
                 }
-                Event::Flush(done) => self.post.flushes.push((self.snapshot.commit, done)),
+                Event::Flush(done) => self.post.flushes.push((self.snapshot.commit, done.clone())),
             }
+            self.bring_new_lanes_up(&event);
             if is_usual {
                 self.load.note(start.elapsed());
             }
@@ -202,6 +224,9 @@ impl Engine {
 
     /// Visits the instants up to a time. Of each period's, only the last is run.
     fn advance(&mut self, time: Micros) {
+        if self.time.saturating_sub(time) > MAX_PAUSE && !self.post.host.has_manual_clock() {
+            return self.rewind(time);
+        }
         let last = |length: Micros| time - time.rem_euclid(length);
         let due = self.periods.iter().map(|(length, period)| (last(*length), *length, period.instant));
         let due: BTreeSet<_> =
@@ -216,8 +241,11 @@ impl Engine {
     fn move_clock(&mut self, time: Micros) {
         while self.time < time {
             let outcome = self.stepwise.advance(time);
-            self.time = self.stepwise.time;
-            self.queries.absorb(outcome, Pace::Instants, &*self.post.host);
+            let before = std::mem::replace(&mut self.time, self.stepwise.time);
+            self.queries.absorb(outcome, Pace::Instants, (&*self.post.host, &self.referee));
+            if !self.queries.failed.is_empty() {
+                self.follow_verdicts((self.snapshot.clone(), before));
+            }
             self.send_reached(false);
             if self.post.is_full() && self.time < time {
                 self.settle();
@@ -233,10 +261,13 @@ impl Engine {
         }
         let suspended = self.suspend_for(commit);
         let appended: Vec<_> = commit.appended().map(|(stream, segment)| (stream, segment.clone())).collect();
-        self.snapshot = commit.snapshot.clone();
-        let (queries, host, pace) = (&mut self.queries, &*self.post.host, Pace::Commit(self.time));
-        self.stepwise.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, pace, host));
-        queries.reached.extend(commit.touched().filter_map(|relation| self.watchers.get(&relation)).flatten());
+        let before = std::mem::replace(&mut self.snapshot, commit.snapshot.clone());
+        let (queries, staff, pace) = (&mut self.queries, (&*self.post.host, &*self.referee), Pace::Commit(self.time));
+        self.stepwise.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, pace, staff));
+        if !self.queries.failed.is_empty() {
+            self.follow_verdicts((before, self.time));
+        }
+        self.queries.reached.extend(commit.touched().filter_map(|relation| self.watchers.get(&relation)).flatten());
         self.end_commit();
 
         for period in self.periods.values_mut() {
@@ -280,7 +311,7 @@ impl Engine {
     /// Lets some changes wait for their queries' next instants.
     fn hold(&mut self, outcome: Outcome) {
         let reached = std::mem::take(&mut self.queries.reached);
-        self.queries.absorb(outcome, Pace::Hold, &*self.post.host);
+        self.queries.absorb(outcome, Pace::Hold, (&*self.post.host, &self.referee));
         self.post.touched.extend(std::mem::replace(&mut self.queries.reached, reached));
     }
 
@@ -303,9 +334,10 @@ impl Engine {
             let outcome = self.periodic.advance(self.time);
             self.hold(outcome);
         }
-        let (queries, host, (appended, _)) = (&mut self.queries, &*self.post.host, std::mem::take(&mut self.backlog));
+        let (queries, staff) = (&mut self.queries, (&*self.post.host, &*self.referee));
+        let (appended, _) = std::mem::take(&mut self.backlog);
         let reached = std::mem::take(&mut queries.reached);
-        self.periodic.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, Pace::Hold, host));
+        self.periodic.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, Pace::Hold, staff));
         self.post.touched.extend(std::mem::replace(&mut queries.reached, reached));
     }
 }

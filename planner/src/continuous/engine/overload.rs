@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use stardb_storage::{Micros, ObjectId};
 
+use super::referee::{STALL, too_slow};
 use super::standing::{Body, Standing};
 use super::{Engine, Role};
 use crate::Result;
@@ -26,10 +27,10 @@ const LAST_ERROR: f64 = 1.0 / 64.0;
 const MARGIN: f64 = 0.8;
 /// An engine that takes in a commit this late is overloaded, whatever it has spent its time on.
 const BEHIND: Micros = 300_000;
+/// At this point a read-only user's heavy query that cannot move is ended.
+const FAR_BEHIND: Micros = 1_000_000;
 /// Two clocks may drift apart by this much in a period.
 const DRIFT: Micros = 1000;
-/// An event that takes this long makes other queries late.
-const STALL: Duration = Duration::from_millis(100);
 /// A query is heavy if it has taken this long in a period, and at least a third of what the heaviest has.
 const HEAVY: Duration = Duration::from_millis(80);
 /// Skipped rows are made up for in pieces that take about this long.
@@ -40,6 +41,7 @@ pub(super) struct Load {
     busy: Duration,
     has_stalled: bool,
     is_behind: bool,
+    is_far_behind: bool,
     /// The least that a commit has been late by, which in a cluster is the difference between two clocks.
     least_delay: Micros,
     /// The time for each query's messages.
@@ -61,6 +63,7 @@ impl Default for Load {
             busy,
             has_stalled: false,
             is_behind: false,
+            is_far_behind: false,
             least_delay: Micros::MAX,
             sending,
             usage: 0.0,
@@ -81,6 +84,11 @@ impl Load {
     pub fn note_delay(&mut self, delay: Micros) {
         self.least_delay = self.least_delay.min(delay);
         self.is_behind |= delay - self.least_delay > BEHIND;
+        self.is_far_behind = delay - self.least_delay > FAR_BEHIND;
+    }
+
+    pub fn forget_delays(&mut self) {
+        self.least_delay = Micros::MAX;
     }
 
     pub fn note_sending(&mut self, query: ObjectId, busy: Duration) {
@@ -100,20 +108,22 @@ impl Load {
 impl Engine {
     /// It is called between events.
     pub(super) fn govern(&mut self) {
+        self.referee.rules.lock().may_move = self.may_move() && self.has_room_for_a_lane();
         let elapsed = self.load.since.elapsed();
         if elapsed >= PERIOD {
             self.load.usage = std::mem::take(&mut self.load.busy).div_duration_f64(elapsed);
             let (mut costs, nodes) =
                 (std::mem::take(&mut self.load.sending), [self.stepwise.take_busy(), self.periodic.take_busy()]);
             let is_late = std::mem::take(&mut self.load.has_stalled) || self.load.usage > OVERLOADED;
-            // Under a manual clock nothing is late.
-            if is_late && self.role == Role::Named && self.unstarted.is_none() && !self.post.host.has_manual_clock() {
+            if is_late {
                 for (graph, nodes) in [&self.stepwise, &self.periodic].into_iter().zip(nodes) {
                     nodes.into_iter().for_each(|(node, busy)| {
                         graph.users_of(node).for_each(|id| *costs.entry(id).or_default() += busy)
                     });
                 }
                 self.relieve(costs);
+            } else {
+                self.referee.blame([]);
             }
             let tolerances = self
                 .load
@@ -149,10 +159,40 @@ impl Engine {
         Ok(())
     }
 
-    /// Moves the heavy queries away from the light ones. One that sampling may yet make light stays for now.
+    /// Under a manual clock nothing is late.
+    fn may_move(&self) -> bool {
+        self.role != Role::Apart
+            && self.unstarted.is_none()
+            && self.post.failure.is_none()
+            && !self.post.host.has_manual_clock()
+    }
+
+    /// Does for the heavy queries what the [referee](super::referee) does within one piece of work.
     fn relieve(&mut self, mut costs: HashMap<ObjectId, Duration>) {
         let heaviest = costs.values().copied().max().unwrap_or_default();
+        if self.referee.rules.lock().takes_relief() {
+            let ended = costs.iter().filter(|(_, cost)| **cost >= heaviest / 3);
+            self.queries.failed.extend(ended.map(|(id, _)| (*id, too_slow())));
+            self.mend();
+        }
         costs.retain(|_, cost| *cost >= HEAVY.max(heaviest / 3));
+        for (id, _) in Vec::from_iter(costs.extract_if(|id, _| !self.post.host.is_wanted(*id))) {
+            self.remove(id);
+        }
+        if self.may_move() {
+            self.move_heavy(&costs);
+            let staying = costs.keys().filter_map(|id| self.queries.all.get(id));
+            let ended = staying.filter(|standing| standing.is_expendable && self.load.is_far_behind);
+            self.queries
+                .failed
+                .extend(Vec::from_iter(ended.map(|standing| (standing.program.definition.id, too_slow()))));
+            self.mend();
+        }
+        self.referee.blame(costs.keys().filter_map(|id| Some(&*self.queries.all.get(id)?.program.definition)));
+    }
+
+    /// Moves the heavy queries away from the light ones. One that sampling may yet make light stays for now.
+    fn move_heavy(&mut self, costs: &HashMap<ObjectId, Duration>) {
         let heavy = costs.keys().filter_map(|id| Some((*id, self.queries.all.get(id)?)));
         let (sampled, exact): (Vec<_>, Vec<_>) =
             heavy.filter(|(_, standing)| self.can_move(standing)).partition(|(id, _)| self.load.tolerant.contains(id));
@@ -164,8 +204,10 @@ impl Engine {
         } else {
             exact
         };
+        let is_worth_it =
+            moved.len() < self.queries.all.len() || moved.iter().any(|(_, standing)| standing.is_expendable);
         let moved: BTreeSet<_> = moved.into_iter().map(|(id, _)| id).collect();
-        if !moved.is_empty() && moved.len() < self.queries.all.len() {
+        if !moved.is_empty() && is_worth_it {
             self.set_apart(&Vec::from_iter(moved));
         }
     }

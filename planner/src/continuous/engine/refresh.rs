@@ -197,7 +197,7 @@ impl Engine {
         let outcome = self.periodic.follow_result(id, &delta, faults.clone());
         self.hold(outcome);
         let outcome = self.stepwise.follow_result(id, &delta, faults);
-        self.queries.absorb(outcome, Pace::Commit(self.time), &*self.post.host);
+        self.queries.absorb(outcome, Pace::Commit(self.time), (&*self.post.host, &self.referee));
         self.end_commit();
         Ok(())
     }

@@ -142,7 +142,7 @@ impl Engine {
         for read in reads {
             let planned = self.plan(&read, Parameters::default());
             let Some(shadow) = planned.ok().filter(|shadow| shadow.period.is_some()) else { continue };
-            let id = self.insert(shadow, silence());
+            let id = self.insert(shadow, silence(), false);
             self.attend(id, |engine, standing| {
                 engine.connect(standing, Ledger::default(), false)?;
                 standing.set_latest(results.answer(id));

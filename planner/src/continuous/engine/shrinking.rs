@@ -13,8 +13,8 @@ use crate::continuous::graph::guarded;
 use crate::continuous::sink::Ledger;
 
 impl Engine {
-    /// Stops the largest queries while all hold too much.
-    pub(super) fn bound_state(&mut self) {
+    /// Stops the largest queries while all hold too much, and gives what they then hold.
+    pub(super) fn bound_state(&mut self) -> usize {
         let is_incremental = |standing: &Standing| matches!(standing.body, Body::Panes(..) | Body::Operators(_));
         let running = self.queries.all.iter().filter(|(_, standing)| is_incremental(standing));
         let mut sizes: Vec<_> =
@@ -40,6 +40,7 @@ impl Engine {
                 }
             }
         }
+        total
     }
 
     /// Starts a query again that has been too large, and says whether it now fits and is within its error.

@@ -70,6 +70,8 @@ pub(super) struct Published {
 pub(super) struct Standing {
     pub program: Arc<Program>,
     pub audience: Audience,
+    /// Whether it is a read-only user's, which is ended rather than slow any writer.
+    pub is_expendable: bool,
     pub body: Body,
     pub seq: u64,
     /// How many of its period's refreshes `seq` and `instant` take in.

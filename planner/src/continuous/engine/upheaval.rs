@@ -1,10 +1,11 @@
-//! Carries queries across a commit that truncates a stream, sheds its rows or changes its options.
+//! Carries queries across a commit that truncates a stream, sheds its rows or changes its options, and across a step
+//! back of the clock.
 
 use stardb_storage::standing::Reach;
 use stardb_storage::{Change, Commit, Micros, ObjectId};
 
-use super::Engine;
 use super::standing::{Body, Standing};
+use super::{Engine, new_graphs};
 use crate::continuous::graph::stream_in;
 use crate::continuous::program::Strategy;
 use crate::continuous::sink::Ledger;
@@ -24,7 +25,7 @@ impl Engine {
         // Each stream, the latest time among the rows that it loses, and whether plans for it change.
         let upheavals = commit.changes().filter_map(|change| match change {
             Change::Truncate { id, .. } => Some((*id, Micros::MAX, false)),
-            Change::Cut { id, .. } => Some((*id, Micros::MAX, false)),
+            Change::Cut { id, .. } | Change::CutOff { id, .. } => Some((*id, Micros::MAX, false)),
             Change::Shed { id, rows, .. } => Some((*id, rows.latest, false)),
             Change::AlterStream { from, to }
                 if (from.retention, &from.stop_words) != (to.retention, &to.stop_words) =>
@@ -52,8 +53,32 @@ impl Engine {
             (_, Strategy::Operators(planned)) => planned.spec.streams().any(is_hit),
             _ => false,
         };
-        let mut affected: Vec<_> =
-            self.queries.all.iter().filter(|(_, standing)| is_affected(standing)).map(|(id, _)| *id).collect();
+        let affected = self.queries.all.iter().filter(|(_, standing)| is_affected(standing)).map(|(id, _)| *id);
+        self.suspend(affected.collect(), only_loses, needs_planning)
+    }
+
+    /// Goes back to an earlier time. Rows that come back into a window enter it again.
+    pub(super) fn rewind(&mut self, time: Micros) {
+        tracing::warn!(seconds = (self.time - time) / 1_000_000, "the continuous queries follow the clock back");
+        self.catch_up_periodic();
+        self.mend();
+        let running = self
+            .queries
+            .all
+            .iter()
+            .filter(|(_, standing)| matches!(standing.body, Body::Panes(..) | Body::Operators(_)));
+        let suspended = self.suspend(running.map(|(id, _)| *id).collect(), false, false);
+        self.time = time;
+        [self.stepwise, self.periodic] = new_graphs(&self.snapshot, time, &self.referee);
+        self.periods.iter_mut().for_each(|(length, period)| period.instant = time - time.rem_euclid(*length));
+        self.queries.all.values_mut().for_each(|standing| standing.instant = standing.instant.min(time));
+        self.load.forget_delays();
+        suspended.into_iter().for_each(|suspended| self.restart(suspended));
+        self.post.is_urgent = true;
+        self.mend();
+    }
+
+    fn suspend(&mut self, mut affected: Vec<ObjectId>, only_loses: bool, needs_planning: bool) -> Vec<Suspended> {
         affected.sort_unstable();
         let mut suspended = Vec::new();
         for id in affected {

@@ -22,15 +22,20 @@ impl Engine {
             self.drop_unread_shadows();
         }
         if self.tidied.is_multiple_of(1 + self.queries.all.len() / TIDIED_QUERIES) {
-            self.bound_state();
-            self.bound_history();
+            let state_bytes = self.bound_state();
+            self.held_bytes = state_bytes + self.bound_history();
         }
         self.post.is_urgent |= self.has_much_unlogged() || !self.post.carried.entries.is_empty();
         self.settle();
     }
 
-    /// All histories together get half as much as the state, and the longest are cut first.
-    fn bound_history(&mut self) {
+    /// About what the queries' state and histories take.
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes
+    }
+
+    /// All histories together get half as much as the state, and the longest are cut first. Gives what they take.
+    fn bound_history(&mut self) -> usize {
         let mut sizes: Vec<_> =
             self.queries.all.values().map(|standing| standing.history.bytes).filter(|bytes| *bytes > 0).collect();
         sizes.sort_unstable();
@@ -43,6 +48,7 @@ impl Engine {
             let limits = standing.program.definition.limits;
             standing.history.trim(self.time.saturating_sub(limits.history), most);
         }
+        self.memory / 2 - room
     }
 
     /// The synopses that a restart would take long to load, as of a point that the journal has reached.

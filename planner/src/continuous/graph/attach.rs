@@ -215,7 +215,8 @@ impl Graph {
             _ => {}
         }
         let Some(mut node) = self.nodes.remove(&id) else { return Ok(id) };
-        let loaded = guarded(|| self.load(&mut node, spec, terms));
+        let loaded =
+            self.watched((id, &[terms.query].into_iter().collect()), true, || self.load(&mut node, spec, terms));
         self.nodes.insert(id, node);
         loaded.map(|()| id)
     }

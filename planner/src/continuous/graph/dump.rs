@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use stardb_storage::{self as storage, Micros, ObjectId, Segment, Snapshot};
+use stardb_storage::{self as storage, Micros, ObjectId, Segment, Snapshot, interrupt};
 
 use super::saved::Since;
 use super::{Body, Graph, NodeId, stream_in};
@@ -42,11 +42,14 @@ pub(super) fn fit(operator: &mut dyn Operator, max_bytes: usize) -> Result<()> {
 impl Graph {
     /// Gives a node's present rows, some at a time.
     pub fn dump(&self, id: NodeId, out: Out) -> Result<()> {
-        self.dump_of(id, Extent::Present, out)
+        self.watched((id, &self.nodes[&id].users), true, || self.dump_of(id, Extent::Present, out))
     }
 
     pub(super) fn dump_of(&self, id: NodeId, extent: Extent, out: Out) -> Result<()> {
-        let (node, mut out) = (&self.nodes[&id], |delta: Delta| if delta.is_empty() { Ok(()) } else { out(delta) });
+        let (node, mut out) = (&self.nodes[&id], |delta: Delta| {
+            interrupt::check();
+            if delta.is_empty() { Ok(()) } else { out(delta) }
+        });
         match (&node.body, extent) {
             (Body::Stream(source), Extent::Past(Past { snapshot, time, appended })) => {
                 let stream = stream_in(snapshot, source.stream)?;

@@ -9,9 +9,10 @@ mod inspect;
 mod sampling;
 mod saved;
 mod sources;
+mod watch;
 
 use std::collections::BTreeSet;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,7 +20,7 @@ use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
 use stardb_storage::standing::{Reach, Timeline};
-use stardb_storage::{self as storage, Micros, ObjectId, Snapshot, Table};
+use stardb_storage::{self as storage, Micros, ObjectId, Snapshot, Table, interrupt};
 
 use self::agenda::{Admission, Agenda};
 pub(super) use self::attach::{Attachment, Terms};
@@ -27,12 +28,15 @@ use self::dump::{Extent, Past};
 pub(super) use self::saved::Saved;
 pub(super) use self::sources::stream_in;
 use self::sources::{Source, Store, Tap};
+use self::watch::Progress;
+pub(super) use self::watch::{Effort, Referee, Stage};
 use super::delta::{Delta, Fault, Faults};
 use super::operators::{Lifetime, Nature, Operator, Round};
 use super::profile::{Profile, Volume};
 use crate::{Error, Result};
 
 pub(super) type NodeId = u32;
+type Users = IndexSet<ObjectId, RandomState>;
 
 enum Body {
     Stream(Source),
@@ -47,8 +51,8 @@ struct Node {
     inputs: Vec<NodeId>,
     consumers: IndexSet<NodeId, RandomState>,
     /// The queries whose plans have it, and those whose result it is.
-    users: IndexSet<ObjectId, RandomState>,
-    roots: IndexSet<ObjectId, RandomState>,
+    users: Users,
+    roots: Users,
     nature: Nature,
     /// The rows that fail in this very node.
     faults: Faults,
@@ -118,6 +122,8 @@ pub(super) struct Graph {
     admission: Admission,
     /// Whether any source has been asked to keep its rows in order.
     keeps_order: bool,
+    pub referee: Option<Arc<dyn Referee>>,
+    progress: Option<Progress>,
     #[cfg(test)]
     is_first_in_first_out: bool,
 }
@@ -142,6 +148,8 @@ impl Graph {
             peak_queue_bytes: 0,
             admission: Admission::default(),
             keeps_order: false,
+            referee: None,
+            progress: None,
             #[cfg(test)]
             is_first_in_first_out: false,
         }
@@ -225,10 +233,12 @@ impl Graph {
             let Some(mut node) = self.nodes.remove(&id) else { continue };
             let (intake, mut inputs) = (outcome.agenda.intakes.remove(&id), node.inputs.clone());
             round.max_bytes = node.max_bytes;
-            let result = guarded(|| match &intake {
+            let users = std::mem::take(&mut node.users);
+            let result = self.watched((id, &users), false, || match &intake {
                 Some(intake) => self.enter(&mut node.body, intake),
                 None => self.step(&mut node, &outcome.agenda, &mut round, past),
             });
+            node.users = users;
             inputs.sort_unstable();
             inputs.dedup();
             self.nodes.insert(id, node);
@@ -295,5 +305,8 @@ impl Graph {
 
 /// Makes a panic the failure of the queries at hand, and of no others.
 pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(Error::internal("a continuous query panicked")))
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| match interrupt::is_interruption(&*payload) {
+        true => resume_unwind(payload),
+        false => Err(Error::internal("a continuous query panicked")),
+    })
 }

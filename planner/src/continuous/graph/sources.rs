@@ -11,6 +11,7 @@ use stardb_storage::standing::{QueryIndex, Reach, Timeline};
 use stardb_storage::{Filter, Micros, ObjectId, OpenSegment, Relation, Segment, Snapshot, Stream};
 
 use super::saved::Since;
+use super::watch::Progress;
 use super::{Body, Graph, NodeId, Outcome, Past};
 use crate::continuous::approximate::Sampler;
 use crate::continuous::delta::Delta;
@@ -219,7 +220,11 @@ impl Graph {
         }
         self.timed.iter().for_each(|id| outcome.agenda.wait(*id));
         let past = Past { snapshot, time: before, appended: Vec::new() };
-        self.run(outcome, Round { before, steps_are_instants: is_stepwise, ..Round::at(now, usize::MAX) }, Some(&past))
+        let round = Round { before, steps_are_instants: is_stepwise, ..Round::at(now, usize::MAX) };
+        self.progress = Progress::start();
+        let outcome = self.run(outcome, round, Some(&past));
+        self.progress = None;
+        outcome
     }
 
     /// Moves to a later snapshot, to which some segments have been appended. The clock is at its time.
@@ -249,7 +254,10 @@ impl Graph {
             }
         }
         // The streams are still as they were, for a join that has to read one now.
-        out(self.run(outcome, Round::at(self.time, usize::MAX), None));
+        self.progress = Progress::start();
+        let outcome = self.run(outcome, Round::at(self.time, usize::MAX), None);
+        self.note_reached(&outcome);
+        out(outcome);
         let mut past = Past {
             snapshot: std::mem::replace(&mut self.snapshot, snapshot.clone()),
             time: self.time,
@@ -259,6 +267,7 @@ impl Graph {
         let mut segments: Vec<_> = appended.iter().filter(|(id, _)| self.timelines.contains_key(id)).collect();
         segments.sort_by_key(|(_, segment)| *segment.span().start());
         let (mut rest, is_stepwise) = (segments.as_slice(), self.is_stepwise);
+        let mut rows_left = segments.iter().map(|(_, segment)| segment.rows()).sum();
         while !rest.is_empty() {
             // Steps must not go back from one round to the next.
             let (mut rows, mut latest) = (0, Micros::MIN);
@@ -269,12 +278,23 @@ impl Graph {
             });
             let open: Vec<_> = together.map(|(id, segment)| (*id, Arc::new(segment.open()))).collect();
             rest = &rest[open.len()..];
-            self.admit(&open, &mut past, out);
+            self.admit(&open, &mut rows_left, &mut past, out);
         }
+        self.progress = None;
+    }
+
+    fn note_reached(&mut self, outcome: &Outcome) {
+        self.progress.iter_mut().for_each(|progress| progress.reached.extend(outcome.reached.keys()));
     }
 
     /// Takes the rows of some segments through the operators, as many at a time as the queues have room for.
-    fn admit(&mut self, segments: &[(ObjectId, Arc<OpenSegment>)], past: &mut Past, out: &mut dyn FnMut(Outcome)) {
+    fn admit(
+        &mut self,
+        segments: &[(ObjectId, Arc<OpenSegment>)],
+        rows_left: &mut usize,
+        past: &mut Past,
+        out: &mut dyn FnMut(Outcome),
+    ) {
         let mut rows: Vec<_> = (0..)
             .zip(segments)
             .flat_map(|(position, (_, segment))| (0..segment.rows() as u32).map(move |row| (position, row)))
@@ -289,7 +309,12 @@ impl Graph {
         while let Some(taken @ [_, ..]) = rest.split_off_mut(..self.admission.rows().min(rest.len())) {
             taken.sort_unstable();
             let outcome = self.append(segments, taken);
+            self.progress.iter_mut().for_each(|progress| progress.rounds_left = *rows_left as f64 / taken.len() as f64);
             let outcome = self.run(outcome, Round::at(self.time, usize::MAX), Some(past));
+            *rows_left -= taken.len();
+            if *rows_left > 0 {
+                self.note_reached(&outcome);
+            }
             self.admission.note(taken.len(), outcome.agenda.peak_bytes);
             taken.iter().for_each(|(position, row)| past.appended[first + *position as usize].2[*row as usize] = true);
             out(outcome);

@@ -109,7 +109,7 @@ impl Job {
     }
 
     fn compute(&self, aggregation: &Aggregation, stream: &Stream) -> Result<RecordBatch> {
-        let memory = self.env.runtime.reservation("StreamAggregate");
+        let memory = self.env.runtime.memory.reservation("StreamAggregate");
         let mut groups = aggregation.run(stream, &scan::watch(&self.env, &memory))?;
         if self.output.keys.is_empty() && groups.states.is_empty() {
             groups.states.push(self.aggregation.empty_states(&self.stream));

@@ -19,14 +19,20 @@ use datafusion::physical_plan::{
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
+use stardb_storage::interrupt;
 use stardb_storage::space::{Predicate, ShapeIndex};
 use tokio::sync::OnceCell;
 
 use super::Outcome;
-use crate::query::{batch_of, leaf};
+use crate::query::bounded::width;
+use crate::query::{Batches, batch_of, leaf};
 use crate::{Error, Result};
 
 const BATCH_ROWS: usize = 16_384;
+/// A batch of locations with more pairs than this is joined in parts.
+const MAX_PAIRS: usize = 1 << 20;
+/// The rows of some pairs take about this much at most.
+const BATCH_BYTES: usize = 4 << 20;
 const CACHED_INDEXES: usize = 8;
 const MAX_CACHED_BYTES: usize = 32 << 20;
 
@@ -118,38 +124,14 @@ impl Spec {
         }))
     }
 
-    fn probe(&self, built: &Built, batch: &RecordBatch) -> Result<Vec<RecordBatch>> {
-        let (mut locations, mut shapes) = (Vec::with_capacity(batch.num_rows()), Vec::with_capacity(batch.num_rows()));
-        built.index.join(&geometries(&self.location, batch)?, |location, shape| {
-            locations.push(location);
-            shapes.push(shape);
-        })?;
-        let mut output = Vec::new();
-        let mut matched = vec![false; batch.num_rows()];
-        for (locations, shapes) in locations.chunks(BATCH_ROWS).zip(shapes.chunks(BATCH_ROWS)) {
-            let (mut locations, mut shapes) = (locations.to_vec(), shapes.to_vec());
-            if let Some((condition, schema, columns)) = &self.residual {
-                let pairs = gather(schema, columns, [Some((batch, &locations)), Some((&built.rows, &shapes))])?;
-                let holds = condition.evaluate(&pairs)?.into_array(pairs.num_rows())?;
-                for rows in [&mut locations, &mut shapes] {
-                    let mut holds = holds.as_boolean().iter();
-                    rows.retain(|_| holds.next() == Some(Some(true)));
-                }
-            }
-            if self.keep != [Keep::None; 2] {
-                locations.iter().for_each(|row| matched[*row as usize] = true);
-                shapes.iter().for_each(|row| built.matched[*row as usize].store(true, Ordering::Relaxed));
-            }
-            if self.yields_pairs {
-                output.push(gather(
-                    &self.schema,
-                    &self.columns,
-                    [Some((batch, &locations)), Some((&built.rows, &shapes))],
-                )?);
-            }
-        }
-        output.extend(self.alone(Side::Locations, batch, matched)?);
-        Ok(output)
+    /// What one pair takes in the result, and in the rest of the condition.
+    fn pair_bytes(&self, sides: [&RecordBatch; 2], rows: [u32; 2]) -> usize {
+        let tested = self.residual.iter().flat_map(|(.., columns)| columns);
+        let bytes = |(side, column): &(Side, usize)| {
+            let row = rows[*side as usize] as usize;
+            width::bytes_of(sides[*side as usize].column(*column), row..row + 1)
+        };
+        self.columns.iter().chain(tested).map(bytes).sum()
     }
 
     /// The rows of one side that come out on their own.
@@ -166,6 +148,108 @@ impl Spec {
         let rows: Vec<u32> = (0..).zip(matched).filter(|(_, matched)| *matched == wanted).map(|(row, _)| row).collect();
         let sides = [Side::Locations, Side::Shapes].map(|each| (each == side).then_some((batch, rows.as_slice())));
         gather(&self.schema, &self.columns, sides).map(Some)
+    }
+}
+
+/// The result for one batch of locations, which is computed as it is read.
+struct Probe {
+    spec: Arc<Spec>,
+    built: Arc<Built>,
+    /// The parts that are still to be joined, last first.
+    parts: Vec<RecordBatch>,
+    /// The part at hand, its pairs, how many of them have been given, and which of its rows have had one.
+    part: Option<RecordBatch>,
+    pairs: [Vec<u32>; 2],
+    given: usize,
+    matched: Vec<bool>,
+}
+
+impl Probe {
+    fn new(spec: Arc<Spec>, built: Arc<Built>, batch: RecordBatch) -> Self {
+        Self { spec, built, parts: vec![batch], part: None, pairs: Default::default(), given: 0, matched: Vec::new() }
+    }
+
+    fn find_pairs(&mut self, part: RecordBatch) -> Result<()> {
+        let (rows, mut count) = (part.num_rows(), 0);
+        let (mut locations, mut shapes) = (Vec::with_capacity(rows), Vec::with_capacity(rows));
+        self.built.index.join(&geometries(&self.spec.location, &part)?, |location, shape| {
+            count += 1;
+            if count <= MAX_PAIRS || rows == 1 {
+                locations.push(location);
+                shapes.push(shape);
+            }
+        })?;
+        if count > locations.len() {
+            let length = (rows * MAX_PAIRS / count / 2).max(1);
+            self.parts.extend((0..rows).step_by(length).rev().map(|start| part.slice(start, length.min(rows - start))));
+        } else {
+            self.pairs = [locations, shapes];
+            self.given = 0;
+            self.matched = vec![false; rows];
+            self.part = Some(part);
+        }
+        Ok(())
+    }
+
+    /// How many of the next pairs make one batch.
+    fn batch_length(&self, sides: [&RecordBatch; 2]) -> usize {
+        let [locations, shapes] = self.pairs.each_ref().map(|rows| &rows[self.given..]);
+        let most = locations.len().min(BATCH_ROWS);
+        let tested = self.spec.residual.iter().flat_map(|(.., columns)| columns);
+        let is_wide = |(side, column): &(Side, usize)| {
+            width::reaches(&sides[*side as usize].column(*column).clone().into(), BATCH_BYTES / BATCH_ROWS * 4)
+        };
+        if !self.spec.columns.iter().chain(tested).any(is_wide) {
+            return most;
+        }
+        let mut bytes = 0;
+        let fits = |pair: &usize| {
+            let had_room = bytes < BATCH_BYTES;
+            bytes += self.spec.pair_bytes(sides, [locations[*pair], shapes[*pair]]);
+            had_room
+        };
+        (0..most).take_while(fits).count()
+    }
+
+    fn next_pairs(&mut self, part: &RecordBatch) -> Result<Option<RecordBatch>> {
+        let (spec, built) = (&self.spec, &self.built);
+        let taken = self.given..self.given + self.batch_length([part, &built.rows]);
+        self.given = taken.end;
+        let [mut locations, mut shapes] = self.pairs.each_ref().map(|rows| rows[taken.clone()].to_vec());
+        if let Some((condition, schema, columns)) = &spec.residual {
+            let pairs = gather(schema, columns, [Some((part, &locations)), Some((&built.rows, &shapes))])?;
+            let holds = condition.evaluate(&pairs)?.into_array(pairs.num_rows())?;
+            for rows in [&mut locations, &mut shapes] {
+                let mut holds = holds.as_boolean().iter();
+                rows.retain(|_| holds.next() == Some(Some(true)));
+            }
+        }
+        if spec.keep != [Keep::None; 2] {
+            locations.iter().for_each(|row| self.matched[*row as usize] = true);
+            shapes.iter().for_each(|row| built.matched[*row as usize].store(true, Ordering::Relaxed));
+        }
+        let sides = [Some((part, &locations[..])), Some((&built.rows, &shapes[..]))];
+        spec.yields_pairs.then(|| gather(&spec.schema, &spec.columns, sides)).transpose()
+    }
+
+    fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
+        loop {
+            interrupt::check();
+            let batch = match self.part.clone() {
+                Some(part) if self.given < self.pairs[0].len() => self.next_pairs(&part)?,
+                Some(part) => {
+                    self.part = None;
+                    self.spec.alone(Side::Locations, &part, std::mem::take(&mut self.matched))?
+                }
+                None => match self.parts.pop() {
+                    Some(part) => self.find_pairs(part).map(|()| None)?,
+                    None => return Ok(None),
+                },
+            };
+            if batch.is_some() {
+                return Ok(batch);
+            }
+        }
     }
 }
 
@@ -237,15 +321,20 @@ impl ExecutionPlan for SpatialJoinExec {
         let output = stream::once(async move {
             let built = built.get_or_init(|| spec.build(shapes, context)).await.clone()?;
             // `None` marks the end of the partition's input.
-            let output = input.map(Some).chain(stream::iter([None])).map(move |batch| match batch {
-                Some(batch) => spec.probe(&built, &batch?),
-                None if running.fetch_sub(1, Ordering::AcqRel) > 1 => Ok(Vec::new()),
-                None => {
-                    let matched = built.matched.iter().map(|matched| matched.load(Ordering::Relaxed));
-                    Ok(Vec::from_iter(spec.alone(Side::Shapes, &built.rows, matched)?))
-                }
+            let output = input.map(Some).chain(stream::iter([None])).map(move |batch| -> Result<Batches> {
+                Ok(match batch {
+                    Some(batch) => {
+                        let mut probe = Probe::new(spec.clone(), built.clone(), batch?);
+                        Box::new(std::iter::from_fn(move || probe.next_batch().transpose()))
+                    }
+                    None if running.fetch_sub(1, Ordering::AcqRel) > 1 => Box::new(std::iter::empty()),
+                    None => {
+                        let matched = built.matched.iter().map(|matched| matched.load(Ordering::Relaxed));
+                        Box::new(spec.alone(Side::Shapes, &built.rows, matched).transpose().into_iter())
+                    }
+                })
             });
-            Ok::<_, Error>(output.map_ok(|batches| stream::iter(batches).map(Ok::<_, Error>)).try_flatten())
+            Ok::<_, Error>(output.map_ok(stream::iter).try_flatten())
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), output.try_flatten().map_err(DataFusionError::from))))
     }

@@ -169,6 +169,7 @@ impl<'a> Probe<'a> {
         let entry = input.synopsis.entry(slot);
         let copies = if self.join.counts_presence(hop.input) { i64::from(entry.count > 0) } else { entry.count };
         self.found.visits += 1;
+        stardb_storage::interrupt::tick();
         let is_equal = |End { key, other }: &End| {
             entry.tuple().key(*key).is_some_and(|key| Some(key) == self.tuple_of(other.0).key(other.1))
         };

@@ -1,0 +1,170 @@
+//! What becomes of a query that holds its engine up, in the middle of its work.
+//!
+//! One that has been dropped is given up. One that can start over elsewhere is moved [apart](super::apart). A read-only
+//! user's that cannot is ended. Any other is blamed, so that only the writers of what it reads wait for it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use stardb_storage::{ObjectId, QueryDefinition};
+
+use super::Host;
+use super::standing::Standing;
+use crate::continuous::graph::{self, Effort, Stage};
+use crate::{Code, Error, Result};
+
+/// Work that has taken this long makes other queries late.
+pub(super) const STALL: Duration = Duration::from_millis(100);
+/// Work that takes this long is not done beside other queries.
+const TOO_LONG: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Forget,
+    /// It goes on apart, from before the work that it was doing.
+    Move,
+    /// It is new, and starts again apart.
+    StartApart,
+}
+
+struct Player {
+    definition: Arc<QueryDefinition>,
+    is_expendable: bool,
+    /// Whether it neither reads another query nor is read by one.
+    is_independent: bool,
+    /// Whether it has SYNC, and then whether it sends its whole result, which needs nothing from before.
+    sends_results_with_sync: Option<bool>,
+}
+
+#[derive(Default)]
+pub(super) struct Rules {
+    pub may_move: bool,
+    /// The query that is being started for the first time.
+    pub newcomer: Option<ObjectId>,
+    /// In a lane that no writer waits for: since when it is behind, and for how long it may be.
+    behind: Option<(Instant, Duration)>,
+    /// When a query was last ended for that, from which on the others get their time anew.
+    relieved: Option<Instant>,
+    players: HashMap<ObjectId, Player>,
+    verdicts: BTreeMap<ObjectId, Verdict>,
+    blamed: Vec<ObjectId>,
+}
+
+pub(super) struct Referee {
+    host: Arc<dyn Host>,
+    is_apart: bool,
+    pub rules: Mutex<Rules>,
+}
+
+pub(super) fn too_slow() -> Error {
+    Code::ConfigurationLimitExceeded
+        .error("the continuous query has been ended, because it cannot keep up with the writers")
+        .hint("Make it cheaper, or have a user who may write create it by name.")
+}
+
+impl Referee {
+    pub fn new(host: Arc<dyn Host>, is_apart: bool) -> Arc<Self> {
+        Arc::new(Self { host, is_apart, rules: Mutex::default() })
+    }
+
+    pub fn enrol(&self, standing: &Standing) {
+        let (definition, mut is_independent) = (standing.program.definition.clone(), true);
+        let players = &mut self.rules.lock().players;
+        for read in &definition.reads {
+            if let Some(read) = players.get_mut(&read.id) {
+                (read.is_independent, is_independent) = (false, false);
+            }
+        }
+        let sends_results_with_sync = standing.program.period.map(|_| standing.sends_results());
+        let is_expendable = standing.is_expendable;
+        players.insert(definition.id, Player { definition, is_expendable, is_independent, sends_results_with_sync });
+    }
+
+    pub fn withdraw(&self, query: ObjectId) {
+        let mut rules = self.rules.lock();
+        rules.players.remove(&query);
+        rules.verdicts.remove(&query);
+    }
+
+    pub fn has_verdict(&self, query: ObjectId) -> bool {
+        self.rules.lock().verdicts.contains_key(&query)
+    }
+
+    pub fn take_verdicts(&self) -> BTreeMap<ObjectId, Verdict> {
+        std::mem::take(&mut self.rules.lock().verdicts)
+    }
+
+    /// Says which queries the engine is late for, in the place of those that it was.
+    pub fn blame<'a>(&self, queries: impl IntoIterator<Item = &'a QueryDefinition>) {
+        self.rules.lock().blame(&*self.host, reads_of(queries));
+    }
+}
+
+/// The relations that some queries read, in order.
+pub(super) fn reads_of<'a>(queries: impl IntoIterator<Item = &'a QueryDefinition>) -> Vec<ObjectId> {
+    let mut reads: Vec<_> = queries.into_iter().flat_map(|query| &query.reads).map(|read| read.id).collect();
+    reads.sort_unstable();
+    reads.dedup();
+    reads
+}
+
+impl Rules {
+    pub fn set_behind(&mut self, behind: Option<(Instant, Duration)>) {
+        self.behind = behind;
+    }
+
+    /// Whether the lane is too far behind. The caller then ends its heaviest queries.
+    pub fn takes_relief(&mut self) -> bool {
+        let Some((since, patience)) = self.behind else { return false };
+        let is_due = self.relieved.map_or(since, |relieved| relieved.max(since)).elapsed() > patience;
+        if is_due {
+            self.relieved = Some(Instant::now());
+        }
+        is_due
+    }
+
+    fn blame(&mut self, host: &dyn Host, relations: Vec<ObjectId>) {
+        if relations != self.blamed {
+            host.blame(&relations);
+            self.blamed = relations;
+        }
+    }
+
+    fn move_for(&self, queries: &[ObjectId], players: &[&Player], stage: Stage) -> Option<Verdict> {
+        if !self.may_move || !players.iter().all(|player| player.is_independent) {
+            return None;
+        } else if stage == Stage::Loading {
+            return (self.newcomer.as_slice() == queries).then_some(Verdict::StartApart);
+        }
+        let can_start_over = |player: &&Player| player.sends_results_with_sync.unwrap_or(stage == Stage::Starting);
+        players.iter().all(can_start_over).then_some(Verdict::Move)
+    }
+}
+
+impl graph::Referee for Referee {
+    fn judge(&self, queries: &[ObjectId], effort: &Effort) -> Result<()> {
+        let mut rules = self.rules.lock();
+        if effort.spent < STALL && effort.expected < TOO_LONG {
+            return Ok(());
+        } else if rules.takes_relief() {
+            return Err(too_slow());
+        }
+        let players: Vec<_> = queries.iter().filter_map(|id| rules.players.get(id)).collect();
+        let verdict = match queries.iter().any(|id| self.host.is_wanted(*id)) {
+            false => Some(Verdict::Forget),
+            true => rules.move_for(queries, &players, effort.stage).filter(|_| effort.expected >= TOO_LONG),
+        };
+        if let Some(verdict) = verdict {
+            rules.verdicts.extend(queries.iter().map(|id| (*id, verdict)));
+            return Err(too_slow());
+        } else if !self.is_apart && effort.spent >= 2 * TOO_LONG && players.iter().all(|player| player.is_expendable) {
+            return Err(too_slow());
+        }
+        let relations = reads_of(players.iter().map(|player| &*player.definition));
+        rules.blame(&*self.host, relations);
+        Ok(())
+    }
+}
