@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use stardb_planner::{Code, Error, Result};
 use stardb_storage::Message;
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 /// A listener with more than this waiting is cut off.
 const MAX_WAITING_BYTES: usize = 64 << 20;
@@ -30,13 +31,31 @@ struct Waiting {
 }
 
 /// One session's notifications, in the order in which they were sent.
-#[derive(Default)]
 pub struct Mailbox {
     waiting: Mutex<Waiting>,
     arrived: Notify,
+    /// Cancelled when its user is dropped.
+    login: CancellationToken,
+}
+
+impl Notification {
+    fn bytes(&self) -> usize {
+        self.payload.len() + OVERHEAD_BYTES
+    }
 }
 
 impl Mailbox {
+    pub(crate) fn new(login: CancellationToken) -> Arc<Self> {
+        Arc::new(Self { waiting: Mutex::default(), arrived: Notify::new(), login })
+    }
+
+    /// Drops what has not been sent of the channels that its session has left.
+    pub(crate) fn forget(&self, has_left: impl Fn(&str) -> bool) {
+        let mut waiting = self.waiting.lock();
+        waiting.notifications.retain(|notification| !has_left(&notification.channel));
+        waiting.bytes = waiting.notifications.iter().map(|notification| notification.bytes()).sum();
+    }
+
     /// Takes all the parts of a message, or none.
     fn deliver(&self, notifications: &[Arc<Notification>]) {
         let mut waiting = self.waiting.lock();
@@ -46,8 +65,7 @@ impl Mailbox {
             let loss = Some(error.detail(format_args!("More than {} MB were waiting.", MAX_WAITING_BYTES >> 20)));
             *waiting = Waiting { loss, ..Waiting::default() };
         } else if waiting.loss.is_none() {
-            waiting.bytes +=
-                notifications.iter().map(|notification| notification.payload.len() + OVERHEAD_BYTES).sum::<usize>();
+            waiting.bytes += notifications.iter().map(|notification| notification.bytes()).sum::<usize>();
             waiting.notifications.extend(notifications.iter().cloned());
         }
         self.arrived.notify_one();
@@ -58,9 +76,11 @@ impl Mailbox {
         let mut waiting = self.waiting.lock();
         if let Some(loss) = waiting.loss.as_ref().filter(|_| waiting.notifications.is_empty()) {
             return Err(loss.clone());
+        } else if !waiting.notifications.is_empty() && self.login.is_cancelled() {
+            return Err(Code::InvalidAuthorization.error("terminating connection because its user has been dropped"));
         }
         let oldest = waiting.notifications.pop_front();
-        waiting.bytes -= oldest.as_ref().map_or(0, |notification| notification.payload.len() + OVERHEAD_BYTES);
+        waiting.bytes -= oldest.as_ref().map_or(0, |notification| notification.bytes());
         Ok(oldest)
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde_bytes::ByteBuf;
 use stardb_planner::{Code, Error, Result, bail, blocking};
-use stardb_storage::Micros;
+use stardb_storage::{Micros, Series};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Node;
@@ -185,10 +185,7 @@ impl Node {
                 page,
                 ..State::default()
             };
-            let machine = Machine::new(
-                Replica::new(FIRST_NODE, state, self.database.clone(), self.channels.clone()),
-                self.database.clone(),
-            );
+            let machine = Machine::new(Replica::new(FIRST_NODE, state, self.surroundings()), self.database.clone());
             machine.checkpoint(|_| Ok(())).map(|_| machine)
         })?;
         tracing::info!("this node has founded a cluster");
@@ -202,7 +199,7 @@ impl Node {
             self.engines.stop(&Code::AdminShutdown.error("this node has joined a cluster"));
             self.clear_log()?;
             self.database.become_replica(id);
-            let mut replica = Replica::new(id, State::default(), self.database.clone(), self.channels.clone());
+            let mut replica = Replica::new(id, State::default(), self.surroundings());
             replica.restore(image, true)?;
             let machine = Machine::new(replica, self.database.clone());
             machine.checkpoint(|_| Ok(())).map(|_| machine)
@@ -213,10 +210,6 @@ impl Node {
 
     /// Removes the Raft log of a cluster that the node has left.
     fn clear_log(&self) -> Result<()> {
-        match self.log_folder.as_ref().filter(|folder| folder.exists()) {
-            Some(folder) => std::fs::remove_dir_all(folder)
-                .map_err(|error| Code::IoError.error(format_args!("cannot remove {}: {error}", folder.display()))),
-            None => Ok(()),
-        }
+        Ok(self.log_folder.as_deref().map_or(Ok(()), Series::remove)?)
     }
 }

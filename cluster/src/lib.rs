@@ -11,6 +11,7 @@ mod backup;
 mod channels;
 mod consensus;
 mod joining;
+mod logins;
 mod member;
 mod metrics;
 mod node;

@@ -36,7 +36,7 @@ impl Node {
         });
         let mut gauges = vec![
             ("sessions", "Open sessions", self.sessions.count() as f64),
-            ("query_memory_bytes", "Memory that running statements hold", self.runtime.memory_in_use() as f64),
+            ("query_memory_bytes", "Memory that running statements hold", self.runtime.memory.in_use() as f64),
             ("nodes", "Members of the cluster", nodes as f64),
             ("nodes_up", "Those of them that are up", nodes_up as f64),
             ("continuous_queries", "Named continuous queries", snapshot.query_count() as f64),

@@ -7,29 +7,37 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 use stardb_planner::remote::{Cluster, Errand, Location, NodeReport, PartitionReport, Replies};
-use stardb_planner::{Code, Error, Result, Runtime, bail, blocking};
+use stardb_planner::{CHECK_EVERY, Code, Error, Result, Runtime, bail, blocking, until_cancelled};
 use stardb_storage::replica::MAX_NODES;
 use stardb_storage::space::{CellRanges, FIRST_BUCKET};
 use stardb_storage::{Change, CommitNumber, Database, Filter, Micros, ObjectId, Options, Transaction};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use crate::channels::Channels;
 use crate::consensus::Machine;
-use crate::member::{Member, count_rows};
+use crate::logins::{Logins, dropped_users};
+use crate::member::{Member, count_rows, in_doubt};
 use crate::peer::Peers;
 use crate::placement::NodeId;
 use crate::queries::Engines;
-use crate::state::{Replica, State};
+use crate::state::{Replica, Surroundings};
 use crate::{Notification, PeerOptions, Registry};
 
 /// The id of a lone node, which it keeps if a cluster grows from it.
 pub(crate) const FIRST_NODE: NodeId = 1;
 const HEALTH_TIME: Duration = Duration::from_secs(3);
+/// A node serves after this long even if its queries are still starting, so that a slow one can be dropped.
+const START_TIME: Duration = Duration::from_secs(10);
+/// How long a cluster's commit may go on after its statement has been cancelled.
+const COMMIT_GRACE: Duration = Duration::from_millis(500);
 
 pub struct Node {
     pub(crate) database: Arc<Database>,
     pub runtime: Arc<Runtime>,
     pub sessions: Arc<Registry>,
     pub(crate) channels: Arc<Channels>,
+    pub(crate) logins: Arc<Logins>,
     pub(crate) engines: Arc<Engines>,
     pub(crate) peers: Arc<Peers>,
     /// What other nodes dial, unless it has no port for them.
@@ -38,43 +46,51 @@ pub struct Node {
     pub(crate) member: RwLock<Option<Arc<Member>>>,
     /// Shared by a lone node's commits, and held alone while it becomes a member.
     pub(crate) gate: tokio::sync::RwLock<()>,
+    pub(crate) memory_limit: usize,
     last_process_id: AtomicU32,
 }
 
 impl Node {
-    /// Recovers the data. A lone node returns once every continuous query has a result again. Statements
-    /// that take as long as `slow` are logged.
+    /// Recovers the data. A lone node returns once every continuous query has a result again, if that is soon.
+    /// Statements that take as long as `slow` are logged.
     pub async fn open(options: Options, peers: PeerOptions, slow: Option<Duration>) -> Result<Arc<Self>> {
         let (memory, log_folder) = (options.memory_limit / 4, options.directory.as_ref().map(|root| root.join("raft")));
         let (runtime, channels) = (Arc::new(Runtime::new(memory)?), Arc::<Channels>::default());
         let (peers, engines) = (Arc::new(Peers::new(peers)?), Engines::new(runtime.clone(), channels.clone(), memory));
+        let (memory_limit, logins) = (options.memory_limit, Arc::<Logins>::default());
         let mut database = blocking(true, || Database::open(options))?;
-        let stored =
-            database.take_cluster_state().map(|bytes| bincode::deserialize::<(NodeId, State)>(&bytes)).transpose()?;
-        let had = stored.as_ref().and_then(|(id, state)| Some(state.seats.get(id)?.address.as_str()));
-        let (listener, address) = peers.bind(had).await?.unzip();
+        let stored = database.take_cluster_state();
         if stored.is_none() {
             blocking(true, || engines.start_lone(&mut database))?;
-            engines.finish_own_refreshes().await;
         }
-        let (database, member, gate, last_process_id) =
-            (Arc::new(database), RwLock::default(), Default::default(), 0.into());
+        let database = Arc::new(database);
+        let surroundings =
+            Surroundings { database: database.clone(), channels: channels.clone(), logins: logins.clone() };
+        let stored = stored.map(|bytes| Replica::thaw(&bytes, surroundings)).transpose()?;
+        let had = stored.as_ref().and_then(|replica| Some(replica.state.seats.get(&replica.id)?.address.as_str()));
+        let (listener, address) = peers.bind(had).await?.unzip();
+        let starting = engines.clone();
+        if timeout(START_TIME, tokio::spawn(async move { starting.finish_own_refreshes().await })).await.is_err() {
+            tracing::warn!("the continuous queries are still starting");
+        }
+        let (member, gate, last_process_id) = (RwLock::default(), Default::default(), 0.into());
         let node = Arc::new(Self {
             database,
             runtime,
             sessions: Arc::new(Registry::new(slow)),
             channels,
+            logins,
             engines,
             peers,
             address,
             log_folder,
             member,
             gate,
+            memory_limit,
             last_process_id,
         });
         node.runtime.set_cluster(Arc::downgrade(&node) as Weak<dyn Cluster>);
-        if let Some((id, state)) = stored {
-            let replica = Replica::new(id, state, node.database.clone(), node.channels.clone());
+        if let Some(replica) = stored {
             node.enter(Machine::new(replica, node.database.clone()), true).await?;
         }
         listener.map(|listener| node.peers.serve(listener, Arc::downgrade(&node))).transpose()?;
@@ -86,6 +102,10 @@ impl Node {
         *self.member.write() = Some(member.clone());
         self.engines.enter(&member);
         Ok(member)
+    }
+
+    pub(crate) fn surroundings(&self) -> Surroundings {
+        Surroundings { database: self.database.clone(), channels: self.channels.clone(), logins: self.logins.clone() }
     }
 
     pub(crate) fn member(&self) -> Option<Arc<Member>> {
@@ -137,25 +157,82 @@ impl Node {
         if blocking(true, || self.database.check()).is_err() {
             return Some("the disk has failed");
         }
-        let caught_up = tokio::time::timeout(HEALTH_TIME, self.catch_up()).await;
-        (!matches!(caught_up, Ok(Ok(())))).then_some("the node is not in touch with a majority of its cluster")
+        if self.database.is_maintenance_failing() {
+            return Some("the maintenance of its data fails");
+        } else if self.engines.fails_to_start() {
+            return Some("the continuous queries cannot start");
+        }
+        let caught_up = matches!(timeout(HEALTH_TIME, self.catch_up()).await, Ok(Ok(())));
+        let is_sound = self.member().is_none_or(|member| member.status().is_ok());
+        (!(caught_up && is_sound)).then_some("the node is not in touch with a majority of its cluster")
     }
 
-    /// Returns once the transaction is durable and visible, and its notifications have gone out.
-    pub(crate) async fn commit(&self, transaction: Transaction, notifications: Vec<Notification>) -> Result<()> {
+    /// Why it does not serve, or else why no node of its cluster should be stopped now.
+    pub async fn unreadiness(&self) -> Option<&'static str> {
+        match (self.trouble().await, self.member()) {
+            (None, Some(member)) => member.why_none_can_stop().await,
+            (trouble, _) => trouble,
+        }
+    }
+
+    /// Whether the continuous queries of some relations are near enough to take another commit.
+    pub(crate) fn has_room(&self, relations: &[ObjectId]) -> bool {
+        match self.member() {
+            Some(member) => member.has_room(relations),
+            None => self.engines.wait_for_room(relations, Duration::ZERO),
+        }
+    }
+
+    /// Slows a writer down to the pace of the queries that read what it writes.
+    pub(crate) async fn wait_for_room(&self, relations: &[ObjectId], cancel: &CancellationToken) -> Result<()> {
+        if let Some(member) = self.member() {
+            return until_cancelled(cancel, member.wait_for_room(relations)).await;
+        }
+        while !self.engines.wait_for_room(relations, CHECK_EVERY) {
+            if cancel.is_cancelled() {
+                return Err(Error::cancelled());
+            }
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+
+    /// Returns once the transaction is durable and visible, and its notifications have gone out in the order of the
+    /// commits. A cluster's commit cannot be called back, so a cancel leaves it in doubt.
+    pub(crate) async fn commit(
+        &self,
+        mut transaction: Transaction,
+        notifications: Vec<Notification>,
+        cancel: impl FnOnce() -> CancellationToken,
+    ) -> Result<()> {
         if !transaction.has_writes() && notifications.is_empty() {
             return Ok(());
         }
         let alone = self.gate.read().await;
         if let Some(member) = self.member() {
             drop(alone);
-            return Box::pin(member.commit(transaction, notifications)).await;
+            let cancel = cancel();
+            return tokio::select! {
+                biased;
+                outcome = Box::pin(member.commit(transaction, notifications)) => outcome,
+                () = async { cancel.cancelled().await; sleep(COMMIT_GRACE).await } => {
+                    Err(in_doubt().detail("The statement was cancelled while it waited for the cluster."))
+                }
+            };
         }
-        if transaction.has_writes() {
-            self.engines.wait_for_room();
-            blocking(transaction.is_large(), || transaction.commit())?.await?;
+        if !transaction.has_writes() {
+            blocking(true, || self.database.between_commits(|| self.channels.send(notifications)));
+            return Ok(());
         }
-        self.channels.send(notifications);
+        let dropped = dropped_users(transaction.changes());
+        if !notifications.is_empty() || !dropped.is_empty() {
+            let (channels, logins) = (self.channels.clone(), self.logins.clone());
+            transaction.on_commit(move || {
+                logins.revoke(&dropped);
+                channels.send(notifications);
+            });
+        }
+        blocking(transaction.is_large(), || transaction.commit())?.await?;
         Ok(())
     }
 
@@ -169,7 +246,9 @@ impl Node {
 
     /// Does the maintenance that is due, and takes this node's snapshots.
     pub(crate) async fn checkpoint(&self) -> Result<()> {
-        blocking(true, || self.database.checkpoint().map(|()| self.engines.save_synopses()))?;
+        let (database, engines) = (self.database.clone(), self.engines.clone());
+        let checkpoint = tokio::task::spawn_blocking(move || database.checkpoint().map(|()| engines.save_synopses()));
+        checkpoint.await.map_err(|_| Error::panicked())??;
         if let Some(member) = self.member() {
             member.checkpoint().await?;
         }
@@ -188,7 +267,7 @@ impl Node {
         }
         let mut transaction = self.database.begin();
         transaction.change(Change::SetClock(time))?;
-        self.commit(transaction, Vec::new()).await?;
+        self.commit(transaction, Vec::new(), CancellationToken::new).await?;
         Box::pin(self.engines.finish_refreshes()).await
     }
 
@@ -239,6 +318,7 @@ impl Cluster for Node {
             load: None,
             runs_queries: true,
             sent_bytes: Some(self.peers.sent_bytes()),
+            clock_skew: Some(0),
         }])
     }
 

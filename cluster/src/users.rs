@@ -10,6 +10,9 @@ use stardb_storage::{Change, Snapshot, User};
 use crate::Node;
 
 const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
+/// The server repeats the iterations for each login to the console.
+const MAX_ITERATIONS: u32 = 100_000;
+const MAX_SALT_BYTES: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
@@ -36,7 +39,11 @@ impl Verifier {
     pub fn accepts(&self, password: &str) -> bool {
         // Both sides are salted hashes, so the time that comparing them takes gives nothing away.
         let same = |iterations| Self::derive(password, &self.salt, iterations).stored_key == self.stored_key;
-        NonZeroU32::new(self.iterations).is_some_and(same)
+        self.is_usable() && NonZeroU32::new(self.iterations).is_some_and(same)
+    }
+
+    fn is_usable(&self) -> bool {
+        (1..=MAX_ITERATIONS).contains(&self.iterations) && self.salt.len() <= MAX_SALT_BYTES
     }
 
     fn derive(password: &str, salt: &[u8], iterations: NonZeroU32) -> Self {
@@ -94,8 +101,14 @@ pub(crate) fn put(
         (false, None, _) => bail!(UndefinedObject, "user \"{name}\" does not exist"),
         (_, Some(user), None) => user.verifier.clone(),
         (_, _, None | Some("")) => bail!(InvalidParameterValue, "a user needs a password"),
-        (_, _, Some(password)) => Verifier::parse(password).unwrap_or_else(|| Verifier::new(password)).to_text(),
+        (_, _, Some(password)) => match Verifier::parse(password).unwrap_or_else(|| Verifier::new(password)) {
+            verifier if verifier.is_usable() => verifier.to_text(),
+            _ => bail!(
+                InvalidParameterValue,
+                "a password verifier may have 1 to {MAX_ITERATIONS} iterations and a salt of {MAX_SALT_BYTES} bytes"
+            ),
+        },
     };
     let read_only = read_only.or(existing.map(|user| user.read_only)).unwrap_or(false);
-    Ok(Change::PutUser(User { name: name.to_owned(), verifier, read_only }))
+    Ok(Change::AlterUser { from: existing.cloned(), to: User { name: name.to_owned(), verifier, read_only } })
 }

@@ -12,7 +12,7 @@ use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
 use openraft::{EntryPayload, LogState, RaftLogReader};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use stardb_storage::Series;
+use stardb_storage::{Series, vital};
 use tokio::sync::oneshot;
 
 use super::Types;
@@ -87,7 +87,7 @@ impl LogStore {
         })?;
         memory.next_record = series.next();
         let (writer, jobs) = mpsc::channel();
-        std::thread::spawn(move || write(series, &jobs));
+        std::thread::spawn(move || vital::run("writer of Raft's log", || write(series, &jobs)));
         Ok(Self { memory: Arc::new(Mutex::new(memory)), writer: Some(writer) })
     }
 

@@ -10,7 +10,7 @@ use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMe
 use openraft::{EntryPayload, RaftSnapshotBuilder, SnapshotMeta, StoredMembership};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use stardb_planner::{Result, blocking};
-use stardb_storage::{CommitNumber, Database};
+use stardb_storage::{CommitNumber, Database, vital};
 use tokio::sync::watch;
 
 use super::Types;
@@ -68,13 +68,12 @@ impl Machine {
         let mut point = Default::default();
         let freeze = || {
             let mut replica = self.lock();
-            replica.compact();
-            let frozen = (replica.commit(), replica.id, replica.state.clone());
+            let frozen = (replica.commit(), replica.state.applied, replica.freeze());
             (replica, frozen)
         };
-        self.database.checkpoint_replica(freeze, |(commit, id, state)| {
-            point = (commit, state.applied.map(|applied| applied.index));
-            wait(commit).and_then(|()| Ok(bincode::serialize(&(id, state))?))
+        self.database.checkpoint_replica(freeze, |(commit, applied, state)| {
+            point = (commit, applied.map(|applied| applied.index));
+            wait(commit).and_then(|()| Ok(bincode::serialize(&state)?))
         })?;
         Ok(point)
     }
@@ -84,7 +83,11 @@ impl Machine {
         let replica = self.lock();
         let (state, snapshot) = (replica.state.clone(), self.database.snapshot());
         drop(replica);
-        let image = bincode::serialize(&(&state, serde_bytes::Bytes::new(&self.database.image(&snapshot)?)))?;
+        let image = bincode::serialize(&(
+            &state,
+            &state.checkpointed,
+            serde_bytes::Bytes::new(&self.database.image(&snapshot)?),
+        ))?;
         Ok(openraft::Snapshot { meta: meta_of(&state), snapshot: image })
     }
 }
@@ -123,7 +126,9 @@ impl RaftStateMachine<Types> for Machine {
                 let mut replica = self.lock();
                 match entry.payload {
                     EntryPayload::Blank => {}
-                    EntryPayload::Normal(proposal) => replica.apply(&proposal).map_err(io::Error::other)?,
+                    EntryPayload::Normal(proposal) => {
+                        vital::run("state machine", || replica.apply(&proposal)).map_err(io::Error::other)?
+                    }
                     EntryPayload::Membership(nodes) => {
                         replica.state.membership = StoredMembership::new(Some(entry.log_id), nodes)
                     }
@@ -178,7 +183,9 @@ mod tests {
             let options = Options { directory, clock: Clock::manual(), memory_limit: 1 << 30, snapshot_interval: None };
             let database = Arc::new(Database::open(options).unwrap());
             database.become_replica(1);
-            let replica = Replica::new(1, Default::default(), database.clone(), Arc::default());
+            let (channels, logins) = Default::default();
+            let surroundings = crate::state::Surroundings { database: database.clone(), channels, logins };
+            let replica = Replica::new(1, Default::default(), surroundings);
             let log = LogStore::open(&folder.path().join("raft")).unwrap();
             Ok((folder, log, Machine::new(replica, database)))
         }

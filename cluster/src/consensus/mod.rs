@@ -32,6 +32,8 @@ pub(crate) fn config() -> Result<Arc<Config>> {
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
         enable_pre_vote: Some(true),
+        // A node may start from an old copy of its directory.
+        allow_log_reversion: Some(true),
         backoff: Some("50ms 100ms 200ms".to_owned()),
         ..Config::default()
     };

@@ -117,8 +117,9 @@ impl RaftNetworkV2<Types> for Connection {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let time = LONG + Duration::from_secs(snapshot.snapshot.len() as u64 >> 20);
         tokio::select! {
-            response = self.call(Call::Snapshot(vote, snapshot.meta, snapshot.snapshot), LONG) => Ok(response?),
+            response = self.call(Call::Snapshot(vote, snapshot.meta, snapshot.snapshot), time) => Ok(response?),
             closed = cancel => Err(closed.into()),
         }
     }

@@ -4,16 +4,19 @@
 //! - [`router`] sends a transaction's rows to the nodes that hold their cells, and commits it.
 //! - [`reads`] sends errands to the workers that lead their cells, as [`plans`].
 //! - [`moves`] copies the cells that the node is given, and [`upkeep`] keeps its memory and its log short.
+//! - [`timekeeping`] keeps the one clock, and [`readiness`] says whether all is well.
 //! - On the leader, [`roster`] looks after the nodes and [`monitor`] after the load.
 
 mod monitor;
 mod moves;
 mod plans;
 mod propose;
+mod readiness;
 mod reads;
 mod reports;
 mod roster;
 mod router;
+mod timekeeping;
 mod upkeep;
 
 use std::collections::{BTreeMap, HashMap};
@@ -24,10 +27,11 @@ use std::time::Duration;
 use openraft::BasicNode;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use stardb_planner::{Code, Error, Result, Runtime, blocking};
-use stardb_storage::{CommitNumber, Database, ObjectId, Segment};
+use stardb_planner::{CHECK_EVERY, Code, Error, Result, Runtime, blocking};
+use stardb_storage::{CommitNumber, Database, ObjectId, Segment, interrupt, vital};
 
 use self::plans::Plans;
+pub(crate) use self::propose::in_doubt;
 pub(crate) use self::reads::Order;
 pub(crate) use self::reports::count_rows;
 pub(crate) use self::roster::MAX_VOTERS;
@@ -113,14 +117,15 @@ impl Member {
             samples: Mutex::default(),
             loads: Mutex::default(),
         });
-        member.peers.tasks.spawn(member.clone().run(has_restarted));
+        let running = member.peers.tasks.spawn(member.clone().run(has_restarted));
+        member.peers.tasks.spawn(async { running.await.map_err(|_| vital::exit("the work of a member has panicked")) });
         Ok(member)
     }
 
     /// Runs the background work until the node leaves.
     async fn run(self: Arc<Self>, has_restarted: bool) {
         let work = async {
-            tokio::join!(self.tidy(), async {
+            tokio::join!(self.tidy(), self.watch_raft(), self.keep_time(), async {
                 // Until then the state may be that of an old checkpoint.
                 self.start_generation(has_restarted).await;
                 let leading = async { tokio::join!(self.watch_nodes(), self.govern(), self.monitor()) };
@@ -149,9 +154,18 @@ impl Member {
         self.caller.left.is_cancelled()
     }
 
-    /// Waits for a future on a thread that may block.
+    /// Waits for a future on a thread that may block. The wait can be interrupted.
     pub fn wait_for<T>(&self, future: impl Future<Output = T>) -> T {
-        blocking(true, || self.peers.tasks.block_on(future))
+        let watched = async {
+            let mut future = std::pin::pin!(future);
+            loop {
+                match tokio::time::timeout(CHECK_EVERY, &mut future).await {
+                    Ok(outcome) => return outcome,
+                    Err(_) => interrupt::check(),
+                }
+            }
+        };
+        blocking(true, || self.peers.tasks.block_on(watched))
     }
 
     /// Runs long work on a thread of its own.

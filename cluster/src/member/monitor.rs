@@ -8,8 +8,9 @@ use std::time::Duration;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use stardb_planner::Result;
+use stardb_storage::size_limit::{SegmentSize, excess_ahead};
 use stardb_storage::space::CellKey;
-use stardb_storage::{Change, Micros, ObjectId, Stream};
+use stardb_storage::{Change, MAX_PAUSE, Micros, ObjectId, Stream};
 use tokio::time::{Instant, sleep};
 
 use super::Member;
@@ -41,8 +42,8 @@ pub(super) struct Report {
     sample: Sample,
     /// The rows in the cells that it leads, more by what their views cost.
     stored: Vec<(CellKey, f64)>,
-    /// If the stream has a `max_size`: the latest time and the bytes of those rows in each segment.
-    sizes: Vec<(Micros, usize)>,
+    /// If the stream has a `max_size`: the size of those rows in each segment.
+    sizes: Vec<SegmentSize>,
 }
 
 #[derive(Default)]
@@ -76,7 +77,9 @@ impl Member {
                         .map(|(key, rows)| (key, rows * cost)),
                 );
                 let bytes = segment.bytes() * (report.stored.len() - first) / segment.quantiles().len();
-                report.sizes.extend(stream.definition.max_size.map(|_| (*segment.span().end(), bytes)));
+                report
+                    .sizes
+                    .extend(stream.definition.max_size.map(|_| SegmentSize { bytes, ..SegmentSize::of(segment) }));
             }
             for keys in [&mut report.stored, &mut report.sample.arriving] {
                 keys.sort_by_key(|(key, _)| *key);
@@ -171,27 +174,40 @@ impl Member {
             self.keep_to_size(stream, all.sizes).await?;
         }
         let retains = snapshot.streams().any(|stream| stream.definition.retention.is_some());
-        if retains && self.database.clock().now() - snapshot.time > IDLE_TICK {
+        let idle = self.database.clock().now() - snapshot.time;
+        // The continuous queries learn only from a commit that the clock has stepped back.
+        if retains && idle > IDLE_TICK || idle < -MAX_PAUSE {
             self.propose(Command::Tick).await?;
         }
         Ok(())
     }
 
-    /// Hides the oldest rows of a stream that is too large. Each node has cut its slots into other segments, so
-    /// they are named by a time. The newest time always stays.
-    async fn keep_to_size(self: &Arc<Self>, stream: &Stream, mut sizes: Vec<(Micros, usize)>) -> Result<()> {
-        sizes.sort_unstable_by(|a, b| b.cmp(a));
-        let (max_size, mut bytes) = (stream.definition.max_size.unwrap_or(usize::MAX), 0);
-        let too_old = sizes.iter().find(|(latest, more)| {
-            bytes += more;
-            bytes > max_size && *latest < sizes[0].0
-        });
-        let Some((latest, _)) = too_old else { return Ok(()) };
-        let (definition, mut transaction) = (&stream.definition, self.database.begin());
-        let (name, rewritten) = (definition.name.clone(), stream.rewritten);
-        transaction.change(Change::Cut { name, id: definition.id, floor: latest + 1, rewritten })?;
-        self.commit(transaction, Vec::new()).await
+    /// Hides the oldest rows of a stream that is too large, and deletes its excess of rows that are ahead of the clock.
+    async fn keep_to_size(self: &Arc<Self>, stream: &Stream, sizes: Vec<SegmentSize>) -> Result<()> {
+        let Some(max_size) = stream.definition.max_size else { return Ok(()) };
+        let (name, id, rewritten) = (&stream.definition.name, stream.definition.id, stream.rewritten);
+        let (now, mut transaction) = (self.database.clock().now(), self.database.begin());
+        if let Some(rows) = excess_ahead(&sizes, now, max_size) {
+            transaction.change(Change::CutOff { name: name.clone(), id, rows })?;
+        } else if let Some(floor) = floor_for(&sizes, now, max_size) {
+            transaction.change(Change::Cut { name: name.clone(), id, floor, rewritten })?;
+        }
+        if transaction.has_writes() { self.commit(transaction, Vec::new()).await } else { Ok(()) }
     }
+}
+
+/// The time from which on the rows that have happened fit a size. Each node has cut its slots into other segments, so
+/// they are named by a time. The newest time always stays.
+fn floor_for(sizes: &[SegmentSize], now: Micros, max_size: usize) -> Option<Micros> {
+    let past = sizes.iter().filter(|size| !size.is_ahead_of(now));
+    let mut past: Vec<_> = past.map(|size| (size.latest.min(now), size.bytes)).collect();
+    past.sort_unstable_by(|a, b| b.cmp(a));
+    let mut bytes = 0;
+    let too_old = past.iter().find(|(latest, more)| {
+        bytes += more;
+        bytes > max_size && *latest < past[0].0
+    });
+    too_old.map(|(latest, _)| latest + 1)
 }
 
 /// Turns counts over some seconds into rates, and adds them to earlier ones that fade.

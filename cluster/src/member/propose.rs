@@ -32,6 +32,12 @@ fn no_quorum() -> Error {
         .hint("star.nodes shows what it knows of the others.")
 }
 
+pub(crate) fn in_doubt() -> Error {
+    Code::TransactionResolutionUnknown
+        .error("this node does not know whether the change was committed")
+        .hint("Look for its effects before you repeat it.")
+}
+
 impl Member {
     pub(super) fn leader(&self) -> Option<NodeId> {
         let metrics = self.raft.server_metrics();
@@ -93,6 +99,16 @@ impl Member {
         }
     }
 
+    /// Sets the clock by the leader's, and gives the leader's index.
+    pub(super) async fn ask_leader(&self, attempt: usize) -> Option<u64> {
+        let asked = Instant::now();
+        let (index, time) = timeout(READ_TIME, self.read_index(attempt)).await.ok()?.ok()?;
+        if !self.raft.is_leader() {
+            self.database.clock().synchronize(time, asked.elapsed());
+        }
+        Some(index)
+    }
+
     /// Returns once this node has applied all that any node had acknowledged at the call.
     pub(super) async fn catch_up(&self) -> Result<()> {
         let begun = self.barrier.begun.load(Ordering::SeqCst);
@@ -101,8 +117,7 @@ impl Member {
             let round = self.barrier.begun.fetch_add(1, Ordering::SeqCst) + 1;
             let work = async {
                 for attempt in 0.. {
-                    if let Ok(Ok((index, time))) = timeout(READ_TIME, self.read_index(attempt)).await {
-                        self.database.clock().advance_to(time);
+                    if let Some(index) = self.ask_leader(attempt).await {
                         return self
                             .machine
                             .until(|replica| replica.state.applied.is_some_and(|applied| applied.index >= index))
@@ -133,6 +148,7 @@ impl Member {
         while self.catch_up().await.is_err() || self.propose(Command::Fence { has_restarted }).await.is_err() {
             sleep(RETRY).await;
         }
+        self.give_up_lost_cells().await;
         self.has_started.store(true, Ordering::Release);
     }
 
@@ -202,9 +218,7 @@ impl Member {
             self.needs_fence.store(true, Ordering::Relaxed);
             match is_in_doubt {
                 false => no_quorum(),
-                true => Code::TransactionResolutionUnknown
-                    .error("this node lost touch with the cluster, and does not know whether the change was committed")
-                    .hint("Look for its effects before you repeat it."),
+                true => in_doubt().detail("It has lost touch with its cluster."),
             }
         })
     }

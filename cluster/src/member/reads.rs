@@ -67,7 +67,7 @@ impl Member {
             Some(placement) => placement,
             None => return Location { nodes: Vec::new(), here: None },
         };
-        let is_here = |leaf: &Leaf| epoch.is_some() && leaf.held.contains(&self.id);
+        let is_here = |leaf: &Leaf| epoch.is_some() && !replica.lacks_rows && leaf.held.contains(&self.id);
         if placement.leaves.iter().all(is_here) {
             return everything();
         }
@@ -217,6 +217,9 @@ impl Member {
     /// The stream as of an order's commit, from a snapshot in which this node has all rows of its cells.
     fn rows_for(&self, Order { commit, mapped, errand }: &Order) -> Result<Arc<Stream>> {
         let (id, replica) = (errand.definition.id, self.machine.lock());
+        if replica.lacks_rows {
+            return Err(unavailable(format_args!("node {} lacks rows that it had", self.id)));
+        }
         let epochs = [replica.history.at(*commit), Some(&replica.history.latest), replica.history.at(*mapped)];
         let epoch = epochs.into_iter().flatten().find(|epoch| {
             epoch.placements.get(&id).is_some_and(|map| map.emptied <= *commit && map.holds(self.id, &errand.cells))
@@ -232,7 +235,7 @@ impl Member {
             if epoch.number() == replica.commit() { self.database.snapshot() } else { epoch.commit.snapshot.clone() };
         drop(replica);
         let stream = snapshot.stream(id).ok_or_else(|| Error::internal("a stream has a map and does not exist"))?;
-        if errand.needs_all && stream.rewritten > *commit {
+        if errand.needs_all && stream.rewritten > *commit || stream.is_cut_off_since(*commit) {
             return Err(storage::Error::Conflict(errand.definition.name.clone()).into());
         }
         Ok(if snapshot.commit == *commit { stream.clone() } else { Arc::new(stream.as_of(*commit)?) })

@@ -7,15 +7,15 @@ use futures::future::join_all;
 use stardb_planner::Result;
 use stardb_planner::remote::{NodeReport, PartitionReport};
 use stardb_storage::space::CellRanges;
-use stardb_storage::{Database, Filter};
+use stardb_storage::{Database, Filter, Micros};
 
 use super::Member;
 use crate::peer::{Leaves, Request};
 use crate::placement::NodeId;
 use crate::state::Health;
 
-/// A node's rows in each of some leaves, and the bytes that it has sent.
-pub(super) type Counts = (Vec<Vec<u64>>, u64);
+/// A node's rows in each of some leaves, the bytes that it has sent, and the skew of its machine's clock.
+pub(super) type Counts = (Vec<Vec<u64>>, u64, Micros);
 
 /// The rows that retention has not hidden, in each of some leaves.
 pub(crate) fn count_rows(database: &Database, leaves: &Leaves) -> Result<Vec<Vec<u64>>> {
@@ -42,7 +42,7 @@ pub(crate) fn count_rows(database: &Database, leaves: &Leaves) -> Result<Vec<Vec
 
 impl Member {
     pub(super) fn count(&self, leaves: &Leaves) -> Result<Counts> {
-        Ok((count_rows(&self.database, leaves)?, self.peers.sent_bytes()))
+        Ok((count_rows(&self.database, leaves)?, self.peers.sent_bytes(), self.database.clock().skew()))
     }
 
     pub async fn reports(self: &Arc<Self>) -> Result<(Vec<NodeReport>, Vec<PartitionReport>)> {
@@ -107,7 +107,8 @@ impl Member {
                     .map(|_| [led().filter_map(|leaf| leaf.rows).sum(), held.filter_map(|leaf| leaf.rows).sum()]),
                 load: loads.as_ref().map(|_| led().filter_map(|leaf| leaf.load).fold(0.0, |sum, load| sum + load)),
                 runs_queries: replica.state.owner.node == *id,
-                sent_bytes: counts.get(id).map(|(_, bytes)| *bytes),
+                sent_bytes: counts.get(id).map(|(_, bytes, _)| *bytes),
+                clock_skew: counts.get(id).map(|(.., skew)| *skew),
             }
         });
         Ok((nodes.collect(), partitions))

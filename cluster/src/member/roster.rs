@@ -10,7 +10,7 @@ use openraft::async_runtime::watch::WatchReceiver;
 use openraft::{BasicNode, ChangeMembers};
 use serde::{Deserialize, Serialize};
 use stardb_planner::{Error, Result};
-use stardb_storage::CommitNumber;
+use stardb_storage::{CommitNumber, Micros, host_time};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
 use super::{Member, PATIENCE, RETRY};
@@ -27,38 +27,45 @@ const REFUSALS: usize = 3;
 const MAX_LAG: u64 = 100;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Status {
+pub(crate) struct Status {
     /// The commits that it still has.
     first: CommitNumber,
     latest: CommitNumber,
+    host_time: Micros,
 }
 
 struct Watched {
     answered: Instant,
     failures: usize,
     status: Option<Status>,
+    /// How far its machine's clock is ahead of this one's.
+    lead: Option<Micros>,
     is_asked: bool,
 }
 
 impl Member {
-    /// A node whose disk or Raft has failed gives none, and so is taken for down.
-    pub(super) fn status(&self) -> Result<Status> {
+    /// A node whose disk or Raft has failed, or that lacks rows, gives none, and so is taken for down.
+    pub fn status(&self) -> Result<Status> {
         self.database.check()?;
         self.raft.metrics().borrow_watched().running_state.clone().map_err(unavailable)?;
         let replica = self.machine.lock();
-        Ok(Status { first: replica.history.first().number(), latest: replica.commit() })
+        if replica.lacks_rows {
+            return Err(unavailable("this node lacks rows that it had"));
+        }
+        Ok(Status { first: replica.history.first().number(), latest: replica.commit(), host_time: host_time() })
     }
 
     pub(super) async fn watch_nodes(self: &Arc<Self>) {
         let (mut watched, mut calls) = (BTreeMap::<NodeId, Watched>::new(), FuturesUnordered::new());
         let (mut rounds, mut last_round) = (interval(POLL_EVERY), Instant::now());
+        let mut skewed = BTreeSet::new();
         rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 biased;
-                Some((node, status)) = calls.next() => {
+                Some((node, status, lead)) = calls.next() => {
                     if let Some(known) = watched.get_mut(&node) {
-                        known.is_asked = false;
+                        (known.is_asked, known.lead) = (false, lead);
                         match status {
                             Ok(status) => (known.answered, known.failures, known.status) = (Instant::now(), 0, Some(status)),
                             Err::<_, Error>(_) => known.failures += 1,
@@ -78,15 +85,26 @@ impl Member {
             let nodes: Vec<_> = self.machine.lock().state.seats.keys().copied().collect();
             watched.retain(|node, _| nodes.contains(node));
             for node in nodes {
-                let fresh = || Watched { answered: Instant::now(), failures: 0, status: None, is_asked: false };
+                let fresh =
+                    || Watched { answered: Instant::now(), failures: 0, status: None, lead: None, is_asked: false };
                 if !std::mem::replace(&mut watched.entry(node).or_insert_with(fresh).is_asked, true) {
-                    calls.push(async move { (node, self.call_briefly(node, Request::Status).await) });
+                    calls.push(self.ask_status(node));
                 }
             }
+            let leads = watched.iter().filter_map(|(node, known)| Some((*node, known.lead?)));
+            self.set_cluster_clock(&leads.collect(), &mut skewed);
             if let Some(command) = self.verdict(&watched) {
                 _ = self.propose(command).await;
             }
         }
+    }
+
+    /// A node's status, and how far its machine's clock is ahead of this one's, as far as the call shows that.
+    async fn ask_status(self: &Arc<Self>, node: NodeId) -> (NodeId, Result<Status>, Option<Micros>) {
+        let (before, status) = (host_time(), self.call_briefly::<Status>(node, Request::Status).await);
+        let lead = |status: &Status| status.host_time - status.host_time.min(host_time()).max(before);
+        let lead = status.as_ref().ok().map(lead);
+        (node, status, lead)
     }
 
     fn verdict(&self, watched: &BTreeMap<NodeId, Watched>) -> Option<Command> {

@@ -11,19 +11,20 @@ use std::sync::atomic::Ordering;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use serde_bytes::ByteBuf;
-use stardb_planner::{Code, Error, Result, bail, blocking};
+use stardb_planner::{Code, Result, bail, blocking};
 use stardb_storage::replica::{Draft, Piece, PieceId};
 use stardb_storage::space::{CellKey, CellRanges};
-use stardb_storage::{ObjectId, Segment, Transaction};
+use stardb_storage::{CommitNumber, ObjectId, QueryDefinition, Segment, Transaction};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::propose::in_doubt;
 use super::reads::no_copy;
 use super::{Member, PATIENCE, RETRY};
 use crate::Notification;
 use crate::peer::{Request, unavailable};
 use crate::placement::{Load, NodeId, Placement, partition, thin};
-use crate::state::{Command, Outcome, Route, Ticket, Write};
+use crate::state::{Command, Outcome, Replica, Route, Ticket, Write};
 
 /// The most that a transaction may change in tables and the catalog.
 const MAX_ENTRY_BYTES: usize = 256 << 20;
@@ -31,9 +32,11 @@ const MAX_ENTRY_BYTES: usize = 256 << 20;
 const PIECE_BYTES: usize = 32 << 20;
 /// Smaller rows are cut on the thread that is at hand.
 const LARGE_BYTES: usize = 256 << 10;
-/// Writers wait while the named queries are this far behind.
+/// The writers of a stream wait while its named queries are this far behind.
 const MAX_LAG_COMMITS: u64 = 8192;
 const MAX_LAG_ROWS: usize = 2_000_000;
+/// All writers wait while any named query is so many times as far behind.
+const BYSTANDER_ROOM: u64 = 16;
 /// The most keys that a node keeps of a stream's arriving rows.
 const SAMPLED_KEYS: usize = 4096;
 
@@ -62,6 +65,22 @@ pub(super) fn weighted_keys(segment: &Segment) -> impl Iterator<Item = (CellKey,
     segment.quantiles().iter().map(move |key| (*key, weight))
 }
 
+fn has_room(replica: &Replica, relations: &[ObjectId]) -> bool {
+    let (latest, page) = (&replica.history.latest, &replica.state.page);
+    let is_near = |paged: CommitNumber, room: u64| {
+        let rows = latest.rows - replica.history.at(paged).unwrap_or(replica.history.first()).rows;
+        latest.number().0.saturating_sub(paged.0) < room * MAX_LAG_COMMITS && rows < room as usize * MAX_LAG_ROWS
+    };
+    let snapshot = &latest.commit.snapshot;
+    let mut streams = relations.iter().filter(|id| snapshot.stream(**id).is_some());
+    let keeps_up = |query: &Arc<QueryDefinition>| {
+        let behind = page.ahead.as_ref().and_then(|ahead| ahead.behind.get(&query.id).copied());
+        is_near(behind.unwrap_or(page.furthest()).commit, 1)
+    };
+    is_near(page.commit, 1)
+        || streams.all(|id| is_near(page.commit, BYSTANDER_ROOM) && snapshot.readers_of(*id).all(keeps_up))
+}
+
 impl Member {
     /// Returns once the transaction is durable on all its nodes, and visible here. Dropping the future cancels nothing.
     pub async fn commit(
@@ -73,7 +92,7 @@ impl Member {
         if !transaction.is_few_rows() || !notifications.is_empty() {
             let draft = blocking(transaction.is_large(), || transaction.into_draft())?;
             let commit = async move { member.commit_draft(draft, notifications).await };
-            return self.peers.tasks.spawn(commit).await.map_err(Error::internal)?;
+            return self.peers.tasks.spawn(commit).await.map_err(|_| in_doubt())?;
         }
         let (reply, outcome) = oneshot::channel();
         'joined: {
@@ -93,15 +112,12 @@ impl Member {
                 replies.into_iter().for_each(|reply| _ = reply.send(outcome.clone()));
             });
         }
-        outcome.await.map_err(Error::internal)?
+        outcome.await.map_err(|_| in_doubt())?
     }
 
     async fn commit_draft(self: &Arc<Self>, draft: Draft, notifications: Vec<Notification>) -> Result<()> {
         if draft.steps.bytes() > MAX_ENTRY_BYTES {
             bail!(ProgramLimitExceeded, "a transaction in a cluster may change {} MB of tables", MAX_ENTRY_BYTES >> 20);
-        }
-        if !draft.rows.is_empty() {
-            self.wait_for_queries().await?;
         }
         let rows = draft.rows.iter().map(|(_, segment)| segment.rows()).sum();
         let (draft, unsent) = (Arc::new(draft), Write { rows, notifications, ..Write::default() });
@@ -145,13 +161,13 @@ impl Member {
         Ok(())
     }
 
-    /// Slows the writers down to the pace of the named queries, since every node keeps the commits that they owe.
-    async fn wait_for_queries(&self) -> Result<()> {
-        let has_room = self.machine.until(|replica| {
-            let (latest, paged) = (&replica.history.latest, replica.state.page.commit);
-            let rows = latest.rows - replica.history.at(paged).unwrap_or(replica.history.first()).rows;
-            latest.number().0.saturating_sub(paged.0) < MAX_LAG_COMMITS && rows < MAX_LAG_ROWS
-        });
+    /// Whether the named queries can take more rows of some streams. Every node keeps the commits that they owe.
+    pub fn has_room(&self, relations: &[ObjectId]) -> bool {
+        has_room(&self.machine.lock(), relations)
+    }
+
+    pub async fn wait_for_room(&self, relations: &[ObjectId]) -> Result<()> {
+        let has_room = self.machine.until(|replica| has_room(replica, relations));
         timeout(6 * PATIENCE, has_room).await.map_err(|_| {
             unavailable("the continuous queries are too far behind to take more rows")
                 .hint("See star.queries and star.nodes.")

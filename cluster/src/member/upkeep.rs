@@ -23,6 +23,7 @@ impl Member {
     pub(super) async fn tidy(&self) {
         loop {
             sleep(TIDY_EVERY).await;
+            stardb_storage::vital::begin_round("work of a member");
             let mut replica = self.machine.lock();
             let paged = replica.state.page.commit;
             let trimmed = replica.history.trim(paged, self.database.snapshot());
@@ -38,6 +39,7 @@ impl Member {
     pub(super) async fn keep_word(&self) {
         loop {
             sleep(4 * TIDY_EVERY).await;
+            self.give_up_lost_cells().await;
             if self.needs_fence.swap(false, Ordering::Relaxed) {
                 let generation = self.machine.lock().generation();
                 self.fence(generation).await;
@@ -79,10 +81,7 @@ impl Member {
             })
         });
         let (commit, index) = write.await?;
-        let owes = self.machine.lock().state.seats.get(&self.id).is_some_and(|seat| !seat.owed.is_empty());
-        if owes {
-            self.propose(Command::Checkpointed(commit)).await?;
-        }
+        self.propose(Command::Checkpointed(commit)).await?;
         Ok(index)
     }
 

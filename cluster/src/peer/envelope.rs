@@ -10,7 +10,7 @@ use ring::{hmac, pbkdf2};
 use crate::placement::NodeId;
 
 /// Nodes work together only if this is equal. It changes with any message or command.
-const PROTOCOL: &str = "1";
+const PROTOCOL: &str = "2";
 const VERSION: &str = "stardb-protocol";
 const ENVELOPE: &str = "stardb-envelope";
 const PROOF: &str = "stardb-proof";

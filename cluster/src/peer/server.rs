@@ -21,6 +21,7 @@ use super::{
 use crate::Node;
 
 pub(super) const FRAME_BYTES: u32 = 1 << 20;
+/// A request may also be as large as the memory limit, since one has all the tables.
 const MAX_REQUEST_BYTES: usize = 2 << 30;
 /// The connection of a caller who has not answered a ping for this long is closed, which frees what it held.
 const PING_TIME: Duration = Duration::from_secs(20);
@@ -102,7 +103,12 @@ impl Peers {
                 Ok(reply.map(|body| peers.counted(body)))
             }
         });
-        self.tasks.spawn(server.serve_with_incoming(service, incoming.with_nodelay(Some(true))));
+        let serving = server.serve_with_incoming(service, incoming.with_nodelay(Some(true)));
+        let serving = self.tasks.spawn(serving);
+        self.tasks.spawn(async move {
+            let outcome = serving.await;
+            stardb_storage::vital::exit(format_args!("it no longer takes calls from its peers: {outcome:?}"))
+        });
         Ok(())
     }
 }
@@ -125,7 +131,10 @@ async fn answer(node: &Arc<Node>, envelope: Envelope, request: http::Request<Bod
         }
     }
     let answered = async {
-        let body = Limited::new(request.into_body(), MAX_REQUEST_BYTES).collect().await.map_err(unavailable)?;
+        let body = Limited::new(request.into_body(), MAX_REQUEST_BYTES.max(node.memory_limit))
+            .collect()
+            .await
+            .map_err(unavailable)?;
         let request = bincode::deserialize(&body.to_bytes())?;
         match member {
             Some(member) => member.answer(request).await,

@@ -167,6 +167,14 @@ impl Placement {
         }
     }
 
+    /// Notes that a node has none of the rows that it had.
+    pub fn take_from(&mut self, node: NodeId) {
+        for leaf in self.leaves.iter_mut().filter(|_| self.has_rows) {
+            leaf.held.retain(|held| *held != node);
+            leaf.joining.retain(|(joining, _)| *joining != node);
+        }
+    }
+
     /// Takes each leaf as far towards its wanted nodes as it can go at a commit.
     pub fn settle(&mut self, commit: CommitNumber, is_up: IsUp) {
         for Leaf { wanted, held, joining, .. } in &mut self.leaves {

@@ -149,10 +149,17 @@ impl Mirror {
                 copy.stream = if is_emptied { stream.with_rows(kept) } else { copy.stream.followed_by(stream, kept) };
                 true
             });
+            for change in epoch.commit.changes() {
+                if let Change::CutOff { id, rows, .. } = change
+                    && let Some(copy) = self.copies.get_mut(id)
+                {
+                    copy.stream.cut_off(*rows)?;
+                }
+            }
             self.reflect(plain);
-            epoch.commit.with_rows(self.snapshot.clone(), rows.into_iter().collect())
+            Ok(epoch.commit.with_rows(self.snapshot.clone(), rows.into_iter().collect()))
         };
-        Ok((run.iter().map(follow).collect(), lost))
+        Ok((run.iter().map(follow).collect::<Result<_>>()?, lost))
     }
 
     /// Adds the rows that some commits have appended to a stream.

@@ -8,8 +8,10 @@ mod follower;
 mod mirror;
 mod runner;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -53,13 +55,16 @@ pub(crate) struct Engines {
     named: Mutex<Option<(Owner, Arc<Runner>)>>,
     /// Every engine, newest last. One without the named queries ends with its last bare one.
     all: Mutex<Vec<Weak<Runner>>>,
+    /// The bare queries that their sessions still want.
+    bare: Mutex<HashSet<ObjectId>>,
     member: Mutex<Weak<Member>>,
     has_started: OnceLock<()>,
+    has_failed_to_start: AtomicBool,
 }
 
 impl Engines {
     pub fn new(runtime: Arc<Runtime>, channels: Arc<Channels>, memory: usize) -> Arc<Self> {
-        let (prepared, named, all, member, has_started) = Default::default();
+        let (prepared, named, all, bare, member, has_started, has_failed_to_start) = Default::default();
         Arc::new(Self {
             runtime,
             channels,
@@ -68,8 +73,10 @@ impl Engines {
             prepared,
             named,
             all,
+            bare,
             member,
             has_started,
+            has_failed_to_start,
         })
     }
 
@@ -140,16 +147,20 @@ impl Engines {
 
     /// Starts the named queries whenever this node becomes their owner, and drops them when it is no longer.
     pub async fn supervise(self: &Arc<Self>, member: &Arc<Member>) {
+        let mut complained = None;
         loop {
             let owner = member.machine.lock().state.owner;
             let deposed = self.named.lock().take_if(|(running, _)| *running != owner);
             // Dropping an engine may take a while.
             deposed.map(|deposed| self.tasks.spawn_blocking(move || drop(deposed)));
             match self.named() {
-                None if owner.node == member.id => {
-                    *self.named.lock() =
-                        Runner::of_member(self, member, Some(owner)).ok().map(|runner| (owner, runner));
-                }
+                None if owner.node == member.id => match Runner::of_member(self, member, Some(owner)) {
+                    Ok(runner) => *self.named.lock() = Some((owner, runner)),
+                    Err(error) if complained.replace(owner) != Some(owner) => {
+                        tracing::error!(%error, "the continuous queries cannot start here, which will be tried again");
+                    }
+                    Err(_) => {}
+                },
                 // It could not reach some rows or send some messages, so it starts again from its last page.
                 Some(runner) if runner.has_failed() => {
                     sleep(10 * RETRY).await;
@@ -159,6 +170,7 @@ impl Engines {
                 }
                 _ => {}
             }
+            self.has_failed_to_start.store(owner.node == member.id && self.named().is_none(), Ordering::Relaxed);
             _ = timeout(10 * RETRY, member.machine.until(|replica| replica.state.owner != owner)).await;
         }
     }
@@ -242,9 +254,15 @@ impl Engines {
         self.named().inspect(|runner| _ = runner.when_current(|_| ()));
     }
 
-    /// Waits while a lone node's queries are far behind, which slows the writers down to their pace.
-    pub fn wait_for_room(&self) {
-        self.named().inspect(|runner| runner.wait_for_room());
+    /// Whether this node is to run the named queries and does not.
+    pub fn fails_to_start(&self) -> bool {
+        self.has_failed_to_start.load(Ordering::Relaxed)
+    }
+
+    /// Waits at most for some time while a lone node's queries are far behind with some relations, and says whether
+    /// they no longer are.
+    pub fn wait_for_room(&self, relations: &[ObjectId], time: Duration) -> bool {
+        self.named().is_none_or(|runner| runner.wait_for_room(relations, time))
     }
 
     pub fn save_synopses(&self) {
@@ -258,8 +276,9 @@ impl Engines {
         Prepared(self.clone(), id)
     }
 
-    /// Runs a query that is not in the catalog, until the guard is dropped.
-    pub fn start_own(self: &Arc<Self>, program: Arc<Program>, audience: Audience) -> Result<Own> {
+    /// Runs a query that is not in the catalog, until the guard is dropped. One that is expendable is ended
+    /// rather than slow any writer.
+    pub fn start_own(self: &Arc<Self>, program: Arc<Program>, audience: Audience, is_expendable: bool) -> Result<Own> {
         let runner = match self.member() {
             None => self.lone()?,
             // The owner's engine starts again when it fails, which a bare query could not.
@@ -268,7 +287,7 @@ impl Engines {
                 bare.map_or_else(|| Runner::of_member(self, &member, None), Ok)?
             }
         };
-        runner.start_own(program, audience, &**self)
+        runner.start_own(program, audience, is_expendable)
     }
 }
 

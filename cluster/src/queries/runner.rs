@@ -1,16 +1,18 @@
 //! Runs one engine: on a thread of its own as commits and instants come, and on any session's thread that
 //! needs it to be up to date now.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use stardb_planner::continuous::{
-    Answer, Audience, Book, Engine, Host, Job, Later, Needs, Program, Report, Results, SPARE_TIME_EVERY, TIDY_EVERY,
+    Answer, Audience, Book, Engine, Host, Job, Later, Needs, Program, Report, SPARE_TIME_EVERY, TIDY_EVERY,
 };
-use stardb_planner::{Error, Result, STACK_BYTES, blocking};
+use stardb_planner::{CHECK_EVERY, Error, Result, STACK_BYTES, blocking, receive};
 use stardb_storage::{
     Commit, Database, Debt, Feed, Guest, Message, Micros, ObjectId, Page, QueryDefinition, Resumed, Snapshot,
+    interrupt, vital,
 };
 
 use super::Engines;
@@ -20,6 +22,10 @@ use crate::state::Owner;
 
 /// Rows that the clock moves within this time go through the operators together.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
+
+/// A statement follows fewer rows than this on its own thread, which a cancel cannot end meanwhile.
+const FEW_ROWS: usize = 100;
+const THREAD: &str = "engine of the continuous queries";
 
 /// What the engine reaches the node through.
 struct Link {
@@ -71,8 +77,22 @@ impl Host for Link {
         self.is_manual
     }
 
-    fn owe(&self, commit: &Commit) -> Option<Debt> {
-        if let Source::Lone(feed) = self.source() { Some(feed.owe(commit)) } else { None }
+    fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<Debt> {
+        if let Source::Lone(feed) = self.source() { Some(feed.owe(commit, is_read)) } else { None }
+    }
+
+    fn blame(&self, relations: &[ObjectId]) {
+        if let Source::Lone(feed) = self.source() {
+            feed.blame(relations);
+        }
+    }
+
+    fn is_wanted(&self, query: ObjectId) -> bool {
+        let latest = match self.source() {
+            Source::Lone(feed) => feed.latest(),
+            Source::Cluster(follower) => follower.member.database.snapshot(),
+        };
+        latest.with_id(query).is_some() || self.engines.bare.lock().contains(&query)
     }
 
     fn wake(&self) {
@@ -117,6 +137,7 @@ pub(super) struct Runner {
     link: Arc<Link>,
     /// Held while the synopses are saved, with a hash of what was saved last.
     saving: Mutex<u32>,
+    held_bytes: AtomicUsize,
 }
 
 impl Runner {
@@ -130,7 +151,7 @@ impl Runner {
         let runner = Arc::new_cyclic(|runner| {
             let follower = follower.map_or_else(OnceLock::new, OnceLock::from);
             let link = Link { engines: engines.clone(), feed, follower, is_manual, runner: runner.clone() };
-            Self { engine: OnceLock::new(), link: Arc::new(link), saving: Mutex::default() }
+            Self { engine: OnceLock::new(), link: Arc::new(link), saving: Mutex::default(), held_bytes: 0.into() }
         });
         let (link, weak) = (runner.link.clone(), Arc::downgrade(&runner));
         engines.all.lock().push(weak.clone());
@@ -140,7 +161,7 @@ impl Runner {
             follow(&weak, &link);
         };
         let thread = std::thread::Builder::new().stack_size(STACK_BYTES).name("queries".to_owned());
-        thread.spawn(run).map(|_| runner).map_err(Error::internal)
+        thread.spawn(move || vital::run(THREAD, run)).map(|_| runner).map_err(Error::internal)
     }
 
     pub fn of_lone_node(engines: &Arc<Engines>, database: &mut Database) -> Result<Arc<Self>> {
@@ -173,57 +194,92 @@ impl Runner {
         self.link.follower.get().is_some_and(|follower| !follower.is_owner() && !follower.has_failed())
     }
 
+    /// The wait for the engine can be interrupted, and the work cannot.
     pub fn with_engine<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
         blocking(true, || {
-            let mut engine = self.engine.wait().lock();
-            let result = work(&mut engine);
-            self.link.follower.get().inspect(|follower| follower.publish(&mut engine));
-            result
+            let mut engine = loop {
+                match self.engine.get().map(|engine| engine.try_lock_for(CHECK_EVERY)) {
+                    Some(Some(engine)) => break engine,
+                    Some(None) => {}
+                    None => std::thread::sleep(SHORTEST_SLEEP),
+                }
+                interrupt::check();
+            };
+            // A panic would leave the engine half way through something.
+            let guarded = || {
+                let result = work(&mut engine);
+                self.link.follower.get().inspect(|follower| follower.publish(&mut engine));
+                result
+            };
+            interrupt::shield(|| vital::run(THREAD, guarded))
         })
     }
 
-    /// Works with the engine once it has followed every commit that this node has applied, and the clock.
-    pub fn when_current<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> Result<T> {
-        self.with_engine(|engine| {
-            let due = engine.next_due();
-            match self.link.source() {
-                Source::Lone(feed) => engine.follow(feed.take_until_now()),
-                Source::Cluster(follower) => follower.follow(engine, !self.link.is_manual)?,
-            }
-            let result = work(engine);
-            if engine.next_due() < due {
-                self.link.wake();
-            }
-            Ok(result)
+    /// Has the engine follow every commit that this node has applied, and the clock.
+    fn follow_all(&self, engine: &mut Engine) -> Result<()> {
+        match self.link.source() {
+            Source::Lone(feed) => engine.follow(feed.take_until_now()),
+            Source::Cluster(follower) => follower.follow(engine, !self.link.is_manual)?,
+        }
+        Ok(())
+    }
+
+    /// Wakes the engine's thread if some work gives it something to do sooner than it knows.
+    fn rousing<T>(&self, engine: &mut Engine, work: impl FnOnce(&mut Engine) -> T) -> T {
+        let (due, result) = (engine.next_due(), work(engine));
+        if engine.next_due() < due {
+            self.link.wake();
+        }
+        result
+    }
+
+    /// Works with the engine once it is up to date. If that may take long, a statement leaves it to another thread.
+    pub fn when_current<T>(self: &Arc<Self>, work: impl FnOnce(&mut Engine) -> T) -> Result<T> {
+        let must_be_quick = interrupt::is_watched();
+        let may_take_long = || match self.link.source() {
+            Source::Lone(feed) => feed.queued_rows() >= FEW_ROWS,
+            Source::Cluster(_) => true,
+        };
+        let done = self.with_engine(|engine| match must_be_quick && may_take_long() {
+            true => Err(work),
+            false => Ok(self.rousing(engine, |engine| self.follow_all(engine).map(|()| work(engine)))),
+        });
+        done.unwrap_or_else(|work| {
+            let ((sender, followed), runner) = (mpsc::channel(), self.clone());
+            let follow =
+                move || runner.with_engine(|engine| runner.rousing(engine, |engine| runner.follow_all(engine)));
+            self.link.engines.tasks.spawn_blocking(move || sender.send(follow()));
+            receive(&followed).ok_or_else(Error::panicked)??;
+            Ok(self.with_engine(|engine| self.rousing(engine, work)))
         })
     }
 
     /// The same for a question that may have to wait for the threads of heavy queries, while the others go on.
-    pub fn ask<T>(&self, question: impl FnOnce(&mut Engine) -> Later<T>) -> Result<Vec<T>> {
+    pub fn ask<T>(self: &Arc<Self>, question: impl FnOnce(&mut Engine) -> Later<T>) -> Result<Vec<T>> {
         let later = self.when_current(question)?;
-        let (is_ready, found) = (later.is_ready(), blocking(true, || later.wait()));
+        let (is_ready, found) = (later.is_ready(), later.wait());
         if !is_ready {
             self.with_engine(Engine::settle);
         }
         Ok(found)
     }
 
-    pub fn answer(&self, query: ObjectId) -> Result<Option<Result<Arc<Answer>>>> {
+    pub fn answer(self: &Arc<Self>, query: ObjectId) -> Result<Option<Result<Arc<Answer>>>> {
         Ok(self.ask(|engine| engine.ask(&[query], |engine, ids| Vec::from_iter(engine.answer(ids[0]))))?.pop())
     }
 
-    pub fn profile(&self, query: ObjectId) -> Result<Vec<String>> {
+    pub fn profile(self: &Arc<Self>, query: ObjectId) -> Result<Vec<String>> {
         self.ask(|engine| engine.ask(&[query], |engine, ids| Vec::from_iter(engine.profile(ids[0]))))?
             .pop()
             .unwrap_or(Ok(Vec::new()))
     }
 
-    pub fn messages(&self, queries: &[ObjectId], first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
+    pub fn messages(self: &Arc<Self>, queries: &[ObjectId], first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
         self.ask(|engine| engine.ask(queries, move |engine, ids| engine.messages(ids, first)))
     }
 
     /// Returns once the refreshes that are due now have been done.
-    pub async fn finish_refreshes(&self) -> Result<()> {
+    pub async fn finish_refreshes(self: &Arc<Self>) -> Result<()> {
         // A job that was running may be followed by one for the instant that it has missed.
         for _ in 0..2 {
             let Some(jobs) = self.when_current(|engine| engine.running_jobs())? else { return Ok(()) };
@@ -233,16 +289,26 @@ impl Runner {
         self.when_current(|_| ())
     }
 
-    pub fn wait_for_room(&self) {
-        if let Source::Lone(feed) = self.link.source()
-            && feed.is_full()
-        {
-            blocking(true, || feed.wait_for_room());
+    /// See [`Feed::wait_for_room`].
+    pub fn wait_for_room(&self, relations: &[ObjectId], time: Duration) -> bool {
+        match self.link.source() {
+            Source::Lone(feed) => blocking(!time.is_zero(), || feed.wait_for_room(relations, time)),
+            Source::Cluster(_) => true,
+        }
+    }
+
+    /// Makes room in memory for what all the engines of this node hold.
+    fn note_bytes(&self, engine: &Engine) {
+        self.held_bytes.store(engine.held_bytes(), Ordering::Relaxed);
+        let bytes = self.link.engines.all().iter().map(|runner| runner.held_bytes.load(Ordering::Relaxed)).sum();
+        match self.link.source() {
+            Source::Lone(feed) => feed.set_continuous_bytes(bytes),
+            Source::Cluster(follower) => follower.member.database.set_continuous_bytes(bytes),
         }
     }
 
     /// Takes a snapshot of a lone node's synopses if they have changed. Without one a restart is only slower.
-    pub fn save_synopses(&self) {
+    pub fn save_synopses(self: &Arc<Self>) {
         let mut saved = self.saving.lock();
         if let Source::Lone(feed) = self.link.source()
             && feed.snapshot_interval().is_some()
@@ -253,14 +319,15 @@ impl Runner {
         }
     }
 
-    pub fn start_own(self: Arc<Self>, program: Arc<Program>, audience: Audience, named: &dyn Results) -> Result<Own> {
+    pub fn start_own(self: Arc<Self>, program: Arc<Program>, audience: Audience, is_expendable: bool) -> Result<Own> {
         let guest = match self.link.source() {
-            Source::Lone(feed) => Some(feed.guest()),
+            Source::Lone(feed) => Some(feed.guest(program.definition.reads.iter().map(|read| read.id).collect())),
             // The engine's time must not be before that of the result which the session has been given.
             Source::Cluster(follower) => (!self.link.is_manual).then(|| follower.tick()).transpose().map(|_| None)?,
         };
-        let own = Own { runner: self.clone(), id: program.definition.id, _guest: guest };
-        self.when_current(|engine| engine.start_own(program, audience, named)).map(|()| own)
+        let (own, engines) = (Own { runner: self.clone(), id: program.definition.id, guest }, &*self.link.engines);
+        engines.bare.lock().insert(own.id);
+        self.when_current(|engine| engine.start_own(program, audience, is_expendable, engines)).map(|()| own)
     }
 
     /// What it says of its queries, unless it is busy for long.
@@ -268,7 +335,7 @@ impl Runner {
         blocking(true, || self.engine.get()?.try_lock_for(Duration::from_secs(1)).map(|mut engine| engine.reports()))
     }
 
-    pub fn hand_over(&self) -> Result<Page> {
+    pub fn hand_over(self: &Arc<Self>) -> Result<Page> {
         self.when_current(|engine| {
             let page = engine.whole_page();
             engine.retire();
@@ -306,6 +373,7 @@ fn follow(runner: &Weak<Runner>, link: &Link) {
             Source::Cluster(follower) => follower.wait(sleep),
         };
         let Some(runner) = runner.upgrade().filter(|_| is_open) else { return };
+        vital::begin_round(THREAD);
         let mut engine = runner.engine.wait().lock();
         let is_untidy = tidied.elapsed() >= TIDY_EVERY;
         match link.source() {
@@ -316,6 +384,7 @@ fn follow(runner: &Weak<Runner>, link: &Link) {
         }
         if is_untidy {
             engine.tidy();
+            runner.note_bytes(&engine);
             tidied = Instant::now();
         }
         link.follower.get().inspect(|follower| follower.publish(&mut engine));
@@ -335,11 +404,17 @@ fn follow(runner: &Weak<Runner>, link: &Link) {
 pub(crate) struct Own {
     runner: Arc<Runner>,
     id: ObjectId,
-    _guest: Option<Guest>,
+    guest: Option<Guest>,
 }
 
 impl Drop for Own {
+    /// The engine may be busy for long, even with this very query.
     fn drop(&mut self) {
-        self.runner.with_engine(|engine| engine.remove(self.id));
+        let (runner, id, guest) = (self.runner.clone(), self.id, self.guest.take());
+        self.runner.link.engines.bare.lock().remove(&id);
+        self.runner.link.engines.tasks.spawn_blocking(move || {
+            runner.with_engine(|engine| engine.remove(id));
+            drop(guest);
+        });
     }
 }

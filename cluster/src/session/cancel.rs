@@ -1,4 +1,4 @@
-//! Cancels a session's running statement, from another connection or after its timeout.
+//! Cancels a session's running statement: from another connection, after its timeout, or when its user is dropped.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,57 +6,87 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use stardb_storage::Micros;
 use tokio::task::AbortHandle;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 #[derive(Default)]
 struct State {
-    /// Replaced only once it has been used, so that it also reaches cursors opened earlier.
+    /// Each statement has its own, so a cursor is not ended with a statement that does not read it.
     token: CancellationToken,
+    /// That of the cursor which the statement reads.
+    cursor: Option<CancellationToken>,
     is_running: bool,
+    deadline: Option<Instant>,
     timer: Option<AbortHandle>,
     timed_out: bool,
 }
 
-#[derive(Default)]
-pub struct Canceller(Mutex<State>);
+pub struct Canceller {
+    /// Cancelled when the session's user is dropped, and with it every statement and cursor.
+    pub(super) login: CancellationToken,
+    state: Mutex<State>,
+}
 
 impl Canceller {
+    pub(super) fn new(login: CancellationToken) -> Arc<Self> {
+        Arc::new(Self { login, state: Mutex::default() })
+    }
+
     /// Does nothing while the session is idle.
     pub fn cancel(&self) {
-        let state = self.0.lock();
+        let state = self.state.lock();
         if state.is_running {
-            state.token.cancel();
+            state.cursor.iter().chain([&state.token]).for_each(CancellationToken::cancel);
         }
     }
 
     pub fn token(&self) -> CancellationToken {
-        self.0.lock().token.clone()
+        self.state.lock().token.clone()
     }
 
-    pub(super) fn start(self: &Arc<Self>, timeout: Option<Micros>) {
-        let mut state = self.0.lock();
-        if state.is_running {
-            return;
+    /// Starts a statement, and says whether none was running.
+    pub(super) fn start(self: &Arc<Self>, timeout: Option<Micros>) -> bool {
+        let mut state = self.state.lock();
+        let is_new = !state.is_running;
+        if is_new {
+            state.deadline =
+                timeout.and_then(|micros| Instant::now().checked_add(Duration::from_micros(micros as u64)));
+            self.arm(&mut state);
         }
-        if state.token.is_cancelled() {
-            state.token = CancellationToken::new();
+        is_new
+    }
+
+    /// Goes on with the last statement, whose commit has to wait, in what is left of its time.
+    pub(super) fn resume(self: &Arc<Self>) -> CancellationToken {
+        let mut state = self.state.lock();
+        if !state.is_running {
+            self.arm(&mut state);
         }
-        (state.is_running, state.timed_out) = (true, false);
-        state.timer = timeout.map(|micros| {
+        state.token.clone()
+    }
+
+    fn arm(self: &Arc<Self>, state: &mut State) {
+        (state.token, state.is_running, state.timed_out) = (self.login.child_token(), true, false);
+        state.timer = state.deadline.map(|deadline| {
             let canceller = self.clone();
             let timer = async move {
-                tokio::time::sleep(Duration::from_micros(micros as u64)).await;
-                canceller.0.lock().timed_out = true;
+                tokio::time::sleep_until(deadline).await;
+                canceller.state.lock().timed_out = true;
                 canceller.cancel();
             };
             tokio::spawn(timer).abort_handle()
         });
     }
 
+    /// Has a cancel of the running statement also reach a cursor's work.
+    pub(super) fn attach(&self, cursor: &CancellationToken) {
+        self.state.lock().cursor = Some(cursor.clone());
+    }
+
     /// Ends the statement, and says whether it had run out of time.
     pub(super) fn stop(&self) -> bool {
-        let mut state = self.0.lock();
-        state.is_running = false;
+        let mut state = self.state.lock();
+        (state.is_running, state.cursor) = (false, None);
         state.timer.take().inspect(AbortHandle::abort);
         std::mem::take(&mut state.timed_out)
     }

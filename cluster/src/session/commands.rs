@@ -1,7 +1,7 @@
 //! Runs the statements that are about the session or the server, not about data.
 
 use stardb_planner::syntax::{Command, Statement};
-use stardb_planner::{Code, Error, OutputColumn, Parameters, Result, Rows, Settings, bail};
+use stardb_planner::{Code, Error, OutputColumn, Parameters, Result, Rows, Settings, bail, cancellable};
 use stardb_storage::{Change, Type};
 
 use super::transaction::Action;
@@ -18,6 +18,9 @@ impl Session {
         if !matches!(command, Command::Commit | Command::Rollback | Command::RollbackTo(_)) {
             self.open()?;
         }
+        if !matches!(command, Command::Commit | Command::Rollback) {
+            self.access()?;
+        }
         let tag = match command {
             Command::Begin { tag, modes } => self.begin(modes).map(|()| *tag)?,
             Command::Commit => self.end(true).await?,
@@ -33,7 +36,7 @@ impl Session {
             Command::Show(name) => return self.show(name.as_deref()),
             Command::Listen(channel) => {
                 check_room(self.channels.len() + self.open()?.deferred(), "channels")?;
-                self.node.engines.wait_until_started();
+                cancellable(&self.entry.canceller.token(), || self.node.engines.wait_until_started())?;
                 self.open()?.defer(Action::Listen(channel.clone()));
                 "LISTEN"
             }
@@ -82,7 +85,12 @@ impl Session {
             Command::Discard { all: true } => self.discard_all().map(|()| "DISCARD ALL")?,
             Command::Checkpoint => {
                 self.require(Access::ReadWrite)?;
-                self.node.checkpoint().await?;
+                self.entry
+                    .canceller
+                    .token()
+                    .run_until_cancelled(self.node.checkpoint())
+                    .await
+                    .ok_or_else(Error::cancelled)??;
                 "CHECKPOINT"
             }
             Command::Backup => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
-use stardb_planner::{Env, OutputColumn, Result, Rows};
+use stardb_planner::{Env, OutputColumn, Result, Rows, until_cancelled};
 
 /// What ends a result.
 #[derive(Debug, Clone)]
@@ -19,6 +19,8 @@ struct Position {
     batches: BoxStream<'static, Result<RecordBatch>>,
     /// Rows that have been computed and not yet read.
     rest: Option<RecordBatch>,
+    /// Whether rows have been lost to an error, after which there is no right way to go on.
+    has_failed: bool,
 }
 
 /// Clones share their position.
@@ -35,18 +37,24 @@ pub struct Cursor {
 
 impl Cursor {
     pub(super) fn new(rows: Rows, tag: Tag, env: Option<Arc<Env>>) -> Self {
-        let position = Position { batches: rows.batches.fuse().boxed(), rest: None };
+        let position = Position { batches: rows.batches.fuse().boxed(), rest: None, has_failed: false };
         Self { columns: rows.columns, tag, is_binary: false, env, position: Arc::new(position.into()) }
     }
 
     /// Between one and `most` rows, or `None` at the end. Dropping the future loses nothing.
     pub async fn next(&self, most: usize) -> Result<Option<RecordBatch>> {
         let mut position = self.position.lock().await;
+        let cancel = self.env.as_ref().map(|env| &env.cancel);
         let batch = loop {
             match position.rest.take() {
                 Some(batch) if batch.num_rows() > 0 => break batch,
-                _ => position.rest = position.batches.try_next().await?,
+                _ => {}
             }
+            let next = match cancel {
+                Some(cancel) => until_cancelled(cancel, position.batches.try_next()).await,
+                None => position.batches.try_next().await,
+            };
+            position.rest = next?;
             if position.rest.is_none() {
                 return Ok(None);
             }
@@ -54,6 +62,17 @@ impl Cursor {
         let count = batch.num_rows().min(most);
         position.rest = Some(batch.slice(count, batch.num_rows() - count));
         Ok(Some(batch.slice(0, count)))
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.position.try_lock().is_ok_and(|position| position.has_failed)
+    }
+
+    /// Ends it after an error in a statement that was reading it, since rows that were taken may not have been sent.
+    pub(super) fn fail(&self) {
+        if let Ok(mut position) = self.position.try_lock() {
+            *position = Position { batches: futures::stream::empty().boxed(), rest: None, has_failed: true };
+        }
     }
 
     /// A cursor over this one's next `count` rows.

@@ -22,7 +22,10 @@ use stardb_planner::continuous::{Answer, Program, led_columns};
 use stardb_planner::copy::{CopyIn, CopyOut};
 use stardb_planner::syntax::{Command, Statement};
 use stardb_planner::value::Locale;
-use stardb_planner::{Activity, Code, Effect, Env, Error, Identity, Outcome, Parameters, Result, Rows, Settings, bail};
+use stardb_planner::{
+    Activity, Code, Effect, Env, Error, Identity, Outcome, Parameters, QueryMemory, Result, Rows, Settings, bail,
+    until_cancelled,
+};
 use stardb_storage::Snapshot;
 use tokio_util::sync::CancellationToken;
 
@@ -72,6 +75,8 @@ pub struct Session {
     transaction: Option<Open>,
     /// The statement that is running, whose effects are still to be applied.
     statement: Option<Arc<Env>>,
+    /// The cursors of the portals that it reads.
+    reading: Vec<Cursor>,
     notices: Vec<Error>,
     /// Takes the notices of a statement that is still running.
     pub progress: Option<tokio::sync::mpsc::Sender<Error>>,
@@ -81,6 +86,7 @@ pub struct Session {
     queries: HashMap<String, Own>,
     prepared: HashMap<String, Arc<Prepared>>,
     portals: HashMap<String, Portal>,
+    made_portals: u64,
 }
 
 impl Session {
@@ -89,6 +95,7 @@ impl Session {
         let mut settings = Settings::for_user(&user, is_administrator);
         asked.iter().try_for_each(|(name, value)| settings.set(name, value))?;
         let settings = Arc::new(settings);
+        let login = if is_administrator { CancellationToken::new() } else { node.logins.add(&user) };
         let identity = Arc::new(Identity { user, database, process_id: node.next_process_id(), is_administrator });
         let now = node.now();
         let activity = Activity {
@@ -101,7 +108,7 @@ impl Session {
             ..Activity::default()
         };
         Ok(Self {
-            entry: node.sessions.add(activity),
+            entry: node.sessions.add(activity, login.clone()),
             working_since: None,
             identity,
             node,
@@ -109,13 +116,15 @@ impl Session {
             settings,
             transaction: None,
             statement: None,
+            reading: Vec::new(),
             notices: Vec::new(),
             progress: None,
-            mailbox: Arc::default(),
+            mailbox: Mailbox::new(login),
             channels: HashSet::new(),
             queries: HashMap::new(),
             prepared: HashMap::new(),
             portals: HashMap::new(),
+            made_portals: 0,
         })
     }
 
@@ -134,6 +143,10 @@ impl Session {
 
     pub fn canceller(&self) -> &Arc<Canceller> {
         &self.entry.canceller
+    }
+
+    pub fn memory(&self) -> &Arc<QueryMemory> {
+        &self.node.runtime.memory
     }
 
     pub fn is_listening(&self) -> bool {
@@ -159,7 +172,8 @@ impl Session {
 
     /// What the user may do now. A change to the user takes effect at once.
     fn access(&self) -> Result<Access> {
-        match self.node.database.snapshot().users().get(&self.identity.user) {
+        let is_dropped = self.entry.canceller.login.is_cancelled();
+        match self.node.database.snapshot().users().get(&self.identity.user).filter(|_| !is_dropped) {
             _ if self.identity.is_administrator => Ok(Access::Administrator),
             Some(user) if user.read_only => Ok(Access::ReadOnly),
             Some(_) => Ok(Access::ReadWrite),
@@ -231,6 +245,9 @@ impl Session {
         if self.ending().is_cancelled() {
             return Err(Error::terminated());
         }
+        if let Some(open) = &mut self.transaction {
+            open.storage.spare_later_writes()?;
+        }
         let cut_off = self.catch_up(statement).await?;
         if let Statement::Session(command) = statement {
             return Box::pin(self.command(command, parameters)).await;
@@ -243,8 +260,10 @@ impl Session {
         let snapshot = stardb_planner::snapshot_for(statement, &mut self.open()?.storage)?;
         let env = self.env(snapshot, parameters, cut_off)?;
         self.statement = Some(env.clone());
-        self.open()?.changes_catalog |= matches!(statement, Statement::Define(_));
-        Ok(match stardb_planner::execute(statement, &env, &mut self.open()?.storage).await? {
+        let open = self.open()?;
+        open.changes_catalog |= matches!(statement, Statement::Define(_));
+        open.needs_write_access |= statement.writes();
+        Ok(match until_cancelled(&env.cancel, stardb_planner::execute(statement, &env, &mut open.storage)).await? {
             Outcome::Done(tag) => Reply::Done(tag),
             Outcome::Rows(rows, tag) => {
                 Reply::Rows(Cursor::new(rows, tag.map_or(Tag::Counted("SELECT"), Tag::Fixed), Some(env)))
@@ -261,7 +280,8 @@ impl Session {
             Outcome::StartedQuery(program, first) => match statement {
                 Statement::CopyTo { format, .. } => {
                     let encoder = CopyOut::new(format, led_columns(&program.columns), env.locale())?;
-                    let rows = pipe::rows(&self.node.engines, program, &first, &env)?;
+                    let rows =
+                        pipe::rows(&self.node.engines, program, &first, &env, self.access()? == Access::ReadOnly)?;
                     Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), None), encoder)
                 }
                 _ => self.keep_running(program, &first)?,
@@ -284,12 +304,13 @@ impl Session {
     }
 
     pub async fn copy_data(&mut self, copy: &mut CopyIn, data: &[u8]) -> Result<()> {
-        copy.push(data, &mut self.open()?.storage).await
+        until_cancelled(&self.entry.canceller.token(), copy.push(data, &mut self.open()?.storage)).await
     }
 
     /// Ends a COPY FROM, and returns its tag.
     pub async fn copy_done(&mut self, copy: CopyIn) -> Result<String> {
-        Ok(format!("COPY {}", copy.finish(&mut self.open()?.storage).await?))
+        let rows = until_cancelled(&self.entry.canceller.token(), copy.finish(&mut self.open()?.storage)).await?;
+        Ok(format!("COPY {rows}"))
     }
 
     /// Does what the statement's functions asked for while its rows were computed.
@@ -307,6 +328,7 @@ impl Session {
                 }
             }
         }
+        self.reading.clear();
         self.entry.canceller.stop();
         Ok(())
     }
@@ -316,15 +338,14 @@ impl Session {
         self.channels.insert(channel);
     }
 
-    /// Leaves one channel or all, which ends the session's own queries on them.
-    fn unlisten(&mut self, channel: Option<&str>) {
-        let leaving: Vec<_> = match channel {
-            Some(channel) => self.channels.take(channel).into_iter().collect(),
-            None => self.channels.drain().collect(),
-        };
-        for name in leaving {
-            self.queries.remove(&name);
-            self.node.channels.unlisten(&name, self.identity.process_id);
+    /// Leaves some channels, which ends the session's own queries on them.
+    fn unlisten(&mut self, leaving: &HashSet<String>) {
+        for name in leaving.iter().filter(|name| self.channels.remove(*name)) {
+            self.queries.remove(name);
+            self.node.channels.unlisten(name, self.identity.process_id);
+        }
+        if !leaving.is_empty() {
+            self.mailbox.forget(|channel| leaving.contains(channel));
         }
     }
 }
@@ -332,7 +353,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.entry.canceller.cancel();
-        self.unlisten(None);
+        self.unlisten(&self.channels.clone());
         self.end_work();
         self.node.sessions.remove(self.process_id());
     }

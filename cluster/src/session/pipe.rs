@@ -7,7 +7,7 @@ use arrow::array::RecordBatch;
 use futures::{StreamExt, TryStreamExt};
 use stardb_planner::continuous::{Answer, Audience, Program, led_columns};
 use stardb_planner::syntax::StreamOperator;
-use stardb_planner::{Code, Env, Error, Result, Rows};
+use stardb_planner::{Code, Env, Error, Result, Rows, cancellable};
 use tokio::sync::mpsc;
 
 use crate::queries::Engines;
@@ -20,7 +20,13 @@ fn size_of(batches: &[RecordBatch]) -> usize {
     256 + columns.map(|array| 128 + array.to_data().get_slice_memory_size().unwrap_or(0)).sum::<usize>()
 }
 
-pub(super) fn rows(engines: &Arc<Engines>, program: Arc<Program>, first: &Answer, env: &Env) -> Result<Rows> {
+pub(super) fn rows(
+    engines: &Arc<Engines>,
+    program: Arc<Program>,
+    first: &Answer,
+    env: &Env,
+    is_expendable: bool,
+) -> Result<Rows> {
     let ((sender, receiver), waiting) = (mpsc::unbounded_channel(), Arc::new(AtomicUsize::new(0)));
     let (mut sender, sent) = (Some(sender), waiting.clone());
     let mut send = move |mut rows: Result<Vec<RecordBatch>>| {
@@ -34,7 +40,8 @@ pub(super) fn rows(engines: &Arc<Engines>, program: Arc<Program>, first: &Answer
     if program.operator == StreamOperator::Rstream {
         send(first.led_rows(1, program.definition.created));
     }
-    let (columns, own) = (led_columns(&program.columns), engines.start_own(program, Audience::Pipe(Box::new(send)))?);
+    let columns = led_columns(&program.columns);
+    let own = cancellable(&env.cancel, || engines.start_own(program, Audience::Pipe(Box::new(send)), is_expendable))??;
     let state = (receiver, waiting, env.cancel.clone(), own);
     let messages = futures::stream::try_unfold(state, async |(mut receiver, waiting, cancel, own)| {
         let batches: Vec<_> =

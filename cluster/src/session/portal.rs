@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use stardb_planner::syntax::{Command, Statement, memory_to_run};
 use stardb_planner::value::Value;
-use stardb_planner::{Code, Held, OutputColumn, Parameters, Result, bail};
+use stardb_planner::{Code, Held, OutputColumn, Parameters, Result, bail, until_cancelled};
 use stardb_storage::Type;
 
 use super::{Cursor, Reply, Session, Status, activity, check_room, commands};
@@ -42,6 +42,8 @@ pub(super) struct Portal {
     /// Which of its columns go out in binary: none, all alike, or each on its own.
     formats: Vec<bool>,
     lifetime: Lifetime,
+    /// How many portals the session had made before it.
+    number: u64,
     /// The statement that Bind has made it of.
     source: Option<Arc<Prepared>>,
     /// For the values of a portal with a name.
@@ -141,6 +143,15 @@ impl Session {
         statement: &Statement,
         parameters: &mut Parameters,
     ) -> Result<Option<Vec<OutputColumn>>> {
+        let is_on_its_own = self.entry.canceller.start(self.settings().statement_timeout());
+        let columns = until_cancelled(&self.entry.canceller.token(), self.plan(statement, parameters)).await?;
+        if is_on_its_own {
+            self.entry.canceller.stop();
+        }
+        Ok(columns)
+    }
+
+    async fn plan(&mut self, statement: &Statement, parameters: &mut Parameters) -> Result<Option<Vec<OutputColumn>>> {
         let cut_off = if self.node.is_alone() { None } else { self.node.catch_up().await.err() };
         self.access()?;
         let catalog = self.open()?.storage.catalog()?;
@@ -185,12 +196,19 @@ impl Session {
         formats: Vec<bool>,
     ) -> Result<()> {
         let (prepared, hold) =
-            (self.find_prepared(name)?, || self.node.runtime.hold(values.iter().map(Value::heap_bytes).sum()));
+            (self.find_prepared(name)?, || self.node.runtime.memory.hold(values.iter().map(Value::heap_bytes).sum()));
         let _memory = (!portal.is_empty()).then(hold).transpose()?;
         let progress = Progress::Bound(prepared.clone(), Parameters::bound(types, values));
         self.add_portal(
             portal,
-            Portal { progress, formats, lifetime: Lifetime::Transaction, source: Some(prepared), _memory },
+            Portal {
+                progress,
+                formats,
+                lifetime: Lifetime::Transaction,
+                number: self.made_portals,
+                source: Some(prepared),
+                _memory,
+            },
         )
     }
 
@@ -200,6 +218,7 @@ impl Session {
         }
         check_room(self.portals.len(), "cursors")?;
         self.portals.insert(name.to_owned(), portal);
+        self.made_portals += 1;
         Ok(())
     }
 
@@ -240,8 +259,15 @@ impl Session {
                 if let Some(prepared) = source.filter(|_| self.working_since.is_none()) {
                     self.begin_work(&prepared.shown);
                 }
+                // It is back in place before anything can fail.
+                self.find_portal(name)?.progress = Progress::Reading(cursor.clone());
                 self.open()?;
+                self.access()?;
+                if cursor.has_failed() {
+                    bail!(ObjectNotInPrerequisiteState, "portal \"{name}\" cannot be run");
+                }
                 self.entry.canceller.start(self.settings().statement_timeout());
+                cursor.env.iter().for_each(|env| self.entry.canceller.attach(&env.cancel));
                 self.statement = cursor.env.clone();
                 Reply::Rows(cursor)
             }
@@ -249,6 +275,7 @@ impl Session {
         };
         if let (Reply::Rows(cursor), Some(portal)) = (&reply, self.portals.get_mut(name)) {
             portal.progress = Progress::Reading(cursor.clone());
+            self.reading.push(cursor.clone());
         }
         Ok((reply, formats))
     }
@@ -278,8 +305,8 @@ impl Session {
         let prepared = self.find_prepared(name)?;
         let types = self.description(&prepared).await?.parameters.clone();
         let catalog = self.open()?.storage.catalog()?;
-        let values =
-            stardb_planner::arguments(arguments, &types, &self.env(catalog, Parameters::default(), None)?).await?;
+        let env = self.env(catalog, Parameters::default(), None)?;
+        let values = until_cancelled(&env.cancel, stardb_planner::arguments(arguments, &types, &env)).await?;
         if matches!(prepared.statement, Some(Statement::Session(Command::Execute { .. }))) {
             bail!(FeatureNotSupported, "EXECUTE of an EXECUTE is not supported");
         }
@@ -309,6 +336,7 @@ impl Session {
                 progress: Progress::Reading(cursor),
                 formats: vec![is_binary],
                 lifetime,
+                number: self.made_portals,
                 source: None,
                 _memory: None,
             },
@@ -330,6 +358,11 @@ impl Session {
     /// Forgets a prepared statement, and says whether there was one.
     pub fn close_prepared(&mut self, name: &str) -> bool {
         self.prepared.remove(name).is_some()
+    }
+
+    /// Closes the cursors that were opened after some number of portals, since they show what has been rolled back.
+    pub(super) fn close_cursors_from(&mut self, number: u64) {
+        self.portals.retain(|_, portal| portal.number < number || !matches!(portal.progress, Progress::Reading(_)));
     }
 
     /// Closes the portals that end with their transaction.

@@ -37,12 +37,12 @@ impl Registry {
         Self { entries: Mutex::default(), closing: CancellationToken::new(), slow, seconds, errors: Family::default() }
     }
 
-    pub(super) fn add(&self, activity: Activity) -> Arc<Entry> {
+    pub(super) fn add(&self, activity: Activity, login: CancellationToken) -> Arc<Entry> {
         let (id, ending) = (activity.identity.process_id, self.closing.child_token());
         let entry = Arc::new(Entry {
             activity: Mutex::new(activity),
             secret: rand::random(),
-            canceller: Arc::default(),
+            canceller: Canceller::new(login),
             ending,
         });
         self.entries.lock().insert(id, entry.clone());

@@ -3,16 +3,19 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use stardb_planner::continuous::{Audience, MAX_PAYLOAD_BYTES, Program};
-use stardb_planner::{Code, Error, Result, Settings, bail, blocking};
-use stardb_storage::{Micros, Savepoint, Transaction};
+use stardb_planner::{Code, Error, Result, Settings, bail, blocking, cancellable};
+use stardb_storage::{Micros, Savepoint, Transaction, interrupt};
 
 use super::{Session, check_room};
 use crate::queries::Prepared;
 use crate::{Access, Notification};
 
 const MAX_NOTIFY_BYTES: usize = 64 << 20;
+/// How long a change to the catalog waits for continuous queries that are busy, unless it creates one.
+const CATCH_UP_TIME: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Status {
@@ -37,6 +40,7 @@ struct Mark {
     storage: Savepoint,
     settings: [Arc<Settings>; 2],
     actions: usize,
+    made_portals: u64,
 }
 
 pub(super) struct Open {
@@ -45,6 +49,7 @@ pub(super) struct Open {
     /// Whether no statement has run in it yet.
     pub is_new: bool,
     pub changes_catalog: bool,
+    pub needs_write_access: bool,
     is_explicit: bool,
     has_failed: bool,
     /// The settings in force, and those that a commit would leave: the same but for SET LOCAL.
@@ -103,6 +108,7 @@ impl Session {
             started: self.node.now(),
             is_new: true,
             changes_catalog: false,
+            needs_write_access: false,
             is_explicit: false,
             has_failed: false,
             settings: [self.settings.clone(), self.settings.clone()],
@@ -127,21 +133,30 @@ impl Session {
     /// Takes note of an error, and returns it as the client should see it.
     pub fn fail(&mut self, error: Error) -> Error {
         self.statement = None;
+        self.reading.drain(..).for_each(|cursor| cursor.fail());
         self.node.sessions.errors.get_or_create(&[("sqlstate", error.code.sqlstate())]).inc();
         match &mut self.transaction {
             Some(open) if open.is_explicit => open.has_failed = true,
             _ => self.roll_back(),
         }
-        match self.entry.canceller.stop() && error.code == Code::QueryCanceled {
-            true => Code::QueryCanceled.error("canceling statement due to statement timeout"),
-            false => error,
+        match (self.entry.canceller.stop(), self.access()) {
+            _ if error.code != Code::QueryCanceled => error,
+            (_, Err(dropped)) => dropped,
+            (true, _) => Code::QueryCanceled.error("canceling statement due to statement timeout"),
+            (false, _) => error,
         }
     }
 
     /// Commits the implicit transaction, if there is one.
     pub async fn sync(&mut self) -> Result<()> {
+        self.reading.clear();
         self.entry.canceller.stop();
-        if self.status() == Status::Idle { self.commit().await } else { Ok(()) }
+        if self.status() == Status::Idle {
+            self.commit().await?;
+            // The commit goes on with the last statement's time if it has to wait.
+            self.entry.canceller.stop();
+        }
+        Ok(())
     }
 
     pub(super) fn begin(&mut self, modes: &[(String, String)]) -> Result<()> {
@@ -191,19 +206,19 @@ impl Session {
             }
         }
         added.iter().for_each(|channel| self.listen(channel.clone()));
-        let heard = if added.is_empty() { Ok(()) } else { self.node.hear(added.clone()).await };
-        let committed = match heard {
-            Ok(()) => self.node.commit(open.storage, notifications).await,
+        let has_effects = open.storage.has_writes() || !notifications.is_empty();
+        let committed = match self.prepare_commit(&open, &added).await {
+            Ok(()) => self.node.commit(open.storage, notifications, || self.entry.canceller.resume()).await,
             failed => failed,
         };
         if committed.is_err() {
-            added.iter().for_each(|channel| self.unlisten(Some(channel)));
+            self.unlisten(&added.into_iter().collect());
         }
         self.close_portals(committed.is_ok());
         committed?;
         [_, self.settings] = open.settings;
 
-        let (mut created, mut left) = (Vec::new(), HashSet::new());
+        let (mut created, mut left, mut outcome) = (Vec::new(), HashSet::new(), Ok(()));
         for action in open.actions {
             match action {
                 Action::Listen(channel) => _ = left.remove(&channel),
@@ -211,18 +226,58 @@ impl Session {
                 Action::Unlisten(None) => left.extend(self.channels.iter().cloned()),
                 Action::Notify(_) => {}
                 Action::Create(prepared) => created.push(prepared),
-                Action::StartOwn(program) => {
-                    let channel = program.definition.name.clone();
-                    self.listen(channel.clone());
-                    self.queries.insert(channel, self.node.engines.start_own(program, Audience::Session)?);
-                }
+                Action::StartOwn(program) => outcome = outcome.and(self.start_own(program)),
             }
         }
-        left.iter().for_each(|channel| self.unlisten(Some(channel)));
+        self.unlisten(&left);
         if open.changes_catalog {
-            self.node.engines.catch_up();
+            self.wait_for_queries(!created.is_empty());
+        }
+        match outcome {
+            // An error would say that nothing was committed.
+            Err(error) if has_effects => {
+                self.notices
+                    .push(error.detail("The transaction has been committed, and a continuous query not started."));
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// What comes before a commit, and may fail or be cancelled with nothing done.
+    async fn prepare_commit(&self, open: &Open, channels: &[String]) -> Result<()> {
+        if open.storage.has_writes() {
+            self.require(if open.needs_write_access { Access::ReadWrite } else { Access::ReadOnly })?;
+            let written: Vec<_> = open.storage.written().collect();
+            if !self.node.has_room(&written) {
+                Box::pin(self.node.wait_for_room(&written, &self.entry.canceller.resume())).await?;
+            }
+        }
+        if channels.is_empty() { Ok(()) } else { self.node.hear(channels.to_vec()).await }
+    }
+
+    fn start_own(&mut self, program: Arc<Program>) -> Result<()> {
+        let (channel, is_expendable) = (program.definition.name.clone(), self.access()? == Access::ReadOnly);
+        self.listen(channel.clone());
+        let start = || self.node.engines.start_own(program, Audience::Session, is_expendable);
+        match cancellable(&self.entry.canceller.resume(), start).flatten() {
+            Ok(own) => _ = self.queries.insert(channel, own),
+            Err(error) => {
+                self.unlisten(&[channel].into());
+                return Err(error);
+            }
         }
         Ok(())
+    }
+
+    /// Lets the continuous queries follow a change to the catalog. It has been committed, so a cancel only ends the wait.
+    fn wait_for_queries(&self, has_created_any: bool) {
+        let (cancel, start) = (self.entry.canceller.resume(), Instant::now());
+        let watcher = |_| match cancel.is_cancelled() || !has_created_any && start.elapsed() > CATCH_UP_TIME {
+            true => Err(stardb_storage::Error::Cancelled),
+            false => Ok(()),
+        };
+        _ = interrupt::watch(&watcher, || self.node.engines.catch_up());
     }
 
     pub(super) fn notify(&mut self, channel: String, payload: String) -> Result<()> {
@@ -257,6 +312,7 @@ impl Session {
 
     pub(super) fn savepoint(&mut self, name: &str) -> Result<()> {
         self.open()?;
+        let made_portals = self.made_portals;
         let open = self.block("SAVEPOINT")?;
         check_room(open.savepoints.len(), "savepoints")?;
         let storage = blocking(open.storage.is_large(), || open.storage.savepoint())?;
@@ -265,6 +321,7 @@ impl Session {
             storage,
             settings: open.settings.clone(),
             actions: open.actions.len(),
+            made_portals,
         });
         Ok(())
     }
@@ -284,6 +341,8 @@ impl Session {
         open.storage.roll_back_to(&mark.storage);
         open.actions.truncate(mark.actions);
         (open.settings, open.has_failed) = (mark.settings.clone(), false);
+        let made_portals = mark.made_portals;
+        self.close_cursors_from(made_portals);
         Ok(())
     }
 }

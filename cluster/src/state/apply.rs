@@ -1,6 +1,6 @@
 //! Applies commands to one node's copy of the state and to its database.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use stardb_planner::{Code, Error, Result};
@@ -11,10 +11,19 @@ use tokio::sync::oneshot;
 use super::history::History;
 use super::{Command, Health, Outcome, Owner, Proposal, Seat, State, Ticket, Write};
 use crate::channels::Channels;
+use crate::logins::{Logins, dropped_users};
 use crate::placement::{Load, NodeId, Placement, partition};
 
 /// The sum of the pages is compacted when this much has been added.
 const COMPACT_BYTES: usize = 4 << 20;
+
+/// What commands reach on a node, besides its state.
+#[derive(Clone)]
+pub(crate) struct Surroundings {
+    pub database: Arc<Database>,
+    pub channels: Arc<Channels>,
+    pub logins: Arc<Logins>,
+}
 
 /// One node's state machine.
 pub(crate) struct Replica {
@@ -25,14 +34,47 @@ pub(crate) struct Replica {
     pub waiters: HashMap<u64, oneshot::Sender<Outcome>>,
     /// How much has been added to the sum of the pages since it was compacted.
     pub paged_bytes: usize,
+    /// The commit of this node's last checkpoint.
+    saved: CommitNumber,
+    /// Whether it lacks rows that the cluster takes it to have, as when it has started from an old copy of its directory.
+    pub lacks_rows: bool,
     database: Arc<Database>,
     channels: Arc<Channels>,
+    logins: Arc<Logins>,
 }
 
 impl Replica {
-    pub fn new(id: NodeId, state: State, database: Arc<Database>, channels: Arc<Channels>) -> Self {
+    pub fn new(id: NodeId, state: State, Surroundings { database, channels, logins }: Surroundings) -> Self {
         let history = History::starting(database.snapshot(), state.placements.clone());
-        Self { id, state, history, waiters: HashMap::new(), paged_bytes: 0, database, channels }
+        let (saved, waiters) = (history.latest.number(), HashMap::new());
+        Self { id, state, history, waiters, paged_bytes: 0, saved, lacks_rows: false, database, channels, logins }
+    }
+
+    /// Reads what [`Self::freeze`] has given.
+    pub fn thaw(mut bytes: &[u8], surroundings: Surroundings) -> Result<Self> {
+        let (id, mut state): (NodeId, State) = bincode::deserialize_from(&mut bytes)?;
+        let lacks_rows;
+        (state.checkpointed, lacks_rows) =
+            if bytes.is_empty() { Default::default() } else { bincode::deserialize(bytes)? };
+        Ok(Self { lacks_rows, ..Self::new(id, state, surroundings) })
+    }
+
+    /// What a checkpoint of the present commit is to hold.
+    pub fn freeze(&mut self) -> impl serde::Serialize + use<> {
+        self.compact();
+        self.saved = self.commit();
+        (self.id, self.state.clone(), self.state.checkpointed.clone(), self.lacks_rows)
+    }
+
+    /// Notes that this node lacks rows, if it has had a later checkpoint than it has now or misses some pieces.
+    fn check_rows<'a>(&mut self, mut pieces: impl Iterator<Item = &'a PieceId>) {
+        let had_more = self.state.checkpointed.get(&self.id).is_some_and(|told| *told > self.saved);
+        if !self.lacks_rows && (had_more || pieces.any(|piece| !self.database.has_staged(piece))) {
+            tracing::warn!(
+                "this node lacks rows that it had, so its directory is an old copy; it will fetch its cells anew"
+            );
+            self.lacks_rows = true;
+        }
     }
 
     pub fn commit(&self) -> CommitNumber {
@@ -45,8 +87,11 @@ impl Replica {
 
     /// Skips ahead to an image of the state, the catalog and the tables. The node keeps the rows that it has, unless it is new to the cluster.
     pub fn restore(&mut self, image: &[u8], is_new: bool) -> Result<()> {
-        let (state, catalog): (State, &[u8]) = bincode::deserialize(image)?;
-        let owed = state.seats.get(&self.id).map_or(&[][..], |seat| &seat.owed);
+        let (mut state, checkpointed, catalog): (State, BTreeMap<_, _>, &[u8]) = bincode::deserialize(image)?;
+        state.checkpointed.clone_from(&checkpointed);
+        self.state.checkpointed = checkpointed;
+        let (owed, before) = (state.seats.get(&self.id).map_or(&[][..], |seat| &seat.owed), self.commit());
+        self.check_rows(owed.iter().filter(|(commit, _)| *commit > before).map(|(_, piece)| piece));
         let still_has =
             |stream, commit| !is_new && state.placements.get(&stream).is_some_and(|map| map.emptied <= commit);
         self.database.restore(catalog, owed, still_has)?;
@@ -54,6 +99,7 @@ impl Replica {
         self.state = state;
         self.waiters.clear();
         self.channels.cut_off_all();
+        self.logins.revoke_all_but(&self.database.snapshot());
         self.database.discard(|piece| is_new || self.is_void(piece));
         Ok(())
     }
@@ -68,7 +114,7 @@ impl Replica {
         let generation = self.generation();
         let is_current = self.state.seats.get(&ticket.node).is_some_and(|seat| seat.generation == ticket.generation);
         let outcome = if is_current {
-            self.run(*ticket, (*time).max(self.state.page.furthest().time), command)?
+            self.run(*ticket, self.database.clock().after(self.state.page.furthest().time, *time), command)?
         } else {
             Outcome::Void
         };
@@ -133,6 +179,8 @@ impl Replica {
             }
             Command::Checkpointed(commit) => {
                 state.seats.entry(ticket.node).and_modify(|seat| seat.owed.retain(|(owed, _)| owed > commit));
+                state.checkpointed.insert(ticket.node, *commit);
+                self.check_rows(std::iter::empty());
             }
             Command::Health(nodes) => {
                 for (node, is_up) in nodes {
@@ -145,7 +193,35 @@ impl Replica {
             Command::Admit(address) => return Ok(self.admit(address)),
             Command::Leave(node) => return Ok(self.leave(*node).map_or_else(Outcome::Refused, |()| Outcome::Done)),
             Command::Remove(node) if state.has_cells(*node) || state.owner.node == *node => return Ok(Outcome::Stale),
-            Command::Remove(node) => _ = state.seats.remove(node),
+            Command::Remove(node) => {
+                state.seats.remove(node);
+                state.checkpointed.remove(node);
+            }
+            Command::Lost => return self.lose(ticket.node, time),
+        }
+        Ok(Outcome::Done)
+    }
+
+    /// Takes a node's cells from it, unless it has the only copy of some.
+    fn lose(&mut self, node: NodeId, time: Micros) -> Result<Outcome> {
+        let mut placements = self.state.placements.iter();
+        let sole = placements.find(|(_, map)| map.has_rows && map.leaves.iter().any(|leaf| leaf.held == [node]));
+        if let Some(stream) = sole.and_then(|(id, _)| self.history.latest.commit.snapshot.stream(*id)) {
+            return Ok(Outcome::Refused(Code::DataCorrupted.error(format_args!(
+                "its directory is older than it was, and no other node has some rows of stream \"{}\". \
+                 Start it on its newest directory, or truncate or drop the stream first",
+                stream.definition.name
+            ))));
+        }
+        for placement in Arc::make_mut(&mut self.state.placements).values_mut() {
+            Arc::make_mut(placement).take_from(node);
+        }
+        self.state.checkpointed.remove(&node);
+        self.tick(time, true)?;
+        if node == self.id {
+            // The maps of the earlier commits say that it has rows which it lacks.
+            self.history = History::starting(self.database.snapshot(), self.state.placements.clone());
+            self.lacks_rows = false;
         }
         Ok(Outcome::Done)
     }
@@ -189,7 +265,9 @@ impl Replica {
     fn write(&mut self, ticket: Ticket, time: Micros, write: &Write) -> Result<Outcome> {
         let Some(changed) = self.check_routes(write) else { return Ok(Outcome::Stale) };
         let own = write.pieces.iter().filter(|(node, _)| *node == self.id).map(|(_, round)| ticket.piece(*round));
-        let applied = self.database.apply(time, &write.steps, &own.collect::<Vec<_>>())?;
+        let own: Vec<_> = own.collect();
+        self.check_rows(own.iter());
+        let applied = self.database.apply(time, &write.steps, &own)?;
         self.database.discard(|piece| *piece == ticket.piece(piece.round));
         let commit = match applied {
             Ok(commit) => commit,
@@ -210,6 +288,7 @@ impl Replica {
         for (node, round) in &write.pieces {
             self.state.seats.entry(*node).and_modify(|seat| seat.owed.push((number, ticket.piece(*round))));
         }
+        self.logins.revoke(&dropped_users(commit.changes()));
         self.record(commit, Some(write), moves_cells);
         self.channels.send(write.notifications.iter().cloned());
         Ok(Outcome::Done)

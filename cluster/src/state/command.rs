@@ -94,6 +94,8 @@ pub(crate) enum Command {
     Admit(String),
     Leave(NodeId),
     Remove(NodeId),
+    /// The proposer lacks rows that it has acknowledged, and so holds no cell any more.
+    Lost,
 }
 
 impl Command {

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use stardb_storage::replica::PieceId;
 use stardb_storage::{CommitNumber, ObjectId, Page};
 
-pub(crate) use self::apply::Replica;
+pub(crate) use self::apply::{Replica, Surroundings};
 pub(crate) use self::command::{Command, Outcome, Proposal, Route, Ticket, Write};
 pub(crate) use self::history::Epoch;
 use crate::consensus::Types;
@@ -72,6 +72,9 @@ pub(crate) struct State {
     pub owner: Owner,
     /// The sum of the owners' pages.
     pub page: Page,
+    /// The commit of the last checkpoint that each node has told of. It is stored after the rest, and format 1 lacks it.
+    #[serde(skip)]
+    pub checkpointed: BTreeMap<NodeId, CommitNumber>,
 }
 
 impl State {

@@ -1,0 +1,73 @@
+//! The cluster's one clock. The leader keeps it at the median of the machines' clocks, and the others follow the
+//! leader, so a minority whose clocks are wrong changes no answer.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use stardb_storage::{Micros, host_time};
+use tokio::time::sleep;
+
+use super::Member;
+use crate::placement::NodeId;
+
+const SYNCHRONIZE_EVERY: Duration = Duration::from_secs(1);
+/// Clocks that differ by less than this are taken to agree, since a call takes time too.
+const AGREEMENT: Micros = 100_000;
+/// A skew of this much is logged.
+const NOTABLE_SKEW: Micros = 1_000_000;
+
+/// The middle one of some values, and of two middle ones that which is nearer to another value.
+fn median(mut values: Vec<Micros>, near: Micros) -> Option<Micros> {
+    values.sort_unstable();
+    let middle = [values.len().checked_sub(1)? / 2, values.len() / 2];
+    middle.into_iter().map(|position| values[position]).min_by_key(|value| (value - near).abs())
+}
+
+/// Logs a node's skew when it comes and when it goes.
+fn report(node: NodeId, skew: Micros, skewed: &mut BTreeSet<NodeId>) {
+    if skew.abs() >= NOTABLE_SKEW && skewed.insert(node) {
+        let skew_seconds = skew as f64 / 1e6;
+        tracing::warn!(node, skew_seconds, "a machine's clock differs from the cluster's, which its node answers by");
+    } else if skew.abs() < NOTABLE_SKEW / 2 && skewed.remove(&node) {
+        tracing::info!(node, "a machine's clock agrees with the cluster's again");
+    }
+}
+
+impl Member {
+    /// On the leader, given how far each machine that answers is ahead of its own. It takes a majority to move the clock.
+    pub(super) fn set_cluster_clock(&self, leads: &BTreeMap<NodeId, Micros>, skewed: &mut BTreeSet<NodeId>) {
+        let (clock, voters) = (self.database.clock(), self.machine.lock().state.membership.voter_ids().count());
+        let Some(lead) = median(leads.values().copied().collect(), -clock.skew()) else { return };
+        if !clock.is_manual() && 2 * leads.len() > voters {
+            clock.synchronize(host_time() + if lead.abs() < AGREEMENT { 0 } else { lead }, Duration::ZERO);
+            leads
+                .iter()
+                .filter(|(node, _)| **node != self.id)
+                .for_each(|(node, own)| report(*node, own - lead, skewed));
+        }
+    }
+
+    /// Keeps the clock right between statements, each of which sets it too.
+    pub(super) async fn keep_time(&self) {
+        let mut skewed = BTreeSet::new();
+        while !self.database.clock().is_manual() {
+            if self.ask_leader(0).await.is_some() {
+                report(self.id, self.database.clock().skew(), &mut skewed);
+            }
+            sleep(SYNCHRONIZE_EVERY).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::median;
+
+    #[test]
+    fn the_median_outvotes_one_clock_and_breaks_a_tie_for_the_present_one() {
+        assert_eq!(median(vec![0, -120, -121], 0), Some(-120));
+        assert_eq!(median(vec![120, 0], 3), Some(0));
+        assert_eq!(median(vec![120, 0], 119), Some(120));
+        assert_eq!(median(Vec::new(), 0), None);
+    }
+}
