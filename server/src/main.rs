@@ -13,6 +13,7 @@ mod server;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
 use tracing_subscriber::EnvFilter;
@@ -22,6 +23,7 @@ use crate::server::Server;
 
 /// Queries compute on these threads, so there are some to spare for other connections.
 const SPARE_THREADS: usize = 2;
+const NUDGE_EVERY: Duration = Duration::from_millis(100);
 
 fn main() -> ExitCode {
     let command = Command::parse();
@@ -48,6 +50,17 @@ fn start_pool(count: usize) -> anyhow::Result<()> {
     Ok(rayon::ThreadPoolBuilder::new().num_threads(count).start_handler(tie).build_global()?)
 }
 
+/// Tokio has one thread attend to timers and sockets, and wakes no other when that one starts on a long computation.
+/// A task from outside wakes another, so timeouts and cancels are seen in time.
+fn nudge(runtime: tokio::runtime::Handle) {
+    std::thread::spawn(move || {
+        loop {
+            std::thread::sleep(NUDGE_EVERY);
+            runtime.spawn(async {});
+        }
+    });
+}
+
 fn run(command: Command) -> anyhow::Result<()> {
     // The usual soft limit is less than the connections need.
     rlimit::increase_nofile_limit(u64::MAX)?;
@@ -60,6 +73,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         .thread_stack_size(stardb_planner::STACK_BYTES)
         .enable_all()
         .build()?;
+    nudge(runtime.handle().clone());
     let work = runtime.spawn(async move {
         match command {
             Command::Serve(options) => Server::start(&options).await?.run().await,

@@ -126,9 +126,22 @@ pub struct Client {
     pub port: u16,
     #[arg(long, env = "PGUSER", default_value = "star", global = true)]
     pub user: String,
-    /// The authority that has signed the server's certificate, as PEM. With it, the client speaks TLS
+    /// The authority that has signed the server's certificate, as PEM. With it, the certificate is checked
     #[arg(long, env = "PGSSLROOTCERT", value_name = "FILE", global = true)]
     pub tls_ca: Option<PathBuf>,
+    /// As in libpq [default: verify-full with --tls-ca, and otherwise prefer]
+    #[arg(long, env = "PGSSLMODE", value_enum, value_name = "MODE", global = true)]
+    pub ssl_mode: Option<SslMode>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum SslMode {
+    Disable,
+    Allow,
+    Prefer,
+    Require,
+    VerifyCa,
+    VerifyFull,
 }
 
 #[derive(Args)]

@@ -6,13 +6,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
+use pgwire::api::auth::sasl::scram::ScramServerAuth;
 use pgwire::tokio::tokio_rustls::rustls::pki_types::pem::PemObject;
 use pgwire::tokio::tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use pgwire::tokio::tokio_rustls::rustls::{ServerConfig, crypto};
 use stardb_cluster::{Node, PeerOptions, PeerTls, Verifier};
-use stardb_storage as storage;
+use stardb_storage::{self as storage, vital};
 use tokio::net::TcpListener;
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
 
 use crate::console::Console;
 use crate::options::{Clock, Http, Serve};
@@ -29,11 +33,33 @@ pub struct Server {
     console: Option<SocketAddr>,
     listener: TcpListener,
     gate: Arc<Gate>,
-    signals: [Signal; 2],
+    /// Cancelled when the process is told to stop.
+    stopping: CancellationToken,
+}
+
+/// Until `started` is cancelled no client has been told anything, so a signal ends the process at once.
+fn watch_signals(started: CancellationToken) -> anyhow::Result<CancellationToken> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let stopping = CancellationToken::new();
+    let guard = stopping.clone().drop_guard();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        if !started.is_cancelled() {
+            tracing::info!("stopping before the start is complete");
+            std::process::exit(0);
+        }
+        drop(guard);
+    });
+    Ok(stopping)
 }
 
 impl Server {
     pub async fn start(options: &Serve) -> anyhow::Result<Self> {
+        let started = CancellationToken::new();
+        let stopping = watch_signals(started.clone())?;
         if !options.listen.ip().is_loopback() && options.password.is_none() {
             bail!("{} is not a loopback address, so a password is needed: set STARDB_PASSWORD", options.listen);
         }
@@ -46,8 +72,9 @@ impl Server {
         let listener =
             TcpListener::bind(options.listen).await.with_context(|| format!("cannot listen on {}", options.listen))?;
         let http = console_listener(options).await?;
-        let memory_limit = options.memory_limit.unwrap_or_else(|| crate::memory::total_memory() / 2);
-        crate::memory::reserve();
+        let total_memory = crate::memory::total_memory()?;
+        let memory_limit = options.memory_limit.unwrap_or(total_memory / 2);
+        crate::memory::reserve(total_memory);
         let node = Node::open(
             storage::Options {
                 directory: (!options.in_memory).then(|| options.data_dir.clone()),
@@ -71,13 +98,14 @@ impl Server {
         let console = http.as_ref().map(TcpListener::local_addr).transpose()?;
         if let Some((http, address)) = http.zip(console) {
             let (hosts, tiles) = (options.console.http_host.clone(), options.console.tiles.clone());
-            tokio::spawn(Console { gate: gate.clone(), hosts, tiles, memory_limit }.run(http));
+            let serving = tokio::spawn(Console { gate: gate.clone(), hosts, tiles, memory_limit }.run(http));
+            tokio::spawn(async { serving.await.map_err(|error| error.is_panic().then(|| vital::exit(error))) });
             tracing::info!("the console is at {}://{address}", if gate.tls.is_some() { "https" } else { "http" });
         }
         crate::memory::manage(&gate.node, memory_limit);
-        let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+        started.cancel();
         tracing::info!(address = %listener.local_addr()?, "listening");
-        Ok(Self { console, listener, gate, signals })
+        Ok(Self { console, listener, gate, stopping })
     }
 
     pub fn node(&self) -> &Arc<Node> {
@@ -93,7 +121,6 @@ impl Server {
     }
 
     pub async fn run(self) -> anyhow::Result<()> {
-        let [mut interrupt, mut terminate] = self.signals;
         loop {
             tokio::select! {
                 accepted = self.listener.accept() => match accepted {
@@ -103,8 +130,7 @@ impl Server {
                         tokio::time::sleep(ACCEPT_PAUSE).await;
                     }
                 },
-                _ = interrupt.recv() => break,
-                _ = terminate.recv() => break,
+                () = self.stopping.cancelled() => break,
             }
         }
         tracing::info!("stopping");
@@ -158,9 +184,22 @@ fn peer_options(options: &Serve) -> anyhow::Result<PeerOptions> {
     Ok(PeerOptions { listen: options.peer, advertise: options.advertise.clone(), secret, tls })
 }
 
+/// Whether a certificate's signature names the hash by which a login is bound to it (RFC 5929): RSA's or ECDSA's with
+/// SHA-2. A client that is offered binding to any other fails.
+fn can_bind_channel(certificate: &CertificateDer) -> bool {
+    const RSA: [&str; 3] = ["1.2.840.113549.1.1.11", "1.2.840.113549.1.1.12", "1.2.840.113549.1.1.13"];
+    const ECDSA: [&str; 3] = ["1.2.840.10045.4.3.2", "1.2.840.10045.4.3.3", "1.2.840.10045.4.3.4"];
+    let algorithm = Certificate::from_der(certificate).map(|parsed| parsed.signature_algorithm().oid.to_string());
+    algorithm.is_ok_and(|algorithm| [RSA, ECDSA].as_flattened().contains(&algorithm.as_str()))
+}
+
 fn tls_acceptor(chain: &Path, key: &Path) -> anyhow::Result<Tls> {
     let certificates = CertificateDer::pem_file_iter(chain).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let certificates = certificates.with_context(|| format!("cannot read the certificate {}", chain.display()))?;
+    let mut scram = certificates.first().filter(|own| can_bind_channel(own)).map(|_| ScramServerAuth::new());
+    if let Some(scram) = &mut scram {
+        scram.configure_certificate(&std::fs::read(chain)?)?;
+    }
     let key = PrivateKeyDer::from_pem_file(key).with_context(|| format!("cannot read the key {}", key.display()))?;
     #[allow(deprecated, reason = "ring needs only a C compiler; it lacks only post-quantum key exchange")]
     let builder = ServerConfig::builder_with_provider(Arc::new(crypto::ring::default_provider()))
@@ -169,5 +208,5 @@ fn tls_acceptor(chain: &Path, key: &Path) -> anyhow::Result<Tls> {
         builder.with_no_client_auth().with_single_cert(certificates, key).context("cannot use the certificate")?;
     let http = Arc::new(config.clone()).into();
     config.alpn_protocols = vec![b"postgresql".to_vec()];
-    Ok(Tls { http, postgres: Arc::new(config).into() })
+    Ok(Tls { http, postgres: Arc::new(config).into(), scram })
 }

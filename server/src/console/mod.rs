@@ -1,4 +1,4 @@
-//! The HTTP server: the console's files, `POST /sql` and `/metrics` under the users of SQL, and `/health`.
+//! The HTTP server: the console's files, `POST /sql` and `/metrics` under the users of SQL, and the probes `/health` and `/ready`.
 
 mod files;
 mod statements;
@@ -27,7 +27,7 @@ use tokio::sync::Semaphore;
 use tokio_util::either::Either;
 
 use self::files::Content;
-use crate::protocol::Gate;
+use crate::protocol::{Gate, keep_alive};
 use crate::server::ACCEPT_PAUSE;
 
 const MAX_CONNECTIONS: usize = 500;
@@ -94,7 +94,7 @@ impl Console {
     }
 
     async fn serve(self: Arc<Self>, socket: TcpStream) -> Option<()> {
-        socket.set_nodelay(true).ok()?;
+        socket.set_nodelay(true).and_then(|()| keep_alive(&socket)).ok()?;
         let socket = match &self.gate.tls {
             Some(tls) => Either::Left(tokio::time::timeout(REQUEST_TIME, tls.http.accept(socket)).await.ok()?.ok()?),
             None => Either::Right(socket),
@@ -137,8 +137,9 @@ impl Console {
 
     async fn answer(&self, request: Request<Incoming>) -> Result<Response<Body>> {
         // A probe may come under any name, and learns nothing but this.
-        if request.uri().path() == "/health" {
-            return Ok(match self.gate.node.trouble().await {
+        if let probe @ ("/health" | "/ready") = request.uri().path() {
+            let node = &self.gate.node;
+            return Ok(match if probe == "/health" { node.trouble().await } else { node.unreadiness().await } {
                 None => whole(StatusCode::OK, "text/plain", "ok\n"),
                 Some(trouble) => whole(StatusCode::SERVICE_UNAVAILABLE, "text/plain", format!("{trouble}\n")),
             });
@@ -190,7 +191,7 @@ impl Console {
             );
         };
         let sql = stardb_planner::value::Value::utf8(&body.to_bytes())?.to_owned();
-        let memory = self.gate.node.runtime.hold(stardb_planner::syntax::memory_to_run(sql.as_bytes()))?;
+        let memory = self.gate.node.runtime.memory.hold(stardb_planner::syntax::memory_to_run(sql.as_bytes()))?;
         let lines = statements::run(session, sql, (place, memory)).map(|line| Ok(Frame::data(line)));
         Ok(respond(StatusCode::OK, &[(CONTENT_TYPE, "application/x-ndjson")], StreamBody::new(lines).boxed_unsync()))
     }

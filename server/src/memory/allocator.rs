@@ -1,4 +1,5 @@
 //! The process's allocator: [`Blocks`] for what is large, once a server has reserved them, and mimalloc for the rest.
+//! It tells [`interrupt`] of each block, by which a function's memory is measured.
 
 #![expect(unsafe_code, reason = "an allocator has no safe form")]
 
@@ -6,6 +7,7 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::sync::OnceLock;
 
 use mimalloc::MiMalloc;
+use stardb_storage::interrupt;
 
 use super::blocks::Blocks;
 
@@ -35,12 +37,14 @@ fn blocks_of(block: *mut u8) -> Option<&'static Blocks> {
 unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        interrupt::count_allocation(layout.size() as isize);
         let block = blocks_for(layout).and_then(|blocks| blocks.take(layout.size()));
         block.unwrap_or_else(|| unsafe { MiMalloc.alloc(layout) })
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        interrupt::count_allocation(layout.size() as isize);
         let blocks = blocks_for(layout).filter(|_| layout.size() <= ZEROED_BYTES);
         let block = blocks.and_then(|blocks| blocks.take(layout.size()));
         let block = block.inspect(|block| unsafe { block.write_bytes(0, layout.size()) });
@@ -49,6 +53,7 @@ unsafe impl GlobalAlloc for Allocator {
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        interrupt::count_allocation(-(layout.size() as isize));
         match blocks_of(block) {
             Some(blocks) => _ = unsafe { blocks.resize(block, layout.size(), 0) },
             None => unsafe { MiMalloc.dealloc(block, layout) },
@@ -57,10 +62,14 @@ unsafe impl GlobalAlloc for Allocator {
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         let wanted = unsafe { Layout::from_size_align_unchecked(size, layout.align()) };
-        match (blocks_of(block), blocks_for(wanted)) {
-            (None, None) => return unsafe { MiMalloc.realloc(block, layout, size) },
-            (Some(blocks), Some(_)) if unsafe { blocks.resize(block, layout.size(), size) } => return block,
-            _ => {}
+        let resized = match (blocks_of(block), blocks_for(wanted)) {
+            (None, None) => Some(unsafe { MiMalloc.realloc(block, layout, size) }),
+            (Some(blocks), Some(_)) if unsafe { blocks.resize(block, layout.size(), size) } => Some(block),
+            _ => None,
+        };
+        if let Some(resized) = resized {
+            interrupt::count_allocation(size as isize - layout.size() as isize);
+            return resized;
         }
         let moved = unsafe { self.alloc(wanted) };
         if !moved.is_null() {

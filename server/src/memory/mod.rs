@@ -2,7 +2,7 @@
 //!
 //! The budgets for rows and queries cannot see what the allocator keeps or what a load or a merge
 //! holds for a moment. So when resident memory nears the limit, free memory goes back to the
-//! system at once, and fewer rows are kept until there is room again.
+//! system at once, and fewer rows are kept until there is room again. Past the limit, statements get no more.
 
 mod allocator;
 mod blocks;
@@ -12,10 +12,14 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use stardb_cluster::Node;
+use stardb_storage::vital;
+use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use self::allocator::{BLOCKS, release_free_memory};
 use self::blocks::Blocks;
 
+/// The program and its buffers take too much of a smaller limit for statements to be refused by the process's size.
+const LEAST_HARD_LIMIT: usize = 400 << 20;
 const WATCHFUL: Duration = Duration::from_millis(10);
 const RELAXED: Duration = Duration::from_millis(100);
 /// Free memory that nothing has needed for this long goes back to the system.
@@ -27,10 +31,13 @@ const GROWTH_BYTES: usize = 8 << 20;
 const GROWTH_PERIOD: Duration = Duration::from_millis(200);
 const AHEAD_BYTES: usize = 64 << 20;
 
-pub fn total_memory() -> usize {
-    let mut system = sysinfo::System::new();
+/// The machine's memory, or less if this process's cgroup or any above that has a limit.
+pub fn total_memory() -> anyhow::Result<usize> {
+    let (mut system, own) = (System::new()?, Pid::from_u32(std::process::id()));
     system.refresh_memory();
-    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) as usize
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
+    let limits = system.process(own).and_then(Process::cgroup_limits);
+    Ok(limits.map_or(system.total_memory(), |limits| limits.total_memory) as usize)
 }
 
 pub fn resident_bytes() -> Option<isize> {
@@ -40,8 +47,8 @@ pub fn resident_bytes() -> Option<isize> {
 }
 
 /// From now on, large allocations are [`Blocks`].
-pub fn reserve() {
-    match Blocks::reserve(ADDRESS_FACTOR * total_memory()) {
+pub fn reserve(total_memory: usize) {
+    match Blocks::reserve(ADDRESS_FACTOR * total_memory) {
         Ok(blocks) => _ = BLOCKS.set(blocks),
         Err(error) => tracing::warn!(%error, "no addresses can be reserved for columns, so loads will be slower"),
     }
@@ -54,7 +61,7 @@ pub fn manage(node: &Arc<Node>, limit: usize) {
         std::thread::spawn(move || warm_ahead(blocks, &node, limit));
     }
     let node = Arc::downgrade(node);
-    std::thread::spawn(move || watch(&node, limit));
+    std::thread::spawn(move || vital::run("watch over memory", || watch(&node, limit)));
 }
 
 fn watch(node: &Weak<Node>, limit: usize) {
@@ -68,6 +75,7 @@ fn watch(node: &Weak<Node>, limit: usize) {
             release_free_memory();
         }
         let resident = resident_bytes().unwrap_or(target);
+        node.runtime.memory.set_overdrawn(resident as usize > limit.max(LEAST_HARD_LIMIT) / 10 * 11);
         // Rows go quickly and come back slowly.
         let room = target - resident;
         node.resize_cache(if room < 0 { room / 2 } else { room / 200 });

@@ -52,7 +52,7 @@ impl Codec {
         let held = match (&self.memory, &self.runtime) {
             (Some(memory), _) => memory.resize(bytes),
             (None, runtime) => {
-                runtime.as_ref().map(|runtime| runtime.hold(bytes)).transpose().map(|held| self.memory = held)
+                runtime.as_ref().map(|runtime| runtime.memory.hold(bytes)).transpose().map(|held| self.memory = held)
             }
         };
         held.map_err(|_| {

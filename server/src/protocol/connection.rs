@@ -3,6 +3,7 @@
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::BufMut;
 use futures::FutureExt;
@@ -11,6 +12,7 @@ use pgwire::messages::response::{EmptyQueryResponse, ReadyForQuery, TransactionS
 use pgwire::messages::startup::ParameterStatus;
 use stardb_cluster::{Reply, Session, Status};
 use stardb_planner::{Code, Error, Parameters, Result, Settings, bail, syntax};
+use stardb_storage::Micros;
 
 use super::codec::Received;
 use super::progress::Progress;
@@ -24,6 +26,11 @@ pub(super) struct Connection {
     reported: Option<Arc<Settings>>,
     /// After an error in the extended protocol, everything up to Sync is passed over.
     skipping: bool,
+}
+
+async fn idle_for(time: Micros) -> Error {
+    tokio::time::sleep(Duration::from_micros(time as u64)).await;
+    Code::IdleInTransactionSessionTimeout.error("terminating connection due to idle-in-transaction timeout")
 }
 
 impl Connection {
@@ -43,6 +50,8 @@ impl Connection {
         self.ready().await?;
         let mailbox = self.session.mailbox().clone();
         loop {
+            let is_in_block = self.session.status() != Status::Idle;
+            let patience = self.session.settings().idle_in_transaction_timeout().filter(|_| is_in_block);
             let received = tokio::select! {
                 biased;
                 received = self.wire.receive() => received?,
@@ -51,6 +60,7 @@ impl Connection {
                     self.wire.flush().await?;
                     continue;
                 }
+                error = idle_for(patience.unwrap_or_default()), if patience.is_some() => return Err(error),
             };
             let ends_request = matches!(received.request, Request::Query(_) | Request::Sync(_));
             match received.request {

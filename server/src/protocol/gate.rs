@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::{SinkExt, StreamExt};
 use pgwire::api::ClientInfo;
 use pgwire::api::auth::protocol_negotiation;
 use pgwire::api::auth::sasl::scram::{ScramSecret, ScramServerAuth};
@@ -12,24 +12,32 @@ use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::startup::{Authentication, BackendKeyData, PasswordMessageFamily, SecretKey, Startup};
 use pgwire::tokio::TlsAcceptor;
 use pgwire::tokio::server::negotiate_tls;
+use socket2::{SockRef, TcpKeepalive};
 use stardb_cluster::{Login, Node, Session, Verifier};
-use stardb_planner::{Code, Result, bail};
+use stardb_planner::{Code, Result, bail, blocking};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::codec::Codec;
 use super::connection::Connection;
+use super::startup_options;
 use super::wire::{Wire, broken};
 
 const MAX_CONNECTIONS: usize = 1000;
 const LOGIN_TIME: Duration = Duration::from_secs(30);
 const CATCH_UP_TIME: Duration = Duration::from_secs(3);
 const SCRAM: &str = "SCRAM-SHA-256";
+const SCRAM_WITH_BINDING: &str = "SCRAM-SHA-256-PLUS";
+/// A client that has vanished is noticed after about two minutes.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10)).with_retries(6);
 
 /// One certificate, for each protocol.
 pub struct Tls {
     pub postgres: TlsAcceptor,
     pub http: TlsAcceptor,
+    /// Binds a login to the certificate, if the client asks for that.
+    pub scram: Option<ScramServerAuth>,
 }
 
 pub struct Gate {
@@ -39,6 +47,10 @@ pub struct Gate {
     places: Arc<Semaphore>,
     /// For the sockets that have not said who they are.
     lobby: Semaphore,
+}
+
+pub fn keep_alive(socket: &TcpStream) -> std::io::Result<()> {
+    SockRef::from(socket).set_tcp_keepalive(&KEEPALIVE)
 }
 
 impl Gate {
@@ -72,7 +84,7 @@ impl Gate {
     /// A session for a client that gives the password itself.
     pub async fn log_in_with(&self, user: &str, password: &str) -> Result<Session> {
         let (verifier, is_administrator) = self.verifier_for(user).await;
-        if verifier.is_some_and(|verifier| !verifier.accepts(password)) {
+        if verifier.is_some_and(|verifier| !blocking(true, || verifier.accepts(password))) {
             return Err(refused(user, "the password is wrong"));
         }
         let settings = vec![("application_name".to_owned(), "console".to_owned())];
@@ -107,6 +119,7 @@ impl Gate {
 
     /// Reads up to the start-up message. Also says whether the connection has TLS.
     async fn greet(&self, socket: TcpStream) -> Option<(Wire, Startup, bool)> {
+        keep_alive(&socket).ok()?;
         let mut socket =
             negotiate_tls::<()>(socket, self.tls.as_ref().map(|tls| tls.postgres.clone())).await.ok()??;
         match socket.next().await?.ok()? {
@@ -117,6 +130,8 @@ impl Gate {
             }
             Request::CancelRequest(request) => {
                 self.node.sessions.cancel_with(request.pid, request.secret_key.as_i32()?);
+                // libpq takes the end of a TLS connection that has not been closed for a failure.
+                _ = socket.close().await;
                 None
             }
             _ => None,
@@ -133,15 +148,12 @@ impl Gate {
         }
         let (verifier, is_administrator) = self.verifier_for(&user).await;
         if let Some(verifier) = verifier {
-            check_password(wire, verifier).await.map_err(|error| refused(&user, error))?;
+            let binding = self.tls.as_ref().filter(|_| is_secure).and_then(|tls| tls.scram.as_ref());
+            check_password(wire, verifier, binding).await.map_err(|error| refused(&user, error))?;
         }
         let database = parameters.remove("database").unwrap_or_else(|| user.clone());
-        let options = parameters.remove("options").unwrap_or_default();
-        let options = options.split_ascii_whitespace().filter_map(|option| {
-            let (name, value) = option.trim_start_matches("-c").trim_start_matches("--").split_once('=')?;
-            Some((name.replace('-', "_"), value.to_owned()))
-        });
-        let settings = options.chain(parameters.into_iter().filter(|(name, _)| !name.starts_with("_pq_."))).collect();
+        let mut settings = startup_options::settings(&parameters.remove("options").unwrap_or_default())?;
+        settings.extend(parameters.into_iter().filter(|(name, _)| !name.starts_with("_pq_.")));
         Session::new(self.node.clone(), Login { user, database, is_administrator, client: Some(client), settings })
     }
 }
@@ -151,7 +163,7 @@ fn refused(user: &str, reason: impl std::fmt::Display) -> stardb_planner::Error 
     Code::InvalidPassword.error(format_args!("password authentication failed for user \"{user}\""))
 }
 
-async fn check_password(wire: &mut Wire, verifier: Verifier) -> Result<()> {
+async fn check_password(wire: &mut Wire, verifier: Verifier, binding: Option<&ScramServerAuth>) -> Result<()> {
     async fn exchange(wire: &mut Wire, challenge: Authentication) -> Result<PasswordMessageFamily> {
         wire.send(challenge)?;
         wire.flush().await?;
@@ -162,11 +174,12 @@ async fn check_password(wire: &mut Wire, verifier: Verifier) -> Result<()> {
     }
     let Verifier { iterations, salt, stored_key, server_key } = verifier;
     let secret = ScramSecret::Verifier { salt, iterations: iterations as usize, stored_key, server_key };
-    let first = exchange(wire, Authentication::SASL(vec![SCRAM.to_owned()]))
+    let mechanisms = binding.map(|_| SCRAM_WITH_BINDING).into_iter().chain([SCRAM]).map(str::to_owned);
+    let first = exchange(wire, Authentication::SASL(mechanisms.collect()))
         .await?
         .into_sasl_initial_response()
         .map_err(broken)?;
-    let scram = ScramServerAuth::new();
+    let scram = binding.cloned().unwrap_or_default();
     let (challenge, scram) =
         scram.on_client_first_message_with_secret(&first.data.unwrap_or_default(), secret).map_err(broken)?;
     let proof =

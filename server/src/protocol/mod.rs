@@ -9,6 +9,7 @@ mod extended;
 mod gate;
 mod progress;
 mod results;
+mod startup_options;
 mod wire;
 
-pub use gate::{Gate, Tls};
+pub use gate::{Gate, Tls, keep_alive};

@@ -11,13 +11,18 @@ use pgwire::messages::response::{CommandComplete, EmptyQueryResponse};
 use stardb_cluster::{Cursor, Reply, Tag};
 use stardb_planner::copy::{CopyIn, CopyOut};
 use stardb_planner::value::Value;
-use stardb_planner::{Error, OutputColumn, Result, bail, type_oid};
+use stardb_planner::{Error, OutputColumn, Result, bail, blocking, cancellable, has_wide_value, type_oid};
 
 use super::connection::Connection;
 use super::wire::broken;
 
 /// Rows that are ready wait this long for more before they are sent.
 const PATIENCE: std::time::Duration = std::time::Duration::from_millis(20);
+
+/// A cancel is looked for after at most so many rows, and whenever the buffer has been sent.
+const MAX_BATCH_ROWS: usize = 8192;
+/// A value of this size is written within the memory limit, since its text may be many times as large.
+const WIDE_BYTES: usize = 1 << 20;
 
 /// The message that ends a reply.
 pub(super) enum Ending {
@@ -74,12 +79,27 @@ impl Connection {
         }
     }
 
+    fn check_cancelled(&self) -> Result<()> {
+        if self.session.canceller().token().is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }
+    }
+
+    async fn flush_rows_if_full(&mut self) -> Result<()> {
+        if self.wire.is_full() { self.wire.flush().await.and_then(|()| self.check_cancelled()) } else { Ok(()) }
+    }
+
+    /// Runs the writing of one of a batch's rows.
+    fn write_row<T>(&self, is_wide: bool, write: impl FnOnce() -> T) -> Result<T> {
+        if !is_wide {
+            return Ok(write());
+        }
+        let (memory, cancel) = (self.session.memory(), self.session.canceller().token());
+        blocking(true, || cancellable(&cancel, || memory.metered(0, || Ok(write())))?)
+    }
+
     /// The next rows. If they are slow to come, sends the earlier ones and looks out for a hang-up.
     async fn next_batch(&mut self, cursor: &Cursor, most: usize) -> Result<Option<RecordBatch>> {
-        if self.session.canceller().token().is_cancelled() {
-            return Err(Error::cancelled());
-        }
-        let mut next = std::pin::pin!(cursor.next(most));
+        self.check_cancelled()?;
+        let mut next = std::pin::pin!(cursor.next(most.min(MAX_BATCH_ROWS)));
         if let Some(batch) = next.as_mut().now_or_never() {
             return batch;
         }
@@ -108,19 +128,22 @@ impl Connection {
             let Some(batch) = self.next_batch(cursor, most - sent).await? else {
                 return Ok(complete(&cursor.tag, sent));
             };
+            let is_wide = has_wide_value(&batch, WIDE_BYTES);
             for row in 0..batch.num_rows() {
                 body.clear();
-                for (position, (array, column)) in batch.columns().iter().zip(&cursor.columns).enumerate() {
-                    let value = Value::at(array, row);
-                    if value.is_null() || is_binary(formats, position) {
-                        value.write_field(&column.data_type, &mut body);
-                    } else {
-                        text.clear();
-                        value.write_text(&column.data_type, &locale, &mut text);
-                        body.put_u32(text.len() as u32);
-                        body.extend_from_slice(text.as_bytes());
+                self.write_row(is_wide, || {
+                    for (position, (array, column)) in batch.columns().iter().zip(&cursor.columns).enumerate() {
+                        let value = Value::at(array, row);
+                        if value.is_null() || is_binary(formats, position) {
+                            value.write_field(&column.data_type, &mut body);
+                        } else {
+                            text.clear();
+                            value.write_text(&column.data_type, &locale, &mut text);
+                            body.put_u32(text.len() as u32);
+                            body.extend_from_slice(text.as_bytes());
+                        }
                     }
-                }
+                })?;
                 let Ok(length) = i32::try_from(body.len() + 6) else {
                     bail!(ProgramLimitExceeded, "a row is longer than 2 GB")
                 };
@@ -129,7 +152,7 @@ impl Connection {
                 out.put_i32(length);
                 out.put_u16(cursor.columns.len() as u16);
                 out.put_slice(&body);
-                self.wire.flush_if_full().await?;
+                self.flush_rows_if_full().await?;
             }
             sent += batch.num_rows();
         }
@@ -163,9 +186,10 @@ impl Connection {
             self.send_copy_data(&mut waiting, Vec::new())?;
         }
         while let Some(batch) = self.next_batch(cursor, usize::MAX).await? {
+            let is_wide = has_wide_value(&batch, WIDE_BYTES);
             for row in 0..batch.num_rows() {
-                self.send_copy_data(&mut waiting, encoder.row(&batch, row))?;
-                self.wire.flush_if_full().await?;
+                self.send_copy_data(&mut waiting, self.write_row(is_wide, || encoder.row(&batch, row))?)?;
+                self.flush_rows_if_full().await?;
             }
             sent += batch.num_rows();
         }

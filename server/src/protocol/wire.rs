@@ -93,8 +93,12 @@ impl Wire {
         self.ending.run_until_cancelled(self.socket.flush()).await.ok_or_else(Error::terminated)?.map_err(broken)
     }
 
+    pub fn is_full(&self) -> bool {
+        self.socket.write_buffer().len() >= FLUSH_BYTES
+    }
+
     pub async fn flush_if_full(&mut self) -> Result<()> {
-        if self.socket.write_buffer().len() >= FLUSH_BYTES { self.flush().await } else { Ok(()) }
+        if self.is_full() { self.flush().await } else { Ok(()) }
     }
 
     pub fn send_error(&mut self, severity: &str, error: &Error) -> Result<()> {
