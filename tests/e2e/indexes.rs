@@ -3,7 +3,7 @@
 
 use rand::prelude::*;
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, eventually};
 use crate::server::{Client, Server, sqlstate};
 
 const WORDS: [&str; 5] = ["rain", "Sun", "the", "été", "北京"];
@@ -276,7 +276,7 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
         "SELECT Count(), count(fare) FROM s WHERE # AND text CONTAINS 'rain'",
         "SELECT zone, topic, Count() FROM s JOIN z ON loc INSIDE geom WHERE # GROUP BY 1, 2",
     ];
-    let (mut hits, mut was_evicted) = (0, false);
+    let (mut hits, mut read_evicted) = (0, 0);
     for (round, upheaval) in [
         "CHECKPOINT",
         "SELECT star.set_clock('2025-03-11 12:00Z')",
@@ -300,12 +300,7 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
         client.rows("CHECKPOINT").await;
         server.crash();
         let (fast, plain) = (server.connect().await, server.connect().await);
-        // The ballast is newer, so reading it evicts the others. After a start they are read back once.
-        for _ in 0..3 {
-            plain.rows("SELECT max(length(n)) FROM ballast").await;
-            let evicted = "SELECT Count() > 0 FROM star.slots WHERE stream = 's' AND NOT in_memory";
-            was_evicted |= round == 2 && plain.rows(evicted).await == ["t"];
-        }
+        let evicted = "SELECT Count() > 0 FROM star.slots WHERE stream = 's' AND NOT in_memory";
         plain.rows(if round == 0 { "SET star.use_indexes = off" } else { "SET star.use_views = off" }).await;
         for shape in shapes.repeat(4) {
             let region = [format!("loc INSIDE '{}'", dice.polygon()), "loc INSIDE bbox(-1.1, -3, 3, 3)".to_owned()];
@@ -313,13 +308,18 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
             let condition = format!("{} AND time >= '{bound}'", dice.pick(&region));
             let zone = dice.pick(&["UTC", "America/New_York", "Asia/Kathmandu"]);
             let sql = format!("SET TimeZone = '{zone}'; {}", shape.replace('#', &condition));
+            if round == 2 {
+                // The ballast is newer, so reading it evicts the others.
+                eventually(&plain, &format!("SELECT max(length(n)) > 0 AND ({evicted}) FROM ballast"), &["t"]).await;
+            }
             let (got, expected) = tokio::join!(answer(&fast, &sql), answer(&plain, &sql));
             assert_eq!(got, expected, "{sql}");
+            read_evicted += usize::from(round == 2 && plain.rows(evicted).await == ["t"]);
         }
         hits += fast.rows("SELECT coalesce(sum(hits), 0) FROM star.views").await[0].parse::<u32>().unwrap();
     }
     assert!(hits > 10, "views were used {hits} times");
-    assert!(was_evicted);
+    assert!(read_evicted >= 20, "{read_evicted} of the compared queries had evicted rows before and after");
 }
 
 #[tokio::test]

@@ -8,11 +8,6 @@ use crate::server::{Client, Server, sqlstate};
 
 const LOGIN: &[u8] = b"\0\0\0\x13\0\x03\0\0user\0star\0\0";
 
-fn peak_megabytes(server: &Server) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
-    status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<usize>().unwrap() >> 10
-}
-
 #[tokio::test]
 async fn what_is_too_large_is_refused_within_the_memory_limit() {
     let server = Server::start(&["--memory-limit=400MB"]);
@@ -54,7 +49,7 @@ async fn what_is_too_large_is_refused_within_the_memory_limit() {
     socket.read_to_end(&mut reply).await.unwrap();
     assert!(String::from_utf8_lossy(&reply).contains("C08P01"));
     assert_eq!(client.rows("SELECT Count() FROM s").await, ["0"]);
-    assert!(peak_megabytes(&server) < 400, "{} MB", peak_megabytes(&server));
+    assert!(server.peak_megabytes() < 400, "{} MB", server.peak_megabytes());
 }
 
 #[tokio::test]
@@ -105,7 +100,7 @@ async fn a_client_that_stops_reading_holds_little_and_can_be_ended() {
         .rows("SELECT pg_sleep(2), pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid <> pg_backend_pid()")
         .await;
     eventually(&client, "SELECT count(*) FROM pg_stat_activity", &["1"]).await;
-    assert!(peak_megabytes(&server) < 300, "{} MB", peak_megabytes(&server));
+    assert!(server.peak_megabytes() < 300, "{} MB", server.peak_megabytes());
 }
 
 #[cfg(debug_assertions)]

@@ -114,7 +114,7 @@ async fn a_listener_that_never_reads_is_told_and_cut_off() {
     stalled.write_all(b"\0\0\0\x13\0\x03\0\0user\0star\0\0Q\0\0\0\x0dLISTEN c\0").await.unwrap();
     let mut heard = Vec::new();
     while !heard.windows(7).any(|tag| tag == b"LISTEN\0") {
-        stalled.read_buf(&mut heard).await.unwrap();
+        assert!(stalled.read_buf(&mut heard).await.unwrap() > 0);
     }
     let mut sender = server.connect().await;
     sender.rows("LISTEN other").await;

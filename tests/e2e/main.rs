@@ -4,6 +4,7 @@ mod access;
 mod adapting;
 mod approximate;
 mod cluster;
+mod commits;
 mod crash;
 mod delivery;
 mod docs;
@@ -11,6 +12,8 @@ mod driver;
 mod fairness;
 mod fuzzed;
 mod indexes;
+#[cfg(debug_assertions)]
+mod large;
 mod limits;
 mod live;
 mod load;
@@ -18,4 +21,8 @@ mod operations;
 mod plans;
 mod scripts;
 mod server;
+mod startup;
+mod stopping;
 mod stored;
+#[cfg(debug_assertions)]
+mod times;

@@ -1,21 +1,7 @@
 //! What an operator sees and does: sessions, metrics, health, the log of slow statements, and stopping.
 
-use std::io::{Read, Write};
-
-use base64::prelude::*;
-
 use crate::cluster::{Cluster, eventually};
-use crate::server::{Client, Server, sqlstate};
-
-/// The status and the body.
-fn get(server: &Server, path: &str, login: &str) -> (u16, String) {
-    let address = server.logged("the console is at").rsplit('/').next().unwrap().to_owned();
-    let (mut socket, mut reply) = (std::net::TcpStream::connect(address).unwrap(), String::new());
-    let login = BASE64_STANDARD.encode(login);
-    write!(socket, "GET {path} HTTP/1.0\r\nHost: localhost\r\nAuthorization: Basic {login}\r\n\r\n").unwrap();
-    socket.read_to_string(&mut reply).unwrap();
-    (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.to_owned())
-}
+use crate::server::{Client, Server, sqlstate, stardb};
 
 #[tokio::test]
 async fn sessions_are_listed_cancelled_and_ended_by_those_who_may() {
@@ -54,9 +40,9 @@ async fn metrics_need_a_login_and_slow_statements_are_logged() {
     client.rows("SELECT pg_sleep(0.3),\n'second line'").await;
     assert!(server.logged("pg_sleep").ends_with(r#"sql="SELECT pg_sleep(0.3),\n'second line'""#));
 
-    assert_eq!(get(&server, "/health", ""), (200, "ok\n".to_owned()));
-    assert_eq!(get(&server, "/metrics", "star:y").0, 401);
-    let (_, metrics) = get(&server, "/metrics", "star:x");
+    assert_eq!(server.get("/health", ""), (200, "ok\n".to_owned()));
+    assert_eq!(server.get("/metrics", "star:y").0, 401);
+    let (_, metrics) = server.get("/metrics", "star:x");
     for line in [
         r#"stardb_stream_rows{stream="a\"b"} 2"#,
         r#"stardb_errors_total{sqlstate="22012"} 1"#,
@@ -73,15 +59,15 @@ fn a_node_without_a_majority_is_not_healthy() {
     let tasks = tokio::runtime::Runtime::new().unwrap();
     let _inside = tasks.enter();
     let mut cluster = Cluster::start(2, &["--http=127.0.0.1:0"]);
-    assert_eq!(get(cluster.node(2), "/health", "").0, 200);
+    assert_eq!(cluster.node(2).get("/health", "").0, 200);
     cluster.node(1).kill();
-    assert_eq!(get(cluster.node(2), "/health", "").0, 503);
-    assert!(get(cluster.node(2), "/metrics", "").1.contains("stardb_nodes 2.0"));
+    assert_eq!(cluster.node(2).get("/health", "").0, 503);
+    assert!(cluster.node(2).get("/metrics", "").1.contains("stardb_nodes 2.0"));
 }
 
 #[tokio::test]
 async fn sigterm_tells_the_clients_and_keeps_what_was_acknowledged() {
-    let mut server = Server::start(&[]);
+    let mut server = Server::with_manual_clock();
     let (writer, sleeper, mut acknowledged) = (server.connect().await, server.connect().await, 0.0);
     writer.rows("CREATE STREAM s (n int)").await;
     let write = async {
@@ -99,4 +85,46 @@ async fn sigterm_tells_the_clients_and_keeps_what_was_acknowledged() {
     assert!(
         (acknowledged..=acknowledged + 1.0).contains(&server.connect().await.number("SELECT Count() FROM s").await)
     );
+}
+
+#[cfg(debug_assertions)]
+#[tokio::test]
+async fn a_panic_in_the_background_shows_in_the_health_or_ends_the_process() {
+    let mut server = Server::start(&["--http=127.0.0.1:0"]);
+    let client = server.connect().await;
+    client.rows("CREATE STREAM s (n int); CREATE CONTINUOUS QUERY q AS SELECT Count() FROM s").await;
+    for work in ["quick maintenance", "slow maintenance", "checkpointer"] {
+        client.rows(&format!("SELECT star.panic_in('{work}'); INSERT INTO s VALUES (1)")).await;
+        assert_eq!(server.await_probe("/health", 503), "the maintenance of its data fails\n", "{work}");
+        assert_eq!(server.get("/ready", "").0, 503);
+        client.rows("SELECT star.panic_in('')").await;
+        server.await_probe("/health", 200);
+    }
+    for work in ["committer", "engine of the continuous queries"] {
+        let (client, writers) = (server.connect().await, [server.connect().await, server.connect().await]);
+        _ = client.try_rows(&format!("SELECT star.panic_in('{work}')")).await;
+        let write = async |writer: &Client| while writer.try_rows("INSERT INTO s VALUES (2)").await.is_ok() {};
+        tokio::join!(write(&writers[0]), write(&writers[1]));
+        assert_eq!(server.process.wait().unwrap().code(), Some(70), "{work}");
+        server.restart();
+    }
+    let sql = "SELECT count(*) FILTER (WHERE n = 1), count(*) = (SELECT count FROM q) FROM s";
+    assert_eq!(server.connect().await.rows(sql).await, ["3|t"]);
+
+    let mut cluster = Cluster::start(2, &["--in-memory"]);
+    _ = cluster.client_of(2).await.try_rows("SELECT star.panic_in('work of a member')").await;
+    assert_eq!(cluster.node(2).process.wait().unwrap().code(), Some(70));
+}
+
+#[test]
+fn a_signal_ends_a_server_that_is_still_starting() {
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let join = format!("--join={}", silent.local_addr().unwrap());
+    let flags = ["serve", "--in-memory", "--listen=127.0.0.1:0", "--peer=127.0.0.1:0", "--http=off", &join];
+    let mut process = stardb().args(flags).spawn().unwrap();
+    let _joining = silent.accept().unwrap();
+    assert!(
+        std::process::Command::new("sh").args(["-c", &format!("kill {}", process.id())]).status().unwrap().success()
+    );
+    assert_eq!(process.wait().unwrap().code(), Some(0));
 }

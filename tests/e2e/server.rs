@@ -1,11 +1,13 @@
 //! A `stardb` process on a free port, and clients of it.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::ops::Range;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use base64::prelude::*;
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt};
 use tempfile::TempDir;
@@ -15,8 +17,20 @@ use tokio_postgres::{AsyncMessage, Config, Error, NoTls, SimpleQueryMessage};
 /// Only a test that is about to fail waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+/// No process that a test starts lives longer, so a test that waits for one fails rather than hangs.
+const LIFETIME_SECONDS: u32 = 600;
+
+#[expect(unsafe_code, reason = "an alarm that outlasts `exec` can only be set between that and `fork`")]
 pub fn stardb() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_stardb"))
+    let mut command = Command::new(env!("CARGO_BIN_EXE_stardb"));
+    // SAFETY: `alarm` is async-signal-safe, and takes no pointer.
+    unsafe {
+        command.pre_exec(|| {
+            libc::alarm(LIFETIME_SECONDS);
+            Ok(())
+        });
+    }
+    command
 }
 
 /// The seeds that a variable names, as in `0..100`.
@@ -89,8 +103,46 @@ impl Server {
     }
 
     pub fn restart(&mut self) {
-        (self.process, self.port) =
-            launch(stardb().arg("serve").args(&self.flags).current_dir(&self.folder), self.log.clone());
+        self.restart_with(&[]);
+    }
+
+    /// Starts it again with some variables.
+    pub fn restart_with(&mut self, variables: &[(&str, &str)]) {
+        let mut command = stardb();
+        command.arg("serve").args(&self.flags).envs(variables.iter().copied()).current_dir(&self.folder);
+        self.log.lock().unwrap().clear();
+        (self.process, self.port) = launch(&mut command, self.log.clone());
+    }
+
+    pub fn data(&self) -> std::path::PathBuf {
+        self.folder.path().join("stardb-data")
+    }
+
+    pub fn peak_megabytes(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<usize>().unwrap() >> 10
+    }
+
+    /// The status and the body of a page on its HTTP port.
+    pub fn get(&self, path: &str, login: &str) -> (u16, String) {
+        let address = self.logged("the console is at").rsplit('/').next().unwrap().to_owned();
+        let (mut socket, mut reply) = (std::net::TcpStream::connect(address).unwrap(), String::new());
+        let login = BASE64_STANDARD.encode(login);
+        write!(socket, "GET {path} HTTP/1.0\r\nHost: localhost\r\nAuthorization: Basic {login}\r\n\r\n").unwrap();
+        socket.read_to_string(&mut reply).unwrap();
+        (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.to_owned())
+    }
+
+    /// Waits until a probe has a status, and gives its body.
+    pub fn await_probe(&self, path: &str, status: u16) -> String {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            match self.get(path, "") {
+                (found, body) if found == status => return body,
+                other => assert!(Instant::now() < deadline, "{path}: {other:?}"),
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
     }
 
     pub async fn connect(&self) -> Client {

@@ -67,9 +67,9 @@ async fn the_data_of_format_1_opens_whole() {
     for name in ["lone", "member", "restored"] {
         assert!(future_of(&serve(folder.path(), name)).await == expected, "{name}");
     }
-    std::fs::write(folder.path().join("lone/format"), b"STAR\x02\0\0\0").unwrap();
+    std::fs::write(folder.path().join("lone/format"), b"STAR\x03\0\0\0").unwrap();
     let refusal = run(folder.path(), &["serve", "--data-dir=lone", "--listen=127.0.0.1:0", "--http=off"]).unwrap_err();
-    assert!(refusal.contains("has format version 2, and this StarDB reads only version 1"), "{refusal}");
+    assert!(refusal.contains("has format version 3, and this StarDB reads"), "{refusal}");
 }
 
 /// Each transaction adds one number to a table, and a row for it in each of two places to a stream.

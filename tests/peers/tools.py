@@ -5,6 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psycopg
+
 from . import servers
 from .benchmark.systems import COLUMNS, INSERT_SCRIPT, LOCATION
 
@@ -69,6 +71,23 @@ def check_peers(binary: Path, folder: str) -> None:
             client = ["--host", "127.0.0.1", "--port", str(server.port), "--tls-ca", f"{folder}/authority.pem"]
             done = subprocess.run([binary, "node", *action, *client], text=True, capture_output=True)
             expect(wanted, done.stdout + done.stderr)
+        for mode, host, authority, wanted in [
+            ("require", "localhost", None, "leader"),
+            ("require", "127.0.0.1", "stranger", "UnknownIssuer"),
+            ("verify-ca", "localhost", "authority", "leader"),
+            ("verify-full", "localhost", "authority", "not valid for name"),
+        ]:
+            variables = {"PGSSLMODE": mode, "PGHOST": host, "PGPORT": str(founder.port)}
+            variables |= {"PGSSLROOTCERT": f"{folder}/{authority}.pem"} if authority else {}
+            done = subprocess.run([binary, "node", "list"], env=variables, text=True, capture_output=True)
+            expect(wanted, done.stdout + done.stderr)
+
+
+def check_binding_and_cancel(where: str) -> None:
+    run("psql", where, "-X", "-c", "CREATE USER bound PASSWORD 'secret'")
+    with psycopg.connect(where, user="bound", password="secret", channel_binding="require") as connection:
+        # It raises if the server ends the request's connection without closing TLS.
+        connection.cancel_safe()
 
 
 def main(binary: Path) -> None:
@@ -87,6 +106,7 @@ def main(binary: Path) -> None:
                 "200",
                 run("psql", where, "-XAt", "-c", "SELECT Count() FROM live WHERE loc INSIDE bbox(-75, 40, -73, 41)"),
             )
+            check_binding_and_cancel(where)
         check_peers(binary, folder)
     print(f"psql's {len(DESCRIPTIONS)} descriptions, pgbench and TLS work")
 

@@ -88,7 +88,7 @@ def main(binary: Path, rows: list[tuple[str, str]]) -> None:
     ours, peer = map(statistics.mean, scores.values())
     print(f"NMI {ours:.2f}, and scikit-learn's {peer:.2f}. Inference is {their_time / ours_time:.0f} times as fast.")
     print(f"An imported model gives {same:.1%} of the texts the topic that scikit-learn gives them.")
-    if ours < peer or same < 0.9:
+    if ours < peer or same < 0.995:
         sys.exit("the topics are worse than they should be")
 
 

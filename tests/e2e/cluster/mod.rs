@@ -3,6 +3,7 @@
 mod faults;
 mod membership;
 mod network;
+mod restarts;
 mod spreading;
 mod workload;
 
@@ -42,10 +43,13 @@ pub async fn eventually(client: &Client, sql: &str, expected: &[&str]) {
 impl Cluster {
     /// One node is a lone one.
     pub fn start(size: usize, flags: &[&str]) -> Self {
+        let (subnet, claim) = network::claim_subnet();
+        // The relays keep their ports until the process ends.
+        std::mem::forget(claim);
         let mut cluster = Self {
             nodes: Vec::new(),
             network: Network::default(),
-            subnet: [rand::random_range(1..255), rand::random()],
+            subnet,
             flags: flags.iter().map(|flag| flag.to_string()).collect(),
             connections: AtomicUsize::new(1),
             crashes: 0,

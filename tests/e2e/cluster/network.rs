@@ -11,6 +11,13 @@ pub struct Network {
     isolated: Arc<Mutex<HashSet<IpAddr>>>,
 }
 
+/// The middle of some loopback addresses that no other cluster has, in this process or another, while the socket lives.
+pub fn claim_subnet() -> ([u8; 2], TcpListener) {
+    let mut subnets = (1..=254).flat_map(|high| (0..=255).map(move |low| [high, low]));
+    let claim = |[high, low]: [u8; 2]| TcpListener::bind((Ipv4Addr::new(127, high, low, 254), super::RELAY_PORT));
+    subnets.find_map(|subnet| Some((subnet, claim(subnet).ok()?))).expect("a subnet is free")
+}
+
 impl Network {
     /// What is sent to or from an isolated address is held back, and arrives when the network heals.
     pub fn isolate(&self, ip: Ipv4Addr) {

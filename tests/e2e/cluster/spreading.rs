@@ -110,12 +110,19 @@ async fn continuous_queries_are_fed_from_the_cells_round_their_regions() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn max_size_holds_for_the_whole_cluster() {
+    // All rows are behind the clock, or all are ahead of it.
+    for first_day in ["1969-01-01Z", "1971-01-01Z"] {
+        keep_to_size(first_day).await;
+    }
+}
+
+async fn keep_to_size(first_day: &str) {
     let cluster = Cluster::with_manual_clock(3);
     let client = cluster.connect().await;
     client.rows("CREATE STREAM s (time timestamptz, n int) WITH (max_size = '200kB'); CREATE CONTINUOUS QUERY total AS SELECT Count() FROM s").await;
     for first in (0..60_000).step_by(10_000) {
         client
-            .rows(&format!("INSERT INTO s SELECT to_timestamp(n), n FROM generate_series({first}, {first} + 9999) n"))
+            .rows(&format!("INSERT INTO s SELECT '{first_day}'::timestamptz + n * interval '1 s', n FROM generate_series({first}, {first} + 9999) n"))
             .await;
     }
     eventually(&client, "SELECT bytes BETWEEN 100000 AND 230000 FROM star.streams", &["t"]).await;
