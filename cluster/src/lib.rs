@@ -9,7 +9,9 @@
 
 mod backup;
 mod channels;
+mod commit;
 mod consensus;
+mod health;
 mod joining;
 mod logins;
 mod member;

@@ -7,30 +7,27 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 use stardb_planner::remote::{Cluster, Errand, Location, NodeReport, PartitionReport, Replies};
-use stardb_planner::{CHECK_EVERY, Code, Error, Result, Runtime, bail, blocking, until_cancelled};
+use stardb_planner::{Code, Error, Result, Runtime, bail, blocking};
 use stardb_storage::replica::MAX_NODES;
 use stardb_storage::space::{CellRanges, FIRST_BUCKET};
-use stardb_storage::{Change, CommitNumber, Database, Filter, Micros, ObjectId, Options, Transaction};
-use tokio::time::{sleep, timeout};
+use stardb_storage::{Change, CommitNumber, Database, Filter, Micros, ObjectId, Options};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use crate::channels::Channels;
 use crate::consensus::Machine;
-use crate::logins::{Logins, dropped_users};
-use crate::member::{Member, count_rows, in_doubt};
+use crate::logins::Logins;
+use crate::member::{Member, count_rows};
 use crate::peer::Peers;
 use crate::placement::NodeId;
 use crate::queries::Engines;
 use crate::state::{Replica, Surroundings};
-use crate::{Notification, PeerOptions, Registry};
+use crate::{PeerOptions, Registry};
 
 /// The id of a lone node, which it keeps if a cluster grows from it.
 pub(crate) const FIRST_NODE: NodeId = 1;
-const HEALTH_TIME: Duration = Duration::from_secs(3);
 /// A node serves after this long even if its queries are still starting, so that a slow one can be dropped.
 const START_TIME: Duration = Duration::from_secs(10);
-/// How long a cluster's commit may go on after its statement has been cancelled.
-const COMMIT_GRACE: Duration = Duration::from_millis(500);
 
 pub struct Node {
     pub(crate) database: Arc<Database>,
@@ -57,7 +54,8 @@ impl Node {
         let (memory, log_folder) = (options.memory_limit / 4, options.directory.as_ref().map(|root| root.join("raft")));
         let (runtime, channels) = (Arc::new(Runtime::new(memory)?), Arc::<Channels>::default());
         let (peers, engines) = (Arc::new(Peers::new(peers)?), Engines::new(runtime.clone(), channels.clone(), memory));
-        let (memory_limit, logins) = (options.memory_limit, Arc::<Logins>::default());
+        let memory_limit = options.memory_limit;
+        let logins = Arc::<Logins>::default();
         let mut database = blocking(true, || Database::open(options))?;
         let stored = database.take_cluster_state();
         if stored.is_none() {
@@ -73,7 +71,9 @@ impl Node {
         if timeout(START_TIME, tokio::spawn(async move { starting.finish_own_refreshes().await })).await.is_err() {
             tracing::warn!("the continuous queries are still starting");
         }
-        let (member, gate, last_process_id) = (RwLock::default(), Default::default(), 0.into());
+        let member = RwLock::default();
+        let gate = Default::default();
+        let last_process_id = 0.into();
         let node = Arc::new(Self {
             database,
             runtime,
@@ -152,90 +152,6 @@ impl Node {
         }
     }
 
-    /// Why it cannot take statements, in words that anyone may read.
-    pub async fn trouble(&self) -> Option<&'static str> {
-        if blocking(true, || self.database.check()).is_err() {
-            return Some("the disk has failed");
-        }
-        if self.database.is_maintenance_failing() {
-            return Some("the maintenance of its data fails");
-        } else if self.engines.fails_to_start() {
-            return Some("the continuous queries cannot start");
-        }
-        let caught_up = matches!(timeout(HEALTH_TIME, self.catch_up()).await, Ok(Ok(())));
-        let is_sound = self.member().is_none_or(|member| member.status().is_ok());
-        (!(caught_up && is_sound)).then_some("the node is not in touch with a majority of its cluster")
-    }
-
-    /// Why it does not serve, or else why no node of its cluster should be stopped now.
-    pub async fn unreadiness(&self) -> Option<&'static str> {
-        match (self.trouble().await, self.member()) {
-            (None, Some(member)) => member.why_none_can_stop().await,
-            (trouble, _) => trouble,
-        }
-    }
-
-    /// Whether the continuous queries of some relations are near enough to take another commit.
-    pub(crate) fn has_room(&self, relations: &[ObjectId]) -> bool {
-        match self.member() {
-            Some(member) => member.has_room(relations),
-            None => self.engines.wait_for_room(relations, Duration::ZERO),
-        }
-    }
-
-    /// Slows a writer down to the pace of the queries that read what it writes.
-    pub(crate) async fn wait_for_room(&self, relations: &[ObjectId], cancel: &CancellationToken) -> Result<()> {
-        if let Some(member) = self.member() {
-            return until_cancelled(cancel, member.wait_for_room(relations)).await;
-        }
-        while !self.engines.wait_for_room(relations, CHECK_EVERY) {
-            if cancel.is_cancelled() {
-                return Err(Error::cancelled());
-            }
-            tokio::task::yield_now().await;
-        }
-        Ok(())
-    }
-
-    /// Returns once the transaction is durable and visible, and its notifications have gone out in the order of the
-    /// commits. A cluster's commit cannot be called back, so a cancel leaves it in doubt.
-    pub(crate) async fn commit(
-        &self,
-        mut transaction: Transaction,
-        notifications: Vec<Notification>,
-        cancel: impl FnOnce() -> CancellationToken,
-    ) -> Result<()> {
-        if !transaction.has_writes() && notifications.is_empty() {
-            return Ok(());
-        }
-        let alone = self.gate.read().await;
-        if let Some(member) = self.member() {
-            drop(alone);
-            let cancel = cancel();
-            return tokio::select! {
-                biased;
-                outcome = Box::pin(member.commit(transaction, notifications)) => outcome,
-                () = async { cancel.cancelled().await; sleep(COMMIT_GRACE).await } => {
-                    Err(in_doubt().detail("The statement was cancelled while it waited for the cluster."))
-                }
-            };
-        }
-        if !transaction.has_writes() {
-            blocking(true, || self.database.between_commits(|| self.channels.send(notifications)));
-            return Ok(());
-        }
-        let dropped = dropped_users(transaction.changes());
-        if !notifications.is_empty() || !dropped.is_empty() {
-            let (channels, logins) = (self.channels.clone(), self.logins.clone());
-            transaction.on_commit(move || {
-                logins.revoke(&dropped);
-                channels.send(notifications);
-            });
-        }
-        blocking(transaction.is_large(), || transaction.commit())?.await?;
-        Ok(())
-    }
-
     /// Returns once the named queries will send their messages for some channels to this node.
     pub(crate) async fn hear(&self, channels: Vec<String>) -> Result<()> {
         match self.settled_member().await {
@@ -246,7 +162,8 @@ impl Node {
 
     /// Does the maintenance that is due, and takes this node's snapshots.
     pub(crate) async fn checkpoint(&self) -> Result<()> {
-        let (database, engines) = (self.database.clone(), self.engines.clone());
+        let database = self.database.clone();
+        let engines = self.engines.clone();
         let checkpoint = tokio::task::spawn_blocking(move || database.checkpoint().map(|()| engines.save_synopses()));
         checkpoint.await.map_err(|_| Error::panicked())??;
         if let Some(member) = self.member() {

@@ -24,7 +24,29 @@ const MAX_ABANDONED: usize = 64;
 
 static ABANDONED: AtomicUsize = AtomicUsize::new(0);
 
-thread_local!(static IS_DETACHED: Cell<bool> = const { Cell::new(false) });
+thread_local! {
+    static IS_DETACHED: Cell<bool> = const { Cell::new(false) };
+    static IS_REPEATABLE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs work that must fail or not whatever else the server is doing. A continuous query evaluates a row when it enters
+/// and again when it leaves, and the two must cancel out.
+pub(crate) fn repeatably<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_REPEATABLE.set(self.0);
+        }
+    }
+
+    let _restore = Restore(IS_REPEATABLE.replace(true));
+    work()
+}
+
+pub(crate) fn is_repeatable() -> bool {
+    IS_REPEATABLE.get()
+}
 
 /// Runs long work without holding up the other tasks of the calling thread.
 pub fn blocking<T>(is_long: bool, work: impl FnOnce() -> T) -> T {
@@ -126,15 +148,18 @@ pub fn detached<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'st
     if IS_DETACHED.get() {
         return work();
     }
-    if ABANDONED.load(Ordering::Relaxed) >= MAX_ABANDONED {
+    let is_repeatable = is_repeatable();
+    if !is_repeatable && ABANDONED.load(Ordering::Relaxed) >= MAX_ABANDONED {
         let message = format_args!("the work of {MAX_ABANDONED} cancelled statements is still ending");
         return Err(Code::ConfigurationLimitExceeded.error(message).hint("Try again later."));
     }
     let (sender, outcome) = mpsc::sync_channel(1);
     let caller = Caller(Arc::default());
-    let (detachment, tasks) = (caller.0.clone(), Handle::try_current().ok());
+    let detachment = caller.0.clone();
+    let tasks = Handle::try_current().ok();
     let run = move || {
         IS_DETACHED.set(true);
+        IS_REPEATABLE.set(is_repeatable);
         detachment.thread_id.store(thread_priority::own_id(), Ordering::Relaxed);
         let _may_start_tasks = tasks.as_ref().map(Handle::enter);
         let watcher = |_| match detachment.is_abandoned.load(Ordering::Relaxed) {

@@ -15,7 +15,7 @@ use datafusion::execution::memory_pool::{
 };
 use stardb_storage::{self as storage, interrupt};
 
-use crate::{Result, bail};
+use crate::{Result, bail, long_work};
 
 /// Less than this is granted even when the process is over its limit.
 pub(crate) const SMALL_BYTES: usize = 1 << 20;
@@ -81,11 +81,14 @@ impl QueryMemory {
     }
 
     /// Runs some work, which is ended at its next [check](interrupt) when the pool cannot cover what it has allocated
-    /// beyond an allowance.
+    /// beyond an allowance. [Repeatable](long_work::repeatably) work may have as much as the whole pool, beside it.
     pub fn metered<T>(self: &Arc<Self>, allowance: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let allowance = allowance + UNMETERED_BYTES.max((2 * USUAL_VALUE_BYTES).saturating_sub(self.limit));
         let reservation = OnceCell::new();
         let watcher = |bytes: usize| {
+            if long_work::is_repeatable() {
+                return if bytes > allowance + self.limit { Err(storage::Error::QueryOutOfMemory) } else { Ok(()) };
+            }
             self.check_overdraft(bytes)?;
             if bytes > allowance {
                 let reservation = reservation.get_or_init(|| self.reservation("Function"));

@@ -39,7 +39,8 @@ pub struct Server {
 
 /// Until `started` is cancelled no client has been told anything, so a signal ends the process at once.
 fn watch_signals(started: CancellationToken) -> anyhow::Result<CancellationToken> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let stopping = CancellationToken::new();
     let guard = stopping.clone().drop_guard();
     tokio::spawn(async move {

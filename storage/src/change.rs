@@ -90,6 +90,13 @@ pub enum Change {
         from: Option<User>,
         to: User,
     },
+    /// Conflicts if a stream has been [truncated](Stream::truncated_through) by another transaction than this one has
+    /// seen. Each of the two would otherwise keep the rows that the other has put in.
+    ExpectTruncated {
+        name: String,
+        id: ObjectId,
+        through: Option<CommitNumber>,
+    },
     /// Creates a topic model that [is imported](TopicModel::is_imported).
     ImportModel {
         model: Arc<TopicModel>,
@@ -269,10 +276,17 @@ impl Snapshot {
             Change::CutOff { name, id, rows } => {
                 let stream = self.stream_mut(name, *id)?;
                 stream.cut_off(*rows)?;
+                // A floor that has been raised since may hide rows which stay, and which some nodes have freed.
+                if rows.is_of_all_rows() && stream.rewritten <= rows.through.0 {
+                    stream.floor = Micros::MIN;
+                }
                 stream.rewritten = commit;
                 stream.last_cutoff = commit;
-                if rows.is_of_all_rows() {
-                    stream.floor = Micros::MIN;
+            }
+            Change::ExpectTruncated { name, id, through } => {
+                let found = self.stream_mut(name, *id)?.truncated_through();
+                if found.is_some() && found != *through {
+                    return Err(Error::Conflict(name.clone()));
                 }
             }
             Change::Cut { name, id, floor, rewritten } => {

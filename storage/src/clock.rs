@@ -100,7 +100,8 @@ mod tests {
 
     #[test]
     fn a_real_clock_pauses_for_a_small_step_back_and_follows_a_large_one() {
-        let (clock, start) = (Clock::real(), 1_000 * MAX_PAUSE);
+        let clock = Clock::real();
+        let start = 1_000 * MAX_PAUSE;
         clock.synchronize(start, Duration::ZERO);
         let first = clock.now();
         clock.synchronize(start - MAX_PAUSE / 2, Duration::ZERO);

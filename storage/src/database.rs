@@ -212,7 +212,8 @@ impl Database {
             recovered.unwrap_or_default();
         options.clock.advance_to(snapshot.time);
         options.clock.advance_to(resumed.page.furthest().time);
-        let (now, saved_time) = (options.clock.now(), directory.as_ref().and_then(Directory::read_settled_time));
+        let now = options.clock.now();
+        let saved_time = directory.as_ref().and_then(Directory::read_settled_time);
         let settled_time = saved_time.unwrap_or(if snapshot.commit.0 > 0 { snapshot.time } else { now });
         if now < snapshot.time {
             tracing::warn!(seconds = (snapshot.time - now) / 1_000_000, "the clock is behind the last commit");

@@ -94,7 +94,8 @@ impl Cutoff {
 impl Stream {
     /// Puts what is left of each segment in its place.
     pub(crate) fn delete(&mut self, remainder: impl Fn(&Arc<Segment>) -> Result<Option<Arc<Segment>>>) -> Result<()> {
-        let (mut changed, mut rests) = (Vec::new(), Vec::new());
+        let mut changed = Vec::new();
+        let mut rests = Vec::new();
         for segment in self.segments() {
             let rest = remainder(segment)?;
             if !rest.as_ref().is_some_and(|rest| Arc::ptr_eq(rest, segment)) {
@@ -116,6 +117,11 @@ impl Stream {
             self.cutoffs.remove(1);
         }
         Ok(())
+    }
+
+    /// The commit whose rows the latest TRUNCATE in an open transaction has deleted.
+    pub(crate) fn truncated_through(&self) -> Option<CommitNumber> {
+        self.cutoffs.iter().rfind(|cutoff| cutoff.is_of_all_rows()).map(|cutoff| cutoff.through.0)
     }
 
     /// Takes the rows that have been cut off out of segments which were copied before that.

@@ -185,7 +185,8 @@ impl Waiting {
     fn is_full(&self, relation: ObjectId) -> bool {
         let [queued, owed] = [&self.queued, &self.owed].map(|lags| lags.get(&relation).copied().unwrap_or_default());
         let room = if self.blamed.is_empty() || self.blamed.contains(&relation) { 1 } else { BYSTANDER_ROOM };
-        let (commits, rows) = (queued.commits / room + owed.commits, queued.rows / room + owed.rows);
+        let commits = queued.commits / room + owed.commits;
+        let rows = queued.rows / room + owed.rows;
         !self.is_closed && (commits >= MAX_COMMITS || rows >= MAX_ROWS)
     }
 }

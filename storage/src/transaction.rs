@@ -130,6 +130,10 @@ impl Transaction {
                 self.edit(table, seen, RecordBatch::new_empty(Column::schema(&table.definition.columns)))?;
             } else {
                 self.steps.retain(|step| !matches!(step, Step::Append { id: stream, .. } if *stream == id));
+                if !self.changes().any(|change| matches!(change, Change::CutOff { id: stream, .. } if *stream == id)) {
+                    let through = before.stream(id).and_then(|stream| stream.truncated_through());
+                    self.push(Step::Change(Change::ExpectTruncated { name: name.clone(), id, through }));
+                }
                 self.push(Step::Change(Change::CutOff { name, id, rows: Cutoff::of_all_rows(before.commit) }));
             }
         }

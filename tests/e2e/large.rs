@@ -195,3 +195,19 @@ async fn a_merge_of_rows_that_repeat_a_long_text_keeps_to_the_memory_limit() {
     assert_eq!(client.rows("SELECT count(*) FROM s").await, ["80000"]);
     assert!(server.peak_megabytes() < LIMIT_MB * 13 / 10, "{} MB", server.peak_megabytes());
 }
+
+#[tokio::test]
+async fn the_memory_that_statements_hold_fails_no_continuous_query() {
+    let server = Server::start(&["--clock=manual", &format!("--memory-limit={LIMIT_MB}MB")]);
+    let (client, mut hoarder) = (server.connect().await, server.connect().await);
+    client
+        .rows("CREATE STREAM s (n int); CREATE CONTINUOUS QUERY q AS SELECT length(repeat('x', n)) FROM s [ROWS 1]")
+        .await;
+    let (transaction, mut portals) = (hoarder.transaction().await.unwrap(), Vec::new());
+    while let Ok(portal) = transaction.bind("SELECT length($1::text)", &[&"x".repeat(4 << 20)]).await {
+        portals.push(portal);
+    }
+    assert_eq!(sqlstate(client.try_rows("SELECT length(repeat('x', 30000000))").await), "53200");
+    client.rows("INSERT INTO s VALUES (30000000)").await;
+    assert_eq!(client.rows("TABLE q").await, ["30000000"]);
+}

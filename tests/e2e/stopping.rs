@@ -68,15 +68,23 @@ async fn one_that_is_slow_to_start_or_cannot_move_can_be_dropped_too() {
 
 #[tokio::test]
 async fn a_query_that_moves_in_the_middle_of_a_commit_sends_each_row_once() {
-    for nodes in [1, 2] {
+    let reader = "CREATE CONTINUOUS QUERY reader AS SELECT count(*) FROM slow";
+    for (nodes, in_the_same_commit) in [(1, ""), (2, ""), (1, reader)] {
         let mut cluster = Cluster::start(nodes, &[]);
         let client = cluster.connect().await;
         let condition = SLOW.replace('=', "<>").replace("4000", "100");
         client.rows(&format!("{SCHEMA}; CREATE CONTINUOUS QUERY slow AS SELECT n FROM s WHERE {condition}")).await;
         client.rows("INSERT INTO s VALUES (0)").await;
-        client.rows("INSERT INTO s SELECT generate_series(1, 4000)").await;
+        client.rows(&format!("INSERT INTO s SELECT generate_series(1, 4000); {in_the_same_commit}")).await;
         client.rows("INSERT INTO s VALUES (4001)").await;
-        eventually(&client, "SELECT name FROM star.queries WHERE runs_apart", &["slow"]).await;
+        if in_the_same_commit.is_empty() {
+            eventually(&client, "SELECT name FROM star.queries WHERE runs_apart", &["slow"]).await;
+        } else {
+            let pair =
+                format!("CREATE CONTINUOUS QUERY h AS SELECT count(DISTINCT n) FROM s WHERE {condition} SYNC 1 hour");
+            client.rows(&format!("{pair}; CREATE CONTINUOUS QUERY r AS SELECT count FROM h")).await;
+            assert_eq!(client.rows("TABLE r; TABLE reader").await, ["4002", "4002"]);
+        }
         cluster.crash();
         let sent = "SELECT count(*), count(DISTINCT row) FROM star.messages, jsonb_array_elements(payload::jsonb -> 'rows') r (row) WHERE query = 'slow'";
         eventually(&cluster.connect().await, sent, &["4002|4002"]).await;

@@ -107,3 +107,17 @@ async fn a_row_dated_ahead_keeps_no_expired_row_in_memory() {
     client.rows("SELECT star.set_clock(now() + interval '1 day')").await;
     eventually(&client, "SELECT (SELECT count(*) FROM s), bytes < 50000 FROM star.streams", &["10|t"]).await;
 }
+
+#[tokio::test]
+async fn a_restart_after_the_clock_has_stepped_back_doubles_no_message() {
+    let mut server = Server::start(&[]);
+    let client = server.connect().await;
+    client.rows("CREATE STREAM s (n int); CREATE CONTINUOUS QUERY q AS SELECT n FROM s [RANGE 1 hour]").await;
+    client.rows("INSERT INTO s VALUES (1)").await;
+    client.rows("SELECT star.shift_host_clock(7200); CREATE TABLE t (n int)").await;
+    client.rows("SELECT star.shift_host_clock(0)").await;
+    let latest = "SELECT max(seq) FROM star.messages";
+    eventually(&client, latest, &["2"]).await;
+    server.crash();
+    assert_eq!(server.connect().await.rows(latest).await, ["2"]);
+}

@@ -83,11 +83,8 @@ impl Machine {
         let replica = self.lock();
         let (state, snapshot) = (replica.state.clone(), self.database.snapshot());
         drop(replica);
-        let image = bincode::serialize(&(
-            &state,
-            &state.checkpointed,
-            serde_bytes::Bytes::new(&self.database.image(&snapshot)?),
-        ))?;
+        let image =
+            bincode::serialize(&(&state, &state.marks, serde_bytes::Bytes::new(&self.database.image(&snapshot)?)))?;
         Ok(openraft::Snapshot { meta: meta_of(&state), snapshot: image })
     }
 }

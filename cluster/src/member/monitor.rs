@@ -185,8 +185,11 @@ impl Member {
     /// Hides the oldest rows of a stream that is too large, and deletes its excess of rows that are ahead of the clock.
     async fn keep_to_size(self: &Arc<Self>, stream: &Stream, sizes: Vec<SegmentSize>) -> Result<()> {
         let Some(max_size) = stream.definition.max_size else { return Ok(()) };
-        let (name, id, rewritten) = (&stream.definition.name, stream.definition.id, stream.rewritten);
-        let (now, mut transaction) = (self.database.clock().now(), self.database.begin());
+        let name = &stream.definition.name;
+        let id = stream.definition.id;
+        let rewritten = stream.rewritten;
+        let now = self.database.clock().now();
+        let mut transaction = self.database.begin();
         if let Some(rows) = excess_ahead(&sizes, now, max_size) {
             transaction.change(Change::CutOff { name: name.clone(), id, rows })?;
         } else if let Some(floor) = floor_for(&sizes, now, max_size) {

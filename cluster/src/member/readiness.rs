@@ -42,12 +42,13 @@ impl Member {
         let believed = self.machine.lock().state.up_nodes();
         let up: Vec<_> = join_all(believed.into_iter().map(ask)).await.into_iter().flatten().collect();
         let replica = self.machine.lock();
-        let (state, snapshot) = (&replica.state, &replica.history.latest.commit.snapshot);
+        let state = &replica.state;
+        let snapshot = &replica.history.latest.commit.snapshot;
         let voters: Vec<_> = state.membership.voter_ids().collect();
         let voting = voters.iter().filter(|node| up.contains(node)).count();
         let staying = state.seats.values().filter(|seat| !seat.is_leaving).count();
         let lacks_copies = state.placements.iter().any(|(id, placement)| {
-            let wanted = snapshot.stream(*id).map_or(0, |stream| stream.definition.replicas as usize).min(staying);
+            let wanted = snapshot.stream(*id).map_or(0, |stream| stream.definition.replicas).min(staying);
             placement.leaves.iter().any(|leaf| leaf.held.iter().filter(|node| up.contains(node)).count() < wanted)
         });
         if !up.contains(&self.id) {

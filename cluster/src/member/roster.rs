@@ -65,7 +65,8 @@ impl Member {
                 biased;
                 Some((node, status, lead)) = calls.next() => {
                     if let Some(known) = watched.get_mut(&node) {
-                        (known.is_asked, known.lead) = (false, lead);
+                        known.is_asked = false;
+                        known.lead = lead;
                         match status {
                             Ok(status) => (known.answered, known.failures, known.status) = (Instant::now(), 0, Some(status)),
                             Err::<_, Error>(_) => known.failures += 1,
@@ -101,7 +102,8 @@ impl Member {
 
     /// A node's status, and how far its machine's clock is ahead of this one's, as far as the call shows that.
     async fn ask_status(self: &Arc<Self>, node: NodeId) -> (NodeId, Result<Status>, Option<Micros>) {
-        let (before, status) = (host_time(), self.call_briefly::<Status>(node, Request::Status).await);
+        let before = host_time();
+        let status = self.call_briefly::<Status>(node, Request::Status).await;
         let lead = |status: &Status| status.host_time - status.host_time.min(host_time()).max(before);
         let lead = status.as_ref().ok().map(lead);
         (node, status, lead)

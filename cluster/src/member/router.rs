@@ -66,7 +66,8 @@ pub(super) fn weighted_keys(segment: &Segment) -> impl Iterator<Item = (CellKey,
 }
 
 fn has_room(replica: &Replica, relations: &[ObjectId]) -> bool {
-    let (latest, page) = (&replica.history.latest, &replica.state.page);
+    let latest = &replica.history.latest;
+    let page = &replica.state.page;
     let is_near = |paged: CommitNumber, room: u64| {
         let rows = latest.rows - replica.history.at(paged).unwrap_or(replica.history.first()).rows;
         latest.number().0.saturating_sub(paged.0) < room * MAX_LAG_COMMITS && rows < room as usize * MAX_LAG_ROWS

@@ -36,7 +36,8 @@ fn report(node: NodeId, skew: Micros, skewed: &mut BTreeSet<NodeId>) {
 impl Member {
     /// On the leader, given how far each machine that answers is ahead of its own. It takes a majority to move the clock.
     pub(super) fn set_cluster_clock(&self, leads: &BTreeMap<NodeId, Micros>, skewed: &mut BTreeSet<NodeId>) {
-        let (clock, voters) = (self.database.clock(), self.machine.lock().state.membership.voter_ids().count());
+        let clock = self.database.clock();
+        let voters = self.machine.lock().state.membership.voter_ids().count();
         let Some(lead) = median(leads.values().copied().collect(), -clock.skew()) else { return };
         if !clock.is_manual() && 2 * leads.len() > voters {
             clock.synchronize(host_time() + if lead.abs() < AGREEMENT { 0 } else { lead }, Duration::ZERO);

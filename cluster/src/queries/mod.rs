@@ -5,6 +5,7 @@
 //! another owner can go on from exactly there. A bare query runs on the node of its session.
 
 mod follower;
+mod link;
 mod mirror;
 mod runner;
 

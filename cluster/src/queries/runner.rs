@@ -7,16 +7,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use stardb_planner::continuous::{
-    Answer, Audience, Book, Engine, Host, Job, Later, Needs, Program, Report, SPARE_TIME_EVERY, TIDY_EVERY,
+    Answer, Audience, Book, Engine, Host, Job, Later, Program, Report, SPARE_TIME_EVERY, TIDY_EVERY,
 };
 use stardb_planner::{CHECK_EVERY, Error, Result, STACK_BYTES, blocking, receive};
-use stardb_storage::{
-    Commit, Database, Debt, Feed, Guest, Message, Micros, ObjectId, Page, QueryDefinition, Resumed, Snapshot,
-    interrupt, vital,
-};
+use stardb_storage::{Database, Feed, Guest, Message, Micros, ObjectId, Page, Resumed, interrupt, vital};
 
 use super::Engines;
 use super::follower::Follower;
+use super::link::{Link, Source};
 use crate::member::Member;
 use crate::state::Owner;
 
@@ -26,111 +24,6 @@ const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
 /// A statement follows fewer rows than this on its own thread, which a cancel cannot end meanwhile.
 const FEW_ROWS: usize = 100;
 const THREAD: &str = "engine of the continuous queries";
-
-/// What the engine reaches the node through.
-struct Link {
-    engines: Arc<Engines>,
-    /// A lone node's commits, until there is a cluster to follow.
-    feed: Option<Feed>,
-    follower: OnceLock<Arc<Follower>>,
-    is_manual: bool,
-    runner: Weak<Runner>,
-}
-
-enum Source<'a> {
-    Lone(&'a Feed),
-    Cluster(&'a Arc<Follower>),
-}
-
-impl Link {
-    fn source(&self) -> Source<'_> {
-        match (self.follower.get(), &self.feed) {
-            (None, Some(feed)) => Source::Lone(feed),
-            _ => Source::Cluster(self.follower.wait()),
-        }
-    }
-}
-
-impl Host for Link {
-    fn now(&self) -> Micros {
-        match self.source() {
-            Source::Lone(feed) => feed.now(),
-            Source::Cluster(follower) => follower.member.database.clock().now(),
-        }
-    }
-
-    fn is_heard(&self, channel: &str) -> bool {
-        match self.source() {
-            Source::Lone(_) => self.engines.channels.has_listeners(channel),
-            Source::Cluster(follower) => follower.is_heard(channel),
-        }
-    }
-
-    fn for_each_heard(&self, visit: &mut dyn FnMut(&str)) {
-        match self.source() {
-            Source::Lone(_) => self.engines.channels.for_each_heard(visit),
-            Source::Cluster(follower) => follower.for_each_heard(visit),
-        }
-    }
-
-    fn has_manual_clock(&self) -> bool {
-        self.is_manual
-    }
-
-    fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<Debt> {
-        if let Source::Lone(feed) = self.source() { Some(feed.owe(commit, is_read)) } else { None }
-    }
-
-    fn blame(&self, relations: &[ObjectId]) {
-        if let Source::Lone(feed) = self.source() {
-            feed.blame(relations);
-        }
-    }
-
-    fn is_wanted(&self, query: ObjectId) -> bool {
-        let latest = match self.source() {
-            Source::Lone(feed) => feed.latest(),
-            Source::Cluster(follower) => follower.member.database.snapshot(),
-        };
-        latest.with_id(query).is_some() || self.engines.bare.lock().contains(&query)
-    }
-
-    fn wake(&self) {
-        match self.source() {
-            Source::Lone(feed) => feed.wake(),
-            Source::Cluster(follower) => follower.wake(),
-        }
-    }
-
-    fn send(&self, query: &Arc<QueryDefinition>, message: &Arc<Message>, is_named: bool) {
-        let channel = &query.name;
-        match self.source() {
-            Source::Cluster(follower) if is_named => follower.send(channel, message),
-            _ => self.engines.channels.send_message(channel, message),
-        }
-    }
-
-    fn supply(&self, add_needs: &dyn Fn(&mut Needs)) -> Result<Option<Arc<Snapshot>>> {
-        let (Some(follower), mut needs) = (self.follower.get(), Needs::default()) else { return Ok(None) };
-        add_needs(&mut needs);
-        follower.supply(&needs)
-    }
-
-    fn prepared(&self, query: ObjectId) -> Option<Arc<Program>> {
-        self.engines.prepared.lock().remove(&query)
-    }
-
-    fn start(&self, job: Job) {
-        let (Some(runner), engines) = (self.runner.upgrade(), self.engines.clone()) else { return };
-        self.engines.tasks.spawn(async move {
-            let outcome = job.run(engines).await;
-            if let (Source::Cluster(follower), Err(error)) = (runner.link.source(), &outcome) {
-                follower.note(error);
-            }
-            runner.with_engine(|engine| engine.finish(job, outcome));
-        });
-    }
-}
 
 pub(super) struct Runner {
     engine: OnceLock<Mutex<Engine>>,
@@ -148,9 +41,15 @@ impl Runner {
         is_manual: bool,
         make: impl FnOnce(Arc<Link>) -> Engine + Send + 'static,
     ) -> Result<Arc<Self>> {
-        let runner = Arc::new_cyclic(|runner| {
+        let runner = Arc::new_cyclic(|runner: &Weak<Self>| {
+            let runner = runner.clone();
+            let finish = Arc::new(move |job, outcome| {
+                if let Some(runner) = runner.upgrade() {
+                    runner.finish(job, outcome);
+                }
+            });
             let follower = follower.map_or_else(OnceLock::new, OnceLock::from);
-            let link = Link { engines: engines.clone(), feed, follower, is_manual, runner: runner.clone() };
+            let link = Link { engines: engines.clone(), feed, follower, is_manual, finish };
             Self { engine: OnceLock::new(), link: Arc::new(link), saving: Mutex::default(), held_bytes: 0.into() }
         });
         let (link, weak) = (runner.link.clone(), Arc::downgrade(&runner));
@@ -186,6 +85,14 @@ impl Runner {
         })
     }
 
+    /// Takes the outcome of a refresh that has run outside the engine.
+    fn finish(&self, job: Job, outcome: Result<Arc<Answer>>) {
+        if let (Source::Cluster(follower), Err(error)) = (self.link.source(), &outcome) {
+            follower.note(error);
+        }
+        self.with_engine(|engine| engine.finish(job, outcome));
+    }
+
     pub fn has_failed(&self) -> bool {
         self.link.follower.get().is_some_and(|follower| follower.has_failed())
     }
@@ -208,7 +115,9 @@ impl Runner {
             // A panic would leave the engine half way through something.
             let guarded = || {
                 let result = work(&mut engine);
-                self.link.follower.get().inspect(|follower| follower.publish(&mut engine));
+                if let Some(follower) = self.link.follower.get() {
+                    follower.publish(&mut engine);
+                }
                 result
             };
             interrupt::shield(|| vital::run(THREAD, guarded))
@@ -226,7 +135,8 @@ impl Runner {
 
     /// Wakes the engine's thread if some work gives it something to do sooner than it knows.
     fn rousing<T>(&self, engine: &mut Engine, work: impl FnOnce(&mut Engine) -> T) -> T {
-        let (due, result) = (engine.next_due(), work(engine));
+        let due = engine.next_due();
+        let result = work(engine);
         if engine.next_due() < due {
             self.link.wake();
         }
@@ -257,7 +167,8 @@ impl Runner {
     /// The same for a question that may have to wait for the threads of heavy queries, while the others go on.
     pub fn ask<T>(self: &Arc<Self>, question: impl FnOnce(&mut Engine) -> Later<T>) -> Result<Vec<T>> {
         let later = self.when_current(question)?;
-        let (is_ready, found) = (later.is_ready(), later.wait());
+        let is_ready = later.is_ready();
+        let found = later.wait();
         if !is_ready {
             self.with_engine(Engine::settle);
         }
@@ -325,7 +236,8 @@ impl Runner {
             // The engine's time must not be before that of the result which the session has been given.
             Source::Cluster(follower) => (!self.link.is_manual).then(|| follower.tick()).transpose().map(|_| None)?,
         };
-        let (own, engines) = (Own { runner: self.clone(), id: program.definition.id, guest }, &*self.link.engines);
+        let own = Own { runner: self.clone(), id: program.definition.id, guest };
+        let engines = &*self.link.engines;
         engines.bare.lock().insert(own.id);
         self.when_current(|engine| engine.start_own(program, audience, is_expendable, engines)).map(|()| own)
     }
@@ -410,7 +322,9 @@ pub(crate) struct Own {
 impl Drop for Own {
     /// The engine may be busy for long, even with this very query.
     fn drop(&mut self) {
-        let (runner, id, guest) = (self.runner.clone(), self.id, self.guest.take());
+        let runner = self.runner.clone();
+        let id = self.id;
+        let guest = self.guest.take();
         self.runner.link.engines.bare.lock().remove(&id);
         self.runner.link.engines.tasks.spawn_blocking(move || {
             runner.with_engine(|engine| engine.remove(id));

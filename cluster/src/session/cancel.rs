@@ -66,7 +66,9 @@ impl Canceller {
     }
 
     fn arm(self: &Arc<Self>, state: &mut State) {
-        (state.token, state.is_running, state.timed_out) = (self.login.child_token(), true, false);
+        state.token = self.login.child_token();
+        state.is_running = true;
+        state.timed_out = false;
         state.timer = state.deadline.map(|deadline| {
             let canceller = self.clone();
             let timer = async move {
@@ -86,7 +88,8 @@ impl Canceller {
     /// Ends the statement, and says whether it had run out of time.
     pub(super) fn stop(&self) -> bool {
         let mut state = self.state.lock();
-        (state.is_running, state.cursor) = (false, None);
+        state.is_running = false;
+        state.cursor = None;
         state.timer.take().inspect(AbortHandle::abort);
         std::mem::take(&mut state.timed_out)
     }

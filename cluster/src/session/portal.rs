@@ -267,7 +267,9 @@ impl Session {
                     bail!(ObjectNotInPrerequisiteState, "portal \"{name}\" cannot be run");
                 }
                 self.entry.canceller.start(self.settings().statement_timeout());
-                cursor.env.iter().for_each(|env| self.entry.canceller.attach(&env.cancel));
+                if let Some(env) = &cursor.env {
+                    self.entry.canceller.attach(&env.cancel);
+                }
                 self.statement = cursor.env.clone();
                 Reply::Rows(cursor)
             }

@@ -218,7 +218,9 @@ impl Session {
         committed?;
         [_, self.settings] = open.settings;
 
-        let (mut created, mut left, mut outcome) = (Vec::new(), HashSet::new(), Ok(()));
+        let mut created = Vec::new();
+        let mut left = HashSet::new();
+        let mut outcome = Ok(());
         for action in open.actions {
             match action {
                 Action::Listen(channel) => _ = left.remove(&channel),
@@ -257,7 +259,8 @@ impl Session {
     }
 
     fn start_own(&mut self, program: Arc<Program>) -> Result<()> {
-        let (channel, is_expendable) = (program.definition.name.clone(), self.access()? == Access::ReadOnly);
+        let channel = program.definition.name.clone();
+        let is_expendable = self.access()? == Access::ReadOnly;
         self.listen(channel.clone());
         let start = || self.node.engines.start_own(program, Audience::Session, is_expendable);
         match cancellable(&self.entry.canceller.resume(), start).flatten() {
@@ -272,7 +275,8 @@ impl Session {
 
     /// Lets the continuous queries follow a change to the catalog. It has been committed, so a cancel only ends the wait.
     fn wait_for_queries(&self, has_created_any: bool) {
-        let (cancel, start) = (self.entry.canceller.resume(), Instant::now());
+        let cancel = self.entry.canceller.resume();
+        let start = Instant::now();
         let watcher = |_| match cancel.is_cancelled() || !has_created_any && start.elapsed() > CATCH_UP_TIME {
             true => Err(stardb_storage::Error::Cancelled),
             false => Ok(()),

@@ -1,6 +1,6 @@
 //! Applies commands to one node's copy of the state and to its database.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use stardb_planner::{Code, Error, Result};
@@ -9,7 +9,7 @@ use stardb_storage::{Change, Commit, CommitNumber, Database, Micros, ObjectId};
 use tokio::sync::oneshot;
 
 use super::history::History;
-use super::{Command, Health, Outcome, Owner, Proposal, Seat, State, Ticket, Write};
+use super::{Command, Health, Marks, Outcome, Owner, Proposal, Seat, State, Ticket, Write};
 use crate::channels::Channels;
 use crate::logins::{Logins, dropped_users};
 use crate::placement::{Load, NodeId, Placement, partition};
@@ -46,7 +46,8 @@ pub(crate) struct Replica {
 impl Replica {
     pub fn new(id: NodeId, state: State, Surroundings { database, channels, logins }: Surroundings) -> Self {
         let history = History::starting(database.snapshot(), state.placements.clone());
-        let (saved, waiters) = (history.latest.number(), HashMap::new());
+        let saved = history.latest.number();
+        let waiters = HashMap::new();
         Self { id, state, history, waiters, paged_bytes: 0, saved, lacks_rows: false, database, channels, logins }
     }
 
@@ -54,8 +55,7 @@ impl Replica {
     pub fn thaw(mut bytes: &[u8], surroundings: Surroundings) -> Result<Self> {
         let (id, mut state): (NodeId, State) = bincode::deserialize_from(&mut bytes)?;
         let lacks_rows;
-        (state.checkpointed, lacks_rows) =
-            if bytes.is_empty() { Default::default() } else { bincode::deserialize(bytes)? };
+        (state.marks, lacks_rows) = if bytes.is_empty() { Default::default() } else { bincode::deserialize(bytes)? };
         Ok(Self { lacks_rows, ..Self::new(id, state, surroundings) })
     }
 
@@ -63,12 +63,12 @@ impl Replica {
     pub fn freeze(&mut self) -> impl serde::Serialize + use<> {
         self.compact();
         self.saved = self.commit();
-        (self.id, self.state.clone(), self.state.checkpointed.clone(), self.lacks_rows)
+        (self.id, self.state.clone(), self.state.marks.clone(), self.lacks_rows)
     }
 
     /// Notes that this node lacks rows, if it has had a later checkpoint than it has now or misses some pieces.
     fn check_rows<'a>(&mut self, mut pieces: impl Iterator<Item = &'a PieceId>) {
-        let had_more = self.state.checkpointed.get(&self.id).is_some_and(|told| *told > self.saved);
+        let had_more = self.state.marks.checkpointed.get(&self.id).is_some_and(|told| *told > self.saved);
         if !self.lacks_rows && (had_more || pieces.any(|piece| !self.database.has_staged(piece))) {
             tracing::warn!(
                 "this node lacks rows that it had, so its directory is an old copy; it will fetch its cells anew"
@@ -87,10 +87,11 @@ impl Replica {
 
     /// Skips ahead to an image of the state, the catalog and the tables. The node keeps the rows that it has, unless it is new to the cluster.
     pub fn restore(&mut self, image: &[u8], is_new: bool) -> Result<()> {
-        let (mut state, checkpointed, catalog): (State, BTreeMap<_, _>, &[u8]) = bincode::deserialize(image)?;
-        state.checkpointed.clone_from(&checkpointed);
-        self.state.checkpointed = checkpointed;
-        let (owed, before) = (state.seats.get(&self.id).map_or(&[][..], |seat| &seat.owed), self.commit());
+        let (mut state, marks, catalog): (State, Marks, &[u8]) = bincode::deserialize(image)?;
+        state.marks = marks.clone();
+        self.state.marks = marks;
+        let owed = state.seats.get(&self.id).map_or(&[][..], |seat| &seat.owed);
+        let before = self.commit();
         self.check_rows(owed.iter().filter(|(commit, _)| *commit > before).map(|(_, piece)| piece));
         let still_has =
             |stream, commit| !is_new && state.placements.get(&stream).is_some_and(|map| map.emptied <= commit);
@@ -179,7 +180,7 @@ impl Replica {
             }
             Command::Checkpointed(commit) => {
                 state.seats.entry(ticket.node).and_modify(|seat| seat.owed.retain(|(owed, _)| owed > commit));
-                state.checkpointed.insert(ticket.node, *commit);
+                state.marks.checkpointed.insert(ticket.node, *commit);
                 self.check_rows(std::iter::empty());
             }
             Command::Health(nodes) => {
@@ -195,7 +196,7 @@ impl Replica {
             Command::Remove(node) if state.has_cells(*node) || state.owner.node == *node => return Ok(Outcome::Stale),
             Command::Remove(node) => {
                 state.seats.remove(node);
-                state.checkpointed.remove(node);
+                state.marks.checkpointed.remove(node);
             }
             Command::Lost => return self.lose(ticket.node, time),
         }
@@ -216,7 +217,7 @@ impl Replica {
         for placement in Arc::make_mut(&mut self.state.placements).values_mut() {
             Arc::make_mut(placement).take_from(node);
         }
-        self.state.checkpointed.remove(&node);
+        self.state.marks.checkpointed.remove(&node);
         self.tick(time, true)?;
         if node == self.id {
             // The maps of the earlier commits say that it has rows which it lacks.
@@ -281,10 +282,18 @@ impl Replica {
             let stream = match change {
                 Change::CreateStream(definition) => definition.id,
                 Change::Truncate { id, .. } | Change::Drop { id, .. } => *id,
+                // If nobody has written beside the TRUNCATE, the stream needs none of its cells any more.
+                Change::CutOff { id, rows, .. }
+                    if rows.is_of_all_rows()
+                        && self.state.marks.written.get(id).is_none_or(|last| *last <= rows.through.0) =>
+                {
+                    *id
+                }
                 _ => continue,
             };
             moves_cells |= self.renew(stream, &commit, write);
         }
+        self.state.marks.written.extend(write.routes.keys().map(|stream| (*stream, number)));
         for (node, round) in &write.pieces {
             self.state.seats.entry(*node).and_modify(|seat| seat.owed.push((number, ticket.piece(*round))));
         }
@@ -325,6 +334,7 @@ impl Replica {
     /// Gives a stream that a commit has created, emptied or dropped its map, and says whether it is or was one.
     fn renew(&mut self, id: ObjectId, commit: &Commit, write: &Write) -> bool {
         let Some(stream) = commit.snapshot.stream(id) else {
+            self.state.marks.written.remove(&id);
             return self.state.placements.contains_key(&id)
                 && Arc::make_mut(&mut self.state.placements).remove(&id).is_some();
         };

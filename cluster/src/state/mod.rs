@@ -72,9 +72,18 @@ pub(crate) struct State {
     pub owner: Owner,
     /// The sum of the owners' pages.
     pub page: Page,
-    /// The commit of the last checkpoint that each node has told of. It is stored after the rest, and format 1 lacks it.
+    /// It is stored after the rest, since format 1 lacks it.
     #[serde(skip)]
+    pub marks: Marks,
+}
+
+/// The commits at which some things have last happened.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub(crate) struct Marks {
+    /// The checkpoint that each node has told of.
     pub checkpointed: BTreeMap<NodeId, CommitNumber>,
+    /// The rows that each stream has been given.
+    pub written: BTreeMap<ObjectId, CommitNumber>,
 }
 
 impl State {

@@ -99,7 +99,8 @@ impl Call {
             return env.runtime.memory.metered(0, || self.apply(values, env));
         }
         let values: Vec<_> = values.iter().map(|value| value.clone().into_owned()).collect();
-        let (call, env) = (self.clone(), env.for_functions());
+        let call = self.clone();
+        let env = env.for_functions();
         detached(move || env.runtime.memory.metered(0, || call.apply(&values, &env)))
     }
 
@@ -124,7 +125,9 @@ impl Call {
         if !self.may_take_long(|position, bytes| width::reaches(&arguments[position], bytes)) {
             return env.runtime.memory.metered(2 * given, || self.apply_to_columns(arguments, rows, given, env));
         }
-        let (call, arguments, env) = (self.clone(), arguments.to_vec(), env.for_functions());
+        let call = self.clone();
+        let arguments = arguments.to_vec();
+        let env = env.for_functions();
         detached(move || env.runtime.memory.metered(2 * given, || call.apply_to_columns(&arguments, rows, given, &env)))
     }
 
@@ -160,7 +163,8 @@ impl Call {
             }
             Result::<()>::Ok(())
         };
-        let (start, mut strides) = (Instant::now(), (0..rows).step_by(CHECK_STRIDE));
+        let start = Instant::now();
+        let mut strides = (0..rows).step_by(CHECK_STRIDE);
         let mut add_checked = |first: usize| {
             interrupt::check();
             add_rows(first)

@@ -219,7 +219,8 @@ mod tests {
 
     #[test]
     fn a_buffer_in_steps_covers_what_one_in_one_piece_does() {
-        let (mut random, step) = (StdRng::seed_from_u64(1), TAU / 32.0);
+        let mut random = StdRng::seed_from_u64(1);
+        let step = TAU / 32.0;
         for _ in 0..6 {
             let corners = random.random_range(70..200);
             let corner = |corner: u32| {

@@ -337,7 +337,8 @@ impl ScalarUDFImpl for Apply {
         if input.args.is_empty() {
             return Ok(ColumnarValue::Scalar(self.evaluate(Vec::new())?));
         }
-        let (memory, mut results) = (self.env.runtime.memory.reservation("Subquery"), Vec::new());
+        let memory = self.env.runtime.memory.reservation("Subquery");
+        let mut results = Vec::new();
         for row in 0..input.number_rows {
             interrupt::check();
             let values = input.args.iter().map(|argument| match argument {

@@ -141,6 +141,10 @@ impl Scope<'_> {
             Expr::GroupingSet(GroupingSet::GroupingSets(sets)) => {
                 Expr::GroupingSet(GroupingSet::GroupingSets(sets.into_iter().map(named).collect::<Result<_>>()?))
             }
+            Expr::AggregateFunction(mut call) if call.func.name() == "grouping" => {
+                call.params.args = named(call.params.args)?;
+                Expr::AggregateFunction(call)
+            }
             other => other.transform_up(|expr| Ok::<_, DataFusionError>(Transformed::yes(self.bind_root(expr)?)))?.data,
         })
     }

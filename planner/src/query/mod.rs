@@ -114,7 +114,8 @@ impl Rows {
 
     /// The whole result as one batch.
     pub(crate) async fn concatenated(mut self, memory: &Arc<QueryMemory>) -> Result<RecordBatch> {
-        let (reservation, mut batches) = (memory.reservation("Result"), Vec::new());
+        let reservation = memory.reservation("Result");
+        let mut batches = Vec::new();
         while let Some(batch) = self.batches.try_next().await? {
             reservation.try_grow(batch.columns().iter().map(|array| 2 * bounded::width::total_bytes(array)).sum())?;
             batches.push(batch);

@@ -116,7 +116,8 @@ impl Runtime {
         if env.settings.is_on("star.use_indexes") {
             plan = spatial_join::rewrite(nearest::rewrite(kernel::rewrite(plan, env)?)?)?;
         }
-        let (plan, mut rows) = (bounded::share_across_joins(short_circuit::rewrite(plan)?, self)?, 0);
+        let plan = bounded::share_across_joins(short_circuit::rewrite(plan)?, self)?;
+        let mut rows = 0;
         plan.apply_with_subqueries(|node| {
             if let LogicalPlan::TableScan(scan) = node {
                 rows += StreamSource::of(scan).map_or(0, |source| source.most_rows(&scan.filters));

@@ -62,10 +62,8 @@ fn respelled(text: &str) -> Option<Cow<'_, str>> {
 
 /// A cell as a date, a timestamp or an instant, by the type.
 pub(super) fn read(text: &str, data_type: &Type, order: Order, zone: Zone) -> Result<i64, String> {
-    let (text, locale) = (
-        respelled(text).ok_or("it is not a date or a time")?,
-        Locale { zone, day_first: order == Order::Dmy, ..Locale::default() },
-    );
+    let text = respelled(text).ok_or("it is not a date or a time")?;
+    let locale = Locale { zone, day_first: order == Order::Dmy, ..Locale::default() };
     Value::parse(&text, data_type, &locale)
         .map(|value| value.int())
         .map_err(|_| "it is not a date or a time".to_owned())

@@ -33,7 +33,8 @@ const AHEAD_BYTES: usize = 64 << 20;
 
 /// The machine's memory, or less if this process's cgroup or any above that has a limit.
 pub fn total_memory() -> anyhow::Result<usize> {
-    let (mut system, own) = (System::new()?, Pid::from_u32(std::process::id()));
+    let mut system = System::new()?;
+    let own = Pid::from_u32(std::process::id());
     system.refresh_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
     let limits = system.process(own).and_then(Process::cgroup_limits);

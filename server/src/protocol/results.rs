@@ -92,7 +92,8 @@ impl Connection {
         if !is_wide {
             return Ok(write());
         }
-        let (memory, cancel) = (self.session.memory(), self.session.canceller().token());
+        let memory = self.session.memory();
+        let cancel = self.session.canceller().token();
         blocking(true, || cancellable(&cancel, || memory.metered(0, || Ok(write())))?)
     }
 

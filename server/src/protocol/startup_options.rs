@@ -4,7 +4,9 @@ use stardb_planner::{Error, Result, bail};
 
 /// Cuts at white space, unless a backslash is before that.
 fn words(options: &str) -> Vec<String> {
-    let (mut words, mut word, mut characters) = (Vec::new(), String::new(), options.chars());
+    let mut words = Vec::new();
+    let mut word = String::new();
+    let mut characters = options.chars();
     while let Some(character) = characters.next() {
         match character {
             '\\' => word.extend(characters.next()),
@@ -17,7 +19,8 @@ fn words(options: &str) -> Vec<String> {
 
 /// The names and values that they set.
 pub(super) fn settings(options: &str) -> Result<Vec<(String, String)>> {
-    let (mut words, mut settings) = (words(options).into_iter(), Vec::new());
+    let mut words = words(options).into_iter();
+    let mut settings = Vec::new();
     while let Some(word) = words.next() {
         let assignment = match word.split_at_checked(2) {
             Some(("-e", "")) => "DateStyle=euro".to_owned(),

@@ -32,6 +32,19 @@ pub(crate) fn is_mixed(segment: &Segment, now: Micros, lead: Micros) -> bool {
     *segment.span().start() <= now && *segment.span().end() > now.saturating_add(lead)
 }
 
+/// Whether a segment is mixed, and to be split now. Rows that lie densely ahead, as a timetable's do, would be mixed
+/// again at once, so those wait until an eighth of them have come.
+pub(crate) fn is_to_be_split(segment: &Arc<Segment>, now: Micros, lead: Micros) -> Result<bool> {
+    if !is_mixed(segment, now, lead) {
+        return Ok(false);
+    }
+    let open = segment.open();
+    let times = open.times()?;
+    let count_until = |time: Micros| times.iter().filter(|own| **own <= time).count();
+    let come = count_until(now.saturating_add(lead / 2));
+    Ok(8 * come >= times.len() || count_until(now.saturating_add(16 * lead)) == come)
+}
+
 /// The rows of a segment from one time up to another, and those after that.
 pub(crate) fn split(segment: &Arc<Segment>, from: Micros, up_to: Micros) -> Result<Vec<Arc<Segment>>> {
     let open = segment.open();
@@ -52,10 +65,11 @@ pub(super) fn expire(shared: &Shared, stream: &Stream, horizon: Micros, now: Mic
     if !expired.is_empty() {
         replace(shared, stream, &expired, &[]);
     }
-    let (mut old, mut new) = (Vec::new(), Vec::new());
+    let mut old = Vec::new();
+    let mut new = Vec::new();
     for segment in others {
         let has_long_expired = horizon > Micros::MIN && *segment.span().start() < long_expired;
-        if has_long_expired || is_mixed(&segment, now, lead) {
+        if has_long_expired || is_to_be_split(&segment, now, lead)? {
             let pieces = split(&segment, horizon, now.saturating_add(lead / 2))?;
             // Each swap copies the head, so its segments go together.
             if segment.is_small() {
@@ -74,7 +88,8 @@ pub(super) fn keep_to_size(shared: &Shared, stream: &Stream, now: Micros) -> Res
     let Some(max_size) = stream.definition.max_size.filter(|max_size| stream.bytes() > *max_size) else {
         return Ok(());
     };
-    let (name, id) = (&stream.definition.name, stream.definition.id);
+    let name = &stream.definition.name;
+    let id = stream.definition.id;
     let sizes: Vec<_> = stream.segments().map(|segment| SegmentSize::of(segment)).collect();
     let mut changes =
         Vec::from_iter(excess_ahead(&sizes, now, max_size).map(|rows| Change::CutOff { name: name.clone(), id, rows }));

@@ -94,7 +94,8 @@ fn fitting(mut segments: &[Arc<Segment>], fan_in: usize, max_rows: usize, max_by
     while segments.len() >= fan_in {
         let (mut rows, mut bytes) = (0, 0);
         let fitting = segments.iter().take_while(|segment| {
-            (rows, bytes) = (rows + segment.rows(), bytes + segment.decoded_bytes());
+            rows += segment.rows();
+            bytes += segment.decoded_bytes();
             rows <= max_rows && bytes <= max_bytes
         });
         let (group, later) = segments.split_at(fitting.count().max(1));

@@ -93,7 +93,8 @@ pub(crate) fn catch_up(shared: &Shared) -> Result<()> {
 
 fn quick_round(shared: &Shared) -> Result<()> {
     let _alone = shared.maintaining.lock();
-    let (snapshot, possible) = (shared.snapshot(), shared.possible_times());
+    let snapshot = shared.snapshot();
+    let possible = shared.possible_times();
     // A node may be asked for the rows of a commit by another whose clock is behind its own.
     let surely_past = if shared.is_replica() { snapshot.time.min(*possible.start()) } else { *possible.start() };
     let now = *possible.end();

@@ -71,8 +71,10 @@ impl Database {
         copy.remove(&old);
         let now = self.clock().now();
         let lead = expiry::allowed_lead(copy, now);
-        let mixed: Vec<_> = copy.segments().filter(|segment| expiry::is_mixed(segment, now, lead)).cloned().collect();
-        for segment in mixed {
+        for segment in Vec::from_iter(copy.segments().cloned()) {
+            if !expiry::is_to_be_split(&segment, now, lead)? {
+                continue;
+            }
             let pieces = expiry::split(&segment, Micros::MIN, now.saturating_add(lead / 2))?;
             pieces.iter().try_for_each(|piece| self.take_in(piece))?;
             copy.remove(&[segment]);

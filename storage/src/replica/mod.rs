@@ -145,7 +145,8 @@ impl Database {
     pub fn apply(&self, time: Micros, steps: &Steps, pieces: &[PieceId]) -> Result<Result<Commit>> {
         let (shared, mut writer) = (&self.shared, self.shared.writer.lock());
         let mut next = Snapshot::clone(&shared.snapshot());
-        let (commit, time) = (CommitNumber(next.commit.0 + 1), shared.clock.after(next.time, time));
+        let commit = CommitNumber(next.commit.0 + 1);
+        let time = shared.clock.after(next.time, time);
         next.begin_commit(commit, time);
         shared.ids.pass(steps.next_id);
         let record = Record { commit, time, next_id: 0, steps: &steps.encoded };

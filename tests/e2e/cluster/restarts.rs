@@ -86,3 +86,16 @@ async fn an_old_copy_does_not_serve_in_the_place_of_rows_that_only_its_node_had(
     cluster.node(3).restart();
     eventually(&client, "SELECT count(*) FROM s", &["5000"]).await;
 }
+
+#[tokio::test]
+async fn a_truncate_in_a_transaction_gives_up_the_cells_that_are_lost() {
+    let mut cluster = Cluster::with_manual_clock(3);
+    let client = cluster.client_of(1).await;
+    client.rows("CREATE STREAM s (loc geometry(Point, 4326)) WITH (replicas = 1)").await;
+    insert(&client, 5000).await;
+    cluster.node(3).kill();
+    client.rows("BEGIN; TRUNCATE s; COMMIT").await;
+    eventually(&client, "SELECT count(*) FROM star.partitions WHERE node = 3", &["0"]).await;
+    insert(&client, 100).await;
+    assert_eq!(client.rows("SELECT count(*) FROM s").await, ["100"]);
+}

@@ -169,7 +169,7 @@ impl Shared {
             let (mut events, mut debts, mut last) = (Vec::new(), Vec::new(), None);
             vital::begin_round("thread for heavy queries");
             if let Lateness::EndsAfter(patience) = self.lateness {
-                engine.referee.rules.lock().set_behind(orders.first().map(|(_, given)| (*given, patience)));
+                engine.referee.state.lock().set_behind(orders.first().map(|(_, given)| (*given, patience)));
             }
             for (order, _) in orders {
                 match order {

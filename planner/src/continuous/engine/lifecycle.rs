@@ -21,11 +21,12 @@ use crate::{Code, Error, Parameters, Result};
 impl Engine {
     pub(super) fn create(&mut self, definition: &Arc<QueryDefinition>) {
         self.rejoin_for(definition);
-        self.referee.rules.lock().newcomer = Some(definition.id);
+        self.referee.state.lock().newcomer =
+            Some(definition.id).filter(|id| self.snapshot.readers_of(*id).next().is_none());
         let program =
             self.post.host.prepared(definition.id).map_or_else(|| self.plan(definition, Parameters::default()), Ok);
         self.start_stored(definition, program, None, true);
-        self.referee.rules.lock().newcomer = None;
+        self.referee.state.lock().newcomer = None;
         self.attend(definition.id, |engine, standing| engine.open(standing, true));
     }
 
@@ -157,9 +158,9 @@ impl Engine {
                 return Err(too_slow());
             }
             let has_baseline = !standing.sends_results();
-            engine.referee.rules.lock().newcomer = Some(id);
+            engine.referee.state.lock().newcomer = Some(id);
             let connected = engine.connect(standing, Ledger::default(), has_baseline);
-            engine.referee.rules.lock().newcomer = None;
+            engine.referee.state.lock().newcomer = None;
             connected?;
             let first = standing.program.first.lock().take();
             match (&mut standing.body, first.filter(|_| has_baseline)) {

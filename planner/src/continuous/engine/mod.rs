@@ -8,6 +8,7 @@ mod apart;
 mod delivery;
 mod lane;
 mod lifecycle;
+mod moving;
 mod overload;
 mod reevaluate;
 mod referee;
@@ -188,7 +189,7 @@ impl Engine {
                 }
                 Event::Flush(done) => self.post.flushes.push((self.snapshot.commit, done.clone())),
             }
-            self.bring_new_lanes_up(&event);
+            self.bring_new_lanes_up(None);
             if is_usual {
                 self.load.note(start.elapsed());
             }
@@ -262,8 +263,10 @@ impl Engine {
         let suspended = self.suspend_for(commit);
         let appended: Vec<_> = commit.appended().map(|(stream, segment)| (stream, segment.clone())).collect();
         let before = std::mem::replace(&mut self.snapshot, commit.snapshot.clone());
-        let (queries, staff, pace) = (&mut self.queries, (&*self.post.host, &*self.referee), Pace::Commit(self.time));
-        self.stepwise.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, pace, staff));
+        let queries = &mut self.queries;
+        let context = (&*self.post.host, &*self.referee);
+        let pace = Pace::Commit(self.time);
+        self.stepwise.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, pace, context));
         if !self.queries.failed.is_empty() {
             self.follow_verdicts((before, self.time));
         }
@@ -289,6 +292,7 @@ impl Engine {
             self.catch_up_periodic();
         }
         suspended.into_iter().for_each(|suspended| self.restart(suspended));
+        self.bring_new_lanes_up(Some(commit));
         for change in commit.changes() {
             if let Change::CreateQuery(definition) = change
                 && self.role == Role::Named
@@ -334,10 +338,11 @@ impl Engine {
             let outcome = self.periodic.advance(self.time);
             self.hold(outcome);
         }
-        let (queries, staff) = (&mut self.queries, (&*self.post.host, &*self.referee));
+        let queries = &mut self.queries;
+        let context = (&*self.post.host, &*self.referee);
         let (appended, _) = std::mem::take(&mut self.backlog);
         let reached = std::mem::take(&mut queries.reached);
-        self.periodic.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, Pace::Hold, staff));
+        self.periodic.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, Pace::Hold, context));
         self.post.touched.extend(std::mem::replace(&mut queries.reached, reached));
     }
 }

@@ -108,7 +108,7 @@ impl Load {
 impl Engine {
     /// It is called between events.
     pub(super) fn govern(&mut self) {
-        self.referee.rules.lock().may_move = self.may_move() && self.has_room_for_a_lane();
+        self.referee.state.lock().may_move = self.may_move() && self.has_room_for_a_lane();
         let elapsed = self.load.since.elapsed();
         if elapsed >= PERIOD {
             self.load.usage = std::mem::take(&mut self.load.busy).div_duration_f64(elapsed);
@@ -170,7 +170,7 @@ impl Engine {
     /// Does for the heavy queries what the [referee](super::referee) does within one piece of work.
     fn relieve(&mut self, mut costs: HashMap<ObjectId, Duration>) {
         let heaviest = costs.values().copied().max().unwrap_or_default();
-        if self.referee.rules.lock().takes_relief() {
+        if self.referee.state.lock().takes_relief() {
             let ended = costs.iter().filter(|(_, cost)| **cost >= heaviest / 3);
             self.queries.failed.extend(ended.map(|(id, _)| (*id, too_slow())));
             self.mend();

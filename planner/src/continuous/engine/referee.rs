@@ -1,6 +1,6 @@
 //! What becomes of a query that holds its engine up, in the middle of its work.
 //!
-//! One that has been dropped is given up. One that can start over elsewhere is moved [apart](super::apart). A read-only
+//! One that has been dropped is given up. One that can start over elsewhere is moved [apart](super::moving). A read-only
 //! user's that cannot is ended. Any other is blamed, so that only the writers of what it reads wait for it.
 
 use std::collections::BTreeMap;
@@ -30,7 +30,7 @@ pub(super) enum Verdict {
     StartApart,
 }
 
-struct Player {
+struct RunningQuery {
     definition: Arc<QueryDefinition>,
     is_expendable: bool,
     /// Whether it neither reads another query nor is read by one.
@@ -40,7 +40,7 @@ struct Player {
 }
 
 #[derive(Default)]
-pub(super) struct Rules {
+pub(super) struct RefereeState {
     pub may_move: bool,
     /// The query that is being started for the first time.
     pub newcomer: Option<ObjectId>,
@@ -48,7 +48,7 @@ pub(super) struct Rules {
     behind: Option<(Instant, Duration)>,
     /// When a query was last ended for that, from which on the others get their time anew.
     relieved: Option<Instant>,
-    players: HashMap<ObjectId, Player>,
+    running: HashMap<ObjectId, RunningQuery>,
     verdicts: BTreeMap<ObjectId, Verdict>,
     blamed: Vec<ObjectId>,
 }
@@ -56,7 +56,7 @@ pub(super) struct Rules {
 pub(super) struct Referee {
     host: Arc<dyn Host>,
     is_apart: bool,
-    pub rules: Mutex<Rules>,
+    pub state: Mutex<RefereeState>,
 }
 
 pub(super) fn too_slow() -> Error {
@@ -67,39 +67,49 @@ pub(super) fn too_slow() -> Error {
 
 impl Referee {
     pub fn new(host: Arc<dyn Host>, is_apart: bool) -> Arc<Self> {
-        Arc::new(Self { host, is_apart, rules: Mutex::default() })
+        Arc::new(Self { host, is_apart, state: Mutex::default() })
+    }
+
+    /// Keeps the queries that one reads from moving, and says whether there are any.
+    pub fn pin(&self, reader: &QueryDefinition) -> bool {
+        let mut state = self.state.lock();
+        let mut reads_any = false;
+        for read in &reader.reads {
+            if let Some(read) = state.running.get_mut(&read.id) {
+                read.is_independent = false;
+                reads_any = true;
+            }
+        }
+        reads_any
     }
 
     pub fn enrol(&self, standing: &Standing) {
-        let (definition, mut is_independent) = (standing.program.definition.clone(), true);
-        let players = &mut self.rules.lock().players;
-        for read in &definition.reads {
-            if let Some(read) = players.get_mut(&read.id) {
-                (read.is_independent, is_independent) = (false, false);
-            }
-        }
+        let definition = standing.program.definition.clone();
+        let is_independent = !self.pin(&definition);
+        let running = &mut self.state.lock().running;
         let sends_results_with_sync = standing.program.period.map(|_| standing.sends_results());
         let is_expendable = standing.is_expendable;
-        players.insert(definition.id, Player { definition, is_expendable, is_independent, sends_results_with_sync });
+        running
+            .insert(definition.id, RunningQuery { definition, is_expendable, is_independent, sends_results_with_sync });
     }
 
     pub fn withdraw(&self, query: ObjectId) {
-        let mut rules = self.rules.lock();
-        rules.players.remove(&query);
-        rules.verdicts.remove(&query);
+        let mut state = self.state.lock();
+        state.running.remove(&query);
+        state.verdicts.remove(&query);
     }
 
     pub fn has_verdict(&self, query: ObjectId) -> bool {
-        self.rules.lock().verdicts.contains_key(&query)
+        self.state.lock().verdicts.contains_key(&query)
     }
 
     pub fn take_verdicts(&self) -> BTreeMap<ObjectId, Verdict> {
-        std::mem::take(&mut self.rules.lock().verdicts)
+        std::mem::take(&mut self.state.lock().verdicts)
     }
 
     /// Says which queries the engine is late for, in the place of those that it was.
     pub fn blame<'a>(&self, queries: impl IntoIterator<Item = &'a QueryDefinition>) {
-        self.rules.lock().blame(&*self.host, reads_of(queries));
+        self.state.lock().blame(&*self.host, reads_of(queries));
     }
 }
 
@@ -111,7 +121,7 @@ pub(super) fn reads_of<'a>(queries: impl IntoIterator<Item = &'a QueryDefinition
     reads
 }
 
-impl Rules {
+impl RefereeState {
     pub fn set_behind(&mut self, behind: Option<(Instant, Duration)>) {
         self.behind = behind;
     }
@@ -133,38 +143,38 @@ impl Rules {
         }
     }
 
-    fn move_for(&self, queries: &[ObjectId], players: &[&Player], stage: Stage) -> Option<Verdict> {
-        if !self.may_move || !players.iter().all(|player| player.is_independent) {
+    fn move_for(&self, queries: &[ObjectId], running: &[&RunningQuery], stage: Stage) -> Option<Verdict> {
+        if !self.may_move || !running.iter().all(|query| query.is_independent) {
             return None;
         } else if stage == Stage::Loading {
             return (self.newcomer.as_slice() == queries).then_some(Verdict::StartApart);
         }
-        let can_start_over = |player: &&Player| player.sends_results_with_sync.unwrap_or(stage == Stage::Starting);
-        players.iter().all(can_start_over).then_some(Verdict::Move)
+        let can_start_over = |query: &&RunningQuery| query.sends_results_with_sync.unwrap_or(stage == Stage::Starting);
+        running.iter().all(can_start_over).then_some(Verdict::Move)
     }
 }
 
 impl graph::Referee for Referee {
     fn judge(&self, queries: &[ObjectId], effort: &Effort) -> Result<()> {
-        let mut rules = self.rules.lock();
+        let mut state = self.state.lock();
         if effort.spent < STALL && effort.expected < TOO_LONG {
             return Ok(());
-        } else if rules.takes_relief() {
+        } else if state.takes_relief() {
             return Err(too_slow());
         }
-        let players: Vec<_> = queries.iter().filter_map(|id| rules.players.get(id)).collect();
+        let running: Vec<_> = queries.iter().filter_map(|id| state.running.get(id)).collect();
         let verdict = match queries.iter().any(|id| self.host.is_wanted(*id)) {
             false => Some(Verdict::Forget),
-            true => rules.move_for(queries, &players, effort.stage).filter(|_| effort.expected >= TOO_LONG),
+            true => state.move_for(queries, &running, effort.stage).filter(|_| effort.expected >= TOO_LONG),
         };
         if let Some(verdict) = verdict {
-            rules.verdicts.extend(queries.iter().map(|id| (*id, verdict)));
+            state.verdicts.extend(queries.iter().map(|id| (*id, verdict)));
             return Err(too_slow());
-        } else if !self.is_apart && effort.spent >= 2 * TOO_LONG && players.iter().all(|player| player.is_expendable) {
+        } else if !self.is_apart && effort.spent >= 2 * TOO_LONG && running.iter().all(|query| query.is_expendable) {
             return Err(too_slow());
         }
-        let relations = reads_of(players.iter().map(|player| &*player.definition));
-        rules.blame(&*self.host, relations);
+        let relations = reads_of(running.iter().map(|query| &*query.definition));
+        state.blame(&*self.host, relations);
         Ok(())
     }
 }

@@ -36,7 +36,10 @@ impl Engine {
     ) -> Self {
         let (role, (page, journal)) =
             (if named.is_some() { Role::Named } else { Role::Bare }, named.unwrap_or_default());
-        let (time, post) = (page.time.max(snapshot.time), Post::new(host, journal, page.highest_seq));
+        // A page is earlier than its commit if the clock has stepped back since that.
+        let is_of_snapshot = page.commit == snapshot.commit && page.time > 0;
+        let time = if is_of_snapshot { page.time } else { page.time.max(snapshot.time) };
+        let post = Post::new(host, journal, page.highest_seq);
         let mut engine = Self::new(runtime, memory, (snapshot, time), role, post);
         engine.resumed = Some((page.highest_seq, Saved::new(saved, engine.snapshot.commit, time)));
         let points = page.ahead.unwrap_or(Ahead { point: engine.point(), behind: BTreeMap::new() });

@@ -33,6 +33,7 @@ pub(super) use self::watch::{Effort, Referee, Stage};
 use super::delta::{Delta, Fault, Faults};
 use super::operators::{Lifetime, Nature, Operator, Round};
 use super::profile::{Profile, Volume};
+use crate::long_work::repeatably;
 use crate::{Error, Result};
 
 pub(super) type NodeId = u32;
@@ -303,10 +304,12 @@ impl Graph {
     }
 }
 
-/// Makes a panic the failure of the queries at hand, and of no others.
+/// Runs work for some queries. A panic in it is their failure and no other's, and no other's load fails it.
 pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| match interrupt::is_interruption(&*payload) {
-        true => resume_unwind(payload),
-        false => Err(Error::internal("a continuous query panicked")),
+    catch_unwind(AssertUnwindSafe(|| repeatably(work))).unwrap_or_else(|payload| {
+        match interrupt::is_interruption(&*payload) {
+            true => resume_unwind(payload),
+            false => Err(Error::internal("a continuous query panicked")),
+        }
     })
 }

@@ -284,7 +284,9 @@ impl Graph {
     }
 
     fn note_reached(&mut self, outcome: &Outcome) {
-        self.progress.iter_mut().for_each(|progress| progress.reached.extend(outcome.reached.keys()));
+        if let Some(progress) = &mut self.progress {
+            progress.reached.extend(outcome.reached.keys());
+        }
     }
 
     /// Takes the rows of some segments through the operators, as many at a time as the queues have room for.
@@ -309,7 +311,9 @@ impl Graph {
         while let Some(taken @ [_, ..]) = rest.split_off_mut(..self.admission.rows().min(rest.len())) {
             taken.sort_unstable();
             let outcome = self.append(segments, taken);
-            self.progress.iter_mut().for_each(|progress| progress.rounds_left = *rows_left as f64 / taken.len() as f64);
+            if let Some(progress) = &mut self.progress {
+                progress.rounds_left = *rows_left as f64 / taken.len() as f64;
+            }
             let outcome = self.run(outcome, Round::at(self.time, usize::MAX), Some(past));
             *rows_left -= taken.len();
             if *rows_left > 0 {

@@ -58,7 +58,9 @@ impl Graph {
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let Some(referee) = &self.referee else { return guarded(work) };
-        let (start, next, refusal) = (Instant::now(), Cell::new(ASK_EVERY), Cell::new(None));
+        let start = Instant::now();
+        let next = Cell::new(ASK_EVERY);
+        let refusal = Cell::new(None);
         let progress = self.progress.as_ref().filter(|_| !is_loading);
         let watcher = |_| {
             let elapsed = start.elapsed();

@@ -94,7 +94,8 @@ fn call(body: Expr, arguments: Vec<Expr>, outer: &DFSchema, working_copies: usiz
 
 impl Piecewise {
     fn evaluate(&self, arguments: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
-        let (mut columns, mut fields) = (Vec::new(), Vec::new());
+        let mut columns = Vec::new();
+        let mut fields = Vec::new();
         let mut places = Vec::<Arc<dyn PhysicalExpr>>::new();
         let mut constant_bytes = 0;
         for (argument, field) in arguments.iter().zip(self.schema.fields()) {

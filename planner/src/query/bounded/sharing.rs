@@ -53,8 +53,8 @@ impl Conversion {
         }
         if self.to.is_nested() {
             let converter = converter(&self.to)?;
-            let (null, parser) =
-                (converter.convert_columns(&[arrow::array::new_null_array(&self.to, 1)])?, converter.parser());
+            let null = converter.convert_columns(&[arrow::array::new_null_array(&self.to, 1)])?;
+            let parser = converter.parser();
             let rows =
                 array.as_binary_view().iter().map(|bytes| bytes.map_or(null.row(0), |bytes| parser.parse(bytes)));
             return Ok(converter.convert_rows(rows)?.remove(0));
@@ -130,7 +130,8 @@ fn over_views(expr: Expr, before: &DFSchema) -> Result<Expr> {
 }
 
 fn join_of_views(join: Join, runtime: &Runtime) -> Result<LogicalPlan> {
-    let (left, right) = (with_views(&join.left, &[])?, with_views(&join.right, &[])?);
+    let left = with_views(&join.left, &[])?;
+    let right = with_views(&join.right, &[])?;
     // Keys are repeated for their pairs too, when they are compared.
     let key = |key: &Expr, side: &LogicalPlan| -> Result<Expr> {
         let data_type = key.get_type(side.schema())?;
@@ -153,7 +154,8 @@ fn join_of_views(join: Join, runtime: &Runtime) -> Result<LogicalPlan> {
             false => Ok(filter),
         }
     });
-    let (filter, before) = (filter.transpose()?, join.schema.clone());
+    let filter = filter.transpose()?;
+    let before = join.schema.clone();
     with_values(LogicalPlan::Join(Join { left, right, on, filter, ..join }).recompute_schema()?, &before)
 }
 

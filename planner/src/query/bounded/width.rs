@@ -91,7 +91,9 @@ pub fn pieces(columns: &[ArrayRef], rows: usize, constant_bytes: usize) -> Vec<R
     if bytes(0..rows) <= PIECE_BYTES {
         return Vec::from_iter(Some(0..rows));
     }
-    let (mut pieces, mut start, mut gathered) = (Vec::new(), 0, 0);
+    let mut pieces = Vec::new();
+    let mut start = 0;
+    let mut gathered = 0;
     for row in 0..rows {
         gathered += bytes(row..row + 1);
         if gathered >= PIECE_BYTES || row + 1 == rows {

@@ -170,8 +170,10 @@ impl Probe {
     }
 
     fn find_pairs(&mut self, part: RecordBatch) -> Result<()> {
-        let (rows, mut count) = (part.num_rows(), 0);
-        let (mut locations, mut shapes) = (Vec::with_capacity(rows), Vec::with_capacity(rows));
+        let rows = part.num_rows();
+        let mut count = 0;
+        let mut locations = Vec::with_capacity(rows);
+        let mut shapes = Vec::with_capacity(rows);
         self.built.index.join(&geometries(&self.spec.location, &part)?, |location, shape| {
             count += 1;
             if count <= MAX_PAIRS || rows == 1 {
@@ -212,7 +214,8 @@ impl Probe {
     }
 
     fn next_pairs(&mut self, part: &RecordBatch) -> Result<Option<RecordBatch>> {
-        let (spec, built) = (&self.spec, &self.built);
+        let spec = &self.spec;
+        let built = &self.built;
         let taken = self.given..self.given + self.batch_length([part, &built.rows]);
         self.given = taken.end;
         let [mut locations, mut shapes] = self.pairs.each_ref().map(|rows| rows[taken.clone()].to_vec());

@@ -1,0 +1,79 @@
+//! Commits a transaction, on a lone node or through its cluster, at the pace of the continuous queries.
+
+use std::time::Duration;
+
+use stardb_planner::{CHECK_EVERY, Error, Result, blocking, until_cancelled};
+use stardb_storage::{ObjectId, Transaction};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use crate::logins::dropped_users;
+use crate::member::in_doubt;
+use crate::{Node, Notification};
+
+/// How long a cluster's commit may go on after its statement has been cancelled.
+const COMMIT_GRACE: Duration = Duration::from_millis(500);
+
+impl Node {
+    /// Whether the continuous queries of some relations are near enough to take another commit.
+    pub(crate) fn has_room(&self, relations: &[ObjectId]) -> bool {
+        match self.member() {
+            Some(member) => member.has_room(relations),
+            None => self.engines.wait_for_room(relations, Duration::ZERO),
+        }
+    }
+
+    /// Slows a writer down to the pace of the queries that read what it writes.
+    pub(crate) async fn wait_for_room(&self, relations: &[ObjectId], cancel: &CancellationToken) -> Result<()> {
+        if let Some(member) = self.member() {
+            return until_cancelled(cancel, member.wait_for_room(relations)).await;
+        }
+        while !self.engines.wait_for_room(relations, CHECK_EVERY) {
+            if cancel.is_cancelled() {
+                return Err(Error::cancelled());
+            }
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+
+    /// Returns once the transaction is durable and visible, and its notifications have gone out in the order of the
+    /// commits. A cluster's commit cannot be called back, so a cancel leaves it in doubt.
+    pub(crate) async fn commit(
+        &self,
+        mut transaction: Transaction,
+        notifications: Vec<Notification>,
+        cancel: impl FnOnce() -> CancellationToken,
+    ) -> Result<()> {
+        if !transaction.has_writes() && notifications.is_empty() {
+            return Ok(());
+        }
+        let alone = self.gate.read().await;
+        if let Some(member) = self.member() {
+            drop(alone);
+            let cancel = cancel();
+            return tokio::select! {
+                biased;
+                outcome = Box::pin(member.commit(transaction, notifications)) => outcome,
+                () = async { cancel.cancelled().await; sleep(COMMIT_GRACE).await } => {
+                    Err(in_doubt().detail("The statement was cancelled while it waited for the cluster."))
+                }
+            };
+        }
+        if !transaction.has_writes() {
+            blocking(true, || self.database.between_commits(|| self.channels.send(notifications)));
+            return Ok(());
+        }
+        let dropped = dropped_users(transaction.changes());
+        if !notifications.is_empty() || !dropped.is_empty() {
+            let channels = self.channels.clone();
+            let logins = self.logins.clone();
+            transaction.on_commit(move || {
+                logins.revoke(&dropped);
+                channels.send(notifications);
+            });
+        }
+        blocking(transaction.is_large(), || transaction.commit())?.await?;
+        Ok(())
+    }
+}
