@@ -98,6 +98,12 @@ impl QueryMemory {
         };
         interrupt::watch(&watcher, work)?
     }
+
+    /// The same for planning, which copies the operands of some expressions, and so can double them at each level.
+    /// What a long statement needs has been reserved with its text.
+    pub(crate) fn metered_planning<T>(self: &Arc<Self>, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.metered(self.limit / 2, work)
+    }
 }
 
 impl fmt::Display for QueryMemory {

@@ -49,7 +49,8 @@ impl Clock {
         self.manual
     }
 
-    fn source(&self) -> Micros {
+    /// The host's or the cluster's time, without any pause.
+    pub fn source(&self) -> Micros {
         self.anchor.read().map_or_else(host_time, |(moment, time)| time + moment.elapsed().as_micros() as Micros)
     }
 

@@ -130,11 +130,12 @@ impl Transaction {
                 self.edit(table, seen, RecordBatch::new_empty(Column::schema(&table.definition.columns)))?;
             } else {
                 self.steps.retain(|step| !matches!(step, Step::Append { id: stream, .. } if *stream == id));
+                // Since an earlier TRUNCATE it has seen only its own rows.
                 if !self.changes().any(|change| matches!(change, Change::CutOff { id: stream, .. } if *stream == id)) {
                     let through = before.stream(id).and_then(|stream| stream.truncated_through());
                     self.push(Step::Change(Change::ExpectTruncated { name: name.clone(), id, through }));
+                    self.push(Step::Change(Change::CutOff { name, id, rows: Cutoff::of_all_rows(before.commit) }));
                 }
-                self.push(Step::Change(Change::CutOff { name, id, rows: Cutoff::of_all_rows(before.commit) }));
             }
         }
         Ok(())
@@ -208,7 +209,8 @@ impl Transaction {
             Some(Relation::Table(table)) if table.definition.id == id => table.clone(),
             _ => return Err(Error::Conflict(name)),
         };
-        self.reserve(size_of_rows(&inserted)?, false)?;
+        // Until the commit is over, the rows are in their edit, in the table's chunks and in the log's record.
+        self.reserve(3 * size_of_rows(&inserted)?, false)?;
         let node = self.shared.node.load(Ordering::Relaxed) % MAX_NODES;
         let first_id = self.shared.ids.take(inserted.num_rows() as u64) | node << (u64::BITS - MAX_NODES.ilog2());
         let edit = Edit { deleted, inserted_ids: (first_id..).take(inserted.num_rows()).collect(), inserted };

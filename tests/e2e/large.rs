@@ -56,6 +56,10 @@ const COUNTLESS: &[&str] = &[
     "SELECT max(n::float8 / s) FROM (SELECT n, sum(n) OVER () AS s FROM generate_series(1::int8, 900000000) n) w",
     "SELECT max(cardinality(a)) FROM (SELECT array_agg(n) OVER (ORDER BY n) AS a FROM many) w",
     "SELECT max(m) FROM (SELECT stddev(n) OVER (ORDER BY n ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING) AS m FROM many) w",
+    "SELECT max(cardinality(a)) FROM (SELECT array_agg(n) OVER () AS a FROM many) w",
+    "SELECT count(v) FROM (SELECT max(CASE WHEN n = 1 THEN repeat('x', 200000) END) OVER () AS v FROM many) w",
+    "BEGIN; CREATE STREAM d (n int, t text DEFAULT repeat('y', 1000000)); INSERT INTO d (n) SELECT n FROM many",
+    "BEGIN; CREATE TABLE d (n int, t text GENERATED ALWAYS AS (repeat('y', 1000000))); INSERT INTO d SELECT n FROM many",
     "SELECT count(*) FROM many a, many b, many c WHERE a.n + b.n + c.n = 0",
     "SELECT count(*) FROM many a JOIN many b USING (k) JOIN many c USING (k)",
     "SELECT n FROM generate_series(1, 900000000) n ORDER BY -n OFFSET 800000000",
@@ -210,4 +214,54 @@ async fn the_memory_that_statements_hold_fails_no_continuous_query() {
     assert_eq!(sqlstate(client.try_rows("SELECT length(repeat('x', 30000000))").await), "53200");
     client.rows("INSERT INTO s VALUES (30000000)").await;
     assert_eq!(client.rows("TABLE q").await, ["30000000"]);
+}
+
+#[tokio::test]
+async fn deep_nesting_is_answered_or_refused_at_once() {
+    let server = Server::with_manual_clock();
+    let client = server.connect().await;
+    client.rows("CREATE TABLE many AS SELECT 1 AS n, 2 AS k").await;
+    let nested = |form: &str| (0..40).fold("n".to_owned(), |inner, _| form.replace('#', &inner));
+    let chain: String =
+        (1..40).map(|level| format!(", c{level} AS (SELECT a.n FROM c{0} a, c{0} b)", level - 1)).collect();
+    for (sql, state) in [
+        (format!("SELECT {} FROM many LIMIT 1", nested("greatest(abs(#), 0)")), ""),
+        (format!("SELECT {} FROM many LIMIT 1", nested("coalesce(#, k)")), ""),
+        (format!("SELECT {} FROM many", nested("coalesce(#, 0) + 1")), "54001"),
+        (format!("SELECT {} FROM many", nested("CASE # WHEN 1 THEN 2 WHEN 2 THEN 3 END")), "54001"),
+        (format!("SELECT {} FROM many", nested("(# BETWEEN 0 AND 5)::int")), "54001"),
+        (format!("SELECT {} FROM many", nested("(SELECT #)")), "54001"),
+        (format!("WITH c0 AS (SELECT 1 AS n){chain} TABLE c39"), "54001"),
+    ] {
+        assert_eq!(sqlstate(client.try_rows(&sql).await), state, "{sql}");
+    }
+}
+
+#[tokio::test]
+async fn a_copy_into_a_stream_with_a_large_default_keeps_to_the_memory_limit() {
+    let server = Server::start(&["--clock=manual", &format!("--memory-limit={LIMIT_MB}MB")]);
+    let client = server.connect().await;
+    client.rows("CREATE STREAM d (n int, t text DEFAULT repeat('y', 250000))").await;
+    assert_eq!(client.copy("COPY d (n) FROM STDIN", "1\n".repeat(3000)).await.unwrap(), 3000);
+    assert!(server.peak_megabytes() < LIMIT_MB, "{} MB", server.peak_megabytes());
+}
+
+#[tokio::test]
+async fn a_continuous_query_that_repeats_a_large_value_stops_within_the_memory_limit() {
+    let mut trial = Trial::start().await;
+    for query in [
+        "SELECT n, repeat('x', 1000000) FROM s",
+        "SELECT n, words FROM s LEFT JOIN big USING (k)",
+        "SELECT k, string_agg(repeat('x', 20000), ',') FROM s GROUP BY k",
+    ] {
+        trial
+            .client
+            .rows(&format!(
+                "SET statement_timeout = 0; CREATE STREAM s (n int, k int); CREATE CONTINUOUS QUERY q AS {query}"
+            ))
+            .await;
+        trial.client.rows("INSERT INTO s SELECT generate_series(1, 5000), 1").await;
+        assert_eq!(sqlstate(trial.client.try_rows("TABLE q").await), "54000", "{query}");
+        assert!(trial.run("DROP STREAM s CASCADE").await && trial.complaints.is_empty(), "{:?}", trial.complaints);
+    }
 }

@@ -101,10 +101,15 @@ async fn a_read_only_users_slow_query_is_ended_and_slows_no_writer() {
         let (mut slow, mut quick) = (connect().await, connect().await);
         slow.rows(&format!("SELECT Istream(n) FROM s WHERE {SLOW}")).await;
         quick.rows("SELECT Istream(n) FROM s WHERE n = 0").await;
+        let mut endless = connect().await;
+        let recursion =
+            "WITH RECURSIVE r (x) AS (SELECT max(n)::int8 FROM s UNION ALL SELECT x + 1 FROM r WHERE x > 0)";
+        endless.rows(&format!("{recursion} SELECT Istream(count(*)) FROM r SYNC 100 ms")).await;
         for _ in 0..3 {
             client.rows(BURST).await;
         }
         assert!(slow.notification().await.1.contains("53400"));
+        assert!(endless.notification().await.1.contains("53400"));
         client.rows("INSERT INTO s VALUES (0)").await;
         let (_, message) = quick.notification().await;
         assert!(message.contains(r#"[{"n":0}]"#), "{message}");

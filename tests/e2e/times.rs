@@ -26,7 +26,7 @@ async fn a_clock_that_was_a_year_ahead_for_a_while_costs_no_row() {
             CREATE CONTINUOUS QUERY exact AS SELECT Rstream(Count()) FROM s [RANGE 1 day] WHERE n > 0;
             INSERT INTO s (n) SELECT generate_series(1, 5000)";
         cluster.connect().await.rows(schema).await;
-        for (shift, rows) in [(YEAR, 1), (0, 5001)] {
+        for (shift, rows) in [(YEAR, 1), (0, 5001), (2 * YEAR, 1)] {
             for node in &mut cluster.nodes {
                 if restarts {
                     node.kill();
@@ -66,6 +66,8 @@ async fn all_nodes_answer_by_one_clock_and_show_a_machine_whose_own_is_wrong() {
         }
         client.rows("SELECT star.shift_host_clock(0)").await;
         eventually(&first, skewed, &[]).await;
+        // The leader reads each clock four times a second, and must not find two wrong at once.
+        first.rows("SELECT pg_sleep(1)").await;
     }
 }
 

@@ -13,6 +13,7 @@ use stardb_planner::{Error, Result};
 use stardb_storage::{CommitNumber, Micros, host_time};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
+use super::timekeeping::Reading;
 use super::{Member, PATIENCE, RETRY};
 use crate::peer::{Request, unavailable};
 use crate::placement::NodeId;
@@ -38,8 +39,7 @@ struct Watched {
     answered: Instant,
     failures: usize,
     status: Option<Status>,
-    /// How far its machine's clock is ahead of this one's.
-    lead: Option<Micros>,
+    clock: Option<Reading>,
     is_asked: bool,
 }
 
@@ -63,10 +63,10 @@ impl Member {
         loop {
             tokio::select! {
                 biased;
-                Some((node, status, lead)) = calls.next() => {
+                Some((node, status, reading)) = calls.next() => {
                     if let Some(known) = watched.get_mut(&node) {
                         known.is_asked = false;
-                        known.lead = lead;
+                        known.clock = reading;
                         match status {
                             Ok(status) => (known.answered, known.failures, known.status) = (Instant::now(), 0, Some(status)),
                             Err::<_, Error>(_) => known.failures += 1,
@@ -87,26 +87,25 @@ impl Member {
             watched.retain(|node, _| nodes.contains(node));
             for node in nodes {
                 let fresh =
-                    || Watched { answered: Instant::now(), failures: 0, status: None, lead: None, is_asked: false };
+                    || Watched { answered: Instant::now(), failures: 0, status: None, clock: None, is_asked: false };
                 if !std::mem::replace(&mut watched.entry(node).or_insert_with(fresh).is_asked, true) {
                     calls.push(self.ask_status(node));
                 }
             }
-            let leads = watched.iter().filter_map(|(node, known)| Some((*node, known.lead?)));
-            self.set_cluster_clock(&leads.collect(), &mut skewed);
+            let readings = watched.iter().filter_map(|(node, known)| Some((*node, known.clock?)));
+            self.set_cluster_clock(&readings.collect(), &mut skewed);
             if let Some(command) = self.verdict(&watched) {
                 _ = self.propose(command).await;
             }
         }
     }
 
-    /// A node's status, and how far its machine's clock is ahead of this one's, as far as the call shows that.
-    async fn ask_status(self: &Arc<Self>, node: NodeId) -> (NodeId, Result<Status>, Option<Micros>) {
-        let before = host_time();
+    async fn ask_status(self: &Arc<Self>, node: NodeId) -> (NodeId, Result<Status>, Option<Reading>) {
+        let asked = std::time::Instant::now();
         let status = self.call_briefly::<Status>(node, Request::Status).await;
-        let lead = |status: &Status| status.host_time - status.host_time.min(host_time()).max(before);
-        let lead = status.as_ref().ok().map(lead);
-        (node, status, lead)
+        let answered = std::time::Instant::now();
+        let reading = status.as_ref().ok().map(|status| Reading { time: status.host_time, asked, answered });
+        (node, status, reading)
     }
 
     fn verdict(&self, watched: &BTreeMap<NodeId, Watched>) -> Option<Command> {

@@ -2,7 +2,7 @@
 //! leader, so a minority whose clocks are wrong changes no answer.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use stardb_storage::{Micros, host_time};
 use tokio::time::sleep;
@@ -33,18 +33,37 @@ fn report(node: NodeId, skew: Micros, skewed: &mut BTreeSet<NodeId>) {
     }
 }
 
+/// What a machine's clock has said, at some moment within a call.
+#[derive(Clone, Copy)]
+pub(super) struct Reading {
+    pub time: Micros,
+    pub asked: Instant,
+    pub answered: Instant,
+}
+
+impl Reading {
+    /// How far that clock is ahead of a time by now, as far as the call shows that.
+    fn lead_over(&self, time: Micros) -> Micros {
+        let [least, most] =
+            [self.answered, self.asked].map(|moment| self.time + moment.elapsed().as_micros() as Micros);
+        time.max(least).min(most) - time
+    }
+}
+
 impl Member {
-    /// On the leader, given how far each machine that answers is ahead of its own. It takes a majority to move the clock.
-    pub(super) fn set_cluster_clock(&self, leads: &BTreeMap<NodeId, Micros>, skewed: &mut BTreeSet<NodeId>) {
+    /// On the leader, given the clock of each machine that answers. It takes a majority to move the cluster's.
+    pub(super) fn set_cluster_clock(&self, readings: &BTreeMap<NodeId, Reading>, skewed: &mut BTreeSet<NodeId>) {
         let clock = self.database.clock();
         let voters = self.machine.lock().state.membership.voter_ids().count();
-        let Some(lead) = median(leads.values().copied().collect(), -clock.skew()) else { return };
-        if !clock.is_manual() && 2 * leads.len() > voters {
-            clock.synchronize(host_time() + if lead.abs() < AGREEMENT { 0 } else { lead }, Duration::ZERO);
-            leads
-                .iter()
-                .filter(|(node, _)| **node != self.id)
-                .for_each(|(node, own)| report(*node, own - lead, skewed));
+        if clock.is_manual() || 2 * readings.len() <= voters {
+            return;
+        }
+        let before = clock.source();
+        let lead = median(readings.values().map(|reading| reading.lead_over(before)).collect(), 0);
+        let (agreed, own) = (before + lead.unwrap_or(0), host_time());
+        clock.synchronize(if (own - agreed).abs() < AGREEMENT { own } else { agreed }, Duration::ZERO);
+        for (node, reading) in readings.iter().filter(|(node, _)| **node != self.id) {
+            report(*node, reading.lead_over(agreed), skewed);
         }
     }
 

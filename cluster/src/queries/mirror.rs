@@ -89,21 +89,39 @@ impl Mirror {
             let known = self.copies.get(id).map(|copy| &copy.need);
             let need = known.map_or_else(|| need.clone(), |known| known.and(need));
             let Some(stream) = snapshot.stream(*id).filter(|_| known != Some(&need)) else { continue };
-            let mut copy = Copy { need, stream: stream.with_rows(&[]) };
-            if copy.keeps_rows() {
-                let filter =
-                    Filter { times: copy.start(snapshot.time)..=Micros::MAX, ..Filter::new(copy.need.cells.clone()) };
-                let remote = self.remote(stream, snapshot.commit, self.alarm.clone());
-                let rows = remote
-                    .rows_after(&filter, CommitNumber(0), |segment| Ok(self.member.database.take_in(segment)?))?;
-                copy.stream = stream.with_rows(&rows);
-            }
-            (has_changed, _) = (true, self.copies.insert(*id, copy));
+            let copy = self.load(stream, need, snapshot.time)?;
+            self.copies.insert(*id, copy);
+            has_changed = true;
         }
         Ok(has_changed.then(|| {
             self.reflect(&snapshot);
             self.snapshot.clone()
         }))
+    }
+
+    /// Copies the rows that some queries need from a time on.
+    fn load(&self, stream: &Stream, need: Need, now: Micros) -> Result<Copy> {
+        let mut copy = Copy { need, stream: stream.with_rows(&[]) };
+        if copy.keeps_rows() {
+            let filter = Filter { times: copy.start(now)..=Micros::MAX, ..Filter::new(copy.need.cells.clone()) };
+            let remote = self.remote(stream, self.snapshot.commit, self.alarm.clone());
+            let rows =
+                remote.rows_after(&filter, CommitNumber(0), |segment| Ok(self.member.database.take_in(segment)?))?;
+            copy.stream = stream.with_rows(&rows);
+        }
+        Ok(copy)
+    }
+
+    /// Fetches again the rows that it has let go of, since the clock has stepped back to a time.
+    fn reload(&mut self, now: Micros) -> Result<()> {
+        let mut copies = HashMap::new();
+        for (id, copy) in &self.copies {
+            if let Some(stream) = self.snapshot.stream(*id) {
+                copies.insert(*id, self.load(stream, copy.need.clone(), now)?);
+            }
+        }
+        self.copies = copies;
+        Ok(())
     }
 
     /// Lets go of what no query needs any more.
@@ -133,8 +151,12 @@ impl Mirror {
             }
         }
         lost.iter().for_each(|(id, _)| _ = self.copies.remove(id));
+        let earliest = run.iter().map(|epoch| epoch.commit.snapshot.time).fold(self.snapshot.time, Micros::min);
+        if earliest < self.snapshot.time {
+            self.reload(earliest)?;
+        }
         for copy in self.copies.values_mut() {
-            let start = copy.start(self.snapshot.time);
+            let start = copy.start(earliest);
             self.member.database.tidy_copy(&mut copy.stream, start)?;
         }
         let follow = |epoch: &Epoch| {

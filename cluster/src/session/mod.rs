@@ -245,9 +245,7 @@ impl Session {
         if self.ending().is_cancelled() {
             return Err(Error::terminated());
         }
-        if let Some(open) = &mut self.transaction {
-            open.storage.spare_later_writes()?;
-        }
+        self.go_on_after_truncate(statement)?;
         let cut_off = self.catch_up(statement).await?;
         if let Statement::Session(command) = statement {
             return Box::pin(self.command(command, parameters)).await;

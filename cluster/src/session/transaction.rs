@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use stardb_planner::continuous::{Audience, MAX_PAYLOAD_BYTES, Program};
+use stardb_planner::syntax::{Command, Statement};
 use stardb_planner::{Code, Error, Result, Settings, bail, blocking, cancellable};
 use stardb_storage::{Micros, Savepoint, Transaction, interrupt};
 
@@ -128,6 +129,17 @@ impl Session {
             open.is_new = false;
         }
         Ok(open)
+    }
+
+    /// Readies the transaction for another statement. If that fails for a COMMIT, the transaction has ended.
+    pub(super) fn go_on_after_truncate(&mut self, next: &Statement) -> Result<()> {
+        let is_undone = matches!(next, Statement::Session(Command::Rollback | Command::RollbackTo(_)));
+        let Some(open) = self.transaction.as_mut().filter(|open| !open.has_failed && !is_undone) else { return Ok(()) };
+        let outcome = open.storage.spare_later_writes();
+        if outcome.is_err() && matches!(next, Statement::Session(Command::Commit)) {
+            self.roll_back();
+        }
+        Ok(outcome?)
     }
 
     /// Takes note of an error, and returns it as the client should see it.

@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use bytes::Buf;
-use stardb_storage::Transaction;
+use stardb_storage::{Transaction, interrupt};
 use tokio::sync::oneshot;
 
-use super::parse::{ChunkParser, Fault, Parsed, data_after_end};
+use super::parse::{ChunkParser, Fault, Parsed, Rows, data_after_end};
 use super::records::Cutter;
 use super::{BINARY_SIGNATURE, CopyFormat};
 use crate::write::Target;
@@ -43,6 +44,7 @@ impl CopyIn {
         positions.iter().try_for_each(|position| target.refuse_generated(*position))?;
         let names = positions.iter().map(|position| target.columns()[*position].name.as_str());
         let parser = ChunkParser {
+            rows_at_once: target.rows_at_once(&positions)?,
             force_not_null: CopyFormat::flags(&format.force_not_null, names.clone())?,
             force_null: CopyFormat::flags(&format.force_null, names)?,
             format: format.clone(),
@@ -158,10 +160,26 @@ impl CopyIn {
         if let Some(line) = parsed.row_lines.first().filter(|_| self.has_ended) {
             return Err(self.placed(data_after_end(), *line, ""));
         }
-        self.parser
-            .target
-            .store(transaction, Vec::new(), &parsed.rows, |error, row| self.placed(error, parsed.row_lines[row], ""))?;
-        self.rows += parsed.rows.num_rows();
+        let store = |rows: &RecordBatch, lines: &[usize], transaction: &mut Transaction| {
+            self.parser.target.store(transaction, Vec::new(), rows, |error, row| self.placed(error, lines[row], ""))
+        };
+        match &parsed.rows {
+            Rows::Whole(rows) => store(rows, &parsed.row_lines, transaction)?,
+            Rows::Given(columns) => {
+                let most = self.parser.rows_at_once;
+                for (first, lines) in (0..).step_by(most).zip(parsed.row_lines.chunks(most)) {
+                    let piece: Vec<_> = columns.iter().map(|array| array.slice(first, lines.len())).collect();
+                    let rows = self.parser.complete(&piece, lines);
+                    store(
+                        &rows.map_err(|fault| self.placed(fault.error, fault.line, &fault.place))?,
+                        lines,
+                        transaction,
+                    )?;
+                    interrupt::check();
+                }
+            }
+        }
+        self.rows += parsed.row_lines.len();
         self.lines += parsed.lines;
         self.has_ended |= parsed.is_last;
         Ok(())

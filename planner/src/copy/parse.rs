@@ -14,6 +14,7 @@ use crate::{Code, Error, Result};
 const OTHER_DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
 
 pub(super) struct ChunkParser {
+    pub rows_at_once: usize,
     pub target: Target,
     pub positions: Vec<usize>,
     pub format: CopyFormat,
@@ -29,8 +30,14 @@ enum Order {
     Rows,
 }
 
+pub(super) enum Rows {
+    Whole(RecordBatch),
+    /// Only the given columns, because their defaults would make too much of them at once.
+    Given(Vec<ArrayRef>),
+}
+
 pub(super) struct Parsed {
-    pub rows: RecordBatch,
+    pub rows: Rows,
     /// For each row, the chunk's lines before it.
     pub row_lines: Vec<usize>,
     pub lines: usize,
@@ -80,11 +87,14 @@ impl ChunkParser {
             false => self.parse_text(order, chunk, is_first, &mut builders, &mut row_lines)?,
         };
         let columns: Vec<_> = builders.into_iter().map(ColumnBuilder::finish).collect();
-        let rows = self
-            .target
-            .complete(&self.positions, &columns, row_lines.len())
-            .map_err(|error| self.locate(error, &columns, &row_lines))?;
+        let is_few = row_lines.len() <= self.rows_at_once;
+        let rows = if is_few { Rows::Whole(self.complete(&columns, &row_lines)?) } else { Rows::Given(columns) };
         Ok(Parsed { rows, row_lines, lines, is_last })
+    }
+
+    pub fn complete(&self, columns: &[ArrayRef], row_lines: &[usize]) -> Result<RecordBatch, Fault> {
+        let rows = self.target.complete(&self.positions, columns, row_lines.len());
+        rows.map_err(|error| self.locate(error, columns, row_lines))
     }
 
     /// Finds the first row that a batch's error is about, by completing ever shorter batches.

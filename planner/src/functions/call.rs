@@ -241,7 +241,9 @@ impl Hash for Bound {
 }
 
 impl ScalarUDFImpl for Bound {
+    /// DataFusion asks for this or the type on each walk over an expression, so a long one can be stopped here.
     fn name(&self) -> &str {
+        interrupt::tick();
         &self.name
     }
 
@@ -254,6 +256,7 @@ impl ScalarUDFImpl for Bound {
     }
 
     fn return_type(&self, _: &[DataType]) -> Result<DataType, DataFusionError> {
+        interrupt::tick();
         Ok(self.call.returns.arrow())
     }
 

@@ -13,7 +13,7 @@ use datafusion::logical_expr::{
     AggregateUDF, Between, Case, Distinct, DistinctOn, Expr, ExprSchemable, GroupingSet, Like, LogicalPlan,
     LogicalPlanBuilder, Operator, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, binary_expr, lit,
 };
-use stardb_storage::Type;
+use stardb_storage::{Type, interrupt};
 
 use super::equality::type_with_spellings;
 use super::provider::Unbound;
@@ -151,6 +151,7 @@ impl Scope<'_> {
 
     /// Binds an expression whose operands are bound.
     fn bind_root(&self, expr: Expr) -> Result<Expr> {
+        interrupt::tick();
         let env = self.binder.env;
         Ok(match expr {
             Expr::Placeholder(placeholder) => {
@@ -284,7 +285,12 @@ impl Scope<'_> {
                 if name != "coalesce" && type_with_spellings(&operands[0], self.schema).is_some() {
                     return self.resolved(&format!("{name} of"), operands);
                 }
-                return Ok(env.runtime.serial.scalar_functions()[name].call(operands));
+                // COALESCE repeats its operands, so one within another would be repeated twice over.
+                let operands = operands.into_iter().flat_map(|operand| match operand {
+                    Expr::ScalarFunction(inner) if name == "coalesce" && inner.name() == name => inner.args,
+                    other => vec![other],
+                });
+                return Ok(env.runtime.serial.scalar_functions()[name].call(operands.collect()));
             }
             _ => {}
         }
@@ -445,6 +451,7 @@ impl Scope<'_> {
                     || function.name() == "array_agg"
                 {
                     *function = aggregate::windowed(function.clone(), slides);
+                    bounded::evaluate_row_by_row(&mut window.params);
                 }
             }
             WindowFunctionDefinition::WindowUDF(function) => {

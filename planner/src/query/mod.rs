@@ -16,6 +16,7 @@ mod conditions;
 mod constants;
 mod direct;
 pub(crate) mod equality;
+mod expansion;
 mod forms;
 mod formula;
 pub(crate) mod kernel;
@@ -138,6 +139,11 @@ impl Plan {
 
     /// Plans a query in which some names stand for given rows.
     pub fn with_locals(query: &ast::Query, locals: HashMap<String, Local>, env: &Arc<Env>) -> Result<Self> {
+        expansion::check(query)?;
+        env.runtime.memory.metered_planning(|| Self::bound(query, locals, env))
+    }
+
+    fn bound(query: &ast::Query, locals: HashMap<String, Local>, env: &Arc<Env>) -> Result<Self> {
         let mut query = query.clone();
         let rewritten = rewrite::query(&mut query, env)?;
         let provider = provider::Provider::new(env, &rewritten, locals);

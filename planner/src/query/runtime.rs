@@ -111,12 +111,16 @@ impl Runtime {
         }
     }
 
-    async fn compile_as_it_is(&self, plan: LogicalPlan, env: &Arc<Env>) -> Result<Arc<dyn ExecutionPlan>> {
+    fn optimise(&self, plan: LogicalPlan, env: &Arc<Env>) -> Result<LogicalPlan> {
         let mut plan = self.serial.optimize(&plan)?;
         if env.settings.is_on("star.use_indexes") {
             plan = spatial_join::rewrite(nearest::rewrite(kernel::rewrite(plan, env)?)?)?;
         }
-        let plan = bounded::share_across_joins(short_circuit::rewrite(plan)?, self)?;
+        bounded::share_across_joins(short_circuit::rewrite(plan)?, self)
+    }
+
+    async fn compile_as_it_is(&self, plan: LogicalPlan, env: &Arc<Env>) -> Result<Arc<dyn ExecutionPlan>> {
+        let plan = self.memory.metered_planning(|| self.optimise(plan, env))?;
         let mut rows = 0;
         plan.apply_with_subqueries(|node| {
             if let LogicalPlan::TableScan(scan) = node {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{Field, Schema, SchemaRef};
@@ -55,6 +55,7 @@ pub(crate) struct Compiled {
     pub is_immutable: bool,
     /// The same for one row at a time, if it is that plain.
     pub formula: Option<Formula>,
+    copied_bytes: OnceLock<usize>,
 }
 
 impl Compiled {
@@ -62,6 +63,7 @@ impl Compiled {
         if has_subquery(expr) {
             return Err(Error::unsupported("a subquery in a default or a generated column"));
         }
+        super::expansion::check(expr)?;
         let mut expr = expr.clone();
         let rewritten = rewrite::expression(&mut expr, env)?;
         let (schema, binder) = (Arc::new(DFSchema::try_from(columns)?), Binder { env, rewritten: &rewritten });
@@ -85,15 +87,29 @@ impl Compiled {
             formula,
             physical: env.runtime.serial.create_physical_expr(simplify(expr, schema)?, schema)?,
             is_immutable,
+            copied_bytes: OnceLock::new(),
         })
     }
 
     /// Compiles an expression that has been optimised, and whose order of evaluation must stay.
     pub fn as_it_is(expr: Expr, schema: &DFSchema, runtime: &Runtime) -> Result<Self> {
-        Ok(Self { physical: runtime.serial.create_physical_expr(expr, schema)?, is_immutable: true, formula: None })
+        Ok(Self {
+            physical: runtime.serial.create_physical_expr(expr, schema)?,
+            is_immutable: true,
+            formula: None,
+            copied_bytes: OnceLock::new(),
+        })
+    }
+
+    /// The bytes of constants that it copies for each row.
+    pub fn copied_bytes(&self) -> usize {
+        *self.copied_bytes.get_or_init(|| super::bounded::copied_bytes(&self.physical))
     }
 
     pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
+        if rows.num_rows() > 1 && self.copied_bytes() > 0 {
+            stardb_storage::interrupt::reserve(rows.num_rows() * self.copied_bytes());
+        }
         Ok(canonical(&self.physical.evaluate(rows)?.into_array(rows.num_rows())?)?.0)
     }
 }

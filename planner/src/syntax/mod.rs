@@ -6,6 +6,7 @@
 
 mod copy;
 mod definition;
+mod dialect;
 mod parser;
 mod session;
 mod statement;

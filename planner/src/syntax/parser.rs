@@ -3,11 +3,11 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 
-use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::Parser as SqlParser;
 use datafusion::sql::sqlparser::tokenizer::{Location, Token};
 use stardb_storage::Micros;
 
+use super::dialect::StarDialect;
 use super::tokens::{SYNC, is_one_of, tokenize};
 use super::{Command, Query, Statement, StreamOperator, ast, restore_words};
 use crate::error::excerpt;
@@ -86,8 +86,8 @@ pub(super) struct Parser<'a> {
 
 impl<'a> Parser<'a> {
     pub fn new(source: &'a str) -> Result<Self> {
-        let inner = SqlParser::new(&PostgreSqlDialect {}).with_recursion_limit(MAX_NESTING);
         let (tokens, operators) = tokenize(source)?;
+        let inner = SqlParser::new(StarDialect::for_tokens(tokens.len())).with_recursion_limit(MAX_NESTING);
         Ok(Self {
             inner: inner.with_tokens_with_locations(tokens),
             operators: operators.into(),

@@ -3,13 +3,15 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, UInt32Array};
+use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
+use datafusion::execution::memory_pool::MemoryReservation;
 use futures::TryStreamExt;
-use stardb_storage::{Relation, Table, Transaction};
+use stardb_storage::{Relation, Table, Transaction, interrupt};
 
 use super::modify::Assignments;
 use super::{Target, Written, from, is_default, returning};
+use crate::query::bounded::width;
 use crate::query::scalar::{self, has_subquery};
 use crate::query::{Plan, cast_to, with_ids};
 use crate::syntax::{ast, normalise, relation_name};
@@ -58,7 +60,7 @@ pub(crate) async fn insert(insert: &ast::Insert, env: &Arc<Env>, transaction: &m
             let positions = positions_for(values.rows.first().map_or(0, |row| row.len()))?;
             let columns = columns_of(values, &positions, &target, env).await?;
             if !env.parameters.is_describing() {
-                writer.write(target.complete(&positions, &columns, values.rows.len())?, transaction).await?;
+                writer.complete(&positions, &columns, values.rows.len(), transaction).await?;
             }
         }
         Some((query, None)) => {
@@ -82,16 +84,8 @@ pub(crate) async fn insert(insert: &ast::Insert, env: &Arc<Env>, transaction: &m
             if !env.parameters.is_describing() {
                 let mut batches = plan.run().await?.batches;
                 while let Some(batch) = batches.try_next().await? {
-                    writer
-                        .write(
-                            target.complete(
-                                &positions,
-                                &target.assign(&positions, batch.columns())?,
-                                batch.num_rows(),
-                            )?,
-                            transaction,
-                        )
-                        .await?;
+                    let columns = target.assign(&positions, batch.columns())?;
+                    writer.complete(&positions, &columns, batch.num_rows(), transaction).await?;
                 }
             }
         }
@@ -123,7 +117,7 @@ async fn columns_of(
     positions: &[usize],
     target: &Target,
     env: &Arc<Env>,
-) -> Result<Vec<arrow::array::ArrayRef>> {
+) -> Result<Vec<ArrayRef>> {
     let types: Vec<_> = positions.iter().map(|position| &target.columns()[*position].data_type).collect();
     let mut builders: Vec<_> = types.iter().map(|data_type| ColumnBuilder::new(data_type, values.rows.len())).collect();
     let locale = env.locale();
@@ -168,7 +162,7 @@ struct Writer<'a> {
     count: usize,
     /// The written rows, if RETURNING needs them.
     kept: Vec<RecordBatch>,
-    keeps_rows: bool,
+    kept_memory: Option<MemoryReservation>,
 }
 
 impl<'a> Writer<'a> {
@@ -206,7 +200,7 @@ impl<'a> Writer<'a> {
             keys: HashSet::new(),
             count: 0,
             kept: Vec::new(),
-            keeps_rows: insert.returning.is_some(),
+            kept_memory: insert.returning.as_ref().map(|_| env.runtime.memory.reservation("Returning")),
         };
         if let (Some(ast::OnConflictAction::DoUpdate(update)), Relation::Table(table)) =
             (writer.on_conflict, &target.relation)
@@ -215,6 +209,24 @@ impl<'a> Writer<'a> {
             writer.plan_update(update, table, with_ids(&none, &[])?, none)?;
         }
         Ok(writer)
+    }
+
+    /// Writes rows of which some columns are given.
+    async fn complete(
+        &mut self,
+        positions: &[usize],
+        columns: &[ArrayRef],
+        rows: usize,
+        transaction: &mut Transaction,
+    ) -> Result<()> {
+        let most = if rows > 1 { self.target.rows_at_once(positions)? } else { 1 };
+        for first in (0..rows).step_by(most) {
+            let count = most.min(rows - first);
+            let piece: Vec<_> = columns.iter().map(|array| array.slice(first, count)).collect();
+            self.write(self.target.complete(positions, &piece, count)?, transaction).await?;
+            interrupt::check();
+        }
+        Ok(())
     }
 
     async fn write(&mut self, mut rows: RecordBatch, transaction: &mut Transaction) -> Result<()> {
@@ -248,7 +260,10 @@ impl<'a> Writer<'a> {
         }
         self.target.store(transaction, deleted, &rows, |error: Error, _| error)?;
         self.count += rows.num_rows();
-        self.kept.extend(self.keeps_rows.then_some(rows));
+        if let Some(memory) = &self.kept_memory {
+            memory.try_grow(rows.columns().iter().map(|array| width::total_bytes(array)).sum())?;
+            self.kept.push(rows);
+        }
         Ok(())
     }
 

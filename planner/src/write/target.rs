@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use stardb_storage::{self as storage, Column, Computed, ObjectId, Relation, RowId, Transaction};
 
 use crate::query::batch_of;
+use crate::query::bounded::width;
 use crate::query::scalar::{self, Compiled};
 use crate::syntax::parse_expression;
 use crate::value::{Coercion, Value, cast_array, datetime};
@@ -20,6 +21,8 @@ use crate::{Code, Env, Error, Result, Settings, bail};
 const MAX_CACHED: usize = 10_000;
 /// Fewer rows than this are stored on the connection's own thread.
 const BLOCKING_ROWS: usize = 1000;
+/// About the most that defaults and generated columns add to one batch.
+const ADDED_BYTES: usize = 8 << 20;
 
 /// Compiled generated columns, by relation and position. One lasts until a table or model that it uses changes.
 #[derive(Default)]
@@ -116,13 +119,28 @@ impl Target {
         }
     }
 
+    fn compile_default(&self, text: &str, column: &Column) -> Result<Compiled> {
+        Compiled::new(&parse_expression(text)?, Arc::new(Schema::empty()), &column.data_type, &self.env)
+    }
+
+    /// How many rows to [complete](Self::complete) at once, given which columns they have.
+    pub fn rows_at_once(&self, positions: &[usize]) -> Result<usize> {
+        let mut bytes = 0;
+        for (position, column) in self.columns().iter().enumerate() {
+            bytes += match &column.computed {
+                _ if positions.contains(&position) || !width::varies(&column.data_type.arrow()) => 0,
+                Some(Computed::Default(text)) => self.compile_default(text, column)?.copied_bytes(),
+                _ => self.generated(position)?.map_or(0, |generated| generated.compiled.copied_bytes()),
+            };
+        }
+        Ok(ADDED_BYTES.div_ceil(bytes.max(1)))
+    }
+
     fn default_values(&self, position: usize, rows: usize) -> Result<ArrayRef> {
         let column = &self.columns()[position];
         match &column.computed {
             Some(Computed::Default(text)) if rows > 1 => {
-                let none = Arc::new(Schema::empty());
-                Compiled::new(&parse_expression(text)?, none.clone(), &column.data_type, &self.env)?
-                    .evaluate(&batch_of(none, Vec::new(), rows)?)
+                self.compile_default(text, column)?.evaluate(&batch_of(Arc::new(Schema::empty()), Vec::new(), rows)?)
             }
             _ => match self.default_value(position)? {
                 Value::Null => Ok(new_null_array(&column.data_type.arrow(), rows)),

@@ -12,7 +12,7 @@ use stardb_storage::{Commit, Event, Micros, ObjectId, Page, Point, QueryDefiniti
 
 use super::apart::{Apart, Member};
 use super::lane::{Lane, Lateness, Work};
-use super::referee::{Verdict, reads_of};
+use super::referee::{EXPENDABLE_LAG, Verdict, reads_of};
 use super::standing::{Body, Standing};
 use super::{Engine, Role};
 use crate::continuous::sink::Ledger;
@@ -21,8 +21,7 @@ use crate::continuous::{NoQueries, Report};
 /// With so many lanes, a heavy query shares one with those that read the same, and with the most it shares any.
 const USUAL_LANES: usize = 4;
 const MAX_LANES: usize = 32;
-/// How far a read-only user's query may fall behind, and in a cluster any other session's.
-const EXPENDABLE_LAG: Duration = Duration::from_secs(5);
+/// How far a session's query may fall behind in a cluster, where no writer waits for it.
 const SESSION_LAG: Duration = Duration::from_secs(60);
 
 /// Queries share a lane if they read the same, and may fall behind alike.

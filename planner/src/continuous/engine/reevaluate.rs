@@ -3,6 +3,7 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::channel::oneshot;
 use futures::future::Shared;
@@ -11,6 +12,7 @@ use stardb_storage::{CommitNumber, Message, Micros, ObjectId, Snapshot};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Engine;
+use super::referee::{EXPENDABLE_LAG, too_slow};
 use super::standing::{Body, Standing};
 use crate::continuous::{Answer, Program, Report, Results};
 use crate::{Env, Error, Result, Runtime};
@@ -32,6 +34,13 @@ pub(super) struct Reevaluation {
     missed: Option<Micros>,
 }
 
+impl Reevaluation {
+    /// The instant whose result it is working on.
+    pub fn running_instant(&self) -> Option<Micros> {
+        Some(self.running.as_ref()?.number.0)
+    }
+}
+
 /// One refresh of such a query.
 pub struct Job {
     program: Arc<Program>,
@@ -43,6 +52,8 @@ pub struct Job {
     /// The results of the queries that it reads.
     inputs: Vec<(ObjectId, Promise)>,
     cancel: CancellationToken,
+    /// How long it may take, if it is a read-only user's.
+    patience: Option<Duration>,
 }
 
 /// Gives the results that were current at a job's instant.
@@ -73,7 +84,11 @@ impl Job {
             cancel: self.cancel.clone(),
             ..Env::new(self.runtime.clone(), self.snapshot.clone(), Arc::default(), self.instant)
         };
-        let answer = AssertUnwindSafe(self.program.evaluate(&env, self.since)).catch_unwind().await;
+        let work = AssertUnwindSafe(self.program.evaluate(&env, self.since)).catch_unwind();
+        let answer = match self.patience {
+            Some(patience) => tokio::time::timeout(patience, work).await.map_err(|_| too_slow())?,
+            None => work.await,
+        };
         answer.unwrap_or_else(|_| Err(Error::internal("the refresh panicked")))
     }
 }
@@ -99,7 +114,9 @@ impl Engine {
             Some(Running { number, done, promise: promise.shared(), _cancels: cancel.clone().drop_guard() });
         let (program, runtime, snapshot) = (standing.program.clone(), self.runtime.clone(), self.snapshot.clone());
         let since = (instant > standing.instant || standing.latest.is_some()).then_some(standing.refreshed);
-        self.post.host.start(Job { program, runtime, snapshot, instant, since, inputs, cancel });
+        let period = Duration::from_micros(standing.program.period.unwrap_or_default() as u64);
+        let patience = standing.is_expendable.then(|| period + EXPENDABLE_LAG);
+        self.post.host.start(Job { program, runtime, snapshot, instant, since, inputs, cancel, patience });
         Ok(())
     }
 
@@ -133,6 +150,9 @@ impl Engine {
             else {
                 return Ok(());
             };
+            if let Some(error) = outcome.as_ref().err().filter(|error| error.message == too_slow().message) {
+                return Err(error.clone());
+            }
             let missed = state.missed.take();
             standing.lag = engine.post.host.now() - job.instant;
             standing.refreshed = job.since.map_or(standing.refreshed, |_| job.snapshot.commit);

@@ -18,6 +18,8 @@ use crate::{Code, Error, Result};
 
 /// Work that has taken this long makes other queries late.
 pub(super) const STALL: Duration = Duration::from_millis(100);
+/// How far a read-only user's query may fall behind.
+pub(super) const EXPENDABLE_LAG: Duration = Duration::from_secs(5);
 /// Work that takes this long is not done beside other queries.
 const TOO_LONG: Duration = Duration::from_secs(1);
 

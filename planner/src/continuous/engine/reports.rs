@@ -46,6 +46,12 @@ impl Engine {
                 Body::Stopped => (engine.latest(standing).err(), "stopped"),
             };
             let (instant, lag) = match standing.program.period {
+                Some(_)
+                    if let Body::Reevaluated(state) = &standing.body
+                        && let Some(running) = state.running_instant() =>
+                {
+                    (standing.instant, standing.lag.max(engine.post.host.now() - running))
+                }
                 Some(_) => (standing.instant, standing.lag),
                 None => (engine.time, engine.lag),
             };

@@ -12,6 +12,8 @@ use crate::continuous::operators::{Operator, Round};
 
 /// An operator can give up memory after it has loaded as many rows as would fill its limit if each took this much.
 const ROW_BYTES: usize = 2048;
+/// What an operator may allocate for one batch beyond its limit, which counts as at least as much.
+const STEP_BYTES: usize = 32 << 20;
 
 /// The streams as they were before the round at hand.
 pub(super) struct Past {
@@ -37,6 +39,13 @@ pub(super) fn fit(operator: &mut dyn Operator, max_bytes: usize) -> Result<()> {
         operator.shrink()?;
     }
     if operator.bytes() > max_bytes { Err(storage::Error::StateLimit(max_bytes).into()) } else { Ok(()) }
+}
+
+/// Runs an operator on some rows. It fails if what it makes of them is far past its limit.
+pub(super) fn within<T>(max_bytes: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let most = max_bytes.max(STEP_BYTES).saturating_add(STEP_BYTES);
+    let watcher = |bytes| if bytes > most { Err(storage::Error::StateLimit(max_bytes)) } else { Ok(()) };
+    interrupt::watch(&watcher, work)?
 }
 
 impl Graph {
@@ -95,7 +104,9 @@ impl Graph {
             return out(operator.held()?, round);
         } else if twins.is_empty() {
             return operator.replayed().into_iter().try_for_each(|input| {
-                self.dump_of(inputs[input], extent, &mut |rows| out(operator.pass(input, &rows, round)?, round))
+                self.dump_of(inputs[input], extent, &mut |rows| {
+                    out(within(round.max_bytes, || operator.pass(input, &rows, round))?, round)
+                })
             });
         }
         for mut twin in twins {

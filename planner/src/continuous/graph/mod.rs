@@ -275,7 +275,7 @@ impl Graph {
             let past = past.ok_or_else(|| Error::internal("rows have come that no stream has brought"))?;
             self.dump_of(node.inputs[input], Extent::Past(past), &mut |rows| operator.recall(input, &rows))?;
         }
-        operator.step(&inputs, round)
+        dump::within(node.max_bytes, || operator.step(&inputs, round))
     }
 
     /// Takes in a change to the result of a query with SYNC.

@@ -15,7 +15,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use stardb_storage::aggregate::sketch::{self, BUCKET_BITS, REGISTER_BITS};
 use stardb_storage::text::{FREQUENT_TERMS, distinct_terms};
-use stardb_storage::{Tolerance, Type};
+use stardb_storage::{Tolerance, Type, interrupt};
 
 use super::exact_sum::ExactSum;
 use super::ordered::{Multiset, Ordered, bucket_of, number_of, size_of_value};
@@ -27,6 +27,7 @@ use crate::functions::aggregate::Reduction;
 use crate::functions::sketch::Sketched;
 use crate::functions::topk::{Form, MAX_APPROXIMATE_K, TopK};
 use crate::functions::{array, spread};
+use crate::query::bounded::width;
 use crate::query::scalar::{self, Compiled};
 use crate::value::{ColumnBuilder, Value, type_of};
 use crate::{Result, Runtime};
@@ -357,12 +358,17 @@ impl Measure {
                 let all =
                     || rows.counts.iter().flat_map(|((_, values), count)| std::iter::repeat_n(values, copies(*count)));
                 let column = |(position, data_type): (usize, &Type)| {
-                    ColumnBuilder::collect(data_type, all().map(|values| Ok(values[position].0.clone())))
+                    ColumnBuilder::collect(
+                        data_type,
+                        all().inspect(|_| interrupt::tick()).map(|values| Ok(values[position].0.clone())),
+                    )
                 };
                 let mut accumulator = afresh.function.create_accumulator()?;
                 if !rows.counts.is_empty() {
-                    accumulator
-                        .update_batch(&self.types.iter().enumerate().map(column).collect::<Result<Vec<_>>>()?)?;
+                    let columns = self.types.iter().enumerate().map(column).collect::<Result<Vec<_>>>()?;
+                    // The accumulator and its result each have a copy.
+                    interrupt::reserve(columns.iter().map(|array| 2 * width::total_bytes(array)).sum());
+                    accumulator.update_batch(&columns)?;
                 }
                 Value::of_scalar(&accumulator.evaluate()?)?
             }

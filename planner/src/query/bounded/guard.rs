@@ -12,7 +12,6 @@ use arrow::datatypes::Schema;
 use datafusion::common::DataFusionError;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::ColumnarValue;
 use datafusion::physical_expr::expressions::{BinaryExpr, Column, InListExpr, LikeExpr};
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 use datafusion::physical_plan::coop::make_cooperative;
@@ -110,6 +109,21 @@ fn add_copied_constants(
     expr.children().into_iter().try_for_each(|operand| add_copied_constants(operand, !takes_constants, found))
 }
 
+fn size_of_constants(constants: &[Arc<dyn PhysicalExpr>]) -> usize {
+    // One that fails may well be in a branch that no row takes.
+    let size = |constant: &Arc<dyn PhysicalExpr>| {
+        let value = constant.evaluate(&batch_of(Arc::new(Schema::empty()), Vec::new(), 1).ok()?).ok()?;
+        Some(width::held_bytes(&value))
+    };
+    constants.iter().filter_map(size).sum()
+}
+
+/// The bytes of constants that an expression copies for each row.
+pub(in crate::query) fn copied_bytes(expr: &Arc<dyn PhysicalExpr>) -> usize {
+    let mut constants = Vec::new();
+    add_copied_constants(expr, true, &mut constants).map_or(0, |()| size_of_constants(&constants))
+}
+
 impl fmt::Debug for Guard {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.input.fmt(out)
@@ -187,15 +201,7 @@ impl Pieces {
         if let Some(buffers) = &reader.buffers {
             buffers[self.partition].lock().add(&batch)?;
         }
-        let constant_bytes = *self.constant_bytes.get_or_insert_with(|| {
-            // One that fails may well be in a branch that no row takes.
-            let size = |constant: &Arc<dyn PhysicalExpr>| {
-                let value: ColumnarValue =
-                    constant.evaluate(&batch_of(Arc::new(Schema::empty()), Vec::new(), 1).ok()?).ok()?;
-                Some(width::held_bytes(&value))
-            };
-            reader.constants.iter().filter_map(size).sum()
-        });
+        let constant_bytes = *self.constant_bytes.get_or_insert_with(|| size_of_constants(&reader.constants));
         match &width::pieces(batch.columns(), batch.num_rows(), constant_bytes)[..] {
             [_] => self.ready.push_back(batch),
             pieces => self.ready.extend(pieces.iter().map(|rows| batch.slice(rows.start, rows.len()))),

@@ -14,8 +14,8 @@ mod sharing;
 pub(crate) mod width;
 mod window;
 
-pub(super) use self::guard::guard;
+pub(super) use self::guard::{copied_bytes, guard};
 pub(super) use self::piecewise::stoppable;
 pub(super) use self::sharing::share_across_joins;
-pub(super) use self::window::checked;
 pub(crate) use self::window::owned_and_checked;
+pub(super) use self::window::{checked, evaluate_row_by_row};

@@ -8,9 +8,12 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::execution::memory_pool::MemoryReservation;
+use datafusion::logical_expr::expr::WindowFunctionParams;
 use datafusion::logical_expr::function::{ExpressionArgs, PartitionEvaluatorArgs, WindowUDFFieldArgs};
 use datafusion::logical_expr::window_state::WindowAggState;
-use datafusion::logical_expr::{PartitionEvaluator, Signature, WindowUDF, WindowUDFImpl};
+use datafusion::logical_expr::{
+    PartitionEvaluator, Signature, WindowFrame, WindowFrameBound, WindowFrameUnits, WindowUDF, WindowUDFImpl,
+};
 use datafusion::physical_expr::PhysicalExpr;
 use stardb_storage::interrupt;
 
@@ -51,6 +54,18 @@ impl Buffered {
             *left -= taken;
             self.batches.pop_front_if(|(left, _)| *left == 0);
         }
+    }
+}
+
+/// Writes a frame that is the whole partition in another way. DataFusion would evaluate it once, and copy the result
+/// for every row where no check is.
+pub(in crate::query) fn evaluate_row_by_row(window: &mut WindowFunctionParams) {
+    let WindowFrame { units, start_bound, end_bound, .. } = &window.window_frame;
+    let are_all_peers = *units != WindowFrameUnits::Rows && window.order_by.is_empty();
+    if [start_bound, end_bound].iter().all(|bound| bound.is_unbounded() || are_all_peers) {
+        let start = WindowFrameBound::Preceding(ScalarValue::UInt64(None));
+        let end = WindowFrameBound::Following(ScalarValue::UInt64(Some(1 << 60)));
+        window.window_frame = WindowFrame::new_bounds(WindowFrameUnits::Rows, start, end);
     }
 }
 
