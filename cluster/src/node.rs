@@ -172,8 +172,8 @@ impl Node {
         Ok(())
     }
 
-    /// Moves a manual clock, and returns once the refreshes that fell due are done.
-    pub(crate) async fn set_clock(&self, time: Micros) -> Result<()> {
+    /// Moves a manual clock, and returns once the refreshes that fell due are done. A cancel ends only that wait.
+    pub(crate) async fn set_clock(&self, time: Micros, cancel: CancellationToken) -> Result<()> {
         if !self.database.clock().is_manual() {
             return Err(Code::ObjectNotInPrerequisiteState
                 .error("the clock is the system's")
@@ -184,8 +184,10 @@ impl Node {
         }
         let mut transaction = self.database.begin();
         transaction.change(Change::SetClock(time))?;
-        self.commit(transaction, Vec::new(), CancellationToken::new).await?;
-        Box::pin(self.engines.finish_refreshes()).await
+        self.commit(transaction, Vec::new(), || cancel.clone()).await?;
+        let engines = self.engines.clone();
+        let refreshes = tokio::spawn(async move { engines.finish_refreshes().await });
+        cancel.run_until_cancelled(refreshes).await.map_or(Ok(()), |done| done.map_err(|_| Error::panicked())?)
     }
 
     /// A lone node has each stream as two leaves: the globe, and the rows without a point.

@@ -36,6 +36,7 @@ async fn a_slow_query_holds_up_only_its_own_writers_and_can_be_dropped() {
             assert_eq!(sqlstate(client.try_rows(sql).await), "57014", "{query}: {sql}");
         }
         assert!(start.elapsed() < Duration::from_secs(5));
+        assert_eq!(sqlstate(client.try_rows("BACKUP").await), "57014");
 
         server.crash();
         let client = server.connect().await;

@@ -115,7 +115,10 @@ impl Engines {
     /// The database as of one commit, and all that its named queries need to go on from there.
     pub async fn cut(&self) -> Result<(Arc<Snapshot>, Page)> {
         let Some(member) = self.member() else {
-            return self.lone()?.when_current(|engine| Ok((engine.snapshot().clone(), engine.whole_page()?)))?;
+            // It waits for the heavy queries, which a cancel must not have to.
+            let runner = self.lone()?;
+            let cut = move || runner.when_current(|engine| Ok((engine.snapshot().clone(), engine.whole_page()?)))?;
+            return self.tasks.spawn_blocking(cut).await.map_err(|_| Error::panicked())?;
         };
         let _keeps_later_commits = {
             let mut replica = member.machine.lock();

@@ -322,7 +322,7 @@ impl Session {
                 }
                 Effect::SetClock(time) => {
                     self.require(Access::ReadWrite)?;
-                    self.node.set_clock(time).await?;
+                    self.node.set_clock(time, self.entry.canceller.token()).await?;
                 }
             }
         }

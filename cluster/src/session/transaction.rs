@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use stardb_planner::continuous::{Audience, MAX_PAYLOAD_BYTES, Program};
 use stardb_planner::syntax::{Command, Statement};
-use stardb_planner::{Code, Error, Result, Settings, bail, blocking, cancellable};
+use stardb_planner::{Code, Error, Result, Settings, bail, blocking, cancellable, until_cancelled};
 use stardb_storage::{Micros, Savepoint, Transaction, interrupt};
 
 use super::{Session, check_room};
@@ -267,7 +267,10 @@ impl Session {
                 Box::pin(self.node.wait_for_room(&written, &self.entry.canceller.resume())).await?;
             }
         }
-        if channels.is_empty() { Ok(()) } else { self.node.hear(channels.to_vec()).await }
+        if channels.is_empty() {
+            return Ok(());
+        }
+        until_cancelled(&self.entry.canceller.resume(), self.node.hear(channels.to_vec())).await
     }
 
     fn start_own(&mut self, program: Arc<Program>) -> Result<()> {

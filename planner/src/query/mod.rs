@@ -42,6 +42,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Field, Schema, SchemaRef};
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::physical_plan::execute_stream;
@@ -181,17 +182,18 @@ impl Plan {
             let (arrays, rows) = direct.run(&env)?;
             return Ok(Rows::ready(columns, vec![conform(&arrays, rows)?]));
         }
+        let is_streaming = is_streaming(&logical);
         let own = env.clone();
         let start = async move {
             let physical = bounded::guard(own.runtime.compile(logical, &own).await?, &own)?;
             Ok(execute_stream(physical, own.runtime.context.clone())?)
         };
-        let batches = spawn_until_cancelled(&env.cancel, start).await?;
+        let batches = run_step(is_streaming, &env, start).await?;
         let batches = batches.map(move |batch| {
             let batch = batch?;
             conform(batch.columns(), batch.num_rows())
         });
-        Ok(Rows { columns, batches: until_cancelled(batches.boxed(), env) })
+        Ok(Rows { columns, batches: until_cancelled(batches.boxed(), is_streaming, env) })
     }
 
     /// The operators that the query runs as, a line each, and if asked the outcome of running them.
@@ -215,14 +217,41 @@ impl Plan {
     }
 }
 
+/// Whether a plan only passes rows on, and so never works long between two checks, as a sort does.
+fn is_streaming(plan: &LogicalPlan) -> bool {
+    use LogicalPlan::{EmptyRelation, Filter, Limit, Projection, SubqueryAlias, TableScan, Values};
+    let walk = plan.apply_with_subqueries(|node| {
+        Ok(match node {
+            EmptyRelation(_) | Filter(_) | Limit(_) | Projection(_) | SubqueryAlias(_) | TableScan(_) | Values(_) => {
+                TreeNodeRecursion::Continue
+            }
+            _ => TreeNodeRecursion::Stop,
+        })
+    });
+    matches!(walk, Ok(TreeNodeRecursion::Continue))
+}
+
+/// A step of a plan that is not streaming gets a task of its own, which a cancel need not wait for.
+async fn run_step<T: Send + 'static>(
+    is_streaming: bool,
+    env: &Env,
+    step: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    match is_streaming {
+        true => crate::until_cancelled(&env.cancel, step).await,
+        false => spawn_until_cancelled(&env.cancel, step).await,
+    }
+}
+
 /// Ends a stream with an error as soon as its statement is cancelled.
 fn until_cancelled(
     batches: BoxStream<'static, Result<RecordBatch>>,
+    is_streaming: bool,
     env: Arc<Env>,
 ) -> BoxStream<'static, Result<RecordBatch>> {
-    futures::stream::try_unfold((batches, env), async |(mut batches, env)| {
+    futures::stream::try_unfold((batches, env), move |(mut batches, env)| async move {
         let next = async move { Ok((batches.try_next().await?, batches)) };
-        let (batch, batches) = spawn_until_cancelled(&env.cancel, next).await?;
+        let (batch, batches) = run_step(is_streaming, &env, next).await?;
         Ok(batch.map(|batch| (batch, (batches, env))))
     })
     .boxed()

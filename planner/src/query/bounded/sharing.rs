@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray};
 use arrow::compute::cast;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, FieldRef};
 use arrow::row::{RowConverter, SortField};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema, DataFusionError, ExprSchema, ScalarValue};
@@ -14,7 +14,11 @@ use datafusion::logical_expr::{
 };
 
 use super::{piecewise, width};
+use crate::query::Leaf;
 use crate::{Result, Runtime};
+
+/// A batch of values that are smaller than this is small however often it repeats them.
+const NARROW_BYTES: usize = 1024;
 
 /// Converts values to or from views.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -159,11 +163,38 @@ fn join_of_views(join: Join, runtime: &Runtime) -> Result<LogicalPlan> {
     with_values(LogicalPlan::Join(Join { left, right, on, filter, ..join }).recompute_schema()?, &before)
 }
 
+fn has_computed_key(join: &Join) -> bool {
+    let is_computed = |key: &Expr, side: &LogicalPlan| {
+        !matches!(key, Expr::Column(_)) && key.get_type(side.schema()).is_ok_and(|given| width::varies(&given))
+    };
+    join.on.iter().any(|(left, right)| is_computed(left, &join.left) || is_computed(right, &join.right))
+}
+
+/// Whether any value that a plan gives may be large. Only a table's are known before they are read.
+fn may_be_wide(plan: &LogicalPlan) -> bool {
+    let is_passed_on = |(expr, field): (&Expr, &FieldRef)| {
+        let expr = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };
+        matches!(expr, Expr::Column(_)) || !width::varies(field.data_type())
+    };
+    match plan {
+        _ if !plan.schema().fields().iter().any(|field| width::varies(field.data_type())) => false,
+        LogicalPlan::TableScan(scan) => Leaf::of(scan)
+            .and_then(|leaf| leaf.batches.as_ref())
+            .is_none_or(|batches| batches.iter().any(|batch| width::has_wide_value(batch, NARROW_BYTES))),
+        LogicalPlan::Projection(list) if !list.expr.iter().zip(list.schema.fields()).all(is_passed_on) => true,
+        LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Join(_) => {
+            plan.inputs().into_iter().any(may_be_wide)
+        }
+        _ => true,
+    }
+}
+
 pub(in crate::query) fn share_across_joins(plan: LogicalPlan, runtime: &Runtime) -> Result<LogicalPlan> {
-    let has_varying = |plan: &LogicalPlan| plan.schema().fields().iter().any(|field| width::varies(field.data_type()));
     let rewritten = plan.transform_up_with_subqueries(|node| {
         Ok(match node {
-            LogicalPlan::Join(join) if has_varying(&join.left) || has_varying(&join.right) => {
+            LogicalPlan::Join(join)
+                if [&join.left, &join.right].iter().any(|side| may_be_wide(side)) || has_computed_key(&join) =>
+            {
                 Transformed::yes(join_of_views(join, runtime)?)
             }
             LogicalPlan::Unnest(Unnest { input, exec_columns, options, schema, .. }) => {
