@@ -159,8 +159,12 @@ impl Snapshot {
                 let Relation::Table(table) = self.relation_mut(name, *id)? else {
                     return Err(Error::Conflict(name.clone()));
                 };
+                // A table that the transaction has created or emptied is a new one at each look.
+                let is_empty = |table: &Table| table.chunks().next().is_none();
                 match outcome {
-                    Some((before, after)) if Arc::ptr_eq(before, table) => *table = after.clone(),
+                    Some((before, after)) if Arc::ptr_eq(before, table) || is_empty(before) && is_empty(table) => {
+                        *table = after.clone()
+                    }
                     _ => edits.iter().try_for_each(|edit| Arc::make_mut(table).apply(edit))?,
                 }
             }
