@@ -209,8 +209,8 @@ impl Transaction {
             Some(Relation::Table(table)) if table.definition.id == id => table.clone(),
             _ => return Err(Error::Conflict(name)),
         };
-        // Until the commit is over, the rows are in their edit, in the table's chunks and in the log's record.
-        self.reserve(3 * size_of_rows(&inserted)?, false)?;
+        // Until the commit is over, the rows are in their edit, in the table's chunks, and thrice on their way to the log.
+        self.reserve(5 * size_of_rows(&inserted)?, false)?;
         let node = self.shared.node.load(Ordering::Relaxed) % MAX_NODES;
         let first_id = self.shared.ids.take(inserted.num_rows() as u64) | node << (u64::BITS - MAX_NODES.ilog2());
         let edit = Edit { deleted, inserted_ids: (first_id..).take(inserted.num_rows()).collect(), inserted };
