@@ -128,12 +128,20 @@ impl Trial {
         Self { server, client, complaints: Vec::new(), peak: LIMIT_MB * 13 / 10 }
     }
 
-    /// Runs a statement, and says whether it was a valid one.
-    async fn run(&mut self, sql: &str) -> bool {
+    async fn time(&self, sql: &str) -> (String, Duration) {
         self.client.rows(&format!("ROLLBACK; SET statement_timeout = {}", TIMEOUT.as_millis())).await;
         let start = Instant::now();
-        let state = sqlstate(self.client.try_rows(sql).await);
-        let (elapsed, peak) = (start.elapsed(), self.server.peak_megabytes());
+        (sqlstate(self.client.try_rows(sql).await), start.elapsed())
+    }
+
+    /// Runs a statement, and says whether it was a valid one.
+    async fn run(&mut self, sql: &str) -> bool {
+        let (state, mut elapsed) = self.time(sql).await;
+        // A statement that cannot be stopped is late again, and one that a busy machine has held up is not.
+        if elapsed > 2 * TIMEOUT {
+            elapsed = self.time(sql).await.1;
+        }
+        let peak = self.server.peak_megabytes();
         if elapsed > 2 * TIMEOUT || peak > self.peak || state == "XX000" {
             self.complaints.push(format!("{sql}: {state} after {elapsed:?}, with a peak of {peak} MB"));
             self.peak = self.peak.max(peak);

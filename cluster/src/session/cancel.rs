@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use stardb_storage::Micros;
+use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -24,12 +25,14 @@ struct State {
 pub struct Canceller {
     /// Cancelled when the session's user is dropped, and with it every statement and cursor.
     pub(super) login: CancellationToken,
+    /// Runs the timers. A task that the statement's own thread had started would wait for as long as that computes.
+    timers: Handle,
     state: Mutex<State>,
 }
 
 impl Canceller {
-    pub(super) fn new(login: CancellationToken) -> Arc<Self> {
-        Arc::new(Self { login, state: Mutex::default() })
+    pub(super) fn new(login: CancellationToken, timers: Handle) -> Arc<Self> {
+        Arc::new(Self { login, timers, state: Mutex::default() })
     }
 
     /// Does nothing while the session is idle.
@@ -76,7 +79,7 @@ impl Canceller {
                 canceller.state.lock().timed_out = true;
                 canceller.cancel();
             };
-            tokio::spawn(timer).abort_handle()
+            self.timers.spawn(timer).abort_handle()
         });
     }
 

@@ -108,7 +108,7 @@ impl Session {
             ..Activity::default()
         };
         Ok(Self {
-            entry: node.sessions.add(activity, login.clone()),
+            entry: node.sessions.add(activity, Canceller::new(login.clone(), node.peers.tasks.clone())),
             working_since: None,
             identity,
             node,

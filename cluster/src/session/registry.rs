@@ -37,14 +37,9 @@ impl Registry {
         Self { entries: Mutex::default(), closing: CancellationToken::new(), slow, seconds, errors: Family::default() }
     }
 
-    pub(super) fn add(&self, activity: Activity, login: CancellationToken) -> Arc<Entry> {
+    pub(super) fn add(&self, activity: Activity, canceller: Arc<Canceller>) -> Arc<Entry> {
         let (id, ending) = (activity.identity.process_id, self.closing.child_token());
-        let entry = Arc::new(Entry {
-            activity: Mutex::new(activity),
-            secret: rand::random(),
-            canceller: Canceller::new(login),
-            ending,
-        });
+        let entry = Arc::new(Entry { activity: Mutex::new(activity), secret: rand::random(), canceller, ending });
         self.entries.lock().insert(id, entry.clone());
         entry
     }

@@ -169,7 +169,7 @@ impl CopyIn {
                 let most = self.parser.rows_at_once;
                 for (first, lines) in (0..).step_by(most).zip(parsed.row_lines.chunks(most)) {
                     let piece: Vec<_> = columns.iter().map(|array| array.slice(first, lines.len())).collect();
-                    let rows = self.parser.complete(&piece, lines);
+                    let rows = crate::blocking(true, || self.parser.complete(&piece, lines));
                     store(
                         &rows.map_err(|fault| self.placed(fault.error, fault.line, &fault.place))?,
                         lines,

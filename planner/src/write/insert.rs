@@ -7,7 +7,7 @@ use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
 use datafusion::execution::memory_pool::MemoryReservation;
 use futures::TryStreamExt;
-use stardb_storage::{Relation, Table, Transaction, interrupt};
+use stardb_storage::{Relation, Table, Transaction};
 
 use super::modify::Assignments;
 use super::{Target, Written, from, is_default, returning};
@@ -224,7 +224,9 @@ impl<'a> Writer<'a> {
             let count = most.min(rows - first);
             let piece: Vec<_> = columns.iter().map(|array| array.slice(first, count)).collect();
             self.write(self.target.complete(positions, &piece, count)?, transaction).await?;
-            interrupt::check();
+            if first + count < rows {
+                tokio::task::yield_now().await;
+            }
         }
         Ok(())
     }
