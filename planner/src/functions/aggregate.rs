@@ -289,7 +289,7 @@ impl Accumulator for GrowingFrame {
 
 /// An aggregate may keep a copy of all that it is given.
 fn reserve_for(columns: &[ArrayRef]) {
-    interrupt::reserve(columns.iter().map(|array| width::total_bytes(array)).sum());
+    interrupt::reserve(width::columns_bytes(columns));
 }
 
 #[derive(Debug)]

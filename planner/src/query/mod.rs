@@ -119,7 +119,7 @@ impl Rows {
         let reservation = memory.reservation("Result");
         let mut batches = Vec::new();
         while let Some(batch) = self.batches.try_next().await? {
-            reservation.try_grow(batch.columns().iter().map(|array| 2 * bounded::width::total_bytes(array)).sum())?;
+            reservation.try_grow(2 * bounded::width::columns_bytes(batch.columns()))?;
             batches.push(batch);
         }
         Ok(arrow::compute::concat_batches(&OutputColumn::schema(&self.columns), &batches)?)

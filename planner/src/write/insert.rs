@@ -263,7 +263,7 @@ impl<'a> Writer<'a> {
         self.target.store(transaction, deleted, &rows, |error: Error, _| error)?;
         self.count += rows.num_rows();
         if let Some(memory) = &self.kept_memory {
-            memory.try_grow(rows.columns().iter().map(|array| width::total_bytes(array)).sum())?;
+            memory.try_grow(width::columns_bytes(rows.columns()))?;
             self.kept.push(rows);
         }
         Ok(())

@@ -367,7 +367,7 @@ impl Measure {
                 if !rows.counts.is_empty() {
                     let columns = self.types.iter().enumerate().map(column).collect::<Result<Vec<_>>>()?;
                     // The accumulator and its result each have a copy.
-                    interrupt::reserve(columns.iter().map(|array| 2 * width::total_bytes(array)).sum());
+                    interrupt::reserve(2 * width::columns_bytes(&columns));
                     accumulator.update_batch(&columns)?;
                 }
                 Value::of_scalar(&accumulator.evaluate()?)?

@@ -196,7 +196,7 @@ impl Pieces {
 
     fn cut(&mut self, batch: RecordBatch) -> Result<()> {
         let Guard { reader, env, .. } = &self.guard;
-        let bytes = batch.columns().iter().map(|array| width::total_bytes(array)).sum();
+        let bytes = width::columns_bytes(batch.columns());
         env.runtime.memory.check_overdraft(bytes)?;
         if let Some(buffers) = &reader.buffers {
             buffers[self.partition].lock().add(&batch)?;

@@ -118,8 +118,7 @@ impl Piecewise {
         let batch = batch_of(Arc::new(Schema::new(fields)), columns, rows)?;
         let results = width::pieces(batch.columns(), rows, constant_bytes).into_iter().map(|rows| {
             let piece = batch.slice(rows.start, rows.len());
-            let bytes = rows.len() * constant_bytes
-                + piece.columns().iter().map(|array| width::total_bytes(array)).sum::<usize>();
+            let bytes = rows.len() * constant_bytes + width::columns_bytes(piece.columns());
             interrupt::reserve(self.working_copies * bytes);
             Ok(physical.data.evaluate(&piece)?.into_array(rows.len())?)
         });

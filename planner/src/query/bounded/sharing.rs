@@ -29,7 +29,7 @@ struct Conversion {
 }
 
 fn is_shared_by_copying(data_type: &DataType) -> bool {
-    width::varies(data_type) && !matches!(data_type, DataType::Utf8View | DataType::BinaryView)
+    width::varies(data_type) && !width::is_view(data_type)
 }
 
 fn convert(expr: Expr, name: &'static str, to: DataType) -> Expr {

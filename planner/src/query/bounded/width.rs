@@ -17,8 +17,8 @@ pub fn varies(data_type: &DataType) -> bool {
     !data_type.is_primitive() && !matches!(data_type, DataType::Boolean | DataType::Null | DataType::FixedSizeBinary(_))
 }
 
-pub fn is_view(array: &dyn Array) -> bool {
-    matches!(array.data_type(), DataType::Utf8View | DataType::BinaryView)
+pub fn is_view(data_type: &DataType) -> bool {
+    matches!(data_type, DataType::Utf8View | DataType::BinaryView)
 }
 
 /// The bytes that some rows take when each has its own copy of its value.
@@ -46,6 +46,10 @@ pub fn bytes_of(array: &dyn Array, rows: Range<usize>) -> usize {
 
 pub fn total_bytes(array: &dyn Array) -> usize {
     bytes_of(array, 0..array.len())
+}
+
+pub fn columns_bytes(columns: &[ArrayRef]) -> usize {
+    columns.iter().map(|array| total_bytes(array)).sum()
 }
 
 pub fn scalar_bytes(value: &ScalarValue) -> usize {
@@ -84,7 +88,7 @@ pub fn has_wide_value(batch: &RecordBatch, bytes: usize) -> bool {
 
 /// Cuts rows into pieces that stay small when the views among their columns are copied, and a constant is for each row.
 pub fn pieces(columns: &[ArrayRef], rows: usize, constant_bytes: usize) -> Vec<Range<usize>> {
-    let views: Vec<_> = columns.iter().filter(|array| is_view(array)).collect();
+    let views: Vec<_> = columns.iter().filter(|array| is_view(array.data_type())).collect();
     let bytes = |rows: Range<usize>| {
         rows.len() * constant_bytes + views.iter().map(|array| bytes_of(array, rows.clone())).sum::<usize>()
     };

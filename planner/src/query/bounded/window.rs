@@ -39,7 +39,7 @@ impl Buffered {
     pub fn add(&mut self, batch: &RecordBatch) -> Result<()> {
         let rows = batch.num_rows();
         // The operator joins its batches into one, and so has each twice.
-        let bytes: usize = batch.columns().iter().map(|array| 2 * width::total_bytes(array)).sum();
+        let bytes: usize = 2 * width::columns_bytes(batch.columns());
         let row_bytes = bytes.div_ceil(rows.max(1)) + self.result_bytes;
         self.reservation.try_grow(rows * row_bytes)?;
         self.batches.push_back((rows, row_bytes));

@@ -124,14 +124,18 @@ impl Spec {
         }))
     }
 
-    /// What one pair takes in the result, and in the rest of the condition.
+    /// The columns that are copied for each pair: for the result, and for the rest of the condition.
+    fn copied_columns(&self) -> impl Iterator<Item = &(Side, usize)> {
+        self.columns.iter().chain(self.residual.iter().flat_map(|(.., columns)| columns))
+    }
+
+    /// What one pair takes in those columns.
     fn pair_bytes(&self, sides: [&RecordBatch; 2], rows: [u32; 2]) -> usize {
-        let tested = self.residual.iter().flat_map(|(.., columns)| columns);
         let bytes = |(side, column): &(Side, usize)| {
             let row = rows[*side as usize] as usize;
             width::bytes_of(sides[*side as usize].column(*column), row..row + 1)
         };
-        self.columns.iter().chain(tested).map(bytes).sum()
+        self.copied_columns().map(bytes).sum()
     }
 
     /// The rows of one side that come out on their own.
@@ -197,11 +201,10 @@ impl Probe {
     fn batch_length(&self, sides: [&RecordBatch; 2]) -> usize {
         let [locations, shapes] = self.pairs.each_ref().map(|rows| &rows[self.given..]);
         let most = locations.len().min(BATCH_ROWS);
-        let tested = self.spec.residual.iter().flat_map(|(.., columns)| columns);
         let is_wide = |(side, column): &(Side, usize)| {
             width::reaches(&sides[*side as usize].column(*column).clone().into(), BATCH_BYTES / BATCH_ROWS * 4)
         };
-        if !self.spec.columns.iter().chain(tested).any(is_wide) {
+        if !self.spec.copied_columns().any(is_wide) {
             return most;
         }
         let mut bytes = 0;
