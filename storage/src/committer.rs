@@ -11,10 +11,9 @@ use std::time::{Duration, Instant};
 use futures_channel::oneshot;
 use parking_lot::{Condvar, Mutex};
 
-use crate::change::Step;
 use crate::database::{Shared, Writer};
 use crate::disk::{self, Record};
-use crate::unsealed::Unsealed;
+use crate::snapshot::{Step, Unsealed};
 use crate::{Change, Commit, CommitNumber, Error, Event, Result, Snapshot, vital};
 
 /// A connection's thread may wait this long for the disk.

@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, RwLock};
 
 use crate::committer::{self, Queue};
-use crate::disk::{Directory, Log, Recovered, SegmentFile, Series};
+use crate::disk::{Directory, Log, Recovered, Series};
 use crate::feed::Backlog;
 use crate::maintenance::{self, Alarm, Slow};
 use crate::replica::{Piece, PieceId};
-use crate::segment::Cache;
+use crate::segment::{Cache, SegmentFile};
 use crate::settled_time::SettledTime;
 use crate::text::InvertedIndex;
 use crate::{Clock, Error, Feed, Journal, Micros, Page, Result, Segment, Snapshot, Transaction, vital};

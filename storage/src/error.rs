@@ -5,8 +5,6 @@ use std::sync::Arc;
 
 use arrow::error::ArrowError;
 
-use crate::disk::FORMAT_VERSION;
-
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -45,8 +43,8 @@ pub enum Error {
     Io { path: PathBuf, source: Arc<std::io::Error> },
     #[error("file \"{path}\" is damaged: {reason}")]
     Damaged { path: PathBuf, reason: String },
-    #[error("file \"{path}\" has format version {found}, and this StarDB reads only versions up to {FORMAT_VERSION}")]
-    UnknownFormat { path: PathBuf, found: u32 },
+    #[error("file \"{path}\" has format version {found}, and this StarDB reads only versions up to {newest}")]
+    UnknownFormat { path: PathBuf, found: u32, newest: u32 },
     #[error("data directory \"{0}\" is in use by another server")]
     Locked(PathBuf),
     #[error("directory \"{0}\" has a database in it already")]

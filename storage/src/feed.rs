@@ -13,77 +13,15 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::change::Step;
 use crate::database::Shared;
 use crate::disk::blobs;
-use crate::{Change, Error, Micros, ObjectId, Result, Segment, Snapshot};
+use crate::{Commit, Error, Micros, ObjectId, Result, Snapshot};
 
 /// The writers of a stream or a table wait while a query has this much of it to take in.
 const MAX_COMMITS: usize = 2048;
 const MAX_ROWS: usize = 500_000;
 /// So many times as much of one may wait while the follower is late for the queries of others.
 const BYSTANDER_ROOM: usize = 8;
-
-/// What one commit did.
-#[derive(Clone)]
-pub struct Commit {
-    /// The database after it.
-    pub snapshot: Arc<Snapshot>,
-    pub(crate) steps: Vec<Step>,
-}
-
-impl Commit {
-    /// A commit that has done nothing.
-    pub fn of(snapshot: Arc<Snapshot>) -> Self {
-        Self { snapshot, steps: Vec::new() }
-    }
-
-    /// The segments that it appended and did not truncate again, each with its stream.
-    pub fn appended(&self) -> impl Iterator<Item = (ObjectId, &Arc<Segment>)> {
-        let mut emptied = Vec::new();
-        self.steps.iter().rev().flat_map(move |step| {
-            let (id, segments) = match step {
-                Step::Append { id, segments, .. } if !emptied.contains(id) => (*id, segments.as_slice()),
-                Step::Change(Change::Truncate { id, .. }) => (*emptied.push_mut(*id), &[][..]),
-                _ => (ObjectId(0), &[][..]),
-            };
-            segments.iter().map(move |segment| (id, segment))
-        })
-    }
-
-    /// The streams and tables whose rows it may have changed.
-    pub fn touched(&self) -> impl Iterator<Item = ObjectId> {
-        self.steps.iter().filter_map(|step| match step {
-            Step::Append { id, .. }
-            | Step::EditTable { id, .. }
-            | Step::Change(Change::Truncate { id, .. } | Change::CutOff { id, .. }) => Some(*id),
-            Step::Change(_) => None,
-        })
-    }
-
-    pub fn changes(&self) -> impl Iterator<Item = &Change> {
-        self.steps.iter().filter_map(|step| if let Step::Change(change) = step { Some(change) } else { None })
-    }
-
-    pub fn rows(&self) -> usize {
-        self.appended().map(|(_, segment)| segment.rows()).sum()
-    }
-
-    /// Whether it matters to queries that read certain relations.
-    pub fn concerns(&self, is_read: impl Fn(ObjectId) -> bool) -> bool {
-        self.changes().next().is_some() || self.touched().any(is_read)
-    }
-
-    /// What it adds to the lag of each relation that is read.
-    fn lags(&self, is_read: impl Fn(ObjectId) -> bool) -> Lags {
-        let mut lags: Lags =
-            self.touched().filter(|id| is_read(*id)).map(|id| (id, Lag { commits: 1, rows: 0 })).collect();
-        for (id, segment) in self.appended() {
-            lags.entry(id).and_modify(|lag| lag.rows += segment.rows());
-        }
-        lags
-    }
-}
 
 pub enum Event {
     Commit(Commit),
@@ -155,7 +93,7 @@ impl Backlog {
                     waiting.events.push(Event::Tick(snapshot.clone(), snapshot.time));
                     continue;
                 }
-                add_lags(&mut waiting.queued, &commit.lags(is_read));
+                add_lags(&mut waiting.queued, &lags_of(commit, is_read));
             }
             waiting.events.push(event);
             self.arrived.notify_one();
@@ -230,7 +168,7 @@ impl Drop for Debt {
 impl Feed {
     /// The debt holds back only the writers of the relations that `is_read` names.
     pub fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Debt {
-        let lags = commit.lags(is_read);
+        let lags = lags_of(commit, is_read);
         add_lags(&mut self.0.backlog.waiting.lock().owed, &lags);
         Debt(self.0.clone(), lags)
     }
@@ -332,4 +270,14 @@ impl Feed {
         !is_full(&mut waiting)
             || !time.is_zero() && !self.0.backlog.taken.wait_while_for(&mut waiting, is_full, time).timed_out()
     }
+}
+
+/// What a commit adds to the lag of each relation that is read.
+fn lags_of(commit: &Commit, is_read: impl Fn(ObjectId) -> bool) -> Lags {
+    let mut lags: Lags =
+        commit.touched().filter(|id| is_read(*id)).map(|id| (id, Lag { commits: 1, rows: 0 })).collect();
+    for (id, segment) in commit.appended() {
+        lags.entry(id).and_modify(|lag| lag.rows += segment.rows());
+    }
+    lags
 }

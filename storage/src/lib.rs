@@ -7,24 +7,25 @@
 //! This crate knows nothing of SQL or the network, and gets its time from a [`Clock`].
 
 pub mod aggregate;
-mod change;
+mod catalog;
 mod clock;
 mod committer;
 mod database;
 mod datum;
-mod definition;
-mod deletion;
+
 mod disk;
 mod equality;
 mod error;
 pub mod extract;
 mod feed;
+mod file;
 pub mod interrupt;
+pub mod kernel;
 mod maintenance;
 pub mod replica;
 mod segment;
 mod settled_time;
-pub mod size_limit;
+
 mod slot;
 mod snapshot;
 pub mod space;
@@ -34,30 +35,28 @@ mod table;
 pub mod text;
 mod transaction;
 mod types;
-mod unsealed;
+
 mod view;
 pub mod vital;
-mod window;
 
-pub use change::Change;
 #[cfg(debug_assertions)]
 pub use clock::HOST_SHIFT;
+
+pub use catalog::{
+    Column, CommitNumber, Computed, Layout, ObjectId, QueryDefinition, QueryLimits, Read, StreamDefinition,
+    TableDefinition, Tolerance, User, Uses,
+};
 pub use clock::{Clock, MAX_PAUSE, Micros, host_time};
 pub use database::{Database, Options, Resumed};
 pub use datum::Datum;
-pub use definition::{
-    Column, Computed, Layout, ObjectId, QueryDefinition, QueryLimits, Read, StreamDefinition, TableDefinition,
-    Tolerance, User, Uses,
-};
-pub use deletion::{Cutoff, Shed};
-pub use disk::{Ahead, CountedRows, Entry, Journal, Message, Page, Point, Series, backup, read_segment_file};
+pub use disk::{Ahead, CountedRows, Entry, Journal, Message, Page, Point, Series, backup};
 pub use equality::{canonical_values, without_trailing_zeros};
 pub use error::{Error, Result};
-pub use feed::{Commit, Debt, Event, Feed, Guest};
-pub use segment::{Arrival, Filter, OpenSegment, Segment};
+pub use feed::{Debt, Event, Feed, Guest};
+pub use segment::{Arrival, Filter, OpenSegment, Segment, read_segment_file};
 pub use slot::Slot;
-pub use snapshot::{CommitNumber, Relation, Snapshot};
-pub use stream::Stream;
+pub use snapshot::{Change, Commit, Relation, Snapshot};
+pub use stream::{Cutoff, Elsewhere, Shed, Stream, size_limit};
 pub use table::{RowId, Table};
 pub use transaction::{Savepoint, Transaction};
 pub use types::{FREE_NUMERIC, MAX_NUMERIC_DIGITS, ShapeKind, Type};

@@ -9,12 +9,11 @@ use std::sync::atomic::Ordering;
 
 use arrow::array::RecordBatch;
 
-use crate::change::Step;
 use crate::committer::{self, OnCommit, Work};
 use crate::database::Shared;
 use crate::replica::{Draft, MAX_NODES};
+use crate::snapshot::{FEW_BYTES, Step, Unsealed};
 use crate::table::Edit;
-use crate::unsealed::{FEW_BYTES, Unsealed};
 use crate::{
     Change, Column, Commit, CommitNumber, Cutoff, Datum, Error, ObjectId, Relation, Result, RowId, Segment, Snapshot,
     StreamDefinition, Table,

@@ -208,7 +208,7 @@ impl Errand {
             })),
             Task::Aggregate(job) => Box::new(std::iter::once_with(move || {
                 let memory = env.runtime.memory.reservation("StreamAggregate");
-                Ok(job.with(filter).run_unchecked(&stream, &scan::watch(&env, &memory))?.encode()?)
+                Ok(storage::kernel::run_unchecked(&job.with(filter), &stream, &scan::watch(&env, &memory))?.encode()?)
             })),
             Task::Explain(job, now) => Box::new(std::iter::once_with(move || {
                 Ok(bincode::serialize(&kernel::Reading::of(&job.with(filter), &stream, now)?)?)

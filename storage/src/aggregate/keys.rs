@@ -61,7 +61,7 @@ pub(crate) struct Grouping {
 
 impl Grouping {
     /// For each key, its value in each group.
-    pub(super) fn keys(&self, segment: &OpenSegment, keys: &[Key], columns: &[Column]) -> Result<Vec<ArrayRef>> {
+    pub fn keys(&self, segment: &OpenSegment, keys: &[Key], columns: &[Column]) -> Result<Vec<ArrayRef>> {
         let rows = self.first_rows.clone().into();
         keys.iter().map(|key| key.read(segment, &rows, columns)).collect()
     }

@@ -197,7 +197,7 @@ impl States {
     }
 
     /// Calls `visit` with each group and its state, in a form that can meet those of other segments.
-    pub(super) fn drain(self, segment: &OpenSegment, visit: impl FnMut((usize, Partial))) -> Result<()> {
+    pub(crate) fn drain(self, segment: &OpenSegment, visit: impl FnMut((usize, Partial))) -> Result<()> {
         match self {
             Self::Absent => {}
             Self::Count(states) => states.into_iter().map(Partial::Count).enumerate().for_each(visit),

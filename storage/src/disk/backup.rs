@@ -10,10 +10,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::file::{self, HEADER_BYTES};
-use super::{Directory, Journal, Page};
+use super::{Directory, Journal, Page, read_image};
 use crate::error::AtPath;
-use crate::replica::{append, read_image};
+use crate::file::{self, HEADER_BYTES};
 use crate::segment::Cache;
 use crate::{Error, ObjectId, Result, Segment};
 
@@ -105,7 +104,7 @@ pub fn restore(source: impl Read, name: &Path, root: PathBuf) -> Result<usize> {
             segment.settle(file, &cache);
             next_id += 1;
         }
-        append(&mut snapshot, stream, &segment)?.ok_or_else(disordered)?;
+        snapshot.append(stream, &segment)?.ok_or_else(disordered)?;
         rows += segment.rows();
     }
     directory.write_checkpoint(&snapshot, next_id, None)?;

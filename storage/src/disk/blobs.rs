@@ -9,8 +9,8 @@ use std::io;
 use std::panic::catch_unwind;
 use std::path::Path;
 
-use super::file::{check_header, header};
 use crate::error::AtPath;
+use crate::file::{check_header, header};
 use crate::{Error, Result};
 
 /// sled does badly with large values.

@@ -5,11 +5,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::log;
 use super::record::{Record, ReplicaState, encode_steps};
-use super::{SegmentFile, file, log};
 use crate::error::AtPath;
-use crate::segment::Cache;
-use crate::{CommitNumber, Error, Micros, Result, Segment, Snapshot};
+use crate::segment::{Cache, SegmentFile};
+use crate::{CommitNumber, Error, Micros, Result, Segment, Snapshot, file};
 
 pub(super) const SEGMENT_EXTENSION: &str = "segment";
 /// The mode bits for the group and for others, and the one of a folder that all accounts share, such as `/tmp`.

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Log, Record, file, log, log_end};
-use crate::{CommitNumber, Error, Micros, ObjectId, Relation, Result, Snapshot};
+use super::{Log, Record, log, log_end};
+use crate::{CommitNumber, Error, Micros, ObjectId, Relation, Result, Snapshot, file};
 
 const SHORT_BYTES: u64 = 32 << 20;
 

@@ -12,10 +12,10 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::file::{self, HEADER_BYTES};
 use super::log_end::LogEnd;
 use super::record::Record;
 use crate::error::AtPath;
+use crate::file::{self, HEADER_BYTES};
 use crate::{CommitNumber, Error, Result};
 
 pub(super) const EXTENSION: &str = "log";

@@ -7,9 +7,9 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::{file, log};
+use super::log;
 use crate::error::AtPath;
-use crate::{Error, Result};
+use crate::{Error, Result, file};
 
 pub(super) struct LogEnd(File);
 

@@ -6,21 +6,20 @@
 pub mod backup;
 pub(crate) mod blobs;
 mod directory;
-mod file;
+
 mod journal;
 mod log;
 mod log_end;
 mod record;
 mod recovery;
-mod segment_file;
+
 mod series;
+mod staged;
 
 pub(crate) use directory::Directory;
-pub(crate) use file::FORMAT_VERSION;
 pub use journal::{Ahead, CountedRows, Entry, Journal, Message, Page, Point};
 pub(crate) use log::Log;
-pub(crate) use record::{Record, ReplicaState, encode_data, encode_piece, encode_steps, read_columns, write_columns};
+pub(crate) use record::{Record, ReplicaState, encode_data, encode_piece, encode_steps, no_file, read_image};
 pub(crate) use recovery::Recovered;
-pub(crate) use segment_file::SegmentFile;
-pub use segment_file::read_segment_file;
 pub use series::Series;
+pub use staged::{Piece, PieceId};

@@ -1,22 +1,16 @@
 //! A commit as bytes: bincode for its header and steps, Arrow IPC for its rows.
 
 use std::borrow::Cow;
-use std::io::Write;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
-use arrow::error::ArrowError;
-use arrow::ipc::MetadataVersion;
-use arrow::ipc::reader::StreamReader;
-use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
-
+use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 
-use crate::change::Step;
-use crate::replica::{Piece, PieceId};
+use super::{Piece, PieceId};
+use crate::file::{read_columns, write_columns};
 use crate::segment::Rows;
+use crate::snapshot::{Step, Unsealed};
 use crate::table::Edit;
-use crate::unsealed::Unsealed;
 use crate::{
     Change, Column, CommitNumber, Datum, Error, Layout, Micros, ObjectId, Relation, Result, RowId, Segment, Snapshot,
     StreamDefinition,
@@ -199,20 +193,13 @@ impl Record<'_> {
     }
 }
 
-/// Writes columns of one length as an Arrow IPC stream.
-pub(crate) fn write_columns(columns: &[ArrayRef], out: &mut impl Write) -> Result<()> {
-    let batch = RecordBatch::try_from_iter(columns.iter().map(|array| ("", array.clone())))?;
-    let options = IpcWriteOptions::try_new(8, false, MetadataVersion::V5)?;
-    let mut writer = StreamWriter::try_new_with_options(out, batch.schema_ref(), options)?;
-    writer.write(&batch)?;
-    Ok(writer.finish()?)
+/// Stands in for the segment files where a record names none.
+pub(crate) fn no_file(_: u64) -> Result<Arc<Segment>> {
+    Err(Error::Unsupported("a file of another node"))
 }
 
-/// Reads what [`write_columns`] wrote, and moves `bytes` past it.
-pub(crate) fn read_columns(bytes: &mut &[u8]) -> Result<Vec<ArrayRef>> {
-    let batches = StreamReader::try_new(bytes, None)?.collect::<Result<Vec<_>, _>>()?;
-    match batches.as_slice() {
-        [batch] => Ok(batch.columns().to_vec()),
-        _ => Err(ArrowError::IpcError("expected one batch".into()).into()),
-    }
+/// The snapshot of an image, which is a record of the catalog and the tables, and the first id that is free.
+pub(crate) fn read_image(image: &[u8]) -> Result<(Snapshot, u64)> {
+    let (record, mut snapshot): (Record, _) = (bincode::deserialize(image)?, Snapshot::default());
+    record.replay(&mut snapshot, &no_file).map(|_| (snapshot, record.next_id))
 }

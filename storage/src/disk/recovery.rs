@@ -6,12 +6,11 @@ use std::sync::Arc;
 
 use super::directory::SEGMENT_EXTENSION;
 use super::record::decode_piece;
-use super::{Directory, Journal, Log, Record, ReplicaState, SegmentFile, Series, file, log, log_end};
-use crate::change::Step;
+use super::{Directory, Journal, Log, Piece, PieceId, Record, ReplicaState, Series, log, log_end};
 use crate::error::AtPath;
-use crate::replica::{Piece, PieceId};
-use crate::segment::Cache;
-use crate::{Commit, CommitNumber, Error, Event, Result, Resumed, Snapshot};
+use crate::segment::{Cache, SegmentFile};
+use crate::snapshot::Step;
+use crate::{Commit, CommitNumber, Error, Event, Result, Resumed, Snapshot, file};
 
 #[derive(Default)]
 pub(crate) struct Recovered {

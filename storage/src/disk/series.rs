@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Log, Record, file, log, log_end};
+use super::{Log, Record, log, log_end};
 use crate::error::AtPath;
-use crate::{CommitNumber, Error, Result};
+use crate::{CommitNumber, Error, Result, file};
 
 pub struct Series {
     folder: PathBuf,

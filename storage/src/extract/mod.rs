@@ -8,58 +8,7 @@ mod topics;
 mod training;
 mod vocabulary;
 
-use std::sync::OnceLock;
-
-use arrow::array::{AsArray, LargeBinaryArray, RecordBatch};
-use arrow::compute::{cast, concat_batches};
-use arrow::datatypes::DataType;
-
 pub use self::covering::Covering;
 pub use self::nearest::Nearest;
 pub use self::topics::{MAX_TOPICS, MAX_WEIGHTS, Topic, TopicModel};
 pub use self::training::{Corpus, Training};
-use crate::{Column, Error, Result, Table};
-
-/// One state of a table, prepared on first use for finding its rows by place.
-#[derive(Debug, Default)]
-pub(crate) struct Prepared {
-    rows: OnceLock<RecordBatch>,
-    shapes: OnceLock<LargeBinaryArray>,
-    covering: OnceLock<Covering>,
-    nearest: OnceLock<Nearest>,
-}
-
-fn once<T>(slot: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-    match slot.get() {
-        Some(made) => Ok(made),
-        None => make().map(|made| slot.get_or_init(|| made)),
-    }
-}
-
-impl Table {
-    /// The position of the column that lookups go by: the first that holds shapes.
-    pub fn shape_column(&self) -> Option<usize> {
-        self.definition.columns.iter().position(|column| column.data_type.is_spatial())
-    }
-
-    /// All rows as one batch, whose positions the lookups give.
-    pub fn whole(&self) -> Result<&RecordBatch> {
-        let schema = || Column::schema(&self.definition.columns);
-        once(&self.prepared.rows, || Ok(concat_batches(&schema(), self.chunks().map(|(rows, _)| rows))?))
-    }
-
-    pub fn shapes(&self) -> Result<&LargeBinaryArray> {
-        let position = self.shape_column().ok_or(Error::Unsupported("a lookup in a table without shapes"))?;
-        once(&self.prepared.shapes, || {
-            Ok(cast(self.whole()?.column(position), &DataType::LargeBinary)?.as_binary().clone())
-        })
-    }
-
-    pub fn covering(&self) -> Result<&Covering> {
-        once(&self.prepared.covering, || Covering::new(self.shapes()?))
-    }
-
-    pub fn nearest(&self) -> Result<&Nearest> {
-        once(&self.prepared.nearest, || Nearest::new(self.shapes()?))
-    }
-}

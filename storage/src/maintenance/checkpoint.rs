@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use super::ROUND_EVERY;
 use crate::database::{Shared, Writer};
-use crate::disk::{ReplicaState, SegmentFile};
+use crate::disk::ReplicaState;
+use crate::segment::SegmentFile;
 use crate::{Result, Snapshot};
 
 /// A restart replays at most about this much of the log.

@@ -6,6 +6,7 @@
 mod checkpoint;
 pub(crate) mod expiry;
 pub(crate) mod merges;
+mod saved_views;
 mod slow;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -142,7 +143,8 @@ fn install(shared: &Shared, stream: &Stream, old: &[Arc<Segment>], new: &[Arc<Se
 pub(crate) fn build_views(stream: &Stream, segment: &Arc<Segment>) -> Result<bool> {
     let mut missing = stream.advisor.chosen();
     missing.retain(|definition| definition.is_for(segment));
-    missing.retain(|definition| segment.views().read().iter().all(|view| view.definition != *definition));
+    let present = CellView::all_of(segment);
+    missing.retain(|definition| present.iter().all(|view| view.definition != *definition));
     let open = segment.open();
     for definition in &missing {
         let view = CellView::build(definition.clone(), &open, &stream.definition.columns)?;

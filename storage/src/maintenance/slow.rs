@@ -6,10 +6,9 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::{ROUND_EVERY, build_views, merge, merges, report};
+use super::{ROUND_EVERY, build_views, merge, merges, report, saved_views};
 use crate::database::Shared;
-use crate::view::{self, saved};
-use crate::{Result, Segment, Stream};
+use crate::{Result, Segment, Stream, view};
 
 /// While bulk rows arrive, each step is followed by a rest this many times as long.
 const REST_FACTOR: u32 = 9;
@@ -69,8 +68,8 @@ impl Slow {
         let Some(directory) = shared.directory.as_ref().filter(|_| shared.snapshot_interval.is_some()) else {
             return;
         };
-        match saved::restore(&directory.views, &snapshot) {
-            Ok(()) => self.saved = saved::fingerprint(&snapshot),
+        match saved_views::restore(&directory.views, &snapshot) {
+            Ok(()) => self.saved = saved_views::fingerprint(&snapshot),
             Err(error) => tracing::warn!(%error, "the saved views cannot be read and will be built again"),
         }
     }
@@ -79,7 +78,7 @@ impl Slow {
     pub fn step(&mut self, shared: &Shared) -> Result<bool> {
         let (snapshot, now) = (shared.snapshot(), shared.clock.now());
         let streams: Vec<_> = snapshot.streams().map(Arc::as_ref).collect();
-        view::choose(&streams, now, shared.memory_limit / 8);
+        view::choose(&Vec::from_iter(streams.iter().map(|stream| stream.for_advisor())), now, shared.memory_limit / 8);
         let bulk_commits = shared.bulk_commits.load(Ordering::Relaxed);
         let (is_loading, mut has_worked) =
             (std::mem::replace(&mut self.bulk_commits, bulk_commits) != bulk_commits, false);
@@ -131,12 +130,12 @@ impl Slow {
     /// Takes a snapshot of the views if they have changed.
     pub fn save_views(&mut self, shared: &Shared) -> Result<()> {
         let snapshot = shared.snapshot();
-        let views = saved::fingerprint(&snapshot);
+        let views = saved_views::fingerprint(&snapshot);
         if let Some(directory) = &shared.directory
             && shared.snapshot_interval.is_some()
             && views != self.saved
         {
-            saved::save(&directory.views, &snapshot)?;
+            saved_views::save(&directory.views, &snapshot)?;
             self.saved = views;
         }
         Ok(())

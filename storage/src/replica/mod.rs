@@ -12,26 +12,14 @@ use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::copy::Elsewhere;
-use crate::change::Step;
-use crate::disk::{self, Record};
+use crate::disk::{self, Record, no_file, read_image};
+pub use crate::disk::{Piece, PieceId};
 use crate::maintenance::Capture;
+use crate::snapshot::without_rows;
 use crate::{Commit, CommitNumber, Database, Error, Micros, ObjectId, Result, Segment, Snapshot, Transaction};
 
 /// Two nodes whose ids differ by a multiple of this would give out the same ids.
 pub const MAX_NODES: u64 = 256;
-
-/// Rows of one transaction, each segment with its stream.
-pub type Piece = Vec<(ObjectId, Arc<Segment>)>;
-
-/// Names a staged piece by the node that sent it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct PieceId {
-    pub node: u64,
-    pub generation: u64,
-    pub transaction: u64,
-    pub round: u32,
-}
 
 /// All that a transaction does, but for the rows of streams.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -64,31 +52,6 @@ impl Draft {
         let steps = Steps { encoded: disk::encode_steps(&without_rows(&made.steps))?, next_id };
         Ok(Self { steps, rows, snapshot: made.snapshot, _transaction: transaction })
     }
-}
-
-fn without_rows(steps: &[Step]) -> Vec<Step> {
-    let emptied = |step: &Step| match step {
-        Step::Append { name, id, .. } => Step::Append { name: name.clone(), id: *id, segments: Vec::new() },
-        other => other.clone(),
-    };
-    steps.iter().map(emptied).collect()
-}
-
-/// Adds a segment to a stream, unless that is gone.
-pub(crate) fn append(snapshot: &mut Snapshot, id: ObjectId, segment: &Arc<Segment>) -> Result<Option<Step>> {
-    let Some(stream) = snapshot.stream(id) else { return Ok(None) };
-    let step = Step::Append { name: stream.definition.name.clone(), id, segments: vec![segment.clone()] };
-    snapshot.apply(&step).map(|()| Some(step))
-}
-
-fn no_file(_: u64) -> Result<Arc<Segment>> {
-    Err(Error::Unsupported("a file of another node"))
-}
-
-/// The snapshot of an [image](Database::image), and the first id that is free.
-pub(crate) fn read_image(image: &[u8]) -> Result<(Snapshot, u64)> {
-    let (record, mut snapshot): (Record, _) = (bincode::deserialize(image)?, Snapshot::default());
-    record.replay(&mut snapshot, &no_file).map(|_| (snapshot, record.next_id))
 }
 
 impl Database {
@@ -161,7 +124,7 @@ impl Database {
             for (stream, segment) in writer.staged.remove(id).unwrap_or_default() {
                 segment.stamp(commit);
                 shared.count_committed(&segment);
-                steps.extend(append(&mut next, stream, &segment)?);
+                steps.extend(next.append(stream, &segment)?);
             }
         }
         writer.logged_bytes += 256 + record.steps.len() as u64;
@@ -189,13 +152,13 @@ impl Database {
         self.shared.ids.pass(next_id);
         let (mut writer, before) = (self.shared.writer.lock(), self.snapshot());
         for stream in before.streams().filter(|stream| still_has(stream.definition.id, before.commit)) {
-            stream.segments().try_for_each(|segment| append(&mut next, stream.definition.id, segment).map(drop))?;
+            stream.segments().try_for_each(|segment| next.append(stream.definition.id, segment).map(drop))?;
         }
         for (commit, id) in skipped.iter().filter(|(commit, _)| *commit > before.commit) {
             for (stream, segment) in writer.staged.remove(id).unwrap_or_default() {
                 segment.stamp(*commit);
                 if still_has(stream, *commit) {
-                    append(&mut next, stream, &segment)?;
+                    next.append(stream, &segment)?;
                 }
             }
         }

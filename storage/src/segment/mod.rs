@@ -10,6 +10,7 @@
 mod ahead;
 mod build;
 mod cache;
+mod file;
 mod merge;
 mod open;
 mod part;
@@ -17,6 +18,7 @@ mod quadtree;
 mod repetitive;
 mod select;
 mod subset;
+mod view;
 mod wire;
 mod zone_lists;
 
@@ -31,16 +33,17 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::ahead::prefetch;
 pub(crate) use self::build::{Rows, seal};
 pub(crate) use self::cache::Cache;
+pub(crate) use self::file::SegmentFile;
+pub use self::file::read_segment_file;
 pub(crate) use self::merge::merge;
 pub use self::open::OpenSegment;
 use self::part::Part;
 pub(crate) use self::quadtree::Node;
 pub use self::select::Filter;
 pub(crate) use self::select::{Found, Reading};
+pub(crate) use self::view::SegmentView;
 use self::zone_lists::ZoneLists;
-use crate::disk::SegmentFile;
 use crate::space::CellKey;
-use crate::view::CellView;
 use crate::{CommitNumber, Error, Layout, Micros, Result};
 
 /// A segment with less than both of these is small.
@@ -103,7 +106,7 @@ pub struct Segment {
     /// What its dictionaries save, once its columns have been in memory.
     saved_bytes: OnceLock<usize>,
     is_small: bool,
-    views: RwLock<Vec<Arc<CellView>>>,
+    views: RwLock<Vec<Arc<dyn SegmentView>>>,
     zone_lists: RwLock<ZoneLists>,
     home: OnceLock<(Arc<SegmentFile>, Arc<Cache>)>,
 }
@@ -234,7 +237,7 @@ impl Segment {
         OpenSegment::new(self.clone())
     }
 
-    pub(crate) fn views(&self) -> &RwLock<Vec<Arc<CellView>>> {
+    pub(crate) fn views(&self) -> &RwLock<Vec<Arc<dyn SegmentView>>> {
         &self.views
     }
 

@@ -10,7 +10,7 @@ use arrow::ipc::reader::StreamDecoder;
 
 use super::quadtree::Quadtree;
 use crate::Result;
-use crate::disk::write_columns;
+use crate::file::write_columns;
 use crate::text::{Dictionary, InvertedIndex};
 
 #[derive(Debug, Clone)]

@@ -11,9 +11,8 @@ use arrow::array::Array;
 
 use super::ahead::{Ahead, prefetch};
 use super::quadtree::{LEAF_ROWS, Node};
-use super::{OpenSegment, Segment};
+use super::{OpenSegment, Segment, SegmentView};
 use crate::space::{CellRanges, Overlap, Rect, Region};
-use crate::view::CellView;
 use crate::{Micros, Result};
 
 /// So few postings are tested sooner than the nodes above them.
@@ -66,7 +65,7 @@ pub(crate) struct Found {
 /// What will be done with the matches.
 pub(crate) struct Reading<'a> {
     /// It must fit the filter's terms and times.
-    pub view: Option<&'a Arc<CellView>>,
+    pub view: Option<&'a Arc<dyn SegmentView>>,
     /// The fewest rows of a cell that has a view, or could have one.
     pub cell_rows: usize,
     /// The columns that will be read of the rows.
@@ -76,7 +75,7 @@ pub(crate) struct Reading<'a> {
 struct Walk<'a> {
     nodes: &'a [Node],
     regions: &'a [&'a Region],
-    view: Option<&'a CellView>,
+    view: Option<&'a dyn SegmentView>,
     cell_rows: usize,
     /// What is read of the rows that may match, and besides of those on a border.
     columns: Ahead,
@@ -141,9 +140,8 @@ impl<'a> Walk<'a> {
                 if let Some(view) = self.view.filter(|_| is_viewable && rows == node.rows())
                     && let Some(entries) = view.entries_of(position)
                 {
-                    view.fetch(&entries);
                     self.found.cells.push(entries);
-                    return self.found.rows.extend_from_slice(cut(&view.listed, &rows));
+                    return self.found.rows.extend_from_slice(cut(view.listed_rows(), &rows));
                 }
                 &mut self.found.rows
             }

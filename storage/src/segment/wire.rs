@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::buffer::Buffer;
 
 use super::{Outline, Rows, Segment};
-use crate::disk::{read_columns, write_columns};
+use crate::file::{read_columns, write_columns};
 use crate::{CommitNumber, Result};
 
 /// So few rows are indexed again sooner than their parts are written one by one.

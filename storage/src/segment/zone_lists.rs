@@ -7,9 +7,8 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 
-use super::{Filter, Found, OpenSegment, Reading};
+use super::{Filter, Found, OpenSegment, Reading, SegmentView};
 use crate::space::{CellRanges, Region};
-use crate::view::CellView;
 use crate::{Micros, Result};
 
 /// A segment's lists start afresh when they have this many bytes for each of its rows.
@@ -27,7 +26,7 @@ struct List {
     rows: Vec<u32>,
     periods: Vec<u8>,
     /// They keep the addresses in its name from being used again.
-    _owners: (Weak<Region>, Option<Weak<CellView>>),
+    _owners: (Weak<Region>, Option<Weak<dyn SegmentView>>),
 }
 
 #[derive(Debug, Default)]

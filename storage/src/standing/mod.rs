@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 pub use self::index::QueryIndex;
 pub use self::panes::{Edges, Member, Panes};
 pub use self::timeline::Timeline;
-use crate::Micros;
+use crate::{Micros, Stream};
 
 /// The event times that count at an instant `t`: from `t + from` to `t + to`, both included.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -21,6 +21,11 @@ pub struct Reach {
 }
 
 impl Reach {
+    /// The event times that a stream's retention keeps.
+    pub fn retained_by(stream: &Stream) -> Self {
+        Self { from: stream.definition.retention.map(|retention| -retention), to: None }
+    }
+
     pub fn at(&self, instant: Micros) -> RangeInclusive<Micros> {
         let bound = |offset: Option<Micros>, open| offset.map_or(open, |offset| instant.saturating_add(offset));
         bound(self.from, Micros::MIN)..=bound(self.to, Micros::MAX)

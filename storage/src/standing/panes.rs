@@ -200,7 +200,7 @@ impl Panes {
         let fields = aggregation.keys.iter().map(|key| SortField::new(key.data_type(&stream.definition.columns)));
         let shape = Shape {
             converter: RowConverter::new(fields.collect())?,
-            empty: aggregation.empty_states(stream),
+            empty: aggregation.empty_states(&stream.definition),
             aggregation: aggregation.clone(),
         };
         self.shapes.retain(|_, shape| Arc::strong_count(shape) > 1);
@@ -308,7 +308,7 @@ impl Panes {
                 *due = Micros::MIN;
                 let mut aggregation = Aggregation::clone(&store.aggregation);
                 aggregation.filter.narrow_times(window.reach.at(instant));
-                Some((window.query, aggregation.run(stream, &|_| Ok(())).err()?))
+                Some((window.query, crate::kernel::run(&aggregation, stream, &|_| Ok(())).err()?))
             });
             Some(overflowed.collect::<Vec<_>>())
         };
@@ -381,7 +381,7 @@ impl Shape {
         }
         let cut = edges.filter(|edges| edges.phases != [None; 2]);
         aggregation.keys.extend(cut.map(|edges| Key::Time(Arc::new(edges))));
-        let Groups { mut keys, states, .. } = aggregation.run_unchecked(stream, watch)?;
+        let Groups { mut keys, states, .. } = crate::kernel::run_unchecked(&aggregation, stream, watch)?;
         let starts: Option<Int64Array> =
             cut.and_then(|_| keys.pop()).map(|starts| starts.as_primitive::<Int64Type>().clone());
         let keys = self.encode(&keys)?;

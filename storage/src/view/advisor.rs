@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{MINUTE, ViewDefinition};
-use crate::{Micros, Stream};
+use super::{CellView, MINUTE, ViewDefinition};
+use crate::segment::SegmentView;
+use crate::{Micros, Segment, StreamDefinition};
 
 /// A view is built once this many queries would have saved this many rows with it.
 const MIN_QUERIES: u64 = 3;
@@ -88,18 +89,18 @@ impl Advisor {
         chosen
     }
 
-    pub fn reports(&self, stream: &Stream) -> Vec<ViewReport> {
+    pub fn reports(&self, stream: &StreamDefinition, sealed: &[Arc<Segment>]) -> Vec<ViewReport> {
         let report = |definition: Arc<ViewDefinition>| ViewReport {
-            definition: definition.describe(&stream.definition),
-            bytes: size(stream, &definition).0,
+            definition: definition.describe(stream),
+            bytes: size(sealed, &definition).0,
             hits: self.0.lock().get(&definition).map_or(0, |demand| demand.hits),
         };
         self.chosen().into_iter().map(report).filter(|report| report.bytes > 0).collect()
     }
 
     /// Ages the demands, and gives those worth a view with their benefits and sizes.
-    fn review(&self, stream: &Stream, now: Micros) -> Vec<(Arc<ViewDefinition>, f64, f64)> {
-        let sizes: HashMap<_, _> = self.chosen().into_iter().map(|view| (view.clone(), size(stream, &view))).collect();
+    fn review(&self, sealed: &[Arc<Segment>], now: Micros) -> Vec<(Arc<ViewDefinition>, f64, f64)> {
+        let sizes: HashMap<_, _> = self.chosen().into_iter().map(|view| (view.clone(), size(sealed, &view))).collect();
         let mut worthy = Vec::new();
         self.0.lock().retain(|definition, demand| {
             let elapsed = now - std::mem::replace(&mut demand.reviewed, now).min(now);
@@ -118,7 +119,7 @@ impl Advisor {
                 let bytes_per_row = demand.bytes_per_row.unwrap_or(BYTES_PER_ROW * definition.measures.len() as f64);
                 // A view that exists is not given up for one that is only a little better.
                 let benefit = demand.benefit * if demand.is_chosen { 2.0 } else { 1.0 };
-                let segments = stream.sealed().iter().filter(|segment| definition.is_for(segment));
+                let segments = sealed.iter().filter(|segment| definition.is_for(segment));
                 let rows: usize = segments.map(|segment| segment.rows()).sum();
                 worthy.push((definition.clone(), benefit, 1.0 + bytes_per_row * rows as f64));
             }
@@ -129,23 +130,32 @@ impl Advisor {
 }
 
 /// The bytes of a view, and the rows of the segments that have it.
-fn size(stream: &Stream, definition: &ViewDefinition) -> (usize, usize) {
-    let built = stream.sealed().iter().filter_map(|segment| {
-        Some((segment.views().read().iter().find(|view| *view.definition == *definition)?.bytes(), segment.rows()))
+fn size(sealed: &[Arc<Segment>], definition: &ViewDefinition) -> (usize, usize) {
+    let built = sealed.iter().filter_map(|segment| {
+        Some((CellView::all_of(segment).iter().find(|view| *view.definition == *definition)?.bytes(), segment.rows()))
     });
     built.fold((0, 0), |(bytes, rows), (more_bytes, more_rows)| (bytes + more_bytes, rows + more_rows))
 }
 
+/// What [`choose`] needs to know of a stream.
+pub(crate) struct StreamViews<'a> {
+    pub advisor: &'a Advisor,
+    /// The segments that can have views.
+    pub sealed: &'a [Arc<Segment>],
+    /// The size of the whole stream.
+    pub bytes: usize,
+}
+
 /// Settles which views the streams are to have, best first while they fit, and drops the others.
-pub(crate) fn choose(streams: &[&Stream], now: Micros, budget: usize) {
+pub(crate) fn choose(streams: &[StreamViews], now: Micros, budget: usize) {
     let mut candidates = Vec::new();
     for (position, stream) in streams.iter().enumerate() {
-        let worthy = stream.advisor.review(stream, now).into_iter();
+        let worthy = stream.advisor.review(stream.sealed, now).into_iter();
         candidates.extend(worthy.map(|(definition, benefit, bytes)| (benefit / bytes, position, definition, bytes)));
     }
     candidates.sort_by(|a, b| b.0.total_cmp(&a.0));
     let mut room = budget as f64;
-    let mut rooms: Vec<_> = streams.iter().map(|stream| (stream.bytes() / 10).max(MIN_STREAM_BUDGET) as f64).collect();
+    let mut rooms: Vec<_> = streams.iter().map(|stream| (stream.bytes / 10).max(MIN_STREAM_BUDGET) as f64).collect();
     let mut chosen = vec![Vec::new(); streams.len()];
     for (_, stream, definition, bytes) in candidates {
         if bytes <= room.min(rooms[stream]) {
@@ -155,8 +165,8 @@ pub(crate) fn choose(streams: &[&Stream], now: Micros, budget: usize) {
     }
     for (stream, chosen) in streams.iter().zip(chosen) {
         stream.advisor.0.lock().iter_mut().for_each(|(view, demand)| demand.is_chosen = chosen.contains(view));
-        for segment in stream.sealed() {
-            segment.views().write().retain(|view| chosen.contains(&view.definition));
+        for segment in stream.sealed {
+            CellView::keep_only(segment, &chosen);
         }
     }
 }

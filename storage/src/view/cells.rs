@@ -1,5 +1,6 @@
 //! One view of one segment: for each large quadtree node, an entry for each group that is in it.
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::ViewDefinition;
 use super::sparse::Sparse;
 use crate::aggregate::{Grouped, Key, Measure, States, TimeCut, group};
-use crate::segment::{Node, prefetch};
-use crate::{Column, Micros, OpenSegment, Result};
+use crate::segment::{Node, SegmentView, prefetch};
+use crate::{Column, Micros, OpenSegment, Result, Segment};
 
 /// A node gets entries only if each stands for this many rows, on average.
 const ROWS_PER_ENTRY: usize = 6;
@@ -85,23 +86,39 @@ impl CellView {
         Ok(Self { definition, representatives, groups: entry_groups, states, entries, listed, bytes })
     }
 
-    pub fn bytes(&self) -> usize {
-        self.bytes
+    /// The views that a segment has.
+    pub fn all_of(segment: &Segment) -> Vec<Arc<Self>> {
+        let views = segment.views().read();
+        views.iter().filter_map(|view| (view.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()).collect()
     }
 
-    pub fn entries_of(&self, node: usize) -> Option<Range<u32>> {
-        self.entries.get(node).cloned()
-    }
-
-    #[inline]
-    pub fn fetch(&self, entries: &Range<u32>) {
-        let entries = entries.start as usize..entries.end as usize;
-        prefetch(&self.groups[entries.clone()]);
-        self.states.iter().for_each(|states| states.fetch(entries.clone()));
+    /// Drops a segment's views but for those with some definitions.
+    pub fn keep_only(segment: &Segment, definitions: &[Arc<ViewDefinition>]) {
+        let is_kept =
+            |view: &dyn Any| view.downcast_ref::<Self>().is_some_and(|view| definitions.contains(&view.definition));
+        segment.views().write().retain(|view| is_kept(view.as_ref()));
     }
 
     pub fn states(&self, measure: Measure) -> Option<&States> {
         Some(&self.states[self.definition.measures.iter().position(|kept| *kept == measure)?])
+    }
+}
+
+impl SegmentView for CellView {
+    fn entries_of(&self, node: usize) -> Option<Range<u32>> {
+        let entries = self.entries.get(node)?;
+        let positions = entries.start as usize..entries.end as usize;
+        prefetch(&self.groups[positions.clone()]);
+        self.states.iter().for_each(|states| states.fetch(positions.clone()));
+        Some(entries.clone())
+    }
+
+    fn listed_rows(&self) -> &[u32] {
+        &self.listed
+    }
+
+    fn bytes(&self) -> usize {
+        self.bytes
     }
 }
 

@@ -1,12 +1,11 @@
 //! Views: partial aggregates kept on a segment's quadtree nodes.
 //!
 //! A [`ViewDefinition`] says what is grouped and measured, a [`CellView`] holds that for one
-//! segment, the [`Advisor`] chooses definitions from the queries that it hears of, and [`saved`]
-//! keeps the views over a restart. None of it changes an answer.
+//! segment, and the [`Advisor`] chooses definitions from the queries that have run. None of it changes an answer.
 
 mod advisor;
 mod cells;
-pub(crate) mod saved;
+
 mod sparse;
 mod trim;
 
@@ -15,7 +14,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 pub use self::advisor::ViewReport;
-pub(crate) use self::advisor::{Advisor, choose};
+pub(crate) use self::advisor::{Advisor, StreamViews, choose};
 pub(crate) use self::cells::CellView;
 use self::trim::Trim;
 use crate::aggregate::{Aggregation, Key, Measure, TimeCut};

@@ -13,6 +13,7 @@ use stardb_storage::{Filter, Stream};
 
 use crate::fixture::*;
 use crate::regions::covers;
+use stardb_storage::kernel;
 
 /// A filter, and the rows that it must match.
 pub fn random_filter<'a>(random: &mut StdRng, rows: &'a [Row]) -> (Filter, Vec<&'a Row>) {
@@ -37,7 +38,7 @@ pub fn check_aggregates(stream: &Stream, filter: &Filter, rows: &[&Row]) {
     let measures = vec![Measure::Rows, Measure::Sum(5), Measure::Max(5), Measure::Min(0), Measure::Terms];
     let aggregation =
         Aggregation { filter: filter.clone(), zones: None, keys: vec![Key::Column(4)], measures, use_views: true };
-    let groups = aggregation.run(stream, &|_| Ok(())).unwrap();
+    let groups = kernel::run(&aggregation, stream, &|_| Ok(())).unwrap();
     let mut expected: BTreeMap<_, Vec<&Row>> = BTreeMap::new();
     rows.iter().for_each(|row| expected.entry(row.topic).or_default().push(row));
     assert_eq!(groups.states.len(), expected.len());
@@ -89,10 +90,10 @@ fn zones_that_are_asked_about_again_match_a_plain_loop() {
         let expected: BTreeMap<_, _> = zones.iter().map(count).filter(|(_, count)| *count > 0).collect();
         let (zones, measures) = (Some(zones.to_vec()), vec![Measure::Rows]);
         let aggregation = Aggregation { filter, zones, keys: Vec::new(), measures, use_views: true };
-        let groups = aggregation.run(&stream(&database), &|_| Ok(())).unwrap();
+        let groups = kernel::run(&aggregation, &stream(&database), &|_| Ok(())).unwrap();
         let counts = groups.states.iter().map(|states| if let Partial::Count(count) = states[0] { count } else { 0 });
         assert_eq!(groups.labels.iter().copied().zip(counts).collect::<BTreeMap<_, _>>(), expected);
-        remembered += usize::from(aggregation.usage(&stream(&database)).unwrap().border_rows == 0);
+        remembered += usize::from(kernel::usage(&aggregation, &stream(&database)).unwrap().border_rows == 0);
     }
     assert!(remembered > 10, "only {remembered} joins were answered from lists");
 }

@@ -11,6 +11,7 @@ use stardb_storage::{Filter, Micros};
 
 use crate::fixture::*;
 use crate::scans::random_filter;
+use stardb_storage::kernel;
 
 /// Its box has any size, so that filters are on many levels, and some cells list very many.
 fn filter(random: &mut StdRng) -> Filter {
@@ -89,7 +90,7 @@ fn a_refresh_of_the_panes_gives_the_aggregation_of_each_window() {
             for (member, aggregation, reach) in &members {
                 let mut aggregation = aggregation.clone();
                 aggregation.filter.narrow_times(reach.at(instant));
-                let expected = lines(&aggregation.run(&stream, &|_| Ok(())).unwrap());
+                let expected = lines(&kernel::run(&aggregation, &stream, &|_| Ok(())).unwrap());
                 assert_eq!(lines(&panes.result(*member).unwrap()), expected, "{reach:?} in round {round}");
                 groups += expected.len();
             }

@@ -11,6 +11,7 @@ use stardb_storage::{Database, Filter};
 
 use crate::fixture::*;
 use crate::scans::{check_aggregates, random_filter};
+use stardb_storage::kernel;
 
 fn check(database: &Database, random: &mut StdRng, rows: &[Row]) {
     for _ in 0..6 {
@@ -51,9 +52,9 @@ fn views_are_built_used_kept_over_a_restart_and_dropped_when_cold() {
     // Rows that arrive later get the view too, and it serves a coarser grouping.
     fill_hour(&database, &mut random, &mut all, 1, 10_000);
     database.checkpoint().unwrap();
-    let rows_read = |database: &Database| count_by(vec![]).usage(&stream(database)).unwrap().rows;
+    let rows_read = |database: &Database| kernel::usage(&count_by(vec![]), &stream(database)).unwrap().rows;
     assert!(rows_read(&database) < all.len() / 10);
-    assert_eq!(count_by(vec![Key::Column(0)]).usage(&stream(&database)).unwrap().rows, all.len());
+    assert_eq!(kernel::usage(&count_by(vec![Key::Column(0)]), &stream(&database)).unwrap().rows, all.len());
     check(&database, &mut random, &all);
 
     drop(database);
@@ -90,7 +91,7 @@ fn a_segment_that_sliding_bounds_cut_gets_a_view_of_what_is_between_them() {
     all.iter_mut().for_each(|row| row.time = random.random_range(1..450) * 8 * SECOND + random.random_range(-1..=1));
     commit(appending(&database, &all));
     let answer = |aggregation: &Aggregation| {
-        let groups = aggregation.run(&stream(&database), &|_| Ok(())).unwrap();
+        let groups = kernel::run(&aggregation, &stream(&database), &|_| Ok(())).unwrap();
         let keys = |group| groups.keys.iter().map(|keys| format!("{:?}", keys.slice(group, 1))).collect::<Vec<_>>();
         let states = groups.labels.iter().zip(&groups.states).enumerate();
         states.map(|(group, states)| format!("{:?} {states:?}", keys(group))).collect::<BTreeSet<_>>()
@@ -104,16 +105,16 @@ fn a_segment_that_sliding_bounds_cut_gets_a_view_of_what_is_between_them() {
         let (lower, upper) = (random.random_range(1..10) * 128 * SECOND, random.random_range(18..28) * 128 * SECOND);
         let (lower, upper) = [(lower, HOUR / 4 * 3 - 1), (-HOUR, upper), (lower, upper), (lower, 2 * HOUR)][round / 3];
         asked.filter.times = lower..=upper;
-        let rows_read = asked.usage(&stream(&database)).unwrap().rows;
+        let rows_read = kernel::usage(&asked, &stream(&database)).unwrap().rows;
         (0..3).for_each(|_| drop(answer(&asked)));
         database.checkpoint().unwrap();
-        assert!(asked.usage(&stream(&database)).unwrap().rows < rows_read / 3, "{asked:?}");
+        assert!(kernel::usage(&asked, &stream(&database)).unwrap().rows < rows_read / 3, "{asked:?}");
         for _ in 0..25 {
             let mut slide = || [0, 0, 40, 64].choose(&mut random).unwrap() * SECOND + random.random_range(-2..=1);
             asked.filter.times = lower + slide()..=upper + slide();
             asked.filter.regions = Vec::from_iter(random.random_bool(0.5).then(|| region(&mut random)));
             asked.zones = random.random_bool(0.3).then(|| zones.clone());
-            served += usize::from(asked.usage(&stream(&database)).unwrap().view_cells > 0);
+            served += usize::from(kernel::usage(&asked, &stream(&database)).unwrap().view_cells > 0);
             assert_eq!(answer(&asked), answer(&Aggregation { use_views: false, ..asked.clone() }), "{asked:?}");
         }
         database.checkpoint().unwrap();
@@ -131,7 +132,7 @@ fn a_damaged_snapshot_of_the_views_changes_no_answer() {
     let database = open(Some(folder.path())).unwrap();
     create_stream(&database);
     fill_hour(&database, &mut random, &mut all, 0, 10_000);
-    (0..3).for_each(|_| drop(count_by(vec![Key::Column(4)]).run(&stream(&database), &|_| Ok(()))));
+    (0..3).for_each(|_| drop(kernel::run(&count_by(vec![Key::Column(4)]), &stream(&database), &|_| Ok(()))));
     database.checkpoint().unwrap();
     drop(database);
     for (file, stride) in [("db", 700), ("db", 1), ("conf", 1)] {

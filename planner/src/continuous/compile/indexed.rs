@@ -75,7 +75,7 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<Env>) -> R
         };
     };
     let Some(job) = kernel::recognise(aggregate, env) else { return Ok(None) };
-    let Reach { from, to } = job.reach.and(job.stream.retained());
+    let Reach { from, to } = job.reach.and(Reach::retained_by(&job.stream));
     let is_short = from.is_none_or(|from| (to.unwrap_or(0) - from) / period <= MAX_PANES);
     if !is_short
         || job.aggregation.zones.is_some()

@@ -17,6 +17,7 @@ use crate::continuous::sink::{self, Content, Ledger, Sink};
 use crate::continuous::spec::Operation;
 use crate::continuous::{Program, Results};
 use crate::{Code, Error, Parameters, Result};
+use stardb_storage::standing::Reach;
 
 impl Engine {
     pub(super) fn create(&mut self, definition: &Arc<QueryDefinition>) {
@@ -189,7 +190,8 @@ impl Engine {
         match (&program.strategy, program.period) {
             (Strategy::Panes(indexed), Some(length)) if let Some(period) = self.periods.get_mut(&length) => {
                 let stream = stream_in(&self.snapshot, indexed.stream.id)?;
-                let (mut aggregation, reach) = (indexed.aggregation.clone(), indexed.reach.and(stream.retained()));
+                let (mut aggregation, reach) =
+                    (indexed.aggregation.clone(), indexed.reach.and(Reach::retained_by(&stream)));
                 aggregation.filter.narrow_times(stream.floor..=Micros::MAX);
                 let panes = period.panes.entry(indexed.stream.id).or_insert_with(|| Panes::new(length));
                 let member = panes.join(id.0, (&aggregation, &indexed.name), reach, (stream, self.time), max_bytes)?;

@@ -68,8 +68,8 @@ impl Engine {
                         Operation::Rows { store, .. } => (store.stream.id, store.reach),
                         _ => continue,
                     };
-                    let reach =
-                        reach.and(self.snapshot.stream(id).map_or(Reach::default(), |stream| stream.retained()));
+                    let reach = reach
+                        .and(self.snapshot.stream(id).map_or(Reach::default(), |stream| Reach::retained_by(&stream)));
                     add(id, &filter, reach.from.or(reach.to));
                 }
             }

@@ -55,7 +55,7 @@ fn source(stream: &Stream, demands: &[Demand], reach: Reach, attributes: Vec<Att
     Ok(Source {
         stream: stream.definition.id,
         filter,
-        reach: reach.and(stream.retained()),
+        reach: reach.and(Reach::retained_by(&stream)),
         attributes,
         sampler: None,
         keeps_order: false,

@@ -36,7 +36,7 @@ impl Graph {
     fn window_rows(&self, source: &Source) -> Result<u64> {
         let (filter, measures) = (source.filter_at(self.time), vec![Measure::Rows]);
         let count = Aggregation { filter, zones: None, keys: Vec::new(), measures, use_views: true };
-        let groups = count.run(self.stream(source.stream)?, &|_| Ok(()))?;
+        let groups = stardb_storage::kernel::run(&count, self.stream(source.stream)?, &|_| Ok(()))?;
         Ok(groups.states.iter().flatten().map(|state| if let Partial::Count(rows) = state { *rows } else { 0 }).sum())
     }
 

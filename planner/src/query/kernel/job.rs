@@ -9,7 +9,8 @@ use arrow::compute::take;
 use arrow::datatypes::{Int64Type, SchemaRef};
 use bigdecimal::BigDecimal;
 use bigdecimal::num_bigint::BigInt;
-use stardb_storage::aggregate::{Aggregation, Groups, Measure, Partial, Sum, share_out};
+use stardb_storage::aggregate::{Aggregation, Groups, Measure, Partial, Sum};
+use stardb_storage::kernel::share_out;
 use stardb_storage::standing::Reach;
 use stardb_storage::{Stream, Type};
 
@@ -110,9 +111,9 @@ impl Job {
 
     fn compute(&self, aggregation: &Aggregation, stream: &Stream) -> Result<RecordBatch> {
         let memory = self.env.runtime.memory.reservation("StreamAggregate");
-        let mut groups = aggregation.run(stream, &scan::watch(&self.env, &memory))?;
+        let mut groups = stardb_storage::kernel::run(aggregation, stream, &scan::watch(&self.env, &memory))?;
         if self.output.keys.is_empty() && groups.states.is_empty() {
-            groups.states.push(self.aggregation.empty_states(&self.stream));
+            groups.states.push(self.aggregation.empty_states(&self.stream.definition));
         }
         self.output.batch(groups)
     }

@@ -20,7 +20,7 @@ pub(crate) struct Reading {
 
 impl Reading {
     pub fn of(aggregation: &Aggregation, stream: &Stream, now: Micros) -> Result<Self> {
-        let usage = aggregation.usage(stream)?;
+        let usage = stardb_storage::kernel::usage(aggregation, stream)?;
         Ok(Self {
             extent: Extent::of(stream, &aggregation.filter, now),
             counts: [usage.cells, usage.view_cells, usage.border_rows, usage.rows],

@@ -4,8 +4,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::CellView;
 use crate::disk::blobs;
+use crate::view::CellView;
 use crate::{Result, Segment, Snapshot};
 
 fn with_files(snapshot: &Snapshot) -> impl Iterator<Item = (u128, &Arc<Segment>)> {
@@ -22,7 +22,7 @@ pub(crate) fn fingerprint(snapshot: &Snapshot) -> Vec<(u128, usize)> {
 
 pub(crate) fn save(path: &Path, snapshot: &Snapshot) -> Result<()> {
     let with_views = with_files(snapshot).filter(|(_, segment)| segment.view_bytes() > 0);
-    blobs::save(path, with_views.map(|(id, segment)| Ok((id, bincode::serialize(&segment.views().read().clone())?))))
+    blobs::save(path, with_views.map(|(id, segment)| Ok((id, bincode::serialize(&CellView::all_of(segment))?))))
 }
 
 /// Gives the segments the views that were saved for them.
@@ -33,7 +33,7 @@ pub(crate) fn restore(path: &Path, snapshot: &Snapshot) -> Result<()> {
             let Some(bytes) = segment.file().and_then(|file| saved.remove(&file.identity())) else { continue };
             let views: Vec<Arc<CellView>> = bincode::deserialize(&bytes)?;
             views.iter().for_each(|view| stream.advisor.restore(view.definition.clone()));
-            *segment.views().write() = views;
+            *segment.views().write() = views.into_iter().map(|view| view as _).collect();
         }
     }
     Ok(())

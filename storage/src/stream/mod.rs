@@ -1,12 +1,17 @@
 //! A stream as of one commit: its definition and its segments.
 
+mod deletion;
+mod newest;
+mod remote;
+pub mod size_limit;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::replica::Elsewhere;
-use crate::standing::Reach;
-use crate::view::{Advisor, ViewReport};
-use crate::{CommitNumber, Cutoff, Filter, Micros, Segment, Slot, StreamDefinition};
+pub use self::deletion::{Cutoff, Shed};
+pub use self::remote::Elsewhere;
+use crate::view::{Advisor, StreamViews, ViewReport};
+use crate::{CommitNumber, Filter, Micros, Segment, Slot, StreamDefinition};
 
 #[derive(Debug, Clone)]
 pub struct Stream {
@@ -78,18 +83,17 @@ impl Stream {
     }
 
     pub fn views(&self) -> Vec<ViewReport> {
-        self.advisor.reports(self)
+        self.advisor.reports(&self.definition, &self.sealed)
+    }
+
+    pub(crate) fn for_advisor(&self) -> StreamViews<'_> {
+        StreamViews { advisor: &self.advisor, sealed: &self.sealed, bytes: self.bytes }
     }
 
     /// The earliest event time that retention lets a query see at `now`.
     pub fn horizon(&self, now: Micros) -> Micros {
         let retained = self.definition.retention.map(|retention| now.saturating_sub(retention));
         retained.map_or(self.floor, |time| time.max(self.floor))
-    }
-
-    /// The event times that its retention keeps.
-    pub fn retained(&self) -> Reach {
-        Reach { from: self.definition.retention.map(|retention| -retention), to: None }
     }
 
     pub(crate) fn add(&mut self, segments: &[Arc<Segment>]) {

@@ -6,8 +6,8 @@ use arrow::array::RecordBatch;
 use arrow::compute::{concat, concat_batches};
 use rayon::prelude::*;
 
-use crate::change::Step;
 use crate::segment::{Rows, SMALL_ROWS, seal};
+use crate::snapshot::Step;
 use crate::{Datum, Result, Segment, StreamDefinition, datum};
 
 /// A transaction with no more than this leaves the sealing to the committer.

@@ -3,6 +3,8 @@
 //! An update deletes a row and inserts another with a new id. So two transactions conflict
 //! exactly when one deletes an id that the other already has, or both insert one key.
 
+mod lookups;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -11,7 +13,7 @@ use arrow::compute::{concat_batches, filter_record_batch};
 use arrow::row::{RowConverter, Rows, SortField};
 use foldhash::HashMap;
 
-use crate::extract::Prepared;
+use self::lookups::LookupIndexes;
 use crate::{Error, Result, TableDefinition};
 
 /// Chunks stop merging here, which bounds the cost of changing one row.
@@ -41,12 +43,12 @@ struct Chunk {
 pub struct Table {
     pub definition: Arc<TableDefinition>,
     chunks: Vec<Arc<Chunk>>,
-    pub(crate) prepared: Arc<Prepared>,
+    lookups: Arc<LookupIndexes>,
 }
 
 impl Table {
     pub(crate) fn new(definition: Arc<TableDefinition>) -> Self {
-        Self { definition, chunks: Vec::new(), prepared: Arc::default() }
+        Self { definition, chunks: Vec::new(), lookups: Arc::default() }
     }
 
     /// The rows with their ids.
@@ -100,7 +102,7 @@ impl Table {
 
     /// Applies an edit. After an error the table must be discarded.
     pub(crate) fn apply(&mut self, edit: &Edit) -> Result<()> {
-        self.prepared = Arc::default();
+        self.lookups = Arc::default();
         self.delete(&edit.deleted)?;
         for start in (0..edit.inserted_ids.len()).step_by(CHUNK_ROWS) {
             let ids = &edit.inserted_ids[start..];

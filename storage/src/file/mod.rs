@@ -1,16 +1,19 @@
 //! Files that are written once: a header with the format version, a body, and a checksum.
 
+mod columns;
+
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
+pub(crate) use self::columns::{read_columns, write_columns};
 use crate::error::AtPath;
 use crate::{Error, Result};
 
 const MAGIC: &[u8; 4] = b"STAR";
 /// Format 2 only adds to format 1, whose files are read as they are.
 pub(crate) const FORMAT_VERSION: u32 = 2;
-pub(super) const HEADER_BYTES: usize = 8;
+pub(crate) const HEADER_BYTES: usize = 8;
 
 pub(crate) fn header() -> Vec<u8> {
     [*MAGIC, FORMAT_VERSION.to_le_bytes()].concat()
@@ -20,19 +23,19 @@ pub(crate) fn check_header(path: &Path, bytes: &[u8]) -> Result<()> {
     let version = bytes.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk);
     match version.copied().map(u32::from_le_bytes) {
         Some(1..=FORMAT_VERSION) => Ok(()),
-        Some(found) => Err(Error::UnknownFormat { path: path.to_owned(), found }),
+        Some(found) => Err(Error::UnknownFormat { path: path.to_owned(), found, newest: FORMAT_VERSION }),
         None => Err(Error::damaged(path, "it does not start as a StarDB file")),
     }
 }
 
-pub(super) fn checksum(seed: u32, body: &[u8]) -> u32 {
+pub(crate) fn checksum(seed: u32, body: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new_with_initial(seed);
     hasher.update(body);
     hasher.finalize()
 }
 
 /// Writes or replaces a file, durably and at once.
-pub(super) fn replace(path: &Path, body: &[u8]) -> Result<()> {
+pub(crate) fn replace(path: &Path, body: &[u8]) -> Result<()> {
     let draft = path.with_extension("new");
     let mut file = File::create(&draft).at(&draft)?;
     for bytes in [&header(), body, &crc32fast::hash(body).to_le_bytes()] {
@@ -43,7 +46,7 @@ pub(super) fn replace(path: &Path, body: &[u8]) -> Result<()> {
 }
 
 /// The verified body of a file.
-pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     let bytes = std::fs::read(path).at(path)?;
     check_header(path, &bytes)?;
     match bytes[HEADER_BYTES..].split_last_chunk() {
@@ -53,12 +56,12 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// Makes the names in a folder durable.
-pub(super) fn sync_folder(path: &Path) -> Result<()> {
+pub(crate) fn sync_folder(path: &Path) -> Result<()> {
     File::open(path).and_then(|folder| folder.sync_all()).at(path)
 }
 
 /// The numbers of the files in a folder that are named `NUMBER.extension`, ascending.
-pub(super) fn numbered(folder: &Path, extension: &str) -> Result<Vec<u64>> {
+pub(crate) fn numbered(folder: &Path, extension: &str) -> Result<Vec<u64>> {
     let mut numbers = Vec::new();
     for entry in std::fs::read_dir(folder).at(folder)? {
         let name = entry.at(folder)?.file_name();

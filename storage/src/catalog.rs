@@ -168,3 +168,7 @@ impl Default for QueryLimits {
         }
     }
 }
+
+/// Counts committed transactions: rows, table changes and DDL alike.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CommitNumber(pub u64);

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use arrow::array::UInt32Array;
 use arrow::row::{RowConverter, SortField};
 
+use super::Usage;
 use super::totals::Totals;
-use super::{Aggregation, Grouped, Key, Partial, States, Usage, Watch, Zone, group};
-use crate::segment::{Found, Reading};
+use crate::aggregate::{Aggregation, Grouped, Key, Partial, States, Watch, Zone, group};
+use crate::segment::{Found, Reading, SegmentView};
 use crate::space::Region;
 use crate::view::{CellView, ViewDefinition};
 use crate::{Column, Filter, OpenSegment, Result, Segment, Stream};
@@ -62,7 +63,7 @@ impl<'a> Scan<'a> {
         Ok(Self {
             read: read.into_iter().collect(),
             converter: RowConverter::new(fields.collect())?,
-            empty: aggregation.empty_states(stream),
+            empty: aggregation.empty_states(&stream.definition),
             wanted: latest.and_then(|latest| ViewDefinition::wanted_by(aggregation, latest)),
             aggregation,
             filter,
@@ -94,7 +95,7 @@ impl<'a> Scan<'a> {
     }
 
     fn view_for(&self, segment: &Segment) -> Option<Arc<CellView>> {
-        let (wanted, views) = (self.wanted.as_ref()?, segment.views().read());
+        let (wanted, views) = (self.wanted.as_ref()?, CellView::all_of(segment));
         let able = views.iter().filter(|view| {
             view.definition.has_all_of(wanted) && view.definition.fits_times(self.aggregation, &segment.span())
         });
@@ -128,7 +129,8 @@ impl<'a> Scan<'a> {
         let missed = wanted.filter(|_| view.is_none()).and_then(|wanted| wanted.fitted_to(self.aggregation, segment));
         let missed = missed.map(Arc::new);
         let cell_rows = wanted.map_or(usize::MAX, ViewDefinition::cell_rows);
-        let reading = Reading { view: view.as_ref(), cell_rows, columns: &self.read };
+        let searched = view.clone().map(|view| view as Arc<dyn SegmentView>);
+        let reading = Reading { view: searched.as_ref(), cell_rows, columns: &self.read };
         let mut visit = |zone: Option<&Zone>| {
             let found = match zone.map(|zone| &zone.region) {
                 Some(zone) if self.aggregation.use_views => segment.find_in_zone(&self.filter, zone, &reading)?,

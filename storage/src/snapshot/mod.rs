@@ -1,17 +1,21 @@
 //! The whole database as of one commit number.
 
+mod apply;
+mod change;
+mod commit;
+mod unsealed;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
-use serde::{Deserialize, Serialize};
 
+pub use self::change::Change;
+pub(crate) use self::change::{Step, without_rows};
+pub use self::commit::Commit;
+pub(crate) use self::unsealed::{FEW_BYTES, Unsealed};
 use crate::extract::TopicModel;
-use crate::{Column, Micros, ObjectId, QueryDefinition, Stream, Table, User, Uses};
-
-/// Counts committed transactions: rows, table changes and DDL alike.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct CommitNumber(pub u64);
+use crate::{Column, CommitNumber, Micros, ObjectId, QueryDefinition, Stream, Table, User, Uses};
 
 /// Whatever a query can name after FROM.
 #[derive(Debug, Clone)]

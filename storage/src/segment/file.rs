@@ -12,9 +12,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use arrow::buffer::Buffer;
 use serde::{Deserialize, Serialize};
 
-use super::file::{self, HEADER_BYTES};
+use super::{Cache, Outline};
 use crate::error::AtPath;
-use crate::segment::{Cache, Outline};
+use crate::file::{self, HEADER_BYTES};
 use crate::{Error, Result, Segment};
 
 const TRAILER_BYTES: u64 = 8;
@@ -58,7 +58,7 @@ impl Write for Output {
 
 impl SegmentFile {
     /// Writes and fsyncs a file. Its name is not durable until its folder is synced.
-    pub(super) fn write(id: u64, path: PathBuf, segment: &Segment) -> Result<Self> {
+    pub(crate) fn write(id: u64, path: PathBuf, segment: &Segment) -> Result<Self> {
         let mut written = Self { id, path, extents: Vec::new(), is_named: AtomicBool::new(false) };
         let path = &written.path;
         let mut file = File::create(path).at(path)?;
@@ -86,7 +86,7 @@ impl SegmentFile {
         Ok(written)
     }
 
-    pub(super) fn open(id: u64, path: PathBuf) -> Result<(Outline, Self)> {
+    pub(crate) fn open(id: u64, path: PathBuf) -> Result<(Outline, Self)> {
         let file = File::open(&path).at(&path)?;
         let read = |start: Option<u64>, length: u64| {
             let start = start.ok_or_else(|| Error::damaged(&path, "it is cut short"))?;

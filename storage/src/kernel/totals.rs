@@ -4,8 +4,8 @@ use arrow::array::ArrayRef;
 use arrow::row::RowConverter;
 use foldhash::HashMap;
 
-use super::{Groups, Partial};
 use crate::Result;
+use crate::aggregate::{Groups, Partial};
 
 /// About what a group takes besides its key and states.
 const GROUP_BYTES: usize = 96;

@@ -1,0 +1,143 @@
+//! The aggregate kernel: runs an [`Aggregation`] over a stream, straight from its segments and their views.
+//!
+//! Each segment numbers the groups of its matching rows and folds its columns into states in tight
+//! loops. A cell that has a view adds its states instead of its rows.
+
+mod scan;
+mod totals;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+
+use self::scan::{Scan, Task};
+use crate::aggregate::{Aggregation, Groups, Measure, Partial, Watch};
+use crate::view::ViewDefinition;
+use crate::{Error, Result, Stream};
+
+/// The work is cut into at most this many shares whatever the number of cores, and the shares are
+/// merged in order, so a sum of floats does not depend on which thread was faster.
+const SHARES: usize = 12;
+
+/// Segments with fewer rows in all are left to the calling thread.
+const PARALLEL_ROWS: usize = 50_000;
+
+/// What an aggregation reads.
+#[derive(Debug, Default)]
+pub struct Usage {
+    /// The quadtree cells that lie inside the regions, and those of them that views answer for.
+    pub cells: usize,
+    pub view_cells: usize,
+    /// The matching rows that are read one by one.
+    pub rows: usize,
+    /// The rows that are tested against a region.
+    pub border_rows: usize,
+    /// How many rows each view stands in for.
+    views: BTreeMap<Arc<ViewDefinition>, usize>,
+    /// How many more each view that is lacking could.
+    missed: BTreeMap<Arc<ViewDefinition>, usize>,
+}
+
+impl Usage {
+    fn add(&mut self, other: Self) {
+        self.cells += other.cells;
+        self.view_cells += other.view_cells;
+        self.rows += other.rows;
+        self.border_rows += other.border_rows;
+        other.missed.into_iter().for_each(|(view, rows)| *self.missed.entry(view).or_default() += rows);
+        other.views.into_iter().for_each(|(view, rows)| *self.views.entry(view).or_default() += rows);
+    }
+
+    pub fn views(&self, stream: &Stream) -> Vec<String> {
+        self.views.keys().map(|view| view.describe(&stream.definition)).collect()
+    }
+}
+
+/// Runs on all cores, and tells the stream's advisor which views it had use for.
+pub fn run(aggregation: &Aggregation, stream: &Stream, watch: Watch) -> Result<Groups> {
+    let groups = run_unchecked(aggregation, stream, watch)?;
+    for (position, measure) in aggregation.measures.iter().enumerate() {
+        let is_doubtful = || groups.states.iter().any(|states| states[position].has_left_the_floats());
+        if let (Measure::Sum(column) | Measure::Spread(column), true) = (*measure, is_doubtful()) {
+            // A sum has overflowed if it is not finite though all of its values are.
+            let extremes = [Measure::Min(column), Measure::Max(column)];
+            let widened = Aggregation { measures: [&[*measure], &extremes[..]].concat(), ..aggregation.clone() };
+            let is_finite = |(state, measure): (&Partial, Measure)| matches!(state, Partial::Extreme(best) if best.float(measure).is_some_and(f64::is_finite));
+            let has_overflowed = |states: &Vec<Partial>| {
+                states[0].has_left_the_floats() && states[1..].iter().zip(extremes).all(is_finite)
+            };
+            if run_unchecked(&widened, stream, watch)?.states.iter().any(has_overflowed) {
+                return Err(Error::Overflow);
+            }
+        }
+    }
+    Ok(groups)
+}
+
+/// [`run`] without the check for overflow, for states that are still to be merged.
+pub fn run_unchecked(aggregation: &Aggregation, stream: &Stream, watch: Watch) -> Result<Groups> {
+    if let Some(elsewhere) = stream.elsewhere(&aggregation.filter) {
+        let scan = Scan::new(aggregation, stream, &[])?;
+        let mut totals = scan.totals();
+        for groups in elsewhere.aggregate(aggregation)? {
+            totals.absorb(groups)?;
+            watch(std::mem::take(&mut totals.new_bytes))?;
+        }
+        return totals.finish();
+    }
+    let segments = stream.segments_for(&aggregation.filter);
+    let scan = Scan::new(aggregation, stream, &segments)?;
+    let tasks = scan.tasks(&segments, SHARES);
+    let is_large = segments.iter().map(|segment| segment.rows()).sum::<usize>() >= PARALLEL_ROWS;
+    let shares = tasks.chunks(tasks.len().div_ceil(if is_large { SHARES } else { 1 }).max(1));
+    let fold_share = |share: &&[Task]| -> Result<_> {
+        let (mut totals, mut usage) = (scan.totals(), Usage::default());
+        share.iter().try_for_each(|task| scan.fold(task, &mut totals, &mut usage, watch))?;
+        Ok((totals, usage))
+    };
+    let (mut totals, mut usage) = (scan.totals(), Usage::default());
+    for share in share_out(&shares.collect::<Vec<_>>(), fold_share)? {
+        totals.merge(share.0);
+        usage.add(share.1);
+    }
+    usage.views.iter().for_each(|(view, rows)| stream.advisor.used(view, *rows));
+    usage.missed.into_iter().for_each(|(view, rows)| stream.advisor.missed(view, rows));
+    totals.finish()
+}
+
+/// What running an aggregation now would read.
+pub fn usage(aggregation: &Aggregation, stream: &Stream) -> Result<Usage> {
+    let (segments, mut usage) = (stream.segments_for(&aggregation.filter), Usage::default());
+    let scan = Scan::new(aggregation, stream, &segments)?;
+    for task in scan.tasks(&segments, 1) {
+        scan.visit(&task.segment.open(), &task, &mut usage, |_, _, _| Ok(()))?;
+    }
+    Ok(usage)
+}
+
+/// Works through some items on this thread and on any of the pool's that come free.
+pub fn share_out<I: Sync, T: Send, E: Send>(
+    items: &[I],
+    work: impl Fn(&I) -> Result<T, E> + Sync,
+) -> Result<Vec<T>, E> {
+    let (next, done) = (AtomicUsize::new(0), Mutex::new(Vec::with_capacity(items.len())));
+    let take_items = || {
+        while let position = next.fetch_add(1, Ordering::Relaxed)
+            && let Some(item) = items.get(position)
+        {
+            let outcome = work(item).inspect_err(|_| next.store(items.len(), Ordering::Relaxed));
+            done.lock().push((position, outcome));
+        }
+    };
+    rayon::in_place_scope(|scope| {
+        // All are woken, since any one may be on this thread's core.
+        let helpers = if items.len() > 1 { rayon::current_num_threads().min(items.len()) } else { 0 };
+        (0..helpers).for_each(|_| scope.spawn(|_| take_items()));
+        take_items();
+    });
+    let mut done = done.into_inner();
+    done.sort_by_key(|(position, _)| *position);
+    done.into_iter().map(|(_, outcome)| outcome).collect()
+}

@@ -1,0 +1,146 @@
+//! The steps that lead from one snapshot to the next.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::extract::TopicModel;
+use crate::table::Edit;
+use crate::{
+    CommitNumber, Cutoff, Micros, ObjectId, QueryDefinition, Segment, Shed, StreamDefinition, Table, TableDefinition,
+    User,
+};
+
+/// A change to the catalog or the clock. It is stored in the log as it is.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Change {
+    CreateStream(Arc<StreamDefinition>),
+    /// Conflicts unless the definition is still `from`.
+    AlterStream {
+        from: Arc<StreamDefinition>,
+        to: Arc<StreamDefinition>,
+    },
+    CreateTable(Arc<TableDefinition>),
+    CreateQuery(Arc<QueryDefinition>),
+    Truncate {
+        name: String,
+        id: ObjectId,
+    },
+    Drop {
+        name: String,
+        id: ObjectId,
+    },
+    CreateRegion {
+        name: String,
+        shape: Vec<u8>,
+    },
+    DropRegion {
+        name: String,
+    },
+    CreateModel {
+        model: Arc<TopicModel>,
+        replace: bool,
+    },
+    RenameTopics {
+        name: String,
+        id: ObjectId,
+        numbers: Vec<i32>,
+        label: String,
+    },
+    DropModel {
+        name: String,
+    },
+    /// Gives a checkpoint a user.
+    PutUser(User),
+    DropUser {
+        name: String,
+    },
+    /// Moves a manual clock forward.
+    SetClock(Micros),
+    /// Deletes a stream's oldest rows, for its `max_size`.
+    Shed {
+        name: String,
+        id: ObjectId,
+        rows: Shed,
+    },
+    /// Hides a stream's rows before a time for good, for its `max_size` in a cluster. Conflicts unless that is still
+    /// the commit that has last rewritten it.
+    Cut {
+        name: String,
+        id: ObjectId,
+        floor: Micros,
+        rewritten: CommitNumber,
+    },
+    /// Gives a stream in a checkpoint the time before which its rows are hidden for good.
+    RaiseFloor {
+        name: String,
+        id: ObjectId,
+        floor: Micros,
+        rewritten: CommitNumber,
+    },
+    /// Deletes some rows of a stream: those that a TRUNCATE has seen, or too many that are ahead of the clock.
+    CutOff {
+        name: String,
+        id: ObjectId,
+        rows: Cutoff,
+    },
+    /// Creates or changes a user. Conflicts unless the user is still `from`.
+    AlterUser {
+        from: Option<User>,
+        to: User,
+    },
+    /// Conflicts if a stream has been [truncated](Stream::truncated_through) by another transaction than this one has
+    /// seen. Each of the two would otherwise keep the rows that the other has put in.
+    ExpectTruncated {
+        name: String,
+        id: ObjectId,
+        through: Option<CommitNumber>,
+    },
+    /// Creates a topic model that [is imported](TopicModel::is_imported).
+    ImportModel {
+        model: Arc<TopicModel>,
+        replace: bool,
+    },
+}
+
+/// One step of a transaction.
+#[derive(Debug, Clone)]
+pub(crate) enum Step {
+    Change(Change),
+    Append {
+        name: String,
+        id: ObjectId,
+        segments: Vec<Arc<Segment>>,
+    },
+    EditTable {
+        name: String,
+        id: ObjectId,
+        edits: Vec<Edit>,
+        /// A state of the table and what the edits made of it, to save making them again.
+        outcome: Option<(Arc<Table>, Arc<Table>)>,
+    },
+}
+
+impl Step {
+    pub fn segments(&self) -> &[Arc<Segment>] {
+        match self {
+            Self::Append { segments, .. } => segments,
+            _ => &[],
+        }
+    }
+}
+
+impl Change {
+    pub fn of_model(model: Arc<TopicModel>, replace: bool) -> Self {
+        if model.is_imported { Self::ImportModel { model, replace } } else { Self::CreateModel { model, replace } }
+    }
+}
+
+/// Some steps without the rows that they append to streams.
+pub(crate) fn without_rows(steps: &[Step]) -> Vec<Step> {
+    let emptied = |step: &Step| match step {
+        Step::Append { name, id, .. } => Step::Append { name: name.clone(), id: *id, segments: Vec::new() },
+        other => other.clone(),
+    };
+    steps.iter().map(emptied).collect()
+}
