@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
 use futures::{StreamExt, stream};
-use stardb_planner::remote::Errand;
-use stardb_planner::value::Value;
-use stardb_planner::{Error, OutputColumn, Result, Rows, blocking};
+use stardb_functions::blocking;
+use stardb_query::scan::remote::Errand;
 use stardb_storage::backup::Encoder;
 use stardb_storage::space::CellRanges;
 use stardb_storage::{ObjectId, Snapshot, Stream, Type};
+use stardb_types::value::Value;
+use stardb_types::{Error, OutputColumn, Result, Rows};
 use tokio_util::sync::CancellationToken;
 
 use crate::Node;

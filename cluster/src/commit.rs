@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use stardb_planner::{CHECK_EVERY, Error, Result, blocking, until_cancelled};
+use stardb_functions::{CHECK_EVERY, blocking, until_cancelled};
 use stardb_storage::{ObjectId, Transaction};
+use stardb_types::{Error, Result};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 

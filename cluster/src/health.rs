@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use stardb_planner::blocking;
+use stardb_functions::blocking;
 use tokio::time::timeout;
 
 use crate::Node;

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_bytes::ByteBuf;
-use stardb_planner::{Code, Error, Result, bail, blocking};
+use stardb_functions::blocking;
 use stardb_storage::{Micros, Series};
+use stardb_types::{Code, Error, Result, bail};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Node;

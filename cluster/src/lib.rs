@@ -35,5 +35,5 @@ pub use users::{Access, Verifier};
 pub fn is_peer_message(bytes: &[u8]) -> bool {
     bincode::deserialize::<peer::Request>(bytes).is_ok()
         | bincode::deserialize::<member::Order>(bytes).is_ok()
-        | bincode::deserialize::<stardb_planner::Error>(bytes).is_ok()
+        | bincode::deserialize::<stardb_types::Error>(bytes).is_ok()
 }

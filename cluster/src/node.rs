@@ -6,11 +6,13 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::RwLock;
-use stardb_planner::remote::{Cluster, Errand, Location, NodeReport, PartitionReport, Replies};
-use stardb_planner::{Code, Error, Result, Runtime, bail, blocking};
+use stardb_functions::blocking;
+use stardb_query::Runtime;
+use stardb_query::scan::remote::{Cluster, Errand, Location, NodeReport, PartitionReport, Replies};
 use stardb_storage::replica::MAX_NODES;
 use stardb_storage::space::{CellRanges, FIRST_BUCKET};
 use stardb_storage::{Change, CommitNumber, Database, Filter, Micros, ObjectId, Options};
+use stardb_types::{Code, Error, Result, bail};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -52,7 +54,8 @@ impl Node {
     /// Statements that take as long as `slow` are logged.
     pub async fn open(options: Options, peers: PeerOptions, slow: Option<Duration>) -> Result<Arc<Self>> {
         let (memory, log_folder) = (options.memory_limit / 4, options.directory.as_ref().map(|root| root.join("raft")));
-        let (runtime, channels) = (Arc::new(Runtime::new(memory)?), Arc::<Channels>::default());
+        let (runtime, channels) =
+            (Arc::new(Runtime::new(memory, stardb_continuous::evaluate_once)?), Arc::<Channels>::default());
         let (peers, engines) = (Arc::new(Peers::new(peers)?), Engines::new(runtime.clone(), channels.clone(), memory));
         let memory_limit = options.memory_limit;
         let logins = Arc::<Logins>::default();
@@ -89,7 +92,7 @@ impl Node {
             memory_limit,
             last_process_id,
         });
-        node.runtime.set_cluster(Arc::downgrade(&node) as Weak<dyn Cluster>);
+        stardb_query::scan::remote::set_cluster(&node.runtime, Arc::downgrade(&node) as Weak<dyn Cluster>);
         if let Some(replica) = stored {
             node.enter(Machine::new(replica, node.database.clone()), true).await?;
         }

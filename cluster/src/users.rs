@@ -4,8 +4,8 @@ use std::num::NonZeroU32;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::{digest, hmac, pbkdf2};
-use stardb_planner::{Result, bail};
 use stardb_storage::{Change, Snapshot, User};
+use stardb_types::{Result, bail};
 
 use crate::Node;
 

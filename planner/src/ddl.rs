@@ -5,22 +5,23 @@ use std::sync::Arc;
 
 use arrow::datatypes::Schema;
 use futures::TryStreamExt;
+use stardb_continuous as continuous;
+use stardb_functions::scalar::space;
+use stardb_query::Env;
+use stardb_query::binder::Plan;
+use stardb_query::binder::scalar::{self, Compiled};
 use stardb_storage::space::{Predicate, WGS84};
 use stardb_storage::text::StopWords;
 use stardb_storage::{
     Change, Column, Computed, Layout, Micros, Relation, StreamDefinition, TableDefinition, Transaction, Type, Uses,
 };
+use stardb_syntax::{Alteration, ColumnSpec, Definition, Kind, Object, Options, Query, parse_expression};
+use stardb_types::value::{Interval, Value};
+use stardb_types::{Code, Error, Result, bail, parse_size};
 
-use crate::continuous;
 use crate::dropping::drop;
-use crate::functions::space;
-use crate::query::Plan;
-use crate::query::scalar::{self, Compiled};
-use crate::syntax::{Alteration, ColumnSpec, Definition, Kind, Object, Options, Query, parse_expression};
-use crate::topic_model;
-use crate::value::{Interval, Value};
 use crate::write::{Target, compile_generated};
-use crate::{Code, Env, Error, Outcome, Result, bail};
+use crate::{Outcome, topic_model};
 
 const MAX_COLUMNS: usize = 1600;
 const MAX_RELATIONS: usize = 10_000;
@@ -64,23 +65,23 @@ async fn create(
     transaction: &mut Transaction,
 ) -> Result<Outcome> {
     let (kind, exists) = match object {
-        Object::Region(_) => (Kind::Region, env.snapshot.region(name).is_some()),
-        Object::Model { .. } => (Kind::Model, env.snapshot.models().contains_key(name)),
-        Object::Stream { .. } => (Kind::Stream, env.snapshot.relation(name).is_some()),
-        Object::Table { .. } | Object::TableAs(_) => (Kind::Table, env.snapshot.relation(name).is_some()),
-        Object::Query(..) => (Kind::Query, env.snapshot.relation(name).is_some()),
+        Object::Region(_) => (Kind::Region, env.eval.snapshot.region(name).is_some()),
+        Object::Model { .. } => (Kind::Model, env.eval.snapshot.models().contains_key(name)),
+        Object::Stream { .. } => (Kind::Stream, env.eval.snapshot.relation(name).is_some()),
+        Object::Table { .. } | Object::TableAs(_) => (Kind::Table, env.eval.snapshot.relation(name).is_some()),
+        Object::Query(..) => (Kind::Query, env.eval.snapshot.relation(name).is_some()),
     };
     let tag = format!("CREATE {}", kind.words());
     if exists && if_not_exists {
-        env.notice(format_args!("\"{name}\" already exists, skipping"))?;
+        env.eval.client.notice(format_args!("\"{name}\" already exists, skipping"))?;
         return Ok(Outcome::Done(tag));
     }
     match kind {
-        Kind::Query if env.snapshot.query_count() >= MAX_QUERIES => {
+        Kind::Query if env.eval.snapshot.query_count() >= MAX_QUERIES => {
             bail!(ProgramLimitExceeded, "a database holds at most {MAX_QUERIES} continuous queries")
         }
         Kind::Query | Kind::Model => {}
-        _ if env.snapshot.stored_count() + env.snapshot.regions().count() >= MAX_RELATIONS => {
+        _ if env.eval.snapshot.stored_count() + env.eval.snapshot.regions().count() >= MAX_RELATIONS => {
             bail!(ProgramLimitExceeded, "a database holds at most {MAX_RELATIONS} streams, tables and regions")
         }
         _ => {}
@@ -183,7 +184,7 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<Env>) -> Result<Vec<Column>>
             }
             (None, Some(expression)) => Some(Computed::Generated {
                 expression,
-                zone: env.settings.get("TimeZone")?.to_owned(),
+                zone: env.eval.settings.get("TimeZone")?.to_owned(),
                 regions: Default::default(),
                 uses: Uses::default(),
             }),
@@ -195,8 +196,12 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<Env>) -> Result<Vec<Column>>
     check_names(&columns)?;
     for (position, spec) in specs.iter().enumerate() {
         // Each column has a trail of its own of what it uses.
-        let env =
-            &Arc::new(Env::new(env.runtime.clone(), env.snapshot.clone(), env.settings.clone(), env.statement_time));
+        let env = &Arc::new(Env::at(
+            env.runtime.clone(),
+            env.eval.snapshot.clone(),
+            env.eval.settings.clone(),
+            env.eval.statement_time,
+        ));
         if let Some(default) = &spec.default {
             Compiled::new(&parse_expression(default)?, Arc::new(Schema::empty()), &spec.data_type, env)?;
         }
@@ -208,7 +213,10 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<Env>) -> Result<Vec<Column>>
             return Err(error.hint("Use DEFAULT."));
         }
         if let Some(Computed::Generated { regions, uses, .. }) = &mut columns[position].computed {
-            (*regions, *uses) = (env.regions_used(), Uses { tables: env.reads(), models: env.models() });
+            (*regions, *uses) = (
+                env.dependencies.regions_used(),
+                Uses { tables: env.dependencies.reads(), models: env.dependencies.models() },
+            );
         }
     }
     Ok(columns)
@@ -295,17 +303,6 @@ fn set_option(stream: &mut StreamDefinition, option: &str, value: Option<&str>) 
     Ok(())
 }
 
-/// Reads a size such as `4GB`, whose units are powers of 1024 as in PostgreSQL.
-pub fn parse_size(text: &str) -> Option<usize> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = unit.trim().to_ascii_lowercase();
-    let power = ["", "k", "m", "g", "t"]
-        .iter()
-        .position(|prefix| *prefix == unit.trim_end_matches('b').trim_end_matches('i'))?;
-    let bytes = number.trim().parse::<f64>().ok()? * 1024_f64.powi(power as i32);
-    (1.0..1e18).contains(&bytes).then_some(bytes as usize)
-}
-
 fn alter_stream(name: &str, changes: &[Alteration], env: &Arc<Env>, transaction: &mut Transaction) -> Result<()> {
     let Relation::Stream(stream) = Target::new(name, env)?.relation else {
         return Err(Error::unsupported("altering a table").hint("Use CREATE TABLE ... AS."));
@@ -319,7 +316,7 @@ fn alter_stream(name: &str, changes: &[Alteration], env: &Arc<Env>, transaction:
             Alteration::AddColumn { column, if_not_exists: true }
                 if position_of(&altered.columns, &column.name).is_ok() =>
             {
-                env.notice(format_args!("column \"{}\" already exists, skipping", column.name))?;
+                env.eval.client.notice(format_args!("column \"{}\" already exists, skipping", column.name))?;
             }
             Alteration::AddColumn { column, .. }
                 if column.not_null || column.default.is_some() || column.generated.is_some() =>

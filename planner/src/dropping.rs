@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
+use stardb_query::Env;
 use stardb_storage::{Change, QueryDefinition, Relation, Transaction};
-
-use crate::syntax::Kind;
-use crate::{Code, Env, Result, bail};
+use stardb_syntax::Kind;
+use stardb_types::{Code, Result, bail};
 
 fn drop_model(name: &str, if_exists: bool, cascade: bool, env: &Env, transaction: &mut Transaction) -> Result<()> {
-    if if_exists && !env.snapshot.models().contains_key(name) {
-        return env.notice(format_args!("topic model \"{name}\" does not exist, skipping"));
+    if if_exists && !env.eval.snapshot.models().contains_key(name) {
+        return env.eval.client.notice(format_args!("topic model \"{name}\" does not exist, skipping"));
     }
-    crate::functions::extract::model(name, env)?;
-    let readers = env.snapshot.queries().filter(|query| cascade && query.models.contains(name));
+    stardb_functions::scalar::extract::model(name, &env.eval)?;
+    let readers = env.eval.snapshot.queries().filter(|query| cascade && query.models.contains(name));
     drop_readers(readers, env, transaction)?;
     Ok(transaction.change(Change::DropModel { name: name.to_owned() })?)
 }
@@ -24,7 +24,7 @@ fn drop_readers<'a>(
 ) -> Result<()> {
     for reader in readers {
         if transaction.catalog()?.relation(&reader.name).is_some() {
-            env.notice(format_args!("drop cascades to continuous query {}", reader.name))?;
+            env.eval.client.notice(format_args!("drop cascades to continuous query {}", reader.name))?;
             drop(Kind::Query, &reader.name, false, true, env, transaction)?;
         }
     }
@@ -46,7 +46,7 @@ pub(crate) fn drop(
             return Ok(transaction.change(Change::DropRegion { name: name.to_owned() })?);
         }
         (Kind::Region, _) | (_, None) if if_exists => {
-            return env.notice(format_args!("{noun} \"{name}\" does not exist, skipping"));
+            return env.eval.client.notice(format_args!("{noun} \"{name}\" does not exist, skipping"));
         }
         (Kind::Region, _) => bail!(UndefinedObject, "region \"{name}\" does not exist"),
         (_, None) => bail!(UndefinedTable, "{noun} \"{name}\" does not exist"),

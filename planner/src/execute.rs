@@ -2,43 +2,40 @@
 
 use std::sync::Arc;
 
+use stardb_continuous as continuous;
+use stardb_functions::blocking;
+use stardb_query::Env;
+use stardb_query::binder::{Plan, scalar};
 use stardb_storage::{QueryLimits, Snapshot, Transaction, Type};
+use stardb_syntax::{Definition, Expression, Object, Statement, select_columns};
+use stardb_types::value::Value;
+use stardb_types::{Error, OutputColumn, Result, Rows, bail};
 
-use crate::continuous::{self, Answer, Program};
 use crate::copy::{CopyIn, CopyOut};
-use crate::query::{Plan, scalar};
-use crate::syntax::{Definition, Expression, Object, Statement, select_columns};
-use crate::value::Value;
-use crate::write::{self, Written};
-use crate::{Env, Error, OutputColumn, Result, Rows, bail, blocking, ddl};
-
-pub enum Outcome {
-    /// The command's tag.
-    Done(String),
-    /// Rows, and a tag unless that is `SELECT` with their count.
-    Rows(Rows, Option<String>),
-    CopyIn(Box<CopyIn>),
-    CopyOut(Rows, CopyOut),
-    /// A continuous query that the transaction has created.
-    CreatedQuery(Arc<Program>),
-    /// A continuous query with no name, with its first result, for the session to keep running.
-    StartedQuery(Arc<Program>, Arc<Answer>),
-}
+use crate::write::{self, RowCache, Written};
+use crate::{Outcome, ddl};
 
 /// The look at the database that a statement needs.
 pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Result<Arc<Snapshot>> {
     Ok(match statement {
         _ if !transaction.has_writes() => transaction.catalog()?,
         Statement::CopyFrom { .. } => transaction.catalog()?,
-        Statement::Insert(insert, _) if !write::reads_rows(insert) => transaction.catalog()?,
+        Statement::Insert(insert) if !write::reads_rows(insert) => transaction.catalog()?,
         _ => blocking(transaction.is_large(), || transaction.snapshot())?,
     })
 }
 
-/// Runs any statement but a [`Statement::Session`]. The large futures are boxed, because this one
-/// is moved about for every INSERT.
-pub async fn execute(statement: &Statement, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Outcome> {
-    if let Statement::Insert(insert, cache) = statement
+/// Runs any statement but a [`Statement::Session`]. A prepared statement passes the same `cache` each time.
+///
+/// The large futures are boxed, because this one is moved about for every INSERT.
+pub async fn execute(
+    statement: &Statement,
+    cache: Option<&RowCache>,
+    env: &Arc<Env>,
+    transaction: &mut Transaction,
+) -> Result<Outcome> {
+    if let Statement::Insert(insert) = statement
+        && let Some(cache) = cache
         && cache.insert(insert, env, transaction)?
     {
         return Ok(Outcome::Done("INSERT 0 1".to_owned()));
@@ -69,7 +66,9 @@ pub async fn execute(statement: &Statement, env: &Arc<Env>, transaction: &mut Tr
             if *analyze {
                 let profiles = continuous::profiles(query, env)?;
                 match (query.is_continuous(), profiles.is_empty()) {
-                    (true, true) => env.notice("no named continuous query has this text, so there are no figures")?,
+                    (true, true) => {
+                        env.eval.client.notice("no named continuous query has this text, so there are no figures")?
+                    }
                     (true, false) if !is_evaluated => lines = profiles,
                     _ => lines.extend(profiles),
                 }
@@ -82,17 +81,17 @@ pub async fn execute(statement: &Statement, env: &Arc<Env>, transaction: &mut Tr
         }
         Statement::CopyTo { query, whole, format } => {
             // As in PostgreSQL it leaves generated columns out, so that it can be copied back in.
-            let stored = whole.as_ref().and_then(|name| env.snapshot.relation(name)).map(|relation| {
+            let stored = whole.as_ref().and_then(|name| env.eval.snapshot.relation(name)).map(|relation| {
                 let columns = relation.columns().iter().filter(|column| !column.hidden && !column.is_generated());
                 select_columns(relation.name(), &columns.map(|column| column.name.clone()).collect::<Vec<_>>())
             });
             let rows = Plan::new(&stored.transpose()?.as_ref().unwrap_or(query).body, env)?.run().await?;
-            let encoder = CopyOut::new(format, rows.columns.clone(), env.locale())?;
+            let encoder = CopyOut::new(format, rows.columns.clone(), env.eval.locale())?;
             Outcome::CopyOut(rows, encoder)
         }
         Statement::Define(definition) => Box::pin(ddl::run(definition, env, transaction)).await?,
         Statement::Unneeded(tag, reason) => {
-            env.notice(reason)?;
+            env.eval.client.notice(reason)?;
             Outcome::Done((*tag).to_owned())
         }
         _ => return Err(Error::internal("the statement is the session's to run")),
@@ -142,7 +141,7 @@ async fn write(
     transaction: &mut Transaction,
 ) -> Result<Option<(&'static str, Written)>> {
     Ok(Some(match statement {
-        Statement::Insert(insert, _) => ("INSERT 0", Box::pin(write::insert(insert, env, transaction)).await?),
+        Statement::Insert(insert) => ("INSERT 0", Box::pin(write::insert(insert, env, transaction)).await?),
         Statement::Update(update) => ("UPDATE", Box::pin(write::update(update, env, transaction)).await?),
         Statement::Delete(delete) => ("DELETE", Box::pin(write::delete(delete, env, transaction)).await?),
         _ => return Ok(None),

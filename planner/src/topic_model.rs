@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use futures::TryStreamExt;
+use stardb_functions::scalar::extract;
+use stardb_query::Env;
+use stardb_query::binder::Plan;
 use stardb_storage::extract::{Corpus, MAX_TOPICS, MAX_WEIGHTS, TopicModel, Training};
 use stardb_storage::text::{StopWords, distinct_terms};
 use stardb_storage::{Change, ObjectId, Transaction, Type};
-
-use crate::functions::extract;
-use crate::query::{Plan, Rows};
-use crate::syntax::{Options, Query};
-use crate::value::{Coercion, Value, cast_array};
-use crate::{Code, Env, Error, Result, bail};
+use stardb_syntax::{Options, Query};
+use stardb_types::value::{Coercion, Value, cast_array};
+use stardb_types::{Code, Error, Result, Rows, bail};
 
 const MAX_MODELS: usize = 100;
 const MAX_ITERATIONS: usize = 100_000;
@@ -27,7 +27,7 @@ pub(crate) async fn make(
     options: Option<&Options>,
     env: &Arc<Env>,
 ) -> Result<TopicModel> {
-    if env.snapshot.models().keys().filter(|other| **other != name).count() >= MAX_MODELS {
+    if env.eval.snapshot.models().keys().filter(|other| **other != name).count() >= MAX_MODELS {
         bail!(ProgramLimitExceeded, "a database holds at most {MAX_MODELS} topic models");
     }
     let plan = Plan::new(query.snapshot_only()?, env)?;
@@ -99,14 +99,16 @@ impl Recipe {
                 bail!(InvalidParameterValue, "the query's {read} rows have no terms to train on, stop words aside");
             };
             let (texts, terms) = training.size();
-            env.report(format_args!("training {topics} topics on {texts} of {read} texts, with {terms} terms"));
+            env.eval
+                .client
+                .report(format_args!("training {topics} topics on {texts} of {read} texts, with {terms} terms"));
             for done in 1..=iterations {
-                training.sweep(|| env.check_cancelled())?;
+                training.sweep(|| env.eval.check_cancelled())?;
                 if done > iterations / 2 && done % 5 == 0 {
                     training.record();
                 }
                 if done * PROGRESS_STEPS % iterations < PROGRESS_STEPS {
-                    env.report(format_args!("iteration {done} of {iterations}"));
+                    env.eval.client.report(format_args!("iteration {done} of {iterations}"));
                 }
             }
             Ok(training.finish(id, name))
@@ -133,7 +135,7 @@ struct Weights {
 
 impl Weights {
     fn add(&mut self, batch: &RecordBatch, env: &Env) -> Result<()> {
-        let weights = cast_array(batch.column(2), &Type::Float8, Coercion::Explicit, &env.locale())?;
+        let weights = cast_array(batch.column(2), &Type::Float8, Coercion::Explicit, &env.eval.locale())?;
         for row in 0..batch.num_rows() {
             let [topic, term, weight] = [batch.column(0), batch.column(1), &weights].map(|cells| Value::at(cells, row));
             if [&topic, &term, &weight].iter().any(|value| value.is_null()) {
@@ -181,11 +183,12 @@ async fn from_weights(id: ObjectId, name: String, mut rows: Rows, env: &Env) -> 
         bail!(InvalidParameterValue, "the query gives no term a weight above zero");
     }
     if skipped > 0 {
-        env.notice(format_args!("{skipped} weights are left out, because they are not of one term"))?;
+        env.eval.client.notice(format_args!("{skipped} weights are left out, because they are not of one term"))?;
     }
     let of_term = |term: &usize| topics.values().map(|weights| weights.get(*term).copied().unwrap_or(0.0)).collect();
     let matrix = terms.values().map(of_term).collect::<Vec<Vec<f64>>>().concat();
-    let mut model = crate::blocking(true, || TopicModel::new(id, name, terms.into_keys().collect(), &matrix, true));
+    let mut model =
+        stardb_functions::blocking(true, || TopicModel::new(id, name, terms.into_keys().collect(), &matrix, true));
     for (topic, key) in model.topics.iter_mut().zip(topics.into_keys()) {
         match key {
             Key::Number(number) => topic.number = number,
@@ -197,7 +200,7 @@ async fn from_weights(id: ObjectId, name: String, mut rows: Rows, env: &Env) -> 
 
 /// Relabels the topics that have a label, or else the one that has it as its number.
 pub(crate) fn rename(name: &str, old: &str, label: &str, env: &Env, transaction: &mut Transaction) -> Result<()> {
-    let model = extract::model(name, env)?;
+    let model = extract::model(name, &env.eval)?;
     let mut topics: Vec<_> = model.topics.iter().filter(|topic| topic.label == old).collect();
     if topics.is_empty() {
         topics.extend(model.topics.iter().find(|topic| old.parse() == Ok(topic.number)));

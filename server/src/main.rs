@@ -70,7 +70,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     }
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(cores + SPARE_THREADS)
-        .thread_stack_size(stardb_planner::STACK_BYTES)
+        .thread_stack_size(stardb_functions::STACK_BYTES)
         .enable_all()
         .build()?;
     nudge(runtime.handle().clone());

@@ -226,7 +226,7 @@ fn interval(text: &str) -> Result<Duration, String> {
 }
 
 fn size(text: &str) -> Result<usize, String> {
-    stardb_planner::parse_size(text).ok_or_else(|| "expected a size, such as 4GB".to_owned())
+    stardb_types::parse_size(text).ok_or_else(|| "expected a size, such as 4GB".to_owned())
 }
 
 #[derive(Args)]

@@ -168,7 +168,7 @@ async fn console_listener(options: &Serve) -> anyhow::Result<Option<TcpListener>
     })
 }
 
-fn with_hint(error: stardb_planner::Error) -> anyhow::Error {
+fn with_hint(error: stardb_types::Error) -> anyhow::Error {
     anyhow::anyhow!("{error}{}", error.hint.as_ref().map_or(String::new(), |hint| format!(". {hint}")))
 }
 

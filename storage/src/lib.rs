@@ -29,7 +29,7 @@ mod settled_time;
 mod slot;
 mod snapshot;
 pub mod space;
-pub mod standing;
+
 mod stream;
 mod table;
 pub mod text;

@@ -19,5 +19,5 @@ fn what_fuzzing_has_found_stays_mended() {
             target(&std::fs::read(&path).unwrap());
         }
     };
-    std::thread::Builder::new().stack_size(stardb_planner::STACK_BYTES).spawn(replay).unwrap().join().unwrap();
+    std::thread::Builder::new().stack_size(stardb_functions::STACK_BYTES).spawn(replay).unwrap().join().unwrap();
 }

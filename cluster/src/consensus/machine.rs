@@ -9,8 +9,9 @@ use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf};
 use openraft::{EntryPayload, RaftSnapshotBuilder, SnapshotMeta, StoredMembership};
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use stardb_planner::{Result, blocking};
+use stardb_functions::blocking;
 use stardb_storage::{CommitNumber, Database, vital};
+use stardb_types::Result;
 use tokio::sync::watch;
 
 use super::Types;

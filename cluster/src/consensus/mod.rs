@@ -7,7 +7,7 @@ mod network;
 use std::sync::Arc;
 
 use openraft::{Config, SnapshotPolicy};
-use stardb_planner::{Error, Result};
+use stardb_types::{Error, Result};
 
 pub(crate) use self::log::LogStore;
 pub(crate) use self::machine::Machine;

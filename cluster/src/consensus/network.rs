@@ -12,7 +12,7 @@ use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, VoteOf};
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use stardb_planner::Result;
+use stardb_types::Result;
 
 use super::{Raft, Types};
 use crate::peer::{Caller, Request, encode, unavailable};

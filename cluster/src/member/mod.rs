@@ -27,8 +27,10 @@ use std::time::Duration;
 use openraft::BasicNode;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use stardb_planner::{CHECK_EVERY, Code, Error, Result, Runtime, blocking};
+use stardb_functions::{CHECK_EVERY, blocking};
+use stardb_query::Runtime;
 use stardb_storage::{CommitNumber, Database, ObjectId, Segment, interrupt, vital};
+use stardb_types::{Code, Error, Result};
 
 use self::plans::Plans;
 pub(crate) use self::propose::in_doubt;

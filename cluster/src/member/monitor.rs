@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
-use stardb_planner::Result;
 use stardb_storage::size_limit::{SegmentSize, excess_ahead};
 use stardb_storage::space::CellKey;
 use stardb_storage::{Change, MAX_PAUSE, Micros, ObjectId, Stream};
+use stardb_types::Result;
 use tokio::time::{Instant, sleep};
 
 use super::Member;
@@ -148,7 +148,7 @@ impl Member {
                 all.sizes.extend(report.sizes);
             }
             let (rates, strikes) = (memory.rates.entry(*id).or_default(), memory.strikes.entry(*id).or_default());
-            let layout = stardb_planner::blocking(true, || {
+            let layout = stardb_functions::blocking(true, || {
                 fade(&mut rates.arriving, all.sample.arriving, seconds);
                 rates.arriving.sort_by_key(|(key, _)| *key);
                 thin(&mut rates.arriving, KEPT_KEYS);

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use arrow::array::AsArray;
 use futures::TryStreamExt;
-use stardb_planner::Result;
-use stardb_planner::remote::Errand;
+use stardb_query::scan::remote::Errand;
 use stardb_storage::space::CellRanges;
 use stardb_storage::{CommitNumber, Segment, Stream};
+use stardb_types::Result;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Member, RETRY};

@@ -24,8 +24,8 @@ use datafusion_distributed::{
 };
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use futures::{StreamExt, TryStreamExt};
-use stardb_planner::remote::Replies;
-use stardb_planner::{Error, Result};
+use stardb_query::scan::remote::Replies;
+use stardb_types::{Error, Result};
 use url::Url;
 
 use super::Member;

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use openraft::ReadPolicy;
 use openraft::async_runtime::watch::WatchReceiver;
-use stardb_planner::{Code, Error, Result};
 use stardb_storage::Micros;
+use stardb_types::{Code, Error, Result};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use futures::future::join_all;
 use openraft::async_runtime::watch::WatchReceiver;
 use openraft::errors::Fatal;
-use stardb_planner::Code;
 use stardb_storage::vital;
+use stardb_types::Code;
 use tokio::time::sleep;
 
 use super::roster::Status;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::future::join_all;
-use stardb_planner::Result;
-use stardb_planner::remote::{NodeReport, PartitionReport};
+use stardb_query::scan::remote::{NodeReport, PartitionReport};
 use stardb_storage::space::CellRanges;
 use stardb_storage::{Database, Filter, Micros};
+use stardb_types::Result;
 
 use super::Member;
 use crate::peer::{Leaves, Request};

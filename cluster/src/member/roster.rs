@@ -9,8 +9,8 @@ use futures::stream::FuturesUnordered;
 use openraft::async_runtime::watch::WatchReceiver;
 use openraft::{BasicNode, ChangeMembers};
 use serde::{Deserialize, Serialize};
-use stardb_planner::{Error, Result};
 use stardb_storage::{CommitNumber, Micros, host_time};
+use stardb_types::{Error, Result};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
 use super::timekeeping::Reading;

@@ -11,10 +11,11 @@ use std::sync::atomic::Ordering;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use serde_bytes::ByteBuf;
-use stardb_planner::{Code, Result, bail, blocking};
+use stardb_functions::blocking;
 use stardb_storage::replica::{Draft, Piece, PieceId};
 use stardb_storage::space::{CellKey, CellRanges};
 use stardb_storage::{CommitNumber, ObjectId, QueryDefinition, Segment, Transaction};
+use stardb_types::{Code, Result, bail};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 

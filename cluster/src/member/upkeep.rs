@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use stardb_planner::Result;
+use stardb_types::Result;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Member, PATIENCE};

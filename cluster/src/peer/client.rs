@@ -10,7 +10,7 @@ use http::StatusCode;
 use http_body_util::{BodyExt, Full};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use stardb_planner::{Code, Error, Result};
+use stardb_types::{Code, Error, Result};
 use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use http_body_util::{BodyExt, Full, Limited};
-use stardb_planner::{Code, Error, Result, bail};
+use stardb_types::{Code, Error, Result, bail};
 use tokio::net::TcpListener;
 use tonic::body::Body;
 use tonic::transport::server::TcpIncoming;

@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use stardb_planner::continuous::{Book, Engine, Needs};
-use stardb_planner::{Code, Error, Result};
+use stardb_continuous::{Book, Engine, Needs};
 use stardb_storage::{CommitNumber, Event, Message, Page, Snapshot};
+use stardb_types::{Code, Error, Result};
 
 use super::mirror::Mirror;
 use crate::member::{Member, RETRY};

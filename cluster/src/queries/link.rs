@@ -2,9 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
-use stardb_planner::Result;
-use stardb_planner::continuous::{Answer, Host, Job, Needs, Program};
+use stardb_continuous::{Host, Job, Needs, Program};
+use stardb_query::results::Answer;
 use stardb_storage::{Commit, Debt, Feed, Message, Micros, ObjectId, QueryDefinition, Snapshot};
+use stardb_types::Result;
 
 use super::Engines;
 use super::follower::Follower;

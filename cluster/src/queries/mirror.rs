@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::{StreamExt, TryStreamExt};
-use stardb_planner::continuous::{Need, Needs};
-use stardb_planner::remote::Remote;
-use stardb_planner::{Code, Error, Result};
+use stardb_continuous::{Need, Needs};
+use stardb_query::scan::remote::Remote;
 use stardb_storage::space::CellRanges;
 use stardb_storage::{Change, Commit, CommitNumber, Database, Filter, Micros, ObjectId, Segment, Snapshot, Stream};
+use stardb_types::{Code, Error, Result};
 
 use crate::member::Member;
 use crate::state::Epoch;

@@ -19,9 +19,11 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use stardb_planner::continuous::{Answer, Audience, Engine, Program, Report, Results};
-use stardb_planner::{Code, Error, Result, Runtime};
+use stardb_continuous::{Audience, Engine, Program};
+use stardb_query::Runtime;
+use stardb_query::results::{Answer, Report, Results};
 use stardb_storage::{Database, Message, ObjectId, Page, Snapshot};
+use stardb_types::{Code, Error, Result};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep, timeout};
 

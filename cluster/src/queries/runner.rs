@@ -6,11 +6,11 @@ use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use stardb_planner::continuous::{
-    Answer, Audience, Book, Engine, Host, Job, Later, Program, Report, SPARE_TIME_EVERY, TIDY_EVERY,
-};
-use stardb_planner::{CHECK_EVERY, Error, Result, STACK_BYTES, blocking, receive};
+use stardb_continuous::{Audience, Book, Engine, Host, Job, Later, Program, SPARE_TIME_EVERY, TIDY_EVERY};
+use stardb_functions::{CHECK_EVERY, STACK_BYTES, blocking, receive};
+use stardb_query::results::{Answer, Report};
 use stardb_storage::{Database, Feed, Guest, Message, Micros, ObjectId, Page, Resumed, interrupt, vital};
+use stardb_types::{Error, Result};
 
 use super::Engines;
 use super::follower::Follower;

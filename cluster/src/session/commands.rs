@@ -1,8 +1,10 @@
 //! Runs the statements that are about the session or the server, not about data.
 
-use stardb_planner::syntax::{Command, Statement};
-use stardb_planner::{Code, Error, OutputColumn, Parameters, Result, Rows, Settings, bail, cancellable};
+use stardb_functions::cancellable;
+use stardb_query::Parameters;
 use stardb_storage::{Change, Type};
+use stardb_syntax::{Command, Statement};
+use stardb_types::{Code, Error, OutputColumn, Result, Rows, Settings, bail};
 
 use super::transaction::Action;
 use super::{Cursor, Reply, Session, Status, Tag, check_room};

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
-use stardb_planner::{Env, OutputColumn, Result, Rows, until_cancelled};
+use stardb_functions::until_cancelled;
+use stardb_query::Env;
+use stardb_types::{OutputColumn, Result, Rows};
 
 /// What ends a result.
 #[derive(Debug, Clone)]
@@ -44,7 +46,7 @@ impl Cursor {
     /// Between one and `most` rows, or `None` at the end. Dropping the future loses nothing.
     pub async fn next(&self, most: usize) -> Result<Option<RecordBatch>> {
         let mut position = self.position.lock().await;
-        let cancel = self.env.as_ref().map(|env| &env.cancel);
+        let cancel = self.env.as_ref().map(|env| &env.eval.cancel);
         let batch = loop {
             match position.rest.take() {
                 Some(batch) if batch.num_rows() > 0 => break batch,

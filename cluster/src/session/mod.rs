@@ -18,15 +18,16 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use stardb_planner::continuous::{Answer, Program, led_columns};
+use stardb_continuous::{Program, led_columns};
+use stardb_functions::{Activity, Effect, Identity, QueryMemory, until_cancelled};
 use stardb_planner::copy::{CopyIn, CopyOut};
-use stardb_planner::syntax::{Command, Statement};
-use stardb_planner::value::Locale;
-use stardb_planner::{
-    Activity, Code, Effect, Env, Error, Identity, Outcome, Parameters, QueryMemory, Result, Rows, Settings, bail,
-    until_cancelled,
-};
+use stardb_planner::{Outcome, RowCache};
+use stardb_query::results::Answer;
+use stardb_query::{Env, Parameters};
 use stardb_storage::Snapshot;
+use stardb_syntax::{Command, Statement};
+use stardb_types::value::Locale;
+use stardb_types::{Code, Error, Result, Rows, Settings, bail};
 use tokio_util::sync::CancellationToken;
 
 pub use self::cancel::Canceller;
@@ -38,6 +39,7 @@ pub use self::transaction::Status;
 use self::transaction::{Action, Open};
 use crate::queries::Own;
 use crate::{Access, Mailbox, Node};
+use stardb_functions::{Client, EvalContext};
 
 /// The most of each that a session may hold: channels, prepared statements, cursors, savepoints.
 const MAX_OBJECTS: usize = 10_000;
@@ -198,17 +200,17 @@ impl Session {
         let open = self.open()?;
         let (started, is_first) = (open.started, std::mem::take(&mut open.is_new));
         let now = if is_first { started } else { self.node.now() };
-        Ok(Arc::new(Env {
+        let eval = EvalContext {
+            snapshot,
+            settings: self.settings().clone(),
             transaction_time: started,
-            cut_off,
-            identity: self.identity.clone(),
-            parameters,
-            results: self.node.engines.clone(),
-            sessions: Some(self.node.sessions.clone()),
+            statement_time: now,
+            memory: self.memory().clone(),
             cancel: self.entry.canceller.token(),
-            progress: self.progress.clone(),
-            ..Env::new(self.node.runtime.clone(), snapshot, self.settings().clone(), now)
-        }))
+            client: Client::new(self.identity.clone(), self.node.sessions.clone(), self.progress.clone()),
+        };
+        let results = self.node.engines.clone();
+        Ok(Arc::new(Env { cut_off, parameters, results, ..Env::new(self.node.runtime.clone(), eval) }))
     }
 
     /// Brings this node up to date with its cluster, if a statement needs that. A query that reads no relation, or
@@ -241,6 +243,10 @@ impl Session {
     }
 
     pub async fn execute(&mut self, statement: &Statement, parameters: Parameters) -> Result<Reply> {
+        self.run(statement, None, parameters).await
+    }
+
+    async fn run(&mut self, statement: &Statement, cache: Option<&RowCache>, parameters: Parameters) -> Result<Reply> {
         self.entry.canceller.start(self.settings().statement_timeout());
         if self.ending().is_cancelled() {
             return Err(Error::terminated());
@@ -261,30 +267,34 @@ impl Session {
         let open = self.open()?;
         open.changes_catalog |= matches!(statement, Statement::Define(_));
         open.needs_write_access |= statement.writes();
-        Ok(match until_cancelled(&env.cancel, stardb_planner::execute(statement, &env, &mut open.storage)).await? {
-            Outcome::Done(tag) => Reply::Done(tag),
-            Outcome::Rows(rows, tag) => {
-                Reply::Rows(Cursor::new(rows, tag.map_or(Tag::Counted("SELECT"), Tag::Fixed), Some(env)))
-            }
-            Outcome::CopyIn(copy) => Reply::CopyIn(copy),
-            Outcome::CopyOut(rows, encoder) => {
-                Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), Some(env)), encoder)
-            }
-            Outcome::CreatedQuery(program) => {
-                let prepared = self.node.engines.prepare(program);
-                self.open()?.defer(Action::Create(prepared));
-                Reply::Done("CREATE CONTINUOUS QUERY".to_owned())
-            }
-            Outcome::StartedQuery(program, first) => match statement {
-                Statement::CopyTo { format, .. } => {
-                    let encoder = CopyOut::new(format, led_columns(&program.columns), env.locale())?;
-                    let rows =
-                        pipe::rows(&self.node.engines, program, &first, &env, self.access()? == Access::ReadOnly)?;
-                    Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), None), encoder)
+        Ok(
+            match until_cancelled(&env.eval.cancel, stardb_planner::execute(statement, cache, &env, &mut open.storage))
+                .await?
+            {
+                Outcome::Done(tag) => Reply::Done(tag),
+                Outcome::Rows(rows, tag) => {
+                    Reply::Rows(Cursor::new(rows, tag.map_or(Tag::Counted("SELECT"), Tag::Fixed), Some(env)))
                 }
-                _ => self.keep_running(program, &first)?,
+                Outcome::CopyIn(copy) => Reply::CopyIn(copy),
+                Outcome::CopyOut(rows, encoder) => {
+                    Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), Some(env)), encoder)
+                }
+                Outcome::CreatedQuery(program) => {
+                    let prepared = self.node.engines.prepare(program);
+                    self.open()?.defer(Action::Create(prepared));
+                    Reply::Done("CREATE CONTINUOUS QUERY".to_owned())
+                }
+                Outcome::StartedQuery(program, first) => match statement {
+                    Statement::CopyTo { format, .. } => {
+                        let encoder = CopyOut::new(format, led_columns(&program.columns), env.eval.locale())?;
+                        let rows =
+                            pipe::rows(&self.node.engines, program, &first, &env, self.access()? == Access::ReadOnly)?;
+                        Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), None), encoder)
+                    }
+                    _ => self.keep_running(program, &first)?,
+                },
             },
-        })
+        )
     }
 
     /// Answers a bare continuous query, which goes on over a channel once the transaction commits.
@@ -313,7 +323,7 @@ impl Session {
 
     /// Does what the statement's functions asked for while its rows were computed.
     pub async fn finish_statement(&mut self) -> Result<()> {
-        for effect in self.statement.take().map(|env| env.take_effects()).unwrap_or_default() {
+        for effect in self.statement.take().map(|env| env.eval.client.take_effects()).unwrap_or_default() {
             match effect {
                 Effect::Notice(notice) => self.notices.push(notice),
                 Effect::Notify { channel, payload } => self.notify(channel, payload)?,

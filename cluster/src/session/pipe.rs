@@ -5,9 +5,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use arrow::array::RecordBatch;
 use futures::{StreamExt, TryStreamExt};
-use stardb_planner::continuous::{Answer, Audience, Program, led_columns};
-use stardb_planner::syntax::StreamOperator;
-use stardb_planner::{Code, Env, Error, Result, Rows, cancellable};
+use stardb_continuous::{Audience, Program, led_columns};
+use stardb_functions::cancellable;
+use stardb_query::Env;
+use stardb_query::results::Answer;
+use stardb_syntax::StreamOperator;
+use stardb_types::{Code, Error, Result, Rows};
 use tokio::sync::mpsc;
 
 use crate::queries::Engines;
@@ -38,11 +41,12 @@ pub(super) fn rows(
         sender.take_if(|sender| sender.send(rows).is_err() || is_last);
     };
     if program.operator == StreamOperator::Rstream {
-        send(first.led_rows(1, program.definition.created));
+        send(stardb_continuous::led_rows(first, 1, program.definition.created));
     }
     let columns = led_columns(&program.columns);
-    let own = cancellable(&env.cancel, || engines.start_own(program, Audience::Pipe(Box::new(send)), is_expendable))??;
-    let state = (receiver, waiting, env.cancel.clone(), own);
+    let own =
+        cancellable(&env.eval.cancel, || engines.start_own(program, Audience::Pipe(Box::new(send)), is_expendable))??;
+    let state = (receiver, waiting, env.eval.cancel.clone(), own);
     let messages = futures::stream::try_unfold(state, async |(mut receiver, waiting, cancel, own)| {
         let batches: Vec<_> =
             cancel.run_until_cancelled(receiver.recv()).await.flatten().ok_or_else(Error::cancelled)??;

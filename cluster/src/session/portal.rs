@@ -3,10 +3,13 @@
 
 use std::sync::{Arc, OnceLock};
 
-use stardb_planner::syntax::{Command, Statement, memory_to_run};
-use stardb_planner::value::Value;
-use stardb_planner::{Code, Held, OutputColumn, Parameters, Result, bail, until_cancelled};
+use stardb_functions::{Held, until_cancelled};
+use stardb_planner::RowCache;
+use stardb_query::Parameters;
 use stardb_storage::Type;
+use stardb_syntax::{Command, Statement, memory_to_run};
+use stardb_types::value::Value;
+use stardb_types::{Code, OutputColumn, Result, bail};
 
 use super::{Cursor, Reply, Session, Status, activity, check_room, commands};
 
@@ -29,6 +32,7 @@ pub(super) struct Prepared {
     declared: Vec<Option<Type>>,
     /// Worked out only when needed, since that plans the statement.
     description: OnceLock<Arc<Description>>,
+    cache: RowCache,
 }
 
 enum Progress {
@@ -73,7 +77,14 @@ impl Session {
         self.prepared.remove(name);
         let (shown, bytes) =
             (activity::shown(sql).to_owned(), if name.is_empty() { 0 } else { memory_to_run(sql.as_bytes()) });
-        let prepared = Arc::new(Prepared { statement, shown, bytes, declared, description: OnceLock::new() });
+        let prepared = Arc::new(Prepared {
+            statement,
+            shown,
+            bytes,
+            declared,
+            description: OnceLock::new(),
+            cache: RowCache::default(),
+        });
         if !name.is_empty() {
             if self.prepared.values().map(|other| other.bytes).sum::<usize>() + bytes > MAX_PREPARED_BYTES {
                 bail!(
@@ -268,7 +279,7 @@ impl Session {
                 }
                 self.entry.canceller.start(self.settings().statement_timeout());
                 if let Some(env) = &cursor.env {
-                    self.entry.canceller.attach(&env.cancel);
+                    self.entry.canceller.attach(&env.eval.cancel);
                 }
                 self.statement = cursor.env.clone();
                 Reply::Rows(cursor)
@@ -286,7 +297,7 @@ impl Session {
         let Some(statement) = &prepared.statement else {
             return Ok(Reply::Nothing);
         };
-        let reply = self.execute(statement, parameters).await?;
+        let reply = self.run(statement, Some(&prepared.cache), parameters).await?;
         let types = |columns: &[OutputColumn]| columns.iter().map(|column| column.data_type.base()).collect::<Vec<_>>();
         match (&reply, prepared.description.get().and_then(|description| description.columns.as_deref())) {
             (Reply::Rows(cursor), Some(described)) if types(described) != types(&cursor.columns) => {
@@ -302,13 +313,13 @@ impl Session {
     pub(super) async fn execute_prepared(
         &mut self,
         name: &str,
-        arguments: &[stardb_planner::syntax::Expression],
+        arguments: &[stardb_syntax::Expression],
     ) -> Result<Reply> {
         let prepared = self.find_prepared(name)?;
         let types = self.description(&prepared).await?.parameters.clone();
         let catalog = self.open()?.storage.catalog()?;
         let env = self.env(catalog, Parameters::default(), None)?;
-        let values = until_cancelled(&env.cancel, stardb_planner::arguments(arguments, &types, &env)).await?;
+        let values = until_cancelled(&env.eval.cancel, stardb_planner::arguments(arguments, &types, &env)).await?;
         if matches!(prepared.statement, Some(Statement::Session(Command::Execute { .. }))) {
             bail!(FeatureNotSupported, "EXECUTE of an EXECUTE is not supported");
         }

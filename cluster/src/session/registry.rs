@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
-use stardb_planner::{Activity, Identity, Sessions};
+use stardb_functions::{Activity, Identity, Sessions};
 use tokio_util::sync::CancellationToken;
 
 use super::Canceller;

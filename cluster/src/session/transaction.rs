@@ -5,10 +5,11 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use stardb_planner::continuous::{Audience, MAX_PAYLOAD_BYTES, Program};
-use stardb_planner::syntax::{Command, Statement};
-use stardb_planner::{Code, Error, Result, Settings, bail, blocking, cancellable, until_cancelled};
+use stardb_continuous::{Audience, MAX_PAYLOAD_BYTES, Program};
+use stardb_functions::{blocking, cancellable, until_cancelled};
 use stardb_storage::{Micros, Savepoint, Transaction, interrupt};
+use stardb_syntax::{Command, Statement};
+use stardb_types::{Code, Error, Result, Settings, bail};
 
 use super::{Session, check_room};
 use crate::queries::Prepared;

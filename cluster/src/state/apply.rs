@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use stardb_planner::{Code, Error, Result};
 use stardb_storage::replica::{MAX_NODES, PieceId, Steps};
 use stardb_storage::{Change, Commit, CommitNumber, Database, Micros, ObjectId};
+use stardb_types::{Code, Error, Result};
 use tokio::sync::oneshot;
 
 use super::history::History;

@@ -5,10 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use stardb_planner::Error;
 use stardb_storage::replica::{PieceId, Steps};
 use stardb_storage::space::CellRanges;
 use stardb_storage::{CommitNumber, Message, Micros, ObjectId, Page};
+use stardb_types::Error;
 
 use super::Owner;
 use crate::Notification;

@@ -6,14 +6,16 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use bytes::Buf;
+use stardb_query::Env;
 use stardb_storage::{Transaction, interrupt};
+use stardb_syntax::CopyFormat;
+use stardb_types::{Error, Result, bail};
 use tokio::sync::oneshot;
 
+use super::BINARY_SIGNATURE;
 use super::parse::{ChunkParser, Fault, Parsed, Rows, data_after_end};
 use super::records::Cutter;
-use super::{BINARY_SIGNATURE, CopyFormat};
 use crate::write::Target;
-use crate::{Env, Error, Result, bail};
 
 /// A fuzzer's short inputs are cut too.
 const CHUNK_BYTES: usize = if cfg!(fuzzing) { 32 } else { 512 << 10 };
@@ -48,7 +50,7 @@ impl CopyIn {
             force_not_null: CopyFormat::flags(&format.force_not_null, names.clone())?,
             force_null: CopyFormat::flags(&format.force_null, names)?,
             format: format.clone(),
-            locale: env.locale(),
+            locale: env.eval.locale(),
             positions,
             target,
         };
@@ -75,7 +77,7 @@ impl CopyIn {
 
     pub async fn push(&mut self, data: &[u8], transaction: &mut Transaction) -> Result<()> {
         for piece in data.chunks(CHUNK_BYTES) {
-            self.env.check_cancelled()?;
+            self.env.eval.check_cancelled()?;
             self.buffer.extend_from_slice(piece);
             if self.buffer.len() >= CHUNK_BYTES {
                 self.cut(transaction).await?;
@@ -128,7 +130,7 @@ impl CopyIn {
         }
         if self.buffer.len() > MAX_RECORD_BYTES {
             self.store_until(0, transaction).await?;
-            let error = crate::Code::ProgramLimitExceeded
+            let error = stardb_types::Code::ProgramLimitExceeded
                 .error(format_args!("a row is longer than {} MB", MAX_RECORD_BYTES >> 20));
             return Err(self.placed(error.hint("A quote may not be closed."), 0, ""));
         }
@@ -169,7 +171,7 @@ impl CopyIn {
                 let most = self.parser.rows_at_once;
                 for (first, lines) in (0..).step_by(most).zip(parsed.row_lines.chunks(most)) {
                     let piece: Vec<_> = columns.iter().map(|array| array.slice(first, lines.len())).collect();
-                    let rows = crate::blocking(true, || self.parser.complete(&piece, lines));
+                    let rows = stardb_functions::blocking(true, || self.parser.complete(&piece, lines));
                     store(
                         &rows.map_err(|fault| self.placed(fault.error, fault.line, &fault.place))?,
                         lines,

@@ -4,13 +4,11 @@
 //! more arrives. The reader is ours because the format is not quite CSV: it tells a quoted empty
 //! field from NULL, and quotes may start anywhere in a field.
 
-mod format;
 mod input;
 mod output;
 mod parse;
 mod records;
 
-pub use self::format::{CopyFormat, CopyOption};
 pub use self::input::CopyIn;
 pub use self::output::CopyOut;
 

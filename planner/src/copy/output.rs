@@ -2,11 +2,12 @@
 
 use arrow::array::RecordBatch;
 use bytes::BufMut;
+use stardb_syntax::CopyFormat;
+use stardb_syntax::copy_format::{Encoding, Header};
+use stardb_types::value::{Locale, Value};
+use stardb_types::{OutputColumn, Result};
 
-use super::format::{Encoding, Header};
-use super::{BINARY_SIGNATURE, CopyFormat};
-use crate::value::{Locale, Value};
-use crate::{OutputColumn, Result};
+use super::BINARY_SIGNATURE;
 
 pub struct CopyOut {
     format: CopyFormat,

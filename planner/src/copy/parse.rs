@@ -3,13 +3,13 @@
 use arrow::array::{ArrayRef, RecordBatch};
 use bytes::Buf;
 use stardb_storage::{Column, Relation};
+use stardb_syntax::copy_format::{CopyFormat, Header};
+use stardb_types::error::excerpt;
+use stardb_types::value::{ColumnBuilder, Locale, Value};
+use stardb_types::{Code, Error, Result};
 
-use super::format::{CopyFormat, Header};
 use super::records::{Field, Records};
-use crate::error::excerpt;
-use crate::value::{ColumnBuilder, Locale, Value};
 use crate::write::Target;
-use crate::{Code, Error, Result};
 
 const OTHER_DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
 

@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use super::format::{CopyFormat, Encoding};
-use crate::value::Value;
-use crate::{Code, Result};
+use stardb_syntax::copy_format::{CopyFormat, Encoding};
+use stardb_types::value::Value;
+use stardb_types::{Code, Result};
 
 /// So many records are parsed a column at a time, while their text is in the cache.
 const PLAIN_RECORDS: usize = 256;
@@ -215,7 +215,9 @@ impl<'a> Records<'a> {
 mod tests {
     use rand::prelude::*;
 
-    use super::super::{CopyOption, output};
+    use stardb_syntax::CopyOption;
+
+    use super::super::output;
     use super::*;
 
     #[test]

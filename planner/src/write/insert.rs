@@ -7,16 +7,16 @@ use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
 use datafusion::execution::memory_pool::MemoryReservation;
 use futures::TryStreamExt;
+use stardb_query::Env;
+use stardb_query::binder::scalar::{self, has_subquery};
+use stardb_query::binder::{Plan, cast_to, with_ids};
 use stardb_storage::{Relation, Table, Transaction};
+use stardb_syntax::{ast, normalise, relation_name};
+use stardb_types::value::{Coercion, ColumnBuilder};
+use stardb_types::{Code, Error, Result, bail, width};
 
 use super::modify::Assignments;
 use super::{Target, Written, from, is_default, returning};
-use crate::query::bounded::width;
-use crate::query::scalar::{self, has_subquery};
-use crate::query::{Plan, cast_to, with_ids};
-use crate::syntax::{ast, normalise, relation_name};
-use crate::value::{Coercion, ColumnBuilder};
-use crate::{Code, Env, Error, Result, bail};
 
 pub(super) fn plain_values(query: &ast::Query) -> Option<&ast::Values> {
     match &*query.body {
@@ -120,7 +120,7 @@ async fn columns_of(
 ) -> Result<Vec<ArrayRef>> {
     let types: Vec<_> = positions.iter().map(|position| &target.columns()[*position].data_type).collect();
     let mut builders: Vec<_> = types.iter().map(|data_type| ColumnBuilder::new(data_type, values.rows.len())).collect();
-    let locale = env.locale();
+    let locale = env.eval.locale();
     for row in &values.rows {
         if row.len() != positions.len() {
             bail!(SyntaxError, "VALUES lists must all be the same length");

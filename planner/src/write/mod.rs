@@ -9,14 +9,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use stardb_query::Env;
+use stardb_query::binder::{Plan, scalar};
+use stardb_syntax::ast;
+use stardb_types::Result;
 
 pub(crate) use self::insert::{insert, reads_rows};
 pub(crate) use self::modify::{delete, update};
 pub use self::row::RowCache;
-pub(crate) use self::target::{GeneratedColumns, Target, compile_generated};
-use crate::query::{Plan, scalar};
-use crate::syntax::ast;
-use crate::{Env, Result};
+pub(crate) use self::target::{Target, compile_generated};
 
 /// What a statement has written. While it is described, that is nothing.
 pub(crate) struct Written {

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::Int64Type;
+use stardb_query::Env;
+use stardb_query::binder::{Local, Plan, ROW_ID, cast_to, scalar};
 use stardb_storage::{Relation, RowId, Transaction};
+use stardb_syntax::{ast, relation_name};
+use stardb_types::{Code, Error, Result, bail};
 
 use super::insert::check_assignable;
 use super::{Target, Written, is_default, returning};
-use crate::query::{Local, Plan, ROW_ID, cast_to, scalar};
-use crate::syntax::{ast, relation_name};
-use crate::{Code, Env, Error, Result, bail};
 
 /// A query for some rows of a table after some assignments.
 pub(super) struct Assignments {
@@ -73,7 +74,7 @@ impl Assignments {
     /// The ids of the rows, and the whole rows that replace them.
     pub async fn run(self, target: &Target) -> Result<(Vec<RowId>, RecordBatch)> {
         let memory = self.plan.env.runtime.memory.clone();
-        let found = self.plan.run().await?.concatenated(&memory).await?;
+        let found = self.plan.whole_result().await?;
         // A join may find a row more than once. As in PostgreSQL, one of those counts.
         let (mut seen, mut ids) = (HashSet::new(), Vec::new());
         let is_first = found.column(self.positions.len()).as_primitive::<Int64Type>().values().iter().map(|id| {

@@ -2,34 +2,22 @@
 //!
 //! Whatever goes wrong here is left to the general path, which knows how to report it.
 
-use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use stardb_query::Env;
+use stardb_query::binder::Formula;
 use stardb_storage::{Computed, Datum, Relation, StreamDefinition, Transaction, Type};
+use stardb_syntax::{ast, parse_expression, relation_name};
+use stardb_types::Result;
+use stardb_types::value::{Value, datetime};
 
 use super::insert::plain_values;
 use super::{Target, is_default};
-use crate::query::Formula;
-use crate::syntax::{ast, parse_expression, relation_name};
-use crate::value::{Value, datetime};
-use crate::{Env, Result};
 
-/// What the last run of a statement has compiled. A clone starts afresh.
+/// What the last run of a prepared statement has compiled.
 #[derive(Default)]
 pub struct RowCache(Mutex<Option<Recipe>>);
-
-impl Clone for RowCache {
-    fn clone(&self) -> Self {
-        Self::default()
-    }
-}
-
-impl fmt::Debug for RowCache {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("RowCache")
-    }
-}
 
 struct Recipe {
     stream: Arc<StreamDefinition>,
@@ -43,7 +31,7 @@ struct Recipe {
 impl RowCache {
     /// Runs the statement if it can, and says whether it has.
     pub(crate) fn insert(&self, insert: &ast::Insert, env: &Arc<Env>, transaction: &mut Transaction) -> Result<bool> {
-        if env.parameters.is_empty() || env.parameters.is_describing() || !env.settings.is_on("star.use_indexes") {
+        if env.parameters.is_empty() || env.parameters.is_describing() || !env.eval.settings.is_on("star.use_indexes") {
             return Ok(false);
         }
         let mut cached = self.0.lock();
@@ -70,15 +58,15 @@ impl Recipe {
 
     fn fits(&self, env: &Env) -> bool {
         env.parameters.have_types(&self.parameters)
-            && self.generated.iter().flatten().all(|own| env.snapshot.still_has(&own.snapshot))
-            && matches!(env.snapshot.relation(&self.stream.name),
+            && self.generated.iter().flatten().all(|own| env.eval.snapshot.still_has(&own.eval.snapshot))
+            && matches!(env.eval.snapshot.relation(&self.stream.name),
                 Some(Relation::Stream(stream)) if Arc::ptr_eq(&stream.definition, &self.stream))
     }
 
     fn row(&self, env: &Env) -> Option<Vec<Datum>> {
         let (formulas, time) = (self.formulas.as_ref()?, self.stream.layout.time);
         let mut row = vec![Value::Null; self.stream.columns.len()];
-        row[time] = env.statement_time.into();
+        row[time] = env.eval.statement_time.into();
         for (position, formula) in formulas {
             row[*position] = formula.evaluate(&row, self.generated[*position].as_deref().unwrap_or(env)).ok()?;
         }

@@ -9,14 +9,12 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, new_null_array};
 use arrow::datatypes::{Schema, SchemaRef, TimestampMicrosecondType};
 use parking_lot::Mutex;
+use stardb_query::Env;
+use stardb_query::binder::scalar::{self, Compiled};
 use stardb_storage::{self as storage, Column, Computed, ObjectId, Relation, RowId, Transaction};
-
-use crate::query::batch_of;
-use crate::query::bounded::width;
-use crate::query::scalar::{self, Compiled};
-use crate::syntax::parse_expression;
-use crate::value::{Coercion, Value, cast_array, datetime};
-use crate::{Code, Env, Error, Result, Settings, bail};
+use stardb_syntax::parse_expression;
+use stardb_types::value::{Coercion, Value, cast_array, datetime};
+use stardb_types::{Code, Error, Result, Settings, bail, batch_of, width};
 
 const MAX_CACHED: usize = 10_000;
 /// Fewer rows than this are stored on the connection's own thread.
@@ -57,7 +55,7 @@ pub(crate) struct Target {
 
 impl Target {
     pub fn new(name: &str, env: &Arc<Env>) -> Result<Self> {
-        match env.snapshot.relation(name) {
+        match env.eval.snapshot.relation(name) {
             None => bail!(UndefinedTable, "relation \"{name}\" does not exist"),
             Some(Relation::Query(_)) => bail!(WrongObjectType, "cannot change continuous query \"{name}\""),
             Some(relation) => Ok(Self::of(relation.clone(), env)),
@@ -114,7 +112,7 @@ impl Target {
             Some(Computed::Default(text)) => {
                 scalar::evaluate_without_subquery(&parse_expression(text)?, &column.data_type, &self.env)
             }
-            None if self.is_event_time(position) => Ok(self.env.statement_time.into()),
+            None if self.is_event_time(position) => Ok(self.env.eval.statement_time.into()),
             _ => Ok(Value::Null),
         }
     }
@@ -129,8 +127,8 @@ impl Target {
         for (position, column) in self.columns().iter().enumerate() {
             bytes += match &column.computed {
                 _ if positions.contains(&position) || !width::varies(&column.data_type.arrow()) => 0,
-                Some(Computed::Default(text)) => self.compile_default(text, column)?.copied_bytes(),
-                _ => self.generated(position)?.map_or(0, |generated| generated.compiled.copied_bytes()),
+                Some(Computed::Default(text)) => self.compile_default(text, column)?.expression.copied_bytes(),
+                _ => self.generated(position)?.map_or(0, |generated| generated.compiled.expression.copied_bytes()),
             };
         }
         Ok(ADDED_BYTES.div_ceil(bytes.max(1)))
@@ -139,9 +137,10 @@ impl Target {
     fn default_values(&self, position: usize, rows: usize) -> Result<ArrayRef> {
         let column = &self.columns()[position];
         match &column.computed {
-            Some(Computed::Default(text)) if rows > 1 => {
-                self.compile_default(text, column)?.evaluate(&batch_of(Arc::new(Schema::empty()), Vec::new(), rows)?)
-            }
+            Some(Computed::Default(text)) if rows > 1 => self
+                .compile_default(text, column)?
+                .expression
+                .evaluate(&batch_of(Arc::new(Schema::empty()), Vec::new(), rows)?),
             _ => match self.default_value(position)? {
                 Value::Null => Ok(new_null_array(&column.data_type.arrow(), rows)),
                 value => Ok(value.to_scalar(&column.data_type)?.to_array_of_size(rows)?),
@@ -154,19 +153,22 @@ impl Target {
         let Some(Computed::Generated { expression, zone, regions, uses }) = &self.columns()[position].computed else {
             return Ok(None);
         };
-        let (cache, key, snapshot) =
-            (&self.env.runtime.generated.0, (self.relation.id(), position), &self.env.snapshot);
-        if let Some(cached) = cache.lock().get(&key).filter(|cached| snapshot.still_has(&cached.env.snapshot)) {
+        let (cache, key, snapshot) = (
+            &self.env.runtime.extension::<GeneratedColumns>().0,
+            (self.relation.id(), position),
+            &self.env.eval.snapshot,
+        );
+        if let Some(cached) = cache.lock().get(&key).filter(|cached| snapshot.still_has(&cached.env.eval.snapshot)) {
             return Ok(Some(cached.clone()));
         }
         let settings = Arc::new(Settings::stored(zone, false)?);
-        let env = Env::new(self.env.runtime.clone(), Arc::new(snapshot.only(uses)), settings, 0);
+        let env = Env::at(self.env.runtime.clone(), Arc::new(snapshot.only(uses)), settings, 0);
         let env = Arc::new(Env { regions: Some(regions.clone()), ..env });
         let compiled =
             Arc::new(Generated { compiled: compile_generated(self.columns(), position, expression, &env)?, env });
         let mut cache = cache.lock();
         let has_room = cache.len() < MAX_CACHED;
-        cache.retain(|_, cached| has_room && snapshot.still_has(&cached.env.snapshot));
+        cache.retain(|_, cached| has_room && snapshot.still_has(&cached.env.eval.snapshot));
         cache.insert(key, compiled.clone());
         Ok(Some(compiled))
     }
@@ -174,7 +176,7 @@ impl Target {
     /// Converts the columns of a query's result for storing at some positions.
     pub fn assign(&self, positions: &[usize], arrays: &[ArrayRef]) -> Result<Vec<ArrayRef>> {
         let convert = |(position, array): (&usize, &ArrayRef)| {
-            cast_array(array, &self.columns()[*position].data_type, Coercion::Assignment, &self.env.locale())
+            cast_array(array, &self.columns()[*position].data_type, Coercion::Assignment, &self.env.eval.locale())
         };
         positions.iter().zip(arrays).map(convert).collect()
     }
@@ -191,7 +193,7 @@ impl Target {
             if let Some(generated) = self.generated(position)? {
                 let so_far = batch_of(self.schema.clone(), arrays.clone(), rows)?;
                 let context = |error: Error| error.context(format_args!("generated column {}", column.name));
-                arrays[position] = generated.compiled.evaluate(&so_far).map_err(context)?;
+                arrays[position] = generated.compiled.expression.evaluate(&so_far).map_err(context)?;
             }
         }
         for (position, (column, array)) in self.columns().iter().zip(&arrays).enumerate() {
@@ -229,7 +231,7 @@ impl Target {
         rows: &RecordBatch,
         place: impl Fn(Error, usize) -> Error,
     ) -> Result<()> {
-        let stored = crate::blocking(rows.num_rows() >= BLOCKING_ROWS, || match &self.relation {
+        let stored = stardb_functions::blocking(rows.num_rows() >= BLOCKING_ROWS, || match &self.relation {
             _ if rows.num_rows() == 0 && deleted.is_empty() => Ok(()),
             Relation::Stream(stream) => transaction.append(&stream.definition, rows.clone()),
             Relation::Table(table) => transaction.edit(table, deleted, rows.clone()),
@@ -241,7 +243,7 @@ impl Target {
                     let column = &self.columns()[*position];
                     (
                         column.name.as_str(),
-                        Value::at(rows.column(*position), row).to_text(&column.data_type, &self.env.locale()),
+                        Value::at(rows.column(*position), row).to_text(&column.data_type, &self.env.eval.locale()),
                     )
                 });
                 let (names, values): (Vec<_>, Vec<_>) = key.unzip();

@@ -21,7 +21,7 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use prometheus_client::metrics::gauge::ConstGauge;
 use stardb_cluster::Session;
-use stardb_planner::{Code, Error, Result, bail};
+use stardb_types::{Code, Error, Result, bail};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_util::either::Either;
@@ -190,8 +190,8 @@ impl Console {
                 MAX_SQL_BYTES >> 20
             );
         };
-        let sql = stardb_planner::value::Value::utf8(&body.to_bytes())?.to_owned();
-        let memory = self.gate.node.runtime.memory.hold(stardb_planner::syntax::memory_to_run(sql.as_bytes()))?;
+        let sql = stardb_types::value::Value::utf8(&body.to_bytes())?.to_owned();
+        let memory = self.gate.node.runtime.memory.hold(stardb_syntax::memory_to_run(sql.as_bytes()))?;
         let lines = statements::run(session, sql, (place, memory)).map(|line| Ok(Frame::data(line)));
         Ok(respond(StatusCode::OK, &[(CONTENT_TYPE, "application/x-ndjson")], StreamBody::new(lines).boxed_unsync()))
     }

@@ -9,9 +9,11 @@ use bytes::Bytes;
 use futures::{FutureExt, Stream};
 use serde_json::json;
 use stardb_cluster::{Canceller, Cursor, Reply, Session};
-use stardb_planner::syntax::{Statement, StreamOperator};
-use stardb_planner::value::Value;
-use stardb_planner::{Error, Held, Parameters, Result, bail, syntax};
+use stardb_functions::Held;
+use stardb_query::Parameters;
+use stardb_syntax::{self as syntax, Statement, StreamOperator};
+use stardb_types::value::Value;
+use stardb_types::{Error, Result, bail};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 /// A result is cut after this many rows or bytes, and says so.

@@ -5,8 +5,9 @@ mod city;
 use std::time::Duration;
 
 use stardb_cluster::{Login, Reply, Session};
-use stardb_planner::{Parameters, syntax};
+use stardb_query::Parameters;
 use stardb_storage::Micros;
+use stardb_syntax as syntax;
 
 use self::city::City;
 use crate::options::Demo;
@@ -80,7 +81,7 @@ const TOUR: &[(&str, &str)] = &[
     ),
 ];
 
-async fn advance(session: &mut Session, city: &mut City, now: Micros) -> stardb_planner::Result<()> {
+async fn advance(session: &mut Session, city: &mut City, now: Micros) -> stardb_types::Result<()> {
     let [taxis, posts] = city.rows_until(now);
     submit(session, "COPY taxis (time, vehicle, fare, loc) FROM STDIN", &taxis).await?;
     submit(session, "COPY posts (time, text, loc) FROM STDIN", &posts).await
@@ -129,7 +130,7 @@ pub async fn run(options: Demo) -> anyhow::Result<()> {
 }
 
 /// Runs statements as one transaction, giving `rows` to a COPY.
-async fn submit(session: &mut Session, sql: &str, rows: &str) -> stardb_planner::Result<()> {
+async fn submit(session: &mut Session, sql: &str, rows: &str) -> stardb_types::Result<()> {
     for statement in syntax::parse(sql)? {
         if let Reply::CopyIn(mut copy) = session.execute(&statement, Parameters::default()).await? {
             session.copy_data(&mut copy, rows.as_bytes()).await?;

@@ -25,9 +25,9 @@ use bytes::Bytes;
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use futures::SinkExt;
-use stardb_planner::syntax::quoted;
-use stardb_planner::value::{Locale, Value, Zone};
 use stardb_storage::Type;
+use stardb_syntax::quoted;
+use stardb_types::value::{Locale, Value, Zone};
 use tokio::runtime::Handle;
 use tokio_postgres::{Client, CopyInSink};
 

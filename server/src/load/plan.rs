@@ -1,8 +1,8 @@
 //! What a load will do: the stream or table that it fills, and where each column of that comes from.
 
 use anyhow::{Context, Result, ensure};
-use stardb_planner::syntax::{parse_type, quoted};
 use stardb_storage::Type;
+use stardb_syntax::{parse_type, quoted};
 use tokio_postgres::Client;
 
 use super::inference::Inference;

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use stardb_planner::value::{Locale, Value, Zone};
 use stardb_storage::Type;
+use stardb_types::value::{Locale, Value, Zone};
 
 use super::numbers::{Mark, Number};
 use super::source::{Cell, Row};

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use geo::CoordsIter;
 use heck::ToSnakeCase;
-use stardb_planner::value::{Locale, Value, Zone};
 use stardb_storage::Type;
 use stardb_storage::space::{Shape, WGS84, on_globe};
+use stardb_types::value::{Locale, Value, Zone};
 
 use super::json::GEOMETRY;
 use super::numbers::{Mark, Number};

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use regex::Regex;
-use stardb_planner::value::{Locale, Value, Zone};
 use stardb_storage::{Micros, Type};
+use stardb_types::value::{Locale, Value, Zone};
 
 pub(super) const DAY: Micros = 86_400_000_000;
 

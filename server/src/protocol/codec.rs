@@ -8,8 +8,11 @@ use pgwire::messages::copy::CopyData;
 use pgwire::messages::extendedquery::Flush;
 use pgwire::messages::simplequery::Query;
 use pgwire::messages::{DecodeContext, PgWireFrontendMessage as Request, ProtocolVersion};
-use stardb_planner::value::Value;
-use stardb_planner::{Code, Error, Held, Runtime, syntax};
+use stardb_functions::Held;
+use stardb_query::Runtime;
+use stardb_syntax as syntax;
+use stardb_types::value::Value;
+use stardb_types::{Code, Error};
 use tokio_util::codec::{Decoder, Encoder};
 
 const MAX_MESSAGE_BYTES: usize = 256 << 20;

@@ -11,8 +11,10 @@ use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::response::{EmptyQueryResponse, ReadyForQuery, TransactionStatus};
 use pgwire::messages::startup::ParameterStatus;
 use stardb_cluster::{Reply, Session, Status};
-use stardb_planner::{Code, Error, Parameters, Result, Settings, bail, syntax};
+use stardb_query::Parameters;
 use stardb_storage::Micros;
+use stardb_syntax as syntax;
+use stardb_types::{Code, Error, Result, Settings, bail};
 
 use super::codec::Received;
 use super::progress::Progress;

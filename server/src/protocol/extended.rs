@@ -4,9 +4,11 @@ use pgwire::messages::data::ParameterDescription;
 use pgwire::messages::extendedquery::{
     Bind, BindComplete, Close, CloseComplete, Describe, Execute, Parse, ParseComplete, TARGET_TYPE_BYTE_STATEMENT,
 };
-use stardb_planner::value::{Locale, Value};
-use stardb_planner::{Error, Result, bail, parse_instant, syntax, type_oid};
+use stardb_functions::scalar::time::parse_instant;
 use stardb_storage::Type;
+use stardb_syntax as syntax;
+use stardb_types::value::{Locale, Value};
+use stardb_types::{Error, Result, bail, type_oid};
 
 use super::connection::Connection;
 use super::results::is_binary;

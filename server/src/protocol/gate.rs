@@ -14,7 +14,8 @@ use pgwire::tokio::TlsAcceptor;
 use pgwire::tokio::server::negotiate_tls;
 use socket2::{SockRef, TcpKeepalive};
 use stardb_cluster::{Login, Node, Session, Verifier};
-use stardb_planner::{Code, Result, bail, blocking};
+use stardb_functions::blocking;
+use stardb_types::{Code, Result, bail};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -158,7 +159,7 @@ impl Gate {
     }
 }
 
-fn refused(user: &str, reason: impl std::fmt::Display) -> stardb_planner::Error {
+fn refused(user: &str, reason: impl std::fmt::Display) -> stardb_types::Error {
     tracing::warn!(user = ?user, %reason, "a login failed");
     Code::InvalidPassword.error(format_args!("password authentication failed for user \"{user}\""))
 }

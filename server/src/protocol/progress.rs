@@ -3,7 +3,7 @@
 use std::pin::Pin;
 
 use stardb_cluster::Session;
-use stardb_planner::{Error, Result};
+use stardb_types::{Error, Result};
 use tokio::sync::mpsc;
 
 use super::wire::Wire;

@@ -9,9 +9,11 @@ use pgwire::messages::data::{FieldDescription, NoData, RowDescription};
 use pgwire::messages::extendedquery::PortalSuspended;
 use pgwire::messages::response::{CommandComplete, EmptyQueryResponse};
 use stardb_cluster::{Cursor, Reply, Tag};
+use stardb_functions::{blocking, cancellable};
 use stardb_planner::copy::{CopyIn, CopyOut};
-use stardb_planner::value::Value;
-use stardb_planner::{Error, OutputColumn, Result, bail, blocking, cancellable, has_wide_value, type_oid};
+use stardb_types::value::Value;
+use stardb_types::width::has_wide_value;
+use stardb_types::{Error, OutputColumn, Result, bail, type_oid};
 
 use super::connection::Connection;
 use super::wire::broken;

@@ -1,6 +1,6 @@
 //! The `options` of a start-up message, which are the command line of a PostgreSQL backend.
 
-use stardb_planner::{Error, Result, bail};
+use stardb_types::{Error, Result, bail};
 
 /// Cuts at white space, unless a backslash is before that.
 fn words(options: &str) -> Vec<String> {

@@ -10,7 +10,8 @@ use pgwire::error::PgWireError;
 use pgwire::messages::response::{ErrorResponse, NoticeResponse};
 use pgwire::messages::{Message, PgWireFrontendMessage as Request};
 use pgwire::tokio::server::MaybeTls;
-use stardb_planner::{Code, Error, Result, Runtime};
+use stardb_query::Runtime;
+use stardb_types::{Code, Error, Result};
 use tokio_util::codec::Framed;
 use tokio_util::sync::CancellationToken;
 

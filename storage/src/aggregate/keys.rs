@@ -30,7 +30,7 @@ pub enum Key {
 }
 
 impl Key {
-    pub(crate) fn data_type(&self, columns: &[Column]) -> DataType {
+    pub fn data_type(&self, columns: &[Column]) -> DataType {
         match self {
             Self::Column(column) => columns[*column].data_type.arrow(),
             Self::Time(_) => DataType::Int64,
@@ -38,7 +38,7 @@ impl Key {
     }
 
     /// The key of each of some rows.
-    pub(crate) fn read(&self, segment: &OpenSegment, rows: &UInt32Array, columns: &[Column]) -> Result<ArrayRef> {
+    pub fn read(&self, segment: &OpenSegment, rows: &UInt32Array, columns: &[Column]) -> Result<ArrayRef> {
         match self {
             Self::Column(column) => segment.read(*column, &self.data_type(columns), rows),
             Self::Time(cut) => {

@@ -15,7 +15,7 @@ use arrow::array::ArrayRef;
 pub use self::keys::{Key, TimeCut};
 pub(crate) use self::keys::{MAX_STRETCHES, group};
 pub use self::partial::{ExactSpread, Extreme, FloatSpread, Measure, Partial, State, Sum};
-pub(crate) use self::states::{Grouped, States};
+pub use self::states::{Grouped, States};
 use crate::file::{read_columns, write_columns};
 use crate::space::Region;
 use crate::{Filter, Result, StreamDefinition};

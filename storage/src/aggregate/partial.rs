@@ -225,7 +225,7 @@ impl Partial {
 
     /// [`Self::merge`] for any measure but the terms.
     #[inline]
-    pub(crate) fn add(&mut self, other: &Self) {
+    pub fn add(&mut self, other: &Self) {
         match (self, other) {
             (Self::Count(state), Self::Count(more)) => state.merge(more),
             (Self::ExactSum(state), Self::ExactSum(more)) => state.merge(more),
@@ -240,7 +240,7 @@ impl Partial {
     }
 
     /// Whether a sum of floats is infinite or NaN.
-    pub(crate) fn has_left_the_floats(&self) -> bool {
+    pub fn has_left_the_floats(&self) -> bool {
         match self {
             Self::FloatSum(state) => !state.sum.is_finite(),
             Self::FloatSpread(state) => !state.deviations.is_finite(),

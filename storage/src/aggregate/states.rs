@@ -27,7 +27,7 @@ impl State for IdCounts {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum States {
+pub enum States {
     /// The column was added after these rows.
     Absent,
     Count(Vec<u64>),
@@ -61,7 +61,7 @@ macro_rules! with_both {
 }
 
 /// Rows, each with its group.
-pub(crate) struct Grouped<'a> {
+pub struct Grouped<'a> {
     pub rows: &'a [u32],
     pub groups: &'a [u32],
     /// The number of rows in each group.

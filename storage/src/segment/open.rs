@@ -58,7 +58,7 @@ impl OpenSegment {
         }
     }
 
-    pub(crate) fn text(&self) -> Result<Option<&InvertedIndex>> {
+    pub fn text(&self) -> Result<Option<&InvertedIndex>> {
         Ok(match self.outline.text.map(|index| self.held(index)).transpose()? {
             Some(Part::Text(text)) => Some(text),
             _ => None,
@@ -70,7 +70,7 @@ impl OpenSegment {
     }
 
     /// The x and the y of the rows that have a point on the globe.
-    pub(crate) fn points(&self) -> Result<[&[f64]; 2]> {
+    pub fn points(&self) -> Result<[&[f64]; 2]> {
         let [x, y] = self.outline.coordinates.map(|index| {
             self.array(index).map(|array| &array.as_primitive::<Float64Type>().values()[..self.outline.points])
         });
@@ -111,7 +111,7 @@ impl OpenSegment {
     }
 
     /// The location of a row that has no point on the globe, unless that is NULL.
-    pub(crate) fn unindexed_location(&self, row: u32) -> Result<Option<&[u8]>> {
+    pub fn unindexed_location(&self, row: u32) -> Result<Option<&[u8]>> {
         let Some(column) = self.outline.layout.location else { return Ok(None) };
         let (values, position) = (self.array(column)?.as_binary::<i64>(), row as usize - self.outline.points);
         Ok(values.is_valid(position).then(|| values.value(position)))

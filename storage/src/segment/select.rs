@@ -286,7 +286,7 @@ impl OpenSegment {
     }
 
     /// Each term's rows, shortest first, or `None` if a term is in no row.
-    pub(crate) fn postings(&self, terms: &[String]) -> Result<Option<Vec<&[u32]>>> {
+    pub fn postings(&self, terms: &[String]) -> Result<Option<Vec<&[u32]>>> {
         let index = if terms.is_empty() { None } else { self.text()? };
         let rows_of = |term: &String| Some(index?.rows_of(index?.dictionary.find(term)?));
         let mut postings = terms.iter().map(rows_of).collect::<Option<Vec<_>>>();

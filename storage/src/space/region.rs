@@ -152,7 +152,7 @@ impl Region {
     }
 
     /// Whether it has just the points of its bounds.
-    pub(crate) fn is_its_bounds(&self) -> bool {
+    pub fn is_its_bounds(&self) -> bool {
         matches!(self.form, Form::Rect)
     }
 

@@ -9,7 +9,7 @@ use hashbrown::HashTable;
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
 #[derive(Debug, Default, Clone)]
-pub(crate) struct Dictionary {
+pub struct Dictionary {
     text: String,
     ends: Vec<u32>,
     /// Built when it is first needed, which it never is in a dictionary that is only passed on.

@@ -19,7 +19,7 @@ enum Ids {
 }
 
 #[derive(Debug)]
-pub(crate) struct InvertedIndex {
+pub struct InvertedIndex {
     pub dictionary: Arc<Dictionary>,
     row_offsets: OffsetBuffer<i32>,
     /// The distinct terms of each row, one row after another.

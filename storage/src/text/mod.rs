@@ -11,9 +11,9 @@ mod terms;
 
 pub(crate) use counts::keep_frequent;
 pub use counts::{FREQUENT_TERMS, TermCounts};
-pub(crate) use dictionary::Dictionary;
+pub use dictionary::Dictionary;
 pub(crate) use interner::Interner;
-pub(crate) use inverted::InvertedIndex;
+pub use inverted::InvertedIndex;
 pub(crate) use pieces::IdCounter;
 pub use pieces::TermPieces;
 pub(crate) use row_terms::RowTerms;

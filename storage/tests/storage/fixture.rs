@@ -4,9 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::*;
+use geo::coordinate_position::{CoordPos, coord_pos_relative_to_ring};
 use geo::{Geometry, LineString, MultiPolygon, Point, Polygon};
 use rand::prelude::*;
-use stardb_storage::space::{CellRanges, Shape, WGS84};
+use stardb_storage::space::{CellRanges, Predicate, Region, Shape, WGS84};
 use stardb_storage::text::StopWords;
 use stardb_storage::*;
 
@@ -152,4 +153,39 @@ pub fn ids(stream: &Stream, filter: &Filter) -> Vec<i64> {
 
 pub fn all_ids(database: &Database) -> Vec<i64> {
     ids(&stream(database), &Filter::new(CellRanges::all()))
+}
+
+/// A filter, and the rows that it must match.
+pub fn random_filter<'a>(random: &mut StdRng, rows: &'a [Row]) -> (Filter, Vec<&'a Row>) {
+    let mut filter = Filter::new(CellRanges::all());
+    if random.random_bool(0.6) {
+        filter.narrow_times(random.random_range(-5..12) * HOUR / 8..=random.random_range(0..200) * HOUR / 8);
+    }
+    let shapes: Vec<_> = (0..random.random_range(0..3)).map(|_| polygon(random)).collect();
+    filter.regions =
+        shapes.iter().map(|shape| Arc::new(Region::new(&encode(shape), Predicate::Covers).unwrap())).collect();
+    filter.terms = (0..random.random_range(0..3)).map(|_| WORDS.choose(random).unwrap().to_lowercase()).collect();
+    let matches = |row: &&Row| {
+        filter.times.contains(&row.time)
+            && filter.terms.iter().all(|term| row.text.as_ref().is_some_and(|text| text.to_lowercase().contains(term)))
+            && shapes.iter().all(|shape| matches!(row.location, Some(Geometry::Point(point)) if covers(shape, point)))
+    };
+    let expected = rows.iter().filter(matches).collect();
+    (filter, expected)
+}
+
+/// PostGIS's rule, a ring at a time.
+pub fn covers(shape: &Geometry, point: Point) -> bool {
+    let part_covers = |part: &Polygon| match coord_pos_relative_to_ring(point.0, part.exterior()) {
+        CoordPos::Inside => {
+            part.interiors().iter().all(|hole| coord_pos_relative_to_ring(point.0, hole) != CoordPos::Inside)
+        }
+        position => position == CoordPos::OnBoundary,
+    };
+    !point.x().is_nan()
+        && match shape {
+            Geometry::Polygon(part) => part_covers(part),
+            Geometry::MultiPolygon(parts) => parts.iter().any(part_covers),
+            other => panic!("{other:?}"),
+        }
 }

@@ -6,6 +6,6 @@ mod lookups;
 mod regions;
 mod replicas;
 mod scans;
-mod standing;
+
 mod stray_times;
 mod upkeep;

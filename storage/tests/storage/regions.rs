@@ -1,28 +1,11 @@
 //! Prepared regions and the R-tree join against geo's own tests of each point.
 
 use arrow::array::LargeBinaryArray;
-use geo::coordinate_position::{CoordPos, coord_pos_relative_to_ring};
-use geo::{Distance, Geodesic, Geometry, Point, Polygon};
+use geo::{Distance, Geodesic, Point};
 use rand::prelude::*;
 use stardb_storage::space::{Circle, Overlap, Predicate, Rect, Region, ShapeIndex};
 
-use crate::fixture::{encode, point, polygon};
-
-/// PostGIS's rule, a ring at a time.
-pub fn covers(shape: &Geometry, point: Point) -> bool {
-    let part_covers = |part: &Polygon| match coord_pos_relative_to_ring(point.0, part.exterior()) {
-        CoordPos::Inside => {
-            part.interiors().iter().all(|hole| coord_pos_relative_to_ring(point.0, hole) != CoordPos::Inside)
-        }
-        position => position == CoordPos::OnBoundary,
-    };
-    !point.x().is_nan()
-        && match shape {
-            Geometry::Polygon(part) => part_covers(part),
-            Geometry::MultiPolygon(parts) => parts.iter().any(part_covers),
-            other => panic!("{other:?}"),
-        }
-}
+use crate::fixture::{covers, encode, point, polygon};
 
 fn check(region: &Region, points: &[(f64, f64)], naive: impl Fn(Point) -> bool) {
     let overlap = region.overlap(&Rect::around(points.iter().copied()));

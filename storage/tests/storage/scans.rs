@@ -9,30 +9,9 @@ use rand::prelude::*;
 use stardb_storage::aggregate::{Aggregation, Key, Measure, Partial, Sum, Zone};
 use stardb_storage::space::{CellRanges, Predicate, Region, on_globe};
 use stardb_storage::text::distinct_terms;
-use stardb_storage::{Filter, Stream};
+use stardb_storage::{Filter, Stream, kernel};
 
 use crate::fixture::*;
-use crate::regions::covers;
-use stardb_storage::kernel;
-
-/// A filter, and the rows that it must match.
-pub fn random_filter<'a>(random: &mut StdRng, rows: &'a [Row]) -> (Filter, Vec<&'a Row>) {
-    let mut filter = Filter::new(CellRanges::all());
-    if random.random_bool(0.6) {
-        filter.narrow_times(random.random_range(-5..12) * HOUR / 8..=random.random_range(0..200) * HOUR / 8);
-    }
-    let shapes: Vec<_> = (0..random.random_range(0..3)).map(|_| polygon(random)).collect();
-    filter.regions =
-        shapes.iter().map(|shape| Arc::new(Region::new(&encode(shape), Predicate::Covers).unwrap())).collect();
-    filter.terms = (0..random.random_range(0..3)).map(|_| WORDS.choose(random).unwrap().to_lowercase()).collect();
-    let matches = |row: &&Row| {
-        filter.times.contains(&row.time)
-            && filter.terms.iter().all(|term| row.text.as_ref().is_some_and(|text| text.to_lowercase().contains(term)))
-            && shapes.iter().all(|shape| matches!(row.location, Some(Geometry::Point(point)) if covers(shape, point)))
-    };
-    let expected = rows.iter().filter(matches).collect();
-    (filter, expected)
-}
 
 pub fn check_aggregates(stream: &Stream, filter: &Filter, rows: &[&Row]) {
     let measures = vec![Measure::Rows, Measure::Sum(5), Measure::Max(5), Measure::Min(0), Measure::Terms];

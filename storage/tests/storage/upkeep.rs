@@ -7,11 +7,10 @@ use std::sync::Arc;
 use rand::prelude::*;
 use stardb_storage::aggregate::{Aggregation, Key, Measure, TimeCut, Zone};
 use stardb_storage::space::{CellRanges, Predicate, Region};
-use stardb_storage::{Database, Filter};
+use stardb_storage::{Database, Filter, kernel};
 
 use crate::fixture::*;
-use crate::scans::{check_aggregates, random_filter};
-use stardb_storage::kernel;
+use crate::scans::check_aggregates;
 
 fn check(database: &Database, random: &mut StdRng, rows: &[Row]) {
     for _ in 0..6 {

@@ -3,9 +3,10 @@
 mod files;
 mod node;
 
-use stardb_planner::value::Value;
-use stardb_planner::{Code, Result, Settings, parse_instant};
+use stardb_functions::scalar::time::parse_instant;
 use stardb_storage::Type;
+use stardb_types::value::Value;
+use stardb_types::{Code, Result, Settings};
 
 pub use self::files::{log, segment};
 use self::node::Scratch;
@@ -19,7 +20,7 @@ fn check_error<T>(outcome: Result<T>) -> Result<T, Code> {
 
 pub fn syntax(input: &[u8]) {
     if let Ok(sql) = str::from_utf8(input) {
-        _ = check_error(stardb_planner::syntax::parse(sql));
+        _ = check_error(stardb_syntax::parse(sql));
     }
 }
 

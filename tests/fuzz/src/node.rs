@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use stardb_cluster::{Login, Node, PeerOptions, Reply, Session};
-use stardb_planner::{Parameters, Result, syntax};
+use stardb_query::Parameters;
 use stardb_storage::{Clock, Options};
+use stardb_syntax as syntax;
+use stardb_types::Result;
 use tokio::runtime::Runtime;
 
 const STREAM: &str = "CREATE STREAM s (n int, text text, time timestamptz, loc geometry, tags text[], data jsonb)";

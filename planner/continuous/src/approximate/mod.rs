@@ -1,0 +1,60 @@
+//! What a query with `max_error` does when the server is short of time or of memory.
+//!
+//! Its plan has operators that can approximate, which are exact until they are told otherwise.
+//! Short of time, a sampler skips rows by a [`Schedule`] and the others count for more. Short of memory, synopses
+//! become sketches. Either way the result comes with its [`Accuracy`].
+
+mod hoeffding;
+
+mod schedule;
+
+use foldhash::HashMap;
+use stardb_functions::accuracy::{Accuracy, Method, UNBOUNDED};
+
+pub(super) use self::hoeffding::{Population, bound, risk};
+pub(super) use self::schedule::{Schedule, Stratum, Weights};
+
+/// An [`Accuracy`] whose rows are not known yet.
+#[derive(Debug, Clone)]
+pub(crate) struct Doubt {
+    pub accuracy: Accuracy,
+    pub by_group: HashMap<i64, f64>,
+}
+
+impl Doubt {
+    pub fn of(method: Method, error: f64) -> Self {
+        let (error, methods) = (error.min(UNBOUNDED), [method].into());
+        let accuracy =
+            Accuracy { error, sample_rate: 1.0, methods, window: None, may_lack_groups: false, by_row: Vec::new() };
+        Self { accuracy, by_group: HashMap::default() }
+    }
+
+    /// That of an operator which takes the result of another.
+    pub fn then(mut self, other: Self) -> Self {
+        let (own, more) = (&mut self.accuracy, other.accuracy);
+        self.by_group.values_mut().for_each(|error| *error += more.error);
+        self.by_group.extend(other.by_group.into_iter().map(|(group, error)| (group, error + own.error)));
+        own.error += more.error;
+        own.sample_rate *= more.sample_rate;
+        own.methods.extend(more.methods);
+        own.window = own.window.or(more.window);
+        own.may_lack_groups |= more.may_lack_groups;
+        self
+    }
+
+    /// That of another column of the same result.
+    pub fn beside(self, other: Self) -> Self {
+        let error = self.accuracy.error.max(other.accuracy.error);
+        let mut both = self.then(other);
+        both.accuracy.error = error;
+        both
+    }
+
+    /// The accuracy of a result whose rows are of some groups.
+    pub fn of_rows(&self, groups: &[i64]) -> Accuracy {
+        let error_of = |group: &i64| self.by_group.get(group).copied().unwrap_or(self.accuracy.error);
+        let by_row: Vec<_> = groups.iter().map(error_of).collect();
+        let error = by_row.iter().copied().reduce(f64::max).unwrap_or(self.accuracy.error);
+        Accuracy { error, by_row, ..self.accuracy.clone() }
+    }
+}

@@ -1,0 +1,349 @@
+//! Keeps every continuous query up to date with the commits and the clock, in their one order.
+//!
+//! Queries without SYNC run in a graph that takes each commit at once, in steps. Those with SYNC run
+//! on panes or in a second graph that takes only net changes, some commits at a time. A query that would make
+//! the others late is moved [`apart`], to an engine of its own.
+
+mod apart;
+mod delivery;
+mod lane;
+mod lifecycle;
+mod moving;
+mod overload;
+mod reevaluate;
+mod referee;
+mod refresh;
+mod reports;
+mod resume;
+mod roles;
+mod shrinking;
+mod standing;
+mod upheaval;
+mod upkeep;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use stardb_query::Runtime;
+use stardb_storage::{Change, Commit, Event, MAX_PAUSE, Micros, ObjectId, Segment, Snapshot};
+use stardb_types::{Error, Result};
+
+use self::apart::Apart;
+pub use self::apart::Later;
+use self::delivery::Post;
+pub use self::delivery::{Audience, Book, Host};
+use self::overload::Load;
+pub use self::reevaluate::Job;
+use self::referee::Referee;
+use self::refresh::Period;
+use self::resume::Unstarted;
+pub use self::roles::{Need, Needs};
+use self::standing::{Body, Standing};
+use crate::graph::{Graph, Outcome, Saved, guarded, stream_in};
+use crate::operators::Lifetime;
+use crate::program::sink::Pace;
+
+/// The graph for SYNC takes the commits when they have this many rows, or a refresh needs them.
+const BACKLOG_ROWS: usize = 1 << 15;
+
+/// How often [`Engine::tidy`] is to be called, and [`Engine::use_spare_time`] while it asks for that.
+pub const TIDY_EVERY: Duration = Duration::from_secs(1);
+pub const SPARE_TIME_EVERY: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// It runs the queries in the catalog, which one engine of a cluster does.
+    Named,
+    Bare,
+    /// It runs those that another has handed it.
+    Apart,
+}
+
+pub struct Engine {
+    runtime: Arc<Runtime>,
+    /// What all queries may hold together. One may have half of it, unless it has a limit of its own.
+    memory: usize,
+    snapshot: Arc<Snapshot>,
+    time: Micros,
+    /// How far it was behind the clock after its latest work.
+    lag: Micros,
+    queries: Queries,
+    names: HashMap<String, ObjectId>,
+    stepwise: Graph,
+    periodic: Graph,
+    /// The segments that the graph for SYNC has yet to take, and their rows.
+    backlog: (Vec<(ObjectId, Arc<Segment>)>, usize),
+    periods: BTreeMap<Micros, Period>,
+    /// The queries for which any commit to a stream or a table is an instant, even if it changes nothing.
+    watchers: HashMap<ObjectId, BTreeSet<ObjectId>>,
+    post: Post,
+    /// What a restart has found, until the commits before it have been followed.
+    resumed: Option<(u64, Saved)>,
+    tidied: usize,
+    unstarted: Option<Unstarted>,
+    role: Role,
+    lanes: Vec<Apart>,
+    load: Load,
+    referee: Arc<Referee>,
+    /// What its queries' state and histories took when it last tidied.
+    held_bytes: usize,
+}
+
+#[derive(Default)]
+struct Queries {
+    all: HashMap<ObjectId, Box<Standing>>,
+    /// Those that have taken changes since they were last attended to.
+    reached: BTreeSet<ObjectId>,
+    /// Those that cannot go on as they are.
+    failed: Vec<(ObjectId, Error)>,
+}
+
+impl Queries {
+    fn absorb(&mut self, mut outcome: Outcome, pace: Pace, (host, referee): (&dyn Host, &Referee)) {
+        self.failed.extend(std::mem::take(&mut outcome.failed));
+        for (id, faults) in std::mem::take(&mut outcome.reached) {
+            if !self.failed.is_empty() && referee.has_verdict(id) {
+                continue;
+            }
+            let Some(standing) = self.all.get_mut(&id) else { continue };
+            let is_heard = standing.sends_results() && standing.is_heard(host);
+            if let Body::Operators(sink) = &mut standing.body {
+                sink.is_heard = is_heard;
+                let delta = outcome.changes(&sink.attachment);
+                self.failed.extend(guarded(|| sink.absorb(delta, faults, pace)).err().map(|error| (id, error)));
+                self.reached.insert(id);
+            }
+        }
+    }
+}
+
+/// The graph for the queries without SYNC, and that for those with it.
+fn new_graphs(snapshot: &Arc<Snapshot>, time: Micros, referee: &Arc<Referee>) -> [Graph; 2] {
+    [true, false].map(|is_stepwise| {
+        let mut graph = Graph::new(is_stepwise, snapshot.clone(), time);
+        graph.referee = Some(referee.clone());
+        graph
+    })
+}
+
+impl Engine {
+    fn new(
+        runtime: Arc<Runtime>,
+        memory: usize,
+        (snapshot, time): (Arc<Snapshot>, Micros),
+        role: Role,
+        post: Post,
+    ) -> Self {
+        let referee = Referee::new(post.host.clone(), role == Role::Apart);
+        let [stepwise, periodic] = new_graphs(&snapshot, time, &referee);
+        Self {
+            memory,
+            time,
+            lag: 0,
+            queries: Default::default(),
+            names: Default::default(),
+            stepwise,
+            periodic,
+            backlog: Default::default(),
+            periods: BTreeMap::new(),
+            watchers: Default::default(),
+            post,
+            resumed: None,
+            tidied: 0,
+            unstarted: None,
+            role,
+            lanes: Vec::new(),
+            load: Load::default(),
+            referee,
+            held_bytes: 0,
+            snapshot,
+            runtime,
+        }
+    }
+
+    /// Takes the events in order, and sends what they lead to.
+    pub fn follow(&mut self, events: Vec<Event>) {
+        let has_worked = !events.is_empty();
+        for event in events {
+            self.govern();
+            self.lanes.iter_mut().for_each(|apart| apart.follow(&event));
+            // To load a new query says nothing of the load.
+            let (start, is_usual) = (
+                Instant::now(),
+                !matches!(&event, Event::Commit(commit) if commit.changes().any(|change| !matches!(change, Change::SetClock(_)))),
+            );
+            match &event {
+                Event::Commit(commit) => {
+                    if self.resumed.is_none() && !self.post.host.has_manual_clock() {
+                        self.load.note_delay(self.post.host.now() - commit.snapshot.time);
+                    }
+                    self.advance(commit.snapshot.time);
+                    self.apply(commit);
+                    self.start_reached();
+                }
+                Event::Tick(snapshot, time) => {
+                    self.advance(*time);
+                    self.stepwise.snapshot = snapshot.clone();
+                    self.snapshot = snapshot.clone();
+                }
+                Event::Flush(done) => self.post.flushes.push((self.snapshot.commit, done.clone())),
+            }
+            self.bring_new_lanes_up(None);
+            if is_usual {
+                self.load.note(start.elapsed());
+            }
+            if self.post.is_full() || self.post.has_waited_long() {
+                self.settle();
+            }
+        }
+        self.settle();
+        self.resumed.take_if(|_| self.unstarted.is_none());
+        self.lag = if has_worked { self.post.host.now() - self.time } else { 0 };
+    }
+
+    /// When the clock alone next gives it something to do.
+    pub fn next_due(&mut self) -> Micros {
+        let refreshes = self.periods.iter().map(|(length, period)| period.instant.saturating_add(*length));
+        refreshes
+            .chain(self.lanes.iter().map(|apart| apart.lane.next_due()))
+            .fold(self.stepwise.next_due(), Micros::min)
+    }
+
+    fn graph(&mut self, has_sync: bool) -> &mut Graph {
+        if has_sync { &mut self.periodic } else { &mut self.stepwise }
+    }
+
+    /// Works on one query, which fails if the work does.
+    fn attend(&mut self, id: ObjectId, work: impl FnOnce(&mut Self, &mut Standing) -> Result<()>) {
+        if let Some(mut standing) = self.queries.all.remove(&id) {
+            let outcome = guarded(|| work(self, &mut standing));
+            self.queries.all.insert(id, standing);
+            self.queries.failed.extend(outcome.err().map(|error| (id, error)));
+        }
+    }
+
+    /// Visits the instants up to a time. Of each period's, only the last is run.
+    fn advance(&mut self, time: Micros) {
+        if self.time.saturating_sub(time) > MAX_PAUSE && !self.post.host.has_manual_clock() {
+            return self.rewind(time);
+        }
+        let last = |length: Micros| time - time.rem_euclid(length);
+        let due = self.periods.iter().map(|(length, period)| (last(*length), *length, period.instant));
+        let due: BTreeSet<_> =
+            due.filter(|(instant, _, done)| instant > done).map(|(instant, length, _)| (instant, length)).collect();
+        for together in Vec::from_iter(due).chunk_by(|a, b| a.0 == b.0) {
+            self.move_clock(together[0].0);
+            self.refresh(&together.iter().map(|(_, length)| *length).collect::<Vec<_>>());
+        }
+        self.move_clock(time);
+    }
+
+    fn move_clock(&mut self, time: Micros) {
+        while self.time < time {
+            let outcome = self.stepwise.advance(time);
+            let before = std::mem::replace(&mut self.time, self.stepwise.time);
+            self.queries.absorb(outcome, Pace::Instants, (&*self.post.host, &self.referee));
+            if !self.queries.failed.is_empty() {
+                self.follow_verdicts((self.snapshot.clone(), before));
+            }
+            self.send_reached(false);
+            if self.post.is_full() && self.time < time {
+                self.settle();
+            }
+        }
+    }
+
+    fn apply(&mut self, commit: &Commit) {
+        for change in commit.changes() {
+            if let Change::Drop { id, name } = change {
+                self.drop_relation(*id, name);
+            }
+        }
+        let suspended = self.suspend_for(commit);
+        let appended: Vec<_> = commit.appended().map(|(stream, segment)| (stream, segment.clone())).collect();
+        let before = std::mem::replace(&mut self.snapshot, commit.snapshot.clone());
+        let queries = &mut self.queries;
+        let context = (&*self.post.host, &*self.referee);
+        let pace = Pace::Commit(self.time);
+        self.stepwise.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, pace, context));
+        if !self.queries.failed.is_empty() {
+            self.follow_verdicts((before, self.time));
+        }
+        self.queries.reached.extend(commit.touched().filter_map(|relation| self.watchers.get(&relation)).flatten());
+        self.end_commit();
+
+        for period in self.periods.values_mut() {
+            for (id, segment) in &appended {
+                let (Some(panes), Ok(stream)) = (period.panes.get_mut(id), stream_in(&self.snapshot, *id)) else {
+                    continue;
+                };
+                panes.add(stream, segment);
+                self.queries
+                    .failed
+                    .extend(panes.take_failed().into_iter().map(|(id, error)| (ObjectId(id), error.into())));
+            }
+        }
+        if !self.periodic.is_empty() {
+            self.backlog.1 += appended.iter().map(|(_, segment)| segment.rows()).sum::<usize>();
+            self.backlog.0.extend(appended);
+        }
+        if self.backlog.1 >= BACKLOG_ROWS {
+            self.catch_up_periodic();
+        }
+        suspended.into_iter().for_each(|suspended| self.restart(suspended));
+        self.bring_new_lanes_up(Some(commit));
+        for change in commit.changes() {
+            if let Change::CreateQuery(definition) = change
+                && self.role == Role::Named
+                && self.unstarted.is_none()
+                && self.snapshot.with_id(definition.id).is_some()
+            {
+                self.create(definition);
+            }
+        }
+        self.mend();
+    }
+
+    /// Ends the instant of the queries without SYNC that have been reached.
+    fn end_commit(&mut self) {
+        self.send_reached(true);
+        let outcome = self.stepwise.end_nows(|lifetime| !matches!(lifetime, Lifetime::Period(_)));
+        self.hold(outcome);
+    }
+
+    /// Lets some changes wait for their queries' next instants.
+    fn hold(&mut self, outcome: Outcome) {
+        let reached = std::mem::take(&mut self.queries.reached);
+        self.queries.absorb(outcome, Pace::Hold, (&*self.post.host, &self.referee));
+        self.post.touched.extend(std::mem::replace(&mut self.queries.reached, reached));
+    }
+
+    /// Sends the messages of the queries without SYNC that have been reached.
+    fn send_reached(&mut self, ends_instant: bool) {
+        for id in std::mem::take(&mut self.queries.reached) {
+            if self.queries.failed.iter().all(|(failed, _)| *failed != id) {
+                let start = Instant::now();
+                self.attend(id, |engine, standing| engine.drain_sink(standing, ends_instant));
+                self.load.note_sending(id, start.elapsed());
+            }
+        }
+        self.mend();
+    }
+
+    /// Brings the graph for SYNC to the present.
+    fn catch_up_periodic(&mut self) {
+        // The clock moves first, because the old snapshot still has the rows that leave.
+        while self.periodic.time < self.time {
+            let outcome = self.periodic.advance(self.time);
+            self.hold(outcome);
+        }
+        let queries = &mut self.queries;
+        let context = (&*self.post.host, &*self.referee);
+        let (appended, _) = std::mem::take(&mut self.backlog);
+        let reached = std::mem::take(&mut queries.reached);
+        self.periodic.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, Pace::Hold, context));
+        self.post.touched.extend(std::mem::replace(&mut queries.reached, reached));
+    }
+}

@@ -1,0 +1,182 @@
+//! The queries that are evaluated anew at each refresh. That happens outside the engine, so a slow one
+//! holds up no other. If it is still running at its next instant, it then runs only the last that is due.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::channel::oneshot;
+use futures::future::Shared;
+use futures::{Future, FutureExt};
+use stardb_functions::EvalContext;
+use stardb_query::results::{Answer, Report, Results};
+use stardb_query::{Env, Runtime};
+use stardb_storage::{CommitNumber, Message, Micros, ObjectId, Snapshot};
+use stardb_types::{Error, Result};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::Engine;
+use super::referee::{EXPENDABLE_LAG, too_slow};
+use super::standing::{Body, Standing};
+use crate::Program;
+
+type Outcome = Result<Arc<Answer>>;
+type Promise = Shared<oneshot::Receiver<Outcome>>;
+
+struct Running {
+    number: (Micros, CommitNumber),
+    done: oneshot::Sender<Outcome>,
+    promise: Promise,
+    _cancels: DropGuard,
+}
+
+#[derive(Default)]
+pub(super) struct Reevaluation {
+    running: Option<Running>,
+    /// An instant that has come meanwhile.
+    missed: Option<Micros>,
+}
+
+impl Reevaluation {
+    /// The instant whose result it is working on.
+    pub fn running_instant(&self) -> Option<Micros> {
+        Some(self.running.as_ref()?.number.0)
+    }
+}
+
+/// One refresh of such a query.
+pub struct Job {
+    program: Arc<Program>,
+    runtime: Arc<Runtime>,
+    snapshot: Arc<Snapshot>,
+    instant: Micros,
+    /// Where its `[NOW]` windows start. The refresh after a restart leaves their rows to the next instant.
+    since: Option<CommitNumber>,
+    /// The results of the queries that it reads.
+    inputs: Vec<(ObjectId, Promise)>,
+    cancel: CancellationToken,
+    /// How long it may take, if it is a read-only user's.
+    patience: Option<Duration>,
+}
+
+/// Gives the results that were current at a job's instant.
+struct AtInstant(Vec<(ObjectId, Outcome)>, Arc<dyn Results>);
+
+impl Results for AtInstant {
+    fn answer(&self, query: ObjectId) -> Option<Outcome> {
+        self.0.iter().find(|(id, _)| *id == query).map(|(_, answer)| answer.clone())
+    }
+
+    fn reports(&self) -> Result<Vec<Report>> {
+        self.1.reports()
+    }
+
+    fn messages(&self, queries: &[ObjectId], first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
+        self.1.messages(queries, first)
+    }
+}
+
+impl Job {
+    pub async fn run(&self, results: Arc<dyn Results>) -> Outcome {
+        let mut inputs = Vec::new();
+        for (id, promise) in &self.inputs {
+            inputs.push((*id, promise.clone().await.unwrap_or_else(|_| Err(Error::cancelled()))));
+        }
+        let eval = EvalContext::new(self.runtime.memory.clone(), self.snapshot.clone(), Arc::default(), self.instant);
+        let eval = EvalContext { cancel: self.cancel.clone(), ..eval };
+        let env = Env { results: Arc::new(AtInstant(inputs, results)), ..Env::new(self.runtime.clone(), eval) };
+        let work = AssertUnwindSafe(self.program.evaluate(&env, self.since)).catch_unwind();
+        let answer = match self.patience {
+            Some(patience) => tokio::time::timeout(patience, work).await.map_err(|_| too_slow())?,
+            None => work.await,
+        };
+        answer.unwrap_or_else(|_| Err(Error::internal("the refresh panicked")))
+    }
+}
+
+impl Engine {
+    pub(super) fn reevaluate(&mut self, standing: &mut Standing, instant: Micros) -> Result<()> {
+        let Body::Reevaluated(state) = &mut standing.body else { return Ok(()) };
+        if state.running.is_some() {
+            state.missed = Some(instant);
+            return Ok(());
+        }
+        let inputs = standing.program.definition.reads.iter().filter_map(|read| {
+            let promise = self.promise_of(read.id).or_else(|| {
+                let (done, promise) = oneshot::channel();
+                _ = done.send(self.answer(read.id)?);
+                Some(promise.shared())
+            });
+            Some((read.id, promise?))
+        });
+        let (inputs, cancel, (done, promise)) = (inputs.collect(), CancellationToken::new(), oneshot::channel());
+        let number = (instant, self.snapshot.commit);
+        state.running =
+            Some(Running { number, done, promise: promise.shared(), _cancels: cancel.clone().drop_guard() });
+        let (program, runtime, snapshot) = (standing.program.clone(), self.runtime.clone(), self.snapshot.clone());
+        let since = (instant > standing.instant || standing.latest.is_some()).then_some(standing.refreshed);
+        let period = Duration::from_micros(standing.program.period.unwrap_or_default() as u64);
+        let patience = standing.is_expendable.then(|| period + EXPENDABLE_LAG);
+        self.post.host.start(Job { program, runtime, snapshot, instant, since, inputs, cancel, patience });
+        Ok(())
+    }
+
+    fn promise_of(&self, id: ObjectId) -> Option<Promise> {
+        let Body::Reevaluated(state) = &self.queries.all.get(&id)?.body else { return None };
+        Some(state.running.as_ref()?.promise.clone())
+    }
+
+    /// Resolves when the jobs that are running now have been finished, unless there are none.
+    pub fn running_jobs(&self) -> Option<impl Future<Output = ()> + use<>> {
+        let attended = self.periods.values().flat_map(|period| &period.attended);
+        let promises: Vec<_> = attended.filter_map(|id| self.promise_of(*id)).collect();
+        (!promises.is_empty()).then(|| futures::future::join_all(promises).map(drop))
+    }
+
+    /// Whether any query is still at its first evaluation.
+    pub fn lacks_results(&self) -> bool {
+        let mut attended =
+            self.periods.values().flat_map(|period| &period.attended).filter_map(|id| self.queries.all.get(id));
+        attended.any(|standing| matches!(standing.body, Body::Reevaluated(_)) && standing.latest.is_none())
+    }
+
+    /// Takes the outcome of a job, and sends it.
+    pub fn finish(&mut self, job: Job, outcome: Outcome) {
+        if let Some(lane) = self.lane_of(job.program.definition.id) {
+            return lane.soon(Box::new(|engine| engine.finish(job, outcome)));
+        }
+        self.attend(job.program.definition.id, |engine, standing| {
+            let Body::Reevaluated(state) = &mut standing.body else { return Ok(()) };
+            let Some(running) = state.running.take_if(|running| running.number == (job.instant, job.snapshot.commit))
+            else {
+                return Ok(());
+            };
+            if let Some(error) = outcome.as_ref().err().filter(|error| error.message == too_slow().message) {
+                return Err(error.clone());
+            }
+            let missed = state.missed.take();
+            standing.lag = engine.post.host.now() - job.instant;
+            standing.refreshed = job.since.map_or(standing.refreshed, |_| job.snapshot.commit);
+            engine.take_whole(standing, job.instant, outcome.clone())?;
+            _ = running.done.send(outcome);
+            missed.map_or(Ok(()), |instant| engine.reevaluate(standing, instant))
+        });
+        self.settle();
+    }
+
+    /// Makes a whole result the latest.
+    pub(super) fn take_whole(&mut self, standing: &mut Standing, instant: Micros, outcome: Outcome) -> Result<()> {
+        if let Err(error) = &outcome {
+            tracing::warn!(query = standing.program.definition.name, %error, "a refresh failed");
+        }
+        standing.set_latest(Some(outcome));
+        (standing.instant, standing.seq) = (instant, standing.seq + u64::from(standing.sends_results()));
+        self.post.touched.insert(standing.program.definition.id);
+        if !standing.sends_results() && standing.published.is_none() {
+            // Nothing is sent for what is there at the start, which no restart could work out again.
+            self.post.is_urgent = true;
+            return self.start_publishing(standing);
+        }
+        self.announce(standing, true)
+    }
+}

@@ -1,0 +1,195 @@
+//! An engine in a cluster, where one node runs the named queries and every node its own sessions' bare ones.
+//!
+//! A bare query that reads a named one with SYNC gets a silent shadow of it on its own node.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use stardb_query::Parameters;
+use stardb_query::results::Results;
+use stardb_query::scan::Reach;
+use stardb_storage::space::CellRanges;
+use stardb_storage::{Filter, Micros, ObjectId, Page, QueryDefinition, Relation, Snapshot};
+use stardb_types::Result;
+use stardb_types::value::datetime::HOUR;
+
+use super::standing::Body;
+use super::{Audience, Engine, Role};
+use crate::Program;
+use crate::program::Strategy;
+use crate::program::sink::Ledger;
+use crate::spec::Operation;
+
+/// A stream whose queries need more ranges of cells than this is followed whole.
+const MAX_RANGES: usize = 64;
+
+/// The rows of a stream that an engine has to be fed, and to keep.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Need {
+    pub cells: CellRanges,
+    /// How far from the clock they are kept from. `MAX` is for none.
+    pub offset: Micros,
+}
+
+pub type Needs = HashMap<ObjectId, Need>;
+
+impl Need {
+    pub fn and(&self, other: &Self) -> Self {
+        let cells = Some(self.cells.union(&other.cells)).filter(|cells| cells.ranges().len() <= MAX_RANGES);
+        Self { cells: cells.unwrap_or_else(CellRanges::all), offset: self.offset.min(other.offset) }
+    }
+}
+
+fn silence() -> Audience {
+    Audience::Pipe(Box::new(drop))
+}
+
+impl Engine {
+    fn add_needs(&self, program: &Program, needs: &mut Needs) {
+        let mut add = |stream: ObjectId, filter: &Filter, from: Option<Micros>| {
+            let cells =
+                filter.regions.first().map_or_else(CellRanges::all, |region| CellRanges::around(&region.bounds()));
+            let need = Need { cells, offset: from.unwrap_or(Micros::MAX) };
+            needs.entry(stream).and_modify(|known| *known = known.and(&need)).or_insert(need);
+        };
+        match &program.strategy {
+            // Panes are loaded from the workers' views, unless many queries may well share a short window.
+            Strategy::Panes(indexed) => {
+                add(indexed.stream.id, &indexed.aggregation.filter, indexed.reach.from.filter(|from| *from >= -HOUR))
+            }
+            // Operators read the rows that are still to enter or leave a window.
+            Strategy::Operators(planned) => {
+                for part in planned.spec.parts() {
+                    let mut filter = Filter::new(CellRanges::all());
+                    let (id, reach) = match &part.operation {
+                        Operation::Stream { stream, demands, reach, .. } => {
+                            // A faulty region fails the query when it is loaded.
+                            _ = demands.iter().try_for_each(|demand| demand.narrow(&mut filter));
+                            (stream.id, *reach)
+                        }
+                        Operation::Rows { store, .. } => (store.stream.id, store.reach),
+                        _ => continue,
+                    };
+                    let reach = reach
+                        .and(self.snapshot.stream(id).map_or(Reach::default(), |stream| Reach::retained_by(&stream)));
+                    add(id, &filter, reach.from.or(reach.to));
+                }
+            }
+            Strategy::Reevaluate(_) => {}
+        }
+    }
+
+    pub fn needs(&self) -> Needs {
+        let mut needs = Needs::default();
+        self.queries
+            .all
+            .values()
+            .map(|standing| &standing.program)
+            .chain(self.programs_apart())
+            .for_each(|program| self.add_needs(program, &mut needs));
+        needs
+    }
+
+    /// Has the host bring the rows that a query is about to read.
+    pub(super) fn supply(&mut self, program: &Program) -> Result<()> {
+        if let Some(snapshot) = self.post.host.supply(&|needs| self.add_needs(program, needs))? {
+            (self.stepwise.snapshot, self.snapshot) = (snapshot.clone(), snapshot);
+        }
+        Ok(())
+    }
+
+    /// All that another engine needs to go on with the named queries from here.
+    pub fn whole_page(&mut self) -> Result<Page> {
+        self.rejoin(|_| true);
+        self.catch_up_periodic();
+        self.record()?;
+        self.settle();
+        Ok(self.page(true))
+    }
+
+    /// The database as it has last seen it.
+    pub fn snapshot(&self) -> &Arc<Snapshot> {
+        &self.snapshot
+    }
+
+    /// Leaves the named queries to another engine.
+    pub fn retire(&mut self) {
+        self.rejoin(|_| true);
+        (self.role, self.post.journal) = (Role::Bare, None);
+        for id in std::mem::take(&mut self.names).into_values() {
+            let Some(standing) = self.queries.all.get_mut(&id) else { continue };
+            (standing.audience, standing.history) = (silence(), Default::default());
+            standing.published.iter_mut().for_each(|published| published.rows.stop_logging());
+        }
+        self.drop_unread_shadows();
+    }
+
+    /// The named queries that one reads, itself or through others, each after those that it reads.
+    fn named_reads(&self, definition: &QueryDefinition, found: &mut Vec<Arc<QueryDefinition>>) {
+        for read in
+            definition.reads.iter().filter_map(|read| self.snapshot.with_id(read.id).and_then(Relation::as_query))
+        {
+            if found.iter().all(|known| known.id != read.id) {
+                self.named_reads(read, found);
+                found.push(read.clone());
+            }
+        }
+    }
+
+    /// Starts the shadows that a bare query needs, each with the result that its named query has now.
+    pub(super) fn start_shadows(&mut self, program: &Program, results: &dyn Results) {
+        let mut reads = Vec::new();
+        self.named_reads(&program.definition, &mut reads);
+        reads.retain(|read| !self.queries.all.contains_key(&read.id));
+        for read in reads {
+            let planned = self.plan(&read, Parameters::default());
+            let Some(shadow) = planned.ok().filter(|shadow| shadow.period.is_some()) else { continue };
+            let id = self.insert(shadow, silence(), false);
+            self.attend(id, |engine, standing| {
+                engine.connect(standing, Ledger::default(), false)?;
+                standing.set_latest(results.answer(id));
+                standing.body.mark_changed();
+                Ok(())
+            });
+        }
+    }
+
+    pub(super) fn drop_unread_shadows(&mut self) {
+        let is_shadow = |id: &ObjectId| self.snapshot.with_id(*id).is_some();
+        let mut reads = Vec::new();
+        for (_, bare) in self.queries.all.iter().filter(|(id, _)| !is_shadow(id)) {
+            self.named_reads(&bare.program.definition, &mut reads);
+        }
+        let read: HashSet<_> = reads.iter().map(|read| read.id).collect();
+        let unread = self.queries.all.keys().copied().filter(|id| is_shadow(id) && !read.contains(id));
+        unread.collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
+    }
+
+    /// Stops every query, and tells its listeners why.
+    pub fn fail_all(&mut self, error: &stardb_types::Error) {
+        self.fail_where(error, |_| true);
+    }
+
+    /// The same for those that follow a stream. A named one starts again when that is truncated.
+    pub fn fail_readers(&mut self, stream: ObjectId, error: &stardb_types::Error) {
+        let follows = move |program: &Program| match &program.strategy {
+            Strategy::Panes(indexed) => indexed.stream.id == stream,
+            Strategy::Operators(planned) => planned.spec.streams().any(|(id, _)| id == stream),
+            Strategy::Reevaluate(_) => false,
+        };
+        self.fail_where(error, follows);
+    }
+
+    fn fail_where(&mut self, error: &stardb_types::Error, is_hit: impl Fn(&Program) -> bool + Copy + Send + 'static) {
+        for (apart, error) in self.lanes.iter().zip(std::iter::repeat(error.clone())) {
+            apart.lane.soon(Box::new(move |engine| engine.fail_where(&error, is_hit)));
+        }
+        let running = self
+            .queries
+            .all
+            .iter()
+            .filter(|(_, standing)| !matches!(standing.body, Body::Stopped) && is_hit(&standing.program));
+        self.queries.failed.extend(running.map(|(id, _)| (*id, error.clone())).collect::<Vec<_>>());
+        self.settle();
+    }
+}

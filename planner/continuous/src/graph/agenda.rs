@@ -1,0 +1,112 @@
+//! The scheduler within a round: which node runs next, and the queues between the nodes.
+//!
+//! A change waits in its producer's queue until its last reader has run. Of the nodes that can run, the one that
+//! frees most memory for its time goes first, as in Chain (Babcock et al., 2003). A source only adds to the queues, so
+//! its rows are not read until nothing else is left to do, and a burst is admitted in pieces that fit.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap};
+use std::ops::RangeInclusive;
+
+use foldhash::HashMap;
+
+use super::NodeId;
+use super::sources::Intake;
+use crate::delta::Delta;
+use crate::profile::Volume;
+
+/// The queues should hold about this much at most, which also keeps them in the processor's cache.
+const QUEUE_BYTES: usize = 2 << 20;
+const ADMITTED_ROWS: RangeInclusive<usize> = 64..=1 << 15;
+
+/// How many new rows a round takes.
+pub(super) struct Admission(usize);
+
+impl Default for Admission {
+    fn default() -> Self {
+        Self(2048)
+    }
+}
+
+impl Admission {
+    #[cfg(test)]
+    pub const UNBOUNDED: Self = Self(usize::MAX);
+
+    pub fn rows(&self) -> usize {
+        self.0
+    }
+
+    /// Takes note of the most that a round has queued for its rows.
+    pub fn note(&mut self, rows: usize, queued: usize) {
+        if rows == self.0 || queued > QUEUE_BYTES {
+            self.0 =
+                (rows * QUEUE_BYTES / queued.max(QUEUE_BYTES / 2)).clamp(*ADMITTED_ROWS.start(), *ADMITTED_ROWS.end());
+        }
+    }
+}
+
+struct Queue {
+    delta: Delta,
+    bytes: usize,
+    readers: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Agenda {
+    /// The nodes whose only input has run, by their priority.
+    ready: BinaryHeap<(i64, Reverse<NodeId>)>,
+    /// The others that have work. A node is younger than its inputs, so the first can run once none is ready.
+    waiting: BTreeSet<NodeId>,
+    pub intakes: HashMap<NodeId, Intake>,
+    queues: HashMap<NodeId, Queue>,
+    bytes: usize,
+    pub peak_bytes: usize,
+    /// The naive twin, which runs the nodes in the order in which they got work: how many have.
+    #[cfg(test)]
+    pub first_in_first_out: Option<i64>,
+}
+
+impl Agenda {
+    pub fn wait(&mut self, id: NodeId) {
+        self.waiting.insert(id);
+    }
+
+    pub fn make_ready(&mut self, id: NodeId, priority: i64) {
+        #[cfg(test)]
+        let priority = self.first_in_first_out.as_mut().map_or(priority, |count| -std::mem::replace(count, *count + 1));
+        self.waiting.remove(&id);
+        self.ready.push((priority, Reverse(id)));
+    }
+
+    pub fn next(&mut self) -> Option<NodeId> {
+        #[cfg(test)]
+        if let Some(source) = self.first_in_first_out.and(self.intakes.keys().min()) {
+            return self.waiting.take(source);
+        }
+        self.ready.pop().map(|(_, Reverse(id))| id).or_else(|| self.waiting.pop_first())
+    }
+
+    pub fn enqueue(&mut self, id: NodeId, delta: Delta, readers: usize) {
+        let bytes = delta.bytes();
+        self.queues.insert(id, Queue { delta, bytes, readers });
+        self.bytes += bytes;
+        self.peak_bytes = self.peak_bytes.max(self.bytes);
+    }
+
+    pub fn changes(&self, id: NodeId) -> Option<&Delta> {
+        self.queues.get(&id).map(|queue| &queue.delta)
+    }
+
+    pub fn volume(&self, id: NodeId) -> Volume {
+        self.queues.get(&id).map_or(Volume::default(), |queue| Volume { rows: queue.delta.len(), bytes: queue.bytes })
+    }
+
+    /// One of a node's readers has taken its changes.
+    pub fn release(&mut self, id: NodeId) {
+        let Some(queue) = self.queues.get_mut(&id) else { return };
+        queue.readers -= 1;
+        if queue.readers == 0 {
+            self.bytes -= self.queues.remove(&id).map_or(0, |queue| queue.bytes);
+        }
+    }
+}

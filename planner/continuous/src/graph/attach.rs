@@ -1,0 +1,367 @@
+//! Adds a query's plan to the graph, loading the nodes that are new, and takes it out again.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
+
+use stardb_query::scan::{Attribute, Demand, Reach};
+use stardb_storage::space::CellRanges;
+use stardb_storage::{self as storage, CommitNumber, Filter, Micros, ObjectId, Relation, Stream};
+use stardb_types::{Code, Error, Result};
+
+use super::dump::Extent;
+use super::saved::{Saved, Since};
+use super::{Body, Graph, Node, NodeId, Source, Store, guarded};
+use crate::delta::{Delta, Faults};
+use crate::operators::sampler::Sampler;
+use crate::operators::{self, Nature, Pick, Round, RowWindow, Setting};
+use crate::profile::Profile;
+use crate::spec::{Operation, RowStore, Spec};
+
+/// What makes two nodes one.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) enum Key {
+    /// With the query that has it to itself, if one does.
+    Operation(Operation, Vec<NodeId>, Option<ObjectId>),
+    Store(RowStore),
+}
+
+/// What a query brings to the graph besides its plan.
+pub(crate) struct Terms<'a> {
+    pub query: ObjectId,
+    pub setting: Setting<'a>,
+    /// A `[NOW]` window starts with the rows after this commit.
+    pub refreshed: CommitNumber,
+    /// The present rows of a query that it reads, and that query's error if it has one.
+    pub result_of: &'a dyn Fn(ObjectId) -> Result<(Delta, Option<Error>)>,
+    pub saved: &'a Saved,
+}
+
+/// A query's nodes, each after its inputs.
+#[derive(Debug, Default)]
+pub(crate) struct Attachment {
+    pub root: NodeId,
+    pub(super) nodes: Vec<NodeId>,
+}
+
+fn name_of(value: impl std::hash::Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+}
+
+fn source(stream: &Stream, demands: &[Demand], reach: Reach, attributes: Vec<Attribute>) -> Result<Source> {
+    let mut filter = Filter::new(CellRanges::all());
+    filter.narrow_times(stream.floor..=Micros::MAX);
+    demands.iter().try_for_each(|demand| demand.narrow(&mut filter))?;
+    Ok(Source {
+        stream: stream.definition.id,
+        filter,
+        reach: reach.and(Reach::retained_by(&stream)),
+        attributes,
+        sampler: None,
+        keeps_order: false,
+    })
+}
+
+impl Graph {
+    pub fn attach(&mut self, spec: &Spec, terms: &Terms) -> Result<Attachment> {
+        let mut attachment = Attachment::default();
+        match guarded(|| self.node_for(spec, terms, &mut attachment)) {
+            Ok(root) => {
+                self.nodes.get_mut(&root).map(|node| node.roots.insert(terms.query));
+                Ok(Attachment { root, ..attachment })
+            }
+            Err(error) => {
+                self.detach(terms.query, &attachment);
+                Err(error)
+            }
+        }
+    }
+
+    pub fn detach(&mut self, query: ObjectId, attachment: &Attachment) {
+        for id in attachment.nodes.iter().rev() {
+            let Some(node) = self.nodes.get_mut(id) else { continue };
+            node.users.swap_remove(&query);
+            node.roots.swap_remove(&query);
+            if node.users.is_empty() {
+                self.remove(*id);
+            } else if matches!(node.body, Body::Store(_)) {
+                let sizes = self.sizes_on(*id, None);
+                if let Some(Node { body: Body::Store(store), .. }) = self.nodes.get_mut(id) {
+                    store.window.resize(sizes);
+                }
+            }
+        }
+    }
+
+    fn remove(&mut self, id: NodeId) {
+        let Some(node) = self.nodes.remove(&id) else { return };
+        self.by_key.remove(&node.key);
+        node.inputs
+            .iter()
+            .for_each(|input| _ = self.nodes.get_mut(input).map(|input| input.consumers.swap_remove(&id)));
+        self.timed.remove(&id);
+        self.busy.remove(&id);
+        self.nows.remove(&id);
+        match &*node.key {
+            Key::Operation(Operation::Table(table), ..) => _ = self.tables.remove(&table.id),
+            Key::Operation(Operation::Query(query), ..) => _ = self.results.remove(&query.id),
+            _ => {}
+        }
+        if let Some(key) = node.body.source().map(|source| (source.stream, source.reach))
+            && let Some(tap) = self.taps.get_mut(&key)
+        {
+            tap.index.remove(id);
+            if tap.index.is_empty() {
+                self.taps.remove(&key);
+            }
+        }
+    }
+
+    fn use_node(&mut self, id: NodeId, terms: &Terms, attachment: &mut Attachment) -> NodeId {
+        if let Some(node) = self.nodes.get_mut(&id) {
+            attachment.nodes.extend(node.users.insert(terms.query).then_some(id));
+            node.max_bytes = node.max_bytes.max(terms.setting.max_bytes);
+        }
+        id
+    }
+
+    fn insert(&mut self, key: Key, body: Body, inputs: Vec<NodeId>, nature: Nature, name: u64) -> Result<NodeId> {
+        let (id, key) = (self.next_id, Arc::new(key));
+        self.next_id += 1;
+        if let Some(source) = body.source() {
+            let stream = super::stream_in(&self.snapshot, source.stream)?;
+            self.taps.entry((source.stream, source.reach)).or_default().index.insert(id, source.filter.clone(), stream);
+            self.timelines.entry(source.stream).or_default();
+        }
+        inputs.iter().for_each(|input| _ = self.nodes.get_mut(input).map(|input| input.consumers.insert(id)));
+        self.by_key.insert(key.clone(), id);
+        let (consumers, users, roots, faults) = Default::default();
+        let node = Node {
+            key,
+            body,
+            inputs,
+            consumers,
+            users,
+            roots,
+            nature,
+            faults,
+            max_bytes: 0,
+            follows: None,
+            name,
+            has_failed: false,
+            profile: Profile::starting(self.time),
+        };
+        self.nodes.insert(id, node);
+        Ok(id)
+    }
+
+    fn node_for(&mut self, spec: &Spec, terms: &Terms, attachment: &mut Attachment) -> Result<NodeId> {
+        let mut inputs =
+            spec.inputs.iter().map(|input| self.node_for(input, terms, attachment)).collect::<Result<Vec<_>>>()?;
+        let mut pick = None;
+        if let Operation::Rows { store, size, attributes } = &spec.operation {
+            let (id, stub) = self.store_for(store, *size, attributes, terms, attachment)?;
+            (inputs, pick) = (vec![id], Some(stub));
+        }
+        let operation = match &spec.operation {
+            Operation::Now(_) => Operation::Now(terms.query),
+            other => other.clone(),
+        };
+        // What one query lets be approximate or keeps from adapting is no other's.
+        let is_own = match &spec.operation {
+            Operation::Stream { sampling, .. } => sampling.is_some(),
+            _ => !inputs.is_empty() && (terms.setting.tolerance.is_some() || !terms.setting.is_adaptive),
+        };
+        let owner = is_own.then_some(terms.query);
+        let key = Key::Operation(operation, inputs.clone(), owner);
+        if let Some(id) = self.by_key.get(&key) {
+            return Ok(self.use_node(*id, terms, attachment));
+        }
+        let changing = Nature { only_grows: false, is_steady: false };
+        let (body, nature) = match (&spec.operation, pick) {
+            (_, Some(pick)) => (Body::Operator(Box::new(pick)), changing),
+            (Operation::Stream { stream, demands, reach, attributes, sampling }, _) => {
+                let mut source = source(self.stream(stream.id)?, demands, *reach, attributes.clone())?;
+                if let Some((sampling, schedule)) = sampling.as_ref().zip(terms.setting.schedule.clone()) {
+                    let types = &spec.types[..attributes.len()];
+                    source.sampler = Some(Box::new(Sampler::new(
+                        sampling,
+                        types,
+                        (schedule, terms.query.0),
+                        terms.setting.runtime,
+                    )?));
+                }
+                let only_grows = source.reach.from.is_none() && sampling.is_none();
+                (Body::Stream(source), Nature { only_grows, ..changing })
+            }
+            (Operation::Table(table), _) => match self.snapshot.with_id(table.id) {
+                Some(Relation::Table(found)) => (Body::Table(found.clone()), Nature { is_steady: true, ..changing }),
+                _ => return Err(Code::UndefinedTable.error(format_args!("relation \"{}\" does not exist", table.name))),
+            },
+            _ => {
+                let natures: Vec<_> = inputs.iter().map(|input| self.nodes[input].nature).collect();
+                let (operator, nature) = operators::build(spec, &natures, &terms.setting)?;
+                inputs.iter().filter(|_| operator.minds_order()).for_each(|input| self.keep_order(*input));
+                (Body::Operator(operator), nature)
+            }
+        };
+        let id = self.insert(key, body, inputs, nature, name_of((spec, self.is_stepwise, owner)))?;
+        self.use_node(id, terms, attachment);
+        match &spec.operation {
+            Operation::Table(table) => _ = self.tables.insert(table.id, id),
+            Operation::Query(query) => _ = self.results.insert(query.id, id),
+            Operation::Temporal(_) => _ = self.timed.insert(id),
+            Operation::Now(_) => _ = self.nows.insert(id, terms.setting.lifetime),
+            _ => {}
+        }
+        let Some(mut node) = self.nodes.remove(&id) else { return Ok(id) };
+        let loaded =
+            self.watched((id, &[terms.query].into_iter().collect()), true, || self.load(&mut node, spec, terms));
+        self.nodes.insert(id, node);
+        loaded.map(|()| id)
+    }
+
+    /// Has the source below a node give its rows in the order of their times and arrivals.
+    fn keep_order(&mut self, id: NodeId) {
+        match self.nodes.get_mut(&id) {
+            Some(Node { body: Body::Stream(source), .. }) => (source.keeps_order, self.keeps_order) = (true, true),
+            Some(Node { inputs, .. }) => inputs.clone().into_iter().for_each(|input| self.keep_order(input)),
+            None => {}
+        }
+    }
+
+    /// Fills a new node's synopsis, and counts the rows that fail in it.
+    fn load(&self, node: &mut Node, spec: &Spec, terms: &Terms) -> Result<()> {
+        let passes_on = |input: &Node| match &input.body {
+            Body::Stream(source) => input.nature.only_grows.then_some(source.stream),
+            Body::Operator(operator) if operator.stored().is_empty() => input.follows,
+            _ => None,
+        };
+        let Body::Operator(operator) = &mut node.body else { return Ok(()) };
+        if let [input] = node.inputs[..]
+            && !matches!(spec.operation, Operation::Now(_))
+        {
+            node.follows = passes_on(&self.nodes[&input]);
+        }
+        let (mut round, mut since) = (Round::at(self.time, node.max_bytes), None);
+        if let Some(stream) = node.follows
+            && let Some((point, faults, state)) = terms.saved.operator(node.name, self.stream(stream)?)
+        {
+            operator.restore(state, &mut round)?;
+            node.faults = if operator.stored().is_empty() { faults } else { Faults::default() };
+            since = Some(point);
+        }
+        let extent = since.map_or(Extent::Present, Extent::Since);
+        match &spec.operation {
+            Operation::Query(query) => {
+                let (rows, error) = (terms.result_of)(query.id)?;
+                operator.load(0, &rows, &mut round)?;
+                error.iter().for_each(|error| node.faults.add(error, 1));
+            }
+            Operation::Now(_) if terms.refreshed < self.snapshot.commit => {
+                let since = Since { commit: terms.refreshed, time: self.time };
+                self.feed(&mut **operator, (0, node.inputs[0]), Extent::Since(since), &mut round)?
+            }
+            _ => operator
+                .stored()
+                .into_iter()
+                .try_for_each(|input| self.feed(&mut **operator, (input, node.inputs[input]), extent, &mut round))?,
+        }
+        if operator.can_fail() {
+            self.replay(&**operator, &node.inputs, extent, &mut round, &mut |_, round| {
+                round.faults.drain(..).for_each(|fault| node.faults.add(&fault.error, fault.count));
+                Ok(())
+            })?;
+        }
+        round.faults.iter().for_each(|fault| node.faults.add(&fault.error, fault.count));
+        Ok(())
+    }
+
+    /// The sizes of the windows on a store, ascending, with one more.
+    fn sizes_on(&self, store: NodeId, more: Option<usize>) -> Vec<usize> {
+        let sizes = self.nodes[&store].consumers.iter().filter_map(|id| match &*self.nodes[id].key {
+            Key::Operation(Operation::Rows { size, .. }, ..) => Some(*size),
+            _ => None,
+        });
+        sizes.chain(more).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// The store for a window that counts rows, and the window's stub on it. A store that lacks rows
+    /// or columns is loaded anew, which leaves the other windows as they are.
+    fn store_for(
+        &mut self,
+        key: &RowStore,
+        size: usize,
+        wanted: &[Attribute],
+        terms: &Terms,
+        attachment: &mut Attachment,
+    ) -> Result<(NodeId, Pick)> {
+        let (known, name) = (self.by_key.get(&Key::Store(key.clone())).copied(), name_of((key, self.is_stepwise)));
+        let held = known.and_then(|id| if let Body::Store(store) = &self.nodes[&id].body { Some(store) } else { None });
+        let stream = self.stream(key.stream.id)?;
+        let saved = terms.saved.store(name, stream);
+        let column_of = |attribute: &Attribute| attribute.column(&stream.definition);
+        let mut columns = match (held, &saved) {
+            (Some(store), _) => store.source.attributes.iter().map(column_of).collect(),
+            (None, Some(saved)) => saved.columns.to_vec(),
+            (None, None) => key.partition.clone(),
+        };
+        let had = columns.len();
+        let mut place = |attribute: &Attribute| {
+            columns.extend(Some(column_of(attribute)).filter(|column| !columns.contains(column)));
+            (1 + columns.iter().take_while(|column| **column != column_of(attribute)).count(), attribute.cut())
+        };
+        let pick = Pick { size, columns: wanted.iter().map(&mut place).collect() };
+        let sizes = known.map_or(vec![size], |id| self.sizes_on(id, Some(size)));
+
+        let mut loaded = None;
+        if held.is_none_or(|store| store.window.largest() < size || columns.len() > had) {
+            let types: Vec<_> =
+                columns.iter().map(|column| stream.definition.columns[*column].data_type.clone()).collect();
+            let source = source(stream, &[], key.reach, columns.iter().copied().map(Attribute::Stored).collect())?;
+            let mut window = RowWindow::new(key.partition.len(), &types, sizes.clone())?;
+            let max_bytes = known.map_or(0, |id| self.nodes[&id].max_bytes).max(terms.setting.max_bytes);
+            let too_large = || storage::Error::StateLimit(max_bytes);
+            let (largest, filter) = (window.largest(), source.filter_at(self.time));
+            if let Some(saved) = saved.filter(|saved| *saved.columns == columns && saved.largest >= largest) {
+                window.restore(saved.rows, *filter.times.start())?;
+                window.resize(sizes.clone());
+                source.dump(stream, self.time, Some(saved.since), &mut |rows, stamps| window.load(&rows, &stamps))?;
+            } else {
+                let used = std::sync::atomic::AtomicUsize::new(0);
+                let watch = |bytes| {
+                    if used.fetch_add(bytes, std::sync::atomic::Ordering::Relaxed) > max_bytes {
+                        Err(too_large())
+                    } else {
+                        Ok(())
+                    }
+                };
+                for (segment, rows) in stream.newest(&filter, &key.partition, largest, &watch)?.into_iter().rev() {
+                    let (rows, stamps) = source.stamped(stream, &segment.open(), &rows)?;
+                    window.load(&rows, &stamps)?;
+                    if window.bytes() > max_bytes {
+                        return Err(too_large().into());
+                    }
+                }
+            }
+            loaded = Some(Body::Store(Box::new(Store { source, window })));
+        }
+        let id = match (known, loaded) {
+            (None, Some(body)) => self.insert(
+                Key::Store(key.clone()),
+                body,
+                Vec::new(),
+                Nature { only_grows: false, is_steady: false },
+                name,
+            )?,
+            (Some(id), loaded) if let Some(node) = self.nodes.get_mut(&id) => {
+                loaded.into_iter().for_each(|body| node.body = body);
+                if let Body::Store(store) = &mut node.body {
+                    store.window.resize(sizes);
+                }
+                id
+            }
+            _ => return Err(Error::internal("the store is missing")),
+        };
+        Ok((self.use_node(id, terms, attachment), pick))
+    }
+}

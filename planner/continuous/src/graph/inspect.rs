@@ -1,0 +1,63 @@
+//! What the profiler has found in a query's nodes.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use stardb_query::results::Constraint;
+use stardb_storage::ObjectId;
+use stardb_storage::aggregate::{Aggregation, Measure, Partial};
+use stardb_types::Result;
+
+use super::attach::Key;
+use super::sources::Source;
+use super::{Attachment, Body, Graph, NodeId};
+use crate::operators::Operator;
+
+impl Graph {
+    pub(super) fn operators(&self, attachment: &Attachment) -> impl Iterator<Item = &dyn Operator> {
+        attachment
+            .nodes
+            .iter()
+            .filter_map(|id| if let Body::Operator(operator) = &self.nodes[id].body { Some(&**operator) } else { None })
+    }
+
+    pub fn constraints(&self, attachment: &Attachment) -> Vec<Constraint> {
+        self.operators(attachment).flat_map(|operator| operator.constraints()).collect()
+    }
+
+    /// The time that each node has taken since the last call.
+    pub fn take_busy(&mut self) -> HashMap<NodeId, Duration> {
+        std::mem::take(&mut self.busy)
+    }
+
+    pub fn users_of(&self, id: NodeId) -> impl Iterator<Item = ObjectId> {
+        self.nodes.get(&id).into_iter().flat_map(|node| node.users.iter().copied())
+    }
+
+    fn window_rows(&self, source: &Source) -> Result<u64> {
+        let (filter, measures) = (source.filter_at(self.time), vec![Measure::Rows]);
+        let count = Aggregation { filter, zones: None, keys: Vec::new(), measures, use_views: true };
+        let groups = stardb_storage::kernel::run(&count, self.stream(source.stream)?, &|_| Ok(()))?;
+        Ok(groups.states.iter().flatten().map(|state| if let Partial::Count(rows) = state { *rows } else { 0 }).sum())
+    }
+
+    /// What EXPLAIN ANALYZE shows of a node and those below it.
+    pub fn describe(&self, id: NodeId, depth: usize, lines: &mut Vec<String>) -> Result<()> {
+        let (node, indent) = (&self.nodes[&id], "  ".repeat(depth));
+        let mut figures = vec![node.profile.describe(self.time)];
+        if let Body::Stream(source) = &node.body {
+            figures.push(format!("window={} rows", self.window_rows(source)?));
+        }
+        figures.extend((node.bytes() > 0).then(|| format!("state={} bytes", node.bytes())));
+        figures.extend((node.users.len() > 1).then(|| format!("shared by {} queries", node.users.len())));
+        let name = match &*node.key {
+            Key::Operation(operation, ..) => operation.to_string(),
+            Key::Store(store) => format!("Store of windows: {}", store.stream.name),
+        };
+        lines.push(format!("{indent}{name} ({})", figures.join(", ")));
+        if let Body::Operator(operator) = &node.body {
+            lines.extend(operator.describe().into_iter().map(|line| format!("{indent}    {line}")));
+        }
+        node.inputs.iter().try_for_each(|input| self.describe(*input, depth + 1, lines))
+    }
+}

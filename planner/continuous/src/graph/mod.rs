@@ -1,0 +1,316 @@
+//! The running operators of many queries. Equal parts of their plans are one node, with one synopsis.
+//!
+//! A round visits the nodes that have a change waiting, and no others, in the order that its [`agenda`] gives.
+
+mod agenda;
+mod attach;
+mod dump;
+mod inspect;
+mod sampling;
+mod saved;
+mod sources;
+mod watch;
+
+use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use indexmap::{IndexMap, IndexSet};
+use stardb_functions::long_work::repeatably;
+use stardb_query::scan::Reach;
+use stardb_storage::{self as storage, Micros, ObjectId, Snapshot, Table, interrupt};
+use stardb_types::{Error, Result};
+
+use self::agenda::{Admission, Agenda};
+pub(super) use self::attach::{Attachment, Terms};
+use self::dump::{Extent, Past};
+pub(super) use self::saved::Saved;
+pub(super) use self::sources::stream_in;
+use self::sources::{Source, Store, Tap};
+use self::watch::Progress;
+pub(super) use self::watch::{Effort, Referee, Stage};
+use crate::delta::{Delta, Fault, Faults};
+use crate::operators::{Lifetime, Nature, Operator, Round};
+use crate::panes::Timeline;
+use crate::profile::{Profile, Volume};
+
+pub(super) type NodeId = u32;
+type Users = IndexSet<ObjectId, RandomState>;
+
+enum Body {
+    Stream(Source),
+    Store(Box<Store>),
+    Table(Arc<Table>),
+    Operator(Box<dyn Operator>),
+}
+
+struct Node {
+    key: Arc<attach::Key>,
+    body: Body,
+    inputs: Vec<NodeId>,
+    consumers: IndexSet<NodeId, RandomState>,
+    /// The queries whose plans have it, and those whose result it is.
+    users: Users,
+    roots: Users,
+    nature: Nature,
+    /// The rows that fail in this very node.
+    faults: Faults,
+    max_bytes: usize,
+    /// The stream, if all its input is that stream's rows as they come, with none ever leaving.
+    follows: Option<ObjectId>,
+    /// What its saved synopsis is known by.
+    name: u64,
+    has_failed: bool,
+    profile: Profile,
+}
+
+impl Node {
+    fn bytes(&self) -> usize {
+        match &self.body {
+            Body::Store(store) => store.window.bytes(),
+            Body::Operator(operator) => operator.bytes(),
+            Body::Stream(_) | Body::Table(_) => 0,
+        }
+    }
+
+    fn fit(&mut self) -> Result<()> {
+        if let Body::Operator(operator) = &mut self.body {
+            return dump::fit(&mut **operator, self.max_bytes);
+        }
+        if self.bytes() > self.max_bytes { Err(storage::Error::StateLimit(self.max_bytes).into()) } else { Ok(()) }
+    }
+}
+
+/// What a round has done to the queries.
+#[derive(Default)]
+pub(super) struct Outcome {
+    /// The queries that it has reached, each with the faults that have come and gone.
+    pub reached: IndexMap<ObjectId, Vec<Fault>, RandomState>,
+    /// Those that cannot go on.
+    pub failed: Vec<(ObjectId, Error)>,
+    agenda: Agenda,
+}
+
+impl Outcome {
+    pub fn changes(&self, attachment: &Attachment) -> Option<&Delta> {
+        self.agenda.changes(attachment.root)
+    }
+}
+
+pub(super) struct Graph {
+    /// Whether a commit comes in steps, and the clock visits every instant. Otherwise only the net
+    /// change matters, and all is step zero.
+    is_stepwise: bool,
+    pub snapshot: Arc<Snapshot>,
+    pub time: Micros,
+    nodes: HashMap<NodeId, Node>,
+    by_key: HashMap<Arc<attach::Key>, NodeId>,
+    next_id: NodeId,
+    taps: HashMap<(ObjectId, Reach), Tap>,
+    timelines: HashMap<ObjectId, Timeline>,
+    tables: HashMap<ObjectId, NodeId>,
+    /// The nodes of continuous queries that are read.
+    results: HashMap<ObjectId, NodeId>,
+    /// The operators that the clock alone can change.
+    timed: BTreeSet<NodeId>,
+    nows: HashMap<NodeId, Lifetime>,
+    /// The time that the nodes have taken of late.
+    busy: HashMap<NodeId, Duration>,
+    /// The most that has waited between nodes at once.
+    pub peak_queue_bytes: usize,
+    admission: Admission,
+    /// Whether any source has been asked to keep its rows in order.
+    keeps_order: bool,
+    pub referee: Option<Arc<dyn Referee>>,
+    progress: Option<Progress>,
+    #[cfg(test)]
+    is_first_in_first_out: bool,
+}
+
+impl Graph {
+    pub fn new(is_stepwise: bool, snapshot: Arc<Snapshot>, time: Micros) -> Self {
+        let (nodes, by_key, taps, timelines, tables, results, timed, nows) = Default::default();
+        Self {
+            is_stepwise,
+            snapshot,
+            time,
+            nodes,
+            by_key,
+            next_id: 0,
+            taps,
+            timelines,
+            tables,
+            results,
+            timed,
+            nows,
+            busy: HashMap::default(),
+            peak_queue_bytes: 0,
+            admission: Admission::default(),
+            keeps_order: false,
+            referee: None,
+            progress: None,
+            #[cfg(test)]
+            is_first_in_first_out: false,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
+    /// A query's share of the synopses in its plan.
+    pub fn bytes(&self, attachment: &Attachment) -> usize {
+        attachment.nodes.iter().map(|id| &self.nodes[id]).map(|node| node.bytes() / node.users.len()).sum()
+    }
+
+    /// The rows that fail anywhere in a query's plan.
+    pub fn faults(&self, attachment: &Attachment) -> Faults {
+        let mut faults = Faults::default();
+        attachment.nodes.iter().for_each(|id| faults.add_all(&self.nodes[id].faults));
+        faults
+    }
+
+    /// Has a query's operators give up what memory they can.
+    pub fn shrink(&mut self, attachment: &Attachment) -> Result<()> {
+        attachment.nodes.iter().try_for_each(|id| match self.nodes.get_mut(id) {
+            Some(Node { body: Body::Operator(operator), .. }) => operator.shrink(),
+            _ => Ok(()),
+        })
+    }
+
+    /// Makes it the naive twin, which admits a burst as it comes and runs the nodes in the order in which they get work.
+    #[cfg(test)]
+    pub fn make_first_in_first_out(&mut self) {
+        (self.is_first_in_first_out, self.admission) = (true, Admission::UNBOUNDED);
+    }
+
+    fn start_round(&self) -> Outcome {
+        #[cfg(test)]
+        if self.is_first_in_first_out {
+            let mut outcome = Outcome::default();
+            outcome.agenda.first_in_first_out = Some(0);
+            return outcome;
+        }
+        Outcome::default()
+    }
+
+    /// Passes on what a node gives in a round.
+    fn emit(&mut self, id: NodeId, result: Result<Delta>, faults: Vec<Fault>, outcome: &mut Outcome) {
+        let Some(node) = self.nodes.get_mut(&id).filter(|node| !node.has_failed) else { return };
+        let delta = match result.and_then(|delta| guarded(|| node.fit()).map(|()| delta)) {
+            Ok(delta) => delta,
+            Err(error) => {
+                node.has_failed = true;
+                return outcome.failed.extend(node.users.iter().map(|query| (*query, error.clone())));
+            }
+        };
+        if !faults.is_empty() {
+            faults.iter().for_each(|fault| node.faults.add(&fault.error, fault.count));
+            node.users.iter().for_each(|query| outcome.reached.entry(*query).or_default().extend_from_slice(&faults));
+        }
+        if delta.is_empty() {
+            return;
+        }
+        let node = &self.nodes[&id];
+        // The sinks read it when the round is over.
+        let readers = node.consumers.len() + usize::from(!node.roots.is_empty());
+        for (id, consumer) in node.consumers.iter().map(|id| (*id, &self.nodes[id])) {
+            match consumer.inputs.len() {
+                1 => outcome.agenda.make_ready(id, consumer.profile.release_rate(readers) as i64),
+                _ => outcome.agenda.wait(id),
+            }
+        }
+        node.roots.iter().for_each(|query| _ = outcome.reached.entry(*query).or_default());
+        outcome.agenda.enqueue(id, delta, readers);
+    }
+
+    /// Runs the nodes that have work. A round that brings rows of streams has their past.
+    fn run(&mut self, mut outcome: Outcome, mut round: Round, past: Option<&Past>) -> Outcome {
+        let mut start = Instant::now();
+        while let Some(id) = outcome.agenda.next() {
+            // It is out of the graph meanwhile, because it may have to read the nodes below it.
+            let Some(mut node) = self.nodes.remove(&id) else { continue };
+            let (intake, mut inputs) = (outcome.agenda.intakes.remove(&id), node.inputs.clone());
+            round.max_bytes = node.max_bytes;
+            let users = std::mem::take(&mut node.users);
+            let result = self.watched((id, &users), false, || match &intake {
+                Some(intake) => self.enter(&mut node.body, intake),
+                None => self.step(&mut node, &outcome.agenda, &mut round, past),
+            });
+            node.users = users;
+            inputs.sort_unstable();
+            inputs.dedup();
+            self.nodes.insert(id, node);
+            self.emit(id, result, std::mem::take(&mut round.faults), &mut outcome);
+            let mut taken = Volume { rows: intake.map_or(0, |intake| intake.rows()), bytes: 0 };
+            for input in inputs {
+                let volume = outcome.agenda.volume(input);
+                (taken.rows, taken.bytes) = (taken.rows + volume.rows, taken.bytes + volume.bytes);
+                outcome.agenda.release(input);
+            }
+            let before = std::mem::replace(&mut start, Instant::now());
+            *self.busy.entry(id).or_default() += start - before;
+            self.nodes
+                .entry(id)
+                .and_modify(|node| node.profile.note(self.time, taken, outcome.agenda.volume(id), start - before));
+        }
+        self.peak_queue_bytes = self.peak_queue_bytes.max(outcome.agenda.peak_bytes);
+        outcome
+    }
+
+    fn step(&self, node: &mut Node, agenda: &Agenda, round: &mut Round, past: Option<&Past>) -> Result<Delta> {
+        let (Body::Operator(operator), false, none) = (&mut node.body, node.has_failed, Delta::default()) else {
+            return Ok(Delta::default());
+        };
+        let inputs: Vec<_> = node.inputs.iter().map(|input| agenda.changes(*input).unwrap_or(&none)).collect();
+        if let Some(input) = operator.starts_storing(&inputs) {
+            let mut uncounted = Round::at(self.time, node.max_bytes);
+            self.feed(&mut **operator, (input, node.inputs[input]), Extent::Present, &mut uncounted)?;
+            // That input has had this round already, and the operator has not.
+            operator.load(input, &inputs[input].clone().negated(), &mut uncounted)?;
+        }
+        for input in operator.misses(&inputs, round)? {
+            let past = past.ok_or_else(|| Error::internal("rows have come that no stream has brought"))?;
+            self.dump_of(node.inputs[input], Extent::Past(past), &mut |rows| operator.recall(input, &rows))?;
+        }
+        dump::within(node.max_bytes, || operator.step(&inputs, round))
+    }
+
+    /// Takes in a change to the result of a query with SYNC.
+    pub fn follow_result(&mut self, query: ObjectId, delta: &Delta, faults: Vec<Fault>) -> Outcome {
+        let (mut outcome, mut round) = (self.start_round(), Round::at(self.time, usize::MAX));
+        if let Some(&id) = self.results.get(&query)
+            && let Some(Node { body: Body::Operator(operator), .. }) = self.nodes.get_mut(&id)
+        {
+            let result = operator.step(&[delta], &mut round);
+            self.emit(id, result, faults, &mut outcome);
+        }
+        self.run(outcome, round, None)
+    }
+
+    /// Empties the `[NOW]` windows whose stay has ended.
+    pub fn end_nows(&mut self, has_ended: impl Fn(Lifetime) -> bool) -> Outcome {
+        let ended: Vec<_> = self.nows.iter().filter(|(_, lifetime)| has_ended(**lifetime)).map(|(id, _)| *id).collect();
+        let mut outcome = self.start_round();
+        for id in ended {
+            if let Some(Node { body: Body::Operator(operator), .. }) = self.nodes.get_mut(&id) {
+                let leaving = operator.after_instant();
+                self.emit(id, leaving, Vec::new(), &mut outcome);
+            }
+        }
+        self.run(outcome, Round::at(self.time, usize::MAX), None)
+    }
+}
+
+/// Runs work for some queries. A panic in it is their failure and no other's, and no other's load fails it.
+pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(|| repeatably(work))).unwrap_or_else(|payload| {
+        match interrupt::is_interruption(&*payload) {
+            true => resume_unwind(payload),
+            false => Err(Error::internal("a continuous query panicked")),
+        }
+    })
+}

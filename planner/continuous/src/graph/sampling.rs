@@ -1,0 +1,76 @@
+//! What the graph does for the queries that sample: it says how accurate they are, and makes up for skipped rows.
+
+use std::time::{Duration, Instant};
+
+use arrow::array::BooleanArray;
+use stardb_storage::Micros;
+use stardb_types::Result;
+
+use super::sources::Source;
+use super::{Attachment, Graph, NodeId, Outcome, guarded};
+use crate::approximate::{Doubt, Stratum};
+use crate::delta::Delta;
+use crate::operators::Round;
+use crate::operators::sampler::Sampler;
+
+impl Graph {
+    fn sampler_of(&self, attachment: &Attachment) -> Option<(NodeId, &Source, &Sampler)> {
+        attachment.nodes.iter().find_map(|id| {
+            let source = self.nodes[id].body.source()?;
+            Some((*id, source, source.sampler.as_deref()?))
+        })
+    }
+
+    /// Has a query's schedule forget the rows that have left its window.
+    pub fn expire(&self, attachment: &Attachment) {
+        if let Some((_, source, sampler)) = self.sampler_of(attachment) {
+            sampler.schedule.lock().expire(*source.reach.at(self.time).start());
+        }
+    }
+
+    pub fn doubt(&self, attachment: &Attachment) -> Result<Option<Doubt>> {
+        self.expire(attachment);
+        let doubts = self.operators(attachment).map(|operator| operator.doubt()).collect::<Result<Vec<_>>>()?;
+        Ok(doubts.into_iter().flatten().reduce(Doubt::then))
+    }
+
+    pub fn strata(&self, attachment: &Attachment) -> Result<Vec<Stratum>> {
+        let all = self.operators(attachment).map(|operator| operator.strata()).collect::<Result<Vec<_>>>()?;
+        Ok(all.into_iter().flatten().collect())
+    }
+
+    /// Makes up for about so many of the rows that a query has skipped, unless there are none. Also gives the time that
+    /// its operators have taken over them.
+    pub fn repair(&mut self, attachment: &Attachment, rows: usize) -> Option<(Outcome, Duration)> {
+        self.expire(attachment);
+        let (id, source, sampler) = self.sampler_of(attachment)?;
+        let schedule = sampler.schedule.lock();
+        let position = schedule.to_repair()?;
+        let epoch = &schedule.epochs[position];
+        let (until, commits) = (epoch.repaired + rows as f64 / epoch.rows.max(1) as f64, epoch.commits.clone());
+        let mut narrowed =
+            Source { sampler: None, attributes: source.attributes.clone(), filter: source.filter.clone(), ..*source };
+        narrowed.filter.narrow_times(epoch.times.clone().unwrap_or(Micros::MAX..=Micros::MAX));
+        drop(schedule);
+        let changes = guarded(|| {
+            let mut parts = Vec::new();
+            narrowed.dump(self.stream(source.stream)?, self.time, None, &mut |rows, mut stamps| {
+                let is_own: Vec<_> = stamps.iter().map(|(_, arrival)| commits.contains(&arrival.commit)).collect();
+                stamps.retain(|(_, arrival)| commits.contains(&arrival.commit));
+                if !stamps.is_empty() {
+                    parts.push(sampler.repair(
+                        &rows.filter(&BooleanArray::from(is_own))?,
+                        &stamps,
+                        (position, until),
+                    )?);
+                }
+                Ok(())
+            })?;
+            Delta::merge(parts)
+        });
+        sampler.schedule.lock().note_repair(position, until);
+        let (mut outcome, start) = (self.start_round(), Instant::now());
+        self.emit(id, changes, Vec::new(), &mut outcome);
+        Some((self.run(outcome, Round::at(self.time, usize::MAX), None), start.elapsed()))
+    }
+}

@@ -1,0 +1,458 @@
+//! Feeds the graph from streams, tables and the clock.
+//!
+//! A time window keeps no rows. They are read from the stream when they enter and again when they
+//! leave, once for all the windows with the same edges, and an index takes each to those it matches.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, UInt32Array};
+use foldhash::HashMap;
+use stardb_query::scan::{Attribute, Reach};
+use stardb_storage::{Filter, Micros, ObjectId, OpenSegment, Relation, Segment, Snapshot, Stream};
+use stardb_types::{Error, Result};
+
+use super::saved::Since;
+use super::watch::Progress;
+use super::{Body, Graph, NodeId, Outcome, Past};
+use crate::delta::Delta;
+use crate::operators::sampler::Sampler;
+use crate::operators::{Round, RowWindow, Stamp};
+use crate::panes::{QueryIndex, Timeline};
+
+/// About how many rows are read at once.
+const ROUND_ROWS: usize = 1 << 15;
+/// The step of a commit's changes to tables, which come before its rows.
+const TABLE_STEP: i64 = i64::MIN;
+
+pub(super) struct Source {
+    pub stream: ObjectId,
+    pub filter: Filter,
+    /// With the stream's retention.
+    pub reach: Reach,
+    pub attributes: Vec<Attribute>,
+    pub sampler: Option<Box<Sampler>>,
+    /// Whether its rows come in the order of their times and arrivals even where they are one step.
+    pub keeps_order: bool,
+}
+
+/// The rows of the windows that count rows.
+pub(super) struct Store {
+    pub source: Source,
+    pub window: RowWindow,
+}
+
+/// The sources that have one stream and one reach.
+#[derive(Default)]
+pub(super) struct Tap {
+    pub index: QueryIndex,
+    /// When a row next enters or leaves, if that is known.
+    due: Option<Micros>,
+}
+
+/// Rows of one segment that enter or leave.
+struct Piece {
+    segment: Arc<OpenSegment>,
+    rows: Vec<u32>,
+    count: i64,
+}
+
+/// What a row's step is.
+#[derive(Clone, Copy)]
+enum Steps {
+    Zero,
+    EventTime,
+    /// The instant at which it enters or leaves.
+    Crossing(Reach),
+}
+
+impl Steps {
+    fn of(self, time: Micros, count: i64) -> i64 {
+        match self {
+            Self::Zero => 0,
+            Self::EventTime => time,
+            Self::Crossing(reach) if count > 0 => reach.entry(time),
+            Self::Crossing(reach) => reach.exit(time),
+        }
+    }
+}
+
+/// The rows that a source has matched in a round and has yet to read.
+pub(super) struct Intake {
+    pieces: Vec<Piece>,
+    steps: Steps,
+}
+
+impl Intake {
+    pub fn rows(&self) -> usize {
+        self.pieces.iter().map(|piece| piece.rows.len()).sum()
+    }
+}
+
+impl Source {
+    fn read(&self, stream: &Stream, segment: &OpenSegment, rows: &UInt32Array) -> Result<Vec<ArrayRef>> {
+        self.attributes.iter().map(|attribute| attribute.read(&stream.definition, segment, rows)).collect()
+    }
+
+    pub fn filter_at(&self, now: Micros) -> Filter {
+        let mut filter = self.filter.clone();
+        filter.narrow_times(self.reach.at(now));
+        filter
+    }
+
+    /// Some rows, each with its stamp.
+    pub fn stamped(&self, stream: &Stream, segment: &OpenSegment, rows: &[u32]) -> Result<(Delta, Vec<Stamp>)> {
+        let (rows, times) = (UInt32Array::from(rows.to_vec()), segment.times()?);
+        let stamps = rows.values().iter().map(|row| times[*row as usize]).zip(segment.arrivals_of(&rows)?).collect();
+        Ok((Delta::of(self.read(stream, segment, &rows)?, rows.len(), 0, 1), stamps))
+    }
+
+    pub fn sampled(&self, rows: Delta, stamps: Vec<Stamp>) -> Result<(Delta, Vec<Stamp>)> {
+        match &self.sampler {
+            Some(sampler) => sampler.sample(rows, stamps),
+            None => Ok((rows, stamps)),
+        }
+    }
+
+    /// The rows that count now, or those of them that did not at an earlier point.
+    pub fn dump(
+        &self,
+        stream: &Stream,
+        now: Micros,
+        since: Option<Since>,
+        out: &mut dyn FnMut(Delta, Vec<Stamp>) -> Result<()>,
+    ) -> Result<()> {
+        let filter = self.filter_at(now);
+
+        let segments = match stream.elsewhere(&filter) {
+            Some(elsewhere) => elsewhere.rows(&filter, None)?,
+            None => stream.segments_for(&filter),
+        };
+
+        let was_future = |time: Micros, since: Since| time > *self.reach.at(since.time).end();
+        for segment in segments {
+            if since
+                .is_some_and(|since| !segment.may_be_after(since.commit) && !was_future(*segment.span().end(), since))
+            {
+                continue;
+            }
+            let segment = segment.open();
+            let mut rows = segment.select(&filter)?;
+            if let Some(since) = since {
+                let (arrivals, times) = (segment.arrivals()?, segment.times()?);
+                rows.retain(|row| {
+                    arrivals[*row as usize].commit > since.commit || was_future(times[*row as usize], since)
+                });
+            }
+            for rows in rows.chunks(ROUND_ROWS) {
+                let (delta, stamps) = self.stamped(stream, &segment, rows)?;
+                out(delta, stamps)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Graph {
+    pub(super) fn stream(&self, id: ObjectId) -> Result<&Stream> {
+        stream_in(&self.snapshot, id)
+    }
+
+    /// The next instant at which the clock alone changes anything.
+    pub fn next_due(&mut self) -> Micros {
+        let mut due = Micros::MAX;
+        for ((id, reach), tap) in &mut self.taps {
+            let (timeline, times) = (self.timelines.entry(*id).or_default(), reach.at(self.time));
+            let mut find = || -> Result<Micros> {
+                let stream = stream_in(&self.snapshot, *id)?;
+                let entering =
+                    reach.to.map(|_| timeline.first_from(stream, times.end().saturating_add(1))).transpose()?;
+                let leaving = reach.from.map(|_| timeline.first_from(stream, *times.start())).transpose()?;
+                let entry = entering.flatten().map_or(Micros::MAX, |time| reach.entry(time));
+                Ok(entry.min(leaving.flatten().map_or(Micros::MAX, |time| reach.exit(time))))
+            };
+            // If the rows cannot be read, the next round fails the queries that need them.
+            due = due.min(*tap.due.get_or_insert_with(|| find().unwrap_or(self.time + 1)));
+        }
+        let timed = self.timed.iter().filter_map(|id| match &self.nodes[id].body {
+            Body::Operator(operator) => operator.next_due(self.time),
+            _ => None,
+        });
+        timed.fold(due, Micros::min)
+    }
+
+    /// Moves the clock towards a time, as far as one round goes.
+    pub fn advance(&mut self, mut now: Micros) -> Outcome {
+        let (before, snapshot, mut outcome) = (self.time, self.snapshot.clone(), self.start_round());
+        if self.next_due() > now {
+            self.time = now;
+            return outcome;
+        }
+        let due: Vec<_> = self.taps.iter().filter(|(_, tap)| tap.due <= Some(now)).map(|(key, _)| *key).collect();
+        for (id, reach) in &due {
+            for (times, is_entry) in reach.crossed(before, now).into_iter().zip([true, false]) {
+                let timeline = self.timelines.entry(*id).or_default();
+                let end =
+                    times.and_then(|times| timeline.stretch(stream_in(&snapshot, *id).ok()?, &times, ROUND_ROWS).ok());
+                now = end.map_or(now, |time| now.min(if is_entry { reach.entry(time) } else { reach.exit(time) }));
+            }
+        }
+        self.time = now;
+        let is_stepwise = self.is_stepwise;
+        for (id, reach) in due {
+            let mut crossing = || -> Result<Vec<Piece>> {
+                let (timeline, mut found) = (self.timelines.entry(id).or_default(), Vec::new());
+                for (times, count) in reach.crossed(before, now).into_iter().zip([1, -1]) {
+                    let Some(times) = times else { continue };
+                    let rows = timeline.between(stream_in(&snapshot, id)?, &times)?;
+                    found.extend(rows.into_iter().map(|(segment, rows)| Piece {
+                        segment: Arc::new(segment.open()),
+                        rows,
+                        count,
+                    }));
+                }
+                Ok(found)
+            };
+            let steps = if is_stepwise { Steps::Crossing(reach) } else { Steps::Zero };
+            match crossing() {
+                Ok(pieces) => self.deliver((id, reach), &pieces, steps, &mut outcome),
+                Err(error) => self.fail_tap((id, reach), &error, &mut outcome),
+            }
+        }
+        self.timed.iter().for_each(|id| outcome.agenda.wait(*id));
+        let past = Past { snapshot, time: before, appended: Vec::new() };
+        let round = Round { before, steps_are_instants: is_stepwise, ..Round::at(now, usize::MAX) };
+        self.progress = Progress::start();
+        let outcome = self.run(outcome, round, Some(&past));
+        self.progress = None;
+        outcome
+    }
+
+    /// Moves to a later snapshot, to which some segments have been appended. The clock is at its time.
+    pub fn follow(
+        &mut self,
+        snapshot: &Arc<Snapshot>,
+        appended: &[(ObjectId, Arc<Segment>)],
+        out: &mut dyn FnMut(Outcome),
+    ) {
+        let mut outcome = self.start_round();
+        for id in self.tables.values().copied().collect::<Vec<_>>() {
+            let Some(Body::Table(held)) = self.nodes.get_mut(&id).map(|node| &mut node.body) else { continue };
+            if let Some(Relation::Table(table)) = snapshot.relation(&held.definition.name)
+                && table.definition.id == held.definition.id
+                && !Arc::ptr_eq(table, held)
+            {
+                let (old, step) =
+                    (std::mem::replace(held, table.clone()), if self.is_stepwise { TABLE_STEP } else { 0 });
+                let delta = || {
+                    let changes = [(table.rows_not_in(&old)?, 1), (old.rows_not_in(table)?, -1)];
+                    let parts = changes.iter().flat_map(|(batches, count)| {
+                        batches.iter().map(|rows| Delta::of(rows.columns().to_vec(), rows.num_rows(), step, *count))
+                    });
+                    Delta::merge(parts.collect())
+                };
+                self.emit(id, delta(), Vec::new(), &mut outcome);
+            }
+        }
+        // The streams are still as they were, for a join that has to read one now.
+        self.progress = Progress::start();
+        let outcome = self.run(outcome, Round::at(self.time, usize::MAX), None);
+        self.note_reached(&outcome);
+        out(outcome);
+        let mut past = Past {
+            snapshot: std::mem::replace(&mut self.snapshot, snapshot.clone()),
+            time: self.time,
+            appended: Vec::new(),
+        };
+
+        let mut segments: Vec<_> = appended.iter().filter(|(id, _)| self.timelines.contains_key(id)).collect();
+        segments.sort_by_key(|(_, segment)| *segment.span().start());
+        let (mut rest, is_stepwise) = (segments.as_slice(), self.is_stepwise);
+        let mut rows_left = segments.iter().map(|(_, segment)| segment.rows()).sum();
+        while !rest.is_empty() {
+            // Steps must not go back from one round to the next.
+            let (mut rows, mut latest) = (0, Micros::MIN);
+            let together = rest.iter().take_while(|(_, segment)| {
+                let is_needed = rows < ROUND_ROWS || is_stepwise && *segment.span().start() < latest;
+                (rows, latest) = (rows + segment.rows(), latest.max(*segment.span().end()));
+                is_needed
+            });
+            let open: Vec<_> = together.map(|(id, segment)| (*id, Arc::new(segment.open()))).collect();
+            rest = &rest[open.len()..];
+            self.admit(&open, &mut rows_left, &mut past, out);
+        }
+        self.progress = None;
+    }
+
+    fn note_reached(&mut self, outcome: &Outcome) {
+        if let Some(progress) = &mut self.progress {
+            progress.reached.extend(outcome.reached.keys());
+        }
+    }
+
+    /// Takes the rows of some segments through the operators, as many at a time as the queues have room for.
+    fn admit(
+        &mut self,
+        segments: &[(ObjectId, Arc<OpenSegment>)],
+        rows_left: &mut usize,
+        past: &mut Past,
+        out: &mut dyn FnMut(Outcome),
+    ) {
+        let mut rows: Vec<_> = (0..)
+            .zip(segments)
+            .flat_map(|(position, (_, segment))| (0..segment.rows() as u32).map(move |row| (position, row)))
+            .collect();
+        if rows.len() > self.admission.rows() && (self.is_stepwise || self.keeps_order) {
+            // If they cannot be read, the round fails the queries that need them.
+            rows = in_order(segments).unwrap_or(rows);
+        }
+        let first = past.appended.len();
+        past.appended.extend(segments.iter().map(|(id, open)| (*id, open.segment().clone(), vec![false; open.rows()])));
+        let mut rest = rows.as_mut_slice();
+        while let Some(taken @ [_, ..]) = rest.split_off_mut(..self.admission.rows().min(rest.len())) {
+            taken.sort_unstable();
+            let outcome = self.append(segments, taken);
+            if let Some(progress) = &mut self.progress {
+                progress.rounds_left = *rows_left as f64 / taken.len() as f64;
+            }
+            let outcome = self.run(outcome, Round::at(self.time, usize::MAX), Some(past));
+            *rows_left -= taken.len();
+            if *rows_left > 0 {
+                self.note_reached(&outcome);
+            }
+            self.admission.note(taken.len(), outcome.agenda.peak_bytes);
+            taken.iter().for_each(|(position, row)| past.appended[first + *position as usize].2[*row as usize] = true);
+            out(outcome);
+        }
+    }
+
+    /// Starts a round with some rows, each given with its segment's position.
+    fn append(&mut self, segments: &[(ObjectId, Arc<OpenSegment>)], rows: &[(u32, u32)]) -> Outcome {
+        let (mut outcome, steps) = (self.start_round(), if self.is_stepwise { Steps::EventTime } else { Steps::Zero });
+        let taps = self.taps.keys().filter(|(id, _)| segments.iter().any(|(stream, _)| stream == id));
+        for (id, reach) in taps.copied().collect::<Vec<_>>() {
+            let counting = reach.at(self.time);
+            let runs = rows.chunk_by(|a, b| a.0 == b.0).map(|run| (&segments[run[0].0 as usize], run));
+            let pieces = runs.filter(|((stream, _), _)| *stream == id).map(|((_, segment), run)| {
+                let times = segment.times()?;
+                let rows = run.iter().map(|(_, row)| *row).filter(|row| counting.contains(&times[*row as usize]));
+                Ok(Piece { segment: segment.clone(), rows: rows.collect(), count: 1 })
+            });
+            match pieces.collect::<Result<Vec<_>>>() {
+                Ok(pieces) => self.deliver((id, reach), &pieces, steps, &mut outcome),
+                Err(error) => self.fail_tap((id, reach), &error, &mut outcome),
+            }
+        }
+        outcome
+    }
+
+    fn fail_tap(&mut self, tap: (ObjectId, Reach), error: &Error, outcome: &mut Outcome) {
+        let is_fed = |body: &Body| body.source().is_some_and(|source| (source.stream, source.reach) == tap);
+        for id in self.nodes.iter().filter(|(_, node)| is_fed(&node.body)).map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.emit(id, Err(error.clone()), Vec::new(), outcome);
+        }
+    }
+
+    /// Takes rows to the sources of a tap that they match.
+    fn deliver(&mut self, key: (ObjectId, Reach), pieces: &[Piece], steps: Steps, outcome: &mut Outcome) {
+        let Some(tap) = self.taps.get_mut(&key) else { return };
+        tap.due = None;
+        // For each source, its rows of each piece that has any.
+        let (mut matches, mut failed) = (HashMap::<NodeId, Vec<(usize, Vec<u32>)>>::default(), Vec::new());
+        for (position, piece) in pieces.iter().enumerate() {
+            let found = tap.index.on(&piece.segment).and_then(|matcher| {
+                matcher.matches(piece.rows.iter().copied(), |id, row| {
+                    let lists = matches.entry(id).or_default();
+                    match lists.last_mut().filter(|(last, _)| *last == position) {
+                        Some((_, rows)) => rows.push(row),
+                        None => lists.push((position, vec![row])),
+                    }
+                })
+            });
+            match found {
+                Ok(more) => failed.extend(more),
+                Err(error) => return self.fail_tap(key, &error.into(), outcome),
+            }
+        }
+        failed.into_iter().for_each(|(id, error)| self.emit(id, Err(error.into()), Vec::new(), outcome));
+        for (id, lists) in matches {
+            let own = |(position, rows): (usize, Vec<u32>)| Piece {
+                segment: pieces[position].segment.clone(),
+                rows,
+                count: pieces[position].count,
+            };
+            outcome.agenda.intakes.insert(id, Intake { pieces: lists.into_iter().map(own).collect(), steps });
+            outcome.agenda.wait(id);
+        }
+    }
+
+    /// What a source gives for the rows that it has matched.
+    pub(super) fn enter(&self, body: &mut Body, Intake { pieces, steps }: &Intake) -> Result<Delta> {
+        let source = body.source().ok_or_else(|| Error::internal("the node is no source"))?;
+        let (stream, mut parts, mut ranks) = (stream_in(&self.snapshot, source.stream)?, Vec::new(), Vec::new());
+        for piece in pieces {
+            let (mut delta, stamps) = source.stamped(stream, &piece.segment, &piece.rows)?;
+            delta.counts.fill(piece.count);
+            let (delta, stamps) = source.sampled(delta, stamps)?;
+            // Entering pieces come first, so a row that enters and leaves in one step does so in that order.
+            let first = ranks.len() as u32;
+            ranks.extend(
+                stamps.into_iter().zip(first..).map(|(stamp, row)| (steps.of(stamp.0, piece.count), stamp, row)),
+            );
+            parts.push(delta);
+        }
+        let mut delta = Delta::merge(parts)?;
+        if self.is_stepwise || source.keeps_order || matches!(body, Body::Store(_)) {
+            ranks.sort_unstable();
+            delta = delta.reordered(ranks.iter().map(|(.., row)| *row).collect())?;
+            delta.steps = ranks.iter().map(|(step, ..)| *step).collect();
+        }
+        match body {
+            Body::Store(store) => store.window.step(
+                &delta,
+                &ranks.iter().map(|(_, stamp, _)| *stamp).collect::<Vec<_>>(),
+                !self.is_stepwise,
+            ),
+            _ => Ok(delta),
+        }
+    }
+
+    /// Lets go of the segments that no window's edge has touched of late.
+    pub fn sweep(&mut self) {
+        self.timelines.retain(|id, _| self.taps.keys().any(|(stream, _)| stream == id));
+        self.timelines.values_mut().for_each(Timeline::sweep);
+    }
+}
+
+/// The rows of some segments by their times and then their arrivals, each with its segment's position.
+fn in_order(segments: &[(ObjectId, Arc<OpenSegment>)]) -> Result<Vec<(u32, u32)>> {
+    let mut stamped = Vec::new();
+    for (position, (_, segment)) in (0..).zip(segments) {
+        stamped.extend(
+            segment
+                .times()?
+                .iter()
+                .zip(segment.arrivals()?)
+                .zip(0..)
+                .map(|((time, arrival), row)| ((*time, arrival), (position, row))),
+        );
+    }
+    stamped.sort_unstable_by_key(|(stamp, _)| *stamp);
+    Ok(stamped.into_iter().map(|(_, row)| row).collect())
+}
+
+impl Body {
+    pub(super) fn source(&self) -> Option<&Source> {
+        match self {
+            Self::Stream(source) => Some(source),
+            Self::Store(store) => Some(&store.source),
+            Self::Table(_) | Self::Operator(_) => None,
+        }
+    }
+}
+
+pub(crate) fn stream_in(snapshot: &Snapshot, id: ObjectId) -> Result<&Stream> {
+    match snapshot.with_id(id) {
+        Some(Relation::Stream(stream)) => Ok(stream),
+        _ => Err(stardb_types::Code::UndefinedTable.error("a stream that the query reads has been dropped")),
+    }
+}

@@ -1,0 +1,30 @@
+//! Continuous queries. Each one's result at an instant is that of the snapshot query at that instant.
+//!
+//! A query's [`Program`] says how it is kept up to date:
+//!
+//! - Filter-and-aggregate over one stream with SYNC runs on indexed [`panes`].
+//! - Most other SQL becomes a plan of [`operators`] in a [`graph`], which passes on only what changes.
+//! - The rest is evaluated anew at each refresh.
+//!
+//! The [`Engine`] follows the commits and the clock for all of them, and logs each message before it
+//! is sent. When it runs, and who hears of it, is its caller's business. It has threads only for heavy queries.
+//! A query with `max_error` may become [`approximate`].
+
+mod approximate;
+mod delta;
+mod engine;
+mod graph;
+mod operators;
+mod options;
+pub mod panes;
+mod payload;
+mod profile;
+mod program;
+mod spec;
+#[cfg(test)]
+mod tests;
+
+pub use engine::{Audience, Book, Engine, Host, Job, Later, Need, Needs, SPARE_TIME_EVERY, TIDY_EVERY};
+pub use options::limits;
+pub use payload::{MAX_PAYLOAD_BYTES, led_columns, led_rows};
+pub use program::{Program, define, evaluate_once, explain, profiles};

@@ -1,0 +1,122 @@
+//! Project, and the conditions of other operators, on DataFusion's expressions. A row for which one fails becomes a fault.
+
+use std::ops::Range;
+
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
+use arrow::datatypes::SchemaRef;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::logical_expr::Expr;
+use stardb_query::Runtime;
+use stardb_query::execution::expression::{self, PhysicalExpression};
+use stardb_query::execution::short_circuit;
+use stardb_storage::Type;
+use stardb_types::{Error, Result, batch_of};
+
+use super::{Operator, Round};
+use crate::delta::Delta;
+
+pub(crate) struct Expressions {
+    schema: SchemaRef,
+    compiled: Vec<PhysicalExpression>,
+    pub can_fail: bool,
+}
+
+impl Expressions {
+    pub fn new(exprs: &[Expr], input: &[Type], runtime: &Runtime) -> Result<Self> {
+        let schema = expression::numbered_schema(input)?;
+        let is_risky = |part: &Expr| match part {
+            Expr::BinaryExpr(both) => both.op.to_string().contains('~'),
+            other => matches!(other, Expr::ScalarFunction(_) | Expr::Cast(_) | Expr::Like(_)),
+        };
+        Ok(Self {
+            compiled: exprs
+                .iter()
+                .map(|expr| PhysicalExpression::new(expr.clone(), &schema, runtime))
+                .collect::<Result<_>>()?,
+            can_fail: exprs.iter().any(|expr| expr.exists(|part| Ok(is_risky(part))).unwrap_or(true)),
+            schema: schema.inner().clone(),
+        })
+    }
+
+    pub fn of_condition(condition: &Expr, input: &[Type], runtime: &Runtime) -> Result<Self> {
+        Self::new(&[short_circuit::guarded(condition.clone())?], input, runtime)
+    }
+
+    fn values(&self, rows: &RecordBatch) -> Result<Vec<ArrayRef>> {
+        self.compiled.iter().map(|expr| expr.evaluate(rows)).collect()
+    }
+
+    /// The values, and if some rows fail a mask of those that the values are for.
+    pub fn evaluate(
+        &self,
+        delta: &Delta,
+        failed: &mut dyn FnMut(usize, Error),
+    ) -> Result<(Vec<ArrayRef>, Option<BooleanArray>)> {
+        let rows = batch_of(self.schema.clone(), delta.columns.clone(), delta.len())?;
+        let error = match self.values(&rows) {
+            Ok(values) => return Ok((values, None)),
+            Err(error) => error,
+        };
+        let mut is_good = vec![true; delta.len()];
+        self.find_faults(&rows, 0..delta.len(), error, &mut |row, error| {
+            is_good[row] = false;
+            failed(row, error);
+        });
+        let mask = BooleanArray::from(is_good);
+        let values = match mask.true_count() {
+            0 => Vec::new(),
+            _ => self.values(&arrow::compute::filter_record_batch(&rows, &mask)?)?,
+        };
+        Ok((values, Some(mask)))
+    }
+
+    /// Halves a range that fails until it is single rows.
+    fn find_faults(&self, rows: &RecordBatch, range: Range<usize>, error: Error, found: &mut impl FnMut(usize, Error)) {
+        if range.len() == 1 {
+            return found(range.start, error);
+        }
+        let middle = range.start.midpoint(range.end);
+        for half in [range.start..middle, middle..range.end] {
+            if let Err(error) = self.values(&rows.slice(half.start, half.len())) {
+                self.find_faults(rows, half, error, found);
+            }
+        }
+    }
+
+    /// Where the one expression is true.
+    pub fn holds(&self, delta: &Delta, failed: &mut dyn FnMut(usize, Error)) -> Result<BooleanArray> {
+        let (values, good) = self.evaluate(delta, failed)?;
+        let truths = values.first().and_then(|values| values.as_boolean_opt());
+        if let (Some(truths), None) = (truths, &good) {
+            return Ok(truths.clone());
+        }
+        let mut truths = truths.into_iter().flatten();
+        let is_good = |row: usize| good.as_ref().is_none_or(|good| good.value(row));
+        Ok((0..delta.len()).map(|row| is_good(row).then(|| truths.next().flatten()).flatten()).collect())
+    }
+}
+
+pub(super) struct Project(Expressions);
+
+impl Project {
+    pub fn new(columns: &[Expr], input: &[Type], runtime: &Runtime) -> Result<Self> {
+        Expressions::new(columns, input, runtime).map(Self)
+    }
+}
+
+impl Operator for Project {
+    fn replayed(&self) -> Vec<usize> {
+        vec![0]
+    }
+
+    fn pass(&self, _: usize, rows: &Delta, round: &mut Round) -> Result<Delta> {
+        Ok(match self.0.evaluate(rows, &mut |row, error| round.fail(rows, row, error))? {
+            (columns, None) => rows.with_columns(columns),
+            (columns, Some(good)) => Delta { columns, ..rows.with_columns(Vec::new()).filter(&good)? },
+        })
+    }
+
+    fn can_fail(&self) -> bool {
+        self.0.can_fail
+    }
+}

@@ -1,0 +1,201 @@
+//! DISTINCT, EXCEPT and INTERSECT for a query with `max_error`. It keeps only which rows each input has, and short of
+//! memory not even that, but a filter that may take a row for one that it has seen.
+
+use fastbloom::BloomFilter;
+use foldhash::HashMap;
+use stardb_functions::accuracy::Method;
+use stardb_storage::{self as storage, Tolerance, Type};
+use stardb_types::Result;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Nature, Operator, Round, Share};
+use crate::approximate::{Doubt, risk};
+use crate::delta::{Bag, Changes, Codec, Delta, ENTRY_BYTES};
+use crate::spec::SetKind;
+
+enum Members {
+    Exact(Bag),
+    Bloom(BloomFilter),
+    /// A filter that rows can leave: how many have each short hash.
+    Counting(HashMap<u32, i32>),
+}
+
+struct Side {
+    members: Members,
+    only_grows: bool,
+    /// About how many distinct rows it has.
+    size: i64,
+}
+
+impl Side {
+    fn new(only_grows: bool) -> Self {
+        Self { members: Members::Exact(Bag::default()), only_grows, size: 0 }
+    }
+
+    fn has(&self, row: &[u8]) -> bool {
+        match &self.members {
+            Members::Exact(rows) => rows.count(row) > 0,
+            Members::Bloom(filter) => filter.contains_hash(xxh3_64(row)),
+            Members::Counting(counts) => counts.get(&(xxh3_64(row) as u32)).is_some_and(|count| *count > 0),
+        }
+    }
+
+    /// Says whether the row has come (1) or gone (-1).
+    fn add(&mut self, row: &[u8], count: i64) -> i64 {
+        let before = match &mut self.members {
+            Members::Exact(rows) => rows.add(row, count),
+            Members::Bloom(filter) => i64::from(filter.insert_hash(xxh3_64(row))),
+            Members::Counting(counts) => {
+                let hash = xxh3_64(row) as u32;
+                let before = counts.remove(&hash).unwrap_or(0);
+                counts.extend(Some((hash, before.wrapping_add(count as i32))).filter(|(_, count)| *count != 0));
+                before.into()
+            }
+        };
+        let change = i64::from(before + count > 0) - i64::from(before > 0);
+        self.size += change;
+        change
+    }
+
+    /// The chance that it takes a new row for one that it has.
+    fn error(&self) -> f64 {
+        match &self.members {
+            Members::Exact(_) => 0.0,
+            Members::Bloom(filter) => filter.expected_false_pos(self.size as usize),
+            Members::Counting(counts) => counts.len() as f64 / 2_f64.powi(32),
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        match &self.members {
+            Members::Exact(rows) => rows.bytes(),
+            Members::Bloom(filter) => filter.num_bits() / 8,
+            Members::Counting(counts) => 10 * counts.capacity(),
+        }
+    }
+}
+
+pub(super) struct Sieve {
+    kind: SetKind,
+    codec: Codec,
+    sides: Vec<Side>,
+    tolerance: Option<Tolerance>,
+    /// The rows that it is for.
+    share: Share,
+    /// The size of its result, and what a row takes in an exact set.
+    rows: i64,
+    row_bytes: usize,
+}
+
+impl Sieve {
+    pub fn new(kind: SetKind, types: &[Type], inputs: &[Nature], tolerance: Option<Tolerance>) -> Result<Self> {
+        let (codec, sides) = (Codec::new(types)?, inputs.iter().map(|input| Side::new(input.only_grows)).collect());
+        Ok(Self { kind, codec, sides, tolerance, share: Share::WHOLE, rows: 0, row_bytes: ENTRY_BYTES })
+    }
+
+    fn is_exact(&self) -> bool {
+        self.sides.iter().all(|side| matches!(side.members, Members::Exact(_)))
+    }
+
+    /// What it means for the result that one input has gained a row.
+    fn effect(&self, input: usize, row: &[u8]) -> i64 {
+        match (self.kind, input) {
+            (SetKind::Distinct, _) => 1,
+            (SetKind::Intersect, _) => self.sides[1 - input].has(row).into(),
+            (SetKind::Except, 0) => (!self.sides[1].has(row)).into(),
+            (SetKind::Except, _) => -i64::from(self.sides[0].has(row)),
+        }
+    }
+
+    fn take(&mut self, inputs: &[(usize, &Delta)], round: &Round) -> Result<Changes> {
+        let encoded =
+            inputs.iter().map(|(_, rows)| self.codec.encode_keys(&rows.columns)).collect::<Result<Vec<_>>>()?;
+        let rows =
+            inputs.iter().enumerate().flat_map(|(position, (_, rows))| (0..rows.len()).map(move |row| (position, row)));
+        let (mut order, mut changes) = (rows.collect::<Vec<_>>(), Changes::default());
+        order.sort_by_key(|(position, row)| inputs[*position].1.steps[*row]);
+        for (position, row) in order {
+            let ((input, delta), bytes) = (inputs[position], encoded[position].get(row));
+            let change = if self.share.has(bytes) { self.sides[input].add(bytes, delta.counts[row]) } else { 0 };
+            if change != 0
+                && let effect @ (-1 | 1) = self.effect(input, bytes)
+            {
+                changes.push(bytes, delta.steps[row], change * effect);
+                self.rows += change * effect;
+            }
+        }
+        let is_full = |side: &Side| self.tolerance.is_some_and(|tolerance| side.error() > tolerance.max_error);
+        if self.sides.iter().any(is_full) {
+            Err(storage::Error::StateLimit(round.max_bytes).into())
+        } else {
+            Ok(changes)
+        }
+    }
+}
+
+impl Operator for Sieve {
+    fn step(&mut self, inputs: &[&Delta], round: &mut Round) -> Result<Delta> {
+        self.take(&inputs.iter().copied().enumerate().collect::<Vec<_>>(), round)?.finish(&self.codec)
+    }
+
+    fn load(&mut self, input: usize, rows: &Delta, round: &mut Round) -> Result<()> {
+        self.take(&[(input, rows)], round).map(drop)
+    }
+
+    fn held(&self) -> Result<Delta> {
+        let Members::Exact(rows) = &self.sides[0].members else {
+            return Err(stardb_types::Error::internal("a filter has no rows"));
+        };
+        let given = rows.iter().filter(|(row, count)| *count > 0 && self.effect(0, row) > 0);
+        Changes::of(given.map(|(row, _)| (row, 1))).finish(&self.codec)
+    }
+
+    fn stored(&self) -> Vec<usize> {
+        (0..self.sides.len()).collect()
+    }
+
+    fn save(&self) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn bytes(&self) -> usize {
+        self.sides.iter().map(Side::bytes).sum()
+    }
+
+    /// The filters together get half of what the rows took.
+    fn shrink(&mut self) -> Result<()> {
+        let Some(tolerance) = self.tolerance.filter(|_| self.is_exact()) else { return Ok(()) };
+        let (bytes, rows) = (self.bytes(), self.sides.iter().map(|side| side.size.max(0) as usize).sum::<usize>());
+        let (bits, hashes) = (4 * bytes / self.sides.len(), (1.0 / tolerance.max_error).log2().ceil() as u32);
+        self.row_bytes = bytes / rows.max(1);
+        for side in &mut self.sides {
+            let filter = match side.only_grows {
+                true => Members::Bloom(BloomFilter::with_num_bits(bits.max(64)).seed(&0).hashes(hashes)),
+                false => Members::Counting(HashMap::default()),
+            };
+            if let Members::Exact(rows) = std::mem::replace(&mut side.members, filter) {
+                side.size = 0;
+                rows.iter().for_each(|(row, count)| _ = side.add(row, count));
+            }
+        }
+        Ok(())
+    }
+
+    fn twins(&self, max_bytes: usize) -> Vec<Box<dyn Operator>> {
+        let bytes = self.sides.iter().map(|side| side.size.max(0) as usize * self.row_bytes).sum();
+        let twin = |share: Share| -> Box<dyn Operator> {
+            let sides = self.sides.iter().map(|side| Side::new(side.only_grows)).collect();
+            Box::new(Self { codec: self.codec.clone(), sides, tolerance: None, share, rows: 0, ..*self })
+        };
+        Share::all(bytes, max_bytes).filter(|_| !self.is_exact()).map(twin).collect()
+    }
+
+    /// The rows that are missing or too many, as a share of the result's.
+    fn doubt(&self) -> Result<Option<Doubt>> {
+        let Some(tolerance) = self.tolerance.filter(|_| !self.is_exact()) else { return Ok(None) };
+        let rows: f64 = self.sides.iter().map(|side| side.size as f64).sum();
+        let (expected, risk) = (rows * self.sides.iter().map(Side::error).sum::<f64>(), risk(tolerance.confidence, 1));
+        let wrong = (expected + (2.0 * expected * risk).sqrt() + risk).floor();
+        Ok(Some(Doubt::of(Method::Bloom, wrong / (self.rows as f64 - wrong).max(1.0))))
+    }
+}

@@ -1,0 +1,99 @@
+//! The forms that a message is sent in: the JSON payloads of notifications, and the rows of a COPY.
+
+use std::fmt::Write;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use stardb_functions::accuracy::{Accuracy, figure};
+use stardb_query::results::Answer;
+use stardb_storage::{Column, Message, Micros, Type};
+use stardb_syntax::StreamOperator;
+use stardb_types::value::json::quote;
+use stardb_types::value::{Value, datetime};
+use stardb_types::{Error, OutputColumn, Result, batch_of};
+
+/// PostgreSQL's drivers expect a payload to be shorter than this.
+pub const MAX_PAYLOAD_BYTES: usize = 8000;
+/// Room for all of a payload but its rows and the query's name.
+const HEAD_BYTES: usize = 160;
+
+fn head(query: &str, seq: u64, time: Micros) -> String {
+    format!("{{\"query\":{},\"seq\":{seq},\"time\":\"{}\"", quote(query), datetime::rfc3339(time))
+}
+
+/// A message with some runs of rows from [`pack`].
+pub(super) fn of_rows(
+    query: &str,
+    (seq, time): (u64, Micros),
+    operator: StreamOperator,
+    accuracy: Option<&Accuracy>,
+    runs: &[String],
+) -> Message {
+    let (head, operator) =
+        (head(query, seq, time) + &accuracy.map(Accuracy::members).unwrap_or_default(), operator.name());
+    let part = |(number, rows): (usize, &String)| {
+        let mut part = String::with_capacity(head.len() + 64 + rows.len());
+        _ = write!(part, "{head},\"op\":\"{operator}\",\"part\":{number},\"parts\":{},\"rows\":[{rows}]}}", runs.len());
+        part
+    };
+    Message { seq, time, parts: (1..).zip(runs).map(part).collect() }
+}
+
+pub(super) fn of_error(query: &str, (seq, time): (u64, Micros), error: &Error) -> Message {
+    let (state, message) = (error.code.sqlstate(), quote(&error.message.chars().take(1000).collect::<String>()));
+    let tail = format!(",\"op\":\"error\",\"part\":1,\"parts\":1,\"sqlstate\":\"{state}\",\"message\":{message}}}");
+    Message { seq, time, parts: vec![head(query, seq, time) + &tail] }
+}
+
+/// The rows as JSON objects, in at least one run. Each run fits a payload, but for a longer row alone.
+pub(super) fn pack(query: &str, columns: &[Column], answer: &Answer) -> Result<Vec<String>> {
+    let room = MAX_PAYLOAD_BYTES
+        - HEAD_BYTES
+        - quote(query).len()
+        - answer.accuracy.as_ref().map_or(0, |accuracy| accuracy.members().len());
+    let mut errors = answer.accuracy.iter().flat_map(|accuracy| &accuracy.by_row);
+    let names: Vec<_> = columns.iter().map(|column| quote(&column.name) + ":").collect();
+    let (mut runs, mut run) = (Vec::new(), String::new());
+    for batch in &answer.batches {
+        for row in 0..batch.num_rows() {
+            let start = run.len();
+            run.push_str(if start == 0 { "{" } else { ",{" });
+            for (position, ((name, column), array)) in names.iter().zip(columns).zip(batch.columns()).enumerate() {
+                run.push_str(if position == 0 { "" } else { "," });
+                run.push_str(name);
+                match Value::at(array, row) {
+                    Value::Int(value) if column.data_type.is_integer() => {
+                        run.push_str(itoa::Buffer::new().format(value))
+                    }
+                    Value::Text(text) if column.data_type.is_text() => run.push_str(&quote(&text)),
+                    value => run.push_str(&value.to_json(&column.data_type, None)?),
+                }
+            }
+            errors.next().inspect(|error| _ = write!(run, ",\"star.error\":{}", figure(**error)));
+            run.push('}');
+            if start > 0 && run.len() > room {
+                runs.push(run[..start].to_owned());
+                run.drain(..=start);
+            }
+        }
+    }
+    runs.push(run);
+    Ok(runs)
+}
+
+/// The columns of the COPY form.
+pub fn led_columns(columns: &[OutputColumn]) -> Vec<OutputColumn> {
+    [&[OutputColumn::new("seq", Type::Int8), OutputColumn::new("instant", Type::Timestamptz)], columns].concat()
+}
+
+/// The rows of the COPY form, each led by `seq` and the instant.
+pub fn led_rows(answer: &Answer, seq: u64, instant: Micros) -> Result<Vec<RecordBatch>> {
+    let schema = OutputColumn::schema(&led_columns(&answer.columns));
+    let led = |batch: &RecordBatch| {
+        let repeated = |value: i64, data_type: Type| -> Result<ArrayRef> {
+            Ok(Value::Int(value).to_scalar(&data_type)?.to_array_of_size(batch.num_rows())?)
+        };
+        let leaders = [repeated(seq as i64, Type::Int8)?, repeated(instant, Type::Timestamptz)?];
+        batch_of(schema.clone(), [&leaders, batch.columns()].concat(), batch.num_rows())
+    };
+    answer.batches.iter().map(led).collect()
+}

@@ -1,0 +1,158 @@
+//! Gives a plan the operators that can approximate.
+
+use std::sync::Arc;
+
+use datafusion::logical_expr::Expr;
+use stardb_functions::scalar::aggregate::Reduction;
+use stardb_query::execution::expression::{self, numbered};
+use stardb_storage::{Micros, Type};
+use stardb_types::Result;
+
+use crate::program::Planned;
+use crate::spec::{Function, Join, JoinKind, Operation, Sampling, SetKind, Spec};
+
+/// A plan for a query with `max_error` whose result has some number of columns. Only whole results can be sampled.
+pub(crate) fn rewrite(planned: &Planned, width: usize, may_sample: bool) -> Result<Planned> {
+    let Some(sampled) = may_sample.then(|| estimated(&planned.spec)).transpose()?.flatten() else {
+        return Ok(Planned { spec: sieved(&planned.spec), ..planned.clone() });
+    };
+    let last = sampled.types.len() - 1;
+    let spec = picked(sampled, (0..width).chain([last]).chain(width..last));
+    Ok(Planned { spec, has_group_ids: true, ..planned.clone() })
+}
+
+/// A plan none of whose time windows is longer than some length.
+pub(crate) fn with_window(spec: &Spec, length: Micros) -> Arc<Spec> {
+    let mut operation = spec.operation.clone();
+    if let Operation::Stream { reach, .. } = &mut operation {
+        reach.from = reach.from.max(Some(reach.to.unwrap_or(0).min(0).saturating_sub(length)));
+    }
+    Spec::new(operation, spec.inputs.iter().map(|input| with_window(input, length)).collect(), spec.types.clone())
+}
+
+fn picked(spec: Arc<Spec>, columns: impl Iterator<Item = usize>) -> Arc<Spec> {
+    let columns: Vec<_> = columns.collect();
+    if columns.iter().copied().eq(0..spec.types.len()) {
+        return spec;
+    }
+    let types = columns.iter().map(|column| spec.types[*column].clone()).collect();
+    Spec::new(Operation::Project(columns.into_iter().map(numbered).collect()), vec![spec], types)
+}
+
+fn is_scalable(function: &Function, returns: &Type) -> bool {
+    let name = function.aggregate.name();
+    let is_sum = matches!(Reduction::named(name), Some(Reduction::Sum | Reduction::WideSum)) && returns.is_number();
+    (is_sum || name == "count") && function.arguments.len() == 1 && !function.is_distinct
+}
+
+/// A plan whose counts and sums can come from a sample, with each row's group in a last column.
+fn estimated(spec: &Spec) -> Result<Option<Arc<Spec>>> {
+    let (keys, functions) = match &spec.operation {
+        Operation::Aggregate { keys, functions } if !functions.is_empty() => (*keys, functions),
+        Operation::Project(_) | Operation::Filter(_) | Operation::Top { .. } => {
+            return estimated(&spec.inputs[0])?.map(|input| carrying(spec, 0, input)).transpose();
+        }
+        _ => return Ok(None),
+    };
+    let is_linear = functions.iter().zip(&spec.types[keys..]).all(|(function, returns)| is_scalable(function, returns));
+    let Some(lineage) = spec.inputs[0].lineage().filter(|_| is_linear) else { return Ok(None) };
+    let sums = functions.iter().filter(|function| function.aggregate.name() != "count");
+    let summed = sums.filter_map(|function| lineage.columns[expression::number_of(&function.arguments[0])?].as_ref());
+    let mut values: Vec<_> =
+        summed.flat_map(expression::numbers_in).filter(|column| lineage.source.types[*column].is_number()).collect();
+    values.sort_unstable();
+    values.dedup();
+    let known: Option<Vec<Expr>> = lineage.columns[..keys].iter().cloned().collect();
+    let sampling =
+        Sampling { keys: known.filter(|_| keys > 0).map(|known| (known, spec.types[..keys].to_vec())), values };
+    let operation = Operation::Estimate { keys, functions: functions.clone(), is_stratified: sampling.keys.is_some() };
+    let input = marked(&spec.inputs[0], &lineage.path, sampling)?;
+    Ok(Some(Spec::new(operation, vec![input], [spec.types.as_slice(), &[Type::Int8]].concat())))
+}
+
+/// A plan that samples the stream at the end of a path of inputs, with the sampler's mark in a last column.
+fn marked(spec: &Spec, path: &[usize], given: Sampling) -> Result<Arc<Spec>> {
+    let Some((input, rest)) = path.split_first() else {
+        let mut operation = spec.operation.clone();
+        if let Operation::Stream { sampling, .. } = &mut operation {
+            *sampling = Some(given);
+        }
+        return Ok(Spec::new(operation, Vec::new(), [spec.types.as_slice(), &[Type::Int8]].concat()));
+    };
+    carrying(spec, *input, marked(&spec.inputs[*input], rest, given)?)
+}
+
+/// An operator over an input that has gained a last column, which it passes on as its own last.
+fn carrying(spec: &Spec, position: usize, input: Arc<Spec>) -> Result<Arc<Spec>> {
+    let (last, width) = (input.types.len() - 1, spec.types.len());
+    let (mut operation, mut inputs) = (spec.operation.clone(), spec.inputs.clone());
+    inputs[position] = input.clone();
+    let place = match &mut operation {
+        Operation::Project(columns) => {
+            columns.push(numbered(last));
+            width
+        }
+        Operation::Join(join) => {
+            let place = join.columns.partition_point(|column| column.0 <= position);
+            join.columns.insert(place, (position, last));
+            let moved = |column: usize| Some(column + usize::from(column >= place));
+            join.residual =
+                join.residual.take().map(|residual| expression::renumbered(residual, &moved)).transpose()?;
+            place
+        }
+        // Their last columns have a meaning.
+        Operation::Top { .. } | Operation::Temporal(_) => {
+            inputs[position] = picked(input, [last].into_iter().chain(0..last));
+            0
+        }
+        _ => width,
+    };
+    let mut types = spec.types.clone();
+    types.insert(place, Type::Int8);
+    Ok(picked(Spec::new(operation, inputs, types), (0..place).chain(place + 1..=width).chain([place])))
+}
+
+fn is_distinct(spec: &Spec) -> bool {
+    matches!(&spec.operation, Operation::Aggregate { keys: 1.., functions } if functions.is_empty())
+}
+
+/// A plan whose DISTINCT, EXCEPT or INTERSECT can use Bloom filters. Those may take back a row that they never gave,
+/// which only the operators that add up can bear.
+fn sieved(spec: &Arc<Spec>) -> Arc<Spec> {
+    let adds_up = |functions: &[Function], keys: usize| {
+        functions.iter().zip(&spec.types[keys..]).all(|(function, returns)| is_scalable(function, returns))
+    };
+    match &spec.operation {
+        _ if is_distinct(spec) => {
+            Spec::new(Operation::Sieve(SetKind::Distinct), spec.inputs.clone(), spec.types.clone())
+        }
+        Operation::Join(_) => set_operation(spec).unwrap_or_else(|| spec.clone()),
+        Operation::Aggregate { keys, functions } if !adds_up(functions, *keys) => spec.clone(),
+        Operation::Aggregate { .. } | Operation::Project(_) | Operation::Filter(_) | Operation::Union => {
+            Spec::new(spec.operation.clone(), spec.inputs.iter().map(sieved).collect(), spec.types.clone())
+        }
+        _ => spec.clone(),
+    }
+}
+
+/// EXCEPT or INTERSECT as a sieve, if a join is one.
+fn set_operation(spec: &Spec) -> Option<Arc<Spec>> {
+    let Operation::Join(Join { kind, equalities, nulls_are_equal: true, spatial: None, residual: None, columns }) =
+        &spec.operation
+    else {
+        return None;
+    };
+    let kind = match kind {
+        JoinKind::Anti => SetKind::Except,
+        JoinKind::Semi => SetKind::Intersect,
+        _ => return None,
+    };
+    let (left, width) = (&spec.inputs[0], spec.inputs[0].types.len());
+    let is_set = is_distinct(left) || left.operation == Operation::Copies;
+    (is_set && equalities.iter().map(|[own, _]| own.1).eq(0..width)).then_some(())?;
+    let left = if is_distinct(left) { left.inputs[0].clone() } else { left.clone() };
+    let right = picked(spec.inputs[1].clone(), equalities.iter().map(|[_, other]| other.1));
+    let right = if is_distinct(&right) { right.inputs[0].clone() } else { right };
+    let types = left.types.clone();
+    Some(picked(Spec::new(Operation::Sieve(kind), vec![left, right], types), columns.iter().map(|(_, column)| *column)))
+}

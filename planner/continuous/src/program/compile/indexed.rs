@@ -1,0 +1,147 @@
+//! Recognises filter-and-aggregate over one stream, which runs on storage's indexed panes.
+
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, Weak};
+
+use datafusion::logical_expr::LogicalPlan;
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use stardb_query::Env;
+use stardb_query::execution::kernel::{self, Output};
+use stardb_query::results::Answer;
+use stardb_query::scan::Reach;
+use stardb_storage::Micros;
+use stardb_storage::aggregate::{Aggregation, Groups};
+use stardb_types::Result;
+
+use super::translate::Translator;
+use crate::delta::Delta;
+use crate::operators::{self, Lifetime, Nature, Operator, Round, Setting};
+use crate::program::{Planned, Program};
+use crate::spec::Named;
+
+/// A window of more periods than this goes to the operators, whose refresh does not read it all.
+const MAX_PANES: Micros = 4096;
+
+pub(crate) struct Indexed {
+    pub stream: Named,
+    pub aggregation: Aggregation,
+    /// The same for equal aggregations.
+    pub name: Box<[u8]>,
+    pub reach: Reach,
+    finish: Arc<Finish>,
+}
+
+/// From a query's groups to its result: HAVING, the select list, ORDER BY and LIMIT.
+struct Finish {
+    output: Output,
+    planned: Planned,
+    stages: Vec<Box<dyn Operator>>,
+}
+
+/// Very many queries differ only in their conditions, and share the rest.
+#[derive(Default)]
+pub(crate) struct Finishes(Mutex<HashMap<FinishName, Weak<Finish>>>);
+type FinishName = (Planned, Vec<u8>);
+
+/// Keeps all that a value is hashed by, which tells it from any other.
+#[derive(Default)]
+struct Recorder(Vec<u8>);
+
+impl Hasher for Recorder {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.extend_from_slice(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0.len() as u64
+    }
+}
+
+fn record(value: impl Hash) -> Vec<u8> {
+    let mut recorder = Recorder::default();
+    value.hash(&mut recorder);
+    recorder.0
+}
+
+pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<Env>) -> Result<Option<Indexed>> {
+    let mut node = plan;
+    let aggregate = loop {
+        node = match node {
+            LogicalPlan::Aggregate(aggregate) => break aggregate,
+            LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::Sort(_) | LogicalPlan::Limit(_) => {
+                node.inputs()[0]
+            }
+            _ => return Ok(None),
+        };
+    };
+    let Some(job) = kernel::recognise(aggregate, env) else { return Ok(None) };
+    let Reach { from, to } = job.reach.and(Reach::retained_by(&job.stream));
+    let is_short = from.is_none_or(|from| (to.unwrap_or(0) - from) / period <= MAX_PANES);
+    if !is_short
+        || job.aggregation.zones.is_some()
+        || job.aggregation.measures.iter().any(|measure| measure.counts_terms())
+    {
+        return Ok(None);
+    }
+    let Ok(planned) = (Translator { env, has_sync: true, has_given_groups: true }).root(plan, true) else {
+        return Ok(None);
+    };
+    let keys = format!("{:?}", job.aggregation.keys);
+    let key = (planned.clone(), record(&job.output));
+    let finishes = env.runtime.extension::<Finishes>();
+    let known = finishes.0.lock().get(&key).and_then(Weak::upgrade);
+    let finish = match known {
+        Some(finish) => finish,
+        None => {
+            let nature = [Nature { only_grows: false, is_steady: false }];
+            let above = planned.spec.parts().into_iter().rev().skip(1);
+            let stages =
+                above.map(|spec| Ok(operators::build(spec, &nature, &Setting::exact(&env.runtime, Lifetime::Step))?.0));
+            let finish = Arc::new(Finish {
+                stages: stages.collect::<Result<_>>()?,
+                output: job.output,
+                planned: planned.clone(),
+            });
+            let mut finishes = finishes.0.lock();
+            if finishes.len() == finishes.capacity() {
+                finishes.retain(|_, finish| finish.strong_count() > 0);
+            }
+            finishes.insert(key, Arc::downgrade(&finish));
+            finish
+        }
+    };
+    let definition = &job.stream.definition;
+    Ok(Some(Indexed {
+        stream: Named { id: definition.id, name: definition.name.clone() },
+        name: record((&job.demands, keys, &job.aggregation.measures)).into(),
+        aggregation: job.aggregation,
+        reach: job.reach,
+        finish,
+    }))
+}
+
+impl Indexed {
+    /// Whether its result can be an error.
+    pub fn can_fail(&self) -> bool {
+        self.finish.stages.iter().any(|stage| stage.can_fail())
+    }
+
+    pub fn answer(&self, groups: Groups, program: &Program) -> Result<Arc<Answer>> {
+        let Finish { output, planned, stages } = &*self.finish;
+        let (_, columns, rows) = output.batch(groups)?.into_parts();
+        let (mut delta, mut round) = (Delta::of(columns, rows, 0, 1), Round::at(0, usize::MAX));
+        for stage in stages {
+            if !delta.is_empty() {
+                delta = stage.pass(0, &delta, &mut round)?;
+            }
+            round.faults.pop().map_or(Ok(()), |fault| Err(fault.error))?;
+        }
+        // A limit may have gathered equal rows.
+        let copies = (0..).zip(&delta.counts).flat_map(|(row, count)| std::iter::repeat_n(row, *count as usize));
+        let delta =
+            if delta.counts.iter().all(|count| *count == 1) { delta } else { delta.reordered(copies.collect())? };
+        crate::program::check_answer_size(delta.len(), 0)?;
+        planned.answer(program, delta, None)
+    }
+}

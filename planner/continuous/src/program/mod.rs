@@ -1,0 +1,406 @@
+//! A continuous query that has been planned, and the one-off runs of it.
+
+mod compile;
+pub(crate) mod sink;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::compute::SortOptions;
+use futures::TryStreamExt;
+use parking_lot::Mutex;
+use stardb_functions::EvalContext;
+use stardb_query::binder::Plan;
+use stardb_query::results::Answer;
+use stardb_query::scan::Reach;
+use stardb_query::{Env, Parameters, Runtime};
+use stardb_storage::{Column, CommitNumber, Micros, ObjectId, QueryDefinition, QueryLimits, Snapshot};
+use stardb_syntax::{Query, Statement, StreamOperator, parse};
+use stardb_types::{Error, OutputColumn, Result, Settings, bail, batch_of};
+use tokio_util::sync::CancellationToken;
+
+use self::compile::{Indexed, approximate};
+use self::sink::{Ledger, Sink};
+use crate::graph::{Graph, Saved, Terms};
+use crate::operators::{Lifetime, Setting};
+use crate::spec::{Spec, describe_reach};
+
+/// An unbounded window that has to shrink counts as this many of the shortest.
+const UNBOUNDED_WINDOWS: Micros = 1024;
+
+/// A plan of operators. Its last columns are those that its result is ordered by.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Planned {
+    pub spec: Arc<Spec>,
+    pub order: Vec<SortOptions>,
+    /// Whether it can be sampled, and so has a column for the rows' groups between the result's and those.
+    pub has_group_ids: bool,
+}
+
+pub(crate) enum Strategy {
+    Panes(Box<Indexed>),
+    Operators(Planned),
+    /// With what keeps it from being incremental.
+    Reevaluate(String),
+}
+
+pub struct Program {
+    pub definition: Arc<QueryDefinition>,
+    pub columns: Arc<[OutputColumn]>,
+    pub operator: StreamOperator,
+    pub(crate) period: Option<Micros>,
+    pub(crate) strategy: Strategy,
+    pub(crate) has_now: bool,
+    /// The length that its windows have been cut to.
+    pub(crate) window: Option<Micros>,
+    pub(crate) parameters: Parameters,
+    /// The result that its creator has been given or has checked, until the engine takes it.
+    pub(crate) first: Mutex<Option<Arc<Answer>>>,
+}
+
+fn query_of(definition: &QueryDefinition) -> Result<Query> {
+    match parse(&definition.text)?.pop() {
+        Some(Statement::Query(query)) => Ok(query),
+        _ => Err(Error::internal("a continuous query is a query")),
+    }
+}
+
+/// What a stored query is planned or run in.
+fn env_of(
+    definition: &QueryDefinition,
+    runtime: &Arc<Runtime>,
+    snapshot: &Arc<Snapshot>,
+    instant: Micros,
+    cancel: CancellationToken,
+) -> Result<Env> {
+    let settings = Arc::new(Settings::stored(&definition.zone, definition.day_first)?);
+    let eval = EvalContext::new(runtime.memory.clone(), snapshot.as_read_by(definition), settings, instant);
+    let env = Env::new(runtime.clone(), EvalContext { cancel, ..eval });
+    Ok(Env { regions: Some(definition.regions.clone()), ..env })
+}
+
+impl Program {
+    /// Plans a query that has been defined before.
+    pub(crate) fn of_stored(
+        definition: &Arc<QueryDefinition>,
+        parameters: Parameters,
+        runtime: &Arc<Runtime>,
+        snapshot: &Arc<Snapshot>,
+    ) -> Result<Self> {
+        let env = Env {
+            is_standing: true,
+            parameters,
+            ..env_of(definition, runtime, snapshot, definition.created, CancellationToken::new())?
+        };
+        Self::new(&query_of(definition)?, &Arc::new(env), |_| definition.clone())
+    }
+
+    /// Stands in for a query that can no longer be planned.
+    pub(crate) fn unplanned(definition: &Arc<QueryDefinition>) -> Self {
+        Self {
+            columns: definition
+                .columns
+                .iter()
+                .map(|column| OutputColumn::new(&column.name, column.data_type.clone()))
+                .collect(),
+            definition: definition.clone(),
+            operator: query_of(definition).map_or(StreamOperator::Istream, |query| query.operator()),
+            period: None,
+            strategy: Strategy::Reevaluate(String::new()),
+            has_now: false,
+            window: None,
+            parameters: Parameters::default(),
+            first: Mutex::default(),
+        }
+    }
+
+    fn new(
+        query: &Query,
+        env: &Arc<Env>,
+        define: impl FnOnce(&[OutputColumn]) -> Arc<QueryDefinition>,
+    ) -> Result<Self> {
+        let plan = Plan::new(&query.body, env)?;
+        let columns = plan.columns.clone();
+        let (mut strategy, definition) = (compile::strategy(plan, query, env)?, define(&columns));
+        if let (Strategy::Operators(planned), Some(_)) = (&mut strategy, definition.limits.tolerance) {
+            *planned = approximate::rewrite(
+                planned,
+                columns.len(),
+                query.sync.is_some() && query.operator() == StreamOperator::Rstream,
+            )?;
+        }
+        if let (Strategy::Reevaluate(reason), None) = (&strategy, query.sync) {
+            return Err(Error::unsupported(format_args!("{reason} in a continuous query without SYNC"))
+                .hint("End the query with a period, such as SYNC 1 second, to have it evaluated anew each time."));
+        }
+        Ok(Self {
+            definition,
+            columns: columns.into(),
+            operator: query.operator(),
+            period: query.sync,
+            strategy,
+            has_now: env.dependencies.has_now(),
+            window: None,
+            parameters: env.parameters.clone(),
+            first: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn planned(&self) -> Option<&Planned> {
+        if let Strategy::Operators(planned) = &self.strategy { Some(planned) } else { None }
+    }
+
+    pub(crate) fn can_sample(&self) -> bool {
+        self.planned().is_some_and(|planned| planned.has_group_ids)
+    }
+
+    /// The same query with windows half as long, if its options allow that.
+    pub(crate) fn shortened(&self) -> Option<Self> {
+        let (planned, least) = (self.planned()?, self.definition.limits.tolerance?.min_window?);
+        let length = |(_, reach): (_, Reach)| {
+            reach.from.map_or(least.saturating_mul(UNBOUNDED_WINDOWS), |from| reach.to.unwrap_or(0).min(0) - from)
+        };
+        let longest =
+            self.window.or_else(|| planned.spec.streams().map(length).max()).filter(|longest| *longest > least)?;
+        let window = least.max(longest / 2);
+        Some(Self {
+            definition: self.definition.clone(),
+            columns: self.columns.clone(),
+            window: Some(window),
+            parameters: self.parameters.clone(),
+            first: Mutex::default(),
+            strategy: Strategy::Operators(Planned {
+                spec: approximate::with_window(&planned.spec, window),
+                ..planned.clone()
+            }),
+            ..*self
+        })
+    }
+
+    pub(crate) fn lifetime(&self) -> Lifetime {
+        match (self.period, self.operator) {
+            (Some(period), _) => Lifetime::Period(period),
+            (None, StreamOperator::Rstream) => Lifetime::Commit,
+            (None, _) => Lifetime::Step,
+        }
+    }
+
+    /// The first of some columns, as rows of the result.
+    pub(crate) fn batch(&self, mut columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+        columns.truncate(self.columns.len());
+        batch_of(OutputColumn::schema(&self.columns), columns, rows)
+    }
+
+    pub(crate) fn answer(&self, batches: Vec<RecordBatch>) -> Arc<Answer> {
+        Arc::new(Answer { columns: self.columns.clone(), batches, accuracy: None })
+    }
+
+    /// Runs the snapshot query, whose `[NOW]` windows have the rows after a commit.
+    pub(crate) async fn evaluate(&self, env: &Env, since: Option<CommitNumber>) -> Result<Arc<Answer>> {
+        let env = Arc::new(Env {
+            parameters: self.parameters.clone(),
+            results: env.results.clone(),
+
+            since,
+            ..env_of(
+                &self.definition,
+                &env.runtime,
+                &env.eval.snapshot,
+                env.eval.statement_time,
+                env.eval.cancel.clone(),
+            )?
+        });
+        let mut rows = Plan::new(&query_of(&self.definition)?.body, &env)?.run().await?;
+        let (mut batches, mut count, mut bytes) = (Vec::new(), 0, 0);
+        while let Some(batch) = rows.batches.try_next().await? {
+            count += batch.num_rows();
+            bytes += batch
+                .columns()
+                .iter()
+                .map(|array| array.to_data().get_slice_memory_size())
+                .sum::<Result<usize, _>>()?;
+            check_answer_size(count, bytes)?;
+            batches.push(batch);
+        }
+        if !env.eval.client.take_effects().is_empty() {
+            return Err(Error::unsupported("a function with an effect in a continuous query"));
+        }
+        Ok(self.answer(batches))
+    }
+
+    /// The result that a bare query returns. It is computed as later ones are, to the last digit of a
+    /// float, since those are sent as differences from it.
+    pub async fn first_answer(self: &Arc<Self>, env: &Env) -> Result<Arc<Answer>> {
+        let known = self.first.lock().clone();
+        let first = match (known, &self.strategy) {
+            (Some(first), _) => first,
+            (None, Strategy::Operators(planned)) if self.operator != StreamOperator::Rstream => {
+                stardb_functions::blocking(true, || self.run_operators(planned, env))?
+            }
+            (None, _) => self.evaluate(env, None).await?,
+        };
+        Ok(self.first.lock().insert(first).clone())
+    }
+
+    fn run_operators(self: &Arc<Self>, planned: &Planned, env: &Env) -> Result<Arc<Answer>> {
+        let mut snapshot = Snapshot::clone(&env.eval.snapshot);
+        planned
+            .spec
+            .streams()
+            .filter_map(|(id, _)| env.eval.snapshot.stream(id))
+            .for_each(|stream| snapshot.put_stream(stardb_query::scan::remote::whole_stream(stream, env)));
+        let (mut graph, max_bytes) =
+            (Graph::new(true, Arc::new(snapshot), env.eval.statement_time), env.runtime.memory.limit);
+        let result_of = |id| match env.eval.snapshot.with_id(id).and_then(|relation| relation.as_query()) {
+            Some(definition) => Ok((sink::rows_of(&*env.result_of(definition)?)?, None)),
+            None => Err(Error::internal("the query is missing")),
+        };
+        let terms = Terms {
+            query: self.definition.id,
+            setting: Setting { max_bytes, ..Setting::exact(&env.runtime, self.lifetime()) },
+            refreshed: env.eval.snapshot.commit,
+            result_of: &result_of,
+            saved: &Saved::default(),
+        };
+        let mut sink = Sink::new(self.clone(), planned.clone(), Ledger::default(), max_bytes)?;
+        sink.connect(graph.attach(&planned.spec, &terms)?, &graph);
+        sink.adopt_failure();
+        sink.failure().map_or(Ok(()), |error| Err(error.clone()))?;
+        sink.keep_result(&graph)?;
+        sink.published()
+    }
+}
+
+/// Evaluates a continuous query on the spot, for a statement that reads one which is not running yet.
+pub fn evaluate_once(definition: &Arc<QueryDefinition>, env: &Env) -> Result<Arc<Answer>> {
+    let program = Program::unplanned(definition);
+    stardb_functions::blocking(true, || tokio::runtime::Handle::current().block_on(program.evaluate(env, None)))
+}
+
+fn standing_env(env: &Env) -> Result<Arc<Env>> {
+    let settings = Settings::stored(env.eval.settings.get("TimeZone")?, env.eval.locale().day_first)?;
+    let standing = Env::at(env.runtime.clone(), env.eval.snapshot.clone(), Arc::new(settings), env.eval.statement_time);
+    Ok(Arc::new(Env { is_standing: true, parameters: env.parameters.clone(), ..standing }))
+}
+
+fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env: &Env) -> Result<Program> {
+    let (standing, zone) = (standing_env(env)?, env.eval.settings.get("TimeZone")?.to_owned());
+    let program = Program::new(query, &standing, |columns| {
+        Arc::new(QueryDefinition {
+            id,
+            name,
+            text: query.text.clone(),
+            zone,
+            day_first: env.eval.locale().day_first,
+            regions: standing.dependencies.regions_used(),
+            reads: standing.dependencies.reads(),
+            models: standing.dependencies.models(),
+            columns: distinct_columns(columns)
+                .into_iter()
+                .map(|column| Column::new(column.name, column.data_type))
+                .collect(),
+            created: env.eval.statement_time,
+            limits,
+        })
+    })?;
+    let mut queries = program.definition.reads.iter().filter_map(|read| env.eval.snapshot.with_id(read.id)?.as_query());
+    match queries.find(|read| read.limits.tolerance.is_some()) {
+        Some(read) => Err(Error::unsupported(format_args!(
+            "reading \"{}\", which has max_error, in a continuous query",
+            read.name
+        ))
+        .hint("Its results may be approximate. Put its text in a subquery instead.")),
+        None => Ok(program),
+    }
+}
+
+/// Plans a new query, and records what it must keep. One that is evaluated anew runs once, as a check.
+pub async fn define(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env: &Env) -> Result<Arc<Program>> {
+    let program = Arc::new(plan_new(id, name, query, limits, env)?);
+    if let Strategy::Reevaluate(_) = program.strategy {
+        program.first_answer(env).await?;
+    }
+    match program.strategy {
+        _ if limits.tolerance.is_none() || program.can_sample() => {}
+        Strategy::Operators(_) => env.eval.client.notice(
+            "this query may use sketches, but only an Rstream with SYNC of counts, sums and averages is sampled",
+        )?,
+        Strategy::Panes(_) => env.eval.client.notice("this query runs on panes, which are always exact")?,
+        Strategy::Reevaluate(_) => {
+            env.eval.client.notice("this query is evaluated anew at each refresh, which is always exact")?
+        }
+    }
+    Ok(program)
+}
+
+/// What EXPLAIN says of how a query is kept up to date, and whether the snapshot query's plan follows.
+pub fn explain(query: &Query, env: &Env) -> Result<(Vec<String>, bool)> {
+    let program = plan_new(ObjectId(0), String::new(), query, QueryLimits::default(), env)?;
+    let when = match program.period {
+        Some(period) => format!("every {}", stardb_types::value::Interval::of_micros(period)),
+        None => "at each commit and as the clock moves".to_owned(),
+    };
+    let heading = |how: &str| format!("{} {when}: {how}", program.operator.name());
+    let mut lines = Vec::new();
+    match &program.strategy {
+        Strategy::Panes(indexed) => {
+            let Indexed { stream, reach, aggregation, .. } = &**indexed;
+            lines.push(heading("incremental, on indexed panes"));
+            let (regions, terms) = (aggregation.filter.regions.len(), &aggregation.filter.terms);
+            lines.push(format!(
+                "  Panes: {}{}, regions={regions}, terms={terms:?}",
+                stream.name,
+                describe_reach(reach)
+            ));
+        }
+        Strategy::Operators(planned) => {
+            lines.push(heading("incremental, by operators"));
+            planned.spec.describe(1, &mut lines);
+        }
+        Strategy::Reevaluate(reason) => lines.push(heading(&format!("re-evaluated, because of {reason}"))),
+    }
+    lines[0][..1].make_ascii_uppercase();
+    Ok((lines, matches!(program.strategy, Strategy::Reevaluate(_))))
+}
+
+/// What EXPLAIN ANALYZE says of the running queries that have a query's text, or else of those that it reads.
+pub fn profiles(query: &Query, env: &Env) -> Result<Vec<String>> {
+    let running: Vec<_> = match query.is_continuous() {
+        true => env.eval.snapshot.queries().filter(|running| running.text == query.text).take(1).collect(),
+        false => {
+            env.dependencies.reads().iter().filter_map(|read| env.eval.snapshot.with_id(read.id)?.as_query()).collect()
+        }
+    };
+    Ok(running.into_iter().map(|running| env.results.profile(running.id)).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// The columns, with a repeated name suffixed: `a`, `a_2`.
+fn distinct_columns(columns: &[OutputColumn]) -> Vec<OutputColumn> {
+    let written: HashSet<_> = columns.iter().map(|column| column.name.as_str()).collect();
+    let mut taken = HashSet::new();
+    let distinct = |column: &OutputColumn| {
+        let suffixed = (2..).map(|number| format!("{}_{number}", column.name));
+        let names = [column.name.clone()].into_iter().chain(suffixed.filter(|name| !written.contains(name.as_str())));
+        OutputColumn::new(
+            names.into_iter().find(|name| taken.insert(name.clone())).unwrap_or_default(),
+            column.data_type.clone(),
+        )
+    };
+    columns.iter().map(distinct).collect()
+}
+
+const MAX_ANSWER_ROWS: usize = 1_000_000;
+
+const MAX_ANSWER_BYTES: usize = 128 << 20;
+
+fn check_answer_size(rows: usize, bytes: usize) -> Result<()> {
+    if rows > MAX_ANSWER_ROWS || bytes > MAX_ANSWER_BYTES {
+        bail!(
+            ProgramLimitExceeded,
+            "a continuous query's result may have {MAX_ANSWER_ROWS} rows and {} MB",
+            MAX_ANSWER_BYTES >> 20
+        );
+    }
+    Ok(())
+}

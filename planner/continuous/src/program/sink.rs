@@ -1,0 +1,435 @@
+//! The end of a plan of operators, where Istream, Dstream and Rstream turn its changes into messages.
+//!
+//! Changes are pending until an instant publishes them. While any row fails, no instant does, so a
+//! query that recovers sends just the difference from what it sent last.
+
+use std::sync::Arc;
+
+use arrow::array::AsArray;
+use arrow::compute::{SortColumn, lexsort_to_indices, take};
+use arrow::datatypes::Int64Type;
+use stardb_functions::accuracy::Accuracy;
+use stardb_query::results::Answer;
+use stardb_storage::{self as storage, CountedRows, Micros};
+use stardb_syntax::StreamOperator;
+use stardb_types::{Error, Result};
+
+use super::{Planned, Program, check_answer_size};
+use crate::approximate::Doubt;
+use crate::delta::{Bag, Codec, Delta, Fault, Faults, Packed};
+use crate::graph::{Attachment, Graph};
+
+/// A message of an Istream or a Dstream ends with the step that brings it to this many rows.
+const MESSAGE_ROWS: usize = 16_384;
+
+/// A bag, and what the journal has yet to hear of it.
+#[derive(Default)]
+pub(crate) struct Ledger {
+    pub rows: Bag,
+    is_logged: bool,
+    unlogged: (Packed, Vec<i64>),
+    /// Whether the journal has any rows, and whether it must forget them.
+    has_logged: bool,
+    is_cleared: bool,
+}
+
+impl Ledger {
+    /// `None` keeps it out of the journal.
+    pub fn new(logged: Option<&CountedRows>) -> Self {
+        let mut ledger = Self {
+            is_logged: logged.is_some(),
+            has_logged: logged.is_some_and(|rows| !rows.is_empty()),
+            ..Self::default()
+        };
+        logged.into_iter().flatten().for_each(|(row, count)| _ = ledger.rows.add(row, *count));
+        ledger
+    }
+
+    /// An empty one, in the place of whatever the journal has.
+    pub fn cleared(is_logged: bool) -> Self {
+        Self { is_logged, is_cleared: true, ..Self::default() }
+    }
+
+    pub fn add(&mut self, row: &[u8], count: i64) {
+        self.rows.add(row, count);
+        if self.is_logged {
+            self.unlogged.0.push(row);
+            self.unlogged.1.push(count);
+        }
+    }
+
+    fn clear(&mut self) {
+        self.rows.clear();
+        self.forget_unlogged();
+        self.is_cleared |= self.has_logged;
+    }
+
+    fn forget_unlogged(&mut self) {
+        if self.unlogged.1.len() > 64 {
+            self.unlogged = Default::default()
+        } else {
+            self.unlogged.0.clear()
+        }
+        self.unlogged.1.clear();
+    }
+
+    pub fn stop_logging(&mut self) {
+        self.is_logged = false;
+        self.forget_unlogged();
+    }
+
+    pub fn unlogged_bytes(&self) -> usize {
+        self.unlogged.0.bytes()
+    }
+
+    /// Whether the journal must start afresh, and what to add to it.
+    pub fn take_unlogged(&mut self, whole: bool) -> (bool, CountedRows) {
+        let rows: CountedRows = match whole {
+            true => self.rows.iter().map(|(row, count)| (row.into(), count)).collect(),
+            false => self.unlogged.0.iter().map(Into::into).zip(self.unlogged.1.iter().copied()).collect(),
+        };
+        self.forget_unlogged();
+        let is_cleared = std::mem::take(&mut self.is_cleared);
+        self.has_logged = self.has_logged && !is_cleared || !rows.is_empty();
+        (is_cleared, rows)
+    }
+}
+
+/// How the steps of a round become instants.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Pace {
+    /// Each is one.
+    Instants,
+    /// They are those of a commit at this time.
+    Commit(Micros),
+    /// None is, and the changes wait for the next.
+    Hold,
+}
+
+/// What a message has.
+pub(crate) enum Content {
+    Rows(Arc<Answer>),
+    Error(Error),
+    /// The result of an Rstream that nobody hears, which is not built.
+    Unheard,
+}
+
+enum Cut {
+    /// The gained or lost rows up to here.
+    Rows(usize),
+    Whole(Content),
+}
+
+pub(crate) struct Sink {
+    program: Arc<Program>,
+    planned: Planned,
+    pub attachment: Attachment,
+    codec: Codec,
+    max_bytes: usize,
+    pub pending: Ledger,
+    /// The result as it was published last, if anything needs it.
+    result: Option<Bag>,
+    faults: Faults,
+    /// The error that was published last.
+    failure: Option<Error>,
+    /// How far that may be from the exact one.
+    doubt: Option<Doubt>,
+    /// The step whose changes are coming in.
+    open: Option<i64>,
+    /// The rows of the messages that have not been taken.
+    rows: Packed,
+    cuts: Vec<(Micros, Cut)>,
+    cut_rows: usize,
+    whole_bytes: usize,
+    has_overflowed: bool,
+    /// Whether what is published has changed since this was last cleared.
+    pub has_changed: bool,
+    pub is_heard: bool,
+}
+
+impl Sink {
+    /// A sink on a plan that has been attached. What it has published is the plan's result less `pending`.
+    pub fn new(program: Arc<Program>, planned: Planned, pending: Ledger, max_bytes: usize) -> Result<Self> {
+        Ok(Self {
+            codec: Codec::new(&planned.spec.types)?,
+            program,
+            planned,
+            attachment: Attachment::default(),
+            max_bytes,
+            pending,
+            result: None,
+            faults: Faults::default(),
+            failure: None,
+            doubt: None,
+            open: None,
+            rows: Packed::default(),
+            cuts: Vec::new(),
+            cut_rows: 0,
+            whole_bytes: 0,
+            has_overflowed: false,
+            has_changed: false,
+            is_heard: false,
+        })
+    }
+
+    pub fn connect(&mut self, attachment: Attachment, graph: &Graph) {
+        (self.faults, self.attachment) = (graph.faults(&attachment), attachment);
+    }
+
+    /// Takes the plan's present error for one that has been published.
+    pub fn adopt_failure(&mut self) {
+        self.failure = self.faults.first().cloned();
+    }
+
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    pub fn set_doubt(&mut self, doubt: Option<Doubt>) {
+        self.has_changed |= self.doubt.is_some() || doubt.is_some();
+        self.doubt = doubt;
+    }
+
+    pub fn accuracy(&self) -> Option<Accuracy> {
+        self.doubt.as_ref().map(|doubt| doubt.accuracy.clone())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.pending.rows.bytes() + self.result.as_ref().map_or(0, Bag::bytes)
+    }
+
+    fn check_size(&self) -> Result<()> {
+        if self.pending.rows.bytes() > self.max_bytes {
+            Err(storage::Error::StateLimit(self.max_bytes).into())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn add_pending(&mut self, delta: &Delta, sign: i64) -> Result<()> {
+        let rows = self.codec.encode(&delta.columns)?;
+        delta.counts.iter().enumerate().for_each(|(row, count)| self.pending.add(rows.get(row), sign * count));
+        self.check_size()
+    }
+
+    /// Adds or takes away all that the plan has now, when one plan takes the place of another.
+    pub fn add_present(&mut self, graph: &Graph, sign: i64) -> Result<()> {
+        graph.dump(self.attachment.root, &mut |rows| self.add_pending(&rows, sign))
+    }
+
+    /// Whether it sends nothing when a stream loses rows, and needs to remember nothing of that.
+    pub fn ignores_losses(&self) -> bool {
+        self.program.operator == StreamOperator::Istream
+            && self.pending.rows.is_empty()
+            && self.planned.spec.is_monotone()
+    }
+
+    pub fn absorb(&mut self, delta: Option<&Delta>, mut faults: Vec<Fault>, pace: Pace) -> Result<()> {
+        let none = Delta::default();
+        let (delta, mut row) = (delta.unwrap_or(&none), 0);
+        let rows = self.codec.encode(&delta.columns)?;
+        faults.sort_by_key(|fault| fault.step);
+        let mut faults = faults.into_iter().peekable();
+        while let Some(step) =
+            delta.steps.get(row).copied().into_iter().chain(faults.peek().map(|fault| fault.step)).min()
+        {
+            match (pace, self.open) {
+                (Pace::Instants, Some(open)) if open != step => self.finish(open)?,
+                (Pace::Commit(time), Some(open))
+                    if open != step && self.program.operator != StreamOperator::Rstream =>
+                {
+                    self.publish(time)?;
+                    if self.rows.len() - self.cut_rows >= MESSAGE_ROWS {
+                        self.cut(time);
+                    }
+                }
+                _ => {}
+            }
+            self.open = Some(step).filter(|_| !matches!(pace, Pace::Hold));
+            while delta.steps.get(row) == Some(&step) {
+                self.pending.add(rows.get(row), delta.counts[row]);
+                row += 1;
+                if self.pending.rows.bytes() > self.max_bytes {
+                    self.publish_early(pace, delta)?;
+                }
+            }
+            while let Some(fault) = faults.next_if(|fault| fault.step == step) {
+                self.faults.add(&fault.error, fault.count);
+            }
+        }
+        if let (Pace::Instants, Some(open)) = (pace, self.open) {
+            self.finish(open)?;
+        }
+        self.check_size()
+    }
+
+    /// Lets a query without SYNC outlast a step that has more changes than it may hold. They are
+    /// skipped where the rest of the step could take them back.
+    fn publish_early(&mut self, pace: Pace, delta: &Delta) -> Result<()> {
+        if self.program.period.is_some() || self.failure.is_some() || self.faults.first().is_some() {
+            return Ok(());
+        }
+        let only_grows = || {
+            let mut counts = self.pending.rows.iter().map(|(_, count)| count).chain(delta.counts.iter().copied());
+            matches!(pace, Pace::Commit(_)) && self.planned.spec.is_monotone() && counts.all(|count| count > 0)
+        };
+        self.has_overflowed = self.has_overflowed
+            || match self.program.operator {
+                StreamOperator::Rstream => false,
+                StreamOperator::Istream => !(matches!(pace, Pace::Hold) || only_grows()),
+                StreamOperator::Dstream => true,
+            };
+        // With no fault before or after, it has nothing to say of an instant.
+        self.publish(Micros::MIN)
+    }
+
+    /// Ends an instant.
+    pub fn finish(&mut self, time: Micros) -> Result<()> {
+        self.open = None;
+        self.publish(time)?;
+        self.cut(time);
+        if self.program.operator == StreamOperator::Rstream && self.program.period.is_none() {
+            let content = match &self.failure {
+                _ if !self.is_heard => Content::Unheard,
+                Some(error) => Content::Error(error.clone()),
+                None if self.whole_bytes > self.max_bytes => Content::Error(self.overflow()),
+                None => Content::Rows(self.published()?),
+            };
+            self.whole_bytes += self.bytes();
+            self.cuts.push((time, Cut::Whole(content)));
+        }
+        Ok(())
+    }
+
+    fn overflow(&self) -> Error {
+        let message = format!("messages were skipped, because more than {} bytes of them came at once", self.max_bytes);
+        stardb_types::Code::ProgramLimitExceeded.error(message)
+    }
+
+    fn publish(&mut self, time: Micros) -> Result<()> {
+        let (failure, operator) = (self.faults.first().cloned(), self.program.operator);
+        if failure.as_ref().map(|error| error.code) != self.failure.as_ref().map(|error| error.code) {
+            self.cut(time);
+            let news = failure.clone().filter(|_| operator != StreamOperator::Rstream);
+            self.cuts.extend(news.map(|error| (time, Cut::Whole(Content::Error(error)))));
+            (self.failure, self.has_changed) = (failure, true);
+        }
+        if self.failure.is_some() || self.pending.rows.is_empty() {
+            if self.failure.is_none() {
+                self.pending.clear();
+            }
+            return Ok(());
+        }
+        for (row, count) in self.pending.rows.iter() {
+            self.result.iter_mut().for_each(|result| _ = result.add(row, count));
+            let copies = match operator {
+                StreamOperator::Istream => count,
+                StreamOperator::Dstream => -count,
+                StreamOperator::Rstream => 0,
+            };
+            for _ in 0..copies {
+                self.has_overflowed |= self.rows.bytes() > self.max_bytes;
+                if self.has_overflowed {
+                    break;
+                }
+                self.rows.push(row);
+            }
+        }
+        self.pending.clear();
+        self.has_changed = true;
+        if let Some(Err(error)) =
+            self.result.as_ref().map(|result| check_answer_size(result.total() as usize, result.bytes()))
+        {
+            self.result = None;
+            return if operator == StreamOperator::Rstream { Err(error) } else { Ok(()) };
+        }
+        Ok(())
+    }
+
+    fn cut(&mut self, time: Micros) {
+        if self.rows.len() > self.cut_rows {
+            self.cut_rows = self.rows.len();
+            self.cuts.push((time, Cut::Rows(self.cut_rows)));
+        }
+    }
+
+    /// The messages since the last call, each with its instant.
+    pub fn take_messages(&mut self, now: Micros) -> Result<Vec<(Micros, Content)>> {
+        if std::mem::take(&mut self.has_overflowed) {
+            self.cuts.push((now, Cut::Whole(Content::Error(self.overflow()))));
+        }
+        if self.cuts.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (rows, mut start) = (std::mem::take(&mut self.rows), 0);
+        let all = self.program.batch(self.codec.decode(rows.iter())?, rows.len())?;
+        (self.cut_rows, self.whole_bytes) = (0, 0);
+        let content = |(time, cut)| match cut {
+            Cut::Whole(content) => (time, content),
+            Cut::Rows(end) => {
+                let rows = all.slice(start, end - std::mem::replace(&mut start, end));
+                (time, Content::Rows(self.program.answer(vec![rows])))
+            }
+        };
+        let mut messages: Vec<_> = std::mem::take(&mut self.cuts).into_iter().map(content).collect();
+        for (_, content) in messages.iter_mut().filter(|_| self.doubt.is_some()) {
+            if let Content::Rows(answer) = content
+                && let Some(answer) = Arc::get_mut(answer)
+            {
+                answer.accuracy = self.accuracy();
+            }
+        }
+        Ok(messages)
+    }
+
+    /// Starts to keep the published result.
+    pub fn keep_result(&mut self, graph: &Graph) -> Result<()> {
+        if self.result.is_none() {
+            let mut result = Bag::default();
+            graph.dump(self.attachment.root, &mut |rows| {
+                result.add_delta(&rows, &self.codec)?;
+                check_answer_size(result.total().max(0) as usize, result.bytes())
+            })?;
+            self.pending.rows.iter().for_each(|(row, count)| _ = result.add(row, -count));
+            self.result = Some(result);
+        }
+        Ok(())
+    }
+
+    /// The published result, which [`Self::keep_result`] has been asked for.
+    pub fn published(&self) -> Result<Arc<Answer>> {
+        let result = self.result.as_ref().ok_or_else(|| Error::internal("the result is not kept"))?;
+        self.planned.answer(&self.program, result.copies(&self.codec)?, self.doubt.as_ref())
+    }
+}
+
+impl Planned {
+    /// The result, given its columns and then those of its order.
+    pub fn answer(&self, program: &Program, rows: Delta, doubt: Option<&Doubt>) -> Result<Arc<Answer>> {
+        let (rows, mut columns) = (rows.len(), rows.columns);
+        let answer = |batches, groups: &[i64]| {
+            let accuracy = doubt.map(|doubt| doubt.of_rows(if doubt.by_group.is_empty() { &[] } else { groups }));
+            Arc::new(Answer { columns: program.columns.clone(), batches, accuracy })
+        };
+        if rows == 0 {
+            return Ok(answer(Vec::new(), &[]));
+        }
+        let keys = columns.split_off(columns.len() - self.order.len()).into_iter().zip(&self.order);
+        let keys: Vec<_> = keys.map(|(values, options)| SortColumn { values, options: Some(*options) }).collect();
+        if !keys.is_empty() {
+            let order = lexsort_to_indices(&keys, None)?;
+            columns = columns.iter().map(|array| take(array, &order, None)).collect::<Result<_, _>>()?;
+        }
+        let groups = columns.pop_if(|_| self.has_group_ids);
+        Ok(answer(
+            vec![program.batch(columns, rows)?],
+            groups.as_ref().map_or(&[], |groups| groups.as_primitive::<Int64Type>().values()),
+        ))
+    }
+}
+
+pub(crate) fn rows_of(answer: &Answer) -> Result<Delta> {
+    Delta::merge(
+        answer.batches.iter().map(|batch| Delta::of(batch.columns().to_vec(), batch.num_rows(), 0, 1)).collect(),
+    )
+}

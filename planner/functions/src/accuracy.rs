@@ -1,0 +1,77 @@
+//! How far an approximate result may be from the exact one.
+
+use std::collections::BTreeSet;
+use std::fmt::{self, Write};
+
+use serde::{Deserialize, Serialize};
+use stardb_storage::Micros;
+use stardb_types::value::Interval;
+
+/// The relative error of an estimate that says nothing, as a number that JSON can hold.
+pub const UNBOUNDED: f64 = 1e9;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Method {
+    Sample,
+    Histogram,
+    HyperLogLog,
+    CountMin,
+    Bloom,
+    ShorterWindow,
+}
+
+impl Method {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sample => "sample",
+            Self::Histogram => "histogram",
+            Self::HyperLogLog => "hyperloglog",
+            Self::CountMin => "count-min sketch",
+            Self::Bloom => "bloom filter",
+            Self::ShorterWindow => "shorter window",
+        }
+    }
+}
+
+/// How a result differs from the exact one.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Accuracy {
+    /// A bound on the relative error, which holds with the query's confidence.
+    pub error: f64,
+    pub sample_rate: f64,
+    pub methods: BTreeSet<Method>,
+    /// The length that its windows have been cut to.
+    pub window: Option<Micros>,
+    pub may_lack_groups: bool,
+    /// The bound for each row of the result, if they differ.
+    pub by_row: Vec<f64>,
+}
+
+/// A bound, rounded up to three digits.
+pub fn figure(bound: f64) -> String {
+    let digits = format!("{:.2e}", bound * 1.005);
+    digits.parse::<f64>().unwrap_or(bound).min(UNBOUNDED).to_string()
+}
+
+impl Accuracy {
+    pub fn method_names(&self) -> Vec<&'static str> {
+        self.methods.iter().map(|method| method.name()).collect()
+    }
+
+    /// The members that a payload gains, each led by a comma.
+    pub fn members(&self) -> String {
+        let (error, rate, names) = (figure(self.error), self.sample_rate as f32, self.method_names().join("\",\""));
+        let mut members = format!(",\"error\":{error},\"sample_rate\":{rate},\"approximation\":[\"{names}\"]");
+        self.window.inspect(|window| _ = write!(members, ",\"window\":\"{}\"", Interval::of_elapsed(*window)));
+        members + if self.may_lack_groups { ",\"complete\":false" } else { "" }
+    }
+}
+
+impl fmt::Display for Accuracy {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (names, error) = (self.method_names().join(", "), figure(self.error));
+        write!(out, "{names}: error={error}, sample rate={}", self.sample_rate as f32)?;
+        self.window.iter().try_for_each(|window| write!(out, ", window={}", Interval::of_elapsed(*window)))?;
+        out.write_str(if self.may_lack_groups { ", small groups may be missing" } else { "" })
+    }
+}

@@ -1,0 +1,49 @@
+//! What a statement can see of the other sessions on its node, and do to them.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use stardb_storage::Micros;
+
+/// What one session is doing.
+#[derive(Debug, Clone, Default)]
+pub struct Activity {
+    pub identity: Arc<Identity>,
+    pub client: Option<SocketAddr>,
+    pub application: String,
+    pub connected: Micros,
+    pub transaction_start: Option<Micros>,
+    /// The start of the running statement's text, or of the last one's.
+    pub statement: String,
+    pub statement_start: Option<Micros>,
+    /// In PostgreSQL's words, such as `idle in transaction`.
+    pub state: &'static str,
+    pub state_change: Micros,
+}
+
+pub trait Sessions: Send + Sync {
+    fn activities(&self) -> Vec<Activity>;
+
+    fn identity(&self, process_id: i32) -> Option<Arc<Identity>>;
+
+    fn cancel(&self, process_id: i32);
+
+    fn terminate(&self, process_id: i32);
+}
+
+/// Who runs a statement.
+#[derive(Debug, Clone, Default)]
+pub struct Identity {
+    pub user: String,
+    pub database: String,
+    pub process_id: i32,
+    /// A user that CREATE USER did not make is one.
+    pub is_administrator: bool,
+}
+
+impl Identity {
+    /// Whether this user may read another session's statements, and end them.
+    pub fn oversees(&self, other: &Self) -> bool {
+        self.is_administrator || !other.is_administrator && self.user == other.user
+    }
+}

@@ -1,0 +1,66 @@
+//! The client that a statement runs for, and what the statement asks of its session.
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use stardb_storage::Micros;
+use stardb_types::{Code, Error, Result, bail};
+use tokio::sync::mpsc;
+
+use crate::{Identity, Sessions};
+
+const MAX_EFFECTS: usize = 1_000_000;
+
+/// Something that a statement asks of its session, to be done once it has run.
+#[derive(Debug, Clone)]
+pub enum Effect {
+    Notice(Error),
+    Notify { channel: String, payload: String },
+    SetClock(Micros),
+    Set { name: String, value: String, local: bool },
+}
+
+/// The default is no client at all, which is what a continuous query or a stored expression has.
+#[derive(Default)]
+pub struct Client {
+    pub identity: Arc<Identity>,
+    sessions: Option<Arc<dyn Sessions>>,
+    /// Takes the notices that cannot wait for the statement's end.
+    progress: Option<mpsc::Sender<Error>>,
+    effects: Mutex<Vec<Effect>>,
+}
+
+impl Client {
+    pub fn new(identity: Arc<Identity>, sessions: Arc<dyn Sessions>, progress: Option<mpsc::Sender<Error>>) -> Self {
+        Self { identity, sessions: Some(sessions), progress, effects: Mutex::default() }
+    }
+
+    pub fn sessions(&self) -> Result<&dyn Sessions> {
+        self.sessions.as_deref().ok_or_else(|| Error::unsupported("a stored expression or query about sessions"))
+    }
+
+    pub fn request(&self, effect: Effect) -> Result<()> {
+        let mut effects = self.effects.lock();
+        if effects.len() >= MAX_EFFECTS {
+            bail!(ProgramLimitExceeded, "a statement may send at most {MAX_EFFECTS} notifications");
+        }
+        effects.push(effect);
+        Ok(())
+    }
+
+    pub fn notice(&self, message: impl fmt::Display) -> Result<()> {
+        self.request(Effect::Notice(Code::SuccessfulCompletion.error(message)))
+    }
+
+    /// Tells the client at once how long work is going, unless it is behind with such notices.
+    pub fn report(&self, message: impl fmt::Display) {
+        if let Some(progress) = &self.progress {
+            _ = progress.try_send(Code::SuccessfulCompletion.error(message));
+        }
+    }
+
+    pub fn take_effects(&self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects.lock())
+    }
+}

@@ -1,0 +1,282 @@
+//! A chosen overload or a cast, evaluated on single values or as a DataFusion function.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+use datafusion::common::{DataFusionError, ScalarValue};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+};
+use stardb_storage::space::Shape;
+use stardb_storage::{Type, interrupt};
+use stardb_types::Result;
+use stardb_types::value::{Coercion, ColumnBuilder, Locale, Value, Zone, canonical, cast_array};
+use stardb_types::width::{self, LARGE_BYTES};
+
+use super::{Function, Reads};
+use crate::{EvalContext, blocking, detached};
+
+/// How many rows a function works through between checks.
+const CHECK_STRIDE: usize = 32;
+/// A batch that has taken this long lets its thread's other connections go on without it.
+const SHORT_TIME: Duration = Duration::from_millis(10);
+/// No geometry value of less than this is more than a point.
+const POINT_BOUND: usize = 48;
+
+/// What a function's body is given.
+pub struct Args<'a> {
+    pub values: &'a [Value<'a>],
+    pub types: &'a [Type],
+    pub env: &'a EvalContext,
+}
+
+impl<'a> std::ops::Deref for Args<'a> {
+    type Target = [Value<'a>];
+
+    fn deref(&self) -> &Self::Target {
+        self.values
+    }
+}
+
+impl Args<'_> {
+    pub fn locale(&self) -> Locale {
+        self.env.locale()
+    }
+
+    pub fn shape(&self, position: usize) -> Result<Shape> {
+        Ok(Shape::decode(self[position].bytes())?)
+    }
+
+    /// An argument of any type as text, as a cast gives it.
+    pub fn as_text(&self, position: usize) -> Result<String> {
+        let text =
+            self[position].clone().cast(&self.types[position], &Type::Text, Coercion::Explicit, &self.locale())?;
+        Ok(text.text().to_owned())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Operation {
+    Function(&'static Function),
+    Cast(Coercion),
+}
+
+#[derive(Clone)]
+pub struct Call {
+    pub operation: Operation,
+    /// The types that the arguments must have.
+    pub types: Vec<Type>,
+    pub returns: Type,
+}
+
+impl Call {
+    pub fn cast(from: Type, to: Type, coercion: Coercion) -> Self {
+        Self { operation: Operation::Cast(coercion), types: vec![from], returns: to }
+    }
+
+    pub fn is_cast(&self) -> bool {
+        matches!(self.operation, Operation::Cast(_))
+    }
+
+    pub fn reads(&self) -> Reads {
+        match self.operation {
+            Operation::Function(function) => function.reads,
+            Operation::Cast(_) => Reads::Nothing,
+        }
+    }
+
+    /// Whether one call may take long, given whether each argument reaches some size.
+    fn may_take_long(&self, reaches: impl Fn(usize, usize) -> bool) -> bool {
+        let positions = || 0..self.types.len();
+        let shapes = || positions().filter(|position| self.types[*position].is_spatial());
+        matches!(self.reads(), Reads::Nothing | Reads::Lookup)
+            && positions().any(|position| reaches(position, LARGE_BYTES))
+            // A point is held against a shape in one pass.
+            && (shapes().count() != 2 || shapes().all(|position| reaches(position, POINT_BOUND)))
+    }
+
+    pub fn evaluate(&self, values: &[Value], env: &EvalContext) -> Result<Value<'static>> {
+        if !self.may_take_long(|position, bytes| values[position].heap_bytes() >= bytes) {
+            return env.memory.metered(0, || self.apply(values, env));
+        }
+        let values: Vec<_> = values.iter().map(|value| value.clone().into_owned()).collect();
+        let call = self.clone();
+        let env = env.for_another_thread();
+        detached(move || env.memory.metered(0, || call.apply(&values, &env)))
+    }
+
+    fn apply(&self, values: &[Value], env: &EvalContext) -> Result<Value<'static>> {
+        match self.operation {
+            Operation::Function(function) if !function.takes_nulls && values.iter().any(Value::is_null) => {
+                Ok(Value::Null)
+            }
+            Operation::Function(function) => {
+                (function.body)(&Args { values, types: &self.types, env })?.fit(&self.returns)
+            }
+            Operation::Cast(coercion) => {
+                Ok(values[0].clone().cast(&self.types[0], &self.returns, coercion, &env.locale())?.into_owned())
+            }
+        }
+    }
+
+    pub fn evaluate_columns(&self, arguments: &[ColumnarValue], rows: usize, env: &EvalContext) -> Result<ArrayRef> {
+        // Values that are no larger than their columns are in memory already.
+        let columns = arguments.iter().filter(|argument| matches!(argument, ColumnarValue::Array(_)));
+        let given: usize = columns.map(width::held_bytes).sum();
+        if !self.may_take_long(|position, bytes| width::reaches(&arguments[position], bytes)) {
+            return env.memory.metered(2 * given, || self.apply_to_columns(arguments, rows, given, env));
+        }
+        let call = self.clone();
+        let arguments = arguments.to_vec();
+        let env = env.for_another_thread();
+        detached(move || env.memory.metered(2 * given, || call.apply_to_columns(&arguments, rows, given, &env)))
+    }
+
+    fn apply_to_columns(
+        &self,
+        arguments: &[ColumnarValue],
+        rows: usize,
+        given: usize,
+        env: &EvalContext,
+    ) -> Result<ArrayRef> {
+        let function = match self.operation {
+            Operation::Function(function) => function,
+            Operation::Cast(coercion) => {
+                return cast_array(&arguments[0].to_array(rows)?, &self.returns, coercion, &env.locale());
+            }
+        };
+        if let Some(kernel) = function.kernel.as_ref().filter(|_| env.settings.is_on("star.use_indexes"))
+            && let Some(result) = kernel(arguments, rows, &self.returns, env)?
+        {
+            return Ok(result);
+        }
+        let arrays = arguments.iter().map(|argument| match argument {
+            ColumnarValue::Array(array) => Ok(canonical(array)?.0),
+            ColumnarValue::Scalar(scalar) => Ok(canonical(&scalar.to_array()?)?.0),
+        });
+        let arrays = arrays.collect::<Result<Vec<_>>>()?;
+        let (mut values, mut bytes) = (vec![Value::Null; arrays.len()], 0);
+        let mut results = ColumnBuilder::new(&self.returns, rows);
+        let mut add_rows = |first: usize| {
+            for row in first..rows.min(first + CHECK_STRIDE) {
+                for (value, array) in values.iter_mut().zip(&arrays).filter(|(_, array)| row < array.len()) {
+                    *value = Value::at(array, row);
+                }
+                let value = self.apply(&values, env)?;
+                bytes += value.heap_bytes();
+                env.memory.check_room_for(bytes.saturating_sub(given))?;
+                interrupt::tick();
+                results.push(&value)?;
+            }
+            Result::<()>::Ok(())
+        };
+        let start = Instant::now();
+        let mut strides = (0..rows).step_by(CHECK_STRIDE);
+        let mut add_checked = |first: usize| {
+            interrupt::check();
+            add_rows(first)
+        };
+        while start.elapsed() < SHORT_TIME
+            && let Some(first) = strides.next()
+        {
+            add_checked(first)?;
+        }
+        blocking(strides.len() > 0, || strides.try_for_each(add_checked))?;
+        Ok(results.finish())
+    }
+
+    /// The call as an expression over arguments that have its types.
+    pub fn on(self, arguments: Vec<Expr>, env: &Arc<EvalContext>) -> Expr {
+        let volatility = if self.reads() == Reads::Volatile { Volatility::Volatile } else { Volatility::Immutable };
+        let name = match self.operation {
+            Operation::Function(function) => function.name.to_owned(),
+            Operation::Cast(_) => format!("::{}", self.returns),
+        };
+        let signature = Signature::user_defined(volatility);
+        ScalarUDF::new_from_impl(Bound { name, signature, call: self, env: env.clone() }).call(arguments)
+    }
+
+    /// The call that an expression from [`Self::on`] makes, and its arguments.
+    pub fn of(expr: &Expr) -> Option<(&Self, &[Expr])> {
+        let Expr::ScalarFunction(function) = expr else { return None };
+        let bound = function.func.inner().downcast_ref::<Bound>()?;
+        Some((&bound.call, &function.args))
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self.operation {
+            Operation::Function(function) => function.name,
+            Operation::Cast(_) => "::",
+        }
+    }
+}
+
+struct Bound {
+    name: String,
+    signature: Signature,
+    call: Call,
+    env: Arc<EvalContext>,
+}
+
+impl Bound {
+    /// Continuous queries with other time zones must not take each other's calls for their own.
+    fn identity(&self) -> (&str, &[Type], &Type, bool, Zone, bool) {
+        let explicit = matches!(self.call.operation, Operation::Cast(Coercion::Explicit));
+        let Locale { zone, day_first, .. } = self.env.locale();
+        (&self.name, &self.call.types, &self.call.returns, explicit, zone, day_first)
+    }
+}
+
+impl fmt::Debug for Bound {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.identity().fmt(out)
+    }
+}
+
+impl PartialEq for Bound {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+}
+
+impl Eq for Bound {}
+
+impl Hash for Bound {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.identity().hash(state);
+    }
+}
+
+impl ScalarUDFImpl for Bound {
+    /// DataFusion asks for this or the type on each walk over an expression, so a long one can be stopped here.
+    fn name(&self) -> &str {
+        interrupt::tick();
+        &self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn coerce_types(&self, given: &[DataType]) -> Result<Vec<DataType>, DataFusionError> {
+        Ok(given.to_vec())
+    }
+
+    fn return_type(&self, _: &[DataType]) -> Result<DataType, DataFusionError> {
+        interrupt::tick();
+        Ok(self.call.returns.arrow())
+    }
+
+    fn invoke_with_args(&self, input: ScalarFunctionArgs) -> Result<ColumnarValue, DataFusionError> {
+        let constant = input.args.iter().all(|argument| matches!(argument, ColumnarValue::Scalar(_)));
+        if constant && self.call.reads() != Reads::Volatile {
+            let result = self.call.evaluate_columns(&input.args, 1, &self.env)?;
+            return Ok(ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?));
+        }
+        Ok(ColumnarValue::Array(self.call.evaluate_columns(&input.args, input.number_rows, &self.env)?))
+    }
+}

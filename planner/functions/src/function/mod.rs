@@ -1,0 +1,180 @@
+//! What a scalar function or an operator is, and the registry that holds them.
+//!
+//! Each is a signature and a body over [`Value`]s, and may add a kernel over whole columns.
+//! Overloads are chosen by PostgreSQL's rules.
+
+mod call;
+mod overload;
+
+use std::fmt;
+
+use arrow::array::ArrayRef;
+use datafusion::logical_expr::ColumnarValue;
+use foldhash::HashMap;
+use stardb_storage::Type;
+use stardb_types::value::Value;
+use stardb_types::{Result, type_oid};
+
+pub use self::call::{Args, Call, Operation};
+pub use self::overload::{Argument, unify};
+
+type Body = Box<dyn Fn(&Args) -> Result<Value<'static>> + Send + Sync>;
+/// Works out a result type that depends on the arguments' types and literal integers.
+type Refine = fn(&[Type], &[Argument]) -> Type;
+/// Works on whole columns, or gives `None` to leave them to the body.
+type Kernel =
+    Box<dyn Fn(&[ColumnarValue], usize, &Type, &crate::EvalContext) -> Result<Option<ArrayRef>> + Send + Sync>;
+
+#[derive(Debug, Clone, PartialEq)]
+enum Parameter {
+    Of(Type),
+    Any,
+    /// The type that all `same` arguments and the elements of `same[]` ones have in common.
+    Same,
+    SameArray,
+}
+
+/// What a function's result depends on besides its arguments.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reads {
+    Nothing,
+    /// A table or a topic model that the call names.
+    Lookup,
+    /// The clock, the session or the catalog, which stay the same during a statement.
+    Statement,
+    /// It gives another result, or has an effect, at each call.
+    Volatile,
+}
+
+pub struct Function {
+    pub name: &'static str,
+    parameters: Vec<Parameter>,
+    required: usize,
+    /// Whether the last parameter repeats.
+    variadic: bool,
+    returns: Parameter,
+    refine: Option<Refine>,
+    /// Whether the body sees NULLs. Otherwise any NULL argument gives NULL.
+    takes_nulls: bool,
+    pub reads: Reads,
+    body: Body,
+    kernel: Option<Kernel>,
+}
+
+impl fmt::Display for Parameter {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Of(data_type) => data_type.fmt(out),
+            Self::Any => out.write_str("\"any\""),
+            Self::Same => out.write_str("anycompatible"),
+            Self::SameArray => out.write_str("anycompatiblearray"),
+        }
+    }
+}
+
+impl Function {
+    /// The parameters and the result, as psql lists them.
+    pub fn signature(&self) -> (String, String) {
+        let parameter = |(position, parameter): (usize, &Parameter)| match position < self.required {
+            true => parameter.to_string(),
+            false if self.variadic => format!("VARIADIC {parameter}"),
+            false => format!("[{parameter}]"),
+        };
+        (self.parameters.iter().enumerate().map(parameter).collect::<Vec<_>>().join(", "), self.returns.to_string())
+    }
+
+    pub fn parameter_names(&self) -> Vec<String> {
+        self.parameters.iter().map(ToString::to_string).collect()
+    }
+
+    pub fn takes_nulls(&mut self) -> &mut Self {
+        self.takes_nulls = true;
+        self
+    }
+
+    pub fn reads(&mut self, reads: Reads) -> &mut Self {
+        self.reads = reads;
+        self
+    }
+
+    pub fn returning(&mut self, refine: Refine) -> &mut Self {
+        self.refine = Some(refine);
+        self
+    }
+
+    pub fn kernel(
+        &mut self,
+        kernel: impl Fn(&[ColumnarValue], usize) -> Result<Option<ArrayRef>> + Send + Sync + 'static,
+    ) {
+        self.kernel_in(move |columns, rows, _, _| kernel(columns, rows));
+    }
+
+    /// A kernel that is also given its result's type and the environment.
+    pub fn kernel_in(
+        &mut self,
+        kernel: impl Fn(&[ColumnarValue], usize, &Type, &crate::EvalContext) -> Result<Option<ArrayRef>>
+        + Send
+        + Sync
+        + 'static,
+    ) {
+        self.kernel = Some(Box::new(kernel));
+    }
+}
+
+#[derive(Default)]
+pub struct Registry(HashMap<&'static str, Vec<Function>>);
+
+impl Registry {
+    /// The overloads of a name, of which there is at least one.
+    pub fn overloads(&self, name: &str) -> Option<&[Function]> {
+        self.0.get(name).map(Vec::as_slice)
+    }
+
+    /// Every overload, in no order.
+    pub fn all(&self) -> impl Iterator<Item = &Function> {
+        self.0.values().flatten()
+    }
+
+    /// The call of the overload that fits some arguments best.
+    pub fn resolve(&'static self, name: &str, arguments: &[Argument]) -> Result<Call> {
+        overload::resolve(name, self.overloads(name).unwrap_or_default(), arguments)
+    }
+
+    /// Adds an overload, given as `int4, text? -> bool`. A `?` marks an optional parameter and
+    /// `...` one that repeats. Of overloads that fit equally well the first is chosen.
+    pub fn add(
+        &mut self,
+        name: &'static str,
+        signature: &str,
+        body: impl Fn(&Args) -> Result<Value<'static>> + Send + Sync + 'static,
+    ) -> &mut Function {
+        let (parameters, returns) = signature.split_once("->").unwrap_or(("", signature));
+        let written: Vec<_> = parameters.split(',').map(str::trim).filter(|word| !word.is_empty()).collect();
+        self.0.entry(name).or_default().push_mut(Function {
+            name,
+            parameters: written.iter().map(|word| parameter(word.trim_end_matches(['?', '.']))).collect(),
+            required: written.iter().filter(|word| !word.ends_with(['?', '.'])).count(),
+            variadic: parameters.contains("..."),
+            returns: parameter(returns.trim()),
+            refine: None,
+            takes_nulls: false,
+            reads: Reads::Nothing,
+            body: Box::new(body),
+            kernel: None,
+        })
+    }
+}
+
+fn parameter(word: &str) -> Parameter {
+    let named = |name: &str| {
+        let entry = type_oid::TYPES.iter().find(|entry| entry.name == name);
+        entry.unwrap_or_else(|| unreachable!("a signature names the type {name}")).data_type.clone()
+    };
+    match (word, word.strip_suffix("[]")) {
+        ("any", _) => Parameter::Any,
+        ("same", _) => Parameter::Same,
+        ("same[]", _) => Parameter::SameArray,
+        (_, Some(element)) => Parameter::Of(Type::array_of(named(element))),
+        (name, None) => Parameter::Of(named(name)),
+    }
+}

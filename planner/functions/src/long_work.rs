@@ -1,0 +1,177 @@
+//! How a statement stays cancellable, and lets other connections go on, while its work takes long.
+//!
+//! Our own loops [check](interrupt) whether to stop. Code that does not, such as a regular expression or a polygon
+//! overlay on a large value, runs [`detached`], so that the statement can end without it.
+
+use std::cell::Cell;
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use std::task::Poll;
+use std::time::Duration;
+
+use datafusion::common::runtime::SpawnedTask;
+use stardb_storage::{self as storage, interrupt};
+use stardb_types::{Code, Error, Result};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+
+/// How often a wait looks whether it is to end.
+pub const CHECK_EVERY: Duration = Duration::from_millis(10);
+/// No work is detached while this many threads are still finishing for statements that have ended.
+const MAX_ABANDONED: usize = 64;
+
+static ABANDONED: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    static IS_DETACHED: Cell<bool> = const { Cell::new(false) };
+    static IS_REPEATABLE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs work that must fail or not whatever else the server is doing. A continuous query evaluates a row when it enters
+/// and again when it leaves, and the two must cancel out.
+pub fn repeatably<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_REPEATABLE.set(self.0);
+        }
+    }
+
+    let _restore = Restore(IS_REPEATABLE.replace(true));
+    work()
+}
+
+pub fn is_repeatable() -> bool {
+    IS_REPEATABLE.get()
+}
+
+/// Runs long work without holding up the other tasks of the calling thread.
+pub fn blocking<T>(is_long: bool, work: impl FnOnce() -> T) -> T {
+    if is_long { tokio::task::block_in_place(work) } else { work() }
+}
+
+/// Runs some work, which a cancel ends at its next check.
+pub fn cancellable<T>(cancel: &CancellationToken, work: impl FnOnce() -> T) -> Result<T> {
+    let watcher = |_| if cancel.is_cancelled() { Err(storage::Error::Cancelled) } else { Ok(()) };
+    interrupt::watch(&watcher, work).map_err(|_| Error::cancelled())
+}
+
+/// The same for a future, which a cancel also ends while it waits.
+pub async fn until_cancelled<T>(cancel: &CancellationToken, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let mut work = pin!(work);
+    let watched = std::future::poll_fn(|context| {
+        cancellable(cancel, || work.as_mut().poll(context)).unwrap_or_else(|error| Poll::Ready(Err(error)))
+    });
+    cancel.run_until_cancelled(watched).await.ok_or_else(Error::cancelled)?
+}
+
+/// The same as a task of its own, for work that may go on for long between two checks.
+pub async fn spawn_until_cancelled<T: Send + 'static>(
+    cancel: &CancellationToken,
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let own = cancel.clone();
+    let task = SpawnedTask::spawn(async move { until_cancelled(&own, work).await });
+    cancel.run_until_cancelled(task).await.ok_or_else(Error::cancelled)?.map_err(|_| Error::panicked())?
+}
+
+/// Waits for another thread's answer, unless that thread ends without one. The wait can be interrupted.
+pub fn receive<T>(answer: &mpsc::Receiver<T>) -> Option<T> {
+    blocking(true, || {
+        loop {
+            match answer.recv_timeout(CHECK_EVERY) {
+                Err(mpsc::RecvTimeoutError::Timeout) => interrupt::check(),
+                outcome => return outcome.ok(),
+            }
+        }
+    })
+}
+
+/// What a detached thread and its caller both know.
+#[derive(Default)]
+struct Detachment {
+    thread_id: AtomicU32,
+    is_abandoned: AtomicBool,
+}
+
+impl Drop for Detachment {
+    fn drop(&mut self) {
+        ABANDONED.fetch_sub(usize::from(*self.is_abandoned.get_mut()), Ordering::Relaxed);
+    }
+}
+
+/// Abandons the thread if its caller is interrupted.
+struct Caller(Arc<Detachment>);
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            ABANDONED.fetch_add(1, Ordering::Relaxed);
+            self.0.is_abandoned.store(true, Ordering::Relaxed);
+            thread_priority::lower(self.0.thread_id.load(Ordering::Relaxed));
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[expect(unsafe_code, reason = "the C library is the only way to a thread's id and priority")]
+mod thread_priority {
+    pub fn own_id() -> u32 {
+        // SAFETY: it takes no argument and cannot fail.
+        unsafe { libc::gettid() as u32 }
+    }
+
+    pub fn lower(thread_id: u32) {
+        // Zero would mean the calling thread.
+        if thread_id != 0 {
+            // SAFETY: it takes no pointer, and a thread that has ended only makes it fail.
+            unsafe { libc::setpriority(libc::PRIO_PROCESS, thread_id, 19) };
+        }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod thread_priority {
+    pub fn own_id() -> u32 {
+        0
+    }
+
+    pub fn lower(_: u32) {}
+}
+
+/// Runs some work on another thread and waits for it. If the caller is interrupted meanwhile, that thread ends at its
+/// own next check, and until then gets only the time that nothing else wants.
+pub fn detached<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    if IS_DETACHED.get() {
+        return work();
+    }
+    let is_repeatable = is_repeatable();
+    if !is_repeatable && ABANDONED.load(Ordering::Relaxed) >= MAX_ABANDONED {
+        let message = format_args!("the work of {MAX_ABANDONED} cancelled statements is still ending");
+        return Err(Code::ConfigurationLimitExceeded.error(message).hint("Try again later."));
+    }
+    let (sender, outcome) = mpsc::sync_channel(1);
+    let caller = Caller(Arc::default());
+    let detachment = caller.0.clone();
+    let tasks = Handle::try_current().ok();
+    let run = move || {
+        IS_DETACHED.set(true);
+        IS_REPEATABLE.set(is_repeatable);
+        detachment.thread_id.store(thread_priority::own_id(), Ordering::Relaxed);
+        let _may_start_tasks = tasks.as_ref().map(Handle::enter);
+        let watcher = |_| match detachment.is_abandoned.load(Ordering::Relaxed) {
+            true => Err(storage::Error::Cancelled),
+            false => Ok(()),
+        };
+        _ = sender.send(interrupt::watch(&watcher, work));
+    };
+    let thread = std::thread::Builder::new().name("long work".to_owned()).stack_size(STACK_BYTES).spawn(run);
+    thread.map_err(|error| Code::OutOfMemory.error(format_args!("a thread cannot be started: {error}")))?;
+    receive(&outcome).ok_or_else(Error::panicked)??
+}
+
+/// The stack of a thread that plans. Planning recurses over a statement, whose depth the parser bounds, and
+/// unused stack costs nothing.
+pub const STACK_BYTES: usize = 256 << 20;

@@ -1,0 +1,141 @@
+//! Operators on numbers, which raise an error where a machine would wrap round or overflow.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, Float64Array};
+use arrow::compute::kernels::numeric as kernels;
+use arrow::datatypes::Float64Type;
+use arrow::error::ArrowError;
+use bigdecimal::{BigDecimal, Zero};
+use stardb_storage::{MAX_NUMERIC_DIGITS, Type};
+use stardb_types::value::{Value, numeric};
+use stardb_types::{Code, Error, Result, bail};
+
+use crate::function::{Argument, Registry};
+
+type IntegerKernel = fn(&dyn arrow::array::Datum, &dyn arrow::array::Datum) -> Result<ArrayRef, ArrowError>;
+
+pub(super) fn register(functions: &mut Registry) {
+    integers(functions, "+", i64::checked_add, kernels::add);
+    integers(functions, "-", i64::checked_sub, kernels::sub);
+    integers(functions, "*", i64::checked_mul, kernels::mul);
+    integers(functions, "/", i64::checked_div, kernels::div);
+    floats(functions, "+", |a, b| checked(a + b, a, b, false));
+    floats(functions, "-", |a, b| checked(a - b, a, b, false));
+    floats(functions, "*", |a, b| checked(a * b, a, b, a != 0.0 && b != 0.0));
+    floats(functions, "/", |a, b| match b == 0.0 && !a.is_nan() {
+        true => Err(division_by_zero()),
+        false => checked(a / b, a, b, a != 0.0 && b.is_finite()),
+    });
+
+    let decimals = "numeric, numeric -> numeric";
+    functions.add("+", decimals, |args| Ok((args[0].numeric() + args[1].numeric()).into())).returning(widest_scale);
+    functions.add("-", decimals, |args| Ok((args[0].numeric() - args[1].numeric()).into())).returning(widest_scale);
+    functions
+        .add("*", decimals, |args| Ok((args[0].numeric() * args[1].numeric()).into()))
+        .returning(|types, _| with_scale(scales(types).map(|scales| scales.iter().sum())));
+    functions.add("/", decimals, |args| Ok(numeric::divide(args[0].numeric(), args[1].numeric())?.into()));
+    for name in ["%", "mod"] {
+        integers(functions, name, |a, b| (b != 0).then(|| a.wrapping_rem(b)), kernels::rem);
+        functions.add(name, decimals, |args| remainder(args[0].numeric(), args[1].numeric())).returning(widest_scale);
+    }
+
+    for width in ["int2", "int4", "int8"] {
+        let (unary, binary) = (format!("{width} -> {width}"), format!("{width}, {width} -> {width}"));
+        functions.add("-", &unary, |args| {
+            args[0].int().checked_neg().map(Value::Int).ok_or_else(|| numeric::out_of_range(&Type::Int8))
+        });
+        functions.add("~", &unary, |args| Ok((!args[0].int()).into()));
+        functions.add("&", &binary, |args| Ok((args[0].int() & args[1].int()).into()));
+        functions.add("|", &binary, |args| Ok((args[0].int() | args[1].int()).into()));
+        functions.add("#", &binary, |args| Ok((args[0].int() ^ args[1].int()).into()));
+    }
+    functions
+        .add("<<", "int4, int4 -> int4", |args| Ok((args[0].int() as i32).wrapping_shl(args[1].int() as u32).into()));
+    functions
+        .add(">>", "int4, int4 -> int4", |args| Ok((args[0].int() as i32).wrapping_shr(args[1].int() as u32).into()));
+    functions.add("<<", "int8, int4 -> int8", |args| Ok(args[0].int().wrapping_shl(args[1].int() as u32).into()));
+    functions.add(">>", "int8, int4 -> int8", |args| Ok(args[0].int().wrapping_shr(args[1].int() as u32).into()));
+    for signature in ["float4 -> float4", "float8 -> float8"] {
+        functions.add("-", signature, |args| Ok((-args[0].float()).into()));
+    }
+    functions
+        .add("-", "numeric -> numeric", |args| Ok((-args[0].numeric()).into()))
+        .returning(|types, _| types[0].clone());
+}
+
+fn division_by_zero() -> Error {
+    Code::DivisionByZero.error("division by zero")
+}
+
+fn integers(
+    functions: &mut Registry,
+    name: &'static str,
+    operation: fn(i64, i64) -> Option<i64>,
+    kernel: IntegerKernel,
+) {
+    for width in ["int2", "int4", "int8"] {
+        let body = move |args: &crate::function::Args| match operation(args[0].int(), args[1].int()) {
+            Some(result) => Ok(result.into()),
+            None if args[1].int() == 0 => Err(division_by_zero()),
+            None => Err(numeric::out_of_range(&args.types[0])),
+        };
+        // Where the kernel fails, the body says why.
+        functions
+            .add(name, &format!("{width}, {width} -> {width}"), body)
+            .kernel(move |columns, rows| Ok(kernel(&columns[0].to_array(rows)?, &columns[1].to_array(rows)?).ok()));
+    }
+}
+
+fn floats(
+    functions: &mut Registry,
+    name: &'static str,
+    operation: impl Fn(f64, f64) -> Result<f64> + Copy + Send + Sync + 'static,
+) {
+    let body = move |args: &crate::function::Args| Ok(operation(args[0].float(), args[1].float())?.into());
+    functions.add(name, "float8, float8 -> float8", body).kernel(move |columns, rows| {
+        let (left, right) = (columns[0].to_array(rows)?, columns[1].to_array(rows)?);
+        let (left, right) = (left.as_primitive::<Float64Type>(), right.as_primitive::<Float64Type>());
+        let result: Option<Float64Array> =
+            arrow::compute::try_binary(left, right, |a, b| operation(a, b).map_err(|_| ArrowError::DivideByZero)).ok();
+        Ok(result.map(|result| Arc::new(result) as ArrayRef))
+    });
+    for signature in ["float4, float4 -> float4", "float4, float8 -> float8", "float8, float4 -> float8"] {
+        functions.add(name, signature, body);
+    }
+}
+
+/// A float result, unless finite operands made it infinite, or zero where it cannot be.
+#[inline]
+pub(super) fn checked(result: f64, a: f64, b: f64, cannot_be_zero: bool) -> Result<f64> {
+    if result.is_infinite() && a.is_finite() && b.is_finite() {
+        return Err(super::spread::overflow());
+    }
+    if result == 0.0 && cannot_be_zero {
+        bail!(NumericValueOutOfRange, "value out of range: underflow");
+    }
+    // One NaN, so that all of them sort and group together.
+    Ok(if result.is_nan() { f64::NAN } else { result })
+}
+
+fn remainder(dividend: &BigDecimal, divisor: &BigDecimal) -> Result<Value<'static>> {
+    if divisor.is_zero() { Err(division_by_zero()) } else { Ok((dividend % divisor).into()) }
+}
+
+fn scales(types: &[Type]) -> Option<Vec<i64>> {
+    let scale = |data_type: &Type| match data_type {
+        Type::Numeric(Some((_, scale))) => Some(i64::from(*scale)),
+        _ => None,
+    };
+    types.iter().map(scale).collect()
+}
+
+/// The type of a result that has a known scale. Many places would leave too few digits before
+/// the point, so those go to the wider type.
+pub(super) fn with_scale(scale: Option<i64>) -> Type {
+    Type::Numeric(scale.filter(|scale| *scale <= 18).map(|scale| (MAX_NUMERIC_DIGITS, scale.max(0) as i8)))
+}
+
+fn widest_scale(types: &[Type], _: &[Argument]) -> Type {
+    with_scale(scales(types).and_then(|scales| scales.into_iter().max()))
+}

@@ -1,0 +1,180 @@
+//! Operators and functions on json and jsonb.
+
+use stardb_storage::Type;
+use stardb_types::value::json::{Json, normalised, quote};
+use stardb_types::value::{Value, numeric};
+use stardb_types::{Result, bail};
+
+use crate::function::{Args, Registry};
+
+/// Writes JSON text, or gives NULL.
+type Builder = fn(&Args) -> Result<Option<String>>;
+
+pub(super) fn register(functions: &mut Registry) {
+    for (kind, extract_path, extract_path_text, type_of, length) in [
+        ("jsonb", "jsonb_extract_path", "jsonb_extract_path_text", "jsonb_typeof", "jsonb_array_length"),
+        ("json", "json_extract_path", "json_extract_path_text", "json_typeof", "json_array_length"),
+    ] {
+        for (as_json, as_text, path) in [
+            ("->", "->>", "text"),
+            ("->", "->>", "int4"),
+            ("#>", "#>>", "text[]"),
+            (extract_path, extract_path_text, "text..."),
+        ] {
+            let found = |args: &Args| Ok(descend(args)?.map(|json| json.source().to_owned()).into());
+            functions.add(as_json, &format!("{kind}, {path} -> {kind}"), found);
+            let unquoted = |args: &Args| Ok(descend(args)?.map(Json::unquoted).transpose()?.flatten().into());
+            functions.add(as_text, &format!("{kind}, {path} -> text"), unquoted);
+        }
+        functions.add(type_of, &format!("{kind} -> text"), |args| Ok(document(args, 0)?.kind().into()));
+        functions.add(length, &format!("{kind} -> int4"), |args| Ok((array_elements(args)?.len() as i64).into()));
+        functions.add("elements of", &format!("{kind} -> {kind}[]"), |args| {
+            Ok(array_elements(args)?.into_iter().map(|element| element.source().to_owned()).collect())
+        });
+        functions.add("element texts of", &format!("{kind} -> text[]"), |args| {
+            array_elements(args)?.into_iter().map(Json::unquoted).collect()
+        });
+        functions.add("keys of", &format!("{kind} -> text[]"), |args| match document(args, 0)?.members() {
+            Some(members) => Ok(members.into_iter().map(|(name, _)| name).collect()),
+            None => bail!(InvalidParameterValue, "cannot list the keys of a JSON value that is not an object"),
+        });
+    }
+    functions
+        .add("@>", "jsonb, jsonb -> bool", |args| Ok(contains(document(args, 0)?, document(args, 1)?, true).into()));
+    functions
+        .add("<@", "jsonb, jsonb -> bool", |args| Ok(contains(document(args, 1)?, document(args, 0)?, true).into()));
+    functions.add("?", "jsonb, text -> bool", |args| Ok(has_key(document(args, 0)?, &args[1]).into()));
+    functions.add("?|", "jsonb, text[] -> bool", |args| {
+        let document = document(args, 0)?;
+        Ok(args[1].elements().iter().filter(|key| !key.is_null()).any(|key| has_key(document, key)).into())
+    });
+    functions.add("?&", "jsonb, text[] -> bool", |args| {
+        let document = document(args, 0)?;
+        Ok(args[1].elements().iter().filter(|key| !key.is_null()).all(|key| has_key(document, key)).into())
+    });
+    functions.add("||", "jsonb, jsonb -> jsonb", |args| concatenate(document(args, 0)?, document(args, 1)?));
+    functions.add("-", "jsonb, text -> jsonb", |args| without(document(args, 0)?, args[1].text()));
+
+    let builders: [(&str, &str, &str, Builder); 4] = [
+        ("to_json", "to_jsonb", "any", |args| (!args[0].is_null()).then(|| to_json(args, 0)).transpose()),
+        ("json_build_array", "jsonb_build_array", "any...", |args| {
+            let elements = (0..args.len()).map(|position| to_json(args, position));
+            Ok(Some(format!("[{}]", elements.collect::<Result<Vec<_>>>()?.join(", "))))
+        }),
+        ("json_build_object", "jsonb_build_object", "any...", build_object),
+        ("json_agg of", "jsonb_agg of", "same[]", |args| {
+            let (Value::Array(elements), Type::Array(element_type)) = (&args[0], &args.types[0]) else {
+                return Ok(None);
+            };
+            let elements = elements.iter().map(|element| element.to_json(element_type, Some(&args.locale())));
+            Ok(Some(format!("[{}]", elements.collect::<Result<Vec<_>>>()?.join(", "))))
+        }),
+    ];
+    for (json, jsonb, parameters, build) in builders {
+        functions.add(json, &format!("{parameters} -> json"), move |args| Ok(build(args)?.into())).takes_nulls();
+        let normal = move |args: &Args| Ok(build(args)?.as_deref().map(normalised).transpose()?.into());
+        functions.add(jsonb, &format!("{parameters} -> jsonb"), normal).takes_nulls();
+    }
+}
+
+fn document<'a>(args: &'a Args, position: usize) -> Result<Json<'a>> {
+    Json::parse(args[position].text())
+}
+
+fn to_json(args: &Args, position: usize) -> Result<String> {
+    args[position].to_json(&args.types[position], Some(&args.locale()))
+}
+
+fn array_elements<'a>(args: &'a Args) -> Result<Vec<Json<'a>>> {
+    match document(args, 0)?.elements() {
+        Some(elements) => Ok(elements),
+        None => bail!(InvalidParameterValue, "the JSON value is not an array"),
+    }
+}
+
+/// Follows a key, an index, or a path whose steps may be either.
+fn descend<'a>(args: &'a Args) -> Result<Option<Json<'a>>> {
+    let root = document(args, 0)?;
+    let path = match &args[1..] {
+        // A jsonb scalar is kept as an array of one.
+        [Value::Int(0 | -1)] if args.types[0] == Type::Jsonb && !matches!(root.kind(), "array" | "object") => {
+            return Ok(Some(root));
+        }
+        [Value::Int(index)] => return Ok(root.element(*index)),
+        [Value::Text(key)] => return Ok(root.member(key)),
+        [Value::Array(path)] => path,
+        path => path,
+    };
+    Ok(path.iter().try_fold(root, |json, step| match step {
+        Value::Text(step) => json.member(step).or_else(|| json.element(step.parse().ok()?)),
+        _ => None,
+    }))
+}
+
+fn contains(outer: Json, inner: Json, at_top: bool) -> bool {
+    stardb_storage::interrupt::tick();
+    match (outer.kind(), inner.kind()) {
+        ("object", "object") => {
+            let mut members = inner.members().into_iter().flatten();
+            members.all(|(name, wanted)| outer.member(&name).is_some_and(|found| contains(found, wanted, false)))
+        }
+        ("array", kind) if kind == "array" || at_top && kind != "object" => {
+            let elements = outer.elements().unwrap_or_default();
+            let mut wanted = inner.elements().unwrap_or_else(|| vec![inner]).into_iter();
+            wanted.all(|wanted| elements.iter().any(|found| contains(*found, wanted, false)))
+        }
+        ("number", "number") => numeric::parse(outer.source()).ok() == numeric::parse(inner.source()).ok(),
+        _ => outer.source() == inner.source(),
+    }
+}
+
+fn has_key(json: Json, key: &Value) -> bool {
+    stardb_storage::interrupt::check();
+    let quoted = quote(key.text());
+    json.member(key.text()).is_some()
+        || json.elements().unwrap_or_else(|| vec![json]).iter().any(|element| element.source() == quoted)
+}
+
+fn object(members: impl Iterator<Item = (String, String)>, colon: &str) -> String {
+    format!(
+        "{{{}}}",
+        members.map(|(name, value)| format!("{}{colon}{value}", quote(&name))).collect::<Vec<_>>().join(", ")
+    )
+}
+
+fn rebuilt(members: impl Iterator<Item = (String, impl ToString)>) -> Result<Value<'static>> {
+    Ok(normalised(&object(members.map(|(name, value)| (name, value.to_string())), ":"))?.into())
+}
+
+fn concatenate(left: Json, right: Json) -> Result<Value<'static>> {
+    if let (Some(left), Some(right)) = (left.members(), right.members()) {
+        return rebuilt(left.into_iter().chain(right).map(|(name, value)| (name, value.source())));
+    }
+    let elements = [left, right].into_iter().flat_map(|json| json.elements().unwrap_or_else(|| vec![json]));
+    Ok(format!("[{}]", elements.map(Json::source).collect::<Vec<_>>().join(", ")).into())
+}
+
+fn without(json: Json, key: &str) -> Result<Value<'static>> {
+    match (json.members(), json.elements()) {
+        (Some(members), _) => {
+            rebuilt(members.into_iter().filter(|(name, _)| name != key).map(|(name, value)| (name, value.source())))
+        }
+        (_, Some(elements)) => {
+            let kept: Vec<_> =
+                elements.into_iter().map(Json::source).filter(|element| *element != quote(key)).collect();
+            Ok(format!("[{}]", kept.join(", ")).into())
+        }
+        _ => bail!(InvalidParameterValue, "cannot delete from scalar"),
+    }
+}
+
+fn build_object(args: &Args) -> Result<Option<String>> {
+    if !args.len().is_multiple_of(2) {
+        bail!(InvalidParameterValue, "argument list must have even number of elements");
+    }
+    let members = (0..args.len()).step_by(2).map(|key| match args[key] {
+        Value::Null => bail!(InvalidParameterValue, "argument {} cannot be null", key + 1),
+        _ => Ok((args.as_text(key)?, to_json(args, key + 1)?)),
+    });
+    Ok(Some(object(members.collect::<Result<Vec<_>>>()?.into_iter(), " : ")))
+}

@@ -1,0 +1,149 @@
+//! Mathematical functions.
+
+use bigdecimal::{BigDecimal, RoundingMode, Signed, ToPrimitive, Zero};
+use stardb_storage::Type;
+use stardb_types::value::{Value, numeric};
+use stardb_types::{Result, bail};
+
+use super::arithmetic::{checked, with_scale};
+use crate::function::{Args, Reads, Registry};
+
+/// Rounding to more places than this, before or after the point, changes no `numeric`.
+const MAX_PLACES: i64 = 100;
+
+type Unary = fn(f64) -> f64;
+
+pub(super) fn register(functions: &mut Registry) {
+    let total: [(&str, Unary); 13] = [
+        ("abs", f64::abs),
+        ("ceil", f64::ceil),
+        ("ceiling", f64::ceil),
+        ("floor", f64::floor),
+        ("round", f64::round_ties_even),
+        ("trunc", f64::trunc),
+        ("sign", |x| f64::from(i8::from(x > 0.0) - i8::from(x < 0.0))),
+        ("cbrt", f64::cbrt),
+        ("degrees", |x| x / (std::f64::consts::PI / 180.0)),
+        ("radians", f64::to_radians),
+        ("atan", f64::atan),
+        ("sinh", f64::sinh),
+        ("tanh", f64::tanh),
+    ];
+    for (name, function) in total {
+        functions.add(name, "float8 -> float8", move |args| Ok(function(args[0].float()).into()));
+    }
+    let partial: [(&str, Unary); 5] =
+        [("sin", f64::sin), ("cos", f64::cos), ("tan", f64::tan), ("asin", f64::asin), ("acos", f64::acos)];
+    for (name, function) in partial {
+        functions.add(name, "float8 -> float8", move |args| match function(args[0].float()) {
+            result if result.is_nan() && !args[0].float().is_nan() => {
+                bail!(NumericValueOutOfRange, "input is out of range")
+            }
+            result => Ok(result.into()),
+        });
+    }
+    inexact(functions, &["sqrt"], 1, |x| match x[0] < 0.0 {
+        true => bail!(InvalidArgumentForPower, "cannot take square root of a negative number"),
+        false => Ok(x[0].sqrt()),
+    });
+    inexact(functions, &["exp"], 1, |x| checked(x[0].exp(), x[0], 0.0, x[0].is_finite()));
+    inexact(functions, &["ln"], 1, |x| Ok(positive(x[0])?.ln()));
+    inexact(functions, &["log", "log10"], 1, |x| Ok(positive(x[0])?.log10()));
+    inexact(functions, &["^", "power", "pow"], 2, |x| power(x[0], x[1]));
+    functions.add("log", "numeric, numeric -> numeric", |args| {
+        let [base, value] = [0, 1].map(|position| positive(numeric::to_float(args[position].numeric())).map(f64::ln));
+        Ok(numeric::divide(&numeric::from_float(value?, 17)?, &numeric::from_float(base?, 17)?)?.with_prec(15).into())
+    });
+    functions.add("atan2", "float8, float8 -> float8", |args| Ok(args[0].float().atan2(args[1].float()).into()));
+    functions.add("pi", "float8", |_| Ok(std::f64::consts::PI.into()));
+    functions.add("random", "float8", |_| Ok(rand::random::<f64>().into())).reads(Reads::Volatile);
+
+    for signature in ["int2 -> int2", "int4 -> int4", "int8 -> int8"] {
+        functions.add("abs", signature, |args| {
+            args[0].int().checked_abs().map(Value::Int).ok_or_else(|| numeric::out_of_range(&Type::Int8))
+        });
+    }
+    functions.add("abs", "float4 -> float4", |args| Ok(args[0].float().abs().into()));
+    functions
+        .add("abs", "numeric -> numeric", |args| Ok(args[0].numeric().abs().into()))
+        .returning(|types, _| types[0].clone());
+    functions.add("sign", "numeric -> numeric", |args| Ok(args[0].numeric().signum().into()));
+    for (name, places, mode) in [
+        ("round", ", int4?", RoundingMode::HalfUp),
+        ("trunc", ", int4?", RoundingMode::Down),
+        ("ceil", "", RoundingMode::Ceiling),
+        ("ceiling", "", RoundingMode::Ceiling),
+        ("floor", "", RoundingMode::Floor),
+    ] {
+        let round = move |args: &Args| {
+            let places = args.get(1).map_or(0, Value::int).clamp(-MAX_PLACES, MAX_PLACES);
+            Ok(args[0].numeric().with_scale_round(places, mode).into())
+        };
+        functions
+            .add(name, &format!("numeric{places} -> numeric"), round)
+            .returning(|_, arguments| with_scale(arguments.get(1).map_or(Some(0), |places| places.integer)));
+    }
+    functions.add("div", "numeric, numeric -> numeric", |args| {
+        let (dividend, divisor) = (args[0].numeric(), args[1].numeric());
+        let whole = if divisor.is_zero() { dividend.clone() } else { dividend - dividend % divisor };
+        Ok(numeric::divide(&whole, divisor)?.into())
+    });
+    functions.add("width_bucket", "float8, float8, float8, int4 -> int4", |args| {
+        let (value, low, high, count) = (args[0].float(), args[1].float(), args[2].float(), args[3].int());
+        if count <= 0 || low == high || !(low.is_finite() && high.is_finite()) || value.is_nan() {
+            bail!(InvalidParameterValue, "width_bucket needs a positive count and two different, finite bounds");
+        }
+        Ok(((count as f64 * (value - low) / (high - low)).floor() as i64).saturating_add(1).clamp(0, count + 1).into())
+    });
+
+    // The end of `avg`, which is planned as a sum and a count.
+    functions.add("avg of", "float8, int8 -> float8", |args| Ok((args[0].float() / args[1].int() as f64).into()));
+    functions.add("avg of", "numeric, int8 -> numeric", |args| {
+        Ok(numeric::divide(args[0].numeric(), &args[1].int().into())?.into())
+    });
+    functions.add("avg of", "int8, int8 -> numeric", |args| {
+        Ok(numeric::divide(&args[0].int().into(), &args[1].int().into())?.into())
+    });
+    functions.add("avg of", "interval, int8 -> interval", |args| {
+        Ok(args[0].interval().scaled(|part| part / args[1].int() as f64)?.into())
+    });
+}
+
+/// Adds a function for floats, and for numerics to a float's precision. Whole powers of a numeric
+/// are exact.
+fn inexact(functions: &mut Registry, names: &[&'static str], arity: usize, function: fn(&[f64]) -> Result<f64>) {
+    let signature = |type_name: &str| format!("{} -> {type_name}", vec![type_name; arity].join(", "));
+    for name in names {
+        functions.add(name, &signature("float8"), move |args| {
+            Ok(function(&args.iter().map(Value::float).collect::<Vec<_>>())?.into())
+        });
+        functions.add(name, &signature("numeric"), move |args| {
+            let result = function(&args.iter().map(|value| numeric::to_float(value.numeric())).collect::<Vec<_>>())?;
+            let whole_power =
+                args.get(1).map(Value::numeric).filter(|power| power.is_integer()).and_then(BigDecimal::to_u8);
+            Ok(match whole_power {
+                Some(power) => (0..power).fold(BigDecimal::from(1), |product, _| product * args[0].numeric()),
+                None => numeric::from_float(result, 16)?,
+            }
+            .into())
+        });
+    }
+}
+
+fn positive(value: f64) -> Result<f64> {
+    match value {
+        0.0 => bail!(InvalidArgumentForLogarithm, "cannot take logarithm of zero"),
+        ..0.0 => bail!(InvalidArgumentForLogarithm, "cannot take logarithm of a negative number"),
+        _ => Ok(value),
+    }
+}
+
+fn power(base: f64, exponent: f64) -> Result<f64> {
+    if base == 0.0 && exponent < 0.0 {
+        bail!(InvalidArgumentForPower, "zero raised to a negative power is undefined");
+    }
+    if base < 0.0 && exponent.floor() < exponent {
+        bail!(InvalidArgumentForPower, "a negative number raised to a non-integer power yields a complex result");
+    }
+    checked(base.powf(exponent), base, exponent, base != 0.0 && base.is_finite() && exponent.is_finite())
+}

@@ -1,0 +1,198 @@
+//! What the spatial index answers, which is INSIDE and PostGIS's predicates, and the making of
+//! points, boxes and circles.
+
+use std::sync::{Arc, LazyLock};
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, LargeBinaryArray};
+use arrow::buffer::{NullBuffer, OffsetBuffer};
+use arrow::datatypes::Float64Type;
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{ColumnarValue, Expr};
+use geo::{MultiPolygon, Point};
+use hashbrown::HashTable;
+use parking_lot::Mutex;
+use stardb_storage::Type;
+use stardb_storage::space::{Circle, POINT_BYTES, Predicate, Rect, Region, Shape, WGS84, read_point, write_point};
+use stardb_types::value::{Value, geometry};
+use stardb_types::{Error, Result, bail};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::function::{Args, Call, Registry};
+
+const CACHE_BYTES: usize = 24 << 20;
+const HASHED_BYTES: usize = 512;
+
+/// PostGIS takes geographies that are nearer than this to touch.
+const TOUCHING_METRES: f64 = 1e-5;
+
+/// A region prepared from a geometry value, or from an earlier use of the same value.
+pub fn prepared(value: &[u8], predicate: Predicate) -> Result<Arc<Region>> {
+    /// The latest region of each value, and about how much memory they take.
+    type Cache = (HashTable<Arc<Region>>, usize);
+    static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
+    if read_point(value).is_some() {
+        return Ok(Arc::new(Region::new(value, predicate)?));
+    }
+    // A large shape is asked for again for each row, so only its ends are hashed.
+    let hash = |value: &[u8]| {
+        let ends = value.len().min(HASHED_BYTES);
+        xxh3_64(&value[..ends]) ^ xxh3_64(&value[value.len() - ends..]).wrapping_add(value.len() as u64).rotate_left(17)
+    };
+    if let Some(region) = CACHE.lock().0.find(hash(value), |region| region.source() == (value, predicate)) {
+        return Ok(region.clone());
+    }
+    let region = Arc::new(Region::new(value, predicate)?);
+    let (regions, bytes) = &mut *CACHE.lock();
+    if *bytes > CACHE_BYTES {
+        (*regions, *bytes) = Cache::default();
+    }
+    *bytes += 32 * value.len();
+    regions
+        .entry(hash(value), |known| known.source().0 == value, |known| hash(known.source().0))
+        .insert(region.clone());
+    Ok(region)
+}
+
+/// Which argument of a predicate function is the location.
+#[derive(Clone, Copy, PartialEq)]
+enum Location {
+    First,
+    Second,
+    Either,
+}
+
+/// What a function asks, given the type of its arguments and its distance.
+fn predicate_of(name: &str, data_type: &Type, distance: Option<f64>) -> Option<(Predicate, Location)> {
+    Some(match (name, data_type) {
+        ("INSIDE" | "st_coveredby", Type::Geometry(..)) => (Predicate::Covers, Location::First),
+        ("st_covers", Type::Geometry(..)) => (Predicate::Covers, Location::Second),
+        ("st_within", Type::Geometry(..)) => (Predicate::Contains, Location::First),
+        ("st_contains", Type::Geometry(..)) => (Predicate::Contains, Location::Second),
+        ("st_intersects", Type::Geometry(..)) => (Predicate::Intersects, Location::Either),
+        ("st_dwithin", Type::Geometry(..)) => (Predicate::Within(distance?), Location::Either),
+        ("st_intersects", Type::Geography(_)) => (Predicate::WithinMetres(TOUCHING_METRES), Location::Either),
+        ("st_dwithin", Type::Geography(_)) => (Predicate::WithinMetres(distance?), Location::Either),
+        _ => return None,
+    })
+}
+
+/// The location, the shape and the predicate of a condition that an index can answer. Where either
+/// argument could be the location, `first_is_location` decides.
+pub fn predicate(
+    condition: &Expr,
+    first_is_location: impl Fn(&Expr, &Expr) -> bool,
+) -> Option<(&Expr, &Expr, Predicate)> {
+    let (call, [first, second, rest @ ..]) = Call::of(condition)? else { return None };
+    let distance = match rest {
+        [Expr::Literal(ScalarValue::Float64(distance), _)] => *distance,
+        _ => None,
+    };
+    let (predicate, location) = predicate_of(call.name(), &call.types[0], distance)?;
+    let (first, second) = (without_geography_cast(first), without_geography_cast(second));
+    let in_order = location == Location::First || location == Location::Either && first_is_location(first, second);
+    Some(if in_order { (first, second, predicate) } else { (second, first, predicate) })
+}
+
+/// A region folds coordinates onto the globe by itself.
+pub fn without_geography_cast(expr: &Expr) -> &Expr {
+    match Call::of(expr) {
+        Some((call, [inner])) if call.is_cast() && call.returns == Type::GEOGRAPHY && call.types[0].is_spatial() => {
+            inner
+        }
+        _ => expr,
+    }
+}
+
+fn holds(name: &str, args: &Args) -> Result<Value<'static>> {
+    let Some((predicate, location)) = predicate_of(name, &args.types[0], args.get(2).map(Value::float)) else {
+        return Err(Error::internal(format_args!("{name} is not a predicate")));
+    };
+    let (first, second) = (args[0].bytes(), args[1].bytes());
+    let in_order = location == Location::First || location == Location::Either && first.len() <= second.len();
+    let (location, shape) = if in_order { (first, second) } else { (second, first) };
+    Ok(prepared(shape, predicate)?.covers_value(location)?.into())
+}
+
+/// Whether one geography covers another, which must be points.
+fn geography_covers(shape: &[u8], location: &[u8]) -> Result<Value<'static>> {
+    if read_point(location).is_none() {
+        return Err(Error::unsupported("covering a geography other than a point"));
+    }
+    Ok(prepared(shape, Predicate::WithinMetres(TOUCHING_METRES))?.covers_value(location)?.into())
+}
+
+pub(super) fn register(functions: &mut Registry) {
+    let (geometries, geographies) = ("geometry, geometry -> bool", "geography, geography -> bool");
+    functions.add("INSIDE", geometries, |args| holds("INSIDE", args)).kernel(inside_constant);
+    for name in ["st_coveredby", "st_covers", "st_within", "st_contains", "st_intersects"] {
+        functions.add(name, geometries, move |args| holds(name, args));
+    }
+    functions.add("st_intersects", geographies, |args| holds("st_intersects", args));
+    functions.add("st_covers", geographies, |args| geography_covers(args[0].bytes(), args[1].bytes()));
+    functions.add("st_coveredby", geographies, |args| geography_covers(args[1].bytes(), args[0].bytes()));
+    for signature in ["geometry, geometry, float8 -> bool", "geography, geography, float8 -> bool"] {
+        functions.add("st_dwithin", signature, |args| holds("st_dwithin", args));
+    }
+    functions.add("bbox", "float8, float8, float8, float8 -> geometry", bbox);
+    functions.add("circle", "float8, float8, float8 -> geometry", |args| {
+        match Circle::new(args[0].float(), args[1].float(), args[2].float()) {
+            Some(circle) => Ok(circle.to_bytes().into()),
+            None => bail!(
+                InvalidParameterValue,
+                "circle takes a longitude within 180, a latitude within 90 and a radius in metres"
+            ),
+        }
+    });
+    let point = |args: &Args, srid: i64| {
+        Ok(Shape::new(Point::new(args[0].float(), args[1].float()), srid.max(0) as i32).encode().into())
+    };
+    functions
+        .add("st_point", "float8, float8, int4? -> geometry", move |args| {
+            point(args, args.get(2).map_or(0, Value::int))
+        })
+        .kernel(lon_lat_points);
+    functions.add("st_makepoint", "float8, float8, float8?, float8? -> geometry", move |args| point(args, 0));
+}
+
+fn bbox(args: &Args) -> Result<Value<'static>> {
+    let [west, south, east, north] = [0, 1, 2, 3].map(|position| args[position].float());
+    if south > north
+        || ![west, south, east, north].iter().all(|side| side.is_finite())
+        || west > east && (west > 180.0 || east < -180.0)
+    {
+        bail!(InvalidParameterValue, "bbox takes west, south, east and north, in that order");
+    }
+    let between = |west: f64, east: f64| geometry::rectangle(&Rect { west, south, east, north });
+    let shape = match west <= east {
+        true => Shape::new(between(west, east), WGS84),
+        false => Shape::new(MultiPolygon(vec![between(west, 180.0), between(-180.0, east)]), WGS84),
+    };
+    Ok(shape.encode().into())
+}
+
+fn inside_constant(columns: &[ColumnarValue], _: usize) -> Result<Option<ArrayRef>> {
+    let [ColumnarValue::Array(locations), ColumnarValue::Scalar(ScalarValue::LargeBinary(Some(region)))] = columns
+    else {
+        return Ok(None);
+    };
+    let region = prepared(region, Predicate::Covers)?;
+    let covered =
+        locations.as_binary::<i64>().iter().map(|value| value.map(|value| region.covers_value(value)).transpose());
+    Ok(Some(Arc::new(covered.collect::<Result<BooleanArray, _>>()?)))
+}
+
+fn lon_lat_points(columns: &[ColumnarValue], rows: usize) -> Result<Option<ArrayRef>> {
+    let [ColumnarValue::Array(x), ColumnarValue::Array(y), ColumnarValue::Scalar(ScalarValue::Int32(Some(WGS84)))] =
+        columns
+    else {
+        return Ok(None);
+    };
+    let coordinates = x.as_primitive::<Float64Type>().values().iter().zip(y.as_primitive::<Float64Type>().values());
+    let points: Vec<_> = coordinates.map(|(x, y)| write_point(*x, *y)).collect();
+    let offsets = OffsetBuffer::from_repeated_length(POINT_BYTES, rows);
+    Ok(Some(Arc::new(LargeBinaryArray::new(
+        offsets,
+        points.into_flattened().into(),
+        NullBuffer::union(x.nulls(), y.nulls()),
+    ))))
+}

@@ -1,0 +1,30 @@
+//! Resolves the table or model that a call of `region_of`, `nearest_of` or `topic_of` names.
+
+use stardb_functions::scalar::extract;
+use stardb_storage::{Relation, Type};
+use stardb_syntax::ast;
+use stardb_types::{Code, Result};
+
+use super::forms::arguments;
+use crate::Env;
+
+/// Records what a call depends on, and gives the type of the column that it looks up, if it does.
+pub(super) fn resolve(name: &str, function: &ast::Function, env: &Env) -> Result<Option<Type>> {
+    let (given, is_topic) = (arguments(function)?, name == "topic_of");
+    let literal = |position: usize| match given.get(position) {
+        Some(ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::SingleQuotedString(text), .. })) => Ok(text),
+        _ => {
+            let form = if is_topic { "text, 'model'" } else { "loc, 'table', 'column'" };
+            let error = Code::UndefinedFunction.error(format_args!("{name} takes its names as string literals"));
+            Err(error.hint(format_args!("Write {name}({form}).")))
+        }
+    };
+    env.cut_off.clone().map_or(Ok(()), Err)?;
+    if is_topic {
+        env.dependencies.note_model(&extract::model(literal(1)?, &env.eval)?.name);
+        return Ok(None);
+    }
+    let (table, column) = extract::table(literal(1)?, literal(2)?, &env.eval)?;
+    env.dependencies.note_read(&Relation::Table(table.clone()));
+    Ok(Some(table.definition.columns[column].data_type.clone()))
+}

@@ -1,0 +1,136 @@
+//! The views that describe the database: StarDB's own in the schema `star`, and as much of
+//! `pg_catalog`, `information_schema` and PostGIS's as clients read.
+//!
+//! A view is computed from the statement's snapshot when a query reads it. Streams appear as
+//! tables, and continuous queries as materialized views.
+
+mod activity;
+mod cluster;
+mod functions;
+mod objects;
+mod pg_catalog;
+mod standard;
+mod star;
+#[cfg(debug_assertions)]
+mod testing;
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use datafusion::logical_expr::Expr;
+use stardb_storage::Type;
+use stardb_syntax::parse_type;
+use stardb_types::value::Value;
+use stardb_types::{OutputColumn, Result};
+
+pub use self::functions::reference_type;
+use crate::Env;
+use crate::scan::Leaf;
+
+/// A row's values by column name. The other columns take their defaults.
+type Row = Vec<(&'static str, Value<'static>)>;
+
+/// Builds a [`Row`] from `name: value` pairs.
+macro_rules! row {
+    ($($name:ident: $value:expr),* $(,)?) => {
+        vec![$((stringify!($name), stardb_types::value::Value::from($value).into_owned())),*]
+    };
+}
+use row;
+use stardb_functions::function::{Function, Registry};
+use std::sync::LazyLock;
+
+struct View {
+    schema: &'static str,
+    name: &'static str,
+    /// As in `oid oid, relkind char = r`. A column without a default is NULL unless a row gives it.
+    columns: &'static str,
+    rows: Source,
+}
+
+enum Source {
+    Catalog(fn(&Env) -> Vec<Row>),
+    /// It may have to read segments from their files, or to ask other nodes.
+    Stored(fn(&Env) -> Result<Vec<Row>>),
+    /// It may leave out rows that fail some conditions.
+    Narrowed(fn(&Env, &[Expr]) -> Result<Vec<Row>>),
+}
+
+fn views() -> impl Iterator<Item = &'static View> {
+    [star::VIEWS, cluster::VIEWS, activity::VIEWS, pg_catalog::VIEWS, standard::VIEWS].into_iter().flatten()
+}
+
+impl View {
+    /// The columns, each with the text of its default.
+    fn columns(&self) -> Result<Vec<(OutputColumn, Option<&'static str>)>> {
+        let column = |written: &'static str| {
+            let (declaration, default) = written
+                .split_once('=')
+                .map_or((written, None), |(declaration, default)| (declaration, Some(default.trim())));
+            let (name, type_name) = declaration.trim().split_once(' ').unwrap_or_default();
+            let data_type = if type_name == "char" { Type::Char } else { parse_type(type_name)? };
+            Ok((OutputColumn::new(name, data_type), default))
+        };
+        self.columns.split(',').map(column).collect()
+    }
+}
+
+/// A built-in view, if there is one of that name.
+pub fn view(schema: Option<&str>, name: &str, env: &Arc<Env>) -> Result<Option<Leaf>> {
+    let is_meant = |view: &&View| {
+        view.name == name
+            && schema.map_or(matches!(view.schema, "pg_catalog" | "public"), |schema| schema == view.schema)
+    };
+    let Some(view) = views().find(is_meant) else {
+        return Ok(None);
+    };
+    let (columns, env) = (view.columns()?.into_iter().map(|(column, _)| column).collect::<Vec<_>>(), env.clone());
+    Ok(Some(Leaf::narrowed(name, OutputColumn::schema(&columns), move |conditions| rows_of(view, conditions, &env))))
+}
+
+fn rows_of(view: &View, conditions: &[Expr], env: &Env) -> Result<RecordBatch> {
+    let (columns, defaults): (Vec<_>, Vec<_>) = view.columns()?.into_iter().unzip();
+    let complete = |row: Row| {
+        let cell = |(column, default): (&OutputColumn, &Option<&'static str>)| match row
+            .iter()
+            .find(|(name, _)| *name == column.name)
+        {
+            Some((_, Value::Text(text))) if column.data_type == Type::Char => {
+                Ok(Value::parse(text, &Type::Char, &env.eval.locale())?.into_owned())
+            }
+            Some((_, value)) => Ok(value.clone()),
+            None => default.map_or(Ok(Value::Null), |text| Value::parse(text, &column.data_type, &env.eval.locale())),
+        };
+        columns.iter().zip(&defaults).map(cell).collect::<Result<Vec<_>>>()
+    };
+    let rows = match view.rows {
+        Source::Catalog(rows) => rows(env),
+        Source::Stored(rows) => rows(env)?,
+        Source::Narrowed(rows) => rows(env, conditions)?,
+    };
+    let rows = rows.into_iter().map(complete).collect::<Result<Vec<_>>>()?;
+    OutputColumn::batch(&columns, &rows)
+}
+
+/// Every scalar function and operator: the built-in ones, and those that read the catalog.
+pub fn function_registry() -> &'static Registry {
+    static REGISTRY: LazyLock<Registry> = LazyLock::new(|| {
+        let mut registry = stardb_functions::scalar::registry();
+        functions::register(&mut registry);
+        #[cfg(debug_assertions)]
+        testing::register(&mut registry);
+        registry
+    });
+    &REGISTRY
+}
+
+/// The overloads that users call by name, in a fixed order.
+fn listed_functions() -> &'static [&'static Function] {
+    static LISTED: LazyLock<Vec<&Function>> = LazyLock::new(|| {
+        let is_word = |name: &str| name.starts_with(char::is_lowercase) && !name.contains(' ');
+        let mut functions: Vec<_> = function_registry().all().filter(|function| is_word(function.name)).collect();
+        functions.sort_by_key(|function| function.name);
+        functions
+    });
+    &LISTED
+}

@@ -1,0 +1,141 @@
+//! Streams, tables, continuous queries and built-in views as PostgreSQL's catalog numbers them.
+
+use stardb_functions::EvalContext;
+use stardb_storage::{Column, ObjectId, Relation};
+
+use super::{View, views};
+
+pub(super) const OWNER: u32 = 10;
+pub(super) const DATABASE: u32 = 16_384;
+pub(super) const HEAP: u32 = 2;
+pub(super) const BTREE: u32 = 403;
+pub(super) const NAMESPACES: [(u32, &str); 4] =
+    [(11, "pg_catalog"), (2200, "public"), (13_000, "information_schema"), (13_001, "star")];
+const FIRST_VIEW: u32 = 12_000;
+const FIRST_RELATION: u64 = 20_000;
+/// A relation's oid is followed by those of its key's index and constraint.
+const OIDS_PER_RELATION: u64 = 4;
+/// Ids wrap round after this many.
+const IDS: u64 = 1 << 28;
+
+pub(super) fn namespace_oid(name: &str) -> Option<u32> {
+    NAMESPACES.iter().find(|(_, known)| *known == name).map(|(oid, _)| *oid)
+}
+
+pub(super) struct Object {
+    pub oid: u32,
+    pub schema: &'static str,
+    pub name: String,
+    /// `r`, `m` or `v`.
+    pub kind: &'static str,
+    pub relation: Option<Relation>,
+    view: Option<&'static View>,
+}
+
+impl Object {
+    /// The user's relations, then the built-in views.
+    pub fn all(env: &EvalContext) -> impl Iterator<Item = Self> {
+        env.snapshot.relations().map(Self::of).chain(Self::built_in())
+    }
+
+    fn of(relation: &Relation) -> Self {
+        Self {
+            oid: (FIRST_RELATION + relation.id().0 % IDS * OIDS_PER_RELATION) as u32,
+            schema: "public",
+            name: relation.name().to_owned(),
+            kind: if matches!(relation, Relation::Query(_)) { "m" } else { "r" },
+            relation: Some(relation.clone()),
+            view: None,
+        }
+    }
+
+    fn built_in() -> impl Iterator<Item = Self> {
+        (FIRST_VIEW..).zip(views()).map(|(oid, view)| Self {
+            oid,
+            // PostGIS keeps its views in `public`, where they would clutter every listing.
+            schema: if view.schema == "public" { "pg_catalog" } else { view.schema },
+            name: view.name.to_owned(),
+            kind: "v",
+            relation: None,
+            view: Some(view),
+        })
+    }
+
+    pub fn with_oid(oid: i64, env: &EvalContext) -> Option<Self> {
+        let is_it = |object: &Self| i64::from(object.oid) == oid;
+        let Some(offset) = u64::try_from(oid).ok()?.checked_sub(FIRST_RELATION) else {
+            return Self::built_in().find(is_it);
+        };
+        let likely = env.snapshot.with_id(ObjectId(offset / OIDS_PER_RELATION)).map(Self::of).filter(is_it);
+        likely.or_else(|| Self::all(env).find(is_it))
+    }
+
+    pub fn is_visible(&self) -> bool {
+        matches!(self.schema, "public" | "pg_catalog")
+    }
+
+    pub fn index_oid(&self) -> u32 {
+        self.oid + 1
+    }
+
+    pub fn constraint_oid(&self) -> u32 {
+        self.oid + 2
+    }
+
+    pub fn key_name(&self) -> String {
+        format!("{}_pkey", self.name)
+    }
+
+    /// The numbers of the primary key's columns, from 1.
+    pub fn key(&self) -> Vec<i64> {
+        match &self.relation {
+            Some(Relation::Table(table)) => {
+                table.definition.primary_key.iter().map(|position| *position as i64 + 1).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// The columns that `SELECT *` gives.
+    pub fn columns(&self) -> Vec<Column> {
+        let outputs: Vec<_> = match (&self.relation, self.view) {
+            (Some(relation), _) => return relation.columns().iter().filter(|column| !column.hidden).cloned().collect(),
+            (None, view) => {
+                view.and_then(|view| view.columns().ok()).into_iter().flatten().map(|(column, _)| column).collect()
+            }
+        };
+        outputs.into_iter().map(|column| Column::new(column.name, column.data_type)).collect()
+    }
+
+    pub fn bytes(&self) -> i64 {
+        match &self.relation {
+            Some(Relation::Stream(stream)) => stream.bytes() as i64,
+            Some(Relation::Table(table)) => table.bytes() as i64,
+            _ => 0,
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        match &self.relation {
+            Some(Relation::Stream(stream)) => stream.segments().map(|segment| segment.rows()).sum(),
+            Some(Relation::Table(table)) => table.rows(),
+            _ => 0,
+        }
+    }
+}
+
+/// Each object's columns, with their numbers from 1.
+pub(super) fn all_columns(env: &EvalContext) -> impl Iterator<Item = (std::rc::Rc<Object>, i64, Column)> {
+    Object::all(env)
+        .map(std::rc::Rc::new)
+        .flat_map(|object| (1..).zip(object.columns()).map(move |(number, column)| (object.clone(), number, column)))
+}
+
+/// The text of a column's default or generation expression.
+pub(super) fn expression(column: &Column) -> Option<&str> {
+    match column.computed.as_ref()? {
+        stardb_storage::Computed::Default(text) | stardb_storage::Computed::Generated { expression: text, .. } => {
+            Some(text)
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! The schema `star`: a look inside the server.
+
+use std::sync::Arc;
+
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
+use stardb_storage::{Relation, Stream};
+use stardb_types::Result;
+use stardb_types::value::{Interval, Value};
+
+use super::{Row, Source, View, row};
+use crate::Env;
+use crate::results::{Constraint, Report};
+use crate::scan::remote::Census;
+
+pub(super) static VIEWS: &[View] = &[
+    View {
+        schema: "star",
+        name: "streams",
+        columns: "name text, rows int8, bytes int8, segments int8, time_column text, location_column text, keywords_column text, \
+                  retention interval, max_size int8, replicas int4",
+        rows: Source::Stored(streams),
+    },
+    View {
+        schema: "star",
+        name: "slots",
+        columns: "stream text, start_time timestamptz, end_time timestamptz, rows int8, bytes int8, segments int8, in_memory bool",
+        rows: Source::Stored(slots),
+    },
+    View {
+        schema: "star",
+        name: "views",
+        columns: "stream text, definition text, bytes int8, hits int8",
+        rows: Source::Stored(views),
+    },
+    View {
+        schema: "star",
+        name: "topics",
+        columns: "model text, topic int4, label text, terms text[], share float8",
+        rows: Source::Catalog(topics),
+    },
+    View { schema: "star", name: "regions", columns: "name text, geom geometry", rows: Source::Catalog(regions) },
+    View {
+        schema: "star",
+        name: "queries",
+        columns: "name text, definition text, method text, seq int8, refreshed timestamptz, lag interval, state_bytes int8, \
+                  error text, runs_apart bool, approximation text[], error_bound float8, sample_rate float8",
+        rows: Source::Stored(queries),
+    },
+    View {
+        schema: "star",
+        name: "constraints",
+        columns: "stream text, kind text, columns text[], k int8, violations int8, holds bool, query text",
+        rows: Source::Stored(constraints),
+    },
+    View {
+        schema: "star",
+        name: "messages",
+        columns: "query text, seq int8, part int4, payload text",
+        rows: Source::Narrowed(messages),
+    },
+];
+
+fn streams(env: &Env) -> Result<Vec<Row>> {
+    let describe = |stream: &Arc<Stream>| {
+        let (definition, total) = (&stream.definition, Census::of(stream, env)?.total());
+        let name_of = |position: usize| definition.columns[position].name.as_str();
+        Ok(row! {
+            name: definition.name.as_str(),
+            rows: total.rows,
+            bytes: total.resident_bytes,
+            segments: total.segments,
+            time_column: name_of(definition.layout.time),
+            location_column: definition.layout.location.map(name_of),
+            keywords_column: definition.layout.keywords.map(name_of),
+            retention: definition.retention.map(Interval::of_elapsed),
+            max_size: definition.max_size.map(|size| size as i64),
+            replicas: definition.replicas as i64,
+        })
+    };
+    env.eval.snapshot.streams().map(describe).collect()
+}
+
+fn slots(env: &Env) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
+    for stream in env.eval.snapshot.streams() {
+        rows.extend(Census::of(stream, env)?.slots.into_iter().map(|((start, end), count)| {
+            row! {
+                stream: stream.definition.name.as_str(),
+                start_time: start,
+                end_time: end,
+                rows: count.rows,
+                bytes: count.bytes,
+                segments: count.segments,
+                in_memory: count.segments_on_disk == 0,
+            }
+        }));
+    }
+    Ok(rows)
+}
+
+fn views(env: &Env) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
+    for stream in env.eval.snapshot.streams() {
+        rows.extend(Census::of(stream, env)?.views.into_iter().map(|(definition, [bytes, hits])| {
+            row!(stream: stream.definition.name.as_str(), definition: definition, bytes: bytes, hits: hits)
+        }));
+    }
+    Ok(rows)
+}
+
+fn topics(env: &Env) -> Vec<Row> {
+    let all =
+        env.eval.snapshot.models().values().flat_map(|model| model.topics.iter().map(move |topic| (model, topic)));
+    all.map(|(model, topic)| {
+        let terms = Value::Array(topic.terms.iter().map(|term| term.as_str().into()).collect());
+        row!(model: model.name.as_str(), topic: topic.number, label: topic.label.as_str(), terms: terms, share: topic.share)
+    })
+    .collect()
+}
+
+fn regions(env: &Env) -> Vec<Row> {
+    env.eval.snapshot.regions().map(|(name, shape)| row!(name: name, geom: shape)).collect()
+}
+
+fn queries(env: &Env) -> Result<Vec<Row>> {
+    let describe = |report: Report| {
+        let query = env.eval.snapshot.with_id(report.id)?.as_query()?;
+        Some(row! {
+            name: query.name.as_str(),
+            definition: query.text.as_str(),
+            method: report.method,
+            seq: report.seq as i64,
+            refreshed: report.instant,
+            lag: Interval::of_elapsed(report.lag),
+            state_bytes: report.state_bytes as i64,
+            error: report.error.as_ref().map(ToString::to_string),
+            runs_apart: report.runs_apart,
+            approximation: report.accuracy.as_ref().map(|accuracy| Value::from_iter(accuracy.method_names())),
+            error_bound: report.accuracy.as_ref().map(|accuracy| accuracy.error),
+            sample_rate: report.accuracy.as_ref().map(|accuracy| accuracy.sample_rate),
+        })
+    };
+    Ok(env.results.reports()?.into_iter().filter_map(describe).collect())
+}
+
+fn constraints(env: &Env) -> Result<Vec<Row>> {
+    let describe = |report: &Report, constraint: &Constraint| {
+        let stream = env.eval.snapshot.with_id(constraint.stream)?;
+        let columns = constraint.columns.iter().filter_map(|column| Some(stream.columns().get(*column)?.name.as_str()));
+        Some(row! {
+                  stream: stream.name(),
+                  kind: constraint.kind.as_str(),
+                  columns: Value::from_iter(columns),
+                  k: constraint.k as i64,
+                  violations: constraint.violations as i64,
+                  holds: constraint.holds,
+                  query: env.eval.snapshot.with_id(report.id)?.name(),
+        })
+    };
+    let reports = env.results.reports()?;
+    Ok(reports
+        .iter()
+        .flat_map(|report| report.constraints.iter().filter_map(|constraint| describe(report, constraint)))
+        .collect())
+}
+
+/// Reads only what `query = '...'` and `seq > ...` leave, as a listener that catches up asks.
+fn messages(env: &Env, conditions: &[Expr]) -> Result<Vec<Row>> {
+    let (mut name, mut first) = (None, 0);
+    for condition in conditions {
+        let Expr::BinaryExpr(BinaryExpr { left, op, right }) = condition else { continue };
+        match (left.try_as_col().map(|column| column.name.as_str()), op, right.as_literal()) {
+            (Some("query"), Operator::Eq, Some(ScalarValue::Utf8(Some(wanted)))) => name = Some(wanted),
+            (Some("seq"), Operator::Gt | Operator::GtEq | Operator::Eq, Some(ScalarValue::Int64(Some(seq)))) => {
+                first = first.max(*seq)
+            }
+            _ => {}
+        }
+    }
+    let queries: Vec<_> = match name {
+        Some(name) => {
+            env.eval.snapshot.relation(name).and_then(Relation::as_query).map(|query| query.id).into_iter().collect()
+        }
+        None => env.eval.snapshot.queries().map(|query| query.id).collect(),
+    };
+    let mut rows = Vec::new();
+    for (id, message) in env.results.messages(&queries, first as u64)? {
+        let (name, seq) = (env.eval.snapshot.with_id(id).map(Relation::name), message.seq as i64);
+        rows.extend(
+            (1_i64..)
+                .zip(&message.parts)
+                .map(|(part, payload)| row!(query: name, seq: seq, part: part, payload: payload.as_str())),
+        );
+    }
+    Ok(rows)
+}

@@ -1,0 +1,37 @@
+//! What tests need of a running server. Only a debug build has these.
+
+use std::sync::atomic::Ordering;
+
+use stardb_functions::borrowed::{BORROWED, BORROWED_AGGREGATES};
+use stardb_functions::function::{Reads, Registry};
+use stardb_storage::{HOST_SHIFT, vital};
+use stardb_types::value::datetime::SECOND;
+
+/// Each function and operator as `name|type,type`. One of DataFusion's has `?` in the place of its types.
+fn signatures() -> Vec<String> {
+    let ours = crate::catalog::function_registry()
+        .all()
+        .filter(|function| function.name != "star.panic" && function.reads != Reads::Volatile)
+        .map(|function| format!("{}|{}", function.name, function.parameter_names().join(",")));
+    let mut all: Vec<_> =
+        ours.chain(BORROWED.iter().chain(BORROWED_AGGREGATES).map(|name| format!("{name}|?"))).collect();
+    all.sort();
+    all
+}
+
+pub(super) fn register(functions: &mut Registry) {
+    functions.add("star.panic", "int8 -> int8", |args| panic!("a test has asked for this with {}", args[0].int()));
+    functions
+        .add("star.panic_in", "text -> bool", |args| {
+            args[0].text().clone_into(&mut vital::DOOMED.lock());
+            Ok(true.into())
+        })
+        .reads(Reads::Volatile);
+    functions
+        .add("star.shift_host_clock", "int8 -> bool", |args| {
+            HOST_SHIFT.store(args[0].int() * SECOND, Ordering::Relaxed);
+            Ok(true.into())
+        })
+        .reads(Reads::Volatile);
+    functions.add("star.signatures", "text[]", |_| Ok(signatures().into_iter().collect()));
+}

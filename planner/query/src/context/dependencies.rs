@@ -1,0 +1,67 @@
+//! What a statement has turned out to depend on, which a continuous query or a generated column has to store.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use parking_lot::Mutex;
+use stardb_storage::{Read, Relation};
+
+/// The geometry values of named regions.
+pub type Regions = BTreeMap<String, Vec<u8>>;
+
+#[derive(Default)]
+struct Noted {
+    regions: Regions,
+    reads: BTreeMap<String, Read>,
+    models: BTreeSet<String>,
+    has_now: bool,
+    reads_clock: bool,
+}
+
+/// The binder notes each dependency as it comes to it.
+#[derive(Default)]
+pub struct Dependencies(Mutex<Noted>);
+
+impl Dependencies {
+    pub(super) fn note_region(&self, name: &str, shape: &[u8]) {
+        self.0.lock().regions.insert(name.to_owned(), shape.to_vec());
+    }
+
+    pub fn regions_used(&self) -> Regions {
+        self.0.lock().regions.clone()
+    }
+
+    pub(crate) fn note_read(&self, relation: &Relation) {
+        let read = Read { name: relation.name().to_owned(), id: relation.id(), columns: relation.columns().len() };
+        self.0.lock().reads.insert(read.name.clone(), read);
+    }
+
+    pub fn reads(&self) -> Vec<Read> {
+        self.0.lock().reads.values().cloned().collect()
+    }
+
+    pub(crate) fn note_model(&self, name: &str) {
+        self.0.lock().models.insert(name.to_owned());
+    }
+
+    pub fn models(&self) -> BTreeSet<String> {
+        self.0.lock().models.clone()
+    }
+
+    pub(crate) fn note_now(&self) {
+        self.0.lock().has_now = true;
+    }
+
+    /// Whether the statement has a `[NOW]` window.
+    pub fn has_now(&self) -> bool {
+        self.0.lock().has_now
+    }
+
+    pub(crate) fn note_clock(&self) {
+        self.0.lock().reads_clock = true;
+    }
+
+    /// Whether a literal has been taken from the clock.
+    pub fn reads_clock(&self) -> bool {
+        self.0.lock().reads_clock
+    }
+}

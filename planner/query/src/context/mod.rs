@@ -1,0 +1,93 @@
+//! What a statement is planned in.
+
+mod dependencies;
+mod parameters;
+mod runtime;
+
+use std::fmt;
+use std::sync::Arc;
+
+use stardb_functions::EvalContext;
+use stardb_storage::{CommitNumber, Micros, QueryDefinition, Snapshot};
+use stardb_types::{Error, Result, Settings};
+
+use self::dependencies::{Dependencies, Regions};
+pub use self::parameters::Parameters;
+pub use self::runtime::Runtime;
+use crate::results::{Answer, NoQueries, Results};
+
+/// What the binder and the scans need of one run of a statement.
+pub struct Env {
+    /// The part that the plan's expressions keep.
+    pub eval: Arc<EvalContext>,
+    pub runtime: Arc<Runtime>,
+    pub parameters: Parameters,
+    pub results: Arc<dyn Results>,
+    pub dependencies: Dependencies,
+    /// Why the snapshot may be out of date, in which case only `star.nodes` can be read.
+    pub cut_off: Option<Error>,
+    /// Shapes to use for named regions in place of the catalog's.
+    pub regions: Option<Regions>,
+    /// Whether the plan is to be kept up to date, and so must hold no rows and no time.
+    pub is_standing: bool,
+    /// A `[NOW]` window has the rows after this commit, or none.
+    pub since: Option<CommitNumber>,
+}
+
+impl fmt::Debug for Env {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.eval.fmt(out)
+    }
+}
+
+impl Env {
+    pub fn new(runtime: Arc<Runtime>, eval: EvalContext) -> Self {
+        Self {
+            eval: Arc::new(eval),
+            runtime,
+            parameters: Parameters::default(),
+            results: Arc::new(NoQueries),
+            dependencies: Dependencies::default(),
+            cut_off: None,
+            regions: None,
+            is_standing: false,
+            since: None,
+        }
+    }
+
+    /// A context at one instant, outside any session.
+    pub fn at(runtime: Arc<Runtime>, snapshot: Arc<Snapshot>, settings: Arc<Settings>, instant: Micros) -> Self {
+        let eval = EvalContext::new(runtime.memory.clone(), snapshot, settings, instant);
+        Self::new(runtime, eval)
+    }
+
+    /// The same without the database, for expressions that outlive the statement.
+    pub(crate) fn detached(&self, time: Micros) -> Self {
+        Self {
+            parameters: self.parameters.clone(),
+            is_standing: true,
+            ..Self::at(self.runtime.clone(), Arc::default(), self.eval.settings.clone(), time)
+        }
+    }
+
+    /// A named region's geometry value.
+    pub(crate) fn region(&self, name: &str) -> Option<Vec<u8>> {
+        let shape = match &self.regions {
+            Some(regions) => regions.get(name)?.clone(),
+            None => self.eval.snapshot.region(name)?.to_vec(),
+        };
+        self.dependencies.note_region(name, &shape);
+        Some(shape)
+    }
+
+    /// A continuous query's result. One that the statement's own transaction has created is not running yet, and is
+    /// evaluated on the spot.
+    pub fn result_of(&self, query: &Arc<QueryDefinition>) -> Result<Arc<Answer>> {
+        let answer = self.results.answer(query.id).unwrap_or_else(|| (self.runtime.evaluate_query)(query, self));
+        let answer = answer.map_err(|error| error.context(format_args!("continuous query \"{}\"", query.name)))?;
+        if let Some(accuracy) = &answer.accuracy {
+            self.eval.client.notice(format_args!("the result of \"{}\" is approximate, by {accuracy}", query.name))?;
+        }
+        Ok(answer)
+    }
+}

@@ -1,0 +1,99 @@
+//! What all queries share: DataFusion's rules, functions and memory pool.
+
+use std::any::{Any, TypeId};
+use std::sync::Arc;
+
+use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::{SessionState, SessionStateBuilder, TaskContext};
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::prelude::SessionConfig;
+use parking_lot::RwLock;
+use stardb_functions::QueryMemory;
+use stardb_storage::QueryDefinition;
+use stardb_types::Result;
+
+use crate::Env;
+use crate::results::Answer;
+
+/// Rules that would hide a condition on the clock, or make plans that incremental operators run worse.
+const NOT_FOR_STANDING: [&str; 5] = [
+    "common_sub_expression_eliminate",
+    "extract_leaf_expressions",
+    "push_down_leaf_projections",
+    "push_down_limit",
+    "single_distinct_aggregation_to_group_by",
+];
+
+/// Evaluates a continuous query that is not running.
+pub type EvaluateQuery = fn(&Arc<QueryDefinition>, &Env) -> Result<Arc<Answer>>;
+type Extensions = foldhash::HashMap<TypeId, Arc<dyn Any + Send + Sync>>;
+
+pub struct Runtime {
+    pub serial: SessionState,
+    pub parallel: SessionState,
+    /// Optimises the plans that are kept up to date.
+    pub standing: SessionState,
+
+    pub memory: Arc<QueryMemory>,
+    pub context: Arc<TaskContext>,
+    /// The same for an operator that is to pass on its rows as they come.
+    pub unbatched_context: Arc<TaskContext>,
+    pub evaluate_query: EvaluateQuery,
+    extensions: RwLock<Extensions>,
+}
+
+impl Runtime {
+    /// `query_memory` bounds what the sorts, joins and groups of all running queries may hold.
+    pub fn new(query_memory: usize, evaluate_query: EvaluateQuery) -> Result<Self> {
+        let memory = QueryMemory::new(query_memory);
+        let environment = RuntimeEnvBuilder::new()
+            .with_memory_pool(memory.clone())
+            .with_disk_manager_builder(DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled))
+            .build_arc()?;
+        let state = |partitions: usize| {
+            let mut config =
+                SessionConfig::new().with_target_partitions(partitions).with_round_robin_repartition(false);
+            let options = config.options_mut();
+            options.sql_parser.map_string_types_to_utf8view = false;
+            options.execution.skip_physical_aggregate_schema_check = true;
+            options.execution.sort_spill_reservation_bytes = 0;
+            let mut rules = PhysicalOptimizer::new().rules;
+            // It computes a select list before the filter, and so fails on rows that WHERE excludes.
+            rules.retain(|rule| rule.name() != "ProjectionPushdown");
+            let builder = SessionStateBuilder::new().with_config(config).with_runtime_env(environment.clone());
+            builder.with_default_features().with_physical_optimizer_rules(rules).build()
+        };
+        let (serial, parallel) = (state(1), state(rayon::current_num_threads()));
+        let mut rules = serial.optimizers().to_vec();
+        rules.retain(|rule| !NOT_FOR_STANDING.contains(&rule.name()));
+        let mut standing = SessionStateBuilder::new_from_existing(serial.clone()).with_optimizer_rules(rules).build();
+        standing.config_mut().options_mut().optimizer.enable_physical_uncorrelated_scalar_subquery = false;
+        Ok(Self {
+            context: parallel.task_ctx(),
+            unbatched_context: Arc::new(
+                TaskContext::from(&parallel).with_session_config(parallel.config().clone().with_batch_size(1)),
+            ),
+            standing,
+
+            memory,
+            serial,
+            parallel,
+            evaluate_query,
+            extensions: RwLock::default(),
+        })
+    }
+
+    /// The one value of a type that a higher layer keeps for all statements, such as its cache of plans.
+    pub fn extension<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        let find = |extensions: &Extensions| extensions.get(&TypeId::of::<T>())?.clone().downcast().ok();
+        if let Some(known) = find(&self.extensions.read()) {
+            return known;
+        }
+        let mut extensions = self.extensions.write();
+        let value = find(&extensions).unwrap_or_default();
+        extensions.insert(TypeId::of::<T>(), value.clone());
+        value
+    }
+}

@@ -1,0 +1,19 @@
+//! Keeps DataFusion's operators within the memory limit, and lets a cancel reach them.
+//!
+//! DataFusion counts a batch in rows, and copies a value for each row that has it. A polygon of 300 kB beside 8,192
+//! points would so become 2.5 GB, which no reservation sees.
+//!
+//! - [`sharing`] passes text, shapes and arrays through joins and unnests as views, which are not copied.
+//! - A [`guard`] above each operator cuts batches into pieces that are small when such views or constants are copied.
+//! - [`piecewise`] does the same within one expression, such as a join's condition.
+//! - [`window`] counts what window functions hold, which DataFusion does not.
+
+mod guard;
+mod piecewise;
+mod sharing;
+mod window;
+
+pub(crate) use self::guard::{copied_bytes, guard};
+pub(crate) use self::piecewise::stoppable;
+pub(crate) use self::sharing::share_across_joins;
+pub(crate) use self::window::{checked, evaluate_row_by_row};

@@ -1,0 +1,79 @@
+//! Expressions that are ready to evaluate, and columns that are known by their positions.
+
+use std::sync::{Arc, OnceLock};
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::{Field, Schema};
+use datafusion::common::DFSchema;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::Expr;
+use datafusion::logical_expr::simplify::SimplifyContext;
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion::physical_expr::PhysicalExpr;
+use stardb_storage::Type;
+use stardb_types::value::canonical;
+use stardb_types::{Error, Result};
+
+use crate::Runtime;
+
+/// An expression over the columns of a batch.
+pub struct PhysicalExpression {
+    pub physical: Arc<dyn PhysicalExpr>,
+    copied_bytes: OnceLock<usize>,
+}
+
+impl PhysicalExpression {
+    /// The expression is not simplified, so its order of evaluation stays.
+    pub fn new(expr: Expr, schema: &DFSchema, runtime: &Runtime) -> Result<Self> {
+        Ok(Self { physical: runtime.serial.create_physical_expr(expr, schema)?, copied_bytes: OnceLock::new() })
+    }
+
+    /// The bytes of constants that it copies for each row.
+    pub fn copied_bytes(&self) -> usize {
+        *self.copied_bytes.get_or_init(|| super::bounded::copied_bytes(&self.physical))
+    }
+
+    pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
+        if rows.num_rows() > 1 && self.copied_bytes() > 0 {
+            stardb_storage::interrupt::reserve(rows.num_rows() * self.copied_bytes());
+        }
+        Ok(canonical(&self.physical.evaluate(rows)?.into_array(rows.num_rows())?)?.0)
+    }
+}
+
+/// The column at a position of a [`numbered_schema`].
+pub fn numbered(position: usize) -> Expr {
+    datafusion::logical_expr::ident(format!("c{position}"))
+}
+
+pub fn number_of(expr: &Expr) -> Option<usize> {
+    expr.try_as_col()?.name.strip_prefix('c')?.parse().ok()
+}
+
+/// The positions of the numbered columns in an expression.
+pub fn numbers_in(expr: &Expr) -> Vec<usize> {
+    expr.column_refs().into_iter().filter_map(|column| number_of(&Expr::Column(column.clone()))).collect()
+}
+
+pub fn numbered_schema(types: &[Type]) -> Result<Arc<DFSchema>> {
+    let fields = types
+        .iter()
+        .enumerate()
+        .map(|(position, data_type)| Field::new(format!("c{position}"), data_type.arrow(), true));
+    Ok(Arc::new(DFSchema::try_from(Schema::new(fields.collect::<Vec<_>>()))?))
+}
+
+/// An expression over numbered columns, with those at other positions.
+pub fn renumbered(expr: Expr, position_of: &dyn Fn(usize) -> Option<usize>) -> Result<Expr> {
+    let moved = expr.transform_up(|part| match number_of(&part).map(position_of) {
+        Some(Some(position)) => Ok(Transformed::yes(numbered(position))),
+        Some(None) => Err(Error::internal("a column has been left out").into()),
+        None => Ok(Transformed::no(part)),
+    });
+    Ok(moved?.data)
+}
+
+pub fn simplify(expr: Expr, schema: &Arc<DFSchema>) -> Result<Expr> {
+    let simplifier = ExprSimplifier::new(SimplifyContext::builder().with_schema(schema.clone()).build());
+    Ok(simplifier.simplify(simplifier.coerce(expr, schema)?)?)
+}

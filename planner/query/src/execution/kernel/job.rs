@@ -1,0 +1,187 @@
+//! Runs an aggregation in the storage kernel, and turns its states into SQL values.
+
+use std::borrow::Cow;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
+use arrow::compute::take;
+use arrow::datatypes::{Int64Type, SchemaRef};
+use bigdecimal::BigDecimal;
+use bigdecimal::num_bigint::BigInt;
+use stardb_functions::scalar::sketch::Sketched;
+use stardb_functions::scalar::spread;
+use stardb_functions::scalar::topk::TopK;
+use stardb_storage::aggregate::{Aggregation, Groups, Measure, Partial, Sum};
+use stardb_storage::kernel::share_out;
+use stardb_storage::{Stream, Type};
+use stardb_types::value::{Coercion, ColumnBuilder, Value, type_of};
+use stardb_types::{Result, bail, batch_of};
+
+use crate::Env;
+use crate::scan::reading::Reading;
+use crate::scan::remote::{self, Access, Task};
+use crate::scan::{Demand, Reach, source as scan};
+
+/// Less work than this is done without handing the thread's other connections to another.
+const BLOCKING_ROWS: usize = 2_000_000;
+
+/// An aggregate function as the kernel computes it.
+#[derive(Hash)]
+pub(super) struct Function {
+    pub measure: Measure,
+    pub name: String,
+    /// The type of the column's values.
+    pub input: Type,
+    pub top_k: Option<TopK>,
+    pub sketched: Option<Sketched>,
+}
+
+/// Where the values of a key come from.
+pub(super) enum OutputKey {
+    /// The aggregation's next key, as it is or as the labels of times.
+    Stored,
+    Label,
+    /// Values by the labels of zones.
+    OfZone(ArrayRef),
+}
+
+/// Turns groups of states into the aggregate's rows.
+pub struct Output {
+    pub(super) keys: Vec<OutputKey>,
+    /// Each function, and the position of its measure.
+    pub(super) functions: Vec<(Function, usize)>,
+    pub(super) schema: SchemaRef,
+}
+
+impl Hash for Output {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.keys.iter().for_each(|key| std::mem::discriminant(key).hash(state));
+        (&self.functions, &self.schema).hash(state);
+    }
+}
+
+pub struct Job {
+    pub aggregation: Aggregation,
+    /// What its filter is made of, and in a standing plan the times that count besides.
+    pub demands: Vec<Demand>,
+    pub reach: Reach,
+    pub output: Output,
+    pub stream: Arc<Stream>,
+    pub(super) env: Arc<Env>,
+}
+
+impl Job {
+    /// How its rows are reached, and the aggregation for the cells that this leaves.
+    fn access(&self) -> (Access, Cow<'_, Aggregation>) {
+        let (access, mut aggregation) =
+            (Access::to(&self.stream, &self.aggregation.filter, &self.env), Cow::Borrowed(&self.aggregation));
+        if access.cells != aggregation.filter.cells {
+            aggregation.to_mut().filter.cells = access.cells.clone();
+        }
+        (access, aggregation)
+    }
+
+    /// What EXPLAIN shows.
+    pub fn describe(&self) -> String {
+        let ((access, aggregation), now) = (self.access(), self.env.eval.statement_time);
+        let reading = stardb_functions::blocking(true, || match &access.remote {
+            None => Reading::of(&aggregation, &access.stream, now),
+            Some(remote) => {
+                let task = Task::Explain(remote::Job::of(&aggregation)?, now);
+                let readings = remote.gather(&aggregation.filter, task, |bytes| Ok(bincode::deserialize(bytes)?))?;
+                Ok(readings.into_iter().fold(Reading::default(), Reading::and))
+            }
+        });
+        // If the rows cannot be reached, running the query says why.
+        let extent = reading.as_ref().ok().map(|reading| &reading.extent);
+        let mut line = format!("StreamAggregate: {}", scan::describe(&access, &aggregation.filter, extent));
+        line.extend(aggregation.zones.iter().map(|zones| format!(", zones={}", zones.len())));
+        line.extend(reading.map(|reading| format!(", {reading}")));
+        line
+    }
+
+    pub fn run(&self) -> Result<RecordBatch> {
+        let (access, aggregation) = self.access();
+        let segments = access.stream.segments_for(&aggregation.filter);
+        let is_long = segments.iter().map(|segment| segment.rows()).sum::<usize>() >= BLOCKING_ROWS
+            || !segments.iter().all(|segment| segment.is_in_memory());
+        stardb_functions::blocking(is_long, || self.compute(&aggregation, &access.stream))
+    }
+
+    fn compute(&self, aggregation: &Aggregation, stream: &Stream) -> Result<RecordBatch> {
+        let memory = self.env.runtime.memory.reservation("StreamAggregate");
+        let mut groups = stardb_storage::kernel::run(aggregation, stream, &scan::watch(&self.env, &memory))?;
+        if self.output.keys.is_empty() && groups.states.is_empty() {
+            groups.states.push(self.aggregation.empty_states(&self.stream.definition));
+        }
+        self.output.batch(groups)
+    }
+}
+
+impl Output {
+    pub fn batch(&self, Groups { labels, keys, states }: Groups) -> Result<RecordBatch> {
+        let types = self.schema.fields().iter().map(|field| type_of(field.data_type())).collect::<Result<Vec<_>>>()?;
+        let (key_types, function_types) = types.split_at(self.keys.len());
+        let (labels, mut stream_keys) = (UInt32Array::from(labels), keys.into_iter());
+        let keys = self.keys.iter().zip(key_types).map(|(key, data_type)| match key {
+            OutputKey::OfZone(values) => Ok(take(values, &labels, None)?),
+            _ => match (key, stream_keys.next()) {
+                (OutputKey::Label, Some(array)) => ColumnBuilder::collect(
+                    data_type,
+                    array.as_primitive::<Int64Type>().iter().map(|label| Ok(label.into())),
+                ),
+                (_, Some(array)) => Ok(array),
+                (_, None) => bail!(InternalError, "a key is missing"),
+            },
+        });
+        let results = self.functions.iter().zip(function_types).map(|((function, position), data_type)| {
+            let finish = |group: &Vec<Partial>| self.finish(&group[*position], function, data_type);
+            match function.top_k {
+                Some(_) => ColumnBuilder::collect(data_type, share_out(&states, finish)?.into_iter().map(Ok)),
+                None => ColumnBuilder::collect(data_type, states.iter().map(finish)),
+            }
+        });
+        batch_of(self.schema.clone(), keys.chain(results).collect::<Result<Vec<ArrayRef>>>()?, states.len())
+    }
+
+    fn finish(&self, state: &Partial, function: &Function, output: &Type) -> Result<Value<'static>> {
+        let scale = if let Type::Numeric(Some((_, scale))) = function.input { i64::from(scale) } else { 0 };
+        let exact = |digits: i128| match &function.input {
+            Type::Numeric(_) => Ok(BigDecimal::new(digits.into(), scale).into()),
+            _ => Value::from(BigDecimal::from(digits)).cast(
+                &Type::NUMERIC,
+                if output.is_number() { output } else { &Type::Int8 },
+                Coercion::Assignment,
+                &Default::default(),
+            ),
+        };
+        Ok(match state {
+            Partial::Count(count) => (*count as i64).into(),
+            Partial::ExactSum(Sum { count, .. }) | Partial::FloatSum(Sum { count, .. })
+                if matches!(function.measure, Measure::Count(_)) =>
+            {
+                (*count as i64).into()
+            }
+            Partial::ExactSum(Sum { count: 0, .. }) | Partial::FloatSum(Sum { count: 0, .. }) => Value::Null,
+            Partial::ExactSum(total) => exact(total.sum)?,
+            Partial::FloatSum(total) => Value::Float(total.sum).fit(output)?,
+            Partial::Extreme(best) if function.input.is_float() => best.float(function.measure).into(),
+            Partial::Extreme(best) => best.exact(function.measure).map(exact).transpose()?.into(),
+            Partial::ExactSpread(state) => {
+                let squares = BigDecimal::new(BigInt::from_signed_bytes_le(&state.squares().to_le_bytes()), 2 * scale);
+                let sums = [state.sum.count.into(), BigDecimal::new(state.sum.sum.into(), scale), squares];
+                spread::of_sums(&function.name, &sums)?.into()
+            }
+            Partial::FloatSpread(state) => spread::of_deviations(&function.name, state.count, state.deviations).into(),
+            Partial::Registers(_) | Partial::Histogram(_) => match &function.sketched {
+                Some(sketched) => sketched.finish(state)?,
+                None => bail!(InternalError, "the function has no sketch"),
+            },
+            Partial::Terms(pieces) => match &function.top_k {
+                Some(top_k) => top_k.finish_pieces(pieces),
+                None => bail!(InternalError, "only TopK counts terms"),
+            },
+        })
+    }
+}

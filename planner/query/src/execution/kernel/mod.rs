@@ -1,0 +1,221 @@
+//! Hands filter-and-aggregate over one stream to the storage kernel.
+//!
+//! That takes an aggregate whose conditions the indexes answer exactly, whose keys are columns or
+//! cuts of the event time, and whose functions have mergeable states. The stream may be joined by
+//! its location with a table of [`zones`], which can give keys too.
+
+mod flatten;
+mod job;
+mod zones;
+
+use std::sync::Arc;
+
+use arrow::datatypes::{Field, Schema};
+use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::Transformed;
+use datafusion::datasource::provider_as_source;
+use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder};
+use stardb_functions::function::Call;
+use stardb_functions::scalar::aggregate::Reduction;
+use stardb_functions::scalar::sketch::Sketched;
+use stardb_functions::scalar::topk::{Form, TopK};
+use stardb_functions::scalar::{space, spread};
+use stardb_storage::Type;
+use stardb_storage::aggregate::{Aggregation, Key, Measure};
+use stardb_types::Result;
+use stardb_types::value::datetime::{HOUR, MINUTE};
+use stardb_types::value::unit_name;
+
+use self::flatten::{Flat, is_over, substitute};
+use self::job::{Function, OutputKey};
+pub use self::job::{Job, Output};
+pub(crate) use self::zones::MAX_ZONES;
+use self::zones::ZoneTable;
+use crate::Env;
+use crate::scan::leaf::Leaf;
+use crate::scan::{Attribute, Cut, Demand, StreamSource, conditions};
+
+pub(super) fn rewrite(plan: LogicalPlan, env: &Env) -> Result<LogicalPlan> {
+    let mut jobs = 0;
+    let rewritten = plan.transform_up_with_subqueries(|node| {
+        let LogicalPlan::Aggregate(aggregate) = &node else { return Ok(Transformed::no(node)) };
+        let Some(job) = recognise(aggregate, env).map(Arc::new) else { return Ok(Transformed::no(node)) };
+        let described = job.clone();
+        let leaf = Leaf::new(
+            move || described.describe(),
+            job.output.schema.clone(),
+            1,
+            1000,
+            move |_| {
+                let job = job.clone();
+                Box::new(std::iter::once_with(move || job.run()))
+            },
+        );
+        let columns = aggregate.schema.iter().enumerate().map(|(position, (qualifier, field))| {
+            super::expression::numbered(position).alias_qualified(qualifier.cloned(), field.name())
+        });
+        // DataFusion compares scans by name and schema, and runs subqueries that compare equal only once.
+        jobs += 1;
+        let scan = LogicalPlanBuilder::scan(format!("kernel_{jobs}"), provider_as_source(Arc::new(leaf)), None)?;
+        Ok(Transformed::yes(scan.project(columns)?.build()?))
+    });
+    Ok(rewritten?.data)
+}
+
+/// The kernel's job for an aggregate. One with a faulty region has none, and fails the usual way.
+pub fn recognise(aggregate: &Aggregate, env: &Env) -> Option<Job> {
+    let mut flat = Flat::default();
+    let columns = flat.add(&aggregate.input, env)?;
+    let flatten = |expr: &Expr| substitute(expr, aggregate.input.schema(), &columns, env);
+    let (side, source) =
+        flat.scans.iter().enumerate().find_map(|(side, scan)| Some((side, StreamSource::of(scan)?)))?;
+    source.is_plain().then_some(())?;
+    let functions =
+        aggregate.aggr_expr.iter().map(|expr| function(&flatten(expr).filter(|expr| is_over(expr, side))?, source));
+    let functions = functions.collect::<Option<Vec<_>>>()?;
+    let mut measures = Vec::new();
+    let states = functions.iter().map(|function| {
+        // A sum has a count with it.
+        let measure = match function.measure {
+            Measure::Count(column) if functions.iter().any(|other| other.measure == Measure::Sum(column)) => {
+                Measure::Sum(column)
+            }
+            measure => measure,
+        };
+        measures.iter().position(|known| *known == measure).unwrap_or_else(|| {
+            measures.push(measure);
+            measures.len() - 1
+        })
+    });
+    let states: Vec<_> = states.collect();
+    let keys = aggregate.group_expr.iter().map(flatten).collect::<Option<Vec<_>>>()?;
+    let (own_keys, table_keys): (Vec<_>, Vec<_>) = keys.iter().cloned().partition(|key| is_over(key, side));
+    let own_keys: Vec<_> = own_keys.iter().map(|expr| key(expr, source)).collect::<Option<_>>()?;
+
+    let (own, others): (Vec<_>, Vec<_>) = flat.conditions.into_iter().partition(|expr| is_over(expr, side));
+    let mut filter = source.filter(&[]).ok()?;
+    let demands =
+        own.iter().map(|expr| Some(conditions::recognise(expr, source).filter(|condition| condition.is_exact)?.demand));
+    let mut demands = demands.collect::<Option<Vec<_>>>()?;
+    let reach = Demand::take_reach(&mut demands).and(source.reach());
+    demands.iter().try_for_each(|demand| demand.narrow(&mut filter)).ok()?;
+    let zones = match flat.scans.get(1 - side) {
+        None => None,
+        Some(_) if env.is_standing => return None,
+        Some(scan) => {
+            let (conditions, across): (Vec<_>, Vec<_>) = others.into_iter().partition(|expr| is_over(expr, 1 - side));
+            let [condition] = across.as_slice() else { return None };
+            let (location, shape, predicate) = space::predicate(condition, |first, _| is_over(first, side))?;
+            let Attribute::Stored(column) = source.attribute(location).filter(|_| is_over(location, side))? else {
+                return None;
+            };
+            let is_plain = Some(column) == source.stream.definition.layout.location
+                && table_keys.iter().chain([shape]).all(|expr| is_over(expr, 1 - side));
+            let table =
+                ZoneTable { scan, side: 1 - side, conditions, keys: table_keys, shape: shape.clone(), predicate };
+            Some(is_plain.then(|| table.read(env))?.ok()??)
+        }
+    };
+    let (zones, by_label): (_, Option<Vec<_>>) = zones.map(|read| (read.zones, read.keys)).unzip();
+    let mut by_label = by_label.into_iter().flatten();
+    let fields = aggregate.schema.fields().iter().enumerate();
+    let fields = fields
+        .map(|(position, field)| Field::new(format!("c{position}"), field.data_type().clone(), field.is_nullable()));
+    let mut stream_keys =
+        own_keys.iter().map(|key| if matches!(key, Key::Time(_)) { OutputKey::Label } else { OutputKey::Stored });
+    let output_key = |key| if is_over(key, side) { stream_keys.next() } else { by_label.next().map(OutputKey::OfZone) };
+    let output = Output {
+        keys: keys.iter().map(output_key).collect::<Option<_>>()?,
+        functions: functions.into_iter().zip(states).collect(),
+        schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),
+    };
+    let aggregation =
+        Aggregation { filter, zones, keys: own_keys, measures, use_views: env.eval.settings.is_on("star.use_views") };
+    Some(Job { aggregation, demands, reach, output, stream: source.stream.clone(), env: source.env.clone() })
+}
+
+fn key(expr: &Expr, source: &StreamSource) -> Option<Key> {
+    let definition = &source.stream.definition;
+    if let Some((call, [Expr::Literal(ScalarValue::Utf8(Some(unit)), _), time])) = Call::of(expr)
+        && call.name() == "date_trunc"
+        && matches!(source.attribute(time)?, Attribute::Stored(column) if column == definition.layout.time)
+    {
+        let (_, width) =
+            [("hour", HOUR), ("minute", MINUTE)].into_iter().find(|(name, _)| unit_name(unit) == Some(name))?;
+        return Some(Key::Time(Arc::new(Cut::new(width, source.env.eval.locale().zone))));
+    }
+    match source.attribute(expr)? {
+        Attribute::Cut(cut) => Some(Key::Time(Arc::new(cut))),
+        // Floats have two zeros that are equal and look different.
+        Attribute::Stored(column) => (!definition.columns[column].data_type.is_float()).then_some(Key::Column(column)),
+    }
+}
+
+fn function(expr: &Expr, source: &StreamSource) -> Option<Function> {
+    let Expr::AggregateFunction(aggregate) = expr else { return None };
+    let params = &aggregate.params;
+    let [operand] = params.args.as_slice() else { return None };
+    if params.distinct || params.filter.is_some() {
+        return None;
+    }
+    let name = aggregate.func.name().to_owned();
+    if name == "count" && operand.as_literal().is_some_and(|value| !value.is_null()) {
+        return Some(Function { measure: Measure::Rows, name, input: Type::Int8, top_k: None, sketched: None });
+    }
+    let definition = &source.stream.definition;
+    let reduction = Reduction::named(&name);
+    let sketched = aggregate.func.inner().downcast_ref::<Sketched>().cloned();
+    let is_percentile = sketched.as_ref().is_some_and(|sketched| sketched.fraction().is_some());
+    let is_spread = spread::is_one(&name);
+    let operand = match Call::of(operand) {
+        Some((call, [inner])) if call.name() == spread::SQUARABLE => inner,
+        _ => operand,
+    };
+    // A sum widens its values first, which the kernel's own sum makes needless.
+    let column = match (Call::of(operand), reduction) {
+        (Some((call, [column])), Some(Reduction::Sum | Reduction::WideSum))
+            if call.is_cast()
+                && Reduction::WideSum.types(&call.types[0]).is_ok_and(|(input, _)| input == call.returns) =>
+        {
+            column
+        }
+        (Some((call, [column])), _)
+            if is_percentile
+                && call.is_cast()
+                && (call.types[0].is_integer() || call.types[0].is_float())
+                && call.returns == Type::Float8 =>
+        {
+            column
+        }
+        (Some((call, [column])), _)
+            if is_spread && call.is_cast() && call.types[0].is_float() && call.returns == Type::Float8 =>
+        {
+            column
+        }
+        _ => operand,
+    };
+    let Attribute::Stored(position) = source.attribute(column)? else { return None };
+    let input = definition.columns[position].data_type.clone();
+    let top_k = aggregate.func.inner().downcast_ref::<TopK>().cloned();
+    let measure = match reduction {
+        None if let Some(top_k) = &top_k
+            && Some(position) == definition.layout.keywords =>
+        {
+            if top_k.form == Form::Approximate {
+                Measure::FrequentTerms
+            } else {
+                Measure::Terms
+            }
+        }
+        None if is_percentile => Measure::Histogram(position),
+        None if sketched.is_some() && Some(position) != definition.layout.location => Measure::Distinct(position),
+        None if name == "count" && Some(position) != definition.layout.location => Measure::Count(position),
+        _ if !Measure::takes(&input) => return None,
+        None if is_spread => Measure::Spread(position),
+        Some(Reduction::Min) => Measure::Min(position),
+        Some(Reduction::Max) => Measure::Max(position),
+        Some(_) if input != Type::Float4 || column != operand => Measure::Sum(position),
+        _ => return None,
+    };
+    Some(Function { measure, name, input, top_k, sketched })
+}

@@ -1,0 +1,49 @@
+//! From a bound plan to running operators.
+//!
+//! DataFusion optimises the plan. Then [`kernel`], [`nearest`] and [`spatial_join`] hand what they can to storage, and
+//! [`bounded`] keeps the other operators within the memory limit. A plain aggregate goes [`direct`] to the kernel.
+
+pub(crate) mod bounded;
+pub(crate) mod direct;
+pub mod expression;
+pub mod kernel;
+mod nearest;
+pub(crate) mod opaque;
+pub mod short_circuit;
+mod spatial_join;
+
+use std::sync::Arc;
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+use stardb_types::Result;
+
+use crate::Env;
+use crate::scan::StreamSource;
+
+/// A scan of fewer rows than this is not worth spreading over threads.
+const PARALLEL_ROWS: usize = 32_768;
+
+pub(crate) async fn compile(plan: LogicalPlan, env: &Arc<Env>) -> Result<Arc<dyn ExecutionPlan>> {
+    let plan = env.runtime.memory.metered_planning(|| optimise(plan, env))?;
+    let mut rows = 0;
+    plan.apply_with_subqueries(|node| {
+        if let LogicalPlan::TableScan(scan) = node {
+            rows += StreamSource::of(scan).map_or(0, |source| source.most_rows(&scan.filters));
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    let state = if rows < PARALLEL_ROWS { &env.runtime.serial } else { &env.runtime.parallel };
+    let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(spatial_join::Planner)]);
+    Ok(planner.create_physical_plan(&plan, state).await?)
+}
+
+fn optimise(plan: LogicalPlan, env: &Arc<Env>) -> Result<LogicalPlan> {
+    let mut plan = env.runtime.serial.optimize(&plan)?;
+    if env.eval.settings.is_on("star.use_indexes") {
+        plan = spatial_join::rewrite(nearest::rewrite(kernel::rewrite(plan, env)?)?)?;
+    }
+    bounded::share_across_joins(short_circuit::rewrite(plan)?, &env.runtime)
+}

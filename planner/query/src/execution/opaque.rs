@@ -1,0 +1,59 @@
+//! A large constant in the form of a function, until the optimiser or the kernel evaluates it.
+//!
+//! DataFusion prints a literal, byte by byte, whenever it asks for the type of an expression that
+//! has it. For a polygon that takes longer than running the query.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion::common::{DataFusionError, ScalarValue};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, lit,
+};
+
+const LARGE_BYTES: usize = 128;
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Opaque {
+    name: String,
+    value: Arc<ScalarValue>,
+    signature: Signature,
+}
+
+/// An expression with this value.
+pub(crate) fn constant(value: ScalarValue) -> Expr {
+    let (ScalarValue::LargeBinary(Some(bytes)) | ScalarValue::BinaryView(Some(bytes))) = &value else {
+        return lit(value);
+    };
+    if bytes.len() < LARGE_BYTES {
+        return lit(value);
+    }
+    let name = format!("shape {:x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(bytes));
+    let signature = Signature::nullary(Volatility::Immutable);
+    ScalarUDF::new_from_impl(Opaque { name, value: Arc::new(value), signature }).call(Vec::new())
+}
+
+/// The value, if [`constant`] has hidden one in the expression.
+pub(crate) fn value_of(expr: &Expr) -> Option<&ScalarValue> {
+    let Expr::ScalarFunction(function) = expr else { return None };
+    Some(&function.func.inner().downcast_ref::<Opaque>()?.value)
+}
+
+impl ScalarUDFImpl for Opaque {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn return_type(&self, _: &[DataType]) -> Result<DataType, DataFusionError> {
+        Ok(self.value.data_type())
+    }
+
+    fn invoke_with_args(&self, _: ScalarFunctionArgs) -> Result<ColumnarValue, DataFusionError> {
+        Ok(ScalarValue::clone(&self.value).into())
+    }
+}

@@ -1,0 +1,346 @@
+//! Holds the side with the shapes in memory, indexed, and streams the other side past it.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use arrow::array::{AsArray, LargeBinaryArray, RecordBatch, UInt32Array, new_null_array};
+use arrow::compute::{concat_batches, take};
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::DataFusionError;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties, execute_stream,
+};
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use stardb_storage::interrupt;
+use stardb_storage::space::{Predicate, ShapeIndex};
+use stardb_types::{Error, Result, batch_of, width};
+use tokio::sync::OnceCell;
+
+use super::Outcome;
+use crate::scan::{Batches, leaf};
+
+const BATCH_ROWS: usize = 16_384;
+/// A batch of locations with more pairs than this is joined in parts.
+const MAX_PAIRS: usize = 1 << 20;
+/// The rows of some pairs take about this much at most.
+const BATCH_BYTES: usize = 4 << 20;
+const CACHED_INDEXES: usize = 8;
+const MAX_CACHED_BYTES: usize = 32 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Side {
+    Locations,
+    Shapes,
+}
+
+/// Which rows of a side come out on their own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Keep {
+    None,
+    Matched,
+    Unmatched,
+}
+
+type Columns = Vec<(Side, usize)>;
+
+#[derive(Debug)]
+pub(super) struct Spec {
+    pub name: &'static str,
+    pub predicate: Predicate,
+    pub location: Arc<dyn PhysicalExpr>,
+    pub shape: Arc<dyn PhysicalExpr>,
+    /// The rest of the join's condition, with the columns that it reads.
+    pub residual: Option<(Arc<dyn PhysicalExpr>, SchemaRef, Columns)>,
+    pub keep: [Keep; 2],
+    pub yields_pairs: bool,
+    pub columns: Columns,
+    pub schema: SchemaRef,
+}
+
+#[derive(Debug)]
+struct Built {
+    rows: RecordBatch,
+    index: Arc<ShapeIndex>,
+    matched: Vec<AtomicBool>,
+    _memory: MemoryReservation,
+}
+
+/// The index over some shapes. A table is usually joined again and again as it is, and preparing
+/// its regions costs more than comparing its bytes.
+fn index_over(shapes: LargeBinaryArray, predicate: Predicate) -> Result<Arc<ShapeIndex>> {
+    static RECENT: Mutex<VecDeque<Arc<ShapeIndex>>> = Mutex::new(VecDeque::new());
+    let recent = RECENT.lock().clone();
+    if let Some(index) = recent.into_iter().find(|index| index.predicate() == predicate && *index.shapes() == shapes) {
+        return Ok(index);
+    }
+    let index = Arc::new(ShapeIndex::new(shapes, predicate)?);
+    if index.shapes().value_data().len() <= MAX_CACHED_BYTES {
+        let mut recent = RECENT.lock();
+        recent.truncate(CACHED_INDEXES - 1);
+        recent.push_front(index.clone());
+    }
+    Ok(index)
+}
+
+fn geometries(expr: &Arc<dyn PhysicalExpr>, rows: &RecordBatch) -> Result<LargeBinaryArray> {
+    let values = expr.evaluate(rows)?.into_array(rows.num_rows())?;
+    Ok(arrow::compute::cast(&values, &DataType::LargeBinary)?.as_binary().clone())
+}
+
+/// The columns of some rows of both sides. A side without rows gives NULLs.
+fn gather(schema: &SchemaRef, columns: &Columns, sides: [Option<(&RecordBatch, &[u32])>; 2]) -> Result<RecordBatch> {
+    let count = sides.iter().flatten().next().map_or(0, |(_, rows)| rows.len());
+    let sides = sides.map(|side| side.map(|(batch, rows)| (batch, UInt32Array::from(rows.to_vec()))));
+    let arrays = columns.iter().zip(schema.fields()).map(|((side, column), field)| match &sides[*side as usize] {
+        Some((batch, rows)) => Ok(take(batch.column(*column), rows, None)?),
+        None => Ok(new_null_array(field.data_type(), count)),
+    });
+    batch_of(schema.clone(), arrays.collect::<Result<_>>()?, count)
+}
+
+impl Spec {
+    async fn build(&self, shapes: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<Arc<Built>> {
+        let memory = MemoryConsumer::new("SpatialJoin").register(context.memory_pool());
+        let (schema, mut input, mut batches) = (shapes.schema(), execute_stream(shapes, context)?, Vec::new());
+        while let Some(batch) = input.try_next().await? {
+            memory.try_grow(batch.get_array_memory_size())?;
+            batches.push(batch);
+        }
+        let rows = concat_batches(&schema, &batches)?;
+        Ok(Arc::new(Built {
+            index: index_over(geometries(&self.shape, &rows)?, self.predicate)?,
+            matched: (0..rows.num_rows()).map(|_| AtomicBool::new(false)).collect(),
+            rows,
+            _memory: memory,
+        }))
+    }
+
+    /// The columns that are copied for each pair: for the result, and for the rest of the condition.
+    fn copied_columns(&self) -> impl Iterator<Item = &(Side, usize)> {
+        self.columns.iter().chain(self.residual.iter().flat_map(|(.., columns)| columns))
+    }
+
+    /// What one pair takes in those columns.
+    fn pair_bytes(&self, sides: [&RecordBatch; 2], rows: [u32; 2]) -> usize {
+        let bytes = |(side, column): &(Side, usize)| {
+            let row = rows[*side as usize] as usize;
+            width::bytes_of(sides[*side as usize].column(*column), row..row + 1)
+        };
+        self.copied_columns().map(bytes).sum()
+    }
+
+    /// The rows of one side that come out on their own.
+    fn alone(
+        &self,
+        side: Side,
+        batch: &RecordBatch,
+        matched: impl IntoIterator<Item = bool>,
+    ) -> Result<Option<RecordBatch>> {
+        let wanted = match self.keep[side as usize] {
+            Keep::None => return Ok(None),
+            keep => keep == Keep::Matched,
+        };
+        let rows: Vec<u32> = (0..).zip(matched).filter(|(_, matched)| *matched == wanted).map(|(row, _)| row).collect();
+        let sides = [Side::Locations, Side::Shapes].map(|each| (each == side).then_some((batch, rows.as_slice())));
+        gather(&self.schema, &self.columns, sides).map(Some)
+    }
+}
+
+/// The result for one batch of locations, which is computed as it is read.
+struct Probe {
+    spec: Arc<Spec>,
+    built: Arc<Built>,
+    /// The parts that are still to be joined, last first.
+    parts: Vec<RecordBatch>,
+    /// The part at hand, its pairs, how many of them have been given, and which of its rows have had one.
+    part: Option<RecordBatch>,
+    pairs: [Vec<u32>; 2],
+    given: usize,
+    matched: Vec<bool>,
+}
+
+impl Probe {
+    fn new(spec: Arc<Spec>, built: Arc<Built>, batch: RecordBatch) -> Self {
+        Self { spec, built, parts: vec![batch], part: None, pairs: Default::default(), given: 0, matched: Vec::new() }
+    }
+
+    fn find_pairs(&mut self, part: RecordBatch) -> Result<()> {
+        let rows = part.num_rows();
+        let mut count = 0;
+        let mut locations = Vec::with_capacity(rows);
+        let mut shapes = Vec::with_capacity(rows);
+        self.built.index.join(&geometries(&self.spec.location, &part)?, |location, shape| {
+            count += 1;
+            if count <= MAX_PAIRS || rows == 1 {
+                locations.push(location);
+                shapes.push(shape);
+            }
+        })?;
+        if count > locations.len() {
+            let length = (rows * MAX_PAIRS / count / 2).max(1);
+            self.parts.extend((0..rows).step_by(length).rev().map(|start| part.slice(start, length.min(rows - start))));
+        } else {
+            self.pairs = [locations, shapes];
+            self.given = 0;
+            self.matched = vec![false; rows];
+            self.part = Some(part);
+        }
+        Ok(())
+    }
+
+    /// How many of the next pairs make one batch.
+    fn batch_length(&self, sides: [&RecordBatch; 2]) -> usize {
+        let [locations, shapes] = self.pairs.each_ref().map(|rows| &rows[self.given..]);
+        let most = locations.len().min(BATCH_ROWS);
+        let is_wide = |(side, column): &(Side, usize)| {
+            width::reaches(&sides[*side as usize].column(*column).clone().into(), BATCH_BYTES / BATCH_ROWS * 4)
+        };
+        if !self.spec.copied_columns().any(is_wide) {
+            return most;
+        }
+        let mut bytes = 0;
+        let fits = |pair: &usize| {
+            let had_room = bytes < BATCH_BYTES;
+            bytes += self.spec.pair_bytes(sides, [locations[*pair], shapes[*pair]]);
+            had_room
+        };
+        (0..most).take_while(fits).count()
+    }
+
+    fn next_pairs(&mut self, part: &RecordBatch) -> Result<Option<RecordBatch>> {
+        let spec = &self.spec;
+        let built = &self.built;
+        let taken = self.given..self.given + self.batch_length([part, &built.rows]);
+        self.given = taken.end;
+        let [mut locations, mut shapes] = self.pairs.each_ref().map(|rows| rows[taken.clone()].to_vec());
+        if let Some((condition, schema, columns)) = &spec.residual {
+            let pairs = gather(schema, columns, [Some((part, &locations)), Some((&built.rows, &shapes))])?;
+            let holds = condition.evaluate(&pairs)?.into_array(pairs.num_rows())?;
+            for rows in [&mut locations, &mut shapes] {
+                let mut holds = holds.as_boolean().iter();
+                rows.retain(|_| holds.next() == Some(Some(true)));
+            }
+        }
+        if spec.keep != [Keep::None; 2] {
+            locations.iter().for_each(|row| self.matched[*row as usize] = true);
+            shapes.iter().for_each(|row| built.matched[*row as usize].store(true, Ordering::Relaxed));
+        }
+        let sides = [Some((part, &locations[..])), Some((&built.rows, &shapes[..]))];
+        spec.yields_pairs.then(|| gather(&spec.schema, &spec.columns, sides)).transpose()
+    }
+
+    fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
+        loop {
+            interrupt::check();
+            let batch = match self.part.clone() {
+                Some(part) if self.given < self.pairs[0].len() => self.next_pairs(&part)?,
+                Some(part) => {
+                    self.part = None;
+                    self.spec.alone(Side::Locations, &part, std::mem::take(&mut self.matched))?
+                }
+                None => match self.parts.pop() {
+                    Some(part) => self.find_pairs(part).map(|()| None)?,
+                    None => return Ok(None),
+                },
+            };
+            if batch.is_some() {
+                return Ok(batch);
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct SpatialJoinExec {
+    spec: Arc<Spec>,
+    locations: Arc<dyn ExecutionPlan>,
+    shapes: Arc<dyn ExecutionPlan>,
+    built: Arc<OnceCell<Result<Arc<Built>>>>,
+    /// The partitions that have not finished. The last one yields the shapes' own rows.
+    running: Arc<AtomicUsize>,
+    properties: Arc<PlanProperties>,
+}
+
+impl SpatialJoinExec {
+    pub fn new(spec: Arc<Spec>, locations: Arc<dyn ExecutionPlan>, shapes: Arc<dyn ExecutionPlan>) -> Self {
+        let partitions = locations.output_partitioning().partition_count();
+        Self {
+            properties: leaf::properties(spec.schema.clone(), partitions),
+            running: Arc::new(AtomicUsize::new(partitions)),
+            built: Arc::default(),
+            spec,
+            locations,
+            shapes,
+        }
+    }
+}
+
+impl DisplayAs for SpatialJoinExec {
+    fn fmt_as(&self, _: DisplayFormatType, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            out,
+            "SpatialJoin: {} with {} through an R-tree on {}",
+            self.spec.name, self.spec.location, self.spec.shape
+        )
+    }
+}
+
+impl ExecutionPlan for SpatialJoinExec {
+    fn name(&self) -> &str {
+        "SpatialJoin"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        vec![&self.locations, &self.shapes]
+    }
+
+    fn apply_expressions(
+        &self,
+        visit: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Outcome<TreeNodeRecursion>,
+    ) -> Outcome<TreeNodeRecursion> {
+        let residual = self.spec.residual.iter().map(|(condition, ..)| condition);
+        let mut expressions = [&self.spec.location, &self.spec.shape].into_iter().chain(residual);
+        expressions.try_fold(TreeNodeRecursion::Continue, |so_far, expr| so_far.visit_sibling(|| visit(expr)))
+    }
+
+    fn with_new_children(self: Arc<Self>, inputs: Vec<Arc<dyn ExecutionPlan>>) -> Outcome<Arc<dyn ExecutionPlan>> {
+        Ok(Arc::new(Self::new(self.spec.clone(), inputs[0].clone(), inputs[1].clone())))
+    }
+
+    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Outcome<SendableRecordBatchStream> {
+        let input = self.locations.execute(partition, context.clone())?;
+        let (spec, shapes, built, running) =
+            (self.spec.clone(), self.shapes.clone(), self.built.clone(), self.running.clone());
+        let output = stream::once(async move {
+            let built = built.get_or_init(|| spec.build(shapes, context)).await.clone()?;
+            // `None` marks the end of the partition's input.
+            let output = input.map(Some).chain(stream::iter([None])).map(move |batch| -> Result<Batches> {
+                Ok(match batch {
+                    Some(batch) => {
+                        let mut probe = Probe::new(spec.clone(), built.clone(), batch?);
+                        Box::new(std::iter::from_fn(move || probe.next_batch().transpose()))
+                    }
+                    None if running.fetch_sub(1, Ordering::AcqRel) > 1 => Box::new(std::iter::empty()),
+                    None => {
+                        let matched = built.matched.iter().map(|matched| matched.load(Ordering::Relaxed));
+                        Box::new(spec.alone(Side::Shapes, &built.rows, matched).transpose().into_iter())
+                    }
+                })
+            });
+            Ok::<_, Error>(output.map_ok(stream::iter).try_flatten())
+        });
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), output.try_flatten().map_err(DataFusionError::from))))
+    }
+}

@@ -1,0 +1,94 @@
+//! What a statement can learn of the running continuous queries.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
+use serde::{Deserialize, Serialize};
+use stardb_functions::accuracy::Accuracy;
+use stardb_storage::{Message, Micros, ObjectId, Type};
+use stardb_types::{Error, OutputColumn, Result};
+
+/// A query's whole result at one instant, or the rows that it has gained or lost.
+#[derive(Debug)]
+pub struct Answer {
+    pub columns: Arc<[OutputColumn]>,
+    pub batches: Vec<RecordBatch>,
+    /// `None` if it is exact.
+    pub accuracy: Option<Accuracy>,
+}
+
+impl Answer {
+    /// Its rows as an Arrow IPC stream, for another node.
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let mut writer = StreamWriter::try_new(Vec::new(), &OutputColumn::schema(&self.columns))?;
+        self.batches.iter().try_for_each(|batch| writer.write(batch))?;
+        let columns: Vec<_> = self.columns.iter().map(|column| (&column.name, &column.data_type)).collect();
+        Ok([bincode::serialize(&(columns, &self.accuracy))?, writer.into_inner()?].concat())
+    }
+
+    pub fn decode(mut bytes: &[u8]) -> Result<Self> {
+        let (columns, accuracy): (Vec<(String, Type)>, _) = bincode::deserialize_from(&mut bytes)?;
+        Ok(Self {
+            columns: columns.into_iter().map(|(name, data_type)| OutputColumn::new(name, data_type)).collect(),
+            batches: StreamReader::try_new(bytes, None)?.collect::<Result<_, _>>()?,
+            accuracy,
+        })
+    }
+}
+
+/// How a running query is doing.
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
+pub struct Report {
+    pub id: ObjectId,
+    pub seq: u64,
+    /// Its latest instant.
+    pub instant: Micros,
+    pub lag: Micros,
+    pub state_bytes: usize,
+    pub method: String,
+    pub error: Option<Error>,
+    /// Whether it has been moved to a thread for heavy queries.
+    pub runs_apart: bool,
+    pub accuracy: Option<Accuracy>,
+    pub constraints: Vec<Constraint>,
+}
+
+/// A k-constraint that has been observed.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Constraint {
+    pub kind: String,
+    pub stream: ObjectId,
+    pub columns: Vec<usize>,
+    pub k: u64,
+    pub violations: u64,
+    /// Whether rows are being dropped by it.
+    pub holds: bool,
+}
+
+/// What a statement can learn of the running queries.
+pub trait Results: Send + Sync {
+    /// A query's result as of its latest instant, unless the query is not running.
+    fn answer(&self, _query: ObjectId) -> Option<Result<Arc<Answer>>> {
+        None
+    }
+
+    fn reports(&self) -> Result<Vec<Report>> {
+        Ok(Vec::new())
+    }
+
+    /// What EXPLAIN ANALYZE shows of a running query.
+    fn profile(&self, _query: ObjectId) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// The messages that are kept of some queries, from a `seq` on.
+    fn messages(&self, _queries: &[ObjectId], _first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
+        Ok(Vec::new())
+    }
+}
+
+pub struct NoQueries;
+
+impl Results for NoQueries {}

@@ -1,0 +1,160 @@
+//! Recognises the conditions that a stream's indexes can answer.
+
+use std::ops::RangeInclusive;
+
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
+use stardb_functions::function::Call;
+use stardb_functions::scalar::time::CLOCK_HOLDS;
+use stardb_functions::scalar::{postgis, space};
+use stardb_storage::space::{Predicate, WGS84};
+use stardb_storage::text::distinct_terms;
+use stardb_storage::{Filter, Micros, ShapeKind, Type};
+use stardb_syntax::Window;
+use stardb_types::value::datetime::DAY;
+use stardb_types::{Error, Result};
+
+use super::{Attribute, StreamSource};
+use crate::scan::Reach;
+
+pub(crate) struct Condition {
+    pub demand: Demand,
+    /// Whether every row that meets the demand meets the condition.
+    pub is_exact: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Demand {
+    Times(RangeInclusive<Micros>),
+    /// Times that move with the clock, which only a standing plan has.
+    Reach(Reach),
+    Region(Vec<u8>, Predicate),
+    /// The location is in or near the bounds of a shape, which is all that `&&` asks.
+    Bounds(Vec<u8>),
+    Terms(Vec<String>),
+}
+
+impl Demand {
+    pub fn narrow(&self, filter: &mut Filter) -> Result<()> {
+        match self {
+            Self::Times(times) => filter.narrow_times(times.clone()),
+            Self::Reach(_) => return Err(Error::internal("a reach is not part of a filter")),
+            Self::Region(shape, predicate) => {
+                let region = space::prepared(shape, *predicate)?;
+                region.check_srid(WGS84)?;
+                filter.regions.push(region);
+            }
+            Self::Bounds(shape) => {
+                filter.regions.push(space::prepared(&postgis::loose_bounds(shape)?, Predicate::Intersects)?)
+            }
+            Self::Terms(terms) => filter.terms.extend_from_slice(terms),
+        }
+        Ok(())
+    }
+
+    /// Takes the reaches out of some demands, and gives the times that all of them count.
+    pub fn take_reach(demands: &mut Vec<Self>) -> Reach {
+        let mut all = Reach::default();
+        demands.retain(|demand| {
+            let Self::Reach(reach) = demand else { return true };
+            all = all.and(*reach);
+            false
+        });
+        all
+    }
+}
+
+/// The time and its reach, if an expression is a condition on the clock in a standing plan.
+pub fn clock_condition(expr: &Expr) -> Option<(&Expr, Reach)> {
+    let (_, [time, from, to]) = Call::of(expr).filter(|(call, _)| call.name() == CLOCK_HOLDS)? else { return None };
+    let offset = |bound: &Expr| if let Some(ScalarValue::Int64(offset)) = bound.as_literal() { *offset } else { None };
+    Some((time, Reach { from: offset(from), to: offset(to) }))
+}
+
+/// What the indexes can do for a condition. A window applies before it, so one that counts rows takes
+/// only a lower bound on the time, which cannot bring older rows in.
+pub(crate) fn recognise(expr: &Expr, source: &StreamSource) -> Option<Condition> {
+    let condition = demand_of(expr, source)?;
+    match (&source.window, &condition.demand) {
+        (Some(Window::Rows { .. }), Demand::Reach(Reach { to: None, .. })) => Some(condition),
+        (Some(Window::Rows { .. }), Demand::Times(times)) if *times.end() == Micros::MAX => {
+            Some(Condition { is_exact: false, ..condition })
+        }
+        (Some(Window::Rows { .. } | Window::Now), _) => None,
+        _ => Some(condition),
+    }
+}
+
+fn demand_of(expr: &Expr, source: &StreamSource) -> Option<Condition> {
+    if let Expr::BinaryExpr(BinaryExpr { left, op, right }) = expr {
+        return match (&**left, &**right) {
+            (column, Expr::Literal(value, _)) => time_bound(source.attribute(column)?, *op, value, source),
+            (Expr::Literal(value, _), column) => time_bound(source.attribute(column)?, op.swap()?, value, source),
+            _ => None,
+        };
+    }
+    let layout = source.stream.definition.layout;
+    let is = |expr: &Expr, column: Option<usize>| matches!(source.attribute(expr), Some(Attribute::Stored(found)) if Some(found) == column);
+    if let Some((time, reach)) = clock_condition(expr) {
+        return is(time, Some(layout.time)).then_some(Condition { demand: Demand::Reach(reach), is_exact: true });
+    }
+    if let Some((location, shape, predicate)) = space::predicate(expr, |first, _| is(first, layout.location)) {
+        let shape = geometry_literal(shape).filter(|_| is(location, layout.location))?;
+        return Some(Condition { demand: Demand::Region(shape, predicate), is_exact: true });
+    }
+    let (call, operands) = Call::of(expr)?;
+    let demand = match (call.name(), operands) {
+        ("&&", [location, shape] | [shape, location]) if is(location, layout.location) && is_point_column(source) => {
+            return Some(Condition { demand: Demand::Bounds(geometry_literal(shape)?), is_exact: false });
+        }
+        ("CONTAINS", [text, Expr::Literal(ScalarValue::Utf8(Some(words)), _)]) if is(text, layout.keywords) => {
+            Demand::Terms(Some(distinct_terms(words)).filter(|terms| !terms.is_empty())?)
+        }
+        _ => return None,
+    };
+    Some(Condition { demand, is_exact: true })
+}
+
+pub(crate) fn geometry_literal(expr: &Expr) -> Option<Vec<u8>> {
+    match expr.as_literal()? {
+        ScalarValue::LargeBinary(value) | ScalarValue::BinaryView(value) => value.clone(),
+        _ => None,
+    }
+}
+
+fn is_point_column(source: &StreamSource) -> bool {
+    let definition = &source.stream.definition;
+    definition
+        .layout
+        .location
+        .is_some_and(|column| matches!(definition.columns[column].data_type, Type::Geometry(Some(ShapeKind::Point), _)))
+}
+
+fn time_bound(
+    attribute: Attribute,
+    operator: Operator,
+    value: &ScalarValue,
+    source: &StreamSource,
+) -> Option<Condition> {
+    // How far an event time can be from its cut, whatever the zone does.
+    let slack = match attribute {
+        Attribute::Stored(column) if column == source.stream.definition.layout.time => 0,
+        Attribute::Stored(_) => return None,
+        Attribute::Cut(cut) => 2 * cut.width,
+    };
+    let time = match value {
+        ScalarValue::TimestampMicrosecond(Some(time), _) => *time,
+        ScalarValue::Date32(Some(days)) => Micros::from(*days).saturating_mul(DAY),
+        _ => return None,
+    };
+    let (low, high) = (time.saturating_sub(slack), time.saturating_add(slack));
+    let times = match operator {
+        Operator::Eq => low..=high,
+        Operator::Gt => low.saturating_add(1)..=Micros::MAX,
+        Operator::GtEq => low..=Micros::MAX,
+        Operator::Lt => Micros::MIN..=high.saturating_sub(1),
+        Operator::LtEq => Micros::MIN..=high,
+        _ => return None,
+    };
+    Some(Condition { demand: Demand::Times(times), is_exact: slack == 0 })
+}

@@ -1,0 +1,209 @@
+//! The one operator at the bottom of every plan: it yields the batches of an iterator.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::stats::Precision;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{DataFusionError, Statistics};
+use datafusion::datasource::DefaultTableSource;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableScan, TableType};
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
+use futures::{StreamExt, TryStreamExt};
+use stardb_storage::Relation;
+use stardb_types::Result;
+
+use crate::scan::remote::Replies;
+
+type Outcome<T> = Result<T, DataFusionError>;
+type Narrowed = Arc<dyn Fn(&[Expr]) -> Result<RecordBatch> + Send + Sync>;
+pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
+
+#[derive(Clone)]
+pub struct Leaf {
+    /// Gives what EXPLAIN shows.
+    label: Arc<dyn Fn() -> String + Send + Sync>,
+    /// The rows, if they are a table's.
+    pub batches: Option<Vec<RecordBatch>>,
+    /// The table or the continuous query that it stands for.
+    pub origin: Option<Relation>,
+    /// Makes the rows only when the scan's conditions are known, which may leave some out.
+    narrowed: Option<Narrowed>,
+    properties: Arc<PlanProperties>,
+    /// An estimate, by which a join picks the side to hold in memory.
+    rows: usize,
+    /// Starts one partition.
+    open: Arc<dyn Fn(usize) -> Replies + Send + Sync>,
+}
+
+pub(crate) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProperties> {
+    let partitioning = Partitioning::UnknownPartitioning(partitions);
+    Arc::new(PlanProperties::new(
+        EquivalenceProperties::new(schema),
+        partitioning,
+        EmissionType::Incremental,
+        Boundedness::Bounded,
+    ))
+}
+
+impl Leaf {
+    pub fn new(
+        label: impl Fn() -> String + Send + Sync + 'static,
+        schema: SchemaRef,
+        partitions: usize,
+        rows: usize,
+        open: impl Fn(usize) -> Batches + Send + Sync + 'static,
+    ) -> Self {
+        Self::of_streams(label, schema, partitions, rows, move |partition| {
+            futures::stream::iter(open(partition)).boxed()
+        })
+    }
+
+    /// A leaf that waits for its batches.
+    pub fn of_streams(
+        label: impl Fn() -> String + Send + Sync + 'static,
+        schema: SchemaRef,
+        partitions: usize,
+        rows: usize,
+        open: impl Fn(usize) -> Replies + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            label: Arc::new(label),
+            batches: None,
+            origin: None,
+            narrowed: None,
+            properties: properties(schema, partitions),
+            rows,
+            open: Arc::new(open),
+        }
+    }
+
+    pub fn of_batches(name: impl fmt::Display, schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
+        let rows = batches.iter().map(RecordBatch::num_rows).sum();
+        let (label, kept) = (format!("TableScan: {name}, rows={rows}"), Some(batches.clone()));
+        let leaf =
+            Self::new(move || label.clone(), schema, 1, rows, move |_| Box::new(batches.clone().into_iter().map(Ok)));
+        Self { batches: kept, ..leaf }
+    }
+
+    pub fn of_relation(relation: &Relation, schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
+        Self { origin: Some(relation.clone()), ..Self::of_batches(relation.name(), schema, batches) }
+    }
+
+    pub fn narrowed(
+        name: &str,
+        schema: SchemaRef,
+        rows: impl Fn(&[Expr]) -> Result<RecordBatch> + Send + Sync + 'static,
+    ) -> Self {
+        Self { narrowed: Some(Arc::new(rows)), batches: None, ..Self::of_batches(name, schema, Vec::new()) }
+    }
+
+    pub fn of(scan: &TableScan) -> Option<&Self> {
+        scan.source.downcast_ref::<DefaultTableSource>()?.table_provider.downcast_ref()
+    }
+}
+
+impl fmt::Debug for Leaf {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("Leaf")
+    }
+}
+
+impl DisplayAs for Leaf {
+    fn fmt_as(&self, _: DisplayFormatType, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&(self.label)())
+    }
+}
+
+#[async_trait]
+impl TableProvider for Leaf {
+    fn schema(&self) -> SchemaRef {
+        self.properties.eq_properties.schema().clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Outcome<Vec<TableProviderFilterPushDown>> {
+        let support = if self.narrowed.is_some() {
+            TableProviderFilterPushDown::Inexact
+        } else {
+            TableProviderFilterPushDown::Unsupported
+        };
+        Ok(vec![support; filters.len()])
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        columns: Option<&Vec<usize>>,
+        filters: &[Expr],
+        _: Option<usize>,
+    ) -> Outcome<Arc<dyn ExecutionPlan>> {
+        if let Some(rows) = &self.narrowed {
+            let made = Self {
+                label: self.label.clone(),
+                ..Self::of_batches("", TableProvider::schema(self), vec![rows(filters)?])
+            };
+            return made.scan(session, columns, &[], None).await;
+        }
+        let Some(columns) = columns.cloned() else {
+            return Ok(Arc::new(self.clone()));
+        };
+        let (schema, open) = (Arc::new(TableProvider::schema(self).project(&columns)?), self.open.clone());
+        let label = self.label.clone();
+        Ok(Arc::new(Self::of_streams(
+            move || label(),
+            schema,
+            1,
+            self.rows,
+            move |partition| {
+                let columns = columns.clone();
+                open(partition).map(move |batch| Ok(batch?.project(&columns)?)).boxed()
+            },
+        )))
+    }
+}
+
+impl ExecutionPlan for Leaf {
+    fn name(&self) -> &str {
+        "Leaf"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        Vec::new()
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Outcome<TreeNodeRecursion>,
+    ) -> Outcome<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(self: Arc<Self>, _: Vec<Arc<dyn ExecutionPlan>>) -> Outcome<Arc<dyn ExecutionPlan>> {
+        Ok(self)
+    }
+
+    fn execute(&self, partition: usize, _: Arc<TaskContext>) -> Outcome<SendableRecordBatchStream> {
+        let batches = (self.open)(partition).err_into();
+        Ok(Box::pin(RecordBatchStreamAdapter::new(ExecutionPlan::schema(self), batches)))
+    }
+
+    fn partition_statistics(&self, _: Option<usize>) -> Outcome<Arc<Statistics>> {
+        Ok(Arc::new(Statistics::new_unknown(&ExecutionPlan::schema(self)).with_num_rows(Precision::Inexact(self.rows))))
+    }
+}

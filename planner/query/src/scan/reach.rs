@@ -1,0 +1,67 @@
+//! Time windows that move with the clock, and the panes that they are cut into.
+
+use std::ops::RangeInclusive;
+
+use stardb_storage::aggregate::TimeCut;
+use stardb_storage::{Micros, Stream};
+
+/// The event times that count at an instant `t`: from `t + from` to `t + to`, both included.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Reach {
+    pub from: Option<Micros>,
+    pub to: Option<Micros>,
+}
+
+impl Reach {
+    /// The event times that a stream's retention keeps.
+    pub fn retained_by(stream: &Stream) -> Self {
+        Self { from: stream.definition.retention.map(|retention| -retention), to: None }
+    }
+
+    pub fn at(&self, instant: Micros) -> RangeInclusive<Micros> {
+        let bound = |offset: Option<Micros>, open| offset.map_or(open, |offset| instant.saturating_add(offset));
+        bound(self.from, Micros::MIN)..=bound(self.to, Micros::MAX)
+    }
+
+    /// The times that both count.
+    pub fn and(self, other: Self) -> Self {
+        Self { from: self.from.max(other.from), to: self.to.into_iter().chain(other.to).min() }
+    }
+
+    /// The first instant at which a time counts.
+    pub fn entry(&self, time: Micros) -> Micros {
+        self.to.map_or(Micros::MIN, |to| time.saturating_sub(to))
+    }
+
+    /// The first instant at which it no longer does.
+    pub fn exit(&self, time: Micros) -> Micros {
+        self.from.map_or(Micros::MAX, |from| time.saturating_sub(from).saturating_add(1))
+    }
+
+    /// Whether no time ever counts.
+    pub fn is_empty(&self) -> bool {
+        self.from.zip(self.to).is_some_and(|(from, to)| from > to)
+    }
+
+    /// The times that enter after one instant and up to another, and those that leave.
+    pub fn crossed(&self, before: Micros, now: Micros) -> [Option<RangeInclusive<Micros>>; 2] {
+        let (old, new) = (self.at(before), self.at(now));
+        let entering = self.to.map(|_| old.end().saturating_add(1)..=*new.end());
+        let leaving = self.from.map(|_| *old.start()..=new.start().saturating_sub(1));
+        [entering, leaving].map(|times| times.filter(|times| !times.is_empty() && !self.is_empty()))
+    }
+}
+
+/// Cuts time at each multiple of a period plus each of at most two phases.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct Edges {
+    pub period: Micros,
+    pub phases: [Option<Micros>; 2],
+}
+
+impl TimeCut for Edges {
+    fn cut(&self, time: Micros) -> (i64, Micros) {
+        let starts = self.phases.iter().flatten().map(|phase| time - (time - phase).rem_euclid(self.period));
+        (starts.clone().max().unwrap_or(Micros::MIN), starts.min().map_or(Micros::MAX, |start| start + self.period))
+    }
+}

@@ -1,0 +1,94 @@
+//! What a stream holds, counted once for each row however many copies there are.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use stardb_storage::space::CellRanges;
+use stardb_storage::{Filter, Micros, Stream};
+use stardb_types::Result;
+
+use super::{Access, Task};
+use crate::Env;
+
+#[derive(Default, Clone, Copy, Serialize, Deserialize)]
+pub struct Count {
+    /// The rows that retention has not hidden.
+    pub rows: i64,
+    pub bytes: i64,
+    pub resident_bytes: i64,
+    pub segments: i64,
+    pub segments_on_disk: i64,
+}
+
+impl std::ops::AddAssign for Count {
+    fn add_assign(&mut self, other: Self) {
+        self.rows += other.rows;
+        self.bytes += other.bytes;
+        self.resident_bytes += other.resident_bytes;
+        self.segments += other.segments;
+        self.segments_on_disk += other.segments_on_disk;
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Census {
+    /// By the start and the end of each slot.
+    pub slots: BTreeMap<(Micros, Micros), Count>,
+    /// Each view's definition, bytes and hits.
+    pub views: Vec<(String, [i64; 2])>,
+}
+
+impl Census {
+    pub(super) fn take(stream: &Stream, cells: &CellRanges, now: Micros) -> Result<Self> {
+        let (mut census, horizon) = (Self::default(), stream.horizon(now));
+        for segment in stream.segments() {
+            let (open, slot) = (segment.open(), stream.slot_of(segment, now));
+            let ranges = open.rows_in(cells)?;
+            let held: usize = ranges.iter().map(ExactSizeIterator::len).sum();
+            let share = |bytes: usize| (bytes as u128 * held as u128 / segment.rows() as u128) as i64;
+            let rows = match (*segment.span().start() < horizon).then(|| open.times()).transpose()? {
+                Some(times) => ranges.into_iter().flatten().filter(|row| times[*row as usize] >= horizon).count(),
+                None => held,
+            };
+            if held > 0 {
+                *census.slots.entry((slot.start(), slot.end())).or_default() += Count {
+                    rows: rows as i64,
+                    bytes: share(segment.bytes()),
+                    resident_bytes: share(segment.resident_bytes()),
+                    segments: 1,
+                    segments_on_disk: (!segment.is_in_memory()).into(),
+                };
+            }
+        }
+        census
+            .views
+            .extend(stream.views().into_iter().map(|view| (view.definition, [view.bytes as i64, view.hits as i64])));
+        Ok(census)
+    }
+
+    /// The sum over all workers.
+    pub fn of(stream: &Arc<Stream>, env: &Env) -> Result<Self> {
+        let filter = Filter::new(CellRanges::all());
+        let access = Access::to(stream, &filter, env);
+        let Some(remote) = access.remote else { return Self::take(stream, &access.cells, env.eval.statement_time) };
+        let decode = |bytes: &[u8]| Ok(bincode::deserialize::<Self>(bytes)?);
+        let mut all = Self::default();
+        for census in remote.gather(&filter, Task::Census(env.eval.statement_time), decode)? {
+            census.slots.into_iter().for_each(|(slot, count)| *all.slots.entry(slot).or_default() += count);
+            for (definition, more) in census.views {
+                match all.views.iter_mut().find(|(known, _)| *known == definition) {
+                    Some((_, sums)) => *sums = [sums[0] + more[0], sums[1] + more[1]],
+                    None => all.views.push((definition, more)),
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    pub fn total(&self) -> Count {
+        let mut total = Count::default();
+        self.slots.values().for_each(|count| total += *count);
+        total
+    }
+}

@@ -1,0 +1,243 @@
+//! What a worker is asked to do with its share of a stream, in a form that crosses the network.
+
+use std::any::Any;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use arrow::array::{LargeBinaryArray, RecordBatch};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use stardb_functions::EvalContext;
+use stardb_functions::scalar::space;
+use stardb_storage::aggregate::{Aggregation, Key, Measure, Zone};
+use stardb_storage::space::{CellRanges, Region};
+use stardb_storage::{self as storage, CommitNumber, Filter, Micros, Segment, Stream, StreamDefinition};
+use stardb_types::{Error, Result};
+use tokio_util::sync::CancellationToken;
+
+use super::Census;
+use crate::scan::reading::Reading;
+use crate::scan::{Attribute, Batches, Cut, Edges, source as scan};
+use crate::{Env, Runtime};
+
+/// Rows travel in segments of at most this many.
+const SEGMENT_ROWS: usize = 1 << 17;
+
+/// A region travels as its shape, and is prepared again unless the worker has met it before.
+#[derive(Clone)]
+struct Shape(Arc<Region>);
+
+impl Serialize for Shape {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (value, predicate) = self.0.source();
+        (serde_bytes::Bytes::new(value), predicate).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Shape {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (value, predicate) = Deserialize::deserialize(deserializer)?;
+        space::prepared(value, predicate).map(Self).map_err(serde::de::Error::custom)
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum GroupKey {
+    Column(usize),
+    Cut(Cut),
+    Edges(Edges),
+}
+
+/// An aggregation without its filter.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Job {
+    zones: Option<Vec<(Shape, u32)>>,
+    keys: Vec<GroupKey>,
+    measures: Vec<Measure>,
+    use_views: bool,
+}
+
+impl Job {
+    pub fn of(aggregation: &Aggregation) -> Result<Self> {
+        let key = |key: &Key| match key {
+            Key::Column(column) => Some(GroupKey::Column(*column)),
+            Key::Time(cut) => {
+                let cut: &dyn Any = &**cut;
+                cut.downcast_ref().copied().map(GroupKey::Cut).or(cut.downcast_ref().copied().map(GroupKey::Edges))
+            }
+        };
+        let zone = |zone: &Zone| (Shape(zone.region.clone()), zone.label);
+        let keys = aggregation.keys.iter().map(key).collect::<Option<_>>();
+        Ok(Self {
+            zones: aggregation.zones.as_ref().map(|zones| zones.iter().map(zone).collect()),
+            keys: keys.ok_or_else(|| Error::internal("a cut of time cannot be sent"))?,
+            measures: aggregation.measures.clone(),
+            use_views: aggregation.use_views,
+        })
+    }
+
+    fn with(&self, filter: Filter) -> Aggregation {
+        let key = |key: &GroupKey| match *key {
+            GroupKey::Column(column) => Key::Column(column),
+            GroupKey::Cut(cut) => Key::Time(Arc::new(cut)),
+            GroupKey::Edges(edges) => Key::Time(Arc::new(edges)),
+        };
+        let zone = |(shape, label): &(Shape, u32)| Zone { region: shape.0.clone(), label: *label };
+        Aggregation {
+            filter,
+            zones: self.zones.as_ref().map(|zones| zones.iter().map(zone).collect()),
+            keys: self.keys.iter().map(key).collect(),
+            measures: self.measures.clone(),
+            use_views: self.use_views,
+        }
+    }
+}
+
+/// A scan gives rows. The others give values that are bytes.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Task {
+    Scan {
+        attributes: Vec<Attribute>,
+        since: Option<CommitNumber>,
+    },
+    /// Gives partial states.
+    Aggregate(Job),
+    /// Gives what EXPLAIN shows of an aggregation at some time.
+    Explain(Job, Micros),
+    /// These two give segments.
+    Rows {
+        after: CommitNumber,
+        up_to: CommitNumber,
+    },
+    Newest {
+        partition: Vec<usize>,
+        count: usize,
+    },
+    /// Gives a [`Census`] at some time.
+    Census(Micros),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Errand {
+    pub definition: Arc<StreamDefinition>,
+    pub cells: CellRanges,
+    times: RangeInclusive<Micros>,
+    regions: Vec<Shape>,
+    terms: Vec<String>,
+    task: Task,
+    /// Whether it fails if rows have been deleted since its commit, rather than go without them.
+    pub needs_all: bool,
+}
+
+impl Errand {
+    pub(super) fn new(definition: Arc<StreamDefinition>, filter: &Filter, task: Task) -> Self {
+        let Filter { cells, times, regions, terms } = filter.clone();
+        Self {
+            definition,
+            cells,
+            times,
+            regions: regions.into_iter().map(Shape).collect(),
+            terms,
+            task,
+            needs_all: false,
+        }
+    }
+
+    /// Asks for all rows in some cells up to a commit. Each value is an [encoded](Segment::encode) segment.
+    pub fn copy(definition: Arc<StreamDefinition>, cells: CellRanges, up_to: CommitNumber) -> Self {
+        Self::new(definition, &Filter::new(cells), Task::Rows { after: CommitNumber(0), up_to })
+    }
+
+    /// The errand for a worker with some cells, without the zones that meet none of them.
+    pub fn share(&self, cells: CellRanges, meets: impl Fn(&Region) -> bool) -> Self {
+        let mut share = Self { cells, ..self.clone() };
+        if let Task::Aggregate(job) | Task::Explain(job, _) = &mut share.task {
+            job.zones.iter_mut().for_each(|zones| zones.retain(|(shape, _)| meets(&shape.0)));
+        }
+        share
+    }
+
+    pub fn filter(&self, cells: &CellRanges) -> Filter {
+        let regions = self.regions.iter().map(|shape| shape.0.clone()).collect();
+        Filter { cells: cells.clone(), times: self.times.clone(), regions, terms: self.terms.clone() }
+    }
+
+    /// Whether each worker gives one value, so that nothing is lost by waiting for all of them.
+    pub fn is_summary(&self) -> bool {
+        matches!(self.task, Task::Aggregate(_) | Task::Explain(..) | Task::Census(_))
+    }
+
+    pub fn schema(&self) -> SchemaRef {
+        let types = match &self.task {
+            Task::Scan { attributes, .. } => attributes.iter().map(|one| one.data_type(&self.definition)).collect(),
+            _ => vec![DataType::LargeBinary],
+        };
+        let fields =
+            types.into_iter().enumerate().map(|(position, kind)| Field::new(format!("c{position}"), kind, true));
+        Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+    }
+
+    /// Does the work, as its results are taken, on the rows that a stream has in some cells.
+    pub fn run(
+        &self,
+        stream: &Stream,
+        cells: &CellRanges,
+        runtime: &Arc<Runtime>,
+        cancel: CancellationToken,
+    ) -> Batches {
+        let (mut stream, filter, schema) = (stream.clone(), self.filter(cells), self.schema());
+        stream.definition = self.definition.clone();
+        let eval = EvalContext::new(runtime.memory.clone(), Arc::default(), Arc::default(), 0);
+        let env = Arc::new(Env::new(runtime.clone(), EvalContext { cancel, ..eval }));
+        let values: Box<dyn Iterator<Item = Result<Vec<u8>>> + Send> = match self.task.clone() {
+            Task::Scan { attributes, since } => {
+                return scan::rows(Arc::new(stream), filter, attributes, since, schema, env);
+            }
+            Task::Rows { after, up_to } => {
+                let segments =
+                    stream.segments_for(&filter).into_iter().filter(move |segment| segment.may_be_after(after));
+                Box::new(segments.flat_map(move |segment| {
+                    let open = segment.open();
+                    let rows = open.select(&filter).and_then(|mut rows| {
+                        rows.sort_unstable();
+                        open.keep_committed(&mut rows, after, up_to).map(|()| rows)
+                    });
+                    encoded(rows.map(|rows| vec![(segment, rows)]))
+                }))
+            }
+            Task::Newest { partition, count } => Box::new(std::iter::once(()).flat_map(move |()| {
+                let memory = env.runtime.memory.reservation("Window");
+                encoded(stream.newest(&filter, &partition, count, &scan::watch(&env, &memory)))
+            })),
+            Task::Aggregate(job) => Box::new(std::iter::once_with(move || {
+                let memory = env.runtime.memory.reservation("StreamAggregate");
+                Ok(storage::kernel::run_unchecked(&job.with(filter), &stream, &scan::watch(&env, &memory))?.encode()?)
+            })),
+            Task::Explain(job, now) => Box::new(std::iter::once_with(move || {
+                Ok(bincode::serialize(&Reading::of(&job.with(filter), &stream, now)?)?)
+            })),
+            Task::Census(now) => Box::new(std::iter::once_with(move || {
+                Ok(bincode::serialize(&Census::take(&stream, &filter.cells, now)?)?)
+            })),
+        };
+        Box::new(values.map(move |value| {
+            let value = value?;
+            let array =
+                LargeBinaryArray::new(arrow::buffer::OffsetBuffer::from_lengths([value.len()]), value.into(), None);
+            Ok(RecordBatch::try_new(schema.clone(), vec![Arc::new(array)])?)
+        }))
+    }
+}
+
+/// Ascending rows of some segments, as encoded segments of their own.
+fn encoded(found: storage::Result<Vec<(Arc<Segment>, Vec<u32>)>>) -> impl Iterator<Item = Result<Vec<u8>>> + Send {
+    let (found, failure) = found.map_or_else(|error| (Vec::new(), Some(Err(error.into()))), |found| (found, None));
+    let pieces = found.into_iter().flat_map(|(segment, rows)| {
+        let open = segment.open();
+        (0..rows.len()).step_by(SEGMENT_ROWS).filter_map(move |start| {
+            let piece = open.subset(&rows[start..rows.len().min(start + SEGMENT_ROWS)]).transpose()?;
+            Some(piece.and_then(|piece| piece.encode()).map_err(Error::from))
+        })
+    });
+    failure.into_iter().chain(pieces)
+}

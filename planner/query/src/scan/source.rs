@@ -1,0 +1,384 @@
+//! A stream as a DataFusion table, with its `date`, `hour` and `minute`, and perhaps a window.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::DataFusionError;
+use datafusion::datasource::DefaultTableSource;
+use datafusion::execution::memory_pool::MemoryReservation;
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableScan, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use futures::StreamExt;
+use serde::{Deserialize, Serialize};
+use stardb_storage::aggregate::TimeCut;
+use stardb_storage::space::CellRanges;
+use stardb_storage::{
+    self as storage, CommitNumber, Filter, Micros, OpenSegment, Segment, Stream, StreamDefinition, Type,
+};
+use stardb_syntax::Window;
+use stardb_types::value::datetime::{DAY, HOUR, MINUTE, SECOND};
+use stardb_types::value::{ColumnBuilder, Zone};
+use stardb_types::{Result, bail, batch_of};
+
+use super::leaf::{Batches, Leaf};
+use super::{Demand, conditions};
+use crate::Env;
+use crate::scan::Reach;
+use crate::scan::remote::{Access, Task};
+
+const BATCH_ROWS: usize = 16_384;
+/// What a join takes the rows on other nodes to be: more than any table has.
+const REMOTE_ROWS: usize = 1 << 30;
+const CUTS: [(&str, Micros); 3] = [("date", DAY), ("hour", HOUR), ("minute", MINUTE)];
+
+/// The names that a stream has and `SELECT *` leaves out.
+pub(crate) fn hidden_columns(stream: &StreamDefinition) -> impl Iterator<Item = &str> {
+    let declared = stream.columns.iter().filter(|column| column.hidden).map(|column| column.name.as_str());
+    declared.chain(cuts(stream).map(|(name, _)| name))
+}
+
+fn cuts(stream: &StreamDefinition) -> impl Iterator<Item = (&str, Micros)> {
+    CUTS.into_iter().filter(|(name, _)| stream.columns.iter().all(|column| column.name != *name))
+}
+
+/// The event time cut to its day, hour or minute in a zone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Cut {
+    pub width: Micros,
+    zone: Zone,
+}
+
+impl Cut {
+    pub fn new(width: Micros, zone: Zone) -> Self {
+        Self { width, zone }
+    }
+
+    pub fn data_type(&self) -> Type {
+        if self.width == DAY { Type::Date } else { Type::Timestamptz }
+    }
+
+    pub fn labels(&self, times: impl Iterator<Item = Micros>) -> Result<ArrayRef> {
+        ColumnBuilder::collect(&self.data_type(), times.map(|time| Ok(self.label(time).into())))
+    }
+
+    fn label(&self, time: Micros) -> i64 {
+        let local = self.zone.to_local(time);
+        if self.width == DAY { local.div_euclid(DAY) } else { time - local.rem_euclid(self.width) }
+    }
+}
+
+impl TimeCut for Cut {
+    fn cut(&self, time: Micros) -> (i64, Micros) {
+        let end = time + self.width - self.zone.to_local(time).rem_euclid(self.width);
+        let offset_holds = self.zone.offset_at(end - 1) == self.zone.offset_at(time);
+        // Offsets change on a whole second.
+        (self.label(time), if offset_holds { end } else { time + SECOND - time.rem_euclid(SECOND) })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Attribute {
+    Stored(usize),
+    Cut(Cut),
+}
+
+impl Attribute {
+    /// The column that it is, or is cut from.
+    pub fn column(&self, stream: &StreamDefinition) -> usize {
+        if let Self::Stored(column) = self { *column } else { stream.layout.time }
+    }
+
+    pub fn cut(&self) -> Option<Cut> {
+        if let Self::Cut(cut) = self { Some(*cut) } else { None }
+    }
+
+    pub fn data_type(&self, stream: &StreamDefinition) -> DataType {
+        self.cut().map_or_else(|| stream.columns[self.column(stream)].data_type.arrow(), |cut| cut.data_type().arrow())
+    }
+
+    pub fn read(&self, stream: &StreamDefinition, segment: &OpenSegment, rows: &UInt32Array) -> Result<ArrayRef> {
+        match self {
+            Self::Stored(column) => Ok(segment.read(*column, &stream.columns[*column].data_type.arrow(), rows)?),
+            Self::Cut(cut) => {
+                let times = segment.times()?;
+                cut.labels(rows.values().iter().map(|row| times[*row as usize]))
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct StreamSource {
+    pub stream: Arc<Stream>,
+    pub env: Arc<Env>,
+    pub attributes: Vec<Attribute>,
+    pub window: Option<Window>,
+    /// The columns that the window is partitioned by.
+    pub partition: Vec<usize>,
+    schema: SchemaRef,
+}
+
+impl StreamSource {
+    pub fn new(
+        stream: Arc<Stream>,
+        window: Option<Window>,
+        mentioned: &HashSet<String>,
+        env: &Arc<Env>,
+    ) -> Result<Self> {
+        let position_of = |name: &String| match stream.definition.columns.iter().position(|column| column.name == *name)
+        {
+            Some(position) => Ok(position),
+            None => bail!(UndefinedColumn, "column \"{name}\" of stream \"{}\" does not exist", stream.definition.name),
+        };
+        let mut partition = match &window {
+            Some(Window::Rows { partition, .. }) => partition.iter().map(position_of).collect::<Result<_>>()?,
+            _ => Vec::new(),
+        };
+        partition.sort_unstable();
+        partition.dedup();
+        let columns = stream
+            .definition
+            .columns
+            .iter()
+            .enumerate()
+            .filter(|(_, column)| !column.hidden || mentioned.contains(&column.name));
+        let cuts = cuts(&stream.definition).filter(|(name, _)| mentioned.contains(*name)).map(|(name, width)| {
+            let cut = Cut::new(width, env.eval.locale().zone);
+            (Attribute::Cut(cut), Field::new(name, cut.data_type().arrow(), true))
+        });
+        let (attributes, fields): (_, Vec<_>) =
+            columns.map(|(position, column)| (Attribute::Stored(position), column.field())).chain(cuts).unzip();
+        Ok(Self { stream, env: env.clone(), attributes, window, partition, schema: Arc::new(Schema::new(fields)) })
+    }
+
+    pub fn of(scan: &TableScan) -> Option<&Self> {
+        scan.source.downcast_ref::<DefaultTableSource>()?.table_provider.downcast_ref()
+    }
+
+    /// What an expression of the scan is, if it is one of its columns.
+    pub fn attribute(&self, expr: &Expr) -> Option<Attribute> {
+        Some(self.attributes[self.schema.index_of(&expr.try_as_col()?.name).ok()?])
+    }
+
+    /// Whether its window is a matter of each row alone.
+    pub fn is_plain(&self) -> bool {
+        !matches!(self.window, Some(Window::Rows { .. } | Window::Now))
+    }
+
+    /// The times that its window can have.
+    pub fn reach(&self) -> Reach {
+        match self.window {
+            Some(Window::Range(length)) => Reach { from: Some(-length), to: Some(0) },
+            Some(Window::Rows { .. }) => Reach { from: None, to: Some(0) },
+            _ => Reach::default(),
+        }
+    }
+
+    pub fn demands(&self, pushed: &[Expr]) -> Vec<Demand> {
+        pushed.iter().filter_map(|expr| Some(conditions::recognise(expr, self)?.demand)).collect()
+    }
+
+    /// The filter for conditions that were pushed down, for the window's times and for the retention.
+    pub fn filter(&self, pushed: &[Expr]) -> Result<Filter> {
+        let mut filter = Filter::new(CellRanges::all());
+        if !self.env.is_standing {
+            filter.narrow_times(self.stream.horizon(self.env.eval.statement_time)..=Micros::MAX);
+            filter.narrow_times(self.reach().at(self.env.eval.statement_time));
+        }
+        self.demands(pushed).iter().try_for_each(|demand| demand.narrow(&mut filter))?;
+        Ok(filter)
+    }
+
+    pub fn most_rows(&self, pushed: &[Expr]) -> usize {
+        self.filter(pushed)
+            .map_or(0, |filter| self.stream.segments_for(&filter).iter().map(|segment| segment.rows()).sum())
+    }
+}
+
+/// The slots and segments that a filter's times leave.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Extent {
+    slots: BTreeSet<(Micros, Micros)>,
+    segments: usize,
+    all_segments: usize,
+}
+
+impl Extent {
+    pub fn of(stream: &Stream, filter: &Filter, now: Micros) -> Self {
+        let segments = stream.segments_for(filter);
+        let slots = segments.iter().map(|segment| stream.slot_of(segment, now)).map(|slot| (slot.start(), slot.end()));
+        Self { slots: slots.collect(), segments: segments.len(), all_segments: stream.segments().count() }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.slots.extend(other.slots);
+        self.segments += other.segments;
+        self.all_segments += other.all_segments;
+    }
+}
+
+/// What EXPLAIN says of a scan with a filter.
+pub(crate) fn describe(access: &Access, filter: &Filter, extent: Option<&Extent>) -> String {
+    let extent = extent.map_or(String::new(), |Extent { slots, segments, all_segments }| {
+        format!(" slots={}, segments={segments} of {all_segments},", slots.len())
+    });
+    let (name, nodes) = (&access.stream.definition.name, &access.nodes);
+    format!("{name}, nodes={nodes:?},{extent} regions={}, terms={:?}", filter.regions.len(), filter.terms)
+}
+
+/// Reads some attributes of the matching rows.
+struct Reader {
+    stream: Arc<Stream>,
+    filter: Filter,
+    attributes: Vec<Attribute>,
+    schema: SchemaRef,
+    env: Arc<Env>,
+}
+
+impl Reader {
+    fn read(self: Arc<Self>, segment: OpenSegment, rows: Result<Vec<u32>>) -> Batches {
+        let rows = match self.env.eval.check_cancelled().and(rows) {
+            Ok(rows) => UInt32Array::from(rows),
+            Err(error) => return Box::new(std::iter::once(Err(error))),
+        };
+        Box::new((0..rows.len()).step_by(BATCH_ROWS).map(move |start| {
+            let rows = rows.slice(start, BATCH_ROWS.min(rows.len() - start));
+            let columns =
+                self.attributes.iter().map(|attribute| attribute.read(&self.stream.definition, &segment, &rows));
+            batch_of(self.schema.clone(), columns.collect::<Result<_>>()?, rows.len())
+        }))
+    }
+
+    /// The matching rows of a segment that were committed after some commit, if one is given.
+    fn matching(self: Arc<Self>, segment: &Arc<Segment>, since: Option<CommitNumber>) -> Batches {
+        let segment = segment.open();
+        let rows = segment.select(&self.filter).and_then(|mut rows| {
+            if let Some(since) = since {
+                let arrivals = segment.arrivals()?;
+                rows.retain(|row| arrivals[*row as usize].commit > since);
+            }
+            Ok(rows)
+        });
+        self.read(segment, rows.map_err(Into::into))
+    }
+
+    fn newest(self: Arc<Self>, partition: &[usize], size: usize) -> Batches {
+        let memory = self.env.runtime.memory.reservation("Window");
+        match stardb_functions::blocking(true, || {
+            self.stream.newest(&self.filter, partition, size, &watch(&self.env, &memory))
+        }) {
+            Ok(found) => {
+                Box::new(found.into_iter().flat_map(move |(segment, rows)| self.clone().read(segment.open(), Ok(rows))))
+            }
+            Err(error) => Box::new(std::iter::once(Err(error.into()))),
+        }
+    }
+}
+
+/// Some attributes of the matching rows, or of those that were committed after some commit.
+pub fn rows(
+    stream: Arc<Stream>,
+    filter: Filter,
+    attributes: Vec<Attribute>,
+    since: Option<CommitNumber>,
+    schema: SchemaRef,
+    env: Arc<Env>,
+) -> Batches {
+    let mut segments = stream.segments_for(&filter);
+    segments.retain(|segment| since.is_none_or(|since| segment.may_be_after(since)));
+    let reader = Arc::new(Reader { stream, filter, attributes, schema, env });
+    Box::new(segments.into_iter().flat_map(move |segment| reader.clone().matching(&segment, since)))
+}
+
+/// Counts what storage holds for a query against the queries' memory, and ends it if it is cancelled.
+pub fn watch(env: &Env, memory: &MemoryReservation) -> impl Fn(usize) -> storage::Result<()> + Sync {
+    |bytes| match env.eval.cancel.is_cancelled() {
+        true => Err(storage::Error::Cancelled),
+        false => memory.try_grow(bytes).map_err(|_| storage::Error::QueryOutOfMemory),
+    }
+}
+
+#[async_trait]
+impl TableProvider for StreamSource {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> Result<Vec<TableProviderFilterPushDown>, DataFusionError> {
+        let use_indexes = self.env.eval.settings.is_on("star.use_indexes");
+        let support = |expr: &&Expr| match conditions::recognise(expr, self).filter(|_| use_indexes) {
+            Some(condition) if condition.is_exact => TableProviderFilterPushDown::Exact,
+            Some(_) => TableProviderFilterPushDown::Inexact,
+            None => TableProviderFilterPushDown::Unsupported,
+        };
+        Ok(filters.iter().map(support).collect())
+    }
+
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
+        let columns = projection.cloned().unwrap_or_else(|| (0..self.attributes.len()).collect());
+        let filter = self.filter(filters)?;
+        let access = Access::to(&self.stream, &filter, &self.env);
+        let reader = Arc::new(Reader {
+            stream: access.stream.clone(),
+            filter: Filter { cells: access.cells.clone(), ..filter },
+            attributes: columns.iter().map(|column| self.attributes[*column]).collect(),
+            schema: Arc::new(self.schema.project(&columns)?),
+            env: self.env.clone(),
+        });
+        let (mut segments, mut since) = (reader.stream.segments_for(&reader.filter), None);
+        let mut remote = access.remote.clone();
+        if self.window == Some(Window::Now) {
+            since = self.env.since;
+            segments.retain(|segment| since.is_some_and(|since| segment.may_be_after(since)));
+            remote.take_if(|_| since.is_none());
+        }
+        let rows = if remote.is_some() { REMOTE_ROWS } else { segments.iter().map(|segment| segment.rows()).sum() };
+        let described = reader.clone();
+        let label = move || {
+            let Reader { stream, filter, env, .. } = &*described;
+            let extent = access.remote.is_none().then(|| Extent::of(stream, filter, env.eval.statement_time));
+            format!("StreamScan: {}", describe(&access, filter, extent.as_ref()))
+        };
+        if let Some(Window::Rows { size, .. }) = self.window {
+            let (partition, schema) = (self.partition.clone(), reader.schema.clone());
+            let rows = if partition.is_empty() { rows.min(size) } else { rows };
+            let label = move || format!("{}, newest rows={size}", label());
+            return Ok(Arc::new(Leaf::new(label, schema, 1, rows, move |_| reader.clone().newest(&partition, size))));
+        }
+        if let Some(remote) = remote {
+            return Ok(Arc::new(Leaf::of_streams(label, reader.schema.clone(), 1, rows, move |_| {
+                let (mut attributes, schema) = (reader.attributes.clone(), reader.schema.clone());
+                // Rows need a column to travel in.
+                attributes
+                    .extend(attributes.is_empty().then_some(Attribute::Stored(reader.stream.definition.layout.time)));
+                let named = move |batch: RecordBatch| {
+                    batch_of(schema.clone(), batch.columns()[..schema.fields().len()].to_vec(), batch.num_rows())
+                };
+                remote.start(&reader.filter, Task::Scan { attributes, since }).map(move |batch| named(batch?)).boxed()
+            })));
+        }
+        let partitions = state.config().target_partitions().min(segments.len()).max(1);
+        Ok(Arc::new(Leaf::new(label, reader.schema.clone(), partitions, rows, move |partition| {
+            let share: Vec<_> = segments.iter().skip(partition).step_by(partitions).cloned().collect();
+            let reader = reader.clone();
+            Box::new(share.into_iter().flat_map(move |segment| reader.clone().matching(&segment, since)))
+        })))
+    }
+}

@@ -1,0 +1,35 @@
+//! Identifiers as PostgreSQL reads them.
+
+use stardb_types::{Result, bail};
+
+use crate::ast;
+
+/// A name as PostgreSQL keeps it: in lower case unless it is quoted.
+pub fn normalise(name: &ast::Ident) -> String {
+    if name.quote_style.is_some() { name.value.clone() } else { name.value.to_ascii_lowercase() }
+}
+
+/// The name of a function or type, without a schema that is on the search path.
+pub fn function_name(name: &ast::ObjectName) -> String {
+    match parts(name).as_slice() {
+        [schema, name] if schema == "pg_catalog" || schema == "public" => name.clone(),
+        parts => parts.join("."),
+    }
+}
+
+/// The name of one of the user's objects, all of which are in the schema `public`.
+pub fn relation_name(name: &ast::ObjectName) -> Result<String> {
+    match parts(name).as_slice() {
+        [name] => Ok(name.clone()),
+        [.., schema, name] if schema == "public" => Ok(name.clone()),
+        [.., schema, _] if ["star", "pg_catalog", "information_schema"].contains(&schema.as_str()) => {
+            bail!(InsufficientPrivilege, "permission denied for schema {schema}")
+        }
+        [.., schema, _] => bail!(InvalidSchemaName, "schema \"{schema}\" does not exist"),
+        [] => bail!(SyntaxError, "\"{name}\" is not a name"),
+    }
+}
+
+fn parts(name: &ast::ObjectName) -> Vec<String> {
+    name.0.iter().filter_map(ast::ObjectNamePart::as_ident).map(normalise).collect()
+}

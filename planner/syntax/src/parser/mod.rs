@@ -1,0 +1,306 @@
+//! The entry to parsing, and the pieces that all statements share.
+
+mod copy;
+mod definition;
+mod session;
+mod type_name;
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+
+use datafusion::sql::sqlparser::parser::Parser as SqlParser;
+use datafusion::sql::sqlparser::tokenizer::{Location, Token};
+use stardb_storage::Micros;
+use stardb_types::error::{excerpt, restore_words};
+use stardb_types::{Code, Error, Result, bail};
+
+pub use self::copy::{quoted, select_columns};
+pub use self::type_name::{parse_type, resolve_type};
+use crate::dialect::StarDialect;
+use crate::tokens::{SYNC, is_one_of, tokenize};
+use crate::{Command, Query, Statement, StreamOperator, ast, normalise, relation_name};
+
+const MAX_NESTING: usize = 200;
+const MAX_NAME_BYTES: usize = 63;
+const SHORTEST_PERIOD: Micros = 10_000;
+/// The first words of PostgreSQL's statements that StarDB lacks.
+const FOREIGN_STATEMENTS: &[&str] = &[
+    "CALL", "CLUSTER", "COMMENT", "DO", "GRANT", "IMPORT", "LOAD", "LOCK", "MERGE", "REASSIGN", "REFRESH", "REINDEX",
+    "REVOKE", "SECURITY",
+];
+
+pub fn parse(sql: &str) -> Result<Vec<Statement>> {
+    let mut parser = Parser::new(sql)?;
+    let mut statements = Vec::new();
+    loop {
+        while parser.token(Token::SemiColon) {}
+        if *parser.peek() == Token::EOF {
+            return Ok(statements);
+        }
+        statements.push(parser.statement()?);
+        if !parser.at_end() {
+            return Err(parser.unexpected());
+        }
+        if let Some((_, operator)) = parser.operators.front().filter(|(position, _)| *position < parser.inner.index()) {
+            let error = Error::unsupported(format_args!("{} here", operator.name()));
+            return Err(error.hint("It goes round the select list of a query's outermost SELECT, once."));
+        }
+    }
+}
+
+pub fn parse_expression(sql: &str) -> Result<ast::Expr> {
+    Ok(Parser::new(sql)?.inner.parse_expr()?)
+}
+
+pub(super) struct Parser<'a> {
+    pub inner: SqlParser<'a>,
+    source: &'a str,
+    /// A place in the source and its byte offset, from which later places are found.
+    bookmark: Cell<(Location, usize)>,
+    /// The stream operators that have been taken out of the tokens and that no query has claimed yet.
+    operators: VecDeque<(usize, StreamOperator)>,
+}
+
+impl<'a> Parser<'a> {
+    pub fn new(source: &'a str) -> Result<Self> {
+        let (tokens, operators) = tokenize(source)?;
+        let inner = SqlParser::new(StarDialect::for_tokens(tokens.len())).with_recursion_limit(MAX_NESTING);
+        Ok(Self {
+            inner: inner.with_tokens_with_locations(tokens),
+            operators: operators.into(),
+            source,
+            bookmark: Cell::new((Location::new(1, 1), 0)),
+        })
+    }
+
+    pub fn statement(&mut self) -> Result<Statement> {
+        if *self.peek() == Token::LParen || self.sees(&["SELECT", "WITH", "VALUES", "TABLE"]) {
+            return Ok(Statement::Query(self.query()?));
+        }
+        if self.sees(&["INSERT", "UPDATE", "DELETE"]) {
+            return match self.inner.parse_statement()? {
+                ast::Statement::Insert(insert) => Ok(Statement::Insert(Box::new(insert))),
+                ast::Statement::Update(update) => Ok(Statement::Update(Box::new(update))),
+                ast::Statement::Delete(delete) => Ok(Statement::Delete(Box::new(delete))),
+                _ => Err(self.unexpected()),
+            };
+        }
+        if self.words("EXPLAIN") {
+            let mut analyze = self.words("ANALYZE");
+            if self.token(Token::LParen) {
+                analyze = self.words("ANALYZE");
+                if !self.token(Token::RParen) {
+                    return Err(Error::unsupported("an EXPLAIN option other than ANALYZE"));
+                }
+            }
+            return match self.statement()? {
+                Statement::Query(query) => Ok(Statement::Explain { query, analyze }),
+                _ => Err(Error::unsupported("EXPLAIN of anything but a query")),
+            };
+        }
+        if self.words("COPY") {
+            return self.copy();
+        }
+        if self.words("ALTER CLUSTER") {
+            return Ok(Statement::Session(match self.any_of(&["ADD NODE", "DROP NODE"]) {
+                Some("ADD NODE") => Command::AddNode(self.text()?),
+                Some(_) => Command::DropNode(self.inner.parse_literal_uint()?),
+                None => return Err(self.unexpected().hint("Write ADD NODE 'host:port', or DROP NODE and an id.")),
+            }));
+        }
+        if let Some(command) = self.user_command()? {
+            return Ok(Statement::Session(command));
+        }
+        if let Some(statement) = self.definition()? {
+            return Ok(statement);
+        }
+        if self.sees(FOREIGN_STATEMENTS) {
+            return Err(self.unsupported(""));
+        }
+        Ok(Statement::Session(self.command()?))
+    }
+
+    pub fn query(&mut self) -> Result<Query> {
+        let start = self.inner.index();
+        let ((body, sync), text) = self.with_text(|parser| {
+            let body = match parser.words("TABLE") {
+                true => Parser::new(&format!("SELECT * FROM {}", parser.inner.parse_object_name(false)?))?
+                    .inner
+                    .parse_query()?,
+                false => parser.inner.parse_query()?,
+            };
+            Ok((body, parser.token(SYNC).then(|| parser.period()).transpose()?))
+        })?;
+        let depth = |position: usize| {
+            let tokens = (start..position).map(|index| &self.inner.token_at(index).token);
+            tokens.map(|token| i32::from(*token == Token::LParen) - i32::from(*token == Token::RParen)).sum::<i32>()
+        };
+        let is_own = self
+            .operators
+            .front()
+            .is_some_and(|(position, _)| (start..self.inner.index()).contains(position) && depth(*position) == 0);
+        let written_operator = self.operators.pop_front_if(|_| is_own).map(|(_, operator)| operator);
+        Ok(Query { body, sync, written_operator, text })
+    }
+
+    fn period(&mut self) -> Result<Micros> {
+        let period = self.interval()?;
+        match Micros::try_from(period.span()) {
+            Ok(micros) if period.months == 0 && micros >= SHORTEST_PERIOD => Ok(micros),
+            _ => bail!(InvalidParameterValue, "the period of SYNC must be at least 10 ms, and cannot be in months"),
+        }
+    }
+
+    /// Parses something, and also returns the source that it was written as.
+    pub fn with_text<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<(T, String)> {
+        let start = self.offset(self.inner.peek_token_ref().span.start);
+        let parsed = parse(self)?;
+        let end = self.offset(self.inner.token_at(self.inner.index().saturating_sub(1)).span.end);
+        Ok((parsed, self.source.get(start..end).unwrap_or_default().to_owned()))
+    }
+
+    fn offset(&self, place: Location) -> usize {
+        let (mut at, mut offset) =
+            Some(self.bookmark.get()).filter(|(at, _)| *at <= place).unwrap_or((Location::new(1, 1), 0));
+        for character in self.source[offset..].chars() {
+            if at >= place {
+                break;
+            }
+            at = if character == '\n' { Location::new(at.line + 1, 1) } else { Location::new(at.line, at.column + 1) };
+            offset += character.len_utf8();
+        }
+        self.bookmark.set((at, offset));
+        offset
+    }
+
+    pub fn peek(&self) -> &Token {
+        &self.inner.peek_token_ref().token
+    }
+
+    pub fn at_end(&self) -> bool {
+        matches!(self.peek(), Token::SemiColon | Token::EOF)
+    }
+
+    /// Whether the next token is one of these words.
+    pub fn sees(&self, words: &[&str]) -> bool {
+        is_one_of(self.peek(), words)
+    }
+
+    /// Takes a phrase if it comes next.
+    pub fn words(&mut self, phrase: &str) -> bool {
+        let found = phrase
+            .split(' ')
+            .enumerate()
+            .all(|(ahead, word)| is_one_of(&self.inner.peek_nth_token_ref(ahead).token, &[word]));
+        if found {
+            phrase.split(' ').for_each(|_| self.inner.advance_token());
+        }
+        found
+    }
+
+    /// Takes the first of some phrases that comes next.
+    pub fn any_of(&mut self, phrases: &[&'static str]) -> Option<&'static str> {
+        phrases.iter().copied().find(|phrase| self.words(phrase))
+    }
+
+    pub fn expect(&mut self, phrase: &str) -> Result<()> {
+        if self.words(phrase) { Ok(()) } else { Err(self.unexpected()) }
+    }
+
+    pub fn token(&mut self, token: Token) -> bool {
+        self.inner.consume_token(&token)
+    }
+
+    pub fn expect_token(&mut self, token: Token) -> Result<()> {
+        if self.token(token) { Ok(()) } else { Err(self.unexpected()) }
+    }
+
+    pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        let mut items = vec![item(self)?];
+        while self.token(Token::Comma) {
+            items.push(item(self)?);
+        }
+        Ok(items)
+    }
+
+    pub fn parenthesised<T>(&mut self, inside: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.expect_token(Token::LParen)?;
+        let parsed = inside(self)?;
+        self.expect_token(Token::RParen)?;
+        Ok(parsed)
+    }
+
+    /// A list in parentheses, or nothing if none comes next.
+    pub fn optional_list<T>(&mut self, item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        if *self.peek() == Token::LParen { self.parenthesised(|parser| parser.list(item)) } else { Ok(Vec::new()) }
+    }
+
+    pub fn name(&mut self) -> Result<String> {
+        match self.peek() {
+            Token::Word(_) => checked_name(normalise(&self.inner.parse_identifier()?)),
+            _ => Err(self.unexpected()),
+        }
+    }
+
+    pub fn relation(&mut self) -> Result<String> {
+        checked_name(relation_name(&self.inner.parse_object_name(false)?)?)
+    }
+
+    /// A word, number or string, as text.
+    pub fn text(&mut self) -> Result<String> {
+        let sign = if self.token(Token::Minus) { "-" } else { "" };
+        self.token(Token::Plus);
+        let text = match self.peek() {
+            Token::Word(word) if word.quote_style.is_none() => word.value.to_ascii_lowercase(),
+            Token::Word(word) => word.value.clone(),
+            Token::Number(text, _) | Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) => {
+                format!("{sign}{text}")
+            }
+            Token::DollarQuotedString(quoted) => quoted.value.clone(),
+            _ => return Err(self.unexpected()),
+        };
+        self.inner.advance_token();
+        Ok(text)
+    }
+
+    pub fn skip_to_end(&mut self) {
+        while !self.at_end() {
+            self.inner.advance_token();
+        }
+    }
+
+    pub fn unexpected(&self) -> Error {
+        match self.peek() {
+            Token::EOF => Code::SyntaxError.error("syntax error at end of input"),
+            token => Code::SyntaxError
+                .error(format_args!("syntax error at or near \"{}\"", excerpt(&restore_words(&token.to_string())))),
+        }
+    }
+
+    /// Refuses the next word, which follows `context`.
+    pub fn unsupported(&self, context: &str) -> Error {
+        match self.peek() {
+            Token::Word(word) => {
+                let name = match &*excerpt(&word.value).to_uppercase() {
+                    "OR" => "OR REPLACE".to_owned(),
+                    "MATERIALIZED" => "MATERIALIZED VIEW".to_owned(),
+                    "CONTINUOUS" => "CONTINUOUS QUERY".to_owned(),
+                    word => word.to_owned(),
+                };
+                Error::unsupported(format_args!("{context}{name}"))
+            }
+            _ => self.unexpected(),
+        }
+    }
+}
+
+fn checked_name(name: String) -> Result<String> {
+    if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+        bail!(
+            SyntaxError,
+            "\"{}\" is not a valid name: one has 1 to {MAX_NAME_BYTES} bytes and no control character",
+            excerpt(&name)
+        );
+    }
+    Ok(name)
+}

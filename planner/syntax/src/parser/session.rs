@@ -1,0 +1,205 @@
+//! Parses the statements about transactions, settings, channels, cursors, prepared statements
+//! and users.
+
+use datafusion::sql::sqlparser::tokenizer::Token;
+use stardb_types::{Error, Result, bail};
+
+use super::Parser;
+use crate::{Command, Expression, resolve_type};
+
+const VERBS: &[&str] = &[
+    "BEGIN",
+    "START TRANSACTION",
+    "COMMIT",
+    "END",
+    "ROLLBACK",
+    "ABORT",
+    "SAVEPOINT",
+    "RELEASE",
+    "SET",
+    "RESET",
+    "SHOW",
+    "LISTEN",
+    "UNLISTEN",
+    "NOTIFY",
+    "DECLARE",
+    "FETCH",
+    "MOVE",
+    "CLOSE",
+    "PREPARE",
+    "EXECUTE",
+    "DEALLOCATE",
+    "DISCARD",
+    "CHECKPOINT",
+    "BACKUP",
+];
+
+impl Parser<'_> {
+    pub(super) fn command(&mut self) -> Result<Command> {
+        let verb = self.any_of(VERBS).ok_or_else(|| self.unexpected())?;
+        if matches!(verb, "BEGIN" | "COMMIT" | "END" | "ROLLBACK" | "ABORT") {
+            self.any_of(&["WORK", "TRANSACTION"]);
+            self.words("AND NO CHAIN");
+            if self.sees(&["AND", "PREPARED"]) {
+                return Err(Error::unsupported("a chained or two-phase transaction"));
+            }
+        }
+        Ok(match verb {
+            "BEGIN" | "START TRANSACTION" => Command::Begin { tag: verb, modes: self.transaction_modes("")? },
+            "COMMIT" | "END" => Command::Commit,
+            "ROLLBACK" if self.any_of(&["TO SAVEPOINT", "TO"]).is_some() => Command::RollbackTo(self.name()?),
+            "ROLLBACK" | "ABORT" => Command::Rollback,
+            "SAVEPOINT" => Command::Savepoint(self.name()?),
+            "RELEASE" => {
+                self.words("SAVEPOINT");
+                Command::Release(self.name()?)
+            }
+            "SET" => self.set()?,
+            "RESET" => Command::Reset(self.unless_all(Self::parameter_name)?),
+            "SHOW" => Command::Show(self.unless_all(Self::parameter_name)?),
+            "LISTEN" => Command::Listen(self.name()?),
+            "UNLISTEN" => Command::Unlisten(if self.token(Token::Mul) { None } else { Some(self.name()?) }),
+            "NOTIFY" => Command::Notify {
+                channel: self.name()?,
+                payload: if self.token(Token::Comma) { self.text()? } else { String::new() },
+            },
+            "DECLARE" => self.declare()?,
+            "FETCH" | "MOVE" => self.fetch(verb == "MOVE")?,
+            "CLOSE" => Command::Close(self.unless_all(Self::name)?),
+            "PREPARE" => self.prepare()?,
+            "EXECUTE" => Command::Execute {
+                name: self.name()?,
+                arguments: self.optional_list(|parser| Ok(Expression(parser.inner.parse_expr()?)))?,
+            },
+            "DEALLOCATE" => {
+                self.words("PREPARE");
+                Command::Deallocate(self.unless_all(Self::name)?)
+            }
+            "DISCARD" => {
+                let what = self
+                    .any_of(&["ALL", "PLANS", "SEQUENCES", "TEMP", "TEMPORARY"])
+                    .ok_or_else(|| self.unexpected())?;
+                Command::Discard { all: what == "ALL" }
+            }
+            "BACKUP" => Command::Backup,
+            _ => Command::Checkpoint,
+        })
+    }
+
+    pub(super) fn user_command(&mut self) -> Result<Option<Command>> {
+        if self.any_of(&["DROP USER", "DROP ROLE"]).is_some() {
+            return Ok(Some(Command::DropUser { if_exists: self.words("IF EXISTS"), names: self.list(Self::name)? }));
+        }
+        let Some(phrase) = self.any_of(&["CREATE USER", "CREATE ROLE", "ALTER USER", "ALTER ROLE"]) else {
+            return Ok(None);
+        };
+        let (name, mut password, mut read_only) = (self.name()?, None, None);
+        while !self.at_end() {
+            match self.any_of(&["WITH", "LOGIN", "ENCRYPTED", "PASSWORD", "READ ONLY", "READ WRITE"]) {
+                Some("PASSWORD") if matches!(self.peek(), Token::Word(_)) => return Err(self.unexpected()),
+                Some("PASSWORD") => password = Some(self.text()?),
+                Some(access @ ("READ ONLY" | "READ WRITE")) => read_only = Some(access == "READ ONLY"),
+                Some(_) => {}
+                None => return Err(self.unsupported("the user option ")),
+            }
+        }
+        Ok(Some(Command::PutUser { name, create: phrase.starts_with("CREATE"), password, read_only }))
+    }
+
+    fn unless_all(&mut self, name: fn(&mut Self) -> Result<String>) -> Result<Option<String>> {
+        if self.words("ALL") { Ok(None) } else { name(self).map(Some) }
+    }
+
+    /// The modes of a transaction, as the parameters that they set.
+    fn transaction_modes(&mut self, prefix: &str) -> Result<Vec<(String, String)>> {
+        let mut modes = Vec::new();
+        loop {
+            self.token(Token::Comma);
+            let (name, value) =
+                match self.any_of(&["ISOLATION LEVEL", "READ ONLY", "READ WRITE", "NOT DEFERRABLE", "DEFERRABLE"]) {
+                    Some("ISOLATION LEVEL") => {
+                        let levels = ["read committed", "read uncommitted", "repeatable read", "serializable"];
+                        ("transaction_isolation", self.any_of(&levels).ok_or_else(|| self.unexpected())?)
+                    }
+                    Some("READ ONLY") => ("transaction_read_only", "on"),
+                    Some("READ WRITE") => ("transaction_read_only", "off"),
+                    Some(_) => continue,
+                    None => return Ok(modes),
+                };
+            modes.push((format!("{prefix}{name}"), value.to_owned()));
+        }
+    }
+
+    fn parameter_name(&mut self) -> Result<String> {
+        let phrases = ["TIME ZONE", "TRANSACTION ISOLATION LEVEL", "SESSION AUTHORIZATION", "NAMES", "SCHEMA"];
+        let names = ["timezone", "transaction_isolation", "session_authorization", "client_encoding", "search_path"];
+        if let Some((_, name)) = phrases.into_iter().zip(names).find(|(phrase, _)| self.words(phrase)) {
+            return Ok(name.to_owned());
+        }
+        let mut name = self.name()?;
+        while self.token(Token::Period) {
+            name = format!("{name}.{}", self.name()?);
+        }
+        Ok(name)
+    }
+
+    fn set(&mut self) -> Result<Command> {
+        if let Some(scope) = self.any_of(&["TRANSACTION", "SESSION CHARACTERISTICS AS TRANSACTION"]) {
+            let local = scope == "TRANSACTION";
+            let modes = self.transaction_modes(if local { "" } else { "default_" })?;
+            return Ok(Command::Set {
+                values: modes.into_iter().map(|(name, value)| (name, Some(value))).collect(),
+                local,
+            });
+        }
+        let local = self.any_of(&["LOCAL", "SESSION"]) == Some("LOCAL");
+        if self.sees(&["ROLE", "AUTHORIZATION", "CONSTRAINTS"]) {
+            return Err(self.unsupported("SET "));
+        }
+        let name = self.parameter_name()?;
+        _ = self.words("TO") || self.token(Token::Eq);
+        let value = match self.words("DEFAULT") || name == "timezone" && self.words("LOCAL") {
+            true => None,
+            false => Some(self.list(Self::text)?.join(", ")),
+        };
+        Ok(Command::Set { values: vec![(name, value)], local })
+    }
+
+    fn declare(&mut self) -> Result<Command> {
+        let (name, binary) = (self.name()?, self.words("BINARY"));
+        self.any_of(&["ASENSITIVE", "INSENSITIVE"]);
+        if !self.words("NO SCROLL") && self.words("SCROLL") {
+            return Err(Error::unsupported("a SCROLL cursor"));
+        }
+        self.expect("CURSOR")?;
+        let hold = self.any_of(&["WITH HOLD", "WITHOUT HOLD"]) == Some("WITH HOLD");
+        self.expect("FOR")?;
+        Ok(Command::Declare { name, query: self.query()?, binary, hold })
+    }
+
+    fn fetch(&mut self, discard: bool) -> Result<Command> {
+        if self.sees(&["PRIOR", "FIRST", "LAST", "ABSOLUTE", "RELATIVE", "BACKWARD"]) || *self.peek() == Token::Minus {
+            bail!(ObjectNotInPrerequisiteState, "cursor can only scan forward");
+        }
+        self.any_of(&["FORWARD", "NEXT"]);
+        let count = match self.peek() {
+            Token::Number(..) => Some(usize::try_from(self.inner.parse_literal_uint()?).unwrap_or(usize::MAX)),
+            _ => (!self.words("ALL")).then_some(1),
+        };
+        self.any_of(&["FROM", "IN"]);
+        Ok(Command::Fetch { name: self.name()?, count, discard })
+    }
+
+    fn prepare(&mut self) -> Result<Command> {
+        let name = self.name()?;
+        let types = self.optional_list(|parser| resolve_type(&parser.inner.parse_data_type()?))?;
+        self.expect("AS")?;
+        if !(self.sees(&["SELECT", "WITH", "VALUES", "TABLE", "INSERT", "UPDATE", "DELETE"])
+            || *self.peek() == Token::LParen)
+        {
+            return Err(self.unexpected());
+        }
+        let (statement, text) = self.with_text(Self::statement)?;
+        Ok(Command::Prepare { name, types, statement: Box::new(statement), text })
+    }
+}

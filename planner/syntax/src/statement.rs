@@ -1,0 +1,243 @@
+//! The statements that StarDB runs.
+
+use stardb_storage::{Micros, Type};
+use stardb_types::{Error, Result};
+
+use crate::{CopyFormat, ast};
+
+#[derive(Debug, Clone)]
+pub enum Statement {
+    Query(Query),
+    Explain {
+        query: Query,
+        analyze: bool,
+    },
+    Insert(Box<ast::Insert>),
+    Update(Box<ast::Update>),
+    Delete(Box<ast::Delete>),
+    CopyFrom {
+        relation: String,
+        columns: Vec<String>,
+        format: CopyFormat,
+    },
+    /// `whole` names the relation of a COPY without a query or a list of columns.
+    CopyTo {
+        query: Query,
+        whole: Option<String>,
+        format: CopyFormat,
+    },
+    Define(Definition),
+    /// A statement that StarDB has no use for, with its command tag and the reason.
+    Unneeded(&'static str, &'static str),
+    Session(Command),
+}
+
+#[derive(Debug, Clone)]
+pub struct Query {
+    pub body: Box<ast::Query>,
+    /// The period after SYNC.
+    pub sync: Option<Micros>,
+    /// The operator round its select list.
+    pub written_operator: Option<StreamOperator>,
+    /// The query as it was written, with its SYNC clause.
+    pub text: String,
+}
+
+/// What a continuous query sends at an instant.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum StreamOperator {
+    /// The rows that it has gained.
+    Istream,
+    /// Those that it has lost.
+    Dstream,
+    /// Its whole result.
+    Rstream,
+}
+
+impl StreamOperator {
+    pub const ALL: [Self; 3] = [Self::Istream, Self::Dstream, Self::Rstream];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Istream => "istream",
+            Self::Dstream => "dstream",
+            Self::Rstream => "rstream",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Stream,
+    Table,
+    Region,
+    Model,
+    Query,
+}
+
+impl Kind {
+    /// The kind as command tags have it.
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Stream => "STREAM",
+            Self::Table => "TABLE",
+            Self::Region => "REGION",
+            Self::Model => "TOPIC MODEL",
+            Self::Query => "CONTINUOUS QUERY",
+        }
+    }
+}
+
+/// A statement that changes the catalog.
+#[derive(Debug, Clone)]
+pub enum Definition {
+    Create { name: String, if_not_exists: bool, object: Object },
+    AlterStream { name: String, changes: Vec<Alteration> },
+    RenameTopic { model: String, topic: String, label: String },
+    Drop { kind: Kind, names: Vec<String>, if_exists: bool, cascade: bool },
+    Truncate(Vec<String>),
+}
+
+#[derive(Debug, Clone)]
+pub enum Object {
+    Stream {
+        columns: Vec<ColumnSpec>,
+        options: Options,
+    },
+    Table {
+        columns: Vec<ColumnSpec>,
+        primary_key: Vec<String>,
+    },
+    TableAs(Query),
+    Region(Box<ast::Expr>),
+    Query(Query, Options),
+    /// Without `training` the query gives weights.
+    Model {
+        query: Query,
+        training: Option<Options>,
+        replace: bool,
+    },
+}
+
+/// `WITH (name = value, ...)`. RESET gives `None`.
+pub type Options = Vec<(String, Option<String>)>;
+
+#[derive(Debug, Clone)]
+pub struct ColumnSpec {
+    pub name: String,
+    pub data_type: Type,
+    pub not_null: bool,
+    pub default: Option<String>,
+    pub generated: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Alteration {
+    AddColumn { column: ColumnSpec, if_not_exists: bool },
+    Set(Options),
+}
+
+/// A statement about the session or the server, which the planner leaves to its caller.
+#[derive(Debug, Clone)]
+pub enum Command {
+    Begin {
+        tag: &'static str,
+        modes: Vec<(String, String)>,
+    },
+    Commit,
+    Rollback,
+    Savepoint(String),
+    Release(String),
+    RollbackTo(String),
+    /// Sets parameters; a value of `None` is DEFAULT.
+    Set {
+        values: Vec<(String, Option<String>)>,
+        local: bool,
+    },
+    /// `None` is ALL, here and below.
+    Reset(Option<String>),
+    Show(Option<String>),
+    Listen(String),
+    Unlisten(Option<String>),
+    Notify {
+        channel: String,
+        payload: String,
+    },
+    Declare {
+        name: String,
+        query: Query,
+        binary: bool,
+        hold: bool,
+    },
+    /// FETCH, or MOVE if it discards the rows.
+    Fetch {
+        name: String,
+        count: Option<usize>,
+        discard: bool,
+    },
+    Close(Option<String>),
+    Prepare {
+        name: String,
+        types: Vec<Type>,
+        statement: Box<Statement>,
+        text: String,
+    },
+    Execute {
+        name: String,
+        arguments: Vec<Expression>,
+    },
+    Deallocate(Option<String>),
+    Discard {
+        all: bool,
+    },
+    Checkpoint,
+    Backup,
+    /// ALTER CLUSTER, with a peer address or an id.
+    AddNode(String),
+    DropNode(u64),
+    /// CREATE USER, or ALTER USER, which leaves as it is what it does not give.
+    PutUser {
+        name: String,
+        create: bool,
+        password: Option<String>,
+        read_only: Option<bool>,
+    },
+    DropUser {
+        names: Vec<String>,
+        if_exists: bool,
+    },
+}
+
+/// An expression that names no column.
+#[derive(Debug, Clone)]
+pub struct Expression(pub ast::Expr);
+
+impl Statement {
+    pub fn writes(&self) -> bool {
+        matches!(self, Self::Insert(..) | Self::Update(_) | Self::Delete(_) | Self::CopyFrom { .. } | Self::Define(_))
+    }
+}
+
+impl Query {
+    /// Whether it asks to go on after its first result.
+    pub fn is_continuous(&self) -> bool {
+        self.sync.is_some() || self.written_operator.is_some()
+    }
+
+    pub fn operator(&self) -> StreamOperator {
+        self.written_operator.unwrap_or(if self.sync.is_some() {
+            StreamOperator::Rstream
+        } else {
+            StreamOperator::Istream
+        })
+    }
+
+    /// The query, in a place where it cannot be continuous.
+    pub fn snapshot_only(&self) -> Result<&ast::Query> {
+        match self.is_continuous() {
+            false => Ok(&self.body),
+            true => Err(Error::unsupported("a continuous query here")
+                .hint("Use CREATE CONTINUOUS QUERY, a bare SELECT, or COPY (...) TO STDOUT.")),
+        }
+    }
+}

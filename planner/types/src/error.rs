@@ -1,0 +1,381 @@
+//! Errors as a PostgreSQL client sees them: a SQLSTATE, a short message, then detail and hint.
+
+use std::fmt;
+
+use arrow::error::ArrowError;
+use datafusion::common::{DataFusionError, SchemaError};
+use datafusion::sql::sqlparser::parser::ParserError;
+use stardb_storage as storage;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+macro_rules! codes {
+    ($($name:ident = $state:literal,)*) => {
+        /// A SQLSTATE, under PostgreSQL's name for it.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+        pub enum Code { $($name,)* }
+
+        impl Code {
+            pub fn sqlstate(self) -> &'static str {
+                match self { $(Self::$name => $state,)* }
+            }
+        }
+    };
+}
+
+codes! {
+    SuccessfulCompletion = "00000",
+    ConnectionFailure = "08006",
+    TransactionResolutionUnknown = "08007",
+    ProtocolViolation = "08P01",
+    FeatureNotSupported = "0A000",
+    CardinalityViolation = "21000",
+    DataException = "22000",
+    StringDataRightTruncation = "22001",
+    NumericValueOutOfRange = "22003",
+    NullValueNotAllowed = "22004",
+    InvalidDatetimeFormat = "22007",
+    DatetimeFieldOverflow = "22008",
+    InvalidTimeZoneDisplacement = "22009",
+    SubstringError = "22011",
+    DivisionByZero = "22012",
+    InvalidRegularExpression = "2201B",
+    InvalidArgumentForLogarithm = "2201E",
+    InvalidArgumentForPower = "2201F",
+    CharacterNotInRepertoire = "22021",
+    InvalidParameterValue = "22023",
+    InvalidTextRepresentation = "22P02",
+    InvalidBinaryRepresentation = "22P03",
+    BadCopyFileFormat = "22P04",
+    NotNullViolation = "23502",
+    UniqueViolation = "23505",
+    ActiveSqlTransaction = "25001",
+    ReadOnlySqlTransaction = "25006",
+    NoActiveSqlTransaction = "25P01",
+    InFailedSqlTransaction = "25P02",
+    IdleInTransactionSessionTimeout = "25P03",
+    InvalidSqlStatementName = "26000",
+    InvalidAuthorization = "28000",
+    InvalidPassword = "28P01",
+    DependentObjectsStillExist = "2BP01",
+    InvalidCursorName = "34000",
+    InvalidSavepointSpecification = "3B001",
+    InvalidSchemaName = "3F000",
+    SerializationFailure = "40001",
+    InsufficientPrivilege = "42501",
+    SyntaxError = "42601",
+    DuplicateColumn = "42701",
+    AmbiguousColumn = "42702",
+    UndefinedColumn = "42703",
+    UndefinedObject = "42704",
+    DuplicateObject = "42710",
+    DuplicateAlias = "42712",
+    GroupingError = "42803",
+    DatatypeMismatch = "42804",
+    WrongObjectType = "42809",
+    CannotCoerce = "42846",
+    UndefinedFunction = "42883",
+    GeneratedAlways = "428C9",
+    UndefinedTable = "42P01",
+    UndefinedParameter = "42P02",
+    DuplicateCursor = "42P03",
+    DuplicatePreparedStatement = "42P05",
+    DuplicateTable = "42P07",
+    InvalidColumnReference = "42P10",
+    InvalidTableDefinition = "42P16",
+    InvalidObjectDefinition = "42P17",
+    DiskFull = "53100",
+    OutOfMemory = "53200",
+    TooManyConnections = "53300",
+    ConfigurationLimitExceeded = "53400",
+    ProgramLimitExceeded = "54000",
+    StatementTooComplex = "54001",
+    TooManyColumns = "54011",
+    ObjectNotInPrerequisiteState = "55000",
+    ObjectInUse = "55006",
+    CantChangeRuntimeParam = "55P02",
+    QueryCanceled = "57014",
+    AdminShutdown = "57P01",
+    CannotConnectNow = "57P03",
+    IoError = "58030",
+    InternalError = "XX000",
+    DataCorrupted = "XX001",
+}
+
+/// Boxed, so that a `Result` stays small in loops over values.
+#[derive(Debug, Clone, thiserror::Error, serde::Serialize, serde::Deserialize)]
+#[error("{}", .0.message)]
+pub struct Error(Box<Report>);
+
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
+pub struct Report {
+    pub code: Code,
+    pub message: String,
+    pub detail: Option<String>,
+    pub hint: Option<String>,
+    /// Where it happened, such as a line of a COPY.
+    pub context: Option<String>,
+}
+
+impl Code {
+    #[cold]
+    pub fn error(self, message: impl fmt::Display) -> Error {
+        Error(Box::new(Report { code: self, message: message.to_string(), detail: None, hint: None, context: None }))
+    }
+}
+
+/// Returns an error with a [`Code`] and a formatted message.
+#[macro_export]
+macro_rules! bail {
+    ($code:ident, $($message:tt)*) => {
+        return Err($crate::Code::$code.error(format_args!($($message)*)).into())
+    };
+}
+
+impl std::ops::Deref for Error {
+    type Target = Report;
+
+    fn deref(&self) -> &Report {
+        &self.0
+    }
+}
+
+impl Error {
+    pub fn unsupported(what: impl fmt::Display) -> Self {
+        Code::FeatureNotSupported.error(format_args!("{what} is not supported"))
+    }
+
+    /// A bug: something that no input should lead to.
+    pub fn internal(what: impl fmt::Display) -> Self {
+        Code::InternalError.error(format_args!("internal error: {what}"))
+    }
+
+    pub fn panicked() -> Self {
+        Self::internal("the statement panicked")
+    }
+
+    pub fn cancelled() -> Self {
+        Code::QueryCanceled.error("canceling statement due to user request")
+    }
+
+    pub fn terminated() -> Self {
+        Code::AdminShutdown.error("terminating connection due to administrator command")
+    }
+
+    pub fn detail(mut self, detail: impl fmt::Display) -> Self {
+        self.0.detail = Some(detail.to_string());
+        self
+    }
+
+    pub fn hint(mut self, hint: impl fmt::Display) -> Self {
+        self.0.hint = Some(hint.to_string());
+        self
+    }
+
+    pub fn context(mut self, context: impl fmt::Display) -> Self {
+        self.0.context = Some(context.to_string());
+        self
+    }
+}
+
+/// A user's text, cut short for a message.
+pub fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(100) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+impl From<storage::Error> for Error {
+    fn from(error: storage::Error) -> Self {
+        use storage::Error as Storage;
+        let code = match &error {
+            Storage::Exists { kind: "relation", .. } => Code::DuplicateTable,
+            Storage::Exists { .. } => Code::DuplicateObject,
+            Storage::Generates { .. } => {
+                let hint = "Its contents can be replaced, with TRUNCATE or CREATE OR REPLACE TOPIC MODEL.";
+                return Code::DependentObjectsStillExist.error(error).hint(hint);
+            }
+            Storage::InUse { .. } => {
+                let hint = "Drop the query first, or add CASCADE.";
+                return Code::DependentObjectsStillExist.error(error).hint(hint);
+            }
+            Storage::Conflict(_) => {
+                return Code::SerializationFailure.error(error).hint("Retry the transaction.");
+            }
+            Storage::OutOfMemory(_) => {
+                let hint = "Raise --memory-limit, or give the stream a retention or a max_size.";
+                return Code::OutOfMemory.error(error).hint(hint);
+            }
+            Storage::StateLimit(_) => {
+                let hint = "Give its streams a window, or the query a larger max_state.";
+                return Code::ProgramLimitExceeded.error(error).hint(hint);
+            }
+            Storage::Overflow => Code::NumericValueOutOfRange,
+            Storage::QueryOutOfMemory => Code::OutOfMemory,
+            Storage::DuplicateKey { .. } => Code::UniqueViolation,
+            Storage::InvalidGeometry(_) => Code::InvalidParameterValue,
+            Storage::Unsupported(_) => Code::FeatureNotSupported,
+            Storage::Limit(_) => Code::ProgramLimitExceeded,
+            Storage::Cancelled => return Self::cancelled(),
+            Storage::Io { source, .. } if source.kind() == std::io::ErrorKind::StorageFull => Code::DiskFull,
+            Storage::Io { .. } | Storage::Stopped(_) => Code::IoError,
+            Storage::InDoubt(_) => Code::TransactionResolutionUnknown,
+            Storage::Exposed(_) => Code::InsufficientPrivilege,
+            Storage::Locked(_) | Storage::Occupied(_) => Code::ObjectInUse,
+            Storage::Damaged { .. } | Storage::UnknownFormat { .. } => Code::DataCorrupted,
+            Storage::Elsewhere(error) => return from_source(&**error),
+            Storage::Arrow(error) => return Self::from(&**error),
+            Storage::Encoding(_) => Code::InternalError,
+        };
+        code.error(error)
+    }
+}
+
+impl From<bincode::Error> for Error {
+    fn from(error: bincode::Error) -> Self {
+        storage::Error::from(error).into()
+    }
+}
+
+impl From<&ArrowError> for Error {
+    fn from(error: &ArrowError) -> Self {
+        match error {
+            ArrowError::DivideByZero => Code::DivisionByZero.error("division by zero"),
+            ArrowError::ArithmeticOverflow(_) => Code::NumericValueOutOfRange.error("value out of range"),
+            ArrowError::CastError(message) | ArrowError::ParseError(message) => {
+                Code::InvalidTextRepresentation.error(message)
+            }
+            ArrowError::OffsetOverflowError(_) => {
+                Code::ProgramLimitExceeded.error("too much text in one batch of rows")
+            }
+            ArrowError::NotYetImplemented(message) => Code::FeatureNotSupported.error(message),
+            ArrowError::ComputeError(message) if message.contains("egular expression") => {
+                Code::InvalidRegularExpression.error(message)
+            }
+            ArrowError::ComputeError(message) | ArrowError::InvalidArgumentError(message) => {
+                Code::DataException.error(message)
+            }
+            ArrowError::ExternalError(source) => from_source(source.as_ref()),
+            other => Self::internal(other),
+        }
+    }
+}
+
+impl From<ArrowError> for Error {
+    fn from(error: ArrowError) -> Self {
+        Self::from(&error)
+    }
+}
+
+fn from_source(source: &(dyn std::error::Error + 'static)) -> Error {
+    if let Some(ours) = source.downcast_ref::<Error>() {
+        ours.clone()
+    } else if let Some(theirs) = source.downcast_ref::<DataFusionError>() {
+        theirs.into()
+    } else if source.is::<std::sync::Arc<tokio::task::JoinError>>() {
+        Error::panicked()
+    } else if source.to_string().contains("regex") {
+        Code::InvalidRegularExpression.error(source)
+    } else {
+        Code::DataException.error(source)
+    }
+}
+
+impl From<ParserError> for Error {
+    fn from(error: ParserError) -> Self {
+        match error {
+            ParserError::RecursionLimitExceeded => Code::StatementTooComplex.error("the statement nests too deeply"),
+            ParserError::TokenizerError(message) | ParserError::ParserError(message) => {
+                Code::SyntaxError.error(format_args!("syntax error: {}", restore_words(&message)))
+            }
+        }
+    }
+}
+
+/// DataFusion tells its planning errors apart only by their words.
+const PLANNING_ERRORS: &[(&str, Code)] = &[
+    ("Invalid function", Code::UndefinedFunction),
+    ("No function matches", Code::UndefinedFunction),
+    ("Function '", Code::UndefinedFunction),
+    ("Failed to coerce arguments", Code::UndefinedFunction),
+    ("coercion failed", Code::UndefinedFunction),
+    ("Cannot infer common", Code::UndefinedFunction),
+    ("There isn't a common type", Code::UndefinedFunction),
+    ("GROUP BY", Code::GroupingError),
+    ("ggregate function", Code::GroupingError),
+    ("non-boolean", Code::DatatypeMismatch),
+    ("Cannot coerce", Code::DatatypeMismatch),
+    ("Cannot automatically convert", Code::DatatypeMismatch),
+    ("Incompatible inputs", Code::DatatypeMismatch),
+    ("Inconsistent data type", Code::DatatypeMismatch),
+    ("out of bounds", Code::InvalidColumnReference),
+    ("Cannot find column with position", Code::InvalidColumnReference),
+    ("must appear in select list", Code::InvalidColumnReference),
+    ("not supported", Code::FeatureNotSupported),
+    ("orrelated", Code::FeatureNotSupported),
+];
+
+impl From<&DataFusionError> for Error {
+    fn from(error: &DataFusionError) -> Self {
+        let first_line = |message: &str| message.lines().next().unwrap_or_default().to_owned();
+        match error {
+            DataFusionError::Context(_, inner) | DataFusionError::Diagnostic(_, inner) => inner.as_ref().into(),
+            DataFusionError::Shared(inner) => inner.as_ref().into(),
+            DataFusionError::Collection(errors) if !errors.is_empty() => (&errors[0]).into(),
+            DataFusionError::External(source) => from_source(source.as_ref()),
+            DataFusionError::ArrowError(error, _) => error.as_ref().into(),
+            DataFusionError::SQL(error, _) => error.as_ref().clone().into(),
+            DataFusionError::SchemaError(error, _) => match error.as_ref() {
+                SchemaError::FieldNotFound { field, .. } => match &field.relation {
+                    Some(table) => {
+                        Code::UndefinedColumn.error(format_args!("column {table}.{} does not exist", field.name))
+                    }
+                    None => Code::UndefinedColumn.error(format_args!("column \"{}\" does not exist", field.name)),
+                },
+                SchemaError::AmbiguousReference { field } => {
+                    Code::AmbiguousColumn.error(format_args!("column reference \"{}\" is ambiguous", field.name))
+                }
+                SchemaError::DuplicateQualifiedField { qualifier, name } => {
+                    Code::DuplicateAlias.error(format_args!("the name {qualifier}.{name} is given more than once"))
+                }
+                SchemaError::DuplicateUnqualifiedField { name } => {
+                    Code::AmbiguousColumn.error(format_args!("column name \"{name}\" is given more than once"))
+                }
+            },
+            DataFusionError::Plan(message) => {
+                let known = PLANNING_ERRORS.iter().find(|(words, _)| message.contains(words));
+                known.map_or(Code::SyntaxError, |(_, code)| *code).error(first_line(message))
+            }
+            DataFusionError::NotImplemented(message) => Code::FeatureNotSupported.error(excerpt(&first_line(message))),
+            DataFusionError::ResourcesExhausted(_) => {
+                Code::OutOfMemory.error("the query needs more memory than the limit allows")
+            }
+            DataFusionError::Execution(message) if message.contains("more than one row") => {
+                Code::CardinalityViolation.error("more than one row returned by a subquery used as an expression")
+            }
+            DataFusionError::Execution(message) => Code::DataException.error(first_line(message)),
+            other => Self::internal(first_line(&other.to_string())),
+        }
+    }
+}
+
+impl From<DataFusionError> for Error {
+    fn from(error: DataFusionError) -> Self {
+        Self::from(&error)
+    }
+}
+
+impl From<Error> for DataFusionError {
+    fn from(error: Error) -> Self {
+        Self::External(Box::new(error))
+    }
+}
+
+/// The character that stands for SYNC while sqlparser reads a statement.
+pub const SYNC_MARK: char = '\u{1}';
+
+/// A message of sqlparser's, with the words that the user wrote.
+pub fn restore_words(message: &str) -> String {
+    message.replace(SYNC_MARK, "SYNC")
+}
