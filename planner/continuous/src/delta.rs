@@ -11,11 +11,9 @@ use arrow::row::{RowConverter, SortField};
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
+use stardb_functions::memory::ENTRY_BYTES;
 use stardb_storage::{Type, canonical_values};
 use stardb_types::{Error, Result};
-
-/// About what an entry of a map or a tree takes besides its bytes.
-pub(super) const ENTRY_BYTES: usize = 64;
 
 /// Rows in the order of their steps. One without rows may have no columns either.
 #[derive(Debug, Clone, Default)]

@@ -75,3 +75,8 @@ impl fmt::Display for Accuracy {
         out.write_str(if self.may_lack_groups { ", small groups may be missing" } else { "" })
     }
 }
+
+/// The exponent with which some two-sided bounds all hold with a confidence.
+pub fn risk(confidence: f64, bounds: usize) -> f64 {
+    (2.0 * bounds.max(1) as f64 / (1.0 - confidence)).ln()
+}

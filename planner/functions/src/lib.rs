@@ -4,6 +4,7 @@
 
 pub mod accuracy;
 mod activity;
+pub mod aggregate;
 pub mod borrowed;
 mod client;
 mod context;

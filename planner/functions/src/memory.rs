@@ -25,6 +25,9 @@ const USUAL_VALUE_BYTES: usize = 32 << 20;
 /// A function may allocate this much without asking the pool.
 const UNMETERED_BYTES: usize = 8 << 20;
 
+/// About what an entry of a map or a tree takes besides its bytes.
+pub const ENTRY_BYTES: usize = 64;
+
 #[derive(Debug)]
 pub struct QueryMemory {
     pool: GreedyMemoryPool,

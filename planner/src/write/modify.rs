@@ -73,7 +73,6 @@ impl Assignments {
 
     /// The ids of the rows, and the whole rows that replace them.
     pub async fn run(self, target: &Target) -> Result<(Vec<RowId>, RecordBatch)> {
-        let memory = self.plan.env.runtime.memory.clone();
         let found = self.plan.whole_result().await?;
         // A join may find a row more than once. As in PostgreSQL, one of those counts.
         let (mut seen, mut ids) = (HashSet::new(), Vec::new());

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use super::{Dictionary, StopWords};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// A summary of the frequent terms keeps this many.
 pub const FREQUENT_TERMS: usize = 2048;
@@ -64,5 +65,19 @@ impl TermCounts {
 
     pub fn bytes(&self) -> usize {
         self.terms.bytes() + 8 * self.rows.capacity()
+    }
+}
+
+impl Serialize for TermCounts {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Vec::from_iter(self.iter()).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for TermCounts {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut counts = Self::default();
+        Vec::<(&str, u64)>::deserialize(deserializer)?.into_iter().for_each(|(term, rows)| counts.add(term, rows));
+        Ok(counts)
     }
 }

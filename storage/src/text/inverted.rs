@@ -30,7 +30,7 @@ pub struct InvertedIndex {
 
 impl InvertedIndex {
     /// Indexes all rows, in the order given.
-    pub fn of(terms: RowTerms, order: &[u32]) -> Self {
+    pub(crate) fn of(terms: RowTerms, order: &[u32]) -> Self {
         let RowTerms { interner, offsets, ids } = terms;
         Self::reordered(interner.into_dictionary(), &offsets, &ids, order)
     }

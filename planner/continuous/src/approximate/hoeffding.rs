@@ -6,11 +6,6 @@
 
 use stardb_functions::accuracy::UNBOUNDED;
 
-/// The exponent with which some two-sided bounds all hold with a confidence.
-pub(crate) fn risk(confidence: f64, bounds: usize) -> f64 {
-    (2.0 * bounds.max(1) as f64 / (1.0 - confidence)).ln()
-}
-
 /// The bound on an estimate's error, relative to it or to the true sum, whichever is smaller.
 pub(crate) fn bound(estimate: f64, variance: f64, largest: f64, risk: f64) -> f64 {
     let error = risk * largest + (risk * largest).hypot((2.0 * risk * variance).sqrt());
@@ -37,6 +32,8 @@ impl Population {
 
 #[cfg(test)]
 mod tests {
+    use stardb_functions::accuracy::risk;
+
     use super::*;
 
     #[test]

@@ -11,7 +11,7 @@ mod schedule;
 use foldhash::HashMap;
 use stardb_functions::accuracy::{Accuracy, Method, UNBOUNDED};
 
-pub(super) use self::hoeffding::{Population, bound, risk};
+pub(super) use self::hoeffding::{Population, bound};
 pub(super) use self::schedule::{Schedule, Stratum, Weights};
 
 /// An [`Accuracy`] whose rows are not known yet.

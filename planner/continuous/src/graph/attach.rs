@@ -43,8 +43,11 @@ pub(crate) struct Attachment {
     pub(super) nodes: Vec<NodeId>,
 }
 
+/// The name that a node's state is saved under.
 fn name_of(value: impl std::hash::Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+    /// Raise it when any state's encoding changes, so that what an earlier build has saved is not found.
+    const ENCODING: u32 = 2;
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((ENCODING, value))
 }
 
 fn source(stream: &Stream, demands: &[Demand], reach: Reach, attributes: Vec<Attribute>) -> Result<Source> {

@@ -3,14 +3,16 @@
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
+use serde_bytes::ByteBuf;
+use stardb_functions::memory::ENTRY_BYTES;
 use stardb_storage::{Tolerance, Type};
 use stardb_types::value::{ColumnBuilder, Value};
 use stardb_types::{Error, Result};
 
-use super::states::{Measure, State};
+use super::aggregator::{Aggregator, State};
 use super::{Operator, Round, Setting};
 use crate::approximate::Doubt;
-use crate::delta::{Changes, Codec, Delta, ENTRY_BYTES, Fault};
+use crate::delta::{Changes, Codec, Delta, Fault};
 use crate::profile::{Moments, Stride, VALUE_STRIDE};
 use crate::spec::Function;
 
@@ -37,7 +39,7 @@ impl Group {
 pub(super) struct Aggregate {
     pub keys: usize,
     pub codec: Codec,
-    pub measures: Vec<Measure>,
+    pub measures: Vec<Aggregator>,
     /// The values that each measure has taken of late.
     values: Vec<Moments>,
     stride: Stride,
@@ -54,7 +56,7 @@ struct Output {
 }
 
 impl Output {
-    fn new(measures: &[Measure]) -> Self {
+    fn new(measures: &[Aggregator]) -> Self {
         Self {
             keys: Changes::default(),
             values: measures.iter().map(|measure| ColumnBuilder::new(&measure.returns, 0)).collect(),
@@ -81,7 +83,7 @@ impl Aggregate {
         only_grows: bool,
         setting: &Setting,
     ) -> Result<Self> {
-        let measure = |(function, returns)| Measure::new(function, input, returns, only_grows, setting.runtime);
+        let measure = |(function, returns)| Aggregator::new(function, input, returns, only_grows, setting.runtime);
         let measures: Vec<_> = functions.iter().zip(&output[keys..]).map(measure).collect::<Result<_>>()?;
         let mut aggregate = Self {
             keys,
@@ -103,7 +105,7 @@ impl Aggregate {
 
     fn position(&mut self, key: &[u8]) -> usize {
         self.groups.get_index_of(key).unwrap_or_else(|| {
-            let states = self.measures.iter().map(|measure| measure.empty.clone()).collect();
+            let states = self.measures.iter().map(|measure| measure.empty()).collect();
             self.groups.insert_full(key.into(), Group { rows: 0, states, shown: None, is_dirty: false, bytes: 0 }).0
         })
     }
@@ -114,7 +116,7 @@ impl Aggregate {
             let Some((key, group)) = self.groups.get_index_mut(*position) else { continue };
             for (measure, state) in self.measures.iter().zip(&mut group.states).filter(|_| self.is_shrinking) {
                 if group.rows == 0 {
-                    state.clone_from(&measure.empty);
+                    *state = measure.empty();
                 }
                 self.tolerance.iter().try_for_each(|tolerance| measure.shrink(state, tolerance))?;
             }
@@ -159,7 +161,7 @@ impl Operator for Aggregate {
                 dirty.extend((!std::mem::replace(&mut group.is_dirty, true)).then_some(position));
                 group.rows += delta.counts[row];
                 for ((measure, state), prepared) in self.measures.iter().zip(&mut group.states).zip(&prepared) {
-                    measure.add(state, delta, prepared, row);
+                    measure.add(state, delta, prepared, row)?;
                 }
             }
             self.show(&mut dirty, step, &mut output, round)?;
@@ -182,7 +184,7 @@ impl Operator for Aggregate {
     fn shrink(&mut self) -> Result<()> {
         let Some(tolerance) = self.tolerance.filter(|_| !self.is_shrinking) else { return Ok(()) };
         self.is_shrinking = true;
-        self.measures.iter_mut().for_each(Measure::start_shrinking);
+        self.measures.iter_mut().for_each(Aggregator::start_shrinking);
         // What has been shown is exact, and stands until its group changes.
         for (key, group) in &mut self.groups {
             self.measures
@@ -196,8 +198,8 @@ impl Operator for Aggregate {
 
     fn doubt(&self) -> Result<Option<Doubt>> {
         let Some(tolerance) = self.tolerance.filter(|_| self.is_shrinking) else { return Ok(None) };
-        let states = self.groups.values().flat_map(|group| self.measures.iter().zip(&group.states));
-        Ok(states.filter_map(|(measure, state)| measure.doubt(state, tolerance.confidence)).reduce(Doubt::beside))
+        let states = self.groups.values().flat_map(|group| &group.states);
+        Ok(states.filter_map(|state| state.doubt(tolerance.confidence)).reduce(Doubt::beside))
     }
 
     fn describe(&self) -> Vec<String> {
@@ -205,7 +207,7 @@ impl Operator for Aggregate {
             .measures
             .iter()
             .zip(&self.values)
-            .filter(|(measure, values)| values.count > 0.0 && measure.name() != "count");
+            .filter(|(measure, values)| values.count > 0.0 && !measure.is_count());
         let values = known.map(|(measure, values)| {
             format!("Values of {}: {values}", stardb_query::binder::output_name(measure.name()))
         });
@@ -214,16 +216,21 @@ impl Operator for Aggregate {
 
     fn save(&self) -> Option<Vec<u8>> {
         (!self.is_shrinking).then_some(())?;
-        bincode::serialize(&self.groups.iter().map(|(key, group)| (key, group.rows, &group.states)).collect::<Vec<_>>())
-            .ok()
+        let groups = self.groups.iter().map(|(key, group)| {
+            let states = group.states.iter().map(|state| state.encode().map(ByteBuf::from));
+            Ok((key, group.rows, states.collect::<Result<Vec<_>>>()?))
+        });
+        bincode::serialize(&groups.collect::<Result<Vec<_>>>().ok()?).ok()
     }
 
     fn restore(&mut self, saved: &[u8], round: &mut Round) -> Result<()> {
-        let groups: Vec<(Box<[u8]>, i64, Vec<State>)> = bincode::deserialize(saved).map_err(Error::internal)?;
+        let groups: Vec<(Box<[u8]>, i64, Vec<&[u8]>)> = bincode::deserialize(saved).map_err(Error::internal)?;
         let mut all = Vec::new();
         for (key, rows, states) in groups {
             let position = *all.push_mut(self.position(&key));
-            (self.groups[position].rows, self.groups[position].states) = (rows, states);
+            let group = &mut self.groups[position];
+            group.rows = rows;
+            group.states.iter_mut().zip(states).try_for_each(|(state, encoded)| state.restore(encoded))?;
         }
         self.show(&mut all, 0, &mut Output::new(&self.measures), round)
     }

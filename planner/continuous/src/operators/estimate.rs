@@ -11,15 +11,16 @@ use arrow::array::{AsArray, Int64Array};
 use arrow::datatypes::Int64Type;
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use stardb_functions::accuracy::{Method, UNBOUNDED};
-use stardb_functions::scalar::aggregate::Reduction;
+use stardb_functions::accuracy::{Method, UNBOUNDED, risk};
+use stardb_functions::aggregate::multiset::number_at;
+use stardb_functions::aggregate::{Additive, ExactSum};
+use stardb_functions::memory::ENTRY_BYTES;
 use stardb_types::{Error, Result};
 
 use super::aggregate::Aggregate;
-use super::exact_sum::ExactSum;
-use super::{Operator, Round, Setting, number_at};
-use crate::approximate::{Doubt, Population, Schedule, Stratum, bound, risk};
-use crate::delta::{Delta, ENTRY_BYTES};
+use super::{Operator, Round, Setting};
+use crate::approximate::{Doubt, Population, Schedule, Stratum, bound};
+use crate::delta::Delta;
 use crate::operators::sampler::{Mark, group_id};
 
 /// Only so many of the largest groups have rates of their own. The others are exact.
@@ -155,14 +156,14 @@ impl Estimate {
     }
 
     fn has_average(&self) -> bool {
-        self.aggregate.measures.iter().any(|measure| measure.name() == Reduction::WideSum.name())
+        self.aggregate.measures.iter().any(|measure| measure.additive == Some(Additive::AveragedSum))
     }
 
     /// The bound for a group whose rows have had up to some weight.
     fn error_of(&self, group: &Group, estimates: &[f64], weight: u32) -> f64 {
-        let error_of = |((tracked, estimate), measure): ((&Contributions, &f64), &super::states::Measure)| {
+        let error_of = |((tracked, estimate), measure): ((&Contributions, &f64), &super::aggregator::Aggregator)| {
             // The sample may happen to have none of the rows with that weight.
-            let usual = if measure.name() == "count" { 1.0 } else { estimate.abs() / group.rows as f64 };
+            let usual = if measure.is_count() { 1.0 } else { estimate.abs() / group.rows as f64 };
             let seen =
                 tracked.sizes.last_key_value().map_or(0.0, |(size, _)| f64::from_bits((size + 1) << BLURRED_BITS));
             bound(*estimate, value_of(&tracked.variance), seen.max(f64::from(weight) * usual), self.risk())

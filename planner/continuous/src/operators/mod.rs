@@ -2,18 +2,18 @@
 //! synopsis, and gives the changes of its result.
 
 mod aggregate;
+mod aggregator;
 mod estimate;
 mod evaluate;
-mod exact_sum;
+
 mod filter;
 mod join;
-mod ordered;
+
 mod plain;
 mod row_window;
 pub(crate) mod sampler;
 mod sieve;
-mod sketches;
-mod states;
+
 mod temporal;
 mod top;
 
@@ -27,7 +27,6 @@ use stardb_types::{Error, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub(super) use self::evaluate::Expressions;
-pub(super) use self::ordered::number_at;
 pub(super) use self::plain::{Lifetime, Pick};
 pub(super) use self::row_window::{RowWindow, Stamp};
 use crate::approximate::{Doubt, Schedule, Stratum};

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use arrow::array::Int64Array;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
+use stardb_functions::memory::ENTRY_BYTES;
 use stardb_storage::{Arrival, Micros, Type};
 use stardb_types::{Error, Result};
 
-use crate::delta::{Changes, Codec, Delta, ENTRY_BYTES};
+use crate::delta::{Changes, Codec, Delta};
 
 /// A row's event time and arrival, by which the newest rows are chosen.
 pub(crate) type Stamp = (Micros, Arrival);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{BooleanArray, Int64Array};
 use parking_lot::Mutex;
+use stardb_functions::aggregate::multiset::number_at;
 use stardb_query::Runtime;
 use stardb_storage::{Arrival, Micros, Type};
 use stardb_types::Result;
@@ -12,7 +13,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::approximate::Schedule;
 use crate::delta::{Codec, Delta};
-use crate::operators::{Expressions, Stamp, number_at};
+use crate::operators::{Expressions, Stamp};
 use crate::profile::{Stride, VALUE_STRIDE};
 use crate::spec::Sampling;
 

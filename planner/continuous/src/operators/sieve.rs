@@ -3,14 +3,15 @@
 
 use fastbloom::BloomFilter;
 use foldhash::HashMap;
-use stardb_functions::accuracy::Method;
+use stardb_functions::accuracy::{Method, risk};
+use stardb_functions::memory::ENTRY_BYTES;
 use stardb_storage::{self as storage, Tolerance, Type};
 use stardb_types::Result;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Nature, Operator, Round, Share};
-use crate::approximate::{Doubt, risk};
-use crate::delta::{Bag, Changes, Codec, Delta, ENTRY_BYTES};
+use crate::approximate::Doubt;
+use crate::delta::{Bag, Changes, Codec, Delta};
 use crate::spec::SetKind;
 
 enum Members {

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 
 use arrow::array::{AsArray, BooleanArray, TimestampMicrosecondArray};
 use arrow::datatypes::TimestampMicrosecondType;
+use stardb_functions::memory::ENTRY_BYTES;
 use stardb_query::scan::Reach;
 use stardb_storage::{Micros, Type};
 use stardb_types::Result;
 
 use super::{Operator, Round};
-use crate::delta::{Changes, Codec, Delta, ENTRY_BYTES};
+use crate::delta::{Changes, Codec, Delta};
 
 pub(super) struct Temporal {
     reach: Reach,

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use arrow::array::ArrayRef;
 use arrow::compute::SortOptions;
 use serde::{Deserialize, Serialize};
+use stardb_functions::memory::ENTRY_BYTES;
 use stardb_storage::Type;
 use stardb_types::Result;
 
 use super::{Operator, Round};
-use crate::delta::{Changes, Codec, Delta, ENTRY_BYTES};
+use crate::delta::{Changes, Codec, Delta};
 
 /// Encoded rows in their order, with their counts.
 #[derive(Default, Serialize, Deserialize)]

@@ -107,9 +107,9 @@ fn floats(
 
 /// A float result, unless finite operands made it infinite, or zero where it cannot be.
 #[inline]
-pub(super) fn checked(result: f64, a: f64, b: f64, cannot_be_zero: bool) -> Result<f64> {
+pub(crate) fn checked(result: f64, a: f64, b: f64, cannot_be_zero: bool) -> Result<f64> {
     if result.is_infinite() && a.is_finite() && b.is_finite() {
-        return Err(super::spread::overflow());
+        return Err(overflow());
     }
     if result == 0.0 && cannot_be_zero {
         bail!(NumericValueOutOfRange, "value out of range: underflow");
@@ -138,4 +138,8 @@ pub(super) fn with_scale(scale: Option<i64>) -> Type {
 
 fn widest_scale(types: &[Type], _: &[Argument]) -> Type {
     with_scale(scales(types).and_then(|scales| scales.into_iter().max()))
+}
+
+pub fn overflow() -> Error {
+    Code::NumericValueOutOfRange.error("value out of range: overflow")
 }

@@ -14,6 +14,10 @@ const MAX_PLACES: i64 = 100;
 type Unary = fn(f64) -> f64;
 
 pub(super) fn register(functions: &mut Registry) {
+    functions.add(SQUARABLE, "float8 -> float8", |args| match args[0].float() {
+        value if value.is_finite() && value.abs() > MAX_SQUARABLE => Err(super::arithmetic::overflow()),
+        value => Ok(value.into()),
+    });
     let total: [(&str, Unary); 13] = [
         ("abs", f64::abs),
         ("ceil", f64::ceil),
@@ -147,3 +151,9 @@ fn power(base: f64, exponent: f64) -> Result<f64> {
     }
     checked(base.powf(exponent), base, exponent, base != 0.0 && base.is_finite() && exponent.is_finite())
 }
+
+/// Guards the operands of the aggregates that square floats, which would overflow unnoticed.
+pub const SQUARABLE: &str = "squarable value";
+
+/// The squares of a trillion values up to this size have a finite sum.
+const MAX_SQUARABLE: f64 = 1e147;

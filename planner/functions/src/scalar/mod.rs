@@ -1,23 +1,21 @@
 //! The scalar functions and operators whose answers must be PostgreSQL's, PostGIS's or STAR's.
 
-pub mod aggregate;
-mod arithmetic;
+pub(crate) mod arithmetic;
 pub mod array;
 pub mod extract;
-mod float_sum;
+
 mod format;
 mod h3;
 mod json;
-mod math;
+pub mod math;
 mod measure;
 pub mod postgis;
-pub mod sketch;
+
 pub mod space;
-pub mod spread;
+
 mod system;
 pub mod text;
 pub mod time;
-pub mod topk;
 
 use crate::function::Registry;
 
@@ -34,7 +32,6 @@ pub fn registry() -> Registry {
         math::register,
         postgis::register,
         space::register,
-        spread::register,
         system::register,
         text::register,
         time::register,

@@ -15,9 +15,6 @@ use datafusion::logical_expr::{
 };
 use stardb_functions::borrowed::CHOOSING;
 use stardb_functions::function::{Argument, Call, unify};
-use stardb_functions::scalar::aggregate::{self, Reduction};
-use stardb_functions::scalar::sketch::Sketched;
-use stardb_functions::scalar::spread;
 use stardb_functions::scalar::time::INSTANT_OF;
 use stardb_storage::{Type, interrupt};
 use stardb_types::value::{Coercion, Value, common_type, type_of};
@@ -29,6 +26,8 @@ use super::rewrite::{ARRAY_OF, Rewritten, Slot};
 use super::{apply, constants, set_operation};
 use crate::Env;
 use crate::execution::{bounded, opaque, short_circuit};
+use stardb_functions::aggregate::{self, Additive, Conversion};
+use stardb_functions::scalar::math::SQUARABLE;
 
 const YEAR: i64 = 366 * stardb_types::value::datetime::DAY;
 
@@ -396,28 +395,19 @@ impl Scope<'_> {
     fn aggregate(&self, function: Arc<AggregateUDF>, operands: &mut [Expr]) -> Result<Arc<AggregateUDF>> {
         if ["corr", "covar_", "regr_"].iter().any(|family| function.name().starts_with(family)) {
             for operand in operands.iter_mut() {
-                *operand = self.resolved(spread::SQUARABLE, vec![std::mem::take(operand)])?;
+                *operand = self.resolved(SQUARABLE, vec![std::mem::take(operand)])?;
             }
         }
-        let [operand] = operands else { return Ok(function) };
-        if let Some(sketched) = function.inner().downcast_ref::<Sketched>() {
-            *operand = match sketched.fraction() {
-                Some(_) => self.coerce(std::mem::take(operand), &Type::Float8, Coercion::Implicit)?,
-                None => self.comparable(std::mem::take(operand))?,
-            };
-            return Ok(function);
-        }
-        let Some(given) = self.argument(operand)?.data_type else { return Ok(function) };
-        let (input, function) = match Reduction::named(function.name()) {
-            Some(reduction) => reduction.types(&given).map(|(input, _)| (input.clone(), reduction.for_type(&input)))?,
-            None if given.is_float() && spread::named(function.name()).is_some() => {
-                *operand = self.resolved(spread::SQUARABLE, vec![std::mem::take(operand)])?;
-                return Ok(self.binder.env.runtime.serial.aggregate_functions()[function.name()].clone());
-            }
-            None => return Ok(function),
+        let ([operand], Some(aggregate)) = (operands, aggregate::of(&function)) else { return Ok(function) };
+        let given = self.argument(operand)?.data_type;
+        let written = std::mem::take(operand);
+        *operand = match aggregate.conversion(given.as_ref())? {
+            Conversion::None => written,
+            Conversion::Cast(input, coercion) => self.coerce(written, &input, coercion)?,
+            Conversion::Comparable => self.comparable(written)?,
+            Conversion::Squarable => self.resolved(SQUARABLE, vec![written])?,
         };
-        *operand = self.coerce(std::mem::take(operand), &input, Coercion::Assignment)?;
-        Ok(function)
+        Ok(given.and_then(|given| aggregate.vectorized(&given)).unwrap_or(function))
     }
 
     fn window(&self, mut window: WindowFunction) -> Result<Expr> {
@@ -445,13 +435,12 @@ impl Scope<'_> {
                 let is_exact = |operand: &Expr| {
                     operand.get_type(self.schema).is_ok_and(|given| given.is_integer() || given.is_decimal())
                 };
+                let additive = aggregate::of(function).and_then(|aggregate| aggregate.additive());
+                let is_count = additive == Some(Additive::Count);
                 let retracts_exactly =
-                    function.name() == "count" || function.name() == "sum" && window.params.args.iter().all(is_exact);
+                    is_count || additive == Some(Additive::Sum) && window.params.args.iter().all(is_exact);
                 let slides = !window.params.window_frame.start_bound.is_unbounded();
-                if slides && !retracts_exactly
-                    || has_varying_operand && function.name() != "count"
-                    || function.name() == "array_agg"
-                {
+                if slides && !retracts_exactly || has_varying_operand && !is_count || function.name() == "array_agg" {
                     *function = aggregate::windowed(function.clone(), slides);
                     bounded::evaluate_row_by_row(&mut window.params);
                 }

@@ -7,7 +7,6 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{
     Aggregate, Distinct, Expr, ExprSchemable, GroupingSet, Join, JoinConstraint, LogicalPlan, LogicalPlanBuilder, when,
 };
-use stardb_functions::scalar::aggregate::Reduction;
 use stardb_functions::scalar::array::CANONICAL;
 use stardb_storage::Type;
 use stardb_types::Result;
@@ -102,7 +101,9 @@ impl Binder<'_> {
         };
         let spellings = spelt.iter().map(|(position, key, _)| {
             let text = self.coerce((*key).clone().unalias(), schema, &Type::Text, Coercion::Explicit)?;
-            Ok(Reduction::Min.for_type(&Type::Text).call(vec![text]).alias(format!("{SPELLING}{position}")))
+            Ok(datafusion::functions_aggregate::min_max::min_udaf()
+                .call(vec![text])
+                .alias(format!("{SPELLING}{position}")))
         });
         let aggregates = aggregates.into_iter().map(follow_keys).chain(spellings).collect::<Result<_>>()?;
         let grouped = LogicalPlan::Aggregate(Aggregate::try_new(Arc::clone(input), new_keys, aggregates)?);

@@ -1,6 +1,5 @@
 //! Rewrites a call of `approx_percentile` to one of an aggregate that knows its fraction.
 
-use stardb_functions::scalar::sketch::{PERCENTILE, Sketched};
 use stardb_storage::Type;
 use stardb_syntax::ast::{self, Expr};
 use stardb_types::value::{Coercion, Value};
@@ -9,6 +8,9 @@ use stardb_types::{Result, bail};
 use super::forms::{argument_list, arguments, quoted};
 use super::rewrite::{Rewritten, Slot};
 use crate::Env;
+use stardb_functions::aggregate;
+use stardb_functions::aggregate::percentile::{ApproxPercentile, PERCENTILE};
+use std::sync::Arc;
 
 pub(super) fn call(function: ast::Function, rewritten: &mut Rewritten, env: &Env) -> Result<Expr> {
     let [value, fraction] = arguments(&function)?[..] else {
@@ -17,7 +19,7 @@ pub(super) fn call(function: ast::Function, rewritten: &mut Rewritten, env: &Env
     let Some(fraction) = constant(fraction, rewritten, env)?.filter(|fraction| (0.0..=1.0).contains(fraction)) else {
         bail!(InvalidParameterValue, "the fraction of {PERCENTILE} must be a constant from 0 to 1");
     };
-    let aggregate = Sketched::aggregate(Some(fraction));
+    let aggregate = aggregate::udf(Arc::new(ApproxPercentile::new(fraction)));
     let (name, args) = (quoted(aggregate.name()).into(), argument_list(vec![value.clone()]));
     rewritten.aggregates.insert(aggregate.name().to_owned(), aggregate);
     Ok(Expr::Function(ast::Function { name, args, ..function }))

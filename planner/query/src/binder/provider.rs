@@ -18,8 +18,6 @@ use datafusion::sql::planner::{PlannerContext, SqlToRel};
 use parking_lot::Mutex;
 use stardb_functions::borrowed::{BORROWED, BORROWED_AGGREGATES, CHOOSING};
 use stardb_functions::function::{Argument, unify};
-use stardb_functions::scalar::aggregate::Reduction;
-use stardb_functions::scalar::sketch::{self, Sketched};
 use stardb_storage::{Column, Relation, RowId, Type};
 use stardb_syntax::{Window, ast};
 use stardb_types::value::type_of;
@@ -31,6 +29,7 @@ use super::series;
 use crate::Env;
 use crate::scan::StreamSource;
 use crate::scan::leaf::Leaf;
+use stardb_functions::aggregate;
 
 type Outcome<T> = Result<T, DataFusionError>;
 
@@ -172,12 +171,10 @@ impl ContextProvider for Provider<'_> {
     }
 
     fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
-        let borrowed =
-            || self.env.runtime.serial.aggregate_functions().get(name).filter(|_| BORROWED_AGGREGATES.contains(&name));
-        let ours =
-            Reduction::named(name).map(Reduction::generic).or_else(|| stardb_functions::scalar::spread::named(name));
-        let ours = ours.or_else(|| (name == sketch::DISTINCT).then(|| Sketched::aggregate(None)));
-        ours.or_else(|| self.rewritten.aggregates.get(name).or_else(borrowed).cloned())
+        if BORROWED_AGGREGATES.contains(&name) {
+            return self.env.runtime.serial.aggregate_functions().get(name).cloned();
+        }
+        aggregate::named(name).map(aggregate::udf).or_else(|| self.rewritten.aggregates.get(name).cloned())
     }
 
     fn get_window_meta(&self, name: &str) -> Option<Arc<WindowUDF>> {

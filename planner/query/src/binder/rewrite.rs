@@ -8,8 +8,6 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use datafusion::logical_expr::AggregateUDF;
-use stardb_functions::scalar::sketch;
-use stardb_functions::scalar::topk::Form;
 use stardb_storage::Type;
 use stardb_syntax::ast::{
     self, AccessExpr, BinaryOperator, Expr, FunctionArguments, UnaryOperator, VisitMut, VisitorMut,
@@ -21,6 +19,9 @@ use stardb_types::{Error, Result, bail};
 use super::forms::{argument_list, arguments, call, cast_to, keep_frame, quoted, string};
 use super::select::Scopes;
 use crate::Env;
+use stardb_functions::aggregate::AVERAGED_SUM;
+use stardb_functions::aggregate::percentile::PERCENTILE;
+use stardb_functions::aggregate::topk::Form;
 
 /// Marks a double-quoted word after CONTAINS, AFTER or BEFORE, which may be a string.
 pub(super) const MAYBE_STRING: &str = " \"";
@@ -379,8 +380,8 @@ impl Rewriter<'_> {
                 function.args = argument_list(vec![Expr::value(ast::Value::Boolean(true))]);
                 Expr::Function(function)
             }
-            sketch::PERCENTILE => super::percentile::call(function, &mut self.rewritten, self.env)?,
-            "avg" => call("avg of", vec![renamed("wide sum"), renamed("count")]),
+            PERCENTILE => super::percentile::call(function, &mut self.rewritten, self.env)?,
+            "avg" => call("avg of", vec![renamed(AVERAGED_SUM), renamed("count")]),
             "region_of" | "nearest_of" | "topic_of" => match super::lookups::resolve(&name, &function, self.env)? {
                 Some(found) => {
                     let typed = self

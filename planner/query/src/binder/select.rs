@@ -4,8 +4,6 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use datafusion::logical_expr::AggregateUDF;
-use stardb_functions::scalar::topk::{DEFAULT_K, Form, MAX_APPROXIMATE_K, TopK};
 use stardb_storage::text::StopWords;
 use stardb_storage::{Relation, StreamDefinition, Type};
 use stardb_syntax::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor};
@@ -17,6 +15,8 @@ use super::forms::{argument_list, arguments, cast, keep_frame, keep_number, quot
 use super::rewrite::Rewritten;
 use crate::Env;
 use crate::scan::source::hidden_columns;
+use stardb_functions::aggregate;
+use stardb_functions::aggregate::topk::{DEFAULT_K, Form, MAX_APPROXIMATE_K, TopK};
 
 /// Separates a column's name from the number that makes it unique, as DataFusion demands.
 const MARK: char = '\u{2}';
@@ -222,9 +222,9 @@ impl Scopes {
         let name =
             format!("{} {k}{MARK}{}", function_name(&function.name), stream.as_ref().map_or("", |stream| &stream.name));
         let stop_words = stream.map_or_else(StopWords::english, |stream| stream.stop_words.clone());
-        let aggregate = AggregateUDF::new_from_impl(TopK::new(name.clone(), k, form, stop_words));
+        let aggregate = aggregate::udf(Arc::new(TopK { name: name.clone(), k, form, stop_words }));
         (function.name, function.args) = (quoted(&name).into(), argument_list(vec![text]));
-        rewritten.aggregates.insert(name, Arc::new(aggregate));
+        rewritten.aggregates.insert(name, aggregate);
         Ok(())
     }
 }

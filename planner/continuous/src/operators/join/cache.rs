@@ -3,9 +3,9 @@
 //! when it is emptied more than it is used.
 
 use foldhash::HashMap;
+use stardb_functions::memory::ENTRY_BYTES;
 
 use super::route::Effort;
-use crate::delta::ENTRY_BYTES;
 
 /// A cache is tried where this many rows are visited for each change and combination.
 const WASTE: usize = 4;

@@ -9,12 +9,12 @@ use foldhash::HashSet;
 use foldhash::fast::RandomState;
 use hashbrown::HashMap;
 use hashbrown::hash_map::EntryRef;
+use stardb_functions::memory::ENTRY_BYTES;
 use stardb_query::results::Constraint;
 use stardb_storage::ObjectId;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::constraints::Arrivals;
-use crate::delta::ENTRY_BYTES;
 
 /// A filter takes this much, or less under a small `max_state`.
 const FILTER_BYTES: usize = 128 << 10;

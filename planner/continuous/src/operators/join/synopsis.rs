@@ -9,10 +9,10 @@ use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 use rstar::primitives::{GeomWithData, Rectangle};
 use rstar::{AABB, RTree};
+use stardb_functions::memory::ENTRY_BYTES;
 use stardb_storage::space::{Rect, Region, on_globe, read_point};
 
 use super::links::{Key, Role};
-use crate::delta::ENTRY_BYTES;
 
 const NULL_LENGTH: u32 = u32::MAX;
 

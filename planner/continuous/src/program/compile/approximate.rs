@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::logical_expr::Expr;
-use stardb_functions::scalar::aggregate::Reduction;
+use stardb_functions::aggregate::{self, Additive};
 use stardb_query::execution::expression::{self, numbered};
 use stardb_storage::{Micros, Type};
 use stardb_types::Result;
@@ -39,10 +39,12 @@ fn picked(spec: Arc<Spec>, columns: impl Iterator<Item = usize>) -> Arc<Spec> {
     Spec::new(Operation::Project(columns.into_iter().map(numbered).collect()), vec![spec], types)
 }
 
+fn additive(function: &Function) -> Option<Additive> {
+    aggregate::of(&function.aggregate)?.additive()
+}
+
 fn is_scalable(function: &Function, returns: &Type) -> bool {
-    let name = function.aggregate.name();
-    let is_sum = matches!(Reduction::named(name), Some(Reduction::Sum | Reduction::WideSum)) && returns.is_number();
-    (is_sum || name == "count") && function.arguments.len() == 1 && !function.is_distinct
+    additive(function).is_some() && returns.is_number() && function.arguments.len() == 1 && !function.is_distinct
 }
 
 /// A plan whose counts and sums can come from a sample, with each row's group in a last column.
@@ -56,7 +58,7 @@ fn estimated(spec: &Spec) -> Result<Option<Arc<Spec>>> {
     };
     let is_linear = functions.iter().zip(&spec.types[keys..]).all(|(function, returns)| is_scalable(function, returns));
     let Some(lineage) = spec.inputs[0].lineage().filter(|_| is_linear) else { return Ok(None) };
-    let sums = functions.iter().filter(|function| function.aggregate.name() != "count");
+    let sums = functions.iter().filter(|function| additive(function) != Some(Additive::Count));
     let summed = sums.filter_map(|function| lineage.columns[expression::number_of(&function.arguments[0])?].as_ref());
     let mut values: Vec<_> =
         summed.flat_map(expression::numbers_in).filter(|column| lineage.source.types[*column].is_number()).collect();

@@ -7,21 +7,17 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::take;
 use arrow::datatypes::{Int64Type, SchemaRef};
-use bigdecimal::BigDecimal;
-use bigdecimal::num_bigint::BigInt;
-use stardb_functions::scalar::sketch::Sketched;
-use stardb_functions::scalar::spread;
-use stardb_functions::scalar::topk::TopK;
-use stardb_storage::aggregate::{Aggregation, Groups, Measure, Partial, Sum};
+use stardb_storage::aggregate::{Aggregation, Groups, Measure, Partial};
 use stardb_storage::kernel::share_out;
 use stardb_storage::{Stream, Type};
-use stardb_types::value::{Coercion, ColumnBuilder, Value, type_of};
+use stardb_types::value::{ColumnBuilder, type_of};
 use stardb_types::{Result, bail, batch_of};
 
 use crate::Env;
 use crate::scan::reading::Reading;
 use crate::scan::remote::{self, Access, Task};
 use crate::scan::{Demand, Reach, source as scan};
+use stardb_functions::aggregate::{Aggregate, Types};
 
 /// Less work than this is done without handing the thread's other connections to another.
 const BLOCKING_ROWS: usize = 2_000_000;
@@ -30,11 +26,9 @@ const BLOCKING_ROWS: usize = 2_000_000;
 #[derive(Hash)]
 pub(super) struct Function {
     pub measure: Measure,
-    pub name: String,
+    pub aggregate: Arc<dyn Aggregate>,
     /// The type of the column's values.
     pub input: Type,
-    pub top_k: Option<TopK>,
-    pub sketched: Option<Sketched>,
 }
 
 /// Where the values of a key come from.
@@ -136,52 +130,15 @@ impl Output {
             },
         });
         let results = self.functions.iter().zip(function_types).map(|((function, position), data_type)| {
-            let finish = |group: &Vec<Partial>| self.finish(&group[*position], function, data_type);
-            match function.top_k {
-                Some(_) => ColumnBuilder::collect(data_type, share_out(&states, finish)?.into_iter().map(Ok)),
-                None => ColumnBuilder::collect(data_type, states.iter().map(finish)),
+            let Function { aggregate, measure, input } = function;
+            let types = Types { input: input.clone(), output: data_type.clone() };
+            let finish = |group: &Vec<Partial>| aggregate.finish_measure(*measure, &group[*position], &types);
+            // Ranking a group's terms is enough work for all cores.
+            match measure.counts_terms() {
+                true => ColumnBuilder::collect(data_type, share_out(&states, finish)?.into_iter().map(Ok)),
+                false => ColumnBuilder::collect(data_type, states.iter().map(finish)),
             }
         });
         batch_of(self.schema.clone(), keys.chain(results).collect::<Result<Vec<ArrayRef>>>()?, states.len())
-    }
-
-    fn finish(&self, state: &Partial, function: &Function, output: &Type) -> Result<Value<'static>> {
-        let scale = if let Type::Numeric(Some((_, scale))) = function.input { i64::from(scale) } else { 0 };
-        let exact = |digits: i128| match &function.input {
-            Type::Numeric(_) => Ok(BigDecimal::new(digits.into(), scale).into()),
-            _ => Value::from(BigDecimal::from(digits)).cast(
-                &Type::NUMERIC,
-                if output.is_number() { output } else { &Type::Int8 },
-                Coercion::Assignment,
-                &Default::default(),
-            ),
-        };
-        Ok(match state {
-            Partial::Count(count) => (*count as i64).into(),
-            Partial::ExactSum(Sum { count, .. }) | Partial::FloatSum(Sum { count, .. })
-                if matches!(function.measure, Measure::Count(_)) =>
-            {
-                (*count as i64).into()
-            }
-            Partial::ExactSum(Sum { count: 0, .. }) | Partial::FloatSum(Sum { count: 0, .. }) => Value::Null,
-            Partial::ExactSum(total) => exact(total.sum)?,
-            Partial::FloatSum(total) => Value::Float(total.sum).fit(output)?,
-            Partial::Extreme(best) if function.input.is_float() => best.float(function.measure).into(),
-            Partial::Extreme(best) => best.exact(function.measure).map(exact).transpose()?.into(),
-            Partial::ExactSpread(state) => {
-                let squares = BigDecimal::new(BigInt::from_signed_bytes_le(&state.squares().to_le_bytes()), 2 * scale);
-                let sums = [state.sum.count.into(), BigDecimal::new(state.sum.sum.into(), scale), squares];
-                spread::of_sums(&function.name, &sums)?.into()
-            }
-            Partial::FloatSpread(state) => spread::of_deviations(&function.name, state.count, state.deviations).into(),
-            Partial::Registers(_) | Partial::Histogram(_) => match &function.sketched {
-                Some(sketched) => sketched.finish(state)?,
-                None => bail!(InternalError, "the function has no sketch"),
-            },
-            Partial::Terms(pieces) => match &function.top_k {
-                Some(top_k) => top_k.finish_pieces(pieces),
-                None => bail!(InternalError, "only TopK counts terms"),
-            },
-        })
     }
 }

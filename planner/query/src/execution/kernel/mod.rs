@@ -16,10 +16,7 @@ use datafusion::common::tree_node::Transformed;
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder};
 use stardb_functions::function::Call;
-use stardb_functions::scalar::aggregate::Reduction;
-use stardb_functions::scalar::sketch::Sketched;
-use stardb_functions::scalar::topk::{Form, TopK};
-use stardb_functions::scalar::{space, spread};
+use stardb_functions::scalar::space;
 use stardb_storage::Type;
 use stardb_storage::aggregate::{Aggregation, Key, Measure};
 use stardb_types::Result;
@@ -34,6 +31,9 @@ use self::zones::ZoneTable;
 use crate::Env;
 use crate::scan::leaf::Leaf;
 use crate::scan::{Attribute, Cut, Demand, StreamSource, conditions};
+use stardb_functions::aggregate::{self, Additive, StoredColumn};
+use stardb_functions::scalar::math::SQUARABLE;
+use stardb_storage::StreamDefinition;
 
 pub(super) fn rewrite(plan: LogicalPlan, env: &Env) -> Result<LogicalPlan> {
     let mut jobs = 0;
@@ -151,71 +151,31 @@ fn key(expr: &Expr, source: &StreamSource) -> Option<Key> {
     }
 }
 
+/// A call of an aggregate as the kernel computes it, if it can.
 fn function(expr: &Expr, source: &StreamSource) -> Option<Function> {
-    let Expr::AggregateFunction(aggregate) = expr else { return None };
-    let params = &aggregate.params;
-    let [operand] = params.args.as_slice() else { return None };
-    if params.distinct || params.filter.is_some() {
+    let Expr::AggregateFunction(call) = expr else { return None };
+    let [operand] = call.params.args.as_slice() else { return None };
+    if call.params.distinct || call.params.filter.is_some() {
         return None;
     }
-    let name = aggregate.func.name().to_owned();
-    if name == "count" && operand.as_literal().is_some_and(|value| !value.is_null()) {
-        return Some(Function { measure: Measure::Rows, name, input: Type::Int8, top_k: None, sketched: None });
+    let aggregate = aggregate::of(&call.func)?;
+    if aggregate.additive() == Some(Additive::Count) && operand.as_literal().is_some_and(|value| !value.is_null()) {
+        return Some(Function { aggregate, measure: Measure::Rows, input: Type::Int8 });
     }
-    let definition = &source.stream.definition;
-    let reduction = Reduction::named(&name);
-    let sketched = aggregate.func.inner().downcast_ref::<Sketched>().cloned();
-    let is_percentile = sketched.as_ref().is_some_and(|sketched| sketched.fraction().is_some());
-    let is_spread = spread::is_one(&name);
+    // The kernel finds an overflow by itself.
     let operand = match Call::of(operand) {
-        Some((call, [inner])) if call.name() == spread::SQUARABLE => inner,
+        Some((call, [inner])) if call.name() == SQUARABLE => inner,
         _ => operand,
     };
-    // A sum widens its values first, which the kernel's own sum makes needless.
-    let column = match (Call::of(operand), reduction) {
-        (Some((call, [column])), Some(Reduction::Sum | Reduction::WideSum))
-            if call.is_cast()
-                && Reduction::WideSum.types(&call.types[0]).is_ok_and(|(input, _)| input == call.returns) =>
-        {
-            column
-        }
-        (Some((call, [column])), _)
-            if is_percentile
-                && call.is_cast()
-                && (call.types[0].is_integer() || call.types[0].is_float())
-                && call.returns == Type::Float8 =>
-        {
-            column
-        }
-        (Some((call, [column])), _)
-            if is_spread && call.is_cast() && call.types[0].is_float() && call.returns == Type::Float8 =>
-        {
-            column
-        }
-        _ => operand,
+    let (operand, cast) = match Call::of(operand) {
+        Some((call, [inner])) if call.is_cast() => (inner, Some(&call.returns)),
+        _ => (operand, None),
     };
-    let Attribute::Stored(position) = source.attribute(column)? else { return None };
-    let input = definition.columns[position].data_type.clone();
-    let top_k = aggregate.func.inner().downcast_ref::<TopK>().cloned();
-    let measure = match reduction {
-        None if let Some(top_k) = &top_k
-            && Some(position) == definition.layout.keywords =>
-        {
-            if top_k.form == Form::Approximate {
-                Measure::FrequentTerms
-            } else {
-                Measure::Terms
-            }
-        }
-        None if is_percentile => Measure::Histogram(position),
-        None if sketched.is_some() && Some(position) != definition.layout.location => Measure::Distinct(position),
-        None if name == "count" && Some(position) != definition.layout.location => Measure::Count(position),
-        _ if !Measure::takes(&input) => return None,
-        None if is_spread => Measure::Spread(position),
-        Some(Reduction::Min) => Measure::Min(position),
-        Some(Reduction::Max) => Measure::Max(position),
-        Some(_) if input != Type::Float4 || column != operand => Measure::Sum(position),
-        _ => return None,
-    };
-    Some(Function { measure, name, input, top_k, sketched })
+    let Attribute::Stored(position) = source.attribute(operand)? else { return None };
+    let StreamDefinition { columns, layout, .. } = &*source.stream.definition;
+    let data_type = &columns[position].data_type;
+    let is_location = Some(position) == layout.location;
+    let is_keywords = Some(position) == layout.keywords;
+    let measure = aggregate.measure(&StoredColumn { position, data_type, cast, is_location, is_keywords })?;
+    Some(Function { aggregate, measure, input: data_type.clone() })
 }

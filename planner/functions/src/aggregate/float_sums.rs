@@ -8,7 +8,7 @@ use arrow::datatypes::Float64Type;
 use datafusion::common::Result;
 use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
 
-use super::arithmetic::checked;
+use crate::scalar::arithmetic::checked;
 
 #[derive(Default)]
 pub(super) struct FloatSums(Vec<Option<f64>>);

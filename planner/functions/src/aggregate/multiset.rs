@@ -6,18 +6,21 @@ use std::collections::BTreeMap;
 use arrow::array::ArrayRef;
 use bigdecimal::ToPrimitive;
 use serde::{Deserialize, Serialize};
-use stardb_functions::scalar::array;
 use stardb_storage::aggregate::sketch;
 use stardb_types::value::Value;
 
-use crate::delta::ENTRY_BYTES;
+use crate::memory::ENTRY_BYTES;
+use crate::scalar::array;
+
+/// A state with no more values than this is never worth a sketch.
+pub const FEW_VALUES: usize = 64;
 
 /// A value as a float, if it is a number.
-pub(crate) fn number_at(column: &ArrayRef, row: usize) -> Option<f64> {
+pub fn number_at(column: &ArrayRef, row: usize) -> Option<f64> {
     number_of(&Value::at(column, row))
 }
 
-pub(super) fn number_of(value: &Value) -> Option<f64> {
+pub fn number_of(value: &Value) -> Option<f64> {
     match value {
         Value::Int(value) => Some(*value as f64),
         Value::Float(value) => Some(*value),
@@ -27,7 +30,7 @@ pub(super) fn number_of(value: &Value) -> Option<f64> {
 }
 
 /// The edge of a number's bucket in a histogram.
-pub(super) fn bucket_of(value: &Value, bits: u32) -> Ordered {
+pub fn bucket_of(value: &Value, bits: u32) -> Ordered {
     Ordered(match value {
         Value::Int(value) => {
             let unit = 1 << value.unsigned_abs().max(1).ilog2().saturating_sub(bits);
@@ -39,7 +42,7 @@ pub(super) fn bucket_of(value: &Value, bits: u32) -> Ordered {
 
 /// A value in PostgreSQL's order.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Ordered(pub Value<'static>);
+pub struct Ordered(pub Value<'static>);
 
 impl Ord for Ordered {
     fn cmp(&self, other: &Self) -> Ordering {
@@ -72,12 +75,12 @@ impl PartialEq for Ordered {
 
 impl Eq for Ordered {}
 
-pub(super) fn size_of_value(value: &Value) -> usize {
+pub fn size_of_value(value: &Value) -> usize {
     size_of::<Value>() + value.heap_bytes()
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Multiset<T: Ord> {
+pub struct Multiset<T: Ord> {
     pub counts: BTreeMap<T, i64>,
     pub bytes: usize,
 }

@@ -43,7 +43,7 @@ impl Expansion {
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(super) struct ExactSum {
+pub struct ExactSum {
     small: Expansion,
     large: Expansion,
     /// How many values are minus infinity, infinity and NaN.
@@ -63,6 +63,12 @@ impl ExactSum {
         if times.abs() > 2 {
             parts.add(value.mul_add(times as f64, -product));
         }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other.small.0.iter().for_each(|part| self.small.add(*part));
+        other.large.0.iter().for_each(|part| self.large.add(*part));
+        self.others.iter_mut().zip(other.others).for_each(|(own, more)| *own += more);
     }
 
     pub fn add_product(&mut self, a: f64, b: f64, times: i64) {
