@@ -1,39 +1,32 @@
-//! A node: one database with its continuous queries, channels and sessions, alone or in a cluster.
+//! A node: one database with its continuous queries, alone or in a cluster.
 //!
-//! A lone node answers for every cell, and its own log record is the commit. When a second joins it
-//! (`joining`), both become members (`member`), which agree on one `state` through Raft (`consensus`) and share
-//! each stream's cells out (`placement`).
+//! A lone node answers for every cell, and its own log record is the commit. When a second joins it, both become
+//! members, which agree on one `state` through `raft` and share each stream's cells out (`placement`).
 //!
-//! This crate knows nothing of the PostgreSQL protocol: the server and the demo both drive it
-//! through a [`Session`].
+//! This crate knows nothing of sessions or the PostgreSQL protocol. It reaches them through [`Clients`].
 
-mod backup;
-mod channels;
-mod commit;
-mod consensus;
-mod health;
-mod joining;
-mod logins;
+mod clients;
 mod member;
-mod metrics;
+mod membership;
+mod monitor;
+mod moves;
 mod node;
-mod peer;
 mod placement;
 mod queries;
-mod session;
+mod raft;
+mod reads;
+mod reports;
+mod router;
+mod rpc;
+mod sampling;
 mod state;
-mod users;
 
-pub use channels::{Mailbox, Notification};
-pub use node::Node;
-pub use peer::{DEFAULT_PEER, PeerOptions, PeerTls};
-pub use session::{Canceller, Cursor, Description, Login, Registry, Reply, Session, Status, Tag};
-pub use users::{Access, Verifier};
+pub use clients::{Clients, Notification};
+pub use node::{FIRST_NODE, Node, backup_columns, backup_rows};
+pub use rpc::{DEFAULT_PEER, PeerOptions, PeerTls};
 
 /// Reads some bytes as each kind of message between nodes, for fuzzing. Says whether they were any.
 #[doc(hidden)]
 pub fn is_peer_message(bytes: &[u8]) -> bool {
-    bincode::deserialize::<peer::Request>(bytes).is_ok()
-        | bincode::deserialize::<member::Order>(bytes).is_ok()
-        | bincode::deserialize::<stardb_types::Error>(bytes).is_ok()
+    member::is_request(bytes) | bincode::deserialize::<stardb_types::Error>(bytes).is_ok()
 }

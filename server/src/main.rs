@@ -2,8 +2,9 @@
 
 mod backup;
 mod client;
-mod console;
+
 mod demo;
+mod http;
 mod load;
 mod memory;
 mod node;

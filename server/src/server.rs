@@ -10,7 +10,8 @@ use pgwire::api::auth::sasl::scram::ScramServerAuth;
 use pgwire::tokio::tokio_rustls::rustls::pki_types::pem::PemObject;
 use pgwire::tokio::tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use pgwire::tokio::tokio_rustls::rustls::{ServerConfig, crypto};
-use stardb_cluster::{Node, PeerOptions, PeerTls, Verifier};
+use stardb_cluster::{PeerOptions, PeerTls};
+use stardb_session::{Frontend, Verifier};
 use stardb_storage::{self as storage, vital};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -18,12 +19,9 @@ use tokio_util::sync::CancellationToken;
 use x509_cert::Certificate;
 use x509_cert::der::Decode;
 
-use crate::console::Console;
+use crate::http::Console;
 use crate::options::{Clock, Http, Serve};
-use crate::protocol::{Gate, Tls};
-
-/// The pause after a failed accept, which usually means that no file descriptor is free.
-pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+use crate::protocol::{ACCEPT_PAUSE, Gate, Tls};
 
 /// How long commits that are under way get to finish, and clients to hear of it.
 const STOP_TIME: Duration = Duration::from_secs(5);
@@ -76,7 +74,7 @@ impl Server {
         let total_memory = crate::memory::total_memory()?;
         let memory_limit = options.memory_limit.unwrap_or(total_memory / 2);
         crate::memory::reserve(total_memory);
-        let node = Node::open(
+        let frontend = Frontend::open(
             storage::Options {
                 directory: (!options.in_memory).then(|| options.data_dir.clone()),
                 snapshot_interval: Some(options.snapshot_interval).filter(|interval| !interval.is_zero()),
@@ -91,26 +89,28 @@ impl Server {
         )
         .await
         .map_err(with_hint)?;
+        let node = frontend.node.clone();
         if let Some(address) = &options.join {
             node.join(address).await.map_err(with_hint).with_context(|| format!("cannot join {address}"))?;
         }
         node.peer_address().inspect(|address| tracing::info!(%address, "open to peers"));
-        let gate = Arc::new(Gate::new(node, options.password.as_deref().map(Verifier::new), tls));
+        let gate = Arc::new(Gate::new(frontend, options.password.as_deref().map(Verifier::new), tls));
         let console = http.as_ref().map(TcpListener::local_addr).transpose()?;
         if let Some((http, address)) = http.zip(console) {
             let (hosts, tiles) = (options.console.http_host.clone(), options.console.tiles.clone());
-            let serving = tokio::spawn(Console { gate: gate.clone(), hosts, tiles, memory_limit }.run(http));
+            let serving =
+                tokio::spawn(crate::http::serve(Console { gate: gate.clone(), hosts, tiles, memory_limit }, http));
             tokio::spawn(async { serving.await.map_err(|error| error.is_panic().then(|| vital::exit(error))) });
             tracing::info!("the console is at {}://{address}", if gate.tls.is_some() { "https" } else { "http" });
         }
-        crate::memory::manage(&gate.node, memory_limit);
+        crate::memory::manage(&node, memory_limit);
         started.cancel();
         tracing::info!(address = %listener.local_addr()?, "listening");
         Ok(Self { console, listener, gate, stopping })
     }
 
-    pub fn node(&self) -> &Arc<Node> {
-        &self.gate.node
+    pub fn frontend(&self) -> &Arc<Frontend> {
+        &self.gate.frontend
     }
 
     pub fn console(&self) -> Option<SocketAddr> {
@@ -136,7 +136,7 @@ impl Server {
         }
         tracing::info!("stopping");
         drop(self.listener);
-        let (sessions, start) = (&self.gate.node.sessions, Instant::now());
+        let (sessions, start) = (&self.gate.frontend.sessions, Instant::now());
         sessions.close();
         while !self.gate.is_empty() && start.elapsed() < STOP_TIME {
             tokio::time::sleep(Duration::from_millis(10)).await;

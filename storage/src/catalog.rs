@@ -103,7 +103,7 @@ pub struct TableDefinition {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct User {
     pub name: String,
-    /// A SCRAM verifier, from which the password cannot be recovered.
+    /// What the server checks a password against. Storage does not read it.
     pub verifier: String,
     pub read_only: bool,
 }

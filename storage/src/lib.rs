@@ -7,9 +7,10 @@
 //! This crate knows nothing of SQL or the network, and gets its time from a [`Clock`].
 
 pub mod aggregate;
+mod alarm;
 mod catalog;
 mod clock;
-mod committer;
+mod commit;
 mod database;
 mod datum;
 
@@ -22,9 +23,8 @@ mod file;
 pub mod interrupt;
 pub mod kernel;
 mod maintenance;
-pub mod replica;
+
 mod segment;
-mod settled_time;
 
 mod slot;
 mod snapshot;
@@ -33,7 +33,7 @@ pub mod space;
 mod stream;
 mod table;
 pub mod text;
-mod transaction;
+
 mod types;
 
 mod view;
@@ -47,17 +47,17 @@ pub use catalog::{
     TableDefinition, Tolerance, User, Uses,
 };
 pub use clock::{Clock, MAX_PAUSE, Micros, host_time};
-pub use database::{Database, Options, Resumed};
+pub use commit::{Draft, MAX_NODES, Savepoint, Steps, Transaction};
+pub use database::{Database, Options};
 pub use datum::Datum;
-pub use disk::{Ahead, CountedRows, Entry, Journal, Message, Page, Point, Series, backup};
+pub use disk::{BlobStore, Journal, Piece, PieceId, Resumed, Series, backup};
 pub use equality::{canonical_values, without_trailing_zeros};
 pub use error::{Error, Result};
-pub use feed::{Debt, Event, Feed, Guest};
+pub use feed::{BackpressurePermit, ChangeFeed, Event, FeedCursor, Subscription};
 pub use segment::{Arrival, Filter, OpenSegment, Segment, read_segment_file};
 pub use slot::Slot;
 pub use snapshot::{Change, Commit, Relation, Snapshot};
 pub use stream::{Cutoff, Elsewhere, Shed, Stream, size_limit};
 pub use table::{RowId, Table};
-pub use transaction::{Savepoint, Transaction};
 pub use types::{FREE_NUMERIC, MAX_NUMERIC_DIGITS, ShapeKind, Type};
 pub use view::ViewReport;

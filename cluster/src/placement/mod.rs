@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 use stardb_storage::space::{CellKey, CellRanges, Overlap, Rect, Region, cell_bounds};
-use stardb_storage::{CommitNumber, Filter, OpenSegment};
+use stardb_storage::{CommitNumber, Filter, ObjectId, OpenSegment};
 
 pub(crate) use self::balance::Balancer;
 use self::grid::Grid;
@@ -199,3 +199,6 @@ fn children(keys: &Keys) -> [Keys; 4] {
 
 #[cfg(test)]
 mod tests;
+
+/// Leaves of some streams.
+pub(crate) type Leaves = Vec<(ObjectId, Vec<Keys>)>;

@@ -4,18 +4,19 @@
 //! has a later time.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use stardb_continuous::{Book, Engine, Needs};
-use stardb_storage::{CommitNumber, Event, Message, Page, Snapshot};
+use stardb_continuous::{Book, CommitSource, Engine, Listeners, Needs, Page};
+use stardb_query::results::{Message, Results};
+use stardb_storage::{Commit, CommitNumber, Event, FeedCursor, Micros, ObjectId, Snapshot, Subscription};
 use stardb_types::{Code, Error, Result};
 
 use super::mirror::Mirror;
-use crate::member::{Member, RETRY};
-use crate::peer::unavailable;
-use crate::state::{Command, Epoch, Outcome, Owner};
+use crate::raft::{Consensus, RETRY};
+use crate::reads::Reads;
+use crate::state::{Command, Epoch, Outcome, Owner, Replica};
 
 /// The rows of at most this many commits, or about this many rows, are fetched together.
 const RUN_COMMITS: usize = 256;
@@ -34,14 +35,15 @@ struct Outbox {
 }
 
 pub(super) struct Follower {
-    pub member: Arc<Member>,
+    consensus: Arc<Consensus>,
+    results: Arc<dyn Results>,
     owner: Option<Owner>,
     /// The last commit that the engine has been given.
-    cursor: Arc<AtomicU64>,
+    cursor: FeedCursor,
     mirror: Mutex<Mirror>,
     outbox: Mutex<Outbox>,
     ticked: Mutex<Instant>,
-    is_woken: AtomicBool,
+
     /// Whether the engine can no longer be trusted or go on.
     has_failed: Arc<AtomicBool>,
 }
@@ -67,41 +69,38 @@ impl Book for Pages {
 }
 
 impl Follower {
-    fn new(member: &Arc<Member>, owner: Option<Owner>, cursor: Arc<AtomicU64>, snapshot: &Snapshot) -> Arc<Self> {
+    /// Starts after a commit that is still in the history.
+    pub fn new(
+        consensus: &Arc<Consensus>,
+        reads: &Arc<Reads>,
+        results: Arc<dyn Results>,
+        owner: Option<Owner>,
+        replica: &Replica,
+        after: CommitNumber,
+    ) -> Result<Arc<Self>> {
+        let snapshot = replica.history.snapshot(after).ok_or_else(fallen_behind)?;
         let has_failed = Arc::<AtomicBool>::default();
         // Only an owner can start again, so only it lets a failure to reach some rows count for all its queries.
-        let mirror = Mirror::new(member.clone(), snapshot, owner.map(|_| has_failed.clone()));
-        Arc::new(Self {
-            member: member.clone(),
+        let mirror = Mirror::new(consensus.clone(), reads.clone(), &snapshot, owner.map(|_| has_failed.clone()));
+        Ok(Arc::new(Self {
+            consensus: consensus.clone(),
+            results,
             owner,
-            cursor,
+            cursor: consensus.database.feed().cursor_after(after),
             mirror: Mutex::new(mirror),
             outbox: Mutex::new(Outbox { page: None, messages: Vec::new(), bytes: 0, published: Instant::now() }),
             ticked: Mutex::new(Instant::now()),
-            is_woken: AtomicBool::new(true),
             has_failed,
-        })
+        }))
     }
 
-    /// An owner starts where the last page says, and gets the sum of the pages. Another engine starts at the present.
-    pub fn start(member: &Arc<Member>, owner: Option<Owner>) -> Result<(Arc<Self>, Option<Page>)> {
-        let mut replica = member.machine.lock();
-        let page = owner.map(|_| {
-            replica.compact();
-            replica.state.page.clone()
-        });
-        let commit = page.as_ref().map_or(replica.commit(), |page| page.commit);
-        let snapshot = replica.history.at(commit).ok_or_else(fallen_behind)?.commit.snapshot.clone();
-        Ok((Self::new(member, owner, replica.history.cursor(commit), &snapshot), page))
+    /// Fetches the rows that some queries need, and gives the new snapshot if it lacked any.
+    pub fn fetch(&self, needs: &Needs) -> Result<Option<Arc<Snapshot>>> {
+        self.mirror.lock().widen(needs)
     }
 
-    pub fn from_founding(member: &Arc<Member>, needs: &Needs) -> Result<Arc<Self>> {
-        let mut replica = member.machine.lock();
-        let founded = replica.state.founded;
-        let snapshot = replica.history.at(founded).ok_or_else(fallen_behind)?.commit.snapshot.clone();
-        let follower = Self::new(member, None, replica.history.cursor(founded), &snapshot);
-        drop(replica);
-        follower.supply(needs).map(|_| follower)
+    fn has_real_clock(&self) -> bool {
+        !self.consensus.database.clock().is_manual()
     }
 
     pub fn book(self: &Arc<Self>) -> Box<dyn Book> {
@@ -112,84 +111,118 @@ impl Follower {
         self.mirror.lock().snapshot.clone()
     }
 
-    pub fn is_owner(&self) -> bool {
+    fn is_owner(&self) -> bool {
         self.owner.is_some()
     }
 
-    pub fn has_failed(&self) -> bool {
-        self.has_failed.load(Ordering::Relaxed)
+    /// Makes a commit at the present time, and returns once this node has applied it.
+    fn tick(&self) -> Result<()> {
+        *self.ticked.lock() = Instant::now();
+        self.consensus
+            .wait_for(self.consensus.propose(Command::Tick))
+            .map(drop)
+            .map_err(|error| Error::unavailable(error.message.clone()))
     }
 
-    pub fn fail(&self) {
-        self.has_failed.store(true, Ordering::Relaxed);
+    /// Hands the engine every commit that this node has applied, and a tick if it may and an instant is due.
+    fn follow(&self, engine: &mut Engine, may_tick: bool) -> Result<()> {
+        self.follow_applied(engine)?;
+        if may_tick && engine.next_due() <= self.consensus.database.clock().now() {
+            self.tick()?;
+            self.follow_applied(engine)?;
+        }
+        Ok(())
     }
 
-    /// Takes note of a refresh's error. One that is the cluster's must not become a named query's result.
-    pub fn note(&self, error: &Error) {
-        if self.is_owner() && error.code == Code::CannotConnectNow {
-            self.fail();
+    fn follow_applied(&self, engine: &mut Engine) -> Result<()> {
+        let last = self.consensus.machine.lock().commit();
+        while self.cursor.commit() < last && !self.has_failed() {
+            let followed = self.next_run(engine.next_start()).and_then(|run| self.mirror.lock().follow(&run));
+            let (commits, lost) = followed.inspect_err(|error| {
+                if !error.is_unavailable() {
+                    self.fail();
+                    engine.fail_all(error);
+                }
+            })?;
+            lost.iter().for_each(|(stream, error)| engine.fail_readers(*stream, error));
+            let cursor = commits.last().map_or(self.cursor.commit(), |commit| commit.snapshot.commit);
+            engine.follow(commits.into_iter().map(Event::Commit).collect());
+            self.cursor.advance_to(cursor);
+            self.publish(engine);
+        }
+        if self.has_failed() { Err(Error::unavailable("the continuous queries are starting again")) } else { Ok(()) }
+    }
+
+    /// The next commits, up to `last`. One that changes the catalog comes alone, since it may start queries and delete rows.
+    fn next_run(&self, last: Option<CommitNumber>) -> Result<Vec<(Commit, Epoch)>> {
+        let history = &self.consensus.machine.lock().history;
+        let at = |number: u64| Some((history.commit(CommitNumber(number))?, history.at(CommitNumber(number))?.clone()));
+        let next = self.cursor.commit().0 + 1;
+        let first = history.at(self.cursor.commit()).and_then(|_| at(next)).ok_or_else(fallen_behind)?;
+        let is_plain = |commit: &Commit| commit.changes().next().is_none();
+        let later = (next + 1..=last.map_or(u64::MAX, |last| last.0)).map_while(at).take(RUN_COMMITS);
+        let later = later.take_while(|(commit, epoch)| {
+            is_plain(&first.0) && is_plain(commit) && epoch.rows - first.1.rows < RUN_ROWS
+        });
+        Ok(std::iter::once(first.clone()).chain(later).collect())
+    }
+
+    fn propose(&self) {
+        let fresh = Outbox { page: None, messages: Vec::new(), bytes: 0, published: Instant::now() };
+        let Outbox { page, messages, .. } = std::mem::replace(&mut *self.outbox.lock(), fresh);
+        if let (Some(owner), Some(page), false) = (self.owner, page, self.has_failed()) {
+            let outcome = self.consensus.wait_for(self.consensus.propose(Command::Publish { owner, page, messages }));
+            if !matches!(outcome, Ok(Outcome::Done)) {
+                self.fail();
+            }
         }
     }
+}
 
-    pub fn supply(&self, needs: &Needs) -> Result<Option<Arc<Snapshot>>> {
-        self.mirror.lock().widen(needs)
+/// The listeners on all nodes.
+impl Listeners for Follower {
+    fn has_listeners(&self, channel: &str) -> bool {
+        self.consensus.machine.lock().state.seats.values().any(|seat| seat.heard.contains(channel))
     }
 
-    pub fn is_heard(&self, channel: &str) -> bool {
-        self.member.machine.lock().state.seats.values().any(|seat| seat.heard.contains(channel))
+    fn for_each_channel(&self, visit: &mut dyn FnMut(&str)) {
+        self.consensus
+            .machine
+            .lock()
+            .state
+            .seats
+            .values()
+            .flat_map(|seat| &seat.heard)
+            .for_each(|channel| visit(channel));
     }
 
-    pub fn for_each_heard(&self, visit: &mut dyn FnMut(&str)) {
-        self.member.machine.lock().state.seats.values().flat_map(|seat| &seat.heard).for_each(|channel| visit(channel));
-    }
-
-    pub fn send(&self, channel: &str, message: &Arc<Message>) {
-        if self.is_heard(channel) {
+    fn send_message(&self, channel: &str, message: &Arc<Message>) {
+        if self.has_listeners(channel) {
             let mut outbox = self.outbox.lock();
             outbox.bytes += message.bytes();
             outbox.messages.push((channel.to_owned(), message.clone()));
         }
     }
+}
 
-    fn cursor(&self) -> CommitNumber {
-        CommitNumber(self.cursor.load(Ordering::Relaxed))
+impl CommitSource for Follower {
+    fn cursor(&self) -> &FeedCursor {
+        &self.cursor
     }
 
-    pub fn wake(&self) {
-        let _no_one_is_about_to_wait = self.member.machine.lock();
-        self.is_woken.store(true, Ordering::Relaxed);
-        self.member.machine.changed.notify_all();
+    fn listeners(&self) -> &dyn Listeners {
+        self
     }
 
-    /// Waits for a commit, at most for some time, and says whether the engine is to go on.
-    pub fn wait(&self, time: Duration) -> bool {
-        let mut replica = self.member.machine.lock();
-        let owes_page = self.is_owner() && replica.state.page.commit < self.cursor();
-        let is_idle = |replica: &mut crate::state::Replica| {
-            replica.commit() == self.cursor() && !self.is_woken.swap(false, Ordering::Relaxed)
-        };
-        self.member.machine.changed.wait_while_for(
-            &mut replica,
-            is_idle,
-            if owes_page { time.min(PAGE_EVERY) } else { time },
-        );
-        !self.has_failed()
+    fn catch_up(&self, engine: &mut Engine) -> Result<()> {
+        self.follow(engine, self.has_real_clock())
     }
 
-    /// Makes a commit at the present time, and returns once this node has applied it.
-    pub fn tick(&self) -> Result<()> {
-        *self.ticked.lock() = Instant::now();
-        self.member
-            .wait_for(self.member.propose(Command::Tick))
-            .map(drop)
-            .map_err(|error| unavailable(error.message.clone()))
-    }
-
-    /// What the engine's own thread does when it wakes.
-    pub fn keep_up(&self, engine: &mut Engine, has_real_clock: bool, is_untidy: bool) {
-        if has_real_clock && engine.next_due() <= self.member.database.clock().now() {
+    fn keep_up(&self, engine: &mut Engine, _: Micros, is_tidying: bool) {
+        let has_real_clock = self.has_real_clock();
+        if has_real_clock && engine.next_due() <= self.consensus.database.clock().now() {
             let rest = TICK_EVERY.saturating_sub(self.ticked.lock().elapsed());
-            if self.member.machine.lock().commit() == self.cursor() {
+            if self.consensus.machine.lock().commit() == self.cursor.commit() {
                 std::thread::sleep(rest);
             }
         }
@@ -199,59 +232,35 @@ impl Follower {
             std::thread::sleep(RETRY);
         }
         engine.settle();
-        if is_untidy && !self.has_failed() {
+        if is_tidying && !self.has_failed() {
             self.mirror.lock().narrow(|| engine.needs());
         }
     }
 
-    /// Hands the engine every commit that this node has applied, and a tick if it may and an instant is due.
-    pub fn follow(&self, engine: &mut Engine, may_tick: bool) -> Result<()> {
-        self.follow_applied(engine)?;
-        if may_tick && engine.next_due() <= self.member.database.clock().now() {
+    /// It may have to wait for other nodes.
+    fn is_nearly_current(&self) -> bool {
+        false
+    }
+
+    /// The feed has all commits. But the engine's time must not be before that of the result which the session has been given.
+    fn subscribe(&self, _: Vec<ObjectId>) -> Result<Option<Subscription>> {
+        if self.has_real_clock() {
             self.tick()?;
-            self.follow_applied(engine)?;
         }
-        Ok(())
+        Ok(None)
     }
 
-    fn follow_applied(&self, engine: &mut Engine) -> Result<()> {
-        let last = self.member.machine.lock().commit();
-        while self.cursor() < last && !self.has_failed() {
-            let followed = self.next_run(engine.next_start()).and_then(|run| self.mirror.lock().follow(&run));
-            let (commits, lost) = followed.inspect_err(|error| {
-                if error.code != Code::CannotConnectNow {
-                    self.fail();
-                    engine.fail_all(error);
-                }
-            })?;
-            lost.iter().for_each(|(stream, error)| engine.fail_readers(*stream, error));
-            let cursor = commits.last().map_or(self.cursor(), |commit| commit.snapshot.commit);
-            engine.follow(commits.into_iter().map(Event::Commit).collect());
-            self.cursor.store(cursor.0, Ordering::Relaxed);
-            self.publish(engine);
-        }
-        if self.has_failed() { Err(unavailable("the continuous queries are starting again")) } else { Ok(()) }
-    }
-
-    /// The next commits. One that changes the catalog comes alone, since it may start queries and delete rows.
-    fn next_run(&self, last: Option<CommitNumber>) -> Result<Vec<Epoch>> {
-        let (replica, next) = (self.member.machine.lock(), self.cursor().0 + 1);
-        let first = replica.history.at(CommitNumber(next)).filter(|_| replica.history.at(self.cursor()).is_some());
-        let (first, is_plain) =
-            (first.ok_or_else(fallen_behind)?, |epoch: &Epoch| epoch.commit.changes().next().is_none());
-        let later = (next + 1..=last.map_or(u64::MAX, |last| last.0))
-            .map_while(|commit| replica.history.at(CommitNumber(commit)))
-            .take(RUN_COMMITS);
-        let later = later.take_while(|epoch| is_plain(first) && is_plain(epoch) && epoch.rows - first.rows < RUN_ROWS);
-        Ok(std::iter::once(first).chain(later).cloned().collect())
+    fn wait(&self, time: Duration) -> bool {
+        let owes_page = self.is_owner() && self.consensus.machine.lock().state.page.commit < self.cursor.commit();
+        self.cursor.wait(if owes_page { time.min(PAGE_EVERY) } else { time }) && !self.has_failed()
     }
 
     /// Puts the owner's messages into the log with a page, and now and then a page alone.
-    pub fn publish(&self, engine: &mut Engine) {
+    fn publish(&self, engine: &mut Engine) {
         if !self.is_owner() || self.has_failed() {
             return;
         }
-        let owes_page = self.member.machine.lock().state.page.commit < self.cursor();
+        let owes_page = self.consensus.machine.lock().state.page.commit < self.cursor.commit();
         let outbox = self.outbox.lock();
         let is_due = outbox.page.is_some()
             || !outbox.messages.is_empty()
@@ -264,15 +273,33 @@ impl Follower {
         }
     }
 
-    fn propose(&self) {
-        let fresh = Outbox { page: None, messages: Vec::new(), bytes: 0, published: Instant::now() };
-        let Outbox { page, messages, .. } = std::mem::replace(&mut *self.outbox.lock(), fresh);
-        if let (Some(owner), Some(page), false) = (self.owner, page, self.has_failed()) {
-            let outcome = self.member.wait_for(self.member.propose(Command::Publish { owner, page, messages }));
-            if !matches!(outcome, Ok(Outcome::Done)) {
-                self.fail();
-            }
+    fn supply(&self, add_needs: &dyn Fn(&mut Needs)) -> Result<Option<Arc<Snapshot>>> {
+        let mut needs = Needs::default();
+        add_needs(&mut needs);
+        self.fetch(&needs)
+    }
+
+    fn results(&self) -> Option<Arc<dyn Results>> {
+        Some(self.results.clone())
+    }
+
+    fn takes_bare_queries(&self) -> bool {
+        !self.is_owner() && !self.has_failed()
+    }
+
+    /// Takes note of a refresh's error. One that is the cluster's must not become a named query's result.
+    fn note_error(&self, error: &Error) {
+        if self.is_owner() && error.is_unavailable() {
+            self.fail();
         }
+    }
+
+    fn fail(&self) {
+        self.has_failed.store(true, Ordering::Relaxed);
+    }
+
+    fn has_failed(&self) -> bool {
+        self.has_failed.load(Ordering::Relaxed)
     }
 }
 

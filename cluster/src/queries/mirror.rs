@@ -12,9 +12,10 @@ use stardb_continuous::{Need, Needs};
 use stardb_query::scan::remote::Remote;
 use stardb_storage::space::CellRanges;
 use stardb_storage::{Change, Commit, CommitNumber, Database, Filter, Micros, ObjectId, Segment, Snapshot, Stream};
-use stardb_types::{Code, Error, Result};
+use stardb_types::{Cause, Error, Result};
 
-use crate::member::Member;
+use crate::raft::Consensus;
+use crate::reads::Reads;
 use crate::state::Epoch;
 
 /// What the queries need is worked out anew every so many times that the engine tidies.
@@ -40,7 +41,8 @@ impl Copy {
 }
 
 pub(super) struct Mirror {
-    member: Arc<Member>,
+    consensus: Arc<Consensus>,
+    reads: Arc<Reads>,
     pub snapshot: Arc<Snapshot>,
     copies: HashMap<ObjectId, Copy>,
     /// Set when the workers could not be reached for a query.
@@ -49,21 +51,29 @@ pub(super) struct Mirror {
 }
 
 impl Mirror {
-    pub fn new(member: Arc<Member>, snapshot: &Snapshot, alarm: Option<Arc<AtomicBool>>) -> Self {
-        let mut mirror = Self { member, snapshot: Arc::default(), copies: HashMap::new(), alarm, tidied: 0 };
+    pub fn new(
+        consensus: Arc<Consensus>,
+        reads: Arc<Reads>,
+        snapshot: &Snapshot,
+        alarm: Option<Arc<AtomicBool>>,
+    ) -> Self {
+        let mut mirror = Self { consensus, reads, snapshot: Arc::default(), copies: HashMap::new(), alarm, tidied: 0 };
         mirror.reflect(snapshot);
         mirror
     }
 
     fn remote(&self, stream: &Stream, commit: CommitNumber, alarm: Option<Arc<AtomicBool>>) -> Remote {
-        let (member, id) = (self.member.clone(), stream.definition.id);
+        let reads = self.reads.clone();
+        let database = self.consensus.database.clone();
+        let id = stream.definition.id;
         Remote::new(stream.definition.clone(), move |errand| {
-            let (alarm, database) = (alarm.clone(), member.database.clone());
+            let alarm = alarm.clone();
+            let database = database.clone();
             let note = move |error: &Error| {
-                let is_worth_waiting = error.code == Code::CannotConnectNow && has_readers(&database, id);
+                let is_worth_waiting = error.is_unavailable() && has_readers(&database, id);
                 alarm.iter().filter(|_| is_worth_waiting).for_each(|alarm| alarm.store(true, Ordering::Relaxed));
             };
-            member.run_errand(commit, errand).inspect_err(note).boxed()
+            reads.run_errand(commit, errand).inspect_err(note).boxed()
         })
     }
 
@@ -105,8 +115,8 @@ impl Mirror {
         if copy.keeps_rows() {
             let filter = Filter { times: copy.start(now)..=Micros::MAX, ..Filter::new(copy.need.cells.clone()) };
             let remote = self.remote(stream, self.snapshot.commit, self.alarm.clone());
-            let rows =
-                remote.rows_after(&filter, CommitNumber(0), |segment| Ok(self.member.database.take_in(segment)?))?;
+            let rows = remote
+                .rows_after(&filter, CommitNumber(0), |segment| Ok(self.consensus.database.take_in(segment)?))?;
             copy.stream = stream.with_rows(&rows);
         }
         Ok(copy)
@@ -139,39 +149,38 @@ impl Mirror {
 
     /// The next commits as the engine is to see them, and the streams whose rows are not worth waiting for, since they or
     /// their queries have been deleted later. After an error nothing has changed.
-    pub fn follow(&mut self, run: &[Epoch]) -> Result<(Vec<Commit>, Lost)> {
+    pub fn follow(&mut self, run: &[(Commit, Epoch)]) -> Result<(Vec<Commit>, Lost)> {
         let (mut appended, mut lost) = (Appended::new(), Lost::new());
         for id in self.copies.keys() {
             match self.fetch(run, *id, &mut appended) {
-                Err(error) if error.code == Code::SerializationFailure => lost.push((*id, error)),
-                Err(error) if self.alarm.is_some() && !has_readers(&self.member.database, *id) => {
+                Err(error) if error.cause == Cause::Conflict => lost.push((*id, error)),
+                Err(error) if self.alarm.is_some() && !has_readers(&self.consensus.database, *id) => {
                     lost.push((*id, error))
                 }
                 outcome => outcome?,
             }
         }
         lost.iter().for_each(|(id, _)| _ = self.copies.remove(id));
-        let earliest = run.iter().map(|epoch| epoch.commit.snapshot.time).fold(self.snapshot.time, Micros::min);
+        let earliest = run.iter().map(|(commit, _)| commit.snapshot.time).fold(self.snapshot.time, Micros::min);
         if earliest < self.snapshot.time {
             self.reload(earliest)?;
         }
         for copy in self.copies.values_mut() {
             let start = copy.start(earliest);
-            self.member.database.tidy_copy(&mut copy.stream, start)?;
+            self.consensus.database.tidy_copy(&mut copy.stream, start)?;
         }
-        let follow = |epoch: &Epoch| {
-            let (plain, rows) = (&epoch.commit.snapshot, appended.remove(&epoch.number()).unwrap_or_default());
+        let follow = |(commit, epoch): &(Commit, Epoch)| {
+            let (plain, rows) = (&commit.snapshot, appended.remove(&epoch.number).unwrap_or_default());
             self.copies.retain(|id, copy| {
                 let Some(stream) = plain.stream(*id) else { return false };
-                let is_emptied = epoch
-                    .commit
+                let is_emptied = commit
                     .changes()
                     .any(|change| matches!(change, Change::Truncate { id: emptied, .. } if emptied == id));
                 let kept = rows.get(id).filter(|_| copy.keeps_rows()).map_or(&[][..], Vec::as_slice);
                 copy.stream = if is_emptied { stream.with_rows(kept) } else { copy.stream.followed_by(stream, kept) };
                 true
             });
-            for change in epoch.commit.changes() {
+            for change in commit.changes() {
                 if let Change::CutOff { id, rows, .. } = change
                     && let Some(copy) = self.copies.get_mut(id)
                 {
@@ -179,29 +188,33 @@ impl Mirror {
                 }
             }
             self.reflect(plain);
-            Ok(epoch.commit.with_rows(self.snapshot.clone(), rows.into_iter().collect()))
+            Ok(commit.with_rows(self.snapshot.clone(), rows.into_iter().collect()))
         };
         Ok((run.iter().map(follow).collect::<Result<_>>()?, lost))
     }
 
     /// Adds the rows that some commits have appended to a stream.
-    fn fetch(&self, run: &[Epoch], id: ObjectId, appended: &mut Appended) -> Result<()> {
-        let touched = run.iter().flat_map(|epoch| epoch.touched.iter()).filter(|(stream, _)| *stream == id);
+    fn fetch(&self, run: &[(Commit, Epoch)], id: ObjectId, appended: &mut Appended) -> Result<()> {
+        let touched = run.iter().flat_map(|(_, epoch)| epoch.touched.iter()).filter(|(stream, _)| *stream == id);
         let cells = CellRanges::new(touched.flat_map(|(_, cells)| cells.ranges()).cloned());
         let cells = cells.without(&self.copies[&id].need.cells.complement());
-        let Some(last) = run.last().filter(|_| !cells.is_empty()) else { return Ok(()) };
-        let Some(stream) = last.commit.snapshot.stream(id) else { return Ok(()) };
+        let Some((last, _)) = run.last().filter(|_| !cells.is_empty()) else { return Ok(()) };
+        let Some(stream) = last.snapshot.stream(id) else { return Ok(()) };
         let mut add = |commit, segment| appended.entry(commit).or_default().entry(id).or_default().push(segment);
-        if run.iter().all(|epoch| epoch.placements.get(&id).is_some_and(|map| map.holds(self.member.id, &cells))) {
-            for epoch in run {
-                let own = epoch.commit.appended().filter(|(stream, _)| *stream == id);
-                own.for_each(|(_, rows)| add(epoch.number(), rows.clone()));
+        if run
+            .iter()
+            .all(|(_, epoch)| epoch.placements.get(&id).is_some_and(|map| map.holds(self.consensus.id, &cells)))
+        {
+            for (commit, epoch) in run {
+                let own = commit.appended().filter(|(stream, _)| *stream == id);
+                own.for_each(|(_, rows)| add(epoch.number, rows.clone()));
             }
             return Ok(());
         }
         let keeps = self.copies[&id].keeps_rows();
-        let take_in = |segment: &Arc<Segment>| Ok(if keeps { self.member.database.take_in(segment) } else { Ok(()) }?);
-        let remote = self.remote(stream, last.number(), None);
+        let take_in =
+            |segment: &Arc<Segment>| Ok(if keeps { self.consensus.database.take_in(segment) } else { Ok(()) }?);
+        let remote = self.remote(stream, last.snapshot.commit, None);
         for segment in remote.rows_after(&Filter::new(cells), self.snapshot.commit, take_in)? {
             // Maintenance may have merged the rows of several commits.
             let (open, mut rows) = (segment.open(), BTreeMap::<_, Vec<u32>>::new());

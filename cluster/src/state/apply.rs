@@ -3,27 +3,17 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use stardb_storage::replica::{MAX_NODES, PieceId, Steps};
-use stardb_storage::{Change, Commit, CommitNumber, Database, Micros, ObjectId};
-use stardb_types::{Code, Error, Result};
+use stardb_storage::{Change, Commit, CommitNumber, Database, MAX_NODES, Micros, ObjectId, PieceId, Steps};
+use stardb_types::{Cause, Code, Error, Result};
 use tokio::sync::oneshot;
 
 use super::history::History;
 use super::{Command, Health, Marks, Outcome, Owner, Proposal, Seat, State, Ticket, Write};
-use crate::channels::Channels;
-use crate::logins::{Logins, dropped_users};
+use crate::clients::{Clients, dropped_users};
 use crate::placement::{Load, NodeId, Placement, partition};
 
 /// The sum of the pages is compacted when this much has been added.
 const COMPACT_BYTES: usize = 4 << 20;
-
-/// What commands reach on a node, besides its state.
-#[derive(Clone)]
-pub(crate) struct Surroundings {
-    pub database: Arc<Database>,
-    pub channels: Arc<Channels>,
-    pub logins: Arc<Logins>,
-}
 
 /// One node's state machine.
 pub(crate) struct Replica {
@@ -39,24 +29,23 @@ pub(crate) struct Replica {
     /// Whether it lacks rows that the cluster takes it to have, as when it has started from an old copy of its directory.
     pub lacks_rows: bool,
     database: Arc<Database>,
-    channels: Arc<Channels>,
-    logins: Arc<Logins>,
+    clients: Arc<dyn Clients>,
 }
 
 impl Replica {
-    pub fn new(id: NodeId, state: State, Surroundings { database, channels, logins }: Surroundings) -> Self {
-        let history = History::starting(database.snapshot(), state.placements.clone());
-        let saved = history.latest.number();
+    pub fn new(id: NodeId, state: State, database: Arc<Database>, clients: Arc<dyn Clients>) -> Self {
+        let history = History::starting(&database, state.placements.clone());
+        let saved = history.latest.number;
         let waiters = HashMap::new();
-        Self { id, state, history, waiters, paged_bytes: 0, saved, lacks_rows: false, database, channels, logins }
+        Self { id, state, history, waiters, paged_bytes: 0, saved, lacks_rows: false, database, clients }
     }
 
     /// Reads what [`Self::freeze`] has given.
-    pub fn thaw(mut bytes: &[u8], surroundings: Surroundings) -> Result<Self> {
+    pub fn thaw(mut bytes: &[u8], database: Arc<Database>, clients: Arc<dyn Clients>) -> Result<Self> {
         let (id, mut state): (NodeId, State) = bincode::deserialize_from(&mut bytes)?;
         let lacks_rows;
         (state.marks, lacks_rows) = if bytes.is_empty() { Default::default() } else { bincode::deserialize(bytes)? };
-        Ok(Self { lacks_rows, ..Self::new(id, state, surroundings) })
+        Ok(Self { lacks_rows, ..Self::new(id, state, database, clients) })
     }
 
     /// What a checkpoint of the present commit is to hold.
@@ -78,7 +67,7 @@ impl Replica {
     }
 
     pub fn commit(&self) -> CommitNumber {
-        self.history.latest.number()
+        self.history.latest.number
     }
 
     pub fn generation(&self) -> u64 {
@@ -96,11 +85,11 @@ impl Replica {
         let still_has =
             |stream, commit| !is_new && state.placements.get(&stream).is_some_and(|map| map.emptied <= commit);
         self.database.restore(catalog, owed, still_has)?;
-        self.history = History::starting(self.database.snapshot(), state.placements.clone());
+        self.history = History::starting(&self.database, state.placements.clone());
         self.state = state;
         self.waiters.clear();
-        self.channels.cut_off_all();
-        self.logins.revoke_all_but(&self.database.snapshot());
+        self.clients.cut_off_listeners();
+        self.clients.revoke_all_but(&self.database.snapshot());
         self.database.discard(|piece| is_new || self.is_void(piece));
         Ok(())
     }
@@ -153,7 +142,7 @@ impl Replica {
                 if self.paged_bytes > COMPACT_BYTES {
                     self.compact();
                 }
-                messages.iter().for_each(|(channel, message)| self.channels.send_message(channel, message));
+                messages.iter().for_each(|(channel, message)| self.clients.send_message(channel, message));
             }
             Command::Own(node) if state.seats.contains_key(node) => {
                 state.owner = Owner { node: *node, term: state.owner.term + 1 };
@@ -207,12 +196,16 @@ impl Replica {
     fn lose(&mut self, node: NodeId, time: Micros) -> Result<Outcome> {
         let mut placements = self.state.placements.iter();
         let sole = placements.find(|(_, map)| map.has_rows && map.leaves.iter().any(|leaf| leaf.held == [node]));
-        if let Some(stream) = sole.and_then(|(id, _)| self.history.latest.commit.snapshot.stream(*id)) {
-            return Ok(Outcome::Refused(Code::DataCorrupted.error(format_args!(
-                "its directory is older than it was, and no other node has some rows of stream \"{}\". \
+        if let Some(stream) = sole.and_then(|(id, _)| self.database.snapshot().stream(*id).cloned()) {
+            return Ok(Outcome::Refused(
+                Code::DataCorrupted
+                    .error(format_args!(
+                        "its directory is older than it was, and no other node has some rows of stream \"{}\". \
                  Start it on its newest directory, or truncate or drop the stream first",
-                stream.definition.name
-            ))));
+                        stream.definition.name
+                    ))
+                    .caused_by(Cause::RowsLost),
+            ));
         }
         for placement in Arc::make_mut(&mut self.state.placements).values_mut() {
             Arc::make_mut(placement).take_from(node);
@@ -221,15 +214,15 @@ impl Replica {
         self.tick(time, true)?;
         if node == self.id {
             // The maps of the earlier commits say that it has rows which it lacks.
-            self.history = History::starting(self.database.snapshot(), self.state.placements.clone());
+            self.history = History::starting(&self.database, self.state.placements.clone());
             self.lacks_rows = false;
         }
         Ok(Outcome::Done)
     }
 
     pub fn compact(&mut self) {
-        let paged = self.history.at(self.state.page.furthest().commit).unwrap_or(&self.history.latest);
-        self.state.page.compact(&paged.commit.snapshot);
+        let recorded = self.history.snapshot(self.state.page.furthest().commit);
+        self.state.page.compact(&recorded.unwrap_or_else(|| self.database.snapshot()));
         self.paged_bytes = 0;
     }
 
@@ -260,7 +253,7 @@ impl Replica {
             (page.commit, page.time, page.ahead) = (commit.snapshot.commit, commit.snapshot.time, None);
             page.entries.clear();
         }
-        self.history.push(commit, placements.clone(), write);
+        self.history.push(commit.snapshot.commit, placements.clone(), write);
     }
 
     fn write(&mut self, ticket: Ticket, time: Micros, write: &Write) -> Result<Outcome> {
@@ -297,9 +290,9 @@ impl Replica {
         for (node, round) in &write.pieces {
             self.state.seats.entry(*node).and_modify(|seat| seat.owed.push((number, ticket.piece(*round))));
         }
-        self.logins.revoke(&dropped_users(commit.changes()));
+        self.clients.revoke(&dropped_users(commit.changes()));
         self.record(commit, Some(write), moves_cells);
-        self.channels.send(write.notifications.iter().cloned());
+        self.clients.notify(write.notifications.clone());
         Ok(Outcome::Done)
     }
 
@@ -372,7 +365,8 @@ impl Replica {
 
     /// Fails if a node's leaving would lose data.
     pub fn check_leave(&self, node: NodeId) -> Result<(), Error> {
-        let (state, snapshot) = (&self.state, &self.history.latest.commit.snapshot);
+        let state = &self.state;
+        let snapshot = self.database.snapshot();
         if !state.seats.contains_key(&node) {
             return Err(Code::UndefinedObject
                 .error(format_args!("node {node} does not exist"))

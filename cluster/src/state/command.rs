@@ -5,9 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use stardb_storage::replica::{PieceId, Steps};
+use stardb_continuous::Page;
+use stardb_query::results::Message;
 use stardb_storage::space::CellRanges;
-use stardb_storage::{CommitNumber, Message, Micros, ObjectId, Page};
+use stardb_storage::{CommitNumber, Micros, ObjectId, PieceId, Steps};
 use stardb_types::Error;
 
 use super::Owner;

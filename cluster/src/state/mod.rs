@@ -12,14 +12,18 @@ use std::sync::Arc;
 
 use openraft::type_config::alias::{LogIdOf, StoredMembershipOf};
 use serde::{Deserialize, Serialize};
-use stardb_storage::replica::PieceId;
-use stardb_storage::{CommitNumber, ObjectId, Page};
+use stardb_continuous::Page;
+use stardb_storage::{CommitNumber, ObjectId, PieceId};
 
-pub(crate) use self::apply::{Replica, Surroundings};
+pub(crate) use self::apply::Replica;
 pub(crate) use self::command::{Command, Outcome, Proposal, Route, Ticket, Write};
 pub(crate) use self::history::Epoch;
-use crate::consensus::Types;
 use crate::placement::{NodeId, Placement};
+
+openraft::declare_raft_types!(
+    /// A proposer learns the outcome from its own state machine.
+    pub(crate) Types: D = Proposal, R = ()
+);
 
 pub(crate) type Placements = Arc<BTreeMap<ObjectId, Arc<Placement>>>;
 

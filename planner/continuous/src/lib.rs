@@ -7,7 +7,7 @@
 //! - The rest is evaluated anew at each refresh.
 //!
 //! The [`Engine`] follows the commits and the clock for all of them, and logs each message before it
-//! is sent. When it runs, and who hears of it, is its caller's business. It has threads only for heavy queries.
+//! is sent. The [`runner`] gives it a thread, its commits and its listeners.
 //! A query with `max_error` may become [`approximate`].
 
 mod approximate;
@@ -20,11 +20,15 @@ pub mod panes;
 mod payload;
 mod profile;
 mod program;
+mod progress;
+mod runner;
 mod spec;
 #[cfg(test)]
 mod tests;
 
-pub use engine::{Audience, Book, Engine, Host, Job, Later, Need, Needs, SPARE_TIME_EVERY, TIDY_EVERY};
+pub use engine::{Audience, Book, Engine, Need, Needs};
 pub use options::limits;
 pub use payload::{MAX_PAYLOAD_BYTES, led_columns, led_rows};
 pub use program::{Program, define, evaluate_once, explain, profiles};
+pub use progress::Page;
+pub use runner::{CommitSource, Engines, Listeners, Own, PreparedProgram, Runner};

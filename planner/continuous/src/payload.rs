@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use stardb_functions::accuracy::{Accuracy, figure};
-use stardb_query::results::Answer;
-use stardb_storage::{Column, Message, Micros, Type};
+use stardb_query::results::{Answer, Message};
+use stardb_storage::{Column, Micros, Type};
 use stardb_syntax::StreamOperator;
 use stardb_types::value::json::quote;
 use stardb_types::value::{Value, datetime};

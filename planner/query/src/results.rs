@@ -7,7 +7,7 @@ use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use serde::{Deserialize, Serialize};
 use stardb_functions::accuracy::Accuracy;
-use stardb_storage::{Message, Micros, ObjectId, Type};
+use stardb_storage::{Micros, ObjectId, Type};
 use stardb_types::{Error, OutputColumn, Result};
 
 /// A query's whole result at one instant, or the rows that it has gained or lost.
@@ -92,3 +92,18 @@ pub trait Results: Send + Sync {
 pub struct NoQueries;
 
 impl Results for NoQueries {}
+
+/// One notification, in its parts.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Message {
+    pub seq: u64,
+    pub time: Micros,
+    pub parts: Vec<String>,
+}
+
+impl Message {
+    /// About the memory that it takes.
+    pub fn bytes(&self) -> usize {
+        64 + self.parts.iter().map(|part| 24 + part.len()).sum::<usize>()
+    }
+}

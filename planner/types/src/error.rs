@@ -102,6 +102,26 @@ codes! {
     DataCorrupted = "XX001",
 }
 
+/// Why something failed, for the code that goes on differently because of it. A [`Code`] is only for the client.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Cause {
+    /// Nothing acts on it.
+    Other,
+    Cancelled,
+    /// The client's connection is of no more use.
+    Disconnected,
+    /// Another transaction has changed or deleted what this one relied on.
+    Conflict,
+    /// A continuous query cannot keep up with the writers.
+    TooSlow,
+    /// Another attempt, or another node, may succeed.
+    Unavailable,
+    /// The cluster has removed this node.
+    NodeRemoved,
+    /// This node lacks rows of which no other has a copy.
+    RowsLost,
+}
+
 /// Boxed, so that a `Result` stays small in loops over values.
 #[derive(Debug, Clone, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{}", .0.message)]
@@ -110,6 +130,7 @@ pub struct Error(Box<Report>);
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Report {
     pub code: Code,
+    pub cause: Cause,
     pub message: String,
     pub detail: Option<String>,
     pub hint: Option<String>,
@@ -120,7 +141,14 @@ pub struct Report {
 impl Code {
     #[cold]
     pub fn error(self, message: impl fmt::Display) -> Error {
-        Error(Box::new(Report { code: self, message: message.to_string(), detail: None, hint: None, context: None }))
+        Error(Box::new(Report {
+            code: self,
+            cause: Cause::Other,
+            message: message.to_string(),
+            detail: None,
+            hint: None,
+            context: None,
+        }))
     }
 }
 
@@ -155,11 +183,24 @@ impl Error {
     }
 
     pub fn cancelled() -> Self {
-        Code::QueryCanceled.error("canceling statement due to user request")
+        Code::QueryCanceled.error("canceling statement due to user request").caused_by(Cause::Cancelled)
     }
 
     pub fn terminated() -> Self {
         Code::AdminShutdown.error("terminating connection due to administrator command")
+    }
+
+    pub fn unavailable(reason: impl fmt::Display) -> Self {
+        Code::CannotConnectNow.error(reason).caused_by(Cause::Unavailable)
+    }
+
+    pub fn is_unavailable(&self) -> bool {
+        self.cause == Cause::Unavailable
+    }
+
+    pub fn caused_by(mut self, cause: Cause) -> Self {
+        self.0.cause = cause;
+        self
     }
 
     pub fn detail(mut self, detail: impl fmt::Display) -> Self {
@@ -201,7 +242,10 @@ impl From<storage::Error> for Error {
                 return Code::DependentObjectsStillExist.error(error).hint(hint);
             }
             Storage::Conflict(_) => {
-                return Code::SerializationFailure.error(error).hint("Retry the transaction.");
+                return Code::SerializationFailure
+                    .error(error)
+                    .caused_by(Cause::Conflict)
+                    .hint("Retry the transaction.");
             }
             Storage::OutOfMemory(_) => {
                 let hint = "Raise --memory-limit, or give the stream a retention or a max_size.";

@@ -4,8 +4,8 @@ mod city;
 
 use std::time::Duration;
 
-use stardb_cluster::{Login, Reply, Session};
 use stardb_query::Parameters;
+use stardb_session::{Login, Reply, Session};
 use stardb_storage::Micros;
 use stardb_syntax as syntax;
 
@@ -89,13 +89,16 @@ async fn advance(session: &mut Session, city: &mut City, now: Micros) -> stardb_
 
 pub async fn run(options: Demo) -> anyhow::Result<()> {
     let server = Server::start(&options.node(None)).await?;
-    let (node, address) = (server.node().clone(), server.address()?);
+    let node = server.frontend().node.clone();
+    let address = server.address()?;
     let mut others = Vec::new();
     for _ in 1..options.nodes {
         others.push(Server::start(&options.node(node.peer_address().map(|peer| peer.to_string()))).await?);
     }
-    let mut session =
-        Session::new(node.clone(), Login { user: "star".into(), is_administrator: true, ..Login::default() })?;
+    let mut session = Session::new(
+        server.frontend().clone(),
+        Login { user: "star".into(), is_administrator: true, ..Login::default() },
+    )?;
     let mut city = City::new(node.now() - HISTORY);
     submit(&mut session, TABLES, "").await?;
     for (table, rows) in

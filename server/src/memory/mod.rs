@@ -79,7 +79,7 @@ fn watch(node: &Weak<Node>, limit: usize) {
         node.runtime.memory.set_overdrawn(resident as usize > limit.max(LEAST_HARD_LIMIT) / 10 * 11);
         // Rows go quickly and come back slowly.
         let room = target - resident;
-        node.resize_cache(if room < 0 { room / 2 } else { room / 200 });
+        node.database.resize_cache(if room < 0 { room / 2 } else { room / 200 });
         drop(node);
         std::thread::sleep(if resident > target / 2 { WATCHFUL } else { RELAXED });
     }

@@ -10,11 +10,11 @@ use futures::FutureExt;
 use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::response::{EmptyQueryResponse, ReadyForQuery, TransactionStatus};
 use pgwire::messages::startup::ParameterStatus;
-use stardb_cluster::{Reply, Session, Status};
 use stardb_query::Parameters;
+use stardb_session::{Reply, Session, Status};
 use stardb_storage::Micros;
 use stardb_syntax as syntax;
-use stardb_types::{Code, Error, Result, Settings, bail};
+use stardb_types::{Cause, Code, Error, Result, Settings};
 
 use super::codec::Received;
 use super::progress::Progress;
@@ -75,7 +75,7 @@ impl Connection {
             if let Err(error) = handled.unwrap_or_else(|_| Err(Error::panicked())) {
                 if self.session.ending().is_cancelled() {
                     return Err(Error::terminated());
-                } else if error.code == Code::ConnectionFailure {
+                } else if error.cause == Cause::Disconnected {
                     return Err(error);
                 }
                 let error = self.session.fail(error);
@@ -103,7 +103,7 @@ impl Connection {
             Request::Sync(_) => self.session.sync().await,
             // The rest of a COPY that has failed.
             Request::CopyData(_) | Request::CopyDone(_) | Request::CopyFail(_) => Ok(()),
-            _ => bail!(ConnectionFailure, "unexpected message"),
+            _ => return Err(Code::ConnectionFailure.error("unexpected message").caused_by(Cause::Disconnected)),
         }
     }
 

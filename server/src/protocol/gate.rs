@@ -13,8 +13,8 @@ use pgwire::messages::startup::{Authentication, BackendKeyData, PasswordMessageF
 use pgwire::tokio::TlsAcceptor;
 use pgwire::tokio::server::negotiate_tls;
 use socket2::{SockRef, TcpKeepalive};
-use stardb_cluster::{Login, Node, Session, Verifier};
 use stardb_functions::blocking;
+use stardb_session::{Frontend, Login, Session, Verifier};
 use stardb_types::{Code, Result, bail};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -42,7 +42,7 @@ pub struct Tls {
 }
 
 pub struct Gate {
-    pub node: Arc<Node>,
+    pub frontend: Arc<Frontend>,
     administrator: Option<Verifier>,
     pub tls: Option<Tls>,
     places: Arc<Semaphore>,
@@ -55,9 +55,9 @@ pub fn keep_alive(socket: &TcpStream) -> std::io::Result<()> {
 }
 
 impl Gate {
-    pub fn new(node: Arc<Node>, administrator: Option<Verifier>, tls: Option<Tls>) -> Self {
+    pub fn new(frontend: Arc<Frontend>, administrator: Option<Verifier>, tls: Option<Tls>) -> Self {
         Self {
-            node,
+            frontend,
             administrator,
             tls,
             places: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
@@ -78,8 +78,9 @@ impl Gate {
     /// What a user's password must match, if anything, and whether that is the administrator's.
     async fn verifier_for(&self, user: &str) -> (Option<Verifier>, bool) {
         // The user may just have been created on another node. If this one is cut off, its statements will say so.
-        _ = tokio::time::timeout(CATCH_UP_TIME, self.node.catch_up()).await;
-        self.node.verifier_of(user).map_or_else(|| (self.administrator.clone(), true), |own| (Some(own), false))
+        _ = tokio::time::timeout(CATCH_UP_TIME, self.frontend.node.catch_up()).await;
+        Verifier::of_user(&self.frontend.node.database.snapshot(), user)
+            .map_or_else(|| (self.administrator.clone(), true), |own| (Some(own), false))
     }
 
     /// A session for a client that gives the password itself.
@@ -90,7 +91,7 @@ impl Gate {
         }
         let settings = vec![("application_name".to_owned(), "console".to_owned())];
         Session::new(
-            self.node.clone(),
+            self.frontend.clone(),
             Login { user: user.into(), database: user.into(), is_administrator, client: None, settings },
         )
     }
@@ -111,7 +112,7 @@ impl Gate {
             Ok(Err(error)) => return wire.close_with(&error).await,
             Err(_) => return,
         };
-        wire.admit(self.node.runtime.clone(), session.ending().clone());
+        wire.admit(self.frontend.node.runtime.clone(), session.ending().clone());
         let key = BackendKeyData::new(session.process_id(), SecretKey::I32(session.secret()));
         if wire.send(Authentication::Ok).and_then(|()| wire.send(key)).is_ok() {
             Connection::new(wire, session).run().await;
@@ -130,7 +131,7 @@ impl Gate {
                 Some((Wire::new(socket.map_codec(|_| Codec::new(version))), startup, is_secure))
             }
             Request::CancelRequest(request) => {
-                self.node.sessions.cancel_with(request.pid, request.secret_key.as_i32()?);
+                self.frontend.sessions.cancel_with(request.pid, request.secret_key.as_i32()?);
                 // libpq takes the end of a TLS connection that has not been closed for a failure.
                 _ = socket.close().await;
                 None
@@ -155,7 +156,7 @@ impl Gate {
         let database = parameters.remove("database").unwrap_or_else(|| user.clone());
         let mut settings = startup_options::settings(&parameters.remove("options").unwrap_or_default())?;
         settings.extend(parameters.into_iter().filter(|(name, _)| !name.starts_with("_pq_.")));
-        Session::new(self.node.clone(), Login { user, database, is_administrator, client: Some(client), settings })
+        Session::new(self.frontend.clone(), Login { user, database, is_administrator, client: Some(client), settings })
     }
 }
 
@@ -187,3 +188,6 @@ async fn check_password(wire: &mut Wire, verifier: Verifier, binding: Option<&Sc
         exchange(wire, Authentication::SASLContinue(challenge.into())).await?.into_sasl_response().map_err(broken)?;
     wire.send(Authentication::SASLFinal(scram.on_client_final_message(&proof.data).map_err(broken)?.into()))
 }
+
+/// The pause after a failed accept, which usually means that no file descriptor is free.
+pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);

@@ -12,4 +12,4 @@ mod results;
 mod startup_options;
 mod wire;
 
-pub use gate::{Gate, Tls, keep_alive};
+pub use gate::{ACCEPT_PAUSE, Gate, Tls, keep_alive};

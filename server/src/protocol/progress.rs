@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 
-use stardb_cluster::Session;
+use stardb_session::Session;
 use stardb_types::{Error, Result};
 use tokio::sync::mpsc;
 

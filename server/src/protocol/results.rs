@@ -8,12 +8,12 @@ use pgwire::messages::copy::{CopyData, CopyDone, CopyInResponse, CopyOutResponse
 use pgwire::messages::data::{FieldDescription, NoData, RowDescription};
 use pgwire::messages::extendedquery::PortalSuspended;
 use pgwire::messages::response::{CommandComplete, EmptyQueryResponse};
-use stardb_cluster::{Cursor, Reply, Tag};
 use stardb_functions::{blocking, cancellable};
 use stardb_planner::copy::{CopyIn, CopyOut};
+use stardb_session::{Cursor, Reply, Tag};
 use stardb_types::value::Value;
 use stardb_types::width::has_wide_value;
-use stardb_types::{Error, OutputColumn, Result, bail, type_oid};
+use stardb_types::{Cause, Error, OutputColumn, Result, bail, type_oid};
 
 use super::connection::Connection;
 use super::wire::broken;
@@ -173,7 +173,11 @@ impl Connection {
             match received.fault.map_or(Ok(received.request), Err)? {
                 Request::CopyData(piece) => self.session.copy_data(&mut copy, &piece.data).await?,
                 Request::CopyDone(_) => return self.session.copy_done(copy).await,
-                Request::CopyFail(failure) => bail!(QueryCanceled, "COPY from stdin failed: {}", failure.message),
+                Request::CopyFail(failure) => {
+                    return Err(stardb_types::Code::QueryCanceled
+                        .error(format_args!("COPY from stdin failed: {}", failure.message))
+                        .caused_by(Cause::Cancelled));
+                }
                 Request::Flush(_) | Request::Sync(_) => {}
                 _ => return Err(broken("unexpected message during COPY")),
             }

@@ -11,7 +11,7 @@ use pgwire::messages::response::{ErrorResponse, NoticeResponse};
 use pgwire::messages::{Message, PgWireFrontendMessage as Request};
 use pgwire::tokio::server::MaybeTls;
 use stardb_query::Runtime;
-use stardb_types::{Code, Error, Result};
+use stardb_types::{Cause, Code, Error, Result};
 use tokio_util::codec::Framed;
 use tokio_util::sync::CancellationToken;
 
@@ -26,7 +26,7 @@ const MAX_READ_AHEAD: usize = 8;
 
 /// An error after which the connection cannot go on.
 pub fn broken(error: impl std::fmt::Display) -> Error {
-    Code::ConnectionFailure.error(error)
+    Code::ConnectionFailure.error(error).caused_by(Cause::Disconnected)
 }
 
 pub struct Wire {

@@ -9,6 +9,8 @@ use arrow::array::{Array, ArrayRef, AsArray, Int64Array, UInt32Array};
 use arrow::compute::take;
 use arrow::datatypes::{DataType, Int32Type, Int64Type, UInt16Type};
 use arrow::row::{RowConverter, SortField};
+use dyn_eq::DynEq;
+use dyn_hash::DynHash;
 use foldhash::HashMap;
 
 use crate::{Column, Micros, OpenSegment, Result};
@@ -17,12 +19,15 @@ use crate::{Column, Micros, OpenSegment, Result};
 pub(crate) const MAX_STRETCHES: usize = 512;
 
 /// Cuts event times down to labels, such as the start of the local hour.
-pub trait TimeCut: Any + Debug + Send + Sync {
+pub trait TimeCut: Any + DynEq + DynHash + Debug + Send + Sync {
     /// The label of a time, and a later time before which the label stays the same.
     fn cut(&self, time: Micros) -> (i64, Micros);
 }
 
-#[derive(Debug, Clone)]
+dyn_eq::eq_trait_object!(TimeCut);
+dyn_hash::hash_trait_object!(TimeCut);
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Key {
     Column(usize),
     /// Gives `Int64` labels.

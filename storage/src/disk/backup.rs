@@ -3,14 +3,13 @@
 //! The header of every file is followed by frames: a length, a checksum and an item. Each checksum starts
 //! from the one before, so that no frame can go missing or change its place.
 
-use std::borrow::Cow;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Directory, Journal, Page, read_image};
+use super::{Directory, Journal, read_image};
 use crate::error::AtPath;
 use crate::file::{self, HEADER_BYTES};
 use crate::segment::Cache;
@@ -20,8 +19,8 @@ const FRAME_HEADER_BYTES: usize = 12;
 
 #[derive(Serialize, Deserialize)]
 enum Item<'a> {
-    /// An [image](crate::Database::image), and all that the continuous queries need to go on from it.
-    Start(#[serde(borrow, with = "serde_bytes")] &'a [u8], Cow<'a, Page>),
+    /// An image of the catalog and the tables. The rest of its frame is a whole record for the journal.
+    Start(#[serde(borrow, with = "serde_bytes")] &'a [u8]),
     /// An [encoded](Segment::encode) segment of a stream.
     Rows(ObjectId, #[serde(with = "serde_bytes")] &'a [u8]),
     End,
@@ -33,23 +32,24 @@ pub struct Encoder {
 }
 
 impl Encoder {
-    pub fn start(image: &[u8], page: &Page) -> Result<(Self, Vec<u8>)> {
+    pub fn start(image: &[u8], progress: &[u8]) -> Result<(Self, Vec<u8>)> {
         let mut encoder = Self { checksum: 0 };
-        let bytes = [file::header(), encoder.frame(&Item::Start(image, Cow::Borrowed(page)))?].concat();
+        let bytes = [file::header(), encoder.frame(&Item::Start(image), progress)?].concat();
         Ok((encoder, bytes))
     }
 
     pub fn rows(&mut self, stream: ObjectId, segment: &[u8]) -> Result<Vec<u8>> {
-        self.frame(&Item::Rows(stream, segment))
+        self.frame(&Item::Rows(stream, segment), &[])
     }
 
     pub fn end(mut self) -> Result<Vec<u8>> {
-        self.frame(&Item::End)
+        self.frame(&Item::End, &[])
     }
 
-    fn frame(&mut self, item: &Item) -> Result<Vec<u8>> {
+    fn frame(&mut self, item: &Item, rest: &[u8]) -> Result<Vec<u8>> {
         let mut frame = vec![0; FRAME_HEADER_BYTES];
         bincode::serialize_into(&mut frame, item)?;
+        frame.extend(rest);
         let (header, body) = frame.split_at_mut(FRAME_HEADER_BYTES);
         self.checksum = file::checksum(self.checksum, body);
         bincode::serialize_into(header, &(body.len() as u64, self.checksum))?;
@@ -88,9 +88,11 @@ pub fn restore(source: impl Read, name: &Path, root: PathBuf) -> Result<usize> {
     let mut decoder = Decoder { source, name, checksum: 0, bytes: Vec::new() };
     file::check_header(name, decoder.read(HEADER_BYTES as u64)?)?;
     let disordered = || Error::damaged(name, "its parts are out of order");
-    let Item::Start(image, page) = decoder.next()? else { return Err(disordered()) };
-    let ((mut snapshot, mut next_id), directory) = (read_image(image)?, Directory::unfinished(root)?);
-    Journal::open(&directory.messages)?.0.replace(&page)?;
+    let start @ Item::Start(image) = decoder.next()? else { return Err(disordered()) };
+    let image_end = bincode::serialized_size(&start)? as usize;
+    let (mut snapshot, mut next_id) = read_image(image)?;
+    let directory = Directory::unfinished(root)?;
+    Journal::open(&directory.messages)?.0.replace(&decoder.bytes[image_end..])?;
     let (cache, mut rows) = (Arc::new(Cache::new(0)), 0);
     loop {
         let (stream, segment) = match decoder.next()? {

@@ -7,7 +7,8 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::panic::catch_unwind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use crate::error::AtPath;
 use crate::file::{check_header, header};
@@ -76,4 +77,21 @@ fn sync(path: &Path) -> io::Result<()> {
         fs::read_dir(path)?.try_for_each(|entry| sync(&entry?.path()))?;
     }
     File::open(path)?.sync_all()
+}
+
+/// A place for byte strings that are saved now and then, all at once.
+pub struct BlobStore {
+    pub(crate) path: PathBuf,
+    /// How often they are to be saved.
+    pub interval: Duration,
+}
+
+impl BlobStore {
+    pub fn save(&self, blobs: Vec<(u128, Vec<u8>)>) -> Result<()> {
+        save(&self.path, blobs.into_iter().map(Ok))
+    }
+
+    pub fn load(&self) -> Result<HashMap<u128, Vec<u8>>> {
+        load(&self.path)
+    }
 }

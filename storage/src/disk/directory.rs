@@ -98,7 +98,7 @@ impl Directory {
         }
     }
 
-    /// Closes the directory to other accounts, since it has all rows and the users' verifiers.
+    /// Closes the directory to other accounts, since it has all rows and the users' credentials.
     fn make_private(&self) -> Result<()> {
         let mode = fs::metadata(&self.root).at(&self.root)?.permissions().mode();
         let close = || fs::set_permissions(&self.root, Permissions::from_mode(mode & !OTHERS)).is_ok();

@@ -16,10 +16,12 @@ mod recovery;
 mod series;
 mod staged;
 
+pub use blobs::BlobStore;
 pub(crate) use directory::Directory;
-pub use journal::{Ahead, CountedRows, Entry, Journal, Message, Page, Point};
+pub use journal::Journal;
 pub(crate) use log::Log;
 pub(crate) use record::{Record, ReplicaState, encode_data, encode_piece, encode_steps, no_file, read_image};
 pub(crate) use recovery::Recovered;
+pub use recovery::Resumed;
 pub use series::Series;
 pub use staged::{Piece, PieceId};

@@ -5,12 +5,24 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::directory::SEGMENT_EXTENSION;
+use super::journal::covered_commit;
 use super::record::decode_piece;
 use super::{Directory, Journal, Log, Piece, PieceId, Record, ReplicaState, Series, log, log_end};
 use crate::error::AtPath;
 use crate::segment::{Cache, SegmentFile};
 use crate::snapshot::Step;
-use crate::{Commit, CommitNumber, Error, Event, Result, Resumed, Snapshot, file};
+use crate::{Commit, CommitNumber, Error, Result, Snapshot, file};
+
+/// Where the follower of the change feed takes up its work.
+#[derive(Default)]
+pub struct Resumed {
+    /// The database as it had last seen it. The feed has the commits since.
+    pub snapshot: Arc<Snapshot>,
+    /// `None` in memory.
+    pub journal: Option<Journal>,
+    /// What the journal holds, oldest first.
+    pub records: Vec<Vec<u8>>,
+}
 
 #[derive(Default)]
 pub(crate) struct Recovered {
@@ -24,7 +36,9 @@ pub(crate) struct Recovered {
     pub cluster: Option<Vec<u8>>,
     pub resumed: Resumed,
     /// The commits that the continuous queries had not finished.
-    pub events: Vec<Event>,
+    pub unfollowed: Vec<Commit>,
+    /// The last commit that the journal covers.
+    pub followed: CommitNumber,
     /// The segment files that the checkpoint or the log names.
     pub files: HashMap<u64, Arc<SegmentFile>>,
 }
@@ -53,12 +67,12 @@ impl Recovered {
     /// Notes a commit that has just been replayed, for the continuous queries to start from or to follow.
     fn follow(&mut self, steps: Vec<Step>) {
         let snapshot = Arc::new(self.snapshot.clone());
-        if snapshot.commit <= self.resumed.page.commit
-            || self.events.is_empty() && self.resumed.snapshot.query_count() + snapshot.query_count() == 0
+        if snapshot.commit <= self.followed
+            || self.unfollowed.is_empty() && self.resumed.snapshot.query_count() + snapshot.query_count() == 0
         {
             self.resumed.snapshot = snapshot;
         } else {
-            self.events.push(Event::Commit(Commit { snapshot, steps }));
+            self.unfollowed.push(Commit { snapshot, steps: steps.into() });
         }
     }
 }
@@ -66,8 +80,9 @@ impl Recovered {
 impl Directory {
     pub fn recover(&self, cache: &Arc<Cache>) -> Result<Recovered> {
         let mut state = Recovered::default();
-        let (journal, page) = Journal::open(&self.messages)?;
-        (state.resumed.journal, state.resumed.page) = (Some(journal), page);
+        let (journal, records) = Journal::open(&self.messages)?;
+        state.followed = covered_commit(&records)?;
+        state.resumed = Resumed { journal: Some(journal), records, ..Resumed::default() };
         let mut replica = None;
         if self.checkpoint.try_exists().at(&self.checkpoint)? {
             let (bytes, record): (_, Record);

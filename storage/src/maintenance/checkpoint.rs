@@ -4,8 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use parking_lot::{Mutex, MutexGuard};
+
 use super::ROUND_EVERY;
-use crate::database::{Shared, Writer};
+use crate::alarm::Alarm;
+use crate::commit::{Committer, Writer};
 use crate::disk::ReplicaState;
 use crate::segment::SegmentFile;
 use crate::{Result, Snapshot};
@@ -16,27 +19,49 @@ const LOG_BYTES: u64 = 16 << 20;
 const REST_FACTOR: u32 = 30;
 
 /// It has a thread of its own because it waits for the continuous queries.
-pub(crate) fn run(shared: &Shared) {
-    let mut pause = ROUND_EVERY;
-    while shared.checkpoint_alarm.wait(pause) {
-        let began = shared.checkpoint_alarm.round("checkpointer", || write_if_due(shared, false)).flatten();
-        pause = began.map_or(ROUND_EVERY, |began| (began.elapsed() * REST_FACTOR).max(ROUND_EVERY));
-    }
+pub(crate) struct Checkpointer {
+    committer: Arc<Committer>,
+    pub alarm: Alarm,
+    writing: Mutex<()>,
 }
 
-/// Writes a lone node's checkpoint if it is due, and returns when the writing began.
-pub(super) fn write_if_due(shared: &Shared, force: bool) -> Result<Option<Instant>> {
-    let _alone = shared.checkpointing.lock();
-    let mut writer = shared.writer.lock();
-    if shared.directory.is_none() || shared.is_replica() || !force && !Capture::is_due(shared, &writer) {
-        return Ok(None);
+impl Checkpointer {
+    pub fn new(committer: Arc<Committer>) -> Self {
+        Self { committer, alarm: Alarm::default(), writing: Mutex::new(()) }
     }
-    let capture = Capture::take(shared, &mut writer);
-    let wait_for_queries = shared.backlog.flush(&capture.snapshot, shared.clock.now());
-    drop(writer);
-    wait_for_queries()?;
-    let began = Instant::now();
-    capture.write(shared, None).map(|()| Some(began))
+
+    /// No other checkpoint is written while this is held.
+    pub fn pause(&self) -> MutexGuard<'_, ()> {
+        self.writing.lock()
+    }
+
+    /// The thread's work, until its alarm is stopped.
+    pub fn run(&self) {
+        let mut pause = ROUND_EVERY;
+        while self.alarm.wait(pause) {
+            let began = self.alarm.round("checkpointer", || self.write_if_due(false)).flatten();
+            pause = began.map_or(ROUND_EVERY, |began| (began.elapsed() * REST_FACTOR).max(ROUND_EVERY));
+        }
+    }
+
+    /// Writes a lone node's checkpoint if it is due, and returns when the writing began.
+    pub(super) fn write_if_due(&self, force: bool) -> Result<Option<Instant>> {
+        let committer = &*self.committer;
+        let _alone = self.pause();
+        let mut writer = committer.lock_writer();
+        if committer.store.directory.is_none()
+            || committer.is_replica()
+            || !force && !Capture::is_due(committer, &writer)
+        {
+            return Ok(None);
+        }
+        let capture = Capture::take(committer, &mut writer);
+        let wait_for_queries = committer.feed.flush(&capture.snapshot, committer.clock.get().now());
+        drop(writer);
+        wait_for_queries()?;
+        let began = Instant::now();
+        capture.write(committer, None).map(|()| Some(began))
+    }
 }
 
 /// The moment that a checkpoint is of.
@@ -53,16 +78,16 @@ fn needed_files(snapshot: &Snapshot, writer: &Writer) -> HashMap<u64, Arc<Segmen
 
 impl Capture {
     /// Whether the log is long, or a segment file is no longer needed.
-    pub fn is_due(shared: &Shared, writer: &Writer) -> bool {
-        let snapshot = shared.snapshot();
+    pub fn is_due(committer: &Committer, writer: &Writer) -> bool {
+        let snapshot = committer.snapshot();
         let needed = needed_files(&snapshot, writer);
         // A checkpoint has the tables in it, and must not cost more than the log that it replaces.
         writer.logged_bytes >= LOG_BYTES.max(snapshot.pinned_bytes() as u64)
             || writer.files.keys().any(|id| !needed.contains_key(id))
     }
 
-    pub fn take(shared: &Shared, writer: &mut Writer) -> Self {
-        let snapshot = shared.snapshot();
+    pub fn take(committer: &Committer, writer: &mut Writer) -> Self {
+        let snapshot = committer.snapshot();
         let needed = needed_files(&snapshot, writer);
         writer.unneeded.clear();
         needed.values().for_each(|file| writer.name(file));
@@ -70,12 +95,12 @@ impl Capture {
         Self { snapshot, logged_bytes: writer.logged_bytes }
     }
 
-    pub fn write(self, shared: &Shared, replica: Option<ReplicaState>) -> Result<()> {
-        if let Some(directory) = &shared.directory {
-            directory.write_checkpoint(&self.snapshot, shared.ids.take(0), replica)?;
+    pub fn write(self, committer: &Committer, replica: Option<ReplicaState>) -> Result<()> {
+        if let Some(directory) = &committer.store.directory {
+            directory.write_checkpoint(&self.snapshot, committer.store.ids.next(), replica)?;
             directory.trim_log(self.snapshot.commit)?;
         }
-        let mut writer = shared.writer.lock();
+        let mut writer = committer.lock_writer();
         let released: Vec<_> =
             std::mem::take(&mut writer.unneeded).iter().filter_map(|id| writer.files.remove(id)).collect();
         writer.logged_bytes -= self.logged_bytes;

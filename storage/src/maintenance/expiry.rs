@@ -5,10 +5,10 @@
 
 use std::sync::Arc;
 
-use super::{install, replace};
-use crate::database::Shared;
+use super::install::{install, replace};
+use crate::commit::Committer;
 use crate::size_limit::{SegmentSize, excess_ahead};
-use crate::{Change, Micros, Result, Segment, Shed, Slot, Stream, committer};
+use crate::{Change, Micros, Result, Segment, Shed, Slot, Stream};
 
 const SECOND: Micros = 1_000_000;
 const HOUR: Micros = 3600 * SECOND;
@@ -55,7 +55,7 @@ pub(crate) fn split(segment: &Arc<Segment>, from: Micros, up_to: Micros) -> Resu
 }
 
 /// Frees what has expired, and takes the rows with stray times out of the other segments.
-pub(super) fn expire(shared: &Shared, stream: &Stream, horizon: Micros, now: Micros) -> Result<()> {
+pub(super) fn expire(committer: &Committer, stream: &Stream, horizon: Micros, now: Micros) -> Result<()> {
     let lead = allowed_lead(stream, now);
     // A slot is at most an eighth of the retention wide, so only sparse and stray rows lie so far before the horizon.
     let long_expired = horizon
@@ -63,7 +63,7 @@ pub(super) fn expire(shared: &Shared, stream: &Stream, horizon: Micros, now: Mic
     let (expired, others): (Vec<_>, Vec<_>) =
         stream.segments().cloned().partition(|segment| *segment.span().end() < horizon);
     if !expired.is_empty() {
-        replace(shared, stream, &expired, &[]);
+        replace(committer, stream, &expired, &[])?;
     }
     let mut old = Vec::new();
     let mut new = Vec::new();
@@ -76,15 +76,15 @@ pub(super) fn expire(shared: &Shared, stream: &Stream, horizon: Micros, now: Mic
                 old.push(segment);
                 new.extend(pieces);
             } else {
-                install(shared, stream, &[segment], &pieces)?;
+                install(committer, stream, &[segment], &pieces)?;
             }
         }
     }
-    if old.is_empty() { Ok(()) } else { install(shared, stream, &old, &new) }
+    if old.is_empty() { Ok(()) } else { install(committer, stream, &old, &new) }
 }
 
 /// Deletes a lone node's rows past a stream's `max_size`. That changes answers, so it is a commit.
-pub(super) fn keep_to_size(shared: &Shared, stream: &Stream, now: Micros) -> Result<()> {
+pub(super) fn keep_to_size(committer: &Committer, stream: &Stream, now: Micros) -> Result<()> {
     let Some(max_size) = stream.definition.max_size.filter(|max_size| stream.bytes() > *max_size) else {
         return Ok(());
     };
@@ -97,13 +97,14 @@ pub(super) fn keep_to_size(shared: &Shared, stream: &Stream, now: Micros) -> Res
     if !oldest.is_empty() {
         changes.push(Change::Shed { name: name.clone(), id, rows: Shed::of(&oldest)? });
     }
-    let mut writer = shared.writer.lock();
+    let mut writer = committer.lock_writer();
     // A larger limit that has been set meanwhile must keep the rows.
-    let is_unchanged = shared.snapshot().stream(id).is_some_and(|latest| latest.definition.max_size == Some(max_size));
-    if shared.is_replica() || !is_unchanged {
+    let is_unchanged =
+        committer.snapshot().stream(id).is_some_and(|latest| latest.definition.max_size == Some(max_size));
+    if committer.is_replica() || !is_unchanged {
         return Ok(());
     }
-    changes.into_iter().try_for_each(|change| committer::commit_change(shared, &mut writer, change))
+    changes.into_iter().try_for_each(|change| committer.commit_change(&mut writer, change))
 }
 
 /// The oldest slots of the rows that have happened, while the rest exceed `max_size`. Only the newest slot is

@@ -2,12 +2,15 @@
 //! segments back in after a restart.
 
 use std::collections::HashSet;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::{ROUND_EVERY, build_views, merge, merges, report, saved_views};
-use crate::database::Shared;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::install::{build_views, merge};
+use super::{ROUND_EVERY, merges, saved_views};
+use crate::alarm::{Alarm, report};
+use crate::commit::Committer;
 use crate::{Result, Segment, Stream, view};
 
 /// While bulk rows arrive, each step is followed by a rest this many times as long.
@@ -19,53 +22,82 @@ const LULL: Duration = Duration::from_millis(250);
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub(crate) struct Slow {
+pub(crate) struct SlowJobs {
+    snapshot_interval: Option<Duration>,
     /// The views that the last snapshot has.
     saved: Vec<(u128, usize)>,
     /// The segments that were on disk at the start, newest last.
     cold: Vec<Weak<Segment>>,
-    /// How many there had been at the last step.
-    bulk_commits: u64,
+    /// How many large segments had been committed at the last step.
+    large_segments: u64,
     /// The first segments of the merges that have failed, and when they did.
     failed: Vec<(Weak<Segment>, Instant)>,
 }
 
-pub(crate) fn run(shared: &Shared) {
-    let (mut pause, mut last_saved) = (ROUND_EVERY, Instant::now());
-    while shared.slow_alarm.wait(pause) {
-        let (start, sealed) = (Instant::now(), shared.bulk_commits.load(Ordering::Relaxed));
-        let has_worked = shared.slow_alarm.round("slow maintenance", || shared.slow.lock().step(shared)) == Some(true);
-        pause = if has_worked { Duration::ZERO } else { ROUND_EVERY };
-        if shared.snapshot_interval.is_some_and(|interval| last_saved.elapsed() >= interval) {
-            shared.slow_alarm.round("slow maintenance", || shared.slow.lock().save_views(shared));
-            last_saved = Instant::now();
+pub(crate) struct SlowMaintenance {
+    committer: Arc<Committer>,
+    pub alarm: Alarm,
+    jobs: Mutex<SlowJobs>,
+}
+
+impl SlowMaintenance {
+    pub fn new(committer: Arc<Committer>, snapshot_interval: Option<Duration>) -> Self {
+        let mut jobs = SlowJobs { snapshot_interval, ..SlowJobs::default() };
+        jobs.resume(&committer);
+        Self { committer, alarm: Alarm::default(), jobs: Mutex::new(jobs) }
+    }
+
+    /// The thread takes no step while this is held.
+    pub fn pause(&self) -> MutexGuard<'_, SlowJobs> {
+        self.jobs.lock()
+    }
+
+    /// The thread's work, until its alarm is stopped.
+    pub fn run(&self) {
+        let snapshot_interval = self.jobs.lock().snapshot_interval;
+        let mut pause = ROUND_EVERY;
+        let mut last_saved = Instant::now();
+        while self.alarm.wait(pause) {
+            let start = Instant::now();
+            let large_segments = self.committer.large_segments();
+            let has_worked = self.alarm.round("slow maintenance", || self.jobs.lock().step(&self.committer));
+            pause = if has_worked == Some(true) { Duration::ZERO } else { ROUND_EVERY };
+            if snapshot_interval.is_some_and(|interval| last_saved.elapsed() >= interval) {
+                self.alarm.round("slow maintenance", || self.jobs.lock().save_views(&self.committer));
+                last_saved = Instant::now();
+            }
+            self.rest_during_load(Instant::now() + start.elapsed() * REST_FACTOR, large_segments);
         }
-        let (rested, mut seen) = (Instant::now() + start.elapsed() * REST_FACTOR, sealed);
-        while Instant::now() < rested
-            && let now = shared.bulk_commits.load(Ordering::Relaxed)
-            && std::mem::replace(&mut seen, now) != now
-            && shared.slow_alarm.wait(LULL)
-        {}
+    }
+
+    /// Waits, at most until some moment, for as long as large segments keep being committed.
+    fn rest_during_load(&self, until: Instant, mut large_segments: u64) {
+        while Instant::now() < until {
+            let before = std::mem::replace(&mut large_segments, self.committer.large_segments());
+            if large_segments == before || !self.alarm.wait(LULL) {
+                break;
+            }
+        }
     }
 }
 
 /// The decoded size of a segment from before the start is known only once it has been read. If that is more than the
 /// merge was planned for, the next round plans again.
-fn merge_if_as_planned(shared: &Shared, stream: &Stream, group: &[Arc<Segment>]) -> Result<()> {
+fn merge_if_as_planned(committer: &Committer, stream: &Stream, group: &[Arc<Segment>]) -> Result<()> {
     let total = || group.iter().map(|segment| segment.decoded_bytes()).sum::<usize>();
     let planned = total();
     group.iter().try_for_each(|segment| segment.measure())?;
-    if total() > planned { Ok(()) } else { merge(shared, stream, group) }
+    if total() > planned { Ok(()) } else { merge(committer, stream, group) }
 }
 
-impl Slow {
+impl SlowJobs {
     /// Takes up the state that a restart finds, saved views included.
-    pub fn resume(&mut self, shared: &Shared) {
-        let snapshot = shared.snapshot();
+    fn resume(&mut self, committer: &Committer) {
+        let snapshot = committer.snapshot();
         let mut segments: Vec<_> = snapshot.streams().flat_map(|stream| stream.sealed()).collect();
         segments.sort_by_key(|segment| *segment.span().end());
         self.cold = segments.into_iter().map(Arc::downgrade).collect();
-        let Some(directory) = shared.directory.as_ref().filter(|_| shared.snapshot_interval.is_some()) else {
+        let Some(directory) = committer.store.directory.as_ref().filter(|_| self.snapshot_interval.is_some()) else {
             return;
         };
         match saved_views::restore(&directory.views, &snapshot) {
@@ -75,27 +107,31 @@ impl Slow {
     }
 
     /// Does a little of each job that is due, and says whether there was any.
-    pub fn step(&mut self, shared: &Shared) -> Result<bool> {
-        let (snapshot, now) = (shared.snapshot(), shared.clock.now());
+    pub fn step(&mut self, committer: &Committer) -> Result<bool> {
+        let (snapshot, now) = (committer.snapshot(), committer.clock.get().now());
         let streams: Vec<_> = snapshot.streams().map(Arc::as_ref).collect();
-        view::choose(&Vec::from_iter(streams.iter().map(|stream| stream.for_advisor())), now, shared.memory_limit / 8);
-        let bulk_commits = shared.bulk_commits.load(Ordering::Relaxed);
-        let (is_loading, mut has_worked) =
-            (std::mem::replace(&mut self.bulk_commits, bulk_commits) != bulk_commits, false);
+        view::choose(
+            &Vec::from_iter(streams.iter().map(|stream| stream.for_advisor())),
+            now,
+            committer.memory.limit / 8,
+        );
+        let large_segments = committer.large_segments();
+        let is_loading = std::mem::replace(&mut self.large_segments, large_segments) != large_segments;
+        let mut has_worked = false;
         for stream in streams {
-            let (start, groups) = (Instant::now(), merges::of_slots(stream, now, shared.memory_limit));
+            let (start, groups) = (Instant::now(), merges::of_slots(stream, now, committer.memory.limit));
             // A merge builds the views of its result, so those of its parts would be built in vain.
             let merging: HashSet<_> = groups.iter().flatten().map(Arc::as_ptr).collect();
             let staying = stream.sealed().iter().rev().filter(|segment| !merging.contains(&Arc::as_ptr(segment)));
             for segment in staying.take_while(|_| start.elapsed() < LULL) {
                 has_worked |= build_views(stream, segment)?;
             }
-            let is_roomy = shared.cache.has_room(shared.memory_limit / 32);
+            let is_roomy = committer.store.cache.has_room(committer.memory.limit / 32);
             let at_once = if is_roomy && !is_loading { rayon::current_num_threads() } else { 1 };
-            has_worked |= self.merge_some(shared, stream, &groups, at_once);
+            has_worked |= self.merge_some(committer, stream, &groups, at_once);
         }
         if let Some(segment) = self.cold.pop() {
-            if let Some(segment) = segment.upgrade().filter(|segment| shared.cache.has_room(segment.bytes())) {
+            if let Some(segment) = segment.upgrade().filter(|segment| committer.store.cache.has_room(segment.bytes())) {
                 segment.parts().try_for_each(|part| part.map(drop))?;
             }
             has_worked = true;
@@ -105,19 +141,27 @@ impl Slow {
 
     /// Does the first few merges side by side, and says whether there were any. They have threads of
     /// their own, because a query waits for those of the pool.
-    fn merge_some(&mut self, shared: &Shared, stream: &Stream, groups: &[Vec<Arc<Segment>>], at_once: usize) -> bool {
+    fn merge_some(
+        &mut self,
+        committer: &Committer,
+        stream: &Stream,
+        groups: &[Vec<Arc<Segment>>],
+        at_once: usize,
+    ) -> bool {
         self.failed.retain(|(_, when)| when.elapsed() < RETRY_AFTER);
         let has_failed =
             |first: &Arc<Segment>| self.failed.iter().any(|(other, _)| other.as_ptr() == Arc::as_ptr(first));
         let mut bytes = 0;
         let chosen = groups.iter().filter(|group| !has_failed(&group[0])).take(at_once).take_while(|group| {
             bytes += group.iter().map(|segment| segment.decoded_bytes()).sum::<usize>();
-            bytes <= shared.memory_limit / 20
+            bytes <= committer.memory.limit / 20
         });
         let chosen: Vec<_> = chosen.collect();
         std::thread::scope(|scope| {
-            let merges: Vec<_> =
-                chosen.iter().map(|group| scope.spawn(|| report(merge_if_as_planned(shared, stream, group)))).collect();
+            let merges: Vec<_> = chosen
+                .iter()
+                .map(|group| scope.spawn(|| report(merge_if_as_planned(committer, stream, group))))
+                .collect();
             for (group, merge) in chosen.iter().zip(merges) {
                 if !matches!(merge.join(), Ok(Some(()))) {
                     self.failed.push((Arc::downgrade(&group[0]), Instant::now()));
@@ -128,11 +172,11 @@ impl Slow {
     }
 
     /// Takes a snapshot of the views if they have changed.
-    pub fn save_views(&mut self, shared: &Shared) -> Result<()> {
-        let snapshot = shared.snapshot();
+    pub fn save_views(&mut self, committer: &Committer) -> Result<()> {
+        let snapshot = committer.snapshot();
         let views = saved_views::fingerprint(&snapshot);
-        if let Some(directory) = &shared.directory
-            && shared.snapshot_interval.is_some()
+        if let Some(directory) = &committer.store.directory
+            && self.snapshot_interval.is_some()
             && views != self.saved
         {
             saved_views::save(&directory.views, &snapshot)?;

@@ -10,13 +10,13 @@ use crate::{ObjectId, Segment};
 pub struct Commit {
     /// The database after it.
     pub snapshot: Arc<Snapshot>,
-    pub(crate) steps: Vec<Step>,
+    pub(crate) steps: Arc<[Step]>,
 }
 
 impl Commit {
     /// A commit that has done nothing.
     pub fn of(snapshot: Arc<Snapshot>) -> Self {
-        Self { snapshot, steps: Vec::new() }
+        Self { snapshot, steps: Arc::default() }
     }
 
     /// The segments that it appended and did not truncate again, each with its stream.

@@ -2,8 +2,9 @@
 
 use std::cmp::Reverse;
 
-use super::{Dictionary, StopWords};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{Dictionary, StopWords};
 
 /// A summary of the frequent terms keeps this many.
 pub const FREQUENT_TERMS: usize = 2048;

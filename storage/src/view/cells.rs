@@ -31,7 +31,7 @@ pub(crate) struct CellView {
     bytes: usize,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 struct Grain(Micros);
 
 impl TimeCut for Grain {

@@ -51,10 +51,27 @@ fn append(database: &Database, stream: &Arc<StreamDefinition>, ids: Range<i64>) 
     commit(transaction)
 }
 
+/// A record of the journal.
+struct Page {
+    time: Micros,
+}
+
+impl Page {
+    fn last_of(records: &[Vec<u8>]) -> Self {
+        let decode = |record: &Vec<u8>| bincode::deserialize::<(CommitNumber, Micros)>(record).unwrap().1;
+        Self { time: records.last().map_or(0, decode) }
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        bincode::serialize(&(CommitNumber(0), self.time)).unwrap()
+    }
+}
+
 /// One life of a server, which goes on after failures as far as a server would. Zero rows stand for a checkpoint.
 pub fn live(root: &Path, sizes: &[i64], promises: &Mutex<Promises>) -> Result<()> {
     let (mut database, promised) = (open(root)?, || promises.lock().unwrap());
-    let Resumed { mut journal, mut page, .. } = database.follow().1;
+    let Resumed { mut journal, records, .. } = database.follow().1;
+    let mut page = Page::last_of(&records);
     if database.snapshot().stored_count() == 0 {
         create(&database)?;
         promised().has_stream = true;
@@ -64,7 +81,7 @@ pub fn live(root: &Path, sizes: &[i64], promises: &Mutex<Promises>) -> Result<()
     for size in sizes.iter().copied() {
         if size == 0 {
             _ = database.checkpoint();
-            journal.take_if(|journal| journal.replace(&page).is_err());
+            journal.take_if(|journal| journal.replace(&page.encode()).is_err());
             series.iter().for_each(|series| _ = series.trim(series.next() - 1));
             continue;
         }
@@ -73,7 +90,7 @@ pub fn live(root: &Path, sizes: &[i64], promises: &Mutex<Promises>) -> Result<()
         let is_acknowledged = append(&database, &stream, first..first + size).is_ok();
         promised().batches.last_mut().unwrap().1 = is_acknowledged;
         page.time += 1;
-        journal.take_if(|journal| journal.append(&page).is_err());
+        journal.take_if(|journal| journal.append(&page.encode()).is_err());
         journal.iter().for_each(|_| promised().page = page.time);
         series.take_if(|series| series.append(&[vec![series.next() as u8; 700]]).is_err());
         series.iter().for_each(|series| promised().record = series.next() - 1);
@@ -103,7 +120,7 @@ pub fn check(root: &Path, promises: &Promises, case: &str) -> Result<()> {
         ids.len()
     );
     assert!(snapshot.stored_count() == 1 || !promises.has_stream, "{case}: the stream is lost");
-    assert!(database.follow().1.page.time >= promises.page, "{case}: a page is lost");
+    assert!(Page::last_of(&database.follow().1.records).time >= promises.page, "{case}: a page is lost");
     assert!(record >= promises.record, "{case}: a record is lost");
     Ok(())
 }

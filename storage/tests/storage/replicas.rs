@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use rand::prelude::*;
-use stardb_storage::replica::{PieceId, Steps};
 use stardb_storage::space::{CellRanges, FIRST_BUCKET, Rect, cell_bounds, point_key};
-use stardb_storage::{CommitNumber, Database, Error, Filter, Segment, Stream};
+use stardb_storage::{CommitNumber, Database, Error, Filter, PieceId, Segment, Steps, Stream};
 
 use crate::fixture::{self, appending, create_stream, ids, open, stream};
 

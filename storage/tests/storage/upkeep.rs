@@ -71,7 +71,7 @@ fn views_are_built_used_kept_over_a_restart_and_dropped_when_cold() {
     assert_eq!(rows_read(&database), all.len());
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 struct Quarter;
 
 impl TimeCut for Quarter {

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 
 use stardb_query::results::Report;
-use stardb_storage::{Ahead, Event, Micros, ObjectId, Page, Point, QueryDefinition};
+use stardb_storage::{Event, Micros, ObjectId, QueryDefinition};
 
 use super::Engine;
 use super::lane::{Lane, Output};
 use super::referee::reads_of;
 use crate::Program;
+use crate::progress::{Ahead, Page, Point};
 
 /// A read-only user's query does not call back one that is this far behind.
 const REJOIN_LAG: Micros = 1_000_000;

@@ -8,15 +8,15 @@ use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use stardb_functions::accuracy::Method;
-use stardb_storage::{
-    Commit, CommitNumber, Debt, Entry, Journal, Message, Micros, ObjectId, Page, QueryDefinition, Snapshot,
-};
+use stardb_query::results::Message;
+use stardb_storage::{BackpressurePermit, Commit, CommitNumber, Journal, Micros, ObjectId, QueryDefinition, Snapshot};
 use stardb_types::{Error, Result};
 
 use super::standing::{Body, Standing};
 use super::{Engine, Job, Needs};
 use crate::approximate::Doubt;
 use crate::program::sink::Content;
+use crate::progress::{Entry, Page};
 use crate::{Program, payload};
 
 /// How many values of an Rstream's `seq` one page reserves.
@@ -43,7 +43,7 @@ pub trait Host: Send + Sync {
     fn start(&self, job: Job);
 
     /// Holds back the writers for a commit that a lane has yet to follow, unless the pages do that.
-    fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<Debt>;
+    fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<BackpressurePermit>;
 
     /// Says that the engine is late for the queries of certain relations, or of none in particular.
     fn blame(&self, relations: &[ObjectId]);
@@ -69,7 +69,8 @@ impl Book for Journal {
     }
 
     fn write(&mut self, page: Page, is_whole: bool) -> Result<()> {
-        Ok(if is_whole { self.replace(&page) } else { self.append(&page) }?)
+        let record = page.encode()?;
+        Ok(if is_whole { self.replace(&record) } else { self.append(&record) }?)
     }
 }
 

@@ -8,12 +8,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use stardb_query::results::Report;
-use stardb_storage::{Commit, Debt, Event, Message, Micros, ObjectId, Page, QueryDefinition, Snapshot, vital};
+use stardb_query::results::{Message, Report};
+use stardb_storage::{BackpressurePermit, Commit, Event, Micros, ObjectId, QueryDefinition, Snapshot, vital};
 use stardb_types::{Error, Result};
 
 use super::{Book, Engine, Host, Job, Needs, Role, SPARE_TIME_EVERY, TIDY_EVERY};
 use crate::Program;
+use crate::progress::Page;
 
 /// It reports after the commits that bring about this many rows.
 const RUN_ROWS: usize = 1 << 13;
@@ -22,7 +23,7 @@ pub(super) type Work = Box<dyn FnOnce(&mut Engine) + Send>;
 
 enum Order {
     /// The debt holds back the writers while the commit waits.
-    Follow(Event, Option<Debt>),
+    Follow(Event, Option<BackpressurePermit>),
     Do(Work),
 }
 
@@ -249,7 +250,7 @@ impl Host for Shared {
         self.host.start(job);
     }
 
-    fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<Debt> {
+    fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<BackpressurePermit> {
         self.host.owe(commit, is_read)
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use stardb_query::Parameters;
 use stardb_query::results::Results;
 use stardb_query::scan::Reach;
-use stardb_storage::{Entry, MAX_PAUSE, Micros, ObjectId, QueryDefinition};
+use stardb_storage::{MAX_PAUSE, Micros, ObjectId, QueryDefinition};
 use stardb_types::{Code, Error, Result};
 
 use super::referee::too_slow;
@@ -19,6 +19,7 @@ use crate::operators::Setting;
 use crate::panes::Panes;
 use crate::program::Strategy;
 use crate::program::sink::{self, Content, Ledger, Sink};
+use crate::progress::Entry;
 use crate::spec::Operation;
 
 impl Engine {

@@ -9,7 +9,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use stardb_query::results::{NoQueries, Report};
-use stardb_storage::{Commit, Event, Micros, ObjectId, Page, Point, QueryDefinition, Snapshot};
+use stardb_storage::{Commit, Event, Micros, ObjectId, QueryDefinition, Snapshot};
 
 use super::apart::{Apart, Member};
 use super::lane::{Lane, Lateness, Work};
@@ -17,6 +17,7 @@ use super::referee::{EXPENDABLE_LAG, Verdict, reads_of};
 use super::standing::{Body, Standing};
 use super::{Engine, Role};
 use crate::program::sink::Ledger;
+use crate::progress::{Page, Point};
 
 /// With so many lanes, a heavy query shares one with those that read the same, and with the most it shares any.
 const USUAL_LANES: usize = 4;

@@ -9,10 +9,10 @@ use futures::channel::oneshot;
 use futures::future::Shared;
 use futures::{Future, FutureExt};
 use stardb_functions::EvalContext;
-use stardb_query::results::{Answer, Report, Results};
+use stardb_query::results::{Answer, Message, Report, Results};
 use stardb_query::{Env, Runtime};
-use stardb_storage::{CommitNumber, Message, Micros, ObjectId, Snapshot};
-use stardb_types::{Error, Result};
+use stardb_storage::{CommitNumber, Micros, ObjectId, Snapshot};
+use stardb_types::{Cause, Error, Result};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Engine;
@@ -151,7 +151,7 @@ impl Engine {
             else {
                 return Ok(());
             };
-            if let Some(error) = outcome.as_ref().err().filter(|error| error.message == too_slow().message) {
+            if let Some(error) = outcome.as_ref().err().filter(|error| error.cause == Cause::TooSlow) {
                 return Err(error.clone());
             }
             let missed = state.missed.take();

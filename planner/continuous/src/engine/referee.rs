@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use stardb_storage::{ObjectId, QueryDefinition};
-use stardb_types::{Code, Error, Result};
+use stardb_types::{Cause, Code, Error, Result};
 
 use super::Host;
 use super::standing::Standing;
@@ -64,6 +64,7 @@ pub(super) struct Referee {
 pub(super) fn too_slow() -> Error {
     Code::ConfigurationLimitExceeded
         .error("the continuous query has been ended, because it cannot keep up with the writers")
+        .caused_by(Cause::TooSlow)
         .hint("Make it cheaper, or have a user who may write create it by name.")
 }
 

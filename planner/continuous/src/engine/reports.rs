@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use stardb_query::results::Report;
-use stardb_storage::{Message, ObjectId};
+use stardb_query::results::{Message, Report};
+use stardb_storage::ObjectId;
 use stardb_types::Result;
 use stardb_types::value::Interval;
 

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use stardb_query::{Parameters, Runtime};
-use stardb_storage::{Ahead, CommitNumber, Entry, ObjectId, Page, Point, QueryDefinition, Snapshot};
+use stardb_storage::{CommitNumber, ObjectId, QueryDefinition, Snapshot};
 use stardb_types::{Error, Result};
 
 use super::delivery::Post;
 use super::{Book, Engine, Host, Role};
 use crate::Program;
 use crate::graph::{Saved, guarded};
+use crate::progress::{Ahead, Entry, Page, Point};
 
 /// The queries that had come further than the engine has so far.
 pub(super) struct Unstarted {

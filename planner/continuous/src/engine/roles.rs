@@ -9,7 +9,7 @@ use stardb_query::Parameters;
 use stardb_query::results::Results;
 use stardb_query::scan::Reach;
 use stardb_storage::space::CellRanges;
-use stardb_storage::{Filter, Micros, ObjectId, Page, QueryDefinition, Relation, Snapshot};
+use stardb_storage::{Filter, Micros, ObjectId, QueryDefinition, Relation, Snapshot};
 use stardb_types::Result;
 use stardb_types::value::datetime::HOUR;
 
@@ -18,6 +18,7 @@ use super::{Audience, Engine, Role};
 use crate::Program;
 use crate::program::Strategy;
 use crate::program::sink::Ledger;
+use crate::progress::Page;
 use crate::spec::Operation;
 
 /// A stream whose queries need more ranges of cells than this is followed whole.

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use stardb_query::results::Answer;
-use stardb_storage::{CommitNumber, Message, Micros};
+use stardb_query::results::{Answer, Message};
+use stardb_storage::{CommitNumber, Micros};
 use stardb_syntax::StreamOperator;
 use stardb_types::{Error, Result};
 

@@ -15,7 +15,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use stardb_query::scan::{Edges, Reach};
-use stardb_storage::aggregate::{Aggregation, Grouped, Groups, Key, Partial, States, TimeCut, Watch};
+use stardb_storage::aggregate::{Aggregation, Grouped, Groups, Key, Measure, Partial, States, TimeCut, Watch};
 use stardb_storage::{Column, Error, Micros, OpenSegment, Result, Segment, Stream};
 
 use super::QueryIndex;
@@ -99,7 +99,7 @@ pub struct Panes {
     stores: Vec<Slot>,
     free: Vec<u32>,
     by_name: HashMap<(Arc<[u8]>, Edges), u32>,
-    shapes: HashMap<String, Arc<Shape>>,
+    shapes: HashMap<(Vec<Key>, Vec<Measure>), Arc<Shape>>,
     /// For each store, its first instant with a new result. This list is all that a refresh reads
     /// of a store that has none.
     due: Vec<AtomicI64>,
@@ -180,7 +180,7 @@ impl Panes {
     }
 
     fn shape(&mut self, aggregation: &Aggregation, stream: &Stream) -> Result<Arc<Shape>> {
-        let name = format!("{:?} {:?}", aggregation.keys, aggregation.measures);
+        let name = (aggregation.keys.clone(), aggregation.measures.clone());
         if let Some(shape) = self.shapes.get(&name) {
             return Ok(shape.clone());
         }

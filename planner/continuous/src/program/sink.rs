@@ -10,7 +10,7 @@ use arrow::compute::{SortColumn, lexsort_to_indices, take};
 use arrow::datatypes::Int64Type;
 use stardb_functions::accuracy::Accuracy;
 use stardb_query::results::Answer;
-use stardb_storage::{self as storage, CountedRows, Micros};
+use stardb_storage::{self as storage, Micros};
 use stardb_syntax::StreamOperator;
 use stardb_types::{Error, Result};
 
@@ -18,6 +18,7 @@ use super::{Planned, Program, check_answer_size};
 use crate::approximate::Doubt;
 use crate::delta::{Bag, Codec, Delta, Fault, Faults, Packed};
 use crate::graph::{Attachment, Graph};
+use crate::progress::CountedRows;
 
 /// A message of an Istream or a Dstream ends with the step that brings it to this many rows.
 const MESSAGE_ROWS: usize = 16_384;

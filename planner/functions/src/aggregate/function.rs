@@ -20,7 +20,8 @@ pub trait Aggregate: Any + Debug + DynEq + DynHash + Send + Sync {
     /// Aggregates that differ must have different names.
     fn name(&self) -> &str;
 
-    /// The type of the result for an operand's type, or why there is none.
+    /// The type of the result for an operand's type, or why there is none. Unless a [`Self::vectorized`] function
+    /// takes over, it must give the same for the converted type.
     fn result_type(&self, given: &Type) -> Result<Type>;
 
     fn fold(&self, types: &Types) -> Arc<dyn AnyFold>;

@@ -104,11 +104,9 @@ fn merging_retracting_and_datafusion_agree_with_a_plain_fold() {
                 if let Some(fold) = &retracting {
                     check("retracted", finish(folded(fold, &[(&passing, 3), both[0], (&passing, -3), both[1]])));
                 }
-                check("in DataFusion", in_datafusion(udf(aggregate.clone()), [&first, &second]));
-                if let Some(twin) = aggregate.vectorized(&given) {
-                    assert_eq!(of(&twin).unwrap().result_type(&given).unwrap(), types.output);
-                    check("vectorized", in_datafusion(twin, [&first, &second]));
-                }
+                let function = aggregate.vectorized(&given).unwrap_or_else(|| udf(aggregate.clone()));
+                assert_eq!(of(&function).unwrap().result_type(&given).unwrap(), types.output);
+                check("in DataFusion", in_datafusion(function, [&first, &second]));
                 checked += 1;
             }
         }

@@ -13,8 +13,10 @@ use datafusion::logical_expr::{
     AggregateUDF, Between, Case, Distinct, DistinctOn, Expr, ExprSchemable, GroupingSet, Like, LogicalPlan,
     LogicalPlanBuilder, Operator, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, binary_expr, lit,
 };
+use stardb_functions::aggregate::{self, Additive, Conversion};
 use stardb_functions::borrowed::CHOOSING;
 use stardb_functions::function::{Argument, Call, unify};
+use stardb_functions::scalar::math::SQUARABLE;
 use stardb_functions::scalar::time::INSTANT_OF;
 use stardb_storage::{Type, interrupt};
 use stardb_types::value::{Coercion, Value, common_type, type_of};
@@ -26,8 +28,6 @@ use super::rewrite::{ARRAY_OF, Rewritten, Slot};
 use super::{apply, constants, set_operation};
 use crate::Env;
 use crate::execution::{bounded, opaque, short_circuit};
-use stardb_functions::aggregate::{self, Additive, Conversion};
-use stardb_functions::scalar::math::SQUARABLE;
 
 const YEAR: i64 = 366 * stardb_types::value::datetime::DAY;
 

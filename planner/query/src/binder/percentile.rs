@@ -1,5 +1,9 @@
 //! Rewrites a call of `approx_percentile` to one of an aggregate that knows its fraction.
 
+use std::sync::Arc;
+
+use stardb_functions::aggregate;
+use stardb_functions::aggregate::percentile::{ApproxPercentile, PERCENTILE};
 use stardb_storage::Type;
 use stardb_syntax::ast::{self, Expr};
 use stardb_types::value::{Coercion, Value};
@@ -8,9 +12,6 @@ use stardb_types::{Result, bail};
 use super::forms::{argument_list, arguments, quoted};
 use super::rewrite::{Rewritten, Slot};
 use crate::Env;
-use stardb_functions::aggregate;
-use stardb_functions::aggregate::percentile::{ApproxPercentile, PERCENTILE};
-use std::sync::Arc;
 
 pub(super) fn call(function: ast::Function, rewritten: &mut Rewritten, env: &Env) -> Result<Expr> {
     let [value, fraction] = arguments(&function)?[..] else {

@@ -16,6 +16,7 @@ use datafusion::logical_expr::{
 };
 use datafusion::sql::planner::{PlannerContext, SqlToRel};
 use parking_lot::Mutex;
+use stardb_functions::aggregate;
 use stardb_functions::borrowed::{BORROWED, BORROWED_AGGREGATES, CHOOSING};
 use stardb_functions::function::{Argument, unify};
 use stardb_storage::{Column, Relation, RowId, Type};
@@ -29,7 +30,6 @@ use super::series;
 use crate::Env;
 use crate::scan::StreamSource;
 use crate::scan::leaf::Leaf;
-use stardb_functions::aggregate;
 
 type Outcome<T> = Result<T, DataFusionError>;
 

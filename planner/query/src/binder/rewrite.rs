@@ -8,6 +8,9 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use datafusion::logical_expr::AggregateUDF;
+use stardb_functions::aggregate::AVERAGED_SUM;
+use stardb_functions::aggregate::percentile::PERCENTILE;
+use stardb_functions::aggregate::topk::Form;
 use stardb_storage::Type;
 use stardb_syntax::ast::{
     self, AccessExpr, BinaryOperator, Expr, FunctionArguments, UnaryOperator, VisitMut, VisitorMut,
@@ -19,9 +22,6 @@ use stardb_types::{Error, Result, bail};
 use super::forms::{argument_list, arguments, call, cast_to, keep_frame, quoted, string};
 use super::select::Scopes;
 use crate::Env;
-use stardb_functions::aggregate::AVERAGED_SUM;
-use stardb_functions::aggregate::percentile::PERCENTILE;
-use stardb_functions::aggregate::topk::Form;
 
 /// Marks a double-quoted word after CONTAINS, AFTER or BEFORE, which may be a string.
 pub(super) const MAYBE_STRING: &str = " \"";

@@ -4,6 +4,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use stardb_functions::aggregate;
+use stardb_functions::aggregate::topk::{DEFAULT_K, Form, MAX_APPROXIMATE_K, TopK};
 use stardb_storage::text::StopWords;
 use stardb_storage::{Relation, StreamDefinition, Type};
 use stardb_syntax::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor};
@@ -15,8 +17,6 @@ use super::forms::{argument_list, arguments, cast, keep_frame, keep_number, quot
 use super::rewrite::Rewritten;
 use crate::Env;
 use crate::scan::source::hidden_columns;
-use stardb_functions::aggregate;
-use stardb_functions::aggregate::topk::{DEFAULT_K, Form, MAX_APPROXIMATE_K, TopK};
 
 /// Separates a column's name from the number that makes it unique, as DataFusion demands.
 const MARK: char = '\u{2}';

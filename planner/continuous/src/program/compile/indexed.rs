@@ -87,7 +87,7 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<Env>) -> R
     let Ok(planned) = (Translator { env, has_sync: true, has_given_groups: true }).root(plan, true) else {
         return Ok(None);
     };
-    let keys = format!("{:?}", job.aggregation.keys);
+
     let key = (planned.clone(), record(&job.output));
     let finishes = env.runtime.extension::<Finishes>();
     let known = finishes.0.lock().get(&key).and_then(Weak::upgrade);
@@ -114,7 +114,7 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<Env>) -> R
     let definition = &job.stream.definition;
     Ok(Some(Indexed {
         stream: Named { id: definition.id, name: definition.name.clone() },
-        name: record((&job.demands, keys, &job.aggregation.measures)).into(),
+        name: record((&job.demands, &job.aggregation.keys, &job.aggregation.measures)).into(),
         aggregation: job.aggregation,
         reach: job.reach,
         finish,

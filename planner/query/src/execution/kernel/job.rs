@@ -7,6 +7,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::take;
 use arrow::datatypes::{Int64Type, SchemaRef};
+use stardb_functions::aggregate::{Aggregate, Types};
 use stardb_storage::aggregate::{Aggregation, Groups, Measure, Partial};
 use stardb_storage::kernel::share_out;
 use stardb_storage::{Stream, Type};
@@ -17,7 +18,6 @@ use crate::Env;
 use crate::scan::reading::Reading;
 use crate::scan::remote::{self, Access, Task};
 use crate::scan::{Demand, Reach, source as scan};
-use stardb_functions::aggregate::{Aggregate, Types};
 
 /// Less work than this is done without handing the thread's other connections to another.
 const BLOCKING_ROWS: usize = 2_000_000;

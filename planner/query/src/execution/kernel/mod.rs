@@ -15,10 +15,12 @@ use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::Transformed;
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder};
+use stardb_functions::aggregate::{self, Additive, StoredColumn};
 use stardb_functions::function::Call;
+use stardb_functions::scalar::math::SQUARABLE;
 use stardb_functions::scalar::space;
-use stardb_storage::Type;
 use stardb_storage::aggregate::{Aggregation, Key, Measure};
+use stardb_storage::{StreamDefinition, Type};
 use stardb_types::Result;
 use stardb_types::value::datetime::{HOUR, MINUTE};
 use stardb_types::value::unit_name;
@@ -31,9 +33,6 @@ use self::zones::ZoneTable;
 use crate::Env;
 use crate::scan::leaf::Leaf;
 use crate::scan::{Attribute, Cut, Demand, StreamSource, conditions};
-use stardb_functions::aggregate::{self, Additive, StoredColumn};
-use stardb_functions::scalar::math::SQUARABLE;
-use stardb_storage::StreamDefinition;
 
 pub(super) fn rewrite(plan: LogicalPlan, env: &Env) -> Result<LogicalPlan> {
     let mut jobs = 0;

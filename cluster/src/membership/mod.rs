@@ -1,0 +1,183 @@
+//! The leader's care of the nodes: which are up, which vote, which runs the named queries, and which may go.
+
+mod clock;
+mod readiness;
+mod voters;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use openraft::async_runtime::watch::WatchReceiver;
+use serde::{Deserialize, Serialize};
+use stardb_storage::{CommitNumber, Micros, host_time};
+use stardb_types::{Error, Result};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
+
+use self::clock::Reading;
+pub(crate) use self::clock::follow_cluster_clock;
+pub(crate) use self::voters::{MAX_VOTERS, reconcile_voters};
+use crate::placement::NodeId;
+use crate::raft::{Consensus, PATIENCE, RETRY};
+use crate::rpc::{Handler, Request};
+use crate::state::{Command, Health};
+
+const POLL_EVERY: Duration = Duration::from_millis(250);
+/// A node is down when it has been silent this long, or its port has refused this many calls in a row.
+const SILENCE: Duration = Duration::from_millis(1750);
+const REFUSALS: usize = 3;
+/// It is up when it answers, and lacks at most this many commits.
+const MAX_LAG: u64 = 100;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Status {
+    /// The commits that it still has.
+    first: CommitNumber,
+    latest: CommitNumber,
+    host_time: Micros,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StatusRequest;
+
+impl Request for StatusRequest {
+    const NAME: &str = "status";
+    type Reply = Status;
+}
+
+struct Watched {
+    answered: Instant,
+    failures: usize,
+    status: Option<Status>,
+    clock: Option<Reading>,
+    is_asked: bool,
+}
+
+/// On the leader it watches the other nodes. On every node it says how that one is.
+pub(crate) struct Membership {
+    pub consensus: Arc<Consensus>,
+}
+
+impl Membership {
+    /// A node whose disk or Raft has failed, or that lacks rows, gives none, and so is taken for down.
+    pub fn status(&self) -> Result<Status> {
+        self.consensus.database.check()?;
+        self.consensus.raft.metrics().borrow_watched().running_state.clone().map_err(Error::unavailable)?;
+        let replica = self.consensus.machine.lock();
+        if replica.lacks_rows {
+            return Err(Error::unavailable("this node lacks rows that it had"));
+        }
+        Ok(Status { first: replica.history.first().number, latest: replica.commit(), host_time: host_time() })
+    }
+
+    pub async fn watch_nodes(self: &Arc<Self>) {
+        let (mut watched, mut calls) = (BTreeMap::<NodeId, Watched>::new(), FuturesUnordered::new());
+        let (mut rounds, mut last_round) = (interval(POLL_EVERY), Instant::now());
+        let mut skewed = BTreeSet::new();
+        rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                biased;
+                Some((node, status, reading)) = calls.next() => {
+                    if let Some(known) = watched.get_mut(&node) {
+                        known.is_asked = false;
+                        known.clock = reading;
+                        match status {
+                            Ok(status) => (known.answered, known.failures, known.status) = (Instant::now(), 0, Some(status)),
+                            Err::<_, Error>(_) => known.failures += 1,
+                        }
+                    }
+                    continue;
+                }
+                _ = rounds.tick() => {}
+            }
+            // A leader that has been held up itself knows nothing of the others' silence.
+            if !self.consensus.raft.is_leader()
+                || std::mem::replace(&mut last_round, Instant::now()).elapsed() > SILENCE / 2
+            {
+                last_round = Instant::now();
+                watched.clear();
+                calls.clear();
+            }
+            if !self.consensus.raft.is_leader() {
+                continue;
+            }
+            let nodes: Vec<_> = self.consensus.machine.lock().state.seats.keys().copied().collect();
+            watched.retain(|node, _| nodes.contains(node));
+            for node in nodes {
+                let fresh =
+                    || Watched { answered: Instant::now(), failures: 0, status: None, clock: None, is_asked: false };
+                if !std::mem::replace(&mut watched.entry(node).or_insert_with(fresh).is_asked, true) {
+                    calls.push(self.ask_status(node));
+                }
+            }
+            let readings = watched.iter().filter_map(|(node, known)| Some((*node, known.clock?)));
+            clock::set_cluster_clock(&self.consensus, &readings.collect(), &mut skewed);
+            if let Some(command) = self.verdict(&watched) {
+                _ = self.consensus.propose(command).await;
+            }
+        }
+    }
+
+    async fn ask_status(self: &Arc<Self>, node: NodeId) -> (NodeId, Result<Status>, Option<Reading>) {
+        let asked = std::time::Instant::now();
+        let status = self.consensus.call_briefly(node, StatusRequest, self).await;
+        let answered = std::time::Instant::now();
+        let reading = status.as_ref().ok().map(|status| Reading { time: status.host_time, asked, answered });
+        (node, status, reading)
+    }
+
+    fn verdict(&self, watched: &BTreeMap<NodeId, Watched>) -> Option<Command> {
+        let replica = self.consensus.machine.lock();
+        let (state, mut changes) = (&replica.state, Vec::new());
+        for (node, seat, known) in
+            watched.iter().filter_map(|(node, known)| Some((*node, state.seats.get(node)?, known)))
+        {
+            let is_silent = known.answered.elapsed() > SILENCE || known.failures >= REFUSALS;
+            let is_current = known.status.is_some_and(|status| {
+                status.latest.0 + MAX_LAG
+                    >= watched.get(&self.consensus.id).and_then(|own| own.status).map_or(u64::MAX, |own| own.latest.0)
+            });
+            match seat.health {
+                Health::Up if is_silent && node != self.consensus.id => changes.push((node, false)),
+                Health::Joining if known.answered.elapsed() > 3 * PATIENCE => changes.push((node, false)),
+                Health::Joining | Health::Down if !is_silent && known.failures == 0 && is_current => {
+                    changes.push((node, true))
+                }
+                _ => {}
+            }
+        }
+        if !changes.is_empty() {
+            tracing::info!(?changes, "nodes are up or down");
+            return Some(Command::Health(changes));
+        }
+        let can_own = |node: NodeId| state.is_up(node) && !state.seats[&node].is_leaving;
+        let has_history = |known: &Watched| known.status.is_some_and(|status| status.first <= state.page.commit);
+        let successor = watched.iter().find(|(node, known)| can_own(**node) && has_history(known));
+        let needs_successor = !can_own(state.owner.node)
+            || watched.get(&state.owner.node).is_some_and(|known| known.status.is_some() && !has_history(known));
+        successor.filter(|_| needs_successor).map(|(node, _)| Command::Own(*node))
+    }
+
+    /// Returns once a node's data has moved and it is a member no more.
+    pub async fn drop_node(&self, node: NodeId) -> Result<()> {
+        self.consensus.propose(Command::Leave(node)).await?;
+        loop {
+            sleep(2 * RETRY).await;
+            let caught_up = self.consensus.catch_up().await;
+            let replica = self.consensus.machine.lock();
+            if replica.state.has_left(node) || node == self.consensus.id && self.consensus.has_left() {
+                return Ok(());
+            }
+            caught_up.and_then(|()| replica.check_leave(node))?;
+        }
+    }
+}
+
+impl Handler<StatusRequest> for Membership {
+    async fn handle(self: &Arc<Self>, _: StatusRequest) -> Result<Status> {
+        self.status()
+    }
+}

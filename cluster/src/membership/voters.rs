@@ -1,0 +1,80 @@
+//! Keeps Raft's voters and learners in step with the nodes of the agreed state.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use openraft::async_runtime::watch::WatchReceiver;
+use openraft::{BasicNode, ChangeMembers};
+use stardb_types::{Error, Result};
+use tokio::time::{sleep, timeout};
+
+use super::POLL_EVERY;
+use crate::placement::NodeId;
+use crate::raft::{Consensus, PATIENCE};
+use crate::state::{Command, Health};
+
+pub(crate) const MAX_VOTERS: usize = 5;
+
+/// The leader's task, which runs for as long as the node is a member.
+pub(crate) async fn reconcile_voters(consensus: &Consensus) {
+    loop {
+        sleep(POLL_EVERY).await;
+        if consensus.raft.is_leader()
+            && let Ok(Err(error)) = timeout(PATIENCE, reconcile_once(consensus)).await
+        {
+            tracing::debug!(%error, "the membership could not be changed");
+        }
+    }
+}
+
+/// Makes one change that brings Raft's membership closer to the seats.
+async fn reconcile_once(consensus: &Consensus) -> Result<()> {
+    let membership = consensus.raft.metrics().borrow_watched().membership_config.membership().clone();
+    let (known, voters): (BTreeSet<_>, BTreeSet<_>) =
+        (membership.nodes().map(|(node, _)| *node).collect(), membership.voter_ids().collect());
+    let (seats, added, removed, can_go) = {
+        let state = &consensus.machine.lock().state;
+        let seats: BTreeMap<_, _> =
+            state.seats.iter().map(|(node, seat)| (*node, (seat.health, seat.is_leaving))).collect();
+        let removed: BTreeSet<_> =
+            known.iter().copied().filter(|node| state.has_left(*node) && !voters.contains(node)).collect();
+        let is_done = |node: &NodeId| seats[node].1 && !state.has_cells(*node) && state.owner.node != *node;
+        let can_go = seats.keys().copied().find(|node| is_done(node) && !voters.contains(node));
+        let added = state.seats.iter().filter(|(node, _)| !known.contains(node));
+        let added: BTreeMap<_, _> = added.map(|(node, seat)| (*node, BasicNode::new(&seat.address))).collect();
+        (seats, added, removed, can_go)
+    };
+    let change = async |change: ChangeMembers<NodeId, BasicNode>| {
+        consensus.raft.change_membership(change, true).await.map(drop).map_err(Error::unavailable)
+    };
+
+    if !added.is_empty() {
+        return change(ChangeMembers::AddNodes(added)).await;
+    }
+    // Those that are up come first, and then those that vote already.
+    let mut staying: Vec<_> = seats
+        .iter()
+        .filter(|(_, (_, is_leaving))| !is_leaving)
+        .map(|(node, (health, _))| (*health != Health::Up, !voters.contains(node), *node))
+        .collect();
+    staying.retain(|(is_down, is_learner, _)| !(*is_down && *is_learner));
+    staying.sort_unstable();
+    let mut wanted: BTreeSet<_> = staying.iter().take(MAX_VOTERS).map(|(.., node)| *node).collect();
+    if !wanted.contains(&consensus.id) {
+        match staying.first() {
+            Some((false, false, successor)) => {
+                return consensus.raft.trigger().transfer_leader(*successor).await.map_err(Error::unavailable);
+            }
+            _ => wanted.insert(consensus.id),
+        };
+    }
+    if wanted != voters || membership.get_joint_config().len() > 1 {
+        return change(ChangeMembers::ReplaceAllVoters(wanted)).await;
+    }
+    if !removed.is_empty() {
+        return change(ChangeMembers::RemoveNodes(removed)).await;
+    }
+    if let Some(node) = can_go {
+        consensus.propose(Command::Remove(node)).await?;
+    }
+    Ok(())
+}

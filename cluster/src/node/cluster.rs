@@ -1,0 +1,94 @@
+//! A node as a statement sees it: where the rows of streams are, and what the continuous queries have found.
+
+use std::sync::Arc;
+
+use stardb_query::results::{Answer, Message, Report, Results};
+use stardb_query::scan::remote::{Cluster, Errand, Location, NodeReport, PartitionReport, Replies};
+use stardb_storage::space::{CellRanges, FIRST_BUCKET};
+use stardb_storage::{CommitNumber, Filter, ObjectId};
+use stardb_types::{Error, Result};
+
+use super::{FIRST_NODE, Node};
+use crate::reports::count_rows;
+
+impl Node {
+    /// A lone node has each stream as two leaves: the globe, and the rows without a point.
+    fn lone_partitions(&self) -> Result<Vec<PartitionReport>> {
+        let roots = vec![0..FIRST_BUCKET, FIRST_BUCKET..CellRanges::END];
+        let leaves = self.database.snapshot().streams().map(|stream| (stream.definition.id, roots.clone())).collect();
+        let counts = count_rows(&self.database, &leaves)?;
+        let leaves = leaves.into_iter().zip(counts).flat_map(|((stream, roots), rows)| {
+            let (replicas, moving_to) = (vec![FIRST_NODE], Vec::new());
+            let report = PartitionReport { stream, keys: 0..0, replicas, moving_to, rows: None, load: None };
+            roots.into_iter().zip(rows).map(move |(keys, rows)| PartitionReport {
+                keys,
+                rows: Some(rows),
+                ..report.clone()
+            })
+        });
+        Ok(leaves.collect())
+    }
+
+    fn results(&self) -> Arc<dyn Results> {
+        self.member().map_or_else(|| self.engines.clone() as _, |member| member.queries.results())
+    }
+}
+
+impl Cluster for Node {
+    fn locate(&self, commit: CommitNumber, stream: ObjectId, filter: &Filter) -> Location {
+        match self.member() {
+            Some(member) => member.reads.locate(commit, stream, filter),
+            None => Location { nodes: vec![FIRST_NODE], here: Some(CellRanges::all()) },
+        }
+    }
+
+    fn run(&self, commit: CommitNumber, errand: Errand) -> Replies {
+        match self.member() {
+            Some(member) => member.reads.run_errand(commit, errand),
+            None => Box::pin(futures::stream::iter([Err(Error::internal("a lone node has no workers"))])),
+        }
+    }
+
+    fn nodes(&self) -> Result<Vec<NodeReport>> {
+        if let Some(member) = self.member() {
+            return member.consensus.wait_for(member.reporter.reports()).map(|(nodes, _)| nodes);
+        }
+        let rows = self.lone_partitions()?.iter().filter_map(|leaf| leaf.rows).sum();
+        Ok(vec![NodeReport {
+            id: FIRST_NODE,
+            address: self.address.clone(),
+            role: "leader",
+            state: "up",
+            rows: Some([rows; 2]),
+            load: None,
+            runs_queries: true,
+            sent_bytes: Some(self.peers.sent_bytes()),
+            clock_skew: Some(0),
+        }])
+    }
+
+    fn partitions(&self) -> Result<Vec<PartitionReport>> {
+        match self.member() {
+            Some(member) => member.consensus.wait_for(member.reporter.reports()).map(|(_, partitions)| partitions),
+            None => self.lone_partitions(),
+        }
+    }
+}
+
+impl Results for Node {
+    fn answer(&self, query: ObjectId) -> Option<Result<Arc<Answer>>> {
+        self.results().answer(query)
+    }
+
+    fn reports(&self) -> Result<Vec<Report>> {
+        self.results().reports()
+    }
+
+    fn profile(&self, query: ObjectId) -> Result<Vec<String>> {
+        self.results().profile(query)
+    }
+
+    fn messages(&self, queries: &[ObjectId], first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
+        self.results().messages(queries, first)
+    }
+}

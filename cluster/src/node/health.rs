@@ -1,0 +1,35 @@
+//! What a node says to the probes `/health` and `/ready`.
+
+use std::time::Duration;
+
+use stardb_functions::blocking;
+use tokio::time::timeout;
+
+use super::Node;
+
+const HEALTH_TIME: Duration = Duration::from_secs(3);
+
+impl Node {
+    /// Why it cannot take statements, in words that anyone may read.
+    pub async fn trouble(&self) -> Option<&'static str> {
+        if blocking(true, || self.database.check()).is_err() {
+            return Some("the disk has failed");
+        }
+        if self.database.is_maintenance_failing() {
+            return Some("the maintenance of its data fails");
+        } else if self.member().is_some_and(|member| member.queries.fails_to_start()) {
+            return Some("the continuous queries cannot start");
+        }
+        let caught_up = matches!(timeout(HEALTH_TIME, self.catch_up()).await, Ok(Ok(())));
+        let is_sound = self.member().is_none_or(|member| member.membership.status().is_ok());
+        (!(caught_up && is_sound)).then_some("the node is not in touch with a majority of its cluster")
+    }
+
+    /// Why it does not serve, or else why no node of its cluster should be stopped now.
+    pub async fn unreadiness(&self) -> Option<&'static str> {
+        match (self.trouble().await, self.member()) {
+            (None, Some(member)) => member.membership.why_none_can_stop().await,
+            (trouble, _) => trouble,
+        }
+    }
+}

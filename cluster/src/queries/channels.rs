@@ -1,0 +1,60 @@
+//! Tells the cluster which channels this node's sessions listen to. The owner builds messages only for those.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use stardb_types::{Error, Result};
+use tokio::sync::Mutex;
+use tokio::time::{sleep, timeout};
+
+use crate::clients::Clients;
+use crate::raft::{Consensus, PATIENCE};
+use crate::state::Command;
+
+const PRUNE_EVERY: Duration = Duration::from_secs(1);
+
+pub(crate) struct ChannelRegistry {
+    consensus: Arc<Consensus>,
+    clients: Arc<dyn Clients>,
+    /// Held while this node's set of channels is changed.
+    changing: Mutex<()>,
+}
+
+impl ChannelRegistry {
+    pub fn new(consensus: Arc<Consensus>, clients: Arc<dyn Clients>) -> Self {
+        Self { consensus, clients, changing: Mutex::new(()) }
+    }
+
+    /// Returns once the node that runs the named queries will build their messages for some channels.
+    pub async fn register(&self, mut added: Vec<String>) -> Result<()> {
+        let _alone = timeout(PATIENCE, self.changing.lock())
+            .await
+            .map_err(|_| Error::unavailable("the cluster does not answer"))?;
+        if let Some(seat) = self.consensus.machine.lock().state.seats.get(&self.consensus.id) {
+            added.retain(|channel| !seat.heard.contains(channel));
+        }
+        if !added.is_empty() {
+            self.consensus.propose(Command::Hear { added, removed: Vec::new() }).await?;
+        }
+        Ok(())
+    }
+
+    /// Keeps taking back the channels that no session here listens to any more.
+    pub async fn prune(&self) {
+        let consensus = &self.consensus;
+        loop {
+            sleep(PRUNE_EVERY).await;
+            let _alone = self.changing.lock().await;
+            let registered = consensus.machine.lock().state.seats.get(&consensus.id).map(|seat| seat.heard.clone());
+            let removed: Vec<_> =
+                registered.into_iter().flatten().filter(|channel| !self.clients.has_listeners(channel)).collect();
+            if !removed.is_empty() {
+                // If its outcome is unknown it could undo a later LISTEN, until it is fenced off.
+                let generation = consensus.machine.lock().generation();
+                if consensus.propose(Command::Hear { added: Vec::new(), removed }).await.is_err() {
+                    consensus.fence(generation).await;
+                }
+            }
+        }
+    }
+}

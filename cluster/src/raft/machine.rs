@@ -1,0 +1,206 @@
+//! The state machine as openraft drives it. It is durable only as far as the node's last checkpoint.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures::{Stream, TryStreamExt};
+use openraft::storage::{EntryResponder, RaftStateMachine};
+use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf};
+use openraft::{EntryPayload, RaftSnapshotBuilder, SnapshotMeta, StoredMembership};
+use parking_lot::{Mutex, MutexGuard};
+use stardb_functions::blocking;
+use stardb_storage::{CommitNumber, Database, vital};
+use stardb_types::Result;
+use tokio::sync::watch;
+
+use super::Types;
+use crate::state::{Replica, State};
+
+/// A command larger than this is applied without holding up its thread's other tasks.
+const LARGE_BYTES: usize = 256 << 10;
+
+struct MachineState {
+    replica: Mutex<Replica>,
+    database: Arc<Database>,
+    /// Tells the tasks that something has been applied.
+    applied: watch::Sender<()>,
+
+    has_snapshot: AtomicBool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Machine(Arc<MachineState>);
+
+impl Machine {
+    pub fn new(replica: Replica, database: Arc<Database>) -> Self {
+        let has_snapshot = AtomicBool::new(replica.state.applied.is_some());
+        let (replica, applied) = (Mutex::new(replica), watch::Sender::new(()));
+        Self(Arc::new(MachineState { replica, database, applied, has_snapshot }))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Replica> {
+        self.0.replica.lock()
+    }
+
+    /// Waits until something holds of the state.
+    pub async fn until(&self, holds: impl Fn(&Replica) -> bool) {
+        let mut applied = self.0.applied.subscribe();
+        while !holds(&self.lock()) {
+            _ = applied.changed().await;
+        }
+    }
+
+    fn announce(&self) {
+        self.0.applied.send_replace(());
+    }
+
+    /// Writes a checkpoint once `wait` has returned for its commit, and gives that and its Raft index.
+    pub fn checkpoint(&self, wait: impl FnOnce(CommitNumber) -> Result<()>) -> Result<(CommitNumber, Option<u64>)> {
+        let mut point = Default::default();
+        let freeze = || {
+            let mut replica = self.lock();
+            let frozen = (replica.commit(), replica.state.applied, replica.freeze());
+            (replica, frozen)
+        };
+        self.0.database.checkpoint_replica(freeze, |(commit, applied, state)| {
+            point = (commit, applied.map(|applied| applied.index));
+            wait(commit).and_then(|()| Ok(bincode::serialize(&state)?))
+        })?;
+        Ok(point)
+    }
+
+    /// The whole state but for the rows of streams, which takes a while if the tables are large.
+    pub fn image(&self) -> Result<SnapshotOf<Types, Vec<u8>>> {
+        let replica = self.lock();
+        let (state, snapshot) = (replica.state.clone(), self.0.database.snapshot());
+        drop(replica);
+        let image =
+            bincode::serialize(&(&state, &state.marks, serde_bytes::Bytes::new(&self.0.database.image(&snapshot)?)))?;
+        Ok(openraft::Snapshot { meta: meta_of(&state), snapshot: image })
+    }
+}
+
+fn meta_of(state: &State) -> SnapshotMetaOf<Types> {
+    SnapshotMeta { last_log_id: state.applied, last_membership: state.membership.clone() }
+}
+
+impl RaftSnapshotBuilder<Types> for Machine {
+    type SnapshotData = Vec<u8>;
+
+    /// openraft keeps only how far it goes. The one that it sends is of whatever the state is by then.
+    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Vec<u8>>> {
+        self.0.has_snapshot.store(true, Ordering::Relaxed);
+        Ok(openraft::Snapshot { meta: meta_of(&self.lock().state), snapshot: Vec::new() })
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = Vec<u8>;
+    type SnapshotBuilder = Self;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogIdOf<Types>>, StoredMembershipOf<Types>)> {
+        let state = &self.lock().state;
+        Ok((state.applied, state.membership.clone()))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        while let Some((entry, responder)) = entries.try_next().await? {
+            let is_large =
+                matches!(&entry.payload, EntryPayload::Normal(proposal) if proposal.command.bytes() > LARGE_BYTES);
+            blocking(is_large, || {
+                let mut replica = self.lock();
+                match entry.payload {
+                    EntryPayload::Blank => {}
+                    EntryPayload::Normal(proposal) => {
+                        vital::run("state machine", || replica.apply(&proposal)).map_err(io::Error::other)?
+                    }
+                    EntryPayload::Membership(nodes) => {
+                        replica.state.membership = StoredMembership::new(Some(entry.log_id), nodes)
+                    }
+                }
+                replica.state.applied = Some(entry.log_id);
+                io::Result::Ok(())
+            })?;
+            responder.into_iter().for_each(|responder| responder.send(()));
+        }
+        self.announce();
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, image: Vec<u8>) -> io::Result<()> {
+        let machine = self.clone();
+        let install = move || {
+            machine.lock().restore(&image, false)?;
+            machine.0.has_snapshot.store(true, Ordering::Relaxed);
+            machine.announce();
+            machine.checkpoint(|_| Ok(())).map(drop)
+        };
+        tokio::task::spawn_blocking(install).await?.map_err(io::Error::other)
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Vec<u8>>>> {
+        let machine = self.clone();
+        let image = move || machine.0.has_snapshot.load(Ordering::Relaxed).then(|| machine.image()).transpose();
+        tokio::task::spawn_blocking(image).await?.map_err(io::Error::other)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use openraft::StorageError;
+    use openraft::testing::log::{StoreBuilder, Suite};
+    use stardb_continuous::Listeners;
+    use stardb_query::results::Message;
+    use stardb_storage::{Clock, Options, Snapshot};
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::raft::LogStore;
+    use crate::{Clients, Notification};
+
+    struct NoClients;
+
+    impl Listeners for NoClients {
+        fn has_listeners(&self, _: &str) -> bool {
+            false
+        }
+        fn for_each_channel(&self, _: &mut dyn FnMut(&str)) {}
+        fn send_message(&self, _: &str, _: &Arc<Message>) {}
+    }
+
+    impl Clients for NoClients {
+        fn notify(&self, _: Vec<Notification>) {}
+        fn revoke(&self, _: &[String]) {}
+        fn cut_off_listeners(&self) {}
+        fn revoke_all_but(&self, _: &Snapshot) {}
+    }
+
+    struct OnDisk;
+
+    impl StoreBuilder<Types, LogStore, Machine, TempDir> for OnDisk {
+        async fn build(&self) -> Result<(TempDir, LogStore, Machine), StorageError<Types>> {
+            let folder = tempfile::tempdir().unwrap();
+            let directory = Some(folder.path().to_owned());
+            let options = Options { directory, clock: Clock::manual(), memory_limit: 1 << 30, snapshot_interval: None };
+            let database = Arc::new(Database::open(options).unwrap());
+            database.become_replica(1);
+
+            let replica = Replica::new(1, Default::default(), database.clone(), Arc::new(NoClients));
+            let log = LogStore::open(&folder.path().join("raft")).unwrap();
+            Ok((folder, log, Machine::new(replica, database)))
+        }
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn the_storage_suite_of_openraft_passes() {
+        Suite::test_all(OnDisk).await.unwrap();
+    }
+}

@@ -1,0 +1,320 @@
+//! Commits a transaction: its rows go to the nodes that hold their cells, and then one Raft entry makes
+//! them visible on all of those at once.
+//!
+//! If cells have moved meanwhile, the entry is stale. The nodes that lack rows then get those, and the
+//! entry is proposed again, so a long COPY does not fail because the monitor was at work.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use stardb_functions::blocking;
+use stardb_storage::space::CellRanges;
+use stardb_storage::{CommitNumber, Draft, ObjectId, Piece, PieceId, QueryDefinition, Segment, Snapshot, Transaction};
+use stardb_types::{Error, Result, bail};
+use tokio::sync::{Semaphore, oneshot};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::Notification;
+use crate::placement::{Load, NodeId, Placement, partition};
+use crate::raft::{Consensus, PATIENCE, RETRY, in_doubt, left};
+use crate::reads::no_copy;
+use crate::rpc::{Handler, Request};
+use crate::sampling::{LoadSampler, weighted_keys};
+use crate::state::{Command, Outcome, Replica, Route, Ticket, Write};
+
+/// The most that a transaction may change in tables and the catalog.
+const MAX_ENTRY_BYTES: usize = 256 << 20;
+/// A node gets a large transaction in pieces of about this size.
+const PIECE_BYTES: usize = 32 << 20;
+/// Smaller rows are cut on the thread that is at hand.
+const LARGE_BYTES: usize = 256 << 10;
+/// The writers of a stream wait while its named queries are this far behind.
+const MAX_LAG_COMMITS: u64 = 8192;
+const MAX_LAG_ROWS: usize = 2_000_000;
+/// All writers wait while any named query is so many times as far behind.
+const BYSTANDER_ROOM: u64 = 16;
+
+struct Group {
+    transaction: Transaction,
+    replies: Vec<oneshot::Sender<Result<()>>>,
+}
+
+/// Small appends to one stream that wait together are committed as one.
+struct Groups {
+    waiting: Mutex<Vec<Group>>,
+    turns: Semaphore,
+}
+
+impl Default for Groups {
+    fn default() -> Self {
+        Self { waiting: Mutex::default(), turns: Semaphore::new(2) }
+    }
+}
+
+/// The cells of each stream whose rows a node is to get.
+type Shares = BTreeMap<NodeId, BTreeMap<ObjectId, CellRanges>>;
+
+/// Has a node keep some encoded segments until their transaction commits.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StageRequest(PieceId, Vec<(ObjectId, ByteBuf)>);
+
+impl Request for StageRequest {
+    const NAME: &str = "stage";
+    const CARRIES_ROWS: bool = true;
+    type Reply = ();
+}
+
+fn has_room(replica: &Replica, snapshot: &Snapshot, relations: &[ObjectId]) -> bool {
+    let latest = &replica.history.latest;
+    let page = &replica.state.page;
+    let is_near = |paged: CommitNumber, room: u64| {
+        let rows = latest.rows - replica.history.at(paged).unwrap_or(replica.history.first()).rows;
+        latest.number.0.saturating_sub(paged.0) < room * MAX_LAG_COMMITS && rows < room as usize * MAX_LAG_ROWS
+    };
+
+    let mut streams = relations.iter().filter(|id| snapshot.stream(**id).is_some());
+    let keeps_up = |query: &Arc<QueryDefinition>| {
+        let behind = page.ahead.as_ref().and_then(|ahead| ahead.behind.get(&query.id).copied());
+        is_near(behind.unwrap_or(page.furthest()).commit, 1)
+    };
+    is_near(page.commit, 1)
+        || streams.all(|id| is_near(page.commit, BYSTANDER_ROOM) && snapshot.readers_of(*id).all(keeps_up))
+}
+
+/// Commits this node's transactions, and takes in the rows of other nodes' ones.
+pub(crate) struct Router {
+    consensus: Arc<Consensus>,
+    sampler: Arc<LoadSampler>,
+    groups: Groups,
+}
+
+impl Router {
+    pub fn new(consensus: Arc<Consensus>, sampler: Arc<LoadSampler>) -> Arc<Self> {
+        Arc::new(Self { consensus, sampler, groups: Groups::default() })
+    }
+
+    /// Returns once the transaction is durable on all its nodes, and visible here. Dropping the future cancels nothing.
+    pub async fn commit(
+        self: &Arc<Self>,
+        mut transaction: Transaction,
+        notifications: Vec<Notification>,
+    ) -> Result<()> {
+        let router = self.clone();
+        if !transaction.is_few_rows() || !notifications.is_empty() {
+            let draft = blocking(transaction.is_large(), || transaction.into_draft())?;
+            let commit = async move { router.commit_draft(draft, notifications).await };
+            return self.consensus.tasks.spawn(commit).await.map_err(|_| in_doubt())?;
+        }
+        let (reply, outcome) = oneshot::channel();
+        'joined: {
+            let mut waiting = self.groups.waiting.lock();
+            for group in waiting.iter_mut() {
+                match group.transaction.absorb(transaction) {
+                    Some(refused) => transaction = refused,
+                    None => break 'joined group.replies.push(reply),
+                }
+            }
+            waiting.push(Group { transaction, replies: vec![reply] });
+            self.consensus.tasks.spawn(async move {
+                // A group that waits for a lost node must not hold up those for other cells.
+                let _turn = timeout(2 * RETRY, router.groups.turns.acquire()).await;
+                let Group { transaction, replies } = router.groups.waiting.lock().remove(0);
+                let outcome = async { router.commit_draft(transaction.into_draft()?, Vec::new()).await }.await;
+                replies.into_iter().for_each(|reply| _ = reply.send(outcome.clone()));
+            });
+        }
+        outcome.await.map_err(|_| in_doubt())?
+    }
+
+    async fn commit_draft(self: &Arc<Self>, draft: Draft, notifications: Vec<Notification>) -> Result<()> {
+        if draft.steps.bytes() > MAX_ENTRY_BYTES {
+            bail!(ProgramLimitExceeded, "a transaction in a cluster may change {} MB of tables", MAX_ENTRY_BYTES >> 20);
+        }
+        let rows = draft.rows.iter().map(|(_, segment)| segment.rows()).sum();
+        let (draft, unsent) = (Arc::new(draft), Write { rows, notifications, ..Write::default() });
+        let (mut ticket, mut write, mut round, mut failing) = (self.consensus.ticket(), unsent.clone(), 0, None);
+        loop {
+            let attempt = async {
+                let shares = self.route(&draft, &mut write.routes)?;
+                self.stage(&draft, shares, ticket, &mut round, &mut write).await?;
+                self.consensus
+                    .attempt(ticket, &Arc::new(Command::Commit(Write { steps: draft.steps.clone(), ..write.clone() })))
+                    .await
+            };
+            let error = match attempt.await {
+                Ok(Outcome::Stale) => continue,
+                Ok(Outcome::Void) if !self.consensus.has_left() => {
+                    (ticket, write) = (self.consensus.ticket(), unsent.clone());
+                    sleep(RETRY / 10).await;
+                    continue;
+                }
+                Ok(Outcome::Void) => left(),
+                Ok(Outcome::Refused(conflict)) => return Err(conflict),
+                Ok(_) => break,
+                Err(error) => error,
+            };
+            // Until a node that has failed is taken for down, the rows have to go to it.
+            if !error.is_unavailable() || failing.get_or_insert_with(Instant::now).elapsed() > PATIENCE / 2 {
+                if round > 0 {
+                    self.consensus.abandon();
+                }
+                return Err(error);
+            }
+            sleep(RETRY).await;
+        }
+        self.sampler.note_rows(&draft.rows);
+        Ok(())
+    }
+
+    /// Whether the named queries can take more rows of some streams. Every node keeps the commits that they owe.
+    pub fn has_room(&self, relations: &[ObjectId]) -> bool {
+        has_room(&self.consensus.machine.lock(), &self.consensus.database.snapshot(), relations)
+    }
+
+    pub async fn wait_for_room(&self, relations: &[ObjectId]) -> Result<()> {
+        let has_room =
+            self.consensus.machine.until(|replica| has_room(replica, &self.consensus.database.snapshot(), relations));
+        timeout(6 * PATIENCE, has_room).await.map_err(|_| {
+            Error::unavailable("the continuous queries are too far behind to take more rows")
+                .hint("See star.queries and star.nodes.")
+        })
+    }
+
+    /// Finds the leaves that the rows are in, and what the nodes of those have still to get.
+    fn route(&self, draft: &Draft, routes: &mut BTreeMap<ObjectId, Route>) -> Result<Shares> {
+        let mut shares = Shares::new();
+        for stream in draft.snapshot.streams() {
+            let id = stream.definition.id;
+            let segments = || draft.rows.iter().filter(|(stream, _)| *stream == id).map(|(_, segment)| segment);
+            if segments().next().is_none() {
+                continue;
+            }
+            let (known, workers, up) = {
+                let state = &self.consensus.machine.lock().state;
+                let up = state.up_nodes();
+                (state.placements.get(&id).filter(|known| known.has_rows).cloned(), state.workers(id), up)
+            };
+            let route = routes.entry(id).or_default();
+            route.layout = known.is_none().then(|| {
+                let load =
+                    Load::new(&Default::default(), segments().flat_map(|segment| weighted_keys(segment)).collect());
+                partition(&load, &workers, stream.definition.replicas)
+            });
+            let placement = known.unwrap_or_else(|| {
+                Arc::new(Placement::new(route.layout.clone().unwrap_or_default(), Default::default()))
+            });
+            let mut leaves = BTreeMap::new();
+            for segment in segments().map(Segment::open) {
+                route.has_strays |= segment.has_unindexed_locations()?;
+                placement.route(&segment, |leaf| _ = leaves.insert(leaf.keys.start, leaf))?;
+            }
+            route.touched = CellRanges::new(leaves.values().map(|leaf| leaf.keys.clone()));
+            let mut nodes = BTreeSet::new();
+            for leaf in leaves.values() {
+                leaf.leader(&|node| up.contains(&node)).ok_or_else(|| no_copy(&stream.definition.name, leaf))?;
+                nodes.extend(leaf.receivers().filter(|node| up.contains(node)));
+            }
+            for node in nodes {
+                // All of a node's cells are fewer ranges than those that have rows.
+                let cells = placement.cells(|leaf| leaf.receivers().any(|receiver| receiver == node));
+                let unsent = cells.without(route.sent.get(&node).unwrap_or(&CellRanges::default()));
+                if !unsent.is_empty() {
+                    shares.entry(node).or_default().insert(id, unsent);
+                }
+            }
+        }
+        Ok(shares)
+    }
+
+    /// Sends each node its share, all at once, and notes those that have got all of theirs.
+    async fn stage(
+        self: &Arc<Self>,
+        draft: &Arc<Draft>,
+        shares: Shares,
+        ticket: Ticket,
+        round: &mut u32,
+        write: &mut Write,
+    ) -> Result<()> {
+        let (mut chunks, mut bytes) = (Vec::new(), usize::MAX);
+        for (position, (_, segment)) in draft.rows.iter().enumerate() {
+            if bytes > PIECE_BYTES {
+                chunks.push(position..position);
+                bytes = 0;
+            }
+            bytes += segment.bytes();
+            chunks.last_mut().into_iter().for_each(|chunk| chunk.end += 1);
+        }
+        let (first, chunks) = (*round, &chunks);
+        *round += chunks.len() as u32;
+        let send = async |(node, cells): (NodeId, BTreeMap<ObjectId, CellRanges>)| {
+            let (cells, mut rounds) = (Arc::new(cells), Vec::new());
+            for (round, chunk) in (first..).zip(chunks.iter().cloned()) {
+                if self.send(node, ticket.piece(round), draft, chunk, &cells).await? {
+                    rounds.push(round);
+                }
+            }
+            Ok((node, cells, rounds))
+        };
+        let mut outcome = Ok(());
+        for sent in join_all(shares.into_iter().map(send)).await {
+            let Ok((node, cells, rounds)) = sent.map_err(|error| outcome = Err(error)) else { continue };
+            write.pieces.extend(rounds.into_iter().map(|round| (node, round)));
+            for (stream, cells) in cells.iter() {
+                let sent = write.routes.entry(*stream).or_default().sent.entry(node).or_default();
+                *sent = sent.union(cells);
+            }
+        }
+        outcome
+    }
+
+    /// Stages the rows that some of a draft's segments have in some cells, and says whether there were any.
+    async fn send(
+        self: &Arc<Self>,
+        node: NodeId,
+        id: PieceId,
+        draft: &Arc<Draft>,
+        chunk: std::ops::Range<usize>,
+        cells: &Arc<BTreeMap<ObjectId, CellRanges>>,
+    ) -> Result<bool> {
+        let is_large =
+            draft.rows[chunk.clone()].iter().map(|(_, segment)| segment.bytes()).sum::<usize>() > LARGE_BYTES;
+        let (draft, cells) = (draft.clone(), cells.clone());
+        let prepare = move |router: &Arc<Self>| {
+            let mut piece = Piece::new();
+            for (stream, segment) in &draft.rows[chunk] {
+                let (Some(cells), open) = (cells.get(stream), segment.open()) else { continue };
+                let rows: Vec<_> = open.rows_in(cells)?.into_iter().flatten().collect();
+                piece.extend(open.subset(&rows)?.map(|rows| (*stream, rows)));
+            }
+            if piece.is_empty() || node == router.consensus.id {
+                let has_rows = !piece.is_empty();
+                has_rows.then(|| router.consensus.database.stage(id, piece)).transpose()?;
+                return Ok(Err(has_rows));
+            }
+            let encoded = piece.into_iter().map(|(stream, rows)| Ok((stream, ByteBuf::from(rows.encode()?))));
+            Ok(Ok(StageRequest(id, encoded.collect::<Result<_>>()?)))
+        };
+        match if is_large || node == self.consensus.id {
+            self.consensus.in_background(self, prepare).await
+        } else {
+            prepare(self)
+        }? {
+            Ok(request) => self.consensus.call(node, request, self).await.map(|()| true),
+            Err(has_rows) => Ok(has_rows),
+        }
+    }
+}
+
+impl Handler<StageRequest> for Router {
+    async fn handle(self: &Arc<Self>, StageRequest(id, encoded): StageRequest) -> Result<()> {
+        let stage = move |router: &Arc<Self>| {
+            let piece = encoded.into_iter().map(|(stream, bytes)| Ok((stream, Segment::decode(&bytes)?)));
+            Ok(router.consensus.database.stage(id, piece.collect::<Result<_>>()?)?)
+        };
+        self.consensus.in_background(self, stage).await
+    }
+}

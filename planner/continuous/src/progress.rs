@@ -1,0 +1,118 @@
+//! What the named queries have sent and have still to send, which no replay of the rows could tell.
+//!
+//! These types are part of the stored format: they are the records of a lone node's journal, and go through Raft in a
+//! cluster. A record must start with its commit number, which storage reads.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use stardb_query::results::Message;
+use stardb_storage::{CommitNumber, Micros, ObjectId, Relation, Snapshot};
+use stardb_types::Result;
+
+/// Rows in a form of the writer's choice, each with a signed count.
+pub type CountedRows = Vec<(Box<[u8]>, i64)>;
+
+/// What has changed for one query.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Entry {
+    pub seq: u64,
+    /// The last commit that its latest refresh saw.
+    pub refreshed: CommitNumber,
+    pub messages: Vec<Arc<Message>>,
+    /// To add to the changes of its result that have not been sent.
+    pub pending: CountedRows,
+    /// Whether the earlier ones are to be forgotten first.
+    pub clears_pending: bool,
+    /// To add to the result that was sent last, if that is kept.
+    pub published: Option<CountedRows>,
+}
+
+/// How far a query has followed the database.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Point {
+    pub commit: CommitNumber,
+    pub time: Micros,
+}
+
+/// Where the queries are, if some run behind the others.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Ahead {
+    /// That of all but those which are listed.
+    pub point: Point,
+    pub behind: BTreeMap<ObjectId, Point>,
+}
+
+/// Changes that are durable together.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Page {
+    /// Every query has followed the database up to this commit and this time, and without `ahead` no further.
+    pub commit: CommitNumber,
+    pub time: Micros,
+    pub ahead: Option<Ahead>,
+    /// No Rstream has sent a higher `seq`.
+    pub highest_seq: u64,
+    pub entries: BTreeMap<ObjectId, Entry>,
+}
+
+/// Adds up the counts of equal rows.
+fn consolidate(rows: &mut CountedRows) {
+    let mut sums = indexmap::IndexMap::<_, i64, foldhash::fast::RandomState>::default();
+    rows.drain(..).for_each(|(row, count)| *sums.entry(row).or_default() += count);
+    rows.extend(sums.into_iter().filter(|(_, count)| *count != 0));
+}
+
+impl Page {
+    /// The sum of a journal's records.
+    pub fn sum_of(records: Vec<Vec<u8>>) -> Result<Self> {
+        let mut sum = Self::default();
+        for record in records {
+            sum.add(bincode::deserialize(&record)?);
+        }
+        Ok(sum)
+    }
+
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        Ok(bincode::serialize(self)?)
+    }
+
+    /// The furthest that any query has come.
+    pub fn furthest(&self) -> Point {
+        self.ahead.as_ref().map_or(Point { commit: self.commit, time: self.time }, |ahead| ahead.point)
+    }
+
+    /// Drops from a sum of pages what the queries of a snapshot no longer need.
+    pub fn compact(&mut self, snapshot: &Snapshot) {
+        self.entries.retain(|id, entry| {
+            let Some(query) = snapshot.with_id(*id).and_then(Relation::as_query) else { return false };
+            let (oldest, mut bytes) = (self.time.saturating_sub(query.limits.history), 0);
+            let kept = entry.messages.iter().rev().take_while(|message| {
+                let is_latest = bytes == 0;
+                bytes += message.bytes();
+                message.time >= oldest && (is_latest || bytes <= query.limits.history_size)
+            });
+            let dropped = entry.messages.len() - kept.count();
+            entry.messages.drain(..dropped);
+            entry.published.iter_mut().chain([&mut entry.pending]).for_each(consolidate);
+            true
+        });
+    }
+
+    /// Adds the changes of a later page.
+    pub fn add(&mut self, later: Self) {
+        (self.commit, self.time, self.highest_seq) = (later.commit, later.time, later.highest_seq);
+        self.ahead = later.ahead;
+        for (query, more) in later.entries {
+            let entry = self.entries.entry(query).or_default();
+            (entry.seq, entry.refreshed) = (more.seq, more.refreshed);
+            entry.messages.extend(more.messages);
+            entry.clears_pending |= more.clears_pending;
+            if more.clears_pending {
+                entry.pending.clear();
+            }
+            entry.pending.extend(more.pending);
+            more.published.into_iter().for_each(|rows| entry.published.get_or_insert_default().extend(rows));
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! What an engine reaches its node through.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use stardb_query::Runtime;
+use stardb_query::results::{Answer, Message, Results};
+use stardb_storage::{BackpressurePermit, Commit, Database, Micros, ObjectId, QueryDefinition, Snapshot};
+use stardb_types::Result;
+use tokio::runtime::Handle;
+
+use super::source::{CommitSource, Listeners};
+use crate::engine::{Host, Job, Needs};
+use crate::program::Program;
+
+/// The node as all of its engines see it.
+pub(super) struct NodeServices {
+    pub database: Arc<Database>,
+    pub runtime: Arc<Runtime>,
+    /// The sessions on this node.
+    pub listeners: Arc<dyn Listeners>,
+    /// What each engine may hold.
+    pub memory: usize,
+    pub tasks: Handle,
+    /// The plans of the named queries whose transactions are still open.
+    pub prepared: Mutex<HashMap<ObjectId, Arc<Program>>>,
+    /// The bare queries that their sessions still want.
+    pub bare: Mutex<HashSet<ObjectId>>,
+}
+
+/// Hands an engine the outcome of a job.
+pub(super) type Finish = dyn Fn(Job, Result<Arc<Answer>>) + Send + Sync;
+
+pub(super) struct EngineHost {
+    pub node: Arc<NodeServices>,
+    /// The results of the named queries on this node.
+    pub local_results: Arc<dyn Results>,
+    pub first_source: Arc<dyn CommitSource>,
+    /// A lone node's engine gets another source when a cluster grows from the node.
+    pub later_source: OnceLock<Arc<dyn CommitSource>>,
+    pub finish: Arc<Finish>,
+}
+
+impl EngineHost {
+    pub fn source(&self) -> &dyn CommitSource {
+        &**self.later_source.get().unwrap_or(&self.first_source)
+    }
+
+    pub fn results(&self) -> Arc<dyn Results> {
+        self.source().results().unwrap_or_else(|| self.local_results.clone())
+    }
+}
+
+impl Host for EngineHost {
+    fn now(&self) -> Micros {
+        self.node.database.clock().now()
+    }
+
+    fn has_manual_clock(&self) -> bool {
+        self.node.database.clock().is_manual()
+    }
+
+    fn is_heard(&self, channel: &str) -> bool {
+        self.source().listeners().has_listeners(channel)
+    }
+
+    fn for_each_heard(&self, visit: &mut dyn FnMut(&str)) {
+        self.source().listeners().for_each_channel(visit);
+    }
+
+    fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<BackpressurePermit> {
+        let database = &self.node.database;
+        (!database.is_replica()).then(|| database.feed().hold_back(commit, is_read))
+    }
+
+    fn blame(&self, relations: &[ObjectId]) {
+        self.node.database.feed().blame(relations);
+    }
+
+    fn is_wanted(&self, query: ObjectId) -> bool {
+        self.node.database.snapshot().with_id(query).is_some() || self.node.bare.lock().contains(&query)
+    }
+
+    fn wake(&self) {
+        self.source().cursor().wake();
+    }
+
+    fn send(&self, query: &Arc<QueryDefinition>, message: &Arc<Message>, is_named: bool) {
+        let listeners = if is_named { self.source().listeners() } else { &*self.node.listeners };
+        listeners.send_message(&query.name, message);
+    }
+
+    fn supply(&self, add_needs: &dyn Fn(&mut Needs)) -> Result<Option<Arc<Snapshot>>> {
+        self.source().supply(add_needs)
+    }
+
+    fn prepared(&self, query: ObjectId) -> Option<Arc<Program>> {
+        self.node.prepared.lock().remove(&query)
+    }
+
+    fn start(&self, job: Job) {
+        let finish = self.finish.clone();
+        let results = self.results();
+        self.node.tasks.spawn(async move {
+            let outcome = job.run(results).await;
+            finish(job, outcome);
+        });
+    }
+}

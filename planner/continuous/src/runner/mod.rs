@@ -1,0 +1,221 @@
+//! The engines of one node, and their threads.
+//!
+//! A lone node has one engine for all its queries. A member of a cluster has one for its sessions' bare queries, and
+//! another while it is the owner of the named ones. Each follows the change feed through a [`CommitSource`].
+
+mod host;
+mod source;
+mod thread;
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use stardb_query::Runtime;
+use stardb_query::results::{Answer, Message, Report, Results};
+use stardb_storage::{Database, FeedCursor, ObjectId, Resumed, Snapshot};
+use stardb_types::{Error, Result};
+use tokio::runtime::Handle;
+
+use self::host::NodeServices;
+use self::source::LocalSource;
+pub use self::source::{CommitSource, Listeners};
+use self::thread::Runners;
+pub use self::thread::{Own, Runner};
+use crate::engine::{Book, Engine};
+use crate::program::Program;
+use crate::progress::Page;
+
+pub struct Engines {
+    node: Arc<NodeServices>,
+    runners: Arc<Runners>,
+    /// The runner of the named queries, if they run on this node.
+    named: Mutex<Option<Arc<Runner>>>,
+    has_started: OnceLock<()>,
+}
+
+impl Engines {
+    /// Each engine may hold `memory` bytes.
+    pub fn new(
+        database: Arc<Database>,
+        runtime: Arc<Runtime>,
+        listeners: Arc<dyn Listeners>,
+        memory: usize,
+    ) -> Arc<Self> {
+        let node = NodeServices {
+            database,
+            runtime,
+            listeners,
+            memory,
+            tasks: Handle::current(),
+            prepared: Mutex::default(),
+            bare: Mutex::default(),
+        };
+        Arc::new(Self {
+            node: Arc::new(node),
+            runners: Arc::default(),
+            named: Mutex::default(),
+            has_started: OnceLock::new(),
+        })
+    }
+
+    /// Starts a lone node's stored queries, and follows the commits that they had not finished.
+    pub fn start_lone(self: &Arc<Self>, cursor: FeedCursor, resumed: Resumed) -> Result<()> {
+        let Resumed { snapshot, journal, records } = resumed;
+        let database = self.node.database.clone();
+        let page = Page::sum_of(records)?;
+        database.clock().advance_to(page.furthest().time);
+        let unfinished = database.events_until_now(&cursor);
+        let source = LocalSource { database, cursor, listeners: self.node.listeners.clone() };
+        let node = self.node.clone();
+        let runner = Runner::start(&self.node, &self.runners, self.clone(), Arc::new(source), move |host| {
+            let named = Some((page, journal.map(|journal| Box::new(journal) as Box<dyn Book>)));
+            let saved = saved_synopses(&node.database);
+            let mut engine = Engine::resume(node.runtime.clone(), node.memory, host, snapshot, named, saved);
+            engine.follow(unfinished);
+            engine
+        })?;
+        self.replace_named(Some(runner));
+        Ok(())
+    }
+
+    /// Starts an engine at a snapshot. With their progress and its log it runs the named queries, and else bare ones.
+    pub fn start(
+        self: &Arc<Self>,
+        source: Arc<dyn CommitSource>,
+        snapshot: Arc<Snapshot>,
+        named: Option<(Page, Box<dyn Book>)>,
+    ) -> Result<Arc<Runner>> {
+        let node = self.node.clone();
+        Runner::start(&self.node, &self.runners, self.clone(), source, move |host| {
+            let named = named.map(|(page, book)| (page, Some(book)));
+            Engine::resume(node.runtime.clone(), node.memory, host, snapshot, named, HashMap::new())
+        })
+    }
+
+    pub fn all(&self) -> Vec<Arc<Runner>> {
+        self.runners.all()
+    }
+
+    pub fn named(&self) -> Option<Arc<Runner>> {
+        self.named.lock().clone()
+    }
+
+    /// Says which runner has the named queries, and returns the one that had them.
+    pub fn replace_named(&self, runner: Option<Arc<Runner>>) -> Option<Arc<Runner>> {
+        std::mem::replace(&mut self.named.lock(), runner)
+    }
+
+    /// A lone node's one runner.
+    pub fn lone(&self) -> Result<Arc<Runner>> {
+        self.named().ok_or_else(|| Error::unavailable("this node is joining a cluster"))
+    }
+
+    /// Takes the named queries from a lone node's engine, and gives all that another needs to go on with them.
+    pub fn hand_over(&self) -> Result<Page> {
+        let lone = self.lone()?;
+        self.replace_named(None);
+        lone.when_current(|engine| {
+            let page = engine.whole_page();
+            engine.retire();
+            page
+        })?
+    }
+
+    /// A lone node as of one commit, and all that its named queries need to go on from there.
+    pub async fn cut(&self) -> Result<(Arc<Snapshot>, Page)> {
+        // It waits for the heavy queries, which a cancel must not have to.
+        let runner = self.lone()?;
+        let cut = move || runner.when_current(|engine| Ok((engine.snapshot().clone(), engine.whole_page()?)))?;
+        self.node.tasks.spawn_blocking(cut).await.map_err(|_| Error::panicked())?
+    }
+
+    /// The reports of the named queries, if they run here and their engine is not busy for long.
+    pub fn own_reports(&self) -> Option<Vec<Report>> {
+        self.named()?.reports_if_free()
+    }
+
+    /// Ends every query on this node.
+    pub fn stop(&self, error: &Error) {
+        let all = self.runners.take_all();
+        let error = error.clone();
+        self.replace_named(None);
+        self.node.tasks.spawn_blocking(move || all.iter().for_each(|runner| runner.stop(&error)));
+    }
+
+    /// Returns once the refreshes that are due have been done on this node.
+    pub async fn finish_refreshes(&self) {
+        for runner in self.all() {
+            _ = runner.finish_refreshes().await;
+        }
+    }
+
+    /// Returns once a lone node's engine has started, so that a new listener hears nothing from before.
+    pub fn wait_until_started(&self) {
+        if self.has_started.get().is_none() && !self.node.database.is_replica() {
+            if let Some(runner) = self.named() {
+                runner.with_engine(|_| ());
+            }
+            _ = self.has_started.set(());
+        }
+    }
+
+    /// Has the named queries follow every commit so far, if they run here. Otherwise they do when they are read.
+    pub fn catch_up(&self) {
+        if let Some(runner) = self.named() {
+            _ = runner.when_current(|_| ());
+        }
+    }
+
+    pub fn save_synopses(&self) {
+        if let Some(runner) = self.named() {
+            runner.save_synopses();
+        }
+    }
+
+    /// Leaves the plan of a named query for the engine, until the guard is dropped.
+    pub fn prepare(&self, program: Arc<Program>) -> PreparedProgram {
+        let id = program.definition.id;
+        self.node.prepared.lock().insert(id, program);
+        PreparedProgram { node: self.node.clone(), id }
+    }
+}
+
+/// The synopses that were saved last, or none if they cannot be read.
+fn saved_synopses(database: &Database) -> HashMap<u128, Vec<u8>> {
+    let Some(store) = database.synopses() else { return HashMap::new() };
+    store.load().unwrap_or_else(|error| {
+        tracing::warn!(%error, "the saved synopses cannot be read");
+        HashMap::new()
+    })
+}
+
+/// Those of a lone node.
+impl Results for Engines {
+    fn answer(&self, query: ObjectId) -> Option<Result<Arc<Answer>>> {
+        self.lone().and_then(|runner| runner.answer(query)).unwrap_or_else(|error| Some(Err(error)))
+    }
+
+    fn reports(&self) -> Result<Vec<Report>> {
+        self.lone()?.when_current(Engine::reports)
+    }
+
+    fn profile(&self, query: ObjectId) -> Result<Vec<String>> {
+        self.lone()?.profile(query)
+    }
+
+    fn messages(&self, queries: &[ObjectId], first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
+        self.lone()?.messages(queries, first)
+    }
+}
+
+pub struct PreparedProgram {
+    node: Arc<NodeServices>,
+    id: ObjectId,
+}
+
+impl Drop for PreparedProgram {
+    fn drop(&mut self) {
+        self.node.prepared.lock().remove(&self.id);
+    }
+}

@@ -1,0 +1,294 @@
+//! Runs one engine: on a thread of its own as commits and instants come, and on any session's thread that
+//! needs it to be up to date now.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+use stardb_functions::{CHECK_EVERY, STACK_BYTES, blocking, receive};
+use stardb_query::results::{Answer, Message, Report, Results};
+use stardb_storage::{BlobStore, Micros, ObjectId, Subscription, interrupt, vital};
+use stardb_types::{Error, Result};
+
+use super::host::{EngineHost, NodeServices};
+use super::source::CommitSource;
+use crate::engine::{Audience, Engine, Host, Job, Later, Needs, SPARE_TIME_EVERY, TIDY_EVERY};
+use crate::program::Program;
+
+/// Rows that the clock moves within this time go through the operators together.
+const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
+const THREAD: &str = "engine of the continuous queries";
+
+/// A node's runners, newest last. One without the named queries ends with its last bare one.
+#[derive(Default)]
+pub(super) struct Runners(Mutex<Vec<Weak<Runner>>>);
+
+impl Runners {
+    pub fn all(&self) -> Vec<Arc<Runner>> {
+        let mut all = self.0.lock();
+        all.retain(|runner| runner.strong_count() > 0);
+        all.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub fn take_all(&self) -> Vec<Arc<Runner>> {
+        std::mem::take(&mut *self.0.lock()).iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+pub struct Runner {
+    engine: OnceLock<Mutex<Engine>>,
+    host: Arc<EngineHost>,
+    /// Held while the synopses are saved, with a checksum of what was saved last.
+    saving: Mutex<u32>,
+    held_bytes: AtomicUsize,
+}
+
+impl Runner {
+    /// Makes the engine on its thread. Only what needs it waits for that.
+    pub(super) fn start(
+        node: &Arc<NodeServices>,
+        runners: &Arc<Runners>,
+        local_results: Arc<dyn Results>,
+        source: Arc<dyn CommitSource>,
+        make: impl FnOnce(Arc<EngineHost>) -> Engine + Send + 'static,
+    ) -> Result<Arc<Self>> {
+        let runner = Arc::new_cyclic(|runner: &Weak<Self>| {
+            let runner = runner.clone();
+            let finish = Arc::new(move |job, outcome| {
+                if let Some(runner) = runner.upgrade() {
+                    runner.finish(job, outcome);
+                }
+            });
+            let host = EngineHost {
+                node: node.clone(),
+                local_results,
+                first_source: source,
+                later_source: OnceLock::new(),
+                finish,
+            };
+            Self { engine: OnceLock::new(), host: Arc::new(host), saving: Mutex::default(), held_bytes: 0.into() }
+        });
+        let host = runner.host.clone();
+        let weak = Arc::downgrade(&runner);
+        let runners = runners.clone();
+        runners.0.lock().push(weak.clone());
+        let run = move || {
+            let engine = make(host.clone());
+            if let Some(runner) = weak.upgrade() {
+                _ = runner.engine.set(Mutex::new(engine));
+            }
+            follow(&weak, &host, &runners);
+        };
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).name("queries".to_owned());
+        thread.spawn(move || vital::run(THREAD, run)).map(|_| runner).map_err(Error::internal)
+    }
+
+    pub fn source(&self) -> &dyn CommitSource {
+        self.host.source()
+    }
+
+    /// Takes the outcome of a refresh that has run outside the engine.
+    fn finish(&self, job: Job, outcome: Result<Arc<Answer>>) {
+        if let Err(error) = &outcome {
+            self.source().note_error(error);
+        }
+        self.with_engine(|engine| engine.finish(job, outcome));
+    }
+
+    /// The wait for the engine can be interrupted, and the work cannot.
+    pub fn with_engine<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        blocking(true, || {
+            let mut engine = loop {
+                match self.engine.get().map(|engine| engine.try_lock_for(CHECK_EVERY)) {
+                    Some(Some(engine)) => break engine,
+                    Some(None) => {}
+                    None => std::thread::sleep(SHORTEST_SLEEP),
+                }
+                interrupt::check();
+            };
+            // A panic would leave the engine half way through something.
+            let guarded = || {
+                let result = work(&mut engine);
+                self.source().publish(&mut engine);
+                result
+            };
+            interrupt::shield(|| vital::run(THREAD, guarded))
+        })
+    }
+
+    /// Wakes the engine's thread if some work gives it something to do sooner than it knows.
+    fn rousing<T>(&self, engine: &mut Engine, work: impl FnOnce(&mut Engine) -> T) -> T {
+        let due = engine.next_due();
+        let result = work(engine);
+        if engine.next_due() < due {
+            self.host.wake();
+        }
+        result
+    }
+
+    /// Works with the engine once it is up to date. If that may take long, a statement leaves it to another thread.
+    pub fn when_current<T>(self: &Arc<Self>, work: impl FnOnce(&mut Engine) -> T) -> Result<T> {
+        let must_be_quick = interrupt::is_watched();
+        let done = self.with_engine(|engine| {
+            if must_be_quick && !self.source().is_nearly_current() {
+                return Err(work);
+            }
+            Ok(self.rousing(engine, |engine| self.source().catch_up(engine).map(|()| work(engine))))
+        });
+        done.unwrap_or_else(|work| {
+            let (sender, followed) = mpsc::channel();
+            let runner = self.clone();
+            let catch_up =
+                move || runner.with_engine(|engine| runner.rousing(engine, |engine| runner.source().catch_up(engine)));
+            self.host.node.tasks.spawn_blocking(move || sender.send(catch_up()));
+            receive(&followed).ok_or_else(Error::panicked)??;
+            Ok(self.with_engine(|engine| self.rousing(engine, work)))
+        })
+    }
+
+    /// The same for a question that may have to wait for the threads of heavy queries, while the others go on.
+    pub fn ask<T>(self: &Arc<Self>, question: impl FnOnce(&mut Engine) -> Later<T>) -> Result<Vec<T>> {
+        let later = self.when_current(question)?;
+        let is_ready = later.is_ready();
+        let found = later.wait();
+        if !is_ready {
+            self.with_engine(Engine::settle);
+        }
+        Ok(found)
+    }
+
+    pub fn answer(self: &Arc<Self>, query: ObjectId) -> Result<Option<Result<Arc<Answer>>>> {
+        Ok(self.ask(|engine| engine.ask(&[query], |engine, ids| Vec::from_iter(engine.answer(ids[0]))))?.pop())
+    }
+
+    pub fn profile(self: &Arc<Self>, query: ObjectId) -> Result<Vec<String>> {
+        self.ask(|engine| engine.ask(&[query], |engine, ids| Vec::from_iter(engine.profile(ids[0]))))?
+            .pop()
+            .unwrap_or(Ok(Vec::new()))
+    }
+
+    pub fn messages(self: &Arc<Self>, queries: &[ObjectId], first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
+        self.ask(|engine| engine.ask(queries, move |engine, ids| engine.messages(ids, first)))
+    }
+
+    /// Returns once the refreshes that are due now have been done.
+    pub async fn finish_refreshes(self: &Arc<Self>) -> Result<()> {
+        // A job that was running may be followed by one for the instant that it has missed.
+        for _ in 0..2 {
+            let Some(jobs) = self.when_current(|engine| engine.running_jobs())? else { return Ok(()) };
+            jobs.await;
+        }
+        // The last job's messages are out once it has let go of the engine.
+        self.when_current(|_| ())
+    }
+
+    /// What it says of its queries, unless it is busy for long.
+    pub fn reports_if_free(&self) -> Option<Vec<Report>> {
+        blocking(true, || self.engine.get()?.try_lock_for(Duration::from_secs(1)).map(|mut engine| engine.reports()))
+    }
+
+    /// Where its synopses are saved. Those of a cluster are not.
+    fn synopsis_store(&self) -> Option<&BlobStore> {
+        let database = &self.host.node.database;
+        database.synopses().filter(|_| !database.is_replica())
+    }
+
+    /// Saves the synopses if they have changed. Without them a restart is only slower.
+    pub(super) fn save_synopses(self: &Arc<Self>) {
+        let mut saved_checksum = self.saving.lock();
+        let Some(store) = self.synopsis_store() else { return };
+        let Ok(synopses) = self.when_current(Engine::synopses) else { return };
+        let checksum = synopses.iter().fold(0, |all, (_, bytes)| all ^ crc32fast::hash(bytes));
+        if checksum != *saved_checksum {
+            match store.save(synopses) {
+                Ok(()) => *saved_checksum = checksum,
+                Err(error) => tracing::warn!(%error, "the synopses cannot be saved"),
+            }
+        }
+    }
+
+    /// Runs a query that is not in the catalog, until the guard is dropped. One that is expendable is ended
+    /// rather than slow any writer.
+    pub fn start_own(self: Arc<Self>, program: Arc<Program>, audience: Audience, is_expendable: bool) -> Result<Own> {
+        let subscription = self.source().subscribe(program.definition.reads.iter().map(|read| read.id).collect())?;
+        let own = Own { runner: self.clone(), id: program.definition.id, subscription };
+        self.host.node.bare.lock().insert(own.id);
+        let results = self.host.results();
+        self.when_current(|engine| engine.start_own(program, audience, is_expendable, &*results)).map(|()| own)
+    }
+
+    /// Has a lone node's engine, which has only bare queries left, go on from another source.
+    pub fn switch_source(&self, make: impl FnOnce(&Needs) -> Result<Arc<dyn CommitSource>>) {
+        self.with_engine(|engine| {
+            match make(&engine.needs()) {
+                Ok(source) => _ = self.host.later_source.set(source),
+                Err(error) => engine.fail_all(&error),
+            }
+            self.host.first_source.cursor().wake();
+        });
+    }
+
+    pub(super) fn stop(&self, error: &Error) {
+        self.source().fail();
+        self.with_engine(|engine| engine.fail_all(error));
+    }
+}
+
+/// The work of an engine's thread, until its runner is dropped or its source ends.
+fn follow(runner: &Weak<Runner>, host: &EngineHost, runners: &Runners) {
+    let mut tidied = Instant::now();
+    let mut saved = Instant::now();
+    let mut due = Micros::MIN;
+    let mut longest_sleep = TIDY_EVERY;
+    loop {
+        let until_due = match host.has_manual_clock() {
+            true => Duration::MAX,
+            false => Duration::from_micros(due.saturating_sub(host.now()).max(0) as u64),
+        };
+        let until_tidying = TIDY_EVERY.saturating_sub(tidied.elapsed());
+        let is_open = host.source().wait(until_due.min(longest_sleep).min(until_tidying).max(SHORTEST_SLEEP));
+        let Some(runner) = runner.upgrade().filter(|_| is_open) else { return };
+        vital::begin_round(THREAD);
+        let mut engine = runner.engine.wait().lock();
+        let is_tidying = tidied.elapsed() >= TIDY_EVERY;
+        host.source().keep_up(&mut engine, due, is_tidying);
+        if is_tidying {
+            engine.tidy();
+            runner.held_bytes.store(engine.held_bytes(), Ordering::Relaxed);
+            let held = runners.all().iter().map(|runner| runner.held_bytes.load(Ordering::Relaxed)).sum();
+            host.node.database.set_continuous_bytes(held);
+            tidied = Instant::now();
+        }
+        host.source().publish(&mut engine);
+        longest_sleep = if engine.use_spare_time() { SPARE_TIME_EVERY } else { TIDY_EVERY };
+        due = engine.next_due();
+        MutexGuard::unlock_fair(engine);
+        if runner.synopsis_store().is_some_and(|store| saved.elapsed() >= store.interval) && !runner.saving.is_locked()
+        {
+            saved = Instant::now();
+            host.node.tasks.spawn_blocking(move || runner.save_synopses());
+        }
+    }
+}
+
+/// Keeps a bare query running.
+pub struct Own {
+    runner: Arc<Runner>,
+    id: ObjectId,
+    subscription: Option<Subscription>,
+}
+
+impl Drop for Own {
+    /// The engine may be busy for long, even with this very query.
+    fn drop(&mut self) {
+        let runner = self.runner.clone();
+        let id = self.id;
+        let subscription = self.subscription.take();
+        self.runner.host.node.bare.lock().remove(&id);
+        self.runner.host.node.tasks.spawn_blocking(move || {
+            runner.with_engine(|engine| engine.remove(id));
+            drop(subscription);
+        });
+    }
+}

@@ -1,0 +1,99 @@
+//! Cancels a session's running statement: from another connection, after its timeout, or when its user is dropped.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use stardb_storage::Micros;
+use tokio::runtime::Handle;
+use tokio::task::AbortHandle;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+#[derive(Default)]
+struct State {
+    /// Each statement has its own, so a cursor is not ended with a statement that does not read it.
+    token: CancellationToken,
+    /// That of the cursor which the statement reads.
+    cursor: Option<CancellationToken>,
+    is_running: bool,
+    deadline: Option<Instant>,
+    timer: Option<AbortHandle>,
+    timed_out: bool,
+}
+
+pub struct Canceller {
+    /// Cancelled when the session's user is dropped, and with it every statement and cursor.
+    pub(crate) login: CancellationToken,
+    /// Runs the timers. A task that the statement's own thread had started would wait for as long as that computes.
+    timers: Handle,
+    state: Mutex<State>,
+}
+
+impl Canceller {
+    pub(crate) fn new(login: CancellationToken, timers: Handle) -> Arc<Self> {
+        Arc::new(Self { login, timers, state: Mutex::default() })
+    }
+
+    /// Does nothing while the session is idle.
+    pub fn cancel(&self) {
+        let state = self.state.lock();
+        if state.is_running {
+            state.cursor.iter().chain([&state.token]).for_each(CancellationToken::cancel);
+        }
+    }
+
+    pub fn token(&self) -> CancellationToken {
+        self.state.lock().token.clone()
+    }
+
+    /// Starts a statement, and says whether none was running.
+    pub(crate) fn start(self: &Arc<Self>, timeout: Option<Micros>) -> bool {
+        let mut state = self.state.lock();
+        let is_new = !state.is_running;
+        if is_new {
+            state.deadline =
+                timeout.and_then(|micros| Instant::now().checked_add(Duration::from_micros(micros as u64)));
+            self.arm(&mut state);
+        }
+        is_new
+    }
+
+    /// Goes on with the last statement, whose commit has to wait, in what is left of its time.
+    pub(crate) fn resume(self: &Arc<Self>) -> CancellationToken {
+        let mut state = self.state.lock();
+        if !state.is_running {
+            self.arm(&mut state);
+        }
+        state.token.clone()
+    }
+
+    fn arm(self: &Arc<Self>, state: &mut State) {
+        state.token = self.login.child_token();
+        state.is_running = true;
+        state.timed_out = false;
+        state.timer = state.deadline.map(|deadline| {
+            let canceller = self.clone();
+            let timer = async move {
+                tokio::time::sleep_until(deadline).await;
+                canceller.state.lock().timed_out = true;
+                canceller.cancel();
+            };
+            self.timers.spawn(timer).abort_handle()
+        });
+    }
+
+    /// Has a cancel of the running statement also reach a cursor's work.
+    pub(crate) fn attach(&self, cursor: &CancellationToken) {
+        self.state.lock().cursor = Some(cursor.clone());
+    }
+
+    /// Ends the statement, and says whether it had run out of time.
+    pub(crate) fn stop(&self) -> bool {
+        let mut state = self.state.lock();
+        state.is_running = false;
+        state.cursor = None;
+        state.timer.take().inspect(AbortHandle::abort);
+        std::mem::take(&mut state.timed_out)
+    }
+}

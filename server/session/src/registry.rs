@@ -1,0 +1,90 @@
+//! The sessions of a node, as other sessions and the server reach them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use stardb_functions::{Activity, Identity, Sessions};
+use tokio_util::sync::CancellationToken;
+
+use crate::Canceller;
+
+/// A session as others reach it.
+pub(crate) struct Entry {
+    pub activity: Mutex<Activity>,
+    /// What a request to cancel must know.
+    pub secret: i32,
+    pub canceller: Arc<Canceller>,
+    pub ending: CancellationToken,
+}
+
+pub struct Registry {
+    entries: Mutex<BTreeMap<i32, Arc<Entry>>>,
+    closing: CancellationToken,
+    /// Statements that take this long are logged.
+    pub(crate) slow: Option<Duration>,
+    pub(crate) seconds: Histogram,
+    pub(crate) errors: Family<[(&'static str, &'static str); 1], Counter>,
+}
+
+impl Registry {
+    pub(crate) fn new(slow: Option<Duration>) -> Self {
+        let seconds = Histogram::new(exponential_buckets(0.000_25, 4.0, 10));
+        Self { entries: Mutex::default(), closing: CancellationToken::new(), slow, seconds, errors: Family::default() }
+    }
+
+    pub(crate) fn add(&self, activity: Activity, canceller: Arc<Canceller>) -> Arc<Entry> {
+        let (id, ending) = (activity.identity.process_id, self.closing.child_token());
+        let entry = Arc::new(Entry { activity: Mutex::new(activity), secret: rand::random(), canceller, ending });
+        self.entries.lock().insert(id, entry.clone());
+        entry
+    }
+
+    pub(crate) fn remove(&self, process_id: i32) {
+        self.entries.lock().remove(&process_id);
+    }
+
+    fn find(&self, process_id: i32) -> Option<Arc<Entry>> {
+        self.entries.lock().get(&process_id).cloned()
+    }
+
+    pub fn count(&self) -> usize {
+        self.entries.lock().len()
+    }
+
+    /// Cancels a session's statement for someone who knows its secret.
+    pub fn cancel_with(&self, process_id: i32, secret: i32) {
+        self.find(process_id).filter(|entry| entry.secret == secret).inspect(|entry| entry.canceller.cancel());
+    }
+
+    /// Tells every session to end, and any later one too.
+    pub fn close(&self) {
+        self.closing.cancel();
+        self.entries.lock().values().for_each(|entry| entry.canceller.cancel());
+    }
+}
+
+impl Sessions for Registry {
+    fn activities(&self) -> Vec<Activity> {
+        self.entries.lock().values().map(|entry| entry.activity.lock().clone()).collect()
+    }
+
+    fn identity(&self, process_id: i32) -> Option<Arc<Identity>> {
+        Some(self.find(process_id)?.activity.lock().identity.clone())
+    }
+
+    fn cancel(&self, process_id: i32) {
+        self.find(process_id).inspect(|entry| entry.canceller.cancel());
+    }
+
+    fn terminate(&self, process_id: i32) {
+        if let Some(entry) = self.find(process_id) {
+            entry.ending.cancel();
+            entry.canceller.cancel();
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! What a session says of its work: to `pg_stat_activity`, the metrics, and the log of slow statements.
+
+use std::time::Instant;
+
+use super::{Session, Status};
+
+/// So much of a statement is shown and logged.
+const SHOWN_BYTES: usize = 1024;
+
+/// The start of a statement, up to any place where a password may follow.
+pub(super) fn shown(sql: &str) -> &str {
+    const WORD: &[u8] = b"password";
+    let sql = &sql[..sql.floor_char_boundary(SHOWN_BYTES)];
+    let secret = sql.as_bytes().windows(WORD.len()).position(|word| word.eq_ignore_ascii_case(WORD));
+    secret.map_or(sql, |start| &sql[..start + WORD.len()])
+}
+
+impl Session {
+    /// Notes that it starts on some SQL.
+    pub fn begin_work(&mut self, sql: &str) {
+        self.end_work();
+        let (now, mut activity) = (self.frontend.node.now(), self.entry.activity.lock());
+        shown(sql).clone_into(&mut activity.statement);
+        (activity.state, activity.state_change, activity.statement_start) = ("active", now, Some(now));
+        activity.transaction_start = Some(self.transaction.as_ref().map_or(now, |open| open.started));
+        self.working_since = Some(Instant::now());
+    }
+
+    /// Notes that it has done what it was asked.
+    pub fn end_work(&mut self) {
+        let (registry, mut activity) = (&self.frontend.sessions, self.entry.activity.lock());
+        activity.state = match self.status() {
+            Status::Idle => "idle",
+            Status::InTransaction => "idle in transaction",
+            Status::Failed => "idle in transaction (aborted)",
+        };
+        activity.transaction_start = self.transaction.as_ref().map(|open| open.started);
+        let Some(taken) = self.working_since.map(|since| since.elapsed()) else { return };
+        activity.state_change = self.frontend.node.now();
+        self.settings().get("application_name").unwrap_or_default().clone_into(&mut activity.application);
+        registry.seconds.observe(taken.as_secs_f64());
+        let slow = registry.slow.filter(|slow| taken >= *slow).map(|_| activity.statement.clone());
+        drop(activity);
+        self.working_since = None;
+        if let Some(sql) = slow {
+            let (ms, user, pid) = (taken.as_millis(), &self.identity.user, self.identity.process_id);
+            tracing::warn!(ms, ?user, pid, ?sql, "a statement was slow");
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Runs the statements that are about the session or the server, not about data.
+
+use stardb_functions::cancellable;
+use stardb_query::Parameters;
+use stardb_storage::{Change, Type};
+use stardb_syntax::{Command, Statement};
+use stardb_types::{Code, Error, OutputColumn, Result, Rows, Settings, bail};
+
+use super::transaction::Action;
+use super::{Cursor, Reply, Session, Status, Tag, check_room};
+use crate::{Access, users};
+
+pub(super) fn show_columns(name: Option<&str>) -> Vec<OutputColumn> {
+    let names = name.map_or(vec!["name", "setting"], |name| vec![Settings::proper_name(name)]);
+    names.into_iter().map(|name| OutputColumn::new(name, Type::Text)).collect()
+}
+
+impl Session {
+    pub(super) async fn command(&mut self, command: &Command, parameters: Parameters) -> Result<Reply> {
+        if !matches!(command, Command::Commit | Command::Rollback | Command::RollbackTo(_)) {
+            self.open()?;
+        }
+        if !matches!(command, Command::Commit | Command::Rollback) {
+            self.access()?;
+        }
+        let tag = match command {
+            Command::Begin { tag, modes } => self.begin(modes).map(|()| *tag)?,
+            Command::Commit => self.end(true).await?,
+            Command::Rollback => self.end(false).await?,
+            Command::Savepoint(name) => self.savepoint(name).map(|()| "SAVEPOINT")?,
+            Command::Release(name) => self.release(name).map(|()| "RELEASE")?,
+            Command::RollbackTo(name) => self.roll_back_to(name).map(|()| "ROLLBACK")?,
+            Command::Set { values, local } => {
+                values.iter().try_for_each(|(name, value)| self.set(name, value.as_deref(), *local)).map(|()| "SET")?
+            }
+            Command::Reset(Some(name)) => self.set(name, None, false).map(|()| "RESET")?,
+            Command::Reset(None) => self.reset_all().map(|()| "RESET")?,
+            Command::Show(name) => return self.show(name.as_deref()),
+            Command::Listen(channel) => {
+                check_room(self.channels.len() + self.open()?.deferred(), "channels")?;
+                cancellable(&self.entry.canceller.token(), || self.frontend.node.engines.wait_until_started())?;
+                self.open()?.defer(Action::Listen(channel.clone()));
+                "LISTEN"
+            }
+            Command::Unlisten(channel) => {
+                self.open().map(|open| open.defer(Action::Unlisten(channel.clone()))).map(|()| "UNLISTEN")?
+            }
+            Command::Notify { channel, payload } => self.notify(channel.clone(), payload.clone()).map(|()| "NOTIFY")?,
+            Command::Declare { query, .. } if query.is_continuous() => {
+                bail!(FeatureNotSupported, "a cursor for a continuous query is not supported")
+            }
+            Command::Declare { name, query, binary, hold } => {
+                self.declare(name, Statement::Query(query.clone()), parameters, *binary, *hold).await?;
+                "DECLARE CURSOR"
+            }
+            Command::Fetch { name, count, discard } => {
+                let (cursor, mut moved) = (self.fetch(name, count.unwrap_or(usize::MAX)).await?, 0);
+                if !discard {
+                    return Ok(Reply::Rows(cursor));
+                }
+                while let Some(batch) = cursor.next(usize::MAX).await? {
+                    moved += batch.num_rows();
+                }
+                return Ok(Reply::Done(format!("MOVE {moved}")));
+            }
+            Command::Close(Some(name)) if self.close_portal(name) => "CLOSE CURSOR",
+            Command::Close(Some(name)) => bail!(InvalidCursorName, "cursor \"{name}\" does not exist"),
+            Command::Close(None) => {
+                self.portals.clear();
+                "CLOSE CURSOR ALL"
+            }
+            Command::Prepare { name, types, statement, text } => {
+                self.prepare(name, text, Some(Statement::clone(statement)), types.iter().cloned().map(Some).collect())
+                    .await?;
+                "PREPARE"
+            }
+            Command::Execute { name, arguments } => return self.execute_prepared(name, arguments).await,
+            Command::Deallocate(Some(name)) if self.close_prepared(name) => "DEALLOCATE",
+            Command::Deallocate(Some(name)) => {
+                bail!(InvalidSqlStatementName, "prepared statement \"{name}\" does not exist")
+            }
+            Command::Deallocate(None) => {
+                self.prepared.clear();
+                "DEALLOCATE ALL"
+            }
+            Command::Discard { all: false } => "DISCARD",
+            Command::Discard { all: true } => self.discard_all().map(|()| "DISCARD ALL")?,
+            Command::Checkpoint => {
+                self.require(Access::ReadWrite)?;
+                self.entry
+                    .canceller
+                    .token()
+                    .run_until_cancelled(self.frontend.node.checkpoint())
+                    .await
+                    .ok_or_else(Error::cancelled)??;
+                "CHECKPOINT"
+            }
+            Command::Backup => {
+                self.require(Access::Administrator)?;
+                let rows =
+                    Box::pin(stardb_cluster::backup_rows(&self.frontend.node, self.entry.canceller.token())).await?;
+                return Ok(Reply::Rows(Cursor::new(rows, Tag::Fixed("BACKUP".to_owned()), None)));
+            }
+            Command::AddNode(address) => {
+                self.check_cluster_command()?;
+                let (node, cancel) = (self.frontend.node.clone(), self.entry.canceller.token());
+                cancel.run_until_cancelled(node.admit(address.clone())).await.ok_or_else(Error::cancelled)??;
+                "ALTER CLUSTER"
+            }
+            Command::DropNode(id) => {
+                self.check_cluster_command()?;
+                let (node, cancel) = (self.frontend.node.clone(), self.entry.canceller.token());
+                cancel.run_until_cancelled(node.dismiss(*id)).await.ok_or_else(Error::cancelled)??;
+                "ALTER CLUSTER"
+            }
+            Command::PutUser { name, create, password, read_only } => {
+                let is_own_password = *name == self.identity.user && !create && read_only.is_none();
+                self.require(if is_own_password { Access::ReadOnly } else { Access::Administrator })?;
+                let storage = &mut self.open()?.storage;
+                let change = users::put(&*storage.catalog()?, name, *create, password.as_deref(), *read_only)?;
+                storage.change(change)?;
+                if *create { "CREATE ROLE" } else { "ALTER ROLE" }
+            }
+            Command::DropUser { names, if_exists } => {
+                names.iter().try_for_each(|name| self.drop_user(name, *if_exists)).map(|()| "DROP ROLE")?
+            }
+        };
+        Ok(Reply::Done(tag.to_owned()))
+    }
+
+    fn set(&mut self, name: &str, value: Option<&str>, local: bool) -> Result<()> {
+        let initial = self.initial.clone();
+        self.open()?.set(local || name.starts_with("transaction_"), |settings| match value {
+            Some(value) => settings.set(name, value),
+            None => settings.reset(name, &initial),
+        })
+    }
+
+    fn reset_all(&mut self) -> Result<()> {
+        let initial = self.initial.clone();
+        self.open()?.set(false, |settings| {
+            settings.clone_from(&initial);
+            Ok(())
+        })
+    }
+
+    fn show(&self, name: Option<&str>) -> Result<Reply> {
+        let rows = match name {
+            Some(name) => vec![vec![self.settings().get(name)?.into()]],
+            None => self.settings().all().map(|(name, value, _)| vec![name.into(), value.into()]).collect(),
+        };
+        Ok(Reply::Rows(Cursor::new(Rows::of_values(show_columns(name), &rows)?, Tag::Fixed("SHOW".to_owned()), None)))
+    }
+
+    fn check_cluster_command(&self) -> Result<()> {
+        if self.status() != Status::Idle {
+            bail!(ActiveSqlTransaction, "ALTER CLUSTER cannot run inside a transaction block");
+        }
+        self.require(Access::Administrator)
+    }
+
+    fn discard_all(&mut self) -> Result<()> {
+        if self.status() != Status::Idle {
+            bail!(ActiveSqlTransaction, "DISCARD ALL cannot run inside a transaction block");
+        }
+        self.portals.clear();
+        self.prepared.clear();
+        self.open()?.defer(Action::Unlisten(None));
+        self.reset_all()
+    }
+
+    fn drop_user(&mut self, name: &str, if_exists: bool) -> Result<()> {
+        self.require(Access::Administrator)?;
+        let storage = &mut self.open()?.storage;
+        match storage.catalog()?.users().contains_key(name) {
+            true => storage.change(Change::DropUser { name: name.to_owned() })?,
+            false if if_exists => self
+                .notices
+                .push(Code::SuccessfulCompletion.error(format_args!("user \"{name}\" does not exist, skipping"))),
+            false => bail!(UndefinedObject, "user \"{name}\" does not exist"),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,51 @@
+//! The rows of a continuous query for a COPY, until the statement is cancelled.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use arrow::array::RecordBatch;
+use futures::{StreamExt, TryStreamExt};
+use stardb_cluster::Node;
+use stardb_continuous::{Audience, Program, led_columns};
+use stardb_functions::cancellable;
+use stardb_query::Env;
+use stardb_query::results::Answer;
+use stardb_syntax::StreamOperator;
+use stardb_types::{Code, Error, Result, Rows};
+use tokio::sync::mpsc;
+
+/// A reader with more than this waiting is cut off.
+const MAX_WAITING_BYTES: usize = 64 << 20;
+
+fn size_of(batches: &[RecordBatch]) -> usize {
+    let columns = batches.iter().flat_map(RecordBatch::columns);
+    256 + columns.map(|array| 128 + array.to_data().get_slice_memory_size().unwrap_or(0)).sum::<usize>()
+}
+
+pub(super) fn rows(node: &Node, program: Arc<Program>, first: &Answer, env: &Env, is_expendable: bool) -> Result<Rows> {
+    let ((sender, receiver), waiting) = (mpsc::unbounded_channel(), Arc::new(AtomicUsize::new(0)));
+    let (mut sender, sent) = (Some(sender), waiting.clone());
+    let mut send = move |mut rows: Result<Vec<RecordBatch>>| {
+        if sent.fetch_add(rows.as_deref().map_or(0, size_of), Ordering::Relaxed) > MAX_WAITING_BYTES {
+            let message = format!("the client is more than {} MB behind", MAX_WAITING_BYTES >> 20);
+            rows = Err(Code::ConfigurationLimitExceeded.error(message));
+        }
+        let is_last = rows.is_err();
+        sender.take_if(|sender| sender.send(rows).is_err() || is_last);
+    };
+    if program.operator == StreamOperator::Rstream {
+        send(stardb_continuous::led_rows(first, 1, program.definition.created));
+    }
+    let columns = led_columns(&program.columns);
+    let own = cancellable(&env.eval.cancel, || {
+        node.bare_runner()?.start_own(program, Audience::Pipe(Box::new(send)), is_expendable)
+    })??;
+    let state = (receiver, waiting, env.eval.cancel.clone(), own);
+    let messages = futures::stream::try_unfold(state, async |(mut receiver, waiting, cancel, own)| {
+        let batches: Vec<_> =
+            cancel.run_until_cancelled(receiver.recv()).await.flatten().ok_or_else(Error::cancelled)??;
+        waiting.fetch_sub(size_of(&batches), Ordering::Relaxed);
+        Ok::<_, Error>(Some((futures::stream::iter(batches).map(Ok), (receiver, waiting, cancel, own))))
+    });
+    Ok(Rows { columns, batches: messages.try_flatten().boxed() })
+}

@@ -1,0 +1,391 @@
+//! Prepared statements, and the portals that bind them to values. SQL's PREPARE and DECLARE share
+//! these names with the protocol's Parse and Bind.
+
+use std::sync::{Arc, OnceLock};
+
+use stardb_functions::{Held, until_cancelled};
+use stardb_planner::RowCache;
+use stardb_query::Parameters;
+use stardb_storage::Type;
+use stardb_syntax::{Command, Statement, memory_to_run};
+use stardb_types::value::Value;
+use stardb_types::{Code, OutputColumn, Result, bail};
+
+use super::{Cursor, Reply, Session, Status, activity, check_room, commands};
+
+/// The most memory that a session's named statements may take together.
+const MAX_PREPARED_BYTES: usize = 256 << 20;
+
+#[derive(Debug, Clone)]
+pub struct Description {
+    pub parameters: Vec<Type>,
+    /// `None` if the statement gives no rows.
+    pub columns: Option<Vec<OutputColumn>>,
+}
+
+pub(super) struct Prepared {
+    /// `None` if it is empty.
+    statement: Option<Statement>,
+    shown: String,
+    /// Counts only if it has a name.
+    bytes: usize,
+    declared: Vec<Option<Type>>,
+    /// Worked out only when needed, since that plans the statement.
+    description: OnceLock<Arc<Description>>,
+    cache: RowCache,
+}
+
+enum Progress {
+    Bound(Arc<Prepared>, Parameters),
+    Reading(Cursor),
+    Finished,
+}
+
+pub(super) struct Portal {
+    progress: Progress,
+    /// Which of its columns go out in binary: none, all alike, or each on its own.
+    formats: Vec<bool>,
+    lifetime: Lifetime,
+    /// How many portals the session had made before it.
+    number: u64,
+    /// The statement that Bind has made it of.
+    source: Option<Arc<Prepared>>,
+    /// For the values of a portal with a name.
+    _memory: Option<Held>,
+}
+
+#[derive(PartialEq)]
+enum Lifetime {
+    Transaction,
+    /// WITH HOLD, until its transaction has ended.
+    HeldOnCommit,
+    Session,
+}
+
+impl Session {
+    pub async fn prepare(
+        &mut self,
+        name: &str,
+        sql: &str,
+        statement: Option<Statement>,
+        declared: Vec<Option<Type>>,
+    ) -> Result<()> {
+        if !name.is_empty() && self.prepared.contains_key(name) {
+            bail!(DuplicatePreparedStatement, "prepared statement \"{name}\" already exists");
+        }
+        check_room(self.prepared.len(), "prepared statements")?;
+        self.prepared.remove(name);
+        let (shown, bytes) =
+            (activity::shown(sql).to_owned(), if name.is_empty() { 0 } else { memory_to_run(sql.as_bytes()) });
+        let prepared = Arc::new(Prepared {
+            statement,
+            shown,
+            bytes,
+            declared,
+            description: OnceLock::new(),
+            cache: RowCache::default(),
+        });
+        if !name.is_empty() {
+            if self.prepared.values().map(|other| other.bytes).sum::<usize>() + bytes > MAX_PREPARED_BYTES {
+                bail!(
+                    ProgramLimitExceeded,
+                    "a session's prepared statements may take at most {} MB",
+                    MAX_PREPARED_BYTES >> 20
+                );
+            }
+            self.description(&prepared).await?;
+        }
+        self.prepared.insert(name.to_owned(), prepared);
+        Ok(())
+    }
+
+    fn find_prepared(&self, name: &str) -> Result<Arc<Prepared>> {
+        match self.prepared.get(name) {
+            Some(prepared) => Ok(prepared.clone()),
+            None => bail!(InvalidSqlStatementName, "prepared statement \"{name}\" does not exist"),
+        }
+    }
+
+    fn find_portal(&mut self, name: &str) -> Result<&mut Portal> {
+        match self.portals.get_mut(name) {
+            Some(portal) => Ok(portal),
+            None => bail!(InvalidCursorName, "cursor \"{name}\" does not exist"),
+        }
+    }
+
+    pub async fn describe_prepared(&mut self, name: &str) -> Result<Arc<Description>> {
+        self.description(&*self.find_prepared(name)?).await
+    }
+
+    async fn description(&mut self, prepared: &Prepared) -> Result<Arc<Description>> {
+        // A FETCH or an EXECUTE has the columns of whatever has its name now.
+        let is_stable =
+            !matches!(prepared.statement, Some(Statement::Session(Command::Fetch { .. } | Command::Execute { .. })));
+        if let Some(description) = prepared.description.get().filter(|_| is_stable) {
+            return Ok(description.clone());
+        }
+        let mut parameters = Parameters::declared(prepared.declared.clone());
+        let columns = match &prepared.statement {
+            Some(Statement::Session(Command::Declare { query, .. })) => {
+                self.describe(&Statement::Query(query.clone()), &mut parameters).await.map(|_| None)?
+            }
+            Some(Statement::Session(Command::Show(name))) => Some(commands::show_columns(name.as_deref())),
+            Some(Statement::Session(Command::Execute { name, .. })) => {
+                Box::pin(self.describe_prepared(name)).await?.columns.clone()
+            }
+            Some(Statement::Session(Command::Fetch { name, discard: false, .. }))
+                if self.portals.contains_key(name) =>
+            {
+                Box::pin(self.describe_portal(name)).await?.0
+            }
+            Some(Statement::Session(Command::Backup)) => Some(stardb_cluster::backup_columns()),
+            None | Some(Statement::Session(_)) => None,
+            Some(statement) => self.describe(statement, &mut parameters).await?,
+        };
+        let description = Arc::new(Description { parameters: parameters.types(), columns });
+        if is_stable {
+            _ = prepared.description.set(description.clone());
+        }
+        Ok(description)
+    }
+
+    async fn describe(
+        &mut self,
+        statement: &Statement,
+        parameters: &mut Parameters,
+    ) -> Result<Option<Vec<OutputColumn>>> {
+        let is_on_its_own = self.entry.canceller.start(self.settings().statement_timeout());
+        let columns = until_cancelled(&self.entry.canceller.token(), self.plan(statement, parameters)).await?;
+        if is_on_its_own {
+            self.entry.canceller.stop();
+        }
+        Ok(columns)
+    }
+
+    async fn plan(&mut self, statement: &Statement, parameters: &mut Parameters) -> Result<Option<Vec<OutputColumn>>> {
+        let cut_off = if self.frontend.node.is_alone() { None } else { self.frontend.node.catch_up().await.err() };
+        self.access()?;
+        let catalog = self.open()?.storage.catalog()?;
+        let mut env = self.env(catalog.clone(), parameters.clone(), cut_off.clone())?;
+        let mut columns = stardb_planner::describe(statement, &env, &mut self.open()?.storage).await?;
+        // A type that was inferred late may change what an earlier use of the parameter gives.
+        if columns.is_some() && env.parameters.types() != parameters.types() {
+            env = self.env(
+                catalog,
+                Parameters::declared(env.parameters.types().into_iter().map(Some).collect()),
+                cut_off,
+            )?;
+            columns = stardb_planner::describe(statement, &env, &mut self.open()?.storage).await?;
+        }
+        *parameters = env.parameters.clone();
+        Ok(columns)
+    }
+
+    /// The types that Bind must give `count` values of.
+    pub async fn parameter_types(&mut self, name: &str, count: usize) -> Result<Vec<Type>> {
+        let prepared = self.find_prepared(name)?;
+        let types = match prepared.declared.iter().cloned().collect::<Option<Vec<_>>>() {
+            Some(declared) if declared.len() == count && prepared.description.get().is_none() => declared,
+            _ => self.description(&prepared).await?.parameters.clone(),
+        };
+        if types.len() != count {
+            bail!(
+                ProtocolViolation,
+                "bind message supplies {count} parameters, but prepared statement \"{name}\" requires {}",
+                types.len()
+            );
+        }
+        Ok(types)
+    }
+
+    pub fn bind(
+        &mut self,
+        portal: &str,
+        name: &str,
+        types: &[Type],
+        values: Vec<Value<'static>>,
+        formats: Vec<bool>,
+    ) -> Result<()> {
+        let (prepared, hold) = (self.find_prepared(name)?, || {
+            self.frontend.node.runtime.memory.hold(values.iter().map(Value::heap_bytes).sum())
+        });
+        let _memory = (!portal.is_empty()).then(hold).transpose()?;
+        let progress = Progress::Bound(prepared.clone(), Parameters::bound(types, values));
+        self.add_portal(
+            portal,
+            Portal {
+                progress,
+                formats,
+                lifetime: Lifetime::Transaction,
+                number: self.made_portals,
+                source: Some(prepared),
+                _memory,
+            },
+        )
+    }
+
+    fn add_portal(&mut self, name: &str, portal: Portal) -> Result<()> {
+        if !name.is_empty() && self.portals.contains_key(name) {
+            bail!(DuplicateCursor, "cursor \"{name}\" already exists");
+        }
+        check_room(self.portals.len(), "cursors")?;
+        self.portals.insert(name.to_owned(), portal);
+        self.made_portals += 1;
+        Ok(())
+    }
+
+    /// A portal's columns and their formats. A plain query is started, so that it is planned once.
+    pub async fn describe_portal(&mut self, name: &str) -> Result<(Option<Vec<OutputColumn>>, Vec<bool>)> {
+        let portal = self.find_portal(name)?;
+        let formats = portal.formats.clone();
+        let columns = match &portal.progress {
+            Progress::Bound(prepared, _)
+                if prepared.description.get().is_none()
+                    && matches!(&prepared.statement, Some(Statement::Query(query)) if !query.is_continuous()) =>
+            {
+                match self.run_portal(name).await?.0 {
+                    Reply::Rows(cursor) => Some(cursor.columns),
+                    _ => None,
+                }
+            }
+            Progress::Bound(prepared, _) => {
+                let prepared = prepared.clone();
+                self.description(&prepared).await?.columns.clone()
+            }
+            Progress::Reading(cursor) => Some(cursor.columns.clone()),
+            Progress::Finished => None,
+        };
+        Ok((columns, formats))
+    }
+
+    /// Runs a portal, or goes on with its rows. Also returns the formats of its columns.
+    pub async fn run_portal(&mut self, name: &str) -> Result<(Reply, Vec<bool>)> {
+        let portal = self.find_portal(name)?;
+        let (formats, source) = (portal.formats.clone(), portal.source.clone());
+        let reply = match std::mem::replace(&mut portal.progress, Progress::Finished) {
+            Progress::Bound(prepared, parameters) => {
+                self.begin_work(&prepared.shown);
+                Box::pin(self.run_prepared(&prepared, parameters)).await?
+            }
+            Progress::Reading(cursor) => {
+                if let Some(prepared) = source.filter(|_| self.working_since.is_none()) {
+                    self.begin_work(&prepared.shown);
+                }
+                // It is back in place before anything can fail.
+                self.find_portal(name)?.progress = Progress::Reading(cursor.clone());
+                self.open()?;
+                self.access()?;
+                if cursor.has_failed() {
+                    bail!(ObjectNotInPrerequisiteState, "portal \"{name}\" cannot be run");
+                }
+                self.entry.canceller.start(self.settings().statement_timeout());
+                if let Some(env) = &cursor.env {
+                    self.entry.canceller.attach(&env.eval.cancel);
+                }
+                self.statement = cursor.env.clone();
+                Reply::Rows(cursor)
+            }
+            Progress::Finished => bail!(ObjectNotInPrerequisiteState, "portal \"{name}\" cannot be run"),
+        };
+        if let (Reply::Rows(cursor), Some(portal)) = (&reply, self.portals.get_mut(name)) {
+            portal.progress = Progress::Reading(cursor.clone());
+            self.reading.push(cursor.clone());
+        }
+        Ok((reply, formats))
+    }
+
+    async fn run_prepared(&mut self, prepared: &Prepared, parameters: Parameters) -> Result<Reply> {
+        let Some(statement) = &prepared.statement else {
+            return Ok(Reply::Nothing);
+        };
+        let reply = self.run(statement, Some(&prepared.cache), parameters).await?;
+        let types = |columns: &[OutputColumn]| columns.iter().map(|column| column.data_type.base()).collect::<Vec<_>>();
+        match (&reply, prepared.description.get().and_then(|description| description.columns.as_deref())) {
+            (Reply::Rows(cursor), Some(described)) if types(described) != types(&cursor.columns) => {
+                Err(Code::FeatureNotSupported
+                    .error("cached plan must not change result type")
+                    .hint("Prepare the statement again."))
+            }
+            _ => Ok(reply),
+        }
+    }
+
+    /// SQL's EXECUTE.
+    pub(super) async fn execute_prepared(
+        &mut self,
+        name: &str,
+        arguments: &[stardb_syntax::Expression],
+    ) -> Result<Reply> {
+        let prepared = self.find_prepared(name)?;
+        let types = self.description(&prepared).await?.parameters.clone();
+        let catalog = self.open()?.storage.catalog()?;
+        let env = self.env(catalog, Parameters::default(), None)?;
+        let values = until_cancelled(&env.eval.cancel, stardb_planner::arguments(arguments, &types, &env)).await?;
+        if matches!(prepared.statement, Some(Statement::Session(Command::Execute { .. }))) {
+            bail!(FeatureNotSupported, "EXECUTE of an EXECUTE is not supported");
+        }
+        Box::pin(self.run_prepared(&prepared, Parameters::bound(&types, values))).await
+    }
+
+    /// SQL's DECLARE. A cursor reads one snapshot, so it can outlive its transaction as it is.
+    pub(super) async fn declare(
+        &mut self,
+        name: &str,
+        query: Statement,
+        parameters: Parameters,
+        is_binary: bool,
+        hold: bool,
+    ) -> Result<()> {
+        if !hold && self.status() == Status::Idle {
+            self.block("DECLARE CURSOR")?;
+        }
+        let Reply::Rows(mut cursor) = Box::pin(self.execute(&query, parameters)).await? else {
+            bail!(SyntaxError, "a cursor needs a query");
+        };
+        cursor.is_binary = is_binary;
+        let lifetime = if hold { Lifetime::HeldOnCommit } else { Lifetime::Transaction };
+        self.add_portal(
+            name,
+            Portal {
+                progress: Progress::Reading(cursor),
+                formats: vec![is_binary],
+                lifetime,
+                number: self.made_portals,
+                source: None,
+                _memory: None,
+            },
+        )
+    }
+
+    pub(super) async fn fetch(&mut self, name: &str, count: usize) -> Result<Cursor> {
+        match self.run_portal(name).await?.0 {
+            Reply::Rows(cursor) => Ok(cursor.fetch(count)),
+            _ => bail!(ObjectNotInPrerequisiteState, "portal \"{name}\" has no rows"),
+        }
+    }
+
+    /// Closes a portal, and says whether there was one.
+    pub fn close_portal(&mut self, name: &str) -> bool {
+        self.portals.remove(name).is_some()
+    }
+
+    /// Forgets a prepared statement, and says whether there was one.
+    pub fn close_prepared(&mut self, name: &str) -> bool {
+        self.prepared.remove(name).is_some()
+    }
+
+    /// Closes the cursors that were opened after some number of portals, since they show what has been rolled back.
+    pub(super) fn close_cursors_from(&mut self, number: u64) {
+        self.portals.retain(|_, portal| portal.number < number || !matches!(portal.progress, Progress::Reading(_)));
+    }
+
+    /// Closes the portals that end with their transaction.
+    pub(super) fn close_portals(&mut self, committed: bool) {
+        self.portals.retain(|_, portal| {
+            if committed && portal.lifetime == Lifetime::HeldOnCommit {
+                portal.lifetime = Lifetime::Session;
+            }
+            portal.lifetime == Lifetime::Session
+        });
+    }
+}

@@ -1,0 +1,370 @@
+//! A session's transaction: implicit or begun, perhaps failed, with savepoints, and with what must
+//! happen only if it commits.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use stardb_cluster::Notification;
+use stardb_continuous::{Audience, MAX_PAYLOAD_BYTES, PreparedProgram, Program};
+use stardb_functions::{blocking, cancellable, until_cancelled};
+use stardb_storage::{Micros, Savepoint, Transaction, interrupt};
+use stardb_syntax::{Command, Statement};
+use stardb_types::{Cause, Code, Error, Result, Settings, bail};
+
+use super::{Session, check_room};
+use crate::Access;
+
+const MAX_NOTIFY_BYTES: usize = 64 << 20;
+/// How long a change to the catalog waits for continuous queries that are busy, unless it creates one.
+const CATCH_UP_TIME: Duration = Duration::from_millis(500);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Status {
+    Idle,
+    InTransaction,
+    Failed,
+}
+
+/// Something that waits for the commit.
+pub(super) enum Action {
+    Listen(String),
+    Unlisten(Option<String>),
+    Notify(Notification),
+    /// Keeps the plan of a new continuous query at hand until that has started.
+    Create(PreparedProgram),
+    /// Starts a bare query, and listens to it.
+    StartOwn(Arc<Program>),
+}
+
+struct Mark {
+    name: String,
+    storage: Savepoint,
+    settings: [Arc<Settings>; 2],
+    actions: usize,
+    made_portals: u64,
+}
+
+pub(super) struct Open {
+    pub storage: Transaction,
+    pub started: Micros,
+    /// Whether no statement has run in it yet.
+    pub is_new: bool,
+    pub changes_catalog: bool,
+    pub needs_write_access: bool,
+    is_explicit: bool,
+    has_failed: bool,
+    /// The settings in force, and those that a commit would leave: the same but for SET LOCAL.
+    settings: [Arc<Settings>; 2],
+    actions: Vec<Action>,
+    deferred: usize,
+    notified_bytes: usize,
+    savepoints: Vec<Mark>,
+}
+
+impl Open {
+    pub fn settings(&self) -> &Arc<Settings> {
+        &self.settings[0]
+    }
+
+    pub fn set(&mut self, local: bool, change: impl Fn(&mut Settings) -> Result<()>) -> Result<()> {
+        self.settings[..if local { 1 } else { 2 }].iter_mut().try_for_each(|settings| change(Arc::make_mut(settings)))
+    }
+
+    pub fn defer(&mut self, action: Action) {
+        self.deferred += usize::from(matches!(action, Action::Listen(_) | Action::StartOwn(_)));
+        self.actions.push(action);
+    }
+
+    /// How many channels it has asked to listen to.
+    pub fn deferred(&self) -> usize {
+        self.deferred
+    }
+
+    fn find(&self, name: &str) -> Result<usize> {
+        match self.savepoints.iter().rposition(|mark| mark.name == name) {
+            Some(position) => Ok(position),
+            None => bail!(InvalidSavepointSpecification, "savepoint \"{name}\" does not exist"),
+        }
+    }
+}
+
+impl Session {
+    pub fn status(&self) -> Status {
+        match &self.transaction {
+            Some(open) if open.has_failed => Status::Failed,
+            Some(open) if open.is_explicit => Status::InTransaction,
+            _ => Status::Idle,
+        }
+    }
+
+    /// Whether no transaction is open, not even an implicit one.
+    pub fn is_between_transactions(&self) -> bool {
+        self.transaction.is_none()
+    }
+
+    /// The transaction, started now if there is none.
+    pub(super) fn open(&mut self) -> Result<&mut Open> {
+        let open = self.transaction.get_or_insert_with(|| Open {
+            storage: self.frontend.node.database.begin(),
+            started: self.frontend.node.now(),
+            is_new: true,
+            changes_catalog: false,
+            needs_write_access: false,
+            is_explicit: false,
+            has_failed: false,
+            settings: [self.settings.clone(), self.settings.clone()],
+            actions: Vec::new(),
+            deferred: 0,
+            notified_bytes: 0,
+            savepoints: Vec::new(),
+        });
+        if open.has_failed {
+            bail!(
+                InFailedSqlTransaction,
+                "current transaction is aborted, commands ignored until end of transaction block"
+            );
+        }
+        if open.is_new && self.settings.is_on("default_transaction_read_only") {
+            open.set(true, |settings| settings.set("transaction_read_only", "on"))?;
+            open.is_new = false;
+        }
+        Ok(open)
+    }
+
+    /// Readies the transaction for another statement. If that fails for a COMMIT, the transaction has ended.
+    pub(super) fn go_on_after_truncate(&mut self, next: &Statement) -> Result<()> {
+        let is_undone = matches!(next, Statement::Session(Command::Rollback | Command::RollbackTo(_)));
+        let Some(open) = self.transaction.as_mut().filter(|open| !open.has_failed && !is_undone) else { return Ok(()) };
+        let outcome = open.storage.spare_later_writes();
+        if outcome.is_err() && matches!(next, Statement::Session(Command::Commit)) {
+            self.roll_back();
+        }
+        Ok(outcome?)
+    }
+
+    /// Takes note of an error, and returns it as the client should see it.
+    pub fn fail(&mut self, error: Error) -> Error {
+        self.statement = None;
+        self.reading.drain(..).for_each(|cursor| cursor.fail());
+        self.frontend.sessions.errors.get_or_create(&[("sqlstate", error.code.sqlstate())]).inc();
+        match &mut self.transaction {
+            Some(open) if open.is_explicit => open.has_failed = true,
+            _ => self.roll_back(),
+        }
+        match (self.entry.canceller.stop(), self.access()) {
+            _ if error.cause != Cause::Cancelled => error,
+            (_, Err(dropped)) => dropped,
+            (true, _) => {
+                Code::QueryCanceled.error("canceling statement due to statement timeout").caused_by(Cause::Cancelled)
+            }
+            (false, _) => error,
+        }
+    }
+
+    /// Commits the implicit transaction, if there is one.
+    pub async fn sync(&mut self) -> Result<()> {
+        self.reading.clear();
+        self.entry.canceller.stop();
+        if self.status() == Status::Idle {
+            self.commit().await?;
+            // The commit goes on with the last statement's time if it has to wait.
+            self.entry.canceller.stop();
+        }
+        Ok(())
+    }
+
+    pub(super) fn begin(&mut self, modes: &[(String, String)]) -> Result<()> {
+        if self.status() == Status::InTransaction {
+            self.notices.push(Code::ActiveSqlTransaction.error("there is already a transaction in progress"));
+        }
+        let open = self.open()?;
+        modes.iter().try_for_each(|(name, value)| open.set(true, |settings| settings.set(name, value)))?;
+        (open.is_explicit, open.is_new) = (true, false);
+        Ok(())
+    }
+
+    /// COMMIT or ROLLBACK. Returns the tag, which says which of them happened.
+    pub(super) async fn end(&mut self, commit: bool) -> Result<&'static str> {
+        if self.status() == Status::Idle {
+            self.notices.push(Code::NoActiveSqlTransaction.error("there is no transaction in progress"));
+        }
+        if commit && self.status() != Status::Failed {
+            self.commit().await?;
+            return Ok("COMMIT");
+        }
+        self.roll_back();
+        Ok("ROLLBACK")
+    }
+
+    fn roll_back(&mut self) {
+        self.transaction = None;
+        self.close_portals(false);
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        let Some(open) = self.transaction.take() else {
+            self.close_portals(true);
+            return Ok(());
+        };
+        // Its own notifications, and the first message of a query that it creates, must find the listeners that a
+        // transaction adds.
+        let (mut added, mut notifications, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        for action in &open.actions {
+            match action {
+                Action::Listen(channel) if !self.channels.contains(channel) => added.push(channel.clone()),
+                Action::Unlisten(channel) => {
+                    added.retain(|added| channel.as_ref().is_some_and(|channel| channel != added))
+                }
+                Action::Notify(notification) if seen.insert(notification) => notifications.push(notification.clone()),
+                _ => {}
+            }
+        }
+        added.iter().for_each(|channel| self.listen(channel.clone()));
+        let has_effects = open.storage.has_writes() || !notifications.is_empty();
+        let committed = match self.prepare_commit(&open, &added).await {
+            Ok(()) => self.frontend.node.commit(open.storage, notifications, || self.entry.canceller.resume()).await,
+            failed => failed,
+        };
+        if committed.is_err() {
+            self.unlisten(&added.into_iter().collect());
+        }
+        self.close_portals(committed.is_ok());
+        committed?;
+        [_, self.settings] = open.settings;
+
+        let mut created = Vec::new();
+        let mut left = HashSet::new();
+        let mut outcome = Ok(());
+        for action in open.actions {
+            match action {
+                Action::Listen(channel) => _ = left.remove(&channel),
+                Action::Unlisten(Some(channel)) => _ = left.insert(channel),
+                Action::Unlisten(None) => left.extend(self.channels.iter().cloned()),
+                Action::Notify(_) => {}
+                Action::Create(prepared) => created.push(prepared),
+                Action::StartOwn(program) => outcome = outcome.and(self.start_own(program)),
+            }
+        }
+        self.unlisten(&left);
+        if open.changes_catalog {
+            self.wait_for_queries(!created.is_empty());
+        }
+        match outcome {
+            // An error would say that nothing was committed.
+            Err(error) if has_effects => {
+                self.notices
+                    .push(error.detail("The transaction has been committed, and a continuous query not started."));
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// What comes before a commit, and may fail or be cancelled with nothing done.
+    async fn prepare_commit(&self, open: &Open, channels: &[String]) -> Result<()> {
+        if open.storage.has_writes() {
+            self.require(if open.needs_write_access { Access::ReadWrite } else { Access::ReadOnly })?;
+            let written: Vec<_> = open.storage.written().collect();
+            if !self.frontend.node.has_room(&written) {
+                Box::pin(self.frontend.node.wait_for_room(&written, &self.entry.canceller.resume())).await?;
+            }
+        }
+        if channels.is_empty() {
+            return Ok(());
+        }
+        until_cancelled(&self.entry.canceller.resume(), self.frontend.node.register_channels(channels.to_vec())).await
+    }
+
+    fn start_own(&mut self, program: Arc<Program>) -> Result<()> {
+        let channel = program.definition.name.clone();
+        let is_expendable = self.access()? == Access::ReadOnly;
+        self.listen(channel.clone());
+        let start = || self.frontend.node.bare_runner()?.start_own(program, Audience::Session, is_expendable);
+        match cancellable(&self.entry.canceller.resume(), start).flatten() {
+            Ok(own) => _ = self.queries.insert(channel, own),
+            Err(error) => {
+                self.unlisten(&[channel].into());
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets the continuous queries follow a change to the catalog. It has been committed, so a cancel only ends the wait.
+    fn wait_for_queries(&self, has_created_any: bool) {
+        let cancel = self.entry.canceller.resume();
+        let start = Instant::now();
+        let watcher = |_| match cancel.is_cancelled() || !has_created_any && start.elapsed() > CATCH_UP_TIME {
+            true => Err(stardb_storage::Error::Cancelled),
+            false => Ok(()),
+        };
+        _ = interrupt::watch(&watcher, || self.frontend.node.engines.catch_up());
+    }
+
+    pub(super) fn notify(&mut self, channel: String, payload: String) -> Result<()> {
+        self.require(Access::ReadWrite)?;
+        if channel.is_empty() || channel.len() > 63 {
+            bail!(InvalidParameterValue, "a channel's name must have 1 to 63 bytes");
+        }
+        if payload.len() >= MAX_PAYLOAD_BYTES {
+            bail!(InvalidParameterValue, "payload string too long");
+        }
+        let process_id = self.process_id();
+        let open = self.open()?;
+        open.notified_bytes += channel.len() + payload.len() + size_of::<Action>();
+        if open.notified_bytes > MAX_NOTIFY_BYTES {
+            bail!(
+                ProgramLimitExceeded,
+                "a transaction may send at most {} MB of notifications",
+                MAX_NOTIFY_BYTES >> 20
+            );
+        }
+        open.defer(Action::Notify(Notification { process_id, channel, payload }));
+        Ok(())
+    }
+
+    /// The transaction that BEGIN started, even if it has failed.
+    pub(super) fn block(&mut self, command: &str) -> Result<&mut Open> {
+        match self.transaction.as_mut().filter(|open| open.is_explicit) {
+            Some(open) => Ok(open),
+            None => bail!(NoActiveSqlTransaction, "{command} can only be used in transaction blocks"),
+        }
+    }
+
+    pub(super) fn savepoint(&mut self, name: &str) -> Result<()> {
+        self.open()?;
+        let made_portals = self.made_portals;
+        let open = self.block("SAVEPOINT")?;
+        check_room(open.savepoints.len(), "savepoints")?;
+        let storage = blocking(open.storage.is_large(), || open.storage.savepoint())?;
+        open.savepoints.push(Mark {
+            name: name.to_owned(),
+            storage,
+            settings: open.settings.clone(),
+            actions: open.actions.len(),
+            made_portals,
+        });
+        Ok(())
+    }
+
+    pub(super) fn release(&mut self, name: &str) -> Result<()> {
+        self.open()?;
+        let open = self.block("RELEASE SAVEPOINT")?;
+        open.savepoints.truncate(open.find(name)?);
+        Ok(())
+    }
+
+    pub(super) fn roll_back_to(&mut self, name: &str) -> Result<()> {
+        let open = self.block("ROLLBACK TO SAVEPOINT")?;
+        let position = open.find(name)?;
+        open.savepoints.truncate(position + 1);
+        let mark = &open.savepoints[position];
+        open.storage.roll_back_to(&mark.storage);
+        open.actions.truncate(mark.actions);
+        (open.settings, open.has_failed) = (mark.settings.clone(), false);
+        let made_portals = mark.made_portals;
+        self.close_cursors_from(made_portals);
+        Ok(())
+    }
+}

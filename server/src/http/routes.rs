@@ -1,0 +1,185 @@
+//! The console's files, `POST /sql` and `/metrics` under the users of SQL, and the probes `/health` and `/ready`.
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::{Body, to_bytes};
+use axum::extract::{Request, State};
+use axum::http::header::{
+    AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, LOCATION, ORIGIN, X_CONTENT_TYPE_OPTIONS,
+};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderName, StatusCode, Uri};
+use axum::middleware::{map_request_with_state, map_response};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{any, get, post};
+use base64::prelude::*;
+use futures::StreamExt;
+use prometheus_client::metrics::gauge::ConstGauge;
+use stardb_session::Session;
+use stardb_syntax::memory_to_run;
+use stardb_types::value::Value;
+use stardb_types::{Code, Error, bail};
+
+use super::files::{self, Content};
+use super::statements;
+use crate::protocol::Gate;
+
+const MAX_SQL_BYTES: usize = 4 << 20;
+pub(super) const REQUEST_TIME: Duration = Duration::from_secs(30);
+const JSON: &str = "application/json";
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// Map tiles may come from anywhere, and the libraries from their CDN.
+const POLICY: &str = "default-src 'none'; script-src 'self' https://cdn.jsdelivr.net; worker-src blob:; connect-src *; \
+    style-src 'self' https://cdn.jsdelivr.net; img-src * data: blob:; frame-ancestors 'none'; form-action 'none'; base-uri 'none'";
+
+pub struct Console {
+    pub gate: Arc<Gate>,
+    /// The names that it answers to, besides `localhost` and any address.
+    pub hosts: Vec<String>,
+    pub tiles: Option<String>,
+    pub memory_limit: usize,
+}
+
+type Result<T> = std::result::Result<T, ErrorResponse>;
+
+/// An error as a line of JSON, with the status that fits its SQLSTATE.
+struct ErrorResponse(Error);
+
+impl From<Error> for ErrorResponse {
+    fn from(error: Error) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for ErrorResponse {
+    fn into_response(self) -> Response {
+        let status = match self.0.code {
+            Code::InvalidPassword => StatusCode::UNAUTHORIZED,
+            Code::InsufficientPrivilege => StatusCode::FORBIDDEN,
+            Code::UndefinedObject => StatusCode::NOT_FOUND,
+            Code::TooManyConnections => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::BAD_REQUEST,
+        };
+        (status, [(CONTENT_TYPE, JSON)], statements::error_line(&self.0) + "\n").into_response()
+    }
+}
+
+pub(super) fn router(console: Console) -> Router {
+    let console = Arc::new(console);
+    Router::new()
+        .route("/sql", post(sql))
+        .route("/metrics", get(metrics))
+        .route("/settings", get(settings))
+        .method_not_allowed_fallback(no_such_page)
+        .fallback(get(file).fallback(no_such_page))
+        .layer(map_request_with_state(console.clone(), check_site))
+        // A probe may come under any name, and learns nothing but this.
+        .route("/health", any(health))
+        .route("/ready", any(ready))
+        .layer(map_response(add_security_headers))
+        .with_state(console)
+}
+
+async fn add_security_headers(response: Response) -> impl IntoResponse {
+    ([(CONTENT_SECURITY_POLICY, POLICY), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-cache")], response)
+}
+
+fn header(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or_default())
+}
+
+/// Refuses a page of another site, and a name that someone else's DNS could point here.
+async fn check_site(State(console): State<Arc<Console>>, request: Request) -> Result<Request> {
+    let host = header(request.headers(), HOST).unwrap_or_default();
+    let is_ours = |name: &str| {
+        name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+            || console.hosts.iter().map(String::as_str).chain(["localhost"]).any(|own| own.eq_ignore_ascii_case(name))
+    };
+    if !host.parse::<Authority>().is_ok_and(|authority| is_ours(authority.host())) {
+        bail!(InsufficientPrivilege, "the console does not answer to this host name. Add it with --http-host");
+    }
+    if header(request.headers(), ORIGIN)
+        .is_some_and(|origin| origin.split_once("://").is_none_or(|(_, site)| site != host))
+    {
+        bail!(InsufficientPrivilege, "the console takes no requests from other sites");
+    }
+    Ok(request)
+}
+
+async fn log_in(console: &Console, headers: &HeaderMap) -> Result<Session> {
+    let decoded =
+        header(headers, AUTHORIZATION).and_then(|text| BASE64_STANDARD.decode(text.strip_prefix("Basic ")?).ok());
+    let decoded = decoded.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default();
+    let (user, password) = decoded.split_once(':').unwrap_or(("star", ""));
+    Ok(console.gate.log_in_with(user, password).await?)
+}
+
+fn probe_response(trouble: Option<&str>) -> Response {
+    let status = if trouble.is_some() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
+    (status, [(CONTENT_TYPE, "text/plain")], format!("{}\n", trouble.unwrap_or("ok"))).into_response()
+}
+
+async fn health(State(console): State<Arc<Console>>) -> Response {
+    probe_response(console.gate.frontend.node.trouble().await)
+}
+
+async fn ready(State(console): State<Arc<Console>>) -> Response {
+    probe_response(console.gate.frontend.node.unreadiness().await)
+}
+
+async fn no_such_page() -> Result<Response> {
+    bail!(UndefinedObject, "there is no such page")
+}
+
+async fn file(uri: Uri) -> Result<Response> {
+    match files::find(uri.path()) {
+        Some((Content::Here(bytes), media_type)) => Ok(([(CONTENT_TYPE, media_type)], *bytes).into_response()),
+        Some((Content::At(address), _)) => Ok((StatusCode::FOUND, [(LOCATION, *address)]).into_response()),
+        None => no_such_page().await,
+    }
+}
+
+async fn settings(State(console): State<Arc<Console>>, headers: HeaderMap) -> Result<impl IntoResponse> {
+    log_in(&console, &headers).await?;
+    Ok(([(CONTENT_TYPE, JSON)], serde_json::json!({"tiles": console.tiles}).to_string()))
+}
+
+async fn metrics(State(console): State<Arc<Console>>, headers: HeaderMap) -> Result<impl IntoResponse> {
+    log_in(&console, &headers).await?;
+    let mut registry = stardb_session::metrics(&console.gate.frontend);
+    registry.register("memory_limit_bytes", "The memory limit", ConstGauge::new(console.memory_limit as i64));
+    if let Some(bytes) = crate::memory::resident_bytes() {
+        registry.register("resident_bytes", "The process's resident memory", ConstGauge::new(bytes as i64));
+    }
+    if let Ok(files) = std::fs::read_dir("/proc/self/fd") {
+        registry.register("open_files", "The process's files and sockets", ConstGauge::new(files.count() as i64));
+    }
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &registry).map_err(Error::internal)?;
+    Ok(([(CONTENT_TYPE, OPEN_METRICS)], text))
+}
+
+/// The body is read only once the user is known.
+async fn sql(State(console): State<Arc<Console>>, headers: HeaderMap, body: Body) -> Result<impl IntoResponse> {
+    // No form can send this type, and another site's script needs a consent that is never given.
+    if header(&headers, CONTENT_TYPE) != Some("application/sql") {
+        bail!(ProtocolViolation, "the content type must be application/sql");
+    }
+    let place = console.gate.take_place()?;
+    let session = log_in(&console, &headers).await?;
+    let Ok(Ok(body)) = tokio::time::timeout(REQUEST_TIME, to_bytes(body, MAX_SQL_BYTES)).await else {
+        bail!(
+            ProgramLimitExceeded,
+            "the SQL must be at most {} MB, and arrive within {REQUEST_TIME:?}",
+            MAX_SQL_BYTES >> 20
+        );
+    };
+    let sql = Value::utf8(&body)?.to_owned();
+    let memory = session.memory().hold(memory_to_run(sql.as_bytes()))?;
+    let lines = statements::run(session, sql, (place, memory)).map(Ok::<_, Infallible>);
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)))
+}

@@ -1,0 +1,249 @@
+//! From one snapshot to the next.
+//!
+//! [`Committer::apply`] is the only way to a new commit, and [`Committer::publish`] makes it visible and puts it in the
+//! change feed. A lone node numbers its own commits: one thread takes the transactions that wait, logs them with one
+//! fsync, and publishes them together. A member of a cluster applies the commits that Raft has ordered.
+
+mod clock;
+mod ids;
+mod queue;
+mod store;
+mod transaction;
+mod writer;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use futures_channel::oneshot;
+use parking_lot::{Mutex, MutexGuard, RwLock};
+
+pub(crate) use self::clock::CommitClock;
+pub(crate) use self::ids::Ids;
+pub use self::ids::MAX_NODES;
+use self::queue::{OnCommit, Queue, Reply, Request, Work};
+pub(crate) use self::store::{MemoryBudget, SegmentStore};
+pub(crate) use self::transaction::as_conflict;
+pub use self::transaction::{Draft, Savepoint, Steps, Transaction};
+pub(crate) use self::writer::Writer;
+use crate::alarm::Alarm;
+use crate::disk::Record;
+use crate::snapshot::Step;
+use crate::{Change, ChangeFeed, Commit, CommitNumber, Error, Micros, Result, Snapshot, Stream, vital};
+
+/// A connection's thread may wait this long for the disk.
+const SHORT_COMMIT: Duration = Duration::from_millis(1);
+/// A head of this many segments does not wait for the next round of maintenance.
+const LONG_HEAD: usize = 64;
+
+pub(crate) struct Committer {
+    pub clock: CommitClock,
+    pub store: SegmentStore,
+    pub memory: MemoryBudget,
+    pub feed: Arc<ChangeFeed>,
+    /// Rings when a stream's head has grown long.
+    pub long_head: Alarm,
+    queue: Queue,
+    writer: Mutex<Writer>,
+    visible: RwLock<Arc<Snapshot>>,
+    committed_rows: AtomicU64,
+    large_segments: AtomicU64,
+}
+
+impl Committer {
+    pub fn new(
+        clock: CommitClock,
+        store: SegmentStore,
+        memory: MemoryBudget,
+        feed: ChangeFeed,
+        writer: Writer,
+        snapshot: Snapshot,
+    ) -> Self {
+        Self {
+            clock,
+            store,
+            memory,
+            feed: Arc::new(feed),
+            long_head: Alarm::default(),
+            queue: Queue::new(),
+            writer: Mutex::new(writer),
+            visible: RwLock::new(Arc::new(snapshot)),
+            committed_rows: 0.into(),
+            large_segments: 0.into(),
+        }
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.visible.read().clone()
+    }
+
+    /// No new snapshot appears while this is held.
+    pub fn lock_writer(&self) -> MutexGuard<'_, Writer> {
+        self.writer.lock()
+    }
+
+    pub fn is_replica(&self) -> bool {
+        self.store.ids.is_in_cluster()
+    }
+
+    /// How many rows have been committed since the start.
+    pub fn committed_rows(&self) -> u64 {
+        self.committed_rows.load(Ordering::Relaxed)
+    }
+
+    /// How many large segments have been committed since the start.
+    pub fn large_segments(&self) -> u64 {
+        self.large_segments.load(Ordering::Relaxed)
+    }
+
+    /// Makes the commit that follows a snapshot. `take_steps` applies a transaction's steps, and returns them.
+    /// After an error nothing has changed.
+    pub fn apply(
+        &self,
+        writer: &mut Writer,
+        before: &Snapshot,
+        time: Micros,
+        take_steps: impl FnOnce(&mut Snapshot, &mut Writer) -> Result<Vec<Step>>,
+    ) -> Result<Commit> {
+        let mut next = before.clone();
+        next.begin_commit(CommitNumber(before.commit.0 + 1), self.clock.get().after(before.time, time));
+        let steps = take_steps(&mut next, writer)?;
+        for segment in steps.iter().flat_map(Step::segments) {
+            segment.stamp(next.commit);
+            if let Some(file) = segment.file() {
+                writer.name(file);
+            }
+            self.large_segments.fetch_add(u64::from(!segment.is_small()), Ordering::Relaxed);
+            self.committed_rows.fetch_add(segment.rows() as u64, Ordering::Relaxed);
+        }
+        Ok(Commit { snapshot: Arc::new(next), steps: steps.into() })
+    }
+
+    /// Shows some durable commits to the readers and to the change feed. The caller holds the writer's lock.
+    pub fn publish(&self, commits: Vec<Commit>) {
+        if let Some(last) = commits.last() {
+            let before = self.jump_to(last.snapshot.clone());
+            self.feed.publish(&before, commits);
+        }
+    }
+
+    /// Makes the snapshot of a later commit visible, and returns the one before. The caller holds the writer's lock.
+    pub fn jump_to(&self, snapshot: Arc<Snapshot>) -> Arc<Snapshot> {
+        self.clock.get().advance_to(snapshot.time);
+        let has_long_head = snapshot.streams().any(|stream| stream.head().len() >= LONG_HEAD);
+        let before = std::mem::replace(&mut *self.visible.write(), snapshot);
+        if has_long_head {
+            self.long_head.ring();
+        }
+        before
+    }
+
+    /// Changes how a stream's rows are cut into segments, which is no commit. `rewrite` gets the stream's latest state,
+    /// and says whether to keep what it has done. Returns whether that was kept.
+    pub fn rewrite_stream(&self, stream: &Stream, rewrite: impl FnOnce(&mut Stream) -> Result<bool>) -> Result<bool> {
+        let _writer = self.writer.lock();
+        let mut next = Snapshot::clone(&self.snapshot());
+        let Ok(latest) = next.stream_mut(&stream.definition.name, stream.definition.id) else { return Ok(false) };
+        let is_kept = rewrite(latest)?;
+        if is_kept {
+            // The old snapshot is dropped after the readers' lock, since that may delete files.
+            let _before = std::mem::replace(&mut *self.visible.write(), Arc::new(next));
+        }
+        Ok(is_kept)
+    }
+
+    /// Commits on a lone node. A small transaction that has no company does so on the calling thread.
+    fn submit(&self, work: Work, on_commit: Option<OnCommit>) -> oneshot::Receiver<Result<CommitNumber>> {
+        let (sender, outcome) = oneshot::channel();
+        let reply = Reply { outcome: sender, on_commit };
+        let is_alone = matches!(work, Work::FewRows(_)) && self.queue.is_calm.load(Ordering::Relaxed);
+        match is_alone.then(|| self.writer.try_lock()).flatten() {
+            Some(mut writer) => self.commit_group(&mut writer, vec![Request { work, replies: vec![reply] }]),
+            None => self.queue.push(work, reply),
+        }
+        outcome
+    }
+
+    /// Commits a change of a lone node's own. A failure is logged, and stops all writes.
+    pub fn commit_change(&self, writer: &mut Writer, change: Change) -> Result<()> {
+        let work = Work::of_steps(&self.store, vec![Step::Change(change)])?;
+        self.commit_group(writer, vec![Request { work, replies: Vec::new() }]);
+        Ok(())
+    }
+
+    /// The commit thread's work, until [`Self::close`].
+    pub fn run(&self) {
+        while let Some(group) = self.queue.next_group() {
+            self.commit_group(&mut self.writer.lock(), group);
+        }
+    }
+
+    pub fn close(&self) {
+        self.queue.close();
+        self.feed.close();
+    }
+
+    /// A panic here may leave a commit in the log that the snapshot lacks, so it ends the process on any thread.
+    fn commit_group(&self, writer: &mut Writer, group: Vec<Request>) {
+        vital::run("committer", || self.commit_and_reply(writer, group));
+    }
+
+    fn commit_and_reply(&self, writer: &mut Writer, group: Vec<Request>) {
+        vital::begin_round("committer");
+        let start = Instant::now();
+        let (works, replies): (Vec<_>, Vec<_>) =
+            group.into_iter().map(|request| (request.work, request.replies)).unzip();
+        let outcomes = writer.check().and_then(|()| {
+            self.apply_and_log(writer, works).map_err(|error| {
+                tracing::error!(%error, "the log cannot be written");
+                Error::InDoubt(writer.failure.insert(error.to_string()).clone())
+            })
+        });
+        let outcomes = outcomes.unwrap_or_else(|error| vec![Err(error); replies.len()]);
+        let is_single = replies.iter().map(Vec::len).sum::<usize>() == 1;
+        let is_calm = is_single && start.elapsed() < SHORT_COMMIT && self.queue.is_idle();
+        self.queue.is_calm.store(is_calm, Ordering::Relaxed);
+        for (replies, outcome) in replies.into_iter().zip(outcomes) {
+            for reply in replies {
+                if let Some(action) = reply.on_commit.filter(|_| outcome.is_ok()) {
+                    action();
+                }
+                _ = reply.outcome.send(outcome.clone());
+            }
+        }
+    }
+
+    /// Gives each transaction's outcome. The outer error is the log's.
+    fn apply_and_log(&self, writer: &mut Writer, works: Vec<Work>) -> Result<Vec<Result<CommitNumber>>> {
+        let mut latest = self.snapshot();
+        let now = self.clock.time_for_commit();
+        let mut commits = Vec::new();
+        let mut logged = Vec::new();
+        let mut apply = |work: Work| {
+            let (steps, encoded) = work.into_steps(&self.store)?;
+            let commit = self.apply(writer, &latest, now, |next, _| {
+                // A step may move a manual clock, and replaying it must start from the time before that.
+                let time = next.time;
+                steps.iter().try_for_each(|step| next.apply(step))?;
+                logged.push((next.commit, time, encoded));
+                Ok(steps)
+            })?;
+            latest = commit.snapshot.clone();
+            commits.push(commit);
+            Ok(latest.commit)
+        };
+        let outcomes = works.into_iter().map(&mut apply).collect();
+        let next_id = self.store.ids.next();
+        let records: Vec<_> = logged
+            .iter()
+            .map(|(commit, time, steps)| Record { commit: *commit, time: *time, next_id, steps })
+            .collect();
+        if let Some(log) = writer.log.as_mut().filter(|_| !records.is_empty()) {
+            log.append(&records)?;
+        }
+        writer.logged_bytes +=
+            records.iter().map(|record| size_of::<Record>() + record.steps.len()).sum::<usize>() as u64;
+        self.publish(commits);
+        Ok(outcomes)
+    }
+}

@@ -1,0 +1,98 @@
+//! The transactions that wait to commit on a lone node.
+//!
+//! Those that only add a few rows to one stream become one commit, so that they share a segment and a log record.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures_channel::oneshot;
+use parking_lot::{Condvar, Mutex};
+
+use super::SegmentStore;
+use crate::snapshot::{Step, Unsealed};
+use crate::{CommitNumber, Result, disk};
+
+pub(crate) type OnCommit = Box<dyn FnOnce() + Send + Sync>;
+
+pub(super) struct Reply {
+    pub outcome: oneshot::Sender<Result<CommitNumber>>,
+    pub on_commit: Option<OnCommit>,
+}
+
+pub(crate) enum Work {
+    /// Steps, and their bytes for the log.
+    Steps(Vec<Step>, Vec<u8>),
+    FewRows(Unsealed),
+}
+
+impl Work {
+    pub fn of_steps(store: &SegmentStore, steps: Vec<Step>) -> Result<Self> {
+        let encoded = if store.directory.is_some() { disk::encode_steps(&steps)? } else { Vec::new() };
+        Ok(Self::Steps(steps, encoded))
+    }
+
+    pub fn into_steps(self, store: &SegmentStore) -> Result<(Vec<Step>, Vec<u8>)> {
+        match self {
+            Self::Steps(steps, encoded) => Ok((steps, encoded)),
+            Self::FewRows(rows) => {
+                let encoded = rows.as_data().map(|data| disk::encode_data(&rows.stream, data)).transpose()?;
+                let steps = vec![rows.seal(|segment| store.take_in(segment))?];
+                match encoded.filter(|_| steps[0].segments().iter().all(|segment| segment.is_small())) {
+                    Some(encoded) => Ok((steps, encoded)),
+                    None => Self::of_steps(store, steps)?.into_steps(store),
+                }
+            }
+        }
+    }
+}
+
+/// One commit, and the transactions that wait for it.
+pub(super) struct Request {
+    pub work: Work,
+    pub replies: Vec<Reply>,
+}
+
+/// The transactions that wait to commit. Each connection has at most one here.
+pub(crate) struct Queue {
+    /// `None` once the database is closing.
+    waiting: Mutex<Option<Vec<Request>>>,
+    arrived: Condvar,
+    /// Whether the last group was one transaction, and was quick.
+    pub is_calm: AtomicBool,
+}
+
+impl Queue {
+    pub fn new() -> Self {
+        Self { waiting: Mutex::new(Some(Vec::new())), arrived: Condvar::new(), is_calm: AtomicBool::new(false) }
+    }
+
+    pub fn close(&self) {
+        *self.waiting.lock() = None;
+        self.arrived.notify_one();
+    }
+
+    pub fn push(&self, work: Work, reply: Reply) {
+        self.is_calm.store(false, Ordering::Relaxed);
+        if let Some(waiting) = &mut *self.waiting.lock() {
+            match (waiting.last_mut(), work) {
+                (Some(Request { work: Work::FewRows(earlier), replies }), Work::FewRows(rows))
+                    if earlier.can_take(&rows) =>
+                {
+                    earlier.take(rows);
+                    replies.push(reply);
+                }
+                (_, work) => waiting.push(Request { work, replies: vec![reply] }),
+            }
+        }
+        self.arrived.notify_one();
+    }
+
+    pub fn next_group(&self) -> Option<Vec<Request>> {
+        let mut waiting = self.waiting.lock();
+        self.arrived.wait_while(&mut waiting, |waiting| waiting.as_ref().is_some_and(Vec::is_empty));
+        waiting.as_mut().map(std::mem::take)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.lock().as_ref().is_some_and(Vec::is_empty)
+    }
+}

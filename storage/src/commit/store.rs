@@ -1,0 +1,74 @@
+//! Where segments are kept: in files, and in memory as far as the limit allows.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::Ids;
+use crate::disk::Directory;
+use crate::segment::Cache;
+use crate::text::InvertedIndex;
+use crate::{Result, Segment};
+
+pub(crate) struct SegmentStore {
+    /// `None` keeps everything in memory.
+    pub directory: Option<Arc<Directory>>,
+    pub cache: Arc<Cache>,
+    pub ids: Arc<Ids>,
+}
+
+impl SegmentStore {
+    /// Writes a segment to a durable file, if the database has a directory.
+    pub fn give_file(&self, segment: &Arc<Segment>) -> Result<()> {
+        if let Some(directory) = &self.directory {
+            segment.settle(directory.write_segment(segment, self.ids.take(1))?, &self.cache);
+        }
+        Ok(())
+    }
+
+    /// Gives a large segment that is to be stored here its file, and meanwhile the rest of its text index.
+    pub fn take_in(&self, segment: &Arc<Segment>) -> Result<()> {
+        if segment.is_small() || segment.file().is_some() {
+            return Ok(());
+        }
+        let open = segment.open();
+        let text = open.text()?;
+        let mut written = Ok(());
+        rayon::in_place_scope(|scope| {
+            scope.spawn(|_| text.into_iter().for_each(InvertedIndex::complete));
+            written = self.give_file(segment);
+        });
+        written
+    }
+}
+
+/// The memory limit, and what counts against it besides the stored rows.
+pub(crate) struct MemoryBudget {
+    pub limit: usize,
+    uncommitted: AtomicUsize,
+    continuous: AtomicUsize,
+}
+
+impl MemoryBudget {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, uncommitted: 0.into(), continuous: 0.into() }
+    }
+
+    /// The rows of open transactions.
+    pub fn uncommitted_bytes(&self) -> usize {
+        self.uncommitted.load(Ordering::Relaxed)
+    }
+
+    /// Takes note that one transaction's rows have grown or shrunk.
+    pub fn resize_uncommitted(&self, before: usize, after: usize) {
+        self.uncommitted.fetch_add(after.wrapping_sub(before), Ordering::Relaxed);
+    }
+
+    /// What the continuous queries hold, for which rows leave memory.
+    pub fn continuous_bytes(&self) -> usize {
+        self.continuous.load(Ordering::Relaxed)
+    }
+
+    pub fn set_continuous_bytes(&self, bytes: usize) {
+        self.continuous.store(bytes, Ordering::Relaxed);
+    }
+}

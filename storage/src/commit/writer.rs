@@ -1,0 +1,36 @@
+//! What only the holder of the writer's lock may touch.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use crate::disk::{Log, Piece, PieceId};
+use crate::segment::SegmentFile;
+use crate::{Error, Result};
+
+/// Held while the next snapshot is made and published.
+pub(crate) struct Writer {
+    pub log: Option<Log>,
+    /// How much has been logged since the last checkpoint.
+    pub logged_bytes: u64,
+    /// In a cluster, the rows that wait for their commit.
+    pub staged: BTreeMap<PieceId, Piece>,
+    /// After a failed write or fsync nobody knows what the log holds, so nothing more is added.
+    pub failure: Option<String>,
+    /// The segment files that the checkpoint or the log names.
+    pub files: HashMap<u64, Arc<SegmentFile>>,
+    /// Those of them that the checkpoint which is being written does without.
+    pub unneeded: Vec<u64>,
+}
+
+impl Writer {
+    pub fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), |reason| Err(Error::Stopped(reason)))
+    }
+
+    /// Keeps a file until a checkpoint does without it.
+    pub fn name(&mut self, file: &Arc<SegmentFile>) {
+        file.set_named(true);
+        self.unneeded.retain(|id| *id != file.id);
+        self.files.insert(file.id, file.clone());
+    }
+}

@@ -1,0 +1,70 @@
+//! The work that must keep pace with the writers: merging the heads, and freeing what has expired.
+
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::install::merge;
+use super::{ROUND_EVERY, expiry, merges};
+use crate::commit::Committer;
+use crate::{Result, Stream};
+
+pub(crate) struct QuickMaintenance {
+    committer: Arc<Committer>,
+    /// Held during a round.
+    running: Mutex<()>,
+}
+
+impl QuickMaintenance {
+    pub fn new(committer: Arc<Committer>) -> Self {
+        Self { committer, running: Mutex::new(()) }
+    }
+
+    /// The thread's work, until its alarm is stopped.
+    pub fn run(&self) {
+        let alarm = &self.committer.long_head;
+        while alarm.wait(ROUND_EVERY) {
+            alarm.round("quick maintenance", || self.round());
+        }
+    }
+
+    /// No round runs while this is held.
+    pub fn pause(&self) -> MutexGuard<'_, ()> {
+        self.running.lock()
+    }
+
+    pub(super) fn round(&self) -> Result<()> {
+        let _alone = self.pause();
+        let committer = &*self.committer;
+        let snapshot = committer.snapshot();
+        let possible = committer.clock.possible_times();
+        // A node may be asked for the rows of a commit by another whose clock is behind its own.
+        let surely_past = if committer.is_replica() { snapshot.time.min(*possible.start()) } else { *possible.start() };
+        let now = *possible.end();
+        // One stream's damaged file must not keep the others from their upkeep.
+        let mut outcome = Ok(());
+        let mut for_each_stream = |work: &dyn Fn(&Stream) -> Result<()>| {
+            for stream in committer.snapshot().streams() {
+                outcome = work(stream).and(outcome.clone());
+            }
+        };
+        for_each_stream(&|stream| expiry::expire(committer, stream, stream.horizon(surely_past), now));
+        if !committer.is_replica() {
+            for_each_stream(&|stream| expiry::keep_to_size(committer, stream, now));
+        }
+        for_each_stream(&|stream| {
+            // What a deletion has left of a segment has no file yet.
+            if committer.store.directory.is_some() {
+                stream.sealed().iter().try_for_each(|segment| committer.store.take_in(segment))?;
+            }
+            merges::of_head(stream, now, committer.memory.limit)
+                .iter()
+                .try_for_each(|group| merge(committer, stream, group))
+        });
+        let snapshot = committer.snapshot();
+        let views = snapshot.streams().flat_map(|stream| stream.sealed()).map(|segment| segment.derived_bytes());
+        let others = committer.memory.uncommitted_bytes() + committer.memory.continuous_bytes();
+        committer.store.cache.set_pinned(snapshot.pinned_bytes() + views.sum::<usize>() + others);
+        outcome
+    }
+}
