@@ -15,7 +15,7 @@ use crate::raft::{
     AppendRequest, Checkpoints, Consensus, LogStore, PreVoteRequest, ProposeRequest, ReadIndexRequest, SnapshotRequest,
     TransferRequest, VoteRequest,
 };
-use crate::reads::{Order, Reads};
+use crate::reads::{Reads, WorkerScan};
 use crate::reports::{CountRequest, Reporter};
 use crate::router::{Router, StageRequest};
 use crate::rpc::{Peers, Request, Routes};
@@ -128,5 +128,5 @@ pub(crate) fn is_request(bytes: &[u8]) -> bool {
         | is::<StageRequest>(bytes)
         | is::<CountRequest>(bytes)
         | is::<OwnerRequest>(bytes)
-        | bincode::deserialize::<Order>(bytes).is_ok()
+        | bincode::deserialize::<WorkerScan>(bytes).is_ok()
 }

@@ -39,7 +39,7 @@ const IDLE_TICK: Micros = 5_000_000;
 
 /// What one node knows of a stream's load.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Report {
+pub struct LoadReport {
     /// The rows and queries that have come to it since its last report.
     sample: Sample,
     /// The rows in the cells that it leads, more by what their views cost.
@@ -49,7 +49,7 @@ pub struct Report {
 }
 
 #[derive(Default)]
-struct Memory {
+struct MonitorHistory {
     rates: HashMap<ObjectId, Sample>,
     strikes: HashMap<ObjectId, u32>,
     down_since: HashMap<NodeId, Instant>,
@@ -61,7 +61,7 @@ pub(crate) struct SamplesRequest(CommitNumber);
 
 impl Request for SamplesRequest {
     const NAME: &str = "samples";
-    type Reply = BTreeMap<ObjectId, Report>;
+    type Reply = BTreeMap<ObjectId, LoadReport>;
 }
 
 /// Asks the leader for the load on some leaves.
@@ -86,7 +86,7 @@ impl Monitor {
         Arc::new(Self { consensus, sampler, router, loads: Mutex::default() })
     }
 
-    fn take_samples(&self) -> BTreeMap<ObjectId, Report> {
+    fn take_samples(&self) -> BTreeMap<ObjectId, LoadReport> {
         let mut samples = self.sampler.take();
         let replica = self.consensus.machine.lock();
         let (snapshot, state) = (self.consensus.database.snapshot(), &replica.state);
@@ -96,8 +96,10 @@ impl Monitor {
         let led: Vec<_> = led.collect();
         drop(replica);
         let report = |(id, cells): (ObjectId, stardb_storage::space::CellRanges)| {
-            let (stream, mut report) =
-                (snapshot.stream(id)?, Report { sample: samples.remove(&id).unwrap_or_default(), ..Report::default() });
+            let (stream, mut report) = (
+                snapshot.stream(id)?,
+                LoadReport { sample: samples.remove(&id).unwrap_or_default(), ..LoadReport::default() },
+            );
             let cost =
                 1.0 + stream.views().iter().map(|view| view.bytes).sum::<usize>() as f64 / stream.bytes().max(1) as f64;
             for segment in stream.segments().filter(|segment| *segment.span().end() >= stream.horizon(snapshot.time)) {
@@ -130,12 +132,12 @@ impl Monitor {
     }
 
     pub async fn run(self: &Arc<Self>) {
-        let (mut memory, mut last) = (Memory::default(), Instant::now());
+        let (mut memory, mut last) = (MonitorHistory::default(), Instant::now());
         loop {
             sleep(ROUND).await;
             let seconds = std::mem::replace(&mut last, Instant::now()).elapsed().as_secs_f64();
             if !self.consensus.raft.is_leader() {
-                memory = Memory::default();
+                memory = MonitorHistory::default();
                 self.loads.lock().clear();
             } else if let Err(error) = self.monitor_once(&mut memory, seconds).await {
                 tracing::debug!(%error, "the monitor has missed a round");
@@ -143,19 +145,19 @@ impl Monitor {
         }
     }
 
-    async fn monitor_once(self: &Arc<Self>, memory: &mut Memory, seconds: f64) -> Result<()> {
+    async fn monitor_once(self: &Arc<Self>, memory: &mut MonitorHistory, seconds: f64) -> Result<()> {
         // The sizes that are reported must not be older than the streams that they are held against.
         let snapshot = self.consensus.database.snapshot();
         let (up, workers) = {
             let state = &self.consensus.machine.lock().state;
-            let (up, down): (Vec<_>, Vec<_>) = state.seats.keys().copied().partition(|node| state.is_up(*node));
+            let (up, down): (Vec<_>, Vec<_>) = state.nodes.keys().copied().partition(|node| state.is_up(*node));
             memory.down_since.retain(|node, _| down.contains(node));
             let mut is_gone = |node| {
                 down.contains(&node)
                     && (!state.has_cells(node)
                         || memory.down_since.entry(node).or_insert_with(Instant::now).elapsed() > GRACE)
             };
-            let workers = state.seats.iter().filter(|(node, seat)| !seat.is_leaving && !is_gone(**node));
+            let workers = state.nodes.iter().filter(|(node, seat)| !seat.is_leaving && !is_gone(**node));
             (up, workers.map(|(node, _)| *node).collect::<Vec<_>>())
         };
         let reports =
@@ -169,7 +171,7 @@ impl Monitor {
         self.loads.lock().retain(|id, _| placements.contains_key(id));
         for (id, placement) in placements.iter().filter(|_| !workers.is_empty()) {
             let Some(stream) = snapshot.stream(*id) else { continue };
-            let mut all = Report::default();
+            let mut all = LoadReport::default();
             for report in reports.iter_mut().filter_map(|reports| reports.remove(id)) {
                 all.sample.arriving.extend(report.sample.arriving);
                 all.sample.queries.extend(report.sample.queries);
@@ -222,7 +224,7 @@ impl Monitor {
         if let Some(rows) = excess_ahead(&sizes, now, max_size) {
             transaction.change(Change::CutOff { name: name.clone(), id, rows })?;
         } else if let Some(floor) = floor_for(&sizes, now, max_size) {
-            transaction.change(Change::Cut { name: name.clone(), id, floor, rewritten })?;
+            transaction.change(Change::HideBefore { name: name.clone(), id, floor, rewritten })?;
         }
         if transaction.has_writes() { self.router.commit(transaction, Vec::new()).await } else { Ok(()) }
     }
@@ -251,8 +253,11 @@ fn fade<T>(rates: &mut Vec<(T, f64)>, counts: Vec<(T, f64)>, seconds: f64) {
 }
 
 impl Handler<SamplesRequest> for Monitor {
-    async fn handle(self: &Arc<Self>, SamplesRequest(commit): SamplesRequest) -> Result<BTreeMap<ObjectId, Report>> {
-        self.consensus.reach(commit).await?;
+    async fn handle(
+        self: &Arc<Self>,
+        SamplesRequest(commit): SamplesRequest,
+    ) -> Result<BTreeMap<ObjectId, LoadReport>> {
+        self.consensus.wait_for_commit(commit).await?;
         self.consensus.in_background(self, |monitor| Ok(monitor.take_samples())).await
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use arrow::array::AsArray;
 use futures::TryStreamExt;
-use stardb_query::scan::remote::Errand;
+use stardb_query::scan::remote::ScanRequest;
 use stardb_storage::space::CellRanges;
 use stardb_storage::{CommitNumber, Segment, Snapshot, Stream};
 use stardb_types::Result;
@@ -14,25 +14,25 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::placement::Leaf;
 use crate::raft::{Checkpoints, Consensus, RETRY};
 use crate::reads::Reads;
-use crate::state::{Command, Placements, Replica};
+use crate::state::{Command, Placements, ReplicatedState};
 
 /// Rewriting a segment waits this long for more of its cells to go.
 const FORGET_EVERY: Duration = Duration::from_secs(10);
 
 /// Some cells of a stream as of a commit, and the earlier commit up to which their rows are lacking.
-struct Lack {
+struct MissingCells {
     stream: Arc<Stream>,
     commit: CommitNumber,
     cells: CellRanges,
     since: CommitNumber,
 }
 
-fn joined_since(replica: &Replica, leaf: &Leaf) -> Option<CommitNumber> {
+fn joined_since(replica: &ReplicatedState, leaf: &Leaf) -> Option<CommitNumber> {
     leaf.joining.iter().find(|(node, _)| *node == replica.id).map(|(_, since)| *since)
 }
 
 /// A lack for each stream that has any, so that one whose source is lost does not hold up the others.
-fn lacks(replica: &Replica, snapshot: &Snapshot) -> Vec<Lack> {
+fn missing_cells(replica: &ReplicatedState, snapshot: &Snapshot) -> Vec<MissingCells> {
     let mut lacks = Vec::new();
     for (id, placement) in replica.state.placements.iter() {
         let since = |leaf: &Leaf| {
@@ -40,7 +40,7 @@ fn lacks(replica: &Replica, snapshot: &Snapshot) -> Vec<Lack> {
         };
         if let (Some(first), Some(stream)) = (placement.leaves.iter().filter_map(since).min(), snapshot.stream(*id)) {
             let cells = placement.cells(|leaf| since(leaf) == Some(first));
-            lacks.push(Lack { stream: stream.clone(), commit: snapshot.commit, cells, since: first });
+            lacks.push(MissingCells { stream: stream.clone(), commit: snapshot.commit, cells, since: first });
         }
     }
     lacks
@@ -61,7 +61,7 @@ impl CellMover {
             let lacks = {
                 let replica = self.consensus.machine.lock();
                 seen = replica.state.placements.clone();
-                lacks(&replica, &self.consensus.database.snapshot())
+                missing_cells(&replica, &self.consensus.database.snapshot())
             };
             for lack in lacks {
                 if let Err(error) = self.copy(lack).await {
@@ -78,14 +78,15 @@ impl CellMover {
         }
     }
 
-    async fn copy(self: &Arc<Self>, Lack { stream, commit, cells, since }: Lack) -> Result<()> {
+    async fn copy(self: &Arc<Self>, MissingCells { stream, commit, cells, since }: MissingCells) -> Result<()> {
         let (id, mut segments) = (stream.definition.id, Vec::new());
-        let mut batches = self.reads.run_errand(commit, Errand::copy(stream.definition.clone(), cells.clone(), since));
+        let mut batches =
+            self.reads.run_scan(commit, ScanRequest::copy(stream.definition.clone(), cells.clone(), since));
         while let Some(batch) = batches.try_next().await? {
             let take_in = self.consensus.in_background(self, move |mover| {
                 let segments = batch.column(0).as_binary::<i64>().iter().flatten().map(|bytes| {
                     let segment = Segment::decode(bytes)?;
-                    mover.consensus.database.take_in(&segment).map(|()| segment)
+                    mover.consensus.database.index_and_write(&segment).map(|()| segment)
                 });
                 Ok(segments.collect::<Result<Vec<_>, _>>()?)
             });

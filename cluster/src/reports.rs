@@ -101,7 +101,7 @@ impl Reporter {
         }
         let (leader, replica) = (self.consensus.leader().filter(|_| !is_cut_off), self.consensus.machine.lock());
         let voters: Vec<_> = replica.state.membership.voter_ids().collect();
-        let nodes = replica.state.seats.iter().map(|(id, seat)| {
+        let nodes = replica.state.nodes.iter().map(|(id, seat)| {
             let led = || partitions.iter().filter(|leaf| leaf.replicas.first() == Some(id));
             let held = partitions.iter().filter(|leaf| leaf.replicas.contains(id));
             NodeReport {
@@ -134,7 +134,7 @@ impl Reporter {
 
 impl Handler<CountRequest> for Reporter {
     async fn handle(self: &Arc<Self>, CountRequest(commit, leaves): CountRequest) -> Result<Counts> {
-        self.consensus.reach(commit).await?;
+        self.consensus.wait_for_commit(commit).await?;
         let count = move |reporter: &Arc<Self>| {
             let database = &reporter.consensus.database;
             Ok((count_rows(database, &leaves)?, reporter.peers.sent_bytes(), database.clock().skew()))

@@ -13,7 +13,9 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use stardb_functions::blocking;
 use stardb_storage::space::CellRanges;
-use stardb_storage::{CommitNumber, Draft, ObjectId, Piece, PieceId, QueryDefinition, Segment, Snapshot, Transaction};
+use stardb_storage::{
+    CommitNumber, ObjectId, Piece, PieceId, PreparedTransaction, QueryDefinition, Segment, Snapshot, Transaction,
+};
 use stardb_types::{Error, Result, bail};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, sleep, timeout};
@@ -24,7 +26,7 @@ use crate::raft::{Consensus, PATIENCE, RETRY, in_doubt, left};
 use crate::reads::no_copy;
 use crate::rpc::{Handler, Request};
 use crate::sampling::{LoadSampler, weighted_keys};
-use crate::state::{Command, Outcome, Replica, Route, Ticket, Write};
+use crate::state::{Command, ProposalId, ProposalOutcome, ReplicatedState, Route, Write};
 
 /// The most that a transaction may change in tables and the catalog.
 const MAX_ENTRY_BYTES: usize = 256 << 20;
@@ -68,9 +70,9 @@ impl Request for StageRequest {
     type Reply = ();
 }
 
-fn has_room(replica: &Replica, snapshot: &Snapshot, relations: &[ObjectId]) -> bool {
+fn has_room(replica: &ReplicatedState, snapshot: &Snapshot, relations: &[ObjectId]) -> bool {
     let latest = &replica.history.latest;
-    let page = &replica.state.page;
+    let page = &replica.state.progress;
     let is_near = |paged: CommitNumber, room: u64| {
         let rows = latest.rows - replica.history.at(paged).unwrap_or(replica.history.first()).rows;
         latest.number.0.saturating_sub(paged.0) < room * MAX_LAG_COMMITS && rows < room as usize * MAX_LAG_ROWS
@@ -105,7 +107,7 @@ impl Router {
     ) -> Result<()> {
         let router = self.clone();
         if !transaction.is_few_rows() || !notifications.is_empty() {
-            let draft = blocking(transaction.is_large(), || transaction.into_draft())?;
+            let draft = blocking(transaction.is_large(), || transaction.prepare())?;
             let commit = async move { router.commit_draft(draft, notifications).await };
             return self.consensus.tasks.spawn(commit).await.map_err(|_| in_doubt())?;
         }
@@ -123,20 +125,25 @@ impl Router {
                 // A group that waits for a lost node must not hold up those for other cells.
                 let _turn = timeout(2 * RETRY, router.groups.turns.acquire()).await;
                 let Group { transaction, replies } = router.groups.waiting.lock().remove(0);
-                let outcome = async { router.commit_draft(transaction.into_draft()?, Vec::new()).await }.await;
+                let outcome = async { router.commit_draft(transaction.prepare()?, Vec::new()).await }.await;
                 replies.into_iter().for_each(|reply| _ = reply.send(outcome.clone()));
             });
         }
         outcome.await.map_err(|_| in_doubt())?
     }
 
-    async fn commit_draft(self: &Arc<Self>, draft: Draft, notifications: Vec<Notification>) -> Result<()> {
+    async fn commit_draft(
+        self: &Arc<Self>,
+        draft: PreparedTransaction,
+        notifications: Vec<Notification>,
+    ) -> Result<()> {
         if draft.steps.bytes() > MAX_ENTRY_BYTES {
             bail!(ProgramLimitExceeded, "a transaction in a cluster may change {} MB of tables", MAX_ENTRY_BYTES >> 20);
         }
         let rows = draft.rows.iter().map(|(_, segment)| segment.rows()).sum();
         let (draft, unsent) = (Arc::new(draft), Write { rows, notifications, ..Write::default() });
-        let (mut ticket, mut write, mut round, mut failing) = (self.consensus.ticket(), unsent.clone(), 0, None);
+        let (mut ticket, mut write, mut round, mut failing) =
+            (self.consensus.new_proposal_id(), unsent.clone(), 0, None);
         loop {
             let attempt = async {
                 let shares = self.route(&draft, &mut write.routes)?;
@@ -146,14 +153,14 @@ impl Router {
                     .await
             };
             let error = match attempt.await {
-                Ok(Outcome::Stale) => continue,
-                Ok(Outcome::Void) if !self.consensus.has_left() => {
-                    (ticket, write) = (self.consensus.ticket(), unsent.clone());
+                Ok(ProposalOutcome::Stale) => continue,
+                Ok(ProposalOutcome::Void) if !self.consensus.has_left() => {
+                    (ticket, write) = (self.consensus.new_proposal_id(), unsent.clone());
                     sleep(RETRY / 10).await;
                     continue;
                 }
-                Ok(Outcome::Void) => left(),
-                Ok(Outcome::Refused(conflict)) => return Err(conflict),
+                Ok(ProposalOutcome::Void) => left(),
+                Ok(ProposalOutcome::Refused(conflict)) => return Err(conflict),
                 Ok(_) => break,
                 Err(error) => error,
             };
@@ -185,7 +192,7 @@ impl Router {
     }
 
     /// Finds the leaves that the rows are in, and what the nodes of those have still to get.
-    fn route(&self, draft: &Draft, routes: &mut BTreeMap<ObjectId, Route>) -> Result<Shares> {
+    fn route(&self, draft: &PreparedTransaction, routes: &mut BTreeMap<ObjectId, Route>) -> Result<Shares> {
         let mut shares = Shares::new();
         for stream in draft.snapshot.streams() {
             let id = stream.definition.id;
@@ -233,9 +240,9 @@ impl Router {
     /// Sends each node its share, all at once, and notes those that have got all of theirs.
     async fn stage(
         self: &Arc<Self>,
-        draft: &Arc<Draft>,
+        draft: &Arc<PreparedTransaction>,
         shares: Shares,
-        ticket: Ticket,
+        ticket: ProposalId,
         round: &mut u32,
         write: &mut Write,
     ) -> Result<()> {
@@ -276,7 +283,7 @@ impl Router {
         self: &Arc<Self>,
         node: NodeId,
         id: PieceId,
-        draft: &Arc<Draft>,
+        draft: &Arc<PreparedTransaction>,
         chunk: std::ops::Range<usize>,
         cells: &Arc<BTreeMap<ObjectId, CellRanges>>,
     ) -> Result<bool> {

@@ -7,21 +7,22 @@ use arrow::datatypes::Schema;
 use futures::TryStreamExt;
 use stardb_continuous as continuous;
 use stardb_functions::scalar::space;
-use stardb_query::Env;
+use stardb_query::PlanContext;
 use stardb_query::binder::Plan;
 use stardb_query::binder::scalar::{self, Compiled};
 use stardb_storage::space::{Predicate, WGS84};
 use stardb_storage::text::StopWords;
 use stardb_storage::{
-    Change, Column, Computed, Layout, Micros, Relation, StreamDefinition, TableDefinition, Transaction, Type, Uses,
+    Change, Column, Computed, IndexedColumns, LookupSources, Micros, Relation, StreamDefinition, TableDefinition,
+    Transaction, Type,
 };
-use stardb_syntax::{Alteration, ColumnSpec, Definition, Kind, Object, Options, Query, parse_expression};
+use stardb_syntax::{Alteration, ColumnSpec, Definition, Object, ObjectKind, Options, Query, parse_expression};
 use stardb_types::value::{Interval, Value};
 use stardb_types::{Code, Error, Result, bail, parse_size};
 
 use crate::dropping::drop;
 use crate::write::{Target, compile_generated};
-use crate::{Outcome, topic_model};
+use crate::{StatementOutcome, topic_model};
 
 const MAX_COLUMNS: usize = 1600;
 const MAX_RELATIONS: usize = 10_000;
@@ -30,7 +31,11 @@ const DEFAULT_REPLICAS: usize = 2;
 const MAX_REPLICAS: usize = 5;
 const SMALLEST_MAX_SIZE: usize = 64 << 10;
 
-pub(crate) async fn run(definition: &Definition, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Outcome> {
+pub(crate) async fn run(
+    definition: &Definition,
+    env: &Arc<PlanContext>,
+    transaction: &mut Transaction,
+) -> Result<StatementOutcome> {
     let tag = match definition {
         Definition::Create { name, if_not_exists, object } => {
             return create(name, *if_not_exists, object, env, transaction).await;
@@ -54,33 +59,33 @@ pub(crate) async fn run(definition: &Definition, env: &Arc<Env>, transaction: &m
             "TRUNCATE TABLE".to_owned()
         }
     };
-    Ok(Outcome::Done(tag))
+    Ok(StatementOutcome::Done(tag))
 }
 
 async fn create(
     name: &str,
     if_not_exists: bool,
     object: &Object,
-    env: &Arc<Env>,
+    env: &Arc<PlanContext>,
     transaction: &mut Transaction,
-) -> Result<Outcome> {
+) -> Result<StatementOutcome> {
     let (kind, exists) = match object {
-        Object::Region(_) => (Kind::Region, env.eval.snapshot.region(name).is_some()),
-        Object::Model { .. } => (Kind::Model, env.eval.snapshot.models().contains_key(name)),
-        Object::Stream { .. } => (Kind::Stream, env.eval.snapshot.relation(name).is_some()),
-        Object::Table { .. } | Object::TableAs(_) => (Kind::Table, env.eval.snapshot.relation(name).is_some()),
-        Object::Query(..) => (Kind::Query, env.eval.snapshot.relation(name).is_some()),
+        Object::Region(_) => (ObjectKind::Region, env.eval.snapshot.region(name).is_some()),
+        Object::Model { .. } => (ObjectKind::Model, env.eval.snapshot.models().contains_key(name)),
+        Object::Stream { .. } => (ObjectKind::Stream, env.eval.snapshot.relation(name).is_some()),
+        Object::Table { .. } | Object::TableAs(_) => (ObjectKind::Table, env.eval.snapshot.relation(name).is_some()),
+        Object::Query(..) => (ObjectKind::Query, env.eval.snapshot.relation(name).is_some()),
     };
     let tag = format!("CREATE {}", kind.words());
     if exists && if_not_exists {
         env.eval.client.notice(format_args!("\"{name}\" already exists, skipping"))?;
-        return Ok(Outcome::Done(tag));
+        return Ok(StatementOutcome::Done(tag));
     }
     match kind {
-        Kind::Query if env.eval.snapshot.query_count() >= MAX_QUERIES => {
+        ObjectKind::Query if env.eval.snapshot.query_count() >= MAX_QUERIES => {
             bail!(ProgramLimitExceeded, "a database holds at most {MAX_QUERIES} continuous queries")
         }
-        Kind::Query | Kind::Model => {}
+        ObjectKind::Query | ObjectKind::Model => {}
         _ if env.eval.snapshot.stored_count() + env.eval.snapshot.regions().count() >= MAX_RELATIONS => {
             bail!(ProgramLimitExceeded, "a database holds at most {MAX_RELATIONS} streams, tables and regions")
         }
@@ -94,7 +99,7 @@ async fn create(
                 id,
                 name,
                 columns,
-                layout,
+                indexed: layout,
                 stop_words: StopWords::english(),
                 retention: None,
                 max_size: None,
@@ -134,14 +139,19 @@ async fn create(
             }
             let program = continuous::define(id, name, query, continuous::limits(options)?, env).await?;
             transaction.change(Change::CreateQuery(program.definition.clone()))?;
-            return Ok(Outcome::CreatedQuery(program));
+            return Ok(StatementOutcome::CreatedQuery(program));
         }
     };
     transaction.change(change)?;
-    Ok(Outcome::Done(tag))
+    Ok(StatementOutcome::Done(tag))
 }
 
-async fn table_as(name: String, query: &Query, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Outcome> {
+async fn table_as(
+    name: String,
+    query: &Query,
+    env: &Arc<PlanContext>,
+    transaction: &mut Transaction,
+) -> Result<StatementOutcome> {
     let plan = Plan::new(query.snapshot_only()?, env)?;
     let columns: Vec<_> =
         plan.columns.iter().map(|column| Column::new(&column.name, column.data_type.clone())).collect();
@@ -155,7 +165,7 @@ async fn table_as(name: String, query: &Query, env: &Arc<Env>, transaction: &mut
         target.store(transaction, Vec::new(), &batch, |error, _| error)?;
         count += batch.num_rows();
     }
-    Ok(Outcome::Done(format!("SELECT {count}")))
+    Ok(StatementOutcome::Done(format!("SELECT {count}")))
 }
 
 fn position_of(columns: &[Column], name: &str) -> Result<usize> {
@@ -176,7 +186,7 @@ fn check_names(columns: &[Column]) -> Result<()> {
     }
 }
 
-fn declared_columns(specs: &[ColumnSpec], env: &Arc<Env>) -> Result<Vec<Column>> {
+fn declared_columns(specs: &[ColumnSpec], env: &Arc<PlanContext>) -> Result<Vec<Column>> {
     let column = |spec: &ColumnSpec| {
         let computed = match (spec.default.clone(), spec.generated.clone()) {
             (Some(_), Some(_)) => {
@@ -186,7 +196,7 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<Env>) -> Result<Vec<Column>>
                 expression,
                 zone: env.eval.settings.get("TimeZone")?.to_owned(),
                 regions: Default::default(),
-                uses: Uses::default(),
+                uses: LookupSources::default(),
             }),
             (default, None) => default.map(Computed::Default),
         };
@@ -196,7 +206,7 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<Env>) -> Result<Vec<Column>>
     check_names(&columns)?;
     for (position, spec) in specs.iter().enumerate() {
         // Each column has a trail of its own of what it uses.
-        let env = &Arc::new(Env::at(
+        let env = &Arc::new(PlanContext::at(
             env.runtime.clone(),
             env.eval.snapshot.clone(),
             env.eval.settings.clone(),
@@ -215,14 +225,18 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<Env>) -> Result<Vec<Column>>
         if let Some(Computed::Generated { regions, uses, .. }) = &mut columns[position].computed {
             (*regions, *uses) = (
                 env.dependencies.regions_used(),
-                Uses { tables: env.dependencies.reads(), models: env.dependencies.models() },
+                LookupSources { tables: env.dependencies.reads(), models: env.dependencies.models() },
             );
         }
     }
     Ok(columns)
 }
 
-fn stream_columns(specs: &[ColumnSpec], options: &Options, env: &Arc<Env>) -> Result<(Vec<Column>, Layout)> {
+fn stream_columns(
+    specs: &[ColumnSpec],
+    options: &Options,
+    env: &Arc<PlanContext>,
+) -> Result<(Vec<Column>, IndexedColumns)> {
     let mut columns = declared_columns(specs, env)?;
     let choose = |option: &str, fits: fn(&Type) -> bool, wanted: &str, default: Option<usize>| {
         let Some((_, value)) = options.iter().rfind(|(name, _)| name == option) else { return Ok(default) };
@@ -251,7 +265,7 @@ fn stream_columns(specs: &[ColumnSpec], options: &Options, env: &Arc<Env>) -> Re
         *srid = Some(WGS84);
     }
     check_names(&columns)?;
-    Ok((columns, Layout { time, location, keywords }))
+    Ok((columns, IndexedColumns { time, location, keywords }))
 }
 
 fn set_option(stream: &mut StreamDefinition, option: &str, value: Option<&str>) -> Result<()> {
@@ -303,7 +317,12 @@ fn set_option(stream: &mut StreamDefinition, option: &str, value: Option<&str>) 
     Ok(())
 }
 
-fn alter_stream(name: &str, changes: &[Alteration], env: &Arc<Env>, transaction: &mut Transaction) -> Result<()> {
+fn alter_stream(
+    name: &str,
+    changes: &[Alteration],
+    env: &Arc<PlanContext>,
+    transaction: &mut Transaction,
+) -> Result<()> {
     let Relation::Stream(stream) = Target::new(name, env)?.relation else {
         return Err(Error::unsupported("altering a table").hint("Use CREATE TABLE ... AS."));
     };

@@ -2,12 +2,18 @@
 
 use std::sync::Arc;
 
-use stardb_query::Env;
+use stardb_query::PlanContext;
 use stardb_storage::{Change, QueryDefinition, Relation, Transaction};
-use stardb_syntax::Kind;
+use stardb_syntax::ObjectKind;
 use stardb_types::{Code, Result, bail};
 
-fn drop_model(name: &str, if_exists: bool, cascade: bool, env: &Env, transaction: &mut Transaction) -> Result<()> {
+fn drop_model(
+    name: &str,
+    if_exists: bool,
+    cascade: bool,
+    env: &PlanContext,
+    transaction: &mut Transaction,
+) -> Result<()> {
     if if_exists && !env.eval.snapshot.models().contains_key(name) {
         return env.eval.client.notice(format_args!("topic model \"{name}\" does not exist, skipping"));
     }
@@ -19,39 +25,39 @@ fn drop_model(name: &str, if_exists: bool, cascade: bool, env: &Env, transaction
 
 fn drop_readers<'a>(
     readers: impl Iterator<Item = &'a Arc<QueryDefinition>>,
-    env: &Env,
+    env: &PlanContext,
     transaction: &mut Transaction,
 ) -> Result<()> {
     for reader in readers {
         if transaction.catalog()?.relation(&reader.name).is_some() {
             env.eval.client.notice(format_args!("drop cascades to continuous query {}", reader.name))?;
-            drop(Kind::Query, &reader.name, false, true, env, transaction)?;
+            drop(ObjectKind::Query, &reader.name, false, true, env, transaction)?;
         }
     }
     Ok(())
 }
 
 pub(crate) fn drop(
-    kind: Kind,
+    kind: ObjectKind,
     name: &str,
     if_exists: bool,
     cascade: bool,
-    env: &Env,
+    env: &PlanContext,
     transaction: &mut Transaction,
 ) -> Result<()> {
     let (catalog, noun) = (transaction.catalog()?, kind.words().to_lowercase());
     let relation = match (kind, catalog.relation(name)) {
-        (Kind::Model, _) => return drop_model(name, if_exists, cascade, env, transaction),
-        (Kind::Region, _) if catalog.region(name).is_some() => {
+        (ObjectKind::Model, _) => return drop_model(name, if_exists, cascade, env, transaction),
+        (ObjectKind::Region, _) if catalog.region(name).is_some() => {
             return Ok(transaction.change(Change::DropRegion { name: name.to_owned() })?);
         }
-        (Kind::Region, _) | (_, None) if if_exists => {
+        (ObjectKind::Region, _) | (_, None) if if_exists => {
             return env.eval.client.notice(format_args!("{noun} \"{name}\" does not exist, skipping"));
         }
-        (Kind::Region, _) => bail!(UndefinedObject, "region \"{name}\" does not exist"),
+        (ObjectKind::Region, _) => bail!(UndefinedObject, "region \"{name}\" does not exist"),
         (_, None) => bail!(UndefinedTable, "{noun} \"{name}\" does not exist"),
         // Tools see a stream as a table.
-        (Kind::Table, Some(relation @ Relation::Stream(_))) => relation,
+        (ObjectKind::Table, Some(relation @ Relation::Stream(_))) => relation,
         (_, Some(relation)) if relation.kind() == noun => relation,
         (_, Some(relation)) => {
             let error = Code::WrongObjectType.error(format_args!("\"{name}\" is not a {noun}"));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use stardb_continuous as continuous;
 use stardb_functions::blocking;
-use stardb_query::Env;
+use stardb_query::PlanContext;
 use stardb_query::binder::{Plan, scalar};
 use stardb_storage::{QueryLimits, Snapshot, Transaction, Type};
 use stardb_syntax::{Definition, Expression, Object, Statement, select_columns};
@@ -13,7 +13,7 @@ use stardb_types::{Error, OutputColumn, Result, Rows, bail};
 
 use crate::copy::{CopyIn, CopyOut};
 use crate::write::{self, RowCache, Written};
-use crate::{Outcome, ddl};
+use crate::{StatementOutcome, ddl};
 
 /// The look at the database that a statement needs.
 pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Result<Arc<Snapshot>> {
@@ -31,20 +31,20 @@ pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Res
 pub async fn execute(
     statement: &Statement,
     cache: Option<&RowCache>,
-    env: &Arc<Env>,
+    env: &Arc<PlanContext>,
     transaction: &mut Transaction,
-) -> Result<Outcome> {
+) -> Result<StatementOutcome> {
     if let Statement::Insert(insert) = statement
         && let Some(cache) = cache
         && cache.insert(insert, env, transaction)?
     {
-        return Ok(Outcome::Done("INSERT 0 1".to_owned()));
+        return Ok(StatementOutcome::Done("INSERT 0 1".to_owned()));
     }
     if let Some((verb, written)) = write(statement, env, transaction).await? {
         let tag = format!("{verb} {}", written.count);
         return Ok(match written.returning {
-            Some(plan) => Outcome::Rows(plan.run().await?, Some(tag)),
-            None => Outcome::Done(tag),
+            Some(plan) => StatementOutcome::Rows(plan.run().await?, Some(tag)),
+            None => StatementOutcome::Done(tag),
         });
     }
     Ok(match statement {
@@ -52,9 +52,9 @@ pub async fn execute(
             let id = transaction.new_id();
             let program =
                 Box::pin(continuous::define(id, format!("sync_{}", id.0), query, QueryLimits::default(), env)).await?;
-            Outcome::StartedQuery(program.clone(), Box::pin(program.first_answer(env)).await?)
+            StatementOutcome::StartedQuery(program.clone(), Box::pin(program.first_answer(env)).await?)
         }
-        Statement::Query(query) => Outcome::Rows(Plan::new(&query.body, env)?.run().await?, None),
+        Statement::Query(query) => StatementOutcome::Rows(Plan::new(&query.body, env)?.run().await?, None),
         Statement::Explain { query, analyze } => {
             let (mut lines, is_evaluated) =
                 if query.is_continuous() { continuous::explain(query, env)? } else { (Vec::new(), true) };
@@ -74,10 +74,10 @@ pub async fn execute(
                 }
             }
             let rows: Vec<_> = lines.into_iter().map(|line| vec![line.into()]).collect();
-            Outcome::Rows(Rows::of_values(explain_columns(), &rows)?, Some("EXPLAIN".to_owned()))
+            StatementOutcome::Rows(Rows::of_values(explain_columns(), &rows)?, Some("EXPLAIN".to_owned()))
         }
         Statement::CopyFrom { relation, columns, format } => {
-            Outcome::CopyIn(Box::new(CopyIn::new(relation, columns, format, env)?))
+            StatementOutcome::CopyIn(Box::new(CopyIn::new(relation, columns, format, env)?))
         }
         Statement::CopyTo { query, whole, format } => {
             // As in PostgreSQL it leaves generated columns out, so that it can be copied back in.
@@ -87,12 +87,12 @@ pub async fn execute(
             });
             let rows = Plan::new(&stored.transpose()?.as_ref().unwrap_or(query).body, env)?.run().await?;
             let encoder = CopyOut::new(format, rows.columns.clone(), env.eval.locale())?;
-            Outcome::CopyOut(rows, encoder)
+            StatementOutcome::CopyOut(rows, encoder)
         }
         Statement::Define(definition) => Box::pin(ddl::run(definition, env, transaction)).await?,
         Statement::Unneeded(tag, reason) => {
             env.eval.client.notice(reason)?;
-            Outcome::Done((*tag).to_owned())
+            StatementOutcome::Done((*tag).to_owned())
         }
         _ => return Err(Error::internal("the statement is the session's to run")),
     })
@@ -102,7 +102,7 @@ pub async fn execute(
 /// `env`, and changes nothing.
 pub async fn describe(
     statement: &Statement,
-    env: &Arc<Env>,
+    env: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Option<Vec<OutputColumn>>> {
     Ok(match statement {
@@ -120,7 +120,7 @@ pub async fn describe(
 }
 
 /// The values that EXECUTE gives a prepared statement.
-pub async fn arguments(given: &[Expression], types: &[Type], env: &Arc<Env>) -> Result<Vec<Value<'static>>> {
+pub async fn arguments(given: &[Expression], types: &[Type], env: &Arc<PlanContext>) -> Result<Vec<Value<'static>>> {
     if given.len() != types.len() {
         bail!(SyntaxError, "the prepared statement takes {} parameters, not {}", types.len(), given.len());
     }
@@ -137,7 +137,7 @@ fn explain_columns() -> Vec<OutputColumn> {
 
 async fn write(
     statement: &Statement,
-    env: &Arc<Env>,
+    env: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Option<(&'static str, Written)>> {
     Ok(Some(match statement {

@@ -12,5 +12,5 @@ mod topic_model;
 mod write;
 
 pub use execute::{arguments, describe, execute, snapshot_for};
-pub use outcome::Outcome;
+pub use outcome::StatementOutcome;
 pub use write::RowCache;

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use stardb_continuous::Program;
-use stardb_query::results::Answer;
+use stardb_query::results::QueryResult;
 use stardb_types::Rows;
 
 use crate::copy::{CopyIn, CopyOut};
 
-pub enum Outcome {
+pub enum StatementOutcome {
     /// The command's tag.
     Done(String),
     /// Rows, and a tag unless that is `SELECT` with their count.
@@ -18,5 +18,5 @@ pub enum Outcome {
     /// A continuous query that the transaction has created.
     CreatedQuery(Arc<Program>),
     /// A continuous query with no name, with its first result, for the session to keep running.
-    StartedQuery(Arc<Program>, Arc<Answer>),
+    StartedQuery(Arc<Program>, Arc<QueryResult>),
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use futures::TryStreamExt;
 use stardb_functions::scalar::extract;
-use stardb_query::Env;
+use stardb_query::PlanContext;
 use stardb_query::binder::Plan;
 use stardb_storage::extract::{Corpus, MAX_TOPICS, MAX_WEIGHTS, TopicModel, Training};
 use stardb_storage::text::{StopWords, distinct_terms};
@@ -25,7 +25,7 @@ pub(crate) async fn make(
     name: String,
     query: &Query,
     options: Option<&Options>,
-    env: &Arc<Env>,
+    env: &Arc<PlanContext>,
 ) -> Result<TopicModel> {
     if env.eval.snapshot.models().keys().filter(|other| **other != name).count() >= MAX_MODELS {
         bail!(ProgramLimitExceeded, "a database holds at most {MAX_MODELS} topic models");
@@ -35,7 +35,7 @@ pub(crate) async fn make(
 
     match (options, types.as_slice()) {
         (Some(options), [text]) if text.is_text() => {
-            let recipe = Recipe::new(options)?;
+            let recipe = TrainingOptions::new(options)?;
             recipe.train(id, name, plan.run().await?, env).await
         }
         (Some(_), _) => bail!(DatatypeMismatch, "a topic model is trained on a query of one text column"),
@@ -49,14 +49,14 @@ pub(crate) async fn make(
     }
 }
 
-struct Recipe {
+struct TrainingOptions {
     topics: usize,
     seed: u64,
     iterations: usize,
     stop_words: StopWords,
 }
 
-impl Recipe {
+impl TrainingOptions {
     fn new(options: &Options) -> Result<Self> {
         let mut recipe = Self { topics: 20, seed: 0, iterations: 500, stop_words: StopWords::english() };
         for (option, value) in options {
@@ -86,7 +86,7 @@ impl Recipe {
         Ok(recipe)
     }
 
-    async fn train(self, id: ObjectId, name: String, mut rows: Rows, env: &Arc<Env>) -> Result<TopicModel> {
+    async fn train(self, id: ObjectId, name: String, mut rows: Rows, env: &Arc<PlanContext>) -> Result<TopicModel> {
         let (mut corpus, mut read) = (Corpus::default(), 0);
         while let Some(batch) = rows.batches.try_next().await? {
             read += batch.num_rows();
@@ -134,7 +134,7 @@ struct Weights {
 }
 
 impl Weights {
-    fn add(&mut self, batch: &RecordBatch, env: &Env) -> Result<()> {
+    fn add(&mut self, batch: &RecordBatch, env: &PlanContext) -> Result<()> {
         let weights = cast_array(batch.column(2), &Type::Float8, Coercion::Explicit, &env.eval.locale())?;
         for row in 0..batch.num_rows() {
             let [topic, term, weight] = [batch.column(0), batch.column(1), &weights].map(|cells| Value::at(cells, row));
@@ -173,7 +173,7 @@ impl Weights {
     }
 }
 
-async fn from_weights(id: ObjectId, name: String, mut rows: Rows, env: &Env) -> Result<TopicModel> {
+async fn from_weights(id: ObjectId, name: String, mut rows: Rows, env: &PlanContext) -> Result<TopicModel> {
     let mut weights = Weights::default();
     while let Some(batch) = rows.batches.try_next().await? {
         weights.add(&batch, env)?;
@@ -199,7 +199,13 @@ async fn from_weights(id: ObjectId, name: String, mut rows: Rows, env: &Env) -> 
 }
 
 /// Relabels the topics that have a label, or else the one that has it as its number.
-pub(crate) fn rename(name: &str, old: &str, label: &str, env: &Env, transaction: &mut Transaction) -> Result<()> {
+pub(crate) fn rename(
+    name: &str,
+    old: &str,
+    label: &str,
+    env: &PlanContext,
+    transaction: &mut Transaction,
+) -> Result<()> {
     let model = extract::model(name, &env.eval)?;
     let mut topics: Vec<_> = model.topics.iter().filter(|topic| topic.label == old).collect();
     if topics.is_empty() {

@@ -2,10 +2,10 @@
 
 mod backup;
 mod client;
-
 mod demo;
 mod http;
 mod load;
+mod load_formats;
 mod memory;
 mod node;
 mod options;

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use crate::load_formats::{DateOrder, DecimalMark};
+
 const DEFAULT_DATA_DIR: &str = "./stardb-data";
 const DEFAULT_LISTEN: &str = "127.0.0.1:7827";
 
@@ -256,10 +258,10 @@ pub struct Load {
     pub timezone: String,
     /// Whether 01/02/2024 has the month or the day first
     #[arg(long)]
-    pub date_order: Option<crate::load::Order>,
+    pub date_order: Option<DateOrder>,
     /// The decimal mark, where 1,234 or 1.234 could be read either way
     #[arg(long)]
-    pub decimal: Option<crate::load::Mark>,
+    pub decimal: Option<DecimalMark>,
     /// The file's encoding, such as windows-1252 [default: UTF-8, or that of its byte order mark]
     #[arg(long, value_name = "NAME")]
     pub encoding: Option<String>,

@@ -21,7 +21,7 @@ use x509_cert::der::Decode;
 
 use crate::http::Console;
 use crate::options::{Clock, Http, Serve};
-use crate::protocol::{ACCEPT_PAUSE, Gate, Tls};
+use crate::protocol::{ACCEPT_PAUSE, Acceptor, Tls};
 
 /// How long commits that are under way get to finish, and clients to hear of it.
 const STOP_TIME: Duration = Duration::from_secs(5);
@@ -30,7 +30,7 @@ const DEFAULT_HTTP: &str = "127.0.0.1:7828";
 pub struct Server {
     console: Option<SocketAddr>,
     listener: TcpListener,
-    gate: Arc<Gate>,
+    gate: Arc<Acceptor>,
     /// Cancelled when the process is told to stop.
     stopping: CancellationToken,
 }
@@ -94,7 +94,7 @@ impl Server {
             node.join(address).await.map_err(with_hint).with_context(|| format!("cannot join {address}"))?;
         }
         node.peer_address().inspect(|address| tracing::info!(%address, "open to peers"));
-        let gate = Arc::new(Gate::new(frontend, options.password.as_deref().map(Verifier::new), tls));
+        let gate = Arc::new(Acceptor::new(frontend, options.password.as_deref().map(Verifier::new), tls));
         let console = http.as_ref().map(TcpListener::local_addr).transpose()?;
         if let Some((http, address)) = http.zip(console) {
             let (hosts, tiles) = (options.console.http_host.clone(), options.console.tiles.clone());

@@ -36,14 +36,14 @@ pub enum Computed {
         expression: String,
         zone: String,
         regions: BTreeMap<String, Vec<u8>>,
-        uses: Uses,
+        uses: LookupSources,
     },
 }
 
 /// The tables and topic models that an expression looks things up in, none of which can be dropped.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Uses {
-    pub tables: Vec<Read>,
+pub struct LookupSources {
+    pub tables: Vec<RelationRef>,
     pub models: BTreeSet<String>,
 }
 
@@ -56,7 +56,7 @@ impl Column {
         matches!(self.computed, Some(Computed::Generated { .. }))
     }
 
-    pub fn uses(&self) -> Option<&Uses> {
+    pub fn uses(&self) -> Option<&LookupSources> {
         if let Some(Computed::Generated { uses, .. }) = &self.computed { Some(uses) } else { None }
     }
 
@@ -71,7 +71,7 @@ impl Column {
 
 /// The positions of a stream's indexed columns, fixed for its life.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Layout {
+pub struct IndexedColumns {
     pub time: usize,
     pub location: Option<usize>,
     pub keywords: Option<usize>,
@@ -83,7 +83,7 @@ pub struct StreamDefinition {
     pub name: String,
     /// Columns are only ever added at the end; older rows hold NULL there.
     pub columns: Vec<Column>,
-    pub layout: Layout,
+    pub indexed: IndexedColumns,
     pub stop_words: StopWords,
     pub retention: Option<Micros>,
     pub max_size: Option<usize>,
@@ -118,7 +118,7 @@ pub struct QueryDefinition {
     /// The shapes that its named regions had when it was created.
     pub regions: BTreeMap<String, Vec<u8>>,
     /// What it reads, none of which can be dropped while it exists.
-    pub reads: Vec<Read>,
+    pub reads: Vec<RelationRef>,
     pub models: BTreeSet<String>,
     pub columns: Vec<Column>,
     pub created: Micros,
@@ -126,7 +126,7 @@ pub struct QueryDefinition {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Read {
+pub struct RelationRef {
     pub name: String,
     pub id: ObjectId,
     /// How many columns it had. The query never sees later ones.

@@ -59,7 +59,7 @@ pub enum Error {
     Exposed(PathBuf),
     /// What went wrong on or with another node.
     #[error("{0}")]
-    Elsewhere(Arc<dyn std::error::Error + Send + Sync>),
+    Remote(Arc<dyn std::error::Error + Send + Sync>),
     #[error(transparent)]
     Arrow(Arc<ArrowError>),
     #[error(transparent)]

@@ -43,21 +43,21 @@ pub mod vital;
 pub use clock::HOST_SHIFT;
 
 pub use catalog::{
-    Column, CommitNumber, Computed, Layout, ObjectId, QueryDefinition, QueryLimits, Read, StreamDefinition,
-    TableDefinition, Tolerance, User, Uses,
+    Column, CommitNumber, Computed, IndexedColumns, LookupSources, ObjectId, QueryDefinition, QueryLimits, RelationRef,
+    StreamDefinition, TableDefinition, Tolerance, User,
 };
 pub use clock::{Clock, MAX_PAUSE, Micros, host_time};
-pub use commit::{Draft, MAX_NODES, Savepoint, Steps, Transaction};
+pub use commit::{EncodedSteps, MAX_NODES, PreparedTransaction, Savepoint, Transaction};
 pub use database::{Database, Options};
 pub use datum::Datum;
-pub use disk::{BlobStore, Journal, Piece, PieceId, Resumed, Series, backup};
+pub use disk::{BlobStore, Journal, Piece, PieceId, RecordLog, Resumed, backup};
 pub use equality::{canonical_values, without_trailing_zeros};
 pub use error::{Error, Result};
 pub use feed::{BackpressurePermit, ChangeFeed, Event, FeedCursor, Subscription};
 pub use segment::{Arrival, Filter, OpenSegment, Segment, read_segment_file};
 pub use slot::Slot;
 pub use snapshot::{Change, Commit, Relation, Snapshot};
-pub use stream::{Cutoff, Elsewhere, Shed, Stream, size_limit};
+pub use stream::{ArrivalSet, Cutoff, RemoteStream, Stream, size_limit};
 pub use table::{RowId, Table};
 pub use types::{FREE_NUMERIC, MAX_NUMERIC_DIGITS, ShapeKind, Type};
 pub use view::ViewReport;

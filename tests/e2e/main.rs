@@ -14,6 +14,7 @@ mod fuzzed;
 mod indexes;
 #[cfg(debug_assertions)]
 mod large;
+mod layers;
 mod limits;
 mod live;
 mod load;

@@ -35,13 +35,13 @@ fn report(node: NodeId, skew: Micros, skewed: &mut BTreeSet<NodeId>) {
 
 /// What a machine's clock has said, at some moment within a call.
 #[derive(Clone, Copy)]
-pub(super) struct Reading {
+pub(super) struct ClockReading {
     pub time: Micros,
     pub asked: Instant,
     pub answered: Instant,
 }
 
-impl Reading {
+impl ClockReading {
     /// How far that clock is ahead of a time by now, as far as the call shows that.
     fn lead_over(&self, time: Micros) -> Micros {
         let [least, most] =
@@ -53,7 +53,7 @@ impl Reading {
 /// On the leader, given the clock of each machine that answers. It takes a majority to move the cluster's.
 pub(super) fn set_cluster_clock(
     consensus: &Consensus,
-    readings: &BTreeMap<NodeId, Reading>,
+    readings: &BTreeMap<NodeId, ClockReading>,
     skewed: &mut BTreeSet<NodeId>,
 ) {
     let clock = consensus.database.clock();

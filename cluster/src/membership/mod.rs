@@ -16,7 +16,7 @@ use stardb_storage::{CommitNumber, Micros, host_time};
 use stardb_types::{Error, Result};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 
-use self::clock::Reading;
+use self::clock::ClockReading;
 pub(crate) use self::clock::follow_cluster_clock;
 pub(crate) use self::voters::{MAX_VOTERS, reconcile_voters};
 use crate::placement::NodeId;
@@ -32,7 +32,7 @@ const REFUSALS: usize = 3;
 const MAX_LAG: u64 = 100;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Status {
+pub(crate) struct NodeStatus {
     /// The commits that it still has.
     first: CommitNumber,
     latest: CommitNumber,
@@ -44,14 +44,14 @@ pub(crate) struct StatusRequest;
 
 impl Request for StatusRequest {
     const NAME: &str = "status";
-    type Reply = Status;
+    type Reply = NodeStatus;
 }
 
-struct Watched {
+struct NodeWatch {
     answered: Instant,
     failures: usize,
-    status: Option<Status>,
-    clock: Option<Reading>,
+    status: Option<NodeStatus>,
+    clock: Option<ClockReading>,
     is_asked: bool,
 }
 
@@ -62,18 +62,18 @@ pub(crate) struct Membership {
 
 impl Membership {
     /// A node whose disk or Raft has failed, or that lacks rows, gives none, and so is taken for down.
-    pub fn status(&self) -> Result<Status> {
+    pub fn status(&self) -> Result<NodeStatus> {
         self.consensus.database.check()?;
         self.consensus.raft.metrics().borrow_watched().running_state.clone().map_err(Error::unavailable)?;
         let replica = self.consensus.machine.lock();
         if replica.lacks_rows {
             return Err(Error::unavailable("this node lacks rows that it had"));
         }
-        Ok(Status { first: replica.history.first().number, latest: replica.commit(), host_time: host_time() })
+        Ok(NodeStatus { first: replica.history.first().number, latest: replica.commit(), host_time: host_time() })
     }
 
     pub async fn watch_nodes(self: &Arc<Self>) {
-        let (mut watched, mut calls) = (BTreeMap::<NodeId, Watched>::new(), FuturesUnordered::new());
+        let (mut watched, mut calls) = (BTreeMap::<NodeId, NodeWatch>::new(), FuturesUnordered::new());
         let (mut rounds, mut last_round) = (interval(POLL_EVERY), Instant::now());
         let mut skewed = BTreeSet::new();
         rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -104,36 +104,36 @@ impl Membership {
             if !self.consensus.raft.is_leader() {
                 continue;
             }
-            let nodes: Vec<_> = self.consensus.machine.lock().state.seats.keys().copied().collect();
+            let nodes: Vec<_> = self.consensus.machine.lock().state.nodes.keys().copied().collect();
             watched.retain(|node, _| nodes.contains(node));
             for node in nodes {
                 let fresh =
-                    || Watched { answered: Instant::now(), failures: 0, status: None, clock: None, is_asked: false };
+                    || NodeWatch { answered: Instant::now(), failures: 0, status: None, clock: None, is_asked: false };
                 if !std::mem::replace(&mut watched.entry(node).or_insert_with(fresh).is_asked, true) {
                     calls.push(self.ask_status(node));
                 }
             }
             let readings = watched.iter().filter_map(|(node, known)| Some((*node, known.clock?)));
             clock::set_cluster_clock(&self.consensus, &readings.collect(), &mut skewed);
-            if let Some(command) = self.verdict(&watched) {
+            if let Some(command) = self.next_command(&watched) {
                 _ = self.consensus.propose(command).await;
             }
         }
     }
 
-    async fn ask_status(self: &Arc<Self>, node: NodeId) -> (NodeId, Result<Status>, Option<Reading>) {
+    async fn ask_status(self: &Arc<Self>, node: NodeId) -> (NodeId, Result<NodeStatus>, Option<ClockReading>) {
         let asked = std::time::Instant::now();
         let status = self.consensus.call_briefly(node, StatusRequest, self).await;
         let answered = std::time::Instant::now();
-        let reading = status.as_ref().ok().map(|status| Reading { time: status.host_time, asked, answered });
+        let reading = status.as_ref().ok().map(|status| ClockReading { time: status.host_time, asked, answered });
         (node, status, reading)
     }
 
-    fn verdict(&self, watched: &BTreeMap<NodeId, Watched>) -> Option<Command> {
+    fn next_command(&self, watched: &BTreeMap<NodeId, NodeWatch>) -> Option<Command> {
         let replica = self.consensus.machine.lock();
         let (state, mut changes) = (&replica.state, Vec::new());
         for (node, seat, known) in
-            watched.iter().filter_map(|(node, known)| Some((*node, state.seats.get(node)?, known)))
+            watched.iter().filter_map(|(node, known)| Some((*node, state.nodes.get(node)?, known)))
         {
             let is_silent = known.answered.elapsed() > SILENCE || known.failures >= REFUSALS;
             let is_current = known.status.is_some_and(|status| {
@@ -153,12 +153,12 @@ impl Membership {
             tracing::info!(?changes, "nodes are up or down");
             return Some(Command::Health(changes));
         }
-        let can_own = |node: NodeId| state.is_up(node) && !state.seats[&node].is_leaving;
-        let has_history = |known: &Watched| known.status.is_some_and(|status| status.first <= state.page.commit);
+        let can_own = |node: NodeId| state.is_up(node) && !state.nodes[&node].is_leaving;
+        let has_history = |known: &NodeWatch| known.status.is_some_and(|status| status.first <= state.progress.commit);
         let successor = watched.iter().find(|(node, known)| can_own(**node) && has_history(known));
         let needs_successor = !can_own(state.owner.node)
             || watched.get(&state.owner.node).is_some_and(|known| known.status.is_some() && !has_history(known));
-        successor.filter(|_| needs_successor).map(|(node, _)| Command::Own(*node))
+        successor.filter(|_| needs_successor).map(|(node, _)| Command::SetOwner(*node))
     }
 
     /// Returns once a node's data has moved and it is a member no more.
@@ -177,7 +177,7 @@ impl Membership {
 }
 
 impl Handler<StatusRequest> for Membership {
-    async fn handle(self: &Arc<Self>, _: StatusRequest) -> Result<Status> {
+    async fn handle(self: &Arc<Self>, _: StatusRequest) -> Result<NodeStatus> {
         self.status()
     }
 }

@@ -18,7 +18,7 @@ impl Membership {
         let snapshot = self.consensus.database.snapshot();
         let voters: Vec<_> = state.membership.voter_ids().collect();
         let voting = voters.iter().filter(|node| up.contains(node)).count();
-        let staying = state.seats.values().filter(|seat| !seat.is_leaving).count();
+        let staying = state.nodes.values().filter(|seat| !seat.is_leaving).count();
         let lacks_copies = state.placements.iter().any(|(id, placement)| {
             let wanted = snapshot.stream(*id).map_or(0, |stream| stream.definition.replicas).min(staying);
             placement.leaves.iter().any(|leaf| leaf.held.iter().filter(|node| up.contains(node)).count() < wanted)

@@ -34,12 +34,12 @@ async fn reconcile_once(consensus: &Consensus) -> Result<()> {
     let (seats, added, removed, can_go) = {
         let state = &consensus.machine.lock().state;
         let seats: BTreeMap<_, _> =
-            state.seats.iter().map(|(node, seat)| (*node, (seat.health, seat.is_leaving))).collect();
+            state.nodes.iter().map(|(node, seat)| (*node, (seat.health, seat.is_leaving))).collect();
         let removed: BTreeSet<_> =
             known.iter().copied().filter(|node| state.has_left(*node) && !voters.contains(node)).collect();
         let is_done = |node: &NodeId| seats[node].1 && !state.has_cells(*node) && state.owner.node != *node;
         let can_go = seats.keys().copied().find(|node| is_done(node) && !voters.contains(node));
-        let added = state.seats.iter().filter(|(node, _)| !known.contains(node));
+        let added = state.nodes.iter().filter(|(node, _)| !known.contains(node));
         let added: BTreeMap<_, _> = added.map(|(node, seat)| (*node, BasicNode::new(&seat.address))).collect();
         (seats, added, removed, can_go)
     };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{AsArray, RecordBatch};
 use futures::{StreamExt, stream};
 use stardb_functions::blocking;
-use stardb_query::scan::remote::Errand;
+use stardb_query::scan::remote::ScanRequest;
 use stardb_storage::backup::Encoder;
 use stardb_storage::space::CellRanges;
 use stardb_storage::{ObjectId, Snapshot, Stream, Type};
@@ -32,10 +32,10 @@ fn as_rows(bytes: &[u8]) -> Result<RecordBatch> {
 
 fn segments(node: &Node, snapshot: &Snapshot, stream: &Stream, cancel: &CancellationToken) -> Segments {
     let (id, cells) = (stream.definition.id, CellRanges::all());
-    let mut errand = Errand::copy(stream.definition.clone(), cells.clone(), snapshot.commit);
+    let mut errand = ScanRequest::copy(stream.definition.clone(), cells.clone(), snapshot.commit);
     errand.needs_all = true;
     let batches = match node.member() {
-        Some(member) => member.reads.run_errand(snapshot.commit, errand),
+        Some(member) => member.reads.run_scan(snapshot.commit, errand),
         None => {
             let mut batches = errand.run(stream, &cells, &node.runtime, cancel.clone());
             stream::iter(std::iter::from_fn(move || blocking(true, || batches.next()))).boxed()
@@ -47,8 +47,8 @@ fn segments(node: &Node, snapshot: &Snapshot, stream: &Stream, cancel: &Cancella
 pub async fn backup_rows(node: &Arc<Node>, cancel: CancellationToken) -> Result<Rows> {
     let cut = async {
         match node.member() {
-            Some(member) => member.queries.cut().await,
-            None => node.engines.cut().await,
+            Some(member) => member.queries.snapshot_with_progress().await,
+            None => node.engines.snapshot_with_progress().await,
         }
     };
     let (snapshot, page) = cancel.run_until_cancelled(Box::pin(cut)).await.ok_or_else(Error::cancelled)??;

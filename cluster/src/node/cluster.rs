@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use stardb_query::results::{Answer, Message, Report, Results};
-use stardb_query::scan::remote::{Cluster, Errand, Location, NodeReport, PartitionReport, Replies};
+use stardb_query::results::{Message, QueryReport, QueryResult, RunningQueries};
+use stardb_query::scan::remote::{BatchStream, Cluster, NodeReport, PartitionReport, RowLocation, ScanRequest};
 use stardb_storage::space::{CellRanges, FIRST_BUCKET};
 use stardb_storage::{CommitNumber, Filter, ObjectId};
 use stardb_types::{Error, Result};
@@ -29,22 +29,22 @@ impl Node {
         Ok(leaves.collect())
     }
 
-    fn results(&self) -> Arc<dyn Results> {
+    fn results(&self) -> Arc<dyn RunningQueries> {
         self.member().map_or_else(|| self.engines.clone() as _, |member| member.queries.results())
     }
 }
 
 impl Cluster for Node {
-    fn locate(&self, commit: CommitNumber, stream: ObjectId, filter: &Filter) -> Location {
+    fn locate(&self, commit: CommitNumber, stream: ObjectId, filter: &Filter) -> RowLocation {
         match self.member() {
             Some(member) => member.reads.locate(commit, stream, filter),
-            None => Location { nodes: vec![FIRST_NODE], here: Some(CellRanges::all()) },
+            None => RowLocation { nodes: vec![FIRST_NODE], here: Some(CellRanges::all()) },
         }
     }
 
-    fn run(&self, commit: CommitNumber, errand: Errand) -> Replies {
+    fn run(&self, commit: CommitNumber, errand: ScanRequest) -> BatchStream {
         match self.member() {
-            Some(member) => member.reads.run_errand(commit, errand),
+            Some(member) => member.reads.run_scan(commit, errand),
             None => Box::pin(futures::stream::iter([Err(Error::internal("a lone node has no workers"))])),
         }
     }
@@ -75,12 +75,12 @@ impl Cluster for Node {
     }
 }
 
-impl Results for Node {
-    fn answer(&self, query: ObjectId) -> Option<Result<Arc<Answer>>> {
+impl RunningQueries for Node {
+    fn answer(&self, query: ObjectId) -> Option<Result<Arc<QueryResult>>> {
         self.results().answer(query)
     }
 
-    fn reports(&self) -> Result<Vec<Report>> {
+    fn reports(&self) -> Result<Vec<QueryReport>> {
         self.results().reports()
     }
 

@@ -11,7 +11,7 @@ const HEALTH_TIME: Duration = Duration::from_secs(3);
 
 impl Node {
     /// Why it cannot take statements, in words that anyone may read.
-    pub async fn trouble(&self) -> Option<&'static str> {
+    pub async fn why_unhealthy(&self) -> Option<&'static str> {
         if blocking(true, || self.database.check()).is_err() {
             return Some("the disk has failed");
         }
@@ -26,8 +26,8 @@ impl Node {
     }
 
     /// Why it does not serve, or else why no node of its cluster should be stopped now.
-    pub async fn unreadiness(&self) -> Option<&'static str> {
-        match (self.trouble().await, self.member()) {
+    pub async fn why_unready(&self) -> Option<&'static str> {
+        match (self.why_unhealthy().await, self.member()) {
             (None, Some(member)) => member.membership.why_none_can_stop().await,
             (trouble, _) => trouble,
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use stardb_functions::blocking;
-use stardb_storage::{Micros, Series};
+use stardb_storage::{Micros, RecordLog};
 use stardb_types::{Code, Error, Result, bail};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -18,9 +18,9 @@ use super::{FIRST_NODE, Node};
 use crate::member::Member;
 use crate::membership::MAX_VOTERS;
 use crate::placement::{Load, NodeId, Placement, partition};
-use crate::raft::{Machine, PATIENCE, RETRY};
+use crate::raft::{PATIENCE, RETRY, StateMachine};
 use crate::rpc::{Envelope, Handler, Request};
-use crate::state::{Command, Health, Outcome, Owner, Replica, Seat, State};
+use crate::state::{ClusterState, Command, Health, NodeEntry, Owner, ProposalOutcome, ReplicatedState};
 
 /// How long a node keeps asking to join, and how long it is given to catch up.
 const JOIN_TIME: Duration = Duration::from_secs(60);
@@ -130,7 +130,7 @@ impl Node {
         self.peers.resolve(&advertised).await?;
         let member = self.found().await?;
         member.consensus.barrier().await?;
-        let Outcome::Admitted(id) = member.consensus.propose(Command::Admit(advertised)).await? else {
+        let ProposalOutcome::Admitted(id) = member.consensus.propose(Command::Admit(advertised)).await? else {
             return Err(Error::internal("a node was neither admitted nor refused"));
         };
         let adopt = async {
@@ -142,7 +142,7 @@ impl Node {
             return Err(error);
         }
         // It has its vote by then too, if it is to have one.
-        let is_settled = |replica: &Replica| {
+        let is_settled = |replica: &ReplicatedState| {
             let voters: Vec<_> = replica.state.membership.voter_ids().collect();
             replica.state.is_up(id) && (voters.contains(&id) || voters.len() >= MAX_VOTERS)
         };
@@ -185,20 +185,20 @@ impl Node {
                 }
                 placements.insert(stream.definition.id, Arc::new(placement));
             }
-            let mut seat = Seat::new(self.own_address()?.to_owned(), Health::Up);
-            self.clients.for_each_channel(&mut |channel| _ = seat.heard.insert(channel.to_owned()));
-            let state = State {
+            let mut seat = NodeEntry::new(self.own_address()?.to_owned(), Health::Up);
+            self.clients.for_each_channel(&mut |channel| _ = seat.channels.insert(channel.to_owned()));
+            let state = ClusterState {
                 cluster: rand::random::<u64>() | 1,
                 founded: snapshot.commit,
-                seats: [(FIRST_NODE, seat)].into(),
+                nodes: [(FIRST_NODE, seat)].into(),
                 last_node: FIRST_NODE,
                 placements: Arc::new(placements),
                 owner: Owner { node: FIRST_NODE, term: 1 },
-                page,
-                ..State::default()
+                progress: page,
+                ..ClusterState::default()
             };
-            let machine = Machine::new(
-                Replica::new(FIRST_NODE, state, self.database.clone(), self.clients.clone()),
+            let machine = StateMachine::new(
+                ReplicatedState::new(FIRST_NODE, state, self.database.clone(), self.clients.clone()),
                 self.database.clone(),
             );
             machine.checkpoint(|_| Ok(())).map(|_| machine)
@@ -214,9 +214,10 @@ impl Node {
             self.engines.stop(&Code::AdminShutdown.error("this node has joined a cluster"));
             self.clear_log()?;
             self.database.become_replica(id);
-            let mut replica = Replica::new(id, State::default(), self.database.clone(), self.clients.clone());
+            let mut replica =
+                ReplicatedState::new(id, ClusterState::default(), self.database.clone(), self.clients.clone());
             replica.restore(image, true)?;
-            let machine = Machine::new(replica, self.database.clone());
+            let machine = StateMachine::new(replica, self.database.clone());
             machine.checkpoint(|_| Ok(())).map(|_| machine)
         })?;
         tracing::info!(node = id, "this node has joined a cluster");
@@ -225,7 +226,7 @@ impl Node {
 
     /// Removes the Raft log of a cluster that the node has left.
     fn clear_log(&self) -> Result<()> {
-        Ok(self.log_folder.as_deref().map_or(Ok(()), Series::remove)?)
+        Ok(self.log_folder.as_deref().map_or(Ok(()), RecordLog::remove)?)
     }
 }
 

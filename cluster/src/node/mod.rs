@@ -26,9 +26,9 @@ pub use self::backup::{backup_columns, backup_rows};
 use crate::clients::Clients;
 use crate::member::Member;
 use crate::placement::NodeId;
-use crate::raft::{Consensus, LogStore, Machine, left};
+use crate::raft::{Consensus, LogStore, StateMachine, left};
 use crate::rpc::{PeerOptions, Peers};
-use crate::state::Replica;
+use crate::state::ReplicatedState;
 
 /// The id of a lone node, which it keeps if a cluster grows from it.
 pub const FIRST_NODE: NodeId = 1;
@@ -66,9 +66,10 @@ impl Node {
         if stored.is_none() {
             blocking(true, || engines.start_lone(cursor, resumed))?;
         }
-        let stored = stored.map(|bytes| Replica::thaw(&bytes, database.clone(), clients.clone())).transpose()?;
+        let stored =
+            stored.map(|bytes| ReplicatedState::decode(&bytes, database.clone(), clients.clone())).transpose()?;
         let known_address =
-            stored.as_ref().and_then(|replica| Some(replica.state.seats.get(&replica.id)?.address.as_str()));
+            stored.as_ref().and_then(|replica| Some(replica.state.nodes.get(&replica.id)?.address.as_str()));
         let (listener, address) = peers.bind(known_address).await?.unzip();
         let starting = engines.clone();
         if timeout(START_TIME, tokio::spawn(async move { starting.finish_refreshes().await })).await.is_err() {
@@ -88,7 +89,7 @@ impl Node {
         });
         set_cluster(&node.runtime, Arc::downgrade(&node) as Weak<dyn Cluster>);
         if let Some(replica) = stored {
-            node.enter(Machine::new(replica, node.database.clone()), true).await?;
+            node.enter(StateMachine::new(replica, node.database.clone()), true).await?;
         }
         if let Some(listener) = listener {
             node.peers.serve(listener, Arc::downgrade(&node))?;
@@ -97,8 +98,8 @@ impl Node {
     }
 
     /// Becomes a member, on a state that is durable.
-    async fn enter(&self, machine: Machine, has_restarted: bool) -> Result<Arc<Member>> {
-        self.database.clock().advance_to(machine.lock().state.page.furthest().time);
+    async fn enter(&self, machine: StateMachine, has_restarted: bool) -> Result<Arc<Member>> {
+        self.database.clock().advance_to(machine.lock().state.progress.furthest().time);
         let id = machine.lock().id;
         self.database.become_replica(id);
         let log = self.log_folder.as_deref().map_or(Ok(LogStore::default()), LogStore::open)?;
@@ -127,7 +128,7 @@ impl Node {
     pub fn node_counts(&self) -> (usize, usize) {
         self.member().map_or((1, 1), |member| {
             let state = &member.consensus.machine.lock().state;
-            (state.seats.len(), state.up_nodes().len())
+            (state.nodes.len(), state.up_nodes().len())
         })
     }
 

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use stardb_storage::space::{FIRST_BUCKET, Overlap, Rect, cell_bounds};
 
 use super::partition::{buckets, max_leaves};
-use super::{Keys, Layout, Load, NodeId, Placement, children};
+use super::{Keys, LeafAssignment, Load, NodeId, Placement, children};
 
 /// Cells move when a worker's load is outside these multiples of the mean, by more than chance explains.
 const UNDERLOADED: f64 = 0.5;
@@ -50,7 +50,7 @@ impl<'a> Balancer<'a> {
         Self { cells: cells.collect(), load, workers, copies: copies.min(workers.len()) }
     }
 
-    pub fn layout(self) -> Layout {
+    pub fn layout(self) -> LeafAssignment {
         self.cells.into_iter().map(|cell| (cell.keys, cell.nodes)).collect()
     }
 

@@ -25,7 +25,7 @@ pub(crate) use self::partition::partition;
 pub(crate) type NodeId = u64;
 pub(crate) type Keys = Range<CellKey>;
 /// Leaves that cover all keys, in their order, each with the nodes that it is wanted on. The first leads it.
-pub(crate) type Layout = Vec<(Keys, Vec<NodeId>)>;
+pub(crate) type LeafAssignment = Vec<(Keys, Vec<NodeId>)>;
 pub(crate) type IsUp<'a> = &'a dyn Fn(NodeId) -> bool;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -67,7 +67,7 @@ pub(crate) struct Placement {
 
 impl Placement {
     /// For a stream with no rows, or whose rows are all on the layout's one node.
-    pub fn new(layout: Layout, emptied: CommitNumber) -> Self {
+    pub fn new(layout: LeafAssignment, emptied: CommitNumber) -> Self {
         let leaf = |(keys, wanted): (Keys, Vec<_>)| Leaf { keys, held: wanted.clone(), wanted, joining: Vec::new() };
         Self {
             leaves: layout.into_iter().map(leaf).collect(),
@@ -78,7 +78,7 @@ impl Placement {
         }
     }
 
-    pub fn layout(&self) -> Layout {
+    pub fn layout(&self) -> LeafAssignment {
         self.leaves.iter().map(|leaf| (leaf.keys.clone(), leaf.wanted.clone())).collect()
     }
 
@@ -148,7 +148,7 @@ impl Placement {
     }
 
     /// Takes a new layout, unless that merges leaves which are on different nodes.
-    pub fn reshape(&mut self, layout: Layout) -> bool {
+    pub fn reshape(&mut self, layout: LeafAssignment) -> bool {
         let leaf = |(keys, wanted): (Keys, Vec<NodeId>)| {
             let later = &self.leaves[self.leaves.partition_point(|leaf| leaf.keys.end <= keys.start)..];
             let (first, others) = later[..later.partition_point(|leaf| leaf.keys.start < keys.end)].split_first()?;

@@ -2,7 +2,7 @@
 
 use stardb_storage::space::{CellRanges, FIRST_BUCKET};
 
-use super::{Keys, Layout, Load, NodeId, children};
+use super::{Keys, LeafAssignment, Load, NodeId, children};
 
 /// The paper's δ: past this ratio of the heaviest leaf to the lightest, it is the heaviest that is split.
 const IMBALANCE: f64 = 2.0;
@@ -22,7 +22,7 @@ pub(super) fn buckets(workers: usize) -> impl Iterator<Item = Keys> {
 }
 
 /// Lays a stream out on one or more workers. If its load cannot be split, the first has it.
-pub(crate) fn partition(load: &Load, workers: &[NodeId], copies: usize) -> Layout {
+pub(crate) fn partition(load: &Load, workers: &[NodeId], copies: usize) -> LeafAssignment {
     let mut leaves = vec![(0..FIRST_BUCKET, load.of(&(0..FIRST_BUCKET)))];
     while !is_balanced(&leaves, workers.len())
         && leaves.len() < max_leaves(workers.len()) / 2

@@ -14,7 +14,7 @@ fn anywhere(random: &mut StdRng) -> (f64, f64) {
 }
 
 /// The busiest worker's part of some keys, over the mean, for the copies of a rank.
-fn imbalance(layout: &Layout, keys: &[(CellKey, f64)], workers: usize, rank: usize) -> f64 {
+fn imbalance(layout: &LeafAssignment, keys: &[(CellKey, f64)], workers: usize, rank: usize) -> f64 {
     let mut counts = BTreeMap::<_, f64>::new();
     for (key, _) in keys {
         *counts.entry(layout[layout.partition_point(|(keys, _)| keys.end <= *key)].1[rank]).or_default() += 1.0;
@@ -22,7 +22,7 @@ fn imbalance(layout: &Layout, keys: &[(CellKey, f64)], workers: usize, rank: usi
     counts.into_values().fold(0.0, f64::max) * workers as f64 / keys.len() as f64
 }
 
-fn check(layout: &Layout, workers: &[NodeId], copies: usize) {
+fn check(layout: &LeafAssignment, workers: &[NodeId], copies: usize) {
     assert_eq!((layout[0].0.start, layout[layout.len() - 1].0.end), (0, CellRanges::END));
     assert!(layout.windows(2).all(|pair| pair[0].0.end == pair[1].0.start));
     for (keys, nodes) in layout {
@@ -34,7 +34,7 @@ fn check(layout: &Layout, workers: &[NodeId], copies: usize) {
 }
 
 /// One round of the monitor, after which all moves are done.
-fn round(layout: Layout, load: &Load, workers: &[NodeId]) -> Layout {
+fn round(layout: LeafAssignment, load: &Load, workers: &[NodeId]) -> LeafAssignment {
     let mut balancer = Balancer::new(&Placement::new(layout, CommitNumber(0)), load, workers, 2);
     balancer.repair();
     if balancer.is_overloaded() {
@@ -101,8 +101,9 @@ fn the_monitor_follows_a_hot_spot_and_nodes_and_then_rests() {
             let balanced = layout.clone();
             (0..3).for_each(|_| layout = next(layout.clone()));
             let keys = sample();
-            let nodes_of =
-                |layout: &Layout, key: &CellKey| layout[layout.partition_point(|(keys, _)| keys.end <= *key)].1.clone();
+            let nodes_of = |layout: &LeafAssignment, key: &CellKey| {
+                layout[layout.partition_point(|(keys, _)| keys.end <= *key)].1.clone()
+            };
             let moved = keys.iter().filter(|(key, _)| nodes_of(&layout, key) != nodes_of(&balanced, key)).count();
             assert!(moved < keys.len() / 50, "seed {seed}, change {change}: {moved} rows have moved again");
             for rank in 0..2 {

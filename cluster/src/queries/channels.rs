@@ -30,11 +30,11 @@ impl ChannelRegistry {
         let _alone = timeout(PATIENCE, self.changing.lock())
             .await
             .map_err(|_| Error::unavailable("the cluster does not answer"))?;
-        if let Some(seat) = self.consensus.machine.lock().state.seats.get(&self.consensus.id) {
-            added.retain(|channel| !seat.heard.contains(channel));
+        if let Some(seat) = self.consensus.machine.lock().state.nodes.get(&self.consensus.id) {
+            added.retain(|channel| !seat.channels.contains(channel));
         }
         if !added.is_empty() {
-            self.consensus.propose(Command::Hear { added, removed: Vec::new() }).await?;
+            self.consensus.propose(Command::SetChannels { added, removed: Vec::new() }).await?;
         }
         Ok(())
     }
@@ -45,13 +45,13 @@ impl ChannelRegistry {
         loop {
             sleep(PRUNE_EVERY).await;
             let _alone = self.changing.lock().await;
-            let registered = consensus.machine.lock().state.seats.get(&consensus.id).map(|seat| seat.heard.clone());
+            let registered = consensus.machine.lock().state.nodes.get(&consensus.id).map(|seat| seat.channels.clone());
             let removed: Vec<_> =
                 registered.into_iter().flatten().filter(|channel| !self.clients.has_listeners(channel)).collect();
             if !removed.is_empty() {
                 // If its outcome is unknown it could undo a later LISTEN, until it is fenced off.
                 let generation = consensus.machine.lock().generation();
-                if consensus.propose(Command::Hear { added: Vec::new(), removed }).await.is_err() {
+                if consensus.propose(Command::SetChannels { added: Vec::new(), removed }).await.is_err() {
                     consensus.fence(generation).await;
                 }
             }

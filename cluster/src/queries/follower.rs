@@ -8,15 +8,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use stardb_continuous::{Book, CommitSource, Engine, Listeners, Needs, Page};
-use stardb_query::results::{Message, Results};
+use stardb_continuous::{CommitSource, Engine, Listeners, NeededStreams, ProgressLog, ProgressRecord};
+use stardb_query::results::{Message, RunningQueries};
 use stardb_storage::{Commit, CommitNumber, Event, FeedCursor, Micros, ObjectId, Snapshot, Subscription};
 use stardb_types::{Code, Error, Result};
 
 use super::mirror::Mirror;
 use crate::raft::{Consensus, RETRY};
 use crate::reads::Reads;
-use crate::state::{Command, Epoch, Outcome, Owner, Replica};
+use crate::state::{Command, CommitPlacement, Owner, ProposalOutcome, ReplicatedState};
 
 /// The rows of at most this many commits, or about this many rows, are fetched together.
 const RUN_COMMITS: usize = 256;
@@ -27,8 +27,8 @@ const TICK_EVERY: Duration = Duration::from_millis(10);
 const ENTRY_BYTES: usize = 8 << 20;
 
 /// What is to go into the next entry.
-struct Outbox {
-    page: Option<Page>,
+struct PendingEntry {
+    page: Option<ProgressRecord>,
     messages: Vec<(String, Arc<Message>)>,
     bytes: usize,
     published: Instant,
@@ -36,28 +36,28 @@ struct Outbox {
 
 pub(super) struct Follower {
     consensus: Arc<Consensus>,
-    results: Arc<dyn Results>,
+    results: Arc<dyn RunningQueries>,
     owner: Option<Owner>,
     /// The last commit that the engine has been given.
     cursor: FeedCursor,
     mirror: Mutex<Mirror>,
-    outbox: Mutex<Outbox>,
+    outbox: Mutex<PendingEntry>,
     ticked: Mutex<Instant>,
 
     /// Whether the engine can no longer be trusted or go on.
     has_failed: Arc<AtomicBool>,
 }
 
-struct Pages(Arc<Follower>);
+struct RaftProgressLog(Arc<Follower>);
 
-impl Book for Pages {
+impl ProgressLog for RaftProgressLog {
     fn is_long(&self) -> bool {
         false
     }
 
-    fn write(&mut self, page: Page, _: bool) -> Result<()> {
+    fn write(&mut self, page: ProgressRecord, _: bool) -> Result<()> {
         // Messages go only with a page.
-        if matches!(&*self.0.outbox.lock(), Outbox { page: Some(_), bytes: ENTRY_BYTES.., .. }) {
+        if matches!(&*self.0.outbox.lock(), PendingEntry { page: Some(_), bytes: ENTRY_BYTES.., .. }) {
             self.0.propose();
         }
         let mut outbox = self.0.outbox.lock();
@@ -73,9 +73,9 @@ impl Follower {
     pub fn new(
         consensus: &Arc<Consensus>,
         reads: &Arc<Reads>,
-        results: Arc<dyn Results>,
+        results: Arc<dyn RunningQueries>,
         owner: Option<Owner>,
-        replica: &Replica,
+        replica: &ReplicatedState,
         after: CommitNumber,
     ) -> Result<Arc<Self>> {
         let snapshot = replica.history.snapshot(after).ok_or_else(fallen_behind)?;
@@ -88,14 +88,14 @@ impl Follower {
             owner,
             cursor: consensus.database.feed().cursor_after(after),
             mirror: Mutex::new(mirror),
-            outbox: Mutex::new(Outbox { page: None, messages: Vec::new(), bytes: 0, published: Instant::now() }),
+            outbox: Mutex::new(PendingEntry { page: None, messages: Vec::new(), bytes: 0, published: Instant::now() }),
             ticked: Mutex::new(Instant::now()),
             has_failed,
         }))
     }
 
     /// Fetches the rows that some queries need, and gives the new snapshot if it lacked any.
-    pub fn fetch(&self, needs: &Needs) -> Result<Option<Arc<Snapshot>>> {
+    pub fn fetch(&self, needs: &NeededStreams) -> Result<Option<Arc<Snapshot>>> {
         self.mirror.lock().widen(needs)
     }
 
@@ -103,8 +103,8 @@ impl Follower {
         !self.consensus.database.clock().is_manual()
     }
 
-    pub fn book(self: &Arc<Self>) -> Box<dyn Book> {
-        Box::new(Pages(self.clone()))
+    pub fn progress_log(self: &Arc<Self>) -> Box<dyn ProgressLog> {
+        Box::new(RaftProgressLog(self.clone()))
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
@@ -154,7 +154,7 @@ impl Follower {
     }
 
     /// The next commits, up to `last`. One that changes the catalog comes alone, since it may start queries and delete rows.
-    fn next_run(&self, last: Option<CommitNumber>) -> Result<Vec<(Commit, Epoch)>> {
+    fn next_run(&self, last: Option<CommitNumber>) -> Result<Vec<(Commit, CommitPlacement)>> {
         let history = &self.consensus.machine.lock().history;
         let at = |number: u64| Some((history.commit(CommitNumber(number))?, history.at(CommitNumber(number))?.clone()));
         let next = self.cursor.commit().0 + 1;
@@ -168,11 +168,11 @@ impl Follower {
     }
 
     fn propose(&self) {
-        let fresh = Outbox { page: None, messages: Vec::new(), bytes: 0, published: Instant::now() };
-        let Outbox { page, messages, .. } = std::mem::replace(&mut *self.outbox.lock(), fresh);
+        let fresh = PendingEntry { page: None, messages: Vec::new(), bytes: 0, published: Instant::now() };
+        let PendingEntry { page, messages, .. } = std::mem::replace(&mut *self.outbox.lock(), fresh);
         if let (Some(owner), Some(page), false) = (self.owner, page, self.has_failed()) {
             let outcome = self.consensus.wait_for(self.consensus.propose(Command::Publish { owner, page, messages }));
-            if !matches!(outcome, Ok(Outcome::Done)) {
+            if !matches!(outcome, Ok(ProposalOutcome::Done)) {
                 self.fail();
             }
         }
@@ -182,7 +182,7 @@ impl Follower {
 /// The listeners on all nodes.
 impl Listeners for Follower {
     fn has_listeners(&self, channel: &str) -> bool {
-        self.consensus.machine.lock().state.seats.values().any(|seat| seat.heard.contains(channel))
+        self.consensus.machine.lock().state.nodes.values().any(|seat| seat.channels.contains(channel))
     }
 
     fn for_each_channel(&self, visit: &mut dyn FnMut(&str)) {
@@ -190,9 +190,9 @@ impl Listeners for Follower {
             .machine
             .lock()
             .state
-            .seats
+            .nodes
             .values()
-            .flat_map(|seat| &seat.heard)
+            .flat_map(|seat| &seat.channels)
             .for_each(|channel| visit(channel));
     }
 
@@ -231,7 +231,7 @@ impl CommitSource for Follower {
             tracing::debug!(%error, "the continuous queries cannot go on for now");
             std::thread::sleep(RETRY);
         }
-        engine.settle();
+        engine.flush();
         if is_tidying && !self.has_failed() {
             self.mirror.lock().narrow(|| engine.needs());
         }
@@ -251,7 +251,7 @@ impl CommitSource for Follower {
     }
 
     fn wait(&self, time: Duration) -> bool {
-        let owes_page = self.is_owner() && self.consensus.machine.lock().state.page.commit < self.cursor.commit();
+        let owes_page = self.is_owner() && self.consensus.machine.lock().state.progress.commit < self.cursor.commit();
         self.cursor.wait(if owes_page { time.min(PAGE_EVERY) } else { time }) && !self.has_failed()
     }
 
@@ -260,7 +260,7 @@ impl CommitSource for Follower {
         if !self.is_owner() || self.has_failed() {
             return;
         }
-        let owes_page = self.consensus.machine.lock().state.page.commit < self.cursor.commit();
+        let owes_page = self.consensus.machine.lock().state.progress.commit < self.cursor.commit();
         let outbox = self.outbox.lock();
         let is_due = outbox.page.is_some()
             || !outbox.messages.is_empty()
@@ -268,18 +268,18 @@ impl CommitSource for Follower {
         drop(outbox);
         if is_due {
             _ = engine.record();
-            engine.settle();
+            engine.flush();
             self.propose();
         }
     }
 
-    fn supply(&self, add_needs: &dyn Fn(&mut Needs)) -> Result<Option<Arc<Snapshot>>> {
-        let mut needs = Needs::default();
+    fn supply(&self, add_needs: &dyn Fn(&mut NeededStreams)) -> Result<Option<Arc<Snapshot>>> {
+        let mut needs = NeededStreams::default();
         add_needs(&mut needs);
         self.fetch(&needs)
     }
 
-    fn results(&self) -> Option<Arc<dyn Results>> {
+    fn results(&self) -> Option<Arc<dyn RunningQueries>> {
         Some(self.results.clone())
     }
 

@@ -8,15 +8,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::{StreamExt, TryStreamExt};
-use stardb_continuous::{Need, Needs};
-use stardb_query::scan::remote::Remote;
+use stardb_continuous::{NeededRows, NeededStreams};
+use stardb_query::scan::remote::WorkerScans;
 use stardb_storage::space::CellRanges;
 use stardb_storage::{Change, Commit, CommitNumber, Database, Filter, Micros, ObjectId, Segment, Snapshot, Stream};
 use stardb_types::{Cause, Error, Result};
 
 use crate::raft::Consensus;
 use crate::reads::Reads;
-use crate::state::Epoch;
+use crate::state::CommitPlacement;
 
 /// What the queries need is worked out anew every so many times that the engine tidies.
 const NARROW_EVERY: usize = 10;
@@ -25,12 +25,12 @@ const NARROW_EVERY: usize = 10;
 type Appended = BTreeMap<CommitNumber, HashMap<ObjectId, Vec<Arc<Segment>>>>;
 type Lost = Vec<(ObjectId, Error)>;
 
-struct Copy {
-    need: Need,
+struct StreamCopy {
+    need: NeededRows,
     stream: Stream,
 }
 
-impl Copy {
+impl StreamCopy {
     fn keeps_rows(&self) -> bool {
         self.need.offset != Micros::MAX
     }
@@ -44,7 +44,7 @@ pub(super) struct Mirror {
     consensus: Arc<Consensus>,
     reads: Arc<Reads>,
     pub snapshot: Arc<Snapshot>,
-    copies: HashMap<ObjectId, Copy>,
+    copies: HashMap<ObjectId, StreamCopy>,
     /// Set when the workers could not be reached for a query.
     alarm: Option<Arc<AtomicBool>>,
     tidied: usize,
@@ -62,18 +62,18 @@ impl Mirror {
         mirror
     }
 
-    fn remote(&self, stream: &Stream, commit: CommitNumber, alarm: Option<Arc<AtomicBool>>) -> Remote {
+    fn remote(&self, stream: &Stream, commit: CommitNumber, alarm: Option<Arc<AtomicBool>>) -> WorkerScans {
         let reads = self.reads.clone();
         let database = self.consensus.database.clone();
         let id = stream.definition.id;
-        Remote::new(stream.definition.clone(), move |errand| {
+        WorkerScans::new(stream.definition.clone(), move |errand| {
             let alarm = alarm.clone();
             let database = database.clone();
             let note = move |error: &Error| {
                 let is_worth_waiting = error.is_unavailable() && has_readers(&database, id);
                 alarm.iter().filter(|_| is_worth_waiting).for_each(|alarm| alarm.store(true, Ordering::Relaxed));
             };
-            reads.run_errand(commit, errand).inspect_err(note).boxed()
+            reads.run_scan(commit, errand).inspect_err(note).boxed()
         })
     }
 
@@ -93,7 +93,7 @@ impl Mirror {
     }
 
     /// Fetches what some queries need and it lacks, and gives the new snapshot if there was any such thing.
-    pub fn widen(&mut self, needs: &Needs) -> Result<Option<Arc<Snapshot>>> {
+    pub fn widen(&mut self, needs: &NeededStreams) -> Result<Option<Arc<Snapshot>>> {
         let (snapshot, mut has_changed) = (self.snapshot.clone(), false);
         for (id, need) in needs {
             let known = self.copies.get(id).map(|copy| &copy.need);
@@ -110,13 +110,14 @@ impl Mirror {
     }
 
     /// Copies the rows that some queries need from a time on.
-    fn load(&self, stream: &Stream, need: Need, now: Micros) -> Result<Copy> {
-        let mut copy = Copy { need, stream: stream.with_rows(&[]) };
+    fn load(&self, stream: &Stream, need: NeededRows, now: Micros) -> Result<StreamCopy> {
+        let mut copy = StreamCopy { need, stream: stream.with_rows(&[]) };
         if copy.keeps_rows() {
             let filter = Filter { times: copy.start(now)..=Micros::MAX, ..Filter::new(copy.need.cells.clone()) };
             let remote = self.remote(stream, self.snapshot.commit, self.alarm.clone());
-            let rows = remote
-                .rows_after(&filter, CommitNumber(0), |segment| Ok(self.consensus.database.take_in(segment)?))?;
+            let rows = remote.rows_after(&filter, CommitNumber(0), |segment| {
+                Ok(self.consensus.database.index_and_write(segment)?)
+            })?;
             copy.stream = stream.with_rows(&rows);
         }
         Ok(copy)
@@ -135,7 +136,7 @@ impl Mirror {
     }
 
     /// Lets go of what no query needs any more.
-    pub fn narrow(&mut self, needs: impl FnOnce() -> Needs) {
+    pub fn narrow(&mut self, needs: impl FnOnce() -> NeededStreams) {
         self.tidied += 1;
         if self.tidied.is_multiple_of(NARROW_EVERY) && !self.copies.is_empty() {
             let needs = needs();
@@ -149,7 +150,7 @@ impl Mirror {
 
     /// The next commits as the engine is to see them, and the streams whose rows are not worth waiting for, since they or
     /// their queries have been deleted later. After an error nothing has changed.
-    pub fn follow(&mut self, run: &[(Commit, Epoch)]) -> Result<(Vec<Commit>, Lost)> {
+    pub fn follow(&mut self, run: &[(Commit, CommitPlacement)]) -> Result<(Vec<Commit>, Lost)> {
         let (mut appended, mut lost) = (Appended::new(), Lost::new());
         for id in self.copies.keys() {
             match self.fetch(run, *id, &mut appended) {
@@ -169,7 +170,7 @@ impl Mirror {
             let start = copy.start(earliest);
             self.consensus.database.tidy_copy(&mut copy.stream, start)?;
         }
-        let follow = |(commit, epoch): &(Commit, Epoch)| {
+        let follow = |(commit, epoch): &(Commit, CommitPlacement)| {
             let (plain, rows) = (&commit.snapshot, appended.remove(&epoch.number).unwrap_or_default());
             self.copies.retain(|id, copy| {
                 let Some(stream) = plain.stream(*id) else { return false };
@@ -194,7 +195,7 @@ impl Mirror {
     }
 
     /// Adds the rows that some commits have appended to a stream.
-    fn fetch(&self, run: &[(Commit, Epoch)], id: ObjectId, appended: &mut Appended) -> Result<()> {
+    fn fetch(&self, run: &[(Commit, CommitPlacement)], id: ObjectId, appended: &mut Appended) -> Result<()> {
         let touched = run.iter().flat_map(|(_, epoch)| epoch.touched.iter()).filter(|(stream, _)| *stream == id);
         let cells = CellRanges::new(touched.flat_map(|(_, cells)| cells.ranges()).cloned());
         let cells = cells.without(&self.copies[&id].need.cells.complement());
@@ -213,7 +214,7 @@ impl Mirror {
         }
         let keeps = self.copies[&id].keeps_rows();
         let take_in =
-            |segment: &Arc<Segment>| Ok(if keeps { self.consensus.database.take_in(segment) } else { Ok(()) }?);
+            |segment: &Arc<Segment>| Ok(if keeps { self.consensus.database.index_and_write(segment) } else { Ok(()) }?);
         let remote = self.remote(stream, last.snapshot.commit, None);
         for segment in remote.rows_after(&Filter::new(cells), self.snapshot.commit, take_in)? {
             // Maintenance may have merged the rows of several commits.

@@ -17,8 +17,8 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use stardb_continuous::{Engine, Engines, Page, Runner};
-use stardb_query::results::{Answer, Message, Report, Results};
+use stardb_continuous::{Engine, Engines, ProgressRecord, Runner};
+use stardb_query::results::{Message, QueryReport, QueryResult, RunningQueries};
 use stardb_storage::{CommitNumber, ObjectId, Snapshot};
 use stardb_types::{Error, Result};
 use tokio::time::{Instant, sleep, timeout};
@@ -28,7 +28,7 @@ use self::follower::Follower;
 use crate::raft::{Consensus, PATIENCE, RETRY};
 use crate::reads::Reads;
 use crate::rpc::{Handler, Request};
-use crate::state::{Command, Owner, Types};
+use crate::state::{Command, Owner, RaftTypes};
 
 /// What the owner is asked of the named queries.
 #[derive(Clone, Serialize, Deserialize)]
@@ -39,7 +39,7 @@ enum Question {
     Messages(Vec<ObjectId>, u64),
     /// It replies once the refreshes that are due have been done.
     Settle,
-    WholePage,
+    WholeProgress,
 }
 
 /// Asks the owner, once it has applied a commit. With the encoded answer comes the last entry that it has applied.
@@ -48,7 +48,7 @@ pub(crate) struct OwnerRequest(CommitNumber, Question);
 
 impl Request for OwnerRequest {
     const NAME: &str = "owner";
-    type Reply = (Option<LogIdOf<Types>>, ByteBuf);
+    type Reply = (Option<LogIdOf<RaftTypes>>, ByteBuf);
 }
 
 /// Waits until a node has applied a commit, and has done the refreshes that are then due.
@@ -78,7 +78,7 @@ impl ClusterQueries {
         Arc::new(Self { consensus, reads, engines, running: Mutex::default(), has_failed_to_start: false.into() })
     }
 
-    pub fn results(self: &Arc<Self>) -> Arc<dyn Results> {
+    pub fn results(self: &Arc<Self>) -> Arc<dyn RunningQueries> {
         Arc::new(OwnerResults(self.clone()))
     }
 
@@ -87,12 +87,12 @@ impl ClusterQueries {
         let mut replica = self.consensus.machine.lock();
         let page = owner.map(|_| {
             replica.compact();
-            replica.state.page.clone()
+            replica.state.progress.clone()
         });
         let after = page.as_ref().map_or(replica.commit(), |page| page.commit);
         let follower = Follower::new(&self.consensus, &self.reads, self.results(), owner, &replica, after)?;
         drop(replica);
-        self.engines.start(follower.clone(), follower.snapshot(), page.map(|page| (page, follower.book())))
+        self.engines.start(follower.clone(), follower.snapshot(), page.map(|page| (page, follower.progress_log())))
     }
 
     /// Has the engine of a node that was alone until now follow the cluster's commits.
@@ -152,7 +152,7 @@ impl ClusterQueries {
                 Some(runner) if runner.source().has_failed() => {
                     sleep(10 * RETRY).await;
                     if machine.lock().state.owner == owner {
-                        _ = self.consensus.propose(Command::Own(*id)).await;
+                        _ = self.consensus.propose(Command::SetOwner(*id)).await;
                     }
                 }
                 Some(_) => {}
@@ -186,11 +186,11 @@ impl ClusterQueries {
     }
 
     /// The database as of one commit, and all that its named queries need to go on from there.
-    pub async fn cut(self: &Arc<Self>) -> Result<(Arc<Snapshot>, Page)> {
+    pub async fn snapshot_with_progress(self: &Arc<Self>) -> Result<(Arc<Snapshot>, ProgressRecord)> {
         let Consensus { machine, database, .. } = &*self.consensus;
         let _keeps_later_commits = database.feed().cursor_after(machine.lock().commit());
-        let page: Page = self.ask(Question::WholePage).await?;
-        self.consensus.reach(page.commit).await?;
+        let page: ProgressRecord = self.ask(Question::WholeProgress).await?;
+        self.consensus.wait_for_commit(page.commit).await?;
         let snapshot = machine.lock().history.snapshot(page.commit);
         Ok((snapshot.ok_or_else(|| Error::unavailable("this node has fallen behind its cluster"))?, page))
     }
@@ -209,9 +209,9 @@ impl Handler<OwnerRequest> for ClusterQueries {
     async fn handle(
         self: &Arc<Self>,
         OwnerRequest(commit, question): OwnerRequest,
-    ) -> Result<(Option<LogIdOf<Types>>, ByteBuf)> {
+    ) -> Result<(Option<LogIdOf<RaftTypes>>, ByteBuf)> {
         let consensus = &self.consensus;
-        consensus.reach(commit).await?;
+        consensus.wait_for_commit(commit).await?;
         let owner = consensus.machine.lock().state.owner;
         let runner = self
             .runner_for(owner)
@@ -227,7 +227,7 @@ impl Handler<OwnerRequest> for ClusterQueries {
             Question::Reports => encode(&runner.when_current(Engine::reports)?),
             Question::Profile(id) => encode(&runner.profile(id)?),
             Question::Messages(queries, first) => encode(&runner.messages(&queries, first)?),
-            Question::WholePage => encode(&runner.when_current(Engine::whole_page)??),
+            Question::WholeProgress => encode(&runner.when_current(Engine::whole_progress)??),
             Question::Settle => encode(&runner.when_current(|_| ())?),
         };
         let answer = consensus.in_background(&runner, answer).await;
@@ -241,7 +241,7 @@ impl Handler<OwnerRequest> for ClusterQueries {
 
 impl Handler<RefreshRequest> for ClusterQueries {
     async fn handle(self: &Arc<Self>, RefreshRequest(commit): RefreshRequest) -> Result<()> {
-        self.consensus.reach(commit).await?;
+        self.consensus.wait_for_commit(commit).await?;
         self.engines.finish_refreshes().await;
         Ok(())
     }
@@ -256,15 +256,15 @@ impl OwnerResults {
     }
 }
 
-impl Results for OwnerResults {
-    fn answer(&self, query: ObjectId) -> Option<Result<Arc<Answer>>> {
+impl RunningQueries for OwnerResults {
+    fn answer(&self, query: ObjectId) -> Option<Result<Arc<QueryResult>>> {
         match self.ask::<Option<Result<ByteBuf>>>(Question::Answer(query)) {
-            Ok(answer) => answer.map(|bytes| Answer::decode(&bytes?).map(Arc::new)),
+            Ok(answer) => answer.map(|bytes| QueryResult::decode(&bytes?).map(Arc::new)),
             Err(error) => Some(Err(error)),
         }
     }
 
-    fn reports(&self) -> Result<Vec<Report>> {
+    fn reports(&self) -> Result<Vec<QueryReport>> {
         // As on a lone node, the session's bare queries have then caught up too.
         self.0.engines.all().iter().for_each(|runner| _ = runner.when_current(|_| ()));
         self.ask(Question::Reports)

@@ -29,7 +29,7 @@ impl Checkpoints {
             sleep(TIDY_EVERY).await;
             stardb_storage::vital::begin_round("work of a member");
             let mut replica = self.consensus.machine.lock();
-            let paged = replica.state.page.commit;
+            let paged = replica.state.progress.commit;
             let trimmed = replica.history.trim(paged, self.consensus.database.snapshot());
             // A piece may arrive after the fence that has made it void.
             self.consensus.database.discard(|piece| replica.is_void(piece));
@@ -43,7 +43,7 @@ impl Checkpoints {
     pub async fn checkpoint(self: &Arc<Self>) -> Result<Option<u64>> {
         let write = self.consensus.in_background(self, |checkpoints| {
             checkpoints.consensus.machine.checkpoint(|commit| {
-                let has_passed = checkpoints.consensus.machine.until(|replica| replica.state.page.commit >= commit);
+                let has_passed = checkpoints.consensus.machine.until(|replica| replica.state.progress.commit >= commit);
                 let waited = checkpoints.consensus.wait_for(async { timeout(PATIENCE, has_passed).await });
                 waited.map_err(|_| Error::unavailable("the continuous queries have not recorded their progress"))
             })

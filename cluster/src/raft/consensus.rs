@@ -17,10 +17,10 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::network::Network;
-use super::{LogStore, Machine, Raft, config};
+use super::{LogStore, Raft, StateMachine, config};
 use crate::placement::NodeId;
 use crate::rpc::{Caller, Handler, Peers, Request};
-use crate::state::{Command, Outcome, Proposal, Ticket};
+use crate::state::{Command, Proposal, ProposalId, ProposalOutcome};
 
 /// How long a statement waits for a leader or a copy, which is well above what a failover takes.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
@@ -80,14 +80,14 @@ impl Request for ProposeRequest {
 /// A member's way to the agreed state and to the other members.
 pub(crate) struct Consensus {
     pub id: NodeId,
-    pub machine: Machine,
+    pub machine: StateMachine,
     pub database: Arc<Database>,
     pub raft: Arc<Raft>,
     pub caller: Caller,
     /// The runtime for the cluster's work, on which no query computes.
     pub tasks: Handle,
     barrier: Barrier,
-    last_ticket: AtomicU64,
+    last_proposal: AtomicU64,
     /// Whether it has caught up and fenced off what it did before a restart.
     has_started: AtomicBool,
     /// Whether a proposal or some staged rows of this generation have been abandoned.
@@ -100,13 +100,13 @@ impl Consensus {
         peers: &Arc<Peers>,
         address: &str,
         log: LogStore,
-        machine: Machine,
+        machine: StateMachine,
         database: Arc<Database>,
     ) -> Result<Arc<Self>> {
         let id = machine.lock().id;
         let cluster = machine.lock().state.cluster;
         let members = machine.clone();
-        let look_up = move |node| members.lock().state.seats.get(&node).map(|seat| seat.address.clone());
+        let look_up = move |node| members.lock().state.nodes.get(&node).map(|seat| seat.address.clone());
         let caller = Caller::new(peers.clone(), cluster, id, Arc::new(look_up));
         let raft = Raft::new(id, config()?, Network(caller.clone()), log, machine.clone());
         let raft = peers.tasks.spawn(raft).await.map_err(Error::internal)?.map_err(Error::internal)?;
@@ -123,7 +123,7 @@ impl Consensus {
             tasks: peers.tasks.clone(),
             barrier: Barrier::default(),
             // The proposals of an earlier run may still be on their way.
-            last_ticket: AtomicU64::new(rand::random::<u64>() >> 1),
+            last_proposal: AtomicU64::new(rand::random::<u64>() >> 1),
             has_started: AtomicBool::new(false),
             needs_fence: AtomicBool::new(false),
         }))
@@ -165,7 +165,7 @@ impl Consensus {
         }
     }
 
-    pub async fn reach(&self, commit: CommitNumber) -> Result<()> {
+    pub async fn wait_for_commit(&self, commit: CommitNumber) -> Result<()> {
         let reached = tokio::time::timeout(PATIENCE, self.machine.until(|replica| replica.commit() >= commit)).await;
         reached.map_err(|_| Error::unavailable(format_args!("node {} is behind the others", self.id)))
     }
@@ -287,7 +287,7 @@ impl Consensus {
                     .machine
                     .lock()
                     .state
-                    .seats
+                    .nodes
                     .keys()
                     .copied()
                     .filter(|node| *node != self.id)
@@ -351,14 +351,14 @@ impl Consensus {
         self.has_started.store(true, Ordering::Release);
     }
 
-    pub fn ticket(&self) -> Ticket {
-        let number = self.last_ticket.fetch_add(1, Ordering::Relaxed);
-        Ticket { node: self.id, generation: self.machine.lock().generation(), number }
+    pub fn new_proposal_id(&self) -> ProposalId {
+        let number = self.last_proposal.fetch_add(1, Ordering::Relaxed);
+        ProposalId { node: self.id, generation: self.machine.lock().generation(), number }
     }
 
     /// Hands a proposal to the leader. `None` means that it certainly has not got there.
-    async fn submit(&self, ticket: Ticket, command: &Arc<Command>) -> Option<Result<()>> {
-        let (leader, proposal) = (self.leader()?, Proposal { ticket, time: 0, command: command.clone() });
+    async fn submit(&self, ticket: ProposalId, command: &Arc<Command>) -> Option<Result<()>> {
+        let (leader, proposal) = (self.leader()?, Proposal { id: ticket, time: 0, command: command.clone() });
         let taken = match leader == self.id {
             true => self.while_leading(leader, self.write_as_leader(proposal)).await,
             false => self.while_leading(leader, self.caller.call(leader, &ProposeRequest(proposal))).await,
@@ -371,7 +371,7 @@ impl Consensus {
         let command = Arc::new(Command::Fence { has_restarted: false });
         let submit = async {
             loop {
-                self.submit(Ticket { generation, ..self.ticket() }, &command).await;
+                self.submit(ProposalId { generation, ..self.new_proposal_id() }, &command).await;
                 sleep(RETRY).await;
             }
         };
@@ -383,10 +383,10 @@ impl Consensus {
     }
 
     /// Proposes a command under a ticket, and gives its outcome here.
-    pub async fn attempt(&self, ticket: Ticket, command: &Arc<Command>) -> Result<Outcome> {
+    pub async fn attempt(&self, ticket: ProposalId, command: &Arc<Command>) -> Result<ProposalOutcome> {
         let (waiter, outcome) = oneshot::channel();
         match self.machine.lock() {
-            replica if replica.generation() != ticket.generation => return Ok(Outcome::Void),
+            replica if replica.generation() != ticket.generation => return Ok(ProposalOutcome::Void),
             mut replica => replica.waiters.insert(ticket.number, waiter),
         };
         let mut is_in_doubt = false;
@@ -423,13 +423,13 @@ impl Consensus {
     }
 
     /// Proposes a command until it has been applied. It is never void.
-    pub async fn propose(&self, command: Command) -> Result<Outcome> {
+    pub async fn propose(&self, command: Command) -> Result<ProposalOutcome> {
         let command = Arc::new(command);
         loop {
-            match self.attempt(self.ticket(), &command).await? {
+            match self.attempt(self.new_proposal_id(), &command).await? {
                 _ if self.machine.lock().state.has_left(self.id) => return Err(left()),
-                Outcome::Void => {}
-                Outcome::Refused(error) => return Err(error),
+                ProposalOutcome::Void => {}
+                ProposalOutcome::Refused(error) => return Err(error),
                 outcome => return Ok(outcome),
             }
         }

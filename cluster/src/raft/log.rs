@@ -12,33 +12,33 @@ use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
 use openraft::{EntryPayload, LogState, RaftLogReader};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use stardb_storage::{Series, vital};
+use stardb_storage::{RecordLog, vital};
 use tokio::sync::oneshot;
 
-use super::Types;
+use super::RaftTypes;
 
 /// The entries of one message stop at this size.
 const MESSAGE_BYTES: usize = 4 << 20;
 
 #[derive(Serialize, Deserialize)]
 enum Change {
-    Vote(VoteOf<Types>),
-    Append(Vec<EntryOf<Types>>),
+    Vote(VoteOf<RaftTypes>),
+    Append(Vec<EntryOf<RaftTypes>>),
     TruncateFrom(u64),
     /// It repeats the vote, whose own record may go with the purged entries.
-    Purge(LogIdOf<Types>, Option<VoteOf<Types>>),
+    Purge(LogIdOf<RaftTypes>, Option<VoteOf<RaftTypes>>),
 }
 
 #[derive(Default)]
-struct Memory {
+struct CachedLog {
     /// Each entry with the number of its record.
-    entries: BTreeMap<u64, (u64, EntryOf<Types>)>,
-    purged: Option<LogIdOf<Types>>,
-    vote: Option<VoteOf<Types>>,
+    entries: BTreeMap<u64, (u64, EntryOf<RaftTypes>)>,
+    purged: Option<LogIdOf<RaftTypes>>,
+    vote: Option<VoteOf<RaftTypes>>,
     next_record: u64,
 }
 
-impl Memory {
+impl CachedLog {
     fn apply(&mut self, record: u64, change: Change) {
         self.next_record = record + 1;
         match change {
@@ -57,16 +57,16 @@ impl Memory {
 type Done = Box<dyn FnOnce(io::Result<()>) + Send>;
 
 /// A record, the first record that is needed once it is durable if that has changed, and who waits for it.
-struct Job(Vec<u8>, Option<u64>, Done);
+struct WriteJob(Vec<u8>, Option<u64>, Done);
 
 #[derive(Clone, Default)]
 pub(crate) struct LogStore {
-    memory: Arc<Mutex<Memory>>,
+    memory: Arc<Mutex<CachedLog>>,
     /// `None` keeps the log in memory.
-    writer: Option<mpsc::Sender<Job>>,
+    writer: Option<mpsc::Sender<WriteJob>>,
 }
 
-fn write(mut series: Series, jobs: &mpsc::Receiver<Job>) {
+fn write(mut series: RecordLog, jobs: &mpsc::Receiver<WriteJob>) {
     let mut outcome = Ok(());
     while let Ok(first) = jobs.recv() {
         let mut group: Vec<_> = std::iter::once(first).chain(jobs.try_iter()).collect();
@@ -80,8 +80,8 @@ fn write(mut series: Series, jobs: &mpsc::Receiver<Job>) {
 
 impl LogStore {
     pub fn open(folder: &Path) -> stardb_storage::Result<Self> {
-        let mut memory = Memory::default();
-        let series = Series::open(folder, |record, bytes| {
+        let mut memory = CachedLog::default();
+        let series = RecordLog::open(folder, |record, bytes| {
             memory.apply(record, bincode::deserialize(bytes)?);
             Ok(())
         })?;
@@ -100,7 +100,7 @@ impl LogStore {
         let first_needed = is_purge.then(|| memory.entries.values().next().map_or(record, |(first, _)| *first));
         match self.writer.as_ref().zip(bytes) {
             Some((writer, bytes)) => {
-                writer.send(Job(bytes, first_needed, done)).map_err(|_| io::ErrorKind::BrokenPipe)?
+                writer.send(WriteJob(bytes, first_needed, done)).map_err(|_| io::ErrorKind::BrokenPipe)?
             }
             None => done(Ok(())),
         }
@@ -125,19 +125,19 @@ impl LogStore {
     }
 }
 
-fn size_of_entry(entry: &EntryOf<Types>) -> usize {
+fn size_of_entry(entry: &EntryOf<RaftTypes>) -> usize {
     if let EntryPayload::Normal(proposal) = &entry.payload { proposal.command.bytes() } else { 0 }
 }
 
-impl RaftLogReader<Types> for LogStore {
+impl RaftLogReader<RaftTypes> for LogStore {
     async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
         range: R,
-    ) -> io::Result<Vec<EntryOf<Types>>> {
+    ) -> io::Result<Vec<EntryOf<RaftTypes>>> {
         Ok(self.memory.lock().entries.range(range).map(|(_, (_, entry))| entry.clone()).collect())
     }
 
-    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<EntryOf<Types>>> {
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<EntryOf<RaftTypes>>> {
         let (mut entries, mut bytes) = (self.try_get_log_entries(start..end).await?, 0);
         entries.retain(|entry| {
             let has_room = bytes < MESSAGE_BYTES;
@@ -147,15 +147,15 @@ impl RaftLogReader<Types> for LogStore {
         Ok(entries)
     }
 
-    async fn read_vote(&mut self) -> io::Result<Option<VoteOf<Types>>> {
+    async fn read_vote(&mut self) -> io::Result<Option<VoteOf<RaftTypes>>> {
         Ok(self.memory.lock().vote)
     }
 }
 
-impl RaftLogStorage<Types> for LogStore {
+impl RaftLogStorage<RaftTypes> for LogStore {
     type LogReader = Self;
 
-    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+    async fn get_log_state(&mut self) -> io::Result<LogState<RaftTypes>> {
         let memory = self.memory.lock();
         let last = memory.entries.values().next_back().map(|(_, entry)| entry.log_id);
         Ok(LogState { last_purged_log_id: memory.purged, last_log_id: last.or(memory.purged) })
@@ -165,23 +165,23 @@ impl RaftLogStorage<Types> for LogStore {
         self.clone()
     }
 
-    async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
+    async fn save_vote(&mut self, vote: &VoteOf<RaftTypes>) -> io::Result<()> {
         self.change_durably(Change::Vote(*vote)).await
     }
 
-    async fn append<I: IntoIterator<Item = EntryOf<Types>> + Send>(
+    async fn append<I: IntoIterator<Item = EntryOf<RaftTypes>> + Send>(
         &mut self,
         entries: I,
-        callback: IOFlushed<Types>,
+        callback: IOFlushed<RaftTypes>,
     ) -> io::Result<()> {
         self.change(Change::Append(entries.into_iter().collect()), Box::new(|outcome| callback.io_completed(outcome)))
     }
 
-    async fn truncate_after(&mut self, last: Option<LogIdOf<Types>>) -> io::Result<()> {
+    async fn truncate_after(&mut self, last: Option<LogIdOf<RaftTypes>>) -> io::Result<()> {
         self.change_durably(Change::TruncateFrom(last.map_or(0, |last| last.index + 1))).await
     }
 
-    async fn purge(&mut self, last: LogIdOf<Types>) -> io::Result<()> {
+    async fn purge(&mut self, last: LogIdOf<RaftTypes>) -> io::Result<()> {
         let vote = self.memory.lock().vote;
         self.change_durably(Change::Purge(last, vote)).await
     }
@@ -201,15 +201,15 @@ mod tests {
         // Each start begins a file, so the purge below can remove the one with the vote.
         let reopened = || LogStore::open(folder.path()).unwrap();
         reopened().save_vote(&Vote::new(2, 1)).await.unwrap();
-        reopened().blocking_append((0..10).map(|index| blank_ent::<Types>(1, 1, index))).await.unwrap();
-        reopened().truncate_after(Some(log_id::<Types>(1, 1, 6))).await.unwrap();
-        reopened().blocking_append([blank_ent::<Types>(2, 1, 7)]).await.unwrap();
-        reopened().purge(log_id::<Types>(1, 1, 6)).await.unwrap();
+        reopened().blocking_append((0..10).map(|index| blank_ent::<RaftTypes>(1, 1, index))).await.unwrap();
+        reopened().truncate_after(Some(log_id::<RaftTypes>(1, 1, 6))).await.unwrap();
+        reopened().blocking_append([blank_ent::<RaftTypes>(2, 1, 7)]).await.unwrap();
+        reopened().purge(log_id::<RaftTypes>(1, 1, 6)).await.unwrap();
         let mut log = reopened();
         assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 2);
         assert_eq!(log.read_vote().await.unwrap(), Some(Vote::new(2, 1)));
         let ids: Vec<_> = log.try_get_log_entries(..).await.unwrap().iter().map(|entry| entry.log_id).collect();
-        assert_eq!(ids, [log_id::<Types>(2, 1, 7)]);
-        assert_eq!(log.get_log_state().await.unwrap().last_purged_log_id, Some(log_id::<Types>(1, 1, 6)));
+        assert_eq!(ids, [log_id::<RaftTypes>(2, 1, 7)]);
+        assert_eq!(log.get_log_state().await.unwrap().last_purged_log_id, Some(log_id::<RaftTypes>(1, 1, 6)));
     }
 }

@@ -14,14 +14,14 @@ use stardb_storage::{CommitNumber, Database, vital};
 use stardb_types::Result;
 use tokio::sync::watch;
 
-use super::Types;
-use crate::state::{Replica, State};
+use super::RaftTypes;
+use crate::state::{ClusterState, ReplicatedState};
 
 /// A command larger than this is applied without holding up its thread's other tasks.
 const LARGE_BYTES: usize = 256 << 10;
 
 struct MachineState {
-    replica: Mutex<Replica>,
+    replica: Mutex<ReplicatedState>,
     database: Arc<Database>,
     /// Tells the tasks that something has been applied.
     applied: watch::Sender<()>,
@@ -30,21 +30,21 @@ struct MachineState {
 }
 
 #[derive(Clone)]
-pub(crate) struct Machine(Arc<MachineState>);
+pub(crate) struct StateMachine(Arc<MachineState>);
 
-impl Machine {
-    pub fn new(replica: Replica, database: Arc<Database>) -> Self {
+impl StateMachine {
+    pub fn new(replica: ReplicatedState, database: Arc<Database>) -> Self {
         let has_snapshot = AtomicBool::new(replica.state.applied.is_some());
         let (replica, applied) = (Mutex::new(replica), watch::Sender::new(()));
         Self(Arc::new(MachineState { replica, database, applied, has_snapshot }))
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, Replica> {
+    pub fn lock(&self) -> MutexGuard<'_, ReplicatedState> {
         self.0.replica.lock()
     }
 
     /// Waits until something holds of the state.
-    pub async fn until(&self, holds: impl Fn(&Replica) -> bool) {
+    pub async fn until(&self, holds: impl Fn(&ReplicatedState) -> bool) {
         let mut applied = self.0.applied.subscribe();
         while !holds(&self.lock()) {
             _ = applied.changed().await;
@@ -60,7 +60,7 @@ impl Machine {
         let mut point = Default::default();
         let freeze = || {
             let mut replica = self.lock();
-            let frozen = (replica.commit(), replica.state.applied, replica.freeze());
+            let frozen = (replica.commit(), replica.state.applied, replica.for_checkpoint());
             (replica, frozen)
         };
         self.0.database.checkpoint_replica(freeze, |(commit, applied, state)| {
@@ -71,42 +71,45 @@ impl Machine {
     }
 
     /// The whole state but for the rows of streams, which takes a while if the tables are large.
-    pub fn image(&self) -> Result<SnapshotOf<Types, Vec<u8>>> {
+    pub fn image(&self) -> Result<SnapshotOf<RaftTypes, Vec<u8>>> {
         let replica = self.lock();
         let (state, snapshot) = (replica.state.clone(), self.0.database.snapshot());
         drop(replica);
-        let image =
-            bincode::serialize(&(&state, &state.marks, serde_bytes::Bytes::new(&self.0.database.image(&snapshot)?)))?;
+        let image = bincode::serialize(&(
+            &state,
+            &state.last_commits,
+            serde_bytes::Bytes::new(&self.0.database.image(&snapshot)?),
+        ))?;
         Ok(openraft::Snapshot { meta: meta_of(&state), snapshot: image })
     }
 }
 
-fn meta_of(state: &State) -> SnapshotMetaOf<Types> {
+fn meta_of(state: &ClusterState) -> SnapshotMetaOf<RaftTypes> {
     SnapshotMeta { last_log_id: state.applied, last_membership: state.membership.clone() }
 }
 
-impl RaftSnapshotBuilder<Types> for Machine {
+impl RaftSnapshotBuilder<RaftTypes> for StateMachine {
     type SnapshotData = Vec<u8>;
 
     /// openraft keeps only how far it goes. The one that it sends is of whatever the state is by then.
-    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Vec<u8>>> {
+    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<RaftTypes, Vec<u8>>> {
         self.0.has_snapshot.store(true, Ordering::Relaxed);
         Ok(openraft::Snapshot { meta: meta_of(&self.lock().state), snapshot: Vec::new() })
     }
 }
 
-impl RaftStateMachine<Types> for Machine {
+impl RaftStateMachine<RaftTypes> for StateMachine {
     type SnapshotData = Vec<u8>;
     type SnapshotBuilder = Self;
 
-    async fn applied_state(&mut self) -> io::Result<(Option<LogIdOf<Types>>, StoredMembershipOf<Types>)> {
+    async fn applied_state(&mut self) -> io::Result<(Option<LogIdOf<RaftTypes>>, StoredMembershipOf<RaftTypes>)> {
         let state = &self.lock().state;
         Ok((state.applied, state.membership.clone()))
     }
 
     async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
     where
-        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+        S: Stream<Item = io::Result<EntryResponder<RaftTypes>>> + Unpin + Send,
     {
         while let Some((entry, responder)) = entries.try_next().await? {
             let is_large =
@@ -135,7 +138,7 @@ impl RaftStateMachine<Types> for Machine {
         self.clone()
     }
 
-    async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, image: Vec<u8>) -> io::Result<()> {
+    async fn install_snapshot(&mut self, _: &SnapshotMetaOf<RaftTypes>, image: Vec<u8>) -> io::Result<()> {
         let machine = self.clone();
         let install = move || {
             machine.lock().restore(&image, false)?;
@@ -146,7 +149,7 @@ impl RaftStateMachine<Types> for Machine {
         tokio::task::spawn_blocking(install).await?.map_err(io::Error::other)
     }
 
-    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Vec<u8>>>> {
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<RaftTypes, Vec<u8>>>> {
         let machine = self.clone();
         let image = move || machine.0.has_snapshot.load(Ordering::Relaxed).then(|| machine.image()).transpose();
         tokio::task::spawn_blocking(image).await?.map_err(io::Error::other)
@@ -185,17 +188,17 @@ mod tests {
 
     struct OnDisk;
 
-    impl StoreBuilder<Types, LogStore, Machine, TempDir> for OnDisk {
-        async fn build(&self) -> Result<(TempDir, LogStore, Machine), StorageError<Types>> {
+    impl StoreBuilder<RaftTypes, LogStore, StateMachine, TempDir> for OnDisk {
+        async fn build(&self) -> Result<(TempDir, LogStore, StateMachine), StorageError<RaftTypes>> {
             let folder = tempfile::tempdir().unwrap();
             let directory = Some(folder.path().to_owned());
             let options = Options { directory, clock: Clock::manual(), memory_limit: 1 << 30, snapshot_interval: None };
             let database = Arc::new(Database::open(options).unwrap());
             database.become_replica(1);
 
-            let replica = Replica::new(1, Default::default(), database.clone(), Arc::new(NoClients));
+            let replica = ReplicatedState::new(1, Default::default(), database.clone(), Arc::new(NoClients));
             let log = LogStore::open(&folder.path().join("raft")).unwrap();
-            Ok((folder, log, Machine::new(replica, database)))
+            Ok((folder, log, StateMachine::new(replica, database)))
         }
     }
 

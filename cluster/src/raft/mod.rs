@@ -14,11 +14,11 @@ use stardb_types::{Error, Result};
 pub(crate) use self::checkpoints::Checkpoints;
 pub(crate) use self::consensus::{Consensus, PATIENCE, ProposeRequest, RETRY, ReadIndexRequest, in_doubt, left};
 pub(crate) use self::log::LogStore;
-pub(crate) use self::machine::Machine;
+pub(crate) use self::machine::StateMachine;
 pub(crate) use self::network::{AppendRequest, PreVoteRequest, SnapshotRequest, TransferRequest, VoteRequest};
-use crate::state::Types;
+use crate::state::RaftTypes;
 
-pub(crate) type Raft = openraft::Raft<Types, Machine>;
+pub(crate) type Raft = openraft::Raft<RaftTypes, StateMachine>;
 
 fn config() -> Result<Arc<Config>> {
     let config = Config {

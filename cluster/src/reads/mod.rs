@@ -14,7 +14,7 @@ use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use stardb_query::Runtime;
-use stardb_query::scan::remote::{Errand, Location, Replies};
+use stardb_query::scan::remote::{BatchStream, RowLocation, ScanRequest};
 use stardb_storage::space::{CellRanges, Overlap, Rect};
 use stardb_storage::{self as storage, CommitNumber, Filter, ObjectId, Stream};
 use stardb_types::{Error, Result};
@@ -29,11 +29,11 @@ use crate::sampling::LoadSampler;
 
 /// An errand for one worker, on the rows as of a commit.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Order {
+pub(crate) struct WorkerScan {
     pub commit: CommitNumber,
     /// A commit in whose partition map the worker holds the errand's cells.
     pub mapped: CommitNumber,
-    pub errand: Errand,
+    pub errand: ScanRequest,
 }
 
 type Sender = mpsc::Sender<Result<RecordBatch>>;
@@ -44,7 +44,7 @@ pub fn no_copy(stream: &str, leaf: &Leaf) -> Error {
 }
 
 /// What a task sends, until the reader drops the stream and so cancels it.
-fn replies(cancel: CancellationToken, receiver: mpsc::Receiver<Result<RecordBatch>>) -> Replies {
+fn replies(cancel: CancellationToken, receiver: mpsc::Receiver<Result<RecordBatch>>) -> BatchStream {
     let state = (receiver, cancel.drop_guard());
     futures::stream::unfold(state, async |(mut receiver, guard)| Some((receiver.recv().await?, (receiver, guard))))
         .boxed()
@@ -68,15 +68,15 @@ impl Reads {
         })
     }
 
-    pub fn locate(&self, commit: CommitNumber, stream: ObjectId, filter: &Filter) -> Location {
+    pub fn locate(&self, commit: CommitNumber, stream: ObjectId, filter: &Filter) -> RowLocation {
         self.sampler.note_query(stream, filter);
         let replica = self.consensus.machine.lock();
-        let everything = || Location { nodes: vec![self.consensus.id], here: Some(CellRanges::all()) };
+        let everything = || RowLocation { nodes: vec![self.consensus.id], here: Some(CellRanges::all()) };
         let (state, epoch) = (&replica.state, replica.history.at(commit));
         let placement = match epoch.map_or(&state.placements, |epoch| &epoch.placements).get(&stream) {
             _ if commit < state.founded => return everything(),
             Some(placement) => placement,
-            None => return Location { nodes: Vec::new(), here: None },
+            None => return RowLocation { nodes: Vec::new(), here: None },
         };
         let is_here = |leaf: &Leaf| epoch.is_some() && !replica.lacks_rows && leaf.held.contains(&self.consensus.id);
         if placement.leaves.iter().all(is_here) {
@@ -84,16 +84,16 @@ impl Reads {
         }
         let leaves: Vec<_> = placement.overlapped(filter).collect();
         if epoch.is_some() && leaves.iter().copied().all(is_here) {
-            return Location {
+            return RowLocation {
                 nodes: vec![self.consensus.id],
                 here: Some(CellRanges::new(leaves.iter().map(|leaf| leaf.keys.clone()))),
             };
         }
         let nodes: BTreeSet<_> = leaves.iter().filter_map(|leaf| leaf.leader(&|node| state.is_up(node))).collect();
-        Location { nodes: nodes.into_iter().collect(), here: None }
+        RowLocation { nodes: nodes.into_iter().collect(), here: None }
     }
 
-    pub fn run_errand(self: &Arc<Self>, commit: CommitNumber, errand: Errand) -> Replies {
+    pub fn run_scan(self: &Arc<Self>, commit: CommitNumber, errand: ScanRequest) -> BatchStream {
         let ((sender, receiver), cancel, reads) = (mpsc::channel(2), CancellationToken::new(), self.clone());
         let stopped = cancel.clone();
         self.consensus.tasks.spawn(async move {
@@ -109,14 +109,14 @@ impl Reads {
         replies(cancel, receiver)
     }
 
-    async fn gather(self: &Arc<Self>, commit: CommitNumber, mut errand: Errand, sender: &Sender) -> Result<()> {
+    async fn gather(self: &Arc<Self>, commit: CommitNumber, mut errand: ScanRequest, sender: &Sender) -> Result<()> {
         let (mut failed, mut failing) = (BTreeSet::new(), None);
         for attempt in 0.. {
             let mut trouble = None;
             match self.assign(commit, &errand, &failed, attempt % 3 == 2) {
                 Err(error) => (trouble, failed) = (Some(error), BTreeSet::new()),
                 Ok(orders) => {
-                    let forward = async |(node, order): (NodeId, Order)| {
+                    let forward = async |(node, order): (NodeId, WorkerScan)| {
                         (node, order.errand.cells.clone(), self.forward(node, order, sender).await)
                     };
                     errand.cells = CellRanges::default();
@@ -143,13 +143,13 @@ impl Reads {
     fn assign(
         &self,
         commit: CommitNumber,
-        errand: &Errand,
+        errand: &ScanRequest,
         failed: &BTreeSet<NodeId>,
         is_latest: bool,
-    ) -> Result<Vec<(NodeId, Order)>> {
+    ) -> Result<Vec<(NodeId, WorkerScan)>> {
         let (replica, definition, filter) =
             (self.consensus.machine.lock(), &errand.definition, errand.filter(&errand.cells));
-        let kept = |epoch: &&crate::state::Epoch| {
+        let kept = |epoch: &&crate::state::CommitPlacement| {
             epoch.placements.get(&definition.id).is_some_and(|map| map.emptied <= commit)
         };
         let epochs = [replica.history.at(commit).filter(kept), Some(&replica.history.latest).filter(kept)];
@@ -174,13 +174,13 @@ impl Reads {
             let errand = errand.share(cells, |zone| {
                 bounds.iter().any(|cell| zone.bounds().overlap(cell) != Overlap::Outside || *cell == Rect::EVERYWHERE)
             });
-            Order { commit, mapped: epoch.number, errand }
+            WorkerScan { commit, mapped: epoch.number, errand }
         };
         Ok(shares.into_iter().map(|(node, leaves)| (node, order(leaves))).collect())
     }
 
     /// Passes on a worker's batches. A failure before the first is given as a value, since another worker can step in.
-    async fn forward(self: &Arc<Self>, node: NodeId, order: Order, sender: &Sender) -> Result<Option<Error>> {
+    async fn forward(self: &Arc<Self>, node: NodeId, order: WorkerScan, sender: &Sender) -> Result<Option<Error>> {
         let most = if order.errand.is_summary() { 1 } else { usize::MAX };
         let batches = match node == self.consensus.id {
             true => self.work(Arc::new(order)),
@@ -198,12 +198,12 @@ impl Reads {
     }
 
     /// Runs an order on this node's rows.
-    pub fn work(self: &Arc<Self>, order: Arc<Order>) -> Replies {
+    pub fn work(self: &Arc<Self>, order: Arc<WorkerScan>) -> BatchStream {
         let ((sender, receiver), cancel, reads) = (mpsc::channel(2), CancellationToken::new(), self.clone());
         let stopped = cancel.clone();
         self.consensus.tasks.spawn(async move {
             let work = async {
-                reads.consensus.reach(order.commit.max(order.mapped)).await?;
+                reads.consensus.wait_for_commit(order.commit.max(order.mapped)).await?;
                 let start = reads.consensus.in_background(&reads, move |reads| {
                     let stream = reads.rows_for(&order)?;
                     let mut batches = order.errand.run(&stream, &order.errand.cells, &reads.runtime, stopped);
@@ -227,7 +227,7 @@ impl Reads {
     }
 
     /// The stream as of an order's commit, from a snapshot in which this node has all rows of its cells.
-    fn rows_for(&self, Order { commit, mapped, errand }: &Order) -> Result<Arc<Stream>> {
+    fn rows_for(&self, WorkerScan { commit, mapped, errand }: &WorkerScan) -> Result<Arc<Stream>> {
         let (id, replica) = (errand.definition.id, self.consensus.machine.lock());
         if replica.lacks_rows {
             return Err(Error::unavailable(format_args!("node {} lacks rows that it had", self.consensus.id)));

@@ -24,15 +24,15 @@ use datafusion_distributed::{
 };
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use futures::{StreamExt, TryStreamExt};
-use stardb_query::scan::remote::Replies;
+use stardb_query::scan::remote::BatchStream;
 use stardb_types::{Error, Result};
 use url::Url;
 
-use super::{Order, Reads};
+use super::{Reads, WorkerScan};
 use crate::placement::NodeId;
 use crate::rpc::Caller;
 
-type Outcome<T> = Result<T, DataFusionError>;
+type DataFusionResult<T> = Result<T, DataFusionError>;
 
 /// The library keeps only the text of an error, so ours travels in that, between two of these.
 const MARK: char = '\u{1}';
@@ -52,15 +52,15 @@ fn unpack(node: NodeId, error: &DataFusionError) -> Error {
 }
 
 /// The leaf of a stage.
-struct OrderExec {
+struct WorkerScanExec {
     node: NodeId,
-    order: Arc<Order>,
+    order: Arc<WorkerScan>,
     reads: Weak<Reads>,
     properties: Arc<PlanProperties>,
 }
 
-impl OrderExec {
-    fn new(node: NodeId, order: Order, reads: Weak<Reads>) -> Arc<Self> {
+impl WorkerScanExec {
+    fn new(node: NodeId, order: WorkerScan, reads: Weak<Reads>) -> Arc<Self> {
         let (columns, partitioning) =
             (EquivalenceProperties::new(order.errand.schema()), Partitioning::UnknownPartitioning(1));
         let properties =
@@ -69,19 +69,19 @@ impl OrderExec {
     }
 }
 
-impl fmt::Debug for OrderExec {
+impl fmt::Debug for WorkerScanExec {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "Order: {} on node {}", self.order.errand.definition.name, self.node)
     }
 }
 
-impl DisplayAs for OrderExec {
+impl DisplayAs for WorkerScanExec {
     fn fmt_as(&self, _: DisplayFormatType, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{self:?}")
     }
 }
 
-impl ExecutionPlan for OrderExec {
+impl ExecutionPlan for WorkerScanExec {
     fn name(&self) -> &str {
         "OrderExec"
     }
@@ -96,16 +96,16 @@ impl ExecutionPlan for OrderExec {
 
     fn apply_expressions(
         &self,
-        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Outcome<TreeNodeRecursion>,
-    ) -> Outcome<TreeNodeRecursion> {
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> DataFusionResult<TreeNodeRecursion>,
+    ) -> DataFusionResult<TreeNodeRecursion> {
         Ok(TreeNodeRecursion::Continue)
     }
 
-    fn with_new_children(self: Arc<Self>, _: Vec<Arc<dyn ExecutionPlan>>) -> Outcome<Arc<dyn ExecutionPlan>> {
+    fn with_new_children(self: Arc<Self>, _: Vec<Arc<dyn ExecutionPlan>>) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
         Ok(self)
     }
 
-    fn execute(&self, _: usize, _: Arc<TaskContext>) -> Outcome<SendableRecordBatchStream> {
+    fn execute(&self, _: usize, _: Arc<TaskContext>) -> DataFusionResult<SendableRecordBatchStream> {
         let reads = self.reads.upgrade().ok_or_else(|| pack(Error::unavailable("the node is stopping")))?;
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), reads.work(self.order.clone()).map_err(pack))))
     }
@@ -121,9 +121,9 @@ impl PhysicalExtensionCodec for Codec {
         _: &[Arc<dyn ExecutionPlan>],
         _: &TaskContext,
         _: &dyn PhysicalProtoConverterExtension,
-    ) -> Outcome<Arc<dyn ExecutionPlan>> {
+    ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
         let (node, order) = bincode::deserialize(bytes).map_err(|error| pack(error.into()))?;
-        Ok(OrderExec::new(node, order, self.0.clone()))
+        Ok(WorkerScanExec::new(node, order, self.0.clone()))
     }
 
     fn try_encode(
@@ -131,26 +131,27 @@ impl PhysicalExtensionCodec for Codec {
         plan: Arc<dyn ExecutionPlan>,
         out: &mut Vec<u8>,
         _: &dyn PhysicalProtoConverterExtension,
-    ) -> Outcome<()> {
+    ) -> DataFusionResult<()> {
         let leaf = leaf_of(&plan)?;
         bincode::serialize_into(out, &(leaf.node, &*leaf.order)).map_err(|error| pack(error.into()))
     }
 }
 
-fn leaf_of(plan: &Arc<dyn ExecutionPlan>) -> Outcome<&OrderExec> {
+fn leaf_of(plan: &Arc<dyn ExecutionPlan>) -> DataFusionResult<&WorkerScanExec> {
     plan.downcast_ref().ok_or_else(|| pack(Error::internal("a stage is not an order")))
 }
 
 /// A worker's URL is `node:ID`.
-fn route(event: RouteTasksEvent) -> Option<Outcome<RouteTasksEventResponse>> {
-    let url =
-        |leaf: &OrderExec| Url::parse(&format!("node:{}", leaf.node)).map_err(|error| pack(Error::internal(error)));
+fn route(event: RouteTasksEvent) -> Option<DataFusionResult<RouteTasksEventResponse>> {
+    let url = |leaf: &WorkerScanExec| {
+        Url::parse(&format!("node:{}", leaf.node)).map_err(|error| pack(Error::internal(error)))
+    };
     Some(leaf_of(event.plan).and_then(url).map(|url| RouteTasksEventResponse::new(vec![url])))
 }
 
 #[async_trait]
 impl ChannelResolver for Caller {
-    async fn get_worker_client_for_url(&self, url: &Url) -> Outcome<Box<dyn WorkerChannel>> {
+    async fn get_worker_client_for_url(&self, url: &Url) -> DataFusionResult<Box<dyn WorkerChannel>> {
         let channel = url.path().parse().map_err(Error::internal).and_then(|node| self.channel(node));
         channel.map(create_worker_client).map_err(pack)
     }
@@ -190,8 +191,8 @@ impl Plans {
         self.worker.clone()
     }
 
-    pub(super) fn run(&self, node: NodeId, order: Order) -> Result<Replies> {
-        let boundary = NetworkCoalesceExec::try_new(OrderExec::new(node, order, Weak::new()), 1, 1)?;
+    pub(super) fn run(&self, node: NodeId, order: WorkerScan) -> Result<BatchStream> {
+        let boundary = NetworkCoalesceExec::try_new(WorkerScanExec::new(node, order, Weak::new()), 1, 1)?;
         let mut stage = boundary.input_stage().clone();
         if let Stage::Local(local) = &mut stage {
             (local.query_id, local.num) = (uuid::Uuid::from_u128(rand::random()), 1);

@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use stardb_storage::{Change, Commit, CommitNumber, Database, MAX_NODES, Micros, ObjectId, PieceId, Steps};
+use stardb_storage::{Change, Commit, CommitNumber, Database, EncodedSteps, MAX_NODES, Micros, ObjectId, PieceId};
 use stardb_types::{Cause, Code, Error, Result};
 use tokio::sync::oneshot;
 
-use super::history::History;
-use super::{Command, Health, Marks, Outcome, Owner, Proposal, Seat, State, Ticket, Write};
+use super::history::PlacementHistory;
+use super::{
+    ClusterState, Command, Health, LastCommits, NodeEntry, Owner, Proposal, ProposalId, ProposalOutcome, Write,
+};
 use crate::clients::{Clients, dropped_users};
 use crate::placement::{Load, NodeId, Placement, partition};
 
@@ -16,14 +18,14 @@ use crate::placement::{Load, NodeId, Placement, partition};
 const COMPACT_BYTES: usize = 4 << 20;
 
 /// One node's state machine.
-pub(crate) struct Replica {
+pub(crate) struct ReplicatedState {
     pub id: NodeId,
-    pub state: State,
-    pub history: History,
+    pub state: ClusterState,
+    pub history: PlacementHistory,
     /// Its own proposals, which are all of its present generation, by their numbers.
-    pub waiters: HashMap<u64, oneshot::Sender<Outcome>>,
+    pub waiters: HashMap<u64, oneshot::Sender<ProposalOutcome>>,
     /// How much has been added to the sum of the pages since it was compacted.
-    pub paged_bytes: usize,
+    pub uncompacted_bytes: usize,
     /// The commit of this node's last checkpoint.
     saved: CommitNumber,
     /// Whether it lacks rows that the cluster takes it to have, as when it has started from an old copy of its directory.
@@ -32,32 +34,33 @@ pub(crate) struct Replica {
     clients: Arc<dyn Clients>,
 }
 
-impl Replica {
-    pub fn new(id: NodeId, state: State, database: Arc<Database>, clients: Arc<dyn Clients>) -> Self {
-        let history = History::starting(&database, state.placements.clone());
+impl ReplicatedState {
+    pub fn new(id: NodeId, state: ClusterState, database: Arc<Database>, clients: Arc<dyn Clients>) -> Self {
+        let history = PlacementHistory::starting(&database, state.placements.clone());
         let saved = history.latest.number;
         let waiters = HashMap::new();
-        Self { id, state, history, waiters, paged_bytes: 0, saved, lacks_rows: false, database, clients }
+        Self { id, state, history, waiters, uncompacted_bytes: 0, saved, lacks_rows: false, database, clients }
     }
 
     /// Reads what [`Self::freeze`] has given.
-    pub fn thaw(mut bytes: &[u8], database: Arc<Database>, clients: Arc<dyn Clients>) -> Result<Self> {
-        let (id, mut state): (NodeId, State) = bincode::deserialize_from(&mut bytes)?;
+    pub fn decode(mut bytes: &[u8], database: Arc<Database>, clients: Arc<dyn Clients>) -> Result<Self> {
+        let (id, mut state): (NodeId, ClusterState) = bincode::deserialize_from(&mut bytes)?;
         let lacks_rows;
-        (state.marks, lacks_rows) = if bytes.is_empty() { Default::default() } else { bincode::deserialize(bytes)? };
+        (state.last_commits, lacks_rows) =
+            if bytes.is_empty() { Default::default() } else { bincode::deserialize(bytes)? };
         Ok(Self { lacks_rows, ..Self::new(id, state, database, clients) })
     }
 
     /// What a checkpoint of the present commit is to hold.
-    pub fn freeze(&mut self) -> impl serde::Serialize + use<> {
+    pub fn for_checkpoint(&mut self) -> impl serde::Serialize + use<> {
         self.compact();
         self.saved = self.commit();
-        (self.id, self.state.clone(), self.state.marks.clone(), self.lacks_rows)
+        (self.id, self.state.clone(), self.state.last_commits.clone(), self.lacks_rows)
     }
 
     /// Notes that this node lacks rows, if it has had a later checkpoint than it has now or misses some pieces.
     fn check_rows<'a>(&mut self, mut pieces: impl Iterator<Item = &'a PieceId>) {
-        let had_more = self.state.marks.checkpointed.get(&self.id).is_some_and(|told| *told > self.saved);
+        let had_more = self.state.last_commits.checkpointed.get(&self.id).is_some_and(|told| *told > self.saved);
         if !self.lacks_rows && (had_more || pieces.any(|piece| !self.database.has_staged(piece))) {
             tracing::warn!(
                 "this node lacks rows that it had, so its directory is an old copy; it will fetch its cells anew"
@@ -71,21 +74,21 @@ impl Replica {
     }
 
     pub fn generation(&self) -> u64 {
-        self.state.seats.get(&self.id).map_or(u64::MAX, |seat| seat.generation)
+        self.state.nodes.get(&self.id).map_or(u64::MAX, |seat| seat.generation)
     }
 
     /// Skips ahead to an image of the state, the catalog and the tables. The node keeps the rows that it has, unless it is new to the cluster.
     pub fn restore(&mut self, image: &[u8], is_new: bool) -> Result<()> {
-        let (mut state, marks, catalog): (State, Marks, &[u8]) = bincode::deserialize(image)?;
-        state.marks = marks.clone();
-        self.state.marks = marks;
-        let owed = state.seats.get(&self.id).map_or(&[][..], |seat| &seat.owed);
+        let (mut state, marks, catalog): (ClusterState, LastCommits, &[u8]) = bincode::deserialize(image)?;
+        state.last_commits = marks.clone();
+        self.state.last_commits = marks;
+        let owed = state.nodes.get(&self.id).map_or(&[][..], |seat| &seat.unsaved_pieces);
         let before = self.commit();
         self.check_rows(owed.iter().filter(|(commit, _)| *commit > before).map(|(_, piece)| piece));
         let still_has =
             |stream, commit| !is_new && state.placements.get(&stream).is_some_and(|map| map.emptied <= commit);
         self.database.restore(catalog, owed, still_has)?;
-        self.history = History::starting(&self.database, state.placements.clone());
+        self.history = PlacementHistory::starting(&self.database, state.placements.clone());
         self.state = state;
         self.waiters.clear();
         self.clients.cut_off_listeners();
@@ -95,18 +98,18 @@ impl Replica {
     }
 
     pub fn is_void(&self, piece: &PieceId) -> bool {
-        let seat = self.state.seats.get(&piece.node);
+        let seat = self.state.nodes.get(&piece.node);
         seat.map_or(self.state.has_left(piece.node), |seat| piece.generation < seat.generation)
     }
 
     /// An error is this node's own, and stops it.
-    pub fn apply(&mut self, Proposal { ticket, time, command }: &Proposal) -> Result<()> {
+    pub fn apply(&mut self, Proposal { id: ticket, time, command }: &Proposal) -> Result<()> {
         let generation = self.generation();
-        let is_current = self.state.seats.get(&ticket.node).is_some_and(|seat| seat.generation == ticket.generation);
+        let is_current = self.state.nodes.get(&ticket.node).is_some_and(|seat| seat.generation == ticket.generation);
         let outcome = if is_current {
-            self.run(*ticket, self.database.clock().after(self.state.page.furthest().time, *time), command)?
+            self.run(*ticket, self.database.clock().after(self.state.progress.furthest().time, *time), command)?
         } else {
-            Outcome::Void
+            ProposalOutcome::Void
         };
         if let Some(waiter) =
             (ticket.node == self.id && is_current).then(|| self.waiters.remove(&ticket.number)).flatten()
@@ -114,50 +117,50 @@ impl Replica {
             _ = waiter.send(outcome);
         }
         if self.generation() != generation {
-            self.waiters.drain().for_each(|(_, waiter)| _ = waiter.send(Outcome::Void));
+            self.waiters.drain().for_each(|(_, waiter)| _ = waiter.send(ProposalOutcome::Void));
         }
         Ok(())
     }
 
-    fn run(&mut self, ticket: Ticket, time: Micros, command: &Command) -> Result<Outcome> {
+    fn run(&mut self, ticket: ProposalId, time: Micros, command: &Command) -> Result<ProposalOutcome> {
         let state = &mut self.state;
         match command {
             Command::Commit(write) => return self.write(ticket, time, write),
             Command::Tick => self.tick(time, false)?,
             Command::Fence { has_restarted } => {
                 if *has_restarted {
-                    state.seats.entry(ticket.node).and_modify(|seat| seat.heard.clear());
+                    state.nodes.entry(ticket.node).and_modify(|seat| seat.channels.clear());
                     state.owner.term += u64::from(state.owner.node == ticket.node);
                 }
                 self.fence(ticket.node);
             }
-            Command::Publish { owner, .. } if *owner != state.owner => return Ok(Outcome::Stale),
+            Command::Publish { owner, .. } if *owner != state.owner => return Ok(ProposalOutcome::Stale),
             Command::Publish { page, messages, .. } => {
                 // The sum is ahead if all the queries that the page knows have been dropped.
-                if page.commit >= state.page.commit {
-                    state.page.add(page.clone());
+                if page.commit >= state.progress.commit {
+                    state.progress.add(page.clone());
                 }
-                self.paged_bytes +=
+                self.uncompacted_bytes +=
                     command.bytes() + page.entries.values().map(|entry| 64 * entry.pending.len()).sum::<usize>();
-                if self.paged_bytes > COMPACT_BYTES {
+                if self.uncompacted_bytes > COMPACT_BYTES {
                     self.compact();
                 }
                 messages.iter().for_each(|(channel, message)| self.clients.send_message(channel, message));
             }
-            Command::Own(node) if state.seats.contains_key(node) => {
+            Command::SetOwner(node) if state.nodes.contains_key(node) => {
                 state.owner = Owner { node: *node, term: state.owner.term + 1 };
             }
-            Command::Own(_) => return Ok(Outcome::Stale),
-            Command::Hear { added, removed } => {
-                if let Some(seat) = state.seats.get_mut(&ticket.node) {
-                    seat.heard.extend(added.iter().cloned());
-                    removed.iter().for_each(|channel| _ = seat.heard.remove(channel));
+            Command::SetOwner(_) => return Ok(ProposalOutcome::Stale),
+            Command::SetChannels { added, removed } => {
+                if let Some(seat) = state.nodes.get_mut(&ticket.node) {
+                    seat.channels.extend(added.iter().cloned());
+                    removed.iter().for_each(|channel| _ = seat.channels.remove(channel));
                 }
             }
             Command::Place(stream, layout) => {
-                let is_seated = layout.iter().flat_map(|(_, nodes)| nodes).all(|node| state.seats.contains_key(node));
+                let is_seated = layout.iter().flat_map(|(_, nodes)| nodes).all(|node| state.nodes.contains_key(node));
                 if !(is_seated && self.placement(*stream).is_some_and(|placement| placement.reshape(layout.clone()))) {
-                    return Ok(Outcome::Stale);
+                    return Ok(ProposalOutcome::Stale);
                 }
                 self.tick(time, true)?;
             }
@@ -168,36 +171,40 @@ impl Replica {
                 self.tick(time, true)?;
             }
             Command::Checkpointed(commit) => {
-                state.seats.entry(ticket.node).and_modify(|seat| seat.owed.retain(|(owed, _)| owed > commit));
-                state.marks.checkpointed.insert(ticket.node, *commit);
+                state.nodes.entry(ticket.node).and_modify(|seat| seat.unsaved_pieces.retain(|(owed, _)| owed > commit));
+                state.last_commits.checkpointed.insert(ticket.node, *commit);
                 self.check_rows(std::iter::empty());
             }
             Command::Health(nodes) => {
                 for (node, is_up) in nodes {
                     let health = if *is_up { Health::Up } else { Health::Down };
-                    self.state.seats.entry(*node).and_modify(|seat| seat.health = health);
+                    self.state.nodes.entry(*node).and_modify(|seat| seat.health = health);
                     (!is_up).then(|| self.fence(*node));
                 }
                 self.tick(time, true)?;
             }
             Command::Admit(address) => return Ok(self.admit(address)),
-            Command::Leave(node) => return Ok(self.leave(*node).map_or_else(Outcome::Refused, |()| Outcome::Done)),
-            Command::Remove(node) if state.has_cells(*node) || state.owner.node == *node => return Ok(Outcome::Stale),
+            Command::Leave(node) => {
+                return Ok(self.leave(*node).map_or_else(ProposalOutcome::Refused, |()| ProposalOutcome::Done));
+            }
+            Command::Remove(node) if state.has_cells(*node) || state.owner.node == *node => {
+                return Ok(ProposalOutcome::Stale);
+            }
             Command::Remove(node) => {
-                state.seats.remove(node);
-                state.marks.checkpointed.remove(node);
+                state.nodes.remove(node);
+                state.last_commits.checkpointed.remove(node);
             }
             Command::Lost => return self.lose(ticket.node, time),
         }
-        Ok(Outcome::Done)
+        Ok(ProposalOutcome::Done)
     }
 
     /// Takes a node's cells from it, unless it has the only copy of some.
-    fn lose(&mut self, node: NodeId, time: Micros) -> Result<Outcome> {
+    fn lose(&mut self, node: NodeId, time: Micros) -> Result<ProposalOutcome> {
         let mut placements = self.state.placements.iter();
         let sole = placements.find(|(_, map)| map.has_rows && map.leaves.iter().any(|leaf| leaf.held == [node]));
         if let Some(stream) = sole.and_then(|(id, _)| self.database.snapshot().stream(*id).cloned()) {
-            return Ok(Outcome::Refused(
+            return Ok(ProposalOutcome::Refused(
                 Code::DataCorrupted
                     .error(format_args!(
                         "its directory is older than it was, and no other node has some rows of stream \"{}\". \
@@ -210,24 +217,24 @@ impl Replica {
         for placement in Arc::make_mut(&mut self.state.placements).values_mut() {
             Arc::make_mut(placement).take_from(node);
         }
-        self.state.marks.checkpointed.remove(&node);
+        self.state.last_commits.checkpointed.remove(&node);
         self.tick(time, true)?;
         if node == self.id {
             // The maps of the earlier commits say that it has rows which it lacks.
-            self.history = History::starting(&self.database, self.state.placements.clone());
+            self.history = PlacementHistory::starting(&self.database, self.state.placements.clone());
             self.lacks_rows = false;
         }
-        Ok(Outcome::Done)
+        Ok(ProposalOutcome::Done)
     }
 
     pub fn compact(&mut self) {
-        let recorded = self.history.snapshot(self.state.page.furthest().commit);
-        self.state.page.compact(&recorded.unwrap_or_else(|| self.database.snapshot()));
-        self.paged_bytes = 0;
+        let recorded = self.history.snapshot(self.state.progress.furthest().commit);
+        self.state.progress.compact(&recorded.unwrap_or_else(|| self.database.snapshot()));
+        self.uncompacted_bytes = 0;
     }
 
     fn fence(&mut self, node: NodeId) {
-        self.state.seats.entry(node).and_modify(|seat| seat.generation += 1);
+        self.state.nodes.entry(node).and_modify(|seat| seat.generation += 1);
         self.database.discard(|piece| self.is_void(piece));
     }
 
@@ -237,13 +244,13 @@ impl Replica {
 
     /// Every change of a partition map is a commit, so that a snapshot's number says which cells are whole in it.
     fn tick(&mut self, time: Micros, moves_cells: bool) -> Result<()> {
-        let commit = self.database.apply(time, &Steps::default(), &[])??;
+        let commit = self.database.apply(time, &EncodedSteps::default(), &[])??;
         self.record(commit, None, moves_cells);
         Ok(())
     }
 
     fn record(&mut self, commit: Commit, write: Option<&Write>, moves_cells: bool) {
-        let State { placements, seats, page, .. } = &mut self.state;
+        let ClusterState { placements, nodes: seats, progress: page, .. } = &mut self.state;
         let is_up = |node| seats.get(&node).is_some_and(|seat| seat.health == Health::Up);
         if moves_cells {
             let all = Arc::make_mut(placements).values_mut();
@@ -256,8 +263,8 @@ impl Replica {
         self.history.push(commit.snapshot.commit, placements.clone(), write);
     }
 
-    fn write(&mut self, ticket: Ticket, time: Micros, write: &Write) -> Result<Outcome> {
-        let Some(changed) = self.check_routes(write) else { return Ok(Outcome::Stale) };
+    fn write(&mut self, ticket: ProposalId, time: Micros, write: &Write) -> Result<ProposalOutcome> {
+        let Some(changed) = self.check_routes(write) else { return Ok(ProposalOutcome::Stale) };
         let own = write.pieces.iter().filter(|(node, _)| *node == self.id).map(|(_, round)| ticket.piece(*round));
         let own: Vec<_> = own.collect();
         self.check_rows(own.iter());
@@ -265,7 +272,7 @@ impl Replica {
         self.database.discard(|piece| *piece == ticket.piece(piece.round));
         let commit = match applied {
             Ok(commit) => commit,
-            Err(conflict) => return Ok(Outcome::Refused(conflict.into())),
+            Err(conflict) => return Ok(ProposalOutcome::Refused(conflict.into())),
         };
         let (number, mut moves_cells) = (commit.snapshot.commit, !changed.is_empty());
         for (stream, placement) in changed {
@@ -278,7 +285,7 @@ impl Replica {
                 // If nobody has written beside the TRUNCATE, the stream needs none of its cells any more.
                 Change::CutOff { id, rows, .. }
                     if rows.is_of_all_rows()
-                        && self.state.marks.written.get(id).is_none_or(|last| *last <= rows.through.0) =>
+                        && self.state.last_commits.written.get(id).is_none_or(|last| *last <= rows.through.0) =>
                 {
                     *id
                 }
@@ -286,14 +293,14 @@ impl Replica {
             };
             moves_cells |= self.renew(stream, &commit, write);
         }
-        self.state.marks.written.extend(write.routes.keys().map(|stream| (*stream, number)));
+        self.state.last_commits.written.extend(write.routes.keys().map(|stream| (*stream, number)));
         for (node, round) in &write.pieces {
-            self.state.seats.entry(*node).and_modify(|seat| seat.owed.push((number, ticket.piece(*round))));
+            self.state.nodes.entry(*node).and_modify(|seat| seat.unsaved_pieces.push((number, ticket.piece(*round))));
         }
         self.clients.revoke(&dropped_users(commit.changes()));
         self.record(commit, Some(write), moves_cells);
         self.clients.notify(write.notifications.clone());
-        Ok(Outcome::Done)
+        Ok(ProposalOutcome::Done)
     }
 
     /// The partition maps that a transaction's rows change, unless they have not gone where they now must.
@@ -327,7 +334,7 @@ impl Replica {
     /// Gives a stream that a commit has created, emptied or dropped its map, and says whether it is or was one.
     fn renew(&mut self, id: ObjectId, commit: &Commit, write: &Write) -> bool {
         let Some(stream) = commit.snapshot.stream(id) else {
-            self.state.marks.written.remove(&id);
+            self.state.last_commits.written.remove(&id);
             return self.state.placements.contains_key(&id)
                 && Arc::make_mut(&mut self.state.placements).remove(&id).is_some();
         };
@@ -341,10 +348,10 @@ impl Replica {
         true
     }
 
-    fn admit(&mut self, address: &str) -> Outcome {
-        let seats = &mut self.state.seats;
+    fn admit(&mut self, address: &str) -> ProposalOutcome {
+        let seats = &mut self.state.nodes;
         if seats.len() as u64 >= MAX_NODES {
-            return Outcome::Refused(
+            return ProposalOutcome::Refused(
                 Code::ProgramLimitExceeded.error(format_args!("a cluster may have {MAX_NODES} nodes")),
             );
         }
@@ -352,14 +359,14 @@ impl Replica {
         while seats.keys().any(|other| other % MAX_NODES == node % MAX_NODES) {
             node += 1;
         }
-        seats.insert(node, Seat::new(address.to_owned(), Health::Joining));
+        seats.insert(node, NodeEntry::new(address.to_owned(), Health::Joining));
         self.state.last_node = node;
-        Outcome::Admitted(node)
+        ProposalOutcome::Admitted(node)
     }
 
     fn leave(&mut self, node: NodeId) -> Result<()> {
         self.check_leave(node)?;
-        self.state.seats.entry(node).and_modify(|seat| seat.is_leaving = true);
+        self.state.nodes.entry(node).and_modify(|seat| seat.is_leaving = true);
         Ok(())
     }
 
@@ -367,12 +374,12 @@ impl Replica {
     pub fn check_leave(&self, node: NodeId) -> Result<(), Error> {
         let state = &self.state;
         let snapshot = self.database.snapshot();
-        if !state.seats.contains_key(&node) {
+        if !state.nodes.contains_key(&node) {
             return Err(Code::UndefinedObject
                 .error(format_args!("node {node} does not exist"))
                 .hint("See star.nodes."));
         }
-        if state.seats.iter().all(|(other, seat)| *other == node || seat.is_leaving || seat.health != Health::Up) {
+        if state.nodes.iter().all(|(other, seat)| *other == node || seat.is_leaving || seat.health != Health::Up) {
             let error = Code::ObjectNotInPrerequisiteState.error(format_args!("node {node} cannot leave"));
             return Err(error.detail("No other node is up to take its data."));
         }

@@ -5,26 +5,26 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use stardb_continuous::Page;
+use stardb_continuous::ProgressRecord;
 use stardb_query::results::Message;
 use stardb_storage::space::CellRanges;
-use stardb_storage::{CommitNumber, Micros, ObjectId, PieceId, Steps};
+use stardb_storage::{CommitNumber, EncodedSteps, Micros, ObjectId, PieceId};
 use stardb_types::Error;
 
 use super::Owner;
 use crate::Notification;
-use crate::placement::{Layout, NodeId};
+use crate::placement::{LeafAssignment, NodeId};
 
 /// Names a proposal. A node that does not know what became of one starts a new generation: once that
 /// has been applied, the proposal either has been or never will be, and can be made again.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Ticket {
+pub(crate) struct ProposalId {
     pub node: NodeId,
     pub generation: u64,
     pub number: u64,
 }
 
-impl Ticket {
+impl ProposalId {
     pub fn piece(&self, round: u32) -> PieceId {
         PieceId { node: self.node, generation: self.generation, transaction: self.number, round }
     }
@@ -32,7 +32,7 @@ impl Ticket {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Proposal {
-    pub ticket: Ticket,
+    pub id: ProposalId,
     /// The leader's clock.
     pub time: Micros,
     pub command: Arc<Command>,
@@ -40,7 +40,7 @@ pub(crate) struct Proposal {
 
 impl fmt::Display for Proposal {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{:?}", self.ticket)
+        write!(out, "{:?}", self.id)
     }
 }
 
@@ -48,7 +48,7 @@ impl fmt::Display for Proposal {
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub(crate) struct Route {
     /// The layout that they were routed by, if they are the stream's first.
-    pub layout: Option<Layout>,
+    pub layout: Option<LeafAssignment>,
     /// Cells that have all of them, and the cells whose rows each node has staged.
     pub touched: CellRanges,
     pub sent: BTreeMap<NodeId, CellRanges>,
@@ -57,7 +57,7 @@ pub(crate) struct Route {
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub(crate) struct Write {
-    pub steps: Steps,
+    pub steps: EncodedSteps,
     pub routes: BTreeMap<ObjectId, Route>,
     /// The staged pieces, by node and round.
     pub pieces: Vec<(NodeId, u32)>,
@@ -77,15 +77,15 @@ pub(crate) enum Command {
     /// A page of the named queries, and the messages that it allows to be sent.
     Publish {
         owner: Owner,
-        page: Page,
+        page: ProgressRecord,
         messages: Vec<(String, Arc<Message>)>,
     },
-    Own(NodeId),
-    Hear {
+    SetOwner(NodeId),
+    SetChannels {
         added: Vec<String>,
         removed: Vec<String>,
     },
-    Place(ObjectId, Layout),
+    Place(ObjectId, LeafAssignment),
     /// The proposer has copied the rows of some cells up to a commit.
     Copied(ObjectId, CellRanges, CommitNumber),
     /// The proposer has a checkpoint of a commit.
@@ -118,7 +118,7 @@ impl Command {
 
 /// What became of a proposal, which its proposer learns by applying it.
 #[derive(Debug, Clone)]
-pub(crate) enum Outcome {
+pub(crate) enum ProposalOutcome {
     Done,
     Admitted(NodeId),
     Refused(Error),

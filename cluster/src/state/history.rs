@@ -12,7 +12,7 @@ use super::{Placements, Write};
 
 /// The partition maps as of a commit. They say in which cells this node's snapshot of it is whole.
 #[derive(Clone)]
-pub(crate) struct Epoch {
+pub(crate) struct CommitPlacement {
     pub number: CommitNumber,
     pub placements: Placements,
     /// How many rows the cluster has appended, since some start.
@@ -21,24 +21,24 @@ pub(crate) struct Epoch {
     pub touched: Arc<[(ObjectId, CellRanges)]>,
 }
 
-pub(crate) struct History {
+pub(crate) struct PlacementHistory {
     feed: Arc<ChangeFeed>,
-    earlier: VecDeque<Epoch>,
-    pub latest: Epoch,
+    earlier: VecDeque<CommitPlacement>,
+    pub latest: CommitPlacement,
 }
 
-impl History {
+impl PlacementHistory {
     /// Starts at the database's latest commit.
     pub fn starting(database: &Database, placements: Placements) -> Self {
         let snapshot = database.snapshot();
-        let latest = Epoch { number: snapshot.commit, placements, rows: 0, touched: Arc::default() };
+        let latest = CommitPlacement { number: snapshot.commit, placements, rows: 0, touched: Arc::default() };
         database.feed().keep_history(snapshot);
         Self { feed: database.feed().clone(), earlier: VecDeque::new(), latest }
     }
 
     pub fn push(&mut self, number: CommitNumber, placements: Placements, write: Option<&Write>) {
         let routes = write.iter().flat_map(|write| &write.routes);
-        let epoch = Epoch {
+        let epoch = CommitPlacement {
             number,
             placements,
             rows: self.latest.rows + write.map_or(0, |write| write.rows),
@@ -47,11 +47,11 @@ impl History {
         self.earlier.push_back(std::mem::replace(&mut self.latest, epoch));
     }
 
-    pub fn first(&self) -> &Epoch {
+    pub fn first(&self) -> &CommitPlacement {
         self.earlier.front().unwrap_or(&self.latest)
     }
 
-    pub fn at(&self, commit: CommitNumber) -> Option<&Epoch> {
+    pub fn at(&self, commit: CommitNumber) -> Option<&CommitPlacement> {
         let position = commit.0.checked_sub(self.first().number.0)? as usize;
         self.earlier.get(position).or((position == self.earlier.len()).then_some(&self.latest))
     }

@@ -12,17 +12,17 @@ use std::sync::Arc;
 
 use openraft::type_config::alias::{LogIdOf, StoredMembershipOf};
 use serde::{Deserialize, Serialize};
-use stardb_continuous::Page;
+use stardb_continuous::ProgressRecord;
 use stardb_storage::{CommitNumber, ObjectId, PieceId};
 
-pub(crate) use self::apply::Replica;
-pub(crate) use self::command::{Command, Outcome, Proposal, Route, Ticket, Write};
-pub(crate) use self::history::Epoch;
+pub(crate) use self::apply::ReplicatedState;
+pub(crate) use self::command::{Command, Proposal, ProposalId, ProposalOutcome, Route, Write};
+pub(crate) use self::history::CommitPlacement;
 use crate::placement::{NodeId, Placement};
 
 openraft::declare_raft_types!(
     /// A proposer learns the outcome from its own state machine.
-    pub(crate) Types: D = Proposal, R = ()
+    pub(crate) RaftTypes: D = Proposal, R = ()
 );
 
 pub(crate) type Placements = Arc<BTreeMap<ObjectId, Arc<Placement>>>;
@@ -36,21 +36,28 @@ pub(crate) enum Health {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Seat {
+pub(crate) struct NodeEntry {
     pub address: String,
     pub health: Health,
     pub is_leaving: bool,
     /// Its proposals and staged pieces of earlier generations are void.
     pub generation: u64,
     /// The channels that its sessions listen to.
-    pub heard: BTreeSet<String>,
+    pub channels: BTreeSet<String>,
     /// The outcomes of its pieces that are not in a checkpoint of its own yet.
-    pub owed: Vec<(CommitNumber, PieceId)>,
+    pub unsaved_pieces: Vec<(CommitNumber, PieceId)>,
 }
 
-impl Seat {
+impl NodeEntry {
     pub fn new(address: String, health: Health) -> Self {
-        Self { address, health, is_leaving: false, generation: 0, heard: BTreeSet::new(), owed: Vec::new() }
+        Self {
+            address,
+            health,
+            is_leaving: false,
+            generation: 0,
+            channels: BTreeSet::new(),
+            unsaved_pieces: Vec::new(),
+        }
     }
 }
 
@@ -62,53 +69,53 @@ pub(crate) struct Owner {
 }
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
-pub(crate) struct State {
+pub(crate) struct ClusterState {
     /// A random number that tells clusters apart.
     pub cluster: u64,
     /// The last commit of the lone node that it has grown from.
     pub founded: CommitNumber,
-    pub applied: Option<LogIdOf<Types>>,
-    pub membership: StoredMembershipOf<Types>,
-    pub seats: BTreeMap<NodeId, Seat>,
+    pub applied: Option<LogIdOf<RaftTypes>>,
+    pub membership: StoredMembershipOf<RaftTypes>,
+    pub nodes: BTreeMap<NodeId, NodeEntry>,
     /// Ids are not used twice.
     pub last_node: NodeId,
     pub placements: Placements,
     pub owner: Owner,
     /// The sum of the owners' pages.
-    pub page: Page,
+    pub progress: ProgressRecord,
     /// It is stored after the rest, since format 1 lacks it.
     #[serde(skip)]
-    pub marks: Marks,
+    pub last_commits: LastCommits,
 }
 
 /// The commits at which some things have last happened.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
-pub(crate) struct Marks {
+pub(crate) struct LastCommits {
     /// The checkpoint that each node has told of.
     pub checkpointed: BTreeMap<NodeId, CommitNumber>,
     /// The rows that each stream has been given.
     pub written: BTreeMap<ObjectId, CommitNumber>,
 }
 
-impl State {
+impl ClusterState {
     pub fn is_up(&self, node: NodeId) -> bool {
-        self.seats.get(&node).is_some_and(|seat| seat.health == Health::Up)
+        self.nodes.get(&node).is_some_and(|seat| seat.health == Health::Up)
     }
 
     pub fn up_nodes(&self) -> Vec<NodeId> {
-        self.seats.keys().copied().filter(|node| self.is_up(*node)).collect()
+        self.nodes.keys().copied().filter(|node| self.is_up(*node)).collect()
     }
 
     pub fn has_left(&self, node: NodeId) -> bool {
-        (1..=self.last_node).contains(&node) && !self.seats.contains_key(&node)
+        (1..=self.last_node).contains(&node) && !self.nodes.contains_key(&node)
     }
 
     /// The nodes that can be given cells, starting at one that differs from stream to stream.
     pub fn workers(&self, stream: ObjectId) -> Vec<NodeId> {
-        let staying = self.seats.iter().filter(|(_, seat)| seat.health == Health::Up && !seat.is_leaving);
+        let staying = self.nodes.iter().filter(|(_, seat)| seat.health == Health::Up && !seat.is_leaving);
         let mut workers: Vec<_> = staying.map(|(node, _)| *node).collect();
         if workers.is_empty() {
-            workers.extend(self.seats.keys());
+            workers.extend(self.nodes.keys());
         }
         let first = self.placements.range(..stream).count() % workers.len().max(1);
         workers.rotate_left(first);

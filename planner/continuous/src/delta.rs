@@ -165,12 +165,12 @@ impl Encoded {
 
 /// Turns columns into [`Encoded`] rows and back. There may be no columns.
 #[derive(Clone)]
-pub(super) struct Codec {
+pub(super) struct RowCodec {
     converter: Arc<RowConverter>,
     types: Arc<[Type]>,
 }
 
-impl Codec {
+impl RowCodec {
     pub fn new(types: &[Type]) -> Result<Self> {
         Self::ordered(types, &[])
     }
@@ -234,7 +234,7 @@ impl Changes {
         Self::of(sums.into_iter().filter(|(_, count)| *count != 0))
     }
 
-    pub fn finish(self, codec: &Codec) -> Result<Delta> {
+    pub fn finish(self, codec: &RowCodec) -> Result<Delta> {
         Ok(Delta { columns: codec.decode(self.rows.iter())?, steps: self.steps, counts: self.counts })
     }
 }
@@ -268,7 +268,7 @@ impl Bag {
         self.counts.get(row).copied().unwrap_or(0)
     }
 
-    pub fn add_delta(&mut self, delta: &Delta, codec: &Codec) -> Result<()> {
+    pub fn add_delta(&mut self, delta: &Delta, codec: &RowCodec) -> Result<()> {
         if !delta.is_empty() {
             let rows = codec.encode(&delta.columns)?;
             delta.counts.iter().enumerate().for_each(|(row, count)| _ = self.add(rows.get(row), *count));
@@ -281,7 +281,7 @@ impl Bag {
     }
 
     /// Each row as often as its count says.
-    pub fn copies(&self, codec: &Codec) -> Result<Delta> {
+    pub fn copies(&self, codec: &RowCodec) -> Result<Delta> {
         let rows = self.iter().flat_map(|(row, count)| std::iter::repeat_n(row, count.max(0) as usize));
         Ok(Delta::of(codec.decode(rows)?, self.iter().map(|(_, count)| count.max(0) as usize).sum(), 0, 1))
     }
@@ -313,7 +313,7 @@ impl Bag {
 /// A row for which an expression fails. It comes and goes as the row does, so a query fails for just
 /// as long as the snapshot query would.
 #[derive(Debug, Clone)]
-pub(crate) struct Fault {
+pub(crate) struct RowError {
     pub step: i64,
     pub error: Error,
     pub count: i64,
@@ -321,9 +321,9 @@ pub(crate) struct Fault {
 
 /// How many rows fail with each SQLSTATE, and the latest error of each.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
-pub(crate) struct Faults(Vec<(Error, i64)>);
+pub(crate) struct RowErrors(Vec<(Error, i64)>);
 
-impl Faults {
+impl RowErrors {
     pub fn add(&mut self, error: &Error, count: i64) {
         match self.0.iter_mut().find(|(known, _)| known.code == error.code) {
             Some(entry) if count > 0 => *entry = (error.clone(), entry.1 + count),

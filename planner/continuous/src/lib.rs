@@ -26,9 +26,9 @@ mod spec;
 #[cfg(test)]
 mod tests;
 
-pub use engine::{Audience, Book, Engine, Need, Needs};
+pub use engine::{Audience, Engine, NeededRows, NeededStreams, ProgressLog};
 pub use options::limits;
 pub use payload::{MAX_PAYLOAD_BYTES, led_columns, led_rows};
 pub use program::{Program, define, evaluate_once, explain, profiles};
-pub use progress::Page;
-pub use runner::{CommitSource, Engines, Listeners, Own, PreparedProgram, Runner};
+pub use progress::ProgressRecord;
+pub use runner::{BareQuery, CommitSource, Engines, Listeners, PreparedProgram, Runner};

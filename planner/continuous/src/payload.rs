@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use stardb_functions::accuracy::{Accuracy, figure};
-use stardb_query::results::{Answer, Message};
+use stardb_query::results::{Message, QueryResult};
 use stardb_storage::{Column, Micros, Type};
 use stardb_syntax::StreamOperator;
 use stardb_types::value::json::quote;
@@ -45,7 +45,7 @@ pub(super) fn of_error(query: &str, (seq, time): (u64, Micros), error: &Error) -
 }
 
 /// The rows as JSON objects, in at least one run. Each run fits a payload, but for a longer row alone.
-pub(super) fn pack(query: &str, columns: &[Column], answer: &Answer) -> Result<Vec<String>> {
+pub(super) fn pack(query: &str, columns: &[Column], answer: &QueryResult) -> Result<Vec<String>> {
     let room = MAX_PAYLOAD_BYTES
         - HEAD_BYTES
         - quote(query).len()
@@ -86,7 +86,7 @@ pub fn led_columns(columns: &[OutputColumn]) -> Vec<OutputColumn> {
 }
 
 /// The rows of the COPY form, each led by `seq` and the instant.
-pub fn led_rows(answer: &Answer, seq: u64, instant: Micros) -> Result<Vec<RecordBatch>> {
+pub fn led_rows(answer: &QueryResult, seq: u64, instant: Micros) -> Result<Vec<RecordBatch>> {
     let schema = OutputColumn::schema(&led_columns(&answer.columns));
     let led = |batch: &RecordBatch| {
         let repeated = |value: i64, data_type: Type| -> Result<ArrayRef> {

@@ -16,7 +16,7 @@ pub type CountedRows = Vec<(Box<[u8]>, i64)>;
 
 /// What has changed for one query.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
-pub struct Entry {
+pub struct QueryProgress {
     pub seq: u64,
     /// The last commit that its latest refresh saw.
     pub refreshed: CommitNumber,
@@ -31,29 +31,29 @@ pub struct Entry {
 
 /// How far a query has followed the database.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Point {
+pub struct Position {
     pub commit: CommitNumber,
     pub time: Micros,
 }
 
 /// Where the queries are, if some run behind the others.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
-pub struct Ahead {
+pub struct QueryPositions {
     /// That of all but those which are listed.
-    pub point: Point,
-    pub behind: BTreeMap<ObjectId, Point>,
+    pub point: Position,
+    pub behind: BTreeMap<ObjectId, Position>,
 }
 
 /// Changes that are durable together.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
-pub struct Page {
+pub struct ProgressRecord {
     /// Every query has followed the database up to this commit and this time, and without `ahead` no further.
     pub commit: CommitNumber,
     pub time: Micros,
-    pub ahead: Option<Ahead>,
+    pub ahead: Option<QueryPositions>,
     /// No Rstream has sent a higher `seq`.
     pub highest_seq: u64,
-    pub entries: BTreeMap<ObjectId, Entry>,
+    pub entries: BTreeMap<ObjectId, QueryProgress>,
 }
 
 /// Adds up the counts of equal rows.
@@ -63,7 +63,7 @@ fn consolidate(rows: &mut CountedRows) {
     rows.extend(sums.into_iter().filter(|(_, count)| *count != 0));
 }
 
-impl Page {
+impl ProgressRecord {
     /// The sum of a journal's records.
     pub fn sum_of(records: Vec<Vec<u8>>) -> Result<Self> {
         let mut sum = Self::default();
@@ -78,8 +78,8 @@ impl Page {
     }
 
     /// The furthest that any query has come.
-    pub fn furthest(&self) -> Point {
-        self.ahead.as_ref().map_or(Point { commit: self.commit, time: self.time }, |ahead| ahead.point)
+    pub fn furthest(&self) -> Position {
+        self.ahead.as_ref().map_or(Position { commit: self.commit, time: self.time }, |ahead| ahead.point)
     }
 
     /// Drops from a sum of pages what the queries of a snapshot no longer need.

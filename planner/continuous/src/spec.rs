@@ -8,22 +8,22 @@ use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{AggregateUDF, Expr};
 use stardb_query::execution::expression::{number_of, numbered};
-use stardb_query::scan::{Attribute, Demand, Reach};
+use stardb_query::scan::{Attribute, IndexCondition, TimeWindow};
 use stardb_storage::space::Predicate;
 use stardb_storage::{Micros, ObjectId, Type};
 use stardb_types::value::Interval;
 
 /// An operator with its inputs. In its expressions `c0` is the first column of the input.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Spec {
+pub(crate) struct OperatorPlan {
     pub operation: Operation,
-    pub inputs: Vec<Arc<Spec>>,
+    pub inputs: Vec<Arc<OperatorPlan>>,
     pub types: Vec<Type>,
 }
 
 /// A stream, a table or a continuous query.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Named {
+pub(crate) struct NamedRelation {
     pub id: ObjectId,
     pub name: String,
 }
@@ -32,9 +32,9 @@ pub(crate) struct Named {
 pub(crate) enum Operation {
     /// The rows of a stream that meet what the indexes answer, while their times count.
     Stream {
-        stream: Named,
-        demands: Vec<Demand>,
-        reach: Reach,
+        stream: NamedRelation,
+        demands: Vec<IndexCondition>,
+        reach: TimeWindow,
         attributes: Vec<Attribute>,
         /// With this it can be sampled, and has a last column for that.
         sampling: Option<Sampling>,
@@ -46,14 +46,14 @@ pub(crate) enum Operation {
     },
     /// The rows that its input has gained since the previous instant of one query.
     Now(ObjectId),
-    Table(Named),
+    Table(NamedRelation),
     /// The result of a query with SYNC, as of its latest refresh.
-    Query(Named),
+    Query(NamedRelation),
     Constant(Vec<Vec<ScalarValue>>),
     Filter(Expr),
     Project(Vec<Expr>),
     /// Keeps a row while the time in its last column counts.
-    Temporal(Reach),
+    Temporal(TimeWindow),
     Join(Join),
     Union,
     /// Numbers the copies of each row, which makes a bag a set.
@@ -61,17 +61,17 @@ pub(crate) enum Operation {
     /// The first columns are the keys.
     Aggregate {
         keys: usize,
-        functions: Vec<Function>,
+        functions: Vec<AggregateCall>,
     },
     /// The same for the counts and sums of a stream that can be sampled. A last column names each group.
     Estimate {
         keys: usize,
-        functions: Vec<Function>,
+        functions: Vec<AggregateCall>,
         /// Whether each group can have a rate of its own.
         is_stratified: bool,
     },
     /// A set operation that can do with Bloom filters.
-    Sieve(SetKind),
+    BloomSet(SetKind),
     /// The last columns are those of the order.
     Top {
         order: Vec<SortOptions>,
@@ -98,7 +98,7 @@ pub(crate) enum SetKind {
 
 /// A stream each of whose rows adds rows of its own to an operator's result.
 pub(crate) struct Lineage<'a> {
-    pub source: &'a Spec,
+    pub source: &'a OperatorPlan,
     /// The inputs that lead to it.
     pub path: Vec<usize>,
     /// The operator's columns as expressions over the source's, where they are that.
@@ -108,13 +108,13 @@ pub(crate) struct Lineage<'a> {
 /// What the windows that count a stream's rows must agree on to keep one store.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct RowStore {
-    pub stream: Named,
+    pub stream: NamedRelation,
     pub partition: Vec<usize>,
-    pub reach: Reach,
+    pub reach: TimeWindow,
 }
 
 /// An input of a join, and one of its columns.
-pub(crate) type Place = (usize, usize);
+pub(crate) type JoinColumn = (usize, usize);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum JoinKind {
@@ -130,18 +130,18 @@ pub(crate) enum JoinKind {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Join {
     pub kind: JoinKind,
-    pub equalities: Vec<[Place; 2]>,
+    pub equalities: Vec<[JoinColumn; 2]>,
     pub nulls_are_equal: bool,
     /// A location, a shape, and what must hold between them.
-    pub spatial: Option<([Place; 2], Predicate)>,
+    pub spatial: Option<([JoinColumn; 2], Predicate)>,
     /// The columns of a combination of rows, ascending. The result has those of the inputs that it keeps.
-    pub columns: Vec<Place>,
+    pub columns: Vec<JoinColumn>,
     /// Any other condition, over those columns.
     pub residual: Option<Expr>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Function {
+pub(crate) struct AggregateCall {
     pub aggregate: Arc<AggregateUDF>,
     /// Columns or literals.
     pub arguments: Vec<Expr>,
@@ -162,7 +162,7 @@ impl Operation {
     }
 }
 
-impl Spec {
+impl OperatorPlan {
     pub fn has_join(&self) -> bool {
         self.parts().iter().any(|part| matches!(part.operation, Operation::Join(_)))
     }
@@ -177,7 +177,7 @@ impl Spec {
     }
 
     /// The streams that it reads, each with the times that count.
-    pub fn streams(&self) -> impl Iterator<Item = (ObjectId, Reach)> {
+    pub fn streams(&self) -> impl Iterator<Item = (ObjectId, TimeWindow)> {
         self.parts().into_iter().filter_map(|part| match &part.operation {
             Operation::Stream { stream, reach, .. } | Operation::Rows { store: RowStore { stream, reach, .. }, .. } => {
                 Some((stream.id, *reach))
@@ -230,7 +230,7 @@ impl Spec {
             Operation::Top { .. }
             | Operation::Rows { .. }
             | Operation::Estimate { .. }
-            | Operation::Sieve(SetKind::Except) => false,
+            | Operation::BloomSet(SetKind::Except) => false,
             _ => true,
         })
     }
@@ -243,7 +243,7 @@ impl Spec {
 }
 
 /// As in `, times from now - 00:02:00 to now`.
-pub(super) fn describe_reach(reach: &Reach) -> String {
+pub(super) fn describe_reach(reach: &TimeWindow) -> String {
     let bound = |word: &str, offset: Option<Micros>| match offset {
         None => String::new(),
         Some(0) => format!(" {word} now"),
@@ -270,7 +270,7 @@ impl fmt::Display for Operation {
                     Some(_) => ", can be sampled by group",
                 })
             }
-            Self::Sieve(kind) => write!(out, "Sieve: {kind:?}, can use Bloom filters"),
+            Self::BloomSet(kind) => write!(out, "Sieve: {kind:?}, can use Bloom filters"),
             Self::Rows { store: RowStore { stream, partition, reach }, size, .. } => {
                 write!(
                     out,

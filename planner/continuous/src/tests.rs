@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use stardb_planner::{Outcome, execute};
-use stardb_query::{Env, Runtime};
+use stardb_planner::{StatementOutcome, execute};
+use stardb_query::{PlanContext, Runtime};
 use stardb_storage::{Clock, Database, ObjectId, Options};
 use stardb_syntax as syntax;
 
-use crate::graph::{Graph, Saved, Terms};
-use crate::operators::Setting;
+use crate::graph::{AttachOptions, Graph, Saved};
+use crate::operators::OperatorConfig;
 use crate::{Program, evaluate_once};
 
 #[test]
@@ -20,12 +20,12 @@ fn a_burst_queues_at_most_half_of_what_first_in_first_out_does() {
         tokio::runtime::Builder::new_multi_thread().thread_stack_size(stardb_functions::STACK_BYTES).build().unwrap();
     let run = |sql: String| {
         let (mut transaction, env) =
-            (database.begin(), Env::at(runtime.clone(), database.snapshot(), Arc::default(), 0));
+            (database.begin(), PlanContext::at(runtime.clone(), database.snapshot(), Arc::default(), 0));
         let task = tasks.spawn(async move {
             let outcome =
                 execute(&syntax::parse(&sql).unwrap()[0], None, &Arc::new(env), &mut transaction).await.unwrap();
             transaction.commit().unwrap().await.unwrap();
-            if let Outcome::CreatedQuery(program) = outcome { Some(program.definition.clone()) } else { None }
+            if let StatementOutcome::CreatedQuery(program) = outcome { Some(program.definition.clone()) } else { None }
         });
         tasks.block_on(task).unwrap()
     };
@@ -58,8 +58,8 @@ fn a_burst_queues_at_most_half_of_what_first_in_first_out_does() {
         }
         let attach = |(id, program): (u64, &Arc<Program>)| {
             let (query, setting, result_of) =
-                (ObjectId(id), Setting::exact(&runtime, program.lifetime()), &|_| unreachable!());
-            let terms = Terms { query, setting, refreshed: before.commit, result_of, saved: &Saved::default() };
+                (ObjectId(id), OperatorConfig::exact(&runtime, program.lifetime()), &|_| unreachable!());
+            let terms = AttachOptions { query, setting, refreshed: before.commit, result_of, saved: &Saved::default() };
             graph.attach(&program.planned().unwrap().spec, &terms).unwrap()
         };
         let attachments: Vec<_> = (0..).zip(&programs).map(attach).collect();

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use geo::Rect;
 use rand::prelude::*;
 use stardb_continuous::panes::{Panes, QueryIndex};
-use stardb_query::scan::Reach;
-use stardb_storage::aggregate::{Aggregation, Groups, Key, Measure};
+use stardb_query::scan::TimeWindow;
+use stardb_storage::aggregate::{Aggregation, GroupKey, Groups, Measure};
 use stardb_storage::space::{Predicate, Region};
 use stardb_storage::{Filter, Micros, kernel};
 
@@ -71,13 +71,13 @@ fn a_refresh_of_the_panes_gives_the_aggregation_of_each_window() {
     let (mut panes, mut members, mut instant, mut groups) = (Panes::new(PERIOD), Vec::new(), -HOUR, 0);
     for round in 0..12_u64 {
         let (key, measures) =
-            (Key::Column([4, 0][round as usize % 2]), vec![Measure::Rows, Measure::Sum(5), Measure::Max(5)]);
+            (GroupKey::Column([4, 0][round as usize % 2]), vec![Measure::Rows, Measure::Sum(5), Measure::Max(5)]);
         let aggregation =
             Aggregation { filter: filter(&mut random), zones: None, keys: vec![key], measures, use_views: true };
         // Windows that differ by whole periods share a store.
         for window in 0..4 {
             let from = [None, Some(-HOUR), Some(-3 * HOUR), Some(-HOUR / 3 + 1)].choose(&mut random).copied().flatten();
-            let (reach, query) = (Reach { from, to: [None, Some(0)][window % 2] }, 4 * round + window as u64);
+            let (reach, query) = (TimeWindow { from, to: [None, Some(0)][window % 2] }, 4 * round + window as u64);
             let member =
                 panes.join(query, (&aggregation, &[round as u8]), reach, (&stream(&database), instant + 5), usize::MAX);
             members.push((member.unwrap(), aggregation.clone(), reach));

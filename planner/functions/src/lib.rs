@@ -17,4 +17,4 @@ pub use activity::{Activity, Identity, Sessions};
 pub use client::{Client, Effect};
 pub use context::EvalContext;
 pub use long_work::{CHECK_EVERY, STACK_BYTES, blocking, cancellable, detached, receive, until_cancelled};
-pub use memory::{Held, QueryMemory};
+pub use memory::{QueryMemory, ReservedMemory};

@@ -103,9 +103,9 @@ impl Drop for Detachment {
 }
 
 /// Abandons the thread if its caller is interrupted.
-struct Caller(Arc<Detachment>);
+struct AbandonGuard(Arc<Detachment>);
 
-impl Drop for Caller {
+impl Drop for AbandonGuard {
     fn drop(&mut self) {
         if std::thread::panicking() {
             ABANDONED.fetch_add(1, Ordering::Relaxed);
@@ -153,7 +153,7 @@ pub fn detached<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'st
         return Err(Code::ConfigurationLimitExceeded.error(message).hint("Try again later."));
     }
     let (sender, outcome) = mpsc::sync_channel(1);
-    let caller = Caller(Arc::default());
+    let caller = AbandonGuard(Arc::default());
     let detachment = caller.0.clone();
     let tasks = Handle::try_current().ok();
     let run = move || {

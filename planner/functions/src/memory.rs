@@ -36,9 +36,9 @@ pub struct QueryMemory {
 }
 
 /// A share of the queries' memory for something other than an operator, until it is dropped.
-pub struct Held(MemoryReservation);
+pub struct ReservedMemory(MemoryReservation);
 
-impl Held {
+impl ReservedMemory {
     pub fn resize(&self, bytes: usize) -> Result<()> {
         Ok(self.0.try_resize(bytes)?)
     }
@@ -67,8 +67,8 @@ impl QueryMemory {
         MemoryConsumer::new(name).register(&(self.clone() as Arc<dyn MemoryPool>))
     }
 
-    pub fn hold(self: &Arc<Self>, bytes: usize) -> Result<Held> {
-        let held = Held(self.reservation("Input"));
+    pub fn reserve(self: &Arc<Self>, bytes: usize) -> Result<ReservedMemory> {
+        let held = ReservedMemory(self.reservation("Input"));
         held.resize(bytes).map(|()| held)
     }
 

@@ -10,4 +10,4 @@ pub mod execution;
 pub mod results;
 pub mod scan;
 
-pub use context::{Env, Parameters, Runtime};
+pub use context::{Parameters, PlanContext, Runtime};

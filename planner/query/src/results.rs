@@ -12,14 +12,14 @@ use stardb_types::{Error, OutputColumn, Result};
 
 /// A query's whole result at one instant, or the rows that it has gained or lost.
 #[derive(Debug)]
-pub struct Answer {
+pub struct QueryResult {
     pub columns: Arc<[OutputColumn]>,
     pub batches: Vec<RecordBatch>,
     /// `None` if it is exact.
     pub accuracy: Option<Accuracy>,
 }
 
-impl Answer {
+impl QueryResult {
     /// Its rows as an Arrow IPC stream, for another node.
     pub fn encode(&self) -> Result<Vec<u8>> {
         let mut writer = StreamWriter::try_new(Vec::new(), &OutputColumn::schema(&self.columns))?;
@@ -40,7 +40,7 @@ impl Answer {
 
 /// How a running query is doing.
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
-pub struct Report {
+pub struct QueryReport {
     pub id: ObjectId,
     pub seq: u64,
     /// Its latest instant.
@@ -68,13 +68,13 @@ pub struct Constraint {
 }
 
 /// What a statement can learn of the running queries.
-pub trait Results: Send + Sync {
+pub trait RunningQueries: Send + Sync {
     /// A query's result as of its latest instant, unless the query is not running.
-    fn answer(&self, _query: ObjectId) -> Option<Result<Arc<Answer>>> {
+    fn answer(&self, _query: ObjectId) -> Option<Result<Arc<QueryResult>>> {
         None
     }
 
-    fn reports(&self) -> Result<Vec<Report>> {
+    fn reports(&self) -> Result<Vec<QueryReport>> {
         Ok(Vec::new())
     }
 
@@ -91,7 +91,7 @@ pub trait Results: Send + Sync {
 
 pub struct NoQueries;
 
-impl Results for NoQueries {}
+impl RunningQueries for NoQueries {}
 
 /// One notification, in its parts.
 #[derive(Debug, Serialize, Deserialize)]

@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use bytes::Buf;
-use stardb_query::Env;
+use stardb_query::PlanContext;
 use stardb_storage::{Transaction, interrupt};
 use stardb_syntax::CopyFormat;
 use stardb_types::{Error, Result, bail};
 use tokio::sync::oneshot;
 
 use super::BINARY_SIGNATURE;
-use super::parse::{ChunkParser, Fault, Parsed, Rows, data_after_end};
+use super::parse::{ChunkParser, ParseError, Parsed, Rows, data_after_end};
 use super::records::Cutter;
 use crate::write::Target;
 
@@ -25,19 +25,19 @@ const MAX_RECORD_BYTES: usize = 64 << 20;
 
 pub struct CopyIn {
     parser: Arc<ChunkParser>,
-    env: Arc<Env>,
+    env: Arc<PlanContext>,
     buffer: Vec<u8>,
     cutter: Cutter,
     is_first: bool,
     /// The chunks being parsed, oldest first.
-    parsing: VecDeque<oneshot::Receiver<Result<Parsed, Fault>>>,
+    parsing: VecDeque<oneshot::Receiver<Result<Parsed, ParseError>>>,
     lines: usize,
     rows: usize,
     has_ended: bool,
 }
 
 impl CopyIn {
-    pub(crate) fn new(relation: &str, columns: &[String], format: &CopyFormat, env: &Arc<Env>) -> Result<Self> {
+    pub(crate) fn new(relation: &str, columns: &[String], format: &CopyFormat, env: &Arc<PlanContext>) -> Result<Self> {
         let target = Target::new(relation, env)?;
         let positions: Vec<_> = match columns {
             [] => target.implied_positions().filter(|position| !target.columns()[*position].is_generated()).collect(),
@@ -157,7 +157,7 @@ impl CopyIn {
         Ok(())
     }
 
-    fn store(&mut self, parsed: Result<Parsed, Fault>, transaction: &mut Transaction) -> Result<()> {
+    fn store(&mut self, parsed: Result<Parsed, ParseError>, transaction: &mut Transaction) -> Result<()> {
         let parsed = parsed.map_err(|fault| self.placed(fault.error, fault.line, &fault.place))?;
         if let Some(line) = parsed.row_lines.first().filter(|_| self.has_ended) {
             return Err(self.placed(data_after_end(), *line, ""));

@@ -25,7 +25,7 @@ pub(super) struct ChunkParser {
 
 /// The order in which the fields of plain records are parsed.
 #[derive(Clone, Copy, PartialEq)]
-enum Order {
+enum FieldOrder {
     Columns,
     Rows,
 }
@@ -45,7 +45,7 @@ pub(super) struct Parsed {
     pub is_last: bool,
 }
 
-pub(super) struct Fault {
+pub(super) struct ParseError {
     pub error: Error,
     /// The chunk's lines before the one at fault.
     pub line: usize,
@@ -53,7 +53,7 @@ pub(super) struct Fault {
     pub place: String,
 }
 
-impl Fault {
+impl ParseError {
     fn at(line: usize) -> impl Fn(Error) -> Self {
         move |error| Self {
             place: error.context.as_ref().map(|context| format!(", {context}")).unwrap_or_default(),
@@ -73,11 +73,12 @@ impl ChunkParser {
     }
 
     /// Going by columns is quicker, and going by rows finds the first fault.
-    pub fn parse(&self, chunk: &[u8], is_first: bool) -> Result<Parsed, Fault> {
-        self.parse_by(Order::Columns, chunk, is_first).or_else(|_| self.parse_by(Order::Rows, chunk, is_first))
+    pub fn parse(&self, chunk: &[u8], is_first: bool) -> Result<Parsed, ParseError> {
+        self.parse_by(FieldOrder::Columns, chunk, is_first)
+            .or_else(|_| self.parse_by(FieldOrder::Rows, chunk, is_first))
     }
 
-    fn parse_by(&self, order: Order, chunk: &[u8], is_first: bool) -> Result<Parsed, Fault> {
+    fn parse_by(&self, order: FieldOrder, chunk: &[u8], is_first: bool) -> Result<Parsed, ParseError> {
         let expected = memchr::memchr_iter(b'\n', chunk).count().min(chunk.len() / self.positions.len().max(1));
         let mut builders: Vec<_> =
             self.columns().map(|column| ColumnBuilder::new(&column.data_type, expected)).collect();
@@ -92,13 +93,13 @@ impl ChunkParser {
         Ok(Parsed { rows, row_lines, lines, is_last })
     }
 
-    pub fn complete(&self, columns: &[ArrayRef], row_lines: &[usize]) -> Result<RecordBatch, Fault> {
+    pub fn complete(&self, columns: &[ArrayRef], row_lines: &[usize]) -> Result<RecordBatch, ParseError> {
         let rows = self.target.complete(&self.positions, columns, row_lines.len());
         rows.map_err(|error| self.locate(error, columns, row_lines))
     }
 
     /// Finds the first row that a batch's error is about, by completing ever shorter batches.
-    fn locate(&self, mut error: Error, columns: &[ArrayRef], row_lines: &[usize]) -> Fault {
+    fn locate(&self, mut error: Error, columns: &[ArrayRef], row_lines: &[usize]) -> ParseError {
         let (mut good, mut bad) = (0, row_lines.len());
         while bad - good > 1 {
             let middle = good.midpoint(bad);
@@ -108,7 +109,7 @@ impl ChunkParser {
                 Err(earlier) => (error, bad) = (earlier, middle),
             }
         }
-        let mut fault = Fault::at(row_lines.get(good).copied().unwrap_or(0))(error);
+        let mut fault = ParseError::at(row_lines.get(good).copied().unwrap_or(0))(error);
         let values =
             self.columns().zip(columns).filter(|(_, array)| good < array.len()).map(|(column, array)| match Value::at(
                 array, good,
@@ -123,15 +124,15 @@ impl ChunkParser {
 
     fn parse_text(
         &self,
-        order: Order,
+        order: FieldOrder,
         chunk: &[u8],
         is_first: bool,
         builders: &mut [ColumnBuilder],
         row_lines: &mut Vec<usize>,
-    ) -> Result<(usize, bool), Fault> {
+    ) -> Result<(usize, bool), ParseError> {
         let text = Value::utf8(chunk).map_err(|error| {
             let line = chunk.split(|byte| *byte == b'\n').position(|line| Value::utf8(line).is_err()).unwrap_or(0);
-            Fault::at(line)(error.hint("Convert the file to UTF-8."))
+            ParseError::at(line)(error.hint("Convert the file to UTF-8."))
         })?;
         let text = text.strip_prefix('\u{FEFF}').filter(|_| is_first).unwrap_or(text);
         let (mut records, mut fields) = (Records::new(text, &self.format), Vec::new());
@@ -141,13 +142,16 @@ impl ChunkParser {
         let is_stream = matches!(self.target.relation, Relation::Stream(_));
         loop {
             let line = records.lines;
-            if order == Order::Columns && header == Header::Absent && !is_last && records.read_plain(builders.len()) > 0
+            if order == FieldOrder::Columns
+                && header == Header::Absent
+                && !is_last
+                && records.read_plain(builders.len()) > 0
             {
-                self.push_plain(&records, builders).map_err(Fault::at(line))?;
+                self.push_plain(&records, builders).map_err(ParseError::at(line))?;
                 row_lines.extend(line..records.lines);
                 continue;
             }
-            if !records.read(&mut fields).map_err(Fault::at(line))? {
+            if !records.read(&mut fields).map_err(ParseError::at(line))? {
                 return Ok((records.lines, is_last));
             }
             let is_blank =
@@ -155,11 +159,11 @@ impl ChunkParser {
             match fields.as_slice() {
                 [_] if is_blank && (builders.len() > 1 || is_last) => continue,
                 [_, _, ..] if is_blank && is_stream => continue,
-                _ if is_last => return Err(Fault::at(line)(data_after_end())),
+                _ if is_last => return Err(ParseError::at(line)(data_after_end())),
                 [only] if only.raw == "\\." => is_last = true,
                 _ if header != Header::Absent => self
                     .check_header(std::mem::replace(&mut header, Header::Absent), &fields)
-                    .map_err(Fault::at(line))?,
+                    .map_err(ParseError::at(line))?,
                 _ if fields.len() != builders.len() => return Err(self.wrong_count(&fields, line)),
                 _ => {
                     for (index, (field, builder)) in fields.iter().zip(builders.iter_mut()).enumerate() {
@@ -204,7 +208,7 @@ impl ChunkParser {
         Ok(())
     }
 
-    fn bad_value(&self, mut error: Error, index: usize, fields: &[Field], line: usize) -> Fault {
+    fn bad_value(&self, mut error: Error, index: usize, fields: &[Field], line: usize) -> ParseError {
         let name = &self.target.columns()[self.positions[index]].name;
         let value = &fields[index].text;
         if line < 10 && !fields.iter().any(|field| field.text.starts_with(|first: char| first.is_ascii_digit())) {
@@ -215,10 +219,10 @@ impl ChunkParser {
         {
             error = error.hint("A number takes a decimal point, and no separator between thousands.");
         }
-        Fault { error, line, place: format!(", column {name}: \"{}\"", excerpt(value)) }
+        ParseError { error, line, place: format!(", column {name}: \"{}\"", excerpt(value)) }
     }
 
-    fn wrong_count(&self, fields: &[Field], line: usize) -> Fault {
+    fn wrong_count(&self, fields: &[Field], line: usize) -> ParseError {
         let record = fields
             .iter()
             .map(|field| field.raw)
@@ -239,7 +243,7 @@ impl ChunkParser {
                 error.detail(format_args!("The line has {} fields for {} columns.", fields.len(), self.positions.len()))
             }
         };
-        Fault { error, line, place: format!(": \"{}\"", excerpt(&record)) }
+        ParseError { error, line, place: format!(": \"{}\"", excerpt(&record)) }
     }
 
     fn parse_binary(
@@ -247,21 +251,21 @@ impl ChunkParser {
         mut chunk: &[u8],
         builders: &mut [ColumnBuilder],
         row_lines: &mut Vec<usize>,
-    ) -> Result<(usize, bool), Fault> {
+    ) -> Result<(usize, bool), ParseError> {
         while !chunk.is_empty() {
             let line = row_lines.len();
-            match chunk.try_get_i16().map_err(|error| Fault::at(line)(error.into()))? {
+            match chunk.try_get_i16().map_err(|error| ParseError::at(line)(error.into()))? {
                 -1 if chunk.is_empty() => return Ok((line, true)),
-                -1 => return Err(Fault::at(line)(data_after_end())),
+                -1 => return Err(ParseError::at(line)(data_after_end())),
                 count if count as usize == builders.len() => row_lines.push(line),
                 count => {
                     let message = format!("row field count is {count}, expected {}", builders.len());
-                    return Err(Fault::at(line)(Code::BadCopyFileFormat.error(message)));
+                    return Err(ParseError::at(line)(Code::BadCopyFileFormat.error(message)));
                 }
             }
             for (column, builder) in self.columns().zip(builders.iter_mut()) {
                 let pushed = Value::read_field(&mut chunk, &column.data_type).and_then(|value| builder.push(&value));
-                pushed.map_err(|error| Fault { error, line, place: format!(", column {}", column.name) })?;
+                pushed.map_err(|error| ParseError { error, line, place: format!(", column {}", column.name) })?;
             }
         }
         Ok((row_lines.len(), false))

@@ -7,7 +7,7 @@ use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
 use datafusion::execution::memory_pool::MemoryReservation;
 use futures::TryStreamExt;
-use stardb_query::Env;
+use stardb_query::PlanContext;
 use stardb_query::binder::scalar::{self, has_subquery};
 use stardb_query::binder::{Plan, cast_to, with_ids};
 use stardb_storage::{Relation, Table, Transaction};
@@ -34,7 +34,11 @@ pub(crate) fn reads_rows(insert: &ast::Insert) -> bool {
     insert.source.as_ref().is_some_and(|source| plain_values(source).is_none()) || has_subquery(insert)
 }
 
-pub(crate) async fn insert(insert: &ast::Insert, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Written> {
+pub(crate) async fn insert(
+    insert: &ast::Insert,
+    env: &Arc<PlanContext>,
+    transaction: &mut Transaction,
+) -> Result<Written> {
     let ast::TableObject::TableName(name) = &insert.table else {
         bail!(SyntaxError, "INSERT needs the name of a stream or table");
     };
@@ -116,7 +120,7 @@ async fn columns_of(
     values: &ast::Values,
     positions: &[usize],
     target: &Target,
-    env: &Arc<Env>,
+    env: &Arc<PlanContext>,
 ) -> Result<Vec<ArrayRef>> {
     let types: Vec<_> = positions.iter().map(|position| &target.columns()[*position].data_type).collect();
     let mut builders: Vec<_> = types.iter().map(|data_type| ColumnBuilder::new(data_type, values.rows.len())).collect();
@@ -154,7 +158,7 @@ async fn columns_of(
 /// Stores an INSERT's rows, minding its ON CONFLICT clause.
 struct Writer<'a> {
     target: &'a Target,
-    env: &'a Arc<Env>,
+    env: &'a Arc<PlanContext>,
     alias: Option<ast::Ident>,
     on_conflict: Option<&'a ast::OnConflictAction>,
     /// The keys that the statement has written.
@@ -166,7 +170,7 @@ struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    fn new(insert: &'a ast::Insert, target: &'a Target, env: &'a Arc<Env>) -> Result<Self> {
+    fn new(insert: &'a ast::Insert, target: &'a Target, env: &'a Arc<PlanContext>) -> Result<Self> {
         let on_conflict = match &insert.on {
             None => None,
             Some(ast::OnInsert::OnConflict(clause)) => Some(clause),

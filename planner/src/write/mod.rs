@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use stardb_query::Env;
+use stardb_query::PlanContext;
 use stardb_query::binder::{Plan, scalar};
 use stardb_syntax::ast;
 use stardb_types::Result;
@@ -49,7 +49,7 @@ fn returning(
     target: &Target,
     alias: Option<ast::Ident>,
     rows: &[RecordBatch],
-    env: &Arc<Env>,
+    env: &Arc<PlanContext>,
 ) -> Result<Option<Plan>> {
     const WRITTEN: &str = "\u{3}written";
     let Some(items) = items else { return Ok(None) };

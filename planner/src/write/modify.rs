@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::Int64Type;
-use stardb_query::Env;
+use stardb_query::PlanContext;
 use stardb_query::binder::{Local, Plan, ROW_ID, cast_to, scalar};
 use stardb_storage::{Relation, RowId, Transaction};
 use stardb_syntax::{ast, relation_name};
@@ -30,7 +30,7 @@ impl Assignments {
         sources: Vec<ast::TableWithJoins>,
         condition: Option<ast::Expr>,
         locals: HashMap<String, Local>,
-        env: &Arc<Env>,
+        env: &Arc<PlanContext>,
     ) -> Result<Self> {
         let (mut names, mut values) = (Vec::new(), Vec::new());
         for assignment in assignments {
@@ -89,7 +89,7 @@ impl Assignments {
 }
 
 /// The table that a statement changes, and the name that its clauses know it by.
-fn table_of(from: &ast::TableWithJoins, env: &Arc<Env>) -> Result<(Target, ast::Ident)> {
+fn table_of(from: &ast::TableWithJoins, env: &Arc<PlanContext>) -> Result<(Target, ast::Ident)> {
     let (ast::TableFactor::Table { name, alias, args: None, .. }, []) = (&from.relation, from.joins.as_slice()) else {
         bail!(SyntaxError, "UPDATE and DELETE need the name of one table");
     };
@@ -102,7 +102,11 @@ fn table_of(from: &ast::TableWithJoins, env: &Arc<Env>) -> Result<(Target, ast::
     Ok((target, alias))
 }
 
-pub(crate) async fn update(update: &ast::Update, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Written> {
+pub(crate) async fn update(
+    update: &ast::Update,
+    env: &Arc<PlanContext>,
+    transaction: &mut Transaction,
+) -> Result<Written> {
     if update.limit.is_some() || !update.order_by.is_empty() {
         bail!(SyntaxError, "UPDATE takes no ORDER BY or LIMIT");
     }
@@ -130,7 +134,11 @@ pub(crate) async fn update(update: &ast::Update, env: &Arc<Env>, transaction: &m
     finish(update.returning.as_ref(), &target, alias, &written, env)
 }
 
-pub(crate) async fn delete(delete: &ast::Delete, env: &Arc<Env>, transaction: &mut Transaction) -> Result<Written> {
+pub(crate) async fn delete(
+    delete: &ast::Delete,
+    env: &Arc<PlanContext>,
+    transaction: &mut Transaction,
+) -> Result<Written> {
     let (ast::FromTable::WithFromKeyword(from) | ast::FromTable::WithoutKeyword(from)) = &delete.from;
     let ([from], true) =
         (from.as_slice(), delete.limit.is_none() && delete.order_by.is_empty() && delete.tables.is_empty())
@@ -154,7 +162,7 @@ fn finish(
     target: &Target,
     alias: ast::Ident,
     rows: &[RecordBatch],
-    env: &Arc<Env>,
+    env: &Arc<PlanContext>,
 ) -> Result<Written> {
     Ok(Written {
         count: rows.iter().map(RecordBatch::num_rows).sum(),

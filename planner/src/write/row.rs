@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use stardb_query::Env;
+use stardb_query::PlanContext;
 use stardb_query::binder::Formula;
 use stardb_storage::{Computed, Datum, Relation, StreamDefinition, Transaction, Type};
 use stardb_syntax::{ast, parse_expression, relation_name};
@@ -17,26 +17,31 @@ use super::{Target, is_default};
 
 /// What the last run of a prepared statement has compiled.
 #[derive(Default)]
-pub struct RowCache(Mutex<Option<Recipe>>);
+pub struct RowCache(Mutex<Option<CompiledInsert>>);
 
-struct Recipe {
+struct CompiledInsert {
     stream: Arc<StreamDefinition>,
     parameters: Vec<Type>,
     /// A formula for each column, the generated ones last. `None` if the statement is not that plain.
     formulas: Option<Vec<(usize, Formula)>>,
     /// What generated columns are evaluated in.
-    generated: Vec<Option<Arc<Env>>>,
+    generated: Vec<Option<Arc<PlanContext>>>,
 }
 
 impl RowCache {
     /// Runs the statement if it can, and says whether it has.
-    pub(crate) fn insert(&self, insert: &ast::Insert, env: &Arc<Env>, transaction: &mut Transaction) -> Result<bool> {
+    pub(crate) fn insert(
+        &self,
+        insert: &ast::Insert,
+        env: &Arc<PlanContext>,
+        transaction: &mut Transaction,
+    ) -> Result<bool> {
         if env.parameters.is_empty() || env.parameters.is_describing() || !env.eval.settings.is_on("star.use_indexes") {
             return Ok(false);
         }
         let mut cached = self.0.lock();
         if !cached.as_ref().is_some_and(|recipe| recipe.fits(env)) {
-            *cached = Recipe::new(insert, env);
+            *cached = CompiledInsert::new(insert, env);
         }
         let Some((recipe, row)) = cached.as_ref().and_then(|recipe| Some((recipe, recipe.row(env)?))) else {
             return Ok(false);
@@ -46,8 +51,8 @@ impl RowCache {
     }
 }
 
-impl Recipe {
-    fn new(insert: &ast::Insert, env: &Arc<Env>) -> Option<Self> {
+impl CompiledInsert {
+    fn new(insert: &ast::Insert, env: &Arc<PlanContext>) -> Option<Self> {
         let ast::TableObject::TableName(name) = &insert.table else { return None };
         let target = Target::new(&relation_name(name).ok()?, env).ok()?;
         let Relation::Stream(stream) = &target.relation else { return None };
@@ -56,15 +61,15 @@ impl Recipe {
         Some(Self { stream: stream.definition.clone(), parameters: env.parameters.types(), formulas, generated })
     }
 
-    fn fits(&self, env: &Env) -> bool {
+    fn fits(&self, env: &PlanContext) -> bool {
         env.parameters.have_types(&self.parameters)
             && self.generated.iter().flatten().all(|own| env.eval.snapshot.still_has(&own.eval.snapshot))
             && matches!(env.eval.snapshot.relation(&self.stream.name),
                 Some(Relation::Stream(stream)) if Arc::ptr_eq(&stream.definition, &self.stream))
     }
 
-    fn row(&self, env: &Env) -> Option<Vec<Datum>> {
-        let (formulas, time) = (self.formulas.as_ref()?, self.stream.layout.time);
+    fn row(&self, env: &PlanContext) -> Option<Vec<Datum>> {
+        let (formulas, time) = (self.formulas.as_ref()?, self.stream.indexed.time);
         let mut row = vec![Value::Null; self.stream.columns.len()];
         row[time] = env.eval.statement_time.into();
         for (position, formula) in formulas {
@@ -87,8 +92,8 @@ impl Recipe {
 fn formulas(
     insert: &ast::Insert,
     target: &Target,
-    env: &Env,
-    generated: &mut [Option<Arc<Env>>],
+    env: &PlanContext,
+    generated: &mut [Option<Arc<PlanContext>>],
 ) -> Option<Vec<(usize, Formula)>> {
     let [cells] = plain_values(insert.source.as_ref()?)?.rows.as_slice() else { return None };
     let names = insert.columns.iter().map(relation_name).collect::<Result<Vec<_>>>().ok()?;

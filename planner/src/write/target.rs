@@ -9,7 +9,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, new_null_array};
 use arrow::datatypes::{Schema, SchemaRef, TimestampMicrosecondType};
 use parking_lot::Mutex;
-use stardb_query::Env;
+use stardb_query::PlanContext;
 use stardb_query::binder::scalar::{self, Compiled};
 use stardb_storage::{self as storage, Column, Computed, ObjectId, Relation, RowId, Transaction};
 use stardb_syntax::parse_expression;
@@ -29,7 +29,7 @@ pub(crate) struct GeneratedColumns(Mutex<HashMap<(ObjectId, usize), Arc<Generate
 pub(super) struct Generated {
     pub compiled: Compiled,
     /// Has only what the expression uses.
-    pub env: Arc<Env>,
+    pub env: Arc<PlanContext>,
 }
 
 /// Compiles a generated column over the plain columns and the generated ones before it.
@@ -37,7 +37,7 @@ pub(crate) fn compile_generated(
     columns: &[Column],
     position: usize,
     expression: &str,
-    env: &Arc<Env>,
+    env: &Arc<PlanContext>,
 ) -> Result<Compiled> {
     let fields = columns.iter().enumerate().map(|(other, column)| match column.is_generated() && other >= position {
         true => column.field().with_name(format!("\u{3}{other}")),
@@ -50,11 +50,11 @@ pub(crate) fn compile_generated(
 pub(crate) struct Target {
     pub relation: Relation,
     pub schema: SchemaRef,
-    env: Arc<Env>,
+    env: Arc<PlanContext>,
 }
 
 impl Target {
-    pub fn new(name: &str, env: &Arc<Env>) -> Result<Self> {
+    pub fn new(name: &str, env: &Arc<PlanContext>) -> Result<Self> {
         match env.eval.snapshot.relation(name) {
             None => bail!(UndefinedTable, "relation \"{name}\" does not exist"),
             Some(Relation::Query(_)) => bail!(WrongObjectType, "cannot change continuous query \"{name}\""),
@@ -62,7 +62,7 @@ impl Target {
         }
     }
 
-    pub fn of(relation: Relation, env: &Arc<Env>) -> Self {
+    pub fn of(relation: Relation, env: &Arc<PlanContext>) -> Self {
         Self { schema: Column::schema(relation.columns()), relation, env: env.clone() }
     }
 
@@ -102,7 +102,7 @@ impl Target {
     }
 
     fn is_event_time(&self, position: usize) -> bool {
-        matches!(&self.relation, Relation::Stream(stream) if stream.definition.layout.time == position)
+        matches!(&self.relation, Relation::Stream(stream) if stream.definition.indexed.time == position)
     }
 
     /// The value of a column that one row does not give.
@@ -162,8 +162,8 @@ impl Target {
             return Ok(Some(cached.clone()));
         }
         let settings = Arc::new(Settings::stored(zone, false)?);
-        let env = Env::at(self.env.runtime.clone(), Arc::new(snapshot.only(uses)), settings, 0);
-        let env = Arc::new(Env { regions: Some(regions.clone()), ..env });
+        let env = PlanContext::at(self.env.runtime.clone(), Arc::new(snapshot.only(uses)), settings, 0);
+        let env = Arc::new(PlanContext { regions: Some(regions.clone()), ..env });
         let compiled =
             Arc::new(Generated { compiled: compile_generated(self.columns(), position, expression, &env)?, env });
         let mut cache = cache.lock();

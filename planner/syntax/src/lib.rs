@@ -15,8 +15,8 @@ mod window;
 pub use datafusion::sql::sqlparser::ast;
 
 pub use copy_format::{CopyFormat, CopyOption, Encoding, Header};
-pub use names::{function_name, normalise, relation_name};
-pub use parser::{parse, parse_expression, parse_type, quoted, resolve_type, select_columns};
+pub use names::{function_name, normalise, quoted, relation_name};
+pub use parser::{parse, parse_expression, parse_type, resolve_type, select_columns};
 pub use statement::*;
 pub use tokens::memory_to_run;
 pub use window::Window;

@@ -33,3 +33,8 @@ pub fn relation_name(name: &ast::ObjectName) -> Result<String> {
 fn parts(name: &ast::ObjectName) -> Vec<String> {
     name.0.iter().filter_map(ast::ObjectNamePart::as_ident).map(normalise).collect()
 }
+
+/// A name as it must be written in SQL, whatever it is.
+pub fn quoted(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}

@@ -67,7 +67,7 @@ impl StreamOperator {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum ObjectKind {
     Stream,
     Table,
     Region,
@@ -75,7 +75,7 @@ pub enum Kind {
     Query,
 }
 
-impl Kind {
+impl ObjectKind {
     /// The kind as command tags have it.
     pub fn words(self) -> &'static str {
         match self {
@@ -94,7 +94,7 @@ pub enum Definition {
     Create { name: String, if_not_exists: bool, object: Object },
     AlterStream { name: String, changes: Vec<Alteration> },
     RenameTopic { model: String, topic: String, label: String },
-    Drop { kind: Kind, names: Vec<String>, if_exists: bool, cascade: bool },
+    Drop { kind: ObjectKind, names: Vec<String>, if_exists: bool, cascade: bool },
     Truncate(Vec<String>),
 }
 

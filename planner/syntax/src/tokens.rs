@@ -217,7 +217,7 @@ fn add_window(tokens: &mut Vec<TokenWithSpan>, window: &[TokenWithSpan]) -> Resu
         bail!(SyntaxError, "a window goes right after the name of a stream, and an alias after the window");
     }
     let text = window.iter().map(|token| match &token.token {
-        Token::Word(word) if word.quote_style.is_some() => crate::quoted(&word.value),
+        Token::Word(word) if word.quote_style.is_some() => crate::names::quoted(&word.value),
         other => other.to_string(),
     });
     let name = Token::make_word(&format!("[{}", text.collect::<Vec<_>>().join(" ")), Some('"'));

@@ -125,10 +125,10 @@ pub enum Cause {
 /// Boxed, so that a `Result` stays small in loops over values.
 #[derive(Debug, Clone, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{}", .0.message)]
-pub struct Error(Box<Report>);
+pub struct Error(Box<ErrorFields>);
 
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
-pub struct Report {
+pub struct ErrorFields {
     pub code: Code,
     pub cause: Cause,
     pub message: String,
@@ -141,7 +141,7 @@ pub struct Report {
 impl Code {
     #[cold]
     pub fn error(self, message: impl fmt::Display) -> Error {
-        Error(Box::new(Report {
+        Error(Box::new(ErrorFields {
             code: self,
             cause: Cause::Other,
             message: message.to_string(),
@@ -161,9 +161,9 @@ macro_rules! bail {
 }
 
 impl std::ops::Deref for Error {
-    type Target = Report;
+    type Target = ErrorFields;
 
-    fn deref(&self) -> &Report {
+    fn deref(&self) -> &ErrorFields {
         &self.0
     }
 }
@@ -268,7 +268,7 @@ impl From<storage::Error> for Error {
             Storage::Exposed(_) => Code::InsufficientPrivilege,
             Storage::Locked(_) | Storage::Occupied(_) => Code::ObjectInUse,
             Storage::Damaged { .. } | Storage::UnknownFormat { .. } => Code::DataCorrupted,
-            Storage::Elsewhere(error) => return from_source(&**error),
+            Storage::Remote(error) => return from_source(&**error),
             Storage::Arrow(error) => return Self::from(&**error),
             Storage::Encoding(_) => Code::InternalError,
         };

@@ -7,7 +7,7 @@ use stardb_storage::{Micros, Type};
 use crate::value::{Interval, Locale, Value, Zone, datetime};
 use crate::{Code, Error, Result, bail};
 
-enum Takes {
+enum ValueKind {
     Nothing,
     /// Any text, which changes no answer.
     Anything,
@@ -17,68 +17,68 @@ enum Takes {
     Special,
 }
 
-struct Parameter {
+struct SettingDefinition {
     name: &'static str,
     default: &'static str,
-    takes: Takes,
+    takes: ValueKind,
     /// Whether clients are told of its value unasked.
     reported: bool,
 }
 
-const fn parameter(name: &'static str, default: &'static str, takes: Takes, reported: bool) -> Parameter {
-    Parameter { name, default, takes, reported }
+const fn parameter(name: &'static str, default: &'static str, takes: ValueKind, reported: bool) -> SettingDefinition {
+    SettingDefinition { name, default, takes, reported }
 }
 
-const UTF8: Takes = Takes::Only(&["utf-8", "'utf-8'", "unicode", "sql_ascii"]);
-const READ_COMMITTED: Takes = Takes::Only(&["read uncommitted"]);
+const UTF8: ValueKind = ValueKind::Only(&["utf-8", "'utf-8'", "unicode", "sql_ascii"]);
+const READ_COMMITTED: ValueKind = ValueKind::Only(&["read uncommitted"]);
 
-static PARAMETERS: &[Parameter] = &[
-    parameter("application_name", "", Takes::Anything, true),
-    parameter("bytea_output", "hex", Takes::Only(&[]), false),
+static PARAMETERS: &[SettingDefinition] = &[
+    parameter("application_name", "", ValueKind::Anything, true),
+    parameter("bytea_output", "hex", ValueKind::Only(&[]), false),
     parameter("client_encoding", "UTF8", UTF8, true),
-    parameter("client_min_messages", "notice", Takes::Anything, false),
-    parameter("DateStyle", "ISO, MDY", Takes::Special, true),
+    parameter("client_min_messages", "notice", ValueKind::Anything, false),
+    parameter("DateStyle", "ISO, MDY", ValueKind::Special, true),
     parameter("default_transaction_isolation", "read committed", READ_COMMITTED, false),
-    parameter("default_transaction_read_only", "off", Takes::Bool, true),
-    parameter("effective_cache_size", "4GB", Takes::Anything, false),
-    parameter("enable_seqscan", "on", Takes::Bool, false),
-    parameter("extra_float_digits", "1", Takes::Special, false),
-    parameter("idle_in_transaction_session_timeout", "0", Takes::Special, false),
-    parameter("in_hot_standby", "off", Takes::Nothing, true),
-    parameter("integer_datetimes", "on", Takes::Nothing, true),
-    parameter("IntervalStyle", "postgres", Takes::Only(&[]), true),
-    parameter("is_superuser", "on", Takes::Nothing, true),
-    parameter("jit", "off", Takes::Bool, false),
-    parameter("lc_collate", "C", Takes::Nothing, false),
-    parameter("lock_timeout", "0", Takes::Anything, false),
-    parameter("maintenance_work_mem", "64MB", Takes::Anything, false),
-    parameter("max_identifier_length", "63", Takes::Nothing, false),
-    parameter("max_index_keys", "32", Takes::Nothing, false),
-    parameter("max_parallel_workers_per_gather", "2", Takes::Anything, false),
-    parameter("password_encryption", "scram-sha-256", Takes::Only(&[]), false),
-    parameter("plan_cache_mode", "auto", Takes::Anything, false),
-    parameter("random_page_cost", "4", Takes::Anything, false),
-    parameter("search_path", "\"$user\", public", Takes::Special, false),
-    parameter("server_encoding", "UTF8", Takes::Nothing, true),
-    parameter("server_version", "15.0", Takes::Nothing, true),
-    parameter("server_version_num", "150000", Takes::Nothing, false),
-    parameter("session_authorization", "", Takes::Nothing, true),
-    parameter("standard_conforming_strings", "on", Takes::Only(&["true"]), true),
-    parameter("star.use_indexes", "on", Takes::Bool, false),
-    parameter("star.use_views", "on", Takes::Bool, false),
-    parameter("statement_timeout", "0", Takes::Special, false),
-    parameter("synchronous_commit", "on", Takes::Anything, false),
-    parameter("temp_buffers", "8MB", Takes::Anything, false),
-    parameter("TimeZone", "UTC", Takes::Special, true),
+    parameter("default_transaction_read_only", "off", ValueKind::Bool, true),
+    parameter("effective_cache_size", "4GB", ValueKind::Anything, false),
+    parameter("enable_seqscan", "on", ValueKind::Bool, false),
+    parameter("extra_float_digits", "1", ValueKind::Special, false),
+    parameter("idle_in_transaction_session_timeout", "0", ValueKind::Special, false),
+    parameter("in_hot_standby", "off", ValueKind::Nothing, true),
+    parameter("integer_datetimes", "on", ValueKind::Nothing, true),
+    parameter("IntervalStyle", "postgres", ValueKind::Only(&[]), true),
+    parameter("is_superuser", "on", ValueKind::Nothing, true),
+    parameter("jit", "off", ValueKind::Bool, false),
+    parameter("lc_collate", "C", ValueKind::Nothing, false),
+    parameter("lock_timeout", "0", ValueKind::Anything, false),
+    parameter("maintenance_work_mem", "64MB", ValueKind::Anything, false),
+    parameter("max_identifier_length", "63", ValueKind::Nothing, false),
+    parameter("max_index_keys", "32", ValueKind::Nothing, false),
+    parameter("max_parallel_workers_per_gather", "2", ValueKind::Anything, false),
+    parameter("password_encryption", "scram-sha-256", ValueKind::Only(&[]), false),
+    parameter("plan_cache_mode", "auto", ValueKind::Anything, false),
+    parameter("random_page_cost", "4", ValueKind::Anything, false),
+    parameter("search_path", "\"$user\", public", ValueKind::Special, false),
+    parameter("server_encoding", "UTF8", ValueKind::Nothing, true),
+    parameter("server_version", "15.0", ValueKind::Nothing, true),
+    parameter("server_version_num", "150000", ValueKind::Nothing, false),
+    parameter("session_authorization", "", ValueKind::Nothing, true),
+    parameter("standard_conforming_strings", "on", ValueKind::Only(&["true"]), true),
+    parameter("star.use_indexes", "on", ValueKind::Bool, false),
+    parameter("star.use_views", "on", ValueKind::Bool, false),
+    parameter("statement_timeout", "0", ValueKind::Special, false),
+    parameter("synchronous_commit", "on", ValueKind::Anything, false),
+    parameter("temp_buffers", "8MB", ValueKind::Anything, false),
+    parameter("TimeZone", "UTC", ValueKind::Special, true),
     parameter("transaction_isolation", "read committed", READ_COMMITTED, false),
-    parameter("transaction_read_only", "off", Takes::Bool, false),
-    parameter("work_mem", "4MB", Takes::Anything, false),
+    parameter("transaction_read_only", "off", ValueKind::Bool, false),
+    parameter("work_mem", "4MB", ValueKind::Anything, false),
 ];
 
 const MAX_CUSTOM: usize = 1000;
 const MAX_VALUE_BYTES: usize = 8000;
 
-fn find(name: &str) -> Option<&'static Parameter> {
+fn find(name: &str) -> Option<&'static SettingDefinition> {
     PARAMETERS.iter().find(|parameter| parameter.name.eq_ignore_ascii_case(name))
 }
 
@@ -161,24 +161,24 @@ impl Settings {
         let stored = match find(name) {
             None if name.contains('.') && !name.to_ascii_lowercase().starts_with("star.") => value.to_owned(),
             None => return Err(unrecognized(name)),
-            Some(Parameter { name, default, takes, .. }) => match takes {
-                Takes::Nothing => bail!(CantChangeRuntimeParam, "parameter \"{name}\" cannot be changed"),
-                Takes::Anything => value.to_owned(),
-                Takes::Bool => {
+            Some(SettingDefinition { name, default, takes, .. }) => match takes {
+                ValueKind::Nothing => bail!(CantChangeRuntimeParam, "parameter \"{name}\" cannot be changed"),
+                ValueKind::Anything => value.to_owned(),
+                ValueKind::Bool => {
                     let on = Value::parse(value, &Type::Bool, &Locale::default()).map_err(|_| invalid())?.bool();
                     if on { "on" } else { "off" }.to_owned()
                 }
-                Takes::Only(others)
+                ValueKind::Only(others)
                     if others.iter().chain([default]).any(|known| known.eq_ignore_ascii_case(value)) =>
                 {
                     (*default).to_owned()
                 }
-                Takes::Only(_) => {
+                ValueKind::Only(_) => {
                     return Err(
                         Error::unsupported(format_args!("{name} = {value}")).hint(format_args!("Only {default} is."))
                     );
                 }
-                Takes::Special => self.set_special(name, value)?.ok_or_else(invalid)?,
+                ValueKind::Special => self.set_special(name, value)?.ok_or_else(invalid)?,
             },
         };
         self.values.insert(name.to_ascii_lowercase(), stored);

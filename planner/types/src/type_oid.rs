@@ -4,7 +4,7 @@ use stardb_storage::Type;
 
 pub const UNKNOWN: u32 = 705;
 
-pub struct Entry {
+pub struct TypeEntry {
     pub oid: u32,
     pub array_oid: u32,
     pub name: &'static str,
@@ -13,12 +13,12 @@ pub struct Entry {
     pub data_type: Type,
 }
 
-const fn entry(oid: u32, array_oid: u32, name: &'static str, size: i16, data_type: Type) -> Entry {
-    Entry { oid, array_oid, name, size, data_type }
+const fn entry(oid: u32, array_oid: u32, name: &'static str, size: i16, data_type: Type) -> TypeEntry {
+    TypeEntry { oid, array_oid, name, size, data_type }
 }
 
 /// Where two entries have one type, the first names it and the other is only taken as input.
-pub static TYPES: [Entry; 23] = [
+pub static TYPES: [TypeEntry; 23] = [
     entry(16, 1000, "bool", 1, Type::Bool),
     entry(17, 1001, "bytea", -1, Type::Bytea),
     entry(18, 1002, "char", 1, Type::Char),
@@ -45,11 +45,11 @@ pub static TYPES: [Entry; 23] = [
 ];
 
 /// The entry of a type, or of an array's elements.
-pub fn entry_of(data_type: &Type) -> &'static Entry {
+pub fn entry_of(data_type: &Type) -> &'static TypeEntry {
     if let Type::Array(element) = data_type {
         return entry_of(element);
     }
-    let same_kind = |entry: &&Entry| std::mem::discriminant(&entry.data_type) == std::mem::discriminant(data_type);
+    let same_kind = |entry: &&TypeEntry| std::mem::discriminant(&entry.data_type) == std::mem::discriminant(data_type);
     TYPES.iter().find(same_kind).unwrap_or_else(|| unreachable!("{data_type} has no entry"))
 }
 

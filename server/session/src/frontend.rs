@@ -12,7 +12,7 @@ use stardb_types::Result;
 
 use crate::channels::Channels;
 use crate::logins::Logins;
-use crate::registry::Registry;
+use crate::registry::SessionRegistry;
 
 /// The side of the sessions that the node reaches.
 #[derive(Default)]
@@ -55,7 +55,7 @@ impl Clients for ConnectedClients {
 
 pub struct Frontend {
     pub node: Arc<Node>,
-    pub sessions: Arc<Registry>,
+    pub sessions: Arc<SessionRegistry>,
     pub(crate) clients: Arc<ConnectedClients>,
     last_process_id: AtomicU32,
 }
@@ -65,7 +65,7 @@ impl Frontend {
     pub async fn open(options: Options, peers: PeerOptions, slow: Option<Duration>) -> Result<Arc<Self>> {
         let clients = Arc::<ConnectedClients>::default();
         let node = Node::open(options, peers, clients.clone()).await?;
-        Ok(Arc::new(Self { node, sessions: Arc::new(Registry::new(slow)), clients, last_process_id: 0.into() }))
+        Ok(Arc::new(Self { node, sessions: Arc::new(SessionRegistry::new(slow)), clients, last_process_id: 0.into() }))
     }
 
     /// It differs from those of other nodes, since clients tell their own notifications by it.

@@ -15,6 +15,6 @@ pub use cancel::Canceller;
 pub use channels::Mailbox;
 pub use frontend::Frontend;
 pub use metrics::metrics;
-pub use registry::Registry;
+pub use registry::SessionRegistry;
 pub use session::{Cursor, Description, Login, Reply, Session, Status, Tag};
 pub use users::{Access, Verifier};

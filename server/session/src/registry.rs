@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use crate::Canceller;
 
 /// A session as others reach it.
-pub(crate) struct Entry {
+pub(crate) struct SessionEntry {
     pub activity: Mutex<Activity>,
     /// What a request to cancel must know.
     pub secret: i32,
@@ -22,8 +22,8 @@ pub(crate) struct Entry {
     pub ending: CancellationToken,
 }
 
-pub struct Registry {
-    entries: Mutex<BTreeMap<i32, Arc<Entry>>>,
+pub struct SessionRegistry {
+    entries: Mutex<BTreeMap<i32, Arc<SessionEntry>>>,
     closing: CancellationToken,
     /// Statements that take this long are logged.
     pub(crate) slow: Option<Duration>,
@@ -31,15 +31,16 @@ pub struct Registry {
     pub(crate) errors: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
-impl Registry {
+impl SessionRegistry {
     pub(crate) fn new(slow: Option<Duration>) -> Self {
         let seconds = Histogram::new(exponential_buckets(0.000_25, 4.0, 10));
         Self { entries: Mutex::default(), closing: CancellationToken::new(), slow, seconds, errors: Family::default() }
     }
 
-    pub(crate) fn add(&self, activity: Activity, canceller: Arc<Canceller>) -> Arc<Entry> {
+    pub(crate) fn add(&self, activity: Activity, canceller: Arc<Canceller>) -> Arc<SessionEntry> {
         let (id, ending) = (activity.identity.process_id, self.closing.child_token());
-        let entry = Arc::new(Entry { activity: Mutex::new(activity), secret: rand::random(), canceller, ending });
+        let entry =
+            Arc::new(SessionEntry { activity: Mutex::new(activity), secret: rand::random(), canceller, ending });
         self.entries.lock().insert(id, entry.clone());
         entry
     }
@@ -48,7 +49,7 @@ impl Registry {
         self.entries.lock().remove(&process_id);
     }
 
-    fn find(&self, process_id: i32) -> Option<Arc<Entry>> {
+    fn find(&self, process_id: i32) -> Option<Arc<SessionEntry>> {
         self.entries.lock().get(&process_id).cloned()
     }
 
@@ -68,7 +69,7 @@ impl Registry {
     }
 }
 
-impl Sessions for Registry {
+impl Sessions for SessionRegistry {
     fn activities(&self) -> Vec<Activity> {
         self.entries.lock().values().map(|entry| entry.activity.lock().clone()).collect()
     }

@@ -17,7 +17,7 @@ use tokio_util::either::Either;
 
 pub use self::routes::Console;
 use self::routes::REQUEST_TIME;
-use crate::protocol::{ACCEPT_PAUSE, Gate, keep_alive};
+use crate::protocol::{ACCEPT_PAUSE, Acceptor, keep_alive};
 
 const MAX_CONNECTIONS: usize = 500;
 
@@ -41,7 +41,7 @@ pub async fn serve(console: Console, listener: TcpListener) {
     }
 }
 
-async fn serve_connection(gate: Arc<Gate>, router: Router, socket: TcpStream) -> Option<()> {
+async fn serve_connection(gate: Arc<Acceptor>, router: Router, socket: TcpStream) -> Option<()> {
     socket.set_nodelay(true).and_then(|()| keep_alive(&socket)).ok()?;
     let socket = match &gate.tls {
         Some(tls) => Either::Left(timeout(REQUEST_TIME, tls.http.accept(socket)).await.ok()?.ok()?),

@@ -26,7 +26,7 @@ use stardb_types::{Code, Error, bail};
 
 use super::files::{self, Content};
 use super::statements;
-use crate::protocol::Gate;
+use crate::protocol::Acceptor;
 
 const MAX_SQL_BYTES: usize = 4 << 20;
 pub(super) const REQUEST_TIME: Duration = Duration::from_secs(30);
@@ -37,7 +37,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self' https://cdn.jsdelivr
     style-src 'self' https://cdn.jsdelivr.net; img-src * data: blob:; frame-ancestors 'none'; form-action 'none'; base-uri 'none'";
 
 pub struct Console {
-    pub gate: Arc<Gate>,
+    pub gate: Arc<Acceptor>,
     /// The names that it answers to, besides `localhost` and any address.
     pub hosts: Vec<String>,
     pub tiles: Option<String>,
@@ -124,11 +124,11 @@ fn probe_response(trouble: Option<&str>) -> Response {
 }
 
 async fn health(State(console): State<Arc<Console>>) -> Response {
-    probe_response(console.gate.frontend.node.trouble().await)
+    probe_response(console.gate.frontend.node.why_unhealthy().await)
 }
 
 async fn ready(State(console): State<Arc<Console>>) -> Response {
-    probe_response(console.gate.frontend.node.unreadiness().await)
+    probe_response(console.gate.frontend.node.why_unready().await)
 }
 
 async fn no_such_page() -> Result<Response> {
@@ -179,7 +179,7 @@ async fn sql(State(console): State<Arc<Console>>, headers: HeaderMap, body: Body
         );
     };
     let sql = Value::utf8(&body)?.to_owned();
-    let memory = session.memory().hold(memory_to_run(sql.as_bytes()))?;
+    let memory = session.memory().reserve(memory_to_run(sql.as_bytes()))?;
     let lines = statements::run(session, sql, (place, memory)).map(Ok::<_, Infallible>);
     Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)))
 }

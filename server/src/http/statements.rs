@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::{FutureExt, Stream};
 use serde_json::json;
-use stardb_functions::Held;
+use stardb_functions::ReservedMemory;
 use stardb_query::Parameters;
 use stardb_session::{Canceller, Cursor, Reply, Session};
 use stardb_syntax::{self as syntax, Statement, StreamOperator};
@@ -35,7 +35,11 @@ pub(super) fn error_line(error: &Error) -> String {
     json!({"error": {"code": code, "message": message, "detail": detail, "hint": hint}}).to_string()
 }
 
-pub(super) fn run(mut session: Session, sql: String, held: (OwnedSemaphorePermit, Held)) -> impl Stream<Item = Bytes> {
+pub(super) fn run(
+    mut session: Session,
+    sql: String,
+    held: (OwnedSemaphorePermit, ReservedMemory),
+) -> impl Stream<Item = Bytes> {
     let (lines, receiver) = mpsc::channel(WAITING_LINES);
     let reader = Reader(receiver, session.canceller().clone());
     tokio::spawn(async move {

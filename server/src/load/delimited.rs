@@ -5,8 +5,9 @@ use std::io::Read;
 use anyhow::{Result, bail, ensure};
 use csv::{ByteRecord, Reader, ReaderBuilder};
 
-use super::numbers::{Mark, Number};
+use super::numbers::Number;
 use super::source::{Cell, NOT_UTF8, Row, Visit};
+use crate::load_formats::DecimalMark;
 
 /// In order of preference, since commas are also found inside cells.
 const SEPARATORS: [(u8, &str); 4] = [(b'\t', "tabs"), (b';', "semicolons"), (b'|', "bars"), (b',', "commas")];
@@ -34,7 +35,7 @@ fn filled(record: &ByteRecord) -> usize {
 /// Whether a cell is data rather than a column's name, which a year can be.
 fn is_data(cell: &[u8]) -> bool {
     let text = String::from_utf8_lossy(cell.trim_ascii());
-    Mark::ALL.iter().any(|mark| Number::read(&text, *mark).is_some_and(|number| !number.is_integer))
+    DecimalMark::ALL.iter().any(|mark| Number::read(&text, *mark).is_some_and(|number| !number.is_integer))
         || text.len() >= 8 && text.starts_with(|first: char| first.is_ascii_digit()) && text.contains(':')
 }
 

@@ -5,10 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail};
 use stardb_storage::Type;
 
-use super::numbers::Mark;
 use super::reading::Reading;
 use super::survey::{Column, Numbers};
-use super::times::Order;
+use crate::load_formats::{DateOrder, DecimalMark};
 use crate::options::Load;
 
 /// Columns with these words stay text.
@@ -44,7 +43,7 @@ impl Inference<'_> {
     }
 
     /// How many columns are numbers with one mark and not with the other.
-    fn votes(&self, mark: Mark) -> usize {
+    fn votes(&self, mark: DecimalMark) -> usize {
         let (own, other) = (mark as usize, 1 - mark as usize);
         let votes = |column: &&Column| {
             column.numbers[own].count == column.filled && column.numbers[other].count < column.filled
@@ -52,18 +51,18 @@ impl Inference<'_> {
         self.columns.iter().filter(votes).count()
     }
 
-    pub fn mark(&self, position: usize) -> Result<Mark> {
+    pub fn mark(&self, position: usize) -> Result<DecimalMark> {
         let column = &self.columns[position];
         let example = match (column.numbers[0].count.cmp(&column.numbers[1].count), &column.two_numbers) {
-            (std::cmp::Ordering::Less, _) => return Ok(Mark::Comma),
+            (std::cmp::Ordering::Less, _) => return Ok(DecimalMark::Comma),
             (std::cmp::Ordering::Equal, Some(example)) => example,
-            _ => return Ok(Mark::Point),
+            _ => return Ok(DecimalMark::Point),
         };
-        Ok(match (self.options.decimal, Mark::ALL.map(|mark| self.votes(mark) > 0), self.separator) {
+        Ok(match (self.options.decimal, DecimalMark::ALL.map(|mark| self.votes(mark) > 0), self.separator) {
             (Some(mark), ..) => mark,
-            (_, [true, false], _) | (_, [true, true] | [false, false], None | Some(b',')) => Mark::Point,
-            (_, [false, true], _) => Mark::Comma,
-            (_, [false, false], Some(b'\t' | b'|')) if !example.contains(',') => Mark::Point,
+            (_, [true, false], _) | (_, [true, true] | [false, false], None | Some(b',')) => DecimalMark::Point,
+            (_, [false, true], _) => DecimalMark::Comma,
+            (_, [false, false], Some(b'\t' | b'|')) if !example.contains(',') => DecimalMark::Point,
             _ => bail!(
                 "column {} has numbers such as {example}, and the file does not show whether that is a decimal mark. \
                  Give --decimal point or --decimal comma",
@@ -72,11 +71,11 @@ impl Inference<'_> {
         })
     }
 
-    pub fn numbers(&self, position: usize) -> Result<(&Numbers, Mark)> {
+    pub fn numbers(&self, position: usize) -> Result<(&Numbers, DecimalMark)> {
         self.mark(position).map(|mark| (&self.columns[position].numbers[mark as usize], mark))
     }
 
-    pub fn order(&self, position: usize) -> Result<Order> {
+    pub fn order(&self, position: usize) -> Result<DateOrder> {
         let column = &self.columns[position];
         let (short, [firsts, lasts]) = column.short_dates;
         let dated = || self.columns.iter().filter(|other| other.is_mostly(other.dates[0].max(other.dates[1])));
@@ -93,10 +92,10 @@ impl Inference<'_> {
                 column.dates_only[0],
                 column.dates_only[1]
             ),
-            (_, [false, true], _) => Order::Dmy,
-            (_, [true, false], _) | (_, _, None) => Order::Mdy,
-            _ if elsewhere == [true, false] => Order::Mdy,
-            _ if elsewhere == [false, true] => Order::Dmy,
+            (_, [false, true], _) => DateOrder::Dmy,
+            (_, [true, false], _) | (_, _, None) => DateOrder::Mdy,
+            _ if elsewhere == [true, false] => DateOrder::Mdy,
+            _ if elsewhere == [false, true] => DateOrder::Dmy,
             (_, _, Some(example)) => bail!(
                 "column {} has dates such as {example}, and the file does not show whether the month or the day is \
                  first. Give --date-order mdy or --date-order dmy",
@@ -156,10 +155,10 @@ impl Inference<'_> {
         }
         let (numbers, mark) = self.numbers(position)?;
         // Among decimal points, `1,2` is a list.
-        let is_list = mark == Mark::Comma
+        let is_list = mark == DecimalMark::Comma
             && self.options.decimal != Some(mark)
             && self.separator != Some(b';')
-            && self.votes(Mark::Point) > 0;
+            && self.votes(DecimalMark::Point) > 0;
         Ok(match numbers {
             _ if numbers.has_padded || is_list => text,
             Numbers { fractions: 0, overflows: [_, false], .. } => (Type::Int8, Reading::Number(position, mark)),

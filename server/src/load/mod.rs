@@ -32,12 +32,10 @@ use tokio::runtime::Handle;
 use tokio_postgres::{Client, CopyInSink};
 
 use self::inference::Inference;
-pub use self::numbers::Mark;
 use self::plan::{Existing, Plan};
 use self::rejects::Rejects;
 use self::sorter::{Sorter, Timed};
 use self::source::{Format, Row, Source};
-pub use self::times::Order;
 use crate::client::{connect, explained};
 use crate::options::Load;
 

@@ -1,14 +1,6 @@
 //! Numbers as people write them, with either decimal mark and with thousands separators.
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Mark {
-    Point,
-    Comma,
-}
-
-impl Mark {
-    pub const ALL: [Self; 2] = [Self::Point, Self::Comma];
-}
+use crate::load_formats::DecimalMark;
 
 pub(super) struct Number {
     /// As SQL spells it.
@@ -25,8 +17,8 @@ fn all_digits(text: &str) -> bool {
 }
 
 impl Number {
-    pub fn read(written: &str, mark: Mark) -> Option<Self> {
-        let (decimal, thousands) = if mark == Mark::Point { ('.', ',') } else { (',', '.') };
+    pub fn read(written: &str, mark: DecimalMark) -> Option<Self> {
+        let (decimal, thousands) = if mark == DecimalMark::Point { ('.', ',') } else { (',', '.') };
         let unsigned = written.strip_prefix(['-', '\u{2212}', '+']).unwrap_or(written);
         unsigned.starts_with(|first: char| first.is_ascii_digit() || first == decimal).then_some(())?;
         let (mantissa, exponent) = unsigned.split_at(unsigned.find(['e', 'E']).unwrap_or(unsigned.len()));
@@ -68,7 +60,7 @@ mod tests {
             ("1e999", [None, None]),
         ] {
             assert_eq!(
-                Mark::ALL.map(|mark| Number::read(written, mark).map(|number| number.value)),
+                DecimalMark::ALL.map(|mark| Number::read(written, mark).map(|number| number.value)),
                 expected,
                 "{written}"
             );

@@ -6,11 +6,10 @@ use stardb_syntax::{parse_type, quoted};
 use tokio_postgres::Client;
 
 use super::inference::Inference;
-use super::numbers::Mark;
 use super::reading::{Output, Reading};
 use super::survey::unique;
-use super::times::Order;
 use crate::client::explained;
+use crate::load_formats::{DateOrder, DecimalMark};
 
 const COLUMNS: &str = "SELECT a.attname::text, format_type(a.atttypid, a.atttypmod), a.attnotnull, a.attgenerated::text = 's' \
     FROM pg_attribute a JOIN pg_class c ON c.oid = a.attrelid JOIN pg_namespace n ON n.oid = c.relnamespace \
@@ -151,12 +150,12 @@ impl Plan {
                 Reading::Time(_, order) | Reading::DateAndClock(_, order, _)
                     if sources[0].two_dates.is_some() || sources[0].dates_only != [0, 0] =>
                 {
-                    if *order == Order::Mdy { ", month first" } else { ", day first" }.to_owned()
+                    if *order == DateOrder::Mdy { ", month first" } else { ", day first" }.to_owned()
                 }
                 Reading::Epoch(_, mark, _) => {
                     format!(", {} since 1970", sources[0].numbers[*mark as usize].epoch_unit.unwrap_or_default().1)
                 }
-                Reading::Number(_, Mark::Comma) => ", decimal comma".to_owned(),
+                Reading::Number(_, DecimalMark::Comma) => ", decimal comma".to_owned(),
                 Reading::Number(..) if sources[0].two_numbers.as_ref().is_some_and(|cell| cell.contains(',')) => {
                     ", commas between thousands".to_owned()
                 }

@@ -6,10 +6,11 @@ use std::collections::BTreeSet;
 use stardb_storage::Type;
 use stardb_types::value::{Locale, Value, Zone};
 
-use super::numbers::{Mark, Number};
+use super::numbers::Number;
 use super::source::{Cell, Row};
 use super::survey::NULL_MARKERS;
-use super::times::{self, Order};
+use super::times;
+use crate::load_formats::{DateOrder, DecimalMark};
 
 /// Numbers are the positions of the file's columns.
 #[derive(Debug, Clone)]
@@ -18,14 +19,14 @@ pub(super) enum Reading {
     Text(usize, BTreeSet<&'static str>),
     /// Left to the parser of its type.
     Literal(usize),
-    Number(usize, Mark),
-    Time(usize, Order),
+    Number(usize, DecimalMark),
+    Time(usize, DateOrder),
     /// A count since 1970, and the microseconds in its unit.
-    Epoch(usize, Mark, f64),
-    DateAndClock(usize, Order, usize),
+    Epoch(usize, DecimalMark, f64),
+    DateAndClock(usize, DateOrder, usize),
     /// Year, month and day, then perhaps hour, minute and second.
     Parts(Vec<usize>),
-    Point([(usize, Mark); 2]),
+    Point([(usize, DecimalMark); 2]),
 }
 
 pub(super) struct Output {
@@ -36,15 +37,15 @@ pub(super) struct Output {
 }
 
 /// The column of the file that makes a row bad, and why.
-pub(super) type Fault = (usize, String);
+pub(super) type CellError = (usize, String);
 
 fn present<'a>(row: &'a Row, position: usize) -> Option<&'a str> {
     let (cell, text) = (row.cell(position), row.cell(position).text().trim());
     (!(text.is_empty() || matches!(cell, Cell::Plain(_)) && NULL_MARKERS.contains(&text))).then_some(text)
 }
 
-fn number(row: &Row, position: usize, mark: Mark) -> Result<Option<Number>, Fault> {
-    let mark = if matches!(row.cell(position), Cell::Json(_)) { Mark::Point } else { mark };
+fn number(row: &Row, position: usize, mark: DecimalMark) -> Result<Option<Number>, CellError> {
+    let mark = if matches!(row.cell(position), Cell::Json(_)) { DecimalMark::Point } else { mark };
     let read = |text: &str| Number::read(text, mark).ok_or_else(|| (position, "it is not a number".to_owned()));
     present(row, position).map(read).transpose()
 }
@@ -64,7 +65,7 @@ impl Reading {
 
 impl Output {
     /// The value as the server reads it, checked against the column's type.
-    pub fn read<'a>(&self, row: &'a Row, zone: Zone) -> Result<Option<Cow<'a, str>>, Fault> {
+    pub fn read<'a>(&self, row: &'a Row, zone: Zone) -> Result<Option<Cow<'a, str>>, CellError> {
         let fault = |reason: &str| (self.reading.sources()[0], reason.to_owned());
         match self.spell(row, zone)? {
             None if self.is_required => Err(fault(&format!("{} cannot be empty", self.name))),
@@ -77,8 +78,8 @@ impl Output {
         }
     }
 
-    fn spell<'a>(&self, row: &'a Row, zone: Zone) -> Result<Option<Cow<'a, str>>, Fault> {
-        let time = |text: &str, order: Order, position: usize| {
+    fn spell<'a>(&self, row: &'a Row, zone: Zone) -> Result<Option<Cow<'a, str>>, CellError> {
+        let time = |text: &str, order: DateOrder, position: usize| {
             let time = times::read(text, &self.data_type, order, zone).map_err(|reason| (position, reason))?;
             Ok(Some(times::write(time, &self.data_type).into()))
         };
@@ -124,7 +125,7 @@ impl Output {
                     return Err((positions[0], "a year needs four digits".to_owned()));
                 }
                 let text = format!("{year}-{month}-{day} {hour}:{minute:0>2}:{second:0>2}");
-                time(&text, Order::Mdy, positions[0])
+                time(&text, DateOrder::Mdy, positions[0])
                     .map_err(|(position, _)| (position, format!("{text} is not a time")))
             }
             Reading::Point([(lon, lon_mark), (lat, lat_mark)]) => {

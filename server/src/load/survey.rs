@@ -10,9 +10,10 @@ use stardb_storage::space::{Shape, WGS84, on_globe};
 use stardb_types::value::{Locale, Value, Zone};
 
 use super::json::GEOMETRY;
-use super::numbers::{Mark, Number};
+use super::numbers::Number;
 use super::source::{Cell, Source};
-use super::times::{self, DAY, Order};
+use super::times::{self, DAY};
+use crate::load_formats::{DateOrder, DecimalMark};
 
 pub(super) const NULL_MARKERS: [&str; 9] = ["NA", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "None", "\\N"];
 const TIME_WORDS: [&str; 12] =
@@ -130,7 +131,7 @@ impl Column {
         self.words += text.split(' ').filter(|word| word.starts_with(char::is_alphabetic)).count() as u64;
         self.booleans += u64::from(text.eq_ignore_ascii_case("true") || text.eq_ignore_ascii_case("false"));
         self.nested += u64::from(matches!(cell, Cell::Json(_)) && text.starts_with(['{', '[']));
-        let marks = if matches!(cell, Cell::Json(_)) { [Mark::Point; 2] } else { Mark::ALL };
+        let marks = if matches!(cell, Cell::Json(_)) { [DecimalMark::Point; 2] } else { DecimalMark::ALL };
         let numbers = marks.map(|mark| Number::read(text, mark));
         self.numbers
             .iter_mut()
@@ -157,7 +158,7 @@ impl Column {
             let (count, [firsts, lasts]) = self.short_dates;
             self.short_dates = (count + 1, [firsts | 1 << first, lasts | 1 << last]);
         }
-        let read = Order::ALL.map(|order| times::read(text, &Type::Timestamp, order, Zone::default()).ok());
+        let read = DateOrder::ALL.map(|order| times::read(text, &Type::Timestamp, order, Zone::default()).ok());
         for (order, time) in read.iter().enumerate().filter_map(|(order, time)| Some((order, (*time)?))) {
             self.dates[order] += 1;
             self.dates_only[order] += u64::from(read[1 - order].is_none());

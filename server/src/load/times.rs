@@ -7,17 +7,9 @@ use regex::Regex;
 use stardb_storage::{Micros, Type};
 use stardb_types::value::{Locale, Value, Zone};
 
+use crate::load_formats::DateOrder;
+
 pub(super) const DAY: Micros = 86_400_000_000;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Order {
-    Mdy,
-    Dmy,
-}
-
-impl Order {
-    pub const ALL: [Self; 2] = [Self::Mdy, Self::Dmy];
-}
 
 fn pattern(source: &str) -> Regex {
     Regex::new(source).expect("the pattern is valid")
@@ -61,9 +53,9 @@ fn respelled(text: &str) -> Option<Cow<'_, str>> {
 }
 
 /// A cell as a date, a timestamp or an instant, by the type.
-pub(super) fn read(text: &str, data_type: &Type, order: Order, zone: Zone) -> Result<i64, String> {
+pub(super) fn read(text: &str, data_type: &Type, order: DateOrder, zone: Zone) -> Result<i64, String> {
     let text = respelled(text).ok_or("it is not a date or a time")?;
-    let locale = Locale { zone, day_first: order == Order::Dmy, ..Locale::default() };
+    let locale = Locale { zone, day_first: order == DateOrder::Dmy, ..Locale::default() };
     Value::parse(&text, data_type, &locale)
         .map(|value| value.int())
         .map_err(|_| "it is not a date or a time".to_owned())

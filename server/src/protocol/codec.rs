@@ -8,7 +8,7 @@ use pgwire::messages::copy::CopyData;
 use pgwire::messages::extendedquery::Flush;
 use pgwire::messages::simplequery::Query;
 use pgwire::messages::{DecodeContext, PgWireFrontendMessage as Request, ProtocolVersion};
-use stardb_functions::Held;
+use stardb_functions::ReservedMemory;
 use stardb_query::Runtime;
 use stardb_syntax as syntax;
 use stardb_types::value::Value;
@@ -26,7 +26,7 @@ pub struct Received {
     pub request: Request,
     /// Why it cannot be done: it was too large, or its text is not UTF-8, which pgwire would mend silently.
     pub fault: Option<Error>,
-    pub memory: Option<Held>,
+    pub memory: Option<ReservedMemory>,
 }
 
 /// A message whose bytes are passed over.
@@ -40,7 +40,7 @@ pub struct Codec {
     context: DecodeContext,
     /// It is given once the client has logged in.
     pub runtime: Option<Arc<Runtime>>,
-    memory: Option<Held>,
+    memory: Option<ReservedMemory>,
     refused: Option<Refused>,
 }
 
@@ -55,7 +55,7 @@ impl Codec {
         let held = match (&self.memory, &self.runtime) {
             (Some(memory), _) => memory.resize(bytes),
             (None, runtime) => {
-                runtime.as_ref().map(|runtime| runtime.memory.hold(bytes)).transpose().map(|held| self.memory = held)
+                runtime.as_ref().map(|runtime| runtime.memory.reserve(bytes)).transpose().map(|held| self.memory = held)
             }
         };
         held.map_err(|_| {

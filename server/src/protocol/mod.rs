@@ -3,13 +3,13 @@
 //! The loop is ours, because it must wait on the socket and on notifications at once, stream
 //! results, and commit at Sync.
 
+mod acceptor;
 mod codec;
 mod connection;
 mod extended;
-mod gate;
 mod progress;
 mod results;
 mod startup_options;
 mod wire;
 
-pub use gate::{ACCEPT_PAUSE, Gate, Tls, keep_alive};
+pub use acceptor::{ACCEPT_PAUSE, Acceptor, Tls, keep_alive};

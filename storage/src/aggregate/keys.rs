@@ -19,22 +19,22 @@ use crate::{Column, Micros, OpenSegment, Result};
 pub(crate) const MAX_STRETCHES: usize = 512;
 
 /// Cuts event times down to labels, such as the start of the local hour.
-pub trait TimeCut: Any + DynEq + DynHash + Debug + Send + Sync {
+pub trait TimeBucketing: Any + DynEq + DynHash + Debug + Send + Sync {
     /// The label of a time, and a later time before which the label stays the same.
-    fn cut(&self, time: Micros) -> (i64, Micros);
+    fn bucket(&self, time: Micros) -> (i64, Micros);
 }
 
-dyn_eq::eq_trait_object!(TimeCut);
-dyn_hash::hash_trait_object!(TimeCut);
+dyn_eq::eq_trait_object!(TimeBucketing);
+dyn_hash::hash_trait_object!(TimeBucketing);
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Key {
+pub enum GroupKey {
     Column(usize),
     /// Gives `Int64` labels.
-    Time(Arc<dyn TimeCut>),
+    Time(Arc<dyn TimeBucketing>),
 }
 
-impl Key {
+impl GroupKey {
     pub fn data_type(&self, columns: &[Column]) -> DataType {
         match self {
             Self::Column(column) => columns[*column].data_type.arrow(),
@@ -49,7 +49,7 @@ impl Key {
             Self::Time(cut) => {
                 let times = segment.times()?;
                 Ok(Arc::new(Int64Array::from_iter_values(
-                    rows.values().iter().map(|row| cut.cut(times[*row as usize]).0),
+                    rows.values().iter().map(|row| cut.bucket(times[*row as usize]).0),
                 )))
             }
         }
@@ -66,7 +66,7 @@ pub(crate) struct Grouping {
 
 impl Grouping {
     /// For each key, its value in each group.
-    pub fn keys(&self, segment: &OpenSegment, keys: &[Key], columns: &[Column]) -> Result<Vec<ArrayRef>> {
+    pub fn keys(&self, segment: &OpenSegment, keys: &[GroupKey], columns: &[Column]) -> Result<Vec<ArrayRef>> {
         let rows = self.first_rows.clone().into();
         keys.iter().map(|key| key.read(segment, &rows, columns)).collect()
     }
@@ -79,12 +79,17 @@ struct Codes {
 }
 
 /// Groups rows. Two groups may have equal keys.
-pub(crate) fn group(segment: &OpenSegment, rows: &UInt32Array, keys: &[Key], columns: &[Column]) -> Result<Grouping> {
+pub(crate) fn group(
+    segment: &OpenSegment,
+    rows: &UInt32Array,
+    keys: &[GroupKey],
+    columns: &[Column],
+) -> Result<Grouping> {
     let mut combined = None;
     for key in keys {
         let codes = match key {
-            Key::Column(column) => Some(column_codes(segment, *column, &key.data_type(columns), rows)?),
-            Key::Time(cut) => time_codes(segment, cut.as_ref(), rows.values())?,
+            GroupKey::Column(column) => Some(column_codes(segment, *column, &key.data_type(columns), rows)?),
+            GroupKey::Time(cut) => time_codes(segment, cut.as_ref(), rows.values())?,
         };
         combined = match (combined, codes) {
             (Some(earlier), Some(codes)) => Some(combine(earlier, &codes)),
@@ -162,9 +167,9 @@ fn column_codes(segment: &OpenSegment, column: usize, data_type: &DataType, rows
 }
 
 /// `None` if the whole segment has one label.
-fn time_codes(segment: &OpenSegment, cut: &dyn TimeCut, rows: &[u32]) -> Result<Option<Codes>> {
+fn time_codes(segment: &OpenSegment, cut: &dyn TimeBucketing, rows: &[u32]) -> Result<Option<Codes>> {
     let (earliest, latest) = segment.span().into_inner();
-    let ends: Vec<Micros> = std::iter::successors(Some(earliest), |time| Some(cut.cut(*time).1))
+    let ends: Vec<Micros> = std::iter::successors(Some(earliest), |time| Some(cut.bucket(*time).1))
         .skip(1)
         .take_while(|end| *end <= latest)
         .take(MAX_STRETCHES)
@@ -175,7 +180,7 @@ fn time_codes(segment: &OpenSegment, cut: &dyn TimeCut, rows: &[u32]) -> Result<
     let all = segment.times()?;
     let times = rows.iter().map(|row| all[*row as usize]);
     Ok(Some(match ends.len() {
-        MAX_STRETCHES => number(times.map(|time| cut.cut(time).0)),
+        MAX_STRETCHES => number(times.map(|time| cut.bucket(time).0)),
         count => Codes {
             codes: times.map(|time| ends.partition_point(|end| *end <= time) as u32).collect(),
             limit: count + 1,

@@ -12,10 +12,10 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 
-pub use self::keys::{Key, TimeCut};
+pub use self::keys::{GroupKey, TimeBucketing};
 pub(crate) use self::keys::{MAX_STRETCHES, group};
-pub use self::partial::{ExactSpread, Extreme, FloatSpread, Measure, Partial, State, Sum};
-pub use self::states::{Grouped, States};
+pub use self::partial::{ExactSpread, Extreme, FloatSpread, Measure, Mergeable, PartialState, Sum};
+pub use self::states::{GroupedRows, StateColumn};
 use crate::file::{read_columns, write_columns};
 use crate::space::Region;
 use crate::{Filter, Result, StreamDefinition};
@@ -33,7 +33,7 @@ pub struct Aggregation {
     pub filter: Filter,
     /// If given, a row counts once for each zone that it is in.
     pub zones: Option<Vec<Zone>>,
-    pub keys: Vec<Key>,
+    pub keys: Vec<GroupKey>,
     pub measures: Vec<Measure>,
     pub use_views: bool,
 }
@@ -46,7 +46,7 @@ pub struct Groups {
     /// An array for each key, with a row for each group.
     pub keys: Vec<ArrayRef>,
     /// For each group, a state for each measure.
-    pub states: Vec<Vec<Partial>>,
+    pub states: Vec<Vec<PartialState>>,
 }
 
 impl Groups {
@@ -65,11 +65,11 @@ impl Groups {
 }
 
 /// Hears how many more bytes an aggregation's groups hold, and ends it by failing.
-pub type Watch<'a> = &'a (dyn Fn(usize) -> Result<()> + Sync);
+pub type MemoryWatcher<'a> = &'a (dyn Fn(usize) -> Result<()> + Sync);
 
 impl Aggregation {
     /// The states of a group that has no row.
-    pub fn empty_states(&self, stream: &StreamDefinition) -> Vec<Partial> {
-        self.measures.iter().map(|measure| Partial::empty(measure, &stream.columns)).collect()
+    pub fn empty_states(&self, stream: &StreamDefinition) -> Vec<PartialState> {
+        self.measures.iter().map(|measure| PartialState::empty(measure, &stream.columns)).collect()
     }
 }

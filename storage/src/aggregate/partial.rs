@@ -63,12 +63,12 @@ impl Measure {
     }
 }
 
-pub trait State: Clone + Default {
+pub trait Mergeable: Clone + Default {
     /// Adds the state of other rows.
     fn merge(&mut self, other: &Self);
 }
 
-impl State for u64 {
+impl Mergeable for u64 {
     #[inline]
     fn merge(&mut self, other: &Self) {
         *self += other;
@@ -82,7 +82,7 @@ pub struct Sum<T: Copy> {
     pub count: u64,
 }
 
-impl<T: Copy + Default + std::ops::Add<Output = T>> State for Sum<T> {
+impl<T: Copy + Default + std::ops::Add<Output = T>> Mergeable for Sum<T> {
     #[inline]
     fn merge(&mut self, other: &Self) {
         *self = Self { sum: self.sum + other.sum, count: self.count + other.count };
@@ -101,7 +101,7 @@ impl Default for Extreme {
     }
 }
 
-impl State for Extreme {
+impl Mergeable for Extreme {
     #[inline]
     fn merge(&mut self, other: &Self) {
         self.0 = self.0.max(other.0);
@@ -150,7 +150,7 @@ impl ExactSpread {
     }
 }
 
-impl State for ExactSpread {
+impl Mergeable for ExactSpread {
     fn merge(&mut self, other: &Self) {
         self.sum.merge(&other.sum);
         self.squares = (self.squares() + other.squares()).to_parts();
@@ -172,7 +172,7 @@ impl FloatSpread {
     }
 }
 
-impl State for FloatSpread {
+impl Mergeable for FloatSpread {
     fn merge(&mut self, other: &Self) {
         if self.count == 0 {
             *self = *other;
@@ -186,7 +186,7 @@ impl State for FloatSpread {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Partial {
+pub enum PartialState {
     Count(u64),
     ExactSum(Sum<i128>),
     FloatSum(Sum<f64>),
@@ -198,7 +198,7 @@ pub enum Partial {
     Histogram(Box<Histogram>),
 }
 
-impl Partial {
+impl PartialState {
     pub(super) fn empty(measure: &Measure, columns: &[Column]) -> Self {
         let is_float = |column: usize| columns[column].data_type.is_float();
         match *measure {
@@ -240,7 +240,7 @@ impl Partial {
     }
 
     /// Whether a sum of floats is infinite or NaN.
-    pub fn has_left_the_floats(&self) -> bool {
+    pub fn is_non_finite(&self) -> bool {
         match self {
             Self::FloatSum(state) => !state.sum.is_finite(),
             Self::FloatSpread(state) => !state.deviations.is_finite(),

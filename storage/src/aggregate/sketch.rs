@@ -7,7 +7,7 @@ use arrow::row::{RowConverter, SortField};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::partial::State;
+use super::partial::Mergeable;
 use crate::{Result, canonical_values};
 
 /// A distinct count has two to this power registers, and so a standard error of 0.8%.
@@ -61,7 +61,7 @@ pub fn percentile<T>(counted: impl Iterator<Item = (T, u64)> + Clone, fraction: 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Rank(u8);
 
-impl State for Rank {
+impl Mergeable for Rank {
     fn merge(&mut self, other: &Self) {
         self.0 = self.0.max(other.0);
     }
@@ -78,7 +78,7 @@ pub struct Sketch<T> {
 pub type Registers = Sketch<Rank>;
 pub type Histogram = Sketch<u64>;
 
-impl<T: State> Sketch<T> {
+impl<T: Mergeable> Sketch<T> {
     pub fn entries(&self) -> usize {
         self.entries.len()
     }
@@ -111,7 +111,7 @@ impl<T: State> Sketch<T> {
     }
 }
 
-impl<T: State> State for Sketch<T> {
+impl<T: Mergeable> Mergeable for Sketch<T> {
     fn merge(&mut self, other: &Self) {
         self.extend(&other.entries);
     }

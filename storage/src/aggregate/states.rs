@@ -10,9 +10,9 @@ use arrow::datatypes::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::partial::{ExactSpread, Extreme, FloatSpread, State, Sum};
+use super::partial::{ExactSpread, Extreme, FloatSpread, Mergeable, Sum};
 use super::sketch::{self, Histogram, Registers, Sketch};
-use super::{Measure, Partial};
+use super::{Measure, PartialState};
 use crate::segment::prefetch;
 use crate::text::{IdCounter, InvertedIndex, TermPieces, keep_frequent};
 use crate::{OpenSegment, Result};
@@ -20,14 +20,14 @@ use crate::{OpenSegment, Result};
 /// Term ids with their numbers of rows. After a merge an id may be listed twice.
 type IdCounts = Vec<(u32, u32)>;
 
-impl State for IdCounts {
+impl Mergeable for IdCounts {
     fn merge(&mut self, other: &Self) {
         self.extend_from_slice(other);
     }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum States {
+pub enum StateColumn {
     /// The column was added after these rows.
     Absent,
     Count(Vec<u64>),
@@ -41,35 +41,35 @@ pub enum States {
     Histogram(Vec<Histogram>),
 }
 
-/// Runs the same code on the vectors of two `States` of one measure.
+/// Runs the same code on the vectors of two `StateColumn` of one measure.
 macro_rules! with_both {
     ($first:expr, $second:expr, |$ours:ident, $theirs:ident| $code:expr) => {
         match ($first, $second) {
-            (States::Absent, States::Absent) => {}
-            (States::Count($ours), States::Count($theirs)) => $code,
-            (States::ExactSum($ours), States::ExactSum($theirs)) => $code,
-            (States::FloatSum($ours), States::FloatSum($theirs)) => $code,
-            (States::Extreme($ours), States::Extreme($theirs)) => $code,
-            (States::ExactSpread($ours), States::ExactSpread($theirs)) => $code,
-            (States::FloatSpread($ours), States::FloatSpread($theirs)) => $code,
-            (States::Terms($ours), States::Terms($theirs)) => $code,
-            (States::Registers($ours), States::Registers($theirs)) => $code,
-            (States::Histogram($ours), States::Histogram($theirs)) => $code,
+            (StateColumn::Absent, StateColumn::Absent) => {}
+            (StateColumn::Count($ours), StateColumn::Count($theirs)) => $code,
+            (StateColumn::ExactSum($ours), StateColumn::ExactSum($theirs)) => $code,
+            (StateColumn::FloatSum($ours), StateColumn::FloatSum($theirs)) => $code,
+            (StateColumn::Extreme($ours), StateColumn::Extreme($theirs)) => $code,
+            (StateColumn::ExactSpread($ours), StateColumn::ExactSpread($theirs)) => $code,
+            (StateColumn::FloatSpread($ours), StateColumn::FloatSpread($theirs)) => $code,
+            (StateColumn::Terms($ours), StateColumn::Terms($theirs)) => $code,
+            (StateColumn::Registers($ours), StateColumn::Registers($theirs)) => $code,
+            (StateColumn::Histogram($ours), StateColumn::Histogram($theirs)) => $code,
             _ => unreachable!("the states are of different measures"),
         }
     };
 }
 
 /// Rows, each with its group.
-pub struct Grouped<'a> {
+pub struct GroupedRows<'a> {
     pub rows: &'a [u32],
     pub groups: &'a [u32],
     /// The number of rows in each group.
     pub sizes: &'a [u64],
 }
 
-impl States {
-    pub fn of(measure: Measure, segment: &OpenSegment, rows: &Grouped) -> Result<Self> {
+impl StateColumn {
+    pub fn of(measure: Measure, segment: &OpenSegment, rows: &GroupedRows) -> Result<Self> {
         let Some(column) = measure.column() else {
             return Ok(match measure.counts_terms() {
                 true => segment.text()?.map_or(Self::Absent, |text| Self::Terms(terms(measure, text, rows))),
@@ -79,7 +79,7 @@ impl States {
         let Some(array) = segment.stored(column)? else {
             return Ok(Self::Absent);
         };
-        let input = Input { array, rows, measure };
+        let input = ColumnFolder { array, rows, measure };
         Ok(match array.data_type() {
             _ if matches!(measure, Measure::Count(_)) => Self::Count(input.counts()),
             _ if matches!(measure, Measure::Distinct(_)) => {
@@ -124,17 +124,17 @@ impl States {
 
     /// Adds one group's state to that of the same measure elsewhere. The measure is not the terms.
     #[inline]
-    pub fn add_to(&self, group: usize, total: &mut Partial) {
+    pub fn add_to(&self, group: usize, total: &mut PartialState) {
         match (total, self) {
             (_, Self::Absent) => {}
-            (Partial::Count(total), Self::Count(states)) => total.merge(&states[group]),
-            (Partial::ExactSum(total), Self::ExactSum(states)) => total.merge(&states[group]),
-            (Partial::FloatSum(total), Self::FloatSum(states)) => total.merge(&states[group]),
-            (Partial::Extreme(total), Self::Extreme(states)) => total.merge(&states[group]),
-            (Partial::ExactSpread(total), Self::ExactSpread(states)) => total.merge(&states[group]),
-            (Partial::FloatSpread(total), Self::FloatSpread(states)) => total.merge(&states[group]),
-            (Partial::Registers(total), Self::Registers(states)) => total.merge(&states[group]),
-            (Partial::Histogram(total), Self::Histogram(states)) => total.merge(&states[group]),
+            (PartialState::Count(total), Self::Count(states)) => total.merge(&states[group]),
+            (PartialState::ExactSum(total), Self::ExactSum(states)) => total.merge(&states[group]),
+            (PartialState::FloatSum(total), Self::FloatSum(states)) => total.merge(&states[group]),
+            (PartialState::Extreme(total), Self::Extreme(states)) => total.merge(&states[group]),
+            (PartialState::ExactSpread(total), Self::ExactSpread(states)) => total.merge(&states[group]),
+            (PartialState::FloatSpread(total), Self::FloatSpread(states)) => total.merge(&states[group]),
+            (PartialState::Registers(total), Self::Registers(states)) => total.merge(&states[group]),
+            (PartialState::Histogram(total), Self::Histogram(states)) => total.merge(&states[group]),
             _ => unreachable!("the states are of different measures"),
         }
     }
@@ -197,26 +197,26 @@ impl States {
     }
 
     /// Calls `visit` with each group and its state, in a form that can meet those of other segments.
-    pub(crate) fn drain(self, segment: &OpenSegment, visit: impl FnMut((usize, Partial))) -> Result<()> {
+    pub(crate) fn drain(self, segment: &OpenSegment, visit: impl FnMut((usize, PartialState))) -> Result<()> {
         match self {
             Self::Absent => {}
-            Self::Count(states) => states.into_iter().map(Partial::Count).enumerate().for_each(visit),
-            Self::ExactSum(states) => states.into_iter().map(Partial::ExactSum).enumerate().for_each(visit),
-            Self::FloatSum(states) => states.into_iter().map(Partial::FloatSum).enumerate().for_each(visit),
-            Self::Extreme(states) => states.into_iter().map(Partial::Extreme).enumerate().for_each(visit),
+            Self::Count(states) => states.into_iter().map(PartialState::Count).enumerate().for_each(visit),
+            Self::ExactSum(states) => states.into_iter().map(PartialState::ExactSum).enumerate().for_each(visit),
+            Self::FloatSum(states) => states.into_iter().map(PartialState::FloatSum).enumerate().for_each(visit),
+            Self::Extreme(states) => states.into_iter().map(PartialState::Extreme).enumerate().for_each(visit),
             Self::ExactSpread(states) => {
-                states.into_iter().map(Box::new).map(Partial::ExactSpread).enumerate().for_each(visit)
+                states.into_iter().map(Box::new).map(PartialState::ExactSpread).enumerate().for_each(visit)
             }
-            Self::FloatSpread(states) => states.into_iter().map(Partial::FloatSpread).enumerate().for_each(visit),
+            Self::FloatSpread(states) => states.into_iter().map(PartialState::FloatSpread).enumerate().for_each(visit),
             Self::Registers(states) => {
-                states.into_iter().map(Box::new).map(Partial::Registers).enumerate().for_each(visit)
+                states.into_iter().map(Box::new).map(PartialState::Registers).enumerate().for_each(visit)
             }
             Self::Histogram(states) => {
-                states.into_iter().map(Box::new).map(Partial::Histogram).enumerate().for_each(visit)
+                states.into_iter().map(Box::new).map(PartialState::Histogram).enumerate().for_each(visit)
             }
             Self::Terms(states) => {
                 let Some(text) = segment.text()? else { return Ok(()) };
-                let partial = |counts| Partial::Terms(Box::new(TermPieces::new(text.dictionary.clone(), counts)));
+                let partial = |counts| PartialState::Terms(Box::new(TermPieces::new(text.dictionary.clone(), counts)));
                 states.into_iter().map(partial).enumerate().for_each(visit);
             }
         }
@@ -224,13 +224,13 @@ impl States {
     }
 }
 
-struct Input<'a> {
+struct ColumnFolder<'a> {
     array: &'a ArrayRef,
-    rows: &'a Grouped<'a>,
+    rows: &'a GroupedRows<'a>,
     measure: Measure,
 }
 
-impl Input<'_> {
+impl ColumnFolder<'_> {
     /// A state for each group, after `step` has seen each of its rows that is not NULL.
     #[inline]
     fn fold<S: Clone + Default>(&self, step: impl Fn(&mut S, usize)) -> Vec<S> {
@@ -246,7 +246,7 @@ impl Input<'_> {
     }
 
     /// A sketch for each group, given a value for each of the rows.
-    fn sketches<T: State, V>(
+    fn sketches<T: Mergeable, V>(
         &self,
         values: impl IntoIterator<Item = Option<V>>,
         add: fn(&mut Sketch<T>, V),
@@ -270,38 +270,38 @@ impl Input<'_> {
         sums.into_iter().zip(self.counts()).map(|(sum, count)| Sum { sum, count }).collect()
     }
 
-    fn extremes(&self, rank: impl Fn(usize) -> i128) -> States {
+    fn extremes(&self, rank: impl Fn(usize) -> i128) -> StateColumn {
         let complement = if matches!(self.measure, Measure::Min(_)) { !0 } else { 0 };
-        States::Extreme(self.fold(|best: &mut Extreme, row| best.merge(&Extreme(rank(row) ^ complement))))
+        StateColumn::Extreme(self.fold(|best: &mut Extreme, row| best.merge(&Extreme(rank(row) ^ complement))))
     }
 
-    fn exact<T: ArrowPrimitiveType<Native: Into<i128>>>(&self) -> States {
+    fn exact<T: ArrowPrimitiveType<Native: Into<i128>>>(&self) -> StateColumn {
         let values: &[T::Native] = self.array.as_primitive::<T>().values();
         let value = |row: usize| values[row].into();
         match self.measure {
-            Measure::Sum(_) => States::ExactSum(self.sums(value)),
-            Measure::Spread(_) => {
-                States::ExactSpread(self.fold(|state: &mut ExactSpread, row| state.merge(&ExactSpread::of(value(row)))))
-            }
+            Measure::Sum(_) => StateColumn::ExactSum(self.sums(value)),
+            Measure::Spread(_) => StateColumn::ExactSpread(
+                self.fold(|state: &mut ExactSpread, row| state.merge(&ExactSpread::of(value(row)))),
+            ),
             _ => self.extremes(value),
         }
     }
 
-    fn float<T: ArrowPrimitiveType<Native: Into<f64>>>(&self) -> States {
+    fn float<T: ArrowPrimitiveType<Native: Into<f64>>>(&self) -> StateColumn {
         let values: &[T::Native] = self.array.as_primitive::<T>().values();
         let value = |row: usize| values[row].into();
         match self.measure {
-            Measure::Sum(_) => States::FloatSum(self.sums(value)),
-            Measure::Spread(_) => {
-                States::FloatSpread(self.fold(|state: &mut FloatSpread, row| state.merge(&FloatSpread::of(value(row)))))
-            }
+            Measure::Sum(_) => StateColumn::FloatSum(self.sums(value)),
+            Measure::Spread(_) => StateColumn::FloatSpread(
+                self.fold(|state: &mut FloatSpread, row| state.merge(&FloatSpread::of(value(row)))),
+            ),
             _ => self.extremes(|row| Extreme::rank_of_float(value(row))),
         }
     }
 }
 
 /// Gathers each group's ids, and then counts them a group at a time.
-fn terms(measure: Measure, text: &InvertedIndex, rows: &Grouped) -> Vec<IdCounts> {
+fn terms(measure: Measure, text: &InvertedIndex, rows: &GroupedRows) -> Vec<IdCounts> {
     let mut ids: Vec<Vec<u32>> = rows.sizes.iter().map(|size| Vec::with_capacity(8 * *size as usize)).collect();
     let spans: Vec<_> = rows.rows.iter().map(|row| text.span(*row as usize)).collect();
     spans.into_iter().zip(rows.groups).for_each(|(span, group)| text.append_ids(span, &mut ids[*group as usize]));

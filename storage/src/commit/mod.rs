@@ -21,10 +21,10 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 pub(crate) use self::clock::CommitClock;
 pub(crate) use self::ids::Ids;
 pub use self::ids::MAX_NODES;
-use self::queue::{OnCommit, Queue, Reply, Request, Work};
+use self::queue::{CommitQueue, CommitRequest, CommitWork, OnCommit, Waiter};
 pub(crate) use self::store::{MemoryBudget, SegmentStore};
 pub(crate) use self::transaction::as_conflict;
-pub use self::transaction::{Draft, Savepoint, Steps, Transaction};
+pub use self::transaction::{EncodedSteps, PreparedTransaction, Savepoint, Transaction};
 pub(crate) use self::writer::Writer;
 use crate::alarm::Alarm;
 use crate::disk::Record;
@@ -43,7 +43,7 @@ pub(crate) struct Committer {
     pub feed: Arc<ChangeFeed>,
     /// Rings when a stream's head has grown long.
     pub long_head: Alarm,
-    queue: Queue,
+    queue: CommitQueue,
     writer: Mutex<Writer>,
     visible: RwLock<Arc<Snapshot>>,
     committed_rows: AtomicU64,
@@ -65,7 +65,7 @@ impl Committer {
             memory,
             feed: Arc::new(feed),
             long_head: Alarm::default(),
-            queue: Queue::new(),
+            queue: CommitQueue::new(),
             writer: Mutex::new(writer),
             visible: RwLock::new(Arc::new(snapshot)),
             committed_rows: 0.into(),
@@ -109,9 +109,9 @@ impl Committer {
         next.begin_commit(CommitNumber(before.commit.0 + 1), self.clock.get().after(before.time, time));
         let steps = take_steps(&mut next, writer)?;
         for segment in steps.iter().flat_map(Step::segments) {
-            segment.stamp(next.commit);
+            segment.set_commit(next.commit);
             if let Some(file) = segment.file() {
-                writer.name(file);
+                writer.keep_file(file);
             }
             self.large_segments.fetch_add(u64::from(!segment.is_small()), Ordering::Relaxed);
             self.committed_rows.fetch_add(segment.rows() as u64, Ordering::Relaxed);
@@ -153,12 +153,12 @@ impl Committer {
     }
 
     /// Commits on a lone node. A small transaction that has no company does so on the calling thread.
-    fn submit(&self, work: Work, on_commit: Option<OnCommit>) -> oneshot::Receiver<Result<CommitNumber>> {
+    fn submit(&self, work: CommitWork, on_commit: Option<OnCommit>) -> oneshot::Receiver<Result<CommitNumber>> {
         let (sender, outcome) = oneshot::channel();
-        let reply = Reply { outcome: sender, on_commit };
-        let is_alone = matches!(work, Work::FewRows(_)) && self.queue.is_calm.load(Ordering::Relaxed);
+        let reply = Waiter { outcome: sender, on_commit };
+        let is_alone = matches!(work, CommitWork::FewRows(_)) && self.queue.is_calm.load(Ordering::Relaxed);
         match is_alone.then(|| self.writer.try_lock()).flatten() {
-            Some(mut writer) => self.commit_group(&mut writer, vec![Request { work, replies: vec![reply] }]),
+            Some(mut writer) => self.commit_group(&mut writer, vec![CommitRequest { work, replies: vec![reply] }]),
             None => self.queue.push(work, reply),
         }
         outcome
@@ -166,8 +166,8 @@ impl Committer {
 
     /// Commits a change of a lone node's own. A failure is logged, and stops all writes.
     pub fn commit_change(&self, writer: &mut Writer, change: Change) -> Result<()> {
-        let work = Work::of_steps(&self.store, vec![Step::Change(change)])?;
-        self.commit_group(writer, vec![Request { work, replies: Vec::new() }]);
+        let work = CommitWork::of_steps(&self.store, vec![Step::Change(change)])?;
+        self.commit_group(writer, vec![CommitRequest { work, replies: Vec::new() }]);
         Ok(())
     }
 
@@ -184,11 +184,11 @@ impl Committer {
     }
 
     /// A panic here may leave a commit in the log that the snapshot lacks, so it ends the process on any thread.
-    fn commit_group(&self, writer: &mut Writer, group: Vec<Request>) {
+    fn commit_group(&self, writer: &mut Writer, group: Vec<CommitRequest>) {
         vital::run("committer", || self.commit_and_reply(writer, group));
     }
 
-    fn commit_and_reply(&self, writer: &mut Writer, group: Vec<Request>) {
+    fn commit_and_reply(&self, writer: &mut Writer, group: Vec<CommitRequest>) {
         vital::begin_round("committer");
         let start = Instant::now();
         let (works, replies): (Vec<_>, Vec<_>) =
@@ -214,12 +214,12 @@ impl Committer {
     }
 
     /// Gives each transaction's outcome. The outer error is the log's.
-    fn apply_and_log(&self, writer: &mut Writer, works: Vec<Work>) -> Result<Vec<Result<CommitNumber>>> {
+    fn apply_and_log(&self, writer: &mut Writer, works: Vec<CommitWork>) -> Result<Vec<Result<CommitNumber>>> {
         let mut latest = self.snapshot();
         let now = self.clock.time_for_commit();
         let mut commits = Vec::new();
         let mut logged = Vec::new();
-        let mut apply = |work: Work| {
+        let mut apply = |work: CommitWork| {
             let (steps, encoded) = work.into_steps(&self.store)?;
             let commit = self.apply(writer, &latest, now, |next, _| {
                 // A step may move a manual clock, and replaying it must start from the time before that.

@@ -8,23 +8,23 @@ use futures_channel::oneshot;
 use parking_lot::{Condvar, Mutex};
 
 use super::SegmentStore;
-use crate::snapshot::{Step, Unsealed};
+use crate::snapshot::{RowBuffer, Step};
 use crate::{CommitNumber, Result, disk};
 
 pub(crate) type OnCommit = Box<dyn FnOnce() + Send + Sync>;
 
-pub(super) struct Reply {
+pub(super) struct Waiter {
     pub outcome: oneshot::Sender<Result<CommitNumber>>,
     pub on_commit: Option<OnCommit>,
 }
 
-pub(crate) enum Work {
+pub(crate) enum CommitWork {
     /// Steps, and their bytes for the log.
     Steps(Vec<Step>, Vec<u8>),
-    FewRows(Unsealed),
+    FewRows(RowBuffer),
 }
 
-impl Work {
+impl CommitWork {
     pub fn of_steps(store: &SegmentStore, steps: Vec<Step>) -> Result<Self> {
         let encoded = if store.directory.is_some() { disk::encode_steps(&steps)? } else { Vec::new() };
         Ok(Self::Steps(steps, encoded))
@@ -35,7 +35,7 @@ impl Work {
             Self::Steps(steps, encoded) => Ok((steps, encoded)),
             Self::FewRows(rows) => {
                 let encoded = rows.as_data().map(|data| disk::encode_data(&rows.stream, data)).transpose()?;
-                let steps = vec![rows.seal(|segment| store.take_in(segment))?];
+                let steps = vec![rows.seal(|segment| store.index_and_write(segment))?];
                 match encoded.filter(|_| steps[0].segments().iter().all(|segment| segment.is_small())) {
                     Some(encoded) => Ok((steps, encoded)),
                     None => Self::of_steps(store, steps)?.into_steps(store),
@@ -46,21 +46,21 @@ impl Work {
 }
 
 /// One commit, and the transactions that wait for it.
-pub(super) struct Request {
-    pub work: Work,
-    pub replies: Vec<Reply>,
+pub(super) struct CommitRequest {
+    pub work: CommitWork,
+    pub replies: Vec<Waiter>,
 }
 
 /// The transactions that wait to commit. Each connection has at most one here.
-pub(crate) struct Queue {
+pub(crate) struct CommitQueue {
     /// `None` once the database is closing.
-    waiting: Mutex<Option<Vec<Request>>>,
+    waiting: Mutex<Option<Vec<CommitRequest>>>,
     arrived: Condvar,
     /// Whether the last group was one transaction, and was quick.
     pub is_calm: AtomicBool,
 }
 
-impl Queue {
+impl CommitQueue {
     pub fn new() -> Self {
         Self { waiting: Mutex::new(Some(Vec::new())), arrived: Condvar::new(), is_calm: AtomicBool::new(false) }
     }
@@ -70,23 +70,23 @@ impl Queue {
         self.arrived.notify_one();
     }
 
-    pub fn push(&self, work: Work, reply: Reply) {
+    pub fn push(&self, work: CommitWork, reply: Waiter) {
         self.is_calm.store(false, Ordering::Relaxed);
         if let Some(waiting) = &mut *self.waiting.lock() {
             match (waiting.last_mut(), work) {
-                (Some(Request { work: Work::FewRows(earlier), replies }), Work::FewRows(rows))
+                (Some(CommitRequest { work: CommitWork::FewRows(earlier), replies }), CommitWork::FewRows(rows))
                     if earlier.can_take(&rows) =>
                 {
                     earlier.take(rows);
                     replies.push(reply);
                 }
-                (_, work) => waiting.push(Request { work, replies: vec![reply] }),
+                (_, work) => waiting.push(CommitRequest { work, replies: vec![reply] }),
             }
         }
         self.arrived.notify_one();
     }
 
-    pub fn next_group(&self) -> Option<Vec<Request>> {
+    pub fn next_group(&self) -> Option<Vec<CommitRequest>> {
         let mut waiting = self.waiting.lock();
         self.arrived.wait_while(&mut waiting, |waiting| waiting.as_ref().is_some_and(Vec::is_empty));
         waiting.as_mut().map(std::mem::take)

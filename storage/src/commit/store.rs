@@ -5,28 +5,28 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Ids;
 use crate::disk::Directory;
-use crate::segment::Cache;
+use crate::segment::SegmentCache;
 use crate::text::InvertedIndex;
 use crate::{Result, Segment};
 
 pub(crate) struct SegmentStore {
     /// `None` keeps everything in memory.
     pub directory: Option<Arc<Directory>>,
-    pub cache: Arc<Cache>,
+    pub cache: Arc<SegmentCache>,
     pub ids: Arc<Ids>,
 }
 
 impl SegmentStore {
     /// Writes a segment to a durable file, if the database has a directory.
-    pub fn give_file(&self, segment: &Arc<Segment>) -> Result<()> {
+    pub fn write_file(&self, segment: &Arc<Segment>) -> Result<()> {
         if let Some(directory) = &self.directory {
-            segment.settle(directory.write_segment(segment, self.ids.take(1))?, &self.cache);
+            segment.attach_file(directory.write_segment(segment, self.ids.take(1))?, &self.cache);
         }
         Ok(())
     }
 
     /// Gives a large segment that is to be stored here its file, and meanwhile the rest of its text index.
-    pub fn take_in(&self, segment: &Arc<Segment>) -> Result<()> {
+    pub fn index_and_write(&self, segment: &Arc<Segment>) -> Result<()> {
         if segment.is_small() || segment.file().is_some() {
             return Ok(());
         }
@@ -35,7 +35,7 @@ impl SegmentStore {
         let mut written = Ok(());
         rayon::in_place_scope(|scope| {
             scope.spawn(|_| text.into_iter().for_each(InvertedIndex::complete));
-            written = self.give_file(segment);
+            written = self.write_file(segment);
         });
         written
     }

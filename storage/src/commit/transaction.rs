@@ -10,9 +10,9 @@ use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 
 use super::Committer;
-use super::queue::{OnCommit, Work};
+use super::queue::{CommitWork, OnCommit};
 use crate::disk::{self, Piece};
-use crate::snapshot::{FEW_BYTES, Step, Unsealed, without_rows};
+use crate::snapshot::{FEW_BYTES, RowBuffer, Step, without_rows};
 use crate::table::Edit;
 use crate::{
     Change, Column, Commit, CommitNumber, Cutoff, Datum, Error, ObjectId, Relation, Result, RowId, Segment, Snapshot,
@@ -34,21 +34,21 @@ pub struct Savepoint {
 
 /// All that a transaction does, but for the rows of streams.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Steps {
+pub struct EncodedSteps {
     #[serde(with = "serde_bytes")]
     pub(crate) encoded: Vec<u8>,
     pub(crate) next_id: u64,
 }
 
-impl Steps {
+impl EncodedSteps {
     pub fn bytes(&self) -> usize {
         self.encoded.len()
     }
 }
 
 /// A transaction that is ready to be committed by a cluster.
-pub struct Draft {
-    pub steps: Steps,
+pub struct PreparedTransaction {
+    pub steps: EncodedSteps,
     pub rows: Piece,
     /// The database as the transaction has left it.
     pub snapshot: Arc<Snapshot>,
@@ -59,9 +59,9 @@ pub struct Draft {
 pub struct Transaction {
     committer: Arc<Committer>,
     steps: Vec<Step>,
-    unsealed: Vec<Unsealed>,
+    unsealed: Vec<RowBuffer>,
     /// The committed snapshot that was last looked at, and that snapshot after the steps.
-    view: Option<(Arc<Snapshot>, Arc<Snapshot>)>,
+    overlay: Option<(Arc<Snapshot>, Arc<Snapshot>)>,
     next_ordinal: u32,
     /// The transaction's share of the uncommitted bytes.
     bytes: usize,
@@ -76,7 +76,7 @@ impl Transaction {
             committer,
             steps: Vec::new(),
             unsealed: Vec::new(),
-            view: None,
+            overlay: None,
             next_ordinal: 0,
             bytes: 0,
             truncated: Vec::new(),
@@ -101,14 +101,14 @@ impl Transaction {
     /// that it has appended, which makes this the cheap look for writers.
     pub fn catalog(&mut self) -> Result<Arc<Snapshot>> {
         let committed = self.committer.snapshot();
-        match &self.view {
+        match &self.overlay {
             _ if self.steps.is_empty() => Ok(committed),
             Some((base, view)) if Arc::ptr_eq(base, &committed) => Ok(view.clone()),
             _ => {
                 let mut view = Snapshot::clone(&committed);
-                view.is_draft = true;
+                view.is_uncommitted = true;
                 self.steps.iter().try_for_each(|step| view.apply(step)).map_err(as_conflict)?;
-                Ok(self.view.insert((committed, Arc::new(view))).1.clone())
+                Ok(self.overlay.insert((committed, Arc::new(view))).1.clone())
             }
         }
     }
@@ -137,12 +137,12 @@ impl Transaction {
 
     /// Limits what has just been truncated to the rows that were there. That is needed when the transaction goes
     /// on, because what others write from now on comes after the TRUNCATE, and must survive it.
-    pub fn spare_later_writes(&mut self) -> Result<()> {
+    pub fn limit_truncates_to_seen_rows(&mut self) -> Result<()> {
         if self.truncated.is_empty() {
             return Ok(());
         }
         let steps = self.steps.split_off(self.steps.len() - self.truncated.len());
-        self.view = None;
+        self.overlay = None;
         for (step, before) in steps.into_iter().zip(std::mem::take(&mut self.truncated)) {
             let Step::Change(Change::Truncate { name, id }) = step else { continue };
             if let Some(Relation::Table(table)) = before.relation(&name) {
@@ -180,7 +180,7 @@ impl Transaction {
     }
 
     fn push(&mut self, step: Step) {
-        self.view = self.view.take().and_then(|(base, mut view)| {
+        self.overlay = self.overlay.take().and_then(|(base, mut view)| {
             Arc::make_mut(&mut view).apply(&step).ok()?;
             Some((base, view))
         });
@@ -200,14 +200,14 @@ impl Transaction {
     }
 
     /// Where some more rows go, which are counted already.
-    fn unsealed_for(&mut self, stream: &Arc<StreamDefinition>, rows: usize, bytes: usize) -> Result<&mut Unsealed> {
+    fn unsealed_for(&mut self, stream: &Arc<StreamDefinition>, rows: usize, bytes: usize) -> Result<&mut RowBuffer> {
         let first = self.next_ordinal;
         self.next_ordinal = u32::try_from(first as usize + rows)
             .map_err(|_| Error::Limit(format!("a transaction may append at most {} rows", u32::MAX)))?;
         self.reserve(bytes, stream.max_size.is_some())?;
         let unsealed = match self.unsealed.iter().position(|rows| Arc::ptr_eq(&rows.stream, stream)) {
             Some(position) => &mut self.unsealed[position],
-            None => self.unsealed.push_mut(Unsealed::new(stream.clone())),
+            None => self.unsealed.push_mut(RowBuffer::new(stream.clone())),
         };
         unsealed.ordinals.extend(first..self.next_ordinal);
         unsealed.bytes += bytes;
@@ -247,7 +247,7 @@ impl Transaction {
                 }
                 edits.push(edit);
                 *last = after;
-                self.view = None;
+                self.overlay = None;
                 return Ok(());
             }
         }
@@ -280,8 +280,8 @@ impl Transaction {
             // In a cluster the rows are only on their way, and need files here only if they are many.
             let finish = |segment: &Arc<Segment>| match self.committer.is_replica() {
                 true if self.bytes < (self.committer.memory.limit / 32).min(UNFILED_BYTES) => Ok(()),
-                true => self.committer.store.give_file(segment),
-                false => self.committer.store.take_in(segment),
+                true => self.committer.store.write_file(segment),
+                false => self.committer.store.index_and_write(segment),
             };
             let (bytes, step) = (rows.bytes, rows.seal(finish)?);
             let without_files = step.segments().iter().filter(|segment| segment.file().is_none());
@@ -300,7 +300,7 @@ impl Transaction {
         self.steps.clone_from(&savepoint.steps);
         self.unsealed.clear();
         self.truncated.clear();
-        self.view = None;
+        self.overlay = None;
         self.set_bytes(savepoint.bytes);
     }
 
@@ -319,26 +319,26 @@ impl Transaction {
     }
 
     /// Seals the rows for a cluster to commit.
-    pub fn into_draft(mut self) -> Result<Draft> {
+    pub fn prepare(mut self) -> Result<PreparedTransaction> {
         let made = Commit { snapshot: self.snapshot()?, steps: std::mem::take(&mut self.steps).into() };
         let appended = made.appended().filter(|(id, _)| made.snapshot.stream(*id).is_some());
         let rows = appended.map(|(id, rows)| (id, rows.clone())).collect();
         let encoded = disk::encode_steps(&without_rows(&made.steps))?;
-        let steps = Steps { encoded, next_id: self.committer.store.ids.next() };
-        Ok(Draft { steps, rows, snapshot: made.snapshot, _transaction: self })
+        let steps = EncodedSteps { encoded, next_id: self.committer.store.ids.next() };
+        Ok(PreparedTransaction { steps, rows, snapshot: made.snapshot, _transaction: self })
     }
 
     /// Seals the rows and hands the transaction to the committer, which is the blocking part.
     /// The future resolves once the commit is fsynced and visible; dropping it cancels nothing.
     pub fn commit(mut self) -> Result<impl Future<Output = Result<CommitNumber>> + use<>> {
-        self.view = None;
+        self.overlay = None;
 
         let is_few = self.is_few_rows();
         let work = match self.unsealed.pop_if(|_| is_few) {
-            Some(rows) => Work::FewRows(rows),
+            Some(rows) => CommitWork::FewRows(rows),
             None => {
                 self.seal_all()?;
-                Work::of_steps(&self.committer.store, std::mem::take(&mut self.steps))?
+                CommitWork::of_steps(&self.committer.store, std::mem::take(&mut self.steps))?
             }
         };
         let outcome = self.committer.submit(work, self.on_commit.take());

@@ -28,8 +28,8 @@ impl Writer {
     }
 
     /// Keeps a file until a checkpoint does without it.
-    pub fn name(&mut self, file: &Arc<SegmentFile>) {
-        file.set_named(true);
+    pub fn keep_file(&mut self, file: &Arc<SegmentFile>) {
+        file.set_referenced(true);
         self.unneeded.retain(|id| *id != file.id);
         self.files.insert(file.id, file.clone());
     }

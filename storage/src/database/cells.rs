@@ -14,7 +14,7 @@ use crate::{CommitNumber, Database, Result, Segment, Stream};
 const WASTED_PART: usize = 4;
 
 /// A segment, and what is left of it.
-type Cut = (Arc<Segment>, Option<Arc<Segment>>);
+type Remainder = (Arc<Segment>, Option<Arc<Segment>>);
 
 impl Database {
     /// Makes `rows` the only ones that a stream has in some cells up to a commit. They must have been
@@ -27,7 +27,7 @@ impl Database {
         rows: &[Arc<Segment>],
     ) -> Result<bool> {
         let _no_merges = self.maintenance.slow.pause();
-        let cut_all = |segments: &mut dyn Iterator<Item = &Arc<Segment>>| -> Result<Vec<Cut>> {
+        let cut_all = |segments: &mut dyn Iterator<Item = &Arc<Segment>>| -> Result<Vec<Remainder>> {
             segments.filter_map(|segment| self.cut(stream, segment, cells, up_to, |_| true).transpose()).collect()
         };
         let sealed = self.snapshot().stream(stream.definition.id).map_or(Vec::new(), |now| now.sealed().to_vec());
@@ -57,7 +57,7 @@ impl Database {
         cells: &CellRanges,
         up_to: CommitNumber,
         is_worthwhile: impl Fn(usize) -> bool,
-    ) -> Result<Option<Cut>> {
+    ) -> Result<Option<Remainder>> {
         let open = segment.open();
         let mut doomed: Vec<_> = open.rows_in(cells)?.into_iter().flatten().collect();
         open.keep_committed(&mut doomed, CommitNumber(0), up_to)?;
@@ -69,12 +69,12 @@ impl Database {
         let rest = open.subset(&rest)?;
         if let Some(rest) = rest.as_ref().filter(|rest| !rest.is_small()) {
             build_views(stream, rest)?;
-            self.take_in(rest)?;
+            self.index_and_write(rest)?;
         }
         Ok(Some((segment.clone(), rest)))
     }
 
-    fn swap(&self, stream: &Stream, cuts: Vec<Cut>, more: &[Arc<Segment>]) -> Result<bool> {
+    fn swap(&self, stream: &Stream, cuts: Vec<Remainder>, more: &[Arc<Segment>]) -> Result<bool> {
         self.committer.rewrite_stream(stream, |latest| {
             // A stream gets a new advisor when it is emptied.
             if !Arc::ptr_eq(&latest.advisor, &stream.advisor) {

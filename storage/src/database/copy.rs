@@ -17,13 +17,13 @@ impl Database {
                 continue;
             }
             let pieces = expiry::split(&segment, Micros::MIN, now.saturating_add(lead / 2))?;
-            pieces.iter().try_for_each(|piece| self.take_in(piece))?;
+            pieces.iter().try_for_each(|piece| self.index_and_write(piece))?;
             copy.remove(&[segment]);
             copy.add(&pieces);
         }
         for group in merges::of_head(copy, now, self.committer.memory.limit) {
             let merged = Arc::new(segment::merge(&copy.definition, &group)?);
-            self.take_in(&merged)?;
+            self.index_and_write(&merged)?;
             copy.remove(&group);
             copy.add(&[merged]);
         }

@@ -15,9 +15,9 @@ use parking_lot::Mutex;
 use crate::commit::{CommitClock, Committer, Ids, MemoryBudget, SegmentStore, Writer};
 use crate::disk::{Directory, Recovered};
 use crate::maintenance::Maintenance;
-use crate::segment::Cache;
+use crate::segment::SegmentCache;
 use crate::{
-    BlobStore, ChangeFeed, Clock, Event, FeedCursor, Micros, Result, Resumed, Series, Snapshot, Transaction, vital,
+    BlobStore, ChangeFeed, Clock, Event, FeedCursor, Micros, RecordLog, Result, Resumed, Snapshot, Transaction, vital,
 };
 
 #[derive(Debug)]
@@ -36,7 +36,7 @@ pub struct Database {
     committer: Arc<Committer>,
     maintenance: Arc<Maintenance>,
     /// In a cluster, the log of the staged rows.
-    staging: Mutex<Option<Series>>,
+    staging: Mutex<Option<RecordLog>>,
     synopses: Option<BlobStore>,
     threads: Vec<JoinHandle<()>>,
     /// What recovery has found for the layers above, until they take it.
@@ -54,7 +54,7 @@ impl Database {
     /// Opens or creates a database, with every commit that was ever acknowledged.
     pub fn open(options: Options) -> Result<Self> {
         let directory = options.directory.map(Directory::open).transpose()?.map(Arc::new);
-        let cache = Arc::new(Cache::new(options.memory_limit / 2));
+        let cache = Arc::new(SegmentCache::new(options.memory_limit / 2));
         let recovered = directory.as_ref().map(|directory| directory.recover(&cache)).transpose()?;
         let Recovered {
             snapshot,

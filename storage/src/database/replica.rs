@@ -6,9 +6,9 @@
 
 use std::sync::Arc;
 
-use crate::commit::{Steps, as_conflict};
+use crate::commit::{EncodedSteps, as_conflict};
 use crate::disk::{self, Piece, PieceId, Record, no_file, read_image};
-use crate::maintenance::Capture;
+use crate::maintenance::PendingCheckpoint;
 use crate::snapshot::without_rows;
 use crate::{Commit, CommitNumber, Database, Error, Micros, ObjectId, Result, Segment, Snapshot};
 
@@ -38,7 +38,7 @@ impl Database {
         {
             return Err(Error::OutOfMemory(committer.memory.limit));
         }
-        piece.iter().try_for_each(|(_, segment)| self.take_in(segment))?;
+        piece.iter().try_for_each(|(_, segment)| self.index_and_write(segment))?;
         let record = committer.store.directory.is_some().then(|| disk::encode_piece(id, &piece)).transpose()?;
         let bytes = record.as_ref().map_or(0, Vec::len);
         let mut staging = self.staging.lock();
@@ -47,15 +47,15 @@ impl Database {
             series.append(&[record]).inspect_err(|error| committer.lock_writer().failure = Some(error.to_string()))?;
         }
         let mut writer = committer.lock_writer();
-        piece.iter().filter_map(|(_, segment)| segment.file()).for_each(|file| writer.name(file));
+        piece.iter().filter_map(|(_, segment)| segment.file()).for_each(|file| writer.keep_file(file));
         writer.staged.insert(id, piece);
         writer.logged_bytes += bytes as u64;
         Ok(())
     }
 
     /// Readies a segment from another node: a large one gets its postings and a file.
-    pub fn take_in(&self, segment: &Arc<Segment>) -> Result<()> {
-        self.committer.store.take_in(segment)
+    pub fn index_and_write(&self, segment: &Arc<Segment>) -> Result<()> {
+        self.committer.store.index_and_write(segment)
     }
 
     pub fn has_staged(&self, id: &PieceId) -> bool {
@@ -68,7 +68,7 @@ impl Database {
 
     /// Makes the next commit from some steps and staged pieces. An inner error is a conflict, which every
     /// node meets alike, and then nothing has changed. Pieces that are not [staged](Self::has_staged) are left out.
-    pub fn apply(&self, time: Micros, steps: &Steps, pieces: &[PieceId]) -> Result<Result<Commit>> {
+    pub fn apply(&self, time: Micros, steps: &EncodedSteps, pieces: &[PieceId]) -> Result<Result<Commit>> {
         let mut writer = self.committer.lock_writer();
         self.committer.store.ids.skip_to(steps.next_id);
         let applied = self.committer.apply(&mut writer, &self.snapshot(), time, |next, writer| {
@@ -114,7 +114,7 @@ impl Database {
         }
         for (commit, id) in skipped.iter().filter(|(commit, _)| *commit > before.commit) {
             for (stream, segment) in writer.staged.remove(id).unwrap_or_default() {
-                segment.stamp(*commit);
+                segment.set_commit(*commit);
                 if still_has(stream, *commit) {
                     next.append(stream, &segment)?;
                 }
@@ -129,7 +129,7 @@ impl Database {
 
     /// Whether much would have to be replayed, or a checkpoint would free files.
     pub fn wants_checkpoint(&self) -> bool {
-        Capture::is_due(&self.committer, &self.committer.lock_writer())
+        PendingCheckpoint::is_due(&self.committer, &self.committer.lock_writer())
     }
 
     /// Writes a checkpoint with the cluster's state in it, which the next start gives back. `freeze` gives a
@@ -144,8 +144,8 @@ impl Database {
         let staging = self.staging.lock();
         let (guard, state) = freeze();
         let mut writer = self.committer.lock_writer();
-        let first_staged = staging.as_ref().map_or(0, disk::Series::next);
-        let (capture, pieces) = (Capture::take(&self.committer, &mut writer), writer.staged.clone());
+        let first_staged = staging.as_ref().map_or(0, disk::RecordLog::next);
+        let (capture, pieces) = (PendingCheckpoint::take(&self.committer, &mut writer), writer.staged.clone());
         drop((writer, guard, staging));
         let state = encode(state)?;
         let staged = pieces.iter().map(|(id, piece)| disk::encode_piece(*id, piece)).collect::<Result<_>>()?;

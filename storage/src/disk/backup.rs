@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{Directory, Journal, read_image};
 use crate::error::AtPath;
 use crate::file::{self, HEADER_BYTES};
-use crate::segment::Cache;
+use crate::segment::SegmentCache;
 use crate::{Error, ObjectId, Result, Segment};
 
 const FRAME_HEADER_BYTES: usize = 12;
@@ -93,7 +93,7 @@ pub fn restore(source: impl Read, name: &Path, root: PathBuf) -> Result<usize> {
     let (mut snapshot, mut next_id) = read_image(image)?;
     let directory = Directory::unfinished(root)?;
     Journal::open(&directory.messages)?.0.replace(&decoder.bytes[image_end..])?;
-    let (cache, mut rows) = (Arc::new(Cache::new(0)), 0);
+    let (cache, mut rows) = (Arc::new(SegmentCache::new(0)), 0);
     loop {
         let (stream, segment) = match decoder.next()? {
             Item::Rows(stream, bytes) => (stream, Segment::decode(bytes)?),
@@ -102,8 +102,8 @@ pub fn restore(source: impl Read, name: &Path, root: PathBuf) -> Result<usize> {
         };
         if !segment.is_small() {
             let file = directory.write_segment(&segment, next_id)?;
-            file.set_named(true);
-            segment.settle(file, &cache);
+            file.set_referenced(true);
+            segment.attach_file(file, &cache);
             next_id += 1;
         }
         snapshot.append(stream, &segment)?.ok_or_else(disordered)?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::log;
 use super::record::{Record, ReplicaState, encode_steps};
 use crate::error::AtPath;
-use crate::segment::{Cache, SegmentFile};
+use crate::segment::{SegmentCache, SegmentFile};
 use crate::{CommitNumber, Error, Micros, Result, Segment, Snapshot, file};
 
 pub(super) const SEGMENT_EXTENSION: &str = "segment";
@@ -142,7 +142,7 @@ impl Directory {
         file::sync_folder(&self.segments).map(|()| file)
     }
 
-    pub(super) fn open_segment(&self, id: u64, cache: &Arc<Cache>) -> Result<Arc<Segment>> {
+    pub(super) fn open_segment(&self, id: u64, cache: &Arc<SegmentCache>) -> Result<Arc<Segment>> {
         let (outline, file) = SegmentFile::open(id, self.segment_path(id))?;
         Ok(Segment::on_disk(outline, file, cache))
     }

@@ -13,7 +13,7 @@ mod log_end;
 mod record;
 mod recovery;
 
-mod series;
+mod record_log;
 mod staged;
 
 pub use blobs::BlobStore;
@@ -21,7 +21,7 @@ pub(crate) use directory::Directory;
 pub use journal::Journal;
 pub(crate) use log::Log;
 pub(crate) use record::{Record, ReplicaState, encode_data, encode_piece, encode_steps, no_file, read_image};
+pub use record_log::RecordLog;
 pub(crate) use recovery::Recovered;
 pub use recovery::Resumed;
-pub use series::Series;
 pub use staged::{Piece, PieceId};

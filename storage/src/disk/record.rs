@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{Piece, PieceId};
 use crate::file::{read_columns, write_columns};
-use crate::segment::Rows;
-use crate::snapshot::{Step, Unsealed};
+use crate::segment::UnsortedRows;
+use crate::snapshot::{RowBuffer, Step};
 use crate::table::Edit;
 use crate::{
-    Change, Column, CommitNumber, Datum, Error, Layout, Micros, ObjectId, Relation, Result, RowId, Segment, Snapshot,
-    StreamDefinition,
+    Change, Column, CommitNumber, Datum, Error, IndexedColumns, Micros, ObjectId, Relation, Result, RowId, Segment,
+    Snapshot, StreamDefinition,
 };
 
 /// A commit in the log, or a checkpoint as one commit that builds everything.
@@ -62,7 +62,7 @@ enum StoredRows<'a> {
     File(u64),
     /// A small segment, which is indexed again when it is read.
     Inline {
-        layout: Layout,
+        layout: IndexedColumns,
         ordinals: Vec<u32>,
         commits: Option<Vec<u64>>,
         #[serde(borrow, with = "serde_bytes")]
@@ -90,7 +90,8 @@ fn store_segment(segment: &Arc<Segment>) -> Result<StoredSegment<'static>> {
     let rows = match segment.file() {
         Some(file) => StoredRows::File(file.id),
         None => {
-            let (Rows { layout, columns, ordinals, commits }, mut bytes) = (Rows::of(&segment.open())?, Vec::new());
+            let (UnsortedRows { layout, columns, ordinals, commits }, mut bytes) =
+                (UnsortedRows::of(&segment.open())?, Vec::new());
             write_columns(&columns, &mut bytes)?;
             StoredRows::Inline { layout, ordinals, commits, columns: bytes.into() }
         }
@@ -102,9 +103,9 @@ impl StoredRows<'_> {
     fn load(self, open_file: OpenFile) -> Result<Arc<Segment>> {
         match self {
             Self::File(id) => open_file(id),
-            Self::Inline { layout, ordinals, commits, columns } => {
-                Ok(Arc::new(Rows { layout, columns: read_columns(&mut &*columns)?, ordinals, commits }.to_segment()?))
-            }
+            Self::Inline { layout, ordinals, commits, columns } => Ok(Arc::new(
+                UnsortedRows { layout, columns: read_columns(&mut &*columns)?, ordinals, commits }.to_segment()?,
+            )),
         }
     }
 }
@@ -150,7 +151,7 @@ impl Record<'_> {
         let mut steps = Vec::new();
         let load_segment = |stored: StoredSegment| {
             let segment = stored.rows.load(open_file)?;
-            segment.stamp(stored.commit.unwrap_or(self.commit));
+            segment.set_commit(stored.commit.unwrap_or(self.commit));
             Ok(segment)
         };
         for step in bincode::deserialize::<Vec<StoredStep>>(self.steps)? {
@@ -169,8 +170,8 @@ impl Record<'_> {
                     if stream.columns.len() != width {
                         Arc::make_mut(&mut stream).columns.truncate(width);
                     }
-                    let step = Unsealed::of_data(stream, data.into()).seal(|_| Ok(()))?;
-                    step.segments().iter().for_each(|segment| segment.stamp(self.commit));
+                    let step = RowBuffer::of_data(stream, data.into()).seal(|_| Ok(()))?;
+                    step.segments().iter().for_each(|segment| segment.set_commit(self.commit));
                     step
                 }
                 StoredStep::EditTable(name, id, stored) => {

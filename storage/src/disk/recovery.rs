@@ -7,9 +7,9 @@ use std::sync::Arc;
 use super::directory::SEGMENT_EXTENSION;
 use super::journal::covered_commit;
 use super::record::decode_piece;
-use super::{Directory, Journal, Log, Piece, PieceId, Record, ReplicaState, Series, log, log_end};
+use super::{Directory, Journal, Log, Piece, PieceId, Record, RecordLog, ReplicaState, log, log_end};
 use crate::error::AtPath;
-use crate::segment::{Cache, SegmentFile};
+use crate::segment::{SegmentCache, SegmentFile};
 use crate::snapshot::Step;
 use crate::{Commit, CommitNumber, Error, Result, Snapshot, file};
 
@@ -30,7 +30,7 @@ pub(crate) struct Recovered {
     pub next_id: u64,
     pub log: Option<Log>,
     pub logged_bytes: u64,
-    pub staging: Option<Series>,
+    pub staging: Option<RecordLog>,
     pub staged: BTreeMap<PieceId, Piece>,
     /// The state of the cluster, if the node is in one.
     pub cluster: Option<Vec<u8>>,
@@ -48,7 +48,7 @@ impl Recovered {
         &mut self,
         record: &Record,
         directory: &Directory,
-        cache: &Arc<Cache>,
+        cache: &Arc<SegmentCache>,
         source: &Path,
     ) -> Result<Vec<Step>> {
         self.next_id = self.next_id.max(record.next_id);
@@ -78,7 +78,7 @@ impl Recovered {
 }
 
 impl Directory {
-    pub fn recover(&self, cache: &Arc<Cache>) -> Result<Recovered> {
+    pub fn recover(&self, cache: &Arc<SegmentCache>) -> Result<Recovered> {
         let mut state = Recovered::default();
         let (journal, records) = Journal::open(&self.messages)?;
         state.followed = covered_commit(&records)?;
@@ -104,7 +104,7 @@ impl Directory {
         Ok(state)
     }
 
-    fn replay_log(&self, state: &mut Recovered, cache: &Arc<Cache>) -> Result<()> {
+    fn replay_log(&self, state: &mut Recovered, cache: &Arc<SegmentCache>) -> Result<()> {
         let checkpointed = state.snapshot.commit;
         for first in file::numbered(&self.log, log::EXTENSION)? {
             let path = log::path(&self.log, first);
@@ -127,7 +127,12 @@ impl Directory {
         Ok(())
     }
 
-    fn recover_staged(&self, state: &mut Recovered, replica: Option<ReplicaState>, cache: &Arc<Cache>) -> Result<()> {
+    fn recover_staged(
+        &self,
+        state: &mut Recovered,
+        replica: Option<ReplicaState>,
+        cache: &Arc<SegmentCache>,
+    ) -> Result<()> {
         let mut load = |bytes: &[u8]| {
             let (id, piece) = decode_piece(bytes, &|id| self.open_segment(id, cache))?;
             for file in piece.iter().filter_map(|(_, segment)| segment.file()) {
@@ -140,7 +145,7 @@ impl Directory {
         };
         replica.iter().flat_map(|replica| &replica.staged).try_for_each(|bytes| load(bytes))?;
         let first = replica.as_ref().map_or(u64::MAX, |replica| replica.first_staged);
-        let series = Series::open(&self.staged, |number, bytes| if number >= first { load(bytes) } else { Ok(()) })?;
+        let series = RecordLog::open(&self.staged, |number, bytes| if number >= first { load(bytes) } else { Ok(()) })?;
         (state.staging, state.cluster) = (Some(series), replica.map(|replica| replica.state));
         Ok(())
     }

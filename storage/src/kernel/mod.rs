@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
-use self::scan::{Scan, Task};
-use crate::aggregate::{Aggregation, Groups, Measure, Partial, Watch};
+use self::scan::{Scan, ScanTask};
+use crate::aggregate::{Aggregation, Groups, Measure, MemoryWatcher, PartialState};
 use crate::view::ViewDefinition;
 use crate::{Error, Result, Stream};
 
@@ -56,17 +56,17 @@ impl Usage {
 }
 
 /// Runs on all cores, and tells the stream's advisor which views it had use for.
-pub fn run(aggregation: &Aggregation, stream: &Stream, watch: Watch) -> Result<Groups> {
+pub fn run(aggregation: &Aggregation, stream: &Stream, watch: MemoryWatcher) -> Result<Groups> {
     let groups = run_unchecked(aggregation, stream, watch)?;
     for (position, measure) in aggregation.measures.iter().enumerate() {
-        let is_doubtful = || groups.states.iter().any(|states| states[position].has_left_the_floats());
+        let is_doubtful = || groups.states.iter().any(|states| states[position].is_non_finite());
         if let (Measure::Sum(column) | Measure::Spread(column), true) = (*measure, is_doubtful()) {
             // A sum has overflowed if it is not finite though all of its values are.
             let extremes = [Measure::Min(column), Measure::Max(column)];
             let widened = Aggregation { measures: [&[*measure], &extremes[..]].concat(), ..aggregation.clone() };
-            let is_finite = |(state, measure): (&Partial, Measure)| matches!(state, Partial::Extreme(best) if best.float(measure).is_some_and(f64::is_finite));
-            let has_overflowed = |states: &Vec<Partial>| {
-                states[0].has_left_the_floats() && states[1..].iter().zip(extremes).all(is_finite)
+            let is_finite = |(state, measure): (&PartialState, Measure)| matches!(state, PartialState::Extreme(best) if best.float(measure).is_some_and(f64::is_finite));
+            let has_overflowed = |states: &Vec<PartialState>| {
+                states[0].is_non_finite() && states[1..].iter().zip(extremes).all(is_finite)
             };
             if run_unchecked(&widened, stream, watch)?.states.iter().any(has_overflowed) {
                 return Err(Error::Overflow);
@@ -77,8 +77,8 @@ pub fn run(aggregation: &Aggregation, stream: &Stream, watch: Watch) -> Result<G
 }
 
 /// [`run`] without the check for overflow, for states that are still to be merged.
-pub fn run_unchecked(aggregation: &Aggregation, stream: &Stream, watch: Watch) -> Result<Groups> {
-    if let Some(elsewhere) = stream.elsewhere(&aggregation.filter) {
+pub fn run_unchecked(aggregation: &Aggregation, stream: &Stream, watch: MemoryWatcher) -> Result<Groups> {
+    if let Some(elsewhere) = stream.remote_for(&aggregation.filter) {
         let scan = Scan::new(aggregation, stream, &[])?;
         let mut totals = scan.totals();
         for groups in elsewhere.aggregate(aggregation)? {
@@ -92,7 +92,7 @@ pub fn run_unchecked(aggregation: &Aggregation, stream: &Stream, watch: Watch) -
     let tasks = scan.tasks(&segments, SHARES);
     let is_large = segments.iter().map(|segment| segment.rows()).sum::<usize>() >= PARALLEL_ROWS;
     let shares = tasks.chunks(tasks.len().div_ceil(if is_large { SHARES } else { 1 }).max(1));
-    let fold_share = |share: &&[Task]| -> Result<_> {
+    let fold_share = |share: &&[ScanTask]| -> Result<_> {
         let (mut totals, mut usage) = (scan.totals(), Usage::default());
         share.iter().try_for_each(|task| scan.fold(task, &mut totals, &mut usage, watch))?;
         Ok((totals, usage))

@@ -9,8 +9,8 @@ use arrow::row::{RowConverter, SortField};
 
 use super::Usage;
 use super::totals::Totals;
-use crate::aggregate::{Aggregation, Grouped, Key, Partial, States, Watch, Zone, group};
-use crate::segment::{Found, Reading, SegmentView};
+use crate::aggregate::{Aggregation, GroupKey, GroupedRows, MemoryWatcher, PartialState, StateColumn, Zone, group};
+use crate::segment::{Matches, SearchOptions, SegmentView};
 use crate::space::Region;
 use crate::view::{CellView, ViewDefinition};
 use crate::{Column, Filter, OpenSegment, Result, Segment, Stream};
@@ -25,7 +25,7 @@ const PIECE_ROWS: usize = 1 << 16;
 const REFINED_ROWS: usize = 1 << 20;
 
 /// Some rows of a segment, and the zones to look for them in.
-pub(super) struct Task<'a> {
+pub(super) struct ScanTask<'a> {
     pub segment: &'a Arc<Segment>,
     view: Option<Arc<CellView>>,
     rows: Range<u32>,
@@ -39,7 +39,7 @@ pub(super) struct Scan<'a> {
     /// The positions of those that are read.
     read: Vec<usize>,
     converter: RowConverter,
-    empty: Vec<Partial>,
+    empty: Vec<PartialState>,
     wanted: Option<ViewDefinition>,
 }
 
@@ -56,8 +56,10 @@ impl<'a> Scan<'a> {
                 }
             }
         }
-        let keys =
-            aggregation.keys.iter().filter_map(|key| if let Key::Column(column) = key { Some(*column) } else { None });
+        let keys = aggregation
+            .keys
+            .iter()
+            .filter_map(|key| if let GroupKey::Column(column) = key { Some(*column) } else { None });
         let read: BTreeSet<_> =
             keys.chain(aggregation.measures.iter().filter_map(|measure| measure.column())).collect();
         Ok(Self {
@@ -72,12 +74,13 @@ impl<'a> Scan<'a> {
     }
 
     /// Cuts the work into about `shares` tasks or more.
-    pub fn tasks(&self, segments: &'a [Arc<Segment>], shares: usize) -> Vec<Task<'a>> {
+    pub fn tasks(&self, segments: &'a [Arc<Segment>], shares: usize) -> Vec<ScanTask<'a>> {
         let mut tasks = Vec::new();
         for segment in segments {
             let (view, rows) = (self.view_for(segment), segment.rows());
             let has_cells = view.as_ref().is_some_and(|view| !view.groups.is_empty());
-            let task = |rows: Range<u32>, zones: Option<&'a [Zone]>| Task { segment, view: view.clone(), rows, zones };
+            let task =
+                |rows: Range<u32>, zones: Option<&'a [Zone]>| ScanTask { segment, view: view.clone(), rows, zones };
             match &self.aggregation.zones {
                 // With few segments, it is the zones that are shared out.
                 Some(zones) => {
@@ -121,16 +124,16 @@ impl<'a> Scan<'a> {
     pub fn visit(
         &self,
         segment: &OpenSegment,
-        task: &Task,
+        task: &ScanTask,
         usage: &mut Usage,
-        mut take: impl FnMut(u32, Found, Option<&CellView>) -> Result<()>,
+        mut take: impl FnMut(u32, Matches, Option<&CellView>) -> Result<()>,
     ) -> Result<()> {
         let (view, wanted) = (&task.view, self.wanted.as_ref().filter(|_| !segment.is_small()));
         let missed = wanted.filter(|_| view.is_none()).and_then(|wanted| wanted.fitted_to(self.aggregation, segment));
         let missed = missed.map(Arc::new);
         let cell_rows = wanted.map_or(usize::MAX, ViewDefinition::cell_rows);
         let searched = view.clone().map(|view| view as Arc<dyn SegmentView>);
-        let reading = Reading { view: searched.as_ref(), cell_rows, columns: &self.read };
+        let reading = SearchOptions { view: searched.as_ref(), cell_rows, columns: &self.read };
         let mut visit = |zone: Option<&Zone>| {
             let found = match zone.map(|zone| &zone.region) {
                 Some(zone) if self.aggregation.use_views => segment.find_in_zone(&self.filter, zone, &reading)?,
@@ -154,7 +157,7 @@ impl<'a> Scan<'a> {
         }
     }
 
-    pub fn fold(&self, task: &Task, totals: &mut Totals, usage: &mut Usage, watch: Watch) -> Result<()> {
+    pub fn fold(&self, task: &ScanTask, totals: &mut Totals, usage: &mut Usage, watch: MemoryWatcher) -> Result<()> {
         let segment = task.segment.open();
         self.visit(&segment, task, usage, |label, found, view| {
             self.fold_found(&segment, label, found, view, totals)?;
@@ -166,11 +169,11 @@ impl<'a> Scan<'a> {
         &self,
         segment: &OpenSegment,
         label: u32,
-        found: Found,
+        found: Matches,
         view: Option<&CellView>,
         totals: &mut Totals,
     ) -> Result<()> {
-        let Found { mut rows, cells, .. } = found;
+        let Matches { mut rows, cells, .. } = found;
         let (view, read) = (view.filter(|_| !cells.is_empty()), rows.len());
         // The view's groups join the rows as one representative each, to be grouped like them.
         let mut places = vec![UNSEEN; view.map_or(0, |view| view.representatives.len())];
@@ -196,9 +199,9 @@ impl<'a> Scan<'a> {
         let group_of: Vec<_> = places.iter().map(|place| grouping.groups.get(*place as usize).copied()).collect();
         let positions = totals.positions(label, &grouping.keys(segment, keys, self.columns)?)?;
         let grouped =
-            Grouped { rows: &rows.values()[..read], groups: &grouping.groups[..read], sizes: &grouping.sizes };
+            GroupedRows { rows: &rows.values()[..read], groups: &grouping.groups[..read], sizes: &grouping.sizes };
         for (index, measure) in self.aggregation.measures.iter().enumerate() {
-            let mut states = States::of(*measure, segment, &grouped)?;
+            let mut states = StateColumn::of(*measure, segment, &grouped)?;
             if let Some(view) = view
                 && let Some(kept) = view.states(*measure)
             {

@@ -5,23 +5,23 @@ use arrow::row::RowConverter;
 use foldhash::HashMap;
 
 use crate::Result;
-use crate::aggregate::{Groups, Partial};
+use crate::aggregate::{Groups, PartialState};
 
 /// About what a group takes besides its key and states.
 const GROUP_BYTES: usize = 96;
 
 pub(super) struct Totals<'a> {
     converter: &'a RowConverter,
-    empty: &'a [Partial],
+    empty: &'a [PartialState],
     /// A group's name is its label followed by its keys in Arrow's row format.
     positions: HashMap<Box<[u8]>, usize>,
-    pub states: Vec<Vec<Partial>>,
+    pub states: Vec<Vec<PartialState>>,
     /// How much the totals have grown since this was last taken.
     pub new_bytes: usize,
 }
 
 impl<'a> Totals<'a> {
-    pub fn new(converter: &'a RowConverter, empty: &'a [Partial]) -> Self {
+    pub fn new(converter: &'a RowConverter, empty: &'a [PartialState]) -> Self {
         Self { converter, empty, positions: HashMap::default(), states: Vec::new(), new_bytes: 0 }
     }
 
@@ -46,11 +46,11 @@ impl<'a> Totals<'a> {
         }
         self.positions.insert(name.into(), self.states.len());
         self.states.push(self.empty.to_vec());
-        self.new_bytes += GROUP_BYTES + name.len() + self.empty.iter().map(Partial::bytes).sum::<usize>();
+        self.new_bytes += GROUP_BYTES + name.len() + self.empty.iter().map(PartialState::bytes).sum::<usize>();
         self.states.len() - 1
     }
 
-    pub fn add(&mut self, position: usize, measure: usize, state: Partial) {
+    pub fn add(&mut self, position: usize, measure: usize, state: PartialState) {
         let total = &mut self.states[position][measure];
         let before = total.bytes();
         total.merge(state);
@@ -68,7 +68,7 @@ impl<'a> Totals<'a> {
         Ok(())
     }
 
-    fn into_groups(self) -> (Vec<Box<[u8]>>, Vec<Vec<Partial>>) {
+    fn into_groups(self) -> (Vec<Box<[u8]>>, Vec<Vec<PartialState>>) {
         let mut names = vec![Box::default(); self.states.len()];
         self.positions.into_iter().for_each(|(name, position)| names[position] = name);
         (names, self.states)

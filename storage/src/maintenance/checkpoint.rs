@@ -51,11 +51,11 @@ impl Checkpointer {
         let mut writer = committer.lock_writer();
         if committer.store.directory.is_none()
             || committer.is_replica()
-            || !force && !Capture::is_due(committer, &writer)
+            || !force && !PendingCheckpoint::is_due(committer, &writer)
         {
             return Ok(None);
         }
-        let capture = Capture::take(committer, &mut writer);
+        let capture = PendingCheckpoint::take(committer, &mut writer);
         let wait_for_queries = committer.feed.flush(&capture.snapshot, committer.clock.get().now());
         drop(writer);
         wait_for_queries()?;
@@ -65,7 +65,7 @@ impl Checkpointer {
 }
 
 /// The moment that a checkpoint is of.
-pub(crate) struct Capture {
+pub(crate) struct PendingCheckpoint {
     snapshot: Arc<Snapshot>,
     logged_bytes: u64,
 }
@@ -76,7 +76,7 @@ fn needed_files(snapshot: &Snapshot, writer: &Writer) -> HashMap<u64, Arc<Segmen
     segments.filter_map(|segment| segment.file()).map(|file| (file.id, file.clone())).collect()
 }
 
-impl Capture {
+impl PendingCheckpoint {
     /// Whether the log is long, or a segment file is no longer needed.
     pub fn is_due(committer: &Committer, writer: &Writer) -> bool {
         let snapshot = committer.snapshot();
@@ -90,7 +90,7 @@ impl Capture {
         let snapshot = committer.snapshot();
         let needed = needed_files(&snapshot, writer);
         writer.unneeded.clear();
-        needed.values().for_each(|file| writer.name(file));
+        needed.values().for_each(|file| writer.keep_file(file));
         writer.unneeded = writer.files.keys().copied().filter(|id| !needed.contains_key(id)).collect();
         Self { snapshot, logged_bytes: writer.logged_bytes }
     }
@@ -105,7 +105,7 @@ impl Capture {
             std::mem::take(&mut writer.unneeded).iter().filter_map(|id| writer.files.remove(id)).collect();
         writer.logged_bytes -= self.logged_bytes;
         // A query that still reads one of these keeps it on disk until it ends.
-        released.iter().for_each(|file| file.set_named(false));
+        released.iter().for_each(|file| file.set_referenced(false));
         drop(writer);
         tracing::debug!(commit = self.snapshot.commit.0, "wrote a checkpoint");
         Ok(())

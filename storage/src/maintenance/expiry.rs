@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::install::{install, replace};
 use crate::commit::Committer;
 use crate::size_limit::{SegmentSize, excess_ahead};
-use crate::{Change, Micros, Result, Segment, Shed, Slot, Stream};
+use crate::{ArrivalSet, Change, Micros, Result, Segment, Slot, Stream};
 
 const SECOND: Micros = 1_000_000;
 const HOUR: Micros = 3600 * SECOND;
@@ -95,7 +95,7 @@ pub(super) fn keep_to_size(committer: &Committer, stream: &Stream, now: Micros) 
         Vec::from_iter(excess_ahead(&sizes, now, max_size).map(|rows| Change::CutOff { name: name.clone(), id, rows }));
     let oldest = oldest_past(stream, now, max_size);
     if !oldest.is_empty() {
-        changes.push(Change::Shed { name: name.clone(), id, rows: Shed::of(&oldest)? });
+        changes.push(Change::DeleteArrivals { name: name.clone(), id, rows: ArrivalSet::of(&oldest)? });
     }
     let mut writer = committer.lock_writer();
     // A larger limit that has been set meanwhile must keep the rows.

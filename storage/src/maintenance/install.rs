@@ -20,7 +20,7 @@ pub(super) fn install(
 ) -> Result<()> {
     for segment in new.iter().filter(|segment| !segment.is_small()) {
         build_views(stream, segment)?;
-        committer.store.take_in(segment)?;
+        committer.store.index_and_write(segment)?;
     }
     replace(committer, stream, old, new)
 }

@@ -7,7 +7,7 @@ use super::expiry::{allowed_lead, is_mixed};
 use crate::slot::SPLIT_ROWS;
 use crate::{Micros, Segment, Slot, Stream};
 
-type Group = Vec<Arc<Segment>>;
+type MergeGroup = Vec<Arc<Segment>>;
 
 /// How many segments of about one size are merged, in the head and in a slot that is filling.
 const HEAD_FAN_IN: usize = 8;
@@ -22,9 +22,9 @@ const LEAST_HEAD_BYTES: usize = 8 << 20;
 const SPARSE_ROWS: usize = 1 << 18;
 
 /// The merges of small segments that are due. Rows that are far ahead of the clock stay among themselves.
-pub(crate) fn of_head(stream: &Stream, now: Micros, memory_limit: usize) -> Vec<Group> {
+pub(crate) fn of_head(stream: &Stream, now: Micros, memory_limit: usize) -> Vec<MergeGroup> {
     let latest = now.saturating_add(allowed_lead(stream, now));
-    let (ahead, others): (Group, Group) =
+    let (ahead, others): (MergeGroup, MergeGroup) =
         stream.head().iter().cloned().partition(|segment| *segment.span().end() > latest);
     let max_bytes = (max_bytes(stream) / 4).min((memory_limit / 32).max(LEAST_HEAD_BYTES));
     let tiers = [others, ahead].map(|segments| tiers(&segments, HEAD_FAN_IN));
@@ -32,14 +32,14 @@ pub(crate) fn of_head(stream: &Stream, now: Micros, memory_limit: usize) -> Vec<
 }
 
 /// The merges of sealed segments that are due, newest slot first.
-pub(super) fn of_slots(stream: &Stream, now: Micros, memory_limit: usize) -> Vec<Group> {
+pub(super) fn of_slots(stream: &Stream, now: Micros, memory_limit: usize) -> Vec<MergeGroup> {
     // A slot's age is taken from the newest rows, so that old data is as finely cut as it was live.
     let frontier = stream.sealed().iter().map(|segment| *segment.span().start()).max().unwrap_or(now).min(now);
     // A merge holds its rows about four times over.
     let max_bytes = max_bytes(stream).min(memory_limit / 32);
     let mut groups = Vec::new();
     let lead = allowed_lead(stream, now);
-    let unmixed: Group = stream.sealed().iter().filter(|segment| !is_mixed(segment, now, lead)).cloned().collect();
+    let unmixed: MergeGroup = stream.sealed().iter().filter(|segment| !is_mixed(segment, now, lead)).cloned().collect();
     for (slot, segments) in by_slot(stream, &unmixed, now).into_iter().rev() {
         if rows(&segments) <= SPARSE_ROWS {
             groups.extend(of_slot(segments, slot.end() <= now, max_bytes));
@@ -59,16 +59,16 @@ fn rows(segments: &[Arc<Segment>]) -> usize {
     segments.iter().map(|segment| segment.rows()).sum()
 }
 
-fn by_slot(stream: &Stream, segments: &[Arc<Segment>], now: Micros) -> BTreeMap<Slot, Group> {
-    let mut slots: BTreeMap<_, Group> = BTreeMap::new();
+fn by_slot(stream: &Stream, segments: &[Arc<Segment>], now: Micros) -> BTreeMap<Slot, MergeGroup> {
+    let mut slots: BTreeMap<_, MergeGroup> = BTreeMap::new();
     segments.iter().for_each(|segment| slots.entry(stream.slot_of(segment, now)).or_default().push(segment.clone()));
     slots
 }
 
-fn of_slot(mut segments: Group, is_closed: bool, max_bytes: usize) -> Vec<Group> {
+fn of_slot(mut segments: MergeGroup, is_closed: bool, max_bytes: usize) -> Vec<MergeGroup> {
     segments.retain(|segment| segment.decoded_bytes() < max_bytes - max_bytes / LATE_PART);
     segments.sort_by_key(|segment| *segment.span().start());
-    let is_worthwhile = |group: &Group| {
+    let is_worthwhile = |group: &MergeGroup| {
         let largest = group.iter().map(|segment| segment.rows()).max().unwrap_or(0);
         (rows(group) - largest) * LATE_PART >= largest
     };
@@ -82,14 +82,14 @@ fn of_slot(mut segments: Group, is_closed: bool, max_bytes: usize) -> Vec<Group>
 }
 
 /// The segments by size, each tier `fan_in` times the one before.
-fn tiers(segments: &[Arc<Segment>], fan_in: usize) -> Vec<Group> {
-    let mut tiers: BTreeMap<_, Group> = BTreeMap::new();
+fn tiers(segments: &[Arc<Segment>], fan_in: usize) -> Vec<MergeGroup> {
+    let mut tiers: BTreeMap<_, MergeGroup> = BTreeMap::new();
     segments.iter().for_each(|segment| tiers.entry(segment.rows().ilog(fan_in)).or_default().push(segment.clone()));
     tiers.into_values().collect()
 }
 
 /// Runs of segments that stay within some rows and bytes, while at least `fan_in` are left.
-fn fitting(mut segments: &[Arc<Segment>], fan_in: usize, max_rows: usize, max_bytes: usize) -> Vec<Group> {
+fn fitting(mut segments: &[Arc<Segment>], fan_in: usize, max_rows: usize, max_bytes: usize) -> Vec<MergeGroup> {
     let mut groups = Vec::new();
     while segments.len() >= fan_in {
         let (mut rows, mut bytes) = (0, 0);

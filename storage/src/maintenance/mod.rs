@@ -15,8 +15,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-pub(crate) use self::checkpoint::Capture;
 use self::checkpoint::Checkpointer;
+pub(crate) use self::checkpoint::PendingCheckpoint;
 pub(crate) use self::install::build_views;
 use self::quick::QuickMaintenance;
 use self::slow::SlowMaintenance;

@@ -55,7 +55,7 @@ impl QuickMaintenance {
         for_each_stream(&|stream| {
             // What a deletion has left of a segment has no file yet.
             if committer.store.directory.is_some() {
-                stream.sealed().iter().try_for_each(|segment| committer.store.take_in(segment))?;
+                stream.sealed().iter().try_for_each(|segment| committer.store.index_and_write(segment))?;
             }
             merges::of_head(stream, now, committer.memory.limit)
                 .iter()

@@ -10,10 +10,10 @@ use rayon::prelude::*;
 
 use super::quadtree::Quadtree;
 use super::repetitive::encode_if_repetitive;
-use super::{OpenSegment, Outline, Part, Segment};
+use super::{OpenSegment, Part, Segment, SegmentMeta};
 use crate::space::{CellKey, KEY_BITS, bucket_key, on_globe, point_key, read_point};
 use crate::text::{InvertedIndex, RowTerms};
-use crate::{Layout, Micros, Result, StreamDefinition, slot};
+use crate::{IndexedColumns, Micros, Result, StreamDefinition, slot};
 
 /// A row's key and position are sorted as one `u64`, which bounds the rows sealed together.
 const POSITION_BITS: u32 = u64::BITS - KEY_BITS;
@@ -24,17 +24,17 @@ const PARALLEL_ROWS: usize = 4096;
 const QUANTILES: usize = 256;
 
 /// Rows in any order, with their places in the order of arrival.
-pub(crate) struct Rows {
-    pub layout: Layout,
+pub(crate) struct UnsortedRows {
+    pub layout: IndexedColumns,
     pub columns: Vec<ArrayRef>,
     pub ordinals: Vec<u32>,
     /// `None` for the rows of one transaction.
     pub commits: Option<Vec<u64>>,
 }
 
-impl Rows {
+impl UnsortedRows {
     pub fn of(segment: &OpenSegment) -> Result<Self> {
-        let (outline, all) = (&segment.outline, UInt32Array::from_iter_values(0..segment.rows() as u32));
+        let (outline, all) = (&segment.meta, UInt32Array::from_iter_values(0..segment.rows() as u32));
         let plain = |column: usize| match segment.stored(column)? {
             Some(array) if array.as_any_dictionary_opt().is_none() => Ok(array.clone()),
             _ => segment.read_stored(column, &all),
@@ -77,7 +77,7 @@ impl Rows {
     }
 
     /// The rows in the order of their keys, and where each was before.
-    fn sort(&self) -> Result<(Sorted, UInt32Array)> {
+    fn sort(&self) -> Result<(SortedRows, UInt32Array)> {
         let (layout, times) = (self.layout, self.times());
         let locations = layout.location.map(|column| self.columns[column].as_binary::<i64>());
         let mut points = Vec::with_capacity(times.len());
@@ -102,7 +102,7 @@ impl Rows {
             false if array.len() == 1 => Ok(array.clone()),
             false => take(array, &order, None).map(encode_if_repetitive),
         });
-        let sorted = Sorted {
+        let sorted = SortedRows {
             layout,
             columns: columns.collect::<Result<_, _>>()?,
             quadtree: Quadtree::new(keys, &x, &y),
@@ -125,7 +125,7 @@ fn pick<T: Copy>(values: &[T], rows: &[u32]) -> Vec<T> {
 /// Makes the segments for some rows, and runs `finish` on each.
 pub(crate) fn seal(
     stream: &StreamDefinition,
-    rows: &Rows,
+    rows: &UnsortedRows,
     finish: impl Fn(&Arc<Segment>) -> Result<()> + Sync,
 ) -> Result<Vec<Arc<Segment>>> {
     let count = rows.ordinals.len();
@@ -143,8 +143,8 @@ pub(crate) fn seal(
 }
 
 /// A segment's rows in the order of their keys.
-pub(super) struct Sorted {
-    pub layout: Layout,
+pub(super) struct SortedRows {
+    pub layout: IndexedColumns,
     pub columns: Vec<ArrayRef>,
     pub points: [Vec<f64>; 2],
     pub quadtree: Quadtree,
@@ -153,8 +153,8 @@ pub(super) struct Sorted {
 }
 
 impl Segment {
-    pub(super) fn assemble(sorted: Sorted, text: Option<InvertedIndex>) -> Self {
-        let Sorted { layout, columns, points, quadtree, ordinals, commits } = sorted;
+    pub(super) fn assemble(sorted: SortedRows, text: Option<InvertedIndex>) -> Self {
+        let SortedRows { layout, columns, points, quadtree, ordinals, commits } = sorted;
         let times = columns[layout.time].as_primitive::<TimestampMicrosecondType>().values();
         let (earliest, latest) = times
             .iter()
@@ -170,7 +170,7 @@ impl Segment {
                 Some(x) => point_key(*x, y[row]),
                 None => bucket_key(times[row], ordinals[row]),
             });
-        let outline = Outline {
+        let outline = SegmentMeta {
             quantiles: quantiles.collect(),
             layout,
             rows: ordinals.len(),

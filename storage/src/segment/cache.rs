@@ -9,7 +9,7 @@ use super::Segment;
 use crate::Micros;
 
 #[derive(Debug)]
-pub(crate) struct Cache {
+pub(crate) struct SegmentCache {
     max_budget: usize,
     budget: AtomicUsize,
     /// What tables, views and the head take of the budget. They cannot be evicted.
@@ -19,7 +19,7 @@ pub(crate) struct Cache {
     segments: Mutex<Vec<(Micros, Weak<Segment>)>>,
 }
 
-impl Cache {
+impl SegmentCache {
     pub fn new(budget: usize) -> Self {
         Self {
             max_budget: budget,
@@ -47,7 +47,7 @@ impl Cache {
     }
 
     pub(super) fn add(&self, segment: &Arc<Segment>) {
-        let latest = *segment.outline.span.end();
+        let latest = *segment.meta.span.end();
         let mut segments = self.segments.lock();
         if segments.len() == segments.capacity() {
             segments.retain(|(_, segment)| segment.strong_count() > 0);
@@ -61,7 +61,7 @@ impl Cache {
 
     /// Counts some bytes of a segment in, unless that would evict newer rows.
     pub(super) fn admit(&self, bytes: usize, segment: &Segment) -> bool {
-        let fits = self.make_room(bytes, *segment.outline.span.end());
+        let fits = self.make_room(bytes, *segment.meta.span.end());
         self.used.fetch_add(if fits { bytes } else { 0 }, Ordering::Relaxed);
         fits
     }

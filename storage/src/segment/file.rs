@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use arrow::buffer::Buffer;
 use serde::{Deserialize, Serialize};
 
-use super::{Cache, Outline};
+use super::{SegmentCache, SegmentMeta};
 use crate::error::AtPath;
 use crate::file::{self, HEADER_BYTES};
 use crate::{Error, Result, Segment};
@@ -32,18 +32,18 @@ pub(crate) struct SegmentFile {
     pub id: u64,
     path: PathBuf,
     extents: Vec<Extent>,
-    is_named: AtomicBool,
+    is_referenced: AtomicBool,
 }
 
 /// Measures and checksums what passes through it, and keeps the first I/O error whole.
-struct Output {
+struct ChecksumWriter {
     file: File,
     position: u64,
     hasher: crc32fast::Hasher,
     failure: Option<io::Error>,
 }
 
-impl Write for Output {
+impl Write for ChecksumWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.file.write_all(bytes).map_err(|error| io::Error::from(self.failure.insert(error).kind()))?;
         self.hasher.update(bytes);
@@ -59,16 +59,17 @@ impl Write for Output {
 impl SegmentFile {
     /// Writes and fsyncs a file. Its name is not durable until its folder is synced.
     pub(crate) fn write(id: u64, path: PathBuf, segment: &Segment) -> Result<Self> {
-        let mut written = Self { id, path, extents: Vec::new(), is_named: AtomicBool::new(false) };
+        let mut written = Self { id, path, extents: Vec::new(), is_referenced: AtomicBool::new(false) };
         let path = &written.path;
         let mut file = File::create(path).at(path)?;
         file.write_all(&file::header()).at(path)?;
-        let output = Output { file, position: HEADER_BYTES as u64, hasher: crc32fast::Hasher::new(), failure: None };
+        let output =
+            ChecksumWriter { file, position: HEADER_BYTES as u64, hasher: crc32fast::Hasher::new(), failure: None };
         let mut out = BufWriter::with_capacity(64 << 10, output);
         for part in segment.parts() {
             let start = out.get_ref().position;
             let outcome = part?.encode(&mut out).and_then(|()| out.flush().at(path));
-            let Output { position, hasher, failure, .. } = out.get_mut();
+            let ChecksumWriter { position, hasher, failure, .. } = out.get_mut();
             failure.take().map_or(outcome, |error| Err(error).at(path))?;
             written.extents.push(Extent {
                 start,
@@ -76,7 +77,7 @@ impl SegmentFile {
                 checksum: std::mem::take(hasher).finalize(),
             });
         }
-        let mut index = bincode::serialize(&(segment.outline(), &written.extents))?;
+        let mut index = bincode::serialize(&(segment.meta(), &written.extents))?;
         index.extend([(index.len() as u32).to_le_bytes(), crc32fast::hash(&index).to_le_bytes()].concat());
         let file = &mut out.get_mut().file;
         file.write_all(&index).and_then(|()| file.sync_data()).at(path)?;
@@ -86,7 +87,7 @@ impl SegmentFile {
         Ok(written)
     }
 
-    pub(crate) fn open(id: u64, path: PathBuf) -> Result<(Outline, Self)> {
+    pub(crate) fn open(id: u64, path: PathBuf) -> Result<(SegmentMeta, Self)> {
         let file = File::open(&path).at(&path)?;
         let read = |start: Option<u64>, length: u64| {
             let start = start.ok_or_else(|| Error::damaged(&path, "it is cut short"))?;
@@ -101,7 +102,7 @@ impl SegmentFile {
             return Err(Error::damaged(&path, "the checksum of its index does not match"));
         }
         let (outline, extents) = bincode::deserialize(&index).map_err(|error| Error::damaged(&path, error))?;
-        Ok((outline, Self { id, path, extents, is_named: AtomicBool::new(true) }))
+        Ok((outline, Self { id, path, extents, is_referenced: AtomicBool::new(true) }))
     }
 
     /// Verifies a part and hands it to `decode`.
@@ -121,14 +122,14 @@ impl SegmentFile {
         u128::from(self.id) << 32 | u128::from(crc32fast::hash(&checksums))
     }
 
-    pub fn set_named(&self, is_named: bool) {
-        self.is_named.store(is_named, Ordering::Relaxed);
+    pub fn set_referenced(&self, is_named: bool) {
+        self.is_referenced.store(is_named, Ordering::Relaxed);
     }
 }
 
 impl Drop for SegmentFile {
     fn drop(&mut self) {
-        if !*self.is_named.get_mut() {
+        if !*self.is_referenced.get_mut() {
             // Recovery removes it if this fails.
             _ = fs::remove_file(&self.path);
         }
@@ -139,5 +140,5 @@ impl Drop for SegmentFile {
 #[doc(hidden)]
 pub fn read_segment_file(path: PathBuf) -> Result<Vec<u8>> {
     let (outline, file) = SegmentFile::open(0, path)?;
-    Segment::on_disk(outline, file, &Cache::new(0).into()).encode()
+    Segment::on_disk(outline, file, &SegmentCache::new(0).into()).encode()
 }

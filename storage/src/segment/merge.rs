@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, new_empty_array, new_null_array};
 use arrow::compute::{cast, interleave};
 
-use super::build::Sorted;
+use super::build::SortedRows;
 use super::quadtree::Quadtree;
 use super::repetitive::{encode_if_repetitive, encoded, shared_codes};
 use super::{OpenSegment, Segment};
@@ -14,7 +14,7 @@ use crate::text::InvertedIndex;
 use crate::{Result, StreamDefinition};
 
 /// A segment's position among those being merged, and a row of it.
-type Source = (usize, usize);
+type SourceRow = (usize, usize);
 
 pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Result<Segment> {
     let segments: Vec<_> = segments.iter().map(Segment::open).collect();
@@ -29,7 +29,7 @@ pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Res
     }
     // The stable sort finds the sorted runs and only merges them.
     entries.sort_by_key(|(key, ..)| *key);
-    let (keys, order): (Vec<_>, Vec<Source>) =
+    let (keys, order): (Vec<_>, Vec<SourceRow>) =
         entries.into_iter().map(|(key, segment, row)| (key, (segment as usize, row as usize))).unzip();
     let keys = Quadtree::keys_of_points(&keys);
     let (indexed, unindexed) = order.split_at(keys.len());
@@ -38,7 +38,7 @@ pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Res
         [0, 1].map(|axis| indexed.iter().map(|(segment, row)| points[*segment][axis][*row]).collect::<Vec<_>>());
     let columns = stream.columns.iter().enumerate().map(|(position, column)| {
         let data_type = column.data_type.arrow();
-        let held = segments.iter().map(|segment| match position < segment.outline.columns {
+        let held = segments.iter().map(|segment| match position < segment.meta.columns {
             true => segment.array(position).cloned(),
             false => Ok(new_null_array(&data_type, segment.rows())),
         });
@@ -47,15 +47,15 @@ pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Res
             return Ok(encoded(gather(&codes, &order)?.as_primitive().clone(), values));
         }
         let arrays = arrays.iter().map(|array| cast(array, &data_type)).collect::<Result<Vec<_>, _>>()?;
-        if Some(position) != stream.layout.location {
+        if Some(position) != stream.indexed.location {
             return Ok(encode_if_repetitive(gather(&arrays, &order)?));
         }
         let rows: Vec<_> = unindexed.iter().map(|(segment, row)| (*segment, row - points[*segment][0].len())).collect();
         if rows.is_empty() { Ok(new_empty_array(&data_type)) } else { gather(&arrays, &rows) }
     });
     let commits = segments.iter().map(OpenSegment::commits).collect::<Result<Vec<_>>>()?;
-    let sorted = Sorted {
-        layout: stream.layout,
+    let sorted = SortedRows {
+        layout: stream.indexed,
         columns: columns.collect::<Result<_>>()?,
         quadtree: Quadtree::new(keys, &x, &y),
         points: [x, y],
@@ -72,6 +72,6 @@ pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Res
     Ok(Segment::assemble(sorted, text))
 }
 
-fn gather(arrays: &[ArrayRef], order: &[Source]) -> Result<ArrayRef> {
+fn gather(arrays: &[ArrayRef], order: &[SourceRow]) -> Result<ArrayRef> {
     Ok(interleave(&arrays.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>(), order)?)
 }

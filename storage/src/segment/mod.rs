@@ -7,13 +7,13 @@
 //! A segment consists of parts: each column, the quadtree and the text index. If it has a file,
 //! any part may leave memory, and an [`OpenSegment`] reads back only those that it is asked for.
 
-mod ahead;
 mod build;
 mod cache;
 mod file;
 mod merge;
 mod open;
 mod part;
+mod prefetcher;
 mod quadtree;
 mod repetitive;
 mod select;
@@ -30,21 +30,21 @@ use arrow::buffer::Buffer;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::ahead::prefetch;
-pub(crate) use self::build::{Rows, seal};
-pub(crate) use self::cache::Cache;
+pub(crate) use self::build::{UnsortedRows, seal};
+pub(crate) use self::cache::SegmentCache;
 pub(crate) use self::file::SegmentFile;
 pub use self::file::read_segment_file;
 pub(crate) use self::merge::merge;
 pub use self::open::OpenSegment;
 use self::part::Part;
+pub(crate) use self::prefetcher::prefetch;
 pub(crate) use self::quadtree::Node;
 pub use self::select::Filter;
-pub(crate) use self::select::{Found, Reading};
+pub(crate) use self::select::{Matches, SearchOptions};
 pub(crate) use self::view::SegmentView;
 use self::zone_lists::ZoneLists;
 use crate::space::CellKey;
-use crate::{CommitNumber, Error, Layout, Micros, Result};
+use crate::{CommitNumber, Error, IndexedColumns, Micros, Result};
 
 /// A segment with less than both of these is small.
 pub(crate) const SMALL_ROWS: usize = 4096;
@@ -60,8 +60,8 @@ pub struct Arrival {
 
 /// What is known of a segment without reading any part of it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Outline {
-    layout: Layout,
+pub(crate) struct SegmentMeta {
+    layout: IndexedColumns,
     rows: usize,
     /// How many rows, the first ones, have a point on the globe.
     points: usize,
@@ -86,7 +86,7 @@ pub(crate) struct Outline {
     bytes: Vec<usize>,
 }
 
-impl Outline {
+impl SegmentMeta {
     fn decode_part(&self, index: usize, bytes: Buffer) -> Result<Part> {
         match index {
             _ if index == self.quadtree => Part::decode_quadtree(&bytes),
@@ -98,7 +98,7 @@ impl Outline {
 
 #[derive(Debug)]
 pub struct Segment {
-    outline: Outline,
+    meta: SegmentMeta,
     commit: AtomicU64,
     parts: Vec<Mutex<Option<Part>>>,
     /// The bytes of the parts that are in memory.
@@ -108,11 +108,11 @@ pub struct Segment {
     is_small: bool,
     views: RwLock<Vec<Arc<dyn SegmentView>>>,
     zone_lists: RwLock<ZoneLists>,
-    home: OnceLock<(Arc<SegmentFile>, Arc<Cache>)>,
+    backing: OnceLock<(Arc<SegmentFile>, Arc<SegmentCache>)>,
 }
 
 impl Segment {
-    fn new(outline: Outline, parts: Vec<Option<Part>>) -> Self {
+    fn new(outline: SegmentMeta, parts: Vec<Option<Part>>) -> Self {
         let resident = parts.iter().zip(&outline.bytes).filter(|(part, _)| part.is_some()).map(|(_, bytes)| bytes);
         let resident = resident.sum();
         let saved: Option<usize> =
@@ -127,41 +127,41 @@ impl Segment {
             commit: AtomicU64::new(0),
             views: RwLock::default(),
             zone_lists: RwLock::default(),
-            home: OnceLock::new(),
-            outline,
+            backing: OnceLock::new(),
+            meta: outline,
         }
     }
 
     /// A segment none of whose parts is in memory yet.
-    pub(crate) fn on_disk(outline: Outline, file: SegmentFile, cache: &Arc<Cache>) -> Arc<Self> {
+    pub(crate) fn on_disk(outline: SegmentMeta, file: SegmentFile, cache: &Arc<SegmentCache>) -> Arc<Self> {
         let parts = vec![None; outline.bytes.len()];
         let segment = Arc::new(Self::new(outline, parts));
-        segment.settle(file, cache);
+        segment.attach_file(file, cache);
         segment
     }
 
     /// Gives the segment its file, after which its parts may leave memory.
-    pub(crate) fn settle(self: &Arc<Self>, file: SegmentFile, cache: &Arc<Cache>) {
-        if self.home.set((Arc::new(file), cache.clone())).is_ok() {
+    pub(crate) fn attach_file(self: &Arc<Self>, file: SegmentFile, cache: &Arc<SegmentCache>) {
+        if self.backing.set((Arc::new(file), cache.clone())).is_ok() {
             cache.add(self);
         }
     }
 
     pub(crate) fn file(&self) -> Option<&Arc<SegmentFile>> {
-        self.home.get().map(|(file, _)| file)
+        self.backing.get().map(|(file, _)| file)
     }
 
-    pub(crate) fn outline(&self) -> &Outline {
-        &self.outline
+    pub(crate) fn meta(&self) -> &SegmentMeta {
+        &self.meta
     }
 
     pub fn rows(&self) -> usize {
-        self.outline.rows
+        self.meta.rows
     }
 
     /// The memory that the rows and indexes take when all of them are in it.
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + self.outline.bytes.iter().sum::<usize>()
+        size_of::<Self>() + self.meta.bytes.iter().sum::<usize>()
     }
 
     /// The same with its text decoded, as a merge may have to. Of a segment from a file this is
@@ -172,7 +172,7 @@ impl Segment {
 
     pub(crate) fn measure(&self) -> Result<()> {
         if self.saved_bytes.get().is_none() {
-            let saved = (0..self.outline.columns).map(|column| Ok(self.part(column)?.saved_bytes()));
+            let saved = (0..self.meta.columns).map(|column| Ok(self.part(column)?.saved_bytes()));
             _ = self.saved_bytes.set(saved.sum::<Result<_>>()?);
         }
         Ok(())
@@ -199,12 +199,12 @@ impl Segment {
 
     /// The keys of evenly spaced rows, which show where its rows are without reading any.
     pub fn quantiles(&self) -> &[CellKey] {
-        &self.outline.quantiles
+        &self.meta.quantiles
     }
 
     /// The earliest and the latest event time.
     pub fn span(&self) -> RangeInclusive<Micros> {
-        self.outline.span.clone()
+        self.meta.span.clone()
     }
 
     /// The commit of all rows, if the segment is a committed transaction's own.
@@ -220,16 +220,16 @@ impl Segment {
     /// The first and the last commit of its rows. Those of an open transaction come after all others.
     pub fn commit_span(&self) -> RangeInclusive<CommitNumber> {
         let own = self.commit().unwrap_or(CommitNumber(u64::MAX));
-        let first = self.outline.commits.map(|(earliest, _)| earliest);
-        first.map_or(own, CommitNumber)..=self.outline.last_commit.map_or(own, CommitNumber)
+        let first = self.meta.commits.map(|(earliest, _)| earliest);
+        first.map_or(own, CommitNumber)..=self.meta.last_commit.map_or(own, CommitNumber)
     }
 
     pub fn is_committed(&self) -> bool {
-        self.outline.commits.is_some() || self.commit().is_some()
+        self.meta.commits.is_some() || self.commit().is_some()
     }
 
     /// Gives a transaction's rows its commit number.
-    pub(crate) fn stamp(&self, number: CommitNumber) {
+    pub(crate) fn set_commit(&self, number: CommitNumber) {
         self.commit.store(number.0, Ordering::Release);
     }
 
@@ -256,9 +256,9 @@ impl Segment {
         if let Some(part) = &*held {
             return Ok(part.clone());
         }
-        let (file, cache) = self.home.get().ok_or(Error::Unsupported("a segment with neither rows nor a file"))?;
-        let part = file.read(index, |bytes| self.outline.decode_part(index, bytes))?;
-        let bytes = self.outline.bytes[index];
+        let (file, cache) = self.backing.get().ok_or(Error::Unsupported("a segment with neither rows nor a file"))?;
+        let part = file.read(index, |bytes| self.meta.decode_part(index, bytes))?;
+        let bytes = self.meta.bytes[index];
         if cache.admit(bytes, self) {
             self.resident.fetch_add(bytes, Ordering::Relaxed);
             *held = Some(part.clone());
@@ -269,7 +269,7 @@ impl Segment {
     /// Lets go of the parts that are not being read in, and returns their size.
     fn evict(&self) -> usize {
         *self.zone_lists.write() = ZoneLists::default();
-        let parts = self.parts.iter().zip(&self.outline.bytes);
+        let parts = self.parts.iter().zip(&self.meta.bytes);
         let freed = parts.filter_map(|(part, bytes)| part.try_lock()?.take().map(|_| bytes)).sum();
         self.resident.fetch_sub(freed, Ordering::Relaxed);
         freed
@@ -278,7 +278,7 @@ impl Segment {
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        if let Some((_, cache)) = self.home.get() {
+        if let Some((_, cache)) = self.backing.get() {
             cache.release(*self.resident.get_mut());
         }
     }

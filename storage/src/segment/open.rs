@@ -52,38 +52,38 @@ impl OpenSegment {
     }
 
     pub(crate) fn quadtree(&self) -> Result<&Quadtree> {
-        match self.held(self.outline.quadtree)? {
+        match self.held(self.meta.quadtree)? {
             Part::Quadtree(quadtree) => Ok(quadtree),
             _ => unreachable!("the outline says which part is the quadtree"),
         }
     }
 
     pub fn text(&self) -> Result<Option<&InvertedIndex>> {
-        Ok(match self.outline.text.map(|index| self.held(index)).transpose()? {
+        Ok(match self.meta.text.map(|index| self.held(index)).transpose()? {
             Some(Part::Text(text)) => Some(text),
             _ => None,
         })
     }
 
     pub fn times(&self) -> Result<&[Micros]> {
-        Ok(self.array(self.outline.layout.time)?.as_primitive::<TimestampMicrosecondType>().values())
+        Ok(self.array(self.meta.layout.time)?.as_primitive::<TimestampMicrosecondType>().values())
     }
 
     /// The x and the y of the rows that have a point on the globe.
     pub fn points(&self) -> Result<[&[f64]; 2]> {
-        let [x, y] = self.outline.coordinates.map(|index| {
-            self.array(index).map(|array| &array.as_primitive::<Float64Type>().values()[..self.outline.points])
+        let [x, y] = self.meta.coordinates.map(|index| {
+            self.array(index).map(|array| &array.as_primitive::<Float64Type>().values()[..self.meta.points])
         });
         Ok([x?, y?])
     }
 
     pub(super) fn ordinals(&self) -> Result<&[u32]> {
-        Ok(self.array(self.outline.ordinals)?.as_primitive::<UInt32Type>().values())
+        Ok(self.array(self.meta.ordinals)?.as_primitive::<UInt32Type>().values())
     }
 
     /// The commit of each row. Rows that have none yet come after all others.
     pub(super) fn commits(&self) -> Result<Vec<u64>> {
-        let Some((earliest, index)) = self.outline.commits else {
+        let Some((earliest, index)) = self.meta.commits else {
             return Ok(vec![self.commit().map_or(u64::MAX, |commit| commit.0); self.rows()]);
         };
         let distances = cast(self.array(index)?, &DataType::UInt64)?;
@@ -98,7 +98,7 @@ impl OpenSegment {
     /// The places of some rows in the order of arrival.
     pub fn arrivals_of(&self, rows: &UInt32Array) -> Result<Vec<Arrival>> {
         let (ordinals, own) = (self.ordinals()?, self.commit().map_or(u64::MAX, |commit| commit.0));
-        let commits: Vec<_> = match self.outline.commits {
+        let commits: Vec<_> = match self.meta.commits {
             None => vec![own; rows.len()],
             Some((earliest, index)) => {
                 let distances = cast(&take(self.array(index)?, rows, None)?, &DataType::UInt64)?;
@@ -112,20 +112,20 @@ impl OpenSegment {
 
     /// The location of a row that has no point on the globe, unless that is NULL.
     pub fn unindexed_location(&self, row: u32) -> Result<Option<&[u8]>> {
-        let Some(column) = self.outline.layout.location else { return Ok(None) };
-        let (values, position) = (self.array(column)?.as_binary::<i64>(), row as usize - self.outline.points);
+        let Some(column) = self.meta.layout.location else { return Ok(None) };
+        let (values, position) = (self.array(column)?.as_binary::<i64>(), row as usize - self.meta.points);
         Ok(values.is_valid(position).then(|| values.value(position)))
     }
 
     /// A column as it is held, unless it is the location or was added after these rows.
     pub(crate) fn stored(&self, column: usize) -> Result<Option<&ArrayRef>> {
-        let is_stored = column < self.outline.columns && Some(column) != self.outline.layout.location;
+        let is_stored = column < self.meta.columns && Some(column) != self.meta.layout.location;
         is_stored.then(|| self.array(column)).transpose()
     }
 
     /// The values of some rows of a column, whose type is `data_type`.
     pub fn read(&self, column: usize, data_type: &DataType, rows: &UInt32Array) -> Result<ArrayRef> {
-        if column >= self.outline.columns {
+        if column >= self.meta.columns {
             return Ok(new_null_array(data_type, rows.len()));
         }
         self.read_stored(column, rows)
@@ -133,7 +133,7 @@ impl OpenSegment {
 
     pub(super) fn read_stored(&self, column: usize, rows: &UInt32Array) -> Result<ArrayRef> {
         let array = self.array(column)?;
-        if Some(column) == self.outline.layout.location {
+        if Some(column) == self.meta.layout.location {
             return Ok(Arc::new(self.locations(array.as_binary(), rows.values())?));
         }
         Ok(match array.as_dictionary_opt::<UInt16Type>() {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use arrow::array::Array;
 
-use super::ahead::{Ahead, prefetch};
+use super::prefetcher::{Prefetcher, prefetch};
 use super::quadtree::{LEAF_ROWS, Node};
 use super::{OpenSegment, Segment, SegmentView};
 use crate::space::{CellRanges, Overlap, Rect, Region};
@@ -44,13 +44,13 @@ impl Filter {
 
     /// Whether a segment has any time in common with the filter.
     pub fn may_match(&self, segment: &Segment) -> bool {
-        self.times.start().max(segment.outline.span.start()) <= self.times.end().min(segment.outline.span.end())
+        self.times.start().max(segment.meta.span.start()) <= self.times.end().min(segment.meta.span.end())
     }
 }
 
 /// What matches a filter: some rows, and the cells that a view has summed up.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Found {
+pub(crate) struct Matches {
     pub rows: Vec<u32>,
     /// The view's entries for each of the cells.
     pub cells: Vec<Range<u32>>,
@@ -63,7 +63,7 @@ pub(crate) struct Found {
 }
 
 /// What will be done with the matches.
-pub(crate) struct Reading<'a> {
+pub(crate) struct SearchOptions<'a> {
     /// It must fit the filter's terms and times.
     pub view: Option<&'a Arc<dyn SegmentView>>,
     /// The fewest rows of a cell that has a view, or could have one.
@@ -72,22 +72,22 @@ pub(crate) struct Reading<'a> {
     pub columns: &'a [usize],
 }
 
-struct Walk<'a> {
+struct QuadtreeWalk<'a> {
     nodes: &'a [Node],
     regions: &'a [&'a Region],
     view: Option<&'a dyn SegmentView>,
     cell_rows: usize,
     /// What is read of the rows that may match, and besides of those on a border.
-    columns: Ahead,
-    points: Ahead,
+    columns: Prefetcher,
+    points: Prefetcher,
     /// The rows in a range of the filter's cells, and those of them that are asked for.
     in_cells: Range<u32>,
     within: Range<u32>,
-    found: Found,
+    found: Matches,
     border: Vec<u32>,
 }
 
-impl<'a> Walk<'a> {
+impl<'a> QuadtreeWalk<'a> {
     /// Goes a level at a time, so that the next level's nodes arrive in the cache meanwhile.
     fn run(&mut self, postings: Option<&'a [u32]>) {
         let (mut pending, mut level, nodes) = (vec![(0, postings)], Vec::new(), self.nodes);
@@ -186,7 +186,9 @@ fn keep(rows: &mut Vec<u32>, keeps: impl Fn(u32) -> bool) {
 impl OpenSegment {
     /// The matching rows.
     pub fn select(&self, filter: &Filter) -> Result<Vec<u32>> {
-        Ok(self.find(filter, 0..u32::MAX, None, &Reading { view: None, cell_rows: usize::MAX, columns: &[] })?.rows)
+        Ok(self
+            .find(filter, 0..u32::MAX, None, &SearchOptions { view: None, cell_rows: usize::MAX, columns: &[] })?
+            .rows)
     }
 
     /// What matches a filter among some rows, and lies in `zone` too.
@@ -195,29 +197,29 @@ impl OpenSegment {
         filter: &Filter,
         among: Range<u32>,
         zone: Option<&Region>,
-        reading: &Reading,
-    ) -> Result<Found> {
+        reading: &SearchOptions,
+    ) -> Result<Matches> {
         if !filter.may_match(self) {
-            return Ok(Found::default());
+            return Ok(Matches::default());
         }
         let Some(postings) = self.postings(&filter.terms)? else {
-            return Ok(Found::default());
+            return Ok(Matches::default());
         };
         let regions: Vec<&Region> = filter.regions.iter().map(Arc::as_ref).chain(zone).collect();
         let (nodes, rarest) = (&self.quadtree()?.nodes, postings.first().copied());
         // Each node searches them.
         rarest.iter().flat_map(|rows| rows[..rows.len().min(FETCHED_POSTINGS)].chunks(FEW_POSTINGS)).for_each(prefetch);
-        let columns = reading.columns.iter().copied().filter(|column| *column < self.outline.columns);
-        let mut walk = Walk {
+        let columns = reading.columns.iter().copied().filter(|column| *column < self.meta.columns);
+        let mut walk = QuadtreeWalk {
             nodes,
             regions: &regions,
             view: reading.view.map(Arc::as_ref),
             cell_rows: reading.cell_rows,
-            columns: self.ahead(columns.chain(self.is_cut_by(filter).then_some(self.outline.layout.time)))?,
-            points: self.ahead(self.outline.coordinates.into_iter())?,
+            columns: self.prefetcher(columns.chain(self.is_cut_by(filter).then_some(self.meta.layout.time)))?,
+            points: self.prefetcher(self.meta.coordinates.into_iter())?,
             in_cells: 0..0,
             within: 0..0,
-            found: Found { rows: Vec::with_capacity(self.rows().min(4096)), ..Found::default() },
+            found: Matches { rows: Vec::with_capacity(self.rows().min(4096)), ..Matches::default() },
             border: Vec::with_capacity(self.rows().min(4096)),
         };
         let mut unindexed = Vec::new();
@@ -226,12 +228,12 @@ impl OpenSegment {
             if !nodes.is_empty() {
                 walk.run(rarest);
             }
-            let rows = walk.within.start.max(self.outline.points as u32)..walk.within.end;
+            let rows = walk.within.start.max(self.meta.points as u32)..walk.within.end;
             if !rows.is_empty() && (regions.is_empty() || self.has_unindexed_locations()?) {
                 extend(&mut unindexed, rows.clone(), rarest.map(|postings| cut(postings, &rows)));
             }
         }
-        let Walk { mut found, mut border, .. } = walk;
+        let QuadtreeWalk { mut found, mut border, .. } = walk;
         for rows in [&mut found.rows, &mut border, &mut unindexed].into_iter().filter(|rows| !rows.is_empty()) {
             self.keep_in_times(rows, filter)?;
             for others in postings.iter().skip(1) {
@@ -251,7 +253,7 @@ impl OpenSegment {
     }
 
     /// Some parts, unless they are too small to miss the cache or might be read from disk in vain.
-    fn ahead(&self, parts: impl Iterator<Item = usize>) -> Result<Ahead> {
+    fn prefetcher(&self, parts: impl Iterator<Item = usize>) -> Result<Prefetcher> {
         let parts = parts.filter(|_| !self.is_small() && self.is_in_memory());
         parts.map(|part| self.array(part)).collect()
     }
@@ -296,7 +298,7 @@ impl OpenSegment {
 
     /// Whether any row has a location that is not a point on the globe.
     pub fn has_unindexed_locations(&self) -> Result<bool> {
-        let values = self.outline.layout.location.map(|column| self.array(column)).transpose()?;
+        let values = self.meta.layout.location.map(|column| self.array(column)).transpose()?;
         Ok(values.is_some_and(|values| values.null_count() < values.len()))
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::UInt32Array;
 use arrow::compute::take;
 
-use super::build::Sorted;
+use super::build::SortedRows;
 use super::quadtree::Quadtree;
 use super::{OpenSegment, Segment};
 use crate::space::{CellKey, CellRanges, bucket_key, point_key};
@@ -57,7 +57,7 @@ impl OpenSegment {
         if rows.is_empty() || rows.len() == self.rows() {
             return Ok((!rows.is_empty()).then(|| self.segment().clone()));
         }
-        let (outline, all) = (&self.outline, UInt32Array::from(rows.to_vec()));
+        let (outline, all) = (&self.meta, UInt32Array::from(rows.to_vec()));
         let (indexed, unindexed) = rows.split_at(rows.partition_point(|row| (*row as usize) < outline.points));
         let [x, y] = self.points()?.map(|axis| indexed.iter().map(|row| axis[*row as usize]).collect::<Vec<_>>());
         let keys: Vec<_> = x.iter().zip(&y).map(|(x, y)| point_key(*x, *y)).collect();
@@ -69,7 +69,7 @@ impl OpenSegment {
             Some(array) => Ok(take(array, &all, None)?),
         });
         let arrivals = self.arrivals_of(&all)?;
-        let sorted = Sorted {
+        let sorted = SortedRows {
             layout: outline.layout,
             columns: columns.collect::<Result<_>>()?,
             quadtree: Quadtree::new(&keys, &x, &y),

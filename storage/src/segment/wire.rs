@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::buffer::Buffer;
 
-use super::{Outline, Rows, Segment};
+use super::{Segment, SegmentMeta, UnsortedRows};
 use crate::file::{read_columns, write_columns};
 use crate::{CommitNumber, Result};
 
@@ -16,11 +16,11 @@ impl Segment {
         let mut bytes = Vec::with_capacity(self.bytes() + 4096);
         bincode::serialize_into(&mut bytes, &(self.commit(), self.rows() >= FEW_ROWS))?;
         if self.rows() < FEW_ROWS {
-            let Rows { layout, columns, ordinals, commits } = Rows::of(&self.open())?;
+            let UnsortedRows { layout, columns, ordinals, commits } = UnsortedRows::of(&self.open())?;
             bincode::serialize_into(&mut bytes, &(layout, ordinals, commits))?;
             return write_columns(&columns, &mut bytes).map(|()| bytes);
         }
-        bincode::serialize_into(&mut bytes, &self.outline)?;
+        bincode::serialize_into(&mut bytes, &self.meta)?;
         for part in self.parts() {
             let start = bytes.len() + size_of::<u64>();
             bytes.resize(start, 0);
@@ -37,14 +37,14 @@ impl Segment {
             Self::of_parts(bytes)?
         } else {
             let (layout, ordinals, commits) = bincode::deserialize_from(&mut bytes)?;
-            Rows { layout, columns: read_columns(&mut bytes)?, ordinals, commits }.to_segment()?
+            UnsortedRows { layout, columns: read_columns(&mut bytes)?, ordinals, commits }.to_segment()?
         };
-        commit.into_iter().for_each(|commit| segment.stamp(commit));
+        commit.into_iter().for_each(|commit| segment.set_commit(commit));
         Ok(Arc::new(segment))
     }
 
     fn of_parts(mut bytes: &[u8]) -> Result<Self> {
-        let outline: Outline = bincode::deserialize_from(&mut bytes)?;
+        let outline: SegmentMeta = bincode::deserialize_from(&mut bytes)?;
         let parts = (0..outline.bytes.len()).map(|index| {
             let part: &[u8] = bincode::deserialize(bytes)?;
             bytes = &bytes[size_of::<u64>() + part.len()..];

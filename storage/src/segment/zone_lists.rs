@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 
-use super::{Filter, Found, OpenSegment, Reading, SegmentView};
+use super::{Filter, Matches, OpenSegment, SearchOptions, SegmentView};
 use crate::space::{CellRanges, Region};
 use crate::{Micros, Result};
 
@@ -17,12 +17,12 @@ const BYTES_A_ROW: usize = 16;
 const PERIODS: usize = 64;
 
 /// The addresses of the zone and of the view, and the least rows of a view's cell.
-type Name = (usize, usize, usize);
+type ZoneKey = (usize, usize, usize);
 
 #[derive(Debug)]
-struct List {
+struct ZoneMatches {
     /// Its rows are apart, in the order of their periods, with the period of each.
-    found: Found,
+    found: Matches,
     rows: Vec<u32>,
     periods: Vec<u8>,
     /// They keep the addresses in its name from being used again.
@@ -31,31 +31,32 @@ struct List {
 
 #[derive(Debug, Default)]
 pub(super) struct ZoneLists {
-    lists: HashMap<Name, Arc<List>>,
+    lists: HashMap<ZoneKey, Arc<ZoneMatches>>,
     pub bytes: usize,
 }
 
 impl OpenSegment {
     /// The same as [`Self::find`] among all rows.
-    pub(crate) fn find_in_zone(&self, filter: &Filter, zone: &Arc<Region>, reading: &Reading) -> Result<Found> {
+    pub(crate) fn find_in_zone(&self, filter: &Filter, zone: &Arc<Region>, reading: &SearchOptions) -> Result<Matches> {
         let find = |filter: &Filter| self.find(filter, 0..u32::MAX, Some(zone), reading);
         let has_only_times = filter.regions.is_empty() && filter.terms.is_empty() && filter.cells == CellRanges::all();
         if !has_only_times || self.is_small() || !self.is_in_memory() || self.has_unindexed_locations()? {
             return find(filter);
         }
-        let Reading { view, cell_rows, .. } = *reading;
+        let SearchOptions { view, cell_rows, .. } = *reading;
         let name = (Arc::as_ptr(zone).addr(), view.map_or(0, |view| Arc::as_ptr(view).addr()), cell_rows);
         let known = self.zone_lists.read().lists.get(&name).cloned();
         let (list, border_rows) = match known {
             Some(list) => (list, 0),
             None => {
                 let mut found = find(&Filter::new(CellRanges::all()))?;
-                let bytes = size_of::<(Name, List, Region)>()
+                let bytes = size_of::<(ZoneKey, ZoneMatches, Region)>()
                     + found.rows.len() * (size_of::<u32>() + size_of::<u8>())
                     + size_of_val(&found.cells[..]);
                 let (rows, periods) = self.by_period(std::mem::take(&mut found.rows))?;
                 let (border_rows, _owners) = (found.border_rows, (Arc::downgrade(zone), view.map(Arc::downgrade)));
-                let (list, mut kept) = (Arc::new(List { found, rows, periods, _owners }), self.zone_lists.write());
+                let (list, mut kept) =
+                    (Arc::new(ZoneMatches { found, rows, periods, _owners }), self.zone_lists.write());
                 if kept.bytes + bytes > BYTES_A_ROW * self.rows() {
                     *kept = ZoneLists::default();
                 }
@@ -77,7 +78,7 @@ impl OpenSegment {
         rows.extend_from_slice(&list.rows[inner.end..last.end.max(inner.end)]);
         self.keep_in_times(&mut rows, filter)?;
         rows.extend_from_slice(&list.rows[inner]);
-        Ok(Found { rows, border_rows, ..list.found.clone() })
+        Ok(Matches { rows, border_rows, ..list.found.clone() })
     }
 
     /// Gives the period of the span that a time is in, or the nearest.

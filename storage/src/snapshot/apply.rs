@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::{Change, Relation, Snapshot, Step};
 use crate::table::Edit;
-use crate::{Column, CommitNumber, Error, Micros, ObjectId, Result, Segment, Stream, StreamDefinition, Table, Uses};
+use crate::{
+    Column, CommitNumber, Error, LookupSources, Micros, ObjectId, Result, Segment, Stream, StreamDefinition, Table,
+};
 
 impl Snapshot {
     /// Makes it the start of a commit. If the clock has stepped back, no floor may hide the rows that are to come.
@@ -50,9 +52,11 @@ impl Snapshot {
     }
 
     fn apply_change(&mut self, change: &Change) -> Result<()> {
-        let (commit, is_draft) = (self.commit, self.is_draft);
-        let empty =
-            |definition: &Arc<StreamDefinition>| Stream { is_draft, ..Stream::new(definition.clone(), Micros::MIN) };
+        let (commit, is_draft) = (self.commit, self.is_uncommitted);
+        let empty = |definition: &Arc<StreamDefinition>| Stream {
+            is_uncommitted: is_draft,
+            ..Stream::new(definition.clone(), Micros::MIN)
+        };
         match change {
             Change::CreateStream(definition) => self.create(Relation::Stream(Arc::new(empty(definition))))?,
             Change::AlterStream { from, to } => {
@@ -145,7 +149,7 @@ impl Snapshot {
             }
             Change::DropUser { name } => _ = Arc::make_mut(&mut self.users).remove(name),
             Change::SetClock(time) => self.time = self.time.max(*time),
-            Change::Shed { name, id, rows } => {
+            Change::DeleteArrivals { name, id, rows } => {
                 let stream = self.stream_mut(name, *id)?;
                 stream.delete(|segment| rows.remainder(segment))?;
                 stream.rewritten = commit;
@@ -170,7 +174,7 @@ impl Snapshot {
                     return Err(Error::Conflict(name.clone()));
                 }
             }
-            Change::Cut { name, id, floor, rewritten } => {
+            Change::HideBefore { name, id, floor, rewritten } => {
                 let stream = self.stream_mut(name, *id)?;
                 if stream.rewritten != *rewritten {
                     return Err(Error::Conflict(name.clone()));
@@ -203,7 +207,7 @@ impl Snapshot {
     }
 
     /// Refuses to drop what a generated column uses.
-    fn check_unused(&self, name: &str, is_user: impl Fn(&Uses) -> bool) -> Result<()> {
+    fn check_unused(&self, name: &str, is_user: impl Fn(&LookupSources) -> bool) -> Result<()> {
         for relation in self.relations.values() {
             if let Some(column) = relation.columns().iter().find(|column| column.uses().is_some_and(&is_user)) {
                 let (relation, column) = (relation.name().to_owned(), column.name.clone());

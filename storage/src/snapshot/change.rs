@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::extract::TopicModel;
 use crate::table::Edit;
 use crate::{
-    CommitNumber, Cutoff, Micros, ObjectId, QueryDefinition, Segment, Shed, StreamDefinition, Table, TableDefinition,
-    User,
+    ArrivalSet, CommitNumber, Cutoff, Micros, ObjectId, QueryDefinition, Segment, StreamDefinition, Table,
+    TableDefinition, User,
 };
 
 /// A change to the catalog or the clock. It is stored in the log as it is.
@@ -58,14 +58,14 @@ pub enum Change {
     /// Moves a manual clock forward.
     SetClock(Micros),
     /// Deletes a stream's oldest rows, for its `max_size`.
-    Shed {
+    DeleteArrivals {
         name: String,
         id: ObjectId,
-        rows: Shed,
+        rows: ArrivalSet,
     },
     /// Hides a stream's rows before a time for good, for its `max_size` in a cluster. Conflicts unless that is still
     /// the commit that has last rewritten it.
-    Cut {
+    HideBefore {
         name: String,
         id: ObjectId,
         floor: Micros,

@@ -3,7 +3,7 @@
 mod apply;
 mod change;
 mod commit;
-mod unsealed;
+mod row_buffer;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,9 +13,9 @@ use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 pub use self::change::Change;
 pub(crate) use self::change::{Step, without_rows};
 pub use self::commit::Commit;
-pub(crate) use self::unsealed::{FEW_BYTES, Unsealed};
+pub(crate) use self::row_buffer::{FEW_BYTES, RowBuffer};
 use crate::extract::TopicModel;
-use crate::{Column, CommitNumber, Micros, ObjectId, QueryDefinition, Stream, Table, User, Uses};
+use crate::{Column, CommitNumber, LookupSources, Micros, ObjectId, QueryDefinition, Stream, Table, User};
 
 /// Whatever a query can name after FROM.
 #[derive(Debug, Clone)]
@@ -79,7 +79,7 @@ pub struct Snapshot {
     pub(crate) models: Arc<BTreeMap<String, Arc<TopicModel>>>,
     pub(crate) users: Arc<BTreeMap<String, User>>,
     /// Whether it has the steps of an open transaction.
-    pub(crate) is_draft: bool,
+    pub(crate) is_uncommitted: bool,
 }
 
 impl Snapshot {
@@ -159,7 +159,7 @@ impl Snapshot {
     }
 
     /// A database of only what an expression uses, which it can keep without holding on to any stream.
-    pub fn only(&self, uses: &Uses) -> Self {
+    pub fn only(&self, uses: &LookupSources) -> Self {
         let tables = uses.tables.iter().filter_map(|read| self.relations.get_key_value(read.name.as_str()));
         let models = uses.models.iter().filter_map(|name| self.models.get_key_value(name));
         Self {

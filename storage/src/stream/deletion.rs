@@ -15,14 +15,14 @@ const KEPT_CUTOFFS: usize = 16;
 
 /// Some rows, by their arrivals.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Shed {
+pub struct ArrivalSet {
     /// The latest event time among the rows.
     pub latest: Micros,
     /// Ascending, and with no row of the stream between the ends of one that is not in it.
     runs: Vec<RangeInclusive<Arrival>>,
 }
 
-impl Shed {
+impl ArrivalSet {
     pub(crate) fn of(segments: &[Arc<Segment>]) -> Result<Self> {
         let mut arrivals = Vec::new();
         for segment in segments {

@@ -8,8 +8,8 @@ pub mod size_limit;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-pub use self::deletion::{Cutoff, Shed};
-pub use self::remote::Elsewhere;
+pub use self::deletion::{ArrivalSet, Cutoff};
+pub use self::remote::RemoteStream;
 use crate::view::{Advisor, StreamViews, ViewReport};
 use crate::{CommitNumber, Filter, Micros, Segment, Slot, StreamDefinition};
 
@@ -31,9 +31,9 @@ pub struct Stream {
     pub(crate) head_bytes: usize,
     pub(crate) advisor: Arc<Advisor>,
     /// Whether the open transaction that looks at it has created or emptied it.
-    pub is_draft: bool,
+    pub is_uncommitted: bool,
     /// If it is a copy: the time from which it has every row, and who has the others.
-    pub(crate) copy: Option<(Micros, Arc<dyn Elsewhere>)>,
+    pub(crate) copy: Option<(Micros, Arc<dyn RemoteStream>)>,
 }
 
 impl Stream {
@@ -49,7 +49,7 @@ impl Stream {
             bytes: 0,
             head_bytes: 0,
             advisor: Arc::default(),
-            is_draft: false,
+            is_uncommitted: false,
             copy: None,
         }
     }

@@ -8,7 +8,7 @@ use arrow::array::UInt32Array;
 use arrow::row::{RowConverter, SortField};
 use foldhash::HashMap;
 
-use crate::aggregate::{Key, Watch};
+use crate::aggregate::{GroupKey, MemoryWatcher};
 use crate::{Arrival, Filter, Micros, Result, Segment, Stream};
 
 /// A row's rank, and then its segment's position and its own.
@@ -25,13 +25,14 @@ impl Stream {
         filter: &Filter,
         partition: &[usize],
         count: usize,
-        watch: Watch,
+        watch: MemoryWatcher,
     ) -> Result<Vec<(Arc<Segment>, Vec<u32>)>> {
-        let mut segments = match self.elsewhere(filter) {
+        let mut segments = match self.remote_for(filter) {
             Some(elsewhere) => elsewhere.rows(filter, Some((partition, count)))?,
             None => self.segments_for(filter),
         };
-        let (keys, columns) = (Vec::from_iter(partition.iter().copied().map(Key::Column)), &self.definition.columns);
+        let (keys, columns) =
+            (Vec::from_iter(partition.iter().copied().map(GroupKey::Column)), &self.definition.columns);
         segments.sort_by_key(|segment| Reverse(*segment.span().end()));
         let converter = RowConverter::new(keys.iter().map(|key| SortField::new(key.data_type(columns))).collect())?;
         let mut partitions: HashMap<Box<[u8]>, BinaryHeap<Ranked>> = HashMap::default();

@@ -8,7 +8,7 @@ use crate::aggregate::{Aggregation, Groups};
 use crate::{CommitNumber, Filter, Micros, Result, Segment};
 
 /// The nodes that have all of a stream's rows as of one commit.
-pub trait Elsewhere: Debug + Send + Sync {
+pub trait RemoteStream: Debug + Send + Sync {
     /// The groups of each node.
     fn aggregate(&self, aggregation: &Aggregation) -> Result<Vec<Groups>>;
 
@@ -26,7 +26,7 @@ impl Stream {
     }
 
     /// Declares its rows a copy of those from some time on, or of none if that is `MAX`.
-    pub fn backed_by(self, from: Micros, elsewhere: Arc<dyn Elsewhere>) -> Self {
+    pub fn backed_by(self, from: Micros, elsewhere: Arc<dyn RemoteStream>) -> Self {
         Self { copy: Some((from, elsewhere)), ..self }
     }
 
@@ -35,7 +35,7 @@ impl Stream {
     }
 
     /// Who has the rows that match a filter, unless all of them are here.
-    pub fn elsewhere(&self, filter: &Filter) -> Option<&dyn Elsewhere> {
+    pub fn remote_for(&self, filter: &Filter) -> Option<&dyn RemoteStream> {
         let (_, elsewhere) =
             self.copy.as_ref().filter(|(from, _)| *from == Micros::MAX || filter.times.start() < from)?;
         Some(&**elsewhere)

@@ -22,7 +22,7 @@ const BYTES_PER_ROW: f64 = 1.5;
 const MIN_STREAM_BUDGET: usize = 1 << 20;
 
 #[derive(Debug, Default)]
-struct Demand {
+struct ViewDemand {
     /// The rows saved since the last review, and the decayed sum of those before it.
     fresh_rows: u64,
     benefit: f64,
@@ -36,7 +36,7 @@ struct Demand {
 
 /// What the queries of one stream have asked for.
 #[derive(Debug, Default)]
-pub(crate) struct Advisor(Mutex<HashMap<Arc<ViewDefinition>, Demand>>);
+pub(crate) struct Advisor(Mutex<HashMap<Arc<ViewDefinition>, ViewDemand>>);
 
 #[derive(Debug)]
 pub struct ViewReport {
@@ -58,7 +58,7 @@ impl Advisor {
     /// A query has read some rows for want of a view.
     pub fn missed(&self, definition: Arc<ViewDefinition>, rows: usize) {
         let mut demands = self.0.lock();
-        let is_coming = |(other, demand): (&Arc<ViewDefinition>, &Demand)| {
+        let is_coming = |(other, demand): (&Arc<ViewDefinition>, &ViewDemand)| {
             demand.is_chosen && other.has_all_of(&definition) && other.is_as_fine_as(&definition)
         };
         if demands.iter().any(is_coming) {
@@ -76,8 +76,12 @@ impl Advisor {
 
     /// Takes up a view that was chosen before a restart.
     pub fn restore(&self, definition: Arc<ViewDefinition>) {
-        let demand =
-            Demand { fresh_rows: MIN_BENEFIT as u64, queries: MIN_QUERIES, is_chosen: true, ..Demand::default() };
+        let demand = ViewDemand {
+            fresh_rows: MIN_BENEFIT as u64,
+            queries: MIN_QUERIES,
+            is_chosen: true,
+            ..ViewDemand::default()
+        };
         self.0.lock().entry(definition).or_insert(demand);
     }
 

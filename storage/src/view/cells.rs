@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ViewDefinition;
 use super::sparse::Sparse;
-use crate::aggregate::{Grouped, Key, Measure, States, TimeCut, group};
+use crate::aggregate::{GroupKey, GroupedRows, Measure, StateColumn, TimeBucketing, group};
 use crate::segment::{Node, SegmentView, prefetch};
 use crate::{Column, Micros, OpenSegment, Result, Segment};
 
@@ -24,7 +24,7 @@ pub(crate) struct CellView {
     /// The group of each entry.
     pub groups: Vec<u32>,
     /// For each measure, the state of each entry.
-    states: Vec<States>,
+    states: Vec<StateColumn>,
     entries: Sparse<Range<u32>>,
     /// The rows near a time bound, which are in no entry.
     pub listed: Vec<u32>,
@@ -34,8 +34,8 @@ pub(crate) struct CellView {
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Grain(Micros);
 
-impl TimeCut for Grain {
-    fn cut(&self, time: Micros) -> (i64, Micros) {
+impl TimeBucketing for Grain {
+    fn bucket(&self, time: Micros) -> (i64, Micros) {
         let start = time - time.rem_euclid(self.0);
         (start, start + self.0)
     }
@@ -55,10 +55,10 @@ impl CellView {
             (rows, listed) = kept_rows.partition(|row| summed.contains(&times[*row as usize]));
         }
         let rows = UInt32Array::from(rows);
-        let grain = definition.grain.map(|grain| Key::Time(Arc::new(Grain(grain))));
-        let keys: Vec<_> = definition.columns.iter().copied().map(Key::Column).chain(grain).collect();
+        let grain = definition.grain.map(|grain| GroupKey::Time(Arc::new(Grain(grain))));
+        let keys: Vec<_> = definition.columns.iter().copied().map(GroupKey::Column).chain(grain).collect();
         let grouping = group(segment, &rows, &keys, columns)?;
-        let mut builder = Builder {
+        let mut builder = ViewBuilder {
             definition: &definition,
             segment,
             nodes: &segment.quadtree()?.nodes,
@@ -69,20 +69,20 @@ impl CellView {
             entry_groups: Vec::new(),
             entries: Vec::new(),
         };
-        builder.states = builder.fold(&Grouped { rows: &[], groups: &[], sizes: &[] })?;
+        builder.states = builder.fold(&GroupedRows { rows: &[], groups: &[], sizes: &[] })?;
         if !builder.nodes.is_empty() && grouping.sizes.len() * ROWS_PER_ENTRY <= rows.len() {
-            builder.add(0, 0..rows.len(), &mut Below::default())?;
+            builder.add(0, 0..rows.len(), &mut ChildEntries::default())?;
         }
-        let Builder { mut states, mut entry_groups, entries, .. } = builder;
+        let ViewBuilder { mut states, mut entry_groups, entries, .. } = builder;
         let (representatives, listed) =
             if entries.is_empty() { Default::default() } else { (grouping.first_rows, listed.to_vec()) };
-        states.iter_mut().for_each(States::shrink);
+        states.iter_mut().for_each(StateColumn::shrink);
         entry_groups.shrink_to_fit();
         let entries = Sparse::new(entries);
         let bytes = size_of::<Self>()
             + 4 * (representatives.len() + entry_groups.len() + listed.len())
             + entries.bytes()
-            + states.iter().map(States::bytes).sum::<usize>();
+            + states.iter().map(StateColumn::bytes).sum::<usize>();
         Ok(Self { definition, representatives, groups: entry_groups, states, entries, listed, bytes })
     }
 
@@ -99,7 +99,7 @@ impl CellView {
         segment.views().write().retain(|view| is_kept(view.as_ref()));
     }
 
-    pub fn states(&self, measure: Measure) -> Option<&States> {
+    pub fn states(&self, measure: Measure) -> Option<&StateColumn> {
         Some(&self.states[self.definition.measures.iter().position(|kept| *kept == measure)?])
     }
 }
@@ -124,14 +124,14 @@ impl SegmentView for CellView {
 
 /// What some nodes hold: entries where they have any, and rows elsewhere.
 #[derive(Default)]
-struct Below {
+struct ChildEntries {
     entries: Vec<Range<u32>>,
     /// Positions among the view's rows.
     rows: Vec<Range<usize>>,
 }
 
 /// Builds from the leaves up, so that a row is read once and a node merges its children's entries.
-struct Builder<'a> {
+struct ViewBuilder<'a> {
     definition: &'a ViewDefinition,
     segment: &'a OpenSegment,
     nodes: &'a [Node],
@@ -140,24 +140,24 @@ struct Builder<'a> {
     groups: &'a [u32],
     /// Each group's place among those of the node at hand.
     entry_of: Vec<u32>,
-    states: Vec<States>,
+    states: Vec<StateColumn>,
     entry_groups: Vec<u32>,
     entries: Vec<(usize, Range<u32>)>,
 }
 
-impl Builder<'_> {
-    fn fold(&self, rows: &Grouped) -> Result<Vec<States>> {
-        self.definition.measures.iter().map(|measure| States::of(*measure, self.segment, rows)).collect()
+impl ViewBuilder<'_> {
+    fn fold(&self, rows: &GroupedRows) -> Result<Vec<StateColumn>> {
+        self.definition.measures.iter().map(|measure| StateColumn::of(*measure, self.segment, rows)).collect()
     }
 
     /// Gives a node and those below it their entries. Its rows are among some positions.
-    fn add(&mut self, node: usize, among: Range<usize>, parent: &mut Below) -> Result<()> {
+    fn add(&mut self, node: usize, among: Range<usize>, parent: &mut ChildEntries) -> Result<()> {
         let (bounds, candidates) = (self.nodes[node].rows(), &self.rows[among.clone()]);
         let position = |bound: u32| match self.rows.len() == self.segment.rows() {
             true => bound as usize,
             false => among.start + candidates.partition_point(|row| *row < bound),
         };
-        let (own, mut below) = (position(bounds.start)..position(bounds.end), Below::default());
+        let (own, mut below) = (position(bounds.start)..position(bounds.end), ChildEntries::default());
         if own.len() < self.definition.cell_rows() {
             parent.rows.push(own);
             return Ok(());
@@ -178,7 +178,7 @@ impl Builder<'_> {
     }
 
     /// Makes the entries of a node of `count` rows, unless they would be too many.
-    fn merge(&mut self, below: &Below, count: usize) -> Result<Option<Range<u32>>> {
+    fn merge(&mut self, below: &ChildEntries, count: usize) -> Result<Option<Range<u32>>> {
         let mut present = Vec::new();
         let mut renumber = |group: &u32| {
             let entry = &mut self.entry_of[*group as usize];
@@ -198,7 +198,7 @@ impl Builder<'_> {
         if present.len() * ROWS_PER_ENTRY <= count {
             let mut sizes = vec![0; present.len()];
             groups.iter().for_each(|group| sizes[*group as usize] += 1);
-            folded = self.fold(&Grouped { rows: &rows, groups: &groups, sizes: &sizes })?;
+            folded = self.fold(&GroupedRows { rows: &rows, groups: &groups, sizes: &sizes })?;
             for ((states, all), measure) in folded.iter_mut().zip(&self.states).zip(&self.definition.measures) {
                 states.absorb(all, &below.entries, |entry| {
                     Some(self.entry_of[self.entry_groups[entry] as usize] as usize)

@@ -17,7 +17,7 @@ pub use self::advisor::ViewReport;
 pub(crate) use self::advisor::{Advisor, StreamViews, choose};
 pub(crate) use self::cells::CellView;
 use self::trim::Trim;
-use crate::aggregate::{Aggregation, Key, Measure, TimeCut};
+use crate::aggregate::{Aggregation, GroupKey, Measure, TimeBucketing};
 use crate::{Micros, Segment, StreamDefinition};
 
 const MINUTE: Micros = 60_000_000;
@@ -47,11 +47,11 @@ impl ViewDefinition {
         let (mut columns, mut grain) = (Vec::new(), None);
         for key in &aggregation.keys {
             match key {
-                Key::Column(column) => columns.push(*column),
-                Key::Time(cut) => {
-                    let first = cut.cut(latest).1;
+                GroupKey::Column(column) => columns.push(*column),
+                GroupKey::Time(cut) => {
+                    let first = cut.bucket(latest).1;
                     let fitting =
-                        GRAINS.into_iter().find(|grain| first % grain == 0 && cut.cut(first).1 % grain == 0)?;
+                        GRAINS.into_iter().find(|grain| first % grain == 0 && cut.bucket(first).1 % grain == 0)?;
                     grain = Some(grain.map_or(fitting, |other: Micros| other.min(fitting)));
                 }
             }
@@ -114,16 +114,16 @@ impl ViewDefinition {
     /// Whether none of its groups is cut by an aggregation's bounds or keys within a span of time.
     pub fn fits_times(&self, aggregation: &Aggregation, span: &RangeInclusive<Micros>) -> bool {
         let (times, earliest, latest) = (&aggregation.filter.times, *span.start(), *span.end());
-        let ends_are_aligned = |cut: &dyn TimeCut| {
-            let ends = std::iter::successors(Some(earliest), |time| Some(cut.cut(*time).1)).skip(1);
+        let ends_are_aligned = |cut: &dyn TimeBucketing| {
+            let ends = std::iter::successors(Some(earliest), |time| Some(cut.bucket(*time).1)).skip(1);
             let ends = ends.take_while(|end| *end <= latest);
             ends.enumerate().all(|(count, end)| count < crate::aggregate::MAX_STRETCHES && self.is_aligned(end))
         };
         let mut ends = self.trim.fits(times).into_iter().zip(self.keeps_groups_whole(times, span));
         ends.all(|(trimmed, whole)| trimmed.unwrap_or(whole))
             && aggregation.keys.iter().all(|key| match key {
-                Key::Column(_) => true,
-                Key::Time(cut) => ends_are_aligned(cut.as_ref()),
+                GroupKey::Column(_) => true,
+                GroupKey::Time(cut) => ends_are_aligned(cut.as_ref()),
             })
     }
 

@@ -34,7 +34,7 @@ fn create(database: &Database) -> Result<CommitNumber> {
         id: transaction.new_id(),
         name: "s".into(),
         columns: vec![Column::new("id", Type::Int8), Column::new("time", Type::Timestamptz)],
-        layout: Layout { time: 1, location: None, keywords: None },
+        indexed: IndexedColumns { time: 1, location: None, keywords: None },
         stop_words: StopWords::english(),
         retention: None,
         max_size: None,
@@ -77,7 +77,7 @@ pub fn live(root: &Path, sizes: &[i64], promises: &Mutex<Promises>) -> Result<()
         promised().has_stream = true;
     }
     let stream = database.snapshot().streams().next().unwrap().definition.clone();
-    let mut series = Series::open(&root.join("data/raft"), |_, _| Ok(())).ok();
+    let mut series = RecordLog::open(&root.join("data/raft"), |_, _| Ok(())).ok();
     for size in sizes.iter().copied() {
         if size == 0 {
             _ = database.checkpoint();
@@ -107,7 +107,7 @@ pub fn check(root: &Path, promises: &Promises, case: &str) -> Result<()> {
         let column = segment.open().read(0, &Type::Int8.arrow(), &(0..segment.rows() as u32).collect())?;
         ids.extend(column.as_primitive::<Int64Type>().values().iter().copied());
     }
-    Series::open(&root.join("data/raft"), |number, bytes| {
+    RecordLog::open(&root.join("data/raft"), |number, bytes| {
         assert_eq!(bytes, [number as u8; 700], "{case}");
         record = number;
         Ok(())

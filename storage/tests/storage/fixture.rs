@@ -106,7 +106,7 @@ pub fn create_stream(database: &Database) {
         id: transaction.new_id(),
         name: "s".into(),
         columns: columns.map(|(name, data_type)| Column::new(name, data_type)).collect(),
-        layout: Layout { time: 1, location: Some(2), keywords: Some(3) },
+        indexed: IndexedColumns { time: 1, location: Some(2), keywords: Some(3) },
         stop_words: StopWords::english(),
         retention: None,
         max_size: None,

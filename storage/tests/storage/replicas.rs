@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rand::prelude::*;
 use stardb_storage::space::{CellRanges, FIRST_BUCKET, Rect, cell_bounds, point_key};
-use stardb_storage::{CommitNumber, Database, Error, Filter, PieceId, Segment, Steps, Stream};
+use stardb_storage::{CommitNumber, Database, EncodedSteps, Error, Filter, PieceId, Segment, Stream};
 
 use crate::fixture::{self, appending, create_stream, ids, open, stream};
 
@@ -47,7 +47,7 @@ fn a_replica_has_the_rows_of_its_cells_through_restarts_and_moves() {
         for (transaction, size) in (0..).zip([1, 40, 9000, 3, 700, 20_000, 12]) {
             let rows = fixture::rows(&mut random, count, size);
             count += size;
-            let draft = appending(&whole, &rows).into_draft().unwrap();
+            let draft = appending(&whole, &rows).prepare().unwrap();
             let piece = sent(draft.rows.iter().map(|(_, segment)| segment), &held);
             let id = PieceId { node: 1, generation: 0, transaction, round: 0 };
             replica.stage(id, piece.into_iter().map(|segment| (draft.rows[0].0, segment)).collect()).unwrap();
@@ -57,7 +57,7 @@ fn a_replica_has_the_rows_of_its_cells_through_restarts_and_moves() {
                 replica = open(Some(folder.path())).unwrap();
                 assert_eq!(replica.take_cluster_state().unwrap(), b"state");
             }
-            replica.apply(0, &Steps::default(), &[id]).unwrap().unwrap();
+            replica.apply(0, &EncodedSteps::default(), &[id]).unwrap().unwrap();
             let commit = fixture::commit(appending(&whole, &rows));
             earlier.push((commit, stream(&whole)));
             [&whole, &replica].into_iter().for_each(|database| database.checkpoint().unwrap());
@@ -66,7 +66,7 @@ fn a_replica_has_the_rows_of_its_cells_through_restarts_and_moves() {
             let next = random_cells(&mut random);
             let gained = next.without(&held);
             let copied = sent(stream(&whole).segments(), &gained);
-            copied.iter().for_each(|segment| replica.take_in(segment).unwrap());
+            copied.iter().for_each(|segment| replica.index_and_write(segment).unwrap());
             assert!(replica.replace_cells(&stream(&replica), &gained, commit, &copied).unwrap());
             held = next;
             random.random_bool(0.3).then(|| replica.forget_cells(&stream(&replica), &held.complement()).unwrap());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::AsArray;
 use geo::Geometry;
 use rand::prelude::*;
-use stardb_storage::aggregate::{Aggregation, Key, Measure, Partial, Sum, Zone};
+use stardb_storage::aggregate::{Aggregation, GroupKey, Measure, PartialState, Sum, Zone};
 use stardb_storage::space::{CellRanges, Predicate, Region, on_globe};
 use stardb_storage::text::distinct_terms;
 use stardb_storage::{Filter, Stream, kernel};
@@ -16,7 +16,7 @@ use crate::fixture::*;
 pub fn check_aggregates(stream: &Stream, filter: &Filter, rows: &[&Row]) {
     let measures = vec![Measure::Rows, Measure::Sum(5), Measure::Max(5), Measure::Min(0), Measure::Terms];
     let aggregation =
-        Aggregation { filter: filter.clone(), zones: None, keys: vec![Key::Column(4)], measures, use_views: true };
+        Aggregation { filter: filter.clone(), zones: None, keys: vec![GroupKey::Column(4)], measures, use_views: true };
     let groups = kernel::run(&aggregation, stream, &|_| Ok(())).unwrap();
     let mut expected: BTreeMap<_, Vec<&Row>> = BTreeMap::new();
     rows.iter().for_each(|row| expected.entry(row.topic).or_default().push(row));
@@ -24,11 +24,11 @@ pub fn check_aggregates(stream: &Stream, filter: &Filter, rows: &[&Row]) {
     for (topic, states) in groups.keys[0].as_string::<i32>().iter().zip(&groups.states) {
         let rows = &expected[&topic];
         let [
-            Partial::Count(count),
-            Partial::FloatSum(Sum { sum, count: fares }),
-            Partial::Extreme(top),
-            Partial::Extreme(first),
-            Partial::Terms(terms),
+            PartialState::Count(count),
+            PartialState::FloatSum(Sum { sum, count: fares }),
+            PartialState::Extreme(top),
+            PartialState::Extreme(first),
+            PartialState::Terms(terms),
         ] = &states[..]
         else {
             panic!("{states:?}");
@@ -70,7 +70,8 @@ fn zones_that_are_asked_about_again_match_a_plain_loop() {
         let (zones, measures) = (Some(zones.to_vec()), vec![Measure::Rows]);
         let aggregation = Aggregation { filter, zones, keys: Vec::new(), measures, use_views: true };
         let groups = kernel::run(&aggregation, &stream(&database), &|_| Ok(())).unwrap();
-        let counts = groups.states.iter().map(|states| if let Partial::Count(count) = states[0] { count } else { 0 });
+        let counts =
+            groups.states.iter().map(|states| if let PartialState::Count(count) = states[0] { count } else { 0 });
         assert_eq!(groups.labels.iter().copied().zip(counts).collect::<BTreeMap<_, _>>(), expected);
         remembered += usize::from(kernel::usage(&aggregation, &stream(&database)).unwrap().border_rows == 0);
     }

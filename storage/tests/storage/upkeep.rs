@@ -5,7 +5,7 @@ use std::fs;
 use std::sync::Arc;
 
 use rand::prelude::*;
-use stardb_storage::aggregate::{Aggregation, Key, Measure, TimeCut, Zone};
+use stardb_storage::aggregate::{Aggregation, GroupKey, Measure, TimeBucketing, Zone};
 use stardb_storage::space::{CellRanges, Predicate, Region};
 use stardb_storage::{Database, Filter, kernel};
 
@@ -29,7 +29,7 @@ fn fill_hour(database: &Database, random: &mut StdRng, all: &mut Vec<Row>, hour:
     all.extend(batch);
 }
 
-fn count_by(keys: Vec<Key>) -> Aggregation {
+fn count_by(keys: Vec<GroupKey>) -> Aggregation {
     Aggregation {
         filter: Filter::new(CellRanges::all()),
         zones: None,
@@ -53,7 +53,7 @@ fn views_are_built_used_kept_over_a_restart_and_dropped_when_cold() {
     database.checkpoint().unwrap();
     let rows_read = |database: &Database| kernel::usage(&count_by(vec![]), &stream(database)).unwrap().rows;
     assert!(rows_read(&database) < all.len() / 10);
-    assert_eq!(kernel::usage(&count_by(vec![Key::Column(0)]), &stream(&database)).unwrap().rows, all.len());
+    assert_eq!(kernel::usage(&count_by(vec![GroupKey::Column(0)]), &stream(&database)).unwrap().rows, all.len());
     check(&database, &mut random, &all);
 
     drop(database);
@@ -74,8 +74,8 @@ fn views_are_built_used_kept_over_a_restart_and_dropped_when_cold() {
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Quarter;
 
-impl TimeCut for Quarter {
-    fn cut(&self, time: i64) -> (i64, i64) {
+impl TimeBucketing for Quarter {
+    fn bucket(&self, time: i64) -> (i64, i64) {
         (time / (HOUR / 4), (time / (HOUR / 4) + 1) * (HOUR / 4))
     }
 }
@@ -98,7 +98,8 @@ fn a_segment_that_sliding_bounds_cut_gets_a_view_of_what_is_between_them() {
     let region = |random: &mut StdRng| Arc::new(Region::new(&encode(&polygon(random)), Predicate::Covers).unwrap());
     let (zones, mut served) = ((0..2).map(|label| Zone { region: region(&mut random), label }).collect::<Vec<_>>(), 0);
     for round in 0..12 {
-        let mut asked = count_by(vec![if round % 2 == 0 { Key::Column(4) } else { Key::Time(Arc::new(Quarter)) }]);
+        let mut asked =
+            count_by(vec![if round % 2 == 0 { GroupKey::Column(4) } else { GroupKey::Time(Arc::new(Quarter)) }]);
         asked.measures.extend([Measure::Sum(5), Measure::Min(0)]);
         asked.filter.terms.extend((round % 4 == 2).then(|| "rain".to_owned()));
         let (lower, upper) = (random.random_range(1..10) * 128 * SECOND, random.random_range(18..28) * 128 * SECOND);
@@ -131,7 +132,7 @@ fn a_damaged_snapshot_of_the_views_changes_no_answer() {
     let database = open(Some(folder.path())).unwrap();
     create_stream(&database);
     fill_hour(&database, &mut random, &mut all, 0, 10_000);
-    (0..3).for_each(|_| drop(kernel::run(&count_by(vec![Key::Column(4)]), &stream(&database), &|_| Ok(()))));
+    (0..3).for_each(|_| drop(kernel::run(&count_by(vec![GroupKey::Column(4)]), &stream(&database), &|_| Ok(()))));
     database.checkpoint().unwrap();
     drop(database);
     for (file, stride) in [("db", 700), ("db", 1), ("conf", 1)] {

@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use stardb_storage::{Error, Series, read_segment_file};
+use stardb_storage::{Error, RecordLog, read_segment_file};
 use tempfile::TempDir;
 
 use crate::node::Scratch;
@@ -59,14 +59,14 @@ impl Original {
 /// A log gives its first records unchanged, or an error with its name.
 pub fn log(input: &[u8]) {
     thread_local!(static LOG: Original = Original::new(|folder| {
-        let mut series = Series::open(folder, |_, _| Ok(())).expect("a log opens");
+        let mut series = RecordLog::open(folder, |_, _| Ok(())).expect("a log opens");
         (1..=RECORDS).for_each(|number| series.append(&[vec![number; 20]]).expect("a record is added"));
         folder.to_owned()
     }));
     LOG.with(|log| {
         log.damage(input);
         let mut expected = 1..=RECORDS;
-        let outcome = Series::open(log.path.parent().expect("it has a folder"), |number, bytes| {
+        let outcome = RecordLog::open(log.path.parent().expect("it has a folder"), |number, bytes| {
             assert_eq!((Some(number as u8), bytes), (expected.next(), &[number as u8; 20][..]));
             Ok(())
         });

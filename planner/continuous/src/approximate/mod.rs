@@ -6,7 +6,7 @@
 
 mod hoeffding;
 
-mod schedule;
+pub(crate) mod schedule;
 
 use foldhash::HashMap;
 use stardb_functions::accuracy::{Accuracy, Method, UNBOUNDED};
@@ -16,12 +16,12 @@ pub(super) use self::schedule::{Schedule, Stratum, Weights};
 
 /// An [`Accuracy`] whose rows are not known yet.
 #[derive(Debug, Clone)]
-pub(crate) struct Doubt {
+pub(crate) struct ErrorBound {
     pub accuracy: Accuracy,
     pub by_group: HashMap<i64, f64>,
 }
 
-impl Doubt {
+impl ErrorBound {
     pub fn of(method: Method, error: f64) -> Self {
         let (error, methods) = (error.min(UNBOUNDED), [method].into());
         let accuracy =

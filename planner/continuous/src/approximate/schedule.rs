@@ -10,9 +10,10 @@ use foldhash::HashMap;
 use stardb_storage::{CommitNumber, Micros};
 
 use super::Population;
-use crate::operators::sampler::MAX_WEIGHT;
 use crate::profile::Moments;
 
+/// The most rows that one sampled row stands for.
+pub(crate) const MAX_WEIGHT: u32 = 1 << 16;
 /// The rows of an epoch are all read for each share that is made up for.
 const EPOCH_ROWS: usize = 1 << 20;
 /// An epoch lasts this many rows for each that there is already, which keeps them few.

@@ -12,11 +12,11 @@ use stardb_query::results::Message;
 use stardb_storage::{BackpressurePermit, Commit, CommitNumber, Journal, Micros, ObjectId, QueryDefinition, Snapshot};
 use stardb_types::{Error, Result};
 
-use super::standing::{Body, Standing};
-use super::{Engine, Job, Needs};
-use crate::approximate::Doubt;
+use super::running::{Body, RunningQuery};
+use super::{Engine, NeededStreams, RefreshJob};
+use crate::approximate::ErrorBound;
 use crate::program::sink::Content;
-use crate::progress::{Entry, Page};
+use crate::progress::{ProgressRecord, QueryProgress};
 use crate::{Program, payload};
 
 /// How many values of an Rstream's `seq` one page reserves.
@@ -31,19 +31,19 @@ pub trait Host: Send + Sync {
     fn now(&self) -> Micros;
 
     fn has_manual_clock(&self) -> bool;
-    fn is_heard(&self, channel: &str) -> bool;
-    fn for_each_heard(&self, visit: &mut dyn FnMut(&str));
+    fn has_listeners(&self, channel: &str) -> bool;
+    fn for_each_channel(&self, visit: &mut dyn FnMut(&str));
     /// The message of a named query is for listeners on all nodes.
     fn send(&self, query: &Arc<QueryDefinition>, message: &Arc<Message>, is_named: bool);
     /// The present snapshot with the rows that are needed, if it may have lacked some.
-    fn supply(&self, add_needs: &dyn Fn(&mut Needs)) -> Result<Option<Arc<Snapshot>>>;
+    fn supply(&self, add_needs: &dyn Fn(&mut NeededStreams)) -> Result<Option<Arc<Snapshot>>>;
     /// The plan of a query that has just been committed, if its creator has left it.
     fn prepared(&self, query: ObjectId) -> Option<Arc<Program>>;
     /// Runs a job, and then passes its outcome to [`Engine::finish`].
-    fn start(&self, job: Job);
+    fn start(&self, job: RefreshJob);
 
     /// Holds back the writers for a commit that a lane has yet to follow, unless the pages do that.
-    fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<BackpressurePermit>;
+    fn hold_back(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<BackpressurePermit>;
 
     /// Says that the engine is late for the queries of certain relations, or of none in particular.
     fn blame(&self, relations: &[ObjectId]);
@@ -56,19 +56,19 @@ pub trait Host: Send + Sync {
 }
 
 /// Where the pages go: a node's own journal, or a cluster's log.
-pub trait Book: Send {
+pub trait ProgressLog: Send {
     /// Whether the next page should be a whole one.
     fn is_long(&self) -> bool;
     /// No message that follows is heard before the page is durable.
-    fn write(&mut self, page: Page, is_whole: bool) -> Result<()>;
+    fn write(&mut self, page: ProgressRecord, is_whole: bool) -> Result<()>;
 }
 
-impl Book for Journal {
+impl ProgressLog for Journal {
     fn is_long(&self) -> bool {
         Journal::is_long(self)
     }
 
-    fn write(&mut self, page: Page, is_whole: bool) -> Result<()> {
+    fn write(&mut self, page: ProgressRecord, is_whole: bool) -> Result<()> {
         let record = page.encode()?;
         Ok(if is_whole { self.replace(&record) } else { self.append(&record) }?)
     }
@@ -84,17 +84,17 @@ pub enum Audience {
     Pipe(Box<dyn FnMut(Result<Vec<RecordBatch>>) + Send>),
 }
 
-pub(super) struct Post {
+pub(super) struct Outbox {
     pub host: Arc<dyn Host>,
-    pub journal: Option<Box<dyn Book>>,
+    pub journal: Option<Box<dyn ProgressLog>>,
     /// Why the journal cannot be written, after which no named query runs.
     pub failure: Option<Error>,
     /// Each message, and whether its query is a named one.
-    outbox: Vec<(Arc<QueryDefinition>, Arc<Message>, bool)>,
-    outbox_bytes: usize,
-    outbox_since: Instant,
+    messages: Vec<(Arc<QueryDefinition>, Arc<Message>, bool)>,
+    bytes: usize,
+    waiting_since: Instant,
     /// What the lanes have for the next page.
-    pub carried: Page,
+    pub carried: ProgressRecord,
     /// The checkpoints that wait until every query has recorded a commit.
     pub flushes: Vec<(CommitNumber, mpsc::Sender<()>)>,
     /// The queries that may have something for the journal, and whether that cannot wait.
@@ -105,17 +105,17 @@ pub(super) struct Post {
     reserved_seq: u64,
 }
 
-impl Post {
-    pub fn new(host: Arc<dyn Host>, journal: Option<Box<dyn Book>>, reserved_seq: u64) -> Self {
+impl Outbox {
+    pub fn new(host: Arc<dyn Host>, journal: Option<Box<dyn ProgressLog>>, reserved_seq: u64) -> Self {
         let (failure, outbox, touched) = Default::default();
         Self {
             host,
             journal,
             failure,
-            outbox,
-            outbox_bytes: 0,
-            outbox_since: Instant::now(),
-            carried: Page::default(),
+            messages: outbox,
+            bytes: 0,
+            waiting_since: Instant::now(),
+            carried: ProgressRecord::default(),
             flushes: Vec::new(),
             touched,
             is_urgent: false,
@@ -125,39 +125,39 @@ impl Post {
     }
 
     pub fn waiting(&self) -> usize {
-        self.outbox.len()
+        self.messages.len()
     }
 
     /// Takes back all but so many messages.
     pub fn take_back(&mut self, kept: usize) {
-        self.outbox.truncate(kept);
+        self.messages.truncate(kept);
     }
 
     pub fn has_waited_long(&self) -> bool {
-        !self.outbox.is_empty() && self.outbox_since.elapsed() >= OUTBOX_TIME
+        !self.messages.is_empty() && self.waiting_since.elapsed() >= OUTBOX_TIME
     }
 
     pub fn put(&mut self, query: Arc<QueryDefinition>, message: Arc<Message>, is_named: bool) {
-        if self.outbox.is_empty() {
-            self.outbox_since = Instant::now();
+        if self.messages.is_empty() {
+            self.waiting_since = Instant::now();
         }
-        self.outbox_bytes += message.bytes();
-        self.outbox.push((query, message, is_named));
+        self.bytes += message.bytes();
+        self.messages.push((query, message, is_named));
     }
 
     pub fn is_full(&self) -> bool {
-        self.outbox_bytes >= OUTBOX_BYTES
+        self.bytes >= OUTBOX_BYTES
     }
 
     /// Gives a query its next message.
-    pub fn say(&mut self, standing: &mut Standing, time: Micros, content: Content) {
+    pub fn emit(&mut self, standing: &mut RunningQuery, time: Micros, content: Content) {
         standing.seq += 1;
         standing.instant = time;
         self.repeat(standing, content);
     }
 
     /// Sends the message that has a query's present `seq`.
-    pub fn repeat(&mut self, standing: &mut Standing, content: Content) {
+    pub fn repeat(&mut self, standing: &mut RunningQuery, content: Content) {
         let (is_kept, definition) =
             (standing.is_named() && !standing.sends_results(), standing.program.definition.clone());
         if standing.is_named() && standing.sends_results() {
@@ -185,9 +185,9 @@ impl Post {
     }
 }
 
-impl Standing {
+impl RunningQuery {
     /// The message with the query's present `seq` and instant.
-    pub fn message(&mut self, answer: Result<Arc<stardb_query::results::Answer>>) -> Message {
+    pub fn message(&mut self, answer: Result<Arc<stardb_query::results::QueryResult>>) -> Message {
         let (definition, stamp) = (&self.program.definition, (self.seq, self.instant));
         let message = answer.and_then(|answer| {
             let is_latest = matches!(&self.latest, Some(Ok(latest)) if Arc::ptr_eq(latest, &answer));
@@ -211,7 +211,7 @@ impl Standing {
     }
 
     /// What the journal has yet to hear of it, or all that it must hold.
-    pub fn entry(&mut self, whole: bool) -> Option<Entry> {
+    pub fn entry(&mut self, whole: bool) -> Option<QueryProgress> {
         if !self.is_named() || self.sends_results() && self.published.is_none() && !self.program.has_now {
             return None;
         }
@@ -221,7 +221,7 @@ impl Standing {
             _ => (true, Vec::new()),
         };
         let unlogged = std::mem::take(&mut self.history.unlogged);
-        Some(Entry {
+        Some(QueryProgress {
             seq: self.seq,
             refreshed: self.refreshed,
             messages: if whole { self.history.messages.iter().cloned().collect() } else { unlogged },
@@ -234,23 +234,23 @@ impl Standing {
 
 impl Engine {
     /// Tells a query's sink how far its operators' result may be from the exact one.
-    pub(super) fn update_doubt(&mut self, standing: &mut Standing) -> Result<()> {
+    pub(super) fn update_error_bound(&mut self, standing: &mut RunningQuery) -> Result<()> {
         if let (Body::Operators(sink), Some(_)) = (&mut standing.body, standing.program.definition.limits.tolerance) {
             let shortened = standing.program.window.map(|window| {
-                let mut doubt = Doubt::of(Method::ShorterWindow, 0.0);
+                let mut doubt = ErrorBound::of(Method::ShorterWindow, 0.0);
                 doubt.accuracy.window = Some(window);
                 doubt
             });
             let own = self.graph(standing.program.period.is_some()).doubt(&sink.attachment)?;
-            sink.set_doubt(own.into_iter().chain(shortened).reduce(Doubt::then));
+            sink.set_doubt(own.into_iter().chain(shortened).reduce(ErrorBound::then));
         }
         Ok(())
     }
 
     /// Ends a sink's instant if asked, and gives its query the messages.
-    pub(super) fn drain_sink(&mut self, standing: &mut Standing, ends_instant: bool) -> Result<()> {
-        let is_heard = standing.sends_results() && standing.is_heard(&*self.post.host);
-        self.update_doubt(standing)?;
+    pub(super) fn drain_sink(&mut self, standing: &mut RunningQuery, ends_instant: bool) -> Result<()> {
+        let is_heard = standing.sends_results() && standing.is_heard(&*self.outbox.host);
+        self.update_error_bound(standing)?;
         let Body::Operators(sink) = &mut standing.body else { return Ok(()) };
         if ends_instant {
             sink.is_heard = is_heard;
@@ -260,71 +260,71 @@ impl Engine {
         if std::mem::take(&mut sink.has_changed) {
             standing.set_latest(None);
         }
-        self.post.touched.insert(standing.program.definition.id);
-        messages.into_iter().for_each(|(time, content)| self.post.say(standing, time, content));
+        self.outbox.touched.insert(standing.program.definition.id);
+        messages.into_iter().for_each(|(time, content)| self.outbox.emit(standing, time, content));
         Ok(())
     }
 
     /// Sends the messages that wait, once the journal has what it must.
-    pub fn settle(&mut self) {
-        self.mend();
+    pub fn flush(&mut self) {
+        self.stop_failed();
         self.collect();
         // No page can say where the queries are while some have yet to start again.
         if self.unstarted.is_some() {
             return;
         }
-        let oldest = (!self.post.flushes.is_empty()).then(|| self.points().commit);
-        let flushes: Vec<_> = self.post.flushes.extract_if(.., |(commit, _)| Some(*commit) <= oldest).collect();
-        let is_due = self.post.is_urgent || self.post.highest_seq > self.post.reserved_seq || !flushes.is_empty();
+        let oldest = (!self.outbox.flushes.is_empty()).then(|| self.points().commit);
+        let flushes: Vec<_> = self.outbox.flushes.extract_if(.., |(commit, _)| Some(*commit) <= oldest).collect();
+        let is_due = self.outbox.is_urgent || self.outbox.highest_seq > self.outbox.reserved_seq || !flushes.is_empty();
         if !is_due || self.record().is_ok() {
-            self.post
-                .outbox
+            self.outbox
+                .messages
                 .drain(..)
-                .for_each(|(query, message, is_named)| self.post.host.send(&query, &message, is_named));
-            self.post.outbox_bytes = 0;
+                .for_each(|(query, message, is_named)| self.outbox.host.send(&query, &message, is_named));
+            self.outbox.bytes = 0;
             flushes.into_iter().for_each(|(_, done)| _ = done.send(()));
         }
     }
 
     /// Whether so much waits for the journal that it should not wait for a message.
     pub(super) fn has_much_unlogged(&self) -> bool {
-        let touched = self.post.touched.iter().filter_map(|id| self.queries.all.get(id));
+        let touched = self.outbox.touched.iter().filter_map(|id| self.queries.all.get(id));
         touched.map(|standing| standing.unlogged_bytes()).sum::<usize>() >= OUTBOX_BYTES
     }
 
     /// Writes a page for the present point.
     pub fn record(&mut self) -> Result<()> {
-        self.post.failure.clone().map_or(Ok(()), Err)?;
+        self.outbox.failure.clone().map_or(Ok(()), Err)?;
         if self.unstarted.is_some() {
             return Ok(());
         }
-        if self.post.journal.is_some() {
+        if self.outbox.journal.is_some() {
             self.catch_up_periodic();
-            self.mend();
+            self.stop_failed();
             self.collect();
         }
-        if self.post.highest_seq > self.post.reserved_seq {
-            self.post.reserved_seq = self.post.highest_seq + SEQ_BLOCK;
+        if self.outbox.highest_seq > self.outbox.reserved_seq {
+            self.outbox.reserved_seq = self.outbox.highest_seq + SEQ_BLOCK;
         }
-        self.post.is_urgent = false;
-        let Some(mut journal) = self.post.journal.take() else {
-            self.post.touched.clear();
+        self.outbox.is_urgent = false;
+        let Some(mut journal) = self.outbox.journal.take() else {
+            self.outbox.touched.clear();
             return Ok(());
         };
         let is_whole = journal.is_long();
-        let written = journal.write(self.page(is_whole), is_whole);
-        self.post.journal = Some(journal);
+        let written = journal.write(self.progress_record(is_whole), is_whole);
+        self.outbox.journal = Some(journal);
         written.inspect_err(|error| self.halt(error))
     }
 
-    pub(super) fn page(&mut self, is_whole: bool) -> Page {
-        let touched = std::mem::take(&mut self.post.touched);
+    pub(super) fn progress_record(&mut self, is_whole: bool) -> ProgressRecord {
+        let touched = std::mem::take(&mut self.outbox.touched);
         let ids = if is_whole { self.queries.all.keys().copied().collect() } else { touched };
         let entries = ids.into_iter().filter_map(|id| Some((id, self.queries.all.get_mut(&id)?.entry(is_whole)?)));
         let entries = entries.collect();
-        let carried = std::mem::take(&mut self.post.carried);
+        let carried = std::mem::take(&mut self.outbox.carried);
         let mut page = if is_whole { self.sum_of_lanes() } else { carried };
-        page.add(Page { highest_seq: self.post.reserved_seq, entries, ..self.points() });
+        page.add(ProgressRecord { highest_seq: self.outbox.reserved_seq, entries, ..self.points() });
         page
     }
 
@@ -332,24 +332,24 @@ impl Engine {
     /// goes on from the last page.
     fn halt(&mut self, error: &Error) {
         tracing::error!(%error, "the journal of the continuous queries cannot be written");
-        self.post.failure = Some(error.clone());
+        self.outbox.failure = Some(error.clone());
         self.rejoin(|_| true);
-        for (query, message, _) in std::mem::take(&mut self.post.outbox) {
+        for (query, message, _) in std::mem::take(&mut self.outbox.messages) {
             match self.queries.all.get_mut(&query.id).filter(|standing| standing.is_named()) {
                 Some(standing) => {
                     standing.history.messages.retain(|kept| kept.seq < message.seq);
                     standing.seq = standing.seq.min(message.seq - 1);
                 }
-                None => self.post.host.send(&query, &message, false),
+                None => self.outbox.host.send(&query, &message, false),
             }
         }
         for id in self.names.values().copied().collect::<Vec<_>>() {
-            self.attend(id, |engine, standing| {
+            self.with_query(id, |engine, standing| {
                 engine.disconnect(standing);
                 standing.set_latest(Some(Err(error.clone())));
                 // It has the `seq` of the message before it, which a restart will go on from.
                 let message = standing.message(Err(error.clone()));
-                engine.post.host.send(&standing.program.definition, &Arc::new(message), true);
+                engine.outbox.host.send(&standing.program.definition, &Arc::new(message), true);
                 Ok(())
             });
         }

@@ -8,20 +8,20 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use stardb_query::results::{Message, Report};
+use stardb_query::results::{Message, QueryReport};
 use stardb_storage::{BackpressurePermit, Commit, Event, Micros, ObjectId, QueryDefinition, Snapshot, vital};
 use stardb_types::{Error, Result};
 
-use super::{Book, Engine, Host, Job, Needs, Role, SPARE_TIME_EVERY, TIDY_EVERY};
+use super::{Engine, Host, NeededStreams, ProgressLog, RefreshJob, Role, SPARE_TIME_EVERY, TIDY_EVERY};
 use crate::Program;
-use crate::progress::Page;
+use crate::progress::ProgressRecord;
 
 /// It reports after the commits that bring about this many rows.
 const RUN_ROWS: usize = 1 << 13;
 
 pub(super) type Work = Box<dyn FnOnce(&mut Engine) + Send>;
 
-enum Order {
+enum LaneCommand {
     /// The debt holds back the writers while the commit waits.
     Follow(Event, Option<BackpressurePermit>),
     Do(Work),
@@ -36,23 +36,23 @@ pub(super) enum Lateness {
 }
 
 pub(super) enum Output {
-    Page(Page),
+    Page(ProgressRecord),
     Message(Arc<QueryDefinition>, Arc<Message>),
 }
 
 #[derive(Default)]
 struct State {
     /// Each with the moment at which it was given.
-    orders: VecDeque<(Order, Instant)>,
+    orders: VecDeque<(LaneCommand, Instant)>,
     outputs: Vec<Output>,
-    reports: Vec<Report>,
+    reports: Vec<QueryReport>,
     time: Micros,
     /// When the clock next gives it something to do, if it has nothing else.
     due: Option<Micros>,
     is_closed: bool,
 }
 
-struct Shared {
+struct LaneChannel {
     host: Arc<dyn Host>,
     lateness: Lateness,
     state: Mutex<State>,
@@ -60,16 +60,16 @@ struct Shared {
 }
 
 /// The thread ends when this is dropped.
-pub(super) struct Lane(Arc<Shared>);
+pub(super) struct Lane(Arc<LaneChannel>);
 
 impl Lane {
     /// Starts with no queries, at a point that an engine has reached.
     pub fn beside(main: &Engine, point: (Arc<Snapshot>, Micros), lateness: Lateness) -> Result<Self> {
         let state = Mutex::new(State { time: point.1, ..State::default() });
-        let shared = Arc::new(Shared { host: main.post.host.clone(), lateness, state, ordered: Condvar::new() });
-        let book = main.post.journal.as_ref().map(|_| Box::new(Pages(shared.clone())) as Box<dyn Book>);
-        let post = super::Post::new(shared.clone(), book, 0);
-        let engine = Engine::new(main.runtime.clone(), main.memory, point, Role::Apart, post);
+        let shared = Arc::new(LaneChannel { host: main.outbox.host.clone(), lateness, state, ordered: Condvar::new() });
+        let book = main.outbox.journal.as_ref().map(|_| Box::new(LaneProgress(shared.clone())) as Box<dyn ProgressLog>);
+        let post = super::Outbox::new(shared.clone(), book, 0);
+        let engine = Engine::new(main.runtime.clone(), main.memory, point, Role::Lane, post);
         let (thread, own) = (
             std::thread::Builder::new().stack_size(stardb_functions::STACK_BYTES).name("heavy queries".to_owned()),
             shared.clone(),
@@ -82,7 +82,7 @@ impl Lane {
         self.0.lateness
     }
 
-    fn queue(&self, put: impl FnOnce(&mut VecDeque<(Order, Instant)>)) {
+    fn queue(&self, put: impl FnOnce(&mut VecDeque<(LaneCommand, Instant)>)) {
         let mut state = self.0.state.lock();
         put(&mut state.orders);
         state.due = None;
@@ -93,15 +93,17 @@ impl Lane {
     pub fn follow(&self, event: &Event, is_read: &dyn Fn(ObjectId) -> bool) {
         let order = match event {
             Event::Commit(commit) if commit.concerns(is_read) => {
-                let debt = (self.0.lateness == Lateness::SlowsWriters).then(|| self.0.host.owe(commit, is_read));
-                Order::Follow(Event::Commit(commit.clone()), debt.flatten())
+                let debt = (self.0.lateness == Lateness::SlowsWriters).then(|| self.0.host.hold_back(commit, is_read));
+                LaneCommand::Follow(Event::Commit(commit.clone()), debt.flatten())
             }
-            Event::Commit(Commit { snapshot, .. }) => Order::Follow(Event::Tick(snapshot.clone(), snapshot.time), None),
-            Event::Tick(snapshot, time) => Order::Follow(Event::Tick(snapshot.clone(), *time), None),
+            Event::Commit(Commit { snapshot, .. }) => {
+                LaneCommand::Follow(Event::Tick(snapshot.clone(), snapshot.time), None)
+            }
+            Event::Tick(snapshot, time) => LaneCommand::Follow(Event::Tick(snapshot.clone(), *time), None),
             Event::Flush(_) => return,
         };
         self.queue(|orders| {
-            let is_tick = |order: &Order| matches!(order, Order::Follow(Event::Tick(..), _));
+            let is_tick = |order: &LaneCommand| matches!(order, LaneCommand::Follow(Event::Tick(..), _));
             orders.pop_back_if(|(last, _)| is_tick(last) && is_tick(&order));
             orders.push_back((order, Instant::now()));
         });
@@ -109,15 +111,15 @@ impl Lane {
 
     /// Has some work done once the events so far have been followed.
     pub fn then(&self, work: Work) {
-        self.queue(|orders| orders.push_back((Order::Do(work), Instant::now())));
+        self.queue(|orders| orders.push_back((LaneCommand::Do(work), Instant::now())));
     }
 
     /// Has it done after any other work, but without waiting for the events since.
     pub fn soon(&self, work: Work) {
         self.queue(|orders| {
             orders.insert(
-                orders.iter().rposition(|(order, _)| matches!(order, Order::Do(_))).map_or(0, |last| last + 1),
-                (Order::Do(work), Instant::now()),
+                orders.iter().rposition(|(order, _)| matches!(order, LaneCommand::Do(_))).map_or(0, |last| last + 1),
+                (LaneCommand::Do(work), Instant::now()),
             )
         });
     }
@@ -137,7 +139,7 @@ impl Lane {
     }
 
     /// Its latest report of a query.
-    pub fn report(&self, query: ObjectId) -> Option<Report> {
+    pub fn report(&self, query: ObjectId) -> Option<QueryReport> {
         self.0.state.lock().reports.iter().find(|report| report.id == query).cloned()
     }
 }
@@ -149,16 +151,16 @@ impl Drop for Lane {
     }
 }
 
-impl Shared {
+impl LaneChannel {
     /// The next piece of work or run of events, which is none after a wait in vain.
-    fn next_orders(&self, patience: Duration) -> Option<Vec<(Order, Instant)>> {
+    fn next_orders(&self, patience: Duration) -> Option<Vec<(LaneCommand, Instant)>> {
         let (mut state, mut orders, mut rows) = (self.state.lock(), Vec::new(), 0);
         self.ordered.wait_while_for(&mut state, |state| state.orders.is_empty() && !state.is_closed, patience);
         while let Some(order) = state.orders.pop_front_if(|_| rows < RUN_ROWS) {
             rows += match &order.0 {
-                Order::Follow(Event::Commit(commit), _) => commit.rows(),
-                Order::Follow(..) => 0,
-                Order::Do(_) => RUN_ROWS,
+                LaneCommand::Follow(Event::Commit(commit), _) => commit.rows(),
+                LaneCommand::Follow(..) => 0,
+                LaneCommand::Do(_) => RUN_ROWS,
             };
             orders.push(order);
         }
@@ -171,12 +173,12 @@ impl Shared {
             let (mut events, mut debts, mut last) = (Vec::new(), Vec::new(), None);
             vital::begin_round("thread for heavy queries");
             if let Lateness::EndsAfter(patience) = self.lateness {
-                engine.referee.state.lock().set_behind(orders.first().map(|(_, given)| (*given, patience)));
+                engine.watchdog.state.lock().set_behind(orders.first().map(|(_, given)| (*given, patience)));
             }
             for (order, _) in orders {
                 match order {
-                    Order::Follow(event, debt) => _ = (events.push(event), debts.push(debt)),
-                    Order::Do(work) => last = Some(work),
+                    LaneCommand::Follow(event, debt) => _ = (events.push(event), debts.push(debt)),
+                    LaneCommand::Do(work) => last = Some(work),
                 }
             }
             engine.follow(events);
@@ -186,7 +188,7 @@ impl Shared {
             }
             let start = Instant::now();
             _ = engine.record();
-            engine.settle();
+            engine.flush();
             engine.load.note(start.elapsed());
             drop(debts);
             last.into_iter().for_each(|work| work(&mut engine));
@@ -200,20 +202,20 @@ impl Shared {
     }
 }
 
-struct Pages(Arc<Shared>);
+struct LaneProgress(Arc<LaneChannel>);
 
-impl Book for Pages {
+impl ProgressLog for LaneProgress {
     fn is_long(&self) -> bool {
         false
     }
 
-    fn write(&mut self, page: Page, _: bool) -> Result<()> {
+    fn write(&mut self, page: ProgressRecord, _: bool) -> Result<()> {
         self.0.state.lock().outputs.push(Output::Page(page));
         Ok(())
     }
 }
 
-impl Host for Shared {
+impl Host for LaneChannel {
     fn now(&self) -> Micros {
         self.host.now()
     }
@@ -222,12 +224,12 @@ impl Host for Shared {
         self.host.has_manual_clock()
     }
 
-    fn is_heard(&self, channel: &str) -> bool {
-        self.host.is_heard(channel)
+    fn has_listeners(&self, channel: &str) -> bool {
+        self.host.has_listeners(channel)
     }
 
-    fn for_each_heard(&self, visit: &mut dyn FnMut(&str)) {
-        self.host.for_each_heard(visit);
+    fn for_each_channel(&self, visit: &mut dyn FnMut(&str)) {
+        self.host.for_each_channel(visit);
     }
 
     fn send(&self, query: &Arc<QueryDefinition>, message: &Arc<Message>, is_named: bool) {
@@ -238,7 +240,7 @@ impl Host for Shared {
     }
 
     /// The main engine has asked for the rows that its queries need.
-    fn supply(&self, _: &dyn Fn(&mut Needs)) -> Result<Option<Arc<Snapshot>>> {
+    fn supply(&self, _: &dyn Fn(&mut NeededStreams)) -> Result<Option<Arc<Snapshot>>> {
         Ok(None)
     }
 
@@ -246,12 +248,12 @@ impl Host for Shared {
         None
     }
 
-    fn start(&self, job: Job) {
+    fn start(&self, job: RefreshJob) {
         self.host.start(job);
     }
 
-    fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<BackpressurePermit> {
-        self.host.owe(commit, is_read)
+    fn hold_back(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<BackpressurePermit> {
+        self.host.hold_back(commit, is_read)
     }
 
     /// Its debts say for whom it is late.

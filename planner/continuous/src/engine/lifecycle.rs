@@ -4,34 +4,34 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use stardb_query::Parameters;
-use stardb_query::results::Results;
-use stardb_query::scan::Reach;
+use stardb_query::results::RunningQueries;
+use stardb_query::scan::TimeWindow;
 use stardb_storage::{MAX_PAUSE, Micros, ObjectId, QueryDefinition};
 use stardb_types::{Code, Error, Result};
 
-use super::referee::too_slow;
 use super::refresh::{Period, codec_of};
-use super::standing::{Body, History, Published, Standing};
+use super::running::{Body, MessageHistory, Published, RunningQuery};
+use super::watchdog::too_slow;
 use super::{Audience, Engine, Role};
 use crate::Program;
-use crate::graph::{Saved, Terms, guarded, stream_in};
-use crate::operators::Setting;
+use crate::graph::{AttachOptions, Saved, guarded, stream_in};
+use crate::operators::OperatorConfig;
 use crate::panes::Panes;
 use crate::program::Strategy;
-use crate::program::sink::{self, Content, Ledger, Sink};
-use crate::progress::Entry;
+use crate::program::sink::{self, Content, PendingChanges, Sink};
+use crate::progress::QueryProgress;
 use crate::spec::Operation;
 
 impl Engine {
     pub(super) fn create(&mut self, definition: &Arc<QueryDefinition>) {
         self.rejoin_for(definition);
-        self.referee.state.lock().newcomer =
+        self.watchdog.state.lock().newcomer =
             Some(definition.id).filter(|id| self.snapshot.readers_of(*id).next().is_none());
         let program =
-            self.post.host.prepared(definition.id).map_or_else(|| self.plan(definition, Parameters::default()), Ok);
+            self.outbox.host.prepared(definition.id).map_or_else(|| self.plan(definition, Parameters::default()), Ok);
         self.start_stored(definition, program, None, true);
-        self.referee.state.lock().newcomer = None;
-        self.attend(definition.id, |engine, standing| engine.open(standing, true));
+        self.watchdog.state.lock().newcomer = None;
+        self.with_query(definition.id, |engine, standing| engine.open(standing, true));
     }
 
     pub(super) fn plan(&self, definition: &Arc<QueryDefinition>, parameters: Parameters) -> Result<Arc<Program>> {
@@ -42,7 +42,7 @@ impl Engine {
         let created = Some(program.definition.created).filter(|created| created - self.time <= MAX_PAUSE);
         let last = |length: Micros| (self.time - self.time.rem_euclid(length)).max(created.unwrap_or(Micros::MIN));
         let (instant, schedule) = (program.period.map_or(self.time, last), program.can_sample().then(Arc::default));
-        self.enrol(Box::new(Standing {
+        self.enrol(Box::new(RunningQuery {
             program,
             audience,
             is_expendable,
@@ -55,12 +55,12 @@ impl Engine {
             latest: None,
             packed: None,
             published: None,
-            history: History::default(),
+            history: MessageHistory::default(),
             schedule,
         }))
     }
 
-    pub(super) fn enrol(&mut self, standing: Box<Standing>) -> ObjectId {
+    pub(super) fn enrol(&mut self, standing: Box<RunningQuery>) -> ObjectId {
         let QueryDefinition { id, ref name, .. } = *standing.program.definition;
         if let Some(length) = standing.program.period {
             self.periods
@@ -70,7 +70,7 @@ impl Engine {
         }
         self.names.extend(standing.is_named().then(|| (name.clone(), id)));
         self.load.tolerant.extend(standing.schedule.is_some().then_some(id));
-        self.referee.enrol(&standing);
+        self.watchdog.enrol(&standing);
         self.queries.all.insert(id, standing);
         id
     }
@@ -83,7 +83,7 @@ impl Engine {
         &mut self,
         definition: &Arc<QueryDefinition>,
         program: Result<Arc<Program>>,
-        entry: Option<Entry>,
+        entry: Option<QueryProgress>,
         is_new: bool,
     ) {
         let id = self.insert(
@@ -92,10 +92,10 @@ impl Engine {
             false,
         );
 
-        self.attend(id, |engine, standing| {
+        self.with_query(id, |engine, standing| {
             // A query that has written nothing has seen no row in a `[NOW]` window.
-            let Entry { seq, refreshed, messages, pending, published, .. } =
-                entry.unwrap_or(Entry { refreshed: engine.snapshot.commit, ..Entry::default() });
+            let QueryProgress { seq, refreshed, messages, pending, published, .. } =
+                entry.unwrap_or(QueryProgress { refreshed: engine.snapshot.commit, ..QueryProgress::default() });
             let reserved = engine.resumed.as_ref().map_or(0, |(reserved, _)| *reserved);
             standing.seq = if standing.sends_results() { reserved } else { seq };
             standing.refreshed = if standing.program.period.is_some() { refreshed } else { standing.refreshed };
@@ -105,17 +105,17 @@ impl Engine {
                 .history
                 .trim(engine.time.saturating_sub(definition.limits.history), definition.limits.history_size);
             standing.published =
-                published.map(|rows| Box::new(Published { rows: Ledger::new(Some(&rows)), error: None }));
+                published.map(|rows| Box::new(Published { rows: PendingChanges::new(Some(&rows)), error: None }));
             program?;
-            engine.post.failure.clone().map_or(Ok(()), Err)?;
-            let is_logged = engine.post.journal.is_some() && !standing.sends_results();
-            engine.post.touched.extend((is_new && standing.program.has_now).then_some(id));
-            engine.connect(standing, Ledger::new(is_logged.then_some(&pending)), false)
+            engine.outbox.failure.clone().map_or(Ok(()), Err)?;
+            let is_logged = engine.outbox.journal.is_some() && !standing.sends_results();
+            engine.outbox.touched.extend((is_new && standing.program.has_now).then_some(id));
+            engine.connect(standing, PendingChanges::new(is_logged.then_some(&pending)), false)
         });
     }
 
     /// Gives a named query its first instant, of its life or since a restart.
-    pub(super) fn open(&mut self, standing: &mut Standing, is_new: bool) -> Result<()> {
+    pub(super) fn open(&mut self, standing: &mut RunningQuery, is_new: bool) -> Result<()> {
         let first = standing.program.first.lock().take();
         match (&standing.body, first) {
             (Body::Stopped, _) => Ok(()),
@@ -137,7 +137,7 @@ impl Engine {
                     && let Some(error) = sink.failure().filter(|_| is_new && !standing.sends_results())
                 {
                     let content = Content::Error(error.clone());
-                    self.post.say(standing, standing.instant, content);
+                    self.outbox.emit(standing, standing.instant, content);
                 }
                 standing.seq += u64::from(standing.sends_results());
                 self.note_lead(standing);
@@ -147,7 +147,13 @@ impl Engine {
     }
 
     /// Starts a query that is not in the catalog, whose first result its session has been given.
-    pub fn start_own(&mut self, program: Arc<Program>, audience: Audience, is_expendable: bool, named: &dyn Results) {
+    pub fn start_own(
+        &mut self,
+        program: Arc<Program>,
+        audience: Audience,
+        is_expendable: bool,
+        named: &dyn RunningQueries,
+    ) {
         let is_refused = is_expendable && self.would_wait_for_lanes(&program.definition);
         if !is_refused {
             self.rejoin_for(&program.definition);
@@ -156,15 +162,15 @@ impl Engine {
             self.start_shadows(&program, named);
         }
         let id = self.insert(program, audience, is_expendable);
-        self.attend(id, |engine, standing| {
+        self.with_query(id, |engine, standing| {
             (standing.seq, standing.instant) = (u64::from(standing.sends_results()), engine.time);
             if is_refused {
                 return Err(too_slow());
             }
             let has_baseline = !standing.sends_results();
-            engine.referee.state.lock().newcomer = Some(id);
-            let connected = engine.connect(standing, Ledger::default(), has_baseline);
-            engine.referee.state.lock().newcomer = None;
+            engine.watchdog.state.lock().newcomer = Some(id);
+            let connected = engine.connect(standing, PendingChanges::default(), has_baseline);
+            engine.watchdog.state.lock().newcomer = None;
             connected?;
             let first = standing.program.first.lock().take();
             match (&mut standing.body, first.filter(|_| has_baseline)) {
@@ -176,11 +182,16 @@ impl Engine {
                 (_, None) => Ok(()),
             }
         });
-        self.settle();
+        self.flush();
     }
 
     /// Gives a query its body. With `adds_present`, all of the result that it has now is pending too.
-    pub(super) fn connect(&mut self, standing: &mut Standing, pending: Ledger, adds_present: bool) -> Result<()> {
+    pub(super) fn connect(
+        &mut self,
+        standing: &mut RunningQuery,
+        pending: PendingChanges,
+        adds_present: bool,
+    ) -> Result<()> {
         let (program, id) = (standing.program.clone(), standing.program.definition.id);
         let max_bytes = self.limit_of(&program);
         self.supply(&program)?;
@@ -194,7 +205,7 @@ impl Engine {
             (Strategy::Panes(indexed), Some(length)) if let Some(period) = self.periods.get_mut(&length) => {
                 let stream = stream_in(&self.snapshot, indexed.stream.id)?;
                 let (mut aggregation, reach) =
-                    (indexed.aggregation.clone(), indexed.reach.and(Reach::retained_by(&stream)));
+                    (indexed.aggregation.clone(), indexed.reach.and(TimeWindow::retained_by(&stream)));
                 aggregation.filter.narrow_times(stream.floor..=Micros::MAX);
                 let panes = period.panes.entry(indexed.stream.id).or_insert_with(|| Panes::new(length));
                 let member = panes.join(id.0, (&aggregation, &indexed.name), reach, (stream, self.time), max_bytes)?;
@@ -209,7 +220,7 @@ impl Engine {
                 for part in planned.spec.parts() {
                     match &part.operation {
                         Operation::Query(read) => {
-                            self.attend(read.id, Self::start_publishing);
+                            self.with_query(read.id, Self::start_publishing);
                             results.insert(read.id, self.published_by(read.id));
                         }
                         _ if program.period.is_some() || !(standing.sends_results() || program.has_now) => {}
@@ -221,9 +232,9 @@ impl Engine {
                 }
                 let (none, graph) =
                     (Saved::default(), if program.period.is_some() { &mut self.periodic } else { &mut self.stepwise });
-                let terms = Terms {
+                let terms = AttachOptions {
                     query: id,
-                    setting: Setting {
+                    setting: OperatorConfig {
                         runtime: &self.runtime,
                         max_bytes,
                         lifetime: program.lifetime(),
@@ -246,7 +257,7 @@ impl Engine {
                 };
                 standing.body = Body::Operators(sink);
                 ready?;
-                self.update_doubt(standing)?;
+                self.update_error_bound(standing)?;
             }
             _ => standing.body = Body::Reevaluated(Box::default()),
         }
@@ -258,7 +269,7 @@ impl Engine {
     }
 
     /// Keeps count of how high the `seq` of a query on panes can be.
-    fn note_lead(&mut self, standing: &Standing) {
+    fn note_lead(&mut self, standing: &RunningQuery) {
         if let Some(period) = self.period_of(&standing.program)
             && matches!(standing.body, Body::Panes(..))
         {
@@ -267,7 +278,7 @@ impl Engine {
     }
 
     /// Takes a query's body away, and gives what it had not sent.
-    pub(super) fn disconnect(&mut self, standing: &mut Standing) -> Option<Ledger> {
+    pub(super) fn disconnect(&mut self, standing: &mut RunningQuery) -> Option<PendingChanges> {
         self.count_refreshes(standing);
         let (program, id) = (&standing.program, standing.program.definition.id);
         match (std::mem::replace(&mut standing.body, Body::Stopped), &program.strategy) {
@@ -290,7 +301,7 @@ impl Engine {
 
     pub fn remove(&mut self, id: ObjectId) {
         self.remove_apart(id);
-        self.attend(id, |engine, standing| {
+        self.with_query(id, |engine, standing| {
             engine.disconnect(standing);
             Ok(())
         });
@@ -298,13 +309,13 @@ impl Engine {
     }
 
     /// Takes out a query that has been disconnected.
-    pub(super) fn withdraw(&mut self, id: ObjectId) -> Option<Box<Standing>> {
+    pub(super) fn withdraw(&mut self, id: ObjectId) -> Option<Box<RunningQuery>> {
         let standing = self.queries.all.remove(&id)?;
         if standing.is_named() {
             self.names.remove(&standing.program.definition.name);
         }
         self.load.tolerant.remove(&id);
-        self.referee.withdraw(id);
+        self.watchdog.withdraw(id);
         if let Some(length) = standing.program.period
             && let Some(period) = self.periods.get_mut(&length)
         {
@@ -323,30 +334,30 @@ impl Engine {
         self.remove(id);
         if self.queries.all.len() > self.names.len() {
             let error = Code::UndefinedTable.error(format_args!("relation \"{name}\" has been dropped"));
-            let reads_it = |standing: &Standing| {
+            let reads_it = |standing: &RunningQuery| {
                 !standing.is_named() && standing.program.definition.reads.iter().any(|read| read.id == id)
             };
             let readers = self.queries.all.iter().filter(|(_, standing)| reads_it(standing));
             self.queries.failed.extend(readers.map(|(reader, _)| (*reader, error.clone())).collect::<Vec<_>>());
-            self.mend();
+            self.stop_failed();
         }
     }
 
     /// Stops the queries that have failed, and tells their listeners. One with SYNC whose state has
     /// only grown too large goes on by re-evaluation if that gives the same messages.
-    pub(super) fn mend(&mut self) {
+    pub(super) fn stop_failed(&mut self) {
         if !self.queries.failed.is_empty() {
             self.follow_verdicts((self.snapshot.clone(), self.time));
         }
         let mut mended = foldhash::HashSet::default();
         while let failed @ [_, ..] = &*std::mem::take(&mut self.queries.failed) {
             for (id, error) in failed.iter().filter(|(id, _)| mended.insert(*id)) {
-                self.attend(*id, |engine, standing| engine.stop(standing, error));
+                self.with_query(*id, |engine, standing| engine.stop(standing, error));
             }
         }
     }
 
-    fn stop(&mut self, standing: &mut Standing, error: &Error) -> Result<()> {
+    fn stop(&mut self, standing: &mut RunningQuery, error: &Error) -> Result<()> {
         if error.code == Code::ProgramLimitExceeded && self.degrade(standing) {
             return Ok(());
         }
@@ -363,7 +374,7 @@ impl Engine {
             return self.reevaluate(standing, standing.instant);
         }
         standing.set_latest(Some(Err(error.clone())));
-        self.post.say(standing, self.time, Content::Error(error.clone()));
+        self.outbox.emit(standing, self.time, Content::Error(error.clone()));
         if standing.published.is_some() { self.compare(standing) } else { Ok(()) }
     }
 }

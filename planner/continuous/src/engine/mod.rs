@@ -4,22 +4,22 @@
 //! on panes or in a second graph that takes only net changes, some commits at a time. A query that would make
 //! the others late is moved [`apart`], to an engine of its own.
 
-mod apart;
 mod delivery;
+mod isolation;
 mod lane;
 mod lifecycle;
 mod moving;
 mod overload;
 mod reevaluate;
-mod referee;
 mod refresh;
 mod reports;
 mod resume;
 mod roles;
+mod running;
 mod shrinking;
-mod standing;
-mod upheaval;
+mod suspension;
 mod upkeep;
+mod watchdog;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -30,18 +30,18 @@ use stardb_query::Runtime;
 use stardb_storage::{Change, Commit, Event, MAX_PAUSE, Micros, ObjectId, Segment, Snapshot};
 use stardb_types::{Error, Result};
 
-use self::apart::Apart;
-pub use self::apart::Later;
-use self::delivery::Post;
-pub use self::delivery::{Audience, Book, Host};
+use self::delivery::Outbox;
+pub use self::delivery::{Audience, Host, ProgressLog};
+use self::isolation::LaneHandle;
+pub use self::isolation::PendingAnswer;
 use self::overload::Load;
-pub use self::reevaluate::Job;
-use self::referee::Referee;
+pub use self::reevaluate::RefreshJob;
 use self::refresh::Period;
 use self::resume::Unstarted;
-pub use self::roles::{Need, Needs};
-use self::standing::{Body, Standing};
-use crate::graph::{Graph, Outcome, Saved, guarded, stream_in};
+pub use self::roles::{NeededRows, NeededStreams};
+use self::running::{Body, RunningQuery};
+use self::watchdog::Watchdog;
+use crate::graph::{Graph, RoundChanges, Saved, guarded, stream_in};
 use crate::operators::Lifetime;
 use crate::program::sink::Pace;
 
@@ -58,7 +58,7 @@ enum Role {
     Named,
     Bare,
     /// It runs those that another has handed it.
-    Apart,
+    Lane,
 }
 
 pub struct Engine {
@@ -78,22 +78,22 @@ pub struct Engine {
     periods: BTreeMap<Micros, Period>,
     /// The queries for which any commit to a stream or a table is an instant, even if it changes nothing.
     watchers: HashMap<ObjectId, BTreeSet<ObjectId>>,
-    post: Post,
+    outbox: Outbox,
     /// What a restart has found, until the commits before it have been followed.
     resumed: Option<(u64, Saved)>,
     tidied: usize,
     unstarted: Option<Unstarted>,
     role: Role,
-    lanes: Vec<Apart>,
+    lanes: Vec<LaneHandle>,
     load: Load,
-    referee: Arc<Referee>,
+    watchdog: Arc<Watchdog>,
     /// What its queries' state and histories took when it last tidied.
     held_bytes: usize,
 }
 
 #[derive(Default)]
 struct Queries {
-    all: HashMap<ObjectId, Box<Standing>>,
+    all: HashMap<ObjectId, Box<RunningQuery>>,
     /// Those that have taken changes since they were last attended to.
     reached: BTreeSet<ObjectId>,
     /// Those that cannot go on as they are.
@@ -101,7 +101,7 @@ struct Queries {
 }
 
 impl Queries {
-    fn absorb(&mut self, mut outcome: Outcome, pace: Pace, (host, referee): (&dyn Host, &Referee)) {
+    fn absorb(&mut self, mut outcome: RoundChanges, pace: Pace, (host, referee): (&dyn Host, &Watchdog)) {
         self.failed.extend(std::mem::take(&mut outcome.failed));
         for (id, faults) in std::mem::take(&mut outcome.reached) {
             if !self.failed.is_empty() && referee.has_verdict(id) {
@@ -120,10 +120,10 @@ impl Queries {
 }
 
 /// The graph for the queries without SYNC, and that for those with it.
-fn new_graphs(snapshot: &Arc<Snapshot>, time: Micros, referee: &Arc<Referee>) -> [Graph; 2] {
+fn new_graphs(snapshot: &Arc<Snapshot>, time: Micros, referee: &Arc<Watchdog>) -> [Graph; 2] {
     [true, false].map(|is_stepwise| {
         let mut graph = Graph::new(is_stepwise, snapshot.clone(), time);
-        graph.referee = Some(referee.clone());
+        graph.watchdog = Some(referee.clone());
         graph
     })
 }
@@ -134,9 +134,9 @@ impl Engine {
         memory: usize,
         (snapshot, time): (Arc<Snapshot>, Micros),
         role: Role,
-        post: Post,
+        post: Outbox,
     ) -> Self {
-        let referee = Referee::new(post.host.clone(), role == Role::Apart);
+        let referee = Watchdog::new(post.host.clone(), role == Role::Lane);
         let [stepwise, periodic] = new_graphs(&snapshot, time, &referee);
         Self {
             memory,
@@ -149,14 +149,14 @@ impl Engine {
             backlog: Default::default(),
             periods: BTreeMap::new(),
             watchers: Default::default(),
-            post,
+            outbox: post,
             resumed: None,
             tidied: 0,
             unstarted: None,
             role,
             lanes: Vec::new(),
             load: Load::default(),
-            referee,
+            watchdog: referee,
             held_bytes: 0,
             snapshot,
             runtime,
@@ -167,7 +167,7 @@ impl Engine {
     pub fn follow(&mut self, events: Vec<Event>) {
         let has_worked = !events.is_empty();
         for event in events {
-            self.govern();
+            self.manage_load();
             self.lanes.iter_mut().for_each(|apart| apart.follow(&event));
             // To load a new query says nothing of the load.
             let (start, is_usual) = (
@@ -176,8 +176,8 @@ impl Engine {
             );
             match &event {
                 Event::Commit(commit) => {
-                    if self.resumed.is_none() && !self.post.host.has_manual_clock() {
-                        self.load.note_delay(self.post.host.now() - commit.snapshot.time);
+                    if self.resumed.is_none() && !self.outbox.host.has_manual_clock() {
+                        self.load.note_delay(self.outbox.host.now() - commit.snapshot.time);
                     }
                     self.advance(commit.snapshot.time);
                     self.apply(commit);
@@ -188,19 +188,19 @@ impl Engine {
                     self.stepwise.snapshot = snapshot.clone();
                     self.snapshot = snapshot.clone();
                 }
-                Event::Flush(done) => self.post.flushes.push((self.snapshot.commit, done.clone())),
+                Event::Flush(done) => self.outbox.flushes.push((self.snapshot.commit, done.clone())),
             }
             self.bring_new_lanes_up(None);
             if is_usual {
                 self.load.note(start.elapsed());
             }
-            if self.post.is_full() || self.post.has_waited_long() {
-                self.settle();
+            if self.outbox.is_full() || self.outbox.has_waited_long() {
+                self.flush();
             }
         }
-        self.settle();
+        self.flush();
         self.resumed.take_if(|_| self.unstarted.is_none());
-        self.lag = if has_worked { self.post.host.now() - self.time } else { 0 };
+        self.lag = if has_worked { self.outbox.host.now() - self.time } else { 0 };
     }
 
     /// When the clock alone next gives it something to do.
@@ -216,7 +216,7 @@ impl Engine {
     }
 
     /// Works on one query, which fails if the work does.
-    fn attend(&mut self, id: ObjectId, work: impl FnOnce(&mut Self, &mut Standing) -> Result<()>) {
+    fn with_query(&mut self, id: ObjectId, work: impl FnOnce(&mut Self, &mut RunningQuery) -> Result<()>) {
         if let Some(mut standing) = self.queries.all.remove(&id) {
             let outcome = guarded(|| work(self, &mut standing));
             self.queries.all.insert(id, standing);
@@ -226,7 +226,7 @@ impl Engine {
 
     /// Visits the instants up to a time. Of each period's, only the last is run.
     fn advance(&mut self, time: Micros) {
-        if self.time.saturating_sub(time) > MAX_PAUSE && !self.post.host.has_manual_clock() {
+        if self.time.saturating_sub(time) > MAX_PAUSE && !self.outbox.host.has_manual_clock() {
             return self.rewind(time);
         }
         let last = |length: Micros| time - time.rem_euclid(length);
@@ -244,13 +244,13 @@ impl Engine {
         while self.time < time {
             let outcome = self.stepwise.advance(time);
             let before = std::mem::replace(&mut self.time, self.stepwise.time);
-            self.queries.absorb(outcome, Pace::Instants, (&*self.post.host, &self.referee));
+            self.queries.absorb(outcome, Pace::Instants, (&*self.outbox.host, &self.watchdog));
             if !self.queries.failed.is_empty() {
                 self.follow_verdicts((self.snapshot.clone(), before));
             }
             self.send_reached(false);
-            if self.post.is_full() && self.time < time {
-                self.settle();
+            if self.outbox.is_full() && self.time < time {
+                self.flush();
             }
         }
     }
@@ -265,7 +265,7 @@ impl Engine {
         let appended: Vec<_> = commit.appended().map(|(stream, segment)| (stream, segment.clone())).collect();
         let before = std::mem::replace(&mut self.snapshot, commit.snapshot.clone());
         let queries = &mut self.queries;
-        let context = (&*self.post.host, &*self.referee);
+        let context = (&*self.outbox.host, &*self.watchdog);
         let pace = Pace::Commit(self.time);
         self.stepwise.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, pace, context));
         if !self.queries.failed.is_empty() {
@@ -303,7 +303,7 @@ impl Engine {
                 self.create(definition);
             }
         }
-        self.mend();
+        self.stop_failed();
     }
 
     /// Ends the instant of the queries without SYNC that have been reached.
@@ -314,10 +314,10 @@ impl Engine {
     }
 
     /// Lets some changes wait for their queries' next instants.
-    fn hold(&mut self, outcome: Outcome) {
+    fn hold(&mut self, outcome: RoundChanges) {
         let reached = std::mem::take(&mut self.queries.reached);
-        self.queries.absorb(outcome, Pace::Hold, (&*self.post.host, &self.referee));
-        self.post.touched.extend(std::mem::replace(&mut self.queries.reached, reached));
+        self.queries.absorb(outcome, Pace::Hold, (&*self.outbox.host, &self.watchdog));
+        self.outbox.touched.extend(std::mem::replace(&mut self.queries.reached, reached));
     }
 
     /// Sends the messages of the queries without SYNC that have been reached.
@@ -325,11 +325,11 @@ impl Engine {
         for id in std::mem::take(&mut self.queries.reached) {
             if self.queries.failed.iter().all(|(failed, _)| *failed != id) {
                 let start = Instant::now();
-                self.attend(id, |engine, standing| engine.drain_sink(standing, ends_instant));
+                self.with_query(id, |engine, standing| engine.drain_sink(standing, ends_instant));
                 self.load.note_sending(id, start.elapsed());
             }
         }
-        self.mend();
+        self.stop_failed();
     }
 
     /// Brings the graph for SYNC to the present.
@@ -340,10 +340,10 @@ impl Engine {
             self.hold(outcome);
         }
         let queries = &mut self.queries;
-        let context = (&*self.post.host, &*self.referee);
+        let context = (&*self.outbox.host, &*self.watchdog);
         let (appended, _) = std::mem::take(&mut self.backlog);
         let reached = std::mem::take(&mut queries.reached);
         self.periodic.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, Pace::Hold, context));
-        self.post.touched.extend(std::mem::replace(&mut queries.reached, reached));
+        self.outbox.touched.extend(std::mem::replace(&mut queries.reached, reached));
     }
 }

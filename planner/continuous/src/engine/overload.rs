@@ -10,8 +10,8 @@ use foldhash::HashMap;
 use stardb_storage::{Micros, ObjectId};
 use stardb_types::Result;
 
-use super::referee::{STALL, too_slow};
-use super::standing::{Body, Standing};
+use super::running::{Body, RunningQuery};
+use super::watchdog::{STALL, too_slow};
 use super::{Engine, Role};
 use crate::approximate::Weights;
 
@@ -107,8 +107,8 @@ impl Load {
 
 impl Engine {
     /// It is called between events.
-    pub(super) fn govern(&mut self) {
-        self.referee.state.lock().may_move = self.may_move() && self.has_room_for_a_lane();
+    pub(super) fn manage_load(&mut self) {
+        self.watchdog.state.lock().may_move = self.may_move() && self.has_room_for_a_lane();
         let elapsed = self.load.since.elapsed();
         if elapsed >= PERIOD {
             self.load.usage = std::mem::take(&mut self.load.busy).div_duration_f64(elapsed);
@@ -123,7 +123,7 @@ impl Engine {
                 }
                 self.relieve(costs);
             } else {
-                self.referee.blame([]);
+                self.watchdog.blame([]);
             }
             let tolerances = self
                 .load
@@ -137,12 +137,12 @@ impl Engine {
         }
         for id in self.load.tolerant.clone() {
             if self.queries.all.get(&id).is_some_and(|standing| elapsed >= PERIOD || standing.always_samples()) {
-                self.attend(id, Self::set_rates);
+                self.with_query(id, Self::set_rates);
             }
         }
     }
 
-    fn set_rates(&mut self, standing: &mut Standing) -> Result<()> {
+    fn set_rates(&mut self, standing: &mut RunningQuery) -> Result<()> {
         let (Body::Operators(sink), Some(schedule), Some(tolerance)) =
             (&standing.body, &standing.schedule, standing.program.definition.limits.tolerance)
         else {
@@ -161,22 +161,22 @@ impl Engine {
 
     /// Under a manual clock nothing is late.
     fn may_move(&self) -> bool {
-        self.role != Role::Apart
+        self.role != Role::Lane
             && self.unstarted.is_none()
-            && self.post.failure.is_none()
-            && !self.post.host.has_manual_clock()
+            && self.outbox.failure.is_none()
+            && !self.outbox.host.has_manual_clock()
     }
 
     /// Does for the heavy queries what the [referee](super::referee) does within one piece of work.
     fn relieve(&mut self, mut costs: HashMap<ObjectId, Duration>) {
         let heaviest = costs.values().copied().max().unwrap_or_default();
-        if self.referee.state.lock().takes_relief() {
+        if self.watchdog.state.lock().takes_relief() {
             let ended = costs.iter().filter(|(_, cost)| **cost >= heaviest / 3);
             self.queries.failed.extend(ended.map(|(id, _)| (*id, too_slow())));
-            self.mend();
+            self.stop_failed();
         }
         costs.retain(|_, cost| *cost >= HEAVY.max(heaviest / 3));
-        for (id, _) in Vec::from_iter(costs.extract_if(|id, _| !self.post.host.is_wanted(*id))) {
+        for (id, _) in Vec::from_iter(costs.extract_if(|id, _| !self.outbox.host.is_wanted(*id))) {
             self.remove(id);
         }
         if self.may_move() {
@@ -186,9 +186,9 @@ impl Engine {
             self.queries
                 .failed
                 .extend(Vec::from_iter(ended.map(|standing| (standing.program.definition.id, too_slow()))));
-            self.mend();
+            self.stop_failed();
         }
-        self.referee.blame(costs.keys().filter_map(|id| Some(&*self.queries.all.get(id)?.program.definition)));
+        self.watchdog.blame(costs.keys().filter_map(|id| Some(&*self.queries.all.get(id)?.program.definition)));
     }
 
     /// Moves the heavy queries away from the light ones. One that sampling may yet make light stays for now.
@@ -196,7 +196,7 @@ impl Engine {
         let heavy = costs.keys().filter_map(|id| Some((*id, self.queries.all.get(id)?)));
         let (sampled, exact): (Vec<_>, Vec<_>) =
             heavy.filter(|(_, standing)| self.can_move(standing)).partition(|(id, _)| self.load.tolerant.contains(id));
-        let is_spent = |standing: &Standing| {
+        let is_spent = |standing: &RunningQuery| {
             standing.program.definition.limits.tolerance.is_some_and(|tolerance| self.load.error >= tolerance.max_error)
         };
         let moved = if exact.is_empty() {
@@ -214,8 +214,8 @@ impl Engine {
 
     /// Makes up for skipped rows if there is time, and says whether it should be called again soon.
     pub fn use_spare_time(&mut self) -> bool {
-        self.govern();
-        let owes = |standing: &Standing| {
+        self.manage_load();
+        let owes = |standing: &RunningQuery| {
             !standing.always_samples()
                 && standing.schedule.as_ref().is_some_and(|schedule| schedule.lock().to_repair().is_some())
         };
@@ -236,7 +236,7 @@ impl Engine {
                 let growth = REPAIR_TIME.max(start.elapsed() - busy).div_duration_f64(busy).clamp(0.25, 2.0);
                 self.load.repair_rows = ((self.load.repair_rows as f64 * growth) as usize).clamp(16, 1 << 16);
                 self.hold(outcome);
-                self.mend();
+                self.stop_failed();
             }
             self.load.next_repair = Instant::now() + start.elapsed();
         }
@@ -245,7 +245,7 @@ impl Engine {
 
     pub(super) fn describe_load(&self) -> String {
         let queued = self.stepwise.peak_queue_bytes.max(self.periodic.peak_queue_bytes);
-        let place = if self.role == Role::Apart { "Thread for heavy queries" } else { "Main thread" };
+        let place = if self.role == Role::Lane { "Thread for heavy queries" } else { "Main thread" };
         format!("{place}: busy={:.0}%, peak queues={queued} bytes", 100.0 * self.load.usage.min(1.0))
     }
 }

@@ -9,23 +9,23 @@ use futures::channel::oneshot;
 use futures::future::Shared;
 use futures::{Future, FutureExt};
 use stardb_functions::EvalContext;
-use stardb_query::results::{Answer, Message, Report, Results};
-use stardb_query::{Env, Runtime};
+use stardb_query::results::{Message, QueryReport, QueryResult, RunningQueries};
+use stardb_query::{PlanContext, Runtime};
 use stardb_storage::{CommitNumber, Micros, ObjectId, Snapshot};
 use stardb_types::{Cause, Error, Result};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Engine;
-use super::referee::{EXPENDABLE_LAG, too_slow};
-use super::standing::{Body, Standing};
+use super::running::{Body, RunningQuery};
+use super::watchdog::{EXPENDABLE_LAG, too_slow};
 use crate::Program;
 
-type Outcome = Result<Arc<Answer>>;
-type Promise = Shared<oneshot::Receiver<Outcome>>;
+type RefreshResult = Result<Arc<QueryResult>>;
+type Promise = Shared<oneshot::Receiver<RefreshResult>>;
 
 struct Running {
     number: (Micros, CommitNumber),
-    done: oneshot::Sender<Outcome>,
+    done: oneshot::Sender<RefreshResult>,
     promise: Promise,
     _cancels: DropGuard,
 }
@@ -45,7 +45,7 @@ impl Reevaluation {
 }
 
 /// One refresh of such a query.
-pub struct Job {
+pub struct RefreshJob {
     program: Arc<Program>,
     runtime: Arc<Runtime>,
     snapshot: Arc<Snapshot>,
@@ -60,14 +60,14 @@ pub struct Job {
 }
 
 /// Gives the results that were current at a job's instant.
-struct AtInstant(Vec<(ObjectId, Outcome)>, Arc<dyn Results>);
+struct AtInstant(Vec<(ObjectId, RefreshResult)>, Arc<dyn RunningQueries>);
 
-impl Results for AtInstant {
-    fn answer(&self, query: ObjectId) -> Option<Outcome> {
+impl RunningQueries for AtInstant {
+    fn answer(&self, query: ObjectId) -> Option<RefreshResult> {
         self.0.iter().find(|(id, _)| *id == query).map(|(_, answer)| answer.clone())
     }
 
-    fn reports(&self) -> Result<Vec<Report>> {
+    fn reports(&self) -> Result<Vec<QueryReport>> {
         self.1.reports()
     }
 
@@ -76,15 +76,18 @@ impl Results for AtInstant {
     }
 }
 
-impl Job {
-    pub async fn run(&self, results: Arc<dyn Results>) -> Outcome {
+impl RefreshJob {
+    pub async fn run(&self, results: Arc<dyn RunningQueries>) -> RefreshResult {
         let mut inputs = Vec::new();
         for (id, promise) in &self.inputs {
             inputs.push((*id, promise.clone().await.unwrap_or_else(|_| Err(Error::cancelled()))));
         }
         let eval = EvalContext::new(self.runtime.memory.clone(), self.snapshot.clone(), Arc::default(), self.instant);
         let eval = EvalContext { cancel: self.cancel.clone(), ..eval };
-        let env = Env { results: Arc::new(AtInstant(inputs, results)), ..Env::new(self.runtime.clone(), eval) };
+        let env = PlanContext {
+            results: Arc::new(AtInstant(inputs, results)),
+            ..PlanContext::new(self.runtime.clone(), eval)
+        };
         let work = AssertUnwindSafe(self.program.evaluate(&env, self.since)).catch_unwind();
         let answer = match self.patience {
             Some(patience) => tokio::time::timeout(patience, work).await.map_err(|_| too_slow())?,
@@ -95,7 +98,7 @@ impl Job {
 }
 
 impl Engine {
-    pub(super) fn reevaluate(&mut self, standing: &mut Standing, instant: Micros) -> Result<()> {
+    pub(super) fn reevaluate(&mut self, standing: &mut RunningQuery, instant: Micros) -> Result<()> {
         let Body::Reevaluated(state) = &mut standing.body else { return Ok(()) };
         if state.running.is_some() {
             state.missed = Some(instant);
@@ -117,7 +120,7 @@ impl Engine {
         let since = (instant > standing.instant || standing.latest.is_some()).then_some(standing.refreshed);
         let period = Duration::from_micros(standing.program.period.unwrap_or_default() as u64);
         let patience = standing.is_expendable.then(|| period + EXPENDABLE_LAG);
-        self.post.host.start(Job { program, runtime, snapshot, instant, since, inputs, cancel, patience });
+        self.outbox.host.start(RefreshJob { program, runtime, snapshot, instant, since, inputs, cancel, patience });
         Ok(())
     }
 
@@ -141,11 +144,11 @@ impl Engine {
     }
 
     /// Takes the outcome of a job, and sends it.
-    pub fn finish(&mut self, job: Job, outcome: Outcome) {
+    pub fn finish(&mut self, job: RefreshJob, outcome: RefreshResult) {
         if let Some(lane) = self.lane_of(job.program.definition.id) {
             return lane.soon(Box::new(|engine| engine.finish(job, outcome)));
         }
-        self.attend(job.program.definition.id, |engine, standing| {
+        self.with_query(job.program.definition.id, |engine, standing| {
             let Body::Reevaluated(state) = &mut standing.body else { return Ok(()) };
             let Some(running) = state.running.take_if(|running| running.number == (job.instant, job.snapshot.commit))
             else {
@@ -155,26 +158,31 @@ impl Engine {
                 return Err(error.clone());
             }
             let missed = state.missed.take();
-            standing.lag = engine.post.host.now() - job.instant;
+            standing.lag = engine.outbox.host.now() - job.instant;
             standing.refreshed = job.since.map_or(standing.refreshed, |_| job.snapshot.commit);
             engine.take_whole(standing, job.instant, outcome.clone())?;
             _ = running.done.send(outcome);
             missed.map_or(Ok(()), |instant| engine.reevaluate(standing, instant))
         });
-        self.settle();
+        self.flush();
     }
 
     /// Makes a whole result the latest.
-    pub(super) fn take_whole(&mut self, standing: &mut Standing, instant: Micros, outcome: Outcome) -> Result<()> {
+    pub(super) fn take_whole(
+        &mut self,
+        standing: &mut RunningQuery,
+        instant: Micros,
+        outcome: RefreshResult,
+    ) -> Result<()> {
         if let Err(error) = &outcome {
             tracing::warn!(query = standing.program.definition.name, %error, "a refresh failed");
         }
         standing.set_latest(Some(outcome));
         (standing.instant, standing.seq) = (instant, standing.seq + u64::from(standing.sends_results()));
-        self.post.touched.insert(standing.program.definition.id);
+        self.outbox.touched.insert(standing.program.definition.id);
         if !standing.sends_results() && standing.published.is_none() {
             // Nothing is sent for what is there at the start, which no restart could work out again.
-            self.post.is_urgent = true;
+            self.outbox.is_urgent = true;
             return self.start_publishing(standing);
         }
         self.announce(standing, true)

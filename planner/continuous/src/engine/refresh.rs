@@ -4,20 +4,20 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use stardb_query::results::Answer;
+use stardb_query::results::QueryResult;
 use stardb_storage::{Micros, ObjectId};
 use stardb_syntax::StreamOperator;
 use stardb_types::{Error, Result};
 
 use super::Engine;
-use super::standing::{Body, Published, Standing};
+use super::running::{Body, Published, RunningQuery};
 use crate::Program;
-use crate::delta::{Bag, Changes, Codec, Delta, Fault};
+use crate::delta::{Bag, Changes, Delta, RowCodec, RowError};
 use crate::graph::{guarded, stream_in};
 use crate::operators::Lifetime;
 use crate::panes::Panes;
 use crate::program::Strategy;
-use crate::program::sink::{self, Content, Ledger, Pace};
+use crate::program::sink::{self, Content, Pace, PendingChanges};
 
 /// The queries that refresh with one period.
 #[derive(Default)]
@@ -41,15 +41,15 @@ impl Period {
     }
 }
 
-pub(super) fn codec_of(program: &Program) -> Result<Codec> {
-    Codec::new(&program.columns.iter().map(|column| column.data_type.clone()).collect::<Vec<_>>())
+pub(super) fn codec_of(program: &Program) -> Result<RowCodec> {
+    RowCodec::new(&program.columns.iter().map(|column| column.data_type.clone()).collect::<Vec<_>>())
 }
 
 impl Engine {
     /// Refreshes the queries of some periods at the present instant, each after those that it reads.
     pub(super) fn refresh(&mut self, lengths: &[Micros]) {
         self.catch_up_periodic();
-        self.mend();
+        self.stop_failed();
         let (mut attended, mut overflowed) = (BTreeSet::new(), Vec::new());
         for (_, period) in self.periods.iter_mut().filter(|(length, _)| lengths.contains(length)) {
             for (id, panes) in &mut period.panes {
@@ -58,17 +58,17 @@ impl Engine {
                 );
             }
             (period.instant, period.count, period.lag) =
-                (self.time, period.count + 1, self.post.host.now() - self.time);
+                (self.time, period.count + 1, self.outbox.host.now() - self.time);
             if !period.panes.is_empty() {
-                self.post.highest_seq = self.post.highest_seq.max(period.lead + period.count);
+                self.outbox.highest_seq = self.outbox.highest_seq.max(period.lead + period.count);
             }
             attended.extend(&period.attended);
         }
         if self.periods.iter().any(|(length, period)| lengths.contains(length) && !period.panes.is_empty()) {
-            self.post.host.for_each_heard(&mut |channel| attended.extend(self.names.get(channel)));
+            self.outbox.host.for_each_channel(&mut |channel| attended.extend(self.names.get(channel)));
         }
         for (id, error) in overflowed {
-            self.attend(ObjectId(id), |engine, standing| {
+            self.with_query(ObjectId(id), |engine, standing| {
                 engine.count_refreshes(standing);
                 standing.set_latest(Some(Err(error.into())));
                 Ok(())
@@ -83,9 +83,9 @@ impl Engine {
                 .is_some_and(|length| lengths.contains(&length))
             {
                 let start = std::time::Instant::now();
-                self.attend(id, Self::refresh_one);
+                self.with_query(id, Self::refresh_one);
                 self.load.note_sending(id, start.elapsed());
-                self.mend();
+                self.stop_failed();
             }
         }
         let outcome = self
@@ -94,7 +94,7 @@ impl Engine {
         self.hold(outcome);
     }
 
-    fn refresh_one(&mut self, standing: &mut Standing) -> Result<()> {
+    fn refresh_one(&mut self, standing: &mut RunningQuery) -> Result<()> {
         match standing.body {
             Body::Stopped => return Ok(()),
             Body::Reevaluated(_) => return self.reevaluate(standing, self.time),
@@ -103,7 +103,7 @@ impl Engine {
                 self.drain_sink(standing, true)?;
                 standing.seq += u64::from(standing.sends_results());
                 (standing.instant, standing.refreshed) = (self.time, self.snapshot.commit);
-                standing.lag = self.post.host.now() - self.time;
+                standing.lag = self.outbox.host.now() - self.time;
             }
         }
         let is_new = !matches!(standing.latest, Some(Ok(_)));
@@ -111,7 +111,7 @@ impl Engine {
     }
 
     /// Brings the `seq`, the instant and the result of a query on panes up to its period's.
-    pub(super) fn count_refreshes(&self, standing: &mut Standing) {
+    pub(super) fn count_refreshes(&self, standing: &mut RunningQuery) {
         let (Body::Panes(member, seen), Strategy::Panes(indexed)) = (&mut standing.body, &standing.program.strategy)
         else {
             return;
@@ -128,25 +128,26 @@ impl Engine {
     }
 
     /// Passes on the whole result of a query's latest instant, whose `seq` it has already.
-    pub(super) fn announce(&mut self, standing: &mut Standing, is_new: bool) -> Result<()> {
+    pub(super) fn announce(&mut self, standing: &mut RunningQuery, is_new: bool) -> Result<()> {
         if is_new && standing.published.is_some() {
             self.compare(standing)?;
         }
         if standing.sends_results() {
-            let content = match standing.is_heard(&*self.post.host) {
+            let content = match standing.is_heard(&*self.outbox.host) {
                 true => self.latest(standing).map_or_else(Content::Error, Content::Rows),
                 false => Content::Unheard,
             };
-            self.post.repeat(standing, content);
+            self.outbox.repeat(standing, content);
         }
         Ok(())
     }
 
     /// Starts to compare a query's results with the one that it has now.
-    pub(super) fn start_publishing(&mut self, standing: &mut Standing) -> Result<()> {
+    pub(super) fn start_publishing(&mut self, standing: &mut RunningQuery) -> Result<()> {
         if standing.published.is_none() {
-            let rows =
-                Ledger::new(self.post.journal.as_ref().filter(|_| standing.is_named()).map(|_| Vec::new()).as_ref());
+            let rows = PendingChanges::new(
+                self.outbox.journal.as_ref().filter(|_| standing.is_named()).map(|_| Vec::new()).as_ref(),
+            );
             standing.published = Some(Box::new(Published { rows, error: None }));
             self.difference(standing)?;
             if let Some(period) = self.period_of(&standing.program) {
@@ -157,7 +158,7 @@ impl Engine {
     }
 
     /// Publishes the latest result, and gives how it differs from the one before.
-    fn difference(&mut self, standing: &mut Standing) -> Result<(Delta, Vec<Fault>)> {
+    fn difference(&mut self, standing: &mut RunningQuery) -> Result<(Delta, Vec<RowError>)> {
         let (latest, codec, mut change) = (self.latest(standing), codec_of(&standing.program)?, Bag::default());
         let Some(published) = &mut standing.published else { return Ok(Default::default()) };
         if let Ok(answer) = &latest {
@@ -170,13 +171,13 @@ impl Engine {
         let faults = errors
             .into_iter()
             .filter(|_| !is_same)
-            .filter_map(|(error, count)| Some(Fault { step: 0, error: error?, count }));
-        self.post.touched.insert(standing.program.definition.id);
+            .filter_map(|(error, count)| Some(RowError { step: 0, error: error?, count }));
+        self.outbox.touched.insert(standing.program.definition.id);
         Ok((Changes::of(change.iter()).finish(&codec)?, faults.collect()))
     }
 
     /// Passes the change in a query's result to its readers, and to its listeners if nothing else does.
-    pub(super) fn compare(&mut self, standing: &mut Standing) -> Result<()> {
+    pub(super) fn compare(&mut self, standing: &mut RunningQuery) -> Result<()> {
         let (delta, faults) = self.difference(standing)?;
         if matches!(standing.body, Body::Reevaluated(_)) && !standing.sends_results() {
             let sign = if standing.program.operator == StreamOperator::Istream { 1 } else { -1 };
@@ -187,7 +188,7 @@ impl Engine {
             let answer = standing.program.answer(vec![standing.program.batch(rows.columns.clone(), rows.len())?]);
             let errors = faults.iter().filter(|fault| fault.count > 0).map(|fault| Content::Error(fault.error.clone()));
             for content in errors.chain((!rows.is_empty()).then_some(Content::Rows(answer))) {
-                self.post.say(standing, standing.instant, content);
+                self.outbox.emit(standing, standing.instant, content);
             }
         }
         if delta.is_empty() && faults.is_empty() {
@@ -198,7 +199,7 @@ impl Engine {
         let outcome = self.periodic.follow_result(id, &delta, faults.clone());
         self.hold(outcome);
         let outcome = self.stepwise.follow_result(id, &delta, faults);
-        self.queries.absorb(outcome, Pace::Commit(self.time), (&*self.post.host, &self.referee));
+        self.queries.absorb(outcome, Pace::Commit(self.time), (&*self.outbox.host, &self.watchdog));
         self.end_commit();
         Ok(())
     }
@@ -213,7 +214,7 @@ impl Engine {
     }
 
     /// A query's result as of its latest instant.
-    pub(super) fn latest(&mut self, standing: &mut Standing) -> Result<Arc<Answer>> {
+    pub(super) fn latest(&mut self, standing: &mut RunningQuery) -> Result<Arc<QueryResult>> {
         self.count_refreshes(standing);
         if let Some(latest) = &standing.latest {
             return latest.clone();
@@ -235,9 +236,9 @@ impl Engine {
     }
 
     /// A query's result as of its latest instant, unless the query is not running.
-    pub fn answer(&mut self, id: ObjectId) -> Option<Result<Arc<Answer>>> {
+    pub fn answer(&mut self, id: ObjectId) -> Option<Result<Arc<QueryResult>>> {
         let mut answer = None;
-        self.attend(id, |engine, standing| {
+        self.with_query(id, |engine, standing| {
             answer = Some(engine.latest(standing));
             Ok(())
         });

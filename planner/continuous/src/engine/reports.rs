@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
-use stardb_query::results::{Message, Report};
+use stardb_query::results::{Message, QueryReport};
 use stardb_storage::ObjectId;
 use stardb_types::Result;
 use stardb_types::value::Interval;
 
 use super::Engine;
-use super::standing::{Body, Standing};
+use super::running::{Body, RunningQuery};
 use crate::program::Strategy;
 
 impl Engine {
     /// A query's share of the synopses and panes, and what it holds alone.
-    pub(super) fn state_bytes(&self, standing: &Standing) -> usize {
+    pub(super) fn state_bytes(&self, standing: &RunningQuery) -> usize {
         let program = &standing.program;
         let own = match (&standing.body, &program.strategy) {
             (Body::Panes(member, _), Strategy::Panes(indexed)) => {
@@ -35,9 +35,9 @@ impl Engine {
     }
 
     /// How a named query is doing.
-    pub(super) fn report(&mut self, id: ObjectId) -> Option<Report> {
+    pub(super) fn report(&mut self, id: ObjectId) -> Option<QueryReport> {
         let mut report = None;
-        self.attend(id, |engine, standing| {
+        self.with_query(id, |engine, standing| {
             engine.count_refreshes(standing);
             let (error, method) = match &standing.body {
                 Body::Operators(sink) => (sink.failure().cloned(), "operators"),
@@ -50,7 +50,7 @@ impl Engine {
                     if let Body::Reevaluated(state) = &standing.body
                         && let Some(running) = state.running_instant() =>
                 {
-                    (standing.instant, standing.lag.max(engine.post.host.now() - running))
+                    (standing.instant, standing.lag.max(engine.outbox.host.now() - running))
                 }
                 Some(_) => (standing.instant, standing.lag),
                 None => (engine.time, engine.lag),
@@ -62,7 +62,7 @@ impl Engine {
                 _ => Default::default(),
             };
             let (seq, state_bytes, method) = (standing.seq, engine.state_bytes(standing), method.to_owned());
-            report = standing.is_named().then_some(Report {
+            report = standing.is_named().then_some(QueryReport {
                 id,
                 seq,
                 instant,
@@ -79,7 +79,7 @@ impl Engine {
         report
     }
 
-    pub fn reports(&mut self) -> Vec<Report> {
+    pub fn reports(&mut self) -> Vec<QueryReport> {
         let mut reports: Vec<_> = self.reports_apart().collect();
         reports.extend(Vec::from_iter(self.names.values().copied()).into_iter().filter_map(|id| self.report(id)));
         reports.sort_unstable_by_key(|report| report.id);
@@ -89,7 +89,7 @@ impl Engine {
     /// What EXPLAIN ANALYZE shows of a named query.
     pub fn profile(&mut self, id: ObjectId) -> Option<Result<Vec<String>>> {
         self.catch_up_periodic();
-        let Report { method, lag, state_bytes, accuracy, .. } = self.report(id)?;
+        let QueryReport { method, lag, state_bytes, accuracy, .. } = self.report(id)?;
         let (standing, lag) = (&self.queries.all[&id], Interval::of_elapsed(lag));
         let mut lines = vec![
             format!(
@@ -105,7 +105,7 @@ impl Engine {
     }
 
     /// Builds the result only if that can fail, and does not keep it.
-    fn pane_error(&mut self, standing: &mut Standing) -> Option<stardb_types::Error> {
+    fn pane_error(&mut self, standing: &mut RunningQuery) -> Option<stardb_types::Error> {
         let can_fail = matches!(&standing.program.strategy, Strategy::Panes(indexed) if indexed.can_fail());
         let was_built = standing.latest.is_some();
         let error = (was_built || can_fail).then(|| self.latest(standing).err()).flatten();
@@ -119,7 +119,7 @@ impl Engine {
     pub fn messages(&mut self, queries: &[ObjectId], first: u64) -> Vec<(ObjectId, Arc<Message>)> {
         let mut found = Vec::new();
         for id in queries {
-            self.attend(*id, |engine, standing| {
+            self.with_query(*id, |engine, standing| {
                 let limits = standing.program.definition.limits;
                 standing.history.trim(engine.time.saturating_sub(limits.history), limits.history_size);
                 engine.count_refreshes(standing);

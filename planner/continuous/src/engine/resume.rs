@@ -7,21 +7,21 @@ use stardb_query::{Parameters, Runtime};
 use stardb_storage::{CommitNumber, ObjectId, QueryDefinition, Snapshot};
 use stardb_types::{Error, Result};
 
-use super::delivery::Post;
-use super::{Book, Engine, Host, Role};
+use super::delivery::Outbox;
+use super::{Engine, Host, ProgressLog, Role};
 use crate::Program;
 use crate::graph::{Saved, guarded};
-use crate::progress::{Ahead, Entry, Page, Point};
+use crate::progress::{Position, ProgressRecord, QueryPositions, QueryProgress};
 
 /// The queries that had come further than the engine has so far.
 pub(super) struct Unstarted {
-    points: Ahead,
-    entries: BTreeMap<ObjectId, Entry>,
+    points: QueryPositions,
+    entries: BTreeMap<ObjectId, QueryProgress>,
 }
 
 impl Unstarted {
-    fn next(&self) -> Point {
-        self.points.behind.values().copied().fold(self.points.point, Point::min)
+    fn next(&self) -> Position {
+        self.points.behind.values().copied().fold(self.points.point, Position::min)
     }
 }
 
@@ -33,7 +33,7 @@ impl Engine {
         memory: usize,
         host: Arc<dyn Host>,
         snapshot: Arc<Snapshot>,
-        named: Option<(Page, Option<Box<dyn Book>>)>,
+        named: Option<(ProgressRecord, Option<Box<dyn ProgressLog>>)>,
         saved: HashMap<u128, Vec<u8>>,
     ) -> Self {
         let (role, (page, journal)) =
@@ -41,10 +41,10 @@ impl Engine {
         // A page is earlier than its commit if the clock has stepped back since that.
         let is_of_snapshot = page.commit == snapshot.commit && page.time > 0;
         let time = if is_of_snapshot { page.time } else { page.time.max(snapshot.time) };
-        let post = Post::new(host, journal, page.highest_seq);
+        let post = Outbox::new(host, journal, page.highest_seq);
         let mut engine = Self::new(runtime, memory, (snapshot, time), role, post);
         engine.resumed = Some((page.highest_seq, Saved::new(saved, engine.snapshot.commit, time)));
-        let points = page.ahead.unwrap_or(Ahead { point: engine.point(), behind: BTreeMap::new() });
+        let points = page.ahead.unwrap_or(QueryPositions { point: engine.point(), behind: BTreeMap::new() });
         engine.unstarted = (role == Role::Named).then_some(Unstarted { points, entries: page.entries });
         engine.start_reached();
         engine
@@ -68,17 +68,17 @@ impl Engine {
             let entries: Vec<_> = definitions.iter().map(|definition| entries.remove(&definition.id)).collect();
             points.behind.retain(|_, own| *own > point);
             self.unstarted.take_if(|unstarted| unstarted.points.point <= point);
-            let waiting = self.post.waiting();
+            let waiting = self.outbox.waiting();
             for ((definition, program), entry) in definitions.iter().zip(self.plan_all(&definitions)).zip(entries) {
                 self.start_stored(definition, program, entry, false);
             }
             // Only now, so that those which read a query start from what they had seen of it.
             for definition in &definitions {
-                self.attend(definition.id, |engine, standing| engine.open(standing, false));
+                self.with_query(definition.id, |engine, standing| engine.open(standing, false));
             }
             // They had sent that before.
-            self.post.take_back(waiting);
-            self.mend();
+            self.outbox.take_back(waiting);
+            self.stop_failed();
         }
     }
 

@@ -6,19 +6,19 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use stardb_query::Parameters;
-use stardb_query::results::Results;
-use stardb_query::scan::Reach;
+use stardb_query::results::RunningQueries;
+use stardb_query::scan::TimeWindow;
 use stardb_storage::space::CellRanges;
 use stardb_storage::{Filter, Micros, ObjectId, QueryDefinition, Relation, Snapshot};
 use stardb_types::Result;
 use stardb_types::value::datetime::HOUR;
 
-use super::standing::Body;
+use super::running::Body;
 use super::{Audience, Engine, Role};
 use crate::Program;
 use crate::program::Strategy;
-use crate::program::sink::Ledger;
-use crate::progress::Page;
+use crate::program::sink::PendingChanges;
+use crate::progress::ProgressRecord;
 use crate::spec::Operation;
 
 /// A stream whose queries need more ranges of cells than this is followed whole.
@@ -26,15 +26,15 @@ const MAX_RANGES: usize = 64;
 
 /// The rows of a stream that an engine has to be fed, and to keep.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Need {
+pub struct NeededRows {
     pub cells: CellRanges,
     /// How far from the clock they are kept from. `MAX` is for none.
     pub offset: Micros,
 }
 
-pub type Needs = HashMap<ObjectId, Need>;
+pub type NeededStreams = HashMap<ObjectId, NeededRows>;
 
-impl Need {
+impl NeededRows {
     pub fn and(&self, other: &Self) -> Self {
         let cells = Some(self.cells.union(&other.cells)).filter(|cells| cells.ranges().len() <= MAX_RANGES);
         Self { cells: cells.unwrap_or_else(CellRanges::all), offset: self.offset.min(other.offset) }
@@ -46,11 +46,11 @@ fn silence() -> Audience {
 }
 
 impl Engine {
-    fn add_needs(&self, program: &Program, needs: &mut Needs) {
+    fn add_needs(&self, program: &Program, needs: &mut NeededStreams) {
         let mut add = |stream: ObjectId, filter: &Filter, from: Option<Micros>| {
             let cells =
                 filter.regions.first().map_or_else(CellRanges::all, |region| CellRanges::around(&region.bounds()));
-            let need = Need { cells, offset: from.unwrap_or(Micros::MAX) };
+            let need = NeededRows { cells, offset: from.unwrap_or(Micros::MAX) };
             needs.entry(stream).and_modify(|known| *known = known.and(&need)).or_insert(need);
         };
         match &program.strategy {
@@ -71,8 +71,11 @@ impl Engine {
                         Operation::Rows { store, .. } => (store.stream.id, store.reach),
                         _ => continue,
                     };
-                    let reach = reach
-                        .and(self.snapshot.stream(id).map_or(Reach::default(), |stream| Reach::retained_by(&stream)));
+                    let reach = reach.and(
+                        self.snapshot
+                            .stream(id)
+                            .map_or(TimeWindow::default(), |stream| TimeWindow::retained_by(&stream)),
+                    );
                     add(id, &filter, reach.from.or(reach.to));
                 }
             }
@@ -80,8 +83,8 @@ impl Engine {
         }
     }
 
-    pub fn needs(&self) -> Needs {
-        let mut needs = Needs::default();
+    pub fn needs(&self) -> NeededStreams {
+        let mut needs = NeededStreams::default();
         self.queries
             .all
             .values()
@@ -93,19 +96,19 @@ impl Engine {
 
     /// Has the host bring the rows that a query is about to read.
     pub(super) fn supply(&mut self, program: &Program) -> Result<()> {
-        if let Some(snapshot) = self.post.host.supply(&|needs| self.add_needs(program, needs))? {
+        if let Some(snapshot) = self.outbox.host.supply(&|needs| self.add_needs(program, needs))? {
             (self.stepwise.snapshot, self.snapshot) = (snapshot.clone(), snapshot);
         }
         Ok(())
     }
 
     /// All that another engine needs to go on with the named queries from here.
-    pub fn whole_page(&mut self) -> Result<Page> {
+    pub fn whole_progress(&mut self) -> Result<ProgressRecord> {
         self.rejoin(|_| true);
         self.catch_up_periodic();
         self.record()?;
-        self.settle();
-        Ok(self.page(true))
+        self.flush();
+        Ok(self.progress_record(true))
     }
 
     /// The database as it has last seen it.
@@ -116,7 +119,7 @@ impl Engine {
     /// Leaves the named queries to another engine.
     pub fn retire(&mut self) {
         self.rejoin(|_| true);
-        (self.role, self.post.journal) = (Role::Bare, None);
+        (self.role, self.outbox.journal) = (Role::Bare, None);
         for id in std::mem::take(&mut self.names).into_values() {
             let Some(standing) = self.queries.all.get_mut(&id) else { continue };
             (standing.audience, standing.history) = (silence(), Default::default());
@@ -138,7 +141,7 @@ impl Engine {
     }
 
     /// Starts the shadows that a bare query needs, each with the result that its named query has now.
-    pub(super) fn start_shadows(&mut self, program: &Program, results: &dyn Results) {
+    pub(super) fn start_shadows(&mut self, program: &Program, results: &dyn RunningQueries) {
         let mut reads = Vec::new();
         self.named_reads(&program.definition, &mut reads);
         reads.retain(|read| !self.queries.all.contains_key(&read.id));
@@ -146,8 +149,8 @@ impl Engine {
             let planned = self.plan(&read, Parameters::default());
             let Some(shadow) = planned.ok().filter(|shadow| shadow.period.is_some()) else { continue };
             let id = self.insert(shadow, silence(), false);
-            self.attend(id, |engine, standing| {
-                engine.connect(standing, Ledger::default(), false)?;
+            self.with_query(id, |engine, standing| {
+                engine.connect(standing, PendingChanges::default(), false)?;
                 standing.set_latest(results.answer(id));
                 standing.body.mark_changed();
                 Ok(())
@@ -191,6 +194,6 @@ impl Engine {
             .iter()
             .filter(|(_, standing)| !matches!(standing.body, Body::Stopped) && is_hit(&standing.program));
         self.queries.failed.extend(running.map(|(id, _)| (*id, error.clone())).collect::<Vec<_>>());
-        self.settle();
+        self.flush();
     }
 }

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use stardb_storage as storage;
 
 use super::Engine;
-use super::standing::{Body, Standing};
+use super::running::{Body, RunningQuery};
 use crate::approximate::Schedule;
 use crate::graph::guarded;
-use crate::program::sink::Ledger;
+use crate::program::sink::PendingChanges;
 
 impl Engine {
     /// Stops the largest queries while all hold too much, and gives what they then hold.
     pub(super) fn bound_state(&mut self) -> usize {
-        let is_incremental = |standing: &Standing| matches!(standing.body, Body::Panes(..) | Body::Operators(_));
+        let is_incremental = |standing: &RunningQuery| matches!(standing.body, Body::Panes(..) | Body::Operators(_));
         let running = self.queries.all.iter().filter(|(_, standing)| is_incremental(standing));
         let mut sizes: Vec<_> =
             running.map(|(id, standing)| (self.state_bytes(standing), self.limit_of(&standing.program), *id)).collect();
@@ -27,7 +27,7 @@ impl Engine {
         for (mut bytes, limit, id) in sizes {
             if bytes > limit || total > self.memory {
                 total -= bytes;
-                self.attend(id, |engine, standing| {
+                self.with_query(id, |engine, standing| {
                     if let Body::Operators(sink) = &standing.body {
                         engine.graph(standing.program.period.is_some()).shrink(&sink.attachment)?;
                     }
@@ -44,16 +44,16 @@ impl Engine {
     }
 
     /// Starts a query again that has been too large, and says whether it now fits and is within its error.
-    fn retry(&mut self, standing: &mut Standing, max_error: f64) -> Option<bool> {
+    fn retry(&mut self, standing: &mut RunningQuery, max_error: f64) -> Option<bool> {
         self.disconnect(standing);
-        guarded(|| self.connect(standing, Ledger::cleared(false), false)).ok()?;
+        guarded(|| self.connect(standing, PendingChanges::cleared(false), false)).ok()?;
         standing.body.mark_changed();
         let Body::Operators(sink) = &standing.body else { return None };
         Some(sink.accuracy().is_none_or(|accuracy| accuracy.error <= max_error))
     }
 
     /// Has an Rstream with SYNC go on with less, if its options allow anything that fits.
-    pub(super) fn degrade(&mut self, standing: &mut Standing) -> bool {
+    pub(super) fn degrade(&mut self, standing: &mut RunningQuery) -> bool {
         let program = standing.program.clone();
         let Some(tolerance) =
             program.definition.limits.tolerance.filter(|_| standing.sends_results() && program.period.is_some())

@@ -25,8 +25,8 @@ impl Engine {
             let state_bytes = self.bound_state();
             self.held_bytes = state_bytes + self.bound_history();
         }
-        self.post.is_urgent |= self.has_much_unlogged() || !self.post.carried.entries.is_empty();
-        self.settle();
+        self.outbox.is_urgent |= self.has_much_unlogged() || !self.outbox.carried.entries.is_empty();
+        self.flush();
     }
 
     /// About what the queries' state and histories take.

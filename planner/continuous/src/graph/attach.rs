@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
-use stardb_query::scan::{Attribute, Demand, Reach};
+use stardb_query::scan::{Attribute, IndexCondition, TimeWindow};
 use stardb_storage::space::CellRanges;
 use stardb_storage::{self as storage, CommitNumber, Filter, Micros, ObjectId, Relation, Stream};
 use stardb_types::{Code, Error, Result};
@@ -11,24 +11,24 @@ use stardb_types::{Code, Error, Result};
 use super::dump::Extent;
 use super::saved::{Saved, Since};
 use super::{Body, Graph, Node, NodeId, Source, Store, guarded};
-use crate::delta::{Delta, Faults};
+use crate::delta::{Delta, RowErrors};
 use crate::operators::sampler::Sampler;
-use crate::operators::{self, Nature, Pick, Round, RowWindow, Setting};
+use crate::operators::{self, ChangeProperties, OperatorConfig, Pick, Round, RowWindow};
 use crate::profile::Profile;
-use crate::spec::{Operation, RowStore, Spec};
+use crate::spec::{Operation, OperatorPlan, RowStore};
 
 /// What makes two nodes one.
 #[derive(PartialEq, Eq, Hash)]
-pub(super) enum Key {
+pub(super) enum NodeKey {
     /// With the query that has it to itself, if one does.
     Operation(Operation, Vec<NodeId>, Option<ObjectId>),
     Store(RowStore),
 }
 
 /// What a query brings to the graph besides its plan.
-pub(crate) struct Terms<'a> {
+pub(crate) struct AttachOptions<'a> {
     pub query: ObjectId,
-    pub setting: Setting<'a>,
+    pub setting: OperatorConfig<'a>,
     /// A `[NOW]` window starts with the rows after this commit.
     pub refreshed: CommitNumber,
     /// The present rows of a query that it reads, and that query's error if it has one.
@@ -50,14 +50,19 @@ fn name_of(value: impl std::hash::Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one((ENCODING, value))
 }
 
-fn source(stream: &Stream, demands: &[Demand], reach: Reach, attributes: Vec<Attribute>) -> Result<Source> {
+fn source(
+    stream: &Stream,
+    demands: &[IndexCondition],
+    reach: TimeWindow,
+    attributes: Vec<Attribute>,
+) -> Result<Source> {
     let mut filter = Filter::new(CellRanges::all());
     filter.narrow_times(stream.floor..=Micros::MAX);
     demands.iter().try_for_each(|demand| demand.narrow(&mut filter))?;
     Ok(Source {
         stream: stream.definition.id,
         filter,
-        reach: reach.and(Reach::retained_by(&stream)),
+        reach: reach.and(TimeWindow::retained_by(&stream)),
         attributes,
         sampler: None,
         keeps_order: false,
@@ -65,7 +70,7 @@ fn source(stream: &Stream, demands: &[Demand], reach: Reach, attributes: Vec<Att
 }
 
 impl Graph {
-    pub fn attach(&mut self, spec: &Spec, terms: &Terms) -> Result<Attachment> {
+    pub fn attach(&mut self, spec: &OperatorPlan, terms: &AttachOptions) -> Result<Attachment> {
         let mut attachment = Attachment::default();
         match guarded(|| self.node_for(spec, terms, &mut attachment)) {
             Ok(root) => {
@@ -105,8 +110,8 @@ impl Graph {
         self.busy.remove(&id);
         self.nows.remove(&id);
         match &*node.key {
-            Key::Operation(Operation::Table(table), ..) => _ = self.tables.remove(&table.id),
-            Key::Operation(Operation::Query(query), ..) => _ = self.results.remove(&query.id),
+            NodeKey::Operation(Operation::Table(table), ..) => _ = self.tables.remove(&table.id),
+            NodeKey::Operation(Operation::Query(query), ..) => _ = self.results.remove(&query.id),
             _ => {}
         }
         if let Some(key) = node.body.source().map(|source| (source.stream, source.reach))
@@ -119,7 +124,7 @@ impl Graph {
         }
     }
 
-    fn use_node(&mut self, id: NodeId, terms: &Terms, attachment: &mut Attachment) -> NodeId {
+    fn use_node(&mut self, id: NodeId, terms: &AttachOptions, attachment: &mut Attachment) -> NodeId {
         if let Some(node) = self.nodes.get_mut(&id) {
             attachment.nodes.extend(node.users.insert(terms.query).then_some(id));
             node.max_bytes = node.max_bytes.max(terms.setting.max_bytes);
@@ -127,7 +132,14 @@ impl Graph {
         id
     }
 
-    fn insert(&mut self, key: Key, body: Body, inputs: Vec<NodeId>, nature: Nature, name: u64) -> Result<NodeId> {
+    fn insert(
+        &mut self,
+        key: NodeKey,
+        body: Body,
+        inputs: Vec<NodeId>,
+        nature: ChangeProperties,
+        name: u64,
+    ) -> Result<NodeId> {
         let (id, key) = (self.next_id, Arc::new(key));
         self.next_id += 1;
         if let Some(source) = body.source() {
@@ -157,7 +169,7 @@ impl Graph {
         Ok(id)
     }
 
-    fn node_for(&mut self, spec: &Spec, terms: &Terms, attachment: &mut Attachment) -> Result<NodeId> {
+    fn node_for(&mut self, spec: &OperatorPlan, terms: &AttachOptions, attachment: &mut Attachment) -> Result<NodeId> {
         let mut inputs =
             spec.inputs.iter().map(|input| self.node_for(input, terms, attachment)).collect::<Result<Vec<_>>>()?;
         let mut pick = None;
@@ -175,11 +187,11 @@ impl Graph {
             _ => !inputs.is_empty() && (terms.setting.tolerance.is_some() || !terms.setting.is_adaptive),
         };
         let owner = is_own.then_some(terms.query);
-        let key = Key::Operation(operation, inputs.clone(), owner);
+        let key = NodeKey::Operation(operation, inputs.clone(), owner);
         if let Some(id) = self.by_key.get(&key) {
             return Ok(self.use_node(*id, terms, attachment));
         }
-        let changing = Nature { only_grows: false, is_steady: false };
+        let changing = ChangeProperties { only_grows: false, is_steady: false };
         let (body, nature) = match (&spec.operation, pick) {
             (_, Some(pick)) => (Body::Operator(Box::new(pick)), changing),
             (Operation::Stream { stream, demands, reach, attributes, sampling }, _) => {
@@ -194,10 +206,12 @@ impl Graph {
                     )?));
                 }
                 let only_grows = source.reach.from.is_none() && sampling.is_none();
-                (Body::Stream(source), Nature { only_grows, ..changing })
+                (Body::Stream(source), ChangeProperties { only_grows, ..changing })
             }
             (Operation::Table(table), _) => match self.snapshot.with_id(table.id) {
-                Some(Relation::Table(found)) => (Body::Table(found.clone()), Nature { is_steady: true, ..changing }),
+                Some(Relation::Table(found)) => {
+                    (Body::Table(found.clone()), ChangeProperties { is_steady: true, ..changing })
+                }
                 _ => return Err(Code::UndefinedTable.error(format_args!("relation \"{}\" does not exist", table.name))),
             },
             _ => {
@@ -233,7 +247,7 @@ impl Graph {
     }
 
     /// Fills a new node's synopsis, and counts the rows that fail in it.
-    fn load(&self, node: &mut Node, spec: &Spec, terms: &Terms) -> Result<()> {
+    fn load(&self, node: &mut Node, spec: &OperatorPlan, terms: &AttachOptions) -> Result<()> {
         let passes_on = |input: &Node| match &input.body {
             Body::Stream(source) => input.nature.only_grows.then_some(source.stream),
             Body::Operator(operator) if operator.stored().is_empty() => input.follows,
@@ -250,7 +264,7 @@ impl Graph {
             && let Some((point, faults, state)) = terms.saved.operator(node.name, self.stream(stream)?)
         {
             operator.restore(state, &mut round)?;
-            node.faults = if operator.stored().is_empty() { faults } else { Faults::default() };
+            node.faults = if operator.stored().is_empty() { faults } else { RowErrors::default() };
             since = Some(point);
         }
         let extent = since.map_or(Extent::Present, Extent::Since);
@@ -271,18 +285,18 @@ impl Graph {
         }
         if operator.can_fail() {
             self.replay(&**operator, &node.inputs, extent, &mut round, &mut |_, round| {
-                round.faults.drain(..).for_each(|fault| node.faults.add(&fault.error, fault.count));
+                round.errors.drain(..).for_each(|fault| node.faults.add(&fault.error, fault.count));
                 Ok(())
             })?;
         }
-        round.faults.iter().for_each(|fault| node.faults.add(&fault.error, fault.count));
+        round.errors.iter().for_each(|fault| node.faults.add(&fault.error, fault.count));
         Ok(())
     }
 
     /// The sizes of the windows on a store, ascending, with one more.
     fn sizes_on(&self, store: NodeId, more: Option<usize>) -> Vec<usize> {
         let sizes = self.nodes[&store].consumers.iter().filter_map(|id| match &*self.nodes[id].key {
-            Key::Operation(Operation::Rows { size, .. }, ..) => Some(*size),
+            NodeKey::Operation(Operation::Rows { size, .. }, ..) => Some(*size),
             _ => None,
         });
         sizes.chain(more).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
@@ -295,10 +309,10 @@ impl Graph {
         key: &RowStore,
         size: usize,
         wanted: &[Attribute],
-        terms: &Terms,
+        terms: &AttachOptions,
         attachment: &mut Attachment,
     ) -> Result<(NodeId, Pick)> {
-        let (known, name) = (self.by_key.get(&Key::Store(key.clone())).copied(), name_of((key, self.is_stepwise)));
+        let (known, name) = (self.by_key.get(&NodeKey::Store(key.clone())).copied(), name_of((key, self.is_stepwise)));
         let held = known.and_then(|id| if let Body::Store(store) = &self.nodes[&id].body { Some(store) } else { None });
         let stream = self.stream(key.stream.id)?;
         let saved = terms.saved.store(name, stream);
@@ -350,10 +364,10 @@ impl Graph {
         }
         let id = match (known, loaded) {
             (None, Some(body)) => self.insert(
-                Key::Store(key.clone()),
+                NodeKey::Store(key.clone()),
                 body,
                 Vec::new(),
-                Nature { only_grows: false, is_steady: false },
+                ChangeProperties { only_grows: false, is_steady: false },
                 name,
             )?,
             (Some(id), loaded) if let Some(node) = self.nodes.get_mut(&id) => {

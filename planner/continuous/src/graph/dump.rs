@@ -83,7 +83,7 @@ impl Graph {
             (Body::Operator(operator), _) => {
                 let mut uncounted = Round::at(self.time, node.max_bytes);
                 self.replay(&**operator, &node.inputs, extent, &mut uncounted, &mut |rows, round| {
-                    round.faults.clear();
+                    round.errors.clear();
                     out(rows)
                 })
             }

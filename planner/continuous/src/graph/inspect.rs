@@ -5,10 +5,10 @@ use std::time::Duration;
 use foldhash::HashMap;
 use stardb_query::results::Constraint;
 use stardb_storage::ObjectId;
-use stardb_storage::aggregate::{Aggregation, Measure, Partial};
+use stardb_storage::aggregate::{Aggregation, Measure, PartialState};
 use stardb_types::Result;
 
-use super::attach::Key;
+use super::attach::NodeKey;
 use super::sources::Source;
 use super::{Attachment, Body, Graph, NodeId};
 use crate::operators::Operator;
@@ -38,7 +38,12 @@ impl Graph {
         let (filter, measures) = (source.filter_at(self.time), vec![Measure::Rows]);
         let count = Aggregation { filter, zones: None, keys: Vec::new(), measures, use_views: true };
         let groups = stardb_storage::kernel::run(&count, self.stream(source.stream)?, &|_| Ok(()))?;
-        Ok(groups.states.iter().flatten().map(|state| if let Partial::Count(rows) = state { *rows } else { 0 }).sum())
+        Ok(groups
+            .states
+            .iter()
+            .flatten()
+            .map(|state| if let PartialState::Count(rows) = state { *rows } else { 0 })
+            .sum())
     }
 
     /// What EXPLAIN ANALYZE shows of a node and those below it.
@@ -51,8 +56,8 @@ impl Graph {
         figures.extend((node.bytes() > 0).then(|| format!("state={} bytes", node.bytes())));
         figures.extend((node.users.len() > 1).then(|| format!("shared by {} queries", node.users.len())));
         let name = match &*node.key {
-            Key::Operation(operation, ..) => operation.to_string(),
-            Key::Store(store) => format!("Store of windows: {}", store.stream.name),
+            NodeKey::Operation(operation, ..) => operation.to_string(),
+            NodeKey::Store(store) => format!("Store of windows: {}", store.stream.name),
         };
         lines.push(format!("{indent}{name} ({})", figures.join(", ")));
         if let Body::Operator(operator) = &node.body {

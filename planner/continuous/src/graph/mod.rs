@@ -20,20 +20,20 @@ use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
 use stardb_functions::long_work::repeatably;
-use stardb_query::scan::Reach;
+use stardb_query::scan::TimeWindow;
 use stardb_storage::{self as storage, Micros, ObjectId, Snapshot, Table, interrupt};
 use stardb_types::{Error, Result};
 
 use self::agenda::{Admission, Agenda};
-pub(super) use self::attach::{Attachment, Terms};
+pub(super) use self::attach::{AttachOptions, Attachment};
 use self::dump::{Extent, Past};
 pub(super) use self::saved::Saved;
 pub(super) use self::sources::stream_in;
-use self::sources::{Source, Store, Tap};
+use self::sources::{Source, SourceGroup, Store};
 use self::watch::Progress;
 pub(super) use self::watch::{Effort, Referee, Stage};
-use crate::delta::{Delta, Fault, Faults};
-use crate::operators::{Lifetime, Nature, Operator, Round};
+use crate::delta::{Delta, RowError, RowErrors};
+use crate::operators::{ChangeProperties, Lifetime, Operator, Round};
 use crate::panes::Timeline;
 use crate::profile::{Profile, Volume};
 
@@ -48,16 +48,16 @@ enum Body {
 }
 
 struct Node {
-    key: Arc<attach::Key>,
+    key: Arc<attach::NodeKey>,
     body: Body,
     inputs: Vec<NodeId>,
     consumers: IndexSet<NodeId, RandomState>,
     /// The queries whose plans have it, and those whose result it is.
     users: Users,
     roots: Users,
-    nature: Nature,
+    nature: ChangeProperties,
     /// The rows that fail in this very node.
-    faults: Faults,
+    faults: RowErrors,
     max_bytes: usize,
     /// The stream, if all its input is that stream's rows as they come, with none ever leaving.
     follows: Option<ObjectId>,
@@ -86,15 +86,15 @@ impl Node {
 
 /// What a round has done to the queries.
 #[derive(Default)]
-pub(super) struct Outcome {
+pub(super) struct RoundChanges {
     /// The queries that it has reached, each with the faults that have come and gone.
-    pub reached: IndexMap<ObjectId, Vec<Fault>, RandomState>,
+    pub reached: IndexMap<ObjectId, Vec<RowError>, RandomState>,
     /// Those that cannot go on.
     pub failed: Vec<(ObjectId, Error)>,
     agenda: Agenda,
 }
 
-impl Outcome {
+impl RoundChanges {
     pub fn changes(&self, attachment: &Attachment) -> Option<&Delta> {
         self.agenda.changes(attachment.root)
     }
@@ -107,9 +107,9 @@ pub(super) struct Graph {
     pub snapshot: Arc<Snapshot>,
     pub time: Micros,
     nodes: HashMap<NodeId, Node>,
-    by_key: HashMap<Arc<attach::Key>, NodeId>,
+    by_key: HashMap<Arc<attach::NodeKey>, NodeId>,
     next_id: NodeId,
-    taps: HashMap<(ObjectId, Reach), Tap>,
+    taps: HashMap<(ObjectId, TimeWindow), SourceGroup>,
     timelines: HashMap<ObjectId, Timeline>,
     tables: HashMap<ObjectId, NodeId>,
     /// The nodes of continuous queries that are read.
@@ -124,7 +124,7 @@ pub(super) struct Graph {
     admission: Admission,
     /// Whether any source has been asked to keep its rows in order.
     keeps_order: bool,
-    pub referee: Option<Arc<dyn Referee>>,
+    pub watchdog: Option<Arc<dyn Referee>>,
     progress: Option<Progress>,
     #[cfg(test)]
     is_first_in_first_out: bool,
@@ -150,7 +150,7 @@ impl Graph {
             peak_queue_bytes: 0,
             admission: Admission::default(),
             keeps_order: false,
-            referee: None,
+            watchdog: None,
             progress: None,
             #[cfg(test)]
             is_first_in_first_out: false,
@@ -167,8 +167,8 @@ impl Graph {
     }
 
     /// The rows that fail anywhere in a query's plan.
-    pub fn faults(&self, attachment: &Attachment) -> Faults {
-        let mut faults = Faults::default();
+    pub fn faults(&self, attachment: &Attachment) -> RowErrors {
+        let mut faults = RowErrors::default();
         attachment.nodes.iter().for_each(|id| faults.add_all(&self.nodes[id].faults));
         faults
     }
@@ -187,18 +187,18 @@ impl Graph {
         (self.is_first_in_first_out, self.admission) = (true, Admission::UNBOUNDED);
     }
 
-    fn start_round(&self) -> Outcome {
+    fn start_round(&self) -> RoundChanges {
         #[cfg(test)]
         if self.is_first_in_first_out {
-            let mut outcome = Outcome::default();
+            let mut outcome = RoundChanges::default();
             outcome.agenda.first_in_first_out = Some(0);
             return outcome;
         }
-        Outcome::default()
+        RoundChanges::default()
     }
 
     /// Passes on what a node gives in a round.
-    fn emit(&mut self, id: NodeId, result: Result<Delta>, faults: Vec<Fault>, outcome: &mut Outcome) {
+    fn emit(&mut self, id: NodeId, result: Result<Delta>, faults: Vec<RowError>, outcome: &mut RoundChanges) {
         let Some(node) = self.nodes.get_mut(&id).filter(|node| !node.has_failed) else { return };
         let delta = match result.and_then(|delta| guarded(|| node.fit()).map(|()| delta)) {
             Ok(delta) => delta,
@@ -228,7 +228,7 @@ impl Graph {
     }
 
     /// Runs the nodes that have work. A round that brings rows of streams has their past.
-    fn run(&mut self, mut outcome: Outcome, mut round: Round, past: Option<&Past>) -> Outcome {
+    fn run(&mut self, mut outcome: RoundChanges, mut round: Round, past: Option<&Past>) -> RoundChanges {
         let mut start = Instant::now();
         while let Some(id) = outcome.agenda.next() {
             // It is out of the graph meanwhile, because it may have to read the nodes below it.
@@ -244,7 +244,7 @@ impl Graph {
             inputs.sort_unstable();
             inputs.dedup();
             self.nodes.insert(id, node);
-            self.emit(id, result, std::mem::take(&mut round.faults), &mut outcome);
+            self.emit(id, result, std::mem::take(&mut round.errors), &mut outcome);
             let mut taken = Volume { rows: intake.map_or(0, |intake| intake.rows()), bytes: 0 };
             for input in inputs {
                 let volume = outcome.agenda.volume(input);
@@ -280,7 +280,7 @@ impl Graph {
     }
 
     /// Takes in a change to the result of a query with SYNC.
-    pub fn follow_result(&mut self, query: ObjectId, delta: &Delta, faults: Vec<Fault>) -> Outcome {
+    pub fn follow_result(&mut self, query: ObjectId, delta: &Delta, faults: Vec<RowError>) -> RoundChanges {
         let (mut outcome, mut round) = (self.start_round(), Round::at(self.time, usize::MAX));
         if let Some(&id) = self.results.get(&query)
             && let Some(Node { body: Body::Operator(operator), .. }) = self.nodes.get_mut(&id)
@@ -292,7 +292,7 @@ impl Graph {
     }
 
     /// Empties the `[NOW]` windows whose stay has ended.
-    pub fn end_nows(&mut self, has_ended: impl Fn(Lifetime) -> bool) -> Outcome {
+    pub fn end_nows(&mut self, has_ended: impl Fn(Lifetime) -> bool) -> RoundChanges {
         let ended: Vec<_> = self.nows.iter().filter(|(_, lifetime)| has_ended(**lifetime)).map(|(id, _)| *id).collect();
         let mut outcome = self.start_round();
         for id in ended {

@@ -7,8 +7,8 @@ use stardb_storage::Micros;
 use stardb_types::Result;
 
 use super::sources::Source;
-use super::{Attachment, Graph, NodeId, Outcome, guarded};
-use crate::approximate::{Doubt, Stratum};
+use super::{Attachment, Graph, NodeId, RoundChanges, guarded};
+use crate::approximate::{ErrorBound, Stratum};
 use crate::delta::Delta;
 use crate::operators::Round;
 use crate::operators::sampler::Sampler;
@@ -28,10 +28,10 @@ impl Graph {
         }
     }
 
-    pub fn doubt(&self, attachment: &Attachment) -> Result<Option<Doubt>> {
+    pub fn doubt(&self, attachment: &Attachment) -> Result<Option<ErrorBound>> {
         self.expire(attachment);
-        let doubts = self.operators(attachment).map(|operator| operator.doubt()).collect::<Result<Vec<_>>>()?;
-        Ok(doubts.into_iter().flatten().reduce(Doubt::then))
+        let doubts = self.operators(attachment).map(|operator| operator.error_bound()).collect::<Result<Vec<_>>>()?;
+        Ok(doubts.into_iter().flatten().reduce(ErrorBound::then))
     }
 
     pub fn strata(&self, attachment: &Attachment) -> Result<Vec<Stratum>> {
@@ -41,7 +41,7 @@ impl Graph {
 
     /// Makes up for about so many of the rows that a query has skipped, unless there are none. Also gives the time that
     /// its operators have taken over them.
-    pub fn repair(&mut self, attachment: &Attachment, rows: usize) -> Option<(Outcome, Duration)> {
+    pub fn repair(&mut self, attachment: &Attachment, rows: usize) -> Option<(RoundChanges, Duration)> {
         self.expire(attachment);
         let (id, source, sampler) = self.sampler_of(attachment)?;
         let schedule = sampler.schedule.lock();

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use stardb_storage::{CommitNumber, Micros, Stream};
 
 use super::{Body, Graph};
-use crate::delta::Faults;
+use crate::delta::RowErrors;
 
 /// A point in a stream's history.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -18,7 +18,7 @@ pub(super) struct Since {
 
 #[derive(Serialize, Deserialize)]
 enum Synopsis {
-    Operator(Faults, Vec<u8>),
+    Operator(RowErrors, Vec<u8>),
     Store { columns: Vec<usize>, largest: usize, rows: Vec<u8> },
 }
 
@@ -45,7 +45,7 @@ impl Saved {
         self.0.get(&name).filter(|(since, _)| stream.rewritten <= since.commit)
     }
 
-    pub(super) fn operator(&self, name: u64, stream: &Stream) -> Option<(Since, Faults, &[u8])> {
+    pub(super) fn operator(&self, name: u64, stream: &Stream) -> Option<(Since, RowErrors, &[u8])> {
         let (since, Synopsis::Operator(faults, state)) = self.get(name, stream)? else { return None };
         Some((*since, faults.clone(), state))
     }

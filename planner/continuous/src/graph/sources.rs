@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, UInt32Array};
 use foldhash::HashMap;
-use stardb_query::scan::{Attribute, Reach};
+use stardb_query::scan::{Attribute, TimeWindow};
 use stardb_storage::{Filter, Micros, ObjectId, OpenSegment, Relation, Segment, Snapshot, Stream};
 use stardb_types::{Error, Result};
 
 use super::saved::Since;
 use super::watch::Progress;
-use super::{Body, Graph, NodeId, Outcome, Past};
+use super::{Body, Graph, NodeId, Past, RoundChanges};
 use crate::delta::Delta;
 use crate::operators::sampler::Sampler;
 use crate::operators::{Round, RowWindow, Stamp};
@@ -28,7 +28,7 @@ pub(super) struct Source {
     pub stream: ObjectId,
     pub filter: Filter,
     /// With the stream's retention.
-    pub reach: Reach,
+    pub reach: TimeWindow,
     pub attributes: Vec<Attribute>,
     pub sampler: Option<Box<Sampler>>,
     /// Whether its rows come in the order of their times and arrivals even where they are one step.
@@ -43,14 +43,14 @@ pub(super) struct Store {
 
 /// The sources that have one stream and one reach.
 #[derive(Default)]
-pub(super) struct Tap {
+pub(super) struct SourceGroup {
     pub index: QueryIndex,
     /// When a row next enters or leaves, if that is known.
     due: Option<Micros>,
 }
 
 /// Rows of one segment that enter or leave.
-struct Piece {
+struct SegmentRows {
     segment: Arc<OpenSegment>,
     rows: Vec<u32>,
     count: i64,
@@ -58,14 +58,14 @@ struct Piece {
 
 /// What a row's step is.
 #[derive(Clone, Copy)]
-enum Steps {
+enum StepRule {
     Zero,
     EventTime,
     /// The instant at which it enters or leaves.
-    Crossing(Reach),
+    Crossing(TimeWindow),
 }
 
-impl Steps {
+impl StepRule {
     fn of(self, time: Micros, count: i64) -> i64 {
         match self {
             Self::Zero => 0,
@@ -78,8 +78,8 @@ impl Steps {
 
 /// The rows that a source has matched in a round and has yet to read.
 pub(super) struct Intake {
-    pieces: Vec<Piece>,
-    steps: Steps,
+    pieces: Vec<SegmentRows>,
+    steps: StepRule,
 }
 
 impl Intake {
@@ -123,7 +123,7 @@ impl Source {
     ) -> Result<()> {
         let filter = self.filter_at(now);
 
-        let segments = match stream.elsewhere(&filter) {
+        let segments = match stream.remote_for(&filter) {
             Some(elsewhere) => elsewhere.rows(&filter, None)?,
             None => stream.segments_for(&filter),
         };
@@ -181,7 +181,7 @@ impl Graph {
     }
 
     /// Moves the clock towards a time, as far as one round goes.
-    pub fn advance(&mut self, mut now: Micros) -> Outcome {
+    pub fn advance(&mut self, mut now: Micros) -> RoundChanges {
         let (before, snapshot, mut outcome) = (self.time, self.snapshot.clone(), self.start_round());
         if self.next_due() > now {
             self.time = now;
@@ -199,12 +199,12 @@ impl Graph {
         self.time = now;
         let is_stepwise = self.is_stepwise;
         for (id, reach) in due {
-            let mut crossing = || -> Result<Vec<Piece>> {
+            let mut crossing = || -> Result<Vec<SegmentRows>> {
                 let (timeline, mut found) = (self.timelines.entry(id).or_default(), Vec::new());
                 for (times, count) in reach.crossed(before, now).into_iter().zip([1, -1]) {
                     let Some(times) = times else { continue };
                     let rows = timeline.between(stream_in(&snapshot, id)?, &times)?;
-                    found.extend(rows.into_iter().map(|(segment, rows)| Piece {
+                    found.extend(rows.into_iter().map(|(segment, rows)| SegmentRows {
                         segment: Arc::new(segment.open()),
                         rows,
                         count,
@@ -212,7 +212,7 @@ impl Graph {
                 }
                 Ok(found)
             };
-            let steps = if is_stepwise { Steps::Crossing(reach) } else { Steps::Zero };
+            let steps = if is_stepwise { StepRule::Crossing(reach) } else { StepRule::Zero };
             match crossing() {
                 Ok(pieces) => self.deliver((id, reach), &pieces, steps, &mut outcome),
                 Err(error) => self.fail_tap((id, reach), &error, &mut outcome),
@@ -232,7 +232,7 @@ impl Graph {
         &mut self,
         snapshot: &Arc<Snapshot>,
         appended: &[(ObjectId, Arc<Segment>)],
-        out: &mut dyn FnMut(Outcome),
+        out: &mut dyn FnMut(RoundChanges),
     ) {
         let mut outcome = self.start_round();
         for id in self.tables.values().copied().collect::<Vec<_>>() {
@@ -283,7 +283,7 @@ impl Graph {
         self.progress = None;
     }
 
-    fn note_reached(&mut self, outcome: &Outcome) {
+    fn note_reached(&mut self, outcome: &RoundChanges) {
         if let Some(progress) = &mut self.progress {
             progress.reached.extend(outcome.reached.keys());
         }
@@ -295,7 +295,7 @@ impl Graph {
         segments: &[(ObjectId, Arc<OpenSegment>)],
         rows_left: &mut usize,
         past: &mut Past,
-        out: &mut dyn FnMut(Outcome),
+        out: &mut dyn FnMut(RoundChanges),
     ) {
         let mut rows: Vec<_> = (0..)
             .zip(segments)
@@ -326,8 +326,9 @@ impl Graph {
     }
 
     /// Starts a round with some rows, each given with its segment's position.
-    fn append(&mut self, segments: &[(ObjectId, Arc<OpenSegment>)], rows: &[(u32, u32)]) -> Outcome {
-        let (mut outcome, steps) = (self.start_round(), if self.is_stepwise { Steps::EventTime } else { Steps::Zero });
+    fn append(&mut self, segments: &[(ObjectId, Arc<OpenSegment>)], rows: &[(u32, u32)]) -> RoundChanges {
+        let (mut outcome, steps) =
+            (self.start_round(), if self.is_stepwise { StepRule::EventTime } else { StepRule::Zero });
         let taps = self.taps.keys().filter(|(id, _)| segments.iter().any(|(stream, _)| stream == id));
         for (id, reach) in taps.copied().collect::<Vec<_>>() {
             let counting = reach.at(self.time);
@@ -335,7 +336,7 @@ impl Graph {
             let pieces = runs.filter(|((stream, _), _)| *stream == id).map(|((_, segment), run)| {
                 let times = segment.times()?;
                 let rows = run.iter().map(|(_, row)| *row).filter(|row| counting.contains(&times[*row as usize]));
-                Ok(Piece { segment: segment.clone(), rows: rows.collect(), count: 1 })
+                Ok(SegmentRows { segment: segment.clone(), rows: rows.collect(), count: 1 })
             });
             match pieces.collect::<Result<Vec<_>>>() {
                 Ok(pieces) => self.deliver((id, reach), &pieces, steps, &mut outcome),
@@ -345,7 +346,7 @@ impl Graph {
         outcome
     }
 
-    fn fail_tap(&mut self, tap: (ObjectId, Reach), error: &Error, outcome: &mut Outcome) {
+    fn fail_tap(&mut self, tap: (ObjectId, TimeWindow), error: &Error, outcome: &mut RoundChanges) {
         let is_fed = |body: &Body| body.source().is_some_and(|source| (source.stream, source.reach) == tap);
         for id in self.nodes.iter().filter(|(_, node)| is_fed(&node.body)).map(|(id, _)| *id).collect::<Vec<_>>() {
             self.emit(id, Err(error.clone()), Vec::new(), outcome);
@@ -353,7 +354,13 @@ impl Graph {
     }
 
     /// Takes rows to the sources of a tap that they match.
-    fn deliver(&mut self, key: (ObjectId, Reach), pieces: &[Piece], steps: Steps, outcome: &mut Outcome) {
+    fn deliver(
+        &mut self,
+        key: (ObjectId, TimeWindow),
+        pieces: &[SegmentRows],
+        steps: StepRule,
+        outcome: &mut RoundChanges,
+    ) {
         let Some(tap) = self.taps.get_mut(&key) else { return };
         tap.due = None;
         // For each source, its rows of each piece that has any.
@@ -375,7 +382,7 @@ impl Graph {
         }
         failed.into_iter().for_each(|(id, error)| self.emit(id, Err(error.into()), Vec::new(), outcome));
         for (id, lists) in matches {
-            let own = |(position, rows): (usize, Vec<u32>)| Piece {
+            let own = |(position, rows): (usize, Vec<u32>)| SegmentRows {
                 segment: pieces[position].segment.clone(),
                 rows,
                 count: pieces[position].count,

@@ -57,7 +57,7 @@ impl Graph {
         is_loading: bool,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let Some(referee) = &self.referee else { return guarded(work) };
+        let Some(referee) = &self.watchdog else { return guarded(work) };
         let start = Instant::now();
         let next = Cell::new(ASK_EVERY);
         let refusal = Cell::new(None);

@@ -10,11 +10,11 @@ use stardb_types::value::{ColumnBuilder, Value};
 use stardb_types::{Error, Result};
 
 use super::aggregator::{Aggregator, State};
-use super::{Operator, Round, Setting};
-use crate::approximate::Doubt;
-use crate::delta::{Changes, Codec, Delta, Fault};
+use super::{Operator, OperatorConfig, Round};
+use crate::approximate::ErrorBound;
+use crate::delta::{Changes, Delta, RowCodec, RowError};
 use crate::profile::{Moments, Stride, VALUE_STRIDE};
-use crate::spec::Function;
+use crate::spec::AggregateCall;
 
 /// A group's results, or why it has none.
 type Shown = Result<Vec<Value<'static>>>;
@@ -38,8 +38,8 @@ impl Group {
 
 pub(super) struct Aggregate {
     pub keys: usize,
-    pub codec: Codec,
-    pub measures: Vec<Aggregator>,
+    pub codec: RowCodec,
+    pub aggregators: Vec<Aggregator>,
     /// The values that each measure has taken of late.
     values: Vec<Moments>,
     stride: Stride,
@@ -68,7 +68,7 @@ impl Output {
         self.values.iter_mut().zip(values).try_for_each(|(column, value)| column.push(value))
     }
 
-    fn finish(self, codec: &Codec) -> Result<Delta> {
+    fn finish(self, codec: &RowCodec) -> Result<Delta> {
         let mut delta = self.keys.finish(codec)?;
         delta.columns.extend(self.values.into_iter().map(ColumnBuilder::finish));
         Ok(delta)
@@ -78,18 +78,18 @@ impl Output {
 impl Aggregate {
     pub fn new(
         keys: usize,
-        functions: &[Function],
+        functions: &[AggregateCall],
         (input, output): (&[Type], &[Type]),
         only_grows: bool,
-        setting: &Setting,
+        setting: &OperatorConfig,
     ) -> Result<Self> {
         let measure = |(function, returns)| Aggregator::new(function, input, returns, only_grows, setting.runtime);
         let measures: Vec<_> = functions.iter().zip(&output[keys..]).map(measure).collect::<Result<_>>()?;
         let mut aggregate = Self {
             keys,
-            codec: Codec::new(&input[..keys])?,
+            codec: RowCodec::new(&input[..keys])?,
             values: vec![Moments::default(); measures.len()],
-            measures,
+            aggregators: measures,
             stride: Stride::default(),
             tolerance: setting.tolerance,
             is_shrinking: false,
@@ -98,14 +98,14 @@ impl Aggregate {
         };
         if keys == 0 {
             let mut only = vec![aggregate.position(&[])];
-            aggregate.show(&mut only, 0, &mut Output::new(&aggregate.measures), &mut Round::at(0, usize::MAX))?;
+            aggregate.show(&mut only, 0, &mut Output::new(&aggregate.aggregators), &mut Round::at(0, usize::MAX))?;
         }
         Ok(aggregate)
     }
 
     fn position(&mut self, key: &[u8]) -> usize {
         self.groups.get_index_of(key).unwrap_or_else(|| {
-            let states = self.measures.iter().map(|measure| measure.empty()).collect();
+            let states = self.aggregators.iter().map(|measure| measure.empty()).collect();
             self.groups.insert_full(key.into(), Group { rows: 0, states, shown: None, is_dirty: false, bytes: 0 }).0
         })
     }
@@ -114,19 +114,19 @@ impl Aggregate {
     fn show(&mut self, dirty: &mut Vec<usize>, step: i64, output: &mut Output, round: &mut Round) -> Result<()> {
         for position in dirty.iter() {
             let Some((key, group)) = self.groups.get_index_mut(*position) else { continue };
-            for (measure, state) in self.measures.iter().zip(&mut group.states).filter(|_| self.is_shrinking) {
+            for (measure, state) in self.aggregators.iter().zip(&mut group.states).filter(|_| self.is_shrinking) {
                 if group.rows == 0 {
                     *state = measure.empty();
                 }
                 self.tolerance.iter().try_for_each(|tolerance| measure.shrink(state, tolerance))?;
             }
-            let results = self.measures.iter().zip(&mut group.states).map(|(measure, state)| measure.result(state));
+            let results = self.aggregators.iter().zip(&mut group.states).map(|(measure, state)| measure.result(state));
             let shown: Option<Shown> = (group.rows > 0 || self.keys == 0).then(|| results.collect());
             if !matches!((&group.shown, &shown), (Some(Ok(before)), Some(Ok(after))) if before == after) {
                 for (shown, count) in [(&group.shown, -1), (&shown, 1)] {
                     match shown {
                         Some(Ok(values)) => output.push(key, values, step, count)?,
-                        Some(Err(error)) => round.faults.push(Fault { step, error: error.clone(), count }),
+                        Some(Err(error)) => round.errors.push(RowError { step, error: error.clone(), count }),
                         None => {}
                     }
                 }
@@ -145,11 +145,11 @@ impl Aggregate {
 
 impl Operator for Aggregate {
     fn step(&mut self, inputs: &[&Delta], round: &mut Round) -> Result<Delta> {
-        let (delta, mut output, mut dirty) = (inputs[0], Output::new(&self.measures), Vec::new());
+        let (delta, mut output, mut dirty) = (inputs[0], Output::new(&self.aggregators), Vec::new());
         let keys = self.codec.encode_keys(&delta.columns[..self.keys])?;
-        let prepared = self.measures.iter().map(|measure| measure.prepare(delta)).collect::<Result<Vec<_>>>()?;
+        let prepared = self.aggregators.iter().map(|measure| measure.prepare(delta)).collect::<Result<Vec<_>>>()?;
         for row in self.stride.rows(delta.len(), VALUE_STRIDE).filter(|row| delta.counts[*row] > 0) {
-            self.measures
+            self.aggregators
                 .iter()
                 .zip(&mut self.values)
                 .for_each(|(measure, values)| _ = measure.addend(delta, row).map(|value| values.add(value)));
@@ -160,7 +160,7 @@ impl Operator for Aggregate {
                 let group = &mut self.groups[position];
                 dirty.extend((!std::mem::replace(&mut group.is_dirty, true)).then_some(position));
                 group.rows += delta.counts[row];
-                for ((measure, state), prepared) in self.measures.iter().zip(&mut group.states).zip(&prepared) {
+                for ((measure, state), prepared) in self.aggregators.iter().zip(&mut group.states).zip(&prepared) {
                     measure.add(state, delta, prepared, row)?;
                 }
             }
@@ -170,7 +170,7 @@ impl Operator for Aggregate {
     }
 
     fn held(&self) -> Result<Delta> {
-        let mut output = Output::new(&self.measures);
+        let mut output = Output::new(&self.aggregators);
         for (key, group) in &self.groups {
             group.shown.iter().flatten().try_for_each(|values| output.push(key, values, 0, 1))?;
         }
@@ -184,10 +184,10 @@ impl Operator for Aggregate {
     fn shrink(&mut self) -> Result<()> {
         let Some(tolerance) = self.tolerance.filter(|_| !self.is_shrinking) else { return Ok(()) };
         self.is_shrinking = true;
-        self.measures.iter_mut().for_each(Aggregator::start_shrinking);
+        self.aggregators.iter_mut().for_each(Aggregator::start_shrinking);
         // What has been shown is exact, and stands until its group changes.
         for (key, group) in &mut self.groups {
-            self.measures
+            self.aggregators
                 .iter()
                 .zip(&mut group.states)
                 .try_for_each(|(measure, state)| measure.shrink(state, &tolerance))?;
@@ -196,15 +196,15 @@ impl Operator for Aggregate {
         Ok(())
     }
 
-    fn doubt(&self) -> Result<Option<Doubt>> {
+    fn error_bound(&self) -> Result<Option<ErrorBound>> {
         let Some(tolerance) = self.tolerance.filter(|_| self.is_shrinking) else { return Ok(None) };
         let states = self.groups.values().flat_map(|group| &group.states);
-        Ok(states.filter_map(|state| state.doubt(tolerance.confidence)).reduce(Doubt::beside))
+        Ok(states.filter_map(|state| state.error_bound(tolerance.confidence)).reduce(ErrorBound::beside))
     }
 
     fn describe(&self) -> Vec<String> {
         let known = self
-            .measures
+            .aggregators
             .iter()
             .zip(&self.values)
             .filter(|(measure, values)| values.count > 0.0 && !measure.is_count());
@@ -232,7 +232,7 @@ impl Operator for Aggregate {
             group.rows = rows;
             group.states.iter_mut().zip(states).try_for_each(|(state, encoded)| state.restore(encoded))?;
         }
-        self.show(&mut all, 0, &mut Output::new(&self.measures), round)
+        self.show(&mut all, 0, &mut Output::new(&self.aggregators), round)
     }
 
     fn bytes(&self) -> usize {

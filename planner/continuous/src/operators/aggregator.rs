@@ -19,9 +19,9 @@ use stardb_storage::{Tolerance, Type, interrupt};
 use stardb_types::value::{ColumnBuilder, Value, type_of};
 use stardb_types::{Error, Result, width};
 
-use crate::approximate::Doubt;
-use crate::delta::{Codec, Delta, Encoded};
-use crate::spec::Function;
+use crate::approximate::ErrorBound;
+use crate::delta::{Delta, Encoded, RowCodec};
+use crate::spec::AggregateCall;
 
 /// Each row's place in the call's order, and its arguments.
 type Rows = Multiset<(Box<[u8]>, Vec<Ordered>)>;
@@ -71,19 +71,19 @@ impl State {
     }
 
     /// How far shrinking has taken it from the exact state.
-    pub fn doubt(&self, confidence: f64) -> Option<Doubt> {
+    pub fn error_bound(&self, confidence: f64) -> Option<ErrorBound> {
         let (method, error) = match self {
             Self::Folded(state) => state.error(confidence)?,
             Self::Registers(registers) => (Method::HyperLogLog, registers.error(confidence)),
             Self::Distinct(_) | Self::Rows(_) => return None,
         };
-        Some(Doubt::of(method, error))
+        Some(ErrorBound::of(method, error))
     }
 }
 
 enum Strategy {
     Fold { fold: Arc<dyn AnyFold>, removes_repeats: bool },
-    Recompute { function: Box<AggregateFunctionExpr>, order: Codec },
+    Recompute { function: Box<AggregateFunctionExpr>, order: RowCodec },
 }
 
 /// What [`Aggregator::add`] needs of a batch besides its columns.
@@ -101,7 +101,7 @@ enum Argument {
 }
 
 pub(super) struct Aggregator {
-    function: Function,
+    function: AggregateCall,
     strategy: Strategy,
     arguments: Vec<Argument>,
     types: Vec<Type>,
@@ -114,7 +114,7 @@ pub(super) struct Aggregator {
 
 impl Aggregator {
     pub fn new(
-        function: &Function,
+        function: &AggregateCall,
         input: &[Type],
         returns: &Type,
         only_grows: bool,
@@ -141,7 +141,7 @@ impl Aggregator {
                 function.order.iter().map(|(column, options)| (input[*column].clone(), *options)).unzip();
             Ok(Strategy::Recompute {
                 function: builder.schema(schema.inner().clone()).alias(function.aggregate.name()).build()?.into(),
-                order: Codec::ordered(&keys, &options)?,
+                order: RowCodec::ordered(&keys, &options)?,
             })
         };
         Ok(Self {

@@ -18,8 +18,8 @@ use stardb_functions::memory::ENTRY_BYTES;
 use stardb_types::{Error, Result};
 
 use super::aggregate::Aggregate;
-use super::{Operator, Round, Setting};
-use crate::approximate::{Doubt, Population, Schedule, Stratum, bound};
+use super::{Operator, OperatorConfig, Round};
+use crate::approximate::{ErrorBound, Population, Schedule, Stratum, bound};
 use crate::delta::Delta;
 use crate::operators::sampler::{Mark, group_id};
 
@@ -90,7 +90,7 @@ fn value_of(sum: &ExactSum) -> f64 {
 }
 
 impl Estimate {
-    pub fn new(aggregate: Aggregate, is_stratified: bool, has_join: bool, setting: &Setting) -> Result<Self> {
+    pub fn new(aggregate: Aggregate, is_stratified: bool, has_join: bool, setting: &OperatorConfig) -> Result<Self> {
         let (Some(tolerance), Some(schedule)) = (setting.tolerance, setting.schedule.clone()) else {
             return Err(Error::internal("only a query with max_error is sampled"));
         };
@@ -110,7 +110,7 @@ impl Estimate {
 
     fn track(&mut self, rows: &Delta) -> Result<()> {
         let (marks, measures) =
-            (rows.columns[rows.columns.len() - 1].as_primitive::<Int64Type>(), &self.aggregate.measures);
+            (rows.columns[rows.columns.len() - 1].as_primitive::<Int64Type>(), &self.aggregate.aggregators);
         let mut scaled = Vec::new();
         for (row, id) in self.ids(rows)?.into_iter().enumerate() {
             let (mark, count) = (Mark(marks.value(row)), rows.counts[row]);
@@ -152,11 +152,11 @@ impl Estimate {
     }
 
     fn risk(&self) -> f64 {
-        risk(self.confidence, self.groups.len().max(1) * self.aggregate.measures.len())
+        risk(self.confidence, self.groups.len().max(1) * self.aggregate.aggregators.len())
     }
 
     fn has_average(&self) -> bool {
-        self.aggregate.measures.iter().any(|measure| measure.additive == Some(Additive::AveragedSum))
+        self.aggregate.aggregators.iter().any(|measure| measure.additive == Some(Additive::AveragedSum))
     }
 
     /// The bound for a group whose rows have had up to some weight.
@@ -169,7 +169,7 @@ impl Estimate {
             bound(*estimate, value_of(&tracked.variance), seen.max(f64::from(weight) * usual), self.risk())
         };
         let error =
-            group.measures.iter().zip(estimates).zip(&self.aggregate.measures).map(error_of).fold(0.0, f64::max);
+            group.measures.iter().zip(estimates).zip(&self.aggregate.aggregators).map(error_of).fold(0.0, f64::max);
         match self.has_average() {
             false => error,
             true if error < 1.0 => (2.0 * error / (1.0 - error)).min(UNBOUNDED),
@@ -198,12 +198,12 @@ impl Operator for Estimate {
     }
 
     fn bytes(&self) -> usize {
-        let (measures, joined) = (self.aggregate.measures.len(), self.joined.as_ref().map_or(0, HashMap::len));
+        let (measures, joined) = (self.aggregate.aggregators.len(), self.joined.as_ref().map_or(0, HashMap::len));
         let groups = self.groups.len() * measures * (size_of::<Contributions>() + 2 * ENTRY_BYTES);
         self.aggregate.bytes() + groups + joined * (ENTRY_BYTES + 8 * measures) + self.schedule.lock().bytes()
     }
 
-    fn doubt(&self) -> Result<Option<Doubt>> {
+    fn error_bound(&self) -> Result<Option<ErrorBound>> {
         let widest = self.schedule.lock().widest();
         if widest.is_exact() {
             return Ok(None);
@@ -213,7 +213,8 @@ impl Operator for Estimate {
             weight => (id, self.groups.get(&id).map_or(UNBOUNDED, |group| self.error_of(group, &estimates, weight))),
         };
         let by_group: HashMap<_, _> = self.estimates()?.into_iter().map(error_of).collect();
-        let mut doubt = Doubt::of(Method::Sample, by_group.values().copied().reduce(f64::max).unwrap_or(UNBOUNDED));
+        let mut doubt =
+            ErrorBound::of(Method::Sample, by_group.values().copied().reduce(f64::max).unwrap_or(UNBOUNDED));
         let rows: i64 = self.groups.values().map(|group| group.rows).sum();
         doubt.accuracy.sample_rate =
             if rows > 0 { self.taken as f64 / rows as f64 } else { 1.0 / f64::from(widest.of(0)) };

@@ -13,7 +13,7 @@ use datafusion::logical_expr::utils::split_conjunction;
 use stardb_storage::Type;
 use stardb_types::Result;
 
-use super::{Expressions, Operator, Round, Setting};
+use super::{Expressions, Operator, OperatorConfig, Round};
 use crate::delta::Delta;
 use crate::spec::brief;
 
@@ -45,7 +45,7 @@ fn rejects(truths: &BooleanArray, row: usize) -> bool {
 }
 
 impl Filter {
-    pub fn new(whole: &Expr, input: &[Type], setting: &Setting) -> Result<Self> {
+    pub fn new(whole: &Expr, input: &[Type], setting: &OperatorConfig) -> Result<Self> {
         let parts =
             Some(split_conjunction(whole)).filter(|parts| parts.len() <= u64::BITS as usize).unwrap_or(vec![whole]);
         let condition = |part: &Expr| {

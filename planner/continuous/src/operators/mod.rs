@@ -9,10 +9,10 @@ mod evaluate;
 mod filter;
 mod join;
 
+mod bloom_set;
 mod plain;
 mod row_window;
 pub(crate) mod sampler;
-mod sieve;
 
 mod temporal;
 mod top;
@@ -29,9 +29,9 @@ use xxhash_rust::xxh3::xxh3_64;
 pub(super) use self::evaluate::Expressions;
 pub(super) use self::plain::{Lifetime, Pick};
 pub(super) use self::row_window::{RowWindow, Stamp};
-use crate::approximate::{Doubt, Schedule, Stratum};
-use crate::delta::{Delta, Fault};
-use crate::spec::{Operation, SetKind, Spec};
+use crate::approximate::{ErrorBound, Schedule, Stratum};
+use crate::delta::{Delta, RowError};
+use crate::spec::{Operation, OperatorPlan, SetKind};
 
 /// One pass through the operators.
 pub(crate) struct Round {
@@ -43,17 +43,17 @@ pub(crate) struct Round {
     /// The most that the operator at hand may give at once.
     pub max_bytes: usize,
     /// Those of the operator at hand.
-    pub faults: Vec<Fault>,
+    pub errors: Vec<RowError>,
 }
 
 impl Round {
     pub fn at(now: Micros, max_bytes: usize) -> Self {
-        Self { before: now, now, steps_are_instants: false, max_bytes, faults: Vec::new() }
+        Self { before: now, now, steps_are_instants: false, max_bytes, errors: Vec::new() }
     }
 
     /// Makes one of some rows a fault.
     pub fn fail(&mut self, rows: &Delta, row: usize, error: Error) {
-        self.faults.push(Fault { step: rows.steps[row], error, count: rows.counts[row] });
+        self.errors.push(RowError { step: rows.steps[row], error, count: rows.counts[row] });
     }
 }
 
@@ -150,7 +150,7 @@ pub(crate) trait Operator: Send + Sync {
     }
 
     /// How far its result may be from the exact one, unless it is that.
-    fn doubt(&self) -> Result<Option<Doubt>> {
+    fn error_bound(&self) -> Result<Option<ErrorBound>> {
         Ok(None)
     }
 
@@ -185,7 +185,7 @@ impl Share {
 
 /// What an operator is built for, besides its plan.
 #[derive(Clone)]
-pub(crate) struct Setting<'a> {
+pub(crate) struct OperatorConfig<'a> {
     pub runtime: &'a Runtime,
     pub lifetime: Lifetime,
     pub max_bytes: usize,
@@ -194,7 +194,7 @@ pub(crate) struct Setting<'a> {
     pub schedule: Option<Arc<Mutex<Schedule>>>,
 }
 
-impl<'a> Setting<'a> {
+impl<'a> OperatorConfig<'a> {
     pub fn exact(runtime: &'a Runtime, lifetime: Lifetime) -> Self {
         Self { runtime, lifetime, max_bytes: usize::MAX, is_adaptive: true, tolerance: None, schedule: None }
     }
@@ -202,7 +202,7 @@ impl<'a> Setting<'a> {
 
 /// How an operator's result can change.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Nature {
+pub(crate) struct ChangeProperties {
     /// It never loses a row.
     pub only_grows: bool,
     /// It reads no stream, and so seldom changes.
@@ -210,14 +210,18 @@ pub(crate) struct Nature {
 }
 
 /// The operator for anything but a stream or a table, and the nature of its result.
-pub(super) fn build(spec: &Spec, inputs: &[Nature], setting: &Setting) -> Result<(Box<dyn Operator>, Nature)> {
-    let Setting { runtime, lifetime, .. } = *setting;
+pub(super) fn build(
+    spec: &OperatorPlan,
+    inputs: &[ChangeProperties],
+    setting: &OperatorConfig,
+) -> Result<(Box<dyn Operator>, ChangeProperties)> {
+    let OperatorConfig { runtime, lifetime, .. } = *setting;
     let types = spec.inputs.first().map_or(&spec.types, |input| &input.types);
     let only_grows = inputs.iter().all(|input| input.only_grows);
     let (operator, keeps_growing): (Box<dyn Operator>, _) = match &spec.operation {
         Operation::Now(_) => (Box::new(plain::Now::new(lifetime)), false),
-        Operation::Query(_) => (Box::new(plain::Held::new(types)?), false),
-        Operation::Constant(rows) => (Box::new(plain::Held::of_constants(types, rows)?), true),
+        Operation::Query(_) => (Box::new(plain::GivenRows::new(types)?), false),
+        Operation::Constant(rows) => (Box::new(plain::GivenRows::of_constants(types, rows)?), true),
         Operation::Filter(condition) => (Box::new(filter::Filter::new(condition, types, setting)?), true),
         Operation::Project(columns) => (Box::new(evaluate::Project::new(columns, types, runtime)?), true),
         Operation::Temporal(reach) => (Box::new(temporal::Temporal::new(*reach, types)?), reach.from.is_none()),
@@ -233,8 +237,8 @@ pub(super) fn build(spec: &Spec, inputs: &[Nature], setting: &Setting) -> Result
             let has_join = spec.has_join();
             (Box::new(estimate::Estimate::new(aggregate, *is_stratified, has_join, setting)?), false)
         }
-        Operation::Sieve(kind) => {
-            (Box::new(sieve::Sieve::new(*kind, types, inputs, setting.tolerance)?), *kind != SetKind::Except)
+        Operation::BloomSet(kind) => {
+            (Box::new(bloom_set::BloomSet::new(*kind, types, inputs, setting.tolerance)?), *kind != SetKind::Except)
         }
         Operation::Top { order, skip, fetch } => {
             (Box::new(top::Top::new(order, (*skip, *fetch), types, only_grows)?), false)
@@ -243,7 +247,9 @@ pub(super) fn build(spec: &Spec, inputs: &[Nature], setting: &Setting) -> Result
             return Err(Error::internal("a source is not an operator"));
         }
     };
-    let nature =
-        Nature { only_grows: only_grows && keeps_growing, is_steady: inputs.iter().all(|input| input.is_steady) };
+    let nature = ChangeProperties {
+        only_grows: only_grows && keeps_growing,
+        is_steady: inputs.iter().all(|input| input.is_steady),
+    };
     Ok((operator, nature))
 }

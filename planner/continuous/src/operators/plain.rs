@@ -5,13 +5,13 @@ use std::sync::Arc;
 use arrow::array::{AsArray, BooleanArray, Int64Array};
 use arrow::datatypes::{Int64Type, TimestampMicrosecondType};
 use datafusion::common::ScalarValue;
-use stardb_query::scan::Cut;
+use stardb_query::scan::TimeTruncation;
 use stardb_storage::{Micros, Type};
 use stardb_types::Result;
 use stardb_types::value::{ColumnBuilder, Value};
 
 use super::{Operator, Round};
-use crate::delta::{Bag, Changes, Codec, Delta};
+use crate::delta::{Bag, Changes, Delta, RowCodec};
 
 /// The bag union of some number of inputs.
 pub(super) struct Union(pub usize);
@@ -30,7 +30,7 @@ impl Operator for Union {
 pub(crate) struct Pick {
     pub size: usize,
     /// The store's columns, and how each is cut if it stands for a `date`, `hour` or `minute`.
-    pub columns: Vec<(usize, Option<Cut>)>,
+    pub columns: Vec<(usize, Option<TimeTruncation>)>,
 }
 
 impl Operator for Pick {
@@ -54,14 +54,14 @@ impl Operator for Pick {
 }
 
 /// Rows that are given from outside the plan.
-pub(super) struct Held {
-    codec: Codec,
+pub(super) struct GivenRows {
+    codec: RowCodec,
     rows: Bag,
 }
 
-impl Held {
+impl GivenRows {
     pub fn new(types: &[Type]) -> Result<Self> {
-        Ok(Self { codec: Codec::new(types)?, rows: Bag::default() })
+        Ok(Self { codec: RowCodec::new(types)?, rows: Bag::default() })
     }
 
     pub fn of_constants(types: &[Type], rows: &[Vec<ScalarValue>]) -> Result<Self> {
@@ -75,7 +75,7 @@ impl Held {
     }
 }
 
-impl Operator for Held {
+impl Operator for GivenRows {
     fn step(&mut self, inputs: &[&Delta], _: &mut Round) -> Result<Delta> {
         self.rows.add_delta(inputs[0], &self.codec)?;
         Ok(inputs[0].clone())
@@ -91,11 +91,11 @@ impl Operator for Held {
 }
 
 /// Gives the n copies of a row the numbers from 1 to n, in a last column.
-pub(super) struct Copies(Held);
+pub(super) struct Copies(GivenRows);
 
 impl Copies {
     pub fn new(types: &[Type]) -> Result<Self> {
-        Held::new(types).map(Self)
+        GivenRows::new(types).map(Self)
     }
 
     fn numbered(&self, changes: Changes, numbers: Vec<i64>) -> Result<Delta> {

@@ -11,7 +11,7 @@ use stardb_functions::memory::ENTRY_BYTES;
 use stardb_storage::{Arrival, Micros, Type};
 use stardb_types::{Error, Result};
 
-use crate::delta::{Changes, Codec, Delta};
+use crate::delta::{Changes, Delta, RowCodec};
 
 /// A row's event time and arrival, by which the newest rows are chosen.
 pub(crate) type Stamp = (Micros, Arrival);
@@ -27,8 +27,8 @@ struct Partitions {
 pub(crate) struct RowWindow {
     /// The first columns are the keys of the partitions.
     keys: usize,
-    key_codec: Codec,
-    codec: Codec,
+    key_codec: RowCodec,
+    codec: RowCodec,
     /// Ascending.
     sizes: Vec<usize>,
     partitions: Partitions,
@@ -36,7 +36,7 @@ pub(crate) struct RowWindow {
 
 impl RowWindow {
     pub fn new(keys: usize, types: &[Type], sizes: Vec<usize>) -> Result<Self> {
-        let (key_codec, codec) = (Codec::new(&types[..keys])?, Codec::new(types)?);
+        let (key_codec, codec) = (RowCodec::new(&types[..keys])?, RowCodec::new(types)?);
         Ok(Self { keys, key_codec, codec, sizes, partitions: Partitions::default() })
     }
 

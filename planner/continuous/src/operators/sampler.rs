@@ -12,12 +12,11 @@ use stardb_types::Result;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::approximate::Schedule;
-use crate::delta::{Codec, Delta};
+use crate::delta::{Delta, RowCodec};
 use crate::operators::{Expressions, Stamp};
 use crate::profile::{Stride, VALUE_STRIDE};
 use crate::spec::Sampling;
 
-pub(crate) const MAX_WEIGHT: u32 = 1 << 16;
 const WEIGHT_BITS: u32 = 20;
 /// Of the rows that are taken whole, one in so many is marked, for the profiler.
 const PROFILED: u32 = 8;
@@ -67,7 +66,7 @@ impl Lot {
 pub(crate) struct Sampler {
     pub schedule: Arc<Mutex<Schedule>>,
     seed: u64,
-    keys: Option<(Expressions, Codec)>,
+    keys: Option<(Expressions, RowCodec)>,
     values: Vec<usize>,
     stride: Mutex<Stride>,
 }
@@ -80,7 +79,7 @@ impl Sampler {
         runtime: &Runtime,
     ) -> Result<Self> {
         let compiled = |(keys, key_types): &(Vec<_>, Vec<_>)| -> Result<_> {
-            Ok((Expressions::new(keys, types, runtime)?, Codec::new(key_types)?))
+            Ok((Expressions::new(keys, types, runtime)?, RowCodec::new(key_types)?))
         };
         schedule.lock().values.resize(sampling.values.len(), Default::default());
         let keys = sampling.keys.as_ref().map(compiled).transpose()?;

@@ -6,16 +6,16 @@ use std::collections::BTreeMap;
 use arrow::array::{AsArray, BooleanArray, TimestampMicrosecondArray};
 use arrow::datatypes::TimestampMicrosecondType;
 use stardb_functions::memory::ENTRY_BYTES;
-use stardb_query::scan::Reach;
+use stardb_query::scan::TimeWindow;
 use stardb_storage::{Micros, Type};
 use stardb_types::Result;
 
 use super::{Operator, Round};
-use crate::delta::{Changes, Codec, Delta};
+use crate::delta::{Changes, Delta, RowCodec};
 
 pub(super) struct Temporal {
-    reach: Reach,
-    codec: Codec,
+    reach: TimeWindow,
+    codec: RowCodec,
     rows: BTreeMap<(Micros, Box<[u8]>), i64>,
     bytes: usize,
 }
@@ -25,8 +25,8 @@ fn times(delta: &Delta) -> &TimestampMicrosecondArray {
 }
 
 impl Temporal {
-    pub fn new(reach: Reach, types: &[Type]) -> Result<Self> {
-        Ok(Self { reach, codec: Codec::new(types)?, rows: BTreeMap::new(), bytes: 0 })
+    pub fn new(reach: TimeWindow, types: &[Type]) -> Result<Self> {
+        Ok(Self { reach, codec: RowCodec::new(types)?, rows: BTreeMap::new(), bytes: 0 })
     }
 
     fn from(&self, time: Micros) -> impl Iterator<Item = (Micros, &[u8], i64)> {

@@ -10,7 +10,7 @@ use stardb_storage::Type;
 use stardb_types::Result;
 
 use super::{Operator, Round};
-use crate::delta::{Changes, Codec, Delta};
+use crate::delta::{Changes, Delta, RowCodec};
 
 /// Encoded rows in their order, with their counts.
 #[derive(Default, Serialize, Deserialize)]
@@ -75,7 +75,7 @@ impl Prefix {
 
 pub(super) struct Top {
     /// It takes the columns of the order first.
-    codec: Codec,
+    codec: RowCodec,
     order_columns: usize,
     /// The result is the first of these without the second.
     prefixes: [Prefix; 2],
@@ -96,7 +96,7 @@ impl Top {
             rest: (!only_grows && size > 0).then(Sorted::default),
         };
         let prefixes = [prefix(skip.saturating_add(fetch.unwrap_or(usize::MAX))), prefix(skip)];
-        Ok(Self { codec: Codec::ordered(&types, order)?, order_columns: order.len(), prefixes })
+        Ok(Self { codec: RowCodec::ordered(&types, order)?, order_columns: order.len(), prefixes })
     }
 
     fn rotated(&self, delta: &Delta) -> Vec<ArrayRef> {

@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 use stardb_storage::Micros;
-use stardb_storage::aggregate::Partial;
+use stardb_storage::aggregate::PartialState;
 
 /// More entries than this are found through a hash table.
 const FEW_ENTRIES: usize = 24;
@@ -17,7 +17,7 @@ const FEW_ENTRIES: usize = 24;
 pub(super) struct Entries {
     pub names: Vec<(Micros, Box<[u8]>)>,
     /// Those of the first entry, then those of the second, and so on.
-    pub states: Vec<Partial>,
+    pub states: Vec<PartialState>,
     table: HashTable<u32>,
     key_bytes: usize,
 }
@@ -27,7 +27,7 @@ fn hash(start: Micros, key: &[u8]) -> u64 {
 }
 
 impl Entries {
-    pub(super) fn states_of(&mut self, start: Micros, key: &[u8], empty: &[Partial]) -> &mut [Partial] {
+    pub(super) fn states_of(&mut self, start: Micros, key: &[u8], empty: &[PartialState]) -> &mut [PartialState] {
         if key.is_empty() {
             let end = self.names.iter().rposition(|(other, _)| *other <= start).map_or(0, |last| last + 1);
             let is_new = end == 0 || self.names[end - 1].0 != start;
@@ -68,9 +68,9 @@ impl Entries {
         &self,
         times: &RangeInclusive<Micros>,
         result: &mut Self,
-        empty: &[Partial],
+        empty: &[PartialState],
     ) -> (Option<Micros>, Option<Micros>) {
-        let add = |totals: &mut [Partial], position: usize| {
+        let add = |totals: &mut [PartialState], position: usize| {
             totals.iter_mut().zip(&self.states[position * empty.len()..]).for_each(|(total, state)| total.add(state));
         };
         if self.key_bytes == 0 {
@@ -115,7 +115,7 @@ impl Entries {
 
     pub(super) fn bytes(&self) -> usize {
         self.names.capacity() * size_of::<(Micros, Box<[u8]>)>()
-            + self.states.capacity() * size_of::<Partial>()
+            + self.states.capacity() * size_of::<PartialState>()
             + self.table.allocation_size()
             + self.key_bytes
     }

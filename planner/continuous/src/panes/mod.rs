@@ -7,5 +7,5 @@ mod stores;
 mod timeline;
 
 pub use self::index::QueryIndex;
-pub use self::stores::{Member, Panes};
+pub use self::stores::{PaneHandle, Panes};
 pub use self::timeline::Timeline;

@@ -14,8 +14,10 @@ use arrow::row::{RowConverter, Rows, SortField};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use rayon::prelude::*;
-use stardb_query::scan::{Edges, Reach};
-use stardb_storage::aggregate::{Aggregation, Grouped, Groups, Key, Measure, Partial, States, TimeCut, Watch};
+use stardb_query::scan::{PaneBoundaries, TimeWindow};
+use stardb_storage::aggregate::{
+    Aggregation, GroupKey, GroupedRows, Groups, Measure, MemoryWatcher, PartialState, StateColumn, TimeBucketing,
+};
 use stardb_storage::{Column, Error, Micros, OpenSegment, Result, Segment, Stream};
 
 use super::QueryIndex;
@@ -29,24 +31,24 @@ const BLOCK_MATCHES: usize = 8192;
 const PARALLEL_STORES: usize = 2048;
 
 /// The keys and measures of stores, which fold a block of matches together.
-struct Shape {
+struct StoreLayout {
     aggregation: Aggregation,
     converter: RowConverter,
-    empty: Vec<Partial>,
+    empty: Vec<PartialState>,
 }
 
 /// One query's window on a store.
 struct Window {
     query: u64,
-    reach: Reach,
+    reach: TimeWindow,
     /// The result of the latest refresh, and that refresh's instant if the result changed then.
     result: Entries,
     changed: Micros,
 }
 
 struct Store {
-    shape: Arc<Shape>,
-    edges: Edges,
+    shape: Arc<StoreLayout>,
+    edges: PaneBoundaries,
     panes: Entries,
     /// The panes that start before this are not kept.
     oldest: Micros,
@@ -81,14 +83,14 @@ impl Store {
 
 /// The place of a store. Each thread that folds matches locks one at a time.
 #[derive(Default)]
-struct Slot {
-    shape: Option<Arc<Shape>>,
+struct StoreCell {
+    shape: Option<Arc<StoreLayout>>,
     store: Mutex<Option<Store>>,
 }
 
 /// A query's place among the panes.
 #[derive(Debug, Clone, Copy)]
-pub struct Member {
+pub struct PaneHandle {
     store: u32,
     query: u64,
 }
@@ -96,10 +98,10 @@ pub struct Member {
 pub struct Panes {
     period: Micros,
     index: QueryIndex,
-    stores: Vec<Slot>,
+    stores: Vec<StoreCell>,
     free: Vec<u32>,
-    by_name: HashMap<(Arc<[u8]>, Edges), u32>,
-    shapes: HashMap<(Vec<Key>, Vec<Measure>), Arc<Shape>>,
+    by_name: HashMap<(Arc<[u8]>, PaneBoundaries), u32>,
+    shapes: HashMap<(Vec<GroupKey>, Vec<Measure>), Arc<StoreLayout>>,
     /// For each store, its first instant with a new result. This list is all that a refresh reads
     /// of a store that has none.
     due: Vec<AtomicI64>,
@@ -131,12 +133,12 @@ impl Panes {
         &mut self,
         query: u64,
         (aggregation, name): (&Aggregation, &[u8]),
-        reach: Reach,
+        reach: TimeWindow,
         (stream, instant): (&Stream, Micros),
         max_bytes: usize,
-    ) -> Result<Member> {
+    ) -> Result<PaneHandle> {
         let phases = [reach.from, reach.to.map(|to| to + 1)].map(|edge| edge.map(|edge| edge.rem_euclid(self.period)));
-        let (edges, shape) = (Edges { period: self.period, phases }, self.shape(aggregation, stream)?);
+        let (edges, shape) = (PaneBoundaries { period: self.period, phases }, self.shape(aggregation, stream)?);
         let used = AtomicUsize::new(0);
         let watch = |bytes: usize| match used.fetch_add(bytes, Ordering::Relaxed) > max_bytes {
             true => Err(Error::StateLimit(max_bytes)),
@@ -155,7 +157,7 @@ impl Panes {
             }
             store.windows.push(window);
             (store.max_bytes, self.due[id as usize]) = (store.max_bytes.max(max_bytes), Micros::MIN.into());
-            return Ok(Member { store: id, query });
+            return Ok(PaneHandle { store: id, query });
         }
         let store = Store {
             panes: load()?,
@@ -168,24 +170,24 @@ impl Panes {
             name: name.clone(),
         };
         let id = self.free.pop().unwrap_or_else(|| {
-            self.stores.push(Slot::default());
+            self.stores.push(StoreCell::default());
             self.due.push(Micros::MAX.into());
             self.due.len() as u32 - 1
         });
-        self.stores[id as usize] = Slot { shape: Some(shape), store: Mutex::new(Some(store)) };
+        self.stores[id as usize] = StoreCell { shape: Some(shape), store: Mutex::new(Some(store)) };
         self.due[id as usize] = Micros::MIN.into();
         self.by_name.insert((name, edges), id);
         self.index.insert(id, aggregation.filter.clone(), stream);
-        Ok(Member { store: id, query })
+        Ok(PaneHandle { store: id, query })
     }
 
-    fn shape(&mut self, aggregation: &Aggregation, stream: &Stream) -> Result<Arc<Shape>> {
+    fn shape(&mut self, aggregation: &Aggregation, stream: &Stream) -> Result<Arc<StoreLayout>> {
         let name = (aggregation.keys.clone(), aggregation.measures.clone());
         if let Some(shape) = self.shapes.get(&name) {
             return Ok(shape.clone());
         }
         let fields = aggregation.keys.iter().map(|key| SortField::new(key.data_type(&stream.definition.columns)));
-        let shape = Shape {
+        let shape = StoreLayout {
             converter: RowConverter::new(fields.collect())?,
             empty: aggregation.empty_states(&stream.definition),
             aggregation: aggregation.clone(),
@@ -194,7 +196,7 @@ impl Panes {
         Ok(self.shapes.entry(name).or_insert(Arc::new(shape)).clone())
     }
 
-    pub fn leave(&mut self, member: Member) {
+    pub fn leave(&mut self, member: PaneHandle) {
         let slot = self.stores[member.store as usize].store.get_mut();
         slot.iter_mut().for_each(|store| store.windows.retain(|window| window.query != member.query));
         if let Some(store) = slot.take_if(|store| store.windows.is_empty()) {
@@ -244,14 +246,15 @@ impl Panes {
             let rows = UInt32Array::from_iter_values(run.iter().map(|(_, row)| *row));
             let keys = shape.keys_of(segment, &rows, columns)?;
             let (groups, sizes) = ((0..count as u32).collect::<Vec<_>>(), vec![1; count]);
-            let each_alone = Grouped { rows: rows.values(), groups: &groups, sizes: &sizes };
-            let states = shape.aggregation.measures.iter().map(|measure| States::of(*measure, segment, &each_alone));
+            let each_alone = GroupedRows { rows: rows.values(), groups: &groups, sizes: &sizes };
+            let states =
+                shape.aggregation.measures.iter().map(|measure| StateColumn::of(*measure, segment, &each_alone));
             let states = states.collect::<Result<Vec<_>>>()?;
             for (position, (id, row)) in run.iter().enumerate() {
                 let (mut locked, time) = (self.stores[*id as usize].store.lock(), times[*row as usize]);
                 if let Some(store) = locked.as_mut().filter(|store| time >= store.oldest) {
                     let key = keys.as_ref().map_or(&[][..], |keys| keys.row(position).data());
-                    let (before, start) = (store.panes.names.capacity(), store.edges.cut(time).0);
+                    let (before, start) = (store.panes.names.capacity(), store.edges.bucket(time).0);
                     let totals = store.panes.states_of(start, key, &shape.empty);
                     totals.iter_mut().zip(&states).for_each(|(total, states)| states.add_to(position, total));
                     if self.due[*id as usize].load(Ordering::Relaxed) != Micros::MIN {
@@ -287,10 +290,10 @@ impl Panes {
     /// Brings the results to an instant, which is a multiple of the period. Returns the queries whose
     /// sums of floats have overflowed there.
     pub fn refresh(&mut self, stream: &Stream, instant: Micros) -> Vec<(u64, Error)> {
-        let refresh = |(slot, due): (&mut Slot, &mut AtomicI64)| {
+        let refresh = |(slot, due): (&mut StoreCell, &mut AtomicI64)| {
             let (store, due) = (slot.store.get_mut().as_mut()?, due.get_mut());
             *due = store.refresh(instant);
-            let is_doubtful = |window: &&Window| window.result.states.iter().any(Partial::has_left_the_floats);
+            let is_doubtful = |window: &&Window| window.result.states.iter().any(PartialState::is_non_finite);
             let overflowed = store.windows.iter().filter(is_doubtful).filter_map(|window| {
                 *due = Micros::MIN;
                 let mut aggregation = Aggregation::clone(&store.aggregation);
@@ -308,30 +311,30 @@ impl Panes {
         all.filter(|(_, due)| is_due(due)).filter_map(refresh).flatten_iter().collect()
     }
 
-    fn read<T>(&self, member: Member, read: impl FnOnce(&Store, &Window) -> T) -> Option<T> {
+    fn read<T>(&self, member: PaneHandle, read: impl FnOnce(&Store, &Window) -> T) -> Option<T> {
         let locked = self.stores[member.store as usize].store.lock();
         let store = locked.as_ref()?;
         Some(read(store, store.windows.iter().find(|window| window.query == member.query)?))
     }
 
     /// The instant of the last refresh that may have changed a query's result.
-    pub fn changed(&self, member: Member) -> Micros {
+    pub fn changed(&self, member: PaneHandle) -> Micros {
         self.read(member, |_, window| window.changed).unwrap_or(Micros::MAX)
     }
 
     /// A query's result as of the latest refresh. One without keys has its one group even with no rows.
-    pub fn result(&self, member: Member) -> Result<Groups> {
+    pub fn result(&self, member: PaneHandle) -> Result<Groups> {
         let groups = self.read(member, |store, window| store.shape.groups_of(&window.result));
         groups.ok_or(Error::Unsupported("a query that has left"))?
     }
 
     /// A query's share of its store.
-    pub fn bytes(&self, member: Member) -> usize {
+    pub fn bytes(&self, member: PaneHandle) -> usize {
         self.read(member, |store, _| store.bytes() / store.windows.len()).unwrap_or(0)
     }
 }
 
-impl Shape {
+impl StoreLayout {
     fn groups_of(&self, result: &Entries) -> Result<Groups> {
         let (empty, parser) = (&self.empty, self.converter.parser());
         let of_group = |group: usize| result.states[group * empty.len()..][..empty.len()].to_vec();
@@ -354,20 +357,20 @@ impl Shape {
     fn load(
         &self,
         aggregation: &Aggregation,
-        edges: Option<Edges>,
+        edges: Option<PaneBoundaries>,
         times: std::ops::RangeInclusive<Micros>,
         stream: &Stream,
-        watch: Watch,
+        watch: MemoryWatcher,
     ) -> Result<Entries> {
         let (mut aggregation, mut entries) = (aggregation.clone(), Entries::default());
         aggregation.filter.narrow_times(times);
-        if stream.elsewhere(&aggregation.filter).is_none()
+        if stream.remote_for(&aggregation.filter).is_none()
             && stream.segments().all(|segment| !aggregation.filter.may_match(segment))
         {
             return Ok(entries);
         }
         let cut = edges.filter(|edges| edges.phases != [None; 2]);
-        aggregation.keys.extend(cut.map(|edges| Key::Time(Arc::new(edges))));
+        aggregation.keys.extend(cut.map(|edges| GroupKey::Time(Arc::new(edges))));
         let Groups { mut keys, states, .. } = stardb_storage::kernel::run_unchecked(&aggregation, stream, watch)?;
         let starts: Option<Int64Array> =
             cut.and_then(|_| keys.pop()).map(|starts| starts.as_primitive::<Int64Type>().clone());

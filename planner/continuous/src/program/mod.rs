@@ -12,27 +12,27 @@ use futures::TryStreamExt;
 use parking_lot::Mutex;
 use stardb_functions::EvalContext;
 use stardb_query::binder::Plan;
-use stardb_query::results::Answer;
-use stardb_query::scan::Reach;
-use stardb_query::{Env, Parameters, Runtime};
+use stardb_query::results::QueryResult;
+use stardb_query::scan::TimeWindow;
+use stardb_query::{Parameters, PlanContext, Runtime};
 use stardb_storage::{Column, CommitNumber, Micros, ObjectId, QueryDefinition, QueryLimits, Snapshot};
 use stardb_syntax::{Query, Statement, StreamOperator, parse};
 use stardb_types::{Error, OutputColumn, Result, Settings, bail, batch_of};
 use tokio_util::sync::CancellationToken;
 
 use self::compile::{Indexed, approximate};
-use self::sink::{Ledger, Sink};
-use crate::graph::{Graph, Saved, Terms};
-use crate::operators::{Lifetime, Setting};
-use crate::spec::{Spec, describe_reach};
+use self::sink::{PendingChanges, Sink};
+use crate::graph::{AttachOptions, Graph, Saved};
+use crate::operators::{Lifetime, OperatorConfig};
+use crate::spec::{OperatorPlan, describe_reach};
 
 /// An unbounded window that has to shrink counts as this many of the shortest.
 const UNBOUNDED_WINDOWS: Micros = 1024;
 
 /// A plan of operators. Its last columns are those that its result is ordered by.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Planned {
-    pub spec: Arc<Spec>,
+pub(crate) struct IncrementalPlan {
+    pub spec: Arc<OperatorPlan>,
     pub order: Vec<SortOptions>,
     /// Whether it can be sampled, and so has a column for the rows' groups between the result's and those.
     pub has_group_ids: bool,
@@ -40,7 +40,7 @@ pub(crate) struct Planned {
 
 pub(crate) enum Strategy {
     Panes(Box<Indexed>),
-    Operators(Planned),
+    Operators(IncrementalPlan),
     /// With what keeps it from being incremental.
     Reevaluate(String),
 }
@@ -56,7 +56,7 @@ pub struct Program {
     pub(crate) window: Option<Micros>,
     pub(crate) parameters: Parameters,
     /// The result that its creator has been given or has checked, until the engine takes it.
-    pub(crate) first: Mutex<Option<Arc<Answer>>>,
+    pub(crate) first: Mutex<Option<Arc<QueryResult>>>,
 }
 
 fn query_of(definition: &QueryDefinition) -> Result<Query> {
@@ -73,11 +73,11 @@ fn env_of(
     snapshot: &Arc<Snapshot>,
     instant: Micros,
     cancel: CancellationToken,
-) -> Result<Env> {
+) -> Result<PlanContext> {
     let settings = Arc::new(Settings::stored(&definition.zone, definition.day_first)?);
     let eval = EvalContext::new(runtime.memory.clone(), snapshot.as_read_by(definition), settings, instant);
-    let env = Env::new(runtime.clone(), EvalContext { cancel, ..eval });
-    Ok(Env { regions: Some(definition.regions.clone()), ..env })
+    let env = PlanContext::new(runtime.clone(), EvalContext { cancel, ..eval });
+    Ok(PlanContext { regions: Some(definition.regions.clone()), ..env })
 }
 
 impl Program {
@@ -88,8 +88,8 @@ impl Program {
         runtime: &Arc<Runtime>,
         snapshot: &Arc<Snapshot>,
     ) -> Result<Self> {
-        let env = Env {
-            is_standing: true,
+        let env = PlanContext {
+            is_continuous: true,
             parameters,
             ..env_of(definition, runtime, snapshot, definition.created, CancellationToken::new())?
         };
@@ -117,7 +117,7 @@ impl Program {
 
     fn new(
         query: &Query,
-        env: &Arc<Env>,
+        env: &Arc<PlanContext>,
         define: impl FnOnce(&[OutputColumn]) -> Arc<QueryDefinition>,
     ) -> Result<Self> {
         let plan = Plan::new(&query.body, env)?;
@@ -147,7 +147,7 @@ impl Program {
         })
     }
 
-    pub(crate) fn planned(&self) -> Option<&Planned> {
+    pub(crate) fn planned(&self) -> Option<&IncrementalPlan> {
         if let Strategy::Operators(planned) = &self.strategy { Some(planned) } else { None }
     }
 
@@ -158,7 +158,7 @@ impl Program {
     /// The same query with windows half as long, if its options allow that.
     pub(crate) fn shortened(&self) -> Option<Self> {
         let (planned, least) = (self.planned()?, self.definition.limits.tolerance?.min_window?);
-        let length = |(_, reach): (_, Reach)| {
+        let length = |(_, reach): (_, TimeWindow)| {
             reach.from.map_or(least.saturating_mul(UNBOUNDED_WINDOWS), |from| reach.to.unwrap_or(0).min(0) - from)
         };
         let longest =
@@ -170,7 +170,7 @@ impl Program {
             window: Some(window),
             parameters: self.parameters.clone(),
             first: Mutex::default(),
-            strategy: Strategy::Operators(Planned {
+            strategy: Strategy::Operators(IncrementalPlan {
                 spec: approximate::with_window(&planned.spec, window),
                 ..planned.clone()
             }),
@@ -192,13 +192,13 @@ impl Program {
         batch_of(OutputColumn::schema(&self.columns), columns, rows)
     }
 
-    pub(crate) fn answer(&self, batches: Vec<RecordBatch>) -> Arc<Answer> {
-        Arc::new(Answer { columns: self.columns.clone(), batches, accuracy: None })
+    pub(crate) fn answer(&self, batches: Vec<RecordBatch>) -> Arc<QueryResult> {
+        Arc::new(QueryResult { columns: self.columns.clone(), batches, accuracy: None })
     }
 
     /// Runs the snapshot query, whose `[NOW]` windows have the rows after a commit.
-    pub(crate) async fn evaluate(&self, env: &Env, since: Option<CommitNumber>) -> Result<Arc<Answer>> {
-        let env = Arc::new(Env {
+    pub(crate) async fn evaluate(&self, env: &PlanContext, since: Option<CommitNumber>) -> Result<Arc<QueryResult>> {
+        let env = Arc::new(PlanContext {
             parameters: self.parameters.clone(),
             results: env.results.clone(),
 
@@ -231,7 +231,7 @@ impl Program {
 
     /// The result that a bare query returns. It is computed as later ones are, to the last digit of a
     /// float, since those are sent as differences from it.
-    pub async fn first_answer(self: &Arc<Self>, env: &Env) -> Result<Arc<Answer>> {
+    pub async fn first_answer(self: &Arc<Self>, env: &PlanContext) -> Result<Arc<QueryResult>> {
         let known = self.first.lock().clone();
         let first = match (known, &self.strategy) {
             (Some(first), _) => first,
@@ -243,7 +243,7 @@ impl Program {
         Ok(self.first.lock().insert(first).clone())
     }
 
-    fn run_operators(self: &Arc<Self>, planned: &Planned, env: &Env) -> Result<Arc<Answer>> {
+    fn run_operators(self: &Arc<Self>, planned: &IncrementalPlan, env: &PlanContext) -> Result<Arc<QueryResult>> {
         let mut snapshot = Snapshot::clone(&env.eval.snapshot);
         planned
             .spec
@@ -256,14 +256,14 @@ impl Program {
             Some(definition) => Ok((sink::rows_of(&*env.result_of(definition)?)?, None)),
             None => Err(Error::internal("the query is missing")),
         };
-        let terms = Terms {
+        let terms = AttachOptions {
             query: self.definition.id,
-            setting: Setting { max_bytes, ..Setting::exact(&env.runtime, self.lifetime()) },
+            setting: OperatorConfig { max_bytes, ..OperatorConfig::exact(&env.runtime, self.lifetime()) },
             refreshed: env.eval.snapshot.commit,
             result_of: &result_of,
             saved: &Saved::default(),
         };
-        let mut sink = Sink::new(self.clone(), planned.clone(), Ledger::default(), max_bytes)?;
+        let mut sink = Sink::new(self.clone(), planned.clone(), PendingChanges::default(), max_bytes)?;
         sink.connect(graph.attach(&planned.spec, &terms)?, &graph);
         sink.adopt_failure();
         sink.failure().map_or(Ok(()), |error| Err(error.clone()))?;
@@ -273,18 +273,19 @@ impl Program {
 }
 
 /// Evaluates a continuous query on the spot, for a statement that reads one which is not running yet.
-pub fn evaluate_once(definition: &Arc<QueryDefinition>, env: &Env) -> Result<Arc<Answer>> {
+pub fn evaluate_once(definition: &Arc<QueryDefinition>, env: &PlanContext) -> Result<Arc<QueryResult>> {
     let program = Program::unplanned(definition);
     stardb_functions::blocking(true, || tokio::runtime::Handle::current().block_on(program.evaluate(env, None)))
 }
 
-fn standing_env(env: &Env) -> Result<Arc<Env>> {
+fn standing_env(env: &PlanContext) -> Result<Arc<PlanContext>> {
     let settings = Settings::stored(env.eval.settings.get("TimeZone")?, env.eval.locale().day_first)?;
-    let standing = Env::at(env.runtime.clone(), env.eval.snapshot.clone(), Arc::new(settings), env.eval.statement_time);
-    Ok(Arc::new(Env { is_standing: true, parameters: env.parameters.clone(), ..standing }))
+    let standing =
+        PlanContext::at(env.runtime.clone(), env.eval.snapshot.clone(), Arc::new(settings), env.eval.statement_time);
+    Ok(Arc::new(PlanContext { is_continuous: true, parameters: env.parameters.clone(), ..standing }))
 }
 
-fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env: &Env) -> Result<Program> {
+fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env: &PlanContext) -> Result<Program> {
     let (standing, zone) = (standing_env(env)?, env.eval.settings.get("TimeZone")?.to_owned());
     let program = Program::new(query, &standing, |columns| {
         Arc::new(QueryDefinition {
@@ -316,7 +317,13 @@ fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env:
 }
 
 /// Plans a new query, and records what it must keep. One that is evaluated anew runs once, as a check.
-pub async fn define(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env: &Env) -> Result<Arc<Program>> {
+pub async fn define(
+    id: ObjectId,
+    name: String,
+    query: &Query,
+    limits: QueryLimits,
+    env: &PlanContext,
+) -> Result<Arc<Program>> {
     let program = Arc::new(plan_new(id, name, query, limits, env)?);
     if let Strategy::Reevaluate(_) = program.strategy {
         program.first_answer(env).await?;
@@ -335,7 +342,7 @@ pub async fn define(id: ObjectId, name: String, query: &Query, limits: QueryLimi
 }
 
 /// What EXPLAIN says of how a query is kept up to date, and whether the snapshot query's plan follows.
-pub fn explain(query: &Query, env: &Env) -> Result<(Vec<String>, bool)> {
+pub fn explain(query: &Query, env: &PlanContext) -> Result<(Vec<String>, bool)> {
     let program = plan_new(ObjectId(0), String::new(), query, QueryLimits::default(), env)?;
     let when = match program.period {
         Some(period) => format!("every {}", stardb_types::value::Interval::of_micros(period)),
@@ -365,7 +372,7 @@ pub fn explain(query: &Query, env: &Env) -> Result<(Vec<String>, bool)> {
 }
 
 /// What EXPLAIN ANALYZE says of the running queries that have a query's text, or else of those that it reads.
-pub fn profiles(query: &Query, env: &Env) -> Result<Vec<String>> {
+pub fn profiles(query: &Query, env: &PlanContext) -> Result<Vec<String>> {
     let running: Vec<_> = match query.is_continuous() {
         true => env.eval.snapshot.queries().filter(|running| running.text == query.text).take(1).collect(),
         false => {

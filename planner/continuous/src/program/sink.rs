@@ -9,14 +9,14 @@ use arrow::array::AsArray;
 use arrow::compute::{SortColumn, lexsort_to_indices, take};
 use arrow::datatypes::Int64Type;
 use stardb_functions::accuracy::Accuracy;
-use stardb_query::results::Answer;
+use stardb_query::results::QueryResult;
 use stardb_storage::{self as storage, Micros};
 use stardb_syntax::StreamOperator;
 use stardb_types::{Error, Result};
 
-use super::{Planned, Program, check_answer_size};
-use crate::approximate::Doubt;
-use crate::delta::{Bag, Codec, Delta, Fault, Faults, Packed};
+use super::{IncrementalPlan, Program, check_answer_size};
+use crate::approximate::ErrorBound;
+use crate::delta::{Bag, Delta, Packed, RowCodec, RowError, RowErrors};
 use crate::graph::{Attachment, Graph};
 use crate::progress::CountedRows;
 
@@ -25,7 +25,7 @@ const MESSAGE_ROWS: usize = 16_384;
 
 /// A bag, and what the journal has yet to hear of it.
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct PendingChanges {
     pub rows: Bag,
     is_logged: bool,
     unlogged: (Packed, Vec<i64>),
@@ -34,7 +34,7 @@ pub(crate) struct Ledger {
     is_cleared: bool,
 }
 
-impl Ledger {
+impl PendingChanges {
     /// `None` keeps it out of the journal.
     pub fn new(logged: Option<&CountedRows>) -> Self {
         let mut ledger = Self {
@@ -109,7 +109,7 @@ pub(crate) enum Pace {
 
 /// What a message has.
 pub(crate) enum Content {
-    Rows(Arc<Answer>),
+    Rows(Arc<QueryResult>),
     Error(Error),
     /// The result of an Rstream that nobody hears, which is not built.
     Unheard,
@@ -123,18 +123,18 @@ enum Cut {
 
 pub(crate) struct Sink {
     program: Arc<Program>,
-    planned: Planned,
+    planned: IncrementalPlan,
     pub attachment: Attachment,
-    codec: Codec,
+    codec: RowCodec,
     max_bytes: usize,
-    pub pending: Ledger,
+    pub pending: PendingChanges,
     /// The result as it was published last, if anything needs it.
     result: Option<Bag>,
-    faults: Faults,
+    faults: RowErrors,
     /// The error that was published last.
     failure: Option<Error>,
     /// How far that may be from the exact one.
-    doubt: Option<Doubt>,
+    doubt: Option<ErrorBound>,
     /// The step whose changes are coming in.
     open: Option<i64>,
     /// The rows of the messages that have not been taken.
@@ -150,16 +150,21 @@ pub(crate) struct Sink {
 
 impl Sink {
     /// A sink on a plan that has been attached. What it has published is the plan's result less `pending`.
-    pub fn new(program: Arc<Program>, planned: Planned, pending: Ledger, max_bytes: usize) -> Result<Self> {
+    pub fn new(
+        program: Arc<Program>,
+        planned: IncrementalPlan,
+        pending: PendingChanges,
+        max_bytes: usize,
+    ) -> Result<Self> {
         Ok(Self {
-            codec: Codec::new(&planned.spec.types)?,
+            codec: RowCodec::new(&planned.spec.types)?,
             program,
             planned,
             attachment: Attachment::default(),
             max_bytes,
             pending,
             result: None,
-            faults: Faults::default(),
+            faults: RowErrors::default(),
             failure: None,
             doubt: None,
             open: None,
@@ -186,7 +191,7 @@ impl Sink {
         self.failure.as_ref()
     }
 
-    pub fn set_doubt(&mut self, doubt: Option<Doubt>) {
+    pub fn set_doubt(&mut self, doubt: Option<ErrorBound>) {
         self.has_changed |= self.doubt.is_some() || doubt.is_some();
         self.doubt = doubt;
     }
@@ -225,7 +230,7 @@ impl Sink {
             && self.planned.spec.is_monotone()
     }
 
-    pub fn absorb(&mut self, delta: Option<&Delta>, mut faults: Vec<Fault>, pace: Pace) -> Result<()> {
+    pub fn absorb(&mut self, delta: Option<&Delta>, mut faults: Vec<RowError>, pace: Pace) -> Result<()> {
         let none = Delta::default();
         let (delta, mut row) = (delta.unwrap_or(&none), 0);
         let rows = self.codec.encode(&delta.columns)?;
@@ -398,19 +403,19 @@ impl Sink {
     }
 
     /// The published result, which [`Self::keep_result`] has been asked for.
-    pub fn published(&self) -> Result<Arc<Answer>> {
+    pub fn published(&self) -> Result<Arc<QueryResult>> {
         let result = self.result.as_ref().ok_or_else(|| Error::internal("the result is not kept"))?;
         self.planned.answer(&self.program, result.copies(&self.codec)?, self.doubt.as_ref())
     }
 }
 
-impl Planned {
+impl IncrementalPlan {
     /// The result, given its columns and then those of its order.
-    pub fn answer(&self, program: &Program, rows: Delta, doubt: Option<&Doubt>) -> Result<Arc<Answer>> {
+    pub fn answer(&self, program: &Program, rows: Delta, doubt: Option<&ErrorBound>) -> Result<Arc<QueryResult>> {
         let (rows, mut columns) = (rows.len(), rows.columns);
         let answer = |batches, groups: &[i64]| {
             let accuracy = doubt.map(|doubt| doubt.of_rows(if doubt.by_group.is_empty() { &[] } else { groups }));
-            Arc::new(Answer { columns: program.columns.clone(), batches, accuracy })
+            Arc::new(QueryResult { columns: program.columns.clone(), batches, accuracy })
         };
         if rows == 0 {
             return Ok(answer(Vec::new(), &[]));
@@ -429,7 +434,7 @@ impl Planned {
     }
 }
 
-pub(crate) fn rows_of(answer: &Answer) -> Result<Delta> {
+pub(crate) fn rows_of(answer: &QueryResult) -> Result<Delta> {
     Delta::merge(
         answer.batches.iter().map(|batch| Delta::of(batch.columns().to_vec(), batch.num_rows(), 0, 1)).collect(),
     )

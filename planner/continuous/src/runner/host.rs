@@ -5,13 +5,13 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use stardb_query::Runtime;
-use stardb_query::results::{Answer, Message, Results};
+use stardb_query::results::{Message, QueryResult, RunningQueries};
 use stardb_storage::{BackpressurePermit, Commit, Database, Micros, ObjectId, QueryDefinition, Snapshot};
 use stardb_types::Result;
 use tokio::runtime::Handle;
 
 use super::source::{CommitSource, Listeners};
-use crate::engine::{Host, Job, Needs};
+use crate::engine::{Host, NeededStreams, RefreshJob};
 use crate::program::Program;
 
 /// The node as all of its engines see it.
@@ -30,12 +30,12 @@ pub(super) struct NodeServices {
 }
 
 /// Hands an engine the outcome of a job.
-pub(super) type Finish = dyn Fn(Job, Result<Arc<Answer>>) + Send + Sync;
+pub(super) type Finish = dyn Fn(RefreshJob, Result<Arc<QueryResult>>) + Send + Sync;
 
 pub(super) struct EngineHost {
     pub node: Arc<NodeServices>,
     /// The results of the named queries on this node.
-    pub local_results: Arc<dyn Results>,
+    pub local_results: Arc<dyn RunningQueries>,
     pub first_source: Arc<dyn CommitSource>,
     /// A lone node's engine gets another source when a cluster grows from the node.
     pub later_source: OnceLock<Arc<dyn CommitSource>>,
@@ -47,7 +47,7 @@ impl EngineHost {
         &**self.later_source.get().unwrap_or(&self.first_source)
     }
 
-    pub fn results(&self) -> Arc<dyn Results> {
+    pub fn results(&self) -> Arc<dyn RunningQueries> {
         self.source().results().unwrap_or_else(|| self.local_results.clone())
     }
 }
@@ -61,15 +61,15 @@ impl Host for EngineHost {
         self.node.database.clock().is_manual()
     }
 
-    fn is_heard(&self, channel: &str) -> bool {
+    fn has_listeners(&self, channel: &str) -> bool {
         self.source().listeners().has_listeners(channel)
     }
 
-    fn for_each_heard(&self, visit: &mut dyn FnMut(&str)) {
+    fn for_each_channel(&self, visit: &mut dyn FnMut(&str)) {
         self.source().listeners().for_each_channel(visit);
     }
 
-    fn owe(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<BackpressurePermit> {
+    fn hold_back(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<BackpressurePermit> {
         let database = &self.node.database;
         (!database.is_replica()).then(|| database.feed().hold_back(commit, is_read))
     }
@@ -91,7 +91,7 @@ impl Host for EngineHost {
         listeners.send_message(&query.name, message);
     }
 
-    fn supply(&self, add_needs: &dyn Fn(&mut Needs)) -> Result<Option<Arc<Snapshot>>> {
+    fn supply(&self, add_needs: &dyn Fn(&mut NeededStreams)) -> Result<Option<Arc<Snapshot>>> {
         self.source().supply(add_needs)
     }
 
@@ -99,7 +99,7 @@ impl Host for EngineHost {
         self.node.prepared.lock().remove(&query)
     }
 
-    fn start(&self, job: Job) {
+    fn start(&self, job: RefreshJob) {
         let finish = self.finish.clone();
         let results = self.results();
         self.node.tasks.spawn(async move {

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use stardb_query::Runtime;
-use stardb_query::results::{Answer, Message, Report, Results};
+use stardb_query::results::{Message, QueryReport, QueryResult, RunningQueries};
 use stardb_storage::{Database, FeedCursor, ObjectId, Resumed, Snapshot};
 use stardb_types::{Error, Result};
 use tokio::runtime::Handle;
@@ -21,10 +21,10 @@ use self::host::NodeServices;
 use self::source::LocalSource;
 pub use self::source::{CommitSource, Listeners};
 use self::thread::Runners;
-pub use self::thread::{Own, Runner};
-use crate::engine::{Book, Engine};
+pub use self::thread::{BareQuery, Runner};
+use crate::engine::{Engine, ProgressLog};
 use crate::program::Program;
-use crate::progress::Page;
+use crate::progress::ProgressRecord;
 
 pub struct Engines {
     node: Arc<NodeServices>,
@@ -63,13 +63,13 @@ impl Engines {
     pub fn start_lone(self: &Arc<Self>, cursor: FeedCursor, resumed: Resumed) -> Result<()> {
         let Resumed { snapshot, journal, records } = resumed;
         let database = self.node.database.clone();
-        let page = Page::sum_of(records)?;
+        let page = ProgressRecord::sum_of(records)?;
         database.clock().advance_to(page.furthest().time);
         let unfinished = database.events_until_now(&cursor);
         let source = LocalSource { database, cursor, listeners: self.node.listeners.clone() };
         let node = self.node.clone();
         let runner = Runner::start(&self.node, &self.runners, self.clone(), Arc::new(source), move |host| {
-            let named = Some((page, journal.map(|journal| Box::new(journal) as Box<dyn Book>)));
+            let named = Some((page, journal.map(|journal| Box::new(journal) as Box<dyn ProgressLog>)));
             let saved = saved_synopses(&node.database);
             let mut engine = Engine::resume(node.runtime.clone(), node.memory, host, snapshot, named, saved);
             engine.follow(unfinished);
@@ -84,7 +84,7 @@ impl Engines {
         self: &Arc<Self>,
         source: Arc<dyn CommitSource>,
         snapshot: Arc<Snapshot>,
-        named: Option<(Page, Box<dyn Book>)>,
+        named: Option<(ProgressRecord, Box<dyn ProgressLog>)>,
     ) -> Result<Arc<Runner>> {
         let node = self.node.clone();
         Runner::start(&self.node, &self.runners, self.clone(), source, move |host| {
@@ -112,26 +112,26 @@ impl Engines {
     }
 
     /// Takes the named queries from a lone node's engine, and gives all that another needs to go on with them.
-    pub fn hand_over(&self) -> Result<Page> {
+    pub fn hand_over(&self) -> Result<ProgressRecord> {
         let lone = self.lone()?;
         self.replace_named(None);
         lone.when_current(|engine| {
-            let page = engine.whole_page();
+            let page = engine.whole_progress();
             engine.retire();
             page
         })?
     }
 
     /// A lone node as of one commit, and all that its named queries need to go on from there.
-    pub async fn cut(&self) -> Result<(Arc<Snapshot>, Page)> {
+    pub async fn snapshot_with_progress(&self) -> Result<(Arc<Snapshot>, ProgressRecord)> {
         // It waits for the heavy queries, which a cancel must not have to.
         let runner = self.lone()?;
-        let cut = move || runner.when_current(|engine| Ok((engine.snapshot().clone(), engine.whole_page()?)))?;
+        let cut = move || runner.when_current(|engine| Ok((engine.snapshot().clone(), engine.whole_progress()?)))?;
         self.node.tasks.spawn_blocking(cut).await.map_err(|_| Error::panicked())?
     }
 
     /// The reports of the named queries, if they run here and their engine is not busy for long.
-    pub fn own_reports(&self) -> Option<Vec<Report>> {
+    pub fn own_reports(&self) -> Option<Vec<QueryReport>> {
         self.named()?.reports_if_free()
     }
 
@@ -191,12 +191,12 @@ fn saved_synopses(database: &Database) -> HashMap<u128, Vec<u8>> {
 }
 
 /// Those of a lone node.
-impl Results for Engines {
-    fn answer(&self, query: ObjectId) -> Option<Result<Arc<Answer>>> {
+impl RunningQueries for Engines {
+    fn answer(&self, query: ObjectId) -> Option<Result<Arc<QueryResult>>> {
         self.lone().and_then(|runner| runner.answer(query)).unwrap_or_else(|error| Some(Err(error)))
     }
 
-    fn reports(&self) -> Result<Vec<Report>> {
+    fn reports(&self) -> Result<Vec<QueryReport>> {
         self.lone()?.when_current(Engine::reports)
     }
 

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use stardb_query::results::{Message, Results};
+use stardb_query::results::{Message, RunningQueries};
 use stardb_storage::{Database, FeedCursor, Micros, ObjectId, Snapshot, Subscription};
 use stardb_types::{Error, Result};
 
-use crate::engine::{Engine, Needs};
+use crate::engine::{Engine, NeededStreams};
 
 /// A statement follows fewer rows than this on its own thread, which a cancel cannot end meanwhile.
 const FEW_ROWS: usize = 100;
@@ -50,12 +50,12 @@ pub trait CommitSource: Send + Sync {
     fn publish(&self, _engine: &mut Engine) {}
 
     /// The present snapshot with the rows that are needed, if it may have lacked some.
-    fn supply(&self, _add_needs: &dyn Fn(&mut Needs)) -> Result<Option<Arc<Snapshot>>> {
+    fn supply(&self, _add_needs: &dyn Fn(&mut NeededStreams)) -> Result<Option<Arc<Snapshot>>> {
         Ok(None)
     }
 
     /// How a query reaches the results of named ones, if those may run on another node.
-    fn results(&self) -> Option<Arc<dyn Results>> {
+    fn results(&self) -> Option<Arc<dyn RunningQueries>> {
         None
     }
 

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use stardb_functions::{CHECK_EVERY, STACK_BYTES, blocking, receive};
-use stardb_query::results::{Answer, Message, Report, Results};
+use stardb_query::results::{Message, QueryReport, QueryResult, RunningQueries};
 use stardb_storage::{BlobStore, Micros, ObjectId, Subscription, interrupt, vital};
 use stardb_types::{Error, Result};
 
 use super::host::{EngineHost, NodeServices};
 use super::source::CommitSource;
-use crate::engine::{Audience, Engine, Host, Job, Later, Needs, SPARE_TIME_EVERY, TIDY_EVERY};
+use crate::engine::{Audience, Engine, Host, NeededStreams, PendingAnswer, RefreshJob, SPARE_TIME_EVERY, TIDY_EVERY};
 use crate::program::Program;
 
 /// Rows that the clock moves within this time go through the operators together.
@@ -49,7 +49,7 @@ impl Runner {
     pub(super) fn start(
         node: &Arc<NodeServices>,
         runners: &Arc<Runners>,
-        local_results: Arc<dyn Results>,
+        local_results: Arc<dyn RunningQueries>,
         source: Arc<dyn CommitSource>,
         make: impl FnOnce(Arc<EngineHost>) -> Engine + Send + 'static,
     ) -> Result<Arc<Self>> {
@@ -89,7 +89,7 @@ impl Runner {
     }
 
     /// Takes the outcome of a refresh that has run outside the engine.
-    fn finish(&self, job: Job, outcome: Result<Arc<Answer>>) {
+    fn finish(&self, job: RefreshJob, outcome: Result<Arc<QueryResult>>) {
         if let Err(error) = &outcome {
             self.source().note_error(error);
         }
@@ -118,7 +118,7 @@ impl Runner {
     }
 
     /// Wakes the engine's thread if some work gives it something to do sooner than it knows.
-    fn rousing<T>(&self, engine: &mut Engine, work: impl FnOnce(&mut Engine) -> T) -> T {
+    fn waking_if_sooner<T>(&self, engine: &mut Engine, work: impl FnOnce(&mut Engine) -> T) -> T {
         let due = engine.next_due();
         let result = work(engine);
         if engine.next_due() < due {
@@ -134,31 +134,32 @@ impl Runner {
             if must_be_quick && !self.source().is_nearly_current() {
                 return Err(work);
             }
-            Ok(self.rousing(engine, |engine| self.source().catch_up(engine).map(|()| work(engine))))
+            Ok(self.waking_if_sooner(engine, |engine| self.source().catch_up(engine).map(|()| work(engine))))
         });
         done.unwrap_or_else(|work| {
             let (sender, followed) = mpsc::channel();
             let runner = self.clone();
-            let catch_up =
-                move || runner.with_engine(|engine| runner.rousing(engine, |engine| runner.source().catch_up(engine)));
+            let catch_up = move || {
+                runner.with_engine(|engine| runner.waking_if_sooner(engine, |engine| runner.source().catch_up(engine)))
+            };
             self.host.node.tasks.spawn_blocking(move || sender.send(catch_up()));
             receive(&followed).ok_or_else(Error::panicked)??;
-            Ok(self.with_engine(|engine| self.rousing(engine, work)))
+            Ok(self.with_engine(|engine| self.waking_if_sooner(engine, work)))
         })
     }
 
     /// The same for a question that may have to wait for the threads of heavy queries, while the others go on.
-    pub fn ask<T>(self: &Arc<Self>, question: impl FnOnce(&mut Engine) -> Later<T>) -> Result<Vec<T>> {
+    pub fn ask<T>(self: &Arc<Self>, question: impl FnOnce(&mut Engine) -> PendingAnswer<T>) -> Result<Vec<T>> {
         let later = self.when_current(question)?;
         let is_ready = later.is_ready();
         let found = later.wait();
         if !is_ready {
-            self.with_engine(Engine::settle);
+            self.with_engine(Engine::flush);
         }
         Ok(found)
     }
 
-    pub fn answer(self: &Arc<Self>, query: ObjectId) -> Result<Option<Result<Arc<Answer>>>> {
+    pub fn answer(self: &Arc<Self>, query: ObjectId) -> Result<Option<Result<Arc<QueryResult>>>> {
         Ok(self.ask(|engine| engine.ask(&[query], |engine, ids| Vec::from_iter(engine.answer(ids[0]))))?.pop())
     }
 
@@ -184,7 +185,7 @@ impl Runner {
     }
 
     /// What it says of its queries, unless it is busy for long.
-    pub fn reports_if_free(&self) -> Option<Vec<Report>> {
+    pub fn reports_if_free(&self) -> Option<Vec<QueryReport>> {
         blocking(true, || self.engine.get()?.try_lock_for(Duration::from_secs(1)).map(|mut engine| engine.reports()))
     }
 
@@ -210,16 +211,21 @@ impl Runner {
 
     /// Runs a query that is not in the catalog, until the guard is dropped. One that is expendable is ended
     /// rather than slow any writer.
-    pub fn start_own(self: Arc<Self>, program: Arc<Program>, audience: Audience, is_expendable: bool) -> Result<Own> {
+    pub fn start_bare(
+        self: Arc<Self>,
+        program: Arc<Program>,
+        audience: Audience,
+        is_expendable: bool,
+    ) -> Result<BareQuery> {
         let subscription = self.source().subscribe(program.definition.reads.iter().map(|read| read.id).collect())?;
-        let own = Own { runner: self.clone(), id: program.definition.id, subscription };
+        let own = BareQuery { runner: self.clone(), id: program.definition.id, subscription };
         self.host.node.bare.lock().insert(own.id);
         let results = self.host.results();
         self.when_current(|engine| engine.start_own(program, audience, is_expendable, &*results)).map(|()| own)
     }
 
     /// Has a lone node's engine, which has only bare queries left, go on from another source.
-    pub fn switch_source(&self, make: impl FnOnce(&Needs) -> Result<Arc<dyn CommitSource>>) {
+    pub fn switch_source(&self, make: impl FnOnce(&NeededStreams) -> Result<Arc<dyn CommitSource>>) {
         self.with_engine(|engine| {
             match make(&engine.needs()) {
                 Ok(source) => _ = self.host.later_source.set(source),
@@ -273,13 +279,13 @@ fn follow(runner: &Weak<Runner>, host: &EngineHost, runners: &Runners) {
 }
 
 /// Keeps a bare query running.
-pub struct Own {
+pub struct BareQuery {
     runner: Arc<Runner>,
     id: ObjectId,
     subscription: Option<Subscription>,
 }
 
-impl Drop for Own {
+impl Drop for BareQuery {
     /// The engine may be busy for long, even with this very query.
     fn drop(&mut self) {
         let runner = self.runner.clone();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use stardb_storage::Type;
-use stardb_storage::aggregate::{Measure, Partial};
+use stardb_storage::aggregate::{Measure, PartialState};
 use stardb_types::Result;
 use stardb_types::value::Value;
 
@@ -35,11 +35,11 @@ impl Aggregate for Count {
     }
 
     /// The kernel gives the state of a sum of the same column, if it has one, since that has a count too.
-    fn finish_measure(&self, _: Measure, state: &Partial, _: &Types) -> Result<Value<'static>> {
+    fn finish_measure(&self, _: Measure, state: &PartialState, _: &Types) -> Result<Value<'static>> {
         let count = match state {
-            Partial::Count(count) => *count,
-            Partial::ExactSum(sum) => sum.count,
-            Partial::FloatSum(sum) => sum.count,
+            PartialState::Count(count) => *count,
+            PartialState::ExactSum(sum) => sum.count,
+            PartialState::FloatSum(sum) => sum.count,
             other => return Err(unexpected(other)),
         };
         Ok(Value::Int(count as i64))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array};
 use stardb_storage::Type;
 use stardb_storage::aggregate::sketch::{self, REGISTER_BITS};
-use stardb_storage::aggregate::{Measure, Partial, State};
+use stardb_storage::aggregate::{Measure, Mergeable, PartialState};
 use stardb_types::Result;
 use stardb_types::value::Value;
 
@@ -49,8 +49,8 @@ impl Aggregate for ApproxCountDistinct {
         (column.cast.is_none() && !column.is_location).then_some(Measure::Distinct(column.position))
     }
 
-    fn finish_measure(&self, _: Measure, state: &Partial, _: &Types) -> Result<Value<'static>> {
-        let Partial::Registers(registers) = state else { return Err(unexpected(state)) };
+    fn finish_measure(&self, _: Measure, state: &PartialState, _: &Types) -> Result<Value<'static>> {
+        let PartialState::Registers(registers) = state else { return Err(unexpected(state)) };
         Ok(Value::Int(registers.count() as i64))
     }
 }

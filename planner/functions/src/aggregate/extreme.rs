@@ -6,7 +6,7 @@ use std::sync::Arc;
 use datafusion::functions_aggregate::min_max::{max_udaf, min_udaf};
 use datafusion::logical_expr::AggregateUDF;
 use serde::{Deserialize, Serialize};
-use stardb_storage::aggregate::{Measure, Partial};
+use stardb_storage::aggregate::{Measure, PartialState};
 use stardb_storage::{Tolerance, Type};
 use stardb_types::value::{Coercion, Value};
 use stardb_types::{Result, bail};
@@ -63,10 +63,12 @@ impl Aggregate for Extreme {
         })
     }
 
-    fn finish_measure(&self, measure: Measure, state: &Partial, types: &Types) -> Result<Value<'static>> {
+    fn finish_measure(&self, measure: Measure, state: &PartialState, types: &Types) -> Result<Value<'static>> {
         match state {
-            Partial::Extreme(best) if types.input.is_float() => Ok(best.float(measure).into()),
-            Partial::Extreme(best) => best.exact(measure).map_or(Ok(Value::Null), |digits| types.exact_result(digits)),
+            PartialState::Extreme(best) if types.input.is_float() => Ok(best.float(measure).into()),
+            PartialState::Extreme(best) => {
+                best.exact(measure).map_or(Ok(Value::Null), |digits| types.exact_result(digits))
+            }
             other => Err(unexpected(other)),
         }
     }

@@ -9,7 +9,7 @@ use bigdecimal::BigDecimal;
 use datafusion::logical_expr::{AggregateUDF, GroupsAccumulator};
 use datafusion::logical_expr_common::dyn_eq::{DynEq, DynHash};
 use stardb_storage::Type;
-use stardb_storage::aggregate::{Measure, Partial};
+use stardb_storage::aggregate::{Measure, PartialState};
 use stardb_types::value::{Coercion, Value};
 use stardb_types::{Error, Result};
 
@@ -52,7 +52,7 @@ pub trait Aggregate: Any + Debug + DynEq + DynHash + Send + Sync {
     }
 
     /// The result from the state of that measure. `types.input` is the column's type.
-    fn finish_measure(&self, _measure: Measure, state: &Partial, _types: &Types) -> Result<Value<'static>> {
+    fn finish_measure(&self, _measure: Measure, state: &PartialState, _types: &Types) -> Result<Value<'static>> {
         Err(unexpected(state))
     }
 
@@ -146,6 +146,6 @@ impl Types {
     }
 }
 
-pub(super) fn unexpected(state: &Partial) -> Error {
+pub(super) fn unexpected(state: &PartialState) -> Error {
     Error::internal(format_args!("an aggregate has not asked for the state {state:?}"))
 }

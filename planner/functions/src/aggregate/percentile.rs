@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use stardb_storage::Type;
 use stardb_storage::aggregate::sketch::{self, BUCKET_BITS, Histogram};
-use stardb_storage::aggregate::{Measure, Partial, State};
+use stardb_storage::aggregate::{Measure, Mergeable, PartialState};
 use stardb_types::Result;
 use stardb_types::value::{Coercion, Value};
 
@@ -60,8 +60,8 @@ impl Aggregate for ApproxPercentile {
         column.cast.is_none_or(|cast| is_number && *cast == Type::Float8).then_some(Measure::Histogram(column.position))
     }
 
-    fn finish_measure(&self, _: Measure, state: &Partial, _: &Types) -> Result<Value<'static>> {
-        let Partial::Histogram(histogram) = state else { return Err(unexpected(state)) };
+    fn finish_measure(&self, _: Measure, state: &PartialState, _: &Types) -> Result<Value<'static>> {
+        let PartialState::Histogram(histogram) = state else { return Err(unexpected(state)) };
         Ok(histogram.percentile(self.fraction()).into())
     }
 }

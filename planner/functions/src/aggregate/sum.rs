@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bigdecimal::BigDecimal;
 use datafusion::functions_aggregate::sum::sum_udaf;
 use datafusion::logical_expr::{AggregateUDF, GroupsAccumulator};
-use stardb_storage::aggregate::{Measure, Partial};
+use stardb_storage::aggregate::{Measure, PartialState};
 use stardb_storage::{MAX_NUMERIC_DIGITS, Type};
 use stardb_types::value::{Coercion, Value};
 use stardb_types::{Result, bail};
@@ -93,11 +93,11 @@ impl Aggregate for Sum {
         (is_as_kernel_adds && Measure::takes(column.data_type)).then_some(Measure::Sum(column.position))
     }
 
-    fn finish_measure(&self, _: Measure, state: &Partial, types: &Types) -> Result<Value<'static>> {
+    fn finish_measure(&self, _: Measure, state: &PartialState, types: &Types) -> Result<Value<'static>> {
         match state {
-            Partial::ExactSum(total) if total.count > 0 => types.exact_result(total.sum),
-            Partial::FloatSum(total) if total.count > 0 => Value::Float(total.sum).fit(&types.output),
-            Partial::ExactSum(_) | Partial::FloatSum(_) => Ok(Value::Null),
+            PartialState::ExactSum(total) if total.count > 0 => types.exact_result(total.sum),
+            PartialState::FloatSum(total) if total.count > 0 => Value::Float(total.sum).fit(&types.output),
+            PartialState::ExactSum(_) | PartialState::FloatSum(_) => Ok(Value::Null),
             other => Err(unexpected(other)),
         }
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
-use stardb_storage::aggregate::{Measure, Partial};
+use stardb_storage::aggregate::{Measure, PartialState};
 use stardb_storage::text::{FREQUENT_TERMS, StopWords, TermCounts, distinct_terms};
 use stardb_storage::{Tolerance, Type};
 use stardb_types::value::{Value, canonical, json};
@@ -100,8 +100,8 @@ impl Aggregate for TopK {
         (column.cast.is_none() && column.is_keywords).then_some(measure)
     }
 
-    fn finish_measure(&self, _: Measure, state: &Partial, _: &Types) -> Result<Value<'static>> {
-        let Partial::Terms(pieces) = state else { return Err(unexpected(state)) };
+    fn finish_measure(&self, _: Measure, state: &PartialState, _: &Types) -> Result<Value<'static>> {
+        let PartialState::Terms(pieces) = state else { return Err(unexpected(state)) };
         Ok(self.of_counts(&pieces.leaders(self.k, &self.stop_words)))
     }
 }

@@ -7,7 +7,7 @@ use bigdecimal::{BigDecimal, Signed, Zero};
 use datafusion::functions_aggregate::{stddev, variance};
 use datafusion::logical_expr::AggregateUDF;
 use stardb_storage::Type;
-use stardb_storage::aggregate::{Measure, Partial};
+use stardb_storage::aggregate::{Measure, PartialState};
 use stardb_types::value::{Value, numeric};
 use stardb_types::{Result, bail};
 
@@ -84,14 +84,14 @@ impl Aggregate for Variance {
         (is_same_value && Measure::takes(column.data_type)).then_some(Measure::Spread(column.position))
     }
 
-    fn finish_measure(&self, _: Measure, state: &Partial, types: &Types) -> Result<Value<'static>> {
+    fn finish_measure(&self, _: Measure, state: &PartialState, types: &Types) -> Result<Value<'static>> {
         match state {
-            Partial::ExactSpread(state) => {
+            PartialState::ExactSpread(state) => {
                 let squares = BigInt::from_signed_bytes_le(&state.squares().to_le_bytes());
                 let sum = BigDecimal::new(state.sum.sum.into(), types.scale());
                 self.of_sums([&state.sum.count.into(), &sum, &BigDecimal::new(squares, 2 * types.scale())])
             }
-            Partial::FloatSpread(state) => Ok(self.of_deviations(state.count, state.deviations)),
+            PartialState::FloatSpread(state) => Ok(self.of_deviations(state.count, state.deviations)),
             other => Err(unexpected(other)),
         }
     }

@@ -17,7 +17,7 @@ use stardb_types::Result;
 use stardb_types::value::{Coercion, ColumnBuilder, Locale, Value, Zone, canonical, cast_array};
 use stardb_types::width::{self, LARGE_BYTES};
 
-use super::{Function, Reads};
+use super::{Dependence, Function};
 use crate::{EvalContext, blocking, detached};
 
 /// How many rows a function works through between checks.
@@ -82,10 +82,10 @@ impl Call {
         matches!(self.operation, Operation::Cast(_))
     }
 
-    pub fn reads(&self) -> Reads {
+    pub fn reads(&self) -> Dependence {
         match self.operation {
             Operation::Function(function) => function.reads,
-            Operation::Cast(_) => Reads::Nothing,
+            Operation::Cast(_) => Dependence::Nothing,
         }
     }
 
@@ -93,7 +93,7 @@ impl Call {
     fn may_take_long(&self, reaches: impl Fn(usize, usize) -> bool) -> bool {
         let positions = || 0..self.types.len();
         let shapes = || positions().filter(|position| self.types[*position].is_spatial());
-        matches!(self.reads(), Reads::Nothing | Reads::Lookup)
+        matches!(self.reads(), Dependence::Nothing | Dependence::Lookup)
             && positions().any(|position| reaches(position, LARGE_BYTES))
             // A point is held against a shape in one pass.
             && (shapes().count() != 2 || shapes().all(|position| reaches(position, POINT_BOUND)))
@@ -191,19 +191,20 @@ impl Call {
 
     /// The call as an expression over arguments that have its types.
     pub fn on(self, arguments: Vec<Expr>, env: &Arc<EvalContext>) -> Expr {
-        let volatility = if self.reads() == Reads::Volatile { Volatility::Volatile } else { Volatility::Immutable };
+        let volatility =
+            if self.reads() == Dependence::Volatile { Volatility::Volatile } else { Volatility::Immutable };
         let name = match self.operation {
             Operation::Function(function) => function.name.to_owned(),
             Operation::Cast(_) => format!("::{}", self.returns),
         };
         let signature = Signature::user_defined(volatility);
-        ScalarUDF::new_from_impl(Bound { name, signature, call: self, env: env.clone() }).call(arguments)
+        ScalarUDF::new_from_impl(CallUdf { name, signature, call: self, env: env.clone() }).call(arguments)
     }
 
     /// The call that an expression from [`Self::on`] makes, and its arguments.
     pub fn of(expr: &Expr) -> Option<(&Self, &[Expr])> {
         let Expr::ScalarFunction(function) = expr else { return None };
-        let bound = function.func.inner().downcast_ref::<Bound>()?;
+        let bound = function.func.inner().downcast_ref::<CallUdf>()?;
         Some((&bound.call, &function.args))
     }
 
@@ -215,14 +216,14 @@ impl Call {
     }
 }
 
-struct Bound {
+struct CallUdf {
     name: String,
     signature: Signature,
     call: Call,
     env: Arc<EvalContext>,
 }
 
-impl Bound {
+impl CallUdf {
     /// Continuous queries with other time zones must not take each other's calls for their own.
     fn identity(&self) -> (&str, &[Type], &Type, bool, Zone, bool) {
         let explicit = matches!(self.call.operation, Operation::Cast(Coercion::Explicit));
@@ -231,27 +232,27 @@ impl Bound {
     }
 }
 
-impl fmt::Debug for Bound {
+impl fmt::Debug for CallUdf {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.identity().fmt(out)
     }
 }
 
-impl PartialEq for Bound {
+impl PartialEq for CallUdf {
     fn eq(&self, other: &Self) -> bool {
         self.identity() == other.identity()
     }
 }
 
-impl Eq for Bound {}
+impl Eq for CallUdf {}
 
-impl Hash for Bound {
+impl Hash for CallUdf {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.identity().hash(state);
     }
 }
 
-impl ScalarUDFImpl for Bound {
+impl ScalarUDFImpl for CallUdf {
     /// DataFusion asks for this or the type on each walk over an expression, so a long one can be stopped here.
     fn name(&self) -> &str {
         interrupt::tick();
@@ -273,7 +274,7 @@ impl ScalarUDFImpl for Bound {
 
     fn invoke_with_args(&self, input: ScalarFunctionArgs) -> Result<ColumnarValue, DataFusionError> {
         let constant = input.args.iter().all(|argument| matches!(argument, ColumnarValue::Scalar(_)));
-        if constant && self.call.reads() != Reads::Volatile {
+        if constant && self.call.reads() != Dependence::Volatile {
             let result = self.call.evaluate_columns(&input.args, 1, &self.env)?;
             return Ok(ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?));
         }

@@ -36,7 +36,7 @@ enum Parameter {
 
 /// What a function's result depends on besides its arguments.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reads {
+pub enum Dependence {
     Nothing,
     /// A table or a topic model that the call names.
     Lookup,
@@ -56,7 +56,7 @@ pub struct Function {
     refine: Option<Refine>,
     /// Whether the body sees NULLs. Otherwise any NULL argument gives NULL.
     takes_nulls: bool,
-    pub reads: Reads,
+    pub reads: Dependence,
     body: Body,
     kernel: Option<Kernel>,
 }
@@ -92,7 +92,7 @@ impl Function {
         self
     }
 
-    pub fn reads(&mut self, reads: Reads) -> &mut Self {
+    pub fn reads(&mut self, reads: Dependence) -> &mut Self {
         self.reads = reads;
         self
     }
@@ -122,9 +122,9 @@ impl Function {
 }
 
 #[derive(Default)]
-pub struct Registry(HashMap<&'static str, Vec<Function>>);
+pub struct FunctionRegistry(HashMap<&'static str, Vec<Function>>);
 
-impl Registry {
+impl FunctionRegistry {
     /// The overloads of a name, of which there is at least one.
     pub fn overloads(&self, name: &str) -> Option<&[Function]> {
         self.0.get(name).map(Vec::as_slice)
@@ -158,7 +158,7 @@ impl Registry {
             returns: parameter(returns.trim()),
             refine: None,
             takes_nulls: false,
-            reads: Reads::Nothing,
+            reads: Dependence::Nothing,
             body: Box::new(body),
             kernel: None,
         })

@@ -11,11 +11,11 @@ use stardb_storage::{MAX_NUMERIC_DIGITS, Type};
 use stardb_types::value::{Value, numeric};
 use stardb_types::{Code, Error, Result, bail};
 
-use crate::function::{Argument, Registry};
+use crate::function::{Argument, FunctionRegistry};
 
 type IntegerKernel = fn(&dyn arrow::array::Datum, &dyn arrow::array::Datum) -> Result<ArrayRef, ArrowError>;
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     integers(functions, "+", i64::checked_add, kernels::add);
     integers(functions, "-", i64::checked_sub, kernels::sub);
     integers(functions, "*", i64::checked_mul, kernels::mul);
@@ -69,7 +69,7 @@ fn division_by_zero() -> Error {
 }
 
 fn integers(
-    functions: &mut Registry,
+    functions: &mut FunctionRegistry,
     name: &'static str,
     operation: fn(i64, i64) -> Option<i64>,
     kernel: IntegerKernel,
@@ -88,7 +88,7 @@ fn integers(
 }
 
 fn floats(
-    functions: &mut Registry,
+    functions: &mut FunctionRegistry,
     name: &'static str,
     operation: impl Fn(f64, f64) -> Result<f64> + Copy + Send + Sync + 'static,
 ) {

@@ -7,7 +7,7 @@ use stardb_storage::{Type, interrupt, without_trailing_zeros};
 use stardb_types::value::{Interval, Locale, Value, Zone, datetime};
 use stardb_types::{Result, bail};
 
-use crate::function::{Args, Registry};
+use crate::function::{Args, FunctionRegistry};
 
 const MAX_SERIES: usize = 10_000_000;
 
@@ -46,7 +46,7 @@ fn has(args: &Args, array: usize, value: &Value) -> bool {
     !value.is_null() && args[array].elements().iter().any(|element| compare_in(args, element, value).is_eq())
 }
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add(CANONICAL, "same -> same", |args| {
         let array = stardb_storage::canonical_values(&args[0].clone().to_scalar(&args.types[0])?.to_array()?);
         Ok(Value::at(&array, 0).into_owned())

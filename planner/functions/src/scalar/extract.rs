@@ -14,16 +14,16 @@ use stardb_types::value::{Coercion, ColumnBuilder, Value, cast_array};
 use stardb_types::{Code, Result, bail};
 
 use crate::EvalContext;
-use crate::function::{Args, Reads, Registry};
+use crate::function::{Args, Dependence, FunctionRegistry};
 
 const DEFAULT_METRES: f64 = 100.0;
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     for place in ["geometry", "geography"] {
         functions
             .add("region of", &format!("same, {place}, text, text -> same"), |args| one(args, None))
             .takes_nulls()
-            .reads(Reads::Lookup)
+            .reads(Dependence::Lookup)
             .kernel_in(|columns, rows, returns, env| many(columns, rows, returns, env, None));
         functions
             .add("nearest of", &format!("same, {place}, text, text, float8? -> same"), |args| match args.get(4) {
@@ -31,7 +31,7 @@ pub(super) fn register(functions: &mut Registry) {
                 limit => one(args, Some(metres(limit)?)),
             })
             .takes_nulls()
-            .reads(Reads::Lookup)
+            .reads(Dependence::Lookup)
             .kernel_in(|columns, rows, returns, env| match columns.get(4).map(constant).transpose()? {
                 Some(Value::Null) => Ok(None),
                 limit => many(columns, rows, returns, env, Some(metres(limit.as_ref())?)),
@@ -42,7 +42,7 @@ pub(super) fn register(functions: &mut Registry) {
         let topic = model.infer(&[args[0].text()]).pop().flatten();
         Ok(topic.map_or(Value::Null, |topic| topic.label.clone().into()))
     };
-    functions.add("topic_of", "text, text -> text", topic).reads(Reads::Lookup).kernel_in(topics);
+    functions.add("topic_of", "text, text -> text", topic).reads(Dependence::Lookup).kernel_in(topics);
 }
 
 /// A table to look in, and the position of the column to give.

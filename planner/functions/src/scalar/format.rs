@@ -10,7 +10,7 @@ use stardb_types::value::{Value, numeric};
 use stardb_types::{Error, Result, bail};
 
 use super::time::zone_of;
-use crate::function::{Args, Registry};
+use crate::function::{Args, FunctionRegistry};
 
 /// Longest first, so that a pattern is not taken for a shorter one that it starts with.
 const PATTERNS: &[&str] = &[
@@ -20,7 +20,7 @@ const PATTERNS: &[&str] = &[
     "D", "I", "J", "Q", "W", "Y",
 ];
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     for name in ["timestamptz", "timestamp", "interval"] {
         functions.add("to_char", &format!("{name}, text -> text"), time_to_char);
     }

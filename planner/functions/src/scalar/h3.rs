@@ -7,7 +7,7 @@ use stardb_types::value::Value;
 use stardb_types::{Code, Error, Result, bail};
 
 use super::postgis::value;
-use crate::function::{Args, Registry};
+use crate::function::{Args, FunctionRegistry};
 
 const MAX_CELLS: u64 = 1_000_000;
 
@@ -36,7 +36,7 @@ fn cells(count: u64, cells: impl Iterator<Item = CellIndex>) -> Result<Value<'st
     Ok(cells.map(|cell| cell.to_string()).collect())
 }
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     for (kind, centre, boundary) in [
         ("geometry", "h3_cell_to_geometry", "h3_cell_to_boundary_geometry"),
         ("geography", "h3_cell_to_geography", "h3_cell_to_boundary_geography"),

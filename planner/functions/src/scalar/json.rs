@@ -5,12 +5,12 @@ use stardb_types::value::json::{Json, normalised, quote};
 use stardb_types::value::{Value, numeric};
 use stardb_types::{Result, bail};
 
-use crate::function::{Args, Registry};
+use crate::function::{Args, FunctionRegistry};
 
 /// Writes JSON text, or gives NULL.
 type Builder = fn(&Args) -> Result<Option<String>>;
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     for (kind, extract_path, extract_path_text, type_of, length) in [
         ("jsonb", "jsonb_extract_path", "jsonb_extract_path_text", "jsonb_typeof", "jsonb_array_length"),
         ("json", "json_extract_path", "json_extract_path_text", "json_typeof", "json_array_length"),

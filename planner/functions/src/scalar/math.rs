@@ -6,14 +6,14 @@ use stardb_types::value::{Value, numeric};
 use stardb_types::{Result, bail};
 
 use super::arithmetic::{checked, with_scale};
-use crate::function::{Args, Reads, Registry};
+use crate::function::{Args, Dependence, FunctionRegistry};
 
 /// Rounding to more places than this, before or after the point, changes no `numeric`.
 const MAX_PLACES: i64 = 100;
 
 type Unary = fn(f64) -> f64;
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add(SQUARABLE, "float8 -> float8", |args| match args[0].float() {
         value if value.is_finite() && value.abs() > MAX_SQUARABLE => Err(super::arithmetic::overflow()),
         value => Ok(value.into()),
@@ -60,7 +60,7 @@ pub(super) fn register(functions: &mut Registry) {
     });
     functions.add("atan2", "float8, float8 -> float8", |args| Ok(args[0].float().atan2(args[1].float()).into()));
     functions.add("pi", "float8", |_| Ok(std::f64::consts::PI.into()));
-    functions.add("random", "float8", |_| Ok(rand::random::<f64>().into())).reads(Reads::Volatile);
+    functions.add("random", "float8", |_| Ok(rand::random::<f64>().into())).reads(Dependence::Volatile);
 
     for signature in ["int2 -> int2", "int4 -> int4", "int8 -> int8"] {
         functions.add("abs", signature, |args| {
@@ -115,7 +115,12 @@ pub(super) fn register(functions: &mut Registry) {
 
 /// Adds a function for floats, and for numerics to a float's precision. Whole powers of a numeric
 /// are exact.
-fn inexact(functions: &mut Registry, names: &[&'static str], arity: usize, function: fn(&[f64]) -> Result<f64>) {
+fn inexact(
+    functions: &mut FunctionRegistry,
+    names: &[&'static str],
+    arity: usize,
+    function: fn(&[f64]) -> Result<f64>,
+) {
     let signature = |type_name: &str| format!("{} -> {type_name}", vec![type_name; arity].join(", "));
     for name in names {
         functions.add(name, &signature("float8"), move |args| {

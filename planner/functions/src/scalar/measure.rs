@@ -15,12 +15,12 @@ use stardb_types::value::Value;
 use stardb_types::{Error, Result, bail};
 
 use super::postgis::{bounds, simplest, value};
-use crate::function::{Args, Registry};
+use crate::function::{Args, FunctionRegistry};
 
 const QUARTER_SEGMENTS: i64 = 8;
 const STRETCH_EDGES: usize = 64;
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     for name in ["st_distance", "<->"] {
         functions.add(name, "geometry, geometry -> float8", |args| {
             if let (Some(first), Some(second)) = (read_point(args[0].bytes()), read_point(args[1].bytes())) {

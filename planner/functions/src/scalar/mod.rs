@@ -17,10 +17,10 @@ mod system;
 pub mod text;
 pub mod time;
 
-use crate::function::Registry;
+use crate::function::FunctionRegistry;
 
-pub fn registry() -> Registry {
-    let mut registry = Registry::default();
+pub fn registry() -> FunctionRegistry {
+    let mut registry = FunctionRegistry::default();
     for register in [
         arithmetic::register,
         array::register,

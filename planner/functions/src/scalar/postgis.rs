@@ -9,7 +9,7 @@ use stardb_types::value::geometry::{self, rectangle};
 use stardb_types::value::{Value, write_float};
 use stardb_types::{Error, Result, bail};
 
-use crate::function::{Args, Registry};
+use crate::function::{Args, FunctionRegistry};
 
 const WEB_MERCATOR: i32 = 3857;
 const EQUATOR_RADIUS: f64 = 6_378_137.0;
@@ -52,7 +52,7 @@ fn srid_argument(args: &Args, position: usize, otherwise: i32) -> i32 {
     args.get(position).map_or(otherwise, |srid| srid.int().max(0) as i32)
 }
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     input_and_output(functions);
     accessors(functions);
     builders(functions);
@@ -60,7 +60,7 @@ pub(super) fn register(functions: &mut Registry) {
     functions.add("postgis_lib_version", "text", |_| Ok("3.3.0".into()));
 }
 
-fn input_and_output(functions: &mut Registry) {
+fn input_and_output(functions: &mut FunctionRegistry) {
     let with_srid = |shape: Shape, args: &Args| value(shape.geometry, srid_argument(args, 1, shape.srid));
     for name in ["st_geomfromtext", "st_geometryfromtext", "st_geomfromewkt"] {
         functions.add(name, "text, int4? -> geometry", move |args| with_srid(geometry::parse(args[0].text())?, args));
@@ -119,7 +119,7 @@ fn input_and_output(functions: &mut Registry) {
     }
 }
 
-fn accessors(functions: &mut Registry) {
+fn accessors(functions: &mut FunctionRegistry) {
     for (name, of) in [("st_x", Point::x as fn(Point) -> f64), ("st_y", Point::y)] {
         functions.add(name, "geometry -> float8", move |args| match args.shape(0)?.geometry {
             Geometry::Point(point) => Ok((!(point.x().is_nan() && point.y().is_nan())).then(|| of(point)).into()),
@@ -168,7 +168,7 @@ fn accessors(functions: &mut Registry) {
     });
 }
 
-fn builders(functions: &mut Registry) {
+fn builders(functions: &mut FunctionRegistry) {
     functions.add("st_setsrid", "geometry, int4 -> geometry", |args| {
         value(args.shape(0)?.geometry, srid_argument(args, 1, 0))
     });

@@ -17,7 +17,7 @@ use stardb_types::value::{Value, geometry};
 use stardb_types::{Error, Result, bail};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::function::{Args, Call, Registry};
+use crate::function::{Args, Call, FunctionRegistry};
 
 const CACHE_BYTES: usize = 24 << 20;
 const HASHED_BYTES: usize = 512;
@@ -121,7 +121,7 @@ fn geography_covers(shape: &[u8], location: &[u8]) -> Result<Value<'static>> {
     Ok(prepared(shape, Predicate::WithinMetres(TOUCHING_METRES))?.covers_value(location)?.into())
 }
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     let (geometries, geographies) = ("geometry, geometry -> bool", "geography, geography -> bool");
     functions.add("INSIDE", geometries, |args| holds("INSIDE", args)).kernel(inside_constant);
     for name in ["st_coveredby", "st_covers", "st_within", "st_contains", "st_intersects"] {

@@ -3,23 +3,25 @@
 use stardb_types::value::Value;
 use stardb_types::{Code, Result, bail};
 
-use crate::function::{Args, Reads, Registry};
+use crate::function::{Args, Dependence, FunctionRegistry};
 use crate::{Effect, Sessions};
 
 const MAX_SLEEP_STEP: std::time::Duration = std::time::Duration::from_millis(10);
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("version", "text", |args| {
         let compatible = args.env.settings.get("server_version")?;
         Ok(format!("PostgreSQL {compatible} (StarDB {})", env!("CARGO_PKG_VERSION")).into())
     });
     for name in ["current_user", "session_user", "current_role", "user"] {
-        functions.add(name, "text", |args| Ok(args.env.client.identity.user.clone().into())).reads(Reads::Statement);
+        functions
+            .add(name, "text", |args| Ok(args.env.client.identity.user.clone().into()))
+            .reads(Dependence::Statement);
     }
     for name in ["current_database", "current_catalog"] {
         functions
             .add(name, "text", |args| Ok(args.env.client.identity.database.clone().into()))
-            .reads(Reads::Statement);
+            .reads(Dependence::Statement);
     }
     functions.add("current_schema", "text", |_| Ok("public".into()));
     functions.add("current_schemas", "bool -> text[]", |args| {
@@ -27,13 +29,13 @@ pub(super) fn register(functions: &mut Registry) {
     });
     functions
         .add("pg_backend_pid", "int4", |args| Ok(args.env.client.identity.process_id.into()))
-        .reads(Reads::Statement);
+        .reads(Dependence::Statement);
     functions
         .add("pg_cancel_backend", "int4 -> bool", |args| signal(args, |all, id| all.cancel(id)))
-        .reads(Reads::Volatile);
+        .reads(Dependence::Volatile);
     functions
         .add("pg_terminate_backend", "int4 -> bool", |args| signal(args, |all, id| all.terminate(id)))
-        .reads(Reads::Volatile);
+        .reads(Dependence::Volatile);
     functions.add("pg_typeof", "any -> text", |args| Ok(args.types[0].base().to_string().into())).takes_nulls();
     // No advisory lock can be taken, so there is none to release.
     functions.add("pg_advisory_unlock_all", "text", |_| Ok("".into()));
@@ -42,14 +44,14 @@ pub(super) fn register(functions: &mut Registry) {
             .add(name, "uuid", |_| {
                 Ok(uuid::Builder::from_random_bytes(rand::random()).as_uuid().as_bytes().to_vec().into())
             })
-            .reads(Reads::Volatile);
+            .reads(Dependence::Volatile);
     }
 
     let setting = |args: &Args| match args.env.settings.get(args[0].text()) {
         Err(_) if args.get(1).is_some_and(Value::bool) => Ok(Value::Null),
         value => Ok(value?.to_owned().into()),
     };
-    functions.add("current_setting", "text, bool? -> text", setting).reads(Reads::Statement);
+    functions.add("current_setting", "text, bool? -> text", setting).reads(Dependence::Statement);
     let set_config = |args: &Args| {
         let (name, value) = (args[0].text().to_owned(), args[1].text().to_owned());
         let mut settings = stardb_types::Settings::clone(&args.env.settings);
@@ -58,14 +60,14 @@ pub(super) fn register(functions: &mut Registry) {
         args.env.client.request(Effect::Set { name, value, local: args[2].bool() })?;
         Ok(shown.into())
     };
-    functions.add("set_config", "text, text, bool -> text", set_config).reads(Reads::Volatile);
+    functions.add("set_config", "text, text, bool -> text", set_config).reads(Dependence::Volatile);
     let notify = |args: &Args| {
         let [channel, payload] = [0, 1]
             .map(|position| if args[position].is_null() { String::new() } else { args[position].text().to_owned() });
         args.env.client.request(Effect::Notify { channel, payload })?;
         Ok("".into())
     };
-    functions.add("pg_notify", "text, text -> text", notify).takes_nulls().reads(Reads::Volatile);
+    functions.add("pg_notify", "text, text -> text", notify).takes_nulls().reads(Dependence::Volatile);
     let set_clock = |args: &Args| {
         if !stardb_types::value::datetime::is_finite(args[0].int()) {
             bail!(DatetimeFieldOverflow, "the clock cannot be set to infinity");
@@ -73,7 +75,7 @@ pub(super) fn register(functions: &mut Registry) {
         args.env.client.request(Effect::SetClock(args[0].int()))?;
         Ok(args[0].int().into())
     };
-    functions.add("star.set_clock", "timestamptz -> timestamptz", set_clock).reads(Reads::Volatile);
+    functions.add("star.set_clock", "timestamptz -> timestamptz", set_clock).reads(Dependence::Volatile);
     let sleep = |args: &Args| {
         let start = std::time::Instant::now();
         while start.elapsed().as_secs_f64() < args[0].float() {
@@ -82,7 +84,7 @@ pub(super) fn register(functions: &mut Registry) {
         }
         Ok("".into())
     };
-    functions.add("pg_sleep", "float8 -> text", sleep).reads(Reads::Volatile);
+    functions.add("pg_sleep", "float8 -> text", sleep).reads(Dependence::Volatile);
 }
 
 fn signal(args: &Args, send: fn(&dyn Sessions, i32)) -> Result<Value<'static>> {

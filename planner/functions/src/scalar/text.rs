@@ -5,11 +5,11 @@ use stardb_storage::text::{distinct_terms, for_each_term};
 use stardb_types::value::Value;
 use stardb_types::{Result, bail};
 
-use crate::function::{Args, Registry};
+use crate::function::{Args, FunctionRegistry};
 
 const MAX_TEXT_BYTES: usize = 256 << 20;
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("terms", "text -> text[]", |args| Ok(distinct_terms(args[0].text()).into_iter().collect()));
     functions.add("CONTAINS", "text, text -> bool", |args| {
         let mut missing = distinct_terms(args[1].text());

@@ -7,7 +7,7 @@ use stardb_types::value::datetime::{self, DATE_ENDS, DAY, HOUR, MINUTE, SECOND};
 use stardb_types::value::{Interval, Locale, Value, Zone, numeric, unit_name};
 use stardb_types::{Code, Error, Result, bail};
 
-use crate::function::{Args, Reads, Registry};
+use crate::function::{Args, Dependence, FunctionRegistry};
 
 /// Reads a timestamp, or an interval and then `ago`, which counts back from `start`.
 pub fn parse_instant(text: &str, start: Micros, locale: &Locale) -> Result<Micros> {
@@ -17,25 +17,25 @@ pub fn parse_instant(text: &str, start: Micros, locale: &Locale) -> Result<Micro
     }
 }
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     let never = |_: &Args| Err(stardb_types::Error::internal("a condition on the clock is not evaluated"));
     functions.add(CLOCK_HOLDS, "timestamptz, int8, int8 -> bool", never).takes_nulls();
     for name in ["now", "current_timestamp", "transaction_timestamp"] {
-        functions.add(name, "timestamptz", |args| Ok(args.env.transaction_time.into())).reads(Reads::Statement);
+        functions.add(name, "timestamptz", |args| Ok(args.env.transaction_time.into())).reads(Dependence::Statement);
     }
     for name in ["statement_timestamp", "clock_timestamp"] {
-        functions.add(name, "timestamptz", |args| Ok(args.env.statement_time.into())).reads(Reads::Statement);
+        functions.add(name, "timestamptz", |args| Ok(args.env.statement_time.into())).reads(Dependence::Statement);
     }
     let local_now = |args: &Args| args.locale().zone.to_local(args.env.transaction_time);
-    functions.add("localtimestamp", "timestamp", move |args| Ok(local_now(args).into())).reads(Reads::Statement);
+    functions.add("localtimestamp", "timestamp", move |args| Ok(local_now(args).into())).reads(Dependence::Statement);
     functions
         .add("current_date", "date", move |args| Ok(local_now(args).div_euclid(DAY).into()))
-        .reads(Reads::Statement);
+        .reads(Dependence::Statement);
     functions
         .add(INSTANT_OF, "text -> timestamptz", |args| {
             Ok(parse_instant(args[0].text(), args.env.statement_time, &args.locale())?.into())
         })
-        .reads(Reads::Statement);
+        .reads(Dependence::Statement);
 
     operators(functions);
     for name in ["timestamptz", "timestamp"] {
@@ -88,7 +88,7 @@ pub(super) fn register(functions: &mut Registry) {
         .returning(|_, _| Type::Numeric(Some((MAX_NUMERIC_DIGITS, 0))));
 }
 
-fn operators(functions: &mut Registry) {
+fn operators(functions: &mut FunctionRegistry) {
     for (from, to) in [("timestamptz", "timestamptz"), ("timestamp", "timestamp"), ("date", "timestamp")] {
         let shift = |args: &Args, at: usize, interval: Interval| {
             Ok(datetime::add_interval(time_of(args, at)?, interval, &zone_of(args, at))?.into())

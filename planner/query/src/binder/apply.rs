@@ -25,7 +25,7 @@ use stardb_types::value::{Coercion, common_type, type_of};
 use stardb_types::{OutputColumn, Result, bail, width};
 
 use super::{Plan, series};
-use crate::Env;
+use crate::PlanContext;
 
 /// Each subquery remembers results in up to this part of the queries' memory, and this many bytes for each besides its values.
 const REMEMBERED_PART: usize = 8;
@@ -60,13 +60,13 @@ pub(super) fn has_subqueries(plan: &LogicalPlan) -> Result<bool> {
 }
 
 /// Replaces each subquery in a plan's expressions by a function that runs it.
-pub(super) fn row_by_row(plan: LogicalPlan, env: &Arc<Env>) -> Result<LogicalPlan> {
+pub(super) fn row_by_row(plan: LogicalPlan, env: &Arc<PlanContext>) -> Result<LogicalPlan> {
     Ok(plan.transform_up(|node| Ok(Transformed::yes(lateral(replace_in(node, env, |_| true)?, env)?)))?.data)
 }
 
 /// Replaces the IN, ANY and ALL subqueries of one node where DataFusion's join could take NULL for
 /// false. That leaves it a plain IN among the conditions of WHERE, and NOT IN of a column there.
-pub(super) fn guard_nulls(node: LogicalPlan, env: &Arc<Env>) -> Result<LogicalPlan> {
+pub(super) fn guard_nulls(node: LogicalPlan, env: &Arc<PlanContext>) -> Result<LogicalPlan> {
     let conditions = match &node {
         LogicalPlan::Filter(filter) => split_conjunction(&filter.predicate),
         _ => Vec::new(),
@@ -89,7 +89,7 @@ pub(super) fn guard_nulls(node: LogicalPlan, env: &Arc<Env>) -> Result<LogicalPl
     replace_in(node, env, |expr| matches!(expr, Expr::InSubquery(_) | Expr::SetComparison(_)) && !safe.contains(expr))
 }
 
-fn replace_in(node: LogicalPlan, env: &Arc<Env>, is_meant: impl Fn(&Expr) -> bool) -> Result<LogicalPlan> {
+fn replace_in(node: LogicalPlan, env: &Arc<PlanContext>, is_meant: impl Fn(&Expr) -> bool) -> Result<LogicalPlan> {
     if node.apply_expressions(|expr| {
         Ok(if expr.exists(|part| Ok(is_meant(part)))? { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
     })? == TreeNodeRecursion::Continue
@@ -107,7 +107,7 @@ fn replace_in(node: LogicalPlan, env: &Arc<Env>, is_meant: impl Fn(&Expr) -> boo
     Ok(node.data.recompute_schema()?)
 }
 
-fn replace(expr: Expr, schema: &DFSchema, env: &Arc<Env>) -> Result<Expr> {
+fn replace(expr: Expr, schema: &DFSchema, env: &Arc<PlanContext>) -> Result<Expr> {
     let negate = |expr: Expr, negated: bool| if negated { !expr } else { expr };
     let quantified = |name: &str, value: Expr, subquery: &Subquery| -> Result<Expr> {
         let (left, right) =
@@ -137,7 +137,7 @@ fn replace(expr: Expr, schema: &DFSchema, env: &Arc<Env>) -> Result<Expr> {
 }
 
 /// Runs the right side of a LATERAL join for each row of the left.
-fn lateral(node: LogicalPlan, env: &Arc<Env>) -> Result<LogicalPlan> {
+fn lateral(node: LogicalPlan, env: &Arc<PlanContext>) -> Result<LogicalPlan> {
     let LogicalPlan::Join(join) = &node else { return Ok(node) };
     let right = match &*join.right {
         LogicalPlan::SubqueryAlias(alias) => &alias.input,
@@ -155,11 +155,11 @@ fn numbered_columns(plan: &LogicalPlan) -> Result<Vec<OutputColumn>> {
 }
 
 /// `ARRAY(subquery)`.
-pub(super) fn array(subquery: &Subquery, schema: &DFSchema, env: &Arc<Env>) -> Result<Expr> {
+pub(super) fn array(subquery: &Subquery, schema: &DFSchema, env: &Arc<PlanContext>) -> Result<Expr> {
     call(Form::Array, subquery, schema, env)
 }
 
-fn call(form: Form, subquery: &Subquery, schema: &DFSchema, env: &Arc<Env>) -> Result<Expr> {
+fn call(form: Form, subquery: &Subquery, schema: &DFSchema, env: &Arc<PlanContext>) -> Result<Expr> {
     // A reference past this query is passed in too, for the enclosing subquery to fill in.
     let mut outer: Vec<(Column, Expr)> = Vec::new();
     let mut own_columns = DFSchema::empty();
@@ -215,7 +215,7 @@ struct Apply {
     signature: Signature,
     remembered: Mutex<HashMap<Vec<ScalarValue>, ScalarValue>>,
     memory: MemoryReservation,
-    env: Arc<Env>,
+    env: Arc<PlanContext>,
 }
 
 impl Apply {

@@ -26,7 +26,7 @@ use super::equality::type_with_spellings;
 use super::provider::Unbound;
 use super::rewrite::{ARRAY_OF, Rewritten, Slot};
 use super::{apply, constants, set_operation};
-use crate::Env;
+use crate::PlanContext;
 use crate::execution::{bounded, opaque, short_circuit};
 
 const YEAR: i64 = 366 * stardb_types::value::datetime::DAY;
@@ -55,7 +55,7 @@ pub(super) fn check_coercion(from: &Type, to: &Type, coercion: Coercion) -> Resu
 }
 
 pub(super) struct Binder<'a> {
-    pub env: &'a Arc<Env>,
+    pub env: &'a Arc<PlanContext>,
     pub rewritten: &'a Rewritten,
 }
 
@@ -247,7 +247,7 @@ impl Scope<'_> {
             Expr::Literal(scalar, _) => {
                 let given = [Value::of_scalar(scalar)?];
                 let value = call.evaluate(&given, &env.eval)?;
-                if env.is_standing
+                if env.is_continuous
                     && to.is_instant()
                     && call.evaluate(&given, &env.detached(env.eval.statement_time + YEAR).eval)? != value
                 {

@@ -2,13 +2,13 @@
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, Operator};
-use stardb_functions::function::{Call, Reads};
+use stardb_functions::function::{Call, Dependence};
 use stardb_types::Result;
 
 use super::formula::Formula;
-use crate::Env;
+use crate::PlanContext;
 
-pub(super) fn check(expr: &Expr, env: &Env) -> Result<()> {
+pub(super) fn check(expr: &Expr, env: &PlanContext) -> Result<()> {
     let is_constant = |expr: &Expr| !expr.any_column_refs();
     expr.apply(|part| {
         // A constant condition may decide that the rest is never evaluated.
@@ -19,7 +19,7 @@ pub(super) fn check(expr: &Expr, env: &Env) -> Result<()> {
             _ => false,
         };
         // A shape is left out, since it is costly to make twice.
-        let is_plain = |call: &Call| call.reads() == Reads::Nothing && !call.returns.is_spatial();
+        let is_plain = |call: &Call| call.reads() == Dependence::Nothing && !call.returns.is_spatial();
         if Call::of(part).is_some()
             && !part.exists(|inner| Ok(Call::of(inner).is_some_and(|(call, _)| !is_plain(call))))?
             && let Some(formula) = Formula::of_bound(part, &|_| None)

@@ -9,7 +9,7 @@ use stardb_types::{Error, Result};
 
 use super::bind::check_coercion;
 use super::rewrite::{self, Rewritten, Slot};
-use crate::Env;
+use crate::PlanContext;
 use crate::execution::opaque;
 
 #[derive(Clone)]
@@ -23,7 +23,7 @@ pub enum Formula {
 impl Formula {
     /// The formula of an expression that names no column, for storing in a column of type `to`,
     /// if it is made of constants, parameters and our own functions alone.
-    pub fn of_written(expr: &ast::Expr, to: &Type, env: &Env) -> Result<Option<Self>> {
+    pub fn of_written(expr: &ast::Expr, to: &Type, env: &PlanContext) -> Result<Option<Self>> {
         let mut expr = expr.clone();
         let rewritten = rewrite::expression(&mut expr, env)?;
         if !is_direct(&expr, &rewritten) {
@@ -42,7 +42,7 @@ impl Formula {
         Some(Self::Call(call.clone(), operands.collect::<Option<_>>()?))
     }
 
-    pub fn evaluate(&self, row: &[Value<'static>], env: &Env) -> Result<Value<'static>> {
+    pub fn evaluate(&self, row: &[Value<'static>], env: &PlanContext) -> Result<Value<'static>> {
         match self {
             Self::Constant(value) => Ok(value.clone()),
             Self::Parameter(index) => Ok(env.parameters.value(*index)),
@@ -66,7 +66,7 @@ pub(super) enum Operand {
 }
 
 impl Operand {
-    fn of(slot: &Slot, env: &Env) -> Self {
+    fn of(slot: &Slot, env: &PlanContext) -> Self {
         let (formula, data_type) = match (slot, Rewritten::read(slot, env)) {
             (Slot::Parameter(index), (_, None)) => return Self::UntypedParameter(*index),
             (Slot::Parameter(index), (_, data_type)) => (Formula::Parameter(*index), data_type),
@@ -78,7 +78,7 @@ impl Operand {
         }
     }
 
-    pub fn convert(self, to: &Type, coercion: Coercion, env: &Env) -> Result<Formula> {
+    pub fn convert(self, to: &Type, coercion: Coercion, env: &PlanContext) -> Result<Formula> {
         let (formula, from) = match self {
             Self::Known(formula, from) => check_coercion(&from, to, coercion).map(|()| (formula, from))?,
             Self::Unknown(formula) => (formula, Type::Text),
@@ -121,7 +121,7 @@ fn is_direct(expr: &ast::Expr, rewritten: &Rewritten) -> bool {
     }
 }
 
-fn operand(expr: &ast::Expr, rewritten: &Rewritten, env: &Env) -> Result<Operand> {
+fn operand(expr: &ast::Expr, rewritten: &Rewritten, env: &PlanContext) -> Result<Operand> {
     let (name, operands) = match (expr, operation(expr)) {
         (ast::Expr::Nested(inner), _) => return operand(inner, rewritten, env),
         (ast::Expr::Value(literal), _) => {

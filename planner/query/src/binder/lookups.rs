@@ -6,10 +6,10 @@ use stardb_syntax::ast;
 use stardb_types::{Code, Result};
 
 use super::forms::arguments;
-use crate::Env;
+use crate::PlanContext;
 
 /// Records what a call depends on, and gives the type of the column that it looks up, if it does.
-pub(super) fn resolve(name: &str, function: &ast::Function, env: &Env) -> Result<Option<Type>> {
+pub(super) fn resolve(name: &str, function: &ast::Function, env: &PlanContext) -> Result<Option<Type>> {
     let (given, is_topic) = (arguments(function)?, name == "topic_of");
     let literal = |position: usize| match given.get(position) {
         Some(ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::SingleQuotedString(text), .. })) => Ok(text),
@@ -19,7 +19,7 @@ pub(super) fn resolve(name: &str, function: &ast::Function, env: &Env) -> Result
             Err(error.hint(format_args!("Write {name}({form}).")))
         }
     };
-    env.cut_off.clone().map_or(Ok(()), Err)?;
+    env.staleness.clone().map_or(Ok(()), Err)?;
     if is_topic {
         env.dependencies.note_model(&extract::model(literal(1)?, &env.eval)?.name);
         return Ok(None);

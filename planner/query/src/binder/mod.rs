@@ -45,7 +45,7 @@ pub use self::formula::Formula;
 pub use self::provider::{Local, ROW_ID, with_ids};
 pub use self::select::output_name;
 pub use self::set_operation::COPY_NUMBER;
-use crate::Env;
+use crate::PlanContext;
 use crate::execution::direct::Direct;
 use crate::execution::{self, bounded};
 
@@ -53,26 +53,26 @@ use crate::execution::{self, bounded};
 pub struct Plan {
     logical: LogicalPlan,
     pub columns: Vec<OutputColumn>,
-    pub env: Arc<Env>,
+    pub env: Arc<PlanContext>,
 }
 
 impl Plan {
-    pub fn new(query: &ast::Query, env: &Arc<Env>) -> Result<Self> {
+    pub fn new(query: &ast::Query, env: &Arc<PlanContext>) -> Result<Self> {
         Self::with_locals(query, HashMap::new(), env)
     }
 
     /// Plans a query in which some names stand for given rows.
-    pub fn with_locals(query: &ast::Query, locals: HashMap<String, Local>, env: &Arc<Env>) -> Result<Self> {
+    pub fn with_locals(query: &ast::Query, locals: HashMap<String, Local>, env: &Arc<PlanContext>) -> Result<Self> {
         expansion::check(query)?;
         env.runtime.memory.metered_planning(|| Self::bound(query, locals, env))
     }
 
-    fn bound(query: &ast::Query, locals: HashMap<String, Local>, env: &Arc<Env>) -> Result<Self> {
+    fn bound(query: &ast::Query, locals: HashMap<String, Local>, env: &Arc<PlanContext>) -> Result<Self> {
         let mut query = query.clone();
         let rewritten = rewrite::query(&mut query, env)?;
         let provider = provider::Provider::new(env, &rewritten, locals);
         let planned = env.runtime.extension::<templates::Templates>().plan(query, &provider)?;
-        let env = &if env.is_standing { Arc::new(env.detached(env.eval.statement_time)) } else { env.clone() };
+        let env = &if env.is_continuous { Arc::new(env.detached(env.eval.statement_time)) } else { env.clone() };
         let logical = bind::Binder { env, rewritten: &rewritten }.plan(planned)?;
         let column =
             |field: &Arc<Field>| Ok(OutputColumn::new(select::output_name(field.name()), type_of(field.data_type())?));
@@ -84,7 +84,7 @@ impl Plan {
     }
 
     /// The bound plan, and what its expressions are evaluated in.
-    pub fn into_parts(self) -> (LogicalPlan, Arc<Env>) {
+    pub fn into_parts(self) -> (LogicalPlan, Arc<PlanContext>) {
         (self.logical, self.env)
     }
 
@@ -169,7 +169,7 @@ fn is_streaming(plan: &LogicalPlan) -> bool {
 /// A step of a plan that is not streaming gets a task of its own, which a cancel need not wait for.
 async fn run_step<T: Send + 'static>(
     is_streaming: bool,
-    env: &Env,
+    env: &PlanContext,
     step: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     match is_streaming {
@@ -182,7 +182,7 @@ async fn run_step<T: Send + 'static>(
 fn until_cancelled(
     batches: BoxStream<'static, Result<RecordBatch>>,
     is_streaming: bool,
-    env: Arc<Env>,
+    env: Arc<PlanContext>,
 ) -> BoxStream<'static, Result<RecordBatch>> {
     futures::stream::try_unfold((batches, env), move |(mut batches, env)| async move {
         let next = async move { Ok((batches.try_next().await?, batches)) };
@@ -193,7 +193,7 @@ fn until_cancelled(
 }
 
 /// From a bound plan to its operators.
-async fn compile(plan: LogicalPlan, env: &Arc<Env>) -> Result<Arc<dyn ExecutionPlan>> {
+async fn compile(plan: LogicalPlan, env: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
     if !apply::has_subqueries(&plan)? {
         return execution::compile(plan, env).await;
     }

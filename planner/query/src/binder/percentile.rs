@@ -11,9 +11,9 @@ use stardb_types::{Result, bail};
 
 use super::forms::{argument_list, arguments, quoted};
 use super::rewrite::{Rewritten, Slot};
-use crate::Env;
+use crate::PlanContext;
 
-pub(super) fn call(function: ast::Function, rewritten: &mut Rewritten, env: &Env) -> Result<Expr> {
+pub(super) fn call(function: ast::Function, rewritten: &mut Rewritten, env: &PlanContext) -> Result<Expr> {
     let [value, fraction] = arguments(&function)?[..] else {
         bail!(UndefinedFunction, "{PERCENTILE} takes a number and a fraction, as in {PERCENTILE}(fare, 0.95)");
     };
@@ -26,7 +26,7 @@ pub(super) fn call(function: ast::Function, rewritten: &mut Rewritten, env: &Env
     Ok(Expr::Function(ast::Function { name, args, ..function }))
 }
 
-fn constant(expr: &Expr, rewritten: &Rewritten, env: &Env) -> Result<Option<f64>> {
+fn constant(expr: &Expr, rewritten: &Rewritten, env: &PlanContext) -> Result<Option<f64>> {
     let Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), .. }) = expr else { return Ok(None) };
     let Some(slot) = rewritten.slot(name) else { return Ok(None) };
     if let Slot::Parameter(index) = slot {

@@ -27,11 +27,11 @@ use stardb_types::{Code, Error, Result, bail};
 use super::bind::{self, Binder};
 use super::rewrite::{ARRAY_OF, MAYBE_STRING, Rewritten};
 use super::series;
-use crate::Env;
+use crate::PlanContext;
 use crate::scan::StreamSource;
-use crate::scan::leaf::Leaf;
+use crate::scan::leaf::LeafSource;
 
-type Outcome<T> = Result<T, DataFusionError>;
+type DataFusionResult<T> = Result<T, DataFusionError>;
 
 /// A table's hidden column of row ids, for UPDATE and DELETE.
 pub const ROW_ID: &str = "\u{3}row";
@@ -40,7 +40,7 @@ pub const ROW_ID: &str = "\u{3}row";
 pub type Local = RecordBatch;
 
 pub(super) struct Provider<'a> {
-    pub env: &'a Arc<Env>,
+    pub env: &'a Arc<PlanContext>,
     pub rewritten: &'a Rewritten,
     locals: HashMap<String, Local>,
     operators: Arc<Operators>,
@@ -48,7 +48,7 @@ pub(super) struct Provider<'a> {
 }
 
 impl<'a> Provider<'a> {
-    pub fn new(env: &'a Arc<Env>, rewritten: &'a Rewritten, locals: HashMap<String, Local>) -> Self {
+    pub fn new(env: &'a Arc<PlanContext>, rewritten: &'a Rewritten, locals: HashMap<String, Local>) -> Self {
         let operators = Arc::new(Operators { env: env.clone(), regions: Mutex::default() });
         let ours: Arc<dyn ExprPlanner> = operators.clone();
         let planners = [ours].into_iter().chain(env.runtime.serial.expr_planners().iter().cloned()).collect();
@@ -79,7 +79,7 @@ impl<'a> Provider<'a> {
         let (schema, table) = (name.schema().unwrap_or("public"), name.table());
         let (window, env) =
             (name.catalog().filter(|name| name.starts_with('[')).map(Window::parse).transpose()?, self.env);
-        env.cut_off.clone().filter(|_| (schema, table) != ("star", "nodes")).map_or(Ok(()), Err)?;
+        env.staleness.clone().filter(|_| (schema, table) != ("star", "nodes")).map_or(Ok(()), Err)?;
         let relation =
             env.eval.snapshot.relation(table).filter(|_| schema == "public" && !self.locals.contains_key(table));
         relation.inspect(|relation| env.dependencies.note_read(relation));
@@ -98,27 +98,27 @@ impl<'a> Provider<'a> {
             }
             (Some(relation @ Relation::Table(table)), _) if self.rewritten.mentioned.contains(ROW_ID) => {
                 let schema = with_id_field(&Column::schema(&table.definition.columns));
-                Leaf::of_relation(
+                LeafSource::of_relation(
                     relation,
                     schema,
                     table.chunks().map(|(rows, ids)| with_ids(rows, ids)).collect::<Result<_>>()?,
                 )
             }
-            (Some(relation @ Relation::Table(table)), _) => Leaf::of_relation(
+            (Some(relation @ Relation::Table(table)), _) => LeafSource::of_relation(
                 relation,
                 Column::schema(relation.columns()),
                 table.chunks().map(|(rows, _)| rows.clone()).collect(),
             ),
             (Some(relation @ Relation::Query(query)), _) => {
                 let (schema, is_run) =
-                    (Column::schema(&query.columns), !env.is_standing && !env.parameters.is_describing());
+                    (Column::schema(&query.columns), !env.is_continuous && !env.parameters.is_describing());
                 let answer = is_run.then(|| env.result_of(query)).transpose()?;
                 let batches = answer.iter().flat_map(|answer| &answer.batches);
                 let batches = batches
                     .map(|batch| stardb_types::batch_of(schema.clone(), batch.columns().to_vec(), batch.num_rows()));
-                Leaf::of_relation(relation, schema.clone(), batches.collect::<Result<_>>()?)
+                LeafSource::of_relation(relation, schema.clone(), batches.collect::<Result<_>>()?)
             }
-            (None, Some(rows)) => Leaf::of_batches(name, rows.schema(), vec![rows.clone()]),
+            (None, Some(rows)) => LeafSource::of_batches(name, rows.schema(), vec![rows.clone()]),
             (None, None) => match crate::catalog::view(name.schema(), table, env)?.filter(|_| window.is_none()) {
                 Some(leaf) => leaf,
                 None if window.is_some() => bail!(UndefinedTable, "stream \"{table}\" does not exist"),
@@ -141,16 +141,16 @@ pub fn with_ids(rows: &RecordBatch, ids: &[RowId]) -> Result<RecordBatch> {
 }
 
 impl ContextProvider for Provider<'_> {
-    fn get_table_source(&self, name: TableReference) -> Outcome<Arc<dyn TableSource>> {
+    fn get_table_source(&self, name: TableReference) -> DataFusionResult<Arc<dyn TableSource>> {
         Ok(self.source(&name)?)
     }
 
-    fn get_table_function_source(&self, name: &str, arguments: Vec<Expr>) -> Outcome<Arc<dyn TableSource>> {
+    fn get_table_function_source(&self, name: &str, arguments: Vec<Expr>) -> DataFusionResult<Arc<dyn TableSource>> {
         let leaf = series::source(name, arguments, &Binder { env: self.env, rewritten: self.rewritten })?;
         Ok(provider_as_source(Arc::new(leaf)))
     }
 
-    fn create_cte_work_table(&self, name: &str, schema: SchemaRef) -> Outcome<Arc<dyn TableSource>> {
+    fn create_cte_work_table(&self, name: &str, schema: SchemaRef) -> DataFusionResult<Arc<dyn TableSource>> {
         Ok(provider_as_source(Arc::new(CteWorkTable::new(name, schema))))
     }
 
@@ -209,12 +209,12 @@ impl ContextProvider for Provider<'_> {
 /// Makes every operator but AND, OR and the pattern matches a call, and finds named regions.
 #[derive(Debug)]
 struct Operators {
-    env: Arc<Env>,
+    env: Arc<PlanContext>,
     regions: Mutex<Vec<(String, Vec<u8>)>>,
 }
 
 impl ExprPlanner for Operators {
-    fn plan_binary_op(&self, expr: RawBinaryExpr, schema: &DFSchema) -> Outcome<PlannerResult<RawBinaryExpr>> {
+    fn plan_binary_op(&self, expr: RawBinaryExpr, schema: &DFSchema) -> DataFusionResult<PlannerResult<RawBinaryExpr>> {
         let written = expr.op.to_string();
         let RawBinaryExpr { left, mut right, .. } = expr;
         let (name, maybe_string) =
@@ -300,15 +300,15 @@ impl ScalarUDFImpl for Unbound {
         &self.signature
     }
 
-    fn coerce_types(&self, given: &[DataType]) -> Outcome<Vec<DataType>> {
+    fn coerce_types(&self, given: &[DataType]) -> DataFusionResult<Vec<DataType>> {
         Ok(given.to_vec())
     }
 
-    fn return_type(&self, _: &[DataType]) -> Outcome<DataType> {
+    fn return_type(&self, _: &[DataType]) -> DataFusionResult<DataType> {
         Err(Error::internal("the type of a call depends on its literals").into())
     }
 
-    fn return_field_from_args(&self, input: ReturnFieldArgs) -> Outcome<FieldRef> {
+    fn return_field_from_args(&self, input: ReturnFieldArgs) -> DataFusionResult<FieldRef> {
         let argument = |(field, literal): (&FieldRef, &Option<&ScalarValue>)| {
             let unknown = field.data_type().is_null() || matches!(literal, Some(ScalarValue::Utf8(_)));
             Ok(Argument { data_type: (!unknown).then(|| type_of(field.data_type())).transpose()?, integer: None })
@@ -318,7 +318,7 @@ impl ScalarUDFImpl for Unbound {
         Ok(Arc::new(Field::new(&self.name, self.result_type(&arguments)?.arrow(), true)))
     }
 
-    fn invoke_with_args(&self, _: ScalarFunctionArgs) -> Outcome<ColumnarValue> {
+    fn invoke_with_args(&self, _: ScalarFunctionArgs) -> DataFusionResult<ColumnarValue> {
         Err(Error::unsupported(format_args!("{} in this place", self.name)).into())
     }
 }

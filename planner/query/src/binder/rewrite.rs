@@ -21,7 +21,7 @@ use stardb_types::{Error, Result, bail};
 
 use super::forms::{argument_list, arguments, call, cast_to, keep_frame, quoted, string};
 use super::select::Scopes;
-use crate::Env;
+use crate::PlanContext;
 
 /// Marks a double-quoted word after CONTAINS, AFTER or BEFORE, which may be a string.
 pub(super) const MAYBE_STRING: &str = " \"";
@@ -78,14 +78,14 @@ impl Rewritten {
     }
 
     /// The value and type of a slot. A parameter may have no type yet.
-    pub fn read(slot: &Slot, env: &Env) -> (Value<'static>, Option<Type>) {
+    pub fn read(slot: &Slot, env: &PlanContext) -> (Value<'static>, Option<Type>) {
         match slot {
             Slot::Constant(value, data_type) => (value.clone(), Some(data_type.clone())),
             Slot::Parameter(index) => env.parameters.get(*index),
         }
     }
 
-    pub fn slot_types(&self, env: &Env) -> impl Iterator<Item = Option<Type>> {
+    pub fn slot_types(&self, env: &PlanContext) -> impl Iterator<Item = Option<Type>> {
         self.slots.iter().map(|slot| Self::read(slot, env).1)
     }
 
@@ -105,15 +105,15 @@ impl Rewritten {
     }
 }
 
-pub(super) fn query(query: &mut ast::Query, env: &Env) -> Result<Rewritten> {
+pub(super) fn query(query: &mut ast::Query, env: &PlanContext) -> Result<Rewritten> {
     rewrite(query, env)
 }
 
-pub(super) fn expression(expr: &mut Expr, env: &Env) -> Result<Rewritten> {
+pub(super) fn expression(expr: &mut Expr, env: &PlanContext) -> Result<Rewritten> {
     rewrite(expr, env)
 }
 
-fn rewrite(node: &mut impl VisitMut, env: &Env) -> Result<Rewritten> {
+fn rewrite(node: &mut impl VisitMut, env: &PlanContext) -> Result<Rewritten> {
     let mut rewriter = Rewriter { env, rewritten: Rewritten::default(), scopes: Scopes::default() };
     _ = ast::visit_expressions_mut(node, |expr| {
         let last = match &*expr {
@@ -149,7 +149,7 @@ fn number(digits: &str) -> Result<Slot> {
 }
 
 struct Rewriter<'a> {
-    env: &'a Env,
+    env: &'a PlanContext,
     rewritten: Rewritten,
     scopes: Scopes,
 }

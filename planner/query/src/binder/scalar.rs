@@ -9,7 +9,7 @@ use datafusion::common::DFSchema;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::Expr;
 use datafusion::physical_expr::PhysicalExpr;
-use stardb_functions::function::{Call, Reads};
+use stardb_functions::function::{Call, Dependence};
 use stardb_storage::Type;
 use stardb_syntax::{Statement, ast, parse};
 use stardb_types::value::{Coercion, Value};
@@ -19,7 +19,7 @@ use super::bind::Binder;
 use super::formula::{Formula, Operand};
 use super::provider::Provider;
 use super::{Plan, rewrite};
-use crate::Env;
+use crate::PlanContext;
 use crate::execution::expression::{PhysicalExpression, simplify};
 
 pub fn has_subquery(node: &impl ast::Visit) -> bool {
@@ -56,7 +56,7 @@ pub struct Compiled {
 }
 
 impl Compiled {
-    pub fn new(expr: &ast::Expr, columns: SchemaRef, to: &Type, env: &Arc<Env>) -> Result<Self> {
+    pub fn new(expr: &ast::Expr, columns: SchemaRef, to: &Type, env: &Arc<PlanContext>) -> Result<Self> {
         if has_subquery(expr) {
             return Err(Error::unsupported("a subquery in a default or a generated column"));
         }
@@ -75,9 +75,10 @@ impl Compiled {
     }
 
     /// Compiles an expression whose types are settled.
-    fn of_bound(expr: Expr, schema: &Arc<DFSchema>, env: &Env) -> Result<Self> {
+    fn of_bound(expr: Expr, schema: &Arc<DFSchema>, env: &PlanContext) -> Result<Self> {
         let is_immutable = !expr.exists(|part| {
-            Ok(Call::of(part).is_some_and(|(call, _)| !matches!(call.reads(), Reads::Nothing | Reads::Lookup)))
+            Ok(Call::of(part)
+                .is_some_and(|(call, _)| !matches!(call.reads(), Dependence::Nothing | Dependence::Lookup)))
         })?;
         let formula = Formula::of_bound(&expr, &|column| schema.index_of_column(column.try_as_col()?).ok());
         Ok(Self {
@@ -90,7 +91,7 @@ impl Compiled {
 
 /// Evaluates an expression that names no column, for storing in a column of type `to`. While a
 /// statement is described, this only infers the types of its parameters.
-pub async fn evaluate(expr: &ast::Expr, to: &Type, env: &Arc<Env>) -> Result<Value<'static>> {
+pub async fn evaluate(expr: &ast::Expr, to: &Type, env: &Arc<PlanContext>) -> Result<Value<'static>> {
     if !has_subquery(expr) {
         return evaluate_without_subquery(expr, to, env);
     }
@@ -104,7 +105,7 @@ pub async fn evaluate(expr: &ast::Expr, to: &Type, env: &Arc<Env>) -> Result<Val
     Operand::Known(Formula::Constant(value), from).convert(to, Coercion::Assignment, env)?.evaluate(&[], env)
 }
 
-pub fn evaluate_without_subquery(expr: &ast::Expr, to: &Type, env: &Arc<Env>) -> Result<Value<'static>> {
+pub fn evaluate_without_subquery(expr: &ast::Expr, to: &Type, env: &Arc<PlanContext>) -> Result<Value<'static>> {
     if let Some(formula) = Formula::of_written(expr, to, env)? {
         return formula.evaluate(&[], env);
     }

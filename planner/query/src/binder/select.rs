@@ -15,7 +15,7 @@ use stardb_types::{Error, Result, bail, type_oid};
 
 use super::forms::{argument_list, arguments, cast, keep_frame, keep_number, quoted};
 use super::rewrite::Rewritten;
-use crate::Env;
+use crate::PlanContext;
 use crate::scan::source::hidden_columns;
 
 /// Separates a column's name from the number that makes it unique, as DataFusion demands.
@@ -88,7 +88,7 @@ impl Scopes {
         }
     }
 
-    pub fn enter_select(&mut self, select: &mut ast::Select, env: &Env, rewritten: &Rewritten) -> Result<()> {
+    pub fn enter_select(&mut self, select: &mut ast::Select, env: &PlanContext, rewritten: &Rewritten) -> Result<()> {
         if select.into.is_some() {
             return Err(Error::unsupported("SELECT INTO").hint("Use CREATE TABLE ... AS."));
         }
@@ -135,7 +135,7 @@ impl Scopes {
     fn collect_sources(
         &mut self,
         from: &ast::TableWithJoins,
-        env: &Env,
+        env: &PlanContext,
         sources: &mut Vec<Source>,
         merges_columns: &mut bool,
     ) {
@@ -173,7 +173,7 @@ impl Scopes {
         &mut self,
         function: &mut ast::Function,
         form: Form,
-        env: &Env,
+        env: &PlanContext,
         rewritten: &mut Rewritten,
     ) -> Result<()> {
         let is_k = |expr: &Expr| matches!(expr, Expr::Value(value) if matches!(value.value, ast::Value::Number(..) | ast::Value::Placeholder(_)));
@@ -198,13 +198,13 @@ impl Scopes {
             sources.iter().filter_map(|source| Some((source.qualifier.as_ref()?, source.stream.as_ref()?)));
         let mut streams = streams.by_ref().filter(|(qualifier, stream)| match &wanted {
             Some(wanted) => normalise(qualifier) == *wanted,
-            None => column.is_some() || stream.layout.keywords.is_some(),
+            None => column.is_some() || stream.indexed.keywords.is_some(),
         });
         let (found, other) = (streams.next(), streams.next());
         // Over a subquery it refers to the stream that the subquery reads.
         let stream = found.map(|(_, stream)| stream.clone()).or_else(|| first_stream(env, rewritten));
         let text =
-            match (column, stream.as_ref().and_then(|stream| Some(&stream.columns[stream.layout.keywords?].name))) {
+            match (column, stream.as_ref().and_then(|stream| Some(&stream.columns[stream.indexed.keywords?].name))) {
                 (Some(column), _) => column.clone(),
                 (None, Some(_)) if other.is_some() => bail!(
                     AmbiguousColumn,
@@ -230,14 +230,14 @@ impl Scopes {
 }
 
 /// The first stream that the statement names anywhere.
-fn first_stream(env: &Env, rewritten: &Rewritten) -> Option<Arc<StreamDefinition>> {
+fn first_stream(env: &PlanContext, rewritten: &Rewritten) -> Option<Arc<StreamDefinition>> {
     rewritten.relations.iter().find_map(|name| match env.eval.snapshot.relation(name)? {
         Relation::Stream(stream) => Some(stream.definition.clone()),
         _ => None,
     })
 }
 
-fn constant_k(k: &Expr, env: &Env) -> Result<usize> {
+fn constant_k(k: &Expr, env: &PlanContext) -> Result<usize> {
     let value = match k {
         Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(digits, _), .. }) => {
             digits.parse::<i64>().ok().into()

@@ -16,7 +16,7 @@ use super::bind::Binder;
 use super::forms::{call, quoted};
 use super::rewrite::SET_RETURNING;
 use crate::execution::kernel::MAX_ZONES;
-use crate::scan::leaf::Leaf;
+use crate::scan::leaf::LeafSource;
 
 const BATCH_ROWS: usize = 8192;
 
@@ -91,7 +91,7 @@ pub(super) fn tell_apart(scan: TableScan) -> Result<LogicalPlan> {
 }
 
 /// The rows of `generate_series`.
-pub(super) fn source(name: &str, arguments: Vec<Expr>, binder: &Binder) -> Result<Leaf> {
+pub(super) fn source(name: &str, arguments: Vec<Expr>, binder: &Binder) -> Result<LeafSource> {
     let schema = Arc::new(DFSchema::empty());
     let arguments =
         arguments.into_iter().map(|argument| binder.expression(argument, &schema)).collect::<Result<Vec<_>>>()?;
@@ -117,7 +117,7 @@ pub(super) fn source(name: &str, arguments: Vec<Expr>, binder: &Binder) -> Resul
     let column = (first.len() <= MAX_ZONES).then(|| ColumnBuilder::collect(&data_type, first).ok()).flatten();
     let batch =
         column.map(|column| stardb_types::batch_of(schema.clone(), vec![column.clone()], column.len())).transpose()?;
-    let mut leaf = Leaf::new(
+    let mut leaf = LeafSource::new(
         move || label.clone(),
         schema.clone(),
         1,

@@ -4,20 +4,20 @@ use stardb_functions::Activity;
 use stardb_types::Result;
 
 use super::objects::DATABASE;
-use super::{Row, Source, View, row};
-use crate::Env;
+use super::{Row, RowSource, SystemView, row};
+use crate::PlanContext;
 
-pub(super) static VIEWS: &[View] = &[View {
+pub(super) static VIEWS: &[SystemView] = &[SystemView {
     schema: "pg_catalog",
     name: "pg_stat_activity",
     columns: "datid oid, datname text, pid int4, leader_pid int4, usesysid oid, usename text, application_name text, \
               client_addr text, client_hostname text, client_port int4, backend_start timestamptz, xact_start timestamptz, \
               query_start timestamptz, state_change timestamptz, wait_event_type text, wait_event text, state text, \
               query text = <insufficient privilege>, backend_type text = client backend",
-    rows: Source::Stored(sessions),
+    rows: RowSource::Stored(sessions),
 }];
 
-fn sessions(env: &Env) -> Result<Vec<Row>> {
+fn sessions(env: &PlanContext) -> Result<Vec<Row>> {
     let describe = |session: Activity| {
         let mut row = row! {
             datid: DATABASE,

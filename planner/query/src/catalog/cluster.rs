@@ -5,27 +5,27 @@ use stardb_storage::space::{Shape, WGS84, cell_bounds};
 use stardb_types::Result;
 use stardb_types::value::{Interval, Value};
 
-use super::{Row, Source, View, row};
-use crate::Env;
+use super::{Row, RowSource, SystemView, row};
+use crate::PlanContext;
 use crate::scan::remote::{NodeReport, PartitionReport, cluster_of};
 
-pub(super) static VIEWS: &[View] = &[
-    View {
+pub(super) static VIEWS: &[SystemView] = &[
+    SystemView {
         schema: "star",
         name: "nodes",
         columns: "id int4, peer_address text, role text, state text, rows int8, stored_rows int8, load float8, \
                   runs_queries bool, sent_bytes int8, clock_skew interval",
-        rows: Source::Stored(nodes),
+        rows: RowSource::Stored(nodes),
     },
-    View {
+    SystemView {
         schema: "star",
         name: "partitions",
         columns: "stream text, cell geometry, node int4, replicas int4[], moving_to int4[], rows int8, load float8",
-        rows: Source::Stored(partitions),
+        rows: RowSource::Stored(partitions),
     },
 ];
 
-fn nodes(env: &Env) -> Result<Vec<Row>> {
+fn nodes(env: &PlanContext) -> Result<Vec<Row>> {
     let describe = |node: NodeReport| {
         row! {
             id: node.id as i64,
@@ -43,7 +43,7 @@ fn nodes(env: &Env) -> Result<Vec<Row>> {
     Ok(cluster_of(&env.runtime).map_or(Ok(Vec::new()), |cluster| cluster.nodes())?.into_iter().map(describe).collect())
 }
 
-fn partitions(env: &Env) -> Result<Vec<Row>> {
+fn partitions(env: &PlanContext) -> Result<Vec<Row>> {
     let describe = |leaf: PartitionReport| {
         let ids = |nodes: &[u64]| Value::from_iter(nodes.iter().map(|node| *node as i64));
         let cell = cell_bounds(&leaf.keys).map(|cell| Rect::new((cell.west, cell.south), (cell.east, cell.north)));

@@ -1,6 +1,6 @@
 //! The functions that clients call on the catalog, and `regclass` and its kin.
 
-use stardb_functions::function::{Args, Reads, Registry};
+use stardb_functions::function::{Args, Dependence, FunctionRegistry};
 use stardb_functions::scalar::text::quote_identifier;
 use stardb_storage::{Relation, Type};
 use stardb_syntax::{ast, function_name, normalise, parse_expression, parse_type};
@@ -65,9 +65,9 @@ fn pretty_size(bytes: i64) -> String {
     format!("{count} {unit}")
 }
 
-pub fn register(functions: &mut Registry) {
+pub fn register(functions: &mut FunctionRegistry) {
     let mut add = |name: &'static str, signature: &str, body: fn(&Args) -> Result<Value<'static>>| {
-        functions.add(name, signature, body).reads(Reads::Statement);
+        functions.add(name, signature, body).reads(Dependence::Statement);
     };
     for name in ["regclass", "regtype", "regnamespace"] {
         add(name, "oid -> oid", |args| Ok(args[0].int().into()));

@@ -24,8 +24,8 @@ use stardb_types::value::Value;
 use stardb_types::{OutputColumn, Result};
 
 pub use self::functions::reference_type;
-use crate::Env;
-use crate::scan::Leaf;
+use crate::PlanContext;
+use crate::scan::LeafSource;
 
 /// A row's values by column name. The other columns take their defaults.
 type Row = Vec<(&'static str, Value<'static>)>;
@@ -37,30 +37,30 @@ macro_rules! row {
     };
 }
 use row;
-use stardb_functions::function::{Function, Registry};
+use stardb_functions::function::{Function, FunctionRegistry};
 use std::sync::LazyLock;
 
-struct View {
+struct SystemView {
     schema: &'static str,
     name: &'static str,
     /// As in `oid oid, relkind char = r`. A column without a default is NULL unless a row gives it.
     columns: &'static str,
-    rows: Source,
+    rows: RowSource,
 }
 
-enum Source {
-    Catalog(fn(&Env) -> Vec<Row>),
+enum RowSource {
+    Catalog(fn(&PlanContext) -> Vec<Row>),
     /// It may have to read segments from their files, or to ask other nodes.
-    Stored(fn(&Env) -> Result<Vec<Row>>),
+    Stored(fn(&PlanContext) -> Result<Vec<Row>>),
     /// It may leave out rows that fail some conditions.
-    Narrowed(fn(&Env, &[Expr]) -> Result<Vec<Row>>),
+    Narrowed(fn(&PlanContext, &[Expr]) -> Result<Vec<Row>>),
 }
 
-fn views() -> impl Iterator<Item = &'static View> {
+fn views() -> impl Iterator<Item = &'static SystemView> {
     [star::VIEWS, cluster::VIEWS, activity::VIEWS, pg_catalog::VIEWS, standard::VIEWS].into_iter().flatten()
 }
 
-impl View {
+impl SystemView {
     /// The columns, each with the text of its default.
     fn columns(&self) -> Result<Vec<(OutputColumn, Option<&'static str>)>> {
         let column = |written: &'static str| {
@@ -76,8 +76,8 @@ impl View {
 }
 
 /// A built-in view, if there is one of that name.
-pub fn view(schema: Option<&str>, name: &str, env: &Arc<Env>) -> Result<Option<Leaf>> {
-    let is_meant = |view: &&View| {
+pub fn view(schema: Option<&str>, name: &str, env: &Arc<PlanContext>) -> Result<Option<LeafSource>> {
+    let is_meant = |view: &&SystemView| {
         view.name == name
             && schema.map_or(matches!(view.schema, "pg_catalog" | "public"), |schema| schema == view.schema)
     };
@@ -85,10 +85,12 @@ pub fn view(schema: Option<&str>, name: &str, env: &Arc<Env>) -> Result<Option<L
         return Ok(None);
     };
     let (columns, env) = (view.columns()?.into_iter().map(|(column, _)| column).collect::<Vec<_>>(), env.clone());
-    Ok(Some(Leaf::narrowed(name, OutputColumn::schema(&columns), move |conditions| rows_of(view, conditions, &env))))
+    Ok(Some(LeafSource::narrowed(name, OutputColumn::schema(&columns), move |conditions| {
+        rows_of(view, conditions, &env)
+    })))
 }
 
-fn rows_of(view: &View, conditions: &[Expr], env: &Env) -> Result<RecordBatch> {
+fn rows_of(view: &SystemView, conditions: &[Expr], env: &PlanContext) -> Result<RecordBatch> {
     let (columns, defaults): (Vec<_>, Vec<_>) = view.columns()?.into_iter().unzip();
     let complete = |row: Row| {
         let cell = |(column, default): (&OutputColumn, &Option<&'static str>)| match row
@@ -104,17 +106,17 @@ fn rows_of(view: &View, conditions: &[Expr], env: &Env) -> Result<RecordBatch> {
         columns.iter().zip(&defaults).map(cell).collect::<Result<Vec<_>>>()
     };
     let rows = match view.rows {
-        Source::Catalog(rows) => rows(env),
-        Source::Stored(rows) => rows(env)?,
-        Source::Narrowed(rows) => rows(env, conditions)?,
+        RowSource::Catalog(rows) => rows(env),
+        RowSource::Stored(rows) => rows(env)?,
+        RowSource::Narrowed(rows) => rows(env, conditions)?,
     };
     let rows = rows.into_iter().map(complete).collect::<Result<Vec<_>>>()?;
     OutputColumn::batch(&columns, &rows)
 }
 
 /// Every scalar function and operator: the built-in ones, and those that read the catalog.
-pub fn function_registry() -> &'static Registry {
-    static REGISTRY: LazyLock<Registry> = LazyLock::new(|| {
+pub fn function_registry() -> &'static FunctionRegistry {
+    static REGISTRY: LazyLock<FunctionRegistry> = LazyLock::new(|| {
         let mut registry = stardb_functions::scalar::registry();
         functions::register(&mut registry);
         #[cfg(debug_assertions)]

@@ -3,7 +3,7 @@
 use stardb_functions::EvalContext;
 use stardb_storage::{Column, ObjectId, Relation};
 
-use super::{View, views};
+use super::{SystemView, views};
 
 pub(super) const OWNER: u32 = 10;
 pub(super) const DATABASE: u32 = 16_384;
@@ -29,7 +29,7 @@ pub(super) struct Object {
     /// `r`, `m` or `v`.
     pub kind: &'static str,
     pub relation: Option<Relation>,
-    view: Option<&'static View>,
+    view: Option<&'static SystemView>,
 }
 
 impl Object {

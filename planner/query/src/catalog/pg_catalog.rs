@@ -5,21 +5,21 @@ use stardb_types::type_oid;
 use stardb_types::value::Value;
 
 use super::objects::{BTREE, DATABASE, HEAP, NAMESPACES, OWNER, Object, all_columns, expression, namespace_oid};
-use super::{Row, Source, View, row};
-use crate::Env;
+use super::{Row, RowSource, SystemView, row};
+use crate::PlanContext;
 
 const DEFAULT_COLLATION: u32 = 100;
 const FIRST_FUNCTION: u32 = 14_000;
 
-const fn view(name: &'static str, columns: &'static str, rows: fn(&Env) -> Vec<Row>) -> View {
-    View { schema: "pg_catalog", name, columns, rows: Source::Catalog(rows) }
+const fn view(name: &'static str, columns: &'static str, rows: fn(&PlanContext) -> Vec<Row>) -> SystemView {
+    SystemView { schema: "pg_catalog", name, columns, rows: RowSource::Catalog(rows) }
 }
 
-const fn empty(name: &'static str, columns: &'static str) -> View {
+const fn empty(name: &'static str, columns: &'static str) -> SystemView {
     view(name, columns, |_| Vec::new())
 }
 
-pub(super) static VIEWS: &[View] = &[
+pub(super) static VIEWS: &[SystemView] = &[
     view("pg_namespace", "oid oid, nspname text, nspowner oid = 10, nspacl text[]", |_| {
         NAMESPACES.iter().map(|(oid, name)| row!(oid: *oid, nspname: *name)).collect()
     }),
@@ -190,7 +190,7 @@ pub(super) static VIEWS: &[View] = &[
     ),
 ];
 
-fn keyed(env: &Env) -> impl Iterator<Item = Object> {
+fn keyed(env: &PlanContext) -> impl Iterator<Item = Object> {
     Object::all(&env.eval).filter(|object| !object.key().is_empty())
 }
 
@@ -199,7 +199,7 @@ pub(super) fn function(oid: i64) -> Option<&'static stardb_functions::function::
     crate::catalog::listed_functions().get(usize::try_from(oid - i64::from(FIRST_FUNCTION)).ok()?).copied()
 }
 
-fn classes(env: &Env) -> Vec<Row> {
+fn classes(env: &PlanContext) -> Vec<Row> {
     let class = |object: Object| {
         let options = match &object.relation {
             Some(Relation::Stream(stream)) => {
@@ -242,7 +242,7 @@ fn collation(data_type: &Type) -> u32 {
     }
 }
 
-fn attributes(env: &Env) -> Vec<Row> {
+fn attributes(env: &PlanContext) -> Vec<Row> {
     let attribute = |(object, number, column): (std::rc::Rc<Object>, i64, stardb_storage::Column)| {
         row! {
             attrelid: object.oid,
@@ -260,8 +260,8 @@ fn attributes(env: &Env) -> Vec<Row> {
     all_columns(&env.eval).map(attribute).collect()
 }
 
-fn types(_: &Env) -> Vec<Row> {
-    let both = |entry: &type_oid::Entry| {
+fn types(_: &PlanContext) -> Vec<Row> {
+    let both = |entry: &type_oid::TypeEntry| {
         let data_type = &entry.data_type;
         let category = match data_type {
             Type::Bool => "B",

@@ -5,60 +5,60 @@ use stardb_storage::space::WGS84;
 use stardb_types::type_oid;
 
 use super::objects::{NAMESPACES, Object, all_columns, expression};
-use super::{Row, Source, View, row};
-use crate::Env;
+use super::{Row, RowSource, SystemView, row};
+use crate::PlanContext;
 
 const WGS84_WKT: &str = r#"GEOGCS["WGS 84",DATUM["WGS_1984",SPHEROID["WGS 84",6378137,298.257223563]],PRIMEM["Greenwich",0],UNIT["degree",0.0174532925199433],AUTHORITY["EPSG","4326"]]"#;
 
-pub(super) static VIEWS: &[View] = &[
-    View {
+pub(super) static VIEWS: &[SystemView] = &[
+    SystemView {
         schema: "information_schema",
         name: "schemata",
         columns: "catalog_name text, schema_name text, schema_owner text = star",
-        rows: Source::Catalog(|env| {
+        rows: RowSource::Catalog(|env| {
             NAMESPACES
                 .iter()
                 .map(|(_, name)| row!(catalog_name: env.eval.client.identity.database.as_str(), schema_name: *name))
                 .collect()
         }),
     },
-    View {
+    SystemView {
         schema: "information_schema",
         name: "tables",
         columns: "table_catalog text, table_schema text, table_name text, table_type text",
-        rows: Source::Catalog(tables),
+        rows: RowSource::Catalog(tables),
     },
-    View {
+    SystemView {
         schema: "information_schema",
         name: "columns",
         columns: "table_catalog text, table_schema text, table_name text, column_name text, ordinal_position int4, \
                   column_default text, is_nullable text, data_type text, character_maximum_length int4, numeric_precision int4, \
                   numeric_scale int4, udt_name text, is_identity text = NO, is_generated text, generation_expression text",
-        rows: Source::Catalog(columns),
+        rows: RowSource::Catalog(columns),
     },
-    View {
+    SystemView {
         schema: "public",
         name: "geometry_columns",
         columns: "f_table_catalog text, f_table_schema text = public, f_table_name text, f_geometry_column text, \
                   coord_dimension int4 = 2, srid int4, type text",
-        rows: Source::Catalog(spatial_columns::<false>),
+        rows: RowSource::Catalog(spatial_columns::<false>),
     },
-    View {
+    SystemView {
         schema: "public",
         name: "geography_columns",
         columns: "f_table_catalog text, f_table_schema text = public, f_table_name text, f_geography_column text, \
                   coord_dimension int4 = 2, srid int4, type text",
-        rows: Source::Catalog(spatial_columns::<true>),
+        rows: RowSource::Catalog(spatial_columns::<true>),
     },
-    View {
+    SystemView {
         schema: "public",
         name: "spatial_ref_sys",
         columns: "srid int4, auth_name text = EPSG, auth_srid int4, srtext text, proj4text text",
-        rows: Source::Catalog(reference_systems),
+        rows: RowSource::Catalog(reference_systems),
     },
 ];
 
-fn tables(env: &Env) -> Vec<Row> {
+fn tables(env: &PlanContext) -> Vec<Row> {
     let table = |object: Object| {
         let kind = if object.kind == "r" { "BASE TABLE" } else { "VIEW" };
         row!(table_catalog: env.eval.client.identity.database.as_str(), table_schema: object.schema, table_name: object.name, table_type: kind)
@@ -66,7 +66,7 @@ fn tables(env: &Env) -> Vec<Row> {
     Object::all(&env.eval).map(table).collect()
 }
 
-fn columns(env: &Env) -> Vec<Row> {
+fn columns(env: &PlanContext) -> Vec<Row> {
     let describe = |(object, number, column): (std::rc::Rc<Object>, i64, stardb_storage::Column)| {
         let (name, prefix) = match &column.data_type {
             Type::Array(_) => ("ARRAY".to_owned(), "_"),
@@ -94,7 +94,7 @@ fn columns(env: &Env) -> Vec<Row> {
     all_columns(&env.eval).map(describe).collect()
 }
 
-fn spatial_columns<const GEOGRAPHY: bool>(env: &Env) -> Vec<Row> {
+fn spatial_columns<const GEOGRAPHY: bool>(env: &PlanContext) -> Vec<Row> {
     let describe = |(object, _, column): (std::rc::Rc<Object>, i64, stardb_storage::Column)| {
         let (kind, srid) = match column.data_type {
             Type::Geometry(kind, srid) if !GEOGRAPHY => (kind, srid.unwrap_or(0)),
@@ -110,7 +110,7 @@ fn spatial_columns<const GEOGRAPHY: bool>(env: &Env) -> Vec<Row> {
     all_columns(&env.eval).filter_map(describe).collect()
 }
 
-fn reference_systems(_: &Env) -> Vec<Row> {
+fn reference_systems(_: &PlanContext) -> Vec<Row> {
     let mercator = format!(
         r#"PROJCS["WGS 84 / Pseudo-Mercator",{WGS84_WKT},PROJECTION["Mercator_1SP"],PARAMETER["central_meridian",0],PARAMETER["scale_factor",1],PARAMETER["false_easting",0],PARAMETER["false_northing",0],UNIT["metre",1],AUTHORITY["EPSG","3857"]]"#
     );

@@ -8,71 +8,76 @@ use stardb_storage::{Relation, Stream};
 use stardb_types::Result;
 use stardb_types::value::{Interval, Value};
 
-use super::{Row, Source, View, row};
-use crate::Env;
-use crate::results::{Constraint, Report};
-use crate::scan::remote::Census;
+use super::{Row, RowSource, SystemView, row};
+use crate::PlanContext;
+use crate::results::{Constraint, QueryReport};
+use crate::scan::remote::StreamStats;
 
-pub(super) static VIEWS: &[View] = &[
-    View {
+pub(super) static VIEWS: &[SystemView] = &[
+    SystemView {
         schema: "star",
         name: "streams",
         columns: "name text, rows int8, bytes int8, segments int8, time_column text, location_column text, keywords_column text, \
                   retention interval, max_size int8, replicas int4",
-        rows: Source::Stored(streams),
+        rows: RowSource::Stored(streams),
     },
-    View {
+    SystemView {
         schema: "star",
         name: "slots",
         columns: "stream text, start_time timestamptz, end_time timestamptz, rows int8, bytes int8, segments int8, in_memory bool",
-        rows: Source::Stored(slots),
+        rows: RowSource::Stored(slots),
     },
-    View {
+    SystemView {
         schema: "star",
         name: "views",
         columns: "stream text, definition text, bytes int8, hits int8",
-        rows: Source::Stored(views),
+        rows: RowSource::Stored(views),
     },
-    View {
+    SystemView {
         schema: "star",
         name: "topics",
         columns: "model text, topic int4, label text, terms text[], share float8",
-        rows: Source::Catalog(topics),
+        rows: RowSource::Catalog(topics),
     },
-    View { schema: "star", name: "regions", columns: "name text, geom geometry", rows: Source::Catalog(regions) },
-    View {
+    SystemView {
+        schema: "star",
+        name: "regions",
+        columns: "name text, geom geometry",
+        rows: RowSource::Catalog(regions),
+    },
+    SystemView {
         schema: "star",
         name: "queries",
         columns: "name text, definition text, method text, seq int8, refreshed timestamptz, lag interval, state_bytes int8, \
                   error text, runs_apart bool, approximation text[], error_bound float8, sample_rate float8",
-        rows: Source::Stored(queries),
+        rows: RowSource::Stored(queries),
     },
-    View {
+    SystemView {
         schema: "star",
         name: "constraints",
         columns: "stream text, kind text, columns text[], k int8, violations int8, holds bool, query text",
-        rows: Source::Stored(constraints),
+        rows: RowSource::Stored(constraints),
     },
-    View {
+    SystemView {
         schema: "star",
         name: "messages",
         columns: "query text, seq int8, part int4, payload text",
-        rows: Source::Narrowed(messages),
+        rows: RowSource::Narrowed(messages),
     },
 ];
 
-fn streams(env: &Env) -> Result<Vec<Row>> {
+fn streams(env: &PlanContext) -> Result<Vec<Row>> {
     let describe = |stream: &Arc<Stream>| {
-        let (definition, total) = (&stream.definition, Census::of(stream, env)?.total());
+        let (definition, total) = (&stream.definition, StreamStats::of(stream, env)?.total());
         let name_of = |position: usize| definition.columns[position].name.as_str();
         Ok(row! {
             name: definition.name.as_str(),
             rows: total.rows,
             bytes: total.resident_bytes,
             segments: total.segments,
-            time_column: name_of(definition.layout.time),
-            location_column: definition.layout.location.map(name_of),
-            keywords_column: definition.layout.keywords.map(name_of),
+            time_column: name_of(definition.indexed.time),
+            location_column: definition.indexed.location.map(name_of),
+            keywords_column: definition.indexed.keywords.map(name_of),
             retention: definition.retention.map(Interval::of_elapsed),
             max_size: definition.max_size.map(|size| size as i64),
             replicas: definition.replicas as i64,
@@ -81,10 +86,10 @@ fn streams(env: &Env) -> Result<Vec<Row>> {
     env.eval.snapshot.streams().map(describe).collect()
 }
 
-fn slots(env: &Env) -> Result<Vec<Row>> {
+fn slots(env: &PlanContext) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for stream in env.eval.snapshot.streams() {
-        rows.extend(Census::of(stream, env)?.slots.into_iter().map(|((start, end), count)| {
+        rows.extend(StreamStats::of(stream, env)?.slots.into_iter().map(|((start, end), count)| {
             row! {
                 stream: stream.definition.name.as_str(),
                 start_time: start,
@@ -99,17 +104,17 @@ fn slots(env: &Env) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-fn views(env: &Env) -> Result<Vec<Row>> {
+fn views(env: &PlanContext) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for stream in env.eval.snapshot.streams() {
-        rows.extend(Census::of(stream, env)?.views.into_iter().map(|(definition, [bytes, hits])| {
+        rows.extend(StreamStats::of(stream, env)?.views.into_iter().map(|(definition, [bytes, hits])| {
             row!(stream: stream.definition.name.as_str(), definition: definition, bytes: bytes, hits: hits)
         }));
     }
     Ok(rows)
 }
 
-fn topics(env: &Env) -> Vec<Row> {
+fn topics(env: &PlanContext) -> Vec<Row> {
     let all =
         env.eval.snapshot.models().values().flat_map(|model| model.topics.iter().map(move |topic| (model, topic)));
     all.map(|(model, topic)| {
@@ -119,12 +124,12 @@ fn topics(env: &Env) -> Vec<Row> {
     .collect()
 }
 
-fn regions(env: &Env) -> Vec<Row> {
+fn regions(env: &PlanContext) -> Vec<Row> {
     env.eval.snapshot.regions().map(|(name, shape)| row!(name: name, geom: shape)).collect()
 }
 
-fn queries(env: &Env) -> Result<Vec<Row>> {
-    let describe = |report: Report| {
+fn queries(env: &PlanContext) -> Result<Vec<Row>> {
+    let describe = |report: QueryReport| {
         let query = env.eval.snapshot.with_id(report.id)?.as_query()?;
         Some(row! {
             name: query.name.as_str(),
@@ -144,8 +149,8 @@ fn queries(env: &Env) -> Result<Vec<Row>> {
     Ok(env.results.reports()?.into_iter().filter_map(describe).collect())
 }
 
-fn constraints(env: &Env) -> Result<Vec<Row>> {
-    let describe = |report: &Report, constraint: &Constraint| {
+fn constraints(env: &PlanContext) -> Result<Vec<Row>> {
+    let describe = |report: &QueryReport, constraint: &Constraint| {
         let stream = env.eval.snapshot.with_id(constraint.stream)?;
         let columns = constraint.columns.iter().filter_map(|column| Some(stream.columns().get(*column)?.name.as_str()));
         Some(row! {
@@ -166,7 +171,7 @@ fn constraints(env: &Env) -> Result<Vec<Row>> {
 }
 
 /// Reads only what `query = '...'` and `seq > ...` leave, as a listener that catches up asks.
-fn messages(env: &Env, conditions: &[Expr]) -> Result<Vec<Row>> {
+fn messages(env: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
     let (mut name, mut first) = (None, 0);
     for condition in conditions {
         let Expr::BinaryExpr(BinaryExpr { left, op, right }) = condition else { continue };

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use stardb_functions::borrowed::{BORROWED, BORROWED_AGGREGATES};
-use stardb_functions::function::{Reads, Registry};
+use stardb_functions::function::{Dependence, FunctionRegistry};
 use stardb_storage::{HOST_SHIFT, vital};
 use stardb_types::value::datetime::SECOND;
 
@@ -11,7 +11,7 @@ use stardb_types::value::datetime::SECOND;
 fn signatures() -> Vec<String> {
     let ours = crate::catalog::function_registry()
         .all()
-        .filter(|function| function.name != "star.panic" && function.reads != Reads::Volatile)
+        .filter(|function| function.name != "star.panic" && function.reads != Dependence::Volatile)
         .map(|function| format!("{}|{}", function.name, function.parameter_names().join(",")));
     let mut all: Vec<_> =
         ours.chain(BORROWED.iter().chain(BORROWED_AGGREGATES).map(|name| format!("{name}|?"))).collect();
@@ -19,19 +19,19 @@ fn signatures() -> Vec<String> {
     all
 }
 
-pub(super) fn register(functions: &mut Registry) {
+pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("star.panic", "int8 -> int8", |args| panic!("a test has asked for this with {}", args[0].int()));
     functions
         .add("star.panic_in", "text -> bool", |args| {
             args[0].text().clone_into(&mut vital::DOOMED.lock());
             Ok(true.into())
         })
-        .reads(Reads::Volatile);
+        .reads(Dependence::Volatile);
     functions
         .add("star.shift_host_clock", "int8 -> bool", |args| {
             HOST_SHIFT.store(args[0].int() * SECOND, Ordering::Relaxed);
             Ok(true.into())
         })
-        .reads(Reads::Volatile);
+        .reads(Dependence::Volatile);
     functions.add("star.signatures", "text[]", |_| Ok(signatures().into_iter().collect()));
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use parking_lot::Mutex;
-use stardb_storage::{Read, Relation};
+use stardb_storage::{Relation, RelationRef};
 
 /// The geometry values of named regions.
 pub type Regions = BTreeMap<String, Vec<u8>>;
@@ -11,7 +11,7 @@ pub type Regions = BTreeMap<String, Vec<u8>>;
 #[derive(Default)]
 struct Noted {
     regions: Regions,
-    reads: BTreeMap<String, Read>,
+    reads: BTreeMap<String, RelationRef>,
     models: BTreeSet<String>,
     has_now: bool,
     reads_clock: bool,
@@ -31,11 +31,12 @@ impl Dependencies {
     }
 
     pub(crate) fn note_read(&self, relation: &Relation) {
-        let read = Read { name: relation.name().to_owned(), id: relation.id(), columns: relation.columns().len() };
+        let read =
+            RelationRef { name: relation.name().to_owned(), id: relation.id(), columns: relation.columns().len() };
         self.0.lock().reads.insert(read.name.clone(), read);
     }
 
-    pub fn reads(&self) -> Vec<Read> {
+    pub fn reads(&self) -> Vec<RelationRef> {
         self.0.lock().reads.values().cloned().collect()
     }
 

@@ -14,33 +14,33 @@ use stardb_types::{Error, Result, Settings};
 use self::dependencies::{Dependencies, Regions};
 pub use self::parameters::Parameters;
 pub use self::runtime::Runtime;
-use crate::results::{Answer, NoQueries, Results};
+use crate::results::{NoQueries, QueryResult, RunningQueries};
 
 /// What the binder and the scans need of one run of a statement.
-pub struct Env {
+pub struct PlanContext {
     /// The part that the plan's expressions keep.
     pub eval: Arc<EvalContext>,
     pub runtime: Arc<Runtime>,
     pub parameters: Parameters,
-    pub results: Arc<dyn Results>,
+    pub results: Arc<dyn RunningQueries>,
     pub dependencies: Dependencies,
     /// Why the snapshot may be out of date, in which case only `star.nodes` can be read.
-    pub cut_off: Option<Error>,
+    pub staleness: Option<Error>,
     /// Shapes to use for named regions in place of the catalog's.
     pub regions: Option<Regions>,
     /// Whether the plan is to be kept up to date, and so must hold no rows and no time.
-    pub is_standing: bool,
+    pub is_continuous: bool,
     /// A `[NOW]` window has the rows after this commit, or none.
     pub since: Option<CommitNumber>,
 }
 
-impl fmt::Debug for Env {
+impl fmt::Debug for PlanContext {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.eval.fmt(out)
     }
 }
 
-impl Env {
+impl PlanContext {
     pub fn new(runtime: Arc<Runtime>, eval: EvalContext) -> Self {
         Self {
             eval: Arc::new(eval),
@@ -48,9 +48,9 @@ impl Env {
             parameters: Parameters::default(),
             results: Arc::new(NoQueries),
             dependencies: Dependencies::default(),
-            cut_off: None,
+            staleness: None,
             regions: None,
-            is_standing: false,
+            is_continuous: false,
             since: None,
         }
     }
@@ -65,7 +65,7 @@ impl Env {
     pub(crate) fn detached(&self, time: Micros) -> Self {
         Self {
             parameters: self.parameters.clone(),
-            is_standing: true,
+            is_continuous: true,
             ..Self::at(self.runtime.clone(), Arc::default(), self.eval.settings.clone(), time)
         }
     }
@@ -82,7 +82,7 @@ impl Env {
 
     /// A continuous query's result. One that the statement's own transaction has created is not running yet, and is
     /// evaluated on the spot.
-    pub fn result_of(&self, query: &Arc<QueryDefinition>) -> Result<Arc<Answer>> {
+    pub fn result_of(&self, query: &Arc<QueryDefinition>) -> Result<Arc<QueryResult>> {
         let answer = self.results.answer(query.id).unwrap_or_else(|| (self.runtime.evaluate_query)(query, self));
         let answer = answer.map_err(|error| error.context(format_args!("continuous query \"{}\"", query.name)))?;
         if let Some(accuracy) = &answer.accuracy {

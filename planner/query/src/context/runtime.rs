@@ -14,11 +14,11 @@ use stardb_functions::QueryMemory;
 use stardb_storage::QueryDefinition;
 use stardb_types::Result;
 
-use crate::Env;
-use crate::results::Answer;
+use crate::PlanContext;
+use crate::results::QueryResult;
 
 /// Rules that would hide a condition on the clock, or make plans that incremental operators run worse.
-const NOT_FOR_STANDING: [&str; 5] = [
+const NOT_FOR_CONTINUOUS: [&str; 5] = [
     "common_sub_expression_eliminate",
     "extract_leaf_expressions",
     "push_down_leaf_projections",
@@ -27,14 +27,14 @@ const NOT_FOR_STANDING: [&str; 5] = [
 ];
 
 /// Evaluates a continuous query that is not running.
-pub type EvaluateQuery = fn(&Arc<QueryDefinition>, &Env) -> Result<Arc<Answer>>;
+pub type EvaluateQuery = fn(&Arc<QueryDefinition>, &PlanContext) -> Result<Arc<QueryResult>>;
 type Extensions = foldhash::HashMap<TypeId, Arc<dyn Any + Send + Sync>>;
 
 pub struct Runtime {
     pub serial: SessionState,
     pub parallel: SessionState,
     /// Optimises the plans that are kept up to date.
-    pub standing: SessionState,
+    pub continuous: SessionState,
 
     pub memory: Arc<QueryMemory>,
     pub context: Arc<TaskContext>,
@@ -67,7 +67,7 @@ impl Runtime {
         };
         let (serial, parallel) = (state(1), state(rayon::current_num_threads()));
         let mut rules = serial.optimizers().to_vec();
-        rules.retain(|rule| !NOT_FOR_STANDING.contains(&rule.name()));
+        rules.retain(|rule| !NOT_FOR_CONTINUOUS.contains(&rule.name()));
         let mut standing = SessionStateBuilder::new_from_existing(serial.clone()).with_optimizer_rules(rules).build();
         standing.config_mut().options_mut().optimizer.enable_physical_uncorrelated_scalar_subquery = false;
         Ok(Self {
@@ -75,7 +75,7 @@ impl Runtime {
             unbatched_context: Arc::new(
                 TaskContext::from(&parallel).with_session_config(parallel.config().clone().with_batch_size(1)),
             ),
-            standing,
+            continuous: standing,
 
             memory,
             serial,

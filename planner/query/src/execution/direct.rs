@@ -7,14 +7,14 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::{SortColumn, SortOptions, lexsort_to_indices, take};
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{ColumnarValue, Expr, FetchType, LogicalPlan, SkipType};
-use stardb_functions::function::{Call, Reads};
+use stardb_functions::function::{Call, Dependence};
 use stardb_types::{Result, bail};
 
-use super::kernel::{self, Job};
-use crate::Env;
+use super::kernel::{self, KernelJob};
+use crate::PlanContext;
 
 pub(crate) struct Direct<'a> {
-    job: Job,
+    job: KernelJob,
     /// What follows the aggregate, last first.
     steps: Vec<&'a LogicalPlan>,
 }
@@ -23,13 +23,13 @@ fn is_simple(expr: &Expr) -> bool {
     match (expr, Call::of(expr)) {
         (Expr::Column(_) | Expr::Literal(..), _) => true,
         (Expr::Alias(alias), _) => is_simple(&alias.expr),
-        (_, Some((call, operands))) => call.reads() != Reads::Volatile && operands.iter().all(is_simple),
+        (_, Some((call, operands))) => call.reads() != Dependence::Volatile && operands.iter().all(is_simple),
         _ => false,
     }
 }
 
 impl<'a> Direct<'a> {
-    pub fn of(mut plan: &'a LogicalPlan, env: &Env) -> Option<Self> {
+    pub fn of(mut plan: &'a LogicalPlan, env: &PlanContext) -> Option<Self> {
         let mut steps = Vec::new();
         while env.eval.settings.is_on("star.use_indexes") {
             let input = match plan {
@@ -56,7 +56,7 @@ impl<'a> Direct<'a> {
     }
 
     /// The result's columns, and its number of rows.
-    pub fn run(&self, env: &Env) -> Result<(Vec<ArrayRef>, usize)> {
+    pub fn run(&self, env: &PlanContext) -> Result<(Vec<ArrayRef>, usize)> {
         let (_, mut columns, mut rows) = RecordBatch::into_parts(self.job.run()?);
         for step in self.steps.iter().rev() {
             let input = |schema| Input { schema, columns: &columns, rows, env };
@@ -98,7 +98,7 @@ struct Input<'a> {
     schema: &'a DFSchema,
     columns: &'a [ArrayRef],
     rows: usize,
-    env: &'a Env,
+    env: &'a PlanContext,
 }
 
 impl Input<'_> {

@@ -20,13 +20,13 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use stardb_types::Result;
 
-use crate::Env;
+use crate::PlanContext;
 use crate::scan::StreamSource;
 
 /// A scan of fewer rows than this is not worth spreading over threads.
 const PARALLEL_ROWS: usize = 32_768;
 
-pub(crate) async fn compile(plan: LogicalPlan, env: &Arc<Env>) -> Result<Arc<dyn ExecutionPlan>> {
+pub(crate) async fn compile(plan: LogicalPlan, env: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
     let plan = env.runtime.memory.metered_planning(|| optimise(plan, env))?;
     let mut rows = 0;
     plan.apply_with_subqueries(|node| {
@@ -40,7 +40,7 @@ pub(crate) async fn compile(plan: LogicalPlan, env: &Arc<Env>) -> Result<Arc<dyn
     Ok(planner.create_physical_plan(&plan, state).await?)
 }
 
-fn optimise(plan: LogicalPlan, env: &Arc<Env>) -> Result<LogicalPlan> {
+fn optimise(plan: LogicalPlan, env: &Arc<PlanContext>) -> Result<LogicalPlan> {
     let mut plan = env.runtime.serial.optimize(&plan)?;
     if env.eval.settings.is_on("star.use_indexes") {
         plan = spatial_join::rewrite(nearest::rewrite(kernel::rewrite(plan, env)?)?)?;

@@ -15,26 +15,26 @@ use stardb_types::value::datetime::DAY;
 use stardb_types::{Error, Result};
 
 use super::{Attribute, StreamSource};
-use crate::scan::Reach;
+use crate::scan::TimeWindow;
 
-pub(crate) struct Condition {
-    pub demand: Demand,
+pub(crate) struct RecognisedCondition {
+    pub demand: IndexCondition,
     /// Whether every row that meets the demand meets the condition.
     pub is_exact: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Demand {
+pub enum IndexCondition {
     Times(RangeInclusive<Micros>),
     /// Times that move with the clock, which only a standing plan has.
-    Reach(Reach),
+    Reach(TimeWindow),
     Region(Vec<u8>, Predicate),
     /// The location is in or near the bounds of a shape, which is all that `&&` asks.
     Bounds(Vec<u8>),
     Terms(Vec<String>),
 }
 
-impl Demand {
+impl IndexCondition {
     pub fn narrow(&self, filter: &mut Filter) -> Result<()> {
         match self {
             Self::Times(times) => filter.narrow_times(times.clone()),
@@ -53,8 +53,8 @@ impl Demand {
     }
 
     /// Takes the reaches out of some demands, and gives the times that all of them count.
-    pub fn take_reach(demands: &mut Vec<Self>) -> Reach {
-        let mut all = Reach::default();
+    pub fn take_reach(demands: &mut Vec<Self>) -> TimeWindow {
+        let mut all = TimeWindow::default();
         demands.retain(|demand| {
             let Self::Reach(reach) = demand else { return true };
             all = all.and(*reach);
@@ -65,27 +65,27 @@ impl Demand {
 }
 
 /// The time and its reach, if an expression is a condition on the clock in a standing plan.
-pub fn clock_condition(expr: &Expr) -> Option<(&Expr, Reach)> {
+pub fn clock_condition(expr: &Expr) -> Option<(&Expr, TimeWindow)> {
     let (_, [time, from, to]) = Call::of(expr).filter(|(call, _)| call.name() == CLOCK_HOLDS)? else { return None };
     let offset = |bound: &Expr| if let Some(ScalarValue::Int64(offset)) = bound.as_literal() { *offset } else { None };
-    Some((time, Reach { from: offset(from), to: offset(to) }))
+    Some((time, TimeWindow { from: offset(from), to: offset(to) }))
 }
 
 /// What the indexes can do for a condition. A window applies before it, so one that counts rows takes
 /// only a lower bound on the time, which cannot bring older rows in.
-pub(crate) fn recognise(expr: &Expr, source: &StreamSource) -> Option<Condition> {
+pub(crate) fn recognise(expr: &Expr, source: &StreamSource) -> Option<RecognisedCondition> {
     let condition = demand_of(expr, source)?;
     match (&source.window, &condition.demand) {
-        (Some(Window::Rows { .. }), Demand::Reach(Reach { to: None, .. })) => Some(condition),
-        (Some(Window::Rows { .. }), Demand::Times(times)) if *times.end() == Micros::MAX => {
-            Some(Condition { is_exact: false, ..condition })
+        (Some(Window::Rows { .. }), IndexCondition::Reach(TimeWindow { to: None, .. })) => Some(condition),
+        (Some(Window::Rows { .. }), IndexCondition::Times(times)) if *times.end() == Micros::MAX => {
+            Some(RecognisedCondition { is_exact: false, ..condition })
         }
         (Some(Window::Rows { .. } | Window::Now), _) => None,
         _ => Some(condition),
     }
 }
 
-fn demand_of(expr: &Expr, source: &StreamSource) -> Option<Condition> {
+fn demand_of(expr: &Expr, source: &StreamSource) -> Option<RecognisedCondition> {
     if let Expr::BinaryExpr(BinaryExpr { left, op, right }) = expr {
         return match (&**left, &**right) {
             (column, Expr::Literal(value, _)) => time_bound(source.attribute(column)?, *op, value, source),
@@ -93,26 +93,30 @@ fn demand_of(expr: &Expr, source: &StreamSource) -> Option<Condition> {
             _ => None,
         };
     }
-    let layout = source.stream.definition.layout;
+    let layout = source.stream.definition.indexed;
     let is = |expr: &Expr, column: Option<usize>| matches!(source.attribute(expr), Some(Attribute::Stored(found)) if Some(found) == column);
     if let Some((time, reach)) = clock_condition(expr) {
-        return is(time, Some(layout.time)).then_some(Condition { demand: Demand::Reach(reach), is_exact: true });
+        return is(time, Some(layout.time))
+            .then_some(RecognisedCondition { demand: IndexCondition::Reach(reach), is_exact: true });
     }
     if let Some((location, shape, predicate)) = space::predicate(expr, |first, _| is(first, layout.location)) {
         let shape = geometry_literal(shape).filter(|_| is(location, layout.location))?;
-        return Some(Condition { demand: Demand::Region(shape, predicate), is_exact: true });
+        return Some(RecognisedCondition { demand: IndexCondition::Region(shape, predicate), is_exact: true });
     }
     let (call, operands) = Call::of(expr)?;
     let demand = match (call.name(), operands) {
         ("&&", [location, shape] | [shape, location]) if is(location, layout.location) && is_point_column(source) => {
-            return Some(Condition { demand: Demand::Bounds(geometry_literal(shape)?), is_exact: false });
+            return Some(RecognisedCondition {
+                demand: IndexCondition::Bounds(geometry_literal(shape)?),
+                is_exact: false,
+            });
         }
         ("CONTAINS", [text, Expr::Literal(ScalarValue::Utf8(Some(words)), _)]) if is(text, layout.keywords) => {
-            Demand::Terms(Some(distinct_terms(words)).filter(|terms| !terms.is_empty())?)
+            IndexCondition::Terms(Some(distinct_terms(words)).filter(|terms| !terms.is_empty())?)
         }
         _ => return None,
     };
-    Some(Condition { demand, is_exact: true })
+    Some(RecognisedCondition { demand, is_exact: true })
 }
 
 pub(crate) fn geometry_literal(expr: &Expr) -> Option<Vec<u8>> {
@@ -125,7 +129,7 @@ pub(crate) fn geometry_literal(expr: &Expr) -> Option<Vec<u8>> {
 fn is_point_column(source: &StreamSource) -> bool {
     let definition = &source.stream.definition;
     definition
-        .layout
+        .indexed
         .location
         .is_some_and(|column| matches!(definition.columns[column].data_type, Type::Geometry(Some(ShapeKind::Point), _)))
 }
@@ -135,10 +139,10 @@ fn time_bound(
     operator: Operator,
     value: &ScalarValue,
     source: &StreamSource,
-) -> Option<Condition> {
+) -> Option<RecognisedCondition> {
     // How far an event time can be from its cut, whatever the zone does.
     let slack = match attribute {
-        Attribute::Stored(column) if column == source.stream.definition.layout.time => 0,
+        Attribute::Stored(column) if column == source.stream.definition.indexed.time => 0,
         Attribute::Stored(_) => return None,
         Attribute::Cut(cut) => 2 * cut.width,
     };
@@ -156,5 +160,5 @@ fn time_bound(
         Operator::LtEq => Micros::MIN..=high,
         _ => return None,
     };
-    Some(Condition { demand: Demand::Times(times), is_exact: slack == 0 })
+    Some(RecognisedCondition { demand: IndexCondition::Times(times), is_exact: slack == 0 })
 }

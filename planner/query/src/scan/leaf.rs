@@ -21,14 +21,14 @@ use futures::{StreamExt, TryStreamExt};
 use stardb_storage::Relation;
 use stardb_types::Result;
 
-use crate::scan::remote::Replies;
+use crate::scan::remote::BatchStream;
 
-type Outcome<T> = Result<T, DataFusionError>;
+type DataFusionResult<T> = Result<T, DataFusionError>;
 type Narrowed = Arc<dyn Fn(&[Expr]) -> Result<RecordBatch> + Send + Sync>;
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
 #[derive(Clone)]
-pub struct Leaf {
+pub struct LeafSource {
     /// Gives what EXPLAIN shows.
     label: Arc<dyn Fn() -> String + Send + Sync>,
     /// The rows, if they are a table's.
@@ -41,7 +41,7 @@ pub struct Leaf {
     /// An estimate, by which a join picks the side to hold in memory.
     rows: usize,
     /// Starts one partition.
-    open: Arc<dyn Fn(usize) -> Replies + Send + Sync>,
+    open: Arc<dyn Fn(usize) -> BatchStream + Send + Sync>,
 }
 
 pub(crate) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProperties> {
@@ -54,7 +54,7 @@ pub(crate) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProper
     ))
 }
 
-impl Leaf {
+impl LeafSource {
     pub fn new(
         label: impl Fn() -> String + Send + Sync + 'static,
         schema: SchemaRef,
@@ -73,7 +73,7 @@ impl Leaf {
         schema: SchemaRef,
         partitions: usize,
         rows: usize,
-        open: impl Fn(usize) -> Replies + Send + Sync + 'static,
+        open: impl Fn(usize) -> BatchStream + Send + Sync + 'static,
     ) -> Self {
         Self {
             label: Arc::new(label),
@@ -111,20 +111,20 @@ impl Leaf {
     }
 }
 
-impl fmt::Debug for Leaf {
+impl fmt::Debug for LeafSource {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str("Leaf")
     }
 }
 
-impl DisplayAs for Leaf {
+impl DisplayAs for LeafSource {
     fn fmt_as(&self, _: DisplayFormatType, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(&(self.label)())
     }
 }
 
 #[async_trait]
-impl TableProvider for Leaf {
+impl TableProvider for LeafSource {
     fn schema(&self) -> SchemaRef {
         self.properties.eq_properties.schema().clone()
     }
@@ -133,7 +133,7 @@ impl TableProvider for Leaf {
         TableType::Base
     }
 
-    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Outcome<Vec<TableProviderFilterPushDown>> {
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> DataFusionResult<Vec<TableProviderFilterPushDown>> {
         let support = if self.narrowed.is_some() {
             TableProviderFilterPushDown::Inexact
         } else {
@@ -148,7 +148,7 @@ impl TableProvider for Leaf {
         columns: Option<&Vec<usize>>,
         filters: &[Expr],
         _: Option<usize>,
-    ) -> Outcome<Arc<dyn ExecutionPlan>> {
+    ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
         if let Some(rows) = &self.narrowed {
             let made = Self {
                 label: self.label.clone(),
@@ -174,7 +174,7 @@ impl TableProvider for Leaf {
     }
 }
 
-impl ExecutionPlan for Leaf {
+impl ExecutionPlan for LeafSource {
     fn name(&self) -> &str {
         "Leaf"
     }
@@ -189,21 +189,21 @@ impl ExecutionPlan for Leaf {
 
     fn apply_expressions(
         &self,
-        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Outcome<TreeNodeRecursion>,
-    ) -> Outcome<TreeNodeRecursion> {
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> DataFusionResult<TreeNodeRecursion>,
+    ) -> DataFusionResult<TreeNodeRecursion> {
         Ok(TreeNodeRecursion::Continue)
     }
 
-    fn with_new_children(self: Arc<Self>, _: Vec<Arc<dyn ExecutionPlan>>) -> Outcome<Arc<dyn ExecutionPlan>> {
+    fn with_new_children(self: Arc<Self>, _: Vec<Arc<dyn ExecutionPlan>>) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
         Ok(self)
     }
 
-    fn execute(&self, partition: usize, _: Arc<TaskContext>) -> Outcome<SendableRecordBatchStream> {
+    fn execute(&self, partition: usize, _: Arc<TaskContext>) -> DataFusionResult<SendableRecordBatchStream> {
         let batches = (self.open)(partition).err_into();
         Ok(Box::pin(RecordBatchStreamAdapter::new(ExecutionPlan::schema(self), batches)))
     }
 
-    fn partition_statistics(&self, _: Option<usize>) -> Outcome<Arc<Statistics>> {
+    fn partition_statistics(&self, _: Option<usize>) -> DataFusionResult<Arc<Statistics>> {
         Ok(Arc::new(Statistics::new_unknown(&ExecutionPlan::schema(self)).with_num_rows(Precision::Inexact(self.rows))))
     }
 }

@@ -1,13 +1,13 @@
 //! The leaves of a plan: how a query gets the rows of a stream, here or from the workers of a cluster.
 
 pub mod conditions;
+pub mod explain;
 pub mod leaf;
-mod reach;
-pub mod reading;
 pub mod remote;
 pub mod source;
+mod time_window;
 
-pub use self::conditions::{Demand, clock_condition};
-pub use self::leaf::{Batches, Leaf};
-pub use self::reach::{Edges, Reach};
-pub use self::source::{Attribute, Cut, StreamSource};
+pub use self::conditions::{IndexCondition, clock_condition};
+pub use self::leaf::{Batches, LeafSource};
+pub use self::source::{Attribute, StreamSource, TimeTruncation};
+pub use self::time_window::{PaneBoundaries, TimeWindow};

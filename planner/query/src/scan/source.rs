@@ -14,7 +14,7 @@ use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableScan, Tab
 use datafusion::physical_plan::ExecutionPlan;
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
-use stardb_storage::aggregate::TimeCut;
+use stardb_storage::aggregate::TimeBucketing;
 use stardb_storage::space::CellRanges;
 use stardb_storage::{
     self as storage, CommitNumber, Filter, Micros, OpenSegment, Segment, Stream, StreamDefinition, Type,
@@ -24,11 +24,11 @@ use stardb_types::value::datetime::{DAY, HOUR, MINUTE, SECOND};
 use stardb_types::value::{ColumnBuilder, Zone};
 use stardb_types::{Result, bail, batch_of};
 
-use super::leaf::{Batches, Leaf};
-use super::{Demand, conditions};
-use crate::Env;
-use crate::scan::Reach;
-use crate::scan::remote::{Access, Task};
+use super::leaf::{Batches, LeafSource};
+use super::{IndexCondition, conditions};
+use crate::PlanContext;
+use crate::scan::TimeWindow;
+use crate::scan::remote::{ScanKind, StreamAccess};
 
 const BATCH_ROWS: usize = 16_384;
 /// What a join takes the rows on other nodes to be: more than any table has.
@@ -47,12 +47,12 @@ fn cuts(stream: &StreamDefinition) -> impl Iterator<Item = (&str, Micros)> {
 
 /// The event time cut to its day, hour or minute in a zone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Cut {
+pub struct TimeTruncation {
     pub width: Micros,
     zone: Zone,
 }
 
-impl Cut {
+impl TimeTruncation {
     pub fn new(width: Micros, zone: Zone) -> Self {
         Self { width, zone }
     }
@@ -71,8 +71,8 @@ impl Cut {
     }
 }
 
-impl TimeCut for Cut {
-    fn cut(&self, time: Micros) -> (i64, Micros) {
+impl TimeBucketing for TimeTruncation {
+    fn bucket(&self, time: Micros) -> (i64, Micros) {
         let end = time + self.width - self.zone.to_local(time).rem_euclid(self.width);
         let offset_holds = self.zone.offset_at(end - 1) == self.zone.offset_at(time);
         // Offsets change on a whole second.
@@ -83,16 +83,16 @@ impl TimeCut for Cut {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Attribute {
     Stored(usize),
-    Cut(Cut),
+    Cut(TimeTruncation),
 }
 
 impl Attribute {
     /// The column that it is, or is cut from.
     pub fn column(&self, stream: &StreamDefinition) -> usize {
-        if let Self::Stored(column) = self { *column } else { stream.layout.time }
+        if let Self::Stored(column) = self { *column } else { stream.indexed.time }
     }
 
-    pub fn cut(&self) -> Option<Cut> {
+    pub fn cut(&self) -> Option<TimeTruncation> {
         if let Self::Cut(cut) = self { Some(*cut) } else { None }
     }
 
@@ -114,7 +114,7 @@ impl Attribute {
 #[derive(Debug)]
 pub struct StreamSource {
     pub stream: Arc<Stream>,
-    pub env: Arc<Env>,
+    pub env: Arc<PlanContext>,
     pub attributes: Vec<Attribute>,
     pub window: Option<Window>,
     /// The columns that the window is partitioned by.
@@ -127,7 +127,7 @@ impl StreamSource {
         stream: Arc<Stream>,
         window: Option<Window>,
         mentioned: &HashSet<String>,
-        env: &Arc<Env>,
+        env: &Arc<PlanContext>,
     ) -> Result<Self> {
         let position_of = |name: &String| match stream.definition.columns.iter().position(|column| column.name == *name)
         {
@@ -147,7 +147,7 @@ impl StreamSource {
             .enumerate()
             .filter(|(_, column)| !column.hidden || mentioned.contains(&column.name));
         let cuts = cuts(&stream.definition).filter(|(name, _)| mentioned.contains(*name)).map(|(name, width)| {
-            let cut = Cut::new(width, env.eval.locale().zone);
+            let cut = TimeTruncation::new(width, env.eval.locale().zone);
             (Attribute::Cut(cut), Field::new(name, cut.data_type().arrow(), true))
         });
         let (attributes, fields): (_, Vec<_>) =
@@ -170,22 +170,22 @@ impl StreamSource {
     }
 
     /// The times that its window can have.
-    pub fn reach(&self) -> Reach {
+    pub fn reach(&self) -> TimeWindow {
         match self.window {
-            Some(Window::Range(length)) => Reach { from: Some(-length), to: Some(0) },
-            Some(Window::Rows { .. }) => Reach { from: None, to: Some(0) },
-            _ => Reach::default(),
+            Some(Window::Range(length)) => TimeWindow { from: Some(-length), to: Some(0) },
+            Some(Window::Rows { .. }) => TimeWindow { from: None, to: Some(0) },
+            _ => TimeWindow::default(),
         }
     }
 
-    pub fn demands(&self, pushed: &[Expr]) -> Vec<Demand> {
+    pub fn demands(&self, pushed: &[Expr]) -> Vec<IndexCondition> {
         pushed.iter().filter_map(|expr| Some(conditions::recognise(expr, self)?.demand)).collect()
     }
 
     /// The filter for conditions that were pushed down, for the window's times and for the retention.
     pub fn filter(&self, pushed: &[Expr]) -> Result<Filter> {
         let mut filter = Filter::new(CellRanges::all());
-        if !self.env.is_standing {
+        if !self.env.is_continuous {
             filter.narrow_times(self.stream.horizon(self.env.eval.statement_time)..=Micros::MAX);
             filter.narrow_times(self.reach().at(self.env.eval.statement_time));
         }
@@ -201,13 +201,13 @@ impl StreamSource {
 
 /// The slots and segments that a filter's times leave.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Extent {
+pub struct ScanExtent {
     slots: BTreeSet<(Micros, Micros)>,
     segments: usize,
     all_segments: usize,
 }
 
-impl Extent {
+impl ScanExtent {
     pub fn of(stream: &Stream, filter: &Filter, now: Micros) -> Self {
         let segments = stream.segments_for(filter);
         let slots = segments.iter().map(|segment| stream.slot_of(segment, now)).map(|slot| (slot.start(), slot.end()));
@@ -222,8 +222,8 @@ impl Extent {
 }
 
 /// What EXPLAIN says of a scan with a filter.
-pub(crate) fn describe(access: &Access, filter: &Filter, extent: Option<&Extent>) -> String {
-    let extent = extent.map_or(String::new(), |Extent { slots, segments, all_segments }| {
+pub(crate) fn describe(access: &StreamAccess, filter: &Filter, extent: Option<&ScanExtent>) -> String {
+    let extent = extent.map_or(String::new(), |ScanExtent { slots, segments, all_segments }| {
         format!(" slots={}, segments={segments} of {all_segments},", slots.len())
     });
     let (name, nodes) = (&access.stream.definition.name, &access.nodes);
@@ -236,7 +236,7 @@ struct Reader {
     filter: Filter,
     attributes: Vec<Attribute>,
     schema: SchemaRef,
-    env: Arc<Env>,
+    env: Arc<PlanContext>,
 }
 
 impl Reader {
@@ -286,7 +286,7 @@ pub fn rows(
     attributes: Vec<Attribute>,
     since: Option<CommitNumber>,
     schema: SchemaRef,
-    env: Arc<Env>,
+    env: Arc<PlanContext>,
 ) -> Batches {
     let mut segments = stream.segments_for(&filter);
     segments.retain(|segment| since.is_none_or(|since| segment.may_be_after(since)));
@@ -295,7 +295,7 @@ pub fn rows(
 }
 
 /// Counts what storage holds for a query against the queries' memory, and ends it if it is cancelled.
-pub fn watch(env: &Env, memory: &MemoryReservation) -> impl Fn(usize) -> storage::Result<()> + Sync {
+pub fn watch(env: &PlanContext, memory: &MemoryReservation) -> impl Fn(usize) -> storage::Result<()> + Sync {
     |bytes| match env.eval.cancel.is_cancelled() {
         true => Err(storage::Error::Cancelled),
         false => memory.try_grow(bytes).map_err(|_| storage::Error::QueryOutOfMemory),
@@ -334,7 +334,7 @@ impl TableProvider for StreamSource {
     ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
         let columns = projection.cloned().unwrap_or_else(|| (0..self.attributes.len()).collect());
         let filter = self.filter(filters)?;
-        let access = Access::to(&self.stream, &filter, &self.env);
+        let access = StreamAccess::to(&self.stream, &filter, &self.env);
         let reader = Arc::new(Reader {
             stream: access.stream.clone(),
             filter: Filter { cells: access.cells.clone(), ..filter },
@@ -353,29 +353,34 @@ impl TableProvider for StreamSource {
         let described = reader.clone();
         let label = move || {
             let Reader { stream, filter, env, .. } = &*described;
-            let extent = access.remote.is_none().then(|| Extent::of(stream, filter, env.eval.statement_time));
+            let extent = access.remote.is_none().then(|| ScanExtent::of(stream, filter, env.eval.statement_time));
             format!("StreamScan: {}", describe(&access, filter, extent.as_ref()))
         };
         if let Some(Window::Rows { size, .. }) = self.window {
             let (partition, schema) = (self.partition.clone(), reader.schema.clone());
             let rows = if partition.is_empty() { rows.min(size) } else { rows };
             let label = move || format!("{}, newest rows={size}", label());
-            return Ok(Arc::new(Leaf::new(label, schema, 1, rows, move |_| reader.clone().newest(&partition, size))));
+            return Ok(Arc::new(LeafSource::new(label, schema, 1, rows, move |_| {
+                reader.clone().newest(&partition, size)
+            })));
         }
         if let Some(remote) = remote {
-            return Ok(Arc::new(Leaf::of_streams(label, reader.schema.clone(), 1, rows, move |_| {
+            return Ok(Arc::new(LeafSource::of_streams(label, reader.schema.clone(), 1, rows, move |_| {
                 let (mut attributes, schema) = (reader.attributes.clone(), reader.schema.clone());
                 // Rows need a column to travel in.
                 attributes
-                    .extend(attributes.is_empty().then_some(Attribute::Stored(reader.stream.definition.layout.time)));
+                    .extend(attributes.is_empty().then_some(Attribute::Stored(reader.stream.definition.indexed.time)));
                 let named = move |batch: RecordBatch| {
                     batch_of(schema.clone(), batch.columns()[..schema.fields().len()].to_vec(), batch.num_rows())
                 };
-                remote.start(&reader.filter, Task::Scan { attributes, since }).map(move |batch| named(batch?)).boxed()
+                remote
+                    .start(&reader.filter, ScanKind::Scan { attributes, since })
+                    .map(move |batch| named(batch?))
+                    .boxed()
             })));
         }
         let partitions = state.config().target_partitions().min(segments.len()).max(1);
-        Ok(Arc::new(Leaf::new(label, reader.schema.clone(), partitions, rows, move |partition| {
+        Ok(Arc::new(LeafSource::new(label, reader.schema.clone(), partitions, rows, move |partition| {
             let share: Vec<_> = segments.iter().skip(partition).step_by(partitions).cloned().collect();
             let reader = reader.clone();
             Box::new(share.into_iter().flat_map(move |segment| reader.clone().matching(&segment, since)))

@@ -4,12 +4,8 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use stardb_types::{Error, Result};
 
 use super::Parser;
+use crate::names::quoted;
 use crate::{CopyFormat, CopyOption, Query, Statement};
-
-/// A name as it must be written in SQL, whatever it is.
-pub fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
 
 /// A query for some columns of a relation, or for all of them.
 pub fn select_columns(relation: &str, columns: &[String]) -> Result<Query> {

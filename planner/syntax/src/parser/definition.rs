@@ -4,7 +4,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use stardb_types::{Error, Result, bail};
 
 use super::Parser;
-use crate::{Alteration, ColumnSpec, Definition, Kind, Object, Options, Statement, resolve_type};
+use crate::{Alteration, ColumnSpec, Definition, Object, ObjectKind, Options, Statement, resolve_type};
 
 const NO_INDEX: &str = "indexes are not needed: StarDB indexes time, place and text by itself";
 
@@ -56,28 +56,28 @@ impl Parser<'_> {
         Ok(Some(Statement::Define(definition)))
     }
 
-    fn kind(&mut self, verb: &str) -> Result<Kind> {
+    fn kind(&mut self, verb: &str) -> Result<ObjectKind> {
         match self.any_of(&["STREAM", "TABLE", "REGION", "TOPIC MODEL", "CONTINUOUS QUERY", "MATERIALIZED VIEW"]) {
-            Some("STREAM") => Ok(Kind::Stream),
-            Some("TABLE") => Ok(Kind::Table),
-            Some("TOPIC MODEL") => Ok(Kind::Model),
-            Some("REGION") => Ok(Kind::Region),
-            Some(_) => Ok(Kind::Query),
+            Some("STREAM") => Ok(ObjectKind::Stream),
+            Some("TABLE") => Ok(ObjectKind::Table),
+            Some("TOPIC MODEL") => Ok(ObjectKind::Model),
+            Some("REGION") => Ok(ObjectKind::Region),
+            Some(_) => Ok(ObjectKind::Query),
             None => Err(self.unsupported(verb)),
         }
     }
 
     fn create(&mut self) -> Result<Definition> {
         let replace = self.words("OR REPLACE TOPIC MODEL");
-        let kind = if replace { Kind::Model } else { self.kind("CREATE ")? };
+        let kind = if replace { ObjectKind::Model } else { self.kind("CREATE ")? };
         let (if_not_exists, name) = (self.words("IF NOT EXISTS"), self.relation()?);
         let object = match kind {
-            Kind::Table if self.words("AS") => Object::TableAs(self.query()?),
-            Kind::Table => {
+            ObjectKind::Table if self.words("AS") => Object::TableAs(self.query()?),
+            ObjectKind::Table => {
                 let (columns, primary_key) = self.columns()?;
                 Object::Table { columns, primary_key }
             }
-            Kind::Stream => {
+            ObjectKind::Stream => {
                 let (columns, primary_key) = self.columns()?;
                 if !primary_key.is_empty() {
                     return Err(
@@ -87,17 +87,17 @@ impl Parser<'_> {
                 let options = if self.words("WITH") { self.options()? } else { Vec::new() };
                 Object::Stream { columns, options }
             }
-            Kind::Model => {
+            ObjectKind::Model => {
                 self.expect("FROM")?;
                 let (has_weights, query) = (self.words("WEIGHTS"), self.parenthesised(Self::query)?);
                 let options = if !has_weights && self.words("WITH") { self.options()? } else { Vec::new() };
                 Object::Model { query, training: (!has_weights).then_some(options), replace }
             }
-            Kind::Region => {
+            ObjectKind::Region => {
                 self.expect("AS")?;
                 Object::Region(Box::new(self.inner.parse_expr()?))
             }
-            Kind::Query => {
+            ObjectKind::Query => {
                 let options = if self.words("WITH") { self.options()? } else { Vec::new() };
                 self.expect("AS")?;
                 Object::Query(self.query()?, options)

@@ -14,7 +14,7 @@ use stardb_storage::Micros;
 use stardb_types::error::{excerpt, restore_words};
 use stardb_types::{Code, Error, Result, bail};
 
-pub use self::copy::{quoted, select_columns};
+pub use self::copy::select_columns;
 pub use self::type_name::{parse_type, resolve_type};
 use crate::dialect::StarDialect;
 use crate::tokens::{SYNC, is_one_of, tokenize};

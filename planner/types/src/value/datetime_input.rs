@@ -57,7 +57,7 @@ pub fn parse_date(text: &str, locale: &Locale) -> Result<i64> {
     Ok(datetime::timestamp_to_date(parse(text, &Type::Date, locale)?.0))
 }
 
-enum Fault {
+enum InputError {
     Syntax,
     Overflow,
     /// The day or the month does not exist, perhaps because they are the other way round.
@@ -81,18 +81,18 @@ fn parse(text: &str, data_type: &Type, locale: &Locale) -> Result<(Micros, Optio
         let overflow =
             || Code::DatetimeFieldOverflow.error(format_args!("date/time field value out of range: \"{text}\""));
         match fault {
-            Fault::Syntax => {
+            InputError::Syntax => {
                 Code::InvalidDatetimeFormat.error(format_args!("invalid input syntax for type {data_type}: \"{text}\""))
             }
-            Fault::Overflow => overflow(),
-            Fault::DayOrMonth if locale.day_first => {
+            InputError::Overflow => overflow(),
+            InputError::DayOrMonth if locale.day_first => {
                 overflow().hint("If the month comes first, SET DateStyle = 'ISO, MDY'.")
             }
-            Fault::DayOrMonth => overflow().hint("If the day comes first, SET DateStyle = 'ISO, DMY'."),
-            Fault::Offset => {
+            InputError::DayOrMonth => overflow().hint("If the day comes first, SET DateStyle = 'ISO, DMY'."),
+            InputError::Offset => {
                 Code::InvalidTimeZoneDisplacement.error(format_args!("time zone displacement out of range: \"{text}\""))
             }
-            Fault::UnknownZone(name) => {
+            InputError::UnknownZone(name) => {
                 Code::InvalidParameterValue.error(format_args!("time zone \"{name}\" not recognized"))
             }
         }
@@ -112,8 +112,8 @@ struct Fields<'a> {
     before_christ: bool,
 }
 
-fn set_once<T>(slot: &mut Option<T>, value: T) -> Result<(), Fault> {
-    slot.replace(value).map_or(Ok(()), |_| Err(Fault::Syntax))
+fn set_once<T>(slot: &mut Option<T>, value: T) -> Result<(), InputError> {
+    slot.replace(value).map_or(Ok(()), |_| Err(InputError::Syntax))
 }
 
 fn split_while(text: &str, belongs: impl Fn(char) -> bool) -> (&str, &str) {
@@ -129,7 +129,7 @@ fn position_of(names: &[&str], word: &str) -> Option<usize> {
 }
 
 impl<'a> Fields<'a> {
-    fn read(mut rest: &'a str, locale: &Locale) -> Result<Self, Fault> {
+    fn read(mut rest: &'a str, locale: &Locale) -> Result<Self, InputError> {
         let mut fields = Self::default();
         while let Some(first) = rest.chars().next() {
             rest = match first {
@@ -137,16 +137,16 @@ impl<'a> Fields<'a> {
                 'a'..='z' => fields.read_word(rest, locale)?,
                 '+' | '-' if fields.has_date() || fields.time_of_day.is_some() && first == '+' => {
                     let (digits, after) = split_while(rest[1..].trim_start(), |c| c.is_ascii_digit() || c == ':');
-                    let fault = if digits.is_empty() { Fault::Syntax } else { Fault::Offset };
+                    let fault = if digits.is_empty() { InputError::Syntax } else { InputError::Offset };
                     let east = Zone::parse_offset(digits).ok_or(fault)?;
                     set_once(&mut fields.zone, Zone::Fixed(if first == '-' { -east } else { east }))?;
                     after
                 }
                 '-' | '/' | '.' if fields.numbers.is_empty() && fields.named_month.is_none() => {
-                    return Err(Fault::Syntax);
+                    return Err(InputError::Syntax);
                 }
                 ' ' | '\t' | ',' | '-' | '/' | '.' => &rest[1..],
-                _ => return Err(Fault::Syntax),
+                _ => return Err(InputError::Syntax),
             };
         }
         Ok(fields)
@@ -156,7 +156,7 @@ impl<'a> Fields<'a> {
         self.named_day.is_some() || self.numbers.len() + usize::from(self.named_month.is_some()) >= 3
     }
 
-    fn read_digits(&mut self, text: &'a str) -> Result<&'a str, Fault> {
+    fn read_digits(&mut self, text: &'a str) -> Result<&'a str, InputError> {
         let (digits, after) = split_while(text, |c| c.is_ascii_digit());
         if after.starts_with(':') || self.has_date() {
             let (clock, after) = split_while(text, |c| c.is_ascii_digit() || c == ':' || c == '.');
@@ -167,7 +167,7 @@ impl<'a> Fields<'a> {
         if stands_alone && matches!(digits.len(), 6 | 8) {
             let (year, rest) = digits.split_at(digits.len() - 4);
             self.numbers.extend([year, &rest[2..]]);
-            self.named_month = Some(rest[..2].parse().map_err(|_| Fault::Syntax)?);
+            self.named_month = Some(rest[..2].parse().map_err(|_| InputError::Syntax)?);
             // A packed date starts with its year, however short.
             self.numbers.swap(0, 1);
         } else {
@@ -176,7 +176,7 @@ impl<'a> Fields<'a> {
         Ok(after)
     }
 
-    fn read_word(&mut self, text: &'a str, locale: &Locale) -> Result<&'a str, Fault> {
+    fn read_word(&mut self, text: &'a str, locale: &Locale) -> Result<&'a str, InputError> {
         let (word, after) = split_while(text, |c| c.is_ascii_alphabetic());
         let today = locale.zone.to_local(locale.now).div_euclid(DAY) * DAY;
         match word {
@@ -191,8 +191,11 @@ impl<'a> Fields<'a> {
                 Some(month) => set_once(&mut self.named_month, month as u32 + 1)?,
                 None => {
                     let (name, after) = split_while(text, |c| !c.is_ascii_whitespace());
-                    let fault =
-                        if name.contains(['/', '+', '-']) { Fault::UnknownZone(excerpt(name)) } else { Fault::Syntax };
+                    let fault = if name.contains(['/', '+', '-']) {
+                        InputError::UnknownZone(excerpt(name))
+                    } else {
+                        InputError::Syntax
+                    };
                     set_once(&mut self.zone, Zone::parse_in_value(name).ok_or(fault)?)?;
                     return Ok(after);
                 }
@@ -201,8 +204,8 @@ impl<'a> Fields<'a> {
         Ok(after)
     }
 
-    fn midnight(&self, locale: &Locale) -> Result<Micros, Fault> {
-        let number = |digits: &str| digits.parse::<u32>().map_err(|_| Fault::Overflow);
+    fn midnight(&self, locale: &Locale) -> Result<Micros, InputError> {
+        let number = |digits: &str| digits.parse::<u32>().map_err(|_| InputError::Overflow);
         let (year, month, day) = match (self.numbers.as_slice(), self.named_month, self.named_day) {
             ([], None, Some(midnight)) => return Ok(midnight),
             (&[year, day], Some(month), None) if year.len() > 2 => (year, month, day),
@@ -210,52 +213,52 @@ impl<'a> Fields<'a> {
             (&[year, month, day], None, None) if year.len() > 2 => (year, number(month)?, day),
             (&[day, month, year], None, None) if locale.day_first => (year, number(month)?, day),
             (&[month, day, year], None, None) => (year, number(month)?, day),
-            _ => return Err(Fault::Syntax),
+            _ => return Err(InputError::Syntax),
         };
-        let year = match i32::try_from(number(year)?).map_err(|_| Fault::Overflow)? {
-            0 if year.len() > 2 || self.before_christ => return Err(Fault::Overflow),
+        let year = match i32::try_from(number(year)?).map_err(|_| InputError::Overflow)? {
+            0 if year.len() > 2 || self.before_christ => return Err(InputError::Overflow),
             written if self.before_christ => 1 - written,
             written if year.len() <= 2 => written + if written < 70 { 2000 } else { 1900 },
             written => written,
         };
         let day = number(day)?;
-        let fault = if month > 12 && day <= 12 { Fault::DayOrMonth } else { Fault::Overflow };
+        let fault = if month > 12 && day <= 12 { InputError::DayOrMonth } else { InputError::Overflow };
         Ok(datetime::midnight_of(NaiveDate::from_ymd_opt(year, month, day).ok_or(fault)?))
     }
 
-    fn finish(self, locale: &Locale, date_only: bool) -> Result<(Micros, Option<Zone>), Fault> {
+    fn finish(self, locale: &Locale, date_only: bool) -> Result<(Micros, Option<Zone>), InputError> {
         let written = self.time_of_day.unwrap_or(0);
         let time_of_day = match self.afternoon {
             None => written,
-            Some(_) if written >= 13 * HOUR => return Err(Fault::Overflow),
+            Some(_) if written >= 13 * HOUR => return Err(InputError::Overflow),
             Some(afternoon) => written % (12 * HOUR) + if afternoon { 12 * HOUR } else { 0 },
         };
         let local = self.midnight(locale)? + if date_only { 0 } else { time_of_day };
-        Ok((datetime::checked(Some(local)).map_err(|_| Fault::Overflow)?, self.zone))
+        Ok((datetime::checked(Some(local)).map_err(|_| InputError::Overflow)?, self.zone))
     }
 }
 
 /// Reads `H:MM`, `H:MM:SS.ffffff`, `MM:SS.ffffff`, `HHMM` or `HHMMSS`.
-fn time_of_day(clock: &str) -> Result<Micros, Fault> {
+fn time_of_day(clock: &str) -> Result<Micros, InputError> {
     let (whole, fraction) = clock.split_at(clock.find('.').unwrap_or(clock.len()));
     let parts: Vec<&str> = match whole.len() {
         _ if whole.contains(':') => whole.split(':').collect(),
         4 | 6 => (0..whole.len()).step_by(2).map(|start| &whole[start..start + 2]).collect(),
-        _ => return Err(Fault::Syntax),
+        _ => return Err(InputError::Syntax),
     };
-    let parts = parts.iter().map(|part| part.parse::<u32>().map(Micros::from).map_err(|_| Fault::Syntax));
+    let parts = parts.iter().map(|part| part.parse::<u32>().map(Micros::from).map_err(|_| InputError::Syntax));
     let (hour, minute, second) = match parts.collect::<Result<Vec<_>, _>>()?[..] {
         [hour, minute] if fraction.is_empty() => (hour, minute, 0),
         [minute, second] => (0, minute, second),
         [hour, minute, second] => (hour, minute, second),
-        _ => return Err(Fault::Syntax),
+        _ => return Err(InputError::Syntax),
     };
-    let fraction: f64 = format!("0{fraction}").parse().map_err(|_| Fault::Syntax)?;
+    let fraction: f64 = format!("0{fraction}").parse().map_err(|_| InputError::Syntax)?;
     if hour > 24 || minute > 59 || second > 60 {
-        return Err(Fault::Overflow);
+        return Err(InputError::Overflow);
     }
     let total = hour * HOUR + minute * MINUTE + second * SECOND + (fraction * 1e6).round_ties_even() as Micros;
-    if total > DAY { Err(Fault::Overflow) } else { Ok(total) }
+    if total > DAY { Err(InputError::Overflow) } else { Ok(total) }
 }
 
 #[cfg(test)]

@@ -24,12 +24,12 @@ static DATABASE: LazyLock<TimeZoneDatabase> = LazyLock::new(|| {
 });
 
 /// By their names in lower case.
-static ZONES: LazyLock<HashMap<String, Entry>> = LazyLock::new(|| {
+static ZONES: LazyLock<HashMap<String, ZoneEntry>> = LazyLock::new(|| {
     let names = DATABASE.available().map(|name| name.as_str().to_owned());
-    names.map(|name| (name.to_ascii_lowercase(), Entry { name, rules: OnceLock::new() })).collect()
+    names.map(|name| (name.to_ascii_lowercase(), ZoneEntry { name, rules: OnceLock::new() })).collect()
 });
 
-struct Entry {
+struct ZoneEntry {
     name: String,
     rules: OnceLock<Option<TimeZone>>,
 }
@@ -48,7 +48,7 @@ fn covered(instant: Micros) -> Timestamp {
 
 impl NamedZone {
     pub fn find(name: &str) -> Option<Self> {
-        let Entry { name, rules } = ZONES.get(&name.to_ascii_lowercase())?;
+        let ZoneEntry { name, rules } = ZONES.get(&name.to_ascii_lowercase())?;
         Some(Self { name, rules: rules.get_or_init(|| DATABASE.get(name).ok()).as_ref()? })
     }
 

@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use stardb_functions::until_cancelled;
-use stardb_query::Env;
+use stardb_query::PlanContext;
 use stardb_types::{OutputColumn, Result, Rows};
 
 /// What ends a result.
@@ -33,12 +33,12 @@ pub struct Cursor {
     /// Whether DECLARE asked for binary rows.
     pub is_binary: bool,
     /// Where the effects of its functions gather.
-    pub(super) env: Option<Arc<Env>>,
+    pub(super) env: Option<Arc<PlanContext>>,
     position: Arc<tokio::sync::Mutex<Position>>,
 }
 
 impl Cursor {
-    pub(super) fn new(rows: Rows, tag: Tag, env: Option<Arc<Env>>) -> Self {
+    pub(super) fn new(rows: Rows, tag: Tag, env: Option<Arc<PlanContext>>) -> Self {
         let position = Position { batches: rows.batches.fuse().boxed(), rest: None, has_failed: false };
         Self { columns: rows.columns, tag, is_binary: false, env, position: Arc::new(position.into()) }
     }

@@ -18,12 +18,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use stardb_continuous::{Own, Program, led_columns};
+use stardb_continuous::{BareQuery, Program, led_columns};
 use stardb_functions::{Activity, Client, Effect, EvalContext, Identity, QueryMemory, until_cancelled};
 use stardb_planner::copy::{CopyIn, CopyOut};
-use stardb_planner::{Outcome, RowCache};
-use stardb_query::results::Answer;
-use stardb_query::{Env, Parameters};
+use stardb_planner::{RowCache, StatementOutcome};
+use stardb_query::results::QueryResult;
+use stardb_query::{Parameters, PlanContext};
 use stardb_storage::Snapshot;
 use stardb_syntax::{Command, Statement};
 use stardb_types::value::Locale;
@@ -34,8 +34,8 @@ pub use self::cursor::{Cursor, Tag};
 pub use self::portal::Description;
 use self::portal::{Portal, Prepared};
 pub use self::transaction::Status;
-use self::transaction::{Action, Open};
-use crate::registry::Entry;
+use self::transaction::{Action, OpenTransaction};
+use crate::registry::SessionEntry;
 use crate::{Access, Canceller, Frontend, Mailbox};
 
 /// The most of each that a session may hold: channels, prepared statements, cursors, savepoints.
@@ -64,16 +64,16 @@ pub struct Login {
 pub struct Session {
     frontend: Arc<Frontend>,
     identity: Arc<Identity>,
-    entry: Arc<Entry>,
+    entry: Arc<SessionEntry>,
     /// When it began on the SQL that it is running.
     working_since: Option<Instant>,
     /// What RESET goes back to.
     initial: Arc<Settings>,
     /// The settings outside any transaction.
     settings: Arc<Settings>,
-    transaction: Option<Open>,
+    transaction: Option<OpenTransaction>,
     /// The statement that is running, whose effects are still to be applied.
-    statement: Option<Arc<Env>>,
+    statement: Option<Arc<PlanContext>>,
     /// The cursors of the portals that it reads.
     reading: Vec<Cursor>,
     notices: Vec<Error>,
@@ -82,7 +82,7 @@ pub struct Session {
     mailbox: Arc<Mailbox>,
     channels: HashSet<String>,
     /// The session's bare continuous queries, by channel.
-    queries: HashMap<String, Own>,
+    queries: HashMap<String, BareQuery>,
     prepared: HashMap<String, Arc<Prepared>>,
     portals: HashMap<String, Portal>,
     made_portals: u64,
@@ -158,7 +158,7 @@ impl Session {
     }
 
     pub fn settings(&self) -> &Arc<Settings> {
-        self.transaction.as_ref().map_or(&self.settings, Open::settings)
+        self.transaction.as_ref().map_or(&self.settings, OpenTransaction::settings)
     }
 
     pub fn locale(&self) -> Locale {
@@ -194,7 +194,12 @@ impl Session {
         }
     }
 
-    fn env(&mut self, snapshot: Arc<Snapshot>, parameters: Parameters, cut_off: Option<Error>) -> Result<Arc<Env>> {
+    fn env(
+        &mut self,
+        snapshot: Arc<Snapshot>,
+        parameters: Parameters,
+        cut_off: Option<Error>,
+    ) -> Result<Arc<PlanContext>> {
         let open = self.open()?;
         let (started, is_first) = (open.started, std::mem::take(&mut open.is_new));
         let now = if is_first { started } else { self.frontend.node.now() };
@@ -208,7 +213,12 @@ impl Session {
             client: Client::new(self.identity.clone(), self.frontend.sessions.clone(), self.progress.clone()),
         };
         let results = self.frontend.node.clone();
-        Ok(Arc::new(Env { cut_off, parameters, results, ..Env::new(self.frontend.node.runtime.clone(), eval) }))
+        Ok(Arc::new(PlanContext {
+            staleness: cut_off,
+            parameters,
+            results,
+            ..PlanContext::new(self.frontend.node.runtime.clone(), eval)
+        }))
     }
 
     /// Brings this node up to date with its cluster, if a statement needs that. A query that reads no relation, or
@@ -269,20 +279,20 @@ impl Session {
             match until_cancelled(&env.eval.cancel, stardb_planner::execute(statement, cache, &env, &mut open.storage))
                 .await?
             {
-                Outcome::Done(tag) => Reply::Done(tag),
-                Outcome::Rows(rows, tag) => {
+                StatementOutcome::Done(tag) => Reply::Done(tag),
+                StatementOutcome::Rows(rows, tag) => {
                     Reply::Rows(Cursor::new(rows, tag.map_or(Tag::Counted("SELECT"), Tag::Fixed), Some(env)))
                 }
-                Outcome::CopyIn(copy) => Reply::CopyIn(copy),
-                Outcome::CopyOut(rows, encoder) => {
+                StatementOutcome::CopyIn(copy) => Reply::CopyIn(copy),
+                StatementOutcome::CopyOut(rows, encoder) => {
                     Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), Some(env)), encoder)
                 }
-                Outcome::CreatedQuery(program) => {
+                StatementOutcome::CreatedQuery(program) => {
                     let prepared = self.frontend.node.engines.prepare(program);
                     self.open()?.defer(Action::Create(prepared));
                     Reply::Done("CREATE CONTINUOUS QUERY".to_owned())
                 }
-                Outcome::StartedQuery(program, first) => match statement {
+                StatementOutcome::StartedQuery(program, first) => match statement {
                     Statement::CopyTo { format, .. } => {
                         let encoder = CopyOut::new(format, led_columns(&program.columns), env.eval.locale())?;
                         let rows =
@@ -296,12 +306,12 @@ impl Session {
     }
 
     /// Answers a bare continuous query, which goes on over a channel once the transaction commits.
-    fn keep_running(&mut self, program: Arc<Program>, first: &Answer) -> Result<Reply> {
+    fn keep_running(&mut self, program: Arc<Program>, first: &QueryResult) -> Result<Reply> {
         check_room(self.channels.len() + self.open()?.deferred(), "channels")?;
         let channel = &program.definition.name;
         let notice = Code::SuccessfulCompletion.error(format_args!("further results arrive on channel \"{channel}\""));
         self.notices.push(notice.hint(format_args!("UNLISTEN {channel} ends the query.")));
-        self.open()?.defer(Action::StartOwn(program));
+        self.open()?.defer(Action::StartBare(program));
         Ok(Reply::Rows(Cursor::new(
             Rows::ready(first.columns.to_vec(), first.batches.clone()),
             Tag::Counted("SELECT"),

@@ -8,8 +8,8 @@ use futures::{StreamExt, TryStreamExt};
 use stardb_cluster::Node;
 use stardb_continuous::{Audience, Program, led_columns};
 use stardb_functions::cancellable;
-use stardb_query::Env;
-use stardb_query::results::Answer;
+use stardb_query::PlanContext;
+use stardb_query::results::QueryResult;
 use stardb_syntax::StreamOperator;
 use stardb_types::{Code, Error, Result, Rows};
 use tokio::sync::mpsc;
@@ -22,7 +22,13 @@ fn size_of(batches: &[RecordBatch]) -> usize {
     256 + columns.map(|array| 128 + array.to_data().get_slice_memory_size().unwrap_or(0)).sum::<usize>()
 }
 
-pub(super) fn rows(node: &Node, program: Arc<Program>, first: &Answer, env: &Env, is_expendable: bool) -> Result<Rows> {
+pub(super) fn rows(
+    node: &Node,
+    program: Arc<Program>,
+    first: &QueryResult,
+    env: &PlanContext,
+    is_expendable: bool,
+) -> Result<Rows> {
     let ((sender, receiver), waiting) = (mpsc::unbounded_channel(), Arc::new(AtomicUsize::new(0)));
     let (mut sender, sent) = (Some(sender), waiting.clone());
     let mut send = move |mut rows: Result<Vec<RecordBatch>>| {
@@ -38,7 +44,7 @@ pub(super) fn rows(node: &Node, program: Arc<Program>, first: &Answer, env: &Env
     }
     let columns = led_columns(&program.columns);
     let own = cancellable(&env.eval.cancel, || {
-        node.bare_runner()?.start_own(program, Audience::Pipe(Box::new(send)), is_expendable)
+        node.bare_runner()?.start_bare(program, Audience::Pipe(Box::new(send)), is_expendable)
     })??;
     let state = (receiver, waiting, env.eval.cancel.clone(), own);
     let messages = futures::stream::try_unfold(state, async |(mut receiver, waiting, cancel, own)| {

@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use stardb_functions::{Held, until_cancelled};
+use stardb_functions::{ReservedMemory, until_cancelled};
 use stardb_planner::RowCache;
 use stardb_query::Parameters;
 use stardb_storage::Type;
@@ -51,7 +51,7 @@ pub(super) struct Portal {
     /// The statement that Bind has made it of.
     source: Option<Arc<Prepared>>,
     /// For the values of a portal with a name.
-    _memory: Option<Held>,
+    _memory: Option<ReservedMemory>,
 }
 
 #[derive(PartialEq)]
@@ -207,7 +207,7 @@ impl Session {
         formats: Vec<bool>,
     ) -> Result<()> {
         let (prepared, hold) = (self.find_prepared(name)?, || {
-            self.frontend.node.runtime.memory.hold(values.iter().map(Value::heap_bytes).sum())
+            self.frontend.node.runtime.memory.reserve(values.iter().map(Value::heap_bytes).sum())
         });
         let _memory = (!portal.is_empty()).then(hold).transpose()?;
         let progress = Progress::Bound(prepared.clone(), Parameters::bound(types, values));

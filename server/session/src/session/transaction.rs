@@ -34,10 +34,10 @@ pub(super) enum Action {
     /// Keeps the plan of a new continuous query at hand until that has started.
     Create(PreparedProgram),
     /// Starts a bare query, and listens to it.
-    StartOwn(Arc<Program>),
+    StartBare(Arc<Program>),
 }
 
-struct Mark {
+struct NamedSavepoint {
     name: String,
     storage: Savepoint,
     settings: [Arc<Settings>; 2],
@@ -45,7 +45,7 @@ struct Mark {
     made_portals: u64,
 }
 
-pub(super) struct Open {
+pub(super) struct OpenTransaction {
     pub storage: Transaction,
     pub started: Micros,
     /// Whether no statement has run in it yet.
@@ -59,10 +59,10 @@ pub(super) struct Open {
     actions: Vec<Action>,
     deferred: usize,
     notified_bytes: usize,
-    savepoints: Vec<Mark>,
+    savepoints: Vec<NamedSavepoint>,
 }
 
-impl Open {
+impl OpenTransaction {
     pub fn settings(&self) -> &Arc<Settings> {
         &self.settings[0]
     }
@@ -72,7 +72,7 @@ impl Open {
     }
 
     pub fn defer(&mut self, action: Action) {
-        self.deferred += usize::from(matches!(action, Action::Listen(_) | Action::StartOwn(_)));
+        self.deferred += usize::from(matches!(action, Action::Listen(_) | Action::StartBare(_)));
         self.actions.push(action);
     }
 
@@ -104,8 +104,8 @@ impl Session {
     }
 
     /// The transaction, started now if there is none.
-    pub(super) fn open(&mut self) -> Result<&mut Open> {
-        let open = self.transaction.get_or_insert_with(|| Open {
+    pub(super) fn open(&mut self) -> Result<&mut OpenTransaction> {
+        let open = self.transaction.get_or_insert_with(|| OpenTransaction {
             storage: self.frontend.node.database.begin(),
             started: self.frontend.node.now(),
             is_new: true,
@@ -136,7 +136,7 @@ impl Session {
     pub(super) fn go_on_after_truncate(&mut self, next: &Statement) -> Result<()> {
         let is_undone = matches!(next, Statement::Session(Command::Rollback | Command::RollbackTo(_)));
         let Some(open) = self.transaction.as_mut().filter(|open| !open.has_failed && !is_undone) else { return Ok(()) };
-        let outcome = open.storage.spare_later_writes();
+        let outcome = open.storage.limit_truncates_to_seen_rows();
         if outcome.is_err() && matches!(next, Statement::Session(Command::Commit)) {
             self.roll_back();
         }
@@ -243,7 +243,7 @@ impl Session {
                 Action::Unlisten(None) => left.extend(self.channels.iter().cloned()),
                 Action::Notify(_) => {}
                 Action::Create(prepared) => created.push(prepared),
-                Action::StartOwn(program) => outcome = outcome.and(self.start_own(program)),
+                Action::StartBare(program) => outcome = outcome.and(self.start_bare(program)),
             }
         }
         self.unlisten(&left);
@@ -262,7 +262,7 @@ impl Session {
     }
 
     /// What comes before a commit, and may fail or be cancelled with nothing done.
-    async fn prepare_commit(&self, open: &Open, channels: &[String]) -> Result<()> {
+    async fn prepare_commit(&self, open: &OpenTransaction, channels: &[String]) -> Result<()> {
         if open.storage.has_writes() {
             self.require(if open.needs_write_access { Access::ReadWrite } else { Access::ReadOnly })?;
             let written: Vec<_> = open.storage.written().collect();
@@ -276,11 +276,11 @@ impl Session {
         until_cancelled(&self.entry.canceller.resume(), self.frontend.node.register_channels(channels.to_vec())).await
     }
 
-    fn start_own(&mut self, program: Arc<Program>) -> Result<()> {
+    fn start_bare(&mut self, program: Arc<Program>) -> Result<()> {
         let channel = program.definition.name.clone();
         let is_expendable = self.access()? == Access::ReadOnly;
         self.listen(channel.clone());
-        let start = || self.frontend.node.bare_runner()?.start_own(program, Audience::Session, is_expendable);
+        let start = || self.frontend.node.bare_runner()?.start_bare(program, Audience::Session, is_expendable);
         match cancellable(&self.entry.canceller.resume(), start).flatten() {
             Ok(own) => _ = self.queries.insert(channel, own),
             Err(error) => {
@@ -325,7 +325,7 @@ impl Session {
     }
 
     /// The transaction that BEGIN started, even if it has failed.
-    pub(super) fn block(&mut self, command: &str) -> Result<&mut Open> {
+    pub(super) fn block(&mut self, command: &str) -> Result<&mut OpenTransaction> {
         match self.transaction.as_mut().filter(|open| open.is_explicit) {
             Some(open) => Ok(open),
             None => bail!(NoActiveSqlTransaction, "{command} can only be used in transaction blocks"),
@@ -338,7 +338,7 @@ impl Session {
         let open = self.block("SAVEPOINT")?;
         check_room(open.savepoints.len(), "savepoints")?;
         let storage = blocking(open.storage.is_large(), || open.storage.savepoint())?;
-        open.savepoints.push(Mark {
+        open.savepoints.push(NamedSavepoint {
             name: name.to_owned(),
             storage,
             settings: open.settings.clone(),

@@ -9,13 +9,18 @@ use super::pruning::{Evict, Pruning};
 use super::route::Reoptimizer;
 use super::synopsis::Tuple;
 use super::{Input, Join};
-use crate::operators::Nature;
-use crate::spec::{self, JoinKind, Operation, Spec};
+use crate::operators::ChangeProperties;
+use crate::spec::{self, JoinKind, Operation, OperatorPlan};
 
 /// The pruning of an inner join of two streams that only grow, with nothing but selects and projects in between.
-pub(super) fn pruning(join: &spec::Join, specs: &[Arc<Spec>], natures: &[Nature], max_bytes: usize) -> Option<Pruning> {
+pub(super) fn pruning(
+    join: &spec::Join,
+    specs: &[Arc<OperatorPlan>],
+    natures: &[ChangeProperties],
+    max_bytes: usize,
+) -> Option<Pruning> {
     let origin = |input: usize| -> Option<(ObjectId, Vec<usize>)> {
-        let is_plain = |part: &&Spec| {
+        let is_plain = |part: &&OperatorPlan| {
             matches!(part.operation, Operation::Stream { .. } | Operation::Filter(_) | Operation::Project(_))
         };
         let lineage = specs[input]

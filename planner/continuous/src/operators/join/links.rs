@@ -5,8 +5,8 @@ use std::sync::Arc;
 use stardb_storage::space::Predicate;
 use stardb_types::Result;
 
-use crate::delta::Codec;
-use crate::spec::{self, Place, Spec};
+use crate::delta::RowCodec;
+use crate::spec::{self, JoinColumn, OperatorPlan};
 
 /// What an input is looked up by.
 #[derive(Clone)]
@@ -17,7 +17,7 @@ pub(super) struct Key {
 
 #[derive(Clone)]
 pub(super) enum Role {
-    Equal(Codec),
+    Equal(RowCodec),
     Location,
     Shape(Predicate),
 }
@@ -36,8 +36,8 @@ pub(super) struct Links {
 }
 
 /// The equalities and those that follow from them, so that a change can go to any input that shares its key.
-fn implied(written: &[[Place; 2]]) -> Vec<[Place; 2]> {
-    let mut classes: Vec<Vec<Place>> = Vec::new();
+fn implied(written: &[[JoinColumn; 2]]) -> Vec<[JoinColumn; 2]> {
+    let mut classes: Vec<Vec<JoinColumn>> = Vec::new();
     for pair in written {
         let joined = classes
             .extract_if(.., |class| pair.iter().any(|place| class.contains(place)))
@@ -58,7 +58,7 @@ fn implied(written: &[[Place; 2]]) -> Vec<[Place; 2]> {
 }
 
 /// The links of each input. Those over the same columns share a key.
-pub(super) fn of(join: &spec::Join, inputs: &[Arc<Spec>]) -> Result<Vec<Links>> {
+pub(super) fn of(join: &spec::Join, inputs: &[Arc<OperatorPlan>]) -> Result<Vec<Links>> {
     let mut all = vec![Links::default(); inputs.len()];
     let mut link = |sides: [(usize, Key); 2]| {
         let places = sides.map(|(input, key)| {
@@ -74,12 +74,12 @@ pub(super) fn of(join: &spec::Join, inputs: &[Arc<Spec>]) -> Result<Vec<Links>> 
         let side = |side: usize| -> Result<_> {
             let (input, columns) = (pairs[0][side].0, pairs.iter().map(|pair| pair[side].1).collect::<Vec<_>>());
             let types: Vec<_> = columns.iter().map(|column| inputs[input].types[*column].clone()).collect();
-            Ok((input, Key { columns, role: Role::Equal(Codec::new(&types)?) }))
+            Ok((input, Key { columns, role: Role::Equal(RowCodec::new(&types)?) }))
         };
         link([side(0)?, side(1)?]);
     }
     if let Some(([location, shape], predicate)) = join.spatial {
-        let key = |(input, column): Place, role| (input, Key { columns: vec![column], role });
+        let key = |(input, column): JoinColumn, role| (input, Key { columns: vec![column], role });
         link([key(location, Role::Location), key(shape, Role::Shape(predicate))]);
     }
     Ok(all)

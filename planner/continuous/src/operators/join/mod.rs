@@ -32,16 +32,16 @@ use self::pruning::Pruning;
 use self::route::{Hop, Reoptimizer};
 use self::synopsis::{Synopsis, Tuple};
 use super::evaluate::Expressions;
-use super::{Nature, Operator, Round, Setting, Share};
-use crate::delta::{Changes, Codec, Delta, Packed};
-use crate::spec::{self, JoinKind, Spec};
+use super::{ChangeProperties, Operator, OperatorConfig, Round, Share};
+use crate::delta::{Changes, Delta, Packed, RowCodec};
+use crate::spec::{self, JoinKind, OperatorPlan};
 
 /// The combinations that are tested together.
 const BLOCK: usize = 1 << 15;
 
 struct Input {
     payload: Vec<usize>,
-    codec: Codec,
+    codec: RowCodec,
     links: Links,
     /// How a change of it finds the rows of the others.
     route: Vec<Hop>,
@@ -70,13 +70,18 @@ struct Tuples {
 }
 
 impl Join {
-    pub fn new(join: &spec::Join, specs: &[Arc<Spec>], natures: &[Nature], setting: &Setting) -> Result<Self> {
+    pub fn new(
+        join: &spec::Join,
+        specs: &[Arc<OperatorPlan>],
+        natures: &[ChangeProperties],
+        setting: &OperatorConfig,
+    ) -> Result<Self> {
         let links = links::of(join, specs)?;
         let input = |input: usize| {
             let payload: Vec<_> = join.columns.iter().filter(|place| place.0 == input).map(|place| place.1).collect();
             let types: Vec<_> = payload.iter().map(|column| specs[input].types[*column].clone()).collect();
             Ok(Input {
-                codec: Codec::new(&types)?,
+                codec: RowCodec::new(&types)?,
                 payload,
                 links: links[input].clone(),
                 route: route::written(input, &Vec::from_iter(&links)),

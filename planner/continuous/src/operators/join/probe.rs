@@ -9,7 +9,7 @@ use super::cache::{Cache, Subresult};
 use super::links::{End, Role};
 use super::route::Hop;
 use super::synopsis::{Tuple, bounds_of_location};
-use crate::delta::{Fault, Packed};
+use crate::delta::{Packed, RowError};
 use crate::operators::Round;
 use crate::spec::JoinKind;
 
@@ -175,7 +175,7 @@ impl<'a> Probe<'a> {
         };
         match holds {
             _ if copies == 0 => {}
-            Err(error) => self.round.faults.push(Fault {
+            Err(error) => self.round.errors.push(RowError {
                 step: self.step,
                 error: error.into(),
                 count: self.count * count * copies,

@@ -8,47 +8,51 @@ use stardb_query::execution::expression::{self, numbered};
 use stardb_storage::{Micros, Type};
 use stardb_types::Result;
 
-use crate::program::Planned;
-use crate::spec::{Function, Join, JoinKind, Operation, Sampling, SetKind, Spec};
+use crate::program::IncrementalPlan;
+use crate::spec::{AggregateCall, Join, JoinKind, Operation, OperatorPlan, Sampling, SetKind};
 
 /// A plan for a query with `max_error` whose result has some number of columns. Only whole results can be sampled.
-pub(crate) fn rewrite(planned: &Planned, width: usize, may_sample: bool) -> Result<Planned> {
+pub(crate) fn rewrite(planned: &IncrementalPlan, width: usize, may_sample: bool) -> Result<IncrementalPlan> {
     let Some(sampled) = may_sample.then(|| estimated(&planned.spec)).transpose()?.flatten() else {
-        return Ok(Planned { spec: sieved(&planned.spec), ..planned.clone() });
+        return Ok(IncrementalPlan { spec: sieved(&planned.spec), ..planned.clone() });
     };
     let last = sampled.types.len() - 1;
     let spec = picked(sampled, (0..width).chain([last]).chain(width..last));
-    Ok(Planned { spec, has_group_ids: true, ..planned.clone() })
+    Ok(IncrementalPlan { spec, has_group_ids: true, ..planned.clone() })
 }
 
 /// A plan none of whose time windows is longer than some length.
-pub(crate) fn with_window(spec: &Spec, length: Micros) -> Arc<Spec> {
+pub(crate) fn with_window(spec: &OperatorPlan, length: Micros) -> Arc<OperatorPlan> {
     let mut operation = spec.operation.clone();
     if let Operation::Stream { reach, .. } = &mut operation {
         reach.from = reach.from.max(Some(reach.to.unwrap_or(0).min(0).saturating_sub(length)));
     }
-    Spec::new(operation, spec.inputs.iter().map(|input| with_window(input, length)).collect(), spec.types.clone())
+    OperatorPlan::new(
+        operation,
+        spec.inputs.iter().map(|input| with_window(input, length)).collect(),
+        spec.types.clone(),
+    )
 }
 
-fn picked(spec: Arc<Spec>, columns: impl Iterator<Item = usize>) -> Arc<Spec> {
+fn picked(spec: Arc<OperatorPlan>, columns: impl Iterator<Item = usize>) -> Arc<OperatorPlan> {
     let columns: Vec<_> = columns.collect();
     if columns.iter().copied().eq(0..spec.types.len()) {
         return spec;
     }
     let types = columns.iter().map(|column| spec.types[*column].clone()).collect();
-    Spec::new(Operation::Project(columns.into_iter().map(numbered).collect()), vec![spec], types)
+    OperatorPlan::new(Operation::Project(columns.into_iter().map(numbered).collect()), vec![spec], types)
 }
 
-fn additive(function: &Function) -> Option<Additive> {
+fn additive(function: &AggregateCall) -> Option<Additive> {
     aggregate::of(&function.aggregate)?.additive()
 }
 
-fn is_scalable(function: &Function, returns: &Type) -> bool {
+fn is_scalable(function: &AggregateCall, returns: &Type) -> bool {
     additive(function).is_some() && returns.is_number() && function.arguments.len() == 1 && !function.is_distinct
 }
 
 /// A plan whose counts and sums can come from a sample, with each row's group in a last column.
-fn estimated(spec: &Spec) -> Result<Option<Arc<Spec>>> {
+fn estimated(spec: &OperatorPlan) -> Result<Option<Arc<OperatorPlan>>> {
     let (keys, functions) = match &spec.operation {
         Operation::Aggregate { keys, functions } if !functions.is_empty() => (*keys, functions),
         Operation::Project(_) | Operation::Filter(_) | Operation::Top { .. } => {
@@ -69,23 +73,23 @@ fn estimated(spec: &Spec) -> Result<Option<Arc<Spec>>> {
         Sampling { keys: known.filter(|_| keys > 0).map(|known| (known, spec.types[..keys].to_vec())), values };
     let operation = Operation::Estimate { keys, functions: functions.clone(), is_stratified: sampling.keys.is_some() };
     let input = marked(&spec.inputs[0], &lineage.path, sampling)?;
-    Ok(Some(Spec::new(operation, vec![input], [spec.types.as_slice(), &[Type::Int8]].concat())))
+    Ok(Some(OperatorPlan::new(operation, vec![input], [spec.types.as_slice(), &[Type::Int8]].concat())))
 }
 
 /// A plan that samples the stream at the end of a path of inputs, with the sampler's mark in a last column.
-fn marked(spec: &Spec, path: &[usize], given: Sampling) -> Result<Arc<Spec>> {
+fn marked(spec: &OperatorPlan, path: &[usize], given: Sampling) -> Result<Arc<OperatorPlan>> {
     let Some((input, rest)) = path.split_first() else {
         let mut operation = spec.operation.clone();
         if let Operation::Stream { sampling, .. } = &mut operation {
             *sampling = Some(given);
         }
-        return Ok(Spec::new(operation, Vec::new(), [spec.types.as_slice(), &[Type::Int8]].concat()));
+        return Ok(OperatorPlan::new(operation, Vec::new(), [spec.types.as_slice(), &[Type::Int8]].concat()));
     };
     carrying(spec, *input, marked(&spec.inputs[*input], rest, given)?)
 }
 
 /// An operator over an input that has gained a last column, which it passes on as its own last.
-fn carrying(spec: &Spec, position: usize, input: Arc<Spec>) -> Result<Arc<Spec>> {
+fn carrying(spec: &OperatorPlan, position: usize, input: Arc<OperatorPlan>) -> Result<Arc<OperatorPlan>> {
     let (last, width) = (input.types.len() - 1, spec.types.len());
     let (mut operation, mut inputs) = (spec.operation.clone(), spec.inputs.clone());
     inputs[position] = input.clone();
@@ -111,34 +115,34 @@ fn carrying(spec: &Spec, position: usize, input: Arc<Spec>) -> Result<Arc<Spec>>
     };
     let mut types = spec.types.clone();
     types.insert(place, Type::Int8);
-    Ok(picked(Spec::new(operation, inputs, types), (0..place).chain(place + 1..=width).chain([place])))
+    Ok(picked(OperatorPlan::new(operation, inputs, types), (0..place).chain(place + 1..=width).chain([place])))
 }
 
-fn is_distinct(spec: &Spec) -> bool {
+fn is_distinct(spec: &OperatorPlan) -> bool {
     matches!(&spec.operation, Operation::Aggregate { keys: 1.., functions } if functions.is_empty())
 }
 
 /// A plan whose DISTINCT, EXCEPT or INTERSECT can use Bloom filters. Those may take back a row that they never gave,
 /// which only the operators that add up can bear.
-fn sieved(spec: &Arc<Spec>) -> Arc<Spec> {
-    let adds_up = |functions: &[Function], keys: usize| {
+fn sieved(spec: &Arc<OperatorPlan>) -> Arc<OperatorPlan> {
+    let adds_up = |functions: &[AggregateCall], keys: usize| {
         functions.iter().zip(&spec.types[keys..]).all(|(function, returns)| is_scalable(function, returns))
     };
     match &spec.operation {
         _ if is_distinct(spec) => {
-            Spec::new(Operation::Sieve(SetKind::Distinct), spec.inputs.clone(), spec.types.clone())
+            OperatorPlan::new(Operation::BloomSet(SetKind::Distinct), spec.inputs.clone(), spec.types.clone())
         }
         Operation::Join(_) => set_operation(spec).unwrap_or_else(|| spec.clone()),
         Operation::Aggregate { keys, functions } if !adds_up(functions, *keys) => spec.clone(),
         Operation::Aggregate { .. } | Operation::Project(_) | Operation::Filter(_) | Operation::Union => {
-            Spec::new(spec.operation.clone(), spec.inputs.iter().map(sieved).collect(), spec.types.clone())
+            OperatorPlan::new(spec.operation.clone(), spec.inputs.iter().map(sieved).collect(), spec.types.clone())
         }
         _ => spec.clone(),
     }
 }
 
 /// EXCEPT or INTERSECT as a sieve, if a join is one.
-fn set_operation(spec: &Spec) -> Option<Arc<Spec>> {
+fn set_operation(spec: &OperatorPlan) -> Option<Arc<OperatorPlan>> {
     let Operation::Join(Join { kind, equalities, nulls_are_equal: true, spatial: None, residual: None, columns }) =
         &spec.operation
     else {
@@ -156,5 +160,8 @@ fn set_operation(spec: &Spec) -> Option<Arc<Spec>> {
     let right = picked(spec.inputs[1].clone(), equalities.iter().map(|[_, other]| other.1));
     let right = if is_distinct(&right) { right.inputs[0].clone() } else { right };
     let types = left.types.clone();
-    Some(picked(Spec::new(Operation::Sieve(kind), vec![left, right], types), columns.iter().map(|(_, column)| *column)))
+    Some(picked(
+        OperatorPlan::new(Operation::BloomSet(kind), vec![left, right], types),
+        columns.iter().map(|(_, column)| *column),
+    ))
 }

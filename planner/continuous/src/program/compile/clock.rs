@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, lit};
-use stardb_functions::function::{Argument, Call, Reads};
+use stardb_functions::function::{Argument, Call, Dependence};
 use stardb_functions::scalar::time::{CLOCK_HOLDS, INSTANT_OF, parse_instant};
-use stardb_query::Env;
+use stardb_query::PlanContext;
 use stardb_query::binder::{Formula, Plan};
 use stardb_storage::{Micros, Type};
 use stardb_types::Result;
@@ -38,7 +38,7 @@ fn check(expr: &Expr) -> Result<()> {
         (_, Some((call, _))) if CLOCKS.contains(&call.name()) || call.name() == INSTANT_OF => {
             not_incremental("a use of the clock other than comparing a time with it")
         }
-        (_, Some((call, _))) if call.reads() != Reads::Nothing => {
+        (_, Some((call, _))) if call.reads() != Dependence::Nothing => {
             not_incremental(format_args!("the function {}", call.name()))
         }
         (Expr::ScalarFunction(_), None) if expr.is_volatile_node() => not_incremental("a subquery that is no join"),
@@ -51,20 +51,20 @@ fn check(expr: &Expr) -> Result<()> {
     }
 }
 
-fn constant(expr: &Expr, env: &Env) -> Option<Value<'static>> {
+fn constant(expr: &Expr, env: &PlanContext) -> Option<Value<'static>> {
     let is_settled =
-        !expr.exists(|part| Ok(Call::of(part).is_some_and(|(call, _)| call.reads() != Reads::Nothing))).ok()?;
+        !expr.exists(|part| Ok(Call::of(part).is_some_and(|(call, _)| call.reads() != Dependence::Nothing))).ok()?;
     Formula::of_bound(expr, &|_| None).filter(|_| is_settled)?.evaluate(&[], env).ok().filter(|value| !value.is_null())
 }
 
 /// The text after AFTER or BEFORE.
-fn instant_text(expr: &Expr, env: &Env) -> Option<String> {
+fn instant_text(expr: &Expr, env: &PlanContext) -> Option<String> {
     let (_, [text]) = Call::of(expr).filter(|(call, _)| call.name() == INSTANT_OF)? else { return None };
     Some(constant(text, env)?.text().to_owned())
 }
 
 /// How long an interval is, whenever it starts.
-fn length(interval: Interval, env: &Env) -> Result<Micros> {
+fn length(interval: Interval, env: &PlanContext) -> Result<Micros> {
     let is_fixed = interval.months == 0 && (interval.days == 0 || matches!(env.eval.locale().zone, Zone::Fixed(_)));
     match Micros::try_from(interval.span()) {
         Ok(micros) if is_fixed && micros.abs() < 1 << 60 => Ok(micros),
@@ -73,7 +73,7 @@ fn length(interval: Interval, env: &Env) -> Result<Micros> {
 }
 
 /// How far an expression is ahead of the clock, if it moves with it.
-fn offset(expr: &Expr, env: &Env) -> Result<Option<Micros>> {
+fn offset(expr: &Expr, env: &PlanContext) -> Result<Option<Micros>> {
     if let Some(text) = instant_text(expr, env).filter(|text| text.trim_ascii().to_ascii_lowercase().ends_with("ago")) {
         return length(Interval::parse(&text)?, env).map(Some);
     }
@@ -98,7 +98,7 @@ fn solved<'a>(
     left: &'a Expr,
     operator: Operator,
     right: &'a Expr,
-    env: &Env,
+    env: &PlanContext,
 ) -> Result<Option<(&'a Expr, Operator, Micros)>> {
     if let Some(offset) = offset(right, env)? {
         return Ok(Some((left, operator, offset)));
@@ -117,7 +117,7 @@ fn solved<'a>(
     })
 }
 
-fn normalised(expr: Expr, env: &Arc<Env>) -> Result<Transformed<Expr>> {
+fn normalised(expr: Expr, env: &Arc<PlanContext>) -> Result<Transformed<Expr>> {
     if let Some(text) = instant_text(&expr, env) {
         let at = |now: Micros| parse_instant(&text, now, &Locale { now, ..env.eval.locale() });
         if at(0)? == at(1 << 50)? {

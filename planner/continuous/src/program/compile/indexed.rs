@@ -6,43 +6,43 @@ use std::sync::{Arc, Weak};
 use datafusion::logical_expr::LogicalPlan;
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use stardb_query::Env;
-use stardb_query::execution::kernel::{self, Output};
-use stardb_query::results::Answer;
-use stardb_query::scan::Reach;
+use stardb_query::PlanContext;
+use stardb_query::execution::kernel::{self, KernelOutput};
+use stardb_query::results::QueryResult;
+use stardb_query::scan::TimeWindow;
 use stardb_storage::Micros;
 use stardb_storage::aggregate::{Aggregation, Groups};
 use stardb_types::Result;
 
 use super::translate::Translator;
 use crate::delta::Delta;
-use crate::operators::{self, Lifetime, Nature, Operator, Round, Setting};
-use crate::program::{Planned, Program};
-use crate::spec::Named;
+use crate::operators::{self, ChangeProperties, Lifetime, Operator, OperatorConfig, Round};
+use crate::program::{IncrementalPlan, Program};
+use crate::spec::NamedRelation;
 
 /// A window of more periods than this goes to the operators, whose refresh does not read it all.
 const MAX_PANES: Micros = 4096;
 
 pub(crate) struct Indexed {
-    pub stream: Named,
+    pub stream: NamedRelation,
     pub aggregation: Aggregation,
     /// The same for equal aggregations.
     pub name: Box<[u8]>,
-    pub reach: Reach,
-    finish: Arc<Finish>,
+    pub reach: TimeWindow,
+    finish: Arc<ResultStages>,
 }
 
 /// From a query's groups to its result: HAVING, the select list, ORDER BY and LIMIT.
-struct Finish {
-    output: Output,
-    planned: Planned,
+struct ResultStages {
+    output: KernelOutput,
+    planned: IncrementalPlan,
     stages: Vec<Box<dyn Operator>>,
 }
 
 /// Very many queries differ only in their conditions, and share the rest.
 #[derive(Default)]
-pub(crate) struct Finishes(Mutex<HashMap<FinishName, Weak<Finish>>>);
-type FinishName = (Planned, Vec<u8>);
+pub(crate) struct SharedStages(Mutex<HashMap<StagesKey, Weak<ResultStages>>>);
+type StagesKey = (IncrementalPlan, Vec<u8>);
 
 /// Keeps all that a value is hashed by, which tells it from any other.
 #[derive(Default)]
@@ -64,7 +64,7 @@ fn record(value: impl Hash) -> Vec<u8> {
     recorder.0
 }
 
-pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<Env>) -> Result<Option<Indexed>> {
+pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<PlanContext>) -> Result<Option<Indexed>> {
     let mut node = plan;
     let aggregate = loop {
         node = match node {
@@ -76,7 +76,7 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<Env>) -> R
         };
     };
     let Some(job) = kernel::recognise(aggregate, env) else { return Ok(None) };
-    let Reach { from, to } = job.reach.and(Reach::retained_by(&job.stream));
+    let TimeWindow { from, to } = job.reach.and(TimeWindow::retained_by(&job.stream));
     let is_short = from.is_none_or(|from| (to.unwrap_or(0) - from) / period <= MAX_PANES);
     if !is_short
         || job.aggregation.zones.is_some()
@@ -89,16 +89,17 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<Env>) -> R
     };
 
     let key = (planned.clone(), record(&job.output));
-    let finishes = env.runtime.extension::<Finishes>();
+    let finishes = env.runtime.extension::<SharedStages>();
     let known = finishes.0.lock().get(&key).and_then(Weak::upgrade);
     let finish = match known {
         Some(finish) => finish,
         None => {
-            let nature = [Nature { only_grows: false, is_steady: false }];
+            let nature = [ChangeProperties { only_grows: false, is_steady: false }];
             let above = planned.spec.parts().into_iter().rev().skip(1);
-            let stages =
-                above.map(|spec| Ok(operators::build(spec, &nature, &Setting::exact(&env.runtime, Lifetime::Step))?.0));
-            let finish = Arc::new(Finish {
+            let stages = above.map(|spec| {
+                Ok(operators::build(spec, &nature, &OperatorConfig::exact(&env.runtime, Lifetime::Step))?.0)
+            });
+            let finish = Arc::new(ResultStages {
                 stages: stages.collect::<Result<_>>()?,
                 output: job.output,
                 planned: planned.clone(),
@@ -113,7 +114,7 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<Env>) -> R
     };
     let definition = &job.stream.definition;
     Ok(Some(Indexed {
-        stream: Named { id: definition.id, name: definition.name.clone() },
+        stream: NamedRelation { id: definition.id, name: definition.name.clone() },
         name: record((&job.demands, &job.aggregation.keys, &job.aggregation.measures)).into(),
         aggregation: job.aggregation,
         reach: job.reach,
@@ -127,15 +128,15 @@ impl Indexed {
         self.finish.stages.iter().any(|stage| stage.can_fail())
     }
 
-    pub fn answer(&self, groups: Groups, program: &Program) -> Result<Arc<Answer>> {
-        let Finish { output, planned, stages } = &*self.finish;
+    pub fn answer(&self, groups: Groups, program: &Program) -> Result<Arc<QueryResult>> {
+        let ResultStages { output, planned, stages } = &*self.finish;
         let (_, columns, rows) = output.batch(groups)?.into_parts();
         let (mut delta, mut round) = (Delta::of(columns, rows, 0, 1), Round::at(0, usize::MAX));
         for stage in stages {
             if !delta.is_empty() {
                 delta = stage.pass(0, &delta, &mut round)?;
             }
-            round.faults.pop().map_or(Ok(()), |fault| Err(fault.error))?;
+            round.errors.pop().map_or(Ok(()), |fault| Err(fault.error))?;
         }
         // A limit may have gathered equal rows.
         let copies = (0..).zip(&delta.counts).flat_map(|(row, count)| std::iter::repeat_n(row, *count as usize));

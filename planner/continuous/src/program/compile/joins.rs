@@ -15,7 +15,7 @@ use stardb_types::{Error, Result};
 
 use super::not_incremental;
 use super::translate::{Rel, Translator, mark_used, types_of, union_of};
-use crate::spec::{Join, JoinKind, Operation, Place, Spec};
+use crate::spec::{Join, JoinColumn, JoinKind, Operation, OperatorPlan};
 
 /// Two operators and how they are joined.
 #[derive(Clone)]
@@ -39,7 +39,7 @@ impl Pair {
         let (mut inputs, mut equalities, mut places) = (Vec::new(), Vec::new(), [Vec::new(), Vec::new()]);
         for side in [kept, 1 - kept] {
             let (spec, first) = (&self.sides[side].spec, inputs.len());
-            let shifted = |(input, column): Place| (first + input, column);
+            let shifted = |(input, column): JoinColumn| (first + input, column);
             match &spec.operation {
                 Operation::Join(
                     inner @ Join {
@@ -62,14 +62,14 @@ impl Pair {
         });
 
         let place_of = |side: usize| self.sides[side].columns.iter().map(move |column| (side, *column));
-        let all: Vec<Option<Place>> =
+        let all: Vec<Option<JoinColumn>> =
             place_of(0).chain(place_of(1)).map(|(side, column)| Some(places[side][column?])).collect();
         let has_pairs = matches!(kind, JoinKind::Inner | JoinKind::Left);
         let is_kept = |side: usize| self.used[side].iter().map(move |is_used| *is_used && (has_pairs || side == kept));
         let used: Vec<_> = is_kept(0).chain(is_kept(1)).collect();
         let tested = self.residual.iter().flat_map(expression::numbers_in);
         let wanted = (0..all.len()).filter(|position| used[*position]).chain(tested);
-        let mut columns: Vec<Place> = wanted.filter_map(|position| all[position]).collect();
+        let mut columns: Vec<JoinColumn> = wanted.filter_map(|position| all[position]).collect();
         columns.sort_unstable();
         columns.dedup();
         let position_of = |column: usize| columns.binary_search(&all[column]?).ok();
@@ -82,7 +82,7 @@ impl Pair {
         positions.push((kind == JoinKind::Mark).then_some(types.len()));
         types.extend((kind == JoinKind::Mark).then_some(Type::Bool));
         let join = Join { kind, equalities, nulls_are_equal: self.nulls_are_equal, spatial, columns, residual };
-        Ok(Rel { spec: Spec::new(Operation::Join(join), inputs, types), columns: positions })
+        Ok(Rel { spec: OperatorPlan::new(Operation::Join(join), inputs, types), columns: positions })
     }
 
     /// NOT IN, for which a NULL on either side counts as a match.
@@ -91,7 +91,7 @@ impl Pair {
         let left =
             Rel { columns: [self.sides[0].columns.as_slice(), &[Some(value)]].concat(), ..self.sides[0].clone() };
         let width = left.columns.len();
-        let step = |left: Rel, right: Arc<Spec>, keys: Vec<[usize; 2]>, residual: Option<Expr>| {
+        let step = |left: Rel, right: Arc<OperatorPlan>, keys: Vec<[usize; 2]>, residual: Option<Expr>| {
             let used = [left.columns.iter().map(Option::is_some).collect(), Vec::new()];
             let sides = [left, Rel { spec: right, columns: Vec::new() }];
             let mut rel =

@@ -8,7 +8,7 @@ mod translate;
 
 use std::sync::Arc;
 
-use stardb_query::Env;
+use stardb_query::PlanContext;
 use stardb_query::binder::Plan;
 use stardb_syntax::{Query, StreamOperator};
 use stardb_types::{Code, Error, Result};
@@ -22,7 +22,7 @@ fn not_incremental<T>(what: impl std::fmt::Display) -> Result<T> {
     Err(Code::FeatureNotSupported.error(what))
 }
 
-pub(super) fn strategy(plan: Plan, query: &Query, env: &Arc<Env>) -> Result<Strategy> {
+pub(super) fn strategy(plan: Plan, query: &Query, env: &Arc<PlanContext>) -> Result<Strategy> {
     let is_rstream = query.operator() == StreamOperator::Rstream;
     let incremental = || {
         let logical = clock::rewrite(plan)?;
@@ -33,7 +33,7 @@ pub(super) fn strategy(plan: Plan, query: &Query, env: &Arc<Env>) -> Result<Stra
         }
         // DataFusion can turn only some subqueries into joins, and tells which by failing.
         let optimised =
-            env.runtime.standing.optimize(&logical).map_err(Error::from).or_else(|error| match error.code {
+            env.runtime.continuous.optimize(&logical).map_err(Error::from).or_else(|error| match error.code {
                 Code::FeatureNotSupported | Code::InternalError | Code::SyntaxError => {
                     not_incremental("a subquery that is no join")
                 }

@@ -10,16 +10,16 @@ use datafusion::logical_expr::{self as logical, Expr, ExprSchemable, FetchType, 
 use stardb_functions::function::Call;
 use stardb_functions::scalar::time::CLOCK_HOLDS;
 use stardb_query::execution::expression::{self, numbered};
-use stardb_query::scan::{Demand, Leaf, Reach, StreamSource, clock_condition};
-use stardb_query::{Env, Parameters};
+use stardb_query::scan::{IndexCondition, LeafSource, StreamSource, TimeWindow, clock_condition};
+use stardb_query::{Parameters, PlanContext};
 use stardb_storage::{ObjectId, Relation, Type};
 use stardb_syntax::Window;
 use stardb_types::Result;
 use stardb_types::value::type_of;
 
 use super::not_incremental;
-use crate::program::{Planned, Program, Strategy};
-use crate::spec::{Function, Named, Operation, RowStore, Spec};
+use crate::program::{IncrementalPlan, Program, Strategy};
+use crate::spec::{AggregateCall, NamedRelation, Operation, OperatorPlan, RowStore};
 
 /// Aggregates whose result depends on the order of their rows.
 const ORDERED: [&str; 4] = ["array_agg", "string_agg", "first_value", "last_value"];
@@ -27,23 +27,23 @@ const ORDERED: [&str; 4] = ["array_agg", "string_agg", "first_value", "last_valu
 /// An operator, and where in it each column of the plan that it stands for is, if anything uses that.
 #[derive(Clone)]
 pub(super) struct Rel {
-    pub spec: Arc<Spec>,
+    pub spec: Arc<OperatorPlan>,
     pub columns: Vec<Option<usize>>,
 }
 
 impl Rel {
-    pub fn whole(spec: Arc<Spec>) -> Self {
+    pub fn whole(spec: Arc<OperatorPlan>) -> Self {
         Self { columns: (0..spec.types.len()).map(Some).collect(), spec }
     }
 
     /// An operator that gives the values of some expressions over this one's columns.
-    pub fn project(&self, exprs: Vec<Expr>) -> Result<Arc<Spec>> {
+    pub fn project(&self, exprs: Vec<Expr>) -> Result<Arc<OperatorPlan>> {
         if exprs.iter().map(expression::number_of).eq((0..self.spec.types.len()).map(Some)) {
             return Ok(self.spec.clone());
         }
         let schema = expression::numbered_schema(&self.spec.types)?;
         let types = exprs.iter().map(|expr| type_of(&expr.get_type(&*schema)?)).collect::<Result<_>>()?;
-        Ok(Spec::new(Operation::Project(exprs), vec![self.spec.clone()], types))
+        Ok(OperatorPlan::new(Operation::Project(exprs), vec![self.spec.clone()], types))
     }
 
     /// The columns that are used, in their order.
@@ -64,7 +64,7 @@ impl Rel {
 
     /// Puts an operator on top that leaves the columns as they are.
     pub fn then(self, operation: Operation) -> Self {
-        Self { spec: Spec::new(operation, vec![self.spec.clone()], self.spec.types.clone()), ..self }
+        Self { spec: OperatorPlan::new(operation, vec![self.spec.clone()], self.spec.types.clone()), ..self }
     }
 
     fn only(mut self, used: &[bool]) -> Self {
@@ -97,19 +97,23 @@ fn options(key: &logical::SortExpr) -> SortOptions {
 }
 
 pub(super) struct Translator<'a> {
-    pub env: &'a Arc<Env>,
+    pub env: &'a Arc<PlanContext>,
     pub has_sync: bool,
     /// Whether the plan is not optimised, and its aggregate is computed elsewhere.
     pub has_given_groups: bool,
 }
 
 impl Translator<'_> {
-    pub fn root(&self, plan: &LogicalPlan, keeps_order: bool) -> Result<Planned> {
+    pub fn root(&self, plan: &LogicalPlan, keeps_order: bool) -> Result<IncrementalPlan> {
         let (rel, mut order) = self.ordered(plan, &all_of(plan))?;
         order.retain(|_| keeps_order);
         let keys = order.iter().map(|(column, _)| numbered(*column));
         let spec = rel.project(rel.used().into_iter().chain(keys).collect())?;
-        Ok(Planned { spec, order: order.into_iter().map(|(_, options)| options).collect(), has_group_ids: false })
+        Ok(IncrementalPlan {
+            spec,
+            order: order.into_iter().map(|(_, options)| options).collect(),
+            has_group_ids: false,
+        })
     }
 
     /// An expression of a plan's columns as one of an operator's.
@@ -198,14 +202,14 @@ impl Translator<'_> {
     }
 
     /// An operator with just the used columns of a plan, in their order.
-    fn exactly(&self, plan: &LogicalPlan, used: &[bool]) -> Result<Arc<Spec>> {
+    fn exactly(&self, plan: &LogicalPlan, used: &[bool]) -> Result<Arc<OperatorPlan>> {
         let rel = self.rel(plan, used)?;
         rel.project(rel.used())
     }
 
     fn unordered(&self, plan: &LogicalPlan, used: &[bool]) -> Result<Rel> {
         let constant =
-            |rows| Ok(Rel::whole(Spec::new(Operation::Constant(rows), Vec::new(), types_of(plan.schema())?)));
+            |rows| Ok(Rel::whole(OperatorPlan::new(Operation::Constant(rows), Vec::new(), types_of(plan.schema())?)));
         match plan {
             LogicalPlan::TableScan(scan) => self.scan(scan, used),
             LogicalPlan::Filter(filter) => {
@@ -225,7 +229,7 @@ impl Translator<'_> {
                     && alias.name == stardb_query::binder::COPY_NUMBER =>
             {
                 let input = self.exactly(&window.input, &all_of(&window.input))?;
-                Ok(Rel::whole(Spec::new(Operation::Copies, vec![input], types_of(plan.schema())?)))
+                Ok(Rel::whole(OperatorPlan::new(Operation::Copies, vec![input], types_of(plan.schema())?)))
             }
             LogicalPlan::EmptyRelation(empty) => {
                 let row = plan.schema().fields().iter().map(|field| ScalarValue::try_from(field.data_type()));
@@ -252,7 +256,7 @@ impl Translator<'_> {
 
     pub fn filter(&self, mut rel: Rel, schema: &DFSchema, conditions: Vec<&Expr>) -> Result<Rel> {
         let (timed, plain): (Vec<_>, Vec<_>) = conditions.into_iter().partition(|expr| clock_condition(expr).is_some());
-        let mut reaches: Vec<(&Expr, Reach)> = Vec::new();
+        let mut reaches: Vec<(&Expr, TimeWindow)> = Vec::new();
         for (time, reach) in timed.into_iter().filter_map(clock_condition) {
             match reaches.iter_mut().find(|(known, _)| *known == time) {
                 Some((_, known)) => *known = known.and(reach),
@@ -279,10 +283,10 @@ impl Translator<'_> {
         let all = scan.projection.clone().unwrap_or_else(|| (0..used.len()).collect());
         let types = types_of(&DFSchema::try_from(scan.source.schema())?)?;
         let Some(source) = StreamSource::of(scan) else {
-            let spec = match Leaf::of(scan).and_then(|leaf| leaf.origin.as_ref()) {
+            let spec = match LeafSource::of(scan).and_then(|leaf| leaf.origin.as_ref()) {
                 Some(Relation::Query(query)) => self.query(query, types)?,
-                Some(table) => Spec::new(
-                    Operation::Table(Named { id: table.id(), name: table.name().to_owned() }),
+                Some(table) => OperatorPlan::new(
+                    Operation::Table(NamedRelation { id: table.id(), name: table.name().to_owned() }),
                     Vec::new(),
                     types,
                 ),
@@ -294,14 +298,18 @@ impl Translator<'_> {
         let (attributes, types): (Vec<_>, Vec<_>) =
             kept().map(|position| (source.attributes[position], types[position].clone())).unzip();
         let (definition, mut demands) = (&source.stream.definition, source.demands(&scan.filters));
-        let stream = Named { id: definition.id, name: definition.name.clone() };
-        let reach = Demand::take_reach(&mut demands).and(source.reach());
+        let stream = NamedRelation { id: definition.id, name: definition.name.clone() };
+        let reach = IndexCondition::take_reach(&mut demands).and(source.reach());
         let spec = match &source.window {
             Some(Window::Rows { size, .. }) => {
                 let store = RowStore { stream, partition: source.partition.clone(), reach };
-                Spec::new(Operation::Rows { store, size: *size, attributes }, Vec::new(), types)
+                OperatorPlan::new(Operation::Rows { store, size: *size, attributes }, Vec::new(), types)
             }
-            _ => Spec::new(Operation::Stream { stream, demands, reach, attributes, sampling: None }, Vec::new(), types),
+            _ => OperatorPlan::new(
+                Operation::Stream { stream, demands, reach, attributes, sampling: None },
+                Vec::new(),
+                types,
+            ),
         };
         let mut next = 0..;
         let rel = Rel { spec, columns: used.iter().map(|is_used| is_used.then(|| next.next()).flatten()).collect() };
@@ -310,7 +318,7 @@ impl Translator<'_> {
 
     /// Another continuous query. One without SYNC becomes part of the plan, so that both see a change
     /// in the same step.
-    fn query(&self, definition: &Arc<stardb_storage::QueryDefinition>, types: Vec<Type>) -> Result<Arc<Spec>> {
+    fn query(&self, definition: &Arc<stardb_storage::QueryDefinition>, types: Vec<Type>) -> Result<Arc<OperatorPlan>> {
         let read = Program::of_stored(definition, Parameters::default(), &self.env.runtime, &self.env.eval.snapshot)?;
         match (&read.strategy, read.period) {
             (Strategy::Operators(planned), None) if !read.has_now => {
@@ -318,8 +326,8 @@ impl Translator<'_> {
             }
             (_, None) => not_incremental("a [NOW] window in a query that it reads"),
             (Strategy::Reevaluate(_), _) if self.has_sync => not_incremental("reading a query that is re-evaluated"),
-            _ => Ok(Spec::new(
-                Operation::Query(Named { id: definition.id, name: definition.name.clone() }),
+            _ => Ok(OperatorPlan::new(
+                Operation::Query(NamedRelation { id: definition.id, name: definition.name.clone() }),
                 Vec::new(),
                 types,
             )),
@@ -363,16 +371,16 @@ impl Translator<'_> {
                 .map(|key| Ok((column(positional(&key.expr)?), options(key))))
                 .collect::<Result<_>>()?;
             let (aggregate, is_distinct) = (call.func.clone(), params.distinct);
-            functions.push(Function { aggregate, arguments, filter: filter.map(&mut column), is_distinct, order });
+            functions.push(AggregateCall { aggregate, arguments, filter: filter.map(&mut column), is_distinct, order });
         }
         let operation = Operation::Aggregate { keys: aggregate.group_expr.len(), functions };
-        Ok(Rel::whole(Spec::new(operation, vec![input.project(columns)?], types_of(&aggregate.schema)?)))
+        Ok(Rel::whole(OperatorPlan::new(operation, vec![input.project(columns)?], types_of(&aggregate.schema)?)))
     }
 }
 
 /// The union of some operators that have just the used columns.
-pub(super) fn union_of(inputs: Vec<Arc<Spec>>, used: &[bool]) -> Rel {
+pub(super) fn union_of(inputs: Vec<Arc<OperatorPlan>>, used: &[bool]) -> Rel {
     let (types, mut next) = (inputs[0].types.clone(), 0..);
     let columns = used.iter().map(|is_used| is_used.then(|| next.next()).flatten()).collect();
-    Rel { spec: Spec::new(Operation::Union, inputs, types), columns }
+    Rel { spec: OperatorPlan::new(Operation::Union, inputs, types), columns }
 }

@@ -29,9 +29,9 @@ use stardb_storage::interrupt;
 use stardb_types::{Result, batch_of, width};
 
 use super::window::Buffered;
-use crate::Env;
+use crate::PlanContext;
 
-type Outcome<T> = Result<T, DataFusionError>;
+type DataFusionResult<T> = Result<T, DataFusionError>;
 /// What a window operator holds, for each of its partitions.
 type WindowBuffers = Arc<[Mutex<Buffered>]>;
 
@@ -49,15 +49,19 @@ struct Guard {
     /// If the input is a window operator.
     buffers: Option<WindowBuffers>,
     reader: Reader,
-    env: Arc<Env>,
+    env: Arc<PlanContext>,
 }
 
 /// Puts a guard above each operator of a plan that has been optimised.
-pub(crate) fn guard(plan: Arc<dyn ExecutionPlan>, env: &Arc<Env>) -> Result<Arc<dyn ExecutionPlan>> {
+pub(crate) fn guard(plan: Arc<dyn ExecutionPlan>, env: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
     guard_for(plan, Reader::default(), env)
 }
 
-fn guard_for(mut plan: Arc<dyn ExecutionPlan>, reader: Reader, env: &Arc<Env>) -> Result<Arc<dyn ExecutionPlan>> {
+fn guard_for(
+    mut plan: Arc<dyn ExecutionPlan>,
+    reader: Reader,
+    env: &Arc<PlanContext>,
+) -> Result<Arc<dyn ExecutionPlan>> {
     // A filter would otherwise gather 8,192 rows of any size before it gave any.
     if let Some(filter) = plan.downcast_ref::<FilterExec>().filter(|_| has_varying(&*plan)) {
         plan = Arc::new(filter.with_batch_size(1)?);
@@ -88,7 +92,7 @@ fn add_copied_constants(
     expr: &Arc<dyn PhysicalExpr>,
     is_copied: bool,
     found: &mut Vec<Arc<dyn PhysicalExpr>>,
-) -> Outcome<()> {
+) -> DataFusionResult<()> {
     let function = expr.downcast_ref::<ScalarFunctionExpr>();
     // A subquery counts as volatile only so that it is not run while the query is planned.
     let varies_by_row = |part: &Arc<dyn PhysicalExpr>| {
@@ -150,16 +154,19 @@ impl ExecutionPlan for Guard {
 
     fn apply_expressions(
         &self,
-        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Outcome<TreeNodeRecursion>,
-    ) -> Outcome<TreeNodeRecursion> {
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> DataFusionResult<TreeNodeRecursion>,
+    ) -> DataFusionResult<TreeNodeRecursion> {
         Ok(TreeNodeRecursion::Continue)
     }
 
-    fn with_new_children(self: Arc<Self>, mut inputs: Vec<Arc<dyn ExecutionPlan>>) -> Outcome<Arc<dyn ExecutionPlan>> {
+    fn with_new_children(
+        self: Arc<Self>,
+        mut inputs: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
         Ok(Arc::new(Self { input: inputs.remove(0), ..Self::clone(&self) }))
     }
 
-    fn execute(&self, partition: usize, _: Arc<TaskContext>) -> Outcome<SendableRecordBatchStream> {
+    fn execute(&self, partition: usize, _: Arc<TaskContext>) -> DataFusionResult<SendableRecordBatchStream> {
         // An exchange gathers rows as a filter does, and takes their number from its context.
         let exchange = self.input.downcast_ref::<RepartitionExec>().filter(|exchange| !exchange.preserve_order());
         let context = match exchange.is_some() && has_varying(&*self.input) {

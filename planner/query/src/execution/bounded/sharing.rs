@@ -16,7 +16,7 @@ use stardb_types::{Result, width};
 
 use super::piecewise;
 use crate::Runtime;
-use crate::scan::Leaf;
+use crate::scan::LeafSource;
 
 /// A batch of values that are smaller than this is small however often it repeats them.
 const NARROW_BYTES: usize = 1024;
@@ -179,7 +179,7 @@ fn may_be_wide(plan: &LogicalPlan) -> bool {
     };
     match plan {
         _ if !plan.schema().fields().iter().any(|field| width::varies(field.data_type())) => false,
-        LogicalPlan::TableScan(scan) => Leaf::of(scan)
+        LogicalPlan::TableScan(scan) => LeafSource::of(scan)
             .and_then(|leaf| leaf.batches.as_ref())
             .is_none_or(|batches| batches.iter().any(|batch| width::has_wide_value(batch, NARROW_BYTES))),
         LogicalPlan::Projection(list) if !list.expr.iter().zip(list.schema.fields()).all(is_passed_on) => true,

@@ -19,7 +19,7 @@ use stardb_storage::interrupt;
 use stardb_types::Result;
 use stardb_types::width::{self, owned_and_checked};
 
-type Outcome<T> = Result<T, DataFusionError>;
+type DataFusionResult<T> = Result<T, DataFusionError>;
 
 /// The rows that have gone into a window operator and not yet come out, which they do in the same order.
 pub(super) struct Buffered {
@@ -85,7 +85,7 @@ impl WindowUDFImpl for Checked {
         self.0.signature()
     }
 
-    fn coerce_types(&self, given: &[DataType]) -> Outcome<Vec<DataType>> {
+    fn coerce_types(&self, given: &[DataType]) -> DataFusionResult<Vec<DataType>> {
         self.0.coerce_types(given)
     }
 
@@ -93,11 +93,11 @@ impl WindowUDFImpl for Checked {
         self.0.expressions(arguments)
     }
 
-    fn field(&self, arguments: WindowUDFFieldArgs) -> Outcome<FieldRef> {
+    fn field(&self, arguments: WindowUDFFieldArgs) -> DataFusionResult<FieldRef> {
         self.0.field(arguments)
     }
 
-    fn partition_evaluator(&self, arguments: PartitionEvaluatorArgs) -> Outcome<Box<dyn PartitionEvaluator>> {
+    fn partition_evaluator(&self, arguments: PartitionEvaluatorArgs) -> DataFusionResult<Box<dyn PartitionEvaluator>> {
         let constants = arguments
             .input_exprs()
             .iter()
@@ -115,11 +115,11 @@ struct CheckedEvaluator {
 }
 
 impl PartitionEvaluator for CheckedEvaluator {
-    fn memoize(&mut self, state: &mut WindowAggState) -> Outcome<()> {
+    fn memoize(&mut self, state: &mut WindowAggState) -> DataFusionResult<()> {
         self.inner.memoize(state)
     }
 
-    fn get_range(&self, row: usize, rows: usize) -> Outcome<Range<usize>> {
+    fn get_range(&self, row: usize, rows: usize) -> DataFusionResult<Range<usize>> {
         self.inner.get_range(row, rows)
     }
 
@@ -127,12 +127,12 @@ impl PartitionEvaluator for CheckedEvaluator {
         self.inner.is_causal()
     }
 
-    fn evaluate_all(&mut self, values: &[ArrayRef], rows: usize) -> Outcome<ArrayRef> {
+    fn evaluate_all(&mut self, values: &[ArrayRef], rows: usize) -> DataFusionResult<ArrayRef> {
         interrupt::reserve(rows * self.constant_bytes);
         self.inner.evaluate_all(values, rows)
     }
 
-    fn evaluate(&mut self, values: &[ArrayRef], range: &Range<usize>) -> Outcome<ScalarValue> {
+    fn evaluate(&mut self, values: &[ArrayRef], range: &Range<usize>) -> DataFusionResult<ScalarValue> {
         self.inner.evaluate(values, range).map(owned_and_checked)
     }
 

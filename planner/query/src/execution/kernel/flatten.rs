@@ -4,10 +4,10 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema, JoinType};
 use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan};
-use stardb_functions::function::{Call, Reads};
+use stardb_functions::function::{Call, Dependence};
 use stardb_types::value::Value;
 
-use crate::Env;
+use crate::PlanContext;
 use crate::execution::opaque;
 
 /// The rows of some scans' product that meet some conditions. A column is qualified by the
@@ -20,7 +20,7 @@ pub(super) struct Flat<'a> {
 
 impl<'a> Flat<'a> {
     /// Takes in a plan, and gives its columns in terms of the scans.
-    pub fn add(&mut self, plan: &'a LogicalPlan, env: &Env) -> Option<Vec<Expr>> {
+    pub fn add(&mut self, plan: &'a LogicalPlan, env: &PlanContext) -> Option<Vec<Expr>> {
         match plan {
             LogicalPlan::TableScan(scan) if scan.fetch.is_none() && self.scans.len() < 2 => {
                 let side = self.scans.len().to_string();
@@ -59,7 +59,7 @@ impl<'a> Flat<'a> {
 }
 
 /// An expression with its columns replaced, without aliases, and with its constants worked out.
-pub(super) fn substitute(expr: &Expr, schema: &DFSchema, columns: &[Expr], env: &Env) -> Option<Expr> {
+pub(super) fn substitute(expr: &Expr, schema: &DFSchema, columns: &[Expr], env: &PlanContext) -> Option<Expr> {
     let substituted = expr.clone().transform_up(|part| {
         Ok(match part {
             Expr::Column(column) => Transformed::yes(columns[schema.index_of_column(&column)?].clone()),
@@ -70,11 +70,11 @@ pub(super) fn substitute(expr: &Expr, schema: &DFSchema, columns: &[Expr], env: 
     Some(substituted.ok()?.data)
 }
 
-fn constant(expr: &Expr, env: &Env) -> Option<Expr> {
+fn constant(expr: &Expr, env: &PlanContext) -> Option<Expr> {
     if let Some(value) = opaque::value_of(expr) {
         return Some(Expr::Literal(value.clone(), None));
     }
-    let (call, operands) = Call::of(expr).filter(|(call, _)| call.reads() != Reads::Volatile)?;
+    let (call, operands) = Call::of(expr).filter(|(call, _)| call.reads() != Dependence::Volatile)?;
     let values = operands.iter().map(|operand| Value::of_scalar(operand.as_literal()?).ok());
     let value = call.evaluate(&values.collect::<Option<Vec<_>>>()?, &env.eval).ok()?;
     Some(Expr::Literal(value.to_scalar(&call.returns).ok()?, None))

@@ -8,23 +8,23 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::take;
 use arrow::datatypes::{Int64Type, SchemaRef};
 use stardb_functions::aggregate::{Aggregate, Types};
-use stardb_storage::aggregate::{Aggregation, Groups, Measure, Partial};
+use stardb_storage::aggregate::{Aggregation, Groups, Measure, PartialState};
 use stardb_storage::kernel::share_out;
 use stardb_storage::{Stream, Type};
 use stardb_types::value::{ColumnBuilder, type_of};
 use stardb_types::{Result, bail, batch_of};
 
-use crate::Env;
-use crate::scan::reading::Reading;
-use crate::scan::remote::{self, Access, Task};
-use crate::scan::{Demand, Reach, source as scan};
+use crate::PlanContext;
+use crate::scan::explain::ScanFigures;
+use crate::scan::remote::{self, ScanKind, StreamAccess};
+use crate::scan::{IndexCondition, TimeWindow, source as scan};
 
 /// Less work than this is done without handing the thread's other connections to another.
 const BLOCKING_ROWS: usize = 2_000_000;
 
 /// An aggregate function as the kernel computes it.
 #[derive(Hash)]
-pub(super) struct Function {
+pub(super) struct KernelFunction {
     pub measure: Measure,
     pub aggregate: Arc<dyn Aggregate>,
     /// The type of the column's values.
@@ -41,35 +41,35 @@ pub(super) enum OutputKey {
 }
 
 /// Turns groups of states into the aggregate's rows.
-pub struct Output {
+pub struct KernelOutput {
     pub(super) keys: Vec<OutputKey>,
     /// Each function, and the position of its measure.
-    pub(super) functions: Vec<(Function, usize)>,
+    pub(super) functions: Vec<(KernelFunction, usize)>,
     pub(super) schema: SchemaRef,
 }
 
-impl Hash for Output {
+impl Hash for KernelOutput {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.keys.iter().for_each(|key| std::mem::discriminant(key).hash(state));
         (&self.functions, &self.schema).hash(state);
     }
 }
 
-pub struct Job {
+pub struct KernelJob {
     pub aggregation: Aggregation,
     /// What its filter is made of, and in a standing plan the times that count besides.
-    pub demands: Vec<Demand>,
-    pub reach: Reach,
-    pub output: Output,
+    pub demands: Vec<IndexCondition>,
+    pub reach: TimeWindow,
+    pub output: KernelOutput,
     pub stream: Arc<Stream>,
-    pub(super) env: Arc<Env>,
+    pub(super) env: Arc<PlanContext>,
 }
 
-impl Job {
+impl KernelJob {
     /// How its rows are reached, and the aggregation for the cells that this leaves.
-    fn access(&self) -> (Access, Cow<'_, Aggregation>) {
+    fn access(&self) -> (StreamAccess, Cow<'_, Aggregation>) {
         let (access, mut aggregation) =
-            (Access::to(&self.stream, &self.aggregation.filter, &self.env), Cow::Borrowed(&self.aggregation));
+            (StreamAccess::to(&self.stream, &self.aggregation.filter, &self.env), Cow::Borrowed(&self.aggregation));
         if access.cells != aggregation.filter.cells {
             aggregation.to_mut().filter.cells = access.cells.clone();
         }
@@ -80,11 +80,11 @@ impl Job {
     pub fn describe(&self) -> String {
         let ((access, aggregation), now) = (self.access(), self.env.eval.statement_time);
         let reading = stardb_functions::blocking(true, || match &access.remote {
-            None => Reading::of(&aggregation, &access.stream, now),
+            None => ScanFigures::of(&aggregation, &access.stream, now),
             Some(remote) => {
-                let task = Task::Explain(remote::Job::of(&aggregation)?, now);
+                let task = ScanKind::Explain(remote::WireAggregation::of(&aggregation)?, now);
                 let readings = remote.gather(&aggregation.filter, task, |bytes| Ok(bincode::deserialize(bytes)?))?;
-                Ok(readings.into_iter().fold(Reading::default(), Reading::and))
+                Ok(readings.into_iter().fold(ScanFigures::default(), ScanFigures::and))
             }
         });
         // If the rows cannot be reached, running the query says why.
@@ -113,7 +113,7 @@ impl Job {
     }
 }
 
-impl Output {
+impl KernelOutput {
     pub fn batch(&self, Groups { labels, keys, states }: Groups) -> Result<RecordBatch> {
         let types = self.schema.fields().iter().map(|field| type_of(field.data_type())).collect::<Result<Vec<_>>>()?;
         let (key_types, function_types) = types.split_at(self.keys.len());
@@ -130,9 +130,9 @@ impl Output {
             },
         });
         let results = self.functions.iter().zip(function_types).map(|((function, position), data_type)| {
-            let Function { aggregate, measure, input } = function;
+            let KernelFunction { aggregate, measure, input } = function;
             let types = Types { input: input.clone(), output: data_type.clone() };
-            let finish = |group: &Vec<Partial>| aggregate.finish_measure(*measure, &group[*position], &types);
+            let finish = |group: &Vec<PartialState>| aggregate.finish_measure(*measure, &group[*position], &types);
             // Ranking a group's terms is enough work for all cores.
             match measure.counts_terms() {
                 true => ColumnBuilder::collect(data_type, share_out(&states, finish)?.into_iter().map(Ok)),

@@ -19,28 +19,28 @@ use stardb_functions::aggregate::{self, Additive, StoredColumn};
 use stardb_functions::function::Call;
 use stardb_functions::scalar::math::SQUARABLE;
 use stardb_functions::scalar::space;
-use stardb_storage::aggregate::{Aggregation, Key, Measure};
+use stardb_storage::aggregate::{Aggregation, GroupKey, Measure};
 use stardb_storage::{StreamDefinition, Type};
 use stardb_types::Result;
 use stardb_types::value::datetime::{HOUR, MINUTE};
 use stardb_types::value::unit_name;
 
 use self::flatten::{Flat, is_over, substitute};
-use self::job::{Function, OutputKey};
-pub use self::job::{Job, Output};
+use self::job::{KernelFunction, OutputKey};
+pub use self::job::{KernelJob, KernelOutput};
 pub(crate) use self::zones::MAX_ZONES;
 use self::zones::ZoneTable;
-use crate::Env;
-use crate::scan::leaf::Leaf;
-use crate::scan::{Attribute, Cut, Demand, StreamSource, conditions};
+use crate::PlanContext;
+use crate::scan::leaf::LeafSource;
+use crate::scan::{Attribute, IndexCondition, StreamSource, TimeTruncation, conditions};
 
-pub(super) fn rewrite(plan: LogicalPlan, env: &Env) -> Result<LogicalPlan> {
+pub(super) fn rewrite(plan: LogicalPlan, env: &PlanContext) -> Result<LogicalPlan> {
     let mut jobs = 0;
     let rewritten = plan.transform_up_with_subqueries(|node| {
         let LogicalPlan::Aggregate(aggregate) = &node else { return Ok(Transformed::no(node)) };
         let Some(job) = recognise(aggregate, env).map(Arc::new) else { return Ok(Transformed::no(node)) };
         let described = job.clone();
-        let leaf = Leaf::new(
+        let leaf = LeafSource::new(
             move || described.describe(),
             job.output.schema.clone(),
             1,
@@ -62,7 +62,7 @@ pub(super) fn rewrite(plan: LogicalPlan, env: &Env) -> Result<LogicalPlan> {
 }
 
 /// The kernel's job for an aggregate. One with a faulty region has none, and fails the usual way.
-pub fn recognise(aggregate: &Aggregate, env: &Env) -> Option<Job> {
+pub fn recognise(aggregate: &Aggregate, env: &PlanContext) -> Option<KernelJob> {
     let mut flat = Flat::default();
     let columns = flat.add(&aggregate.input, env)?;
     let flatten = |expr: &Expr| substitute(expr, aggregate.input.schema(), &columns, env);
@@ -96,11 +96,11 @@ pub fn recognise(aggregate: &Aggregate, env: &Env) -> Option<Job> {
     let demands =
         own.iter().map(|expr| Some(conditions::recognise(expr, source).filter(|condition| condition.is_exact)?.demand));
     let mut demands = demands.collect::<Option<Vec<_>>>()?;
-    let reach = Demand::take_reach(&mut demands).and(source.reach());
+    let reach = IndexCondition::take_reach(&mut demands).and(source.reach());
     demands.iter().try_for_each(|demand| demand.narrow(&mut filter)).ok()?;
     let zones = match flat.scans.get(1 - side) {
         None => None,
-        Some(_) if env.is_standing => return None,
+        Some(_) if env.is_continuous => return None,
         Some(scan) => {
             let (conditions, across): (Vec<_>, Vec<_>) = others.into_iter().partition(|expr| is_over(expr, 1 - side));
             let [condition] = across.as_slice() else { return None };
@@ -108,7 +108,7 @@ pub fn recognise(aggregate: &Aggregate, env: &Env) -> Option<Job> {
             let Attribute::Stored(column) = source.attribute(location).filter(|_| is_over(location, side))? else {
                 return None;
             };
-            let is_plain = Some(column) == source.stream.definition.layout.location
+            let is_plain = Some(column) == source.stream.definition.indexed.location
                 && table_keys.iter().chain([shape]).all(|expr| is_over(expr, 1 - side));
             let table =
                 ZoneTable { scan, side: 1 - side, conditions, keys: table_keys, shape: shape.clone(), predicate };
@@ -121,37 +121,39 @@ pub fn recognise(aggregate: &Aggregate, env: &Env) -> Option<Job> {
     let fields = fields
         .map(|(position, field)| Field::new(format!("c{position}"), field.data_type().clone(), field.is_nullable()));
     let mut stream_keys =
-        own_keys.iter().map(|key| if matches!(key, Key::Time(_)) { OutputKey::Label } else { OutputKey::Stored });
+        own_keys.iter().map(|key| if matches!(key, GroupKey::Time(_)) { OutputKey::Label } else { OutputKey::Stored });
     let output_key = |key| if is_over(key, side) { stream_keys.next() } else { by_label.next().map(OutputKey::OfZone) };
-    let output = Output {
+    let output = KernelOutput {
         keys: keys.iter().map(output_key).collect::<Option<_>>()?,
         functions: functions.into_iter().zip(states).collect(),
         schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),
     };
     let aggregation =
         Aggregation { filter, zones, keys: own_keys, measures, use_views: env.eval.settings.is_on("star.use_views") };
-    Some(Job { aggregation, demands, reach, output, stream: source.stream.clone(), env: source.env.clone() })
+    Some(KernelJob { aggregation, demands, reach, output, stream: source.stream.clone(), env: source.env.clone() })
 }
 
-fn key(expr: &Expr, source: &StreamSource) -> Option<Key> {
+fn key(expr: &Expr, source: &StreamSource) -> Option<GroupKey> {
     let definition = &source.stream.definition;
     if let Some((call, [Expr::Literal(ScalarValue::Utf8(Some(unit)), _), time])) = Call::of(expr)
         && call.name() == "date_trunc"
-        && matches!(source.attribute(time)?, Attribute::Stored(column) if column == definition.layout.time)
+        && matches!(source.attribute(time)?, Attribute::Stored(column) if column == definition.indexed.time)
     {
         let (_, width) =
             [("hour", HOUR), ("minute", MINUTE)].into_iter().find(|(name, _)| unit_name(unit) == Some(name))?;
-        return Some(Key::Time(Arc::new(Cut::new(width, source.env.eval.locale().zone))));
+        return Some(GroupKey::Time(Arc::new(TimeTruncation::new(width, source.env.eval.locale().zone))));
     }
     match source.attribute(expr)? {
-        Attribute::Cut(cut) => Some(Key::Time(Arc::new(cut))),
+        Attribute::Cut(cut) => Some(GroupKey::Time(Arc::new(cut))),
         // Floats have two zeros that are equal and look different.
-        Attribute::Stored(column) => (!definition.columns[column].data_type.is_float()).then_some(Key::Column(column)),
+        Attribute::Stored(column) => {
+            (!definition.columns[column].data_type.is_float()).then_some(GroupKey::Column(column))
+        }
     }
 }
 
 /// A call of an aggregate as the kernel computes it, if it can.
-fn function(expr: &Expr, source: &StreamSource) -> Option<Function> {
+fn function(expr: &Expr, source: &StreamSource) -> Option<KernelFunction> {
     let Expr::AggregateFunction(call) = expr else { return None };
     let [operand] = call.params.args.as_slice() else { return None };
     if call.params.distinct || call.params.filter.is_some() {
@@ -159,7 +161,7 @@ fn function(expr: &Expr, source: &StreamSource) -> Option<Function> {
     }
     let aggregate = aggregate::of(&call.func)?;
     if aggregate.additive() == Some(Additive::Count) && operand.as_literal().is_some_and(|value| !value.is_null()) {
-        return Some(Function { aggregate, measure: Measure::Rows, input: Type::Int8 });
+        return Some(KernelFunction { aggregate, measure: Measure::Rows, input: Type::Int8 });
     }
     // The kernel finds an overflow by itself.
     let operand = match Call::of(operand) {
@@ -171,10 +173,10 @@ fn function(expr: &Expr, source: &StreamSource) -> Option<Function> {
         _ => (operand, None),
     };
     let Attribute::Stored(position) = source.attribute(operand)? else { return None };
-    let StreamDefinition { columns, layout, .. } = &*source.stream.definition;
+    let StreamDefinition { columns, indexed: layout, .. } = &*source.stream.definition;
     let data_type = &columns[position].data_type;
     let is_location = Some(position) == layout.location;
     let is_keywords = Some(position) == layout.keywords;
     let measure = aggregate.measure(&StoredColumn { position, data_type, cast, is_location, is_keywords })?;
-    Some(Function { aggregate, measure, input: data_type.clone() })
+    Some(KernelFunction { aggregate, measure, input: data_type.clone() })
 }

@@ -15,9 +15,9 @@ use stardb_storage::space::{Predicate, WGS84};
 use stardb_types::Result;
 use stardb_types::value::Value;
 
-use crate::Env;
+use crate::PlanContext;
 use crate::execution::expression::{PhysicalExpression, simplify};
-use crate::scan::leaf::Leaf;
+use crate::scan::leaf::LeafSource;
 
 /// With more zones than this it is quicker to take each row to its zones.
 pub const MAX_ZONES: usize = 2000;
@@ -39,8 +39,9 @@ pub(super) struct ZoneTable<'a> {
 }
 
 impl ZoneTable<'_> {
-    pub fn read(&self, env: &Env) -> Result<Option<Zones>> {
-        let Some((leaf, batches)) = Leaf::of(self.scan).and_then(|leaf| Some((leaf, leaf.batches.as_ref()?))) else {
+    pub fn read(&self, env: &PlanContext) -> Result<Option<Zones>> {
+        let Some((leaf, batches)) = LeafSource::of(self.scan).and_then(|leaf| Some((leaf, leaf.batches.as_ref()?)))
+        else {
             return Ok(None);
         };
         let exprs = || self.conditions.iter().chain(&self.keys).chain([&self.shape]);

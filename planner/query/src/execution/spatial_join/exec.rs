@@ -24,7 +24,7 @@ use stardb_storage::space::{Predicate, ShapeIndex};
 use stardb_types::{Error, Result, batch_of, width};
 use tokio::sync::OnceCell;
 
-use super::Outcome;
+use super::DataFusionResult;
 use crate::scan::{Batches, leaf};
 
 const BATCH_ROWS: usize = 16_384;
@@ -52,7 +52,7 @@ pub(super) enum Keep {
 type Columns = Vec<(Side, usize)>;
 
 #[derive(Debug)]
-pub(super) struct Spec {
+pub(super) struct JoinSpec {
     pub name: &'static str,
     pub predicate: Predicate,
     pub location: Arc<dyn PhysicalExpr>,
@@ -66,7 +66,7 @@ pub(super) struct Spec {
 }
 
 #[derive(Debug)]
-struct Built {
+struct BuildSide {
     rows: RecordBatch,
     index: Arc<ShapeIndex>,
     matched: Vec<AtomicBool>,
@@ -106,8 +106,8 @@ fn gather(schema: &SchemaRef, columns: &Columns, sides: [Option<(&RecordBatch, &
     batch_of(schema.clone(), arrays.collect::<Result<_>>()?, count)
 }
 
-impl Spec {
-    async fn build(&self, shapes: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<Arc<Built>> {
+impl JoinSpec {
+    async fn build(&self, shapes: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<Arc<BuildSide>> {
         let memory = MemoryConsumer::new("SpatialJoin").register(context.memory_pool());
         let (schema, mut input, mut batches) = (shapes.schema(), execute_stream(shapes, context)?, Vec::new());
         while let Some(batch) = input.try_next().await? {
@@ -115,7 +115,7 @@ impl Spec {
             batches.push(batch);
         }
         let rows = concat_batches(&schema, &batches)?;
-        Ok(Arc::new(Built {
+        Ok(Arc::new(BuildSide {
             index: index_over(geometries(&self.shape, &rows)?, self.predicate)?,
             matched: (0..rows.num_rows()).map(|_| AtomicBool::new(false)).collect(),
             rows,
@@ -156,8 +156,8 @@ impl Spec {
 
 /// The result for one batch of locations, which is computed as it is read.
 struct Probe {
-    spec: Arc<Spec>,
-    built: Arc<Built>,
+    spec: Arc<JoinSpec>,
+    built: Arc<BuildSide>,
     /// The parts that are still to be joined, last first.
     parts: Vec<RecordBatch>,
     /// The part at hand, its pairs, how many of them have been given, and which of its rows have had one.
@@ -168,7 +168,7 @@ struct Probe {
 }
 
 impl Probe {
-    fn new(spec: Arc<Spec>, built: Arc<Built>, batch: RecordBatch) -> Self {
+    fn new(spec: Arc<JoinSpec>, built: Arc<BuildSide>, batch: RecordBatch) -> Self {
         Self { spec, built, parts: vec![batch], part: None, pairs: Default::default(), given: 0, matched: Vec::new() }
     }
 
@@ -260,17 +260,17 @@ impl Probe {
 
 #[derive(Debug)]
 pub(super) struct SpatialJoinExec {
-    spec: Arc<Spec>,
+    spec: Arc<JoinSpec>,
     locations: Arc<dyn ExecutionPlan>,
     shapes: Arc<dyn ExecutionPlan>,
-    built: Arc<OnceCell<Result<Arc<Built>>>>,
+    built: Arc<OnceCell<Result<Arc<BuildSide>>>>,
     /// The partitions that have not finished. The last one yields the shapes' own rows.
     running: Arc<AtomicUsize>,
     properties: Arc<PlanProperties>,
 }
 
 impl SpatialJoinExec {
-    pub fn new(spec: Arc<Spec>, locations: Arc<dyn ExecutionPlan>, shapes: Arc<dyn ExecutionPlan>) -> Self {
+    pub fn new(spec: Arc<JoinSpec>, locations: Arc<dyn ExecutionPlan>, shapes: Arc<dyn ExecutionPlan>) -> Self {
         let partitions = locations.output_partitioning().partition_count();
         Self {
             properties: leaf::properties(spec.schema.clone(), partitions),
@@ -308,18 +308,21 @@ impl ExecutionPlan for SpatialJoinExec {
 
     fn apply_expressions(
         &self,
-        visit: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Outcome<TreeNodeRecursion>,
-    ) -> Outcome<TreeNodeRecursion> {
+        visit: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> DataFusionResult<TreeNodeRecursion>,
+    ) -> DataFusionResult<TreeNodeRecursion> {
         let residual = self.spec.residual.iter().map(|(condition, ..)| condition);
         let mut expressions = [&self.spec.location, &self.spec.shape].into_iter().chain(residual);
         expressions.try_fold(TreeNodeRecursion::Continue, |so_far, expr| so_far.visit_sibling(|| visit(expr)))
     }
 
-    fn with_new_children(self: Arc<Self>, inputs: Vec<Arc<dyn ExecutionPlan>>) -> Outcome<Arc<dyn ExecutionPlan>> {
+    fn with_new_children(
+        self: Arc<Self>,
+        inputs: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
         Ok(Arc::new(Self::new(self.spec.clone(), inputs[0].clone(), inputs[1].clone())))
     }
 
-    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Outcome<SendableRecordBatchStream> {
+    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> DataFusionResult<SendableRecordBatchStream> {
         let input = self.locations.execute(partition, context.clone())?;
         let (spec, shapes, built, running) =
             (self.spec.clone(), self.shapes.clone(), self.built.clone(), self.running.clone());

@@ -24,9 +24,9 @@ use stardb_functions::scalar::space;
 use stardb_storage::space::Predicate;
 use stardb_types::Result;
 
-use self::exec::{Keep, Side, SpatialJoinExec, Spec};
+use self::exec::{JoinSpec, Keep, Side, SpatialJoinExec};
 
-type Outcome<T> = Result<T, DataFusionError>;
+type DataFusionResult<T> = Result<T, DataFusionError>;
 
 pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
     let rewritten = plan.transform_down_with_subqueries(|node| {
@@ -65,7 +65,7 @@ struct SpatialJoin {
 }
 
 impl SpatialJoin {
-    fn replacing(join: &Join, is_used: impl Fn(&Column) -> bool) -> Outcome<Option<LogicalPlan>> {
+    fn replacing(join: &Join, is_used: impl Fn(&Column) -> bool) -> DataFusionResult<Option<LogicalPlan>> {
         let Some(filter) = join.filter.as_ref().filter(|_| join.on.is_empty()) else {
             return Ok(None);
         };
@@ -120,7 +120,7 @@ impl SpatialJoin {
     }
 
     /// Where each of some columns comes from.
-    fn sources(&self, columns: &[Column]) -> Outcome<Vec<(Side, usize)>> {
+    fn sources(&self, columns: &[Column]) -> DataFusionResult<Vec<(Side, usize)>> {
         let source = |column: &Column| match self.inputs[0].schema().maybe_index_of_column(column) {
             Some(position) => Ok((Side::Locations, position)),
             None => Ok((Side::Shapes, self.inputs[1].schema().index_of_column(column)?)),
@@ -162,7 +162,7 @@ impl UserDefinedLogicalNodeCore for SpatialJoin {
         write!(out, "SpatialJoin: {}", self.condition)
     }
 
-    fn with_exprs_and_inputs(&self, exprs: Vec<Expr>, inputs: Vec<LogicalPlan>) -> Outcome<Self> {
+    fn with_exprs_and_inputs(&self, exprs: Vec<Expr>, inputs: Vec<LogicalPlan>) -> DataFusionResult<Self> {
         let mut exprs = exprs.into_iter();
         match (exprs.next(), exprs.next(), inputs.try_into()) {
             (Some(location), Some(shape), Ok(inputs)) => {
@@ -185,7 +185,7 @@ impl ExtensionPlanner for Planner {
         inputs: &[Arc<dyn ExecutionPlan>],
         session: &dyn Session,
         context: &PhysicalPlanningContext,
-    ) -> Outcome<Option<Arc<dyn ExecutionPlan>>> {
+    ) -> DataFusionResult<Option<Arc<dyn ExecutionPlan>>> {
         let Some((join, predicate)) =
             node.as_any().downcast_ref::<SpatialJoin>().and_then(|join| Some((join, join.predicate()?)))
         else {
@@ -203,7 +203,7 @@ impl ExtensionPlanner for Planner {
                 join.sources(&schema.columns())?,
             ))
         });
-        let spec = Spec {
+        let spec = JoinSpec {
             name: Call::of(&join.condition).map_or("", |(call, _)| call.name()),
             predicate,
             location: compile(&join.location, join.inputs[0].schema())?,

@@ -2,17 +2,17 @@
 
 use std::ops::RangeInclusive;
 
-use stardb_storage::aggregate::TimeCut;
+use stardb_storage::aggregate::TimeBucketing;
 use stardb_storage::{Micros, Stream};
 
 /// The event times that count at an instant `t`: from `t + from` to `t + to`, both included.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Reach {
+pub struct TimeWindow {
     pub from: Option<Micros>,
     pub to: Option<Micros>,
 }
 
-impl Reach {
+impl TimeWindow {
     /// The event times that a stream's retention keeps.
     pub fn retained_by(stream: &Stream) -> Self {
         Self { from: stream.definition.retention.map(|retention| -retention), to: None }
@@ -54,13 +54,13 @@ impl Reach {
 
 /// Cuts time at each multiple of a period plus each of at most two phases.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub struct Edges {
+pub struct PaneBoundaries {
     pub period: Micros,
     pub phases: [Option<Micros>; 2],
 }
 
-impl TimeCut for Edges {
-    fn cut(&self, time: Micros) -> (i64, Micros) {
+impl TimeBucketing for PaneBoundaries {
+    fn bucket(&self, time: Micros) -> (i64, Micros) {
         let starts = self.phases.iter().flatten().map(|phase| time - (time - phase).rem_euclid(self.period));
         (starts.clone().max().unwrap_or(Micros::MIN), starts.min().map_or(Micros::MAX, |start| start + self.period))
     }

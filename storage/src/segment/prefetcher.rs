@@ -24,10 +24,10 @@ pub(crate) fn prefetch<T>(values: &[T]) {
 }
 
 /// Columns of which some rows will be read, each with the width of its values.
-pub(crate) struct Ahead(Vec<(Buffer, usize)>);
+pub(crate) struct Prefetcher(Vec<(Buffer, usize)>);
 
 /// Leaves out those whose values differ in width.
-impl<'a> FromIterator<&'a ArrayRef> for Ahead {
+impl<'a> FromIterator<&'a ArrayRef> for Prefetcher {
     fn from_iter<T: IntoIterator<Item = &'a ArrayRef>>(columns: T) -> Self {
         let values = |array: &ArrayRef| {
             let data = array.as_any_dictionary_opt().map_or(array.as_ref(), |encoded| encoded.keys()).to_data();
@@ -37,7 +37,7 @@ impl<'a> FromIterator<&'a ArrayRef> for Ahead {
     }
 }
 
-impl Ahead {
+impl Prefetcher {
     /// Fetches the first of some rows, or of those of them that are listed.
     #[inline]
     pub fn fetch(&self, rows: &Range<u32>, listed: Option<&[u32]>) {

@@ -9,12 +9,12 @@ use stardb_storage::{self as storage, Tolerance, Type};
 use stardb_types::Result;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Nature, Operator, Round, Share};
-use crate::approximate::Doubt;
-use crate::delta::{Bag, Changes, Codec, Delta};
+use super::{ChangeProperties, Operator, Round, Share};
+use crate::approximate::ErrorBound;
+use crate::delta::{Bag, Changes, Delta, RowCodec};
 use crate::spec::SetKind;
 
-enum Members {
+enum KeySet {
     Exact(Bag),
     Bloom(BloomFilter),
     /// A filter that rows can leave: how many have each short hash.
@@ -22,7 +22,7 @@ enum Members {
 }
 
 struct Side {
-    members: Members,
+    members: KeySet,
     only_grows: bool,
     /// About how many distinct rows it has.
     size: i64,
@@ -30,23 +30,23 @@ struct Side {
 
 impl Side {
     fn new(only_grows: bool) -> Self {
-        Self { members: Members::Exact(Bag::default()), only_grows, size: 0 }
+        Self { members: KeySet::Exact(Bag::default()), only_grows, size: 0 }
     }
 
     fn has(&self, row: &[u8]) -> bool {
         match &self.members {
-            Members::Exact(rows) => rows.count(row) > 0,
-            Members::Bloom(filter) => filter.contains_hash(xxh3_64(row)),
-            Members::Counting(counts) => counts.get(&(xxh3_64(row) as u32)).is_some_and(|count| *count > 0),
+            KeySet::Exact(rows) => rows.count(row) > 0,
+            KeySet::Bloom(filter) => filter.contains_hash(xxh3_64(row)),
+            KeySet::Counting(counts) => counts.get(&(xxh3_64(row) as u32)).is_some_and(|count| *count > 0),
         }
     }
 
     /// Says whether the row has come (1) or gone (-1).
     fn add(&mut self, row: &[u8], count: i64) -> i64 {
         let before = match &mut self.members {
-            Members::Exact(rows) => rows.add(row, count),
-            Members::Bloom(filter) => i64::from(filter.insert_hash(xxh3_64(row))),
-            Members::Counting(counts) => {
+            KeySet::Exact(rows) => rows.add(row, count),
+            KeySet::Bloom(filter) => i64::from(filter.insert_hash(xxh3_64(row))),
+            KeySet::Counting(counts) => {
                 let hash = xxh3_64(row) as u32;
                 let before = counts.remove(&hash).unwrap_or(0);
                 counts.extend(Some((hash, before.wrapping_add(count as i32))).filter(|(_, count)| *count != 0));
@@ -61,24 +61,24 @@ impl Side {
     /// The chance that it takes a new row for one that it has.
     fn error(&self) -> f64 {
         match &self.members {
-            Members::Exact(_) => 0.0,
-            Members::Bloom(filter) => filter.expected_false_pos(self.size as usize),
-            Members::Counting(counts) => counts.len() as f64 / 2_f64.powi(32),
+            KeySet::Exact(_) => 0.0,
+            KeySet::Bloom(filter) => filter.expected_false_pos(self.size as usize),
+            KeySet::Counting(counts) => counts.len() as f64 / 2_f64.powi(32),
         }
     }
 
     fn bytes(&self) -> usize {
         match &self.members {
-            Members::Exact(rows) => rows.bytes(),
-            Members::Bloom(filter) => filter.num_bits() / 8,
-            Members::Counting(counts) => 10 * counts.capacity(),
+            KeySet::Exact(rows) => rows.bytes(),
+            KeySet::Bloom(filter) => filter.num_bits() / 8,
+            KeySet::Counting(counts) => 10 * counts.capacity(),
         }
     }
 }
 
-pub(super) struct Sieve {
+pub(super) struct BloomSet {
     kind: SetKind,
-    codec: Codec,
+    codec: RowCodec,
     sides: Vec<Side>,
     tolerance: Option<Tolerance>,
     /// The rows that it is for.
@@ -88,14 +88,19 @@ pub(super) struct Sieve {
     row_bytes: usize,
 }
 
-impl Sieve {
-    pub fn new(kind: SetKind, types: &[Type], inputs: &[Nature], tolerance: Option<Tolerance>) -> Result<Self> {
-        let (codec, sides) = (Codec::new(types)?, inputs.iter().map(|input| Side::new(input.only_grows)).collect());
+impl BloomSet {
+    pub fn new(
+        kind: SetKind,
+        types: &[Type],
+        inputs: &[ChangeProperties],
+        tolerance: Option<Tolerance>,
+    ) -> Result<Self> {
+        let (codec, sides) = (RowCodec::new(types)?, inputs.iter().map(|input| Side::new(input.only_grows)).collect());
         Ok(Self { kind, codec, sides, tolerance, share: Share::WHOLE, rows: 0, row_bytes: ENTRY_BYTES })
     }
 
     fn is_exact(&self) -> bool {
-        self.sides.iter().all(|side| matches!(side.members, Members::Exact(_)))
+        self.sides.iter().all(|side| matches!(side.members, KeySet::Exact(_)))
     }
 
     /// What it means for the result that one input has gained a row.
@@ -134,7 +139,7 @@ impl Sieve {
     }
 }
 
-impl Operator for Sieve {
+impl Operator for BloomSet {
     fn step(&mut self, inputs: &[&Delta], round: &mut Round) -> Result<Delta> {
         self.take(&inputs.iter().copied().enumerate().collect::<Vec<_>>(), round)?.finish(&self.codec)
     }
@@ -144,7 +149,7 @@ impl Operator for Sieve {
     }
 
     fn held(&self) -> Result<Delta> {
-        let Members::Exact(rows) = &self.sides[0].members else {
+        let KeySet::Exact(rows) = &self.sides[0].members else {
             return Err(stardb_types::Error::internal("a filter has no rows"));
         };
         let given = rows.iter().filter(|(row, count)| *count > 0 && self.effect(0, row) > 0);
@@ -171,10 +176,10 @@ impl Operator for Sieve {
         self.row_bytes = bytes / rows.max(1);
         for side in &mut self.sides {
             let filter = match side.only_grows {
-                true => Members::Bloom(BloomFilter::with_num_bits(bits.max(64)).seed(&0).hashes(hashes)),
-                false => Members::Counting(HashMap::default()),
+                true => KeySet::Bloom(BloomFilter::with_num_bits(bits.max(64)).seed(&0).hashes(hashes)),
+                false => KeySet::Counting(HashMap::default()),
             };
-            if let Members::Exact(rows) = std::mem::replace(&mut side.members, filter) {
+            if let KeySet::Exact(rows) = std::mem::replace(&mut side.members, filter) {
                 side.size = 0;
                 rows.iter().for_each(|(row, count)| _ = side.add(row, count));
             }
@@ -192,11 +197,11 @@ impl Operator for Sieve {
     }
 
     /// The rows that are missing or too many, as a share of the result's.
-    fn doubt(&self) -> Result<Option<Doubt>> {
+    fn error_bound(&self) -> Result<Option<ErrorBound>> {
         let Some(tolerance) = self.tolerance.filter(|_| !self.is_exact()) else { return Ok(None) };
         let rows: f64 = self.sides.iter().map(|side| side.size as f64).sum();
         let (expected, risk) = (rows * self.sides.iter().map(Side::error).sum::<f64>(), risk(tolerance.confidence, 1));
         let wrong = (expected + (2.0 * expected * risk).sqrt() + risk).floor();
-        Ok(Some(Doubt::of(Method::Bloom, wrong / (self.rows as f64 - wrong).max(1.0))))
+        Ok(Some(ErrorBound::of(Method::Bloom, wrong / (self.rows as f64 - wrong).max(1.0))))
     }
 }

@@ -41,7 +41,7 @@ pub struct Tls {
     pub scram: Option<ScramServerAuth>,
 }
 
-pub struct Gate {
+pub struct Acceptor {
     pub frontend: Arc<Frontend>,
     administrator: Option<Verifier>,
     pub tls: Option<Tls>,
@@ -54,7 +54,7 @@ pub fn keep_alive(socket: &TcpStream) -> std::io::Result<()> {
     SockRef::from(socket).set_tcp_keepalive(&KEEPALIVE)
 }
 
-impl Gate {
+impl Acceptor {
     pub fn new(frontend: Arc<Frontend>, administrator: Option<Verifier>, tls: Option<Tls>) -> Self {
         Self {
             frontend,

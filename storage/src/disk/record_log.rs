@@ -6,14 +6,14 @@ use super::{Log, Record, log, log_end};
 use crate::error::AtPath;
 use crate::{CommitNumber, Error, Result, file};
 
-pub struct Series {
+pub struct RecordLog {
     folder: PathBuf,
     /// Started when it is first needed.
     log: Option<Log>,
     next: u64,
 }
 
-impl Series {
+impl RecordLog {
     /// Opens or creates a series, and visits each record that it has kept with its number.
     pub fn open(folder: &Path, mut visit: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<Self> {
         std::fs::create_dir_all(folder).at(folder)?;

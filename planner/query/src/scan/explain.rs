@@ -8,21 +8,21 @@ use stardb_storage::aggregate::Aggregation;
 use stardb_storage::{Micros, Stream};
 use stardb_types::Result;
 
-use crate::scan::source::Extent;
+use crate::scan::source::ScanExtent;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Reading {
-    pub extent: Extent,
+pub struct ScanFigures {
+    pub extent: ScanExtent,
     /// The cells inside the regions, those that views answer for, the rows tested and the rows read.
     counts: [usize; 4],
     views: BTreeSet<String>,
 }
 
-impl Reading {
+impl ScanFigures {
     pub fn of(aggregation: &Aggregation, stream: &Stream, now: Micros) -> Result<Self> {
         let usage = stardb_storage::kernel::usage(aggregation, stream)?;
         Ok(Self {
-            extent: Extent::of(stream, &aggregation.filter, now),
+            extent: ScanExtent::of(stream, &aggregation.filter, now),
             counts: [usage.cells, usage.view_cells, usage.border_rows, usage.rows],
             views: usage.views(stream).into_iter().collect(),
         })
@@ -37,7 +37,7 @@ impl Reading {
     }
 }
 
-impl fmt::Display for Reading {
+impl fmt::Display for ScanFigures {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ([cells, view_cells, border_rows, rows], views) = (self.counts, Vec::from_iter(&self.views));
         write!(

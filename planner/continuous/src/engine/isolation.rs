@@ -4,37 +4,37 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 
-use stardb_query::results::Report;
+use stardb_query::results::QueryReport;
 use stardb_storage::{Event, Micros, ObjectId, QueryDefinition};
 
 use super::Engine;
 use super::lane::{Lane, Output};
-use super::referee::reads_of;
+use super::watchdog::reads_of;
 use crate::Program;
-use crate::progress::{Ahead, Page, Point};
+use crate::progress::{Position, ProgressRecord, QueryPositions};
 
 /// A read-only user's query does not call back one that is this far behind.
 const REJOIN_LAG: Micros = 1_000_000;
 
-pub(super) struct Member {
+pub(super) struct LaneQuery {
     pub program: Arc<Program>,
     /// Where it was when it moved, and how it was doing if it has a name.
-    pub since: Point,
-    pub report: Option<Report>,
+    pub since: Position,
+    pub report: Option<QueryReport>,
 }
 
-pub(super) struct Apart {
+pub(super) struct LaneHandle {
     pub lane: Lane,
-    pub members: BTreeMap<ObjectId, Member>,
+    pub members: BTreeMap<ObjectId, LaneQuery>,
     /// All that the journal holds of them, and how far the lane had come with its last page.
-    pub sum: Page,
+    pub sum: ProgressRecord,
     /// What they read.
     pub reads: Vec<ObjectId>,
     /// Where it has started, until it has been given an event.
-    pub start: Option<Point>,
+    pub start: Option<Position>,
 }
 
-impl Apart {
+impl LaneHandle {
     pub fn follow(&mut self, event: &Event) {
         self.start = None;
         self.lane.follow(event, &|relation| self.reads.binary_search(&relation).is_ok());
@@ -46,12 +46,12 @@ impl Apart {
 }
 
 /// An answer, parts of which may have to wait for lanes.
-pub struct Later<T> {
+pub struct PendingAnswer<T> {
     found: Vec<T>,
     awaited: Vec<mpsc::Receiver<Vec<T>>>,
 }
 
-impl<T> Later<T> {
+impl<T> PendingAnswer<T> {
     pub fn is_ready(&self) -> bool {
         self.awaited.is_empty()
     }
@@ -63,8 +63,8 @@ impl<T> Later<T> {
 }
 
 impl Engine {
-    pub(super) fn point(&self) -> Point {
-        Point { commit: self.snapshot.commit, time: self.time }
+    pub(super) fn point(&self) -> Position {
+        Position { commit: self.snapshot.commit, time: self.time }
     }
 
     /// Whether a query reads one that is far behind.
@@ -93,18 +93,18 @@ impl Engine {
 
     /// Takes the lanes' pages for the next of its own, and their messages for after that.
     pub(super) fn collect(&mut self) {
-        for Apart { lane, members, sum, .. } in &mut self.lanes {
+        for LaneHandle { lane, members, sum, .. } in &mut self.lanes {
             for output in lane.take_outputs() {
                 match output {
                     Output::Page(mut page) => {
                         page.entries.retain(|id, _| members.contains_key(id));
-                        self.post.highest_seq = self.post.highest_seq.max(page.highest_seq);
-                        self.post.is_urgent |= page.entries.values().any(|entry| !entry.messages.is_empty());
+                        self.outbox.highest_seq = self.outbox.highest_seq.max(page.highest_seq);
+                        self.outbox.is_urgent |= page.entries.values().any(|entry| !entry.messages.is_empty());
                         sum.add(page.clone());
-                        self.post.carried.add(page);
+                        self.outbox.carried.add(page);
                     }
                     Output::Message(query, message) if members.contains_key(&query.id) => {
-                        self.post.put(query, message, true)
+                        self.outbox.put(query, message, true)
                     }
                     Output::Message(..) => {}
                 }
@@ -113,38 +113,41 @@ impl Engine {
     }
 
     /// A page without entries that says where all queries are.
-    pub(super) fn points(&self) -> Page {
-        let named = self.lanes.iter().flat_map(|Apart { members, sum, .. }| {
+    pub(super) fn points(&self) -> ProgressRecord {
+        let named = self.lanes.iter().flat_map(|LaneHandle { members, sum, .. }| {
             members
                 .iter()
                 .filter(|(_, member)| member.report.is_some())
                 .map(|(id, member)| (*id, member.since.max(sum.furthest())))
         });
         let behind: BTreeMap<_, _> = named.filter(|(_, point)| *point < self.point()).collect();
-        let Point { commit, time } = behind.values().copied().min().unwrap_or(self.point());
-        Page {
+        let Position { commit, time } = behind.values().copied().min().unwrap_or(self.point());
+        ProgressRecord {
             commit,
             time,
-            ahead: (!behind.is_empty()).then(|| Ahead { point: self.point(), behind }),
-            ..Page::default()
+            ahead: (!behind.is_empty()).then(|| QueryPositions { point: self.point(), behind }),
+            ..ProgressRecord::default()
         }
     }
 
     /// All that the journal must hold of the lanes' queries.
-    pub(super) fn sum_of_lanes(&mut self) -> Page {
+    pub(super) fn sum_of_lanes(&mut self) -> ProgressRecord {
         self.compact_lanes();
-        Page { entries: self.lanes.iter().flat_map(|apart| apart.sum.entries.clone()).collect(), ..Page::default() }
+        ProgressRecord {
+            entries: self.lanes.iter().flat_map(|apart| apart.sum.entries.clone()).collect(),
+            ..ProgressRecord::default()
+        }
     }
 
     pub(super) fn compact_lanes(&mut self) {
         self.lanes.iter_mut().for_each(|apart| apart.sum.compact(&self.snapshot));
     }
 
-    pub(super) fn reports_apart(&self) -> impl Iterator<Item = Report> {
-        self.lanes.iter().flat_map(|Apart { lane, members, .. }| {
+    pub(super) fn reports_apart(&self) -> impl Iterator<Item = QueryReport> {
+        self.lanes.iter().flat_map(|LaneHandle { lane, members, .. }| {
             members.iter().filter_map(|(id, member)| {
                 let report = lane.report(*id).or_else(|| member.report.clone())?;
-                Some(Report { lag: report.lag.max(lane.lag()), runs_apart: true, ..report })
+                Some(QueryReport { lag: report.lag.max(lane.lag()), runs_apart: true, ..report })
             })
         })
     }
@@ -156,8 +159,8 @@ impl Engine {
         queries: &[ObjectId],
 
         work: impl Fn(&mut Self, &[ObjectId]) -> Vec<T> + Clone + Send + 'static,
-    ) -> Later<T> {
-        let ask_lane = |Apart { lane, members, .. }: &Apart| {
+    ) -> PendingAnswer<T> {
+        let ask_lane = |LaneHandle { lane, members, .. }: &LaneHandle| {
             let own: Vec<_> = queries.iter().copied().filter(|id| members.contains_key(id)).collect();
             let must_wait = own.iter().any(|id| members[id].program.period.is_none());
             let ((sender, answer), work) = ((!own.is_empty()).then(mpsc::channel)?, work.clone());
@@ -170,6 +173,6 @@ impl Engine {
             Some(answer)
         };
         let awaited = self.lanes.iter().filter_map(ask_lane).collect();
-        Later { found: work(self, queries), awaited }
+        PendingAnswer { found: work(self, queries), awaited }
     }
 }

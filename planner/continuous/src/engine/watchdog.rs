@@ -13,7 +13,7 @@ use stardb_storage::{ObjectId, QueryDefinition};
 use stardb_types::{Cause, Code, Error, Result};
 
 use super::Host;
-use super::standing::Standing;
+use super::running::RunningQuery;
 use crate::graph::{self, Effort, Stage};
 
 /// Work that has taken this long makes other queries late.
@@ -32,7 +32,7 @@ pub(super) enum Verdict {
     StartApart,
 }
 
-struct RunningQuery {
+struct WatchedQuery {
     definition: Arc<QueryDefinition>,
     is_expendable: bool,
     /// Whether it neither reads another query nor is read by one.
@@ -42,7 +42,7 @@ struct RunningQuery {
 }
 
 #[derive(Default)]
-pub(super) struct RefereeState {
+pub(super) struct WatchdogState {
     pub may_move: bool,
     /// The query that is being started for the first time.
     pub newcomer: Option<ObjectId>,
@@ -50,15 +50,15 @@ pub(super) struct RefereeState {
     behind: Option<(Instant, Duration)>,
     /// When a query was last ended for that, from which on the others get their time anew.
     relieved: Option<Instant>,
-    running: HashMap<ObjectId, RunningQuery>,
+    running: HashMap<ObjectId, WatchedQuery>,
     verdicts: BTreeMap<ObjectId, Verdict>,
     blamed: Vec<ObjectId>,
 }
 
-pub(super) struct Referee {
+pub(super) struct Watchdog {
     host: Arc<dyn Host>,
     is_apart: bool,
-    pub state: Mutex<RefereeState>,
+    pub state: Mutex<WatchdogState>,
 }
 
 pub(super) fn too_slow() -> Error {
@@ -68,7 +68,7 @@ pub(super) fn too_slow() -> Error {
         .hint("Make it cheaper, or have a user who may write create it by name.")
 }
 
-impl Referee {
+impl Watchdog {
     pub fn new(host: Arc<dyn Host>, is_apart: bool) -> Arc<Self> {
         Arc::new(Self { host, is_apart, state: Mutex::default() })
     }
@@ -86,14 +86,14 @@ impl Referee {
         reads_any
     }
 
-    pub fn enrol(&self, standing: &Standing) {
+    pub fn enrol(&self, standing: &RunningQuery) {
         let definition = standing.program.definition.clone();
         let is_independent = !self.pin(&definition);
         let running = &mut self.state.lock().running;
         let sends_results_with_sync = standing.program.period.map(|_| standing.sends_results());
         let is_expendable = standing.is_expendable;
         running
-            .insert(definition.id, RunningQuery { definition, is_expendable, is_independent, sends_results_with_sync });
+            .insert(definition.id, WatchedQuery { definition, is_expendable, is_independent, sends_results_with_sync });
     }
 
     pub fn withdraw(&self, query: ObjectId) {
@@ -124,7 +124,7 @@ pub(super) fn reads_of<'a>(queries: impl IntoIterator<Item = &'a QueryDefinition
     reads
 }
 
-impl RefereeState {
+impl WatchdogState {
     pub fn set_behind(&mut self, behind: Option<(Instant, Duration)>) {
         self.behind = behind;
     }
@@ -146,18 +146,18 @@ impl RefereeState {
         }
     }
 
-    fn move_for(&self, queries: &[ObjectId], running: &[&RunningQuery], stage: Stage) -> Option<Verdict> {
+    fn move_for(&self, queries: &[ObjectId], running: &[&WatchedQuery], stage: Stage) -> Option<Verdict> {
         if !self.may_move || !running.iter().all(|query| query.is_independent) {
             return None;
         } else if stage == Stage::Loading {
             return (self.newcomer.as_slice() == queries).then_some(Verdict::StartApart);
         }
-        let can_start_over = |query: &&RunningQuery| query.sends_results_with_sync.unwrap_or(stage == Stage::Starting);
+        let can_start_over = |query: &&WatchedQuery| query.sends_results_with_sync.unwrap_or(stage == Stage::Starting);
         running.iter().all(can_start_over).then_some(Verdict::Move)
     }
 }
 
-impl graph::Referee for Referee {
+impl graph::Referee for Watchdog {
     fn judge(&self, queries: &[ObjectId], effort: &Effort) -> Result<()> {
         let mut state = self.state.lock();
         if effort.spent < STALL && effort.expected < TOO_LONG {

@@ -8,11 +8,11 @@ use stardb_storage::space::CellRanges;
 use stardb_storage::{Filter, Micros, Stream};
 use stardb_types::Result;
 
-use super::{Access, Task};
-use crate::Env;
+use super::{ScanKind, StreamAccess};
+use crate::PlanContext;
 
 #[derive(Default, Clone, Copy, Serialize, Deserialize)]
-pub struct Count {
+pub struct SlotStats {
     /// The rows that retention has not hidden.
     pub rows: i64,
     pub bytes: i64,
@@ -21,7 +21,7 @@ pub struct Count {
     pub segments_on_disk: i64,
 }
 
-impl std::ops::AddAssign for Count {
+impl std::ops::AddAssign for SlotStats {
     fn add_assign(&mut self, other: Self) {
         self.rows += other.rows;
         self.bytes += other.bytes;
@@ -32,14 +32,14 @@ impl std::ops::AddAssign for Count {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Census {
+pub struct StreamStats {
     /// By the start and the end of each slot.
-    pub slots: BTreeMap<(Micros, Micros), Count>,
+    pub slots: BTreeMap<(Micros, Micros), SlotStats>,
     /// Each view's definition, bytes and hits.
     pub views: Vec<(String, [i64; 2])>,
 }
 
-impl Census {
+impl StreamStats {
     pub(super) fn take(stream: &Stream, cells: &CellRanges, now: Micros) -> Result<Self> {
         let (mut census, horizon) = (Self::default(), stream.horizon(now));
         for segment in stream.segments() {
@@ -52,7 +52,7 @@ impl Census {
                 None => held,
             };
             if held > 0 {
-                *census.slots.entry((slot.start(), slot.end())).or_default() += Count {
+                *census.slots.entry((slot.start(), slot.end())).or_default() += SlotStats {
                     rows: rows as i64,
                     bytes: share(segment.bytes()),
                     resident_bytes: share(segment.resident_bytes()),
@@ -68,13 +68,13 @@ impl Census {
     }
 
     /// The sum over all workers.
-    pub fn of(stream: &Arc<Stream>, env: &Env) -> Result<Self> {
+    pub fn of(stream: &Arc<Stream>, env: &PlanContext) -> Result<Self> {
         let filter = Filter::new(CellRanges::all());
-        let access = Access::to(stream, &filter, env);
+        let access = StreamAccess::to(stream, &filter, env);
         let Some(remote) = access.remote else { return Self::take(stream, &access.cells, env.eval.statement_time) };
         let decode = |bytes: &[u8]| Ok(bincode::deserialize::<Self>(bytes)?);
         let mut all = Self::default();
-        for census in remote.gather(&filter, Task::Census(env.eval.statement_time), decode)? {
+        for census in remote.gather(&filter, ScanKind::Census(env.eval.statement_time), decode)? {
             census.slots.into_iter().for_each(|(slot, count)| *all.slots.entry(slot).or_default() += count);
             for (definition, more) in census.views {
                 match all.views.iter_mut().find(|(known, _)| *known == definition) {
@@ -86,8 +86,8 @@ impl Census {
         Ok(all)
     }
 
-    pub fn total(&self) -> Count {
-        let mut total = Count::default();
+    pub fn total(&self) -> SlotStats {
+        let mut total = SlotStats::default();
         self.slots.values().for_each(|count| total += *count);
         total
     }

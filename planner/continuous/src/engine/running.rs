@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use stardb_query::results::{Answer, Message};
+use stardb_query::results::{Message, QueryResult};
 use stardb_storage::{CommitNumber, Micros};
 use stardb_syntax::StreamOperator;
 use stardb_types::{Error, Result};
@@ -13,12 +13,12 @@ use super::reevaluate::Reevaluation;
 use super::{Audience, Host};
 use crate::Program;
 use crate::approximate::Schedule;
-use crate::panes::Member;
-use crate::program::sink::{Ledger, Sink};
+use crate::panes::PaneHandle;
+use crate::program::sink::{PendingChanges, Sink};
 
 pub(super) enum Body {
     /// With the instant at which its result had last changed when it was last looked at.
-    Panes(Member, Micros),
+    Panes(PaneHandle, Micros),
     Operators(Box<Sink>),
     Reevaluated(Box<Reevaluation>),
     /// It has stopped, and its latest result is the cause.
@@ -38,14 +38,14 @@ impl Body {
 
 /// The messages of an Istream or a Dstream that a listener can still catch up on.
 #[derive(Default)]
-pub(super) struct History {
+pub(super) struct MessageHistory {
     pub messages: VecDeque<Arc<Message>>,
     pub bytes: usize,
     /// Those that the journal has yet to get.
     pub unlogged: Vec<Arc<Message>>,
 }
 
-impl History {
+impl MessageHistory {
     pub fn push(&mut self, message: Arc<Message>) {
         self.bytes += message.bytes();
         self.messages.push_back(message);
@@ -64,11 +64,11 @@ impl History {
 
 /// The whole result that a query with SYNC gave last, where later ones are compared with it.
 pub(super) struct Published {
-    pub rows: Ledger,
+    pub rows: PendingChanges,
     pub error: Option<Error>,
 }
 
-pub(super) struct Standing {
+pub(super) struct RunningQuery {
     pub program: Arc<Program>,
     pub audience: Audience,
     /// Whether it is a read-only user's, which is ended rather than slow any writer.
@@ -82,15 +82,15 @@ pub(super) struct Standing {
     /// The last commit that its latest refresh saw.
     pub refreshed: CommitNumber,
     /// Its latest result, if that has been built, and that result's rows as JSON.
-    pub latest: Option<Result<Arc<Answer>>>,
+    pub latest: Option<Result<Arc<QueryResult>>>,
     pub packed: Option<Vec<String>>,
     pub published: Option<Box<Published>>,
-    pub history: History,
+    pub history: MessageHistory,
     /// If it can be sampled.
     pub schedule: Option<Arc<Mutex<Schedule>>>,
 }
 
-impl Standing {
+impl RunningQuery {
     pub fn sends_results(&self) -> bool {
         self.program.operator == StreamOperator::Rstream
     }
@@ -104,10 +104,10 @@ impl Standing {
     }
 
     pub fn is_heard(&self, host: &dyn Host) -> bool {
-        !self.is_named() || host.is_heard(&self.program.definition.name)
+        !self.is_named() || host.has_listeners(&self.program.definition.name)
     }
 
-    pub fn set_latest(&mut self, latest: Option<Result<Arc<Answer>>>) {
+    pub fn set_latest(&mut self, latest: Option<Result<Arc<QueryResult>>>) {
         (self.latest, self.packed) = (latest, None);
     }
 }

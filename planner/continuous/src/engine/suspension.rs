@@ -1,19 +1,19 @@
 //! Carries queries across a commit that truncates a stream, sheds its rows or changes its options, and across a step
 //! back of the clock.
 
-use stardb_query::scan::Reach;
+use stardb_query::scan::TimeWindow;
 use stardb_storage::{Change, Commit, Micros, ObjectId};
 
-use super::standing::{Body, Standing};
+use super::running::{Body, RunningQuery};
 use super::{Engine, new_graphs};
 use crate::graph::stream_in;
 use crate::program::Strategy;
-use crate::program::sink::Ledger;
+use crate::program::sink::PendingChanges;
 
 /// A query that has been taken out, to start again from a later snapshot.
 pub(super) struct Suspended {
     id: ObjectId,
-    pending: Option<Ledger>,
+    pending: Option<PendingChanges>,
     /// Whether its whole result has been taken from `pending`.
     is_subtracted: bool,
     needs_planning: bool,
@@ -25,8 +25,8 @@ impl Engine {
         // Each stream, the latest time among the rows that it loses, and whether plans for it change.
         let upheavals = commit.changes().filter_map(|change| match change {
             Change::Truncate { id, .. } => Some((*id, Micros::MAX, false)),
-            Change::Cut { id, .. } | Change::CutOff { id, .. } => Some((*id, Micros::MAX, false)),
-            Change::Shed { id, rows, .. } => Some((*id, rows.latest, false)),
+            Change::HideBefore { id, .. } | Change::CutOff { id, .. } => Some((*id, Micros::MAX, false)),
+            Change::DeleteArrivals { id, rows, .. } => Some((*id, rows.latest, false)),
             Change::AlterStream { from, to }
                 if (from.retention, &from.stop_words) != (to.retention, &to.stop_words) =>
             {
@@ -43,12 +43,12 @@ impl Engine {
         let only_loses = !needs_planning
             && commit.touched().all(|id| upheavals.iter().any(|(stream, ..)| *stream == id))
             && commit.appended().next().is_none();
-        let is_hit = |(stream, reach): (ObjectId, Reach)| {
+        let is_hit = |(stream, reach): (ObjectId, TimeWindow)| {
             upheavals.iter().any(|(id, latest, _)| *id == stream && latest >= reach.at(self.time).start())
         };
-        let is_affected = |standing: &Standing| match (&standing.body, &standing.program.strategy) {
+        let is_affected = |standing: &RunningQuery| match (&standing.body, &standing.program.strategy) {
             (Body::Reevaluated(_), _) => false,
-            (Body::Stopped, _) if self.post.failure.is_some() || !standing.is_named() => false,
+            (Body::Stopped, _) if self.outbox.failure.is_some() || !standing.is_named() => false,
             (_, Strategy::Panes(indexed)) => is_hit((indexed.stream.id, indexed.reach)),
             (_, Strategy::Operators(planned)) => planned.spec.streams().any(is_hit),
             _ => false,
@@ -61,7 +61,7 @@ impl Engine {
     pub(super) fn rewind(&mut self, time: Micros) {
         tracing::warn!(seconds = (self.time - time) / 1_000_000, "the continuous queries follow the clock back");
         self.catch_up_periodic();
-        self.mend();
+        self.stop_failed();
         let running = self
             .queries
             .all
@@ -69,20 +69,20 @@ impl Engine {
             .filter(|(_, standing)| matches!(standing.body, Body::Panes(..) | Body::Operators(_)));
         let suspended = self.suspend(running.map(|(id, _)| *id).collect(), false, false);
         self.time = time;
-        [self.stepwise, self.periodic] = new_graphs(&self.snapshot, time, &self.referee);
+        [self.stepwise, self.periodic] = new_graphs(&self.snapshot, time, &self.watchdog);
         self.periods.iter_mut().for_each(|(length, period)| period.instant = time - time.rem_euclid(*length));
         self.queries.all.values_mut().for_each(|standing| standing.instant = standing.instant.min(time));
         self.load.forget_delays();
         suspended.into_iter().for_each(|suspended| self.restart(suspended));
-        self.post.is_urgent = true;
-        self.mend();
+        self.outbox.is_urgent = true;
+        self.stop_failed();
     }
 
     fn suspend(&mut self, mut affected: Vec<ObjectId>, only_loses: bool, needs_planning: bool) -> Vec<Suspended> {
         affected.sort_unstable();
         let mut suspended = Vec::new();
         for id in affected {
-            self.attend(id, |engine, standing| {
+            self.with_query(id, |engine, standing| {
                 let (has_sync, mut is_subtracted) = (standing.program.period.is_some(), false);
                 match (standing.sends_results(), &mut standing.body) {
                     // Its result stands until its next refresh.
@@ -97,19 +97,20 @@ impl Engine {
                 Ok(())
             });
         }
-        self.mend();
+        self.stop_failed();
         suspended
     }
 
     pub(super) fn restart(&mut self, Suspended { id, pending, is_subtracted, needs_planning }: Suspended) {
-        self.attend(id, |engine, standing| {
+        self.with_query(id, |engine, standing| {
             if needs_planning {
                 standing.program = engine.plan(&standing.program.definition, standing.program.parameters.clone())?;
             }
-            let is_logged = engine.post.journal.is_some() && standing.is_named() && !standing.sends_results();
-            let pending = pending.filter(|_| !standing.sends_results()).unwrap_or_else(|| Ledger::cleared(is_logged));
+            let is_logged = engine.outbox.journal.is_some() && standing.is_named() && !standing.sends_results();
+            let pending =
+                pending.filter(|_| !standing.sends_results()).unwrap_or_else(|| PendingChanges::cleared(is_logged));
             engine.connect(standing, pending, is_subtracted)?;
-            engine.post.touched.insert(id);
+            engine.outbox.touched.insert(id);
             standing.body.mark_changed();
             if standing.program.period.is_none() { engine.drain_sink(standing, true) } else { Ok(()) }
         });

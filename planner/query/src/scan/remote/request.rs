@@ -9,32 +9,32 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use stardb_functions::EvalContext;
 use stardb_functions::scalar::space;
-use stardb_storage::aggregate::{Aggregation, Key, Measure, Zone};
+use stardb_storage::aggregate::{Aggregation, GroupKey, Measure, Zone};
 use stardb_storage::space::{CellRanges, Region};
 use stardb_storage::{self as storage, CommitNumber, Filter, Micros, Segment, Stream, StreamDefinition};
 use stardb_types::{Error, Result};
 use tokio_util::sync::CancellationToken;
 
-use super::Census;
-use crate::scan::reading::Reading;
-use crate::scan::{Attribute, Batches, Cut, Edges, source as scan};
-use crate::{Env, Runtime};
+use super::StreamStats;
+use crate::scan::explain::ScanFigures;
+use crate::scan::{Attribute, Batches, PaneBoundaries, TimeTruncation, source as scan};
+use crate::{PlanContext, Runtime};
 
 /// Rows travel in segments of at most this many.
 const SEGMENT_ROWS: usize = 1 << 17;
 
 /// A region travels as its shape, and is prepared again unless the worker has met it before.
 #[derive(Clone)]
-struct Shape(Arc<Region>);
+struct WireRegion(Arc<Region>);
 
-impl Serialize for Shape {
+impl Serialize for WireRegion {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (value, predicate) = self.0.source();
         (serde_bytes::Bytes::new(value), predicate).serialize(serializer)
     }
 }
 
-impl<'de> Deserialize<'de> for Shape {
+impl<'de> Deserialize<'de> for WireRegion {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (value, predicate) = Deserialize::deserialize(deserializer)?;
         space::prepared(value, predicate).map(Self).map_err(serde::de::Error::custom)
@@ -42,31 +42,31 @@ impl<'de> Deserialize<'de> for Shape {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-enum GroupKey {
+enum WireKey {
     Column(usize),
-    Cut(Cut),
-    Edges(Edges),
+    Cut(TimeTruncation),
+    Edges(PaneBoundaries),
 }
 
 /// An aggregation without its filter.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Job {
-    zones: Option<Vec<(Shape, u32)>>,
-    keys: Vec<GroupKey>,
+pub struct WireAggregation {
+    zones: Option<Vec<(WireRegion, u32)>>,
+    keys: Vec<WireKey>,
     measures: Vec<Measure>,
     use_views: bool,
 }
 
-impl Job {
+impl WireAggregation {
     pub fn of(aggregation: &Aggregation) -> Result<Self> {
-        let key = |key: &Key| match key {
-            Key::Column(column) => Some(GroupKey::Column(*column)),
-            Key::Time(cut) => {
+        let key = |key: &GroupKey| match key {
+            GroupKey::Column(column) => Some(WireKey::Column(*column)),
+            GroupKey::Time(cut) => {
                 let cut: &dyn Any = &**cut;
-                cut.downcast_ref().copied().map(GroupKey::Cut).or(cut.downcast_ref().copied().map(GroupKey::Edges))
+                cut.downcast_ref().copied().map(WireKey::Cut).or(cut.downcast_ref().copied().map(WireKey::Edges))
             }
         };
-        let zone = |zone: &Zone| (Shape(zone.region.clone()), zone.label);
+        let zone = |zone: &Zone| (WireRegion(zone.region.clone()), zone.label);
         let keys = aggregation.keys.iter().map(key).collect::<Option<_>>();
         Ok(Self {
             zones: aggregation.zones.as_ref().map(|zones| zones.iter().map(zone).collect()),
@@ -77,12 +77,12 @@ impl Job {
     }
 
     fn with(&self, filter: Filter) -> Aggregation {
-        let key = |key: &GroupKey| match *key {
-            GroupKey::Column(column) => Key::Column(column),
-            GroupKey::Cut(cut) => Key::Time(Arc::new(cut)),
-            GroupKey::Edges(edges) => Key::Time(Arc::new(edges)),
+        let key = |key: &WireKey| match *key {
+            WireKey::Column(column) => GroupKey::Column(column),
+            WireKey::Cut(cut) => GroupKey::Time(Arc::new(cut)),
+            WireKey::Edges(edges) => GroupKey::Time(Arc::new(edges)),
         };
-        let zone = |(shape, label): &(Shape, u32)| Zone { region: shape.0.clone(), label: *label };
+        let zone = |(shape, label): &(WireRegion, u32)| Zone { region: shape.0.clone(), label: *label };
         Aggregation {
             filter,
             zones: self.zones.as_ref().map(|zones| zones.iter().map(zone).collect()),
@@ -95,15 +95,15 @@ impl Job {
 
 /// A scan gives rows. The others give values that are bytes.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Task {
+pub enum ScanKind {
     Scan {
         attributes: Vec<Attribute>,
         since: Option<CommitNumber>,
     },
     /// Gives partial states.
-    Aggregate(Job),
+    Aggregate(WireAggregation),
     /// Gives what EXPLAIN shows of an aggregation at some time.
-    Explain(Job, Micros),
+    Explain(WireAggregation, Micros),
     /// These two give segments.
     Rows {
         after: CommitNumber,
@@ -118,25 +118,25 @@ pub enum Task {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Errand {
+pub struct ScanRequest {
     pub definition: Arc<StreamDefinition>,
     pub cells: CellRanges,
     times: RangeInclusive<Micros>,
-    regions: Vec<Shape>,
+    regions: Vec<WireRegion>,
     terms: Vec<String>,
-    task: Task,
+    task: ScanKind,
     /// Whether it fails if rows have been deleted since its commit, rather than go without them.
     pub needs_all: bool,
 }
 
-impl Errand {
-    pub(super) fn new(definition: Arc<StreamDefinition>, filter: &Filter, task: Task) -> Self {
+impl ScanRequest {
+    pub(super) fn new(definition: Arc<StreamDefinition>, filter: &Filter, task: ScanKind) -> Self {
         let Filter { cells, times, regions, terms } = filter.clone();
         Self {
             definition,
             cells,
             times,
-            regions: regions.into_iter().map(Shape).collect(),
+            regions: regions.into_iter().map(WireRegion).collect(),
             terms,
             task,
             needs_all: false,
@@ -145,13 +145,13 @@ impl Errand {
 
     /// Asks for all rows in some cells up to a commit. Each value is an [encoded](Segment::encode) segment.
     pub fn copy(definition: Arc<StreamDefinition>, cells: CellRanges, up_to: CommitNumber) -> Self {
-        Self::new(definition, &Filter::new(cells), Task::Rows { after: CommitNumber(0), up_to })
+        Self::new(definition, &Filter::new(cells), ScanKind::Rows { after: CommitNumber(0), up_to })
     }
 
     /// The errand for a worker with some cells, without the zones that meet none of them.
     pub fn share(&self, cells: CellRanges, meets: impl Fn(&Region) -> bool) -> Self {
         let mut share = Self { cells, ..self.clone() };
-        if let Task::Aggregate(job) | Task::Explain(job, _) = &mut share.task {
+        if let ScanKind::Aggregate(job) | ScanKind::Explain(job, _) = &mut share.task {
             job.zones.iter_mut().for_each(|zones| zones.retain(|(shape, _)| meets(&shape.0)));
         }
         share
@@ -164,12 +164,12 @@ impl Errand {
 
     /// Whether each worker gives one value, so that nothing is lost by waiting for all of them.
     pub fn is_summary(&self) -> bool {
-        matches!(self.task, Task::Aggregate(_) | Task::Explain(..) | Task::Census(_))
+        matches!(self.task, ScanKind::Aggregate(_) | ScanKind::Explain(..) | ScanKind::Census(_))
     }
 
     pub fn schema(&self) -> SchemaRef {
         let types = match &self.task {
-            Task::Scan { attributes, .. } => attributes.iter().map(|one| one.data_type(&self.definition)).collect(),
+            ScanKind::Scan { attributes, .. } => attributes.iter().map(|one| one.data_type(&self.definition)).collect(),
             _ => vec![DataType::LargeBinary],
         };
         let fields =
@@ -188,12 +188,12 @@ impl Errand {
         let (mut stream, filter, schema) = (stream.clone(), self.filter(cells), self.schema());
         stream.definition = self.definition.clone();
         let eval = EvalContext::new(runtime.memory.clone(), Arc::default(), Arc::default(), 0);
-        let env = Arc::new(Env::new(runtime.clone(), EvalContext { cancel, ..eval }));
+        let env = Arc::new(PlanContext::new(runtime.clone(), EvalContext { cancel, ..eval }));
         let values: Box<dyn Iterator<Item = Result<Vec<u8>>> + Send> = match self.task.clone() {
-            Task::Scan { attributes, since } => {
+            ScanKind::Scan { attributes, since } => {
                 return scan::rows(Arc::new(stream), filter, attributes, since, schema, env);
             }
-            Task::Rows { after, up_to } => {
+            ScanKind::Rows { after, up_to } => {
                 let segments =
                     stream.segments_for(&filter).into_iter().filter(move |segment| segment.may_be_after(after));
                 Box::new(segments.flat_map(move |segment| {
@@ -205,19 +205,19 @@ impl Errand {
                     encoded(rows.map(|rows| vec![(segment, rows)]))
                 }))
             }
-            Task::Newest { partition, count } => Box::new(std::iter::once(()).flat_map(move |()| {
+            ScanKind::Newest { partition, count } => Box::new(std::iter::once(()).flat_map(move |()| {
                 let memory = env.runtime.memory.reservation("Window");
                 encoded(stream.newest(&filter, &partition, count, &scan::watch(&env, &memory)))
             })),
-            Task::Aggregate(job) => Box::new(std::iter::once_with(move || {
+            ScanKind::Aggregate(job) => Box::new(std::iter::once_with(move || {
                 let memory = env.runtime.memory.reservation("StreamAggregate");
                 Ok(storage::kernel::run_unchecked(&job.with(filter), &stream, &scan::watch(&env, &memory))?.encode()?)
             })),
-            Task::Explain(job, now) => Box::new(std::iter::once_with(move || {
-                Ok(bincode::serialize(&Reading::of(&job.with(filter), &stream, now)?)?)
+            ScanKind::Explain(job, now) => Box::new(std::iter::once_with(move || {
+                Ok(bincode::serialize(&ScanFigures::of(&job.with(filter), &stream, now)?)?)
             })),
-            Task::Census(now) => Box::new(std::iter::once_with(move || {
-                Ok(bincode::serialize(&Census::take(&stream, &filter.cells, now)?)?)
+            ScanKind::Census(now) => Box::new(std::iter::once_with(move || {
+                Ok(bincode::serialize(&StreamStats::take(&stream, &filter.cells, now)?)?)
             })),
         };
         Box::new(values.map(move |value| {

@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use arrow::compute::{concat, concat_batches};
 use rayon::prelude::*;
 
-use crate::segment::{Rows, SMALL_ROWS, seal};
+use crate::segment::{SMALL_ROWS, UnsortedRows, seal};
 use crate::snapshot::Step;
 use crate::{Datum, Result, Segment, StreamDefinition, datum};
 
@@ -14,7 +14,7 @@ use crate::{Datum, Result, Segment, StreamDefinition, datum};
 const FEW_ROWS: usize = 32;
 pub(crate) const FEW_BYTES: usize = 32 << 10;
 
-pub(crate) struct Unsealed {
+pub(crate) struct RowBuffer {
     pub stream: Arc<StreamDefinition>,
     batches: Vec<RecordBatch>,
     /// The rows after the batches, one after another.
@@ -23,7 +23,7 @@ pub(crate) struct Unsealed {
     pub bytes: usize,
 }
 
-impl Unsealed {
+impl RowBuffer {
     pub fn new(stream: Arc<StreamDefinition>) -> Self {
         Self { stream, batches: Vec::new(), data: Vec::new(), ordinals: Vec::new(), bytes: 0 }
     }
@@ -90,7 +90,7 @@ impl Unsealed {
             }
         };
         drop(batches);
-        let rows = Rows { layout: stream.layout, columns, ordinals, commits: None };
+        let rows = UnsortedRows { layout: stream.indexed, columns, ordinals, commits: None };
         let segments = seal(&stream, &rows, |segment| if segment.is_small() { Ok(()) } else { finish(segment) })?;
         Ok(Step::Append { name: stream.name.clone(), id: stream.id, segments })
     }
