@@ -65,12 +65,16 @@ fn nudge(runtime: tokio::runtime::Handle) {
 fn run(command: Command) -> anyhow::Result<()> {
     // The usual soft limit is less than the connections need.
     rlimit::increase_nofile_limit(u64::MAX)?;
-    let cores = std::thread::available_parallelism()?.get();
+    let threads = match &command {
+        Command::Serve(options) => options.threads,
+        _ => None,
+    };
+    let threads = threads.map_or(std::thread::available_parallelism()?.get(), usize::from);
     if matches!(command, Command::Serve(_) | Command::Demo(_)) {
-        start_pool(cores)?;
+        start_pool(threads)?;
     }
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(cores + SPARE_THREADS)
+        .worker_threads(threads + SPARE_THREADS)
         .thread_stack_size(stardb_functions::STACK_BYTES)
         .enable_all()
         .build()?;

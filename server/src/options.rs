@@ -68,6 +68,9 @@ pub struct Serve {
     /// The memory for rows, indexes and queries [default: half of the machine's, or of the cgroup's]
     #[arg(long, env = "STARDB_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
     pub memory_limit: Option<usize>,
+    /// How many threads compute at once [default: one for each core]
+    #[arg(long, env = "STARDB_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
     /// How often the views are saved for a quick restart, or `off`
     #[arg(long, env = "STARDB_SNAPSHOT_INTERVAL", default_value = "1m", value_name = "TIME", value_parser = interval)]
     pub snapshot_interval: Duration,
@@ -200,6 +203,7 @@ impl Demo {
             peer_secret: None,
             peer_ca: None,
             memory_limit: None,
+            threads: None,
             snapshot_interval: Duration::ZERO,
             slow_query: Duration::ZERO,
             clock: Clock::Real,

@@ -25,6 +25,8 @@ class Server:
     directory: Path
     user: str | None = None
     process: subprocess.Popen[bytes] | None = None
+    # A command that replaces itself with the server, such as `env`.
+    launcher: Sequence[str] = ()
 
     def connect(self) -> psycopg.Connection[TupleRow]:
         where = f"host=127.0.0.1 port={self.port} user=star dbname=postgres"
@@ -36,7 +38,8 @@ class Server:
         return subprocess.run([self.command[0], "load", str(file), *flags, *where], text=True, capture_output=True)
 
     def start(self) -> None:
-        self.process = subprocess.Popen(self.command, user=self.user, cwd=self.directory, stderr=subprocess.DEVNULL)
+        command = [*self.launcher, *self.command]
+        self.process = subprocess.Popen(command, user=self.user, cwd=self.directory, stderr=subprocess.DEVNULL)
         deadline = time.monotonic() + 300
         while True:
             try:
@@ -68,11 +71,11 @@ def running(server: Server) -> Iterator[Server]:
 
 
 @contextlib.contextmanager
-def stardb(binary: Path, *flags: str) -> Iterator[Server]:
+def stardb(binary: Path, *flags: str, launcher: Sequence[str] = ()) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as directory:
         port = free_port()
         command = [str(binary.resolve()), "serve", "--data-dir", directory, "--listen", f"127.0.0.1:{port}", *flags]
-        with running(Server(command, port, Path(directory))) as server:
+        with running(Server(command, port, Path(directory), launcher=launcher)) as server:
             yield server
 
 

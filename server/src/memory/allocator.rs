@@ -47,8 +47,9 @@ unsafe impl GlobalAlloc for Allocator {
         interrupt::count_allocation(layout.size() as isize);
         let blocks = blocks_for(layout).filter(|_| layout.size() <= ZEROED_BYTES);
         let block = blocks.and_then(|blocks| blocks.take(layout.size()));
-        let block = block.inspect(|block| unsafe { block.write_bytes(0, layout.size()) });
-        block.unwrap_or_else(|| unsafe { MiMalloc.alloc_zeroed(layout) })
+        let Some(block) = block else { return unsafe { MiMalloc.alloc_zeroed(layout) } };
+        unsafe { block.write_bytes(0, layout.size()) };
+        block
     }
 
     #[inline]

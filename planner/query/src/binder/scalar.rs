@@ -8,7 +8,7 @@ use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::Expr;
-use datafusion::physical_expr::PhysicalExpr;
+
 use stardb_functions::function::{Call, Dependence};
 use stardb_storage::Type;
 use stardb_syntax::{Statement, ast, parse};
