@@ -26,11 +26,13 @@ fn main() -> io::Result<()> {
     if !is_installed {
         println!("cargo::warning=npm is missing or has failed, so the console will load its libraries from a CDN");
     }
-    let (manifest, mut entries) = (fs::read_to_string("console/package.json")?, String::new());
+    let manifest = fs::read_to_string("console/package.json")?;
+    let mut entries = String::new();
     for (package, path) in LIBRARIES {
         let version =
             manifest.split('"').skip_while(|word| *word != package).nth(2).ok_or(io::ErrorKind::InvalidData)?;
-        let (name, file) = (path.trim_start_matches("dist/"), out.join("node_modules").join(package).join(path));
+        let name = path.trim_start_matches("dist/");
+        let file = out.join("node_modules").join(package).join(path);
         let content = match is_installed {
             true => format!("Here(include_bytes!({file:?}))"),
             false => format!("At(\"https://cdn.jsdelivr.net/npm/{package}@{version}/{path}\")"),

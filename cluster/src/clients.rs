@@ -12,16 +12,16 @@ pub struct Notification {
 }
 
 pub trait Clients: Listeners {
-    /// Delivers a transaction's notifications so that nothing comes between them. They come in the order of the commits.
+    /// Delivers a transaction's notifications with no others between them. Calls come in commit order.
     fn notify(&self, notifications: Vec<Notification>);
 
-    /// A commit has dropped some users.
+    /// Revokes the logins of users that a commit has dropped.
     fn revoke(&self, users: &[String]);
 
-    /// The node has missed some of its cluster's commits, and with them their notifications.
+    /// Disconnects all listeners, because the node has missed some commits and with them their notifications.
     fn cut_off_listeners(&self);
 
-    /// The node has skipped to a snapshot, which may lack some users.
+    /// Revokes the logins of users that are not in `snapshot`, to which the node has skipped ahead.
     fn revoke_all_but(&self, snapshot: &Snapshot);
 }
 

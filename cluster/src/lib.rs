@@ -25,7 +25,7 @@ pub use clients::{Clients, Notification};
 pub use node::{FIRST_NODE, Node, backup_columns, backup_rows};
 pub use rpc::{DEFAULT_PEER, PeerOptions, PeerTls};
 
-/// Reads some bytes as each kind of message between nodes, for fuzzing. Says whether they were any.
+/// Decodes `bytes` as each kind of message between nodes, for fuzzing. Returns whether any decoding succeeded.
 #[doc(hidden)]
 pub fn is_peer_message(bytes: &[u8]) -> bool {
     member::is_request(bytes) | bincode::deserialize::<stardb_types::Error>(bytes).is_ok()

@@ -21,7 +21,7 @@ use crate::router::{Router, StageRequest};
 use crate::rpc::{Peers, Request, Routes};
 use crate::sampling::LoadSampler;
 
-/// It has no state of its own, and no part knows it.
+/// The components of a cluster member. It only wires them together: it has no other state, and none refers to it.
 pub(crate) struct Member {
     pub consensus: Arc<Consensus>,
     pub checkpoints: Arc<Checkpoints>,
@@ -98,7 +98,7 @@ impl Member {
             checkpoints: self.checkpoints.clone(),
         });
         let once_caught_up = async {
-            // Until then the state may be that of an old checkpoint.
+            // Until the node has caught up, its state may be that of an old checkpoint.
             consensus.start_generation(has_restarted).await;
             tokio::join!(
                 self.membership.watch_nodes(),

@@ -23,15 +23,15 @@ use crate::state::Command;
 
 const ROUND: Duration = Duration::from_secs(1);
 /// Rates are averaged over about this many seconds.
-const MEMORY_SECONDS: f64 = 4.0;
+const AVERAGING_SECONDS: f64 = 4.0;
 /// The most keys and rectangles that are kept of a stream, and the weight below which one is forgotten.
 const KEPT_KEYS: usize = 16_384;
 const KEPT_QUERIES: usize = 256;
-const FADED: f64 = 1e-5;
+const MIN_RATE: f64 = 1e-5;
 /// The most keys that a node reports of a stream's stored rows.
 const REPORTED_KEYS: usize = 1024;
 /// Cells move when the balance has been off for this many rounds in a row.
-const STRIKES: u32 = 2;
+const OVERLOADED_ROUNDS: u32 = 2;
 /// A node that is down keeps its cells this long, in case it is only restarting.
 const GRACE: Duration = Duration::from_secs(5);
 /// Without commits the clock is moved this often, so that retention frees rows.
@@ -40,9 +40,9 @@ const IDLE_TICK: Micros = 5_000_000;
 /// What one node knows of a stream's load.
 #[derive(Default, Serialize, Deserialize)]
 pub struct LoadReport {
-    /// The rows and queries that have come to it since its last report.
+    /// The rows and queries that the node has received since its last report.
     sample: Sample,
-    /// The rows in the cells that it leads, more by what their views cost.
+    /// The rows in the cells that the node leads, weighted up by the size of the stream's views.
     stored: Vec<(CellKey, f64)>,
     /// If the stream has a `max_size`: the size of those rows in each segment.
     sizes: Vec<SegmentSize>,
@@ -51,7 +51,7 @@ pub struct LoadReport {
 #[derive(Default)]
 struct MonitorHistory {
     rates: HashMap<ObjectId, Sample>,
-    strikes: HashMap<ObjectId, u32>,
+    overloaded_rounds: HashMap<ObjectId, u32>,
     down_since: HashMap<NodeId, Instant>,
 }
 
@@ -77,7 +77,7 @@ pub(crate) struct Monitor {
     consensus: Arc<Consensus>,
     sampler: Arc<LoadSampler>,
     router: Arc<Router>,
-    /// On the leader, what it has made of all nodes' samples.
+    /// On the leader, each stream's load as estimated from all nodes' samples.
     loads: Mutex<BTreeMap<ObjectId, Arc<Load>>>,
 }
 
@@ -89,17 +89,16 @@ impl Monitor {
     fn take_samples(&self) -> BTreeMap<ObjectId, LoadReport> {
         let mut samples = self.sampler.take();
         let replica = self.consensus.machine.lock();
-        let (snapshot, state) = (self.consensus.database.snapshot(), &replica.state);
+        let snapshot = self.consensus.database.snapshot();
+        let state = &replica.state;
         let led = state.placements.iter().map(|(id, map)| {
             (*id, map.cells(|leaf| leaf.leader(&|node| state.is_up(node)) == Some(self.consensus.id)))
         });
         let led: Vec<_> = led.collect();
         drop(replica);
         let report = |(id, cells): (ObjectId, stardb_storage::space::CellRanges)| {
-            let (stream, mut report) = (
-                snapshot.stream(id)?,
-                LoadReport { sample: samples.remove(&id).unwrap_or_default(), ..LoadReport::default() },
-            );
+            let stream = snapshot.stream(id)?;
+            let mut report = LoadReport { sample: samples.remove(&id).unwrap_or_default(), ..LoadReport::default() };
             let cost =
                 1.0 + stream.views().iter().map(|view| view.bytes).sum::<usize>() as f64 / stream.bytes().max(1) as f64;
             for segment in stream.segments().filter(|segment| *segment.span().end() >= stream.horizon(snapshot.time)) {
@@ -132,42 +131,43 @@ impl Monitor {
     }
 
     pub async fn run(self: &Arc<Self>) {
-        let (mut memory, mut last) = (MonitorHistory::default(), Instant::now());
+        let mut history = MonitorHistory::default();
+        let mut last = Instant::now();
         loop {
             sleep(ROUND).await;
             let seconds = std::mem::replace(&mut last, Instant::now()).elapsed().as_secs_f64();
             if !self.consensus.raft.is_leader() {
-                memory = MonitorHistory::default();
+                history = MonitorHistory::default();
                 self.loads.lock().clear();
-            } else if let Err(error) = self.monitor_once(&mut memory, seconds).await {
+            } else if let Err(error) = self.monitor_once(&mut history, seconds).await {
                 tracing::debug!(%error, "the monitor has missed a round");
             }
         }
     }
 
-    async fn monitor_once(self: &Arc<Self>, memory: &mut MonitorHistory, seconds: f64) -> Result<()> {
-        // The sizes that are reported must not be older than the streams that they are held against.
+    async fn monitor_once(self: &Arc<Self>, history: &mut MonitorHistory, seconds: f64) -> Result<()> {
+        // The sizes that are reported must not be older than the streams that they are compared with.
         let snapshot = self.consensus.database.snapshot();
         let (up, workers) = {
             let state = &self.consensus.machine.lock().state;
             let (up, down): (Vec<_>, Vec<_>) = state.nodes.keys().copied().partition(|node| state.is_up(*node));
-            memory.down_since.retain(|node, _| down.contains(node));
+            history.down_since.retain(|node, _| down.contains(node));
             let mut is_gone = |node| {
                 down.contains(&node)
                     && (!state.has_cells(node)
-                        || memory.down_since.entry(node).or_insert_with(Instant::now).elapsed() > GRACE)
+                        || history.down_since.entry(node).or_insert_with(Instant::now).elapsed() > GRACE)
             };
-            let workers = state.nodes.iter().filter(|(node, seat)| !seat.is_leaving && !is_gone(**node));
+            let workers = state.nodes.iter().filter(|(node, entry)| !entry.is_leaving && !is_gone(**node));
             (up, workers.map(|(node, _)| *node).collect::<Vec<_>>())
         };
         let reports =
             join_all(up.iter().map(|node| self.consensus.call_briefly(*node, SamplesRequest(snapshot.commit), self)))
                 .await;
-        let is_whole = reports.iter().all(Result::is_ok) && workers.iter().all(|node| up.contains(node));
+        let all_reported = reports.iter().all(Result::is_ok) && workers.iter().all(|node| up.contains(node));
         let mut reports: Vec<_> = reports.into_iter().flatten().collect();
         let placements = self.consensus.machine.lock().state.placements.clone();
-        memory.rates.retain(|id, _| placements.contains_key(id));
-        memory.strikes.retain(|id, _| placements.contains_key(id));
+        history.rates.retain(|id, _| placements.contains_key(id));
+        history.overloaded_rounds.retain(|id, _| placements.contains_key(id));
         self.loads.lock().retain(|id, _| placements.contains_key(id));
         for (id, placement) in placements.iter().filter(|_| !workers.is_empty()) {
             let Some(stream) = snapshot.stream(*id) else { continue };
@@ -178,23 +178,24 @@ impl Monitor {
                 all.stored.extend(report.stored);
                 all.sizes.extend(report.sizes);
             }
-            let (rates, strikes) = (memory.rates.entry(*id).or_default(), memory.strikes.entry(*id).or_default());
+            let rates = history.rates.entry(*id).or_default();
+            let overloaded_rounds = history.overloaded_rounds.entry(*id).or_default();
             let layout = stardb_functions::blocking(true, || {
-                fade(&mut rates.arriving, all.sample.arriving, seconds);
+                decay(&mut rates.arriving, all.sample.arriving, seconds);
                 rates.arriving.sort_by_key(|(key, _)| *key);
                 thin(&mut rates.arriving, KEPT_KEYS);
-                fade(&mut rates.queries, all.sample.queries, seconds);
+                decay(&mut rates.queries, all.sample.queries, seconds);
                 thin(&mut rates.queries, KEPT_QUERIES);
                 let load = Arc::new(Load::new(rates, all.stored));
                 self.loads.lock().insert(*id, load.clone());
                 let mut balancer = Balancer::new(placement, &load, &workers, stream.definition.replicas);
                 balancer.repair();
-                let is_calm = is_whole && placement.leaves.iter().all(|leaf| leaf.is_settled());
-                *strikes = if is_calm && balancer.is_overloaded() { *strikes + 1 } else { 0 };
-                if *strikes >= STRIKES {
-                    *strikes = 0;
+                let is_stable = all_reported && placement.leaves.iter().all(|leaf| leaf.is_settled());
+                *overloaded_rounds = if is_stable && balancer.is_overloaded() { *overloaded_rounds + 1 } else { 0 };
+                if *overloaded_rounds >= OVERLOADED_ROUNDS {
+                    *overloaded_rounds = 0;
                     balancer.hand_over();
-                } else if is_calm && *strikes == 0 {
+                } else if is_stable && *overloaded_rounds == 0 {
                     balancer.merge_cold();
                 }
                 balancer.layout()
@@ -230,8 +231,8 @@ impl Monitor {
     }
 }
 
-/// The time from which on the rows that have happened fit a size. Each node has cut its slots into other segments, so
-/// they are named by a time. The newest time always stays.
+/// The floor at which the rows that are not ahead of the clock fit in `max_size`. The limit is a time because each node
+/// has cut its slots into different segments. The newest rows are always kept.
 fn floor_for(sizes: &[SegmentSize], now: Micros, max_size: usize) -> Option<Micros> {
     let past = sizes.iter().filter(|size| !size.is_ahead_of(now));
     let mut past: Vec<_> = past.map(|size| (size.latest.min(now), size.bytes)).collect();
@@ -244,11 +245,11 @@ fn floor_for(sizes: &[SegmentSize], now: Micros, max_size: usize) -> Option<Micr
     too_old.map(|(latest, _)| latest + 1)
 }
 
-/// Turns counts over some seconds into rates, and adds them to earlier ones that fade.
-fn fade<T>(rates: &mut Vec<(T, f64)>, counts: Vec<(T, f64)>, seconds: f64) {
-    let kept = (-seconds / MEMORY_SECONDS).exp();
+/// Updates exponentially decaying `rates` with the `counts` of the last `seconds`.
+fn decay<T>(rates: &mut Vec<(T, f64)>, counts: Vec<(T, f64)>, seconds: f64) {
+    let kept = (-seconds / AVERAGING_SECONDS).exp();
     rates.iter_mut().for_each(|(_, rate)| *rate *= kept);
-    rates.retain(|(_, rate)| *rate > FADED);
+    rates.retain(|(_, rate)| *rate > MIN_RATE);
     rates.extend(counts.into_iter().map(|(item, count)| (item, count * (1.0 - kept) / seconds)));
 }
 

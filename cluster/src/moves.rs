@@ -1,4 +1,4 @@
-//! Copies the cells that this node has joined, and forgets those that it has given up.
+//! Copies the rows of cells that are moving to this node, and deletes those of cells that have moved away.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,10 +16,10 @@ use crate::raft::{Checkpoints, Consensus, RETRY};
 use crate::reads::Reads;
 use crate::state::{Command, Placements, ReplicatedState};
 
-/// Rewriting a segment waits this long for more of its cells to go.
+/// How often the rows of cells that have moved away are deleted. That rewrites segments, so moves are batched.
 const FORGET_EVERY: Duration = Duration::from_secs(10);
 
-/// Some cells of a stream as of a commit, and the earlier commit up to which their rows are lacking.
+/// Cells of a stream whose rows up to the commit `since` this node lacks. They are read as of `commit`.
 struct MissingCells {
     stream: Arc<Stream>,
     commit: CommitNumber,
@@ -31,19 +31,19 @@ fn joined_since(replica: &ReplicatedState, leaf: &Leaf) -> Option<CommitNumber> 
     leaf.joining.iter().find(|(node, _)| *node == replica.id).map(|(_, since)| *since)
 }
 
-/// A lack for each stream that has any, so that one whose source is lost does not hold up the others.
+/// At most one entry for each stream, so that a stream whose source is lost does not hold up the others.
 fn missing_cells(replica: &ReplicatedState, snapshot: &Snapshot) -> Vec<MissingCells> {
-    let mut lacks = Vec::new();
+    let mut missing = Vec::new();
     for (id, placement) in replica.state.placements.iter() {
         let since = |leaf: &Leaf| {
             joined_since(replica, leaf).filter(|_| leaf.leader(&|node| replica.state.is_up(node)).is_some())
         };
         if let (Some(first), Some(stream)) = (placement.leaves.iter().filter_map(since).min(), snapshot.stream(*id)) {
             let cells = placement.cells(|leaf| since(leaf) == Some(first));
-            lacks.push(MissingCells { stream: stream.clone(), commit: snapshot.commit, cells, since: first });
+            missing.push(MissingCells { stream: stream.clone(), commit: snapshot.commit, cells, since: first });
         }
     }
-    lacks
+    missing
 }
 
 pub(crate) struct CellMover {
@@ -54,17 +54,18 @@ pub(crate) struct CellMover {
 
 impl CellMover {
     pub async fn move_cells(self: &Arc<Self>) {
-        let (mut forgotten, mut seen) = (Instant::now(), Placements::default());
+        let mut forgotten = Instant::now();
+        let mut seen = Placements::default();
         loop {
             let has_changed = self.consensus.machine.until(|replica| !Arc::ptr_eq(&replica.state.placements, &seen));
             _ = timeout(20 * RETRY, has_changed).await;
-            let lacks = {
+            let missing = {
                 let replica = self.consensus.machine.lock();
                 seen = replica.state.placements.clone();
                 missing_cells(&replica, &self.consensus.database.snapshot())
             };
-            for lack in lacks {
-                if let Err(error) = self.copy(lack).await {
+            for cells in missing {
+                if let Err(error) = self.copy(cells).await {
                     tracing::warn!(%error, "some cells could not be copied, which will be tried again");
                     sleep(4 * RETRY).await;
                 }
@@ -79,20 +80,22 @@ impl CellMover {
     }
 
     async fn copy(self: &Arc<Self>, MissingCells { stream, commit, cells, since }: MissingCells) -> Result<()> {
-        let (id, mut segments) = (stream.definition.id, Vec::new());
+        let id = stream.definition.id;
+        let mut segments = Vec::new();
         let mut batches =
             self.reads.run_scan(commit, ScanRequest::copy(stream.definition.clone(), cells.clone(), since));
         while let Some(batch) = batches.try_next().await? {
-            let take_in = self.consensus.in_background(self, move |mover| {
+            let store = self.consensus.in_background(self, move |mover| {
                 let segments = batch.column(0).as_binary::<i64>().iter().flatten().map(|bytes| {
                     let segment = Segment::decode(bytes)?;
                     mover.consensus.database.index_and_write(&segment).map(|()| segment)
                 });
                 Ok(segments.collect::<Result<Vec<_>, _>>()?)
             });
-            segments.extend(take_in.await?);
+            segments.extend(store.await?);
         }
-        let (rows, copied) = (segments.iter().map(|segment| segment.rows()).sum::<usize>(), cells.clone());
+        let rows = segments.iter().map(|segment| segment.rows()).sum::<usize>();
+        let copied = cells.clone();
         let install =
             move |mover: &Arc<Self>| Ok(mover.consensus.database.replace_cells(&stream, &copied, since, &segments)?);
         if self.consensus.in_background(self, install).await? {
@@ -103,10 +106,12 @@ impl CellMover {
         Ok(())
     }
 
-    /// Rows stay while their cell has fewer copies than it should, since they may be all that is left of it.
+    /// Deletes the rows of cells that have moved away. Rows stay while their cell has fewer copies than it should,
+    /// since they may be the last copy.
     fn forget(&self) -> Result<()> {
         let replica = self.consensus.machine.lock();
-        let (snapshot, state) = (self.consensus.database.snapshot(), &replica.state);
+        let snapshot = self.consensus.database.snapshot();
+        let state = &replica.state;
         let is_safe = |leaf: &Leaf| {
             leaf.is_settled() && leaf.held.iter().all(|node| *node != self.consensus.id && state.is_up(*node))
         };

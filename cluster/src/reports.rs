@@ -21,13 +21,15 @@ pub type Counts = (Vec<Vec<u64>>, u64, Micros);
 
 /// The rows that retention has not hidden, in each of some leaves.
 pub(crate) fn count_rows(database: &Database, leaves: &Leaves) -> Result<Vec<Vec<u64>>> {
-    let (snapshot, now) = (database.snapshot(), database.clock().now());
+    let snapshot = database.snapshot();
+    let now = database.clock().now();
     let of_stream = |(id, leaves): &(_, Vec<crate::placement::Keys>)| {
         let mut counts = vec![0; leaves.len()];
         for (stream, segment) in
-            snapshot.stream(*id).into_iter().flat_map(|stream| stream.segments().map(move |one| (stream, one)))
+            snapshot.stream(*id).into_iter().flat_map(|stream| stream.segments().map(move |segment| (stream, segment)))
         {
-            let (open, horizon) = (segment.open(), stream.horizon(now));
+            let open = segment.open();
+            let horizon = stream.horizon(now);
             for (count, keys) in counts.iter_mut().zip(leaves) {
                 *count += match *segment.span().start() < horizon {
                     true => open
@@ -99,23 +101,24 @@ impl Reporter {
                 });
             }
         }
-        let (leader, replica) = (self.consensus.leader().filter(|_| !is_cut_off), self.consensus.machine.lock());
+        let leader = self.consensus.leader().filter(|_| !is_cut_off);
+        let replica = self.consensus.machine.lock();
         let voters: Vec<_> = replica.state.membership.voter_ids().collect();
-        let nodes = replica.state.nodes.iter().map(|(id, seat)| {
+        let nodes = replica.state.nodes.iter().map(|(id, entry)| {
             let led = || partitions.iter().filter(|leaf| leaf.replicas.first() == Some(id));
             let held = partitions.iter().filter(|leaf| leaf.replicas.contains(id));
             NodeReport {
                 id: *id,
-                address: Some(seat.address.clone()),
+                address: Some(entry.address.clone()),
                 role: match (leader == Some(*id), voters.contains(id)) {
                     (true, _) => "leader",
                     (false, true) => "follower",
                     (false, false) => "learner",
                 },
-                state: match seat.health {
+                state: match entry.health {
                     _ if is_cut_off && !counts.contains_key(id) => "unreachable",
                     Health::Down => "down",
-                    _ if seat.is_leaving => "leaving",
+                    _ if entry.is_leaving => "leaving",
                     Health::Joining => "joining",
                     Health::Up => "up",
                 },

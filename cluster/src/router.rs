@@ -32,13 +32,13 @@ use crate::state::{Command, ProposalId, ProposalOutcome, ReplicatedState, Route,
 const MAX_ENTRY_BYTES: usize = 256 << 20;
 /// A node gets a large transaction in pieces of about this size.
 const PIECE_BYTES: usize = 32 << 20;
-/// Smaller rows are cut on the thread that is at hand.
+/// Rows up to this size are split into pieces on the calling thread.
 const LARGE_BYTES: usize = 256 << 10;
 /// The writers of a stream wait while its named queries are this far behind.
 const MAX_LAG_COMMITS: u64 = 8192;
 const MAX_LAG_ROWS: usize = 2_000_000;
 /// All writers wait while any named query is so many times as far behind.
-const BYSTANDER_ROOM: u64 = 16;
+const GLOBAL_LAG_FACTOR: u64 = 16;
 
 struct Group {
     transaction: Transaction,
@@ -72,22 +72,22 @@ impl Request for StageRequest {
 
 fn has_room(replica: &ReplicatedState, snapshot: &Snapshot, relations: &[ObjectId]) -> bool {
     let latest = &replica.history.latest;
-    let page = &replica.state.progress;
-    let is_near = |paged: CommitNumber, room: u64| {
-        let rows = latest.rows - replica.history.at(paged).unwrap_or(replica.history.first()).rows;
-        latest.number.0.saturating_sub(paged.0) < room * MAX_LAG_COMMITS && rows < room as usize * MAX_LAG_ROWS
+    let progress = &replica.state.progress;
+    let is_near = |recorded: CommitNumber, room: u64| {
+        let rows = latest.rows - replica.history.at(recorded).unwrap_or(replica.history.first()).rows;
+        latest.number.0.saturating_sub(recorded.0) < room * MAX_LAG_COMMITS && rows < room as usize * MAX_LAG_ROWS
     };
 
     let mut streams = relations.iter().filter(|id| snapshot.stream(**id).is_some());
     let keeps_up = |query: &Arc<QueryDefinition>| {
-        let behind = page.ahead.as_ref().and_then(|ahead| ahead.behind.get(&query.id).copied());
-        is_near(behind.unwrap_or(page.furthest()).commit, 1)
+        let behind = progress.ahead.as_ref().and_then(|ahead| ahead.behind.get(&query.id).copied());
+        is_near(behind.unwrap_or(progress.furthest()).commit, 1)
     };
-    is_near(page.commit, 1)
-        || streams.all(|id| is_near(page.commit, BYSTANDER_ROOM) && snapshot.readers_of(*id).all(keeps_up))
+    is_near(progress.commit, 1)
+        || streams.all(|id| is_near(progress.commit, GLOBAL_LAG_FACTOR) && snapshot.readers_of(*id).all(keeps_up))
 }
 
-/// Commits this node's transactions, and takes in the rows of other nodes' ones.
+/// Commits this node's transactions, and stages the rows of other nodes' transactions.
 pub(crate) struct Router {
     consensus: Arc<Consensus>,
     sampler: Arc<LoadSampler>,
@@ -107,8 +107,8 @@ impl Router {
     ) -> Result<()> {
         let router = self.clone();
         if !transaction.is_few_rows() || !notifications.is_empty() {
-            let draft = blocking(transaction.is_large(), || transaction.prepare())?;
-            let commit = async move { router.commit_draft(draft, notifications).await };
+            let prepared = blocking(transaction.is_large(), || transaction.prepare())?;
+            let commit = async move { router.commit_prepared(prepared, notifications).await };
             return self.consensus.tasks.spawn(commit).await.map_err(|_| in_doubt())?;
         }
         let (reply, outcome) = oneshot::channel();
@@ -117,7 +117,10 @@ impl Router {
             for group in waiting.iter_mut() {
                 match group.transaction.absorb(transaction) {
                     Some(refused) => transaction = refused,
-                    None => break 'joined group.replies.push(reply),
+                    None => {
+                        group.replies.push(reply);
+                        break 'joined;
+                    }
                 }
             }
             waiting.push(Group { transaction, replies: vec![reply] });
@@ -125,37 +128,44 @@ impl Router {
                 // A group that waits for a lost node must not hold up those for other cells.
                 let _turn = timeout(2 * RETRY, router.groups.turns.acquire()).await;
                 let Group { transaction, replies } = router.groups.waiting.lock().remove(0);
-                let outcome = async { router.commit_draft(transaction.prepare()?, Vec::new()).await }.await;
+                let outcome = async { router.commit_prepared(transaction.prepare()?, Vec::new()).await }.await;
                 replies.into_iter().for_each(|reply| _ = reply.send(outcome.clone()));
             });
         }
         outcome.await.map_err(|_| in_doubt())?
     }
 
-    async fn commit_draft(
+    async fn commit_prepared(
         self: &Arc<Self>,
-        draft: PreparedTransaction,
+        prepared: PreparedTransaction,
         notifications: Vec<Notification>,
     ) -> Result<()> {
-        if draft.steps.bytes() > MAX_ENTRY_BYTES {
+        if prepared.steps.bytes() > MAX_ENTRY_BYTES {
             bail!(ProgramLimitExceeded, "a transaction in a cluster may change {} MB of tables", MAX_ENTRY_BYTES >> 20);
         }
-        let rows = draft.rows.iter().map(|(_, segment)| segment.rows()).sum();
-        let (draft, unsent) = (Arc::new(draft), Write { rows, notifications, ..Write::default() });
-        let (mut ticket, mut write, mut round, mut failing) =
-            (self.consensus.new_proposal_id(), unsent.clone(), 0, None);
+        let rows = prepared.rows.iter().map(|(_, segment)| segment.rows()).sum();
+        let prepared = Arc::new(prepared);
+        let unsent = Write { rows, notifications, ..Write::default() };
+        let mut proposal_id = self.consensus.new_proposal_id();
+        let mut write = unsent.clone();
+        let mut round = 0;
+        let mut failing_since = None;
         loop {
             let attempt = async {
-                let shares = self.route(&draft, &mut write.routes)?;
-                self.stage(&draft, shares, ticket, &mut round, &mut write).await?;
+                let shares = self.route(&prepared, &mut write.routes)?;
+                self.stage(&prepared, shares, proposal_id, &mut round, &mut write).await?;
                 self.consensus
-                    .attempt(ticket, &Arc::new(Command::Commit(Write { steps: draft.steps.clone(), ..write.clone() })))
+                    .attempt(
+                        proposal_id,
+                        &Arc::new(Command::Commit(Write { steps: prepared.steps.clone(), ..write.clone() })),
+                    )
                     .await
             };
             let error = match attempt.await {
                 Ok(ProposalOutcome::Stale) => continue,
                 Ok(ProposalOutcome::Void) if !self.consensus.has_left() => {
-                    (ticket, write) = (self.consensus.new_proposal_id(), unsent.clone());
+                    proposal_id = self.consensus.new_proposal_id();
+                    write = unsent.clone();
                     sleep(RETRY / 10).await;
                     continue;
                 }
@@ -165,7 +175,7 @@ impl Router {
                 Err(error) => error,
             };
             // Until a node that has failed is taken for down, the rows have to go to it.
-            if !error.is_unavailable() || failing.get_or_insert_with(Instant::now).elapsed() > PATIENCE / 2 {
+            if !error.is_unavailable() || failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE / 2 {
                 if round > 0 {
                     self.consensus.abandon();
                 }
@@ -173,11 +183,12 @@ impl Router {
             }
             sleep(RETRY).await;
         }
-        self.sampler.note_rows(&draft.rows);
+        self.sampler.note_rows(&prepared.rows);
         Ok(())
     }
 
-    /// Whether the named queries can take more rows of some streams. Every node keeps the commits that they owe.
+    /// Whether the named queries can take more rows of some streams. Every node keeps the commits that those queries
+    /// have not processed yet.
     pub fn has_room(&self, relations: &[ObjectId]) -> bool {
         has_room(&self.consensus.machine.lock(), &self.consensus.database.snapshot(), relations)
     }
@@ -191,12 +202,12 @@ impl Router {
         })
     }
 
-    /// Finds the leaves that the rows are in, and what the nodes of those have still to get.
-    fn route(&self, draft: &PreparedTransaction, routes: &mut BTreeMap<ObjectId, Route>) -> Result<Shares> {
+    /// Finds the leaves that the rows are in, and the cells whose rows have still to be sent to each node.
+    fn route(&self, prepared: &PreparedTransaction, routes: &mut BTreeMap<ObjectId, Route>) -> Result<Shares> {
         let mut shares = Shares::new();
-        for stream in draft.snapshot.streams() {
+        for stream in prepared.snapshot.streams() {
             let id = stream.definition.id;
-            let segments = || draft.rows.iter().filter(|(stream, _)| *stream == id).map(|(_, segment)| segment);
+            let segments = || prepared.rows.iter().filter(|(stream, _)| *stream == id).map(|(_, segment)| segment);
             if segments().next().is_none() {
                 continue;
             }
@@ -226,7 +237,7 @@ impl Router {
                 nodes.extend(leaf.receivers().filter(|node| up.contains(node)));
             }
             for node in nodes {
-                // All of a node's cells are fewer ranges than those that have rows.
+                // The set of all the node's cells takes fewer ranges than the set of those that have rows.
                 let cells = placement.cells(|leaf| leaf.receivers().any(|receiver| receiver == node));
                 let unsent = cells.without(route.sent.get(&node).unwrap_or(&CellRanges::default()));
                 if !unsent.is_empty() {
@@ -237,30 +248,35 @@ impl Router {
         Ok(shares)
     }
 
-    /// Sends each node its share, all at once, and notes those that have got all of theirs.
+    /// Sends each node its share, all at once, and records in `write` the nodes that have staged all of theirs.
     async fn stage(
         self: &Arc<Self>,
-        draft: &Arc<PreparedTransaction>,
+        prepared: &Arc<PreparedTransaction>,
         shares: Shares,
-        ticket: ProposalId,
+        proposal_id: ProposalId,
         round: &mut u32,
         write: &mut Write,
     ) -> Result<()> {
-        let (mut chunks, mut bytes) = (Vec::new(), usize::MAX);
-        for (position, (_, segment)) in draft.rows.iter().enumerate() {
+        let mut chunks = Vec::new();
+        let mut bytes = usize::MAX;
+        for (position, (_, segment)) in prepared.rows.iter().enumerate() {
             if bytes > PIECE_BYTES {
                 chunks.push(position..position);
                 bytes = 0;
             }
             bytes += segment.bytes();
-            chunks.last_mut().into_iter().for_each(|chunk| chunk.end += 1);
+            if let Some(chunk) = chunks.last_mut() {
+                chunk.end += 1;
+            }
         }
-        let (first, chunks) = (*round, &chunks);
+        let first = *round;
+        let chunks = &chunks;
         *round += chunks.len() as u32;
         let send = async |(node, cells): (NodeId, BTreeMap<ObjectId, CellRanges>)| {
-            let (cells, mut rounds) = (Arc::new(cells), Vec::new());
+            let cells = Arc::new(cells);
+            let mut rounds = Vec::new();
             for (round, chunk) in (first..).zip(chunks.iter().cloned()) {
-                if self.send(node, ticket.piece(round), draft, chunk, &cells).await? {
+                if self.send(node, proposal_id.piece(round), prepared, chunk, &cells).await? {
                     rounds.push(round);
                 }
             }
@@ -268,7 +284,13 @@ impl Router {
         };
         let mut outcome = Ok(());
         for sent in join_all(shares.into_iter().map(send)).await {
-            let Ok((node, cells, rounds)) = sent.map_err(|error| outcome = Err(error)) else { continue };
+            let (node, cells, rounds) = match sent {
+                Ok(sent) => sent,
+                Err(error) => {
+                    outcome = Err(error);
+                    continue;
+                }
+            };
             write.pieces.extend(rounds.into_iter().map(|round| (node, round)));
             for (stream, cells) in cells.iter() {
                 let sent = write.routes.entry(*stream).or_default().sent.entry(node).or_default();
@@ -278,28 +300,31 @@ impl Router {
         outcome
     }
 
-    /// Stages the rows that some of a draft's segments have in some cells, and says whether there were any.
+    /// Stages on `node` the rows that the segments in `chunk` have in `cells`, and returns whether there were any.
     async fn send(
         self: &Arc<Self>,
         node: NodeId,
         id: PieceId,
-        draft: &Arc<PreparedTransaction>,
+        prepared: &Arc<PreparedTransaction>,
         chunk: std::ops::Range<usize>,
         cells: &Arc<BTreeMap<ObjectId, CellRanges>>,
     ) -> Result<bool> {
         let is_large =
-            draft.rows[chunk.clone()].iter().map(|(_, segment)| segment.bytes()).sum::<usize>() > LARGE_BYTES;
-        let (draft, cells) = (draft.clone(), cells.clone());
+            prepared.rows[chunk.clone()].iter().map(|(_, segment)| segment.bytes()).sum::<usize>() > LARGE_BYTES;
+        let prepared = prepared.clone();
+        let cells = cells.clone();
         let prepare = move |router: &Arc<Self>| {
             let mut piece = Piece::new();
-            for (stream, segment) in &draft.rows[chunk] {
+            for (stream, segment) in &prepared.rows[chunk] {
                 let (Some(cells), open) = (cells.get(stream), segment.open()) else { continue };
                 let rows: Vec<_> = open.rows_in(cells)?.into_iter().flatten().collect();
                 piece.extend(open.subset(&rows)?.map(|rows| (*stream, rows)));
             }
             if piece.is_empty() || node == router.consensus.id {
                 let has_rows = !piece.is_empty();
-                has_rows.then(|| router.consensus.database.stage(id, piece)).transpose()?;
+                if has_rows {
+                    router.consensus.database.stage(id, piece)?;
+                }
                 return Ok(Err(has_rows));
             }
             let encoded = piece.into_iter().map(|(stream, rows)| Ok((stream, ByteBuf::from(rows.encode()?))));

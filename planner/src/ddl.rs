@@ -91,15 +91,16 @@ async fn create(
         }
         _ => {}
     }
-    let (id, name) = (transaction.new_id(), name.to_owned());
+    let id = transaction.new_id();
+    let name = name.to_owned();
     let change = match object {
         Object::Stream { columns, options } => {
-            let (columns, layout) = stream_columns(columns, options, env)?;
+            let (columns, indexed) = stream_columns(columns, options, env)?;
             let mut stream = StreamDefinition {
                 id,
                 name,
                 columns,
-                indexed: layout,
+                indexed,
                 stop_words: StopWords::english(),
                 retention: None,
                 max_size: None,
@@ -160,7 +161,9 @@ async fn table_as(
     transaction.change(Change::CreateTable(Arc::new(table)))?;
     let created =
         transaction.catalog()?.relation(&name).cloned().ok_or_else(|| Error::internal("the new table is missing"))?;
-    let (target, mut batches, mut count) = (Target::of(created, env), plan.run().await?.batches, 0);
+    let target = Target::of(created, env);
+    let mut batches = plan.run().await?.batches;
+    let mut count = 0;
     while let Some(batch) = batches.try_next().await? {
         target.store(transaction, Vec::new(), &batch, |error, _| error)?;
         count += batch.num_rows();
@@ -205,7 +208,7 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<PlanContext>) -> Result<Vec<
     let mut columns = specs.iter().map(column).collect::<Result<Vec<_>>>()?;
     check_names(&columns)?;
     for (position, spec) in specs.iter().enumerate() {
-        // Each column has a trail of its own of what it uses.
+        // A fresh context for each column, so that each records its own dependencies.
         let env = &Arc::new(PlanContext::at(
             env.runtime.clone(),
             env.eval.snapshot.clone(),
@@ -223,10 +226,8 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<PlanContext>) -> Result<Vec<
             return Err(error.hint("Use DEFAULT."));
         }
         if let Some(Computed::Generated { regions, uses, .. }) = &mut columns[position].computed {
-            (*regions, *uses) = (
-                env.dependencies.regions_used(),
-                LookupSources { tables: env.dependencies.reads(), models: env.dependencies.models() },
-            );
+            *regions = env.dependencies.regions_used();
+            *uses = LookupSources { tables: env.dependencies.reads(), models: env.dependencies.models() };
         }
     }
     Ok(columns)
@@ -249,11 +250,11 @@ fn stream_columns(
         }
     };
     let is_time: fn(&Type) -> bool = |data_type| *data_type == Type::Timestamptz;
-    let is_place: fn(&Type) -> bool = |data_type| matches!(data_type, Type::Geometry(_, None | Some(WGS84)));
+    let is_location: fn(&Type) -> bool = |data_type| matches!(data_type, Type::Geometry(_, None | Some(WGS84)));
     let first = |fits: fn(&Type) -> bool| columns.iter().position(|column| fits(&column.data_type));
     let named_text = columns.iter().position(|column| column.name == "text" && column.data_type.is_text());
     let time = choose("time", is_time, "timestamptz", first(is_time))?;
-    let location = choose("location", is_place, "geometry, in SRID 4326", first(is_place))?;
+    let location = choose("location", is_location, "geometry, in SRID 4326", first(is_location))?;
     let keywords = choose("keywords", Type::is_text, "text", named_text)?;
     let time = time.unwrap_or_else(|| {
         let name = if position_of(&columns, "time").is_ok() { "arrival_time" } else { "time" };

@@ -45,7 +45,8 @@ pub(crate) fn drop(
     env: &PlanContext,
     transaction: &mut Transaction,
 ) -> Result<()> {
-    let (catalog, noun) = (transaction.catalog()?, kind.words().to_lowercase());
+    let catalog = transaction.catalog()?;
+    let noun = kind.words().to_lowercase();
     let relation = match (kind, catalog.relation(name)) {
         (ObjectKind::Model, _) => return drop_model(name, if_exists, cascade, env, transaction),
         (ObjectKind::Region, _) if catalog.region(name).is_some() => {

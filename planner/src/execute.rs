@@ -15,7 +15,7 @@ use crate::copy::{CopyIn, CopyOut};
 use crate::write::{self, RowCache, Written};
 use crate::{StatementOutcome, ddl};
 
-/// The look at the database that a statement needs.
+/// The snapshot that a statement needs. It includes the transaction's own rows only if the statement may read them.
 pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Result<Arc<Snapshot>> {
     Ok(match statement {
         _ if !transaction.has_writes() => transaction.catalog()?,
@@ -27,7 +27,7 @@ pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Res
 
 /// Runs any statement but a [`Statement::Session`]. A prepared statement passes the same `cache` each time.
 ///
-/// The large futures are boxed, because this one is moved about for every INSERT.
+/// The large futures are boxed, because this function's future is moved for every INSERT.
 pub async fn execute(
     statement: &Statement,
     cache: Option<&RowCache>,
@@ -80,7 +80,8 @@ pub async fn execute(
             StatementOutcome::CopyIn(Box::new(CopyIn::new(relation, columns, format, env)?))
         }
         Statement::CopyTo { query, whole, format } => {
-            // As in PostgreSQL it leaves generated columns out, so that it can be copied back in.
+            // As in PostgreSQL, COPY of a whole relation leaves generated columns out, so that it can be copied back
+            // in.
             let stored = whole.as_ref().and_then(|name| env.eval.snapshot.relation(name)).map(|relation| {
                 let columns = relation.columns().iter().filter(|column| !column.hidden && !column.is_generated());
                 select_columns(relation.name(), &columns.map(|column| column.name.clone()).collect::<Vec<_>>())

@@ -11,7 +11,7 @@ use crate::copy::{CopyIn, CopyOut};
 pub enum StatementOutcome {
     /// The command's tag.
     Done(String),
-    /// Rows, and a tag unless that is `SELECT` with their count.
+    /// Rows, and the command's tag unless that is `SELECT` with the row count.
     Rows(Rows, Option<String>),
     CopyIn(Box<CopyIn>),
     CopyOut(Rows, CopyOut),

@@ -35,8 +35,8 @@ pub(crate) async fn make(
 
     match (options, types.as_slice()) {
         (Some(options), [text]) if text.is_text() => {
-            let recipe = TrainingOptions::new(options)?;
-            recipe.train(id, name, plan.run().await?, env).await
+            let training_options = TrainingOptions::new(options)?;
+            training_options.train(id, name, plan.run().await?, env).await
         }
         (Some(_), _) => bail!(DatatypeMismatch, "a topic model is trained on a query of one text column"),
         (None, [topic, term, _]) if (topic.is_text() || topic.is_integer()) && term.is_text() => {
@@ -58,7 +58,7 @@ struct TrainingOptions {
 
 impl TrainingOptions {
     fn new(options: &Options) -> Result<Self> {
-        let mut recipe = Self { topics: 20, seed: 0, iterations: 500, stop_words: StopWords::english() };
+        let mut training_options = Self { topics: 20, seed: 0, iterations: 500, stop_words: StopWords::english() };
         for (option, value) in options {
             let value = value.as_deref().unwrap_or_default();
             let invalid = |hint: &str| {
@@ -70,12 +70,12 @@ impl TrainingOptions {
                 count.ok_or_else(|| invalid(&format!("It is a whole number from {least} to {most}.")))
             };
             match option.as_str() {
-                "topics" => recipe.topics = count(2, MAX_TOPICS)?,
-                "iterations" => recipe.iterations = count(1, MAX_ITERATIONS)?,
-                "seed" => recipe.seed = count(0, usize::MAX)? as u64,
+                "topics" => training_options.topics = count(2, MAX_TOPICS)?,
+                "iterations" => training_options.iterations = count(1, MAX_ITERATIONS)?,
+                "seed" => training_options.seed = count(0, usize::MAX)? as u64,
                 "stop_words" => {
                     let hint = "Give 'none', a language, or a list with commas such as 'the,'.";
-                    recipe.stop_words = StopWords::parse(value).ok_or_else(|| invalid(hint))?;
+                    training_options.stop_words = StopWords::parse(value).ok_or_else(|| invalid(hint))?;
                 }
                 _ => {
                     let error = Code::InvalidParameterValue.error(format_args!("unrecognized option \"{option}\""));
@@ -83,17 +83,19 @@ impl TrainingOptions {
                 }
             }
         }
-        Ok(recipe)
+        Ok(training_options)
     }
 
     async fn train(self, id: ObjectId, name: String, mut rows: Rows, env: &Arc<PlanContext>) -> Result<TopicModel> {
-        let (mut corpus, mut read) = (Corpus::default(), 0);
+        let mut corpus = Corpus::default();
+        let mut read = 0;
         while let Some(batch) = rows.batches.try_next().await? {
             read += batch.num_rows();
             let texts = (0..batch.num_rows()).map(|row| Value::at(batch.column(0), row));
             texts.filter(|text| !text.is_null()).for_each(|text| corpus.add(text.text()));
         }
-        let (env, Self { topics, seed, iterations, stop_words }) = (env.clone(), self);
+        let env = env.clone();
+        let Self { topics, seed, iterations, stop_words } = self;
         let work = move || {
             let Some(mut training) = Training::new(corpus, &stop_words, topics, seed) else {
                 bail!(InvalidParameterValue, "the query's {read} rows have no terms to train on, stop words aside");
@@ -119,7 +121,7 @@ impl TrainingOptions {
 
 /// A topic as the weights name it.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Key {
+enum TopicKey {
     Number(i32),
     Label(String),
 }
@@ -129,7 +131,7 @@ struct Weights {
     /// Each term's position, in order of arrival.
     terms: BTreeMap<String, usize>,
     /// Each topic's weights, by those positions.
-    topics: BTreeMap<Key, Vec<f64>>,
+    topics: BTreeMap<TopicKey, Vec<f64>>,
     skipped: usize,
 }
 
@@ -141,7 +143,8 @@ impl Weights {
             if [&topic, &term, &weight].iter().any(|value| value.is_null()) {
                 bail!(NullValueNotAllowed, "a topic, a term or a weight is NULL");
             }
-            let (written, weight) = (term.text(), weight.float());
+            let written = term.text();
+            let weight = weight.float();
             if !(0.0..1e100).contains(&weight) {
                 bail!(InvalidParameterValue, "the weight of \"{written}\" is {weight}, and must be from 0 to 1e100");
             }
@@ -153,11 +156,12 @@ impl Weights {
                 continue;
             }
             let key = match topic {
-                Value::Text(label) => Key::Label(label.into_owned()),
-                number => Key::Number(number.fit(&Type::Int4)?.int() as i32),
+                Value::Text(label) => TopicKey::Label(label.into_owned()),
+                number => TopicKey::Number(number.fit(&Type::Int4)?.int() as i32),
             };
             let next = self.terms.len();
-            let (term, topics) = (*self.terms.entry(term).or_insert(next), self.topics.len());
+            let term = *self.terms.entry(term).or_insert(next);
+            let topics = self.topics.len();
             let topics = topics + usize::from(!self.topics.contains_key(&key));
             if topics > MAX_TOPICS || topics * self.terms.len() > MAX_WEIGHTS {
                 bail!(
@@ -191,14 +195,14 @@ async fn from_weights(id: ObjectId, name: String, mut rows: Rows, env: &PlanCont
         stardb_functions::blocking(true, || TopicModel::new(id, name, terms.into_keys().collect(), &matrix, true));
     for (topic, key) in model.topics.iter_mut().zip(topics.into_keys()) {
         match key {
-            Key::Number(number) => topic.number = number,
-            Key::Label(label) => topic.label = label,
+            TopicKey::Number(number) => topic.number = number,
+            TopicKey::Label(label) => topic.label = label,
         }
     }
     Ok(model)
 }
 
-/// Relabels the topics that have a label, or else the one that has it as its number.
+/// Relabels the topics whose label is `old`, or if there are none, the topic whose number is `old`.
 pub(crate) fn rename(
     name: &str,
     old: &str,

@@ -15,14 +15,14 @@ pub async fn take(Backup { file, client }: Backup) -> anyhow::Result<()> {
     ensure!(!file.try_exists()?, "{} exists already", file.display());
     let unwritable = || format!("cannot write {}", file.display());
     let folder = std::path::absolute(&file)?.parent().map(Path::to_owned).with_context(unwritable)?;
-    let (mut draft, client) =
-        (tempfile::NamedTempFile::new_in(&folder).with_context(unwritable)?, connect(&client).await?);
+    let mut temporary = tempfile::NamedTempFile::new_in(&folder).with_context(unwritable)?;
+    let client = connect(&client).await?;
     let mut rows = std::pin::pin!(client.query_raw("BACKUP", [0; 0]).await.map_err(explained)?);
     while let Some(row) = rows.try_next().await.map_err(explained)? {
-        draft.write_all(row.try_get(0)?).with_context(unwritable)?;
+        temporary.write_all(row.try_get(0)?).with_context(unwritable)?;
     }
-    draft.as_file().sync_all().with_context(unwritable)?;
-    let bytes = draft.persist_noclobber(&file).with_context(unwritable)?.metadata()?.len();
+    temporary.as_file().sync_all().with_context(unwritable)?;
+    let bytes = temporary.persist_noclobber(&file).with_context(unwritable)?.metadata()?.len();
     File::open(&folder).and_then(|folder| folder.sync_all()).with_context(unwritable)?;
     Ok(writeln!(std::io::stdout(), "Wrote {bytes} bytes to {}.", file.display())?)
 }

@@ -27,17 +27,23 @@ struct Verifier {
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
-        own: &CertificateDer,
+        certificate: &CertificateDer,
         chain: &[CertificateDer],
         name: &ServerName,
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         if let Some(roots) = &self.roots {
-            let own = ParsedCertificate::try_from(own)?;
-            rustls::client::verify_server_cert_signed_by_trust_anchor(&own, roots, chain, now, self.algorithms.all)?;
+            let certificate = ParsedCertificate::try_from(certificate)?;
+            rustls::client::verify_server_cert_signed_by_trust_anchor(
+                &certificate,
+                roots,
+                chain,
+                now,
+                self.algorithms.all,
+            )?;
             if self.checks_name {
-                rustls::client::verify_server_name(&own, name)?;
+                rustls::client::verify_server_name(&certificate, name)?;
             }
         }
         Ok(ServerCertVerified::assertion())

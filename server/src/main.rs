@@ -43,12 +43,16 @@ fn main() -> ExitCode {
     }
 }
 
-/// Ties a thread of the pool to each core, unless the process has only a share of more cores. Otherwise
-/// the system often wakes one on the core that is busy, and moves it milliseconds later.
+/// Pins a thread of the pool to each core, unless the process has only a share of more cores. Otherwise the system
+/// often wakes a thread on a busy core, and moves it milliseconds later.
 fn start_pool(count: usize) -> anyhow::Result<()> {
     let cores = core_affinity::get_core_ids().filter(|cores| cores.len() == count).unwrap_or_default();
-    let tie = move |thread: usize| _ = cores.get(thread).copied().map(core_affinity::set_for_current);
-    Ok(rayon::ThreadPoolBuilder::new().num_threads(count).start_handler(tie).build_global()?)
+    let pin = move |thread: usize| {
+        if let Some(core) = cores.get(thread) {
+            _ = core_affinity::set_for_current(*core);
+        }
+    };
+    Ok(rayon::ThreadPoolBuilder::new().num_threads(count).start_handler(pin).build_global()?)
 }
 
 /// Tokio has one thread attend to timers and sockets, and wakes no other when that one starts on a long computation.

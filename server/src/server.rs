@@ -30,7 +30,7 @@ const DEFAULT_HTTP: &str = "127.0.0.1:7828";
 pub struct Server {
     console: Option<SocketAddr>,
     listener: TcpListener,
-    gate: Arc<Acceptor>,
+    acceptor: Arc<Acceptor>,
     /// Cancelled when the process is told to stop.
     stopping: CancellationToken,
 }
@@ -93,24 +93,33 @@ impl Server {
         if let Some(address) = &options.join {
             node.join(address).await.map_err(with_hint).with_context(|| format!("cannot join {address}"))?;
         }
-        node.peer_address().inspect(|address| tracing::info!(%address, "open to peers"));
-        let gate = Arc::new(Acceptor::new(frontend, options.password.as_deref().map(Verifier::new), tls));
+        if let Some(address) = node.peer_address() {
+            tracing::info!(%address, "open to peers");
+        }
+        let acceptor = Arc::new(Acceptor::new(frontend, options.password.as_deref().map(Verifier::new), tls));
         let console = http.as_ref().map(TcpListener::local_addr).transpose()?;
         if let Some((http, address)) = http.zip(console) {
-            let (hosts, tiles) = (options.console.http_host.clone(), options.console.tiles.clone());
+            let hosts = options.console.http_host.clone();
+            let tiles = options.console.tiles.clone();
             let serving =
-                tokio::spawn(crate::http::serve(Console { gate: gate.clone(), hosts, tiles, memory_limit }, http));
-            tokio::spawn(async { serving.await.map_err(|error| error.is_panic().then(|| vital::exit(error))) });
-            tracing::info!("the console is at {}://{address}", if gate.tls.is_some() { "https" } else { "http" });
+                tokio::spawn(crate::http::serve(Console { gate: acceptor.clone(), hosts, tiles, memory_limit }, http));
+            tokio::spawn(async {
+                if let Err(error) = serving.await
+                    && error.is_panic()
+                {
+                    vital::exit(error);
+                }
+            });
+            tracing::info!("the console is at {}://{address}", if acceptor.tls.is_some() { "https" } else { "http" });
         }
         crate::memory::manage(&node, memory_limit);
         started.cancel();
         tracing::info!(address = %listener.local_addr()?, "listening");
-        Ok(Self { console, listener, gate, stopping })
+        Ok(Self { console, listener, acceptor, stopping })
     }
 
     pub fn frontend(&self) -> &Arc<Frontend> {
-        &self.gate.frontend
+        &self.acceptor.frontend
     }
 
     pub fn console(&self) -> Option<SocketAddr> {
@@ -125,7 +134,7 @@ impl Server {
         loop {
             tokio::select! {
                 accepted = self.listener.accept() => match accepted {
-                    Ok((socket, client)) => _ = tokio::spawn(self.gate.clone().serve(socket, client)),
+                    Ok((socket, client)) => _ = tokio::spawn(self.acceptor.clone().serve(socket, client)),
                     Err(error) => {
                         tracing::warn!(%error, "cannot accept a connection");
                         tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -136,9 +145,10 @@ impl Server {
         }
         tracing::info!("stopping");
         drop(self.listener);
-        let (sessions, start) = (&self.gate.frontend.sessions, Instant::now());
+        let sessions = &self.acceptor.frontend.sessions;
+        let start = Instant::now();
         sessions.close();
-        while !self.gate.is_empty() && start.elapsed() < STOP_TIME {
+        while !self.acceptor.is_empty() && start.elapsed() < STOP_TIME {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         Ok(())
@@ -197,7 +207,8 @@ fn can_bind_channel(certificate: &CertificateDer) -> bool {
 fn tls_acceptor(chain: &Path, key: &Path) -> anyhow::Result<Tls> {
     let certificates = CertificateDer::pem_file_iter(chain).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let certificates = certificates.with_context(|| format!("cannot read the certificate {}", chain.display()))?;
-    let mut scram = certificates.first().filter(|own| can_bind_channel(own)).map(|_| ScramServerAuth::new());
+    let mut scram =
+        certificates.first().filter(|certificate| can_bind_channel(certificate)).map(|_| ScramServerAuth::new());
     if let Some(scram) = &mut scram {
         scram.configure_certificate(&std::fs::read(chain)?)?;
     }

@@ -12,14 +12,14 @@ use crate::{Result, vital};
 #[derive(Default)]
 pub(crate) struct Alarm {
     stopped: Mutex<bool>,
-    bell: Condvar,
+    wakeup: Condvar,
     /// Whether the thread's latest round has panicked.
     pub has_panicked: AtomicBool,
 }
 
 impl Alarm {
     pub fn ring(&self) {
-        self.bell.notify_one();
+        self.wakeup.notify_one();
     }
 
     pub fn stop(&self) {
@@ -27,17 +27,17 @@ impl Alarm {
         self.ring();
     }
 
-    /// Waits at most for some time, and says whether to go on.
+    /// Waits until woken or until `time` has passed. Returns `false` once the alarm is stopped.
     pub fn wait(&self, time: Duration) -> bool {
         let mut stopped = self.stopped.lock();
         if !*stopped && !time.is_zero() {
-            self.bell.wait_for(&mut stopped, time);
+            self.wakeup.wait_for(&mut stopped, time);
         }
         !*stopped
     }
 
-    /// Runs one round of the thread's work. It changes nothing that others see until it is done, so after a panic
-    /// the next round can start afresh.
+    /// Runs one round of the thread's work. A round publishes nothing until it is done, so after a panic the next round
+    /// can start afresh.
     pub fn round<T>(&self, name: &str, work: impl FnOnce() -> Result<T>) -> Option<T> {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             vital::begin_round(name);

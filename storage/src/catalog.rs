@@ -40,7 +40,7 @@ pub enum Computed {
     },
 }
 
-/// The tables and topic models that an expression looks things up in, none of which can be dropped.
+/// The tables and topic models that an expression looks things up in. They cannot be dropped while it exists.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct LookupSources {
     pub tables: Vec<RelationRef>,
@@ -117,7 +117,7 @@ pub struct QueryDefinition {
     pub day_first: bool,
     /// The shapes that its named regions had when it was created.
     pub regions: BTreeMap<String, Vec<u8>>,
-    /// What it reads, none of which can be dropped while it exists.
+    /// The relations that the query reads. They cannot be dropped while it exists.
     pub reads: Vec<RelationRef>,
     pub models: BTreeSet<String>,
     pub columns: Vec<Column>,
@@ -129,7 +129,7 @@ pub struct QueryDefinition {
 pub struct RelationRef {
     pub name: String,
     pub id: ObjectId,
-    /// How many columns it had. The query never sees later ones.
+    /// How many columns the relation had when the reference was made. The query never sees later ones.
     pub columns: usize,
 }
 
@@ -142,7 +142,7 @@ pub struct QueryLimits {
     pub max_state: Option<usize>,
     /// Whether its plan and its synopses may follow what the profiler sees.
     pub is_adaptive: bool,
-    /// With none it is always exact.
+    /// Without a tolerance the query is always exact.
     pub tolerance: Option<Tolerance>,
 }
 
@@ -151,9 +151,9 @@ pub struct QueryLimits {
 pub struct Tolerance {
     pub max_error: f64,
     pub confidence: f64,
-    /// Whether it samples without being overloaded.
+    /// Whether the query samples even when it is not overloaded.
     pub always_samples: bool,
-    /// Its windows may shrink to this length.
+    /// The query's windows may shrink to this length.
     pub min_window: Option<Micros>,
 }
 

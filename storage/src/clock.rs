@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 /// Microseconds: since 1970-01-01 UTC for an instant, or a length of time.
 pub type Micros = i64;
 
-/// A real clock stands still while its source is behind it by up to this much, and steps back past that.
+/// If a real clock's source steps back by up to this much, the clock pauses. After a larger step it follows the source.
 pub const MAX_PAUSE: Micros = 5_000_000;
 
 #[derive(Debug)]
@@ -19,7 +19,7 @@ pub struct Clock {
     anchor: RwLock<Option<(Instant, Micros)>>,
 }
 
-/// The time that this machine has.
+/// The operating system's wall-clock time.
 pub fn host_time() -> Micros {
     let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as Micros;
     #[cfg(debug_assertions)]
@@ -27,7 +27,7 @@ pub fn host_time() -> Micros {
     time
 }
 
-/// How wrong tests have made the machine's clock.
+/// The offset that tests add to the host's time.
 #[cfg(debug_assertions)]
 pub static HOST_SHIFT: std::sync::LazyLock<AtomicI64> = std::sync::LazyLock::new(|| {
     let seconds = std::env::var("STARDB_TEST_CLOCK_SHIFT").ok().and_then(|seconds| seconds.parse::<i64>().ok());
@@ -54,7 +54,7 @@ impl Clock {
         self.anchor.read().map_or_else(host_time, |(moment, time)| time + moment.elapsed().as_micros() as Micros)
     }
 
-    /// How far the host's time is ahead of its own.
+    /// How far the host's time is ahead of the cluster's.
     pub fn skew(&self) -> Micros {
         if self.manual || self.anchor.read().is_none() { 0 } else { host_time() - self.source() }
     }
@@ -78,14 +78,14 @@ impl Clock {
         if !self.manual && earlier.saturating_sub(reading) > MAX_PAUSE { reading } else { earlier.max(reading) }
     }
 
-    /// Keeps the clock from being behind a time, unless that is too far ahead of a real one's source to be right.
+    /// Moves the clock forward to `time`, unless that is over [`MAX_PAUSE`] ahead of a real clock's source.
     pub fn advance_to(&self, time: Micros) {
         if self.after(time, self.source()) >= time {
             self.latest.fetch_max(time, Ordering::SeqCst);
         }
     }
 
-    /// Goes on from the cluster's time, which was `time` at some moment within the last `delay`.
+    /// Sets the clock to the cluster's time, which was `time` at some moment within the last `delay`.
     pub fn synchronize(&self, time: Micros, delay: Duration) {
         let possible = time..=time + delay.as_micros() as Micros;
         if !self.manual && (self.anchor.read().is_none() || !possible.contains(&self.source())) {

@@ -1,4 +1,4 @@
-//! One spelling for all values that PostgreSQL takes to be equal, so that their bytes can be compared.
+//! A canonical form for values that PostgreSQL takes to be equal, so that their bytes can be compared.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use arrow::datatypes::{DataType, Float32Type, Float64Type, IntervalMonthDayNano,
 
 const DAY_NANOS: i128 = 86_400_000_000_000;
 
-/// Respells the two zeros and all NaNs, intervals of one length, and the numbers in `jsonb`.
+/// Normalises the two zeros and all NaNs, intervals of equal length, and the numbers in `jsonb`.
 pub fn canonical_values(array: &ArrayRef) -> ArrayRef {
     match array.data_type() {
         DataType::Float32 => {
@@ -45,14 +45,17 @@ fn justified(IntervalMonthDayNano { months, days, nanoseconds }: IntervalMonthDa
         rest -= count * unit;
         count as i32
     };
-    let (months, days) = (take(30 * DAY_NANOS), take(DAY_NANOS));
+    let months = take(30 * DAY_NANOS);
+    let days = take(DAY_NANOS);
     IntervalMonthDayNano::new(months, days, rest as i64)
 }
 
-/// `jsonb` is held as text in which a number has no exponent.
+/// Drops the trailing zeros of fractions in `jsonb`, which is held as text whose numbers have no exponent.
 pub fn without_trailing_zeros(json: &str) -> String {
-    let (mut out, mut in_string, mut is_escaped, mut in_fraction) =
-        (String::with_capacity(json.len()), false, false, false);
+    let mut out = String::with_capacity(json.len());
+    let mut in_string = false;
+    let mut is_escaped = false;
+    let mut in_fraction = false;
     let trim = |out: &mut String| out.truncate(out.trim_end_matches('0').trim_end_matches('.').len());
     for character in json.chars() {
         if in_fraction && !character.is_ascii_digit() {

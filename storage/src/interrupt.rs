@@ -1,9 +1,9 @@
 //! Stops long work from deep inside, as PostgreSQL's `CHECK_FOR_INTERRUPTS` does.
 //!
 //! [`watch`] runs some work under a watcher. A loop that may be long calls [`tick`], and code that is about to make a
-//! large value calls [`reserve`]. Those ask each watcher round them, giving it the bytes that the thread has allocated
-//! since its work began. If one refuses, the stack unwinds to its `watch`, which returns the error. Outside any
-//! `watch` they do nothing.
+//! large value calls [`reserve`]. Both ask each enclosing watcher, giving it the bytes that the thread has allocated
+//! since its work began. If a watcher refuses, the stack unwinds to its `watch`, which returns the error. Outside any
+//! `watch` the two calls do nothing.
 //!
 //! Code that must not be left half done runs under [`shield`].
 
@@ -76,7 +76,7 @@ pub fn is_interruption(payload: &(dyn Any + Send)) -> bool {
     payload.is::<Interruption>()
 }
 
-/// Runs some work out of reach of the watchers round it, to whom its memory does not count either.
+/// Runs `work` so that the enclosing watchers can neither interrupt it nor count its memory.
 pub fn shield<T>(work: impl FnOnce() -> T) -> T {
     let _restore = Restore(INNERMOST.replace(ptr::null()));
     let allocated = ALLOCATED.get();

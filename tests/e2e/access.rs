@@ -60,12 +60,14 @@ async fn users_have_their_own_passwords_and_rights() {
 async fn an_open_change_to_a_user_undoes_no_later_one() {
     for nodes in [1, 2] {
         let cluster = Cluster::with_manual_clock(nodes);
-        let (admin, port) = (cluster.client_of(nodes).await, cluster.nodes[0].port);
+        let admin = cluster.client_of(nodes).await;
+        let port = cluster.nodes[0].port;
         admin.rows("CREATE TABLE t (n int)").await;
         for (user, order, state) in [("bob", "DROP USER bob", "28000"), ("eve", "ALTER USER eve READ ONLY", "40001")] {
             admin.rows(&format!("CREATE USER {user} PASSWORD 'old'")).await;
             let connect = async || Client::connect(port, user, "old").await.unwrap();
-            let (changing, writing) = (connect().await, connect().await);
+            let changing = connect().await;
+            let writing = connect().await;
             changing.rows(&format!("BEGIN; ALTER USER {user} PASSWORD 'new'")).await;
             writing.rows("BEGIN; INSERT INTO t VALUES (1)").await;
             admin.rows(order).await;
@@ -114,7 +116,8 @@ async fn a_dropped_user_gets_nothing_more_even_if_the_name_is_used_again() {
 #[tokio::test]
 async fn a_verifier_that_is_costly_to_check_is_refused() {
     let server = Server::with_manual_clock();
-    let (client, key) = (server.connect().await, format!("{}=", "A".repeat(43)));
+    let client = server.connect().await;
+    let key = format!("{}=", "A".repeat(43));
     for (iterations, salt, state) in
         [(2_000_000_000, 4, "22023"), (4096, 4000, "22023"), (0, 4, "22023"), (100_000, 4, "")]
     {

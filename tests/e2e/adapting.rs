@@ -38,7 +38,8 @@ async fn trade(client: &Client, batches: std::ops::Range<i32>) {
 async fn a_join_of_unbounded_streams_keeps_little_and_loses_nothing() {
     for (nodes, sync) in [(1, ""), (3, "SYNC 1 second")] {
         let mut server = Cluster::with_manual_clock(nodes);
-        let (client, sums) = (server.connect().await, "Count(), sum(price * amount)");
+        let client = server.connect().await;
+        let sums = "Count(), sum(price * amount)";
         client
             .rows(&format!(
                 "{ORDERS}; CREATE CONTINUOUS QUERY q WITH (max_state = '8MB') AS SELECT {sums} {FILLED} {sync}"
@@ -87,8 +88,10 @@ async fn a_join_of_unbounded_streams_keeps_little_and_loses_nothing() {
 #[tokio::test]
 async fn dropped_rows_change_no_message() {
     for seed in seeds("PLAN_SEEDS", 0..2) {
-        let (server, mut random) = (Server::start(&["--clock", "manual", "--in-memory"]), StdRng::seed_from_u64(seed));
-        let (client, key) = (server.connect().await, if seed % 2 == 0 { "#" } else { "(# * 7919 % 100003)::text" });
+        let server = Server::start(&["--clock", "manual", "--in-memory"]);
+        let mut random = StdRng::seed_from_u64(seed);
+        let client = server.connect().await;
+        let key = if seed % 2 == 0 { "#" } else { "(# * 7919 % 100003)::text" };
         let on = format!("ON {} = {}", key.replace('#', "o.id"), key.replace('#', "f.order_id"));
         let query = format!(
             "SELECT id, price, amount FROM orders o JOIN fills f {on} WHERE amount > 0 AND price + amount <> 7"
@@ -116,7 +119,8 @@ async fn dropped_rows_change_no_message() {
             );
             format!("SELECT seq, r::text FROM ({rows}) m ORDER BY 1, 2")
         };
-        let (pruned, naive) = (client.rows(&sent("pruned")).await, client.rows(&sent("naive")).await);
+        let pruned = client.rows(&sent("pruned")).await;
+        let naive = client.rows(&sent("naive")).await;
         assert!(naive.len() > 3000 && pruned == naive, "seed {seed}: {} and {} rows", pruned.len(), naive.len());
         let whole = |query: &str| format!("SELECT * FROM ({query}) t ORDER BY 1, 2, 3");
         assert!(client.rows(&whole("SELECT * FROM pruned")).await == client.rows(&whole(&query)).await, "seed {seed}");
@@ -146,7 +150,8 @@ async fn a_multiway_join_follows_its_selectivities() {
 
 #[tokio::test]
 async fn a_cache_comes_and_goes_and_changes_nothing() {
-    let (server, mut random) = (Server::start(&["--clock", "manual", "--in-memory"]), StdRng::seed_from_u64(7));
+    let server = Server::start(&["--clock", "manual", "--in-memory"]);
+    let mut random = StdRng::seed_from_u64(7);
     let client = server.connect().await;
     let streams = "CREATE STREAM a (k int); CREATE STREAM b (k int, j int); CREATE STREAM c (j int, n int);
         INSERT INTO b SELECT n % 10, n FROM generate_series(1, 200) n; INSERT INTO c VALUES (1, 1), (2, 2), (2, 2)";

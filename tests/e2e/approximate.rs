@@ -29,8 +29,10 @@ fn is_within(estimate: &Value, truth: f64, error: &Value) -> bool {
 async fn over_a_thousand_refreshes_the_truth_lies_within_the_bound() {
     const ROWS: usize = 160;
     const WINDOW: usize = 20;
-    let (server, mut random) = (Server::start(&["--clock", "manual", "--in-memory"]), StdRng::seed_from_u64(11));
-    let (client, mut listener) = (server.connect().await, server.connect().await);
+    let server = Server::start(&["--clock", "manual", "--in-memory"]);
+    let mut random = StdRng::seed_from_u64(11);
+    let client = server.connect().await;
+    let mut listener = server.connect().await;
     // The join gives a tenth of the rows 4 copies, so the rows of its result are not independent.
     let sampled = "WITH (max_error = 0.4, confidence = 0.9, always_sample = on) AS SELECT";
     let from = format!("FROM s [RANGE {} ms]", WINDOW * 1000 - 1);
@@ -44,7 +46,8 @@ async fn over_a_thousand_refreshes_the_truth_lies_within_the_bound() {
         ))
         .await;
     listener.rows("LISTEN grouped; LISTEN joined; LISTEN exact").await;
-    let (mut all, mut tally) = (Vec::new(), BTreeMap::<String, [usize; 3]>::new());
+    let mut all = Vec::new();
+    let mut tally = BTreeMap::<String, [usize; 3]>::new();
     for second in 1..=1000 + WINDOW {
         for row in 0..ROWS {
             // One row in a thousand has a value that would spoil a sum if it were missed or scaled.
@@ -77,7 +80,8 @@ async fn over_a_thousand_refreshes_the_truth_lies_within_the_bound() {
                         "the small group is exact"
                     );
                     rows.iter().all(|row| {
-                        let (k, error) = (row["k"].as_i64(), &row["star.error"]);
+                        let k = row["k"].as_i64();
+                        let error = &row["star.error"];
                         assert!(error.as_f64() <= message["error"].as_f64());
                         is_within(&row["count"], of(k).count() as f64, error)
                             && is_within(&row["sum"], of(k).map(|row| row.2).sum(), error)
@@ -129,8 +133,8 @@ async fn synopses_shrink_to_sketches_and_say_so() {
         client.rows(&format!("INSERT INTO u SELECT n FROM {ids} WHERE n % 3 = 0; COMMIT; SELECT star.set_clock(to_timestamp({second}))")).await;
     }
     for (number, (method, query)) in queries.iter().enumerate() {
-        let (message, truth) =
-            (latest(&client, &format!("q{number}")).await, client.number(&format!("SELECT {query}")).await);
+        let message = latest(&client, &format!("q{number}")).await;
+        let truth = client.number(&format!("SELECT {query}")).await;
         assert_eq!(message["approximation"][0], *method, "{query}: {message}");
         assert!(
             message["error"].as_f64().unwrap() <= 0.1 && is_within(&message["rows"][0]["n"], truth, &message["error"]),

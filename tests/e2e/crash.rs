@@ -37,12 +37,14 @@ async fn write(client: Client, first_id: u64, size: u64) -> Vec<u64> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn acknowledged_transactions_survive_kill_9() {
-    let (mut server, mut random) = (Server::start(&[]), StdRng::seed_from_u64(40));
+    let mut server = Server::start(&[]);
+    let mut random = StdRng::seed_from_u64(40);
     let schema = "CREATE STREAM events (id int8, n int, time timestamptz, loc geometry, text text);
                   CREATE TABLE ledger (id int8 PRIMARY KEY, size int8);
                   CREATE CONTINUOUS QUERY total AS SELECT Count() FROM events SYNC 50 ms";
     server.connect().await.rows(schema).await;
-    let (mut acknowledged, mut last_seq) = (HashSet::new(), 0);
+    let mut acknowledged = HashSet::new();
+    let mut last_seq = 0;
     for round in 0..ROUNDS {
         let mut writers = Vec::new();
         for (writer, size) in (0..).zip(SIZES) {

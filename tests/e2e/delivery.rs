@@ -10,7 +10,8 @@ use crate::server::{Client, Server};
 
 /// The rows of a query's messages after some `seq`, in their order. No `seq` may be missing.
 async fn sent(client: &Client, query: &str, after: u64) -> (Vec<Value>, u64) {
-    let (mut rows, mut seq) = (Vec::new(), after);
+    let mut rows = Vec::new();
+    let mut seq = after;
     let sql = format!("SELECT payload FROM star.messages WHERE query = '{query}' AND seq > {after} ORDER BY seq, part");
     for payload in client.rows(&sql).await {
         let mut message: Value = serde_json::from_str(&payload).unwrap();
@@ -29,7 +30,8 @@ fn numbers(rows: &[Value]) -> Vec<String> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_listener_that_resumes_after_kill_9_gets_each_row_once() {
-    let (mut server, mut random) = (Server::start(&["--snapshot-interval", "200ms"]), StdRng::seed_from_u64(41));
+    let mut server = Server::start(&["--snapshot-interval", "200ms"]);
+    let mut random = StdRng::seed_from_u64(41);
     let schema = "CREATE STREAM s (n int8) WITH (max_size = '256kB'); CREATE STREAM every (n int8);
         CREATE CONTINUOUS QUERY came AS SELECT n FROM every;
         CREATE CONTINUOUS QUERY batched AS SELECT Istream(n) FROM every SYNC 70 ms;
@@ -38,12 +40,14 @@ async fn a_listener_that_resumes_after_kill_9_gets_each_row_once() {
         CREATE CONTINUOUS QUERY shed AS SELECT Dstream(n) FROM s;
         CREATE CONTINUOUS QUERY counted AS SELECT Count() FROM every";
     server.connect().await.rows(schema).await;
-    let (mut heard, mut seq) = (Vec::new(), 0);
+    let mut heard = Vec::new();
+    let mut seq = 0;
     for round in 0..6 {
         let mut listener = server.connect().await;
         listener.rows("LISTEN came").await;
         let missed = sent(&listener, "came", seq).await;
-        (seq, _) = (missed.1, heard.extend(missed.0));
+        seq = missed.1;
+        heard.extend(missed.0);
         let mut writers = Vec::new();
         for (writer, size) in (0..).zip([1, 20, 1500]) {
             let client = server.connect().await;
@@ -150,8 +154,9 @@ async fn one_copy_gives_the_events_of_its_rows_one_by_one_in_time_order() {
         .await
         .unwrap();
     let inserts = futures::stream::iter(&rows).map(async |cells| {
-        let (id, lat, lon): (i32, f64, f64) =
-            (cells[0].parse().unwrap(), cells[5].parse().unwrap(), cells[6].parse().unwrap());
+        let id: i32 = cells[0].parse().unwrap();
+        let lat: f64 = cells[5].parse().unwrap();
+        let lon: f64 = cells[6].parse().unwrap();
         client.execute(&insert, &[&id, &cells[1], &lat, &lon]).await
     });
     inserts.buffered(1).try_collect::<Vec<_>>().await.unwrap();

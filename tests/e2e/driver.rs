@@ -177,7 +177,8 @@ pub async fn converse(port: u16, messages: &[(u8, &[u8])]) -> String {
         .write_all(&b"\0\0\0\x13\0\x03\0\0user\0star\0\0".iter().copied().chain(framed).collect::<Vec<_>>())
         .await
         .unwrap();
-    let (mut replies, mut kinds) = (Vec::new(), String::new());
+    let mut replies = Vec::new();
+    let mut kinds = String::new();
     tokio::time::timeout(PATIENCE, socket.read_to_end(&mut replies)).await.unwrap().unwrap();
     let mut rest = replies.as_slice();
     while let Some((&[kind, a, b, c, d], _)) = rest.split_first_chunk() {
@@ -201,9 +202,11 @@ async fn a_pipeline_is_one_transaction_and_bad_messages_are_refused() {
     let server = Server::with_manual_clock();
     let client = server.connect().await;
     client.rows(PINGS).await;
-    let (bind, execute, sync) = ((b'B', &[0; 8][..]), (b'E', &[0; 5][..]), (b'S', &[][..]));
-    let (insert, failing) =
-        ((b'P', &b"\0INSERT INTO pings (n) VALUES (1)\0\0\0"[..]), (b'P', &b"\0SELECT 1/0\0\0\0"[..]));
+    let bind = (b'B', &[0; 8][..]);
+    let execute = (b'E', &[0; 5][..]);
+    let sync = (b'S', &[][..]);
+    let insert = (b'P', &b"\0INSERT INTO pings (n) VALUES (1)\0\0\0"[..]);
+    let failing = (b'P', &b"\0SELECT 1/0\0\0\0"[..]);
     let pipeline = [insert, bind, execute, bind, execute, failing, bind, execute, insert, bind, execute, sync];
     assert_eq!(converse(server.port, &pipeline).await, "12C2C12E(22012)Z");
     assert_eq!(converse(server.port, &[insert, bind, execute]).await, "");

@@ -51,8 +51,10 @@ impl Dice {
             _ => format!("POINT({})", self.point()),
         };
         let text = (0..self.0.random_range(0..4)).map(|_| self.pick(&WORDS)).collect::<Vec<_>>().join(" ");
-        let (text, topic) = (if id.is_multiple_of(17) { "\\N" } else { &text }, self.pick(&["a", "b", "", "\\N"]));
-        let (fare, price) = (self.pick(&["0.25", "-3", "1024.5", "\\N"]), self.pick(&["0.10", "19.99", "-5", "\\N"]));
+        let text = if id.is_multiple_of(17) { "\\N" } else { &text };
+        let topic = self.pick(&["a", "b", "", "\\N"]);
+        let fare = self.pick(&["0.25", "-3", "1024.5", "\\N"]);
+        let price = self.pick(&["0.10", "19.99", "-5", "\\N"]);
         format!(
             "{id}\t{}\t{place}\t{text}\t{topic}\t{}\t{fare}\t{price}\n",
             self.time(),
@@ -61,7 +63,9 @@ impl Dice {
     }
 
     fn condition(&mut self) -> String {
-        let (x, y, point) = (self.coordinate(), self.coordinate(), format!("'SRID=4326;POINT({})'", self.point()));
+        let x = self.coordinate();
+        let y = self.coordinate();
+        let point = format!("'SRID=4326;POINT({})'", self.point());
         match self.0.random_range(0..15) {
             0 => format!("loc INSIDE '{}'", self.polygon()),
             1 => format!("loc INSIDE bbox({x}, {y}, {}, {})", self.coordinate(), y + 1.5),
@@ -191,7 +195,8 @@ async fn compare_with_naive_plans(mut server: Cluster, lone: Option<Server>) {
     for client in twin.iter().chain([&server.connect().await]) {
         client.rows(&schema).await;
     }
-    let (mut count, mut answered) = (0, 0);
+    let mut count = 0;
+    let mut answered = 0;
     for (size, queries) in [(60, 80), (700, 80), (5000, 50)] {
         let writer = server.connect().await;
         for size in [1, 1, 3, size, 2] {
@@ -205,7 +210,8 @@ async fn compare_with_naive_plans(mut server: Cluster, lone: Option<Server>) {
             count += size;
         }
         server.crash();
-        let (fast, naive) = (server.connect().await, server.connect().await);
+        let fast = server.connect().await;
+        let naive = server.connect().await;
         let naive = twin.as_ref().unwrap_or(&naive);
         naive.rows("SET star.use_indexes = off").await;
         for _ in 0..queries {
@@ -257,7 +263,8 @@ async fn the_fast_paths_are_taken() {
 #[tokio::test]
 async fn views_change_no_answer_through_merges_eviction_and_restarts() {
     let mut server = Server::start(&["--clock", "manual", "--memory-limit", "64MB"]);
-    let (mut dice, client) = (Dice(StdRng::seed_from_u64(51)), server.connect().await);
+    let mut dice = Dice(StdRng::seed_from_u64(51));
+    let client = server.connect().await;
     let schema = format!(
         "CREATE STREAM s (id int8, time timestamptz, loc geometry(Point), text text, topic text, kind int, fare float8, price numeric(8,2));
          CREATE STREAM ballast (time timestamptz, n text);
@@ -276,7 +283,8 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
         "SELECT Count(), count(fare) FROM s WHERE # AND text CONTAINS 'rain'",
         "SELECT zone, topic, Count() FROM s JOIN z ON loc INSIDE geom WHERE # GROUP BY 1, 2",
     ];
-    let (mut hits, mut read_evicted) = (0, 0);
+    let mut hits = 0;
+    let mut read_evicted = 0;
     for (round, upheaval) in [
         "CHECKPOINT",
         "SELECT star.set_clock('2025-03-11 12:00Z')",
@@ -299,7 +307,8 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
         client.rows(upheaval).await;
         client.rows("CHECKPOINT").await;
         server.crash();
-        let (fast, plain) = (server.connect().await, server.connect().await);
+        let fast = server.connect().await;
+        let plain = server.connect().await;
         let evicted = "SELECT Count() > 0 FROM star.slots WHERE stream = 's' AND NOT in_memory";
         plain.rows(if round == 0 { "SET star.use_indexes = off" } else { "SET star.use_views = off" }).await;
         for shape in shapes.repeat(4) {
@@ -324,7 +333,8 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
 
 #[tokio::test]
 async fn time_bounds_within_a_large_segment_change_no_answer() {
-    let (mut server, mut dice) = (Server::with_manual_clock(), Dice(StdRng::seed_from_u64(53)));
+    let mut server = Server::with_manual_clock();
+    let mut dice = Dice(StdRng::seed_from_u64(53));
     let schema = format!(
         "CREATE STREAM s (time timestamptz, loc geometry(Point), kind int);
          CREATE TABLE z (zone int, geom geometry);
@@ -342,7 +352,8 @@ async fn time_bounds_within_a_large_segment_change_no_answer() {
         if has_views {
             server.crash();
         }
-        let (fast, plain) = (server.connect().await, server.connect().await);
+        let fast = server.connect().await;
+        let plain = server.connect().await;
         plain.rows("SET star.use_indexes = off").await;
         for _ in 0..3 {
             let (from, to) = (dice.0.random_range(0..36), dice.0.random_range(0..36));
@@ -367,8 +378,10 @@ async fn time_bounds_within_a_large_segment_change_no_answer() {
 
 #[tokio::test]
 async fn a_compiled_insert_stores_and_refuses_what_the_general_one_does() {
-    let (mut server, mut dice) = (Server::with_manual_clock(), Dice(StdRng::seed_from_u64(52)));
-    let (fast, naive) = (server.connect().await, server.connect().await);
+    let mut server = Server::with_manual_clock();
+    let mut dice = Dice(StdRng::seed_from_u64(52));
+    let fast = server.connect().await;
+    let naive = server.connect().await;
     naive.rows("SET star.use_indexes = off").await;
     for (client, name) in [(&fast, "fast"), (&naive, "naive")] {
         let schema = format!(
@@ -384,9 +397,10 @@ async fn a_compiled_insert_stores_and_refuses_what_the_general_one_does() {
     for round in 0..300 {
         let times =
             [format!("'{}'", dice.time()), "'2024-01-01'".into(), "'now'".into(), "NULL".into(), "'infinity'".into()];
-        let (time, small) = (dice.pick(&times), dice.pick(&["1", "1", "-3", "0", "20000", "NULL"]));
-        let (lon, code) =
-            (dice.pick(&["0.1", "7", "'NaN'", "1e60", "NULL"]), dice.pick(&["'é'", "''", "'ab '", "'abc'", "NULL"]));
+        let time = dice.pick(&times);
+        let small = dice.pick(&["1", "1", "-3", "0", "20000", "NULL"]);
+        let lon = dice.pick(&["0.1", "7", "'NaN'", "1e60", "NULL"]);
+        let code = dice.pick(&["'é'", "''", "'ab '", "'abc'", "NULL"]);
         let sql = match round {
             100 => "SET TimeZone = 'America/New_York'".to_owned(),
             200 => "ALTER STREAM # ADD COLUMN more int".to_owned(),

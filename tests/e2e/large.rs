@@ -153,7 +153,9 @@ impl Trial {
 #[tokio::test]
 async fn every_function_and_operator_keeps_to_the_memory_limit_and_the_timeout() {
     for seed in seeds("LARGE_SEEDS", 0..1) {
-        let (mut trial, mut random, mut valid) = (Trial::start().await, StdRng::seed_from_u64(seed), 0);
+        let mut trial = Trial::start().await;
+        let mut random = StdRng::seed_from_u64(seed);
+        let mut valid = 0;
         for operator in OPERATORS {
             let sql =
                 operator.replace('#', ["words", "bytes", "texts", "document", "disc"].choose(&mut random).unwrap());
@@ -211,11 +213,13 @@ async fn a_merge_of_rows_that_repeat_a_long_text_keeps_to_the_memory_limit() {
 #[tokio::test]
 async fn the_memory_that_statements_hold_fails_no_continuous_query() {
     let server = Server::start(&["--clock=manual", &format!("--memory-limit={LIMIT_MB}MB")]);
-    let (client, mut hoarder) = (server.connect().await, server.connect().await);
+    let client = server.connect().await;
+    let mut hoarder = server.connect().await;
     client
         .rows("CREATE STREAM s (n int); CREATE CONTINUOUS QUERY q AS SELECT length(repeat('x', n)) FROM s [ROWS 1]")
         .await;
-    let (transaction, mut portals) = (hoarder.transaction().await.unwrap(), Vec::new());
+    let transaction = hoarder.transaction().await.unwrap();
+    let mut portals = Vec::new();
     while let Ok(portal) = transaction.bind("SELECT length($1::text)", &[&"x".repeat(4 << 20)]).await {
         portals.push(portal);
     }

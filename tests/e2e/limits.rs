@@ -30,7 +30,8 @@ async fn what_is_too_large_is_refused_within_the_memory_limit() {
     let messages = [(b'Q', &b"COPY s FROM STDIN\0"[..]), piece, piece, (b'c', b""), (b'Q', b"SELECT 1\0")];
     assert_eq!(crate::driver::converse(server.port, &messages).await, "GE(53200)ZTDCZ");
 
-    let (transaction, mut portals) = (client.transaction().await.unwrap(), Vec::new());
+    let transaction = client.transaction().await.unwrap();
+    let mut portals = Vec::new();
     while let Ok(portal) = transaction.bind("SELECT length($1::text)", &[&&long[..10 << 20]]).await {
         portals.push(portal);
         assert!(portals.len() < 10);
@@ -44,7 +45,8 @@ async fn what_is_too_large_is_refused_within_the_memory_limit() {
     }
     assert_eq!((outcomes[10].as_str(), outcomes[12].as_str()), ("", "54000"));
 
-    let (mut socket, mut reply) = (TcpStream::connect(("127.0.0.1", server.port)).await.unwrap(), Vec::new());
+    let mut socket = TcpStream::connect(("127.0.0.1", server.port)).await.unwrap();
+    let mut reply = Vec::new();
     socket.write_all(&[LOGIN, b"Q\x11\0\0\0"].concat()).await.unwrap();
     socket.read_to_end(&mut reply).await.unwrap();
     assert!(String::from_utf8_lossy(&reply).contains("C08P01"));
@@ -70,7 +72,8 @@ async fn connections_are_counted_and_a_silent_one_is_closed() {
     let server = Server::start(&["--in-memory"]);
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let mut silent = TcpStream::connect(("127.0.0.1", server.port)).await.unwrap();
-    let (first, mut others) = (server.connect().await, Vec::new());
+    let first = server.connect().await;
+    let mut others = Vec::new();
     for _ in 1..1000 {
         others.push(server.connect().await);
     }
@@ -92,7 +95,8 @@ async fn a_timeout_reaches_a_join_under_an_aggregate() {
 #[tokio::test]
 async fn a_client_that_stops_reading_holds_little_and_can_be_ended() {
     let server = Server::start(&["--in-memory"]);
-    let (client, mut stalled) = (server.connect().await, TcpStream::connect(("127.0.0.1", server.port)).await.unwrap());
+    let client = server.connect().await;
+    let mut stalled = TcpStream::connect(("127.0.0.1", server.port)).await.unwrap();
     let sql = b"SELECT repeat('x', 1000), n FROM generate_series(1, 100000000) n\0";
     stalled.write_all(&[LOGIN, b"Q", &(sql.len() as u32 + 4).to_be_bytes(), sql].concat()).await.unwrap();
     stalled.read_exact(&mut [0; 100_000]).await.unwrap();

@@ -18,7 +18,8 @@ async fn payload(client: &mut Client) -> Value {
 #[tokio::test]
 async fn an_idle_listener_sees_a_window_fill_and_empty() {
     let server = Server::start(&[]);
-    let (mut listener, writer) = (server.connect().await, server.connect().await);
+    let mut listener = server.connect().await;
+    let writer = server.connect().await;
     writer.rows("CREATE STREAM s (n int)").await;
     listener
         .rows(
@@ -66,7 +67,8 @@ async fn a_large_result_comes_in_parts() {
 #[tokio::test]
 async fn the_copy_form_streams_until_it_is_cancelled() {
     let server = Server::with_manual_clock();
-    let (watcher, other) = (server.connect().await, server.connect().await);
+    let watcher = server.connect().await;
+    let other = server.connect().await;
     other.rows("CREATE STREAM s (n int)").await;
     let mut lines = Box::pin(
         watcher.copy_out("COPY (SELECT Count() FROM s SYNC 1 second) TO STDOUT (FORMAT csv, HEADER)").await.unwrap(),

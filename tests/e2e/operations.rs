@@ -68,7 +68,9 @@ fn a_node_without_a_majority_is_not_healthy() {
 #[tokio::test]
 async fn sigterm_tells_the_clients_and_keeps_what_was_acknowledged() {
     let mut server = Server::with_manual_clock();
-    let (writer, sleeper, mut acknowledged) = (server.connect().await, server.connect().await, 0.0);
+    let writer = server.connect().await;
+    let sleeper = server.connect().await;
+    let mut acknowledged = 0.0;
     writer.rows("CREATE STREAM s (n int)").await;
     let write = async {
         eventually(&writer, "SELECT count(*) FROM pg_stat_activity WHERE state = 'active'", &["2"]).await;
@@ -101,7 +103,8 @@ async fn a_panic_in_the_background_shows_in_the_health_or_ends_the_process() {
         server.await_probe("/health", 200);
     }
     for work in ["committer", "engine of the continuous queries"] {
-        let (client, writers) = (server.connect().await, [server.connect().await, server.connect().await]);
+        let client = server.connect().await;
+        let writers = [server.connect().await, server.connect().await];
         _ = client.try_rows(&format!("SELECT star.panic_in('{work}')")).await;
         let write = async |writer: &Client| while writer.try_rows("INSERT INTO s VALUES (2)").await.is_ok() {};
         tokio::join!(write(&writers[0]), write(&writers[1]));

@@ -73,7 +73,10 @@ impl Dice {
 
     /// A query with the integer columns `id` and `k`.
     fn pairs(&mut self, depth: u32) -> String {
-        let (a, b, window, other) = (self.condition("a"), self.condition("b"), self.window(), self.window());
+        let a = self.condition("a");
+        let b = self.condition("b");
+        let window = self.window();
+        let other = self.window();
         let on = self.pick(&[
             "a.k = b.k",
             "a.id = b.id AND a.x < b.x",
@@ -114,7 +117,8 @@ impl Dice {
 
     /// A select list, and all that follows it.
     fn query(&mut self) -> (String, String) {
-        let (window, condition) = (self.window(), self.condition("a"));
+        let window = self.window();
+        let condition = self.condition("a");
         let functions = [
             "Count()",
             "count(x)",
@@ -239,7 +243,8 @@ impl Watched {
 }
 
 async fn watch(name: String, dice: &mut Dice, client: &Client, oracle: &Client) -> Option<Watched> {
-    let ((list, rest), has_sync) = (dice.query(), dice.0.random_bool(0.4));
+    let (list, rest) = dice.query();
+    let has_sync = dice.0.random_bool(0.4);
     let sql = format!("SELECT {list} {rest}");
     let first = result(oracle, &sql).await?;
     for operator in ["istream", "dstream", "rstream"] {
@@ -265,12 +270,16 @@ async fn watch(name: String, dice: &mut Dice, client: &Client, oracle: &Client) 
 
 /// Returns how many rows have been sent.
 async fn run(seed: u64, nodes: usize) -> i64 {
-    let (mut server, plain) = (Cluster::with_manual_clock(nodes), Server::start(&["--clock", "manual", "--in-memory"]));
-    let (mut client, oracle, mut dice) =
-        (server.connect().await, plain.connect().await, Dice(StdRng::seed_from_u64(seed)));
+    let mut server = Cluster::with_manual_clock(nodes);
+    let plain = Server::start(&["--clock", "manual", "--in-memory"]);
+    let mut client = server.connect().await;
+    let oracle = plain.connect().await;
+    let mut dice = Dice(StdRng::seed_from_u64(seed));
     tokio::join!(client.rows(SCHEMA), oracle.rows(SCHEMA));
     // After a restart, the result of a query with SYNC may be newer than its last instant.
-    let (mut now, mut queries, mut is_refreshed) = (100 * SECOND, Vec::new(), true);
+    let mut now = 100 * SECOND;
+    let mut queries = Vec::new();
+    let mut is_refreshed = true;
     for step in 0..24 {
         if step % 3 == 0 {
             queries.extend(watch(format!("q{step}"), &mut dice, &client, &oracle).await);
@@ -278,8 +287,8 @@ async fn run(seed: u64, nodes: usize) -> i64 {
         // Statements for the oracle, each of which leads to an instant at some time.
         let (statement, steps): (String, Vec<(String, i64)>) = match dice.0.random_range(0..20) {
             0..10 => {
-                let (stream, seconds) =
-                    (dice.pick(&["s", "s", "u"]), [0, 0, 0, 1, 2, -1, -2, -7].map(|late| now / SECOND + late));
+                let stream = dice.pick(&["s", "s", "u"]);
+                let seconds = [0, 0, 0, 1, 2, -1, -2, -7].map(|late| now / SECOND + late);
                 let rows: Vec<_> = (0..dice.0.random_range(1..6)).map(|_| dice.pick(&seconds)).collect::<Vec<_>>();
                 let rows: Vec<_> = rows.into_iter().map(|second| (second, dice.row(second))).collect();
                 let insert = |rows: &[(i64, String)]| {
@@ -323,7 +332,8 @@ async fn run(seed: u64, nodes: usize) -> i64 {
                 client.rows("CHECKPOINT").await;
             }
             server.crash();
-            (client, is_refreshed) = (server.connect().await, false);
+            client = server.connect().await;
+            is_refreshed = false;
         }
         for (statement, time) in steps {
             oracle.rows(&statement).await;
@@ -373,7 +383,8 @@ async fn a_window_of_rows_has_those_that_row_number_ranks_first() {
 }
 
 async fn compare_windows(nodes: usize) {
-    let (server, mut dice) = (Cluster::with_manual_clock(nodes), Dice(StdRng::seed_from_u64(3)));
+    let server = Cluster::with_manual_clock(nodes);
+    let mut dice = Dice(StdRng::seed_from_u64(3));
     let client = server.connect().await;
     client
         .rows("CREATE STREAM s (arrival int, time timestamptz, k float8); SELECT star.set_clock(to_timestamp(50))")

@@ -51,8 +51,10 @@ async fn run_command(client: &mut Client, sql: &str, data: String) -> Vec<String
 
 /// The script with what each command really prints.
 async fn transcript(script: &str, nodes: usize) -> String {
-    let (mut server, mut clients) = (Cluster::with_manual_clock(nodes), HashMap::new());
-    let (mut lines, mut output) = (script.lines().peekable(), Vec::new());
+    let mut server = Cluster::with_manual_clock(nodes);
+    let mut clients = HashMap::new();
+    let mut lines = script.lines().peekable();
+    let mut output = Vec::new();
     while let Some(line) = lines.next() {
         if line.is_empty() || line.starts_with('#') {
             output.push(line.to_owned());
@@ -67,7 +69,8 @@ async fn transcript(script: &str, nodes: usize) -> String {
             server.connect().await.rows(&crate::docs::sql_blocks(&text).collect::<String>()).await;
         } else if let Some((name @ ("" | "b"), sql)) = line.split_once("> ") {
             output.push(line.to_owned());
-            let (mut sql, mut data) = (sql.to_owned(), String::new());
+            let mut sql = sql.to_owned();
+            let mut data = String::new();
             while let Some(more) = lines.next_if(|next| next.starts_with("  ") || next.starts_with('<')) {
                 output.push(more.to_owned());
                 match more.strip_prefix('<') {
@@ -102,7 +105,8 @@ async fn scripts_in_a_cluster() {
 
 /// A transcript without what may differ in a cluster.
 fn comparable(transcript: &str) -> String {
-    let (mut lines, mut is_compared) = (Vec::new(), true);
+    let mut lines = Vec::new();
+    let mut is_compared = true;
     for line in transcript.lines() {
         let is_command = line.starts_with("> ") || line.starts_with("b> ");
         if is_command || is_compared {
@@ -122,13 +126,15 @@ fn comparable(transcript: &str) -> String {
 
 async fn run_all(nodes: usize) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/scripts");
-    let (mut differences, mut count) = (Vec::new(), 0);
+    let mut differences = Vec::new();
+    let mut count = 0;
     for path in std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         let mut expected = std::fs::read_to_string(&path).unwrap();
         let mut printed = transcript(&expected, nodes).await;
         count += 1;
         if nodes > 1 {
-            (expected, printed) = (comparable(&expected), comparable(&printed));
+            expected = comparable(&expected);
+            printed = comparable(&printed);
         }
         if nodes == 1 && std::env::var_os("UPDATE_SCRIPTS").is_some() {
             std::fs::write(&path, printed).unwrap();

@@ -64,7 +64,8 @@ pub fn launch(command: &mut Command, kept: Log) -> (Child, u16) {
 
 impl Server {
     pub fn start(flags: &[&str]) -> Self {
-        let (folder, log) = (tempfile::tempdir().unwrap(), Log::default());
+        let folder = tempfile::tempdir().unwrap();
+        let log = Log::default();
         let (process, port) = launch(stardb().arg("serve").args(flags).current_dir(&folder), log.clone());
         Self { process, port, flags: flags.iter().map(|flag| flag.to_string()).collect(), folder, log }
     }
@@ -126,7 +127,8 @@ impl Server {
     /// The status and the body of a page on its HTTP port.
     pub fn get(&self, path: &str, login: &str) -> (u16, String) {
         let address = self.logged("the console is at").rsplit('/').next().unwrap().to_owned();
-        let (mut socket, mut reply) = (std::net::TcpStream::connect(address).unwrap(), String::new());
+        let mut socket = std::net::TcpStream::connect(address).unwrap();
+        let mut reply = String::new();
         let login = BASE64_STANDARD.encode(login);
         write!(socket, "GET {path} HTTP/1.0\r\nHost: localhost\r\nAuthorization: Basic {login}\r\n\r\n").unwrap();
         socket.read_to_string(&mut reply).unwrap();

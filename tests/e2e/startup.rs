@@ -37,7 +37,8 @@ async fn options_are_read_as_postgresql_reads_them() {
 #[tokio::test]
 async fn a_session_that_is_idle_in_a_transaction_for_too_long_is_ended() {
     let server = Server::with_manual_clock();
-    let (idle, watcher) = (server.connect().await, server.connect().await);
+    let idle = server.connect().await;
+    let watcher = server.connect().await;
     watcher.rows("CREATE TABLE t (n int); SET idle_in_transaction_session_timeout = 50").await;
     idle.rows("SET idle_in_transaction_session_timeout = '200ms'; BEGIN; INSERT INTO t VALUES (1)").await;
     eventually(&watcher, "SELECT count(*) FROM pg_stat_activity", &["1"]).await;

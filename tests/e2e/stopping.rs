@@ -99,7 +99,8 @@ async fn a_read_only_users_slow_query_is_ended_and_slows_no_writer() {
         let client = cluster.connect().await;
         client.rows(&format!("{SCHEMA}; CREATE USER guest PASSWORD 'x' READ ONLY")).await;
         let connect = async || Client::connect(cluster.nodes[0].port, "guest", "x").await.unwrap();
-        let (mut slow, mut quick) = (connect().await, connect().await);
+        let mut slow = connect().await;
+        let mut quick = connect().await;
         slow.rows(&format!("SELECT Istream(n) FROM s WHERE {SLOW}")).await;
         quick.rows("SELECT Istream(n) FROM s WHERE n = 0").await;
         let mut endless = connect().await;

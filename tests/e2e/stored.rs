@@ -16,7 +16,8 @@ async fn fill(client: &Client) {
 
 /// Goes on with a database, and gives all that it then has and has sent.
 async fn future_of(server: &Server) -> Vec<Vec<String>> {
-    let (client, mut results) = (Client::connect(server.port, "viewer", "secret").await.unwrap(), Vec::new());
+    let client = Client::connect(server.port, "viewer", "secret").await.unwrap();
+    let mut results = Vec::new();
     for sql in [
         "INSERT INTO posts (time, loc, text, n) VALUES (now(), 'POINT(-20 20)', 'bus', 10000)",
         "SELECT star.set_clock(now() + interval '1 minute')",
@@ -60,7 +61,8 @@ fn serve(folder: &Path, name: &str) -> Server {
 
 #[tokio::test]
 async fn the_data_of_format_1_opens_whole() {
-    let (folder, expected) = (tempfile::tempdir().unwrap(), expected_future().await);
+    let folder = tempfile::tempdir().unwrap();
+    let expected = expected_future().await;
     let archive = format!("{FIXTURES}/format-1.tar.gz");
     assert!(Command::new("tar").args(["-xzf", &archive]).current_dir(&folder).status().unwrap().success());
     run(folder.path(), &["restore", "backup", "--data-dir", "restored"]).unwrap();
@@ -81,14 +83,17 @@ async fn write_forever(client: Client) {
 }
 
 async fn back_up_while_writing(nodes: usize) {
-    let (cluster, folder) = (Cluster::with_manual_clock(nodes), tempfile::tempdir().unwrap());
-    let (client, port) = (cluster.connect().await, cluster.nodes[nodes - 1].port.to_string());
+    let cluster = Cluster::with_manual_clock(nodes);
+    let folder = tempfile::tempdir().unwrap();
+    let client = cluster.connect().await;
+    let port = cluster.nodes[nodes - 1].port.to_string();
     fill(&client).await;
     client.rows("CREATE TABLE numbers (n int); CREATE STREAM pairs (loc geometry, n int) WITH (replicas = 1)").await;
     client.rows("CREATE CONTINUOUS QUERY each AS SELECT n FROM pairs WHERE ST_X(loc) > 0").await;
     let writer = tokio::spawn(write_forever(cluster.connect().await));
     crate::cluster::eventually(&client, "SELECT count(*) > 5 FROM numbers", &["t"]).await;
-    let (before, path) = (client.number("SELECT max(n) FROM numbers").await, folder.path().to_owned());
+    let before = client.number("SELECT max(n) FROM numbers").await;
+    let path = folder.path().to_owned();
     tokio::task::spawn_blocking(move || run(&path, &["backup", "file", "--port", &port])).await.unwrap().unwrap();
     writer.abort();
     drop(cluster);
@@ -117,7 +122,9 @@ async fn a_backup_of_three_nodes_is_of_one_commit() {
 #[tokio::test]
 async fn a_backup_overwrites_nothing_and_a_damaged_one_is_never_served() {
     let server = Server::with_manual_clock();
-    let (folder, port, client) = (server.folder.path(), server.port.to_string(), server.connect().await);
+    let folder = server.folder.path();
+    let port = server.port.to_string();
+    let client = server.connect().await;
     client.rows("CREATE USER writer PASSWORD 'x'; CREATE STREAM s (n int); INSERT INTO s VALUES (1)").await;
     assert_eq!(sqlstate(Client::connect(server.port, "writer", "x").await.unwrap().try_rows("BACKUP").await), "42501");
     run(folder, &["backup", "file", "--port", &port]).unwrap();
@@ -140,8 +147,10 @@ async fn a_backup_overwrites_nothing_and_a_damaged_one_is_never_served() {
 
 #[tokio::test]
 async fn a_slow_backup_of_a_cluster_has_the_rows_that_are_deleted_meanwhile() {
-    let (cluster, folder) = (Cluster::with_manual_clock(2), tempfile::tempdir().unwrap());
-    let (mut reader, client) = (cluster.connect().await, cluster.connect().await);
+    let cluster = Cluster::with_manual_clock(2);
+    let folder = tempfile::tempdir().unwrap();
+    let mut reader = cluster.connect().await;
+    let client = cluster.connect().await;
     client
         .rows("CREATE STREAM s (time timestamptz); INSERT INTO s SELECT '1960-01-01' FROM generate_series(1, 5000)")
         .await;

@@ -16,15 +16,15 @@ const AGREEMENT: Micros = 100_000;
 /// A skew of this much is logged.
 const NOTABLE_SKEW: Micros = 1_000_000;
 
-/// The middle one of some values, and of two middle ones that which is nearer to another value.
+/// The median of `values`. Of two middle values it takes the one that is closer to `near`.
 fn median(mut values: Vec<Micros>, near: Micros) -> Option<Micros> {
     values.sort_unstable();
     let middle = [values.len().checked_sub(1)? / 2, values.len() / 2];
     middle.into_iter().map(|position| values[position]).min_by_key(|value| (value - near).abs())
 }
 
-/// Logs a node's skew when it comes and when it goes.
-fn report(node: NodeId, skew: Micros, skewed: &mut BTreeSet<NodeId>) {
+/// Logs when a node's clock becomes skewed, and when it agrees again.
+fn log_skew(node: NodeId, skew: Micros, skewed: &mut BTreeSet<NodeId>) {
     if skew.abs() >= NOTABLE_SKEW && skewed.insert(node) {
         let skew_seconds = skew as f64 / 1e6;
         tracing::warn!(node, skew_seconds, "a machine's clock differs from the cluster's, which its node answers by");
@@ -33,7 +33,7 @@ fn report(node: NodeId, skew: Micros, skewed: &mut BTreeSet<NodeId>) {
     }
 }
 
-/// What a machine's clock has said, at some moment within a call.
+/// The time on a machine's clock, read at some moment between `asked` and `answered`.
 #[derive(Clone, Copy)]
 pub(super) struct ClockReading {
     pub time: Micros,
@@ -42,7 +42,7 @@ pub(super) struct ClockReading {
 }
 
 impl ClockReading {
-    /// How far that clock is ahead of a time by now, as far as the call shows that.
+    /// How far the machine's clock is now ahead of `time`. Zero if the call's duration can explain the difference.
     fn lead_over(&self, time: Micros) -> Micros {
         let [least, most] =
             [self.answered, self.asked].map(|moment| self.time + moment.elapsed().as_micros() as Micros);
@@ -50,7 +50,7 @@ impl ClockReading {
     }
 }
 
-/// On the leader, given the clock of each machine that answers. It takes a majority to move the cluster's.
+/// Sets the leader's clock to the median of `readings`, provided that a majority of the machines has answered.
 pub(super) fn set_cluster_clock(
     consensus: &Consensus,
     readings: &BTreeMap<NodeId, ClockReading>,
@@ -63,19 +63,20 @@ pub(super) fn set_cluster_clock(
     }
     let before = clock.source();
     let lead = median(readings.values().map(|reading| reading.lead_over(before)).collect(), 0);
-    let (agreed, own) = (before + lead.unwrap_or(0), host_time());
-    clock.synchronize(if (own - agreed).abs() < AGREEMENT { own } else { agreed }, Duration::ZERO);
+    let agreed = before + lead.unwrap_or(0);
+    let local_time = host_time();
+    clock.synchronize(if (local_time - agreed).abs() < AGREEMENT { local_time } else { agreed }, Duration::ZERO);
     for (node, reading) in readings.iter().filter(|(node, _)| **node != consensus.id) {
-        report(*node, reading.lead_over(agreed), skewed);
+        log_skew(*node, reading.lead_over(agreed), skewed);
     }
 }
 
-/// Keeps the clock right between statements, each of which sets it too.
+/// Synchronizes this node's clock with the leader's between statements. Each statement does so too.
 pub(crate) async fn follow_cluster_clock(consensus: &Consensus) {
     let mut skewed = BTreeSet::new();
     while !consensus.database.clock().is_manual() {
         if consensus.ask_leader(0).await.is_some() {
-            report(consensus.id, consensus.database.clock().skew(), &mut skewed);
+            log_skew(consensus.id, consensus.database.clock().skew(), &mut skewed);
         }
         sleep(SYNCHRONIZE_EVERY).await;
     }

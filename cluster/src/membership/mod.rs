@@ -1,4 +1,4 @@
-//! The leader's care of the nodes: which are up, which vote, which runs the named queries, and which may go.
+//! The leader's management of the nodes: which are up, which vote, which runs the named queries, and which may leave.
 
 mod clock;
 mod readiness;
@@ -26,14 +26,14 @@ use crate::state::{Command, Health};
 
 const POLL_EVERY: Duration = Duration::from_millis(250);
 /// A node is down when it has been silent this long, or its port has refused this many calls in a row.
-const SILENCE: Duration = Duration::from_millis(1750);
-const REFUSALS: usize = 3;
-/// It is up when it answers, and lacks at most this many commits.
+const MAX_SILENCE: Duration = Duration::from_millis(1750);
+const MAX_REFUSALS: usize = 3;
+/// A node is up again when it answers and is at most this many commits behind the leader.
 const MAX_LAG: u64 = 100;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct NodeStatus {
-    /// The commits that it still has.
+    /// The oldest commit that is still in the node's history.
     first: CommitNumber,
     latest: CommitNumber,
     host_time: Micros,
@@ -52,16 +52,16 @@ struct NodeWatch {
     failures: usize,
     status: Option<NodeStatus>,
     clock: Option<ClockReading>,
-    is_asked: bool,
+    is_poll_pending: bool,
 }
 
-/// On the leader it watches the other nodes. On every node it says how that one is.
+/// The failure detector. On the leader it polls all nodes, and on every node it reports that node's status.
 pub(crate) struct Membership {
     pub consensus: Arc<Consensus>,
 }
 
 impl Membership {
-    /// A node whose disk or Raft has failed, or that lacks rows, gives none, and so is taken for down.
+    /// Fails if this node's disk or Raft has failed or it lacks rows, so that the leader marks it as down.
     pub fn status(&self) -> Result<NodeStatus> {
         self.consensus.database.check()?;
         self.consensus.raft.metrics().borrow_watched().running_state.clone().map_err(Error::unavailable)?;
@@ -73,8 +73,10 @@ impl Membership {
     }
 
     pub async fn watch_nodes(self: &Arc<Self>) {
-        let (mut watched, mut calls) = (BTreeMap::<NodeId, NodeWatch>::new(), FuturesUnordered::new());
-        let (mut rounds, mut last_round) = (interval(POLL_EVERY), Instant::now());
+        let mut watched = BTreeMap::<NodeId, NodeWatch>::new();
+        let mut calls = FuturesUnordered::new();
+        let mut rounds = interval(POLL_EVERY);
+        let mut last_round = Instant::now();
         let mut skewed = BTreeSet::new();
         rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -82,10 +84,14 @@ impl Membership {
                 biased;
                 Some((node, status, reading)) = calls.next() => {
                     if let Some(known) = watched.get_mut(&node) {
-                        known.is_asked = false;
+                        known.is_poll_pending = false;
                         known.clock = reading;
                         match status {
-                            Ok(status) => (known.answered, known.failures, known.status) = (Instant::now(), 0, Some(status)),
+                            Ok(status) => {
+                                known.answered = Instant::now();
+                                known.failures = 0;
+                                known.status = Some(status);
+                            }
                             Err::<_, Error>(_) => known.failures += 1,
                         }
                     }
@@ -93,11 +99,10 @@ impl Membership {
                 }
                 _ = rounds.tick() => {}
             }
-            // A leader that has been held up itself knows nothing of the others' silence.
-            if !self.consensus.raft.is_leader()
-                || std::mem::replace(&mut last_round, Instant::now()).elapsed() > SILENCE / 2
-            {
-                last_round = Instant::now();
+            // If the leader itself has stalled, the time since the others last answered says nothing about them.
+            let is_outdated = !self.consensus.raft.is_leader() || last_round.elapsed() > MAX_SILENCE / 2;
+            last_round = Instant::now();
+            if is_outdated {
                 watched.clear();
                 calls.clear();
             }
@@ -107,9 +112,16 @@ impl Membership {
             let nodes: Vec<_> = self.consensus.machine.lock().state.nodes.keys().copied().collect();
             watched.retain(|node, _| nodes.contains(node));
             for node in nodes {
-                let fresh =
-                    || NodeWatch { answered: Instant::now(), failures: 0, status: None, clock: None, is_asked: false };
-                if !std::mem::replace(&mut watched.entry(node).or_insert_with(fresh).is_asked, true) {
+                let fresh = || NodeWatch {
+                    answered: Instant::now(),
+                    failures: 0,
+                    status: None,
+                    clock: None,
+                    is_poll_pending: false,
+                };
+                let known = watched.entry(node).or_insert_with(fresh);
+                if !known.is_poll_pending {
+                    known.is_poll_pending = true;
                     calls.push(self.ask_status(node));
                 }
             }
@@ -131,16 +143,20 @@ impl Membership {
 
     fn next_command(&self, watched: &BTreeMap<NodeId, NodeWatch>) -> Option<Command> {
         let replica = self.consensus.machine.lock();
-        let (state, mut changes) = (&replica.state, Vec::new());
-        for (node, seat, known) in
+        let state = &replica.state;
+        let mut changes = Vec::new();
+        for (node, entry, known) in
             watched.iter().filter_map(|(node, known)| Some((*node, state.nodes.get(node)?, known)))
         {
-            let is_silent = known.answered.elapsed() > SILENCE || known.failures >= REFUSALS;
+            let is_silent = known.answered.elapsed() > MAX_SILENCE || known.failures >= MAX_REFUSALS;
             let is_current = known.status.is_some_and(|status| {
                 status.latest.0 + MAX_LAG
-                    >= watched.get(&self.consensus.id).and_then(|own| own.status).map_or(u64::MAX, |own| own.latest.0)
+                    >= watched
+                        .get(&self.consensus.id)
+                        .and_then(|leader| leader.status)
+                        .map_or(u64::MAX, |leader| leader.latest.0)
             });
-            match seat.health {
+            match entry.health {
                 Health::Up if is_silent && node != self.consensus.id => changes.push((node, false)),
                 Health::Joining if known.answered.elapsed() > 3 * PATIENCE => changes.push((node, false)),
                 Health::Joining | Health::Down if !is_silent && known.failures == 0 && is_current => {

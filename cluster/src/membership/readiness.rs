@@ -8,7 +8,8 @@ use super::{Membership, StatusRequest};
 use crate::placement::NodeId;
 
 impl Membership {
-    /// Why no node should be stopped now. It asks the nodes themselves, since one may just have gone.
+    /// Why no node should be stopped now. Polls the nodes directly, since the agreed state may not show a recent
+    /// failure.
     pub async fn why_none_can_stop(self: &Arc<Self>) -> Option<&'static str> {
         let ask = async |node: NodeId| self.consensus.call_briefly(node, StatusRequest, self).await.ok().map(|_| node);
         let believed = self.consensus.machine.lock().state.up_nodes();
@@ -18,7 +19,7 @@ impl Membership {
         let snapshot = self.consensus.database.snapshot();
         let voters: Vec<_> = state.membership.voter_ids().collect();
         let voting = voters.iter().filter(|node| up.contains(node)).count();
-        let staying = state.nodes.values().filter(|seat| !seat.is_leaving).count();
+        let staying = state.nodes.values().filter(|entry| !entry.is_leaving).count();
         let lacks_copies = state.placements.iter().any(|(id, placement)| {
             let wanted = snapshot.stream(*id).map_or(0, |stream| stream.definition.replicas).min(staying);
             placement.leaves.iter().any(|leaf| leaf.held.iter().filter(|node| up.contains(node)).count() < wanted)

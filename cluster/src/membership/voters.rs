@@ -26,22 +26,22 @@ pub(crate) async fn reconcile_voters(consensus: &Consensus) {
     }
 }
 
-/// Makes one change that brings Raft's membership closer to the seats.
+/// Makes one change that brings Raft's membership closer to the nodes of the agreed state.
 async fn reconcile_once(consensus: &Consensus) -> Result<()> {
     let membership = consensus.raft.metrics().borrow_watched().membership_config.membership().clone();
-    let (known, voters): (BTreeSet<_>, BTreeSet<_>) =
-        (membership.nodes().map(|(node, _)| *node).collect(), membership.voter_ids().collect());
-    let (seats, added, removed, can_go) = {
+    let known: BTreeSet<_> = membership.nodes().map(|(node, _)| *node).collect();
+    let voters: BTreeSet<_> = membership.voter_ids().collect();
+    let (nodes, added, removed, removable) = {
         let state = &consensus.machine.lock().state;
-        let seats: BTreeMap<_, _> =
-            state.nodes.iter().map(|(node, seat)| (*node, (seat.health, seat.is_leaving))).collect();
+        let nodes: BTreeMap<_, _> =
+            state.nodes.iter().map(|(node, entry)| (*node, (entry.health, entry.is_leaving))).collect();
         let removed: BTreeSet<_> =
             known.iter().copied().filter(|node| state.has_left(*node) && !voters.contains(node)).collect();
-        let is_done = |node: &NodeId| seats[node].1 && !state.has_cells(*node) && state.owner.node != *node;
-        let can_go = seats.keys().copied().find(|node| is_done(node) && !voters.contains(node));
+        let is_done = |node: &NodeId| nodes[node].1 && !state.has_cells(*node) && state.owner.node != *node;
+        let removable = nodes.keys().copied().find(|node| is_done(node) && !voters.contains(node));
         let added = state.nodes.iter().filter(|(node, _)| !known.contains(node));
-        let added: BTreeMap<_, _> = added.map(|(node, seat)| (*node, BasicNode::new(&seat.address))).collect();
-        (seats, added, removed, can_go)
+        let added: BTreeMap<_, _> = added.map(|(node, entry)| (*node, BasicNode::new(&entry.address))).collect();
+        (nodes, added, removed, removable)
     };
     let change = async |change: ChangeMembers<NodeId, BasicNode>| {
         consensus.raft.change_membership(change, true).await.map(drop).map_err(Error::unavailable)
@@ -50,8 +50,8 @@ async fn reconcile_once(consensus: &Consensus) -> Result<()> {
     if !added.is_empty() {
         return change(ChangeMembers::AddNodes(added)).await;
     }
-    // Those that are up come first, and then those that vote already.
-    let mut staying: Vec<_> = seats
+    // Nodes that are up are preferred as voters, and then nodes that vote already.
+    let mut staying: Vec<_> = nodes
         .iter()
         .filter(|(_, (_, is_leaving))| !is_leaving)
         .map(|(node, (health, _))| (*health != Health::Up, !voters.contains(node), *node))
@@ -73,7 +73,7 @@ async fn reconcile_once(consensus: &Consensus) -> Result<()> {
     if !removed.is_empty() {
         return change(ChangeMembers::RemoveNodes(removed)).await;
     }
-    if let Some(node) = can_go {
+    if let Some(node) = removable {
         consensus.propose(Command::Remove(node)).await?;
     }
     Ok(())

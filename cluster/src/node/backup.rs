@@ -31,13 +31,14 @@ fn as_rows(bytes: &[u8]) -> Result<RecordBatch> {
 }
 
 fn segments(node: &Node, snapshot: &Snapshot, stream: &Stream, cancel: &CancellationToken) -> Segments {
-    let (id, cells) = (stream.definition.id, CellRanges::all());
-    let mut errand = ScanRequest::copy(stream.definition.clone(), cells.clone(), snapshot.commit);
-    errand.needs_all = true;
+    let id = stream.definition.id;
+    let cells = CellRanges::all();
+    let mut request = ScanRequest::copy(stream.definition.clone(), cells.clone(), snapshot.commit);
+    request.needs_all = true;
     let batches = match node.member() {
-        Some(member) => member.reads.run_scan(snapshot.commit, errand),
+        Some(member) => member.reads.run_scan(snapshot.commit, request),
         None => {
-            let mut batches = errand.run(stream, &cells, &node.runtime, cancel.clone());
+            let mut batches = request.run(stream, &cells, &node.runtime, cancel.clone());
             stream::iter(std::iter::from_fn(move || blocking(true, || batches.next()))).boxed()
         }
     };
@@ -45,16 +46,17 @@ fn segments(node: &Node, snapshot: &Snapshot, stream: &Stream, cancel: &Cancella
 }
 
 pub async fn backup_rows(node: &Arc<Node>, cancel: CancellationToken) -> Result<Rows> {
-    let cut = async {
+    let take_snapshot = async {
         match node.member() {
             Some(member) => member.queries.snapshot_with_progress().await,
             None => node.engines.snapshot_with_progress().await,
         }
     };
-    let (snapshot, page) = cancel.run_until_cancelled(Box::pin(cut)).await.ok_or_else(Error::cancelled)??;
-    // All start now, while the workers still have this commit. They keep its rows from then on.
+    let (snapshot, record) =
+        cancel.run_until_cancelled(Box::pin(take_snapshot)).await.ok_or_else(Error::cancelled)??;
+    // All scans start now, while the workers still have this commit. A running scan keeps the commit's rows.
     let segments = stream::select_all(snapshot.streams().map(|stream| segments(node, &snapshot, stream, &cancel)));
-    let progress = blocking(true, || page.encode())?;
+    let progress = blocking(true, || record.encode())?;
     let (encoder, start) = blocking(true, || Encoder::start(&node.database.image(&snapshot)?, &progress))?;
     let rest = stream::try_unfold((segments, Some(encoder)), async |(mut segments, encoder)| {
         let Some(mut encoder) = encoder else { return Ok(None) };

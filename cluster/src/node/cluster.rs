@@ -18,7 +18,8 @@ impl Node {
         let leaves = self.database.snapshot().streams().map(|stream| (stream.definition.id, roots.clone())).collect();
         let counts = count_rows(&self.database, &leaves)?;
         let leaves = leaves.into_iter().zip(counts).flat_map(|((stream, roots), rows)| {
-            let (replicas, moving_to) = (vec![FIRST_NODE], Vec::new());
+            let replicas = vec![FIRST_NODE];
+            let moving_to = Vec::new();
             let report = PartitionReport { stream, keys: 0..0, replicas, moving_to, rows: None, load: None };
             roots.into_iter().zip(rows).map(move |(keys, rows)| PartitionReport {
                 keys,
@@ -42,9 +43,9 @@ impl Cluster for Node {
         }
     }
 
-    fn run(&self, commit: CommitNumber, errand: ScanRequest) -> BatchStream {
+    fn run(&self, commit: CommitNumber, request: ScanRequest) -> BatchStream {
         match self.member() {
-            Some(member) => member.reads.run_scan(commit, errand),
+            Some(member) => member.reads.run_scan(commit, request),
             None => Box::pin(futures::stream::iter([Err(Error::internal("a lone node has no workers"))])),
         }
     }

@@ -16,7 +16,7 @@ use crate::{Node, Notification};
 const COMMIT_GRACE: Duration = Duration::from_millis(500);
 
 impl Node {
-    /// Whether the continuous queries of some relations are near enough to take another commit.
+    /// Whether the continuous queries of some relations have caught up far enough to take another commit.
     pub fn has_room(&self, relations: &[ObjectId]) -> bool {
         match self.member() {
             Some(member) => member.router.has_room(relations),
@@ -39,7 +39,7 @@ impl Node {
     }
 
     /// Returns once the transaction is durable and visible, and its notifications have gone out in the order of the
-    /// commits. A cluster's commit cannot be called back, so a cancel leaves it in doubt.
+    /// commits. A cluster's commit cannot be withdrawn, so a cancel leaves it in doubt.
     pub async fn commit(
         &self,
         mut transaction: Transaction,
@@ -49,9 +49,9 @@ impl Node {
         if !transaction.has_writes() && notifications.is_empty() {
             return Ok(());
         }
-        let alone = self.gate.read().await;
+        let lone_guard = self.gate.read().await;
         if let Some(member) = self.member() {
-            drop(alone);
+            drop(lone_guard);
             let cancel = cancel();
             return tokio::select! {
                 biased;

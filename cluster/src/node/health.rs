@@ -10,7 +10,7 @@ use super::Node;
 const HEALTH_TIME: Duration = Duration::from_secs(3);
 
 impl Node {
-    /// Why it cannot take statements, in words that anyone may read.
+    /// Why the node cannot take statements. The text is safe to show to a client that has not logged in.
     pub async fn why_unhealthy(&self) -> Option<&'static str> {
         if blocking(true, || self.database.check()).is_err() {
             return Some("the disk has failed");
@@ -25,11 +25,11 @@ impl Node {
         (!(caught_up && is_sound)).then_some("the node is not in touch with a majority of its cluster")
     }
 
-    /// Why it does not serve, or else why no node of its cluster should be stopped now.
+    /// Why the node is unhealthy, or else why no node of its cluster should be stopped now.
     pub async fn why_unready(&self) -> Option<&'static str> {
         match (self.why_unhealthy().await, self.member()) {
             (None, Some(member)) => member.membership.why_none_can_stop().await,
-            (trouble, _) => trouble,
+            (reason, _) => reason,
         }
     }
 }

@@ -1,7 +1,8 @@
-//! How a cluster grows and shrinks. Any member can admit an empty node, and a lone node that admits one founds a cluster.
+//! How a cluster grows and shrinks. Any member can admit an empty node, and a lone node that admits one founds a
+//! cluster.
 //!
-//! The newcomer is given a seat through Raft, and then an image of the catalog and the tables. Its cells
-//! follow when the monitor gives it some.
+//! The newcomer is added to the agreed state through Raft, and is then sent an image of the catalog and the tables. Its
+//! cells follow when the monitor gives it some.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -69,11 +70,12 @@ impl Node {
         if self.member().is_some() {
             return Ok(());
         }
-        let (own, deadline) = (self.own_address()?.to_owned(), Instant::now() + JOIN_TIME);
+        let advertised = self.own_address()?.to_owned();
+        let deadline = Instant::now() + JOIN_TIME;
         self.check_can_join(None)?;
         self.peers.resolve(address).await?;
         loop {
-            let request = JoinRequest(own.clone());
+            let request = JoinRequest(advertised.clone());
             let joined = timeout(2 * JOIN_TIME, self.peers.call(address, Envelope::default(), &request)).await;
             match joined.unwrap_or_else(|_| Err(Error::unavailable(format_args!("{address} does not answer")))) {
                 Err(_) if self.member().is_some_and(|member| !member.consensus.has_left()) => return Ok(()),
@@ -94,7 +96,8 @@ impl Node {
 
     /// `manual_clock` is the cluster's, if that is known.
     fn check_can_join(&self, manual_clock: Option<Option<Micros>>) -> Result<()> {
-        let (snapshot, clock) = (self.database.snapshot(), self.database.clock());
+        let snapshot = self.database.snapshot();
+        let clock = self.database.clock();
         let is_empty = snapshot.relations().next().is_none()
             && snapshot.regions().next().is_none()
             && snapshot.users().is_empty()
@@ -128,7 +131,7 @@ impl Node {
         let probed = timeout(PATIENCE, self.peers.call(address, Envelope::default(), &probe)).await;
         let advertised = probed.map_err(|_| Error::unavailable(format_args!("{address} does not answer")))??;
         self.peers.resolve(&advertised).await?;
-        let member = self.found().await?;
+        let member = self.found_cluster().await?;
         member.consensus.barrier().await?;
         let ProposalOutcome::Admitted(id) = member.consensus.propose(Command::Admit(advertised)).await? else {
             return Err(Error::internal("a node was neither admitted nor refused"));
@@ -141,7 +144,7 @@ impl Node {
             _ = member.consensus.propose(Command::Leave(id)).await;
             return Err(error);
         }
-        // It has its vote by then too, if it is to have one.
+        // Also waits until the new node is a voter, unless the cluster has enough voters.
         let is_settled = |replica: &ReplicatedState| {
             let voters: Vec<_> = replica.state.membership.voter_ids().collect();
             replica.state.is_up(id) && (voters.contains(&id) || voters.len() >= MAX_VOTERS)
@@ -163,7 +166,7 @@ impl Node {
     }
 
     /// Makes a lone node the first member of a cluster, with all its data.
-    async fn found(&self) -> Result<Arc<Member>> {
+    async fn found_cluster(&self) -> Result<Arc<Member>> {
         if let Some(member) = self.member() {
             return Ok(member);
         }
@@ -174,7 +177,8 @@ impl Node {
         let machine = blocking(true, || {
             self.clear_log()?;
             self.database.become_replica(FIRST_NODE);
-            let (page, snapshot) = (self.engines.hand_over()?, self.database.snapshot());
+            let progress = self.engines.hand_over()?;
+            let snapshot = self.database.snapshot();
             let mut placements = BTreeMap::new();
             for stream in snapshot.streams() {
                 let layout = partition(&Load::new(&Default::default(), Vec::new()), &[FIRST_NODE], 1);
@@ -185,16 +189,16 @@ impl Node {
                 }
                 placements.insert(stream.definition.id, Arc::new(placement));
             }
-            let mut seat = NodeEntry::new(self.own_address()?.to_owned(), Health::Up);
-            self.clients.for_each_channel(&mut |channel| _ = seat.channels.insert(channel.to_owned()));
+            let mut entry = NodeEntry::new(self.own_address()?.to_owned(), Health::Up);
+            self.clients.for_each_channel(&mut |channel| _ = entry.channels.insert(channel.to_owned()));
             let state = ClusterState {
                 cluster: rand::random::<u64>() | 1,
                 founded: snapshot.commit,
-                nodes: [(FIRST_NODE, seat)].into(),
+                nodes: [(FIRST_NODE, entry)].into(),
                 last_node: FIRST_NODE,
                 placements: Arc::new(placements),
                 owner: Owner { node: FIRST_NODE, term: 1 },
-                progress: page,
+                progress,
                 ..ClusterState::default()
             };
             let machine = StateMachine::new(

@@ -41,11 +41,11 @@ pub struct Node {
     pub engines: Arc<Engines>,
     clients: Arc<dyn Clients>,
     peers: Arc<Peers>,
-    /// What other nodes dial, unless it has no port for them.
+    /// The address that other nodes dial. `None` if this node has no port for peers.
     address: Option<String>,
     log_folder: Option<PathBuf>,
     member: RwLock<Option<Arc<Member>>>,
-    /// Shared by a lone node's commits, and held alone while it becomes a member.
+    /// A lone node's commits hold this lock shared. Becoming a member holds it exclusively.
     gate: tokio::sync::RwLock<()>,
     memory_limit: usize,
 }
@@ -97,7 +97,7 @@ impl Node {
         Ok(node)
     }
 
-    /// Becomes a member, on a state that is durable.
+    /// Starts Raft and a member's tasks. The state in `machine` must be durable already.
     async fn enter(&self, machine: StateMachine, has_restarted: bool) -> Result<Arc<Member>> {
         self.database.clock().advance_to(machine.lock().state.progress.furthest().time);
         let id = machine.lock().id;
@@ -119,12 +119,12 @@ impl Node {
         Ok(member)
     }
 
-    /// Its id in its cluster, or that which a lone node would have in one.
+    /// The node's id in its cluster. A lone node has the id that it would keep as a founder.
     pub fn id(&self) -> NodeId {
         self.member().map_or(FIRST_NODE, |member| member.consensus.id)
     }
 
-    /// How many nodes its cluster has, and how many of those are up.
+    /// How many nodes the cluster has, and how many of those are up.
     pub fn node_counts(&self) -> (usize, usize) {
         self.member().map_or((1, 1), |member| {
             let state = &member.consensus.machine.lock().state;
@@ -132,12 +132,12 @@ impl Node {
         })
     }
 
-    /// The bytes that it has sent to other nodes.
+    /// The bytes that this node has sent to other nodes.
     pub fn sent_bytes(&self) -> u64 {
         self.peers.sent_bytes()
     }
 
-    /// A runtime on which no statement computes.
+    /// A Tokio runtime on which no statement computes, so that its timers fire on time.
     pub fn quiet_tasks(&self) -> &Handle {
         &self.peers.tasks
     }
@@ -169,7 +169,7 @@ impl Node {
         self.database.clock().now()
     }
 
-    /// Returns once this node has all that any node had acknowledged.
+    /// Returns once this node has applied every commit that any node had acknowledged before the call.
     pub async fn catch_up(&self) -> Result<()> {
         match self.settled_member().await {
             Some(member) => Box::pin(member.consensus.barrier()).await,

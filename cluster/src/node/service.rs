@@ -1,4 +1,4 @@
-//! Hands each request of another node to the part that answers it.
+//! Hands each request of another node to the component that answers it.
 
 use std::sync::Arc;
 

@@ -1,8 +1,8 @@
 //! The load monitor's changes to a layout: it replaces workers that are gone, and evens out the load.
 //!
-//! Each rank of copies is balanced on its own, so that both the queries, which go to the first, and the
-//! writes, which go to all, are even. Moves begin well above the mean and end close to it, so they do not
-//! go back and forth.
+//! A copy's rank is its position among a cell's nodes. Each rank is balanced on its own, so that both the queries,
+//! which go to the first copy, and the writes, which go to all, are even. Moves begin well above the mean and end close
+//! to it, so they do not go back and forth.
 
 use std::collections::BTreeMap;
 
@@ -11,13 +11,13 @@ use stardb_storage::space::{FIRST_BUCKET, Overlap, Rect, cell_bounds};
 use super::partition::{buckets, max_leaves};
 use super::{Keys, LeafAssignment, Load, NodeId, Placement, children};
 
-/// Cells move when a worker's load is outside these multiples of the mean, by more than chance explains.
+/// Cells move when a worker's load is outside these multiples of the mean, by more than sampling error explains.
 const UNDERLOADED: f64 = 0.5;
 const OVERLOADED: f64 = 1.15;
 const DEVIATIONS: f64 = 2.0;
-/// They stop when it has this times the mean.
+/// Cells stop moving when the worker's load is down to this multiple of the mean.
 const RELIEVED: f64 = 1.04;
-/// As parts of the mean load: a cell that is not worth moving, and one that is cold.
+/// As fractions of the mean load: a cell that is not worth moving, and one that is cold.
 const NEGLIGIBLE: f64 = 1.0 / 200.0;
 const COLD: f64 = 1.0 / 64.0;
 const MAX_STEPS: usize = 1000;
@@ -27,7 +27,7 @@ struct Cell {
     bounds: Option<Rect>,
     nodes: Vec<NodeId>,
     load: f64,
-    /// Whether it is where it is wanted.
+    /// Whether the cell is held by exactly the nodes that it is wanted on.
     is_settled: bool,
 }
 
@@ -62,7 +62,9 @@ impl<'a> Balancer<'a> {
     fn loads(&self, rank: usize) -> BTreeMap<NodeId, f64> {
         let mut loads: BTreeMap<_, _> = self.workers.iter().map(|worker| (*worker, 0.0)).collect();
         for cell in &self.cells {
-            cell.nodes.get(rank).and_then(|node| loads.get_mut(node)).into_iter().for_each(|load| *load += cell.load);
+            if let Some(load) = cell.nodes.get(rank).and_then(|node| loads.get_mut(node)) {
+                *load += cell.load;
+            }
         }
         loads
     }
@@ -79,7 +81,7 @@ impl<'a> Balancer<'a> {
         self.cells.splice(position..position, children(&cell.keys).map(child));
     }
 
-    /// Gives a cell's copy of some rank to a worker, who swaps ranks if it has one already.
+    /// Gives a cell's copy of some rank to a worker. If the worker has a copy already, the two copies swap ranks.
     fn give(&mut self, position: usize, rank: usize, worker: NodeId) {
         let cell = &mut self.cells[position];
         match cell.nodes.iter().position(|node| *node == worker) {
@@ -96,13 +98,17 @@ impl<'a> Balancer<'a> {
             cell.nodes.truncate(self.copies);
         }
         for rank in 0..self.copies {
-            let (mut loads, mean, mut last) = (self.loads(rank), self.mean(), None);
+            let mut loads = self.loads(rank);
+            let mean = self.mean();
+            let mut last = None;
             for cell in self.cells.iter_mut().filter(|cell| cell.nodes.len() == rank) {
                 let free = || loads.iter().filter(|(worker, _)| !cell.nodes.contains(worker));
                 let neighbour = free().find(|(worker, load)| Some(**worker) == last && **load + cell.load <= mean);
                 last = neighbour.or_else(|| free().min_by(|a, b| a.1.total_cmp(b.1))).map(|(worker, _)| *worker);
                 cell.nodes.extend(last);
-                last.and_then(|worker| loads.get_mut(&worker)).into_iter().for_each(|load| *load += cell.load);
+                if let Some(load) = last.and_then(|worker| loads.get_mut(&worker)) {
+                    *load += cell.load;
+                }
             }
         }
         self.spread_buckets();
@@ -132,8 +138,8 @@ impl<'a> Balancer<'a> {
     }
 
     fn overloaded_ranks(&self) -> Vec<usize> {
-        let chance = DEVIATIONS * self.load.noise * (self.workers.len() as f64).sqrt();
-        let tolerated = self.mean() * (UNDERLOADED - chance)..=self.mean() * (OVERLOADED + chance);
+        let sampling_error = DEVIATIONS * self.load.noise * (self.workers.len() as f64).sqrt();
+        let tolerated = self.mean() * (UNDERLOADED - sampling_error)..=self.mean() * (OVERLOADED + sampling_error);
         (0..self.copies).filter(|rank| self.loads(*rank).values().any(|load| !tolerated.contains(load))).collect()
     }
 
@@ -146,7 +152,8 @@ impl<'a> Balancer<'a> {
         for rank in self.overloaded_ranks().first().map_or(0..0, |first| *first..self.copies) {
             let mut stuck = Vec::new();
             for _ in 0..MAX_STEPS {
-                let (loads, limit) = (self.loads(rank), self.mean() * RELIEVED);
+                let loads = self.loads(rank);
+                let limit = self.mean() * RELIEVED;
                 let overloaded = loads.iter().filter(|(worker, load)| **load > limit && !stuck.contains(*worker));
                 let Some((busiest, _)) = overloaded.max_by(|a, b| a.1.total_cmp(b.1)) else { break };
                 if !self.relieve(*busiest, rank, &loads) {
@@ -156,22 +163,23 @@ impl<'a> Balancer<'a> {
         }
     }
 
-    /// The workers with a copy of some rank of a cell that touches one.
+    /// The workers that have the copy of `rank` of any cell that touches the cell at `position`.
     fn neighbours(&self, position: usize, rank: usize) -> Vec<NodeId> {
-        let Some(own) = self.cells[position].bounds else { return Vec::new() };
-        let touches = |cell: &&Cell| cell.bounds.is_some_and(|other| own.overlap(&other) != Overlap::Outside);
+        let Some(bounds) = self.cells[position].bounds else { return Vec::new() };
+        let touches = |cell: &&Cell| cell.bounds.is_some_and(|other| bounds.overlap(&other) != Overlap::Outside);
         self.cells.iter().filter(touches).map(|cell| cell.nodes[rank]).collect()
     }
 
-    /// Moves or splits one of a worker's cells, and says whether any could be. Those on its border with a worker
-    /// who has room come first, by load over size.
+    /// Moves or splits one cell of the `busiest` worker, and returns whether it could. It prefers cells that border on
+    /// a worker with spare capacity, and then those with the most load for their size.
     fn relieve(&mut self, busiest: NodeId, rank: usize, loads: &BTreeMap<NodeId, f64>) -> bool {
         let mean = self.mean();
-        let is_own = |cell: &Cell| {
+        let is_movable = |cell: &Cell| {
             cell.nodes[rank] == busiest && cell.load > mean * NEGLIGIBLE && cell.keys.start < FIRST_BUCKET
         };
         let offer = |position: usize| {
-            let (cell, neighbours) = (&self.cells[position], self.neighbours(position, rank));
+            let cell = &self.cells[position];
+            let neighbours = self.neighbours(position, rank);
             let takers = loads.iter().filter(|(worker, load)| **load < mean && !cell.nodes[..rank].contains(worker));
             let is_far = |worker: &NodeId, load: f64| !neighbours.contains(worker) || load > mean * (2.0 - RELIEVED);
             let (far, load, taker) = takers
@@ -180,7 +188,7 @@ impl<'a> Balancer<'a> {
             Some((far, cell.load / (1.0 + self.load.size(&cell.keys)), position, taker, load))
         };
         let mut offers: Vec<_> =
-            (0..self.cells.len()).filter(|position| is_own(&self.cells[*position])).filter_map(offer).collect();
+            (0..self.cells.len()).filter(|position| is_movable(&self.cells[*position])).filter_map(offer).collect();
         offers.sort_by(|a, b| a.0.cmp(&b.0).then(b.1.total_cmp(&a.1)));
         let has_room = self.cells.len() + 3 <= max_leaves(self.workers.len());
         for (_, _, position, taker, taken) in offers {
@@ -199,9 +207,11 @@ impl<'a> Balancer<'a> {
         false
     }
 
-    /// Merges four cold siblings that are on the same workers. When there are many leaves it brings others together.
+    /// Merges four cold siblings that are on the same workers. When there are many leaves, it also moves cold siblings
+    /// to the same workers, so that a later round can merge them.
     pub fn merge_cold(&mut self) {
-        let (cold, mut position) = (self.mean() * COLD, 0);
+        let cold = self.mean() * COLD;
+        let mut position = 0;
         let is_crowded = self.cells.len() > max_leaves(self.workers.len()) / 2;
         while let Some(siblings) = self.cells.get_mut(position..position + 4) {
             let keys = siblings[0].keys.start..siblings[3].keys.end;
@@ -217,7 +227,10 @@ impl<'a> Balancer<'a> {
                         Cell { load: self.load.of(&keys), bounds: cell_bounds(&keys), keys, nodes, is_settled: true };
                     self.cells.splice(position..position + 4, [parent]);
                 } else if is_crowded {
-                    siblings.iter_mut().for_each(|cell| (cell.nodes, cell.is_settled) = (nodes.clone(), false));
+                    for cell in siblings.iter_mut() {
+                        cell.nodes = nodes.clone();
+                        cell.is_settled = false;
+                    }
                 }
             }
             position += 1;

@@ -25,7 +25,8 @@ impl Grid {
     }
 
     fn fill(&mut self, starts: &[CellKey], first: CellKey, shift: u32) -> u32 {
-        let (table, leaf_of) = (self.tables.len(), |key: CellKey| starts.partition_point(|start| *start <= key) - 1);
+        let table = self.tables.len();
+        let leaf_of = |key: CellKey| starts.partition_point(|start| *start <= key) - 1;
         self.tables.push([0; 1 << BITS]);
         for square in 0..1 << BITS {
             let start = first + ((square as CellKey) << shift);
@@ -38,7 +39,8 @@ impl Grid {
     }
 
     pub fn leaf_of(&self, key: CellKey) -> usize {
-        let (mut square, mut shift) = (FINER, TOP_SHIFT + BITS);
+        let mut square = FINER;
+        let mut shift = TOP_SHIFT + BITS;
         while square >= FINER {
             shift -= BITS;
             square = self.tables[(square - FINER) as usize][usize::from((key >> shift) as u8)];

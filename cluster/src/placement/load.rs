@@ -19,17 +19,17 @@ pub(crate) struct Sample {
 pub(crate) fn thin<T: Copy>(items: &mut Vec<(T, f64)>, most: usize) {
     if items.len() > most {
         let step = items.iter().map(|(_, weight)| weight).sum::<f64>() / most as f64;
-        let mut owed = step * rand::random::<f64>();
+        let mut carry = step * rand::random::<f64>();
         items.retain_mut(|(_, weight)| {
-            owed += *weight;
-            *weight = (owed / step).floor() * step;
-            owed -= *weight;
+            carry += *weight;
+            *weight = (carry / step).floor() * step;
+            carry -= *weight;
             *weight > 0.0
         });
     }
 }
 
-/// Keys in their order, with the sums of their weights before each.
+/// Sorted keys, and the prefix sums of their weights.
 struct Sums(Vec<CellKey>, Vec<f64>);
 
 impl Sums {
@@ -53,12 +53,12 @@ pub(crate) struct Load {
     objects: Sums,
     stored: Sums,
     queries: Vec<(Rect, f64)>,
-    /// The standard deviation that chance alone gives the arriving rows, as a part of all objects.
+    /// The sampling error of the arriving rows: their standard deviation, as a fraction of all objects.
     pub(super) noise: f64,
 }
 
 impl Load {
-    /// The weights in `rates` are per second. Those in `stored` are rows, more by the share that their views cost.
+    /// The weights in `rates` are per second. Those in `stored` are rows, weighted up by the size of their views.
     pub fn new(rates: &Sample, stored: Vec<(CellKey, f64)>) -> Self {
         let slowed = stored.iter().map(|(key, rows)| (*key, rows / STORED_SECONDS));
         let objects = Sums::new(slowed.chain(rates.arriving.iter().copied()).collect());

@@ -1,8 +1,8 @@
 //! The partition map of one stream: the leaves of its quadtree, and the nodes that hold each.
 //!
-//! The monitor says only which nodes a leaf is wanted on. One that lacks it joins it: from that commit
-//! on the node is sent the leaf's new rows, and it copies the older ones. Then it holds the leaf, and when
-//! all wanted nodes do, the others cease to. So no moment comes at which a row has fewer copies.
+//! The monitor says only which nodes a leaf is wanted on. A wanted node that lacks the leaf joins it: from that commit
+//! on the node is sent the leaf's new rows, and it copies the older ones. Then it holds the leaf. When all wanted nodes
+//! hold it, the other holders drop it. So a move never lowers the number of a row's copies.
 
 mod balance;
 mod grid;
@@ -24,7 +24,7 @@ pub(crate) use self::partition::partition;
 
 pub(crate) type NodeId = u64;
 pub(crate) type Keys = Range<CellKey>;
-/// Leaves that cover all keys, in their order, each with the nodes that it is wanted on. The first leads it.
+/// Leaves that cover all keys, in their order, each with the nodes that it is wanted on. The first node leads the leaf.
 pub(crate) type LeafAssignment = Vec<(Keys, Vec<NodeId>)>;
 pub(crate) type IsUp<'a> = &'a dyn Fn(NodeId) -> bool;
 
@@ -32,14 +32,14 @@ pub(crate) type IsUp<'a> = &'a dyn Fn(NodeId) -> bool;
 pub(crate) struct Leaf {
     pub keys: Keys,
     pub wanted: Vec<NodeId>,
-    /// The nodes that have all of its rows. The first that is up answers for it.
+    /// The nodes that have all of the leaf's rows. The first of them that is up answers queries.
     pub held: Vec<NodeId>,
-    /// Those that have the rows after some commit.
+    /// The nodes that are still copying the leaf. Each has only the rows after the given commit.
     pub joining: Vec<(NodeId, CommitNumber)>,
 }
 
 impl Leaf {
-    /// The nodes that its new rows are for.
+    /// The nodes that must be sent the leaf's new rows.
     pub fn receivers(&self) -> impl Iterator<Item = NodeId> {
         self.held.iter().copied().chain(self.joining.iter().map(|(node, _)| *node))
     }
@@ -59,7 +59,7 @@ pub(crate) struct Placement {
     /// The commit that created the stream or last truncated it, and whether it has had rows since.
     pub emptied: CommitNumber,
     pub has_rows: bool,
-    /// Whether a bucket may have a location, which a region then has to be tested against.
+    /// Whether a hash bucket may have rows with a location, so that a search by region must read the buckets too.
     pub has_strays: bool,
     #[serde(skip)]
     grid: OnceLock<Grid>,
@@ -112,7 +112,7 @@ impl Placement {
         self.leaves.iter().filter(is_asked).filter(move |leaf| filter.regions.is_empty() || may_match(leaf))
     }
 
-    /// The leaves that a segment has rows in. Its rows ascend, so one look at the grid serves all of a leaf's.
+    /// Visits the leaves that a segment has rows in. The rows are sorted by key, so one grid lookup serves each leaf.
     pub fn route<'a>(&'a self, segment: &OpenSegment, mut visit: impl FnMut(&'a Leaf)) -> stardb_storage::Result<()> {
         let grid = self.grid.get_or_init(|| Grid::new(self.leaves.iter().map(|leaf| leaf.keys.clone())));
         let mut row = 0;
@@ -124,8 +124,9 @@ impl Placement {
         Ok(())
     }
 
-    /// Checks that rows in some cells were sent to every node that is up and has to have them, and to one that holds
-    /// them. Gives the leaves and nodes, which are down, that were left out.
+    /// Checks that the rows in the `touched` cells were sent to every receiver that is up, and to at least one holder,
+    /// and returns `None` if not. Otherwise returns the leaf's position and the node for each receiver that was left
+    /// out because it is down.
     pub fn left_out(
         &self,
         touched: &CellRanges,
@@ -156,7 +157,8 @@ impl Placement {
             (!self.has_rows || others.iter().all(is_alike)).then(|| Leaf { keys, wanted, ..first.clone() })
         };
         let Some(leaves) = layout.into_iter().map(leaf).collect() else { return false };
-        (self.leaves, self.grid) = (leaves, OnceLock::new());
+        self.leaves = leaves;
+        self.grid = OnceLock::new();
         true
     }
 
@@ -175,7 +177,8 @@ impl Placement {
         }
     }
 
-    /// Takes each leaf as far towards its wanted nodes as it can go at a commit.
+    /// Advances each leaf's move at a commit: wanted nodes that are up start to join, and once all of them hold the
+    /// leaf the other holders drop it.
     pub fn settle(&mut self, commit: CommitNumber, is_up: IsUp) {
         for Leaf { wanted, held, joining, .. } in &mut self.leaves {
             if !self.has_rows || wanted.iter().all(|node| held.contains(node) && is_up(*node)) {

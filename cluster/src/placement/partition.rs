@@ -21,7 +21,7 @@ pub(super) fn buckets(workers: usize) -> impl Iterator<Item = Keys> {
     (FIRST_BUCKET..CellRanges::END).step_by(width as usize).map(move |start| start..start + width)
 }
 
-/// Lays a stream out on one or more workers. If its load cannot be split, the first has it.
+/// Lays a stream out on one or more workers. If its load cannot be split, the first worker gets all of it.
 pub(crate) fn partition(load: &Load, workers: &[NodeId], copies: usize) -> LeafAssignment {
     let mut leaves = vec![(0..FIRST_BUCKET, load.of(&(0..FIRST_BUCKET)))];
     while !is_balanced(&leaves, workers.len())
@@ -54,7 +54,8 @@ fn next_to_split(leaves: &[(Keys, f64)], load: &Load) -> Option<usize> {
 
 /// Gives each worker a run of leaves in depth-first order, which keeps neighbours together.
 fn depth_first(leaves: &[(Keys, f64)], workers: usize) -> Vec<usize> {
-    let (total, mut before) = (leaves.iter().map(|(_, load)| load).sum::<f64>(), 0.0);
+    let total = leaves.iter().map(|(_, load)| load).sum::<f64>();
+    let mut before = 0.0;
     let worker = |(_, load): &(Keys, f64)| {
         before += load;
         if *load == total { 0 } else { (((before - load / 2.0) / total * workers as f64) as usize).min(workers - 1) }

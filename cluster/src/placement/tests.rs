@@ -1,3 +1,5 @@
+//! Tests of the partitioner, the grid, the balancer and the moves of leaves.
+
 use rand::prelude::*;
 use stardb_storage::space::{FIRST_BUCKET, point_key};
 
@@ -51,8 +53,9 @@ fn round(layout: LeafAssignment, load: &Load, workers: &[NodeId]) -> LeafAssignm
 fn the_grid_finds_the_leaf_that_a_search_does_and_stays_small() {
     let mut random = StdRng::seed_from_u64(1);
     for workers in [1, 2, 3, 8, 100] {
-        let (workers, place, degrees) =
-            (Vec::from_iter(1..=workers), anywhere(&mut random), *[0.05, 20.0].choose(&mut random).unwrap());
+        let workers = Vec::from_iter(1..=workers);
+        let place = anywhere(&mut random);
+        let degrees = *[0.05, 20.0].choose(&mut random).unwrap();
         let keys = spot(&mut random, place, degrees, 20_000);
         let layout = partition(&Load::new(&Sample::default(), keys.clone()), &workers, 2);
         check(&layout, &workers, 2);
@@ -71,7 +74,8 @@ fn the_grid_finds_the_leaf_that_a_search_does_and_stays_small() {
 #[test]
 fn cells_that_are_queried_count_for_more() {
     let mut random = StdRng::seed_from_u64(2);
-    let (quiet, asked) = (spot(&mut random, (-74.0, 40.0), 0.1, 4000), spot(&mut random, (12.0, 40.0), 0.1, 4000));
+    let quiet = spot(&mut random, (-74.0, 40.0), 0.1, 4000);
+    let asked = spot(&mut random, (12.0, 40.0), 0.1, 4000);
     let queries = vec![(Rect { west: 11.0, south: 39.0, east: 13.0, north: 41.0 }, 2.0)];
     let load = Load::new(&Sample { arriving: [quiet.clone(), asked.clone()].concat(), queries }, Vec::new());
     let layout = partition(&load, &[1, 2, 3, 4], 1);
@@ -117,11 +121,13 @@ fn the_monitor_follows_a_hot_spot_and_nodes_and_then_rests() {
 
 #[test]
 fn cold_leaves_merge_and_one_hot_point_moves_nothing_to_and_fro() {
-    let (mut random, workers) = (StdRng::seed_from_u64(3), [1, 2, 3]);
+    let mut random = StdRng::seed_from_u64(3);
+    let workers = [1, 2, 3];
     let old = Load::new(&Sample::default(), spot(&mut random, (-74.0, 40.0), 0.1, 5000));
     let mut layout = partition(&old, &workers, 2);
     layout.iter_mut().filter(|(keys, _)| keys.start < FIRST_BUCKET).for_each(|(_, nodes)| *nodes = vec![1, 2]);
-    let (before, cold) = (layout.len(), Load::new(&Sample::default(), Vec::new()));
+    let before = layout.len();
+    let cold = Load::new(&Sample::default(), Vec::new());
     (0..30).for_each(|_| layout = round(layout.clone(), &cold, &workers));
     assert!(before > 40 && layout.len() == 17);
 
@@ -144,7 +150,7 @@ fn a_leaf_loses_a_copy_only_when_the_new_one_is_whole_and_up() {
     assert_eq!(map.left_out(&all, &sent(&[1, 2]), &|_| true), None, "a joining node needs the new rows");
     assert_eq!(map.left_out(&all, &sent(&[3]), &|node| node == 3), None, "a joining node is no copy");
     assert_eq!(map.left_out(&all, &sent(&[2, 3]), &|node| node != 1), Some(vec![(0, 1)]));
-    // It has been down, so its copy up to the first commit no longer fills the gap.
+    // Node 3 has been down, so its copy of the rows up to commit 5 no longer fills the gap.
     map.settle(CommitNumber(6), &|node| node != 3);
     map.settle(CommitNumber(7), &|_| true);
     map.complete(3, &all, CommitNumber(5));

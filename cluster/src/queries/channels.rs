@@ -27,11 +27,11 @@ impl ChannelRegistry {
 
     /// Returns once the node that runs the named queries will build their messages for some channels.
     pub async fn register(&self, mut added: Vec<String>) -> Result<()> {
-        let _alone = timeout(PATIENCE, self.changing.lock())
+        let _guard = timeout(PATIENCE, self.changing.lock())
             .await
             .map_err(|_| Error::unavailable("the cluster does not answer"))?;
-        if let Some(seat) = self.consensus.machine.lock().state.nodes.get(&self.consensus.id) {
-            added.retain(|channel| !seat.channels.contains(channel));
+        if let Some(entry) = self.consensus.machine.lock().state.nodes.get(&self.consensus.id) {
+            added.retain(|channel| !entry.channels.contains(channel));
         }
         if !added.is_empty() {
             self.consensus.propose(Command::SetChannels { added, removed: Vec::new() }).await?;
@@ -39,17 +39,18 @@ impl ChannelRegistry {
         Ok(())
     }
 
-    /// Keeps taking back the channels that no session here listens to any more.
+    /// Periodically unregisters the channels that no session here listens to any more.
     pub async fn prune(&self) {
         let consensus = &self.consensus;
         loop {
             sleep(PRUNE_EVERY).await;
-            let _alone = self.changing.lock().await;
-            let registered = consensus.machine.lock().state.nodes.get(&consensus.id).map(|seat| seat.channels.clone());
+            let _guard = self.changing.lock().await;
+            let registered =
+                consensus.machine.lock().state.nodes.get(&consensus.id).map(|entry| entry.channels.clone());
             let removed: Vec<_> =
                 registered.into_iter().flatten().filter(|channel| !self.clients.has_listeners(channel)).collect();
             if !removed.is_empty() {
-                // If its outcome is unknown it could undo a later LISTEN, until it is fenced off.
+                // A proposal whose outcome is unknown could undo a later LISTEN, so it must be fenced off.
                 let generation = consensus.machine.lock().generation();
                 if consensus.propose(Command::SetChannels { added: Vec::new(), removed }).await.is_err() {
                     consensus.fence(generation).await;

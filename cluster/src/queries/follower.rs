@@ -1,4 +1,5 @@
-//! Hands an engine a cluster's commits in their order, and takes the owner's pages and messages to the log.
+//! Hands an engine a cluster's commits in their order, and takes the owner's progress records and messages to Raft's
+//! log.
 //!
 //! Time is a commit too: when an instant is due, the engine proposes a tick, and every commit after that
 //! has a later time.
@@ -22,13 +23,13 @@ use crate::state::{Command, CommitPlacement, Owner, ProposalOutcome, ReplicatedS
 const RUN_COMMITS: usize = 256;
 const RUN_ROWS: usize = 200_000;
 /// An owner with nothing to send records its progress this often, which lets all nodes drop old commits.
-const PAGE_EVERY: Duration = Duration::from_millis(100);
+const RECORD_EVERY: Duration = Duration::from_millis(100);
 const TICK_EVERY: Duration = Duration::from_millis(10);
 const ENTRY_BYTES: usize = 8 << 20;
 
-/// What is to go into the next entry.
+/// The progress record and the messages for the owner's next Raft entry.
 struct PendingEntry {
-    page: Option<ProgressRecord>,
+    progress: Option<ProgressRecord>,
     messages: Vec<(String, Arc<Message>)>,
     bytes: usize,
     published: Instant,
@@ -41,7 +42,7 @@ pub(super) struct Follower {
     /// The last commit that the engine has been given.
     cursor: FeedCursor,
     mirror: Mutex<Mirror>,
-    outbox: Mutex<PendingEntry>,
+    pending: Mutex<PendingEntry>,
     ticked: Mutex<Instant>,
 
     /// Whether the engine can no longer be trusted or go on.
@@ -55,15 +56,15 @@ impl ProgressLog for RaftProgressLog {
         false
     }
 
-    fn write(&mut self, page: ProgressRecord, _: bool) -> Result<()> {
-        // Messages go only with a page.
-        if matches!(&*self.0.outbox.lock(), PendingEntry { page: Some(_), bytes: ENTRY_BYTES.., .. }) {
+    fn write(&mut self, progress: ProgressRecord, _: bool) -> Result<()> {
+        // A full entry is proposed only if it has a progress record, since messages are never sent without one.
+        if matches!(&*self.0.pending.lock(), PendingEntry { progress: Some(_), bytes: ENTRY_BYTES.., .. }) {
             self.0.propose();
         }
-        let mut outbox = self.0.outbox.lock();
-        outbox.bytes +=
-            page.entries.values().flat_map(|entry| &entry.messages).map(|message| message.bytes()).sum::<usize>();
-        outbox.page.get_or_insert_default().add(page);
+        let mut pending = self.0.pending.lock();
+        pending.bytes +=
+            progress.entries.values().flat_map(|entry| &entry.messages).map(|message| message.bytes()).sum::<usize>();
+        pending.progress.get_or_insert_default().add(progress);
         Ok(())
     }
 }
@@ -80,7 +81,7 @@ impl Follower {
     ) -> Result<Arc<Self>> {
         let snapshot = replica.history.snapshot(after).ok_or_else(fallen_behind)?;
         let has_failed = Arc::<AtomicBool>::default();
-        // Only an owner can start again, so only it lets a failure to reach some rows count for all its queries.
+        // Only the owner's engine can restart, so only there does a failure to reach some rows fail the whole engine.
         let mirror = Mirror::new(consensus.clone(), reads.clone(), &snapshot, owner.map(|_| has_failed.clone()));
         Ok(Arc::new(Self {
             consensus: consensus.clone(),
@@ -88,13 +89,18 @@ impl Follower {
             owner,
             cursor: consensus.database.feed().cursor_after(after),
             mirror: Mutex::new(mirror),
-            outbox: Mutex::new(PendingEntry { page: None, messages: Vec::new(), bytes: 0, published: Instant::now() }),
+            pending: Mutex::new(PendingEntry {
+                progress: None,
+                messages: Vec::new(),
+                bytes: 0,
+                published: Instant::now(),
+            }),
             ticked: Mutex::new(Instant::now()),
             has_failed,
         }))
     }
 
-    /// Fetches the rows that some queries need, and gives the new snapshot if it lacked any.
+    /// Fetches the rows that some queries need, and returns the new snapshot if the mirror lacked any.
     pub fn fetch(&self, needs: &NeededStreams) -> Result<Option<Arc<Snapshot>>> {
         self.mirror.lock().widen(needs)
     }
@@ -124,7 +130,8 @@ impl Follower {
             .map_err(|error| Error::unavailable(error.message.clone()))
     }
 
-    /// Hands the engine every commit that this node has applied, and a tick if it may and an instant is due.
+    /// Hands the engine every commit that this node has applied, and then a tick if `may_tick` is set and an instant is
+    /// due.
     fn follow(&self, engine: &mut Engine, may_tick: bool) -> Result<()> {
         self.follow_applied(engine)?;
         if may_tick && engine.next_due() <= self.consensus.database.clock().now() {
@@ -153,7 +160,8 @@ impl Follower {
         if self.has_failed() { Err(Error::unavailable("the continuous queries are starting again")) } else { Ok(()) }
     }
 
-    /// The next commits, up to `last`. One that changes the catalog comes alone, since it may start queries and delete rows.
+    /// The next commits, up to `last`. A commit that changes the catalog is returned alone, since it may start queries
+    /// and delete rows.
     fn next_run(&self, last: Option<CommitNumber>) -> Result<Vec<(Commit, CommitPlacement)>> {
         let history = &self.consensus.machine.lock().history;
         let at = |number: u64| Some((history.commit(CommitNumber(number))?, history.at(CommitNumber(number))?.clone()));
@@ -161,17 +169,18 @@ impl Follower {
         let first = history.at(self.cursor.commit()).and_then(|_| at(next)).ok_or_else(fallen_behind)?;
         let is_plain = |commit: &Commit| commit.changes().next().is_none();
         let later = (next + 1..=last.map_or(u64::MAX, |last| last.0)).map_while(at).take(RUN_COMMITS);
-        let later = later.take_while(|(commit, epoch)| {
-            is_plain(&first.0) && is_plain(commit) && epoch.rows - first.1.rows < RUN_ROWS
+        let later = later.take_while(|(commit, placement)| {
+            is_plain(&first.0) && is_plain(commit) && placement.rows - first.1.rows < RUN_ROWS
         });
         Ok(std::iter::once(first.clone()).chain(later).collect())
     }
 
     fn propose(&self) {
-        let fresh = PendingEntry { page: None, messages: Vec::new(), bytes: 0, published: Instant::now() };
-        let PendingEntry { page, messages, .. } = std::mem::replace(&mut *self.outbox.lock(), fresh);
-        if let (Some(owner), Some(page), false) = (self.owner, page, self.has_failed()) {
-            let outcome = self.consensus.wait_for(self.consensus.propose(Command::Publish { owner, page, messages }));
+        let fresh = PendingEntry { progress: None, messages: Vec::new(), bytes: 0, published: Instant::now() };
+        let PendingEntry { progress, messages, .. } = std::mem::replace(&mut *self.pending.lock(), fresh);
+        if let (Some(owner), Some(progress), false) = (self.owner, progress, self.has_failed()) {
+            let outcome =
+                self.consensus.wait_for(self.consensus.propose(Command::Publish { owner, page: progress, messages }));
             if !matches!(outcome, Ok(ProposalOutcome::Done)) {
                 self.fail();
             }
@@ -182,7 +191,7 @@ impl Follower {
 /// The listeners on all nodes.
 impl Listeners for Follower {
     fn has_listeners(&self, channel: &str) -> bool {
-        self.consensus.machine.lock().state.nodes.values().any(|seat| seat.channels.contains(channel))
+        self.consensus.machine.lock().state.nodes.values().any(|entry| entry.channels.contains(channel))
     }
 
     fn for_each_channel(&self, visit: &mut dyn FnMut(&str)) {
@@ -192,15 +201,15 @@ impl Listeners for Follower {
             .state
             .nodes
             .values()
-            .flat_map(|seat| &seat.channels)
+            .flat_map(|entry| &entry.channels)
             .for_each(|channel| visit(channel));
     }
 
     fn send_message(&self, channel: &str, message: &Arc<Message>) {
         if self.has_listeners(channel) {
-            let mut outbox = self.outbox.lock();
-            outbox.bytes += message.bytes();
-            outbox.messages.push((channel.to_owned(), message.clone()));
+            let mut pending = self.pending.lock();
+            pending.bytes += message.bytes();
+            pending.messages.push((channel.to_owned(), message.clone()));
         }
     }
 }
@@ -237,12 +246,13 @@ impl CommitSource for Follower {
         }
     }
 
-    /// It may have to wait for other nodes.
+    /// Always false, because catching up may have to wait for other nodes.
     fn is_nearly_current(&self) -> bool {
         false
     }
 
-    /// The feed has all commits. But the engine's time must not be before that of the result which the session has been given.
+    /// No subscription is needed, since a member's feed has all commits. The tick keeps the engine's time from being
+    /// before that of the first result, which the session has been given already.
     fn subscribe(&self, _: Vec<ObjectId>) -> Result<Option<Subscription>> {
         if self.has_real_clock() {
             self.tick()?;
@@ -251,21 +261,22 @@ impl CommitSource for Follower {
     }
 
     fn wait(&self, time: Duration) -> bool {
-        let owes_page = self.is_owner() && self.consensus.machine.lock().state.progress.commit < self.cursor.commit();
-        self.cursor.wait(if owes_page { time.min(PAGE_EVERY) } else { time }) && !self.has_failed()
+        let has_unrecorded =
+            self.is_owner() && self.consensus.machine.lock().state.progress.commit < self.cursor.commit();
+        self.cursor.wait(if has_unrecorded { time.min(RECORD_EVERY) } else { time }) && !self.has_failed()
     }
 
-    /// Puts the owner's messages into the log with a page, and now and then a page alone.
+    /// Proposes the owner's messages together with a progress record, and now and then a progress record alone.
     fn publish(&self, engine: &mut Engine) {
         if !self.is_owner() || self.has_failed() {
             return;
         }
-        let owes_page = self.consensus.machine.lock().state.progress.commit < self.cursor.commit();
-        let outbox = self.outbox.lock();
-        let is_due = outbox.page.is_some()
-            || !outbox.messages.is_empty()
-            || owes_page && outbox.published.elapsed() >= PAGE_EVERY;
-        drop(outbox);
+        let has_unrecorded = self.consensus.machine.lock().state.progress.commit < self.cursor.commit();
+        let pending = self.pending.lock();
+        let is_due = pending.progress.is_some()
+            || !pending.messages.is_empty()
+            || has_unrecorded && pending.published.elapsed() >= RECORD_EVERY;
+        drop(pending);
         if is_due {
             _ = engine.record();
             engine.flush();
@@ -287,7 +298,8 @@ impl CommitSource for Follower {
         !self.is_owner() && !self.has_failed()
     }
 
-    /// Takes note of a refresh's error. One that is the cluster's must not become a named query's result.
+    /// Fails the owner's engine if a refresh found the cluster unavailable. Such an error must not become a named
+    /// query's result.
     fn note_error(&self, error: &Error) {
         if self.is_owner() && error.is_unavailable() {
             self.fail();

@@ -1,7 +1,7 @@
 //! The database as an engine in a cluster sees it.
 //!
-//! Of each stream that its queries read, it is fed every commit's rows near their regions, and keeps those that are still to
-//! enter or leave a window. For anything older the stream passes the question on to the workers.
+//! For each stream that the engine's queries read, the mirror fetches every commit's rows near their regions, and keeps
+//! a copy of the rows that are still to enter or leave a window. A scan of older rows is passed on to the workers.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use crate::raft::Consensus;
 use crate::reads::Reads;
 use crate::state::CommitPlacement;
 
-/// What the queries need is worked out anew every so many times that the engine tidies.
+/// The rows that the queries need are recomputed once in this many calls of [`Mirror::narrow`].
 const NARROW_EVERY: usize = 10;
 
 /// Each commit's rows of each stream.
@@ -46,7 +46,7 @@ pub(super) struct Mirror {
     pub snapshot: Arc<Snapshot>,
     copies: HashMap<ObjectId, StreamCopy>,
     /// Set when the workers could not be reached for a query.
-    alarm: Option<Arc<AtomicBool>>,
+    failure_flag: Option<Arc<AtomicBool>>,
     tidied: usize,
 }
 
@@ -55,30 +55,33 @@ impl Mirror {
         consensus: Arc<Consensus>,
         reads: Arc<Reads>,
         snapshot: &Snapshot,
-        alarm: Option<Arc<AtomicBool>>,
+        failure_flag: Option<Arc<AtomicBool>>,
     ) -> Self {
-        let mut mirror = Self { consensus, reads, snapshot: Arc::default(), copies: HashMap::new(), alarm, tidied: 0 };
-        mirror.reflect(snapshot);
+        let mut mirror =
+            Self { consensus, reads, snapshot: Arc::default(), copies: HashMap::new(), failure_flag, tidied: 0 };
+        mirror.rebuild_snapshot(snapshot);
         mirror
     }
 
-    fn remote(&self, stream: &Stream, commit: CommitNumber, alarm: Option<Arc<AtomicBool>>) -> WorkerScans {
+    fn remote(&self, stream: &Stream, commit: CommitNumber, failure_flag: Option<Arc<AtomicBool>>) -> WorkerScans {
         let reads = self.reads.clone();
         let database = self.consensus.database.clone();
         let id = stream.definition.id;
-        WorkerScans::new(stream.definition.clone(), move |errand| {
-            let alarm = alarm.clone();
+        WorkerScans::new(stream.definition.clone(), move |request| {
+            let failure_flag = failure_flag.clone();
             let database = database.clone();
             let note = move |error: &Error| {
                 let is_worth_waiting = error.is_unavailable() && has_readers(&database, id);
-                alarm.iter().filter(|_| is_worth_waiting).for_each(|alarm| alarm.store(true, Ordering::Relaxed));
+                if is_worth_waiting && let Some(flag) = &failure_flag {
+                    flag.store(true, Ordering::Relaxed);
+                }
             };
-            reads.run_scan(commit, errand).inspect_err(note).boxed()
+            reads.run_scan(commit, request).inspect_err(note).boxed()
         })
     }
 
-    /// Makes the snapshot that of some commit, with the copies in the place of this node's own rows.
-    fn reflect(&mut self, plain: &Snapshot) {
+    /// Sets the mirror's snapshot to `plain`, with the stream copies in place of this node's own rows.
+    fn rebuild_snapshot(&mut self, plain: &Snapshot) {
         let mut seen = plain.clone();
         for stream in plain.streams() {
             let (rows, start) = match self.copies.get(&stream.definition.id) {
@@ -86,15 +89,16 @@ impl Mirror {
                 None => (stream.with_rows(&[]), Micros::MAX),
             };
             seen.put_stream(Arc::new(
-                rows.backed_by(start, Arc::new(self.remote(stream, plain.commit, self.alarm.clone()))),
+                rows.backed_by(start, Arc::new(self.remote(stream, plain.commit, self.failure_flag.clone()))),
             ));
         }
         self.snapshot = Arc::new(seen);
     }
 
-    /// Fetches what some queries need and it lacks, and gives the new snapshot if there was any such thing.
+    /// Fetches the needed rows that the mirror lacks, and returns the new snapshot if it lacked any.
     pub fn widen(&mut self, needs: &NeededStreams) -> Result<Option<Arc<Snapshot>>> {
-        let (snapshot, mut has_changed) = (self.snapshot.clone(), false);
+        let snapshot = self.snapshot.clone();
+        let mut has_changed = false;
         for (id, need) in needs {
             let known = self.copies.get(id).map(|copy| &copy.need);
             let need = known.map_or_else(|| need.clone(), |known| known.and(need));
@@ -103,10 +107,11 @@ impl Mirror {
             self.copies.insert(*id, copy);
             has_changed = true;
         }
-        Ok(has_changed.then(|| {
-            self.reflect(&snapshot);
-            self.snapshot.clone()
-        }))
+        if !has_changed {
+            return Ok(None);
+        }
+        self.rebuild_snapshot(&snapshot);
+        Ok(Some(self.snapshot.clone()))
     }
 
     /// Copies the rows that some queries need from a time on.
@@ -114,7 +119,7 @@ impl Mirror {
         let mut copy = StreamCopy { need, stream: stream.with_rows(&[]) };
         if copy.keeps_rows() {
             let filter = Filter { times: copy.start(now)..=Micros::MAX, ..Filter::new(copy.need.cells.clone()) };
-            let remote = self.remote(stream, self.snapshot.commit, self.alarm.clone());
+            let remote = self.remote(stream, self.snapshot.commit, self.failure_flag.clone());
             let rows = remote.rows_after(&filter, CommitNumber(0), |segment| {
                 Ok(self.consensus.database.index_and_write(segment)?)
             })?;
@@ -123,7 +128,7 @@ impl Mirror {
         Ok(copy)
     }
 
-    /// Fetches again the rows that it has let go of, since the clock has stepped back to a time.
+    /// Fetches the rows that the mirror has dropped again, because the clock has stepped back to `now`.
     fn reload(&mut self, now: Micros) -> Result<()> {
         let mut copies = HashMap::new();
         for (id, copy) in &self.copies {
@@ -135,33 +140,38 @@ impl Mirror {
         Ok(())
     }
 
-    /// Lets go of what no query needs any more.
+    /// Drops the rows that no query needs any more.
     pub fn narrow(&mut self, needs: impl FnOnce() -> NeededStreams) {
         self.tidied += 1;
         if self.tidied.is_multiple_of(NARROW_EVERY) && !self.copies.is_empty() {
             let needs = needs();
             self.copies.retain(|id, copy| {
                 let narrower = needs.get(id).filter(|need| copy.need.and(need) == copy.need);
-                narrower.into_iter().for_each(|need| copy.need = need.clone());
+                if let Some(need) = narrower {
+                    copy.need = need.clone();
+                }
                 needs.contains_key(id)
             });
         }
     }
 
-    /// The next commits as the engine is to see them, and the streams whose rows are not worth waiting for, since they or
-    /// their queries have been deleted later. After an error nothing has changed.
+    /// Returns the commits of `run` as the engine is to see them, and the streams whose rows are not worth waiting for,
+    /// because the rows or their queries have been deleted since. After an error nothing has changed.
     pub fn follow(&mut self, run: &[(Commit, CommitPlacement)]) -> Result<(Vec<Commit>, Lost)> {
-        let (mut appended, mut lost) = (Appended::new(), Lost::new());
+        let mut appended = Appended::new();
+        let mut lost = Lost::new();
         for id in self.copies.keys() {
             match self.fetch(run, *id, &mut appended) {
                 Err(error) if error.cause == Cause::Conflict => lost.push((*id, error)),
-                Err(error) if self.alarm.is_some() && !has_readers(&self.consensus.database, *id) => {
+                Err(error) if self.failure_flag.is_some() && !has_readers(&self.consensus.database, *id) => {
                     lost.push((*id, error))
                 }
                 outcome => outcome?,
             }
         }
-        lost.iter().for_each(|(id, _)| _ = self.copies.remove(id));
+        for (id, _) in &lost {
+            self.copies.remove(id);
+        }
         let earliest = run.iter().map(|(commit, _)| commit.snapshot.time).fold(self.snapshot.time, Micros::min);
         if earliest < self.snapshot.time {
             self.reload(earliest)?;
@@ -170,8 +180,9 @@ impl Mirror {
             let start = copy.start(earliest);
             self.consensus.database.tidy_copy(&mut copy.stream, start)?;
         }
-        let follow = |(commit, epoch): &(Commit, CommitPlacement)| {
-            let (plain, rows) = (&commit.snapshot, appended.remove(&epoch.number).unwrap_or_default());
+        let follow = |(commit, placement): &(Commit, CommitPlacement)| {
+            let plain = &commit.snapshot;
+            let rows = appended.remove(&placement.number).unwrap_or_default();
             self.copies.retain(|id, copy| {
                 let Some(stream) = plain.stream(*id) else { return false };
                 let is_emptied = commit
@@ -188,7 +199,7 @@ impl Mirror {
                     copy.stream.cut_off(*rows)?;
                 }
             }
-            self.reflect(plain);
+            self.rebuild_snapshot(plain);
             Ok(commit.with_rows(self.snapshot.clone(), rows.into_iter().collect()))
         };
         Ok((run.iter().map(follow).collect::<Result<_>>()?, lost))
@@ -196,7 +207,8 @@ impl Mirror {
 
     /// Adds the rows that some commits have appended to a stream.
     fn fetch(&self, run: &[(Commit, CommitPlacement)], id: ObjectId, appended: &mut Appended) -> Result<()> {
-        let touched = run.iter().flat_map(|(_, epoch)| epoch.touched.iter()).filter(|(stream, _)| *stream == id);
+        let touched =
+            run.iter().flat_map(|(_, placement)| placement.touched.iter()).filter(|(stream, _)| *stream == id);
         let cells = CellRanges::new(touched.flat_map(|(_, cells)| cells.ranges()).cloned());
         let cells = cells.without(&self.copies[&id].need.cells.complement());
         let Some((last, _)) = run.last().filter(|_| !cells.is_empty()) else { return Ok(()) };
@@ -204,27 +216,30 @@ impl Mirror {
         let mut add = |commit, segment| appended.entry(commit).or_default().entry(id).or_default().push(segment);
         if run
             .iter()
-            .all(|(_, epoch)| epoch.placements.get(&id).is_some_and(|map| map.holds(self.consensus.id, &cells)))
+            .all(|(_, placement)| placement.placements.get(&id).is_some_and(|map| map.holds(self.consensus.id, &cells)))
         {
-            for (commit, epoch) in run {
-                let own = commit.appended().filter(|(stream, _)| *stream == id);
-                own.for_each(|(_, rows)| add(epoch.number, rows.clone()));
+            for (commit, placement) in run {
+                let local = commit.appended().filter(|(stream, _)| *stream == id);
+                local.for_each(|(_, rows)| add(placement.number, rows.clone()));
             }
             return Ok(());
         }
         let keeps = self.copies[&id].keeps_rows();
-        let take_in =
+        let store =
             |segment: &Arc<Segment>| Ok(if keeps { self.consensus.database.index_and_write(segment) } else { Ok(()) }?);
         let remote = self.remote(stream, last.snapshot.commit, None);
-        for segment in remote.rows_after(&Filter::new(cells), self.snapshot.commit, take_in)? {
+        for segment in remote.rows_after(&Filter::new(cells), self.snapshot.commit, store)? {
             // Maintenance may have merged the rows of several commits.
-            let (open, mut rows) = (segment.open(), BTreeMap::<_, Vec<u32>>::new());
+            let open = segment.open();
+            let mut rows = BTreeMap::<_, Vec<u32>>::new();
             open.arrivals()?
                 .into_iter()
                 .zip(0..)
                 .for_each(|(arrival, row)| rows.entry(arrival.commit).or_default().push(row));
             for (commit, rows) in rows {
-                open.subset(&rows)?.into_iter().for_each(|segment| add(commit, segment));
+                if let Some(segment) = open.subset(&rows)? {
+                    add(commit, segment);
+                }
             }
         }
         Ok(())

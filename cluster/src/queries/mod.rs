@@ -37,12 +37,13 @@ enum Question {
     Reports,
     Profile(ObjectId),
     Messages(Vec<ObjectId>, u64),
-    /// It replies once the refreshes that are due have been done.
-    Settle,
+    /// The owner replies once the refreshes that are due have been done.
+    FinishRefreshes,
     WholeProgress,
 }
 
-/// Asks the owner, once it has applied a commit. With the encoded answer comes the last entry that it has applied.
+/// Asks the owner, once it has applied a commit. The reply has the owner's last applied Raft entry and the encoded
+/// answer.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct OwnerRequest(CommitNumber, Question);
 
@@ -68,7 +69,8 @@ pub(crate) struct ClusterQueries {
     consensus: Arc<Consensus>,
     reads: Arc<Reads>,
     engines: Arc<Engines>,
-    /// The term of the named queries' engine, while there is one on this node. It is held while that is replaced.
+    /// The term of the named queries' engine, while there is one on this node. The lock is held while the engine is
+    /// replaced.
     running: Mutex<Option<Owner>>,
     has_failed_to_start: AtomicBool,
 }
@@ -82,17 +84,22 @@ impl ClusterQueries {
         Arc::new(OwnerResults(self.clone()))
     }
 
-    /// The owner's engine starts where the last progress record says. One for bare queries starts at the present.
+    /// The owner's engine starts where the last progress record says. An engine for bare queries starts at the latest
+    /// commit.
     fn start_engine(self: &Arc<Self>, owner: Option<Owner>) -> Result<Arc<Runner>> {
         let mut replica = self.consensus.machine.lock();
-        let page = owner.map(|_| {
+        let progress = owner.map(|_| {
             replica.compact();
             replica.state.progress.clone()
         });
-        let after = page.as_ref().map_or(replica.commit(), |page| page.commit);
+        let after = progress.as_ref().map_or(replica.commit(), |progress| progress.commit);
         let follower = Follower::new(&self.consensus, &self.reads, self.results(), owner, &replica, after)?;
         drop(replica);
-        self.engines.start(follower.clone(), follower.snapshot(), page.map(|page| (page, follower.progress_log())))
+        self.engines.start(
+            follower.clone(),
+            follower.snapshot(),
+            progress.map(|progress| (progress, follower.progress_log())),
+        )
     }
 
     /// Has the engine of a node that was alone until now follow the cluster's commits.
@@ -109,7 +116,8 @@ impl ClusterQueries {
         }
     }
 
-    /// The runner for a new bare query. The owner's engine starts again when it fails, which a bare query could not.
+    /// The runner for a new bare query. Never the owner's: that engine restarts after a failure, which a bare query
+    /// would not survive.
     pub fn bare_runner(self: &Arc<Self>) -> Result<Arc<Runner>> {
         let running = self.engines.all().into_iter().rfind(|runner| runner.source().takes_bare_queries());
         running.map_or_else(|| self.start_engine(None), Ok)
@@ -134,7 +142,7 @@ impl ClusterQueries {
     /// Starts the named queries whenever this node becomes their owner, and drops them when it is no longer.
     pub async fn supervise(self: &Arc<Self>) {
         let Consensus { id, machine, .. } = &*self.consensus;
-        let mut complained = None;
+        let mut last_logged = None;
         loop {
             let owner = machine.lock().state.owner;
             match self.runner_for(owner) {
@@ -142,13 +150,14 @@ impl ClusterQueries {
                     self.replace_runner(None);
                     match (owner.node == *id).then(|| self.start_engine(Some(owner))) {
                         Some(Ok(runner)) => self.replace_runner(Some((owner, runner))),
-                        Some(Err(error)) if complained.replace(owner) != Some(owner) => {
+                        Some(Err(error)) if last_logged.replace(owner) != Some(owner) => {
                             tracing::error!(%error, "the continuous queries cannot start here, which will be tried again");
                         }
                         _ => {}
                     }
                 }
-                // It could not reach some rows or send some messages, so it starts again from its last record.
+                // The engine could not reach some rows or send some messages, so it restarts from its last progress
+                // record.
                 Some(runner) if runner.source().has_failed() => {
                     sleep(10 * RETRY).await;
                     if machine.lock().state.owner == owner {
@@ -167,7 +176,7 @@ impl ClusterQueries {
         self.has_failed_to_start.load(Ordering::Relaxed)
     }
 
-    /// Asks the owner, whichever node that is by then. What it had sent has then reached the listeners here.
+    /// Asks the current owner, and waits until the messages that it had sent have reached this node's listeners.
     async fn ask<T: DeserializeOwned>(self: &Arc<Self>, question: Question) -> Result<T> {
         let machine = &self.consensus.machine;
         let commit = machine.lock().commit();
@@ -189,17 +198,18 @@ impl ClusterQueries {
     pub async fn snapshot_with_progress(self: &Arc<Self>) -> Result<(Arc<Snapshot>, ProgressRecord)> {
         let Consensus { machine, database, .. } = &*self.consensus;
         let _keeps_later_commits = database.feed().cursor_after(machine.lock().commit());
-        let page: ProgressRecord = self.ask(Question::WholeProgress).await?;
-        self.consensus.wait_for_commit(page.commit).await?;
-        let snapshot = machine.lock().history.snapshot(page.commit);
-        Ok((snapshot.ok_or_else(|| Error::unavailable("this node has fallen behind its cluster"))?, page))
+        let progress: ProgressRecord = self.ask(Question::WholeProgress).await?;
+        self.consensus.wait_for_commit(progress.commit).await?;
+        let snapshot = machine.lock().history.snapshot(progress.commit);
+        Ok((snapshot.ok_or_else(|| Error::unavailable("this node has fallen behind its cluster"))?, progress))
     }
 
-    /// Returns once all nodes have done the refreshes that are due. Their messages have then reached the listeners here.
+    /// Returns once all nodes have done the refreshes that are due. Their messages have then reached the listeners
+    /// here.
     pub async fn finish_refreshes(self: &Arc<Self>) -> Result<()> {
         let commit = self.consensus.machine.lock().commit();
         let nodes = self.consensus.machine.lock().state.up_nodes();
-        self.ask::<()>(Question::Settle).await?;
+        self.ask::<()>(Question::FinishRefreshes).await?;
         join_all(nodes.into_iter().map(|node| self.consensus.call(node, RefreshRequest(commit), self))).await;
         Ok(())
     }
@@ -219,7 +229,7 @@ impl Handler<OwnerRequest> for ClusterQueries {
         // A query that is evaluated anew may still be at its first result.
         let is_starting =
             consensus.in_background(&runner, |runner| runner.when_current(|engine| engine.lacks_results())).await?;
-        if is_starting || matches!(question, Question::Settle) {
+        if is_starting || matches!(question, Question::FinishRefreshes) {
             runner.finish_refreshes().await?;
         }
         let answer = move |runner: &Arc<Runner>| match question {
@@ -228,10 +238,10 @@ impl Handler<OwnerRequest> for ClusterQueries {
             Question::Profile(id) => encode(&runner.profile(id)?),
             Question::Messages(queries, first) => encode(&runner.messages(&queries, first)?),
             Question::WholeProgress => encode(&runner.when_current(Engine::whole_progress)??),
-            Question::Settle => encode(&runner.when_current(|_| ())?),
+            Question::FinishRefreshes => encode(&runner.when_current(|_| ())?),
         };
         let answer = consensus.in_background(&runner, answer).await;
-        // What has not got into the log may yet turn out otherwise.
+        // A failed engine's answer may rest on progress that is not in Raft's log, and could differ after the restart.
         if runner.source().has_failed() {
             return Err(Error::unavailable("the continuous queries are starting again"));
         }

@@ -29,8 +29,8 @@ impl Checkpoints {
             sleep(TIDY_EVERY).await;
             stardb_storage::vital::begin_round("work of a member");
             let mut replica = self.consensus.machine.lock();
-            let paged = replica.state.progress.commit;
-            let trimmed = replica.history.trim(paged, self.consensus.database.snapshot());
+            let recorded = replica.state.progress.commit;
+            let trimmed = replica.history.trim(recorded, self.consensus.database.snapshot());
             // A piece may arrive after the fence that has made it void.
             self.consensus.database.discard(|piece| replica.is_void(piece));
             drop(replica);
@@ -39,7 +39,8 @@ impl Checkpoints {
         }
     }
 
-    /// Writes a checkpoint, once the named queries have no more use for the commits before it, and gives its index.
+    /// Writes a checkpoint, once the named queries have no more use for the commits before it, and returns its Raft
+    /// index.
     pub async fn checkpoint(self: &Arc<Self>) -> Result<Option<u64>> {
         let write = self.consensus.in_background(self, |checkpoints| {
             checkpoints.consensus.machine.checkpoint(|commit| {
@@ -54,17 +55,19 @@ impl Checkpoints {
     }
 
     pub async fn write_checkpoints(self: &Arc<Self>) {
-        let (mut durable, mut pause) = (0, CHECKPOINT_PAUSE);
+        let mut durable = 0;
+        let mut pause = CHECKPOINT_PAUSE;
         loop {
-            sleep(std::mem::replace(&mut pause, CHECKPOINT_PAUSE)).await;
+            sleep(pause).await;
+            pause = CHECKPOINT_PAUSE;
             let purgeable = self.log.purgeable(KEPT_ENTRIES, KEPT_BYTES);
             let is_long = self.log.purgeable(2 * KEPT_ENTRIES, 2 * KEPT_BYTES).is_some_and(|index| index > durable);
             if is_long || self.consensus.database.wants_checkpoint() {
                 let began = Instant::now();
                 match self.checkpoint().await {
                     Ok(index) => {
-                        (durable, pause) =
-                            (index.unwrap_or(0), pause.max((began.elapsed() * REST_FACTOR).min(PATIENCE)))
+                        durable = index.unwrap_or(0);
+                        pause = pause.max((began.elapsed() * REST_FACTOR).min(PATIENCE));
                     }
                     Err(error) => tracing::warn!(%error, "a checkpoint failed and will be tried again"),
                 }
@@ -72,7 +75,7 @@ impl Checkpoints {
                     _ = self.consensus.raft.trigger().snapshot().await;
                 }
             }
-            // It goes only as far as the last snapshot that has been finished.
+            // openraft purges only as far as the last snapshot that it has finished.
             if let Some(index) = purgeable.filter(|_| durable > 0) {
                 _ = self.consensus.raft.trigger().purge_log(index.min(durable)).await;
             }

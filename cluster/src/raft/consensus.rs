@@ -25,7 +25,7 @@ use crate::state::{Command, Proposal, ProposalId, ProposalOutcome};
 /// How long a statement waits for a leader or a copy, which is well above what a failover takes.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 
-const BRIEF: Duration = Duration::from_secs(2);
+const BRIEF_CALL_TIME: Duration = Duration::from_secs(2);
 
 /// The pause before something is tried again.
 pub(crate) const RETRY: Duration = Duration::from_millis(50);
@@ -35,7 +35,7 @@ const READ_TIME: Duration = Duration::from_secs(1);
 
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 
-/// Lets the statements that wait together share one question to the leader.
+/// Lets the statements that wait together share one read-index request to the leader.
 #[derive(Default)]
 struct Barrier {
     begun: AtomicU64,
@@ -88,7 +88,7 @@ pub(crate) struct Consensus {
     pub tasks: Handle,
     barrier: Barrier,
     last_proposal: AtomicU64,
-    /// Whether it has caught up and fenced off what it did before a restart.
+    /// Whether this node has caught up and fenced off what it did before a restart.
     has_started: AtomicBool,
     /// Whether a proposal or some staged rows of this generation have been abandoned.
     needs_fence: AtomicBool,
@@ -106,7 +106,7 @@ impl Consensus {
         let id = machine.lock().id;
         let cluster = machine.lock().state.cluster;
         let members = machine.clone();
-        let look_up = move |node| members.lock().state.nodes.get(&node).map(|seat| seat.address.clone());
+        let look_up = move |node| members.lock().state.nodes.get(&node).map(|entry| entry.address.clone());
         let caller = Caller::new(peers.clone(), cluster, id, Arc::new(look_up));
         let raft = Raft::new(id, config()?, Network(caller.clone()), log, machine.clone());
         let raft = peers.tasks.spawn(raft).await.map_err(Error::internal)?.map_err(Error::internal)?;
@@ -147,7 +147,7 @@ impl Consensus {
         blocking(true, || self.tasks.block_on(watched))
     }
 
-    /// Gives up on something that a node is to do once the cluster takes it for down, or is out of reach itself.
+    /// Awaits `work`, but fails once the cluster marks `node` as down or this node cannot reach a majority.
     pub async fn unless_lost<T>(&self, node: NodeId, work: impl Future<Output = Result<T>>) -> Result<T> {
         let lost = async {
             loop {
@@ -170,7 +170,7 @@ impl Consensus {
         reached.map_err(|_| Error::unavailable(format_args!("node {} is behind the others", self.id)))
     }
 
-    /// Ends the process if Raft panics. After an error of the disk it only stops, as the database does.
+    /// Ends the process if Raft panics. After a disk error Raft only stops, as the database does.
     pub async fn watch_raft(&self) {
         let mut metrics = self.raft.server_metrics();
         while metrics.changed().await.is_ok() {}
@@ -179,7 +179,7 @@ impl Consensus {
         }
     }
 
-    /// Has the cluster take this node's cells from it if it lacks some of their rows, so that it copies them anew.
+    /// If this node lacks rows that it had, removes it from the holders of all cells, so that it copies them anew.
     pub async fn give_up_lost_cells(&self) {
         while self.machine.lock().lacks_rows {
             match self.propose(Command::Lost).await {
@@ -190,7 +190,7 @@ impl Consensus {
         }
     }
 
-    /// Runs a part's long work on a thread of its own.
+    /// Runs a component's long work on a thread of its own.
     pub async fn in_background<P: Send + Sync + 'static, T: Send + 'static>(
         &self,
         part: &Arc<P>,
@@ -200,7 +200,7 @@ impl Consensus {
         self.tasks.spawn_blocking(move || work(&part)).await.map_err(Error::internal)?
     }
 
-    /// Calls a node for as long as it is up. If that is this one, `local` answers.
+    /// Calls a node, and waits for as long as it is up. If `node` is this node, `local` answers.
     pub async fn call<R: Request>(&self, node: NodeId, request: R, local: &Arc<impl Handler<R>>) -> Result<R::Reply> {
         if node == self.id {
             return Box::pin(local.handle(request)).await;
@@ -208,7 +208,7 @@ impl Consensus {
         Box::pin(self.unless_lost(node, self.caller.call(node, &request))).await
     }
 
-    /// The same, but the node is given little time.
+    /// Like [`Self::call`], but with a short timeout.
     pub async fn call_briefly<R: Request>(
         &self,
         node: NodeId,
@@ -216,9 +216,9 @@ impl Consensus {
         local: &Arc<impl Handler<R>>,
     ) -> Result<R::Reply> {
         if node == self.id {
-            return timeout(BRIEF, Box::pin(local.handle(request))).await.map_err(Error::unavailable)?;
+            return timeout(BRIEF_CALL_TIME, Box::pin(local.handle(request))).await.map_err(Error::unavailable)?;
         }
-        self.caller.call_within(BRIEF, node, &request).await
+        self.caller.call_within(BRIEF_CALL_TIME, node, &request).await
     }
 
     /// Takes note that a proposal or some staged rows have been given up, so that this generation is ended soon.
@@ -248,7 +248,7 @@ impl Consensus {
         Some(leader)
     }
 
-    /// Gives up on something that the leader is to do when there is another.
+    /// Awaits `work`, but fails once `leader` is no longer the leader.
     async fn while_leading<T>(&self, leader: NodeId, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut metrics = self.raft.server_metrics();
         let deposed = async {
@@ -333,7 +333,7 @@ impl Consensus {
         ended.1.clone().map_or(Ok(()), Err)
     }
 
-    /// What a statement does first.
+    /// The read barrier before a statement: catches up, and waits until this node has started its generation.
     pub async fn barrier(&self) -> Result<()> {
         self.catch_up().await?;
         let deadline = Instant::now() + PATIENCE;
@@ -356,9 +356,10 @@ impl Consensus {
         ProposalId { node: self.id, generation: self.machine.lock().generation(), number }
     }
 
-    /// Hands a proposal to the leader. `None` means that it certainly has not got there.
-    async fn submit(&self, ticket: ProposalId, command: &Arc<Command>) -> Option<Result<()>> {
-        let (leader, proposal) = (self.leader()?, Proposal { id: ticket, time: 0, command: command.clone() });
+    /// Hands a proposal to the leader. `None` means that the leader has certainly not accepted it.
+    async fn submit(&self, proposal_id: ProposalId, command: &Arc<Command>) -> Option<Result<()>> {
+        let leader = self.leader()?;
+        let proposal = Proposal { id: proposal_id, time: 0, command: command.clone() };
         let taken = match leader == self.id {
             true => self.while_leading(leader, self.write_as_leader(proposal)).await,
             false => self.while_leading(leader, self.caller.call(leader, &ProposeRequest(proposal))).await,
@@ -382,25 +383,25 @@ impl Consensus {
         }
     }
 
-    /// Proposes a command under a ticket, and gives its outcome here.
-    pub async fn attempt(&self, ticket: ProposalId, command: &Arc<Command>) -> Result<ProposalOutcome> {
+    /// Proposes a command once, under `proposal_id`, and returns the outcome of applying it on this node.
+    pub async fn attempt(&self, proposal_id: ProposalId, command: &Arc<Command>) -> Result<ProposalOutcome> {
         let (waiter, outcome) = oneshot::channel();
         match self.machine.lock() {
-            replica if replica.generation() != ticket.generation => return Ok(ProposalOutcome::Void),
-            mut replica => replica.waiters.insert(ticket.number, waiter),
+            replica if replica.generation() != proposal_id.generation => return Ok(ProposalOutcome::Void),
+            mut replica => replica.waiters.insert(proposal_id.number, waiter),
         };
         let mut is_in_doubt = false;
         let push = async {
             let submitted = loop {
                 is_in_doubt = true;
-                match self.submit(ticket, command).await {
+                match self.submit(proposal_id, command).await {
                     Some(submitted) => break submitted,
                     None => is_in_doubt = false,
                 }
                 sleep(RETRY).await;
             };
             if submitted.is_err() {
-                self.fence(ticket.generation).await;
+                self.fence(proposal_id.generation).await;
             }
             std::future::pending().await
         };
@@ -422,7 +423,7 @@ impl Consensus {
         })
     }
 
-    /// Proposes a command until it has been applied. It is never void.
+    /// Proposes a command until it has been applied. The outcome is never `Void`.
     pub async fn propose(&self, command: Command) -> Result<ProposalOutcome> {
         let command = Arc::new(command);
         loop {

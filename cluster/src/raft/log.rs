@@ -25,7 +25,7 @@ enum Change {
     Vote(VoteOf<RaftTypes>),
     Append(Vec<EntryOf<RaftTypes>>),
     TruncateFrom(u64),
-    /// It repeats the vote, whose own record may go with the purged entries.
+    /// Repeats the vote, whose own record may go with the purged entries.
     Purge(LogIdOf<RaftTypes>, Option<VoteOf<RaftTypes>>),
 }
 
@@ -48,7 +48,9 @@ impl CachedLog {
             }
             Change::TruncateFrom(index) => _ = self.entries.split_off(&index),
             Change::Purge(last, vote) => {
-                (self.entries, self.purged, self.vote) = (self.entries.split_off(&(last.index + 1)), Some(last), vote);
+                self.entries = self.entries.split_off(&(last.index + 1));
+                self.purged = Some(last);
+                self.vote = vote;
             }
         }
     }
@@ -56,48 +58,50 @@ impl CachedLog {
 
 type Done = Box<dyn FnOnce(io::Result<()>) + Send>;
 
-/// A record, the first record that is needed once it is durable if that has changed, and who waits for it.
+/// An encoded record; after a purge, the first record to keep once this one is durable; and the callback to run then.
 struct WriteJob(Vec<u8>, Option<u64>, Done);
 
 #[derive(Clone, Default)]
 pub(crate) struct LogStore {
-    memory: Arc<Mutex<CachedLog>>,
+    cache: Arc<Mutex<CachedLog>>,
     /// `None` keeps the log in memory.
     writer: Option<mpsc::Sender<WriteJob>>,
 }
 
-fn write(mut series: RecordLog, jobs: &mpsc::Receiver<WriteJob>) {
+fn write(mut record_log: RecordLog, jobs: &mpsc::Receiver<WriteJob>) {
     let mut outcome = Ok(());
     while let Ok(first) = jobs.recv() {
         let mut group: Vec<_> = std::iter::once(first).chain(jobs.try_iter()).collect();
         let records: Vec<_> = group.iter_mut().map(|job| std::mem::take(&mut job.0)).collect();
         // After a failed write nobody knows what the file holds, so nothing more is added.
-        outcome = outcome.and_then(|()| series.append(&records));
-        outcome = outcome.and_then(|()| group.iter().filter_map(|job| job.1).try_for_each(|first| series.trim(first)));
+        outcome = outcome.and_then(|()| record_log.append(&records));
+        outcome =
+            outcome.and_then(|()| group.iter().filter_map(|job| job.1).try_for_each(|first| record_log.trim(first)));
         group.into_iter().for_each(|job| job.2(outcome.clone().map_err(io::Error::other)));
     }
 }
 
 impl LogStore {
     pub fn open(folder: &Path) -> stardb_storage::Result<Self> {
-        let mut memory = CachedLog::default();
-        let series = RecordLog::open(folder, |record, bytes| {
-            memory.apply(record, bincode::deserialize(bytes)?);
+        let mut cache = CachedLog::default();
+        let record_log = RecordLog::open(folder, |record, bytes| {
+            cache.apply(record, bincode::deserialize(bytes)?);
             Ok(())
         })?;
-        memory.next_record = series.next();
+        cache.next_record = record_log.next();
         let (writer, jobs) = mpsc::channel();
-        std::thread::spawn(move || vital::run("writer of Raft's log", || write(series, &jobs)));
-        Ok(Self { memory: Arc::new(Mutex::new(memory)), writer: Some(writer) })
+        std::thread::spawn(move || vital::run("writer of Raft's log", || write(record_log, &jobs)));
+        Ok(Self { cache: Arc::new(Mutex::new(cache)), writer: Some(writer) })
     }
 
     /// Makes a change at once, and calls `done` when it is durable.
     fn change(&self, change: Change, done: Done) -> io::Result<()> {
         let bytes = self.writer.as_ref().map(|_| bincode::serialize(&change)).transpose().map_err(io::Error::other)?;
-        let (mut memory, is_purge) = (self.memory.lock(), matches!(change, Change::Purge(..)));
-        let record = memory.next_record;
-        memory.apply(record, change);
-        let first_needed = is_purge.then(|| memory.entries.values().next().map_or(record, |(first, _)| *first));
+        let mut cache = self.cache.lock();
+        let is_purge = matches!(change, Change::Purge(..));
+        let record = cache.next_record;
+        cache.apply(record, change);
+        let first_needed = is_purge.then(|| cache.entries.values().next().map_or(record, |(first, _)| *first));
         match self.writer.as_ref().zip(bytes) {
             Some((writer, bytes)) => {
                 writer.send(WriteJob(bytes, first_needed, done)).map_err(|_| io::ErrorKind::BrokenPipe)?
@@ -115,8 +119,9 @@ impl LogStore {
 
     /// The last index that can be purged while some entries and bytes are kept for slow nodes.
     pub fn purgeable(&self, kept_entries: usize, kept_bytes: usize) -> Option<u64> {
-        let (memory, mut bytes) = (self.memory.lock(), 0);
-        let mut newest_first = memory.entries.iter().rev().enumerate();
+        let cache = self.cache.lock();
+        let mut bytes = 0;
+        let mut newest_first = cache.entries.iter().rev().enumerate();
         let (_, (index, _)) = newest_first.find(|(count, (_, (_, entry)))| {
             bytes += size_of_entry(entry);
             *count >= kept_entries || bytes > kept_bytes
@@ -134,11 +139,12 @@ impl RaftLogReader<RaftTypes> for LogStore {
         &mut self,
         range: R,
     ) -> io::Result<Vec<EntryOf<RaftTypes>>> {
-        Ok(self.memory.lock().entries.range(range).map(|(_, (_, entry))| entry.clone()).collect())
+        Ok(self.cache.lock().entries.range(range).map(|(_, (_, entry))| entry.clone()).collect())
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<EntryOf<RaftTypes>>> {
-        let (mut entries, mut bytes) = (self.try_get_log_entries(start..end).await?, 0);
+        let mut entries = self.try_get_log_entries(start..end).await?;
+        let mut bytes = 0;
         entries.retain(|entry| {
             let has_room = bytes < MESSAGE_BYTES;
             bytes += size_of_entry(entry);
@@ -148,7 +154,7 @@ impl RaftLogReader<RaftTypes> for LogStore {
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<VoteOf<RaftTypes>>> {
-        Ok(self.memory.lock().vote)
+        Ok(self.cache.lock().vote)
     }
 }
 
@@ -156,9 +162,9 @@ impl RaftLogStorage<RaftTypes> for LogStore {
     type LogReader = Self;
 
     async fn get_log_state(&mut self) -> io::Result<LogState<RaftTypes>> {
-        let memory = self.memory.lock();
-        let last = memory.entries.values().next_back().map(|(_, entry)| entry.log_id);
-        Ok(LogState { last_purged_log_id: memory.purged, last_log_id: last.or(memory.purged) })
+        let cache = self.cache.lock();
+        let last = cache.entries.values().next_back().map(|(_, entry)| entry.log_id);
+        Ok(LogState { last_purged_log_id: cache.purged, last_log_id: last.or(cache.purged) })
     }
 
     async fn get_log_reader(&mut self) -> Self {
@@ -182,7 +188,7 @@ impl RaftLogStorage<RaftTypes> for LogStore {
     }
 
     async fn purge(&mut self, last: LogIdOf<RaftTypes>) -> io::Result<()> {
-        let vote = self.memory.lock().vote;
+        let vote = self.cache.lock().vote;
         self.change_durably(Change::Purge(last, vote)).await
     }
 }

@@ -35,7 +35,8 @@ pub(crate) struct StateMachine(Arc<MachineState>);
 impl StateMachine {
     pub fn new(replica: ReplicatedState, database: Arc<Database>) -> Self {
         let has_snapshot = AtomicBool::new(replica.state.applied.is_some());
-        let (replica, applied) = (Mutex::new(replica), watch::Sender::new(()));
+        let replica = Mutex::new(replica);
+        let applied = watch::Sender::new(());
         Self(Arc::new(MachineState { replica, database, applied, has_snapshot }))
     }
 
@@ -43,7 +44,7 @@ impl StateMachine {
         self.0.replica.lock()
     }
 
-    /// Waits until something holds of the state.
+    /// Waits until a condition on the state is true.
     pub async fn until(&self, holds: impl Fn(&ReplicatedState) -> bool) {
         let mut applied = self.0.applied.subscribe();
         while !holds(&self.lock()) {
@@ -55,7 +56,7 @@ impl StateMachine {
         self.0.applied.send_replace(());
     }
 
-    /// Writes a checkpoint once `wait` has returned for its commit, and gives that and its Raft index.
+    /// Writes a checkpoint once `wait` has returned for its commit, and returns that commit and its Raft index.
     pub fn checkpoint(&self, wait: impl FnOnce(CommitNumber) -> Result<()>) -> Result<(CommitNumber, Option<u64>)> {
         let mut point = Default::default();
         let freeze = || {
@@ -70,10 +71,11 @@ impl StateMachine {
         Ok(point)
     }
 
-    /// The whole state but for the rows of streams, which takes a while if the tables are large.
+    /// Encodes the whole state except the rows of streams. This takes a while if the tables are large.
     pub fn image(&self) -> Result<SnapshotOf<RaftTypes, Vec<u8>>> {
         let replica = self.lock();
-        let (state, snapshot) = (replica.state.clone(), self.0.database.snapshot());
+        let state = replica.state.clone();
+        let snapshot = self.0.database.snapshot();
         drop(replica);
         let image = bincode::serialize(&(
             &state,
@@ -91,7 +93,8 @@ fn meta_of(state: &ClusterState) -> SnapshotMetaOf<RaftTypes> {
 impl RaftSnapshotBuilder<RaftTypes> for StateMachine {
     type SnapshotData = Vec<u8>;
 
-    /// openraft keeps only how far it goes. The one that it sends is of whatever the state is by then.
+    /// Returns no data, since openraft keeps only the metadata. A snapshot for another node is encoded when it is sent,
+    /// from the state at that time.
     async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<RaftTypes, Vec<u8>>> {
         self.0.has_snapshot.store(true, Ordering::Relaxed);
         Ok(openraft::Snapshot { meta: meta_of(&self.lock().state), snapshot: Vec::new() })
@@ -128,7 +131,9 @@ impl RaftStateMachine<RaftTypes> for StateMachine {
                 replica.state.applied = Some(entry.log_id);
                 io::Result::Ok(())
             })?;
-            responder.into_iter().for_each(|responder| responder.send(()));
+            if let Some(responder) = responder {
+                responder.send(());
+            }
         }
         self.announce();
         Ok(())

@@ -27,7 +27,8 @@ fn config() -> Result<Arc<Config>> {
         election_timeout_min: 500,
         election_timeout_max: 1000,
         install_snapshot_timeout: 600_000,
-        // The log may only be purged as far as a checkpoint goes, so both are asked for after one.
+        // The log may only be purged as far as a checkpoint goes, so snapshots and purges are triggered after a
+        // checkpoint.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
         enable_pre_vote: Some(true),

@@ -1,8 +1,8 @@
-//! Sends an errand to the workers that lead its cells, and runs those that come here.
+//! Sends a scan request to the workers that lead its cells, and runs the scans that other nodes send here.
 //!
-//! Each cell is asked of exactly one node, as of the statement's commit, so one that is moving is counted
-//! once. Rows carry their commits, so any node that holds a cell now can answer for an earlier moment. When
-//! a worker fails before it has given anything, its cells are asked of their other copies.
+//! Each cell is asked of exactly one node, as of the statement's commit, so a cell that is moving is counted once. Rows
+//! carry their commits, so any node that holds a cell now can answer for an earlier moment. When a worker fails before
+//! it has given anything, its cells are asked of their other copies.
 
 mod plans;
 
@@ -27,11 +27,11 @@ use crate::placement::{Leaf, NodeId};
 use crate::raft::{Consensus, PATIENCE, RETRY};
 use crate::sampling::LoadSampler;
 
-/// An errand for one worker, on the rows as of a commit.
+/// One worker's share of a scan request, on the rows as of a commit.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct WorkerScan {
     pub commit: CommitNumber,
-    /// A commit in whose partition map the worker holds the errand's cells.
+    /// A commit in whose partition map the worker holds the request's cells.
     pub mapped: CommitNumber,
     pub errand: ScanRequest,
 }
@@ -43,7 +43,7 @@ pub fn no_copy(stream: &str, leaf: &Leaf) -> Error {
         .detail(format_args!("They are on the nodes {:?}.", leaf.held))
 }
 
-/// What a task sends, until the reader drops the stream and so cancels it.
+/// The batches that a task sends. Dropping the stream cancels the task.
 fn replies(cancel: CancellationToken, receiver: mpsc::Receiver<Result<RecordBatch>>) -> BatchStream {
     let state = (receiver, cancel.drop_guard());
     futures::stream::unfold(state, async |(mut receiver, guard)| Some((receiver.recv().await?, (receiver, guard))))
@@ -72,18 +72,19 @@ impl Reads {
         self.sampler.note_query(stream, filter);
         let replica = self.consensus.machine.lock();
         let everything = || RowLocation { nodes: vec![self.consensus.id], here: Some(CellRanges::all()) };
-        let (state, epoch) = (&replica.state, replica.history.at(commit));
-        let placement = match epoch.map_or(&state.placements, |epoch| &epoch.placements).get(&stream) {
+        let state = &replica.state;
+        let maps = replica.history.at(commit);
+        let placement = match maps.map_or(&state.placements, |maps| &maps.placements).get(&stream) {
             _ if commit < state.founded => return everything(),
             Some(placement) => placement,
             None => return RowLocation { nodes: Vec::new(), here: None },
         };
-        let is_here = |leaf: &Leaf| epoch.is_some() && !replica.lacks_rows && leaf.held.contains(&self.consensus.id);
+        let is_here = |leaf: &Leaf| maps.is_some() && !replica.lacks_rows && leaf.held.contains(&self.consensus.id);
         if placement.leaves.iter().all(is_here) {
             return everything();
         }
         let leaves: Vec<_> = placement.overlapped(filter).collect();
-        if epoch.is_some() && leaves.iter().copied().all(is_here) {
+        if maps.is_some() && leaves.iter().copied().all(is_here) {
             return RowLocation {
                 nodes: vec![self.consensus.id],
                 here: Some(CellRanges::new(leaves.iter().map(|leaf| leaf.keys.clone()))),
@@ -93,13 +94,15 @@ impl Reads {
         RowLocation { nodes: nodes.into_iter().collect(), here: None }
     }
 
-    pub fn run_scan(self: &Arc<Self>, commit: CommitNumber, errand: ScanRequest) -> BatchStream {
-        let ((sender, receiver), cancel, reads) = (mpsc::channel(2), CancellationToken::new(), self.clone());
+    pub fn run_scan(self: &Arc<Self>, commit: CommitNumber, request: ScanRequest) -> BatchStream {
+        let (sender, receiver) = mpsc::channel(2);
+        let cancel = CancellationToken::new();
+        let reads = self.clone();
         let stopped = cancel.clone();
         self.consensus.tasks.spawn(async move {
             // The reader must not take the end of a task that has panicked for the end of the rows.
             let work =
-                futures::FutureExt::catch_unwind(std::panic::AssertUnwindSafe(reads.gather(commit, errand, &sender)));
+                futures::FutureExt::catch_unwind(std::panic::AssertUnwindSafe(reads.gather(commit, request, &sender)));
             match stopped.run_until_cancelled(work).await {
                 Some(Ok(Err(error))) => _ = sender.send(Err(error)).await,
                 Some(Err(_)) => _ = sender.send(Err(Error::internal("a distributed plan panicked"))).await,
@@ -109,26 +112,32 @@ impl Reads {
         replies(cancel, receiver)
     }
 
-    async fn gather(self: &Arc<Self>, commit: CommitNumber, mut errand: ScanRequest, sender: &Sender) -> Result<()> {
-        let (mut failed, mut failing) = (BTreeSet::new(), None);
+    async fn gather(self: &Arc<Self>, commit: CommitNumber, mut request: ScanRequest, sender: &Sender) -> Result<()> {
+        let mut failed = BTreeSet::new();
+        let mut failing_since = None;
         for attempt in 0.. {
-            let mut trouble = None;
-            match self.assign(commit, &errand, &failed, attempt % 3 == 2) {
-                Err(error) => (trouble, failed) = (Some(error), BTreeSet::new()),
-                Ok(orders) => {
-                    let forward = async |(node, order): (NodeId, WorkerScan)| {
-                        (node, order.errand.cells.clone(), self.forward(node, order, sender).await)
+            let mut last_error = None;
+            match self.assign(commit, &request, &failed, attempt % 3 == 2) {
+                Err(error) => {
+                    last_error = Some(error);
+                    failed.clear();
+                }
+                Ok(scans) => {
+                    let forward = async |(node, scan): (NodeId, WorkerScan)| {
+                        (node, scan.errand.cells.clone(), self.forward(node, scan, sender).await)
                     };
-                    errand.cells = CellRanges::default();
-                    for (node, cells, outcome) in join_all(orders.into_iter().map(forward)).await {
+                    request.cells = CellRanges::default();
+                    for (node, cells, outcome) in join_all(scans.into_iter().map(forward)).await {
                         if let Some(error) = outcome? {
-                            (errand.cells, trouble, _) = (errand.cells.union(&cells), Some(error), failed.insert(node));
+                            request.cells = request.cells.union(&cells);
+                            last_error = Some(error);
+                            failed.insert(node);
                         }
                     }
                 }
             }
-            let Some(error) = trouble else { break };
-            if !error.is_unavailable() || failing.get_or_insert_with(Instant::now).elapsed() > PATIENCE / 2 {
+            let Some(error) = last_error else { break };
+            if !error.is_unavailable() || failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE / 2 {
                 return Err(error);
             }
             if attempt > 0 {
@@ -138,28 +147,29 @@ impl Reads {
         Ok(())
     }
 
-    /// Shares an errand's cells out among workers that are up and have not failed, by the map of its own commit
-    /// if that is still known, or else by the latest.
+    /// Divides a request's cells among workers that are up and have not failed. It uses the partition map of `commit`
+    /// if that is still known, and otherwise the latest. `is_latest` reverses that preference.
     fn assign(
         &self,
         commit: CommitNumber,
-        errand: &ScanRequest,
+        request: &ScanRequest,
         failed: &BTreeSet<NodeId>,
         is_latest: bool,
     ) -> Result<Vec<(NodeId, WorkerScan)>> {
-        let (replica, definition, filter) =
-            (self.consensus.machine.lock(), &errand.definition, errand.filter(&errand.cells));
-        let kept = |epoch: &&crate::state::CommitPlacement| {
-            epoch.placements.get(&definition.id).is_some_and(|map| map.emptied <= commit)
+        let replica = self.consensus.machine.lock();
+        let definition = &request.definition;
+        let filter = request.filter(&request.cells);
+        let kept = |maps: &&crate::state::CommitPlacement| {
+            maps.placements.get(&definition.id).is_some_and(|map| map.emptied <= commit)
         };
-        let epochs = [replica.history.at(commit).filter(kept), Some(&replica.history.latest).filter(kept)];
-        let epoch = if is_latest { epochs[1].or(epochs[0]) } else { epochs[0].or(epochs[1]) };
-        let epoch = epoch.ok_or_else(|| storage::Error::Conflict(definition.name.clone()))?;
+        let candidates = [replica.history.at(commit).filter(kept), Some(&replica.history.latest).filter(kept)];
+        let maps = if is_latest { candidates[1].or(candidates[0]) } else { candidates[0].or(candidates[1]) };
+        let maps = maps.ok_or_else(|| storage::Error::Conflict(definition.name.clone()))?;
         let mut shares = BTreeMap::<_, Vec<_>>::new();
-        let placement = &epoch.placements[&definition.id];
+        let placement = &maps.placements[&definition.id];
         for leaf in placement.overlapped(&filter) {
             let can_answer = |node| (node == self.consensus.id || replica.state.is_up(node)) && !failed.contains(&node);
-            let node = leaf.leader(&can_answer).ok_or_else(|| match epochs[1] {
+            let node = leaf.leader(&can_answer).ok_or_else(|| match candidates[1] {
                 // Nothing will ever make another copy of rows that have been deleted since.
                 None if leaf.leader(&|node| replica.state.is_up(node)).is_none() => {
                     storage::Error::Conflict(definition.name.clone()).into()
@@ -168,45 +178,52 @@ impl Reads {
             })?;
             shares.entry(node).or_default().push(leaf);
         }
-        let order = |leaves: Vec<&Leaf>| {
-            let cells = CellRanges::new(leaves.iter().flat_map(|leaf| errand.cells.within(&leaf.keys)));
+        let to_scan = |leaves: Vec<&Leaf>| {
+            let cells = CellRanges::new(leaves.iter().flat_map(|leaf| request.cells.within(&leaf.keys)));
             let bounds = leaves.iter().filter_map(|leaf| placement.bounds_of(leaf)).collect::<Vec<_>>();
-            let errand = errand.share(cells, |zone| {
+            let request = request.share(cells, |zone| {
                 bounds.iter().any(|cell| zone.bounds().overlap(cell) != Overlap::Outside || *cell == Rect::EVERYWHERE)
             });
-            WorkerScan { commit, mapped: epoch.number, errand }
+            WorkerScan { commit, mapped: maps.number, errand: request }
         };
-        Ok(shares.into_iter().map(|(node, leaves)| (node, order(leaves))).collect())
+        Ok(shares.into_iter().map(|(node, leaves)| (node, to_scan(leaves))).collect())
     }
 
-    /// Passes on a worker's batches. A failure before the first is given as a value, since another worker can step in.
-    async fn forward(self: &Arc<Self>, node: NodeId, order: WorkerScan, sender: &Sender) -> Result<Option<Error>> {
-        let most = if order.errand.is_summary() { 1 } else { usize::MAX };
+    /// Passes on a worker's batches. A failure before the first batch is returned as `Ok(Some(error))`, since another
+    /// worker can step in.
+    async fn forward(self: &Arc<Self>, node: NodeId, scan: WorkerScan, sender: &Sender) -> Result<Option<Error>> {
+        let most = if scan.errand.is_summary() { 1 } else { usize::MAX };
         let batches = match node == self.consensus.id {
-            true => self.work(Arc::new(order)),
-            false => self.plans.run(node, order)?,
+            true => self.work(Arc::new(scan)),
+            false => self.plans.run(node, scan)?,
         };
-        let (mut batches, mut has_given) = (batches.take(most), false);
+        let mut batches = batches.take(most);
+        let mut has_sent = false;
         loop {
             match self.consensus.unless_lost(node, batches.try_next()).await {
-                Ok(Some(batch)) => (has_given, _) = (true, sender.send(Ok(batch)).await),
+                Ok(Some(batch)) => {
+                    has_sent = true;
+                    _ = sender.send(Ok(batch)).await;
+                }
                 Ok(None) => return Ok(None),
-                Err(error) if has_given => return Err(error),
+                Err(error) if has_sent => return Err(error),
                 Err(error) => return Ok(Some(error)),
             }
         }
     }
 
-    /// Runs an order on this node's rows.
-    pub fn work(self: &Arc<Self>, order: Arc<WorkerScan>) -> BatchStream {
-        let ((sender, receiver), cancel, reads) = (mpsc::channel(2), CancellationToken::new(), self.clone());
+    /// Runs a scan on this node's rows.
+    pub fn work(self: &Arc<Self>, scan: Arc<WorkerScan>) -> BatchStream {
+        let (sender, receiver) = mpsc::channel(2);
+        let cancel = CancellationToken::new();
+        let reads = self.clone();
         let stopped = cancel.clone();
         self.consensus.tasks.spawn(async move {
             let work = async {
-                reads.consensus.wait_for_commit(order.commit.max(order.mapped)).await?;
+                reads.consensus.wait_for_commit(scan.commit.max(scan.mapped)).await?;
                 let start = reads.consensus.in_background(&reads, move |reads| {
-                    let stream = reads.rows_for(&order)?;
-                    let mut batches = order.errand.run(&stream, &order.errand.cells, &reads.runtime, stopped);
+                    let stream = reads.rows_for(&scan)?;
+                    let mut batches = scan.errand.run(&stream, &scan.errand.cells, &reads.runtime, stopped);
                     Ok((batches.next(), batches))
                 });
                 // No thread waits for a reader who is slow.
@@ -226,32 +243,32 @@ impl Reads {
         replies(cancel, receiver)
     }
 
-    /// The stream as of an order's commit, from a snapshot in which this node has all rows of its cells.
-    fn rows_for(&self, WorkerScan { commit, mapped, errand }: &WorkerScan) -> Result<Arc<Stream>> {
-        let (id, replica) = (errand.definition.id, self.consensus.machine.lock());
+    /// The stream as of a scan's commit, from a snapshot in which this node has all rows of its cells.
+    fn rows_for(&self, WorkerScan { commit, mapped, errand: request }: &WorkerScan) -> Result<Arc<Stream>> {
+        let id = request.definition.id;
+        let replica = self.consensus.machine.lock();
         if replica.lacks_rows {
             return Err(Error::unavailable(format_args!("node {} lacks rows that it had", self.consensus.id)));
         }
-        let epochs = [replica.history.at(*commit), Some(&replica.history.latest), replica.history.at(*mapped)];
-        let epoch = epochs.into_iter().flatten().find(|epoch| {
-            epoch
-                .placements
+        let candidates = [replica.history.at(*commit), Some(&replica.history.latest), replica.history.at(*mapped)];
+        let maps = candidates.into_iter().flatten().find(|maps| {
+            maps.placements
                 .get(&id)
-                .is_some_and(|map| map.emptied <= *commit && map.holds(self.consensus.id, &errand.cells))
+                .is_some_and(|map| map.emptied <= *commit && map.holds(self.consensus.id, &request.cells))
         });
-        let Some(epoch) = epoch else {
+        let Some(maps) = maps else {
             return Err(match replica.state.placements.get(&id).is_some_and(|map| map.emptied <= *commit) {
                 true => Error::unavailable(format_args!("some cells have moved away from node {}", self.consensus.id)),
-                false => storage::Error::Conflict(errand.definition.name.clone()).into(),
+                false => storage::Error::Conflict(request.definition.name.clone()).into(),
             });
         };
         // Only the latest snapshot has the merges and views that have been made since its commit.
-        let earlier = replica.history.snapshot(epoch.number).filter(|_| epoch.number < replica.commit());
+        let earlier = replica.history.snapshot(maps.number).filter(|_| maps.number < replica.commit());
         let snapshot = earlier.unwrap_or_else(|| self.consensus.database.snapshot());
         drop(replica);
         let stream = snapshot.stream(id).ok_or_else(|| Error::internal("a stream has a map and does not exist"))?;
-        if errand.needs_all && stream.rewritten > *commit || stream.is_cut_off_since(*commit) {
-            return Err(storage::Error::Conflict(errand.definition.name.clone()).into());
+        if request.needs_all && stream.rewritten > *commit || stream.is_cut_off_since(*commit) {
+            return Err(storage::Error::Conflict(request.definition.name.clone()).into());
         }
         Ok(if snapshot.commit == *commit { stream.clone() } else { Arc::new(stream.as_of(*commit)?) })
     }

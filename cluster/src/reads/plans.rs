@@ -1,4 +1,4 @@
-//! Runs an order on another node as a stage of datafusion-distributed, over Arrow Flight.
+//! Runs a [`WorkerScan`] on another node as a stage of datafusion-distributed, over Arrow Flight.
 //!
 //! The library's planner does not promise where a leaf runs, so the stages are made here: one for each
 //! worker, pinned to it. That also lets one worker's cells be asked again without the others'.
@@ -34,7 +34,7 @@ use crate::rpc::Caller;
 
 type DataFusionResult<T> = Result<T, DataFusionError>;
 
-/// The library keeps only the text of an error, so ours travels in that, between two of these.
+/// datafusion-distributed keeps only the text of an error, so our error is encoded in the text, between two of these.
 const MARK: char = '\u{1}';
 /// What a worker may send ahead of a slow reader.
 const BUFFER_BYTES: usize = 8 << 20;
@@ -54,24 +54,24 @@ fn unpack(node: NodeId, error: &DataFusionError) -> Error {
 /// The leaf of a stage.
 struct WorkerScanExec {
     node: NodeId,
-    order: Arc<WorkerScan>,
+    scan: Arc<WorkerScan>,
     reads: Weak<Reads>,
     properties: Arc<PlanProperties>,
 }
 
 impl WorkerScanExec {
-    fn new(node: NodeId, order: WorkerScan, reads: Weak<Reads>) -> Arc<Self> {
-        let (columns, partitioning) =
-            (EquivalenceProperties::new(order.errand.schema()), Partitioning::UnknownPartitioning(1));
+    fn new(node: NodeId, scan: WorkerScan, reads: Weak<Reads>) -> Arc<Self> {
+        let columns = EquivalenceProperties::new(scan.errand.schema());
+        let partitioning = Partitioning::UnknownPartitioning(1);
         let properties =
             Arc::new(PlanProperties::new(columns, partitioning, EmissionType::Incremental, Boundedness::Bounded));
-        Arc::new(Self { node, order: Arc::new(order), reads, properties })
+        Arc::new(Self { node, scan: Arc::new(scan), reads, properties })
     }
 }
 
 impl fmt::Debug for WorkerScanExec {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "Order: {} on node {}", self.order.errand.definition.name, self.node)
+        write!(out, "Order: {} on node {}", self.scan.errand.definition.name, self.node)
     }
 }
 
@@ -107,7 +107,7 @@ impl ExecutionPlan for WorkerScanExec {
 
     fn execute(&self, _: usize, _: Arc<TaskContext>) -> DataFusionResult<SendableRecordBatchStream> {
         let reads = self.reads.upgrade().ok_or_else(|| pack(Error::unavailable("the node is stopping")))?;
-        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), reads.work(self.order.clone()).map_err(pack))))
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), reads.work(self.scan.clone()).map_err(pack))))
     }
 }
 
@@ -122,8 +122,8 @@ impl PhysicalExtensionCodec for Codec {
         _: &TaskContext,
         _: &dyn PhysicalProtoConverterExtension,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
-        let (node, order) = bincode::deserialize(bytes).map_err(|error| pack(error.into()))?;
-        Ok(WorkerScanExec::new(node, order, self.0.clone()))
+        let (node, scan) = bincode::deserialize(bytes).map_err(|error| pack(error.into()))?;
+        Ok(WorkerScanExec::new(node, scan, self.0.clone()))
     }
 
     fn try_encode(
@@ -133,7 +133,7 @@ impl PhysicalExtensionCodec for Codec {
         _: &dyn PhysicalProtoConverterExtension,
     ) -> DataFusionResult<()> {
         let leaf = leaf_of(&plan)?;
-        bincode::serialize_into(out, &(leaf.node, &*leaf.order)).map_err(|error| pack(error.into()))
+        bincode::serialize_into(out, &(leaf.node, &*leaf.scan)).map_err(|error| pack(error.into()))
     }
 }
 
@@ -174,7 +174,7 @@ impl Plans {
         _ = config.set_distributed_compression(None);
         _ = config.set_distributed_worker_connection_buffer_budget_bytes(BUFFER_BYTES);
         let session = move |mut query: WorkerQueryContext| {
-            // An order calls no function, and registering all of them would cost more than most orders do.
+            // A worker's scan calls no function, and registering all functions would cost more than most scans do.
             let config = query.builder.config().take().unwrap_or_default().with_distributed_user_codec(codec.clone());
             let builder = SessionStateBuilder::new().with_config(config.with_create_default_catalog_and_schema(false));
             let builder = builder.with_optimizer_rules(Vec::new()).with_physical_optimizer_rules(Vec::new());
@@ -191,11 +191,12 @@ impl Plans {
         self.worker.clone()
     }
 
-    pub(super) fn run(&self, node: NodeId, order: WorkerScan) -> Result<BatchStream> {
-        let boundary = NetworkCoalesceExec::try_new(WorkerScanExec::new(node, order, Weak::new()), 1, 1)?;
+    pub(super) fn run(&self, node: NodeId, scan: WorkerScan) -> Result<BatchStream> {
+        let boundary = NetworkCoalesceExec::try_new(WorkerScanExec::new(node, scan, Weak::new()), 1, 1)?;
         let mut stage = boundary.input_stage().clone();
         if let Stage::Local(local) = &mut stage {
-            (local.query_id, local.num) = (uuid::Uuid::from_u128(rand::random()), 1);
+            local.query_id = uuid::Uuid::from_u128(rand::random());
+            local.num = 1;
         }
         let plan = DistributedExec::new(boundary.with_input_stage(stage)?);
         Ok(plan.execute(0, self.context.clone())?.map_err(move |error| unpack(node, &error)).boxed())

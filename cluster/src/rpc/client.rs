@@ -22,14 +22,15 @@ const CONNECT_TIME: Duration = Duration::from_secs(2);
 /// A connection is given up when a ping has had no answer for this long.
 const PING_TIME: Duration = Duration::from_secs(5);
 
-/// An error with its deepest cause, which is the one that says something.
+/// The text of an error's deepest cause, which is the most specific.
 fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 impl Peers {
     fn connection(&self, address: &str, is_for_rows: bool) -> Result<Channel, tonic::transport::Error> {
-        let (mut channels, name) = (self.channels.lock(), (address.to_owned(), is_for_rows));
+        let mut channels = self.channels.lock();
+        let name = (address.to_owned(), is_for_rows);
         if let Some(channel) = channels.get(&name) {
             return Ok(channel.clone());
         }
@@ -50,14 +51,17 @@ impl Peers {
         Ok(channels.entry(name).or_insert(endpoint.connect_lazy()).clone())
     }
 
-    /// A channel whose requests are sealed, and whose replies are refused unless they are.
+    /// A channel that signs its requests with the peer secret, and refuses replies that are not signed.
     fn channel(self: &Arc<Self>, address: &str, envelope: Envelope, is_for_rows: bool) -> Result<BoxCloneSyncChannel> {
         let connection = self.connection(address, is_for_rows).map_err(|error| {
             Code::InvalidParameterValue.error(format_args!("cannot dial {address}: {}", root_cause(&error)))
         })?;
-        let (peers, address) = (self.clone(), Arc::<str>::from(address));
+        let peers = self.clone();
+        let address = Arc::<str>::from(address);
         Ok(BoxCloneSyncChannel::new(tower::service_fn(move |mut request: http::Request<Body>| {
-            let (peers, connection, address) = (peers.clone(), connection.clone(), address.clone());
+            let peers = peers.clone();
+            let connection = connection.clone();
+            let address = address.clone();
             async move {
                 let receiver = peers.instances.lock().get(&*address).copied().unwrap_or(0);
                 let seal = envelope.seal(&peers.key, receiver, request.headers_mut());
@@ -120,15 +124,15 @@ pub(crate) struct Caller {
     peers: Arc<Peers>,
     look_up: Arc<LookUp>,
     envelope: Envelope,
-    /// It outlasts a node's seat, since the node has still to hear that it has left.
+    /// An address stays here after its node has been removed, since that node has still to learn that it has left.
     addresses: Arc<Mutex<HashMap<NodeId, String>>>,
     /// Cancelled once this node is known to be a member no more.
     pub left: CancellationToken,
 }
 
 impl Caller {
-    pub fn new(peers: Arc<Peers>, cluster: u64, own: NodeId, look_up: Arc<LookUp>) -> Self {
-        let envelope = Envelope { cluster, from: own, to: 0 };
+    pub fn new(peers: Arc<Peers>, cluster: u64, from: NodeId, look_up: Arc<LookUp>) -> Self {
+        let envelope = Envelope { cluster, from, to: 0 };
         Self { peers, look_up, envelope, addresses: Arc::default(), left: CancellationToken::new() }
     }
 

@@ -45,7 +45,7 @@ impl Seal {
 /// Why a request is not let in.
 pub(super) enum Refusal {
     Stranger(String),
-    /// It was sealed for another process, or before the caller knew this one.
+    /// The request was signed for another process, or before the caller knew this process's instance.
     Stale,
 }
 
@@ -83,7 +83,8 @@ impl Envelope {
 
 /// The secret may be a password, so each guess at it is made as slow as SCRAM makes one.
 pub(super) fn key_of(secret: &str) -> hmac::Key {
-    let (mut key, rounds) = ([0; 32], const { NonZeroU32::new(4096).unwrap() });
+    let mut key = [0; 32];
+    let rounds = const { NonZeroU32::new(4096).unwrap() };
     pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, rounds, b"stardb peer", secret.as_bytes(), &mut key);
     hmac::Key::new(hmac::HMAC_SHA256, &key)
 }
@@ -94,7 +95,9 @@ mod tests {
 
     #[test]
     fn only_the_same_version_secret_and_receiver_open_an_envelope() {
-        let (key, other, mut headers) = (key_of("a"), key_of("b"), HeaderMap::new());
+        let key = key_of("a");
+        let other = key_of("b");
+        let mut headers = HeaderMap::new();
         let seal = Envelope { cluster: 7, from: 1, to: 2 }.seal(&key, 5, &mut headers);
         assert!(matches!(Envelope::open(&key, 5, &headers), Ok((Envelope { cluster: 7, from: 1, to: 2 }, _))));
         assert!(!seal.is_proven(&key, true, &headers), "a request's proof is not a reply's");

@@ -1,7 +1,7 @@
 //! How nodes reach and recognise each other: HTTP/2 on one port, for our own calls and for Arrow Flight.
 //!
-//! Each request names its version, its cluster, its sender and its receiver. It and its reply carry
-//! proofs of the shared secret.
+//! Each request names its version, its cluster, its sender and its receiver. The request and its reply carry proofs of
+//! the shared secret.
 
 mod client;
 mod envelope;
@@ -47,9 +47,9 @@ pub struct PeerTls {
 
 #[derive(Default)]
 pub struct PeerOptions {
-    /// Without it a member listens where it did before, and a lone node on [`DEFAULT_PEER`] if that is free.
+    /// If `None`, a member listens where it did before, and a lone node on [`DEFAULT_PEER`] if that is free.
     pub listen: Option<SocketAddr>,
-    /// What the others dial, if that is not where it listens.
+    /// What the others dial, if that differs from `listen`.
     pub advertise: Option<String>,
     pub secret: Option<String>,
     pub tls: Option<PeerTls>,
@@ -72,7 +72,7 @@ impl Peers {
     pub fn new(options: PeerOptions) -> Result<Self> {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(THREADS).thread_name("peers").thread_stack_size(STACK_BYTES).enable_all();
-        // It runs until the process ends.
+        // The runtime runs until the process ends.
         let tasks = Box::leak(Box::new(runtime.build().map_err(Error::internal)?)).handle().clone();
         let key = envelope::key_of(options.secret.as_deref().unwrap_or_default());
         Ok(Self {
@@ -86,7 +86,7 @@ impl Peers {
         })
     }
 
-    /// The size of all requests and replies that it has sent, without their headers.
+    /// The size of all requests and replies that this node has sent, without their headers.
     pub fn sent_bytes(&self) -> u64 {
         self.sent_bytes.load(Ordering::Relaxed)
     }

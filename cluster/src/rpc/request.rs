@@ -15,11 +15,11 @@ use tonic::body::Body;
 use super::CALL_PATH;
 use super::server::reply;
 
-/// A request may also be as large as the memory limit, since one has all the tables.
+/// The limit on a request, unless the memory limit is higher: the request with a node's image has all the tables.
 const MAX_REQUEST_BYTES: usize = 2 << 30;
 
 pub(crate) trait Request: Serialize + DeserializeOwned + Send + Sync + 'static {
-    /// No two requests may have the same.
+    /// The last part of the request's path, which must be unique.
     const NAME: &str;
     /// Rows have a connection of their own, so that they do not hold up Raft's messages.
     const CARRIES_ROWS: bool = false;
@@ -51,7 +51,7 @@ impl Routes {
         request.uri().path().starts_with(CALL_PATH)
     }
 
-    /// Answers a call. One that has no handler here gets the error that `unknown` makes.
+    /// Answers a call. A call that has no handler here gets the error that `unknown` makes.
     pub async fn answer(
         &self,
         request: http::Request<Body>,

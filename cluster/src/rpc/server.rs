@@ -42,7 +42,7 @@ pub(crate) trait Service: Send + Sync + 'static {
 }
 
 impl Peers {
-    /// Binds the port, and gives the address that the others dial. A member must keep the one that it `had`.
+    /// Binds the port, and returns the address that the others dial. A member must keep `had`, its earlier address.
     pub async fn bind(&self, had: Option<&str>) -> Result<Option<(std::net::TcpListener, String)>> {
         let listen: SocketAddr = match self.options.listen {
             Some(listen) => self.check_exposure(listen).map(|()| listen)?,
@@ -83,10 +83,11 @@ impl Peers {
             let config = ServerTlsConfig::new().identity(Identity::from_pem(&tls.certificate, &tls.key));
             server = server.tls_config(config).map_err(|error| Code::InvalidParameterValue.error(error))?;
         }
-        let (peers, incoming) =
-            (self.clone(), TcpIncoming::from(TcpListener::from_std(listener).map_err(Error::internal)?));
+        let peers = self.clone();
+        let incoming = TcpIncoming::from(TcpListener::from_std(listener).map_err(Error::internal)?);
         let service = tower::service_fn(move |request: http::Request<Body>| {
-            let (peers, node) = (peers.clone(), node.upgrade());
+            let peers = peers.clone();
+            let node = node.upgrade();
             async move {
                 let (envelope, seal) = match Envelope::open(&peers.key, peers.instance, request.headers()) {
                     Ok(opened) => opened,

@@ -14,7 +14,7 @@ use super::{
 use crate::clients::{Clients, dropped_users};
 use crate::placement::{Load, NodeId, Placement, partition};
 
-/// The sum of the pages is compacted when this much has been added.
+/// The merged progress record is compacted when this much has been added to it.
 const COMPACT_BYTES: usize = 4 << 20;
 
 /// One node's state machine.
@@ -22,13 +22,14 @@ pub(crate) struct ReplicatedState {
     pub id: NodeId,
     pub state: ClusterState,
     pub history: PlacementHistory,
-    /// Its own proposals, which are all of its present generation, by their numbers.
+    /// Who waits for each of this node's pending proposals, by its number. All are of the present generation.
     pub waiters: HashMap<u64, oneshot::Sender<ProposalOutcome>>,
-    /// How much has been added to the sum of the pages since it was compacted.
+    /// How much has been added to the merged progress record since it was compacted.
     pub uncompacted_bytes: usize,
     /// The commit of this node's last checkpoint.
     saved: CommitNumber,
-    /// Whether it lacks rows that the cluster takes it to have, as when it has started from an old copy of its directory.
+    /// Whether this node lacks rows that the cluster expects it to have, as when it has started from an old copy of its
+    /// directory.
     pub lacks_rows: bool,
     database: Arc<Database>,
     clients: Arc<dyn Clients>,
@@ -42,7 +43,7 @@ impl ReplicatedState {
         Self { id, state, history, waiters, uncompacted_bytes: 0, saved, lacks_rows: false, database, clients }
     }
 
-    /// Reads what [`Self::freeze`] has given.
+    /// Decodes the serialized result of [`Self::for_checkpoint`].
     pub fn decode(mut bytes: &[u8], database: Arc<Database>, clients: Arc<dyn Clients>) -> Result<Self> {
         let (id, mut state): (NodeId, ClusterState) = bincode::deserialize_from(&mut bytes)?;
         let lacks_rows;
@@ -60,7 +61,8 @@ impl ReplicatedState {
 
     /// Notes that this node lacks rows, if it has had a later checkpoint than it has now or misses some pieces.
     fn check_rows<'a>(&mut self, mut pieces: impl Iterator<Item = &'a PieceId>) {
-        let had_more = self.state.last_commits.checkpointed.get(&self.id).is_some_and(|told| *told > self.saved);
+        let had_more =
+            self.state.last_commits.checkpointed.get(&self.id).is_some_and(|reported| *reported > self.saved);
         if !self.lacks_rows && (had_more || pieces.any(|piece| !self.database.has_staged(piece))) {
             tracing::warn!(
                 "this node lacks rows that it had, so its directory is an old copy; it will fetch its cells anew"
@@ -74,20 +76,21 @@ impl ReplicatedState {
     }
 
     pub fn generation(&self) -> u64 {
-        self.state.nodes.get(&self.id).map_or(u64::MAX, |seat| seat.generation)
+        self.state.nodes.get(&self.id).map_or(u64::MAX, |entry| entry.generation)
     }
 
-    /// Skips ahead to an image of the state, the catalog and the tables. The node keeps the rows that it has, unless it is new to the cluster.
+    /// Skips ahead to an image of the state, the catalog and the tables. The node keeps the rows that it has, unless it
+    /// is new to the cluster.
     pub fn restore(&mut self, image: &[u8], is_new: bool) -> Result<()> {
-        let (mut state, marks, catalog): (ClusterState, LastCommits, &[u8]) = bincode::deserialize(image)?;
-        state.last_commits = marks.clone();
-        self.state.last_commits = marks;
-        let owed = state.nodes.get(&self.id).map_or(&[][..], |seat| &seat.unsaved_pieces);
+        let (mut state, last_commits, catalog): (ClusterState, LastCommits, &[u8]) = bincode::deserialize(image)?;
+        state.last_commits = last_commits.clone();
+        self.state.last_commits = last_commits;
+        let unsaved = state.nodes.get(&self.id).map_or(&[][..], |entry| &entry.unsaved_pieces);
         let before = self.commit();
-        self.check_rows(owed.iter().filter(|(commit, _)| *commit > before).map(|(_, piece)| piece));
+        self.check_rows(unsaved.iter().filter(|(commit, _)| *commit > before).map(|(_, piece)| piece));
         let still_has =
             |stream, commit| !is_new && state.placements.get(&stream).is_some_and(|map| map.emptied <= commit);
-        self.database.restore(catalog, owed, still_has)?;
+        self.database.restore(catalog, unsaved, still_has)?;
         self.history = PlacementHistory::starting(&self.database, state.placements.clone());
         self.state = state;
         self.waiters.clear();
@@ -98,21 +101,23 @@ impl ReplicatedState {
     }
 
     pub fn is_void(&self, piece: &PieceId) -> bool {
-        let seat = self.state.nodes.get(&piece.node);
-        seat.map_or(self.state.has_left(piece.node), |seat| piece.generation < seat.generation)
+        let entry = self.state.nodes.get(&piece.node);
+        entry.map_or(self.state.has_left(piece.node), |entry| piece.generation < entry.generation)
     }
 
-    /// An error is this node's own, and stops it.
-    pub fn apply(&mut self, Proposal { id: ticket, time, command }: &Proposal) -> Result<()> {
+    /// Applies a committed proposal. An error is a local failure, not the proposal's outcome, and stops this node.
+    pub fn apply(&mut self, Proposal { id: proposal_id, time, command }: &Proposal) -> Result<()> {
         let generation = self.generation();
-        let is_current = self.state.nodes.get(&ticket.node).is_some_and(|seat| seat.generation == ticket.generation);
+        let is_current =
+            self.state.nodes.get(&proposal_id.node).is_some_and(|entry| entry.generation == proposal_id.generation);
         let outcome = if is_current {
-            self.run(*ticket, self.database.clock().after(self.state.progress.furthest().time, *time), command)?
+            self.run(*proposal_id, self.database.clock().after(self.state.progress.furthest().time, *time), command)?
         } else {
             ProposalOutcome::Void
         };
-        if let Some(waiter) =
-            (ticket.node == self.id && is_current).then(|| self.waiters.remove(&ticket.number)).flatten()
+        if proposal_id.node == self.id
+            && is_current
+            && let Some(waiter) = self.waiters.remove(&proposal_id.number)
         {
             _ = waiter.send(outcome);
         }
@@ -122,26 +127,26 @@ impl ReplicatedState {
         Ok(())
     }
 
-    fn run(&mut self, ticket: ProposalId, time: Micros, command: &Command) -> Result<ProposalOutcome> {
+    fn run(&mut self, proposal_id: ProposalId, time: Micros, command: &Command) -> Result<ProposalOutcome> {
         let state = &mut self.state;
         match command {
-            Command::Commit(write) => return self.write(ticket, time, write),
+            Command::Commit(write) => return self.write(proposal_id, time, write),
             Command::Tick => self.tick(time, false)?,
             Command::Fence { has_restarted } => {
                 if *has_restarted {
-                    state.nodes.entry(ticket.node).and_modify(|seat| seat.channels.clear());
-                    state.owner.term += u64::from(state.owner.node == ticket.node);
+                    state.nodes.entry(proposal_id.node).and_modify(|entry| entry.channels.clear());
+                    state.owner.term += u64::from(state.owner.node == proposal_id.node);
                 }
-                self.fence(ticket.node);
+                self.fence(proposal_id.node);
             }
             Command::Publish { owner, .. } if *owner != state.owner => return Ok(ProposalOutcome::Stale),
-            Command::Publish { page, messages, .. } => {
-                // The sum is ahead if all the queries that the page knows have been dropped.
-                if page.commit >= state.progress.commit {
-                    state.progress.add(page.clone());
+            Command::Publish { page: progress, messages, .. } => {
+                // The merged record is ahead of this one if all the queries that this one covers have been dropped.
+                if progress.commit >= state.progress.commit {
+                    state.progress.add(progress.clone());
                 }
                 self.uncompacted_bytes +=
-                    command.bytes() + page.entries.values().map(|entry| 64 * entry.pending.len()).sum::<usize>();
+                    command.bytes() + progress.entries.values().map(|entry| 64 * entry.pending.len()).sum::<usize>();
                 if self.uncompacted_bytes > COMPACT_BYTES {
                     self.compact();
                 }
@@ -152,34 +157,43 @@ impl ReplicatedState {
             }
             Command::SetOwner(_) => return Ok(ProposalOutcome::Stale),
             Command::SetChannels { added, removed } => {
-                if let Some(seat) = state.nodes.get_mut(&ticket.node) {
-                    seat.channels.extend(added.iter().cloned());
-                    removed.iter().for_each(|channel| _ = seat.channels.remove(channel));
+                if let Some(entry) = state.nodes.get_mut(&proposal_id.node) {
+                    entry.channels.extend(added.iter().cloned());
+                    for channel in removed {
+                        entry.channels.remove(channel);
+                    }
                 }
             }
             Command::Place(stream, layout) => {
-                let is_seated = layout.iter().flat_map(|(_, nodes)| nodes).all(|node| state.nodes.contains_key(node));
-                if !(is_seated && self.placement(*stream).is_some_and(|placement| placement.reshape(layout.clone()))) {
+                let are_members = layout.iter().flat_map(|(_, nodes)| nodes).all(|node| state.nodes.contains_key(node));
+                let is_reshaped =
+                    are_members && self.placement(*stream).is_some_and(|placement| placement.reshape(layout.clone()));
+                if !is_reshaped {
                     return Ok(ProposalOutcome::Stale);
                 }
                 self.tick(time, true)?;
             }
             Command::Copied(stream, cells, since) => {
-                self.placement(*stream)
-                    .into_iter()
-                    .for_each(|placement| placement.complete(ticket.node, cells, *since));
+                if let Some(placement) = self.placement(*stream) {
+                    placement.complete(proposal_id.node, cells, *since);
+                }
                 self.tick(time, true)?;
             }
             Command::Checkpointed(commit) => {
-                state.nodes.entry(ticket.node).and_modify(|seat| seat.unsaved_pieces.retain(|(owed, _)| owed > commit));
-                state.last_commits.checkpointed.insert(ticket.node, *commit);
+                state
+                    .nodes
+                    .entry(proposal_id.node)
+                    .and_modify(|entry| entry.unsaved_pieces.retain(|(committed, _)| committed > commit));
+                state.last_commits.checkpointed.insert(proposal_id.node, *commit);
                 self.check_rows(std::iter::empty());
             }
             Command::Health(nodes) => {
                 for (node, is_up) in nodes {
                     let health = if *is_up { Health::Up } else { Health::Down };
-                    self.state.nodes.entry(*node).and_modify(|seat| seat.health = health);
-                    (!is_up).then(|| self.fence(*node));
+                    self.state.nodes.entry(*node).and_modify(|entry| entry.health = health);
+                    if !is_up {
+                        self.fence(*node);
+                    }
                 }
                 self.tick(time, true)?;
             }
@@ -194,13 +208,13 @@ impl ReplicatedState {
                 state.nodes.remove(node);
                 state.last_commits.checkpointed.remove(node);
             }
-            Command::Lost => return self.lose(ticket.node, time),
+            Command::Lost => return self.take_cells_from(proposal_id.node, time),
         }
         Ok(ProposalOutcome::Done)
     }
 
     /// Takes a node's cells from it, unless it has the only copy of some.
-    fn lose(&mut self, node: NodeId, time: Micros) -> Result<ProposalOutcome> {
+    fn take_cells_from(&mut self, node: NodeId, time: Micros) -> Result<ProposalOutcome> {
         let mut placements = self.state.placements.iter();
         let sole = placements.find(|(_, map)| map.has_rows && map.leaves.iter().any(|leaf| leaf.held == [node]));
         if let Some(stream) = sole.and_then(|(id, _)| self.database.snapshot().stream(*id).cloned()) {
@@ -220,7 +234,7 @@ impl ReplicatedState {
         self.state.last_commits.checkpointed.remove(&node);
         self.tick(time, true)?;
         if node == self.id {
-            // The maps of the earlier commits say that it has rows which it lacks.
+            // The maps of the earlier commits say that this node has rows which it lacks.
             self.history = PlacementHistory::starting(&self.database, self.state.placements.clone());
             self.lacks_rows = false;
         }
@@ -234,7 +248,7 @@ impl ReplicatedState {
     }
 
     fn fence(&mut self, node: NodeId) {
-        self.state.nodes.entry(node).and_modify(|seat| seat.generation += 1);
+        self.state.nodes.entry(node).and_modify(|entry| entry.generation += 1);
         self.database.discard(|piece| self.is_void(piece));
     }
 
@@ -250,31 +264,35 @@ impl ReplicatedState {
     }
 
     fn record(&mut self, commit: Commit, write: Option<&Write>, moves_cells: bool) {
-        let ClusterState { placements, nodes: seats, progress: page, .. } = &mut self.state;
-        let is_up = |node| seats.get(&node).is_some_and(|seat| seat.health == Health::Up);
+        let ClusterState { placements, nodes, progress, .. } = &mut self.state;
+        let is_up = |node| nodes.get(&node).is_some_and(|entry| entry.health == Health::Up);
         if moves_cells {
             let all = Arc::make_mut(placements).values_mut();
             all.for_each(|placement| Arc::make_mut(placement).settle(commit.snapshot.commit, &is_up));
         }
         if commit.snapshot.query_count() == 0 {
-            (page.commit, page.time, page.ahead) = (commit.snapshot.commit, commit.snapshot.time, None);
-            page.entries.clear();
+            progress.commit = commit.snapshot.commit;
+            progress.time = commit.snapshot.time;
+            progress.ahead = None;
+            progress.entries.clear();
         }
         self.history.push(commit.snapshot.commit, placements.clone(), write);
     }
 
-    fn write(&mut self, ticket: ProposalId, time: Micros, write: &Write) -> Result<ProposalOutcome> {
+    fn write(&mut self, proposal_id: ProposalId, time: Micros, write: &Write) -> Result<ProposalOutcome> {
         let Some(changed) = self.check_routes(write) else { return Ok(ProposalOutcome::Stale) };
-        let own = write.pieces.iter().filter(|(node, _)| *node == self.id).map(|(_, round)| ticket.piece(*round));
-        let own: Vec<_> = own.collect();
-        self.check_rows(own.iter());
-        let applied = self.database.apply(time, &write.steps, &own)?;
-        self.database.discard(|piece| *piece == ticket.piece(piece.round));
+        let local_pieces =
+            write.pieces.iter().filter(|(node, _)| *node == self.id).map(|(_, round)| proposal_id.piece(*round));
+        let local_pieces: Vec<_> = local_pieces.collect();
+        self.check_rows(local_pieces.iter());
+        let applied = self.database.apply(time, &write.steps, &local_pieces)?;
+        self.database.discard(|piece| *piece == proposal_id.piece(piece.round));
         let commit = match applied {
             Ok(commit) => commit,
             Err(conflict) => return Ok(ProposalOutcome::Refused(conflict.into())),
         };
-        let (number, mut moves_cells) = (commit.snapshot.commit, !changed.is_empty());
+        let number = commit.snapshot.commit;
+        let mut moves_cells = !changed.is_empty();
         for (stream, placement) in changed {
             Arc::make_mut(&mut self.state.placements).insert(stream, Arc::new(placement));
         }
@@ -291,11 +309,14 @@ impl ReplicatedState {
                 }
                 _ => continue,
             };
-            moves_cells |= self.renew(stream, &commit, write);
+            moves_cells |= self.reset_placement(stream, &commit, write);
         }
         self.state.last_commits.written.extend(write.routes.keys().map(|stream| (*stream, number)));
         for (node, round) in &write.pieces {
-            self.state.nodes.entry(*node).and_modify(|seat| seat.unsaved_pieces.push((number, ticket.piece(*round))));
+            self.state
+                .nodes
+                .entry(*node)
+                .and_modify(|entry| entry.unsaved_pieces.push((number, proposal_id.piece(*round))));
         }
         self.clients.revoke(&dropped_users(commit.changes()));
         self.record(commit, Some(write), moves_cells);
@@ -303,9 +324,11 @@ impl ReplicatedState {
         Ok(ProposalOutcome::Done)
     }
 
-    /// The partition maps that a transaction's rows change, unless they have not gone where they now must.
+    /// The partition maps that a transaction's rows change. `None` if the rows were not sent to the nodes that now need
+    /// them.
     fn check_routes(&self, write: &Write) -> Option<Vec<(ObjectId, Placement)>> {
-        let (state, mut changed) = (&self.state, Vec::new());
+        let state = &self.state;
+        let mut changed = Vec::new();
         for (stream, route) in &write.routes {
             let known = state.placements.get(stream);
             let first = route.layout.clone().filter(|_| known.is_none_or(|known| !known.has_rows));
@@ -323,7 +346,8 @@ impl ReplicatedState {
             let left_out = placement.left_out(&route.touched, &route.sent, &|node| state.is_up(node))?;
             if !placement.has_rows || route.has_strays && !placement.has_strays || !left_out.is_empty() {
                 let mut placement = placement.clone();
-                (placement.has_rows, placement.has_strays) = (true, placement.has_strays || route.has_strays);
+                placement.has_rows = true;
+                placement.has_strays = placement.has_strays || route.has_strays;
                 left_out.into_iter().for_each(|(leaf, node)| placement.leaves[leaf].held.retain(|held| *held != node));
                 changed.push((*stream, placement));
             }
@@ -331,42 +355,45 @@ impl ReplicatedState {
         Some(changed)
     }
 
-    /// Gives a stream that a commit has created, emptied or dropped its map, and says whether it is or was one.
-    fn renew(&mut self, id: ObjectId, commit: &Commit, write: &Write) -> bool {
+    /// Creates, resets or removes the partition map of a stream that a commit has created, emptied or dropped. Returns
+    /// whether `id` is or was a stream.
+    fn reset_placement(&mut self, id: ObjectId, commit: &Commit, write: &Write) -> bool {
         let Some(stream) = commit.snapshot.stream(id) else {
             self.state.last_commits.written.remove(&id);
             return self.state.placements.contains_key(&id)
                 && Arc::make_mut(&mut self.state.placements).remove(&id).is_some();
         };
-        let (workers, route) = (self.state.workers(id), write.routes.get(&id));
+        let workers = self.state.workers(id);
+        let route = write.routes.get(&id);
         let placement = Arc::make_mut(Arc::make_mut(&mut self.state.placements).entry(id).or_insert_with(|| {
             let layout = partition(&Load::new(&Default::default(), Vec::new()), &workers, stream.definition.replicas);
             Arc::new(Placement::new(layout, commit.snapshot.commit))
         }));
         placement.emptied = commit.snapshot.commit;
-        (placement.has_rows, placement.has_strays) = (route.is_some(), route.is_some_and(|route| route.has_strays));
+        placement.has_rows = route.is_some();
+        placement.has_strays = route.is_some_and(|route| route.has_strays);
         true
     }
 
     fn admit(&mut self, address: &str) -> ProposalOutcome {
-        let seats = &mut self.state.nodes;
-        if seats.len() as u64 >= MAX_NODES {
+        let nodes = &mut self.state.nodes;
+        if nodes.len() as u64 >= MAX_NODES {
             return ProposalOutcome::Refused(
                 Code::ProgramLimitExceeded.error(format_args!("a cluster may have {MAX_NODES} nodes")),
             );
         }
         let mut node = self.state.last_node + 1;
-        while seats.keys().any(|other| other % MAX_NODES == node % MAX_NODES) {
+        while nodes.keys().any(|other| other % MAX_NODES == node % MAX_NODES) {
             node += 1;
         }
-        seats.insert(node, NodeEntry::new(address.to_owned(), Health::Joining));
+        nodes.insert(node, NodeEntry::new(address.to_owned(), Health::Joining));
         self.state.last_node = node;
         ProposalOutcome::Admitted(node)
     }
 
     fn leave(&mut self, node: NodeId) -> Result<()> {
         self.check_leave(node)?;
-        self.state.nodes.entry(node).and_modify(|seat| seat.is_leaving = true);
+        self.state.nodes.entry(node).and_modify(|entry| entry.is_leaving = true);
         Ok(())
     }
 
@@ -379,7 +406,7 @@ impl ReplicatedState {
                 .error(format_args!("node {node} does not exist"))
                 .hint("See star.nodes."));
         }
-        if state.nodes.iter().all(|(other, seat)| *other == node || seat.is_leaving || seat.health != Health::Up) {
+        if state.nodes.iter().all(|(other, entry)| *other == node || entry.is_leaving || entry.health != Health::Up) {
             let error = Code::ObjectNotInPrerequisiteState.error(format_args!("node {node} cannot leave"));
             return Err(error.detail("No other node is up to take its data."));
         }

@@ -15,8 +15,8 @@ use super::Owner;
 use crate::Notification;
 use crate::placement::{LeafAssignment, NodeId};
 
-/// Names a proposal. A node that does not know what became of one starts a new generation: once that
-/// has been applied, the proposal either has been or never will be, and can be made again.
+/// Identifies a proposal. A node that does not know what became of a proposal starts a new generation. Once that fence
+/// has been applied, the proposal either has been applied or never will be, and can safely be made again.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct ProposalId {
     pub node: NodeId,
@@ -47,9 +47,9 @@ impl fmt::Display for Proposal {
 /// Where a transaction's rows of one stream have gone.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub(crate) struct Route {
-    /// The layout that they were routed by, if they are the stream's first.
+    /// The layout that the rows were routed by, if they are the stream's first.
     pub layout: Option<LeafAssignment>,
-    /// Cells that have all of them, and the cells whose rows each node has staged.
+    /// Cells that together contain all the rows, and the cells whose rows each node has staged.
     pub touched: CellRanges,
     pub sent: BTreeMap<NodeId, CellRanges>,
     pub has_strays: bool,
@@ -70,11 +70,11 @@ pub(crate) enum Command {
     Commit(Write),
     /// A commit that only moves the clock.
     Tick,
-    /// Ends the ticket's generation. After a restart the node has no listeners and runs no queries.
+    /// Ends the proposer's generation. After a restart the node has no listeners and runs no queries.
     Fence {
         has_restarted: bool,
     },
-    /// A page of the named queries, and the messages that it allows to be sent.
+    /// A progress record of the named queries, and the messages that it allows to be sent.
     Publish {
         owner: Owner,
         page: ProgressRecord,
@@ -100,15 +100,15 @@ pub(crate) enum Command {
 }
 
 impl Command {
-    /// About how large it is, if that may be much.
+    /// The approximate size of the command. Zero for the kinds that are always small.
     pub fn bytes(&self) -> usize {
         match self {
             Self::Commit(write) => {
                 write.steps.bytes()
                     + write.notifications.iter().map(|notification| notification.payload.len()).sum::<usize>()
             }
-            Self::Publish { page, messages, .. } => {
-                let kept = page.entries.values().flat_map(|entry| &entry.messages);
+            Self::Publish { page: progress, messages, .. } => {
+                let kept = progress.entries.values().flat_map(|entry| &entry.messages);
                 kept.chain(messages.iter().map(|(_, message)| message)).map(|message| message.bytes()).sum()
             }
             _ => 0,
@@ -122,8 +122,8 @@ pub(crate) enum ProposalOutcome {
     Done,
     Admitted(NodeId),
     Refused(Error),
-    /// It was made for a partition map or an owner that has changed since.
+    /// The proposal was made for a partition map or an owner that has changed since.
     Stale,
-    /// Its generation has ended.
+    /// The proposal's generation has ended.
     Void,
 }

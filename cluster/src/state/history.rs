@@ -15,7 +15,7 @@ use super::{Placements, Write};
 pub(crate) struct CommitPlacement {
     pub number: CommitNumber,
     pub placements: Placements,
-    /// How many rows the cluster has appended, since some start.
+    /// How many rows the cluster has appended since this history started. Only differences are meaningful.
     pub rows: usize,
     /// The cells that the commit has rows in.
     pub touched: Arc<[(ObjectId, CellRanges)]>,
@@ -38,13 +38,13 @@ impl PlacementHistory {
 
     pub fn push(&mut self, number: CommitNumber, placements: Placements, write: Option<&Write>) {
         let routes = write.iter().flat_map(|write| &write.routes);
-        let epoch = CommitPlacement {
+        let placement = CommitPlacement {
             number,
             placements,
             rows: self.latest.rows + write.map_or(0, |write| write.rows),
             touched: routes.map(|(stream, route)| (*stream, route.touched.clone())).collect(),
         };
-        self.earlier.push_back(std::mem::replace(&mut self.latest, epoch));
+        self.earlier.push_back(std::mem::replace(&mut self.latest, placement));
     }
 
     pub fn first(&self) -> &CommitPlacement {
@@ -68,7 +68,7 @@ impl PlacementHistory {
     pub fn trim(&mut self, needed: CommitNumber, present: Arc<Snapshot>) -> Vec<Event> {
         let trimmed = self.feed.trim(needed, present);
         let first = self.feed.first_commit();
-        while self.earlier.pop_front_if(|epoch| epoch.number < first).is_some() {}
+        while self.earlier.pop_front_if(|placement| placement.number < first).is_some() {}
         trimmed
     }
 }

@@ -29,7 +29,7 @@ pub(crate) type Placements = Arc<BTreeMap<ObjectId, Arc<Placement>>>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Health {
-    /// It has not been heard from yet.
+    /// The node has been admitted, and the leader has not yet marked it as up or down.
     Joining,
     Up,
     Down,
@@ -40,11 +40,11 @@ pub(crate) struct NodeEntry {
     pub address: String,
     pub health: Health,
     pub is_leaving: bool,
-    /// Its proposals and staged pieces of earlier generations are void.
+    /// The node's proposals and staged pieces of earlier generations are void.
     pub generation: u64,
-    /// The channels that its sessions listen to.
+    /// The channels that the node's sessions listen to.
     pub channels: BTreeSet<String>,
-    /// The outcomes of its pieces that are not in a checkpoint of its own yet.
+    /// The node's committed pieces that are not yet in a checkpoint of that node, each with its commit.
     pub unsaved_pieces: Vec<(CommitNumber, PieceId)>,
 }
 
@@ -72,34 +72,34 @@ pub(crate) struct Owner {
 pub(crate) struct ClusterState {
     /// A random number that tells clusters apart.
     pub cluster: u64,
-    /// The last commit of the lone node that it has grown from.
+    /// The last commit of the lone node that the cluster has grown from.
     pub founded: CommitNumber,
     pub applied: Option<LogIdOf<RaftTypes>>,
     pub membership: StoredMembershipOf<RaftTypes>,
     pub nodes: BTreeMap<NodeId, NodeEntry>,
-    /// Ids are not used twice.
+    /// The highest node id so far. Ids are never reused.
     pub last_node: NodeId,
     pub placements: Placements,
     pub owner: Owner,
-    /// The sum of the owners' pages.
+    /// All progress records that the owners have published, merged into one.
     pub progress: ProgressRecord,
-    /// It is stored after the rest, since format 1 lacks it.
+    /// Serialized separately, after the other fields, since format 1 lacks it.
     #[serde(skip)]
     pub last_commits: LastCommits,
 }
 
-/// The commits at which some things have last happened.
+/// The commits of the last checkpoint of each node and the last write to each stream.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub(crate) struct LastCommits {
-    /// The checkpoint that each node has told of.
+    /// The commit of the last checkpoint that each node has reported.
     pub checkpointed: BTreeMap<NodeId, CommitNumber>,
-    /// The rows that each stream has been given.
+    /// The last commit that appended rows to each stream.
     pub written: BTreeMap<ObjectId, CommitNumber>,
 }
 
 impl ClusterState {
     pub fn is_up(&self, node: NodeId) -> bool {
-        self.nodes.get(&node).is_some_and(|seat| seat.health == Health::Up)
+        self.nodes.get(&node).is_some_and(|entry| entry.health == Health::Up)
     }
 
     pub fn up_nodes(&self) -> Vec<NodeId> {
@@ -112,7 +112,7 @@ impl ClusterState {
 
     /// The nodes that can be given cells, starting at one that differs from stream to stream.
     pub fn workers(&self, stream: ObjectId) -> Vec<NodeId> {
-        let staying = self.nodes.iter().filter(|(_, seat)| seat.health == Health::Up && !seat.is_leaving);
+        let staying = self.nodes.iter().filter(|(_, entry)| entry.health == Health::Up && !entry.is_leaving);
         let mut workers: Vec<_> = staying.map(|(node, _)| *node).collect();
         if workers.is_empty() {
             workers.extend(self.nodes.keys());
@@ -128,7 +128,7 @@ impl ClusterState {
         leaves.any(|leaf| leaf.wanted.contains(&node) || leaf.receivers().any(|other| other == node))
     }
 
-    /// A stream with rows of which a node that is down has the only copy, or the only ones are on such nodes.
+    /// A stream with rows in a leaf that `node` holds and that has no holder that is up.
     pub fn stranded_on(&self, node: NodeId) -> Option<ObjectId> {
         let is_stranded = |placement: &Placement| {
             placement

@@ -15,7 +15,7 @@ use stardb_functions::memory::ENTRY_BYTES;
 use stardb_storage::{Type, canonical_values};
 use stardb_types::{Error, Result};
 
-/// Rows in the order of their steps. One without rows may have no columns either.
+/// A batch of rows with signed counts, in step order. An empty delta may have no columns either.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Delta {
     pub columns: Vec<ArrayRef>,
@@ -63,7 +63,7 @@ impl Delta {
         Ok(Self { columns, steps: kept(&self.steps), counts: kept(&self.counts) })
     }
 
-    /// The rows of several, in the order of their steps.
+    /// Merges several deltas in step order.
     pub fn merge(mut parts: Vec<Self>) -> Result<Self> {
         parts.retain(|part| !part.is_empty());
         let all = match parts.len() {
@@ -94,7 +94,7 @@ impl Delta {
         Ok(Self { columns, steps: taken(&self.steps), counts: taken(&self.counts) })
     }
 
-    /// Its rows, at most so many at a time.
+    /// Splits the delta into batches of at most `rows` rows.
     pub fn pieces(&self, rows: usize) -> impl Iterator<Item = Result<Self>> {
         let piece = move |start: usize| match rows >= self.len() {
             true => Ok(self.clone()),
@@ -196,7 +196,8 @@ impl RowCodec {
     }
 
     pub fn decode<'a>(&self, rows: impl Iterator<Item = &'a [u8]>) -> Result<Vec<ArrayRef>> {
-        let (parser, mut rows) = (self.converter.parser(), rows.peekable());
+        let parser = self.converter.parser();
+        let mut rows = rows.peekable();
         if self.types.is_empty() || rows.peek().is_none() {
             return Ok(self.types.iter().map(|data_type| new_empty_array(&data_type.arrow())).collect());
         }
@@ -204,7 +205,7 @@ impl RowCodec {
     }
 }
 
-/// A [`Delta`] in the making, of encoded rows.
+/// Builds a [`Delta`] from encoded rows.
 #[derive(Default)]
 pub(super) struct Changes {
     pub rows: Packed,
@@ -227,7 +228,7 @@ impl Changes {
         changes
     }
 
-    /// Without the rows that cancel out, given that all have step zero.
+    /// Drops the rows that cancel out. All rows must have step zero.
     pub fn consolidated(&self) -> Self {
         let mut sums: IndexMap<&[u8], i64, RandomState> = IndexMap::default();
         self.rows.iter().zip(&self.counts).for_each(|(row, count)| *sums.entry(row).or_default() += count);
@@ -296,13 +297,14 @@ impl Bag {
     }
 
     pub fn clear(&mut self) {
-        // Clearing takes as long as the map has ever been large.
+        // Clearing a map takes time in proportion to its capacity, so a large map is replaced.
         if self.counts.capacity() > 64 {
             self.counts = IndexMap::default()
         } else {
             self.counts.clear()
         }
-        (self.bytes, self.total) = (0, 0);
+        self.bytes = 0;
+        self.total = 0;
     }
 
     pub fn bytes(&self) -> usize {
@@ -310,8 +312,8 @@ impl Bag {
     }
 }
 
-/// A row for which an expression fails. It comes and goes as the row does, so a query fails for just
-/// as long as the snapshot query would.
+/// The error of a row for which an expression fails. The error is inserted and retracted with the row, so a continuous
+/// query fails for exactly as long as the snapshot query would.
 #[derive(Debug, Clone)]
 pub(crate) struct RowError {
     pub step: i64,

@@ -8,7 +8,9 @@ use stardb_types::{Code, Result, bail, parse_size};
 const DEFAULT_CONFIDENCE: f64 = 0.95;
 
 pub fn limits(options: &Options) -> Result<QueryLimits> {
-    let (mut limits, mut max_error, mut needs_error) = (QueryLimits::default(), None, None);
+    let mut limits = QueryLimits::default();
+    let mut max_error = None;
+    let mut needs_error = None;
     let mut tolerance =
         Tolerance { max_error: 0.0, confidence: DEFAULT_CONFIDENCE, always_samples: false, min_window: None };
     for (option, value) in options {
@@ -39,11 +41,17 @@ pub fn limits(options: &Options) -> Result<QueryLimits> {
             "max_state" => limits.max_state = Some(size()?),
             "adaptive" => limits.is_adaptive = switch()?,
             "max_error" => max_error = Some(share("0.01")?),
-            "confidence" => (tolerance.confidence, needs_error) = (share("0.95")?, Some(option)),
-            "always_sample" => (tolerance.always_samples, needs_error) = (switch()?, Some(option)),
+            "confidence" => {
+                tolerance.confidence = share("0.95")?;
+                needs_error = Some(option);
+            }
+            "always_sample" => {
+                tolerance.always_samples = switch()?;
+                needs_error = Some(option);
+            }
             "min_window" => {
-                (tolerance.min_window, needs_error) =
-                    (Some(length("It is a positive interval, such as '5 minutes'.")?), Some(option))
+                tolerance.min_window = Some(length("It is a positive interval, such as '5 minutes'.")?);
+                needs_error = Some(option);
             }
             _ => {
                 let error = Code::InvalidParameterValue.error(format_args!("unrecognized query option \"{option}\""));

@@ -20,7 +20,7 @@ fn head(query: &str, seq: u64, time: Micros) -> String {
     format!("{{\"query\":{},\"seq\":{seq},\"time\":\"{}\"", quote(query), datetime::rfc3339(time))
 }
 
-/// A message with some runs of rows from [`pack`].
+/// Builds a message with one payload for each of the `runs` from [`pack`].
 pub(super) fn of_rows(
     query: &str,
     (seq, time): (u64, Micros),
@@ -28,8 +28,8 @@ pub(super) fn of_rows(
     accuracy: Option<&Accuracy>,
     runs: &[String],
 ) -> Message {
-    let (head, operator) =
-        (head(query, seq, time) + &accuracy.map(Accuracy::members).unwrap_or_default(), operator.name());
+    let head = head(query, seq, time) + &accuracy.map(Accuracy::members).unwrap_or_default();
+    let operator = operator.name();
     let part = |(number, rows): (usize, &String)| {
         let mut part = String::with_capacity(head.len() + 64 + rows.len());
         _ = write!(part, "{head},\"op\":\"{operator}\",\"part\":{number},\"parts\":{},\"rows\":[{rows}]}}", runs.len());
@@ -39,21 +39,23 @@ pub(super) fn of_rows(
 }
 
 pub(super) fn of_error(query: &str, (seq, time): (u64, Micros), error: &Error) -> Message {
-    let (state, message) = (error.code.sqlstate(), quote(&error.message.chars().take(1000).collect::<String>()));
+    let state = error.code.sqlstate();
+    let message = quote(&error.message.chars().take(1000).collect::<String>());
     let tail = format!(",\"op\":\"error\",\"part\":1,\"parts\":1,\"sqlstate\":\"{state}\",\"message\":{message}}}");
     Message { seq, time, parts: vec![head(query, seq, time) + &tail] }
 }
 
-/// The rows as JSON objects, in at least one run. Each run fits a payload, but for a longer row alone.
-pub(super) fn pack(query: &str, columns: &[Column], answer: &QueryResult) -> Result<Vec<String>> {
+/// Formats the rows as JSON objects, in at least one run. Each run fits a payload, unless it is one oversized row.
+pub(super) fn pack(query: &str, columns: &[Column], result: &QueryResult) -> Result<Vec<String>> {
     let room = MAX_PAYLOAD_BYTES
         - HEAD_BYTES
         - quote(query).len()
-        - answer.accuracy.as_ref().map_or(0, |accuracy| accuracy.members().len());
-    let mut errors = answer.accuracy.iter().flat_map(|accuracy| &accuracy.by_row);
+        - result.accuracy.as_ref().map_or(0, |accuracy| accuracy.members().len());
+    let mut errors = result.accuracy.iter().flat_map(|accuracy| &accuracy.by_row);
     let names: Vec<_> = columns.iter().map(|column| quote(&column.name) + ":").collect();
-    let (mut runs, mut run) = (Vec::new(), String::new());
-    for batch in &answer.batches {
+    let mut runs = Vec::new();
+    let mut run = String::new();
+    for batch in &result.batches {
         for row in 0..batch.num_rows() {
             let start = run.len();
             run.push_str(if start == 0 { "{" } else { ",{" });
@@ -68,7 +70,9 @@ pub(super) fn pack(query: &str, columns: &[Column], answer: &QueryResult) -> Res
                     value => run.push_str(&value.to_json(&column.data_type, None)?),
                 }
             }
-            errors.next().inspect(|error| _ = write!(run, ",\"star.error\":{}", figure(**error)));
+            if let Some(error) = errors.next() {
+                _ = write!(run, ",\"star.error\":{}", figure(*error));
+            }
             run.push('}');
             if start > 0 && run.len() > room {
                 runs.push(run[..start].to_owned());
@@ -85,15 +89,15 @@ pub fn led_columns(columns: &[OutputColumn]) -> Vec<OutputColumn> {
     [&[OutputColumn::new("seq", Type::Int8), OutputColumn::new("instant", Type::Timestamptz)], columns].concat()
 }
 
-/// The rows of the COPY form, each led by `seq` and the instant.
-pub fn led_rows(answer: &QueryResult, seq: u64, instant: Micros) -> Result<Vec<RecordBatch>> {
-    let schema = OutputColumn::schema(&led_columns(&answer.columns));
-    let led = |batch: &RecordBatch| {
+/// The rows of the COPY form, each prefixed with `seq` and the instant.
+pub fn led_rows(result: &QueryResult, seq: u64, instant: Micros) -> Result<Vec<RecordBatch>> {
+    let schema = OutputColumn::schema(&led_columns(&result.columns));
+    let prefixed = |batch: &RecordBatch| {
         let repeated = |value: i64, data_type: Type| -> Result<ArrayRef> {
             Ok(Value::Int(value).to_scalar(&data_type)?.to_array_of_size(batch.num_rows())?)
         };
-        let leaders = [repeated(seq as i64, Type::Int8)?, repeated(instant, Type::Timestamptz)?];
-        batch_of(schema.clone(), [&leaders, batch.columns()].concat(), batch.num_rows())
+        let prefix = [repeated(seq as i64, Type::Int8)?, repeated(instant, Type::Timestamptz)?];
+        batch_of(schema.clone(), [&prefix, batch.columns()].concat(), batch.num_rows())
     };
-    answer.batches.iter().map(led).collect()
+    result.batches.iter().map(prefixed).collect()
 }

@@ -1,4 +1,4 @@
-//! What the profiler keeps. Its figures are of the last minute or million rows, and cost a few additions a batch.
+//! The profiler's statistics. They cover about the last minute or million rows, and cost a few additions a batch.
 
 use std::fmt;
 use std::time::Duration;
@@ -6,10 +6,10 @@ use std::time::Duration;
 use stardb_storage::Micros;
 use stardb_types::value::datetime::MINUTE;
 
-/// Past either of these, all that has been counted weighs half.
+/// Past either of these limits, all counters are halved.
 const MEMORY_ROWS: f64 = 1e6;
 const MEMORY_TIME: Micros = MINUTE;
-/// A mean and a deviation come from one row in so many, and from about this many values.
+/// A mean and a deviation sample one row in `VALUE_STRIDE`, and reflect about the last `MEMORY_VALUES` samples.
 pub(super) const VALUE_STRIDE: usize = 64;
 const MEMORY_VALUES: f64 = 1024.0;
 
@@ -50,7 +50,7 @@ impl Profile {
         self.seconds += busy.as_secs_f64();
     }
 
-    /// The bytes that running it would free in a second, if it is one of some readers of its input.
+    /// The bytes per second that running the operator would free, given that `readers` operators share its input.
     pub fn release_rate(&self, readers: usize) -> f64 {
         (self.taken_bytes / readers as f64 - self.given_bytes) / self.seconds.max(1e-9)
     }
@@ -60,8 +60,9 @@ impl Profile {
             return "no rows yet".to_owned();
         }
         let seconds = ((now - self.since) as f64 / 1e6).max(1.0);
-        let (rate, selectivity, cost) =
-            (self.taken / seconds, self.given / self.taken, self.seconds * 1e9 / self.taken);
+        let rate = self.taken / seconds;
+        let selectivity = self.given / self.taken;
+        let cost = self.seconds * 1e9 / self.taken;
         format!("rate={rate:.1} rows/s, selectivity={selectivity:.4}, cost={cost:.0} ns/row")
     }
 }

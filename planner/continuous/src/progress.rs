@@ -1,4 +1,4 @@
-//! What the named queries have sent and have still to send, which no replay of the rows could tell.
+//! The progress of the named queries: what they have sent and have still to send, which replaying rows cannot recover.
 //!
 //! These types are part of the stored format: they are the records of a lone node's journal, and go through Raft in a
 //! cluster. A record must start with its commit number, which storage reads.
@@ -18,14 +18,14 @@ pub type CountedRows = Vec<(Box<[u8]>, i64)>;
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct QueryProgress {
     pub seq: u64,
-    /// The last commit that its latest refresh saw.
+    /// The last commit that the query's latest refresh saw.
     pub refreshed: CommitNumber,
     pub messages: Vec<Arc<Message>>,
-    /// To add to the changes of its result that have not been sent.
+    /// Rows to add to the query's pending changes, which are the changes of its result that have not been sent.
     pub pending: CountedRows,
-    /// Whether the earlier ones are to be forgotten first.
+    /// Whether the earlier pending changes are to be discarded first.
     pub clears_pending: bool,
-    /// To add to the result that was sent last, if that is kept.
+    /// Rows to add to the result that was sent last, if the query keeps that result.
     pub published: Option<CountedRows>,
 }
 
@@ -39,15 +39,15 @@ pub struct Position {
 /// Where the queries are, if some run behind the others.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct QueryPositions {
-    /// That of all but those which are listed.
+    /// The position of every query that is not in `behind`.
     pub point: Position,
     pub behind: BTreeMap<ObjectId, Position>,
 }
 
-/// Changes that are durable together.
+/// The progress of the named queries since the previous record. A record becomes durable atomically.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct ProgressRecord {
-    /// Every query has followed the database up to this commit and this time, and without `ahead` no further.
+    /// Every query has followed the database up to this commit and this time, and without `positions` no further.
     pub commit: CommitNumber,
     pub time: Micros,
     pub ahead: Option<QueryPositions>,
@@ -79,14 +79,15 @@ impl ProgressRecord {
 
     /// The furthest that any query has come.
     pub fn furthest(&self) -> Position {
-        self.ahead.as_ref().map_or(Position { commit: self.commit, time: self.time }, |ahead| ahead.point)
+        self.ahead.as_ref().map_or(Position { commit: self.commit, time: self.time }, |positions| positions.point)
     }
 
-    /// Drops from a sum of pages what the queries of a snapshot no longer need.
+    /// Drops from a sum of records what the queries of a snapshot no longer need.
     pub fn compact(&mut self, snapshot: &Snapshot) {
         self.entries.retain(|id, entry| {
             let Some(query) = snapshot.with_id(*id).and_then(Relation::as_query) else { return false };
-            let (oldest, mut bytes) = (self.time.saturating_sub(query.limits.history), 0);
+            let oldest = self.time.saturating_sub(query.limits.history);
+            let mut bytes = 0;
             let kept = entry.messages.iter().rev().take_while(|message| {
                 let is_latest = bytes == 0;
                 bytes += message.bytes();
@@ -99,20 +100,25 @@ impl ProgressRecord {
         });
     }
 
-    /// Adds the changes of a later page.
+    /// Adds the changes of a later record.
     pub fn add(&mut self, later: Self) {
-        (self.commit, self.time, self.highest_seq) = (later.commit, later.time, later.highest_seq);
+        self.commit = later.commit;
+        self.time = later.time;
+        self.highest_seq = later.highest_seq;
         self.ahead = later.ahead;
         for (query, more) in later.entries {
             let entry = self.entries.entry(query).or_default();
-            (entry.seq, entry.refreshed) = (more.seq, more.refreshed);
+            entry.seq = more.seq;
+            entry.refreshed = more.refreshed;
             entry.messages.extend(more.messages);
             entry.clears_pending |= more.clears_pending;
             if more.clears_pending {
                 entry.pending.clear();
             }
             entry.pending.extend(more.pending);
-            more.published.into_iter().for_each(|rows| entry.published.get_or_insert_default().extend(rows));
+            if let Some(rows) = more.published {
+                entry.published.get_or_insert_default().extend(rows);
+            }
         }
     }
 }

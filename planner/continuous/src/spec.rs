@@ -30,13 +30,13 @@ pub(crate) struct NamedRelation {
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Operation {
-    /// The rows of a stream that meet what the indexes answer, while their times count.
+    /// The rows of a stream that meet the index conditions, while their event times are in the time window.
     Stream {
         stream: NamedRelation,
         demands: Vec<IndexCondition>,
         reach: TimeWindow,
         attributes: Vec<Attribute>,
-        /// With this it can be sampled, and has a last column for that.
+        /// If set, the stream can be sampled, and has an extra last column for the sampler's mark.
         sampling: Option<Sampling>,
     },
     Rows {
@@ -52,7 +52,7 @@ pub(crate) enum Operation {
     Constant(Vec<Vec<ScalarValue>>),
     Filter(Expr),
     Project(Vec<Expr>),
-    /// Keeps a row while the time in its last column counts.
+    /// Keeps a row while the time in its last column is in the window.
     Temporal(TimeWindow),
     Join(Join),
     Union,
@@ -63,16 +63,16 @@ pub(crate) enum Operation {
         keys: usize,
         functions: Vec<AggregateCall>,
     },
-    /// The same for the counts and sums of a stream that can be sampled. A last column names each group.
+    /// An `Aggregate` of counts and sums over a stream that can be sampled. An extra last column identifies each group.
     Estimate {
         keys: usize,
         functions: Vec<AggregateCall>,
         /// Whether each group can have a rate of its own.
         is_stratified: bool,
     },
-    /// A set operation that can do with Bloom filters.
+    /// A set operation that can fall back to Bloom filters.
     BloomSet(SetKind),
-    /// The last columns are those of the order.
+    /// ORDER BY with LIMIT. The last columns are the sort keys.
     Top {
         order: Vec<SortOptions>,
         skip: usize,
@@ -83,9 +83,9 @@ pub(crate) enum Operation {
 /// What a sampler must know of the aggregate above it, in the stream's columns.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Sampling {
-    /// The keys and their types, if a row of the stream tells its group.
+    /// The group keys and their types, if they can be computed from a row of the stream alone.
     pub keys: Option<(Vec<Expr>, Vec<Type>)>,
-    /// The numbers that the sums come from.
+    /// The numeric columns that the sums are computed from.
     pub values: Vec<usize>,
 }
 
@@ -96,16 +96,16 @@ pub(crate) enum SetKind {
     Intersect,
 }
 
-/// A stream each of whose rows adds rows of its own to an operator's result.
+/// Traces an operator's result to a stream, each of whose rows adds result rows independently of the others.
 pub(crate) struct Lineage<'a> {
     pub source: &'a OperatorPlan,
-    /// The inputs that lead to it.
+    /// The input to take at each operator on the way down to `source`.
     pub path: Vec<usize>,
-    /// The operator's columns as expressions over the source's, where they are that.
+    /// Each of the operator's columns as an expression over the source's columns, if it depends on no others.
     pub columns: Vec<Option<Expr>>,
 }
 
-/// What the windows that count a stream's rows must agree on to keep one store.
+/// The key of a store of rows. `[ROWS n]` windows with equal keys share one store.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct RowStore {
     pub stream: NamedRelation,
@@ -151,7 +151,7 @@ pub(crate) struct AggregateCall {
 }
 
 impl Operation {
-    /// The stream or the table that it reads.
+    /// The stream or the table that the operation reads.
     pub fn source(&self) -> Option<ObjectId> {
         match self {
             Self::Stream { stream: source, .. }
@@ -176,11 +176,12 @@ impl OperatorPlan {
         [self].into_iter().chain(self.inputs.iter().flat_map(|input| input.parts())).collect()
     }
 
-    /// The streams that it reads, each with the times that count.
+    /// The streams that the plan reads, each with its time window.
     pub fn streams(&self) -> impl Iterator<Item = (ObjectId, TimeWindow)> {
         self.parts().into_iter().filter_map(|part| match &part.operation {
-            Operation::Stream { stream, reach, .. } | Operation::Rows { store: RowStore { stream, reach, .. }, .. } => {
-                Some((stream.id, *reach))
+            Operation::Stream { stream, reach: time_window, .. }
+            | Operation::Rows { store: RowStore { stream, reach: time_window, .. }, .. } => {
+                Some((stream.id, *time_window))
             }
             _ => None,
         })
@@ -214,7 +215,7 @@ impl OperatorPlan {
             Operation::Join(join) => {
                 let below = (0..if join.kind == JoinKind::Inner { self.inputs.len() } else { 1 }).find_map(through)?;
                 let traced = |position: usize| {
-                    below.columns[join.columns.get(position).filter(|place| place.0 == below.path[0])?.1].clone()
+                    below.columns[join.columns.get(position).filter(|column| column.0 == below.path[0])?.1].clone()
                 };
                 Some(Lineage { columns: (0..self.types.len()).map(traced).collect(), ..below })
             }
@@ -222,7 +223,7 @@ impl OperatorPlan {
         }
     }
 
-    /// Whether the loss of a stream's rows cannot make it gain any.
+    /// Whether removing rows from a stream can never add rows to the plan's result.
     pub fn is_monotone(&self) -> bool {
         self.parts().iter().all(|part| match &part.operation {
             Operation::Join(join) => matches!(join.kind, JoinKind::Inner | JoinKind::Semi),
@@ -243,7 +244,7 @@ impl OperatorPlan {
 }
 
 /// As in `, times from now - 00:02:00 to now`.
-pub(super) fn describe_reach(reach: &TimeWindow) -> String {
+pub(super) fn describe_reach(time_window: &TimeWindow) -> String {
     let bound = |word: &str, offset: Option<Micros>| match offset {
         None => String::new(),
         Some(0) => format!(" {word} now"),
@@ -251,7 +252,7 @@ pub(super) fn describe_reach(reach: &TimeWindow) -> String {
             format!(" {word} now {} {}", if offset < 0 { '-' } else { '+' }, Interval::of_micros(offset.abs()))
         }
     };
-    let bounds = bound("from", reach.from) + &bound("to", reach.to);
+    let bounds = bound("from", time_window.from) + &bound("to", time_window.to);
     if bounds.is_empty() { bounds } else { format!(", times{bounds}") }
 }
 
@@ -262,8 +263,14 @@ pub(super) fn brief(expr: &Expr) -> String {
 impl fmt::Display for Operation {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Stream { stream, demands, reach, sampling, .. } => {
-                write!(out, "Window: {}{}, indexed conditions={}", stream.name, describe_reach(reach), demands.len())?;
+            Self::Stream { stream, demands: conditions, reach: time_window, sampling, .. } => {
+                write!(
+                    out,
+                    "Window: {}{}, indexed conditions={}",
+                    stream.name,
+                    describe_reach(time_window),
+                    conditions.len()
+                )?;
                 out.write_str(match sampling {
                     None => "",
                     Some(Sampling { keys: None, .. }) => ", can be sampled",
@@ -271,13 +278,13 @@ impl fmt::Display for Operation {
                 })
             }
             Self::BloomSet(kind) => write!(out, "Sieve: {kind:?}, can use Bloom filters"),
-            Self::Rows { store: RowStore { stream, partition, reach }, size, .. } => {
+            Self::Rows { store: RowStore { stream, partition, reach: time_window }, size, .. } => {
                 write!(
                     out,
                     "Window: {}, rows={size}, partition keys={}{}",
                     stream.name,
                     partition.len(),
-                    describe_reach(reach)
+                    describe_reach(time_window)
                 )
             }
             Self::Now(_) => out.write_str("Now"),
@@ -288,7 +295,7 @@ impl fmt::Display for Operation {
             Self::Project(columns) => {
                 write!(out, "Project: {}", columns.iter().map(brief).collect::<Vec<_>>().join(", "))
             }
-            Self::Temporal(reach) => write!(out, "Select by the clock{}", describe_reach(reach)),
+            Self::Temporal(time_window) => write!(out, "Select by the clock{}", describe_reach(time_window)),
             Self::Join(join) => {
                 let inputs = join.equalities.iter().flatten().chain(&join.columns).map(|(input, _)| *input).max();
                 let kind = match join.kind {

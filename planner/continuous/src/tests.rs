@@ -1,4 +1,4 @@
-//! The scheduler against its naive twin.
+//! Compares the graph's scheduler with first-in, first-out scheduling.
 
 use std::sync::Arc;
 
@@ -14,13 +14,13 @@ use crate::{Program, evaluate_once};
 #[test]
 fn a_burst_queues_at_most_half_of_what_first_in_first_out_does() {
     let options = Options { directory: None, clock: Clock::manual(), memory_limit: 1 << 30, snapshot_interval: None };
-    let (database, runtime) =
-        (Database::open(options).unwrap(), Arc::new(Runtime::new(1 << 30, evaluate_once).unwrap()));
+    let database = Database::open(options).unwrap();
+    let runtime = Arc::new(Runtime::new(1 << 30, evaluate_once).unwrap());
     let tasks =
         tokio::runtime::Builder::new_multi_thread().thread_stack_size(stardb_functions::STACK_BYTES).build().unwrap();
     let run = |sql: String| {
-        let (mut transaction, env) =
-            (database.begin(), PlanContext::at(runtime.clone(), database.snapshot(), Arc::default(), 0));
+        let mut transaction = database.begin();
+        let env = PlanContext::at(runtime.clone(), database.snapshot(), Arc::default(), 0);
         let task = tasks.spawn(async move {
             let outcome =
                 execute(&syntax::parse(&sql).unwrap()[0], None, &Arc::new(env), &mut transaction).await.unwrap();
@@ -57,10 +57,12 @@ fn a_burst_queues_at_most_half_of_what_first_in_first_out_does() {
             graph.make_first_in_first_out();
         }
         let attach = |(id, program): (u64, &Arc<Program>)| {
-            let (query, setting, result_of) =
-                (ObjectId(id), OperatorConfig::exact(&runtime, program.lifetime()), &|_| unreachable!());
-            let terms = AttachOptions { query, setting, refreshed: before.commit, result_of, saved: &Saved::default() };
-            graph.attach(&program.planned().unwrap().spec, &terms).unwrap()
+            let query = ObjectId(id);
+            let setting = OperatorConfig::exact(&runtime, program.lifetime());
+            let result_of = &|_| unreachable!();
+            let options =
+                AttachOptions { query, setting, refreshed: before.commit, result_of, saved: &Saved::default() };
+            graph.attach(&program.planned().unwrap().spec, &options).unwrap()
         };
         let attachments: Vec<_> = (0..).zip(&programs).map(attach).collect();
         graph.follow(&after, &burst, &mut drop);

@@ -18,8 +18,9 @@ use crate::fixture::*;
 
 /// Its box has any size, so that filters are on many levels, and some cells list very many.
 fn filter(random: &mut StdRng) -> Filter {
-    let (mut filter, (x, y), size) =
-        (random_filter(random, &[]).0, point(random), 0.5_f64.powi(random.random_range(0..8)));
+    let mut filter = random_filter(random, &[]).0;
+    let (x, y) = point(random);
+    let size = 0.5_f64.powi(random.random_range(0..8));
     if random.random_bool(0.5) {
         let shape = encode(&Rect::new((x, y), (x + size, y + size)).to_polygon().into());
         filter.regions = vec![Arc::new(Region::new(&shape, Predicate::Covers).unwrap())];
@@ -30,10 +31,12 @@ fn filter(random: &mut StdRng) -> Filter {
 
 #[test]
 fn the_index_takes_a_row_to_just_the_filters_that_select_it() {
-    let (mut random, database) = (StdRng::seed_from_u64(60), open(None).unwrap());
+    let mut random = StdRng::seed_from_u64(60);
+    let database = open(None).unwrap();
     create_stream(&database);
     commit(appending(&database, &rows(&mut random, 0, 1500)));
-    let (stream, mut index) = (stream(&database), QueryIndex::default());
+    let stream = stream(&database);
+    let mut index = QueryIndex::default();
     let filters: Vec<_> = (0..900).map(|_| filter(&mut random)).collect();
     (0..).zip(&filters).for_each(|(id, filter)| index.insert(id, filter.clone(), &stream));
     (0..900).step_by(3).for_each(|id| index.remove(id));
@@ -66,25 +69,31 @@ fn lines(groups: &Groups) -> Vec<String> {
 #[test]
 fn a_refresh_of_the_panes_gives_the_aggregation_of_each_window() {
     const PERIOD: Micros = HOUR / 4;
-    let (mut random, database) = (StdRng::seed_from_u64(61), open(None).unwrap());
+    let mut random = StdRng::seed_from_u64(61);
+    let database = open(None).unwrap();
     create_stream(&database);
-    let (mut panes, mut members, mut instant, mut groups) = (Panes::new(PERIOD), Vec::new(), -HOUR, 0);
+    let mut panes = Panes::new(PERIOD);
+    let mut members = Vec::new();
+    let mut instant = -HOUR;
+    let mut groups = 0;
     for round in 0..12_u64 {
-        let (key, measures) =
-            (GroupKey::Column([4, 0][round as usize % 2]), vec![Measure::Rows, Measure::Sum(5), Measure::Max(5)]);
+        let key = GroupKey::Column([4, 0][round as usize % 2]);
+        let measures = vec![Measure::Rows, Measure::Sum(5), Measure::Max(5)];
         let aggregation =
             Aggregation { filter: filter(&mut random), zones: None, keys: vec![key], measures, use_views: true };
         // Windows that differ by whole periods share a store.
         for window in 0..4 {
             let from = [None, Some(-HOUR), Some(-3 * HOUR), Some(-HOUR / 3 + 1)].choose(&mut random).copied().flatten();
-            let (reach, query) = (TimeWindow { from, to: [None, Some(0)][window % 2] }, 4 * round + window as u64);
+            let reach = TimeWindow { from, to: [None, Some(0)][window % 2] };
+            let query = 4 * round + window as u64;
             let member =
                 panes.join(query, (&aggregation, &[round as u8]), reach, (&stream(&database), instant + 5), usize::MAX);
             members.push((member.unwrap(), aggregation.clone(), reach));
         }
         panes.leave(members.swap_remove(random.random_range(0..members.len())).0);
         let transaction = appending(&database, &rows(&mut random, 400 * round as usize, 400));
-        let (commit, stream) = (commit(transaction), stream(&database));
+        let commit = commit(transaction);
+        let stream = stream(&database);
         let is_new = |segment: &&Arc<stardb_storage::Segment>| segment.open().arrivals().unwrap()[0].commit == commit;
         stream.segments().filter(is_new).for_each(|segment| panes.add(&stream, segment));
         for _ in 0..2 {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use stardb_storage::Micros;
 use stardb_types::value::Interval;
 
-/// The relative error of an estimate that says nothing, as a number that JSON can hold.
+/// The relative error of an estimate that has no bound. It is finite so that JSON can hold it.
 pub const UNBOUNDED: f64 = 1e9;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -40,14 +40,14 @@ pub struct Accuracy {
     pub error: f64,
     pub sample_rate: f64,
     pub methods: BTreeSet<Method>,
-    /// The length that its windows have been cut to.
+    /// The length that the query's windows have been shortened to, if any.
     pub window: Option<Micros>,
     pub may_lack_groups: bool,
-    /// The bound for each row of the result, if they differ.
+    /// The bound for each row of the result, if the rows' bounds differ.
     pub by_row: Vec<f64>,
 }
 
-/// A bound, rounded up to three digits.
+/// Formats a bound, rounded up to three significant digits.
 pub fn figure(bound: f64) -> String {
     let digits = format!("{:.2e}", bound * 1.005);
     digits.parse::<f64>().unwrap_or(bound).min(UNBOUNDED).to_string()
@@ -58,25 +58,32 @@ impl Accuracy {
         self.methods.iter().map(|method| method.name()).collect()
     }
 
-    /// The members that a payload gains, each led by a comma.
+    /// The JSON members that an approximate result adds to a notification's payload, each after a comma.
     pub fn members(&self) -> String {
-        let (error, rate, names) = (figure(self.error), self.sample_rate as f32, self.method_names().join("\",\""));
+        let error = figure(self.error);
+        let rate = self.sample_rate as f32;
+        let names = self.method_names().join("\",\"");
         let mut members = format!(",\"error\":{error},\"sample_rate\":{rate},\"approximation\":[\"{names}\"]");
-        self.window.inspect(|window| _ = write!(members, ",\"window\":\"{}\"", Interval::of_elapsed(*window)));
+        if let Some(window) = self.window {
+            _ = write!(members, ",\"window\":\"{}\"", Interval::of_elapsed(window));
+        }
         members + if self.may_lack_groups { ",\"complete\":false" } else { "" }
     }
 }
 
 impl fmt::Display for Accuracy {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (names, error) = (self.method_names().join(", "), figure(self.error));
+        let names = self.method_names().join(", ");
+        let error = figure(self.error);
         write!(out, "{names}: error={error}, sample rate={}", self.sample_rate as f32)?;
-        self.window.iter().try_for_each(|window| write!(out, ", window={}", Interval::of_elapsed(*window)))?;
+        if let Some(window) = self.window {
+            write!(out, ", window={}", Interval::of_elapsed(window))?;
+        }
         out.write_str(if self.may_lack_groups { ", small groups may be missing" } else { "" })
     }
 }
 
-/// The exponent with which some two-sided bounds all hold with a confidence.
+/// The `x` at which `bounds` two-sided bounds, each failing with probability `2 * exp(-x)`, all hold with `confidence`.
 pub fn risk(confidence: f64, bounds: usize) -> f64 {
     (2.0 * bounds.max(1) as f64 / (1.0 - confidence)).ln()
 }

@@ -13,7 +13,7 @@ pub struct Activity {
     pub application: String,
     pub connected: Micros,
     pub transaction_start: Option<Micros>,
-    /// The start of the running statement's text, or of the last one's.
+    /// The first part of the running statement's text, or of the previous statement's.
     pub statement: String,
     pub statement_start: Option<Micros>,
     /// In PostgreSQL's words, such as `idle in transaction`.
@@ -37,7 +37,7 @@ pub struct Identity {
     pub user: String,
     pub database: String,
     pub process_id: i32,
-    /// A user that CREATE USER did not make is one.
+    /// Every user that was not made by CREATE USER is an administrator.
     pub is_administrator: bool,
 }
 

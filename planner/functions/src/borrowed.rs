@@ -1,6 +1,6 @@
-//! The names that are left to DataFusion.
+//! The names of the functions and aggregates for which DataFusion's implementation is used.
 
-/// DataFusion's functions that answer as PostgreSQL's do.
+/// DataFusion's functions that give the same results as PostgreSQL's.
 pub const BORROWED: &[&str] = &[
     "ascii",
     "bit_length",

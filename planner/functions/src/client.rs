@@ -21,7 +21,7 @@ pub enum Effect {
     Set { name: String, value: String, local: bool },
 }
 
-/// The default is no client at all, which is what a continuous query or a stored expression has.
+/// The client that a statement runs for. The default is no client, as for a continuous query or a stored expression.
 #[derive(Default)]
 pub struct Client {
     pub identity: Arc<Identity>,
@@ -53,7 +53,7 @@ impl Client {
         self.request(Effect::Notice(Code::SuccessfulCompletion.error(message)))
     }
 
-    /// Tells the client at once how long work is going, unless it is behind with such notices.
+    /// Sends the client a progress notice at once. The notice is dropped if the client is behind with earlier ones.
     pub fn report(&self, message: impl fmt::Display) {
         if let Some(progress) = &self.progress {
             _ = progress.try_send(Code::SuccessfulCompletion.error(message));

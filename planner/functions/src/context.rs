@@ -1,4 +1,4 @@
-//! What an expression is evaluated in.
+//! The [`EvalContext`], in which expressions are evaluated.
 
 use std::fmt;
 use std::sync::Arc;

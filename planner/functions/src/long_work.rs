@@ -16,7 +16,7 @@ use stardb_types::{Code, Error, Result};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-/// How often a wait looks whether it is to end.
+/// How often a waiting thread checks whether it has been interrupted.
 pub const CHECK_EVERY: Duration = Duration::from_millis(10);
 /// No work is detached while this many threads are still finishing for statements that have ended.
 const MAX_ABANDONED: usize = 64;
@@ -28,8 +28,8 @@ thread_local! {
     static IS_REPEATABLE: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs work that must fail or not whatever else the server is doing. A continuous query evaluates a row when it enters
-/// and again when it leaves, and the two must cancel out.
+/// Runs work whose success or failure must not depend on the server's load. A continuous query evaluates a row when the
+/// row enters and again when it leaves, and the two results must cancel out.
 pub fn repeatably<T>(work: impl FnOnce() -> T) -> T {
     struct Restore(bool);
 
@@ -58,7 +58,7 @@ pub fn cancellable<T>(cancel: &CancellationToken, work: impl FnOnce() -> T) -> R
     interrupt::watch(&watcher, work).map_err(|_| Error::cancelled())
 }
 
-/// The same for a future, which a cancel also ends while it waits.
+/// Like [`cancellable`] for a future, which a cancel also ends while the future waits.
 pub async fn until_cancelled<T>(cancel: &CancellationToken, work: impl Future<Output = Result<T>>) -> Result<T> {
     let mut work = pin!(work);
     let watched = std::future::poll_fn(|context| {
@@ -67,29 +67,30 @@ pub async fn until_cancelled<T>(cancel: &CancellationToken, work: impl Future<Ou
     cancel.run_until_cancelled(watched).await.ok_or_else(Error::cancelled)?
 }
 
-/// The same as a task of its own, for work that may go on for long between two checks.
+/// Like [`until_cancelled`], but in a task of its own, for work that may run for long between two checks.
 pub async fn spawn_until_cancelled<T: Send + 'static>(
     cancel: &CancellationToken,
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    let own = cancel.clone();
-    let task = SpawnedTask::spawn(async move { until_cancelled(&own, work).await });
+    let task_cancel = cancel.clone();
+    let task = SpawnedTask::spawn(async move { until_cancelled(&task_cancel, work).await });
     cancel.run_until_cancelled(task).await.ok_or_else(Error::cancelled)?.map_err(|_| Error::panicked())?
 }
 
-/// Waits for another thread's answer, unless that thread ends without one. The wait can be interrupted.
-pub fn receive<T>(answer: &mpsc::Receiver<T>) -> Option<T> {
+/// Waits for another thread's message, or returns `None` if that thread ends without sending. The wait can be
+/// interrupted.
+pub fn receive<T>(receiver: &mpsc::Receiver<T>) -> Option<T> {
     blocking(true, || {
         loop {
-            match answer.recv_timeout(CHECK_EVERY) {
+            match receiver.recv_timeout(CHECK_EVERY) {
                 Err(mpsc::RecvTimeoutError::Timeout) => interrupt::check(),
-                outcome => return outcome.ok(),
+                received => return received.ok(),
             }
         }
     })
 }
 
-/// What a detached thread and its caller both know.
+/// The state that a detached thread shares with its caller.
 #[derive(Default)]
 struct Detachment {
     thread_id: AtomicU32,
@@ -119,14 +120,14 @@ impl Drop for AbandonGuard {
 #[expect(unsafe_code, reason = "the C library is the only way to a thread's id and priority")]
 mod thread_priority {
     pub fn own_id() -> u32 {
-        // SAFETY: it takes no argument and cannot fail.
+        // SAFETY: `gettid` takes no argument and cannot fail.
         unsafe { libc::gettid() as u32 }
     }
 
     pub fn lower(thread_id: u32) {
         // Zero would mean the calling thread.
         if thread_id != 0 {
-            // SAFETY: it takes no pointer, and a thread that has ended only makes it fail.
+            // SAFETY: `setpriority` takes no pointer. If the thread has ended, the call merely fails.
             unsafe { libc::setpriority(libc::PRIO_PROCESS, thread_id, 19) };
         }
     }
@@ -142,7 +143,7 @@ mod thread_priority {
 }
 
 /// Runs some work on another thread and waits for it. If the caller is interrupted meanwhile, that thread ends at its
-/// own next check, and until then gets only the time that nothing else wants.
+/// own next check, and until then runs at the lowest priority.
 pub fn detached<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     if IS_DETACHED.get() {
         return work();
@@ -152,9 +153,9 @@ pub fn detached<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'st
         let message = format_args!("the work of {MAX_ABANDONED} cancelled statements is still ending");
         return Err(Code::ConfigurationLimitExceeded.error(message).hint("Try again later."));
     }
-    let (sender, outcome) = mpsc::sync_channel(1);
-    let caller = AbandonGuard(Arc::default());
-    let detachment = caller.0.clone();
+    let (sender, receiver) = mpsc::sync_channel(1);
+    let guard = AbandonGuard(Arc::default());
+    let detachment = guard.0.clone();
     let tasks = Handle::try_current().ok();
     let run = move || {
         IS_DETACHED.set(true);
@@ -169,7 +170,7 @@ pub fn detached<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'st
     };
     let thread = std::thread::Builder::new().name("long work".to_owned()).stack_size(STACK_BYTES).spawn(run);
     thread.map_err(|error| Code::OutOfMemory.error(format_args!("a thread cannot be started: {error}")))?;
-    receive(&outcome).ok_or_else(Error::panicked)??
+    receive(&receiver).ok_or_else(Error::panicked)??
 }
 
 /// The stack of a thread that plans. Planning recurses over a statement, whose depth the parser bounds, and

@@ -1,8 +1,8 @@
 //! The memory of running statements: one pool that all of them reserve from.
 //!
-//! Sorts, joins and groups say what they hold. A function does not, so it is [metered](QueryMemory::metered) by what it
-//! allocates. What neither way sees shows in the size of the process, and while that is over its limit, nothing large
-//! is granted.
+//! Sorts, joins and groups reserve what they hold. A function does not, so it is [metered](QueryMemory::metered) by
+//! what it allocates. Memory that escapes both shows in the size of the process, and while the process is over its
+//! limit, no large reservation is granted.
 
 use std::cell::OnceCell;
 use std::fmt;
@@ -32,10 +32,10 @@ pub const ENTRY_BYTES: usize = 64;
 pub struct QueryMemory {
     pool: GreedyMemoryPool,
     pub limit: usize,
-    is_overdrawn: AtomicBool,
+    is_over_limit: AtomicBool,
 }
 
-/// A share of the queries' memory for something other than an operator, until it is dropped.
+/// A reservation of query memory for something other than an operator. Dropping it releases the memory.
 pub struct ReservedMemory(MemoryReservation);
 
 impl ReservedMemory {
@@ -46,30 +46,31 @@ impl ReservedMemory {
 
 impl QueryMemory {
     pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { pool: GreedyMemoryPool::new(limit), limit, is_overdrawn: AtomicBool::new(false) })
+        Arc::new(Self { pool: GreedyMemoryPool::new(limit), limit, is_over_limit: AtomicBool::new(false) })
     }
 
-    /// Says whether the whole process is over the memory limit.
-    pub fn set_overdrawn(&self, is_overdrawn: bool) {
-        self.is_overdrawn.store(is_overdrawn, Ordering::Relaxed);
+    /// Records whether the whole process is over the memory limit.
+    pub fn set_overdrawn(&self, is_over_limit: bool) {
+        self.is_over_limit.store(is_over_limit, Ordering::Relaxed);
     }
 
     /// Refuses anything large while the process is over its limit.
     pub fn check_overdraft(&self, bytes: usize) -> storage::Result<()> {
-        match bytes > SMALL_BYTES && self.is_overdrawn.load(Ordering::Relaxed) {
+        match bytes > SMALL_BYTES && self.is_over_limit.load(Ordering::Relaxed) {
             true => Err(storage::Error::QueryOutOfMemory),
             false => Ok(()),
         }
     }
 
-    /// A share that starts empty.
+    /// A reservation that starts empty.
     pub fn reservation(self: &Arc<Self>, name: &str) -> MemoryReservation {
         MemoryConsumer::new(name).register(&(self.clone() as Arc<dyn MemoryPool>))
     }
 
     pub fn reserve(self: &Arc<Self>, bytes: usize) -> Result<ReservedMemory> {
-        let held = ReservedMemory(self.reservation("Input"));
-        held.resize(bytes).map(|()| held)
+        let reserved = ReservedMemory(self.reservation("Input"));
+        reserved.resize(bytes)?;
+        Ok(reserved)
     }
 
     pub fn in_use(&self) -> usize {
@@ -85,7 +86,8 @@ impl QueryMemory {
     }
 
     /// Runs some work, which is ended at its next [check](interrupt) when the pool cannot cover what it has allocated
-    /// beyond an allowance. [Repeatable](long_work::repeatably) work may have as much as the whole pool, beside it.
+    /// beyond an allowance. [Repeatable](long_work::repeatably) work reserves nothing from the pool, and may allocate
+    /// up to the pool's limit beyond the allowance.
     pub fn metered<T>(self: &Arc<Self>, allowance: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let allowance = allowance + UNMETERED_BYTES.max((2 * USUAL_VALUE_BYTES).saturating_sub(self.limit));
         let reservation = OnceCell::new();
@@ -103,8 +105,8 @@ impl QueryMemory {
         interrupt::watch(&watcher, work)?
     }
 
-    /// The same for planning, which copies the operands of some expressions, and so can double them at each level.
-    /// What a long statement needs has been reserved with its text.
+    /// [`Self::metered`] for planning, which copies the operands of some expressions, and so can double their size at
+    /// each level of nesting. The memory that a long statement needs has already been reserved with its text.
     pub fn metered_planning<T>(self: &Arc<Self>, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.metered(self.limit / 2, work)
     }

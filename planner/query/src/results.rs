@@ -15,12 +15,12 @@ use stardb_types::{Error, OutputColumn, Result};
 pub struct QueryResult {
     pub columns: Arc<[OutputColumn]>,
     pub batches: Vec<RecordBatch>,
-    /// `None` if it is exact.
+    /// `None` if the result is exact.
     pub accuracy: Option<Accuracy>,
 }
 
 impl QueryResult {
-    /// Its rows as an Arrow IPC stream, for another node.
+    /// Encodes the result for another node: the columns and the accuracy, then the rows as an Arrow IPC stream.
     pub fn encode(&self) -> Result<Vec<u8>> {
         let mut writer = StreamWriter::try_new(Vec::new(), &OutputColumn::schema(&self.columns))?;
         self.batches.iter().try_for_each(|batch| writer.write(batch))?;
@@ -38,18 +38,18 @@ impl QueryResult {
     }
 }
 
-/// How a running query is doing.
+/// The status of a running query, as `star.queries` shows it.
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct QueryReport {
     pub id: ObjectId,
     pub seq: u64,
-    /// Its latest instant.
+    /// The query's latest instant.
     pub instant: Micros,
     pub lag: Micros,
     pub state_bytes: usize,
     pub method: String,
     pub error: Option<Error>,
-    /// Whether it has been moved to a thread for heavy queries.
+    /// Whether the query has been moved to a lane, which is an extra engine for heavy queries.
     pub runs_apart: bool,
     pub accuracy: Option<Accuracy>,
     pub constraints: Vec<Constraint>,
@@ -63,7 +63,7 @@ pub struct Constraint {
     pub columns: Vec<usize>,
     pub k: u64,
     pub violations: u64,
-    /// Whether rows are being dropped by it.
+    /// Whether the constraint currently holds, so that the query drops rows from its state by it.
     pub holds: bool,
 }
 
@@ -83,7 +83,7 @@ pub trait RunningQueries: Send + Sync {
         Ok(Vec::new())
     }
 
-    /// The messages that are kept of some queries, from a `seq` on.
+    /// The retained messages of some queries, from the sequence number `first` on.
     fn messages(&self, _queries: &[ObjectId], _first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
         Ok(Vec::new())
     }
@@ -102,7 +102,7 @@ pub struct Message {
 }
 
 impl Message {
-    /// About the memory that it takes.
+    /// The approximate memory that the message takes.
     pub fn bytes(&self) -> usize {
         64 + self.parts.iter().map(|part| 24 + part.len()).sum::<usize>()
     }

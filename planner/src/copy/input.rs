@@ -17,7 +17,7 @@ use super::parse::{ChunkParser, ParseError, Parsed, Rows, data_after_end};
 use super::records::Cutter;
 use crate::write::Target;
 
-/// A fuzzer's short inputs are cut too.
+/// Chunks are tiny under fuzzing, so that a fuzzer's short inputs are split too.
 const CHUNK_BYTES: usize = if cfg!(fuzzing) { 32 } else { 512 << 10 };
 /// A last chunk smaller than this is parsed on the connection's own thread.
 const INLINE_BYTES: usize = 16 << 10;
@@ -27,7 +27,7 @@ pub struct CopyIn {
     parser: Arc<ChunkParser>,
     env: Arc<PlanContext>,
     buffer: Vec<u8>,
-    cutter: Cutter,
+    splitter: Cutter,
     is_first: bool,
     /// The chunks being parsed, oldest first.
     parsing: VecDeque<oneshot::Receiver<Result<Parsed, ParseError>>>,
@@ -58,7 +58,7 @@ impl CopyIn {
             parser: Arc::new(parser),
             env: env.clone(),
             buffer: Vec::new(),
-            cutter: Cutter::default(),
+            splitter: Cutter::default(),
             is_first: true,
             parsing: VecDeque::new(),
             lines: 0,
@@ -116,9 +116,9 @@ impl CopyIn {
         let end = if self.is_binary() {
             whole_tuples(&self.buffer)
         } else {
-            self.cutter.scan(&self.buffer, &self.parser.format);
-            let end = self.cutter.end;
-            self.cutter.take();
+            self.splitter.scan(&self.buffer, &self.parser.format);
+            let end = self.splitter.end;
+            self.splitter.take();
             end
         };
         if end > 0 {
@@ -132,13 +132,14 @@ impl CopyIn {
             self.store_until(0, transaction).await?;
             let error = stardb_types::Code::ProgramLimitExceeded
                 .error(format_args!("a row is longer than {} MB", MAX_RECORD_BYTES >> 20));
-            return Err(self.placed(error.hint("A quote may not be closed."), 0, ""));
+            return Err(self.with_line(error.hint("A quote may not be closed."), 0, ""));
         }
         self.store_until(2 * rayon::current_num_threads(), transaction).await
     }
 
     fn start(&mut self, chunk: Vec<u8>) {
-        let (parser, is_first) = (self.parser.clone(), std::mem::take(&mut self.is_first));
+        let parser = self.parser.clone();
+        let is_first = std::mem::take(&mut self.is_first);
         let (sender, receiver) = oneshot::channel();
         rayon::spawn(move || {
             if let Ok(parsed) = catch_unwind(AssertUnwindSafe(|| parser.parse(&chunk, is_first))) {
@@ -158,12 +159,12 @@ impl CopyIn {
     }
 
     fn store(&mut self, parsed: Result<Parsed, ParseError>, transaction: &mut Transaction) -> Result<()> {
-        let parsed = parsed.map_err(|fault| self.placed(fault.error, fault.line, &fault.place))?;
+        let parsed = parsed.map_err(|failure| self.with_line(failure.error, failure.line, &failure.place))?;
         if let Some(line) = parsed.row_lines.first().filter(|_| self.has_ended) {
-            return Err(self.placed(data_after_end(), *line, ""));
+            return Err(self.with_line(data_after_end(), *line, ""));
         }
         let store = |rows: &RecordBatch, lines: &[usize], transaction: &mut Transaction| {
-            self.parser.target.store(transaction, Vec::new(), rows, |error, row| self.placed(error, lines[row], ""))
+            self.parser.target.store(transaction, Vec::new(), rows, |error, row| self.with_line(error, lines[row], ""))
         };
         match &parsed.rows {
             Rows::Whole(rows) => store(rows, &parsed.row_lines, transaction)?,
@@ -173,7 +174,7 @@ impl CopyIn {
                     let piece: Vec<_> = columns.iter().map(|array| array.slice(first, lines.len())).collect();
                     let rows = stardb_functions::blocking(true, || self.parser.complete(&piece, lines));
                     store(
-                        &rows.map_err(|fault| self.placed(fault.error, fault.line, &fault.place))?,
+                        &rows.map_err(|failure| self.with_line(failure.error, failure.line, &failure.place))?,
                         lines,
                         transaction,
                     )?;
@@ -187,9 +188,10 @@ impl CopyIn {
         Ok(())
     }
 
-    fn placed(&self, error: Error, line_in_chunk: usize, place: &str) -> Error {
+    /// Adds the COPY's relation and line number to an error's context.
+    fn with_line(&self, error: Error, line_in_chunk: usize, suffix: &str) -> Error {
         error.context(format_args!(
-            "COPY {}, line {}{place}",
+            "COPY {}, line {}{suffix}",
             self.parser.target.name(),
             self.lines + line_in_chunk + 1
         ))

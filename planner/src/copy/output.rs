@@ -81,7 +81,10 @@ pub(super) fn write_field(text: &str, force_quote: bool, format: &CopyFormat, ou
     } else if force_quote || text == format.null || text == "\\." || text.contains([delimiter, quote, '\n', '\r']) {
         out.push(quote);
         for character in text.chars() {
-            out.extend((character == quote || character == escape).then_some(escape).into_iter().chain([character]));
+            if character == quote || character == escape {
+                out.push(escape);
+            }
+            out.push(character);
         }
         out.push(quote);
     } else {

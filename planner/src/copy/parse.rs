@@ -32,13 +32,13 @@ enum FieldOrder {
 
 pub(super) enum Rows {
     Whole(RecordBatch),
-    /// Only the given columns, because their defaults would make too much of them at once.
+    /// Only the given columns, because adding the defaults to all rows at once would take too much memory.
     Given(Vec<ArrayRef>),
 }
 
 pub(super) struct Parsed {
     pub rows: Rows,
-    /// For each row, the chunk's lines before it.
+    /// For each row, the number of the chunk's lines before it.
     pub row_lines: Vec<usize>,
     pub lines: usize,
     /// Whether the chunk has the marker that ends the data.
@@ -47,9 +47,9 @@ pub(super) struct Parsed {
 
 pub(super) struct ParseError {
     pub error: Error,
-    /// The chunk's lines before the one at fault.
+    /// The number of the chunk's lines before the failing one.
     pub line: usize,
-    /// What follows the line's number in the report.
+    /// What follows the line number in the error's context.
     pub place: String,
 }
 
@@ -72,7 +72,7 @@ impl ChunkParser {
         self.positions.iter().map(|position| &self.target.columns()[*position])
     }
 
-    /// Going by columns is quicker, and going by rows finds the first fault.
+    /// Parses by columns, which is quicker. After an error it parses again by rows, to report the first error.
     pub fn parse(&self, chunk: &[u8], is_first: bool) -> Result<Parsed, ParseError> {
         self.parse_by(FieldOrder::Columns, chunk, is_first)
             .or_else(|_| self.parse_by(FieldOrder::Rows, chunk, is_first))
@@ -100,16 +100,20 @@ impl ChunkParser {
 
     /// Finds the first row that a batch's error is about, by completing ever shorter batches.
     fn locate(&self, mut error: Error, columns: &[ArrayRef], row_lines: &[usize]) -> ParseError {
-        let (mut good, mut bad) = (0, row_lines.len());
+        let mut good = 0;
+        let mut bad = row_lines.len();
         while bad - good > 1 {
             let middle = good.midpoint(bad);
             let part: Vec<_> = columns.iter().map(|array| array.slice(good, middle - good)).collect();
             match self.target.complete(&self.positions, &part, middle - good) {
                 Ok(_) => good = middle,
-                Err(earlier) => (error, bad) = (earlier, middle),
+                Err(earlier) => {
+                    error = earlier;
+                    bad = middle;
+                }
             }
         }
-        let mut fault = ParseError::at(row_lines.get(good).copied().unwrap_or(0))(error);
+        let mut failure = ParseError::at(row_lines.get(good).copied().unwrap_or(0))(error);
         let values =
             self.columns().zip(columns).filter(|(_, array)| good < array.len()).map(|(column, array)| match Value::at(
                 array, good,
@@ -117,9 +121,9 @@ impl ChunkParser {
                 Value::Null => "null".to_owned(),
                 value => excerpt(&value.to_text(&column.data_type, &self.locale)),
             });
-        fault.error =
-            fault.error.detail(format_args!("Failing row contains ({}).", values.collect::<Vec<_>>().join(", ")));
-        fault
+        failure.error =
+            failure.error.detail(format_args!("Failing row contains ({}).", values.collect::<Vec<_>>().join(", ")));
+        failure
     }
 
     fn parse_text(
@@ -135,8 +139,10 @@ impl ChunkParser {
             ParseError::at(line)(error.hint("Convert the file to UTF-8."))
         })?;
         let text = text.strip_prefix('\u{FEFF}').filter(|_| is_first).unwrap_or(text);
-        let (mut records, mut fields) = (Records::new(text, &self.format), Vec::new());
-        let (mut header, mut is_last) = (if is_first { self.format.header } else { Header::Absent }, false);
+        let mut records = Records::new(text, &self.format);
+        let mut fields = Vec::new();
+        let mut header = if is_first { self.format.header } else { Header::Absent };
+        let mut is_last = false;
         // A spreadsheet saves an empty row as bare delimiters. A table may mean that as NULLs, but
         // such a row is no event.
         let is_stream = matches!(self.target.relation, Relation::Stream(_));

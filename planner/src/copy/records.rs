@@ -6,7 +6,7 @@ use stardb_syntax::copy_format::{CopyFormat, Encoding};
 use stardb_types::value::Value;
 use stardb_types::{Code, Result};
 
-/// So many records are parsed a column at a time, while their text is in the cache.
+/// This many records are parsed a column at a time, while their text is in the processor's cache.
 const PLAIN_RECORDS: usize = 256;
 
 /// Finds where the whole records of a growing buffer end, looking at each byte once.
@@ -44,7 +44,8 @@ impl Cutter {
 
     /// Forgets the whole records, which have been taken off the buffer.
     pub fn take(&mut self) {
-        self.scanned = self.scanned.saturating_sub(std::mem::take(&mut self.end));
+        self.scanned = self.scanned.saturating_sub(self.end);
+        self.end = 0;
     }
 }
 
@@ -69,7 +70,8 @@ pub(super) struct Records<'a> {
 
 impl<'a> Records<'a> {
     pub fn new(text: &'a str, format: &'a CopyFormat) -> Self {
-        let (delimiter, special) = (format.delimiter, format.special());
+        let delimiter = format.delimiter;
+        let special = format.special();
         let mut marks = Vec::with_capacity(text.len() / 8);
         for block in (0..text.len()).step_by(64) {
             let mut mask = stardb_storage::text::byte_mask(&text.as_bytes()[block..], |byte| {
@@ -84,7 +86,7 @@ impl<'a> Records<'a> {
         Self { text, format, position: 0, lines: 0, marks, passed: 0, plain: Vec::new() }
     }
 
-    /// The first marked byte from a position on, which is no earlier than the last one asked about.
+    /// The position of the first marked byte at or after `from`. `from` must not decrease from one call to the next.
     #[inline]
     fn next_mark(&mut self, from: usize) -> usize {
         while self.marks.get(self.passed).is_some_and(|mark| (*mark as usize) < from) {
@@ -93,10 +95,11 @@ impl<'a> Records<'a> {
         self.marks.get(self.passed).map_or(self.text.len(), |mark| *mark as usize)
     }
 
-    /// Passes over the next records while they are plain, and says how many were. A plain record is a line of so
-    /// many fields, two or more, with no quote or escape, and with something in a field after the first.
+    /// Passes over the next records while they are plain, and says how many were. A plain record is a line of exactly
+    /// `fields` fields, two or more, with no quote or escape, and with something in a field after the first.
     pub fn read_plain(&mut self, fields: usize) -> usize {
-        let (bytes, delimiter) = (self.text.as_bytes(), self.format.delimiter);
+        let bytes = self.text.as_bytes();
+        let delimiter = self.format.delimiter;
         self.next_mark(self.position);
         self.plain.clear();
         while self.plain.len() < PLAIN_RECORDS
@@ -108,7 +111,8 @@ impl<'a> Records<'a> {
         {
             let is_crlf = usize::from(bytes[end..].starts_with(b"\r\n"));
             self.plain.push((self.position, self.passed));
-            (self.position, self.passed) = (end + 1 + is_crlf, self.passed + fields + is_crlf);
+            self.position = end + 1 + is_crlf;
+            self.passed += fields + is_crlf;
         }
         self.lines += self.plain.len();
         self.plain.len()
@@ -152,10 +156,12 @@ impl<'a> Records<'a> {
     }
 
     fn unquote(&mut self, start: usize) -> Result<Cow<'a, str>> {
-        let (bytes, CopyFormat { quote, escape, .. }) = (self.text.as_bytes(), self.format);
+        let bytes = self.text.as_bytes();
+        let CopyFormat { quote, escape, .. } = self.format;
         let mut value = Cow::Borrowed(&self.text[start..self.position]);
         while bytes.get(self.position) == Some(quote) {
-            let (mut from, mut at) = (self.position + 1, self.position + 1);
+            let mut from = self.position + 1;
+            let mut at = self.position + 1;
             loop {
                 let Some(offset) = memchr::memchr2(*quote, *escape, &bytes[at..]) else {
                     return Err(Code::BadCopyFileFormat.error("unterminated CSV quoted field"));
@@ -163,7 +169,8 @@ impl<'a> Records<'a> {
                 at += offset;
                 if bytes[at] == *escape && bytes.get(at + 1).is_some_and(|next| next == quote || next == escape) {
                     value += &self.text[from..at];
-                    (from, at) = (at + 1, at + 2);
+                    from = at + 1;
+                    at += 2;
                 } else if bytes[at] == *quote {
                     break;
                 } else {
@@ -222,7 +229,8 @@ mod tests {
 
     #[test]
     fn plain_records_have_the_fields_that_reading_each_gives() {
-        let (mut random, mut plain) = (StdRng::seed_from_u64(6), 0);
+        let mut random = StdRng::seed_from_u64(6);
+        let mut plain = 0;
         let csv = CopyOption { name: "format".into(), values: vec!["csv".into()] };
         for format in [vec![], vec![csv]].map(|options| CopyFormat::new(options).unwrap()) {
             let delimiter = char::from(format.delimiter).to_string();
@@ -236,8 +244,10 @@ mod tests {
                     text += &(fields.join(&delimiter) + ["\n", "\r\n", "\r"].choose(&mut random).unwrap());
                 }
                 text.truncate(text.len().saturating_sub(random.random_range(0..2)));
-                let (mut fast, mut naive) = (Records::new(&text, &format), Records::new(&text, &format));
-                let (mut fields, mut expected) = (Vec::new(), Vec::new());
+                let mut fast = Records::new(&text, &format);
+                let mut naive = Records::new(&text, &format);
+                let mut fields = Vec::new();
+                let mut expected = Vec::new();
                 loop {
                     for row in 0..fast.read_plain(count) {
                         assert!(
@@ -284,7 +294,9 @@ mod tests {
                     }
                     written += ["\n", "\r\n", "\r"].choose(&mut random).unwrap();
                 }
-                let (mut cutter, mut buffer, mut chunks) = (Cutter::default(), Vec::new(), Vec::new());
+                let mut cutter = Cutter::default();
+                let mut buffer = Vec::new();
+                let mut chunks = Vec::new();
                 for piece in written.as_bytes().chunks(random.random_range(1..200)) {
                     buffer.extend(piece);
                     cutter.scan(&buffer, &format);
@@ -293,8 +305,8 @@ mod tests {
                 }
                 let mut read = Vec::new();
                 for chunk in chunks.into_iter().chain([buffer]) {
-                    let (mut records, mut fields) =
-                        (Records::new(str::from_utf8(&chunk).unwrap(), &format), Vec::new());
+                    let mut records = Records::new(str::from_utf8(&chunk).unwrap(), &format);
+                    let mut fields = Vec::new();
                     while records.read(&mut fields).unwrap() {
                         read.push(fields.iter().map(|field| field.text.to_string()).collect::<Vec<_>>());
                     }

@@ -100,7 +100,7 @@ pub(crate) async fn insert(
     })
 }
 
-/// Refuses the first columns of a plan unless they can be stored at some positions.
+/// Fails unless a plan's first columns can be assigned to the target's columns at `positions`.
 pub(super) fn check_assignable(plan: &Plan, positions: &[usize], target: &Target) -> Result<()> {
     for (given, position) in plan.columns.iter().zip(positions) {
         target.refuse_generated(*position)?;
@@ -130,7 +130,8 @@ async fn columns_of(
             bail!(SyntaxError, "VALUES lists must all be the same length");
         }
         for (index, cell) in row.iter().enumerate() {
-            let (builder, data_type) = (&mut builders[index], types[index]);
+            let builder = &mut builders[index];
+            let data_type = types[index];
             if is_default(cell) {
                 builder.push(&target.default_value(positions[index])?)?;
                 continue;
@@ -155,7 +156,7 @@ async fn columns_of(
     Ok(builders.into_iter().map(ColumnBuilder::finish).collect())
 }
 
-/// Stores an INSERT's rows, minding its ON CONFLICT clause.
+/// Stores an INSERT's rows, applying its ON CONFLICT clause.
 struct Writer<'a> {
     target: &'a Target,
     env: &'a Arc<PlanContext>,
@@ -215,7 +216,7 @@ impl<'a> Writer<'a> {
         Ok(writer)
     }
 
-    /// Writes rows of which some columns are given.
+    /// Adds defaults and generated columns to the given `columns`, and writes the rows, a batch at a time.
     async fn complete(
         &mut self,
         positions: &[usize],
@@ -238,7 +239,9 @@ impl<'a> Writer<'a> {
     async fn write(&mut self, mut rows: RecordBatch, transaction: &mut Transaction) -> Result<()> {
         let mut deleted = Vec::new();
         if let (Some(action), Relation::Table(table)) = (self.on_conflict, &self.target.relation) {
-            let (mut fresh, mut excluded, mut existing) = (Vec::new(), Vec::new(), Vec::new());
+            let mut fresh = Vec::new();
+            let mut excluded = Vec::new();
+            let mut existing = Vec::new();
             for (row, key) in (0..).zip(table.keys_of(&rows)?.iter().flatten()) {
                 match (self.keys.insert(key.data().into()), table.find(key.data()), action) {
                     (true, None, _) => fresh.push(row),
@@ -261,7 +264,8 @@ impl<'a> Writer<'a> {
                 let assignments =
                     self.plan_update(update, table, concat_batches(first.schema_ref(), &existing)?, excluded?)?;
                 let (ids, updated) = Box::pin(assignments.run(self.target)).await?;
-                (deleted, rows) = (ids, concat_batches(&self.target.schema, [&rows, &updated])?);
+                rows = concat_batches(&self.target.schema, [&rows, &updated])?;
+                deleted = ids;
             }
         }
         self.target.store(transaction, deleted, &rows, |error: Error, _| error)?;

@@ -19,10 +19,10 @@ pub(crate) use self::modify::{delete, update};
 pub use self::row::RowCache;
 pub(crate) use self::target::{Target, compile_generated};
 
-/// What a statement has written. While it is described, that is nothing.
+/// What a statement has written. A statement that is only described writes nothing.
 pub(crate) struct Written {
     pub count: usize,
-    /// The plan of its RETURNING clause.
+    /// The plan of the RETURNING clause.
     pub returning: Option<Plan>,
 }
 

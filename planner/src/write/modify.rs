@@ -15,7 +15,7 @@ use stardb_types::{Code, Error, Result, bail};
 use super::insert::check_assignable;
 use super::{Target, Written, is_default, returning};
 
-/// A query for some rows of a table after some assignments.
+/// A query that gives the affected rows of a table as they are after a SET list.
 pub(super) struct Assignments {
     /// Gives the columns at `positions`, then the row's id.
     plan: Plan,
@@ -32,7 +32,8 @@ impl Assignments {
         locals: HashMap<String, Local>,
         env: &Arc<PlanContext>,
     ) -> Result<Self> {
-        let (mut names, mut values) = (Vec::new(), Vec::new());
+        let mut names = Vec::new();
+        let mut values = Vec::new();
         for assignment in assignments {
             let (columns, given) = match (&assignment.target, &assignment.value) {
                 (ast::AssignmentTarget::ColumnName(column), value) => {
@@ -74,11 +75,14 @@ impl Assignments {
     /// The ids of the rows, and the whole rows that replace them.
     pub async fn run(self, target: &Target) -> Result<(Vec<RowId>, RecordBatch)> {
         let found = self.plan.whole_result().await?;
-        // A join may find a row more than once. As in PostgreSQL, one of those counts.
-        let (mut seen, mut ids) = (HashSet::new(), Vec::new());
+        // A join may find a row more than once. As in PostgreSQL, only one of the matches counts.
+        let mut seen = HashSet::new();
+        let mut ids = Vec::new();
         let is_first = found.column(self.positions.len()).as_primitive::<Int64Type>().values().iter().map(|id| {
             let is_first = seen.insert(*id);
-            ids.extend(is_first.then_some(*id as RowId));
+            if is_first {
+                ids.push(*id as RowId);
+            }
             Some(is_first)
         });
         let found = filter_record_batch(&found, &BooleanArray::from_iter(is_first))?;

@@ -1,6 +1,6 @@
 //! A prepared INSERT of one row into a stream, compiled once to a formula for each column.
 //!
-//! Whatever goes wrong here is left to the general path, which knows how to report it.
+//! On any error the statement falls back to the general path, which reports the error.
 
 use std::sync::Arc;
 
@@ -22,14 +22,14 @@ pub struct RowCache(Mutex<Option<CompiledInsert>>);
 struct CompiledInsert {
     stream: Arc<StreamDefinition>,
     parameters: Vec<Type>,
-    /// A formula for each column, the generated ones last. `None` if the statement is not that plain.
+    /// A formula for each column, the generated ones last. `None` if the statement needs the general path.
     formulas: Option<Vec<(usize, Formula)>>,
-    /// What generated columns are evaluated in.
+    /// For each generated column, the context that it is evaluated in.
     generated: Vec<Option<Arc<PlanContext>>>,
 }
 
 impl RowCache {
-    /// Runs the statement if it can, and says whether it has.
+    /// Runs the INSERT by its compiled formulas. Returns false, having written nothing, if it needs the general path.
     pub(crate) fn insert(
         &self,
         insert: &ast::Insert,
@@ -40,13 +40,13 @@ impl RowCache {
             return Ok(false);
         }
         let mut cached = self.0.lock();
-        if !cached.as_ref().is_some_and(|recipe| recipe.fits(env)) {
+        if !cached.as_ref().is_some_and(|compiled| compiled.fits(env)) {
             *cached = CompiledInsert::new(insert, env);
         }
-        let Some((recipe, row)) = cached.as_ref().and_then(|recipe| Some((recipe, recipe.row(env)?))) else {
+        let Some((compiled, row)) = cached.as_ref().and_then(|compiled| Some((compiled, compiled.row(env)?))) else {
             return Ok(false);
         };
-        transaction.append_row(&recipe.stream, row)?;
+        transaction.append_row(&compiled.stream, row)?;
         Ok(true)
     }
 }
@@ -63,19 +63,22 @@ impl CompiledInsert {
 
     fn fits(&self, env: &PlanContext) -> bool {
         env.parameters.have_types(&self.parameters)
-            && self.generated.iter().flatten().all(|own| env.eval.snapshot.still_has(&own.eval.snapshot))
+            && self.generated.iter().flatten().all(|context| env.eval.snapshot.still_has(&context.eval.snapshot))
             && matches!(env.eval.snapshot.relation(&self.stream.name),
                 Some(Relation::Stream(stream)) if Arc::ptr_eq(&stream.definition, &self.stream))
     }
 
     fn row(&self, env: &PlanContext) -> Option<Vec<Datum>> {
-        let (formulas, time) = (self.formulas.as_ref()?, self.stream.indexed.time);
+        let formulas = self.formulas.as_ref()?;
+        let time = self.stream.indexed.time;
         let mut row = vec![Value::Null; self.stream.columns.len()];
         row[time] = env.eval.statement_time.into();
         for (position, formula) in formulas {
             row[*position] = formula.evaluate(&row, self.generated[*position].as_deref().unwrap_or(env)).ok()?;
         }
-        matches!(row[time], Value::Int(time) if datetime::is_finite(time)).then_some(())?;
+        if !matches!(row[time], Value::Int(time) if datetime::is_finite(time)) {
+            return None;
+        }
         let datum = |(value, column): (Value, &stardb_storage::Column)| match value {
             Value::Null => (!column.not_null).then_some(Datum::Null),
             Value::Bool(value) => Some(Datum::Bool(value)),
@@ -101,10 +104,15 @@ fn formulas(
         true => target.implied_positions().take(cells.len()).collect(),
         false => target.positions(&names).ok()?,
     };
-    (given.len() == cells.len() && insert.on.is_none() && insert.returning.is_none()).then_some(())?;
-    let (mut formulas, mut last) = (Vec::new(), Vec::new());
+    if given.len() != cells.len() || insert.on.is_some() || insert.returning.is_some() {
+        return None;
+    }
+    let mut formulas = Vec::new();
+    let mut last = Vec::new();
     for (position, column) in target.columns().iter().enumerate() {
-        Datum::holds(&column.data_type).then_some(())?;
+        if !Datum::holds(&column.data_type) {
+            return None;
+        }
         let cell = given.iter().zip(cells.iter()).find(|(given, cell)| **given == position && !is_default(cell));
         let written = |expr: &ast::Expr| Some((position, Formula::of_written(expr, &column.data_type, env).ok()??));
         match (cell, &column.computed) {

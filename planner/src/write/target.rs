@@ -22,13 +22,13 @@ const BLOCKING_ROWS: usize = 1000;
 /// About the most that defaults and generated columns add to one batch.
 const ADDED_BYTES: usize = 8 << 20;
 
-/// Compiled generated columns, by relation and position. One lasts until a table or model that it uses changes.
+/// Compiled generated columns, by relation and position. An entry lasts until a table or model that it uses changes.
 #[derive(Default)]
 pub(crate) struct GeneratedColumns(Mutex<HashMap<(ObjectId, usize), Arc<Generated>>>);
 
 pub(super) struct Generated {
     pub compiled: Compiled,
-    /// Has only what the expression uses.
+    /// A context whose snapshot has only the tables and models that the expression uses.
     pub env: Arc<PlanContext>,
 }
 
@@ -87,7 +87,7 @@ impl Target {
         names.iter().enumerate().map(position).collect()
     }
 
-    /// The positions of the columns that a statement without a list of them means.
+    /// The positions of the columns that a statement without a column list writes.
     pub fn implied_positions(&self) -> impl Iterator<Item = usize> {
         (0..self.columns().len()).filter(|position| !self.columns()[*position].hidden)
     }
@@ -148,16 +148,14 @@ impl Target {
         }
     }
 
-    /// A generated column, compiled, and what it is evaluated in.
+    /// The compiled expression of the column at `position` and its context, if the column is generated.
     pub(super) fn generated(&self, position: usize) -> Result<Option<Arc<Generated>>> {
         let Some(Computed::Generated { expression, zone, regions, uses }) = &self.columns()[position].computed else {
             return Ok(None);
         };
-        let (cache, key, snapshot) = (
-            &self.env.runtime.extension::<GeneratedColumns>().0,
-            (self.relation.id(), position),
-            &self.env.eval.snapshot,
-        );
+        let cache = &self.env.runtime.extension::<GeneratedColumns>().0;
+        let key = (self.relation.id(), position);
+        let snapshot = &self.env.eval.snapshot;
         if let Some(cached) = cache.lock().get(&key).filter(|cached| snapshot.still_has(&cached.env.eval.snapshot)) {
             return Ok(Some(cached.clone()));
         }
@@ -181,7 +179,8 @@ impl Target {
         positions.iter().zip(arrays).map(convert).collect()
     }
 
-    /// Makes whole rows of the columns at some positions, which have those columns' types.
+    /// Makes whole rows from the columns `given` for `positions`, which must have the right types already: adds
+    /// defaults and generated columns, and checks NOT NULL and the event time.
     pub fn complete(&self, positions: &[usize], given: &[ArrayRef], rows: usize) -> Result<RecordBatch> {
         let arrays =
             (0..self.columns().len()).map(|column| match positions.iter().position(|position| *position == column) {
@@ -223,13 +222,14 @@ impl Target {
         batch_of(self.schema.clone(), arrays, rows)
     }
 
-    /// Stores whole rows, in a table after deleting others. `place` says where a row came from.
+    /// Stores whole rows. In a table, the rows `deleted` are removed first. `locate` adds to an error where its row
+    /// came from.
     pub fn store(
         &self,
         transaction: &mut Transaction,
         deleted: Vec<RowId>,
         rows: &RecordBatch,
-        place: impl Fn(Error, usize) -> Error,
+        locate: impl Fn(Error, usize) -> Error,
     ) -> Result<()> {
         let stored = stardb_functions::blocking(rows.num_rows() >= BLOCKING_ROWS, || match &self.relation {
             _ if rows.num_rows() == 0 && deleted.is_empty() => Ok(()),
@@ -247,7 +247,7 @@ impl Target {
                     )
                 });
                 let (names, values): (Vec<_>, Vec<_>) = key.unzip();
-                place(
+                locate(
                     Error::from(error).detail(format_args!(
                         "Key ({})=({}) already exists.",
                         names.join(", "),

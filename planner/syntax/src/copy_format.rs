@@ -20,7 +20,7 @@ pub enum Encoding {
 pub enum Header {
     Absent,
     Present,
-    /// Present, and it must name the columns in order.
+    /// The header is present, and must name the columns in order.
     Matching,
 }
 
@@ -112,7 +112,7 @@ impl CopyFormat {
         self.encoding == Encoding::Binary
     }
 
-    /// The byte that changes the meaning of those after it.
+    /// The byte that changes the meaning of the bytes after it: the quote in CSV, and otherwise the backslash.
     pub fn special(&self) -> u8 {
         if self.encoding == Encoding::Csv { self.quote } else { b'\\' }
     }

@@ -1,7 +1,7 @@
 //! The parser's PostgreSQL dialect, without the backtracking that doubles its time at each level of nesting.
 //!
-//! That dialect first tries each argument of a call as the name of one, for a syntax that PostgreSQL 15 lacks. Other
-//! backtracking is bounded by a number of operands for the whole text.
+//! sqlparser's own dialect first tries each argument of a call as an argument's name, for a syntax that PostgreSQL 15
+//! lacks. Other backtracking is bounded by a budget of operands for the whole text.
 
 use std::any::TypeId;
 use std::cell::Cell;
@@ -11,7 +11,7 @@ use datafusion::sql::sqlparser::dialect::{Dialect, PostgreSqlDialect, Precedence
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 
-/// A text may have so many operands parsed for each of its tokens, and so many more.
+/// The budget of operands to parse is `OPERANDS_PER_TOKEN` for each token of the text, plus `SPARE_OPERANDS`.
 const OPERANDS_PER_TOKEN: usize = 20;
 const SPARE_OPERANDS: usize = 50_000;
 
@@ -42,7 +42,7 @@ impl Dialect for StarDialect {
     }
 
     fn parse_prefix(&self, _: &mut Parser) -> Option<Result<Expr, ParserError>> {
-        // It is the one error after which the parser tries nothing else.
+        // `RecursionLimitExceeded` is the only error after which the parser does not backtrack.
         let Some(left) = OPERANDS_LEFT.get().checked_sub(1) else {
             return Some(Err(ParserError::RecursionLimitExceeded));
         };

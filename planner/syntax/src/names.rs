@@ -34,7 +34,7 @@ fn parts(name: &ast::ObjectName) -> Vec<String> {
     name.0.iter().filter_map(ast::ObjectNamePart::as_ident).map(normalise).collect()
 }
 
-/// A name as it must be written in SQL, whatever it is.
+/// Quotes a name, so that SQL reads it back unchanged whatever characters it has.
 pub fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }

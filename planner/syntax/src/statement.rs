@@ -37,7 +37,7 @@ pub struct Query {
     pub body: Box<ast::Query>,
     /// The period after SYNC.
     pub sync: Option<Micros>,
-    /// The operator round its select list.
+    /// The stream operator that is written round the select list, if any.
     pub written_operator: Option<StreamOperator>,
     /// The query as it was written, with its SYNC clause.
     pub text: String,
@@ -46,11 +46,11 @@ pub struct Query {
 /// What a continuous query sends at an instant.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum StreamOperator {
-    /// The rows that it has gained.
+    /// The rows that the result has gained.
     Istream,
-    /// Those that it has lost.
+    /// The rows that the result has lost.
     Dstream,
-    /// Its whole result.
+    /// The whole result.
     Rstream,
 }
 
@@ -111,7 +111,7 @@ pub enum Object {
     TableAs(Query),
     Region(Box<ast::Expr>),
     Query(Query, Options),
-    /// Without `training` the query gives weights.
+    /// A topic model. Without `training` options, the query's rows are the model's weights.
     Model {
         query: Query,
         training: Option<Options>,
@@ -195,7 +195,7 @@ pub enum Command {
     /// ALTER CLUSTER, with a peer address or an id.
     AddNode(String),
     DropNode(u64),
-    /// CREATE USER, or ALTER USER, which leaves as it is what it does not give.
+    /// CREATE USER or ALTER USER. ALTER USER leaves unchanged the options that are `None`.
     PutUser {
         name: String,
         create: bool,
@@ -219,7 +219,7 @@ impl Statement {
 }
 
 impl Query {
-    /// Whether it asks to go on after its first result.
+    /// Whether the query asks for updates after its first result.
     pub fn is_continuous(&self) -> bool {
         self.sync.is_some() || self.written_operator.is_some()
     }
@@ -232,7 +232,7 @@ impl Query {
         })
     }
 
-    /// The query, in a place where it cannot be continuous.
+    /// The query's body, for a place where a continuous query is an error.
     pub fn snapshot_only(&self) -> Result<&ast::Query> {
         match self.is_continuous() {
             false => Ok(&self.body),

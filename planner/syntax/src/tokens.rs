@@ -19,13 +19,13 @@ use crate::StreamOperator;
 pub(super) const SYNC: Token = Token::Char(SYNC_MARK);
 
 const MAX_STATEMENT_BYTES: usize = 64 << 20;
-/// The parser builds a chain of operators in a loop, but everything after it recurses on one.
+/// Limits a chain of operators. The parser builds a chain in a loop, but every later stage recurses over it.
 const MAX_CHAIN: usize = 2000;
 const MAX_RELATIONS: usize = 300;
 
 const OPERATORS: &[&str] = &["INSIDE", "CONTAINS", "AFTER", "BEFORE"];
 /// Words after which a name or an operand starts.
-const LEADERS: &[&str] = &[
+const BEFORE_OPERAND: &[&str] = &[
     "ADD",
     "ALL",
     "AND",
@@ -66,7 +66,7 @@ const LEADERS: &[&str] = &[
     "WITH",
 ];
 /// Words that follow a name or an operand, and never start one.
-const FOLLOWERS: &[&str] = &[
+const AFTER_OPERAND: &[&str] = &[
     "AND",
     "AS",
     "CROSS",
@@ -122,7 +122,9 @@ pub(super) fn tokenize(sql: &str) -> Result<(Vec<TokenWithSpan>, Vec<Marker>)> {
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
     check_depth(&tokens)?;
     let mut rewritten: Vec<TokenWithSpan> = Vec::with_capacity(tokens.len());
-    let (mut tokens, mut operators, mut closers) = (tokens.into_iter(), Vec::new(), Vec::new());
+    let mut tokens = tokens.into_iter();
+    let mut operators = Vec::new();
+    let mut closers = Vec::new();
     while let Some(mut token) = tokens.next() {
         let next = tokens.as_slice().first().map_or(&Token::EOF, |next| &next.token);
         if is_one_of(&token.token, OPERATORS) && starts_operand(next) {
@@ -152,11 +154,13 @@ pub(super) fn tokenize(sql: &str) -> Result<(Vec<TokenWithSpan>, Vec<Marker>)> {
             && rewritten.last().is_some_and(|last| is_one_of(&last.token, &["SELECT", "DISTINCT", "ALL"]))
         {
             operators.push((rewritten.len() - 1, operator));
-            closers.push(closer(tokens.as_slice())?);
+            closers.push(tokens_after_closing_paren(tokens.as_slice())?);
             tokens.next();
             continue;
         } else if closers.pop_if(|left| *left == tokens.len()).is_some() {
-            rewritten.last_mut().into_iter().for_each(|last| last.span.end = token.span.end);
+            if let Some(last) = rewritten.last_mut() {
+                last.span.end = token.span.end;
+            }
             continue;
         }
         rewritten.push(token);
@@ -164,8 +168,8 @@ pub(super) fn tokenize(sql: &str) -> Result<(Vec<TokenWithSpan>, Vec<Marker>)> {
     Ok((rewritten, operators))
 }
 
-/// How many tokens follow the parenthesis that closes the first of them.
-fn closer(tokens: &[TokenWithSpan]) -> Result<usize> {
+/// How many tokens follow the parenthesis that closes the opening parenthesis at the start of `tokens`.
+fn tokens_after_closing_paren(tokens: &[TokenWithSpan]) -> Result<usize> {
     let mut depth = 0;
     let end = tokens.iter().position(|token| {
         depth += i32::from(token.token == Token::LParen) - i32::from(token.token == Token::RParen);
@@ -183,7 +187,7 @@ fn closer(tokens: &[TokenWithSpan]) -> Result<usize> {
     }
 }
 
-/// Whether a bracket between two runs of tokens opens a window. Only `[now]` could be a subscript.
+/// Whether the `[` between `before` and `after` opens a window. Only `[now]` could be a subscript.
 fn starts_window(before: &[TokenWithSpan], after: &[TokenWithSpan]) -> bool {
     let ([.., name], [first, second, ..]) = (before, after) else { return false };
     let is_relation = || {
@@ -221,12 +225,15 @@ fn add_window(tokens: &mut Vec<TokenWithSpan>, window: &[TokenWithSpan]) -> Resu
         other => other.to_string(),
     });
     let name = Token::make_word(&format!("[{}", text.collect::<Vec<_>>().join(" ")), Some('"'));
-    let (lead, span) = ([name, Token::Period, Token::make_word("public", None), Token::Period], tokens[start].span);
+    let lead = [name, Token::Period, Token::make_word("public", None), Token::Period];
+    let span = tokens[start].span;
     tokens.splice(
         start..start,
         lead.into_iter().take(if is_qualified { 2 } else { 4 }).map(|token| TokenWithSpan::new(token, span)),
     );
-    tokens.last_mut().into_iter().zip(window.last()).for_each(|(name, last)| name.span.end = last.span.end);
+    if let (Some(name), Some(last)) = (tokens.last_mut(), window.last()) {
+        name.span.end = last.span.end;
+    }
     Ok(())
 }
 
@@ -254,7 +261,7 @@ fn is_literal(token: &Token) -> bool {
 
 fn starts_operand(token: &Token) -> bool {
     match token {
-        Token::Word(_) => !is_one_of(token, FOLLOWERS),
+        Token::Word(_) => !is_one_of(token, AFTER_OPERAND),
         other => is_literal(other) || *other == Token::LParen,
     }
 }
@@ -262,7 +269,7 @@ fn starts_operand(token: &Token) -> bool {
 fn ends_operand(tokens: &[TokenWithSpan]) -> bool {
     match tokens {
         [.., verb, _] if is_one_of(&verb.token, &["CREATE", "ALTER", "DROP", "CONTINUOUS", "MATERIALIZED"]) => false,
-        [.., last] if matches!(last.token, Token::Word(_)) => !is_one_of(&last.token, LEADERS),
+        [.., last] if matches!(last.token, Token::Word(_)) => !is_one_of(&last.token, BEFORE_OPERAND),
         [.., last] => is_literal(&last.token) || matches!(last.token, Token::RParen | Token::RBracket),
         [] => false,
     }
@@ -281,7 +288,9 @@ fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
         nested: usize,
         deepest: usize,
     }
-    let (mut outer, mut level, mut relations) = (Vec::new(), Level::default(), 0);
+    let mut outer = Vec::new();
+    let mut level = Level::default();
+    let mut relations = 0;
     for token in tokens.iter().map(|token| &token.token) {
         match token {
             Token::LParen | Token::LBracket => outer.push(std::mem::take(&mut level)),
@@ -290,8 +299,14 @@ fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
                 level.nested = level.nested.max(inner.deepest + 1);
                 level.chain += usize::from(*token == Token::RBracket);
             }
-            Token::Comma => (level.chain, level.nested) = (0, 0),
-            Token::SemiColon => (level, relations) = (Level::default(), 0),
+            Token::Comma => {
+                level.chain = 0;
+                level.nested = 0;
+            }
+            Token::SemiColon => {
+                level = Level::default();
+                relations = 0;
+            }
             Token::Word(_) if is_one_of(token, &["UNION", "EXCEPT", "INTERSECT", "JOIN"]) => relations += 1,
             _ if is_literal(token) => {}
             _ => level.chain += 1,

@@ -102,13 +102,13 @@ codes! {
     DataCorrupted = "XX001",
 }
 
-/// Why something failed, for the code that goes on differently because of it. A [`Code`] is only for the client.
+/// Why something failed, for code that handles some failures specially. A [`Code`] is only for the client.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Cause {
-    /// Nothing acts on it.
+    /// No code handles the failure specially.
     Other,
     Cancelled,
-    /// The client's connection is of no more use.
+    /// The client's connection is no longer usable.
     Disconnected,
     /// Another transaction has changed or deleted what this one relied on.
     Conflict,
@@ -118,11 +118,11 @@ pub enum Cause {
     Unavailable,
     /// The cluster has removed this node.
     NodeRemoved,
-    /// This node lacks rows of which no other has a copy.
+    /// This node lacks rows of which no other node has a copy.
     RowsLost,
 }
 
-/// Boxed, so that a `Result` stays small in loops over values.
+/// An error for a client. The fields are boxed, so that a `Result` stays small in loops over values.
 #[derive(Debug, Clone, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{}", .0.message)]
 pub struct Error(Box<ErrorFields>);
@@ -134,7 +134,7 @@ pub struct ErrorFields {
     pub message: String,
     pub detail: Option<String>,
     pub hint: Option<String>,
-    /// Where it happened, such as a line of a COPY.
+    /// Where the error happened, such as a line of a COPY.
     pub context: Option<String>,
 }
 
@@ -337,7 +337,7 @@ impl From<ParserError> for Error {
     }
 }
 
-/// DataFusion tells its planning errors apart only by their words.
+/// DataFusion's planning errors can be told apart only by their text.
 const PLANNING_ERRORS: &[(&str, Code)] = &[
     ("Invalid function", Code::UndefinedFunction),
     ("No function matches", Code::UndefinedFunction),
@@ -419,7 +419,7 @@ impl From<Error> for DataFusionError {
 /// The character that stands for SYNC while sqlparser reads a statement.
 pub const SYNC_MARK: char = '\u{1}';
 
-/// A message of sqlparser's, with the words that the user wrote.
+/// Puts SYNC back in place of [`SYNC_MARK`] in a message from sqlparser.
 pub fn restore_words(message: &str) -> String {
     message.replace(SYNC_MARK, "SYNC")
 }

@@ -36,7 +36,7 @@ impl OutputColumn {
     }
 }
 
-/// A batch that may have no columns.
+/// Builds a batch with an explicit number of rows, so that it may have no columns.
 pub fn batch_of(schema: SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
     Ok(RecordBatch::try_new_with_options(schema, columns, &RecordBatchOptions::new().with_row_count(Some(rows)))?)
 }

@@ -8,8 +8,8 @@ use crate::value::{Interval, Locale, Value, Zone, datetime};
 use crate::{Code, Error, Result, bail};
 
 enum ValueKind {
-    Nothing,
-    /// Any text, which changes no answer.
+    ReadOnly,
+    /// Any text. The setting is accepted for compatibility, and affects no result.
     Anything,
     Bool,
     /// One of these spellings of the default, the only value supported.
@@ -20,13 +20,13 @@ enum ValueKind {
 struct SettingDefinition {
     name: &'static str,
     default: &'static str,
-    takes: ValueKind,
-    /// Whether clients are told of its value unasked.
+    kind: ValueKind,
+    /// Whether the server reports the value to clients unasked, in a ParameterStatus message.
     reported: bool,
 }
 
-const fn parameter(name: &'static str, default: &'static str, takes: ValueKind, reported: bool) -> SettingDefinition {
-    SettingDefinition { name, default, takes, reported }
+const fn parameter(name: &'static str, default: &'static str, kind: ValueKind, reported: bool) -> SettingDefinition {
+    SettingDefinition { name, default, kind, reported }
 }
 
 const UTF8: ValueKind = ValueKind::Only(&["utf-8", "'utf-8'", "unicode", "sql_ascii"]);
@@ -44,25 +44,25 @@ static PARAMETERS: &[SettingDefinition] = &[
     parameter("enable_seqscan", "on", ValueKind::Bool, false),
     parameter("extra_float_digits", "1", ValueKind::Special, false),
     parameter("idle_in_transaction_session_timeout", "0", ValueKind::Special, false),
-    parameter("in_hot_standby", "off", ValueKind::Nothing, true),
-    parameter("integer_datetimes", "on", ValueKind::Nothing, true),
+    parameter("in_hot_standby", "off", ValueKind::ReadOnly, true),
+    parameter("integer_datetimes", "on", ValueKind::ReadOnly, true),
     parameter("IntervalStyle", "postgres", ValueKind::Only(&[]), true),
-    parameter("is_superuser", "on", ValueKind::Nothing, true),
+    parameter("is_superuser", "on", ValueKind::ReadOnly, true),
     parameter("jit", "off", ValueKind::Bool, false),
-    parameter("lc_collate", "C", ValueKind::Nothing, false),
+    parameter("lc_collate", "C", ValueKind::ReadOnly, false),
     parameter("lock_timeout", "0", ValueKind::Anything, false),
     parameter("maintenance_work_mem", "64MB", ValueKind::Anything, false),
-    parameter("max_identifier_length", "63", ValueKind::Nothing, false),
-    parameter("max_index_keys", "32", ValueKind::Nothing, false),
+    parameter("max_identifier_length", "63", ValueKind::ReadOnly, false),
+    parameter("max_index_keys", "32", ValueKind::ReadOnly, false),
     parameter("max_parallel_workers_per_gather", "2", ValueKind::Anything, false),
     parameter("password_encryption", "scram-sha-256", ValueKind::Only(&[]), false),
     parameter("plan_cache_mode", "auto", ValueKind::Anything, false),
     parameter("random_page_cost", "4", ValueKind::Anything, false),
     parameter("search_path", "\"$user\", public", ValueKind::Special, false),
-    parameter("server_encoding", "UTF8", ValueKind::Nothing, true),
-    parameter("server_version", "15.0", ValueKind::Nothing, true),
-    parameter("server_version_num", "150000", ValueKind::Nothing, false),
-    parameter("session_authorization", "", ValueKind::Nothing, true),
+    parameter("server_encoding", "UTF8", ValueKind::ReadOnly, true),
+    parameter("server_version", "15.0", ValueKind::ReadOnly, true),
+    parameter("server_version_num", "150000", ValueKind::ReadOnly, false),
+    parameter("session_authorization", "", ValueKind::ReadOnly, true),
     parameter("standard_conforming_strings", "on", ValueKind::Only(&["true"]), true),
     parameter("star.use_indexes", "on", ValueKind::Bool, false),
     parameter("star.use_views", "on", ValueKind::Bool, false),
@@ -107,7 +107,7 @@ impl Settings {
     pub fn stored(zone: &str, day_first: bool) -> Result<Self> {
         let mut settings = Self { day_first, ..Self::default() };
         if let Err(error) = settings.set("TimeZone", zone) {
-            // Format 1 may have `GMT+0200` for `GMT+02:00`.
+            // Data written in storage format 1 may have `GMT+0200` for `GMT+02:00`.
             let (hours, minutes) = zone.split_at_checked(zone.len().saturating_sub(2)).ok_or(error)?;
             settings.set("TimeZone", &format!("{hours}:{minutes}"))?;
         }
@@ -161,8 +161,8 @@ impl Settings {
         let stored = match find(name) {
             None if name.contains('.') && !name.to_ascii_lowercase().starts_with("star.") => value.to_owned(),
             None => return Err(unrecognized(name)),
-            Some(SettingDefinition { name, default, takes, .. }) => match takes {
-                ValueKind::Nothing => bail!(CantChangeRuntimeParam, "parameter \"{name}\" cannot be changed"),
+            Some(SettingDefinition { name, default, kind, .. }) => match kind {
+                ValueKind::ReadOnly => bail!(CantChangeRuntimeParam, "parameter \"{name}\" cannot be changed"),
                 ValueKind::Anything => value.to_owned(),
                 ValueKind::Bool => {
                     let on = Value::parse(value, &Type::Bool, &Locale::default()).map_err(|_| invalid())?.bool();
@@ -185,7 +185,7 @@ impl Settings {
         Ok(())
     }
 
-    /// The value as it is shown, or `None` if it is not valid.
+    /// Applies a setting that has its own syntax. Returns the value as SHOW prints it, or `None` if it is not valid.
     fn set_special(&mut self, name: &str, value: &str) -> Result<Option<String>> {
         Ok(match name {
             "TimeZone" => {
@@ -215,10 +215,13 @@ impl Settings {
                 }
                 Some(format!("ISO, {}", if self.day_first { "DMY" } else { "MDY" }))
             }
-            "extra_float_digits" => value.parse::<i8>().ok().filter(|extra| (-15..=3).contains(extra)).map(|extra| {
+            "extra_float_digits" => {
+                let Some(extra) = value.parse::<i8>().ok().filter(|extra| (-15..=3).contains(extra)) else {
+                    return Ok(None);
+                };
                 self.dropped_float_digits = u8::try_from(-extra).ok();
-                extra.to_string()
-            }),
+                Some(extra.to_string())
+            }
             "statement_timeout" | "idle_in_transaction_session_timeout" => {
                 let with_unit = if value.parse::<f64>().is_ok() { format!("{value}ms") } else { value.to_owned() };
                 let span = Interval::parse(&with_unit).ok().and_then(|interval| Micros::try_from(interval.span()).ok());
@@ -235,7 +238,7 @@ impl Settings {
         })
     }
 
-    /// Gives a parameter the value that it has in other settings.
+    /// Gives a parameter the value that it has in `initial`.
     pub fn reset(&mut self, name: &str, initial: &Self) -> Result<()> {
         self.set(name, initial.get(name).unwrap_or_default())
     }

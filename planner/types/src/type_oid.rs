@@ -17,7 +17,7 @@ const fn entry(oid: u32, array_oid: u32, name: &'static str, size: i16, data_typ
     TypeEntry { oid, array_oid, name, size, data_type }
 }
 
-/// Where two entries have one type, the first names it and the other is only taken as input.
+/// All types. Where two entries have the same type, the first names it and the second is only accepted as input.
 pub static TYPES: [TypeEntry; 23] = [
     entry(16, 1000, "bool", 1, Type::Bool),
     entry(17, 1001, "bytea", -1, Type::Bytea),
@@ -85,7 +85,7 @@ pub fn modifier(data_type: &Type) -> i32 {
     }
 }
 
-/// The type that [`modifier`] was given.
+/// The inverse of [`modifier`]: a type with a packed modifier applied.
 pub fn with_modifier(data_type: Type, modifier: i32) -> Type {
     let kind = stardb_storage::ShapeKind::ALL.into_iter().find(|kind| *kind as i32 == modifier >> 2 & 0x3F);
     match data_type {

@@ -61,7 +61,7 @@ pub fn scalar_bytes(value: &ScalarValue) -> usize {
     }
 }
 
-/// The memory that an argument has already.
+/// The memory that an argument already occupies.
 pub fn held_bytes(argument: &ColumnarValue) -> usize {
     match argument {
         ColumnarValue::Array(array) => total_bytes(array).min(array.get_buffer_memory_size()),
@@ -82,12 +82,13 @@ pub fn reaches(argument: &ColumnarValue, bytes: usize) -> bool {
     }
 }
 
-/// The same for a batch.
+/// Whether any value in a batch has at least some size.
 pub fn has_wide_value(batch: &RecordBatch, bytes: usize) -> bool {
     batch.columns().iter().any(|array| reaches(&array.clone().into(), bytes))
 }
 
-/// Cuts rows into pieces that stay small when the views among their columns are copied, and a constant is for each row.
+/// Cuts rows into pieces that stay small when the Arrow views among `columns` are copied out, and `constant_bytes` are
+/// copied for each row.
 pub fn pieces(columns: &[ArrayRef], rows: usize, constant_bytes: usize) -> Vec<Range<usize>> {
     let views: Vec<_> = columns.iter().filter(|array| is_view(array.data_type())).collect();
     let bytes = |rows: Range<usize>| {
@@ -110,7 +111,8 @@ pub fn pieces(columns: &[ArrayRef], rows: usize, constant_bytes: usize) -> Vec<R
     pieces
 }
 
-/// One row's result. A list would only point into its column, and be copied where no check is.
+/// Copies one row's result out of its column, and runs an interrupt check. A list would otherwise only point into the
+/// column, and be copied later without a check.
 pub fn owned_and_checked(value: ScalarValue) -> ScalarValue {
     let value = value.compacted();
     interrupt::tick();

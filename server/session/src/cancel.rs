@@ -12,9 +12,9 @@ use tokio_util::sync::CancellationToken;
 
 #[derive(Default)]
 struct State {
-    /// Each statement has its own, so a cursor is not ended with a statement that does not read it.
+    /// Each statement has its own token, so a cursor is not ended with a statement that does not read it.
     token: CancellationToken,
-    /// That of the cursor which the statement reads.
+    /// The token of the cursor that the statement reads.
     cursor: Option<CancellationToken>,
     is_running: bool,
     deadline: Option<Instant>,
@@ -25,7 +25,7 @@ struct State {
 pub struct Canceller {
     /// Cancelled when the session's user is dropped, and with it every statement and cursor.
     pub(crate) login: CancellationToken,
-    /// Runs the timers. A task that the statement's own thread had started would wait for as long as that computes.
+    /// Runs the timers. A timer task on the statement's own thread could not fire while the statement computes.
     timers: Handle,
     state: Mutex<State>,
 }
@@ -59,7 +59,7 @@ impl Canceller {
         is_new
     }
 
-    /// Goes on with the last statement, whose commit has to wait, in what is left of its time.
+    /// Resumes the last statement with what is left of its timeout, because its commit has to wait.
     pub(crate) fn resume(self: &Arc<Self>) -> CancellationToken {
         let mut state = self.state.lock();
         if !state.is_running {
@@ -93,7 +93,9 @@ impl Canceller {
         let mut state = self.state.lock();
         state.is_running = false;
         state.cursor = None;
-        state.timer.take().inspect(AbortHandle::abort);
+        if let Some(timer) = state.timer.take() {
+            timer.abort();
+        }
         std::mem::take(&mut state.timed_out)
     }
 }

@@ -19,7 +19,7 @@ const OVERHEAD_BYTES: usize = 128;
 struct Waiting {
     notifications: VecDeque<Arc<Notification>>,
     bytes: usize,
-    /// Why some have been lost.
+    /// Why notifications have been lost.
     loss: Option<Error>,
 }
 
@@ -27,7 +27,7 @@ struct Waiting {
 pub struct Mailbox {
     waiting: Mutex<Waiting>,
     arrived: Notify,
-    /// Cancelled when its user is dropped.
+    /// Cancelled when the session's user is dropped.
     login: CancellationToken,
 }
 
@@ -40,7 +40,7 @@ impl Mailbox {
         Arc::new(Self { waiting: Mutex::default(), arrived: Notify::new(), login })
     }
 
-    /// Drops what has not been sent of the channels that its session has left.
+    /// Drops the unsent notifications of the channels that the session has left.
     pub(crate) fn forget(&self, has_left: impl Fn(&str) -> bool) {
         let mut waiting = self.waiting.lock();
         waiting.notifications.retain(|notification| !has_left(&notification.channel));
@@ -107,7 +107,8 @@ impl Channels {
         self.0.lock().keys().for_each(|channel| visit(channel));
     }
 
-    /// Ends every listener's session, once it has been sent what was waiting, because this node has missed some.
+    /// Ends every listener's session, once it has been sent what was waiting, because this node has missed
+    /// notifications.
     pub fn cut_off_all(&self) {
         let error = Code::AdminShutdown
             .error("terminating connection because this node has missed some of the cluster's notifications")

@@ -14,7 +14,7 @@ use crate::channels::Channels;
 use crate::logins::Logins;
 use crate::registry::SessionRegistry;
 
-/// The side of the sessions that the node reaches.
+/// The sessions' state that the node reaches through [`Clients`].
 #[derive(Default)]
 pub(crate) struct ConnectedClients {
     pub channels: Channels,
@@ -68,7 +68,8 @@ impl Frontend {
         Ok(Arc::new(Self { node, sessions: Arc::new(SessionRegistry::new(slow)), clients, last_process_id: 0.into() }))
     }
 
-    /// It differs from those of other nodes, since clients tell their own notifications by it.
+    /// A new session's process id. Each node has its own range, since clients recognise their own notifications by the
+    /// id.
     pub(crate) fn next_process_id(&self) -> i32 {
         let per_node = i32::MAX as u32 / MAX_NODES as u32;
         let first = ((self.node.id() - FIRST_NODE) % MAX_NODES) as u32 * per_node + 1;

@@ -10,7 +10,8 @@ use crate::Frontend;
 
 pub fn metrics(frontend: &Frontend) -> Registry {
     let Frontend { node, sessions, .. } = frontend;
-    let (mut registry, snapshot) = (Registry::with_prefix("stardb"), node.database.snapshot());
+    let mut registry = Registry::with_prefix("stardb");
+    let snapshot = node.database.snapshot();
     registry.register("statement_seconds", "How long statements take", sessions.seconds.clone());
     registry.register("errors", "Statements that have failed", sessions.errors.clone());
     for (name, help, count) in [
@@ -27,7 +28,9 @@ pub fn metrics(frontend: &Frontend) -> Registry {
         }
         registry.register(name, help, family);
     };
-    by_stream("stream_rows", "Rows stored on this node", |stream| stream.segments().map(|one| one.rows()).sum());
+    by_stream("stream_rows", "Rows stored on this node", |stream| {
+        stream.segments().map(|segment| segment.rows()).sum()
+    });
     by_stream("stream_bytes", "Their size with their indexes", Stream::bytes);
 
     let (nodes, nodes_up) = node.node_counts();

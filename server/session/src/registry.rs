@@ -16,7 +16,7 @@ use crate::Canceller;
 /// A session as others reach it.
 pub(crate) struct SessionEntry {
     pub activity: Mutex<Activity>,
-    /// What a request to cancel must know.
+    /// The key that a cancel request must present.
     pub secret: i32,
     pub canceller: Arc<Canceller>,
     pub ending: CancellationToken,
@@ -38,7 +38,8 @@ impl SessionRegistry {
     }
 
     pub(crate) fn add(&self, activity: Activity, canceller: Arc<Canceller>) -> Arc<SessionEntry> {
-        let (id, ending) = (activity.identity.process_id, self.closing.child_token());
+        let id = activity.identity.process_id;
+        let ending = self.closing.child_token();
         let entry =
             Arc::new(SessionEntry { activity: Mutex::new(activity), secret: rand::random(), canceller, ending });
         self.entries.lock().insert(id, entry.clone());
@@ -59,7 +60,9 @@ impl SessionRegistry {
 
     /// Cancels a session's statement for someone who knows its secret.
     pub fn cancel_with(&self, process_id: i32, secret: i32) {
-        self.find(process_id).filter(|entry| entry.secret == secret).inspect(|entry| entry.canceller.cancel());
+        if let Some(entry) = self.find(process_id).filter(|entry| entry.secret == secret) {
+            entry.canceller.cancel();
+        }
     }
 
     /// Tells every session to end, and any later one too.
@@ -79,7 +82,9 @@ impl Sessions for SessionRegistry {
     }
 
     fn cancel(&self, process_id: i32) {
-        self.find(process_id).inspect(|entry| entry.canceller.cancel());
+        if let Some(entry) = self.find(process_id) {
+            entry.canceller.cancel();
+        }
     }
 
     fn terminate(&self, process_id: i32) {

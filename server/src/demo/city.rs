@@ -91,8 +91,10 @@ impl City {
 
     pub fn streets() -> String {
         let both = |(at, name): (i32, &str)| {
-            let (at, along) = (f64::from(at), || (0..=BLOCKS).map(f64::from));
-            let (street, avenue) = (path(along().map(|x| (x, at))), path(along().map(|y| (at, y))));
+            let at = f64::from(at);
+            let along = || (0..=BLOCKS).map(f64::from);
+            let street = path(along().map(|x| (x, at)));
+            let avenue = path(along().map(|y| (at, y)));
             format!("{name} Street\tLINESTRING({street})\n{name} Avenue\tLINESTRING({avenue})\n")
         };
         (0..).zip(NAMES).map(both).collect()
@@ -105,14 +107,14 @@ impl City {
 
     /// The taxis' rows and the posts since the last call.
     pub fn rows_until(&mut self, now: Micros) -> [String; 2] {
-        let (mut taxis, mut posts, random) = (String::new(), String::new(), &mut self.random);
+        let mut taxis = String::new();
+        let mut posts = String::new();
+        let random = &mut self.random;
         let middle = f64::from(BLOCKS) / 2.0;
         while self.time + STEP <= now {
             self.time += STEP;
-            let (time, id) = (
-                DateTime::from_timestamp_micros(self.time).unwrap_or_default().naive_utc(),
-                random.random_range(0..VEHICLES),
-            );
+            let time = DateTime::from_timestamp_micros(self.time).unwrap_or_default().naive_utc();
+            let id = random.random_range(0..VEHICLES);
             self.vehicles[id].drive(random);
             let fare = 3.0 - 9.0 * (1.0 - random.random::<f64>()).ln();
             _ = writeln!(taxis, "{time}\t{id}\t{fare:.2}\tPOINT({})", lon_lat(self.vehicles[id].place));

@@ -111,7 +111,9 @@ pub async fn run(options: Demo) -> anyhow::Result<()> {
     submit(&mut session, SCENARIOS, "").await?;
 
     println!("A simulated city is streaming in.\n");
-    server.console().inspect(|address| println!("Open http://{address} for the map.\n"));
+    if let Some(address) = server.console() {
+        println!("Open http://{address} for the map.\n");
+    }
     println!("To ask in SQL, connect from another terminal:\n");
     println!("    psql -h {} -p {} -U star\n", address.ip(), address.port());
     TOUR.iter().for_each(|(purpose, line)| println!("{purpose}\n\n    {line}\n"));

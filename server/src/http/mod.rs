@@ -23,7 +23,7 @@ const MAX_CONNECTIONS: usize = 500;
 
 /// `axum::serve` limits neither the connections nor the time for a request's head, so the connections are hyper's.
 pub async fn serve(console: Console, listener: TcpListener) {
-    let gate = console.gate.clone();
+    let acceptor = console.gate.clone();
     let router = routes::router(console);
     let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
@@ -32,7 +32,7 @@ pub async fn serve(console: Console, listener: TcpListener) {
             continue;
         };
         if let Ok(permit) = connections.clone().try_acquire_owned() {
-            let serving = serve_connection(gate.clone(), router.clone(), socket);
+            let serving = serve_connection(acceptor.clone(), router.clone(), socket);
             tokio::spawn(async move {
                 serving.await;
                 drop(permit);
@@ -41,9 +41,9 @@ pub async fn serve(console: Console, listener: TcpListener) {
     }
 }
 
-async fn serve_connection(gate: Arc<Acceptor>, router: Router, socket: TcpStream) -> Option<()> {
+async fn serve_connection(acceptor: Arc<Acceptor>, router: Router, socket: TcpStream) -> Option<()> {
     socket.set_nodelay(true).and_then(|()| keep_alive(&socket)).ok()?;
-    let socket = match &gate.tls {
+    let socket = match &acceptor.tls {
         Some(tls) => Either::Left(timeout(REQUEST_TIME, tls.http.accept(socket)).await.ok()?.ok()?),
         None => Either::Right(socket),
     };

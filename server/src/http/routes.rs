@@ -38,7 +38,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self' https://cdn.jsdelivr
 
 pub struct Console {
     pub gate: Arc<Acceptor>,
-    /// The names that it answers to, besides `localhost` and any address.
+    /// The host names that the console answers to, besides `localhost` and any address.
     pub hosts: Vec<String>,
     pub tiles: Option<String>,
     pub memory_limit: usize,
@@ -77,7 +77,7 @@ pub(super) fn router(console: Console) -> Router {
         .method_not_allowed_fallback(no_such_page)
         .fallback(get(file).fallback(no_such_page))
         .layer(map_request_with_state(console.clone(), check_site))
-        // A probe may come under any name, and learns nothing but this.
+        // The probes skip the check of the host name, since they reveal only the node's health.
         .route("/health", any(health))
         .route("/ready", any(ready))
         .layer(map_response(add_security_headers))
@@ -97,7 +97,12 @@ async fn check_site(State(console): State<Arc<Console>>, request: Request) -> Re
     let host = header(request.headers(), HOST).unwrap_or_default();
     let is_ours = |name: &str| {
         name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
-            || console.hosts.iter().map(String::as_str).chain(["localhost"]).any(|own| own.eq_ignore_ascii_case(name))
+            || console
+                .hosts
+                .iter()
+                .map(String::as_str)
+                .chain(["localhost"])
+                .any(|known| known.eq_ignore_ascii_case(name))
     };
     if !host.parse::<Authority>().is_ok_and(|authority| is_ours(authority.host())) {
         bail!(InsufficientPrivilege, "the console does not answer to this host name. Add it with --http-host");
@@ -118,9 +123,9 @@ async fn log_in(console: &Console, headers: &HeaderMap) -> Result<Session> {
     Ok(console.gate.log_in_with(user, password).await?)
 }
 
-fn probe_response(trouble: Option<&str>) -> Response {
-    let status = if trouble.is_some() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
-    (status, [(CONTENT_TYPE, "text/plain")], format!("{}\n", trouble.unwrap_or("ok"))).into_response()
+fn probe_response(problem: Option<&str>) -> Response {
+    let status = if problem.is_some() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
+    (status, [(CONTENT_TYPE, "text/plain")], format!("{}\n", problem.unwrap_or("ok"))).into_response()
 }
 
 async fn health(State(console): State<Arc<Console>>) -> Response {
@@ -165,11 +170,11 @@ async fn metrics(State(console): State<Arc<Console>>, headers: HeaderMap) -> Res
 
 /// The body is read only once the user is known.
 async fn sql(State(console): State<Arc<Console>>, headers: HeaderMap, body: Body) -> Result<impl IntoResponse> {
-    // No form can send this type, and another site's script needs a consent that is never given.
+    // No form can send this type, and another site's script needs a CORS permission that is never given.
     if header(&headers, CONTENT_TYPE) != Some("application/sql") {
         bail!(ProtocolViolation, "the content type must be application/sql");
     }
-    let place = console.gate.take_place()?;
+    let permit = console.gate.take_place()?;
     let session = log_in(&console, &headers).await?;
     let Ok(Ok(body)) = tokio::time::timeout(REQUEST_TIME, to_bytes(body, MAX_SQL_BYTES)).await else {
         bail!(
@@ -180,6 +185,6 @@ async fn sql(State(console): State<Arc<Console>>, headers: HeaderMap, body: Body
     };
     let sql = Value::utf8(&body)?.to_owned();
     let memory = session.memory().reserve(memory_to_run(sql.as_bytes()))?;
-    let lines = statements::run(session, sql, (place, memory)).map(Ok::<_, Infallible>);
+    let lines = statements::run(session, sql, (permit, memory)).map(Ok::<_, Infallible>);
     Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)))
 }

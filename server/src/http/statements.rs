@@ -1,6 +1,7 @@
 //! Runs the console's SQL in a session of its own, and reports on it in lines of JSON.
 //!
-//! A line has one key: `result`, `notice`, `error`, `message` for a notification, or `live` once there will be those.
+//! A line has one key: `result`, `notice`, `error`, `message` for a notification, or `live` to say that notifications
+//! will follow.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -31,28 +32,31 @@ impl Drop for Reader {
 }
 
 pub(super) fn error_line(error: &Error) -> String {
-    let (code, message, detail, hint) = (error.code.sqlstate(), &error.message, &error.detail, &error.hint);
+    let code = error.code.sqlstate();
+    let message = &error.message;
+    let detail = &error.detail;
+    let hint = &error.hint;
     json!({"error": {"code": code, "message": message, "detail": detail, "hint": hint}}).to_string()
 }
 
 pub(super) fn run(
     mut session: Session,
     sql: String,
-    held: (OwnedSemaphorePermit, ReservedMemory),
+    reservations: (OwnedSemaphorePermit, ReservedMemory),
 ) -> impl Stream<Item = Bytes> {
     let (lines, receiver) = mpsc::channel(WAITING_LINES);
     let reader = Reader(receiver, session.canceller().clone());
     tokio::spawn(async move {
-        let outcome = AssertUnwindSafe(converse(&mut session, &sql, &lines)).catch_unwind().await;
+        let outcome = AssertUnwindSafe(run_statements(&mut session, &sql, &lines)).catch_unwind().await;
         if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::panicked())) {
             _ = lines.send(error_line(&session.fail(error))).await;
         }
-        drop(held);
+        drop(reservations);
     });
     futures::stream::unfold(reader, async |mut reader| Some(((reader.0.recv().await? + "\n").into(), reader)))
 }
 
-async fn converse(session: &mut Session, sql: &str, lines: &mpsc::Sender<String>) -> Result<()> {
+async fn run_statements(session: &mut Session, sql: &str, lines: &mpsc::Sender<String>) -> Result<()> {
     let send = async |line: String| lines.send(line).await.map_err(|_| Error::cancelled());
     let mut result = json!({"result": {"tag": ""}}).to_string();
     session.begin_work(sql);
@@ -98,7 +102,9 @@ fn is_dstream(statement: &Statement) -> bool {
 }
 
 async fn rows(cursor: &Cursor) -> Result<String> {
-    let (mut rows, mut count, mut is_cut) = (String::new(), 0, false);
+    let mut rows = String::new();
+    let mut count = 0;
+    let mut is_cut = false;
     while !is_cut && let Some(batch) = cursor.next(MAX_ROWS).await? {
         for row in 0..batch.num_rows() {
             is_cut = count == MAX_ROWS || rows.len() > MAX_BYTES;

@@ -1,4 +1,4 @@
-//! CSV and its kin: finding the separator and the header, and reading the rows.
+//! CSV and similar formats: finding the separator and the header, and reading the rows.
 
 use std::io::Read;
 
@@ -53,7 +53,8 @@ impl Dialect {
         let cuts = SEPARATORS.iter().rev().map(|(separator, _)| cut(*separator));
         let Some((_, width, separator, rows)) = cuts.max_by_key(|(count, ..)| *count) else { bail!("no separator") };
         let is_header = |position: &usize| {
-            let (row, next) = (&rows[*position], rows.get(position + 1));
+            let row = &rows[*position];
+            let next = rows.get(position + 1);
             let has_digits =
                 |row: &ByteRecord| row.iter().any(|cell| is_data(cell) || cell.first().is_some_and(u8::is_ascii_digit));
             let is_outdone = next.is_some_and(|next| filled(next) > filled(row) + 1 && !has_digits(next));
@@ -78,8 +79,10 @@ impl Dialect {
     }
 
     pub fn read(&self, text: impl Read, visit: Visit) -> Result<()> {
-        let (mut reader, mut record) = (reader(text.chain(END.as_bytes()), self.separator), ByteRecord::new());
-        let (names, mut before_rows) = (&self.names, self.titles + 1);
+        let mut reader = reader(text.chain(END.as_bytes()), self.separator);
+        let mut record = ByteRecord::new();
+        let names = &self.names;
+        let mut before_rows = self.titles + 1;
         while reader.read_byte_record(&mut record)? {
             let breaks = record.as_slice().iter().filter(|byte| **byte == b'\n').count() as u64;
             let line = reader.position().line().saturating_sub(breaks + 1);
@@ -108,9 +111,9 @@ impl Dialect {
             };
             let is_short = names.iter().skip(cells.len()).any(|name| !name.is_empty());
             let is_long = cells.iter().skip(names.len()).any(|cell| !cell.text().trim().is_empty());
-            let fault =
+            let error =
                 (is_short || is_long).then(|| format!("it has {} cells, and the header {}", cells.len(), names.len()));
-            visit(&Row { number: line, names, cells: &cells, fault })?;
+            visit(&Row { number: line, names, cells: &cells, fault: error })?;
         }
         Ok(())
     }

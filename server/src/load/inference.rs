@@ -44,9 +44,10 @@ impl Inference<'_> {
 
     /// How many columns are numbers with one mark and not with the other.
     fn votes(&self, mark: DecimalMark) -> usize {
-        let (own, other) = (mark as usize, 1 - mark as usize);
+        let this_mark = mark as usize;
+        let other = 1 - mark as usize;
         let votes = |column: &&Column| {
-            column.numbers[own].count == column.filled && column.numbers[other].count < column.filled
+            column.numbers[this_mark].count == column.filled && column.numbers[other].count < column.filled
         };
         self.columns.iter().filter(votes).count()
     }
@@ -133,7 +134,8 @@ impl Inference<'_> {
 
     /// The type that every cell of a column has, and how to read them.
     pub fn typed(&self, position: usize) -> Result<(Type, Reading)> {
-        let (column, text) = (&self.columns[position], (Type::Text, self.text(position)));
+        let column = &self.columns[position];
+        let text = (Type::Text, self.text(position));
         let all = |count: u64| count == column.filled;
         if column.filled == 0 || column.has_word(&CODE_WORDS) {
             return Ok(text);

@@ -16,7 +16,8 @@ pub(super) const GEOMETRY: &str = "(geometry)";
 type Members = Vec<(String, Box<RawValue>)>;
 type Take<'a> = &'a mut dyn FnMut(&str) -> Result<(), ()>;
 
-/// Reads an object's members in order. With a taker, the items of an array, or of the member `features`, go to that.
+/// Reads an object's members in order. If there is a callback, it is given the items of an array, or of the member
+/// `features`.
 struct Walk<'a>(Option<Take<'a>>);
 
 impl<'de> DeserializeSeed<'de> for Walk<'_> {
@@ -44,7 +45,8 @@ impl<'de> Visitor<'de> for Walk<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self::Value, A::Error> {
-        let (mut members, mut is_collection) = (Vec::new(), false);
+        let mut members = Vec::new();
+        let mut is_collection = false;
         while let Some(key) = map.next_key::<String>()? {
             match self.0.take_if(|_| key == "features") {
                 Some(take) => is_collection = map.next_value_seed(Walk(Some(take)))?.is_none(),
@@ -97,7 +99,7 @@ impl<'a> Rows<'a> {
     }
 
     fn take(&mut self, number: u64, text: &str, object: serde_json::Result<Members>) -> Result<()> {
-        let (members, mut fault) = match object.and_then(flattened) {
+        let (members, mut row_error) = match object.and_then(flattened) {
             Ok(members) => (members, None),
             Err(error) => (Vec::new(), Some(format!("it is not a JSON object: {error}"))),
         };
@@ -112,17 +114,17 @@ impl<'a> Rows<'a> {
                 "null" => Cell::Missing,
                 string if string.starts_with('"') => {
                     serde_json::from_str(string).map(Cell::Text).unwrap_or_else(|error| {
-                        fault = Some(format!("its member {key:?} is not text: {error}"));
+                        row_error = Some(format!("its member {key:?} is not text: {error}"));
                         Cell::Json(string)
                     })
                 }
                 other => Cell::Json(other),
             };
         }
-        if members.is_empty() && fault.is_some() {
+        if members.is_empty() && row_error.is_some() {
             cells.push(Cell::Plain(text));
         }
-        (self.visit)(&Row { number, names: &self.names, cells: &cells, fault })
+        (self.visit)(&Row { number, names: &self.names, cells: &cells, fault: row_error })
     }
 }
 
@@ -138,7 +140,8 @@ pub(super) fn read_lines(text: impl BufRead, visit: Visit) -> Result<()> {
 }
 
 pub(super) fn read_document(mut text: impl BufRead, visit: Visit) -> Result<()> {
-    let (mut rows, mut number) = (Rows::new(visit), 0);
+    let mut rows = Rows::new(visit);
+    let mut number = 0;
     while let Some(first) = text.fill_buf()?.first() {
         if first.is_ascii_whitespace() {
             text.consume(1);

@@ -93,7 +93,8 @@ fn load(options: &Load, server: &Server) -> Result<()> {
     let zone = Zone::parse(&options.timezone);
     let zone =
         zone.with_context(|| format!("unknown time zone {}. Give a name such as Europe/Paris", options.timezone))?;
-    let (name, source) = (destination(options)?, Source::open(&options.file, options.encoding.as_deref())?);
+    let name = destination(options)?;
+    let source = Source::open(&options.file, options.encoding.as_deref())?;
     let existing = server.runtime.block_on(Existing::find(&server.client, &name))?;
     let times: Vec<_> =
         options.time.iter().chain(existing.iter().flat_map(|existing| &existing.time)).cloned().collect();
@@ -106,15 +107,22 @@ fn load(options: &Load, server: &Server) -> Result<()> {
     };
     ensure!(plan.time.is_some() || options.replay.is_none(), "--replay needs a stream, and rows with a time");
     announce(&name, &source, &plan, &file)?;
-    plan.time.inspect(|time| plan.outputs.swap(0, *time));
+    if let Some(time) = plan.time {
+        plan.outputs.swap(0, time);
+    }
 
     let mut rejects = Rejects::new(options.rejects.as_deref(), &options.file, source.unit())?;
     let names: Vec<_> = plan.outputs.iter().map(|output| quoted(&output.name)).collect();
-    let (copy, mut count) = (format!("COPY {} ({}) FROM STDIN", quoted(&name), names.join(", ")), 0);
+    let copy = format!("COPY {} ({}) FROM STDIN", quoted(&name), names.join(", "));
+    let mut count = 0;
     let mut each_line = |take: &mut dyn FnMut(u64, &str) -> Result<()>| {
         let mut line = String::new();
         source.read("Loading", &mut |row| match convert(row, &plan, zone, &mut line) {
-            Ok(()) => take(row.number, &line).map(|()| count += 1),
+            Ok(()) => {
+                take(row.number, &line)?;
+                count += 1;
+                Ok(())
+            }
             Err((column, reason)) => rejects.add(row, column, &reason),
         })?;
         rejects.flush().map(|()| count)
@@ -132,7 +140,8 @@ fn load(options: &Load, server: &Server) -> Result<()> {
     } else {
         server.run("BEGIN")?;
         create()?;
-        let (mut sink, mut lines) = (server.copy(&copy)?, String::new());
+        let mut sink = server.copy(&copy)?;
+        let mut lines = String::new();
         each_line(&mut |_, line| {
             lines.push_str(line);
             if lines.len() > CHUNK_BYTES { server.send(&mut sink, &mut lines) } else { Ok(()) }
@@ -148,7 +157,9 @@ fn load(options: &Load, server: &Server) -> Result<()> {
 
 /// Writes a row as a line of COPY's text format, or gives the column at fault and the reason.
 fn convert(row: &Row, plan: &Plan, zone: Zone, line: &mut String) -> Result<(), (Option<usize>, String)> {
-    row.fault.clone().map_or(Ok(()), |reason| Err((None, reason)))?;
+    if let Some(reason) = &row.fault {
+        return Err((None, reason.clone()));
+    }
     line.clear();
     for output in &plan.outputs {
         match output.read(row, zone).map_err(|(column, reason)| (Some(column), reason))? {
@@ -181,10 +192,8 @@ fn announce(name: &str, source: &Source, plan: &Plan, file: &Inference) -> Resul
         Format::JsonLines => "JSON Lines".to_owned(),
         Format::Json => "JSON".to_owned(),
     };
-    let (verb, kind) = (
-        if plan.create.is_some() { "Creating" } else { "Adding to" },
-        if plan.time.is_some() { "stream" } else { "table" },
-    );
+    let verb = if plan.create.is_some() { "Creating" } else { "Adding to" };
+    let kind = if plan.time.is_some() { "stream" } else { "table" };
     let mut out = std::io::stdout().lock();
     writeln!(out, "{verb} {kind} {name} from {format}.")?;
     writeln!(out, "{}", Table::new().load_preset(NOTHING).add_rows(plan.describe(file)).trim_fmt())?;

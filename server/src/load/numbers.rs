@@ -20,7 +20,9 @@ impl Number {
     pub fn read(written: &str, mark: DecimalMark) -> Option<Self> {
         let (decimal, thousands) = if mark == DecimalMark::Point { ('.', ',') } else { (',', '.') };
         let unsigned = written.strip_prefix(['-', '\u{2212}', '+']).unwrap_or(written);
-        unsigned.starts_with(|first: char| first.is_ascii_digit() || first == decimal).then_some(())?;
+        if !unsigned.starts_with(|first: char| first.is_ascii_digit() || first == decimal) {
+            return None;
+        }
         let (mantissa, exponent) = unsigned.split_at(unsigned.find(['e', 'E']).unwrap_or(unsigned.len()));
         let (whole, fraction) = mantissa.split_once(decimal).unwrap_or((mantissa, ""));
         let mut text = String::with_capacity(written.len() + 1);
@@ -29,7 +31,10 @@ impl Number {
         let first = groups.next().filter(|first| all_digits(first) && all_digits(fraction))?;
         text.push_str(first);
         for group in groups {
-            (group.len() == 3 && all_digits(group) && first.len() <= 3 && !first.starts_with('0')).then_some(())?;
+            let is_thousands = group.len() == 3 && all_digits(group) && first.len() <= 3 && !first.starts_with('0');
+            if !is_thousands {
+                return None;
+            }
             text.push_str(group);
         }
         if whole.len() < mantissa.len() {

@@ -12,7 +12,7 @@ use super::survey::NULL_MARKERS;
 use super::times;
 use crate::load_formats::{DateOrder, DecimalMark};
 
-/// Numbers are the positions of the file's columns.
+/// How a value is read from a row. Each `usize` is the position of a column in the file.
 #[derive(Debug, Clone)]
 pub(super) enum Reading {
     /// As it is written, unless that is empty or one of these markers of NULL.
@@ -40,7 +40,8 @@ pub(super) struct Output {
 pub(super) type CellError = (usize, String);
 
 fn present<'a>(row: &'a Row, position: usize) -> Option<&'a str> {
-    let (cell, text) = (row.cell(position), row.cell(position).text().trim());
+    let cell = row.cell(position);
+    let text = row.cell(position).text().trim();
     (!(text.is_empty() || matches!(cell, Cell::Plain(_)) && NULL_MARKERS.contains(&text))).then_some(text)
 }
 
@@ -66,13 +67,13 @@ impl Reading {
 impl Output {
     /// The value as the server reads it, checked against the column's type.
     pub fn read<'a>(&self, row: &'a Row, zone: Zone) -> Result<Option<Cow<'a, str>>, CellError> {
-        let fault = |reason: &str| (self.reading.sources()[0], reason.to_owned());
+        let cell_error = |reason: &str| (self.reading.sources()[0], reason.to_owned());
         match self.spell(row, zone)? {
-            None if self.is_required => Err(fault(&format!("{} cannot be empty", self.name))),
-            Some(text) if text.contains('\0') => Err(fault("it has a zero byte")),
+            None if self.is_required => Err(cell_error(&format!("{} cannot be empty", self.name))),
+            Some(text) if text.contains('\0') => Err(cell_error("it has a zero byte")),
             Some(text) => match Value::parse(&text, &self.data_type, &Locale::default()).map(drop) {
                 Ok(()) => Ok(Some(text)),
-                Err(error) => Err(fault(&error.message)),
+                Err(error) => Err(cell_error(&error.message)),
             },
             None => Ok(None),
         }
@@ -104,7 +105,7 @@ impl Output {
             Reading::Epoch(position, mark, unit) => match number(row, *position, *mark)? {
                 None => Ok(None),
                 Some(count)
-                    if times::epoch_unit(count.value).is_some_and(|(own, _)| own != *unit)
+                    if times::epoch_unit(count.value).is_some_and(|(cell_unit, _)| cell_unit != *unit)
                         || (count.value * unit).abs() > 1e16 =>
                 {
                     Err((*position, "it is in another unit than the column's other times".to_owned()))

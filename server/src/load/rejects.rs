@@ -13,7 +13,7 @@ const SHOWN_CHARACTERS: usize = 100;
 
 pub(super) struct Rejects {
     file: Option<BufWriter<File>>,
-    /// What the numbers of rows count.
+    /// What a row's number counts: "line" or "item".
     unit: &'static str,
     pub count: u64,
 }

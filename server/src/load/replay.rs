@@ -21,14 +21,18 @@ pub(super) fn feed(
     server: &Server,
 ) -> Result<()> {
     let clock = "SELECT (extract(epoch FROM now()) * 1000000)::int8";
-    let (now, start) = (server.wait(server.client.query_one(clock, &[]))?.get::<_, Micros>(0), Instant::now());
+    let now = server.wait(server.client.query_one(clock, &[]))?.get::<_, Micros>(0);
+    let start = Instant::now();
     let bar = ProgressBar::new(count).with_finish(ProgressFinish::AndClear);
-    let commit = |lines: &mut String| {
+    let commit = |lines: &mut String| -> Result<()> {
         let mut sink = server.copy(copy)?;
         server.send(&mut sink, lines)?;
-        server.wait(sink.as_mut().finish()).map(|rows| bar.inc(rows))
+        let rows = server.wait(sink.as_mut().finish())?;
+        bar.inc(rows);
+        Ok(())
     };
-    let (mut first, mut lines) = (None, String::new());
+    let mut first = None;
+    let mut lines = String::new();
     for row in rows {
         let Timed(time, _, rest) = row?;
         let offset = ((time - *first.get_or_insert(time)) as f64 / speed) as u64;

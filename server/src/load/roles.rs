@@ -54,7 +54,7 @@ impl Inference<'_> {
         (parts.len() >= 3).then_some(Reading::Parts(parts))
     }
 
-    /// The rows' place and its type. Doubts about it go in `notes`.
+    /// The rows' place and its type. Warnings about it go in `notes`.
     pub fn place(&self, notes: &mut Vec<String>) -> Result<Option<(Reading, Type)>> {
         let shapes = |column: &Column| column.is_mostly(column.shapes);
         let pair = match (&self.options.lon, &self.options.lat) {
@@ -105,15 +105,18 @@ impl Inference<'_> {
             };
             numeric.filter_map(|(position, column)| Some((position, rest(column)?))).collect()
         };
-        let (lons, lats) = (named(&LONGITUDES), named(&LATITUDES));
+        let lons = named(&LONGITUDES);
+        let lats = named(&LATITUDES);
         let pairs =
             lons.iter().flat_map(|lon| lats.iter().filter(move |lat| lat.1 == lon.1).map(move |lat| (lon.0, lat.0)));
         pairs.min_by_key(|(lon, lat)| self.columns[*lon].name == "x" || self.columns[*lat].name == "y")
     }
 
     fn point(&self, lon: usize, lat: usize, notes: &mut Vec<String>) -> Result<Reading> {
-        let ((lons, lon_mark), (lats, lat_mark)) = (self.numbers(lon)?, self.numbers(lat)?);
-        let (lon_name, lat_name) = (&self.columns[lon].name, &self.columns[lat].name);
+        let (lons, lon_mark) = self.numbers(lon)?;
+        let (lats, lat_mark) = self.numbers(lat)?;
+        let lon_name = &self.columns[lon].name;
+        let lat_name = &self.columns[lat].name;
         let swap = format!("--lon {lat_name} --lat {lon_name}");
         ensure!(
             2 * (lons.beyond[1] + lats.beyond[1]) < lons.count.max(1),

@@ -43,7 +43,9 @@ impl Sorter {
 
     pub fn sorted(mut self) -> Result<impl Iterator<Item = Result<Timed>>> {
         self.spill()?;
-        let (count, mut runs, mut heads) = (self.runs.len(), self.runs, BinaryHeap::new());
+        let count = self.runs.len();
+        let mut runs = self.runs;
+        let mut heads = BinaryHeap::new();
         let mut advance = move |run: usize, heads: &mut BinaryHeap<Reverse<(Timed, usize)>>| -> Result<()> {
             if !runs[run].fill_buf()?.is_empty() {
                 heads.push(Reverse((bincode::deserialize_from(&mut runs[run])?, run)));
@@ -63,7 +65,8 @@ mod tests {
 
     #[test]
     fn merged_runs_are_the_sorted_rows() {
-        let (mut random, mut sorter) = (StdRng::seed_from_u64(1), Sorter::new(2000));
+        let mut random = StdRng::seed_from_u64(1);
+        let mut sorter = Sorter::new(2000);
         let mut rows: Vec<_> = (0..500).map(|row| Timed(random.random_range(-50..50), row, row.to_string())).collect();
         rows.iter().for_each(|row| sorter.push(row.clone()).unwrap());
         rows.sort();

@@ -82,7 +82,8 @@ impl Source {
             let mut pipe = std::mem::replace(&mut file, tempfile::tempfile()?);
             io::copy(&mut pipe, &mut file)?;
         }
-        let (mut source, mut sample) = (Self { file, encoding, format: Format::Json }, Vec::new());
+        let mut source = Self { file, encoding, format: Format::Json };
+        let mut sample = Vec::new();
         source.text(&ProgressBar::hidden())?.take(SAMPLE_BYTES).read_to_end(&mut sample)?;
         anyhow::ensure!(!sample.contains(&0), "the file is not text, or {NOT_UTF8}");
         let name = path.to_string_lossy().to_lowercase();
@@ -97,7 +98,7 @@ impl Source {
         Ok(source)
     }
 
-    /// What the numbers of rows count.
+    /// What a row's number counts: "line" or "item".
     pub fn unit(&self) -> &'static str {
         if matches!(self.format, Format::Json) { "item" } else { "line" }
     }
@@ -142,7 +143,8 @@ struct LineFeeds<R> {
 impl<R: Read> Read for LineFeeds<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let (read, mut kept) = (self.inner.read(buffer)?, 0);
+            let read = self.inner.read(buffer)?;
+            let mut kept = 0;
             for position in 0..read {
                 let byte = buffer[position];
                 buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
@@ -167,6 +169,8 @@ impl<R: Read> Read for Bounded<'_, R> {
         if self.since_row.get() > MAX_ROW_BYTES {
             return Err(io::Error::other(format!("a row is over {} MB. Is a quote left open?", MAX_ROW_BYTES >> 20)));
         }
-        self.inner.read(buffer).inspect(|read| self.since_row.update(|bytes| bytes + read))
+        let read = self.inner.read(buffer)?;
+        self.since_row.update(|bytes| bytes + read);
+        Ok(read)
     }
 }

@@ -19,8 +19,8 @@ pub(super) const NULL_MARKERS: [&str; 9] = ["NA", "N/A", "n/a", "#N/A", "NULL", 
 const TIME_WORDS: [&str; 12] =
     ["time", "timestamp", "ts", "date", "datetime", "epoch", "updated", "created", "modified", "at", "day", "unix"];
 /// A column is no longer tried as times or shapes once this many more of its cells have failed than passed.
-const PATIENCE: u64 = 200;
-/// Leaves room in a name's 63 bytes for a number that tells it from its twins.
+const MAX_EXCESS_FAILURES: u64 = 200;
+/// Leaves room in a name's 63 bytes for a number that tells it from equal names.
 const NAME_BYTES: usize = 58;
 
 /// The cells of a column that are numbers with one decimal mark.
@@ -56,16 +56,17 @@ pub(super) struct Column {
     pub points: u64,
     /// How many shapes are off the globe or in another SRID.
     pub strays: u64,
-    /// By [`Mark`].
+    /// Indexed by [`DecimalMark`].
     pub numbers: [Numbers; 2],
-    /// A cell that is another number with each mark.
+    /// An example of a cell whose value depends on the decimal mark.
     pub two_numbers: Option<String>,
-    /// How many cells are dates, by [`Order`], and how many only in that order.
+    /// How many cells are dates, by [`DateOrder`], and how many only in that order.
     pub dates: [u64; 2],
     pub dates_only: [u64; 2],
-    /// A cell that is another date in each order.
+    /// An example of a cell whose date depends on the order of month and day.
     pub two_dates: Option<String>,
-    /// How many dates could start with a year of two digits, and a bit for each number that starts, and that ends, one.
+    /// How many dates could start with a year of two digits, and bitsets of those dates' first and of their last
+    /// numbers.
     pub short_dates: (u64, [u128; 2]),
     pub has_clock: bool,
     pub has_time_of_day: bool,
@@ -141,13 +142,16 @@ impl Column {
             self.two_numbers.get_or_insert_with(|| text.to_owned());
         }
         let filled = self.filled;
-        let is_hopeful = |passed: u64| filled < 2 * passed + PATIENCE;
-        if is_hopeful(self.clocks) && times::is_clock(text) {
+        let is_worth_trying = |passed: u64| filled < 2 * passed + MAX_EXCESS_FAILURES;
+        if is_worth_trying(self.clocks) && times::is_clock(text) {
             self.clocks += 1;
-        } else if is_hopeful(self.dates[0].max(self.dates[1])) && (self.is_named_time || times::is_plainly_date(text)) {
+        } else if is_worth_trying(self.dates[0].max(self.dates[1]))
+            && (self.is_named_time || times::is_plainly_date(text))
+        {
             self.add_date(text);
         }
-        if is_hopeful(self.shapes) && (text.ends_with([')', '}']) || text.ends_with("EMPTY") || text.starts_with("010"))
+        if is_worth_trying(self.shapes)
+            && (text.ends_with([')', '}']) || text.ends_with("EMPTY") || text.starts_with("010"))
         {
             self.add_shape(text);
         }
@@ -183,7 +187,8 @@ impl Column {
 
 /// `times` are the columns that the user has said hold the time.
 pub(super) fn survey(source: &Source, times: &[String]) -> Result<Vec<Column>> {
-    let (mut columns, mut rows) = (Vec::<Column>::new(), 0);
+    let mut columns = Vec::<Column>::new();
+    let mut rows = 0;
     source.read("Reading", &mut |row| {
         for header in &row.names[columns.len()..] {
             let name = if header == GEOMETRY { "geom".to_owned() } else { snake_case(header) };

@@ -61,7 +61,8 @@ pub(super) fn read(text: &str, data_type: &Type, order: DateOrder, zone: Zone) -
         .map_err(|_| "it is not a date or a time".to_owned())
 }
 
-/// A count since 1970, as the microseconds in its unit and the unit's name. The instants from 1979 to 2103 tell.
+/// Guesses the unit of a count since 1970: the one that puts it between 1979 and 2103. Returns the microseconds in that
+/// unit, and its name.
 pub(super) fn epoch_unit(count: f64) -> Option<(f64, &'static str)> {
     let units = [(1e6, "seconds"), (1e3, "milliseconds"), (1.0, "microseconds"), (1e-3, "nanoseconds")];
     units.into_iter().find(|(micros, _)| (3e14..4.2e15).contains(&(count * micros)))

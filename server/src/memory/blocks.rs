@@ -49,8 +49,8 @@ impl Blocks {
     /// Reserves addresses for as long as the process runs. They take no memory until they are used.
     pub fn reserve(bytes: usize) -> io::Result<Self> {
         let length = bytes.next_multiple_of(HUGE_PAGE);
-        let (access, kind) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE);
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let kind = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: a new anonymous mapping overlaps nothing, and `sysconf` only returns a number.
         let (start, page) =
             unsafe { (libc::mmap(ptr::null_mut(), length, access, kind, -1, 0), libc::sysconf(libc::_SC_PAGESIZE)) };
@@ -62,7 +62,8 @@ impl Blocks {
         unsafe {
             libc::madvise(start, length, libc::MADV_HUGEPAGE)
         };
-        let (space, mut free) = (start.expose_provenance()..start.addr() + length, Free::default());
+        let space = start.expose_provenance()..start.addr() + length;
+        let mut free = Free::default();
         free.cold.add(space.clone());
         Ok(Self { space, page: page as usize, free: Mutex::new(free) })
     }
@@ -82,7 +83,8 @@ impl Blocks {
 
     /// A block that starts on a page, unless the addresses have run out.
     pub fn take(&self, bytes: usize) -> Option<*mut u8> {
-        let (length, mut free) = (bytes.next_multiple_of(self.page), self.free());
+        let length = bytes.next_multiple_of(self.page);
+        let mut free = self.free();
         if free.warm.longest().len() < length {
             let cold = free.cold.best_fit(length).and_then(|fit| free.take_cold(fit, length))?;
             free.warm.add(cold);
@@ -171,7 +173,8 @@ mod tests {
     fn blocks_keep_their_bytes_whatever_happens_around_them() {
         let blocks = Blocks::reserve(1 << 30).unwrap();
         let work = |seed: u64| {
-            let (mut random, mut held) = (StdRng::seed_from_u64(seed), Vec::<(*mut u8, Vec<u8>)>::new());
+            let mut random = StdRng::seed_from_u64(seed);
+            let mut held = Vec::<(*mut u8, Vec<u8>)>::new();
             for _ in 0..3000 {
                 let bytes = random.random_range(1..300_000);
                 match random.random_range(0..20) {

@@ -80,7 +80,9 @@ mod tests {
 
     #[test]
     fn it_has_what_a_flag_for_each_address_has() {
-        let (mut random, mut extents, mut flags) = (StdRng::seed_from_u64(1), Extents::default(), [false; 200]);
+        let mut random = StdRng::seed_from_u64(1);
+        let mut extents = Extents::default();
+        let mut flags = [false; 200];
         for _ in 0..20_000 {
             let start = random.random_range(0..190);
             let range = start..start + random.random_range(1..10);

@@ -66,7 +66,8 @@ pub fn manage(node: &Arc<Node>, limit: usize) {
 }
 
 fn watch(node: &Weak<Node>, limit: usize) {
-    let (target, mut released) = ((limit - limit / 10).try_into().unwrap_or(isize::MAX), Instant::now());
+    let target = (limit - limit / 10).try_into().unwrap_or(isize::MAX);
+    let mut released = Instant::now();
     while let Some(node) = node.upgrade() {
         if released.elapsed() > KEEP_FREE {
             BLOCKS.get().into_iter().for_each(Blocks::release_unused);

@@ -45,9 +45,9 @@ pub struct Acceptor {
     pub frontend: Arc<Frontend>,
     administrator: Option<Verifier>,
     pub tls: Option<Tls>,
-    places: Arc<Semaphore>,
-    /// For the sockets that have not said who they are.
-    lobby: Semaphore,
+    connection_slots: Arc<Semaphore>,
+    /// Limits the sockets that have not sent their start-up message yet.
+    handshake_slots: Semaphore,
 }
 
 pub fn keep_alive(socket: &TcpStream) -> std::io::Result<()> {
@@ -60,27 +60,28 @@ impl Acceptor {
             frontend,
             administrator,
             tls,
-            places: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-            lobby: Semaphore::new(MAX_CONNECTIONS),
+            connection_slots: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            handshake_slots: Semaphore::new(MAX_CONNECTIONS),
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.places.available_permits() == MAX_CONNECTIONS
+        self.connection_slots.available_permits() == MAX_CONNECTIONS
     }
 
     /// Counts a client against the limit for as long as the permit lives.
     pub fn take_place(&self) -> Result<OwnedSemaphorePermit> {
         let full = |_| Code::TooManyConnections.error(format!("the server has {MAX_CONNECTIONS} clients already"));
-        self.places.clone().try_acquire_owned().map_err(full)
+        self.connection_slots.clone().try_acquire_owned().map_err(full)
     }
 
     /// What a user's password must match, if anything, and whether that is the administrator's.
     async fn verifier_for(&self, user: &str) -> (Option<Verifier>, bool) {
-        // The user may just have been created on another node. If this one is cut off, its statements will say so.
+        // The user may just have been created on another node. If this node is cut off, the session's statements will
+        // say so.
         _ = tokio::time::timeout(CATCH_UP_TIME, self.frontend.node.catch_up()).await;
         Verifier::of_user(&self.frontend.node.database.snapshot(), user)
-            .map_or_else(|| (self.administrator.clone(), true), |own| (Some(own), false))
+            .map_or_else(|| (self.administrator.clone(), true), |verifier| (Some(verifier), false))
     }
 
     /// A session for a client that gives the password itself.
@@ -97,13 +98,13 @@ impl Acceptor {
     }
 
     pub async fn serve(self: Arc<Self>, socket: TcpStream, client: SocketAddr) {
-        let Ok(waiting) = self.lobby.try_acquire() else { return };
+        let Ok(waiting) = self.handshake_slots.try_acquire() else { return };
         let Ok(Some((mut wire, startup, is_secure))) = tokio::time::timeout(LOGIN_TIME, self.greet(socket)).await
         else {
             return;
         };
-        let _place = match self.take_place() {
-            Ok(place) => place,
+        let _permit = match self.take_place() {
+            Ok(permit) => permit,
             Err(error) => return wire.close_with(&error).await,
         };
         drop(waiting);
@@ -127,7 +128,8 @@ impl Acceptor {
         match socket.next().await?.ok()? {
             Request::Startup(startup) => {
                 protocol_negotiation(&mut socket, &startup).await.ok()?;
-                let (version, is_secure) = (socket.protocol_version(), socket.is_secure());
+                let version = socket.protocol_version();
+                let is_secure = socket.is_secure();
                 Some((Wire::new(socket.map_codec(|_| Codec::new(version))), startup, is_secure))
             }
             Request::CancelRequest(request) => {

@@ -24,12 +24,12 @@ const COPIES: usize = 3;
 
 pub struct Received {
     pub request: Request,
-    /// Why it cannot be done: it was too large, or its text is not UTF-8, which pgwire would mend silently.
+    /// Why the request must fail: it was too large, or its text is not UTF-8, which pgwire would repair silently.
     pub fault: Option<Error>,
     pub memory: Option<ReservedMemory>,
 }
 
-/// A message whose bytes are passed over.
+/// A message whose bytes are skipped.
 struct Refused {
     kind: u8,
     left: usize,
@@ -38,7 +38,7 @@ struct Refused {
 
 pub struct Codec {
     context: DecodeContext,
-    /// It is given once the client has logged in.
+    /// Set once the client has logged in.
     pub runtime: Option<Arc<Runtime>>,
     memory: Option<ReservedMemory>,
     refused: Option<Refused>,
@@ -47,25 +47,31 @@ pub struct Codec {
 impl Codec {
     pub fn new(version: ProtocolVersion) -> Self {
         let mut context = DecodeContext::new(version);
-        (context.awaiting_frontend_ssl, context.awaiting_frontend_startup) = (false, false);
+        context.awaiting_frontend_ssl = false;
+        context.awaiting_frontend_startup = false;
         Self { context, runtime: None, memory: None, refused: None }
     }
 
-    fn hold(&mut self, bytes: usize) -> Result<(), Error> {
-        let held = match (&self.memory, &self.runtime) {
+    fn reserve(&mut self, bytes: usize) -> Result<(), Error> {
+        let reserved = match (&self.memory, &self.runtime) {
             (Some(memory), _) => memory.resize(bytes),
-            (None, runtime) => {
-                runtime.as_ref().map(|runtime| runtime.memory.reserve(bytes)).transpose().map(|held| self.memory = held)
-            }
+            (None, Some(runtime)) => match runtime.memory.reserve(bytes) {
+                Ok(memory) => {
+                    self.memory = Some(memory);
+                    Ok(())
+                }
+                Err(error) => Err(error),
+            },
+            (None, None) => Ok(()),
         };
-        held.map_err(|_| {
+        reserved.map_err(|_| {
             Code::OutOfMemory
                 .error("the message needs more memory than is left for queries")
                 .hint("Send the rows in smaller statements or pieces, or raise --memory-limit.")
         })
     }
 
-    fn pass_over(&mut self, input: &mut BytesMut) -> Option<Received> {
+    fn skip_refused(&mut self, input: &mut BytesMut) -> Option<Received> {
         let left = &mut self.refused.as_mut()?.left;
         let passed = input.len().min(*left);
         input.advance(passed);
@@ -92,7 +98,7 @@ impl Decoder for Codec {
 
     fn decode(&mut self, input: &mut BytesMut) -> Result<Option<Received>, PgWireError> {
         let Some(&[kind, a, b, c, d]) = input.first_chunk().filter(|_| self.refused.is_none()) else {
-            return Ok(self.pass_over(input));
+            return Ok(self.skip_refused(input));
         };
         let length = u32::from_be_bytes([a, b, c, d]) as usize;
         let most = if self.runtime.is_some() { MAX_MESSAGE_BYTES } else { MAX_LOGIN_MESSAGE_BYTES };
@@ -105,12 +111,13 @@ impl Decoder for Codec {
             b'P' => strings.nth(1),
             _ => None,
         };
-        let fault = sql.and_then(|sql| Value::utf8(sql).err());
+        let utf8_error = sql.and_then(|sql| Value::utf8(sql).err());
         if length > LARGE_BYTES
-            && let Err(error) = self.hold(COPIES * input.len().min(length) + sql.map_or(0, syntax::memory_to_run))
+            && let Err(error) = self.reserve(COPIES * input.len().min(length) + sql.map_or(0, syntax::memory_to_run))
         {
-            (self.memory, self.refused) = (None, Some(Refused { kind, left: 1 + length, error }));
-            let received = self.pass_over(input);
+            self.memory = None;
+            self.refused = Some(Refused { kind, left: 1 + length, error });
+            let received = self.skip_refused(input);
             release(input);
             return Ok(received);
         }
@@ -118,7 +125,7 @@ impl Decoder for Codec {
         if length > 16 * LARGE_BYTES {
             release(input);
         }
-        Ok(Some(Received { request, fault, memory: self.memory.take() }))
+        Ok(Some(Received { request, fault: utf8_error, memory: self.memory.take() }))
     }
 }
 

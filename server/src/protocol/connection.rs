@@ -26,7 +26,7 @@ pub(super) struct Connection {
     pub progress: Progress,
     /// The settings that the client was last told of.
     reported: Option<Arc<Settings>>,
-    /// After an error in the extended protocol, everything up to Sync is passed over.
+    /// After an error in the extended protocol, everything up to Sync is skipped.
     skipping: bool,
 }
 
@@ -41,19 +41,19 @@ impl Connection {
     }
 
     pub async fn run(mut self) {
-        if let Err(error) = self.converse().await {
+        if let Err(error) = self.serve_requests().await {
             tracing::debug!(%error, "a connection ended");
             drop(self.session);
             self.wire.close_with(&error).await;
         }
     }
 
-    async fn converse(&mut self) -> Result<()> {
+    async fn serve_requests(&mut self) -> Result<()> {
         self.ready().await?;
         let mailbox = self.session.mailbox().clone();
         loop {
             let is_in_block = self.session.status() != Status::Idle;
-            let patience = self.session.settings().idle_in_transaction_timeout().filter(|_| is_in_block);
+            let idle_timeout = self.session.settings().idle_in_transaction_timeout().filter(|_| is_in_block);
             let received = tokio::select! {
                 biased;
                 received = self.wire.receive() => received?,
@@ -62,7 +62,7 @@ impl Connection {
                     self.wire.flush().await?;
                     continue;
                 }
-                error = idle_for(patience.unwrap_or_default()), if patience.is_some() => return Err(error),
+                error = idle_for(idle_timeout.unwrap_or_default()), if idle_timeout.is_some() => return Err(error),
             };
             let ends_request = matches!(received.request, Request::Query(_) | Request::Sync(_));
             match received.request {
@@ -88,8 +88,8 @@ impl Connection {
         }
     }
 
-    async fn handle(&mut self, Received { request, fault, memory: _until_it_has_run }: Received) -> Result<()> {
-        if let Some(error) = fault.filter(|_| !matches!(request, Request::CopyData(_))) {
+    async fn handle(&mut self, Received { request, fault: error, memory: _until_it_has_run }: Received) -> Result<()> {
+        if let Some(error) = error.filter(|_| !matches!(request, Request::CopyData(_))) {
             return Err(error);
         }
         match request {

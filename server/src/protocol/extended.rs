@@ -52,7 +52,8 @@ impl Connection {
     pub(super) async fn bind(&mut self, bind: Bind) -> Result<()> {
         let name = bind.statement_name.unwrap_or_default();
         let types = self.session.parameter_types(&name, bind.parameters.len()).await?;
-        let (given, locale) = (formats(&bind.parameter_format_codes)?, self.session.locale());
+        let given = formats(&bind.parameter_format_codes)?;
+        let locale = self.session.locale();
         if given.len() > 1 && given.len() != types.len() {
             bail!(
                 ProtocolViolation,

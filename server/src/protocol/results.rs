@@ -19,7 +19,7 @@ use super::connection::Connection;
 use super::wire::broken;
 
 /// Rows that are ready wait this long for more before they are sent.
-const PATIENCE: std::time::Duration = std::time::Duration::from_millis(20);
+const FLUSH_DELAY: std::time::Duration = std::time::Duration::from_millis(20);
 
 /// A cancel is looked for after at most so many rows, and whenever the buffer has been sent.
 const MAX_BATCH_ROWS: usize = 8192;
@@ -51,8 +51,9 @@ impl Connection {
             return self.wire.send(NoData::new());
         };
         let field = |(position, OutputColumn { name, data_type }): (usize, &OutputColumn)| {
-            let (oid, size, modifier) =
-                (type_oid::oid(data_type), type_oid::size(data_type), type_oid::modifier(data_type));
+            let oid = type_oid::oid(data_type);
+            let size = type_oid::size(data_type);
+            let modifier = type_oid::modifier(data_type);
             FieldDescription::new(name.clone(), 0, 0, oid, size, modifier, is_binary(formats, position).into())
         };
         self.wire.send(RowDescription::new(columns.iter().enumerate().map(field).collect()))
@@ -106,7 +107,7 @@ impl Connection {
         if let Some(batch) = next.as_mut().now_or_never() {
             return batch;
         }
-        if let Ok(batch) = tokio::time::timeout(PATIENCE, &mut next).await {
+        if let Ok(batch) = tokio::time::timeout(FLUSH_DELAY, &mut next).await {
             return batch;
         }
         self.wire.flush().await?;
@@ -125,8 +126,10 @@ impl Connection {
                 cursor.columns.len()
             );
         }
-        let (locale, mut sent) = (self.session.locale(), 0);
-        let (mut body, mut text) = (Vec::new(), String::new());
+        let locale = self.session.locale();
+        let mut sent = 0;
+        let mut body = Vec::new();
+        let mut text = String::new();
         while sent < most {
             let Some(batch) = self.next_batch(cursor, most - sent).await? else {
                 return Ok(complete(&cursor.tag, sent));
@@ -163,7 +166,8 @@ impl Connection {
     }
 
     async fn copy_in(&mut self, mut copy: CopyIn) -> Result<String> {
-        let (format, columns) = (i8::from(copy.is_binary()), copy.column_count());
+        let format = i8::from(copy.is_binary());
+        let columns = copy.column_count();
         self.wire.send(CopyInResponse::new(format, columns as i16, vec![format.into(); columns]))?;
         self.wire.flush().await?;
         let cancel = self.session.canceller().token();
@@ -185,10 +189,12 @@ impl Connection {
     }
 
     async fn copy_out(&mut self, cursor: &Cursor, encoder: &CopyOut) -> Result<Ending> {
-        let (format, columns) = (i8::from(encoder.is_binary()), encoder.columns.len());
+        let format = i8::from(encoder.is_binary());
+        let columns = encoder.columns.len();
         self.wire.send(CopyOutResponse::new(format, columns as i16, vec![format.into(); columns]))?;
         // Some drivers expect a binary header in one message with the first row.
-        let (mut waiting, mut sent) = (encoder.header(), 0);
+        let mut waiting = encoder.header();
+        let mut sent = 0;
         if !encoder.is_binary() {
             self.send_copy_data(&mut waiting, Vec::new())?;
         }

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::codec::{Codec, Received};
 
 /// How long a client that is being disconnected gets to hear why.
-const FAREWELL_TIME: Duration = Duration::from_secs(2);
+const CLOSE_TIME: Duration = Duration::from_secs(2);
 const FLUSH_BYTES: usize = 64 << 10;
 const COPY_READ_BYTES: usize = 256 << 10;
 /// How many messages are read ahead while looking out for a hang-up.
@@ -41,9 +41,10 @@ impl Wire {
         Self { socket, read_ahead: VecDeque::new(), ending: CancellationToken::new() }
     }
 
-    /// From now on it takes large messages.
+    /// Marks the client as logged in, after which it may send large messages.
     pub fn admit(&mut self, runtime: Arc<Runtime>, ending: CancellationToken) {
-        (self.socket.codec_mut().runtime, self.ending) = (Some(runtime), ending);
+        self.socket.codec_mut().runtime = Some(runtime);
+        self.ending = ending;
     }
 
     /// Makes the next reads large ones.
@@ -114,7 +115,7 @@ impl Wire {
     /// Tells the client why it is being disconnected, if it still listens.
     pub async fn close_with(mut self, error: &Error) {
         if self.send_error("FATAL", error).is_ok() {
-            _ = tokio::time::timeout(FAREWELL_TIME, self.socket.close()).await;
+            _ = tokio::time::timeout(CLOSE_TIME, self.socket.close()).await;
         }
     }
 }

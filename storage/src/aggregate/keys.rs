@@ -15,10 +15,10 @@ use foldhash::HashMap;
 
 use crate::{Column, Micros, OpenSegment, Result};
 
-/// A segment that spans more stretches than this has each of its times cut on its own.
+/// If a segment spans more time buckets than this, each row's bucket is computed on its own.
 pub(crate) const MAX_STRETCHES: usize = 512;
 
-/// Cuts event times down to labels, such as the start of the local hour.
+/// Maps event times to the labels of their buckets, such as the start of the local hour.
 pub trait TimeBucketing: Any + DynEq + DynHash + Debug + Send + Sync {
     /// The label of a time, and a later time before which the label stays the same.
     fn bucket(&self, time: Micros) -> (i64, Micros);
@@ -42,14 +42,14 @@ impl GroupKey {
         }
     }
 
-    /// The key of each of some rows.
+    /// The key's value for each of `rows`.
     pub fn read(&self, segment: &OpenSegment, rows: &UInt32Array, columns: &[Column]) -> Result<ArrayRef> {
         match self {
             Self::Column(column) => segment.read(*column, &self.data_type(columns), rows),
-            Self::Time(cut) => {
+            Self::Time(bucketing) => {
                 let times = segment.times()?;
                 Ok(Arc::new(Int64Array::from_iter_values(
-                    rows.values().iter().map(|row| cut.bucket(times[*row as usize]).0),
+                    rows.values().iter().map(|row| bucketing.bucket(times[*row as usize]).0),
                 )))
             }
         }
@@ -59,7 +59,7 @@ impl GroupKey {
 pub(crate) struct Grouping {
     /// The group of each matching row.
     pub groups: Vec<u32>,
-    /// The number of rows in each group, and the first of them.
+    /// The number of rows in each group, and each group's first row.
     pub sizes: Vec<u64>,
     pub first_rows: Vec<u32>,
 }
@@ -89,7 +89,7 @@ pub(crate) fn group(
     for key in keys {
         let codes = match key {
             GroupKey::Column(column) => Some(column_codes(segment, *column, &key.data_type(columns), rows)?),
-            GroupKey::Time(cut) => time_codes(segment, cut.as_ref(), rows.values())?,
+            GroupKey::Time(bucketing) => time_codes(segment, bucketing.as_ref(), rows.values())?,
         };
         combined = match (combined, codes) {
             (Some(earlier), Some(codes)) => Some(combine(earlier, &codes)),
@@ -107,13 +107,17 @@ pub(crate) fn group(
     let mut seen = vec![(0_u32, 0); limit];
     for (code, row) in codes.iter().zip(rows.values()).rev() {
         let (size, first_row) = &mut seen[*code as usize];
-        (*size, *first_row) = (*size + 1, *row);
+        *size += 1;
+        *first_row = *row;
     }
     let (sizes, first_rows): (Vec<_>, _) =
         seen.iter().filter(|(size, _)| *size > 0).map(|(size, row)| (u64::from(*size), *row)).unzip();
     if sizes.len() < seen.iter().rposition(|(size, _)| *size > 0).map_or(0, |last| last + 1) {
         let mut next = 0;
-        seen.iter_mut().for_each(|(size, group)| (*group, next) = (next, next + u32::from(*size > 0)));
+        for (size, group) in &mut seen {
+            *group = next;
+            next += u32::from(*size > 0);
+        }
         codes.iter_mut().for_each(|code| *code = seen[*code as usize].1);
     }
     Ok(Grouping { groups: codes, sizes, first_rows })
@@ -141,7 +145,8 @@ fn combine(mut first: Codes, second: &Codes) -> Codes {
 
 fn column_codes(segment: &OpenSegment, column: usize, data_type: &DataType, rows: &UInt32Array) -> Result<Codes> {
     if let Some(encoded) = segment.stored(column)?.and_then(|array| array.as_dictionary_opt::<UInt16Type>()) {
-        let (keys, null_code) = (encoded.keys(), encoded.values().len() as u32);
+        let keys = encoded.keys();
+        let null_code = encoded.values().len() as u32;
         let codes = match keys.null_count() {
             0 => {
                 let codes: &[u16] = keys.values();
@@ -167,9 +172,9 @@ fn column_codes(segment: &OpenSegment, column: usize, data_type: &DataType, rows
 }
 
 /// `None` if the whole segment has one label.
-fn time_codes(segment: &OpenSegment, cut: &dyn TimeBucketing, rows: &[u32]) -> Result<Option<Codes>> {
+fn time_codes(segment: &OpenSegment, bucketing: &dyn TimeBucketing, rows: &[u32]) -> Result<Option<Codes>> {
     let (earliest, latest) = segment.span().into_inner();
-    let ends: Vec<Micros> = std::iter::successors(Some(earliest), |time| Some(cut.bucket(*time).1))
+    let ends: Vec<Micros> = std::iter::successors(Some(earliest), |time| Some(bucketing.bucket(*time).1))
         .skip(1)
         .take_while(|end| *end <= latest)
         .take(MAX_STRETCHES)
@@ -180,7 +185,7 @@ fn time_codes(segment: &OpenSegment, cut: &dyn TimeBucketing, rows: &[u32]) -> R
     let all = segment.times()?;
     let times = rows.iter().map(|row| all[*row as usize]);
     Ok(Some(match ends.len() {
-        MAX_STRETCHES => number(times.map(|time| cut.bucket(time).0)),
+        MAX_STRETCHES => number(times.map(|time| bucketing.bucket(time).0)),
         count => Codes {
             codes: times.map(|time| ends.partition_point(|end| *end <= time) as u32).collect(),
             limit: count + 1,

@@ -64,7 +64,7 @@ impl Groups {
     }
 }
 
-/// Hears how many more bytes an aggregation's groups hold, and ends it by failing.
+/// Is called with the bytes by which an aggregation's groups have grown. An error ends the aggregation.
 pub type MemoryWatcher<'a> = &'a (dyn Fn(usize) -> Result<()> + Sync);
 
 impl Aggregation {

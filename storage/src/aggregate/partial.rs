@@ -17,11 +17,11 @@ pub enum Measure {
     Sum(usize),
     Min(usize),
     Max(usize),
-    /// What the variance and the standard deviation follow from.
+    /// The state from which the variance and the standard deviation are computed.
     Spread(usize),
     /// The terms of the keywords column.
     Terms,
-    /// Only the most frequent of them, with counts that may be low.
+    /// Only the most frequent terms, with counts that may be too low.
     FrequentTerms,
     /// About how many distinct values there are.
     Distinct(usize),
@@ -34,7 +34,7 @@ impl Measure {
         matches!(self, Self::Terms | Self::FrequentTerms)
     }
 
-    /// The column that it reads, if it is one of values.
+    /// The column that the measure reads, unless it counts rows or terms.
     pub(crate) fn column(self) -> Option<usize> {
         match self {
             Self::Rows | Self::Terms | Self::FrequentTerms => None,
@@ -48,15 +48,15 @@ impl Measure {
         }
     }
 
-    /// Whether its state grows with the rows, at least for a while.
+    /// Whether the measure's state grows with the number of rows, at least for a while.
     pub(crate) fn is_bulky(self) -> bool {
         self.counts_terms() || matches!(self, Self::Distinct(_) | Self::Histogram(_))
     }
 
-    /// Whether the measures of values take a type: as a float, or as the integer that holds it.
+    /// Whether the numeric measures accept a type: as a float, or as the integer that holds it.
     pub fn takes(data_type: &Type) -> bool {
         match data_type {
-            // Ten billion of these cannot overflow a sum.
+            // Ten billion values of 28 digits cannot overflow a sum.
             Type::Numeric(Some((precision, _))) => *precision <= 28,
             other => other.is_integer() || other.is_float() || other.is_instant(),
         }
@@ -108,7 +108,7 @@ impl Mergeable for Extreme {
     }
 }
 
-/// Makes a float's bits ascend with it, and undoes that.
+/// Maps a float's bits to an integer that sorts as the float does. The mapping is its own inverse.
 #[inline]
 fn flip_if_negative(bits: i64) -> i64 {
     bits ^ (bits >> 63 & i64::MAX)
@@ -177,7 +177,8 @@ impl Mergeable for FloatSpread {
         if self.count == 0 {
             *self = *other;
         } else if other.count > 0 {
-            let (gap, weight) = (other.mean - self.mean, other.count as f64 / (self.count + other.count) as f64);
+            let gap = other.mean - self.mean;
+            let weight = other.count as f64 / (self.count + other.count) as f64;
             self.deviations += other.deviations + gap * gap * weight * self.count as f64;
             self.mean += gap * weight;
             self.count += other.count;

@@ -19,12 +19,13 @@ const MANTISSA_BITS: u32 = f64::MANTISSA_DIGITS - 1;
 /// A hash of each value that is not NULL, the same on every node.
 pub fn hashes(values: &ArrayRef) -> Result<Vec<Option<u64>>> {
     let converter = RowConverter::new(vec![SortField::new(values.data_type().clone())])?;
-    let (rows, nulls) = (converter.convert_columns(&[canonical_values(values)])?, values.logical_nulls());
+    let rows = converter.convert_columns(&[canonical_values(values)])?;
+    let nulls = values.logical_nulls();
     let is_valid = |row: usize| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
     Ok(rows.iter().enumerate().map(|(row, bytes)| is_valid(row).then(|| xxh3_64(bytes.data()))).collect())
 }
 
-/// A hash's register among those of some number of bits, and its rank there.
+/// A hash's register, out of `2^bits`, and its rank there.
 pub fn register_of(hash: u64, bits: u32) -> (u32, u8) {
     ((hash >> (u64::BITS - bits)) as u32, (hash << bits | 1 << (bits - 1)).leading_zeros() as u8 + 1)
 }
@@ -48,10 +49,10 @@ pub fn bucket_of(value: f64, bits: u32) -> f64 {
     }
 }
 
-/// The first of some ascending values that a fraction of all the counts lie at or before.
+/// The first of the ascending values at which the cumulative count reaches `fraction` of the total.
 pub fn percentile<T>(counted: impl Iterator<Item = (T, u64)> + Clone, fraction: f64) -> Option<T> {
-    let (needed, mut seen) =
-        ((fraction * counted.clone().map(|(_, count)| count).sum::<u64>() as f64).ceil() as u64, 0);
+    let needed = (fraction * counted.clone().map(|(_, count)| count).sum::<u64>() as f64).ceil() as u64;
+    let mut seen = 0;
     counted.into_iter().find_map(|(value, count)| {
         seen += count;
         (seen >= needed).then_some(value)
@@ -67,7 +68,7 @@ impl Mergeable for Rank {
     }
 }
 
-/// States by number. A number may be listed several times, until the list has doubled.
+/// A sparse list of states by register or bucket number. Duplicates are merged whenever the list has doubled.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Sketch<T> {
     entries: Vec<(u32, T)>,
@@ -124,7 +125,8 @@ impl Registers {
     }
 
     pub fn count(&self) -> u64 {
-        let (mut ranks, used) = ([0; 64], self.clone().into_tidy());
+        let mut ranks = [0; 64];
+        let used = self.clone().into_tidy();
         ranks[0] = (1 << REGISTER_BITS) - used.len() as u32;
         used.iter().for_each(|(_, Rank(rank))| ranks[usize::from(*rank)] += 1);
         distinct_count(&ranks)

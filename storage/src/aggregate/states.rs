@@ -79,25 +79,25 @@ impl StateColumn {
         let Some(array) = segment.stored(column)? else {
             return Ok(Self::Absent);
         };
-        let input = ColumnFolder { array, rows, measure };
+        let folder = ColumnFolder { array, rows, measure };
         Ok(match array.data_type() {
-            _ if matches!(measure, Measure::Count(_)) => Self::Count(input.counts()),
+            _ if matches!(measure, Measure::Count(_)) => Self::Count(folder.counts()),
             _ if matches!(measure, Measure::Distinct(_)) => {
                 let values = segment.read(column, array.data_type(), &UInt32Array::from(rows.rows.to_vec()))?;
-                Self::Registers(input.sketches(sketch::hashes(&values)?, Registers::add))
+                Self::Registers(folder.sketches(sketch::hashes(&values)?, Registers::add))
             }
             _ if matches!(measure, Measure::Histogram(_)) => {
                 let values = cast(&take(array, &UInt32Array::from(rows.rows.to_vec()), None)?, &DataType::Float64)?;
-                Self::Histogram(input.sketches(values.as_primitive::<Float64Type>(), Histogram::add))
+                Self::Histogram(folder.sketches(values.as_primitive::<Float64Type>(), Histogram::add))
             }
-            DataType::Int16 => input.exact::<Int16Type>(),
-            DataType::Int32 => input.exact::<Int32Type>(),
-            DataType::Int64 => input.exact::<Int64Type>(),
-            DataType::Decimal128(..) => input.exact::<Decimal128Type>(),
-            DataType::Date32 => input.exact::<Date32Type>(),
-            DataType::Timestamp(..) => input.exact::<TimestampMicrosecondType>(),
-            DataType::Float32 => input.float::<Float32Type>(),
-            DataType::Float64 => input.float::<Float64Type>(),
+            DataType::Int16 => folder.exact::<Int16Type>(),
+            DataType::Int32 => folder.exact::<Int32Type>(),
+            DataType::Int64 => folder.exact::<Int64Type>(),
+            DataType::Decimal128(..) => folder.exact::<Decimal128Type>(),
+            DataType::Date32 => folder.exact::<Date32Type>(),
+            DataType::Timestamp(..) => folder.exact::<TimestampMicrosecondType>(),
+            DataType::Float32 => folder.float::<Float32Type>(),
+            DataType::Float64 => folder.float::<Float64Type>(),
             other => unreachable!("no measure takes {other}"),
         })
     }
@@ -122,7 +122,7 @@ impl StateColumn {
         });
     }
 
-    /// Adds one group's state to that of the same measure elsewhere. The measure is not the terms.
+    /// Adds one group's state to a total of the same measure, which must not be one that counts terms.
     #[inline]
     pub fn add_to(&self, group: usize, total: &mut PartialState) {
         match (total, self) {
@@ -139,7 +139,7 @@ impl StateColumn {
         }
     }
 
-    /// Lists each term, register or bucket once again, after [`Self::absorb`].
+    /// Merges the duplicate terms, registers or buckets that [`Self::absorb`] leaves.
     pub fn recount(&mut self, measure: Measure, segment: &OpenSegment) -> Result<()> {
         match self {
             Self::Terms(states) if let Some(text) = segment.text()? => {
@@ -196,7 +196,7 @@ impl StateColumn {
         }
     }
 
-    /// Calls `visit` with each group and its state, in a form that can meet those of other segments.
+    /// Calls `visit` with each group and its state, in a form that can be merged with other segments' states.
     pub(crate) fn drain(self, segment: &OpenSegment, visit: impl FnMut((usize, PartialState))) -> Result<()> {
         match self {
             Self::Absent => {}
@@ -253,7 +253,9 @@ impl ColumnFolder<'_> {
     ) -> Vec<Sketch<T>> {
         let mut states = vec![Sketch::default(); self.rows.sizes.len()];
         for (group, value) in self.rows.groups.iter().zip(values) {
-            value.into_iter().for_each(|value| add(&mut states[*group as usize], value));
+            if let Some(value) = value {
+                add(&mut states[*group as usize], value);
+            }
         }
         states
     }

@@ -1,7 +1,7 @@
-//! The time that may be acted on for good.
+//! The settled time: a clock that is safe for irreversible work, such as freeing expired rows.
 //!
-//! A host's clock can be wrong for a while. Answers follow it at once, since they are right again when it is. But
-//! rows that are freed never come back, so a jump of the clock counts for that only when it has lasted an hour.
+//! A host's clock can be wrong for a while. Query results follow the clock at once, since they are right again when it
+//! is. But freed rows never come back, so the settled time follows a jump only once the jump has lasted an hour.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -55,7 +55,7 @@ impl CommitClock {
         (now, time)
     }
 
-    /// The clock's time. If that is in doubt, a restart will know.
+    /// The clock's time. After a recent jump this also saves the settled time, so that a restart knows of the jump.
     pub fn time_for_commit(&self) -> Micros {
         self.read_clock().0
     }
@@ -74,12 +74,12 @@ struct SettledTime {
     /// How far those jumps have put the clock ahead, and when the last of them was.
     offset: Micros,
     jumped: Instant,
-    /// When the directory was last given the time, if it has one. It needs one while commits have doubtful times.
+    /// When the settled time was last saved, if the directory has a copy. A copy is needed while the clock is in doubt.
     saved: Option<Instant>,
 }
 
 impl SettledTime {
-    /// Goes on from an earlier process. The time between the two is a jump like any other.
+    /// Resumes from an earlier process's settled time. The downtime counts as a jump like any other.
     pub fn resume(time: Micros, now: Micros, is_saved: bool) -> Self {
         let start = Instant::now();
         Self { time, observed: start, offset: now - time, jumped: start, saved: is_saved.then_some(start) }
@@ -100,7 +100,7 @@ impl SettledTime {
         self.time
     }
 
-    /// Keeps the directory's copy for as long as the clock is in doubt.
+    /// Saves the settled time periodically while the clock is in doubt, and removes the file afterwards.
     pub fn save(&mut self, directory: &Directory) {
         let is_in_doubt = self.offset != 0;
         let outcome = match self.saved {

@@ -37,7 +37,7 @@ impl Ids {
         self.next.fetch_add(count, Ordering::Relaxed)
     }
 
-    /// Gives out no more ids below one that another node has reached.
+    /// Skips the ids below `next`, which another node has reached.
     pub fn skip_to(&self, next: u64) {
         self.next.fetch_max(next, Ordering::Relaxed);
     }

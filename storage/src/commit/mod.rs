@@ -31,9 +31,9 @@ use crate::disk::Record;
 use crate::snapshot::Step;
 use crate::{Change, ChangeFeed, Commit, CommitNumber, Error, Micros, Result, Snapshot, Stream, vital};
 
-/// A connection's thread may wait this long for the disk.
+/// A connection's thread commits by itself only while commits take less than this.
 const SHORT_COMMIT: Duration = Duration::from_millis(1);
-/// A head of this many segments does not wait for the next round of maintenance.
+/// A head of this many segments wakes maintenance before its next round is due.
 const LONG_HEAD: usize = 64;
 
 pub(crate) struct Committer {
@@ -41,7 +41,7 @@ pub(crate) struct Committer {
     pub store: SegmentStore,
     pub memory: MemoryBudget,
     pub feed: Arc<ChangeFeed>,
-    /// Rings when a stream's head has grown long.
+    /// Wakes quick maintenance when a stream's head has grown long.
     pub long_head: Alarm,
     queue: CommitQueue,
     writer: Mutex<Writer>,
@@ -119,7 +119,7 @@ impl Committer {
         Ok(Commit { snapshot: Arc::new(next), steps: steps.into() })
     }
 
-    /// Shows some durable commits to the readers and to the change feed. The caller holds the writer's lock.
+    /// Makes durable commits visible to readers and to the change feed. The caller holds the writer's lock.
     pub fn publish(&self, commits: Vec<Commit>) {
         if let Some(last) = commits.last() {
             let before = self.jump_to(last.snapshot.clone());
@@ -138,33 +138,33 @@ impl Committer {
         before
     }
 
-    /// Changes how a stream's rows are cut into segments, which is no commit. `rewrite` gets the stream's latest state,
-    /// and says whether to keep what it has done. Returns whether that was kept.
+    /// Changes how a stream's rows are divided into segments, without a commit. `rewrite` gets the stream's latest
+    /// state and returns whether to keep its changes. Returns whether they were kept.
     pub fn rewrite_stream(&self, stream: &Stream, rewrite: impl FnOnce(&mut Stream) -> Result<bool>) -> Result<bool> {
         let _writer = self.writer.lock();
         let mut next = Snapshot::clone(&self.snapshot());
         let Ok(latest) = next.stream_mut(&stream.definition.name, stream.definition.id) else { return Ok(false) };
         let is_kept = rewrite(latest)?;
         if is_kept {
-            // The old snapshot is dropped after the readers' lock, since that may delete files.
+            // Dropping the old snapshot may delete files, so it happens after the readers' lock is released.
             let _before = std::mem::replace(&mut *self.visible.write(), Arc::new(next));
         }
         Ok(is_kept)
     }
 
-    /// Commits on a lone node. A small transaction that has no company does so on the calling thread.
+    /// Commits on a lone node. A small transaction commits on the calling thread if there is no contention.
     fn submit(&self, work: CommitWork, on_commit: Option<OnCommit>) -> oneshot::Receiver<Result<CommitNumber>> {
         let (sender, outcome) = oneshot::channel();
-        let reply = Waiter { outcome: sender, on_commit };
+        let waiter = Waiter { outcome: sender, on_commit };
         let is_alone = matches!(work, CommitWork::FewRows(_)) && self.queue.is_calm.load(Ordering::Relaxed);
         match is_alone.then(|| self.writer.try_lock()).flatten() {
-            Some(mut writer) => self.commit_group(&mut writer, vec![CommitRequest { work, replies: vec![reply] }]),
-            None => self.queue.push(work, reply),
+            Some(mut writer) => self.commit_group(&mut writer, vec![CommitRequest { work, replies: vec![waiter] }]),
+            None => self.queue.push(work, waiter),
         }
         outcome
     }
 
-    /// Commits a change of a lone node's own. A failure is logged, and stops all writes.
+    /// Commits a change that a lone node's maintenance makes. A failure is logged, and stops all writes.
     pub fn commit_change(&self, writer: &mut Writer, change: Change) -> Result<()> {
         let work = CommitWork::of_steps(&self.store, vec![Step::Change(change)])?;
         self.commit_group(writer, vec![CommitRequest { work, replies: Vec::new() }]);
@@ -191,24 +191,26 @@ impl Committer {
     fn commit_and_reply(&self, writer: &mut Writer, group: Vec<CommitRequest>) {
         vital::begin_round("committer");
         let start = Instant::now();
-        let (works, replies): (Vec<_>, Vec<_>) =
+        let (works, waiters): (Vec<_>, Vec<_>) =
             group.into_iter().map(|request| (request.work, request.replies)).unzip();
         let outcomes = writer.check().and_then(|()| {
             self.apply_and_log(writer, works).map_err(|error| {
                 tracing::error!(%error, "the log cannot be written");
-                Error::InDoubt(writer.failure.insert(error.to_string()).clone())
+                let reason = error.to_string();
+                writer.failure = Some(reason.clone());
+                Error::InDoubt(reason)
             })
         });
-        let outcomes = outcomes.unwrap_or_else(|error| vec![Err(error); replies.len()]);
-        let is_single = replies.iter().map(Vec::len).sum::<usize>() == 1;
-        let is_calm = is_single && start.elapsed() < SHORT_COMMIT && self.queue.is_idle();
-        self.queue.is_calm.store(is_calm, Ordering::Relaxed);
-        for (replies, outcome) in replies.into_iter().zip(outcomes) {
-            for reply in replies {
-                if let Some(action) = reply.on_commit.filter(|_| outcome.is_ok()) {
+        let outcomes = outcomes.unwrap_or_else(|error| vec![Err(error); waiters.len()]);
+        let is_single = waiters.iter().map(Vec::len).sum::<usize>() == 1;
+        let is_uncontended = is_single && start.elapsed() < SHORT_COMMIT && self.queue.is_idle();
+        self.queue.is_calm.store(is_uncontended, Ordering::Relaxed);
+        for (waiters, outcome) in waiters.into_iter().zip(outcomes) {
+            for waiter in waiters {
+                if let Some(action) = waiter.on_commit.filter(|_| outcome.is_ok()) {
                     action();
                 }
-                _ = reply.outcome.send(outcome.clone());
+                _ = waiter.outcome.send(outcome.clone());
             }
         }
     }

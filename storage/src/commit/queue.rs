@@ -1,6 +1,6 @@
 //! The transactions that wait to commit on a lone node.
 //!
-//! Those that only add a few rows to one stream become one commit, so that they share a segment and a log record.
+//! Transactions that only append a few rows to one stream become one commit, and share a segment and a log record.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -70,7 +70,7 @@ impl CommitQueue {
         self.arrived.notify_one();
     }
 
-    pub fn push(&self, work: CommitWork, reply: Waiter) {
+    pub fn push(&self, work: CommitWork, waiter: Waiter) {
         self.is_calm.store(false, Ordering::Relaxed);
         if let Some(waiting) = &mut *self.waiting.lock() {
             match (waiting.last_mut(), work) {
@@ -78,9 +78,9 @@ impl CommitQueue {
                     if earlier.can_take(&rows) =>
                 {
                     earlier.take(rows);
-                    replies.push(reply);
+                    replies.push(waiter);
                 }
-                (_, work) => waiting.push(CommitRequest { work, replies: vec![reply] }),
+                (_, work) => waiting.push(CommitRequest { work, replies: vec![waiter] }),
             }
         }
         self.arrived.notify_one();

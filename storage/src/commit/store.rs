@@ -25,7 +25,7 @@ impl SegmentStore {
         Ok(())
     }
 
-    /// Gives a large segment that is to be stored here its file, and meanwhile the rest of its text index.
+    /// Writes a large segment's file, unless it has one, and builds its postings in parallel.
     pub fn index_and_write(&self, segment: &Arc<Segment>) -> Result<()> {
         if segment.is_small() || segment.file().is_some() {
             return Ok(());
@@ -34,7 +34,11 @@ impl SegmentStore {
         let text = open.text()?;
         let mut written = Ok(());
         rayon::in_place_scope(|scope| {
-            scope.spawn(|_| text.into_iter().for_each(InvertedIndex::complete));
+            scope.spawn(|_| {
+                if let Some(text) = text {
+                    InvertedIndex::complete(text);
+                }
+            });
             written = self.write_file(segment);
         });
         written
@@ -58,12 +62,12 @@ impl MemoryBudget {
         self.uncommitted.load(Ordering::Relaxed)
     }
 
-    /// Takes note that one transaction's rows have grown or shrunk.
+    /// Records that one transaction's rows have grown or shrunk.
     pub fn resize_uncommitted(&self, before: usize, after: usize) {
         self.uncommitted.fetch_add(after.wrapping_sub(before), Ordering::Relaxed);
     }
 
-    /// What the continuous queries hold, for which rows leave memory.
+    /// The memory that the continuous queries hold. The cache evicts rows to make room for it.
     pub fn continuous_bytes(&self) -> usize {
         self.continuous.load(Ordering::Relaxed)
     }

@@ -1,7 +1,7 @@
 //! A transaction: steps that only it sees until they are committed together.
 //!
-//! Isolation is READ COMMITTED: each look at the database is the newest committed snapshot with
-//! the transaction's own steps applied. Dropping a transaction rolls it back.
+//! Isolation is READ COMMITTED: each read sees the newest committed snapshot with the transaction's own steps applied.
+//! Dropping a transaction rolls it back.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -19,11 +19,11 @@ use crate::{
     StreamDefinition, Table,
 };
 
-/// Appended rows are sealed when this many have gathered, or a part of the memory limit in this range.
+/// Buffered rows become segments at this many rows, or at a 32nd of the memory limit clamped to `SEAL_BYTES`.
 const SEAL_ROWS: usize = 1 << 17;
 const SEAL_BYTES: RangeInclusive<usize> = 2 << 20..=64 << 20;
 
-const UNFILED_BYTES: usize = 128 << 20;
+const MAX_BYTES_WITHOUT_FILE: usize = 128 << 20;
 
 /// A point that a transaction can return to.
 #[derive(Clone)]
@@ -32,7 +32,7 @@ pub struct Savepoint {
     bytes: usize,
 }
 
-/// All that a transaction does, but for the rows of streams.
+/// A transaction's encoded steps, without the rows that it appends to streams.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct EncodedSteps {
     #[serde(with = "serde_bytes")]
@@ -59,13 +59,13 @@ pub struct PreparedTransaction {
 pub struct Transaction {
     committer: Arc<Committer>,
     steps: Vec<Step>,
-    unsealed: Vec<RowBuffer>,
-    /// The committed snapshot that was last looked at, and that snapshot after the steps.
+    buffers: Vec<RowBuffer>,
+    /// The committed snapshot that was last read, and that snapshot with the steps applied.
     overlay: Option<(Arc<Snapshot>, Arc<Snapshot>)>,
     next_ordinal: u32,
     /// The transaction's share of the uncommitted bytes.
     bytes: usize,
-    /// The database before each of the last steps, which truncate.
+    /// For each of the `Truncate` steps at the end of `steps`, the snapshot before it.
     truncated: Vec<Arc<Snapshot>>,
     on_commit: Option<OnCommit>,
 }
@@ -75,7 +75,7 @@ impl Transaction {
         Self {
             committer,
             steps: Vec::new(),
-            unsealed: Vec::new(),
+            buffers: Vec::new(),
             overlay: None,
             next_ordinal: 0,
             bytes: 0,
@@ -89,7 +89,7 @@ impl Transaction {
     }
 
     pub fn has_writes(&self) -> bool {
-        !self.steps.is_empty() || !self.unsealed.is_empty()
+        !self.steps.is_empty() || !self.buffers.is_empty()
     }
 
     /// Whether sealing or committing now is enough work to keep off an event loop.
@@ -97,18 +97,20 @@ impl Transaction {
         self.bytes > 256 << 10
     }
 
-    /// The definitions and tables as the transaction sees them. Its streams may lack the rows
-    /// that it has appended, which makes this the cheap look for writers.
+    /// The definitions and tables as the transaction sees them. The streams may lack the rows that it has appended,
+    /// which makes this cheaper for writers than [`Self::snapshot`].
     pub fn catalog(&mut self) -> Result<Arc<Snapshot>> {
         let committed = self.committer.snapshot();
         match &self.overlay {
             _ if self.steps.is_empty() => Ok(committed),
-            Some((base, view)) if Arc::ptr_eq(base, &committed) => Ok(view.clone()),
+            Some((base, overlay)) if Arc::ptr_eq(base, &committed) => Ok(overlay.clone()),
             _ => {
-                let mut view = Snapshot::clone(&committed);
-                view.is_uncommitted = true;
-                self.steps.iter().try_for_each(|step| view.apply(step)).map_err(as_conflict)?;
-                Ok(self.overlay.insert((committed, Arc::new(view))).1.clone())
+                let mut overlay = Snapshot::clone(&committed);
+                overlay.is_uncommitted = true;
+                self.steps.iter().try_for_each(|step| overlay.apply(step)).map_err(as_conflict)?;
+                let overlay = Arc::new(overlay);
+                self.overlay = Some((committed, overlay.clone()));
+                Ok(overlay)
             }
         }
     }
@@ -127,7 +129,7 @@ impl Transaction {
         Ok(())
     }
 
-    /// Empties a stream or a table as of the commit. [`Self::spare_later_writes`] must come before any other step.
+    /// Empties a stream or a table as of the commit. Call [`Self::limit_truncates_to_seen_rows`] before any other step.
     pub fn truncate(&mut self, name: &str, id: ObjectId) -> Result<()> {
         let before = self.snapshot()?;
         self.change(Change::Truncate { name: name.to_owned(), id })?;
@@ -150,7 +152,7 @@ impl Transaction {
                 self.edit(table, seen, RecordBatch::new_empty(Column::schema(&table.definition.columns)))?;
             } else {
                 self.steps.retain(|step| !matches!(step, Step::Append { id: stream, .. } if *stream == id));
-                // Since an earlier TRUNCATE it has seen only its own rows.
+                // After an earlier TRUNCATE of this stream, the transaction has seen only its own rows.
                 if !self.changes().any(|change| matches!(change, Change::CutOff { id: stream, .. } if *stream == id)) {
                     let through = before.stream(id).and_then(|stream| stream.truncated_through());
                     self.push(Step::Change(Change::ExpectTruncated { name: name.clone(), id, through }));
@@ -167,56 +169,59 @@ impl Transaction {
             Step::Append { id, .. } | Step::EditTable { id, .. } => Some(*id),
             Step::Change(_) => None,
         });
-        of_steps.chain(self.unsealed.iter().map(|rows| rows.stream.id))
+        of_steps.chain(self.buffers.iter().map(|rows| rows.stream.id))
     }
 
     pub fn changes(&self) -> impl Iterator<Item = &Change> {
         self.steps.iter().filter_map(|step| if let Step::Change(change) = step { Some(change) } else { None })
     }
 
-    /// Has something done when a lone node has committed it, before any later commit is visible.
+    /// Registers an action that runs once a lone node has committed the transaction, before any later commit is
+    /// visible.
     pub fn on_commit(&mut self, action: impl FnOnce() + Send + Sync + 'static) {
         self.on_commit = Some(Box::new(action));
     }
 
     fn push(&mut self, step: Step) {
-        self.overlay = self.overlay.take().and_then(|(base, mut view)| {
-            Arc::make_mut(&mut view).apply(&step).ok()?;
-            Some((base, view))
-        });
+        if let Some((base, mut overlay)) = self.overlay.take() {
+            let applied = Arc::make_mut(&mut overlay).apply(&step);
+            if applied.is_ok() {
+                self.overlay = Some((base, overlay));
+            }
+        }
         self.steps.push(step);
     }
 
     /// Appends rows that have all of the stream's columns, and no NULL event time.
     pub fn append(&mut self, stream: &Arc<StreamDefinition>, rows: RecordBatch) -> Result<()> {
-        self.unsealed_for(stream, rows.num_rows(), size_of_rows(&rows)?)?.push_batch(rows)?;
+        self.buffer_for(stream, rows.num_rows(), size_of_rows(&rows)?)?.push_batch(rows)?;
         self.seal_if_due()
     }
 
     /// [`Self::append`] for one row of a stream whose types a [`Datum`] holds.
     pub fn append_row(&mut self, stream: &Arc<StreamDefinition>, row: Vec<Datum>) -> Result<()> {
-        self.unsealed_for(stream, 1, row.iter().map(Datum::bytes).sum())?.push_row(row);
+        self.buffer_for(stream, 1, row.iter().map(Datum::bytes).sum())?.push_row(row);
         self.seal_if_due()
     }
 
-    /// Where some more rows go, which are counted already.
-    fn unsealed_for(&mut self, stream: &Arc<StreamDefinition>, rows: usize, bytes: usize) -> Result<&mut RowBuffer> {
+    /// Reserves ordinals and memory for more rows of a stream, and returns the buffer that they go in.
+    fn buffer_for(&mut self, stream: &Arc<StreamDefinition>, rows: usize, bytes: usize) -> Result<&mut RowBuffer> {
         let first = self.next_ordinal;
         self.next_ordinal = u32::try_from(first as usize + rows)
             .map_err(|_| Error::Limit(format!("a transaction may append at most {} rows", u32::MAX)))?;
         self.reserve(bytes, stream.max_size.is_some())?;
-        let unsealed = match self.unsealed.iter().position(|rows| Arc::ptr_eq(&rows.stream, stream)) {
-            Some(position) => &mut self.unsealed[position],
-            None => self.unsealed.push_mut(RowBuffer::new(stream.clone())),
+        let buffer = match self.buffers.iter().position(|rows| Arc::ptr_eq(&rows.stream, stream)) {
+            Some(position) => &mut self.buffers[position],
+            None => self.buffers.push_mut(RowBuffer::new(stream.clone())),
         };
-        unsealed.ordinals.extend(first..self.next_ordinal);
-        unsealed.bytes += bytes;
-        Ok(unsealed)
+        buffer.ordinals.extend(first..self.next_ordinal);
+        buffer.bytes += bytes;
+        Ok(buffer)
     }
 
     fn seal_if_due(&mut self) -> Result<()> {
         let most_bytes = (self.committer.memory.limit / 32).clamp(*SEAL_BYTES.start(), *SEAL_BYTES.end());
-        if self.unsealed.iter().any(|rows| rows.ordinals.len() >= SEAL_ROWS || rows.bytes >= most_bytes) {
+        if self.buffers.iter().any(|rows| rows.ordinals.len() >= SEAL_ROWS || rows.bytes >= most_bytes) {
             self.seal_all()?;
         }
         Ok(())
@@ -224,12 +229,13 @@ impl Transaction {
 
     /// Deletes rows of a table and inserts others, or fails and changes nothing.
     pub fn edit(&mut self, table: &Table, deleted: Vec<RowId>, inserted: RecordBatch) -> Result<()> {
-        let (name, id) = (table.definition.name.clone(), table.definition.id);
+        let name = table.definition.name.clone();
+        let id = table.definition.id;
         let before = match self.catalog()?.relation(&name) {
             Some(Relation::Table(table)) if table.definition.id == id => table.clone(),
             _ => return Err(Error::Conflict(name)),
         };
-        // Until the commit is over, the rows are in their edit, in the table's chunks, and thrice on their way to the log.
+        // Until the commit ends, the rows are held in the edit, in the table's chunks, and in three copies for the log.
         self.reserve(5 * size_of_rows(&inserted)?, false)?;
 
         let edit = Edit { deleted, inserted_ids: self.committer.store.ids.for_rows(inserted.num_rows()), inserted };
@@ -256,10 +262,10 @@ impl Transaction {
     }
 
     /// Counts rows against the memory limit.
-    fn reserve(&mut self, bytes: usize, frees_itself: bool) -> Result<()> {
+    fn reserve(&mut self, bytes: usize, has_max_size: bool) -> Result<()> {
         self.set_bytes(self.bytes + bytes);
         let stored = match self.committer.store.directory {
-            _ if frees_itself => 0,
+            _ if has_max_size => 0,
             Some(_) => self.committer.snapshot().pinned_bytes(),
             None => self.committer.snapshot().bytes(),
         };
@@ -276,14 +282,15 @@ impl Transaction {
     }
 
     fn seal_all(&mut self) -> Result<()> {
-        for rows in std::mem::take(&mut self.unsealed) {
-            // In a cluster the rows are only on their way, and need files here only if they are many.
+        for rows in std::mem::take(&mut self.buffers) {
+            // In a cluster the rows are yet to be sent to their nodes, and need files here only if they are many.
             let finish = |segment: &Arc<Segment>| match self.committer.is_replica() {
-                true if self.bytes < (self.committer.memory.limit / 32).min(UNFILED_BYTES) => Ok(()),
+                true if self.bytes < (self.committer.memory.limit / 32).min(MAX_BYTES_WITHOUT_FILE) => Ok(()),
                 true => self.committer.store.write_file(segment),
                 false => self.committer.store.index_and_write(segment),
             };
-            let (bytes, step) = (rows.bytes, rows.seal(finish)?);
+            let bytes = rows.bytes;
+            let step = rows.seal(finish)?;
             let without_files = step.segments().iter().filter(|segment| segment.file().is_none());
             self.set_bytes(self.bytes - bytes + without_files.map(|segment| segment.bytes()).sum::<usize>());
             self.push(step);
@@ -298,7 +305,7 @@ impl Transaction {
 
     pub fn roll_back_to(&mut self, savepoint: &Savepoint) {
         self.steps.clone_from(&savepoint.steps);
-        self.unsealed.clear();
+        self.buffers.clear();
         self.truncated.clear();
         self.overlay = None;
         self.set_bytes(savepoint.bytes);
@@ -306,13 +313,13 @@ impl Transaction {
 
     /// Whether all that it does is to append a few rows to one stream.
     pub fn is_few_rows(&self) -> bool {
-        self.steps.is_empty() && matches!(&self.unsealed[..], [rows] if rows.is_few())
+        self.steps.is_empty() && matches!(&self.buffers[..], [rows] if rows.is_few())
     }
 
-    /// Takes over another transaction if both only append to one stream, and few rows. Otherwise gives it back.
+    /// Absorbs `other` if both transactions only append a few rows to the same stream. Otherwise returns it.
     pub fn absorb(&mut self, mut other: Self) -> Option<Self> {
-        match (&mut self.unsealed[..], other.is_few_rows() && self.steps.is_empty()) {
-            ([own], true) if own.can_take(&other.unsealed[0]) => own.take(other.unsealed.remove(0)),
+        match (&mut self.buffers[..], other.is_few_rows() && self.steps.is_empty()) {
+            ([own], true) if own.can_take(&other.buffers[0]) => own.take(other.buffers.remove(0)),
             _ => return Some(other),
         }
         None
@@ -320,12 +327,12 @@ impl Transaction {
 
     /// Seals the rows for a cluster to commit.
     pub fn prepare(mut self) -> Result<PreparedTransaction> {
-        let made = Commit { snapshot: self.snapshot()?, steps: std::mem::take(&mut self.steps).into() };
-        let appended = made.appended().filter(|(id, _)| made.snapshot.stream(*id).is_some());
+        let commit = Commit { snapshot: self.snapshot()?, steps: std::mem::take(&mut self.steps).into() };
+        let appended = commit.appended().filter(|(id, _)| commit.snapshot.stream(*id).is_some());
         let rows = appended.map(|(id, rows)| (id, rows.clone())).collect();
-        let encoded = disk::encode_steps(&without_rows(&made.steps))?;
+        let encoded = disk::encode_steps(&without_rows(&commit.steps))?;
         let steps = EncodedSteps { encoded, next_id: self.committer.store.ids.next() };
-        Ok(PreparedTransaction { steps, rows, snapshot: made.snapshot, _transaction: self })
+        Ok(PreparedTransaction { steps, rows, snapshot: commit.snapshot, _transaction: self })
     }
 
     /// Seals the rows and hands the transaction to the committer, which is the blocking part.
@@ -334,7 +341,7 @@ impl Transaction {
         self.overlay = None;
 
         let is_few = self.is_few_rows();
-        let work = match self.unsealed.pop_if(|_| is_few) {
+        let work = match self.buffers.pop_if(|_| is_few) {
             Some(rows) => CommitWork::FewRows(rows),
             None => {
                 self.seal_all()?;
@@ -365,7 +372,7 @@ fn size_of_rows(rows: &RecordBatch) -> Result<usize> {
     })
 }
 
-/// A key that was free when the statement ran has been taken by another transaction.
+/// Turns a duplicate key into a conflict: the key was free when the statement ran, and another transaction took it.
 pub(crate) fn as_conflict(error: Error) -> Error {
     match error {
         Error::DuplicateKey { table, .. } => Error::Conflict(table),

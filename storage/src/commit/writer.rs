@@ -18,7 +18,7 @@ pub(crate) struct Writer {
     pub failure: Option<String>,
     /// The segment files that the checkpoint or the log names.
     pub files: HashMap<u64, Arc<SegmentFile>>,
-    /// Those of them that the checkpoint which is being written does without.
+    /// The ids in `files` that the checkpoint being written no longer refers to.
     pub unneeded: Vec<u64>,
 }
 
@@ -27,7 +27,7 @@ impl Writer {
         self.failure.clone().map_or(Ok(()), |reason| Err(Error::Stopped(reason)))
     }
 
-    /// Keeps a file until a checkpoint does without it.
+    /// Keeps a file until a checkpoint no longer refers to it.
     pub fn keep_file(&mut self, file: &Arc<SegmentFile>) {
         file.set_referenced(true);
         self.unneeded.retain(|id| *id != file.id);

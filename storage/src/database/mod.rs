@@ -71,7 +71,7 @@ impl Database {
         } = recovered.unwrap_or_default();
         let synopses = directory.as_ref().zip(options.snapshot_interval);
         let synopses = synopses.map(|(directory, interval)| BlobStore { path: directory.synopses.clone(), interval });
-        // Until it learns its id, a node in a cluster must only not act as a lone one.
+        // Until a cluster member learns its id, any id but zero keeps it from acting as a lone node.
         let ids = Arc::new(Ids::new(next_id, cluster.is_some().into()));
         let committer = Arc::new(Committer::new(
             CommitClock::resume(options.clock, directory.clone(), &snapshot),
@@ -118,7 +118,7 @@ impl Database {
         self.cluster.take()
     }
 
-    /// Fails once the disk has, after which nothing more is written.
+    /// Fails once a write to the disk has failed. Nothing more is written after that.
     pub fn check(&self) -> Result<()> {
         self.committer.lock_writer().check()
     }
@@ -128,18 +128,18 @@ impl Database {
         self.maintenance.is_failing()
     }
 
-    /// Does something between two commits of a lone node, after all that the earlier ones lead to.
+    /// Runs `action` between two commits of a lone node, after all effects of the earlier ones.
     pub fn between_commits(&self, action: impl FnOnce()) {
         let _writer = self.committer.lock_writer();
         action();
     }
 
-    /// What the time may really be. That is more than one instant for an hour after the clock has jumped.
+    /// The range that the true time lies in. It is wider than one instant for an hour after the clock has jumped.
     pub fn possible_times(&self) -> RangeInclusive<Micros> {
         self.committer.clock.possible_times()
     }
 
-    /// Has rows leave memory for what the continuous queries hold.
+    /// Reports the memory that the continuous queries hold, so that the cache evicts rows to make room for it.
     pub fn set_continuous_bytes(&self, bytes: usize) {
         self.committer.memory.set_continuous_bytes(bytes);
     }

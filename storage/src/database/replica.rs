@@ -1,8 +1,8 @@
 //! The database as one node of a cluster, which numbers no commits of its own.
 //!
-//! A transaction becomes a [`Draft`](crate::Draft). Its rows are staged, durably, on the nodes that hold their cells,
-//! and every node then applies its other steps in the order that the cluster has agreed on. That order is
-//! kept in the cluster's log, so a restart finds only the checkpoint and the staged rows here.
+//! A transaction becomes a [`PreparedTransaction`](crate::PreparedTransaction). Its rows are staged, durably, on the
+//! nodes that hold their cells, and every node then applies its other steps in the order that the cluster has agreed
+//! on. That order is kept in the cluster's log, so a restart finds only the checkpoint and the staged rows here.
 
 use std::sync::Arc;
 
@@ -43,8 +43,12 @@ impl Database {
         let bytes = record.as_ref().map_or(0, Vec::len);
         let mut staging = self.staging.lock();
         committer.lock_writer().check()?;
-        if let (Some(series), Some(record)) = (&mut *staging, record) {
-            series.append(&[record]).inspect_err(|error| committer.lock_writer().failure = Some(error.to_string()))?;
+        if let (Some(log), Some(record)) = (&mut *staging, record) {
+            let appended = log.append(&[record]);
+            if let Err(error) = &appended {
+                committer.lock_writer().failure = Some(error.to_string());
+            }
+            appended?;
         }
         let mut writer = committer.lock_writer();
         piece.iter().filter_map(|(_, segment)| segment.file()).for_each(|file| writer.keep_file(file));
@@ -108,7 +112,8 @@ impl Database {
     ) -> Result<()> {
         let (mut next, next_id) = read_image(image)?;
         self.committer.store.ids.skip_to(next_id);
-        let (mut writer, before) = (self.committer.lock_writer(), self.snapshot());
+        let mut writer = self.committer.lock_writer();
+        let before = self.snapshot();
         for stream in before.streams().filter(|stream| still_has(stream.definition.id, before.commit)) {
             stream.segments().try_for_each(|segment| next.append(stream.definition.id, segment).map(drop))?;
         }
@@ -132,8 +137,8 @@ impl Database {
         PendingCheckpoint::is_due(&self.committer, &self.committer.lock_writer())
     }
 
-    /// Writes a checkpoint with the cluster's state in it, which the next start gives back. `freeze` gives a
-    /// guard under which nothing is applied, and that state. `encode` comes between that moment and the writing.
+    /// Writes a checkpoint that includes the cluster's state, which the next start gives back. `freeze` returns a guard
+    /// under which nothing is applied, and that state. `encode` runs after the locks are released, before the write.
     pub fn checkpoint_replica<G, S, E: From<Error>>(
         &self,
         freeze: impl FnOnce() -> (G, S),
@@ -145,11 +150,15 @@ impl Database {
         let (guard, state) = freeze();
         let mut writer = self.committer.lock_writer();
         let first_staged = staging.as_ref().map_or(0, disk::RecordLog::next);
-        let (capture, pieces) = (PendingCheckpoint::take(&self.committer, &mut writer), writer.staged.clone());
+        let checkpoint = PendingCheckpoint::take(&self.committer, &mut writer);
+        let pieces = writer.staged.clone();
         drop((writer, guard, staging));
         let state = encode(state)?;
         let staged = pieces.iter().map(|(id, piece)| disk::encode_piece(*id, piece)).collect::<Result<_>>()?;
-        capture.write(&self.committer, Some(disk::ReplicaState { state, staged, first_staged }))?;
-        Ok(self.staging.lock().iter().try_for_each(|series| series.trim(first_staged))?)
+        checkpoint.write(&self.committer, Some(disk::ReplicaState { state, staged, first_staged }))?;
+        if let Some(log) = &*self.staging.lock() {
+            log.trim(first_staged)?;
+        }
+        Ok(())
     }
 }

@@ -1,7 +1,7 @@
-//! A database as of one commit in one sequence of bytes, and the data directory that is made from that.
+//! Backups: a database as of one commit in one byte stream, and restoring a data directory from it.
 //!
-//! The header of every file is followed by frames: a length, a checksum and an item. Each checksum starts
-//! from the one before, so that no frame can go missing or change its place.
+//! The common file header is followed by frames: a length, a checksum and an item. Each checksum is seeded with the one
+//! before, so that no frame can go missing or change its place.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -76,7 +76,9 @@ impl<R: Read> Decoder<'_, R> {
 
     fn next(&mut self) -> Result<Item<'_>> {
         let (length, expected): (u64, u32) = bincode::deserialize(self.read(FRAME_HEADER_BYTES as u64)?)?;
-        if file::checksum(std::mem::replace(&mut self.checksum, expected), self.read(length)?) != expected {
+        let seed = self.checksum;
+        self.checksum = expected;
+        if file::checksum(seed, self.read(length)?) != expected {
             return Err(Error::damaged(self.name, "a checksum does not match"));
         }
         bincode::deserialize(&self.bytes).map_err(|error| Error::damaged(self.name, error))
@@ -93,7 +95,8 @@ pub fn restore(source: impl Read, name: &Path, root: PathBuf) -> Result<usize> {
     let (mut snapshot, mut next_id) = read_image(image)?;
     let directory = Directory::unfinished(root)?;
     Journal::open(&directory.messages)?.0.replace(&decoder.bytes[image_end..])?;
-    let (cache, mut rows) = (Arc::new(SegmentCache::new(0)), 0);
+    let cache = Arc::new(SegmentCache::new(0));
+    let mut rows = 0;
     loop {
         let (stream, segment) = match decoder.next()? {
             Item::Rows(stream, bytes) => (stream, Segment::decode(bytes)?),

@@ -1,7 +1,7 @@
-//! Named byte strings in sled, for what only makes a restart quicker.
+//! Named byte strings in sled, for data that only speeds up a restart.
 //!
-//! A snapshot is a fresh database, which is fsynced and then renamed into place. A key is a name and a
-//! chunk's number, and a name's chunks are its bytes and their checksum.
+//! Each save writes a fresh sled database, which is fsynced and then renamed into place. A key is a name and a chunk's
+//! number, and a name's chunks are its bytes and their checksum.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -24,27 +24,28 @@ fn open(path: &Path) -> io::Result<sled::Db> {
 }
 
 pub(crate) fn save(path: &Path, blobs: impl Iterator<Item = Result<(u128, Vec<u8>)>>) -> Result<()> {
-    let draft = path.with_extension("new");
-    remove(&draft).at(&draft)?;
-    let database = open(&draft).at(&draft)?;
-    database.insert(HEADER_KEY, header()).map_err(io::Error::from).at(&draft)?;
+    let temp_path = path.with_extension("new");
+    remove(&temp_path).at(&temp_path)?;
+    let database = open(&temp_path).at(&temp_path)?;
+    database.insert(HEADER_KEY, header()).map_err(io::Error::from).at(&temp_path)?;
     for blob in blobs {
         let (name, mut bytes) = blob?;
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         for (number, chunk) in (0_u64..).zip(bytes.chunks(CHUNK_BYTES)) {
             let key = [name.to_be_bytes().as_slice(), &number.to_be_bytes()].concat();
-            database.insert(key, chunk).map_err(io::Error::from).at(&draft)?;
+            database.insert(key, chunk).map_err(io::Error::from).at(&temp_path)?;
         }
     }
-    database.flush().map_err(io::Error::from).at(&draft)?;
+    database.flush().map_err(io::Error::from).at(&temp_path)?;
     drop(database);
-    sync(&draft).at(&draft)?;
-    remove(path).and_then(|()| fs::rename(&draft, path)).at(path)
+    sync(&temp_path).at(&temp_path)?;
+    remove(path).and_then(|()| fs::rename(&temp_path, path)).at(path)
 }
 
 pub(crate) fn load(path: &Path) -> Result<HashMap<u128, Vec<u8>>> {
     let read = || {
-        let (database, mut blobs) = (open(path).at(path)?, HashMap::<_, Vec<_>>::new());
+        let database = open(path).at(path)?;
+        let mut blobs = HashMap::<_, Vec<_>>::new();
         check_header(path, &database.get(HEADER_KEY).map_err(io::Error::from).at(path)?.unwrap_or_default())?;
         for entry in database.iter() {
             let (key, chunk) = entry.map_err(io::Error::from).at(path)?;

@@ -12,7 +12,7 @@ use crate::segment::{SegmentCache, SegmentFile};
 use crate::{CommitNumber, Error, Micros, Result, Segment, Snapshot, file};
 
 pub(super) const SEGMENT_EXTENSION: &str = "segment";
-/// The mode bits for the group and for others, and the one of a folder that all accounts share, such as `/tmp`.
+/// The mode bits for the group and for others, and the sticky bit, which marks a shared folder such as `/tmp`.
 const OTHERS: u32 = 0o077;
 const STICKY: u32 = 0o1000;
 
@@ -29,7 +29,7 @@ pub(crate) struct Directory {
     clock: PathBuf,
     /// The snapshot of the views.
     pub views: PathBuf,
-    /// That of the continuous queries' synopses.
+    /// The snapshot of the continuous queries' synopses.
     pub synopses: PathBuf,
     _lock: File,
 }
@@ -54,7 +54,7 @@ impl Directory {
         directory.make_folders().map(|()| directory)
     }
 
-    /// Starts a new directory, which cannot be opened until it is [marked as whole](Self::mark_whole).
+    /// Starts a new directory, which cannot be opened until it is [marked as complete](Self::mark_complete).
     pub(super) fn unfinished(root: PathBuf) -> Result<Self> {
         let directory = Self::lock(root)?;
         for path in [&directory.format, &directory.segments] {
@@ -74,7 +74,7 @@ impl Directory {
         let root = std::path::absolute(&root).at(&root)?;
         let created = root.ancestors().take_while(|folder| !folder.exists()).count();
         fs::create_dir_all(&root).at(&root)?;
-        // An earlier start may have made the root and ended here.
+        // An earlier start may have created the root and crashed before syncing its parent.
         let unsynced = created.max(usize::from(!root.join("format").exists()));
         let parents = root.ancestors().skip(1).take(unsynced);
         parents.filter(|parent| parent.read_dir().is_ok()).try_for_each(file::sync_folder)?;
@@ -143,8 +143,8 @@ impl Directory {
     }
 
     pub(super) fn open_segment(&self, id: u64, cache: &Arc<SegmentCache>) -> Result<Arc<Segment>> {
-        let (outline, file) = SegmentFile::open(id, self.segment_path(id))?;
-        Ok(Segment::on_disk(outline, file, cache))
+        let (meta, file) = SegmentFile::open(id, self.segment_path(id))?;
+        Ok(Segment::on_disk(meta, file, cache))
     }
 
     pub(super) fn remove_segment(&self, id: u64) -> Result<()> {
@@ -152,7 +152,7 @@ impl Directory {
         fs::remove_file(&path).at(&path)
     }
 
-    /// Replaces the checkpoint, durably and at once.
+    /// Replaces the checkpoint, durably and atomically.
     pub fn write_checkpoint(&self, snapshot: &Snapshot, next_id: u64, replica: Option<ReplicaState>) -> Result<()> {
         let record = Record {
             commit: snapshot.commit,

@@ -1,7 +1,7 @@
 //! The journal, in which the follower of the change feed records how far it has come.
 //!
-//! It is a log of its own, so that writing to it neither waits for commits nor holds them up. Each record adds to those
-//! before it. When the journal has grown long, one whole record replaces them all.
+//! The journal is a separate log, so that writing to it neither waits for commits nor holds them up. Each record is a
+//! delta to those before it. When the journal has grown long, one whole record replaces them all.
 //!
 //! A record starts with the bincode of the last [`CommitNumber`] that it covers. Storage reads nothing else of it.
 

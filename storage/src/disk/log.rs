@@ -36,7 +36,8 @@ pub(super) fn trim(folder: &Path, first_needed: u64) -> Result<()> {
     covered.try_for_each(|pair| remove(folder, pair[0]))
 }
 
-/// It is durable on return, since removals that a power cut undoes in another order would leave a gap.
+/// Removes a log file. The removal is durable on return, since a power cut could otherwise undo an earlier removal but
+/// not a later one, and leave a gap.
 pub(super) fn remove(folder: &Path, first_commit: u64) -> Result<()> {
     let path = path(folder, first_commit);
     std::fs::remove_file(&path).at(&path)?;
@@ -53,18 +54,19 @@ pub(crate) struct Log {
 }
 
 impl Log {
-    /// Starts a new file. One of that name can hold no valid frame, and is replaced.
+    /// Starts a new file. An existing file of that name can hold no valid frame, and is replaced.
     pub(super) fn start(folder: &Path, first: CommitNumber) -> Result<Self> {
-        let (draft, path) = (folder.join("new"), path(folder, first.0));
-        let mut file = File::create(&draft).at(&draft)?;
+        let temp_path = folder.join("new");
+        let path = path(folder, first.0);
+        let mut file = File::create(&temp_path).at(&temp_path)?;
         // Page by page, or the kernel caches the file in large pieces and writes one back whole
         // for every small commit.
         for _ in 0..FILE_BYTES / PAGE_BYTES {
-            file.write_all(&[0; PAGE_BYTES]).at(&draft)?;
+            file.write_all(&[0; PAGE_BYTES]).at(&temp_path)?;
         }
-        file.write_all_at(&file::header(), 0).at(&draft)?;
-        file.sync_all().at(&draft)?;
-        std::fs::rename(&draft, &path).at(&path)?;
+        file.write_all_at(&file::header(), 0).at(&temp_path)?;
+        file.sync_all().at(&temp_path)?;
+        std::fs::rename(&temp_path, &path).at(&path)?;
         file::sync_folder(folder)?;
         Ok(Self { folder: folder.to_owned(), path, file, position: HEADER_BYTES, first, end: LogEnd::open(folder)? })
     }
@@ -83,7 +85,8 @@ impl Log {
         self.file.write_all_at(&frame, self.position as u64).at(&self.path)?;
         self.file.sync_data().at(&self.path)?;
         self.position += frame.len();
-        // The commits stand without these two, and a disk that fails here will fail the next frame too.
+        // The commits are durable without the seal and the end note. A disk that fails here will fail the next frame
+        // too.
         _ = seal(&self.file, self.position);
         _ = self.end.note(self.first.0, records[records.len() - 1].commit.0);
         Ok(())
@@ -115,11 +118,13 @@ pub(super) fn read(path: &Path, mut visit: impl FnMut(Record) -> Result<()>) -> 
     if bytes.len() < FILE_BYTES {
         return Err(Error::damaged(path, "it is cut short"));
     }
-    let (mut last, mut end) = (HEADER_BYTES, HEADER_BYTES);
+    let mut last = HEADER_BYTES;
+    let mut end = HEADER_BYTES;
     while let Some(body) = frame_at(&bytes, end).filter(|body| !body.is_empty()) {
         let records: Vec<Record> = bincode::deserialize(body).map_err(|error| Error::damaged(path, error))?;
         records.into_iter().try_for_each(&mut visit)?;
-        (last, end) = (end, end + FRAME_HEADER_BYTES + body.len());
+        last = end;
+        end = end + FRAME_HEADER_BYTES + body.len();
     }
     let unused = bytes[end..].rchunks_exact(PAGE_BYTES).take_while(|page| *page == [0; PAGE_BYTES]).count();
     let mut marks = memchr::memmem::find_iter(&bytes[end..bytes.len() - unused * PAGE_BYTES], FRAME_MARK);

@@ -1,7 +1,7 @@
 //! How far a log is known to reach, kept in a small file beside its folder.
 //!
-//! A log that has lost its last page or its last file looks like one that ends sooner. This tells the two apart. It is
-//! written after each frame is durable and is never fsynced itself, so it may say too little but never too much.
+//! A log that has lost its last page or its last file looks like one that ends sooner. This file tells the two apart.
+//! It is written after each frame is durable and is never fsynced itself, so it may lag the log but never lead it.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;

@@ -32,10 +32,10 @@ pub(crate) struct Record<'a> {
 /// What the checkpoint of a node in a cluster has besides its record.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ReplicaState {
-    /// The cluster's own, which storage does not read.
+    /// The cluster's state, which storage does not read.
     #[serde(with = "serde_bytes")]
     pub state: Vec<u8>,
-    /// The pieces that were staged, and the number from which later ones are in their log.
+    /// The pieces staged at the checkpoint. Later ones are in the staging log, from record `first_staged` on.
     pub staged: Vec<Vec<u8>>,
     pub first_staged: u64,
 }
@@ -45,7 +45,7 @@ enum StoredStep<'a> {
     Change(Change),
     Append(String, ObjectId, #[serde(borrow)] Vec<StoredSegment<'a>>),
     EditTable(String, ObjectId, #[serde(borrow)] Vec<StoredEdit<'a>>),
-    /// Rows of a stream that have this many columns.
+    /// A stream's name, its number of columns, and rows as plain values.
     AppendData(Cow<'a, str>, usize, Cow<'a, [Datum]>),
 }
 
@@ -62,7 +62,7 @@ enum StoredRows<'a> {
     File(u64),
     /// A small segment, which is indexed again when it is read.
     Inline {
-        layout: IndexedColumns,
+        indexed: IndexedColumns,
         ordinals: Vec<u32>,
         commits: Option<Vec<u64>>,
         #[serde(borrow, with = "serde_bytes")]
@@ -90,10 +90,10 @@ fn store_segment(segment: &Arc<Segment>) -> Result<StoredSegment<'static>> {
     let rows = match segment.file() {
         Some(file) => StoredRows::File(file.id),
         None => {
-            let (UnsortedRows { layout, columns, ordinals, commits }, mut bytes) =
-                (UnsortedRows::of(&segment.open())?, Vec::new());
+            let UnsortedRows { layout: indexed, columns, ordinals, commits } = UnsortedRows::of(&segment.open())?;
+            let mut bytes = Vec::new();
             write_columns(&columns, &mut bytes)?;
-            StoredRows::Inline { layout, ordinals, commits, columns: bytes.into() }
+            StoredRows::Inline { indexed, ordinals, commits, columns: bytes.into() }
         }
     };
     Ok(StoredSegment { commit: segment.commit(), rows })
@@ -103,8 +103,9 @@ impl StoredRows<'_> {
     fn load(self, open_file: OpenFile) -> Result<Arc<Segment>> {
         match self {
             Self::File(id) => open_file(id),
-            Self::Inline { layout, ordinals, commits, columns } => Ok(Arc::new(
-                UnsortedRows { layout, columns: read_columns(&mut &*columns)?, ordinals, commits }.to_segment()?,
+            Self::Inline { indexed, ordinals, commits, columns } => Ok(Arc::new(
+                UnsortedRows { layout: indexed, columns: read_columns(&mut &*columns)?, ordinals, commits }
+                    .to_segment()?,
             )),
         }
     }
@@ -201,6 +202,7 @@ pub(crate) fn no_file(_: u64) -> Result<Arc<Segment>> {
 
 /// The snapshot of an image, which is a record of the catalog and the tables, and the first id that is free.
 pub(crate) fn read_image(image: &[u8]) -> Result<(Snapshot, u64)> {
-    let (record, mut snapshot): (Record, _) = (bincode::deserialize(image)?, Snapshot::default());
+    let record: Record = bincode::deserialize(image)?;
+    let mut snapshot = Snapshot::default();
     record.replay(&mut snapshot, &no_file).map(|_| (snapshot, record.next_id))
 }

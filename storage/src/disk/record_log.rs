@@ -14,16 +14,19 @@ pub struct RecordLog {
 }
 
 impl RecordLog {
-    /// Opens or creates a series, and visits each record that it has kept with its number.
+    /// Opens or creates a log, and calls `visit` with the number and the bytes of each record in it.
     pub fn open(folder: &Path, mut visit: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<Self> {
         std::fs::create_dir_all(folder).at(folder)?;
-        folder.parent().map(file::sync_folder).transpose()?;
-        let mut next = None;
+        if let Some(parent) = folder.parent() {
+            file::sync_folder(parent)?;
+        }
+        let mut next: Option<u64> = None;
         for first in file::numbered(folder, log::EXTENSION)? {
             let path = log::path(folder, first);
-            if next.replace(first).is_some_and(|next| next != first) {
+            if next.is_some_and(|next| next != first) {
                 return Err(Error::damaged(&path, "records are missing before it"));
             }
+            next = Some(first);
             log::read(&path, |record| {
                 next = Some(record.commit.0 + 1);
                 visit(record.commit.0, record.steps)
@@ -34,12 +37,14 @@ impl RecordLog {
         Ok(Self { folder: folder.to_owned(), log: None, next })
     }
 
-    /// Removes a series, if there is one.
+    /// Removes the log in `folder`, if there is one.
     pub fn remove(folder: &Path) -> Result<()> {
         let end = log_end::path(folder);
         if end.exists() {
             std::fs::remove_file(&end).at(&end)?;
-            folder.parent().map(file::sync_folder).transpose()?;
+            if let Some(parent) = folder.parent() {
+                file::sync_folder(parent)?;
+            }
         }
         if folder.exists() { std::fs::remove_dir_all(folder).at(folder) } else { Ok(()) }
     }

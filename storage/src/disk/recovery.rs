@@ -16,9 +16,9 @@ use crate::{Commit, CommitNumber, Error, Result, Snapshot, file};
 /// Where the follower of the change feed takes up its work.
 #[derive(Default)]
 pub struct Resumed {
-    /// The database as it had last seen it. The feed has the commits since.
+    /// The last snapshot that the follower had seen. The feed has the commits since.
     pub snapshot: Arc<Snapshot>,
-    /// `None` in memory.
+    /// `None` for a database without a directory.
     pub journal: Option<Journal>,
     /// What the journal holds, oldest first.
     pub records: Vec<Vec<u8>>,
@@ -85,9 +85,9 @@ impl Directory {
         state.resumed = Resumed { journal: Some(journal), records, ..Resumed::default() };
         let mut replica = None;
         if self.checkpoint.try_exists().at(&self.checkpoint)? {
-            let (bytes, record): (_, Record);
-            bytes = file::read(&self.checkpoint)?;
-            (record, replica) = bincode::deserialize(&bytes)?;
+            let bytes = file::read(&self.checkpoint)?;
+            let (record, saved_replica): (Record, Option<ReplicaState>) = bincode::deserialize(&bytes)?;
+            replica = saved_replica;
             state.replay(&record, self, cache, &self.checkpoint)?;
         }
         state.resumed.snapshot = Arc::new(state.snapshot.clone());
@@ -117,7 +117,9 @@ impl Directory {
             state.logged_bytes += log::read(&path, |record| match record.commit {
                 commit if commit <= checkpointed => Ok(()),
                 commit if commit.0 == state.snapshot.commit.0 + 1 => {
-                    state.replay(&record, self, cache, &path).map(|steps| state.follow(steps))
+                    let steps = state.replay(&record, self, cache, &path)?;
+                    state.follow(steps);
+                    Ok(())
                 }
                 _ => Err(missing(state.snapshot.commit)),
             })?;
@@ -145,8 +147,10 @@ impl Directory {
         };
         replica.iter().flat_map(|replica| &replica.staged).try_for_each(|bytes| load(bytes))?;
         let first = replica.as_ref().map_or(u64::MAX, |replica| replica.first_staged);
-        let series = RecordLog::open(&self.staged, |number, bytes| if number >= first { load(bytes) } else { Ok(()) })?;
-        (state.staging, state.cluster) = (Some(series), replica.map(|replica| replica.state));
+        let staging =
+            RecordLog::open(&self.staged, |number, bytes| if number >= first { load(bytes) } else { Ok(()) })?;
+        state.staging = Some(staging);
+        state.cluster = replica.map(|replica| replica.state);
         Ok(())
     }
 }

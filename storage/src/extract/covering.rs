@@ -7,8 +7,8 @@ use super::lazy_grid::LazyGrid;
 use crate::Result;
 use crate::space::{Overlap, Predicate, Rect, Region, Shape, ShapeIndex, WGS84, on_globe, read_point};
 
-const CELLS_A_SHAPE: usize = 1024;
-/// A cell that meets more shapes than this leaves its points to the tree.
+const CELLS_PER_SHAPE: usize = 1024;
+/// The points of a cell that meets more shapes than this are looked up in the R-tree.
 const MAX_CANDIDATES: usize = 16;
 
 #[derive(Debug)]
@@ -20,7 +20,7 @@ pub struct Covering {
 
 #[derive(Debug)]
 enum Cell {
-    /// The shapes whose borders cross it, smallest first, up to the smallest that covers all of it.
+    /// The shapes whose borders cross the cell, smallest first, up to the smallest that covers the whole cell.
     Known {
         borders: Box<[u32]>,
         whole: Option<u32>,
@@ -37,7 +37,7 @@ impl Covering {
         let index = ShapeIndex::new(shapes.clone(), Predicate::Covers)?;
         index.check_srid(WGS84)?;
         let areas: Vec<f64> = shapes.iter().map(|value| value.map_or(Ok(0.0), area)).collect::<Result<_>>()?;
-        Ok(Self { grid: LazyGrid::new(&index.bounds(), areas.len() * CELLS_A_SHAPE), index, areas })
+        Ok(Self { grid: LazyGrid::new(&index.bounds(), areas.len() * CELLS_PER_SHAPE), index, areas })
     }
 
     /// The row of the smallest shape that covers a location, and the first of equally small ones.
@@ -55,7 +55,7 @@ impl Covering {
         }
     }
 
-    /// The naive twin of [`Self::find`].
+    /// The naive reference implementation of [`Self::find`].
     pub fn scan(shapes: &LargeBinaryArray, location: &[u8]) -> Result<Option<u32>> {
         let mut smallest: Option<(f64, u32)> = None;
         for (row, value) in (0..).zip(shapes).filter_map(|(row, value)| Some((row, value?))) {

@@ -19,7 +19,8 @@ pub(super) struct LazyGrid<T> {
 
 impl<T> LazyGrid<T> {
     pub fn new(bounds: &Rect, cells: usize) -> Self {
-        let (bounds, side) = (bounds.on_globe(), cells.isqrt().clamp(1, LARGEST_SIDE));
+        let bounds = bounds.on_globe();
+        let side = cells.isqrt().clamp(1, LARGEST_SIDE);
         let size = [bounds.east - bounds.west, bounds.north - bounds.south].map(|span| span.max(MARGIN) / side as f64);
         Self { bounds, side, size, cells: (0..side * side).map(|_| OnceLock::new()).collect() }
     }
@@ -32,7 +33,8 @@ impl<T> LazyGrid<T> {
             let [column, row] = [(x - self.bounds.west) / width, (y - self.bounds.south) / height]
                 .map(|steps| (steps as usize).min(self.side - 1));
             self.cells[row * self.side + column].get_or_init(|| {
-                let (west, south) = (self.bounds.west + column as f64 * width, self.bounds.south + row as f64 * height);
+                let west = self.bounds.west + column as f64 * width;
+                let south = self.bounds.south + row as f64 * height;
                 make(Rect { west, south, east: west + width, north: south + height }.widened(MARGIN).on_globe())
             })
         })

@@ -1,4 +1,4 @@
-//! What derives attributes from a raw row: the shapes round or near its place, and the topic of its text.
+//! Derives attributes from a raw row: the shapes that cover or are near its location, and the topic of its text.
 
 mod covering;
 mod lazy_grid;

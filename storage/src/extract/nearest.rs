@@ -1,7 +1,7 @@
 //! Finds the nearest of many shapes to a location, in metres on the spheroid.
 //!
-//! Edges are kept in an R-tree in three dimensions, which has no antimeridian and no poles. They are compared by
-//! their chords on the unit sphere, and the spheroid is asked only where that is too close to call.
+//! Edges are kept in an R-tree in three dimensions, which has no antimeridian and no poles. They are compared by their
+//! chords on the unit sphere. The spheroid's distance is computed only where the chords cannot decide.
 
 use arrow::array::LargeBinaryArray;
 use geo::{Coord, CoordsIter};
@@ -18,8 +18,8 @@ use crate::space::{Earth, Geography, Rect, SPHERE_RADIUS, Shape, WGS84, read_poi
 const FLATTENING_SLACK: f64 = 1.012;
 /// A chord of about a micrometre, for rounding.
 const ROUNDING: f64 = 1e-13;
-const CELLS_AN_EDGE: usize = 16;
-/// A cell to which more edges than this may be the nearest leaves its points to the tree.
+const CELLS_PER_EDGE: usize = 16;
+/// The points of a cell with more candidate edges than this are looked up in the R-tree.
 const MAX_CANDIDATES: usize = 32;
 
 #[derive(Debug, Clone, Copy)]
@@ -33,7 +33,8 @@ impl RTreeObject for Edge {
 
     fn envelope(&self) -> Self::Envelope {
         let Arc(from, to) = self.arc;
-        let (ends, bulge) = (AABB::from_corners(from.0, to.0), from.chord_squared(to) / 4.0 + ROUNDING);
+        let ends = AABB::from_corners(from.0, to.0);
+        let bulge = from.chord_squared(to) / 4.0 + ROUNDING;
         AABB::from_corners(ends.lower().map(|part| part - bulge), ends.upper().map(|part| part + bulge))
     }
 }
@@ -49,25 +50,29 @@ type Lines = Box<[(Line, u32)]>;
 #[derive(Debug)]
 struct Cell {
     /// No point of the cell has an edge nearer than this chord.
-    clear: f64,
+    min_chord: f64,
     /// The edges that may be the nearest to one of its points, unless they are too many.
     edges: Option<Box<[u32]>>,
     /// The same edges on a plane, each with its row, if that is accurate here.
-    flat: Option<(Plane, Lines)>,
+    planar: Option<(Plane, Lines)>,
 }
 
 impl Cell {
-    /// The answer for a point, if the plane leaves no doubt of it.
+    /// The answer for a point, if the planar distances decide it in spite of their error.
     #[inline]
-    fn obvious(&self, x: f64, y: f64, metres: f64) -> Option<Option<u32>> {
-        let (plane, lines) = self.flat.as_ref()?;
-        let (point, mut best, mut runner_up) = (plane.point(x, y), (f32::INFINITY, u32::MAX), f32::INFINITY);
+    fn find_on_plane(&self, x: f64, y: f64, metres: f64) -> Option<Option<u32>> {
+        let (plane, lines) = self.planar.as_ref()?;
+        let point = plane.point(x, y);
+        let mut best = (f32::INFINITY, u32::MAX);
+        let mut runner_up = f32::INFINITY;
         for (line, row) in lines {
             let squared = line.distance_squared(point);
             runner_up = if *row == best.1 { runner_up } else { runner_up.min(squared.max(best.0)) };
             best = if squared < best.0 { (squared, *row) } else { best };
         }
-        let (nearest, limit, slack) = (best.0.sqrt(), (metres / SPHERE_RADIUS) as f32, FLATTENING_SLACK as f32);
+        let nearest = best.0.sqrt();
+        let limit = (metres / SPHERE_RADIUS) as f32;
+        let slack = FLATTENING_SLACK as f32;
         if nearest - plane.error > limit * slack {
             return Some(None);
         }
@@ -91,9 +96,12 @@ fn decode(value: &[u8]) -> Result<Shape> {
     Ok(shape)
 }
 
-fn geographies(shapes: &LargeBinaryArray, mut see: impl FnMut(&Shape)) -> Result<Vec<Geography>> {
+fn geographies(shapes: &LargeBinaryArray, mut visit: impl FnMut(&Shape)) -> Result<Vec<Geography>> {
     let prepare = |value: Option<&[u8]>| {
-        let shape = value.map(decode).transpose()?.inspect(&mut see);
+        let shape = value.map(decode).transpose()?;
+        if let Some(shape) = &shape {
+            visit(shape);
+        }
         let is_finite = |shape: &Shape| shape.geometry.coords_iter().all(|at| at.x.is_finite() && at.y.is_finite());
         Ok(shape.filter(is_finite).map(|shape| Geography::new(&shape.geometry)).unwrap_or_default())
     };
@@ -130,13 +138,13 @@ impl Nearest {
         Ok(Self {
             areas: RTree::bulk_load(areas.collect()),
             tree: RTree::bulk_load(edges.iter().zip(0..).map(|(edge, at)| GeomWithData::new(*edge, at)).collect()),
-            grid: LazyGrid::new(&bounds, edges.len() * CELLS_AN_EDGE),
+            grid: LazyGrid::new(&bounds, edges.len() * CELLS_PER_EDGE),
             edges,
             shapes,
         })
     }
 
-    /// The naive twin of [`Self::find`].
+    /// The naive reference implementation of [`Self::find`].
     pub fn scan(shapes: &LargeBinaryArray, location: &[u8], metres: f64) -> Result<Option<u32>> {
         measure_all(&geographies(shapes, |_| ())?, location, metres)
     }
@@ -148,24 +156,24 @@ impl Nearest {
         };
         let reach = metres * FLATTENING_SLACK / SPHERE_RADIUS + ROUNDING;
         let cell = self.grid.cell(x, y, |rect| self.cell(&rect));
-        let quick = |cell: &Cell| if cell.clear > reach { Some(None) } else { cell.obvious(x, y, metres) };
+        let quick = |cell: &Cell| if cell.min_chord > reach { Some(None) } else { cell.find_on_plane(x, y, metres) };
         if let Some(row) = cell.filter(|_| self.areas.size() == 0).and_then(quick) {
             return Ok(row);
         }
         let point = Vector::of(Coord { x, y });
-        let round = self.areas.locate_all_at_point(point.0).map(|area| area.data);
-        let inside = round.filter(|row| self.shapes[*row as usize].encloses(point)).min();
+        let maybe_enclosing = self.areas.locate_all_at_point(point.0).map(|area| area.data);
+        let inside = maybe_enclosing.filter(|row| self.shapes[*row as usize].encloses(point)).min();
         let metres = if inside.is_some() { 0.0 } else { metres };
         let nearest = match cell.and_then(|cell| cell.edges.as_deref()) {
             Some(edges) => self.choose(edges, point, metres),
             None if self.tree.locate_within_distance(point.0, reach * reach).next().is_none() => None,
-            None => self.choose(&self.contenders(point, 0.0, usize::MAX).1, point, metres),
+            None => self.choose(&self.candidates(point, 0.0, usize::MAX).1, point, metres),
         };
         Ok(inside.into_iter().chain(nearest).min())
     }
 
     /// The chord to the nearest edge, and the edges that may be the nearest to a point within a radius.
-    fn contenders(&self, centre: Vector, radius: f64, most: usize) -> (f64, Vec<u32>) {
+    fn candidates(&self, centre: Vector, radius: f64, most: usize) -> (f64, Vec<u32>) {
         let by_distance = self.tree.nearest_neighbor_iter_with_distance_2(centre.0);
         let mut edges = by_distance.map(|(edge, squared)| (edge.data, squared.sqrt())).peekable();
         let nearest = edges.peek().map_or(f64::INFINITY, |(_, chord)| *chord);
@@ -177,15 +185,15 @@ impl Nearest {
         let centre = Coord { x: rect.west.midpoint(rect.east), y: rect.south.midpoint(rect.north) };
         let widest = 0_f64.clamp(rect.south, rect.north).to_radians().cos();
         let radius = ((rect.east - centre.x) * widest).hypot(rect.north - centre.y).to_radians();
-        let (nearest, edges) = self.contenders(Vector::of(centre), radius, MAX_CANDIDATES + 1);
+        let (nearest, edges) = self.candidates(Vector::of(centre), radius, MAX_CANDIDATES + 1);
         let edges: Option<Box<[u32]>> = (edges.len() <= MAX_CANDIDATES).then(|| edges.into());
         let plane = Plane::new(centre, radius, (nearest + 2.0 * radius) * FLATTENING_SLACK);
-        let flat = plane.zip(edges.as_ref()).and_then(|(plane, edges)| {
+        let planar = plane.zip(edges.as_ref()).and_then(|(plane, edges)| {
             let edges = edges.iter().map(|edge| self.edges[*edge as usize]);
             let lines = plane.lines(edges.clone().map(|edge| edge.arc))?;
             Some((plane, lines.into_iter().zip(edges.map(|edge| edge.row)).collect()))
         });
-        Cell { clear: nearest - radius, edges, flat }
+        Cell { min_chord: nearest - radius, edges, planar }
     }
 
     fn choose(&self, edges: &[u32], point: Vector, metres: f64) -> Option<u32> {
@@ -195,7 +203,8 @@ impl Nearest {
             (foot.chord_squared(point), row, foot)
         });
         let mut others = feet.clone();
-        let (mut best, mut runner_up) = (others.next()?, f64::INFINITY);
+        let mut best = others.next()?;
+        let mut runner_up = f64::INFINITY;
         for mut other in others {
             if (other.0, other.1) < (best.0, best.1) {
                 std::mem::swap(&mut best, &mut other);
@@ -204,16 +213,17 @@ impl Nearest {
                 runner_up = runner_up.min(other.0);
             }
         }
-        let (chord, limit) = (best.0.sqrt(), metres / SPHERE_RADIUS);
-        let doubt = chord * FLATTENING_SLACK + ROUNDING;
+        let chord = best.0.sqrt();
+        let limit = metres / SPHERE_RADIUS;
+        let upper_bound = chord * FLATTENING_SLACK + ROUNDING;
         if chord > limit * FLATTENING_SLACK + ROUNDING {
             return None;
         }
         // An arc is longer than its chord by less than the chord's cube.
-        if runner_up > doubt * doubt && doubt + chord.powi(3) < limit {
+        if runner_up > upper_bound * upper_bound && upper_bound + chord.powi(3) < limit {
             return Some(best.1);
         }
-        let mut close: Vec<_> = feet.filter(|(squared, ..)| *squared <= doubt * doubt).collect();
+        let mut close: Vec<_> = feet.filter(|(squared, ..)| *squared <= upper_bound * upper_bound).collect();
         close.sort_by(|a, b| a.1.cmp(&b.1).then(a.0.total_cmp(&b.0)));
         close.dedup_by_key(|(_, row, _)| *row);
         least(close.iter().map(|(_, row, foot)| (spheroid_metres(point.coord(), foot.coord()), *row)), metres)

@@ -1,4 +1,4 @@
-//! The plane that touches the unit sphere at a cell's centre. Great circles are straight on it, so it gives the distance
+//! The tangent plane of the unit sphere at a cell's centre. Great circles are straight on it, so it gives the distance
 //! from a point of a small cell to a near edge without trigonometry.
 
 use geo::Coord;
@@ -17,7 +17,7 @@ pub(super) struct Plane {
     pub error: f32,
 }
 
-/// An edge as a line: its direction, its distance to the side of the centre, and where along it the edge starts and ends.
+/// An edge as a line: its direction, its sideways offset from the centre, and where along it the edge starts and ends.
 #[derive(Debug, Default, Clone, Copy)]
 pub(super) struct Line {
     direction: [f32; 2],
@@ -44,7 +44,8 @@ impl Plane {
 
     /// The lines of some edges, unless one has an end too far round the globe.
     pub fn lines(&self, arcs: impl Iterator<Item = Arc>) -> Option<Vec<Line>> {
-        let (up, east) = (Vector::of(self.centre), Vector::of(Coord { x: self.centre.x + 90.0, y: 0.0 }));
+        let up = Vector::of(self.centre);
+        let east = Vector::of(Coord { x: self.centre.x + 90.0, y: 0.0 });
         let project =
             |end: Vector| (end.dot(up) > 0.5).then(|| [east, up.cross(east)].map(|axis| end.dot(axis) / end.dot(up)));
         let line = |Arc(from, to): Arc| {
@@ -65,7 +66,8 @@ impl Line {
     #[inline]
     pub fn distance_squared(&self, [x, y]: [f32; 2]) -> f32 {
         let [east, north] = self.direction;
-        let (along, across) = (x * east + y * north, y * east - x * north - self.offset);
+        let along = x * east + y * north;
+        let across = y * east - x * north - self.offset;
         let beyond = (self.extent[0] - along).max(along - self.extent[1]).max(0.0);
         across * across + beyond * beyond
     }

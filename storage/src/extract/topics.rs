@@ -29,7 +29,7 @@ pub struct Topic {
     pub label: String,
     /// Its most probable terms, in order.
     pub terms: Vec<String>,
-    /// Its part of all the weight.
+    /// The topic's share of the total weight.
     pub share: f64,
 }
 
@@ -38,7 +38,8 @@ pub struct TopicModel {
     pub id: ObjectId,
     pub name: String,
     pub topics: Vec<Topic>,
-    /// Whether it is to give the topics that the tool it comes from gives. The change that stores it says so.
+    /// Whether inference must match the tool that the model was imported from. This is stored as the kind of
+    /// [`Change`](crate::Change) that creates the model.
     #[serde(skip)]
     pub is_imported: bool,
     weights: Arc<Weights>,
@@ -58,7 +59,7 @@ fn exp_digamma(x: f32) -> f32 {
     x * x * x / (x * x + 0.5 * x + 0.28)
 }
 
-/// The same within 0.1% everywhere, at several times the cost.
+/// [`exp_digamma`] within 0.1% everywhere, at several times the cost.
 fn close_exp_digamma(x: f64) -> f64 {
     (x + 1.5 + 1.0 / (24.0 * (x + 1.5))) * (-1.0 / x - 1.0 / (x + 1.0)).exp()
 }
@@ -79,7 +80,7 @@ impl TopicModel {
             let label = label.unwrap_or_else(|| format!("topic {topic}"));
             topics.push(Topic { number: topic as i32, label, terms: top, share: total / totals.iter().sum::<f64>() });
         }
-        // Counts on top of the usual prior are a Dirichlet's parameters, which variational inference weighs in this way.
+        // Counts on top of the usual prior are a Dirichlet's parameters, which variational inference weighs like this.
         let are_counts = is_imported && weights.iter().all(|weight| weight * count as f64 > 0.999);
         let weigh = |weight: f64| if are_counts { close_exp_digamma(weight) } else { weight };
         let mut values = vec![[0.0; LANES]; terms.len() * count.div_ceil(LANES)];
@@ -106,10 +107,12 @@ impl TopicModel {
     /// The most probable topic of each text, unless the model knows none of its terms.
     pub fn infer(&self, texts: &[&str]) -> Vec<Option<&Topic>> {
         let Weights { terms, values, vocabulary } = &*self.weights;
-        let (vocabulary, width) =
-            (vocabulary.get_or_init(|| Vocabulary::new(terms)), self.topics.len().div_ceil(LANES));
-        let (mut keys, mut numbers, mut known, mut found) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::with_capacity(texts.len()));
+        let vocabulary = vocabulary.get_or_init(|| Vocabulary::new(terms));
+        let width = self.topics.len().div_ceil(LANES);
+        let mut keys = Vec::new();
+        let mut numbers = Vec::new();
+        let mut known = Vec::new();
+        let mut found = Vec::with_capacity(texts.len());
         let mut state = vec![[0.0; LANES]; 3 * width];
         for group in texts.chunks(GROUP) {
             let mut ends = [0; GROUP + 1];
@@ -131,7 +134,7 @@ impl TopicModel {
             for span in ends[..=group.len()].windows(2) {
                 known.clear();
                 known.extend(numbers[span[0]..span[1]].iter().flatten().map(weights));
-                found.push((!known.is_empty()).then(|| &self.topics[self.leader(&known, &mut state)]));
+                found.push((!known.is_empty()).then(|| &self.topics[self.best_topic(&known, &mut state)]));
             }
         }
         found
@@ -139,8 +142,9 @@ impl TopicModel {
 
     /// LDA's variational inference, with a prior of one over the number of topics. Unless the model is imported,
     /// it stops once the leading topic accounts for more than half of the terms, or gains the most of them in a round.
-    fn leader(&self, terms: &[&[Lanes]], state: &mut [Lanes]) -> usize {
-        let (width, prior) = (state.len() / 3, 1.0 / self.topics.len() as f32);
+    fn best_topic(&self, terms: &[&[Lanes]], state: &mut [Lanes]) -> usize {
+        let width = state.len() / 3;
+        let prior = 1.0 / self.topics.len() as f32;
         let (mixture, rest) = state.split_at_mut(width);
         let (counts, sums) = rest.split_at_mut(width);
         let higher = |a: Lanes, b: Lanes| -> Lanes {
@@ -159,11 +163,13 @@ impl TopicModel {
                     *sums = std::array::from_fn(|lane| sums[lane] + weights[lane] * scale);
                 }
             }
-            let (mut highest, mut gains, mut change) = ([0.0; LANES], [0.0; LANES], 0.0);
+            let mut highest = [0.0; LANES];
+            let mut gains = [0.0; LANES];
+            let mut change = 0.0;
             for ((counts, mixture), sums) in counts.iter_mut().zip(mixture.iter_mut()).zip(&*sums) {
                 let new: Lanes = std::array::from_fn(|lane| sums[lane] * mixture[lane]);
-                (highest, gains) =
-                    (higher(highest, new), higher(gains, std::array::from_fn(|lane| new[lane] - counts[lane])));
+                highest = higher(highest, new);
+                gains = higher(gains, std::array::from_fn(|lane| new[lane] - counts[lane]));
                 if self.is_imported {
                     change += new.iter().zip(&*counts).map(|(new, old)| (new - old).abs()).sum::<f32>();
                     *mixture = new.map(|count| close_exp_digamma((prior + count).into()).max(1e-20) as f32);
@@ -195,7 +201,8 @@ mod tests {
     /// Each topic's expected count of a text's terms, a term and a topic at a time.
     fn plain_counts(weights: &[f64], topics: usize, text: &[usize]) -> Vec<f64> {
         let total = |topic: usize| weights.iter().skip(topic).step_by(topics).sum::<f64>();
-        let (mut mixture, mut counts) = (vec![1.0; topics], Vec::new());
+        let mut mixture = vec![1.0; topics];
+        let mut counts = Vec::new();
         for _ in 0..MAX_ROUNDS {
             let before = std::mem::replace(&mut counts, vec![0.0; topics]);
             for term in text {

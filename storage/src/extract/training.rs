@@ -19,7 +19,7 @@ const BETA: f32 = 0.05;
 pub struct Corpus {
     texts: BinaryHeap<(u32, String)>,
     bytes: usize,
-    /// The lowest text that has been turned away.
+    /// The lowest hash, with its text, that has been dropped from the sample.
     ceiling: Option<(u32, String)>,
 }
 
@@ -54,15 +54,16 @@ pub struct Training {
 impl Training {
     /// Gives `None` if the texts have no terms but stop words.
     pub fn new(corpus: Corpus, stop_words: &StopWords, topics: usize, seed: u64) -> Option<Self> {
-        let (mut dictionary, mut frequencies) = (Dictionary::default(), Vec::<usize>::new());
-        let cut = |(_, text): (u32, String)| {
+        let mut dictionary = Dictionary::default();
+        let mut frequencies = Vec::<usize>::new();
+        let tokenize = |(_, text): (u32, String)| {
             let mut terms = Vec::new();
             for_each_term(&text, |term| terms.extend((!stop_words.contains(term)).then(|| dictionary.intern(term))));
             frequencies.resize(dictionary.len(), 0);
             terms.iter().for_each(|term| frequencies[*term as usize] += 1);
             terms
         };
-        let texts: Vec<Vec<u32>> = corpus.texts.into_sorted_vec().into_iter().map(cut).collect();
+        let texts: Vec<Vec<u32>> = corpus.texts.into_sorted_vec().into_iter().map(tokenize).collect();
         let mut kept: Vec<u32> = (0..dictionary.len() as u32).collect();
         kept.sort_by_key(|term| std::cmp::Reverse(frequencies[*term as usize]));
         kept.truncate(MAX_TERMS.min(MAX_WEIGHTS / topics));
@@ -70,7 +71,8 @@ impl Training {
         kept.iter().zip(0..).for_each(|(term, rank)| ranks[*term as usize] = Some(rank));
 
         let mut random = StdRng::seed_from_u64(seed);
-        let (mut counts, mut totals) = (vec![0.0; kept.len() * topics], vec![0.0; topics]);
+        let mut counts = vec![0.0; kept.len() * topics];
+        let mut totals = vec![0.0; topics];
         let start = |text: Vec<u32>| {
             let assign = |term: u32| {
                 let topic = random.random_range(0..topics);
@@ -94,10 +96,12 @@ impl Training {
     /// Draws a new topic for every term of every text. It stops at the first error of `proceed`.
     pub fn sweep<E>(&mut self, proceed: impl Fn() -> Result<(), E>) -> Result<(), E> {
         let topics = self.totals.len();
-        let (alpha, smoothing) = (1.0 / topics as f32, f64::from(BETA) * self.terms.len() as f64);
+        let alpha = 1.0 / topics as f32;
+        let smoothing = f64::from(BETA) * self.terms.len() as f64;
         let inverse = |total: f64| (total + smoothing).recip() as f32;
         let mut inverses: Vec<_> = self.totals.iter().copied().map(inverse).collect();
-        let (mut in_text, mut odds) = (vec![0.0_f32; topics], vec![0.0; topics]);
+        let mut in_text = vec![0.0_f32; topics];
+        let mut odds = vec![0.0; topics];
         for (position, text) in self.texts.iter_mut().enumerate() {
             if position % 64 == 0 {
                 proceed()?;
@@ -105,9 +109,11 @@ impl Training {
             in_text.fill(0.0);
             text.iter().for_each(|(_, topic)| in_text[usize::from(*topic)] += 1.0);
             for (term, topic) in text {
-                let (counts, old) = (&mut self.counts[*term as usize * topics..][..topics], usize::from(*topic));
-                (counts[old], in_text[old], self.totals[old]) =
-                    (counts[old] - 1.0, in_text[old] - 1.0, self.totals[old] - 1.0);
+                let counts = &mut self.counts[*term as usize * topics..][..topics];
+                let old = usize::from(*topic);
+                counts[old] -= 1.0;
+                in_text[old] -= 1.0;
+                self.totals[old] -= 1.0;
                 inverses[old] = inverse(self.totals[old]);
                 let mut sum = 0.0;
                 for (((odds, count), own), inverse) in odds.iter_mut().zip(&*counts).zip(&in_text).zip(&inverses) {
@@ -116,9 +122,11 @@ impl Training {
                 }
                 let drawn = self.random.random::<f32>() * sum;
                 let new = odds.partition_point(|below| *below <= drawn).min(topics - 1);
-                (counts[new], in_text[new], self.totals[new]) =
-                    (counts[new] + 1.0, in_text[new] + 1.0, self.totals[new] + 1.0);
-                (inverses[new], *topic) = (inverse(self.totals[new]), new as u16);
+                counts[new] += 1.0;
+                in_text[new] += 1.0;
+                self.totals[new] += 1.0;
+                inverses[new] = inverse(self.totals[new]);
+                *topic = new as u16;
             }
         }
         Ok(())

@@ -6,11 +6,11 @@ use foldhash::HashMap;
 
 use crate::{Commit, ObjectId};
 
-/// The writers of a stream or a table wait while a query has this much of it to take in.
+/// The writers of a stream or a table wait while a query has this many of its commits or rows to process.
 const MAX_COMMITS: usize = 2048;
 const MAX_ROWS: usize = 500_000;
-/// A relation may have this many times as much waiting if it is other relations' queries that are slow.
-const BYSTANDER_ROOM: usize = 8;
+/// A relation's queue may be this many times as long if the slow queries are those of other relations.
+const OTHER_RELATION_FACTOR: usize = 8;
 
 #[derive(Default, Clone, Copy)]
 struct Lag {
@@ -80,7 +80,7 @@ impl Backlog {
     pub fn is_full(&self, relation: ObjectId) -> bool {
         let queued = self.queued.get(relation);
         let held = self.held.get(relation);
-        let room = if self.blamed.is_empty() || self.blamed.contains(&relation) { 1 } else { BYSTANDER_ROOM };
+        let room = if self.blamed.is_empty() || self.blamed.contains(&relation) { 1 } else { OTHER_RELATION_FACTOR };
         queued.commits / room + held.commits >= MAX_COMMITS || queued.rows / room + held.rows >= MAX_ROWS
     }
 }

@@ -1,8 +1,8 @@
 //! The change feed: every commit in order, for the continuous queries to follow with a [`FeedCursor`].
 //!
-//! A lone node has one cursor, and keeps an event only until that has taken it. It leaves out the commits that no query
-//! reads. A member of a cluster [keeps a history](ChangeFeed::keep_history) of all commits instead, since another node
-//! may ask for a recent snapshot, or this one may have to take the queries over.
+//! A lone node has one cursor, and keeps an event only until the cursor has taken it. Its feed leaves out the commits
+//! that no query reads. A member of a cluster [keeps a history](ChangeFeed::keep_history) of all commits instead, since
+//! another node may ask for a recent snapshot, or this one may have to take the queries over.
 
 mod backlog;
 
@@ -19,7 +19,7 @@ use crate::{Commit, CommitNumber, Error, Micros, ObjectId, Result, Snapshot};
 
 /// A history keeps a commit at least this long.
 const KEPT: Duration = Duration::from_secs(2);
-/// It keeps one this long for a cursor that has not passed it.
+/// A history keeps a commit this long for a cursor that has not passed it.
 const KEPT_FOR_CURSORS: Duration = Duration::from_secs(60);
 /// The position of a cursor that gets no more events.
 const RETIRED: u64 = u64::MAX;
@@ -28,8 +28,8 @@ pub enum Event {
     Commit(Commit),
     /// The database at a time before which nothing more will commit.
     Tick(Arc<Snapshot>, Micros),
-    /// A checkpoint waits for word that the queries have recorded all before this. So a restart can always hand them
-    /// the commits that they had not finished.
+    /// A checkpoint waits for the reply that the queries have recorded all earlier events. So a restart can always hand
+    /// them the commits that they had not finished.
     Flush(mpsc::Sender<()>),
 }
 
@@ -63,7 +63,7 @@ impl FeedState {
         }
     }
 
-    /// Adds a commit for a lone node's queries, and says whether it is more than a tick to them.
+    /// Adds a commit for a lone node's queries, or only a tick if it does not concern them. Returns whether it does.
     fn push_for_queries(&mut self, commit: Commit) -> bool {
         let snapshot = &commit.snapshot;
         let is_read = |id| self.subscribed.contains_key(&id) || snapshot.readers_of(id).next().is_some();
@@ -95,7 +95,7 @@ pub struct ChangeFeed {
     /// Wakes the cursors.
     published: Condvar,
     /// Wakes the writers that wait for room.
-    relieved: Condvar,
+    room_freed: Condvar,
 }
 
 impl ChangeFeed {
@@ -145,7 +145,7 @@ impl ChangeFeed {
         state.is_closed = true;
         state.events.clear();
         self.published.notify_all();
-        self.relieved.notify_all();
+        self.room_freed.notify_all();
     }
 
     /// A cursor before all events that a lone node's feed has.
@@ -207,7 +207,7 @@ impl ChangeFeed {
         trimmed
     }
 
-    /// No commit to the relations after the next tick is left out.
+    /// Keeps every commit to `relations` after the next tick in the feed, until the subscription is dropped.
     pub fn subscribe(self: &Arc<Self>, relations: Vec<ObjectId>) -> Subscription {
         let mut state = self.state.lock();
         state.subscriptions += 1;
@@ -225,7 +225,7 @@ impl ChangeFeed {
     /// Says which relations' queries make the engine late, so that the writers of others wait much later.
     pub fn blame(&self, relations: &[ObjectId]) {
         self.state.lock().backlog.blamed = relations.to_vec();
-        self.relieved.notify_all();
+        self.room_freed.notify_all();
     }
 
     /// The rows in the events that have not been taken.
@@ -233,7 +233,7 @@ impl ChangeFeed {
         self.state.lock().backlog.queued.rows()
     }
 
-    /// Waits at most for some time until the queries can take more commits to some relations, and says whether they can.
+    /// Waits up to `time` until the queries can take more commits to `relations`, and returns whether they can.
     pub fn wait_for_room(&self, relations: &[ObjectId], time: Duration) -> bool {
         let mut state = self.state.lock();
         let is_full = |state: &mut FeedState| {
@@ -241,7 +241,8 @@ impl ChangeFeed {
                 && !state.keeps_history
                 && relations.iter().any(|relation| state.backlog.is_full(*relation))
         };
-        !is_full(&mut state) || !time.is_zero() && !self.relieved.wait_while_for(&mut state, is_full, time).timed_out()
+        !is_full(&mut state)
+            || !time.is_zero() && !self.room_freed.wait_while_for(&mut state, is_full, time).timed_out()
     }
 }
 
@@ -260,7 +261,7 @@ impl FeedCursor {
         }
         self.state.position.store(state.last, Ordering::Relaxed);
         state.backlog.queued.clear();
-        self.feed.relieved.notify_all();
+        self.feed.room_freed.notify_all();
         state.events.drain(..).map(|(event, _)| event).collect()
     }
 
@@ -318,6 +319,6 @@ pub struct BackpressurePermit {
 impl Drop for BackpressurePermit {
     fn drop(&mut self) {
         self.feed.state.lock().backlog.held.subtract(&self.lags);
-        self.feed.relieved.notify_all();
+        self.feed.room_freed.notify_all();
     }
 }

@@ -34,14 +34,14 @@ pub(crate) fn checksum(seed: u32, body: &[u8]) -> u32 {
     hasher.finalize()
 }
 
-/// Writes or replaces a file, durably and at once.
+/// Writes or replaces a file, durably and atomically.
 pub(crate) fn replace(path: &Path, body: &[u8]) -> Result<()> {
-    let draft = path.with_extension("new");
-    let mut file = File::create(&draft).at(&draft)?;
+    let temp_path = path.with_extension("new");
+    let mut file = File::create(&temp_path).at(&temp_path)?;
     for bytes in [&header(), body, &crc32fast::hash(body).to_le_bytes()] {
-        file.write_all(bytes).at(&draft)?;
+        file.write_all(bytes).at(&temp_path)?;
     }
-    file.sync_data().and_then(|()| std::fs::rename(&draft, path)).at(&draft)?;
+    file.sync_data().and_then(|()| std::fs::rename(&temp_path, path)).at(&temp_path)?;
     path.parent().map_or(Ok(()), sync_folder)
 }
 

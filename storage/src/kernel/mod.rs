@@ -36,7 +36,7 @@ pub struct Usage {
     pub border_rows: usize,
     /// How many rows each view stands in for.
     views: BTreeMap<Arc<ViewDefinition>, usize>,
-    /// How many more each view that is lacking could.
+    /// How many rows each missing view could have stood in for.
     missed: BTreeMap<Arc<ViewDefinition>, usize>,
 }
 
@@ -56,11 +56,11 @@ impl Usage {
 }
 
 /// Runs on all cores, and tells the stream's advisor which views it had use for.
-pub fn run(aggregation: &Aggregation, stream: &Stream, watch: MemoryWatcher) -> Result<Groups> {
-    let groups = run_unchecked(aggregation, stream, watch)?;
+pub fn run(aggregation: &Aggregation, stream: &Stream, watcher: MemoryWatcher) -> Result<Groups> {
+    let groups = run_unchecked(aggregation, stream, watcher)?;
     for (position, measure) in aggregation.measures.iter().enumerate() {
-        let is_doubtful = || groups.states.iter().any(|states| states[position].is_non_finite());
-        if let (Measure::Sum(column) | Measure::Spread(column), true) = (*measure, is_doubtful()) {
+        let has_non_finite = || groups.states.iter().any(|states| states[position].is_non_finite());
+        if let (Measure::Sum(column) | Measure::Spread(column), true) = (*measure, has_non_finite()) {
             // A sum has overflowed if it is not finite though all of its values are.
             let extremes = [Measure::Min(column), Measure::Max(column)];
             let widened = Aggregation { measures: [&[*measure], &extremes[..]].concat(), ..aggregation.clone() };
@@ -68,7 +68,7 @@ pub fn run(aggregation: &Aggregation, stream: &Stream, watch: MemoryWatcher) -> 
             let has_overflowed = |states: &Vec<PartialState>| {
                 states[0].is_non_finite() && states[1..].iter().zip(extremes).all(is_finite)
             };
-            if run_unchecked(&widened, stream, watch)?.states.iter().any(has_overflowed) {
+            if run_unchecked(&widened, stream, watcher)?.states.iter().any(has_overflowed) {
                 return Err(Error::Overflow);
             }
         }
@@ -77,13 +77,13 @@ pub fn run(aggregation: &Aggregation, stream: &Stream, watch: MemoryWatcher) -> 
 }
 
 /// [`run`] without the check for overflow, for states that are still to be merged.
-pub fn run_unchecked(aggregation: &Aggregation, stream: &Stream, watch: MemoryWatcher) -> Result<Groups> {
-    if let Some(elsewhere) = stream.remote_for(&aggregation.filter) {
+pub fn run_unchecked(aggregation: &Aggregation, stream: &Stream, watcher: MemoryWatcher) -> Result<Groups> {
+    if let Some(remote) = stream.remote_for(&aggregation.filter) {
         let scan = Scan::new(aggregation, stream, &[])?;
         let mut totals = scan.totals();
-        for groups in elsewhere.aggregate(aggregation)? {
+        for groups in remote.aggregate(aggregation)? {
             totals.absorb(groups)?;
-            watch(std::mem::take(&mut totals.new_bytes))?;
+            watcher(std::mem::take(&mut totals.new_bytes))?;
         }
         return totals.finish();
     }
@@ -93,14 +93,16 @@ pub fn run_unchecked(aggregation: &Aggregation, stream: &Stream, watch: MemoryWa
     let is_large = segments.iter().map(|segment| segment.rows()).sum::<usize>() >= PARALLEL_ROWS;
     let shares = tasks.chunks(tasks.len().div_ceil(if is_large { SHARES } else { 1 }).max(1));
     let fold_share = |share: &&[ScanTask]| -> Result<_> {
-        let (mut totals, mut usage) = (scan.totals(), Usage::default());
-        share.iter().try_for_each(|task| scan.fold(task, &mut totals, &mut usage, watch))?;
+        let mut totals = scan.totals();
+        let mut usage = Usage::default();
+        share.iter().try_for_each(|task| scan.fold(task, &mut totals, &mut usage, watcher))?;
         Ok((totals, usage))
     };
-    let (mut totals, mut usage) = (scan.totals(), Usage::default());
-    for share in share_out(&shares.collect::<Vec<_>>(), fold_share)? {
-        totals.merge(share.0);
-        usage.add(share.1);
+    let mut totals = scan.totals();
+    let mut usage = Usage::default();
+    for (share_totals, share_usage) in share_out(&shares.collect::<Vec<_>>(), fold_share)? {
+        totals.merge(share_totals);
+        usage.add(share_usage);
     }
     usage.views.iter().for_each(|(view, rows)| stream.advisor.used(view, *rows));
     usage.missed.into_iter().for_each(|(view, rows)| stream.advisor.missed(view, rows));
@@ -109,7 +111,8 @@ pub fn run_unchecked(aggregation: &Aggregation, stream: &Stream, watch: MemoryWa
 
 /// What running an aggregation now would read.
 pub fn usage(aggregation: &Aggregation, stream: &Stream) -> Result<Usage> {
-    let (segments, mut usage) = (stream.segments_for(&aggregation.filter), Usage::default());
+    let segments = stream.segments_for(&aggregation.filter);
+    let mut usage = Usage::default();
     let scan = Scan::new(aggregation, stream, &segments)?;
     for task in scan.tasks(&segments, 1) {
         scan.visit(&task.segment.open(), &task, &mut usage, |_, _, _| Ok(()))?;
@@ -117,22 +120,26 @@ pub fn usage(aggregation: &Aggregation, stream: &Stream) -> Result<Usage> {
     Ok(usage)
 }
 
-/// Works through some items on this thread and on any of the pool's that come free.
+/// Maps `items` in order, on this thread and on any of the pool's threads that come free.
 pub fn share_out<I: Sync, T: Send, E: Send>(
     items: &[I],
     work: impl Fn(&I) -> Result<T, E> + Sync,
 ) -> Result<Vec<T>, E> {
-    let (next, done) = (AtomicUsize::new(0), Mutex::new(Vec::with_capacity(items.len())));
+    let next = AtomicUsize::new(0);
+    let done = Mutex::new(Vec::with_capacity(items.len()));
     let take_items = || {
         while let position = next.fetch_add(1, Ordering::Relaxed)
             && let Some(item) = items.get(position)
         {
-            let outcome = work(item).inspect_err(|_| next.store(items.len(), Ordering::Relaxed));
+            let outcome = work(item);
+            if outcome.is_err() {
+                next.store(items.len(), Ordering::Relaxed);
+            }
             done.lock().push((position, outcome));
         }
     };
     rayon::in_place_scope(|scope| {
-        // All are woken, since any one may be on this thread's core.
+        // Every pool thread is woken, since any one of them may share this thread's core.
         let helpers = if items.len() > 1 { rayon::current_num_threads().min(items.len()) } else { 0 };
         (0..helpers).for_each(|_| scope.spawn(|_| take_items()));
         take_items();

@@ -13,7 +13,7 @@ const GROUP_BYTES: usize = 96;
 pub(super) struct Totals<'a> {
     converter: &'a RowConverter,
     empty: &'a [PartialState],
-    /// A group's name is its label followed by its keys in Arrow's row format.
+    /// Each group's position by its encoded key: the label, followed by the keys in Arrow's row format.
     positions: HashMap<Box<[u8]>, usize>,
     pub states: Vec<Vec<PartialState>>,
     /// How much the totals have grown since this was last taken.
@@ -27,26 +27,26 @@ impl<'a> Totals<'a> {
 
     /// Where in `states` some groups are, given a column of values for each key.
     pub fn positions(&mut self, label: u32, keys: &[ArrayRef]) -> Result<Vec<usize>> {
-        let mut name = label.to_le_bytes().to_vec();
+        let mut encoded_key = label.to_le_bytes().to_vec();
         if keys.is_empty() {
-            return Ok(vec![self.position(&name)]);
+            return Ok(vec![self.position(&encoded_key)]);
         }
         let keys = self.converter.convert_columns(keys)?;
         let position = |key: arrow::row::Row| {
-            name.truncate(size_of::<u32>());
-            name.extend(key.data());
-            self.position(&name)
+            encoded_key.truncate(size_of::<u32>());
+            encoded_key.extend(key.data());
+            self.position(&encoded_key)
         };
         Ok(keys.iter().map(position).collect())
     }
 
-    fn position(&mut self, name: &[u8]) -> usize {
-        if let Some(position) = self.positions.get(name) {
+    fn position(&mut self, encoded_key: &[u8]) -> usize {
+        if let Some(position) = self.positions.get(encoded_key) {
             return *position;
         }
-        self.positions.insert(name.into(), self.states.len());
+        self.positions.insert(encoded_key.into(), self.states.len());
         self.states.push(self.empty.to_vec());
-        self.new_bytes += GROUP_BYTES + name.len() + self.empty.iter().map(PartialState::bytes).sum::<usize>();
+        self.new_bytes += GROUP_BYTES + encoded_key.len() + self.empty.iter().map(PartialState::bytes).sum::<usize>();
         self.states.len() - 1
     }
 
@@ -69,9 +69,9 @@ impl<'a> Totals<'a> {
     }
 
     fn into_groups(self) -> (Vec<Box<[u8]>>, Vec<Vec<PartialState>>) {
-        let mut names = vec![Box::default(); self.states.len()];
-        self.positions.into_iter().for_each(|(name, position)| names[position] = name);
-        (names, self.states)
+        let mut encoded_keys = vec![Box::default(); self.states.len()];
+        self.positions.into_iter().for_each(|(encoded_key, position)| encoded_keys[position] = encoded_key);
+        (encoded_keys, self.states)
     }
 
     pub fn merge(&mut self, other: Self) {
@@ -79,19 +79,21 @@ impl<'a> Totals<'a> {
             *self = other;
             return;
         }
-        let (names, states) = other.into_groups();
-        for (name, states) in names.iter().zip(states) {
-            let position = self.position(name);
+        let (encoded_keys, states) = other.into_groups();
+        for (encoded_key, states) in encoded_keys.iter().zip(states) {
+            let position = self.position(encoded_key);
             self.states[position].iter_mut().zip(states).for_each(|(total, state)| total.merge(state));
         }
     }
 
     pub fn finish(self) -> Result<Groups> {
-        let (converter, (names, states)) = (self.converter, self.into_groups());
-        let (names, parser) = (names.iter().filter_map(|name| name.split_first_chunk()), converter.parser());
+        let converter = self.converter;
+        let (encoded_keys, states) = self.into_groups();
+        let encoded_keys = encoded_keys.iter().filter_map(|encoded_key| encoded_key.split_first_chunk());
+        let parser = converter.parser();
         Ok(Groups {
-            labels: names.clone().map(|(label, _)| u32::from_le_bytes(*label)).collect(),
-            keys: converter.convert_rows(names.map(|(_, key)| parser.parse(key)))?,
+            labels: encoded_keys.clone().map(|(label, _)| u32::from_le_bytes(*label)).collect(),
+            keys: converter.convert_rows(encoded_keys.map(|(_, key)| parser.parse(key)))?,
             states,
         })
     }

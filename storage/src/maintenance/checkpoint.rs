@@ -18,7 +18,7 @@ const LOG_BYTES: u64 = 16 << 20;
 /// A checkpoint is followed by a rest this many times as long as it took to write.
 const REST_FACTOR: u32 = 30;
 
-/// It has a thread of its own because it waits for the continuous queries.
+/// Writes checkpoints. It has a thread of its own because it waits for the continuous queries.
 pub(crate) struct Checkpointer {
     committer: Arc<Committer>,
     pub alarm: Alarm,
@@ -55,16 +55,16 @@ impl Checkpointer {
         {
             return Ok(None);
         }
-        let capture = PendingCheckpoint::take(committer, &mut writer);
-        let wait_for_queries = committer.feed.flush(&capture.snapshot, committer.clock.get().now());
+        let checkpoint = PendingCheckpoint::take(committer, &mut writer);
+        let wait_for_queries = committer.feed.flush(&checkpoint.snapshot, committer.clock.get().now());
         drop(writer);
         wait_for_queries()?;
         let began = Instant::now();
-        capture.write(committer, None).map(|()| Some(began))
+        checkpoint.write(committer, None).map(|()| Some(began))
     }
 }
 
-/// The moment that a checkpoint is of.
+/// The state that a checkpoint has captured and is yet to write.
 pub(crate) struct PendingCheckpoint {
     snapshot: Arc<Snapshot>,
     logged_bytes: u64,

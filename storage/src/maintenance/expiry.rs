@@ -1,7 +1,7 @@
-//! Frees the rows that retention or `max_size` has given up.
+//! Frees the rows that are past a stream's retention or `max_size`.
 //!
-//! Rows go a segment at a time. So one with a stray time, such as a device's 2099 or 1970, is first taken out of the
-//! segment of its neighbours, whose fate it must not change.
+//! Rows are freed a segment at a time. So a row with a stray time, such as a device's 2099 or 1970, is first split off
+//! from its segment, where it would change when the other rows are freed.
 
 use std::sync::Arc;
 
@@ -13,8 +13,8 @@ use crate::{ArrivalSet, Change, Micros, Result, Segment, Slot, Stream};
 const SECOND: Micros = 1_000_000;
 const HOUR: Micros = 3600 * SECOND;
 
-/// How far past the clock a segment's rows may reach while they stay with those that have happened. It is small
-/// beside the time for which the stream keeps rows.
+/// How far ahead of the clock a row may be and still share a segment with past rows. This is small compared with the
+/// time for which the stream keeps rows.
 pub(crate) fn allowed_lead(stream: &Stream, now: Micros) -> Micros {
     let by_retention =
         stream.definition.retention.map_or(24 * HOUR, |retention| (retention / 4).clamp(8 * SECOND, 2 * HOUR));
@@ -27,13 +27,13 @@ pub(crate) fn allowed_lead(stream: &Stream, now: Micros) -> Micros {
     (median_age / 8).clamp(2 * SECOND, HOUR).min(by_retention)
 }
 
-/// Whether a segment has both rows that have happened and rows that are far ahead.
+/// Whether a segment has both past rows and rows that are more than `lead` ahead of the clock.
 pub(crate) fn is_mixed(segment: &Segment, now: Micros, lead: Micros) -> bool {
     *segment.span().start() <= now && *segment.span().end() > now.saturating_add(lead)
 }
 
-/// Whether a segment is mixed, and to be split now. Rows that lie densely ahead, as a timetable's do, would be mixed
-/// again at once, so those wait until an eighth of them have come.
+/// Whether a segment is mixed and should be split now. Dense future rows, such as a timetable's, would be mixed again
+/// at once, so their segment waits until an eighth of its rows are due.
 pub(crate) fn is_to_be_split(segment: &Arc<Segment>, now: Micros, lead: Micros) -> Result<bool> {
     if !is_mixed(segment, now, lead) {
         return Ok(false);
@@ -41,11 +41,11 @@ pub(crate) fn is_to_be_split(segment: &Arc<Segment>, now: Micros, lead: Micros) 
     let open = segment.open();
     let times = open.times()?;
     let count_until = |time: Micros| times.iter().filter(|own| **own <= time).count();
-    let come = count_until(now.saturating_add(lead / 2));
-    Ok(8 * come >= times.len() || count_until(now.saturating_add(16 * lead)) == come)
+    let due = count_until(now.saturating_add(lead / 2));
+    Ok(8 * due >= times.len() || count_until(now.saturating_add(16 * lead)) == due)
 }
 
-/// The rows of a segment from one time up to another, and those after that.
+/// Splits a segment into the rows in `from..=up_to` and the later ones. Earlier rows are dropped.
 pub(crate) fn split(segment: &Arc<Segment>, from: Micros, up_to: Micros) -> Result<Vec<Arc<Segment>>> {
     let open = segment.open();
     let times = open.times()?;
@@ -71,7 +71,7 @@ pub(super) fn expire(committer: &Committer, stream: &Stream, horizon: Micros, no
         let has_long_expired = horizon > Micros::MIN && *segment.span().start() < long_expired;
         if has_long_expired || is_to_be_split(&segment, now, lead)? {
             let pieces = split(&segment, horizon, now.saturating_add(lead / 2))?;
-            // Each swap copies the head, so its segments go together.
+            // Each swap copies the head, so the small segments are swapped all at once.
             if segment.is_small() {
                 old.push(segment);
                 new.extend(pieces);
@@ -93,7 +93,7 @@ pub(super) fn keep_to_size(committer: &Committer, stream: &Stream, now: Micros) 
     let sizes: Vec<_> = stream.segments().map(|segment| SegmentSize::of(segment)).collect();
     let mut changes =
         Vec::from_iter(excess_ahead(&sizes, now, max_size).map(|rows| Change::CutOff { name: name.clone(), id, rows }));
-    let oldest = oldest_past(stream, now, max_size);
+    let oldest = oldest_over_limit(stream, now, max_size);
     if !oldest.is_empty() {
         changes.push(Change::DeleteArrivals { name: name.clone(), id, rows: ArrivalSet::of(&oldest)? });
     }
@@ -107,9 +107,9 @@ pub(super) fn keep_to_size(committer: &Committer, stream: &Stream, now: Micros) 
     changes.into_iter().try_for_each(|change| committer.commit_change(&mut writer, change))
 }
 
-/// The oldest slots of the rows that have happened, while the rest exceed `max_size`. Only the newest slot is
-/// given up in part.
-fn oldest_past(stream: &Stream, now: Micros, max_size: usize) -> Vec<Arc<Segment>> {
+/// The segments to drop so that the past rows fit in `max_size`, oldest first. Slots are dropped whole, except for the
+/// newest.
+fn oldest_over_limit(stream: &Stream, now: Micros, max_size: usize) -> Vec<Arc<Segment>> {
     let mut segments: Vec<_> =
         stream.segments().filter(|segment| !SegmentSize::of(segment).is_ahead_of(now)).cloned().collect();
     let latest = |segment: &Segment| now.min(*segment.span().end());
@@ -117,14 +117,14 @@ fn oldest_past(stream: &Stream, now: Micros, max_size: usize) -> Vec<Arc<Segment
     let mut bytes: usize = segments.iter().map(|segment| segment.bytes()).sum();
     let slot = |segment: &Segment| Slot::of(latest(segment), latest(segment), stream.definition.retention);
     let newest = segments.last().map(|segment| slot(segment));
-    let mut broken = None;
+    let mut dropped_slot = None;
     segments.retain(|segment| {
         if bytes > max_size {
-            broken = Some(slot(segment)).filter(|slot| Some(*slot) != newest);
+            dropped_slot = Some(slot(segment)).filter(|slot| Some(*slot) != newest);
         }
-        let goes = bytes > max_size || broken == Some(slot(segment));
-        bytes -= if goes { segment.bytes() } else { 0 };
-        goes
+        let is_dropped = bytes > max_size || dropped_slot == Some(slot(segment));
+        bytes -= if is_dropped { segment.bytes() } else { 0 };
+        is_dropped
     });
     segments
 }

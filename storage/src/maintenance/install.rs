@@ -6,12 +6,12 @@ use crate::commit::Committer;
 use crate::view::CellView;
 use crate::{Result, Segment, Stream, segment};
 
-/// Puts one segment in the place of some.
+/// Merges a group of segments, and replaces them with the result.
 pub(super) fn merge(committer: &Committer, stream: &Stream, group: &[Arc<Segment>]) -> Result<()> {
     install(committer, stream, group, &[Arc::new(segment::merge(&stream.definition, group)?)])
 }
 
-/// Puts some segments in the place of others. They have their files and their views before a query sees them.
+/// Replaces `old` with `new`. The new segments get their files and views before a query sees them.
 pub(super) fn install(
     committer: &Committer,
     stream: &Stream,

@@ -12,16 +12,16 @@ type MergeGroup = Vec<Arc<Segment>>;
 /// How many segments of about one size are merged, in the head and in a slot that is filling.
 const HEAD_FAN_IN: usize = 8;
 const SLOT_FAN_IN: usize = 4;
-/// Late rows wait in their own segments until they are this part of the slot.
+/// Late rows wait in their own segments until there is one for this many rows of the slot's largest segment.
 const LATE_PART: usize = 8;
 /// Keeps the offsets of text columns far from overflow.
 const MAX_BYTES: usize = 1 << 30;
-/// Under any memory limit the head can merge into segments that are no longer small.
+/// A merge of the head may take this much under any memory limit, so that its result can be sealed.
 const LEAST_HEAD_BYTES: usize = 8 << 20;
 /// When history is loaded, its slots widen with the clock only up to this many rows.
 const SPARSE_ROWS: usize = 1 << 18;
 
-/// The merges of small segments that are due. Rows that are far ahead of the clock stay among themselves.
+/// The merges of small segments that are due. Segments far ahead of the clock are merged only with each other.
 pub(crate) fn of_head(stream: &Stream, now: Micros, memory_limit: usize) -> Vec<MergeGroup> {
     let latest = now.saturating_add(allowed_lead(stream, now));
     let (ahead, others): (MergeGroup, MergeGroup) =
@@ -92,7 +92,8 @@ fn tiers(segments: &[Arc<Segment>], fan_in: usize) -> Vec<MergeGroup> {
 fn fitting(mut segments: &[Arc<Segment>], fan_in: usize, max_rows: usize, max_bytes: usize) -> Vec<MergeGroup> {
     let mut groups = Vec::new();
     while segments.len() >= fan_in {
-        let (mut rows, mut bytes) = (0, 0);
+        let mut rows = 0;
+        let mut bytes = 0;
         let fitting = segments.iter().take_while(|segment| {
             rows += segment.rows();
             bytes += segment.decoded_bytes();

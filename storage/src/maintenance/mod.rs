@@ -1,7 +1,7 @@
 //! Background work, on three threads.
 //!
-//! The [`quick`] thread merges the heads and frees what retention or `max_size` has given up. The [`slow`] thread
-//! merges slots, builds views and saves them. The third writes [`checkpoint`]s.
+//! The [`quick`] thread merges the heads and frees the rows past retention or `max_size`. The [`slow`] thread merges
+//! slots, builds views and saves them. The third writes [`checkpoint`]s.
 
 mod checkpoint;
 pub(crate) mod expiry;

@@ -15,10 +15,10 @@ use crate::{Result, Segment, Stream, view};
 
 /// While bulk rows arrive, each step is followed by a rest this many times as long.
 const REST_FACTOR: u32 = 9;
-/// They count as arriving as long as some came within this time.
+/// A bulk load counts as running while a large segment was committed within this time.
 const LULL: Duration = Duration::from_millis(250);
 
-/// A merge that has failed leaves the others to go ahead for this long.
+/// A failed merge is skipped for this long, so that the others can go ahead.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -81,8 +81,8 @@ impl SlowMaintenance {
     }
 }
 
-/// The decoded size of a segment from before the start is known only once it has been read. If that is more than the
-/// merge was planned for, the next round plans again.
+/// Merges a group, unless it is larger than planned, in which case the next round plans again. The decoded size of a
+/// segment from before the restart is known only once it has been read.
 fn merge_if_as_planned(committer: &Committer, stream: &Stream, group: &[Arc<Segment>]) -> Result<()> {
     let total = || group.iter().map(|segment| segment.decoded_bytes()).sum::<usize>();
     let planned = total();
@@ -108,7 +108,8 @@ impl SlowJobs {
 
     /// Does a little of each job that is due, and says whether there was any.
     pub fn step(&mut self, committer: &Committer) -> Result<bool> {
-        let (snapshot, now) = (committer.snapshot(), committer.clock.get().now());
+        let snapshot = committer.snapshot();
+        let now = committer.clock.get().now();
         let streams: Vec<_> = snapshot.streams().map(Arc::as_ref).collect();
         view::choose(
             &Vec::from_iter(streams.iter().map(|stream| stream.for_advisor())),
@@ -119,8 +120,9 @@ impl SlowJobs {
         let is_loading = std::mem::replace(&mut self.large_segments, large_segments) != large_segments;
         let mut has_worked = false;
         for stream in streams {
-            let (start, groups) = (Instant::now(), merges::of_slots(stream, now, committer.memory.limit));
-            // A merge builds the views of its result, so those of its parts would be built in vain.
+            let start = Instant::now();
+            let groups = merges::of_slots(stream, now, committer.memory.limit);
+            // A merge builds the views of its result, so views of its inputs would be built in vain.
             let merging: HashSet<_> = groups.iter().flatten().map(Arc::as_ptr).collect();
             let staying = stream.sealed().iter().rev().filter(|segment| !merging.contains(&Arc::as_ptr(segment)));
             for segment in staying.take_while(|_| start.elapsed() < LULL) {
@@ -139,8 +141,8 @@ impl SlowJobs {
         Ok(has_worked)
     }
 
-    /// Does the first few merges side by side, and says whether there were any. They have threads of
-    /// their own, because a query waits for those of the pool.
+    /// Runs the first few merges in parallel, and returns whether there were any. They get threads of their own,
+    /// because queries wait for the pool's threads.
     fn merge_some(
         &mut self,
         committer: &Committer,

@@ -20,7 +20,7 @@ const POSITION_BITS: u32 = u64::BITS - KEY_BITS;
 const MAX_SEALED_ROWS: usize = 1 << POSITION_BITS;
 /// Below this, handing work to another thread costs more than it saves.
 const PARALLEL_ROWS: usize = 4096;
-/// The most keys that an outline has.
+/// The most quantiles that a [`SegmentMeta`] has.
 const QUANTILES: usize = 256;
 
 /// Rows in any order, with their places in the order of arrival.
@@ -34,24 +34,25 @@ pub(crate) struct UnsortedRows {
 
 impl UnsortedRows {
     pub fn of(segment: &OpenSegment) -> Result<Self> {
-        let (outline, all) = (&segment.meta, UInt32Array::from_iter_values(0..segment.rows() as u32));
+        let meta = &segment.meta;
+        let all = UInt32Array::from_iter_values(0..segment.rows() as u32);
         let plain = |column: usize| match segment.stored(column)? {
             Some(array) if array.as_any_dictionary_opt().is_none() => Ok(array.clone()),
             _ => segment.read_stored(column, &all),
         };
         Ok(Self {
-            layout: outline.layout,
-            columns: (0..outline.columns).map(plain).collect::<Result<_>>()?,
+            layout: meta.layout,
+            columns: (0..meta.columns).map(plain).collect::<Result<_>>()?,
             ordinals: segment.ordinals()?.to_vec(),
-            commits: outline.commits.map(|_| segment.commits()).transpose()?,
+            commits: meta.commits.map(|_| segment.commits()).transpose()?,
         })
     }
 
     /// Some of the rows, in their given order.
     fn piece(&self, rows: &[u32]) -> Result<Self> {
-        // A single row's arrays go into its segment as they are, and must not keep all the others.
-        let is_stretch = rows.len() > 1 && rows.is_sorted_by(|row, next| row + 1 == *next);
-        let scattered = (!is_stretch).then(|| UInt32Array::from(rows.to_vec()));
+        // A single row's arrays go into its segment as they are, so a slice would keep the whole batch in memory.
+        let is_contiguous = rows.len() > 1 && rows.is_sorted_by(|row, next| row + 1 == *next);
+        let scattered = (!is_contiguous).then(|| UInt32Array::from(rows.to_vec()));
         let cut = |array: &ArrayRef| match &scattered {
             None => Ok(array.slice(rows[0] as usize, rows.len())),
             Some(rows) => take(array, rows, None),
@@ -64,7 +65,7 @@ impl UnsortedRows {
         })
     }
 
-    /// Makes one segment of them all.
+    /// Makes one segment of all the rows.
     pub fn to_segment(&self) -> Result<Segment> {
         let terms = || self.layout.keywords.map(|column| RowTerms::of(self.columns[column].as_string()));
         let (terms, sorted) = if self.ordinals.len() < PARALLEL_ROWS {
@@ -78,8 +79,9 @@ impl UnsortedRows {
 
     /// The rows in the order of their keys, and where each was before.
     fn sort(&self) -> Result<(SortedRows, UInt32Array)> {
-        let (layout, times) = (self.layout, self.times());
-        let locations = layout.location.map(|column| self.columns[column].as_binary::<i64>());
+        let indexed = self.layout;
+        let times = self.times();
+        let locations = indexed.location.map(|column| self.columns[column].as_binary::<i64>());
         let mut points = Vec::with_capacity(times.len());
         let entry = |row: usize| {
             let value = locations.filter(|locations| locations.is_valid(row));
@@ -97,13 +99,13 @@ impl UnsortedRows {
         entries.iter_mut().for_each(|entry| *entry >>= POSITION_BITS);
         let keys = Quadtree::keys_of_points(&entries);
         let (x, y): (Vec<_>, Vec<_>) = order.values()[..keys.len()].iter().map(|row| points[*row as usize]).unzip();
-        let columns = self.columns.iter().enumerate().map(|(column, array)| match Some(column) == layout.location {
+        let columns = self.columns.iter().enumerate().map(|(column, array)| match Some(column) == indexed.location {
             true => take(array, &order.slice(x.len(), order.len() - x.len()), None),
             false if array.len() == 1 => Ok(array.clone()),
             false => take(array, &order, None).map(encode_if_repetitive),
         });
         let sorted = SortedRows {
-            layout,
+            layout: indexed,
             columns: columns.collect::<Result<_, _>>()?,
             quadtree: Quadtree::new(keys, &x, &y),
             points: [x, y],
@@ -154,8 +156,8 @@ pub(super) struct SortedRows {
 
 impl Segment {
     pub(super) fn assemble(sorted: SortedRows, text: Option<InvertedIndex>) -> Self {
-        let SortedRows { layout, columns, points, quadtree, ordinals, commits } = sorted;
-        let times = columns[layout.time].as_primitive::<TimestampMicrosecondType>().values();
+        let SortedRows { layout: indexed, columns, points, quadtree, ordinals, commits } = sorted;
+        let times = columns[indexed.time].as_primitive::<TimestampMicrosecondType>().values();
         let (earliest, latest) = times
             .iter()
             .fold((Micros::MAX, Micros::MIN), |(earliest, latest), time| (earliest.min(*time), latest.max(*time)));
@@ -164,15 +166,16 @@ impl Segment {
             parts.push(part);
             parts.len() - 1
         };
-        let (count, [x, y]) = ((ordinals.len() / 8).clamp(1, QUANTILES), &points);
+        let count = (ordinals.len() / 8).clamp(1, QUANTILES);
+        let [x, y] = &points;
         let quantiles =
             (0..count).map(|part| (2 * part + 1) * ordinals.len() / (2 * count)).map(|row| match x.get(row) {
                 Some(x) => point_key(*x, y[row]),
                 None => bucket_key(times[row], ordinals[row]),
             });
-        let outline = SegmentMeta {
+        let meta = SegmentMeta {
             quantiles: quantiles.collect(),
-            layout,
+            layout: indexed,
             rows: ordinals.len(),
             points: points[0].len(),
             span: earliest..=latest,
@@ -189,7 +192,7 @@ impl Segment {
             text: text.map(|text| add(Part::Text(Arc::new(text)))),
             bytes: parts.iter().map(Part::bytes).collect(),
         };
-        Self::new(outline, parts.into_iter().map(Some).collect())
+        Self::new(meta, parts.into_iter().map(Some).collect())
     }
 }
 

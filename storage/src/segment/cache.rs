@@ -59,7 +59,7 @@ impl SegmentCache {
         self.make_room(0, Micros::MAX);
     }
 
-    /// Counts some bytes of a segment in, unless that would evict newer rows.
+    /// Charges `bytes` of a segment to the cache, unless that would evict newer rows. Returns whether they fit.
     pub(super) fn admit(&self, bytes: usize, segment: &Segment) -> bool {
         let fits = self.make_room(bytes, *segment.meta.span.end());
         self.used.fetch_add(if fits { bytes } else { 0 }, Ordering::Relaxed);

@@ -35,7 +35,7 @@ pub(crate) struct SegmentFile {
     is_referenced: AtomicBool,
 }
 
-/// Measures and checksums what passes through it, and keeps the first I/O error whole.
+/// Counts and checksums the bytes written. It keeps the original I/O error, which the encoders would wrap.
 struct ChecksumWriter {
     file: File,
     position: u64,
@@ -45,7 +45,11 @@ struct ChecksumWriter {
 
 impl Write for ChecksumWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file.write_all(bytes).map_err(|error| io::Error::from(self.failure.insert(error).kind()))?;
+        if let Err(error) = self.file.write_all(bytes) {
+            let kind = error.kind();
+            self.failure = Some(error);
+            return Err(io::Error::from(kind));
+        }
         self.hasher.update(bytes);
         self.position += bytes.len() as u64;
         Ok(bytes.len())
@@ -63,9 +67,9 @@ impl SegmentFile {
         let path = &written.path;
         let mut file = File::create(path).at(path)?;
         file.write_all(&file::header()).at(path)?;
-        let output =
+        let writer =
             ChecksumWriter { file, position: HEADER_BYTES as u64, hasher: crc32fast::Hasher::new(), failure: None };
-        let mut out = BufWriter::with_capacity(64 << 10, output);
+        let mut out = BufWriter::with_capacity(64 << 10, writer);
         for part in segment.parts() {
             let start = out.get_ref().position;
             let outcome = part?.encode(&mut out).and_then(|()| out.flush().at(path));
@@ -101,8 +105,8 @@ impl SegmentFile {
         if length == 0 || crc32fast::hash(&index) != checksum {
             return Err(Error::damaged(&path, "the checksum of its index does not match"));
         }
-        let (outline, extents) = bincode::deserialize(&index).map_err(|error| Error::damaged(&path, error))?;
-        Ok((outline, Self { id, path, extents, is_referenced: AtomicBool::new(true) }))
+        let (meta, extents) = bincode::deserialize(&index).map_err(|error| Error::damaged(&path, error))?;
+        Ok((meta, Self { id, path, extents, is_referenced: AtomicBool::new(true) }))
     }
 
     /// Verifies a part and hands it to `decode`.
@@ -116,14 +120,14 @@ impl SegmentFile {
         decode(bytes.into()).map_err(|error| Error::damaged(&self.path, error))
     }
 
-    /// The id and a checksum of the content. After a crash, an id that was not yet named is used again.
+    /// The id and a checksum of the content. The id alone is not unique: a crash frees the ids that were not logged.
     pub fn identity(&self) -> u128 {
         let checksums: Vec<_> = self.extents.iter().flat_map(|extent| extent.checksum.to_le_bytes()).collect();
         u128::from(self.id) << 32 | u128::from(crc32fast::hash(&checksums))
     }
 
-    pub fn set_referenced(&self, is_named: bool) {
-        self.is_referenced.store(is_named, Ordering::Relaxed);
+    pub fn set_referenced(&self, is_referenced: bool) {
+        self.is_referenced.store(is_referenced, Ordering::Relaxed);
     }
 }
 
@@ -139,6 +143,6 @@ impl Drop for SegmentFile {
 /// Reads all of a segment's file, for fuzzing.
 #[doc(hidden)]
 pub fn read_segment_file(path: PathBuf) -> Result<Vec<u8>> {
-    let (outline, file) = SegmentFile::open(0, path)?;
-    Segment::on_disk(outline, file, &SegmentCache::new(0).into()).encode()
+    let (meta, file) = SegmentFile::open(0, path)?;
+    Segment::on_disk(meta, file, &SegmentCache::new(0).into()).encode()
 }

@@ -1,4 +1,4 @@
-//! Merges committed segments into one. Their text is not cut into terms again.
+//! Merges committed segments into one, without tokenising their text again.
 
 use std::sync::Arc;
 
@@ -22,7 +22,8 @@ pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Res
     let ordinals = segments.iter().map(OpenSegment::ordinals).collect::<Result<Vec<_>>>()?;
     let mut entries: Vec<(CellKey, u32, u32)> = Vec::with_capacity(segments.iter().map(|part| part.rows()).sum());
     for (position, segment) in segments.iter().enumerate() {
-        let ([x, y], times) = (points[position], segment.times()?);
+        let [x, y] = points[position];
+        let times = segment.times()?;
         let buckets = times.iter().zip(ordinals[position]).skip(x.len()).map(|(time, row)| bucket_key(*time, *row));
         let keys = x.iter().zip(y).map(|(x, y)| point_key(*x, *y)).chain(buckets);
         entries.extend(keys.zip(0..).map(|(key, row)| (key, position as u32, row)));
@@ -68,7 +69,9 @@ pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Res
     let rows: Vec<_> = order.iter().map(|(segment, row)| (firsts[*segment] + row) as u32).collect();
     drop((order, commits));
     let text = texts.map(|texts| InvertedIndex::merge(&texts, &rows));
-    text.iter().for_each(InvertedIndex::complete);
+    if let Some(text) = &text {
+        text.complete();
+    }
     Ok(Segment::assemble(sorted, text))
 }
 

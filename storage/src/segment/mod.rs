@@ -103,7 +103,7 @@ pub struct Segment {
     parts: Vec<Mutex<Option<Part>>>,
     /// The bytes of the parts that are in memory.
     resident: AtomicUsize,
-    /// What its dictionaries save, once its columns have been in memory.
+    /// The bytes that dictionary encoding saves. Known once the columns have been in memory.
     saved_bytes: OnceLock<usize>,
     is_small: bool,
     views: RwLock<Vec<Arc<dyn SegmentView>>>,
@@ -112,15 +112,14 @@ pub struct Segment {
 }
 
 impl Segment {
-    fn new(outline: SegmentMeta, parts: Vec<Option<Part>>) -> Self {
-        let resident = parts.iter().zip(&outline.bytes).filter(|(part, _)| part.is_some()).map(|(_, bytes)| bytes);
+    fn new(meta: SegmentMeta, parts: Vec<Option<Part>>) -> Self {
+        let resident = parts.iter().zip(&meta.bytes).filter(|(part, _)| part.is_some()).map(|(_, bytes)| bytes);
         let resident = resident.sum();
-        let saved: Option<usize> =
-            parts[..outline.columns].iter().map(|part| part.as_ref().map(Part::saved_bytes)).sum();
+        let saved: Option<usize> = parts[..meta.columns].iter().map(|part| part.as_ref().map(Part::saved_bytes)).sum();
         Self {
             resident: AtomicUsize::new(resident),
-            // One that starts in a file is never small.
-            is_small: outline.rows < SMALL_ROWS
+            // A segment that is opened from a file is never small.
+            is_small: meta.rows < SMALL_ROWS
                 && saved.is_some_and(|saved| size_of::<Self>() + resident + saved < SMALL_BYTES),
             saved_bytes: saved.map_or_else(OnceLock::new, OnceLock::from),
             parts: parts.into_iter().map(Mutex::new).collect(),
@@ -128,14 +127,14 @@ impl Segment {
             views: RwLock::default(),
             zone_lists: RwLock::default(),
             backing: OnceLock::new(),
-            meta: outline,
+            meta,
         }
     }
 
     /// A segment none of whose parts is in memory yet.
-    pub(crate) fn on_disk(outline: SegmentMeta, file: SegmentFile, cache: &Arc<SegmentCache>) -> Arc<Self> {
-        let parts = vec![None; outline.bytes.len()];
-        let segment = Arc::new(Self::new(outline, parts));
+    pub(crate) fn on_disk(meta: SegmentMeta, file: SegmentFile, cache: &Arc<SegmentCache>) -> Arc<Self> {
+        let parts = vec![None; meta.bytes.len()];
+        let segment = Arc::new(Self::new(meta, parts));
         segment.attach_file(file, cache);
         segment
     }
@@ -164,8 +163,8 @@ impl Segment {
         size_of::<Self>() + self.meta.bytes.iter().sum::<usize>()
     }
 
-    /// The same with its text decoded, as a merge may have to. Of a segment from a file this is
-    /// too little until it has been [measured](Self::measure).
+    /// [`Self::bytes`] with the text decoded, as a merge may need it. For a segment opened from a file this is too low
+    /// until [`Self::measure_decoded_bytes`] has run.
     pub(crate) fn decoded_bytes(&self) -> usize {
         self.bytes() + self.saved_bytes.get().unwrap_or(&0)
     }
@@ -183,7 +182,7 @@ impl Segment {
         size_of::<Self>() + self.resident.load(Ordering::Relaxed) + self.derived_bytes()
     }
 
-    /// The memory of its views and of its lists for zones.
+    /// The memory of the segment's views and zone lists.
     pub(crate) fn derived_bytes(&self) -> usize {
         self.view_bytes() + self.zone_lists.read().bytes
     }
@@ -252,8 +251,8 @@ impl Segment {
 
     /// A part from memory or from the file. It stays in memory if older segments can make room.
     fn part(&self, index: usize) -> Result<Part> {
-        let mut held = self.parts[index].lock();
-        if let Some(part) = &*held {
+        let mut cached = self.parts[index].lock();
+        if let Some(part) = &*cached {
             return Ok(part.clone());
         }
         let (file, cache) = self.backing.get().ok_or(Error::Unsupported("a segment with neither rows nor a file"))?;
@@ -261,12 +260,12 @@ impl Segment {
         let bytes = self.meta.bytes[index];
         if cache.admit(bytes, self) {
             self.resident.fetch_add(bytes, Ordering::Relaxed);
-            *held = Some(part.clone());
+            *cached = Some(part.clone());
         }
         Ok(part)
     }
 
-    /// Lets go of the parts that are not being read in, and returns their size.
+    /// Evicts the parts that are not being loaded, and returns their size.
     fn evict(&self) -> usize {
         *self.zone_lists.write() = ZoneLists::default();
         let parts = self.parts.iter().zip(&self.meta.bytes);

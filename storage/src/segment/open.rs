@@ -1,4 +1,4 @@
-//! Reads a segment's rows. The parts that have been touched stay at hand until it is dropped.
+//! Reads a segment's rows. An [`OpenSegment`] pins each part that it has read until it is dropped.
 
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
@@ -36,7 +36,7 @@ impl OpenSegment {
         &self.segment
     }
 
-    fn held(&self, index: usize) -> Result<&Part> {
+    fn pinned_part(&self, index: usize) -> Result<&Part> {
         if let Some(part) = self.parts[index].get() {
             return Ok(part);
         }
@@ -45,21 +45,21 @@ impl OpenSegment {
     }
 
     pub(super) fn array(&self, index: usize) -> Result<&ArrayRef> {
-        match self.held(index)? {
+        match self.pinned_part(index)? {
             Part::Array(array) => Ok(array),
             _ => unreachable!("the outline says that part {index} is an array"),
         }
     }
 
     pub(crate) fn quadtree(&self) -> Result<&Quadtree> {
-        match self.held(self.meta.quadtree)? {
+        match self.pinned_part(self.meta.quadtree)? {
             Part::Quadtree(quadtree) => Ok(quadtree),
             _ => unreachable!("the outline says which part is the quadtree"),
         }
     }
 
     pub fn text(&self) -> Result<Option<&InvertedIndex>> {
-        Ok(match self.meta.text.map(|index| self.held(index)).transpose()? {
+        Ok(match self.meta.text.map(|index| self.pinned_part(index)).transpose()? {
             Some(Part::Text(text)) => Some(text),
             _ => None,
         })
@@ -97,7 +97,8 @@ impl OpenSegment {
 
     /// The places of some rows in the order of arrival.
     pub fn arrivals_of(&self, rows: &UInt32Array) -> Result<Vec<Arrival>> {
-        let (ordinals, own) = (self.ordinals()?, self.commit().map_or(u64::MAX, |commit| commit.0));
+        let ordinals = self.ordinals()?;
+        let own = self.commit().map_or(u64::MAX, |commit| commit.0);
         let commits: Vec<_> = match self.meta.commits {
             None => vec![own; rows.len()],
             Some((earliest, index)) => {
@@ -113,7 +114,8 @@ impl OpenSegment {
     /// The location of a row that has no point on the globe, unless that is NULL.
     pub fn unindexed_location(&self, row: u32) -> Result<Option<&[u8]>> {
         let Some(column) = self.meta.layout.location else { return Ok(None) };
-        let (values, position) = (self.array(column)?.as_binary::<i64>(), row as usize - self.meta.points);
+        let values = self.array(column)?.as_binary::<i64>();
+        let position = row as usize - self.meta.points;
         Ok(values.is_valid(position).then(|| values.value(position)))
     }
 

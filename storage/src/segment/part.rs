@@ -57,7 +57,8 @@ impl Part {
     }
 
     pub(super) fn decode_text(bytes: Buffer) -> Result<Self> {
-        let (start, length) = (size_of::<u64>(), bincode::deserialize::<&[u8]>(&bytes)?.len());
+        let start = size_of::<u64>();
+        let length = bincode::deserialize::<&[u8]>(&bytes)?.len();
         let terms = array(bytes.slice_with_length(start, length))?;
         let dictionary = Dictionary::of_distinct(terms.as_string::<i32>().iter().flatten());
         let lists = array(bytes.slice(start + length))?;

@@ -1,4 +1,4 @@
-//! Has the processor fetch what a scan will read, while it is still finding out what else.
+//! Prefetches the rows that a scan will read into the CPU cache, while the search for more rows goes on.
 //!
 //! A region's border is thousands of short runs of rows, each in a cache line of its own.
 
@@ -8,7 +8,7 @@ use arrow::array::{ArrayRef, AsArray};
 use arrow::buffer::Buffer;
 
 const LINE_BYTES: usize = 64;
-/// Past this, the processor sees by itself that a run goes on.
+/// Past this many bytes, the hardware prefetcher detects the run.
 const RUN_BYTES: usize = 8 * LINE_BYTES;
 const LISTED_ROWS: usize = 16;
 
@@ -16,7 +16,8 @@ const LISTED_ROWS: usize = 16;
 #[inline]
 pub(crate) fn prefetch<T>(values: &[T]) {
     let Range { start, end } = values.as_ptr_range();
-    let (mut line, end) = (start.map_addr(|start| start & !(LINE_BYTES - 1)), end.addr().min(start.addr() + RUN_BYTES));
+    let mut line = start.map_addr(|start| start & !(LINE_BYTES - 1));
+    let end = end.addr().min(start.addr() + RUN_BYTES);
     while line.addr() < end {
         branches::prefetch_read_data::<_, 0>(line);
         line = line.wrapping_byte_add(LINE_BYTES);
@@ -26,7 +27,7 @@ pub(crate) fn prefetch<T>(values: &[T]) {
 /// Columns of which some rows will be read, each with the width of its values.
 pub(crate) struct Prefetcher(Vec<(Buffer, usize)>);
 
-/// Leaves out those whose values differ in width.
+/// Leaves out the columns of variable width.
 impl<'a> FromIterator<&'a ArrayRef> for Prefetcher {
     fn from_iter<T: IntoIterator<Item = &'a ArrayRef>>(columns: T) -> Self {
         let values = |array: &ArrayRef| {
@@ -38,7 +39,7 @@ impl<'a> FromIterator<&'a ArrayRef> for Prefetcher {
 }
 
 impl Prefetcher {
-    /// Fetches the first of some rows, or of those of them that are listed.
+    /// Prefetches the start of `rows`, or the first of the `listed` rows if there is a list.
     #[inline]
     pub fn fetch(&self, rows: &Range<u32>, listed: Option<&[u32]>) {
         for (values, width) in &self.0 {

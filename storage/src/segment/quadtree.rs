@@ -68,7 +68,9 @@ impl Quadtree {
         let bounds = if end - first <= LEAF_ROWS || differing == 0 {
             Rect::around(x[first..end].iter().copied().zip(y[first..end].iter().copied()))
         } else {
-            let (shift, first_child, mut start) = (differing.ilog2() & !1, self.nodes.len(), first);
+            let shift = differing.ilog2() & !1;
+            let first_child = self.nodes.len();
+            let mut start = first;
             while start < end {
                 let quadrant = keys[start] >> shift;
                 let length = keys[start..end].partition_point(|key| key >> shift == quadrant);

@@ -42,7 +42,7 @@ pub(super) fn shared_codes(arrays: &[ArrayRef]) -> Option<(Vec<ArrayRef>, Intern
     let recode = |array: &ArrayRef| {
         let array = array.as_dictionary_opt::<UInt16Type>()?;
         let values = array.values().as_string::<i32>();
-        // A piece of a segment has the whole one's values, of which only those that occur are kept.
+        // A subset of a segment has the original's whole dictionary. Only the values that occur are kept.
         let mut codes = vec![None; values.len()];
         let mut recode = |code: usize| *codes[code].get_or_insert_with(|| interner.intern(values.value(code)) as u16);
         let recoded = array.keys().iter().map(|code| code.map_or(0, |code| recode(code.into())));

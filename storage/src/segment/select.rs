@@ -1,8 +1,8 @@
 //! Finds a segment's rows that match conditions on place, time and terms.
 //!
-//! A walk down the quadtree sets aside the nodes inside the regions and the leaves on their
-//! borders, and the rarest term's postings cut both. Only what is left is tested row by row, and
-//! only against the conditions that could still fail.
+//! A walk down the quadtree collects the nodes inside the regions and the leaves on their borders, and the rarest
+//! term's postings narrow both. Only what is left is tested row by row, and only against the conditions that could
+//! still fail.
 
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use super::{OpenSegment, Segment, SegmentView};
 use crate::space::{CellRanges, Overlap, Rect, Region};
 use crate::{Micros, Result};
 
-/// So few postings are tested sooner than the nodes above them.
+/// With this few postings, testing the rows is cheaper than descending further.
 const FEW_POSTINGS: usize = 16;
 const FETCHED_POSTINGS: usize = 4096;
 
@@ -62,9 +62,9 @@ pub(crate) struct Matches {
     pub border_rows: usize,
 }
 
-/// What will be done with the matches.
+/// How the caller will use the matches, which decides what a search prefetches and takes from a view.
 pub(crate) struct SearchOptions<'a> {
-    /// It must fit the filter's terms and times.
+    /// A view to answer from, which must fit the filter's terms and times.
     pub view: Option<&'a Arc<dyn SegmentView>>,
     /// The fewest rows of a cell that has a view, or could have one.
     pub cell_rows: usize,
@@ -77,20 +77,22 @@ struct QuadtreeWalk<'a> {
     regions: &'a [&'a Region],
     view: Option<&'a dyn SegmentView>,
     cell_rows: usize,
-    /// What is read of the rows that may match, and besides of those on a border.
+    /// `columns` are prefetched for every row that may match, and `points` also for the rows on a border.
     columns: Prefetcher,
     points: Prefetcher,
-    /// The rows in a range of the filter's cells, and those of them that are asked for.
+    /// The rows in one range of the filter's cells, and the part of them that the search is limited to.
     in_cells: Range<u32>,
     within: Range<u32>,
-    found: Matches,
+    matches: Matches,
     border: Vec<u32>,
 }
 
 impl<'a> QuadtreeWalk<'a> {
     /// Goes a level at a time, so that the next level's nodes arrive in the cache meanwhile.
     fn run(&mut self, postings: Option<&'a [u32]>) {
-        let (mut pending, mut level, nodes) = (vec![(0, postings)], Vec::new(), self.nodes);
+        let mut pending = vec![(0, postings)];
+        let mut level = Vec::new();
+        let nodes = self.nodes;
         while !pending.is_empty() {
             std::mem::swap(&mut pending, &mut level);
             for (position, postings) in level.drain(..) {
@@ -113,7 +115,7 @@ impl<'a> QuadtreeWalk<'a> {
     ) {
         let start = node.rows().start.max(self.within.start);
         let rows = start..node.rows().end.min(self.within.end).max(start);
-        let postings = postings.map(|postings| cut(postings, &rows));
+        let postings = postings.map(|postings| postings_in(postings, &rows));
         let count = postings.map_or(rows.len(), <[u32]>::len);
         if count == 0 {
             return;
@@ -127,23 +129,26 @@ impl<'a> QuadtreeWalk<'a> {
             }
             Overlap::Border => {
                 prefetch(&self.nodes[node.children()]);
-                return pending.extend(node.children().map(|child| (child, postings)));
+                pending.extend(node.children().map(|child| (child, postings)));
+                return;
             }
-            // The cells below it that are wholly in the filter's may have a view, or may want one.
+            // Descendants that lie wholly in the filter's cells may have view entries, or may be worth a view.
             Overlap::Inside if self.is_cut_by_cells(node) && count >= self.cell_rows && !node.children().is_empty() => {
-                return pending.extend(node.children().map(|child| (child, postings)));
+                pending.extend(node.children().map(|child| (child, postings)));
+                return;
             }
             Overlap::Inside => {
                 let is_viewable = count >= self.cell_rows && !self.is_cut_by_cells(node);
-                self.found.inside_cells += 1;
-                self.found.viewable_rows += if is_viewable { count } else { 0 };
+                self.matches.inside_cells += 1;
+                self.matches.viewable_rows += if is_viewable { count } else { 0 };
                 if let Some(view) = self.view.filter(|_| is_viewable && rows == node.rows())
                     && let Some(entries) = view.entries_of(position)
                 {
-                    self.found.cells.push(entries);
-                    return self.found.rows.extend_from_slice(cut(view.listed_rows(), &rows));
+                    self.matches.cells.push(entries);
+                    self.matches.rows.extend_from_slice(postings_in(view.listed_rows(), &rows));
+                    return;
                 }
-                &mut self.found.rows
+                &mut self.matches.rows
             }
         };
         self.columns.fetch(&rows, postings);
@@ -152,7 +157,7 @@ impl<'a> QuadtreeWalk<'a> {
 }
 
 /// The postings in a range of rows.
-fn cut<'a>(postings: &'a [u32], rows: &Range<u32>) -> &'a [u32] {
+fn postings_in<'a>(postings: &'a [u32], rows: &Range<u32>) -> &'a [u32] {
     let later = &postings[postings.partition_point(|row| *row < rows.start)..];
     &later[..later.partition_point(|row| *row < rows.end)]
 }
@@ -174,7 +179,8 @@ fn extend(list: &mut Vec<u32>, rows: Range<u32>, postings: Option<&[u32]>) {
 /// `Vec::retain` without a branch to mispredict.
 #[inline]
 fn keep(rows: &mut Vec<u32>, keeps: impl Fn(u32) -> bool) {
-    let (mut kept, all) = (0, rows.as_mut_slice());
+    let mut kept = 0;
+    let all = rows.as_mut_slice();
     for position in 0..all.len() {
         let row = all[position];
         all[kept] = row;
@@ -197,7 +203,7 @@ impl OpenSegment {
         filter: &Filter,
         among: Range<u32>,
         zone: Option<&Region>,
-        reading: &SearchOptions,
+        options: &SearchOptions,
     ) -> Result<Matches> {
         if !filter.may_match(self) {
             return Ok(Matches::default());
@@ -206,53 +212,58 @@ impl OpenSegment {
             return Ok(Matches::default());
         };
         let regions: Vec<&Region> = filter.regions.iter().map(Arc::as_ref).chain(zone).collect();
-        let (nodes, rarest) = (&self.quadtree()?.nodes, postings.first().copied());
-        // Each node searches them.
-        rarest.iter().flat_map(|rows| rows[..rows.len().min(FETCHED_POSTINGS)].chunks(FEW_POSTINGS)).for_each(prefetch);
-        let columns = reading.columns.iter().copied().filter(|column| *column < self.meta.columns);
+        let nodes = &self.quadtree()?.nodes;
+        let rarest = postings.first().copied();
+        // Every node that is visited searches these postings.
+        if let Some(rows) = rarest {
+            rows[..rows.len().min(FETCHED_POSTINGS)].chunks(FEW_POSTINGS).for_each(prefetch);
+        }
+        let columns = options.columns.iter().copied().filter(|column| *column < self.meta.columns);
         let mut walk = QuadtreeWalk {
             nodes,
             regions: &regions,
-            view: reading.view.map(Arc::as_ref),
-            cell_rows: reading.cell_rows,
+            view: options.view.map(Arc::as_ref),
+            cell_rows: options.cell_rows,
             columns: self.prefetcher(columns.chain(self.is_cut_by(filter).then_some(self.meta.layout.time)))?,
             points: self.prefetcher(self.meta.coordinates.into_iter())?,
             in_cells: 0..0,
             within: 0..0,
-            found: Matches { rows: Vec::with_capacity(self.rows().min(4096)), ..Matches::default() },
+            matches: Matches { rows: Vec::with_capacity(self.rows().min(4096)), ..Matches::default() },
             border: Vec::with_capacity(self.rows().min(4096)),
         };
         let mut unindexed = Vec::new();
         for rows in self.rows_in(&filter.cells)?.into_iter().filter(|rows| !rows.is_empty()) {
-            (walk.within, walk.in_cells) = (rows.start.max(among.start)..rows.end.min(among.end), rows);
+            walk.within = rows.start.max(among.start)..rows.end.min(among.end);
+            walk.in_cells = rows;
             if !nodes.is_empty() {
                 walk.run(rarest);
             }
             let rows = walk.within.start.max(self.meta.points as u32)..walk.within.end;
             if !rows.is_empty() && (regions.is_empty() || self.has_unindexed_locations()?) {
-                extend(&mut unindexed, rows.clone(), rarest.map(|postings| cut(postings, &rows)));
+                extend(&mut unindexed, rows.clone(), rarest.map(|postings| postings_in(postings, &rows)));
             }
         }
-        let QuadtreeWalk { mut found, mut border, .. } = walk;
-        for rows in [&mut found.rows, &mut border, &mut unindexed].into_iter().filter(|rows| !rows.is_empty()) {
+        let QuadtreeWalk { mut matches, mut border, .. } = walk;
+        for rows in [&mut matches.rows, &mut border, &mut unindexed].into_iter().filter(|rows| !rows.is_empty()) {
             self.keep_in_times(rows, filter)?;
             for others in postings.iter().skip(1) {
                 keep(rows, |row| others.binary_search(&row).is_ok());
             }
         }
         for region in &regions {
-            found.border_rows = found.border_rows.max(border.len() + unindexed.len());
+            matches.border_rows = matches.border_rows.max(border.len() + unindexed.len());
             if !border.is_empty() {
                 region.keep_covered(&mut border, self.points()?);
             }
             unindexed = self.covered(region, &unindexed)?;
         }
-        found.rows.extend(border);
-        found.rows.extend(unindexed);
-        Ok(found)
+        matches.rows.extend(border);
+        matches.rows.extend(unindexed);
+        Ok(matches)
     }
 
-    /// Some parts, unless they are too small to miss the cache or might be read from disk in vain.
+    /// A prefetcher for `parts`. It is empty if the segment is too small to miss the CPU cache, or if the parts might
+    /// be read from disk in vain.
     fn prefetcher(&self, parts: impl Iterator<Item = usize>) -> Result<Prefetcher> {
         let parts = parts.filter(|_| !self.is_small() && self.is_in_memory());
         parts.map(|part| self.array(part)).collect()
@@ -265,7 +276,9 @@ impl OpenSegment {
 
     pub(super) fn keep_in_times(&self, rows: &mut Vec<u32>, filter: &Filter) -> Result<()> {
         if self.is_cut_by(filter) {
-            let (times, from, to) = (self.times()?, *filter.times.start(), *filter.times.end());
+            let times = self.times()?;
+            let from = *filter.times.start();
+            let to = *filter.times.end();
             keep(rows, |row| (times[row as usize] >= from) & (times[row as usize] <= to));
         }
         Ok(())
@@ -274,7 +287,8 @@ impl OpenSegment {
     /// The rows of the nodes that meet a rectangle, looking no deeper than nodes of `node_rows`.
     pub(crate) fn rows_near(&self, rect: &Rect, node_rows: usize) -> Result<usize> {
         let nodes = &self.quadtree()?.nodes;
-        let (mut pending, mut rows) = (Vec::from_iter(nodes.first()), 0);
+        let mut pending = Vec::from_iter(nodes.first());
+        let mut rows = 0;
         while let Some(node) = pending.pop() {
             match rect.overlap(&node.bounds()) {
                 Overlap::Outside => {}
@@ -292,7 +306,9 @@ impl OpenSegment {
         let index = if terms.is_empty() { None } else { self.text()? };
         let rows_of = |term: &String| Some(index?.rows_of(index?.dictionary.find(term)?));
         let mut postings = terms.iter().map(rows_of).collect::<Option<Vec<_>>>();
-        postings.iter_mut().for_each(|postings| postings.sort_by_key(|rows| rows.len()));
+        if let Some(postings) = &mut postings {
+            postings.sort_by_key(|rows| rows.len());
+        }
         Ok(postings)
     }
 

@@ -1,4 +1,4 @@
-//! Cuts some rows out of a segment, to hand them to another node. Nothing is sorted or cut into terms again.
+//! Makes a segment of some of another's rows, such as for another node. Nothing is sorted or tokenised again.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -31,7 +31,11 @@ impl OpenSegment {
         };
         while low < high {
             let row = low.midpoint(high);
-            (low, high) = if self.key_of(row)? < key { (row + 1, high) } else { (low, row) };
+            if self.key_of(row)? < key {
+                low = row + 1;
+            } else {
+                high = row;
+            }
         }
         Ok(low as u32)
     }
@@ -57,12 +61,13 @@ impl OpenSegment {
         if rows.is_empty() || rows.len() == self.rows() {
             return Ok((!rows.is_empty()).then(|| self.segment().clone()));
         }
-        let (outline, all) = (&self.meta, UInt32Array::from(rows.to_vec()));
-        let (indexed, unindexed) = rows.split_at(rows.partition_point(|row| (*row as usize) < outline.points));
+        let meta = &self.meta;
+        let all = UInt32Array::from(rows.to_vec());
+        let (indexed, unindexed) = rows.split_at(rows.partition_point(|row| (*row as usize) < meta.points));
         let [x, y] = self.points()?.map(|axis| indexed.iter().map(|row| axis[*row as usize]).collect::<Vec<_>>());
         let keys: Vec<_> = x.iter().zip(&y).map(|(x, y)| point_key(*x, *y)).collect();
-        let unindexed = UInt32Array::from_iter_values(unindexed.iter().map(|row| row - outline.points as u32));
-        let columns = (0..outline.columns).map(|column| match self.stored(column)? {
+        let unindexed = UInt32Array::from_iter_values(unindexed.iter().map(|row| row - meta.points as u32));
+        let columns = (0..meta.columns).map(|column| match self.stored(column)? {
             None => Ok(take(self.array(column)?, &unindexed, None)?),
             // A few rows would drag a whole dictionary along.
             Some(_) if rows.len() < super::SMALL_ROWS => self.read_stored(column, &all),
@@ -70,7 +75,7 @@ impl OpenSegment {
         });
         let arrivals = self.arrivals_of(&all)?;
         let sorted = SortedRows {
-            layout: outline.layout,
+            layout: meta.layout,
             columns: columns.collect::<Result<_>>()?,
             quadtree: Quadtree::new(&keys, &x, &y),
             points: [x, y],

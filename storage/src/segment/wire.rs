@@ -8,7 +8,7 @@ use super::{Segment, SegmentMeta, UnsortedRows};
 use crate::file::{read_columns, write_columns};
 use crate::{CommitNumber, Result};
 
-/// So few rows are indexed again sooner than their parts are written one by one.
+/// Below this many rows, indexing them again is cheaper than encoding each part.
 const FEW_ROWS: usize = 256;
 
 impl Segment {
@@ -16,8 +16,8 @@ impl Segment {
         let mut bytes = Vec::with_capacity(self.bytes() + 4096);
         bincode::serialize_into(&mut bytes, &(self.commit(), self.rows() >= FEW_ROWS))?;
         if self.rows() < FEW_ROWS {
-            let UnsortedRows { layout, columns, ordinals, commits } = UnsortedRows::of(&self.open())?;
-            bincode::serialize_into(&mut bytes, &(layout, ordinals, commits))?;
+            let UnsortedRows { layout: indexed, columns, ordinals, commits } = UnsortedRows::of(&self.open())?;
+            bincode::serialize_into(&mut bytes, &(indexed, ordinals, commits))?;
             return write_columns(&columns, &mut bytes).map(|()| bytes);
         }
         bincode::serialize_into(&mut bytes, &self.meta)?;
@@ -36,22 +36,24 @@ impl Segment {
         let segment = if has_parts {
             Self::of_parts(bytes)?
         } else {
-            let (layout, ordinals, commits) = bincode::deserialize_from(&mut bytes)?;
-            UnsortedRows { layout, columns: read_columns(&mut bytes)?, ordinals, commits }.to_segment()?
+            let (indexed, ordinals, commits) = bincode::deserialize_from(&mut bytes)?;
+            UnsortedRows { layout: indexed, columns: read_columns(&mut bytes)?, ordinals, commits }.to_segment()?
         };
-        commit.into_iter().for_each(|commit| segment.set_commit(commit));
+        if let Some(commit) = commit {
+            segment.set_commit(commit);
+        }
         Ok(Arc::new(segment))
     }
 
     fn of_parts(mut bytes: &[u8]) -> Result<Self> {
-        let outline: SegmentMeta = bincode::deserialize_from(&mut bytes)?;
-        let parts = (0..outline.bytes.len()).map(|index| {
+        let meta: SegmentMeta = bincode::deserialize_from(&mut bytes)?;
+        let parts = (0..meta.bytes.len()).map(|index| {
             let part: &[u8] = bincode::deserialize(bytes)?;
             bytes = &bytes[size_of::<u64>() + part.len()..];
-            // A buffer of its own lets each part leave memory alone.
-            outline.decode_part(index, Buffer::from(part)).map(Some)
+            // A buffer of its own lets each part be evicted separately.
+            meta.decode_part(index, Buffer::from(part)).map(Some)
         });
         let parts = parts.collect::<Result<_>>()?;
-        Ok(Self::new(outline, parts))
+        Ok(Self::new(meta, parts))
     }
 }

@@ -10,7 +10,7 @@ use crate::{
 };
 
 impl Snapshot {
-    /// Makes it the start of a commit. If the clock has stepped back, no floor may hide the rows that are to come.
+    /// Starts a new commit. If the clock has stepped back, floors are lowered so that they hide no new rows.
     pub(crate) fn begin_commit(&mut self, commit: CommitNumber, time: Micros) {
         if time < self.time {
             let too_high: Vec<_> = self.streams().filter(|stream| stream.floor > time).cloned().collect();
@@ -31,7 +31,7 @@ impl Snapshot {
                 let Relation::Table(table) = self.relation_mut(name, *id)? else {
                     return Err(Error::Conflict(name.clone()));
                 };
-                // A table that the transaction has created or emptied is a new one at each look.
+                // A table that the transaction has created or emptied is a new `Arc` each time its steps are applied.
                 let is_empty = |table: &Table| table.chunks().next().is_none();
                 match outcome {
                     Some((before, after)) if Arc::ptr_eq(before, table) || is_empty(before) && is_empty(table) => {
@@ -52,9 +52,10 @@ impl Snapshot {
     }
 
     fn apply_change(&mut self, change: &Change) -> Result<()> {
-        let (commit, is_draft) = (self.commit, self.is_uncommitted);
+        let commit = self.commit;
+        let is_uncommitted = self.is_uncommitted;
         let empty = |definition: &Arc<StreamDefinition>| Stream {
-            is_uncommitted: is_draft,
+            is_uncommitted,
             ..Stream::new(definition.clone(), Micros::MIN)
         };
         match change {
@@ -66,7 +67,8 @@ impl Snapshot {
                     return Err(Error::Conflict(from.name.clone()));
                 }
                 if from.retention != to.retention {
-                    (stream.floor, stream.rewritten) = (stream.horizon(now), commit);
+                    stream.floor = stream.horizon(now);
+                    stream.rewritten = commit;
                 }
                 stream.definition = to.clone();
             }
@@ -155,7 +157,7 @@ impl Snapshot {
                 stream.rewritten = commit;
             }
             // Until it commits, a transaction sees only its own rows in a stream that it has truncated.
-            Change::CutOff { name, id, rows } if is_draft && rows.is_of_all_rows() => {
+            Change::CutOff { name, id, rows } if is_uncommitted && rows.is_of_all_rows() => {
                 self.apply_change(&Change::Truncate { name: name.clone(), id: *id })?;
             }
             Change::CutOff { name, id, rows } => {
@@ -179,11 +181,13 @@ impl Snapshot {
                 if stream.rewritten != *rewritten {
                     return Err(Error::Conflict(name.clone()));
                 }
-                (stream.floor, stream.rewritten) = (stream.floor.max(*floor), commit);
+                stream.floor = stream.floor.max(*floor);
+                stream.rewritten = commit;
             }
             Change::RaiseFloor { name, id, floor, rewritten } => {
                 let stream = self.stream_mut(name, *id)?;
-                (stream.floor, stream.rewritten) = (stream.floor.max(*floor), *rewritten);
+                stream.floor = stream.floor.max(*floor);
+                stream.rewritten = *rewritten;
             }
         }
         Ok(())
@@ -210,7 +214,8 @@ impl Snapshot {
     fn check_unused(&self, name: &str, is_user: impl Fn(&LookupSources) -> bool) -> Result<()> {
         for relation in self.relations.values() {
             if let Some(column) = relation.columns().iter().find(|column| column.uses().is_some_and(&is_user)) {
-                let (relation, column) = (relation.name().to_owned(), column.name.clone());
+                let relation = relation.name().to_owned();
+                let column = column.name.clone();
                 return Err(Error::Generates { name: name.to_owned(), relation, column });
             }
         }
@@ -244,7 +249,8 @@ impl Snapshot {
         let models = self.models.values().map(|model| Change::of_model(model.clone(), false));
         let mut steps: Vec<_> = models.map(Step::Change).collect();
         for relation in relations {
-            let (name, id) = (relation.name().to_owned(), relation.id());
+            let name = relation.name().to_owned();
+            let id = relation.id();
             match relation {
                 Relation::Stream(stream) => {
                     let cutoffs =

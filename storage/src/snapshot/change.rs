@@ -50,7 +50,7 @@ pub enum Change {
     DropModel {
         name: String,
     },
-    /// Gives a checkpoint a user.
+    /// Restores a user from a checkpoint.
     PutUser(User),
     DropUser {
         name: String,
@@ -63,15 +63,15 @@ pub enum Change {
         id: ObjectId,
         rows: ArrivalSet,
     },
-    /// Hides a stream's rows before a time for good, for its `max_size` in a cluster. Conflicts unless that is still
-    /// the commit that has last rewritten it.
+    /// Hides a stream's rows before `floor` for good, for its `max_size` in a cluster. Conflicts unless `rewritten` is
+    /// still the last commit that rewrote the stream.
     HideBefore {
         name: String,
         id: ObjectId,
         floor: Micros,
         rewritten: CommitNumber,
     },
-    /// Gives a stream in a checkpoint the time before which its rows are hidden for good.
+    /// Restores a stream's floor from a checkpoint.
     RaiseFloor {
         name: String,
         id: ObjectId,
@@ -89,8 +89,8 @@ pub enum Change {
         from: Option<User>,
         to: User,
     },
-    /// Conflicts if a stream has been [truncated](Stream::truncated_through) by another transaction than this one has
-    /// seen. Each of the two would otherwise keep the rows that the other has put in.
+    /// Conflicts if a stream has been truncated by a transaction that this one has not seen. Each of the two would
+    /// otherwise keep the rows that the other has put in.
     ExpectTruncated {
         name: String,
         id: ObjectId,

@@ -25,7 +25,10 @@ impl Commit {
         self.steps.iter().rev().flat_map(move |step| {
             let (id, segments) = match step {
                 Step::Append { id, segments, .. } if !emptied.contains(id) => (*id, segments.as_slice()),
-                Step::Change(Change::Truncate { id, .. }) => (*emptied.push_mut(*id), &[][..]),
+                Step::Change(Change::Truncate { id, .. }) => {
+                    emptied.push(*id);
+                    (*id, &[][..])
+                }
                 _ => (ObjectId(0), &[][..]),
             };
             segments.iter().map(move |segment| (id, segment))

@@ -87,7 +87,7 @@ impl Snapshot {
         self.relations.get(name).or_else(|| self.queries.get(self.query_ids.get(name)?))
     }
 
-    /// The streams and tables in the order of their names, and then the queries in that of their age.
+    /// The streams and tables by name, and then the queries, oldest first.
     pub fn relations(&self) -> impl Iterator<Item = &Relation> {
         self.relations.values().chain(self.queries.values())
     }

@@ -17,7 +17,7 @@ pub(crate) const FEW_BYTES: usize = 32 << 10;
 pub(crate) struct RowBuffer {
     pub stream: Arc<StreamDefinition>,
     batches: Vec<RecordBatch>,
-    /// The rows after the batches, one after another.
+    /// The rows that follow the batches, as plain values in row-major order.
     data: Vec<Datum>,
     pub ordinals: Vec<u32>,
     pub bytes: usize,

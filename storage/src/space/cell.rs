@@ -57,7 +57,8 @@ pub(crate) fn bucket_key(time: i64, ordinal: u32) -> CellKey {
 /// The rectangle of the cell that has some keys, unless they are buckets.
 pub fn cell_bounds(keys: &Range<CellKey>) -> Option<Rect> {
     let gather = |key: CellKey| (0..DEPTH).map(|bit| (key >> (2 * bit) & 1) << bit).sum::<u64>() as f64;
-    let (last, side) = (keys.end - 1, f64::from(1 << DEPTH));
+    let last = keys.end - 1;
+    let side = f64::from(1 << DEPTH);
     (keys.start < FIRST_BUCKET).then(|| Rect {
         west: gather(keys.start) * 360.0 / side - 180.0,
         south: gather(keys.start >> 1) * 180.0 / side - 90.0,
@@ -104,7 +105,8 @@ impl CellRanges {
 
     /// A few cells, none smaller than a town, with every row whose location may be in a rectangle.
     pub fn around(rect: &Rect) -> Self {
-        let (rect, mut ranges) = (rect.on_globe(), Vec::from_iter(std::iter::once(FIRST_BUCKET..Self::END)));
+        let rect = rect.on_globe();
+        let mut ranges = Vec::from_iter(std::iter::once(FIRST_BUCKET..Self::END));
         if !rect.is_empty() {
             let (west, south) = position(rect.west, rect.south);
             let (east, north) = position(rect.east, rect.north);
@@ -134,7 +136,7 @@ impl CellRanges {
         self.complement().union(other).complement()
     }
 
-    /// Its parts that lie in a range.
+    /// The parts of these ranges that lie within `keys`.
     pub fn within(&self, keys: &Range<CellKey>) -> impl Iterator<Item = Range<CellKey>> {
         let later = &self.0[self.0.partition_point(|own| own.end <= keys.start)..];
         later.iter().take_while(|own| own.start < keys.end).map(|own| own.start.max(keys.start)..own.end.min(keys.end))

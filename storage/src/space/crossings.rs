@@ -45,7 +45,7 @@ pub fn turn_little(paths: &[LineString]) -> bool {
     paths.iter().map(turning).sum::<f64>() < LITTLE_TURNING
 }
 
-/// Has the [watchers](interrupt) agree to the memory for an overlay of some geometries.
+/// Reserves the memory for an overlay of some geometries with the [watchers](interrupt).
 pub fn reserve_for_overlay(geometries: &[&Geometry]) {
     let paths: Vec<_> = geometries.iter().flat_map(|geometry| paths(geometry)).collect();
     let edges: Vec<Line> = paths.iter().flat_map(LineString::lines).collect();
@@ -53,8 +53,8 @@ pub fn reserve_for_overlay(geometries: &[&Geometry]) {
     if turn_little(&paths) {
         return;
     }
-    let is_tame = |edge: &&Line| [edge.start, edge.end].iter().all(|end| end.x.abs() < 1e150 && end.y.abs() < 1e150);
-    let tree = RTree::bulk_load(edges.iter().filter(is_tame).copied().collect());
+    let is_bounded = |edge: &&Line| [edge.start, edge.end].iter().all(|end| end.x.abs() < 1e150 && end.y.abs() < 1e150);
+    let tree = RTree::bulk_load(edges.iter().filter(is_bounded).copied().collect());
     let mut meetings = 0;
     for edge in tree.iter() {
         meetings +=

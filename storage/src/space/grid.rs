@@ -187,7 +187,8 @@ impl Grid {
         let mut sums = vec![[0; 2]; (width + 1) * (self.rows.last + 2)];
         for (row, cells) in self.cells.chunks(width).enumerate() {
             let (below, above) = sums[row * (width + 1)..].split_at_mut(width + 1);
-            let (mut inside, mut outside) = (0, 0);
+            let mut inside = 0;
+            let mut outside = 0;
             for ((cell, below), sum) in cells.iter().zip(&below[1..]).zip(&mut above[1..]) {
                 inside += u16::from(*cell == INSIDE);
                 outside += u16::from(*cell == OUTSIDE);
@@ -212,14 +213,15 @@ impl Grid {
 
     /// [`Self::locate`] for at most [`BATCH`] points. The first pass has no branch.
     pub fn locate_all(&self, points: &[(f64, f64)], places: &mut [Overlap; BATCH]) {
-        let (mut doubtful, mut count) = ([(0_u16, 0); BATCH], 0);
+        let mut on_border = [(0_u16, 0); BATCH];
+        let mut count = 0;
         for (position, (&(x, y), place)) in (0..).zip(points.iter().zip(places.iter_mut())) {
             let code = self.code(x, y) * u16::from(self.bounds.covers(x, y));
             *place = select_unpredictable(code == INSIDE, Overlap::Inside, Overlap::Outside);
-            doubtful[count % BATCH] = (position, code);
+            on_border[count % BATCH] = (position, code);
             count += usize::from(code >= FIRST_BORDER);
         }
-        for &(position, code) in &doubtful[..count] {
+        for &(position, code) in &on_border[..count] {
             let (x, y) = points[position as usize];
             places[position as usize] = self.locate_on_border(code, x, y);
         }
@@ -233,7 +235,8 @@ impl Grid {
     #[inline]
     fn locate_on_border(&self, code: u16, x: f64, y: f64) -> Overlap {
         let cell = &self.borders[usize::from(code - FIRST_BORDER)];
-        let (mut sides, mut is_clear) = (0, cell.count as usize <= LOCAL_EDGES);
+        let mut sides = 0;
+        let mut is_clear = cell.count as usize <= LOCAL_EDGES;
         let mut look = |[from_x, from_y, to_x, to_y]: [f64; 4]| {
             let (left, right) = ((from_x - x) * (to_y - y), (from_y - y) * (to_x - x));
             // Past this bound on the rounding error, the sign is the exact one.
@@ -267,8 +270,8 @@ impl Grid {
             let count = (corners[0][kind] - corners[1][kind]) - (corners[2][kind] - corners[3][kind]);
             usize::from(count) == (east - west) * (north - south)
         });
-        let towards_cells = select_unpredictable(outside, Overlap::Outside, Overlap::Border);
-        select_unpredictable(inside, Overlap::Inside, towards_cells).min(self.bounds.overlap(rect))
+        let of_cells = select_unpredictable(outside, Overlap::Outside, Overlap::Border);
+        select_unpredictable(inside, Overlap::Inside, of_cells).min(self.bounds.overlap(rect))
     }
 }
 
@@ -300,9 +303,9 @@ fn locate_by(edges: &[Edge], x: f64, y: f64) -> Overlap {
     let in_polygon = |polygon: &[Edge]| {
         let mut place = Overlap::Outside;
         for ring in polygon.chunk_by(|a, b| a.ring == b.ring) {
-            match (ring[0].ring, towards_ring(ring, x, y)) {
+            match (ring[0].ring, locate_in_ring(ring, x, y)) {
                 (0, Overlap::Inside) => place = Overlap::Inside,
-                (0, towards_shell) => return towards_shell,
+                (0, in_shell) => return in_shell,
                 (_, Overlap::Inside) => return Overlap::Outside,
                 (_, Overlap::Border) => return place.min(Overlap::Border),
                 (_, Overlap::Outside) => {}
@@ -313,7 +316,7 @@ fn locate_by(edges: &[Edge], x: f64, y: f64) -> Overlap {
     edges.chunk_by(|a, b| a.polygon == b.polygon).map(in_polygon).max().unwrap_or(Overlap::Outside)
 }
 
-fn towards_ring(edges: &[Edge], x: f64, y: f64) -> Overlap {
+fn locate_in_ring(edges: &[Edge], x: f64, y: f64) -> Overlap {
     let mut winding = 0;
     for Edge { from, to, .. } in edges {
         if (from.y > y) & (to.y > y) | (from.y < y) & (to.y < y) | (from.x < x) & (to.x < x) {

@@ -10,7 +10,7 @@ pub struct Rect {
     pub north: f64,
 }
 
-/// How the points of a rectangle lie towards a region. `Border` is always a safe answer.
+/// Where the points of a rectangle lie relative to a region. `Border` is always a safe answer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Overlap {
     Outside,
@@ -56,7 +56,7 @@ impl Rect {
         }
     }
 
-    /// Its part that is on the globe.
+    /// The part of the rectangle that is on the globe.
     pub fn on_globe(&self) -> Self {
         Self {
             west: self.west.max(-180.0),
@@ -75,7 +75,7 @@ impl Rect {
         (x >= self.west) & (x <= self.east) & (y >= self.south) & (y <= self.north)
     }
 
-    /// How the points of `other` lie towards this rectangle.
+    /// Where the points of `other` lie relative to this rectangle.
     #[inline]
     pub fn overlap(&self, other: &Self) -> Overlap {
         let is_apart = (other.east < self.west)

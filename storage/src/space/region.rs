@@ -83,7 +83,8 @@ impl Region {
             });
         }
         let shape = Shape::decode(value)?;
-        let (srid, geometry) = (shape.effective_srid(), shape.geometry);
+        let srid = shape.effective_srid();
+        let geometry = shape.geometry;
         let mut bounds = Rect::around(geometry.coords_iter().map(|point| point.x_y()));
         let form = match (&geometry, predicate) {
             _ if bounds.is_empty() => Form::Rect,
@@ -141,7 +142,7 @@ impl Region {
         Some(Self { value: self.value.clone(), form, geometry: self.geometry.clone(), ..*self })
     }
 
-    /// What another node prepares it from.
+    /// The geometry value and the predicate, from which another node can prepare the same region.
     pub fn source(&self) -> (&[u8], Predicate) {
         (&self.value, self.predicate)
     }
@@ -179,8 +180,8 @@ impl Region {
 
     /// Keeps the rows whose points the predicate holds for.
     pub(crate) fn keep_covered(&self, rows: &mut Vec<u32>, [x, y]: [&[f64]; 2]) {
-        let (mut kept, least) =
-            (0, if self.predicate == Predicate::Contains { Overlap::Inside } else { Overlap::Border });
+        let mut kept = 0;
+        let least = if self.predicate == Predicate::Contains { Overlap::Inside } else { Overlap::Border };
         let mut points = [(0.0, 0.0); BATCH];
         let mut places = [Overlap::Outside; BATCH];
         for start in (0..rows.len()).step_by(BATCH) {
@@ -245,7 +246,7 @@ impl Region {
         })
     }
 
-    /// How the points of a rectangle on the globe lie towards the region.
+    /// Where the points of a rectangle on the globe lie relative to the region.
     #[inline]
     pub fn overlap(&self, rect: &Rect) -> Overlap {
         match &self.form {

@@ -1,7 +1,7 @@
 //! Geometry values, which are little-endian, two-dimensional EWKB.
 //!
-//! The reader is ours because it takes clients' bytes: it believes no count that the input is too
-//! short for and bounds the nesting, where the crates reserve memory first.
+//! The reader is written here because it takes clients' bytes: it trusts no count that the input is too short for, and
+//! bounds the nesting. The existing crates reserve memory first.
 
 use geo::{Coord, Geometry, GeometryCollection, LineString, MultiLineString, MultiPoint, MultiPolygon, Point, Polygon};
 
@@ -11,7 +11,7 @@ use crate::{Error, Result, ShapeKind};
 pub const WGS84: i32 = 4326;
 /// How deep geometry collections may nest.
 pub const MAX_NESTING: usize = 32;
-/// The most that one geometry may have.
+/// The most vertices that one geometry may have.
 const MAX_VERTICES: usize = 1_000_000;
 /// The length of a point with an SRID.
 pub const POINT_BYTES: usize = 25;

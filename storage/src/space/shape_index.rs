@@ -38,7 +38,8 @@ struct Probe {
 
 impl ShapeIndex {
     pub fn new(shapes: LargeBinaryArray, predicate: Predicate) -> Result<Self> {
-        let (mut entries, mut srids) = (Vec::new(), BTreeSet::new());
+        let mut entries = Vec::new();
+        let mut srids = BTreeSet::new();
         let mut wraps = matches!(predicate, Predicate::WithinMetres(_));
         for (row, value) in (0..).zip(&shapes) {
             let Some(value) = value else { continue };
@@ -153,6 +154,6 @@ impl ShapeIndex {
 
 /// The rectangle for the tree, whose arithmetic needs sizes that do not overflow.
 fn envelope(rect: &Rect) -> AABB<[f64; 2]> {
-    let tame = |corner: [f64; 2]| corner.map(|value| value.clamp(-1e12, 1e12));
-    AABB::from_corners(tame([rect.west, rect.south]), tame([rect.east, rect.north]))
+    let clamped = |corner: [f64; 2]| corner.map(|value| value.clamp(-1e12, 1e12));
+    AABB::from_corners(clamped([rect.west, rect.south]), clamped([rect.east, rect.north]))
 }

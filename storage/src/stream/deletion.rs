@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Arrival, CommitNumber, Micros, Result, Segment, Stream};
 
-/// A stream remembers this many cutoffs, for the copies of its rows that are made from before them.
+/// A stream remembers this many cutoffs, to apply them to segments that were copied before the cutoff.
 const KEPT_CUTOFFS: usize = 16;
 
 /// Some rows, by their arrivals.
@@ -18,7 +18,7 @@ const KEPT_CUTOFFS: usize = 16;
 pub struct ArrivalSet {
     /// The latest event time among the rows.
     pub latest: Micros,
-    /// Ascending, and with no row of the stream between the ends of one that is not in it.
+    /// Ascending ranges of arrivals. Every row of the stream within a range is in the set.
     runs: Vec<RangeInclusive<Arrival>>,
 }
 
@@ -54,7 +54,7 @@ impl ArrivalSet {
     }
 }
 
-/// The rows from some event time on, as far as they had come at some point.
+/// The rows with an event time of `from` or later that had arrived by `through`.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Cutoff {
     pub from: Micros,

@@ -16,11 +16,11 @@ use crate::{CommitNumber, Filter, Micros, Segment, Slot, StreamDefinition};
 #[derive(Debug, Clone)]
 pub struct Stream {
     pub definition: Arc<StreamDefinition>,
-    /// Rows before this time fell to an earlier retention, and a longer one does not revive them.
+    /// Rows before this time expired under an earlier retention, and a longer one does not revive them.
     pub floor: Micros,
     /// The last commit that has done more to it than append rows.
     pub rewritten: CommitNumber,
-    /// Its latest deletions, oldest first, and a commit that none of them is after.
+    /// The latest cutoffs, oldest first, and a commit that none of them is after.
     pub(crate) cutoffs: Vec<Cutoff>,
     pub(crate) last_cutoff: CommitNumber,
     /// Shared between snapshots, so that a small commit copies only the head.
@@ -32,7 +32,7 @@ pub struct Stream {
     pub(crate) advisor: Arc<Advisor>,
     /// Whether the open transaction that looks at it has created or emptied it.
     pub is_uncommitted: bool,
-    /// If it is a copy: the time from which it has every row, and who has the others.
+    /// For a copy: the time from which it has every row, and the nodes that have the others.
     pub(crate) copy: Option<(Micros, Arc<dyn RemoteStream>)>,
 }
 
@@ -73,7 +73,8 @@ impl Stream {
 
     /// The slot that a segment is in at `now`.
     pub fn slot_of(&self, segment: &Segment, now: Micros) -> Slot {
-        let ((earliest, latest), retention) = (segment.span().into_inner(), self.definition.retention);
+        let (earliest, latest) = segment.span().into_inner();
+        let retention = self.definition.retention;
         Slot::of(earliest, latest, retention).aged(now, retention)
     }
 
@@ -110,8 +111,8 @@ impl Stream {
 
     /// Removes segments if all of them are still here, and says whether they were.
     pub(crate) fn remove(&mut self, segments: &[Arc<Segment>]) -> bool {
-        let doomed: HashSet<_> = segments.iter().map(Arc::as_ptr).collect();
-        let stays = |segment: &Arc<Segment>| !doomed.contains(&Arc::as_ptr(segment));
+        let removed: HashSet<_> = segments.iter().map(Arc::as_ptr).collect();
+        let stays = |segment: &Arc<Segment>| !removed.contains(&Arc::as_ptr(segment));
         if self.segments().filter(|segment| !stays(segment)).count() != segments.len() {
             return false;
         }

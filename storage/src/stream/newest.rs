@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use crate::aggregate::{GroupKey, MemoryWatcher};
 use crate::{Arrival, Filter, Micros, Result, Segment, Stream};
 
-/// A row's rank, and then its segment's position and its own.
+/// A row's time and arrival, which rank it, and then its segment's position and its own.
 type Ranked = Reverse<(Micros, Arrival, u32, u32)>;
 
 /// About what a partition takes besides its key and rows.
@@ -25,14 +25,14 @@ impl Stream {
         filter: &Filter,
         partition: &[usize],
         count: usize,
-        watch: MemoryWatcher,
+        watcher: MemoryWatcher,
     ) -> Result<Vec<(Arc<Segment>, Vec<u32>)>> {
         let mut segments = match self.remote_for(filter) {
-            Some(elsewhere) => elsewhere.rows(filter, Some((partition, count)))?,
+            Some(remote) => remote.rows(filter, Some((partition, count)))?,
             None => self.segments_for(filter),
         };
-        let (keys, columns) =
-            (Vec::from_iter(partition.iter().copied().map(GroupKey::Column)), &self.definition.columns);
+        let keys = Vec::from_iter(partition.iter().copied().map(GroupKey::Column));
+        let columns = &self.definition.columns;
         segments.sort_by_key(|segment| Reverse(*segment.span().end()));
         let converter = RowConverter::new(keys.iter().map(|key| SortField::new(key.data_type(columns))).collect())?;
         let mut partitions: HashMap<Box<[u8]>, BinaryHeap<Ranked>> = HashMap::default();
@@ -42,30 +42,35 @@ impl Stream {
                 break;
             }
             let segment = segment.open();
-            let (rows, times, arrivals) =
-                (UInt32Array::from(segment.select(filter)?), segment.times()?, segment.arrivals()?);
+            let rows = UInt32Array::from(segment.select(filter)?);
+            let times = segment.times()?;
+            let arrivals = segment.arrivals()?;
             let values = keys.iter().map(|key| Ok(crate::canonical_values(&key.read(&segment, &rows, columns)?)));
             let values = values.collect::<Result<Vec<_>>>()?;
-            let names = (!keys.is_empty()).then(|| converter.convert_columns(&values)).transpose()?;
+            let encoded_keys = (!keys.is_empty()).then(|| converter.convert_columns(&values)).transpose()?;
             let mut bytes = 0;
             for (index, row) in rows.values().iter().enumerate() {
-                let name = names.as_ref().map_or(&[][..], |names| names.row(index).data());
+                let encoded_key = encoded_keys.as_ref().map_or(&[][..], |encoded_keys| encoded_keys.row(index).data());
                 let ranked = Reverse((times[*row as usize], arrivals[*row as usize], position, *row));
-                match partitions.get_mut(name) {
+                match partitions.get_mut(encoded_key) {
                     Some(kept) if kept.len() < count => {
                         kept.push(ranked);
                         bytes += size_of::<Ranked>();
                     }
                     Some(kept) => {
-                        _ = kept.peek_mut().filter(|oldest| ranked < **oldest).map(|mut oldest| *oldest = ranked)
+                        if let Some(mut oldest) = kept.peek_mut()
+                            && ranked < *oldest
+                        {
+                            *oldest = ranked;
+                        }
                     }
                     None => {
-                        partitions.insert(name.into(), [ranked].into());
-                        bytes += PARTITION_BYTES + name.len();
+                        partitions.insert(encoded_key.into(), [ranked].into());
+                        bytes += PARTITION_BYTES + encoded_key.len();
                     }
                 }
             }
-            watch(bytes)?;
+            watcher(bytes)?;
         }
         let mut chosen: Vec<_> = segments.into_iter().map(|segment| (segment, Vec::new())).collect();
         for Reverse((_, _, segment, row)) in partitions.into_values().flatten() {

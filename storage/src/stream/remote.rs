@@ -12,8 +12,8 @@ pub trait RemoteStream: Debug + Send + Sync {
     /// The groups of each node.
     fn aggregate(&self, aggregation: &Aggregation) -> Result<Vec<Groups>>;
 
-    /// The matching rows. If some columns and a count are given, those that are not among that many
-    /// newest for their values may be left out.
+    /// The matching rows. `newest` gives partition columns and a count: a row that is not among that many newest of its
+    /// partition may be left out.
     fn rows(&self, filter: &Filter, newest: Option<(&[usize], usize)>) -> Result<Vec<Arc<Segment>>>;
 }
 
@@ -25,27 +25,27 @@ impl Stream {
         Self { rewritten: self.rewritten, ..stream }
     }
 
-    /// Declares its rows a copy of those from some time on, or of none if that is `MAX`.
-    pub fn backed_by(self, from: Micros, elsewhere: Arc<dyn RemoteStream>) -> Self {
-        Self { copy: Some((from, elsewhere)), ..self }
+    /// Marks the stream as a copy that has every row from `from` on, or none if `from` is `MAX`.
+    pub fn backed_by(self, from: Micros, remote: Arc<dyn RemoteStream>) -> Self {
+        Self { copy: Some((from, remote)), ..self }
     }
 
     pub fn is_copy(&self) -> bool {
         self.copy.is_some()
     }
 
-    /// Who has the rows that match a filter, unless all of them are here.
+    /// The nodes to ask for the rows that match a filter, unless all of those rows are here.
     pub fn remote_for(&self, filter: &Filter) -> Option<&dyn RemoteStream> {
-        let (_, elsewhere) =
-            self.copy.as_ref().filter(|(from, _)| *from == Micros::MAX || filter.times.start() < from)?;
-        Some(&**elsewhere)
+        let (_, remote) = self.copy.as_ref().filter(|(from, _)| *from == Micros::MAX || filter.times.start() < from)?;
+        Some(&**remote)
     }
 
     /// The stream without the rows of later commits.
     pub fn as_of(&self, commit: CommitNumber) -> Result<Self> {
         let mut stream = self.clone();
         for segment in self.segments().filter(|segment| segment.may_be_after(commit)) {
-            let (open, mut rows) = (segment.open(), Vec::from_iter(0..segment.rows() as u32));
+            let open = segment.open();
+            let mut rows = Vec::from_iter(0..segment.rows() as u32);
             open.keep_committed(&mut rows, CommitNumber(0), commit)?;
             stream.remove(std::slice::from_ref(segment));
             stream.add(open.subset(&rows)?.as_slice());
@@ -53,10 +53,12 @@ impl Stream {
         Ok(stream)
     }
 
-    /// A copy as of a later commit, which has made the stream itself into `later` and appended some rows.
+    /// This copy after a later commit, which has turned the original stream into `later` and added `appended`.
     pub fn followed_by(&self, later: &Self, appended: &[Arc<Segment>]) -> Self {
         let mut copy = self.clone();
-        (copy.definition, copy.floor, copy.rewritten) = (later.definition.clone(), later.floor, later.rewritten);
+        copy.definition = later.definition.clone();
+        copy.floor = later.floor;
+        copy.rewritten = later.rewritten;
         copy.add(appended);
         copy
     }

@@ -1,8 +1,8 @@
-//! What a stream gives up for its `max_size`.
+//! Which rows a stream drops to stay within its `max_size`.
 //!
 //! Rows that are dated ahead of the clock would always be the newest, and so in time push all others out. They are
-//! therefore counted apart. The others have all of `max_size`. Those ahead have what is left of it, or an eighth of it
-//! if that is more, and go in the order of their arrival.
+//! therefore counted separately. Past rows may take all of `max_size`. Future rows get what is left, or an eighth of
+//! `max_size` if that is more, and are dropped in the order of their arrival.
 
 use serde::{Deserialize, Serialize};
 
@@ -38,12 +38,12 @@ pub fn excess_ahead(sizes: &[SegmentSize], now: Micros, max_size: usize) -> Opti
         return None;
     }
     ahead.sort_by_key(|size| (size.last_commit, size.latest));
-    // A little more goes than must, since the continuous queries of the stream are loaded anew each time.
-    let doomed = ahead.iter().take_while(|size| {
+    // A little more is dropped than needed, since each cutoff reloads the stream's continuous queries.
+    let dropped = ahead.iter().take_while(|size| {
         let is_too_much = bytes > room - room / 8;
         bytes -= size.bytes;
         is_too_much
     });
-    let cutoffs = doomed.map(|size| Cutoff { from: size.earliest, through: (size.last_commit, size.latest) });
+    let cutoffs = dropped.map(|size| Cutoff { from: size.earliest, through: (size.last_commit, size.latest) });
     cutoffs.reduce(|earlier, later| Cutoff { from: earlier.from.min(later.from), ..later })
 }

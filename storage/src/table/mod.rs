@@ -148,13 +148,13 @@ impl Table {
     }
 
     fn delete(&mut self, ids: &[RowId]) -> Result<()> {
-        let mut doomed: HashSet<_, foldhash::fast::RandomState> = ids.iter().copied().collect();
+        let mut to_delete: HashSet<_, foldhash::fast::RandomState> = ids.iter().copied().collect();
         for position in (0..self.chunks.len()).rev() {
-            if doomed.is_empty() {
+            if to_delete.is_empty() {
                 break;
             }
             let chunk = &self.chunks[position];
-            let stays: Vec<bool> = chunk.ids.iter().map(|id| !doomed.remove(id)).collect();
+            let stays: Vec<bool> = chunk.ids.iter().map(|id| !to_delete.remove(id)).collect();
             let kept = chunk.ids.iter().zip(&stays).filter(|(_, stays)| **stays);
             let kept: Vec<_> = kept.map(|(id, _)| *id).collect();
             if kept.is_empty() {
@@ -164,7 +164,7 @@ impl Table {
                 self.chunks[position] = Arc::new(self.chunk(rows, kept, 0)?);
             }
         }
-        match doomed.is_empty() {
+        match to_delete.is_empty() {
             true => Ok(()),
             false => Err(Error::Conflict(self.definition.name.clone())),
         }

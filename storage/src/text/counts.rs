@@ -40,7 +40,8 @@ impl TermCounts {
     /// Keeps only the frequent terms, if there are far more.
     pub fn thin(&mut self) {
         if self.rows.len() > 2 * FREQUENT_TERMS {
-            let (mut counts, mut thinned) = (self.iter().collect(), Self::default());
+            let mut counts = self.iter().collect();
+            let mut thinned = Self::default();
             keep_frequent(&mut counts);
             counts.into_iter().for_each(|(term, rows)| thinned.add(term, rows));
             *self = thinned;

@@ -36,14 +36,14 @@ impl Dictionary {
         (0..self.len() as u32).map(|id| self.get(id))
     }
 
-    /// Of values that are known to differ.
+    /// A dictionary of values that are known to be distinct.
     pub fn of_distinct<'a>(values: impl Iterator<Item = &'a str>) -> Self {
         let mut dictionary = Self::default();
         values.for_each(|value| _ = dictionary.push(value));
         dictionary.packed()
     }
 
-    /// Without room to grow, and without a table that may lack what was pushed.
+    /// Frees the spare capacity, and drops the hash table, which may lack the values that were pushed.
     pub(super) fn packed(mut self) -> Self {
         self.text.shrink_to_fit();
         self.ends.shrink_to_fit();
@@ -52,7 +52,8 @@ impl Dictionary {
 
     pub fn ids(&self) -> &HashTable<u32> {
         self.ids.get_or_init(|| {
-            let (mut ids, hash) = (HashTable::with_capacity(self.len()), |id: &u32| HASHER.hash_one(self.get(*id)));
+            let mut ids = HashTable::with_capacity(self.len());
+            let hash = |id: &u32| HASHER.hash_one(self.get(*id));
             (0..self.len() as u32).for_each(|id| _ = ids.insert_unique(hash(&id), id, hash));
             ids
         })
@@ -76,7 +77,8 @@ impl Dictionary {
     }
 
     fn add(&mut self, value: &str) -> u32 {
-        let (id, Self { text, ends, ids }) = (self.push(value), self);
+        let id = self.push(value);
+        let Self { text, ends, ids } = self;
         if let Some(ids) = ids.get_mut() {
             ids.insert_unique(HASHER.hash_one(value), id, |id| HASHER.hash_one(entry(text, ends, *id)));
         }

@@ -17,7 +17,7 @@ const SPARSENESS: usize = 2;
 const EMPTY: u32 = u32::MAX;
 
 pub(crate) struct Interner {
-    /// It finds only the long values.
+    /// Holds all values, but its hash table has only the long ones.
     dictionary: Dictionary,
     /// The key of each id.
     keys: Vec<u64>,
@@ -72,7 +72,7 @@ impl Interner {
         key
     }
 
-    /// The key of the first bytes of some, in one read if enough follow them.
+    /// The key of the first `length` of `bytes`, in one read if at least eight bytes are there.
     #[inline]
     pub fn padded_key(&mut self, bytes: &[u8], length: usize) -> u64 {
         match (length, bytes.first_chunk()) {
@@ -84,7 +84,9 @@ impl Interner {
     /// Appends the ids of some keys. The first pass has no branch, so its cache misses overlap.
     pub fn append_ids(&mut self, keys: &[u64], ids: &mut Vec<u32>) {
         for keys in keys.chunks(BATCH) {
-            let (start, mut others, mut count) = (ids.len(), [0_u16; BATCH], 0);
+            let start = ids.len();
+            let mut others = [0_u16; BATCH];
+            let mut count = 0;
             let likely = |key: &u64| select_unpredictable(key >> 56 == 0, *key as u32, self.places[self.home(*key)]);
             ids.extend(keys.iter().map(likely));
             for ((position, key), id) in (0..).zip(keys).zip(&ids[start..]) {
@@ -135,11 +137,12 @@ impl Interner {
         id
     }
 
-    /// Takes in the values of another, and returns their ids here.
+    /// Adds the values of another interner, and returns their ids here.
     pub fn absorb(&mut self, other: &Self) -> Vec<u32> {
         let own =
             |key: &u64| if key >> 56 == 0 { self.long_key(other.dictionary.get(*key as u32).as_bytes()) } else { *key };
-        let (keys, mut ids): (Vec<_>, _) = (other.keys.iter().map(own).collect(), Vec::with_capacity(other.len()));
+        let keys: Vec<_> = other.keys.iter().map(own).collect();
+        let mut ids = Vec::with_capacity(other.len());
         self.append_ids(&keys, &mut ids);
         ids
     }
@@ -157,19 +160,22 @@ mod tests {
 
     #[test]
     fn the_interner_numbers_as_the_dictionary_does() {
-        let (mut random, mut fast, mut naive) =
-            (StdRng::seed_from_u64(2), Interner::with_capacity(0), Dictionary::default());
+        let mut random = StdRng::seed_from_u64(2);
+        let mut fast = Interner::with_capacity(0);
+        let mut naive = Dictionary::default();
         for _ in 0..20_000 {
             let value: String =
                 (0..random.random_range(0..10)).map(|_| *['a', 'c', '\0', 'é'].choose(&mut random).unwrap()).collect();
             assert_eq!(fast.intern(&value), naive.intern(&value), "{value:?}");
         }
-        let (mut other, mut ids) = (Interner::with_capacity(0), Vec::new());
+        let mut other = Interner::with_capacity(0);
+        let mut ids = Vec::new();
         let values: Vec<_> = naive.iter().step_by(3).chain(["new", "a new long one"]).collect();
         let values = values.repeat(3);
         let keys: Vec<_> = values.iter().map(|value| other.key(value.as_bytes())).collect();
         other.append_ids(&keys, &mut ids);
-        let (new_ids, dictionary) = (fast.absorb(&other), fast.into_dictionary());
+        let new_ids = fast.absorb(&other);
+        let dictionary = fast.into_dictionary();
         assert_eq!(dictionary.len(), naive.len() + 2);
         assert_eq!(ids.iter().map(|id| dictionary.get(new_ids[*id as usize])).collect::<Vec<_>>(), values);
     }

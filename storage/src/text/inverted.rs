@@ -35,7 +35,7 @@ impl InvertedIndex {
         Self::reordered(interner.into_dictionary(), &offsets, &ids, order)
     }
 
-    /// The index of all rows of others, in the order given. The rows count through the indexes.
+    /// Merges indexes, with the rows in `order`. Rows are numbered consecutively across the indexes.
     pub fn merge(indexes: &[&Self], order: &[u32]) -> Self {
         let mut interner =
             Interner::with_capacity(indexes.iter().map(|index| index.dictionary.len()).max().unwrap_or(0));
@@ -69,7 +69,8 @@ impl InvertedIndex {
             self.append_ids(self.span(*row as usize), &mut terms);
             offsets.push(terms.len() as i32);
         }
-        let (mut new_ids, mut kept) = (vec![u32::MAX; self.dictionary.len()], Vec::new());
+        let mut new_ids = vec![u32::MAX; self.dictionary.len()];
+        let mut kept = Vec::new();
         for id in &mut terms {
             let new_id = &mut new_ids[*id as usize];
             if *new_id == u32::MAX {
@@ -102,7 +103,8 @@ impl InvertedIndex {
         Self { dictionary: Arc::new(dictionary), row_offsets, row_terms, postings: OnceLock::new() }
     }
 
-    /// Builds what finds a term and its rows. That is not in a segment's file, so it can be while that is written.
+    /// Builds the dictionary's hash table and the postings. A segment's file has neither, so this can run while the
+    /// file is written.
     pub fn complete(&self) {
         self.dictionary.ids();
         self.postings();
@@ -164,7 +166,9 @@ fn reorder<T: ArrowNativeType>(
     narrow: impl Fn(u32) -> T,
     kind: fn(ScalarBuffer<T>) -> Ids,
 ) -> (OffsetBuffer<i32>, Ids) {
-    let (mut ends, mut terms, mut end) = (Vec::with_capacity(order.len() + 1), vec![T::default(); ids.len()], 0);
+    let mut ends = Vec::with_capacity(order.len() + 1);
+    let mut terms = vec![T::default(); ids.len()];
+    let mut end = 0;
     ends.push(0);
     for row in order {
         let (from, to) = (offsets[*row as usize] as usize, offsets[*row as usize + 1] as usize);
@@ -186,7 +190,8 @@ fn invert<T: Copy + Into<u32>>(distinct: usize, offsets: &[i32], terms: &[T]) ->
     for id in 0..distinct {
         starts[id + 1] += starts[id];
     }
-    let (mut next, mut postings) = (starts.clone(), vec![0; terms.len()]);
+    let mut next = starts.clone();
+    let mut postings = vec![0; terms.len()];
     for (row, ends) in (0..).zip(offsets.windows(2)) {
         for id in &terms[ends[0] as usize..ends[1] as usize] {
             let next = &mut next[(*id).into() as usize];

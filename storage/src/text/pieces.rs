@@ -29,7 +29,9 @@ impl IdCounter {
     /// Adds numbers of rows to ids.
     #[inline]
     pub fn add(&mut self, more: impl IntoIterator<Item = (u32, u32)>) {
-        let (counts, seen, mut distinct) = (self.counts.as_mut_slice(), self.seen.as_mut_slice(), self.distinct);
+        let counts = self.counts.as_mut_slice();
+        let seen = self.seen.as_mut_slice();
+        let mut distinct = self.distinct;
         for (id, rows) in more {
             let count = &mut counts[id as usize];
             seen[distinct] = id;
@@ -56,9 +58,9 @@ struct Piece {
 #[derive(Debug, Default, Clone)]
 pub struct TermPieces {
     pieces: Vec<Piece>,
-    settled: Option<TermCounts>,
+    by_text: Option<TermCounts>,
     /// Whether only the frequent terms matter.
-    is_thin: bool,
+    is_frequent_only: bool,
 }
 
 impl TermPieces {
@@ -67,29 +69,33 @@ impl TermPieces {
     }
 
     pub(crate) fn of_frequent() -> Self {
-        Self { is_thin: true, ..Self::default() }
+        Self { is_frequent_only: true, ..Self::default() }
     }
 
     pub(crate) fn merge(&mut self, other: Self) {
         self.pieces.extend(other.pieces);
-        if let Some(more) = other.settled {
-            self.settled.get_or_insert_default().merge(&more);
+        if let Some(more) = other.by_text {
+            self.by_text.get_or_insert_default().merge(&more);
         }
         if self.pieces.len() > MAX_PIECES {
-            let settled = self.settled.get_or_insert_default();
-            self.pieces.drain(..).for_each(|piece| piece.add_to(settled));
+            let by_text = self.by_text.get_or_insert_default();
+            self.pieces.drain(..).for_each(|piece| piece.add_to(by_text));
         }
-        self.settled.iter_mut().filter(|_| self.is_thin).for_each(TermCounts::thin);
+        if self.is_frequent_only
+            && let Some(by_text) = &mut self.by_text
+        {
+            by_text.thin();
+        }
     }
 
     pub(crate) fn bytes(&self) -> usize {
         self.pieces.iter().map(|piece| 8 * piece.counts.len()).sum::<usize>()
-            + self.settled.as_ref().map_or(0, TermCounts::bytes)
+            + self.by_text.as_ref().map_or(0, TermCounts::bytes)
     }
 
     /// The counts of all terms.
     pub fn all(&self) -> TermCounts {
-        let mut all = self.settled.clone().unwrap_or_default();
+        let mut all = self.by_text.clone().unwrap_or_default();
         self.pieces.iter().for_each(|piece| piece.add_to(&mut all));
         all
     }
@@ -97,7 +103,7 @@ impl TermPieces {
     /// The exact counts of some terms, among which are the top `k`.
     pub fn leaders(&self, k: usize, stop_words: &StopWords) -> TermCounts {
         let largest = self.pieces.iter().max_by_key(|piece| piece.counts.len());
-        let Some(largest) = largest.filter(|_| self.settled.is_none()) else {
+        let Some(largest) = largest.filter(|_| self.by_text.is_none()) else {
             return self.all();
         };
         let mut likely = largest.counts.clone();
@@ -145,7 +151,7 @@ impl TermPieces {
 impl Serialize for TermPieces {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut all = self.all();
-        if self.is_thin {
+        if self.is_frequent_only {
             all.thin();
         }
         all.iter().collect::<Vec<_>>().serialize(serializer)
@@ -157,7 +163,7 @@ impl<'de> Deserialize<'de> for TermPieces {
         let counts = Vec::<(&str, u64)>::deserialize(deserializer)?;
         let mut all = TermCounts::default();
         counts.into_iter().for_each(|(term, rows)| all.add(term, rows));
-        Ok(Self { settled: Some(all), ..Self::default() })
+        Ok(Self { by_text: Some(all), ..Self::default() })
     }
 }
 
@@ -175,11 +181,13 @@ mod tests {
 
     #[test]
     fn the_leaders_have_the_top_of_all_terms() {
-        let (mut random, stop_words) = (StdRng::seed_from_u64(3), StopWords::english());
+        let mut random = StdRng::seed_from_u64(3);
+        let stop_words = StopWords::english();
         for _ in 0..200 {
             let mut pieces = TermPieces::default();
             for _ in 0..*[1, 2, 7, 60].choose(&mut random).unwrap() {
-                let (mut dictionary, mut counter) = (Dictionary::default(), IdCounter::new(700));
+                let mut dictionary = Dictionary::default();
+                let mut counter = IdCounter::new(700);
                 for _ in 0..random.random_range(0..900) {
                     let rank = 700_f64.powf(random.random()) as usize;
                     counter.add([(dictionary.intern(&if rank == 2 { "the".into() } else { format!("t{rank}") }), 1)]);

@@ -36,18 +36,23 @@ impl RowTerms {
     }
 
     fn followed_by(mut self, next: Self) -> Self {
-        let (new_ids, start) = (self.interner.absorb(&next.interner), self.ids.len() as u32);
+        let new_ids = self.interner.absorb(&next.interner);
+        let start = self.ids.len() as u32;
         self.offsets.extend(next.offsets[1..].iter().map(|offset| start + offset));
         self.ids.extend(next.ids.iter().map(|id| new_ids[*id as usize]));
         self
     }
 
     fn of_run(texts: &StringArray, rows: Range<usize>) -> Self {
-        let (data, bounds) = (texts.value_data(), texts.value_offsets());
+        let data = texts.value_data();
+        let bounds = texts.value_offsets();
         let mut interner = Interner::with_capacity(rows.len().min(1 << 16));
         let mut offsets = Vec::with_capacity(rows.len() + 1);
         let mut ids = Vec::with_capacity((bounds[rows.end] - bounds[rows.start]) as usize / 4);
-        let (mut lower, mut keys, mut ends, mut last_row) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut lower = Vec::new();
+        let mut keys = Vec::new();
+        let mut ends = Vec::new();
+        let mut last_row = Vec::new();
         offsets.push(0);
         for first in rows.clone().step_by(BLOCK_ROWS) {
             let block = first..rows.end.min(first + BLOCK_ROWS);
@@ -74,10 +79,13 @@ impl RowTerms {
                 }
                 ends.push(keys.len());
             }
-            let (mut read, mut kept) = (ids.len(), ids.len());
+            let mut read = ids.len();
+            let mut kept = ids.len();
             interner.append_ids(&keys, &mut ids);
             last_row.resize(interner.len(), u32::MAX);
-            let (start, all, last_row) = (read, ids.as_mut_slice(), last_row.as_mut_slice());
+            let start = read;
+            let all = ids.as_mut_slice();
+            let last_row = last_row.as_mut_slice();
             for (row, end) in (first as u32..).zip(&ends) {
                 while read < start + end {
                     let id = all[read];
@@ -106,11 +114,13 @@ fn ascii_keys(bytes: &[u8], length: usize, interner: &mut Interner, keys: &mut V
             break;
         }
         let mask = mask & u64::MAX >> (WINDOW - width);
-        let (mut firsts, mut lasts) = (mask & !(mask << 1), mask & !(mask >> 1));
+        let mut firsts = mask & !(mask << 1);
+        let mut lasts = mask & !(mask >> 1);
         while firsts != 0 {
             let (first, last) = (firsts.trailing_zeros() as usize, lasts.trailing_zeros() as usize);
             keys.push(interner.padded_key(&window[first..], last + 1 - first));
-            (firsts, lasts) = (firsts & (firsts - 1), lasts & (lasts - 1));
+            firsts = firsts & (firsts - 1);
+            lasts = lasts & (lasts - 1);
         }
         done += width;
     }

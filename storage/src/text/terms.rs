@@ -125,7 +125,8 @@ mod tests {
                     false => random.random_range('\0'..='\x7f'),
                 })
                 .collect();
-            let (mut fast, mut naive) = (Vec::new(), Vec::new());
+            let mut fast = Vec::new();
+            let mut naive = Vec::new();
             for_each_term(&text, |term| fast.push(term.to_owned()));
             for_each_unicode_term(&text, |term| naive.push(term.to_owned()));
             assert_eq!(fast, naive, "{text:?}");

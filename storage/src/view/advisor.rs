@@ -12,11 +12,11 @@ use crate::{Micros, Segment, StreamDefinition};
 /// A view is built once this many queries would have saved this many rows with it.
 const MIN_QUERIES: u64 = 3;
 const MIN_BENEFIT: f64 = 4096.0;
-/// A view that no query has used for this long goes, and meanwhile its benefit halves so many times.
+/// A view is dropped when no query has used it for this long. Its benefit halves `HALVINGS` times in that period.
 const COLD_AFTER: Micros = 60 * MINUTE;
 const HALVINGS: f64 = 6.0;
 const MAX_DEMANDS: usize = 1024;
-/// The guess for a view that has not been built, for each of its measures.
+/// The estimated size, for each row and measure, of a view that has not been built.
 const BYTES_PER_ROW: f64 = 1.5;
 /// A stream's views may take a tenth of its size, or this much.
 const MIN_STREAM_BUDGET: usize = 1 << 20;
@@ -58,10 +58,10 @@ impl Advisor {
     /// A query has read some rows for want of a view.
     pub fn missed(&self, definition: Arc<ViewDefinition>, rows: usize) {
         let mut demands = self.0.lock();
-        let is_coming = |(other, demand): (&Arc<ViewDefinition>, &ViewDemand)| {
+        let is_chosen_superset = |(other, demand): (&Arc<ViewDefinition>, &ViewDemand)| {
             demand.is_chosen && other.has_all_of(&definition) && other.is_as_fine_as(&definition)
         };
-        if demands.iter().any(is_coming) {
+        if demands.iter().any(is_chosen_superset) {
             return;
         }
         if demands.len() >= MAX_DEMANDS {
@@ -107,14 +107,16 @@ impl Advisor {
         let sizes: HashMap<_, _> = self.chosen().into_iter().map(|view| (view.clone(), size(sealed, &view))).collect();
         let mut worthy = Vec::new();
         self.0.lock().retain(|definition, demand| {
-            let elapsed = now - std::mem::replace(&mut demand.reviewed, now).min(now);
-            // The bound of a sliding window does not come back to a stretch.
+            let elapsed = now - demand.reviewed.min(now);
+            demand.reviewed = now;
+            // A sliding window's bound never returns to a stretch, so a trimmed view goes cold sooner.
             let cold_after = definition.trim.stretch().map_or(COLD_AFTER, |stretch| stretch.clamp(MINUTE, COLD_AFTER));
             demand.benefit *= 0.5_f64.powf(HALVINGS * elapsed as f64 / cold_after as f64);
             demand.benefit += demand.fresh_rows as f64;
-            if std::mem::take(&mut demand.fresh_rows) > 0 {
+            if demand.fresh_rows > 0 {
                 demand.last_used = now;
             }
+            demand.fresh_rows = 0;
             if let Some((bytes, rows @ 1..)) = sizes.get(definition) {
                 demand.bytes_per_row = Some(*bytes as f64 / *rows as f64);
             }
@@ -163,7 +165,8 @@ pub(crate) fn choose(streams: &[StreamViews], now: Micros, budget: usize) {
     let mut chosen = vec![Vec::new(); streams.len()];
     for (_, stream, definition, bytes) in candidates {
         if bytes <= room.min(rooms[stream]) {
-            (room, rooms[stream]) = (room - bytes, rooms[stream] - bytes);
+            room -= bytes;
+            rooms[stream] -= bytes;
             chosen[stream].push(definition);
         }
     }

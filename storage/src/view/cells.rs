@@ -50,7 +50,9 @@ impl CellView {
         };
         let mut listed = Vec::new();
         if !definition.trim.is_whole() {
-            let (times, kept, summed) = (segment.times()?, definition.trim.kept(), definition.trim.summed());
+            let times = segment.times()?;
+            let kept = definition.trim.kept();
+            let summed = definition.trim.summed();
             let kept_rows = rows.into_iter().filter(|row| kept.contains(&times[*row as usize]));
             (rows, listed) = kept_rows.partition(|row| summed.contains(&times[*row as usize]));
         }
@@ -122,7 +124,7 @@ impl SegmentView for CellView {
     }
 }
 
-/// What some nodes hold: entries where they have any, and rows elsewhere.
+/// What a node's descendants hold: entries where they have any, and rows elsewhere.
 #[derive(Default)]
 struct ChildEntries {
     entries: Vec<Range<u32>>,
@@ -150,35 +152,37 @@ impl ViewBuilder<'_> {
         self.definition.measures.iter().map(|measure| StateColumn::of(*measure, self.segment, rows)).collect()
     }
 
-    /// Gives a node and those below it their entries. Its rows are among some positions.
+    /// Gives a node and its descendants their entries. The node's rows lie within the positions `among`.
     fn add(&mut self, node: usize, among: Range<usize>, parent: &mut ChildEntries) -> Result<()> {
-        let (bounds, candidates) = (self.nodes[node].rows(), &self.rows[among.clone()]);
+        let bounds = self.nodes[node].rows();
+        let candidates = &self.rows[among.clone()];
         let position = |bound: u32| match self.rows.len() == self.segment.rows() {
             true => bound as usize,
             false => among.start + candidates.partition_point(|row| *row < bound),
         };
-        let (own, mut below) = (position(bounds.start)..position(bounds.end), ChildEntries::default());
+        let own = position(bounds.start)..position(bounds.end);
+        let mut children = ChildEntries::default();
         if own.len() < self.definition.cell_rows() {
             parent.rows.push(own);
             return Ok(());
         }
-        below.rows.extend(self.nodes[node].children().is_empty().then(|| own.clone()));
-        self.nodes[node].children().try_for_each(|child| self.add(child, own.clone(), &mut below))?;
-        match self.merge(&below, own.len())? {
+        children.rows.extend(self.nodes[node].children().is_empty().then(|| own.clone()));
+        self.nodes[node].children().try_for_each(|child| self.add(child, own.clone(), &mut children))?;
+        match self.merge(&children, own.len())? {
             Some(entries) => {
                 self.entries.push((node, entries.clone()));
                 parent.entries.push(entries);
             }
             None => {
-                parent.entries.extend(below.entries);
-                parent.rows.extend(below.rows);
+                parent.entries.extend(children.entries);
+                parent.rows.extend(children.rows);
             }
         }
         Ok(())
     }
 
     /// Makes the entries of a node of `count` rows, unless they would be too many.
-    fn merge(&mut self, below: &ChildEntries, count: usize) -> Result<Option<Range<u32>>> {
+    fn merge(&mut self, children: &ChildEntries, count: usize) -> Result<Option<Range<u32>>> {
         let mut present = Vec::new();
         let mut renumber = |group: &u32| {
             let entry = &mut self.entry_of[*group as usize];
@@ -188,19 +192,20 @@ impl ViewBuilder<'_> {
             }
             *entry
         };
-        let (mut rows, mut groups) = (Vec::new(), Vec::new());
-        for positions in &below.rows {
+        let mut rows = Vec::new();
+        let mut groups = Vec::new();
+        for positions in &children.rows {
             rows.extend_from_slice(&self.rows[positions.clone()]);
             groups.extend(self.groups[positions.clone()].iter().map(&mut renumber));
         }
-        below.entries.iter().cloned().flatten().for_each(|entry| _ = renumber(&self.entry_groups[entry as usize]));
+        children.entries.iter().cloned().flatten().for_each(|entry| _ = renumber(&self.entry_groups[entry as usize]));
         let mut folded = Vec::new();
         if present.len() * ROWS_PER_ENTRY <= count {
             let mut sizes = vec![0; present.len()];
             groups.iter().for_each(|group| sizes[*group as usize] += 1);
             folded = self.fold(&GroupedRows { rows: &rows, groups: &groups, sizes: &sizes })?;
             for ((states, all), measure) in folded.iter_mut().zip(&self.states).zip(&self.definition.measures) {
-                states.absorb(all, &below.entries, |entry| {
+                states.absorb(all, &children.entries, |entry| {
                     Some(self.entry_of[self.entry_groups[entry] as usize] as usize)
                 });
                 states.recount(*measure, self.segment)?;

@@ -21,7 +21,7 @@ use crate::aggregate::{Aggregation, GroupKey, Measure, TimeBucketing};
 use crate::{Micros, Segment, StreamDefinition};
 
 const MINUTE: Micros = 60_000_000;
-/// Every time zone of today starts its hours on one of these.
+/// The lengths of time that a view may group by. Every current time zone starts its hours on a multiple of one.
 const GRAINS: [Micros; 3] = [60 * MINUTE, 15 * MINUTE, MINUTE];
 /// Smaller cells are read row by row. Terms and values repeat less than keys do.
 const CELL_ROWS: usize = 128;
@@ -33,10 +33,10 @@ const TRIMMED_ROWS: usize = 1 << 14;
 pub(crate) struct ViewDefinition {
     /// The columns that it groups by, ascending.
     columns: Vec<usize>,
-    /// It also groups by stretches of time this long.
+    /// The length of the time buckets that the view also groups by.
     grain: Option<Micros>,
     measures: Vec<Measure>,
-    /// It has only the rows with this term.
+    /// If set, the view has only the rows with this term.
     keyword: Option<String>,
     trim: Trim,
 }
@@ -44,14 +44,16 @@ pub(crate) struct ViewDefinition {
 impl ViewDefinition {
     /// The smallest view for an aggregation whose rows reach up to `latest`, if any could serve it.
     pub fn wanted_by(aggregation: &Aggregation, latest: Micros) -> Option<Self> {
-        let (mut columns, mut grain) = (Vec::new(), None);
+        let mut columns = Vec::new();
+        let mut grain = None;
         for key in &aggregation.keys {
             match key {
                 GroupKey::Column(column) => columns.push(*column),
-                GroupKey::Time(cut) => {
-                    let first = cut.bucket(latest).1;
-                    let fitting =
-                        GRAINS.into_iter().find(|grain| first % grain == 0 && cut.bucket(first).1 % grain == 0)?;
+                GroupKey::Time(bucketing) => {
+                    let first = bucketing.bucket(latest).1;
+                    let fitting = GRAINS
+                        .into_iter()
+                        .find(|grain| first % grain == 0 && bucketing.bucket(first).1 % grain == 0)?;
                     grain = Some(grain.map_or(fitting, |other: Micros| other.min(fitting)));
                 }
             }
@@ -73,7 +75,8 @@ impl ViewDefinition {
 
     /// This view as a segment needs it for an aggregation: trimmed, if the time bounds cut its groups.
     pub fn fitted_to(&self, aggregation: &Aggregation, segment: &Segment) -> Option<Self> {
-        let (times, span) = (&aggregation.filter.times, segment.span());
+        let times = &aggregation.filter.times;
+        let span = segment.span();
         let trim = match self.keeps_groups_whole(times, &span) {
             [true, true] => Trim::default(),
             _ if segment.rows() < TRIMMED_ROWS => return None,
@@ -82,19 +85,19 @@ impl ViewDefinition {
         Some(Self { trim, ..self.clone() }).filter(|view| view.fits_times(aggregation, &span))
     }
 
-    /// Whether a segment is to have it once it is chosen.
+    /// Whether a segment should get this view once the advisor has chosen it.
     pub fn is_for(&self, segment: &Segment) -> bool {
         self.trim.is_for(&segment.span())
     }
 
-    /// Whether it has the rows, the columns and the measures of another.
+    /// Whether this view has the rows, the columns and the measures of `other`.
     pub fn has_all_of(&self, other: &Self) -> bool {
         self.keyword == other.keyword
             && other.columns.iter().all(|column| self.columns.contains(column))
             && other.measures.iter().all(|measure| self.measures.contains(measure))
     }
 
-    /// Whether it has the times of another, in stretches that are at least as fine.
+    /// Whether this view covers the same times as `other`, in buckets that are at least as fine.
     pub fn is_as_fine_as(&self, other: &Self) -> bool {
         self.trim == other.trim && other.grain.is_none_or(|coarse| self.grain.is_some_and(|fine| fine <= coarse))
     }
@@ -113,9 +116,11 @@ impl ViewDefinition {
 
     /// Whether none of its groups is cut by an aggregation's bounds or keys within a span of time.
     pub fn fits_times(&self, aggregation: &Aggregation, span: &RangeInclusive<Micros>) -> bool {
-        let (times, earliest, latest) = (&aggregation.filter.times, *span.start(), *span.end());
-        let ends_are_aligned = |cut: &dyn TimeBucketing| {
-            let ends = std::iter::successors(Some(earliest), |time| Some(cut.bucket(*time).1)).skip(1);
+        let times = &aggregation.filter.times;
+        let earliest = *span.start();
+        let latest = *span.end();
+        let ends_are_aligned = |bucketing: &dyn TimeBucketing| {
+            let ends = std::iter::successors(Some(earliest), |time| Some(bucketing.bucket(*time).1)).skip(1);
             let ends = ends.take_while(|end| *end <= latest);
             ends.enumerate().all(|(count, end)| count < crate::aggregate::MAX_STRETCHES && self.is_aligned(end))
         };
@@ -123,7 +128,7 @@ impl ViewDefinition {
         ends.all(|(trimmed, whole)| trimmed.unwrap_or(whole))
             && aggregation.keys.iter().all(|key| match key {
                 GroupKey::Column(_) => true,
-                GroupKey::Time(cut) => ends_are_aligned(cut.as_ref()),
+                GroupKey::Time(bucketing) => ends_are_aligned(bucketing.as_ref()),
             })
     }
 

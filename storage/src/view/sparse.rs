@@ -1,4 +1,4 @@
-//! Values for a few of a quadtree's nodes. Those of neighbours are found in the same cache lines.
+//! A sparse map from quadtree nodes to values. The values of neighbouring nodes share cache lines.
 
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +26,8 @@ impl<T> Sparse<T> {
 
     #[inline]
     pub fn get(&self, node: usize) -> Option<&T> {
-        let ((bits, before), bit) = (self.blocks.get(node / BLOCK)?, 1 << (node % BLOCK));
+        let (bits, before) = self.blocks.get(node / BLOCK)?;
+        let bit = 1 << (node % BLOCK);
         (bits & bit != 0).then(|| &self.values[(before + (bits & (bit - 1)).count_ones()) as usize])
     }
 

@@ -59,7 +59,8 @@ impl Trim {
 
     /// For each end that is trimmed, whether a bound there leaves out no summed row and asks for none that is not kept.
     pub fn fits(&self, bounds: &RangeInclusive<Micros>) -> [Option<bool>; 2] {
-        let (kept, summed) = (self.kept(), self.summed());
+        let kept = self.kept();
+        let summed = self.summed();
         [
             self.lower.map(|_| (*kept.start()..=*summed.start()).contains(bounds.start())),
             self.upper.map(|_| (*summed.end()..=*kept.end()).contains(bounds.end())),

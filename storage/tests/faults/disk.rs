@@ -84,10 +84,12 @@ impl Model {
 
     /// Each sector, length and name that has not been synced gets through with some probability.
     pub fn after_power_cut(&self, luck: f64, random: &mut StdRng) -> Image {
-        let (mut found, mut folders) = (Vec::new(), vec![PathBuf::new()]);
+        let mut found = Vec::new();
+        let mut folders = vec![PathBuf::new()];
         while let Some(folder) = folders.pop() {
             let path = self.root.join(&folder);
-            let (mut names, present) = (self.listings.get(&path).cloned().unwrap_or_default(), self.listing(&path));
+            let mut names = self.listings.get(&path).cloned().unwrap_or_default();
+            let present = self.listing(&path);
             names.retain(|name, _| present.contains_key(name) || !random.random_bool(luck));
             names.extend(present.into_iter().filter(|_| random.random_bool(luck)));
             for (name, file) in names {

@@ -33,9 +33,12 @@ fn check_image(image: &Image, promises: &Promises, case: &str) {
 
 #[test]
 fn a_power_cut_at_any_call_loses_nothing_acknowledged() {
-    let (folder, promises) = (scratch(), Arc::<Mutex<Promises>>::default());
-    let (disk, (sender, images)) = (disk::watch(folder.path()), std::sync::mpsc::channel());
-    let (mut random, promised) = (StdRng::seed_from_u64(70), promises.clone());
+    let folder = scratch();
+    let promises = Arc::<Mutex<Promises>>::default();
+    let disk = disk::watch(folder.path());
+    let (sender, images) = std::sync::mpsc::channel();
+    let mut random = StdRng::seed_from_u64(70);
+    let promised = promises.clone();
     disk.lock().unwrap().watcher = Some(Box::new(move |model| {
         for luck in [0.0, 0.5] {
             let case = format!("a power cut before call {}, with a luck of {luck}", model.calls);
@@ -51,7 +54,8 @@ fn a_power_cut_at_any_call_loses_nothing_acknowledged() {
 /// Each fault is followed by a restart on a disk that works, a commit, and a power cut.
 fn at_every_call(fault: Fault) {
     let run = |call: usize| {
-        let (folder, promises) = (scratch(), Mutex::default());
+        let folder = scratch();
+        let promises = Mutex::default();
         let disk = disk::watch(folder.path());
         disk.lock().unwrap().fault = Some((fault, call));
         let case = format!("{fault:?} at call {call}");
@@ -92,14 +96,18 @@ fn files_under(path: &Path) -> Vec<PathBuf> {
 
 #[test]
 fn a_flipped_bit_is_reported_with_its_file_or_changes_nothing() {
-    let (original, promises, mut random) = (scratch(), Mutex::default(), StdRng::seed_from_u64(72));
+    let original = scratch();
+    let promises = Mutex::default();
+    let mut random = StdRng::seed_from_u64(72);
     let disk = disk::watch(original.path());
     LIVES.iter().for_each(|sizes| live(original.path(), sizes, &promises).unwrap());
-    let (image, promises) = (disk.lock().unwrap().after_power_cut(1.0, &mut random), promises.into_inner().unwrap());
+    let image = disk.lock().unwrap().after_power_cut(1.0, &mut random);
+    let promises = promises.into_inner().unwrap();
     let mut files = files_under(original.path());
     files.sort();
     for file in files.iter().filter(|file| !file.ends_with("lock")) {
-        let (bytes, mut reported) = (fs::read(file).unwrap(), 0);
+        let bytes = fs::read(file).unwrap();
+        let mut reported = 0;
         let used = 1 + bytes[..bytes.len().min(1 << 18)].iter().rposition(|byte| *byte != 0).unwrap();
         let chosen: Vec<_> = (0..8).map(|_| random.random_range(0..used)).collect();
         for position in chosen.into_iter().chain([0, 4, used - 1, used.saturating_sub(30)]) {
@@ -125,7 +133,8 @@ fn a_flipped_bit_is_reported_with_its_file_or_changes_nothing() {
 
 #[test]
 fn a_lost_end_of_any_log_is_reported_with_its_file() {
-    let (original, promises) = (scratch(), Mutex::default());
+    let original = scratch();
+    let promises = Mutex::default();
     let disk = disk::watch(original.path());
     LIVES.iter().for_each(|sizes| live(original.path(), sizes, &promises).unwrap());
     let image = disk.lock().unwrap().after_power_cut(1.0, &mut StdRng::seed_from_u64(73));

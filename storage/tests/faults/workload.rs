@@ -69,7 +69,8 @@ impl Page {
 
 /// One life of a server, which goes on after failures as far as a server would. Zero rows stand for a checkpoint.
 pub fn live(root: &Path, sizes: &[i64], promises: &Mutex<Promises>) -> Result<()> {
-    let (mut database, promised) = (open(root)?, || promises.lock().unwrap());
+    let mut database = open(root)?;
+    let promised = || promises.lock().unwrap();
     let Resumed { mut journal, records, .. } = database.follow().1;
     let mut page = Page::last_of(&records);
     if database.snapshot().stored_count() == 0 {
@@ -100,7 +101,9 @@ pub fn live(root: &Path, sizes: &[i64], promises: &Mutex<Promises>) -> Result<()
 
 /// Reads everything. All that was acknowledged must be there, and each other transaction whole or not at all.
 pub fn check(root: &Path, promises: &Promises, case: &str) -> Result<()> {
-    let (mut database, mut ids, mut record) = (open(root)?, Vec::new(), 0);
+    let mut database = open(root)?;
+    let mut ids = Vec::new();
+    let mut record = 0;
     let snapshot = database.snapshot();
     for segment in snapshot.streams().flat_map(|stream| stream.segments()) {
         segment.encode()?;

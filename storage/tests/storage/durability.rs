@@ -11,7 +11,8 @@ use crate::fixture::*;
 
 /// A database with a commit of each size, and how far its log was written after each.
 fn filled(sizes: &[usize]) -> (TempDir, Vec<usize>) {
-    let (mut random, folder) = (StdRng::seed_from_u64(30), tempfile::tempdir().unwrap());
+    let mut random = StdRng::seed_from_u64(30);
+    let folder = tempfile::tempdir().unwrap();
     let database = open(Some(folder.path())).unwrap();
     create_stream(&database);
     let mut ends = Vec::new();
@@ -53,7 +54,8 @@ fn a_torn_last_commit_is_dropped_whole() {
 #[test]
 fn damage_is_reported_with_the_file() {
     let (folder, ends) = filled(&[3, 5000, 5]);
-    let (log, segment) = (files(folder.path(), "log").remove(0), files(folder.path(), "segments").remove(0));
+    let log = files(folder.path(), "log").remove(0);
+    let segment = files(folder.path(), "segments").remove(0);
     let end = fs::metadata(&segment).unwrap().len() as usize;
     for (path, position) in [(&log, ends[0] - 20), (&segment, 9000), (&segment, end - 30), (&segment, end - 5)] {
         change(path, |bytes| bytes[position] ^= 1);

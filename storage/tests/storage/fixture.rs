@@ -129,7 +129,8 @@ pub fn appending(database: &Database, rows: &[Row]) -> Transaction {
         Arc::new(StringArray::from_iter(rows.iter().map(|row| row.topic))),
         Arc::new(Float64Array::from_iter(rows.iter().map(|row| row.fare))),
     ];
-    let (definition, mut transaction) = (stream(database).definition.clone(), database.begin());
+    let definition = stream(database).definition.clone();
+    let mut transaction = database.begin();
     transaction
         .append(&definition, RecordBatch::try_new(Column::schema(&definition.columns), columns).unwrap())
         .unwrap();

@@ -31,7 +31,8 @@ fn shapes(random: &mut StdRng, place: (f64, f64, f64), kinds: usize) -> LargeBin
 
 #[test]
 fn the_nearest_shape_is_that_of_a_scan() {
-    let (mut random, mut found) = (StdRng::seed_from_u64(1), [0; 2]);
+    let mut random = StdRng::seed_from_u64(1);
+    let mut found = [0; 2];
     for (place, kinds) in PLACES.into_iter().flat_map(|place| [(place, 2), (place, 3)]) {
         let shapes = shapes(&mut random, place, kinds);
         let index = Nearest::new(&shapes).unwrap();
@@ -48,7 +49,8 @@ fn the_nearest_shape_is_that_of_a_scan() {
 
 #[test]
 fn the_smallest_covering_shape_is_that_of_a_scan() {
-    let (mut random, mut found) = (StdRng::seed_from_u64(2), 0);
+    let mut random = StdRng::seed_from_u64(2);
+    let mut found = 0;
     for place in PLACES {
         let shapes = shapes(&mut random, place, 3);
         let index = Covering::new(&shapes).unwrap();

@@ -24,7 +24,8 @@ fn polygons_cover_what_their_rings_wind_round() {
         let shape = polygon(&mut random);
         let region = Region::new(&encode(&shape), Predicate::Covers).unwrap();
         for _ in 0..100 {
-            let ((x, y), size) = (point(&mut random), *[1e-15, 0.01, 0.25].choose(&mut random).unwrap());
+            let (x, y) = point(&mut random);
+            let size = *[1e-15, 0.01, 0.25].choose(&mut random).unwrap();
             check(&region, &[(x, y), (x + size, y), (x, y - size), (x + size / 2.0, y - size / 2.0)], |point| {
                 covers(&shape, point)
             });
@@ -42,8 +43,8 @@ fn circles_cover_what_is_near_on_the_spheroid() {
         let region = Region::new(&Circle::new(lon, lat, metres).unwrap().to_bytes(), Predicate::Covers).unwrap();
         for _ in 0..30 {
             let spread = *[0.01, 0.9].choose(&mut random).unwrap();
-            let (bearing, reach) =
-                (random.random_range(0.0..360.0), metres * (1.0 + random.random_range(-spread..spread)));
+            let bearing = random.random_range(0.0..360.0);
+            let reach = metres * (1.0 + random.random_range(-spread..spread));
             let points = [0.0, 2.0, 5.0].map(|turn| {
                 geo::Destination::destination(&Geodesic, Point::new(lon, lat), bearing + turn, reach).x_y()
             });

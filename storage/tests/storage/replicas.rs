@@ -36,14 +36,17 @@ fn checkpoint(database: &Database) {
 #[test]
 fn a_replica_has_the_rows_of_its_cells_through_restarts_and_moves() {
     for seed in 0..4 {
-        let (mut random, folder, whole) =
-            (StdRng::seed_from_u64(seed), tempfile::tempdir().unwrap(), open(None).unwrap());
+        let mut random = StdRng::seed_from_u64(seed);
+        let folder = tempfile::tempdir().unwrap();
+        let whole = open(None).unwrap();
         create_stream(&whole);
         let mut replica = open(Some(folder.path())).unwrap();
         replica.become_replica(2);
         replica.restore(&whole.image(&whole.snapshot()).unwrap(), &[], |_, _| false).unwrap();
         checkpoint(&replica);
-        let (mut held, mut count, mut earlier) = (random_cells(&mut random), 0, Vec::new());
+        let mut held = random_cells(&mut random);
+        let mut count = 0;
+        let mut earlier = Vec::new();
         for (transaction, size) in (0..).zip([1, 40, 9000, 3, 700, 20_000, 12]) {
             let rows = fixture::rows(&mut random, count, size);
             count += size;
@@ -86,13 +89,12 @@ fn a_replica_has_the_rows_of_its_cells_through_restarts_and_moves() {
 fn the_cells_around_a_rectangle_have_all_its_points() {
     let mut random = StdRng::seed_from_u64(9);
     for _ in 0..2000 {
-        let (x, y, size) = (
-            random.random_range(-180.0..=180.0),
-            random.random_range(-90.0..=90.0),
-            10_f64.powf(random.random_range(-4.0..2.5)),
-        );
+        let x = random.random_range(-180.0..=180.0);
+        let y = random.random_range(-90.0..=90.0);
+        let size = 10_f64.powf(random.random_range(-4.0..2.5));
         let rect = Rect { west: x - size, south: y - size / 3.0, east: x + size, north: y + size };
-        let (cells, inside) = (CellRanges::around(&rect), rect.on_globe());
+        let cells = CellRanges::around(&rect);
+        let inside = rect.on_globe();
         assert!(cells.ranges().len() <= 26 && (size > 20.0 || cells != CellRanges::all()));
         for (x, y) in [(x, y), (inside.west, inside.south), (inside.east, inside.north), (inside.west, inside.north)] {
             let key = point_key(x, y);

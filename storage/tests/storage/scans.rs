@@ -49,17 +49,20 @@ pub fn check_aggregates(stream: &Stream, filter: &Filter, rows: &[&Row]) {
 
 #[test]
 fn zones_that_are_asked_about_again_match_a_plain_loop() {
-    let (mut random, database) = (StdRng::seed_from_u64(23), open(None).unwrap());
+    let mut random = StdRng::seed_from_u64(23);
+    let database = open(None).unwrap();
     create_stream(&database);
     let mut rows = rows(&mut random, 0, 30_000);
     rows.retain(|row| matches!(row.location, Some(Geometry::Point(point)) if on_globe(point.x(), point.y())));
     rows.iter_mut().for_each(|row| row.time = row.time.rem_euclid(HOUR));
     commit(appending(&database, &rows));
-    let (shapes, mut remembered): (Vec<_>, _) = ((0..8).map(|_| polygon(&mut random)).collect(), 0);
+    let shapes: Vec<_> = (0..8).map(|_| polygon(&mut random)).collect();
+    let mut remembered = 0;
     let regions = shapes.iter().map(|shape| Arc::new(Region::new(&encode(shape), Predicate::Covers).unwrap()));
     let zones: Vec<_> = regions.zip(0..).map(|(region, label)| Zone { region, label }).collect();
     for _ in 0..30 {
-        let (mut filter, first) = (Filter::new(CellRanges::all()), random.random_range(0..6));
+        let mut filter = Filter::new(CellRanges::all());
+        let first = random.random_range(0..6);
         filter.narrow_times(random.random_range(-HOUR..HOUR / 2)..=random.random_range(HOUR / 2..2 * HOUR));
         let count = |zone: &Zone| {
             let is_in = |row: &&Row| matches!(row.location, Some(Geometry::Point(point)) if covers(&shapes[zone.label as usize], point));
@@ -67,7 +70,8 @@ fn zones_that_are_asked_about_again_match_a_plain_loop() {
         };
         let zones = &zones[first..first + 3];
         let expected: BTreeMap<_, _> = zones.iter().map(count).filter(|(_, count)| *count > 0).collect();
-        let (zones, measures) = (Some(zones.to_vec()), vec![Measure::Rows]);
+        let zones = Some(zones.to_vec());
+        let measures = vec![Measure::Rows];
         let aggregation = Aggregation { filter, zones, keys: Vec::new(), measures, use_views: true };
         let groups = kernel::run(&aggregation, &stream(&database), &|_| Ok(())).unwrap();
         let counts =
@@ -81,10 +85,12 @@ fn zones_that_are_asked_about_again_match_a_plain_loop() {
 #[test]
 fn scans_and_aggregates_match_a_plain_loop() {
     for (seed, largest) in [(20, 300), (21, 6000), (22, 35_000)] {
-        let (mut random, folder) = (StdRng::seed_from_u64(seed), tempfile::tempdir().unwrap());
+        let mut random = StdRng::seed_from_u64(seed);
+        let folder = tempfile::tempdir().unwrap();
         let mut database = open(Some(folder.path())).unwrap();
         create_stream(&database);
-        let (mut all, mut matched) = (Vec::new(), 0);
+        let mut all = Vec::new();
+        let mut matched = 0;
         for round in 0..4 {
             for count in [1, 1, 2, 1, 5, 1, 3, 40, if round < 2 || largest < 10_000 { largest } else { 9 }] {
                 let batch = rows(&mut random, all.len(), count);
@@ -123,7 +129,8 @@ fn scans_and_aggregates_match_a_plain_loop() {
 
 #[test]
 fn small_commits_are_merged() {
-    let (mut random, database) = (StdRng::seed_from_u64(23), open(None).unwrap());
+    let mut random = StdRng::seed_from_u64(23);
+    let database = open(None).unwrap();
     create_stream(&database);
     let before = stream(&database);
     (0..500).for_each(|id| _ = commit(appending(&database, &rows(&mut random, id, 1))));

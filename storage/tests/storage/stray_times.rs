@@ -41,7 +41,9 @@ fn write_batch(database: &Database, random: &mut StdRng, all: &mut Vec<Row>, now
 #[test]
 fn stray_times_change_nothing_that_retention_hides_or_frees() {
     for seed in 0..3 {
-        let (mut random, folder, mut all) = (StdRng::seed_from_u64(seed), tempfile::tempdir().unwrap(), Vec::new());
+        let mut random = StdRng::seed_from_u64(seed);
+        let folder = tempfile::tempdir().unwrap();
+        let mut all = Vec::new();
         let mut database = open(Some(folder.path())).unwrap();
         create_stream(&database);
         limit(&database, Some(HOUR), None);
@@ -76,7 +78,9 @@ fn stray_times_change_nothing_that_retention_hides_or_frees() {
 fn stray_times_change_nothing_that_max_size_keeps() {
     const MAX_SIZE: usize = 1 << 20;
     for seed in 0..3 {
-        let (mut random, folder, mut all) = (StdRng::seed_from_u64(seed), tempfile::tempdir().unwrap(), Vec::new());
+        let mut random = StdRng::seed_from_u64(seed);
+        let folder = tempfile::tempdir().unwrap();
+        let mut all = Vec::new();
         let mut database = open(Some(folder.path())).unwrap();
         create_stream(&database);
         limit(&database, None, Some(MAX_SIZE));
@@ -114,8 +118,8 @@ fn stray_times_change_nothing_that_max_size_keeps() {
         }
         // The log has the deletions, and not the splits and merges that they were made after.
         (1..=4).for_each(|step| write_batch(&database, &mut random, &mut all, now + step * MINUTE, MINUTE));
-        let (written, deadline) =
-            (database.snapshot().commit, std::time::Instant::now() + std::time::Duration::from_secs(60));
+        let written = database.snapshot().commit;
+        let deadline = std::time::Instant::now() + std::time::Duration::from_secs(60);
         commit(appending(
             &database,
             &Vec::from_iter(rows(&mut random, all.len(), 4000).into_iter().map(|row| Row { time: now, ..row })),
@@ -138,7 +142,8 @@ fn stray_times_change_nothing_that_max_size_keeps() {
 #[test]
 fn a_merge_counts_repetitive_text_as_it_is_decoded() {
     const LIMIT: usize = 256 << 20;
-    let (mut random, folder) = (StdRng::seed_from_u64(5), tempfile::tempdir().unwrap());
+    let mut random = StdRng::seed_from_u64(5);
+    let folder = tempfile::tempdir().unwrap();
     let mut database = open(Some(folder.path())).unwrap();
     create_stream(&database);
     let long: &'static str = "x".repeat(1000).leak();

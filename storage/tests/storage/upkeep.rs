@@ -41,7 +41,9 @@ fn count_by(keys: Vec<GroupKey>) -> Aggregation {
 
 #[test]
 fn views_are_built_used_kept_over_a_restart_and_dropped_when_cold() {
-    let (mut random, folder, mut all) = (StdRng::seed_from_u64(60), tempfile::tempdir().unwrap(), Vec::new());
+    let mut random = StdRng::seed_from_u64(60);
+    let folder = tempfile::tempdir().unwrap();
+    let mut all = Vec::new();
     let mut database = open(Some(folder.path())).unwrap();
     create_stream(&database);
     fill_hour(&database, &mut random, &mut all, 0, 20_000);
@@ -83,7 +85,8 @@ impl TimeBucketing for Quarter {
 #[test]
 fn a_segment_that_sliding_bounds_cut_gets_a_view_of_what_is_between_them() {
     const SECOND: i64 = HOUR / 3600;
-    let (mut random, database) = (StdRng::seed_from_u64(64), open(None).unwrap());
+    let mut random = StdRng::seed_from_u64(64);
+    let database = open(None).unwrap();
     create_stream(&database);
     let mut all = rows(&mut random, 0, 60_000);
     // Many rows lie just on the ends of stretches, or beside them.
@@ -96,13 +99,15 @@ fn a_segment_that_sliding_bounds_cut_gets_a_view_of_what_is_between_them() {
         states.map(|(group, states)| format!("{:?} {states:?}", keys(group))).collect::<BTreeSet<_>>()
     };
     let region = |random: &mut StdRng| Arc::new(Region::new(&encode(&polygon(random)), Predicate::Covers).unwrap());
-    let (zones, mut served) = ((0..2).map(|label| Zone { region: region(&mut random), label }).collect::<Vec<_>>(), 0);
+    let zones = (0..2).map(|label| Zone { region: region(&mut random), label }).collect::<Vec<_>>();
+    let mut served = 0;
     for round in 0..12 {
         let mut asked =
             count_by(vec![if round % 2 == 0 { GroupKey::Column(4) } else { GroupKey::Time(Arc::new(Quarter)) }]);
         asked.measures.extend([Measure::Sum(5), Measure::Min(0)]);
         asked.filter.terms.extend((round % 4 == 2).then(|| "rain".to_owned()));
-        let (lower, upper) = (random.random_range(1..10) * 128 * SECOND, random.random_range(18..28) * 128 * SECOND);
+        let lower = random.random_range(1..10) * 128 * SECOND;
+        let upper = random.random_range(18..28) * 128 * SECOND;
         let (lower, upper) = [(lower, HOUR / 4 * 3 - 1), (-HOUR, upper), (lower, upper), (lower, 2 * HOUR)][round / 3];
         asked.filter.times = lower..=upper;
         let rows_read = kernel::usage(&asked, &stream(&database)).unwrap().rows;
@@ -128,7 +133,9 @@ fn a_segment_that_sliding_bounds_cut_gets_a_view_of_what_is_between_them() {
 
 #[test]
 fn a_damaged_snapshot_of_the_views_changes_no_answer() {
-    let (mut random, folder, mut all) = (StdRng::seed_from_u64(61), tempfile::tempdir().unwrap(), Vec::new());
+    let mut random = StdRng::seed_from_u64(61);
+    let folder = tempfile::tempdir().unwrap();
+    let mut all = Vec::new();
     let database = open(Some(folder.path())).unwrap();
     create_stream(&database);
     fill_hour(&database, &mut random, &mut all, 0, 10_000);
@@ -147,7 +154,9 @@ fn a_damaged_snapshot_of_the_views_changes_no_answer() {
 
 #[test]
 fn slots_widen_with_age_and_take_late_rows() {
-    let (mut random, database, mut all) = (StdRng::seed_from_u64(62), open(None).unwrap(), Vec::new());
+    let mut random = StdRng::seed_from_u64(62);
+    let database = open(None).unwrap();
+    let mut all = Vec::new();
     create_stream(&database);
     (0..8).for_each(|hour| fill_hour(&database, &mut random, &mut all, hour, 4100));
     for (now, hours) in [(8, vec![1; 8]), (21, vec![2, 2, 1, 1, 1, 1]), (36, vec![4, 2, 2]), (72, vec![8])] {
@@ -164,7 +173,9 @@ fn slots_widen_with_age_and_take_late_rows() {
 
 #[test]
 fn the_oldest_rows_are_served_from_disk() {
-    let (mut random, folder, mut all) = (StdRng::seed_from_u64(63), tempfile::tempdir().unwrap(), Vec::new());
+    let mut random = StdRng::seed_from_u64(63);
+    let folder = tempfile::tempdir().unwrap();
+    let mut all = Vec::new();
     let limit = 1 << 20;
     let database = open_within(Some(folder.path()), 2 * limit).unwrap();
     create_stream(&database);

@@ -21,7 +21,8 @@ fn seeds() -> std::ops::Range<u64> {
 #[tokio::test(flavor = "multi_thread")]
 async fn kills_pauses_and_partitions_lose_nothing() {
     for seed in seeds() {
-        let (mut cluster, mut random) = (Cluster::start(3, &[]), StdRng::seed_from_u64(seed));
+        let mut cluster = Cluster::start(3, &[]);
+        let mut random = StdRng::seed_from_u64(seed);
         let workload = Workload::start(&cluster, seed).await;
         let victims = ["role = 'leader'", "role = 'follower'", "runs_queries"];
         let mut faults: Vec<_> =
@@ -105,10 +106,12 @@ async fn without_a_copy_or_a_quorum_a_statement_fails() {
     let inside = |node| {
         format!("SELECT ST_AsText(ST_Centroid(cell)) FROM star.partitions WHERE node = {node} AND rows > 0 LIMIT 1")
     };
-    let (kept, lost) = (client.rows(&inside(1)).await.remove(0), client.rows(&inside(3)).await.remove(0));
+    let kept = client.rows(&inside(1)).await.remove(0);
+    let lost = client.rows(&inside(3)).await.remove(0);
     cluster.node(3).kill();
     eventually(&client, "SELECT state FROM star.nodes WHERE id = 3", &["down"]).await;
-    let (other, insert) = (cluster.client_of(2).await, format!("INSERT INTO s VALUES (-1, '{kept}'), (-1, '{lost}')"));
+    let other = cluster.client_of(2).await;
+    let insert = format!("INSERT INTO s VALUES (-1, '{kept}'), (-1, '{lost}')");
     let (read, written) = tokio::join!(client.try_rows("SELECT count(*) FROM s"), other.try_rows(&insert));
     assert_eq!([sqlstate(read), sqlstate(written)], ["57P03"; 2]);
     assert_eq!(sqlstate(client.try_rows("ALTER CLUSTER DROP NODE 3").await), "55000");

@@ -84,7 +84,9 @@ async fn five_nodes_vote_and_one_that_has_left_can_come_back() {
 #[tokio::test(flavor = "multi_thread")]
 async fn sessions_and_queries_go_on_when_a_lone_node_founds_a_cluster() {
     let mut cluster = Cluster::start(1, &["--in-memory", "--clock", "manual"]);
-    let (mut listener, writer, reader) = (cluster.connect().await, cluster.connect().await, cluster.connect().await);
+    let mut listener = cluster.connect().await;
+    let writer = cluster.connect().await;
+    let reader = cluster.connect().await;
     listener
         .rows(
             "CREATE STREAM s (n int, loc geometry); INSERT INTO s SELECT n, ST_Point(n, n) FROM generate_series(1, 80) n;

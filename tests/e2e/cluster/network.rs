@@ -29,12 +29,15 @@ impl Network {
     }
 
     pub fn relay(&self, ip: Ipv4Addr, from_port: u16, to_port: u16) {
-        let (listener, network) = (TcpListener::bind((ip, from_port)).unwrap(), self.clone());
+        let listener = TcpListener::bind((ip, from_port)).unwrap();
+        let network = self.clone();
         std::thread::spawn(move || {
             for caller in listener.incoming().flatten() {
                 let (Ok(node), Ok(source)) = (TcpStream::connect((ip, to_port)), caller.peer_addr()) else { continue };
                 for (from, to) in [(&caller, &node), (&node, &caller)] {
-                    let (network, from, to) = (network.clone(), from.try_clone().unwrap(), to.try_clone().unwrap());
+                    let network = network.clone();
+                    let from = from.try_clone().unwrap();
+                    let to = to.try_clone().unwrap();
                     std::thread::spawn(move || network.pump(from, to, [source.ip(), ip.into()]));
                 }
             }

@@ -75,7 +75,8 @@ async fn an_old_copy_does_not_serve_in_the_place_of_rows_that_only_its_node_had(
     settled(&client, 3).await;
     insert(&client, 5000).await;
     copy_directory(&mut cluster, 3, "stardb-data", "new");
-    let (peer, advertised) = (format!("--peer={}:{}", cluster.ip(3), super::PEER_PORT), cluster.address(3));
+    let peer = format!("--peer={}:{}", cluster.ip(3), super::PEER_PORT);
+    let advertised = cluster.address(3);
     let flags =
         ["serve", "--data-dir=old", "--clock=manual", "--listen=127.0.0.1:0", &peer, "--advertise", &advertised];
     let output = stardb().args(flags).current_dir(&cluster.node(3).folder).output().unwrap();

@@ -38,7 +38,9 @@ async fn a_query_goes_to_the_workers_that_it_overlaps_and_uses_their_views() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_load_is_evened_out_after_a_hot_spot_has_moved_and_then_nothing_moves() {
     let cluster = Cluster::start(3, &["--in-memory"]);
-    let (client, writer, centre) = (cluster.connect().await, cluster.connect().await, Arc::new(AtomicI32::new(-74)));
+    let client = cluster.connect().await;
+    let writer = cluster.connect().await;
+    let centre = Arc::new(AtomicI32::new(-74));
     client.rows("CREATE STREAM s (loc geometry)").await;
     let spot = centre.clone();
     let writing = tokio::spawn(async move {
@@ -64,10 +66,8 @@ async fn the_load_is_evened_out_after_a_hot_spot_has_moved_and_then_nothing_move
     eventually(&client, shared, &["3"]).await;
     tokio::time::sleep(Duration::from_secs(15)).await;
     settled(&client, 3).await;
-    let (rows, owners) = (
-        "SELECT rows FROM star.nodes ORDER BY id",
-        "SELECT node, sum(ST_Area(cell)) FROM star.partitions GROUP BY 1 ORDER BY 1",
-    );
+    let rows = "SELECT rows FROM star.nodes ORDER BY id";
+    let owners = "SELECT node, sum(ST_Area(cell)) FROM star.partitions GROUP BY 1 ORDER BY 1";
     let before = (client.rows(rows).await, client.rows(owners).await);
     tokio::time::sleep(Duration::from_secs(5)).await;
     let gains = client

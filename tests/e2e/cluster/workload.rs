@@ -81,8 +81,11 @@ impl Shared {
 }
 
 async fn write(shared: Arc<Shared>, mut node: usize, seed: u64) {
-    let (mut random, first) = (StdRng::seed_from_u64(seed), node as u64 * 1_000_000);
-    let (home, mut seen, mut client) = (node, 0, shared.connect(&mut node).await);
+    let mut random = StdRng::seed_from_u64(seed);
+    let first = node as u64 * 1_000_000;
+    let home = node;
+    let mut seen = 0;
+    let mut client = shared.connect(&mut node).await;
     for id in (first..).take_while(|_| !shared.is_over.load(Ordering::Relaxed)) {
         shared.go_home(&mut client, &mut node, home, &mut seen).await;
         let size = *SIZES[..if id % 16 == 0 { 8 } else { 7 }].choose(&mut random).unwrap();
@@ -123,7 +126,9 @@ async fn read(shared: Arc<Shared>, mut node: usize) {
         "SELECT sum(rows) FROM (SELECT count(*) AS rows FROM events WHERE loc INSIDE bbox(-75, 40, -73, 41)
                                 UNION ALL SELECT count(*) FROM events WHERE loc IS NULL) parts",
     ];
-    let (home, mut seen, mut client) = (node, 0, shared.connect(&mut node).await);
+    let home = node;
+    let mut seen = 0;
+    let mut client = shared.connect(&mut node).await;
     for query in queries.iter().cycle().take_while(|_| !shared.is_over.load(Ordering::Relaxed)) {
         shared.go_home(&mut client, &mut node, home, &mut seen).await;
         let acknowledged = shared.rows();
@@ -143,7 +148,8 @@ async fn read(shared: Arc<Shared>, mut node: usize) {
 /// Takes a message. After a reconnection some come twice, from `star.messages` and as notifications.
 fn hear(heard: &mut Heard, payload: &str, caught_up: &BTreeMap<String, u64>) {
     let message: Value = serde_json::from_str(payload).unwrap();
-    let (query, seq) = (message["query"].as_str().unwrap(), message["seq"].as_u64().unwrap());
+    let query = message["query"].as_str().unwrap();
+    let seq = message["seq"].as_u64().unwrap();
     let (last, ids) = heard.entry(query.to_owned()).or_default();
     let rows = message["rows"].as_array().unwrap_or_else(|| panic!("{payload}"));
     if caught_up.get(query).is_some_and(|caught_up| seq <= *caught_up) {
@@ -195,7 +201,8 @@ impl Workload {
         let mut workload = Self { shared: Arc::default(), tasks: Vec::new(), listeners: Vec::new() };
         workload.find_nodes(cluster);
         for node in 0..3 {
-            let (shared, heard) = (&workload.shared, Arc::<Mutex<Heard>>::default());
+            let shared = &workload.shared;
+            let heard = Arc::<Mutex<Heard>>::default();
             workload.tasks.extend([
                 tokio::spawn(write(shared.clone(), node, seed + node as u64)),
                 tokio::spawn(read(shared.clone(), node)),
@@ -223,7 +230,8 @@ impl Workload {
     /// Waits until more has been written and read.
     pub async fn goes_on(&self, after: &str) {
         let progress = || (self.shared.acknowledged.lock().unwrap().len(), self.shared.reads.load(Ordering::Relaxed));
-        let ((writes, reads), start) = (progress(), Instant::now());
+        let (writes, reads) = progress();
+        let start = Instant::now();
         self.until(&format!("work goes on after {after}"), || progress().0 > writes + 8 && progress().1 > reads + 3)
             .await;
         eprintln!("work went on within {:?} after {after}", start.elapsed());

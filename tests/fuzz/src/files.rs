@@ -31,9 +31,11 @@ impl Original {
     }
 
     fn damage(&self, mut input: &[u8]) {
-        let (mut bytes, mut length) = (self.bytes.clone(), self.length);
+        let mut bytes = self.bytes.clone();
+        let mut length = self.length;
         while let [kind, a, b, c, rest @ ..] = input {
-            let (size, given) = (bytes.len(), rest.len().min(usize::from(*kind >> 3)));
+            let size = bytes.len();
+            let given = rest.len().min(usize::from(*kind >> 3));
             let offset = u32::from_le_bytes([*a, *b, *c, 0]) as usize % size;
             let start = if kind & 4 == 0 { offset } else { size - 1 - offset };
             let end = size.min(start + given);

@@ -6,7 +6,7 @@
 
 use stardb_functions::accuracy::UNBOUNDED;
 
-/// The bound on an estimate's error, relative to it or to the true sum, whichever is smaller.
+/// The bound on an estimate's error, relative to the estimate or to the true sum, whichever is smaller.
 pub(crate) fn bound(estimate: f64, variance: f64, largest: f64, risk: f64) -> f64 {
     let error = risk * largest + (risk * largest).hypot((2.0 * risk * variance).sqrt());
     if estimate.abs() > error { (error / (estimate.abs() - error)).min(UNBOUNDED) } else { UNBOUNDED }
@@ -38,7 +38,8 @@ mod tests {
 
     #[test]
     fn the_weight_for_an_error_has_that_bound() {
-        let (population, risk) = (Population { size: 1e6, mean: 12.0, deviation: 5.0 }, risk(0.95, 1));
+        let population = Population { size: 1e6, mean: 12.0, deviation: 5.0 };
+        let risk = risk(0.95, 1);
         let weight = population.weight(0.02, risk);
         let error = bound(12e6, (weight - 1.0) * 169e6, weight * 32.0, risk);
         assert!(weight > 30.0 && (error - 0.02).abs() < 1e-9, "{weight} gives {error}");

@@ -1,7 +1,7 @@
 //! What a query with `max_error` does when the server is short of time or of memory.
 //!
-//! Its plan has operators that can approximate, which are exact until they are told otherwise.
-//! Short of time, a sampler skips rows by a [`Schedule`] and the others count for more. Short of memory, synopses
+//! The query's plan has operators that can approximate, which are exact until the engine tells them otherwise. Short of
+//! time, a sampler skips rows by a [`Schedule`] and the remaining rows get higher weights. Short of memory, synopses
 //! become sketches. Either way the result comes with its [`Accuracy`].
 
 mod hoeffding;
@@ -14,7 +14,7 @@ use stardb_functions::accuracy::{Accuracy, Method, UNBOUNDED};
 pub(super) use self::hoeffding::{Population, bound};
 pub(super) use self::schedule::{Schedule, Stratum, Weights};
 
-/// An [`Accuracy`] whose rows are not known yet.
+/// The error bounds of a result by group, from which its [`Accuracy`] is built once its rows are known.
 #[derive(Debug, Clone)]
 pub(crate) struct ErrorBound {
     pub accuracy: Accuracy,
@@ -23,26 +23,28 @@ pub(crate) struct ErrorBound {
 
 impl ErrorBound {
     pub fn of(method: Method, error: f64) -> Self {
-        let (error, methods) = (error.min(UNBOUNDED), [method].into());
+        let error = error.min(UNBOUNDED);
+        let methods = [method].into();
         let accuracy =
             Accuracy { error, sample_rate: 1.0, methods, window: None, may_lack_groups: false, by_row: Vec::new() };
         Self { accuracy, by_group: HashMap::default() }
     }
 
-    /// That of an operator which takes the result of another.
+    /// Combines the bounds of two operators, one of which reads the other's result. The errors add up.
     pub fn then(mut self, other: Self) -> Self {
-        let (own, more) = (&mut self.accuracy, other.accuracy);
+        let accuracy = &mut self.accuracy;
+        let more = other.accuracy;
         self.by_group.values_mut().for_each(|error| *error += more.error);
-        self.by_group.extend(other.by_group.into_iter().map(|(group, error)| (group, error + own.error)));
-        own.error += more.error;
-        own.sample_rate *= more.sample_rate;
-        own.methods.extend(more.methods);
-        own.window = own.window.or(more.window);
-        own.may_lack_groups |= more.may_lack_groups;
+        self.by_group.extend(other.by_group.into_iter().map(|(group, error)| (group, error + accuracy.error)));
+        accuracy.error += more.error;
+        accuracy.sample_rate *= more.sample_rate;
+        accuracy.methods.extend(more.methods);
+        accuracy.window = accuracy.window.or(more.window);
+        accuracy.may_lack_groups |= more.may_lack_groups;
         self
     }
 
-    /// That of another column of the same result.
+    /// Combines the bounds of two columns of one result. The overall error is the larger of the two.
     pub fn beside(self, other: Self) -> Self {
         let error = self.accuracy.error.max(other.accuracy.error);
         let mut both = self.then(other);
@@ -50,7 +52,7 @@ impl ErrorBound {
         both
     }
 
-    /// The accuracy of a result whose rows are of some groups.
+    /// The accuracy of a result, given the group of each row.
     pub fn of_rows(&self, groups: &[i64]) -> Accuracy {
         let error_of = |group: &i64| self.by_group.get(group).copied().unwrap_or(self.accuracy.error);
         let by_row: Vec<_> = groups.iter().map(error_of).collect();

@@ -1,8 +1,8 @@
 //! Which of a query's rows are sampled, and how thinly.
 //!
-//! A row's weight follows from its commit, its group and its value alone, so it leaves a window just as it entered,
-//! and a new rate needs no change to the rows that have gone before. Once there is time again, the skipped rows that
-//! are still in the window are made up for, a share at a time, and the result is exact once more.
+//! A row's weight follows from its commit, its group and its value alone. So a row leaves a window with the weight that
+//! it entered with, and a new rate needs no change to earlier rows. Once there is spare time, the sample is repaired:
+//! the skipped rows that are still in the window are added, a share at a time, until the result is exact.
 
 use std::ops::RangeInclusive;
 
@@ -14,16 +14,16 @@ use crate::profile::Moments;
 
 /// The most rows that one sampled row stands for.
 pub(crate) const MAX_WEIGHT: u32 = 1 << 16;
-/// The rows of an epoch are all read for each share that is made up for.
+/// The most rows in an epoch, roughly. Each repair of a share of an epoch reads all of the epoch's rows.
 const EPOCH_ROWS: usize = 1 << 20;
-/// An epoch lasts this many rows for each that there is already, which keeps them few.
+/// A new epoch starts only after this many rows per existing epoch, which keeps epochs few.
 const SPACING_ROWS: usize = 256;
 /// A value this many deviations above the mean could alone spoil a sum, and is never skipped.
 const OUTLYING: f64 = 4.0;
-/// How many values tell what is outlying.
+/// How many values must have been seen before any counts as an outlier.
 const KNOWN_VALUES: f64 = 16.0;
 
-/// The values that one group's counts and sums are of.
+/// The distributions of the values that one group's counts and sums aggregate.
 pub(crate) struct Stratum {
     /// `None` stands for all groups, where a row does not tell which it will be in.
     pub(crate) group: Option<i64>,
@@ -33,7 +33,7 @@ pub(crate) struct Stratum {
     pub(crate) has_average: bool,
 }
 
-/// One row in so many is taken.
+/// Sampling weights by group. With weight w, one row in w is taken.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Weights {
     others: u32,
@@ -45,7 +45,7 @@ impl Weights {
         Self { others: weight, by_group: HashMap::default() }
     }
 
-    /// The thinnest sample that keeps each stratum within an error. Weights go in steps, so that they seldom change.
+    /// The thinnest sample that keeps each stratum within an error. Weights are rounded, so that they seldom change.
     pub fn within(error: f64, strata: &[Stratum]) -> Self {
         let mut weights = Self::even(1);
         for Stratum { group, populations, risk, has_average } in strata {
@@ -55,7 +55,11 @@ impl Weights {
             let weight = weight as u32 & u32::MAX << (weight as u32).ilog2().saturating_sub(2);
             match group {
                 None => weights.others = weight,
-                Some(group) => weights.by_group.extend((weight > 1).then_some((*group, weight))),
+                Some(group) => {
+                    if weight > 1 {
+                        weights.by_group.insert(*group, weight);
+                    }
+                }
             }
         }
         weights
@@ -73,32 +77,32 @@ impl Weights {
         !self.by_group.is_empty()
     }
 
-    /// Whether it samples any group but some.
+    /// Whether any group for which `is_known` is false is sampled.
     pub fn reaches_beyond(&self, is_known: impl Fn(&i64) -> bool) -> bool {
         self.others > 1 || !self.by_group.keys().all(is_known)
     }
 }
 
-/// Some commits whose rows have one set of weights.
+/// A range of commits whose rows are sampled with the same weights.
 pub(crate) struct Epoch {
     pub commits: RangeInclusive<CommitNumber>,
     pub weights: Weights,
     /// For each column of values, the size above which a row is always taken.
     pub ceilings: Vec<f64>,
-    /// The share of its rows that have been made up for.
+    /// The share of the epoch's rows that have been repaired.
     pub repaired: f64,
-    /// How many rows it has sampled from, and their event times.
+    /// How many rows the sampler has seen in this epoch, and their event times.
     pub rows: usize,
     pub times: Option<RangeInclusive<Micros>>,
 }
 
 #[derive(Default)]
 pub(crate) struct Schedule {
-    /// Oldest first. The rows of all other commits are taken whole.
+    /// Oldest first. Commits outside every epoch are not sampled.
     pub(crate) epochs: Vec<Epoch>,
     /// The sizes of the values in each column.
     pub(crate) values: Vec<Moments>,
-    /// The weight of all rows, if that is what keeps the query within its memory.
+    /// The least weight of any row, if sampling is what keeps the query within its memory.
     floor: Option<u32>,
     /// The rows since the weights were last set.
     pub(crate) offered: usize,
@@ -116,12 +120,12 @@ impl Schedule {
         self.epochs.last().filter(|epoch| *epoch.commits.end() == OPEN)
     }
 
-    /// Whether enough rows have come for other weights to be worth working out.
+    /// Whether enough rows have come for new weights to be worth computing.
     pub fn is_due(&self) -> bool {
         self.offered >= SPACING_ROWS * (1 + self.epochs.len())
     }
 
-    /// Sets the weights for the commits after the last that the query has taken in.
+    /// Sets the weights for the commits after `last`, the latest that the query has processed.
     pub(crate) fn set(&mut self, mut weights: Weights, last: CommitNumber) {
         weights.others = weights.others.max(self.floor.unwrap_or(1));
         self.offered = 0;
@@ -145,10 +149,11 @@ impl Schedule {
         self.epochs.push(Epoch { commits: first..=OPEN, weights, ceilings, repaired: 0.0, rows: 0, times: None });
     }
 
-    /// Halves the share of all rows that is taken, unless it is the least. The query must then be loaded anew.
+    /// Halves the sampling rate of all rows, or returns false if it is at its minimum. The query must then be reloaded.
     pub fn thin(&mut self) -> bool {
         let weight = 2 * self.floor.unwrap_or(1);
-        (self.floor, self.epochs) = (Some(weight.min(MAX_WEIGHT)), Vec::new());
+        self.floor = Some(weight.min(MAX_WEIGHT));
+        self.epochs = Vec::new();
         self.begin(Weights::even(weight.min(MAX_WEIGHT)), CommitNumber(0));
         weight <= MAX_WEIGHT
     }
@@ -158,12 +163,13 @@ impl Schedule {
         for epoch in
             self.epochs.iter_mut().filter(|epoch| epoch.times.as_ref().is_some_and(|times| *times.end() < start))
         {
-            (epoch.times, epoch.rows) = (None, 0);
+            epoch.times = None;
+            epoch.rows = 0;
         }
         self.epochs.retain(|epoch| epoch.times.is_some() || *epoch.commits.end() == OPEN);
     }
 
-    /// The epoch to make up for next. The older ones are nearer to leaving on their own.
+    /// The epoch to repair next, which is the newest, since older ones leave the window sooner anyway.
     pub(crate) fn to_repair(&self) -> Option<usize> {
         self.epochs.len().checked_sub(1).filter(|_| self.open().is_none() && self.floor.is_none())
     }

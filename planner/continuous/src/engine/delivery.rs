@@ -1,6 +1,6 @@
-//! From messages to listeners. A message of an Istream or a Dstream is in the journal before it is
-//! sent, on one page with the point that the queries have reached and with what they still owe. So a
-//! restart goes on from there, and no row is lost or doubled.
+//! Delivers messages to listeners. A message of an Istream or a Dstream is in the progress log before it is sent, in
+//! one record with the position that the queries have reached and with their pending changes. A restart resumes from
+//! that record, so no row is lost or sent twice.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, mpsc};
@@ -19,11 +19,11 @@ use crate::program::sink::Content;
 use crate::progress::{ProgressRecord, QueryProgress};
 use crate::{Program, payload};
 
-/// How many values of an Rstream's `seq` one page reserves.
+/// How many values of an Rstream's `seq` one progress record reserves.
 const SEQ_BLOCK: u64 = 1000;
-/// Messages are sent, and changes are written, at the latest when this much has gathered.
+/// Messages are sent, and pending changes are logged, at the latest when this many bytes have gathered.
 const OUTBOX_BYTES: usize = 8 << 20;
-/// And when a message has waited this long for the commits after its own.
+/// Messages are also sent once the oldest has waited this long while later commits are processed.
 const OUTBOX_TIME: Duration = Duration::from_millis(20);
 
 /// What the engine needs of its caller.
@@ -35,32 +35,33 @@ pub trait Host: Send + Sync {
     fn for_each_channel(&self, visit: &mut dyn FnMut(&str));
     /// The message of a named query is for listeners on all nodes.
     fn send(&self, query: &Arc<QueryDefinition>, message: &Arc<Message>, is_named: bool);
-    /// The present snapshot with the rows that are needed, if it may have lacked some.
+    /// The present snapshot with the needed rows fetched, or `None` if the engine's own snapshot already has them.
     fn supply(&self, add_needs: &dyn Fn(&mut NeededStreams)) -> Result<Option<Arc<Snapshot>>>;
     /// The plan of a query that has just been committed, if its creator has left it.
     fn prepared(&self, query: ObjectId) -> Option<Arc<Program>>;
-    /// Runs a job, and then passes its outcome to [`Engine::finish`].
+    /// Runs a job, and then passes its result to [`Engine::finish`].
     fn start(&self, job: RefreshJob);
 
-    /// Holds back the writers for a commit that a lane has yet to follow, unless the pages do that.
+    /// Holds back the writers until a lane has followed a commit. `None` in a cluster, where progress records do that.
     fn hold_back(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<BackpressurePermit>;
 
-    /// Says that the engine is late for the queries of certain relations, or of none in particular.
+    /// Names the relations whose queries make the engine late, so that mainly their writers wait. The list may be
+    /// empty.
     fn blame(&self, relations: &[ObjectId]);
 
-    /// Whether a query has not been dropped, by a commit that the engine may have yet to reach.
+    /// Whether a query still exists. It may have been dropped by a commit that the engine has not reached yet.
     fn is_wanted(&self, query: ObjectId) -> bool;
 
-    /// Has the engine called soon, from another thread.
+    /// Wakes the engine's thread. Any thread may call this.
     fn wake(&self);
 }
 
-/// Where the pages go: a node's own journal, or a cluster's log.
+/// Where progress records go: a lone node's journal, or a cluster's Raft log.
 pub trait ProgressLog: Send {
-    /// Whether the next page should be a whole one.
+    /// Whether the next record should be a whole one, which replaces all earlier records.
     fn is_long(&self) -> bool;
-    /// No message that follows is heard before the page is durable.
-    fn write(&mut self, page: ProgressRecord, is_whole: bool) -> Result<()>;
+    /// No later message may reach a listener before this record is durable.
+    fn write(&mut self, record: ProgressRecord, is_whole: bool) -> Result<()>;
 }
 
 impl ProgressLog for Journal {
@@ -68,9 +69,9 @@ impl ProgressLog for Journal {
         Journal::is_long(self)
     }
 
-    fn write(&mut self, page: ProgressRecord, is_whole: bool) -> Result<()> {
-        let record = page.encode()?;
-        Ok(if is_whole { self.replace(&record) } else { self.append(&record) }?)
+    fn write(&mut self, record: ProgressRecord, is_whole: bool) -> Result<()> {
+        let bytes = record.encode()?;
+        Ok(if is_whole { self.replace(&bytes) } else { self.append(&bytes) }?)
     }
 }
 
@@ -80,44 +81,44 @@ pub enum Audience {
     Everyone,
     /// The channel of one session's bare query.
     Session,
-    /// A COPY, which takes the rows led by `seq` and the instant.
+    /// A COPY, which takes the rows prefixed with `seq` and the instant.
     Pipe(Box<dyn FnMut(Result<Vec<RecordBatch>>) + Send>),
 }
 
+/// The messages that wait to be sent, and the progress log that must be written first.
 pub(super) struct Outbox {
     pub host: Arc<dyn Host>,
     pub journal: Option<Box<dyn ProgressLog>>,
-    /// Why the journal cannot be written, after which no named query runs.
+    /// Why the progress log cannot be written. Once this is set, no named query runs.
     pub failure: Option<Error>,
     /// Each message, and whether its query is a named one.
     messages: Vec<(Arc<QueryDefinition>, Arc<Message>, bool)>,
     bytes: usize,
     waiting_since: Instant,
-    /// What the lanes have for the next page.
+    /// The progress of the lanes' queries, to go into the next record.
     pub carried: ProgressRecord,
     /// The checkpoints that wait until every query has recorded a commit.
     pub flushes: Vec<(CommitNumber, mpsc::Sender<()>)>,
-    /// The queries that may have something for the journal, and whether that cannot wait.
+    /// The queries that may have something for the progress log, and whether it must be written at the next flush.
     pub touched: BTreeSet<ObjectId>,
     pub is_urgent: bool,
-    /// The highest `seq` of any Rstream, and the highest that the journal allows.
+    /// The highest `seq` of any Rstream, and the highest that the progress log has reserved.
     pub highest_seq: u64,
     reserved_seq: u64,
 }
 
 impl Outbox {
     pub fn new(host: Arc<dyn Host>, journal: Option<Box<dyn ProgressLog>>, reserved_seq: u64) -> Self {
-        let (failure, outbox, touched) = Default::default();
         Self {
             host,
             journal,
-            failure,
-            messages: outbox,
+            failure: None,
+            messages: Vec::new(),
             bytes: 0,
             waiting_since: Instant::now(),
             carried: ProgressRecord::default(),
             flushes: Vec::new(),
-            touched,
+            touched: BTreeSet::new(),
             is_urgent: false,
             highest_seq: 0,
             reserved_seq,
@@ -128,7 +129,7 @@ impl Outbox {
         self.messages.len()
     }
 
-    /// Takes back all but so many messages.
+    /// Discards all but the first `kept` messages.
     pub fn take_back(&mut self, kept: usize) {
         self.messages.truncate(kept);
     }
@@ -149,54 +150,55 @@ impl Outbox {
         self.bytes >= OUTBOX_BYTES
     }
 
-    /// Gives a query its next message.
-    pub fn emit(&mut self, standing: &mut RunningQuery, time: Micros, content: Content) {
-        standing.seq += 1;
-        standing.instant = time;
-        self.repeat(standing, content);
+    /// Advances a query's `seq` and instant, and queues its next message.
+    pub fn emit(&mut self, query: &mut RunningQuery, time: Micros, content: Content) {
+        query.seq += 1;
+        query.instant = time;
+        self.repeat(query, content);
     }
 
-    /// Sends the message that has a query's present `seq`.
-    pub fn repeat(&mut self, standing: &mut RunningQuery, content: Content) {
-        let (is_kept, definition) =
-            (standing.is_named() && !standing.sends_results(), standing.program.definition.clone());
-        if standing.is_named() && standing.sends_results() {
-            self.highest_seq = self.highest_seq.max(standing.seq);
+    /// Queues a message with a query's present `seq`.
+    pub fn repeat(&mut self, query: &mut RunningQuery, content: Content) {
+        let is_kept = query.is_named() && !query.sends_results();
+        let definition = query.program.definition.clone();
+        if query.is_named() && query.sends_results() {
+            self.highest_seq = self.highest_seq.max(query.seq);
         }
-        let answer = match content {
+        let result = match content {
             Content::Unheard => return,
-            Content::Rows(answer) => Ok(answer),
+            Content::Rows(result) => Ok(result),
             Content::Error(error) => Err(error),
         };
-        if let Audience::Pipe(pipe) = &mut standing.audience {
-            return pipe(answer.and_then(|answer| crate::payload::led_rows(&answer, standing.seq, standing.instant)));
+        if let Audience::Pipe(pipe) = &mut query.audience {
+            return pipe(result.and_then(|result| crate::payload::led_rows(&result, query.seq, query.instant)));
         }
-        let message = Arc::new(standing.message(answer));
+        let message = Arc::new(query.message(result));
         if is_kept {
-            standing.history.push(message.clone());
-            standing
-                .history
-                .trim(standing.instant.saturating_sub(definition.limits.history), definition.limits.history_size);
-            standing.history.unlogged.extend(self.journal.is_some().then(|| message.clone()));
+            query.history.push(message.clone());
+            query.history.trim(query.instant.saturating_sub(definition.limits.history), definition.limits.history_size);
+            if self.journal.is_some() {
+                query.history.unlogged.push(message.clone());
+            }
             self.touched.insert(definition.id);
             self.is_urgent = true;
         }
-        self.put(definition, message, standing.is_named());
+        self.put(definition, message, query.is_named());
     }
 }
 
 impl RunningQuery {
     /// The message with the query's present `seq` and instant.
-    pub fn message(&mut self, answer: Result<Arc<stardb_query::results::QueryResult>>) -> Message {
-        let (definition, stamp) = (&self.program.definition, (self.seq, self.instant));
-        let message = answer.and_then(|answer| {
-            let is_latest = matches!(&self.latest, Some(Ok(latest)) if Arc::ptr_eq(latest, &answer));
+    pub fn message(&mut self, result: Result<Arc<stardb_query::results::QueryResult>>) -> Message {
+        let definition = &self.program.definition;
+        let stamp = (self.seq, self.instant);
+        let message = result.and_then(|result| {
+            let is_latest = matches!(&self.latest, Some(Ok(latest)) if Arc::ptr_eq(latest, &result));
             let runs = match self.packed.take_if(|_| is_latest) {
                 Some(runs) => runs,
-                None => payload::pack(&definition.name, &definition.columns, &answer)?,
+                None => payload::pack(&definition.name, &definition.columns, &result)?,
             };
             let message =
-                payload::of_rows(&definition.name, stamp, self.program.operator, answer.accuracy.as_ref(), &runs);
+                payload::of_rows(&definition.name, stamp, self.program.operator, result.accuracy.as_ref(), &runs);
             if is_latest {
                 self.packed = Some(runs);
             }
@@ -210,7 +212,7 @@ impl RunningQuery {
         pending + self.published.as_ref().map_or(0, |published| published.rows.unlogged_bytes())
     }
 
-    /// What the journal has yet to hear of it, or all that it must hold.
+    /// Takes the query's progress that has not been logged yet, or with `whole` all that the progress log must hold.
     pub fn entry(&mut self, whole: bool) -> Option<QueryProgress> {
         if !self.is_named() || self.sends_results() && self.published.is_none() && !self.program.has_now {
             return None;
@@ -234,42 +236,42 @@ impl RunningQuery {
 
 impl Engine {
     /// Tells a query's sink how far its operators' result may be from the exact one.
-    pub(super) fn update_error_bound(&mut self, standing: &mut RunningQuery) -> Result<()> {
-        if let (Body::Operators(sink), Some(_)) = (&mut standing.body, standing.program.definition.limits.tolerance) {
-            let shortened = standing.program.window.map(|window| {
-                let mut doubt = ErrorBound::of(Method::ShorterWindow, 0.0);
-                doubt.accuracy.window = Some(window);
-                doubt
+    pub(super) fn update_error_bound(&mut self, query: &mut RunningQuery) -> Result<()> {
+        if let (Body::Operators(sink), Some(_)) = (&mut query.body, query.program.definition.limits.tolerance) {
+            let shortened = query.program.window.map(|window| {
+                let mut bound = ErrorBound::of(Method::ShorterWindow, 0.0);
+                bound.accuracy.window = Some(window);
+                bound
             });
-            let own = self.graph(standing.program.period.is_some()).doubt(&sink.attachment)?;
-            sink.set_doubt(own.into_iter().chain(shortened).reduce(ErrorBound::then));
+            let of_operators = self.graph(query.program.period.is_some()).doubt(&sink.attachment)?;
+            sink.set_doubt(of_operators.into_iter().chain(shortened).reduce(ErrorBound::then));
         }
         Ok(())
     }
 
-    /// Ends a sink's instant if asked, and gives its query the messages.
-    pub(super) fn drain_sink(&mut self, standing: &mut RunningQuery, ends_instant: bool) -> Result<()> {
-        let is_heard = standing.sends_results() && standing.is_heard(&*self.outbox.host);
-        self.update_error_bound(standing)?;
-        let Body::Operators(sink) = &mut standing.body else { return Ok(()) };
+    /// Ends the sink's instant if asked, and emits the messages that the sink has built.
+    pub(super) fn drain_sink(&mut self, query: &mut RunningQuery, ends_instant: bool) -> Result<()> {
+        let has_listeners = query.sends_results() && query.is_heard(&*self.outbox.host);
+        self.update_error_bound(query)?;
+        let Body::Operators(sink) = &mut query.body else { return Ok(()) };
         if ends_instant {
-            sink.is_heard = is_heard;
+            sink.is_heard = has_listeners;
             sink.finish(self.time)?;
         }
         let messages = sink.take_messages(self.time)?;
         if std::mem::take(&mut sink.has_changed) {
-            standing.set_latest(None);
+            query.set_latest(None);
         }
-        self.outbox.touched.insert(standing.program.definition.id);
-        messages.into_iter().for_each(|(time, content)| self.outbox.emit(standing, time, content));
+        self.outbox.touched.insert(query.program.definition.id);
+        messages.into_iter().for_each(|(time, content)| self.outbox.emit(query, time, content));
         Ok(())
     }
 
-    /// Sends the messages that wait, once the journal has what it must.
+    /// Sends the queued messages, after writing any progress record that they depend on.
     pub fn flush(&mut self) {
         self.stop_failed();
         self.collect();
-        // No page can say where the queries are while some have yet to start again.
+        // No progress record can give the queries' positions while some of them have yet to resume.
         if self.unstarted.is_some() {
             return;
         }
@@ -286,15 +288,17 @@ impl Engine {
         }
     }
 
-    /// Whether so much waits for the journal that it should not wait for a message.
+    /// Whether the unlogged changes are so large that they should be logged without waiting for a message.
     pub(super) fn has_much_unlogged(&self) -> bool {
         let touched = self.outbox.touched.iter().filter_map(|id| self.queries.all.get(id));
-        touched.map(|standing| standing.unlogged_bytes()).sum::<usize>() >= OUTBOX_BYTES
+        touched.map(|query| query.unlogged_bytes()).sum::<usize>() >= OUTBOX_BYTES
     }
 
-    /// Writes a page for the present point.
+    /// Writes a progress record for the present position.
     pub fn record(&mut self) -> Result<()> {
-        self.outbox.failure.clone().map_or(Ok(()), Err)?;
+        if let Some(error) = &self.outbox.failure {
+            return Err(error.clone());
+        }
         if self.unstarted.is_some() {
             return Ok(());
         }
@@ -314,7 +318,10 @@ impl Engine {
         let is_whole = journal.is_long();
         let written = journal.write(self.progress_record(is_whole), is_whole);
         self.outbox.journal = Some(journal);
-        written.inspect_err(|error| self.halt(error))
+        if let Err(error) = &written {
+            self.halt(error);
+        }
+        written
     }
 
     pub(super) fn progress_record(&mut self, is_whole: bool) -> ProgressRecord {
@@ -323,33 +330,33 @@ impl Engine {
         let entries = ids.into_iter().filter_map(|id| Some((id, self.queries.all.get_mut(&id)?.entry(is_whole)?)));
         let entries = entries.collect();
         let carried = std::mem::take(&mut self.outbox.carried);
-        let mut page = if is_whole { self.sum_of_lanes() } else { carried };
-        page.add(ProgressRecord { highest_seq: self.outbox.reserved_seq, entries, ..self.points() });
-        page
+        let mut record = if is_whole { self.sum_of_lanes() } else { carried };
+        record.add(ProgressRecord { highest_seq: self.outbox.reserved_seq, entries, ..self.points() });
+        record
     }
 
-    /// Stops the named queries, and takes back their messages that are not in the journal. A restart
-    /// goes on from the last page.
+    /// Stops the named queries, and discards their messages that are not in the progress log. A restart resumes from
+    /// the last record.
     fn halt(&mut self, error: &Error) {
         tracing::error!(%error, "the journal of the continuous queries cannot be written");
         self.outbox.failure = Some(error.clone());
         self.rejoin(|_| true);
-        for (query, message, _) in std::mem::take(&mut self.outbox.messages) {
-            match self.queries.all.get_mut(&query.id).filter(|standing| standing.is_named()) {
-                Some(standing) => {
-                    standing.history.messages.retain(|kept| kept.seq < message.seq);
-                    standing.seq = standing.seq.min(message.seq - 1);
+        for (definition, message, _) in std::mem::take(&mut self.outbox.messages) {
+            match self.queries.all.get_mut(&definition.id).filter(|query| query.is_named()) {
+                Some(query) => {
+                    query.history.messages.retain(|kept| kept.seq < message.seq);
+                    query.seq = query.seq.min(message.seq - 1);
                 }
-                None => self.outbox.host.send(&query, &message, false),
+                None => self.outbox.host.send(&definition, &message, false),
             }
         }
         for id in self.names.values().copied().collect::<Vec<_>>() {
-            self.with_query(id, |engine, standing| {
-                engine.disconnect(standing);
-                standing.set_latest(Some(Err(error.clone())));
-                // It has the `seq` of the message before it, which a restart will go on from.
-                let message = standing.message(Err(error.clone()));
-                engine.outbox.host.send(&standing.program.definition, &Arc::new(message), true);
+            self.with_query(id, |engine, query| {
+                engine.disconnect(query);
+                query.set_latest(Some(Err(error.clone())));
+                // The error repeats the `seq` of the message before it, from which a restart will resume.
+                let message = query.message(Err(error.clone()));
+                engine.outbox.host.send(&query.program.definition, &Arc::new(message), true);
                 Ok(())
             });
         }

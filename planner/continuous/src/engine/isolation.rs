@@ -1,5 +1,5 @@
-//! The queries that run apart, in lanes, and what the main engine takes in from there. Each of its pages says how far
-//! every lane has come.
+//! The main engine's side of the lanes: which queries run in each, and collecting their output. Every progress record
+//! of the main engine says how far each lane has come.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
@@ -13,12 +13,12 @@ use super::watchdog::reads_of;
 use crate::Program;
 use crate::progress::{Position, ProgressRecord, QueryPositions};
 
-/// A read-only user's query does not call back one that is this far behind.
+/// A read-only user's query is refused if it would have to wait for a lane that is this far behind.
 const REJOIN_LAG: Micros = 1_000_000;
 
 pub(super) struct LaneQuery {
     pub program: Arc<Program>,
-    /// Where it was when it moved, and how it was doing if it has a name.
+    /// The query's position when it moved, and its report at that time if it is a named query.
     pub since: Position,
     pub report: Option<QueryReport>,
 }
@@ -26,11 +26,11 @@ pub(super) struct LaneQuery {
 pub(super) struct LaneHandle {
     pub lane: Lane,
     pub members: BTreeMap<ObjectId, LaneQuery>,
-    /// All that the journal holds of them, and how far the lane had come with its last page.
+    /// All that the progress log holds of the lane's queries, and the position of the lane's last record.
     pub sum: ProgressRecord,
-    /// What they read.
+    /// The relations that the lane's queries read, sorted.
     pub reads: Vec<ObjectId>,
-    /// Where it has started, until it has been given an event.
+    /// The position at which the lane started, until it has been given an event.
     pub start: Option<Position>,
 }
 
@@ -41,7 +41,7 @@ impl LaneHandle {
     }
 
     pub fn note_members(&mut self) {
-        self.reads = reads_of(self.members.values().map(|member| &*member.program.definition));
+        self.reads = reads_of(self.members.values().map(|query| &*query.program.definition));
     }
 }
 
@@ -56,7 +56,8 @@ impl<T> PendingAnswer<T> {
         self.awaited.is_empty()
     }
 
-    /// The engine must be free meanwhile. What the lanes have sent is durable once it has settled again.
+    /// The caller must not hold the engine's lock. What the lanes have sent is durable after the next
+    /// [`Engine::flush`].
     pub fn wait(self) -> Vec<T> {
         self.found.into_iter().chain(self.awaited.iter().filter_map(stardb_functions::receive).flatten()).collect()
     }
@@ -67,41 +68,41 @@ impl Engine {
         Position { commit: self.snapshot.commit, time: self.time }
     }
 
-    /// Whether a query reads one that is far behind.
+    /// Whether `reader` reads a query whose lane is far behind.
     pub(super) fn would_wait_for_lanes(&self, reader: &QueryDefinition) -> bool {
         reader.reads.iter().filter_map(|read| self.lane_of(read.id)).any(|lane| lane.lag() > REJOIN_LAG)
     }
 
     pub(super) fn lane_of(&self, id: ObjectId) -> Option<&Lane> {
-        self.lanes.iter().find(|apart| apart.members.contains_key(&id)).map(|apart| &apart.lane)
+        self.lanes.iter().find(|handle| handle.members.contains_key(&id)).map(|handle| &handle.lane)
     }
 
     pub(super) fn remove_apart(&mut self, id: ObjectId) {
-        for apart in &mut self.lanes {
-            if apart.members.remove(&id).is_some() {
-                apart.sum.entries.remove(&id);
-                apart.note_members();
-                apart.lane.soon(Box::new(move |engine| engine.remove(id)));
+        for handle in &mut self.lanes {
+            if handle.members.remove(&id).is_some() {
+                handle.sum.entries.remove(&id);
+                handle.note_members();
+                handle.lane.soon(Box::new(move |engine| engine.remove(id)));
             }
         }
-        self.lanes.retain(|apart| !apart.members.is_empty());
+        self.lanes.retain(|handle| !handle.members.is_empty());
     }
 
     pub(super) fn programs_apart(&self) -> impl Iterator<Item = &Arc<Program>> {
-        self.lanes.iter().flat_map(|apart| apart.members.values()).map(|member| &member.program)
+        self.lanes.iter().flat_map(|handle| handle.members.values()).map(|query| &query.program)
     }
 
-    /// Takes the lanes' pages for the next of its own, and their messages for after that.
+    /// Adds the lanes' progress to this engine's next record, and queues their messages to be sent after that record.
     pub(super) fn collect(&mut self) {
         for LaneHandle { lane, members, sum, .. } in &mut self.lanes {
             for output in lane.take_outputs() {
                 match output {
-                    Output::Page(mut page) => {
-                        page.entries.retain(|id, _| members.contains_key(id));
-                        self.outbox.highest_seq = self.outbox.highest_seq.max(page.highest_seq);
-                        self.outbox.is_urgent |= page.entries.values().any(|entry| !entry.messages.is_empty());
-                        sum.add(page.clone());
-                        self.outbox.carried.add(page);
+                    Output::Page(mut record) => {
+                        record.entries.retain(|id, _| members.contains_key(id));
+                        self.outbox.highest_seq = self.outbox.highest_seq.max(record.highest_seq);
+                        self.outbox.is_urgent |= record.entries.values().any(|entry| !entry.messages.is_empty());
+                        sum.add(record.clone());
+                        self.outbox.carried.add(record);
                     }
                     Output::Message(query, message) if members.contains_key(&query.id) => {
                         self.outbox.put(query, message, true)
@@ -112,15 +113,15 @@ impl Engine {
         }
     }
 
-    /// A page without entries that says where all queries are.
+    /// A progress record without entries, which gives the positions of all queries.
     pub(super) fn points(&self) -> ProgressRecord {
         let named = self.lanes.iter().flat_map(|LaneHandle { members, sum, .. }| {
             members
                 .iter()
-                .filter(|(_, member)| member.report.is_some())
-                .map(|(id, member)| (*id, member.since.max(sum.furthest())))
+                .filter(|(_, query)| query.report.is_some())
+                .map(|(id, query)| (*id, query.since.max(sum.furthest())))
         });
-        let behind: BTreeMap<_, _> = named.filter(|(_, point)| *point < self.point()).collect();
+        let behind: BTreeMap<_, _> = named.filter(|(_, position)| *position < self.point()).collect();
         let Position { commit, time } = behind.values().copied().min().unwrap_or(self.point());
         ProgressRecord {
             commit,
@@ -130,41 +131,44 @@ impl Engine {
         }
     }
 
-    /// All that the journal must hold of the lanes' queries.
+    /// All that the progress log must hold of the lanes' queries.
     pub(super) fn sum_of_lanes(&mut self) -> ProgressRecord {
         self.compact_lanes();
         ProgressRecord {
-            entries: self.lanes.iter().flat_map(|apart| apart.sum.entries.clone()).collect(),
+            entries: self.lanes.iter().flat_map(|handle| handle.sum.entries.clone()).collect(),
             ..ProgressRecord::default()
         }
     }
 
     pub(super) fn compact_lanes(&mut self) {
-        self.lanes.iter_mut().for_each(|apart| apart.sum.compact(&self.snapshot));
+        self.lanes.iter_mut().for_each(|handle| handle.sum.compact(&self.snapshot));
     }
 
     pub(super) fn reports_apart(&self) -> impl Iterator<Item = QueryReport> {
         self.lanes.iter().flat_map(|LaneHandle { lane, members, .. }| {
-            members.iter().filter_map(|(id, member)| {
-                let report = lane.report(*id).or_else(|| member.report.clone())?;
+            members.iter().filter_map(|(id, query)| {
+                let report = lane.report(*id).or_else(|| query.report.clone())?;
                 Some(QueryReport { lag: report.lag.max(lane.lag()), runs_apart: true, ..report })
             })
         })
     }
 
-    /// Asks something of the engines that run some queries. About a query without SYNC, a lane
-    /// first follows all that this engine has.
+    /// Runs `work` on this engine and on each lane that has any of `queries`. For a query without SYNC, the lane first
+    /// catches up with this engine.
     pub fn ask<T: Send + 'static>(
         &mut self,
         queries: &[ObjectId],
-
         work: impl Fn(&mut Self, &[ObjectId]) -> Vec<T> + Clone + Send + 'static,
     ) -> PendingAnswer<T> {
         let ask_lane = |LaneHandle { lane, members, .. }: &LaneHandle| {
-            let own: Vec<_> = queries.iter().copied().filter(|id| members.contains_key(id)).collect();
-            let must_wait = own.iter().any(|id| members[id].program.period.is_none());
-            let ((sender, answer), work) = ((!own.is_empty()).then(mpsc::channel)?, work.clone());
-            let work = Box::new(move |engine: &mut Self| _ = sender.send(work(engine, &own)));
+            let ids: Vec<_> = queries.iter().copied().filter(|id| members.contains_key(id)).collect();
+            let must_wait = ids.iter().any(|id| members[id].program.period.is_none());
+            if ids.is_empty() {
+                return None;
+            }
+            let (sender, answer) = mpsc::channel();
+            let work = work.clone();
+            let work = Box::new(move |engine: &mut Self| _ = sender.send(work(engine, &ids)));
             if must_wait {
                 lane.then(work)
             } else {

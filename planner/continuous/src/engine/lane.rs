@@ -1,7 +1,7 @@
 //! A thread with an engine of its own, for queries that would make the others late.
 //!
-//! It gets the same commits and ticks as the main engine, in a queue, and may fall behind. Its pages and its named
-//! queries' messages go back to the main engine, which has the only journal.
+//! A lane gets the same commits and ticks as the main engine, in a queue, and may fall behind. Its progress records and
+//! its named queries' messages go back to the main engine, which alone writes the progress log.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,13 +16,13 @@ use super::{Engine, Host, NeededStreams, ProgressLog, RefreshJob, Role, SPARE_TI
 use crate::Program;
 use crate::progress::ProgressRecord;
 
-/// It reports after the commits that bring about this many rows.
+/// A lane reports its progress after a run of commits with about this many rows.
 const RUN_ROWS: usize = 1 << 13;
 
 pub(super) type Work = Box<dyn FnOnce(&mut Engine) + Send>;
 
 enum LaneCommand {
-    /// The debt holds back the writers while the commit waits.
+    /// The permit holds back the writers while the commit waits.
     Follow(Event, Option<BackpressurePermit>),
     Do(Work),
 }
@@ -31,7 +31,7 @@ enum LaneCommand {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Lateness {
     SlowsWriters,
-    /// Its heaviest queries are ended when an order has waited this long.
+    /// The lane's heaviest queries are ended when a command has waited this long.
     EndsAfter(Duration),
 }
 
@@ -42,12 +42,12 @@ pub(super) enum Output {
 
 #[derive(Default)]
 struct State {
-    /// Each with the moment at which it was given.
-    orders: VecDeque<(LaneCommand, Instant)>,
+    /// Each command with the time at which it was queued.
+    commands: VecDeque<(LaneCommand, Instant)>,
     outputs: Vec<Output>,
     reports: Vec<QueryReport>,
     time: Micros,
-    /// When the clock next gives it something to do, if it has nothing else.
+    /// When the clock next gives the lane work, or `None` while it has commands to process.
     due: Option<Micros>,
     is_closed: bool,
 }
@@ -56,26 +56,27 @@ struct LaneChannel {
     host: Arc<dyn Host>,
     lateness: Lateness,
     state: Mutex<State>,
-    ordered: Condvar,
+    has_commands: Condvar,
 }
 
 /// The thread ends when this is dropped.
 pub(super) struct Lane(Arc<LaneChannel>);
 
 impl Lane {
-    /// Starts with no queries, at a point that an engine has reached.
-    pub fn beside(main: &Engine, point: (Arc<Snapshot>, Micros), lateness: Lateness) -> Result<Self> {
-        let state = Mutex::new(State { time: point.1, ..State::default() });
-        let shared = Arc::new(LaneChannel { host: main.outbox.host.clone(), lateness, state, ordered: Condvar::new() });
-        let book = main.outbox.journal.as_ref().map(|_| Box::new(LaneProgress(shared.clone())) as Box<dyn ProgressLog>);
-        let post = super::Outbox::new(shared.clone(), book, 0);
-        let engine = Engine::new(main.runtime.clone(), main.memory, point, Role::Lane, post);
-        let (thread, own) = (
-            std::thread::Builder::new().stack_size(stardb_functions::STACK_BYTES).name("heavy queries".to_owned()),
-            shared.clone(),
-        );
-        let run = move || vital::run("thread for heavy queries", || own.run(engine));
-        thread.spawn(run).map(|_| Self(shared)).map_err(Error::internal)
+    /// Starts a lane with no queries, at a position that the main engine has reached.
+    pub fn beside(main: &Engine, position: (Arc<Snapshot>, Micros), lateness: Lateness) -> Result<Self> {
+        let state = Mutex::new(State { time: position.1, ..State::default() });
+        let channel =
+            Arc::new(LaneChannel { host: main.outbox.host.clone(), lateness, state, has_commands: Condvar::new() });
+        let progress_log =
+            main.outbox.journal.as_ref().map(|_| Box::new(LaneProgress(channel.clone())) as Box<dyn ProgressLog>);
+        let outbox = super::Outbox::new(channel.clone(), progress_log, 0);
+        let engine = Engine::new(main.runtime.clone(), main.memory, position, Role::Lane, outbox);
+        let thread =
+            std::thread::Builder::new().stack_size(stardb_functions::STACK_BYTES).name("heavy queries".to_owned());
+        let thread_channel = channel.clone();
+        let run = move || vital::run("thread for heavy queries", || thread_channel.run(engine));
+        thread.spawn(run).map(|_| Self(channel)).map_err(Error::internal)
     }
 
     pub fn lateness(&self) -> Lateness {
@@ -84,17 +85,18 @@ impl Lane {
 
     fn queue(&self, put: impl FnOnce(&mut VecDeque<(LaneCommand, Instant)>)) {
         let mut state = self.0.state.lock();
-        put(&mut state.orders);
+        put(&mut state.commands);
         state.due = None;
-        self.0.ordered.notify_one();
+        self.0.has_commands.notify_one();
     }
 
-    /// A commit to something that its queries do not read is only a tick.
+    /// Queues an event. A commit to relations that the lane's queries do not read is queued as a tick.
     pub fn follow(&self, event: &Event, is_read: &dyn Fn(ObjectId) -> bool) {
-        let order = match event {
+        let command = match event {
             Event::Commit(commit) if commit.concerns(is_read) => {
-                let debt = (self.0.lateness == Lateness::SlowsWriters).then(|| self.0.host.hold_back(commit, is_read));
-                LaneCommand::Follow(Event::Commit(commit.clone()), debt.flatten())
+                let permit =
+                    (self.0.lateness == Lateness::SlowsWriters).then(|| self.0.host.hold_back(commit, is_read));
+                LaneCommand::Follow(Event::Commit(commit.clone()), permit.flatten())
             }
             Event::Commit(Commit { snapshot, .. }) => {
                 LaneCommand::Follow(Event::Tick(snapshot.clone(), snapshot.time), None)
@@ -102,23 +104,26 @@ impl Lane {
             Event::Tick(snapshot, time) => LaneCommand::Follow(Event::Tick(snapshot.clone(), *time), None),
             Event::Flush(_) => return,
         };
-        self.queue(|orders| {
-            let is_tick = |order: &LaneCommand| matches!(order, LaneCommand::Follow(Event::Tick(..), _));
-            orders.pop_back_if(|(last, _)| is_tick(last) && is_tick(&order));
-            orders.push_back((order, Instant::now()));
+        self.queue(|commands| {
+            let is_tick = |command: &LaneCommand| matches!(command, LaneCommand::Follow(Event::Tick(..), _));
+            commands.pop_back_if(|(last, _)| is_tick(last) && is_tick(&command));
+            commands.push_back((command, Instant::now()));
         });
     }
 
-    /// Has some work done once the events so far have been followed.
+    /// Queues work behind all events so far.
     pub fn then(&self, work: Work) {
-        self.queue(|orders| orders.push_back((LaneCommand::Do(work), Instant::now())));
+        self.queue(|commands| commands.push_back((LaneCommand::Do(work), Instant::now())));
     }
 
-    /// Has it done after any other work, but without waiting for the events since.
+    /// Queues work behind any other queued work, but ahead of the events that came after that.
     pub fn soon(&self, work: Work) {
-        self.queue(|orders| {
-            orders.insert(
-                orders.iter().rposition(|(order, _)| matches!(order, LaneCommand::Do(_))).map_or(0, |last| last + 1),
+        self.queue(|commands| {
+            commands.insert(
+                commands
+                    .iter()
+                    .rposition(|(command, _)| matches!(command, LaneCommand::Do(_)))
+                    .map_or(0, |last| last + 1),
                 (LaneCommand::Do(work), Instant::now()),
             )
         });
@@ -132,13 +137,13 @@ impl Lane {
         self.0.state.lock().due.unwrap_or(Micros::MAX)
     }
 
-    /// How far it is behind the clock with work to do.
+    /// How far the lane is behind the clock, or zero if it is idle.
     pub fn lag(&self) -> Micros {
         let state = self.0.state.lock();
         if state.due.is_none() { self.0.host.now() - state.time } else { 0 }
     }
 
-    /// Its latest report of a query.
+    /// The lane's latest report on a query.
     pub fn report(&self, query: ObjectId) -> Option<QueryReport> {
         self.0.state.lock().reports.iter().find(|report| report.id == query).cloned()
     }
@@ -147,37 +152,45 @@ impl Lane {
 impl Drop for Lane {
     fn drop(&mut self) {
         *self.0.state.lock() = State { is_closed: true, ..State::default() };
-        self.0.ordered.notify_one();
+        self.0.has_commands.notify_one();
     }
 }
 
 impl LaneChannel {
-    /// The next piece of work or run of events, which is none after a wait in vain.
-    fn next_orders(&self, patience: Duration) -> Option<Vec<(LaneCommand, Instant)>> {
-        let (mut state, mut orders, mut rows) = (self.state.lock(), Vec::new(), 0);
-        self.ordered.wait_while_for(&mut state, |state| state.orders.is_empty() && !state.is_closed, patience);
-        while let Some(order) = state.orders.pop_front_if(|_| rows < RUN_ROWS) {
-            rows += match &order.0 {
+    /// The next run of events, up to and including one piece of work. Empty after a timeout, and `None` once closed.
+    fn next_commands(&self, timeout: Duration) -> Option<Vec<(LaneCommand, Instant)>> {
+        let mut state = self.state.lock();
+        let mut commands = Vec::new();
+        let mut rows = 0;
+        self.has_commands.wait_while_for(&mut state, |state| state.commands.is_empty() && !state.is_closed, timeout);
+        while let Some(command) = state.commands.pop_front_if(|_| rows < RUN_ROWS) {
+            rows += match &command.0 {
                 LaneCommand::Follow(Event::Commit(commit), _) => commit.rows(),
                 LaneCommand::Follow(..) => 0,
                 LaneCommand::Do(_) => RUN_ROWS,
             };
-            orders.push(order);
+            commands.push(command);
         }
-        (!state.is_closed).then_some(orders)
+        (!state.is_closed).then_some(commands)
     }
 
     fn run(&self, mut engine: Engine) {
-        let (mut tidied, mut patience) = (Instant::now(), TIDY_EVERY);
-        while let Some(orders) = self.next_orders(patience) {
-            let (mut events, mut debts, mut last) = (Vec::new(), Vec::new(), None);
+        let mut tidied = Instant::now();
+        let mut timeout = TIDY_EVERY;
+        while let Some(commands) = self.next_commands(timeout) {
+            let mut events = Vec::new();
+            let mut permits = Vec::new();
+            let mut last = None;
             vital::begin_round("thread for heavy queries");
-            if let Lateness::EndsAfter(patience) = self.lateness {
-                engine.watchdog.state.lock().set_behind(orders.first().map(|(_, given)| (*given, patience)));
+            if let Lateness::EndsAfter(timeout) = self.lateness {
+                engine.watchdog.state.lock().set_behind(commands.first().map(|(_, queued)| (*queued, timeout)));
             }
-            for (order, _) in orders {
-                match order {
-                    LaneCommand::Follow(event, debt) => _ = (events.push(event), debts.push(debt)),
+            for (command, _) in commands {
+                match command {
+                    LaneCommand::Follow(event, permit) => {
+                        events.push(event);
+                        permits.push(permit);
+                    }
                     LaneCommand::Do(work) => last = Some(work),
                 }
             }
@@ -190,14 +203,19 @@ impl LaneChannel {
             _ = engine.record();
             engine.flush();
             engine.load.note(start.elapsed());
-            drop(debts);
-            last.into_iter().for_each(|work| work(&mut engine));
-            let (reports, due) = (engine.reports(), engine.next_due());
+            drop(permits);
+            if let Some(work) = last {
+                work(&mut engine);
+            }
+            let reports = engine.reports();
+            let due = engine.next_due();
             let mut state = self.state.lock();
-            (state.reports, state.time, state.due) = (reports, engine.time, state.orders.is_empty().then_some(due));
+            state.reports = reports;
+            state.time = engine.time;
+            state.due = state.commands.is_empty().then_some(due);
             drop(state);
             self.host.wake();
-            patience = if engine.use_spare_time() { SPARE_TIME_EVERY } else { TIDY_EVERY };
+            timeout = if engine.use_spare_time() { SPARE_TIME_EVERY } else { TIDY_EVERY };
         }
     }
 }
@@ -209,8 +227,8 @@ impl ProgressLog for LaneProgress {
         false
     }
 
-    fn write(&mut self, page: ProgressRecord, _: bool) -> Result<()> {
-        self.0.state.lock().outputs.push(Output::Page(page));
+    fn write(&mut self, record: ProgressRecord, _: bool) -> Result<()> {
+        self.0.state.lock().outputs.push(Output::Page(record));
         Ok(())
     }
 }
@@ -239,7 +257,7 @@ impl Host for LaneChannel {
         }
     }
 
-    /// The main engine has asked for the rows that its queries need.
+    /// The main engine has already asked for the rows that the lane's queries need.
     fn supply(&self, _: &dyn Fn(&mut NeededStreams)) -> Result<Option<Arc<Snapshot>>> {
         Ok(None)
     }
@@ -256,7 +274,7 @@ impl Host for LaneChannel {
         self.host.hold_back(commit, is_read)
     }
 
-    /// Its debts say for whom it is late.
+    /// A lane's back-pressure permits already name the relations that it is late for.
     fn blame(&self, _: &[ObjectId]) {}
 
     fn is_wanted(&self, query: ObjectId) -> bool {

@@ -31,7 +31,7 @@ impl Engine {
             self.outbox.host.prepared(definition.id).map_or_else(|| self.plan(definition, Parameters::default()), Ok);
         self.start_stored(definition, program, None, true);
         self.watchdog.state.lock().newcomer = None;
-        self.with_query(definition.id, |engine, standing| engine.open(standing, true));
+        self.with_query(definition.id, |engine, query| engine.open(query, true));
     }
 
     pub(super) fn plan(&self, definition: &Arc<QueryDefinition>, parameters: Parameters) -> Result<Arc<Program>> {
@@ -41,7 +41,8 @@ impl Engine {
     pub(super) fn insert(&mut self, program: Arc<Program>, audience: Audience, is_expendable: bool) -> ObjectId {
         let created = Some(program.definition.created).filter(|created| created - self.time <= MAX_PAUSE);
         let last = |length: Micros| (self.time - self.time.rem_euclid(length)).max(created.unwrap_or(Micros::MIN));
-        let (instant, schedule) = (program.period.map_or(self.time, last), program.can_sample().then(Arc::default));
+        let instant = program.period.map_or(self.time, last);
+        let schedule = program.can_sample().then(Arc::default);
         self.enrol(Box::new(RunningQuery {
             program,
             audience,
@@ -60,18 +61,22 @@ impl Engine {
         }))
     }
 
-    pub(super) fn enrol(&mut self, standing: Box<RunningQuery>) -> ObjectId {
-        let QueryDefinition { id, ref name, .. } = *standing.program.definition;
-        if let Some(length) = standing.program.period {
+    pub(super) fn enrol(&mut self, query: Box<RunningQuery>) -> ObjectId {
+        let QueryDefinition { id, ref name, .. } = *query.program.definition;
+        if let Some(length) = query.program.period {
             self.periods
                 .entry(length)
                 .or_insert_with(|| Period::starting(self.time - self.time.rem_euclid(length)))
                 .members += 1;
         }
-        self.names.extend(standing.is_named().then(|| (name.clone(), id)));
-        self.load.tolerant.extend(standing.schedule.is_some().then_some(id));
-        self.watchdog.enrol(&standing);
-        self.queries.all.insert(id, standing);
+        if query.is_named() {
+            self.names.insert(name.clone(), id);
+        }
+        if query.schedule.is_some() {
+            self.load.tolerant.insert(id);
+        }
+        self.watchdog.enrol(&query);
+        self.queries.all.insert(id, query);
         id
     }
 
@@ -92,61 +97,67 @@ impl Engine {
             false,
         );
 
-        self.with_query(id, |engine, standing| {
+        self.with_query(id, |engine, query| {
             // A query that has written nothing has seen no row in a `[NOW]` window.
             let QueryProgress { seq, refreshed, messages, pending, published, .. } =
                 entry.unwrap_or(QueryProgress { refreshed: engine.snapshot.commit, ..QueryProgress::default() });
             let reserved = engine.resumed.as_ref().map_or(0, |(reserved, _)| *reserved);
-            standing.seq = if standing.sends_results() { reserved } else { seq };
-            standing.refreshed = if standing.program.period.is_some() { refreshed } else { standing.refreshed };
-            standing.instant = if is_new { engine.time } else { standing.instant };
-            messages.into_iter().for_each(|message| standing.history.push(message));
-            standing
-                .history
-                .trim(engine.time.saturating_sub(definition.limits.history), definition.limits.history_size);
-            standing.published =
+            query.seq = if query.sends_results() { reserved } else { seq };
+            if query.program.period.is_some() {
+                query.refreshed = refreshed;
+            }
+            if is_new {
+                query.instant = engine.time;
+            }
+            messages.into_iter().for_each(|message| query.history.push(message));
+            query.history.trim(engine.time.saturating_sub(definition.limits.history), definition.limits.history_size);
+            query.published =
                 published.map(|rows| Box::new(Published { rows: PendingChanges::new(Some(&rows)), error: None }));
             program?;
-            engine.outbox.failure.clone().map_or(Ok(()), Err)?;
-            let is_logged = engine.outbox.journal.is_some() && !standing.sends_results();
-            engine.outbox.touched.extend((is_new && standing.program.has_now).then_some(id));
-            engine.connect(standing, PendingChanges::new(is_logged.then_some(&pending)), false)
+            if let Some(error) = &engine.outbox.failure {
+                return Err(error.clone());
+            }
+            let is_logged = engine.outbox.journal.is_some() && !query.sends_results();
+            if is_new && query.program.has_now {
+                engine.outbox.touched.insert(id);
+            }
+            engine.connect(query, PendingChanges::new(is_logged.then_some(&pending)), false)
         });
     }
 
-    /// Gives a named query its first instant, of its life or since a restart.
-    pub(super) fn open(&mut self, standing: &mut RunningQuery, is_new: bool) -> Result<()> {
-        let first = standing.program.first.lock().take();
-        match (&standing.body, first) {
+    /// Gives a named query its first instant, after its creation or after a restart.
+    pub(super) fn open(&mut self, query: &mut RunningQuery, is_new: bool) -> Result<()> {
+        let first = query.program.first.lock().take();
+        match (&query.body, first) {
             (Body::Stopped, _) => Ok(()),
-            (Body::Reevaluated(_), Some(first)) => self.take_whole(standing, standing.instant, Ok(first)),
-            // What it has sent is in the journal, and stands until its next instant.
+            (Body::Reevaluated(_), Some(first)) => self.take_whole(query, query.instant, Ok(first)),
+            // The result that the query sent last is in the progress log, and is valid until its next instant.
             (Body::Reevaluated(_), None)
-                if !standing.sends_results()
-                    && let Some(published) = &standing.published =>
+                if !query.sends_results()
+                    && let Some(published) = &query.published =>
             {
-                let rows = published.rows.rows.copies(&codec_of(&standing.program)?)?;
-                standing.set_latest(Some(Ok(standing
+                let rows = published.rows.rows.copies(&codec_of(&query.program)?)?;
+                query.set_latest(Some(Ok(query
                     .program
-                    .answer(vec![standing.program.batch(rows.columns.clone(), rows.len())?]))));
+                    .answer(vec![query.program.batch(rows.columns.clone(), rows.len())?]))));
                 Ok(())
             }
-            (Body::Reevaluated(_), None) => self.reevaluate(standing, standing.instant),
+            (Body::Reevaluated(_), None) => self.reevaluate(query, query.instant),
             (body, _) => {
                 if let Body::Operators(sink) = body
-                    && let Some(error) = sink.failure().filter(|_| is_new && !standing.sends_results())
+                    && let Some(error) = sink.failure().filter(|_| is_new && !query.sends_results())
                 {
                     let content = Content::Error(error.clone());
-                    self.outbox.emit(standing, standing.instant, content);
+                    self.outbox.emit(query, query.instant, content);
                 }
-                standing.seq += u64::from(standing.sends_results());
-                self.note_lead(standing);
-                self.announce(standing, true)
+                query.seq += u64::from(query.sends_results());
+                self.note_lead(query);
+                self.announce(query, true)
             }
         }
     }
 
-    /// Starts a query that is not in the catalog, whose first result its session has been given.
+    /// Starts a bare query, whose session has already been given the first result.
     pub fn start_own(
         &mut self,
         program: Arc<Program>,
@@ -162,77 +173,81 @@ impl Engine {
             self.start_shadows(&program, named);
         }
         let id = self.insert(program, audience, is_expendable);
-        self.with_query(id, |engine, standing| {
-            (standing.seq, standing.instant) = (u64::from(standing.sends_results()), engine.time);
+        self.with_query(id, |engine, query| {
+            query.seq = u64::from(query.sends_results());
+            query.instant = engine.time;
             if is_refused {
                 return Err(too_slow());
             }
-            let has_baseline = !standing.sends_results();
+            let has_baseline = !query.sends_results();
             engine.watchdog.state.lock().newcomer = Some(id);
-            let connected = engine.connect(standing, PendingChanges::default(), has_baseline);
+            let connected = engine.connect(query, PendingChanges::default(), has_baseline);
             engine.watchdog.state.lock().newcomer = None;
             connected?;
-            let first = standing.program.first.lock().take();
-            match (&mut standing.body, first.filter(|_| has_baseline)) {
+            let first = query.program.first.lock().take();
+            match (&mut query.body, first.filter(|_| has_baseline)) {
                 (Body::Operators(sink), Some(first)) => {
                     sink.add_pending(&sink::rows_of(&first)?, -1)?;
-                    if standing.program.period.is_none() { engine.drain_sink(standing, true) } else { Ok(()) }
+                    if query.program.period.is_none() { engine.drain_sink(query, true) } else { Ok(()) }
                 }
-                (_, Some(first)) => engine.take_whole(standing, engine.time, Ok(first)),
+                (_, Some(first)) => engine.take_whole(query, engine.time, Ok(first)),
                 (_, None) => Ok(()),
             }
         });
         self.flush();
     }
 
-    /// Gives a query its body. With `adds_present`, all of the result that it has now is pending too.
+    /// Builds a query's execution state. With `adds_present`, its whole present result is added to `pending`.
     pub(super) fn connect(
         &mut self,
-        standing: &mut RunningQuery,
+        query: &mut RunningQuery,
         pending: PendingChanges,
         adds_present: bool,
     ) -> Result<()> {
-        let (program, id) = (standing.program.clone(), standing.program.definition.id);
+        let program = query.program.clone();
+        let id = query.program.definition.id;
         let max_bytes = self.limit_of(&program);
         self.supply(&program)?;
         if let Some(period) = self.period_of(&program) {
-            standing.counted = period.count;
-            if !matches!(program.strategy, Strategy::Panes(_)) || standing.published.is_some() || !standing.is_named() {
+            query.counted = period.count;
+            if !matches!(program.strategy, Strategy::Panes(_)) || query.published.is_some() || !query.is_named() {
                 period.attended.insert(id);
             }
         }
         match (&program.strategy, program.period) {
             (Strategy::Panes(indexed), Some(length)) if let Some(period) = self.periods.get_mut(&length) => {
                 let stream = stream_in(&self.snapshot, indexed.stream.id)?;
-                let (mut aggregation, reach) =
-                    (indexed.aggregation.clone(), indexed.reach.and(TimeWindow::retained_by(&stream)));
+                let mut aggregation = indexed.aggregation.clone();
+                let time_window = indexed.reach.and(TimeWindow::retained_by(&stream));
                 aggregation.filter.narrow_times(stream.floor..=Micros::MAX);
                 let panes = period.panes.entry(indexed.stream.id).or_insert_with(|| Panes::new(length));
-                let member = panes.join(id.0, (&aggregation, &indexed.name), reach, (stream, self.time), max_bytes)?;
-                standing.body = Body::Panes(member, panes.changed(member));
-                self.note_lead(standing);
+                let handle =
+                    panes.join(id.0, (&aggregation, &indexed.name), time_window, (stream, self.time), max_bytes)?;
+                query.body = Body::Panes(handle, panes.changed(handle));
+                self.note_lead(query);
             }
-            (Strategy::Operators(planned), _) => {
+            (Strategy::Operators(plan), _) => {
                 if program.period.is_some() {
                     self.catch_up_periodic();
                 }
                 let mut results = HashMap::new();
-                for part in planned.spec.parts() {
+                for part in plan.spec.parts() {
                     match &part.operation {
                         Operation::Query(read) => {
                             self.with_query(read.id, Self::start_publishing);
                             results.insert(read.id, self.published_by(read.id));
                         }
-                        _ if program.period.is_some() || !(standing.sends_results() || program.has_now) => {}
-                        operation => operation
-                            .source()
-                            .into_iter()
-                            .for_each(|source| _ = self.watchers.entry(source).or_default().insert(id)),
+                        _ if program.period.is_some() || !(query.sends_results() || program.has_now) => {}
+                        operation => {
+                            if let Some(source) = operation.source() {
+                                self.watchers.entry(source).or_default().insert(id);
+                            }
+                        }
                     }
                 }
-                let (none, graph) =
-                    (Saved::default(), if program.period.is_some() { &mut self.periodic } else { &mut self.stepwise });
-                let terms = AttachOptions {
+                let none = Saved::default();
+                let graph = if program.period.is_some() { &mut self.periodic } else { &mut self.stepwise };
+                let options = AttachOptions {
                     query: id,
                     setting: OperatorConfig {
                         runtime: &self.runtime,
@@ -240,26 +255,26 @@ impl Engine {
                         lifetime: program.lifetime(),
                         is_adaptive: program.definition.limits.is_adaptive,
                         tolerance: program.definition.limits.tolerance,
-                        schedule: standing.schedule.clone(),
+                        schedule: query.schedule.clone(),
                     },
-                    refreshed: if program.period.is_some() { standing.refreshed } else { self.snapshot.commit },
+                    refreshed: if program.period.is_some() { query.refreshed } else { self.snapshot.commit },
                     result_of: &|read| results[&read].clone(),
                     saved: self.resumed.as_ref().map_or(&none, |(_, saved)| saved),
                 };
-                let mut sink = Box::new(Sink::new(program.clone(), planned.clone(), pending, max_bytes)?);
-                sink.connect(graph.attach(&planned.spec, &terms)?, graph);
+                let mut sink = Box::new(Sink::new(program.clone(), plan.clone(), pending, max_bytes)?);
+                sink.connect(graph.attach(&plan.spec, &options)?, graph);
                 let ready = match adds_present {
                     true => sink.add_present(graph, 1),
                     false => {
                         sink.adopt_failure();
-                        if standing.sends_results() { sink.keep_result(graph) } else { Ok(()) }
+                        if query.sends_results() { sink.keep_result(graph) } else { Ok(()) }
                     }
                 };
-                standing.body = Body::Operators(sink);
+                query.body = Body::Operators(sink);
                 ready?;
-                self.update_error_bound(standing)?;
+                self.update_error_bound(query)?;
             }
-            _ => standing.body = Body::Reevaluated(Box::default()),
+            _ => query.body = Body::Reevaluated(Box::default()),
         }
         Ok(())
     }
@@ -268,30 +283,33 @@ impl Engine {
         program.definition.limits.max_state.unwrap_or(self.memory / 2)
     }
 
-    /// Keeps count of how high the `seq` of a query on panes can be.
-    fn note_lead(&mut self, standing: &RunningQuery) {
-        if let Some(period) = self.period_of(&standing.program)
-            && matches!(standing.body, Body::Panes(..))
+    /// Updates the period's bound on the `seq` of its queries on panes.
+    fn note_lead(&mut self, query: &RunningQuery) {
+        if let Some(period) = self.period_of(&query.program)
+            && matches!(query.body, Body::Panes(..))
         {
-            period.lead = period.lead.max(standing.seq.saturating_sub(period.count));
+            period.lead = period.lead.max(query.seq.saturating_sub(period.count));
         }
     }
 
-    /// Takes a query's body away, and gives what it had not sent.
-    pub(super) fn disconnect(&mut self, standing: &mut RunningQuery) -> Option<PendingChanges> {
-        self.count_refreshes(standing);
-        let (program, id) = (&standing.program, standing.program.definition.id);
-        match (std::mem::replace(&mut standing.body, Body::Stopped), &program.strategy) {
-            (Body::Panes(member, _), Strategy::Panes(indexed)) => {
+    /// Drops a query's execution state, and returns the changes that it had not sent.
+    pub(super) fn disconnect(&mut self, query: &mut RunningQuery) -> Option<PendingChanges> {
+        self.count_refreshes(query);
+        let program = &query.program;
+        let id = query.program.definition.id;
+        match (std::mem::replace(&mut query.body, Body::Stopped), &program.strategy) {
+            (Body::Panes(handle, _), Strategy::Panes(indexed)) => {
                 let all = &mut self.periods.get_mut(&program.period?)?.panes;
-                all.get_mut(&indexed.stream.id)?.leave(member);
+                all.get_mut(&indexed.stream.id)?.leave(handle);
                 all.retain(|_, panes| !panes.is_empty());
                 None
             }
-            (Body::Operators(sink), Strategy::Operators(planned)) => {
+            (Body::Operators(sink), Strategy::Operators(plan)) => {
                 self.graph(program.period.is_some()).detach(id, &sink.attachment);
-                for source in planned.spec.parts().into_iter().filter_map(|part| part.operation.source()) {
-                    self.watchers.get_mut(&source).map(|watchers| watchers.remove(&id));
+                for source in plan.spec.parts().into_iter().filter_map(|part| part.operation.source()) {
+                    if let Some(watchers) = self.watchers.get_mut(&source) {
+                        watchers.remove(&id);
+                    }
                 }
                 Some(sink.pending)
             }
@@ -301,8 +319,8 @@ impl Engine {
 
     pub fn remove(&mut self, id: ObjectId) {
         self.remove_apart(id);
-        self.with_query(id, |engine, standing| {
-            engine.disconnect(standing);
+        self.with_query(id, |engine, query| {
+            engine.disconnect(query);
             Ok(())
         });
         self.withdraw(id);
@@ -310,13 +328,13 @@ impl Engine {
 
     /// Takes out a query that has been disconnected.
     pub(super) fn withdraw(&mut self, id: ObjectId) -> Option<Box<RunningQuery>> {
-        let standing = self.queries.all.remove(&id)?;
-        if standing.is_named() {
-            self.names.remove(&standing.program.definition.name);
+        let query = self.queries.all.remove(&id)?;
+        if query.is_named() {
+            self.names.remove(&query.program.definition.name);
         }
         self.load.tolerant.remove(&id);
         self.watchdog.withdraw(id);
-        if let Some(length) = standing.program.period
+        if let Some(length) = query.program.period
             && let Some(period) = self.periods.get_mut(&length)
         {
             period.attended.remove(&id);
@@ -325,56 +343,58 @@ impl Engine {
                 self.periods.remove(&length);
             }
         }
-        Some(standing)
+        Some(query)
     }
 
-    /// Ends a query that has been dropped, and the bare ones that read a relation that has.
+    /// Ends a query that has been dropped, and the bare queries that read a dropped relation.
     pub(super) fn drop_relation(&mut self, id: ObjectId, name: &str) {
         self.watchers.remove(&id);
         self.remove(id);
         if self.queries.all.len() > self.names.len() {
             let error = Code::UndefinedTable.error(format_args!("relation \"{name}\" has been dropped"));
-            let reads_it = |standing: &RunningQuery| {
-                !standing.is_named() && standing.program.definition.reads.iter().any(|read| read.id == id)
+            let reads_it = |query: &RunningQuery| {
+                !query.is_named() && query.program.definition.reads.iter().any(|read| read.id == id)
             };
-            let readers = self.queries.all.iter().filter(|(_, standing)| reads_it(standing));
+            let readers = self.queries.all.iter().filter(|(_, query)| reads_it(query));
             self.queries.failed.extend(readers.map(|(reader, _)| (*reader, error.clone())).collect::<Vec<_>>());
             self.stop_failed();
         }
     }
 
-    /// Stops the queries that have failed, and tells their listeners. One with SYNC whose state has
-    /// only grown too large goes on by re-evaluation if that gives the same messages.
+    /// Stops the queries that have failed, and tells their listeners. A query with SYNC whose state has only grown too
+    /// large falls back to re-evaluation, if that gives the same messages.
     pub(super) fn stop_failed(&mut self) {
         if !self.queries.failed.is_empty() {
             self.follow_verdicts((self.snapshot.clone(), self.time));
         }
-        let mut mended = foldhash::HashSet::default();
+        let mut stopped = foldhash::HashSet::default();
         while let failed @ [_, ..] = &*std::mem::take(&mut self.queries.failed) {
-            for (id, error) in failed.iter().filter(|(id, _)| mended.insert(*id)) {
-                self.with_query(*id, |engine, standing| engine.stop(standing, error));
+            for (id, error) in failed {
+                if stopped.insert(*id) {
+                    self.with_query(*id, |engine, query| engine.stop(query, error));
+                }
             }
         }
     }
 
-    fn stop(&mut self, standing: &mut RunningQuery, error: &Error) -> Result<()> {
-        if error.code == Code::ProgramLimitExceeded && self.degrade(standing) {
+    fn stop(&mut self, query: &mut RunningQuery, error: &Error) -> Result<()> {
+        if error.code == Code::ProgramLimitExceeded && self.degrade(query) {
             return Ok(());
         }
-        let program = standing.program.clone();
+        let program = query.program.clone();
         let can_go_on = error.code == Code::ProgramLimitExceeded
-            && standing.sends_results()
+            && query.sends_results()
             && program.definition.limits.max_state.is_none()
-            && !matches!(standing.body, Body::Reevaluated(_));
-        self.disconnect(standing);
+            && !matches!(query.body, Body::Reevaluated(_));
+        self.disconnect(query);
         tracing::warn!(query = program.definition.name, %error, "a continuous query cannot go on incrementally");
         if let Some(period) = program.period.filter(|_| can_go_on).and_then(|length| self.periods.get_mut(&length)) {
             period.attended.insert(program.definition.id);
-            standing.body = Body::Reevaluated(Box::default());
-            return self.reevaluate(standing, standing.instant);
+            query.body = Body::Reevaluated(Box::default());
+            return self.reevaluate(query, query.instant);
         }
-        standing.set_latest(Some(Err(error.clone())));
-        self.outbox.emit(standing, self.time, Content::Error(error.clone()));
-        if standing.published.is_some() { self.compare(standing) } else { Ok(()) }
+        query.set_latest(Some(Err(error.clone())));
+        self.outbox.emit(query, self.time, Content::Error(error.clone()));
+        if query.published.is_some() { self.compare(query) } else { Ok(()) }
     }
 }

@@ -1,8 +1,8 @@
-//! Keeps every continuous query up to date with the commits and the clock, in their one order.
+//! Keeps every continuous query up to date with the commits and the clock ticks, which come in one total order.
 //!
-//! Queries without SYNC run in a graph that takes each commit at once, in steps. Those with SYNC run
-//! on panes or in a second graph that takes only net changes, some commits at a time. A query that would make
-//! the others late is moved [`apart`], to an engine of its own.
+//! Queries without SYNC run in the `stepwise` graph, which takes each commit at once, in steps. Queries with SYNC run
+//! on panes or in the `periodic` graph, which takes only net changes, several commits at a time. A query that would
+//! make the others late is moved to a [`lane`], an engine of its own.
 
 mod delivery;
 mod isolation;
@@ -45,7 +45,7 @@ use crate::graph::{Graph, RoundChanges, Saved, guarded, stream_in};
 use crate::operators::Lifetime;
 use crate::program::sink::Pace;
 
-/// The graph for SYNC takes the commits when they have this many rows, or a refresh needs them.
+/// The periodic graph takes the commits when they have this many rows, or when a refresh needs them.
 const BACKLOG_ROWS: usize = 1 << 15;
 
 /// How often [`Engine::tidy`] is to be called, and [`Engine::use_spare_time`] while it asks for that.
@@ -54,32 +54,32 @@ pub const SPARE_TIME_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
-    /// It runs the queries in the catalog, which one engine of a cluster does.
+    /// Runs the queries in the catalog. A cluster has one such engine.
     Named,
     Bare,
-    /// It runs those that another has handed it.
+    /// Runs the heavy queries that another engine has handed over.
     Lane,
 }
 
 pub struct Engine {
     runtime: Arc<Runtime>,
-    /// What all queries may hold together. One may have half of it, unless it has a limit of its own.
+    /// The memory for all queries together. One query may use half of it, unless it has a limit of its own.
     memory: usize,
     snapshot: Arc<Snapshot>,
     time: Micros,
-    /// How far it was behind the clock after its latest work.
+    /// How far the engine was behind the clock after its latest work.
     lag: Micros,
     queries: Queries,
     names: HashMap<String, ObjectId>,
     stepwise: Graph,
     periodic: Graph,
-    /// The segments that the graph for SYNC has yet to take, and their rows.
+    /// The segments that the periodic graph has yet to take, and their number of rows.
     backlog: (Vec<(ObjectId, Arc<Segment>)>, usize),
     periods: BTreeMap<Micros, Period>,
     /// The queries for which any commit to a stream or a table is an instant, even if it changes nothing.
     watchers: HashMap<ObjectId, BTreeSet<ObjectId>>,
     outbox: Outbox,
-    /// What a restart has found, until the commits before it have been followed.
+    /// The reserved `seq` and the saved synopses from before a restart, until the earlier commits have been followed.
     resumed: Option<(u64, Saved)>,
     tidied: usize,
     unstarted: Option<Unstarted>,
@@ -87,43 +87,45 @@ pub struct Engine {
     lanes: Vec<LaneHandle>,
     load: Load,
     watchdog: Arc<Watchdog>,
-    /// What its queries' state and histories took when it last tidied.
+    /// The size of the queries' state and message histories at the last [`Engine::tidy`].
     held_bytes: usize,
 }
 
 #[derive(Default)]
 struct Queries {
     all: HashMap<ObjectId, Box<RunningQuery>>,
-    /// Those that have taken changes since they were last attended to.
+    /// The queries whose sinks have taken changes since their messages were last emitted.
     reached: BTreeSet<ObjectId>,
-    /// Those that cannot go on as they are.
+    /// The queries that have failed and have yet to be stopped, degraded or moved.
     failed: Vec<(ObjectId, Error)>,
 }
 
 impl Queries {
-    fn absorb(&mut self, mut outcome: RoundChanges, pace: Pace, (host, referee): (&dyn Host, &Watchdog)) {
-        self.failed.extend(std::mem::take(&mut outcome.failed));
-        for (id, faults) in std::mem::take(&mut outcome.reached) {
-            if !self.failed.is_empty() && referee.has_verdict(id) {
+    fn absorb(&mut self, mut round: RoundChanges, pace: Pace, (host, watchdog): (&dyn Host, &Watchdog)) {
+        self.failed.extend(std::mem::take(&mut round.failed));
+        for (id, errors) in std::mem::take(&mut round.reached) {
+            if !self.failed.is_empty() && watchdog.has_verdict(id) {
                 continue;
             }
-            let Some(standing) = self.all.get_mut(&id) else { continue };
-            let is_heard = standing.sends_results() && standing.is_heard(host);
-            if let Body::Operators(sink) = &mut standing.body {
-                sink.is_heard = is_heard;
-                let delta = outcome.changes(&sink.attachment);
-                self.failed.extend(guarded(|| sink.absorb(delta, faults, pace)).err().map(|error| (id, error)));
+            let Some(query) = self.all.get_mut(&id) else { continue };
+            let has_listeners = query.sends_results() && query.is_heard(host);
+            if let Body::Operators(sink) = &mut query.body {
+                sink.is_heard = has_listeners;
+                let delta = round.changes(&sink.attachment);
+                if let Err(error) = guarded(|| sink.absorb(delta, errors, pace)) {
+                    self.failed.push((id, error));
+                }
                 self.reached.insert(id);
             }
         }
     }
 }
 
-/// The graph for the queries without SYNC, and that for those with it.
-fn new_graphs(snapshot: &Arc<Snapshot>, time: Micros, referee: &Arc<Watchdog>) -> [Graph; 2] {
+/// The stepwise graph, for queries without SYNC, and the periodic graph, for queries with it.
+fn new_graphs(snapshot: &Arc<Snapshot>, time: Micros, watchdog: &Arc<Watchdog>) -> [Graph; 2] {
     [true, false].map(|is_stepwise| {
         let mut graph = Graph::new(is_stepwise, snapshot.clone(), time);
-        graph.watchdog = Some(referee.clone());
+        graph.watchdog = Some(watchdog.clone());
         graph
     })
 }
@@ -134,10 +136,10 @@ impl Engine {
         memory: usize,
         (snapshot, time): (Arc<Snapshot>, Micros),
         role: Role,
-        post: Outbox,
+        outbox: Outbox,
     ) -> Self {
-        let referee = Watchdog::new(post.host.clone(), role == Role::Lane);
-        let [stepwise, periodic] = new_graphs(&snapshot, time, &referee);
+        let watchdog = Watchdog::new(outbox.host.clone(), role == Role::Lane);
+        let [stepwise, periodic] = new_graphs(&snapshot, time, &watchdog);
         Self {
             memory,
             time,
@@ -149,14 +151,14 @@ impl Engine {
             backlog: Default::default(),
             periods: BTreeMap::new(),
             watchers: Default::default(),
-            outbox: post,
+            outbox,
             resumed: None,
             tidied: 0,
             unstarted: None,
             role,
             lanes: Vec::new(),
             load: Load::default(),
-            watchdog: referee,
+            watchdog,
             held_bytes: 0,
             snapshot,
             runtime,
@@ -168,12 +170,11 @@ impl Engine {
         let has_worked = !events.is_empty();
         for event in events {
             self.manage_load();
-            self.lanes.iter_mut().for_each(|apart| apart.follow(&event));
-            // To load a new query says nothing of the load.
-            let (start, is_usual) = (
-                Instant::now(),
-                !matches!(&event, Event::Commit(commit) if commit.changes().any(|change| !matches!(change, Change::SetClock(_)))),
-            );
+            self.lanes.iter_mut().for_each(|handle| handle.follow(&event));
+            // A commit with DDL, such as one that loads a new query, does not count towards the engine's load.
+            let start = Instant::now();
+            let has_ddl = |commit: &Commit| commit.changes().any(|change| !matches!(change, Change::SetClock(_)));
+            let is_usual = !matches!(&event, Event::Commit(commit) if has_ddl(commit));
             match &event {
                 Event::Commit(commit) => {
                     if self.resumed.is_none() && !self.outbox.host.has_manual_clock() {
@@ -199,15 +200,17 @@ impl Engine {
             }
         }
         self.flush();
-        self.resumed.take_if(|_| self.unstarted.is_none());
+        if self.unstarted.is_none() {
+            self.resumed = None;
+        }
         self.lag = if has_worked { self.outbox.host.now() - self.time } else { 0 };
     }
 
-    /// When the clock alone next gives it something to do.
+    /// When the clock alone next gives the engine work.
     pub fn next_due(&mut self) -> Micros {
         let refreshes = self.periods.iter().map(|(length, period)| period.instant.saturating_add(*length));
         refreshes
-            .chain(self.lanes.iter().map(|apart| apart.lane.next_due()))
+            .chain(self.lanes.iter().map(|handle| handle.lane.next_due()))
             .fold(self.stepwise.next_due(), Micros::min)
     }
 
@@ -217,14 +220,16 @@ impl Engine {
 
     /// Works on one query, which fails if the work does.
     fn with_query(&mut self, id: ObjectId, work: impl FnOnce(&mut Self, &mut RunningQuery) -> Result<()>) {
-        if let Some(mut standing) = self.queries.all.remove(&id) {
-            let outcome = guarded(|| work(self, &mut standing));
-            self.queries.all.insert(id, standing);
-            self.queries.failed.extend(outcome.err().map(|error| (id, error)));
+        if let Some(mut query) = self.queries.all.remove(&id) {
+            let result = guarded(|| work(self, &mut query));
+            self.queries.all.insert(id, query);
+            if let Err(error) = result {
+                self.queries.failed.push((id, error));
+            }
         }
     }
 
-    /// Visits the instants up to a time. Of each period's, only the last is run.
+    /// Advances the clock to `time`. Each period is refreshed only at the last of its instants that are due.
     fn advance(&mut self, time: Micros) {
         if self.time.saturating_sub(time) > MAX_PAUSE && !self.outbox.host.has_manual_clock() {
             return self.rewind(time);
@@ -242,9 +247,9 @@ impl Engine {
 
     fn move_clock(&mut self, time: Micros) {
         while self.time < time {
-            let outcome = self.stepwise.advance(time);
+            let round = self.stepwise.advance(time);
             let before = std::mem::replace(&mut self.time, self.stepwise.time);
-            self.queries.absorb(outcome, Pace::Instants, (&*self.outbox.host, &self.watchdog));
+            self.queries.absorb(round, Pace::Instants, (&*self.outbox.host, &self.watchdog));
             if !self.queries.failed.is_empty() {
                 self.follow_verdicts((self.snapshot.clone(), before));
             }
@@ -267,7 +272,7 @@ impl Engine {
         let queries = &mut self.queries;
         let context = (&*self.outbox.host, &*self.watchdog);
         let pace = Pace::Commit(self.time);
-        self.stepwise.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, pace, context));
+        self.stepwise.follow(&self.snapshot, &appended, &mut |round| queries.absorb(round, pace, context));
         if !self.queries.failed.is_empty() {
             self.follow_verdicts((before, self.time));
         }
@@ -306,44 +311,46 @@ impl Engine {
         self.stop_failed();
     }
 
-    /// Ends the instant of the queries without SYNC that have been reached.
+    /// Ends the instant of the queries without SYNC that the commit has affected.
     fn end_commit(&mut self) {
         self.send_reached(true);
-        let outcome = self.stepwise.end_nows(|lifetime| !matches!(lifetime, Lifetime::Period(_)));
-        self.hold(outcome);
+        let round = self.stepwise.end_nows(|lifetime| !matches!(lifetime, Lifetime::Period(_)));
+        self.hold(round);
     }
 
-    /// Lets some changes wait for their queries' next instants.
-    fn hold(&mut self, outcome: RoundChanges) {
+    /// Adds a round's changes to the queries' pending changes, where they wait for each query's next instant.
+    fn hold(&mut self, round: RoundChanges) {
         let reached = std::mem::take(&mut self.queries.reached);
-        self.queries.absorb(outcome, Pace::Hold, (&*self.outbox.host, &self.watchdog));
-        self.outbox.touched.extend(std::mem::replace(&mut self.queries.reached, reached));
+        self.queries.absorb(round, Pace::Hold, (&*self.outbox.host, &self.watchdog));
+        let held = std::mem::replace(&mut self.queries.reached, reached);
+        self.outbox.touched.extend(held);
     }
 
-    /// Sends the messages of the queries without SYNC that have been reached.
+    /// Emits the messages of the queries without SYNC whose sinks have taken changes.
     fn send_reached(&mut self, ends_instant: bool) {
         for id in std::mem::take(&mut self.queries.reached) {
             if self.queries.failed.iter().all(|(failed, _)| *failed != id) {
                 let start = Instant::now();
-                self.with_query(id, |engine, standing| engine.drain_sink(standing, ends_instant));
+                self.with_query(id, |engine, query| engine.drain_sink(query, ends_instant));
                 self.load.note_sending(id, start.elapsed());
             }
         }
         self.stop_failed();
     }
 
-    /// Brings the graph for SYNC to the present.
+    /// Brings the periodic graph to the present.
     fn catch_up_periodic(&mut self) {
         // The clock moves first, because the old snapshot still has the rows that leave.
         while self.periodic.time < self.time {
-            let outcome = self.periodic.advance(self.time);
-            self.hold(outcome);
+            let round = self.periodic.advance(self.time);
+            self.hold(round);
         }
         let queries = &mut self.queries;
         let context = (&*self.outbox.host, &*self.watchdog);
         let (appended, _) = std::mem::take(&mut self.backlog);
         let reached = std::mem::take(&mut queries.reached);
-        self.periodic.follow(&self.snapshot, &appended, &mut |outcome| queries.absorb(outcome, Pace::Hold, context));
-        self.outbox.touched.extend(std::mem::replace(&mut queries.reached, reached));
+        self.periodic.follow(&self.snapshot, &appended, &mut |round| queries.absorb(round, Pace::Hold, context));
+        let held = std::mem::replace(&mut queries.reached, reached);
+        self.outbox.touched.extend(held);
     }
 }

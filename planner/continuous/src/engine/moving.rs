@@ -1,8 +1,8 @@
 //! Moves heavy queries to lanes and back.
 //!
-//! A query moves between two events, as it would across a restart: what it has not sent goes with it, and its
-//! synopses are loaded anew. If the [referee](super::referee) moves it in the middle of an event, it goes back to before
-//! that.
+//! A query moves between two events, as it would across a restart: its pending changes go with it, and its synopses are
+//! loaded anew. If the [watchdog](super::watchdog) moves a query in the middle of an event, the query resumes from
+//! before that event.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
@@ -19,65 +19,68 @@ use super::{Engine, Role};
 use crate::program::sink::PendingChanges;
 use crate::progress::{Position, ProgressRecord};
 
-/// With so many lanes, a heavy query shares one with those that read the same, and with the most it shares any.
+/// From `USUAL_LANES` on, a heavy query shares a lane that reads the same relations. At `MAX_LANES` it shares any.
 const USUAL_LANES: usize = 4;
 const MAX_LANES: usize = 32;
 /// How far a session's query may fall behind in a cluster, where no writer waits for it.
 const SESSION_LAG: Duration = Duration::from_secs(60);
 
-/// Queries share a lane if they read the same, and may fall behind alike.
-type Kind = (Vec<ObjectId>, Lateness);
+/// Queries share a lane if they read the same relations and have the same policy for falling behind.
+type LaneKey = (Vec<ObjectId>, Lateness);
 
-/// A query that is between two engines, with what it has not sent if it had operators.
+/// A query that is between two engines, with its pending changes if it ran on operators.
 struct Moving(Box<RunningQuery>, Option<PendingChanges>);
 
 impl Engine {
     fn release(&mut self, id: ObjectId) -> Option<Moving> {
         let mut pending = None;
-        self.with_query(id, |engine, standing| {
-            if let Body::Operators(_) = standing.body {
-                // Its result stands until its next refresh.
-                _ = (standing.sends_results() && standing.program.period.is_some()).then(|| engine.latest(standing));
-                pending = engine.disconnect(standing);
+        self.with_query(id, |engine, query| {
+            if let Body::Operators(_) = query.body {
+                // Build the result now, since it stays valid until the query's next refresh.
+                if query.sends_results() && query.program.period.is_some() {
+                    _ = engine.latest(query);
+                }
+                pending = engine.disconnect(query);
             }
             Ok(())
         });
         Some(Moving(self.withdraw(id)?, pending))
     }
 
-    fn adopt(&mut self, Moving(standing, pending): Moving) {
-        let id = self.enrol(standing);
-        self.with_query(id, |engine, standing| {
-            if let (Body::Reevaluated(_), Some(period)) = (&standing.body, engine.period_of(&standing.program)) {
+    fn adopt(&mut self, Moving(query, pending): Moving) {
+        let id = self.enrol(query);
+        self.with_query(id, |engine, query| {
+            if let (Body::Reevaluated(_), Some(period)) = (&query.body, engine.period_of(&query.program)) {
                 period.attended.insert(id);
             }
             let Some(pending) = pending else { return Ok(()) };
             engine.connect(
-                standing,
-                if standing.sends_results() { PendingChanges::cleared(false) } else { pending },
+                query,
+                if query.sends_results() { PendingChanges::cleared(false) } else { pending },
                 false,
             )?;
-            standing.body.mark_changed();
+            query.body.mark_changed();
             Ok(())
         });
     }
 
-    /// Whether a query can run at a point of its own.
-    pub(super) fn can_move(&self, standing: &RunningQuery) -> bool {
-        let (id, reads) = (standing.program.definition.id, &standing.program.definition.reads);
-        matches!(standing.body, Body::Operators(_))
-            && standing.published.is_none()
+    /// Whether a query can run in a lane: it runs on operators, and neither reads nor is read by another query.
+    pub(super) fn can_move(&self, query: &RunningQuery) -> bool {
+        let id = query.program.definition.id;
+        let reads = &query.program.definition.reads;
+        matches!(query.body, Body::Operators(_))
+            && query.published.is_none()
             && reads.iter().all(|read| self.snapshot.with_id(read.id).is_none_or(|read| read.as_query().is_none()))
             && self.queries.all.values().flat_map(|other| &other.program.definition.reads).all(|read| read.id != id)
     }
 
-    fn kind_of(&self, standing: &RunningQuery) -> Kind {
+    fn lane_key(&self, query: &RunningQuery) -> LaneKey {
         let lateness = match self.role {
-            _ if standing.is_expendable => Lateness::EndsAfter(EXPENDABLE_LAG),
+            _ if query.is_expendable => Lateness::EndsAfter(EXPENDABLE_LAG),
             Role::Bare => Lateness::EndsAfter(SESSION_LAG),
             _ => Lateness::SlowsWriters,
         };
-        (reads_of([&*standing.program.definition]), lateness)
+        (reads_of([&*query.program.definition]), lateness)
     }
 
     pub(super) fn has_room_for_a_lane(&self) -> bool {
@@ -97,10 +100,12 @@ impl Engine {
         Some(self.lanes.len() - 1)
     }
 
-    /// The position of a lane for some queries that are at the present point.
-    fn lane_for(&mut self, (reads, lateness): &Kind) -> Option<usize> {
+    /// The index of a lane for queries that are at the engine's present position.
+    fn lane_for(&mut self, (reads, lateness): &LaneKey) -> Option<usize> {
         let find = |is_any: bool| {
-            self.lanes.iter().rposition(|apart| apart.lane.lateness() == *lateness && (is_any || apart.reads == *reads))
+            self.lanes
+                .iter()
+                .rposition(|handle| handle.lane.lateness() == *lateness && (is_any || handle.reads == *reads))
         };
         match find(false).filter(|_| self.lanes.len() >= USUAL_LANES) {
             None if self.has_room_for_a_lane() => self.new_lane((self.snapshot.clone(), self.time), *lateness),
@@ -109,70 +114,72 @@ impl Engine {
         }
     }
 
-    fn join_lane(&mut self, lane: usize, member: LaneQuery, work: Work) {
-        tracing::info!(query = member.program.definition.name, "a heavy continuous query now runs apart");
-        let apart = &mut self.lanes[lane];
-        apart.members.insert(member.program.definition.id, member);
-        apart.note_members();
-        apart.lane.then(work);
+    fn join_lane(&mut self, lane: usize, lane_query: LaneQuery, work: Work) {
+        tracing::info!(query = lane_query.program.definition.name, "a heavy continuous query now runs apart");
+        let handle = &mut self.lanes[lane];
+        handle.members.insert(lane_query.program.definition.id, lane_query);
+        handle.note_members();
+        handle.lane.then(work);
     }
 
-    /// Hands a lane a query whose sink is as it was at some point.
+    /// Hands a lane a query whose sink is as it was at the position `since`.
     fn move_to(&mut self, lane: usize, id: ObjectId, since: Position) {
         let report = self.report(id);
-        if let Some(standing) = self.queries.all.get_mut(&id).filter(|_| self.outbox.journal.is_some()) {
-            let unlogged = standing.entry(false).map(|entry| (id, entry));
+        if let Some(query) = self.queries.all.get_mut(&id).filter(|_| self.outbox.journal.is_some()) {
+            let unlogged = query.entry(false).map(|entry| (id, entry));
             self.outbox
                 .carried
                 .add(ProgressRecord { entries: unlogged.into_iter().collect(), ..ProgressRecord::default() });
-            self.lanes[lane].sum.entries.extend(standing.entry(true).map(|entry| (id, entry)));
+            self.lanes[lane].sum.entries.extend(query.entry(true).map(|entry| (id, entry)));
         }
         if let Some(moving) = self.release(id) {
-            let member = LaneQuery { program: moving.0.program.clone(), since, report };
-            self.join_lane(lane, member, Box::new(|engine| engine.adopt(moving)));
+            let lane_query = LaneQuery { program: moving.0.program.clone(), since, report };
+            self.join_lane(lane, lane_query, Box::new(|engine| engine.adopt(moving)));
         }
     }
 
-    /// Moves some queries to lanes, where those of one kind go on sharing what they have in common.
+    /// Moves queries to lanes. Queries with the same [`LaneKey`] move together, so they go on sharing operators.
     pub(super) fn set_apart(&mut self, queries: &[ObjectId]) {
         self.catch_up_periodic();
         self.outbox.is_urgent = true;
         self.flush();
-        let mut kinds = BTreeMap::<_, Vec<_>>::new();
-        for (id, standing) in queries.iter().filter_map(|id| self.queries.all.get_key_value(id)) {
-            kinds.entry(self.kind_of(standing)).or_default().push(*id);
+        let mut by_key = BTreeMap::<_, Vec<_>>::new();
+        for (id, query) in queries.iter().filter_map(|id| self.queries.all.get_key_value(id)) {
+            by_key.entry(self.lane_key(query)).or_default().push(*id);
         }
-        for (kind, queries) in kinds {
-            if let Some(lane) = self.outbox.failure.is_none().then(|| self.lane_for(&kind)).flatten() {
+        for (key, queries) in by_key {
+            if self.outbox.failure.is_none()
+                && let Some(lane) = self.lane_for(&key)
+            {
                 queries.into_iter().for_each(|id| self.move_to(lane, id, self.point()));
             }
         }
     }
 
-    /// Does what the referee has decided, given where the graph without SYNC was before its latest work. A query for
-    /// which no thread can be started stays among the failed ones.
+    /// Carries out the watchdog's verdicts. `before` is where the stepwise graph was before its latest work. A query
+    /// for which no thread can be started stays among the failed ones.
     pub(super) fn follow_verdicts(&mut self, before: (Arc<Snapshot>, Micros)) {
         let mut lanes = BTreeMap::new();
         for (id, verdict) in self.watchdog.take_verdicts() {
-            let Some(standing) = self.queries.all.get(&id) else { continue };
-            let kind = self.kind_of(standing);
+            let Some(query) = self.queries.all.get(&id) else { continue };
+            let key = self.lane_key(query);
             match verdict {
                 Verdict::Forget => self.remove(id),
                 Verdict::StartApart => {
-                    if let Some(lane) = self.lane_for(&kind) {
-                        self.start_apart(lane, id);
+                    if let Some(lane) = self.lane_for(&key) {
+                        self.start_in_lane(lane, id);
                     }
                 }
                 Verdict::Move => {
-                    // A refresh that it was about to have is still to come.
+                    // If a refresh is due now, the lane starts just before it, so that it still happens.
                     let is_due = |length: Micros| self.periods[&length].instant + length <= self.time;
-                    let (snapshot, time) = match standing.program.period {
+                    let (snapshot, time) = match query.program.period {
                         Some(length) => (self.snapshot.clone(), self.time - Micros::from(is_due(length))),
                         None => before.clone(),
                     };
                     let since = Position { commit: snapshot.commit, time };
-                    let lateness = kind.1;
-                    let lane = *lanes.entry((kind, since)).or_insert_with(|| self.new_lane((snapshot, time), lateness));
+                    let lateness = key.1;
+                    let lane = *lanes.entry((key, since)).or_insert_with(|| self.new_lane((snapshot, time), lateness));
                     if let Some(lane) = lane {
                         self.move_to(lane, id, since);
                     }
@@ -181,42 +188,43 @@ impl Engine {
         }
     }
 
-    /// Has a lane start a query whose start here has been broken off.
-    fn start_apart(&mut self, lane: usize, id: ObjectId) {
+    /// Has a lane start a query whose start on this engine has been aborted.
+    fn start_in_lane(&mut self, lane: usize, id: ObjectId) {
         let method = "operators".to_owned();
         let report = self.report(id).map(|report| QueryReport { method, error: None, ..report });
-        self.with_query(id, |engine, standing| {
-            engine.disconnect(standing);
+        self.with_query(id, |engine, query| {
+            engine.disconnect(query);
             Ok(())
         });
-        let Some(standing) = self.withdraw(id) else { return };
-        let member = LaneQuery { program: standing.program.clone(), since: self.point(), report };
-        let start = move |engine: &mut Self| match standing.is_named() {
-            true => engine.create(&standing.program.definition),
-            false => engine.start_own(standing.program, standing.audience, standing.is_expendable, &NoQueries),
+        let Some(query) = self.withdraw(id) else { return };
+        let lane_query = LaneQuery { program: query.program.clone(), since: self.point(), report };
+        let start = move |engine: &mut Self| match query.is_named() {
+            true => engine.create(&query.program.definition),
+            false => engine.start_own(query.program, query.audience, query.is_expendable, &NoQueries),
         };
-        self.join_lane(lane, member, Box::new(start));
+        self.join_lane(lane, lane_query, Box::new(start));
     }
 
-    /// Brings the lanes that have started in the middle of an event to its end, by the commit that it is, if any.
+    /// Brings lanes that started in the middle of an event to that event's end. `commit` is the event, if it is one.
     pub(super) fn bring_new_lanes_up(&mut self, commit: Option<&Commit>) {
-        for apart in &mut self.lanes {
-            match (apart.start, commit) {
+        for handle in &mut self.lanes {
+            match (handle.start, commit) {
                 (Some(start), Some(commit)) if start.commit < commit.snapshot.commit => {
-                    apart.follow(&Event::Commit(commit.clone()));
+                    handle.follow(&Event::Commit(commit.clone()));
                 }
-                (Some(_), _) => apart.follow(&Event::Tick(self.snapshot.clone(), self.time)),
+                (Some(_), _) => handle.follow(&Event::Tick(self.snapshot.clone(), self.time)),
                 (None, _) => {}
             }
         }
     }
 
-    /// Waits for the lanes that have certain queries, and takes back all of theirs.
+    /// Waits for each lane that runs a wanted query, takes back all of that lane's queries, and closes the lane.
     pub(super) fn rejoin(&mut self, is_wanted: impl Fn(ObjectId) -> bool) {
-        while let Some(position) = self.lanes.iter().position(|apart| apart.members.keys().any(|id| is_wanted(*id))) {
-            self.watchdog.blame(self.lanes[position].members.values().map(|member| &*member.program.definition));
-            let ((sender, moved), ids) =
-                (mpsc::channel(), Vec::from_iter(self.lanes[position].members.keys().copied()));
+        while let Some(position) = self.lanes.iter().position(|handle| handle.members.keys().any(|id| is_wanted(*id))) {
+            self.watchdog
+                .blame(self.lanes[position].members.values().map(|lane_query| &*lane_query.program.definition));
+            let (sender, moved) = mpsc::channel();
+            let ids = Vec::from_iter(self.lanes[position].members.keys().copied());
             self.lanes[position].lane.then(Box::new(move |engine| {
                 engine.catch_up_periodic();
                 _ = engine.record();
@@ -232,7 +240,7 @@ impl Engine {
     }
 
     pub(super) fn rejoin_for(&mut self, reader: &QueryDefinition) {
-        // One that it reads may be on its way to a lane.
+        // A query that `reader` reads may be on its way to a lane.
         self.stop_failed();
         self.bring_new_lanes_up(None);
         self.watchdog.pin(reader);

@@ -1,7 +1,7 @@
-//! What the engine does when it is short of time: queries with `max_error` are sampled, and heavy ones run apart.
+//! What the engine does when it is short of time: queries with `max_error` are sampled, and heavy ones move to lanes.
 //!
-//! All sampled queries get one relative error, which makes the largest least. It is the least at which the engine has
-//! time to spare, and no query's goes past its own `max_error`.
+//! All sampled queries get the same relative error, which minimises the largest error. The engine picks the least error
+//! at which it has time to spare, and no query's error exceeds its own `max_error`.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -20,20 +20,20 @@ const PERIOD: Duration = Duration::from_millis(250);
 /// The share of its time at which the engine is overloaded, and the share that sampling aims at.
 const OVERLOADED: f64 = 0.85;
 const AIM: f64 = 0.55;
-/// Sampling starts at this share of the largest `max_error`, and stops below the other.
+/// Sampling starts at `FIRST_ERROR` times the largest `max_error`, and stops below `LAST_ERROR` times it.
 const FIRST_ERROR: f64 = 1.0 / 2.0;
 const LAST_ERROR: f64 = 1.0 / 64.0;
 /// Rates are set for this share of an error, since a window changes before they are set again.
 const MARGIN: f64 = 0.8;
 /// An engine that takes in a commit this late is overloaded, whatever it has spent its time on.
 const BEHIND: Micros = 300_000;
-/// At this point a read-only user's heavy query that cannot move is ended.
+/// At this delay a read-only user's heavy query that cannot move is ended.
 const FAR_BEHIND: Micros = 1_000_000;
 /// Two clocks may drift apart by this much in a period.
 const DRIFT: Micros = 1000;
 /// A query is heavy if it has taken this long in a period, and at least a third of what the heaviest has.
 const HEAVY: Duration = Duration::from_millis(80);
-/// Skipped rows are made up for in pieces that take about this long.
+/// Skipped rows are repaired in batches that take about this long.
 const REPAIR_TIME: Duration = Duration::from_millis(40);
 
 pub(super) struct Load {
@@ -44,7 +44,7 @@ pub(super) struct Load {
     is_far_behind: bool,
     /// The least that a commit has been late by, which in a cluster is the difference between two clocks.
     least_delay: Micros,
-    /// The time for each query's messages.
+    /// The time spent on each query's messages.
     sending: HashMap<ObjectId, Duration>,
     /// The share of the last period that the engine has worked for.
     usage: f64,
@@ -57,7 +57,10 @@ pub(super) struct Load {
 
 impl Default for Load {
     fn default() -> Self {
-        let (busy, sending, tolerant, now) = (Duration::ZERO, HashMap::default(), BTreeSet::new(), Instant::now());
+        let busy = Duration::ZERO;
+        let sending = HashMap::default();
+        let tolerant = BTreeSet::new();
+        let now = Instant::now();
         Self {
             since: now,
             busy,
@@ -95,7 +98,7 @@ impl Load {
         *self.sending.entry(query).or_default() += busy;
     }
 
-    /// The work for a sample goes with the inverse square of its error.
+    /// Adjusts the target error to the load. The work for a sample goes with the inverse square of its error.
     fn set_error(&mut self, largest: f64) {
         let error = match std::mem::take(&mut self.is_behind) || self.usage > OVERLOADED {
             true => (2.0 * self.error).max(FIRST_ERROR * largest),
@@ -106,14 +109,14 @@ impl Load {
 }
 
 impl Engine {
-    /// It is called between events.
+    /// Measures the load, relieves the engine if it is late, and sets the sampling rates. Called between events.
     pub(super) fn manage_load(&mut self) {
         self.watchdog.state.lock().may_move = self.may_move() && self.has_room_for_a_lane();
         let elapsed = self.load.since.elapsed();
         if elapsed >= PERIOD {
             self.load.usage = std::mem::take(&mut self.load.busy).div_duration_f64(elapsed);
-            let (mut costs, nodes) =
-                (std::mem::take(&mut self.load.sending), [self.stepwise.take_busy(), self.periodic.take_busy()]);
+            let mut costs = std::mem::take(&mut self.load.sending);
+            let nodes = [self.stepwise.take_busy(), self.periodic.take_busy()];
             let is_late = std::mem::take(&mut self.load.has_stalled) || self.load.usage > OVERLOADED;
             if is_late {
                 for (graph, nodes) in [&self.stepwise, &self.periodic].into_iter().zip(nodes) {
@@ -136,15 +139,15 @@ impl Engine {
             self.load.least_delay = self.load.least_delay.saturating_add(DRIFT);
         }
         for id in self.load.tolerant.clone() {
-            if self.queries.all.get(&id).is_some_and(|standing| elapsed >= PERIOD || standing.always_samples()) {
+            if self.queries.all.get(&id).is_some_and(|query| elapsed >= PERIOD || query.always_samples()) {
                 self.with_query(id, Self::set_rates);
             }
         }
     }
 
-    fn set_rates(&mut self, standing: &mut RunningQuery) -> Result<()> {
+    fn set_rates(&mut self, query: &mut RunningQuery) -> Result<()> {
         let (Body::Operators(sink), Some(schedule), Some(tolerance)) =
-            (&standing.body, &standing.schedule, standing.program.definition.limits.tolerance)
+            (&query.body, &query.schedule, query.program.definition.limits.tolerance)
         else {
             return Ok(());
         };
@@ -167,7 +170,7 @@ impl Engine {
             && !self.outbox.host.has_manual_clock()
     }
 
-    /// Does for the heavy queries what the [referee](super::referee) does within one piece of work.
+    /// Ends, moves or blames the heavy queries of a period, as the [watchdog](super::watchdog) does within one event.
     fn relieve(&mut self, mut costs: HashMap<ObjectId, Duration>) {
         let heaviest = costs.values().copied().max().unwrap_or_default();
         if self.watchdog.state.lock().takes_relief() {
@@ -182,65 +185,62 @@ impl Engine {
         if self.may_move() {
             self.move_heavy(&costs);
             let staying = costs.keys().filter_map(|id| self.queries.all.get(id));
-            let ended = staying.filter(|standing| standing.is_expendable && self.load.is_far_behind);
-            self.queries
-                .failed
-                .extend(Vec::from_iter(ended.map(|standing| (standing.program.definition.id, too_slow()))));
+            let ended = staying.filter(|query| query.is_expendable && self.load.is_far_behind);
+            self.queries.failed.extend(Vec::from_iter(ended.map(|query| (query.program.definition.id, too_slow()))));
             self.stop_failed();
         }
         self.watchdog.blame(costs.keys().filter_map(|id| Some(&*self.queries.all.get(id)?.program.definition)));
     }
 
-    /// Moves the heavy queries away from the light ones. One that sampling may yet make light stays for now.
+    /// Moves the heavy queries away from the light ones. A query that sampling may yet make light stays for now.
     fn move_heavy(&mut self, costs: &HashMap<ObjectId, Duration>) {
         let heavy = costs.keys().filter_map(|id| Some((*id, self.queries.all.get(id)?)));
         let (sampled, exact): (Vec<_>, Vec<_>) =
-            heavy.filter(|(_, standing)| self.can_move(standing)).partition(|(id, _)| self.load.tolerant.contains(id));
-        let is_spent = |standing: &RunningQuery| {
-            standing.program.definition.limits.tolerance.is_some_and(|tolerance| self.load.error >= tolerance.max_error)
+            heavy.filter(|(_, query)| self.can_move(query)).partition(|(id, _)| self.load.tolerant.contains(id));
+        let is_at_max_error = |query: &RunningQuery| {
+            query.program.definition.limits.tolerance.is_some_and(|tolerance| self.load.error >= tolerance.max_error)
         };
         let moved = if exact.is_empty() {
-            sampled.into_iter().filter(|(_, standing)| is_spent(standing)).collect()
+            sampled.into_iter().filter(|(_, query)| is_at_max_error(query)).collect()
         } else {
             exact
         };
-        let is_worth_it =
-            moved.len() < self.queries.all.len() || moved.iter().any(|(_, standing)| standing.is_expendable);
+        let is_worth_it = moved.len() < self.queries.all.len() || moved.iter().any(|(_, query)| query.is_expendable);
         let moved: BTreeSet<_> = moved.into_iter().map(|(id, _)| id).collect();
         if !moved.is_empty() && is_worth_it {
             self.set_apart(&Vec::from_iter(moved));
         }
     }
 
-    /// Makes up for skipped rows if there is time, and says whether it should be called again soon.
+    /// Repairs samples by adding skipped rows, if there is time. Returns whether to call this again soon.
     pub fn use_spare_time(&mut self) -> bool {
         self.manage_load();
-        let owes = |standing: &RunningQuery| {
-            !standing.always_samples()
-                && standing.schedule.as_ref().is_some_and(|schedule| schedule.lock().to_repair().is_some())
+        let needs_repair = |query: &RunningQuery| {
+            !query.always_samples()
+                && query.schedule.as_ref().is_some_and(|schedule| schedule.lock().to_repair().is_some())
         };
-        let owing = self.load.tolerant.iter().copied().find(|id| {
+        let to_repair = self.load.tolerant.iter().copied().find(|id| {
             self.queries
                 .all
                 .get(id)
-                .is_some_and(|standing| owes(standing) && matches!(standing.body, Body::Operators(_)))
+                .is_some_and(|query| needs_repair(query) && matches!(query.body, Body::Operators(_)))
         });
-        if let Some(id) =
-            owing.filter(|_| self.load.error == 0.0 && self.load.usage < AIM && Instant::now() >= self.load.next_repair)
+        if let Some(id) = to_repair
+            .filter(|_| self.load.error == 0.0 && self.load.usage < AIM && Instant::now() >= self.load.next_repair)
         {
             let start = Instant::now();
-            if let Some(Body::Operators(sink)) = self.queries.all.get(&id).map(|standing| &standing.body)
-                && let Some((outcome, busy)) = self.periodic.repair(&sink.attachment, self.load.repair_rows)
+            if let Some(Body::Operators(sink)) = self.queries.all.get(&id).map(|query| &query.body)
+                && let Some((round, busy)) = self.periodic.repair(&sink.attachment, self.load.repair_rows)
             {
                 // Finding the rows takes as long however few they are.
                 let growth = REPAIR_TIME.max(start.elapsed() - busy).div_duration_f64(busy).clamp(0.25, 2.0);
                 self.load.repair_rows = ((self.load.repair_rows as f64 * growth) as usize).clamp(16, 1 << 16);
-                self.hold(outcome);
+                self.hold(round);
                 self.stop_failed();
             }
             self.load.next_repair = Instant::now() + start.elapsed();
         }
-        owing.is_some() || self.load.error > 0.0
+        to_repair.is_some() || self.load.error > 0.0
     }
 
     pub(super) fn describe_load(&self) -> String {

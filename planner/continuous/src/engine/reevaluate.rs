@@ -1,5 +1,6 @@
-//! The queries that are evaluated anew at each refresh. That happens outside the engine, so a slow one
-//! holds up no other. If it is still running at its next instant, it then runs only the last that is due.
+//! The queries that are evaluated anew at each refresh. That happens outside the engine, so a slow query holds up no
+//! other. A query that is still running at its next instant goes on to the latest instant that is due, and skips
+//! others.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -33,30 +34,30 @@ struct Running {
 #[derive(Default)]
 pub(super) struct Reevaluation {
     running: Option<Running>,
-    /// An instant that has come meanwhile.
+    /// The latest instant that has come while a job was running.
     missed: Option<Micros>,
 }
 
 impl Reevaluation {
-    /// The instant whose result it is working on.
+    /// The instant whose result is being computed.
     pub fn running_instant(&self) -> Option<Micros> {
         Some(self.running.as_ref()?.number.0)
     }
 }
 
-/// One refresh of such a query.
+/// One refresh of a re-evaluated query.
 pub struct RefreshJob {
     program: Arc<Program>,
     runtime: Arc<Runtime>,
     snapshot: Arc<Snapshot>,
     instant: Micros,
-    /// Where its `[NOW]` windows start. The refresh after a restart leaves their rows to the next instant.
+    /// The commit after which `[NOW]` windows start. The refresh after a restart leaves their rows to the next instant.
     since: Option<CommitNumber>,
-    /// The results of the queries that it reads.
+    /// The results of the queries that this query reads.
     inputs: Vec<(ObjectId, Promise)>,
     cancel: CancellationToken,
-    /// How long it may take, if it is a read-only user's.
-    patience: Option<Duration>,
+    /// How long the job may take, if the query is a read-only user's.
+    timeout: Option<Duration>,
 }
 
 /// Gives the results that were current at a job's instant.
@@ -89,8 +90,8 @@ impl RefreshJob {
             ..PlanContext::new(self.runtime.clone(), eval)
         };
         let work = AssertUnwindSafe(self.program.evaluate(&env, self.since)).catch_unwind();
-        let answer = match self.patience {
-            Some(patience) => tokio::time::timeout(patience, work).await.map_err(|_| too_slow())?,
+        let answer = match self.timeout {
+            Some(timeout) => tokio::time::timeout(timeout, work).await.map_err(|_| too_slow())?,
             None => work.await,
         };
         answer.unwrap_or_else(|_| Err(Error::internal("the refresh panicked")))
@@ -98,13 +99,13 @@ impl RefreshJob {
 }
 
 impl Engine {
-    pub(super) fn reevaluate(&mut self, standing: &mut RunningQuery, instant: Micros) -> Result<()> {
-        let Body::Reevaluated(state) = &mut standing.body else { return Ok(()) };
+    pub(super) fn reevaluate(&mut self, query: &mut RunningQuery, instant: Micros) -> Result<()> {
+        let Body::Reevaluated(state) = &mut query.body else { return Ok(()) };
         if state.running.is_some() {
             state.missed = Some(instant);
             return Ok(());
         }
-        let inputs = standing.program.definition.reads.iter().filter_map(|read| {
+        let inputs = query.program.definition.reads.iter().filter_map(|read| {
             let promise = self.promise_of(read.id).or_else(|| {
                 let (done, promise) = oneshot::channel();
                 _ = done.send(self.answer(read.id)?);
@@ -112,15 +113,19 @@ impl Engine {
             });
             Some((read.id, promise?))
         });
-        let (inputs, cancel, (done, promise)) = (inputs.collect(), CancellationToken::new(), oneshot::channel());
+        let inputs = inputs.collect();
+        let cancel = CancellationToken::new();
+        let (done, promise) = oneshot::channel();
         let number = (instant, self.snapshot.commit);
         state.running =
             Some(Running { number, done, promise: promise.shared(), _cancels: cancel.clone().drop_guard() });
-        let (program, runtime, snapshot) = (standing.program.clone(), self.runtime.clone(), self.snapshot.clone());
-        let since = (instant > standing.instant || standing.latest.is_some()).then_some(standing.refreshed);
-        let period = Duration::from_micros(standing.program.period.unwrap_or_default() as u64);
-        let patience = standing.is_expendable.then(|| period + EXPENDABLE_LAG);
-        self.outbox.host.start(RefreshJob { program, runtime, snapshot, instant, since, inputs, cancel, patience });
+        let program = query.program.clone();
+        let runtime = self.runtime.clone();
+        let snapshot = self.snapshot.clone();
+        let since = (instant > query.instant || query.latest.is_some()).then_some(query.refreshed);
+        let period = Duration::from_micros(query.program.period.unwrap_or_default() as u64);
+        let timeout = query.is_expendable.then(|| period + EXPENDABLE_LAG);
+        self.outbox.host.start(RefreshJob { program, runtime, snapshot, instant, since, inputs, cancel, timeout });
         Ok(())
     }
 
@@ -131,60 +136,63 @@ impl Engine {
 
     /// Resolves when the jobs that are running now have been finished, unless there are none.
     pub fn running_jobs(&self) -> Option<impl Future<Output = ()> + use<>> {
-        let attended = self.periods.values().flat_map(|period| &period.attended);
-        let promises: Vec<_> = attended.filter_map(|id| self.promise_of(*id)).collect();
+        let visited = self.periods.values().flat_map(|period| &period.attended);
+        let promises: Vec<_> = visited.filter_map(|id| self.promise_of(*id)).collect();
         (!promises.is_empty()).then(|| futures::future::join_all(promises).map(drop))
     }
 
     /// Whether any query is still at its first evaluation.
     pub fn lacks_results(&self) -> bool {
-        let mut attended =
+        let mut visited =
             self.periods.values().flat_map(|period| &period.attended).filter_map(|id| self.queries.all.get(id));
-        attended.any(|standing| matches!(standing.body, Body::Reevaluated(_)) && standing.latest.is_none())
+        visited.any(|query| matches!(query.body, Body::Reevaluated(_)) && query.latest.is_none())
     }
 
-    /// Takes the outcome of a job, and sends it.
-    pub fn finish(&mut self, job: RefreshJob, outcome: RefreshResult) {
+    /// Takes the result of a job, and sends the query's message.
+    pub fn finish(&mut self, job: RefreshJob, result: RefreshResult) {
         if let Some(lane) = self.lane_of(job.program.definition.id) {
-            return lane.soon(Box::new(|engine| engine.finish(job, outcome)));
+            return lane.soon(Box::new(|engine| engine.finish(job, result)));
         }
-        self.with_query(job.program.definition.id, |engine, standing| {
-            let Body::Reevaluated(state) = &mut standing.body else { return Ok(()) };
+        self.with_query(job.program.definition.id, |engine, query| {
+            let Body::Reevaluated(state) = &mut query.body else { return Ok(()) };
             let Some(running) = state.running.take_if(|running| running.number == (job.instant, job.snapshot.commit))
             else {
                 return Ok(());
             };
-            if let Some(error) = outcome.as_ref().err().filter(|error| error.cause == Cause::TooSlow) {
+            if let Some(error) = result.as_ref().err().filter(|error| error.cause == Cause::TooSlow) {
                 return Err(error.clone());
             }
             let missed = state.missed.take();
-            standing.lag = engine.outbox.host.now() - job.instant;
-            standing.refreshed = job.since.map_or(standing.refreshed, |_| job.snapshot.commit);
-            engine.take_whole(standing, job.instant, outcome.clone())?;
-            _ = running.done.send(outcome);
-            missed.map_or(Ok(()), |instant| engine.reevaluate(standing, instant))
+            query.lag = engine.outbox.host.now() - job.instant;
+            if job.since.is_some() {
+                query.refreshed = job.snapshot.commit;
+            }
+            engine.take_whole(query, job.instant, result.clone())?;
+            _ = running.done.send(result);
+            missed.map_or(Ok(()), |instant| engine.reevaluate(query, instant))
         });
         self.flush();
     }
 
-    /// Makes a whole result the latest.
+    /// Makes a whole result the query's latest, and publishes it.
     pub(super) fn take_whole(
         &mut self,
-        standing: &mut RunningQuery,
+        query: &mut RunningQuery,
         instant: Micros,
-        outcome: RefreshResult,
+        result: RefreshResult,
     ) -> Result<()> {
-        if let Err(error) = &outcome {
-            tracing::warn!(query = standing.program.definition.name, %error, "a refresh failed");
+        if let Err(error) = &result {
+            tracing::warn!(query = query.program.definition.name, %error, "a refresh failed");
         }
-        standing.set_latest(Some(outcome));
-        (standing.instant, standing.seq) = (instant, standing.seq + u64::from(standing.sends_results()));
-        self.outbox.touched.insert(standing.program.definition.id);
-        if !standing.sends_results() && standing.published.is_none() {
-            // Nothing is sent for what is there at the start, which no restart could work out again.
+        query.set_latest(Some(result));
+        query.instant = instant;
+        query.seq += u64::from(query.sends_results());
+        self.outbox.touched.insert(query.program.definition.id);
+        if !query.sends_results() && query.published.is_none() {
+            // The initial result is not sent. It is logged at once, because a restart could not compute it again.
             self.outbox.is_urgent = true;
-            return self.start_publishing(standing);
+            return self.start_publishing(query);
         }
-        self.announce(standing, true)
+        self.announce(query, true)
     }
 }

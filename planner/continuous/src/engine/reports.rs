@@ -12,57 +12,59 @@ use super::running::{Body, RunningQuery};
 use crate::program::Strategy;
 
 impl Engine {
-    /// A query's share of the synopses and panes, and what it holds alone.
-    pub(super) fn state_bytes(&self, standing: &RunningQuery) -> usize {
-        let program = &standing.program;
-        let own = match (&standing.body, &program.strategy) {
-            (Body::Panes(member, _), Strategy::Panes(indexed)) => {
-                program.period.map_or(0, |length| self.periods[&length].panes[&indexed.stream.id].bytes(*member))
+    /// A query's share of the synopses and panes, plus the state that it alone holds.
+    pub(super) fn state_bytes(&self, query: &RunningQuery) -> usize {
+        let program = &query.program;
+        let bytes = match (&query.body, &program.strategy) {
+            (Body::Panes(handle, _), Strategy::Panes(indexed)) => {
+                program.period.map_or(0, |length| self.periods[&length].panes[&indexed.stream.id].bytes(*handle))
             }
             (Body::Operators(sink), _) => {
                 sink.bytes()
                     + if program.period.is_some() { &self.periodic } else { &self.stepwise }.bytes(&sink.attachment)
             }
-            _ => standing
+            _ => query
                 .latest
                 .iter()
                 .flatten()
-                .flat_map(|answer| &answer.batches)
+                .flat_map(|result| &result.batches)
                 .map(|batch| batch.get_array_memory_size())
                 .sum(),
         };
-        own + standing.published.as_ref().map_or(0, |published| published.rows.rows.bytes())
+        bytes + query.published.as_ref().map_or(0, |published| published.rows.rows.bytes())
     }
 
     /// How a named query is doing.
     pub(super) fn report(&mut self, id: ObjectId) -> Option<QueryReport> {
         let mut report = None;
-        self.with_query(id, |engine, standing| {
-            engine.count_refreshes(standing);
-            let (error, method) = match &standing.body {
+        self.with_query(id, |engine, query| {
+            engine.count_refreshes(query);
+            let (error, method) = match &query.body {
                 Body::Operators(sink) => (sink.failure().cloned(), "operators"),
-                Body::Panes(..) => (engine.pane_error(standing), "panes"),
-                Body::Reevaluated(_) => (engine.latest(standing).err(), "re-evaluation"),
-                Body::Stopped => (engine.latest(standing).err(), "stopped"),
+                Body::Panes(..) => (engine.pane_error(query), "panes"),
+                Body::Reevaluated(_) => (engine.latest(query).err(), "re-evaluation"),
+                Body::Stopped => (engine.latest(query).err(), "stopped"),
             };
-            let (instant, lag) = match standing.program.period {
+            let (instant, lag) = match query.program.period {
                 Some(_)
-                    if let Body::Reevaluated(state) = &standing.body
+                    if let Body::Reevaluated(state) = &query.body
                         && let Some(running) = state.running_instant() =>
                 {
-                    (standing.instant, standing.lag.max(engine.outbox.host.now() - running))
+                    (query.instant, query.lag.max(engine.outbox.host.now() - running))
                 }
-                Some(_) => (standing.instant, standing.lag),
+                Some(_) => (query.instant, query.lag),
                 None => (engine.time, engine.lag),
             };
-            let (accuracy, constraints) = match &standing.body {
+            let (accuracy, constraints) = match &query.body {
                 Body::Operators(sink) => {
-                    (sink.accuracy(), engine.graph(standing.program.period.is_some()).constraints(&sink.attachment))
+                    (sink.accuracy(), engine.graph(query.program.period.is_some()).constraints(&sink.attachment))
                 }
                 _ => Default::default(),
             };
-            let (seq, state_bytes, method) = (standing.seq, engine.state_bytes(standing), method.to_owned());
-            report = standing.is_named().then_some(QueryReport {
+            let seq = query.seq;
+            let state_bytes = engine.state_bytes(query);
+            let method = method.to_owned();
+            report = query.is_named().then_some(QueryReport {
                 id,
                 seq,
                 instant,
@@ -90,47 +92,48 @@ impl Engine {
     pub fn profile(&mut self, id: ObjectId) -> Option<Result<Vec<String>>> {
         self.catch_up_periodic();
         let QueryReport { method, lag, state_bytes, accuracy, .. } = self.report(id)?;
-        let (standing, lag) = (&self.queries.all[&id], Interval::of_elapsed(lag));
+        let query = &self.queries.all[&id];
+        let lag = Interval::of_elapsed(lag);
         let mut lines = vec![
             format!(
                 "Continuous query {}: {method}, lag={lag}, state={state_bytes} bytes",
-                standing.program.definition.name
+                query.program.definition.name
             ),
             format!("  {}", self.describe_load()),
         ];
         lines.extend(accuracy.map(|accuracy| format!("  Approximate, by {accuracy}")));
-        let Body::Operators(sink) = &standing.body else { return Some(Ok(lines)) };
-        let graph = if standing.program.period.is_some() { &self.periodic } else { &self.stepwise };
+        let Body::Operators(sink) = &query.body else { return Some(Ok(lines)) };
+        let graph = if query.program.period.is_some() { &self.periodic } else { &self.stepwise };
         Some(graph.describe(sink.attachment.root, 1, &mut lines).map(|()| lines))
     }
 
-    /// Builds the result only if that can fail, and does not keep it.
-    fn pane_error(&mut self, standing: &mut RunningQuery) -> Option<stardb_types::Error> {
-        let can_fail = matches!(&standing.program.strategy, Strategy::Panes(indexed) if indexed.can_fail());
-        let was_built = standing.latest.is_some();
-        let error = (was_built || can_fail).then(|| self.latest(standing).err()).flatten();
+    /// The error of a query on panes, if any. Builds the result only if that can fail, and does not keep it.
+    fn pane_error(&mut self, query: &mut RunningQuery) -> Option<stardb_types::Error> {
+        let can_fail = matches!(&query.program.strategy, Strategy::Panes(indexed) if indexed.can_fail());
+        let was_built = query.latest.is_some();
+        let error = (was_built || can_fail).then(|| self.latest(query).err()).flatten();
         if !was_built {
-            standing.set_latest(None);
+            query.set_latest(None);
         }
         error
     }
 
-    /// The messages that are kept of some queries, from a `seq` on. An Rstream has its latest.
+    /// The retained messages of some queries, from the `seq` `first` on. An Rstream has only its latest.
     pub fn messages(&mut self, queries: &[ObjectId], first: u64) -> Vec<(ObjectId, Arc<Message>)> {
         let mut found = Vec::new();
         for id in queries {
-            self.with_query(*id, |engine, standing| {
-                let limits = standing.program.definition.limits;
-                standing.history.trim(engine.time.saturating_sub(limits.history), limits.history_size);
-                engine.count_refreshes(standing);
-                let kept = &standing.history.messages;
+            self.with_query(*id, |engine, query| {
+                let limits = query.program.definition.limits;
+                query.history.trim(engine.time.saturating_sub(limits.history), limits.history_size);
+                engine.count_refreshes(query);
+                let kept = &query.history.messages;
                 found.extend(
                     kept.range(kept.partition_point(|message| message.seq < first)..)
                         .map(|message| (*id, message.clone())),
                 );
-                if standing.sends_results() && standing.seq >= first.max(1) {
-                    let latest = engine.latest(standing);
-                    found.push((*id, Arc::new(standing.message(latest))));
+                if query.sends_results() && query.seq >= first.max(1) {
+                    let latest = engine.latest(query);
+                    found.push((*id, Arc::new(query.message(latest))));
                 }
                 Ok(())
             });

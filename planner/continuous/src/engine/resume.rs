@@ -1,4 +1,4 @@
-//! Starts the named queries again, each at the point that the journal has for it.
+//! Starts the named queries again, each at the position that the progress log has for it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -13,21 +13,21 @@ use crate::Program;
 use crate::graph::{Saved, guarded};
 use crate::progress::{Position, ProgressRecord, QueryPositions, QueryProgress};
 
-/// The queries that had come further than the engine has so far.
+/// The queries whose logged positions the engine has not reached yet.
 pub(super) struct Unstarted {
-    points: QueryPositions,
+    positions: QueryPositions,
     entries: BTreeMap<ObjectId, QueryProgress>,
 }
 
 impl Unstarted {
     fn next(&self) -> Position {
-        self.points.behind.values().copied().fold(self.points.point, Position::min)
+        self.positions.behind.values().copied().fold(self.positions.point, Position::min)
     }
 }
 
 impl Engine {
-    /// Starts from a snapshot. If it is to run the named queries, it gets the sum of their pages and the book for
-    /// later ones, and starts them where they had stopped.
+    /// Starts an engine at a snapshot. To run the named queries, the engine gets the sum of their progress records and
+    /// the log for later records, and starts each query where it had stopped.
     pub fn resume(
         runtime: Arc<Runtime>,
         memory: usize,
@@ -36,54 +36,57 @@ impl Engine {
         named: Option<(ProgressRecord, Option<Box<dyn ProgressLog>>)>,
         saved: HashMap<u128, Vec<u8>>,
     ) -> Self {
-        let (role, (page, journal)) =
-            (if named.is_some() { Role::Named } else { Role::Bare }, named.unwrap_or_default());
-        // A page is earlier than its commit if the clock has stepped back since that.
-        let is_of_snapshot = page.commit == snapshot.commit && page.time > 0;
-        let time = if is_of_snapshot { page.time } else { page.time.max(snapshot.time) };
-        let post = Outbox::new(host, journal, page.highest_seq);
-        let mut engine = Self::new(runtime, memory, (snapshot, time), role, post);
-        engine.resumed = Some((page.highest_seq, Saved::new(saved, engine.snapshot.commit, time)));
-        let points = page.ahead.unwrap_or(QueryPositions { point: engine.point(), behind: BTreeMap::new() });
-        engine.unstarted = (role == Role::Named).then_some(Unstarted { points, entries: page.entries });
+        let role = if named.is_some() { Role::Named } else { Role::Bare };
+        let (progress, journal) = named.unwrap_or_default();
+        // A record's time is earlier than its commit's if the clock has stepped back since the commit.
+        let is_of_snapshot = progress.commit == snapshot.commit && progress.time > 0;
+        let time = if is_of_snapshot { progress.time } else { progress.time.max(snapshot.time) };
+        let outbox = Outbox::new(host, journal, progress.highest_seq);
+        let mut engine = Self::new(runtime, memory, (snapshot, time), role, outbox);
+        engine.resumed = Some((progress.highest_seq, Saved::new(saved, engine.snapshot.commit, time)));
+        let positions = progress.ahead.unwrap_or(QueryPositions { point: engine.point(), behind: BTreeMap::new() });
+        engine.unstarted = (role == Role::Named).then_some(Unstarted { positions, entries: progress.entries });
         engine.start_reached();
         engine
     }
 
-    /// The next commit after which it starts some queries, which need their rows as of just then.
+    /// The next commit after which the engine resumes some queries, which need their rows as of exactly that commit.
     pub fn next_start(&self) -> Option<CommitNumber> {
         self.unstarted.as_ref().map(|unstarted| unstarted.next().commit)
     }
 
     pub(super) fn start_reached(&mut self) {
-        while let Some(point) =
-            self.unstarted.as_ref().map(Unstarted::next).filter(|point| point.commit <= self.snapshot.commit)
+        while let Some(position) =
+            self.unstarted.as_ref().map(Unstarted::next).filter(|position| position.commit <= self.snapshot.commit)
         {
-            self.advance(point.time);
-            let Some(Unstarted { points, entries }) = &mut self.unstarted else { return };
+            self.advance(position.time);
+            let Some(Unstarted { positions, entries }) = &mut self.unstarted else { return };
             let is_due = |id: &ObjectId| {
-                !self.queries.all.contains_key(id) && point == *points.behind.get(id).unwrap_or(&points.point)
+                !self.queries.all.contains_key(id) && position == *positions.behind.get(id).unwrap_or(&positions.point)
             };
             let definitions: Vec<_> = self.snapshot.queries().filter(|query| is_due(&query.id)).cloned().collect();
             let entries: Vec<_> = definitions.iter().map(|definition| entries.remove(&definition.id)).collect();
-            points.behind.retain(|_, own| *own > point);
-            self.unstarted.take_if(|unstarted| unstarted.points.point <= point);
+            positions.behind.retain(|_, behind| *behind > position);
+            if self.unstarted.as_ref().is_some_and(|unstarted| unstarted.positions.point <= position) {
+                self.unstarted = None;
+            }
             let waiting = self.outbox.waiting();
             for ((definition, program), entry) in definitions.iter().zip(self.plan_all(&definitions)).zip(entries) {
                 self.start_stored(definition, program, entry, false);
             }
-            // Only now, so that those which read a query start from what they had seen of it.
+            // Open the queries only after all have started, so that a query's readers start from what they had seen.
             for definition in &definitions {
-                self.with_query(definition.id, |engine, standing| engine.open(standing, false));
+                self.with_query(definition.id, |engine, query| engine.open(query, false));
             }
-            // They had sent that before.
+            // The queries had sent these messages before the restart.
             self.outbox.take_back(waiting);
             self.stop_failed();
         }
     }
 
     fn plan_all(&self, definitions: &[Arc<QueryDefinition>]) -> Vec<Result<Arc<Program>>> {
-        let (runtime, snapshot) = (&self.runtime, &self.snapshot);
+        let runtime = &self.runtime;
+        let snapshot = &self.snapshot;
         let plan = |definition| {
             guarded(|| Program::of_stored(definition, Parameters::default(), runtime, snapshot)).map(Arc::new)
         };

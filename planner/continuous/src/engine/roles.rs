@@ -1,6 +1,7 @@
 //! An engine in a cluster, where one node runs the named queries and every node its own sessions' bare ones.
 //!
-//! A bare query that reads a named one with SYNC gets a silent shadow of it on its own node.
+//! A bare query that reads a named query with SYNC gets a shadow: a copy of that query on its own node, with no
+//! listeners.
 
 use std::sync::Arc;
 
@@ -28,7 +29,7 @@ const MAX_RANGES: usize = 64;
 #[derive(Debug, Clone, PartialEq)]
 pub struct NeededRows {
     pub cells: CellRanges,
-    /// How far from the clock they are kept from. `MAX` is for none.
+    /// The rows are kept from this offset to the clock on. `MAX` keeps none.
     pub offset: Micros,
 }
 
@@ -59,24 +60,24 @@ impl Engine {
                 add(indexed.stream.id, &indexed.aggregation.filter, indexed.reach.from.filter(|from| *from >= -HOUR))
             }
             // Operators read the rows that are still to enter or leave a window.
-            Strategy::Operators(planned) => {
-                for part in planned.spec.parts() {
+            Strategy::Operators(plan) => {
+                for part in plan.spec.parts() {
                     let mut filter = Filter::new(CellRanges::all());
-                    let (id, reach) = match &part.operation {
-                        Operation::Stream { stream, demands, reach, .. } => {
+                    let (id, time_window) = match &part.operation {
+                        Operation::Stream { stream, demands: conditions, reach: time_window, .. } => {
                             // A faulty region fails the query when it is loaded.
-                            _ = demands.iter().try_for_each(|demand| demand.narrow(&mut filter));
-                            (stream.id, *reach)
+                            _ = conditions.iter().try_for_each(|condition| condition.narrow(&mut filter));
+                            (stream.id, *time_window)
                         }
                         Operation::Rows { store, .. } => (store.stream.id, store.reach),
                         _ => continue,
                     };
-                    let reach = reach.and(
+                    let time_window = time_window.and(
                         self.snapshot
                             .stream(id)
                             .map_or(TimeWindow::default(), |stream| TimeWindow::retained_by(&stream)),
                     );
-                    add(id, &filter, reach.from.or(reach.to));
+                    add(id, &filter, time_window.from.or(time_window.to));
                 }
             }
             Strategy::Reevaluate(_) => {}
@@ -88,16 +89,17 @@ impl Engine {
         self.queries
             .all
             .values()
-            .map(|standing| &standing.program)
+            .map(|query| &query.program)
             .chain(self.programs_apart())
             .for_each(|program| self.add_needs(program, &mut needs));
         needs
     }
 
-    /// Has the host bring the rows that a query is about to read.
+    /// Has the host fetch the rows that a query is about to read.
     pub(super) fn supply(&mut self, program: &Program) -> Result<()> {
         if let Some(snapshot) = self.outbox.host.supply(&|needs| self.add_needs(program, needs))? {
-            (self.stepwise.snapshot, self.snapshot) = (snapshot.clone(), snapshot);
+            self.stepwise.snapshot = snapshot.clone();
+            self.snapshot = snapshot;
         }
         Ok(())
     }
@@ -111,7 +113,7 @@ impl Engine {
         Ok(self.progress_record(true))
     }
 
-    /// The database as it has last seen it.
+    /// The snapshot that the engine has reached.
     pub fn snapshot(&self) -> &Arc<Snapshot> {
         &self.snapshot
     }
@@ -119,16 +121,20 @@ impl Engine {
     /// Leaves the named queries to another engine.
     pub fn retire(&mut self) {
         self.rejoin(|_| true);
-        (self.role, self.outbox.journal) = (Role::Bare, None);
+        self.role = Role::Bare;
+        self.outbox.journal = None;
         for id in std::mem::take(&mut self.names).into_values() {
-            let Some(standing) = self.queries.all.get_mut(&id) else { continue };
-            (standing.audience, standing.history) = (silence(), Default::default());
-            standing.published.iter_mut().for_each(|published| published.rows.stop_logging());
+            let Some(query) = self.queries.all.get_mut(&id) else { continue };
+            query.audience = silence();
+            query.history = Default::default();
+            if let Some(published) = &mut query.published {
+                published.rows.stop_logging();
+            }
         }
         self.drop_unread_shadows();
     }
 
-    /// The named queries that one reads, itself or through others, each after those that it reads.
+    /// Collects the named queries that a query reads, directly or not, each after the queries that it reads.
     fn named_reads(&self, definition: &QueryDefinition, found: &mut Vec<Arc<QueryDefinition>>) {
         for read in
             definition.reads.iter().filter_map(|read| self.snapshot.with_id(read.id).and_then(Relation::as_query))
@@ -146,13 +152,13 @@ impl Engine {
         self.named_reads(&program.definition, &mut reads);
         reads.retain(|read| !self.queries.all.contains_key(&read.id));
         for read in reads {
-            let planned = self.plan(&read, Parameters::default());
-            let Some(shadow) = planned.ok().filter(|shadow| shadow.period.is_some()) else { continue };
+            let plan = self.plan(&read, Parameters::default());
+            let Some(shadow) = plan.ok().filter(|shadow| shadow.period.is_some()) else { continue };
             let id = self.insert(shadow, silence(), false);
-            self.with_query(id, |engine, standing| {
-                engine.connect(standing, PendingChanges::default(), false)?;
-                standing.set_latest(results.answer(id));
-                standing.body.mark_changed();
+            self.with_query(id, |engine, query| {
+                engine.connect(query, PendingChanges::default(), false)?;
+                query.set_latest(results.answer(id));
+                query.body.mark_changed();
                 Ok(())
             });
         }
@@ -174,25 +180,22 @@ impl Engine {
         self.fail_where(error, |_| true);
     }
 
-    /// The same for those that follow a stream. A named one starts again when that is truncated.
+    /// Stops the queries that follow a stream. A named query starts again when the stream is truncated.
     pub fn fail_readers(&mut self, stream: ObjectId, error: &stardb_types::Error) {
         let follows = move |program: &Program| match &program.strategy {
             Strategy::Panes(indexed) => indexed.stream.id == stream,
-            Strategy::Operators(planned) => planned.spec.streams().any(|(id, _)| id == stream),
+            Strategy::Operators(plan) => plan.spec.streams().any(|(id, _)| id == stream),
             Strategy::Reevaluate(_) => false,
         };
         self.fail_where(error, follows);
     }
 
     fn fail_where(&mut self, error: &stardb_types::Error, is_hit: impl Fn(&Program) -> bool + Copy + Send + 'static) {
-        for (apart, error) in self.lanes.iter().zip(std::iter::repeat(error.clone())) {
-            apart.lane.soon(Box::new(move |engine| engine.fail_where(&error, is_hit)));
+        for (handle, error) in self.lanes.iter().zip(std::iter::repeat(error.clone())) {
+            handle.lane.soon(Box::new(move |engine| engine.fail_where(&error, is_hit)));
         }
-        let running = self
-            .queries
-            .all
-            .iter()
-            .filter(|(_, standing)| !matches!(standing.body, Body::Stopped) && is_hit(&standing.program));
+        let running =
+            self.queries.all.iter().filter(|(_, query)| !matches!(query.body, Body::Stopped) && is_hit(&query.program));
         self.queries.failed.extend(running.map(|(id, _)| (*id, error.clone())).collect::<Vec<_>>());
         self.flush();
     }

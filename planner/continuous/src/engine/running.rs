@@ -16,17 +16,18 @@ use crate::approximate::Schedule;
 use crate::panes::PaneHandle;
 use crate::program::sink::{PendingChanges, Sink};
 
+/// The execution state of a query, by the way that it is kept up to date.
 pub(super) enum Body {
-    /// With the instant at which its result had last changed when it was last looked at.
+    /// With the instant of the result's latest change, as of the last time that the engine checked.
     Panes(PaneHandle, Micros),
     Operators(Box<Sink>),
     Reevaluated(Box<Reevaluation>),
-    /// It has stopped, and its latest result is the cause.
+    /// The query has stopped, and its latest result is the error that stopped it.
     Stopped,
 }
 
 impl Body {
-    /// Makes its next instant build its result anew.
+    /// Makes the query's next instant build its result anew.
     pub fn mark_changed(&mut self) {
         match self {
             Self::Panes(_, seen) => *seen = Micros::MIN,
@@ -41,7 +42,7 @@ impl Body {
 pub(super) struct MessageHistory {
     pub messages: VecDeque<Arc<Message>>,
     pub bytes: usize,
-    /// Those that the journal has yet to get.
+    /// The messages that are not in the progress log yet.
     pub unlogged: Vec<Arc<Message>>,
 }
 
@@ -62,7 +63,7 @@ impl MessageHistory {
     }
 }
 
-/// The whole result that a query with SYNC gave last, where later ones are compared with it.
+/// The whole result that a query with SYNC gave last, kept if later results are compared with it.
 pub(super) struct Published {
     pub rows: PendingChanges,
     pub error: Option<Error>,
@@ -71,22 +72,22 @@ pub(super) struct Published {
 pub(super) struct RunningQuery {
     pub program: Arc<Program>,
     pub audience: Audience,
-    /// Whether it is a read-only user's, which is ended rather than slow any writer.
+    /// Whether the query is a read-only user's, and so is ended rather than allowed to slow a writer.
     pub is_expendable: bool,
     pub body: Body,
     pub seq: u64,
-    /// How many of its period's refreshes `seq` and `instant` take in.
+    /// How many of the period's refreshes are reflected in `seq` and `instant`.
     pub counted: u64,
     pub instant: Micros,
     pub lag: Micros,
-    /// The last commit that its latest refresh saw.
+    /// The last commit that the latest refresh saw.
     pub refreshed: CommitNumber,
-    /// Its latest result, if that has been built, and that result's rows as JSON.
+    /// The latest result, if it has been built, and that result's rows as JSON.
     pub latest: Option<Result<Arc<QueryResult>>>,
     pub packed: Option<Vec<String>>,
     pub published: Option<Box<Published>>,
     pub history: MessageHistory,
-    /// If it can be sampled.
+    /// The sampling schedule, if the query can be sampled.
     pub schedule: Option<Arc<Mutex<Schedule>>>,
 }
 
@@ -108,6 +109,7 @@ impl RunningQuery {
     }
 
     pub fn set_latest(&mut self, latest: Option<Result<Arc<QueryResult>>>) {
-        (self.latest, self.packed) = (latest, None);
+        self.latest = latest;
+        self.packed = None;
     }
 }

@@ -13,12 +13,13 @@ use crate::graph::guarded;
 use crate::program::sink::PendingChanges;
 
 impl Engine {
-    /// Stops the largest queries while all hold too much, and gives what they then hold.
+    /// Shrinks or fails the queries that exceed their own limit or the engine's, largest first. Returns the state's
+    /// size.
     pub(super) fn bound_state(&mut self) -> usize {
-        let is_incremental = |standing: &RunningQuery| matches!(standing.body, Body::Panes(..) | Body::Operators(_));
-        let running = self.queries.all.iter().filter(|(_, standing)| is_incremental(standing));
+        let is_incremental = |query: &RunningQuery| matches!(query.body, Body::Panes(..) | Body::Operators(_));
+        let running = self.queries.all.iter().filter(|(_, query)| is_incremental(query));
         let mut sizes: Vec<_> =
-            running.map(|(id, standing)| (self.state_bytes(standing), self.limit_of(&standing.program), *id)).collect();
+            running.map(|(id, query)| (self.state_bytes(query), self.limit_of(&query.program), *id)).collect();
         let mut total: usize =
             sizes.iter().map(|(bytes, ..)| *bytes).chain(self.reports_apart().map(|report| report.state_bytes)).sum();
         if total > self.memory {
@@ -27,11 +28,11 @@ impl Engine {
         for (mut bytes, limit, id) in sizes {
             if bytes > limit || total > self.memory {
                 total -= bytes;
-                self.with_query(id, |engine, standing| {
-                    if let Body::Operators(sink) = &standing.body {
-                        engine.graph(standing.program.period.is_some()).shrink(&sink.attachment)?;
+                self.with_query(id, |engine, query| {
+                    if let Body::Operators(sink) = &query.body {
+                        engine.graph(query.program.period.is_some()).shrink(&sink.attachment)?;
                     }
-                    bytes = engine.state_bytes(standing);
+                    bytes = engine.state_bytes(query);
                     Ok(())
                 });
                 match limit.min(self.memory.saturating_sub(total)) {
@@ -43,32 +44,32 @@ impl Engine {
         total
     }
 
-    /// Starts a query again that has been too large, and says whether it now fits and is within its error.
-    fn retry(&mut self, standing: &mut RunningQuery, max_error: f64) -> Option<bool> {
-        self.disconnect(standing);
-        guarded(|| self.connect(standing, PendingChanges::cleared(false), false)).ok()?;
-        standing.body.mark_changed();
-        let Body::Operators(sink) = &standing.body else { return None };
+    /// Restarts a query that was too large. Returns whether it is within `max_error`, or `None` if it does not fit.
+    fn retry(&mut self, query: &mut RunningQuery, max_error: f64) -> Option<bool> {
+        self.disconnect(query);
+        guarded(|| self.connect(query, PendingChanges::cleared(false), false)).ok()?;
+        query.body.mark_changed();
+        let Body::Operators(sink) = &query.body else { return None };
         Some(sink.accuracy().is_none_or(|accuracy| accuracy.error <= max_error))
     }
 
-    /// Has an Rstream with SYNC go on with less, if its options allow anything that fits.
-    pub(super) fn degrade(&mut self, standing: &mut RunningQuery) -> bool {
-        let program = standing.program.clone();
+    /// Continues an Rstream with SYNC on a thinner sample or a shorter window, if its options allow one that fits.
+    pub(super) fn degrade(&mut self, query: &mut RunningQuery) -> bool {
+        let program = query.program.clone();
         let Some(tolerance) =
-            program.definition.limits.tolerance.filter(|_| standing.sends_results() && program.period.is_some())
+            program.definition.limits.tolerance.filter(|_| query.sends_results() && program.period.is_some())
         else {
             return false;
         };
-        // Its result stands until its next refresh.
-        let latest = self.latest(standing).ok();
-        standing.set_latest(latest.map(Ok));
+        // Build the result now, since it stays valid until the query's next refresh.
+        let latest = self.latest(query).ok();
+        query.set_latest(latest.map(Ok));
         // Only a join keeps rows.
-        let has_join = program.planned().is_some_and(|planned| planned.spec.has_join());
-        if let Some(schedule) = standing.schedule.clone().filter(|_| has_join && program.window.is_none()) {
+        let has_join = program.planned().is_some_and(|plan| plan.spec.has_join());
+        if let Some(schedule) = query.schedule.clone().filter(|_| has_join && program.window.is_none()) {
             let fits = std::iter::from_fn(|| {
                 let is_thinner = schedule.lock().thin();
-                is_thinner.then(|| self.retry(standing, tolerance.max_error))
+                is_thinner.then(|| self.retry(query, tolerance.max_error))
             })
             .flatten()
             .next();
@@ -77,15 +78,15 @@ impl Engine {
             }
             *schedule.lock() = Schedule::default();
         }
-        while let Some(shortened) = standing.program.shortened() {
-            self.disconnect(standing);
-            standing.program = Arc::new(shortened);
-            if self.retry(standing, tolerance.max_error).is_some() {
+        while let Some(shortened) = query.program.shortened() {
+            self.disconnect(query);
+            query.program = Arc::new(shortened);
+            if self.retry(query, tolerance.max_error).is_some() {
                 return true;
             }
         }
-        self.disconnect(standing);
-        standing.program = program;
+        self.disconnect(query);
+        query.program = program;
         false
     }
 }

@@ -1,5 +1,5 @@
-//! Carries queries across a commit that truncates a stream, sheds its rows or changes its options, and across a step
-//! back of the clock.
+//! Suspends and restarts queries across a commit that truncates a stream, deletes its rows or changes its options, and
+//! across a step back of the clock.
 
 use stardb_query::scan::TimeWindow;
 use stardb_storage::{Change, Commit, Micros, ObjectId};
@@ -10,20 +10,20 @@ use crate::graph::stream_in;
 use crate::program::Strategy;
 use crate::program::sink::PendingChanges;
 
-/// A query that has been taken out, to start again from a later snapshot.
+/// A query that has been disconnected, to start again from a later snapshot.
 pub(super) struct Suspended {
     id: ObjectId,
     pending: Option<PendingChanges>,
-    /// Whether its whole result has been taken from `pending`.
+    /// Whether the query's whole result has been subtracted from `pending`.
     is_subtracted: bool,
     needs_planning: bool,
 }
 
 impl Engine {
-    /// Takes out the queries for which a commit does more to a stream than append to it.
+    /// Suspends the queries for which a commit does more to a stream than append to it.
     pub(super) fn suspend_for(&mut self, commit: &Commit) -> Vec<Suspended> {
         // Each stream, the latest time among the rows that it loses, and whether plans for it change.
-        let upheavals = commit.changes().filter_map(|change| match change {
+        let disruptions = commit.changes().filter_map(|change| match change {
             Change::Truncate { id, .. } => Some((*id, Micros::MAX, false)),
             Change::HideBefore { id, .. } | Change::CutOff { id, .. } => Some((*id, Micros::MAX, false)),
             Change::DeleteArrivals { id, rows, .. } => Some((*id, rows.latest, false)),
@@ -34,26 +34,26 @@ impl Engine {
             }
             _ => None,
         });
-        let upheavals: Vec<_> = upheavals.filter(|(id, ..)| stream_in(&self.snapshot, *id).is_ok()).collect();
-        if upheavals.is_empty() {
+        let disruptions: Vec<_> = disruptions.filter(|(id, ..)| stream_in(&self.snapshot, *id).is_ok()).collect();
+        if disruptions.is_empty() {
             return Vec::new();
         }
         self.catch_up_periodic();
-        let needs_planning = upheavals.iter().any(|(.., changes_plans)| *changes_plans);
+        let needs_planning = disruptions.iter().any(|(.., changes_plans)| *changes_plans);
         let only_loses = !needs_planning
-            && commit.touched().all(|id| upheavals.iter().any(|(stream, ..)| *stream == id))
+            && commit.touched().all(|id| disruptions.iter().any(|(stream, ..)| *stream == id))
             && commit.appended().next().is_none();
-        let is_hit = |(stream, reach): (ObjectId, TimeWindow)| {
-            upheavals.iter().any(|(id, latest, _)| *id == stream && latest >= reach.at(self.time).start())
+        let is_hit = |(stream, time_window): (ObjectId, TimeWindow)| {
+            disruptions.iter().any(|(id, latest, _)| *id == stream && latest >= time_window.at(self.time).start())
         };
-        let is_affected = |standing: &RunningQuery| match (&standing.body, &standing.program.strategy) {
+        let is_affected = |query: &RunningQuery| match (&query.body, &query.program.strategy) {
             (Body::Reevaluated(_), _) => false,
-            (Body::Stopped, _) if self.outbox.failure.is_some() || !standing.is_named() => false,
+            (Body::Stopped, _) if self.outbox.failure.is_some() || !query.is_named() => false,
             (_, Strategy::Panes(indexed)) => is_hit((indexed.stream.id, indexed.reach)),
-            (_, Strategy::Operators(planned)) => planned.spec.streams().any(is_hit),
+            (_, Strategy::Operators(plan)) => plan.spec.streams().any(is_hit),
             _ => false,
         };
-        let affected = self.queries.all.iter().filter(|(_, standing)| is_affected(standing)).map(|(id, _)| *id);
+        let affected = self.queries.all.iter().filter(|(_, query)| is_affected(query)).map(|(id, _)| *id);
         self.suspend(affected.collect(), only_loses, needs_planning)
     }
 
@@ -62,16 +62,13 @@ impl Engine {
         tracing::warn!(seconds = (self.time - time) / 1_000_000, "the continuous queries follow the clock back");
         self.catch_up_periodic();
         self.stop_failed();
-        let running = self
-            .queries
-            .all
-            .iter()
-            .filter(|(_, standing)| matches!(standing.body, Body::Panes(..) | Body::Operators(_)));
+        let running =
+            self.queries.all.iter().filter(|(_, query)| matches!(query.body, Body::Panes(..) | Body::Operators(_)));
         let suspended = self.suspend(running.map(|(id, _)| *id).collect(), false, false);
         self.time = time;
         [self.stepwise, self.periodic] = new_graphs(&self.snapshot, time, &self.watchdog);
         self.periods.iter_mut().for_each(|(length, period)| period.instant = time - time.rem_euclid(*length));
-        self.queries.all.values_mut().for_each(|standing| standing.instant = standing.instant.min(time));
+        self.queries.all.values_mut().for_each(|query| query.instant = query.instant.min(time));
         self.load.forget_delays();
         suspended.into_iter().for_each(|suspended| self.restart(suspended));
         self.outbox.is_urgent = true;
@@ -82,18 +79,19 @@ impl Engine {
         affected.sort_unstable();
         let mut suspended = Vec::new();
         for id in affected {
-            self.with_query(id, |engine, standing| {
-                let (has_sync, mut is_subtracted) = (standing.program.period.is_some(), false);
-                match (standing.sends_results(), &mut standing.body) {
-                    // Its result stands until its next refresh.
-                    (true, _) if has_sync => _ = engine.latest(standing),
+            self.with_query(id, |engine, query| {
+                let has_sync = query.program.period.is_some();
+                let mut is_subtracted = false;
+                match (query.sends_results(), &mut query.body) {
+                    // Build the result now, since it stays valid until the query's next refresh.
+                    (true, _) if has_sync => _ = engine.latest(query),
                     (false, Body::Operators(sink)) if !(only_loses && sink.ignores_losses()) => {
                         sink.add_present(engine.graph(has_sync), -1)?;
                         is_subtracted = true;
                     }
-                    _ => standing.set_latest(None),
+                    _ => query.set_latest(None),
                 }
-                suspended.push(Suspended { id, pending: engine.disconnect(standing), is_subtracted, needs_planning });
+                suspended.push(Suspended { id, pending: engine.disconnect(query), is_subtracted, needs_planning });
                 Ok(())
             });
         }
@@ -102,17 +100,17 @@ impl Engine {
     }
 
     pub(super) fn restart(&mut self, Suspended { id, pending, is_subtracted, needs_planning }: Suspended) {
-        self.with_query(id, |engine, standing| {
+        self.with_query(id, |engine, query| {
             if needs_planning {
-                standing.program = engine.plan(&standing.program.definition, standing.program.parameters.clone())?;
+                query.program = engine.plan(&query.program.definition, query.program.parameters.clone())?;
             }
-            let is_logged = engine.outbox.journal.is_some() && standing.is_named() && !standing.sends_results();
+            let is_logged = engine.outbox.journal.is_some() && query.is_named() && !query.sends_results();
             let pending =
-                pending.filter(|_| !standing.sends_results()).unwrap_or_else(|| PendingChanges::cleared(is_logged));
-            engine.connect(standing, pending, is_subtracted)?;
+                pending.filter(|_| !query.sends_results()).unwrap_or_else(|| PendingChanges::cleared(is_logged));
+            engine.connect(query, pending, is_subtracted)?;
             engine.outbox.touched.insert(id);
-            standing.body.mark_changed();
-            if standing.program.period.is_none() { engine.drain_sink(standing, true) } else { Ok(()) }
+            query.body.mark_changed();
+            if query.program.period.is_none() { engine.drain_sink(query, true) } else { Ok(()) }
         });
     }
 }

@@ -2,13 +2,12 @@
 
 use super::{Engine, Role};
 
-/// Each time it tidies, the engine looks at about this many queries, on average.
+/// Each [`Engine::tidy`] checks about this many queries, on average.
 const TIDIED_QUERIES: usize = 10_000;
 const COMPACT_EVERY: usize = 10;
 
 impl Engine {
-    /// Lets go of old snapshots and messages, and stops the largest queries while all hold too much.
-    /// It is to be called about once a second.
+    /// Releases old snapshots and messages, and enforces the memory limits. To be called about once a second.
     pub fn tidy(&mut self) {
         let start = std::time::Instant::now();
         self.catch_up_periodic();
@@ -34,24 +33,25 @@ impl Engine {
         self.held_bytes
     }
 
-    /// All histories together get half as much as the state, and the longest are cut first. Gives what they take.
+    /// Limits all message histories together to half of `memory`, trimming the longest first. Returns their size.
     fn bound_history(&mut self) -> usize {
         let mut sizes: Vec<_> =
-            self.queries.all.values().map(|standing| standing.history.bytes).filter(|bytes| *bytes > 0).collect();
+            self.queries.all.values().map(|query| query.history.bytes).filter(|bytes| *bytes > 0).collect();
         sizes.sort_unstable();
-        let (mut room, mut most) = (self.memory / 2, usize::MAX);
+        let mut room = self.memory / 2;
+        let mut most = usize::MAX;
         for (position, bytes) in sizes.iter().enumerate() {
             most = most.min(Some(room / (sizes.len() - position)).filter(|share| share < bytes).unwrap_or(usize::MAX));
             room -= most.min(*bytes);
         }
-        for standing in self.queries.all.values_mut().filter(|standing| standing.history.bytes > 0) {
-            let limits = standing.program.definition.limits;
-            standing.history.trim(self.time.saturating_sub(limits.history), most);
+        for query in self.queries.all.values_mut().filter(|query| query.history.bytes > 0) {
+            let limits = query.program.definition.limits;
+            query.history.trim(self.time.saturating_sub(limits.history), most);
         }
         self.memory / 2 - room
     }
 
-    /// The synopses that a restart would take long to load, as of a point that the journal has reached.
+    /// The synopses that a restart would take long to load, as of a position that the progress log has reached.
     pub fn synopses(&mut self) -> Vec<(u128, Vec<u8>)> {
         self.catch_up_periodic();
         let saved: Vec<_> = self.stepwise.save().chain(self.periodic.save()).collect();

@@ -1,7 +1,8 @@
-//! What becomes of a query that holds its engine up, in the middle of its work.
+//! The watchdog, which decides in the middle of an event what becomes of a query that stalls its engine.
 //!
-//! One that has been dropped is given up. One that can start over elsewhere is moved [apart](super::moving). A read-only
-//! user's that cannot is ended. Any other is blamed, so that only the writers of what it reads wait for it.
+//! A query that has been dropped is abandoned. A query that can start over is [moved to a lane](super::moving). A
+//! read-only user's query that cannot move is ended. Any other query is blamed, so that only the writers of the
+//! relations that it reads wait for it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,24 +21,24 @@ use crate::graph::{self, Effort, Stage};
 pub(super) const STALL: Duration = Duration::from_millis(100);
 /// How far a read-only user's query may fall behind.
 pub(super) const EXPENDABLE_LAG: Duration = Duration::from_secs(5);
-/// Work that takes this long is not done beside other queries.
+/// Work that is expected to take this long moves to a lane.
 const TOO_LONG: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Verdict {
     Forget,
-    /// It goes on apart, from before the work that it was doing.
+    /// The query goes on in a lane, from before the event that it was processing.
     Move,
-    /// It is new, and starts again apart.
+    /// The query is new, and starts again in a lane.
     StartApart,
 }
 
 struct WatchedQuery {
     definition: Arc<QueryDefinition>,
     is_expendable: bool,
-    /// Whether it neither reads another query nor is read by one.
+    /// Whether the query neither reads another query nor is read by one.
     is_independent: bool,
-    /// Whether it has SYNC, and then whether it sends its whole result, which needs nothing from before.
+    /// `None` without SYNC. Otherwise whether the query sends its whole result, which needs nothing from before.
     sends_results_with_sync: Option<bool>,
 }
 
@@ -46,9 +47,9 @@ pub(super) struct WatchdogState {
     pub may_move: bool,
     /// The query that is being started for the first time.
     pub newcomer: Option<ObjectId>,
-    /// In a lane that no writer waits for: since when it is behind, and for how long it may be.
+    /// In a lane that no writer waits for: since when the lane has been behind, and for how long it may be.
     behind: Option<(Instant, Duration)>,
-    /// When a query was last ended for that, from which on the others get their time anew.
+    /// When a query was last ended because the lane was behind. The time allowed to the others counts from then.
     relieved: Option<Instant>,
     running: HashMap<ObjectId, WatchedQuery>,
     verdicts: BTreeMap<ObjectId, Verdict>,
@@ -57,7 +58,7 @@ pub(super) struct WatchdogState {
 
 pub(super) struct Watchdog {
     host: Arc<dyn Host>,
-    is_apart: bool,
+    is_lane: bool,
     pub state: Mutex<WatchdogState>,
 }
 
@@ -69,11 +70,11 @@ pub(super) fn too_slow() -> Error {
 }
 
 impl Watchdog {
-    pub fn new(host: Arc<dyn Host>, is_apart: bool) -> Arc<Self> {
-        Arc::new(Self { host, is_apart, state: Mutex::default() })
+    pub fn new(host: Arc<dyn Host>, is_lane: bool) -> Arc<Self> {
+        Arc::new(Self { host, is_lane, state: Mutex::default() })
     }
 
-    /// Keeps the queries that one reads from moving, and says whether there are any.
+    /// Keeps the queries that `reader` reads from moving to a lane, and returns whether there are any.
     pub fn pin(&self, reader: &QueryDefinition) -> bool {
         let mut state = self.state.lock();
         let mut reads_any = false;
@@ -86,12 +87,12 @@ impl Watchdog {
         reads_any
     }
 
-    pub fn enrol(&self, standing: &RunningQuery) {
-        let definition = standing.program.definition.clone();
+    pub fn enrol(&self, query: &RunningQuery) {
+        let definition = query.program.definition.clone();
         let is_independent = !self.pin(&definition);
         let running = &mut self.state.lock().running;
-        let sends_results_with_sync = standing.program.period.map(|_| standing.sends_results());
-        let is_expendable = standing.is_expendable;
+        let sends_results_with_sync = query.program.period.map(|_| query.sends_results());
+        let is_expendable = query.is_expendable;
         running
             .insert(definition.id, WatchedQuery { definition, is_expendable, is_independent, sends_results_with_sync });
     }
@@ -110,7 +111,7 @@ impl Watchdog {
         std::mem::take(&mut self.state.lock().verdicts)
     }
 
-    /// Says which queries the engine is late for, in the place of those that it was.
+    /// Replaces the set of queries that are blamed for making the engine late.
     pub fn blame<'a>(&self, queries: impl IntoIterator<Item = &'a QueryDefinition>) {
         self.state.lock().blame(&*self.host, reads_of(queries));
     }
@@ -131,8 +132,8 @@ impl WatchdogState {
 
     /// Whether the lane is too far behind. The caller then ends its heaviest queries.
     pub fn takes_relief(&mut self) -> bool {
-        let Some((since, patience)) = self.behind else { return false };
-        let is_due = self.relieved.map_or(since, |relieved| relieved.max(since)).elapsed() > patience;
+        let Some((since, max_lag)) = self.behind else { return false };
+        let is_due = self.relieved.map_or(since, |relieved| relieved.max(since)).elapsed() > max_lag;
         if is_due {
             self.relieved = Some(Instant::now());
         }
@@ -173,7 +174,7 @@ impl graph::Referee for Watchdog {
         if let Some(verdict) = verdict {
             state.verdicts.extend(queries.iter().map(|id| (*id, verdict)));
             return Err(too_slow());
-        } else if !self.is_apart && effort.spent >= 2 * TOO_LONG && running.iter().all(|query| query.is_expendable) {
+        } else if !self.is_lane && effort.spent >= 2 * TOO_LONG && running.iter().all(|query| query.is_expendable) {
             return Err(too_slow());
         }
         let relations = reads_of(running.iter().map(|query| &*query.definition));

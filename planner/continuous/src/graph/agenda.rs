@@ -19,7 +19,7 @@ use crate::profile::Volume;
 const QUEUE_BYTES: usize = 2 << 20;
 const ADMITTED_ROWS: RangeInclusive<usize> = 64..=1 << 15;
 
-/// How many new rows a round takes.
+/// How many new rows a round takes. The number adapts, to keep the queues near `QUEUE_BYTES`.
 pub(super) struct Admission(usize);
 
 impl Default for Admission {
@@ -36,7 +36,7 @@ impl Admission {
         self.0
     }
 
-    /// Takes note of the most that a round has queued for its rows.
+    /// Adapts to a round that took `rows` rows and had at most `queued` bytes in its queues.
     pub fn note(&mut self, rows: usize, queued: usize) {
         if rows == self.0 || queued > QUEUE_BYTES {
             self.0 =
@@ -55,13 +55,13 @@ struct Queue {
 pub(super) struct Agenda {
     /// The nodes whose only input has run, by their priority.
     ready: BinaryHeap<(i64, Reverse<NodeId>)>,
-    /// The others that have work. A node is younger than its inputs, so the first can run once none is ready.
+    /// The other nodes that have work. A node's id is above its inputs', so the first can run once none is ready.
     waiting: BTreeSet<NodeId>,
     pub intakes: HashMap<NodeId, Intake>,
     queues: HashMap<NodeId, Queue>,
     bytes: usize,
     pub peak_bytes: usize,
-    /// The naive twin, which runs the nodes in the order in which they got work: how many have.
+    /// Set in the naive twin, which runs the nodes in the order in which they got work. It counts those nodes.
     #[cfg(test)]
     pub first_in_first_out: Option<i64>,
 }
@@ -106,7 +106,9 @@ impl Agenda {
         let Some(queue) = self.queues.get_mut(&id) else { return };
         queue.readers -= 1;
         if queue.readers == 0 {
-            self.bytes -= self.queues.remove(&id).map_or(0, |queue| queue.bytes);
+            if let Some(queue) = self.queues.remove(&id) {
+                self.bytes -= queue.bytes;
+            }
         }
     }
 }

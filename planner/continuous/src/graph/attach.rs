@@ -17,21 +17,21 @@ use crate::operators::{self, ChangeProperties, OperatorConfig, Pick, Round, RowW
 use crate::profile::Profile;
 use crate::spec::{Operation, OperatorPlan, RowStore};
 
-/// What makes two nodes one.
+/// A node's identity: subplans with equal keys share one node.
 #[derive(PartialEq, Eq, Hash)]
 pub(super) enum NodeKey {
-    /// With the query that has it to itself, if one does.
+    /// The operation, its input nodes, and the owning query if the node is not to be shared.
     Operation(Operation, Vec<NodeId>, Option<ObjectId>),
     Store(RowStore),
 }
 
-/// What a query brings to the graph besides its plan.
+/// What is needed to attach a query, besides its plan.
 pub(crate) struct AttachOptions<'a> {
     pub query: ObjectId,
     pub setting: OperatorConfig<'a>,
     /// A `[NOW]` window starts with the rows after this commit.
     pub refreshed: CommitNumber,
-    /// The present rows of a query that it reads, and that query's error if it has one.
+    /// Gives the current rows of another query that this one reads, and that query's error if it has one.
     pub result_of: &'a dyn Fn(ObjectId) -> Result<(Delta, Option<Error>)>,
     pub saved: &'a Saved,
 }
@@ -52,17 +52,17 @@ fn name_of(value: impl std::hash::Hash) -> u64 {
 
 fn source(
     stream: &Stream,
-    demands: &[IndexCondition],
-    reach: TimeWindow,
+    conditions: &[IndexCondition],
+    time_window: TimeWindow,
     attributes: Vec<Attribute>,
 ) -> Result<Source> {
     let mut filter = Filter::new(CellRanges::all());
     filter.narrow_times(stream.floor..=Micros::MAX);
-    demands.iter().try_for_each(|demand| demand.narrow(&mut filter))?;
+    conditions.iter().try_for_each(|condition| condition.narrow(&mut filter))?;
     Ok(Source {
         stream: stream.definition.id,
         filter,
-        reach: reach.and(TimeWindow::retained_by(&stream)),
+        reach: time_window.and(TimeWindow::retained_by(&stream)),
         attributes,
         sampler: None,
         keeps_order: false,
@@ -70,15 +70,17 @@ fn source(
 }
 
 impl Graph {
-    pub fn attach(&mut self, spec: &OperatorPlan, terms: &AttachOptions) -> Result<Attachment> {
+    pub fn attach(&mut self, plan: &OperatorPlan, options: &AttachOptions) -> Result<Attachment> {
         let mut attachment = Attachment::default();
-        match guarded(|| self.node_for(spec, terms, &mut attachment)) {
+        match guarded(|| self.node_for(plan, options, &mut attachment)) {
             Ok(root) => {
-                self.nodes.get_mut(&root).map(|node| node.roots.insert(terms.query));
+                if let Some(node) = self.nodes.get_mut(&root) {
+                    node.roots.insert(options.query);
+                }
                 Ok(Attachment { root, ..attachment })
             }
             Err(error) => {
-                self.detach(terms.query, &attachment);
+                self.detach(options.query, &attachment);
                 Err(error)
             }
         }
@@ -103,9 +105,11 @@ impl Graph {
     fn remove(&mut self, id: NodeId) {
         let Some(node) = self.nodes.remove(&id) else { return };
         self.by_key.remove(&node.key);
-        node.inputs
-            .iter()
-            .for_each(|input| _ = self.nodes.get_mut(input).map(|input| input.consumers.swap_remove(&id)));
+        for input in &node.inputs {
+            if let Some(input) = self.nodes.get_mut(input) {
+                input.consumers.swap_remove(&id);
+            }
+        }
         self.timed.remove(&id);
         self.busy.remove(&id);
         self.nows.remove(&id);
@@ -115,19 +119,21 @@ impl Graph {
             _ => {}
         }
         if let Some(key) = node.body.source().map(|source| (source.stream, source.reach))
-            && let Some(tap) = self.taps.get_mut(&key)
+            && let Some(group) = self.taps.get_mut(&key)
         {
-            tap.index.remove(id);
-            if tap.index.is_empty() {
+            group.index.remove(id);
+            if group.index.is_empty() {
                 self.taps.remove(&key);
             }
         }
     }
 
-    fn use_node(&mut self, id: NodeId, terms: &AttachOptions, attachment: &mut Attachment) -> NodeId {
+    fn use_node(&mut self, id: NodeId, options: &AttachOptions, attachment: &mut Attachment) -> NodeId {
         if let Some(node) = self.nodes.get_mut(&id) {
-            attachment.nodes.extend(node.users.insert(terms.query).then_some(id));
-            node.max_bytes = node.max_bytes.max(terms.setting.max_bytes);
+            if node.users.insert(options.query) {
+                attachment.nodes.push(id);
+            }
+            node.max_bytes = node.max_bytes.max(options.setting.max_bytes);
         }
         id
     }
@@ -137,28 +143,32 @@ impl Graph {
         key: NodeKey,
         body: Body,
         inputs: Vec<NodeId>,
-        nature: ChangeProperties,
+        properties: ChangeProperties,
         name: u64,
     ) -> Result<NodeId> {
-        let (id, key) = (self.next_id, Arc::new(key));
+        let id = self.next_id;
+        let key = Arc::new(key);
         self.next_id += 1;
         if let Some(source) = body.source() {
             let stream = super::stream_in(&self.snapshot, source.stream)?;
             self.taps.entry((source.stream, source.reach)).or_default().index.insert(id, source.filter.clone(), stream);
             self.timelines.entry(source.stream).or_default();
         }
-        inputs.iter().for_each(|input| _ = self.nodes.get_mut(input).map(|input| input.consumers.insert(id)));
+        for input in &inputs {
+            if let Some(input) = self.nodes.get_mut(input) {
+                input.consumers.insert(id);
+            }
+        }
         self.by_key.insert(key.clone(), id);
-        let (consumers, users, roots, faults) = Default::default();
         let node = Node {
             key,
             body,
             inputs,
-            consumers,
-            users,
-            roots,
-            nature,
-            faults,
+            consumers: Default::default(),
+            users: Default::default(),
+            roots: Default::default(),
+            nature: properties,
+            faults: RowErrors::default(),
             max_bytes: 0,
             follows: None,
             name,
@@ -169,40 +179,46 @@ impl Graph {
         Ok(id)
     }
 
-    fn node_for(&mut self, spec: &OperatorPlan, terms: &AttachOptions, attachment: &mut Attachment) -> Result<NodeId> {
+    fn node_for(
+        &mut self,
+        plan: &OperatorPlan,
+        options: &AttachOptions,
+        attachment: &mut Attachment,
+    ) -> Result<NodeId> {
         let mut inputs =
-            spec.inputs.iter().map(|input| self.node_for(input, terms, attachment)).collect::<Result<Vec<_>>>()?;
+            plan.inputs.iter().map(|input| self.node_for(input, options, attachment)).collect::<Result<Vec<_>>>()?;
         let mut pick = None;
-        if let Operation::Rows { store, size, attributes } = &spec.operation {
-            let (id, stub) = self.store_for(store, *size, attributes, terms, attachment)?;
-            (inputs, pick) = (vec![id], Some(stub));
+        if let Operation::Rows { store, size, attributes } = &plan.operation {
+            let (id, stub) = self.store_for(store, *size, attributes, options, attachment)?;
+            inputs = vec![id];
+            pick = Some(stub);
         }
-        let operation = match &spec.operation {
-            Operation::Now(_) => Operation::Now(terms.query),
+        let operation = match &plan.operation {
+            Operation::Now(_) => Operation::Now(options.query),
             other => other.clone(),
         };
-        // What one query lets be approximate or keeps from adapting is no other's.
-        let is_own = match &spec.operation {
+        // A node that may be approximate, or that must not adapt, is not shared with other queries.
+        let is_private = match &plan.operation {
             Operation::Stream { sampling, .. } => sampling.is_some(),
-            _ => !inputs.is_empty() && (terms.setting.tolerance.is_some() || !terms.setting.is_adaptive),
+            _ => !inputs.is_empty() && (options.setting.tolerance.is_some() || !options.setting.is_adaptive),
         };
-        let owner = is_own.then_some(terms.query);
+        let owner = is_private.then_some(options.query);
         let key = NodeKey::Operation(operation, inputs.clone(), owner);
         if let Some(id) = self.by_key.get(&key) {
-            return Ok(self.use_node(*id, terms, attachment));
+            return Ok(self.use_node(*id, options, attachment));
         }
         let changing = ChangeProperties { only_grows: false, is_steady: false };
-        let (body, nature) = match (&spec.operation, pick) {
+        let (body, properties) = match (&plan.operation, pick) {
             (_, Some(pick)) => (Body::Operator(Box::new(pick)), changing),
-            (Operation::Stream { stream, demands, reach, attributes, sampling }, _) => {
-                let mut source = source(self.stream(stream.id)?, demands, *reach, attributes.clone())?;
-                if let Some((sampling, schedule)) = sampling.as_ref().zip(terms.setting.schedule.clone()) {
-                    let types = &spec.types[..attributes.len()];
+            (Operation::Stream { stream, demands: conditions, reach: time_window, attributes, sampling }, _) => {
+                let mut source = source(self.stream(stream.id)?, conditions, *time_window, attributes.clone())?;
+                if let Some((sampling, schedule)) = sampling.as_ref().zip(options.setting.schedule.clone()) {
+                    let types = &plan.types[..attributes.len()];
                     source.sampler = Some(Box::new(Sampler::new(
                         sampling,
                         types,
-                        (schedule, terms.query.0),
-                        terms.setting.runtime,
+                        (schedule, options.query.0),
+                        options.setting.runtime,
                     )?));
                 }
                 let only_grows = source.reach.from.is_none() && sampling.is_none();
@@ -215,24 +231,28 @@ impl Graph {
                 _ => return Err(Code::UndefinedTable.error(format_args!("relation \"{}\" does not exist", table.name))),
             },
             _ => {
-                let natures: Vec<_> = inputs.iter().map(|input| self.nodes[input].nature).collect();
-                let (operator, nature) = operators::build(spec, &natures, &terms.setting)?;
-                inputs.iter().filter(|_| operator.minds_order()).for_each(|input| self.keep_order(*input));
-                (Body::Operator(operator), nature)
+                let input_properties: Vec<_> = inputs.iter().map(|input| self.nodes[input].nature).collect();
+                let (operator, properties) = operators::build(plan, &input_properties, &options.setting)?;
+                if operator.minds_order() {
+                    for input in &inputs {
+                        self.keep_order(*input);
+                    }
+                }
+                (Body::Operator(operator), properties)
             }
         };
-        let id = self.insert(key, body, inputs, nature, name_of((spec, self.is_stepwise, owner)))?;
-        self.use_node(id, terms, attachment);
-        match &spec.operation {
+        let id = self.insert(key, body, inputs, properties, name_of((plan, self.is_stepwise, owner)))?;
+        self.use_node(id, options, attachment);
+        match &plan.operation {
             Operation::Table(table) => _ = self.tables.insert(table.id, id),
             Operation::Query(query) => _ = self.results.insert(query.id, id),
             Operation::Temporal(_) => _ = self.timed.insert(id),
-            Operation::Now(_) => _ = self.nows.insert(id, terms.setting.lifetime),
+            Operation::Now(_) => _ = self.nows.insert(id, options.setting.lifetime),
             _ => {}
         }
         let Some(mut node) = self.nodes.remove(&id) else { return Ok(id) };
         let loaded =
-            self.watched((id, &[terms.query].into_iter().collect()), true, || self.load(&mut node, spec, terms));
+            self.watched((id, &[options.query].into_iter().collect()), true, || self.load(&mut node, plan, options));
         self.nodes.insert(id, node);
         loaded.map(|()| id)
     }
@@ -240,14 +260,17 @@ impl Graph {
     /// Has the source below a node give its rows in the order of their times and arrivals.
     fn keep_order(&mut self, id: NodeId) {
         match self.nodes.get_mut(&id) {
-            Some(Node { body: Body::Stream(source), .. }) => (source.keeps_order, self.keeps_order) = (true, true),
+            Some(Node { body: Body::Stream(source), .. }) => {
+                source.keeps_order = true;
+                self.keeps_order = true;
+            }
             Some(Node { inputs, .. }) => inputs.clone().into_iter().for_each(|input| self.keep_order(input)),
             None => {}
         }
     }
 
     /// Fills a new node's synopsis, and counts the rows that fail in it.
-    fn load(&self, node: &mut Node, spec: &OperatorPlan, terms: &AttachOptions) -> Result<()> {
+    fn load(&self, node: &mut Node, plan: &OperatorPlan, options: &AttachOptions) -> Result<()> {
         let passes_on = |input: &Node| match &input.body {
             Body::Stream(source) => input.nature.only_grows.then_some(source.stream),
             Body::Operator(operator) if operator.stored().is_empty() => input.follows,
@@ -255,27 +278,30 @@ impl Graph {
         };
         let Body::Operator(operator) = &mut node.body else { return Ok(()) };
         if let [input] = node.inputs[..]
-            && !matches!(spec.operation, Operation::Now(_))
+            && !matches!(plan.operation, Operation::Now(_))
         {
             node.follows = passes_on(&self.nodes[&input]);
         }
-        let (mut round, mut since) = (Round::at(self.time, node.max_bytes), None);
+        let mut round = Round::at(self.time, node.max_bytes);
+        let mut since = None;
         if let Some(stream) = node.follows
-            && let Some((point, faults, state)) = terms.saved.operator(node.name, self.stream(stream)?)
+            && let Some((point, errors, state)) = options.saved.operator(node.name, self.stream(stream)?)
         {
             operator.restore(state, &mut round)?;
-            node.faults = if operator.stored().is_empty() { faults } else { RowErrors::default() };
+            node.faults = if operator.stored().is_empty() { errors } else { RowErrors::default() };
             since = Some(point);
         }
         let extent = since.map_or(Extent::Present, Extent::Since);
-        match &spec.operation {
+        match &plan.operation {
             Operation::Query(query) => {
-                let (rows, error) = (terms.result_of)(query.id)?;
+                let (rows, error) = (options.result_of)(query.id)?;
                 operator.load(0, &rows, &mut round)?;
-                error.iter().for_each(|error| node.faults.add(error, 1));
+                if let Some(error) = &error {
+                    node.faults.add(error, 1);
+                }
             }
-            Operation::Now(_) if terms.refreshed < self.snapshot.commit => {
-                let since = Since { commit: terms.refreshed, time: self.time };
+            Operation::Now(_) if options.refreshed < self.snapshot.commit => {
+                let since = Since { commit: options.refreshed, time: self.time };
                 self.feed(&mut **operator, (0, node.inputs[0]), Extent::Since(since), &mut round)?
             }
             _ => operator
@@ -285,15 +311,15 @@ impl Graph {
         }
         if operator.can_fail() {
             self.replay(&**operator, &node.inputs, extent, &mut round, &mut |_, round| {
-                round.errors.drain(..).for_each(|fault| node.faults.add(&fault.error, fault.count));
+                round.errors.drain(..).for_each(|row_error| node.faults.add(&row_error.error, row_error.count));
                 Ok(())
             })?;
         }
-        round.errors.iter().for_each(|fault| node.faults.add(&fault.error, fault.count));
+        round.errors.iter().for_each(|row_error| node.faults.add(&row_error.error, row_error.count));
         Ok(())
     }
 
-    /// The sizes of the windows on a store, ascending, with one more.
+    /// The sizes of the windows on a store, and `more`, in ascending order.
     fn sizes_on(&self, store: NodeId, more: Option<usize>) -> Vec<usize> {
         let sizes = self.nodes[&store].consumers.iter().filter_map(|id| match &*self.nodes[id].key {
             NodeKey::Operation(Operation::Rows { size, .. }, ..) => Some(*size),
@@ -309,36 +335,42 @@ impl Graph {
         key: &RowStore,
         size: usize,
         wanted: &[Attribute],
-        terms: &AttachOptions,
+        options: &AttachOptions,
         attachment: &mut Attachment,
     ) -> Result<(NodeId, Pick)> {
-        let (known, name) = (self.by_key.get(&NodeKey::Store(key.clone())).copied(), name_of((key, self.is_stepwise)));
-        let held = known.and_then(|id| if let Body::Store(store) = &self.nodes[&id].body { Some(store) } else { None });
+        let known = self.by_key.get(&NodeKey::Store(key.clone())).copied();
+        let name = name_of((key, self.is_stepwise));
+        let existing =
+            known.and_then(|id| if let Body::Store(store) = &self.nodes[&id].body { Some(store) } else { None });
         let stream = self.stream(key.stream.id)?;
-        let saved = terms.saved.store(name, stream);
+        let saved = options.saved.store(name, stream);
         let column_of = |attribute: &Attribute| attribute.column(&stream.definition);
-        let mut columns = match (held, &saved) {
+        let mut columns = match (existing, &saved) {
             (Some(store), _) => store.source.attributes.iter().map(column_of).collect(),
             (None, Some(saved)) => saved.columns.to_vec(),
             (None, None) => key.partition.clone(),
         };
         let had = columns.len();
-        let mut place = |attribute: &Attribute| {
-            columns.extend(Some(column_of(attribute)).filter(|column| !columns.contains(column)));
-            (1 + columns.iter().take_while(|column| **column != column_of(attribute)).count(), attribute.cut())
+        let mut column_for = |attribute: &Attribute| {
+            let column = column_of(attribute);
+            if !columns.contains(&column) {
+                columns.push(column);
+            }
+            (1 + columns.iter().take_while(|other| **other != column).count(), attribute.cut())
         };
-        let pick = Pick { size, columns: wanted.iter().map(&mut place).collect() };
+        let pick = Pick { size, columns: wanted.iter().map(&mut column_for).collect() };
         let sizes = known.map_or(vec![size], |id| self.sizes_on(id, Some(size)));
 
         let mut loaded = None;
-        if held.is_none_or(|store| store.window.largest() < size || columns.len() > had) {
+        if existing.is_none_or(|store| store.window.largest() < size || columns.len() > had) {
             let types: Vec<_> =
                 columns.iter().map(|column| stream.definition.columns[*column].data_type.clone()).collect();
             let source = source(stream, &[], key.reach, columns.iter().copied().map(Attribute::Stored).collect())?;
             let mut window = RowWindow::new(key.partition.len(), &types, sizes.clone())?;
-            let max_bytes = known.map_or(0, |id| self.nodes[&id].max_bytes).max(terms.setting.max_bytes);
+            let max_bytes = known.map_or(0, |id| self.nodes[&id].max_bytes).max(options.setting.max_bytes);
             let too_large = || storage::Error::StateLimit(max_bytes);
-            let (largest, filter) = (window.largest(), source.filter_at(self.time));
+            let largest = window.largest();
+            let filter = source.filter_at(self.time);
             if let Some(saved) = saved.filter(|saved| *saved.columns == columns && saved.largest >= largest) {
                 window.restore(saved.rows, *filter.times.start())?;
                 window.resize(sizes.clone());
@@ -371,7 +403,9 @@ impl Graph {
                 name,
             )?,
             (Some(id), loaded) if let Some(node) = self.nodes.get_mut(&id) => {
-                loaded.into_iter().for_each(|body| node.body = body);
+                if let Some(body) = loaded {
+                    node.body = body;
+                }
                 if let Body::Store(store) = &mut node.body {
                     store.window.resize(sizes);
                 }
@@ -379,6 +413,6 @@ impl Graph {
             }
             _ => return Err(Error::internal("the store is missing")),
         };
-        Ok((self.use_node(id, terms, attachment), pick))
+        Ok((self.use_node(id, options, attachment), pick))
     }
 }

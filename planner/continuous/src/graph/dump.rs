@@ -1,4 +1,4 @@
-//! Gives the rows that a node has, and loads them into another's synopsis.
+//! Reads out a node's whole result, and loads it into another node's synopsis.
 
 use std::sync::Arc;
 
@@ -10,20 +10,20 @@ use super::{Body, Graph, NodeId, stream_in};
 use crate::delta::Delta;
 use crate::operators::{Operator, Round};
 
-/// An operator can give up memory after it has loaded as many rows as would fill its limit if each took this much.
+/// An operator is loaded in batches of `max_bytes / ROW_BYTES` rows, and can free memory after each.
 const ROW_BYTES: usize = 2048;
-/// What an operator may allocate for one batch beyond its limit, which counts as at least as much.
+/// How far beyond its limit an operator may allocate for one batch. A smaller limit counts as this much.
 const STEP_BYTES: usize = 32 << 20;
 
 /// The streams as they were before the round at hand.
 pub(super) struct Past {
     pub snapshot: Arc<Snapshot>,
     pub time: Micros,
-    /// The segments since that snapshot, and which of their rows earlier rounds have brought.
+    /// The segments appended since that snapshot, and which of their rows earlier rounds have delivered.
     pub appended: Vec<(ObjectId, Arc<Segment>, Vec<bool>)>,
 }
 
-/// Which rows of the streams a dump is of.
+/// Which rows of the streams a dump covers.
 #[derive(Clone, Copy)]
 pub(super) enum Extent<'a> {
     Present,
@@ -33,7 +33,7 @@ pub(super) enum Extent<'a> {
 
 pub(super) type Out<'a> = &'a mut dyn FnMut(Delta) -> Result<()>;
 
-/// Has an operator give up memory when it nears its limit, and fails if it is past that all the same.
+/// Has an operator free memory once it is past half its limit, and fails if it is then still past the limit.
 pub(super) fn fit(operator: &mut dyn Operator, max_bytes: usize) -> Result<()> {
     if operator.bytes() > max_bytes / 2 {
         operator.shrink()?;
@@ -41,7 +41,7 @@ pub(super) fn fit(operator: &mut dyn Operator, max_bytes: usize) -> Result<()> {
     if operator.bytes() > max_bytes { Err(storage::Error::StateLimit(max_bytes).into()) } else { Ok(()) }
 }
 
-/// Runs an operator on some rows. It fails if what it makes of them is far past its limit.
+/// Runs an operator's `work`, and fails it if it allocates far more than `max_bytes`.
 pub(super) fn within<T>(max_bytes: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let most = max_bytes.max(STEP_BYTES).saturating_add(STEP_BYTES);
     let watcher = |bytes| if bytes > most { Err(storage::Error::StateLimit(max_bytes)) } else { Ok(()) };
@@ -55,18 +55,19 @@ impl Graph {
     }
 
     pub(super) fn dump_of(&self, id: NodeId, extent: Extent, out: Out) -> Result<()> {
-        let (node, mut out) = (&self.nodes[&id], |delta: Delta| {
+        let node = &self.nodes[&id];
+        let mut out = |delta: Delta| {
             interrupt::check();
             if delta.is_empty() { Ok(()) } else { out(delta) }
-        });
+        };
         match (&node.body, extent) {
             (Body::Stream(source), Extent::Past(Past { snapshot, time, appended })) => {
                 let stream = stream_in(snapshot, source.stream)?;
                 source.dump(stream, *time, None, &mut |delta, _| out(delta))?;
-                appended.iter().filter(|(id, ..)| *id == source.stream).try_for_each(|(_, segment, is_brought)| {
+                appended.iter().filter(|(id, ..)| *id == source.stream).try_for_each(|(_, segment, is_delivered)| {
                     let segment = segment.open();
                     let mut rows = segment.select(&source.filter_at(*time))?;
-                    rows.retain(|row| is_brought[*row as usize]);
+                    rows.retain(|row| is_delivered[*row as usize]);
                     out(source.stamped(stream, &segment, &rows)?.0)
                 })
             }
@@ -90,7 +91,7 @@ impl Graph {
         }
     }
 
-    /// Gives an operator's whole result. The round gets the operator's own faults.
+    /// Gives an operator's whole result. The operator's own row errors go to `round`.
     pub(super) fn replay(
         &self,
         operator: &dyn Operator,
@@ -99,21 +100,21 @@ impl Graph {
         round: &mut Round,
         out: &mut dyn FnMut(Delta, &mut Round) -> Result<()>,
     ) -> Result<()> {
-        let twins = operator.twins(round.max_bytes);
-        if twins.is_empty() && operator.replayed().is_empty() {
+        let copies = operator.twins(round.max_bytes);
+        if copies.is_empty() && operator.replayed().is_empty() {
             return out(operator.held()?, round);
-        } else if twins.is_empty() {
+        } else if copies.is_empty() {
             return operator.replayed().into_iter().try_for_each(|input| {
                 self.dump_of(inputs[input], extent, &mut |rows| {
                     out(within(round.max_bytes, || operator.pass(input, &rows, round))?, round)
                 })
             });
         }
-        for mut twin in twins {
-            twin.stored()
+        for mut copy in copies {
+            copy.stored()
                 .into_iter()
-                .try_for_each(|input| self.feed(&mut *twin, (input, inputs[input]), extent, round))?;
-            self.replay(&*twin, inputs, extent, round, out)?;
+                .try_for_each(|input| self.feed(&mut *copy, (input, inputs[input]), extent, round))?;
+            self.replay(&*copy, inputs, extent, round, out)?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! What the profiler has found in a query's nodes.
+//! The statistics of a query's nodes, for EXPLAIN ANALYZE and for managing load.
 
 use std::time::Duration;
 
@@ -35,7 +35,8 @@ impl Graph {
     }
 
     fn window_rows(&self, source: &Source) -> Result<u64> {
-        let (filter, measures) = (source.filter_at(self.time), vec![Measure::Rows]);
+        let filter = source.filter_at(self.time);
+        let measures = vec![Measure::Rows];
         let count = Aggregation { filter, zones: None, keys: Vec::new(), measures, use_views: true };
         let groups = stardb_storage::kernel::run(&count, self.stream(source.stream)?, &|_| Ok(()))?;
         Ok(groups
@@ -48,13 +49,18 @@ impl Graph {
 
     /// What EXPLAIN ANALYZE shows of a node and those below it.
     pub fn describe(&self, id: NodeId, depth: usize, lines: &mut Vec<String>) -> Result<()> {
-        let (node, indent) = (&self.nodes[&id], "  ".repeat(depth));
+        let node = &self.nodes[&id];
+        let indent = "  ".repeat(depth);
         let mut figures = vec![node.profile.describe(self.time)];
         if let Body::Stream(source) = &node.body {
             figures.push(format!("window={} rows", self.window_rows(source)?));
         }
-        figures.extend((node.bytes() > 0).then(|| format!("state={} bytes", node.bytes())));
-        figures.extend((node.users.len() > 1).then(|| format!("shared by {} queries", node.users.len())));
+        if node.bytes() > 0 {
+            figures.push(format!("state={} bytes", node.bytes()));
+        }
+        if node.users.len() > 1 {
+            figures.push(format!("shared by {} queries", node.users.len()));
+        }
         let name = match &*node.key {
             NodeKey::Operation(operation, ..) => operation.to_string(),
             NodeKey::Store(store) => format!("Store of windows: {}", store.stream.name),

@@ -52,16 +52,18 @@ struct Node {
     body: Body,
     inputs: Vec<NodeId>,
     consumers: IndexSet<NodeId, RandomState>,
-    /// The queries whose plans have it, and those whose result it is.
+    /// The queries whose plans contain this node.
     users: Users,
+    /// The queries whose result is this node's result.
     roots: Users,
     nature: ChangeProperties,
-    /// The rows that fail in this very node.
+    /// The rows that fail in this node itself, not in its inputs.
     faults: RowErrors,
     max_bytes: usize,
-    /// The stream, if all its input is that stream's rows as they come, with none ever leaving.
+    /// The stream, if the node's only input derives from that stream's rows and never loses a row. Only such an
+    /// operator's synopsis is saved.
     follows: Option<ObjectId>,
-    /// What its saved synopsis is known by.
+    /// The name that the node's synopsis is saved under.
     name: u64,
     has_failed: bool,
     profile: Profile,
@@ -87,9 +89,9 @@ impl Node {
 /// What a round has done to the queries.
 #[derive(Default)]
 pub(super) struct RoundChanges {
-    /// The queries that it has reached, each with the faults that have come and gone.
+    /// The queries whose result or row errors have changed, each with the changes of its row errors.
     pub reached: IndexMap<ObjectId, Vec<RowError>, RandomState>,
-    /// Those that cannot go on.
+    /// The queries that cannot go on.
     pub failed: Vec<(ObjectId, Error)>,
     agenda: Agenda,
 }
@@ -112,14 +114,15 @@ pub(super) struct Graph {
     taps: HashMap<(ObjectId, TimeWindow), SourceGroup>,
     timelines: HashMap<ObjectId, Timeline>,
     tables: HashMap<ObjectId, NodeId>,
-    /// The nodes of continuous queries that are read.
+    /// The nodes that hold the results of queries which other queries read.
     results: HashMap<ObjectId, NodeId>,
     /// The operators that the clock alone can change.
     timed: BTreeSet<NodeId>,
+    /// The `[NOW]` windows.
     nows: HashMap<NodeId, Lifetime>,
-    /// The time that the nodes have taken of late.
+    /// The time that each node has taken since [`Self::take_busy`] was last called.
     busy: HashMap<NodeId, Duration>,
-    /// The most that has waited between nodes at once.
+    /// The most bytes that the queues between nodes have held at once.
     pub peak_queue_bytes: usize,
     admission: Admission,
     /// Whether any source has been asked to keep its rows in order.
@@ -132,20 +135,19 @@ pub(super) struct Graph {
 
 impl Graph {
     pub fn new(is_stepwise: bool, snapshot: Arc<Snapshot>, time: Micros) -> Self {
-        let (nodes, by_key, taps, timelines, tables, results, timed, nows) = Default::default();
         Self {
             is_stepwise,
             snapshot,
             time,
-            nodes,
-            by_key,
+            nodes: HashMap::default(),
+            by_key: HashMap::default(),
             next_id: 0,
-            taps,
-            timelines,
-            tables,
-            results,
-            timed,
-            nows,
+            taps: HashMap::default(),
+            timelines: HashMap::default(),
+            tables: HashMap::default(),
+            results: HashMap::default(),
+            timed: BTreeSet::new(),
+            nows: HashMap::default(),
             busy: HashMap::default(),
             peak_queue_bytes: 0,
             admission: Admission::default(),
@@ -168,9 +170,9 @@ impl Graph {
 
     /// The rows that fail anywhere in a query's plan.
     pub fn faults(&self, attachment: &Attachment) -> RowErrors {
-        let mut faults = RowErrors::default();
-        attachment.nodes.iter().for_each(|id| faults.add_all(&self.nodes[id].faults));
-        faults
+        let mut errors = RowErrors::default();
+        attachment.nodes.iter().for_each(|id| errors.add_all(&self.nodes[id].faults));
+        errors
     }
 
     /// Has a query's operators give up what memory they can.
@@ -181,95 +183,106 @@ impl Graph {
         })
     }
 
-    /// Makes it the naive twin, which admits a burst as it comes and runs the nodes in the order in which they get work.
+    /// Makes the graph its naive twin, which admits a burst whole and runs the nodes in the order in which they get
+    /// work.
     #[cfg(test)]
     pub fn make_first_in_first_out(&mut self) {
-        (self.is_first_in_first_out, self.admission) = (true, Admission::UNBOUNDED);
+        self.is_first_in_first_out = true;
+        self.admission = Admission::UNBOUNDED;
     }
 
     fn start_round(&self) -> RoundChanges {
         #[cfg(test)]
         if self.is_first_in_first_out {
-            let mut outcome = RoundChanges::default();
-            outcome.agenda.first_in_first_out = Some(0);
-            return outcome;
+            let mut round_changes = RoundChanges::default();
+            round_changes.agenda.first_in_first_out = Some(0);
+            return round_changes;
         }
         RoundChanges::default()
     }
 
-    /// Passes on what a node gives in a round.
-    fn emit(&mut self, id: NodeId, result: Result<Delta>, faults: Vec<RowError>, outcome: &mut RoundChanges) {
+    /// Queues a node's output for its consumers, or fails the node's queries if the output is an error.
+    fn emit(&mut self, id: NodeId, result: Result<Delta>, errors: Vec<RowError>, round_changes: &mut RoundChanges) {
         let Some(node) = self.nodes.get_mut(&id).filter(|node| !node.has_failed) else { return };
         let delta = match result.and_then(|delta| guarded(|| node.fit()).map(|()| delta)) {
             Ok(delta) => delta,
             Err(error) => {
                 node.has_failed = true;
-                return outcome.failed.extend(node.users.iter().map(|query| (*query, error.clone())));
+                return round_changes.failed.extend(node.users.iter().map(|query| (*query, error.clone())));
             }
         };
-        if !faults.is_empty() {
-            faults.iter().for_each(|fault| node.faults.add(&fault.error, fault.count));
-            node.users.iter().for_each(|query| outcome.reached.entry(*query).or_default().extend_from_slice(&faults));
+        if !errors.is_empty() {
+            errors.iter().for_each(|row_error| node.faults.add(&row_error.error, row_error.count));
+            node.users
+                .iter()
+                .for_each(|query| round_changes.reached.entry(*query).or_default().extend_from_slice(&errors));
         }
         if delta.is_empty() {
             return;
         }
         let node = &self.nodes[&id];
-        // The sinks read it when the round is over.
+        // If the node is some query's root, the sinks count as one more reader, when the round is over.
         let readers = node.consumers.len() + usize::from(!node.roots.is_empty());
         for (id, consumer) in node.consumers.iter().map(|id| (*id, &self.nodes[id])) {
             match consumer.inputs.len() {
-                1 => outcome.agenda.make_ready(id, consumer.profile.release_rate(readers) as i64),
-                _ => outcome.agenda.wait(id),
+                1 => round_changes.agenda.make_ready(id, consumer.profile.release_rate(readers) as i64),
+                _ => round_changes.agenda.wait(id),
             }
         }
-        node.roots.iter().for_each(|query| _ = outcome.reached.entry(*query).or_default());
-        outcome.agenda.enqueue(id, delta, readers);
+        for query in &node.roots {
+            round_changes.reached.entry(*query).or_default();
+        }
+        round_changes.agenda.enqueue(id, delta, readers);
     }
 
-    /// Runs the nodes that have work. A round that brings rows of streams has their past.
-    fn run(&mut self, mut outcome: RoundChanges, mut round: Round, past: Option<&Past>) -> RoundChanges {
+    /// Runs the nodes that have work. A round that brings stream rows needs `past`, for joins that reload pruned rows.
+    fn run(&mut self, mut round_changes: RoundChanges, mut round: Round, past: Option<&Past>) -> RoundChanges {
         let mut start = Instant::now();
-        while let Some(id) = outcome.agenda.next() {
-            // It is out of the graph meanwhile, because it may have to read the nodes below it.
+        while let Some(id) = round_changes.agenda.next() {
+            // The node is taken out of the graph while it runs, because it may have to read the nodes below it.
             let Some(mut node) = self.nodes.remove(&id) else { continue };
-            let (intake, mut inputs) = (outcome.agenda.intakes.remove(&id), node.inputs.clone());
+            let intake = round_changes.agenda.intakes.remove(&id);
+            let mut inputs = node.inputs.clone();
             round.max_bytes = node.max_bytes;
             let users = std::mem::take(&mut node.users);
             let result = self.watched((id, &users), false, || match &intake {
                 Some(intake) => self.enter(&mut node.body, intake),
-                None => self.step(&mut node, &outcome.agenda, &mut round, past),
+                None => self.step(&mut node, &round_changes.agenda, &mut round, past),
             });
             node.users = users;
             inputs.sort_unstable();
             inputs.dedup();
             self.nodes.insert(id, node);
-            self.emit(id, result, std::mem::take(&mut round.errors), &mut outcome);
+            self.emit(id, result, std::mem::take(&mut round.errors), &mut round_changes);
             let mut taken = Volume { rows: intake.map_or(0, |intake| intake.rows()), bytes: 0 };
             for input in inputs {
-                let volume = outcome.agenda.volume(input);
-                (taken.rows, taken.bytes) = (taken.rows + volume.rows, taken.bytes + volume.bytes);
-                outcome.agenda.release(input);
+                let volume = round_changes.agenda.volume(input);
+                taken.rows += volume.rows;
+                taken.bytes += volume.bytes;
+                round_changes.agenda.release(input);
             }
-            let before = std::mem::replace(&mut start, Instant::now());
-            *self.busy.entry(id).or_default() += start - before;
-            self.nodes
-                .entry(id)
-                .and_modify(|node| node.profile.note(self.time, taken, outcome.agenda.volume(id), start - before));
+            let end = Instant::now();
+            let elapsed = end - start;
+            start = end;
+            *self.busy.entry(id).or_default() += elapsed;
+            if let Some(node) = self.nodes.get_mut(&id) {
+                node.profile.note(self.time, taken, round_changes.agenda.volume(id), elapsed);
+            }
         }
-        self.peak_queue_bytes = self.peak_queue_bytes.max(outcome.agenda.peak_bytes);
-        outcome
+        self.peak_queue_bytes = self.peak_queue_bytes.max(round_changes.agenda.peak_bytes);
+        round_changes
     }
 
     fn step(&self, node: &mut Node, agenda: &Agenda, round: &mut Round, past: Option<&Past>) -> Result<Delta> {
-        let (Body::Operator(operator), false, none) = (&mut node.body, node.has_failed, Delta::default()) else {
+        let (Body::Operator(operator), false) = (&mut node.body, node.has_failed) else {
             return Ok(Delta::default());
         };
+        let none = Delta::default();
         let inputs: Vec<_> = node.inputs.iter().map(|input| agenda.changes(*input).unwrap_or(&none)).collect();
         if let Some(input) = operator.starts_storing(&inputs) {
             let mut uncounted = Round::at(self.time, node.max_bytes);
             self.feed(&mut **operator, (input, node.inputs[input]), Extent::Present, &mut uncounted)?;
-            // That input has had this round already, and the operator has not.
+            // The loaded rows include this round's changes, which the step below applies, so those are taken out again.
             operator.load(input, &inputs[input].clone().negated(), &mut uncounted)?;
         }
         for input in operator.misses(&inputs, round)? {
@@ -280,32 +293,34 @@ impl Graph {
     }
 
     /// Takes in a change to the result of a query with SYNC.
-    pub fn follow_result(&mut self, query: ObjectId, delta: &Delta, faults: Vec<RowError>) -> RoundChanges {
-        let (mut outcome, mut round) = (self.start_round(), Round::at(self.time, usize::MAX));
+    pub fn follow_result(&mut self, query: ObjectId, delta: &Delta, errors: Vec<RowError>) -> RoundChanges {
+        let mut round_changes = self.start_round();
+        let mut round = Round::at(self.time, usize::MAX);
         if let Some(&id) = self.results.get(&query)
             && let Some(Node { body: Body::Operator(operator), .. }) = self.nodes.get_mut(&id)
         {
             let result = operator.step(&[delta], &mut round);
-            self.emit(id, result, faults, &mut outcome);
+            self.emit(id, result, errors, &mut round_changes);
         }
-        self.run(outcome, round, None)
+        self.run(round_changes, round, None)
     }
 
-    /// Empties the `[NOW]` windows whose stay has ended.
+    /// Empties the `[NOW]` windows whose lifetime has ended.
     pub fn end_nows(&mut self, has_ended: impl Fn(Lifetime) -> bool) -> RoundChanges {
         let ended: Vec<_> = self.nows.iter().filter(|(_, lifetime)| has_ended(**lifetime)).map(|(id, _)| *id).collect();
-        let mut outcome = self.start_round();
+        let mut round_changes = self.start_round();
         for id in ended {
             if let Some(Node { body: Body::Operator(operator), .. }) = self.nodes.get_mut(&id) {
                 let leaving = operator.after_instant();
-                self.emit(id, leaving, Vec::new(), &mut outcome);
+                self.emit(id, leaving, Vec::new(), &mut round_changes);
             }
         }
-        self.run(outcome, Round::at(self.time, usize::MAX), None)
+        self.run(round_changes, Round::at(self.time, usize::MAX), None)
     }
 }
 
-/// Runs work for some queries. A panic in it is their failure and no other's, and no other's load fails it.
+/// Runs work for some queries. A panic in the work fails only those queries, and the load of other statements does not
+/// fail it.
 pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(|| repeatably(work))).unwrap_or_else(|payload| {
         match interrupt::is_interruption(&*payload) {

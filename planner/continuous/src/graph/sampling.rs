@@ -1,4 +1,4 @@
-//! What the graph does for the queries that sample: it says how accurate they are, and makes up for skipped rows.
+//! What the graph does for queries that sample: it reports their error bounds, and adds skipped rows back later.
 
 use std::time::{Duration, Instant};
 
@@ -21,7 +21,7 @@ impl Graph {
         })
     }
 
-    /// Has a query's schedule forget the rows that have left its window.
+    /// Has a query's sampling schedule forget the rows that have left the query's window.
     pub fn expire(&self, attachment: &Attachment) {
         if let Some((_, source, sampler)) = self.sampler_of(attachment) {
             sampler.schedule.lock().expire(*source.reach.at(self.time).start());
@@ -30,8 +30,8 @@ impl Graph {
 
     pub fn doubt(&self, attachment: &Attachment) -> Result<Option<ErrorBound>> {
         self.expire(attachment);
-        let doubts = self.operators(attachment).map(|operator| operator.error_bound()).collect::<Result<Vec<_>>>()?;
-        Ok(doubts.into_iter().flatten().reduce(ErrorBound::then))
+        let bounds = self.operators(attachment).map(|operator| operator.error_bound()).collect::<Result<Vec<_>>>()?;
+        Ok(bounds.into_iter().flatten().reduce(ErrorBound::then))
     }
 
     pub fn strata(&self, attachment: &Attachment) -> Result<Vec<Stratum>> {
@@ -39,15 +39,16 @@ impl Graph {
         Ok(all.into_iter().flatten().collect())
     }
 
-    /// Makes up for about so many of the rows that a query has skipped, unless there are none. Also gives the time that
-    /// its operators have taken over them.
+    /// Undoes the sampling of about `rows` rows of a query. Returns the changes and the time that the operators took,
+    /// or `None` if there is nothing to repair.
     pub fn repair(&mut self, attachment: &Attachment, rows: usize) -> Option<(RoundChanges, Duration)> {
         self.expire(attachment);
         let (id, source, sampler) = self.sampler_of(attachment)?;
         let schedule = sampler.schedule.lock();
         let position = schedule.to_repair()?;
         let epoch = &schedule.epochs[position];
-        let (until, commits) = (epoch.repaired + rows as f64 / epoch.rows.max(1) as f64, epoch.commits.clone());
+        let until = epoch.repaired + rows as f64 / epoch.rows.max(1) as f64;
+        let commits = epoch.commits.clone();
         let mut narrowed =
             Source { sampler: None, attributes: source.attributes.clone(), filter: source.filter.clone(), ..*source };
         narrowed.filter.narrow_times(epoch.times.clone().unwrap_or(Micros::MAX..=Micros::MAX));
@@ -55,11 +56,11 @@ impl Graph {
         let changes = guarded(|| {
             let mut parts = Vec::new();
             narrowed.dump(self.stream(source.stream)?, self.time, None, &mut |rows, mut stamps| {
-                let is_own: Vec<_> = stamps.iter().map(|(_, arrival)| commits.contains(&arrival.commit)).collect();
+                let is_in_epoch: Vec<_> = stamps.iter().map(|(_, arrival)| commits.contains(&arrival.commit)).collect();
                 stamps.retain(|(_, arrival)| commits.contains(&arrival.commit));
                 if !stamps.is_empty() {
                     parts.push(sampler.repair(
-                        &rows.filter(&BooleanArray::from(is_own))?,
+                        &rows.filter(&BooleanArray::from(is_in_epoch))?,
                         &stamps,
                         (position, until),
                     )?);
@@ -69,8 +70,9 @@ impl Graph {
             Delta::merge(parts)
         });
         sampler.schedule.lock().note_repair(position, until);
-        let (mut outcome, start) = (self.start_round(), Instant::now());
-        self.emit(id, changes, Vec::new(), &mut outcome);
-        Some((self.run(outcome, Round::at(self.time, usize::MAX), None), start.elapsed()))
+        let mut round_changes = self.start_round();
+        let start = Instant::now();
+        self.emit(id, changes, Vec::new(), &mut round_changes);
+        Some((self.run(round_changes, Round::at(self.time, usize::MAX), None), start.elapsed()))
     }
 }

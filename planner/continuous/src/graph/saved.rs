@@ -34,7 +34,7 @@ pub(super) struct SavedStore<'a> {
 pub(crate) struct Saved(HashMap<u64, (Since, Synopsis)>);
 
 impl Saved {
-    /// Leaves out what cannot be read, and what is newer than the point that the queries start from.
+    /// Leaves out synopses that cannot be decoded, or that are newer than the point that the queries start from.
     pub fn new(saved: HashMap<u128, Vec<u8>>, commit: CommitNumber, time: Micros) -> Self {
         let read =
             saved.into_iter().filter_map(|(name, bytes)| Some((name as u64, bincode::deserialize(&bytes).ok()?)));
@@ -46,8 +46,8 @@ impl Saved {
     }
 
     pub(super) fn operator(&self, name: u64, stream: &Stream) -> Option<(Since, RowErrors, &[u8])> {
-        let (since, Synopsis::Operator(faults, state)) = self.get(name, stream)? else { return None };
-        Some((*since, faults.clone(), state))
+        let (since, Synopsis::Operator(errors, state)) = self.get(name, stream)? else { return None };
+        Some((*since, errors.clone(), state))
     }
 
     pub(super) fn store(&self, name: u64, stream: &Stream) -> Option<SavedStore<'_>> {

@@ -1,7 +1,7 @@
 //! Feeds the graph from streams, tables and the clock.
 //!
-//! A time window keeps no rows. They are read from the stream when they enter and again when they
-//! leave, once for all the windows with the same edges, and an index takes each to those it matches.
+//! A time window keeps no rows. Rows are read from the stream when they enter and again when they leave, once for all
+//! the windows with the same edges, and a [`QueryIndex`] routes each row to the sources that it matches.
 
 use std::sync::Arc;
 
@@ -24,24 +24,25 @@ const ROUND_ROWS: usize = 1 << 15;
 /// The step of a commit's changes to tables, which come before its rows.
 const TABLE_STEP: i64 = i64::MIN;
 
+/// A node's view of a stream: which rows and attributes it reads.
 pub(super) struct Source {
     pub stream: ObjectId,
     pub filter: Filter,
-    /// With the stream's retention.
+    /// The window, narrowed to the stream's retention.
     pub reach: TimeWindow,
     pub attributes: Vec<Attribute>,
     pub sampler: Option<Box<Sampler>>,
-    /// Whether its rows come in the order of their times and arrivals even where they are one step.
+    /// Whether rows are sorted by time and arrival even within one step.
     pub keeps_order: bool,
 }
 
-/// The rows of the windows that count rows.
+/// The shared store of the `[ROWS n]` windows over one stream.
 pub(super) struct Store {
     pub source: Source,
     pub window: RowWindow,
 }
 
-/// The sources that have one stream and one reach.
+/// The sources that have the same stream and the same time window.
 #[derive(Default)]
 pub(super) struct SourceGroup {
     pub index: QueryIndex,
@@ -56,12 +57,12 @@ struct SegmentRows {
     count: i64,
 }
 
-/// What a row's step is.
+/// How a row's step is chosen.
 #[derive(Clone, Copy)]
 enum StepRule {
     Zero,
     EventTime,
-    /// The instant at which it enters or leaves.
+    /// The instant at which the row enters or leaves the window.
     Crossing(TimeWindow),
 }
 
@@ -70,8 +71,8 @@ impl StepRule {
         match self {
             Self::Zero => 0,
             Self::EventTime => time,
-            Self::Crossing(reach) if count > 0 => reach.entry(time),
-            Self::Crossing(reach) => reach.exit(time),
+            Self::Crossing(time_window) if count > 0 => time_window.entry(time),
+            Self::Crossing(time_window) => time_window.exit(time),
         }
     }
 }
@@ -101,7 +102,8 @@ impl Source {
 
     /// Some rows, each with its stamp.
     pub fn stamped(&self, stream: &Stream, segment: &OpenSegment, rows: &[u32]) -> Result<(Delta, Vec<Stamp>)> {
-        let (rows, times) = (UInt32Array::from(rows.to_vec()), segment.times()?);
+        let rows = UInt32Array::from(rows.to_vec());
+        let times = segment.times()?;
         let stamps = rows.values().iter().map(|row| times[*row as usize]).zip(segment.arrivals_of(&rows)?).collect();
         Ok((Delta::of(self.read(stream, segment, &rows)?, rows.len(), 0, 1), stamps))
     }
@@ -113,7 +115,7 @@ impl Source {
         }
     }
 
-    /// The rows that count now, or those of them that did not at an earlier point.
+    /// Gives the rows that are in the window at `now`. With `since`, leaves out those that had entered it by then.
     pub fn dump(
         &self,
         stream: &Stream,
@@ -124,7 +126,7 @@ impl Source {
         let filter = self.filter_at(now);
 
         let segments = match stream.remote_for(&filter) {
-            Some(elsewhere) => elsewhere.rows(&filter, None)?,
+            Some(remote) => remote.rows(&filter, None)?,
             None => stream.segments_for(&filter),
         };
 
@@ -138,7 +140,8 @@ impl Source {
             let segment = segment.open();
             let mut rows = segment.select(&filter)?;
             if let Some(since) = since {
-                let (arrivals, times) = (segment.arrivals()?, segment.times()?);
+                let arrivals = segment.arrivals()?;
+                let times = segment.times()?;
                 rows.retain(|row| {
                     arrivals[*row as usize].commit > since.commit || was_future(times[*row as usize], since)
                 });
@@ -160,18 +163,19 @@ impl Graph {
     /// The next instant at which the clock alone changes anything.
     pub fn next_due(&mut self) -> Micros {
         let mut due = Micros::MAX;
-        for ((id, reach), tap) in &mut self.taps {
-            let (timeline, times) = (self.timelines.entry(*id).or_default(), reach.at(self.time));
+        for ((id, time_window), group) in &mut self.taps {
+            let timeline = self.timelines.entry(*id).or_default();
+            let times = time_window.at(self.time);
             let mut find = || -> Result<Micros> {
                 let stream = stream_in(&self.snapshot, *id)?;
                 let entering =
-                    reach.to.map(|_| timeline.first_from(stream, times.end().saturating_add(1))).transpose()?;
-                let leaving = reach.from.map(|_| timeline.first_from(stream, *times.start())).transpose()?;
-                let entry = entering.flatten().map_or(Micros::MAX, |time| reach.entry(time));
-                Ok(entry.min(leaving.flatten().map_or(Micros::MAX, |time| reach.exit(time))))
+                    time_window.to.map(|_| timeline.first_from(stream, times.end().saturating_add(1))).transpose()?;
+                let leaving = time_window.from.map(|_| timeline.first_from(stream, *times.start())).transpose()?;
+                let entry = entering.flatten().map_or(Micros::MAX, |time| time_window.entry(time));
+                Ok(entry.min(leaving.flatten().map_or(Micros::MAX, |time| time_window.exit(time))))
             };
             // If the rows cannot be read, the next round fails the queries that need them.
-            due = due.min(*tap.due.get_or_insert_with(|| find().unwrap_or(self.time + 1)));
+            due = due.min(*group.due.get_or_insert_with(|| find().unwrap_or(self.time + 1)));
         }
         let timed = self.timed.iter().filter_map(|id| match &self.nodes[id].body {
             Body::Operator(operator) => operator.next_due(self.time),
@@ -182,26 +186,31 @@ impl Graph {
 
     /// Moves the clock towards a time, as far as one round goes.
     pub fn advance(&mut self, mut now: Micros) -> RoundChanges {
-        let (before, snapshot, mut outcome) = (self.time, self.snapshot.clone(), self.start_round());
+        let before = self.time;
+        let snapshot = self.snapshot.clone();
+        let mut round_changes = self.start_round();
         if self.next_due() > now {
             self.time = now;
-            return outcome;
+            return round_changes;
         }
-        let due: Vec<_> = self.taps.iter().filter(|(_, tap)| tap.due <= Some(now)).map(|(key, _)| *key).collect();
-        for (id, reach) in &due {
-            for (times, is_entry) in reach.crossed(before, now).into_iter().zip([true, false]) {
+        let due: Vec<_> = self.taps.iter().filter(|(_, group)| group.due <= Some(now)).map(|(key, _)| *key).collect();
+        for (id, time_window) in &due {
+            for (times, is_entry) in time_window.crossed(before, now).into_iter().zip([true, false]) {
                 let timeline = self.timelines.entry(*id).or_default();
                 let end =
                     times.and_then(|times| timeline.stretch(stream_in(&snapshot, *id).ok()?, &times, ROUND_ROWS).ok());
-                now = end.map_or(now, |time| now.min(if is_entry { reach.entry(time) } else { reach.exit(time) }));
+                now = end.map_or(now, |time| {
+                    now.min(if is_entry { time_window.entry(time) } else { time_window.exit(time) })
+                });
             }
         }
         self.time = now;
         let is_stepwise = self.is_stepwise;
-        for (id, reach) in due {
+        for (id, time_window) in due {
             let mut crossing = || -> Result<Vec<SegmentRows>> {
-                let (timeline, mut found) = (self.timelines.entry(id).or_default(), Vec::new());
-                for (times, count) in reach.crossed(before, now).into_iter().zip([1, -1]) {
+                let timeline = self.timelines.entry(id).or_default();
+                let mut found = Vec::new();
+                for (times, count) in time_window.crossed(before, now).into_iter().zip([1, -1]) {
                     let Some(times) = times else { continue };
                     let rows = timeline.between(stream_in(&snapshot, id)?, &times)?;
                     found.extend(rows.into_iter().map(|(segment, rows)| SegmentRows {
@@ -212,37 +221,37 @@ impl Graph {
                 }
                 Ok(found)
             };
-            let steps = if is_stepwise { StepRule::Crossing(reach) } else { StepRule::Zero };
+            let steps = if is_stepwise { StepRule::Crossing(time_window) } else { StepRule::Zero };
             match crossing() {
-                Ok(pieces) => self.deliver((id, reach), &pieces, steps, &mut outcome),
-                Err(error) => self.fail_tap((id, reach), &error, &mut outcome),
+                Ok(pieces) => self.deliver((id, time_window), &pieces, steps, &mut round_changes),
+                Err(error) => self.fail_group((id, time_window), &error, &mut round_changes),
             }
         }
-        self.timed.iter().for_each(|id| outcome.agenda.wait(*id));
+        self.timed.iter().for_each(|id| round_changes.agenda.wait(*id));
         let past = Past { snapshot, time: before, appended: Vec::new() };
         let round = Round { before, steps_are_instants: is_stepwise, ..Round::at(now, usize::MAX) };
         self.progress = Progress::start();
-        let outcome = self.run(outcome, round, Some(&past));
+        let round_changes = self.run(round_changes, round, Some(&past));
         self.progress = None;
-        outcome
+        round_changes
     }
 
-    /// Moves to a later snapshot, to which some segments have been appended. The clock is at its time.
+    /// Moves to a later snapshot, given the segments appended since. The clock must be at that snapshot's time.
     pub fn follow(
         &mut self,
         snapshot: &Arc<Snapshot>,
         appended: &[(ObjectId, Arc<Segment>)],
         out: &mut dyn FnMut(RoundChanges),
     ) {
-        let mut outcome = self.start_round();
+        let mut round_changes = self.start_round();
         for id in self.tables.values().copied().collect::<Vec<_>>() {
-            let Some(Body::Table(held)) = self.nodes.get_mut(&id).map(|node| &mut node.body) else { continue };
-            if let Some(Relation::Table(table)) = snapshot.relation(&held.definition.name)
-                && table.definition.id == held.definition.id
-                && !Arc::ptr_eq(table, held)
+            let Some(Body::Table(current)) = self.nodes.get_mut(&id).map(|node| &mut node.body) else { continue };
+            if let Some(Relation::Table(table)) = snapshot.relation(&current.definition.name)
+                && table.definition.id == current.definition.id
+                && !Arc::ptr_eq(table, current)
             {
-                let (old, step) =
-                    (std::mem::replace(held, table.clone()), if self.is_stepwise { TABLE_STEP } else { 0 });
+                let old = std::mem::replace(current, table.clone());
+                let step = if self.is_stepwise { TABLE_STEP } else { 0 };
                 let delta = || {
                     let changes = [(table.rows_not_in(&old)?, 1), (old.rows_not_in(table)?, -1)];
                     let parts = changes.iter().flat_map(|(batches, count)| {
@@ -250,14 +259,14 @@ impl Graph {
                     });
                     Delta::merge(parts.collect())
                 };
-                self.emit(id, delta(), Vec::new(), &mut outcome);
+                self.emit(id, delta(), Vec::new(), &mut round_changes);
             }
         }
-        // The streams are still as they were, for a join that has to read one now.
+        // `self.snapshot` is still the old one, in case a change to a table makes a join load a stream now.
         self.progress = Progress::start();
-        let outcome = self.run(outcome, Round::at(self.time, usize::MAX), None);
-        self.note_reached(&outcome);
-        out(outcome);
+        let round_changes = self.run(round_changes, Round::at(self.time, usize::MAX), None);
+        self.note_reached(&round_changes);
+        out(round_changes);
         let mut past = Past {
             snapshot: std::mem::replace(&mut self.snapshot, snapshot.clone()),
             time: self.time,
@@ -266,14 +275,17 @@ impl Graph {
 
         let mut segments: Vec<_> = appended.iter().filter(|(id, _)| self.timelines.contains_key(id)).collect();
         segments.sort_by_key(|(_, segment)| *segment.span().start());
-        let (mut rest, is_stepwise) = (segments.as_slice(), self.is_stepwise);
+        let mut rest = segments.as_slice();
+        let is_stepwise = self.is_stepwise;
         let mut rows_left = segments.iter().map(|(_, segment)| segment.rows()).sum();
         while !rest.is_empty() {
             // Steps must not go back from one round to the next.
-            let (mut rows, mut latest) = (0, Micros::MIN);
+            let mut rows = 0;
+            let mut latest = Micros::MIN;
             let together = rest.iter().take_while(|(_, segment)| {
                 let is_needed = rows < ROUND_ROWS || is_stepwise && *segment.span().start() < latest;
-                (rows, latest) = (rows + segment.rows(), latest.max(*segment.span().end()));
+                rows += segment.rows();
+                latest = latest.max(*segment.span().end());
                 is_needed
             });
             let open: Vec<_> = together.map(|(id, segment)| (*id, Arc::new(segment.open()))).collect();
@@ -283,9 +295,9 @@ impl Graph {
         self.progress = None;
     }
 
-    fn note_reached(&mut self, outcome: &RoundChanges) {
+    fn note_reached(&mut self, round_changes: &RoundChanges) {
         if let Some(progress) = &mut self.progress {
-            progress.reached.extend(outcome.reached.keys());
+            progress.reached.extend(round_changes.reached.keys());
         }
     }
 
@@ -302,7 +314,7 @@ impl Graph {
             .flat_map(|(position, (_, segment))| (0..segment.rows() as u32).map(move |row| (position, row)))
             .collect();
         if rows.len() > self.admission.rows() && (self.is_stepwise || self.keeps_order) {
-            // If they cannot be read, the round fails the queries that need them.
+            // If the times cannot be read, the round fails the queries that need the rows.
             rows = in_order(segments).unwrap_or(rows);
         }
         let first = past.appended.len();
@@ -310,28 +322,28 @@ impl Graph {
         let mut rest = rows.as_mut_slice();
         while let Some(taken @ [_, ..]) = rest.split_off_mut(..self.admission.rows().min(rest.len())) {
             taken.sort_unstable();
-            let outcome = self.append(segments, taken);
+            let round_changes = self.append(segments, taken);
             if let Some(progress) = &mut self.progress {
                 progress.rounds_left = *rows_left as f64 / taken.len() as f64;
             }
-            let outcome = self.run(outcome, Round::at(self.time, usize::MAX), Some(past));
+            let round_changes = self.run(round_changes, Round::at(self.time, usize::MAX), Some(past));
             *rows_left -= taken.len();
             if *rows_left > 0 {
-                self.note_reached(&outcome);
+                self.note_reached(&round_changes);
             }
-            self.admission.note(taken.len(), outcome.agenda.peak_bytes);
+            self.admission.note(taken.len(), round_changes.agenda.peak_bytes);
             taken.iter().for_each(|(position, row)| past.appended[first + *position as usize].2[*row as usize] = true);
-            out(outcome);
+            out(round_changes);
         }
     }
 
     /// Starts a round with some rows, each given with its segment's position.
     fn append(&mut self, segments: &[(ObjectId, Arc<OpenSegment>)], rows: &[(u32, u32)]) -> RoundChanges {
-        let (mut outcome, steps) =
-            (self.start_round(), if self.is_stepwise { StepRule::EventTime } else { StepRule::Zero });
-        let taps = self.taps.keys().filter(|(id, _)| segments.iter().any(|(stream, _)| stream == id));
-        for (id, reach) in taps.copied().collect::<Vec<_>>() {
-            let counting = reach.at(self.time);
+        let mut round_changes = self.start_round();
+        let steps = if self.is_stepwise { StepRule::EventTime } else { StepRule::Zero };
+        let groups = self.taps.keys().filter(|(id, _)| segments.iter().any(|(stream, _)| stream == id));
+        for (id, time_window) in groups.copied().collect::<Vec<_>>() {
+            let counting = time_window.at(self.time);
             let runs = rows.chunk_by(|a, b| a.0 == b.0).map(|run| (&segments[run[0].0 as usize], run));
             let pieces = runs.filter(|((stream, _), _)| *stream == id).map(|((_, segment), run)| {
                 let times = segment.times()?;
@@ -339,34 +351,35 @@ impl Graph {
                 Ok(SegmentRows { segment: segment.clone(), rows: rows.collect(), count: 1 })
             });
             match pieces.collect::<Result<Vec<_>>>() {
-                Ok(pieces) => self.deliver((id, reach), &pieces, steps, &mut outcome),
-                Err(error) => self.fail_tap((id, reach), &error, &mut outcome),
+                Ok(pieces) => self.deliver((id, time_window), &pieces, steps, &mut round_changes),
+                Err(error) => self.fail_group((id, time_window), &error, &mut round_changes),
             }
         }
-        outcome
+        round_changes
     }
 
-    fn fail_tap(&mut self, tap: (ObjectId, TimeWindow), error: &Error, outcome: &mut RoundChanges) {
-        let is_fed = |body: &Body| body.source().is_some_and(|source| (source.stream, source.reach) == tap);
+    fn fail_group(&mut self, key: (ObjectId, TimeWindow), error: &Error, round_changes: &mut RoundChanges) {
+        let is_fed = |body: &Body| body.source().is_some_and(|source| (source.stream, source.reach) == key);
         for id in self.nodes.iter().filter(|(_, node)| is_fed(&node.body)).map(|(id, _)| *id).collect::<Vec<_>>() {
-            self.emit(id, Err(error.clone()), Vec::new(), outcome);
+            self.emit(id, Err(error.clone()), Vec::new(), round_changes);
         }
     }
 
-    /// Takes rows to the sources of a tap that they match.
+    /// Routes rows to the sources of one [`SourceGroup`] that they match.
     fn deliver(
         &mut self,
         key: (ObjectId, TimeWindow),
         pieces: &[SegmentRows],
         steps: StepRule,
-        outcome: &mut RoundChanges,
+        round_changes: &mut RoundChanges,
     ) {
-        let Some(tap) = self.taps.get_mut(&key) else { return };
-        tap.due = None;
+        let Some(group) = self.taps.get_mut(&key) else { return };
+        group.due = None;
         // For each source, its rows of each piece that has any.
-        let (mut matches, mut failed) = (HashMap::<NodeId, Vec<(usize, Vec<u32>)>>::default(), Vec::new());
+        let mut matches = HashMap::<NodeId, Vec<(usize, Vec<u32>)>>::default();
+        let mut failed = Vec::new();
         for (position, piece) in pieces.iter().enumerate() {
-            let found = tap.index.on(&piece.segment).and_then(|matcher| {
+            let found = group.index.on(&piece.segment).and_then(|matcher| {
                 matcher.matches(piece.rows.iter().copied(), |id, row| {
                     let lists = matches.entry(id).or_default();
                     match lists.last_mut().filter(|(last, _)| *last == position) {
@@ -377,25 +390,27 @@ impl Graph {
             });
             match found {
                 Ok(more) => failed.extend(more),
-                Err(error) => return self.fail_tap(key, &error.into(), outcome),
+                Err(error) => return self.fail_group(key, &error.into(), round_changes),
             }
         }
-        failed.into_iter().for_each(|(id, error)| self.emit(id, Err(error.into()), Vec::new(), outcome));
+        failed.into_iter().for_each(|(id, error)| self.emit(id, Err(error.into()), Vec::new(), round_changes));
         for (id, lists) in matches {
             let own = |(position, rows): (usize, Vec<u32>)| SegmentRows {
                 segment: pieces[position].segment.clone(),
                 rows,
                 count: pieces[position].count,
             };
-            outcome.agenda.intakes.insert(id, Intake { pieces: lists.into_iter().map(own).collect(), steps });
-            outcome.agenda.wait(id);
+            round_changes.agenda.intakes.insert(id, Intake { pieces: lists.into_iter().map(own).collect(), steps });
+            round_changes.agenda.wait(id);
         }
     }
 
-    /// What a source gives for the rows that it has matched.
+    /// Reads the rows that a source has matched, and returns the source's changes.
     pub(super) fn enter(&self, body: &mut Body, Intake { pieces, steps }: &Intake) -> Result<Delta> {
         let source = body.source().ok_or_else(|| Error::internal("the node is no source"))?;
-        let (stream, mut parts, mut ranks) = (stream_in(&self.snapshot, source.stream)?, Vec::new(), Vec::new());
+        let stream = stream_in(&self.snapshot, source.stream)?;
+        let mut parts = Vec::new();
+        let mut ranks = Vec::new();
         for piece in pieces {
             let (mut delta, stamps) = source.stamped(stream, &piece.segment, &piece.rows)?;
             delta.counts.fill(piece.count);
@@ -423,7 +438,7 @@ impl Graph {
         }
     }
 
-    /// Lets go of the segments that no window's edge has touched of late.
+    /// Releases the segments that no window's edge has touched since the last call.
     pub fn sweep(&mut self) {
         self.timelines.retain(|id, _| self.taps.keys().any(|(stream, _)| stream == id));
         self.timelines.values_mut().for_each(Timeline::sweep);

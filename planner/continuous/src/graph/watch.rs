@@ -1,4 +1,4 @@
-//! Lets a referee end a node's work while that takes long.
+//! Lets a watchdog stop a node whose work takes too long.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -8,25 +8,25 @@ use stardb_types::Result;
 
 use super::{Graph, NodeId, Users, guarded};
 
-/// The referee is asked once a node has worked for this long, and as often from then on.
+/// The watchdog is asked once a node has worked for this long, and at this interval from then on.
 const ASK_EVERY: Duration = Duration::from_millis(20);
 
 /// How hard a node is working.
 pub(crate) struct Effort {
-    /// The time that it has taken of late.
+    /// The time that the node has taken recently, including the current work.
     pub spent: Duration,
-    /// What it would take for all the rows at hand, at its present pace.
+    /// The time that the node would take for all the pending rows, at its present pace.
     pub expected: Duration,
     pub stage: Stage,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Stage {
-    /// It fills a synopsis, or gives all its rows.
+    /// The node is loading a synopsis, or reading out its whole result.
     Loading,
-    /// It takes in a commit or the clock, and nothing of that has reached its queries.
+    /// The node is processing a commit or a move of the clock, none of which has affected its queries yet.
     Starting,
-    /// It takes in anything else.
+    /// The node is processing anything else.
     Midway,
 }
 
@@ -39,7 +39,7 @@ pub(crate) trait Referee: Send + Sync {
 pub(super) struct Progress {
     /// The rows that are left, as a multiple of those in the round at hand.
     pub rounds_left: f64,
-    /// The queries that its earlier rounds have reached.
+    /// The queries that the earlier rounds have affected.
     pub reached: Users,
 }
 
@@ -50,14 +50,14 @@ impl Progress {
 }
 
 impl Graph {
-    /// Runs some work of a node for some queries.
+    /// Runs a node's `work` for the queries `users`, under the watchdog if there is one.
     pub(super) fn watched<T>(
         &self,
         (id, users): (NodeId, &Users),
         is_loading: bool,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let Some(referee) = &self.watchdog else { return guarded(work) };
+        let Some(watchdog) = &self.watchdog else { return guarded(work) };
         let start = Instant::now();
         let next = Cell::new(ASK_EVERY);
         let refusal = Cell::new(None);
@@ -76,18 +76,18 @@ impl Graph {
             };
             let rounds = progress.filter(|_| elapsed >= ASK_EVERY).map_or(1.0, |progress| progress.rounds_left);
             let effort = Effort { spent, expected: elapsed.mul_f64(rounds), stage };
-            referee.judge(&Vec::from_iter(users.iter().copied()), &effort).map_err(|error| {
+            watchdog.judge(&Vec::from_iter(users.iter().copied()), &effort).map_err(|error| {
                 refusal.set(Some(error));
                 storage::Error::Cancelled
             })
         };
-        let outcome = interrupt::watch(&watcher, || {
+        let result = interrupt::watch(&watcher, || {
             let result = guarded(work);
             if progress.is_some_and(|progress| progress.rounds_left > 1.0) {
                 interrupt::check();
             }
             result
         });
-        outcome.unwrap_or_else(|error| Err(refusal.take().unwrap_or_else(|| error.into())))
+        result.unwrap_or_else(|error| Err(refusal.take().unwrap_or_else(|| error.into())))
     }
 }

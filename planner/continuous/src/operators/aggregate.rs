@@ -1,5 +1,5 @@
-//! Grouping and aggregation, which without functions is duplicate elimination. A group that changes
-//! in a step takes back its row and gives a new one.
+//! Grouping and aggregation, which without aggregate calls is duplicate elimination. A group that changes in a step
+//! retracts its old row and emits a new one.
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
@@ -17,21 +17,22 @@ use crate::profile::{Moments, Stride, VALUE_STRIDE};
 use crate::spec::AggregateCall;
 
 /// A group's results, or why it has none.
-type Shown = Result<Vec<Value<'static>>>;
+type GroupResult = Result<Vec<Value<'static>>>;
 
 struct Group {
     rows: i64,
     states: Vec<State>,
-    shown: Option<Shown>,
+    /// The result that was last emitted, if the group is in the output.
+    emitted: Option<GroupResult>,
     is_dirty: bool,
     bytes: usize,
 }
 
 impl Group {
-    /// Brings its share of a total size up to date.
-    fn measure(&mut self, key: &[u8], total: &mut usize) {
+    /// Recomputes the group's size, and adjusts `total` by the difference.
+    fn update_bytes(&mut self, key: &[u8], total: &mut usize) {
         let states = self.states.iter().map(|state| state.bytes() + size_of::<Value>());
-        let bytes = self.shown.as_ref().map_or(0, |_| 2 * ENTRY_BYTES + key.len() + states.sum::<usize>());
+        let bytes = self.emitted.as_ref().map_or(0, |_| 2 * ENTRY_BYTES + key.len() + states.sum::<usize>());
         *total = *total + bytes - std::mem::replace(&mut self.bytes, bytes);
     }
 }
@@ -40,7 +41,7 @@ pub(super) struct Aggregate {
     pub keys: usize,
     pub codec: RowCodec,
     pub aggregators: Vec<Aggregator>,
-    /// The values that each measure has taken of late.
+    /// Statistics of each aggregator's recent input values, for EXPLAIN ANALYZE.
     values: Vec<Moments>,
     stride: Stride,
     tolerance: Option<Tolerance>,
@@ -56,10 +57,10 @@ struct Output {
 }
 
 impl Output {
-    fn new(measures: &[Aggregator]) -> Self {
+    fn new(aggregators: &[Aggregator]) -> Self {
         Self {
             keys: Changes::default(),
-            values: measures.iter().map(|measure| ColumnBuilder::new(&measure.returns, 0)).collect(),
+            values: aggregators.iter().map(|aggregator| ColumnBuilder::new(&aggregator.returns, 0)).collect(),
         }
     }
 
@@ -81,90 +82,111 @@ impl Aggregate {
         functions: &[AggregateCall],
         (input, output): (&[Type], &[Type]),
         only_grows: bool,
-        setting: &OperatorConfig,
+        config: &OperatorConfig,
     ) -> Result<Self> {
-        let measure = |(function, returns)| Aggregator::new(function, input, returns, only_grows, setting.runtime);
-        let measures: Vec<_> = functions.iter().zip(&output[keys..]).map(measure).collect::<Result<_>>()?;
+        let aggregator = |(function, returns)| Aggregator::new(function, input, returns, only_grows, config.runtime);
+        let aggregators: Vec<_> = functions.iter().zip(&output[keys..]).map(aggregator).collect::<Result<_>>()?;
         let mut aggregate = Self {
             keys,
             codec: RowCodec::new(&input[..keys])?,
-            values: vec![Moments::default(); measures.len()],
-            aggregators: measures,
+            values: vec![Moments::default(); aggregators.len()],
+            aggregators,
             stride: Stride::default(),
-            tolerance: setting.tolerance,
+            tolerance: config.tolerance,
             is_shrinking: false,
             groups: IndexMap::default(),
             bytes: 0,
         };
         if keys == 0 {
             let mut only = vec![aggregate.position(&[])];
-            aggregate.show(&mut only, 0, &mut Output::new(&aggregate.aggregators), &mut Round::at(0, usize::MAX))?;
+            aggregate.emit_changes(
+                &mut only,
+                0,
+                &mut Output::new(&aggregate.aggregators),
+                &mut Round::at(0, usize::MAX),
+            )?;
         }
         Ok(aggregate)
     }
 
     fn position(&mut self, key: &[u8]) -> usize {
         self.groups.get_index_of(key).unwrap_or_else(|| {
-            let states = self.aggregators.iter().map(|measure| measure.empty()).collect();
-            self.groups.insert_full(key.into(), Group { rows: 0, states, shown: None, is_dirty: false, bytes: 0 }).0
+            let states = self.aggregators.iter().map(|aggregator| aggregator.empty()).collect();
+            self.groups.insert_full(key.into(), Group { rows: 0, states, emitted: None, is_dirty: false, bytes: 0 }).0
         })
     }
 
-    /// Ends a step for the groups that it has touched.
-    fn show(&mut self, dirty: &mut Vec<usize>, step: i64, output: &mut Output, round: &mut Round) -> Result<()> {
+    /// Ends a step: emits the changed results of the `dirty` groups, and removes the groups that have become empty.
+    fn emit_changes(
+        &mut self,
+        dirty: &mut Vec<usize>,
+        step: i64,
+        output: &mut Output,
+        round: &mut Round,
+    ) -> Result<()> {
         for position in dirty.iter() {
             let Some((key, group)) = self.groups.get_index_mut(*position) else { continue };
-            for (measure, state) in self.aggregators.iter().zip(&mut group.states).filter(|_| self.is_shrinking) {
+            for (aggregator, state) in self.aggregators.iter().zip(&mut group.states).filter(|_| self.is_shrinking) {
                 if group.rows == 0 {
-                    *state = measure.empty();
+                    *state = aggregator.empty();
                 }
-                self.tolerance.iter().try_for_each(|tolerance| measure.shrink(state, tolerance))?;
+                self.tolerance.iter().try_for_each(|tolerance| aggregator.shrink(state, tolerance))?;
             }
-            let results = self.aggregators.iter().zip(&mut group.states).map(|(measure, state)| measure.result(state));
-            let shown: Option<Shown> = (group.rows > 0 || self.keys == 0).then(|| results.collect());
-            if !matches!((&group.shown, &shown), (Some(Ok(before)), Some(Ok(after))) if before == after) {
-                for (shown, count) in [(&group.shown, -1), (&shown, 1)] {
-                    match shown {
+            let results =
+                self.aggregators.iter().zip(&mut group.states).map(|(aggregator, state)| aggregator.result(state));
+            let emitted: Option<GroupResult> = (group.rows > 0 || self.keys == 0).then(|| results.collect());
+            if !matches!((&group.emitted, &emitted), (Some(Ok(before)), Some(Ok(after))) if before == after) {
+                for (emitted, count) in [(&group.emitted, -1), (&emitted, 1)] {
+                    match emitted {
                         Some(Ok(values)) => output.push(key, values, step, count)?,
                         Some(Err(error)) => round.errors.push(RowError { step, error: error.clone(), count }),
                         None => {}
                     }
                 }
-                group.shown = shown;
+                group.emitted = emitted;
             }
-            group.measure(key, &mut self.bytes);
+            group.update_bytes(key, &mut self.bytes);
             group.is_dirty = false;
         }
-        // From the last, so that no removal moves a group that is still to go.
-        dirty.retain(|position| self.groups[*position].shown.is_none());
+        // Highest position first, so that no `swap_remove` moves a group that is still to be removed.
+        dirty.retain(|position| self.groups[*position].emitted.is_none());
         dirty.sort_unstable();
-        dirty.drain(..).rev().for_each(|position| _ = self.groups.swap_remove_index(position));
+        for position in dirty.drain(..).rev() {
+            self.groups.swap_remove_index(position);
+        }
         Ok(())
     }
 }
 
 impl Operator for Aggregate {
     fn step(&mut self, inputs: &[&Delta], round: &mut Round) -> Result<Delta> {
-        let (delta, mut output, mut dirty) = (inputs[0], Output::new(&self.aggregators), Vec::new());
+        let delta = inputs[0];
+        let mut output = Output::new(&self.aggregators);
+        let mut dirty = Vec::new();
         let keys = self.codec.encode_keys(&delta.columns[..self.keys])?;
-        let prepared = self.aggregators.iter().map(|measure| measure.prepare(delta)).collect::<Result<Vec<_>>>()?;
+        let prepared =
+            self.aggregators.iter().map(|aggregator| aggregator.prepare(delta)).collect::<Result<Vec<_>>>()?;
         for row in self.stride.rows(delta.len(), VALUE_STRIDE).filter(|row| delta.counts[*row] > 0) {
-            self.aggregators
-                .iter()
-                .zip(&mut self.values)
-                .for_each(|(measure, values)| _ = measure.addend(delta, row).map(|value| values.add(value)));
+            for (aggregator, values) in self.aggregators.iter().zip(&mut self.values) {
+                if let Some(value) = aggregator.addend(delta, row) {
+                    values.add(value);
+                }
+            }
         }
         for (step, rows) in delta.by_step() {
             for row in rows {
                 let position = self.position(keys.get(row));
                 let group = &mut self.groups[position];
-                dirty.extend((!std::mem::replace(&mut group.is_dirty, true)).then_some(position));
+                if !group.is_dirty {
+                    group.is_dirty = true;
+                    dirty.push(position);
+                }
                 group.rows += delta.counts[row];
-                for ((measure, state), prepared) in self.aggregators.iter().zip(&mut group.states).zip(&prepared) {
-                    measure.add(state, delta, prepared, row)?;
+                for ((aggregator, state), prepared) in self.aggregators.iter().zip(&mut group.states).zip(&prepared) {
+                    aggregator.add(state, delta, prepared, row)?;
                 }
             }
-            self.show(&mut dirty, step, &mut output, round)?;
+            self.emit_changes(&mut dirty, step, &mut output, round)?;
         }
         output.finish(&self.codec)
     }
@@ -172,7 +194,7 @@ impl Operator for Aggregate {
     fn held(&self) -> Result<Delta> {
         let mut output = Output::new(&self.aggregators);
         for (key, group) in &self.groups {
-            group.shown.iter().flatten().try_for_each(|values| output.push(key, values, 0, 1))?;
+            group.emitted.iter().flatten().try_for_each(|values| output.push(key, values, 0, 1))?;
         }
         output.finish(&self.codec)
     }
@@ -185,13 +207,13 @@ impl Operator for Aggregate {
         let Some(tolerance) = self.tolerance.filter(|_| !self.is_shrinking) else { return Ok(()) };
         self.is_shrinking = true;
         self.aggregators.iter_mut().for_each(Aggregator::start_shrinking);
-        // What has been shown is exact, and stands until its group changes.
+        // The results already emitted are exact, and stay as they are until their groups change.
         for (key, group) in &mut self.groups {
             self.aggregators
                 .iter()
                 .zip(&mut group.states)
-                .try_for_each(|(measure, state)| measure.shrink(state, &tolerance))?;
-            group.measure(key, &mut self.bytes);
+                .try_for_each(|(aggregator, state)| aggregator.shrink(state, &tolerance))?;
+            group.update_bytes(key, &mut self.bytes);
         }
         Ok(())
     }
@@ -207,15 +229,17 @@ impl Operator for Aggregate {
             .aggregators
             .iter()
             .zip(&self.values)
-            .filter(|(measure, values)| values.count > 0.0 && !measure.is_count());
-        let values = known.map(|(measure, values)| {
-            format!("Values of {}: {values}", stardb_query::binder::output_name(measure.name()))
+            .filter(|(aggregator, values)| values.count > 0.0 && !aggregator.is_count());
+        let values = known.map(|(aggregator, values)| {
+            format!("Values of {}: {values}", stardb_query::binder::output_name(aggregator.name()))
         });
         [format!("Groups: {}", self.groups.len())].into_iter().chain(values).collect()
     }
 
     fn save(&self) -> Option<Vec<u8>> {
-        (!self.is_shrinking).then_some(())?;
+        if self.is_shrinking {
+            return None;
+        }
         let groups = self.groups.iter().map(|(key, group)| {
             let states = group.states.iter().map(|state| state.encode().map(ByteBuf::from));
             Ok((key, group.rows, states.collect::<Result<Vec<_>>>()?))
@@ -227,12 +251,13 @@ impl Operator for Aggregate {
         let groups: Vec<(Box<[u8]>, i64, Vec<&[u8]>)> = bincode::deserialize(saved).map_err(Error::internal)?;
         let mut all = Vec::new();
         for (key, rows, states) in groups {
-            let position = *all.push_mut(self.position(&key));
+            let position = self.position(&key);
+            all.push(position);
             let group = &mut self.groups[position];
             group.rows = rows;
             group.states.iter_mut().zip(states).try_for_each(|(state, encoded)| state.restore(encoded))?;
         }
-        self.show(&mut all, 0, &mut Output::new(&self.aggregators), round)
+        self.emit_changes(&mut all, 0, &mut Output::new(&self.aggregators), round)
     }
 
     fn bytes(&self) -> usize {

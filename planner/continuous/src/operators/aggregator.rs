@@ -23,7 +23,7 @@ use crate::approximate::ErrorBound;
 use crate::delta::{Delta, Encoded, RowCodec};
 use crate::spec::AggregateCall;
 
-/// Each row's place in the call's order, and its arguments.
+/// Each row's sort key under the call's ORDER BY, and its arguments.
 type Rows = Multiset<(Box<[u8]>, Vec<Ordered>)>;
 
 pub(super) enum State {
@@ -70,7 +70,7 @@ impl State {
         Ok(())
     }
 
-    /// How far shrinking has taken it from the exact state.
+    /// The error that shrinking has introduced, or `None` if the state is exact.
     pub fn error_bound(&self, confidence: f64) -> Option<ErrorBound> {
         let (method, error) = match self {
             Self::Folded(state) => state.error(confidence)?,
@@ -106,7 +106,7 @@ pub(super) struct Aggregator {
     arguments: Vec<Argument>,
     types: Vec<Type>,
     only_grows: bool,
-    /// Whether any of its states may have become registers.
+    /// Whether any group's state may have become HyperLogLog registers.
     has_registers: bool,
     pub additive: Option<Additive>,
     pub returns: Type,
@@ -190,14 +190,14 @@ impl Aggregator {
     }
 
     /// Whether a row passes the call's FILTER.
-    fn takes(&self, delta: &Delta, row: usize) -> bool {
+    fn passes_filter(&self, delta: &Delta, row: usize) -> bool {
         let filter = self.function.filter.map(|column| delta.columns[column].as_boolean());
         filter.is_none_or(|filter| filter.is_valid(row) && filter.value(row))
     }
 
-    /// What a row adds to a count, or else its number, if it has one and counts.
+    /// What a row adds to a count (1) or a sum (its value). `None` if it is filtered out, NULL or not a number.
     pub fn addend(&self, delta: &Delta, row: usize) -> Option<f64> {
-        let value = (self.takes(delta, row) && self.arguments.len() == 1)
+        let value = (self.passes_filter(delta, row) && self.arguments.len() == 1)
             .then(|| self.argument(0, delta, row))
             .filter(|value| !value.is_null())?;
         if self.is_count() { Some(1.0) } else { number_of(&value).filter(|_| self.types[0].is_number()) }
@@ -212,7 +212,7 @@ impl Aggregator {
 
     /// Counts a row in or out of its group's state.
     pub fn add(&self, state: &mut State, delta: &Delta, prepared: &Prepared, row: usize) -> Result<()> {
-        if !self.takes(delta, row) {
+        if !self.passes_filter(delta, row) {
             return Ok(());
         }
         let times = delta.counts[row];
@@ -240,11 +240,11 @@ impl Aggregator {
                 }
             }
             State::Rows(rows) => {
-                let place = prepared.order.as_ref().map_or(&[][..], |order| order.get(row));
+                let sort_key = prepared.order.as_ref().map_or(&[][..], |order| order.get(row));
                 let value = |position| Ordered(self.argument(position, delta, row).into_owned());
                 let values: Vec<_> = (0..self.arguments.len()).map(value).collect();
-                let bytes = place.len() + values.iter().map(|value| size_of_value(&value.0)).sum::<usize>();
-                rows.add((place.into(), values), bytes + ENTRY_BYTES, times);
+                let bytes = sort_key.len() + values.iter().map(|value| size_of_value(&value.0)).sum::<usize>();
+                rows.add((sort_key.into(), values), bytes + ENTRY_BYTES, times);
             }
         }
         Ok(())
@@ -283,12 +283,12 @@ impl Aggregator {
         Value::of_scalar(&accumulator.evaluate()?)
     }
 
-    /// Has [`Self::prepare`] serve the sketches too. It must come before [`Self::shrink`].
+    /// Makes [`Self::prepare`] also compute the hashes that sketches need. Call it before [`Self::shrink`].
     pub fn start_shrinking(&mut self) {
         self.has_registers = self.function.is_distinct && self.is_count();
     }
 
-    /// Turns a state into a sketch, if there is one for it that is smaller.
+    /// Replaces a state by a sketch, if the aggregate has a smaller one that meets the tolerance.
     pub fn shrink(&self, state: &mut State, tolerance: &Tolerance) -> Result<()> {
         match state {
             State::Folded(state) => state.shrink(tolerance),

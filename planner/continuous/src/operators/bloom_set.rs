@@ -1,5 +1,5 @@
-//! DISTINCT, EXCEPT and INTERSECT for a query with `max_error`. It keeps only which rows each input has, and short of
-//! memory not even that, but a filter that may take a row for one that it has seen.
+//! DISTINCT, EXCEPT and INTERSECT for a query with `max_error`. The operator keeps the set of each input's rows. When
+//! memory is short it replaces each set by a filter, which may have false positives.
 
 use fastbloom::BloomFilter;
 use foldhash::HashMap;
@@ -17,39 +17,42 @@ use crate::spec::SetKind;
 enum KeySet {
     Exact(Bag),
     Bloom(BloomFilter),
-    /// A filter that rows can leave: how many have each short hash.
+    /// A filter that supports deletion: the number of rows with each 32-bit hash.
     Counting(HashMap<u32, i32>),
 }
 
 struct Side {
-    members: KeySet,
+    keys: KeySet,
     only_grows: bool,
-    /// About how many distinct rows it has.
+    /// About how many distinct rows the input has.
     size: i64,
 }
 
 impl Side {
     fn new(only_grows: bool) -> Self {
-        Self { members: KeySet::Exact(Bag::default()), only_grows, size: 0 }
+        Self { keys: KeySet::Exact(Bag::default()), only_grows, size: 0 }
     }
 
     fn has(&self, row: &[u8]) -> bool {
-        match &self.members {
+        match &self.keys {
             KeySet::Exact(rows) => rows.count(row) > 0,
             KeySet::Bloom(filter) => filter.contains_hash(xxh3_64(row)),
             KeySet::Counting(counts) => counts.get(&(xxh3_64(row) as u32)).is_some_and(|count| *count > 0),
         }
     }
 
-    /// Says whether the row has come (1) or gone (-1).
+    /// Returns 1 if the row has entered the set, -1 if it has left, and otherwise 0.
     fn add(&mut self, row: &[u8], count: i64) -> i64 {
-        let before = match &mut self.members {
+        let before = match &mut self.keys {
             KeySet::Exact(rows) => rows.add(row, count),
             KeySet::Bloom(filter) => i64::from(filter.insert_hash(xxh3_64(row))),
             KeySet::Counting(counts) => {
                 let hash = xxh3_64(row) as u32;
                 let before = counts.remove(&hash).unwrap_or(0);
-                counts.extend(Some((hash, before.wrapping_add(count as i32))).filter(|(_, count)| *count != 0));
+                let after = before.wrapping_add(count as i32);
+                if after != 0 {
+                    counts.insert(hash, after);
+                }
                 before.into()
             }
         };
@@ -58,9 +61,9 @@ impl Side {
         change
     }
 
-    /// The chance that it takes a new row for one that it has.
+    /// The false positive rate.
     fn error(&self) -> f64 {
-        match &self.members {
+        match &self.keys {
             KeySet::Exact(_) => 0.0,
             KeySet::Bloom(filter) => filter.expected_false_pos(self.size as usize),
             KeySet::Counting(counts) => counts.len() as f64 / 2_f64.powi(32),
@@ -68,7 +71,7 @@ impl Side {
     }
 
     fn bytes(&self) -> usize {
-        match &self.members {
+        match &self.keys {
             KeySet::Exact(rows) => rows.bytes(),
             KeySet::Bloom(filter) => filter.num_bits() / 8,
             KeySet::Counting(counts) => 10 * counts.capacity(),
@@ -81,10 +84,11 @@ pub(super) struct BloomSet {
     codec: RowCodec,
     sides: Vec<Side>,
     tolerance: Option<Tolerance>,
-    /// The rows that it is for.
+    /// The hash partition of the rows that this operator handles. It ignores the others.
     share: Share,
-    /// The size of its result, and what a row takes in an exact set.
+    /// The number of rows in the result.
     rows: i64,
+    /// The bytes that a row takes in an exact set.
     row_bytes: usize,
 }
 
@@ -95,15 +99,16 @@ impl BloomSet {
         inputs: &[ChangeProperties],
         tolerance: Option<Tolerance>,
     ) -> Result<Self> {
-        let (codec, sides) = (RowCodec::new(types)?, inputs.iter().map(|input| Side::new(input.only_grows)).collect());
+        let codec = RowCodec::new(types)?;
+        let sides = inputs.iter().map(|input| Side::new(input.only_grows)).collect();
         Ok(Self { kind, codec, sides, tolerance, share: Share::WHOLE, rows: 0, row_bytes: ENTRY_BYTES })
     }
 
     fn is_exact(&self) -> bool {
-        self.sides.iter().all(|side| matches!(side.members, KeySet::Exact(_)))
+        self.sides.iter().all(|side| matches!(side.keys, KeySet::Exact(_)))
     }
 
-    /// What it means for the result that one input has gained a row.
+    /// The change in a row's count in the result (1, 0 or -1) when `input` gains that row.
     fn effect(&self, input: usize, row: &[u8]) -> i64 {
         match (self.kind, input) {
             (SetKind::Distinct, _) => 1,
@@ -113,15 +118,17 @@ impl BloomSet {
         }
     }
 
-    fn take(&mut self, inputs: &[(usize, &Delta)], round: &Round) -> Result<Changes> {
+    fn apply(&mut self, inputs: &[(usize, &Delta)], round: &Round) -> Result<Changes> {
         let encoded =
             inputs.iter().map(|(_, rows)| self.codec.encode_keys(&rows.columns)).collect::<Result<Vec<_>>>()?;
         let rows =
             inputs.iter().enumerate().flat_map(|(position, (_, rows))| (0..rows.len()).map(move |row| (position, row)));
-        let (mut order, mut changes) = (rows.collect::<Vec<_>>(), Changes::default());
+        let mut order = rows.collect::<Vec<_>>();
+        let mut changes = Changes::default();
         order.sort_by_key(|(position, row)| inputs[*position].1.steps[*row]);
         for (position, row) in order {
-            let ((input, delta), bytes) = (inputs[position], encoded[position].get(row));
+            let (input, delta) = inputs[position];
+            let bytes = encoded[position].get(row);
             let change = if self.share.has(bytes) { self.sides[input].add(bytes, delta.counts[row]) } else { 0 };
             if change != 0
                 && let effect @ (-1 | 1) = self.effect(input, bytes)
@@ -141,15 +148,15 @@ impl BloomSet {
 
 impl Operator for BloomSet {
     fn step(&mut self, inputs: &[&Delta], round: &mut Round) -> Result<Delta> {
-        self.take(&inputs.iter().copied().enumerate().collect::<Vec<_>>(), round)?.finish(&self.codec)
+        self.apply(&inputs.iter().copied().enumerate().collect::<Vec<_>>(), round)?.finish(&self.codec)
     }
 
     fn load(&mut self, input: usize, rows: &Delta, round: &mut Round) -> Result<()> {
-        self.take(&[(input, rows)], round).map(drop)
+        self.apply(&[(input, rows)], round).map(drop)
     }
 
     fn held(&self) -> Result<Delta> {
-        let KeySet::Exact(rows) = &self.sides[0].members else {
+        let KeySet::Exact(rows) = &self.sides[0].keys else {
             return Err(stardb_types::Error::internal("a filter has no rows"));
         };
         let given = rows.iter().filter(|(row, count)| *count > 0 && self.effect(0, row) > 0);
@@ -168,20 +175,24 @@ impl Operator for BloomSet {
         self.sides.iter().map(Side::bytes).sum()
     }
 
-    /// The filters together get half of what the rows took.
+    /// Replaces the exact sets by filters. The Bloom filters together get half of the memory that the sets took.
     fn shrink(&mut self) -> Result<()> {
         let Some(tolerance) = self.tolerance.filter(|_| self.is_exact()) else { return Ok(()) };
-        let (bytes, rows) = (self.bytes(), self.sides.iter().map(|side| side.size.max(0) as usize).sum::<usize>());
-        let (bits, hashes) = (4 * bytes / self.sides.len(), (1.0 / tolerance.max_error).log2().ceil() as u32);
+        let bytes = self.bytes();
+        let rows = self.sides.iter().map(|side| side.size.max(0) as usize).sum::<usize>();
+        let bits = 4 * bytes / self.sides.len();
+        let hashes = (1.0 / tolerance.max_error).log2().ceil() as u32;
         self.row_bytes = bytes / rows.max(1);
         for side in &mut self.sides {
             let filter = match side.only_grows {
                 true => KeySet::Bloom(BloomFilter::with_num_bits(bits.max(64)).seed(&0).hashes(hashes)),
                 false => KeySet::Counting(HashMap::default()),
             };
-            if let KeySet::Exact(rows) = std::mem::replace(&mut side.members, filter) {
+            if let KeySet::Exact(rows) = std::mem::replace(&mut side.keys, filter) {
                 side.size = 0;
-                rows.iter().for_each(|(row, count)| _ = side.add(row, count));
+                for (row, count) in rows.iter() {
+                    side.add(row, count);
+                }
             }
         }
         Ok(())
@@ -196,11 +207,12 @@ impl Operator for BloomSet {
         Share::all(bytes, max_bytes).filter(|_| !self.is_exact()).map(twin).collect()
     }
 
-    /// The rows that are missing or too many, as a share of the result's.
+    /// Bounds the number of missing or surplus rows, as a fraction of the result's rows.
     fn error_bound(&self) -> Result<Option<ErrorBound>> {
         let Some(tolerance) = self.tolerance.filter(|_| !self.is_exact()) else { return Ok(None) };
         let rows: f64 = self.sides.iter().map(|side| side.size as f64).sum();
-        let (expected, risk) = (rows * self.sides.iter().map(Side::error).sum::<f64>(), risk(tolerance.confidence, 1));
+        let expected = rows * self.sides.iter().map(Side::error).sum::<f64>();
+        let risk = risk(tolerance.confidence, 1);
         let wrong = (expected + (2.0 * expected * risk).sqrt() + risk).floor();
         Ok(Some(ErrorBound::of(Method::Bloom, wrong / (self.rows as f64 - wrong).max(1.0))))
     }

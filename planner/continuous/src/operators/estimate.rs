@@ -1,8 +1,8 @@
-//! Counts and sums over a stream that may be sampled, and what their bounds follow from.
+//! Counts and sums over a stream that may be sampled, and the statistics for their error bounds.
 //!
-//! Rows come with their counts scaled, so the aggregate is the usual one. The chance is in the rows of the stream,
-//! each of which a join may have turned into many. So it is their whole contributions to a group that are tracked,
-//! by the sampler's marks.
+//! Rows arrive with their counts already scaled, so the aggregate is the usual one. The unit of sampling is a row of
+//! the stream, which a join may have turned into many rows. So the operator tracks each stream row's whole contribution
+//! to a group, and identifies the stream row by the sampler's mark.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,29 +23,30 @@ use crate::approximate::{ErrorBound, Population, Schedule, Stratum, bound};
 use crate::delta::Delta;
 use crate::operators::sampler::{Mark, group_id};
 
-/// Only so many of the largest groups have rates of their own. The others are exact.
+/// At most this many of the largest groups have their own sampling rates. The others are exact.
 const STRATA: usize = 256;
-/// Where all groups share a rate, it is set for those that hold this share of the rows.
+/// Where all groups share a rate, it is chosen for the largest groups that together hold this fraction of the rows.
 const BOUNDED_SHARE: f64 = 0.9;
-/// A group needs so many marked rows for its mean and deviation to count as known.
+/// A group needs this many marked rows for its mean and deviation to count as known.
 const KNOWN_ROWS: i64 = 16;
-/// Sizes are listed without so many of their bits.
+/// The histogram of contributions drops this many low bits of each float, so that similar sizes share a bucket.
 const BLURRED_BITS: u32 = 49;
 
 /// The contributions of the marked rows to one count or sum.
 #[derive(Default, Clone)]
 struct Contributions {
-    /// Of their values before scaling, and of the squares of those.
+    /// The sum of the contributions before scaling, and the sum of their squares.
     sum: ExactSum,
     squares: ExactSum,
     variance: ExactSum,
-    /// How many of the scaled ones have about each size.
+    /// A histogram of the scaled contributions' absolute values.
     sizes: BTreeMap<u64, i64>,
 }
 
 struct Group {
-    /// Its rows after scaling, and the stream's marked rows that they come from.
+    /// The group's row count after scaling.
     rows: i64,
+    /// The number of marked stream rows that contribute to the group.
     marked: i64,
     measures: Vec<Contributions>,
 }
@@ -70,7 +71,7 @@ impl Group {
     }
 }
 
-/// How many rows a marked one has become, and their sums.
+/// How many rows a join has made of one marked row, and what they add to each measure.
 type Joined = (i64, Vec<f64>);
 
 pub(super) struct Estimate {
@@ -79,9 +80,9 @@ pub(super) struct Estimate {
     confidence: f64,
     schedule: Arc<Mutex<Schedule>>,
     groups: HashMap<i64, Group>,
-    /// After a join, for each group and marked row.
+    /// Present if the input has a join: the totals for each group and marked row.
     joined: Option<HashMap<(i64, Mark), Joined>>,
-    /// The rows before scaling.
+    /// The number of rows before scaling.
     taken: i64,
 }
 
@@ -90,11 +91,12 @@ fn value_of(sum: &ExactSum) -> f64 {
 }
 
 impl Estimate {
-    pub fn new(aggregate: Aggregate, is_stratified: bool, has_join: bool, setting: &OperatorConfig) -> Result<Self> {
-        let (Some(tolerance), Some(schedule)) = (setting.tolerance, setting.schedule.clone()) else {
+    pub fn new(aggregate: Aggregate, is_stratified: bool, has_join: bool, config: &OperatorConfig) -> Result<Self> {
+        let (Some(tolerance), Some(schedule)) = (config.tolerance, config.schedule.clone()) else {
             return Err(Error::internal("only a query with max_error is sampled"));
         };
-        let (groups, joined) = (HashMap::default(), has_join.then(HashMap::default));
+        let groups = HashMap::default();
+        let joined = has_join.then(HashMap::default);
         Ok(Self { aggregate, is_stratified, confidence: tolerance.confidence, schedule, groups, joined, taken: 0 })
     }
 
@@ -109,13 +111,15 @@ impl Estimate {
     }
 
     fn track(&mut self, rows: &Delta) -> Result<()> {
-        let (marks, measures) =
-            (rows.columns[rows.columns.len() - 1].as_primitive::<Int64Type>(), &self.aggregate.aggregators);
+        let marks = rows.columns[rows.columns.len() - 1].as_primitive::<Int64Type>();
+        let measures = &self.aggregate.aggregators;
         let mut scaled = Vec::new();
         for (row, id) in self.ids(rows)?.into_iter().enumerate() {
-            let (mark, count) = (Mark(marks.value(row)), rows.counts[row]);
+            let mark = Mark(marks.value(row));
+            let count = rows.counts[row];
             let empty = || Group { rows: 0, marked: 0, measures: vec![Contributions::default(); measures.len()] };
-            let (group, weight) = (self.groups.entry(id).or_insert_with(empty), mark.weight() as f64);
+            let group = self.groups.entry(id).or_insert_with(empty);
+            let weight = mark.weight() as f64;
             group.rows += count;
             self.taken += count / mark.weight();
             if mark != Mark(0) {
@@ -124,13 +128,17 @@ impl Estimate {
                     measures.iter().map(|measure| measure.addend(rows, row).unwrap_or(0.0) * count.abs() as f64),
                 );
                 if let Some(joined) = &mut self.joined {
-                    let (held, sums) = joined.entry((id, mark)).or_insert_with(|| (0, vec![0.0; scaled.len()]));
-                    if *held != 0 {
+                    let (joined_rows, sums) = joined.entry((id, mark)).or_insert_with(|| (0, vec![0.0; scaled.len()]));
+                    if *joined_rows != 0 {
                         group.add(sums, weight, -1);
                     }
-                    *held += count;
+                    *joined_rows += count;
                     sums.iter_mut().zip(&scaled).for_each(|(sum, more)| *sum += more * count.signum() as f64);
-                    if *held != 0 { group.add(sums, weight, 1) } else { _ = joined.remove(&(id, mark)) }
+                    if *joined_rows != 0 {
+                        group.add(sums, weight, 1);
+                    } else {
+                        joined.remove(&(id, mark));
+                    }
                 } else {
                     group.add(&scaled, weight, count.signum());
                 }
@@ -159,7 +167,7 @@ impl Estimate {
         self.aggregate.aggregators.iter().any(|measure| measure.additive == Some(Additive::AveragedSum))
     }
 
-    /// The bound for a group whose rows have had up to some weight.
+    /// The error bound of a group whose rows were sampled with at most `weight`.
     fn error_of(&self, group: &Group, estimates: &[f64], weight: u32) -> f64 {
         let error_of = |((tracked, estimate), measure): ((&Contributions, &f64), &super::aggregator::Aggregator)| {
             // The sample may happen to have none of the rows with that weight.
@@ -198,7 +206,8 @@ impl Operator for Estimate {
     }
 
     fn bytes(&self) -> usize {
-        let (measures, joined) = (self.aggregate.aggregators.len(), self.joined.as_ref().map_or(0, HashMap::len));
+        let measures = self.aggregate.aggregators.len();
+        let joined = self.joined.as_ref().map_or(0, HashMap::len);
         let groups = self.groups.len() * measures * (size_of::<Contributions>() + 2 * ENTRY_BYTES);
         self.aggregate.bytes() + groups + joined * (ENTRY_BYTES + 8 * measures) + self.schedule.lock().bytes()
     }
@@ -213,16 +222,16 @@ impl Operator for Estimate {
             weight => (id, self.groups.get(&id).map_or(UNBOUNDED, |group| self.error_of(group, &estimates, weight))),
         };
         let by_group: HashMap<_, _> = self.estimates()?.into_iter().map(error_of).collect();
-        let mut doubt =
+        let mut error_bound =
             ErrorBound::of(Method::Sample, by_group.values().copied().reduce(f64::max).unwrap_or(UNBOUNDED));
         let rows: i64 = self.groups.values().map(|group| group.rows).sum();
-        doubt.accuracy.sample_rate =
+        error_bound.accuracy.sample_rate =
             if rows > 0 { self.taken as f64 / rows as f64 } else { 1.0 / f64::from(widest.of(0)) };
         if self.aggregate.keys > 0 {
-            doubt.accuracy.may_lack_groups = widest.reaches_beyond(|id| by_group.contains_key(id));
-            doubt.by_group = by_group;
+            error_bound.accuracy.may_lack_groups = widest.reaches_beyond(|id| by_group.contains_key(id));
+            error_bound.by_group = by_group;
         }
-        Ok(Some(doubt))
+        Ok(Some(error_bound))
     }
 
     fn strata(&self) -> Result<Vec<Stratum>> {
@@ -231,7 +240,13 @@ impl Operator for Estimate {
         groups.sort_unstable_by_key(|(id, group, _)| (-group.rows, *id));
         if !self.is_stratified {
             let mut left = BOUNDED_SHARE * groups.iter().map(|(_, group, _)| group.rows as f64).sum::<f64>();
-            let larger = groups.iter().take_while(|(_, group, _)| (left -= group.rows as f64, left > 0.0).1).count();
+            let larger = groups
+                .iter()
+                .take_while(|(_, group, _)| {
+                    left -= group.rows as f64;
+                    left > 0.0
+                })
+                .count();
             groups = groups.into_iter().skip(larger).take(1).collect();
         }
         let stratum = |(id, group, estimates): (i64, &Group, Vec<f64>)| {

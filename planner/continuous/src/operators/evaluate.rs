@@ -1,4 +1,5 @@
-//! Project, and the conditions of other operators, on DataFusion's expressions. A row for which one fails becomes a fault.
+//! The project operator, and the evaluation of all operators' expressions by DataFusion. A row for which an expression
+//! fails becomes a [`RowError`](crate::delta::RowError).
 
 use std::ops::Range;
 
@@ -46,7 +47,8 @@ impl Expressions {
         self.compiled.iter().map(|expr| expr.evaluate(rows)).collect()
     }
 
-    /// The values, and if some rows fail a mask of those that the values are for.
+    /// Evaluates the expressions. If some rows fail, each is reported to `failed`, the values cover only the other
+    /// rows, and a mask says which rows those are.
     pub fn evaluate(
         &self,
         delta: &Delta,
@@ -58,7 +60,7 @@ impl Expressions {
             Err(error) => error,
         };
         let mut is_good = vec![true; delta.len()];
-        self.find_faults(&rows, 0..delta.len(), error, &mut |row, error| {
+        self.find_failing_rows(&rows, 0..delta.len(), error, &mut |row, error| {
             is_good[row] = false;
             failed(row, error);
         });
@@ -70,20 +72,26 @@ impl Expressions {
         Ok((values, Some(mask)))
     }
 
-    /// Halves a range that fails until it is single rows.
-    fn find_faults(&self, rows: &RecordBatch, range: Range<usize>, error: Error, found: &mut impl FnMut(usize, Error)) {
+    /// Bisects a range that fails, down to the single rows that fail.
+    fn find_failing_rows(
+        &self,
+        rows: &RecordBatch,
+        range: Range<usize>,
+        error: Error,
+        found: &mut impl FnMut(usize, Error),
+    ) {
         if range.len() == 1 {
             return found(range.start, error);
         }
         let middle = range.start.midpoint(range.end);
         for half in [range.start..middle, middle..range.end] {
             if let Err(error) = self.values(&rows.slice(half.start, half.len())) {
-                self.find_faults(rows, half, error, found);
+                self.find_failing_rows(rows, half, error, found);
             }
         }
     }
 
-    /// Where the one expression is true.
+    /// Evaluates a single condition. The result is NULL for a row that fails.
     pub fn holds(&self, delta: &Delta, failed: &mut dyn FnMut(usize, Error)) -> Result<BooleanArray> {
         let (values, good) = self.evaluate(delta, failed)?;
         let truths = values.first().and_then(|values| values.as_boolean_opt());

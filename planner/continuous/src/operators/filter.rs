@@ -1,8 +1,8 @@
 //! Select. The conditions that are joined by AND run one after another, in the order that costs least for the
 //! latest rows (A-Greedy; Babu et al., 2004).
 //!
-//! The order changes no result. A row that any condition rejects is gone, and one that none rejects is a fault
-//! if any condition fails for it.
+//! The order changes no result. A row that any condition rejects is dropped. A row that none rejects becomes a row
+//! error if any condition fails for it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -17,16 +17,17 @@ use super::{Expressions, Operator, OperatorConfig, Round};
 use crate::delta::Delta;
 use crate::spec::brief;
 
-/// Every condition is tried on this many rows of a batch, and the outcomes of this many are kept.
+/// A trial evaluates every condition on this many rows of a batch.
 const TRIED_ROWS: usize = 128;
+/// The outcomes of this many tried rows are kept.
 const KEPT_ROWS: usize = 256;
-/// Between two trials it works this many times as long as one takes.
+/// Between two trials the filter works this many times as long as a trial takes, which bounds their overhead.
 const WORK_FACTOR: u32 = 100;
 
 struct Condition {
     test: Expressions,
     text: String,
-    /// The seconds that it takes for a row.
+    /// Seconds for each row.
     cost: f64,
 }
 
@@ -35,8 +36,8 @@ pub(super) struct Filter {
     order: Vec<usize>,
     /// For each row that has been tried, a bit for each condition that rejects it.
     rejections: VecDeque<u64>,
-    /// The work that is to be done before the next trial, if there is to be one.
-    rest: Option<Duration>,
+    /// The working time left before the next trial. `None` if the filter does not adapt.
+    until_trial: Option<Duration>,
     reorderings: usize,
 }
 
@@ -45,19 +46,19 @@ fn rejects(truths: &BooleanArray, row: usize) -> bool {
 }
 
 impl Filter {
-    pub fn new(whole: &Expr, input: &[Type], setting: &OperatorConfig) -> Result<Self> {
+    pub fn new(whole: &Expr, input: &[Type], config: &OperatorConfig) -> Result<Self> {
         let parts =
             Some(split_conjunction(whole)).filter(|parts| parts.len() <= u64::BITS as usize).unwrap_or(vec![whole]);
         let condition = |part: &Expr| {
             Ok(Condition {
-                test: Expressions::of_condition(part, input, setting.runtime)?,
+                test: Expressions::of_condition(part, input, config.runtime)?,
                 text: brief(part),
                 cost: 0.0,
             })
         };
         Ok(Self {
             order: (0..parts.len()).collect(),
-            rest: (setting.is_adaptive && parts.len() > 1).then_some(Duration::ZERO),
+            until_trial: (config.is_adaptive && parts.len() > 1).then_some(Duration::ZERO),
             conditions: parts.into_iter().map(condition).collect::<Result<_>>()?,
             rejections: VecDeque::new(),
             reorderings: 0,
@@ -70,7 +71,8 @@ impl Filter {
         let tried = rows.reordered((0..rows.len() as u32).step_by(rows.len().div_ceil(TRIED_ROWS)).collect())?;
         let mut rejections = vec![0; tried.len()];
         for (bit, condition) in self.conditions.iter_mut().enumerate() {
-            let (start, mut failed) = (Instant::now(), Vec::new());
+            let start = Instant::now();
+            let mut failed = Vec::new();
             let truths = condition.test.holds(&tried, &mut |row, _| failed.push(row))?;
             let cost = start.elapsed().as_secs_f64() / tried.len() as f64;
             // A thread that is interrupted makes a time too long, and never too short.
@@ -84,27 +86,31 @@ impl Filter {
         Ok(())
     }
 
-    /// Puts next, each time, the condition that rejects most of the rows that are left for its cost.
+    /// Orders the conditions greedily: next comes the one that rejects the most remaining rows for its cost.
     fn reorder(&mut self) {
-        let (mut left, mut waiting, mut order) = (Vec::from(self.rejections.clone()), self.order.clone(), Vec::new());
+        let mut left = Vec::from(self.rejections.clone());
+        let mut waiting = self.order.clone();
+        let mut order = Vec::new();
         while !waiting.is_empty() {
             let worth = |position: usize| {
                 let rejected = left.iter().filter(|bits| *bits >> waiting[position] & 1 == 1).count();
-                // The one that is next now stays unless another is clearly better.
+                // The current order stays unless another condition is clearly better.
                 rejected as f64 / self.conditions[waiting[position]].cost.max(1e-12)
                     * if position == 0 { 1.5 } else { 1.0 }
             };
             let best = (0..waiting.len()).rev().max_by(|a, b| worth(*a).total_cmp(&worth(*b))).unwrap_or(0);
-            let next = *order.push_mut(waiting.remove(best));
+            let next = waiting.remove(best);
+            order.push(next);
             left.retain(|bits| bits >> next & 1 == 0);
         }
         self.reorderings += usize::from(order != self.order);
         self.order = order;
     }
 
-    /// What [`Operator::pass`] gives for rows some of which fail.
+    /// The slow path of [`Operator::pass`], for a batch in which a condition fails for some row.
     fn pass_failing(&self, rows: &Delta, round: &mut Round) -> Result<Delta> {
-        let (mut left, mut errors) = ((0..rows.len() as u32).collect::<Vec<_>>(), BTreeMap::new());
+        let mut left = (0..rows.len() as u32).collect::<Vec<_>>();
+        let mut errors = BTreeMap::new();
         for Condition { test, .. } in &self.conditions {
             if left.is_empty() {
                 break;
@@ -117,23 +123,29 @@ impl Filter {
             let stays = |(position, _): &(usize, u32)| has_failed[*position] || !rejects(&truths, *position);
             left = left.into_iter().enumerate().filter(stays).map(|(_, row)| row).collect();
         }
-        left.retain(|row| errors.remove(row).map(|error| round.fail(rows, *row as usize, error)).is_none());
+        left.retain(|row| match errors.remove(row) {
+            Some(error) => {
+                round.fail(rows, *row as usize, error);
+                false
+            }
+            None => true,
+        });
         rows.reordered(left)
     }
 }
 
 impl Operator for Filter {
     fn step(&mut self, inputs: &[&Delta], round: &mut Round) -> Result<Delta> {
-        let Some(mut rest) = self.rest else { return self.pass(0, inputs[0], round) };
-        if rest.is_zero() && !inputs[0].is_empty() {
+        let Some(mut until_trial) = self.until_trial else { return self.pass(0, inputs[0], round) };
+        if until_trial.is_zero() && !inputs[0].is_empty() {
             let start = Instant::now();
             self.profile(inputs[0])?;
             self.reorder();
-            rest = start.elapsed() * WORK_FACTOR;
+            until_trial = start.elapsed() * WORK_FACTOR;
         }
         let start = Instant::now();
         let passed = self.pass(0, inputs[0], round);
-        self.rest = Some(rest.saturating_sub(start.elapsed()));
+        self.until_trial = Some(until_trial.saturating_sub(start.elapsed()));
         passed
     }
 
@@ -142,14 +154,15 @@ impl Operator for Filter {
     }
 
     fn pass(&self, _: usize, rows: &Delta, round: &mut Round) -> Result<Delta> {
-        let (mut left, mut has_failed) = (None, false);
+        let mut left = None;
+        let mut has_failed = false;
         for condition in &self.order {
             let tested = left.as_ref().unwrap_or(rows);
             if tested.is_empty() {
                 break;
             }
-            left =
-                Some(tested.filter(&self.conditions[*condition].test.holds(tested, &mut |_, _| has_failed = true)?)?);
+            let truths = self.conditions[*condition].test.holds(tested, &mut |_, _| has_failed = true)?;
+            left = Some(tested.filter(&truths)?);
             if has_failed {
                 return self.pass_failing(rows, round);
             }

@@ -35,14 +35,14 @@ use crate::spec::{Operation, OperatorPlan, SetKind};
 
 /// One pass through the operators.
 pub(crate) struct Round {
-    /// The clock before it and after it.
+    /// The clock before the round and after it.
     pub before: Micros,
     pub now: Micros,
-    /// Whether its steps are instants between those two. Otherwise all of it happens at `now`.
+    /// Whether the round's steps are instants between `before` and `now`. Otherwise everything happens at `now`.
     pub steps_are_instants: bool,
-    /// The most that the operator at hand may give at once.
+    /// The most bytes that the running operator may emit at once.
     pub max_bytes: usize,
-    /// Those of the operator at hand.
+    /// The row errors of the running operator.
     pub errors: Vec<RowError>,
 }
 
@@ -51,39 +51,42 @@ impl Round {
         Self { before: now, now, steps_are_instants: false, max_bytes, errors: Vec::new() }
     }
 
-    /// Makes one of some rows a fault.
+    /// Records that an expression has failed for one row of a delta.
     pub fn fail(&mut self, rows: &Delta, row: usize, error: Error) {
         self.errors.push(RowError { step: rows.steps[row], error, count: rows.counts[row] });
     }
 }
 
+/// An incremental operator. Its synopsis is the state that it keeps between rounds.
 pub(crate) trait Operator: Send + Sync {
-    /// Takes the changes of its inputs, which are empty where there are none.
+    /// Takes one delta for each input, empty if that input is unchanged, and returns the changes of the result.
     fn step(&mut self, inputs: &[&Delta], round: &mut Round) -> Result<Delta> {
         let changed = inputs.iter().enumerate().filter(|(_, delta)| !delta.is_empty());
         Delta::merge(changed.map(|(input, delta)| self.pass(input, delta, round)).collect::<Result<_>>()?)
     }
 
-    /// The inputs whose rows give its whole result through [`Self::pass`]. With none, [`Self::held`] does.
+    /// The inputs whose rows, put through [`Self::pass`], give the whole result. If there are none,
+    /// [`Self::current_rows`] gives the result.
     fn replayed(&self) -> Vec<usize> {
         Vec::new()
     }
 
-    /// What some rows of an input give, with no change to the synopsis.
+    /// The output for some rows of an input, without changing the synopsis.
     fn pass(&self, _input: usize, _rows: &Delta, _round: &mut Round) -> Result<Delta> {
         Err(Error::internal("the operator needs its synopsis"))
     }
 
+    /// The whole result, read from the synopsis.
     fn held(&self) -> Result<Delta> {
         Ok(Delta::default())
     }
 
-    /// The inputs whose present rows it must [`load`](Self::load) before it starts, in order.
+    /// The inputs whose current rows the operator must [`load`](Self::load) before it starts, in that order.
     fn stored(&self) -> Vec<usize> {
         Vec::new()
     }
 
-    /// An input that it must load only now, before it can take these changes.
+    /// An input that has not been stored so far, and must be loaded before the operator can take these changes.
     fn starts_storing(&mut self, _inputs: &[&Delta]) -> Option<usize> {
         None
     }
@@ -92,22 +95,22 @@ pub(crate) trait Operator: Send + Sync {
         self.step(&[rows], round).map(drop)
     }
 
-    /// Whether [`Self::pass`] can meet a fault.
+    /// Whether [`Self::pass`] can produce a row error.
     fn can_fail(&self) -> bool {
         false
     }
 
-    /// The next instant at which the clock alone changes its result.
+    /// The next instant at which the clock alone changes the result.
     fn next_due(&self, _now: Micros) -> Option<Micros> {
         None
     }
 
-    /// The changes that follow an instant of its query at once.
+    /// The changes that come right after an instant of the query, as when a `[NOW]` window empties.
     fn after_instant(&mut self) -> Result<Delta> {
         Ok(Delta::default())
     }
 
-    /// Its synopsis as bytes, unless it is to be loaded anew after a restart.
+    /// The synopsis as bytes, or `None` if it must be loaded from the inputs after a restart.
     fn save(&self) -> Option<Vec<u8>> {
         self.stored().is_empty().then(Vec::new)
     }
@@ -120,13 +123,13 @@ pub(crate) trait Operator: Send + Sync {
         0
     }
 
-    /// Gives up what memory it can, when there is too little.
+    /// Frees what memory it can. Called when memory is short.
     fn shrink(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// The inputs whose rows it has dropped and needs for some changes. It is given each of those as it was before the
-    /// changes, through [`Self::recall`].
+    /// The inputs from which the operator has pruned rows that these changes need. The caller passes each such input,
+    /// as it was before the changes, to [`Self::reload`].
     fn misses(&mut self, _inputs: &[&Delta], _round: &Round) -> Result<Vec<usize>> {
         Ok(Vec::new())
     }
@@ -135,12 +138,13 @@ pub(crate) trait Operator: Send + Sync {
         Ok(())
     }
 
-    /// If it has dropped rows that its whole result needs: empty operators that drop none, whose results add up to its own.
+    /// If the operator has pruned rows that its whole result needs: empty copies that prune nothing, one for each
+    /// [`KeyPartition`]. The union of their results is the whole result.
     fn twins(&self, _max_bytes: usize) -> Vec<Box<dyn Operator>> {
         Vec::new()
     }
 
-    /// Whether it gains by getting rows in the order of their arrival.
+    /// Whether the operator gains by getting rows in the order of their arrival.
     fn minds_order(&self) -> bool {
         false
     }
@@ -149,30 +153,30 @@ pub(crate) trait Operator: Send + Sync {
         Vec::new()
     }
 
-    /// How far its result may be from the exact one, unless it is that.
+    /// How far the result may be from the exact one. `None` if it is exact.
     fn error_bound(&self) -> Result<Option<ErrorBound>> {
         Ok(None)
     }
 
-    /// What sample rates for it follow from.
+    /// The statistics from which the query's sampling rates are chosen.
     fn strata(&self) -> Result<Vec<Stratum>> {
         Ok(Vec::new())
     }
 
-    /// What it has learnt of its rows, for EXPLAIN ANALYZE.
+    /// The operator's statistics, as lines for EXPLAIN ANALYZE.
     fn describe(&self) -> Vec<String> {
         Vec::new()
     }
 }
 
-/// One of some number of equal parts of all keys.
+/// One hash partition of all keys: its number, and the number of partitions.
 #[derive(Debug, Clone, Copy, PartialEq)]
 struct Share(u64, u64);
 
 impl Share {
     const WHOLE: Self = Self(0, 1);
 
-    /// Enough of them for each to fit well, given the size of the whole.
+    /// Enough partitions of `bytes` of state for each to take at most about half of `max_bytes`.
     fn all(bytes: usize, max_bytes: usize) -> impl Iterator<Item = Self> {
         let count = (2 * bytes / max_bytes) as u64 + 1;
         (0..count).map(move |number| Self(number, count))
@@ -183,7 +187,7 @@ impl Share {
     }
 }
 
-/// What an operator is built for, besides its plan.
+/// What is needed to build an operator, besides its plan.
 #[derive(Clone)]
 pub(crate) struct OperatorConfig<'a> {
     pub runtime: &'a Runtime,
@@ -203,42 +207,44 @@ impl<'a> OperatorConfig<'a> {
 /// How an operator's result can change.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct ChangeProperties {
-    /// It never loses a row.
+    /// The result never loses a row.
     pub only_grows: bool,
-    /// It reads no stream, and so seldom changes.
+    /// The result depends on no stream, and so seldom changes.
     pub is_steady: bool,
 }
 
-/// The operator for anything but a stream or a table, and the nature of its result.
+/// Builds the operator for anything but a stream or a table, and says how its result can change.
 pub(super) fn build(
-    spec: &OperatorPlan,
+    plan: &OperatorPlan,
     inputs: &[ChangeProperties],
-    setting: &OperatorConfig,
+    config: &OperatorConfig,
 ) -> Result<(Box<dyn Operator>, ChangeProperties)> {
-    let OperatorConfig { runtime, lifetime, .. } = *setting;
-    let types = spec.inputs.first().map_or(&spec.types, |input| &input.types);
+    let OperatorConfig { runtime, lifetime, .. } = *config;
+    let types = plan.inputs.first().map_or(&plan.types, |input| &input.types);
     let only_grows = inputs.iter().all(|input| input.only_grows);
-    let (operator, keeps_growing): (Box<dyn Operator>, _) = match &spec.operation {
+    let (operator, keeps_growing): (Box<dyn Operator>, _) = match &plan.operation {
         Operation::Now(_) => (Box::new(plain::Now::new(lifetime)), false),
         Operation::Query(_) => (Box::new(plain::GivenRows::new(types)?), false),
         Operation::Constant(rows) => (Box::new(plain::GivenRows::of_constants(types, rows)?), true),
-        Operation::Filter(condition) => (Box::new(filter::Filter::new(condition, types, setting)?), true),
+        Operation::Filter(condition) => (Box::new(filter::Filter::new(condition, types, config)?), true),
         Operation::Project(columns) => (Box::new(evaluate::Project::new(columns, types, runtime)?), true),
-        Operation::Temporal(reach) => (Box::new(temporal::Temporal::new(*reach, types)?), reach.from.is_none()),
-        Operation::Join(join) => (Box::new(join::Join::new(join, &spec.inputs, inputs, setting)?), spec.is_monotone()),
+        Operation::Temporal(time_window) => {
+            (Box::new(temporal::Temporal::new(*time_window, types)?), time_window.from.is_none())
+        }
+        Operation::Join(join) => (Box::new(join::Join::new(join, &plan.inputs, inputs, config)?), plan.is_monotone()),
         Operation::Union => (Box::new(plain::Union(inputs.len())), true),
         Operation::Copies => (Box::new(plain::Copies::new(types)?), true),
         Operation::Aggregate { keys, functions } => {
-            let aggregate = aggregate::Aggregate::new(*keys, functions, (types, &spec.types), only_grows, setting)?;
+            let aggregate = aggregate::Aggregate::new(*keys, functions, (types, &plan.types), only_grows, config)?;
             (Box::new(aggregate), functions.is_empty())
         }
         Operation::Estimate { keys, functions, is_stratified } => {
-            let aggregate = aggregate::Aggregate::new(*keys, functions, (types, &spec.types), false, setting)?;
-            let has_join = spec.has_join();
-            (Box::new(estimate::Estimate::new(aggregate, *is_stratified, has_join, setting)?), false)
+            let aggregate = aggregate::Aggregate::new(*keys, functions, (types, &plan.types), false, config)?;
+            let has_join = plan.has_join();
+            (Box::new(estimate::Estimate::new(aggregate, *is_stratified, has_join, config)?), false)
         }
         Operation::BloomSet(kind) => {
-            (Box::new(bloom_set::BloomSet::new(*kind, types, inputs, setting.tolerance)?), *kind != SetKind::Except)
+            (Box::new(bloom_set::BloomSet::new(*kind, types, inputs, config.tolerance)?), *kind != SetKind::Except)
         }
         Operation::Top { order, skip, fetch } => {
             (Box::new(top::Top::new(order, (*skip, *fetch), types, only_grows)?), false)
@@ -247,9 +253,9 @@ pub(super) fn build(
             return Err(Error::internal("a source is not an operator"));
         }
     };
-    let nature = ChangeProperties {
+    let properties = ChangeProperties {
         only_grows: only_grows && keeps_growing,
         is_steady: inputs.iter().all(|input| input.is_steady),
     };
-    Ok((operator, nature))
+    Ok((operator, properties))
 }

@@ -26,10 +26,11 @@ impl Operator for Union {
     }
 }
 
-/// A window's stub on a shared store, whose first column is the size of the window that a row is for.
+/// One `[ROWS n]` window's stub on a shared [`RowWindow`](super::RowWindow). The store's first column is the size of
+/// the window that a row is for, and the stub keeps the rows with its own size.
 pub(crate) struct Pick {
     pub size: usize,
-    /// The store's columns, and how each is cut if it stands for a `date`, `hour` or `minute`.
+    /// The store's columns to output, each with its truncation if it stands for a `date`, `hour` or `minute`.
     pub columns: Vec<(usize, Option<TimeTruncation>)>,
 }
 
@@ -44,10 +45,13 @@ impl Operator for Pick {
         let mut rows = rows
             .with_columns(self.columns.iter().map(|(position, _)| rows.columns[*position].clone()).collect())
             .filter(&mask)?;
-        for (array, cut) in
-            rows.columns.iter_mut().zip(&self.columns).filter_map(|(array, (_, cut))| Some((array, (*cut)?)))
+        for (array, truncation) in rows
+            .columns
+            .iter_mut()
+            .zip(&self.columns)
+            .filter_map(|(array, (_, truncation))| Some((array, (*truncation)?)))
         {
-            *array = cut.labels(array.as_primitive::<TimestampMicrosecondType>().values().iter().copied())?;
+            *array = truncation.labels(array.as_primitive::<TimestampMicrosecondType>().values().iter().copied())?;
         }
         Ok(rows)
     }
@@ -69,9 +73,9 @@ impl GivenRows {
             ColumnBuilder::collect(data_type, rows.iter().map(|row: &Vec<_>| Value::of_scalar(&row[position])))
         };
         let columns = types.iter().enumerate().map(column).collect::<Result<_>>()?;
-        let mut held = Self::new(types)?;
-        held.rows.add_delta(&Delta::of(columns, rows.len(), 0, 1), &held.codec)?;
-        Ok(held)
+        let mut given = Self::new(types)?;
+        given.rows.add_delta(&Delta::of(columns, rows.len(), 0, 1), &given.codec)?;
+        Ok(given)
     }
 }
 
@@ -107,7 +111,9 @@ impl Copies {
 
 impl Operator for Copies {
     fn step(&mut self, inputs: &[&Delta], _: &mut Round) -> Result<Delta> {
-        let (delta, mut changes, mut numbers) = (inputs[0], Changes::default(), Vec::new());
+        let delta = inputs[0];
+        let mut changes = Changes::default();
+        let mut numbers = Vec::new();
         let rows = self.0.codec.encode_keys(&delta.columns)?;
         for (row, (step, count)) in delta.steps.iter().zip(&delta.counts).enumerate() {
             let before = self.0.rows.add(rows.get(row), *count);
@@ -133,7 +139,7 @@ impl Operator for Copies {
     }
 }
 
-/// What ends the stay of a row in a `[NOW]` window.
+/// When a row leaves a `[NOW]` window.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Lifetime {
     /// The next step of its commit, or the commit's end.
@@ -143,6 +149,7 @@ pub(crate) enum Lifetime {
     Period(Micros),
 }
 
+/// The `[NOW]` window.
 pub(super) struct Now {
     lifetime: Lifetime,
     rows: Vec<Delta>,
@@ -162,7 +169,7 @@ impl Now {
 
 impl Operator for Now {
     fn step(&mut self, inputs: &[&Delta], _: &mut Round) -> Result<Delta> {
-        // Rows leave the input only by retention, which comes too late for these.
+        // Rows leave the input only by retention, and by then they have left this window.
         let is_new: Vec<_> = inputs[0].counts.iter().map(|count| *count > 0).collect();
         let entering = inputs[0].filter(&is_new.into())?;
         if entering.is_empty() {
@@ -175,7 +182,8 @@ impl Operator for Now {
         let mut all = std::mem::take(&mut self.rows);
         all.push(entering.clone());
         let mut all = Delta::merge(all)?;
-        let (steps, last) = (all.steps.clone(), entering.steps[entering.len() - 1]);
+        let steps = all.steps.clone();
+        let last = entering.steps[entering.len() - 1];
         let stays = BooleanArray::from_iter(steps.iter().map(|step| Some(*step == last)));
         self.bytes = 0;
         self.hold(all.filter(&stays)?);
@@ -193,7 +201,8 @@ impl Operator for Now {
 
     fn after_instant(&mut self) -> Result<Delta> {
         let leaving = self.held()?.negated();
-        (self.rows, self.bytes) = (Vec::new(), 0);
+        self.rows = Vec::new();
+        self.bytes = 0;
         Ok(leaving)
     }
 

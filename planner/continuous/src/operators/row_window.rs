@@ -36,7 +36,8 @@ pub(crate) struct RowWindow {
 
 impl RowWindow {
     pub fn new(keys: usize, types: &[Type], sizes: Vec<usize>) -> Result<Self> {
-        let (key_codec, codec) = (RowCodec::new(&types[..keys])?, RowCodec::new(types)?);
+        let key_codec = RowCodec::new(&types[..keys])?;
+        let codec = RowCodec::new(types)?;
         Ok(Self { keys, key_codec, codec, sizes, partitions: Partitions::default() })
     }
 
@@ -44,25 +45,28 @@ impl RowWindow {
         self.sizes.last().copied().unwrap_or(0)
     }
 
-    /// Serves other windows, none of which is larger than the largest so far.
+    /// Changes the sizes of the windows served. None may be larger than the largest so far.
     pub fn resize(&mut self, sizes: Vec<usize>) {
         self.sizes = sizes;
-        let (largest, Partitions { rows, bytes }) = (self.largest(), &mut self.partitions);
+        let largest = self.largest();
+        let Partitions { rows, bytes } = &mut self.partitions;
         for rows in rows.values_mut() {
             *bytes -=
                 rows.drain(..rows.len().saturating_sub(largest)).map(|(_, row)| row.len() + ENTRY_BYTES).sum::<usize>();
         }
     }
 
-    /// Takes rows of the stream that come or expire, those of one step oldest first. The result's first
-    /// column is the size of the window that a row enters or leaves.
+    /// Takes stream rows that arrive or expire, oldest first within a step. The result's first column is the size of
+    /// the window that a row enters or leaves.
     pub fn step(&mut self, delta: &Delta, stamps: &[Stamp], is_one_step: bool) -> Result<Delta> {
-        let (keys, encoded) =
-            (self.key_codec.encode_keys(&delta.columns[..self.keys])?, self.codec.encode(&delta.columns)?);
-        let (largest, Partitions { rows: partitions, bytes }) = (self.largest(), &mut self.partitions);
+        let keys = self.key_codec.encode_keys(&delta.columns[..self.keys])?;
+        let encoded = self.codec.encode(&delta.columns)?;
+        let largest = self.largest();
+        let Partitions { rows: partitions, bytes } = &mut self.partitions;
         let mut changes: Vec<_> = self.sizes.iter().map(|_| Changes::default()).collect();
         for (index, (stamp, step)) in stamps.iter().zip(&delta.steps).enumerate() {
-            let (key, row) = (keys.get(index), encoded.get(index));
+            let key = keys.get(index);
+            let row = encoded.get(index);
             let rows = match partitions.get_mut(key) {
                 Some(rows) => rows,
                 None => {
@@ -77,7 +81,9 @@ impl RowWindow {
             let windows = self.sizes.iter().zip(&mut changes);
             if delta.counts[index] > 0 && rows.len() - position < largest {
                 for (size, changes) in windows.filter(|(size, _)| rows.len() - position < **size) {
-                    rows.len().checked_sub(*size).inspect(|oldest| changes.push(&rows[*oldest].1, *step, -1));
+                    if let Some(oldest) = rows.len().checked_sub(*size) {
+                        changes.push(&rows[oldest].1, *step, -1);
+                    }
                     changes.push(row, *step, 1);
                 }
                 let evicted = if rows.len() == largest { rows.pop_front() } else { None };
@@ -91,7 +97,9 @@ impl RowWindow {
                 windows
                     .filter(|(size, _)| rows.len() - position <= **size)
                     .for_each(|(_, changes)| changes.push(row, *step, -1));
-                *bytes -= rows.remove(position).map_or(0, |(_, old)| old.len() + ENTRY_BYTES);
+                if let Some((_, old)) = rows.remove(position) {
+                    *bytes -= old.len() + ENTRY_BYTES;
+                }
             }
             if rows.is_empty() {
                 partitions.remove(key);
@@ -101,7 +109,7 @@ impl RowWindow {
         self.tagged(changes.into_iter().map(|changes| if is_one_step { changes.consolidated() } else { changes }))
     }
 
-    /// Takes rows that it starts with, in any order.
+    /// Loads the initial rows, which may be in any order.
     pub fn load(&mut self, delta: &Delta, stamps: &[Stamp]) -> Result<()> {
         let mut order: Vec<_> = (0..stamps.len() as u32).collect();
         order.sort_unstable_by_key(|row| stamps[*row as usize]);
@@ -129,7 +137,7 @@ impl RowWindow {
         bincode::serialize(&self.partitions).ok()
     }
 
-    /// Takes up the saved rows of a store with the same columns and largest size, from some time on.
+    /// Restores the saved rows of a store with the same columns and largest size, except those before `oldest`.
     pub fn restore(&mut self, saved: &[u8], oldest: Micros) -> Result<()> {
         let Partitions { mut rows, .. } = bincode::deserialize(saved).map_err(Error::internal)?;
         rows.values_mut().for_each(|rows| rows.retain(|((time, _), _)| *time >= oldest));
@@ -144,7 +152,7 @@ impl RowWindow {
     }
 }
 
-/// A copy of a row, in the place of an old one if that has its length.
+/// Copies a row, reusing the allocation of an evicted row if that has the same length.
 fn reusing(old: Option<Box<[u8]>>, row: &[u8]) -> Box<[u8]> {
     match old {
         Some(mut old) if old.len() == row.len() => {

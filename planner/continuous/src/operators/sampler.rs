@@ -1,5 +1,5 @@
-//! The sampling operator, which sits in a stream's source. A row that it takes counts for as many as its weight,
-//! so every count and sum above is scaled. A last column marks the rows whose contributions are tracked.
+//! The sampling operator, which sits in a stream's source. A sampled row's count is multiplied by its weight, so every
+//! count and sum above is scaled. A last column marks the rows whose contributions are tracked.
 
 use std::sync::Arc;
 
@@ -18,10 +18,10 @@ use crate::profile::{Stride, VALUE_STRIDE};
 use crate::spec::Sampling;
 
 const WEIGHT_BITS: u32 = 20;
-/// Of the rows that are taken whole, one in so many is marked, for the profiler.
+/// Of the rows with weight 1, one in this many is marked, for the profiler.
 const PROFILED: u32 = 8;
 
-/// A row's weight, and enough bits to tell it from the others. It is zero for a row that is not tracked.
+/// A row's weight in the low bits, and above them a hash that identifies the row. Zero for a row that is not tracked.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Mark(pub i64);
 
@@ -31,31 +31,32 @@ impl Mark {
     }
 }
 
-/// What a group is known by, given its encoded keys.
+/// A group's id, which is a hash of its encoded keys.
 pub(crate) fn group_id(keys: &[u8]) -> i64 {
     xxh3_64(keys) as i64
 }
 
-/// A row's lot, which is the same whenever it is drawn.
+/// A row's random draw. It is a hash of the row's arrival, so the row gets the same draw when it enters and leaves.
 #[derive(Clone, Copy)]
-struct Lot(u64);
+struct Draw(u64);
 
-impl Lot {
+impl Draw {
     fn of(arrival: Arrival, seed: u64) -> Self {
         Self(xxh3_64_with_seed(&(u128::from(arrival.commit.0) << 32 | u128::from(arrival.ordinal)).to_le_bytes(), seed))
     }
 
-    fn wins(self, weight: u32) -> bool {
+    /// Whether the row is in a sample that takes one row in `weight`.
+    fn is_taken_at(self, weight: u32) -> bool {
         (u64::from(self.0 as u32) * u64::from(weight)) >> 32 == 0
     }
 
-    /// Where it comes in the order in which rows are made up for, from 0 to 1.
-    fn turn(self) -> f64 {
+    /// The row's position, from 0 to 1, in the order in which sampled rows are repaired to weight 1.
+    fn repair_rank(self) -> f64 {
         f64::from((self.0 >> 32) as u32) / 2_f64.powi(32)
     }
 
     fn mark(self, weight: u32) -> i64 {
-        if weight > 1 || self.wins(PROFILED) {
+        if weight > 1 || self.is_taken_at(PROFILED) {
             (self.0 >> WEIGHT_BITS << WEIGHT_BITS) as i64 | i64::from(weight)
         } else {
             0
@@ -86,18 +87,19 @@ impl Sampler {
         Ok(Self { schedule, seed, keys, values: sampling.values.clone(), stride: Mutex::default() })
     }
 
-    /// Each row's group, unless its keys fail.
+    /// Each row's group id, or `None` if its keys cannot be evaluated.
     fn groups(&self, rows: &Delta) -> Result<Vec<Option<i64>>> {
         let Some((keys, codec)) = &self.keys else { return Ok(vec![None; rows.len()]) };
         let (values, good) = keys.evaluate(rows, &mut |_, _| ())?;
-        let (encoded, mut next) = (codec.encode_keys(&values)?, 0..);
+        let encoded = codec.encode_keys(&values)?;
+        let mut next = 0..;
         let is_good = |row: usize| good.as_ref().is_none_or(|good| good.value(row));
         Ok((0..rows.len())
             .map(|row| is_good(row).then(|| next.next()).flatten().map(|at| group_id(encoded.get(at))))
             .collect())
     }
 
-    /// Each row's epoch and its weight there, if that is more than one.
+    /// Each row's epoch in the schedule and its weight there, or `None` if the weight is 1.
     fn weights(&self, schedule: &Schedule, rows: &Delta, stamps: &[Stamp]) -> Result<Vec<Option<(usize, u32)>>> {
         let mut last = None;
         let epochs = stamps.iter().map(|(_, Arrival { commit, .. })| match last {
@@ -118,27 +120,35 @@ impl Sampler {
         Ok(epochs.into_iter().enumerate().map(weigh).collect())
     }
 
-    /// The sample of some rows that enter or leave, with its stamps.
+    /// Samples rows that enter or leave the window. Returns the rows taken, with their stamps.
     pub fn sample(&self, rows: Delta, stamps: Vec<Stamp>) -> Result<(Delta, Vec<Stamp>)> {
         let mut schedule = self.schedule.lock();
         for row in self.stride.lock().rows(rows.len(), VALUE_STRIDE) {
             for (column, sizes) in self.values.iter().zip(&mut schedule.values) {
-                number_at(&rows.columns[*column], row).inspect(|value| sizes.add(value.abs()));
+                if let Some(value) = number_at(&rows.columns[*column], row) {
+                    sizes.add(value.abs());
+                }
             }
         }
         schedule.offered += rows.len();
-        let (mut is_taken, mut counts, mut marks, mut kept) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut is_taken = Vec::new();
+        let mut counts = Vec::new();
+        let mut marks = Vec::new();
+        let mut kept = Vec::new();
         for (row, (sampled, stamp)) in self.weights(&schedule, &rows, &stamps)?.into_iter().zip(stamps).enumerate() {
-            let (lot, mut weight) = (Lot::of(stamp.1, self.seed), 1);
+            let draw = Draw::of(stamp.1, self.seed);
+            let mut weight = 1;
             if let Some((position, given)) = sampled {
                 let epoch = &mut schedule.epochs[position];
-                weight = if lot.turn() < epoch.repaired { 1 } else { given };
+                weight = if draw.repair_rank() < epoch.repaired { 1 } else { given };
                 epoch.rows += usize::from(rows.counts[row] > 0);
                 epoch.times = Some(widened(epoch.times.take(), stamp.0));
             }
-            if *is_taken.push_mut(lot.wins(weight)) {
+            let takes_row = draw.is_taken_at(weight);
+            is_taken.push(takes_row);
+            if takes_row {
                 counts.push(rows.counts[row] * i64::from(weight));
-                marks.push(lot.mark(weight));
+                marks.push(draw.mark(weight));
                 kept.push(stamp);
             }
         }
@@ -147,16 +157,20 @@ impl Sampler {
         Ok((taken, kept))
     }
 
-    /// What turns some rows of the window into whole ones, if they are of an epoch and their turn is before `until`.
+    /// The changes that undo the sampling of the rows of `epoch` whose repair rank is below `until`: each is added with
+    /// weight 1, and its scaled copy, if it was taken, is retracted.
     pub fn repair(&self, rows: &Delta, stamps: &[Stamp], (epoch, until): (usize, f64)) -> Result<Delta> {
         let schedule = self.schedule.lock();
-        let (mut order, mut counts, mut marks) = (Vec::new(), Vec::new(), Vec::new());
+        let mut order = Vec::new();
+        let mut counts = Vec::new();
+        let mut marks = Vec::new();
         for (row, sampled) in (0..).zip(self.weights(&schedule, rows, stamps)?) {
-            let lot = Lot::of(stamps[row as usize].1, self.seed);
-            let is_due = |position| position == epoch && (schedule.epochs[epoch].repaired..until).contains(&lot.turn());
+            let draw = Draw::of(stamps[row as usize].1, self.seed);
+            let is_due =
+                |position| position == epoch && (schedule.epochs[epoch].repaired..until).contains(&draw.repair_rank());
             let Some((_, weight)) = sampled.filter(|(position, _)| is_due(*position)) else { continue };
-            let before = lot.wins(weight).then(|| (-i64::from(weight), lot.mark(weight)));
-            for (count, mark) in [(1, lot.mark(1))].into_iter().chain(before) {
+            let before = draw.is_taken_at(weight).then(|| (-i64::from(weight), draw.mark(weight)));
+            for (count, mark) in [(1, draw.mark(1))].into_iter().chain(before) {
                 order.push(row);
                 counts.push(count);
                 marks.push(mark);

@@ -25,7 +25,10 @@ impl Sorted {
         self.total += count;
         match self.rows.get_mut(row) {
             Some(held) if *held + count != 0 => *held += count,
-            Some(_) => self.bytes -= self.rows.remove(row).map_or(0, |_| row.len() + ENTRY_BYTES),
+            Some(_) => {
+                self.rows.remove(row);
+                self.bytes -= row.len() + ENTRY_BYTES;
+            }
             None if count == 0 => {}
             None => {
                 self.rows.insert(row.into(), count);
@@ -40,7 +43,7 @@ impl Sorted {
 struct Prefix {
     size: i64,
     first: Sorted,
-    /// The others, unless none of them can ever come first.
+    /// The rows after the prefix. `None` if none of them can ever enter it.
     rest: Option<Sorted>,
 }
 
@@ -52,7 +55,9 @@ impl Prefix {
             _ if count > 0 => count * i64::from(is_past),
             rest => count.max(-rest.as_ref().and_then(|rest| rest.rows.get(row)).unwrap_or(&0)),
         };
-        self.rest.iter_mut().for_each(|rest| rest.add(row, to_rest));
+        if let Some(rest) = &mut self.rest {
+            rest.add(row, to_rest);
+        }
         if count != to_rest {
             self.first.add(row, count - to_rest);
             changed(row, count - to_rest);
@@ -67,17 +72,19 @@ impl Prefix {
                 .map(|(row, count)| (row.clone(), room.min(*count))),
         } {
             self.first.add(&row, moved);
-            self.rest.iter_mut().for_each(|rest| rest.add(&row, -moved));
+            if let Some(rest) = &mut self.rest {
+                rest.add(&row, -moved);
+            }
             changed(&row, moved);
         }
     }
 }
 
 pub(super) struct Top {
-    /// It takes the columns of the order first.
+    /// Encodes the ORDER BY columns first, so that encoded rows sort in that order.
     codec: RowCodec,
     order_columns: usize,
-    /// The result is the first of these without the second.
+    /// The first OFFSET + LIMIT rows, and the first OFFSET rows. The result is their difference.
     prefixes: [Prefix; 2],
 }
 
@@ -111,9 +118,10 @@ impl Top {
         Ok(delta)
     }
 
-    /// The result, given at least the first rows in their order.
+    /// Applies OFFSET and LIMIT to sorted rows, which must include the first OFFSET + LIMIT.
     fn within<'a>(&self, sorted: impl Iterator<Item = (&'a [u8], i64)>) -> Result<Delta> {
-        let ([end, start], mut seen) = (self.prefixes.each_ref().map(|prefix| prefix.size), 0);
+        let [end, start] = self.prefixes.each_ref().map(|prefix| prefix.size);
+        let mut seen = 0;
         let counted = sorted.map(|(row, count)| {
             seen += count;
             (row, seen.min(end) - (seen - count).max(start))
@@ -124,10 +132,11 @@ impl Top {
 
 impl Operator for Top {
     fn step(&mut self, inputs: &[&Delta], _: &mut Round) -> Result<Delta> {
-        let (delta, mut changes) = (inputs[0], Changes::default());
+        let delta = inputs[0];
+        let mut changes = Changes::default();
         let rows = self.codec.encode(&self.rotated(delta))?;
         for (step, range) in delta.by_step() {
-            // With the gains first, no count is ever negative.
+            // Insertions go before deletions, so that no count is ever negative.
             let of_sign = |sign: i64| range.clone().filter(move |row| delta.counts[*row].signum() == sign);
             for row in of_sign(1).chain(of_sign(-1)) {
                 for (prefix, sign) in self.prefixes.iter_mut().zip([1, -1]).filter(|(prefix, _)| prefix.size > 0) {
@@ -139,7 +148,7 @@ impl Operator for Top {
         self.finish(changes)
     }
 
-    /// Takes the rows for the whole of its input.
+    /// Treats `delta` as the whole input.
     fn pass(&self, _: usize, delta: &Delta, _: &mut Round) -> Result<Delta> {
         let rows = self.codec.encode(&self.rotated(delta))?;
         let mut sorted: Vec<_> = delta.counts.iter().enumerate().map(|(row, count)| (rows.get(row), *count)).collect();

@@ -1,4 +1,4 @@
-//! States by pane and group. A group is its keys in Arrow's row format.
+//! Partial aggregate states by pane and group. A group is identified by its keys in Arrow's row format.
 //!
 //! Where there are no keys, which is the common case, the entries are in order of time.
 
@@ -15,8 +15,9 @@ const FEW_ENTRIES: usize = 24;
 
 #[derive(Default)]
 pub(super) struct Entries {
+    /// Each entry's pane start and group key.
     pub names: Vec<(Micros, Box<[u8]>)>,
-    /// Those of the first entry, then those of the second, and so on.
+    /// The first entry's states, one for each measure, then the second entry's, and so on.
     pub states: Vec<PartialState>,
     table: HashTable<u32>,
     key_bytes: usize,
@@ -39,10 +40,10 @@ impl Entries {
             }
             return &mut self.states[first..][..empty.len()];
         }
-        let is_it = |name: &(Micros, Box<[u8]>)| name.0 == start && *name.1 == *key;
+        let is_wanted = |name: &(Micros, Box<[u8]>)| name.0 == start && *name.1 == *key;
         let found = match self.names.len() {
-            ..=FEW_ENTRIES => self.names.iter().rposition(is_it),
-            count if is_it(&self.names[count - 1]) => Some(count - 1),
+            ..=FEW_ENTRIES => self.names.iter().rposition(is_wanted),
+            count if is_wanted(&self.names[count - 1]) => Some(count - 1),
             count => {
                 let hash_of =
                     |position: &u32| hash(self.names[*position as usize].0, &self.names[*position as usize].1);
@@ -50,7 +51,7 @@ impl Entries {
                     self.table.insert_unique(hash_of(&position), position, hash_of);
                 }
                 self.table
-                    .find(hash(start, key), |position| is_it(&self.names[*position as usize]))
+                    .find(hash(start, key), |position| is_wanted(&self.names[*position as usize]))
                     .map(|found| *found as usize)
             }
         };
@@ -63,7 +64,8 @@ impl Entries {
         &mut self.states[position * empty.len()..][..empty.len()]
     }
 
-    /// Adds the panes that start at some times to a result. Gives the first start among them, and the first after.
+    /// Merges the panes that start within `times` into `result`. Returns the earliest start within `times`, and the
+    /// earliest after.
     pub(super) fn add_up(
         &self,
         times: &RangeInclusive<Micros>,

@@ -1,4 +1,5 @@
-//! An index over filters, by cell and then by rarest keyword, so that a row meets few that it fails.
+//! An index over filters, by cell and then by rarest keyword, so that a row is tested against few filters that it
+//! fails.
 //!
 //! A filter is listed in the cells that its bounds meet, on the finest level of a square grid where
 //! those are at most two by two. Rows come in Z-order, so a run of them shares its cells' lists.
@@ -12,7 +13,7 @@ use stardb_storage::{Error, Filter, Micros, OpenSegment, Result, Stream};
 
 /// Level zero is one cell, which also lists the filters without a region.
 const LEVELS: usize = 21;
-/// A longer list of keywords is searched for each of a row's terms, and a shorter one read through.
+/// A list longer than this is binary searched for each of a row's keywords. A shorter one is scanned.
 const SHORT_LIST: usize = 48;
 const NO_KEYWORD: u32 = 0;
 const UNKNOWN: u32 = u32::MAX;
@@ -34,10 +35,10 @@ struct Candidate {
 
 #[derive(Default)]
 struct List {
-    /// By keyword, while it is sorted.
+    /// Sorted by keyword, if `is_sorted`.
     candidates: Vec<Candidate>,
     is_sorted: bool,
-    /// How many have no keyword, while it is sorted.
+    /// How many candidates have no keyword. Valid if `is_sorted`.
     plain: usize,
 }
 
@@ -111,7 +112,10 @@ impl QueryIndex {
         for cell in cells {
             let list = self.lists.entry(cell).or_insert_with(|| List { is_sorted: true, ..List::default() });
             list.candidates.push(Candidate { bounds: bounds_of(&filter), keyword: number, id, is_exact });
-            self.unsorted.extend(std::mem::take(&mut list.is_sorted).then_some(cell));
+            if list.is_sorted {
+                list.is_sorted = false;
+                self.unsorted.push(cell);
+            }
         }
         self.levels[level] += 1;
         self.filters.insert(id, Listed { filter, keyword });
@@ -123,7 +127,10 @@ impl QueryIndex {
         for cell in cells {
             let Some(list) = self.lists.get_mut(&cell) else { continue };
             list.candidates.retain(|candidate| candidate.id != id);
-            self.unsorted.extend(std::mem::take(&mut list.is_sorted).then_some(cell));
+            if list.is_sorted {
+                list.is_sorted = false;
+                self.unsorted.push(cell);
+            }
             if list.candidates.is_empty() {
                 self.lists.remove(&cell);
             }
@@ -160,7 +167,8 @@ impl QueryIndex {
         mut terms: Terms,
         mut found: impl FnMut(u32, u32),
     ) -> Result<Vec<(u32, Error)>> {
-        let ([x, y], times) = (segment.points()?, segment.times()?);
+        let [x, y] = segment.points()?;
+        let times = segment.times()?;
         // For each level in use, the cell of the last row and its lists.
         let mut levels: Vec<(usize, Option<Cell>, Lists)> =
             (0..LEVELS).filter(|level| self.levels[*level] > 0).map(|level| (level, None, [&[][..]; 2])).collect();
@@ -172,7 +180,8 @@ impl QueryIndex {
             };
             for (level, last, lists) in &mut levels {
                 let cell = cell_of(*level, x, y);
-                if last.replace(cell) != Some(cell) {
+                if *last != Some(cell) {
+                    *last = Some(cell);
                     *lists = self.lists_of(cell);
                 }
                 let mut test = |candidate: &Candidate, terms: &mut Terms| {
@@ -218,7 +227,8 @@ impl QueryIndex {
         failed: &mut Vec<(u32, Error)>,
     ) -> Result<()> {
         let is_somewhere = |value: &&[u8]| read_point(value).is_none_or(|(x, y)| !on_globe(x, y) && !(x + y).is_nan());
-        let (location, time) = (segment.unindexed_location(row)?.filter(is_somewhere), segment.times()?[row as usize]);
+        let location = segment.unindexed_location(row)?.filter(is_somewhere);
+        let time = segment.times()?[row as usize];
         let candidates: Vec<u32> = match (location, self.lists_of((0, 0, 0))) {
             (Some(_), _) => self.filters.keys().copied().collect(),
             (None, [plain, keyed]) => {
@@ -231,9 +241,9 @@ impl QueryIndex {
             if filter.times.contains(&time) && terms.has_all(row, &filter.terms) {
                 let mut covered =
                     filter.regions.iter().map(|region| location.map_or(Ok(false), |value| region.covers_value(value)));
-                match covered.find(|outcome| !matches!(outcome, Ok(true))) {
+                match covered.find(|result| !matches!(result, Ok(true))) {
                     None => found(id, row),
-                    Some(outcome) => failed.extend(outcome.err().map(|error| (id, error))),
+                    Some(result) => failed.extend(result.err().map(|error| (id, error))),
                 }
             }
         }
@@ -277,17 +287,24 @@ struct Terms<'a> {
 
 impl Terms<'_> {
     fn read(&mut self, row: u32) {
-        if self.row.replace(row) != Some(row) {
+        if self.row != Some(row) {
+            self.row = Some(row);
             self.ids.clear();
             self.has_keywords = false;
-            self.text.inspect(|text| text.append_ids(text.span(row as usize), &mut self.ids));
+            if let Some(text) = self.text {
+                text.append_ids(text.span(row as usize), &mut self.ids);
+            }
         }
     }
 
     /// The numbers of the row's terms that are some filter's keyword.
     fn keywords(&mut self, row: u32, index: &QueryIndex) -> &[u32] {
         self.read(row);
-        if let (Some(text), false) = (self.text, std::mem::replace(&mut self.has_keywords, true)) {
+        let had_keywords = self.has_keywords;
+        self.has_keywords = true;
+        if let Some(text) = self.text
+            && !had_keywords
+        {
             self.keywords.clear();
             for id in &self.ids {
                 let mut number = self.numbers[*id as usize].load(Ordering::Relaxed);
@@ -295,7 +312,9 @@ impl Terms<'_> {
                     number = index.keywords.get(text.dictionary.get(*id)).map_or(NO_KEYWORD, |(number, _)| *number);
                     self.numbers[*id as usize].store(number, Ordering::Relaxed);
                 }
-                self.keywords.extend(Some(number).filter(|number| *number != NO_KEYWORD));
+                if number != NO_KEYWORD {
+                    self.keywords.push(number);
+                }
             }
         }
         &self.keywords

@@ -1,5 +1,5 @@
-//! What lets very many standing queries follow a stream: an index that takes a row to the queries
-//! that it matches, panes of partial aggregates, and the stream's rows in the order of their times.
+//! What lets very many continuous queries follow a stream: an index from a row to the queries that it matches, panes of
+//! partial aggregates, and the stream's rows in the order of their times.
 
 mod entries;
 mod index;

@@ -30,7 +30,7 @@ const PIECE_ROWS: usize = 4096;
 const BLOCK_MATCHES: usize = 8192;
 const PARALLEL_STORES: usize = 2048;
 
-/// The keys and measures of stores, which fold a block of matches together.
+/// The group keys and measures that some stores have in common. Those stores fold a block of matches together.
 struct StoreLayout {
     aggregation: Aggregation,
     converter: RowConverter,
@@ -40,15 +40,16 @@ struct StoreLayout {
 /// One query's window on a store.
 struct Window {
     query: u64,
-    reach: TimeWindow,
-    /// The result of the latest refresh, and that refresh's instant if the result changed then.
+    time_window: TimeWindow,
+    /// The result of the latest refresh.
     result: Entries,
+    /// The instant of the latest refresh that may have changed the result.
     changed: Micros,
 }
 
 struct Store {
-    shape: Arc<StoreLayout>,
-    edges: PaneBoundaries,
+    layout: Arc<StoreLayout>,
+    boundaries: PaneBoundaries,
     panes: Entries,
     /// The panes that start before this are not kept.
     oldest: Micros,
@@ -59,17 +60,19 @@ struct Store {
 }
 
 impl Store {
-    /// Returns the first instant at which a pane enters or leaves a window.
+    /// Recomputes each window's result. Returns the next instant at which a pane enters or leaves a window.
     fn refresh(&mut self, instant: Micros) -> Micros {
-        let (empty, mut next_change) = (&self.shape.empty, Micros::MAX);
-        self.oldest = self.windows.iter().map(|window| *window.reach.at(instant).start()).min().unwrap_or(Micros::MIN);
+        let empty = &self.layout.empty;
+        let mut next_change = Micros::MAX;
+        self.oldest =
+            self.windows.iter().map(|window| *window.time_window.at(instant).start()).min().unwrap_or(Micros::MIN);
         self.panes.drop_before(self.oldest, empty.len());
-        for Window { reach, result, changed, .. } in &mut self.windows {
-            let times = reach.at(instant);
+        for Window { time_window, result, changed, .. } in &mut self.windows {
+            let times = time_window.at(instant);
             result.clear();
             *changed = instant;
             let (first, next) = self.panes.add_up(&times, result, empty);
-            let changes = [first.map(|start| reach.exit(start)), next.map(|start| reach.entry(start))];
+            let changes = [first.map(|start| time_window.exit(start)), next.map(|start| time_window.entry(start))];
             next_change = changes.into_iter().flatten().fold(next_change, Micros::min);
         }
         next_change
@@ -81,14 +84,14 @@ impl Store {
     }
 }
 
-/// The place of a store. Each thread that folds matches locks one at a time.
+/// A position in the list of stores, which may be free. A thread that folds matches locks one store at a time.
 #[derive(Default)]
 struct StoreCell {
-    shape: Option<Arc<StoreLayout>>,
+    layout: Option<Arc<StoreLayout>>,
     store: Mutex<Option<Store>>,
 }
 
-/// A query's place among the panes.
+/// Identifies a query and its store in [`Panes`].
 #[derive(Debug, Clone, Copy)]
 pub struct PaneHandle {
     store: u32,
@@ -101,24 +104,23 @@ pub struct Panes {
     stores: Vec<StoreCell>,
     free: Vec<u32>,
     by_name: HashMap<(Arc<[u8]>, PaneBoundaries), u32>,
-    shapes: HashMap<(Vec<GroupKey>, Vec<Measure>), Arc<StoreLayout>>,
-    /// For each store, its first instant with a new result. This list is all that a refresh reads
-    /// of a store that has none.
+    layouts: HashMap<(Vec<GroupKey>, Vec<Measure>), Arc<StoreLayout>>,
+    /// For each store, the next instant at which its result may change. A refresh reads nothing else of a store that is
+    /// not due.
     due: Vec<AtomicI64>,
-    /// The queries that cannot go on, since this was last taken.
+    /// The queries that have failed since the last [`Self::take_failed`].
     failed: Mutex<Vec<(u64, Error)>>,
 }
 
 impl Panes {
     pub fn new(period: Micros) -> Self {
-        let (index, by_name, shapes) = Default::default();
         Self {
             period,
-            index,
+            index: QueryIndex::default(),
             stores: Vec::new(),
             free: Vec::new(),
-            by_name,
-            shapes,
+            by_name: HashMap::default(),
+            layouts: HashMap::default(),
             due: Vec::new(),
             failed: Mutex::default(),
         }
@@ -128,41 +130,45 @@ impl Panes {
         self.index.is_empty()
     }
 
-    /// Adds a query, from the stored rows and views. Aggregations with one `name` must be equal.
+    /// Adds a query, and loads its panes from the stored rows and views. Aggregations with one `name` must be equal.
     pub fn join(
         &mut self,
         query: u64,
         (aggregation, name): (&Aggregation, &[u8]),
-        reach: TimeWindow,
+        time_window: TimeWindow,
         (stream, instant): (&Stream, Micros),
         max_bytes: usize,
     ) -> Result<PaneHandle> {
-        let phases = [reach.from, reach.to.map(|to| to + 1)].map(|edge| edge.map(|edge| edge.rem_euclid(self.period)));
-        let (edges, shape) = (PaneBoundaries { period: self.period, phases }, self.shape(aggregation, stream)?);
+        let phases = [time_window.from, time_window.to.map(|to| to + 1)]
+            .map(|edge| edge.map(|edge| edge.rem_euclid(self.period)));
+        let boundaries = PaneBoundaries { period: self.period, phases };
+        let layout = self.layout(aggregation, stream)?;
         let used = AtomicUsize::new(0);
         let watch = |bytes: usize| match used.fetch_add(bytes, Ordering::Relaxed) > max_bytes {
             true => Err(Error::StateLimit(max_bytes)),
             false => Ok(()),
         };
-        let result = shape.load(aggregation, None, reach.at(instant), stream, &watch)?;
-        let window = Window { query, reach, result, changed: instant };
-        let oldest = *reach.at(instant - instant.rem_euclid(self.period) + self.period).start();
-        let load = || shape.load(aggregation, Some(edges), oldest..=Micros::MAX, stream, &watch);
+        let result = layout.load(aggregation, None, time_window.at(instant), stream, &watch)?;
+        let window = Window { query, time_window, result, changed: instant };
+        let oldest = *time_window.at(instant - instant.rem_euclid(self.period) + self.period).start();
+        let load = || layout.load(aggregation, Some(boundaries), oldest..=Micros::MAX, stream, &watch);
         let name: Arc<[u8]> = name.into();
-        if let Some(&id) = self.by_name.get(&(name.clone(), edges))
+        if let Some(&id) = self.by_name.get(&(name.clone(), boundaries))
             && let Some(store) = self.stores[id as usize].store.get_mut()
         {
             if oldest < store.oldest {
-                (store.panes, store.oldest) = (load()?, oldest);
+                store.panes = load()?;
+                store.oldest = oldest;
             }
             store.windows.push(window);
-            (store.max_bytes, self.due[id as usize]) = (store.max_bytes.max(max_bytes), Micros::MIN.into());
+            store.max_bytes = store.max_bytes.max(max_bytes);
+            self.due[id as usize] = Micros::MIN.into();
             return Ok(PaneHandle { store: id, query });
         }
         let store = Store {
             panes: load()?,
-            shape: shape.clone(),
-            edges,
+            layout: layout.clone(),
+            boundaries,
             oldest,
             windows: vec![window],
             max_bytes,
@@ -174,45 +180,51 @@ impl Panes {
             self.due.push(Micros::MAX.into());
             self.due.len() as u32 - 1
         });
-        self.stores[id as usize] = StoreCell { shape: Some(shape), store: Mutex::new(Some(store)) };
+        self.stores[id as usize] = StoreCell { layout: Some(layout), store: Mutex::new(Some(store)) };
         self.due[id as usize] = Micros::MIN.into();
-        self.by_name.insert((name, edges), id);
+        self.by_name.insert((name, boundaries), id);
         self.index.insert(id, aggregation.filter.clone(), stream);
         Ok(PaneHandle { store: id, query })
     }
 
-    fn shape(&mut self, aggregation: &Aggregation, stream: &Stream) -> Result<Arc<StoreLayout>> {
+    fn layout(&mut self, aggregation: &Aggregation, stream: &Stream) -> Result<Arc<StoreLayout>> {
         let name = (aggregation.keys.clone(), aggregation.measures.clone());
-        if let Some(shape) = self.shapes.get(&name) {
-            return Ok(shape.clone());
+        if let Some(layout) = self.layouts.get(&name) {
+            return Ok(layout.clone());
         }
         let fields = aggregation.keys.iter().map(|key| SortField::new(key.data_type(&stream.definition.columns)));
-        let shape = StoreLayout {
+        let layout = StoreLayout {
             converter: RowConverter::new(fields.collect())?,
             empty: aggregation.empty_states(&stream.definition),
             aggregation: aggregation.clone(),
         };
-        self.shapes.retain(|_, shape| Arc::strong_count(shape) > 1);
-        Ok(self.shapes.entry(name).or_insert(Arc::new(shape)).clone())
+        self.layouts.retain(|_, layout| Arc::strong_count(layout) > 1);
+        Ok(self.layouts.entry(name).or_insert(Arc::new(layout)).clone())
     }
 
-    pub fn leave(&mut self, member: PaneHandle) {
-        let slot = self.stores[member.store as usize].store.get_mut();
-        slot.iter_mut().for_each(|store| store.windows.retain(|window| window.query != member.query));
-        if let Some(store) = slot.take_if(|store| store.windows.is_empty()) {
-            self.by_name.remove(&(store.name, store.edges));
-            self.index.remove(member.store);
-            self.free.push(member.store);
-            (self.stores[member.store as usize].shape, self.due[member.store as usize]) = (None, Micros::MAX.into());
+    pub fn leave(&mut self, handle: PaneHandle) {
+        let cell = self.stores[handle.store as usize].store.get_mut();
+        if let Some(store) = cell.as_mut() {
+            store.windows.retain(|window| window.query != handle.query);
+        }
+        if let Some(store) = cell.take_if(|store| store.windows.is_empty()) {
+            self.by_name.remove(&(store.name, store.boundaries));
+            self.index.remove(handle.store);
+            self.free.push(handle.store);
+            self.stores[handle.store as usize].layout = None;
+            self.due[handle.store as usize] = Micros::MAX.into();
         }
     }
 
     /// Takes in a segment that has just been appended to the stream.
     pub fn add(&mut self, stream: &Stream, segment: &Arc<Segment>) {
-        let (segment, columns) = (segment.open(), &stream.definition.columns);
+        let segment = segment.open();
+        let columns = &stream.definition.columns;
         let mut index = std::mem::take(&mut self.index);
         let piece = |matcher: &Matcher, first: usize| {
-            let (rows, mut matches, mut folded) = (first..segment.rows().min(first + PIECE_ROWS), Vec::new(), Ok(()));
+            let rows = first..segment.rows().min(first + PIECE_ROWS);
+            let mut matches = Vec::new();
+            let mut folded = Ok(());
             let untestable = matcher.matches(rows.map(|row| row as u32), |store, row| {
                 matches.push((store, row));
                 if matches.len() == BLOCK_MATCHES {
@@ -232,30 +244,34 @@ impl Panes {
         self.index = index;
     }
 
-    /// Adds matches to their panes, those of one shape at a time.
+    /// Adds matches to their panes, one [`StoreLayout`] at a time.
     fn fold(&self, segment: &OpenSegment, matches: &mut Vec<(u32, u32)>, columns: &[Column]) -> Result<()> {
-        let shape_of = |store: u32| self.stores[store as usize].shape.as_ref();
-        if self.shapes.len() > 1 {
-            matches.sort_by_cached_key(|(store, _)| shape_of(*store).map(Arc::as_ptr));
+        let layout_of = |store: u32| self.stores[store as usize].layout.as_ref();
+        if self.layouts.len() > 1 {
+            matches.sort_by_cached_key(|(store, _)| layout_of(*store).map(Arc::as_ptr));
         }
-        let (times, mut rest) = (segment.times()?, matches.as_slice());
-        while let Some(shape) = rest.first().and_then(|(store, _)| shape_of(*store)) {
+        let times = segment.times()?;
+        let mut rest = matches.as_slice();
+        while let Some(layout) = rest.first().and_then(|(store, _)| layout_of(*store)) {
             let count =
-                rest.partition_point(|(store, _)| shape_of(*store).is_some_and(|other| Arc::ptr_eq(other, shape)));
+                rest.partition_point(|(store, _)| layout_of(*store).is_some_and(|other| Arc::ptr_eq(other, layout)));
             let (run, later) = rest.split_at(count);
             let rows = UInt32Array::from_iter_values(run.iter().map(|(_, row)| *row));
-            let keys = shape.keys_of(segment, &rows, columns)?;
-            let (groups, sizes) = ((0..count as u32).collect::<Vec<_>>(), vec![1; count]);
+            let keys = layout.keys_of(segment, &rows, columns)?;
+            let groups = (0..count as u32).collect::<Vec<_>>();
+            let sizes = vec![1; count];
             let each_alone = GroupedRows { rows: rows.values(), groups: &groups, sizes: &sizes };
             let states =
-                shape.aggregation.measures.iter().map(|measure| StateColumn::of(*measure, segment, &each_alone));
+                layout.aggregation.measures.iter().map(|measure| StateColumn::of(*measure, segment, &each_alone));
             let states = states.collect::<Result<Vec<_>>>()?;
             for (position, (id, row)) in run.iter().enumerate() {
-                let (mut locked, time) = (self.stores[*id as usize].store.lock(), times[*row as usize]);
+                let mut locked = self.stores[*id as usize].store.lock();
+                let time = times[*row as usize];
                 if let Some(store) = locked.as_mut().filter(|store| time >= store.oldest) {
                     let key = keys.as_ref().map_or(&[][..], |keys| keys.row(position).data());
-                    let (before, start) = (store.panes.names.capacity(), store.edges.bucket(time).0);
-                    let totals = store.panes.states_of(start, key, &shape.empty);
+                    let before = store.panes.names.capacity();
+                    let start = store.boundaries.bucket(time).0;
+                    let totals = store.panes.states_of(start, key, &layout.empty);
                     totals.iter_mut().zip(&states).for_each(|(total, states)| states.add_to(position, total));
                     if self.due[*id as usize].load(Ordering::Relaxed) != Micros::MIN {
                         self.due[*id as usize].store(Micros::MIN, Ordering::Relaxed);
@@ -273,7 +289,7 @@ impl Panes {
         Ok(())
     }
 
-    /// Reports a store's queries, and lets it take no more rows.
+    /// Records a store's queries as failed, and stops the store from taking more rows.
     fn fail(&self, id: u32, error: &Error) {
         if let Some(store) = self.stores[id as usize].store.lock().as_mut().filter(|store| store.oldest != Micros::MAX)
         {
@@ -282,7 +298,7 @@ impl Panes {
         }
     }
 
-    /// The queries that cannot go on, and must leave before the next refresh.
+    /// The queries that cannot go on, and must be removed before the next refresh.
     pub fn take_failed(&mut self) -> Vec<(u64, Error)> {
         std::mem::take(self.failed.get_mut())
     }
@@ -290,14 +306,15 @@ impl Panes {
     /// Brings the results to an instant, which is a multiple of the period. Returns the queries whose
     /// sums of floats have overflowed there.
     pub fn refresh(&mut self, stream: &Stream, instant: Micros) -> Vec<(u64, Error)> {
-        let refresh = |(slot, due): (&mut StoreCell, &mut AtomicI64)| {
-            let (store, due) = (slot.store.get_mut().as_mut()?, due.get_mut());
+        let refresh = |(cell, due): (&mut StoreCell, &mut AtomicI64)| {
+            let store = cell.store.get_mut().as_mut()?;
+            let due = due.get_mut();
             *due = store.refresh(instant);
-            let is_doubtful = |window: &&Window| window.result.states.iter().any(PartialState::is_non_finite);
-            let overflowed = store.windows.iter().filter(is_doubtful).filter_map(|window| {
+            let is_non_finite = |window: &&Window| window.result.states.iter().any(PartialState::is_non_finite);
+            let overflowed = store.windows.iter().filter(is_non_finite).filter_map(|window| {
                 *due = Micros::MIN;
                 let mut aggregation = Aggregation::clone(&store.aggregation);
-                aggregation.filter.narrow_times(window.reach.at(instant));
+                aggregation.filter.narrow_times(window.time_window.at(instant));
                 Some((window.query, stardb_storage::kernel::run(&aggregation, stream, &|_| Ok(())).err()?))
             });
             Some(overflowed.collect::<Vec<_>>())
@@ -311,35 +328,38 @@ impl Panes {
         all.filter(|(_, due)| is_due(due)).filter_map(refresh).flatten_iter().collect()
     }
 
-    fn read<T>(&self, member: PaneHandle, read: impl FnOnce(&Store, &Window) -> T) -> Option<T> {
-        let locked = self.stores[member.store as usize].store.lock();
+    fn read<T>(&self, handle: PaneHandle, read: impl FnOnce(&Store, &Window) -> T) -> Option<T> {
+        let locked = self.stores[handle.store as usize].store.lock();
         let store = locked.as_ref()?;
-        Some(read(store, store.windows.iter().find(|window| window.query == member.query)?))
+        Some(read(store, store.windows.iter().find(|window| window.query == handle.query)?))
     }
 
     /// The instant of the last refresh that may have changed a query's result.
-    pub fn changed(&self, member: PaneHandle) -> Micros {
-        self.read(member, |_, window| window.changed).unwrap_or(Micros::MAX)
+    pub fn changed(&self, handle: PaneHandle) -> Micros {
+        self.read(handle, |_, window| window.changed).unwrap_or(Micros::MAX)
     }
 
-    /// A query's result as of the latest refresh. One without keys has its one group even with no rows.
-    pub fn result(&self, member: PaneHandle) -> Result<Groups> {
-        let groups = self.read(member, |store, window| store.shape.groups_of(&window.result));
+    /// A query's result as of the latest refresh. A query without keys has its one group even with no rows.
+    pub fn result(&self, handle: PaneHandle) -> Result<Groups> {
+        let groups = self.read(handle, |store, window| store.layout.groups_of(&window.result));
         groups.ok_or(Error::Unsupported("a query that has left"))?
     }
 
     /// A query's share of its store.
-    pub fn bytes(&self, member: PaneHandle) -> usize {
-        self.read(member, |store, _| store.bytes() / store.windows.len()).unwrap_or(0)
+    pub fn bytes(&self, handle: PaneHandle) -> usize {
+        self.read(handle, |store, _| store.bytes() / store.windows.len()).unwrap_or(0)
     }
 }
 
 impl StoreLayout {
     fn groups_of(&self, result: &Entries) -> Result<Groups> {
-        let (empty, parser) = (&self.empty, self.converter.parser());
+        let empty = &self.empty;
+        let parser = self.converter.parser();
         let of_group = |group: usize| result.states[group * empty.len()..][..empty.len()].to_vec();
         let mut states: Vec<_> = (0..result.names.len()).map(of_group).collect();
-        states.extend((states.is_empty() && self.aggregation.keys.is_empty()).then(|| empty.clone()));
+        if states.is_empty() && self.aggregation.keys.is_empty() {
+            states.push(empty.clone());
+        }
         let keys = self.converter.convert_rows(result.names.iter().map(|(_, key)| parser.parse(key)))?;
         Ok(Groups { labels: vec![0; states.len()], keys, states })
     }
@@ -353,27 +373,28 @@ impl StoreLayout {
         Ok((!keys.is_empty()).then(|| self.converter.convert_columns(keys)).transpose()?)
     }
 
-    /// Aggregates the stored rows of some times, by pane if there are edges.
+    /// Aggregates the stored rows within `times`, by pane if `boundaries` are given.
     fn load(
         &self,
         aggregation: &Aggregation,
-        edges: Option<PaneBoundaries>,
+        boundaries: Option<PaneBoundaries>,
         times: std::ops::RangeInclusive<Micros>,
         stream: &Stream,
         watch: MemoryWatcher,
     ) -> Result<Entries> {
-        let (mut aggregation, mut entries) = (aggregation.clone(), Entries::default());
+        let mut aggregation = aggregation.clone();
+        let mut entries = Entries::default();
         aggregation.filter.narrow_times(times);
         if stream.remote_for(&aggregation.filter).is_none()
             && stream.segments().all(|segment| !aggregation.filter.may_match(segment))
         {
             return Ok(entries);
         }
-        let cut = edges.filter(|edges| edges.phases != [None; 2]);
-        aggregation.keys.extend(cut.map(|edges| GroupKey::Time(Arc::new(edges))));
+        let bucketing = boundaries.filter(|boundaries| boundaries.phases != [None; 2]);
+        aggregation.keys.extend(bucketing.map(|boundaries| GroupKey::Time(Arc::new(boundaries))));
         let Groups { mut keys, states, .. } = stardb_storage::kernel::run_unchecked(&aggregation, stream, watch)?;
         let starts: Option<Int64Array> =
-            cut.and_then(|_| keys.pop()).map(|starts| starts.as_primitive::<Int64Type>().clone());
+            bucketing.and_then(|_| keys.pop()).map(|starts| starts.as_primitive::<Int64Type>().clone());
         let keys = self.encode(&keys)?;
         for (group, states) in states.iter().enumerate() {
             let key = keys.as_ref().map_or(&[][..], |keys| keys.row(group).data());

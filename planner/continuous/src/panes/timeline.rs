@@ -1,5 +1,5 @@
-//! A stream's rows in the order of their times. With it the stream is the store of every time
-//! window over it: only the segments that a window's edge is passing through are sorted.
+//! A stream's rows in the order of their times. This lets the stream itself be the store of every time window over it.
+//! Only the segments that a window's edge is passing through are sorted.
 
 use std::collections::hash_map::Entry;
 use std::ops::RangeInclusive;
@@ -18,15 +18,15 @@ struct Sorted {
 pub struct Timeline(HashMap<usize, Sorted>);
 
 impl Timeline {
-    /// A segment's rows from some time on, oldest first, and all its times.
-    fn from(&mut self, segment: &Arc<Segment>, time: Micros) -> Result<(&[u32], &[Micros])> {
+    /// A segment's rows from `time` on, oldest first, and the segment's whole time column.
+    fn rows_from(&mut self, segment: &Arc<Segment>, time: Micros) -> Result<(&[u32], &[Micros])> {
         let sorted = match self.0.entry(Arc::as_ptr(segment) as usize) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => {
+            Entry::Vacant(vacant) => {
                 let segment = segment.open();
                 let mut order: Vec<_> = segment.times()?.iter().copied().zip(0_u32..).collect();
                 order.sort_unstable();
-                place.insert(Sorted { segment, rows: order.iter().map(|(_, row)| *row).collect(), is_used: true })
+                vacant.insert(Sorted { segment, rows: order.iter().map(|(_, row)| *row).collect(), is_used: true })
             }
         };
         sorted.is_used = true;
@@ -34,7 +34,7 @@ impl Timeline {
         Ok((&sorted.rows[sorted.rows.partition_point(|row| times[*row as usize] < time)..], times))
     }
 
-    /// The rows with some times, by segment and ascending.
+    /// The rows within `times`, by segment, with ascending row numbers.
     pub fn between(
         &mut self,
         stream: &Stream,
@@ -46,10 +46,12 @@ impl Timeline {
             if times.contains(&earliest) && times.contains(&latest) {
                 found.push((segment.clone(), (0..segment.rows() as u32).collect()));
             } else if earliest.max(*times.start()) <= latest.min(*times.end()) {
-                let (later, all) = self.from(segment, *times.start())?;
+                let (later, all) = self.rows_from(segment, *times.start())?;
                 let mut rows = later[..later.partition_point(|row| all[*row as usize] <= *times.end())].to_vec();
                 rows.sort_unstable();
-                found.extend((!rows.is_empty()).then(|| (segment.clone(), rows)));
+                if !rows.is_empty() {
+                    found.push((segment.clone(), rows));
+                }
             }
         }
         Ok(found)
@@ -61,23 +63,24 @@ impl Timeline {
         for segment in stream.segments().filter(|segment| *segment.span().end() >= time) {
             let found = match *segment.span().start() {
                 earliest if earliest >= time => Some(earliest),
-                _ => self.from(segment, time).map(|(rows, times)| rows.first().map(|row| times[*row as usize]))?,
+                _ => self.rows_from(segment, time).map(|(rows, times)| rows.first().map(|row| times[*row as usize]))?,
             };
             first = first.into_iter().chain(found).min();
         }
         Ok(first)
     }
 
-    /// The end of a stretch that starts with some times and has not many more than `rows` rows a segment.
+    /// Where to end a prefix of `times` so that no segment has many more than `rows` rows in it.
     pub fn stretch(&mut self, stream: &Stream, times: &RangeInclusive<Micros>, rows: usize) -> Result<Micros> {
         let mut segments: Vec<_> = stream.segments().filter(|segment| segment.span().end() >= times.start()).collect();
         segments.sort_by_key(|segment| *segment.span().start());
-        let (mut end, mut small_rows) = (*times.end(), 0);
+        let mut end = *times.end();
+        let mut small_rows = 0;
         for segment in segments {
             if *segment.span().start() > end {
                 break;
             } else if segment.rows() > rows {
-                let (later, all) = self.from(segment, *times.start())?;
+                let (later, all) = self.rows_from(segment, *times.start())?;
                 end = later.get(rows).map_or(end, |row| end.min(all[*row as usize]));
             } else {
                 small_rows += segment.rows();

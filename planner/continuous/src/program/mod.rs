@@ -26,22 +26,23 @@ use crate::graph::{AttachOptions, Graph, Saved};
 use crate::operators::{Lifetime, OperatorConfig};
 use crate::spec::{OperatorPlan, describe_reach};
 
-/// An unbounded window that has to shrink counts as this many of the shortest.
+/// An unbounded window that has to shrink is taken to be this many times `min_window` long.
 const UNBOUNDED_WINDOWS: Micros = 1024;
 
-/// A plan of operators. Its last columns are those that its result is ordered by.
+/// A plan of operators. Its last columns are the sort keys of its result.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct IncrementalPlan {
     pub spec: Arc<OperatorPlan>,
     pub order: Vec<SortOptions>,
-    /// Whether it can be sampled, and so has a column for the rows' groups between the result's and those.
+    /// Whether the plan can be sampled, and so has a column of group ids between the result's columns and the sort
+    /// keys.
     pub has_group_ids: bool,
 }
 
 pub(crate) enum Strategy {
     Panes(Box<Indexed>),
     Operators(IncrementalPlan),
-    /// With what keeps it from being incremental.
+    /// With the reason why the query cannot be incremental.
     Reevaluate(String),
 }
 
@@ -52,10 +53,10 @@ pub struct Program {
     pub(crate) period: Option<Micros>,
     pub(crate) strategy: Strategy,
     pub(crate) has_now: bool,
-    /// The length that its windows have been cut to.
+    /// The length that the query's windows have been shortened to, if any.
     pub(crate) window: Option<Micros>,
     pub(crate) parameters: Parameters,
-    /// The result that its creator has been given or has checked, until the engine takes it.
+    /// The first result, which the query's creator has been given or has checked, until the engine takes it.
     pub(crate) first: Mutex<Option<Arc<QueryResult>>>,
 }
 
@@ -66,7 +67,7 @@ fn query_of(definition: &QueryDefinition) -> Result<Query> {
     }
 }
 
-/// What a stored query is planned or run in.
+/// The context in which a stored query is planned or run.
 fn env_of(
     definition: &QueryDefinition,
     runtime: &Arc<Runtime>,
@@ -122,10 +123,11 @@ impl Program {
     ) -> Result<Self> {
         let plan = Plan::new(&query.body, env)?;
         let columns = plan.columns.clone();
-        let (mut strategy, definition) = (compile::strategy(plan, query, env)?, define(&columns));
-        if let (Strategy::Operators(planned), Some(_)) = (&mut strategy, definition.limits.tolerance) {
-            *planned = approximate::rewrite(
-                planned,
+        let mut strategy = compile::strategy(plan, query, env)?;
+        let definition = define(&columns);
+        if let (Strategy::Operators(plan), Some(_)) = (&mut strategy, definition.limits.tolerance) {
+            *plan = approximate::rewrite(
+                plan,
                 columns.len(),
                 query.sync.is_some() && query.operator() == StreamOperator::Rstream,
             )?;
@@ -148,21 +150,24 @@ impl Program {
     }
 
     pub(crate) fn planned(&self) -> Option<&IncrementalPlan> {
-        if let Strategy::Operators(planned) = &self.strategy { Some(planned) } else { None }
+        if let Strategy::Operators(plan) = &self.strategy { Some(plan) } else { None }
     }
 
     pub(crate) fn can_sample(&self) -> bool {
-        self.planned().is_some_and(|planned| planned.has_group_ids)
+        self.planned().is_some_and(|plan| plan.has_group_ids)
     }
 
     /// The same query with windows half as long, if its options allow that.
     pub(crate) fn shortened(&self) -> Option<Self> {
-        let (planned, least) = (self.planned()?, self.definition.limits.tolerance?.min_window?);
-        let length = |(_, reach): (_, TimeWindow)| {
-            reach.from.map_or(least.saturating_mul(UNBOUNDED_WINDOWS), |from| reach.to.unwrap_or(0).min(0) - from)
+        let plan = self.planned()?;
+        let least = self.definition.limits.tolerance?.min_window?;
+        let length = |(_, time_window): (_, TimeWindow)| {
+            time_window
+                .from
+                .map_or(least.saturating_mul(UNBOUNDED_WINDOWS), |from| time_window.to.unwrap_or(0).min(0) - from)
         };
         let longest =
-            self.window.or_else(|| planned.spec.streams().map(length).max()).filter(|longest| *longest > least)?;
+            self.window.or_else(|| plan.spec.streams().map(length).max()).filter(|longest| *longest > least)?;
         let window = least.max(longest / 2);
         Some(Self {
             definition: self.definition.clone(),
@@ -171,8 +176,8 @@ impl Program {
             parameters: self.parameters.clone(),
             first: Mutex::default(),
             strategy: Strategy::Operators(IncrementalPlan {
-                spec: approximate::with_window(&planned.spec, window),
-                ..planned.clone()
+                spec: approximate::with_window(&plan.spec, window),
+                ..plan.clone()
             }),
             ..*self
         })
@@ -186,7 +191,7 @@ impl Program {
         }
     }
 
-    /// The first of some columns, as rows of the result.
+    /// Builds a batch of the result, dropping any columns after the result's own.
     pub(crate) fn batch(&self, mut columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
         columns.truncate(self.columns.len());
         batch_of(OutputColumn::schema(&self.columns), columns, rows)
@@ -196,12 +201,11 @@ impl Program {
         Arc::new(QueryResult { columns: self.columns.clone(), batches, accuracy: None })
     }
 
-    /// Runs the snapshot query, whose `[NOW]` windows have the rows after a commit.
+    /// Runs the snapshot query, whose `[NOW]` windows have the rows after the commit `since`.
     pub(crate) async fn evaluate(&self, env: &PlanContext, since: Option<CommitNumber>) -> Result<Arc<QueryResult>> {
         let env = Arc::new(PlanContext {
             parameters: self.parameters.clone(),
             results: env.results.clone(),
-
             since,
             ..env_of(
                 &self.definition,
@@ -212,7 +216,9 @@ impl Program {
             )?
         });
         let mut rows = Plan::new(&query_of(&self.definition)?.body, &env)?.run().await?;
-        let (mut batches, mut count, mut bytes) = (Vec::new(), 0, 0);
+        let mut batches = Vec::new();
+        let mut count = 0;
+        let mut bytes = 0;
         while let Some(batch) = rows.batches.try_next().await? {
             count += batch.num_rows();
             bytes += batch
@@ -229,74 +235,76 @@ impl Program {
         Ok(self.answer(batches))
     }
 
-    /// The result that a bare query returns. It is computed as later ones are, to the last digit of a
-    /// float, since those are sent as differences from it.
+    /// The first result of a bare query. It is computed in the same way as later results, to the last digit of a float,
+    /// since later results are sent as differences from it.
     pub async fn first_answer(self: &Arc<Self>, env: &PlanContext) -> Result<Arc<QueryResult>> {
         let known = self.first.lock().clone();
         let first = match (known, &self.strategy) {
             (Some(first), _) => first,
-            (None, Strategy::Operators(planned)) if self.operator != StreamOperator::Rstream => {
-                stardb_functions::blocking(true, || self.run_operators(planned, env))?
+            (None, Strategy::Operators(plan)) if self.operator != StreamOperator::Rstream => {
+                stardb_functions::blocking(true, || self.run_operators(plan, env))?
             }
             (None, _) => self.evaluate(env, None).await?,
         };
         Ok(self.first.lock().insert(first).clone())
     }
 
-    fn run_operators(self: &Arc<Self>, planned: &IncrementalPlan, env: &PlanContext) -> Result<Arc<QueryResult>> {
+    fn run_operators(self: &Arc<Self>, plan: &IncrementalPlan, env: &PlanContext) -> Result<Arc<QueryResult>> {
         let mut snapshot = Snapshot::clone(&env.eval.snapshot);
-        planned
-            .spec
+        plan.spec
             .streams()
             .filter_map(|(id, _)| env.eval.snapshot.stream(id))
             .for_each(|stream| snapshot.put_stream(stardb_query::scan::remote::whole_stream(stream, env)));
-        let (mut graph, max_bytes) =
-            (Graph::new(true, Arc::new(snapshot), env.eval.statement_time), env.runtime.memory.limit);
+        let mut graph = Graph::new(true, Arc::new(snapshot), env.eval.statement_time);
+        let max_bytes = env.runtime.memory.limit;
         let result_of = |id| match env.eval.snapshot.with_id(id).and_then(|relation| relation.as_query()) {
             Some(definition) => Ok((sink::rows_of(&*env.result_of(definition)?)?, None)),
             None => Err(Error::internal("the query is missing")),
         };
-        let terms = AttachOptions {
+        let options = AttachOptions {
             query: self.definition.id,
             setting: OperatorConfig { max_bytes, ..OperatorConfig::exact(&env.runtime, self.lifetime()) },
             refreshed: env.eval.snapshot.commit,
             result_of: &result_of,
             saved: &Saved::default(),
         };
-        let mut sink = Sink::new(self.clone(), planned.clone(), PendingChanges::default(), max_bytes)?;
-        sink.connect(graph.attach(&planned.spec, &terms)?, &graph);
+        let mut sink = Sink::new(self.clone(), plan.clone(), PendingChanges::default(), max_bytes)?;
+        sink.connect(graph.attach(&plan.spec, &options)?, &graph);
         sink.adopt_failure();
-        sink.failure().map_or(Ok(()), |error| Err(error.clone()))?;
+        if let Some(error) = sink.failure() {
+            return Err(error.clone());
+        }
         sink.keep_result(&graph)?;
         sink.published()
     }
 }
 
-/// Evaluates a continuous query on the spot, for a statement that reads one which is not running yet.
+/// Evaluates a continuous query on the spot, for a statement that reads the query before it is running.
 pub fn evaluate_once(definition: &Arc<QueryDefinition>, env: &PlanContext) -> Result<Arc<QueryResult>> {
     let program = Program::unplanned(definition);
     stardb_functions::blocking(true, || tokio::runtime::Handle::current().block_on(program.evaluate(env, None)))
 }
 
-fn standing_env(env: &PlanContext) -> Result<Arc<PlanContext>> {
+fn continuous_env(env: &PlanContext) -> Result<Arc<PlanContext>> {
     let settings = Settings::stored(env.eval.settings.get("TimeZone")?, env.eval.locale().day_first)?;
-    let standing =
+    let continuous =
         PlanContext::at(env.runtime.clone(), env.eval.snapshot.clone(), Arc::new(settings), env.eval.statement_time);
-    Ok(Arc::new(PlanContext { is_continuous: true, parameters: env.parameters.clone(), ..standing }))
+    Ok(Arc::new(PlanContext { is_continuous: true, parameters: env.parameters.clone(), ..continuous }))
 }
 
 fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env: &PlanContext) -> Result<Program> {
-    let (standing, zone) = (standing_env(env)?, env.eval.settings.get("TimeZone")?.to_owned());
-    let program = Program::new(query, &standing, |columns| {
+    let continuous = continuous_env(env)?;
+    let zone = env.eval.settings.get("TimeZone")?.to_owned();
+    let program = Program::new(query, &continuous, |columns| {
         Arc::new(QueryDefinition {
             id,
             name,
             text: query.text.clone(),
             zone,
             day_first: env.eval.locale().day_first,
-            regions: standing.dependencies.regions_used(),
-            reads: standing.dependencies.reads(),
-            models: standing.dependencies.models(),
+            regions: continuous.dependencies.regions_used(),
+            reads: continuous.dependencies.reads(),
+            models: continuous.dependencies.models(),
             columns: distinct_columns(columns)
                 .into_iter()
                 .map(|column| Column::new(column.name, column.data_type))
@@ -316,7 +324,7 @@ fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env:
     }
 }
 
-/// Plans a new query, and records what it must keep. One that is evaluated anew runs once, as a check.
+/// Plans a new query and builds its definition. A query that is re-evaluated runs once, as a check.
 pub async fn define(
     id: ObjectId,
     name: String,
@@ -352,18 +360,19 @@ pub fn explain(query: &Query, env: &PlanContext) -> Result<(Vec<String>, bool)> 
     let mut lines = Vec::new();
     match &program.strategy {
         Strategy::Panes(indexed) => {
-            let Indexed { stream, reach, aggregation, .. } = &**indexed;
+            let Indexed { stream, reach: time_window, aggregation, .. } = &**indexed;
             lines.push(heading("incremental, on indexed panes"));
-            let (regions, terms) = (aggregation.filter.regions.len(), &aggregation.filter.terms);
+            let regions = aggregation.filter.regions.len();
+            let terms = &aggregation.filter.terms;
             lines.push(format!(
                 "  Panes: {}{}, regions={regions}, terms={terms:?}",
                 stream.name,
-                describe_reach(reach)
+                describe_reach(time_window)
             ));
         }
-        Strategy::Operators(planned) => {
+        Strategy::Operators(plan) => {
             lines.push(heading("incremental, by operators"));
-            planned.spec.describe(1, &mut lines);
+            plan.spec.describe(1, &mut lines);
         }
         Strategy::Reevaluate(reason) => lines.push(heading(&format!("re-evaluated, because of {reason}"))),
     }
@@ -371,7 +380,7 @@ pub fn explain(query: &Query, env: &PlanContext) -> Result<(Vec<String>, bool)> 
     Ok((lines, matches!(program.strategy, Strategy::Reevaluate(_))))
 }
 
-/// What EXPLAIN ANALYZE says of the running queries that have a query's text, or else of those that it reads.
+/// What EXPLAIN ANALYZE shows: the running query with the same text, or the queries that a snapshot query reads.
 pub fn profiles(query: &Query, env: &PlanContext) -> Result<Vec<String>> {
     let running: Vec<_> = match query.is_continuous() {
         true => env.eval.snapshot.queries().filter(|running| running.text == query.text).take(1).collect(),

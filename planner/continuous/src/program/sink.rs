@@ -1,7 +1,7 @@
 //! The end of a plan of operators, where Istream, Dstream and Rstream turn its changes into messages.
 //!
-//! Changes are pending until an instant publishes them. While any row fails, no instant does, so a
-//! query that recovers sends just the difference from what it sent last.
+//! Changes are pending until an instant publishes them. While any row has an error, nothing is published, so a query
+//! that recovers sends just the difference from what it sent last.
 
 use std::sync::Arc;
 
@@ -23,30 +23,30 @@ use crate::progress::CountedRows;
 /// A message of an Istream or a Dstream ends with the step that brings it to this many rows.
 const MESSAGE_ROWS: usize = 16_384;
 
-/// A bag, and what the journal has yet to hear of it.
+/// A bag of rows, and the changes to it that are not in the progress log yet.
 #[derive(Default)]
 pub(crate) struct PendingChanges {
     pub rows: Bag,
     is_logged: bool,
     unlogged: (Packed, Vec<i64>),
-    /// Whether the journal has any rows, and whether it must forget them.
+    /// Whether the progress log has any rows of the bag, and whether it must discard them.
     has_logged: bool,
     is_cleared: bool,
 }
 
 impl PendingChanges {
-    /// `None` keeps it out of the journal.
+    /// Starts with the rows that the progress log has. With `None` the bag is empty and is never logged.
     pub fn new(logged: Option<&CountedRows>) -> Self {
-        let mut ledger = Self {
+        let mut changes = Self {
             is_logged: logged.is_some(),
             has_logged: logged.is_some_and(|rows| !rows.is_empty()),
             ..Self::default()
         };
-        logged.into_iter().flatten().for_each(|(row, count)| _ = ledger.rows.add(row, *count));
-        ledger
+        logged.into_iter().flatten().for_each(|(row, count)| _ = changes.rows.add(row, *count));
+        changes
     }
 
-    /// An empty one, in the place of whatever the journal has.
+    /// An empty bag that replaces whatever the progress log has.
     pub fn cleared(is_logged: bool) -> Self {
         Self { is_logged, is_cleared: true, ..Self::default() }
     }
@@ -83,7 +83,7 @@ impl PendingChanges {
         self.unlogged.0.bytes()
     }
 
-    /// Whether the journal must start afresh, and what to add to it.
+    /// Takes the unlogged changes, or with `whole` all rows, and says whether the log must discard its rows first.
     pub fn take_unlogged(&mut self, whole: bool) -> (bool, CountedRows) {
         let rows: CountedRows = match whole {
             true => self.rows.iter().map(|(row, count)| (row.into(), count)).collect(),
@@ -99,78 +99,79 @@ impl PendingChanges {
 /// How the steps of a round become instants.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Pace {
-    /// Each is one.
+    /// Each step is an instant.
     Instants,
-    /// They are those of a commit at this time.
+    /// The steps belong to one commit, at this time.
     Commit(Micros),
-    /// None is, and the changes wait for the next.
+    /// No step is an instant, and the changes wait for the query's next one.
     Hold,
 }
 
-/// What a message has.
+/// The content of a message.
 pub(crate) enum Content {
     Rows(Arc<QueryResult>),
     Error(Error),
-    /// The result of an Rstream that nobody hears, which is not built.
+    /// The result of an Rstream without listeners, which is not built.
     Unheard,
 }
 
-enum Cut {
-    /// The gained or lost rows up to here.
+/// A message that the engine has not taken from the sink yet.
+enum QueuedMessage {
+    /// The gained or lost rows in [`Sink::rows`], from the previous such message up to this index.
     Rows(usize),
     Whole(Content),
 }
 
 pub(crate) struct Sink {
     program: Arc<Program>,
-    planned: IncrementalPlan,
+    plan: IncrementalPlan,
     pub attachment: Attachment,
     codec: RowCodec,
     max_bytes: usize,
     pub pending: PendingChanges,
     /// The result as it was published last, if anything needs it.
     result: Option<Bag>,
-    faults: RowErrors,
+    row_errors: RowErrors,
     /// The error that was published last.
     failure: Option<Error>,
-    /// How far that may be from the exact one.
-    doubt: Option<ErrorBound>,
+    /// How far the published result may be from the exact one.
+    error_bound: Option<ErrorBound>,
     /// The step whose changes are coming in.
     open: Option<i64>,
     /// The rows of the messages that have not been taken.
     rows: Packed,
-    cuts: Vec<(Micros, Cut)>,
-    cut_rows: usize,
+    queued: Vec<(Micros, QueuedMessage)>,
+    queued_rows: usize,
     whole_bytes: usize,
     has_overflowed: bool,
-    /// Whether what is published has changed since this was last cleared.
+    /// Whether the published result has changed since this flag was last cleared.
     pub has_changed: bool,
     pub is_heard: bool,
 }
 
 impl Sink {
-    /// A sink on a plan that has been attached. What it has published is the plan's result less `pending`.
+    /// A sink for a plan. The result that counts as published is the plan's result minus `pending`.
     pub fn new(
         program: Arc<Program>,
-        planned: IncrementalPlan,
+        plan: IncrementalPlan,
         pending: PendingChanges,
         max_bytes: usize,
     ) -> Result<Self> {
         Ok(Self {
-            codec: RowCodec::new(&planned.spec.types)?,
+            codec: RowCodec::new(&plan.spec.types)?,
             program,
-            planned,
+            plan,
             attachment: Attachment::default(),
             max_bytes,
             pending,
             result: None,
-            faults: RowErrors::default(),
+            row_errors: RowErrors::default(),
             failure: None,
-            doubt: None,
+            error_bound: None,
             open: None,
             rows: Packed::default(),
-            cuts: Vec::new(),
-            cut_rows: 0,
+            queued: Vec::new(),
+            queued_rows: 0,
             whole_bytes: 0,
             has_overflowed: false,
             has_changed: false,
@@ -179,25 +180,26 @@ impl Sink {
     }
 
     pub fn connect(&mut self, attachment: Attachment, graph: &Graph) {
-        (self.faults, self.attachment) = (graph.faults(&attachment), attachment);
+        self.row_errors = graph.faults(&attachment);
+        self.attachment = attachment;
     }
 
-    /// Takes the plan's present error for one that has been published.
+    /// Treats the plan's present error as already published.
     pub fn adopt_failure(&mut self) {
-        self.failure = self.faults.first().cloned();
+        self.failure = self.row_errors.first().cloned();
     }
 
     pub fn failure(&self) -> Option<&Error> {
         self.failure.as_ref()
     }
 
-    pub fn set_doubt(&mut self, doubt: Option<ErrorBound>) {
-        self.has_changed |= self.doubt.is_some() || doubt.is_some();
-        self.doubt = doubt;
+    pub fn set_doubt(&mut self, error_bound: Option<ErrorBound>) {
+        self.has_changed |= self.error_bound.is_some() || error_bound.is_some();
+        self.error_bound = error_bound;
     }
 
     pub fn accuracy(&self) -> Option<Accuracy> {
-        self.doubt.as_ref().map(|doubt| doubt.accuracy.clone())
+        self.error_bound.as_ref().map(|error_bound| error_bound.accuracy.clone())
     }
 
     pub fn bytes(&self) -> usize {
@@ -218,26 +220,25 @@ impl Sink {
         self.check_size()
     }
 
-    /// Adds or takes away all that the plan has now, when one plan takes the place of another.
+    /// Adds the plan's whole present result to the pending changes, times `sign`, when one plan replaces another.
     pub fn add_present(&mut self, graph: &Graph, sign: i64) -> Result<()> {
         graph.dump(self.attachment.root, &mut |rows| self.add_pending(&rows, sign))
     }
 
-    /// Whether it sends nothing when a stream loses rows, and needs to remember nothing of that.
+    /// Whether the sink neither sends nor has to remember anything when a stream loses rows.
     pub fn ignores_losses(&self) -> bool {
-        self.program.operator == StreamOperator::Istream
-            && self.pending.rows.is_empty()
-            && self.planned.spec.is_monotone()
+        self.program.operator == StreamOperator::Istream && self.pending.rows.is_empty() && self.plan.spec.is_monotone()
     }
 
-    pub fn absorb(&mut self, delta: Option<&Delta>, mut faults: Vec<RowError>, pace: Pace) -> Result<()> {
+    pub fn absorb(&mut self, delta: Option<&Delta>, mut row_errors: Vec<RowError>, pace: Pace) -> Result<()> {
         let none = Delta::default();
-        let (delta, mut row) = (delta.unwrap_or(&none), 0);
+        let delta = delta.unwrap_or(&none);
+        let mut row = 0;
         let rows = self.codec.encode(&delta.columns)?;
-        faults.sort_by_key(|fault| fault.step);
-        let mut faults = faults.into_iter().peekable();
+        row_errors.sort_by_key(|row_error| row_error.step);
+        let mut row_errors = row_errors.into_iter().peekable();
         while let Some(step) =
-            delta.steps.get(row).copied().into_iter().chain(faults.peek().map(|fault| fault.step)).min()
+            delta.steps.get(row).copied().into_iter().chain(row_errors.peek().map(|row_error| row_error.step)).min()
         {
             match (pace, self.open) {
                 (Pace::Instants, Some(open)) if open != step => self.finish(open)?,
@@ -245,8 +246,8 @@ impl Sink {
                     if open != step && self.program.operator != StreamOperator::Rstream =>
                 {
                     self.publish(time)?;
-                    if self.rows.len() - self.cut_rows >= MESSAGE_ROWS {
-                        self.cut(time);
+                    if self.rows.len() - self.queued_rows >= MESSAGE_ROWS {
+                        self.end_message(time);
                     }
                 }
                 _ => {}
@@ -259,8 +260,8 @@ impl Sink {
                     self.publish_early(pace, delta)?;
                 }
             }
-            while let Some(fault) = faults.next_if(|fault| fault.step == step) {
-                self.faults.add(&fault.error, fault.count);
+            while let Some(row_error) = row_errors.next_if(|row_error| row_error.step == step) {
+                self.row_errors.add(&row_error.error, row_error.count);
             }
         }
         if let (Pace::Instants, Some(open)) = (pace, self.open) {
@@ -269,15 +270,15 @@ impl Sink {
         self.check_size()
     }
 
-    /// Lets a query without SYNC outlast a step that has more changes than it may hold. They are
-    /// skipped where the rest of the step could take them back.
+    /// Publishes in the middle of a step, so that a query without SYNC survives a step with more changes than it may
+    /// hold. The changes are skipped, with an error message, if the rest of the step could retract them.
     fn publish_early(&mut self, pace: Pace, delta: &Delta) -> Result<()> {
-        if self.program.period.is_some() || self.failure.is_some() || self.faults.first().is_some() {
+        if self.program.period.is_some() || self.failure.is_some() || self.row_errors.first().is_some() {
             return Ok(());
         }
         let only_grows = || {
             let mut counts = self.pending.rows.iter().map(|(_, count)| count).chain(delta.counts.iter().copied());
-            matches!(pace, Pace::Commit(_)) && self.planned.spec.is_monotone() && counts.all(|count| count > 0)
+            matches!(pace, Pace::Commit(_)) && self.plan.spec.is_monotone() && counts.all(|count| count > 0)
         };
         self.has_overflowed = self.has_overflowed
             || match self.program.operator {
@@ -285,7 +286,7 @@ impl Sink {
                 StreamOperator::Istream => !(matches!(pace, Pace::Hold) || only_grows()),
                 StreamOperator::Dstream => true,
             };
-        // With no fault before or after, it has nothing to say of an instant.
+        // With no row error before or after, publishing ends no message, so the time is unused.
         self.publish(Micros::MIN)
     }
 
@@ -293,7 +294,7 @@ impl Sink {
     pub fn finish(&mut self, time: Micros) -> Result<()> {
         self.open = None;
         self.publish(time)?;
-        self.cut(time);
+        self.end_message(time);
         if self.program.operator == StreamOperator::Rstream && self.program.period.is_none() {
             let content = match &self.failure {
                 _ if !self.is_heard => Content::Unheard,
@@ -302,7 +303,7 @@ impl Sink {
                 None => Content::Rows(self.published()?),
             };
             self.whole_bytes += self.bytes();
-            self.cuts.push((time, Cut::Whole(content)));
+            self.queued.push((time, QueuedMessage::Whole(content)));
         }
         Ok(())
     }
@@ -313,12 +314,17 @@ impl Sink {
     }
 
     fn publish(&mut self, time: Micros) -> Result<()> {
-        let (failure, operator) = (self.faults.first().cloned(), self.program.operator);
+        let failure = self.row_errors.first().cloned();
+        let operator = self.program.operator;
         if failure.as_ref().map(|error| error.code) != self.failure.as_ref().map(|error| error.code) {
-            self.cut(time);
-            let news = failure.clone().filter(|_| operator != StreamOperator::Rstream);
-            self.cuts.extend(news.map(|error| (time, Cut::Whole(Content::Error(error)))));
-            (self.failure, self.has_changed) = (failure, true);
+            self.end_message(time);
+            if let Some(error) = &failure
+                && operator != StreamOperator::Rstream
+            {
+                self.queued.push((time, QueuedMessage::Whole(Content::Error(error.clone()))));
+            }
+            self.failure = failure;
+            self.has_changed = true;
         }
         if self.failure.is_some() || self.pending.rows.is_empty() {
             if self.failure.is_none() {
@@ -327,7 +333,9 @@ impl Sink {
             return Ok(());
         }
         for (row, count) in self.pending.rows.iter() {
-            self.result.iter_mut().for_each(|result| _ = result.add(row, count));
+            if let Some(result) = &mut self.result {
+                result.add(row, count);
+            }
             let copies = match operator {
                 StreamOperator::Istream => count,
                 StreamOperator::Dstream => -count,
@@ -352,33 +360,36 @@ impl Sink {
         Ok(())
     }
 
-    fn cut(&mut self, time: Micros) {
-        if self.rows.len() > self.cut_rows {
-            self.cut_rows = self.rows.len();
-            self.cuts.push((time, Cut::Rows(self.cut_rows)));
+    fn end_message(&mut self, time: Micros) {
+        if self.rows.len() > self.queued_rows {
+            self.queued_rows = self.rows.len();
+            self.queued.push((time, QueuedMessage::Rows(self.queued_rows)));
         }
     }
 
     /// The messages since the last call, each with its instant.
     pub fn take_messages(&mut self, now: Micros) -> Result<Vec<(Micros, Content)>> {
         if std::mem::take(&mut self.has_overflowed) {
-            self.cuts.push((now, Cut::Whole(Content::Error(self.overflow()))));
+            self.queued.push((now, QueuedMessage::Whole(Content::Error(self.overflow()))));
         }
-        if self.cuts.is_empty() {
+        if self.queued.is_empty() {
             return Ok(Vec::new());
         }
-        let (rows, mut start) = (std::mem::take(&mut self.rows), 0);
+        let rows = std::mem::take(&mut self.rows);
+        let mut start = 0;
         let all = self.program.batch(self.codec.decode(rows.iter())?, rows.len())?;
-        (self.cut_rows, self.whole_bytes) = (0, 0);
-        let content = |(time, cut)| match cut {
-            Cut::Whole(content) => (time, content),
-            Cut::Rows(end) => {
-                let rows = all.slice(start, end - std::mem::replace(&mut start, end));
+        self.queued_rows = 0;
+        self.whole_bytes = 0;
+        let content = |(time, message)| match message {
+            QueuedMessage::Whole(content) => (time, content),
+            QueuedMessage::Rows(end) => {
+                let rows = all.slice(start, end - start);
+                start = end;
                 (time, Content::Rows(self.program.answer(vec![rows])))
             }
         };
-        let mut messages: Vec<_> = std::mem::take(&mut self.cuts).into_iter().map(content).collect();
-        for (_, content) in messages.iter_mut().filter(|_| self.doubt.is_some()) {
+        let mut messages: Vec<_> = std::mem::take(&mut self.queued).into_iter().map(content).collect();
+        for (_, content) in messages.iter_mut().filter(|_| self.error_bound.is_some()) {
             if let Content::Rows(answer) = content
                 && let Some(answer) = Arc::get_mut(answer)
             {
@@ -402,19 +413,25 @@ impl Sink {
         Ok(())
     }
 
-    /// The published result, which [`Self::keep_result`] has been asked for.
+    /// The published result. [`Self::keep_result`] must have been called.
     pub fn published(&self) -> Result<Arc<QueryResult>> {
         let result = self.result.as_ref().ok_or_else(|| Error::internal("the result is not kept"))?;
-        self.planned.answer(&self.program, result.copies(&self.codec)?, self.doubt.as_ref())
+        self.plan.answer(&self.program, result.copies(&self.codec)?, self.error_bound.as_ref())
     }
 }
 
 impl IncrementalPlan {
-    /// The result, given its columns and then those of its order.
-    pub fn answer(&self, program: &Program, rows: Delta, doubt: Option<&ErrorBound>) -> Result<Arc<QueryResult>> {
-        let (rows, mut columns) = (rows.len(), rows.columns);
+    /// Builds the sorted result from rows that have the result's columns and then the sort keys.
+    pub fn answer(
+        &self,
+        program: &Program,
+        delta: Delta,
+        error_bound: Option<&ErrorBound>,
+    ) -> Result<Arc<QueryResult>> {
+        let rows = delta.len();
+        let mut columns = delta.columns;
         let answer = |batches, groups: &[i64]| {
-            let accuracy = doubt.map(|doubt| doubt.of_rows(if doubt.by_group.is_empty() { &[] } else { groups }));
+            let accuracy = error_bound.map(|bound| bound.of_rows(if bound.by_group.is_empty() { &[] } else { groups }));
             Arc::new(QueryResult { columns: program.columns.clone(), batches, accuracy })
         };
         if rows == 0 {

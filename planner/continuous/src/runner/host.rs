@@ -1,4 +1,4 @@
-//! What an engine reaches its node through.
+//! The [`Host`] through which an engine uses its node: clock, change feed, listeners and tasks.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
@@ -20,7 +20,7 @@ pub(super) struct NodeServices {
     pub runtime: Arc<Runtime>,
     /// The sessions on this node.
     pub listeners: Arc<dyn Listeners>,
-    /// What each engine may hold.
+    /// The memory limit of each engine, in bytes.
     pub memory: usize,
     pub tasks: Handle,
     /// The plans of the named queries whose transactions are still open.
@@ -29,7 +29,7 @@ pub(super) struct NodeServices {
     pub bare: Mutex<HashSet<ObjectId>>,
 }
 
-/// Hands an engine the outcome of a job.
+/// Hands an engine the result of a refresh job.
 pub(super) type Finish = dyn Fn(RefreshJob, Result<Arc<QueryResult>>) + Send + Sync;
 
 pub(super) struct EngineHost {
@@ -103,8 +103,8 @@ impl Host for EngineHost {
         let finish = self.finish.clone();
         let results = self.results();
         self.node.tasks.spawn(async move {
-            let outcome = job.run(results).await;
-            finish(job, outcome);
+            let result = job.run(results).await;
+            finish(job, result);
         });
     }
 }

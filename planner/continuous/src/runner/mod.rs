@@ -63,13 +63,13 @@ impl Engines {
     pub fn start_lone(self: &Arc<Self>, cursor: FeedCursor, resumed: Resumed) -> Result<()> {
         let Resumed { snapshot, journal, records } = resumed;
         let database = self.node.database.clone();
-        let page = ProgressRecord::sum_of(records)?;
-        database.clock().advance_to(page.furthest().time);
+        let progress = ProgressRecord::sum_of(records)?;
+        database.clock().advance_to(progress.furthest().time);
         let unfinished = database.events_until_now(&cursor);
         let source = LocalSource { database, cursor, listeners: self.node.listeners.clone() };
         let node = self.node.clone();
         let runner = Runner::start(&self.node, &self.runners, self.clone(), Arc::new(source), move |host| {
-            let named = Some((page, journal.map(|journal| Box::new(journal) as Box<dyn ProgressLog>)));
+            let named = Some((progress, journal.map(|journal| Box::new(journal) as Box<dyn ProgressLog>)));
             let saved = saved_synopses(&node.database);
             let mut engine = Engine::resume(node.runtime.clone(), node.memory, host, snapshot, named, saved);
             engine.follow(unfinished);
@@ -79,7 +79,7 @@ impl Engines {
         Ok(())
     }
 
-    /// Starts an engine at a snapshot. With their progress and its log it runs the named queries, and else bare ones.
+    /// Starts an engine at a snapshot. Given `named`, the engine runs the named queries, and otherwise bare ones.
     pub fn start(
         self: &Arc<Self>,
         source: Arc<dyn CommitSource>,
@@ -88,7 +88,7 @@ impl Engines {
     ) -> Result<Arc<Runner>> {
         let node = self.node.clone();
         Runner::start(&self.node, &self.runners, self.clone(), source, move |host| {
-            let named = named.map(|(page, book)| (page, Some(book)));
+            let named = named.map(|(progress, log)| (progress, Some(log)));
             Engine::resume(node.runtime.clone(), node.memory, host, snapshot, named, HashMap::new())
         })
     }
@@ -101,7 +101,7 @@ impl Engines {
         self.named.lock().clone()
     }
 
-    /// Says which runner has the named queries, and returns the one that had them.
+    /// Sets the runner of the named queries, and returns the previous one.
     pub fn replace_named(&self, runner: Option<Arc<Runner>>) -> Option<Arc<Runner>> {
         std::mem::replace(&mut self.named.lock(), runner)
     }
@@ -111,23 +111,24 @@ impl Engines {
         self.named().ok_or_else(|| Error::unavailable("this node is joining a cluster"))
     }
 
-    /// Takes the named queries from a lone node's engine, and gives all that another needs to go on with them.
+    /// Takes the named queries from a lone node's engine, and returns the progress that another engine resumes from.
     pub fn hand_over(&self) -> Result<ProgressRecord> {
         let lone = self.lone()?;
         self.replace_named(None);
         lone.when_current(|engine| {
-            let page = engine.whole_progress();
+            let progress = engine.whole_progress();
             engine.retire();
-            page
+            progress
         })?
     }
 
     /// A lone node as of one commit, and all that its named queries need to go on from there.
     pub async fn snapshot_with_progress(&self) -> Result<(Arc<Snapshot>, ProgressRecord)> {
-        // It waits for the heavy queries, which a cancel must not have to.
+        // This waits for the lanes, so it runs on another thread, where it does not delay a cancel.
         let runner = self.lone()?;
-        let cut = move || runner.when_current(|engine| Ok((engine.snapshot().clone(), engine.whole_progress()?)))?;
-        self.node.tasks.spawn_blocking(cut).await.map_err(|_| Error::panicked())?
+        let take_snapshot =
+            move || runner.when_current(|engine| Ok((engine.snapshot().clone(), engine.whole_progress()?)))?;
+        self.node.tasks.spawn_blocking(take_snapshot).await.map_err(|_| Error::panicked())?
     }
 
     /// The reports of the named queries, if they run here and their engine is not busy for long.
@@ -160,7 +161,7 @@ impl Engines {
         }
     }
 
-    /// Has the named queries follow every commit so far, if they run here. Otherwise they do when they are read.
+    /// Brings the named queries up to the latest commit, if they run here. Otherwise they catch up when they are read.
     pub fn catch_up(&self) {
         if let Some(runner) = self.named() {
             _ = runner.when_current(|_| ());
@@ -190,7 +191,7 @@ fn saved_synopses(database: &Database) -> HashMap<u128, Vec<u8>> {
     })
 }
 
-/// Those of a lone node.
+/// The running queries of a lone node.
 impl RunningQueries for Engines {
     fn answer(&self, query: ObjectId) -> Option<Result<Arc<QueryResult>>> {
         self.lone().and_then(|runner| runner.answer(query)).unwrap_or_else(|error| Some(Err(error)))

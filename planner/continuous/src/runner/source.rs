@@ -9,7 +9,7 @@ use stardb_types::{Error, Result};
 
 use crate::engine::{Engine, NeededStreams};
 
-/// A statement follows fewer rows than this on its own thread, which a cancel cannot end meanwhile.
+/// A statement catches the engine up on its own thread only below this many rows, since a cancel cannot stop that.
 const FEW_ROWS: usize = 100;
 
 /// The sessions that listen to channels.
@@ -21,12 +21,12 @@ pub trait Listeners: Send + Sync {
     fn send_message(&self, channel: &str, message: &Arc<Message>);
 }
 
-/// Feeds one engine from the database's change feed. The defaults are those of a lone node, which has every row. A member
-/// of a cluster has to fetch rows from the others, and sends its messages through them.
+/// Feeds one engine from the database's change feed. The defaults are those of a lone node, which has every row. A
+/// member of a cluster has to fetch rows from the other nodes, and sends its messages through them.
 pub trait CommitSource: Send + Sync {
     fn cursor(&self) -> &FeedCursor;
 
-    /// Those who hear the named queries.
+    /// The listeners of the named queries.
     fn listeners(&self) -> &dyn Listeners;
 
     /// Hands the engine every commit so far, and the present time.
@@ -38,7 +38,7 @@ pub trait CommitSource: Send + Sync {
     /// Whether [`Self::catch_up`] is sure to be quick.
     fn is_nearly_current(&self) -> bool;
 
-    /// Makes sure that a new query outside the catalog misses no commit to some relations.
+    /// Makes sure that a new bare query misses no commit to the given relations.
     fn subscribe(&self, relations: Vec<ObjectId>) -> Result<Option<Subscription>>;
 
     /// Waits for a commit, at most for some time, and says whether the engine is to go on.
@@ -49,22 +49,22 @@ pub trait CommitSource: Send + Sync {
     /// Called after any work with the engine, which may have left messages to send.
     fn publish(&self, _engine: &mut Engine) {}
 
-    /// The present snapshot with the rows that are needed, if it may have lacked some.
+    /// The present snapshot with the needed rows fetched, or `None` if the engine's own snapshot already has them.
     fn supply(&self, _add_needs: &dyn Fn(&mut NeededStreams)) -> Result<Option<Arc<Snapshot>>> {
         Ok(None)
     }
 
-    /// How a query reaches the results of named ones, if those may run on another node.
+    /// How a query reads the results of named queries, if they may run on another node.
     fn results(&self) -> Option<Arc<dyn RunningQueries>> {
         None
     }
 
-    /// Whether its engine is one for the queries outside the catalog, and can take another.
+    /// Whether the engine is for bare queries, and can take another.
     fn takes_bare_queries(&self) -> bool {
         false
     }
 
-    /// Hears of a refresh's error, which may be the cluster's fault and not the query's.
+    /// Reports a refresh's error, which the cluster may have caused rather than the query.
     fn note_error(&self, _error: &Error) {}
 
     /// Ends the engine's thread.

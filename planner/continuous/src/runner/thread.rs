@@ -16,11 +16,11 @@ use super::source::CommitSource;
 use crate::engine::{Audience, Engine, Host, NeededStreams, PendingAnswer, RefreshJob, SPARE_TIME_EVERY, TIDY_EVERY};
 use crate::program::Program;
 
-/// Rows that the clock moves within this time go through the operators together.
+/// Rows that enter or leave windows within this time go through the operators as one batch.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
 const THREAD: &str = "engine of the continuous queries";
 
-/// A node's runners, newest last. One without the named queries ends with its last bare one.
+/// A node's runners, newest last. A runner without the named queries ends with its last bare query.
 #[derive(Default)]
 pub(super) struct Runners(Mutex<Vec<Weak<Runner>>>);
 
@@ -45,7 +45,7 @@ pub struct Runner {
 }
 
 impl Runner {
-    /// Makes the engine on its thread. Only what needs it waits for that.
+    /// Builds the engine on its own thread, so that only the callers that need the engine wait for it.
     pub(super) fn start(
         node: &Arc<NodeServices>,
         runners: &Arc<Runners>,
@@ -55,9 +55,9 @@ impl Runner {
     ) -> Result<Arc<Self>> {
         let runner = Arc::new_cyclic(|runner: &Weak<Self>| {
             let runner = runner.clone();
-            let finish = Arc::new(move |job, outcome| {
+            let finish = Arc::new(move |job, result| {
                 if let Some(runner) = runner.upgrade() {
-                    runner.finish(job, outcome);
+                    runner.finish(job, result);
                 }
             });
             let host = EngineHost {
@@ -88,15 +88,15 @@ impl Runner {
         self.host.source()
     }
 
-    /// Takes the outcome of a refresh that has run outside the engine.
-    fn finish(&self, job: RefreshJob, outcome: Result<Arc<QueryResult>>) {
-        if let Err(error) = &outcome {
+    /// Passes the engine the result of a refresh that has run outside it.
+    fn finish(&self, job: RefreshJob, result: Result<Arc<QueryResult>>) {
+        if let Err(error) = &result {
             self.source().note_error(error);
         }
-        self.with_engine(|engine| engine.finish(job, outcome));
+        self.with_engine(|engine| engine.finish(job, result));
     }
 
-    /// The wait for the engine can be interrupted, and the work cannot.
+    /// Runs `work` with the engine locked. The wait for the lock can be interrupted, and the work cannot.
     pub fn with_engine<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
         blocking(true, || {
             let mut engine = loop {
@@ -117,7 +117,7 @@ impl Runner {
         })
     }
 
-    /// Wakes the engine's thread if some work gives it something to do sooner than it knows.
+    /// Runs `work`, and wakes the engine's thread if the engine is then due earlier than before.
     fn waking_if_sooner<T>(&self, engine: &mut Engine, work: impl FnOnce(&mut Engine) -> T) -> T {
         let due = engine.next_due();
         let result = work(engine);
@@ -127,7 +127,7 @@ impl Runner {
         result
     }
 
-    /// Works with the engine once it is up to date. If that may take long, a statement leaves it to another thread.
+    /// Runs `work` once the engine is up to date. If catching up may take long, a statement has another thread do it.
     pub fn when_current<T>(self: &Arc<Self>, work: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let must_be_quick = interrupt::is_watched();
         let done = self.with_engine(|engine| {
@@ -148,11 +148,11 @@ impl Runner {
         })
     }
 
-    /// The same for a question that may have to wait for the threads of heavy queries, while the others go on.
+    /// Like [`Self::when_current`], for a question that may have to wait for lanes. The engine is unlocked meanwhile.
     pub fn ask<T>(self: &Arc<Self>, question: impl FnOnce(&mut Engine) -> PendingAnswer<T>) -> Result<Vec<T>> {
-        let later = self.when_current(question)?;
-        let is_ready = later.is_ready();
-        let found = later.wait();
+        let pending = self.when_current(question)?;
+        let is_ready = pending.is_ready();
+        let found = pending.wait();
         if !is_ready {
             self.with_engine(Engine::flush);
         }
@@ -184,12 +184,12 @@ impl Runner {
         self.when_current(|_| ())
     }
 
-    /// What it says of its queries, unless it is busy for long.
+    /// The engine's reports on its queries, unless the engine stays busy for a second.
     pub fn reports_if_free(&self) -> Option<Vec<QueryReport>> {
         blocking(true, || self.engine.get()?.try_lock_for(Duration::from_secs(1)).map(|mut engine| engine.reports()))
     }
 
-    /// Where its synopses are saved. Those of a cluster are not.
+    /// Where the engine's synopses are saved. A member of a cluster saves none.
     fn synopsis_store(&self) -> Option<&BlobStore> {
         let database = &self.host.node.database;
         database.synopses().filter(|_| !database.is_replica())
@@ -209,8 +209,7 @@ impl Runner {
         }
     }
 
-    /// Runs a query that is not in the catalog, until the guard is dropped. One that is expendable is ended
-    /// rather than slow any writer.
+    /// Runs a bare query until the guard is dropped. An expendable query is ended rather than allowed to slow a writer.
     pub fn start_bare(
         self: Arc<Self>,
         program: Arc<Program>,
@@ -218,13 +217,13 @@ impl Runner {
         is_expendable: bool,
     ) -> Result<BareQuery> {
         let subscription = self.source().subscribe(program.definition.reads.iter().map(|read| read.id).collect())?;
-        let own = BareQuery { runner: self.clone(), id: program.definition.id, subscription };
-        self.host.node.bare.lock().insert(own.id);
+        let query = BareQuery { runner: self.clone(), id: program.definition.id, subscription };
+        self.host.node.bare.lock().insert(query.id);
         let results = self.host.results();
-        self.when_current(|engine| engine.start_own(program, audience, is_expendable, &*results)).map(|()| own)
+        self.when_current(|engine| engine.start_own(program, audience, is_expendable, &*results)).map(|()| query)
     }
 
-    /// Has a lone node's engine, which has only bare queries left, go on from another source.
+    /// Switches a lone node's engine, which has only bare queries left, to another source.
     pub fn switch_source(&self, make: impl FnOnce(&NeededStreams) -> Result<Arc<dyn CommitSource>>) {
         self.with_engine(|engine| {
             match make(&engine.needs()) {

@@ -34,7 +34,7 @@ impl Aggregate for Count {
         (column.cast.is_none() && !column.is_location).then_some(Measure::Count(column.position))
     }
 
-    /// The kernel gives the state of a sum of the same column, if it has one, since that has a count too.
+    /// If the query also sums the column, the kernel gives the sum's state, which includes the count.
     fn finish_measure(&self, _: Measure, state: &PartialState, _: &Types) -> Result<Value<'static>> {
         let count = match state {
             PartialState::Count(count) => *count,

@@ -1,13 +1,13 @@
-//! The most frequent terms in bounded space, which rows can leave as well as enter.
+//! Tracks the most frequent terms in bounded space. Rows can be retracted as well as added.
 
 use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-/// A Count-Min sketch has this many rows, of two to this power cells.
+/// The sketch has `DEPTH` rows of `1 << WIDTH_BITS` cells.
 const DEPTH: usize = 4;
 const WIDTH_BITS: usize = 13;
-/// It keeps so many more terms than are asked for, and up to twice as many.
+/// Pruning keeps this many candidate terms beyond `k`, and runs when the candidates have doubled.
 const SPARE_TERMS: usize = 128;
 
 /// A Count-Min sketch of terms (Cormode and Muthukrishnan, 2005), and the terms that it has the highest counts for.
@@ -15,9 +15,9 @@ const SPARE_TERMS: usize = 128;
 pub struct FrequentTerms {
     k: usize,
     cells: Vec<i64>,
-    leaders: HashSet<String>,
-    /// The count that a term needs to join them.
-    floor: i64,
+    candidates: HashSet<String>,
+    /// The count that a term must exceed to become a candidate.
+    threshold: i64,
 }
 
 fn cells_of(term: &str) -> [usize; DEPTH] {
@@ -29,7 +29,7 @@ impl FrequentTerms {
     pub const BYTES: usize = 8 * (DEPTH << WIDTH_BITS);
 
     pub fn new(k: usize) -> Self {
-        Self { k, cells: vec![0; DEPTH << WIDTH_BITS], leaders: HashSet::default(), floor: 0 }
+        Self { k, cells: vec![0; DEPTH << WIDTH_BITS], candidates: HashSet::default(), threshold: 0 }
     }
 
     fn count(&self, term: &str) -> i64 {
@@ -41,9 +41,9 @@ impl FrequentTerms {
             self.cells[cell] += times;
             self.cells[cell]
         });
-        if counts.iter().all(|count| *count > self.floor) && !self.leaders.contains(term) {
-            self.leaders.insert(term.to_owned());
-            if self.leaders.len() > 2 * (self.k + SPARE_TERMS) {
+        if counts.iter().all(|count| *count > self.threshold) && !self.candidates.contains(term) {
+            self.candidates.insert(term.to_owned());
+            if self.candidates.len() > 2 * (self.k + SPARE_TERMS) {
                 self.prune();
             }
         }
@@ -51,28 +51,30 @@ impl FrequentTerms {
 
     pub fn merge(&mut self, other: Self) {
         self.cells.iter_mut().zip(other.cells).for_each(|(own, more)| *own += more);
-        self.leaders.extend(other.leaders);
-        self.floor = self.floor.max(other.floor);
+        self.candidates.extend(other.candidates);
+        self.threshold = self.threshold.max(other.threshold);
     }
 
-    /// The leaders with their counts, from the most frequent on.
+    /// The candidates with their counts, from the most frequent on.
     pub fn ranked(&self) -> Vec<(&str, u64)> {
-        let counted = self.leaders.iter().map(|term| (term.as_str(), self.count(term).max(0) as u64));
+        let counted = self.candidates.iter().map(|term| (term.as_str(), self.count(term).max(0) as u64));
         let mut ranked: Vec<_> = counted.filter(|(_, count)| *count > 0).collect();
         ranked.sort_unstable_by_key(|(term, count)| (std::cmp::Reverse(*count), *term));
         ranked
     }
 
     pub fn prune(&mut self) {
-        let (ranked, kept) = (self.ranked(), self.k + SPARE_TERMS);
-        let floor = ranked.get(kept - 1).map_or(0, |(_, count)| *count as i64);
-        if ranked.len() > kept || ranked.len() < self.leaders.len() {
-            self.leaders = ranked.into_iter().take(kept).map(|(term, _)| term.to_owned()).collect();
+        let ranked = self.ranked();
+        let kept = self.k + SPARE_TERMS;
+        let threshold = ranked.get(kept - 1).map_or(0, |(_, count)| *count as i64);
+        if ranked.len() > kept || ranked.len() < self.candidates.len() {
+            self.candidates = ranked.into_iter().take(kept).map(|(term, _)| term.to_owned()).collect();
         }
-        self.floor = floor;
+        self.threshold = threshold;
     }
 
-    /// How far the top terms' counts may be too high, or below that of a term which is left out.
+    /// The relative amount by which a top term's count may be too high, or be below the count of a term that is left
+    /// out.
     pub fn error(&self, confidence: f64) -> f64 {
         let ranked = self.ranked();
         let Some((_, last)) = ranked.iter().take(self.k).next_back() else { return 0.0 };
@@ -83,11 +85,12 @@ impl FrequentTerms {
         let unexplained = cells.iter().copied().max().unwrap_or(0);
         cells.copy_from_slice(&self.cells);
         let place = ((1.0 - chance) * (cells.len() - 1) as f64) as usize;
-        let (noise, last) = (*cells.select_nth_unstable(place).1 as f64, *last as f64);
+        let noise = *cells.select_nth_unstable(place).1 as f64;
+        let last = *last as f64;
         (noise + (unexplained as f64 - last).max(0.0)) / (last - noise).max(1.0)
     }
 
     pub fn bytes(&self) -> usize {
-        Self::BYTES + 48 * self.leaders.len()
+        Self::BYTES + 48 * self.candidates.len()
     }
 }

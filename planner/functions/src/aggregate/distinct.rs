@@ -60,7 +60,7 @@ fn hashes(column: &ArrayRef) -> Result<ArrayRef> {
     Ok(Arc::new(Int64Array::from_iter(hashes)))
 }
 
-/// The registers that views keep too.
+/// The state is the same registers that views keep.
 impl Fold for ApproxCountDistinct {
     type State = sketch::Registers;
 
@@ -91,7 +91,7 @@ impl Fold for ApproxCountDistinct {
     }
 }
 
-/// Registers whose count is at hand after each row.
+/// The fold for a continuous query, whose registers give their count cheaply after each row.
 struct Incremental {
     only_grows: bool,
 }

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Values this large are summed apart, scaled down, so that no part overflows on the way.
+/// Values this large are scaled down and summed separately, so that no intermediate sum overflows.
 const LARGE: f64 = 1e270;
-/// A power of two.
+/// The divisor for large values. It is a power of two, so that scaling is exact.
 const SCALE: f64 = (1_u128 << 127) as f64;
 
 /// Floats that do not overlap, smallest first, whose sum is the value (Shewchuk, 1997).
@@ -24,18 +24,22 @@ impl Expansion {
             (value, *part) = two_sum(value, *part);
             *part != 0.0
         });
-        self.0.extend((value != 0.0).then_some(value));
+        if value != 0.0 {
+            self.0.push(value);
+        }
     }
 
     /// The nearest float, which depends on the value alone and not on how it is split.
     fn rounded(&self) -> f64 {
-        let (mut parts, mut sum, mut lost) = (self.0.iter().rev(), 0.0, 0.0);
+        let mut parts = self.0.iter().rev();
+        let mut sum = 0.0;
+        let mut lost = 0.0;
         while lost == 0.0
             && let Some(part) = parts.next()
         {
             (sum, lost) = two_sum(sum, *part);
         }
-        // A sum that seems to lie halfway between two floats is tipped by the parts below.
+        // If the sum seems to lie halfway between two floats, the smaller parts break the tie.
         let other = sum + 2.0 * lost;
         let is_tipped = parts.next().is_some_and(|below| below.signum() == lost.signum()) && other - sum == 2.0 * lost;
         if is_tipped { other } else { sum }
@@ -47,13 +51,13 @@ pub struct ExactSum {
     small: Expansion,
     large: Expansion,
     /// How many values are minus infinity, infinity and NaN.
-    others: [i64; 3],
+    non_finite: [i64; 3],
 }
 
 impl ExactSum {
     pub fn add(&mut self, value: f64, times: i64) {
         if !value.is_finite() {
-            self.others[if value.is_nan() { 2 } else { usize::from(value > 0.0) }] += times;
+            self.non_finite[if value.is_nan() { 2 } else { usize::from(value > 0.0) }] += times;
             return;
         }
         let (parts, value) =
@@ -68,7 +72,7 @@ impl ExactSum {
     pub fn merge(&mut self, other: &Self) {
         other.small.0.iter().for_each(|part| self.small.add(*part));
         other.large.0.iter().for_each(|part| self.large.add(*part));
-        self.others.iter_mut().zip(other.others).for_each(|(own, more)| *own += more);
+        self.non_finite.iter_mut().zip(other.non_finite).for_each(|(own, more)| *own += more);
     }
 
     pub fn add_product(&mut self, a: f64, b: f64, times: i64) {
@@ -80,7 +84,7 @@ impl ExactSum {
 
     /// `None` if the values are finite and their sum is not.
     pub fn value(&self) -> Option<f64> {
-        match self.others.map(|count| count > 0) {
+        match self.non_finite.map(|count| count > 0) {
             [false, false, false] if self.large.0.is_empty() => Some(self.small.rounded()),
             [false, false, false] => {
                 let mut all = self.large.clone();
@@ -99,7 +103,7 @@ impl ExactSum {
 
     /// The sum of the squared distances from their mean of `count` values, given the sum of their squares.
     pub fn deviations(&self, squares: &Self, count: i64) -> Option<f64> {
-        if self.others != [0; 3] {
+        if self.non_finite != [0; 3] {
             return Some(f64::NAN);
         }
         let mut scaled = Self::default();
@@ -119,14 +123,19 @@ mod tests {
     #[test]
     fn a_sliding_sum_is_the_exact_sum_rounded_once() {
         let mut random = StdRng::seed_from_u64(9);
-        let (mut sum, mut window) = (ExactSum::default(), std::collections::VecDeque::new());
+        let mut sum = ExactSum::default();
+        let mut window = std::collections::VecDeque::new();
         for _ in 0..3000 {
             let scale = 2_f64.powi(*[0, 1, 53, 54, -53, -106, 200].choose(&mut random).unwrap());
             let value = *[1.0, -1.0, 3.0, random.random_range(-1.0..1.0)].choose(&mut random).unwrap() * scale;
             window.push_back((value, random.random_range(1..6)));
-            window.back().inspect(|(value, times)| sum.add(*value, *times));
-            if window.len() > 4 {
-                window.pop_front().inspect(|(value, times)| sum.add(*value, -times));
+            if let Some((value, times)) = window.back() {
+                sum.add(*value, *times);
+            }
+            if window.len() > 4
+                && let Some((value, times)) = window.pop_front()
+            {
+                sum.add(value, -times);
             }
             let exact: BigDecimal =
                 window.iter().map(|(value, times)| BigDecimal::try_from(*value).unwrap() * times).sum();

@@ -79,7 +79,7 @@ impl Aggregate for Extreme {
     }
 }
 
-/// Keeps one value. The order says how a better value compares with it.
+/// Keeps only the best value so far. The field is how a better value compares with that value.
 struct BestSoFar(Ordering);
 
 impl Fold for BestSoFar {
@@ -109,7 +109,7 @@ impl Fold for BestSoFar {
     }
 }
 
-/// Keeps every value, so that the best can leave.
+/// Keeps every value, so that the next best is known when the best is retracted.
 struct AllValues {
     extreme: Extreme,
     /// Whether the values can be rounded to the buckets of a histogram.

@@ -1,4 +1,4 @@
-//! The sums of doubles for many groups at once. As in PostgreSQL, one that overflows is an error.
+//! The sums of doubles for many groups at once. As in PostgreSQL, a sum that overflows is an error.
 
 use std::sync::Arc;
 

@@ -15,7 +15,7 @@ use crate::accuracy::Method;
 pub trait Fold: Send + Sync + 'static {
     type State: Serialize + DeserializeOwned + Send + Sync;
 
-    /// Whether [`Self::update`] can take values out again, leaving exactly the state without them.
+    /// Whether [`Self::update`] can retract values, leaving exactly the state that it would have without them.
     const RETRACTS: bool = false;
 
     fn empty(&self) -> Self::State;
@@ -34,7 +34,7 @@ pub trait Fold: Send + Sync + 'static {
         0
     }
 
-    /// Does the work that is quicker on a whole column. [`Self::update`] gets the values of the result.
+    /// Transforms a whole column where that is quicker than row by row. [`Self::update`] gets the transformed values.
     fn prepare(&self, column: &ArrayRef) -> Result<ArrayRef> {
         Ok(column.clone())
     }
@@ -61,7 +61,7 @@ pub trait AnyFold: Send + Sync {
     fn start(self: Arc<Self>) -> Box<dyn GroupState>;
 }
 
-/// One group's state together with its [`Fold`], which describes these methods.
+/// One group's state together with its [`Fold`]. The methods are documented on that trait.
 pub trait GroupState: Send + Sync {
     fn update(&mut self, value: Value, times: i64) -> Result<()>;
 

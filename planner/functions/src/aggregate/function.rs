@@ -15,13 +15,13 @@ use stardb_types::{Error, Result};
 
 use super::fold::AnyFold;
 
-/// An aggregate of one operand, whose NULLs are passed over. The first three methods make it work everywhere.
+/// An aggregate of one operand, whose NULLs are skipped. The first three methods are enough for it to run in any query.
 pub trait Aggregate: Any + Debug + DynEq + DynHash + Send + Sync {
     /// Aggregates that differ must have different names.
     fn name(&self) -> &str;
 
-    /// The type of the result for an operand's type, or why there is none. Unless a [`Self::vectorized`] function
-    /// takes over, it must give the same for the converted type.
+    /// The result type for an operand's type, or an error if the aggregate does not take that type. Unless a
+    /// [`Self::vectorized`] function takes over, the converted operand type must give the same result type.
     fn result_type(&self, given: &Type) -> Result<Type>;
 
     fn fold(&self, types: &Types) -> Arc<dyn AnyFold>;
@@ -56,12 +56,13 @@ pub trait Aggregate: Any + Debug + DynEq + DynHash + Send + Sync {
         Err(unexpected(state))
     }
 
-    /// An aggregate of DataFusion's that is faster than the fold and gives the same. It must have this one's name.
+    /// A DataFusion aggregate that gives the same result as the fold, faster. It must have the same name as this
+    /// aggregate.
     fn vectorized(&self, _given: &Type) -> Option<Arc<AggregateUDF>> {
         None
     }
 
-    /// The same as the fold for many groups at once. Its state is its result.
+    /// An accumulator that computes the fold for many groups at once. Its partial state must be its result.
     fn groups_accumulator(&self, _output: &Type) -> Option<Box<dyn GroupsAccumulator>> {
         None
     }
@@ -96,7 +97,7 @@ pub struct Types {
 pub enum Conversion {
     None,
     Cast(Type, Coercion),
-    /// Equal values get one spelling, such as a day and 24 hours.
+    /// Equal values, such as a day and 24 hours, are converted to one representation.
     Comparable,
     /// A float is refused if its square could overflow unnoticed.
     Squarable,
@@ -124,7 +125,7 @@ pub enum Additive {
 pub struct StoredColumn<'a> {
     pub position: usize,
     pub data_type: &'a Type,
-    /// The type that the plan casts it to. The kernel reads it as it is stored.
+    /// The type that the plan casts the column to. The kernel reads the column as it is stored.
     pub cast: Option<&'a Type>,
     pub is_location: bool,
     pub is_keywords: bool,
@@ -136,7 +137,7 @@ impl Types {
         if let Type::Numeric(Some((_, scale))) = self.input { scale.into() } else { 0 }
     }
 
-    /// A result that the kernel has computed on the integers which hold the input's values.
+    /// Converts a result that the kernel has computed on the input's integer representation to a SQL value.
     pub(super) fn exact_result(&self, digits: i128) -> Result<Value<'static>> {
         if matches!(self.input, Type::Numeric(_)) {
             return Ok(BigDecimal::new(digits.into(), self.scale()).into());

@@ -1,4 +1,4 @@
-//! HyperLogLog registers that rows can leave as well as enter.
+//! HyperLogLog registers that support retracting rows as well as adding them.
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
@@ -8,18 +8,18 @@ use crate::accuracy::risk;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 enum Ranks {
-    Few(HashMap<u32, u8>),
-    All(Vec<u8>),
+    Sparse(HashMap<u32, u8>),
+    Dense(Vec<u8>),
 }
 
-/// HyperLogLog.
+/// The registers of one HyperLogLog sketch.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Registers {
     bits: u32,
     ranks: Ranks,
     /// How many registers have each rank.
     by_rank: Vec<u32>,
-    /// The rows with each register and rank, if any can leave.
+    /// The number of rows with each register and rank, if rows can be retracted.
     rows: Option<HashMap<u32, i32>>,
 }
 
@@ -27,7 +27,7 @@ impl Registers {
     pub fn new(bits: u32, only_grows: bool) -> Self {
         Self {
             bits,
-            ranks: Ranks::Few(HashMap::default()),
+            ranks: Ranks::Sparse(HashMap::default()),
             by_rank: vec![1 << bits],
             rows: (!only_grows).then(HashMap::default),
         }
@@ -48,8 +48,8 @@ impl Registers {
 
     fn rank(&self, register: u32) -> u8 {
         match &self.ranks {
-            Ranks::Few(ranks) => ranks.get(&register).copied().unwrap_or(0),
-            Ranks::All(ranks) => ranks[register as usize],
+            Ranks::Sparse(ranks) => ranks.get(&register).copied().unwrap_or(0),
+            Ranks::Dense(ranks) => ranks[register as usize],
         }
     }
 
@@ -58,11 +58,11 @@ impl Registers {
         self.by_rank[usize::from(before)] -= 1;
         self.by_rank[usize::from(rank)] += 1;
         match &mut self.ranks {
-            Ranks::All(ranks) => ranks[register as usize] = rank,
-            Ranks::Few(ranks) => {
+            Ranks::Dense(ranks) => ranks[register as usize] = rank,
+            Ranks::Sparse(ranks) => {
                 ranks.insert(register, rank);
                 if ranks.len() > 1 << (self.bits - 4) {
-                    self.ranks = Ranks::All((0..1 << self.bits).map(|register| self.rank(register)).collect());
+                    self.ranks = Ranks::Dense((0..1 << self.bits).map(|register| self.rank(register)).collect());
                 }
             }
         }
@@ -77,8 +77,8 @@ impl Registers {
         match &other.rows {
             Some(rows) => rows.iter().for_each(|(code, times)| self.add_rank(code >> 8, *code as u8, (*times).into())),
             None => match other.ranks {
-                Ranks::Few(ranks) => ranks.into_iter().for_each(|(register, rank)| self.add_rank(register, rank, 1)),
-                Ranks::All(ranks) => (0..).zip(ranks).for_each(|(register, rank)| self.add_rank(register, rank, 1)),
+                Ranks::Sparse(ranks) => ranks.into_iter().for_each(|(register, rank)| self.add_rank(register, rank, 1)),
+                Ranks::Dense(ranks) => (0..).zip(ranks).for_each(|(register, rank)| self.add_rank(register, rank, 1)),
             },
         }
     }
@@ -89,7 +89,7 @@ impl Registers {
         let after = match &mut self.rows {
             None => before.max(rank),
             Some(rows) => {
-                // Only whether it is zero matters, which a count that wraps round still tells.
+                // Only whether the count is zero matters, so it may wrap round.
                 let count = rows.entry(code(rank)).or_default();
                 *count = count.wrapping_add(times as i32);
                 if *count == 0 {
@@ -109,8 +109,8 @@ impl Registers {
 
     pub fn bytes(&self) -> usize {
         let ranks = match &self.ranks {
-            Ranks::Few(ranks) => 10 * ranks.capacity(),
-            Ranks::All(ranks) => ranks.len(),
+            Ranks::Sparse(ranks) => 10 * ranks.capacity(),
+            Ranks::Dense(ranks) => ranks.len(),
         };
         size_of::<Self>() + ranks + self.rows.as_ref().map_or(0, |rows| 10 * rows.capacity())
     }

@@ -62,9 +62,9 @@ pub fn named(name: &str) -> Option<Arc<dyn Aggregate>> {
     AGGREGATES.iter().find(|aggregate| aggregate.name() == name).cloned()
 }
 
-/// The aggregate that a function in a plan computes, unless that is only DataFusion's.
+/// Our aggregate for a function in a plan, or `None` if only DataFusion implements the function.
 pub fn of(function: &AggregateUDF) -> Option<Arc<dyn Aggregate>> {
-    // One of DataFusion's may stand in for ours, under its own name or an alias.
+    // A DataFusion function may stand in for one of our aggregates, under its own name or an alias.
     let by_name = || function.aliases().iter().map(String::as_str).chain([function.name()]).find_map(named);
     udf::aggregate_of(function).or_else(by_name)
 }

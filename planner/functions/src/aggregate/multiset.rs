@@ -46,16 +46,16 @@ pub struct Ordered(pub Value<'static>);
 
 impl Ord for Ordered {
     fn cmp(&self, other: &Self) -> Ordering {
-        array::compare(&self.0, &other.0).then_with(|| compare_spellings(&self.0, &other.0))
+        array::compare(&self.0, &other.0).then_with(|| compare_representations(&self.0, &other.0))
     }
 }
 
 /// Tells apart equal values that do not add up alike, such as a day and 24 hours.
-fn compare_spellings(a: &Value, b: &Value) -> Ordering {
+fn compare_representations(a: &Value, b: &Value) -> Ordering {
     match (a, b) {
         (Value::Interval(a), Value::Interval(b)) => (a.months, a.days).cmp(&(b.months, b.days)),
         (Value::Array(a), Value::Array(b)) => {
-            a.iter().zip(b).fold(Ordering::Equal, |order, (a, b)| order.then_with(|| compare_spellings(a, b)))
+            a.iter().zip(b).fold(Ordering::Equal, |order, (a, b)| order.then_with(|| compare_representations(a, b)))
         }
         _ => Ordering::Equal,
     }
@@ -92,10 +92,13 @@ impl<T: Ord> Default for Multiset<T> {
 }
 
 impl<T: Ord> Multiset<T> {
-    /// Says whether the item has come (1) or gone (-1).
+    /// Adds `count` copies of an item. Returns 1 if the item has become present, -1 if it has become absent, and
+    /// otherwise 0.
     pub fn add(&mut self, item: T, bytes: usize, count: i64) -> i64 {
         let before = self.counts.remove(&item).unwrap_or(0);
-        self.counts.extend((before + count != 0).then_some((item, before + count)));
+        if before + count != 0 {
+            self.counts.insert(item, before + count);
+        }
         self.bytes += usize::from(before + count != 0) * (bytes + ENTRY_BYTES / 2);
         self.bytes = self.bytes.saturating_sub(usize::from(before != 0) * (bytes + ENTRY_BYTES / 2));
         i64::from(before + count > 0) - i64::from(before > 0)

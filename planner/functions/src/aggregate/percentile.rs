@@ -66,7 +66,7 @@ impl Aggregate for ApproxPercentile {
     }
 }
 
-/// The histogram that views keep too, for a fraction.
+/// Computes the percentile at a fraction from the same histogram that views keep.
 struct Buckets(f64);
 
 impl Fold for Buckets {
@@ -95,7 +95,7 @@ impl Fold for Buckets {
     }
 }
 
-/// The same buckets in a tree, which values can leave.
+/// Like [`Buckets`], but keeps the buckets in a tree so that values can be retracted.
 struct OrderedBuckets(f64);
 
 impl Fold for OrderedBuckets {

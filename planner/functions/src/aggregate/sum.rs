@@ -25,7 +25,7 @@ const SPARE_DIGITS: u8 = 10;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Sum {
     Plain,
-    /// It adds reals as doubles.
+    /// The sum inside `avg`, which adds reals as doubles.
     ForAverage,
 }
 
@@ -208,7 +208,7 @@ impl Fold for NumericSum {
     }
 }
 
-/// Adds floats without rounding, so that retracting one undoes adding it.
+/// Adds floats without rounding, so that retracting a value undoes adding it.
 struct ExactFloatSum;
 
 impl Fold for ExactFloatSum {

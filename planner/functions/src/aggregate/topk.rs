@@ -21,7 +21,7 @@ use crate::memory::ENTRY_BYTES;
 
 pub const DEFAULT_K: usize = 10;
 
-/// The most terms that `approx_topk` gives, which is well below how many it keeps.
+/// The most terms that `approx_topk` returns, which is well below the number of terms that it tracks.
 pub const MAX_APPROXIMATE_K: usize = 1000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -44,7 +44,7 @@ impl Form {
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct TopK {
-    /// It must differ between aggregates that differ.
+    /// Calls with different constants must have different names.
     pub name: String,
     pub k: usize,
     pub form: Form,
@@ -143,7 +143,7 @@ impl Fold for TopK {
     }
 }
 
-/// How many rows have each term, in order. The order takes in the changes only when it is asked for.
+/// How many rows have each term, ordered by that count. Changes wait in `unranked` until the order is read.
 #[derive(Default, Serialize, Deserialize)]
 struct Ranking {
     counts: HashMap<Arc<str>, i64>,
@@ -251,7 +251,7 @@ impl Fold for Incremental {
 
     fn error(&self, terms: &Terms, confidence: f64) -> Option<(Method, f64)> {
         match terms {
-            // `approx_topk` has asked for a sketch.
+            // `approx_topk` is approximate by request, so its sketch is not reported as a loss of accuracy.
             Terms::Sketch(sketch) if self.0.form != Form::Approximate => {
                 Some((Method::CountMin, sketch.error(confidence)))
             }

@@ -117,7 +117,7 @@ impl AggregateUDFImpl for Udf {
 struct FoldAccumulator {
     state: Box<dyn GroupState>,
     output: Type,
-    /// Its partial state must have the form of the aggregate's groups accumulator.
+    /// Whether the partial state is the result itself, as it must be to match the aggregate's groups accumulator.
     state_is_result: bool,
 }
 

@@ -34,12 +34,13 @@ impl Variance {
 
     /// The result from the count, the sum and the sum of squares.
     fn of_sums(&self, [count, sum, squares]: [&BigDecimal; 3]) -> Result<Value<'static>> {
-        let freedom = count - i32::from(self.is_sample);
-        if !freedom.is_positive() {
+        let degrees_of_freedom = count - i32::from(self.is_sample);
+        if !degrees_of_freedom.is_positive() {
             return Ok(Value::Null);
         }
         let places = 2 * sum.fractional_digit_count();
-        let variance = numeric::divide(&(count * squares - sum * sum).with_scale(places), &(count * freedom))?;
+        let variance =
+            numeric::divide(&(count * squares - sum * sum).with_scale(places), &(count * degrees_of_freedom))?;
         if !self.is_root || variance.is_zero() {
             return Ok(variance.into());
         }
@@ -48,9 +49,9 @@ impl Variance {
 
     /// The result from the count and the sum of squared distances from the mean.
     fn of_deviations(&self, count: u64, deviations: f64) -> Value<'static> {
-        let freedom = count.saturating_sub(self.is_sample.into());
-        let variance = deviations / freedom as f64;
-        (freedom > 0).then(|| if self.is_root { variance.sqrt() } else { variance }).into()
+        let degrees_of_freedom = count.saturating_sub(self.is_sample.into());
+        let variance = deviations / degrees_of_freedom as f64;
+        (degrees_of_freedom > 0).then(|| if self.is_root { variance.sqrt() } else { variance }).into()
     }
 }
 

@@ -1,4 +1,4 @@
-//! Aggregates over window frames, which can be cancelled and do not drift.
+//! Aggregates over window frames, which can be cancelled and do not accumulate rounding errors as a frame slides.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use stardb_types::Result;
 use stardb_types::width::{self, owned_and_checked};
 
 /// Wraps an aggregate for a window, with a [check](interrupt) after each row's result. If the window's start moves,
-/// each frame is aggregated afresh, as PostgreSQL does, because subtracting a float that has left does not undo adding it.
+/// each frame is aggregated afresh, as PostgreSQL does, because subtracting a float does not exactly undo adding it.
 pub fn windowed(aggregate: Arc<AggregateUDF>, slides: bool) -> Arc<AggregateUDF> {
     Arc::new(AggregateUDF::new_from_impl(Windowed(aggregate, slides)))
 }

@@ -22,9 +22,9 @@ use crate::{EvalContext, blocking, detached};
 
 /// How many rows a function works through between checks.
 const CHECK_STRIDE: usize = 32;
-/// A batch that has taken this long lets its thread's other connections go on without it.
+/// Once a batch has taken this long, the thread's other tasks are moved to another thread.
 const SHORT_TIME: Duration = Duration::from_millis(10);
-/// No geometry value of less than this is more than a point.
+/// A geometry value of fewer bytes than this is at most a point.
 const POINT_BOUND: usize = 48;
 
 /// What a function's body is given.
@@ -95,7 +95,7 @@ impl Call {
         let shapes = || positions().filter(|position| self.types[*position].is_spatial());
         matches!(self.reads(), Dependence::Nothing | Dependence::Lookup)
             && positions().any(|position| reaches(position, LARGE_BYTES))
-            // A point is held against a shape in one pass.
+            // Testing a point against a shape takes only one pass over the shape.
             && (shapes().count() != 2 || shapes().all(|position| reaches(position, POINT_BOUND)))
     }
 
@@ -124,23 +124,25 @@ impl Call {
     }
 
     pub fn evaluate_columns(&self, arguments: &[ColumnarValue], rows: usize, env: &EvalContext) -> Result<ArrayRef> {
-        // Values that are no larger than their columns are in memory already.
+        // Results up to the size of the input columns are not counted, because that much is in memory already.
         let columns = arguments.iter().filter(|argument| matches!(argument, ColumnarValue::Array(_)));
-        let given: usize = columns.map(width::held_bytes).sum();
+        let input_bytes: usize = columns.map(width::held_bytes).sum();
         if !self.may_take_long(|position, bytes| width::reaches(&arguments[position], bytes)) {
-            return env.memory.metered(2 * given, || self.apply_to_columns(arguments, rows, given, env));
+            return env.memory.metered(2 * input_bytes, || self.apply_to_columns(arguments, rows, input_bytes, env));
         }
         let call = self.clone();
         let arguments = arguments.to_vec();
         let env = env.for_another_thread();
-        detached(move || env.memory.metered(2 * given, || call.apply_to_columns(&arguments, rows, given, &env)))
+        detached(move || {
+            env.memory.metered(2 * input_bytes, || call.apply_to_columns(&arguments, rows, input_bytes, &env))
+        })
     }
 
     fn apply_to_columns(
         &self,
         arguments: &[ColumnarValue],
         rows: usize,
-        given: usize,
+        input_bytes: usize,
         env: &EvalContext,
     ) -> Result<ArrayRef> {
         let function = match self.operation {
@@ -159,7 +161,8 @@ impl Call {
             ColumnarValue::Scalar(scalar) => Ok(canonical(&scalar.to_array()?)?.0),
         });
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
-        let (mut values, mut bytes) = (vec![Value::Null; arrays.len()], 0);
+        let mut values = vec![Value::Null; arrays.len()];
+        let mut bytes = 0;
         let mut results = ColumnBuilder::new(&self.returns, rows);
         let mut add_rows = |first: usize| {
             for row in first..rows.min(first + CHECK_STRIDE) {
@@ -168,7 +171,7 @@ impl Call {
                 }
                 let value = self.apply(&values, env)?;
                 bytes += value.heap_bytes();
-                env.memory.check_room_for(bytes.saturating_sub(given))?;
+                env.memory.check_room_for(bytes.saturating_sub(input_bytes))?;
                 interrupt::tick();
                 results.push(&value)?;
             }
@@ -204,8 +207,8 @@ impl Call {
     /// The call that an expression from [`Self::on`] makes, and its arguments.
     pub fn of(expr: &Expr) -> Option<(&Self, &[Expr])> {
         let Expr::ScalarFunction(function) = expr else { return None };
-        let bound = function.func.inner().downcast_ref::<CallUdf>()?;
-        Some((&bound.call, &function.args))
+        let udf = function.func.inner().downcast_ref::<CallUdf>()?;
+        Some((&udf.call, &function.args))
     }
 
     pub fn name(&self) -> &'static str {
@@ -224,7 +227,8 @@ struct CallUdf {
 }
 
 impl CallUdf {
-    /// Continuous queries with other time zones must not take each other's calls for their own.
+    /// What makes two calls equal. The locale is included so that continuous queries with different time zones do not
+    /// share a call.
     fn identity(&self) -> (&str, &[Type], &Type, bool, Zone, bool) {
         let explicit = matches!(self.call.operation, Operation::Cast(Coercion::Explicit));
         let Locale { zone, day_first, .. } = self.env.locale();
@@ -253,7 +257,8 @@ impl Hash for CallUdf {
 }
 
 impl ScalarUDFImpl for CallUdf {
-    /// DataFusion asks for this or the type on each walk over an expression, so a long one can be stopped here.
+    /// DataFusion asks for the name or the return type on each walk over an expression, so a long walk can be
+    /// interrupted here.
     fn name(&self) -> &str {
         interrupt::tick();
         &self.name

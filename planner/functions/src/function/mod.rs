@@ -1,7 +1,7 @@
 //! What a scalar function or an operator is, and the registry that holds them.
 //!
-//! Each is a signature and a body over [`Value`]s, and may add a kernel over whole columns.
-//! Overloads are chosen by PostgreSQL's rules.
+//! A function is a signature and a body over [`Value`]s, and may add a kernel over whole columns. Overloads are chosen
+//! by PostgreSQL's rules.
 
 mod call;
 mod overload;
@@ -42,7 +42,7 @@ pub enum Dependence {
     Lookup,
     /// The clock, the session or the catalog, which stay the same during a statement.
     Statement,
-    /// It gives another result, or has an effect, at each call.
+    /// Each call may give a different result, or have a side effect.
     Volatile,
 }
 
@@ -109,7 +109,7 @@ impl Function {
         self.kernel_in(move |columns, rows, _, _| kernel(columns, rows));
     }
 
-    /// A kernel that is also given its result's type and the environment.
+    /// Sets a kernel that is also given the result's type and the [`EvalContext`](crate::EvalContext).
     pub fn kernel_in(
         &mut self,
         kernel: impl Fn(&[ColumnarValue], usize, &Type, &crate::EvalContext) -> Result<Option<ArrayRef>>

@@ -14,7 +14,7 @@ use super::{Call, Function, Operation, Parameter};
 pub struct Argument {
     /// `None` for a literal string, a NULL or a parameter without a type.
     pub data_type: Option<Type>,
-    /// Its value, if it is a literal integer.
+    /// The argument's value, if it is a literal integer.
     pub integer: Option<i64>,
 }
 
@@ -88,7 +88,11 @@ fn fit(function: &'static Function, arguments: &[Argument]) -> Option<Call> {
 
 fn cost(call: &Call, arguments: &[Argument]) -> impl Ord + use<> {
     let is_preferred = |data_type: &Type| matches!(data_type, Type::Text | Type::Float8 | Type::Timestamptz);
-    let (mut exact, mut preferred, mut like_others, mut unknown_rank, mut distance) = (0, 0, 0, 0, 0);
+    let mut exact = 0;
+    let mut preferred = 0;
+    let mut like_others = 0;
+    let mut unknown_rank = 0;
+    let mut distance = 0;
     for (wanted, argument) in call.types.iter().zip(arguments) {
         match &argument.data_type {
             Some(given) if given.base() == wanted.base() => exact += 1,

@@ -41,7 +41,8 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     }
 
     for width in ["int2", "int4", "int8"] {
-        let (unary, binary) = (format!("{width} -> {width}"), format!("{width}, {width} -> {width}"));
+        let unary = format!("{width} -> {width}");
+        let binary = format!("{width}, {width} -> {width}");
         functions.add("-", &unary, |args| {
             args[0].int().checked_neg().map(Value::Int).ok_or_else(|| numeric::out_of_range(&Type::Int8))
         });
@@ -80,7 +81,7 @@ fn integers(
             None if args[1].int() == 0 => Err(division_by_zero()),
             None => Err(numeric::out_of_range(&args.types[0])),
         };
-        // Where the kernel fails, the body says why.
+        // If the kernel fails, the body runs row by row and reports PostgreSQL's error.
         functions
             .add(name, &format!("{width}, {width} -> {width}"), body)
             .kernel(move |columns, rows| Ok(kernel(&columns[0].to_array(rows)?, &columns[1].to_array(rows)?).ok()));
@@ -105,7 +106,8 @@ fn floats(
     }
 }
 
-/// A float result, unless finite operands made it infinite, or zero where it cannot be.
+/// Checks a float result. It is an error if finite operands gave infinity, or if it is zero and `cannot_be_zero` is
+/// set.
 #[inline]
 pub(crate) fn checked(result: f64, a: f64, b: f64, cannot_be_zero: bool) -> Result<f64> {
     if result.is_infinite() && a.is_finite() && b.is_finite() {
@@ -114,7 +116,7 @@ pub(crate) fn checked(result: f64, a: f64, b: f64, cannot_be_zero: bool) -> Resu
     if result == 0.0 && cannot_be_zero {
         bail!(NumericValueOutOfRange, "value out of range: underflow");
     }
-    // One NaN, so that all of them sort and group together.
+    // Use one bit pattern for NaN, so that all NaNs sort and group together.
     Ok(if result.is_nan() { f64::NAN } else { result })
 }
 
@@ -130,8 +132,8 @@ fn scales(types: &[Type]) -> Option<Vec<i64>> {
     types.iter().map(scale).collect()
 }
 
-/// The type of a result that has a known scale. Many places would leave too few digits before
-/// the point, so those go to the wider type.
+/// The type of a result that has a known scale. A scale over 18 would leave too few digits before the point, so such a
+/// result gets the wider `numeric` without a declared scale.
 pub(super) fn with_scale(scale: Option<i64>) -> Type {
     Type::Numeric(scale.filter(|scale| *scale <= 18).map(|scale| (MAX_NUMERIC_DIGITS, scale.max(0) as i8)))
 }

@@ -136,7 +136,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         Ok((1..=args[0].elements().len() as i64).filter(|_| args[1].int() == 1).collect())
     });
 
-    // The ends of the ordered-set aggregates, which are planned as a sorted array.
+    // The final steps of the ordered-set aggregates, which are planned as a sorted array.
     functions.add("percentile_disc of", "same[], float8 -> same", |args| {
         let (sorted, fraction) = percentile(args)?;
         Ok(sorted.get(((fraction * sorted.len() as f64).ceil() as usize).saturating_sub(1)).cloned().into())
@@ -180,20 +180,20 @@ fn percentile(args: &Args) -> Result<(Vec<Value<'static>>, f64)> {
     Ok((elements(&args[0]).filter(|value| !value.is_null()).collect(), args[1].float()))
 }
 
-/// ANY is settled by a comparison that holds, and ALL by one that does not.
-fn quantified(args: &Args, holds: fn(Ordering) -> bool, settling: bool) -> Value<'static> {
+/// Evaluates ANY or ALL. One comparison equal to `decisive` decides the result: true for ANY, and false for ALL.
+fn quantified(args: &Args, holds: fn(Ordering) -> bool, decisive: bool) -> Value<'static> {
     let Value::Array(elements) = &args[1] else {
         return Value::Null;
     };
-    let mut outcome = Some(!settling);
+    let mut result = Some(!decisive);
     for element in elements {
         if args[0].is_null() || element.is_null() {
-            outcome = None;
-        } else if holds(compare_in(args, &args[0], element)) == settling {
-            return settling.into();
+            result = None;
+        } else if holds(compare_in(args, &args[0], element)) == decisive {
+            return decisive.into();
         }
     }
-    outcome.into()
+    result.into()
 }
 
 fn to_string(args: &Args) -> Result<Value<'static>> {
@@ -271,5 +271,5 @@ fn series_as_array(args: &Args) -> Result<Value<'static>> {
     Ok(Value::Array(values))
 }
 
-/// The function that gives all equal values one spelling.
+/// The function that converts all equal values to one representation.
 pub const CANONICAL: &str = "canonical of";

@@ -1,6 +1,6 @@
 //! `region_of`, `nearest_of` and `topic_of`: attributes looked up in a table or a topic model.
 //!
-//! The first two get a leading NULL of their result's type when their call is rewritten.
+//! The binder adds a first argument to `region_of` and `nearest_of`: a NULL of the result's type.
 
 use std::sync::Arc;
 
@@ -21,20 +21,20 @@ const DEFAULT_METRES: f64 = 100.0;
 pub(super) fn register(functions: &mut FunctionRegistry) {
     for place in ["geometry", "geography"] {
         functions
-            .add("region of", &format!("same, {place}, text, text -> same"), |args| one(args, None))
+            .add("region of", &format!("same, {place}, text, text -> same"), |args| look_up_value(args, None))
             .takes_nulls()
             .reads(Dependence::Lookup)
-            .kernel_in(|columns, rows, returns, env| many(columns, rows, returns, env, None));
+            .kernel_in(|columns, rows, returns, env| look_up_column(columns, rows, returns, env, None));
         functions
             .add("nearest of", &format!("same, {place}, text, text, float8? -> same"), |args| match args.get(4) {
                 Some(Value::Null) => Ok(Value::Null),
-                limit => one(args, Some(metres(limit)?)),
+                limit => look_up_value(args, Some(metres(limit)?)),
             })
             .takes_nulls()
             .reads(Dependence::Lookup)
             .kernel_in(|columns, rows, returns, env| match columns.get(4).map(constant).transpose()? {
                 Some(Value::Null) => Ok(None),
-                limit => many(columns, rows, returns, env, Some(metres(limit.as_ref())?)),
+                limit => look_up_column(columns, rows, returns, env, Some(metres(limit.as_ref())?)),
             });
     }
     let topic = |args: &Args| {
@@ -86,7 +86,7 @@ fn constant(argument: &ColumnarValue) -> Result<Value<'static>> {
 }
 
 /// Looks for the nearest shape if there is a limit in metres, and otherwise for one that covers the location.
-fn one(args: &Args, metres: Option<f64>) -> Result<Value<'static>> {
+fn look_up_value(args: &Args, metres: Option<f64>) -> Result<Value<'static>> {
     let (table, column) = table(args[2].text(), args[3].text(), args.env)?;
     let Value::Bytes(location) = &args[1] else { return Ok(Value::Null) };
     let row = match (metres, args.env.settings.is_on("star.use_indexes")) {
@@ -99,7 +99,7 @@ fn one(args: &Args, metres: Option<f64>) -> Result<Value<'static>> {
     Ok(row.map_or(Value::Null, |row| Value::at(values, row as usize).into_owned()))
 }
 
-fn many(
+fn look_up_column(
     columns: &[ColumnarValue],
     rows: usize,
     returns: &Type,
@@ -109,8 +109,8 @@ fn many(
     let (Value::Text(name), Value::Text(column)) = (constant(&columns[2])?, constant(&columns[3])?) else {
         return Ok(None);
     };
-    let ((table, column), locations) =
-        (table(&name, &column, env)?, cast(&columns[1].to_array(rows)?, &DataType::LargeBinary)?);
+    let (table, column) = table(&name, &column, env)?;
+    let locations = cast(&columns[1].to_array(rows)?, &DataType::LargeBinary)?;
     let find = |location: Option<&[u8]>| match (location, metres) {
         (None, _) => Ok(None),
         (Some(location), Some(metres)) => table.nearest()?.find(location, metres),
@@ -124,7 +124,8 @@ fn many(
 
 fn topics(columns: &[ColumnarValue], rows: usize, returns: &Type, env: &EvalContext) -> Result<Option<ArrayRef>> {
     let Value::Text(name) = constant(&columns[1])? else { return Ok(None) };
-    let (model, texts) = (model(&name, env)?, cast(&columns[0].to_array(rows)?, &DataType::Utf8View)?);
+    let model = model(&name, env)?;
+    let texts = cast(&columns[0].to_array(rows)?, &DataType::Utf8View)?;
     let texts: Vec<_> = texts.as_string_view().iter().map(Option::unwrap_or_default).collect();
     let labels =
         model.infer(&texts).into_iter().map(|topic| Ok(topic.map_or(Value::Null, |topic| topic.label.as_str().into())));

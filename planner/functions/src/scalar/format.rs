@@ -27,7 +27,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("to_char", "numeric, text -> text", |args| number_to_char(args[0].numeric(), args[1].text()));
     functions.add("to_char", "int8, text -> text", |args| number_to_char(&args[0].int().into(), args[1].text()));
     functions.add("to_char", "float8, text -> text", |args| {
-        // Rounded as the float that it is, whose last digit is seldom an exact 5.
+        // Round the binary value and not its decimal form, since a final 5 in that form is seldom exact.
         let places = args[1].text().split_once(['.', 'D']).map_or(0, |(_, places)| places.matches(['9', '0']).count());
         number_to_char(&numeric::parse(&format!("{:.places$}", args[0].float()))?, args[1].text())
     });
@@ -45,7 +45,8 @@ enum Piece<'a> {
 }
 
 fn pieces(mut template: &str) -> Vec<Piece<'_>> {
-    let (mut pieces, mut fill_mode) = (Vec::new(), false);
+    let mut pieces = Vec::new();
+    let mut fill_mode = false;
     while let Some(first) = template.chars().next() {
         let spelt = |name: &&&str| {
             let title = matches!(**name, "MONTH" | "MON" | "DAY" | "DY")
@@ -56,7 +57,8 @@ fn pieces(mut template: &str) -> Vec<Piece<'_>> {
         };
         let (piece, length) = match PATTERNS.iter().find(spelt) {
             Some(&"FM") => {
-                (fill_mode, template) = (true, &template[2..]);
+                fill_mode = true;
+                template = &template[2..];
                 continue;
             }
             Some(name) => (Piece::Pattern(name, &template[..name.len()], std::mem::take(&mut fill_mode)), name.len()),
@@ -94,7 +96,8 @@ fn time_to_char(args: &Args) -> Result<Value<'static>> {
                 return Err(unsupported("TH"));
             }
             Piece::Literal(literal) => {
-                (text, after_number) = (text + literal, false);
+                text += literal;
+                after_number = false;
                 continue;
             }
             Piece::Pattern(name, spelling, trimmed) => (name, spelling, trimmed),
@@ -170,7 +173,8 @@ fn date_number(pattern: &str, date: NaiveDateTime) -> Option<(i64, usize)> {
 fn as_iso(args: &Args) -> Result<String> {
     let mut rest = args[0].text();
     let [mut year, mut month, mut day, mut hour, mut minute, mut second] = ["0001", "1", "1", "0", "0", "0"];
-    let (mut fraction, mut meridian) = ("0", "");
+    let mut fraction = "0";
+    let mut meridian = "";
     for piece in pieces(args[1].text()) {
         let (field, most) = match piece {
             Piece::Literal(literal) if literal.contains(char::is_alphanumeric) => {

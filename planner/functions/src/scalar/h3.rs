@@ -74,7 +74,8 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         Ok(parent.ok_or_else(|| invalid("a parent cannot be finer than its cell"))?.to_string().into())
     });
     functions.add("h3_cell_to_children of", "text, int4? -> text[]", |args| {
-        let (parent, finer) = (cell(&args[0])?, other_resolution(args, 1)?);
+        let parent = cell(&args[0])?;
+        let finer = other_resolution(args, 1)?;
         cells(parent.children_count(finer), parent.children(finer))
     });
     functions.add("h3_grid_disk of", "text, int4? -> text[]", |args| {

@@ -88,19 +88,23 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
             .returning(|_, arguments| with_scale(arguments.get(1).map_or(Some(0), |places| places.integer)));
     }
     functions.add("div", "numeric, numeric -> numeric", |args| {
-        let (dividend, divisor) = (args[0].numeric(), args[1].numeric());
+        let dividend = args[0].numeric();
+        let divisor = args[1].numeric();
         let whole = if divisor.is_zero() { dividend.clone() } else { dividend - dividend % divisor };
         Ok(numeric::divide(&whole, divisor)?.into())
     });
     functions.add("width_bucket", "float8, float8, float8, int4 -> int4", |args| {
-        let (value, low, high, count) = (args[0].float(), args[1].float(), args[2].float(), args[3].int());
+        let value = args[0].float();
+        let low = args[1].float();
+        let high = args[2].float();
+        let count = args[3].int();
         if count <= 0 || low == high || !(low.is_finite() && high.is_finite()) || value.is_nan() {
             bail!(InvalidParameterValue, "width_bucket needs a positive count and two different, finite bounds");
         }
         Ok(((count as f64 * (value - low) / (high - low)).floor() as i64).saturating_add(1).clamp(0, count + 1).into())
     });
 
-    // The end of `avg`, which is planned as a sum and a count.
+    // The final step of `avg`, which is planned as a sum and a count.
     functions.add("avg of", "float8, int8 -> float8", |args| Ok((args[0].float() / args[1].int() as f64).into()));
     functions.add("avg of", "numeric, int8 -> numeric", |args| {
         Ok(numeric::divide(args[0].numeric(), &args[1].int().into())?.into())

@@ -115,7 +115,8 @@ fn length(geometry: &Geometry, of_polygons: bool, between: fn(Coord, Coord) -> f
 }
 
 fn buffer(geometry: &Geometry, args: &Args) -> Result<Geometry> {
-    let (distance, segments) = (args[1].float(), 4 * args.get(2).map_or(QUARTER_SEGMENTS, Value::int));
+    let distance = args[1].float();
+    let segments = 4 * args.get(2).map_or(QUARTER_SEGMENTS, Value::int);
     if !(4..=4096).contains(&segments)
         || !geometry
             .coords_iter()
@@ -200,7 +201,8 @@ fn geography_buffer(args: &Args) -> Result<Value<'static>> {
         return value(Polygon::empty(), WGS84);
     };
     let flat = geometry.try_map_coords(|point| {
-        let (metres, bearing) = (spheroid_metres(origin.0, point), Geodesic.bearing(origin, Point(point)).to_radians());
+        let metres = spheroid_metres(origin.0, point);
+        let bearing = Geodesic.bearing(origin, Point(point)).to_radians();
         match metres <= MAX_METRES {
             true => Ok(Coord { x: bearing.sin(), y: bearing.cos() } * metres),
             false => Err(Error::unsupported("ST_Buffer of a geography more than 500 km across")),

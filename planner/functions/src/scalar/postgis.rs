@@ -87,7 +87,7 @@ fn input_and_output(functions: &mut FunctionRegistry) {
         functions.add("st_asewkt", &as_text, move |args| {
             let shape = args.shape(0)?;
             let prefix = if shape.srid == 0 { String::new() } else { format!("SRID={};", shape.srid) };
-            // Unlike WKT, it has no brackets round each point of a multipoint.
+            // Unlike WKT, EWKT has no brackets round each point of a multipoint.
             let mut text = geometry::to_wkt(&shape.geometry, places(args, WKT_PLACES));
             if text.starts_with("MULTIPOINT(") {
                 text = text.replace("((", "(").replace("),(", ",").replace("))", ")");
@@ -157,7 +157,7 @@ fn accessors(functions: &mut FunctionRegistry) {
             .is_some_and(|(first, second)| first.overlap(&second) != stardb_storage::space::Overlap::Outside)
             .into())
     });
-    // The end of `ST_Extent`, which is planned as two minimums and two maximums.
+    // The final step of `ST_Extent`, which is planned as two minimums and two maximums.
     functions.add("box of", "float8, float8, float8, float8 -> text", |args| {
         let mut text = "BOX(".to_owned();
         for (side, after) in args.iter().zip([' ', ',', ' ', ')']) {
@@ -192,7 +192,9 @@ fn builders(functions: &mut FunctionRegistry) {
         (shape, _) => Ok(shape.encode().into()),
     });
     functions.add("st_tileenvelope", "int4, int4, int4 -> geometry", |args| {
-        let (zoom, column, row) = (args[0].int(), args[1].int(), args[2].int());
+        let zoom = args[0].int();
+        let column = args[1].int();
+        let row = args[2].int();
         if !(0..32).contains(&zoom) || ![column, row].iter().all(|index| (0..1 << zoom).contains(index)) {
             bail!(InvalidParameterValue, "there is no tile {zoom}/{column}/{row}");
         }
@@ -209,7 +211,8 @@ fn builders(functions: &mut FunctionRegistry) {
     });
     functions.add("st_transform", "geometry, int4 -> geometry", transform);
     functions.add("st_snaptogrid", "geometry, float8, float8? -> geometry", |args| {
-        let (shape, width) = (args.shape(0)?, args[1].float());
+        let shape = args.shape(0)?;
+        let width = args[1].float();
         let snap = |value: f64, size: f64| if size > 0.0 { (value / size).round_ties_even() * size } else { value };
         let height = args.get(2).map_or(width, Value::float);
         let snapped = shape.geometry.map_coords(|point| Coord { x: snap(point.x, width), y: snap(point.y, height) });
@@ -299,7 +302,8 @@ fn make_line(parts: Vec<Geometry>) -> Result<Geometry> {
 }
 
 fn transform(args: &Args) -> Result<Value<'static>> {
-    let (shape, to) = (args.shape(0)?, args[1].int() as i32);
+    let shape = args.shape(0)?;
+    let to = args[1].int() as i32;
     let project = match (shape.effective_srid(), to) {
         (from, to) if from == to => |point: Coord| point,
         (WGS84, WEB_MERCATOR) if shape.geometry.coords_iter().any(|point| point.y.abs() > 90.0) => {
@@ -325,7 +329,7 @@ fn geohash(args: &Args) -> Result<Value<'static>> {
     if rect.west < -180.0 || rect.east > 180.0 || rect.south < -90.0 || rect.north > 90.0 {
         bail!(InvalidParameterValue, "a geohash needs coordinates in degrees");
     }
-    // Bisection, unlike the crates' fixed 60 bits, gives the 20 characters of PostGIS.
+    // Geohash crates stop at 60 bits. Bisection gives the 20 characters that PostGIS does.
     let hash = |x: f64, y: f64, length: i64| -> String {
         let mut axes = [(x, -180.0, 180.0), (y, -90.0, 90.0)];
         let mut bits = (0..).map(|index: usize| {

@@ -1,5 +1,5 @@
-//! What the spatial index answers, which is INSIDE and PostGIS's predicates, and the making of
-//! points, boxes and circles.
+//! The predicates that the spatial index answers (INSIDE and PostGIS's), and the constructors of points, boxes and
+//! circles.
 
 use std::sync::{Arc, LazyLock};
 
@@ -25,7 +25,7 @@ const HASHED_BYTES: usize = 512;
 /// PostGIS takes geographies that are nearer than this to touch.
 const TOUCHING_METRES: f64 = 1e-5;
 
-/// A region prepared from a geometry value, or from an earlier use of the same value.
+/// The prepared region for a geometry value, from a cache if the value has been used before.
 pub fn prepared(value: &[u8], predicate: Predicate) -> Result<Arc<Region>> {
     /// The latest region of each value, and about how much memory they take.
     type Cache = (HashTable<Arc<Region>>, usize);
@@ -33,7 +33,7 @@ pub fn prepared(value: &[u8], predicate: Predicate) -> Result<Arc<Region>> {
     if read_point(value).is_some() {
         return Ok(Arc::new(Region::new(value, predicate)?));
     }
-    // A large shape is asked for again for each row, so only its ends are hashed.
+    // A large shape is looked up again for each row, so only its first and last bytes are hashed.
     let hash = |value: &[u8]| {
         let ends = value.len().min(HASHED_BYTES);
         xxh3_64(&value[..ends]) ^ xxh3_64(&value[value.len() - ends..]).wrapping_add(value.len() as u64).rotate_left(17)
@@ -44,7 +44,8 @@ pub fn prepared(value: &[u8], predicate: Predicate) -> Result<Arc<Region>> {
     let region = Arc::new(Region::new(value, predicate)?);
     let (regions, bytes) = &mut *CACHE.lock();
     if *bytes > CACHE_BYTES {
-        (*regions, *bytes) = Cache::default();
+        *regions = HashTable::new();
+        *bytes = 0;
     }
     *bytes += 32 * value.len();
     regions
@@ -61,7 +62,7 @@ enum Location {
     Either,
 }
 
-/// What a function asks, given the type of its arguments and its distance.
+/// The predicate that a function tests and which argument is the location, given its arguments' type and its distance.
 fn predicate_of(name: &str, data_type: &Type, distance: Option<f64>) -> Option<(Predicate, Location)> {
     Some(match (name, data_type) {
         ("INSIDE" | "st_coveredby", Type::Geometry(..)) => (Predicate::Covers, Location::First),
@@ -93,7 +94,7 @@ pub fn predicate(
     Some(if in_order { (first, second, predicate) } else { (second, first, predicate) })
 }
 
-/// A region folds coordinates onto the globe by itself.
+/// Strips a cast to geography. The cast only folds coordinates onto the globe, which a region does by itself.
 pub fn without_geography_cast(expr: &Expr) -> &Expr {
     match Call::of(expr) {
         Some((call, [inner])) if call.is_cast() && call.returns == Type::GEOGRAPHY && call.types[0].is_spatial() => {
@@ -113,7 +114,7 @@ fn holds(name: &str, args: &Args) -> Result<Value<'static>> {
     Ok(prepared(shape, predicate)?.covers_value(location)?.into())
 }
 
-/// Whether one geography covers another, which must be points.
+/// Whether the geography `shape` covers `location`, which must be a point.
 fn geography_covers(shape: &[u8], location: &[u8]) -> Result<Value<'static>> {
     if read_point(location).is_none() {
         return Err(Error::unsupported("covering a geography other than a point"));
@@ -122,7 +123,8 @@ fn geography_covers(shape: &[u8], location: &[u8]) -> Result<Value<'static>> {
 }
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
-    let (geometries, geographies) = ("geometry, geometry -> bool", "geography, geography -> bool");
+    let geometries = "geometry, geometry -> bool";
+    let geographies = "geography, geography -> bool";
     functions.add("INSIDE", geometries, |args| holds("INSIDE", args)).kernel(inside_constant);
     for name in ["st_coveredby", "st_covers", "st_within", "st_contains", "st_intersects"] {
         functions.add(name, geometries, move |args| holds(name, args));

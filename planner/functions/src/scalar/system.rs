@@ -53,7 +53,8 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     };
     functions.add("current_setting", "text, bool? -> text", setting).reads(Dependence::Statement);
     let set_config = |args: &Args| {
-        let (name, value) = (args[0].text().to_owned(), args[1].text().to_owned());
+        let name = args[0].text().to_owned();
+        let value = args[1].text().to_owned();
         let mut settings = stardb_types::Settings::clone(&args.env.settings);
         settings.set(&name, &value)?;
         let shown = settings.get(&name)?.to_owned();
@@ -88,7 +89,8 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
 }
 
 fn signal(args: &Args, send: fn(&dyn Sessions, i32)) -> Result<Value<'static>> {
-    let (sessions, id) = (args.env.client.sessions()?, args[0].int() as i32);
+    let sessions = args.env.client.sessions()?;
+    let id = args[0].int() as i32;
     match sessions.identity(id) {
         Some(other) if args.env.client.identity.oversees(&other) => send(sessions, id),
         Some(_) => {
@@ -96,7 +98,8 @@ fn signal(args: &Args, send: fn(&dyn Sessions, i32)) -> Result<Value<'static>> {
         }
         None => {
             let warning = Code::UndefinedObject.error(format_args!("PID {id} is not a session on this node"));
-            return args.env.client.request(Effect::Notice(warning)).map(|()| false.into());
+            args.env.client.request(Effect::Notice(warning))?;
+            return Ok(false.into());
         }
     }
     Ok(true.into())

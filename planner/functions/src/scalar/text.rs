@@ -1,4 +1,4 @@
-//! Terms and CONTAINS, and the string functions whose DataFusion versions answer otherwise.
+//! Terms and CONTAINS, and the string functions whose DataFusion versions differ from PostgreSQL's.
 
 use stardb_storage::interrupt;
 use stardb_storage::text::{distinct_terms, for_each_term};
@@ -36,7 +36,8 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     }
     for name in ["substr", "substring"] {
         functions.add(name, "text, int4, int4? -> text", |args| {
-            let (start, length) = (args[1].int(), args.get(2).map_or(i64::from(u32::MAX) * 2, Value::int));
+            let start = args[1].int();
+            let length = args.get(2).map_or(i64::from(u32::MAX) * 2, Value::int);
             if length < 0 {
                 bail!(SubstringError, "negative substring length not allowed");
             }
@@ -72,7 +73,9 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         });
     }
     functions.add("replace", "text, text, text -> text", |args| {
-        let (text, from, to) = (args[0].text(), args[1].text(), args[2].text());
+        let text = args[0].text();
+        let from = args[1].text();
+        let to = args[2].text();
         check_size(text.matches(from).count() * to.len(), args)?;
         Ok(if from.is_empty() { text.to_owned() } else { text.replace(from, to) }.into())
     });
@@ -131,7 +134,8 @@ fn format(args: &Args) -> Result<Value<'static>> {
         .zip(args.types)
         .skip(1)
         .map(|(value, data_type)| (!value.is_null()).then(|| value.to_text(data_type, &args.locale())));
-    let (mut text, mut characters) = (String::new(), template.chars());
+    let mut text = String::new();
+    let mut characters = template.chars();
     while let Some(character) = characters.next() {
         let specifier = if character == '%' { characters.next() } else { Some('%') };
         match (specifier, specifier.filter(|specifier| *specifier != '%').map(|_| values.next())) {
@@ -168,7 +172,8 @@ fn pattern(source: &str, flags: &str) -> Result<regex::Regex> {
 fn regexp_replace(args: &Args) -> Result<Value<'static>> {
     let flags = args.get(3).map_or("", Value::text);
     let expand = |groups: &regex::Captures| {
-        let (mut text, mut characters) = (String::new(), args[2].text().chars().peekable());
+        let mut text = String::new();
+        let mut characters = args[2].text().chars().peekable();
         interrupt::tick();
         while let Some(character) = characters.next() {
             interrupt::tick();

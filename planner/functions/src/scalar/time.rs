@@ -58,7 +58,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     });
     for name in ["timestamptz", "timestamp", "date", "interval"] {
         functions.add("extract", &format!("text, {name} -> numeric"), |args| Ok(extract(args)?.into()));
-        // The planner asks for this one where the field is known to have six places.
+        // The binder calls this variant where the field is known to have six decimal places.
         functions
             .add("extract seconds", &format!("text, {name} -> numeric"), |args| Ok(extract(args)?.into()))
             .returning(|types, _| {
@@ -153,7 +153,9 @@ fn named_zone(name: &str) -> Result<Zone> {
 }
 
 fn date_bin(args: &Args) -> Result<Value<'static>> {
-    let (stride, time, origin) = (args[0].interval(), args[1].int(), args[2].int());
+    let stride = args[0].interval();
+    let time = args[1].int();
+    let origin = args[2].int();
     if stride.months != 0 {
         bail!(FeatureNotSupported, "timestamps cannot be binned into intervals containing months or years");
     }
@@ -169,7 +171,8 @@ fn date_bin(args: &Args) -> Result<Value<'static>> {
 
 fn age(args: &Args) -> Result<Value<'static>> {
     let [first, second] = [0, 1].map(|position| zone_of(args, position).to_local(args[position].int()));
-    let (later, earlier) = (first.max(second), first.min(second));
+    let later = first.max(second);
+    let earlier = first.min(second);
     let (to, from) = (datetime::civil(later)?, datetime::civil(earlier)?);
     let clock = later.rem_euclid(DAY) - earlier.rem_euclid(DAY);
     let days = to.day() as i32 - from.day() as i32 - i32::from(clock < 0);
@@ -198,7 +201,8 @@ fn make_timestamp(args: &Args) -> Result<Micros> {
 
 fn extract(args: &Args) -> Result<Option<BigDecimal>> {
     let written = args[0].text().to_ascii_lowercase();
-    let (field, data_type) = (unit_name(&written).unwrap_or(&written), &args.types[1]);
+    let field = unit_name(&written).unwrap_or(&written);
+    let data_type = &args.types[1];
     let found = match &args[1] {
         Value::Interval(interval) => interval_field(field, interval),
         _ if !datetime::is_finite(time_of(args, 1)?) => {
@@ -279,7 +283,8 @@ fn instant_field(field: &str, time: Micros, zone: &Zone, data_type: &Type) -> Re
     Ok(Some((whole.into(), 0)))
 }
 
-/// Takes a time, and the offsets from the clock that it must lie between.
+/// The function that marks a condition on the clock in a continuous query's plan, and is never evaluated. Its arguments
+/// are a time and the two offsets from the clock that the time must lie between.
 pub const CLOCK_HOLDS: &str = "clock holds";
 
 /// The function that reads a time as AFTER and BEFORE take it, such as `10 mins ago`.

@@ -96,7 +96,8 @@ fn replace_in(node: LogicalPlan, env: &Arc<PlanContext>, is_meant: impl Fn(&Expr
     {
         return Ok(node);
     }
-    let (schema, names) = (merge_schema(&node.inputs()), NamePreserver::new(&node));
+    let schema = merge_schema(&node.inputs());
+    let names = NamePreserver::new(&node);
     let node = node.map_expressions(|expr| {
         let name = names.save(&expr);
         let replaced = expr.transform_up(|part| {

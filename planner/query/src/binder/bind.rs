@@ -73,7 +73,8 @@ impl Binder<'_> {
             LogicalPlan::Limit(_) => Some((Type::Int8, Coercion::Assignment)),
             _ => None,
         };
-        let (is_sort, is_values) = (matches!(node, LogicalPlan::Sort(_)), matches!(node, LogicalPlan::Values(_)));
+        let is_sort = matches!(node, LogicalPlan::Sort(_));
+        let is_values = matches!(node, LogicalPlan::Values(_));
         let bind = |expr: Expr| -> Result<Expr> {
             let name = names.save(&expr);
             let bound = scope.bind(expr)?;
@@ -269,7 +270,8 @@ impl Scope<'_> {
     }
 
     fn call(&self, unbound: &Unbound, mut operands: Vec<Expr>) -> Result<Expr> {
-        let (name, env) = (unbound.name.as_str(), self.binder.env);
+        let name = unbound.name.as_str();
+        let env = self.binder.env;
         if let Some(target) = &unbound.cast {
             let is_empty_array = |expr: &Expr| {
                 Call::of(expr).is_some_and(|(call, elements)| call.name() == "array" && elements.is_empty())

@@ -10,7 +10,8 @@ use crate::PlanContext;
 
 /// Records what a call depends on, and gives the type of the column that it looks up, if it does.
 pub(super) fn resolve(name: &str, function: &ast::Function, env: &PlanContext) -> Result<Option<Type>> {
-    let (given, is_topic) = (arguments(function)?, name == "topic_of");
+    let given = arguments(function)?;
+    let is_topic = name == "topic_of";
     let literal = |position: usize| match given.get(position) {
         Some(ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::SingleQuotedString(text), .. })) => Ok(text),
         _ => {

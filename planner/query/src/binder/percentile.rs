@@ -21,7 +21,8 @@ pub(super) fn call(function: ast::Function, rewritten: &mut Rewritten, env: &Pla
         bail!(InvalidParameterValue, "the fraction of {PERCENTILE} must be a constant from 0 to 1");
     };
     let aggregate = aggregate::udf(Arc::new(ApproxPercentile::new(fraction)));
-    let (name, args) = (quoted(aggregate.name()).into(), argument_list(vec![value.clone()]));
+    let name = quoted(aggregate.name()).into();
+    let args = argument_list(vec![value.clone()]);
     rewritten.aggregates.insert(aggregate.name().to_owned(), aggregate);
     Ok(Expr::Function(ast::Function { name, args, ..function }))
 }

@@ -76,9 +76,10 @@ impl<'a> Provider<'a> {
     }
 
     pub fn source(&self, name: &TableReference) -> Result<Arc<dyn TableSource>> {
-        let (schema, table) = (name.schema().unwrap_or("public"), name.table());
-        let (window, env) =
-            (name.catalog().filter(|name| name.starts_with('[')).map(Window::parse).transpose()?, self.env);
+        let schema = name.schema().unwrap_or("public");
+        let table = name.table();
+        let window = name.catalog().filter(|name| name.starts_with('[')).map(Window::parse).transpose()?;
+        let env = self.env;
         env.staleness.clone().filter(|_| (schema, table) != ("star", "nodes")).map_or(Ok(()), Err)?;
         let relation =
             env.eval.snapshot.relation(table).filter(|_| schema == "public" && !self.locals.contains_key(table));
@@ -110,10 +111,10 @@ impl<'a> Provider<'a> {
                 table.chunks().map(|(rows, _)| rows.clone()).collect(),
             ),
             (Some(relation @ Relation::Query(query)), _) => {
-                let (schema, is_run) =
-                    (Column::schema(&query.columns), !env.is_continuous && !env.parameters.is_describing());
-                let answer = is_run.then(|| env.result_of(query)).transpose()?;
-                let batches = answer.iter().flat_map(|answer| &answer.batches);
+                let schema = Column::schema(&query.columns);
+                let is_run = !env.is_continuous && !env.parameters.is_describing();
+                let result = is_run.then(|| env.result_of(query)).transpose()?;
+                let batches = result.iter().flat_map(|result| &result.batches);
                 let batches = batches
                     .map(|batch| stardb_types::batch_of(schema.clone(), batch.columns().to_vec(), batch.num_rows()));
                 LeafSource::of_relation(relation, schema.clone(), batches.collect::<Result<_>>()?)

@@ -41,7 +41,9 @@ pub fn select(
         return Err(Error::internal("SELECT 1 is a query"));
     };
     if let ast::SetExpr::Select(select) = &mut *query.body.body {
-        (select.projection, select.from, select.selection) = (items, from, condition);
+        select.projection = items;
+        select.from = from;
+        select.selection = condition;
     }
     Ok(*query.body)
 }
@@ -63,7 +65,8 @@ impl Compiled {
         super::expansion::check(expr)?;
         let mut expr = expr.clone();
         let rewritten = rewrite::expression(&mut expr, env)?;
-        let (schema, binder) = (Arc::new(DFSchema::try_from(columns)?), Binder { env, rewritten: &rewritten });
+        let schema = Arc::new(DFSchema::try_from(columns)?);
+        let binder = Binder { env, rewritten: &rewritten };
         let expr =
             binder.expression(Provider::new(env, &rewritten, HashMap::new()).expression(expr, &schema)?, &schema)?;
         if expr

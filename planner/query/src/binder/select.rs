@@ -200,7 +200,8 @@ impl Scopes {
             Some(wanted) => normalise(qualifier) == *wanted,
             None => column.is_some() || stream.indexed.keywords.is_some(),
         });
-        let (found, other) = (streams.next(), streams.next());
+        let found = streams.next();
+        let other = streams.next();
         // Over a subquery it refers to the stream that the subquery reads.
         let stream = found.map(|(_, stream)| stream.clone()).or_else(|| first_stream(env, rewritten));
         let text =
@@ -223,7 +224,8 @@ impl Scopes {
             format!("{} {k}{MARK}{}", function_name(&function.name), stream.as_ref().map_or("", |stream| &stream.name));
         let stop_words = stream.map_or_else(StopWords::english, |stream| stream.stop_words.clone());
         let aggregate = aggregate::udf(Arc::new(TopK { name: name.clone(), k, form, stop_words }));
-        (function.name, function.args) = (quoted(&name).into(), argument_list(vec![text]));
+        function.name = quoted(&name).into();
+        function.args = argument_list(vec![text]);
         rewritten.aggregates.insert(name, aggregate);
         Ok(())
     }

@@ -110,7 +110,8 @@ pub(super) fn source(name: &str, arguments: Vec<Expr>, binder: &Binder) -> Resul
     let Type::Array(data_type) = call.returns else {
         return Err(Error::internal("a series is an array"));
     };
-    let (schema, env) = (OutputColumn::schema(&[OutputColumn::new(name, *data_type.clone())]), binder.env.clone());
+    let schema = OutputColumn::schema(&[OutputColumn::new(name, *data_type.clone())]);
+    let env = binder.env.clone();
     let label = format!("FunctionScan: {name}");
     // A short series is held like a table, so that a grid of boxes made from it can be the zones of a join.
     let first: Vec<_> = series.clone().take(MAX_ZONES + 1).collect();
@@ -123,8 +124,10 @@ pub(super) fn source(name: &str, arguments: Vec<Expr>, binder: &Binder) -> Resul
         1,
         BATCH_ROWS,
         move |_| {
-            let (mut series, schema, data_type, env) =
-                (series.clone().peekable(), schema.clone(), data_type.clone(), env.clone());
+            let mut series = series.clone().peekable();
+            let schema = schema.clone();
+            let data_type = data_type.clone();
+            let env = env.clone();
             Box::new(std::iter::from_fn(move || {
                 series.peek()?;
                 let column = env

@@ -63,7 +63,8 @@ pub(super) fn intersect_or_except(join: &Join, binder: &Binder) -> Result<Logica
     let is_set = matches!(*join.left, LogicalPlan::Distinct(_)) || super::equality::is_regrouped(&join.left);
     // Each side's values, and then the keys that they are matched by.
     let keyed = |side: &Arc<LogicalPlan>, prefix: &str| -> Result<(LogicalPlan, Vec<Column>)> {
-        let (values, mut builder) = (columns(side), LogicalPlanBuilder::from(side.clone()));
+        let values = columns(side);
+        let mut builder = LogicalPlanBuilder::from(side.clone());
         let mut keys =
             values.iter().map(|value| binder.canonical(value.clone(), side.schema())).collect::<Result<Vec<_>>>()?;
         let mut all = if keys == values { Vec::new() } else { values };
@@ -78,8 +79,10 @@ pub(super) fn intersect_or_except(join: &Join, binder: &Binder) -> Result<Logica
         let keys = plan.schema().columns().split_off(first_key);
         Ok((plan, keys))
     };
-    let ((left, left_keys), (right, right_keys)) = (keyed(&sides[0], "left")?, keyed(&sides[1], "right")?);
-    let (keys, kept) = ((left_keys, right_keys), columns(&left));
+    let (left, left_keys) = keyed(&sides[0], "left")?;
+    let (right, right_keys) = keyed(&sides[1], "right")?;
+    let keys = (left_keys, right_keys);
+    let kept = columns(&left);
     let named = kept
         .into_iter()
         .zip(join.left.schema().iter())

@@ -60,7 +60,8 @@ impl Templates {
             return Ok(plan);
         }
         // An error is to quote the strings.
-        let (mut query, mut strings) = (key.0, strings.into_iter());
+        let mut query = key.0;
+        let mut strings = strings.into_iter();
         for_each_string(&mut query, |text| *text = strings.next().unwrap_or_default());
         provider.plan(query)
     }
@@ -75,9 +76,11 @@ impl Templates {
             Ok(Transformed::yes(node))
         };
         let plan = provider.plan(key.0.clone()).ok()?.transform_up(without_rows).ok()?.data;
-        let (rewritten, regions) = (provider.rewritten, provider.regions());
+        let rewritten = provider.rewritten;
+        let regions = provider.regions();
         bytes += regions.iter().map(|(_, value)| 2 * value.len()).sum::<usize>();
-        let (casts, aggregates) = (rewritten.casts.clone(), rewritten.aggregates.clone());
+        let casts = rewritten.casts.clone();
+        let aggregates = rewritten.aggregates.clone();
         let template = Arc::new(Template { plan, casts, aggregates, regions, bytes });
         if bytes <= MAX_BYTES / 8 {
             let mut kept = self.0.lock();

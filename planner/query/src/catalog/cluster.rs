@@ -33,7 +33,7 @@ fn nodes(env: &PlanContext) -> Result<Vec<Row>> {
             role: node.role,
             state: node.state,
             rows: node.rows.map(|[led, _]| led as i64),
-            stored_rows: node.rows.map(|[_, held]| held as i64),
+            stored_rows: node.rows.map(|[_, stored]| stored as i64),
             load: node.load,
             runs_queries: node.runs_queries,
             sent_bytes: node.sent_bytes.map(|bytes| bytes as i64),

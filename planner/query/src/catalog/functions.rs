@@ -1,4 +1,4 @@
-//! The functions that clients call on the catalog, and `regclass` and its kin.
+//! The functions that clients call on the catalog, and the casts to `regclass` and the other `reg*` types.
 
 use stardb_functions::function::{Args, Dependence, FunctionRegistry};
 use stardb_functions::scalar::text::quote_identifier;
@@ -27,11 +27,12 @@ fn find_class(args: &Args) -> Option<u32> {
         ast::Expr::CompoundIdentifier(names) => names,
         _ => return None,
     };
-    let (name, schema) = (normalise(parts.last()?), parts.iter().nth_back(1).map(normalise));
-    let is_meant = |object: &Object| {
+    let name = normalise(parts.last()?);
+    let schema = parts.iter().nth_back(1).map(normalise);
+    let is_match = |object: &Object| {
         object.name == name && schema.as_ref().map_or(object.is_visible(), |schema| schema == object.schema)
     };
-    Object::all(args.env).find(is_meant).map(|object| object.oid)
+    Object::all(args.env).find(is_match).map(|object| object.oid)
 }
 
 fn find_type(args: &Args) -> Option<u32> {

@@ -1,8 +1,8 @@
-//! The views that describe the database: StarDB's own in the schema `star`, and as much of
-//! `pg_catalog`, `information_schema` and PostGIS's as clients read.
+//! The system views, which describe the database: StarDB's own in the schema `star`, and as much of `pg_catalog`,
+//! `information_schema` and PostGIS's views as clients read.
 //!
-//! A view is computed from the statement's snapshot when a query reads it. Streams appear as
-//! tables, and continuous queries as materialized views.
+//! A system view is computed from the statement's snapshot when a query reads it. Streams appear as tables, and
+//! continuous queries as materialized views.
 
 mod activity;
 mod cluster;
@@ -50,9 +50,9 @@ struct SystemView {
 
 enum RowSource {
     Catalog(fn(&PlanContext) -> Vec<Row>),
-    /// It may have to read segments from their files, or to ask other nodes.
+    /// Rows that may need segments read from their files, or a request to other nodes, and so can fail.
     Stored(fn(&PlanContext) -> Result<Vec<Row>>),
-    /// It may leave out rows that fail some conditions.
+    /// Rows from a function that is given the scan's conditions, and may leave out the rows that fail them.
     Narrowed(fn(&PlanContext, &[Expr]) -> Result<Vec<Row>>),
 }
 
@@ -75,16 +75,17 @@ impl SystemView {
     }
 }
 
-/// A built-in view, if there is one of that name.
+/// The scan of a system view, if there is one of that name.
 pub fn view(schema: Option<&str>, name: &str, env: &Arc<PlanContext>) -> Result<Option<LeafSource>> {
-    let is_meant = |view: &&SystemView| {
+    let is_match = |view: &&SystemView| {
         view.name == name
             && schema.map_or(matches!(view.schema, "pg_catalog" | "public"), |schema| schema == view.schema)
     };
-    let Some(view) = views().find(is_meant) else {
+    let Some(view) = views().find(is_match) else {
         return Ok(None);
     };
-    let (columns, env) = (view.columns()?.into_iter().map(|(column, _)| column).collect::<Vec<_>>(), env.clone());
+    let columns = view.columns()?.into_iter().map(|(column, _)| column).collect::<Vec<_>>();
+    let env = env.clone();
     Ok(Some(LeafSource::narrowed(name, OutputColumn::schema(&columns), move |conditions| {
         rows_of(view, conditions, &env)
     })))

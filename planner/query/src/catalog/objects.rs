@@ -1,4 +1,4 @@
-//! Streams, tables, continuous queries and built-in views as PostgreSQL's catalog numbers them.
+//! Streams, tables, continuous queries and system views as the relations of PostgreSQL's catalog, with oids.
 
 use stardb_functions::EvalContext;
 use stardb_storage::{Column, ObjectId, Relation};
@@ -15,7 +15,7 @@ const FIRST_VIEW: u32 = 12_000;
 const FIRST_RELATION: u64 = 20_000;
 /// A relation's oid is followed by those of its key's index and constraint.
 const OIDS_PER_RELATION: u64 = 4;
-/// Ids wrap round after this many.
+/// Object ids are taken modulo this number, so that oids fit in 32 bits.
 const IDS: u64 = 1 << 28;
 
 pub(super) fn namespace_oid(name: &str) -> Option<u32> {
@@ -26,14 +26,14 @@ pub(super) struct Object {
     pub oid: u32,
     pub schema: &'static str,
     pub name: String,
-    /// `r`, `m` or `v`.
+    /// PostgreSQL's `relkind`: `r` for a stream or a table, `m` for a continuous query, `v` for a system view.
     pub kind: &'static str,
     pub relation: Option<Relation>,
     view: Option<&'static SystemView>,
 }
 
 impl Object {
-    /// The user's relations, then the built-in views.
+    /// The user's relations, then the system views.
     pub fn all(env: &EvalContext) -> impl Iterator<Item = Self> {
         env.snapshot.relations().map(Self::of).chain(Self::built_in())
     }
@@ -62,12 +62,12 @@ impl Object {
     }
 
     pub fn with_oid(oid: i64, env: &EvalContext) -> Option<Self> {
-        let is_it = |object: &Self| i64::from(object.oid) == oid;
+        let has_oid = |object: &Self| i64::from(object.oid) == oid;
         let Some(offset) = u64::try_from(oid).ok()?.checked_sub(FIRST_RELATION) else {
-            return Self::built_in().find(is_it);
+            return Self::built_in().find(has_oid);
         };
-        let likely = env.snapshot.with_id(ObjectId(offset / OIDS_PER_RELATION)).map(Self::of).filter(is_it);
-        likely.or_else(|| Self::all(env).find(is_it))
+        let likely = env.snapshot.with_id(ObjectId(offset / OIDS_PER_RELATION)).map(Self::of).filter(has_oid);
+        likely.or_else(|| Self::all(env).find(has_oid))
     }
 
     pub fn is_visible(&self) -> bool {

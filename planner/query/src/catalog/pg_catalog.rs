@@ -1,4 +1,4 @@
-//! The tables of `pg_catalog`. Those for features that StarDB lacks are there, and empty.
+//! The tables of `pg_catalog`. The tables for features that StarDB lacks exist, but are empty.
 
 use stardb_storage::{Relation, Type};
 use stardb_types::type_oid;
@@ -65,7 +65,8 @@ pub(super) static VIEWS: &[SystemView] = &[
          indoption int2[], indexprs text, indpred text",
         |env| {
             let index = |object: Object| {
-                let (count, zeros) = (object.key().len() as i64, Value::from_iter(object.key().iter().map(|_| 0)));
+                let count = object.key().len() as i64;
+                let zeros = Value::from_iter(object.key().iter().map(|_| 0));
                 row!(indexrelid: object.index_oid(), indrelid: object.oid, indnatts: count, indnkeyatts: count, indkey: Value::from_iter(object.key()), indcollation: zeros.clone(), indclass: zeros.clone(), indoption: zeros)
             };
             keyed(env).map(index).collect()

@@ -1,4 +1,4 @@
-//! The schema `star`: a look inside the server.
+//! The system views of the schema `star` that show streams, views, topic models, regions and continuous queries.
 
 use std::sync::Arc;
 
@@ -68,7 +68,8 @@ pub(super) static VIEWS: &[SystemView] = &[
 
 fn streams(env: &PlanContext) -> Result<Vec<Row>> {
     let describe = |stream: &Arc<Stream>| {
-        let (definition, total) = (&stream.definition, StreamStats::of(stream, env)?.total());
+        let definition = &stream.definition;
+        let total = StreamStats::of(stream, env)?.total();
         let name_of = |position: usize| definition.columns[position].name.as_str();
         Ok(row! {
             name: definition.name.as_str(),
@@ -89,15 +90,15 @@ fn streams(env: &PlanContext) -> Result<Vec<Row>> {
 fn slots(env: &PlanContext) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for stream in env.eval.snapshot.streams() {
-        rows.extend(StreamStats::of(stream, env)?.slots.into_iter().map(|((start, end), count)| {
+        rows.extend(StreamStats::of(stream, env)?.slots.into_iter().map(|((start, end), stats)| {
             row! {
                 stream: stream.definition.name.as_str(),
                 start_time: start,
                 end_time: end,
-                rows: count.rows,
-                bytes: count.bytes,
-                segments: count.segments,
-                in_memory: count.segments_on_disk == 0,
+                rows: stats.rows,
+                bytes: stats.bytes,
+                segments: stats.segments,
+                in_memory: stats.segments_on_disk == 0,
             }
         }));
     }
@@ -170,9 +171,10 @@ fn constraints(env: &PlanContext) -> Result<Vec<Row>> {
         .collect())
 }
 
-/// Reads only what `query = '...'` and `seq > ...` leave, as a listener that catches up asks.
+/// Pushes down `query = '...'` and `seq > ...`, which is how a listener asks for the messages that it has missed.
 fn messages(env: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
-    let (mut name, mut first) = (None, 0);
+    let mut name = None;
+    let mut first = 0;
     for condition in conditions {
         let Expr::BinaryExpr(BinaryExpr { left, op, right }) = condition else { continue };
         match (left.try_as_col().map(|column| column.name.as_str()), op, right.as_literal()) {
@@ -191,7 +193,8 @@ fn messages(env: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
     };
     let mut rows = Vec::new();
     for (id, message) in env.results.messages(&queries, first as u64)? {
-        let (name, seq) = (env.eval.snapshot.with_id(id).map(Relation::name), message.seq as i64);
+        let name = env.eval.snapshot.with_id(id).map(Relation::name);
+        let seq = message.seq as i64;
         rows.extend(
             (1_i64..)
                 .zip(&message.parts)

@@ -1,4 +1,4 @@
-//! What tests need of a running server. Only a debug build has these.
+//! SQL functions that tests need in a running server. Only a debug build has them.
 
 use std::sync::atomic::Ordering;
 
@@ -7,7 +7,7 @@ use stardb_functions::function::{Dependence, FunctionRegistry};
 use stardb_storage::{HOST_SHIFT, vital};
 use stardb_types::value::datetime::SECOND;
 
-/// Each function and operator as `name|type,type`. One of DataFusion's has `?` in the place of its types.
+/// Each function and operator as `name|type,type`. A DataFusion function has `?` in place of its types.
 fn signatures() -> Vec<String> {
     let ours = crate::catalog::function_registry()
         .all()

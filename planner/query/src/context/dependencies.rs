@@ -1,4 +1,4 @@
-//! What a statement has turned out to depend on, which a continuous query or a generated column has to store.
+//! The dependencies that binding finds in a statement. A continuous query or a generated column stores them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +9,7 @@ use stardb_storage::{Relation, RelationRef};
 pub type Regions = BTreeMap<String, Vec<u8>>;
 
 #[derive(Default)]
-struct Noted {
+struct Recorded {
     regions: Regions,
     reads: BTreeMap<String, RelationRef>,
     models: BTreeSet<String>,
@@ -17,9 +17,9 @@ struct Noted {
     reads_clock: bool,
 }
 
-/// The binder notes each dependency as it comes to it.
+/// The binder records each dependency here as it finds it.
 #[derive(Default)]
-pub struct Dependencies(Mutex<Noted>);
+pub struct Dependencies(Mutex<Recorded>);
 
 impl Dependencies {
     pub(super) fn note_region(&self, name: &str, shape: &[u8]) {
@@ -61,7 +61,7 @@ impl Dependencies {
         self.0.lock().reads_clock = true;
     }
 
-    /// Whether a literal has been taken from the clock.
+    /// Whether the value of a literal depends on the clock.
     pub fn reads_clock(&self) -> bool {
         self.0.lock().reads_clock
     }

@@ -1,4 +1,4 @@
-//! What a statement is planned in.
+//! The [`PlanContext`] of one statement, and the [`Runtime`] that all statements share.
 
 mod dependencies;
 mod parameters;
@@ -18,7 +18,7 @@ use crate::results::{NoQueries, QueryResult, RunningQueries};
 
 /// What the binder and the scans need of one run of a statement.
 pub struct PlanContext {
-    /// The part that the plan's expressions keep.
+    /// The part of the context that the plan's expressions keep for their evaluation.
     pub eval: Arc<EvalContext>,
     pub runtime: Arc<Runtime>,
     pub parameters: Parameters,
@@ -28,9 +28,9 @@ pub struct PlanContext {
     pub staleness: Option<Error>,
     /// Shapes to use for named regions in place of the catalog's.
     pub regions: Option<Regions>,
-    /// Whether the plan is to be kept up to date, and so must hold no rows and no time.
+    /// Whether the plan is for a continuous query, and so must not embed any rows or the current time.
     pub is_continuous: bool,
-    /// A `[NOW]` window has the rows after this commit, or none.
+    /// A `[NOW]` window has the rows that were committed after this commit. With `None` the window is empty.
     pub since: Option<CommitNumber>,
 }
 
@@ -61,7 +61,7 @@ impl PlanContext {
         Self::new(runtime, eval)
     }
 
-    /// The same without the database, for expressions that outlive the statement.
+    /// A copy with an empty snapshot, for expressions that outlive the statement.
     pub(crate) fn detached(&self, time: Micros) -> Self {
         Self {
             parameters: self.parameters.clone(),
@@ -80,14 +80,14 @@ impl PlanContext {
         Some(shape)
     }
 
-    /// A continuous query's result. One that the statement's own transaction has created is not running yet, and is
-    /// evaluated on the spot.
+    /// A continuous query's result. A query that the statement's own transaction has created is not running yet, so it
+    /// is evaluated here.
     pub fn result_of(&self, query: &Arc<QueryDefinition>) -> Result<Arc<QueryResult>> {
-        let answer = self.results.answer(query.id).unwrap_or_else(|| (self.runtime.evaluate_query)(query, self));
-        let answer = answer.map_err(|error| error.context(format_args!("continuous query \"{}\"", query.name)))?;
-        if let Some(accuracy) = &answer.accuracy {
+        let result = self.results.answer(query.id).unwrap_or_else(|| (self.runtime.evaluate_query)(query, self));
+        let result = result.map_err(|error| error.context(format_args!("continuous query \"{}\"", query.name)))?;
+        if let Some(accuracy) = &result.accuracy {
             self.eval.client.notice(format_args!("the result of \"{}\" is approximate, by {accuracy}", query.name))?;
         }
-        Ok(answer)
+        Ok(result)
     }
 }

@@ -32,7 +32,7 @@ impl Parameters {
         Self { types: Mutex::new(types), values: Vec::new(), describing: true }
     }
 
-    /// The types, with text for those that nothing settled.
+    /// The parameters' types. A parameter whose type was neither declared nor inferred is text.
     pub fn types(&self) -> Vec<Type> {
         self.types.lock().iter().map(|known| known.clone().unwrap_or(Type::Text)).collect()
     }
@@ -71,7 +71,7 @@ impl Parameters {
         self.types.lock().iter().map(Option::as_ref).eq(types.iter().map(Some))
     }
 
-    /// Settles a parameter's type, unless it has one.
+    /// Sets a parameter's type, unless the type is already known.
     pub fn infer(&self, index: usize, data_type: &Type) {
         self.types.lock()[index].get_or_insert_with(|| data_type.base());
     }

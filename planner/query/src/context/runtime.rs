@@ -17,7 +17,7 @@ use stardb_types::Result;
 use crate::PlanContext;
 use crate::results::QueryResult;
 
-/// Rules that would hide a condition on the clock, or make plans that incremental operators run worse.
+/// Optimiser rules that would hide a condition on the clock, or make plans that incremental operators run worse.
 const NOT_FOR_CONTINUOUS: [&str; 5] = [
     "common_sub_expression_eliminate",
     "extract_leaf_expressions",
@@ -33,12 +33,12 @@ type Extensions = foldhash::HashMap<TypeId, Arc<dyn Any + Send + Sync>>;
 pub struct Runtime {
     pub serial: SessionState,
     pub parallel: SessionState,
-    /// Optimises the plans that are kept up to date.
+    /// Optimises the plans of continuous queries.
     pub continuous: SessionState,
 
     pub memory: Arc<QueryMemory>,
     pub context: Arc<TaskContext>,
-    /// The same for an operator that is to pass on its rows as they come.
+    /// Like `context` with a batch size of 1, for an operator that must pass on its rows without buffering them.
     pub unbatched_context: Arc<TaskContext>,
     pub evaluate_query: EvaluateQuery,
     extensions: RwLock<Extensions>,
@@ -60,22 +60,23 @@ impl Runtime {
             options.execution.skip_physical_aggregate_schema_check = true;
             options.execution.sort_spill_reservation_bytes = 0;
             let mut rules = PhysicalOptimizer::new().rules;
-            // It computes a select list before the filter, and so fails on rows that WHERE excludes.
+            // This rule computes a select list before the filter, which then fails on rows that WHERE excludes.
             rules.retain(|rule| rule.name() != "ProjectionPushdown");
             let builder = SessionStateBuilder::new().with_config(config).with_runtime_env(environment.clone());
             builder.with_default_features().with_physical_optimizer_rules(rules).build()
         };
-        let (serial, parallel) = (state(1), state(rayon::current_num_threads()));
+        let serial = state(1);
+        let parallel = state(rayon::current_num_threads());
         let mut rules = serial.optimizers().to_vec();
         rules.retain(|rule| !NOT_FOR_CONTINUOUS.contains(&rule.name()));
-        let mut standing = SessionStateBuilder::new_from_existing(serial.clone()).with_optimizer_rules(rules).build();
-        standing.config_mut().options_mut().optimizer.enable_physical_uncorrelated_scalar_subquery = false;
+        let mut continuous = SessionStateBuilder::new_from_existing(serial.clone()).with_optimizer_rules(rules).build();
+        continuous.config_mut().options_mut().optimizer.enable_physical_uncorrelated_scalar_subquery = false;
         Ok(Self {
             context: parallel.task_ctx(),
             unbatched_context: Arc::new(
                 TaskContext::from(&parallel).with_session_config(parallel.config().clone().with_batch_size(1)),
             ),
-            continuous: standing,
+            continuous,
 
             memory,
             serial,

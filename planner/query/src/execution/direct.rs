@@ -1,7 +1,7 @@
-//! Runs a STAR-shaped query without DataFusion's optimiser and operators.
+//! Runs a plain aggregate query without DataFusion's optimiser and operators.
 //!
-//! That is one aggregate that the kernel can compute, under at most select lists of our own
-//! functions, ORDER BY and LIMIT.
+//! Such a query is one aggregate that the kernel can compute. Above the aggregate there may only be ORDER BY, LIMIT,
+//! and select lists that use our own functions.
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::{SortColumn, SortOptions, lexsort_to_indices, take};
@@ -15,7 +15,7 @@ use crate::PlanContext;
 
 pub(crate) struct Direct<'a> {
     job: KernelJob,
-    /// What follows the aggregate, last first.
+    /// The plan nodes above the aggregate, from the root down.
     steps: Vec<&'a LogicalPlan>,
 }
 
@@ -38,10 +38,11 @@ impl<'a> Direct<'a> {
                 }
                 LogicalPlan::Projection(list) if list.expr.iter().all(is_simple) => &list.input,
                 LogicalPlan::Sort(sort) if sort.expr.iter().all(|key| is_simple(&key.expr)) => &sort.input,
-                LogicalPlan::Limit(limit) if window(plan).is_some() => &limit.input,
+                LogicalPlan::Limit(limit) if skip_and_fetch(plan).is_some() => &limit.input,
                 _ => break,
             };
-            steps.push(std::mem::replace(&mut plan, input));
+            steps.push(plan);
+            plan = input;
         }
         None
     }
@@ -60,7 +61,7 @@ impl<'a> Direct<'a> {
         let (_, mut columns, mut rows) = RecordBatch::into_parts(self.job.run()?);
         for step in self.steps.iter().rev() {
             let input = |schema| Input { schema, columns: &columns, rows, env };
-            columns = match (step, window(step)) {
+            columns = match (step, skip_and_fetch(step)) {
                 (LogicalPlan::Projection(list), _) => {
                     list.expr.iter().map(|expr| input(list.input.schema()).array(expr)).collect::<Result<_>>()?
                 }
@@ -86,7 +87,7 @@ impl<'a> Direct<'a> {
 }
 
 /// The constant OFFSET and LIMIT of a limit.
-fn window(plan: &LogicalPlan) -> Option<(usize, usize)> {
+fn skip_and_fetch(plan: &LogicalPlan) -> Option<(usize, usize)> {
     let LogicalPlan::Limit(limit) = plan else { return None };
     match (limit.get_skip_type().ok()?, limit.get_fetch_type().ok()?) {
         (SkipType::Literal(skip), FetchType::Literal(fetch)) => Some((skip, fetch.unwrap_or(usize::MAX))),

@@ -23,12 +23,12 @@ pub struct PhysicalExpression {
 }
 
 impl PhysicalExpression {
-    /// The expression is not simplified, so its order of evaluation stays.
+    /// Compiles the expression without simplifying it, so that its order of evaluation is kept.
     pub fn new(expr: Expr, schema: &DFSchema, runtime: &Runtime) -> Result<Self> {
         Ok(Self { physical: runtime.serial.create_physical_expr(expr, schema)?, copied_bytes: OnceLock::new() })
     }
 
-    /// The bytes of constants that it copies for each row.
+    /// The bytes of constants that the expression copies for each row.
     pub fn copied_bytes(&self) -> usize {
         *self.copied_bytes.get_or_init(|| super::bounded::copied_bytes(&self.physical))
     }
@@ -63,7 +63,7 @@ pub fn numbered_schema(types: &[Type]) -> Result<Arc<DFSchema>> {
     Ok(Arc::new(DFSchema::try_from(Schema::new(fields.collect::<Vec<_>>()))?))
 }
 
-/// An expression over numbered columns, with those at other positions.
+/// Moves each numbered column of an expression to the position that `position_of` gives for it.
 pub fn renumbered(expr: Expr, position_of: &dyn Fn(usize) -> Option<usize>) -> Result<Expr> {
     let moved = expr.transform_up(|part| match number_of(&part).map(position_of) {
         Some(Some(position)) => Ok(Transformed::yes(numbered(position))),

@@ -1,7 +1,7 @@
 //! `ORDER BY loc <-> point LIMIT k` through the quadtree.
 //!
-//! The index is asked for the rows within a growing distance until there are `k`. Then the scan is
-//! restricted to that distance, and the sort sees only those rows.
+//! The index is searched within a growing distance until it finds `k` rows. Then the scan is restricted to that
+//! distance, and the sort sees only those rows.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::scan::conditions::{geometry_literal, recognise};
 /// The first distance tried and the last, in degrees and in metres.
 const DEGREES: (f64, f64) = (1e-5, 400.0);
 const METRES: (f64, f64) = (1.0, 2e7);
-/// `<->` on geography measures on a sphere, and the index on the spheroid.
+/// A margin on the distance, because `<->` on geography measures on a sphere and the index on the spheroid.
 const SPHERE_SLACK: f64 = 1.02;
 
 pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
@@ -77,7 +77,9 @@ fn bound(sort: &Sort) -> Result<Option<Expr>> {
         let filter = source.filter(&[scan.filters.as_slice(), &[within(distance)]].concat())?;
         let mut found = 0;
         for segment in source.stream.segments_for(&filter) {
-            found += if found < k { segment.open().select(&filter)?.len() } else { 0 };
+            if found < k {
+                found += segment.open().select(&filter)?.len();
+            }
         }
         if found >= k {
             return Ok(Some(within(distance * SPHERE_SLACK)));

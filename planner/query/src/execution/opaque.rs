@@ -1,4 +1,4 @@
-//! A large constant in the form of a function, until the optimiser or the kernel evaluates it.
+//! Wraps a large constant in a function without arguments, until the optimiser or the kernel evaluates it.
 //!
 //! DataFusion prints a literal, byte by byte, whenever it asks for the type of an expression that
 //! has it. For a polygon that takes longer than running the query.
@@ -21,7 +21,7 @@ struct Opaque {
     signature: Signature,
 }
 
-/// An expression with this value.
+/// A constant expression: a literal, or a wrapping function if the value is a large shape.
 pub(crate) fn constant(value: ScalarValue) -> Expr {
     let (ScalarValue::LargeBinary(Some(bytes)) | ScalarValue::BinaryView(Some(bytes))) = &value else {
         return lit(value);

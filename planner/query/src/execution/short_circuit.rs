@@ -33,7 +33,8 @@ pub(crate) fn guard_arguments(arguments: &mut [Expr], filter: Option<&Expr>) -> 
     Ok(())
 }
 
-/// A condition that is true exactly when the given one is.
+/// Rewrites a condition to short-circuit, with CASE for each AND or OR whose right side can fail. The result is true
+/// exactly when the given condition is.
 pub fn guarded(condition: Expr) -> Result<Expr> {
     let Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) = condition else {
         return Ok(condition);

@@ -19,14 +19,14 @@ use crate::scan::TimeWindow;
 
 pub(crate) struct RecognisedCondition {
     pub demand: IndexCondition,
-    /// Whether every row that meets the demand meets the condition.
+    /// Whether every row that meets the index condition meets the SQL condition, so that no recheck is needed.
     pub is_exact: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum IndexCondition {
     Times(RangeInclusive<Micros>),
-    /// Times that move with the clock, which only a standing plan has.
+    /// Event times that move with the clock. Only the plan of a continuous query has this condition.
     Reach(TimeWindow),
     Region(Vec<u8>, Predicate),
     /// The location is in or near the bounds of a shape, which is all that `&&` asks.
@@ -52,29 +52,29 @@ impl IndexCondition {
         Ok(())
     }
 
-    /// Takes the reaches out of some demands, and gives the times that all of them count.
-    pub fn take_reach(demands: &mut Vec<Self>) -> TimeWindow {
+    /// Removes the time windows from `conditions`, and returns their intersection.
+    pub fn take_reach(conditions: &mut Vec<Self>) -> TimeWindow {
         let mut all = TimeWindow::default();
-        demands.retain(|demand| {
-            let Self::Reach(reach) = demand else { return true };
-            all = all.and(*reach);
+        conditions.retain(|condition| {
+            let Self::Reach(window) = condition else { return true };
+            all = all.and(*window);
             false
         });
         all
     }
 }
 
-/// The time and its reach, if an expression is a condition on the clock in a standing plan.
+/// The time operand and its window, if an expression is a continuous query's condition on the clock.
 pub fn clock_condition(expr: &Expr) -> Option<(&Expr, TimeWindow)> {
     let (_, [time, from, to]) = Call::of(expr).filter(|(call, _)| call.name() == CLOCK_HOLDS)? else { return None };
     let offset = |bound: &Expr| if let Some(ScalarValue::Int64(offset)) = bound.as_literal() { *offset } else { None };
     Some((time, TimeWindow { from: offset(from), to: offset(to) }))
 }
 
-/// What the indexes can do for a condition. A window applies before it, so one that counts rows takes
-/// only a lower bound on the time, which cannot bring older rows in.
+/// The index condition for a SQL condition, if there is one. A stream's window applies before the condition, so a ROWS
+/// window allows only a lower bound on the time, which cannot bring older rows into the window.
 pub(crate) fn recognise(expr: &Expr, source: &StreamSource) -> Option<RecognisedCondition> {
-    let condition = demand_of(expr, source)?;
+    let condition = condition_of(expr, source)?;
     match (&source.window, &condition.demand) {
         (Some(Window::Rows { .. }), IndexCondition::Reach(TimeWindow { to: None, .. })) => Some(condition),
         (Some(Window::Rows { .. }), IndexCondition::Times(times)) if *times.end() == Micros::MAX => {
@@ -85,7 +85,7 @@ pub(crate) fn recognise(expr: &Expr, source: &StreamSource) -> Option<Recognised
     }
 }
 
-fn demand_of(expr: &Expr, source: &StreamSource) -> Option<RecognisedCondition> {
+fn condition_of(expr: &Expr, source: &StreamSource) -> Option<RecognisedCondition> {
     if let Expr::BinaryExpr(BinaryExpr { left, op, right }) = expr {
         return match (&**left, &**right) {
             (column, Expr::Literal(value, _)) => time_bound(source.attribute(column)?, *op, value, source),
@@ -93,30 +93,35 @@ fn demand_of(expr: &Expr, source: &StreamSource) -> Option<RecognisedCondition> 
             _ => None,
         };
     }
-    let layout = source.stream.definition.indexed;
-    let is = |expr: &Expr, column: Option<usize>| matches!(source.attribute(expr), Some(Attribute::Stored(found)) if Some(found) == column);
-    if let Some((time, reach)) = clock_condition(expr) {
-        return is(time, Some(layout.time))
-            .then_some(RecognisedCondition { demand: IndexCondition::Reach(reach), is_exact: true });
+    let indexed = source.stream.definition.indexed;
+    let is_column = |expr: &Expr, column: Option<usize>| {
+        let attribute = source.attribute(expr);
+        matches!(attribute, Some(Attribute::Stored(found)) if Some(found) == column)
+    };
+    if let Some((time, window)) = clock_condition(expr) {
+        return is_column(time, Some(indexed.time))
+            .then_some(RecognisedCondition { demand: IndexCondition::Reach(window), is_exact: true });
     }
-    if let Some((location, shape, predicate)) = space::predicate(expr, |first, _| is(first, layout.location)) {
-        let shape = geometry_literal(shape).filter(|_| is(location, layout.location))?;
+    if let Some((location, shape, predicate)) = space::predicate(expr, |first, _| is_column(first, indexed.location)) {
+        let shape = geometry_literal(shape).filter(|_| is_column(location, indexed.location))?;
         return Some(RecognisedCondition { demand: IndexCondition::Region(shape, predicate), is_exact: true });
     }
     let (call, operands) = Call::of(expr)?;
-    let demand = match (call.name(), operands) {
-        ("&&", [location, shape] | [shape, location]) if is(location, layout.location) && is_point_column(source) => {
+    let index_condition = match (call.name(), operands) {
+        ("&&", [location, shape] | [shape, location])
+            if is_column(location, indexed.location) && is_point_column(source) =>
+        {
             return Some(RecognisedCondition {
                 demand: IndexCondition::Bounds(geometry_literal(shape)?),
                 is_exact: false,
             });
         }
-        ("CONTAINS", [text, Expr::Literal(ScalarValue::Utf8(Some(words)), _)]) if is(text, layout.keywords) => {
+        ("CONTAINS", [text, Expr::Literal(ScalarValue::Utf8(Some(words)), _)]) if is_column(text, indexed.keywords) => {
             IndexCondition::Terms(Some(distinct_terms(words)).filter(|terms| !terms.is_empty())?)
         }
         _ => return None,
     };
-    Some(RecognisedCondition { demand, is_exact: true })
+    Some(RecognisedCondition { demand: index_condition, is_exact: true })
 }
 
 pub(crate) fn geometry_literal(expr: &Expr) -> Option<Vec<u8>> {
@@ -140,11 +145,11 @@ fn time_bound(
     value: &ScalarValue,
     source: &StreamSource,
 ) -> Option<RecognisedCondition> {
-    // How far an event time can be from its cut, whatever the zone does.
+    // A bound on the distance between an event time and its truncation, even when the zone's offset changes.
     let slack = match attribute {
         Attribute::Stored(column) if column == source.stream.definition.indexed.time => 0,
         Attribute::Stored(_) => return None,
-        Attribute::Cut(cut) => 2 * cut.width,
+        Attribute::Cut(truncation) => 2 * truncation.width,
     };
     let time = match value {
         ScalarValue::TimestampMicrosecond(Some(time), _) => *time,

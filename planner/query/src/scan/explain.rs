@@ -13,7 +13,7 @@ use crate::scan::source::ScanExtent;
 #[derive(Default, Serialize, Deserialize)]
 pub struct ScanFigures {
     pub extent: ScanExtent,
-    /// The cells inside the regions, those that views answer for, the rows tested and the rows read.
+    /// The numbers of cells inside the regions, cells that views answer for, border rows tested, and rows read.
     counts: [usize; 4],
     views: BTreeSet<String>,
 }
@@ -39,7 +39,8 @@ impl ScanFigures {
 
 impl fmt::Display for ScanFigures {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ([cells, view_cells, border_rows, rows], views) = (self.counts, Vec::from_iter(&self.views));
+        let [cells, view_cells, border_rows, rows] = self.counts;
+        let views = Vec::from_iter(&self.views);
         write!(
             out,
             "cells={cells}, view_cells={view_cells}, border_rows={border_rows}, rows_read={rows}, views={views:?}"

@@ -1,4 +1,4 @@
-//! The one operator at the bottom of every plan: it yields the batches of an iterator.
+//! The operator at every leaf of a plan. It yields the batches of an iterator or a stream.
 
 use std::fmt;
 use std::sync::Arc;
@@ -33,9 +33,9 @@ pub struct LeafSource {
     label: Arc<dyn Fn() -> String + Send + Sync>,
     /// The rows, if they are a table's.
     pub batches: Option<Vec<RecordBatch>>,
-    /// The table or the continuous query that it stands for.
+    /// The table or the continuous query that the leaf reads.
     pub origin: Option<Relation>,
-    /// Makes the rows only when the scan's conditions are known, which may leave some out.
+    /// Builds the rows once the scan's conditions are known, so that rows which fail them can be skipped.
     narrowed: Option<Narrowed>,
     properties: Arc<PlanProperties>,
     /// An estimate, by which a join picks the side to hold in memory.
@@ -67,7 +67,7 @@ impl LeafSource {
         })
     }
 
-    /// A leaf that waits for its batches.
+    /// A leaf whose batches arrive asynchronously.
     pub fn of_streams(
         label: impl Fn() -> String + Send + Sync + 'static,
         schema: SchemaRef,
@@ -88,7 +88,8 @@ impl LeafSource {
 
     pub fn of_batches(name: impl fmt::Display, schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
         let rows = batches.iter().map(RecordBatch::num_rows).sum();
-        let (label, kept) = (format!("TableScan: {name}, rows={rows}"), Some(batches.clone()));
+        let label = format!("TableScan: {name}, rows={rows}");
+        let kept = Some(batches.clone());
         let leaf =
             Self::new(move || label.clone(), schema, 1, rows, move |_| Box::new(batches.clone().into_iter().map(Ok)));
         Self { batches: kept, ..leaf }
@@ -159,7 +160,8 @@ impl TableProvider for LeafSource {
         let Some(columns) = columns.cloned() else {
             return Ok(Arc::new(self.clone()));
         };
-        let (schema, open) = (Arc::new(TableProvider::schema(self).project(&columns)?), self.open.clone());
+        let schema = Arc::new(TableProvider::schema(self).project(&columns)?);
+        let open = self.open.clone();
         let label = self.label.clone();
         Ok(Arc::new(Self::of_streams(
             move || label(),

@@ -31,21 +31,21 @@ use crate::scan::TimeWindow;
 use crate::scan::remote::{ScanKind, StreamAccess};
 
 const BATCH_ROWS: usize = 16_384;
-/// What a join takes the rows on other nodes to be: more than any table has.
+/// The row estimate for a remote stream. It is more than any table has, so that a join does not build on the stream.
 const REMOTE_ROWS: usize = 1 << 30;
-const CUTS: [(&str, Micros); 3] = [("date", DAY), ("hour", HOUR), ("minute", MINUTE)];
+const TRUNCATIONS: [(&str, Micros); 3] = [("date", DAY), ("hour", HOUR), ("minute", MINUTE)];
 
-/// The names that a stream has and `SELECT *` leaves out.
+/// The columns that a stream has and `SELECT *` leaves out.
 pub(crate) fn hidden_columns(stream: &StreamDefinition) -> impl Iterator<Item = &str> {
     let declared = stream.columns.iter().filter(|column| column.hidden).map(|column| column.name.as_str());
-    declared.chain(cuts(stream).map(|(name, _)| name))
+    declared.chain(truncations(stream).map(|(name, _)| name))
 }
 
-fn cuts(stream: &StreamDefinition) -> impl Iterator<Item = (&str, Micros)> {
-    CUTS.into_iter().filter(|(name, _)| stream.columns.iter().all(|column| column.name != *name))
+fn truncations(stream: &StreamDefinition) -> impl Iterator<Item = (&str, Micros)> {
+    TRUNCATIONS.into_iter().filter(|(name, _)| stream.columns.iter().all(|column| column.name != *name))
 }
 
-/// The event time cut to its day, hour or minute in a zone.
+/// Truncates the event time to its day, hour or minute in a time zone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TimeTruncation {
     pub width: Micros,
@@ -87,25 +87,28 @@ pub enum Attribute {
 }
 
 impl Attribute {
-    /// The column that it is, or is cut from.
+    /// The stored column that the attribute is, or is computed from.
     pub fn column(&self, stream: &StreamDefinition) -> usize {
         if let Self::Stored(column) = self { *column } else { stream.indexed.time }
     }
 
     pub fn cut(&self) -> Option<TimeTruncation> {
-        if let Self::Cut(cut) = self { Some(*cut) } else { None }
+        if let Self::Cut(truncation) = self { Some(*truncation) } else { None }
     }
 
     pub fn data_type(&self, stream: &StreamDefinition) -> DataType {
-        self.cut().map_or_else(|| stream.columns[self.column(stream)].data_type.arrow(), |cut| cut.data_type().arrow())
+        self.cut().map_or_else(
+            || stream.columns[self.column(stream)].data_type.arrow(),
+            |truncation| truncation.data_type().arrow(),
+        )
     }
 
     pub fn read(&self, stream: &StreamDefinition, segment: &OpenSegment, rows: &UInt32Array) -> Result<ArrayRef> {
         match self {
             Self::Stored(column) => Ok(segment.read(*column, &stream.columns[*column].data_type.arrow(), rows)?),
-            Self::Cut(cut) => {
+            Self::Cut(truncation) => {
                 let times = segment.times()?;
-                cut.labels(rows.values().iter().map(|row| times[*row as usize]))
+                truncation.labels(rows.values().iter().map(|row| times[*row as usize]))
             }
         }
     }
@@ -146,12 +149,13 @@ impl StreamSource {
             .iter()
             .enumerate()
             .filter(|(_, column)| !column.hidden || mentioned.contains(&column.name));
-        let cuts = cuts(&stream.definition).filter(|(name, _)| mentioned.contains(*name)).map(|(name, width)| {
-            let cut = TimeTruncation::new(width, env.eval.locale().zone);
-            (Attribute::Cut(cut), Field::new(name, cut.data_type().arrow(), true))
-        });
+        let truncations =
+            truncations(&stream.definition).filter(|(name, _)| mentioned.contains(*name)).map(|(name, width)| {
+                let truncation = TimeTruncation::new(width, env.eval.locale().zone);
+                (Attribute::Cut(truncation), Field::new(name, truncation.data_type().arrow(), true))
+            });
         let (attributes, fields): (_, Vec<_>) =
-            columns.map(|(position, column)| (Attribute::Stored(position), column.field())).chain(cuts).unzip();
+            columns.map(|(position, column)| (Attribute::Stored(position), column.field())).chain(truncations).unzip();
         Ok(Self { stream, env: env.clone(), attributes, window, partition, schema: Arc::new(Schema::new(fields)) })
     }
 
@@ -159,17 +163,17 @@ impl StreamSource {
         scan.source.downcast_ref::<DefaultTableSource>()?.table_provider.downcast_ref()
     }
 
-    /// What an expression of the scan is, if it is one of its columns.
+    /// The attribute that an expression names, if the expression is a column of the scan.
     pub fn attribute(&self, expr: &Expr) -> Option<Attribute> {
         Some(self.attributes[self.schema.index_of(&expr.try_as_col()?.name).ok()?])
     }
 
-    /// Whether its window is a matter of each row alone.
+    /// Whether the window, if there is one, is only a filter on each row's event time. ROWS and NOW windows are not.
     pub fn is_plain(&self) -> bool {
         !matches!(self.window, Some(Window::Rows { .. } | Window::Now))
     }
 
-    /// The times that its window can have.
+    /// The event times that the window can contain.
     pub fn reach(&self) -> TimeWindow {
         match self.window {
             Some(Window::Range(length)) => TimeWindow { from: Some(-length), to: Some(0) },
@@ -189,7 +193,7 @@ impl StreamSource {
             filter.narrow_times(self.stream.horizon(self.env.eval.statement_time)..=Micros::MAX);
             filter.narrow_times(self.reach().at(self.env.eval.statement_time));
         }
-        self.demands(pushed).iter().try_for_each(|demand| demand.narrow(&mut filter))?;
+        self.demands(pushed).iter().try_for_each(|condition| condition.narrow(&mut filter))?;
         Ok(filter)
     }
 
@@ -226,7 +230,8 @@ pub(crate) fn describe(access: &StreamAccess, filter: &Filter, extent: Option<&S
     let extent = extent.map_or(String::new(), |ScanExtent { slots, segments, all_segments }| {
         format!(" slots={}, segments={segments} of {all_segments},", slots.len())
     });
-    let (name, nodes) = (&access.stream.definition.name, &access.nodes);
+    let name = &access.stream.definition.name;
+    let nodes = &access.nodes;
     format!("{name}, nodes={nodes:?},{extent} regions={}, terms={:?}", filter.regions.len(), filter.terms)
 }
 
@@ -294,7 +299,7 @@ pub fn rows(
     Box::new(segments.into_iter().flat_map(move |segment| reader.clone().matching(&segment, since)))
 }
 
-/// Counts what storage holds for a query against the queries' memory, and ends it if it is cancelled.
+/// A watcher that charges storage's allocations to the query's reservation, and fails once the query is cancelled.
 pub fn watch(env: &PlanContext, memory: &MemoryReservation) -> impl Fn(usize) -> storage::Result<()> + Sync {
     |bytes| match env.eval.cancel.is_cancelled() {
         true => Err(storage::Error::Cancelled),
@@ -342,12 +347,15 @@ impl TableProvider for StreamSource {
             schema: Arc::new(self.schema.project(&columns)?),
             env: self.env.clone(),
         });
-        let (mut segments, mut since) = (reader.stream.segments_for(&reader.filter), None);
+        let mut segments = reader.stream.segments_for(&reader.filter);
+        let mut since = None;
         let mut remote = access.remote.clone();
         if self.window == Some(Window::Now) {
             since = self.env.since;
             segments.retain(|segment| since.is_some_and(|since| segment.may_be_after(since)));
-            remote.take_if(|_| since.is_none());
+            if since.is_none() {
+                remote = None;
+            }
         }
         let rows = if remote.is_some() { REMOTE_ROWS } else { segments.iter().map(|segment| segment.rows()).sum() };
         let described = reader.clone();
@@ -357,7 +365,8 @@ impl TableProvider for StreamSource {
             format!("StreamScan: {}", describe(&access, filter, extent.as_ref()))
         };
         if let Some(Window::Rows { size, .. }) = self.window {
-            let (partition, schema) = (self.partition.clone(), reader.schema.clone());
+            let partition = self.partition.clone();
+            let schema = reader.schema.clone();
             let rows = if partition.is_empty() { rows.min(size) } else { rows };
             let label = move || format!("{}, newest rows={size}", label());
             return Ok(Arc::new(LeafSource::new(label, schema, 1, rows, move |_| {
@@ -366,10 +375,12 @@ impl TableProvider for StreamSource {
         }
         if let Some(remote) = remote {
             return Ok(Arc::new(LeafSource::of_streams(label, reader.schema.clone(), 1, rows, move |_| {
-                let (mut attributes, schema) = (reader.attributes.clone(), reader.schema.clone());
-                // Rows need a column to travel in.
-                attributes
-                    .extend(attributes.is_empty().then_some(Attribute::Stored(reader.stream.definition.indexed.time)));
+                let mut attributes = reader.attributes.clone();
+                let schema = reader.schema.clone();
+                // A scan without columns still sends one column, which carries the number of rows.
+                if attributes.is_empty() {
+                    attributes.push(Attribute::Stored(reader.stream.definition.indexed.time));
+                }
                 let named = move |batch: RecordBatch| {
                     batch_of(schema.clone(), batch.columns()[..schema.fields().len()].to_vec(), batch.num_rows())
                 };

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use stardb_storage::aggregate::TimeBucketing;
 use stardb_storage::{Micros, Stream};
 
-/// The event times that count at an instant `t`: from `t + from` to `t + to`, both included.
+/// The event times in the window at an instant `t`: from `t + from` to `t + to`, both included. `None` is unbounded.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct TimeWindow {
     pub from: Option<Micros>,
@@ -23,27 +23,27 @@ impl TimeWindow {
         bound(self.from, Micros::MIN)..=bound(self.to, Micros::MAX)
     }
 
-    /// The times that both count.
+    /// The intersection of two windows.
     pub fn and(self, other: Self) -> Self {
         Self { from: self.from.max(other.from), to: self.to.into_iter().chain(other.to).min() }
     }
 
-    /// The first instant at which a time counts.
+    /// The first instant at which an event time is in the window.
     pub fn entry(&self, time: Micros) -> Micros {
         self.to.map_or(Micros::MIN, |to| time.saturating_sub(to))
     }
 
-    /// The first instant at which it no longer does.
+    /// The first instant at which an event time has left the window.
     pub fn exit(&self, time: Micros) -> Micros {
         self.from.map_or(Micros::MAX, |from| time.saturating_sub(from).saturating_add(1))
     }
 
-    /// Whether no time ever counts.
+    /// Whether the window is empty at every instant.
     pub fn is_empty(&self) -> bool {
         self.from.zip(self.to).is_some_and(|(from, to)| from > to)
     }
 
-    /// The times that enter after one instant and up to another, and those that leave.
+    /// The event times that enter the window after `before` and up to `now`, and the times that leave it.
     pub fn crossed(&self, before: Micros, now: Micros) -> [Option<RangeInclusive<Micros>>; 2] {
         let (old, new) = (self.at(before), self.at(now));
         let entering = self.to.map(|_| old.end().saturating_add(1)..=*new.end());

@@ -19,7 +19,8 @@ impl Parser<'_> {
         let query = if *self.peek() == Token::LParen {
             self.parenthesised(Self::query)?
         } else {
-            let (relation, columns) = (self.relation()?, self.optional_list(Self::name)?);
+            let relation = self.relation()?;
+            let columns = self.optional_list(Self::name)?;
             if self.words("FROM") {
                 return Ok(Statement::CopyFrom { relation, columns, format: self.copy_format()? });
             }

@@ -42,7 +42,7 @@ impl Parser<'_> {
                 cascade: self.any_of(&["CASCADE", "RESTRICT"]) == Some("CASCADE"),
             },
             Some(_) => {
-                // `stream` may also be the name.
+                // `stream` may also be the relation's name, so it is a keyword only if another word follows.
                 if self.sees(&["TABLE", "STREAM"]) && matches!(self.inner.peek_nth_token_ref(1).token, Token::Word(_)) {
                     self.inner.advance_token();
                 }
@@ -70,7 +70,8 @@ impl Parser<'_> {
     fn create(&mut self) -> Result<Definition> {
         let replace = self.words("OR REPLACE TOPIC MODEL");
         let kind = if replace { ObjectKind::Model } else { self.kind("CREATE ")? };
-        let (if_not_exists, name) = (self.words("IF NOT EXISTS"), self.relation()?);
+        let if_not_exists = self.words("IF NOT EXISTS");
+        let name = self.relation()?;
         let object = match kind {
             ObjectKind::Table if self.words("AS") => Object::TableAs(self.query()?),
             ObjectKind::Table => {
@@ -89,7 +90,8 @@ impl Parser<'_> {
             }
             ObjectKind::Model => {
                 self.expect("FROM")?;
-                let (has_weights, query) = (self.words("WEIGHTS"), self.parenthesised(Self::query)?);
+                let has_weights = self.words("WEIGHTS");
+                let query = self.parenthesised(Self::query)?;
                 let options = if !has_weights && self.words("WITH") { self.options()? } else { Vec::new() };
                 Object::Model { query, training: (!has_weights).then_some(options), replace }
             }
@@ -106,7 +108,7 @@ impl Parser<'_> {
         Ok(Definition::Create { name, if_not_exists, object })
     }
 
-    /// The columns, and those of the primary key.
+    /// Parses the column definitions, and returns them with the names of the primary key's columns.
     fn columns(&mut self) -> Result<(Vec<ColumnSpec>, Vec<String>)> {
         let mut keys = Vec::new();
         let columns = self.parenthesised(|parser| {
@@ -189,7 +191,8 @@ impl Parser<'_> {
                 Ok(Alteration::Set(parser.parenthesised(|parser| parser.list(|parser| Ok((parser.name()?, None))))?))
             }
             Some(_) if !parser.sees(&["CONSTRAINT", "PRIMARY", "UNIQUE", "CHECK", "FOREIGN"]) => {
-                let (if_not_exists, mut keys) = (parser.words("IF NOT EXISTS"), Vec::new());
+                let if_not_exists = parser.words("IF NOT EXISTS");
+                let mut keys = Vec::new();
                 let column = parser.column(&mut keys)?;
                 match keys.is_empty() {
                     true => Ok(Alteration::AddColumn { column, if_not_exists }),

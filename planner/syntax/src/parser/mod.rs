@@ -23,8 +23,8 @@ use crate::{Command, Query, Statement, StreamOperator, ast, normalise, relation_
 const MAX_NESTING: usize = 200;
 const MAX_NAME_BYTES: usize = 63;
 const SHORTEST_PERIOD: Micros = 10_000;
-/// The first words of PostgreSQL's statements that StarDB lacks.
-const FOREIGN_STATEMENTS: &[&str] = &[
+/// The first words of the PostgreSQL statements that StarDB does not support.
+const UNSUPPORTED_STATEMENTS: &[&str] = &[
     "CALL", "CLUSTER", "COMMENT", "DO", "GRANT", "IMPORT", "LOAD", "LOCK", "MERGE", "REASSIGN", "REFRESH", "REINDEX",
     "REVOKE", "SECURITY",
 ];
@@ -55,7 +55,7 @@ pub fn parse_expression(sql: &str) -> Result<ast::Expr> {
 pub(super) struct Parser<'a> {
     pub inner: SqlParser<'a>,
     source: &'a str,
-    /// A place in the source and its byte offset, from which later places are found.
+    /// The last location that was converted to a byte offset, and that offset. The next conversion resumes from here.
     bookmark: Cell<(Location, usize)>,
     /// The stream operators that have been taken out of the tokens and that no query has claimed yet.
     operators: VecDeque<(usize, StreamOperator)>,
@@ -114,7 +114,7 @@ impl<'a> Parser<'a> {
         if let Some(statement) = self.definition()? {
             return Ok(statement);
         }
-        if self.sees(FOREIGN_STATEMENTS) {
+        if self.sees(UNSUPPORTED_STATEMENTS) {
             return Err(self.unsupported(""));
         }
         Ok(Statement::Session(self.command()?))
@@ -186,7 +186,7 @@ impl<'a> Parser<'a> {
         is_one_of(self.peek(), words)
     }
 
-    /// Takes a phrase if it comes next.
+    /// Consumes a phrase if it comes next, and returns whether it did.
     pub fn words(&mut self, phrase: &str) -> bool {
         let found = phrase
             .split(' ')
@@ -198,7 +198,7 @@ impl<'a> Parser<'a> {
         found
     }
 
-    /// Takes the first of some phrases that comes next.
+    /// Consumes the first of `phrases` that comes next, and returns it.
     pub fn any_of(&mut self, phrases: &[&'static str]) -> Option<&'static str> {
         phrases.iter().copied().find(|phrase| self.words(phrase))
     }
@@ -277,7 +277,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Refuses the next word, which follows `context`.
+    /// The "not supported" error for the next word. In the message the word follows `context`.
     pub fn unsupported(&self, context: &str) -> Error {
         match self.peek() {
             Token::Word(word) => {

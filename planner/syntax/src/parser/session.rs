@@ -93,7 +93,9 @@ impl Parser<'_> {
         let Some(phrase) = self.any_of(&["CREATE USER", "CREATE ROLE", "ALTER USER", "ALTER ROLE"]) else {
             return Ok(None);
         };
-        let (name, mut password, mut read_only) = (self.name()?, None, None);
+        let name = self.name()?;
+        let mut password = None;
+        let mut read_only = None;
         while !self.at_end() {
             match self.any_of(&["WITH", "LOGIN", "ENCRYPTED", "PASSWORD", "READ ONLY", "READ WRITE"]) {
                 Some("PASSWORD") if matches!(self.peek(), Token::Word(_)) => return Err(self.unexpected()),
@@ -157,7 +159,9 @@ impl Parser<'_> {
             return Err(self.unsupported("SET "));
         }
         let name = self.parameter_name()?;
-        _ = self.words("TO") || self.token(Token::Eq);
+        if !self.words("TO") {
+            self.token(Token::Eq);
+        }
         let value = match self.words("DEFAULT") || name == "timezone" && self.words("LOCAL") {
             true => None,
             false => Some(self.list(Self::text)?.join(", ")),
@@ -166,7 +170,8 @@ impl Parser<'_> {
     }
 
     fn declare(&mut self) -> Result<Command> {
-        let (name, binary) = (self.name()?, self.words("BINARY"));
+        let name = self.name()?;
+        let binary = self.words("BINARY");
         self.any_of(&["ASENSITIVE", "INSENSITIVE"]);
         if !self.words("NO SCROLL") && self.words("SCROLL") {
             return Err(Error::unsupported("a SCROLL cursor"));

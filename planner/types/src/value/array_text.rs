@@ -13,14 +13,19 @@ pub(super) fn split(text: &str) -> Result<Vec<Option<String>>> {
     }
     let mut characters = body.chars().chain([',']);
     // `literal` is the length up to the last quoted or escaped character, which trimming spares.
-    let (mut element, mut literal, mut quoted) = (String::new(), None, false);
+    let mut element = String::new();
+    let mut literal = None;
+    let mut quoted = false;
     while let Some(character) = characters.next() {
         match character {
             '\\' => {
                 element.push(characters.next().ok_or_else(malformed)?);
                 literal = Some(element.len());
             }
-            '"' => (quoted, literal) = (!quoted, Some(element.len())),
+            '"' => {
+                quoted = !quoted;
+                literal = Some(element.len());
+            }
             _ if quoted => element.push(character),
             '{' => return Err(Error::unsupported("an array of more than one dimension")),
             '}' => return Err(malformed()),

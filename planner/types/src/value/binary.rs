@@ -57,7 +57,9 @@ impl<'a> Value<'a> {
                 time => datetime::checked(time.checked_add(EPOCH_DAYS * DAY))?.into(),
             },
             Type::Interval => {
-                let (micros, days, months) = (input.try_get_i64()?, input.try_get_i32()?, input.try_get_i32()?);
+                let micros = input.try_get_i64()?;
+                let days = input.try_get_i32()?;
+                let months = input.try_get_i32()?;
                 Interval { months, days, micros }.into()
             }
             Type::Jsonb if input.try_get_u8()? != JSONB_VERSION => return Err(malformed()),
@@ -92,7 +94,9 @@ impl<'a> Value<'a> {
             (Self::Float(value), _) => out.put_f64(*value),
             (Self::Numeric(value), _) => write_numeric(value, out),
             (Self::Text(text), _) => {
-                out.extend((*data_type == Type::Jsonb).then_some(JSONB_VERSION));
+                if *data_type == Type::Jsonb {
+                    out.push(JSONB_VERSION);
+                }
                 out.extend(text.as_bytes());
             }
             (Self::Bytes(bytes), Type::Bytea | Type::Uuid) => out.extend_from_slice(bytes),
@@ -137,7 +141,9 @@ impl<'a> Value<'a> {
 }
 
 fn read_array<'a>(input: &mut &'a [u8], element: &Type) -> Result<Value<'a>> {
-    let (dimensions, _has_nulls, _element_oid) = (input.try_get_u32()?, input.try_get_u32()?, input.try_get_u32()?);
+    let dimensions = input.try_get_u32()?;
+    let _has_nulls = input.try_get_u32()?;
+    let _element_oid = input.try_get_u32()?;
     let (length, _lower_bound) = match dimensions {
         0 => (0, 0),
         1 => (input.try_get_u32()?, input.try_get_i32()?),
@@ -148,8 +154,10 @@ fn read_array<'a>(input: &mut &'a [u8], element: &Type) -> Result<Value<'a>> {
 
 /// A numeric is sent as groups of four digits, the first of which has a weight in base 10,000.
 fn read_numeric(input: &mut &[u8]) -> Result<BigDecimal> {
-    let (groups, weight, sign, scale) =
-        (input.try_get_u16()?, input.try_get_i16()?, input.try_get_u16()?, input.try_get_u16()?);
+    let groups = input.try_get_u16()?;
+    let weight = input.try_get_i16()?;
+    let sign = input.try_get_u16()?;
+    let scale = input.try_get_u16()?;
     if sign & !NUMERIC_NEGATIVE != 0 {
         return Err(numeric::not_finite());
     }

@@ -20,10 +20,10 @@ const MAX_COLUMN_BYTES: usize = 1 << 30;
 
 pub struct ColumnBuilder {
     data_type: Type,
-    cells: Cells,
+    cells: TypedBuilder,
 }
 
-enum Cells {
+enum TypedBuilder {
     Bool(BooleanBuilder),
     Char(UInt8Builder),
     Oid(UInt32Builder),
@@ -49,34 +49,38 @@ enum Cells {
 impl ColumnBuilder {
     pub fn new(data_type: &Type, rows: usize) -> Self {
         let cells = match data_type {
-            Type::Bool => Cells::Bool(BooleanBuilder::with_capacity(rows)),
-            Type::Char => Cells::Char(UInt8Builder::with_capacity(rows)),
-            Type::Oid => Cells::Oid(UInt32Builder::with_capacity(rows)),
-            Type::Int2 => Cells::Int2(Int16Builder::with_capacity(rows)),
-            Type::Int4 => Cells::Int4(Int32Builder::with_capacity(rows)),
-            Type::Int8 => Cells::Int8(Int64Builder::with_capacity(rows)),
-            Type::Float4 => Cells::Float4(Float32Builder::with_capacity(rows)),
-            Type::Float8 => Cells::Float8(Float64Builder::with_capacity(rows)),
+            Type::Bool => TypedBuilder::Bool(BooleanBuilder::with_capacity(rows)),
+            Type::Char => TypedBuilder::Char(UInt8Builder::with_capacity(rows)),
+            Type::Oid => TypedBuilder::Oid(UInt32Builder::with_capacity(rows)),
+            Type::Int2 => TypedBuilder::Int2(Int16Builder::with_capacity(rows)),
+            Type::Int4 => TypedBuilder::Int4(Int32Builder::with_capacity(rows)),
+            Type::Int8 => TypedBuilder::Int8(Int64Builder::with_capacity(rows)),
+            Type::Float4 => TypedBuilder::Float4(Float32Builder::with_capacity(rows)),
+            Type::Float8 => TypedBuilder::Float8(Float64Builder::with_capacity(rows)),
             Type::Numeric(Some((precision, scale))) => {
                 let builder = Decimal128Builder::with_capacity(rows).with_data_type(data_type.arrow());
-                Cells::Numeric(builder, *precision, *scale)
+                TypedBuilder::Numeric(builder, *precision, *scale)
             }
             Type::Numeric(None) => {
-                Cells::FreeNumeric(Decimal256Builder::with_capacity(rows).with_data_type(data_type.arrow()))
+                TypedBuilder::FreeNumeric(Decimal256Builder::with_capacity(rows).with_data_type(data_type.arrow()))
             }
-            Type::Date => Cells::Date(Date32Builder::with_capacity(rows)),
-            Type::Timestamp | Type::Timestamptz => {
-                Cells::Timestamp(TimestampMicrosecondBuilder::with_capacity(rows).with_data_type(data_type.arrow()))
+            Type::Date => TypedBuilder::Date(Date32Builder::with_capacity(rows)),
+            Type::Timestamp | Type::Timestamptz => TypedBuilder::Timestamp(
+                TimestampMicrosecondBuilder::with_capacity(rows).with_data_type(data_type.arrow()),
+            ),
+            Type::Interval => TypedBuilder::Interval(IntervalMonthDayNanoBuilder::with_capacity(rows)),
+            Type::Text | Type::Varchar(_) | Type::Json => {
+                TypedBuilder::Text(StringBuilder::with_capacity(rows, 16 * rows))
             }
-            Type::Interval => Cells::Interval(IntervalMonthDayNanoBuilder::with_capacity(rows)),
-            Type::Text | Type::Varchar(_) | Type::Json => Cells::Text(StringBuilder::with_capacity(rows, 16 * rows)),
-            Type::Jsonb => Cells::Jsonb(LargeStringBuilder::with_capacity(rows, 0)),
-            Type::Bytea => Cells::Bytea(BinaryBuilder::with_capacity(rows, 0)),
-            Type::Uuid => Cells::Uuid(FixedSizeBinaryBuilder::with_capacity(rows, 16)),
-            Type::Geometry(..) => Cells::Geometry(LargeBinaryBuilder::with_capacity(rows, 25 * rows)),
-            Type::Geography(_) => Cells::Geography(BinaryViewBuilder::with_capacity(rows).with_fixed_block_size(1024)),
+            Type::Jsonb => TypedBuilder::Jsonb(LargeStringBuilder::with_capacity(rows, 0)),
+            Type::Bytea => TypedBuilder::Bytea(BinaryBuilder::with_capacity(rows, 0)),
+            Type::Uuid => TypedBuilder::Uuid(FixedSizeBinaryBuilder::with_capacity(rows, 16)),
+            Type::Geometry(..) => TypedBuilder::Geometry(LargeBinaryBuilder::with_capacity(rows, 25 * rows)),
+            Type::Geography(_) => {
+                TypedBuilder::Geography(BinaryViewBuilder::with_capacity(rows).with_fixed_block_size(1024))
+            }
             Type::Array(element) => {
-                Cells::Array(Box::new(Self::new(element, rows)), Vec::new(), NullBufferBuilder::new(rows))
+                TypedBuilder::Array(Box::new(Self::new(element, rows)), Vec::new(), NullBufferBuilder::new(rows))
             }
         };
         Self { data_type: data_type.clone(), cells }
@@ -89,43 +93,45 @@ impl ColumnBuilder {
             value.map(|value| T::try_from(value.int()).map_err(|_| numeric::out_of_range(data_type))).transpose()
         }
         match &mut self.cells {
-            Cells::Bool(cells) => cells.append_option(value.map(Value::bool)),
-            Cells::Char(cells) => cells.append_option(narrow(value, &self.data_type)?),
-            Cells::Oid(cells) => cells.append_option(narrow(value, &self.data_type)?),
-            Cells::Int2(cells) => cells.append_option(narrow(value, &self.data_type)?),
-            Cells::Int4(cells) => cells.append_option(narrow(value, &self.data_type)?),
-            Cells::Int8(cells) => cells.append_option(value.map(Value::int)),
-            Cells::Float4(cells) => {
+            TypedBuilder::Bool(cells) => cells.append_option(value.map(Value::bool)),
+            TypedBuilder::Char(cells) => cells.append_option(narrow(value, &self.data_type)?),
+            TypedBuilder::Oid(cells) => cells.append_option(narrow(value, &self.data_type)?),
+            TypedBuilder::Int2(cells) => cells.append_option(narrow(value, &self.data_type)?),
+            TypedBuilder::Int4(cells) => cells.append_option(narrow(value, &self.data_type)?),
+            TypedBuilder::Int8(cells) => cells.append_option(value.map(Value::int)),
+            TypedBuilder::Float4(cells) => {
                 cells.append_option(value.map(|value| numeric::to_real(value.float())).transpose()?)
             }
-            Cells::Float8(cells) => cells.append_option(value.map(Value::float)),
-            Cells::Numeric(cells, precision, scale) => {
+            TypedBuilder::Float8(cells) => cells.append_option(value.map(Value::float)),
+            TypedBuilder::Numeric(cells, precision, scale) => {
                 cells.append_option(
                     value.map(|value| numeric::to_fixed(value.numeric(), *precision, *scale)).transpose()?,
                 );
             }
-            Cells::FreeNumeric(cells) => {
+            TypedBuilder::FreeNumeric(cells) => {
                 cells.append_option(value.map(|value| numeric::to_free(value.numeric())).transpose()?)
             }
-            Cells::Date(cells) => cells.append_option(narrow(value, &self.data_type)?),
-            Cells::Timestamp(cells) => cells.append_option(value.map(Value::int)),
-            Cells::Interval(cells) => cells.append_option(value.map(|value| value.interval().try_into()).transpose()?),
-            Cells::Text(cells) => {
+            TypedBuilder::Date(cells) => cells.append_option(narrow(value, &self.data_type)?),
+            TypedBuilder::Timestamp(cells) => cells.append_option(value.map(Value::int)),
+            TypedBuilder::Interval(cells) => {
+                cells.append_option(value.map(|value| value.interval().try_into()).transpose()?)
+            }
+            TypedBuilder::Text(cells) => {
                 check_room(cells.values_slice(), value.map_or(0, |value| value.text().len()))?;
                 cells.append_option(value.map(Value::text));
             }
-            Cells::Jsonb(cells) => cells.append_option(value.map(Value::text)),
-            Cells::Bytea(cells) => {
+            TypedBuilder::Jsonb(cells) => cells.append_option(value.map(Value::text)),
+            TypedBuilder::Bytea(cells) => {
                 check_room(cells.values_slice(), value.map_or(0, |value| value.bytes().len()))?;
                 cells.append_option(value.map(Value::bytes));
             }
-            Cells::Uuid(cells) => match value {
+            TypedBuilder::Uuid(cells) => match value {
                 Some(value) => cells.append_value(value.bytes())?,
                 None => cells.append_null(),
             },
-            Cells::Geometry(cells) => cells.append_option(value.map(Value::bytes)),
-            Cells::Geography(cells) => cells.append_option(value.map(Value::bytes)),
-            Cells::Array(elements, lengths, nulls) => {
+            TypedBuilder::Geometry(cells) => cells.append_option(value.map(Value::bytes)),
+            TypedBuilder::Geography(cells) => cells.append_option(value.map(Value::bytes)),
+            TypedBuilder::Array(elements, lengths, nulls) => {
                 let values = value.map_or(&[][..], Value::elements);
                 values.iter().try_for_each(|element| elements.push(element))?;
                 lengths.push(values.len());
@@ -139,16 +145,16 @@ impl ColumnBuilder {
     #[inline]
     pub fn push_text(&mut self, input: &str, locale: &Locale) -> Result<()> {
         let added = match (&mut self.cells, &self.data_type) {
-            (Cells::Int4(cells), _) => input.parse().ok().map(|value| cells.append_value(value)),
-            (Cells::Int8(cells), _) => input.parse().ok().map(|value| cells.append_value(value)),
-            (Cells::Float8(cells), _) => fast_float2::parse(input)
+            (TypedBuilder::Int4(cells), _) => input.parse().ok().map(|value| cells.append_value(value)),
+            (TypedBuilder::Int8(cells), _) => input.parse().ok().map(|value| cells.append_value(value)),
+            (TypedBuilder::Float8(cells), _) => fast_float2::parse(input)
                 .ok()
                 .filter(|value: &f64| value.is_normal())
                 .map(|value| cells.append_value(value)),
-            (Cells::Timestamp(cells), Type::Timestamptz) => {
+            (TypedBuilder::Timestamp(cells), Type::Timestamptz) => {
                 datetime_input::iso_timestamptz(input.as_bytes(), &locale.zone).map(|value| cells.append_value(value))
             }
-            (Cells::Text(cells), Type::Text) => {
+            (TypedBuilder::Text(cells), Type::Text) => {
                 (cells.values_slice().len() + input.len() < MAX_COLUMN_BYTES).then(|| cells.append_value(input))
             }
             _ => None,
@@ -161,32 +167,32 @@ impl ColumnBuilder {
 
     pub fn finish(self) -> ArrayRef {
         match self.cells {
-            Cells::Bool(mut cells) => Arc::new(cells.finish()),
-            Cells::Char(mut cells) => Arc::new(cells.finish()),
-            Cells::Oid(mut cells) => Arc::new(cells.finish()),
-            Cells::Int2(mut cells) => Arc::new(cells.finish()),
-            Cells::Int4(mut cells) => Arc::new(cells.finish()),
-            Cells::Int8(mut cells) => Arc::new(cells.finish()),
-            Cells::Float4(mut cells) => Arc::new(cells.finish()),
-            Cells::Float8(mut cells) => Arc::new(cells.finish()),
-            Cells::Numeric(mut cells, ..) => Arc::new(cells.finish()),
-            Cells::FreeNumeric(mut cells) => Arc::new(cells.finish()),
-            Cells::Date(mut cells) => Arc::new(cells.finish()),
-            Cells::Timestamp(mut cells) => Arc::new(cells.finish()),
-            Cells::Interval(mut cells) => Arc::new(cells.finish()),
-            Cells::Text(mut cells) => match self.data_type.arrow() {
+            TypedBuilder::Bool(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Char(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Oid(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Int2(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Int4(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Int8(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Float4(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Float8(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Numeric(mut cells, ..) => Arc::new(cells.finish()),
+            TypedBuilder::FreeNumeric(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Date(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Timestamp(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Interval(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Text(mut cells) => match self.data_type.arrow() {
                 arrow::datatypes::DataType::Struct(fields) => {
                     let texts: ArrayRef = Arc::new(cells.finish());
                     Arc::new(StructArray::new(fields, vec![texts.clone()], texts.nulls().cloned()))
                 }
                 _ => Arc::new(cells.finish()),
             },
-            Cells::Jsonb(mut cells) => Arc::new(cells.finish()),
-            Cells::Bytea(mut cells) => Arc::new(cells.finish()),
-            Cells::Uuid(mut cells) => Arc::new(cells.finish()),
-            Cells::Geometry(mut cells) => Arc::new(cells.finish()),
-            Cells::Geography(mut cells) => Arc::new(cells.finish()),
-            Cells::Array(elements, lengths, mut nulls) => {
+            TypedBuilder::Jsonb(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Bytea(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Uuid(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Geometry(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Geography(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Array(elements, lengths, mut nulls) => {
                 let field = Arc::new(Field::new_list_field(elements.data_type.arrow(), true));
                 Arc::new(ListArray::new(field, OffsetBuffer::from_lengths(lengths), elements.finish(), nulls.finish()))
             }
@@ -204,8 +210,8 @@ impl ColumnBuilder {
     }
 }
 
-fn check_room(held: &[u8], more: usize) -> Result<()> {
-    if held.len() + more > MAX_COLUMN_BYTES {
+fn check_room(existing: &[u8], more: usize) -> Result<()> {
+    if existing.len() + more > MAX_COLUMN_BYTES {
         bail!(ProgramLimitExceeded, "a batch of rows holds more than 1 GB in one column");
     }
     Ok(())

@@ -36,7 +36,7 @@ fn rank(data_type: &Type) -> Option<(u8, u8)> {
 }
 
 impl Coercion {
-    /// The most permissive place for a conversion, if there is one at all.
+    /// The least explicit context in which `from` converts to `to`, or `None` if it never does.
     pub fn between(from: &Type, to: &Type) -> Option<Self> {
         Some(match (from, to) {
             _ if from.base() == to.base() => Self::Implicit,
@@ -68,7 +68,7 @@ impl Coercion {
         })
     }
 
-    /// How far an implicit conversion reaches, for choosing among functions.
+    /// The cost of an implicit conversion, for choosing among overloads.
     pub fn distance(from: &Type, to: &Type) -> u32 {
         match (rank(from), rank(to)) {
             _ if from.base() == to.base() => 0,
@@ -92,7 +92,8 @@ pub fn common_type(a: &Type, b: &Type) -> Option<Type> {
         _ if a == b => Some(a.clone()),
         (Type::Array(a), Type::Array(b)) => common_type(a, b).map(Type::array_of),
         (Type::Numeric(_), _) | (_, Type::Numeric(_)) if let (Some(a), Some(b)) = (shape(a), shape(b)) => {
-            let (whole, scale) = (a.0.max(b.0), a.1.max(b.1));
+            let whole = a.0.max(b.0);
+            let scale = a.1.max(b.1);
             let fits = whole + scale <= MAX_NUMERIC_DIGITS.into();
             Some(Type::Numeric(fits.then_some(((whole + scale) as u8, scale as i8))))
         }
@@ -108,7 +109,7 @@ pub fn element_type(array: &Type) -> &Type {
     }
 }
 
-/// Holds a value of a type's base to the type's range, length, scale, kind and SRID.
+/// Makes a value of a type's base fit the type's range, length, scale, kind and SRID, or fails.
 fn fit<'a>(value: Value<'a>, to: &Type) -> Result<Value<'a>> {
     Ok(match (value, to) {
         (Value::Int(value), Type::Int2) if i16::try_from(value).is_err() => return Err(numeric::out_of_range(to)),
@@ -135,7 +136,7 @@ fn fit<'a>(value: Value<'a>, to: &Type) -> Result<Value<'a>> {
 }
 
 impl Value<'_> {
-    /// Holds a function's result to its type.
+    /// Makes a value, such as a function's result, fit a type's range and modifiers, or fails.
     pub fn fit(self, to: &Type) -> Result<Self> {
         fit(self, to)
     }
@@ -160,8 +161,8 @@ impl Value<'_> {
             (value @ Self::Text(_), _, Type::Text | Type::Varchar(_)) => value,
             (value, _, Type::Text | Type::Varchar(_)) => value.to_text(from, locale).into(),
             (Self::Text(text), Type::Jsonb, _) if *to != Type::Json => {
-                let (kind, wanted) =
-                    (json::Json::parse(&text)?.kind(), if *to == Type::Bool { "boolean" } else { "number" });
+                let kind = json::Json::parse(&text)?.kind();
+                let wanted = if *to == Type::Bool { "boolean" } else { "number" };
                 if kind != wanted {
                     bail!(InvalidParameterValue, "cannot cast jsonb {kind} to type {to}");
                 }
@@ -202,7 +203,7 @@ impl Value<'_> {
     }
 }
 
-/// Converts a column. Its type may be any that DataFusion gives a result.
+/// Converts a column, which may have any Arrow type that DataFusion produces.
 pub fn cast_array(array: &ArrayRef, to: &Type, coercion: Coercion, locale: &Locale) -> Result<ArrayRef> {
     if array.logical_null_count() == array.len() {
         return Ok(arrow::array::new_null_array(&to.arrow(), array.len()));
@@ -262,7 +263,8 @@ mod tests {
             numeric(24, 4),
             Type::NUMERIC,
         ];
-        let (mut random, locale) = (StdRng::seed_from_u64(3), Locale::default());
+        let mut random = StdRng::seed_from_u64(3);
+        let locale = Locale::default();
         for _ in 0..3000 {
             let [from, to] = [(); 2].map(|()| types.choose(&mut random).unwrap());
             let magnitude = 10_f64.powi(random.random_range(0..19));

@@ -42,7 +42,7 @@ pub fn is_finite(time: Micros) -> bool {
     !matches!(time, Micros::MIN | Micros::MAX)
 }
 
-/// The result of some arithmetic, if it is a timestamp.
+/// Checks that the result of some arithmetic exists and is in the range of timestamps.
 pub fn checked(time: Option<Micros>) -> Result<Micros> {
     time.filter(|time| RANGE.contains(time)).ok_or_else(out_of_range)
 }
@@ -72,7 +72,8 @@ pub fn add_interval(mut time: Micros, interval: Interval, zone: &Zone) -> Result
         return Ok(time);
     }
     if interval.months != 0 {
-        let (local, months) = (civil(zone.to_local(time))?, Months::new(interval.months.unsigned_abs()));
+        let local = civil(zone.to_local(time))?;
+        let months = Months::new(interval.months.unsigned_abs());
         let moved =
             if interval.months > 0 { local.checked_add_months(months) } else { local.checked_sub_months(months) };
         time = zone.to_instant(checked(moved.map(|local| local.and_utc().timestamp_micros()))?);
@@ -118,7 +119,8 @@ fn truncate_date(unit: &str, date: NaiveDate) -> Result<NaiveDate> {
 
 /// `+05`, `+05:30` or `-04:56:02`.
 pub fn offset_text(seconds: i32) -> String {
-    let (sign, total) = (if seconds < 0 { '-' } else { '+' }, seconds.abs());
+    let sign = if seconds < 0 { '-' } else { '+' };
+    let total = seconds.abs();
     let mut text = format!("{sign}{:02}", total / 3600);
     if total % 3600 != 0 {
         _ = write!(text, ":{:02}", total / 60 % 60);

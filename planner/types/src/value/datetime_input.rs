@@ -8,20 +8,24 @@ use super::{Locale, Zone};
 use crate::error::excerpt;
 use crate::{Code, Result};
 
-/// Reads `YYYY-MM-DD HH:MM:SS[.ffffff][Z|+HH[:MM]]`, which is what programs send. For anything
-/// else, errors included, it leaves the answer to the general parser.
+/// The fast path for `YYYY-MM-DD HH:MM:SS[.ffffff][Z|+HH[:MM]]`, which is what programs send. Anything else, invalid
+/// input included, gives `None` and is left to the general parser.
 #[inline]
 pub(super) fn iso_timestamptz(text: &[u8], zone: &Zone) -> Option<Micros> {
     let (head, mut rest) = text.split_first_chunk::<19>()?;
     let pair = |tens: u8, ones: u8| {
-        let (tens, ones) = (tens.wrapping_sub(b'0'), ones.wrapping_sub(b'0'));
+        let tens = tens.wrapping_sub(b'0');
+        let ones = ones.wrapping_sub(b'0');
         (tens < 10 && ones < 10).then(|| u32::from(tens * 10 + ones))
     };
     let at = |position: usize| pair(head[position], head[position + 1]);
     if !matches!((head[4], head[7], head[10], head[13], head[16]), (b'-', b'-', b' ' | b'T', b':', b':')) {
         return None;
     }
-    let (year, hour, minute, second) = (at(0)? * 100 + at(2)?, at(11)?, at(14)?, at(17)?);
+    let year = at(0)? * 100 + at(2)?;
+    let hour = at(11)?;
+    let minute = at(14)?;
+    let second = at(17)?;
     if year == 0 || hour > 23 || minute > 59 || second > 59 {
         return None;
     }
@@ -76,11 +80,11 @@ fn parse(text: &str, data_type: &Type, locale: &Locale) -> Result<(Micros, Optio
         "now" => Ok((locale.zone.to_local(locale.now), Some(Zone::Fixed(locale.zone.offset_at(locale.now))))),
         _ => Fields::read(&lower, locale).and_then(|fields| fields.finish(locale, *data_type == Type::Date)),
     };
-    parsed.map_err(|fault| {
+    parsed.map_err(|error| {
         let text = excerpt(text);
         let overflow =
             || Code::DatetimeFieldOverflow.error(format_args!("date/time field value out of range: \"{text}\""));
-        match fault {
+        match error {
             InputError::Syntax => {
                 Code::InvalidDatetimeFormat.error(format_args!("invalid input syntax for type {data_type}: \"{text}\""))
             }
@@ -137,8 +141,8 @@ impl<'a> Fields<'a> {
                 'a'..='z' => fields.read_word(rest, locale)?,
                 '+' | '-' if fields.has_date() || fields.time_of_day.is_some() && first == '+' => {
                     let (digits, after) = split_while(rest[1..].trim_start(), |c| c.is_ascii_digit() || c == ':');
-                    let fault = if digits.is_empty() { InputError::Syntax } else { InputError::Offset };
-                    let east = Zone::parse_offset(digits).ok_or(fault)?;
+                    let error = if digits.is_empty() { InputError::Syntax } else { InputError::Offset };
+                    let east = Zone::parse_offset(digits).ok_or(error)?;
                     set_once(&mut fields.zone, Zone::Fixed(if first == '-' { -east } else { east }))?;
                     after
                 }
@@ -191,12 +195,12 @@ impl<'a> Fields<'a> {
                 Some(month) => set_once(&mut self.named_month, month as u32 + 1)?,
                 None => {
                     let (name, after) = split_while(text, |c| !c.is_ascii_whitespace());
-                    let fault = if name.contains(['/', '+', '-']) {
+                    let error = if name.contains(['/', '+', '-']) {
                         InputError::UnknownZone(excerpt(name))
                     } else {
                         InputError::Syntax
                     };
-                    set_once(&mut self.zone, Zone::parse_in_value(name).ok_or(fault)?)?;
+                    set_once(&mut self.zone, Zone::parse_in_value(name).ok_or(error)?)?;
                     return Ok(after);
                 }
             },
@@ -222,8 +226,8 @@ impl<'a> Fields<'a> {
             written => written,
         };
         let day = number(day)?;
-        let fault = if month > 12 && day <= 12 { InputError::DayOrMonth } else { InputError::Overflow };
-        Ok(datetime::midnight_of(NaiveDate::from_ymd_opt(year, month, day).ok_or(fault)?))
+        let error = if month > 12 && day <= 12 { InputError::DayOrMonth } else { InputError::Overflow };
+        Ok(datetime::midnight_of(NaiveDate::from_ymd_opt(year, month, day).ok_or(error)?))
     }
 
     fn finish(self, locale: &Locale, date_only: bool) -> Result<(Micros, Option<Zone>), InputError> {

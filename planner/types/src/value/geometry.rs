@@ -23,7 +23,8 @@ pub fn parse(text: &str) -> Result<Shape> {
     let mut srid = None;
     if let Some((prefix, rest)) = body.split_once(';').filter(|_| !body.starts_with('{')) {
         let number = prefix.to_ascii_lowercase().strip_prefix("srid=").and_then(|number| number.parse::<i32>().ok());
-        (srid, body) = (Some(number.ok_or_else(|| invalid(text, "The SRID is not a number."))?.max(0)), rest);
+        srid = Some(number.ok_or_else(|| invalid(text, "The SRID is not a number."))?.max(0));
+        body = rest;
     }
     let shape = match body.bytes().next() {
         Some(b'0') => Shape::decode(&hex::decode(body).map_err(|error| invalid(text, error))?)?,
@@ -52,7 +53,7 @@ pub fn rectangle(&Rect { west, south, east, north }: &Rect) -> Polygon {
 }
 
 pub fn parse_geojson(text: &str) -> Result<Geometry> {
-    // The reader indexes positions unchecked, and closes rings that are open.
+    // geozero's reader indexes into positions without checking their length, and closes rings that are open.
     fn is_sound(json: &serde_json::Value) -> bool {
         match json {
             serde_json::Value::Array(items) if items.iter().any(serde_json::Value::is_number) => items.len() >= 2,
@@ -65,7 +66,7 @@ pub fn parse_geojson(text: &str) -> Result<Geometry> {
             _ => true,
         }
     }
-    // A first look, before memory is spent. A position has up to four numbers.
+    // Estimate the vertices before memory is spent on parsing. A position has up to four numbers.
     Shape::check_vertices(text.matches(',').count() / 4)?;
     let json: serde_json::Value = serde_json::from_str(text).map_err(|error| invalid(text, error))?;
     if json["type"] == "Point" && json["coordinates"] == serde_json::json!([]) {
@@ -81,7 +82,8 @@ pub fn parse_geojson(text: &str) -> Result<Geometry> {
 
 pub fn parse_wkt(text: &str) -> Result<Geometry> {
     Shape::check_vertices(text.matches(',').count() + 1)?;
-    let (mut depth, mut closed_at) = (0, None);
+    let mut depth = 0;
+    let mut closed_at = None;
     for (position, byte) in text.bytes().enumerate().filter(|(_, byte)| matches!(byte, b'(' | b')')) {
         depth += if byte == b'(' { 1 } else { -1 };
         if depth > MAX_NESTING as i32 {
@@ -134,7 +136,7 @@ fn from_wkt(parsed: wkt::Wkt<f64>) -> Result<Geometry, String> {
     Geometry::try_from(parsed).map_err(|error| error.to_string())
 }
 
-/// Holds a shape to a column's kind and SRID. A shape without an SRID adopts the column's.
+/// Checks a shape against a column's kind and SRID. A shape without an SRID adopts the column's.
 pub fn conform(shape: Shape, kind: Option<ShapeKind>, srid: Option<i32>) -> Result<Shape> {
     if let Some(srid) = srid.filter(|srid| shape.srid != 0 && shape.srid != *srid) {
         bail!(InvalidParameterValue, "geometry SRID ({}) does not match column SRID ({srid})", shape.srid);

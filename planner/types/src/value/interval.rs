@@ -47,7 +47,7 @@ impl Interval {
         Self { micros, ..Self::default() }
     }
 
-    /// An elapsed time, with its whole days apart.
+    /// An elapsed time, split into whole days and the remainder.
     pub fn of_elapsed(micros: Micros) -> Self {
         Self { months: 0, days: (micros / DAY) as i32, micros: micros % DAY }
     }
@@ -82,7 +82,8 @@ impl Interval {
     /// Multiplies or divides each part, and carries fractions of months and days downward.
     pub fn scaled(self, scale: impl Fn(f64) -> f64) -> Result<Self> {
         let to_micro = |value: f64| (value * 1e6).round_ties_even() / 1e6;
-        let (months, days) = (scale(self.months.into()), scale(self.days.into()));
+        let months = scale(self.months.into());
+        let days = scale(self.days.into());
         let carried_days = to_micro(months.fract() * 30.0);
         let carried_seconds = to_micro((days.fract() + carried_days.fract()) * 86_400.0);
         let days = days.trunc() + carried_days.trunc() + (carried_seconds / 86_400.0).trunc();

@@ -43,7 +43,8 @@ pub struct Locale {
     pub day_first: bool,
     /// What `now` and `today` mean.
     pub now: Micros,
-    /// How many digits fewer than its type is sure of a float is rounded to. Otherwise it reads back exactly.
+    /// If set, a float is printed with this many digits fewer than its type's 6 or 15, as `extra_float_digits` of 0 or
+    /// less asks. Otherwise the printed float reads back exactly.
     pub dropped_float_digits: Option<u8>,
 }
 
@@ -64,7 +65,7 @@ pub enum Value<'a> {
 }
 
 impl<'a> Value<'a> {
-    /// The memory that it takes besides its own size.
+    /// The memory that the value takes besides its own size.
     pub fn heap_bytes(&self) -> usize {
         match self {
             Self::Text(text) => text.len(),

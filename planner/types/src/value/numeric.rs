@@ -1,7 +1,7 @@
 //! `numeric`: between decimals of any size and the two Arrow types that hold them.
 //!
-//! A declared scale is part of the type and is printed. A `numeric` without one keeps a fixed
-//! number of places, and is printed without trailing zeros.
+//! A declared scale is part of the type and is printed. A `numeric` without a declared scale is called free: it keeps a
+//! fixed number of places, and is printed without trailing zeros.
 
 use arrow::datatypes::i256;
 use bigdecimal::num_bigint::BigInt;
@@ -113,7 +113,8 @@ pub fn divide(dividend: &BigDecimal, divisor: &BigDecimal) -> Result<BigDecimal>
     if divisor.is_zero() {
         bail!(DivisionByZero, "division by zero");
     }
-    let ((weight, first), (other_weight, other_first)) = (leading_group(dividend), leading_group(divisor));
+    let (weight, first) = leading_group(dividend);
+    let (other_weight, other_first) = leading_group(divisor);
     let quotient_weight = weight - other_weight - i64::from(first <= other_first);
     let places = dividend.fractional_digit_count().max(divisor.fractional_digit_count());
     let scale = (16 - 4 * quotient_weight).max(places).max(0);

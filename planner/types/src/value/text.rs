@@ -90,7 +90,8 @@ fn parse_bytea(text: &str) -> Option<Vec<u8>> {
     if let Some(digits) = text.strip_prefix("\\x") {
         return hex::decode(digits.split_ascii_whitespace().collect::<String>()).ok();
     }
-    let (mut bytes, mut rest) = (Vec::new(), text.as_bytes());
+    let mut bytes = Vec::new();
+    let mut rest = text.as_bytes();
     loop {
         let (byte, after) = match rest {
             [] => return Some(bytes),
@@ -149,7 +150,8 @@ impl<'a> Value<'a> {
         match (self, data_type) {
             (Self::Null, _) => {}
             (Self::Bool(value), _) => out.push(if *value { 't' } else { 'f' }),
-            (Self::Int(byte), Type::Char) => out.extend((*byte != 0).then_some(char::from(*byte as u8))),
+            (Self::Int(0), Type::Char) => {}
+            (Self::Int(byte), Type::Char) => out.push(char::from(*byte as u8)),
             (Self::Int(days), Type::Date) => datetime::write_local(days.saturating_mul(datetime::DAY), None, "", out),
             (Self::Int(time), Type::Timestamp) => datetime::write_local(*time, Some(' '), "", out),
             (Self::Int(time), Type::Timestamptz) => {
@@ -188,7 +190,7 @@ impl<'a> Value<'a> {
 
 fn rounded(value: f64, data_type: &Type, locale: &Locale) -> f64 {
     let Some(dropped) = locale.dropped_float_digits else { return value };
-    let sure = if *data_type == Type::Float4 { f32::DIGITS } else { f64::DIGITS };
-    let decimals = (sure as usize).saturating_sub(usize::from(dropped) + 1);
+    let reliable_digits = if *data_type == Type::Float4 { f32::DIGITS } else { f64::DIGITS };
+    let decimals = (reliable_digits as usize).saturating_sub(usize::from(dropped) + 1);
     format!("{value:.decimals$e}").parse().ok().filter(|rounded: &f64| rounded.is_finite()).unwrap_or(value)
 }

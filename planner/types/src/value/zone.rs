@@ -124,7 +124,7 @@ impl Zone {
         }
     }
 
-    /// What the zone's clocks call themselves at an instant, such as `EST`.
+    /// The zone's abbreviation at an instant, such as `EST`.
     pub fn abbreviation_at(&self, instant: Micros) -> String {
         match self {
             Self::Fixed(0) => "UTC".to_owned(),

@@ -1,4 +1,4 @@
-//! The IANA time zones: the system's if they are newer than those that StarDB was built with.
+//! The IANA time zones: the system's database if it is newer than the one that StarDB was built with.
 
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
@@ -23,7 +23,7 @@ static DATABASE: LazyLock<TimeZoneDatabase> = LazyLock::new(|| {
     newer.unwrap_or_else(TimeZoneDatabase::bundled)
 });
 
-/// By their names in lower case.
+/// All zones, by their names in lower case.
 static ZONES: LazyLock<HashMap<String, ZoneEntry>> = LazyLock::new(|| {
     let names = DATABASE.available().map(|name| name.as_str().to_owned());
     names.map(|name| (name.to_ascii_lowercase(), ZoneEntry { name, rules: OnceLock::new() })).collect()

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::{Session, Status};
 
-/// So much of a statement is shown and logged.
+/// At most this much of a statement's text is shown and logged.
 const SHOWN_BYTES: usize = 1024;
 
 /// The start of a statement, up to any place where a password may follow.
@@ -16,19 +16,23 @@ pub(super) fn shown(sql: &str) -> &str {
 }
 
 impl Session {
-    /// Notes that it starts on some SQL.
+    /// Marks the session as active on `sql`.
     pub fn begin_work(&mut self, sql: &str) {
         self.end_work();
-        let (now, mut activity) = (self.frontend.node.now(), self.entry.activity.lock());
+        let now = self.frontend.node.now();
+        let mut activity = self.entry.activity.lock();
         shown(sql).clone_into(&mut activity.statement);
-        (activity.state, activity.state_change, activity.statement_start) = ("active", now, Some(now));
+        activity.state = "active";
+        activity.state_change = now;
+        activity.statement_start = Some(now);
         activity.transaction_start = Some(self.transaction.as_ref().map_or(now, |open| open.started));
         self.working_since = Some(Instant::now());
     }
 
-    /// Notes that it has done what it was asked.
+    /// Marks the session as idle, and records how long its work took.
     pub fn end_work(&mut self) {
-        let (registry, mut activity) = (&self.frontend.sessions, self.entry.activity.lock());
+        let registry = &self.frontend.sessions;
+        let mut activity = self.entry.activity.lock();
         activity.state = match self.status() {
             Status::Idle => "idle",
             Status::InTransaction => "idle in transaction",
@@ -43,7 +47,9 @@ impl Session {
         drop(activity);
         self.working_since = None;
         if let Some(sql) = slow {
-            let (ms, user, pid) = (taken.as_millis(), &self.identity.user, self.identity.process_id);
+            let ms = taken.as_millis();
+            let user = &self.identity.user;
+            let pid = self.identity.process_id;
             tracing::warn!(ms, ?user, pid, ?sql, "a statement was slow");
         }
     }

@@ -54,7 +54,8 @@ impl Session {
                 "DECLARE CURSOR"
             }
             Command::Fetch { name, count, discard } => {
-                let (cursor, mut moved) = (self.fetch(name, count.unwrap_or(usize::MAX)).await?, 0);
+                let cursor = self.fetch(name, count.unwrap_or(usize::MAX)).await?;
+                let mut moved = 0;
                 if !discard {
                     return Ok(Reply::Rows(cursor));
                 }
@@ -103,13 +104,15 @@ impl Session {
             }
             Command::AddNode(address) => {
                 self.check_cluster_command()?;
-                let (node, cancel) = (self.frontend.node.clone(), self.entry.canceller.token());
+                let node = self.frontend.node.clone();
+                let cancel = self.entry.canceller.token();
                 cancel.run_until_cancelled(node.admit(address.clone())).await.ok_or_else(Error::cancelled)??;
                 "ALTER CLUSTER"
             }
             Command::DropNode(id) => {
                 self.check_cluster_command()?;
-                let (node, cancel) = (self.frontend.node.clone(), self.entry.canceller.token());
+                let node = self.frontend.node.clone();
+                let cancel = self.entry.canceller.token();
                 cancel.run_until_cancelled(node.dismiss(*id)).await.ok_or_else(Error::cancelled)??;
                 "ALTER CLUSTER"
             }

@@ -9,7 +9,7 @@ use stardb_functions::until_cancelled;
 use stardb_query::PlanContext;
 use stardb_types::{OutputColumn, Result, Rows};
 
-/// What ends a result.
+/// The command tag that ends a result.
 #[derive(Debug, Clone)]
 pub enum Tag {
     /// A word, and then how many rows were sent.
@@ -32,7 +32,7 @@ pub struct Cursor {
     pub tag: Tag,
     /// Whether DECLARE asked for binary rows.
     pub is_binary: bool,
-    /// Where the effects of its functions gather.
+    /// The statement's context, which collects the effects of its functions.
     pub(super) env: Option<Arc<PlanContext>>,
     position: Arc<tokio::sync::Mutex<Position>>,
 }
@@ -70,7 +70,8 @@ impl Cursor {
         self.position.try_lock().is_ok_and(|position| position.has_failed)
     }
 
-    /// Ends it after an error in a statement that was reading it, since rows that were taken may not have been sent.
+    /// Ends the cursor after an error in a statement that was reading it, since rows that were taken may not have been
+    /// sent.
     pub(super) fn fail(&self) {
         if let Ok(mut position) = self.position.try_lock() {
             *position = Position { batches: futures::stream::empty().boxed(), rest: None, has_failed: true };

@@ -57,7 +57,7 @@ pub struct Login {
     pub database: String,
     pub is_administrator: bool,
     pub client: Option<SocketAddr>,
-    /// The settings that it has asked for.
+    /// The settings that the client has asked for.
     pub settings: Vec<(String, String)>,
 }
 
@@ -65,7 +65,7 @@ pub struct Session {
     frontend: Arc<Frontend>,
     identity: Arc<Identity>,
     entry: Arc<SessionEntry>,
-    /// When it began on the SQL that it is running.
+    /// When the session began on the SQL that it is running.
     working_since: Option<Instant>,
     /// What RESET goes back to.
     initial: Arc<Settings>,
@@ -74,7 +74,7 @@ pub struct Session {
     transaction: Option<OpenTransaction>,
     /// The statement that is running, whose effects are still to be applied.
     statement: Option<Arc<PlanContext>>,
-    /// The cursors of the portals that it reads.
+    /// The cursors of the portals that the running statement reads.
     reading: Vec<Cursor>,
     notices: Vec<Error>,
     /// Takes the notices of a statement that is still running.
@@ -198,10 +198,11 @@ impl Session {
         &mut self,
         snapshot: Arc<Snapshot>,
         parameters: Parameters,
-        cut_off: Option<Error>,
+        staleness: Option<Error>,
     ) -> Result<Arc<PlanContext>> {
         let open = self.open()?;
-        let (started, is_first) = (open.started, std::mem::take(&mut open.is_new));
+        let started = open.started;
+        let is_first = std::mem::take(&mut open.is_new);
         let now = if is_first { started } else { self.frontend.node.now() };
         let eval = EvalContext {
             snapshot,
@@ -214,15 +215,15 @@ impl Session {
         };
         let results = self.frontend.node.clone();
         Ok(Arc::new(PlanContext {
-            staleness: cut_off,
+            staleness,
             parameters,
             results,
             ..PlanContext::new(self.frontend.node.runtime.clone(), eval)
         }))
     }
 
-    /// Brings this node up to date with its cluster, if a statement needs that. A query that reads no relation, or
-    /// only `star.nodes`, can do without, and is given the reason.
+    /// Brings this node up to date with its cluster, if a statement needs that. A query that reads no relation, or only
+    /// `star.nodes`, can run even if that fails, so the error is returned as `Ok(Some(error))`.
     async fn catch_up(&self, statement: &Statement) -> Result<Option<Error>> {
         use Command::{Backup, Begin, Checkpoint, DropNode, DropUser, Listen, Notify, PutUser};
         let is_optional = match statement {
@@ -260,7 +261,7 @@ impl Session {
             return Err(Error::terminated());
         }
         self.go_on_after_truncate(statement)?;
-        let cut_off = self.catch_up(statement).await?;
+        let staleness = self.catch_up(statement).await?;
         if let Statement::Session(command) = statement {
             return Box::pin(self.command(command, parameters)).await;
         }
@@ -270,7 +271,7 @@ impl Session {
             bail!(ReadOnlySqlTransaction, "cannot write in a read-only transaction");
         }
         let snapshot = stardb_planner::snapshot_for(statement, &mut self.open()?.storage)?;
-        let env = self.env(snapshot, parameters, cut_off)?;
+        let env = self.env(snapshot, parameters, staleness)?;
         self.statement = Some(env.clone());
         let open = self.open()?;
         open.changes_catalog |= matches!(statement, Statement::Define(_));
@@ -305,7 +306,7 @@ impl Session {
         )
     }
 
-    /// Answers a bare continuous query, which goes on over a channel once the transaction commits.
+    /// Returns a bare query's first result. Later results arrive on a channel once the transaction commits.
     fn keep_running(&mut self, program: Arc<Program>, first: &QueryResult) -> Result<Reply> {
         check_room(self.channels.len() + self.open()?.deferred(), "channels")?;
         let channel = &program.definition.name;
@@ -354,7 +355,7 @@ impl Session {
         self.channels.insert(channel);
     }
 
-    /// Leaves some channels, which ends the session's own queries on them.
+    /// Leaves some channels, which ends the session's bare queries on them.
     fn unlisten(&mut self, leaving: &HashSet<String>) {
         for name in leaving.iter().filter(|name| self.channels.remove(*name)) {
             self.queries.remove(name);

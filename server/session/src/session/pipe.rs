@@ -29,29 +29,36 @@ pub(super) fn rows(
     env: &PlanContext,
     is_expendable: bool,
 ) -> Result<Rows> {
-    let ((sender, receiver), waiting) = (mpsc::unbounded_channel(), Arc::new(AtomicUsize::new(0)));
-    let (mut sender, sent) = (Some(sender), waiting.clone());
+    let (sender, receiver) = mpsc::unbounded_channel();
+    let waiting = Arc::new(AtomicUsize::new(0));
+    let mut sender = Some(sender);
+    let sent = waiting.clone();
     let mut send = move |mut rows: Result<Vec<RecordBatch>>| {
         if sent.fetch_add(rows.as_deref().map_or(0, size_of), Ordering::Relaxed) > MAX_WAITING_BYTES {
             let message = format!("the client is more than {} MB behind", MAX_WAITING_BYTES >> 20);
             rows = Err(Code::ConfigurationLimitExceeded.error(message));
         }
         let is_last = rows.is_err();
-        sender.take_if(|sender| sender.send(rows).is_err() || is_last);
+        if let Some(open) = &sender {
+            let is_closed = open.send(rows).is_err();
+            if is_closed || is_last {
+                sender = None;
+            }
+        }
     };
     if program.operator == StreamOperator::Rstream {
         send(stardb_continuous::led_rows(first, 1, program.definition.created));
     }
     let columns = led_columns(&program.columns);
-    let own = cancellable(&env.eval.cancel, || {
+    let bare_query = cancellable(&env.eval.cancel, || {
         node.bare_runner()?.start_bare(program, Audience::Pipe(Box::new(send)), is_expendable)
     })??;
-    let state = (receiver, waiting, env.eval.cancel.clone(), own);
-    let messages = futures::stream::try_unfold(state, async |(mut receiver, waiting, cancel, own)| {
+    let state = (receiver, waiting, env.eval.cancel.clone(), bare_query);
+    let messages = futures::stream::try_unfold(state, async |(mut receiver, waiting, cancel, bare_query)| {
         let batches: Vec<_> =
             cancel.run_until_cancelled(receiver.recv()).await.flatten().ok_or_else(Error::cancelled)??;
         waiting.fetch_sub(size_of(&batches), Ordering::Relaxed);
-        Ok::<_, Error>(Some((futures::stream::iter(batches).map(Ok), (receiver, waiting, cancel, own))))
+        Ok::<_, Error>(Some((futures::stream::iter(batches).map(Ok), (receiver, waiting, cancel, bare_query))))
     });
     Ok(Rows { columns, batches: messages.try_flatten().boxed() })
 }

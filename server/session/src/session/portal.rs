@@ -24,10 +24,10 @@ pub struct Description {
 }
 
 pub(super) struct Prepared {
-    /// `None` if it is empty.
+    /// `None` if the SQL is empty.
     statement: Option<Statement>,
     shown: String,
-    /// Counts only if it has a name.
+    /// The memory that counts against `MAX_PREPARED_BYTES`. Zero for the unnamed statement.
     bytes: usize,
     declared: Vec<Option<Type>>,
     /// Worked out only when needed, since that plans the statement.
@@ -48,9 +48,9 @@ pub(super) struct Portal {
     lifetime: Lifetime,
     /// How many portals the session had made before it.
     number: u64,
-    /// The statement that Bind has made it of.
+    /// The prepared statement that Bind made the portal from.
     source: Option<Arc<Prepared>>,
-    /// For the values of a portal with a name.
+    /// Reserves the memory of a named portal's parameter values.
     _memory: Option<ReservedMemory>,
 }
 
@@ -75,8 +75,8 @@ impl Session {
         }
         check_room(self.prepared.len(), "prepared statements")?;
         self.prepared.remove(name);
-        let (shown, bytes) =
-            (activity::shown(sql).to_owned(), if name.is_empty() { 0 } else { memory_to_run(sql.as_bytes()) });
+        let shown = activity::shown(sql).to_owned();
+        let bytes = if name.is_empty() { 0 } else { memory_to_run(sql.as_bytes()) };
         let prepared = Arc::new(Prepared {
             statement,
             shown,
@@ -163,17 +163,17 @@ impl Session {
     }
 
     async fn plan(&mut self, statement: &Statement, parameters: &mut Parameters) -> Result<Option<Vec<OutputColumn>>> {
-        let cut_off = if self.frontend.node.is_alone() { None } else { self.frontend.node.catch_up().await.err() };
+        let staleness = if self.frontend.node.is_alone() { None } else { self.frontend.node.catch_up().await.err() };
         self.access()?;
         let catalog = self.open()?.storage.catalog()?;
-        let mut env = self.env(catalog.clone(), parameters.clone(), cut_off.clone())?;
+        let mut env = self.env(catalog.clone(), parameters.clone(), staleness.clone())?;
         let mut columns = stardb_planner::describe(statement, &env, &mut self.open()?.storage).await?;
         // A type that was inferred late may change what an earlier use of the parameter gives.
         if columns.is_some() && env.parameters.types() != parameters.types() {
             env = self.env(
                 catalog,
                 Parameters::declared(env.parameters.types().into_iter().map(Some).collect()),
-                cut_off,
+                staleness,
             )?;
             columns = stardb_planner::describe(statement, &env, &mut self.open()?.storage).await?;
         }
@@ -206,10 +206,9 @@ impl Session {
         values: Vec<Value<'static>>,
         formats: Vec<bool>,
     ) -> Result<()> {
-        let (prepared, hold) = (self.find_prepared(name)?, || {
-            self.frontend.node.runtime.memory.reserve(values.iter().map(Value::heap_bytes).sum())
-        });
-        let _memory = (!portal.is_empty()).then(hold).transpose()?;
+        let prepared = self.find_prepared(name)?;
+        let reserve = || self.frontend.node.runtime.memory.reserve(values.iter().map(Value::heap_bytes).sum());
+        let _memory = (!portal.is_empty()).then(reserve).transpose()?;
         let progress = Progress::Bound(prepared.clone(), Parameters::bound(types, values));
         self.add_portal(
             portal,
@@ -261,7 +260,8 @@ impl Session {
     /// Runs a portal, or goes on with its rows. Also returns the formats of its columns.
     pub async fn run_portal(&mut self, name: &str) -> Result<(Reply, Vec<bool>)> {
         let portal = self.find_portal(name)?;
-        let (formats, source) = (portal.formats.clone(), portal.source.clone());
+        let formats = portal.formats.clone();
+        let source = portal.source.clone();
         let reply = match std::mem::replace(&mut portal.progress, Progress::Finished) {
             Progress::Bound(prepared, parameters) => {
                 self.begin_work(&prepared.shown);
@@ -271,7 +271,7 @@ impl Session {
                 if let Some(prepared) = source.filter(|_| self.working_since.is_none()) {
                     self.begin_work(&prepared.shown);
                 }
-                // It is back in place before anything can fail.
+                // Puts the cursor back in its portal before anything can fail.
                 self.find_portal(name)?.progress = Progress::Reading(cursor.clone());
                 self.open()?;
                 self.access()?;

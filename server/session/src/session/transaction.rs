@@ -76,13 +76,13 @@ impl OpenTransaction {
         self.actions.push(action);
     }
 
-    /// How many channels it has asked to listen to.
+    /// How many channels the transaction has asked to listen to.
     pub fn deferred(&self) -> usize {
         self.deferred
     }
 
     fn find(&self, name: &str) -> Result<usize> {
-        match self.savepoints.iter().rposition(|mark| mark.name == name) {
+        match self.savepoints.iter().rposition(|savepoint| savepoint.name == name) {
             Some(position) => Ok(position),
             None => bail!(InvalidSavepointSpecification, "savepoint \"{name}\" does not exist"),
         }
@@ -132,7 +132,8 @@ impl Session {
         Ok(open)
     }
 
-    /// Readies the transaction for another statement. If that fails for a COMMIT, the transaction has ended.
+    /// Before another statement, limits the transaction's TRUNCATEs to the rows that it has seen. If that fails for a
+    /// COMMIT, the transaction has ended.
     pub(super) fn go_on_after_truncate(&mut self, next: &Statement) -> Result<()> {
         let is_undone = matches!(next, Statement::Session(Command::Rollback | Command::RollbackTo(_)));
         let Some(open) = self.transaction.as_mut().filter(|open| !open.has_failed && !is_undone) else { return Ok(()) };
@@ -168,7 +169,7 @@ impl Session {
         self.entry.canceller.stop();
         if self.status() == Status::Idle {
             self.commit().await?;
-            // The commit goes on with the last statement's time if it has to wait.
+            // A commit that had to wait has resumed the last statement's timer.
             self.entry.canceller.stop();
         }
         Ok(())
@@ -180,7 +181,8 @@ impl Session {
         }
         let open = self.open()?;
         modes.iter().try_for_each(|(name, value)| open.set(true, |settings| settings.set(name, value)))?;
-        (open.is_explicit, open.is_new) = (true, false);
+        open.is_explicit = true;
+        open.is_new = false;
         Ok(())
     }
 
@@ -207,9 +209,11 @@ impl Session {
             self.close_portals(true);
             return Ok(());
         };
-        // Its own notifications, and the first message of a query that it creates, must find the listeners that a
-        // transaction adds.
-        let (mut added, mut notifications, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        // New LISTENs take effect before the commit, so that they get the transaction's own notifications and the first
+        // message of a query that it creates.
+        let mut added = Vec::new();
+        let mut notifications = Vec::new();
+        let mut seen = HashSet::new();
         for action in &open.actions {
             match action {
                 Action::Listen(channel) if !self.channels.contains(channel) => added.push(channel.clone()),
@@ -282,7 +286,7 @@ impl Session {
         self.listen(channel.clone());
         let start = || self.frontend.node.bare_runner()?.start_bare(program, Audience::Session, is_expendable);
         match cancellable(&self.entry.canceller.resume(), start).flatten() {
-            Ok(own) => _ = self.queries.insert(channel, own),
+            Ok(bare_query) => _ = self.queries.insert(channel, bare_query),
             Err(error) => {
                 self.unlisten(&[channel].into());
                 return Err(error);
@@ -291,7 +295,8 @@ impl Session {
         Ok(())
     }
 
-    /// Lets the continuous queries follow a change to the catalog. It has been committed, so a cancel only ends the wait.
+    /// Lets the continuous queries follow a change to the catalog. The change has been committed, so a cancel only ends
+    /// the wait.
     fn wait_for_queries(&self, has_created_any: bool) {
         let cancel = self.entry.canceller.resume();
         let start = Instant::now();
@@ -359,11 +364,12 @@ impl Session {
         let open = self.block("ROLLBACK TO SAVEPOINT")?;
         let position = open.find(name)?;
         open.savepoints.truncate(position + 1);
-        let mark = &open.savepoints[position];
-        open.storage.roll_back_to(&mark.storage);
-        open.actions.truncate(mark.actions);
-        (open.settings, open.has_failed) = (mark.settings.clone(), false);
-        let made_portals = mark.made_portals;
+        let savepoint = &open.savepoints[position];
+        open.storage.roll_back_to(&savepoint.storage);
+        open.actions.truncate(savepoint.actions);
+        open.settings = savepoint.settings.clone();
+        open.has_failed = false;
+        let made_portals = savepoint.made_portals;
         self.close_cursors_from(made_portals);
         Ok(())
     }

@@ -15,39 +15,41 @@ use crate::spec::{self, JoinKind, Operation, OperatorPlan};
 /// The pruning of an inner join of two streams that only grow, with nothing but selects and projects in between.
 pub(super) fn pruning(
     join: &spec::Join,
-    specs: &[Arc<OperatorPlan>],
-    natures: &[ChangeProperties],
+    plans: &[Arc<OperatorPlan>],
+    properties: &[ChangeProperties],
     max_bytes: usize,
 ) -> Option<Pruning> {
     let origin = |input: usize| -> Option<(ObjectId, Vec<usize>)> {
         let is_plain = |part: &&OperatorPlan| {
             matches!(part.operation, Operation::Stream { .. } | Operation::Filter(_) | Operation::Project(_))
         };
-        let lineage = specs[input]
+        let lineage = plans[input]
             .lineage()
-            .filter(|_| natures[input].only_grows && specs[input].parts().iter().all(is_plain))?;
+            .filter(|_| properties[input].only_grows && plans[input].parts().iter().all(is_plain))?;
         let Operation::Stream { stream, attributes, .. } = &lineage.source.operation else { return None };
-        let keys = join.equalities.iter().flatten().filter(|place| place.0 == input);
-        let used = keys.flat_map(|place| &lineage.columns[place.1]).flat_map(numbers_in);
+        let keys = join.equalities.iter().flatten().filter(|column_ref| column_ref.0 == input);
+        let used = keys.flat_map(|column_ref| &lineage.columns[column_ref.1]).flat_map(numbers_in);
         let stored = used.filter_map(|column| {
             if let stardb_query::scan::Attribute::Stored(position) = attributes[column] { Some(position) } else { None }
         });
         Some((stream.id, stored.collect()))
     };
-    (join.kind == JoinKind::Inner && specs.len() == 2 && !join.equalities.is_empty()).then_some(())?;
+    if join.kind != JoinKind::Inner || plans.len() != 2 || join.equalities.is_empty() {
+        return None;
+    }
     Some(Pruning::new([origin(0)?, origin(1)?], max_bytes))
 }
 
 impl Join {
-    /// Has the pruning work on the synopses.
+    /// Runs `work` on the pruning, if there is one, with a callback that evicts rows from the synopses.
     pub(super) fn prune<T: Default>(&mut self, work: impl FnOnce(&mut Pruning, Evict) -> T) -> T {
         let Some(pruning) = &mut self.pruning else { return T::default() };
-        let outcome = work(pruning, &mut |input, key| self.inputs[input].synopsis.remove_key(0, key));
+        let result = work(pruning, &mut |input, key| self.inputs[input].synopsis.remove_key(0, key));
         self.inputs.iter_mut().for_each(|input| input.synopsis.sweep());
-        outcome
+        result
     }
 
-    /// Takes out of the other inputs' caches what a change of one may have made wrong.
+    /// Removes from the other inputs' caches the entries that a change of input `changed` may have made stale.
     pub(super) fn invalidate(&mut self, changed: usize, tuple: Option<Tuple>) {
         for (_, Input { links, reoptimizer, .. }) in
             self.inputs.iter_mut().enumerate().filter(|(input, _)| *input != changed)
@@ -56,7 +58,11 @@ impl Join {
                 continue;
             };
             match (tuple, links.ends.iter().find(|end| end.other.0 == changed && links.keys.len() == 1)) {
-                (Some(tuple), Some(end)) => tuple.key(end.other.1).into_iter().for_each(|key| cache.remove(key)),
+                (Some(tuple), Some(end)) => {
+                    if let Some(key) = tuple.key(end.other.1) {
+                        cache.remove(key);
+                    }
+                }
                 _ => cache.clear(),
             }
         }
@@ -66,6 +72,7 @@ impl Join {
         self.inputs.iter().enumerate().filter_map(|(number, input)| Some((number, input.reoptimizer.as_deref()?)))
     }
 
+    /// The join's lines for EXPLAIN ANALYZE.
     pub(super) fn adaptations(&self) -> Vec<String> {
         let rows: Vec<_> = self.inputs.iter().map(|input| input.synopsis.rows().to_string()).collect();
         let mut lines = vec![format!("Synopses: rows={}", rows.join(", "))];

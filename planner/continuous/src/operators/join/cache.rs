@@ -1,6 +1,6 @@
 //! A subresult cache: for the keys of one input's changes, the combinations of the other inputs' rows that they join
-//! with (A-Caching; Babu et al., 2005). It is added where most of the rows that a route visits lead nowhere, and dropped
-//! when it is emptied more than it is used.
+//! with (A-Caching; Babu et al., 2005). A cache is added where most of the rows that a route visits lead to no result,
+//! and dropped when it has more evictions than hits.
 
 use foldhash::HashMap;
 use stardb_functions::memory::ENTRY_BYTES;
@@ -9,10 +9,10 @@ use super::route::Effort;
 
 /// A cache is tried where this many rows are visited for each change and combination.
 const WASTE: usize = 4;
-/// It may take this much, however small the synopses are.
+/// A cache may take this much, however small the synopses are.
 const SMALL_BYTES: usize = 64 << 10;
-/// The most reviews to pass before a cache that has not paid is tried again.
-const MAX_REST: usize = 64;
+/// The most reviews to skip before a cache that did not pay off is tried again.
+const MAX_BACKOFF: usize = 64;
 
 /// For each combination, a slot for each input, and its count.
 #[derive(Default)]
@@ -31,17 +31,19 @@ impl Subresult {
 pub(super) struct Cache {
     results: HashMap<Box<[u8]>, Subresult>,
     pub bytes: usize,
-    /// Since the last review.
+    /// Hits and evictions since the last review.
     hits: usize,
-    losses: usize,
+    evictions: usize,
 }
 
 impl Cache {
     pub fn get(&mut self, keys: &[u8]) -> Option<&Subresult> {
-        self.results.get(keys).inspect(|_| self.hits += 1)
+        let result = self.results.get(keys)?;
+        self.hits += 1;
+        Some(result)
     }
 
-    /// It may take half as much as the join's synopses.
+    /// Clears the cache first if it has outgrown half the size of the join's synopses.
     pub fn insert(&mut self, keys: &[u8], result: Subresult, synopsis_bytes: usize) {
         if self.bytes > SMALL_BYTES.max(synopsis_bytes / 2) {
             self.clear();
@@ -52,13 +54,16 @@ impl Cache {
 
     pub fn remove(&mut self, keys: &[u8]) {
         if let Some(result) = self.results.remove(keys) {
-            (self.bytes, self.losses) = (self.bytes - result.bytes(keys), self.losses + 1);
+            self.bytes -= result.bytes(keys);
+            self.evictions += 1;
         }
     }
 
     pub fn clear(&mut self) {
         if self.bytes > 0 {
-            (self.bytes, self.losses) = (0, self.losses + std::mem::take(&mut self.results).len());
+            self.bytes = 0;
+            self.evictions += self.results.len();
+            self.results = HashMap::default();
         }
     }
 
@@ -67,28 +72,33 @@ impl Cache {
     }
 }
 
+/// Decides whether an input has a cache.
 #[derive(Default)]
 pub(super) struct Caching {
     pub cache: Option<Cache>,
-    /// How many caches have been dropped, and the reviews to pass before the next.
+    /// How many caches have been dropped.
     pub dropped: usize,
-    rest: usize,
+    /// The reviews to skip before another cache is tried.
+    backoff: usize,
 }
 
 impl Caching {
-    pub fn review(&mut self, effort: Effort) {
+    pub fn review(&mut self, cost: Effort) {
         match &mut self.cache {
-            Some(cache) if cache.losses > cache.hits => self.give_up(),
-            Some(cache) => (cache.hits, cache.losses) = (0, 0),
-            None if self.rest > 0 => self.rest -= 1,
-            None => self.cache = (effort.visits > WASTE * (effort.changes + effort.combinations)).then(Cache::default),
+            Some(cache) if cache.evictions > cache.hits => self.give_up(),
+            Some(cache) => {
+                cache.hits = 0;
+                cache.evictions = 0;
+            }
+            None if self.backoff > 0 => self.backoff -= 1,
+            None => self.cache = (cost.visits > WASTE * (cost.changes + cost.combinations)).then(Cache::default),
         }
     }
 
     pub fn give_up(&mut self) {
         if self.cache.take().is_some() {
             self.dropped += 1;
-            self.rest = MAX_REST.min(1 << self.dropped.min(16));
+            self.backoff = MAX_BACKOFF.min(1 << self.dropped.min(16));
         }
     }
 }

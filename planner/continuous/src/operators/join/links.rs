@@ -22,10 +22,12 @@ pub(super) enum Role {
     Shape(Predicate),
 }
 
-/// One input's end of a link: its key, and the other input with that one's key.
+/// One input's end of a link between two inputs.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct End {
+    /// The position of the key among this input's keys.
     pub key: usize,
+    /// The other input, and the position of its key.
     pub other: (usize, usize),
 }
 
@@ -50,20 +52,24 @@ fn implied(written: &[[JoinColumn; 2]]) -> Vec<[JoinColumn; 2]> {
     for class in &classes {
         for (a, b) in class.iter().flat_map(|a| class.iter().map(move |b| (*a, *b))).filter(|(a, b)| a.0 < b.0) {
             let is_known = all.iter().any(|[c, d]| (c.0, d.0) == (a.0, b.0) && class.contains(c));
-            all.extend((!is_known).then_some([a, b]));
+            if !is_known {
+                all.push([a, b]);
+            }
         }
     }
     all.sort_unstable_by_key(|[a, b]| (a.0, b.0, a.1, b.1));
     all
 }
 
-/// The links of each input. Those over the same columns share a key.
+/// The links of each input. Links over the same columns share a key.
 pub(super) fn of(join: &spec::Join, inputs: &[Arc<OperatorPlan>]) -> Result<Vec<Links>> {
     let mut all = vec![Links::default(); inputs.len()];
     let mut link = |sides: [(usize, Key); 2]| {
         let places = sides.map(|(input, key)| {
             let keys = &mut all[input].keys;
-            keys.extend(keys.iter().all(|known| known.columns != key.columns).then(|| key.clone()));
+            if keys.iter().all(|known| known.columns != key.columns) {
+                keys.push(key.clone());
+            }
             (input, keys.iter().take_while(|known| known.columns != key.columns).count())
         });
         for ((input, key), other) in places.into_iter().zip(places.into_iter().rev()) {
@@ -72,7 +78,8 @@ pub(super) fn of(join: &spec::Join, inputs: &[Arc<OperatorPlan>]) -> Result<Vec<
     };
     for pairs in implied(&join.equalities).chunk_by(|[a, b], [c, d]| (a.0, b.0) == (c.0, d.0)) {
         let side = |side: usize| -> Result<_> {
-            let (input, columns) = (pairs[0][side].0, pairs.iter().map(|pair| pair[side].1).collect::<Vec<_>>());
+            let input = pairs[0][side].0;
+            let columns = pairs.iter().map(|pair| pair[side].1).collect::<Vec<_>>();
             let types: Vec<_> = columns.iter().map(|column| inputs[input].types[*column].clone()).collect();
             Ok((input, Key { columns, role: Role::Equal(RowCodec::new(&types)?) }))
         };

@@ -2,7 +2,7 @@
 //!
 //! Each change probes the synopses of the other inputs as they are at its step, along links of
 //! equalities or of a spatial predicate. Any other condition is tested afterwards, on many combinations at once.
-//! The [`route`] of a multiway join follows its rows, and a join of unbounded streams is kept small by [`pruning`].
+//! The [`route`] of a multiway join adapts to the data, and a join of unbounded streams is kept small by [`pruning`].
 //!
 //! An input is not stored while all the others are tables that have not changed, because nothing
 //! probes it until then. So a stream joined with zones keeps no rows.
@@ -36,14 +36,15 @@ use super::{ChangeProperties, Operator, OperatorConfig, Round, Share};
 use crate::delta::{Changes, Delta, Packed, RowCodec};
 use crate::spec::{self, JoinKind, OperatorPlan};
 
-/// The combinations that are tested together.
+/// How many combinations are tested together.
 const BLOCK: usize = 1 << 15;
 
 struct Input {
+    /// The input's columns that the result or the residual condition needs.
     payload: Vec<usize>,
     codec: RowCodec,
     links: Links,
-    /// How a change of it finds the rows of the others.
+    /// How a change of this input finds the rows of the others.
     route: Vec<Hop>,
     reoptimizer: Option<Box<Reoptimizer>>,
     synopsis: Synopsis,
@@ -53,12 +54,13 @@ pub(super) struct Join {
     kind: JoinKind,
     nulls_are_equal: bool,
     inputs: Vec<Input>,
+    /// The input that has no synopsis yet, because nothing has probed it.
     unstored: Option<usize>,
     residual: Option<Arc<Expressions>>,
     /// The types of a combination's columns.
     types: Vec<Type>,
     pruning: Option<Pruning>,
-    /// The keys whose rows it loads.
+    /// The hash partition of the keys whose rows this join loads.
     share: Share,
 }
 
@@ -72,46 +74,46 @@ struct Tuples {
 impl Join {
     pub fn new(
         join: &spec::Join,
-        specs: &[Arc<OperatorPlan>],
-        natures: &[ChangeProperties],
-        setting: &OperatorConfig,
+        plans: &[Arc<OperatorPlan>],
+        properties: &[ChangeProperties],
+        config: &OperatorConfig,
     ) -> Result<Self> {
-        let links = links::of(join, specs)?;
+        let links = links::of(join, plans)?;
         let input = |input: usize| {
             let payload: Vec<_> = join.columns.iter().filter(|place| place.0 == input).map(|place| place.1).collect();
-            let types: Vec<_> = payload.iter().map(|column| specs[input].types[*column].clone()).collect();
+            let types: Vec<_> = payload.iter().map(|column| plans[input].types[*column].clone()).collect();
             Ok(Input {
                 codec: RowCodec::new(&types)?,
                 payload,
                 links: links[input].clone(),
                 route: route::written(input, &Vec::from_iter(&links)),
-                reoptimizer: (setting.is_adaptive && specs.len() > 2).then(Box::default),
+                reoptimizer: (config.is_adaptive && plans.len() > 2).then(Box::default),
                 synopsis: Synopsis::new(&links[input].keys),
             })
         };
-        let types: Vec<_> = join.columns.iter().map(|(input, column)| specs[*input].types[*column].clone()).collect();
-        let mut busy = (0..natures.len()).filter(|input| !natures[*input].is_steady);
+        let types: Vec<_> = join.columns.iter().map(|(input, column)| plans[*input].types[*column].clone()).collect();
+        let mut busy = (0..properties.len()).filter(|input| !properties[*input].is_steady);
         Ok(Self {
             kind: join.kind,
             nulls_are_equal: join.nulls_are_equal,
-            inputs: (0..specs.len()).map(input).collect::<Result<_>>()?,
+            inputs: (0..plans.len()).map(input).collect::<Result<_>>()?,
             unstored: busy
                 .next()
                 .filter(|input| busy.next().is_none() && (*input == 0 || join.kind == JoinKind::Inner)),
             residual: join
                 .residual
                 .as_ref()
-                .map(|residual| Expressions::of_condition(residual, &types, setting.runtime).map(Arc::new))
+                .map(|residual| Expressions::of_condition(residual, &types, config.runtime).map(Arc::new))
                 .transpose()?,
             types,
-            pruning: adapting::pruning(join, specs, natures, setting.max_bytes).filter(|_| setting.is_adaptive),
+            pruning: adapting::pruning(join, plans, properties, config.max_bytes).filter(|_| config.is_adaptive),
             share: Share::WHOLE,
         })
     }
 
     fn tuples(&self, input: usize, delta: &Delta, round: &mut Round) -> Result<Tuples> {
-        let (Input { payload, codec, links: Links { keys: ends, .. }, .. }, mut tuples) =
-            (&self.inputs[input], Tuples::default());
+        let Input { payload, codec, links: Links { keys: ends, .. }, .. } = &self.inputs[input];
+        let mut tuples = Tuples::default();
         if delta.is_empty() {
             return Ok(tuples);
         }
@@ -120,7 +122,8 @@ impl Join {
             Role::Equal(codec) => codec.encode_keys(&delta.pick(&end.columns)).map(Some),
             Role::Location | Role::Shape(_) => Ok(None),
         });
-        let (keys, mut bytes) = (keys.collect::<Result<Vec<_>>>()?, Vec::new());
+        let keys = keys.collect::<Result<Vec<_>>>()?;
+        let mut bytes = Vec::new();
         for row in 0..delta.len() {
             bytes.clear();
             Tuple::write(Some(payloads.get(row)), &mut bytes);
@@ -148,7 +151,7 @@ impl Join {
         Ok(tuples)
     }
 
-    /// Puts into a synopsis those of an input's rows that are wanted, given their first keys.
+    /// Adds to an input's synopsis the rows whose first key `is_wanted` accepts.
     fn store(
         &mut self,
         input: usize,
@@ -157,30 +160,28 @@ impl Join {
         is_wanted: impl Fn(Option<&Pruning>, Option<&[u8]>) -> bool,
     ) {
         for (row, tuple) in tuples.rows.iter().map(Tuple).enumerate() {
-            if is_wanted(self.pruning.as_ref(), tuple.key(0)) && !self.is_hopeless(tuple) {
+            if is_wanted(self.pruning.as_ref(), tuple.key(0)) && !self.is_unjoinable(tuple) {
                 self.inputs[input].synopsis.add(tuple, tuples.regions.get(row).cloned().flatten(), delta.counts[row]);
-                self.pruning
-                    .as_mut()
-                    .zip(tuple.key(0))
-                    .into_iter()
-                    .for_each(|(pruning, key)| pruning.admit(input, key));
+                if let (Some(pruning), Some(key)) = (&mut self.pruning, tuple.key(0)) {
+                    pruning.admit(input, key);
+                }
             }
         }
         self.inputs[input].synopsis.sweep();
         self.invalidate(input, None);
     }
 
-    /// Whether a row is not worth storing, since it joins with nothing and never leaves.
-    fn is_hopeless(&self, tuple: Tuple) -> bool {
+    /// Whether a row is not worth storing: its key is NULL, so it joins with nothing, and it would never leave.
+    fn is_unjoinable(&self, tuple: Tuple) -> bool {
         (self.pruning.is_some() || self.share != Share::WHOLE) && tuple.key(0).is_none()
     }
 
-    /// Whether the result has no more of the right side than whether a row is there.
+    /// Whether `input` is the right side of a semi, anti or mark join, where only a row's presence matters.
     fn counts_presence(&self, input: usize) -> bool {
         input == 1 && !matches!(self.kind, JoinKind::Inner | JoinKind::Left)
     }
 
-    /// The combinations that have been found and meet the other condition, and which of them do.
+    /// Applies the residual condition. Returns the combinations that pass it, and the condition's value for each one.
     fn test(&self, found: &mut Found, round: &mut Round) -> Result<(Delta, Option<BooleanArray>)> {
         let mut pairs = Delta {
             columns: Vec::new(),
@@ -206,8 +207,8 @@ impl Join {
         Ok((pairs, holds))
     }
 
-    /// The result of what has been found. `rematch` changes the number of matches of a stored left
-    /// row by a function of it, and gives the number before.
+    /// Turns the combinations into result rows. `rematch` applies a function to the number of matches of a stored left
+    /// row, and returns the number before.
     fn finish(
         &self,
         found: &mut Found,
@@ -215,7 +216,9 @@ impl Join {
         mut rematch: impl FnMut(u32, &dyn Fn(i64) -> i64) -> i64,
     ) -> Result<Delta> {
         let (pairs, holds) = self.test(found, round)?;
-        let (mut lone, mut marks, mut start) = (Changes::default(), Vec::new(), 0);
+        let mut lone = Changes::default();
+        let mut marks = Vec::new();
+        let mut start = 0;
         let mut give = |payload: &[u8], step: i64, count: i64, matches: i64| {
             if self.kind == JoinKind::Mark || (matches > 0) == (self.kind == JoinKind::Semi) {
                 lone.push(payload, step, count);
@@ -225,11 +228,13 @@ impl Join {
         for (position, Event { step, count, left, end }) in found.events.iter().enumerate() {
             let is_match =
                 |pair: &usize| holds.as_ref().is_none_or(|holds| holds.is_valid(*pair) && holds.value(*pair));
-            let partners =
-                (std::mem::replace(&mut start, *end)..*end).filter(is_match).map(|pair| found.partners[pair]);
+            let partners = (start..*end).filter(is_match).map(|pair| found.partners[pair]);
+            start = *end;
             if let Some(slot) = left {
                 let matches = partners.map(|(_, count)| count).sum();
-                slot.inspect(|slot| _ = rematch(*slot, &|_| matches));
+                if let Some(slot) = slot {
+                    rematch(*slot, &|_| matches);
+                }
                 give(found.changed.get(position), *step, *count, matches);
                 continue;
             }
@@ -269,8 +274,8 @@ impl Join {
     }
 }
 
-/// Adds a part of a result, unless that makes it too large.
-fn keep(part: Delta, (parts, bytes): &mut (Vec<Delta>, usize), round: &Round) -> Result<()> {
+/// Adds a part to a result, and fails if the result has become too large.
+fn push_part(part: Delta, (parts, bytes): &mut (Vec<Delta>, usize), round: &Round) -> Result<()> {
     *bytes += part.bytes();
     parts.push(part);
     if *bytes > round.max_bytes { Err(stardb_storage::Error::StateLimit(round.max_bytes).into()) } else { Ok(()) }
@@ -286,12 +291,14 @@ impl Operator for Join {
         let rows = deltas.iter().enumerate().flat_map(|(input, delta)| (0..delta.len()).map(move |row| (input, row)));
         let mut order: Vec<_> = rows.collect();
         order.sort_by_key(|(input, row)| deltas[*input].steps[*row]);
-        let (mut found, mut result) = (Found::new(self), Default::default());
+        let mut found = Found::new(self);
+        let mut result = Default::default();
         for (input, row) in order {
-            let (tuple, region) =
-                (Tuple(tuples[input].rows.get(row)), tuples[input].regions.get(row).and_then(Option::as_ref));
-            let (mut count, mut slot) = (deltas[input].counts[row], None);
-            if self.unstored != Some(input) && !self.is_hopeless(tuple) {
+            let tuple = Tuple(tuples[input].rows.get(row));
+            let region = tuples[input].regions.get(row).and_then(Option::as_ref);
+            let mut count = deltas[input].counts[row];
+            let mut slot = None;
+            if self.unstored != Some(input) && !self.is_unjoinable(tuple) {
                 let (stored, before) = self.inputs[input].synopsis.add(tuple, region.cloned(), count);
                 slot = Some(stored);
                 if self.counts_presence(input) {
@@ -301,12 +308,14 @@ impl Operator for Join {
             if let Some((pruning, key)) = self.pruning.as_mut().zip(tuple.key(0)) {
                 pruning.observe(input, key);
             }
-            let (mut reoptimizer, before) = (self.inputs[input].reoptimizer.take(), (found.visits, found.len()));
+            let mut reoptimizer = self.inputs[input].reoptimizer.take();
+            let visits_before = found.visits;
+            let len_before = found.len();
             let cache = reoptimizer.as_mut().and_then(|reoptimizer| reoptimizer.caching.cache.as_mut());
             self.probe((input, slot), (tuple, region), (deltas[input].steps[row], count), cache, &mut found, round);
             if let Some(mut reoptimizer) = reoptimizer {
                 self.invalidate(input, Some(tuple));
-                if reoptimizer.note(tuple, found.visits - before.0, found.len() - before.1)
+                if reoptimizer.note(tuple, found.visits - visits_before, found.len() - len_before)
                     && let Some(route) = reoptimizer.review(input, &self.inputs)
                 {
                     self.inputs[input].route = route;
@@ -314,10 +323,10 @@ impl Operator for Join {
                 self.inputs[input].reoptimizer = Some(reoptimizer);
             }
             if found.len() >= BLOCK {
-                keep(self.finish_storing(&mut found, round)?, &mut result, round)?;
+                push_part(self.finish_storing(&mut found, round)?, &mut result, round)?;
             }
         }
-        keep(self.finish_storing(&mut found, round)?, &mut result, round)?;
+        push_part(self.finish_storing(&mut found, round)?, &mut result, round)?;
         self.prune(Pruning::finish);
         Delta::merge(result.0)
     }
@@ -327,7 +336,9 @@ impl Operator for Join {
     }
 
     fn pass(&self, input: usize, delta: &Delta, round: &mut Round) -> Result<Delta> {
-        let (tuples, mut found, mut result) = (self.tuples(input, delta, round)?, Found::new(self), Default::default());
+        let tuples = self.tuples(input, delta, round)?;
+        let mut found = Found::new(self);
+        let mut result = Default::default();
         for (row, tuple) in tuples.rows.iter().enumerate() {
             let region = tuples.regions.get(row).and_then(Option::as_ref);
             self.probe(
@@ -339,13 +350,13 @@ impl Operator for Join {
                 round,
             );
             if found.len() >= BLOCK || row + 1 == delta.len() {
-                keep(self.finish(&mut found, round, |_, _| 0)?, &mut result, round)?;
+                push_part(self.finish(&mut found, round, |_, _| 0)?, &mut result, round)?;
             }
         }
         Delta::merge(result.0)
     }
 
-    /// The left side comes last, to count its matches.
+    /// The left side is loaded last, so that its matches can be counted.
     fn stored(&self) -> Vec<usize> {
         (0..self.inputs.len()).rev().filter(|input| self.unstored != Some(*input)).collect()
     }
@@ -356,7 +367,7 @@ impl Operator for Join {
     }
 
     fn load(&mut self, input: usize, delta: &Delta, round: &mut Round) -> Result<()> {
-        // The faults of the replayed input and of all combinations are counted when it is passed through.
+        // Row errors of the replayed input and of all combinations are counted during the replay, not here.
         let mut uncounted = Round::at(round.now, usize::MAX);
         if input == 0 && self.kind != JoinKind::Inner {
             return self.step(&[delta, &Delta::default()], &mut uncounted).map(drop);
@@ -410,8 +421,9 @@ impl Operator for Join {
             synopsis: Synopsis::new(&input.links.keys),
         };
         let twin = |share: Share| -> Box<dyn Operator> {
-            let (inputs, residual, types) =
-                (self.inputs.iter().map(empty).collect(), self.residual.clone(), self.types.clone());
+            let inputs = self.inputs.iter().map(empty).collect();
+            let residual = self.residual.clone();
+            let types = self.types.clone();
             Box::new(Self { inputs, unstored: Some(0), residual, types, pruning: None, share, ..*self })
         };
         Share::all(self.bytes() + pruning.dropped_bytes(), max_bytes).map(twin).collect()

@@ -17,24 +17,24 @@ use crate::spec::JoinKind;
 pub(super) struct Event {
     pub step: i64,
     pub count: i64,
-    /// If it is on the left, its slot if it has one.
+    /// `None` for a row of the right input. For a left row, its slot in the synopsis if it is stored.
     pub left: Option<Option<u32>>,
-    /// Where its combinations end.
+    /// The end of this row's combinations in [`Combinations`].
     pub end: usize,
 }
 
 /// Combinations that have yet to be tested.
 pub(super) struct Found {
-    /// Whether anything needs more of them than their number.
+    /// Whether the combinations' columns are needed, and not only their number.
     pub wants_columns: bool,
     /// For each input, its part of each combination.
     pub payloads: Vec<Packed>,
     pub steps: Vec<i64>,
     pub counts: Vec<i64>,
     pub events: Vec<Event>,
-    /// The payload of each event.
+    /// The payload of each changed row.
     pub changed: Packed,
-    /// The slot and the count of each combination's row that is not the event's.
+    /// For each combination, the slot and the count of the row that the changed row joins with.
     pub partners: Vec<(u32, i64)>,
     /// The slots of the combination at hand.
     slots: Vec<u32>,
@@ -76,7 +76,7 @@ struct Probe<'a> {
     step: i64,
     /// The count of the change.
     count: i64,
-    /// What a cache is to keep.
+    /// The combinations found so far, if they are to be cached.
     subresult: Option<Subresult>,
     found: &'a mut Found,
     round: &'a mut Round,
@@ -97,7 +97,7 @@ impl Join {
         }
         let mut probe = Probe { join: self, input, tuple, region, step, count, subresult: None, found, round };
         match cache.zip(tuple.keys(self.inputs[input].links.keys.len())) {
-            Some((cache, keys)) => probe.through(cache, keys),
+            Some((cache, keys)) => probe.probe_cached(cache, keys),
             None => probe.extend(&self.inputs[input].route, 1),
         }
         if self.kind != JoinKind::Inner {
@@ -116,7 +116,7 @@ impl<'a> Probe<'a> {
         }
     }
 
-    fn through(&mut self, cache: &mut Cache, keys: &[u8]) {
+    fn probe_cached(&mut self, cache: &mut Cache, keys: &[u8]) {
         let inputs = &self.join.inputs;
         if let Some(Subresult { slots, counts }) = cache.get(keys) {
             for (slots, count) in slots.chunks(inputs.len()).zip(counts) {
@@ -182,7 +182,9 @@ impl<'a> Probe<'a> {
             }),
             Ok(true) if hop.links.iter().skip(1).all(is_equal) => {
                 self.found.slots[hop.input] = slot;
-                self.found.partners.extend((self.join.kind != JoinKind::Inner).then_some((slot, copies)));
+                if self.join.kind != JoinKind::Inner {
+                    self.found.partners.push((slot, copies));
+                }
                 self.extend(later, count * copies);
             }
             Ok(_) => {}

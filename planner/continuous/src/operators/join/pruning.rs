@@ -19,17 +19,17 @@ use super::constraints::Arrivals;
 /// A filter takes this much, or less under a small `max_state`.
 const FILTER_BYTES: usize = 128 << 10;
 const FILTER_HASHES: u32 = 12;
-/// The keys are looked through after this many arrivals, or half as many as there are keys.
+/// A sweep of the keys comes after this many arrivals, or half as many as there are keys if that is more.
 const SWEEP_ARRIVALS: u64 = 256;
-/// After this many readings of the streams in short order, all rows are taken back if they fit.
-const MAX_READINGS: f64 = 8.0;
+/// After this many reloads in quick succession, all dropped rows are reloaded if they fit.
+const MAX_RELOADS: f64 = 8.0;
 
 /// The keys whose rows one input has dropped.
 struct Dropped {
     lowest: Box<[u8]>,
     highest: Box<[u8]>,
     filter: BloomFilter,
-    /// What the rows took.
+    /// The bytes that the rows took.
     bytes: usize,
 }
 
@@ -67,29 +67,31 @@ impl Side {
 
 /// A key that has rows in a synopsis.
 #[derive(Default)]
-struct Known {
+struct KeyState {
     /// For each input, the number of its latest arrival with the key, or zero.
     latest: [u64; 2],
     /// How many arrivals the other input had when the key first came.
     first: u64,
     is_held: [bool; 2],
-    /// Whether the input may have dropped rows with it.
+    /// For each input, whether it may have dropped rows with this key.
     may_lack: [bool; 2],
-    is_recalled: bool,
+    is_reloaded: bool,
 }
 
 pub(super) struct Pruning {
     sides: [Side; 2],
-    keys: HashMap<Box<[u8]>, Known, RandomState>,
+    keys: HashMap<Box<[u8]>, KeyState, RandomState>,
     key_bytes: usize,
     filter_bytes: usize,
-    /// The arrivals of both inputs at the last sweep, and those before which there is no other.
-    swept: u64,
-    resumes: u64,
-    /// The readings of the streams that new rows have not yet paid for, and all there have been.
-    debt: f64,
+    /// The arrivals of both inputs at the last sweep.
+    swept_at: u64,
+    /// No regular sweep runs before this many arrivals.
+    resumes_at: u64,
+    /// A count of reloads from the streams that decays as new rows arrive.
+    recent_reloads: f64,
+    /// All reloads so far.
     pub readings: u64,
-    takes_all_back: bool,
+    reloads_all: bool,
 }
 
 /// Takes an input's rows with a key out of its synopsis, and gives their size.
@@ -107,11 +109,11 @@ impl Pruning {
             keys: HashMap::default(),
             key_bytes: 0,
             filter_bytes: (max_bytes / 16).clamp(64, FILTER_BYTES),
-            swept: 0,
-            resumes: 0,
-            debt: 0.0,
+            swept_at: 0,
+            resumes_at: 0,
+            recent_reloads: 0.0,
             readings: 0,
-            takes_all_back: false,
+            reloads_all: false,
         }
     }
 
@@ -119,13 +121,13 @@ impl Pruning {
         self.sides.iter().map(|side| side.arrivals.count).sum()
     }
 
-    fn known(&mut self, key: &[u8]) -> (&mut Known, &mut [Side; 2]) {
+    fn known(&mut self, key: &[u8]) -> (&mut KeyState, &mut [Side; 2]) {
         let known = match self.keys.entry_ref(key) {
             EntryRef::Occupied(known) => known.into_mut(),
-            EntryRef::Vacant(place) => {
+            EntryRef::Vacant(vacant) => {
                 self.key_bytes += key.len() + ENTRY_BYTES;
                 let may_lack = self.sides.each_ref().map(|side| side.may_have_dropped(key));
-                place.insert_with_key(key.into(), Known { may_lack, ..Known::default() })
+                vacant.insert_with_key(key.into(), KeyState { may_lack, ..KeyState::default() })
             }
         };
         (known, &mut self.sides)
@@ -135,10 +137,11 @@ impl Pruning {
     #[inline(never)]
     pub fn observe(&mut self, input: usize, key: &[u8]) {
         let (known, sides) = self.known(key);
-        let (others, own) = (sides[1 - input].arrivals.count, &mut sides[input].arrivals);
-        own.add(key, known.is_recalled);
+        let others = sides[1 - input].arrivals.count;
+        let own = &mut sides[input].arrivals;
+        own.add(key, known.is_reloaded);
         match (known.latest[input], known.latest[1 - input]) {
-            _ if known.is_recalled => {}
+            _ if known.is_reloaded => {}
             (0, 0) => known.first = others,
             (0, _) => {
                 own.referential.note(own.count - known.first);
@@ -146,23 +149,25 @@ impl Pruning {
             }
             (latest, _) => own.clustered.note(own.count.saturating_sub(latest).max(1)),
         }
-        (known.latest[input], known.is_held[input]) = (sides[input].arrivals.count, true);
+        known.latest[input] = sides[input].arrivals.count;
+        known.is_held[input] = true;
     }
 
-    /// Takes note of a row that has been read from its stream.
+    /// Takes note of a row that has been loaded from its stream, which does not count as an arrival.
     pub fn admit(&mut self, input: usize, key: &[u8]) {
         let (known, sides) = self.known(key);
         if known.latest == [0; 2] {
             known.first = sides[1 - input].arrivals.count;
         }
-        (known.latest[input], known.is_held[input]) = (sides[input].arrivals.count.max(1), true);
+        known.latest[input] = sides[input].arrivals.count.max(1);
+        known.is_held[input] = true;
     }
 
     pub fn has_dropped(&self, input: usize) -> bool {
         self.sides[input].dropped.is_some()
     }
 
-    /// Notes a key of one input's new rows for which the other may have dropped some.
+    /// Marks the key of a new row of `input` for reloading, if the other input may have dropped rows with it.
     pub fn check(&mut self, input: usize, key: &[u8]) {
         let other = &mut self.sides[1 - input];
         if other.may_have_dropped(key) && self.keys.get(key).is_none_or(|known| known.may_lack[1 - input]) {
@@ -170,9 +175,10 @@ impl Pruning {
         }
     }
 
-    /// Raises the k of each constraint that the keys which have been checked break.
-    fn blame(&mut self, input: usize) {
-        let (own, mut violations) = (&self.sides[input], [0; 3]);
+    /// Raises the k of each constraint of `input` that the keys marked by [`Self::check`] violate.
+    fn raise_violated(&mut self, input: usize) {
+        let own = &self.sides[input];
+        let mut violations = [0; 3];
         let lowest = own.arrivals.highest_before(own.arrivals.ordered.k());
         for key in &self.sides[1 - input].wanted {
             let has_come = self.keys.get(key).is_some_and(|known| known.latest[input] > 0) || own.may_have_dropped(key);
@@ -183,19 +189,21 @@ impl Pruning {
         broken.filter(|(bound, count)| bound.is_used && *count > 0).for_each(|(bound, count)| bound.raise(count));
     }
 
-    /// The inputs to read again, after [`Self::check`]. What they still have of the keys that are wanted goes first.
+    /// Returns the inputs to reload, after [`Self::check`]. Their remaining rows with the wanted keys are evicted
+    /// first, so that the reload does not duplicate them.
     pub fn start_recall(&mut self, room: usize, evict: Evict) -> Vec<usize> {
         if self.sides.iter().all(|side| side.wanted.is_empty()) {
             return Vec::new();
         }
-        (0..2).for_each(|input| self.blame(input));
-        (self.debt, self.readings) = (self.debt + 1.0, self.readings + 1);
-        self.takes_all_back = self.debt > MAX_READINGS && self.dropped_bytes() < room;
+        (0..2).for_each(|input| self.raise_violated(input));
+        self.recent_reloads += 1.0;
+        self.readings += 1;
+        self.reloads_all = self.recent_reloads > MAX_RELOADS && self.dropped_bytes() < room;
         let inputs: Vec<_> = (0..2)
-            .filter(|input| self.has_dropped(*input) && self.takes_all_back || !self.sides[*input].wanted.is_empty())
+            .filter(|input| self.has_dropped(*input) && self.reloads_all || !self.sides[*input].wanted.is_empty())
             .collect();
         for &input in &inputs {
-            let wanted = match self.takes_all_back {
+            let wanted = match self.reloads_all {
                 true => self.keys.keys().cloned().collect(),
                 false => self.sides[input].wanted.clone(),
             };
@@ -203,33 +211,36 @@ impl Pruning {
                 evict(input, key);
                 let is_violation = self.sides[input].wanted.contains(key);
                 let (known, _) = self.known(key);
-                (known.may_lack[input], known.is_held[input]) = (false, false);
-                known.is_recalled |= is_violation;
+                known.may_lack[input] = false;
+                known.is_held[input] = false;
+                known.is_reloaded |= is_violation;
             }
         }
-        if self.takes_all_back {
+        if self.reloads_all {
             self.sides.iter_mut().for_each(|side| side.dropped = None);
-            (self.debt, self.resumes) = (0.0, 2 * self.arrivals());
+            self.recent_reloads = 0.0;
+            self.resumes_at = 2 * self.arrivals();
         }
         inputs
     }
 
     pub fn wants(&self, input: usize, key: &[u8]) -> bool {
-        self.takes_all_back || self.sides[input].wanted.contains(key)
+        self.reloads_all || self.sides[input].wanted.contains(key)
     }
 
     /// Ends a step, and now and then drops the rows that the constraints allow.
     pub fn finish(&mut self, evict: Evict) {
         self.sides.iter_mut().for_each(|side| side.wanted = HashSet::default());
-        let (arrivals, new) = (self.arrivals(), self.arrivals() - self.swept);
-        if new >= SWEEP_ARRIVALS.max(self.keys.len() as u64 / 2) && arrivals >= self.resumes {
-            self.debt = (self.debt - MAX_READINGS * new as f64 / arrivals as f64).max(0.0);
+        let arrivals = self.arrivals();
+        let new = self.arrivals() - self.swept_at;
+        if new >= SWEEP_ARRIVALS.max(self.keys.len() as u64 / 2) && arrivals >= self.resumes_at {
+            self.recent_reloads = (self.recent_reloads - MAX_RELOADS * new as f64 / arrivals as f64).max(0.0);
             self.sweep(evict);
         }
     }
 
     fn sweep(&mut self, evict: Evict) {
-        self.swept = self.arrivals();
+        self.swept_at = self.arrivals();
         for (input, other) in [(0, 1), (1, 0)] {
             let Ok([own, Side { arrivals, .. }]) = self.sides.get_disjoint_mut([input, other]) else { continue };
             let count = arrivals.count;
@@ -254,7 +265,8 @@ impl Pruning {
                         .zip(reasons)
                         .for_each(|(bound, is_reason)| bound.is_used |= is_reason);
                     own.note_dropped(key, evict(input, key), self.filter_bytes);
-                    (known.is_held[input], known.may_lack[input]) = (false, true);
+                    known.is_held[input] = false;
+                    known.may_lack[input] = true;
                 }
             }
         }
@@ -267,15 +279,15 @@ impl Pruning {
         self.key_bytes = self.keys.keys().map(|key| key.len() + ENTRY_BYTES).sum();
     }
 
-    /// Under memory pressure, lowers each k that holds. While the streams are first read nothing has been observed
-    /// yet, and the lower half of the keys goes.
+    /// Under memory pressure, lowers each k that holds. During the initial load nothing has been observed yet, so the
+    /// lower half of the keys is dropped.
     pub fn shrink(&mut self, evict: Evict) {
         if self.arrivals() > 0 {
             for Side { arrivals, .. } in &mut self.sides {
                 let count = arrivals.count;
                 arrivals.bounds().into_iter().filter(|bound| bound.holds(count)).for_each(|bound| bound.lower());
             }
-            if self.arrivals() - self.swept >= self.keys.len() as u64 / 16 {
+            if self.arrivals() - self.swept_at >= self.keys.len() as u64 / 16 {
                 self.sweep(evict);
             }
             return;
@@ -284,8 +296,11 @@ impl Pruning {
         keys.sort_unstable_by(|a, b| a.0.cmp(b.0));
         keys.truncate(keys.len().div_ceil(2));
         for (key, known) in keys {
-            for input in (0..2).filter(|input| std::mem::take(&mut known.is_held[*input])) {
-                self.sides[input].note_dropped(key, evict(input, key), self.filter_bytes);
+            for input in 0..2 {
+                if known.is_held[input] {
+                    known.is_held[input] = false;
+                    self.sides[input].note_dropped(key, evict(input, key), self.filter_bytes);
+                }
             }
         }
         self.forget_unheld();
@@ -310,7 +325,9 @@ impl Pruning {
                 ("referential integrity", referential, other, own.arrivals.is_referred_to()),
             ];
             for (kind, bound, Side { origin: (stream, columns), .. }, applies) in kinds {
-                let (holds, k, violations) = (applies && bound.holds(*count), bound.k(), bound.violations);
+                let holds = applies && bound.holds(*count);
+                let k = bound.k();
+                let violations = bound.violations;
                 let constraint = || Constraint {
                     kind: kind.to_owned(),
                     stream: *stream,
@@ -319,7 +336,9 @@ impl Pruning {
                     violations,
                     holds,
                 };
-                all.extend((holds || violations > 0).then(constraint));
+                if holds || violations > 0 {
+                    all.push(constraint());
+                }
             }
         }
         all

@@ -1,30 +1,30 @@
 //! The order in which a change visits the other inputs of a join, and the reoptimizer that keeps it the cheapest.
 //!
-//! Every route finds the same combinations, and a join stores no intermediate result, so one can take another's
-//! place between any two changes. The reoptimizer keeps some recent changes, and tries them on the synopses as they are.
+//! Every route finds the same combinations, and a join stores no intermediate result, so the route can be replaced
+//! between any two changes. The reoptimizer samples recent changes, and tries routes for them on the current synopses.
 
 use super::Input;
 use super::cache::Caching;
 use super::links::{End, Links};
 use super::synopsis::Tuple;
 
-/// One change in so many is kept, or one for so many rows that have been visited.
+/// A change is sampled after every `STRIDE` changes or `STRIDE_VISITS` visited rows, whichever comes first.
 const STRIDE: usize = 128;
 const STRIDE_VISITS: usize = 4096;
-/// The route is reviewed when this many have been.
-const TRIED: usize = 32;
+/// The route is reviewed when this many changes have been sampled.
+const SAMPLES: usize = 32;
 /// Another route must cost at most this share of the present one.
 const MARGIN: f64 = 0.8;
 
-/// The next input to find rows of, and its links to those that have a row already. The first link is
-/// looked up and the others are checked. With none, every row goes.
+/// The next input to find rows of, and its links to the inputs that have a row already. The first link is looked up and
+/// the others are checked. With no links, every row matches.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Hop {
     pub input: usize,
     pub links: Vec<End>,
 }
 
-/// The hops that can follow some others, those with most links first.
+/// The hops that can follow the hops `before`, those with the most links first.
 fn next_hops(start: usize, before: &[Hop], links: &[&Links]) -> Vec<Hop> {
     let is_reached = |input: usize| input == start || before.iter().any(|hop| hop.input == input);
     let hop = |input: usize| Hop {
@@ -36,7 +36,7 @@ fn next_hops(start: usize, before: &[Hop], links: &[&Links]) -> Vec<Hop> {
     hops
 }
 
-/// The route that knows nothing of the rows, and so follows the order in which the inputs are written.
+/// The initial route, which has no statistics and so follows the order in which the inputs are written.
 pub(super) fn written(start: usize, links: &[&Links]) -> Vec<Hop> {
     let mut hops = Vec::new();
     while let Some(next) = next_hops(start, &hops, links).into_iter().next() {
@@ -45,16 +45,17 @@ pub(super) fn written(start: usize, links: &[&Links]) -> Vec<Hop> {
     hops
 }
 
-/// A combination of rows of some inputs, which stands for a number of them.
+/// A sampled combination of rows of some inputs, which stands for `weight` such combinations.
 #[derive(Clone)]
 struct Trial<'a> {
     tuples: Vec<Option<Tuple<'a>>>,
     weight: f64,
 }
 
-/// What a hop makes of some trials, and how many rows it visits for them.
+/// Extends trials by one hop. Also returns the estimated number of rows that the hop visits.
 fn try_hop<'a>(hop: &Hop, trials: &[Trial<'a>], inputs: &'a [Input]) -> (Vec<Trial<'a>>, f64) {
-    let (synopsis, mut visits) = (&inputs[hop.input].synopsis, 0.0);
+    let synopsis = &inputs[hop.input].synopsis;
+    let mut visits = 0.0;
     let extend = |(number, trial): (usize, &Trial<'a>)| {
         let wanted = |end: &End| trial.tuples[end.other.0]?.key(end.other.1);
         let slots = synopsis.with_key(hop.links.first()?.key, wanted(hop.links.first()?)?);
@@ -78,10 +79,12 @@ pub(super) struct Effort {
 /// Reoptimizes the route of one input of a multiway join.
 #[derive(Default)]
 pub(super) struct Reoptimizer {
-    kept: Vec<Box<[u8]>>,
-    /// The effort since the last review, and as it was when a change was last kept.
-    effort: Effort,
-    noted: Effort,
+    samples: Vec<Box<[u8]>>,
+    /// The cost since the last review.
+    cost: Effort,
+    /// `cost` as it was when a change was last sampled.
+    cost_at_sample: Effort,
+    /// The cost between the last two reviews.
     pub reviewed: Effort,
     pub reorderings: usize,
     pub caching: Caching,
@@ -91,34 +94,38 @@ impl Reoptimizer {
     /// Takes note of a change, and says whether a review is due.
     #[inline]
     pub fn note(&mut self, tuple: Tuple, visits: usize, combinations: usize) -> bool {
-        self.effort.changes += 1;
-        self.effort.visits += visits;
-        self.effort.combinations += combinations;
-        if self.effort.changes >= self.noted.changes + STRIDE || self.effort.visits >= self.noted.visits + STRIDE_VISITS
+        self.cost.changes += 1;
+        self.cost.visits += visits;
+        self.cost.combinations += combinations;
+        if self.cost.changes >= self.cost_at_sample.changes + STRIDE
+            || self.cost.visits >= self.cost_at_sample.visits + STRIDE_VISITS
         {
-            self.kept.push(tuple.0.into());
-            self.noted = self.effort;
+            self.samples.push(tuple.0.into());
+            self.cost_at_sample = self.cost;
         }
-        self.kept.len() >= TRIED
+        self.samples.len() >= SAMPLES
     }
 
     /// Adds or drops the cache, and gives a better route if there is one.
     #[inline(never)]
     pub fn review(&mut self, start: usize, inputs: &[Input]) -> Option<Vec<Hop>> {
-        let (kept, links) =
-            (std::mem::take(&mut self.kept), inputs.iter().map(|input| &input.links).collect::<Vec<_>>());
-        (self.reviewed, self.noted) = (std::mem::take(&mut self.effort), Effort::default());
+        let samples = std::mem::take(&mut self.samples);
+        let links = inputs.iter().map(|input| &input.links).collect::<Vec<_>>();
+        self.reviewed = std::mem::take(&mut self.cost);
+        self.cost_at_sample = Effort::default();
         let trial = |bytes| Trial {
             tuples: (0..inputs.len()).map(|input| (input == start).then_some(Tuple(bytes))).collect(),
             weight: 1.0,
         };
-        let first: Vec<_> = kept.iter().map(|bytes| trial(bytes)).collect();
+        let first: Vec<_> = samples.iter().map(|bytes| trial(bytes)).collect();
         let cost_of = |(trials, cost): (Vec<_>, f64), hop: &Hop| {
             let (longer, visits) = try_hop(hop, &trials, inputs);
             (longer, cost + visits)
         };
         let present = inputs[start].route.iter().fold((first.clone(), 0.0), cost_of).1;
-        let (mut route, mut trials, mut cost) = (Vec::new(), first, 0.0);
+        let mut route = Vec::new();
+        let mut trials = first;
+        let mut cost = 0.0;
         while route.len() + 1 < inputs.len() {
             let turned = |hop: Hop| {
                 (0..hop.links.len()).map(move |by| Hop { links: [&hop.links[by..], &hop.links[..by]].concat(), ..hop })
@@ -128,7 +135,8 @@ impl Reoptimizer {
                 .flat_map(turned)
                 .map(|hop| (try_hop(&hop, &trials, inputs), hop));
             let ((longer, visits), hop) = tried.min_by(|a, b| a.0.1.total_cmp(&b.0.1))?;
-            (trials, cost) = (longer, cost + visits);
+            trials = longer;
+            cost += visits;
             route.push(hop);
         }
         let is_better = cost < MARGIN * present && route != inputs[start].route;

@@ -37,7 +37,8 @@ impl<'a> Tuple<'a> {
             if skipped == 0 {
                 return length.map(|_| part);
             }
-            (rest, skipped) = (later, skipped - 1);
+            rest = later;
+            skipped -= 1;
         }
     }
 
@@ -50,7 +51,7 @@ impl<'a> Tuple<'a> {
         self.part(1 + key)
     }
 
-    /// What tells its keys from those of any other tuple, given how many there are.
+    /// The bytes of all `count` keys of the tuple, for use as a cache key.
     pub fn keys(self, count: usize) -> Option<&'a [u8]> {
         if count == 1 { self.key(0) } else { Some(&self.0[size_of::<u32>() + self.payload().len()..]) }
     }
@@ -59,9 +60,9 @@ impl<'a> Tuple<'a> {
 pub(super) struct Entry {
     bytes: Box<[u8]>,
     pub count: i64,
-    /// On the left of an outer join, how many rows it matches.
+    /// For a row on the left of an outer join, how many right rows it matches.
     pub matches: i64,
-    /// If its key is a shape.
+    /// The prepared shape, if the row's key is a shape.
     pub region: Option<Arc<Region>>,
 }
 
@@ -80,7 +81,7 @@ enum Index {
     Bounds(Box<RTree<Bounds>>),
 }
 
-/// The rectangle that an R-tree holds a location by. Any but a point on the globe may meet any region.
+/// A location's rectangle in the R-tree. Anything but a point on the globe may meet any region.
 pub(super) fn bounds_of_location(value: &[u8]) -> Rect {
     match read_point(value) {
         Some((x, y)) if on_globe(x, y) => Rect { west: x, south: y, east: x, north: y },
@@ -88,10 +89,10 @@ pub(super) fn bounds_of_location(value: &[u8]) -> Rect {
     }
 }
 
-/// The tree's arithmetic needs sizes that do not overflow.
+/// Clamps the coordinates, because the R-tree's arithmetic must not overflow.
 fn envelope(rect: &Rect) -> AABB<[f64; 2]> {
-    let tame = |corner: [f64; 2]| corner.map(|value| value.clamp(-1e12, 1e12));
-    AABB::from_corners(tame([rect.west, rect.south]), tame([rect.east, rect.north]))
+    let clamped = |corner: [f64; 2]| corner.map(|value| value.clamp(-1e12, 1e12));
+    AABB::from_corners(clamped([rect.west, rect.south]), clamped([rect.east, rect.north]))
 }
 
 pub(super) struct Synopsis {
@@ -128,7 +129,8 @@ impl Synopsis {
 
     /// Returns the row's slot, and its count before.
     pub fn add(&mut self, tuple: Tuple, region: Option<Arc<Region>>, count: i64) -> (u32, i64) {
-        let (entries, code) = (&mut self.entries, hash(tuple.0));
+        let entries = &mut self.entries;
+        let code = hash(tuple.0);
         let bytes = (2 + self.indexes.len()) * ENTRY_BYTES + 2 * tuple.0.len();
         if let Ok(found) = self.slots.find_entry(code, |slot| *entries[*slot as usize].bytes == *tuple.0) {
             let slot = *found.get();
@@ -136,7 +138,7 @@ impl Synopsis {
             entries[slot as usize].count += count;
             if before + count == 0 {
                 found.remove();
-                self.unlist(slot);
+                self.remove_from_indexes(slot);
                 self.emptied.push(slot);
                 self.bytes -= bytes;
             }
@@ -149,7 +151,7 @@ impl Synopsis {
             None => entries.push(entry),
         }
         self.slots.insert_unique(code, slot, |slot| hash(&entries[*slot as usize].bytes));
-        self.list(slot);
+        self.add_to_indexes(slot);
         self.bytes += bytes;
         (slot, 0)
     }
@@ -159,7 +161,7 @@ impl Synopsis {
         (!rect.is_empty()).then(|| Bounds::new(envelope(&rect).into(), slot))
     }
 
-    fn list(&mut self, slot: u32) {
+    fn add_to_indexes(&mut self, slot: u32) {
         let entry = &self.entries[slot as usize];
         for (link, index) in self.indexes.iter_mut().enumerate() {
             match (index, entry.tuple().key(link)) {
@@ -174,27 +176,34 @@ impl Synopsis {
                     list.push(slot);
                 }
                 (Index::Bounds(tree), Some(key)) => {
-                    Self::bounds(entry, key, slot).into_iter().for_each(|bounds| tree.insert(bounds))
+                    if let Some(bounds) = Self::bounds(entry, key, slot) {
+                        tree.insert(bounds);
+                    }
                 }
             }
         }
     }
 
-    fn unlist(&mut self, slot: u32) {
+    fn remove_from_indexes(&mut self, slot: u32) {
         let entry = &self.entries[slot as usize];
         for (link, index) in self.indexes.iter_mut().enumerate() {
             match (index, entry.tuple().key(link)) {
                 (_, None) => {}
                 (Index::Keys(lists, positions), Some(key)) => {
-                    let (Some(list), position) = (lists.get_mut(key), positions[slot as usize]) else { continue };
+                    let position = positions[slot as usize];
+                    let Some(list) = lists.get_mut(key) else { continue };
                     list.swap_remove(position as usize);
-                    list.get(position as usize).inspect(|moved| positions[**moved as usize] = position);
+                    if let Some(moved) = list.get(position as usize) {
+                        positions[*moved as usize] = position;
+                    }
                     if list.is_empty() {
                         lists.remove(key);
                     }
                 }
                 (Index::Bounds(tree), Some(key)) => {
-                    _ = Self::bounds(entry, key, slot).map(|bounds| tree.remove(&bounds))
+                    if let Some(bounds) = Self::bounds(entry, key, slot) {
+                        tree.remove(&bounds);
+                    }
                 }
             }
         }
@@ -204,7 +213,8 @@ impl Synopsis {
     pub fn remove_key(&mut self, link: usize, key: &[u8]) -> usize {
         let before = self.bytes;
         while let Some(&slot) = self.with_key(link, key).last() {
-            let (bytes, count) = (self.entry(slot).bytes.clone(), self.entry(slot).count);
+            let bytes = self.entry(slot).bytes.clone();
+            let count = self.entry(slot).count;
             self.add(Tuple(&bytes), None, -count);
         }
         before - self.bytes

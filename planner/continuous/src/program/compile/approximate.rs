@@ -11,21 +11,21 @@ use stardb_types::Result;
 use crate::program::IncrementalPlan;
 use crate::spec::{AggregateCall, Join, JoinKind, Operation, OperatorPlan, Sampling, SetKind};
 
-/// A plan for a query with `max_error` whose result has some number of columns. Only whole results can be sampled.
-pub(crate) fn rewrite(planned: &IncrementalPlan, width: usize, may_sample: bool) -> Result<IncrementalPlan> {
-    let Some(sampled) = may_sample.then(|| estimated(&planned.spec)).transpose()?.flatten() else {
-        return Ok(IncrementalPlan { spec: sieved(&planned.spec), ..planned.clone() });
+/// Rewrites the plan of a query with `max_error` whose result has `width` columns. Only whole results can be sampled.
+pub(crate) fn rewrite(plan: &IncrementalPlan, width: usize, may_sample: bool) -> Result<IncrementalPlan> {
+    let Some(sampled) = may_sample.then(|| estimated(&plan.spec)).transpose()?.flatten() else {
+        return Ok(IncrementalPlan { spec: with_bloom_sets(&plan.spec), ..plan.clone() });
     };
     let last = sampled.types.len() - 1;
     let spec = picked(sampled, (0..width).chain([last]).chain(width..last));
-    Ok(IncrementalPlan { spec, has_group_ids: true, ..planned.clone() })
+    Ok(IncrementalPlan { spec, has_group_ids: true, ..plan.clone() })
 }
 
 /// A plan none of whose time windows is longer than some length.
 pub(crate) fn with_window(spec: &OperatorPlan, length: Micros) -> Arc<OperatorPlan> {
     let mut operation = spec.operation.clone();
-    if let Operation::Stream { reach, .. } = &mut operation {
-        reach.from = reach.from.max(Some(reach.to.unwrap_or(0).min(0).saturating_sub(length)));
+    if let Operation::Stream { reach: time_window, .. } = &mut operation {
+        time_window.from = time_window.from.max(Some(time_window.to.unwrap_or(0).min(0).saturating_sub(length)));
     }
     OperatorPlan::new(
         operation,
@@ -90,8 +90,10 @@ fn marked(spec: &OperatorPlan, path: &[usize], given: Sampling) -> Result<Arc<Op
 
 /// An operator over an input that has gained a last column, which it passes on as its own last.
 fn carrying(spec: &OperatorPlan, position: usize, input: Arc<OperatorPlan>) -> Result<Arc<OperatorPlan>> {
-    let (last, width) = (input.types.len() - 1, spec.types.len());
-    let (mut operation, mut inputs) = (spec.operation.clone(), spec.inputs.clone());
+    let last = input.types.len() - 1;
+    let width = spec.types.len();
+    let mut operation = spec.operation.clone();
+    let mut inputs = spec.inputs.clone();
     inputs[position] = input.clone();
     let place = match &mut operation {
         Operation::Project(columns) => {
@@ -106,7 +108,7 @@ fn carrying(spec: &OperatorPlan, position: usize, input: Arc<OperatorPlan>) -> R
                 join.residual.take().map(|residual| expression::renumbered(residual, &moved)).transpose()?;
             place
         }
-        // Their last columns have a meaning.
+        // These operators give their last columns a meaning, so the new column goes first.
         Operation::Top { .. } | Operation::Temporal(_) => {
             inputs[position] = picked(input, [last].into_iter().chain(0..last));
             0
@@ -122,9 +124,9 @@ fn is_distinct(spec: &OperatorPlan) -> bool {
     matches!(&spec.operation, Operation::Aggregate { keys: 1.., functions } if functions.is_empty())
 }
 
-/// A plan whose DISTINCT, EXCEPT or INTERSECT can use Bloom filters. Those may take back a row that they never gave,
-/// which only the operators that add up can bear.
-fn sieved(spec: &Arc<OperatorPlan>) -> Arc<OperatorPlan> {
+/// A plan whose DISTINCT, EXCEPT or INTERSECT can use Bloom filters. A Bloom filter may retract a row that it never
+/// gave, which only additive operators tolerate.
+fn with_bloom_sets(spec: &Arc<OperatorPlan>) -> Arc<OperatorPlan> {
     let adds_up = |functions: &[AggregateCall], keys: usize| {
         functions.iter().zip(&spec.types[keys..]).all(|(function, returns)| is_scalable(function, returns))
     };
@@ -135,13 +137,17 @@ fn sieved(spec: &Arc<OperatorPlan>) -> Arc<OperatorPlan> {
         Operation::Join(_) => set_operation(spec).unwrap_or_else(|| spec.clone()),
         Operation::Aggregate { keys, functions } if !adds_up(functions, *keys) => spec.clone(),
         Operation::Aggregate { .. } | Operation::Project(_) | Operation::Filter(_) | Operation::Union => {
-            OperatorPlan::new(spec.operation.clone(), spec.inputs.iter().map(sieved).collect(), spec.types.clone())
+            OperatorPlan::new(
+                spec.operation.clone(),
+                spec.inputs.iter().map(with_bloom_sets).collect(),
+                spec.types.clone(),
+            )
         }
         _ => spec.clone(),
     }
 }
 
-/// EXCEPT or INTERSECT as a sieve, if a join is one.
+/// Rewrites a join as an [`Operation::BloomSet`], if the join is an EXCEPT or an INTERSECT.
 fn set_operation(spec: &OperatorPlan) -> Option<Arc<OperatorPlan>> {
     let Operation::Join(Join { kind, equalities, nulls_are_equal: true, spatial: None, residual: None, columns }) =
         &spec.operation
@@ -153,9 +159,12 @@ fn set_operation(spec: &OperatorPlan) -> Option<Arc<OperatorPlan>> {
         JoinKind::Semi => SetKind::Intersect,
         _ => return None,
     };
-    let (left, width) = (&spec.inputs[0], spec.inputs[0].types.len());
+    let left = &spec.inputs[0];
+    let width = spec.inputs[0].types.len();
     let is_set = is_distinct(left) || left.operation == Operation::Copies;
-    (is_set && equalities.iter().map(|[own, _]| own.1).eq(0..width)).then_some(())?;
+    if !is_set || !equalities.iter().map(|[left, _]| left.1).eq(0..width) {
+        return None;
+    }
     let left = if is_distinct(left) { left.inputs[0].clone() } else { left.clone() };
     let right = picked(spec.inputs[1].clone(), equalities.iter().map(|[_, other]| other.1));
     let right = if is_distinct(&right) { right.inputs[0].clone() } else { right };

@@ -63,7 +63,7 @@ fn instant_text(expr: &Expr, env: &PlanContext) -> Option<String> {
     Some(constant(text, env)?.text().to_owned())
 }
 
-/// How long an interval is, whenever it starts.
+/// The length of an interval, which must not depend on when the interval starts.
 fn length(interval: Interval, env: &PlanContext) -> Result<Micros> {
     let is_fixed = interval.months == 0 && (interval.days == 0 || matches!(env.eval.locale().zone, Zone::Fixed(_)));
     match Micros::try_from(interval.span()) {

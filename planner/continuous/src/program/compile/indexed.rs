@@ -26,25 +26,25 @@ const MAX_PANES: Micros = 4096;
 pub(crate) struct Indexed {
     pub stream: NamedRelation,
     pub aggregation: Aggregation,
-    /// The same for equal aggregations.
+    /// Identifies the aggregation: equal aggregations have equal bytes.
     pub name: Box<[u8]>,
     pub reach: TimeWindow,
-    finish: Arc<ResultStages>,
+    result_stages: Arc<ResultStages>,
 }
 
 /// From a query's groups to its result: HAVING, the select list, ORDER BY and LIMIT.
 struct ResultStages {
     output: KernelOutput,
-    planned: IncrementalPlan,
+    result_plan: IncrementalPlan,
     stages: Vec<Box<dyn Operator>>,
 }
 
-/// Very many queries differ only in their conditions, and share the rest.
+/// A cache of [`ResultStages`]. Very many queries differ only in their conditions, and share these stages.
 #[derive(Default)]
 pub(crate) struct SharedStages(Mutex<HashMap<StagesKey, Weak<ResultStages>>>);
 type StagesKey = (IncrementalPlan, Vec<u8>);
 
-/// Keeps all that a value is hashed by, which tells it from any other.
+/// A hasher that keeps all the bytes that it is given, which identify a value without collisions.
 #[derive(Default)]
 struct Recorder(Vec<u8>);
 
@@ -84,32 +84,32 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<PlanContex
     {
         return Ok(None);
     }
-    let Ok(planned) = (Translator { env, has_sync: true, has_given_groups: true }).root(plan, true) else {
+    let Ok(result_plan) = (Translator { env, has_sync: true, has_given_groups: true }).root(plan, true) else {
         return Ok(None);
     };
 
-    let key = (planned.clone(), record(&job.output));
-    let finishes = env.runtime.extension::<SharedStages>();
-    let known = finishes.0.lock().get(&key).and_then(Weak::upgrade);
-    let finish = match known {
-        Some(finish) => finish,
+    let key = (result_plan.clone(), record(&job.output));
+    let shared = env.runtime.extension::<SharedStages>();
+    let known = shared.0.lock().get(&key).and_then(Weak::upgrade);
+    let result_stages = match known {
+        Some(result_stages) => result_stages,
         None => {
-            let nature = [ChangeProperties { only_grows: false, is_steady: false }];
-            let above = planned.spec.parts().into_iter().rev().skip(1);
+            let properties = [ChangeProperties { only_grows: false, is_steady: false }];
+            let above = result_plan.spec.parts().into_iter().rev().skip(1);
             let stages = above.map(|spec| {
-                Ok(operators::build(spec, &nature, &OperatorConfig::exact(&env.runtime, Lifetime::Step))?.0)
+                Ok(operators::build(spec, &properties, &OperatorConfig::exact(&env.runtime, Lifetime::Step))?.0)
             });
-            let finish = Arc::new(ResultStages {
+            let result_stages = Arc::new(ResultStages {
                 stages: stages.collect::<Result<_>>()?,
                 output: job.output,
-                planned: planned.clone(),
+                result_plan: result_plan.clone(),
             });
-            let mut finishes = finishes.0.lock();
-            if finishes.len() == finishes.capacity() {
-                finishes.retain(|_, finish| finish.strong_count() > 0);
+            let mut shared = shared.0.lock();
+            if shared.len() == shared.capacity() {
+                shared.retain(|_, result_stages| result_stages.strong_count() > 0);
             }
-            finishes.insert(key, Arc::downgrade(&finish));
-            finish
+            shared.insert(key, Arc::downgrade(&result_stages));
+            result_stages
         }
     };
     let definition = &job.stream.definition;
@@ -118,31 +118,34 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<PlanContex
         name: record((&job.demands, &job.aggregation.keys, &job.aggregation.measures)).into(),
         aggregation: job.aggregation,
         reach: job.reach,
-        finish,
+        result_stages,
     }))
 }
 
 impl Indexed {
-    /// Whether its result can be an error.
+    /// Whether the query's result can be an error.
     pub fn can_fail(&self) -> bool {
-        self.finish.stages.iter().any(|stage| stage.can_fail())
+        self.result_stages.stages.iter().any(|stage| stage.can_fail())
     }
 
     pub fn answer(&self, groups: Groups, program: &Program) -> Result<Arc<QueryResult>> {
-        let ResultStages { output, planned, stages } = &*self.finish;
+        let ResultStages { output, result_plan, stages } = &*self.result_stages;
         let (_, columns, rows) = output.batch(groups)?.into_parts();
-        let (mut delta, mut round) = (Delta::of(columns, rows, 0, 1), Round::at(0, usize::MAX));
+        let mut delta = Delta::of(columns, rows, 0, 1);
+        let mut round = Round::at(0, usize::MAX);
         for stage in stages {
             if !delta.is_empty() {
                 delta = stage.pass(0, &delta, &mut round)?;
             }
-            round.errors.pop().map_or(Ok(()), |fault| Err(fault.error))?;
+            if let Some(row_error) = round.errors.pop() {
+                return Err(row_error.error);
+            }
         }
         // A limit may have gathered equal rows.
         let copies = (0..).zip(&delta.counts).flat_map(|(row, count)| std::iter::repeat_n(row, *count as usize));
         let delta =
             if delta.counts.iter().all(|count| *count == 1) { delta } else { delta.reordered(copies.collect())? };
         crate::program::check_answer_size(delta.len(), 0)?;
-        planned.answer(program, delta, None)
+        result_plan.answer(program, delta, None)
     }
 }

@@ -21,14 +21,14 @@ use crate::spec::{Join, JoinColumn, JoinKind, Operation, OperatorPlan};
 #[derive(Clone)]
 struct Pair {
     sides: [Rel; 2],
-    /// Columns of the two operators.
+    /// The equality keys, each as a column of the two operators.
     keys: Vec<[usize; 2]>,
     /// The side with the location, and the column of each side.
     spatial: Option<(usize, [usize; 2], Predicate)>,
-    /// Over the columns of the two plans, one after the other.
+    /// Any other condition, over the columns of the two plans, one after the other.
     residual: Option<Expr>,
     nulls_are_equal: bool,
-    /// Those columns of the plans that the result needs.
+    /// Which columns of the two plans the result needs.
     used: [Vec<bool>; 2],
 }
 
@@ -36,9 +36,12 @@ impl Pair {
     /// The join that keeps the rows of one side. Its columns are those of both plans, then the mark.
     fn build(&self, kind: JoinKind, kept: usize) -> Result<Rel> {
         let can_flatten = kind == JoinKind::Inner && self.spatial.is_none() && !self.nulls_are_equal;
-        let (mut inputs, mut equalities, mut places) = (Vec::new(), Vec::new(), [Vec::new(), Vec::new()]);
+        let mut inputs = Vec::new();
+        let mut equalities = Vec::new();
+        let mut places = [Vec::new(), Vec::new()];
         for side in [kept, 1 - kept] {
-            let (spec, first) = (&self.sides[side].spec, inputs.len());
+            let spec = &self.sides[side].spec;
+            let first = inputs.len();
             let shifted = |(input, column): JoinColumn| (first + input, column);
             match &spec.operation {
                 Operation::Join(
@@ -80,7 +83,9 @@ impl Pair {
         let mut types: Vec<_> = given.map(|(input, column)| inputs[*input].types[*column].clone()).collect();
         let mut positions: Vec<_> = (0..all.len()).map(|column| position_of(column).filter(|_| used[column])).collect();
         positions.push((kind == JoinKind::Mark).then_some(types.len()));
-        types.extend((kind == JoinKind::Mark).then_some(Type::Bool));
+        if kind == JoinKind::Mark {
+            types.push(Type::Bool);
+        }
         let join = Join { kind, equalities, nulls_are_equal: self.nulls_are_equal, spatial, columns, residual };
         Ok(Rel { spec: OperatorPlan::new(Operation::Join(join), inputs, types), columns: positions })
     }
@@ -108,7 +113,9 @@ impl Pair {
 
     /// A left join, and the right side's rows that match nothing.
     fn full(&self, types: &[Type]) -> Result<Rel> {
-        let (used, left, right) = (self.used.concat(), self.build(JoinKind::Left, 0)?, self.build(JoinKind::Anti, 1)?);
+        let used = self.used.concat();
+        let left = self.build(JoinKind::Left, 0)?;
+        let right = self.build(JoinKind::Anti, 1)?;
         let padded = (0..used.len()).filter(|column| used[*column]).map(|column| match right.columns[column] {
             Some(position) => Ok(numbered(position)),
             None => Ok(lit(Value::Null.to_scalar(&types[column])?)),
@@ -122,7 +129,7 @@ impl Translator<'_> {
         let plans = [&join.left, &join.right];
         let widths = plans.map(|plan| plan.schema().fields().len());
         let both = join.left.schema().join(join.right.schema())?;
-        // Where the join's own columns start among those of both sides, and the side that it keeps.
+        // The kind of join, and the side whose rows it keeps.
         let (kind, kept) = match join.join_type {
             JoinType::Inner => (JoinKind::Inner, 0),
             JoinType::Left | JoinType::Full => (JoinKind::Left, 0),
@@ -134,7 +141,8 @@ impl Translator<'_> {
             JoinType::LeftMark => (JoinKind::Mark, 0),
             JoinType::RightMark => (JoinKind::Mark, 1),
         };
-        let own = match kind {
+        // Which of the columns of both sides the join gives.
+        let output = match kind {
             JoinKind::Inner | JoinKind::Left => 0..widths[0] + widths[1],
             _ => kept * widths[0]..kept * widths[0] + widths[kept],
         };
@@ -142,7 +150,7 @@ impl Translator<'_> {
         let (timed, mut conditions): (Vec<_>, Vec<_>) =
             conditions.partition(|expr| kind == JoinKind::Inner && clock_condition(expr).is_some());
         let mut given = vec![false; widths[0] + widths[1]];
-        given[own.clone()].copy_from_slice(&used[..own.len()]);
+        given[output.clone()].copy_from_slice(&used[..output.len()]);
         mark_used(&mut given, &both, timed.iter().copied())?;
 
         let mut operands: [Vec<&Expr>; 2] =
@@ -156,7 +164,8 @@ impl Translator<'_> {
         let mut tested = given.clone();
         mark_used(&mut tested, &both, conditions.iter().copied())?;
         let side = |side: usize| {
-            let (schema, range) = (plans[side].schema(), side * widths[0]..side * widths[0] + widths[side]);
+            let schema = plans[side].schema();
+            let range = side * widths[0]..side * widths[0] + widths[side];
             let mut needed = tested[range.clone()].to_vec();
             mark_used(&mut needed, schema, operands[side].iter().copied())?;
             let mut rel = self.rel(plans[side], &needed)?;
@@ -168,7 +177,8 @@ impl Translator<'_> {
                 .for_each(|(column, is_used)| *column = column.filter(|_| *is_used));
             rel.with(keys)
         };
-        let ((left, left_keys), (right, right_keys)) = (side(0)?, side(1)?);
+        let (left, left_keys) = side(0)?;
+        let (right, right_keys) = side(1)?;
         let mut keys: Vec<_> = left_keys.into_iter().zip(right_keys).map(<[usize; 2]>::from).collect();
         let spatial = spatial.and_then(|(location_side, _, predicate)| Some((location_side, keys.pop()?, predicate)));
         if keys.iter().any(|[a, b]| left.spec.types[*a] != right.spec.types[*b]) {
@@ -192,7 +202,7 @@ impl Translator<'_> {
             _ => pair.build(kind, kept)?,
         };
         let mark = rel.columns.last().copied().filter(|_| kind == JoinKind::Mark);
-        rel.columns = rel.columns[own].iter().copied().chain(mark).collect();
+        rel.columns = rel.columns[output].iter().copied().chain(mark).collect();
         self.filter(rel, &join.schema, timed)
     }
 }

@@ -24,7 +24,7 @@ use crate::spec::{AggregateCall, NamedRelation, Operation, OperatorPlan, RowStor
 /// Aggregates whose result depends on the order of their rows.
 const ORDERED: [&str; 4] = ["array_agg", "string_agg", "first_value", "last_value"];
 
-/// An operator, and where in it each column of the plan that it stands for is, if anything uses that.
+/// An operator that stands for a logical plan, and the position in it of each of the plan's columns that is used.
 #[derive(Clone)]
 pub(super) struct Rel {
     pub spec: Arc<OperatorPlan>,
@@ -51,12 +51,13 @@ impl Rel {
         self.columns.iter().flatten().copied().map(numbered).collect()
     }
 
-    /// Adds the values of some expressions, and says where they are. A column that is not used may go.
+    /// Adds columns for some expressions, and returns their positions. Unused columns may be dropped.
     pub fn with(&self, exprs: Vec<Expr>) -> Result<(Self, Vec<usize>)> {
         if let Some(places) = exprs.iter().map(expression::number_of).collect() {
             return Ok((self.clone(), places));
         }
-        let (used, mut next) = (self.used(), 0..);
+        let used = self.used();
+        let mut next = 0..;
         let columns = self.columns.iter().map(|column| column.and_then(|_| next.next())).collect();
         let places = next.take(exprs.len()).collect();
         Ok((Self { spec: self.project([used, exprs].concat())?, columns }, places))
@@ -116,7 +117,7 @@ impl Translator<'_> {
         })
     }
 
-    /// An expression of a plan's columns as one of an operator's.
+    /// Rewrites an expression over a logical plan's columns to use the positions of an operator's columns.
     pub fn positional(&self, expr: &Expr, schema: &DFSchema, columns: &[Option<usize>]) -> Result<Expr> {
         let expr = match expr.clone().unalias_nested().data {
             plain @ Expr::Column(_) => plain,
@@ -141,12 +142,13 @@ impl Translator<'_> {
         Ok(renamed?.data)
     }
 
-    /// A plan, and the columns that order it.
+    /// Translates a plan, and returns the columns that its result is ordered by.
     fn ordered(&self, plan: &LogicalPlan, used: &[bool]) -> Result<(Rel, Vec<(usize, SortOptions)>)> {
         Ok(match plan {
             LogicalPlan::SubqueryAlias(alias) => self.ordered(&alias.input, used)?,
             LogicalPlan::Projection(list) => {
-                let (schema, mut needed) = (list.input.schema(), vec![false; list.input.schema().fields().len()]);
+                let schema = list.input.schema();
+                let mut needed = vec![false; list.input.schema().fields().len()];
                 let exprs = || list.expr.iter().zip(used).filter(|(_, is_used)| **is_used).map(|(expr, _)| expr);
                 mark_used(&mut needed, schema, exprs())?;
                 let (input, mut order) = self.ordered(&list.input, &needed)?;
@@ -166,7 +168,8 @@ impl Translator<'_> {
                 )
             }
             LogicalPlan::Sort(sort) if sort.fetch.is_none() => {
-                let (schema, mut needed) = (sort.input.schema(), used.to_vec());
+                let schema = sort.input.schema();
+                let mut needed = used.to_vec();
                 mark_used(&mut needed, schema, sort.expr.iter().map(|key| &key.expr))?;
                 let input = self.rel(&sort.input, &needed)?;
                 let keys = sort
@@ -183,9 +186,10 @@ impl Translator<'_> {
                 else {
                     return not_incremental("a LIMIT that is no constant");
                 };
-                // With every column, two readers of one plan take the same of the rows that tie.
+                // All columns are kept, so that two readers of one plan choose the same rows among those that tie.
                 let (input, order) = self.ordered(&limit.input, &all_of(&limit.input))?;
-                let (width, (keys, order)): (_, (Vec<_>, Vec<_>)) = (used.len(), order.into_iter().unzip());
+                let width = used.len();
+                let (keys, order): (Vec<_>, Vec<_>) = order.into_iter().unzip();
                 let spec = input.project(input.used().into_iter().chain(keys.into_iter().map(numbered)).collect())?;
                 let rel = Rel { spec, columns: (0..width).map(Some).collect() };
                 (
@@ -256,25 +260,26 @@ impl Translator<'_> {
 
     pub fn filter(&self, mut rel: Rel, schema: &DFSchema, conditions: Vec<&Expr>) -> Result<Rel> {
         let (timed, plain): (Vec<_>, Vec<_>) = conditions.into_iter().partition(|expr| clock_condition(expr).is_some());
-        let mut reaches: Vec<(&Expr, TimeWindow)> = Vec::new();
-        for (time, reach) in timed.into_iter().filter_map(clock_condition) {
-            match reaches.iter_mut().find(|(known, _)| *known == time) {
-                Some((_, known)) => *known = known.and(reach),
-                None => reaches.push((time, reach)),
+        let mut time_windows: Vec<(&Expr, TimeWindow)> = Vec::new();
+        for (time, time_window) in timed.into_iter().filter_map(clock_condition) {
+            match time_windows.iter_mut().find(|(known, _)| *known == time) {
+                Some((_, known)) => *known = known.and(time_window),
+                None => time_windows.push((time, time_window)),
             }
         }
         if let Some(condition) = conjunction(plain.into_iter().cloned()) {
             let condition = self.positional(&condition, schema, &rel.columns)?;
             rel = rel.then(Operation::Filter(condition));
         }
-        for (time, reach) in reaches {
+        for (time, time_window) in time_windows {
             if self.has_given_groups {
                 return not_incremental("a condition on the clock after grouping");
             }
-            let (time, mut next) = (self.positional(time, schema, &rel.columns)?, 0..);
+            let time = self.positional(time, schema, &rel.columns)?;
+            let mut next = 0..;
             let spec = rel.project([rel.used(), vec![time]].concat())?;
             let columns = rel.columns.iter().map(|column| column.and_then(|_| next.next())).collect();
-            rel = Rel { spec, columns }.then(Operation::Temporal(reach));
+            rel = Rel { spec, columns }.then(Operation::Temporal(time_window));
         }
         Ok(rel)
     }
@@ -297,16 +302,17 @@ impl Translator<'_> {
         let kept = || all.iter().zip(used).filter(|(_, is_used)| **is_used).map(|(position, _)| *position);
         let (attributes, types): (Vec<_>, Vec<_>) =
             kept().map(|position| (source.attributes[position], types[position].clone())).unzip();
-        let (definition, mut demands) = (&source.stream.definition, source.demands(&scan.filters));
+        let definition = &source.stream.definition;
+        let mut conditions = source.demands(&scan.filters);
         let stream = NamedRelation { id: definition.id, name: definition.name.clone() };
-        let reach = IndexCondition::take_reach(&mut demands).and(source.reach());
+        let time_window = IndexCondition::take_reach(&mut conditions).and(source.reach());
         let spec = match &source.window {
             Some(Window::Rows { size, .. }) => {
-                let store = RowStore { stream, partition: source.partition.clone(), reach };
+                let store = RowStore { stream, partition: source.partition.clone(), reach: time_window };
                 OperatorPlan::new(Operation::Rows { store, size: *size, attributes }, Vec::new(), types)
             }
             _ => OperatorPlan::new(
-                Operation::Stream { stream, demands, reach, attributes, sampling: None },
+                Operation::Stream { stream, demands: conditions, reach: time_window, attributes, sampling: None },
                 Vec::new(),
                 types,
             ),
@@ -316,13 +322,13 @@ impl Translator<'_> {
         Ok(if source.window == Some(Window::Now) { rel.then(Operation::Now(ObjectId(0))) } else { rel })
     }
 
-    /// Another continuous query. One without SYNC becomes part of the plan, so that both see a change
-    /// in the same step.
+    /// Translates a read of another continuous query. A query without SYNC is inlined, so that both queries see a
+    /// change in the same step.
     fn query(&self, definition: &Arc<stardb_storage::QueryDefinition>, types: Vec<Type>) -> Result<Arc<OperatorPlan>> {
         let read = Program::of_stored(definition, Parameters::default(), &self.env.runtime, &self.env.eval.snapshot)?;
         match (&read.strategy, read.period) {
-            (Strategy::Operators(planned), None) if !read.has_now => {
-                Rel::whole(planned.spec.clone()).project((0..types.len()).map(numbered).collect())
+            (Strategy::Operators(plan), None) if !read.has_now => {
+                Rel::whole(plan.spec.clone()).project((0..types.len()).map(numbered).collect())
             }
             (_, None) => not_incremental("a [NOW] window in a query that it reads"),
             (Strategy::Reevaluate(_), _) if self.has_sync => not_incremental("reading a query that is re-evaluated"),
@@ -338,13 +344,16 @@ impl Translator<'_> {
         if aggregate.group_expr.iter().any(|key| matches!(key, Expr::GroupingSet(_))) {
             return not_incremental("grouping sets");
         }
-        let (schema, mut needed) = (aggregate.input.schema(), vec![false; aggregate.input.schema().fields().len()]);
+        let schema = aggregate.input.schema();
+        let mut needed = vec![false; aggregate.input.schema().fields().len()];
         mark_used(&mut needed, schema, aggregate.group_expr.iter().chain(&aggregate.aggr_expr))?;
         let input = self.rel(&aggregate.input, &needed)?;
         let positional = |expr: &Expr| self.positional(expr, schema, &input.columns);
         let mut columns = aggregate.group_expr.iter().map(positional).collect::<Result<Vec<_>>>()?;
         let mut column = |expr: Expr| {
-            columns.extend((!columns.contains(&expr)).then(|| expr.clone()));
+            if !columns.contains(&expr) {
+                columns.push(expr.clone());
+            }
             columns.iter().take_while(|known| **known != expr).count()
         };
         let mut functions = Vec::new();
@@ -370,7 +379,8 @@ impl Translator<'_> {
                 .iter()
                 .map(|key| Ok((column(positional(&key.expr)?), options(key))))
                 .collect::<Result<_>>()?;
-            let (aggregate, is_distinct) = (call.func.clone(), params.distinct);
+            let aggregate = call.func.clone();
+            let is_distinct = params.distinct;
             functions.push(AggregateCall { aggregate, arguments, filter: filter.map(&mut column), is_distinct, order });
         }
         let operation = Operation::Aggregate { keys: aggregate.group_expr.len(), functions };
@@ -380,7 +390,8 @@ impl Translator<'_> {
 
 /// The union of some operators that have just the used columns.
 pub(super) fn union_of(inputs: Vec<Arc<OperatorPlan>>, used: &[bool]) -> Rel {
-    let (types, mut next) = (inputs[0].types.clone(), 0..);
+    let types = inputs[0].types.clone();
+    let mut next = 0..;
     let columns = used.iter().map(|is_used| is_used.then(|| next.next()).flatten()).collect();
     Rel { spec: OperatorPlan::new(Operation::Union, inputs, types), columns }
 }

@@ -1,5 +1,5 @@
-//! The node above each operator. It lets a cancel reach the operator, and hands on its batches in pieces that the next
-//! one can work on within the memory limit.
+//! The guard, a plan node above each operator. A guard makes its operator cancellable, and cuts the operator's batches
+//! into pieces that the next operator can process within the memory limit.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -32,13 +32,13 @@ use super::window::Buffered;
 use crate::PlanContext;
 
 type DataFusionResult<T> = Result<T, DataFusionError>;
-/// What a window operator holds, for each of its partitions.
+/// The rows that a window operator buffers, for each of its partitions.
 type WindowBuffers = Arc<[Mutex<Buffered>]>;
 
-/// What a guard knows of the operator that reads it.
+/// What a guard knows of the operator that consumes its batches.
 #[derive(Clone, Default)]
-struct Reader {
-    /// The expressions without a column, whose values it copies for each row.
+struct Consumer {
+    /// The expressions without a column, whose values the consumer copies for each row.
     constants: Vec<Arc<dyn PhysicalExpr>>,
     buffers: Option<WindowBuffers>,
 }
@@ -46,24 +46,24 @@ struct Reader {
 #[derive(Clone)]
 struct Guard {
     input: Arc<dyn ExecutionPlan>,
-    /// If the input is a window operator.
+    /// The input's buffers, if the input is a window operator.
     buffers: Option<WindowBuffers>,
-    reader: Reader,
+    consumer: Consumer,
     env: Arc<PlanContext>,
 }
 
 /// Puts a guard above each operator of a plan that has been optimised.
 pub(crate) fn guard(plan: Arc<dyn ExecutionPlan>, env: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
-    guard_for(plan, Reader::default(), env)
+    guard_for(plan, Consumer::default(), env)
 }
 
 fn guard_for(
     mut plan: Arc<dyn ExecutionPlan>,
-    reader: Reader,
+    consumer: Consumer,
     env: &Arc<PlanContext>,
 ) -> Result<Arc<dyn ExecutionPlan>> {
-    // A filter would otherwise gather 8,192 rows of any size before it gave any.
-    if let Some(filter) = plan.downcast_ref::<FilterExec>().filter(|_| has_varying(&*plan)) {
+    // A filter would otherwise buffer 8,192 rows of any size before it emitted a batch.
+    if let Some(filter) = plan.downcast_ref::<FilterExec>().filter(|_| has_variable_width(&*plan)) {
         plan = Arc::new(filter.with_batch_size(1)?);
     }
     let functions = plan.downcast_ref::<WindowAggExec>().map(WindowAggExec::window_expr);
@@ -73,21 +73,22 @@ fn guard_for(
         let buffered = |_| Mutex::new(Buffered::new(env.runtime.memory.reservation("Window"), functions.len()));
         (0..plan.output_partitioning().partition_count()).map(buffered).collect()
     });
-    let mut own = Reader { constants: Vec::new(), buffers: buffers.clone() };
+    let mut as_consumer = Consumer { constants: Vec::new(), buffers: buffers.clone() };
     plan.apply_expressions(&mut |expr| {
-        add_copied_constants(expr, true, &mut own.constants)?;
+        add_copied_constants(expr, true, &mut as_consumer.constants)?;
         Ok(TreeNodeRecursion::Continue)
     })?;
-    let inputs = plan.children().into_iter().map(|input| guard_for(input.clone(), own.clone(), env));
+    let inputs = plan.children().into_iter().map(|input| guard_for(input.clone(), as_consumer.clone(), env));
     let inputs = inputs.collect::<Result<_>>()?;
-    Ok(Arc::new(Guard { input: replace_children_if_necessary(plan, inputs)?, buffers, reader, env: env.clone() }))
+    Ok(Arc::new(Guard { input: replace_children_if_necessary(plan, inputs)?, buffers, consumer, env: env.clone() }))
 }
 
-fn has_varying(plan: &dyn ExecutionPlan) -> bool {
+fn has_variable_width(plan: &dyn ExecutionPlan) -> bool {
     plan.schema().fields().iter().any(|field| width::varies(field.data_type()))
 }
 
-/// Finds the constants that become columns. Comparisons and our own functions take theirs as they are.
+/// Finds the constants that DataFusion expands into columns. Comparisons and our own functions take constants as
+/// scalars.
 fn add_copied_constants(
     expr: &Arc<dyn PhysicalExpr>,
     is_copied: bool,
@@ -102,7 +103,9 @@ fn add_copied_constants(
     };
     if !expr.exists(varies_by_row)? {
         let varies = expr.data_type(&Schema::empty()).is_ok_and(|data_type| width::varies(&data_type));
-        found.extend((is_copied && varies).then(|| expr.clone()));
+        if is_copied && varies {
+            found.push(expr.clone());
+        }
         return Ok(());
     }
     let takes_constants = expr.is::<BinaryExpr>()
@@ -113,7 +116,7 @@ fn add_copied_constants(
 }
 
 fn size_of_constants(constants: &[Arc<dyn PhysicalExpr>]) -> usize {
-    // One that fails may well be in a branch that no row takes.
+    // A constant that fails to evaluate is skipped, because it may be in a branch that no row takes.
     let size = |constant: &Arc<dyn PhysicalExpr>| {
         let value = constant.evaluate(&batch_of(Arc::new(Schema::empty()), Vec::new(), 1).ok()?).ok()?;
         Some(width::held_bytes(&value))
@@ -167,15 +170,15 @@ impl ExecutionPlan for Guard {
     }
 
     fn execute(&self, partition: usize, _: Arc<TaskContext>) -> DataFusionResult<SendableRecordBatchStream> {
-        // An exchange gathers rows as a filter does, and takes their number from its context.
+        // An exchange buffers rows as a filter does, and takes its batch size from the task context.
         let exchange = self.input.downcast_ref::<RepartitionExec>().filter(|exchange| !exchange.preserve_order());
-        let context = match exchange.is_some() && has_varying(&*self.input) {
+        let context = match exchange.is_some() && has_variable_width(&*self.input) {
             true => &self.env.runtime.unbatched_context,
             false => &self.env.runtime.context,
         };
         let input = self.input.execute(partition, context.clone())?;
         let pieces = Pieces { input, guard: self.clone(), partition, constant_bytes: None, ready: VecDeque::new() };
-        // DataFusion pauses only at its scans, and an operator may give very many batches for one of theirs.
+        // DataFusion yields only at its scans, and an operator may emit very many batches for one scanned batch.
         Ok(make_cooperative(Box::pin(RecordBatchStreamAdapter::new(self.schema(), pieces.err_into()))))
     }
 }
@@ -184,7 +187,7 @@ struct Pieces {
     input: SendableRecordBatchStream,
     guard: Guard,
     partition: usize,
-    /// The size of the reader's constants. Those from subqueries are known once there are rows.
+    /// The size of the consumer's constants. It is computed at the first batch, when subqueries have their values.
     constant_bytes: Option<usize>,
     ready: VecDeque<RecordBatch>,
 }
@@ -201,13 +204,13 @@ impl Pieces {
     }
 
     fn cut(&mut self, batch: RecordBatch) -> Result<()> {
-        let Guard { reader, env, .. } = &self.guard;
+        let Guard { consumer, env, .. } = &self.guard;
         let bytes = width::columns_bytes(batch.columns());
         env.runtime.memory.check_overdraft(bytes)?;
-        if let Some(buffers) = &reader.buffers {
+        if let Some(buffers) = &consumer.buffers {
             buffers[self.partition].lock().add(&batch)?;
         }
-        let constant_bytes = *self.constant_bytes.get_or_insert_with(|| size_of_constants(&reader.constants));
+        let constant_bytes = *self.constant_bytes.get_or_insert_with(|| size_of_constants(&consumer.constants));
         match &width::pieces(batch.columns(), batch.num_rows(), constant_bytes)[..] {
             [_] => self.ready.push_back(batch),
             pieces => self.ready.extend(pieces.iter().map(|rows| batch.slice(rows.start, rows.len()))),
@@ -232,7 +235,7 @@ impl Stream for Pieces {
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let env = self.guard.env.clone();
-        // What this operator allocates is not its reader's.
+        // What this operator allocates must not be charged to its consumer.
         interrupt::shield(|| cancellable(&env.eval.cancel, || self.poll_piece(context)))?.map(Result::transpose)
     }
 }

@@ -1,9 +1,9 @@
-//! Keeps DataFusion's operators within the memory limit, and lets a cancel reach them.
+//! Keeps DataFusion's operators within the memory limit, and makes them cancellable.
 //!
-//! DataFusion counts a batch in rows, and copies a value for each row that has it. A polygon of 300 kB beside 8,192
-//! points would so become 2.5 GB, which no reservation sees.
+//! DataFusion sizes a batch in rows, and copies a value for each row that has it. A polygon of 300 kB joined with 8,192
+//! points would thus become 2.5 GB, which no memory reservation accounts for.
 //!
-//! - [`sharing`] passes text, shapes and arrays through joins and unnests as views, which are not copied.
+//! - [`sharing`] passes text, shapes and arrays through joins and unnests as Arrow views, which are not copied.
 //! - A [`guard`] above each operator cuts batches into pieces that are small when such views or constants are copied.
 //! - [`piecewise`] does the same within one expression, such as a join's condition.
 //! - [`window`] counts what window functions hold, which DataFusion does not.

@@ -1,4 +1,4 @@
-//! One of DataFusion's own expressions as a function, which works through its rows in small pieces and can be stopped.
+//! Wraps a DataFusion expression in a function that evaluates it on small pieces of a batch and can be cancelled.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -32,14 +32,14 @@ struct Piecewise {
     body: Arc<Expr>,
     schema: Arc<DFSchema>,
     physical: Arc<dyn PhysicalExpr>,
-    /// How many times its arguments' size it must reserve, if its functions do not reserve for themselves.
+    /// The multiple of the arguments' size to reserve. It is 0 if the body's functions reserve memory for themselves.
     working_copies: usize,
     returns: DataType,
     signature: Signature,
     memory: Arc<QueryMemory>,
 }
 
-/// A pattern match or one of DataFusion's string functions, over operands that are bound.
+/// Wraps a pattern match or one of DataFusion's string functions, whose operands are already bound.
 pub(crate) fn stoppable(expr: Expr, schema: &DFSchema, runtime: &Runtime) -> Result<Expr> {
     let mut arguments = Vec::new();
     let body = expr.map_children(|operand| {
@@ -53,7 +53,7 @@ pub(crate) fn stoppable(expr: Expr, schema: &DFSchema, runtime: &Runtime) -> Res
     call(body.data, arguments, schema, WORKING_COPIES, runtime)
 }
 
-/// A join's condition, which is evaluated on many pairs that may share a large value.
+/// Wraps a join's condition, which is evaluated on many pairs that may share a large value.
 pub(super) fn of_condition(condition: Expr, schema: &DFSchema, runtime: &Runtime) -> Result<Expr> {
     let mut arguments = Vec::new();
     let body = condition.transform_down(|part| {
@@ -61,7 +61,9 @@ pub(super) fn of_condition(condition: Expr, schema: &DFSchema, runtime: &Runtime
             return Ok(Transformed::no(part));
         }
         let position = arguments.iter().position(|known| *known == part).unwrap_or(arguments.len());
-        arguments.extend((position == arguments.len()).then_some(part));
+        if position == arguments.len() {
+            arguments.push(part);
+        }
         Ok(Transformed::new(expression::numbered(position), true, TreeNodeRecursion::Jump))
     })?;
     call(body.data, arguments, schema, 0, runtime)
@@ -97,23 +99,23 @@ impl Piecewise {
     fn evaluate(&self, arguments: &[ColumnarValue], rows: usize) -> Result<ArrayRef> {
         let mut columns = Vec::new();
         let mut fields = Vec::new();
-        let mut places = Vec::<Arc<dyn PhysicalExpr>>::new();
+        let mut operands = Vec::<Arc<dyn PhysicalExpr>>::new();
         let mut constant_bytes = 0;
         for (argument, field) in arguments.iter().zip(self.schema.fields()) {
             match argument {
                 ColumnarValue::Scalar(value) => {
                     constant_bytes += width::scalar_bytes(value);
-                    places.push(Arc::new(Literal::new(value.clone())));
+                    operands.push(Arc::new(Literal::new(value.clone())));
                 }
                 ColumnarValue::Array(array) => {
-                    places.push(Arc::new(Column::new(field.name(), columns.len())));
+                    operands.push(Arc::new(Column::new(field.name(), columns.len())));
                     columns.push(array.clone());
                     fields.push(field.clone());
                 }
             }
         }
         let physical = self.physical.clone().transform_up(|part| match part.downcast_ref::<Column>() {
-            Some(column) => Ok(Transformed::yes(places[column.index()].clone())),
+            Some(column) => Ok(Transformed::yes(operands[column.index()].clone())),
             None => Ok(Transformed::no(part)),
         })?;
         let batch = batch_of(Arc::new(Schema::new(fields)), columns, rows)?;

@@ -1,4 +1,5 @@
-//! Passes values of any size through joins and unnests as views, so that the rows which repeat one share it.
+//! Passes variable-width values through joins and unnests as Arrow views (`Utf8View`, `BinaryView`), so that the rows
+//! which repeat a value share its bytes.
 
 use std::sync::Arc;
 
@@ -29,7 +30,7 @@ struct Conversion {
     signature: Signature,
 }
 
-fn is_shared_by_copying(data_type: &DataType) -> bool {
+fn is_copied_when_repeated(data_type: &DataType) -> bool {
     width::varies(data_type) && !width::is_view(data_type)
 }
 
@@ -48,7 +49,7 @@ fn from_view(expr: Expr, data_type: &DataType) -> Expr {
 }
 
 impl Conversion {
-    /// Arrow has no views of lists or structs, so those are viewed in its row format.
+    /// Arrow has no view type for lists or structs, so such values are encoded in Arrow's row format first.
     fn apply(&self, array: &ArrayRef) -> Result<ArrayRef> {
         let converter = |data_type: &DataType| RowConverter::new(vec![SortField::new(data_type.clone())]);
         if array.data_type().is_nested() {
@@ -106,7 +107,8 @@ fn converted(plan: Arc<LogicalPlan>, convert: impl Fn(usize, &Column) -> Option<
 fn with_views(plan: &Arc<LogicalPlan>, except: &[Column]) -> Result<Arc<LogicalPlan>> {
     converted(plan.clone(), |position, column| {
         let data_type = plan.schema().field(position).data_type();
-        (is_shared_by_copying(data_type) && !except.contains(column)).then(|| as_view(column.clone().into(), data_type))
+        (is_copied_when_repeated(data_type) && !except.contains(column))
+            .then(|| as_view(column.clone().into(), data_type))
     })
 }
 
@@ -120,12 +122,12 @@ fn with_values(plan: LogicalPlan, before: &DFSchema) -> Result<LogicalPlan> {
     restored.map(Arc::unwrap_or_clone)
 }
 
-/// An expression over some columns, for when those have become views.
+/// Rewrites an expression over the columns of `before` to read the same columns after they have become views.
 fn over_views(expr: Expr, before: &DFSchema) -> Result<Expr> {
     let restore = |part: Expr| match &part {
         Expr::Column(_)
             if let data_type = part.get_type(before)?
-                && is_shared_by_copying(&data_type) =>
+                && is_copied_when_repeated(&data_type) =>
         {
             Ok(Transformed::yes(from_view(part, &data_type)))
         }
@@ -137,12 +139,12 @@ fn over_views(expr: Expr, before: &DFSchema) -> Result<Expr> {
 fn join_of_views(join: Join, runtime: &Runtime) -> Result<LogicalPlan> {
     let left = with_views(&join.left, &[])?;
     let right = with_views(&join.right, &[])?;
-    // Keys are repeated for their pairs too, when they are compared.
+    // Keys become views too, because comparing them copies each key once for each of its pairs.
     let key = |key: &Expr, side: &LogicalPlan| -> Result<Expr> {
         let data_type = key.get_type(side.schema())?;
         Ok(match key {
             Expr::Column(_) => key.clone(),
-            _ if is_shared_by_copying(&data_type) => as_view(over_views(key.clone(), side.schema())?, &data_type),
+            _ if is_copied_when_repeated(&data_type) => as_view(over_views(key.clone(), side.schema())?, &data_type),
             _ => over_views(key.clone(), side.schema())?,
         })
     };
@@ -171,7 +173,7 @@ fn has_computed_key(join: &Join) -> bool {
     join.on.iter().any(|(left, right)| is_computed(left, &join.left) || is_computed(right, &join.right))
 }
 
-/// Whether any value that a plan gives may be large. Only a table's are known before they are read.
+/// Whether any value that a plan gives may be large. Only a table's values can be measured before the plan runs.
 fn may_be_wide(plan: &LogicalPlan) -> bool {
     let is_passed_on = |(expr, field): (&Expr, &FieldRef)| {
         let expr = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };

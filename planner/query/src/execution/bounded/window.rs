@@ -1,4 +1,4 @@
-//! Counts what a window operator holds, and lets the memory limit and a cancel reach into its functions.
+//! Accounts for the memory that a window operator holds, and adds memory and cancellation checks to its functions.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -21,12 +21,12 @@ use stardb_types::width::{self, owned_and_checked};
 
 type DataFusionResult<T> = Result<T, DataFusionError>;
 
-/// The rows that have gone into a window operator and not yet come out, which they do in the same order.
+/// The rows that have entered a window operator and not yet left it. Rows leave in the order in which they entered.
 pub(super) struct Buffered {
     reservation: MemoryReservation,
     /// What the operator's results take for each row while they are computed.
     result_bytes: usize,
-    /// Each batch's rows that are left, and the bytes for one of them.
+    /// For each buffered batch, the number of rows that are left and the bytes reserved for each row.
     batches: VecDeque<(usize, usize)>,
 }
 
@@ -37,7 +37,7 @@ impl Buffered {
 
     pub fn add(&mut self, batch: &RecordBatch) -> Result<()> {
         let rows = batch.num_rows();
-        // The operator joins its batches into one, and so has each twice.
+        // The operator concatenates its batches, and so holds each row twice.
         let bytes: usize = 2 * width::columns_bytes(batch.columns());
         let row_bytes = bytes.div_ceil(rows.max(1)) + self.result_bytes;
         self.reservation.try_grow(rows * row_bytes)?;
@@ -56,8 +56,8 @@ impl Buffered {
     }
 }
 
-/// Writes a frame that is the whole partition in another way. DataFusion would evaluate it once, and copy the result
-/// for every row where no check is.
+/// Rewrites a frame that covers the whole partition as an equivalent ROWS frame. DataFusion would otherwise evaluate
+/// the function once, and copy the result for every row without any memory check.
 pub(crate) fn evaluate_row_by_row(window: &mut WindowFunctionParams) {
     let WindowFrame { units, start_bound, end_bound, .. } = &window.window_frame;
     let are_all_peers = *units != WindowFrameUnits::Rows && window.order_by.is_empty();
@@ -68,7 +68,8 @@ pub(crate) fn evaluate_row_by_row(window: &mut WindowFunctionParams) {
     }
 }
 
-/// A window function whose results can be large, such as `first_value` of a text, with a check after each.
+/// Adds an interrupt check after each result of a window function whose results can be large, such as `first_value` of
+/// a text.
 pub(crate) fn checked(function: Arc<WindowUDF>) -> Arc<WindowUDF> {
     Arc::new(WindowUDF::new_from_impl(Checked(function)))
 }
@@ -110,7 +111,7 @@ impl WindowUDFImpl for Checked {
 #[derive(Debug)]
 struct CheckedEvaluator {
     inner: Box<dyn PartitionEvaluator>,
-    /// The size of a default, which may be given for every row.
+    /// The size of the constant arguments. A default value among them may be copied into every row.
     constant_bytes: usize,
 }
 

@@ -1,4 +1,4 @@
-//! Sees through the aliases, projections, filters and inner joins below an aggregate.
+//! Flattens the aliases, projections, filters and inner joins below an aggregate into scans and conditions.
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema, JoinType};
@@ -10,8 +10,7 @@ use stardb_types::value::Value;
 use crate::PlanContext;
 use crate::execution::opaque;
 
-/// The rows of some scans' product that meet some conditions. A column is qualified by the
-/// position of its scan.
+/// A cross product of scans, filtered by conditions. A column is qualified by the position of its scan.
 #[derive(Default)]
 pub(super) struct Flat<'a> {
     pub scans: Vec<&'a TableScan>,
@@ -19,7 +18,7 @@ pub(super) struct Flat<'a> {
 }
 
 impl<'a> Flat<'a> {
-    /// Takes in a plan, and gives its columns in terms of the scans.
+    /// Adds a plan's scans and conditions, and returns the plan's columns as expressions over the scans.
     pub fn add(&mut self, plan: &'a LogicalPlan, env: &PlanContext) -> Option<Vec<Expr>> {
         match plan {
             LogicalPlan::TableScan(scan) if scan.fetch.is_none() && self.scans.len() < 2 => {
@@ -58,7 +57,7 @@ impl<'a> Flat<'a> {
     }
 }
 
-/// An expression with its columns replaced, without aliases, and with its constants worked out.
+/// An expression with its columns replaced, its aliases removed and its constants folded.
 pub(super) fn substitute(expr: &Expr, schema: &DFSchema, columns: &[Expr], env: &PlanContext) -> Option<Expr> {
     let substituted = expr.clone().transform_up(|part| {
         Ok(match part {

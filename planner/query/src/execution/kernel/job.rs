@@ -19,7 +19,7 @@ use crate::scan::explain::ScanFigures;
 use crate::scan::remote::{self, ScanKind, StreamAccess};
 use crate::scan::{IndexCondition, TimeWindow, source as scan};
 
-/// Less work than this is done without handing the thread's other connections to another.
+/// A job over fewer rows than this, all in memory, runs without moving the thread's other tasks to another thread.
 const BLOCKING_ROWS: usize = 2_000_000;
 
 /// An aggregate function as the kernel computes it.
@@ -33,10 +33,10 @@ pub(super) struct KernelFunction {
 
 /// Where the values of a key come from.
 pub(super) enum OutputKey {
-    /// The aggregation's next key, as it is or as the labels of times.
+    /// The aggregation's next key, unchanged. `Label` is the same for a time key, whose labels become dates or times.
     Stored,
     Label,
-    /// Values by the labels of zones.
+    /// A key from the table of zones. The array is indexed by the zone's label.
     OfZone(ArrayRef),
 }
 
@@ -57,7 +57,8 @@ impl Hash for KernelOutput {
 
 pub struct KernelJob {
     pub aggregation: Aggregation,
-    /// What its filter is made of, and in a standing plan the times that count besides.
+    /// The conditions that make up the aggregation's filter. In a continuous query, `time_window` restricts the event
+    /// times too.
     pub demands: Vec<IndexCondition>,
     pub reach: TimeWindow,
     pub output: KernelOutput,
@@ -66,10 +67,10 @@ pub struct KernelJob {
 }
 
 impl KernelJob {
-    /// How its rows are reached, and the aggregation for the cells that this leaves.
+    /// The access path to the stream's rows, and the aggregation restricted to that path's cells.
     fn access(&self) -> (StreamAccess, Cow<'_, Aggregation>) {
-        let (access, mut aggregation) =
-            (StreamAccess::to(&self.stream, &self.aggregation.filter, &self.env), Cow::Borrowed(&self.aggregation));
+        let access = StreamAccess::to(&self.stream, &self.aggregation.filter, &self.env);
+        let mut aggregation = Cow::Borrowed(&self.aggregation);
         if access.cells != aggregation.filter.cells {
             aggregation.to_mut().filter.cells = access.cells.clone();
         }
@@ -78,20 +79,25 @@ impl KernelJob {
 
     /// What EXPLAIN shows.
     pub fn describe(&self) -> String {
-        let ((access, aggregation), now) = (self.access(), self.env.eval.statement_time);
-        let reading = stardb_functions::blocking(true, || match &access.remote {
+        let (access, aggregation) = self.access();
+        let now = self.env.eval.statement_time;
+        let figures = stardb_functions::blocking(true, || match &access.remote {
             None => ScanFigures::of(&aggregation, &access.stream, now),
             Some(remote) => {
-                let task = ScanKind::Explain(remote::WireAggregation::of(&aggregation)?, now);
-                let readings = remote.gather(&aggregation.filter, task, |bytes| Ok(bincode::deserialize(bytes)?))?;
-                Ok(readings.into_iter().fold(ScanFigures::default(), ScanFigures::and))
+                let kind = ScanKind::Explain(remote::WireAggregation::of(&aggregation)?, now);
+                let by_worker = remote.gather(&aggregation.filter, kind, |bytes| Ok(bincode::deserialize(bytes)?))?;
+                Ok(by_worker.into_iter().fold(ScanFigures::default(), ScanFigures::and))
             }
         });
-        // If the rows cannot be reached, running the query says why.
-        let extent = reading.as_ref().ok().map(|reading| &reading.extent);
+        // An error is left out of EXPLAIN, since running the query reports it.
+        let extent = figures.as_ref().ok().map(|figures| &figures.extent);
         let mut line = format!("StreamAggregate: {}", scan::describe(&access, &aggregation.filter, extent));
-        line.extend(aggregation.zones.iter().map(|zones| format!(", zones={}", zones.len())));
-        line.extend(reading.map(|reading| format!(", {reading}")));
+        if let Some(zones) = &aggregation.zones {
+            line.push_str(&format!(", zones={}", zones.len()));
+        }
+        if let Ok(figures) = figures {
+            line.push_str(&format!(", {figures}"));
+        }
         line
     }
 
@@ -117,7 +123,8 @@ impl KernelOutput {
     pub fn batch(&self, Groups { labels, keys, states }: Groups) -> Result<RecordBatch> {
         let types = self.schema.fields().iter().map(|field| type_of(field.data_type())).collect::<Result<Vec<_>>>()?;
         let (key_types, function_types) = types.split_at(self.keys.len());
-        let (labels, mut stream_keys) = (UInt32Array::from(labels), keys.into_iter());
+        let labels = UInt32Array::from(labels);
+        let mut stream_keys = keys.into_iter();
         let keys = self.keys.iter().zip(key_types).map(|(key, data_type)| match key {
             OutputKey::OfZone(values) => Ok(take(values, &labels, None)?),
             _ => match (key, stream_keys.next()) {
@@ -133,7 +140,7 @@ impl KernelOutput {
             let KernelFunction { aggregate, measure, input } = function;
             let types = Types { input: input.clone(), output: data_type.clone() };
             let finish = |group: &Vec<PartialState>| aggregate.finish_measure(*measure, &group[*position], &types);
-            // Ranking a group's terms is enough work for all cores.
+            // Ranking a group's terms is slow enough to spread the groups over all cores.
             match measure.counts_terms() {
                 true => ColumnBuilder::collect(data_type, share_out(&states, finish)?.into_iter().map(Ok)),
                 false => ColumnBuilder::collect(data_type, states.iter().map(finish)),

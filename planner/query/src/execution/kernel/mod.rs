@@ -1,8 +1,8 @@
 //! Hands filter-and-aggregate over one stream to the storage kernel.
 //!
-//! That takes an aggregate whose conditions the indexes answer exactly, whose keys are columns or
-//! cuts of the event time, and whose functions have mergeable states. The stream may be joined by
-//! its location with a table of [`zones`], which can give keys too.
+//! The kernel takes an aggregate whose conditions the indexes answer exactly, whose keys are columns or truncations of
+//! the event time, and whose functions have mergeable states. The stream may be joined by its location with a table of
+//! [`zones`], which can give keys too.
 
 mod flatten;
 mod job;
@@ -61,20 +61,23 @@ pub(super) fn rewrite(plan: LogicalPlan, env: &PlanContext) -> Result<LogicalPla
     Ok(rewritten?.data)
 }
 
-/// The kernel's job for an aggregate. One with a faulty region has none, and fails the usual way.
+/// The kernel's job for an aggregate, if the kernel can compute it. An invalid region gives `None` too, and the general
+/// plan then reports the error.
 pub fn recognise(aggregate: &Aggregate, env: &PlanContext) -> Option<KernelJob> {
     let mut flat = Flat::default();
     let columns = flat.add(&aggregate.input, env)?;
     let flatten = |expr: &Expr| substitute(expr, aggregate.input.schema(), &columns, env);
     let (side, source) =
         flat.scans.iter().enumerate().find_map(|(side, scan)| Some((side, StreamSource::of(scan)?)))?;
-    source.is_plain().then_some(())?;
+    if !source.is_plain() {
+        return None;
+    }
     let functions =
         aggregate.aggr_expr.iter().map(|expr| function(&flatten(expr).filter(|expr| is_over(expr, side))?, source));
     let functions = functions.collect::<Option<Vec<_>>>()?;
     let mut measures = Vec::new();
     let states = functions.iter().map(|function| {
-        // A sum has a count with it.
+        // A sum's state includes a count, so a count of the same column reuses that state.
         let measure = match function.measure {
             Measure::Count(column) if functions.iter().any(|other| other.measure == Measure::Sum(column)) => {
                 Measure::Sum(column)
@@ -88,16 +91,18 @@ pub fn recognise(aggregate: &Aggregate, env: &PlanContext) -> Option<KernelJob> 
     });
     let states: Vec<_> = states.collect();
     let keys = aggregate.group_expr.iter().map(flatten).collect::<Option<Vec<_>>>()?;
-    let (own_keys, table_keys): (Vec<_>, Vec<_>) = keys.iter().cloned().partition(|key| is_over(key, side));
-    let own_keys: Vec<_> = own_keys.iter().map(|expr| key(expr, source)).collect::<Option<_>>()?;
+    let (group_keys, table_keys): (Vec<_>, Vec<_>) = keys.iter().cloned().partition(|key| is_over(key, side));
+    let group_keys: Vec<_> = group_keys.iter().map(|expr| key(expr, source)).collect::<Option<_>>()?;
 
-    let (own, others): (Vec<_>, Vec<_>) = flat.conditions.into_iter().partition(|expr| is_over(expr, side));
+    let (stream_conditions, others): (Vec<_>, Vec<_>) =
+        flat.conditions.into_iter().partition(|expr| is_over(expr, side));
     let mut filter = source.filter(&[]).ok()?;
-    let demands =
-        own.iter().map(|expr| Some(conditions::recognise(expr, source).filter(|condition| condition.is_exact)?.demand));
-    let mut demands = demands.collect::<Option<Vec<_>>>()?;
-    let reach = IndexCondition::take_reach(&mut demands).and(source.reach());
-    demands.iter().try_for_each(|demand| demand.narrow(&mut filter)).ok()?;
+    let index_conditions = stream_conditions
+        .iter()
+        .map(|expr| Some(conditions::recognise(expr, source).filter(|condition| condition.is_exact)?.demand));
+    let mut index_conditions = index_conditions.collect::<Option<Vec<_>>>()?;
+    let time_window = IndexCondition::take_reach(&mut index_conditions).and(source.reach());
+    index_conditions.iter().try_for_each(|condition| condition.narrow(&mut filter)).ok()?;
     let zones = match flat.scans.get(1 - side) {
         None => None,
         Some(_) if env.is_continuous => return None,
@@ -120,8 +125,9 @@ pub fn recognise(aggregate: &Aggregate, env: &PlanContext) -> Option<KernelJob> 
     let fields = aggregate.schema.fields().iter().enumerate();
     let fields = fields
         .map(|(position, field)| Field::new(format!("c{position}"), field.data_type().clone(), field.is_nullable()));
-    let mut stream_keys =
-        own_keys.iter().map(|key| if matches!(key, GroupKey::Time(_)) { OutputKey::Label } else { OutputKey::Stored });
+    let mut stream_keys = group_keys
+        .iter()
+        .map(|key| if matches!(key, GroupKey::Time(_)) { OutputKey::Label } else { OutputKey::Stored });
     let output_key = |key| if is_over(key, side) { stream_keys.next() } else { by_label.next().map(OutputKey::OfZone) };
     let output = KernelOutput {
         keys: keys.iter().map(output_key).collect::<Option<_>>()?,
@@ -129,8 +135,15 @@ pub fn recognise(aggregate: &Aggregate, env: &PlanContext) -> Option<KernelJob> 
         schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),
     };
     let aggregation =
-        Aggregation { filter, zones, keys: own_keys, measures, use_views: env.eval.settings.is_on("star.use_views") };
-    Some(KernelJob { aggregation, demands, reach, output, stream: source.stream.clone(), env: source.env.clone() })
+        Aggregation { filter, zones, keys: group_keys, measures, use_views: env.eval.settings.is_on("star.use_views") };
+    Some(KernelJob {
+        aggregation,
+        demands: index_conditions,
+        reach: time_window,
+        output,
+        stream: source.stream.clone(),
+        env: source.env.clone(),
+    })
 }
 
 fn key(expr: &Expr, source: &StreamSource) -> Option<GroupKey> {
@@ -144,15 +157,15 @@ fn key(expr: &Expr, source: &StreamSource) -> Option<GroupKey> {
         return Some(GroupKey::Time(Arc::new(TimeTruncation::new(width, source.env.eval.locale().zone))));
     }
     match source.attribute(expr)? {
-        Attribute::Cut(cut) => Some(GroupKey::Time(Arc::new(cut))),
-        // Floats have two zeros that are equal and look different.
+        Attribute::Cut(truncation) => Some(GroupKey::Time(Arc::new(truncation))),
+        // A float is not a kernel key, because 0.0 and -0.0 are equal but have different bits.
         Attribute::Stored(column) => {
             (!definition.columns[column].data_type.is_float()).then_some(GroupKey::Column(column))
         }
     }
 }
 
-/// A call of an aggregate as the kernel computes it, if it can.
+/// A call of an aggregate function in the kernel's form, if the kernel can compute it.
 fn function(expr: &Expr, source: &StreamSource) -> Option<KernelFunction> {
     let Expr::AggregateFunction(call) = expr else { return None };
     let [operand] = call.params.args.as_slice() else { return None };
@@ -163,7 +176,7 @@ fn function(expr: &Expr, source: &StreamSource) -> Option<KernelFunction> {
     if aggregate.additive() == Some(Additive::Count) && operand.as_literal().is_some_and(|value| !value.is_null()) {
         return Some(KernelFunction { aggregate, measure: Measure::Rows, input: Type::Int8 });
     }
-    // The kernel finds an overflow by itself.
+    // The kernel detects overflow by itself, so the check that the binder added is dropped.
     let operand = match Call::of(operand) {
         Some((call, [inner])) if call.name() == SQUARABLE => inner,
         _ => operand,
@@ -173,10 +186,10 @@ fn function(expr: &Expr, source: &StreamSource) -> Option<KernelFunction> {
         _ => (operand, None),
     };
     let Attribute::Stored(position) = source.attribute(operand)? else { return None };
-    let StreamDefinition { columns, indexed: layout, .. } = &*source.stream.definition;
+    let StreamDefinition { columns, indexed, .. } = &*source.stream.definition;
     let data_type = &columns[position].data_type;
-    let is_location = Some(position) == layout.location;
-    let is_keywords = Some(position) == layout.keywords;
+    let is_location = Some(position) == indexed.location;
+    let is_keywords = Some(position) == indexed.keywords;
     let measure = aggregate.measure(&StoredColumn { position, data_type, cast, is_location, is_keywords })?;
     Some(KernelFunction { aggregate, measure, input: data_type.clone() })
 }

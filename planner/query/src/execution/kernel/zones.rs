@@ -19,12 +19,12 @@ use crate::PlanContext;
 use crate::execution::expression::{PhysicalExpression, simplify};
 use crate::scan::leaf::LeafSource;
 
-/// With more zones than this it is quicker to take each row to its zones.
+/// With more zones than this, a spatial join that looks up each row's zones is quicker.
 pub const MAX_ZONES: usize = 2000;
 
 pub(super) struct Zones {
     pub zones: Vec<Zone>,
-    /// For each key from the table, its value by label.
+    /// For each group key that comes from the table, the key's values indexed by zone label.
     pub keys: Vec<ArrayRef>,
 }
 
@@ -61,13 +61,16 @@ impl ZoneTable<'_> {
             rows = filter_record_batch(&rows, &kept)?;
         }
         let keys = self.keys.iter().map(|key| evaluate(key, &rows)).collect::<Result<Vec<_>>>()?;
-        // Floats have two zeros that are equal and look different.
+        // A float is not a kernel key, because 0.0 and -0.0 are equal but have different bits.
         if keys.iter().any(|key| key.data_type().is_floating()) {
             return Ok(None);
         }
         let converter = RowConverter::new(keys.iter().map(|key| SortField::new(key.data_type().clone())).collect())?;
-        let (names, shapes) = (converter.convert_columns(&keys)?, evaluate(&self.shape, &rows)?);
-        let (mut labels, mut first_rows, mut zones) = (HashMap::new(), Vec::new(), Vec::new());
+        let names = converter.convert_columns(&keys)?;
+        let shapes = evaluate(&self.shape, &rows)?;
+        let mut labels = HashMap::new();
+        let mut first_rows = Vec::new();
+        let mut zones = Vec::new();
         for row in (0..rows.num_rows()).filter(|row| shapes.is_valid(*row)) {
             let region = space::prepared(Value::at(&shapes, row).bytes(), self.predicate)?;
             region.check_srid(WGS84)?;

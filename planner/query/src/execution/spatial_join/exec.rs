@@ -1,4 +1,4 @@
-//! Holds the side with the shapes in memory, indexed, and streams the other side past it.
+//! The spatial join operator. It indexes the side with the shapes in memory, and probes that index with the other side.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -30,7 +30,7 @@ use crate::scan::{Batches, leaf};
 const BATCH_ROWS: usize = 16_384;
 /// A batch of locations with more pairs than this is joined in parts.
 const MAX_PAIRS: usize = 1 << 20;
-/// The rows of some pairs take about this much at most.
+/// The approximate limit on the size of one batch of joined pairs.
 const BATCH_BYTES: usize = 4 << 20;
 const CACHED_INDEXES: usize = 8;
 const MAX_CACHED_BYTES: usize = 32 << 20;
@@ -41,7 +41,7 @@ pub(super) enum Side {
     Shapes,
 }
 
-/// Which rows of a side come out on their own.
+/// Which rows of a side are emitted without a partner, as outer, semi and anti joins need.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Keep {
     None,
@@ -73,8 +73,8 @@ struct BuildSide {
     _memory: MemoryReservation,
 }
 
-/// The index over some shapes. A table is usually joined again and again as it is, and preparing
-/// its regions costs more than comparing its bytes.
+/// The index over some shapes, cached if possible. The same table is usually joined many times, and preparing its
+/// regions costs more than comparing its bytes.
 fn index_over(shapes: LargeBinaryArray, predicate: Predicate) -> Result<Arc<ShapeIndex>> {
     static RECENT: Mutex<VecDeque<Arc<ShapeIndex>>> = Mutex::new(VecDeque::new());
     let recent = RECENT.lock().clone();
@@ -109,7 +109,9 @@ fn gather(schema: &SchemaRef, columns: &Columns, sides: [Option<(&RecordBatch, &
 impl JoinSpec {
     async fn build(&self, shapes: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<Arc<BuildSide>> {
         let memory = MemoryConsumer::new("SpatialJoin").register(context.memory_pool());
-        let (schema, mut input, mut batches) = (shapes.schema(), execute_stream(shapes, context)?, Vec::new());
+        let schema = shapes.schema();
+        let mut input = execute_stream(shapes, context)?;
+        let mut batches = Vec::new();
         while let Some(batch) = input.try_next().await? {
             memory.try_grow(batch.get_array_memory_size())?;
             batches.push(batch);
@@ -128,7 +130,7 @@ impl JoinSpec {
         self.columns.iter().chain(self.residual.iter().flat_map(|(.., columns)| columns))
     }
 
-    /// What one pair takes in those columns.
+    /// The bytes that one pair takes in the [copied columns](Self::copied_columns).
     fn pair_bytes(&self, sides: [&RecordBatch; 2], rows: [u32; 2]) -> usize {
         let bytes = |(side, column): &(Side, usize)| {
             let row = rows[*side as usize] as usize;
@@ -137,8 +139,8 @@ impl JoinSpec {
         self.copied_columns().map(bytes).sum()
     }
 
-    /// The rows of one side that come out on their own.
-    fn alone(
+    /// The rows of one side that are emitted without a partner.
+    fn unpaired_rows(
         &self,
         side: Side,
         batch: &RecordBatch,
@@ -157,19 +159,28 @@ impl JoinSpec {
 /// The result for one batch of locations, which is computed as it is read.
 struct Probe {
     spec: Arc<JoinSpec>,
-    built: Arc<BuildSide>,
+    build_side: Arc<BuildSide>,
     /// The parts that are still to be joined, last first.
     parts: Vec<RecordBatch>,
-    /// The part at hand, its pairs, how many of them have been given, and which of its rows have had one.
+    /// The part that is being joined. The next fields are its pairs, how many of those pairs have been emitted, and
+    /// which of its rows have matched.
     part: Option<RecordBatch>,
     pairs: [Vec<u32>; 2],
-    given: usize,
+    emitted: usize,
     matched: Vec<bool>,
 }
 
 impl Probe {
-    fn new(spec: Arc<JoinSpec>, built: Arc<BuildSide>, batch: RecordBatch) -> Self {
-        Self { spec, built, parts: vec![batch], part: None, pairs: Default::default(), given: 0, matched: Vec::new() }
+    fn new(spec: Arc<JoinSpec>, build_side: Arc<BuildSide>, batch: RecordBatch) -> Self {
+        Self {
+            spec,
+            build_side,
+            parts: vec![batch],
+            part: None,
+            pairs: Default::default(),
+            emitted: 0,
+            matched: Vec::new(),
+        }
     }
 
     fn find_pairs(&mut self, part: RecordBatch) -> Result<()> {
@@ -177,7 +188,7 @@ impl Probe {
         let mut count = 0;
         let mut locations = Vec::with_capacity(rows);
         let mut shapes = Vec::with_capacity(rows);
-        self.built.index.join(&geometries(&self.spec.location, &part)?, |location, shape| {
+        self.build_side.index.join(&geometries(&self.spec.location, &part)?, |location, shape| {
             count += 1;
             if count <= MAX_PAIRS || rows == 1 {
                 locations.push(location);
@@ -189,7 +200,7 @@ impl Probe {
             self.parts.extend((0..rows).step_by(length).rev().map(|start| part.slice(start, length.min(rows - start))));
         } else {
             self.pairs = [locations, shapes];
-            self.given = 0;
+            self.emitted = 0;
             self.matched = vec![false; rows];
             self.part = Some(part);
         }
@@ -198,7 +209,7 @@ impl Probe {
 
     /// How many of the next pairs make one batch.
     fn batch_length(&self, sides: [&RecordBatch; 2]) -> usize {
-        let [locations, shapes] = self.pairs.each_ref().map(|rows| &rows[self.given..]);
+        let [locations, shapes] = self.pairs.each_ref().map(|rows| &rows[self.emitted..]);
         let most = locations.len().min(BATCH_ROWS);
         let is_wide = |(side, column): &(Side, usize)| {
             width::reaches(&sides[*side as usize].column(*column).clone().into(), BATCH_BYTES / BATCH_ROWS * 4)
@@ -217,12 +228,12 @@ impl Probe {
 
     fn next_pairs(&mut self, part: &RecordBatch) -> Result<Option<RecordBatch>> {
         let spec = &self.spec;
-        let built = &self.built;
-        let taken = self.given..self.given + self.batch_length([part, &built.rows]);
-        self.given = taken.end;
+        let build_side = &self.build_side;
+        let taken = self.emitted..self.emitted + self.batch_length([part, &build_side.rows]);
+        self.emitted = taken.end;
         let [mut locations, mut shapes] = self.pairs.each_ref().map(|rows| rows[taken.clone()].to_vec());
         if let Some((condition, schema, columns)) = &spec.residual {
-            let pairs = gather(schema, columns, [Some((part, &locations)), Some((&built.rows, &shapes))])?;
+            let pairs = gather(schema, columns, [Some((part, &locations)), Some((&build_side.rows, &shapes))])?;
             let holds = condition.evaluate(&pairs)?.into_array(pairs.num_rows())?;
             for rows in [&mut locations, &mut shapes] {
                 let mut holds = holds.as_boolean().iter();
@@ -231,9 +242,9 @@ impl Probe {
         }
         if spec.keep != [Keep::None; 2] {
             locations.iter().for_each(|row| self.matched[*row as usize] = true);
-            shapes.iter().for_each(|row| built.matched[*row as usize].store(true, Ordering::Relaxed));
+            shapes.iter().for_each(|row| build_side.matched[*row as usize].store(true, Ordering::Relaxed));
         }
-        let sides = [Some((part, &locations[..])), Some((&built.rows, &shapes[..]))];
+        let sides = [Some((part, &locations[..])), Some((&build_side.rows, &shapes[..]))];
         spec.yields_pairs.then(|| gather(&spec.schema, &spec.columns, sides)).transpose()
     }
 
@@ -241,13 +252,16 @@ impl Probe {
         loop {
             interrupt::check();
             let batch = match self.part.clone() {
-                Some(part) if self.given < self.pairs[0].len() => self.next_pairs(&part)?,
+                Some(part) if self.emitted < self.pairs[0].len() => self.next_pairs(&part)?,
                 Some(part) => {
                     self.part = None;
-                    self.spec.alone(Side::Locations, &part, std::mem::take(&mut self.matched))?
+                    self.spec.unpaired_rows(Side::Locations, &part, std::mem::take(&mut self.matched))?
                 }
                 None => match self.parts.pop() {
-                    Some(part) => self.find_pairs(part).map(|()| None)?,
+                    Some(part) => {
+                        self.find_pairs(part)?;
+                        None
+                    }
                     None => return Ok(None),
                 },
             };
@@ -263,8 +277,8 @@ pub(super) struct SpatialJoinExec {
     spec: Arc<JoinSpec>,
     locations: Arc<dyn ExecutionPlan>,
     shapes: Arc<dyn ExecutionPlan>,
-    built: Arc<OnceCell<Result<Arc<BuildSide>>>>,
-    /// The partitions that have not finished. The last one yields the shapes' own rows.
+    build_side: Arc<OnceCell<Result<Arc<BuildSide>>>>,
+    /// The number of partitions that have not finished. The last to finish emits the shapes' unpaired rows.
     running: Arc<AtomicUsize>,
     properties: Arc<PlanProperties>,
 }
@@ -275,7 +289,7 @@ impl SpatialJoinExec {
         Self {
             properties: leaf::properties(spec.schema.clone(), partitions),
             running: Arc::new(AtomicUsize::new(partitions)),
-            built: Arc::default(),
+            build_side: Arc::default(),
             spec,
             locations,
             shapes,
@@ -324,21 +338,23 @@ impl ExecutionPlan for SpatialJoinExec {
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> DataFusionResult<SendableRecordBatchStream> {
         let input = self.locations.execute(partition, context.clone())?;
-        let (spec, shapes, built, running) =
-            (self.spec.clone(), self.shapes.clone(), self.built.clone(), self.running.clone());
+        let spec = self.spec.clone();
+        let shapes = self.shapes.clone();
+        let build_side = self.build_side.clone();
+        let running = self.running.clone();
         let output = stream::once(async move {
-            let built = built.get_or_init(|| spec.build(shapes, context)).await.clone()?;
+            let build_side = build_side.get_or_init(|| spec.build(shapes, context)).await.clone()?;
             // `None` marks the end of the partition's input.
             let output = input.map(Some).chain(stream::iter([None])).map(move |batch| -> Result<Batches> {
                 Ok(match batch {
                     Some(batch) => {
-                        let mut probe = Probe::new(spec.clone(), built.clone(), batch?);
+                        let mut probe = Probe::new(spec.clone(), build_side.clone(), batch?);
                         Box::new(std::iter::from_fn(move || probe.next_batch().transpose()))
                     }
                     None if running.fetch_sub(1, Ordering::AcqRel) > 1 => Box::new(std::iter::empty()),
                     None => {
-                        let matched = built.matched.iter().map(|matched| matched.load(Ordering::Relaxed));
-                        Box::new(spec.alone(Side::Shapes, &built.rows, matched).transpose().into_iter())
+                        let matched = build_side.matched.iter().map(|matched| matched.load(Ordering::Relaxed));
+                        Box::new(spec.unpaired_rows(Side::Shapes, &build_side.rows, matched).transpose().into_iter())
                     }
                 })
             });

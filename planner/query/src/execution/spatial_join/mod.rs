@@ -30,7 +30,8 @@ type DataFusionResult<T> = Result<T, DataFusionError>;
 
 pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
     let rewritten = plan.transform_down_with_subqueries(|node| {
-        // A shape is copied for each pair that has it, so it matters to know the columns in use.
+        // A shape is copied for each pair that has it, so the join leaves out the columns that a projection does not
+        // use.
         let replacement = match &node {
             LogicalPlan::Projection(list) if let LogicalPlan::Join(join) = &*list.input => {
                 let is_used = |column: &Column| list.expr.iter().any(|expr| expr.column_refs().contains(column));
@@ -92,7 +93,8 @@ impl SpatialJoin {
             let (location, shape, _) = space::predicate(condition, |a, b| {
                 reads_stream(sides[side_of(a).unwrap_or(0)]) >= reads_stream(sides[side_of(b).unwrap_or(0)])
             })?;
-            let (probe, build) = (side_of(location)?, side_of(shape)?);
+            let probe = side_of(location)?;
+            let build = side_of(shape)?;
             (probe != build).then_some((position, location, shape, [probe, build]))
         });
         let Some((position, location, shape, order)) = found else {
@@ -129,7 +131,7 @@ impl SpatialJoin {
     }
 }
 
-/// Whether a plan reads a stream, which makes it the side to stream past the index.
+/// Whether a plan reads a stream, which makes it the probe side of the join.
 fn reads_stream(plan: &LogicalPlan) -> bool {
     matches!(plan, LogicalPlan::TableScan(scan) if crate::scan::StreamSource::of(scan).is_some())
         || plan.inputs().into_iter().any(reads_stream)

@@ -1,7 +1,7 @@
 //! Reads a stream whose rows are on several nodes.
 //!
-//! What a plan asks of a stream is an [`Errand`], which each worker runs for the cells that it leads.
-//! Choosing those workers and reaching them is the [`Cluster`]'s business.
+//! What a plan asks of a stream is a [`ScanRequest`], which each worker runs for the cells that it leads. The
+//! [`Cluster`] chooses those workers and sends them the request.
 
 mod request;
 mod stats;
@@ -39,12 +39,12 @@ pub struct NodeReport {
     pub address: Option<String>,
     pub role: &'static str,
     pub state: &'static str,
-    /// The rows in the cells that it leads, and in all that it holds.
+    /// The number of rows in the cells that the node leads, and in all cells that it stores.
     pub rows: Option<[u64; 2]>,
     pub load: Option<f64>,
     pub runs_queries: bool,
     pub sent_bytes: Option<u64>,
-    /// How far its machine's clock is ahead of the one that it answers by.
+    /// How far the clock of the node's machine is ahead of the cluster's clock.
     pub clock_skew: Option<stardb_storage::Micros>,
 }
 
@@ -52,7 +52,7 @@ pub struct NodeReport {
 pub struct PartitionReport {
     pub stream: ObjectId,
     pub keys: Range<CellKey>,
-    /// The nodes that have all of its rows, the one that answers for it first.
+    /// The nodes that have all of the leaf's rows. The first is the leaf's leader, which answers scans.
     pub replicas: Vec<u64>,
     pub moving_to: Vec<u64>,
     pub rows: Option<u64>,
@@ -63,8 +63,9 @@ pub struct PartitionReport {
 pub trait Cluster: Send + Sync {
     fn locate(&self, commit: CommitNumber, stream: ObjectId, filter: &Filter) -> RowLocation;
 
-    /// Runs an errand once for each of its cells, on the rows as of a commit. It fails unless all of them answer.
-    fn run(&self, commit: CommitNumber, errand: ScanRequest) -> BatchStream;
+    /// Runs a request once for each of its cells, on the rows as of a commit. The run fails unless every cell is
+    /// scanned.
+    fn run(&self, commit: CommitNumber, request: ScanRequest) -> BatchStream;
 
     fn nodes(&self) -> Result<Vec<NodeReport>>;
 
@@ -74,7 +75,7 @@ pub trait Cluster: Send + Sync {
 #[derive(Default)]
 struct ClusterSlot(OnceLock<Weak<dyn Cluster>>);
 
-/// Says where the rows of streams are. Until then all of them are in a statement's snapshot.
+/// Registers the cluster that has the streams' rows. Without a cluster, all rows are in a statement's snapshot.
 pub fn set_cluster(runtime: &Runtime, cluster: Weak<dyn Cluster>) {
     _ = runtime.extension::<ClusterSlot>().0.set(cluster);
 }
@@ -104,59 +105,67 @@ impl WorkerScans {
         Self { definition, send: Box::new(send), cancel: CancellationToken::new() }
     }
 
-    pub fn start(&self, filter: &Filter, task: ScanKind) -> BatchStream {
-        (self.send)(ScanRequest::new(self.definition.clone(), filter, task))
+    pub fn start(&self, filter: &Filter, kind: ScanKind) -> BatchStream {
+        (self.send)(ScanRequest::new(self.definition.clone(), filter, kind))
     }
 
-    /// Waits for the values that a task gives.
-    pub fn gather<T>(&self, filter: &Filter, task: ScanKind, decode: impl Fn(&[u8]) -> Result<T>) -> Result<Vec<T>> {
-        let all = self.start(filter, task).try_fold(Vec::new(), |mut all, batch| {
+    /// Runs a request on the workers, waits for all the values that they return, and decodes each.
+    pub fn gather<T>(&self, filter: &Filter, kind: ScanKind, decode: impl Fn(&[u8]) -> Result<T>) -> Result<Vec<T>> {
+        let all = self.start(filter, kind).try_fold(Vec::new(), |mut all, batch| {
             let values = batch.column(0).as_binary::<i64>().iter().flatten().map(&decode).collect::<Result<Vec<_>>>();
-            std::future::ready(values.map(|values| all.extend(values)).map(|()| all))
+            std::future::ready(match values {
+                Ok(values) => {
+                    all.extend(values);
+                    Ok(all)
+                }
+                Err(error) => Err(error),
+            })
         });
         let all =
             stardb_functions::blocking(true, || futures::executor::block_on(self.cancel.run_until_cancelled(all)));
         all.ok_or_else(Error::cancelled)?
     }
 
-    /// The matching rows that were committed after a commit, as segments, each of which `take` gets on arrival.
+    /// The matching rows that were committed after `after`, as segments. `on_segment` is called as each segment
+    /// arrives.
     pub fn rows_after(
         &self,
         filter: &Filter,
         after: CommitNumber,
-        take: impl Fn(&Arc<Segment>) -> Result<()>,
+        on_segment: impl Fn(&Arc<Segment>) -> Result<()>,
     ) -> Result<Vec<Arc<Segment>>> {
         self.gather(filter, ScanKind::Rows { after, up_to: CommitNumber(u64::MAX) }, |bytes| {
             let segment = Segment::decode(bytes)?;
-            take(&segment).map(|()| segment)
+            on_segment(&segment)?;
+            Ok(segment)
         })
     }
 }
 
-fn for_storage(error: Error) -> storage::Error {
+fn to_storage_error(error: Error) -> storage::Error {
     storage::Error::Remote(Arc::new(error))
 }
 
 impl RemoteStream for WorkerScans {
     fn aggregate(&self, aggregation: &Aggregation) -> storage::Result<Vec<Groups>> {
         let groups =
-            |job| self.gather(&aggregation.filter, ScanKind::Aggregate(job), |bytes| Ok(Groups::decode(bytes)?));
-        WireAggregation::of(aggregation).and_then(groups).map_err(for_storage)
+            |wire| self.gather(&aggregation.filter, ScanKind::Aggregate(wire), |bytes| Ok(Groups::decode(bytes)?));
+        WireAggregation::of(aggregation).and_then(groups).map_err(to_storage_error)
     }
 
     fn rows(&self, filter: &Filter, newest: Option<(&[usize], usize)>) -> storage::Result<Vec<Arc<Segment>>> {
         let Some((partition, count)) = newest else {
-            return self.rows_after(filter, CommitNumber(0), |_| Ok(())).map_err(for_storage);
+            return self.rows_after(filter, CommitNumber(0), |_| Ok(())).map_err(to_storage_error);
         };
-        let task = ScanKind::Newest { partition: partition.to_vec(), count };
-        self.gather(filter, task, |bytes| Ok(Segment::decode(bytes)?)).map_err(for_storage)
+        let kind = ScanKind::Newest { partition: partition.to_vec(), count };
+        self.gather(filter, kind, |bytes| Ok(Segment::decode(bytes)?)).map_err(to_storage_error)
     }
 }
 
-/// How a statement reaches the rows that match a filter.
+/// The access path to the rows that match a filter: this node's snapshot, or the workers.
 pub struct StreamAccess {
     pub nodes: Vec<u64>,
-    /// The stream, which passes aggregations and windows on to the workers if they are needed.
+    /// The stream to read. If its rows are remote, it forwards aggregations and windows to the workers.
     pub stream: Arc<Stream>,
     pub cells: CellRanges,
     pub remote: Option<Arc<WorkerScans>>,
@@ -171,15 +180,20 @@ impl StreamAccess {
         let commit = env.eval.snapshot.commit;
         let RowLocation { nodes, here } = cluster.locate(commit, stream.definition.id, filter);
         // The rows of the statement's own transaction are on this node, whatever their cells.
-        let own = || Vec::from_iter(stream.segments().filter(|segment| !segment.is_committed()).cloned());
-        if let Some(cells) = here.filter(|cells| !stream.is_copy() && (*cells == CellRanges::all() || own().is_empty()))
+        let uncommitted = || Vec::from_iter(stream.segments().filter(|segment| !segment.is_committed()).cloned());
+        if let Some(cells) =
+            here.filter(|cells| !stream.is_copy() && (*cells == CellRanges::all() || uncommitted().is_empty()))
         {
             return local(nodes, cells);
         }
-        let (own, runtime) = (Arc::new(stream.with_rows(&own())), env.runtime.clone());
-        let send = move |errand: ScanRequest| {
-            let own = own.segments().next().map(|_| errand.run(&own, &CellRanges::all(), &runtime, Default::default()));
-            cluster.run(commit, errand).chain(futures::stream::iter(own.into_iter().flatten())).boxed()
+        let uncommitted = Arc::new(stream.with_rows(&uncommitted()));
+        let runtime = env.runtime.clone();
+        let send = move |request: ScanRequest| {
+            let uncommitted = uncommitted
+                .segments()
+                .next()
+                .map(|_| request.run(&uncommitted, &CellRanges::all(), &runtime, Default::default()));
+            cluster.run(commit, request).chain(futures::stream::iter(uncommitted.into_iter().flatten())).boxed()
         };
         let remote = Arc::new(WorkerScans {
             cancel: env.eval.cancel.clone(),
@@ -190,7 +204,7 @@ impl StreamAccess {
     }
 }
 
-/// The stream as one whose rows all come through [`Access::to`], unless they are here.
+/// The stream with access to all of its rows, local or remote, through [`StreamAccess::to`].
 pub fn whole_stream(stream: &Arc<Stream>, env: &PlanContext) -> Arc<Stream> {
     StreamAccess::to(stream, &Filter::new(CellRanges::all()), env).stream
 }

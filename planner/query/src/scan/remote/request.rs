@@ -23,7 +23,7 @@ use crate::{PlanContext, Runtime};
 /// Rows travel in segments of at most this many.
 const SEGMENT_ROWS: usize = 1 << 17;
 
-/// A region travels as its shape, and is prepared again unless the worker has met it before.
+/// A region is sent as its shape. The worker prepares the shape again, unless it has the region in its cache.
 #[derive(Clone)]
 struct WireRegion(Arc<Region>);
 
@@ -44,8 +44,8 @@ impl<'de> Deserialize<'de> for WireRegion {
 #[derive(Clone, Serialize, Deserialize)]
 enum WireKey {
     Column(usize),
-    Cut(TimeTruncation),
-    Edges(PaneBoundaries),
+    Truncation(TimeTruncation),
+    Panes(PaneBoundaries),
 }
 
 /// An aggregation without its filter.
@@ -61,9 +61,13 @@ impl WireAggregation {
     pub fn of(aggregation: &Aggregation) -> Result<Self> {
         let key = |key: &GroupKey| match key {
             GroupKey::Column(column) => Some(WireKey::Column(*column)),
-            GroupKey::Time(cut) => {
-                let cut: &dyn Any = &**cut;
-                cut.downcast_ref().copied().map(WireKey::Cut).or(cut.downcast_ref().copied().map(WireKey::Edges))
+            GroupKey::Time(bucketing) => {
+                let bucketing: &dyn Any = &**bucketing;
+                bucketing
+                    .downcast_ref()
+                    .copied()
+                    .map(WireKey::Truncation)
+                    .or(bucketing.downcast_ref().copied().map(WireKey::Panes))
             }
         };
         let zone = |zone: &Zone| (WireRegion(zone.region.clone()), zone.label);
@@ -76,11 +80,11 @@ impl WireAggregation {
         })
     }
 
-    fn with(&self, filter: Filter) -> Aggregation {
+    fn with_filter(&self, filter: Filter) -> Aggregation {
         let key = |key: &WireKey| match *key {
             WireKey::Column(column) => GroupKey::Column(column),
-            WireKey::Cut(cut) => GroupKey::Time(Arc::new(cut)),
-            WireKey::Edges(edges) => GroupKey::Time(Arc::new(edges)),
+            WireKey::Truncation(bucketing) => GroupKey::Time(Arc::new(bucketing)),
+            WireKey::Panes(boundaries) => GroupKey::Time(Arc::new(boundaries)),
         };
         let zone = |(shape, label): &(WireRegion, u32)| Zone { region: shape.0.clone(), label: *label };
         Aggregation {
@@ -93,7 +97,7 @@ impl WireAggregation {
     }
 }
 
-/// A scan gives rows. The others give values that are bytes.
+/// What a request computes. `Scan` returns rows, and the other kinds return one column of encoded values.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum ScanKind {
     Scan {
@@ -104,7 +108,7 @@ pub enum ScanKind {
     Aggregate(WireAggregation),
     /// Gives what EXPLAIN shows of an aggregation at some time.
     Explain(WireAggregation, Micros),
-    /// These two give segments.
+    /// `Rows` and `Newest` give encoded segments.
     Rows {
         after: CommitNumber,
         up_to: CommitNumber,
@@ -113,7 +117,7 @@ pub enum ScanKind {
         partition: Vec<usize>,
         count: usize,
     },
-    /// Gives a [`Census`] at some time.
+    /// Gives the [`StreamStats`] at some time.
     Census(Micros),
 }
 
@@ -124,13 +128,13 @@ pub struct ScanRequest {
     times: RangeInclusive<Micros>,
     regions: Vec<WireRegion>,
     terms: Vec<String>,
-    task: ScanKind,
-    /// Whether it fails if rows have been deleted since its commit, rather than go without them.
+    kind: ScanKind,
+    /// Whether the request fails if rows have been deleted since its commit, rather than leave those rows out.
     pub needs_all: bool,
 }
 
 impl ScanRequest {
-    pub(super) fn new(definition: Arc<StreamDefinition>, filter: &Filter, task: ScanKind) -> Self {
+    pub(super) fn new(definition: Arc<StreamDefinition>, filter: &Filter, kind: ScanKind) -> Self {
         let Filter { cells, times, regions, terms } = filter.clone();
         Self {
             definition,
@@ -138,7 +142,7 @@ impl ScanRequest {
             times,
             regions: regions.into_iter().map(WireRegion).collect(),
             terms,
-            task,
+            kind,
             needs_all: false,
         }
     }
@@ -148,11 +152,13 @@ impl ScanRequest {
         Self::new(definition, &Filter::new(cells), ScanKind::Rows { after: CommitNumber(0), up_to })
     }
 
-    /// The errand for a worker with some cells, without the zones that meet none of them.
-    pub fn share(&self, cells: CellRanges, meets: impl Fn(&Region) -> bool) -> Self {
+    /// The request for a worker that has some cells, without the zones that overlap none of those cells.
+    pub fn share(&self, cells: CellRanges, overlaps: impl Fn(&Region) -> bool) -> Self {
         let mut share = Self { cells, ..self.clone() };
-        if let ScanKind::Aggregate(job) | ScanKind::Explain(job, _) = &mut share.task {
-            job.zones.iter_mut().for_each(|zones| zones.retain(|(shape, _)| meets(&shape.0)));
+        if let ScanKind::Aggregate(aggregation) | ScanKind::Explain(aggregation, _) = &mut share.kind
+            && let Some(zones) = &mut aggregation.zones
+        {
+            zones.retain(|(shape, _)| overlaps(&shape.0));
         }
         share
     }
@@ -164,20 +170,24 @@ impl ScanRequest {
 
     /// Whether each worker gives one value, so that nothing is lost by waiting for all of them.
     pub fn is_summary(&self) -> bool {
-        matches!(self.task, ScanKind::Aggregate(_) | ScanKind::Explain(..) | ScanKind::Census(_))
+        matches!(self.kind, ScanKind::Aggregate(_) | ScanKind::Explain(..) | ScanKind::Census(_))
     }
 
     pub fn schema(&self) -> SchemaRef {
-        let types = match &self.task {
-            ScanKind::Scan { attributes, .. } => attributes.iter().map(|one| one.data_type(&self.definition)).collect(),
+        let types = match &self.kind {
+            ScanKind::Scan { attributes, .. } => {
+                attributes.iter().map(|attribute| attribute.data_type(&self.definition)).collect()
+            }
             _ => vec![DataType::LargeBinary],
         };
-        let fields =
-            types.into_iter().enumerate().map(|(position, kind)| Field::new(format!("c{position}"), kind, true));
+        let fields = types
+            .into_iter()
+            .enumerate()
+            .map(|(position, data_type)| Field::new(format!("c{position}"), data_type, true));
         Arc::new(Schema::new(fields.collect::<Vec<_>>()))
     }
 
-    /// Does the work, as its results are taken, on the rows that a stream has in some cells.
+    /// Runs the request on the rows that a stream has in some cells. The work is done lazily, as the batches are read.
     pub fn run(
         &self,
         stream: &Stream,
@@ -185,11 +195,13 @@ impl ScanRequest {
         runtime: &Arc<Runtime>,
         cancel: CancellationToken,
     ) -> Batches {
-        let (mut stream, filter, schema) = (stream.clone(), self.filter(cells), self.schema());
+        let mut stream = stream.clone();
+        let filter = self.filter(cells);
+        let schema = self.schema();
         stream.definition = self.definition.clone();
         let eval = EvalContext::new(runtime.memory.clone(), Arc::default(), Arc::default(), 0);
         let env = Arc::new(PlanContext::new(runtime.clone(), EvalContext { cancel, ..eval }));
-        let values: Box<dyn Iterator<Item = Result<Vec<u8>>> + Send> = match self.task.clone() {
+        let values: Box<dyn Iterator<Item = Result<Vec<u8>>> + Send> = match self.kind.clone() {
             ScanKind::Scan { attributes, since } => {
                 return scan::rows(Arc::new(stream), filter, attributes, since, schema, env);
             }
@@ -200,7 +212,8 @@ impl ScanRequest {
                     let open = segment.open();
                     let rows = open.select(&filter).and_then(|mut rows| {
                         rows.sort_unstable();
-                        open.keep_committed(&mut rows, after, up_to).map(|()| rows)
+                        open.keep_committed(&mut rows, after, up_to)?;
+                        Ok(rows)
                     });
                     encoded(rows.map(|rows| vec![(segment, rows)]))
                 }))
@@ -209,12 +222,17 @@ impl ScanRequest {
                 let memory = env.runtime.memory.reservation("Window");
                 encoded(stream.newest(&filter, &partition, count, &scan::watch(&env, &memory)))
             })),
-            ScanKind::Aggregate(job) => Box::new(std::iter::once_with(move || {
+            ScanKind::Aggregate(aggregation) => Box::new(std::iter::once_with(move || {
                 let memory = env.runtime.memory.reservation("StreamAggregate");
-                Ok(storage::kernel::run_unchecked(&job.with(filter), &stream, &scan::watch(&env, &memory))?.encode()?)
+                Ok(storage::kernel::run_unchecked(
+                    &aggregation.with_filter(filter),
+                    &stream,
+                    &scan::watch(&env, &memory),
+                )?
+                .encode()?)
             })),
-            ScanKind::Explain(job, now) => Box::new(std::iter::once_with(move || {
-                Ok(bincode::serialize(&ScanFigures::of(&job.with(filter), &stream, now)?)?)
+            ScanKind::Explain(aggregation, now) => Box::new(std::iter::once_with(move || {
+                Ok(bincode::serialize(&ScanFigures::of(&aggregation.with_filter(filter), &stream, now)?)?)
             })),
             ScanKind::Census(now) => Box::new(std::iter::once_with(move || {
                 Ok(bincode::serialize(&StreamStats::take(&stream, &filter.cells, now)?)?)
@@ -229,7 +247,7 @@ impl ScanRequest {
     }
 }
 
-/// Ascending rows of some segments, as encoded segments of their own.
+/// Copies the given rows of each segment, which are in ascending order, into new segments and encodes those.
 fn encoded(found: storage::Result<Vec<(Arc<Segment>, Vec<u32>)>>) -> impl Iterator<Item = Result<Vec<u8>>> + Send {
     let (found, failure) = found.map_or_else(|error| (Vec::new(), Some(Err(error.into()))), |found| (found, None));
     let pieces = found.into_iter().flat_map(|(segment, rows)| {

@@ -1,4 +1,4 @@
-//! What a stream holds, counted once for each row however many copies there are.
+//! A stream's rows, bytes and views for the system views. Each row is counted once, however many replicas it has.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -41,18 +41,20 @@ pub struct StreamStats {
 
 impl StreamStats {
     pub(super) fn take(stream: &Stream, cells: &CellRanges, now: Micros) -> Result<Self> {
-        let (mut census, horizon) = (Self::default(), stream.horizon(now));
+        let mut stats = Self::default();
+        let horizon = stream.horizon(now);
         for segment in stream.segments() {
-            let (open, slot) = (segment.open(), stream.slot_of(segment, now));
+            let open = segment.open();
+            let slot = stream.slot_of(segment, now);
             let ranges = open.rows_in(cells)?;
-            let held: usize = ranges.iter().map(ExactSizeIterator::len).sum();
-            let share = |bytes: usize| (bytes as u128 * held as u128 / segment.rows() as u128) as i64;
+            let rows_in_cells: usize = ranges.iter().map(ExactSizeIterator::len).sum();
+            let share = |bytes: usize| (bytes as u128 * rows_in_cells as u128 / segment.rows() as u128) as i64;
             let rows = match (*segment.span().start() < horizon).then(|| open.times()).transpose()? {
                 Some(times) => ranges.into_iter().flatten().filter(|row| times[*row as usize] >= horizon).count(),
-                None => held,
+                None => rows_in_cells,
             };
-            if held > 0 {
-                *census.slots.entry((slot.start(), slot.end())).or_default() += SlotStats {
+            if rows_in_cells > 0 {
+                *stats.slots.entry((slot.start(), slot.end())).or_default() += SlotStats {
                     rows: rows as i64,
                     bytes: share(segment.bytes()),
                     resident_bytes: share(segment.resident_bytes()),
@@ -61,10 +63,10 @@ impl StreamStats {
                 };
             }
         }
-        census
+        stats
             .views
             .extend(stream.views().into_iter().map(|view| (view.definition, [view.bytes as i64, view.hits as i64])));
-        Ok(census)
+        Ok(stats)
     }
 
     /// The sum over all workers.
@@ -74,9 +76,9 @@ impl StreamStats {
         let Some(remote) = access.remote else { return Self::take(stream, &access.cells, env.eval.statement_time) };
         let decode = |bytes: &[u8]| Ok(bincode::deserialize::<Self>(bytes)?);
         let mut all = Self::default();
-        for census in remote.gather(&filter, ScanKind::Census(env.eval.statement_time), decode)? {
-            census.slots.into_iter().for_each(|(slot, count)| *all.slots.entry(slot).or_default() += count);
-            for (definition, more) in census.views {
+        for stats in remote.gather(&filter, ScanKind::Census(env.eval.statement_time), decode)? {
+            stats.slots.into_iter().for_each(|(slot, more)| *all.slots.entry(slot).or_default() += more);
+            for (definition, more) in stats.views {
                 match all.views.iter_mut().find(|(known, _)| *known == definition) {
                     Some((_, sums)) => *sums = [sums[0] + more[0], sums[1] + more[1]],
                     None => all.views.push((definition, more)),
@@ -88,7 +90,7 @@ impl StreamStats {
 
     pub fn total(&self) -> SlotStats {
         let mut total = SlotStats::default();
-        self.slots.values().for_each(|count| total += *count);
+        self.slots.values().for_each(|slot| total += *slot);
         total
     }
 }
