@@ -111,7 +111,12 @@ impl Member {
                 self.queries.supervise(),
             )
         };
-        tokio::join!(self.checkpoints.tidy(), consensus.watch_raft(), follow_cluster_clock(consensus), once_caught_up);
+        tokio::join!(
+            self.checkpoints.trim_history(),
+            consensus.watch_raft(),
+            follow_cluster_clock(consensus),
+            once_caught_up
+        );
     }
 }
 

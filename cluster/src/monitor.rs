@@ -14,7 +14,7 @@ use stardb_storage::{Change, CommitNumber, MAX_PAUSE, Micros, ObjectId, Stream};
 use stardb_types::Result;
 use tokio::time::{Instant, sleep};
 
-use crate::placement::{Balancer, Leaves, Load, NodeId, Sample, thin};
+use crate::placement::{Balancer, Leaves, Load, NodeId, Sample, downsample};
 use crate::raft::Consensus;
 use crate::router::Router;
 use crate::rpc::{Handler, Request};
@@ -115,7 +115,7 @@ impl Monitor {
             }
             for keys in [&mut report.stored, &mut report.sample.arriving] {
                 keys.sort_by_key(|(key, _)| *key);
-                thin(keys, REPORTED_KEYS);
+                downsample(keys, REPORTED_KEYS);
             }
             Some((id, report))
         };
@@ -183,9 +183,9 @@ impl Monitor {
             let layout = stardb_functions::blocking(true, || {
                 decay(&mut rates.arriving, all.sample.arriving, seconds);
                 rates.arriving.sort_by_key(|(key, _)| *key);
-                thin(&mut rates.arriving, KEPT_KEYS);
+                downsample(&mut rates.arriving, KEPT_KEYS);
                 decay(&mut rates.queries, all.sample.queries, seconds);
-                thin(&mut rates.queries, KEPT_QUERIES);
+                downsample(&mut rates.queries, KEPT_QUERIES);
                 let load = Arc::new(Load::new(rates, all.stored));
                 self.loads.lock().insert(*id, load.clone());
                 let mut balancer = Balancer::new(placement, &load, &workers, stream.definition.replicas);
@@ -194,14 +194,14 @@ impl Monitor {
                 *overloaded_rounds = if is_stable && balancer.is_overloaded() { *overloaded_rounds + 1 } else { 0 };
                 if *overloaded_rounds >= OVERLOADED_ROUNDS {
                     *overloaded_rounds = 0;
-                    balancer.hand_over();
+                    balancer.rebalance();
                 } else if is_stable && *overloaded_rounds == 0 {
                     balancer.merge_cold();
                 }
                 balancer.layout()
             });
             if layout != placement.layout() {
-                self.consensus.propose(Command::Place(*id, layout)).await?;
+                self.consensus.propose(Command::SetLayout(*id, layout)).await?;
             }
             self.keep_to_size(stream, all.sizes).await?;
         }

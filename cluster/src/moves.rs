@@ -12,7 +12,7 @@ use stardb_types::Result;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::placement::Leaf;
-use crate::raft::{Checkpoints, Consensus, RETRY};
+use crate::raft::{Checkpoints, Consensus, RETRY_DELAY};
 use crate::reads::Reads;
 use crate::state::{Command, Placements, ReplicatedState};
 
@@ -58,7 +58,7 @@ impl CellMover {
         let mut seen = Placements::default();
         loop {
             let has_changed = self.consensus.machine.until(|replica| !Arc::ptr_eq(&replica.state.placements, &seen));
-            _ = timeout(20 * RETRY, has_changed).await;
+            _ = timeout(20 * RETRY_DELAY, has_changed).await;
             let missing = {
                 let replica = self.consensus.machine.lock();
                 seen = replica.state.placements.clone();
@@ -67,7 +67,7 @@ impl CellMover {
             for cells in missing {
                 if let Err(error) = self.copy(cells).await {
                     tracing::warn!(%error, "some cells could not be copied, which will be tried again");
-                    sleep(4 * RETRY).await;
+                    sleep(4 * RETRY_DELAY).await;
                 }
             }
             if forgotten.elapsed() > FORGET_EVERY {
@@ -113,7 +113,7 @@ impl CellMover {
         let snapshot = self.consensus.database.snapshot();
         let state = &replica.state;
         let is_safe = |leaf: &Leaf| {
-            leaf.is_settled() && leaf.held.iter().all(|node| *node != self.consensus.id && state.is_up(*node))
+            leaf.is_settled() && leaf.holders.iter().all(|node| *node != self.consensus.id && state.is_up(*node))
         };
         let gone: Vec<_> = state.placements.iter().map(|(id, placement)| (*id, placement.cells(is_safe))).collect();
         drop(replica);

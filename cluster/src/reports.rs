@@ -12,7 +12,7 @@ use stardb_types::Result;
 
 use crate::monitor::{LoadsRequest, Monitor};
 use crate::placement::{Leaves, NodeId};
-use crate::raft::{Consensus, left};
+use crate::raft::{Consensus, left_cluster_error};
 use crate::rpc::{Handler, Peers, Request};
 use crate::state::Health;
 
@@ -63,12 +63,12 @@ impl Reporter {
     pub async fn reports(self: &Arc<Self>) -> Result<(Vec<NodeReport>, Vec<PartitionReport>)> {
         let is_cut_off = self.consensus.catch_up().await.is_err();
         if self.consensus.has_left() {
-            return Err(left());
+            return Err(left_cluster_error());
         }
         let (commit, placements, up) = {
             let replica = self.consensus.machine.lock();
             let up = replica.state.up_nodes();
-            (replica.commit(), replica.state.placements.clone(), up)
+            (replica.last_commit(), replica.state.placements.clone(), up)
         };
         let leaves: Leaves = placements
             .iter()
@@ -89,7 +89,7 @@ impl Reporter {
         let mut partitions = Vec::new();
         for (stream, (id, placement)) in placements.iter().enumerate() {
             for (position, leaf) in placement.leaves.iter().enumerate() {
-                let mut replicas = leaf.held.clone();
+                let mut replicas = leaf.holders.clone();
                 replicas.sort_by_key(|node| !up.contains(node));
                 partitions.push(PartitionReport {
                     stream: *id,

@@ -22,8 +22,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::Notification;
 use crate::placement::{Load, NodeId, Placement, partition};
-use crate::raft::{Consensus, PATIENCE, RETRY, in_doubt, left};
-use crate::reads::no_copy;
+use crate::raft::{CLUSTER_TIMEOUT, Consensus, RETRY_DELAY, in_doubt, left_cluster_error};
+use crate::reads::no_copy_error;
 use crate::rpc::{Handler, Request};
 use crate::sampling::{LoadSampler, weighted_keys};
 use crate::state::{Command, ProposalId, ProposalOutcome, ReplicatedState, Route, Write};
@@ -80,7 +80,7 @@ fn has_room(replica: &ReplicatedState, snapshot: &Snapshot, relations: &[ObjectI
 
     let mut streams = relations.iter().filter(|id| snapshot.stream(**id).is_some());
     let keeps_up = |query: &Arc<QueryDefinition>| {
-        let behind = progress.ahead.as_ref().and_then(|ahead| ahead.behind.get(&query.id).copied());
+        let behind = progress.positions.as_ref().and_then(|ahead| ahead.behind.get(&query.id).copied());
         is_near(behind.unwrap_or(progress.furthest()).commit, 1)
     };
     is_near(progress.commit, 1)
@@ -126,7 +126,7 @@ impl Router {
             waiting.push(Group { transaction, replies: vec![reply] });
             self.consensus.tasks.spawn(async move {
                 // A group that waits for a lost node must not hold up those for other cells.
-                let _turn = timeout(2 * RETRY, router.groups.turns.acquire()).await;
+                let _turn = timeout(2 * RETRY_DELAY, router.groups.turns.acquire()).await;
                 let Group { transaction, replies } = router.groups.waiting.lock().remove(0);
                 let outcome = async { router.commit_prepared(transaction.prepare()?, Vec::new()).await }.await;
                 replies.into_iter().for_each(|reply| _ = reply.send(outcome.clone()));
@@ -155,7 +155,7 @@ impl Router {
                 let shares = self.route(&prepared, &mut write.routes)?;
                 self.stage(&prepared, shares, proposal_id, &mut round, &mut write).await?;
                 self.consensus
-                    .attempt(
+                    .propose_once(
                         proposal_id,
                         &Arc::new(Command::Commit(Write { steps: prepared.steps.clone(), ..write.clone() })),
                     )
@@ -166,22 +166,23 @@ impl Router {
                 Ok(ProposalOutcome::Void) if !self.consensus.has_left() => {
                     proposal_id = self.consensus.new_proposal_id();
                     write = unsent.clone();
-                    sleep(RETRY / 10).await;
+                    sleep(RETRY_DELAY / 10).await;
                     continue;
                 }
-                Ok(ProposalOutcome::Void) => left(),
+                Ok(ProposalOutcome::Void) => left_cluster_error(),
                 Ok(ProposalOutcome::Refused(conflict)) => return Err(conflict),
                 Ok(_) => break,
                 Err(error) => error,
             };
             // Until a node that has failed is taken for down, the rows have to go to it.
-            if !error.is_unavailable() || failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE / 2 {
+            if !error.is_unavailable() || failing_since.get_or_insert_with(Instant::now).elapsed() > CLUSTER_TIMEOUT / 2
+            {
                 if round > 0 {
-                    self.consensus.abandon();
+                    self.consensus.request_fence();
                 }
                 return Err(error);
             }
-            sleep(RETRY).await;
+            sleep(RETRY_DELAY).await;
         }
         self.sampler.note_rows(&prepared.rows);
         Ok(())
@@ -196,7 +197,7 @@ impl Router {
     pub async fn wait_for_room(&self, relations: &[ObjectId]) -> Result<()> {
         let has_room =
             self.consensus.machine.until(|replica| has_room(replica, &self.consensus.database.snapshot(), relations));
-        timeout(6 * PATIENCE, has_room).await.map_err(|_| {
+        timeout(6 * CLUSTER_TIMEOUT, has_room).await.map_err(|_| {
             Error::unavailable("the continuous queries are too far behind to take more rows")
                 .hint("See star.queries and star.nodes.")
         })
@@ -227,13 +228,13 @@ impl Router {
             });
             let mut leaves = BTreeMap::new();
             for segment in segments().map(Segment::open) {
-                route.has_strays |= segment.has_unindexed_locations()?;
+                route.has_unindexed_locations |= segment.has_unindexed_locations()?;
                 placement.route(&segment, |leaf| _ = leaves.insert(leaf.keys.start, leaf))?;
             }
             route.touched = CellRanges::new(leaves.values().map(|leaf| leaf.keys.clone()));
             let mut nodes = BTreeSet::new();
             for leaf in leaves.values() {
-                leaf.leader(&|node| up.contains(&node)).ok_or_else(|| no_copy(&stream.definition.name, leaf))?;
+                leaf.leader(&|node| up.contains(&node)).ok_or_else(|| no_copy_error(&stream.definition.name, leaf))?;
                 nodes.extend(leaf.receivers().filter(|node| up.contains(node)));
             }
             for node in nodes {

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use stardb_storage::space::{CellKey, Rect};
 use stardb_storage::{Filter, ObjectId, Piece, Segment};
 
-use crate::placement::{Sample, thin};
+use crate::placement::{Sample, downsample};
 
 /// The most rectangles that a node keeps of a stream's queries.
 const SAMPLED_QUERIES: usize = 128;
@@ -30,7 +30,7 @@ impl LoadSampler {
         let queries = &mut samples.entry(stream).or_default().queries;
         queries.push((filter.regions.first().map_or(Rect::EVERYWHERE, |region| region.bounds()), 1.0));
         if queries.len() > 2 * SAMPLED_QUERIES {
-            thin(queries, SAMPLED_QUERIES);
+            downsample(queries, SAMPLED_QUERIES);
         }
     }
 
@@ -41,7 +41,7 @@ impl LoadSampler {
             arriving.extend(weighted_keys(segment));
             if arriving.len() > 2 * SAMPLED_KEYS {
                 arriving.sort_by_key(|(key, _)| *key);
-                thin(arriving, SAMPLED_KEYS);
+                downsample(arriving, SAMPLED_KEYS);
             }
         }
     }

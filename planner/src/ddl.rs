@@ -33,28 +33,28 @@ const SMALLEST_MAX_SIZE: usize = 64 << 10;
 
 pub(crate) async fn run(
     definition: &Definition,
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<StatementOutcome> {
     let tag = match definition {
         Definition::Create { name, if_not_exists, object } => {
-            return create(name, *if_not_exists, object, env, transaction).await;
+            return create(name, *if_not_exists, object, context, transaction).await;
         }
         Definition::AlterStream { name, changes } => {
-            alter_stream(name, changes, env, transaction)?;
+            alter_stream(name, changes, context, transaction)?;
             "ALTER STREAM".to_owned()
         }
         Definition::RenameTopic { model, topic, label } => {
-            topic_model::rename(model, topic, label, env, transaction)?;
+            topic_model::rename(model, topic, label, context, transaction)?;
             "ALTER TOPIC MODEL".to_owned()
         }
         Definition::Drop { kind, names, if_exists, cascade } => {
-            names.iter().try_for_each(|name| drop(*kind, name, *if_exists, *cascade, env, transaction))?;
+            names.iter().try_for_each(|name| drop(*kind, name, *if_exists, *cascade, context, transaction))?;
             format!("DROP {}", kind.words())
         }
         Definition::Truncate(names) => {
             for name in names {
-                transaction.truncate(name, Target::new(name, env)?.relation.id())?;
+                transaction.truncate(name, Target::new(name, context)?.relation.id())?;
             }
             "TRUNCATE TABLE".to_owned()
         }
@@ -66,27 +66,29 @@ async fn create(
     name: &str,
     if_not_exists: bool,
     object: &Object,
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<StatementOutcome> {
     let (kind, exists) = match object {
-        Object::Region(_) => (ObjectKind::Region, env.eval.snapshot.region(name).is_some()),
-        Object::Model { .. } => (ObjectKind::Model, env.eval.snapshot.models().contains_key(name)),
-        Object::Stream { .. } => (ObjectKind::Stream, env.eval.snapshot.relation(name).is_some()),
-        Object::Table { .. } | Object::TableAs(_) => (ObjectKind::Table, env.eval.snapshot.relation(name).is_some()),
-        Object::Query(..) => (ObjectKind::Query, env.eval.snapshot.relation(name).is_some()),
+        Object::Region(_) => (ObjectKind::Region, context.eval.snapshot.region(name).is_some()),
+        Object::Model { .. } => (ObjectKind::Model, context.eval.snapshot.models().contains_key(name)),
+        Object::Stream { .. } => (ObjectKind::Stream, context.eval.snapshot.relation(name).is_some()),
+        Object::Table { .. } | Object::TableAs(_) => {
+            (ObjectKind::Table, context.eval.snapshot.relation(name).is_some())
+        }
+        Object::Query(..) => (ObjectKind::Query, context.eval.snapshot.relation(name).is_some()),
     };
     let tag = format!("CREATE {}", kind.words());
     if exists && if_not_exists {
-        env.eval.client.notice(format_args!("\"{name}\" already exists, skipping"))?;
+        context.eval.client.notice(format_args!("\"{name}\" already exists, skipping"))?;
         return Ok(StatementOutcome::Done(tag));
     }
     match kind {
-        ObjectKind::Query if env.eval.snapshot.query_count() >= MAX_QUERIES => {
+        ObjectKind::Query if context.eval.snapshot.query_count() >= MAX_QUERIES => {
             bail!(ProgramLimitExceeded, "a database holds at most {MAX_QUERIES} continuous queries")
         }
         ObjectKind::Query | ObjectKind::Model => {}
-        _ if env.eval.snapshot.stored_count() + env.eval.snapshot.regions().count() >= MAX_RELATIONS => {
+        _ if context.eval.snapshot.stored_count() + context.eval.snapshot.regions().count() >= MAX_RELATIONS => {
             bail!(ProgramLimitExceeded, "a database holds at most {MAX_RELATIONS} streams, tables and regions")
         }
         _ => {}
@@ -95,7 +97,7 @@ async fn create(
     let name = name.to_owned();
     let change = match object {
         Object::Stream { columns, options } => {
-            let (columns, indexed) = stream_columns(columns, options, env)?;
+            let (columns, indexed) = stream_columns(columns, options, context)?;
             let mut stream = StreamDefinition {
                 id,
                 name,
@@ -112,21 +114,21 @@ async fn create(
             Change::CreateStream(Arc::new(stream))
         }
         Object::Table { columns, primary_key } => {
-            let mut columns = declared_columns(columns, env)?;
+            let mut columns = declared_columns(columns, context)?;
             let primary_key = primary_key.iter().map(|name| position_of(&columns, name)).collect::<Result<Vec<_>>>()?;
             primary_key.iter().for_each(|position| columns[*position].not_null = true);
             Change::CreateTable(Arc::new(TableDefinition { id, name, columns, primary_key }))
         }
-        Object::TableAs(query) => return table_as(name, query, env, transaction).await,
+        Object::TableAs(query) => return table_as(name, query, context, transaction).await,
         Object::Model { replace: false, .. } if exists => {
             bail!(DuplicateObject, "topic model \"{name}\" already exists")
         }
         Object::Model { query, training, replace } => {
-            let model = topic_model::make(id, name, query, training.as_ref(), env).await?;
+            let model = topic_model::make(id, name, query, training.as_ref(), context).await?;
             Change::of_model(Arc::new(model), *replace)
         }
         Object::Region(expr) => {
-            let Value::Bytes(shape) = scalar::evaluate(expr, &Type::GEOMETRY, env).await? else {
+            let Value::Bytes(shape) = scalar::evaluate(expr, &Type::GEOMETRY, context).await? else {
                 return Err(Code::NullValueNotAllowed
                     .error(format_args!("the shape of region \"{name}\" is NULL"))
                     .hint("Did the subquery find a row?"));
@@ -135,10 +137,10 @@ async fn create(
             Change::CreateRegion { name, shape: shape.into_owned() }
         }
         Object::Query(query, options) => {
-            if !env.parameters.is_empty() {
+            if !context.parameters.is_empty() {
                 return Err(Error::unsupported("a parameter in CREATE CONTINUOUS QUERY"));
             }
-            let program = continuous::define(id, name, query, continuous::limits(options)?, env).await?;
+            let program = continuous::define(id, name, query, continuous::limits(options)?, context).await?;
             transaction.change(Change::CreateQuery(program.definition.clone()))?;
             return Ok(StatementOutcome::CreatedQuery(program));
         }
@@ -150,10 +152,10 @@ async fn create(
 async fn table_as(
     name: String,
     query: &Query,
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<StatementOutcome> {
-    let plan = Plan::new(query.snapshot_only()?, env)?;
+    let plan = Plan::new(query.snapshot_only()?, context)?;
     let columns: Vec<_> =
         plan.columns.iter().map(|column| Column::new(&column.name, column.data_type.clone())).collect();
     check_names(&columns)?;
@@ -161,7 +163,7 @@ async fn table_as(
     transaction.change(Change::CreateTable(Arc::new(table)))?;
     let created =
         transaction.catalog()?.relation(&name).cloned().ok_or_else(|| Error::internal("the new table is missing"))?;
-    let target = Target::of(created, env);
+    let target = Target::of(created, context);
     let mut batches = plan.run().await?.batches;
     let mut count = 0;
     while let Some(batch) = batches.try_next().await? {
@@ -189,7 +191,7 @@ fn check_names(columns: &[Column]) -> Result<()> {
     }
 }
 
-fn declared_columns(specs: &[ColumnSpec], env: &Arc<PlanContext>) -> Result<Vec<Column>> {
+fn declared_columns(specs: &[ColumnSpec], context: &Arc<PlanContext>) -> Result<Vec<Column>> {
     let column = |spec: &ColumnSpec| {
         let computed = match (spec.default.clone(), spec.generated.clone()) {
             (Some(_), Some(_)) => {
@@ -197,7 +199,7 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<PlanContext>) -> Result<Vec<
             }
             (None, Some(expression)) => Some(Computed::Generated {
                 expression,
-                zone: env.eval.settings.get("TimeZone")?.to_owned(),
+                zone: context.eval.settings.get("TimeZone")?.to_owned(),
                 regions: Default::default(),
                 uses: LookupSources::default(),
             }),
@@ -209,25 +211,25 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<PlanContext>) -> Result<Vec<
     check_names(&columns)?;
     for (position, spec) in specs.iter().enumerate() {
         // A fresh context for each column, so that each records its own dependencies.
-        let env = &Arc::new(PlanContext::at(
-            env.runtime.clone(),
-            env.eval.snapshot.clone(),
-            env.eval.settings.clone(),
-            env.eval.statement_time,
+        let context = &Arc::new(PlanContext::at(
+            context.runtime.clone(),
+            context.eval.snapshot.clone(),
+            context.eval.settings.clone(),
+            context.eval.statement_time,
         ));
         if let Some(default) = &spec.default {
-            Compiled::new(&parse_expression(default)?, Arc::new(Schema::empty()), &spec.data_type, env)?;
+            Compiled::new(&parse_expression(default)?, Arc::new(Schema::empty()), &spec.data_type, context)?;
         }
         if let Some(expression) = &spec.generated
-            && !compile_generated(&columns, position, expression, env)?.is_immutable
+            && !compile_generated(&columns, position, expression, context)?.is_immutable
         {
             let error = Code::InvalidObjectDefinition
                 .error(format_args!("the generation expression of column \"{}\" is not immutable", spec.name));
             return Err(error.hint("Use DEFAULT."));
         }
         if let Some(Computed::Generated { regions, uses, .. }) = &mut columns[position].computed {
-            *regions = env.dependencies.regions_used();
-            *uses = LookupSources { tables: env.dependencies.reads(), models: env.dependencies.models() };
+            *regions = context.dependencies.regions_used();
+            *uses = LookupSources { tables: context.dependencies.reads(), models: context.dependencies.models() };
         }
     }
     Ok(columns)
@@ -236,9 +238,9 @@ fn declared_columns(specs: &[ColumnSpec], env: &Arc<PlanContext>) -> Result<Vec<
 fn stream_columns(
     specs: &[ColumnSpec],
     options: &Options,
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
 ) -> Result<(Vec<Column>, IndexedColumns)> {
-    let mut columns = declared_columns(specs, env)?;
+    let mut columns = declared_columns(specs, context)?;
     let choose = |option: &str, fits: fn(&Type) -> bool, wanted: &str, default: Option<usize>| {
         let Some((_, value)) = options.iter().rfind(|(name, _)| name == option) else { return Ok(default) };
         let Some(name) = value.as_ref().filter(|name| *name != "none" || position_of(&columns, name).is_ok()) else {
@@ -321,10 +323,10 @@ fn set_option(stream: &mut StreamDefinition, option: &str, value: Option<&str>) 
 fn alter_stream(
     name: &str,
     changes: &[Alteration],
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<()> {
-    let Relation::Stream(stream) = Target::new(name, env)?.relation else {
+    let Relation::Stream(stream) = Target::new(name, context)?.relation else {
         return Err(Error::unsupported("altering a table").hint("Use CREATE TABLE ... AS."));
     };
     let mut altered = StreamDefinition::clone(&stream.definition);
@@ -336,7 +338,7 @@ fn alter_stream(
             Alteration::AddColumn { column, if_not_exists: true }
                 if position_of(&altered.columns, &column.name).is_ok() =>
             {
-                env.eval.client.notice(format_args!("column \"{}\" already exists, skipping", column.name))?;
+                context.eval.client.notice(format_args!("column \"{}\" already exists, skipping", column.name))?;
             }
             Alteration::AddColumn { column, .. }
                 if column.not_null || column.default.is_some() || column.generated.is_some() =>

@@ -12,7 +12,7 @@ use stardb_types::value::Value;
 use stardb_types::{Error, OutputColumn, Result, Rows, bail};
 
 use crate::copy::{CopyIn, CopyOut};
-use crate::write::{self, RowCache, Written};
+use crate::write::{self, InsertCache, Written};
 use crate::{StatementOutcome, ddl};
 
 /// The snapshot that a statement needs. It includes the transaction's own rows only if the statement may read them.
@@ -30,17 +30,17 @@ pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Res
 /// The large futures are boxed, because this function's future is moved for every INSERT.
 pub async fn execute(
     statement: &Statement,
-    cache: Option<&RowCache>,
-    env: &Arc<PlanContext>,
+    cache: Option<&InsertCache>,
+    context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<StatementOutcome> {
     if let Statement::Insert(insert) = statement
         && let Some(cache) = cache
-        && cache.insert(insert, env, transaction)?
+        && cache.insert(insert, context, transaction)?
     {
         return Ok(StatementOutcome::Done("INSERT 0 1".to_owned()));
     }
-    if let Some((verb, written)) = write(statement, env, transaction).await? {
+    if let Some((verb, written)) = write(statement, context, transaction).await? {
         let tag = format!("{verb} {}", written.count);
         return Ok(match written.returning {
             Some(plan) => StatementOutcome::Rows(plan.run().await?, Some(tag)),
@@ -51,24 +51,26 @@ pub async fn execute(
         Statement::Query(query) | Statement::CopyTo { query, .. } if query.is_continuous() => {
             let id = transaction.new_id();
             let program =
-                Box::pin(continuous::define(id, format!("sync_{}", id.0), query, QueryLimits::default(), env)).await?;
-            StatementOutcome::StartedQuery(program.clone(), Box::pin(program.first_answer(env)).await?)
+                Box::pin(continuous::define(id, format!("sync_{}", id.0), query, QueryLimits::default(), context))
+                    .await?;
+            StatementOutcome::StartedQuery(program.clone(), Box::pin(program.first_result(context)).await?)
         }
-        Statement::Query(query) => StatementOutcome::Rows(Plan::new(&query.body, env)?.run().await?, None),
+        Statement::Query(query) => StatementOutcome::Rows(Plan::new(&query.body, context)?.run().await?, None),
         Statement::Explain { query, analyze } => {
             let (mut lines, is_evaluated) =
-                if query.is_continuous() { continuous::explain(query, env)? } else { (Vec::new(), true) };
+                if query.is_continuous() { continuous::explain(query, context)? } else { (Vec::new(), true) };
             if is_evaluated {
                 let indent = if lines.is_empty() { "" } else { "  " };
-                let plan = Box::pin(Plan::new(&query.body, env)?.explain(*analyze)).await?;
+                let plan = Box::pin(Plan::new(&query.body, context)?.explain(*analyze)).await?;
                 lines.extend(plan.into_iter().map(|line| format!("{indent}{line}")));
             }
             if *analyze {
-                let profiles = continuous::profiles(query, env)?;
+                let profiles = continuous::profiles(query, context)?;
                 match (query.is_continuous(), profiles.is_empty()) {
-                    (true, true) => {
-                        env.eval.client.notice("no named continuous query has this text, so there are no figures")?
-                    }
+                    (true, true) => context
+                        .eval
+                        .client
+                        .notice("no named continuous query has this text, so there are no figures")?,
                     (true, false) if !is_evaluated => lines = profiles,
                     _ => lines.extend(profiles),
                 }
@@ -77,22 +79,22 @@ pub async fn execute(
             StatementOutcome::Rows(Rows::of_values(explain_columns(), &rows)?, Some("EXPLAIN".to_owned()))
         }
         Statement::CopyFrom { relation, columns, format } => {
-            StatementOutcome::CopyIn(Box::new(CopyIn::new(relation, columns, format, env)?))
+            StatementOutcome::CopyIn(Box::new(CopyIn::new(relation, columns, format, context)?))
         }
         Statement::CopyTo { query, whole, format } => {
             // As in PostgreSQL, COPY of a whole relation leaves generated columns out, so that it can be copied back
             // in.
-            let stored = whole.as_ref().and_then(|name| env.eval.snapshot.relation(name)).map(|relation| {
+            let stored = whole.as_ref().and_then(|name| context.eval.snapshot.relation(name)).map(|relation| {
                 let columns = relation.columns().iter().filter(|column| !column.hidden && !column.is_generated());
                 select_columns(relation.name(), &columns.map(|column| column.name.clone()).collect::<Vec<_>>())
             });
-            let rows = Plan::new(&stored.transpose()?.as_ref().unwrap_or(query).body, env)?.run().await?;
-            let encoder = CopyOut::new(format, rows.columns.clone(), env.eval.locale())?;
+            let rows = Plan::new(&stored.transpose()?.as_ref().unwrap_or(query).body, context)?.run().await?;
+            let encoder = CopyOut::new(format, rows.columns.clone(), context.eval.locale())?;
             StatementOutcome::CopyOut(rows, encoder)
         }
-        Statement::Define(definition) => Box::pin(ddl::run(definition, env, transaction)).await?,
+        Statement::Define(definition) => Box::pin(ddl::run(definition, context, transaction)).await?,
         Statement::Unneeded(tag, reason) => {
-            env.eval.client.notice(reason)?;
+            context.eval.client.notice(reason)?;
             StatementOutcome::Done((*tag).to_owned())
         }
         _ => return Err(Error::internal("the statement is the session's to run")),
@@ -100,34 +102,38 @@ pub async fn execute(
 }
 
 /// The columns of a statement's result, if it has any. This also infers its parameters' types in
-/// `env`, and changes nothing.
+/// `context`, and changes nothing.
 pub async fn describe(
     statement: &Statement,
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Option<Vec<OutputColumn>>> {
     Ok(match statement {
-        Statement::Query(query) => Some(Plan::new(&query.body, env)?.columns),
-        Statement::Explain { query, .. } => Plan::new(&query.body, env).map(|_| Some(explain_columns()))?,
+        Statement::Query(query) => Some(Plan::new(&query.body, context)?.columns),
+        Statement::Explain { query, .. } => Plan::new(&query.body, context).map(|_| Some(explain_columns()))?,
         Statement::CopyTo { query, .. }
         | Statement::Define(Definition::Create {
             object: Object::TableAs(query) | Object::Model { query, .. }, ..
-        }) => Plan::new(&query.body, env).map(|_| None)?,
+        }) => Plan::new(&query.body, context).map(|_| None)?,
         Statement::Define(Definition::Create { object: Object::Region(shape), .. }) => {
-            scalar::evaluate(shape, &Type::GEOMETRY, env).await.map(|_| None)?
+            scalar::evaluate(shape, &Type::GEOMETRY, context).await.map(|_| None)?
         }
-        _ => write(statement, env, transaction).await?.and_then(|(_, written)| Some(written.returning?.columns)),
+        _ => write(statement, context, transaction).await?.and_then(|(_, written)| Some(written.returning?.columns)),
     })
 }
 
 /// The values that EXECUTE gives a prepared statement.
-pub async fn arguments(given: &[Expression], types: &[Type], env: &Arc<PlanContext>) -> Result<Vec<Value<'static>>> {
+pub async fn arguments(
+    given: &[Expression],
+    types: &[Type],
+    context: &Arc<PlanContext>,
+) -> Result<Vec<Value<'static>>> {
     if given.len() != types.len() {
         bail!(SyntaxError, "the prepared statement takes {} parameters, not {}", types.len(), given.len());
     }
     let mut values = Vec::new();
     for (Expression(expr), data_type) in given.iter().zip(types) {
-        values.push(scalar::evaluate(expr, data_type, env).await?);
+        values.push(scalar::evaluate(expr, data_type, context).await?);
     }
     Ok(values)
 }
@@ -138,13 +144,13 @@ fn explain_columns() -> Vec<OutputColumn> {
 
 async fn write(
     statement: &Statement,
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Option<(&'static str, Written)>> {
     Ok(Some(match statement {
-        Statement::Insert(insert) => ("INSERT 0", Box::pin(write::insert(insert, env, transaction)).await?),
-        Statement::Update(update) => ("UPDATE", Box::pin(write::update(update, env, transaction)).await?),
-        Statement::Delete(delete) => ("DELETE", Box::pin(write::delete(delete, env, transaction)).await?),
+        Statement::Insert(insert) => ("INSERT 0", Box::pin(write::insert(insert, context, transaction)).await?),
+        Statement::Update(update) => ("UPDATE", Box::pin(write::update(update, context, transaction)).await?),
+        Statement::Delete(delete) => ("DELETE", Box::pin(write::delete(delete, context, transaction)).await?),
         _ => return Ok(None),
     }))
 }

@@ -13,4 +13,4 @@ mod write;
 
 pub use execute::{arguments, describe, execute, snapshot_for};
 pub use outcome::StatementOutcome;
-pub use write::RowCache;
+pub use write::InsertCache;

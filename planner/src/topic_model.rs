@@ -25,22 +25,22 @@ pub(crate) async fn make(
     name: String,
     query: &Query,
     options: Option<&Options>,
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
 ) -> Result<TopicModel> {
-    if env.eval.snapshot.models().keys().filter(|other| **other != name).count() >= MAX_MODELS {
+    if context.eval.snapshot.models().keys().filter(|other| **other != name).count() >= MAX_MODELS {
         bail!(ProgramLimitExceeded, "a database holds at most {MAX_MODELS} topic models");
     }
-    let plan = Plan::new(query.snapshot_only()?, env)?;
+    let plan = Plan::new(query.snapshot_only()?, context)?;
     let types: Vec<_> = plan.columns.iter().map(|column| column.data_type.clone()).collect();
 
     match (options, types.as_slice()) {
         (Some(options), [text]) if text.is_text() => {
             let training_options = TrainingOptions::new(options)?;
-            training_options.train(id, name, plan.run().await?, env).await
+            training_options.train(id, name, plan.run().await?, context).await
         }
         (Some(_), _) => bail!(DatatypeMismatch, "a topic model is trained on a query of one text column"),
         (None, [topic, term, _]) if (topic.is_text() || topic.is_integer()) && term.is_text() => {
-            from_weights(id, name, plan.run().await?, env).await
+            from_weights(id, name, plan.run().await?, context).await
         }
         (None, _) => bail!(
             DatatypeMismatch,
@@ -86,7 +86,7 @@ impl TrainingOptions {
         Ok(training_options)
     }
 
-    async fn train(self, id: ObjectId, name: String, mut rows: Rows, env: &Arc<PlanContext>) -> Result<TopicModel> {
+    async fn train(self, id: ObjectId, name: String, mut rows: Rows, context: &Arc<PlanContext>) -> Result<TopicModel> {
         let mut corpus = Corpus::default();
         let mut read = 0;
         while let Some(batch) = rows.batches.try_next().await? {
@@ -94,23 +94,23 @@ impl TrainingOptions {
             let texts = (0..batch.num_rows()).map(|row| Value::at(batch.column(0), row));
             texts.filter(|text| !text.is_null()).for_each(|text| corpus.add(text.text()));
         }
-        let env = env.clone();
+        let context = context.clone();
         let Self { topics, seed, iterations, stop_words } = self;
         let work = move || {
             let Some(mut training) = Training::new(corpus, &stop_words, topics, seed) else {
                 bail!(InvalidParameterValue, "the query's {read} rows have no terms to train on, stop words aside");
             };
             let (texts, terms) = training.size();
-            env.eval
-                .client
-                .report(format_args!("training {topics} topics on {texts} of {read} texts, with {terms} terms"));
+            context.eval.client.report_progress(format_args!(
+                "training {topics} topics on {texts} of {read} texts, with {terms} terms"
+            ));
             for done in 1..=iterations {
-                training.sweep(|| env.eval.check_cancelled())?;
+                training.sweep(|| context.eval.check_cancelled())?;
                 if done > iterations / 2 && done % 5 == 0 {
                     training.record();
                 }
                 if done * PROGRESS_STEPS % iterations < PROGRESS_STEPS {
-                    env.eval.client.report(format_args!("iteration {done} of {iterations}"));
+                    context.eval.client.report_progress(format_args!("iteration {done} of {iterations}"));
                 }
             }
             Ok(training.finish(id, name))
@@ -136,8 +136,8 @@ struct Weights {
 }
 
 impl Weights {
-    fn add(&mut self, batch: &RecordBatch, env: &PlanContext) -> Result<()> {
-        let weights = cast_array(batch.column(2), &Type::Float8, Coercion::Explicit, &env.eval.locale())?;
+    fn add(&mut self, batch: &RecordBatch, context: &PlanContext) -> Result<()> {
+        let weights = cast_array(batch.column(2), &Type::Float8, Coercion::Explicit, &context.eval.locale())?;
         for row in 0..batch.num_rows() {
             let [topic, term, weight] = [batch.column(0), batch.column(1), &weights].map(|cells| Value::at(cells, row));
             if [&topic, &term, &weight].iter().any(|value| value.is_null()) {
@@ -177,17 +177,17 @@ impl Weights {
     }
 }
 
-async fn from_weights(id: ObjectId, name: String, mut rows: Rows, env: &PlanContext) -> Result<TopicModel> {
+async fn from_weights(id: ObjectId, name: String, mut rows: Rows, context: &PlanContext) -> Result<TopicModel> {
     let mut weights = Weights::default();
     while let Some(batch) = rows.batches.try_next().await? {
-        weights.add(&batch, env)?;
+        weights.add(&batch, context)?;
     }
     let Weights { terms, topics, skipped } = weights;
     if topics.is_empty() {
         bail!(InvalidParameterValue, "the query gives no term a weight above zero");
     }
     if skipped > 0 {
-        env.eval.client.notice(format_args!("{skipped} weights are left out, because they are not of one term"))?;
+        context.eval.client.notice(format_args!("{skipped} weights are left out, because they are not of one term"))?;
     }
     let of_term = |term: &usize| topics.values().map(|weights| weights.get(*term).copied().unwrap_or(0.0)).collect();
     let matrix = terms.values().map(of_term).collect::<Vec<Vec<f64>>>().concat();
@@ -207,10 +207,10 @@ pub(crate) fn rename(
     name: &str,
     old: &str,
     label: &str,
-    env: &PlanContext,
+    context: &PlanContext,
     transaction: &mut Transaction,
 ) -> Result<()> {
-    let model = extract::model(name, &env.eval)?;
+    let model = extract::model(name, &context.eval)?;
     let mut topics: Vec<_> = model.topics.iter().filter(|topic| topic.label == old).collect();
     if topics.is_empty() {
         topics.extend(model.topics.iter().find(|topic| old.parse() == Ok(topic.number)));

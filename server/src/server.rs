@@ -101,8 +101,10 @@ impl Server {
         if let Some((http, address)) = http.zip(console) {
             let hosts = options.console.http_host.clone();
             let tiles = options.console.tiles.clone();
-            let serving =
-                tokio::spawn(crate::http::serve(Console { gate: acceptor.clone(), hosts, tiles, memory_limit }, http));
+            let serving = tokio::spawn(crate::http::serve(
+                Console { acceptor: acceptor.clone(), hosts, tiles, memory_limit },
+                http,
+            ));
             tokio::spawn(async {
                 if let Err(error) = serving.await
                     && error.is_panic()

@@ -18,13 +18,13 @@ pub(crate) struct Alarm {
 }
 
 impl Alarm {
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         self.wakeup.notify_one();
     }
 
     pub fn stop(&self) {
         *self.stopped.lock() = true;
-        self.ring();
+        self.wake();
     }
 
     /// Waits until woken or until `time` has passed. Returns `false` once the alarm is stopped.
@@ -47,10 +47,10 @@ impl Alarm {
         if outcome.is_err() {
             tracing::error!("the {name} has panicked and starts again");
         }
-        report(outcome.ok()?)
+        log_failure(outcome.ok()?)
     }
 }
 
-pub(crate) fn report<T>(outcome: Result<T>) -> Option<T> {
+pub(crate) fn log_failure<T>(outcome: Result<T>) -> Option<T> {
     outcome.inspect_err(|error| tracing::error!(%error, "maintenance failed and will be tried again")).ok()
 }

@@ -154,8 +154,10 @@ fn violations(sources: &Sources, layers: &[&str]) -> Vec<String> {
             }
         }
         // A lower layer could call such a method without importing anything.
-        let is_own = |name: &String| files.iter().any(|(_, other, there)| other == top && there.defined.contains(name));
-        for name in references.extended.iter().filter(|name| !is_own(name)) {
+        let is_defined = |name: &String, here: bool| {
+            files.iter().any(|(_, other, there)| (other == top) == here && there.defined.contains(name))
+        };
+        for name in references.extended.iter().filter(|name| is_defined(name, false) && !is_defined(name, true)) {
             found.push(format!("{file} adds methods to {name}, which {top} does not define"));
         }
     }

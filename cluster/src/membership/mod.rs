@@ -20,7 +20,7 @@ use self::clock::ClockReading;
 pub(crate) use self::clock::follow_cluster_clock;
 pub(crate) use self::voters::{MAX_VOTERS, reconcile_voters};
 use crate::placement::NodeId;
-use crate::raft::{Consensus, PATIENCE, RETRY};
+use crate::raft::{CLUSTER_TIMEOUT, Consensus, RETRY_DELAY};
 use crate::rpc::{Handler, Request};
 use crate::state::{Command, Health};
 
@@ -69,7 +69,7 @@ impl Membership {
         if replica.lacks_rows {
             return Err(Error::unavailable("this node lacks rows that it had"));
         }
-        Ok(NodeStatus { first: replica.history.first().number, latest: replica.commit(), host_time: host_time() })
+        Ok(NodeStatus { first: replica.history.first().number, latest: replica.last_commit(), host_time: host_time() })
     }
 
     pub async fn watch_nodes(self: &Arc<Self>) {
@@ -158,7 +158,7 @@ impl Membership {
             });
             match entry.health {
                 Health::Up if is_silent && node != self.consensus.id => changes.push((node, false)),
-                Health::Joining if known.answered.elapsed() > 3 * PATIENCE => changes.push((node, false)),
+                Health::Joining if known.answered.elapsed() > 3 * CLUSTER_TIMEOUT => changes.push((node, false)),
                 Health::Joining | Health::Down if !is_silent && known.failures == 0 && is_current => {
                     changes.push((node, true))
                 }
@@ -167,7 +167,7 @@ impl Membership {
         }
         if !changes.is_empty() {
             tracing::info!(?changes, "nodes are up or down");
-            return Some(Command::Health(changes));
+            return Some(Command::SetHealth(changes));
         }
         let can_own = |node: NodeId| state.is_up(node) && !state.nodes[&node].is_leaving;
         let has_history = |known: &NodeWatch| known.status.is_some_and(|status| status.first <= state.progress.commit);
@@ -181,7 +181,7 @@ impl Membership {
     pub async fn drop_node(&self, node: NodeId) -> Result<()> {
         self.consensus.propose(Command::Leave(node)).await?;
         loop {
-            sleep(2 * RETRY).await;
+            sleep(2 * RETRY_DELAY).await;
             let caught_up = self.consensus.catch_up().await;
             let replica = self.consensus.machine.lock();
             if replica.state.has_left(node) || node == self.consensus.id && self.consensus.has_left() {

@@ -22,7 +22,7 @@ impl Membership {
         let staying = state.nodes.values().filter(|entry| !entry.is_leaving).count();
         let lacks_copies = state.placements.iter().any(|(id, placement)| {
             let wanted = snapshot.stream(*id).map_or(0, |stream| stream.definition.replicas).min(staying);
-            placement.leaves.iter().any(|leaf| leaf.held.iter().filter(|node| up.contains(node)).count() < wanted)
+            placement.leaves.iter().any(|leaf| leaf.holders.iter().filter(|node| up.contains(node)).count() < wanted)
         });
         if !up.contains(&self.consensus.id) {
             Some("the node has not caught up with its cluster")

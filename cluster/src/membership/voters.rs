@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use super::POLL_EVERY;
 use crate::placement::NodeId;
-use crate::raft::{Consensus, PATIENCE};
+use crate::raft::{CLUSTER_TIMEOUT, Consensus};
 use crate::state::{Command, Health};
 
 pub(crate) const MAX_VOTERS: usize = 5;
@@ -19,7 +19,7 @@ pub(crate) async fn reconcile_voters(consensus: &Consensus) {
     loop {
         sleep(POLL_EVERY).await;
         if consensus.raft.is_leader()
-            && let Ok(Err(error)) = timeout(PATIENCE, reconcile_once(consensus)).await
+            && let Ok(Err(error)) = timeout(CLUSTER_TIMEOUT, reconcile_once(consensus)).await
         {
             tracing::debug!(%error, "the membership could not be changed");
         }

@@ -39,7 +39,7 @@ impl Cluster for Node {
     fn locate(&self, commit: CommitNumber, stream: ObjectId, filter: &Filter) -> RowLocation {
         match self.member() {
             Some(member) => member.reads.locate(commit, stream, filter),
-            None => RowLocation { nodes: vec![FIRST_NODE], here: Some(CellRanges::all()) },
+            None => RowLocation { nodes: vec![FIRST_NODE], local_cells: Some(CellRanges::all()) },
         }
     }
 
@@ -52,7 +52,7 @@ impl Cluster for Node {
 
     fn nodes(&self) -> Result<Vec<NodeReport>> {
         if let Some(member) = self.member() {
-            return member.consensus.wait_for(member.reporter.reports()).map(|(nodes, _)| nodes);
+            return member.consensus.block_on(member.reporter.reports()).map(|(nodes, _)| nodes);
         }
         let rows = self.lone_partitions()?.iter().filter_map(|leaf| leaf.rows).sum();
         Ok(vec![NodeReport {
@@ -70,15 +70,15 @@ impl Cluster for Node {
 
     fn partitions(&self) -> Result<Vec<PartitionReport>> {
         match self.member() {
-            Some(member) => member.consensus.wait_for(member.reporter.reports()).map(|(_, partitions)| partitions),
+            Some(member) => member.consensus.block_on(member.reporter.reports()).map(|(_, partitions)| partitions),
             None => self.lone_partitions(),
         }
     }
 }
 
 impl RunningQueries for Node {
-    fn answer(&self, query: ObjectId) -> Option<Result<Arc<QueryResult>>> {
-        self.results().answer(query)
+    fn latest_result(&self, query: ObjectId) -> Option<Result<Arc<QueryResult>>> {
+        self.results().latest_result(query)
     }
 
     fn reports(&self) -> Result<Vec<QueryReport>> {

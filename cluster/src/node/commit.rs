@@ -49,7 +49,7 @@ impl Node {
         if !transaction.has_writes() && notifications.is_empty() {
             return Ok(());
         }
-        let lone_guard = self.gate.read().await;
+        let lone_guard = self.join_lock.read().await;
         if let Some(member) = self.member() {
             drop(lone_guard);
             let cancel = cancel();

@@ -19,7 +19,7 @@ use super::{FIRST_NODE, Node};
 use crate::member::Member;
 use crate::membership::MAX_VOTERS;
 use crate::placement::{Load, NodeId, Placement, partition};
-use crate::raft::{PATIENCE, RETRY, StateMachine};
+use crate::raft::{CLUSTER_TIMEOUT, RETRY_DELAY, StateMachine};
 use crate::rpc::{Envelope, Handler, Request};
 use crate::state::{ClusterState, Command, Health, NodeEntry, Owner, ProposalOutcome, ReplicatedState};
 
@@ -81,7 +81,7 @@ impl Node {
                 Err(_) if self.member().is_some_and(|member| !member.consensus.has_left()) => return Ok(()),
                 Err(error) if error.is_unavailable() && Instant::now() < deadline => {
                     tracing::warn!(%error, "cannot join yet");
-                    sleep(20 * RETRY).await;
+                    sleep(20 * RETRY_DELAY).await;
                 }
                 outcome => return outcome,
             }
@@ -116,7 +116,7 @@ impl Node {
     }
 
     /// Returns once the node at an address is a member that is up. Dropping the future cancels nothing.
-    pub async fn admit(self: &Arc<Self>, address: String) -> Result<()> {
+    pub async fn add_node(self: &Arc<Self>, address: String) -> Result<()> {
         let node = self.clone();
         self.peers.tasks.spawn(async move { node.admit_now(&address).await }).await.map_err(Error::internal)?
     }
@@ -128,7 +128,7 @@ impl Node {
         let clock = self.database.clock();
         let probe =
             ProbeRequest { instance: self.peers.instance, manual_clock: clock.is_manual().then(|| clock.now()) };
-        let probed = timeout(PATIENCE, self.peers.call(address, Envelope::default(), &probe)).await;
+        let probed = timeout(CLUSTER_TIMEOUT, self.peers.call(address, Envelope::default(), &probe)).await;
         let advertised = probed.map_err(|_| Error::unavailable(format_args!("{address} does not answer")))??;
         self.peers.resolve(&advertised).await?;
         let member = self.found_cluster().await?;
@@ -155,7 +155,7 @@ impl Node {
     }
 
     /// Returns once a node's data has moved and it is a member no more.
-    pub async fn dismiss(&self, id: NodeId) -> Result<()> {
+    pub async fn drop_node(&self, id: NodeId) -> Result<()> {
         match self.member() {
             Some(member) => member.membership.drop_node(id).await,
             None if id == FIRST_NODE => {
@@ -170,7 +170,7 @@ impl Node {
         if let Some(member) = self.member() {
             return Ok(member);
         }
-        let _no_commits = self.gate.write().await;
+        let _no_commits = self.join_lock.write().await;
         if let Some(member) = self.member() {
             return Ok(member);
         }
@@ -185,7 +185,8 @@ impl Node {
                 let mut placement = Placement::new(layout, Default::default());
                 for segment in stream.segments() {
                     placement.has_rows = true;
-                    placement.has_strays = placement.has_strays || segment.open().has_unindexed_locations()?;
+                    placement.has_unindexed_locations =
+                        placement.has_unindexed_locations || segment.open().has_unindexed_locations()?;
                 }
                 placements.insert(stream.definition.id, Arc::new(placement));
             }
@@ -193,7 +194,7 @@ impl Node {
             self.clients.for_each_channel(&mut |channel| _ = entry.channels.insert(channel.to_owned()));
             let state = ClusterState {
                 cluster: rand::random::<u64>() | 1,
-                founded: snapshot.commit,
+                founding_commit: snapshot.commit,
                 nodes: [(FIRST_NODE, entry)].into(),
                 last_node: FIRST_NODE,
                 placements: Arc::new(placements),
@@ -208,11 +209,11 @@ impl Node {
             machine.checkpoint(|_| Ok(())).map(|_| machine)
         })?;
         tracing::info!("this node has founded a cluster");
-        self.enter(machine, false).await
+        self.become_member(machine, false).await
     }
 
     async fn adopt(&self, id: NodeId, image: &[u8]) -> Result<()> {
-        let _no_commits = self.gate.write().await;
+        let _no_commits = self.join_lock.write().await;
         self.check_can_join(None)?;
         let machine = blocking(true, || {
             self.engines.stop(&Code::AdminShutdown.error("this node has joined a cluster"));
@@ -225,7 +226,7 @@ impl Node {
             machine.checkpoint(|_| Ok(())).map(|_| machine)
         })?;
         tracing::info!(node = id, "this node has joined a cluster");
-        self.enter(machine, false).await.map(drop)
+        self.become_member(machine, false).await.map(drop)
     }
 
     /// Removes the Raft log of a cluster that the node has left.
@@ -236,7 +237,7 @@ impl Node {
 
 impl Handler<JoinRequest> for Node {
     async fn handle(self: &Arc<Self>, JoinRequest(address): JoinRequest) -> Result<()> {
-        self.admit(address).await
+        self.add_node(address).await
     }
 }
 

@@ -26,7 +26,7 @@ pub use self::backup::{backup_columns, backup_rows};
 use crate::clients::Clients;
 use crate::member::Member;
 use crate::placement::NodeId;
-use crate::raft::{Consensus, LogStore, StateMachine, left};
+use crate::raft::{Consensus, LogStore, StateMachine, left_cluster_error};
 use crate::rpc::{PeerOptions, Peers};
 use crate::state::ReplicatedState;
 
@@ -46,7 +46,7 @@ pub struct Node {
     log_folder: Option<PathBuf>,
     member: RwLock<Option<Arc<Member>>>,
     /// A lone node's commits hold this lock shared. Becoming a member holds it exclusively.
-    gate: tokio::sync::RwLock<()>,
+    join_lock: tokio::sync::RwLock<()>,
     memory_limit: usize,
 }
 
@@ -84,12 +84,12 @@ impl Node {
             address,
             log_folder,
             member: RwLock::default(),
-            gate: Default::default(),
+            join_lock: Default::default(),
             memory_limit,
         });
         set_cluster(&node.runtime, Arc::downgrade(&node) as Weak<dyn Cluster>);
         if let Some(replica) = stored {
-            node.enter(StateMachine::new(replica, node.database.clone()), true).await?;
+            node.become_member(StateMachine::new(replica, node.database.clone()), true).await?;
         }
         if let Some(listener) = listener {
             node.peers.serve(listener, Arc::downgrade(&node))?;
@@ -98,7 +98,7 @@ impl Node {
     }
 
     /// Starts Raft and a member's tasks. The state in `machine` must be durable already.
-    async fn enter(&self, machine: StateMachine, has_restarted: bool) -> Result<Arc<Member>> {
+    async fn become_member(&self, machine: StateMachine, has_restarted: bool) -> Result<Arc<Member>> {
         self.database.clock().advance_to(machine.lock().state.progress.furthest().time);
         let id = machine.lock().id;
         self.database.become_replica(id);
@@ -111,7 +111,7 @@ impl Node {
         let member =
             Member::new(consensus, log, self.peers.clone(), self.runtime.clone(), engines.clone(), clients.clone());
         member.spawn_tasks(has_restarted, move || {
-            engines.stop(&left());
+            engines.stop(&left_cluster_error());
             clients.cut_off_listeners();
         });
         *self.member.write() = Some(member.clone());
@@ -138,7 +138,7 @@ impl Node {
     }
 
     /// A Tokio runtime on which no statement computes, so that its timers fire on time.
-    pub fn quiet_tasks(&self) -> &Handle {
+    pub fn control_runtime(&self) -> &Handle {
         &self.peers.tasks
     }
 
@@ -157,7 +157,7 @@ impl Node {
 
     /// The member, once the node is not in the middle of becoming one.
     async fn settled_member(&self) -> Option<Arc<Member>> {
-        let _not_while_it_changes = self.gate.read().await;
+        let _not_while_it_changes = self.join_lock.read().await;
         self.member()
     }
 

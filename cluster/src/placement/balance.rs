@@ -148,7 +148,7 @@ impl<'a> Balancer<'a> {
     }
 
     /// Has the most loaded workers hand over cells.
-    pub fn hand_over(&mut self) {
+    pub fn rebalance(&mut self) {
         for rank in self.overloaded_ranks().first().map_or(0..0, |first| *first..self.copies) {
             let mut stuck = Vec::new();
             for _ in 0..MAX_STEPS {

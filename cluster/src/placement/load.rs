@@ -16,7 +16,7 @@ pub(crate) struct Sample {
 }
 
 /// Cuts weighted items down to about `most`, evenly along their order, and keeps their total weight.
-pub(crate) fn thin<T: Copy>(items: &mut Vec<(T, f64)>, most: usize) {
+pub(crate) fn downsample<T: Copy>(items: &mut Vec<(T, f64)>, most: usize) {
     if items.len() > most {
         let step = items.iter().map(|(_, weight)| weight).sum::<f64>() / most as f64;
         let mut carry = step * rand::random::<f64>();

@@ -19,7 +19,7 @@ use stardb_storage::{CommitNumber, Filter, ObjectId, OpenSegment};
 
 pub(crate) use self::balance::Balancer;
 use self::grid::Grid;
-pub(crate) use self::load::{Load, Sample, thin};
+pub(crate) use self::load::{Load, Sample, downsample};
 pub(crate) use self::partition::partition;
 
 pub(crate) type NodeId = u64;
@@ -33,7 +33,7 @@ pub(crate) struct Leaf {
     pub keys: Keys,
     pub wanted: Vec<NodeId>,
     /// The nodes that have all of the leaf's rows. The first of them that is up answers queries.
-    pub held: Vec<NodeId>,
+    pub holders: Vec<NodeId>,
     /// The nodes that are still copying the leaf. Each has only the rows after the given commit.
     pub joining: Vec<(NodeId, CommitNumber)>,
 }
@@ -41,15 +41,15 @@ pub(crate) struct Leaf {
 impl Leaf {
     /// The nodes that must be sent the leaf's new rows.
     pub fn receivers(&self) -> impl Iterator<Item = NodeId> {
-        self.held.iter().copied().chain(self.joining.iter().map(|(node, _)| *node))
+        self.holders.iter().copied().chain(self.joining.iter().map(|(node, _)| *node))
     }
 
     pub fn leader(&self, is_up: IsUp) -> Option<NodeId> {
-        self.held.iter().copied().find(|node| is_up(*node))
+        self.holders.iter().copied().find(|node| is_up(*node))
     }
 
     pub fn is_settled(&self) -> bool {
-        self.held == self.wanted
+        self.holders == self.wanted
     }
 }
 
@@ -57,10 +57,10 @@ impl Leaf {
 pub(crate) struct Placement {
     pub leaves: Vec<Leaf>,
     /// The commit that created the stream or last truncated it, and whether it has had rows since.
-    pub emptied: CommitNumber,
+    pub emptied_at: CommitNumber,
     pub has_rows: bool,
     /// Whether a hash bucket may have rows with a location, so that a search by region must read the buckets too.
-    pub has_strays: bool,
+    pub has_unindexed_locations: bool,
     #[serde(skip)]
     grid: OnceLock<Grid>,
 }
@@ -68,12 +68,12 @@ pub(crate) struct Placement {
 impl Placement {
     /// For a stream with no rows, or whose rows are all on the layout's one node.
     pub fn new(layout: LeafAssignment, emptied: CommitNumber) -> Self {
-        let leaf = |(keys, wanted): (Keys, Vec<_>)| Leaf { keys, held: wanted.clone(), wanted, joining: Vec::new() };
+        let leaf = |(keys, wanted): (Keys, Vec<_>)| Leaf { keys, holders: wanted.clone(), wanted, joining: Vec::new() };
         Self {
             leaves: layout.into_iter().map(leaf).collect(),
-            emptied,
+            emptied_at: emptied,
             has_rows: false,
-            has_strays: false,
+            has_unindexed_locations: false,
             grid: OnceLock::new(),
         }
     }
@@ -87,7 +87,7 @@ impl Placement {
     }
 
     pub fn holds(&self, node: NodeId, cells: &CellRanges) -> bool {
-        self.leaves.iter().all(|leaf| leaf.held.contains(&node) || cells.within(&leaf.keys).next().is_none())
+        self.leaves.iter().all(|leaf| leaf.holders.contains(&node) || cells.within(&leaf.keys).next().is_none())
     }
 
     /// Where a leaf's locations can be, if it can have any.
@@ -95,7 +95,7 @@ impl Placement {
         // A point's key is rounded, so it may lie a hair outside its cell.
         cell_bounds(&leaf.keys)
             .map(|cell| cell.widened(1e-9).on_globe())
-            .or(self.has_strays.then_some(Rect::EVERYWHERE))
+            .or(self.has_unindexed_locations.then_some(Rect::EVERYWHERE))
     }
 
     /// The leaves that may have rows for a filter.
@@ -140,7 +140,7 @@ impl Placement {
             let has = |node: NodeId| {
                 sent.get(&node).is_some_and(|cells| touched.within(&leaf.keys).all(|keys| cells.covers(&keys)))
             };
-            if !leaf.held.iter().copied().any(has) || leaf.receivers().any(|node| is_up(node) && !has(node)) {
+            if !leaf.holders.iter().copied().any(has) || leaf.receivers().any(|node| is_up(node) && !has(node)) {
                 return None;
             }
             left_out.extend(leaf.receivers().filter(|node| !has(*node)).map(|node| (position, node)));
@@ -153,7 +153,7 @@ impl Placement {
         let leaf = |(keys, wanted): (Keys, Vec<NodeId>)| {
             let later = &self.leaves[self.leaves.partition_point(|leaf| leaf.keys.end <= keys.start)..];
             let (first, others) = later[..later.partition_point(|leaf| leaf.keys.start < keys.end)].split_first()?;
-            let is_alike = |other: &Leaf| (&other.held, &other.joining) == (&first.held, &first.joining);
+            let is_alike = |other: &Leaf| (&other.holders, &other.joining) == (&first.holders, &first.joining);
             (!self.has_rows || others.iter().all(is_alike)).then(|| Leaf { keys, wanted, ..first.clone() })
         };
         let Some(leaves) = layout.into_iter().map(leaf).collect() else { return false };
@@ -163,24 +163,24 @@ impl Placement {
     }
 
     /// Notes that a node has copied the rows that it lacked in some cells.
-    pub fn complete(&mut self, node: NodeId, cells: &CellRanges, since: CommitNumber) {
+    pub fn finish_copy(&mut self, node: NodeId, cells: &CellRanges, since: CommitNumber) {
         for leaf in self.leaves.iter_mut().filter(|leaf| cells.covers(&leaf.keys)) {
-            leaf.held.extend(leaf.joining.extract_if(.., |joining| *joining == (node, since)).map(|_| node));
+            leaf.holders.extend(leaf.joining.extract_if(.., |joining| *joining == (node, since)).map(|_| node));
         }
     }
 
     /// Notes that a node has none of the rows that it had.
-    pub fn take_from(&mut self, node: NodeId) {
+    pub fn remove_copies_on(&mut self, node: NodeId) {
         for leaf in self.leaves.iter_mut().filter(|_| self.has_rows) {
-            leaf.held.retain(|held| *held != node);
+            leaf.holders.retain(|held| *held != node);
             leaf.joining.retain(|(joining, _)| *joining != node);
         }
     }
 
     /// Advances each leaf's move at a commit: wanted nodes that are up start to join, and once all of them hold the
     /// leaf the other holders drop it.
-    pub fn settle(&mut self, commit: CommitNumber, is_up: IsUp) {
-        for Leaf { wanted, held, joining, .. } in &mut self.leaves {
+    pub fn advance_moves(&mut self, commit: CommitNumber, is_up: IsUp) {
+        for Leaf { wanted, holders: held, joining, .. } in &mut self.leaves {
             if !self.has_rows || wanted.iter().all(|node| held.contains(node) && is_up(*node)) {
                 held.clone_from(wanted);
             }

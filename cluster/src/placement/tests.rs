@@ -40,7 +40,7 @@ fn round(layout: LeafAssignment, load: &Load, workers: &[NodeId]) -> LeafAssignm
     let mut balancer = Balancer::new(&Placement::new(layout, CommitNumber(0)), load, workers, 2);
     balancer.repair();
     if balancer.is_overloaded() {
-        balancer.hand_over()
+        balancer.rebalance()
     } else {
         balancer.merge_cold()
     }
@@ -146,18 +146,18 @@ fn a_leaf_loses_a_copy_only_when_the_new_one_is_whole_and_up() {
     let sent = |nodes: &[NodeId]| nodes.iter().map(|node| (*node, all.clone())).collect();
     let mut map = Placement { has_rows: true, ..Placement::new(on(&[1, 2]), CommitNumber(0)) };
     assert!(map.reshape(on(&[3, 2])));
-    map.settle(CommitNumber(5), &|_| true);
+    map.advance_moves(CommitNumber(5), &|_| true);
     assert_eq!(map.left_out(&all, &sent(&[1, 2]), &|_| true), None, "a joining node needs the new rows");
     assert_eq!(map.left_out(&all, &sent(&[3]), &|node| node == 3), None, "a joining node is no copy");
     assert_eq!(map.left_out(&all, &sent(&[2, 3]), &|node| node != 1), Some(vec![(0, 1)]));
     // Node 3 has been down, so its copy of the rows up to commit 5 no longer fills the gap.
-    map.settle(CommitNumber(6), &|node| node != 3);
-    map.settle(CommitNumber(7), &|_| true);
-    map.complete(3, &all, CommitNumber(5));
-    assert_eq!(map.leaves[0].held, [1, 2]);
-    map.complete(3, &all, CommitNumber(7));
-    map.settle(CommitNumber(8), &|node| node != 2);
-    assert_eq!(map.leaves[0].held, [1, 2, 3]);
-    map.settle(CommitNumber(9), &|_| true);
-    assert_eq!(map.leaves[0].held, [3, 2]);
+    map.advance_moves(CommitNumber(6), &|node| node != 3);
+    map.advance_moves(CommitNumber(7), &|_| true);
+    map.finish_copy(3, &all, CommitNumber(5));
+    assert_eq!(map.leaves[0].holders, [1, 2]);
+    map.finish_copy(3, &all, CommitNumber(7));
+    map.advance_moves(CommitNumber(8), &|node| node != 2);
+    assert_eq!(map.leaves[0].holders, [1, 2, 3]);
+    map.advance_moves(CommitNumber(9), &|_| true);
+    assert_eq!(map.leaves[0].holders, [3, 2]);
 }

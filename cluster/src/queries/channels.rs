@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use crate::clients::Clients;
-use crate::raft::{Consensus, PATIENCE};
+use crate::raft::{CLUSTER_TIMEOUT, Consensus};
 use crate::state::Command;
 
 const PRUNE_EVERY: Duration = Duration::from_secs(1);
@@ -27,7 +27,7 @@ impl ChannelRegistry {
 
     /// Returns once the node that runs the named queries will build their messages for some channels.
     pub async fn register(&self, mut added: Vec<String>) -> Result<()> {
-        let _guard = timeout(PATIENCE, self.changing.lock())
+        let _guard = timeout(CLUSTER_TIMEOUT, self.changing.lock())
             .await
             .map_err(|_| Error::unavailable("the cluster does not answer"))?;
         if let Some(entry) = self.consensus.machine.lock().state.nodes.get(&self.consensus.id) {

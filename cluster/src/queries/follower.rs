@@ -15,7 +15,7 @@ use stardb_storage::{Commit, CommitNumber, Event, FeedCursor, Micros, ObjectId, 
 use stardb_types::{Code, Error, Result};
 
 use super::mirror::Mirror;
-use crate::raft::{Consensus, RETRY};
+use crate::raft::{Consensus, RETRY_DELAY};
 use crate::reads::Reads;
 use crate::state::{Command, CommitPlacement, Owner, ProposalOutcome, ReplicatedState};
 
@@ -125,7 +125,7 @@ impl Follower {
     fn tick(&self) -> Result<()> {
         *self.ticked.lock() = Instant::now();
         self.consensus
-            .wait_for(self.consensus.propose(Command::Tick))
+            .block_on(self.consensus.propose(Command::Tick))
             .map(drop)
             .map_err(|error| Error::unavailable(error.message.clone()))
     }
@@ -142,7 +142,7 @@ impl Follower {
     }
 
     fn follow_applied(&self, engine: &mut Engine) -> Result<()> {
-        let last = self.consensus.machine.lock().commit();
+        let last = self.consensus.machine.lock().last_commit();
         while self.cursor.commit() < last && !self.has_failed() {
             let followed = self.next_run(engine.next_start()).and_then(|run| self.mirror.lock().follow(&run));
             let (commits, lost) = followed.inspect_err(|error| {
@@ -180,7 +180,7 @@ impl Follower {
         let PendingEntry { progress, messages, .. } = std::mem::replace(&mut *self.pending.lock(), fresh);
         if let (Some(owner), Some(progress), false) = (self.owner, progress, self.has_failed()) {
             let outcome =
-                self.consensus.wait_for(self.consensus.propose(Command::Publish { owner, page: progress, messages }));
+                self.consensus.block_on(self.consensus.propose(Command::Publish { owner, progress, messages }));
             if !matches!(outcome, Ok(ProposalOutcome::Done)) {
                 self.fail();
             }
@@ -231,14 +231,14 @@ impl CommitSource for Follower {
         let has_real_clock = self.has_real_clock();
         if has_real_clock && engine.next_due() <= self.consensus.database.clock().now() {
             let rest = TICK_EVERY.saturating_sub(self.ticked.lock().elapsed());
-            if self.consensus.machine.lock().commit() == self.cursor.commit() {
+            if self.consensus.machine.lock().last_commit() == self.cursor.commit() {
                 std::thread::sleep(rest);
             }
         }
         let may_tick = has_real_clock && self.ticked.lock().elapsed() >= TICK_EVERY;
         if let Err(error) = self.follow(engine, may_tick) {
             tracing::debug!(%error, "the continuous queries cannot go on for now");
-            std::thread::sleep(RETRY);
+            std::thread::sleep(RETRY_DELAY);
         }
         engine.flush();
         if is_tidying && !self.has_failed() {
@@ -278,7 +278,7 @@ impl CommitSource for Follower {
             || has_unrecorded && pending.published.elapsed() >= RECORD_EVERY;
         drop(pending);
         if is_due {
-            _ = engine.record();
+            _ = engine.write_progress();
             engine.flush();
             self.propose();
         }

@@ -178,7 +178,7 @@ impl Mirror {
         }
         for copy in self.copies.values_mut() {
             let start = copy.start(earliest);
-            self.consensus.database.tidy_copy(&mut copy.stream, start)?;
+            self.consensus.database.maintain_copy(&mut copy.stream, start)?;
         }
         let follow = |(commit, placement): &(Commit, CommitPlacement)| {
             let plain = &commit.snapshot;

@@ -25,7 +25,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 pub(crate) use self::channels::ChannelRegistry;
 use self::follower::Follower;
-use crate::raft::{Consensus, PATIENCE, RETRY};
+use crate::raft::{CLUSTER_TIMEOUT, Consensus, RETRY_DELAY};
 use crate::reads::Reads;
 use crate::rpc::{Handler, Request};
 use crate::state::{Command, Owner, RaftTypes};
@@ -92,7 +92,7 @@ impl ClusterQueries {
             replica.compact();
             replica.state.progress.clone()
         });
-        let after = progress.as_ref().map_or(replica.commit(), |progress| progress.commit);
+        let after = progress.as_ref().map_or(replica.last_commit(), |progress| progress.commit);
         let follower = Follower::new(&self.consensus, &self.reads, self.results(), owner, &replica, after)?;
         drop(replica);
         self.engines.start(
@@ -107,8 +107,14 @@ impl ClusterQueries {
         for runner in runners {
             runner.switch_source(|needs| {
                 let replica = self.consensus.machine.lock();
-                let follower =
-                    Follower::new(&self.consensus, &self.reads, self.results(), None, &replica, replica.state.founded)?;
+                let follower = Follower::new(
+                    &self.consensus,
+                    &self.reads,
+                    self.results(),
+                    None,
+                    &replica,
+                    replica.state.founding_commit,
+                )?;
                 drop(replica);
                 follower.fetch(needs)?;
                 Ok(follower)
@@ -159,7 +165,7 @@ impl ClusterQueries {
                 // The engine could not reach some rows or send some messages, so it restarts from its last progress
                 // record.
                 Some(runner) if runner.source().has_failed() => {
-                    sleep(10 * RETRY).await;
+                    sleep(10 * RETRY_DELAY).await;
                     if machine.lock().state.owner == owner {
                         _ = self.consensus.propose(Command::SetOwner(*id)).await;
                     }
@@ -167,7 +173,7 @@ impl ClusterQueries {
                 Some(_) => {}
             }
             self.has_failed_to_start.store(owner.node == *id && self.engines.named().is_none(), Ordering::Relaxed);
-            _ = timeout(10 * RETRY, machine.until(|replica| replica.state.owner != owner)).await;
+            _ = timeout(10 * RETRY_DELAY, machine.until(|replica| replica.state.owner != owner)).await;
         }
     }
 
@@ -179,15 +185,15 @@ impl ClusterQueries {
     /// Asks the current owner, and waits until the messages that it had sent have reached this node's listeners.
     async fn ask<T: DeserializeOwned>(self: &Arc<Self>, question: Question) -> Result<T> {
         let machine = &self.consensus.machine;
-        let commit = machine.lock().commit();
-        let deadline = Instant::now() + PATIENCE;
+        let commit = machine.lock().last_commit();
+        let deadline = Instant::now() + CLUSTER_TIMEOUT;
         loop {
             let owner = machine.lock().state.owner.node;
             match self.consensus.call(owner, OwnerRequest(commit, question.clone()), self).await {
-                Err(error) if error.is_unavailable() && Instant::now() < deadline => sleep(RETRY).await,
+                Err(error) if error.is_unavailable() && Instant::now() < deadline => sleep(RETRY_DELAY).await,
                 Err(error) => return Err(error),
                 Ok((sent, answer)) => {
-                    _ = timeout(PATIENCE, machine.until(|replica| replica.state.applied >= sent)).await;
+                    _ = timeout(CLUSTER_TIMEOUT, machine.until(|replica| replica.state.applied >= sent)).await;
                     return Ok(bincode::deserialize(&answer)?);
                 }
             }
@@ -197,7 +203,7 @@ impl ClusterQueries {
     /// The database as of one commit, and all that its named queries need to go on from there.
     pub async fn snapshot_with_progress(self: &Arc<Self>) -> Result<(Arc<Snapshot>, ProgressRecord)> {
         let Consensus { machine, database, .. } = &*self.consensus;
-        let _keeps_later_commits = database.feed().cursor_after(machine.lock().commit());
+        let _keeps_later_commits = database.feed().cursor_after(machine.lock().last_commit());
         let progress: ProgressRecord = self.ask(Question::WholeProgress).await?;
         self.consensus.wait_for_commit(progress.commit).await?;
         let snapshot = machine.lock().history.snapshot(progress.commit);
@@ -207,7 +213,7 @@ impl ClusterQueries {
     /// Returns once all nodes have done the refreshes that are due. Their messages have then reached the listeners
     /// here.
     pub async fn finish_refreshes(self: &Arc<Self>) -> Result<()> {
-        let commit = self.consensus.machine.lock().commit();
+        let commit = self.consensus.machine.lock().last_commit();
         let nodes = self.consensus.machine.lock().state.up_nodes();
         self.ask::<()>(Question::FinishRefreshes).await?;
         join_all(nodes.into_iter().map(|node| self.consensus.call(node, RefreshRequest(commit), self))).await;
@@ -262,12 +268,12 @@ struct OwnerResults(Arc<ClusterQueries>);
 
 impl OwnerResults {
     fn ask<T: DeserializeOwned>(&self, question: Question) -> Result<T> {
-        self.0.consensus.wait_for(self.0.ask(question))
+        self.0.consensus.block_on(self.0.ask(question))
     }
 }
 
 impl RunningQueries for OwnerResults {
-    fn answer(&self, query: ObjectId) -> Option<Result<Arc<QueryResult>>> {
+    fn latest_result(&self, query: ObjectId) -> Option<Result<Arc<QueryResult>>> {
         match self.ask::<Option<Result<ByteBuf>>>(Question::Answer(query)) {
             Ok(answer) => answer.map(|bytes| QueryResult::decode(&bytes?).map(Arc::new)),
             Err(error) => Some(Err(error)),

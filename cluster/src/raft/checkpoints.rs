@@ -6,7 +6,7 @@ use std::time::Duration;
 use stardb_types::{Error, Result};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Consensus, LogStore, PATIENCE};
+use super::{CLUSTER_TIMEOUT, Consensus, LogStore};
 use crate::state::Command;
 
 const TIDY_EVERY: Duration = Duration::from_millis(250);
@@ -24,7 +24,7 @@ pub(crate) struct Checkpoints {
 }
 
 impl Checkpoints {
-    pub async fn tidy(&self) {
+    pub async fn trim_history(&self) {
         loop {
             sleep(TIDY_EVERY).await;
             stardb_storage::vital::begin_round("work of a member");
@@ -45,7 +45,7 @@ impl Checkpoints {
         let write = self.consensus.in_background(self, |checkpoints| {
             checkpoints.consensus.machine.checkpoint(|commit| {
                 let has_passed = checkpoints.consensus.machine.until(|replica| replica.state.progress.commit >= commit);
-                let waited = checkpoints.consensus.wait_for(async { timeout(PATIENCE, has_passed).await });
+                let waited = checkpoints.consensus.block_on(async { timeout(CLUSTER_TIMEOUT, has_passed).await });
                 waited.map_err(|_| Error::unavailable("the continuous queries have not recorded their progress"))
             })
         });
@@ -67,7 +67,7 @@ impl Checkpoints {
                 match self.checkpoint().await {
                     Ok(index) => {
                         durable = index.unwrap_or(0);
-                        pause = pause.max((began.elapsed() * REST_FACTOR).min(PATIENCE));
+                        pause = pause.max((began.elapsed() * REST_FACTOR).min(CLUSTER_TIMEOUT));
                     }
                     Err(error) => tracing::warn!(%error, "a checkpoint failed and will be tried again"),
                 }

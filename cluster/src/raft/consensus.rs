@@ -23,12 +23,12 @@ use crate::rpc::{Caller, Handler, Peers, Request};
 use crate::state::{Command, Proposal, ProposalId, ProposalOutcome};
 
 /// How long a statement waits for a leader or a copy, which is well above what a failover takes.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const CLUSTER_TIMEOUT: Duration = Duration::from_secs(10);
 
 const BRIEF_CALL_TIME: Duration = Duration::from_secs(2);
 
 /// The pause before something is tried again.
-pub(crate) const RETRY: Duration = Duration::from_millis(50);
+pub(crate) const RETRY_DELAY: Duration = Duration::from_millis(50);
 
 /// How long one node is asked for the leader's index.
 const READ_TIME: Duration = Duration::from_secs(1);
@@ -54,7 +54,7 @@ pub(crate) fn in_doubt() -> Error {
         .hint("Look for its effects before you repeat it.")
 }
 
-pub(crate) fn left() -> Error {
+pub(crate) fn left_cluster_error() -> Error {
     Error::unavailable("this node has left its cluster")
         .hint("Connect to a member. ALTER CLUSTER ADD NODE there brings this node back, empty.")
 }
@@ -134,7 +134,7 @@ impl Consensus {
     }
 
     /// Waits for a future on a thread that may block. The wait can be interrupted.
-    pub fn wait_for<T>(&self, future: impl Future<Output = T>) -> T {
+    pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
         let watched = async {
             let mut future = std::pin::pin!(future);
             loop {
@@ -148,10 +148,10 @@ impl Consensus {
     }
 
     /// Awaits `work`, but fails once the cluster marks `node` as down or this node cannot reach a majority.
-    pub async fn unless_lost<T>(&self, node: NodeId, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn unless_down<T>(&self, node: NodeId, work: impl Future<Output = Result<T>>) -> Result<T> {
         let lost = async {
             loop {
-                tokio::time::sleep(5 * RETRY).await;
+                tokio::time::sleep(5 * RETRY_DELAY).await;
                 self.catch_up().await?;
                 if node != self.id && !self.machine.lock().state.is_up(node) {
                     return Err(Error::unavailable(format_args!("node {node} is down")));
@@ -166,7 +166,8 @@ impl Consensus {
     }
 
     pub async fn wait_for_commit(&self, commit: CommitNumber) -> Result<()> {
-        let reached = tokio::time::timeout(PATIENCE, self.machine.until(|replica| replica.commit() >= commit)).await;
+        let reached =
+            tokio::time::timeout(CLUSTER_TIMEOUT, self.machine.until(|replica| replica.last_commit() >= commit)).await;
         reached.map_err(|_| Error::unavailable(format_args!("node {} is behind the others", self.id)))
     }
 
@@ -182,9 +183,9 @@ impl Consensus {
     /// If this node lacks rows that it had, removes it from the holders of all cells, so that it copies them anew.
     pub async fn give_up_lost_cells(&self) {
         while self.machine.lock().lacks_rows {
-            match self.propose(Command::Lost).await {
+            match self.propose(Command::RowsLost).await {
                 Err(error) if error.cause == Cause::RowsLost => vital::exit(error),
-                Err(_) => sleep(RETRY).await,
+                Err(_) => sleep(RETRY_DELAY).await,
                 Ok(_) => {}
             }
         }
@@ -205,7 +206,7 @@ impl Consensus {
         if node == self.id {
             return Box::pin(local.handle(request)).await;
         }
-        Box::pin(self.unless_lost(node, self.caller.call(node, &request))).await
+        Box::pin(self.unless_down(node, self.caller.call(node, &request))).await
     }
 
     /// Like [`Self::call`], but with a short timeout.
@@ -222,7 +223,7 @@ impl Consensus {
     }
 
     /// Takes note that a proposal or some staged rows have been given up, so that this generation is ended soon.
-    pub fn abandon(&self) {
+    pub fn request_fence(&self) {
         self.needs_fence.store(true, Ordering::Relaxed);
     }
 
@@ -243,7 +244,7 @@ impl Consensus {
         let metrics = metrics.borrow_watched();
         let leader = metrics.current_leader?;
         if let Some(node) = metrics.membership_config.membership().get_node(&leader) {
-            self.caller.learn(leader, &node.addr);
+            self.caller.remember_address(leader, &node.addr);
         }
         Some(leader)
     }
@@ -293,7 +294,7 @@ impl Consensus {
                     .filter(|node| *node != self.id)
                     .cycle()
                     .nth(attempt);
-                self.caller.call_within(4 * RETRY, other.ok_or_else(no_quorum)?, &ReadIndexRequest).await
+                self.caller.call_within(4 * RETRY_DELAY, other.ok_or_else(no_quorum)?, &ReadIndexRequest).await
             }
         }
     }
@@ -322,13 +323,13 @@ impl Consensus {
                             .until(|replica| replica.state.applied.is_some_and(|applied| applied.index >= index))
                             .await;
                     }
-                    sleep(RETRY).await;
+                    sleep(RETRY_DELAY).await;
                 }
             };
             // Once the majority is known to be lost, nobody waits long for it.
-            let time = if ended.1.is_some() { READ_TIME } else { PATIENCE };
+            let time = if ended.1.is_some() { READ_TIME } else { CLUSTER_TIMEOUT };
             let caught_up = timeout(time, self.caller.left.run_until_cancelled(work)).await;
-            *ended = (round, caught_up.map_or(Some(no_quorum()), |done| done.is_none().then(left)));
+            *ended = (round, caught_up.map_or(Some(no_quorum()), |done| done.is_none().then(left_cluster_error)));
         }
         ended.1.clone().map_or(Ok(()), Err)
     }
@@ -336,16 +337,16 @@ impl Consensus {
     /// The read barrier before a statement: catches up, and waits until this node has started its generation.
     pub async fn barrier(&self) -> Result<()> {
         self.catch_up().await?;
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + CLUSTER_TIMEOUT;
         while !self.has_started.load(Ordering::Acquire) {
-            timeout_at(deadline, sleep(RETRY / 10)).await.map_err(|_| no_quorum())?;
+            timeout_at(deadline, sleep(RETRY_DELAY / 10)).await.map_err(|_| no_quorum())?;
         }
         Ok(())
     }
 
     pub async fn start_generation(&self, has_restarted: bool) {
         while self.catch_up().await.is_err() || self.propose(Command::Fence { has_restarted }).await.is_err() {
-            sleep(RETRY).await;
+            sleep(RETRY_DELAY).await;
         }
         self.give_up_lost_cells().await;
         self.has_started.store(true, Ordering::Release);
@@ -373,7 +374,7 @@ impl Consensus {
         let submit = async {
             loop {
                 self.submit(ProposalId { generation, ..self.new_proposal_id() }, &command).await;
-                sleep(RETRY).await;
+                sleep(RETRY_DELAY).await;
             }
         };
         tokio::select! {
@@ -384,7 +385,7 @@ impl Consensus {
     }
 
     /// Proposes a command once, under `proposal_id`, and returns the outcome of applying it on this node.
-    pub async fn attempt(&self, proposal_id: ProposalId, command: &Arc<Command>) -> Result<ProposalOutcome> {
+    pub async fn propose_once(&self, proposal_id: ProposalId, command: &Arc<Command>) -> Result<ProposalOutcome> {
         let (waiter, outcome) = oneshot::channel();
         match self.machine.lock() {
             replica if replica.generation() != proposal_id.generation => return Ok(ProposalOutcome::Void),
@@ -398,7 +399,7 @@ impl Consensus {
                     Some(submitted) => break submitted,
                     None => is_in_doubt = false,
                 }
-                sleep(RETRY).await;
+                sleep(RETRY_DELAY).await;
             };
             if submitted.is_err() {
                 self.fence(proposal_id.generation).await;
@@ -406,7 +407,7 @@ impl Consensus {
             std::future::pending().await
         };
         // A large entry takes its time.
-        let time = PATIENCE + Duration::from_secs(command.bytes() as u64 >> 20);
+        let time = CLUSTER_TIMEOUT + Duration::from_secs(command.bytes() as u64 >> 20);
         let outcome = tokio::select! {
             biased;
             outcome = outcome => outcome.ok(),
@@ -415,7 +416,7 @@ impl Consensus {
             () = push => None,
         };
         outcome.ok_or_else(|| {
-            self.abandon();
+            self.request_fence();
             match is_in_doubt {
                 false => no_quorum(),
                 true => in_doubt().detail("It has lost touch with its cluster."),
@@ -427,8 +428,8 @@ impl Consensus {
     pub async fn propose(&self, command: Command) -> Result<ProposalOutcome> {
         let command = Arc::new(command);
         loop {
-            match self.attempt(self.new_proposal_id(), &command).await? {
-                _ if self.machine.lock().state.has_left(self.id) => return Err(left()),
+            match self.propose_once(self.new_proposal_id(), &command).await? {
+                _ if self.machine.lock().state.has_left(self.id) => return Err(left_cluster_error()),
                 ProposalOutcome::Void => {}
                 ProposalOutcome::Refused(error) => return Err(error),
                 outcome => return Ok(outcome),

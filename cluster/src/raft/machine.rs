@@ -61,7 +61,7 @@ impl StateMachine {
         let mut point = Default::default();
         let freeze = || {
             let mut replica = self.lock();
-            let frozen = (replica.commit(), replica.state.applied, replica.for_checkpoint());
+            let frozen = (replica.last_commit(), replica.state.applied, replica.for_checkpoint());
             (replica, frozen)
         };
         self.0.database.checkpoint_replica(freeze, |(commit, applied, state)| {

@@ -12,7 +12,9 @@ use openraft::{Config, SnapshotPolicy};
 use stardb_types::{Error, Result};
 
 pub(crate) use self::checkpoints::Checkpoints;
-pub(crate) use self::consensus::{Consensus, PATIENCE, ProposeRequest, RETRY, ReadIndexRequest, in_doubt, left};
+pub(crate) use self::consensus::{
+    CLUSTER_TIMEOUT, Consensus, ProposeRequest, RETRY_DELAY, ReadIndexRequest, in_doubt, left_cluster_error,
+};
 pub(crate) use self::log::LogStore;
 pub(crate) use self::machine::StateMachine;
 pub(crate) use self::network::{AppendRequest, PreVoteRequest, SnapshotRequest, TransferRequest, VoteRequest};

@@ -114,7 +114,7 @@ impl RaftNetworkFactory<RaftTypes> for Network {
     type Network = Connection;
 
     async fn new_client(&mut self, target: NodeId, node: &BasicNode) -> Connection {
-        self.0.learn(target, &node.addr);
+        self.0.remember_address(target, &node.addr);
         Connection(self.0.clone(), target)
     }
 }

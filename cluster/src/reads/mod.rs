@@ -24,7 +24,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::plans::Plans;
 use crate::placement::{Leaf, NodeId};
-use crate::raft::{Consensus, PATIENCE, RETRY};
+use crate::raft::{CLUSTER_TIMEOUT, Consensus, RETRY_DELAY};
 use crate::sampling::LoadSampler;
 
 /// One worker's share of a scan request, on the rows as of a commit.
@@ -32,15 +32,15 @@ use crate::sampling::LoadSampler;
 pub(crate) struct WorkerScan {
     pub commit: CommitNumber,
     /// A commit in whose partition map the worker holds the request's cells.
-    pub mapped: CommitNumber,
-    pub errand: ScanRequest,
+    pub placement_commit: CommitNumber,
+    pub request: ScanRequest,
 }
 
 type Sender = mpsc::Sender<Result<RecordBatch>>;
 
-pub fn no_copy(stream: &str, leaf: &Leaf) -> Error {
+pub fn no_copy_error(stream: &str, leaf: &Leaf) -> Error {
     Error::unavailable(format_args!("some cells of stream \"{stream}\" have no copy on a node that is up"))
-        .detail(format_args!("They are on the nodes {:?}.", leaf.held))
+        .detail(format_args!("They are on the nodes {:?}.", leaf.holders))
 }
 
 /// The batches that a task sends. Dropping the stream cancels the task.
@@ -71,15 +71,15 @@ impl Reads {
     pub fn locate(&self, commit: CommitNumber, stream: ObjectId, filter: &Filter) -> RowLocation {
         self.sampler.note_query(stream, filter);
         let replica = self.consensus.machine.lock();
-        let everything = || RowLocation { nodes: vec![self.consensus.id], here: Some(CellRanges::all()) };
+        let everything = || RowLocation { nodes: vec![self.consensus.id], local_cells: Some(CellRanges::all()) };
         let state = &replica.state;
         let maps = replica.history.at(commit);
         let placement = match maps.map_or(&state.placements, |maps| &maps.placements).get(&stream) {
-            _ if commit < state.founded => return everything(),
+            _ if commit < state.founding_commit => return everything(),
             Some(placement) => placement,
-            None => return RowLocation { nodes: Vec::new(), here: None },
+            None => return RowLocation { nodes: Vec::new(), local_cells: None },
         };
-        let is_here = |leaf: &Leaf| maps.is_some() && !replica.lacks_rows && leaf.held.contains(&self.consensus.id);
+        let is_here = |leaf: &Leaf| maps.is_some() && !replica.lacks_rows && leaf.holders.contains(&self.consensus.id);
         if placement.leaves.iter().all(is_here) {
             return everything();
         }
@@ -87,11 +87,11 @@ impl Reads {
         if maps.is_some() && leaves.iter().copied().all(is_here) {
             return RowLocation {
                 nodes: vec![self.consensus.id],
-                here: Some(CellRanges::new(leaves.iter().map(|leaf| leaf.keys.clone()))),
+                local_cells: Some(CellRanges::new(leaves.iter().map(|leaf| leaf.keys.clone()))),
             };
         }
         let nodes: BTreeSet<_> = leaves.iter().filter_map(|leaf| leaf.leader(&|node| state.is_up(node))).collect();
-        RowLocation { nodes: nodes.into_iter().collect(), here: None }
+        RowLocation { nodes: nodes.into_iter().collect(), local_cells: None }
     }
 
     pub fn run_scan(self: &Arc<Self>, commit: CommitNumber, request: ScanRequest) -> BatchStream {
@@ -124,7 +124,7 @@ impl Reads {
                 }
                 Ok(scans) => {
                     let forward = async |(node, scan): (NodeId, WorkerScan)| {
-                        (node, scan.errand.cells.clone(), self.forward(node, scan, sender).await)
+                        (node, scan.request.cells.clone(), self.forward(node, scan, sender).await)
                     };
                     request.cells = CellRanges::default();
                     for (node, cells, outcome) in join_all(scans.into_iter().map(forward)).await {
@@ -137,11 +137,12 @@ impl Reads {
                 }
             }
             let Some(error) = last_error else { break };
-            if !error.is_unavailable() || failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE / 2 {
+            if !error.is_unavailable() || failing_since.get_or_insert_with(Instant::now).elapsed() > CLUSTER_TIMEOUT / 2
+            {
                 return Err(error);
             }
             if attempt > 0 {
-                sleep(RETRY).await;
+                sleep(RETRY_DELAY).await;
             }
         }
         Ok(())
@@ -160,7 +161,7 @@ impl Reads {
         let definition = &request.definition;
         let filter = request.filter(&request.cells);
         let kept = |maps: &&crate::state::CommitPlacement| {
-            maps.placements.get(&definition.id).is_some_and(|map| map.emptied <= commit)
+            maps.placements.get(&definition.id).is_some_and(|map| map.emptied_at <= commit)
         };
         let candidates = [replica.history.at(commit).filter(kept), Some(&replica.history.latest).filter(kept)];
         let maps = if is_latest { candidates[1].or(candidates[0]) } else { candidates[0].or(candidates[1]) };
@@ -174,17 +175,17 @@ impl Reads {
                 None if leaf.leader(&|node| replica.state.is_up(node)).is_none() => {
                     storage::Error::Conflict(definition.name.clone()).into()
                 }
-                _ => no_copy(&definition.name, leaf),
+                _ => no_copy_error(&definition.name, leaf),
             })?;
             shares.entry(node).or_default().push(leaf);
         }
         let to_scan = |leaves: Vec<&Leaf>| {
             let cells = CellRanges::new(leaves.iter().flat_map(|leaf| request.cells.within(&leaf.keys)));
             let bounds = leaves.iter().filter_map(|leaf| placement.bounds_of(leaf)).collect::<Vec<_>>();
-            let request = request.share(cells, |zone| {
+            let request = request.for_worker(cells, |zone| {
                 bounds.iter().any(|cell| zone.bounds().overlap(cell) != Overlap::Outside || *cell == Rect::EVERYWHERE)
             });
-            WorkerScan { commit, mapped: maps.number, errand: request }
+            WorkerScan { commit, placement_commit: maps.number, request }
         };
         Ok(shares.into_iter().map(|(node, leaves)| (node, to_scan(leaves))).collect())
     }
@@ -192,15 +193,15 @@ impl Reads {
     /// Passes on a worker's batches. A failure before the first batch is returned as `Ok(Some(error))`, since another
     /// worker can step in.
     async fn forward(self: &Arc<Self>, node: NodeId, scan: WorkerScan, sender: &Sender) -> Result<Option<Error>> {
-        let most = if scan.errand.is_summary() { 1 } else { usize::MAX };
+        let most = if scan.request.is_summary() { 1 } else { usize::MAX };
         let batches = match node == self.consensus.id {
-            true => self.work(Arc::new(scan)),
+            true => self.run_locally(Arc::new(scan)),
             false => self.plans.run(node, scan)?,
         };
         let mut batches = batches.take(most);
         let mut has_sent = false;
         loop {
-            match self.consensus.unless_lost(node, batches.try_next()).await {
+            match self.consensus.unless_down(node, batches.try_next()).await {
                 Ok(Some(batch)) => {
                     has_sent = true;
                     _ = sender.send(Ok(batch)).await;
@@ -213,17 +214,17 @@ impl Reads {
     }
 
     /// Runs a scan on this node's rows.
-    pub fn work(self: &Arc<Self>, scan: Arc<WorkerScan>) -> BatchStream {
+    pub fn run_locally(self: &Arc<Self>, scan: Arc<WorkerScan>) -> BatchStream {
         let (sender, receiver) = mpsc::channel(2);
         let cancel = CancellationToken::new();
         let reads = self.clone();
         let stopped = cancel.clone();
         self.consensus.tasks.spawn(async move {
             let work = async {
-                reads.consensus.wait_for_commit(scan.commit.max(scan.mapped)).await?;
+                reads.consensus.wait_for_commit(scan.commit.max(scan.placement_commit)).await?;
                 let start = reads.consensus.in_background(&reads, move |reads| {
                     let stream = reads.rows_for(&scan)?;
-                    let mut batches = scan.errand.run(&stream, &scan.errand.cells, &reads.runtime, stopped);
+                    let mut batches = scan.request.run(&stream, &scan.request.cells, &reads.runtime, stopped);
                     Ok((batches.next(), batches))
                 });
                 // No thread waits for a reader who is slow.
@@ -244,7 +245,7 @@ impl Reads {
     }
 
     /// The stream as of a scan's commit, from a snapshot in which this node has all rows of its cells.
-    fn rows_for(&self, WorkerScan { commit, mapped, errand: request }: &WorkerScan) -> Result<Arc<Stream>> {
+    fn rows_for(&self, WorkerScan { commit, placement_commit: mapped, request }: &WorkerScan) -> Result<Arc<Stream>> {
         let id = request.definition.id;
         let replica = self.consensus.machine.lock();
         if replica.lacks_rows {
@@ -254,16 +255,16 @@ impl Reads {
         let maps = candidates.into_iter().flatten().find(|maps| {
             maps.placements
                 .get(&id)
-                .is_some_and(|map| map.emptied <= *commit && map.holds(self.consensus.id, &request.cells))
+                .is_some_and(|map| map.emptied_at <= *commit && map.holds(self.consensus.id, &request.cells))
         });
         let Some(maps) = maps else {
-            return Err(match replica.state.placements.get(&id).is_some_and(|map| map.emptied <= *commit) {
+            return Err(match replica.state.placements.get(&id).is_some_and(|map| map.emptied_at <= *commit) {
                 true => Error::unavailable(format_args!("some cells have moved away from node {}", self.consensus.id)),
                 false => storage::Error::Conflict(request.definition.name.clone()).into(),
             });
         };
         // Only the latest snapshot has the merges and views that have been made since its commit.
-        let earlier = replica.history.snapshot(maps.number).filter(|_| maps.number < replica.commit());
+        let earlier = replica.history.snapshot(maps.number).filter(|_| maps.number < replica.last_commit());
         let snapshot = earlier.unwrap_or_else(|| self.consensus.database.snapshot());
         drop(replica);
         let stream = snapshot.stream(id).ok_or_else(|| Error::internal("a stream has a map and does not exist"))?;

@@ -61,7 +61,7 @@ struct WorkerScanExec {
 
 impl WorkerScanExec {
     fn new(node: NodeId, scan: WorkerScan, reads: Weak<Reads>) -> Arc<Self> {
-        let columns = EquivalenceProperties::new(scan.errand.schema());
+        let columns = EquivalenceProperties::new(scan.request.schema());
         let partitioning = Partitioning::UnknownPartitioning(1);
         let properties =
             Arc::new(PlanProperties::new(columns, partitioning, EmissionType::Incremental, Boundedness::Bounded));
@@ -71,7 +71,7 @@ impl WorkerScanExec {
 
 impl fmt::Debug for WorkerScanExec {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "Order: {} on node {}", self.scan.errand.definition.name, self.node)
+        write!(out, "WorkerScan: {} on node {}", self.scan.request.definition.name, self.node)
     }
 }
 
@@ -83,7 +83,7 @@ impl DisplayAs for WorkerScanExec {
 
 impl ExecutionPlan for WorkerScanExec {
     fn name(&self) -> &str {
-        "OrderExec"
+        "WorkerScanExec"
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
@@ -107,7 +107,7 @@ impl ExecutionPlan for WorkerScanExec {
 
     fn execute(&self, _: usize, _: Arc<TaskContext>) -> DataFusionResult<SendableRecordBatchStream> {
         let reads = self.reads.upgrade().ok_or_else(|| pack(Error::unavailable("the node is stopping")))?;
-        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), reads.work(self.scan.clone()).map_err(pack))))
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), reads.run_locally(self.scan.clone()).map_err(pack))))
     }
 }
 
@@ -138,7 +138,7 @@ impl PhysicalExtensionCodec for Codec {
 }
 
 fn leaf_of(plan: &Arc<dyn ExecutionPlan>) -> DataFusionResult<&WorkerScanExec> {
-    plan.downcast_ref().ok_or_else(|| pack(Error::internal("a stage is not an order")))
+    plan.downcast_ref().ok_or_else(|| pack(Error::internal("a stage is not a worker's scan")))
 }
 
 /// A worker's URL is `node:ID`.

@@ -141,7 +141,7 @@ impl Caller {
     }
 
     /// After a restart only Raft's log knows the nodes that have joined since the last checkpoint.
-    pub fn learn(&self, node: NodeId, address: &str) {
+    pub fn remember_address(&self, node: NodeId, address: &str) {
         self.addresses.lock().entry(node).or_insert_with(|| address.to_owned());
     }
 

@@ -44,7 +44,7 @@ impl Seal {
 
 /// Why a request is not let in.
 pub(super) enum Refusal {
-    Stranger(String),
+    Unauthenticated(String),
     /// The request was signed for another process, or before the caller knew this process's instance.
     Stale,
 }
@@ -63,7 +63,7 @@ impl Envelope {
     pub(super) fn open(key: &hmac::Key, instance: u64, headers: &HeaderMap) -> Result<(Self, Seal), Refusal> {
         let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         if text(VERSION) != PROTOCOL {
-            return Err(Refusal::Stranger(format!(
+            return Err(Refusal::Unauthenticated(format!(
                 "it speaks version {PROTOCOL} of the peer protocol, and the caller does not"
             )));
         }
@@ -76,7 +76,7 @@ impl Envelope {
                     Err(Refusal::Stale)
                 }
             }
-            _ => Err(Refusal::Stranger("it has another peer secret".to_owned())),
+            _ => Err(Refusal::Unauthenticated("it has another peer secret".to_owned())),
         }
     }
 }
@@ -102,8 +102,12 @@ mod tests {
         assert!(matches!(Envelope::open(&key, 5, &headers), Ok((Envelope { cluster: 7, from: 1, to: 2 }, _))));
         assert!(!seal.is_proven(&key, true, &headers), "a request's proof is not a reply's");
         assert!(matches!(Envelope::open(&key, 6, &headers), Err(Refusal::Stale)));
-        assert!(matches!(Envelope::open(&other, 5, &headers), Err(Refusal::Stranger(why)) if why.contains("secret")));
+        assert!(
+            matches!(Envelope::open(&other, 5, &headers), Err(Refusal::Unauthenticated(why)) if why.contains("secret"))
+        );
         headers.insert(VERSION, HeaderValue::from_static("0"));
-        assert!(matches!(Envelope::open(&key, 5, &headers), Err(Refusal::Stranger(why)) if why.contains("version")));
+        assert!(
+            matches!(Envelope::open(&key, 5, &headers), Err(Refusal::Unauthenticated(why)) if why.contains("version"))
+        );
     }
 }

@@ -6,13 +6,12 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use http::StatusCode;
-use http_body_util::{BodyExt, Full};
+use http_body_util::Full;
 use stardb_types::{Code, Error, Result, bail};
 use tokio::net::TcpListener;
 use tonic::body::Body;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
-use tower::ServiceExt;
 
 use super::envelope::Refusal;
 use super::{CONNECTION_WINDOW, DEFAULT_PEER, Envelope, INSTANCE, Peers, STREAM_WINDOW};
@@ -91,7 +90,7 @@ impl Peers {
             async move {
                 let (envelope, seal) = match Envelope::open(&peers.key, peers.instance, request.headers()) {
                     Ok(opened) => opened,
-                    Err(Refusal::Stranger(reason)) => {
+                    Err(Refusal::Unauthenticated(reason)) => {
                         return Ok::<_, Infallible>(refusal(StatusCode::FORBIDDEN, reason));
                     }
                     Err(Refusal::Stale) => {

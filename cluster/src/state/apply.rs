@@ -55,7 +55,7 @@ impl ReplicatedState {
     /// What a checkpoint of the present commit is to hold.
     pub fn for_checkpoint(&mut self) -> impl serde::Serialize + use<> {
         self.compact();
-        self.saved = self.commit();
+        self.saved = self.last_commit();
         (self.id, self.state.clone(), self.state.last_commits.clone(), self.lacks_rows)
     }
 
@@ -71,7 +71,7 @@ impl ReplicatedState {
         }
     }
 
-    pub fn commit(&self) -> CommitNumber {
+    pub fn last_commit(&self) -> CommitNumber {
         self.history.latest.number
     }
 
@@ -86,10 +86,10 @@ impl ReplicatedState {
         state.last_commits = last_commits.clone();
         self.state.last_commits = last_commits;
         let unsaved = state.nodes.get(&self.id).map_or(&[][..], |entry| &entry.unsaved_pieces);
-        let before = self.commit();
+        let before = self.last_commit();
         self.check_rows(unsaved.iter().filter(|(commit, _)| *commit > before).map(|(_, piece)| piece));
         let still_has =
-            |stream, commit| !is_new && state.placements.get(&stream).is_some_and(|map| map.emptied <= commit);
+            |stream, commit| !is_new && state.placements.get(&stream).is_some_and(|map| map.emptied_at <= commit);
         self.database.restore(catalog, unsaved, still_has)?;
         self.history = PlacementHistory::starting(&self.database, state.placements.clone());
         self.state = state;
@@ -140,7 +140,7 @@ impl ReplicatedState {
                 self.fence(proposal_id.node);
             }
             Command::Publish { owner, .. } if *owner != state.owner => return Ok(ProposalOutcome::Stale),
-            Command::Publish { page: progress, messages, .. } => {
+            Command::Publish { progress, messages, .. } => {
                 // The merged record is ahead of this one if all the queries that this one covers have been dropped.
                 if progress.commit >= state.progress.commit {
                     state.progress.add(progress.clone());
@@ -164,7 +164,7 @@ impl ReplicatedState {
                     }
                 }
             }
-            Command::Place(stream, layout) => {
+            Command::SetLayout(stream, layout) => {
                 let are_members = layout.iter().flat_map(|(_, nodes)| nodes).all(|node| state.nodes.contains_key(node));
                 let is_reshaped =
                     are_members && self.placement(*stream).is_some_and(|placement| placement.reshape(layout.clone()));
@@ -175,7 +175,7 @@ impl ReplicatedState {
             }
             Command::Copied(stream, cells, since) => {
                 if let Some(placement) = self.placement(*stream) {
-                    placement.complete(proposal_id.node, cells, *since);
+                    placement.finish_copy(proposal_id.node, cells, *since);
                 }
                 self.tick(time, true)?;
             }
@@ -187,7 +187,7 @@ impl ReplicatedState {
                 state.last_commits.checkpointed.insert(proposal_id.node, *commit);
                 self.check_rows(std::iter::empty());
             }
-            Command::Health(nodes) => {
+            Command::SetHealth(nodes) => {
                 for (node, is_up) in nodes {
                     let health = if *is_up { Health::Up } else { Health::Down };
                     self.state.nodes.entry(*node).and_modify(|entry| entry.health = health);
@@ -208,7 +208,7 @@ impl ReplicatedState {
                 state.nodes.remove(node);
                 state.last_commits.checkpointed.remove(node);
             }
-            Command::Lost => return self.take_cells_from(proposal_id.node, time),
+            Command::RowsLost => return self.take_cells_from(proposal_id.node, time),
         }
         Ok(ProposalOutcome::Done)
     }
@@ -216,7 +216,7 @@ impl ReplicatedState {
     /// Takes a node's cells from it, unless it has the only copy of some.
     fn take_cells_from(&mut self, node: NodeId, time: Micros) -> Result<ProposalOutcome> {
         let mut placements = self.state.placements.iter();
-        let sole = placements.find(|(_, map)| map.has_rows && map.leaves.iter().any(|leaf| leaf.held == [node]));
+        let sole = placements.find(|(_, map)| map.has_rows && map.leaves.iter().any(|leaf| leaf.holders == [node]));
         if let Some(stream) = sole.and_then(|(id, _)| self.database.snapshot().stream(*id).cloned()) {
             return Ok(ProposalOutcome::Refused(
                 Code::DataCorrupted
@@ -229,7 +229,7 @@ impl ReplicatedState {
             ));
         }
         for placement in Arc::make_mut(&mut self.state.placements).values_mut() {
-            Arc::make_mut(placement).take_from(node);
+            Arc::make_mut(placement).remove_copies_on(node);
         }
         self.state.last_commits.checkpointed.remove(&node);
         self.tick(time, true)?;
@@ -268,12 +268,12 @@ impl ReplicatedState {
         let is_up = |node| nodes.get(&node).is_some_and(|entry| entry.health == Health::Up);
         if moves_cells {
             let all = Arc::make_mut(placements).values_mut();
-            all.for_each(|placement| Arc::make_mut(placement).settle(commit.snapshot.commit, &is_up));
+            all.for_each(|placement| Arc::make_mut(placement).advance_moves(commit.snapshot.commit, &is_up));
         }
         if commit.snapshot.query_count() == 0 {
             progress.commit = commit.snapshot.commit;
             progress.time = commit.snapshot.time;
-            progress.ahead = None;
+            progress.positions = None;
             progress.entries.clear();
         }
         self.history.push(commit.snapshot.commit, placements.clone(), write);
@@ -332,11 +332,12 @@ impl ReplicatedState {
         for (stream, route) in &write.routes {
             let known = state.placements.get(stream);
             let first = route.layout.clone().filter(|_| known.is_none_or(|known| !known.has_rows));
-            let first = first.map(|layout| Placement::new(layout, known.map_or(self.commit(), |known| known.emptied)));
+            let first =
+                first.map(|layout| Placement::new(layout, known.map_or(self.last_commit(), |known| known.emptied_at)));
             if first
                 .iter()
                 .flat_map(|first| &first.leaves)
-                .flat_map(|leaf| &leaf.held)
+                .flat_map(|leaf| &leaf.holders)
                 .any(|node| state.has_left(*node))
             {
                 return None;
@@ -344,11 +345,16 @@ impl ReplicatedState {
             // A stream that has been dropped fails the transaction's own steps.
             let Some(placement) = first.as_ref().or(known.map(Arc::as_ref)) else { continue };
             let left_out = placement.left_out(&route.touched, &route.sent, &|node| state.is_up(node))?;
-            if !placement.has_rows || route.has_strays && !placement.has_strays || !left_out.is_empty() {
+            if !placement.has_rows
+                || route.has_unindexed_locations && !placement.has_unindexed_locations
+                || !left_out.is_empty()
+            {
                 let mut placement = placement.clone();
                 placement.has_rows = true;
-                placement.has_strays = placement.has_strays || route.has_strays;
-                left_out.into_iter().for_each(|(leaf, node)| placement.leaves[leaf].held.retain(|held| *held != node));
+                placement.has_unindexed_locations = placement.has_unindexed_locations || route.has_unindexed_locations;
+                left_out
+                    .into_iter()
+                    .for_each(|(leaf, node)| placement.leaves[leaf].holders.retain(|held| *held != node));
                 changed.push((*stream, placement));
             }
         }
@@ -369,9 +375,9 @@ impl ReplicatedState {
             let layout = partition(&Load::new(&Default::default(), Vec::new()), &workers, stream.definition.replicas);
             Arc::new(Placement::new(layout, commit.snapshot.commit))
         }));
-        placement.emptied = commit.snapshot.commit;
+        placement.emptied_at = commit.snapshot.commit;
         placement.has_rows = route.is_some();
-        placement.has_strays = route.is_some_and(|route| route.has_strays);
+        placement.has_unindexed_locations = route.is_some_and(|route| route.has_unindexed_locations);
         true
     }
 

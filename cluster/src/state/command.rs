@@ -52,7 +52,7 @@ pub(crate) struct Route {
     /// Cells that together contain all the rows, and the cells whose rows each node has staged.
     pub touched: CellRanges,
     pub sent: BTreeMap<NodeId, CellRanges>,
-    pub has_strays: bool,
+    pub has_unindexed_locations: bool,
 }
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
@@ -77,7 +77,7 @@ pub(crate) enum Command {
     /// A progress record of the named queries, and the messages that it allows to be sent.
     Publish {
         owner: Owner,
-        page: ProgressRecord,
+        progress: ProgressRecord,
         messages: Vec<(String, Arc<Message>)>,
     },
     SetOwner(NodeId),
@@ -85,18 +85,18 @@ pub(crate) enum Command {
         added: Vec<String>,
         removed: Vec<String>,
     },
-    Place(ObjectId, LeafAssignment),
+    SetLayout(ObjectId, LeafAssignment),
     /// The proposer has copied the rows of some cells up to a commit.
     Copied(ObjectId, CellRanges, CommitNumber),
     /// The proposer has a checkpoint of a commit.
     Checkpointed(CommitNumber),
     /// Nodes, and whether each is up.
-    Health(Vec<(NodeId, bool)>),
+    SetHealth(Vec<(NodeId, bool)>),
     Admit(String),
     Leave(NodeId),
     Remove(NodeId),
     /// The proposer lacks rows that it has acknowledged, and so holds no cell any more.
-    Lost,
+    RowsLost,
 }
 
 impl Command {
@@ -107,7 +107,7 @@ impl Command {
                 write.steps.bytes()
                     + write.notifications.iter().map(|notification| notification.payload.len()).sum::<usize>()
             }
-            Self::Publish { page: progress, messages, .. } => {
+            Self::Publish { progress, messages, .. } => {
                 let kept = progress.entries.values().flat_map(|entry| &entry.messages);
                 kept.chain(messages.iter().map(|(_, message)| message)).map(|message| message.bytes()).sum()
             }

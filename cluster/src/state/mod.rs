@@ -73,7 +73,7 @@ pub(crate) struct ClusterState {
     /// A random number that tells clusters apart.
     pub cluster: u64,
     /// The last commit of the lone node that the cluster has grown from.
-    pub founded: CommitNumber,
+    pub founding_commit: CommitNumber,
     pub applied: Option<LogIdOf<RaftTypes>>,
     pub membership: StoredMembershipOf<RaftTypes>,
     pub nodes: BTreeMap<NodeId, NodeEntry>,
@@ -134,7 +134,7 @@ impl ClusterState {
             placement
                 .leaves
                 .iter()
-                .any(|leaf| leaf.held.contains(&node) && leaf.leader(&|node| self.is_up(node)).is_none())
+                .any(|leaf| leaf.holders.contains(&node) && leaf.leader(&|node| self.is_up(node)).is_none())
         };
         self.placements.iter().find(|(_, placement)| placement.has_rows && is_stranded(placement)).map(|(id, _)| *id)
     }

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use stardb_functions::accuracy::{Accuracy, figure};
+use stardb_functions::accuracy::{Accuracy, format_bound};
 use stardb_query::results::{Message, QueryResult};
 use stardb_storage::{Column, Micros, Type};
 use stardb_syntax::StreamOperator;
@@ -28,7 +28,7 @@ pub(super) fn of_rows(
     accuracy: Option<&Accuracy>,
     runs: &[String],
 ) -> Message {
-    let head = head(query, seq, time) + &accuracy.map(Accuracy::members).unwrap_or_default();
+    let head = head(query, seq, time) + &accuracy.map(Accuracy::json_members).unwrap_or_default();
     let operator = operator.name();
     let part = |(number, rows): (usize, &String)| {
         let mut part = String::with_capacity(head.len() + 64 + rows.len());
@@ -50,7 +50,7 @@ pub(super) fn pack(query: &str, columns: &[Column], result: &QueryResult) -> Res
     let room = MAX_PAYLOAD_BYTES
         - HEAD_BYTES
         - quote(query).len()
-        - result.accuracy.as_ref().map_or(0, |accuracy| accuracy.members().len());
+        - result.accuracy.as_ref().map_or(0, |accuracy| accuracy.json_members().len());
     let mut errors = result.accuracy.iter().flat_map(|accuracy| &accuracy.by_row);
     let names: Vec<_> = columns.iter().map(|column| quote(&column.name) + ":").collect();
     let mut runs = Vec::new();
@@ -71,7 +71,7 @@ pub(super) fn pack(query: &str, columns: &[Column], result: &QueryResult) -> Res
                 }
             }
             if let Some(error) = errors.next() {
-                _ = write!(run, ",\"star.error\":{}", figure(*error));
+                _ = write!(run, ",\"star.error\":{}", format_bound(*error));
             }
             run.push('}');
             if start > 0 && run.len() > room {
@@ -85,13 +85,13 @@ pub(super) fn pack(query: &str, columns: &[Column], result: &QueryResult) -> Res
 }
 
 /// The columns of the COPY form.
-pub fn led_columns(columns: &[OutputColumn]) -> Vec<OutputColumn> {
+pub fn copy_columns(columns: &[OutputColumn]) -> Vec<OutputColumn> {
     [&[OutputColumn::new("seq", Type::Int8), OutputColumn::new("instant", Type::Timestamptz)], columns].concat()
 }
 
 /// The rows of the COPY form, each prefixed with `seq` and the instant.
-pub fn led_rows(result: &QueryResult, seq: u64, instant: Micros) -> Result<Vec<RecordBatch>> {
-    let schema = OutputColumn::schema(&led_columns(&result.columns));
+pub fn copy_rows(result: &QueryResult, seq: u64, instant: Micros) -> Result<Vec<RecordBatch>> {
+    let schema = OutputColumn::schema(&copy_columns(&result.columns));
     let prefixed = |batch: &RecordBatch| {
         let repeated = |value: i64, data_type: Type| -> Result<ArrayRef> {
             Ok(Value::Int(value).to_scalar(&data_type)?.to_array_of_size(batch.num_rows())?)

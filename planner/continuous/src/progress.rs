@@ -40,7 +40,7 @@ pub struct Position {
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct QueryPositions {
     /// The position of every query that is not in `behind`.
-    pub point: Position,
+    pub furthest: Position,
     pub behind: BTreeMap<ObjectId, Position>,
 }
 
@@ -50,7 +50,7 @@ pub struct ProgressRecord {
     /// Every query has followed the database up to this commit and this time, and without `positions` no further.
     pub commit: CommitNumber,
     pub time: Micros,
-    pub ahead: Option<QueryPositions>,
+    pub positions: Option<QueryPositions>,
     /// No Rstream has sent a higher `seq`.
     pub highest_seq: u64,
     pub entries: BTreeMap<ObjectId, QueryProgress>,
@@ -79,7 +79,9 @@ impl ProgressRecord {
 
     /// The furthest that any query has come.
     pub fn furthest(&self) -> Position {
-        self.ahead.as_ref().map_or(Position { commit: self.commit, time: self.time }, |positions| positions.point)
+        self.positions
+            .as_ref()
+            .map_or(Position { commit: self.commit, time: self.time }, |positions| positions.furthest)
     }
 
     /// Drops from a sum of records what the queries of a snapshot no longer need.
@@ -105,7 +107,7 @@ impl ProgressRecord {
         self.commit = later.commit;
         self.time = later.time;
         self.highest_seq = later.highest_seq;
-        self.ahead = later.ahead;
+        self.positions = later.positions;
         for (query, more) in later.entries {
             let entry = self.entries.entry(query).or_default();
             entry.seq = more.seq;

@@ -33,8 +33,8 @@ pub(crate) enum Operation {
     /// The rows of a stream that meet the index conditions, while their event times are in the time window.
     Stream {
         stream: NamedRelation,
-        demands: Vec<IndexCondition>,
-        reach: TimeWindow,
+        conditions: Vec<IndexCondition>,
+        time_window: TimeWindow,
         attributes: Vec<Attribute>,
         /// If set, the stream can be sampled, and has an extra last column for the sampler's mark.
         sampling: Option<Sampling>,
@@ -110,7 +110,7 @@ pub(crate) struct Lineage<'a> {
 pub(crate) struct RowStore {
     pub stream: NamedRelation,
     pub partition: Vec<usize>,
-    pub reach: TimeWindow,
+    pub time_window: TimeWindow,
 }
 
 /// An input of a join, and one of its columns.
@@ -179,10 +179,8 @@ impl OperatorPlan {
     /// The streams that the plan reads, each with its time window.
     pub fn streams(&self) -> impl Iterator<Item = (ObjectId, TimeWindow)> {
         self.parts().into_iter().filter_map(|part| match &part.operation {
-            Operation::Stream { stream, reach: time_window, .. }
-            | Operation::Rows { store: RowStore { stream, reach: time_window, .. }, .. } => {
-                Some((stream.id, *time_window))
-            }
+            Operation::Stream { stream, time_window, .. }
+            | Operation::Rows { store: RowStore { stream, time_window, .. }, .. } => Some((stream.id, *time_window)),
             _ => None,
         })
     }
@@ -244,7 +242,7 @@ impl OperatorPlan {
 }
 
 /// As in `, times from now - 00:02:00 to now`.
-pub(super) fn describe_reach(time_window: &TimeWindow) -> String {
+pub(super) fn describe_time_window(time_window: &TimeWindow) -> String {
     let bound = |word: &str, offset: Option<Micros>| match offset {
         None => String::new(),
         Some(0) => format!(" {word} now"),
@@ -263,12 +261,12 @@ pub(super) fn brief(expr: &Expr) -> String {
 impl fmt::Display for Operation {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Stream { stream, demands: conditions, reach: time_window, sampling, .. } => {
+            Self::Stream { stream, conditions, time_window, sampling, .. } => {
                 write!(
                     out,
                     "Window: {}{}, indexed conditions={}",
                     stream.name,
-                    describe_reach(time_window),
+                    describe_time_window(time_window),
                     conditions.len()
                 )?;
                 out.write_str(match sampling {
@@ -278,13 +276,13 @@ impl fmt::Display for Operation {
                 })
             }
             Self::BloomSet(kind) => write!(out, "Sieve: {kind:?}, can use Bloom filters"),
-            Self::Rows { store: RowStore { stream, partition, reach: time_window }, size, .. } => {
+            Self::Rows { store: RowStore { stream, partition, time_window }, size, .. } => {
                 write!(
                     out,
                     "Window: {}, rows={size}, partition keys={}{}",
                     stream.name,
                     partition.len(),
-                    describe_reach(time_window)
+                    describe_time_window(time_window)
                 )
             }
             Self::Now(_) => out.write_str("Now"),
@@ -295,7 +293,7 @@ impl fmt::Display for Operation {
             Self::Project(columns) => {
                 write!(out, "Project: {}", columns.iter().map(brief).collect::<Vec<_>>().join(", "))
             }
-            Self::Temporal(time_window) => write!(out, "Select by the clock{}", describe_reach(time_window)),
+            Self::Temporal(time_window) => write!(out, "Select by the clock{}", describe_time_window(time_window)),
             Self::Join(join) => {
                 let inputs = join.equalities.iter().flatten().chain(&join.columns).map(|(input, _)| *input).max();
                 let kind = match join.kind {

@@ -7,7 +7,7 @@ use stardb_query::{PlanContext, Runtime};
 use stardb_storage::{Clock, Database, ObjectId, Options};
 use stardb_syntax as syntax;
 
-use crate::graph::{AttachOptions, Graph, Saved};
+use crate::graph::{AttachOptions, Graph, SavedSynopses};
 use crate::operators::OperatorConfig;
 use crate::{Program, evaluate_once};
 
@@ -20,10 +20,10 @@ fn a_burst_queues_at_most_half_of_what_first_in_first_out_does() {
         tokio::runtime::Builder::new_multi_thread().thread_stack_size(stardb_functions::STACK_BYTES).build().unwrap();
     let run = |sql: String| {
         let mut transaction = database.begin();
-        let env = PlanContext::at(runtime.clone(), database.snapshot(), Arc::default(), 0);
+        let context = PlanContext::at(runtime.clone(), database.snapshot(), Arc::default(), 0);
         let task = tasks.spawn(async move {
             let outcome =
-                execute(&syntax::parse(&sql).unwrap()[0], None, &Arc::new(env), &mut transaction).await.unwrap();
+                execute(&syntax::parse(&sql).unwrap()[0], None, &Arc::new(context), &mut transaction).await.unwrap();
             transaction.commit().unwrap().await.unwrap();
             if let StatementOutcome::CreatedQuery(program) = outcome { Some(program.definition.clone()) } else { None }
         });
@@ -60,9 +60,14 @@ fn a_burst_queues_at_most_half_of_what_first_in_first_out_does() {
             let query = ObjectId(id);
             let setting = OperatorConfig::exact(&runtime, program.lifetime());
             let result_of = &|_| unreachable!();
-            let options =
-                AttachOptions { query, setting, refreshed: before.commit, result_of, saved: &Saved::default() };
-            graph.attach(&program.planned().unwrap().spec, &options).unwrap()
+            let options = AttachOptions {
+                query,
+                config: setting,
+                refreshed: before.commit,
+                result_of,
+                saved: &SavedSynopses::default(),
+            };
+            graph.attach(&program.incremental_plan().unwrap().spec, &options).unwrap()
         };
         let attachments: Vec<_> = (0..).zip(&programs).map(attach).collect();
         graph.follow(&after, &burst, &mut drop);

@@ -44,7 +44,7 @@ fn the_index_takes_a_row_to_just_the_filters_that_select_it() {
         let mut found = vec![Vec::new(); filters.len()];
         assert!(
             index
-                .on(&segment)
+                .matcher(&segment)
                 .unwrap()
                 .matches(0..segment.rows() as u32, |id, row| found[id as usize].push(row))
                 .unwrap()
@@ -86,16 +86,21 @@ fn a_refresh_of_the_panes_gives_the_aggregation_of_each_window() {
             let from = [None, Some(-HOUR), Some(-3 * HOUR), Some(-HOUR / 3 + 1)].choose(&mut random).copied().flatten();
             let reach = TimeWindow { from, to: [None, Some(0)][window % 2] };
             let query = 4 * round + window as u64;
-            let member =
-                panes.join(query, (&aggregation, &[round as u8]), reach, (&stream(&database), instant + 5), usize::MAX);
+            let member = panes.add_query(
+                query,
+                (&aggregation, &[round as u8]),
+                reach,
+                (&stream(&database), instant + 5),
+                usize::MAX,
+            );
             members.push((member.unwrap(), aggregation.clone(), reach));
         }
-        panes.leave(members.swap_remove(random.random_range(0..members.len())).0);
+        panes.remove_query(members.swap_remove(random.random_range(0..members.len())).0);
         let transaction = appending(&database, &rows(&mut random, 400 * round as usize, 400));
         let commit = commit(transaction);
         let stream = stream(&database);
         let is_new = |segment: &&Arc<stardb_storage::Segment>| segment.open().arrivals().unwrap()[0].commit == commit;
-        stream.segments().filter(is_new).for_each(|segment| panes.add(&stream, segment));
+        stream.segments().filter(is_new).for_each(|segment| panes.add_segment(&stream, segment));
         for _ in 0..2 {
             instant += PERIOD * random.random_range(1..3);
             assert!(panes.refresh(&stream, instant).is_empty() && panes.take_failed().is_empty());

@@ -48,7 +48,7 @@ pub struct Accuracy {
 }
 
 /// Formats a bound, rounded up to three significant digits.
-pub fn figure(bound: f64) -> String {
+pub fn format_bound(bound: f64) -> String {
     let digits = format!("{:.2e}", bound * 1.005);
     digits.parse::<f64>().unwrap_or(bound).min(UNBOUNDED).to_string()
 }
@@ -59,8 +59,8 @@ impl Accuracy {
     }
 
     /// The JSON members that an approximate result adds to a notification's payload, each after a comma.
-    pub fn members(&self) -> String {
-        let error = figure(self.error);
+    pub fn json_members(&self) -> String {
+        let error = format_bound(self.error);
         let rate = self.sample_rate as f32;
         let names = self.method_names().join("\",\"");
         let mut members = format!(",\"error\":{error},\"sample_rate\":{rate},\"approximation\":[\"{names}\"]");
@@ -74,7 +74,7 @@ impl Accuracy {
 impl fmt::Display for Accuracy {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names = self.method_names().join(", ");
-        let error = figure(self.error);
+        let error = format_bound(self.error);
         write!(out, "{names}: error={error}, sample rate={}", self.sample_rate as f32)?;
         if let Some(window) = self.window {
             write!(out, ", window={}", Interval::of_elapsed(window))?;
@@ -84,6 +84,6 @@ impl fmt::Display for Accuracy {
 }
 
 /// The `x` at which `bounds` two-sided bounds, each failing with probability `2 * exp(-x)`, all hold with `confidence`.
-pub fn risk(confidence: f64, bounds: usize) -> f64 {
+pub fn tail_exponent(confidence: f64, bounds: usize) -> f64 {
     (2.0 * bounds.max(1) as f64 / (1.0 - confidence)).ln()
 }

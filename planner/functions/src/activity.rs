@@ -43,7 +43,7 @@ pub struct Identity {
 
 impl Identity {
     /// Whether this user may read another session's statements, and end them.
-    pub fn oversees(&self, other: &Self) -> bool {
+    pub fn may_manage(&self, other: &Self) -> bool {
         self.is_administrator || !other.is_administrator && self.user == other.user
     }
 }

@@ -51,4 +51,4 @@ pub const BORROWED_AGGREGATES: &[&str] = &[
 ];
 
 /// Functions whose result is one of their arguments.
-pub const CHOOSING: &[&str] = &["coalesce", "nullif", "greatest", "least"];
+pub const RETURNING_AN_ARGUMENT: &[&str] = &["coalesce", "nullif", "greatest", "least"];

@@ -54,7 +54,7 @@ impl Client {
     }
 
     /// Sends the client a progress notice at once. The notice is dropped if the client is behind with earlier ones.
-    pub fn report(&self, message: impl fmt::Display) {
+    pub fn report_progress(&self, message: impl fmt::Display) {
         if let Some(progress) = &self.progress {
             _ = progress.try_send(Code::SuccessfulCompletion.error(message));
         }

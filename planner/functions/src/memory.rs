@@ -50,12 +50,12 @@ impl QueryMemory {
     }
 
     /// Records whether the whole process is over the memory limit.
-    pub fn set_overdrawn(&self, is_over_limit: bool) {
+    pub fn set_over_limit(&self, is_over_limit: bool) {
         self.is_over_limit.store(is_over_limit, Ordering::Relaxed);
     }
 
     /// Refuses anything large while the process is over its limit.
-    pub fn check_overdraft(&self, bytes: usize) -> storage::Result<()> {
+    pub fn check_process_limit(&self, bytes: usize) -> storage::Result<()> {
         match bytes > SMALL_BYTES && self.is_over_limit.load(Ordering::Relaxed) {
             true => Err(storage::Error::QueryOutOfMemory),
             false => Ok(()),
@@ -95,7 +95,7 @@ impl QueryMemory {
             if long_work::is_repeatable() {
                 return if bytes > allowance + self.limit { Err(storage::Error::QueryOutOfMemory) } else { Ok(()) };
             }
-            self.check_overdraft(bytes)?;
+            self.check_process_limit(bytes)?;
             if bytes > allowance {
                 let reservation = reservation.get_or_init(|| self.reservation("Function"));
                 reservation.try_resize(bytes - allowance).map_err(|_| storage::Error::QueryOutOfMemory)?;
@@ -134,7 +134,7 @@ impl MemoryPool for QueryMemory {
     fn try_grow(&self, reservation: &MemoryReservation, additional: usize) -> Result<(), DataFusionError> {
         if additional > 0 {
             let refused = |error: storage::Error| DataFusionError::ResourcesExhausted(error.to_string());
-            self.check_overdraft(reservation.size().saturating_add(additional)).map_err(refused)?;
+            self.check_process_limit(reservation.size().saturating_add(additional)).map_err(refused)?;
         }
         self.pool.try_grow(reservation, additional)
     }

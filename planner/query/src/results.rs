@@ -70,7 +70,7 @@ pub struct Constraint {
 /// What a statement can learn of the running queries.
 pub trait RunningQueries: Send + Sync {
     /// A query's result as of its latest instant, unless the query is not running.
-    fn answer(&self, _query: ObjectId) -> Option<Result<Arc<QueryResult>>> {
+    fn latest_result(&self, _query: ObjectId) -> Option<Result<Arc<QueryResult>>> {
         None
     }
 

@@ -13,8 +13,8 @@ use stardb_types::{Error, Result, bail};
 use tokio::sync::oneshot;
 
 use super::BINARY_SIGNATURE;
-use super::parse::{ChunkParser, ParseError, Parsed, Rows, data_after_end};
-use super::records::Cutter;
+use super::parse::{ChunkParser, ParseError, Parsed, ParsedRows, data_after_end};
+use super::records::RecordSplitter;
 use crate::write::Target;
 
 /// Chunks are tiny under fuzzing, so that a fuzzer's short inputs are split too.
@@ -25,9 +25,9 @@ const MAX_RECORD_BYTES: usize = 64 << 20;
 
 pub struct CopyIn {
     parser: Arc<ChunkParser>,
-    env: Arc<PlanContext>,
+    context: Arc<PlanContext>,
     buffer: Vec<u8>,
-    splitter: Cutter,
+    splitter: RecordSplitter,
     is_first: bool,
     /// The chunks being parsed, oldest first.
     parsing: VecDeque<oneshot::Receiver<Result<Parsed, ParseError>>>,
@@ -37,8 +37,13 @@ pub struct CopyIn {
 }
 
 impl CopyIn {
-    pub(crate) fn new(relation: &str, columns: &[String], format: &CopyFormat, env: &Arc<PlanContext>) -> Result<Self> {
-        let target = Target::new(relation, env)?;
+    pub(crate) fn new(
+        relation: &str,
+        columns: &[String],
+        format: &CopyFormat,
+        context: &Arc<PlanContext>,
+    ) -> Result<Self> {
+        let target = Target::new(relation, context)?;
         let positions: Vec<_> = match columns {
             [] => target.implied_positions().filter(|position| !target.columns()[*position].is_generated()).collect(),
             _ => target.positions(columns)?,
@@ -50,15 +55,15 @@ impl CopyIn {
             force_not_null: CopyFormat::flags(&format.force_not_null, names.clone())?,
             force_null: CopyFormat::flags(&format.force_null, names)?,
             format: format.clone(),
-            locale: env.eval.locale(),
+            locale: context.eval.locale(),
             positions,
             target,
         };
         Ok(Self {
             parser: Arc::new(parser),
-            env: env.clone(),
+            context: context.clone(),
             buffer: Vec::new(),
-            splitter: Cutter::default(),
+            splitter: RecordSplitter::default(),
             is_first: true,
             parsing: VecDeque::new(),
             lines: 0,
@@ -77,7 +82,7 @@ impl CopyIn {
 
     pub async fn push(&mut self, data: &[u8], transaction: &mut Transaction) -> Result<()> {
         for piece in data.chunks(CHUNK_BYTES) {
-            self.env.eval.check_cancelled()?;
+            self.context.eval.check_cancelled()?;
             self.buffer.extend_from_slice(piece);
             if self.buffer.len() >= CHUNK_BYTES {
                 self.cut(transaction).await?;
@@ -159,7 +164,7 @@ impl CopyIn {
     }
 
     fn store(&mut self, parsed: Result<Parsed, ParseError>, transaction: &mut Transaction) -> Result<()> {
-        let parsed = parsed.map_err(|failure| self.with_line(failure.error, failure.line, &failure.place))?;
+        let parsed = parsed.map_err(|failure| self.with_line(failure.error, failure.line, &failure.context_suffix))?;
         if let Some(line) = parsed.row_lines.first().filter(|_| self.has_ended) {
             return Err(self.with_line(data_after_end(), *line, ""));
         }
@@ -167,14 +172,15 @@ impl CopyIn {
             self.parser.target.store(transaction, Vec::new(), rows, |error, row| self.with_line(error, lines[row], ""))
         };
         match &parsed.rows {
-            Rows::Whole(rows) => store(rows, &parsed.row_lines, transaction)?,
-            Rows::Given(columns) => {
+            ParsedRows::Whole(rows) => store(rows, &parsed.row_lines, transaction)?,
+            ParsedRows::Given(columns) => {
                 let most = self.parser.rows_at_once;
                 for (first, lines) in (0..).step_by(most).zip(parsed.row_lines.chunks(most)) {
                     let piece: Vec<_> = columns.iter().map(|array| array.slice(first, lines.len())).collect();
                     let rows = stardb_functions::blocking(true, || self.parser.complete(&piece, lines));
                     store(
-                        &rows.map_err(|failure| self.with_line(failure.error, failure.line, &failure.place))?,
+                        &rows
+                            .map_err(|failure| self.with_line(failure.error, failure.line, &failure.context_suffix))?,
                         lines,
                         transaction,
                     )?;

@@ -30,14 +30,14 @@ enum FieldOrder {
     Rows,
 }
 
-pub(super) enum Rows {
+pub(super) enum ParsedRows {
     Whole(RecordBatch),
     /// Only the given columns, because adding the defaults to all rows at once would take too much memory.
     Given(Vec<ArrayRef>),
 }
 
 pub(super) struct Parsed {
-    pub rows: Rows,
+    pub rows: ParsedRows,
     /// For each row, the number of the chunk's lines before it.
     pub row_lines: Vec<usize>,
     pub lines: usize,
@@ -50,13 +50,13 @@ pub(super) struct ParseError {
     /// The number of the chunk's lines before the failing one.
     pub line: usize,
     /// What follows the line number in the error's context.
-    pub place: String,
+    pub context_suffix: String,
 }
 
 impl ParseError {
     fn at(line: usize) -> impl Fn(Error) -> Self {
         move |error| Self {
-            place: error.context.as_ref().map(|context| format!(", {context}")).unwrap_or_default(),
+            context_suffix: error.context.as_ref().map(|context| format!(", {context}")).unwrap_or_default(),
             error,
             line,
         }
@@ -89,7 +89,8 @@ impl ChunkParser {
         };
         let columns: Vec<_> = builders.into_iter().map(ColumnBuilder::finish).collect();
         let is_few = row_lines.len() <= self.rows_at_once;
-        let rows = if is_few { Rows::Whole(self.complete(&columns, &row_lines)?) } else { Rows::Given(columns) };
+        let rows =
+            if is_few { ParsedRows::Whole(self.complete(&columns, &row_lines)?) } else { ParsedRows::Given(columns) };
         Ok(Parsed { rows, row_lines, lines, is_last })
     }
 
@@ -225,7 +226,7 @@ impl ChunkParser {
         {
             error = error.hint("A number takes a decimal point, and no separator between thousands.");
         }
-        ParseError { error, line, place: format!(", column {name}: \"{}\"", excerpt(value)) }
+        ParseError { error, line, context_suffix: format!(", column {name}: \"{}\"", excerpt(value)) }
     }
 
     fn wrong_count(&self, fields: &[Field], line: usize) -> ParseError {
@@ -249,7 +250,7 @@ impl ChunkParser {
                 error.detail(format_args!("The line has {} fields for {} columns.", fields.len(), self.positions.len()))
             }
         };
-        ParseError { error, line, place: format!(": \"{}\"", excerpt(&record)) }
+        ParseError { error, line, context_suffix: format!(": \"{}\"", excerpt(&record)) }
     }
 
     fn parse_binary(
@@ -271,7 +272,11 @@ impl ChunkParser {
             }
             for (column, builder) in self.columns().zip(builders.iter_mut()) {
                 let pushed = Value::read_field(&mut chunk, &column.data_type).and_then(|value| builder.push(&value));
-                pushed.map_err(|error| ParseError { error, line, place: format!(", column {}", column.name) })?;
+                pushed.map_err(|error| ParseError {
+                    error,
+                    line,
+                    context_suffix: format!(", column {}", column.name),
+                })?;
             }
         }
         Ok((row_lines.len(), false))

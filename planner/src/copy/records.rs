@@ -11,14 +11,14 @@ const PLAIN_RECORDS: usize = 256;
 
 /// Finds where the whole records of a growing buffer end, looking at each byte once.
 #[derive(Default)]
-pub(super) struct Cutter {
+pub(super) struct RecordSplitter {
     scanned: usize,
     quoted: bool,
     /// The end of the last whole record.
     pub end: usize,
 }
 
-impl Cutter {
+impl RecordSplitter {
     pub fn scan(&mut self, buffer: &[u8], format: &CopyFormat) {
         // The last byte waits for the next, which may complete a CRLF or an escape.
         while self.scanned + 1 < buffer.len() {
@@ -294,7 +294,7 @@ mod tests {
                     }
                     written += ["\n", "\r\n", "\r"].choose(&mut random).unwrap();
                 }
-                let mut cutter = Cutter::default();
+                let mut cutter = RecordSplitter::default();
                 let mut buffer = Vec::new();
                 let mut chunks = Vec::new();
                 for piece in written.as_bytes().chunks(random.random_range(1..200)) {

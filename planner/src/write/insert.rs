@@ -36,13 +36,13 @@ pub(crate) fn reads_rows(insert: &ast::Insert) -> bool {
 
 pub(crate) async fn insert(
     insert: &ast::Insert,
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Written> {
     let ast::TableObject::TableName(name) = &insert.table else {
         bail!(SyntaxError, "INSERT needs the name of a stream or table");
     };
-    let target = Target::new(&relation_name(name)?, env)?;
+    let target = Target::new(&relation_name(name)?, context)?;
     let names = insert.columns.iter().map(relation_name).collect::<Result<Vec<_>>>()?;
     let positions_for = |given: usize| -> Result<Vec<usize>> {
         let mut positions =
@@ -56,14 +56,14 @@ pub(crate) async fn insert(
         positions.truncate(given);
         Ok(positions)
     };
-    let mut writer = Writer::new(insert, &target, env)?;
+    let mut writer = Writer::new(insert, &target, context)?;
     match insert.source.as_deref().map(|query| (query, plain_values(query))) {
-        None if env.parameters.is_describing() => {}
+        None if context.parameters.is_describing() => {}
         None => writer.write(target.complete(&[], &[], 1)?, transaction).await?,
         Some((_, Some(values))) => {
             let positions = positions_for(values.rows.first().map_or(0, |row| row.len()))?;
-            let columns = columns_of(values, &positions, &target, env).await?;
-            if !env.parameters.is_describing() {
+            let columns = columns_of(values, &positions, &target, context).await?;
+            if !context.parameters.is_describing() {
                 writer.complete(&positions, &columns, values.rows.len(), transaction).await?;
             }
         }
@@ -82,10 +82,10 @@ pub(crate) async fn insert(
                     }
                 }
             }
-            let plan = Plan::new(&query, env)?;
+            let plan = Plan::new(&query, context)?;
             let positions = positions_for(plan.columns.len())?;
             check_assignable(&plan, &positions, &target)?;
-            if !env.parameters.is_describing() {
+            if !context.parameters.is_describing() {
                 let mut batches = plan.run().await?.batches;
                 while let Some(batch) = batches.try_next().await? {
                     let columns = target.assign(&positions, batch.columns())?;
@@ -96,7 +96,7 @@ pub(crate) async fn insert(
     }
     Ok(Written {
         count: writer.count,
-        returning: returning(insert.returning.as_ref(), &target, writer.alias, &writer.kept, env)?,
+        returning: returning(insert.returning.as_ref(), &target, writer.alias, &writer.kept, context)?,
     })
 }
 
@@ -120,11 +120,11 @@ async fn columns_of(
     values: &ast::Values,
     positions: &[usize],
     target: &Target,
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
 ) -> Result<Vec<ArrayRef>> {
     let types: Vec<_> = positions.iter().map(|position| &target.columns()[*position].data_type).collect();
     let mut builders: Vec<_> = types.iter().map(|data_type| ColumnBuilder::new(data_type, values.rows.len())).collect();
-    let locale = env.eval.locale();
+    let locale = context.eval.locale();
     for row in &values.rows {
         if row.len() != positions.len() {
             bail!(SyntaxError, "VALUES lists must all be the same length");
@@ -148,8 +148,8 @@ async fn columns_of(
                 {
                     builder.push_text(digits, &locale)?;
                 }
-                ast::Expr::Value(_) => builder.push(&scalar::evaluate_without_subquery(cell, data_type, env)?)?,
-                _ => builder.push(&scalar::evaluate(cell, data_type, env).await?)?,
+                ast::Expr::Value(_) => builder.push(&scalar::evaluate_without_subquery(cell, data_type, context)?)?,
+                _ => builder.push(&scalar::evaluate(cell, data_type, context).await?)?,
             }
         }
     }
@@ -159,7 +159,7 @@ async fn columns_of(
 /// Stores an INSERT's rows, applying its ON CONFLICT clause.
 struct Writer<'a> {
     target: &'a Target,
-    env: &'a Arc<PlanContext>,
+    context: &'a Arc<PlanContext>,
     alias: Option<ast::Ident>,
     on_conflict: Option<&'a ast::OnConflictAction>,
     /// The keys that the statement has written.
@@ -171,7 +171,7 @@ struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    fn new(insert: &'a ast::Insert, target: &'a Target, env: &'a Arc<PlanContext>) -> Result<Self> {
+    fn new(insert: &'a ast::Insert, target: &'a Target, context: &'a Arc<PlanContext>) -> Result<Self> {
         let on_conflict = match &insert.on {
             None => None,
             Some(ast::OnInsert::OnConflict(clause)) => Some(clause),
@@ -199,13 +199,13 @@ impl<'a> Writer<'a> {
         }
         let writer = Self {
             target,
-            env,
+            context,
             alias: insert.table_alias.as_ref().map(|alias| alias.alias.clone()),
             on_conflict: on_conflict.map(|clause| &clause.action).filter(|_| !key.is_empty()),
             keys: HashSet::new(),
             count: 0,
             kept: Vec::new(),
-            kept_memory: insert.returning.as_ref().map(|_| env.runtime.memory.reservation("Returning")),
+            kept_memory: insert.returning.as_ref().map(|_| context.runtime.memory.reservation("Returning")),
         };
         if let (Some(ast::OnConflictAction::DoUpdate(update)), Relation::Table(table)) =
             (writer.on_conflict, &target.relation)
@@ -298,6 +298,6 @@ impl<'a> Writer<'a> {
             same_keys.chain(update.selection.clone()).reduce(|all, next| both(all, ast::BinaryOperator::And, next));
         let locals = HashMap::from([(EXISTING.to_owned(), existing), ("excluded".to_owned(), excluded)]);
         let sources = vec![from(EXISTING, Some(alias.clone())), from("excluded", None)];
-        Assignments::plan(&update.assignments, self.target, &alias, sources, condition, locals, self.env)
+        Assignments::plan(&update.assignments, self.target, &alias, sources, condition, locals, self.context)
     }
 }

@@ -16,7 +16,7 @@ use stardb_types::Result;
 
 pub(crate) use self::insert::{insert, reads_rows};
 pub(crate) use self::modify::{delete, update};
-pub use self::row::RowCache;
+pub use self::row::InsertCache;
 pub(crate) use self::target::{Target, compile_generated};
 
 /// What a statement has written. A statement that is only described writes nothing.
@@ -49,7 +49,7 @@ fn returning(
     target: &Target,
     alias: Option<ast::Ident>,
     rows: &[RecordBatch],
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
 ) -> Result<Option<Plan>> {
     const WRITTEN: &str = "\u{3}written";
     let Some(items) = items else { return Ok(None) };
@@ -57,7 +57,7 @@ fn returning(
     let shown: Vec<_> = (0..rows.num_columns()).filter(|column| !target.columns()[*column].hidden).collect();
     let alias = alias.unwrap_or_else(|| ast::Ident::with_quote('"', target.name()));
     let query = scalar::select(items.clone(), vec![from(WRITTEN, Some(alias))], None)?;
-    Plan::with_locals(&query, HashMap::from([(WRITTEN.to_owned(), rows.project(&shown)?)]), env).map(Some)
+    Plan::with_locals(&query, HashMap::from([(WRITTEN.to_owned(), rows.project(&shown)?)]), context).map(Some)
 }
 
 /// Whether an expression is the word DEFAULT.

@@ -30,7 +30,7 @@ impl Assignments {
         sources: Vec<ast::TableWithJoins>,
         condition: Option<ast::Expr>,
         locals: HashMap<String, Local>,
-        env: &Arc<PlanContext>,
+        context: &Arc<PlanContext>,
     ) -> Result<Self> {
         let mut names = Vec::new();
         let mut values = Vec::new();
@@ -67,7 +67,7 @@ impl Assignments {
             expr,
             alias: ast::Ident::with_quote('"', format!("\u{3}{index}")),
         });
-        let plan = Plan::with_locals(&scalar::select(items.collect(), sources, condition)?, locals, env)?;
+        let plan = Plan::with_locals(&scalar::select(items.collect(), sources, condition)?, locals, context)?;
         check_assignable(&plan, &positions, target)?;
         Ok(Self { plan, positions })
     }
@@ -93,11 +93,11 @@ impl Assignments {
 }
 
 /// The table that a statement changes, and the name that its clauses know it by.
-fn table_of(from: &ast::TableWithJoins, env: &Arc<PlanContext>) -> Result<(Target, ast::Ident)> {
+fn table_of(from: &ast::TableWithJoins, context: &Arc<PlanContext>) -> Result<(Target, ast::Ident)> {
     let (ast::TableFactor::Table { name, alias, args: None, .. }, []) = (&from.relation, from.joins.as_slice()) else {
         bail!(SyntaxError, "UPDATE and DELETE need the name of one table");
     };
-    let target = Target::new(&relation_name(name)?, env)?;
+    let target = Target::new(&relation_name(name)?, context)?;
     if let Relation::Stream(_) = target.relation {
         let error = Code::WrongObjectType.error(format_args!("stream \"{}\" is append-only", target.name()));
         return Err(error.hint("TRUNCATE it, or give it a retention."));
@@ -108,13 +108,13 @@ fn table_of(from: &ast::TableWithJoins, env: &Arc<PlanContext>) -> Result<(Targe
 
 pub(crate) async fn update(
     update: &ast::Update,
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Written> {
     if update.limit.is_some() || !update.order_by.is_empty() {
         bail!(SyntaxError, "UPDATE takes no ORDER BY or LIMIT");
     }
-    let (target, alias) = table_of(&update.table, env)?;
+    let (target, alias) = table_of(&update.table, context)?;
     let others = update
         .from
         .iter()
@@ -127,20 +127,20 @@ pub(crate) async fn update(
         sources,
         update.selection.clone(),
         HashMap::new(),
-        env,
+        context,
     )?;
     let mut written = Vec::new();
-    if !env.parameters.is_describing() {
+    if !context.parameters.is_describing() {
         let (ids, rows) = assignments.run(&target).await?;
         target.store(transaction, ids, &rows, |error, _| error)?;
         written.push(rows);
     }
-    finish(update.returning.as_ref(), &target, alias, &written, env)
+    finish(update.returning.as_ref(), &target, alias, &written, context)
 }
 
 pub(crate) async fn delete(
     delete: &ast::Delete,
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Written> {
     let (ast::FromTable::WithFromKeyword(from) | ast::FromTable::WithoutKeyword(from)) = &delete.from;
@@ -149,16 +149,17 @@ pub(crate) async fn delete(
     else {
         bail!(SyntaxError, "DELETE takes one table, and no ORDER BY or LIMIT");
     };
-    let (target, alias) = table_of(from, env)?;
+    let (target, alias) = table_of(from, context)?;
     let sources = [from].into_iter().chain(delete.using.iter().flatten()).cloned().collect();
-    let unchanged = Assignments::plan(&[], &target, &alias, sources, delete.selection.clone(), HashMap::new(), env)?;
+    let unchanged =
+        Assignments::plan(&[], &target, &alias, sources, delete.selection.clone(), HashMap::new(), context)?;
     let mut deleted = Vec::new();
-    if !env.parameters.is_describing() {
+    if !context.parameters.is_describing() {
         let (ids, rows) = unchanged.run(&target).await?;
         target.store(transaction, ids, &RecordBatch::new_empty(target.schema.clone()), |error, _| error)?;
         deleted.push(rows);
     }
-    finish(delete.returning.as_ref(), &target, alias, &deleted, env)
+    finish(delete.returning.as_ref(), &target, alias, &deleted, context)
 }
 
 fn finish(
@@ -166,10 +167,10 @@ fn finish(
     target: &Target,
     alias: ast::Ident,
     rows: &[RecordBatch],
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
 ) -> Result<Written> {
     Ok(Written {
         count: rows.iter().map(RecordBatch::num_rows).sum(),
-        returning: returning(items, target, Some(alias), rows, env)?,
+        returning: returning(items, target, Some(alias), rows, context)?,
     })
 }

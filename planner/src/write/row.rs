@@ -17,7 +17,7 @@ use super::{Target, is_default};
 
 /// What the last run of a prepared statement has compiled.
 #[derive(Default)]
-pub struct RowCache(Mutex<Option<CompiledInsert>>);
+pub struct InsertCache(Mutex<Option<CompiledInsert>>);
 
 struct CompiledInsert {
     stream: Arc<StreamDefinition>,
@@ -28,22 +28,26 @@ struct CompiledInsert {
     generated: Vec<Option<Arc<PlanContext>>>,
 }
 
-impl RowCache {
+impl InsertCache {
     /// Runs the INSERT by its compiled formulas. Returns false, having written nothing, if it needs the general path.
     pub(crate) fn insert(
         &self,
         insert: &ast::Insert,
-        env: &Arc<PlanContext>,
+        context: &Arc<PlanContext>,
         transaction: &mut Transaction,
     ) -> Result<bool> {
-        if env.parameters.is_empty() || env.parameters.is_describing() || !env.eval.settings.is_on("star.use_indexes") {
+        if context.parameters.is_empty()
+            || context.parameters.is_describing()
+            || !context.eval.settings.is_on("star.use_indexes")
+        {
             return Ok(false);
         }
         let mut cached = self.0.lock();
-        if !cached.as_ref().is_some_and(|compiled| compiled.fits(env)) {
-            *cached = CompiledInsert::new(insert, env);
+        if !cached.as_ref().is_some_and(|compiled| compiled.fits(context)) {
+            *cached = CompiledInsert::new(insert, context);
         }
-        let Some((compiled, row)) = cached.as_ref().and_then(|compiled| Some((compiled, compiled.row(env)?))) else {
+        let Some((compiled, row)) = cached.as_ref().and_then(|compiled| Some((compiled, compiled.row(context)?)))
+        else {
             return Ok(false);
         };
         transaction.append_row(&compiled.stream, row)?;
@@ -52,29 +56,29 @@ impl RowCache {
 }
 
 impl CompiledInsert {
-    fn new(insert: &ast::Insert, env: &Arc<PlanContext>) -> Option<Self> {
+    fn new(insert: &ast::Insert, context: &Arc<PlanContext>) -> Option<Self> {
         let ast::TableObject::TableName(name) = &insert.table else { return None };
-        let target = Target::new(&relation_name(name).ok()?, env).ok()?;
+        let target = Target::new(&relation_name(name).ok()?, context).ok()?;
         let Relation::Stream(stream) = &target.relation else { return None };
         let mut generated = vec![None; target.columns().len()];
-        let formulas = formulas(insert, &target, env, &mut generated);
-        Some(Self { stream: stream.definition.clone(), parameters: env.parameters.types(), formulas, generated })
+        let formulas = formulas(insert, &target, context, &mut generated);
+        Some(Self { stream: stream.definition.clone(), parameters: context.parameters.types(), formulas, generated })
     }
 
-    fn fits(&self, env: &PlanContext) -> bool {
-        env.parameters.have_types(&self.parameters)
-            && self.generated.iter().flatten().all(|context| env.eval.snapshot.still_has(&context.eval.snapshot))
-            && matches!(env.eval.snapshot.relation(&self.stream.name),
+    fn fits(&self, context: &PlanContext) -> bool {
+        context.parameters.have_types(&self.parameters)
+            && self.generated.iter().flatten().all(|own| context.eval.snapshot.still_has(&own.eval.snapshot))
+            && matches!(context.eval.snapshot.relation(&self.stream.name),
                 Some(Relation::Stream(stream)) if Arc::ptr_eq(&stream.definition, &self.stream))
     }
 
-    fn row(&self, env: &PlanContext) -> Option<Vec<Datum>> {
+    fn row(&self, context: &PlanContext) -> Option<Vec<Datum>> {
         let formulas = self.formulas.as_ref()?;
         let time = self.stream.indexed.time;
         let mut row = vec![Value::Null; self.stream.columns.len()];
-        row[time] = env.eval.statement_time.into();
+        row[time] = context.eval.statement_time.into();
         for (position, formula) in formulas {
-            row[*position] = formula.evaluate(&row, self.generated[*position].as_deref().unwrap_or(env)).ok()?;
+            row[*position] = formula.evaluate(&row, self.generated[*position].as_deref().unwrap_or(context)).ok()?;
         }
         if !matches!(row[time], Value::Int(time) if datetime::is_finite(time)) {
             return None;
@@ -95,7 +99,7 @@ impl CompiledInsert {
 fn formulas(
     insert: &ast::Insert,
     target: &Target,
-    env: &PlanContext,
+    context: &PlanContext,
     generated: &mut [Option<Arc<PlanContext>>],
 ) -> Option<Vec<(usize, Formula)>> {
     let [cells] = plain_values(insert.source.as_ref()?)?.rows.as_slice() else { return None };
@@ -114,7 +118,7 @@ fn formulas(
             return None;
         }
         let cell = given.iter().zip(cells.iter()).find(|(given, cell)| **given == position && !is_default(cell));
-        let written = |expr: &ast::Expr| Some((position, Formula::of_written(expr, &column.data_type, env).ok()??));
+        let written = |expr: &ast::Expr| Some((position, Formula::of_written(expr, &column.data_type, context).ok()??));
         match (cell, &column.computed) {
             (Some(_), Some(Computed::Generated { .. })) => return None,
             (Some((_, cell)), _) => formulas.push(written(cell)?),
@@ -122,7 +126,7 @@ fn formulas(
             (None, Some(Computed::Generated { .. })) => {
                 let column = target.generated(position).ok()??;
                 last.push((position, column.compiled.formula.clone()?));
-                generated[position] = Some(column.env.clone());
+                generated[position] = Some(column.context.clone());
             }
             (None, None) => {}
         }

@@ -29,7 +29,7 @@ pub(crate) struct GeneratedColumns(Mutex<HashMap<(ObjectId, usize), Arc<Generate
 pub(super) struct Generated {
     pub compiled: Compiled,
     /// A context whose snapshot has only the tables and models that the expression uses.
-    pub env: Arc<PlanContext>,
+    pub context: Arc<PlanContext>,
 }
 
 /// Compiles a generated column over the plain columns and the generated ones before it.
@@ -37,33 +37,33 @@ pub(crate) fn compile_generated(
     columns: &[Column],
     position: usize,
     expression: &str,
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
 ) -> Result<Compiled> {
     let fields = columns.iter().enumerate().map(|(other, column)| match column.is_generated() && other >= position {
         true => column.field().with_name(format!("\u{3}{other}")),
         false => column.field(),
     });
     let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-    Compiled::new(&parse_expression(expression)?, schema, &columns[position].data_type, env)
+    Compiled::new(&parse_expression(expression)?, schema, &columns[position].data_type, context)
 }
 
 pub(crate) struct Target {
     pub relation: Relation,
     pub schema: SchemaRef,
-    env: Arc<PlanContext>,
+    context: Arc<PlanContext>,
 }
 
 impl Target {
-    pub fn new(name: &str, env: &Arc<PlanContext>) -> Result<Self> {
-        match env.eval.snapshot.relation(name) {
+    pub fn new(name: &str, context: &Arc<PlanContext>) -> Result<Self> {
+        match context.eval.snapshot.relation(name) {
             None => bail!(UndefinedTable, "relation \"{name}\" does not exist"),
             Some(Relation::Query(_)) => bail!(WrongObjectType, "cannot change continuous query \"{name}\""),
-            Some(relation) => Ok(Self::of(relation.clone(), env)),
+            Some(relation) => Ok(Self::of(relation.clone(), context)),
         }
     }
 
-    pub fn of(relation: Relation, env: &Arc<PlanContext>) -> Self {
-        Self { schema: Column::schema(relation.columns()), relation, env: env.clone() }
+    pub fn of(relation: Relation, context: &Arc<PlanContext>) -> Self {
+        Self { schema: Column::schema(relation.columns()), relation, context: context.clone() }
     }
 
     pub fn name(&self) -> &str {
@@ -110,15 +110,15 @@ impl Target {
         let column = &self.columns()[position];
         match &column.computed {
             Some(Computed::Default(text)) => {
-                scalar::evaluate_without_subquery(&parse_expression(text)?, &column.data_type, &self.env)
+                scalar::evaluate_without_subquery(&parse_expression(text)?, &column.data_type, &self.context)
             }
-            None if self.is_event_time(position) => Ok(self.env.eval.statement_time.into()),
+            None if self.is_event_time(position) => Ok(self.context.eval.statement_time.into()),
             _ => Ok(Value::Null),
         }
     }
 
     fn compile_default(&self, text: &str, column: &Column) -> Result<Compiled> {
-        Compiled::new(&parse_expression(text)?, Arc::new(Schema::empty()), &column.data_type, &self.env)
+        Compiled::new(&parse_expression(text)?, Arc::new(Schema::empty()), &column.data_type, &self.context)
     }
 
     /// How many rows to [complete](Self::complete) at once, given which columns they have.
@@ -126,7 +126,7 @@ impl Target {
         let mut bytes = 0;
         for (position, column) in self.columns().iter().enumerate() {
             bytes += match &column.computed {
-                _ if positions.contains(&position) || !width::varies(&column.data_type.arrow()) => 0,
+                _ if positions.contains(&position) || !width::is_variable(&column.data_type.arrow()) => 0,
                 Some(Computed::Default(text)) => self.compile_default(text, column)?.expression.copied_bytes(),
                 _ => self.generated(position)?.map_or(0, |generated| generated.compiled.expression.copied_bytes()),
             };
@@ -153,20 +153,24 @@ impl Target {
         let Some(Computed::Generated { expression, zone, regions, uses }) = &self.columns()[position].computed else {
             return Ok(None);
         };
-        let cache = &self.env.runtime.extension::<GeneratedColumns>().0;
+        let cache = &self.context.runtime.extension::<GeneratedColumns>().0;
         let key = (self.relation.id(), position);
-        let snapshot = &self.env.eval.snapshot;
-        if let Some(cached) = cache.lock().get(&key).filter(|cached| snapshot.still_has(&cached.env.eval.snapshot)) {
+        let snapshot = &self.context.eval.snapshot;
+        if let Some(cached) = cache.lock().get(&key).filter(|cached| snapshot.still_has(&cached.context.eval.snapshot))
+        {
             return Ok(Some(cached.clone()));
         }
         let settings = Arc::new(Settings::stored(zone, false)?);
-        let env = PlanContext::at(self.env.runtime.clone(), Arc::new(snapshot.only(uses)), settings, 0);
-        let env = Arc::new(PlanContext { regions: Some(regions.clone()), ..env });
-        let compiled =
-            Arc::new(Generated { compiled: compile_generated(self.columns(), position, expression, &env)?, env });
+        let context =
+            PlanContext::at(self.context.runtime.clone(), Arc::new(snapshot.restricted_to(uses)), settings, 0);
+        let context = Arc::new(PlanContext { regions: Some(regions.clone()), ..context });
+        let compiled = Arc::new(Generated {
+            compiled: compile_generated(self.columns(), position, expression, &context)?,
+            context,
+        });
         let mut cache = cache.lock();
         let has_room = cache.len() < MAX_CACHED;
-        cache.retain(|_, cached| has_room && snapshot.still_has(&cached.env.eval.snapshot));
+        cache.retain(|_, cached| has_room && snapshot.still_has(&cached.context.eval.snapshot));
         cache.insert(key, compiled.clone());
         Ok(Some(compiled))
     }
@@ -174,7 +178,7 @@ impl Target {
     /// Converts the columns of a query's result for storing at some positions.
     pub fn assign(&self, positions: &[usize], arrays: &[ArrayRef]) -> Result<Vec<ArrayRef>> {
         let convert = |(position, array): (&usize, &ArrayRef)| {
-            cast_array(array, &self.columns()[*position].data_type, Coercion::Assignment, &self.env.eval.locale())
+            cast_array(array, &self.columns()[*position].data_type, Coercion::Assignment, &self.context.eval.locale())
         };
         positions.iter().zip(arrays).map(convert).collect()
     }
@@ -243,7 +247,7 @@ impl Target {
                     let column = &self.columns()[*position];
                     (
                         column.name.as_str(),
-                        Value::at(rows.column(*position), row).to_text(&column.data_type, &self.env.eval.locale()),
+                        Value::at(rows.column(*position), row).to_text(&column.data_type, &self.context.eval.locale()),
                     )
                 });
                 let (names, values): (Vec<_>, Vec<_>) = key.unzip();

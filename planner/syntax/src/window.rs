@@ -34,11 +34,11 @@ impl Window {
 
 impl Parser<'_> {
     fn window(&mut self) -> Result<Window> {
-        let partition = if self.words("PARTITION BY") { self.list(Self::name)? } else { Vec::new() };
-        if self.any_of(&["ROWS UNBOUNDED", "RANGE UNBOUNDED"]).is_some() {
+        let partition = if self.accept("PARTITION BY") { self.list(Self::name)? } else { Vec::new() };
+        if self.accept_any(&["ROWS UNBOUNDED", "RANGE UNBOUNDED"]).is_some() {
             return Ok(Window::Unbounded);
         }
-        if self.words("ROWS") {
+        if self.accept("ROWS") {
             let size = match self.peek() {
                 Token::Number(digits, _) => digits.parse::<u32>().ok(),
                 _ => return Err(self.unexpected()),
@@ -49,7 +49,7 @@ impl Parser<'_> {
             };
             return Ok(Window::Rows { partition, size: size as usize });
         }
-        if partition.is_empty() && self.words("NOW") {
+        if partition.is_empty() && self.accept("NOW") {
             return Ok(Window::Now);
         }
         self.expect(if partition.is_empty() { "RANGE" } else { "ROWS" })?;
@@ -65,10 +65,10 @@ impl Parser<'_> {
 
     /// An interval, with or without quotes.
     pub(super) fn interval(&mut self) -> Result<Interval> {
-        self.words("INTERVAL");
+        self.accept("INTERVAL");
         let mut text = String::new();
         while matches!(self.peek(), Token::Number(..) | Token::SingleQuotedString(_) | Token::Word(_)) {
-            if self.sees(&["LIMIT", "OFFSET", "ORDER", "GROUP", "WHERE", "HAVING"]) {
+            if self.next_is_one_of(&["LIMIT", "OFFSET", "ORDER", "GROUP", "WHERE", "HAVING"]) {
                 return Err(self.unexpected().hint("SYNC and its period come last in a query."));
             }
             text.extend([self.text()?.as_str(), " "]);

@@ -14,7 +14,7 @@ pub const LARGE_BYTES: usize = 16 << 10;
 const PIECE_BYTES: usize = 4 << 20;
 
 /// Whether the values of a type can be of any size.
-pub fn varies(data_type: &DataType) -> bool {
+pub fn is_variable(data_type: &DataType) -> bool {
     !data_type.is_primitive() && !matches!(data_type, DataType::Boolean | DataType::Null | DataType::FixedSizeBinary(_))
 }
 
@@ -70,21 +70,21 @@ pub fn held_bytes(argument: &ColumnarValue) -> usize {
 }
 
 /// Whether any value of an argument has at least some size.
-pub fn reaches(argument: &ColumnarValue, bytes: usize) -> bool {
+pub fn has_value_of_size(argument: &ColumnarValue, bytes: usize) -> bool {
     fn any_row(array: &dyn Array, rows: Range<usize>, bytes: usize) -> bool {
         let middle = rows.start.midpoint(rows.end);
         bytes_of(array, rows.clone()) >= bytes
             && (rows.len() == 1 || any_row(array, rows.start..middle, bytes) || any_row(array, middle..rows.end, bytes))
     }
     match argument {
-        ColumnarValue::Array(array) => varies(array.data_type()) && any_row(array, 0..array.len(), bytes),
+        ColumnarValue::Array(array) => is_variable(array.data_type()) && any_row(array, 0..array.len(), bytes),
         ColumnarValue::Scalar(value) => scalar_bytes(value) >= bytes,
     }
 }
 
 /// Whether any value in a batch has at least some size.
 pub fn has_wide_value(batch: &RecordBatch, bytes: usize) -> bool {
-    batch.columns().iter().any(|array| reaches(&array.clone().into(), bytes))
+    batch.columns().iter().any(|array| has_value_of_size(&array.clone().into(), bytes))
 }
 
 /// Cuts rows into pieces that stay small when the Arrow views among `columns` are copied out, and `constant_bytes` are

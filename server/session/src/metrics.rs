@@ -41,7 +41,7 @@ pub fn metrics(frontend: &Frontend) -> Registry {
         ("nodes_up", "Those of them that are up", nodes_up as f64),
         ("continuous_queries", "Named continuous queries", snapshot.query_count() as f64),
     ];
-    if let Some(reports) = node.engines.own_reports() {
+    if let Some(reports) = node.engines.local_reports() {
         let failed = reports.iter().filter(|report| report.error.is_some()).count();
         let lag = reports.iter().map(|report| report.lag).max().unwrap_or_default();
         let bytes: usize = reports.iter().map(|report| report.state_bytes).sum();

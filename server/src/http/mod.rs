@@ -23,7 +23,7 @@ const MAX_CONNECTIONS: usize = 500;
 
 /// `axum::serve` limits neither the connections nor the time for a request's head, so the connections are hyper's.
 pub async fn serve(console: Console, listener: TcpListener) {
-    let acceptor = console.gate.clone();
+    let acceptor = console.acceptor.clone();
     let router = routes::router(console);
     let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {

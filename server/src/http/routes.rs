@@ -37,7 +37,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self' https://cdn.jsdelivr
     style-src 'self' https://cdn.jsdelivr.net; img-src * data: blob:; frame-ancestors 'none'; form-action 'none'; base-uri 'none'";
 
 pub struct Console {
-    pub gate: Arc<Acceptor>,
+    pub acceptor: Arc<Acceptor>,
     /// The host names that the console answers to, besides `localhost` and any address.
     pub hosts: Vec<String>,
     pub tiles: Option<String>,
@@ -120,7 +120,7 @@ async fn log_in(console: &Console, headers: &HeaderMap) -> Result<Session> {
         header(headers, AUTHORIZATION).and_then(|text| BASE64_STANDARD.decode(text.strip_prefix("Basic ")?).ok());
     let decoded = decoded.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default();
     let (user, password) = decoded.split_once(':').unwrap_or(("star", ""));
-    Ok(console.gate.log_in_with(user, password).await?)
+    Ok(console.acceptor.log_in_with(user, password).await?)
 }
 
 fn probe_response(problem: Option<&str>) -> Response {
@@ -129,11 +129,11 @@ fn probe_response(problem: Option<&str>) -> Response {
 }
 
 async fn health(State(console): State<Arc<Console>>) -> Response {
-    probe_response(console.gate.frontend.node.why_unhealthy().await)
+    probe_response(console.acceptor.frontend.node.why_unhealthy().await)
 }
 
 async fn ready(State(console): State<Arc<Console>>) -> Response {
-    probe_response(console.gate.frontend.node.why_unready().await)
+    probe_response(console.acceptor.frontend.node.why_unready().await)
 }
 
 async fn no_such_page() -> Result<Response> {
@@ -155,7 +155,7 @@ async fn settings(State(console): State<Arc<Console>>, headers: HeaderMap) -> Re
 
 async fn metrics(State(console): State<Arc<Console>>, headers: HeaderMap) -> Result<impl IntoResponse> {
     log_in(&console, &headers).await?;
-    let mut registry = stardb_session::metrics(&console.gate.frontend);
+    let mut registry = stardb_session::metrics(&console.acceptor.frontend);
     registry.register("memory_limit_bytes", "The memory limit", ConstGauge::new(console.memory_limit as i64));
     if let Some(bytes) = crate::memory::resident_bytes() {
         registry.register("resident_bytes", "The process's resident memory", ConstGauge::new(bytes as i64));
@@ -174,7 +174,7 @@ async fn sql(State(console): State<Arc<Console>>, headers: HeaderMap, body: Body
     if header(&headers, CONTENT_TYPE) != Some("application/sql") {
         bail!(ProtocolViolation, "the content type must be application/sql");
     }
-    let permit = console.gate.take_place()?;
+    let permit = console.acceptor.acquire_slot()?;
     let session = log_in(&console, &headers).await?;
     let Ok(Ok(body)) = tokio::time::timeout(REQUEST_TIME, to_bytes(body, MAX_SQL_BYTES)).await else {
         bail!(

@@ -113,7 +113,7 @@ impl Dialect {
             let is_long = cells.iter().skip(names.len()).any(|cell| !cell.text().trim().is_empty());
             let error =
                 (is_short || is_long).then(|| format!("it has {} cells, and the header {}", cells.len(), names.len()));
-            visit(&Row { number: line, names, cells: &cells, fault: error })?;
+            visit(&Row { number: line, names, cells: &cells, error })?;
         }
         Ok(())
     }

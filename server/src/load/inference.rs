@@ -54,7 +54,7 @@ impl Inference<'_> {
 
     pub fn mark(&self, position: usize) -> Result<DecimalMark> {
         let column = &self.columns[position];
-        let example = match (column.numbers[0].count.cmp(&column.numbers[1].count), &column.two_numbers) {
+        let example = match (column.numbers[0].count.cmp(&column.numbers[1].count), &column.ambiguous_number) {
             (std::cmp::Ordering::Less, _) => return Ok(DecimalMark::Comma),
             (std::cmp::Ordering::Equal, Some(example)) => example,
             _ => return Ok(DecimalMark::Point),
@@ -81,7 +81,7 @@ impl Inference<'_> {
         let (short, [firsts, lasts]) = column.short_dates;
         let dated = || self.columns.iter().filter(|other| other.is_mostly(other.dates[0].max(other.dates[1])));
         let elsewhere = [0, 1].map(|order| dated().any(|other| other.dates_only[order] > 0));
-        Ok(match (self.options.date_order, column.dates_only.map(|count| count > 0), &column.two_dates) {
+        Ok(match (self.options.date_order, column.dates_only.map(|count| count > 0), &column.ambiguous_date) {
             (Some(order), ..) => order,
             _ if column.is_mostly(short) && lasts.count_ones() > firsts.count_ones() => bail!(
                 "the dates in column {} seem to start with a year of two digits. Write it with four, or give --date-order if the year is last",

@@ -124,7 +124,7 @@ impl<'a> Rows<'a> {
         if members.is_empty() && row_error.is_some() {
             cells.push(Cell::Plain(text));
         }
-        (self.visit)(&Row { number, names: &self.names, cells: &cells, fault: row_error })
+        (self.visit)(&Row { number, names: &self.names, cells: &cells, error: row_error })
     }
 }
 

@@ -157,7 +157,7 @@ fn load(options: &Load, server: &Server) -> Result<()> {
 
 /// Writes a row as a line of COPY's text format, or gives the column at fault and the reason.
 fn convert(row: &Row, plan: &Plan, zone: Zone, line: &mut String) -> Result<(), (Option<usize>, String)> {
-    if let Some(reason) = &row.fault {
+    if let Some(reason) = &row.error {
         return Err((None, reason.clone()));
     }
     line.clear();

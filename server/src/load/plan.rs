@@ -148,7 +148,7 @@ impl Plan {
                 output.reading.sources().into_iter().map(|position| &file.columns[position]).collect();
             let how = match &output.reading {
                 Reading::Time(_, order) | Reading::DateAndClock(_, order, _)
-                    if sources[0].two_dates.is_some() || sources[0].dates_only != [0, 0] =>
+                    if sources[0].ambiguous_date.is_some() || sources[0].dates_only != [0, 0] =>
                 {
                     if *order == DateOrder::Mdy { ", month first" } else { ", day first" }.to_owned()
                 }
@@ -156,7 +156,7 @@ impl Plan {
                     format!(", {} since 1970", sources[0].numbers[*mark as usize].epoch_unit.unwrap_or_default().1)
                 }
                 Reading::Number(_, DecimalMark::Comma) => ", decimal comma".to_owned(),
-                Reading::Number(..) if sources[0].two_numbers.as_ref().is_some_and(|cell| cell.contains(',')) => {
+                Reading::Number(..) if sources[0].ambiguous_number.as_ref().is_some_and(|cell| cell.contains(',')) => {
                     ", commas between thousands".to_owned()
                 }
                 _ => String::new(),

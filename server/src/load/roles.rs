@@ -77,12 +77,12 @@ impl Inference<'_> {
         let Some(position) = feature.or_else(|| self.columns.iter().position(shapes)) else { return Ok(None) };
         let column = &self.columns[position];
         ensure!(
-            !column.is_mostly(column.strays),
+            !column.is_mostly(column.off_globe),
             "the shapes in column {} have their axes swapped, or {PROJECTED}",
             column.name
         );
-        if column.strays > 0 {
-            notes.push(format!("{} shapes are off the globe. Are their axes swapped?", column.strays));
+        if column.off_globe > 0 {
+            notes.push(format!("{} shapes are off the globe. Are their axes swapped?", column.off_globe));
         }
         Ok(Some((Reading::Literal(position), geometry((column.points == column.shapes).then_some(ShapeKind::Point)))))
     }

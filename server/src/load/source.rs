@@ -49,7 +49,7 @@ pub(super) struct Row<'a> {
     pub names: &'a [String],
     pub cells: &'a [Cell<'a>],
     /// Why the row cannot be cut into those columns.
-    pub fault: Option<String>,
+    pub error: Option<String>,
 }
 
 impl Row<'_> {

@@ -55,16 +55,16 @@ pub(super) struct Column {
     pub shapes: u64,
     pub points: u64,
     /// How many shapes are off the globe or in another SRID.
-    pub strays: u64,
+    pub off_globe: u64,
     /// Indexed by [`DecimalMark`].
     pub numbers: [Numbers; 2],
     /// An example of a cell whose value depends on the decimal mark.
-    pub two_numbers: Option<String>,
+    pub ambiguous_number: Option<String>,
     /// How many cells are dates, by [`DateOrder`], and how many only in that order.
     pub dates: [u64; 2],
     pub dates_only: [u64; 2],
     /// An example of a cell whose date depends on the order of month and day.
-    pub two_dates: Option<String>,
+    pub ambiguous_date: Option<String>,
     /// How many dates could start with a year of two digits, and bitsets of those dates' first and of their last
     /// numbers.
     pub short_dates: (u64, [u128; 2]),
@@ -139,7 +139,7 @@ impl Column {
             .zip(&numbers)
             .for_each(|(seen, number)| number.iter().for_each(|number| seen.add(number)));
         if matches!(&numbers, [Some(one), Some(other)] if one.value != other.value) {
-            self.two_numbers.get_or_insert_with(|| text.to_owned());
+            self.ambiguous_number.get_or_insert_with(|| text.to_owned());
         }
         let filled = self.filled;
         let is_worth_trying = |passed: u64| filled < 2 * passed + MAX_EXCESS_FAILURES;
@@ -170,7 +170,7 @@ impl Column {
             self.has_clock |= text.contains(':') || time % DAY != 0;
         }
         if matches!(read, [Some(one), Some(other)] if one != other) {
-            self.two_dates.get_or_insert_with(|| text.to_owned());
+            self.ambiguous_date.get_or_insert_with(|| text.to_owned());
         }
     }
 
@@ -180,7 +180,7 @@ impl Column {
             let is_far = |at: geo::Coord| at.x.is_finite() && !on_globe(at.x / 1.001, at.y / 1.001);
             self.shapes += 1;
             self.points += u64::from(matches!(shape.geometry, geo::Geometry::Point(_)));
-            self.strays += u64::from(shape.effective_srid() != WGS84 || shape.geometry.coords_iter().any(is_far));
+            self.off_globe += u64::from(shape.effective_srid() != WGS84 || shape.geometry.coords_iter().any(is_far));
         }
     }
 }
@@ -201,7 +201,7 @@ pub(super) fn survey(source: &Source, times: &[String]) -> Result<Vec<Column>> {
             columns.push(column);
         }
         rows += 1;
-        columns.iter_mut().zip(row.cells).filter(|_| row.fault.is_none()).for_each(|(column, cell)| column.add(cell));
+        columns.iter_mut().zip(row.cells).filter(|_| row.error.is_none()).for_each(|(column, cell)| column.add(cell));
         Ok(())
     })?;
     anyhow::ensure!(rows > 0 && !columns.is_empty(), "the file has no rows");

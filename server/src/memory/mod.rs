@@ -77,7 +77,7 @@ fn watch(node: &Weak<Node>, limit: usize) {
             release_free_memory();
         }
         let resident = resident_bytes().unwrap_or(target);
-        node.runtime.memory.set_overdrawn(resident as usize > limit.max(LEAST_HARD_LIMIT) / 10 * 11);
+        node.runtime.memory.set_over_limit(resident as usize > limit.max(LEAST_HARD_LIMIT) / 10 * 11);
         // Rows go quickly and come back slowly.
         let room = target - resident;
         node.database.resize_cache(if room < 0 { room / 2 } else { room / 200 });

@@ -70,7 +70,7 @@ impl Acceptor {
     }
 
     /// Counts a client against the limit for as long as the permit lives.
-    pub fn take_place(&self) -> Result<OwnedSemaphorePermit> {
+    pub fn acquire_slot(&self) -> Result<OwnedSemaphorePermit> {
         let full = |_| Code::TooManyConnections.error(format!("the server has {MAX_CONNECTIONS} clients already"));
         self.connection_slots.clone().try_acquire_owned().map_err(full)
     }
@@ -103,7 +103,7 @@ impl Acceptor {
         else {
             return;
         };
-        let _permit = match self.take_place() {
+        let _permit = match self.acquire_slot() {
             Ok(permit) => permit,
             Err(error) => return wire.close_with(&error).await,
         };

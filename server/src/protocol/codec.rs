@@ -25,7 +25,7 @@ const COPIES: usize = 3;
 pub struct Received {
     pub request: Request,
     /// Why the request must fail: it was too large, or its text is not UTF-8, which pgwire would repair silently.
-    pub fault: Option<Error>,
+    pub error: Option<Error>,
     pub memory: Option<ReservedMemory>,
 }
 
@@ -83,7 +83,7 @@ impl Codec {
             // Any message of the extended protocol fails alike.
             _ => Request::Flush(Flush::new()),
         };
-        Some(Received { request, fault: Some(error), memory: None })
+        Some(Received { request, error: Some(error), memory: None })
     }
 }
 
@@ -125,7 +125,7 @@ impl Decoder for Codec {
         if length > 16 * LARGE_BYTES {
             release(input);
         }
-        Ok(Some(Received { request, fault: utf8_error, memory: self.memory.take() }))
+        Ok(Some(Received { request, error: utf8_error, memory: self.memory.take() }))
     }
 }
 

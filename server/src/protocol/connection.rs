@@ -88,7 +88,7 @@ impl Connection {
         }
     }
 
-    async fn handle(&mut self, Received { request, fault: error, memory: _until_it_has_run }: Received) -> Result<()> {
+    async fn handle(&mut self, Received { request, error, memory: _until_it_has_run }: Received) -> Result<()> {
         if let Some(error) = error.filter(|_| !matches!(request, Request::CopyData(_))) {
             return Err(error);
         }
@@ -103,7 +103,7 @@ impl Connection {
             Request::Sync(_) => self.session.sync().await,
             // The rest of a COPY that has failed.
             Request::CopyData(_) | Request::CopyDone(_) | Request::CopyFail(_) => Ok(()),
-            _ => return Err(Code::ConnectionFailure.error("unexpected message").caused_by(Cause::Disconnected)),
+            _ => Err(Code::ConnectionFailure.error("unexpected message").caused_by(Cause::Disconnected)),
         }
     }
 

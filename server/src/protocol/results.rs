@@ -174,7 +174,7 @@ impl Connection {
         loop {
             self.wire.expect_bulk();
             let received = cancel.run_until_cancelled(self.wire.receive()).await.ok_or_else(Error::cancelled)??;
-            match received.fault.map_or(Ok(received.request), Err)? {
+            match received.error.map_or(Ok(received.request), Err)? {
                 Request::CopyData(piece) => self.session.copy_data(&mut copy, &piece.data).await?,
                 Request::CopyDone(_) => return self.session.copy_done(copy).await,
                 Request::CopyFail(failure) => {

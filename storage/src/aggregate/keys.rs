@@ -16,7 +16,7 @@ use foldhash::HashMap;
 use crate::{Column, Micros, OpenSegment, Result};
 
 /// If a segment spans more time buckets than this, each row's bucket is computed on its own.
-pub(crate) const MAX_STRETCHES: usize = 512;
+pub(crate) const MAX_TIME_BUCKETS: usize = 512;
 
 /// Maps event times to the labels of their buckets, such as the start of the local hour.
 pub trait TimeBucketing: Any + DynEq + DynHash + Debug + Send + Sync {
@@ -177,7 +177,7 @@ fn time_codes(segment: &OpenSegment, bucketing: &dyn TimeBucketing, rows: &[u32]
     let ends: Vec<Micros> = std::iter::successors(Some(earliest), |time| Some(bucketing.bucket(*time).1))
         .skip(1)
         .take_while(|end| *end <= latest)
-        .take(MAX_STRETCHES)
+        .take(MAX_TIME_BUCKETS)
         .collect();
     if ends.is_empty() {
         return Ok(None);
@@ -185,7 +185,7 @@ fn time_codes(segment: &OpenSegment, bucketing: &dyn TimeBucketing, rows: &[u32]
     let all = segment.times()?;
     let times = rows.iter().map(|row| all[*row as usize]);
     Ok(Some(match ends.len() {
-        MAX_STRETCHES => number(times.map(|time| bucketing.bucket(time).0)),
+        MAX_TIME_BUCKETS => number(times.map(|time| bucketing.bucket(time).0)),
         count => Codes {
             codes: times.map(|time| ends.partition_point(|end| *end <= time) as u32).collect(),
             limit: count + 1,

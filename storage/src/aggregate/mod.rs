@@ -13,7 +13,7 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 
 pub use self::keys::{GroupKey, TimeBucketing};
-pub(crate) use self::keys::{MAX_STRETCHES, group};
+pub(crate) use self::keys::{MAX_TIME_BUCKETS, group};
 pub use self::partial::{ExactSpread, Extreme, FloatSpread, Measure, Mergeable, PartialState, Sum};
 pub use self::states::{GroupedRows, StateColumn};
 use crate::file::{read_columns, write_columns};

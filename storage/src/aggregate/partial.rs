@@ -54,7 +54,7 @@ impl Measure {
     }
 
     /// Whether the numeric measures accept a type: as a float, or as the integer that holds it.
-    pub fn takes(data_type: &Type) -> bool {
+    pub fn accepts(data_type: &Type) -> bool {
         match data_type {
             // Ten billion values of 28 digits cannot overflow a sum.
             Type::Numeric(Some((precision, _))) => *precision <= 28,

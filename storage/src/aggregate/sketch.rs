@@ -88,7 +88,7 @@ impl<T: Mergeable> Sketch<T> {
         size_of::<Self>() + size_of_val(self.entries.as_slice())
     }
 
-    pub(super) fn tidy(&mut self) {
+    pub(super) fn compact(&mut self) {
         self.entries.sort_by_key(|(number, _)| *number);
         self.entries.dedup_by(|later, first| {
             if later.0 == first.0 {
@@ -102,12 +102,12 @@ impl<T: Mergeable> Sketch<T> {
     fn extend(&mut self, entries: &[(u32, T)]) {
         self.entries.extend_from_slice(entries);
         if self.entries.len() > 2 * self.tidied + 64 {
-            self.tidy();
+            self.compact();
         }
     }
 
     fn into_tidy(mut self) -> Vec<(u32, T)> {
-        self.tidy();
+        self.compact();
         self.entries
     }
 }

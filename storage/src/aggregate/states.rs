@@ -149,8 +149,8 @@ impl StateColumn {
                     *counts = counted(measure, &mut counter);
                 }
             }
-            Self::Registers(states) => states.iter_mut().for_each(Sketch::tidy),
-            Self::Histogram(states) => states.iter_mut().for_each(Sketch::tidy),
+            Self::Registers(states) => states.iter_mut().for_each(Sketch::compact),
+            Self::Histogram(states) => states.iter_mut().for_each(Sketch::compact),
             _ => {}
         }
         Ok(())

@@ -133,7 +133,7 @@ impl Committer {
         let has_long_head = snapshot.streams().any(|stream| stream.head().len() >= LONG_HEAD);
         let before = std::mem::replace(&mut *self.visible.write(), snapshot);
         if has_long_head {
-            self.long_head.ring();
+            self.long_head.wake();
         }
         before
     }
@@ -156,9 +156,9 @@ impl Committer {
     fn submit(&self, work: CommitWork, on_commit: Option<OnCommit>) -> oneshot::Receiver<Result<CommitNumber>> {
         let (sender, outcome) = oneshot::channel();
         let waiter = Waiter { outcome: sender, on_commit };
-        let is_alone = matches!(work, CommitWork::FewRows(_)) && self.queue.is_calm.load(Ordering::Relaxed);
+        let is_alone = matches!(work, CommitWork::FewRows(_)) && self.queue.is_uncontended.load(Ordering::Relaxed);
         match is_alone.then(|| self.writer.try_lock()).flatten() {
-            Some(mut writer) => self.commit_group(&mut writer, vec![CommitRequest { work, replies: vec![waiter] }]),
+            Some(mut writer) => self.commit_group(&mut writer, vec![CommitRequest { work, waiters: vec![waiter] }]),
             None => self.queue.push(work, waiter),
         }
         outcome
@@ -167,7 +167,7 @@ impl Committer {
     /// Commits a change that a lone node's maintenance makes. A failure is logged, and stops all writes.
     pub fn commit_change(&self, writer: &mut Writer, change: Change) -> Result<()> {
         let work = CommitWork::of_steps(&self.store, vec![Step::Change(change)])?;
-        self.commit_group(writer, vec![CommitRequest { work, replies: Vec::new() }]);
+        self.commit_group(writer, vec![CommitRequest { work, waiters: Vec::new() }]);
         Ok(())
     }
 
@@ -192,7 +192,7 @@ impl Committer {
         vital::begin_round("committer");
         let start = Instant::now();
         let (works, waiters): (Vec<_>, Vec<_>) =
-            group.into_iter().map(|request| (request.work, request.replies)).unzip();
+            group.into_iter().map(|request| (request.work, request.waiters)).unzip();
         let outcomes = writer.check().and_then(|()| {
             self.apply_and_log(writer, works).map_err(|error| {
                 tracing::error!(%error, "the log cannot be written");
@@ -204,7 +204,7 @@ impl Committer {
         let outcomes = outcomes.unwrap_or_else(|error| vec![Err(error); waiters.len()]);
         let is_single = waiters.iter().map(Vec::len).sum::<usize>() == 1;
         let is_uncontended = is_single && start.elapsed() < SHORT_COMMIT && self.queue.is_idle();
-        self.queue.is_calm.store(is_uncontended, Ordering::Relaxed);
+        self.queue.is_uncontended.store(is_uncontended, Ordering::Relaxed);
         for (waiters, outcome) in waiters.into_iter().zip(outcomes) {
             for waiter in waiters {
                 if let Some(action) = waiter.on_commit.filter(|_| outcome.is_ok()) {

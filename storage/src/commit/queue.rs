@@ -48,7 +48,7 @@ impl CommitWork {
 /// One commit, and the transactions that wait for it.
 pub(super) struct CommitRequest {
     pub work: CommitWork,
-    pub replies: Vec<Waiter>,
+    pub waiters: Vec<Waiter>,
 }
 
 /// The transactions that wait to commit. Each connection has at most one here.
@@ -57,12 +57,12 @@ pub(crate) struct CommitQueue {
     waiting: Mutex<Option<Vec<CommitRequest>>>,
     arrived: Condvar,
     /// Whether the last group was one transaction, and was quick.
-    pub is_calm: AtomicBool,
+    pub is_uncontended: AtomicBool,
 }
 
 impl CommitQueue {
     pub fn new() -> Self {
-        Self { waiting: Mutex::new(Some(Vec::new())), arrived: Condvar::new(), is_calm: AtomicBool::new(false) }
+        Self { waiting: Mutex::new(Some(Vec::new())), arrived: Condvar::new(), is_uncontended: AtomicBool::new(false) }
     }
 
     pub fn close(&self) {
@@ -71,16 +71,17 @@ impl CommitQueue {
     }
 
     pub fn push(&self, work: CommitWork, waiter: Waiter) {
-        self.is_calm.store(false, Ordering::Relaxed);
+        self.is_uncontended.store(false, Ordering::Relaxed);
         if let Some(waiting) = &mut *self.waiting.lock() {
             match (waiting.last_mut(), work) {
-                (Some(CommitRequest { work: CommitWork::FewRows(earlier), replies }), CommitWork::FewRows(rows))
-                    if earlier.can_take(&rows) =>
-                {
-                    earlier.take(rows);
+                (
+                    Some(CommitRequest { work: CommitWork::FewRows(earlier), waiters: replies }),
+                    CommitWork::FewRows(rows),
+                ) if earlier.can_absorb(&rows) => {
+                    earlier.absorb(rows);
                     replies.push(waiter);
                 }
-                (_, work) => waiting.push(CommitRequest { work, replies: vec![waiter] }),
+                (_, work) => waiting.push(CommitRequest { work, waiters: vec![waiter] }),
             }
         }
         self.arrived.notify_one();

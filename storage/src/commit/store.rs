@@ -36,7 +36,7 @@ impl SegmentStore {
         rayon::in_place_scope(|scope| {
             scope.spawn(|_| {
                 if let Some(text) = text {
-                    InvertedIndex::complete(text);
+                    InvertedIndex::build_lookups(text);
                 }
             });
             written = self.write_file(segment);

@@ -319,7 +319,7 @@ impl Transaction {
     /// Absorbs `other` if both transactions only append a few rows to the same stream. Otherwise returns it.
     pub fn absorb(&mut self, mut other: Self) -> Option<Self> {
         match (&mut self.buffers[..], other.is_few_rows() && self.steps.is_empty()) {
-            ([own], true) if own.can_take(&other.buffers[0]) => own.take(other.buffers.remove(0)),
+            ([own], true) if own.can_absorb(&other.buffers[0]) => own.absorb(other.buffers.remove(0)),
             _ => return Some(other),
         }
         None

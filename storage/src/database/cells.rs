@@ -87,7 +87,7 @@ impl Database {
                 }
             }
             latest.add(more);
-            latest.repeat_cutoffs().map(|()| true)
+            latest.reapply_cutoffs().map(|()| true)
         })
     }
 }

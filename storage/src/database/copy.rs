@@ -7,13 +7,13 @@ use crate::{Database, Micros, Result, Stream, segment};
 
 impl Database {
     /// Does for a copy what maintenance does for a stream: merges its head, and drops what is before a time.
-    pub fn tidy_copy(&self, copy: &mut Stream, from: Micros) -> Result<()> {
+    pub fn maintain_copy(&self, copy: &mut Stream, from: Micros) -> Result<()> {
         let old: Vec<_> = copy.segments().filter(|segment| *segment.span().end() < from).cloned().collect();
         copy.remove(&old);
         let now = self.clock().now();
         let lead = expiry::allowed_lead(copy, now);
         for segment in Vec::from_iter(copy.segments().cloned()) {
-            if !expiry::is_to_be_split(&segment, now, lead)? {
+            if !expiry::should_split(&segment, now, lead)? {
                 continue;
             }
             let pieces = expiry::split(&segment, Micros::MIN, now.saturating_add(lead / 2))?;

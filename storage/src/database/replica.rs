@@ -126,7 +126,7 @@ impl Database {
             }
         }
         for stream in Vec::from_iter(next.streams().map(|stream| stream.definition.clone())) {
-            next.stream_mut(&stream.name, stream.id)?.repeat_cutoffs()?;
+            next.stream_mut(&stream.name, stream.id)?.reapply_cutoffs()?;
         }
         self.committer.jump_to(Arc::new(next));
         Ok(())

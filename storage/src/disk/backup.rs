@@ -113,5 +113,5 @@ pub fn restore(source: impl Read, name: &Path, root: PathBuf) -> Result<usize> {
         rows += segment.rows();
     }
     directory.write_checkpoint(&snapshot, next_id, None)?;
-    directory.mark_whole().map(|()| rows)
+    directory.mark_complete().map(|()| rows)
 }

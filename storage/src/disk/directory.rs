@@ -43,13 +43,13 @@ impl Directory {
             directory.make_private()?;
             // An earlier release must refuse the directory from now on.
             if !fs::read(&directory.format).at(&directory.format)?.starts_with(&file::header()) {
-                directory.mark_whole()?;
+                directory.mark_complete()?;
             }
         } else if directory.segments.try_exists().at(&directory.segments)? {
             return Err(Error::damaged(&directory.format, "it is missing, as after a restore that did not finish"));
         } else {
             directory.make_private()?;
-            directory.mark_whole()?;
+            directory.mark_complete()?;
         }
         directory.make_folders().map(|()| directory)
     }
@@ -66,7 +66,7 @@ impl Directory {
         directory.make_folders().map(|()| directory)
     }
 
-    pub(super) fn mark_whole(&self) -> Result<()> {
+    pub(super) fn mark_complete(&self) -> Result<()> {
         file::replace(&self.format, &[])
     }
 

@@ -90,7 +90,7 @@ fn store_segment(segment: &Arc<Segment>) -> Result<StoredSegment<'static>> {
     let rows = match segment.file() {
         Some(file) => StoredRows::File(file.id),
         None => {
-            let UnsortedRows { layout: indexed, columns, ordinals, commits } = UnsortedRows::of(&segment.open())?;
+            let UnsortedRows { indexed, columns, ordinals, commits } = UnsortedRows::of(&segment.open())?;
             let mut bytes = Vec::new();
             write_columns(&columns, &mut bytes)?;
             StoredRows::Inline { indexed, ordinals, commits, columns: bytes.into() }
@@ -104,8 +104,7 @@ impl StoredRows<'_> {
         match self {
             Self::File(id) => open_file(id),
             Self::Inline { indexed, ordinals, commits, columns } => Ok(Arc::new(
-                UnsortedRows { layout: indexed, columns: read_columns(&mut &*columns)?, ordinals, commits }
-                    .to_segment()?,
+                UnsortedRows { indexed, columns: read_columns(&mut &*columns)?, ordinals, commits }.to_segment()?,
             )),
         }
     }

@@ -117,7 +117,7 @@ impl TopicModel {
         for group in texts.chunks(GROUP) {
             let mut ends = [0; GROUP + 1];
             for (text, end) in group.iter().zip(&mut ends[1..]) {
-                vocabulary.cut(text, &mut keys);
+                vocabulary.append_keys(text, &mut keys);
                 *end = keys.len();
             }
             numbers.clear();

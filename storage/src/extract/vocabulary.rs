@@ -31,7 +31,7 @@ impl Vocabulary {
     }
 
     /// Adds a key for each term of a text that may be known.
-    pub fn cut(&self, text: &str, keys: &mut Vec<u64>) {
+    pub fn append_keys(&self, text: &str, keys: &mut Vec<u64>) {
         let long = |term: &str| Some(NUMBERED | u64::from(*self.long.get(term)?));
         for_each_term(text, |term| keys.extend(packed(term).or_else(|| long(term))));
     }

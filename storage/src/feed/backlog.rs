@@ -72,7 +72,7 @@ pub(super) struct Backlog {
     /// What has been taken, and is still held by a [`BackpressurePermit`](super::BackpressurePermit).
     pub held: Lags,
     /// The relations whose queries make the engine late, if it knows them.
-    pub blamed: Vec<ObjectId>,
+    pub slow_relations: Vec<ObjectId>,
 }
 
 impl Backlog {
@@ -80,7 +80,11 @@ impl Backlog {
     pub fn is_full(&self, relation: ObjectId) -> bool {
         let queued = self.queued.get(relation);
         let held = self.held.get(relation);
-        let room = if self.blamed.is_empty() || self.blamed.contains(&relation) { 1 } else { OTHER_RELATION_FACTOR };
+        let room = if self.slow_relations.is_empty() || self.slow_relations.contains(&relation) {
+            1
+        } else {
+            OTHER_RELATION_FACTOR
+        };
         queued.commits / room + held.commits >= MAX_COMMITS || queued.rows / room + held.rows >= MAX_ROWS
     }
 }

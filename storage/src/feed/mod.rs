@@ -223,8 +223,8 @@ impl ChangeFeed {
     }
 
     /// Says which relations' queries make the engine late, so that the writers of others wait much later.
-    pub fn blame(&self, relations: &[ObjectId]) {
-        self.state.lock().backlog.blamed = relations.to_vec();
+    pub fn set_slow_relations(&self, relations: &[ObjectId]) {
+        self.state.lock().backlog.slow_relations = relations.to_vec();
         self.room_freed.notify_all();
     }
 

@@ -100,7 +100,7 @@ pub fn run_unchecked(aggregation: &Aggregation, stream: &Stream, watcher: Memory
     };
     let mut totals = scan.totals();
     let mut usage = Usage::default();
-    for (share_totals, share_usage) in share_out(&shares.collect::<Vec<_>>(), fold_share)? {
+    for (share_totals, share_usage) in parallel_map(&shares.collect::<Vec<_>>(), fold_share)? {
         totals.merge(share_totals);
         usage.add(share_usage);
     }
@@ -121,7 +121,7 @@ pub fn usage(aggregation: &Aggregation, stream: &Stream) -> Result<Usage> {
 }
 
 /// Maps `items` in order, on this thread and on any of the pool's threads that come free.
-pub fn share_out<I: Sync, T: Send, E: Send>(
+pub fn parallel_map<I: Sync, T: Send, E: Send>(
     items: &[I],
     work: impl Fn(&I) -> Result<T, E> + Sync,
 ) -> Result<Vec<T>, E> {

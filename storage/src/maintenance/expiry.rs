@@ -34,7 +34,7 @@ pub(crate) fn is_mixed(segment: &Segment, now: Micros, lead: Micros) -> bool {
 
 /// Whether a segment is mixed and should be split now. Dense future rows, such as a timetable's, would be mixed again
 /// at once, so their segment waits until an eighth of its rows are due.
-pub(crate) fn is_to_be_split(segment: &Arc<Segment>, now: Micros, lead: Micros) -> Result<bool> {
+pub(crate) fn should_split(segment: &Arc<Segment>, now: Micros, lead: Micros) -> Result<bool> {
     if !is_mixed(segment, now, lead) {
         return Ok(false);
     }
@@ -69,7 +69,7 @@ pub(super) fn expire(committer: &Committer, stream: &Stream, horizon: Micros, no
     let mut new = Vec::new();
     for segment in others {
         let has_long_expired = horizon > Micros::MIN && *segment.span().start() < long_expired;
-        if has_long_expired || is_to_be_split(&segment, now, lead)? {
+        if has_long_expired || should_split(&segment, now, lead)? {
             let pieces = split(&segment, horizon, now.saturating_add(lead / 2))?;
             // Each swap copies the head, so the small segments are swapped all at once.
             if segment.is_small() {
@@ -84,7 +84,7 @@ pub(super) fn expire(committer: &Committer, stream: &Stream, horizon: Micros, no
 }
 
 /// Deletes a lone node's rows past a stream's `max_size`. That changes answers, so it is a commit.
-pub(super) fn keep_to_size(committer: &Committer, stream: &Stream, now: Micros) -> Result<()> {
+pub(super) fn enforce_max_size(committer: &Committer, stream: &Stream, now: Micros) -> Result<()> {
     let Some(max_size) = stream.definition.max_size.filter(|max_size| stream.bytes() > *max_size) else {
         return Ok(());
     };

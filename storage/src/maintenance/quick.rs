@@ -50,7 +50,7 @@ impl QuickMaintenance {
         };
         for_each_stream(&|stream| expiry::expire(committer, stream, stream.horizon(surely_past), now));
         if !committer.is_replica() {
-            for_each_stream(&|stream| expiry::keep_to_size(committer, stream, now));
+            for_each_stream(&|stream| expiry::enforce_max_size(committer, stream, now));
         }
         for_each_stream(&|stream| {
             // What a deletion has left of a segment has no file yet.

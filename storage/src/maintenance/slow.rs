@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::install::{build_views, merge};
 use super::{ROUND_EVERY, merges, saved_views};
-use crate::alarm::{Alarm, report};
+use crate::alarm::{Alarm, log_failure};
 use crate::commit::Committer;
 use crate::{Result, Segment, Stream, view};
 
@@ -86,7 +86,7 @@ impl SlowMaintenance {
 fn merge_if_as_planned(committer: &Committer, stream: &Stream, group: &[Arc<Segment>]) -> Result<()> {
     let total = || group.iter().map(|segment| segment.decoded_bytes()).sum::<usize>();
     let planned = total();
-    group.iter().try_for_each(|segment| segment.measure())?;
+    group.iter().try_for_each(|segment| segment.measure_decoded_bytes())?;
     if total() > planned { Ok(()) } else { merge(committer, stream, group) }
 }
 
@@ -162,7 +162,7 @@ impl SlowJobs {
         std::thread::scope(|scope| {
             let merges: Vec<_> = chosen
                 .iter()
-                .map(|group| scope.spawn(|| report(merge_if_as_planned(committer, stream, group))))
+                .map(|group| scope.spawn(|| log_failure(merge_if_as_planned(committer, stream, group))))
                 .collect();
             for (group, merge) in chosen.iter().zip(merges) {
                 if !matches!(merge.join(), Ok(Some(()))) {

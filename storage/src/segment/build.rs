@@ -25,7 +25,7 @@ const QUANTILES: usize = 256;
 
 /// Rows in any order, with their places in the order of arrival.
 pub(crate) struct UnsortedRows {
-    pub layout: IndexedColumns,
+    pub indexed: IndexedColumns,
     pub columns: Vec<ArrayRef>,
     pub ordinals: Vec<u32>,
     /// `None` for the rows of one transaction.
@@ -41,7 +41,7 @@ impl UnsortedRows {
             _ => segment.read_stored(column, &all),
         };
         Ok(Self {
-            layout: meta.layout,
+            indexed: meta.indexed,
             columns: (0..meta.columns).map(plain).collect::<Result<_>>()?,
             ordinals: segment.ordinals()?.to_vec(),
             commits: meta.commits.map(|_| segment.commits()).transpose()?,
@@ -58,7 +58,7 @@ impl UnsortedRows {
             Some(rows) => take(array, rows, None),
         };
         Ok(Self {
-            layout: self.layout,
+            indexed: self.indexed,
             columns: self.columns.iter().map(cut).collect::<Result<_, _>>()?,
             ordinals: pick(&self.ordinals, rows),
             commits: self.commits.as_ref().map(|commits| pick(commits, rows)),
@@ -67,7 +67,7 @@ impl UnsortedRows {
 
     /// Makes one segment of all the rows.
     pub fn to_segment(&self) -> Result<Segment> {
-        let terms = || self.layout.keywords.map(|column| RowTerms::of(self.columns[column].as_string()));
+        let terms = || self.indexed.keywords.map(|column| RowTerms::of(self.columns[column].as_string()));
         let (terms, sorted) = if self.ordinals.len() < PARALLEL_ROWS {
             (terms(), self.sort())
         } else {
@@ -79,7 +79,7 @@ impl UnsortedRows {
 
     /// The rows in the order of their keys, and where each was before.
     fn sort(&self) -> Result<(SortedRows, UInt32Array)> {
-        let indexed = self.layout;
+        let indexed = self.indexed;
         let times = self.times();
         let locations = indexed.location.map(|column| self.columns[column].as_binary::<i64>());
         let mut points = Vec::with_capacity(times.len());
@@ -105,7 +105,7 @@ impl UnsortedRows {
             false => take(array, &order, None).map(encode_if_repetitive),
         });
         let sorted = SortedRows {
-            layout: indexed,
+            indexed,
             columns: columns.collect::<Result<_, _>>()?,
             quadtree: Quadtree::new(keys, &x, &y),
             points: [x, y],
@@ -116,7 +116,7 @@ impl UnsortedRows {
     }
 
     fn times(&self) -> &[Micros] {
-        self.columns[self.layout.time].as_primitive::<TimestampMicrosecondType>().values()
+        self.columns[self.indexed.time].as_primitive::<TimestampMicrosecondType>().values()
     }
 }
 
@@ -146,7 +146,7 @@ pub(crate) fn seal(
 
 /// A segment's rows in the order of their keys.
 pub(super) struct SortedRows {
-    pub layout: IndexedColumns,
+    pub indexed: IndexedColumns,
     pub columns: Vec<ArrayRef>,
     pub points: [Vec<f64>; 2],
     pub quadtree: Quadtree,
@@ -156,7 +156,7 @@ pub(super) struct SortedRows {
 
 impl Segment {
     pub(super) fn assemble(sorted: SortedRows, text: Option<InvertedIndex>) -> Self {
-        let SortedRows { layout: indexed, columns, points, quadtree, ordinals, commits } = sorted;
+        let SortedRows { indexed, columns, points, quadtree, ordinals, commits } = sorted;
         let times = columns[indexed.time].as_primitive::<TimestampMicrosecondType>().values();
         let (earliest, latest) = times
             .iter()
@@ -175,11 +175,11 @@ impl Segment {
             });
         let meta = SegmentMeta {
             quantiles: quantiles.collect(),
-            layout: indexed,
+            indexed,
             rows: ordinals.len(),
             points: points[0].len(),
             span: earliest..=latest,
-            witness: (commits.as_ref().map(|commits| commits[0]), ordinals[0]),
+            first_arrival: (commits.as_ref().map(|commits| commits[0]), ordinals[0]),
             last_commit: commits.iter().flatten().max().copied(),
             columns: columns.len(),
             coordinates: points.map(ScalarBuffer::from).map(|values| {

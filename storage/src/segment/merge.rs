@@ -56,7 +56,7 @@ pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Res
     });
     let commits = segments.iter().map(OpenSegment::commits).collect::<Result<Vec<_>>>()?;
     let sorted = SortedRows {
-        layout: stream.indexed,
+        indexed: stream.indexed,
         columns: columns.collect::<Result<_>>()?,
         quadtree: Quadtree::new(keys, &x, &y),
         points: [x, y],
@@ -70,7 +70,7 @@ pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Res
     drop((order, commits));
     let text = texts.map(|texts| InvertedIndex::merge(&texts, &rows));
     if let Some(text) = &text {
-        text.complete();
+        text.build_lookups();
     }
     Ok(Segment::assemble(sorted, text))
 }

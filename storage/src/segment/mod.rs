@@ -61,7 +61,7 @@ pub struct Arrival {
 /// What is known of a segment without reading any part of it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct SegmentMeta {
-    layout: IndexedColumns,
+    indexed: IndexedColumns,
     rows: usize,
     /// How many rows, the first ones, have a point on the globe.
     points: usize,
@@ -76,7 +76,7 @@ pub(crate) struct SegmentMeta {
     /// are one transaction's, which is indexed before it commits and gets its number then.
     commits: Option<(u64, usize)>,
     /// The first row's commit, if each row has its own, and its ordinal. Segment files have it, and nothing reads it.
-    witness: (Option<u64>, u32),
+    first_arrival: (Option<u64>, u32),
     last_commit: Option<u64>,
     /// The keys of evenly spaced rows.
     quantiles: Vec<CellKey>,
@@ -169,7 +169,7 @@ impl Segment {
         self.bytes() + self.saved_bytes.get().unwrap_or(&0)
     }
 
-    pub(crate) fn measure(&self) -> Result<()> {
+    pub(crate) fn measure_decoded_bytes(&self) -> Result<()> {
         if self.saved_bytes.get().is_none() {
             let saved = (0..self.meta.columns).map(|column| Ok(self.part(column)?.saved_bytes()));
             _ = self.saved_bytes.set(saved.sum::<Result<_>>()?);

@@ -66,7 +66,7 @@ impl OpenSegment {
     }
 
     pub fn times(&self) -> Result<&[Micros]> {
-        Ok(self.array(self.meta.layout.time)?.as_primitive::<TimestampMicrosecondType>().values())
+        Ok(self.array(self.meta.indexed.time)?.as_primitive::<TimestampMicrosecondType>().values())
     }
 
     /// The x and the y of the rows that have a point on the globe.
@@ -113,7 +113,7 @@ impl OpenSegment {
 
     /// The location of a row that has no point on the globe, unless that is NULL.
     pub fn unindexed_location(&self, row: u32) -> Result<Option<&[u8]>> {
-        let Some(column) = self.meta.layout.location else { return Ok(None) };
+        let Some(column) = self.meta.indexed.location else { return Ok(None) };
         let values = self.array(column)?.as_binary::<i64>();
         let position = row as usize - self.meta.points;
         Ok(values.is_valid(position).then(|| values.value(position)))
@@ -121,7 +121,7 @@ impl OpenSegment {
 
     /// A column as it is held, unless it is the location or was added after these rows.
     pub(crate) fn stored(&self, column: usize) -> Result<Option<&ArrayRef>> {
-        let is_stored = column < self.meta.columns && Some(column) != self.meta.layout.location;
+        let is_stored = column < self.meta.columns && Some(column) != self.meta.indexed.location;
         is_stored.then(|| self.array(column)).transpose()
     }
 
@@ -135,7 +135,7 @@ impl OpenSegment {
 
     pub(super) fn read_stored(&self, column: usize, rows: &UInt32Array) -> Result<ArrayRef> {
         let array = self.array(column)?;
-        if Some(column) == self.meta.layout.location {
+        if Some(column) == self.meta.indexed.location {
             return Ok(Arc::new(self.locations(array.as_binary(), rows.values())?));
         }
         Ok(match array.as_dictionary_opt::<UInt16Type>() {

@@ -224,7 +224,7 @@ impl OpenSegment {
             regions: &regions,
             view: options.view.map(Arc::as_ref),
             cell_rows: options.cell_rows,
-            columns: self.prefetcher(columns.chain(self.is_cut_by(filter).then_some(self.meta.layout.time)))?,
+            columns: self.prefetcher(columns.chain(self.is_cut_by(filter).then_some(self.meta.indexed.time)))?,
             points: self.prefetcher(self.meta.coordinates.into_iter())?,
             in_cells: 0..0,
             within: 0..0,
@@ -314,7 +314,7 @@ impl OpenSegment {
 
     /// Whether any row has a location that is not a point on the globe.
     pub fn has_unindexed_locations(&self) -> Result<bool> {
-        let values = self.meta.layout.location.map(|column| self.array(column)).transpose()?;
+        let values = self.meta.indexed.location.map(|column| self.array(column)).transpose()?;
         Ok(values.is_some_and(|values| values.null_count() < values.len()))
     }
 

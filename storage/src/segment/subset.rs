@@ -75,7 +75,7 @@ impl OpenSegment {
         });
         let arrivals = self.arrivals_of(&all)?;
         let sorted = SortedRows {
-            layout: meta.layout,
+            indexed: meta.indexed,
             columns: columns.collect::<Result<_>>()?,
             quadtree: Quadtree::new(&keys, &x, &y),
             points: [x, y],

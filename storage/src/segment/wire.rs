@@ -16,7 +16,7 @@ impl Segment {
         let mut bytes = Vec::with_capacity(self.bytes() + 4096);
         bincode::serialize_into(&mut bytes, &(self.commit(), self.rows() >= FEW_ROWS))?;
         if self.rows() < FEW_ROWS {
-            let UnsortedRows { layout: indexed, columns, ordinals, commits } = UnsortedRows::of(&self.open())?;
+            let UnsortedRows { indexed, columns, ordinals, commits } = UnsortedRows::of(&self.open())?;
             bincode::serialize_into(&mut bytes, &(indexed, ordinals, commits))?;
             return write_columns(&columns, &mut bytes).map(|()| bytes);
         }
@@ -37,7 +37,7 @@ impl Segment {
             Self::of_parts(bytes)?
         } else {
             let (indexed, ordinals, commits) = bincode::deserialize_from(&mut bytes)?;
-            UnsortedRows { layout: indexed, columns: read_columns(&mut bytes)?, ordinals, commits }.to_segment()?
+            UnsortedRows { indexed, columns: read_columns(&mut bytes)?, ordinals, commits }.to_segment()?
         };
         if let Some(commit) = commit {
             segment.set_commit(commit);

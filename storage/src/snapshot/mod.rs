@@ -159,7 +159,7 @@ impl Snapshot {
     }
 
     /// A database of only what an expression uses, which it can keep without holding on to any stream.
-    pub fn only(&self, uses: &LookupSources) -> Self {
+    pub fn restricted_to(&self, uses: &LookupSources) -> Self {
         let tables = uses.tables.iter().filter_map(|read| self.relations.get_key_value(read.name.as_str()));
         let models = uses.models.iter().filter_map(|name| self.models.get_key_value(name));
         Self {

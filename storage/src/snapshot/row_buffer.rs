@@ -61,14 +61,14 @@ impl RowBuffer {
     }
 
     /// Whether the rows of another transaction can follow these and leave them small.
-    pub fn can_take(&self, other: &Self) -> bool {
+    pub fn can_absorb(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.stream, &other.stream)
             && (self.data.is_empty() || other.batches.is_empty())
             && self.ordinals.len() + other.ordinals.len() < SMALL_ROWS
             && self.bytes + other.bytes < 16 * FEW_BYTES
     }
 
-    pub fn take(&mut self, other: Self) {
+    pub fn absorb(&mut self, other: Self) {
         let next = self.ordinals.last().map_or(0, |last| last + 1);
         self.ordinals.extend((next..).take(other.ordinals.len()));
         self.batches.extend(other.batches);
@@ -90,7 +90,7 @@ impl RowBuffer {
             }
         };
         drop(batches);
-        let rows = UnsortedRows { layout: stream.indexed, columns, ordinals, commits: None };
+        let rows = UnsortedRows { indexed: stream.indexed, columns, ordinals, commits: None };
         let segments = seal(&stream, &rows, |segment| if segment.is_small() { Ok(()) } else { finish(segment) })?;
         Ok(Step::Append { name: stream.name.clone(), id: stream.id, segments })
     }

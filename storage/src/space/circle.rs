@@ -106,7 +106,7 @@ impl Circle {
     }
 
     /// A polygon that stands for the circle wherever a geometry is shown or measured.
-    pub fn outline(&self) -> Polygon {
+    pub fn polygon(&self) -> Polygon {
         let ring = (0..OUTLINE_VERTICES).map(|step| {
             let azimuth = -360.0 * f64::from(step) / f64::from(OUTLINE_VERTICES);
             let (y, x): (f64, f64) = SPHEROID.direct(self.lat, self.lon, azimuth, self.metres);

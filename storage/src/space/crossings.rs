@@ -35,7 +35,7 @@ pub fn paths(geometry: &Geometry) -> Vec<LineString> {
 }
 
 /// Whether some paths are so straight that neither they nor their offsets can cross often.
-pub fn turn_little(paths: &[LineString]) -> bool {
+pub fn are_nearly_straight(paths: &[LineString]) -> bool {
     let turning = |path: &LineString| {
         let steps: Vec<_> =
             path.lines().map(|edge| edge.delta()).filter(|step| (step.x, step.y) != (0.0, 0.0)).collect();
@@ -50,7 +50,7 @@ pub fn reserve_for_overlay(geometries: &[&Geometry]) {
     let paths: Vec<_> = geometries.iter().flat_map(|geometry| paths(geometry)).collect();
     let edges: Vec<Line> = paths.iter().flat_map(LineString::lines).collect();
     interrupt::reserve(edges.len() * CROSSING_BYTES / 2);
-    if turn_little(&paths) {
+    if are_nearly_straight(&paths) {
         return;
     }
     let is_bounded = |edge: &&Line| [edge.start, edge.end].iter().all(|end| end.x.abs() < 1e150 && end.y.abs() < 1e150);

@@ -67,7 +67,7 @@ impl Region {
     }
 
     /// The bounds and the SRID that [`Self::new`] would give, for less work.
-    pub(super) fn outline(value: &[u8], predicate: Predicate) -> Result<(Rect, i32)> {
+    pub(super) fn bounds_and_srid(value: &[u8], predicate: Predicate) -> Result<(Rect, i32)> {
         Self::prepare(value, predicate, false).map(|region| (region.bounds, region.srid))
     }
 

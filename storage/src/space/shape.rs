@@ -63,7 +63,7 @@ impl Shape {
     /// Reads WKB or EWKB of either byte order, dropping Z and M. A circle gives its outline.
     pub fn decode(value: &[u8]) -> Result<Self> {
         if let Some(circle) = Circle::from_bytes(value) {
-            return Ok(Self::new(circle.outline(), WGS84));
+            return Ok(Self::new(circle.polygon(), WGS84));
         }
         let mut reader = Reader { rest: value, little_endian: true, dimensions: 2, srid: 0, vertices: 0 };
         let geometry = reader.geometry(0)?;

@@ -43,7 +43,7 @@ impl ShapeIndex {
         let mut wraps = matches!(predicate, Predicate::WithinMetres(_));
         for (row, value) in (0..).zip(&shapes) {
             let Some(value) = value else { continue };
-            let (bounds, srid) = Region::outline(value, predicate)?;
+            let (bounds, srid) = Region::bounds_and_srid(value, predicate)?;
             srids.insert(srid);
             wraps |= Circle::from_bytes(value).is_some();
             if !bounds.is_empty() {

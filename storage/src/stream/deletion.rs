@@ -125,7 +125,7 @@ impl Stream {
     }
 
     /// Takes the rows that have been cut off out of segments which were copied before that.
-    pub(crate) fn repeat_cutoffs(&mut self) -> Result<()> {
+    pub(crate) fn reapply_cutoffs(&mut self) -> Result<()> {
         self.cutoffs.clone().into_iter().try_for_each(|cutoff| self.delete(|segment| cutoff.remainder(segment)))
     }
 

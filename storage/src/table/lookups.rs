@@ -33,7 +33,7 @@ impl Table {
     }
 
     /// All rows as one batch, whose positions the lookups give.
-    pub fn whole(&self) -> Result<&RecordBatch> {
+    pub fn all_rows(&self) -> Result<&RecordBatch> {
         let schema = || Column::schema(&self.definition.columns);
         once(&self.lookups.rows, || Ok(concat_batches(&schema(), self.chunks().map(|(rows, _)| rows))?))
     }
@@ -41,7 +41,7 @@ impl Table {
     pub fn shapes(&self) -> Result<&LargeBinaryArray> {
         let position = self.shape_column().ok_or(Error::Unsupported("a lookup in a table without shapes"))?;
         once(&self.lookups.shapes, || {
-            Ok(cast(self.whole()?.column(position), &DataType::LargeBinary)?.as_binary().clone())
+            Ok(cast(self.all_rows()?.column(position), &DataType::LargeBinary)?.as_binary().clone())
         })
     }
 

@@ -27,6 +27,10 @@ impl Dictionary {
         self.ends.len()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.ends.is_empty()
+    }
+
     #[inline]
     pub fn get(&self, id: u32) -> &str {
         entry(&self.text, &self.ends, id)

@@ -105,7 +105,7 @@ impl InvertedIndex {
 
     /// Builds the dictionary's hash table and the postings. A segment's file has neither, so this can run while the
     /// file is written.
-    pub fn complete(&self) {
+    pub fn build_lookups(&self) {
         self.dictionary.ids();
         self.postings();
     }

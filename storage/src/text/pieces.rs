@@ -101,7 +101,7 @@ impl TermPieces {
     }
 
     /// The exact counts of some terms, among which are the top `k`.
-    pub fn leaders(&self, k: usize, stop_words: &StopWords) -> TermCounts {
+    pub fn top_candidates(&self, k: usize, stop_words: &StopWords) -> TermCounts {
         let largest = self.pieces.iter().max_by_key(|piece| piece.counts.len());
         let Some(largest) = largest.filter(|_| self.by_text.is_none()) else {
             return self.all();
@@ -195,7 +195,7 @@ mod tests {
                 pieces.merge(TermPieces::new(Arc::new(dictionary), counter.take()));
             }
             let k = random.random_range(0..30);
-            assert_eq!(pieces.leaders(k, &stop_words).top(k, &stop_words), pieces.all().top(k, &stop_words));
+            assert_eq!(pieces.top_candidates(k, &stop_words).top(k, &stop_words), pieces.all().top(k, &stop_words));
         }
     }
 }

@@ -122,7 +122,7 @@ impl ViewDefinition {
         let ends_are_aligned = |bucketing: &dyn TimeBucketing| {
             let ends = std::iter::successors(Some(earliest), |time| Some(bucketing.bucket(*time).1)).skip(1);
             let ends = ends.take_while(|end| *end <= latest);
-            ends.enumerate().all(|(count, end)| count < crate::aggregate::MAX_STRETCHES && self.is_aligned(end))
+            ends.enumerate().all(|(count, end)| count < crate::aggregate::MAX_TIME_BUCKETS && self.is_aligned(end))
         };
         let mut ends = self.trim.fits(times).into_iter().zip(self.keeps_groups_whole(times, span));
         ends.all(|(trimmed, whole)| trimmed.unwrap_or(whole))

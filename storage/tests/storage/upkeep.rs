@@ -93,7 +93,7 @@ fn a_segment_that_sliding_bounds_cut_gets_a_view_of_what_is_between_them() {
     all.iter_mut().for_each(|row| row.time = random.random_range(1..450) * 8 * SECOND + random.random_range(-1..=1));
     commit(appending(&database, &all));
     let answer = |aggregation: &Aggregation| {
-        let groups = kernel::run(&aggregation, &stream(&database), &|_| Ok(())).unwrap();
+        let groups = kernel::run(aggregation, &stream(&database), &|_| Ok(())).unwrap();
         let keys = |group| groups.keys.iter().map(|keys| format!("{:?}", keys.slice(group, 1))).collect::<Vec<_>>();
         let states = groups.labels.iter().zip(&groups.states).enumerate();
         states.map(|(group, states)| format!("{:?} {states:?}", keys(group))).collect::<BTreeSet<_>>()

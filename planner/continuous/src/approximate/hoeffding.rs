@@ -7,8 +7,8 @@
 use stardb_functions::accuracy::UNBOUNDED;
 
 /// The bound on an estimate's error, relative to the estimate or to the true sum, whichever is smaller.
-pub(crate) fn bound(estimate: f64, variance: f64, largest: f64, risk: f64) -> f64 {
-    let error = risk * largest + (risk * largest).hypot((2.0 * risk * variance).sqrt());
+pub(crate) fn bound(estimate: f64, variance: f64, largest: f64, exponent: f64) -> f64 {
+    let error = exponent * largest + (exponent * largest).hypot((2.0 * exponent * variance).sqrt());
     if estimate.abs() > error { (error / (estimate.abs() - error)).min(UNBOUNDED) } else { UNBOUNDED }
 }
 
@@ -22,27 +22,27 @@ pub(crate) struct Population {
 
 impl Population {
     /// The largest w whose [`bound`] is within a relative error.
-    pub fn weight(&self, error: f64, risk: f64) -> f64 {
+    pub fn weight(&self, error: f64, exponent: f64) -> f64 {
         let allowed = (self.size * self.mean).abs() * error / (1.0 + error);
         let squares = self.size * (self.mean.powi(2) + self.deviation.powi(2));
         let largest = self.mean.abs() + 4.0 * self.deviation;
-        ((allowed.powi(2) / (2.0 * risk) + squares) / (largest * allowed + squares)).max(1.0)
+        ((allowed.powi(2) / (2.0 * exponent) + squares) / (largest * allowed + squares)).max(1.0)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use stardb_functions::accuracy::risk;
+    use stardb_functions::accuracy::tail_exponent;
 
     use super::*;
 
     #[test]
     fn the_weight_for_an_error_has_that_bound() {
         let population = Population { size: 1e6, mean: 12.0, deviation: 5.0 };
-        let risk = risk(0.95, 1);
-        let weight = population.weight(0.02, risk);
-        let error = bound(12e6, (weight - 1.0) * 169e6, weight * 32.0, risk);
+        let exponent = tail_exponent(0.95, 1);
+        let weight = population.weight(0.02, exponent);
+        let error = bound(12e6, (weight - 1.0) * 169e6, weight * 32.0, exponent);
         assert!(weight > 30.0 && (error - 0.02).abs() < 1e-9, "{weight} gives {error}");
-        assert_eq!(Population { size: 50.0, ..population }.weight(0.02, risk), 1.0);
+        assert_eq!(Population { size: 50.0, ..population }.weight(0.02, exponent), 1.0);
     }
 }

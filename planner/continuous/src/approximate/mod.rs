@@ -12,7 +12,7 @@ use foldhash::HashMap;
 use stardb_functions::accuracy::{Accuracy, Method, UNBOUNDED};
 
 pub(super) use self::hoeffding::{Population, bound};
-pub(super) use self::schedule::{Schedule, Stratum, Weights};
+pub(super) use self::schedule::{SamplingSchedule, Stratum, Weights};
 
 /// The error bounds of a result by group, from which its [`Accuracy`] is built once its rows are known.
 #[derive(Debug, Clone)]

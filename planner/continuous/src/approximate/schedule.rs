@@ -28,7 +28,7 @@ pub(crate) struct Stratum {
     /// `None` stands for all groups, where a row does not tell which it will be in.
     pub(crate) group: Option<i64>,
     pub(crate) populations: Vec<Population>,
-    pub(crate) risk: f64,
+    pub(crate) exponent: f64,
     /// Whether a sum is divided by a count, so that their errors add up.
     pub(crate) has_average: bool,
 }
@@ -48,10 +48,10 @@ impl Weights {
     /// The thinnest sample that keeps each stratum within an error. Weights are rounded, so that they seldom change.
     pub fn within(error: f64, strata: &[Stratum]) -> Self {
         let mut weights = Self::even(1);
-        for Stratum { group, populations, risk, has_average } in strata {
+        for Stratum { group, populations, exponent, has_average } in strata {
             let error = if *has_average { error / (2.0 + error) } else { error };
             let weight =
-                populations.iter().map(|values| values.weight(error, *risk)).fold(f64::from(MAX_WEIGHT), f64::min);
+                populations.iter().map(|values| values.weight(error, *exponent)).fold(f64::from(MAX_WEIGHT), f64::min);
             let weight = weight as u32 & u32::MAX << (weight as u32).ilog2().saturating_sub(2);
             match group {
                 None => weights.others = weight,
@@ -73,12 +73,12 @@ impl Weights {
         self.others == 1 && self.by_group.is_empty()
     }
 
-    pub fn tells_groups_apart(&self) -> bool {
+    pub fn is_stratified(&self) -> bool {
         !self.by_group.is_empty()
     }
 
     /// Whether any group for which `is_known` is false is sampled.
-    pub fn reaches_beyond(&self, is_known: impl Fn(&i64) -> bool) -> bool {
+    pub fn samples_unknown_groups(&self, is_known: impl Fn(&i64) -> bool) -> bool {
         self.others > 1 || !self.by_group.keys().all(is_known)
     }
 }
@@ -97,7 +97,7 @@ pub(crate) struct Epoch {
 }
 
 #[derive(Default)]
-pub(crate) struct Schedule {
+pub(crate) struct SamplingSchedule {
     /// Oldest first. Commits outside every epoch are not sampled.
     pub(crate) epochs: Vec<Epoch>,
     /// The sizes of the values in each column.
@@ -110,7 +110,7 @@ pub(crate) struct Schedule {
 
 const OPEN: CommitNumber = CommitNumber(u64::MAX);
 
-impl Schedule {
+impl SamplingSchedule {
     pub(crate) fn position_of(&self, commit: CommitNumber) -> Option<usize> {
         let position = self.epochs.partition_point(|epoch| *epoch.commits.end() < commit);
         self.epochs.get(position).filter(|epoch| epoch.commits.contains(&commit)).map(|_| position)

@@ -12,10 +12,10 @@ use stardb_query::results::Message;
 use stardb_storage::{BackpressurePermit, Commit, CommitNumber, Journal, Micros, ObjectId, QueryDefinition, Snapshot};
 use stardb_types::{Error, Result};
 
-use super::running::{Body, RunningQuery};
+use super::running::{QueryBody, RunningQuery};
 use super::{Engine, NeededStreams, RefreshJob};
 use crate::approximate::ErrorBound;
-use crate::program::sink::Content;
+use crate::program::sink::MessageContent;
 use crate::progress::{ProgressRecord, QueryProgress};
 use crate::{Program, payload};
 
@@ -88,7 +88,7 @@ pub enum Audience {
 /// The messages that wait to be sent, and the progress log that must be written first.
 pub(super) struct Outbox {
     pub host: Arc<dyn Host>,
-    pub journal: Option<Box<dyn ProgressLog>>,
+    pub progress_log: Option<Box<dyn ProgressLog>>,
     /// Why the progress log cannot be written. Once this is set, no named query runs.
     pub failure: Option<Error>,
     /// Each message, and whether its query is a named one.
@@ -96,7 +96,7 @@ pub(super) struct Outbox {
     bytes: usize,
     waiting_since: Instant,
     /// The progress of the lanes' queries, to go into the next record.
-    pub carried: ProgressRecord,
+    pub lane_progress: ProgressRecord,
     /// The checkpoints that wait until every query has recorded a commit.
     pub flushes: Vec<(CommitNumber, mpsc::Sender<()>)>,
     /// The queries that may have something for the progress log, and whether it must be written at the next flush.
@@ -111,12 +111,12 @@ impl Outbox {
     pub fn new(host: Arc<dyn Host>, journal: Option<Box<dyn ProgressLog>>, reserved_seq: u64) -> Self {
         Self {
             host,
-            journal,
+            progress_log: journal,
             failure: None,
             messages: Vec::new(),
             bytes: 0,
             waiting_since: Instant::now(),
-            carried: ProgressRecord::default(),
+            lane_progress: ProgressRecord::default(),
             flushes: Vec::new(),
             touched: BTreeSet::new(),
             is_urgent: false,
@@ -130,7 +130,7 @@ impl Outbox {
     }
 
     /// Discards all but the first `kept` messages.
-    pub fn take_back(&mut self, kept: usize) {
+    pub fn truncate(&mut self, kept: usize) {
         self.messages.truncate(kept);
     }
 
@@ -151,32 +151,32 @@ impl Outbox {
     }
 
     /// Advances a query's `seq` and instant, and queues its next message.
-    pub fn emit(&mut self, query: &mut RunningQuery, time: Micros, content: Content) {
+    pub fn emit(&mut self, query: &mut RunningQuery, time: Micros, content: MessageContent) {
         query.seq += 1;
         query.instant = time;
-        self.repeat(query, content);
+        self.emit_current(query, content);
     }
 
     /// Queues a message with a query's present `seq`.
-    pub fn repeat(&mut self, query: &mut RunningQuery, content: Content) {
-        let is_kept = query.is_named() && !query.sends_results();
+    pub fn emit_current(&mut self, query: &mut RunningQuery, content: MessageContent) {
+        let is_kept = query.is_named() && !query.is_rstream();
         let definition = query.program.definition.clone();
-        if query.is_named() && query.sends_results() {
+        if query.is_named() && query.is_rstream() {
             self.highest_seq = self.highest_seq.max(query.seq);
         }
         let result = match content {
-            Content::Unheard => return,
-            Content::Rows(result) => Ok(result),
-            Content::Error(error) => Err(error),
+            MessageContent::NoListeners => return,
+            MessageContent::Rows(result) => Ok(result),
+            MessageContent::Error(error) => Err(error),
         };
         if let Audience::Pipe(pipe) = &mut query.audience {
-            return pipe(result.and_then(|result| crate::payload::led_rows(&result, query.seq, query.instant)));
+            return pipe(result.and_then(|result| crate::payload::copy_rows(&result, query.seq, query.instant)));
         }
         let message = Arc::new(query.message(result));
         if is_kept {
             query.history.push(message.clone());
             query.history.trim(query.instant.saturating_sub(definition.limits.history), definition.limits.history_size);
-            if self.journal.is_some() {
+            if self.progress_log.is_some() {
                 query.history.unlogged.push(message.clone());
             }
             self.touched.insert(definition.id);
@@ -208,18 +208,18 @@ impl RunningQuery {
     }
 
     fn unlogged_bytes(&self) -> usize {
-        let pending = if let Body::Operators(sink) = &self.body { sink.pending.unlogged_bytes() } else { 0 };
+        let pending = if let QueryBody::Operators(sink) = &self.body { sink.pending.unlogged_bytes() } else { 0 };
         pending + self.published.as_ref().map_or(0, |published| published.rows.unlogged_bytes())
     }
 
     /// Takes the query's progress that has not been logged yet, or with `whole` all that the progress log must hold.
-    pub fn entry(&mut self, whole: bool) -> Option<QueryProgress> {
-        if !self.is_named() || self.sends_results() && self.published.is_none() && !self.program.has_now {
+    pub fn take_progress(&mut self, whole: bool) -> Option<QueryProgress> {
+        if !self.is_named() || self.is_rstream() && self.published.is_none() && !self.program.has_now {
             return None;
         }
-        let has_changes = !self.sends_results();
+        let has_changes = !self.is_rstream();
         let (clears_pending, pending) = match &mut self.body {
-            Body::Operators(sink) => sink.pending.take_unlogged(whole && has_changes),
+            QueryBody::Operators(sink) => sink.pending.take_unlogged(whole && has_changes),
             _ => (true, Vec::new()),
         };
         let unlogged = std::mem::take(&mut self.history.unlogged);
@@ -237,25 +237,25 @@ impl RunningQuery {
 impl Engine {
     /// Tells a query's sink how far its operators' result may be from the exact one.
     pub(super) fn update_error_bound(&mut self, query: &mut RunningQuery) -> Result<()> {
-        if let (Body::Operators(sink), Some(_)) = (&mut query.body, query.program.definition.limits.tolerance) {
+        if let (QueryBody::Operators(sink), Some(_)) = (&mut query.body, query.program.definition.limits.tolerance) {
             let shortened = query.program.window.map(|window| {
                 let mut bound = ErrorBound::of(Method::ShorterWindow, 0.0);
                 bound.accuracy.window = Some(window);
                 bound
             });
-            let of_operators = self.graph(query.program.period.is_some()).doubt(&sink.attachment)?;
-            sink.set_doubt(of_operators.into_iter().chain(shortened).reduce(ErrorBound::then));
+            let of_operators = self.graph(query.program.period.is_some()).error_bound(&sink.attachment)?;
+            sink.set_error_bound(of_operators.into_iter().chain(shortened).reduce(ErrorBound::then));
         }
         Ok(())
     }
 
     /// Ends the sink's instant if asked, and emits the messages that the sink has built.
     pub(super) fn drain_sink(&mut self, query: &mut RunningQuery, ends_instant: bool) -> Result<()> {
-        let has_listeners = query.sends_results() && query.is_heard(&*self.outbox.host);
+        let has_listeners = query.is_rstream() && query.has_listeners(&*self.outbox.host);
         self.update_error_bound(query)?;
-        let Body::Operators(sink) = &mut query.body else { return Ok(()) };
+        let QueryBody::Operators(sink) = &mut query.body else { return Ok(()) };
         if ends_instant {
-            sink.is_heard = has_listeners;
+            sink.has_listeners = has_listeners;
             sink.finish(self.time)?;
         }
         let messages = sink.take_messages(self.time)?;
@@ -270,15 +270,15 @@ impl Engine {
     /// Sends the queued messages, after writing any progress record that they depend on.
     pub fn flush(&mut self) {
         self.stop_failed();
-        self.collect();
+        self.collect_lane_outputs();
         // No progress record can give the queries' positions while some of them have yet to resume.
         if self.unstarted.is_some() {
             return;
         }
-        let oldest = (!self.outbox.flushes.is_empty()).then(|| self.points().commit);
+        let oldest = (!self.outbox.flushes.is_empty()).then(|| self.positions_record().commit);
         let flushes: Vec<_> = self.outbox.flushes.extract_if(.., |(commit, _)| Some(*commit) <= oldest).collect();
         let is_due = self.outbox.is_urgent || self.outbox.highest_seq > self.outbox.reserved_seq || !flushes.is_empty();
-        if !is_due || self.record().is_ok() {
+        if !is_due || self.write_progress().is_ok() {
             self.outbox
                 .messages
                 .drain(..)
@@ -295,29 +295,29 @@ impl Engine {
     }
 
     /// Writes a progress record for the present position.
-    pub fn record(&mut self) -> Result<()> {
+    pub fn write_progress(&mut self) -> Result<()> {
         if let Some(error) = &self.outbox.failure {
             return Err(error.clone());
         }
         if self.unstarted.is_some() {
             return Ok(());
         }
-        if self.outbox.journal.is_some() {
+        if self.outbox.progress_log.is_some() {
             self.catch_up_periodic();
             self.stop_failed();
-            self.collect();
+            self.collect_lane_outputs();
         }
         if self.outbox.highest_seq > self.outbox.reserved_seq {
             self.outbox.reserved_seq = self.outbox.highest_seq + SEQ_BLOCK;
         }
         self.outbox.is_urgent = false;
-        let Some(mut journal) = self.outbox.journal.take() else {
+        let Some(mut journal) = self.outbox.progress_log.take() else {
             self.outbox.touched.clear();
             return Ok(());
         };
         let is_whole = journal.is_long();
         let written = journal.write(self.progress_record(is_whole), is_whole);
-        self.outbox.journal = Some(journal);
+        self.outbox.progress_log = Some(journal);
         if let Err(error) = &written {
             self.halt(error);
         }
@@ -327,11 +327,12 @@ impl Engine {
     pub(super) fn progress_record(&mut self, is_whole: bool) -> ProgressRecord {
         let touched = std::mem::take(&mut self.outbox.touched);
         let ids = if is_whole { self.queries.all.keys().copied().collect() } else { touched };
-        let entries = ids.into_iter().filter_map(|id| Some((id, self.queries.all.get_mut(&id)?.entry(is_whole)?)));
+        let entries =
+            ids.into_iter().filter_map(|id| Some((id, self.queries.all.get_mut(&id)?.take_progress(is_whole)?)));
         let entries = entries.collect();
-        let carried = std::mem::take(&mut self.outbox.carried);
+        let carried = std::mem::take(&mut self.outbox.lane_progress);
         let mut record = if is_whole { self.sum_of_lanes() } else { carried };
-        record.add(ProgressRecord { highest_seq: self.outbox.reserved_seq, entries, ..self.points() });
+        record.add(ProgressRecord { highest_seq: self.outbox.reserved_seq, entries, ..self.positions_record() });
         record
     }
 
@@ -341,10 +342,13 @@ impl Engine {
         tracing::error!(%error, "the journal of the continuous queries cannot be written");
         self.outbox.failure = Some(error.clone());
         self.rejoin(|_| true);
+        self.outbox.bytes = 0;
         for (definition, message, _) in std::mem::take(&mut self.outbox.messages) {
             match self.queries.all.get_mut(&definition.id).filter(|query| query.is_named()) {
                 Some(query) => {
-                    query.history.messages.retain(|kept| kept.seq < message.seq);
+                    while let Some(unsent) = query.history.messages.pop_back_if(|kept| kept.seq >= message.seq) {
+                        query.history.bytes -= unsent.bytes();
+                    }
                     query.seq = query.seq.min(message.seq - 1);
                 }
                 None => self.outbox.host.send(&definition, &message, false),

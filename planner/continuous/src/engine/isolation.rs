@@ -8,7 +8,7 @@ use stardb_query::results::QueryReport;
 use stardb_storage::{Event, Micros, ObjectId, QueryDefinition};
 
 use super::Engine;
-use super::lane::{Lane, Output};
+use super::lane::{Lane, LaneOutput};
 use super::watchdog::reads_of;
 use crate::Program;
 use crate::progress::{Position, ProgressRecord, QueryPositions};
@@ -25,9 +25,9 @@ pub(super) struct LaneQuery {
 
 pub(super) struct LaneHandle {
     pub lane: Lane,
-    pub members: BTreeMap<ObjectId, LaneQuery>,
+    pub queries: BTreeMap<ObjectId, LaneQuery>,
     /// All that the progress log holds of the lane's queries, and the position of the lane's last record.
-    pub sum: ProgressRecord,
+    pub progress: ProgressRecord,
     /// The relations that the lane's queries read, sorted.
     pub reads: Vec<ObjectId>,
     /// The position at which the lane started, until it has been given an event.
@@ -40,8 +40,8 @@ impl LaneHandle {
         self.lane.follow(event, &|relation| self.reads.binary_search(&relation).is_ok());
     }
 
-    pub fn note_members(&mut self) {
-        self.reads = reads_of(self.members.values().map(|query| &*query.program.definition));
+    pub fn update_reads(&mut self) {
+        self.reads = reads_of(self.queries.values().map(|query| &*query.program.definition));
     }
 }
 
@@ -64,7 +64,7 @@ impl<T> PendingAnswer<T> {
 }
 
 impl Engine {
-    pub(super) fn point(&self) -> Position {
+    pub(super) fn position(&self) -> Position {
         Position { commit: self.snapshot.commit, time: self.time }
     }
 
@@ -74,59 +74,59 @@ impl Engine {
     }
 
     pub(super) fn lane_of(&self, id: ObjectId) -> Option<&Lane> {
-        self.lanes.iter().find(|handle| handle.members.contains_key(&id)).map(|handle| &handle.lane)
+        self.lanes.iter().find(|handle| handle.queries.contains_key(&id)).map(|handle| &handle.lane)
     }
 
-    pub(super) fn remove_apart(&mut self, id: ObjectId) {
+    pub(super) fn remove_from_lanes(&mut self, id: ObjectId) {
         for handle in &mut self.lanes {
-            if handle.members.remove(&id).is_some() {
-                handle.sum.entries.remove(&id);
-                handle.note_members();
-                handle.lane.soon(Box::new(move |engine| engine.remove(id)));
+            if handle.queries.remove(&id).is_some() {
+                handle.progress.entries.remove(&id);
+                handle.update_reads();
+                handle.lane.run_before_events(Box::new(move |engine| engine.remove(id)));
             }
         }
-        self.lanes.retain(|handle| !handle.members.is_empty());
+        self.lanes.retain(|handle| !handle.queries.is_empty());
     }
 
-    pub(super) fn programs_apart(&self) -> impl Iterator<Item = &Arc<Program>> {
-        self.lanes.iter().flat_map(|handle| handle.members.values()).map(|query| &query.program)
+    pub(super) fn lane_programs(&self) -> impl Iterator<Item = &Arc<Program>> {
+        self.lanes.iter().flat_map(|handle| handle.queries.values()).map(|query| &query.program)
     }
 
     /// Adds the lanes' progress to this engine's next record, and queues their messages to be sent after that record.
-    pub(super) fn collect(&mut self) {
-        for LaneHandle { lane, members, sum, .. } in &mut self.lanes {
+    pub(super) fn collect_lane_outputs(&mut self) {
+        for LaneHandle { lane, queries: members, progress: sum, .. } in &mut self.lanes {
             for output in lane.take_outputs() {
                 match output {
-                    Output::Page(mut record) => {
+                    LaneOutput::Progress(mut record) => {
                         record.entries.retain(|id, _| members.contains_key(id));
                         self.outbox.highest_seq = self.outbox.highest_seq.max(record.highest_seq);
                         self.outbox.is_urgent |= record.entries.values().any(|entry| !entry.messages.is_empty());
                         sum.add(record.clone());
-                        self.outbox.carried.add(record);
+                        self.outbox.lane_progress.add(record);
                     }
-                    Output::Message(query, message) if members.contains_key(&query.id) => {
+                    LaneOutput::Message(query, message) if members.contains_key(&query.id) => {
                         self.outbox.put(query, message, true)
                     }
-                    Output::Message(..) => {}
+                    LaneOutput::Message(..) => {}
                 }
             }
         }
     }
 
     /// A progress record without entries, which gives the positions of all queries.
-    pub(super) fn points(&self) -> ProgressRecord {
-        let named = self.lanes.iter().flat_map(|LaneHandle { members, sum, .. }| {
+    pub(super) fn positions_record(&self) -> ProgressRecord {
+        let named = self.lanes.iter().flat_map(|LaneHandle { queries: members, progress: sum, .. }| {
             members
                 .iter()
                 .filter(|(_, query)| query.report.is_some())
                 .map(|(id, query)| (*id, query.since.max(sum.furthest())))
         });
-        let behind: BTreeMap<_, _> = named.filter(|(_, position)| *position < self.point()).collect();
-        let Position { commit, time } = behind.values().copied().min().unwrap_or(self.point());
+        let behind: BTreeMap<_, _> = named.filter(|(_, position)| *position < self.position()).collect();
+        let Position { commit, time } = behind.values().copied().min().unwrap_or(self.position());
         ProgressRecord {
             commit,
             time,
-            ahead: (!behind.is_empty()).then(|| QueryPositions { point: self.point(), behind }),
+            positions: (!behind.is_empty()).then(|| QueryPositions { furthest: self.position(), behind }),
             ..ProgressRecord::default()
         }
     }
@@ -135,17 +135,17 @@ impl Engine {
     pub(super) fn sum_of_lanes(&mut self) -> ProgressRecord {
         self.compact_lanes();
         ProgressRecord {
-            entries: self.lanes.iter().flat_map(|handle| handle.sum.entries.clone()).collect(),
+            entries: self.lanes.iter().flat_map(|handle| handle.progress.entries.clone()).collect(),
             ..ProgressRecord::default()
         }
     }
 
     pub(super) fn compact_lanes(&mut self) {
-        self.lanes.iter_mut().for_each(|handle| handle.sum.compact(&self.snapshot));
+        self.lanes.iter_mut().for_each(|handle| handle.progress.compact(&self.snapshot));
     }
 
-    pub(super) fn reports_apart(&self) -> impl Iterator<Item = QueryReport> {
-        self.lanes.iter().flat_map(|LaneHandle { lane, members, .. }| {
+    pub(super) fn lane_reports(&self) -> impl Iterator<Item = QueryReport> {
+        self.lanes.iter().flat_map(|LaneHandle { lane, queries: members, .. }| {
             members.iter().filter_map(|(id, query)| {
                 let report = lane.report(*id).or_else(|| query.report.clone())?;
                 Some(QueryReport { lag: report.lag.max(lane.lag()), runs_apart: true, ..report })
@@ -160,7 +160,7 @@ impl Engine {
         queries: &[ObjectId],
         work: impl Fn(&mut Self, &[ObjectId]) -> Vec<T> + Clone + Send + 'static,
     ) -> PendingAnswer<T> {
-        let ask_lane = |LaneHandle { lane, members, .. }: &LaneHandle| {
+        let ask_lane = |LaneHandle { lane, queries: members, .. }: &LaneHandle| {
             let ids: Vec<_> = queries.iter().copied().filter(|id| members.contains_key(id)).collect();
             let must_wait = ids.iter().any(|id| members[id].program.period.is_none());
             if ids.is_empty() {
@@ -170,9 +170,9 @@ impl Engine {
             let work = work.clone();
             let work = Box::new(move |engine: &mut Self| _ = sender.send(work(engine, &ids)));
             if must_wait {
-                lane.then(work)
+                lane.run_after_events(work)
             } else {
-                lane.soon(work)
+                lane.run_before_events(work)
             }
             Some(answer)
         };

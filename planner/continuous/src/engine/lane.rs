@@ -29,14 +29,14 @@ enum LaneCommand {
 
 /// What a lane does about falling behind.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Lateness {
+pub(super) enum LagPolicy {
     SlowsWriters,
     /// The lane's heaviest queries are ended when a command has waited this long.
     EndsAfter(Duration),
 }
 
-pub(super) enum Output {
-    Page(ProgressRecord),
+pub(super) enum LaneOutput {
+    Progress(ProgressRecord),
     Message(Arc<QueryDefinition>, Arc<Message>),
 }
 
@@ -44,7 +44,7 @@ pub(super) enum Output {
 struct State {
     /// Each command with the time at which it was queued.
     commands: VecDeque<(LaneCommand, Instant)>,
-    outputs: Vec<Output>,
+    outputs: Vec<LaneOutput>,
     reports: Vec<QueryReport>,
     time: Micros,
     /// When the clock next gives the lane work, or `None` while it has commands to process.
@@ -54,7 +54,7 @@ struct State {
 
 struct LaneChannel {
     host: Arc<dyn Host>,
-    lateness: Lateness,
+    lateness: LagPolicy,
     state: Mutex<State>,
     has_commands: Condvar,
 }
@@ -64,12 +64,12 @@ pub(super) struct Lane(Arc<LaneChannel>);
 
 impl Lane {
     /// Starts a lane with no queries, at a position that the main engine has reached.
-    pub fn beside(main: &Engine, position: (Arc<Snapshot>, Micros), lateness: Lateness) -> Result<Self> {
+    pub fn spawn(main: &Engine, position: (Arc<Snapshot>, Micros), lateness: LagPolicy) -> Result<Self> {
         let state = Mutex::new(State { time: position.1, ..State::default() });
         let channel =
             Arc::new(LaneChannel { host: main.outbox.host.clone(), lateness, state, has_commands: Condvar::new() });
         let progress_log =
-            main.outbox.journal.as_ref().map(|_| Box::new(LaneProgress(channel.clone())) as Box<dyn ProgressLog>);
+            main.outbox.progress_log.as_ref().map(|_| Box::new(LaneProgress(channel.clone())) as Box<dyn ProgressLog>);
         let outbox = super::Outbox::new(channel.clone(), progress_log, 0);
         let engine = Engine::new(main.runtime.clone(), main.memory, position, Role::Lane, outbox);
         let thread =
@@ -79,7 +79,7 @@ impl Lane {
         thread.spawn(run).map(|_| Self(channel)).map_err(Error::internal)
     }
 
-    pub fn lateness(&self) -> Lateness {
+    pub fn lag_policy(&self) -> LagPolicy {
         self.0.lateness
     }
 
@@ -95,7 +95,7 @@ impl Lane {
         let command = match event {
             Event::Commit(commit) if commit.concerns(is_read) => {
                 let permit =
-                    (self.0.lateness == Lateness::SlowsWriters).then(|| self.0.host.hold_back(commit, is_read));
+                    (self.0.lateness == LagPolicy::SlowsWriters).then(|| self.0.host.hold_back(commit, is_read));
                 LaneCommand::Follow(Event::Commit(commit.clone()), permit.flatten())
             }
             Event::Commit(Commit { snapshot, .. }) => {
@@ -112,12 +112,12 @@ impl Lane {
     }
 
     /// Queues work behind all events so far.
-    pub fn then(&self, work: Work) {
+    pub fn run_after_events(&self, work: Work) {
         self.queue(|commands| commands.push_back((LaneCommand::Do(work), Instant::now())));
     }
 
     /// Queues work behind any other queued work, but ahead of the events that came after that.
-    pub fn soon(&self, work: Work) {
+    pub fn run_before_events(&self, work: Work) {
         self.queue(|commands| {
             commands.insert(
                 commands
@@ -129,7 +129,7 @@ impl Lane {
         });
     }
 
-    pub fn take_outputs(&self) -> Vec<Output> {
+    pub fn take_outputs(&self) -> Vec<LaneOutput> {
         std::mem::take(&mut self.0.state.lock().outputs)
     }
 
@@ -182,7 +182,7 @@ impl LaneChannel {
             let mut permits = Vec::new();
             let mut last = None;
             vital::begin_round("thread for heavy queries");
-            if let Lateness::EndsAfter(timeout) = self.lateness {
+            if let LagPolicy::EndsAfter(timeout) = self.lateness {
                 engine.watchdog.state.lock().set_behind(commands.first().map(|(_, queued)| (*queued, timeout)));
             }
             for (command, _) in commands {
@@ -200,7 +200,7 @@ impl LaneChannel {
                 tidied = Instant::now();
             }
             let start = Instant::now();
-            _ = engine.record();
+            _ = engine.write_progress();
             engine.flush();
             engine.load.note(start.elapsed());
             drop(permits);
@@ -228,7 +228,7 @@ impl ProgressLog for LaneProgress {
     }
 
     fn write(&mut self, record: ProgressRecord, _: bool) -> Result<()> {
-        self.0.state.lock().outputs.push(Output::Page(record));
+        self.0.state.lock().outputs.push(LaneOutput::Progress(record));
         Ok(())
     }
 }
@@ -252,7 +252,7 @@ impl Host for LaneChannel {
 
     fn send(&self, query: &Arc<QueryDefinition>, message: &Arc<Message>, is_named: bool) {
         match is_named {
-            true => self.state.lock().outputs.push(Output::Message(query.clone(), message.clone())),
+            true => self.state.lock().outputs.push(LaneOutput::Message(query.clone(), message.clone())),
             false => self.host.send(query, message, false),
         }
     }

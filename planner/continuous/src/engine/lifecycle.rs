@@ -10,32 +10,32 @@ use stardb_storage::{MAX_PAUSE, Micros, ObjectId, QueryDefinition};
 use stardb_types::{Code, Error, Result};
 
 use super::refresh::{Period, codec_of};
-use super::running::{Body, MessageHistory, Published, RunningQuery};
+use super::running::{MessageHistory, Published, QueryBody, RunningQuery};
 use super::watchdog::too_slow;
 use super::{Audience, Engine, Role};
 use crate::Program;
-use crate::graph::{AttachOptions, Saved, guarded, stream_in};
+use crate::graph::{AttachOptions, SavedSynopses, catch_panics, stream_in};
 use crate::operators::OperatorConfig;
 use crate::panes::Panes;
 use crate::program::Strategy;
-use crate::program::sink::{self, Content, PendingChanges, Sink};
+use crate::program::sink::{self, MessageContent, PendingChanges, Sink};
 use crate::progress::QueryProgress;
 use crate::spec::Operation;
 
 impl Engine {
     pub(super) fn create(&mut self, definition: &Arc<QueryDefinition>) {
         self.rejoin_for(definition);
-        self.watchdog.state.lock().newcomer =
+        self.watchdog.state.lock().starting =
             Some(definition.id).filter(|id| self.snapshot.readers_of(*id).next().is_none());
         let program =
             self.outbox.host.prepared(definition.id).map_or_else(|| self.plan(definition, Parameters::default()), Ok);
         self.start_stored(definition, program, None, true);
-        self.watchdog.state.lock().newcomer = None;
-        self.with_query(definition.id, |engine, query| engine.open(query, true));
+        self.watchdog.state.lock().starting = None;
+        self.with_query(definition.id, |engine, query| engine.run_first_instant(query, true));
     }
 
     pub(super) fn plan(&self, definition: &Arc<QueryDefinition>, parameters: Parameters) -> Result<Arc<Program>> {
-        guarded(|| Program::of_stored(definition, parameters, &self.runtime, &self.snapshot)).map(Arc::new)
+        catch_panics(|| Program::of_stored(definition, parameters, &self.runtime, &self.snapshot)).map(Arc::new)
     }
 
     pub(super) fn insert(&mut self, program: Arc<Program>, audience: Audience, is_expendable: bool) -> ObjectId {
@@ -43,11 +43,11 @@ impl Engine {
         let last = |length: Micros| (self.time - self.time.rem_euclid(length)).max(created.unwrap_or(Micros::MIN));
         let instant = program.period.map_or(self.time, last);
         let schedule = program.can_sample().then(Arc::default);
-        self.enrol(Box::new(RunningQuery {
+        self.register(Box::new(RunningQuery {
             program,
             audience,
             is_expendable,
-            body: Body::Stopped,
+            body: QueryBody::Stopped,
             seq: 0,
             counted: 0,
             instant,
@@ -61,13 +61,13 @@ impl Engine {
         }))
     }
 
-    pub(super) fn enrol(&mut self, query: Box<RunningQuery>) -> ObjectId {
+    pub(super) fn register(&mut self, query: Box<RunningQuery>) -> ObjectId {
         let QueryDefinition { id, ref name, .. } = *query.program.definition;
         if let Some(length) = query.program.period {
             self.periods
                 .entry(length)
                 .or_insert_with(|| Period::starting(self.time - self.time.rem_euclid(length)))
-                .members += 1;
+                .query_count += 1;
         }
         if query.is_named() {
             self.names.insert(name.clone(), id);
@@ -75,7 +75,7 @@ impl Engine {
         if query.schedule.is_some() {
             self.load.tolerant.insert(id);
         }
-        self.watchdog.enrol(&query);
+        self.watchdog.register(&query);
         self.queries.all.insert(id, query);
         id
     }
@@ -102,7 +102,7 @@ impl Engine {
             let QueryProgress { seq, refreshed, messages, pending, published, .. } =
                 entry.unwrap_or(QueryProgress { refreshed: engine.snapshot.commit, ..QueryProgress::default() });
             let reserved = engine.resumed.as_ref().map_or(0, |(reserved, _)| *reserved);
-            query.seq = if query.sends_results() { reserved } else { seq };
+            query.seq = if query.is_rstream() { reserved } else { seq };
             if query.program.period.is_some() {
                 query.refreshed = refreshed;
             }
@@ -117,7 +117,7 @@ impl Engine {
             if let Some(error) = &engine.outbox.failure {
                 return Err(error.clone());
             }
-            let is_logged = engine.outbox.journal.is_some() && !query.sends_results();
+            let is_logged = engine.outbox.progress_log.is_some() && !query.is_rstream();
             if is_new && query.program.has_now {
                 engine.outbox.touched.insert(id);
             }
@@ -126,31 +126,31 @@ impl Engine {
     }
 
     /// Gives a named query its first instant, after its creation or after a restart.
-    pub(super) fn open(&mut self, query: &mut RunningQuery, is_new: bool) -> Result<()> {
+    pub(super) fn run_first_instant(&mut self, query: &mut RunningQuery, is_new: bool) -> Result<()> {
         let first = query.program.first.lock().take();
         match (&query.body, first) {
-            (Body::Stopped, _) => Ok(()),
-            (Body::Reevaluated(_), Some(first)) => self.take_whole(query, query.instant, Ok(first)),
+            (QueryBody::Stopped, _) => Ok(()),
+            (QueryBody::Reevaluated(_), Some(first)) => self.accept_result(query, query.instant, Ok(first)),
             // The result that the query sent last is in the progress log, and is valid until its next instant.
-            (Body::Reevaluated(_), None)
-                if !query.sends_results()
+            (QueryBody::Reevaluated(_), None)
+                if !query.is_rstream()
                     && let Some(published) = &query.published =>
             {
                 let rows = published.rows.rows.copies(&codec_of(&query.program)?)?;
                 query.set_latest(Some(Ok(query
                     .program
-                    .answer(vec![query.program.batch(rows.columns.clone(), rows.len())?]))));
+                    .build_result(vec![query.program.batch(rows.columns.clone(), rows.len())?]))));
                 Ok(())
             }
-            (Body::Reevaluated(_), None) => self.reevaluate(query, query.instant),
+            (QueryBody::Reevaluated(_), None) => self.reevaluate(query, query.instant),
             (body, _) => {
-                if let Body::Operators(sink) = body
-                    && let Some(error) = sink.failure().filter(|_| is_new && !query.sends_results())
+                if let QueryBody::Operators(sink) = body
+                    && let Some(error) = sink.failure().filter(|_| is_new && !query.is_rstream())
                 {
-                    let content = Content::Error(error.clone());
+                    let content = MessageContent::Error(error.clone());
                     self.outbox.emit(query, query.instant, content);
                 }
-                query.seq += u64::from(query.sends_results());
+                query.seq += u64::from(query.is_rstream());
                 self.note_lead(query);
                 self.announce(query, true)
             }
@@ -158,7 +158,7 @@ impl Engine {
     }
 
     /// Starts a bare query, whose session has already been given the first result.
-    pub fn start_own(
+    pub fn start_bare(
         &mut self,
         program: Arc<Program>,
         audience: Audience,
@@ -174,23 +174,23 @@ impl Engine {
         }
         let id = self.insert(program, audience, is_expendable);
         self.with_query(id, |engine, query| {
-            query.seq = u64::from(query.sends_results());
+            query.seq = u64::from(query.is_rstream());
             query.instant = engine.time;
             if is_refused {
                 return Err(too_slow());
             }
-            let has_baseline = !query.sends_results();
-            engine.watchdog.state.lock().newcomer = Some(id);
+            let has_baseline = !query.is_rstream();
+            engine.watchdog.state.lock().starting = Some(id);
             let connected = engine.connect(query, PendingChanges::default(), has_baseline);
-            engine.watchdog.state.lock().newcomer = None;
+            engine.watchdog.state.lock().starting = None;
             connected?;
             let first = query.program.first.lock().take();
             match (&mut query.body, first.filter(|_| has_baseline)) {
-                (Body::Operators(sink), Some(first)) => {
+                (QueryBody::Operators(sink), Some(first)) => {
                     sink.add_pending(&sink::rows_of(&first)?, -1)?;
                     if query.program.period.is_none() { engine.drain_sink(query, true) } else { Ok(()) }
                 }
-                (_, Some(first)) => engine.take_whole(query, engine.time, Ok(first)),
+                (_, Some(first)) => engine.accept_result(query, engine.time, Ok(first)),
                 (_, None) => Ok(()),
             }
         });
@@ -211,19 +211,24 @@ impl Engine {
         if let Some(period) = self.period_of(&program) {
             query.counted = period.count;
             if !matches!(program.strategy, Strategy::Panes(_)) || query.published.is_some() || !query.is_named() {
-                period.attended.insert(id);
+                period.visited.insert(id);
             }
         }
         match (&program.strategy, program.period) {
             (Strategy::Panes(indexed), Some(length)) if let Some(period) = self.periods.get_mut(&length) => {
                 let stream = stream_in(&self.snapshot, indexed.stream.id)?;
                 let mut aggregation = indexed.aggregation.clone();
-                let time_window = indexed.reach.and(TimeWindow::retained_by(&stream));
+                let time_window = indexed.time_window.intersect(TimeWindow::retained_by(stream));
                 aggregation.filter.narrow_times(stream.floor..=Micros::MAX);
                 let panes = period.panes.entry(indexed.stream.id).or_insert_with(|| Panes::new(length));
-                let handle =
-                    panes.join(id.0, (&aggregation, &indexed.name), time_window, (stream, self.time), max_bytes)?;
-                query.body = Body::Panes(handle, panes.changed(handle));
+                let handle = panes.add_query(
+                    id.0,
+                    (&aggregation, &indexed.aggregation_key),
+                    time_window,
+                    (stream, self.time),
+                    max_bytes,
+                )?;
+                query.body = QueryBody::Panes(handle, panes.changed(handle));
                 self.note_lead(query);
             }
             (Strategy::Operators(plan), _) => {
@@ -237,7 +242,7 @@ impl Engine {
                             self.with_query(read.id, Self::start_publishing);
                             results.insert(read.id, self.published_by(read.id));
                         }
-                        _ if program.period.is_some() || !(query.sends_results() || program.has_now) => {}
+                        _ if program.period.is_some() || !(query.is_rstream() || program.has_now) => {}
                         operation => {
                             if let Some(source) = operation.source() {
                                 self.watchers.entry(source).or_default().insert(id);
@@ -245,11 +250,11 @@ impl Engine {
                         }
                     }
                 }
-                let none = Saved::default();
+                let none = SavedSynopses::default();
                 let graph = if program.period.is_some() { &mut self.periodic } else { &mut self.stepwise };
                 let options = AttachOptions {
                     query: id,
-                    setting: OperatorConfig {
+                    config: OperatorConfig {
                         runtime: &self.runtime,
                         max_bytes,
                         lifetime: program.lifetime(),
@@ -267,14 +272,14 @@ impl Engine {
                     true => sink.add_present(graph, 1),
                     false => {
                         sink.adopt_failure();
-                        if query.sends_results() { sink.keep_result(graph) } else { Ok(()) }
+                        if query.is_rstream() { sink.keep_result(graph) } else { Ok(()) }
                     }
                 };
-                query.body = Body::Operators(sink);
+                query.body = QueryBody::Operators(sink);
                 ready?;
                 self.update_error_bound(query)?;
             }
-            _ => query.body = Body::Reevaluated(Box::default()),
+            _ => query.body = QueryBody::Reevaluated(Box::default()),
         }
         Ok(())
     }
@@ -286,9 +291,9 @@ impl Engine {
     /// Updates the period's bound on the `seq` of its queries on panes.
     fn note_lead(&mut self, query: &RunningQuery) {
         if let Some(period) = self.period_of(&query.program)
-            && matches!(query.body, Body::Panes(..))
+            && matches!(query.body, QueryBody::Panes(..))
         {
-            period.lead = period.lead.max(query.seq.saturating_sub(period.count));
+            period.max_seq_lead = period.max_seq_lead.max(query.seq.saturating_sub(period.count));
         }
     }
 
@@ -297,14 +302,14 @@ impl Engine {
         self.count_refreshes(query);
         let program = &query.program;
         let id = query.program.definition.id;
-        match (std::mem::replace(&mut query.body, Body::Stopped), &program.strategy) {
-            (Body::Panes(handle, _), Strategy::Panes(indexed)) => {
+        match (std::mem::replace(&mut query.body, QueryBody::Stopped), &program.strategy) {
+            (QueryBody::Panes(handle, _), Strategy::Panes(indexed)) => {
                 let all = &mut self.periods.get_mut(&program.period?)?.panes;
-                all.get_mut(&indexed.stream.id)?.leave(handle);
+                all.get_mut(&indexed.stream.id)?.remove_query(handle);
                 all.retain(|_, panes| !panes.is_empty());
                 None
             }
-            (Body::Operators(sink), Strategy::Operators(plan)) => {
+            (QueryBody::Operators(sink), Strategy::Operators(plan)) => {
                 self.graph(program.period.is_some()).detach(id, &sink.attachment);
                 for source in plan.spec.parts().into_iter().filter_map(|part| part.operation.source()) {
                     if let Some(watchers) = self.watchers.get_mut(&source) {
@@ -318,28 +323,28 @@ impl Engine {
     }
 
     pub fn remove(&mut self, id: ObjectId) {
-        self.remove_apart(id);
+        self.remove_from_lanes(id);
         self.with_query(id, |engine, query| {
             engine.disconnect(query);
             Ok(())
         });
-        self.withdraw(id);
+        self.unregister(id);
     }
 
     /// Takes out a query that has been disconnected.
-    pub(super) fn withdraw(&mut self, id: ObjectId) -> Option<Box<RunningQuery>> {
+    pub(super) fn unregister(&mut self, id: ObjectId) -> Option<Box<RunningQuery>> {
         let query = self.queries.all.remove(&id)?;
         if query.is_named() {
             self.names.remove(&query.program.definition.name);
         }
         self.load.tolerant.remove(&id);
-        self.watchdog.withdraw(id);
+        self.watchdog.unregister(id);
         if let Some(length) = query.program.period
             && let Some(period) = self.periods.get_mut(&length)
         {
-            period.attended.remove(&id);
-            period.members -= 1;
-            if period.members == 0 {
+            period.visited.remove(&id);
+            period.query_count -= 1;
+            if period.query_count == 0 {
                 self.periods.remove(&length);
             }
         }
@@ -365,7 +370,7 @@ impl Engine {
     /// large falls back to re-evaluation, if that gives the same messages.
     pub(super) fn stop_failed(&mut self) {
         if !self.queries.failed.is_empty() {
-            self.follow_verdicts((self.snapshot.clone(), self.time));
+            self.apply_verdicts((self.snapshot.clone(), self.time));
         }
         let mut stopped = foldhash::HashSet::default();
         while let failed @ [_, ..] = &*std::mem::take(&mut self.queries.failed) {
@@ -383,18 +388,18 @@ impl Engine {
         }
         let program = query.program.clone();
         let can_go_on = error.code == Code::ProgramLimitExceeded
-            && query.sends_results()
+            && query.is_rstream()
             && program.definition.limits.max_state.is_none()
-            && !matches!(query.body, Body::Reevaluated(_));
+            && !matches!(query.body, QueryBody::Reevaluated(_));
         self.disconnect(query);
         tracing::warn!(query = program.definition.name, %error, "a continuous query cannot go on incrementally");
         if let Some(period) = program.period.filter(|_| can_go_on).and_then(|length| self.periods.get_mut(&length)) {
-            period.attended.insert(program.definition.id);
-            query.body = Body::Reevaluated(Box::default());
+            period.visited.insert(program.definition.id);
+            query.body = QueryBody::Reevaluated(Box::default());
             return self.reevaluate(query, query.instant);
         }
         query.set_latest(Some(Err(error.clone())));
-        self.outbox.emit(query, self.time, Content::Error(error.clone()));
-        if query.published.is_some() { self.compare(query) } else { Ok(()) }
+        self.outbox.emit(query, self.time, MessageContent::Error(error.clone()));
+        if query.published.is_some() { self.publish_changes(query) } else { Ok(()) }
     }
 }

@@ -39,10 +39,10 @@ pub use self::reevaluate::RefreshJob;
 use self::refresh::Period;
 use self::resume::Unstarted;
 pub use self::roles::{NeededRows, NeededStreams};
-use self::running::{Body, RunningQuery};
+use self::running::{QueryBody, RunningQuery};
 use self::watchdog::Watchdog;
-use crate::graph::{Graph, RoundChanges, Saved, guarded, stream_in};
-use crate::operators::Lifetime;
+use crate::graph::{Graph, RoundChanges, SavedSynopses, catch_panics, stream_in};
+use crate::operators::NowLifetime;
 use crate::program::sink::Pace;
 
 /// The periodic graph takes the commits when they have this many rows, or when a refresh needs them.
@@ -80,7 +80,7 @@ pub struct Engine {
     watchers: HashMap<ObjectId, BTreeSet<ObjectId>>,
     outbox: Outbox,
     /// The reserved `seq` and the saved synopses from before a restart, until the earlier commits have been followed.
-    resumed: Option<(u64, Saved)>,
+    resumed: Option<(u64, SavedSynopses)>,
     tidied: usize,
     unstarted: Option<Unstarted>,
     role: Role,
@@ -95,7 +95,7 @@ pub struct Engine {
 struct Queries {
     all: HashMap<ObjectId, Box<RunningQuery>>,
     /// The queries whose sinks have taken changes since their messages were last emitted.
-    reached: BTreeSet<ObjectId>,
+    affected: BTreeSet<ObjectId>,
     /// The queries that have failed and have yet to be stopped, degraded or moved.
     failed: Vec<(ObjectId, Error)>,
 }
@@ -103,19 +103,19 @@ struct Queries {
 impl Queries {
     fn absorb(&mut self, mut round: RoundChanges, pace: Pace, (host, watchdog): (&dyn Host, &Watchdog)) {
         self.failed.extend(std::mem::take(&mut round.failed));
-        for (id, errors) in std::mem::take(&mut round.reached) {
+        for (id, errors) in std::mem::take(&mut round.affected) {
             if !self.failed.is_empty() && watchdog.has_verdict(id) {
                 continue;
             }
             let Some(query) = self.all.get_mut(&id) else { continue };
-            let has_listeners = query.sends_results() && query.is_heard(host);
-            if let Body::Operators(sink) = &mut query.body {
-                sink.is_heard = has_listeners;
+            let has_listeners = query.is_rstream() && query.has_listeners(host);
+            if let QueryBody::Operators(sink) = &mut query.body {
+                sink.has_listeners = has_listeners;
                 let delta = round.changes(&sink.attachment);
-                if let Err(error) = guarded(|| sink.absorb(delta, errors, pace)) {
+                if let Err(error) = catch_panics(|| sink.absorb(delta, errors, pace)) {
                     self.failed.push((id, error));
                 }
-                self.reached.insert(id);
+                self.affected.insert(id);
             }
         }
     }
@@ -182,7 +182,7 @@ impl Engine {
                     }
                     self.advance(commit.snapshot.time);
                     self.apply(commit);
-                    self.start_reached();
+                    self.resume_due_queries();
                 }
                 Event::Tick(snapshot, time) => {
                     self.advance(*time);
@@ -191,7 +191,7 @@ impl Engine {
                 }
                 Event::Flush(done) => self.outbox.flushes.push((self.snapshot.commit, done.clone())),
             }
-            self.bring_new_lanes_up(None);
+            self.catch_up_new_lanes(None);
             if is_usual {
                 self.load.note(start.elapsed());
             }
@@ -221,7 +221,7 @@ impl Engine {
     /// Works on one query, which fails if the work does.
     fn with_query(&mut self, id: ObjectId, work: impl FnOnce(&mut Self, &mut RunningQuery) -> Result<()>) {
         if let Some(mut query) = self.queries.all.remove(&id) {
-            let result = guarded(|| work(self, &mut query));
+            let result = catch_panics(|| work(self, &mut query));
             self.queries.all.insert(id, query);
             if let Err(error) = result {
                 self.queries.failed.push((id, error));
@@ -251,9 +251,9 @@ impl Engine {
             let before = std::mem::replace(&mut self.time, self.stepwise.time);
             self.queries.absorb(round, Pace::Instants, (&*self.outbox.host, &self.watchdog));
             if !self.queries.failed.is_empty() {
-                self.follow_verdicts((self.snapshot.clone(), before));
+                self.apply_verdicts((self.snapshot.clone(), before));
             }
-            self.send_reached(false);
+            self.emit_affected(false);
             if self.outbox.is_full() && self.time < time {
                 self.flush();
             }
@@ -274,9 +274,9 @@ impl Engine {
         let pace = Pace::Commit(self.time);
         self.stepwise.follow(&self.snapshot, &appended, &mut |round| queries.absorb(round, pace, context));
         if !self.queries.failed.is_empty() {
-            self.follow_verdicts((before, self.time));
+            self.apply_verdicts((before, self.time));
         }
-        self.queries.reached.extend(commit.touched().filter_map(|relation| self.watchers.get(&relation)).flatten());
+        self.queries.affected.extend(commit.touched().filter_map(|relation| self.watchers.get(&relation)).flatten());
         self.end_commit();
 
         for period in self.periods.values_mut() {
@@ -284,7 +284,7 @@ impl Engine {
                 let (Some(panes), Ok(stream)) = (period.panes.get_mut(id), stream_in(&self.snapshot, *id)) else {
                     continue;
                 };
-                panes.add(stream, segment);
+                panes.add_segment(stream, segment);
                 self.queries
                     .failed
                     .extend(panes.take_failed().into_iter().map(|(id, error)| (ObjectId(id), error.into())));
@@ -298,7 +298,7 @@ impl Engine {
             self.catch_up_periodic();
         }
         suspended.into_iter().for_each(|suspended| self.restart(suspended));
-        self.bring_new_lanes_up(Some(commit));
+        self.catch_up_new_lanes(Some(commit));
         for change in commit.changes() {
             if let Change::CreateQuery(definition) = change
                 && self.role == Role::Named
@@ -313,22 +313,22 @@ impl Engine {
 
     /// Ends the instant of the queries without SYNC that the commit has affected.
     fn end_commit(&mut self) {
-        self.send_reached(true);
-        let round = self.stepwise.end_nows(|lifetime| !matches!(lifetime, Lifetime::Period(_)));
-        self.hold(round);
+        self.emit_affected(true);
+        let round = self.stepwise.end_now_windows(|lifetime| !matches!(lifetime, NowLifetime::Period(_)));
+        self.hold_changes(round);
     }
 
     /// Adds a round's changes to the queries' pending changes, where they wait for each query's next instant.
-    fn hold(&mut self, round: RoundChanges) {
-        let reached = std::mem::take(&mut self.queries.reached);
+    fn hold_changes(&mut self, round: RoundChanges) {
+        let reached = std::mem::take(&mut self.queries.affected);
         self.queries.absorb(round, Pace::Hold, (&*self.outbox.host, &self.watchdog));
-        let held = std::mem::replace(&mut self.queries.reached, reached);
+        let held = std::mem::replace(&mut self.queries.affected, reached);
         self.outbox.touched.extend(held);
     }
 
     /// Emits the messages of the queries without SYNC whose sinks have taken changes.
-    fn send_reached(&mut self, ends_instant: bool) {
-        for id in std::mem::take(&mut self.queries.reached) {
+    fn emit_affected(&mut self, ends_instant: bool) {
+        for id in std::mem::take(&mut self.queries.affected) {
             if self.queries.failed.iter().all(|(failed, _)| *failed != id) {
                 let start = Instant::now();
                 self.with_query(id, |engine, query| engine.drain_sink(query, ends_instant));
@@ -343,14 +343,14 @@ impl Engine {
         // The clock moves first, because the old snapshot still has the rows that leave.
         while self.periodic.time < self.time {
             let round = self.periodic.advance(self.time);
-            self.hold(round);
+            self.hold_changes(round);
         }
         let queries = &mut self.queries;
         let context = (&*self.outbox.host, &*self.watchdog);
         let (appended, _) = std::mem::take(&mut self.backlog);
-        let reached = std::mem::take(&mut queries.reached);
+        let reached = std::mem::take(&mut queries.affected);
         self.periodic.follow(&self.snapshot, &appended, &mut |round| queries.absorb(round, Pace::Hold, context));
-        let held = std::mem::replace(&mut queries.reached, reached);
+        let held = std::mem::replace(&mut queries.affected, reached);
         self.outbox.touched.extend(held);
     }
 }

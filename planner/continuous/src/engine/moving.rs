@@ -12,8 +12,8 @@ use stardb_query::results::{NoQueries, QueryReport};
 use stardb_storage::{Commit, Event, Micros, ObjectId, QueryDefinition, Snapshot};
 
 use super::isolation::{LaneHandle, LaneQuery};
-use super::lane::{Lane, Lateness, Work};
-use super::running::{Body, RunningQuery};
+use super::lane::{LagPolicy, Lane, Work};
+use super::running::{QueryBody, RunningQuery};
 use super::watchdog::{EXPENDABLE_LAG, Verdict, reads_of};
 use super::{Engine, Role};
 use crate::program::sink::PendingChanges;
@@ -26,7 +26,7 @@ const MAX_LANES: usize = 32;
 const SESSION_LAG: Duration = Duration::from_secs(60);
 
 /// Queries share a lane if they read the same relations and have the same policy for falling behind.
-type LaneKey = (Vec<ObjectId>, Lateness);
+type LaneKey = (Vec<ObjectId>, LagPolicy);
 
 /// A query that is between two engines, with its pending changes if it ran on operators.
 struct Moving(Box<RunningQuery>, Option<PendingChanges>);
@@ -35,30 +35,26 @@ impl Engine {
     fn release(&mut self, id: ObjectId) -> Option<Moving> {
         let mut pending = None;
         self.with_query(id, |engine, query| {
-            if let Body::Operators(_) = query.body {
+            if let QueryBody::Operators(_) = query.body {
                 // Build the result now, since it stays valid until the query's next refresh.
-                if query.sends_results() && query.program.period.is_some() {
+                if query.is_rstream() && query.program.period.is_some() {
                     _ = engine.latest(query);
                 }
                 pending = engine.disconnect(query);
             }
             Ok(())
         });
-        Some(Moving(self.withdraw(id)?, pending))
+        Some(Moving(self.unregister(id)?, pending))
     }
 
     fn adopt(&mut self, Moving(query, pending): Moving) {
-        let id = self.enrol(query);
+        let id = self.register(query);
         self.with_query(id, |engine, query| {
-            if let (Body::Reevaluated(_), Some(period)) = (&query.body, engine.period_of(&query.program)) {
-                period.attended.insert(id);
+            if let (QueryBody::Reevaluated(_), Some(period)) = (&query.body, engine.period_of(&query.program)) {
+                period.visited.insert(id);
             }
             let Some(pending) = pending else { return Ok(()) };
-            engine.connect(
-                query,
-                if query.sends_results() { PendingChanges::cleared(false) } else { pending },
-                false,
-            )?;
+            engine.connect(query, if query.is_rstream() { PendingChanges::cleared(false) } else { pending }, false)?;
             query.body.mark_changed();
             Ok(())
         });
@@ -68,7 +64,7 @@ impl Engine {
     pub(super) fn can_move(&self, query: &RunningQuery) -> bool {
         let id = query.program.definition.id;
         let reads = &query.program.definition.reads;
-        matches!(query.body, Body::Operators(_))
+        matches!(query.body, QueryBody::Operators(_))
             && query.published.is_none()
             && reads.iter().all(|read| self.snapshot.with_id(read.id).is_none_or(|read| read.as_query().is_none()))
             && self.queries.all.values().flat_map(|other| &other.program.definition.reads).all(|read| read.id != id)
@@ -76,9 +72,9 @@ impl Engine {
 
     fn lane_key(&self, query: &RunningQuery) -> LaneKey {
         let lateness = match self.role {
-            _ if query.is_expendable => Lateness::EndsAfter(EXPENDABLE_LAG),
-            Role::Bare => Lateness::EndsAfter(SESSION_LAG),
-            _ => Lateness::SlowsWriters,
+            _ if query.is_expendable => LagPolicy::EndsAfter(EXPENDABLE_LAG),
+            Role::Bare => LagPolicy::EndsAfter(SESSION_LAG),
+            _ => LagPolicy::SlowsWriters,
         };
         (reads_of([&*query.program.definition]), lateness)
     }
@@ -87,13 +83,13 @@ impl Engine {
         self.lanes.len() < MAX_LANES
     }
 
-    fn new_lane(&mut self, (snapshot, time): (Arc<Snapshot>, Micros), lateness: Lateness) -> Option<usize> {
+    fn new_lane(&mut self, (snapshot, time): (Arc<Snapshot>, Micros), lateness: LagPolicy) -> Option<usize> {
         let start = Some(Position { commit: snapshot.commit, time });
-        let lane = Lane::beside(self, (snapshot, time), lateness).ok()?;
+        let lane = Lane::spawn(self, (snapshot, time), lateness).ok()?;
         self.lanes.push(LaneHandle {
             lane,
-            members: BTreeMap::new(),
-            sum: ProgressRecord::default(),
+            queries: BTreeMap::new(),
+            progress: ProgressRecord::default(),
             reads: Vec::new(),
             start,
         });
@@ -105,7 +101,7 @@ impl Engine {
         let find = |is_any: bool| {
             self.lanes
                 .iter()
-                .rposition(|handle| handle.lane.lateness() == *lateness && (is_any || handle.reads == *reads))
+                .rposition(|handle| handle.lane.lag_policy() == *lateness && (is_any || handle.reads == *reads))
         };
         match find(false).filter(|_| self.lanes.len() >= USUAL_LANES) {
             None if self.has_room_for_a_lane() => self.new_lane((self.snapshot.clone(), self.time), *lateness),
@@ -117,20 +113,20 @@ impl Engine {
     fn join_lane(&mut self, lane: usize, lane_query: LaneQuery, work: Work) {
         tracing::info!(query = lane_query.program.definition.name, "a heavy continuous query now runs apart");
         let handle = &mut self.lanes[lane];
-        handle.members.insert(lane_query.program.definition.id, lane_query);
-        handle.note_members();
-        handle.lane.then(work);
+        handle.queries.insert(lane_query.program.definition.id, lane_query);
+        handle.update_reads();
+        handle.lane.run_after_events(work);
     }
 
     /// Hands a lane a query whose sink is as it was at the position `since`.
     fn move_to(&mut self, lane: usize, id: ObjectId, since: Position) {
         let report = self.report(id);
-        if let Some(query) = self.queries.all.get_mut(&id).filter(|_| self.outbox.journal.is_some()) {
-            let unlogged = query.entry(false).map(|entry| (id, entry));
+        if let Some(query) = self.queries.all.get_mut(&id).filter(|_| self.outbox.progress_log.is_some()) {
+            let unlogged = query.take_progress(false).map(|entry| (id, entry));
             self.outbox
-                .carried
+                .lane_progress
                 .add(ProgressRecord { entries: unlogged.into_iter().collect(), ..ProgressRecord::default() });
-            self.lanes[lane].sum.entries.extend(query.entry(true).map(|entry| (id, entry)));
+            self.lanes[lane].progress.entries.extend(query.take_progress(true).map(|entry| (id, entry)));
         }
         if let Some(moving) = self.release(id) {
             let lane_query = LaneQuery { program: moving.0.program.clone(), since, report };
@@ -139,7 +135,7 @@ impl Engine {
     }
 
     /// Moves queries to lanes. Queries with the same [`LaneKey`] move together, so they go on sharing operators.
-    pub(super) fn set_apart(&mut self, queries: &[ObjectId]) {
+    pub(super) fn move_to_lanes(&mut self, queries: &[ObjectId]) {
         self.catch_up_periodic();
         self.outbox.is_urgent = true;
         self.flush();
@@ -151,26 +147,26 @@ impl Engine {
             if self.outbox.failure.is_none()
                 && let Some(lane) = self.lane_for(&key)
             {
-                queries.into_iter().for_each(|id| self.move_to(lane, id, self.point()));
+                queries.into_iter().for_each(|id| self.move_to(lane, id, self.position()));
             }
         }
     }
 
     /// Carries out the watchdog's verdicts. `before` is where the stepwise graph was before its latest work. A query
     /// for which no thread can be started stays among the failed ones.
-    pub(super) fn follow_verdicts(&mut self, before: (Arc<Snapshot>, Micros)) {
+    pub(super) fn apply_verdicts(&mut self, before: (Arc<Snapshot>, Micros)) {
         let mut lanes = BTreeMap::new();
         for (id, verdict) in self.watchdog.take_verdicts() {
             let Some(query) = self.queries.all.get(&id) else { continue };
             let key = self.lane_key(query);
             match verdict {
-                Verdict::Forget => self.remove(id),
-                Verdict::StartApart => {
+                Verdict::Abandon => self.remove(id),
+                Verdict::StartInLane => {
                     if let Some(lane) = self.lane_for(&key) {
                         self.start_in_lane(lane, id);
                     }
                 }
-                Verdict::Move => {
+                Verdict::MoveToLane => {
                     // If a refresh is due now, the lane starts just before it, so that it still happens.
                     let is_due = |length: Micros| self.periods[&length].instant + length <= self.time;
                     let (snapshot, time) = match query.program.period {
@@ -196,17 +192,17 @@ impl Engine {
             engine.disconnect(query);
             Ok(())
         });
-        let Some(query) = self.withdraw(id) else { return };
-        let lane_query = LaneQuery { program: query.program.clone(), since: self.point(), report };
+        let Some(query) = self.unregister(id) else { return };
+        let lane_query = LaneQuery { program: query.program.clone(), since: self.position(), report };
         let start = move |engine: &mut Self| match query.is_named() {
             true => engine.create(&query.program.definition),
-            false => engine.start_own(query.program, query.audience, query.is_expendable, &NoQueries),
+            false => engine.start_bare(query.program, query.audience, query.is_expendable, &NoQueries),
         };
         self.join_lane(lane, lane_query, Box::new(start));
     }
 
     /// Brings lanes that started in the middle of an event to that event's end. `commit` is the event, if it is one.
-    pub(super) fn bring_new_lanes_up(&mut self, commit: Option<&Commit>) {
+    pub(super) fn catch_up_new_lanes(&mut self, commit: Option<&Commit>) {
         for handle in &mut self.lanes {
             match (handle.start, commit) {
                 (Some(start), Some(commit)) if start.commit < commit.snapshot.commit => {
@@ -220,19 +216,19 @@ impl Engine {
 
     /// Waits for each lane that runs a wanted query, takes back all of that lane's queries, and closes the lane.
     pub(super) fn rejoin(&mut self, is_wanted: impl Fn(ObjectId) -> bool) {
-        while let Some(position) = self.lanes.iter().position(|handle| handle.members.keys().any(|id| is_wanted(*id))) {
+        while let Some(position) = self.lanes.iter().position(|handle| handle.queries.keys().any(|id| is_wanted(*id))) {
             self.watchdog
-                .blame(self.lanes[position].members.values().map(|lane_query| &*lane_query.program.definition));
+                .blame(self.lanes[position].queries.values().map(|lane_query| &*lane_query.program.definition));
             let (sender, moved) = mpsc::channel();
-            let ids = Vec::from_iter(self.lanes[position].members.keys().copied());
-            self.lanes[position].lane.then(Box::new(move |engine| {
+            let ids = Vec::from_iter(self.lanes[position].queries.keys().copied());
+            self.lanes[position].lane.run_after_events(Box::new(move |engine| {
                 engine.catch_up_periodic();
-                _ = engine.record();
+                _ = engine.write_progress();
                 engine.flush();
                 _ = sender.send(ids.into_iter().filter_map(|id| engine.release(id)).collect::<Vec<_>>());
             }));
             let moved = moved.recv().unwrap_or_default();
-            self.collect();
+            self.collect_lane_outputs();
             self.lanes.remove(position);
             self.catch_up_periodic();
             moved.into_iter().for_each(|moving| self.adopt(moving));
@@ -242,7 +238,7 @@ impl Engine {
     pub(super) fn rejoin_for(&mut self, reader: &QueryDefinition) {
         // A query that `reader` reads may be on its way to a lane.
         self.stop_failed();
-        self.bring_new_lanes_up(None);
+        self.catch_up_new_lanes(None);
         self.watchdog.pin(reader);
         self.rejoin(|id| reader.reads.iter().any(|read| read.id == id));
     }

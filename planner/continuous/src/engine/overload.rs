@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use stardb_storage::{Micros, ObjectId};
 use stardb_types::Result;
 
-use super::running::{Body, RunningQuery};
+use super::running::{QueryBody, RunningQuery};
 use super::watchdog::{STALL, too_slow};
 use super::{Engine, Role};
 use crate::approximate::Weights;
@@ -146,7 +146,7 @@ impl Engine {
     }
 
     fn set_rates(&mut self, query: &mut RunningQuery) -> Result<()> {
-        let (Body::Operators(sink), Some(schedule), Some(tolerance)) =
+        let (QueryBody::Operators(sink), Some(schedule), Some(tolerance)) =
             (&query.body, &query.schedule, query.program.definition.limits.tolerance)
         else {
             return Ok(());
@@ -173,7 +173,7 @@ impl Engine {
     /// Ends, moves or blames the heavy queries of a period, as the [watchdog](super::watchdog) does within one event.
     fn relieve(&mut self, mut costs: HashMap<ObjectId, Duration>) {
         let heaviest = costs.values().copied().max().unwrap_or_default();
-        if self.watchdog.state.lock().takes_relief() {
+        if self.watchdog.state.lock().should_shed_load() {
             let ended = costs.iter().filter(|(_, cost)| **cost >= heaviest / 3);
             self.queries.failed.extend(ended.map(|(id, _)| (*id, too_slow())));
             self.stop_failed();
@@ -208,7 +208,7 @@ impl Engine {
         let is_worth_it = moved.len() < self.queries.all.len() || moved.iter().any(|(_, query)| query.is_expendable);
         let moved: BTreeSet<_> = moved.into_iter().map(|(id, _)| id).collect();
         if !moved.is_empty() && is_worth_it {
-            self.set_apart(&Vec::from_iter(moved));
+            self.move_to_lanes(&Vec::from_iter(moved));
         }
     }
 
@@ -223,19 +223,19 @@ impl Engine {
             self.queries
                 .all
                 .get(id)
-                .is_some_and(|query| needs_repair(query) && matches!(query.body, Body::Operators(_)))
+                .is_some_and(|query| needs_repair(query) && matches!(query.body, QueryBody::Operators(_)))
         });
         if let Some(id) = to_repair
             .filter(|_| self.load.error == 0.0 && self.load.usage < AIM && Instant::now() >= self.load.next_repair)
         {
             let start = Instant::now();
-            if let Some(Body::Operators(sink)) = self.queries.all.get(&id).map(|query| &query.body)
+            if let Some(QueryBody::Operators(sink)) = self.queries.all.get(&id).map(|query| &query.body)
                 && let Some((round, busy)) = self.periodic.repair(&sink.attachment, self.load.repair_rows)
             {
                 // Finding the rows takes as long however few they are.
                 let growth = REPAIR_TIME.max(start.elapsed() - busy).div_duration_f64(busy).clamp(0.25, 2.0);
                 self.load.repair_rows = ((self.load.repair_rows as f64 * growth) as usize).clamp(16, 1 << 16);
-                self.hold(round);
+                self.hold_changes(round);
                 self.stop_failed();
             }
             self.load.next_repair = Instant::now() + start.elapsed();

@@ -17,7 +17,7 @@ use stardb_types::{Cause, Error, Result};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Engine;
-use super::running::{Body, RunningQuery};
+use super::running::{QueryBody, RunningQuery};
 use super::watchdog::{EXPENDABLE_LAG, too_slow};
 use crate::Program;
 
@@ -64,7 +64,7 @@ pub struct RefreshJob {
 struct AtInstant(Vec<(ObjectId, RefreshResult)>, Arc<dyn RunningQueries>);
 
 impl RunningQueries for AtInstant {
-    fn answer(&self, query: ObjectId) -> Option<RefreshResult> {
+    fn latest_result(&self, query: ObjectId) -> Option<RefreshResult> {
         self.0.iter().find(|(id, _)| *id == query).map(|(_, answer)| answer.clone())
     }
 
@@ -85,11 +85,11 @@ impl RefreshJob {
         }
         let eval = EvalContext::new(self.runtime.memory.clone(), self.snapshot.clone(), Arc::default(), self.instant);
         let eval = EvalContext { cancel: self.cancel.clone(), ..eval };
-        let env = PlanContext {
+        let context = PlanContext {
             results: Arc::new(AtInstant(inputs, results)),
             ..PlanContext::new(self.runtime.clone(), eval)
         };
-        let work = AssertUnwindSafe(self.program.evaluate(&env, self.since)).catch_unwind();
+        let work = AssertUnwindSafe(self.program.evaluate(&context, self.since)).catch_unwind();
         let answer = match self.timeout {
             Some(timeout) => tokio::time::timeout(timeout, work).await.map_err(|_| too_slow())?,
             None => work.await,
@@ -100,7 +100,7 @@ impl RefreshJob {
 
 impl Engine {
     pub(super) fn reevaluate(&mut self, query: &mut RunningQuery, instant: Micros) -> Result<()> {
-        let Body::Reevaluated(state) = &mut query.body else { return Ok(()) };
+        let QueryBody::Reevaluated(state) = &mut query.body else { return Ok(()) };
         if state.running.is_some() {
             state.missed = Some(instant);
             return Ok(());
@@ -130,13 +130,13 @@ impl Engine {
     }
 
     fn promise_of(&self, id: ObjectId) -> Option<Promise> {
-        let Body::Reevaluated(state) = &self.queries.all.get(&id)?.body else { return None };
+        let QueryBody::Reevaluated(state) = &self.queries.all.get(&id)?.body else { return None };
         Some(state.running.as_ref()?.promise.clone())
     }
 
     /// Resolves when the jobs that are running now have been finished, unless there are none.
     pub fn running_jobs(&self) -> Option<impl Future<Output = ()> + use<>> {
-        let visited = self.periods.values().flat_map(|period| &period.attended);
+        let visited = self.periods.values().flat_map(|period| &period.visited);
         let promises: Vec<_> = visited.filter_map(|id| self.promise_of(*id)).collect();
         (!promises.is_empty()).then(|| futures::future::join_all(promises).map(drop))
     }
@@ -144,17 +144,17 @@ impl Engine {
     /// Whether any query is still at its first evaluation.
     pub fn lacks_results(&self) -> bool {
         let mut visited =
-            self.periods.values().flat_map(|period| &period.attended).filter_map(|id| self.queries.all.get(id));
-        visited.any(|query| matches!(query.body, Body::Reevaluated(_)) && query.latest.is_none())
+            self.periods.values().flat_map(|period| &period.visited).filter_map(|id| self.queries.all.get(id));
+        visited.any(|query| matches!(query.body, QueryBody::Reevaluated(_)) && query.latest.is_none())
     }
 
     /// Takes the result of a job, and sends the query's message.
     pub fn finish(&mut self, job: RefreshJob, result: RefreshResult) {
         if let Some(lane) = self.lane_of(job.program.definition.id) {
-            return lane.soon(Box::new(|engine| engine.finish(job, result)));
+            return lane.run_before_events(Box::new(|engine| engine.finish(job, result)));
         }
         self.with_query(job.program.definition.id, |engine, query| {
-            let Body::Reevaluated(state) = &mut query.body else { return Ok(()) };
+            let QueryBody::Reevaluated(state) = &mut query.body else { return Ok(()) };
             let Some(running) = state.running.take_if(|running| running.number == (job.instant, job.snapshot.commit))
             else {
                 return Ok(());
@@ -167,7 +167,7 @@ impl Engine {
             if job.since.is_some() {
                 query.refreshed = job.snapshot.commit;
             }
-            engine.take_whole(query, job.instant, result.clone())?;
+            engine.accept_result(query, job.instant, result.clone())?;
             _ = running.done.send(result);
             missed.map_or(Ok(()), |instant| engine.reevaluate(query, instant))
         });
@@ -175,7 +175,7 @@ impl Engine {
     }
 
     /// Makes a whole result the query's latest, and publishes it.
-    pub(super) fn take_whole(
+    pub(super) fn accept_result(
         &mut self,
         query: &mut RunningQuery,
         instant: Micros,
@@ -186,9 +186,9 @@ impl Engine {
         }
         query.set_latest(Some(result));
         query.instant = instant;
-        query.seq += u64::from(query.sends_results());
+        query.seq += u64::from(query.is_rstream());
         self.outbox.touched.insert(query.program.definition.id);
-        if !query.sends_results() && query.published.is_none() {
+        if !query.is_rstream() && query.published.is_none() {
             // The initial result is not sent. It is logged at once, because a restart could not compute it again.
             self.outbox.is_urgent = true;
             return self.start_publishing(query);

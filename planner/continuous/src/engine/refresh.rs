@@ -10,14 +10,14 @@ use stardb_syntax::StreamOperator;
 use stardb_types::{Error, Result};
 
 use super::Engine;
-use super::running::{Body, Published, RunningQuery};
+use super::running::{Published, QueryBody, RunningQuery};
 use crate::Program;
 use crate::delta::{Bag, Changes, Delta, RowCodec, RowError};
-use crate::graph::{guarded, stream_in};
-use crate::operators::Lifetime;
+use crate::graph::{catch_panics, stream_in};
+use crate::operators::NowLifetime;
 use crate::panes::Panes;
 use crate::program::Strategy;
-use crate::program::sink::{self, Content, Pace, PendingChanges};
+use crate::program::sink::{self, MessageContent, Pace, PendingChanges};
 
 /// The queries that refresh with one period.
 #[derive(Default)]
@@ -27,11 +27,11 @@ pub(super) struct Period {
     /// How many refreshes there have been.
     pub count: u64,
     /// The most by which the `seq` of a named query on panes exceeds `count`.
-    pub lead: u64,
-    pub members: usize,
+    pub max_seq_lead: u64,
+    pub query_count: usize,
     /// The queries that each refresh visits. A query on panes is among them only if something reads it, since its `seq`
     /// follows from `count` and its message is built on demand.
-    pub attended: BTreeSet<ObjectId>,
+    pub visited: BTreeSet<ObjectId>,
     pub panes: HashMap<ObjectId, Panes>,
 }
 
@@ -62,9 +62,9 @@ impl Engine {
             period.count += 1;
             period.lag = self.outbox.host.now() - self.time;
             if !period.panes.is_empty() {
-                self.outbox.highest_seq = self.outbox.highest_seq.max(period.lead + period.count);
+                self.outbox.highest_seq = self.outbox.highest_seq.max(period.max_seq_lead + period.count);
             }
-            visited.extend(&period.attended);
+            visited.extend(&period.visited);
         }
         if self.periods.iter().any(|(length, period)| lengths.contains(length) && !period.panes.is_empty()) {
             self.outbox.host.for_each_channel(&mut |channel| visited.extend(self.names.get(channel)));
@@ -92,18 +92,18 @@ impl Engine {
         }
         let round = self
             .periodic
-            .end_nows(|lifetime| matches!(lifetime, Lifetime::Period(length) if lengths.contains(&length)));
-        self.hold(round);
+            .end_now_windows(|lifetime| matches!(lifetime, NowLifetime::Period(length) if lengths.contains(&length)));
+        self.hold_changes(round);
     }
 
     fn refresh_one(&mut self, query: &mut RunningQuery) -> Result<()> {
         match query.body {
-            Body::Stopped => return Ok(()),
-            Body::Reevaluated(_) => return self.reevaluate(query, self.time),
-            Body::Panes(..) => self.count_refreshes(query),
-            Body::Operators(_) => {
+            QueryBody::Stopped => return Ok(()),
+            QueryBody::Reevaluated(_) => return self.reevaluate(query, self.time),
+            QueryBody::Panes(..) => self.count_refreshes(query),
+            QueryBody::Operators(_) => {
                 self.drain_sink(query, true)?;
-                query.seq += u64::from(query.sends_results());
+                query.seq += u64::from(query.is_rstream());
                 query.instant = self.time;
                 query.refreshed = self.snapshot.commit;
                 query.lag = self.outbox.host.now() - self.time;
@@ -115,7 +115,8 @@ impl Engine {
 
     /// Brings the `seq`, the instant and the result of a query on panes up to its period's.
     pub(super) fn count_refreshes(&self, query: &mut RunningQuery) {
-        let (Body::Panes(handle, seen), Strategy::Panes(indexed)) = (&mut query.body, &query.program.strategy) else {
+        let (QueryBody::Panes(handle, seen), Strategy::Panes(indexed)) = (&mut query.body, &query.program.strategy)
+        else {
             return;
         };
         let Some(period) = query.program.period.and_then(|length| self.periods.get(&length)) else { return };
@@ -135,14 +136,14 @@ impl Engine {
     /// Passes the result of a query's latest instant to its readers and listeners. The caller has advanced `seq`.
     pub(super) fn announce(&mut self, query: &mut RunningQuery, is_new: bool) -> Result<()> {
         if is_new && query.published.is_some() {
-            self.compare(query)?;
+            self.publish_changes(query)?;
         }
-        if query.sends_results() {
-            let content = match query.is_heard(&*self.outbox.host) {
-                true => self.latest(query).map_or_else(Content::Error, Content::Rows),
-                false => Content::Unheard,
+        if query.is_rstream() {
+            let content = match query.has_listeners(&*self.outbox.host) {
+                true => self.latest(query).map_or_else(MessageContent::Error, MessageContent::Rows),
+                false => MessageContent::NoListeners,
             };
-            self.outbox.repeat(query, content);
+            self.outbox.emit_current(query, content);
         }
         Ok(())
     }
@@ -151,12 +152,12 @@ impl Engine {
     pub(super) fn start_publishing(&mut self, query: &mut RunningQuery) -> Result<()> {
         if query.published.is_none() {
             let rows = PendingChanges::new(
-                self.outbox.journal.as_ref().filter(|_| query.is_named()).map(|_| Vec::new()).as_ref(),
+                self.outbox.progress_log.as_ref().filter(|_| query.is_named()).map(|_| Vec::new()).as_ref(),
             );
             query.published = Some(Box::new(Published { rows, error: None }));
             self.difference(query)?;
             if let Some(period) = self.period_of(&query.program) {
-                period.attended.insert(query.program.definition.id);
+                period.visited.insert(query.program.definition.id);
             }
         }
         Ok(())
@@ -186,20 +187,20 @@ impl Engine {
 
     /// Passes the change in a query's result to its readers, and to its listeners if it is a re-evaluated Istream or
     /// Dstream.
-    pub(super) fn compare(&mut self, query: &mut RunningQuery) -> Result<()> {
+    pub(super) fn publish_changes(&mut self, query: &mut RunningQuery) -> Result<()> {
         let (delta, row_errors) = self.difference(query)?;
-        if matches!(query.body, Body::Reevaluated(_)) && !query.sends_results() {
+        if matches!(query.body, QueryBody::Reevaluated(_)) && !query.is_rstream() {
             let sign = if query.program.operator == StreamOperator::Istream { 1 } else { -1 };
             let copies = (0..)
                 .zip(&delta.counts)
                 .flat_map(|(row, count)| std::iter::repeat_n(row, (sign * count).max(0) as usize));
             let rows = delta.reordered(copies.collect())?;
-            let answer = query.program.answer(vec![query.program.batch(rows.columns.clone(), rows.len())?]);
+            let answer = query.program.build_result(vec![query.program.batch(rows.columns.clone(), rows.len())?]);
             let errors = row_errors
                 .iter()
                 .filter(|row_error| row_error.count > 0)
-                .map(|row_error| Content::Error(row_error.error.clone()));
-            for content in errors.chain((!rows.is_empty()).then_some(Content::Rows(answer))) {
+                .map(|row_error| MessageContent::Error(row_error.error.clone()));
+            for content in errors.chain((!rows.is_empty()).then_some(MessageContent::Rows(answer))) {
                 self.outbox.emit(query, query.instant, content);
             }
         }
@@ -209,7 +210,7 @@ impl Engine {
         let id = query.program.definition.id;
         self.catch_up_periodic();
         let round = self.periodic.follow_result(id, &delta, row_errors.clone());
-        self.hold(round);
+        self.hold_changes(round);
         let round = self.stepwise.follow_result(id, &delta, row_errors);
         self.queries.absorb(round, Pace::Commit(self.time), (&*self.outbox.host, &self.watchdog));
         self.end_commit();
@@ -231,12 +232,12 @@ impl Engine {
             return latest.clone();
         }
         let program = &query.program;
-        let latest = guarded(|| match (&mut query.body, &program.strategy) {
-            (Body::Panes(handle, _), Strategy::Panes(indexed)) => {
+        let latest = catch_panics(|| match (&mut query.body, &program.strategy) {
+            (QueryBody::Panes(handle, _), Strategy::Panes(indexed)) => {
                 let panes = &self.periods[&program.period.unwrap_or_default()].panes[&indexed.stream.id];
-                indexed.answer(panes.result(*handle)?, program)
+                indexed.build_result(panes.result(*handle)?, program)
             }
-            (Body::Operators(sink), _) => {
+            (QueryBody::Operators(sink), _) => {
                 if let Some(error) = sink.failure() {
                     return Err(error.clone());
                 }

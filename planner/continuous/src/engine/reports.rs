@@ -8,7 +8,7 @@ use stardb_types::Result;
 use stardb_types::value::Interval;
 
 use super::Engine;
-use super::running::{Body, RunningQuery};
+use super::running::{QueryBody, RunningQuery};
 use crate::program::Strategy;
 
 impl Engine {
@@ -16,10 +16,10 @@ impl Engine {
     pub(super) fn state_bytes(&self, query: &RunningQuery) -> usize {
         let program = &query.program;
         let bytes = match (&query.body, &program.strategy) {
-            (Body::Panes(handle, _), Strategy::Panes(indexed)) => {
+            (QueryBody::Panes(handle, _), Strategy::Panes(indexed)) => {
                 program.period.map_or(0, |length| self.periods[&length].panes[&indexed.stream.id].bytes(*handle))
             }
-            (Body::Operators(sink), _) => {
+            (QueryBody::Operators(sink), _) => {
                 sink.bytes()
                     + if program.period.is_some() { &self.periodic } else { &self.stepwise }.bytes(&sink.attachment)
             }
@@ -40,14 +40,14 @@ impl Engine {
         self.with_query(id, |engine, query| {
             engine.count_refreshes(query);
             let (error, method) = match &query.body {
-                Body::Operators(sink) => (sink.failure().cloned(), "operators"),
-                Body::Panes(..) => (engine.pane_error(query), "panes"),
-                Body::Reevaluated(_) => (engine.latest(query).err(), "re-evaluation"),
-                Body::Stopped => (engine.latest(query).err(), "stopped"),
+                QueryBody::Operators(sink) => (sink.failure().cloned(), "operators"),
+                QueryBody::Panes(..) => (engine.pane_error(query), "panes"),
+                QueryBody::Reevaluated(_) => (engine.latest(query).err(), "re-evaluation"),
+                QueryBody::Stopped => (engine.latest(query).err(), "stopped"),
             };
             let (instant, lag) = match query.program.period {
                 Some(_)
-                    if let Body::Reevaluated(state) = &query.body
+                    if let QueryBody::Reevaluated(state) = &query.body
                         && let Some(running) = state.running_instant() =>
                 {
                     (query.instant, query.lag.max(engine.outbox.host.now() - running))
@@ -56,7 +56,7 @@ impl Engine {
                 None => (engine.time, engine.lag),
             };
             let (accuracy, constraints) = match &query.body {
-                Body::Operators(sink) => {
+                QueryBody::Operators(sink) => {
                     (sink.accuracy(), engine.graph(query.program.period.is_some()).constraints(&sink.attachment))
                 }
                 _ => Default::default(),
@@ -82,7 +82,7 @@ impl Engine {
     }
 
     pub fn reports(&mut self) -> Vec<QueryReport> {
-        let mut reports: Vec<_> = self.reports_apart().collect();
+        let mut reports: Vec<_> = self.lane_reports().collect();
         reports.extend(Vec::from_iter(self.names.values().copied()).into_iter().filter_map(|id| self.report(id)));
         reports.sort_unstable_by_key(|report| report.id);
         reports
@@ -102,7 +102,7 @@ impl Engine {
             format!("  {}", self.describe_load()),
         ];
         lines.extend(accuracy.map(|accuracy| format!("  Approximate, by {accuracy}")));
-        let Body::Operators(sink) = &query.body else { return Some(Ok(lines)) };
+        let QueryBody::Operators(sink) = &query.body else { return Some(Ok(lines)) };
         let graph = if query.program.period.is_some() { &self.periodic } else { &self.stepwise };
         Some(graph.describe(sink.attachment.root, 1, &mut lines).map(|()| lines))
     }
@@ -131,7 +131,7 @@ impl Engine {
                     kept.range(kept.partition_point(|message| message.seq < first)..)
                         .map(|message| (*id, message.clone())),
                 );
-                if query.sends_results() && query.seq >= first.max(1) {
+                if query.is_rstream() && query.seq >= first.max(1) {
                     let latest = engine.latest(query);
                     found.push((*id, Arc::new(query.message(latest))));
                 }

@@ -10,7 +10,7 @@ use stardb_types::{Error, Result};
 use super::delivery::Outbox;
 use super::{Engine, Host, ProgressLog, Role};
 use crate::Program;
-use crate::graph::{Saved, guarded};
+use crate::graph::{SavedSynopses, catch_panics};
 use crate::progress::{Position, ProgressRecord, QueryPositions, QueryProgress};
 
 /// The queries whose logged positions the engine has not reached yet.
@@ -21,7 +21,7 @@ pub(super) struct Unstarted {
 
 impl Unstarted {
     fn next(&self) -> Position {
-        self.positions.behind.values().copied().fold(self.positions.point, Position::min)
+        self.positions.behind.values().copied().fold(self.positions.furthest, Position::min)
     }
 }
 
@@ -43,10 +43,11 @@ impl Engine {
         let time = if is_of_snapshot { progress.time } else { progress.time.max(snapshot.time) };
         let outbox = Outbox::new(host, journal, progress.highest_seq);
         let mut engine = Self::new(runtime, memory, (snapshot, time), role, outbox);
-        engine.resumed = Some((progress.highest_seq, Saved::new(saved, engine.snapshot.commit, time)));
-        let positions = progress.ahead.unwrap_or(QueryPositions { point: engine.point(), behind: BTreeMap::new() });
+        engine.resumed = Some((progress.highest_seq, SavedSynopses::new(saved, engine.snapshot.commit, time)));
+        let positions =
+            progress.positions.unwrap_or(QueryPositions { furthest: engine.position(), behind: BTreeMap::new() });
         engine.unstarted = (role == Role::Named).then_some(Unstarted { positions, entries: progress.entries });
-        engine.start_reached();
+        engine.resume_due_queries();
         engine
     }
 
@@ -55,19 +56,20 @@ impl Engine {
         self.unstarted.as_ref().map(|unstarted| unstarted.next().commit)
     }
 
-    pub(super) fn start_reached(&mut self) {
+    pub(super) fn resume_due_queries(&mut self) {
         while let Some(position) =
             self.unstarted.as_ref().map(Unstarted::next).filter(|position| position.commit <= self.snapshot.commit)
         {
             self.advance(position.time);
             let Some(Unstarted { positions, entries }) = &mut self.unstarted else { return };
             let is_due = |id: &ObjectId| {
-                !self.queries.all.contains_key(id) && position == *positions.behind.get(id).unwrap_or(&positions.point)
+                !self.queries.all.contains_key(id)
+                    && position == *positions.behind.get(id).unwrap_or(&positions.furthest)
             };
             let definitions: Vec<_> = self.snapshot.queries().filter(|query| is_due(&query.id)).cloned().collect();
             let entries: Vec<_> = definitions.iter().map(|definition| entries.remove(&definition.id)).collect();
             positions.behind.retain(|_, behind| *behind > position);
-            if self.unstarted.as_ref().is_some_and(|unstarted| unstarted.positions.point <= position) {
+            if self.unstarted.as_ref().is_some_and(|unstarted| unstarted.positions.furthest <= position) {
                 self.unstarted = None;
             }
             let waiting = self.outbox.waiting();
@@ -76,10 +78,10 @@ impl Engine {
             }
             // Open the queries only after all have started, so that a query's readers start from what they had seen.
             for definition in &definitions {
-                self.with_query(definition.id, |engine, query| engine.open(query, false));
+                self.with_query(definition.id, |engine, query| engine.run_first_instant(query, false));
             }
             // The queries had sent these messages before the restart.
-            self.outbox.take_back(waiting);
+            self.outbox.truncate(waiting);
             self.stop_failed();
         }
     }
@@ -88,7 +90,7 @@ impl Engine {
         let runtime = &self.runtime;
         let snapshot = &self.snapshot;
         let plan = |definition| {
-            guarded(|| Program::of_stored(definition, Parameters::default(), runtime, snapshot)).map(Arc::new)
+            catch_panics(|| Program::of_stored(definition, Parameters::default(), runtime, snapshot)).map(Arc::new)
         };
         std::thread::scope(|scope| {
             let shares =

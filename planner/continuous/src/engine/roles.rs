@@ -14,7 +14,7 @@ use stardb_storage::{Filter, Micros, ObjectId, QueryDefinition, Relation, Snapsh
 use stardb_types::Result;
 use stardb_types::value::datetime::HOUR;
 
-use super::running::Body;
+use super::running::QueryBody;
 use super::{Audience, Engine, Role};
 use crate::Program;
 use crate::program::Strategy;
@@ -56,26 +56,28 @@ impl Engine {
         };
         match &program.strategy {
             // Panes are loaded from the workers' views, unless many queries may well share a short window.
-            Strategy::Panes(indexed) => {
-                add(indexed.stream.id, &indexed.aggregation.filter, indexed.reach.from.filter(|from| *from >= -HOUR))
-            }
+            Strategy::Panes(indexed) => add(
+                indexed.stream.id,
+                &indexed.aggregation.filter,
+                indexed.time_window.from.filter(|from| *from >= -HOUR),
+            ),
             // Operators read the rows that are still to enter or leave a window.
             Strategy::Operators(plan) => {
                 for part in plan.spec.parts() {
                     let mut filter = Filter::new(CellRanges::all());
                     let (id, time_window) = match &part.operation {
-                        Operation::Stream { stream, demands: conditions, reach: time_window, .. } => {
+                        Operation::Stream { stream, conditions, time_window, .. } => {
                             // A faulty region fails the query when it is loaded.
                             _ = conditions.iter().try_for_each(|condition| condition.narrow(&mut filter));
                             (stream.id, *time_window)
                         }
-                        Operation::Rows { store, .. } => (store.stream.id, store.reach),
+                        Operation::Rows { store, .. } => (store.stream.id, store.time_window),
                         _ => continue,
                     };
-                    let time_window = time_window.and(
+                    let time_window = time_window.intersect(
                         self.snapshot
                             .stream(id)
-                            .map_or(TimeWindow::default(), |stream| TimeWindow::retained_by(&stream)),
+                            .map_or(TimeWindow::default(), |stream| TimeWindow::retained_by(stream)),
                     );
                     add(id, &filter, time_window.from.or(time_window.to));
                 }
@@ -90,7 +92,7 @@ impl Engine {
             .all
             .values()
             .map(|query| &query.program)
-            .chain(self.programs_apart())
+            .chain(self.lane_programs())
             .for_each(|program| self.add_needs(program, &mut needs));
         needs
     }
@@ -108,7 +110,7 @@ impl Engine {
     pub fn whole_progress(&mut self) -> Result<ProgressRecord> {
         self.rejoin(|_| true);
         self.catch_up_periodic();
-        self.record()?;
+        self.write_progress()?;
         self.flush();
         Ok(self.progress_record(true))
     }
@@ -122,7 +124,7 @@ impl Engine {
     pub fn retire(&mut self) {
         self.rejoin(|_| true);
         self.role = Role::Bare;
-        self.outbox.journal = None;
+        self.outbox.progress_log = None;
         for id in std::mem::take(&mut self.names).into_values() {
             let Some(query) = self.queries.all.get_mut(&id) else { continue };
             query.audience = silence();
@@ -157,7 +159,7 @@ impl Engine {
             let id = self.insert(shadow, silence(), false);
             self.with_query(id, |engine, query| {
                 engine.connect(query, PendingChanges::default(), false)?;
-                query.set_latest(results.answer(id));
+                query.set_latest(results.latest_result(id));
                 query.body.mark_changed();
                 Ok(())
             });
@@ -192,10 +194,13 @@ impl Engine {
 
     fn fail_where(&mut self, error: &stardb_types::Error, is_hit: impl Fn(&Program) -> bool + Copy + Send + 'static) {
         for (handle, error) in self.lanes.iter().zip(std::iter::repeat(error.clone())) {
-            handle.lane.soon(Box::new(move |engine| engine.fail_where(&error, is_hit)));
+            handle.lane.run_before_events(Box::new(move |engine| engine.fail_where(&error, is_hit)));
         }
-        let running =
-            self.queries.all.iter().filter(|(_, query)| !matches!(query.body, Body::Stopped) && is_hit(&query.program));
+        let running = self
+            .queries
+            .all
+            .iter()
+            .filter(|(_, query)| !matches!(query.body, QueryBody::Stopped) && is_hit(&query.program));
         self.queries.failed.extend(running.map(|(id, _)| (*id, error.clone())).collect::<Vec<_>>());
         self.flush();
     }

@@ -12,12 +12,12 @@ use stardb_types::{Error, Result};
 use super::reevaluate::Reevaluation;
 use super::{Audience, Host};
 use crate::Program;
-use crate::approximate::Schedule;
+use crate::approximate::SamplingSchedule;
 use crate::panes::PaneHandle;
 use crate::program::sink::{PendingChanges, Sink};
 
 /// The execution state of a query, by the way that it is kept up to date.
-pub(super) enum Body {
+pub(super) enum QueryBody {
     /// With the instant of the result's latest change, as of the last time that the engine checked.
     Panes(PaneHandle, Micros),
     Operators(Box<Sink>),
@@ -26,7 +26,7 @@ pub(super) enum Body {
     Stopped,
 }
 
-impl Body {
+impl QueryBody {
     /// Makes the query's next instant build its result anew.
     pub fn mark_changed(&mut self) {
         match self {
@@ -74,7 +74,7 @@ pub(super) struct RunningQuery {
     pub audience: Audience,
     /// Whether the query is a read-only user's, and so is ended rather than allowed to slow a writer.
     pub is_expendable: bool,
-    pub body: Body,
+    pub body: QueryBody,
     pub seq: u64,
     /// How many of the period's refreshes are reflected in `seq` and `instant`.
     pub counted: u64,
@@ -88,11 +88,11 @@ pub(super) struct RunningQuery {
     pub published: Option<Box<Published>>,
     pub history: MessageHistory,
     /// The sampling schedule, if the query can be sampled.
-    pub schedule: Option<Arc<Mutex<Schedule>>>,
+    pub schedule: Option<Arc<Mutex<SamplingSchedule>>>,
 }
 
 impl RunningQuery {
-    pub fn sends_results(&self) -> bool {
+    pub fn is_rstream(&self) -> bool {
         self.program.operator == StreamOperator::Rstream
     }
 
@@ -104,7 +104,7 @@ impl RunningQuery {
         matches!(self.audience, Audience::Everyone)
     }
 
-    pub fn is_heard(&self, host: &dyn Host) -> bool {
+    pub fn has_listeners(&self, host: &dyn Host) -> bool {
         !self.is_named() || host.has_listeners(&self.program.definition.name)
     }
 

@@ -7,21 +7,22 @@ use std::sync::Arc;
 use stardb_storage as storage;
 
 use super::Engine;
-use super::running::{Body, RunningQuery};
-use crate::approximate::Schedule;
-use crate::graph::guarded;
+use super::running::{QueryBody, RunningQuery};
+use crate::approximate::SamplingSchedule;
+use crate::graph::catch_panics;
 use crate::program::sink::PendingChanges;
 
 impl Engine {
     /// Shrinks or fails the queries that exceed their own limit or the engine's, largest first. Returns the state's
     /// size.
     pub(super) fn bound_state(&mut self) -> usize {
-        let is_incremental = |query: &RunningQuery| matches!(query.body, Body::Panes(..) | Body::Operators(_));
+        let is_incremental =
+            |query: &RunningQuery| matches!(query.body, QueryBody::Panes(..) | QueryBody::Operators(_));
         let running = self.queries.all.iter().filter(|(_, query)| is_incremental(query));
         let mut sizes: Vec<_> =
             running.map(|(id, query)| (self.state_bytes(query), self.limit_of(&query.program), *id)).collect();
         let mut total: usize =
-            sizes.iter().map(|(bytes, ..)| *bytes).chain(self.reports_apart().map(|report| report.state_bytes)).sum();
+            sizes.iter().map(|(bytes, ..)| *bytes).chain(self.lane_reports().map(|report| report.state_bytes)).sum();
         if total > self.memory {
             sizes.sort_unstable_by_key(|(bytes, ..)| Reverse(*bytes));
         }
@@ -29,7 +30,7 @@ impl Engine {
             if bytes > limit || total > self.memory {
                 total -= bytes;
                 self.with_query(id, |engine, query| {
-                    if let Body::Operators(sink) = &query.body {
+                    if let QueryBody::Operators(sink) = &query.body {
                         engine.graph(query.program.period.is_some()).shrink(&sink.attachment)?;
                     }
                     bytes = engine.state_bytes(query);
@@ -47,9 +48,9 @@ impl Engine {
     /// Restarts a query that was too large. Returns whether it is within `max_error`, or `None` if it does not fit.
     fn retry(&mut self, query: &mut RunningQuery, max_error: f64) -> Option<bool> {
         self.disconnect(query);
-        guarded(|| self.connect(query, PendingChanges::cleared(false), false)).ok()?;
+        catch_panics(|| self.connect(query, PendingChanges::cleared(false), false)).ok()?;
         query.body.mark_changed();
-        let Body::Operators(sink) = &query.body else { return None };
+        let QueryBody::Operators(sink) = &query.body else { return None };
         Some(sink.accuracy().is_none_or(|accuracy| accuracy.error <= max_error))
     }
 
@@ -57,7 +58,7 @@ impl Engine {
     pub(super) fn degrade(&mut self, query: &mut RunningQuery) -> bool {
         let program = query.program.clone();
         let Some(tolerance) =
-            program.definition.limits.tolerance.filter(|_| query.sends_results() && program.period.is_some())
+            program.definition.limits.tolerance.filter(|_| query.is_rstream() && program.period.is_some())
         else {
             return false;
         };
@@ -65,7 +66,7 @@ impl Engine {
         let latest = self.latest(query).ok();
         query.set_latest(latest.map(Ok));
         // Only a join keeps rows.
-        let has_join = program.planned().is_some_and(|plan| plan.spec.has_join());
+        let has_join = program.incremental_plan().is_some_and(|plan| plan.spec.has_join());
         if let Some(schedule) = query.schedule.clone().filter(|_| has_join && program.window.is_none()) {
             let fits = std::iter::from_fn(|| {
                 let is_thinner = schedule.lock().thin();
@@ -76,7 +77,7 @@ impl Engine {
             if fits == Some(true) {
                 return true;
             }
-            *schedule.lock() = Schedule::default();
+            *schedule.lock() = SamplingSchedule::default();
         }
         while let Some(shortened) = query.program.shortened() {
             self.disconnect(query);

@@ -4,7 +4,7 @@
 use stardb_query::scan::TimeWindow;
 use stardb_storage::{Change, Commit, Micros, ObjectId};
 
-use super::running::{Body, RunningQuery};
+use super::running::{QueryBody, RunningQuery};
 use super::{Engine, new_graphs};
 use crate::graph::stream_in;
 use crate::program::Strategy;
@@ -47,9 +47,9 @@ impl Engine {
             disruptions.iter().any(|(id, latest, _)| *id == stream && latest >= time_window.at(self.time).start())
         };
         let is_affected = |query: &RunningQuery| match (&query.body, &query.program.strategy) {
-            (Body::Reevaluated(_), _) => false,
-            (Body::Stopped, _) if self.outbox.failure.is_some() || !query.is_named() => false,
-            (_, Strategy::Panes(indexed)) => is_hit((indexed.stream.id, indexed.reach)),
+            (QueryBody::Reevaluated(_), _) => false,
+            (QueryBody::Stopped, _) if self.outbox.failure.is_some() || !query.is_named() => false,
+            (_, Strategy::Panes(indexed)) => is_hit((indexed.stream.id, indexed.time_window)),
             (_, Strategy::Operators(plan)) => plan.spec.streams().any(is_hit),
             _ => false,
         };
@@ -62,8 +62,11 @@ impl Engine {
         tracing::warn!(seconds = (self.time - time) / 1_000_000, "the continuous queries follow the clock back");
         self.catch_up_periodic();
         self.stop_failed();
-        let running =
-            self.queries.all.iter().filter(|(_, query)| matches!(query.body, Body::Panes(..) | Body::Operators(_)));
+        let running = self
+            .queries
+            .all
+            .iter()
+            .filter(|(_, query)| matches!(query.body, QueryBody::Panes(..) | QueryBody::Operators(_)));
         let suspended = self.suspend(running.map(|(id, _)| *id).collect(), false, false);
         self.time = time;
         [self.stepwise, self.periodic] = new_graphs(&self.snapshot, time, &self.watchdog);
@@ -82,10 +85,10 @@ impl Engine {
             self.with_query(id, |engine, query| {
                 let has_sync = query.program.period.is_some();
                 let mut is_subtracted = false;
-                match (query.sends_results(), &mut query.body) {
+                match (query.is_rstream(), &mut query.body) {
                     // Build the result now, since it stays valid until the query's next refresh.
                     (true, _) if has_sync => _ = engine.latest(query),
-                    (false, Body::Operators(sink)) if !(only_loses && sink.ignores_losses()) => {
+                    (false, QueryBody::Operators(sink)) if !(only_loses && sink.ignores_losses()) => {
                         sink.add_present(engine.graph(has_sync), -1)?;
                         is_subtracted = true;
                     }
@@ -104,9 +107,8 @@ impl Engine {
             if needs_planning {
                 query.program = engine.plan(&query.program.definition, query.program.parameters.clone())?;
             }
-            let is_logged = engine.outbox.journal.is_some() && query.is_named() && !query.sends_results();
-            let pending =
-                pending.filter(|_| !query.sends_results()).unwrap_or_else(|| PendingChanges::cleared(is_logged));
+            let is_logged = engine.outbox.progress_log.is_some() && query.is_named() && !query.is_rstream();
+            let pending = pending.filter(|_| !query.is_rstream()).unwrap_or_else(|| PendingChanges::cleared(is_logged));
             engine.connect(query, pending, is_subtracted)?;
             engine.outbox.touched.insert(id);
             query.body.mark_changed();

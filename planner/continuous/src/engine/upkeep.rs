@@ -24,7 +24,7 @@ impl Engine {
             let state_bytes = self.bound_state();
             self.held_bytes = state_bytes + self.bound_history();
         }
-        self.outbox.is_urgent |= self.has_much_unlogged() || !self.outbox.carried.entries.is_empty();
+        self.outbox.is_urgent |= self.has_much_unlogged() || !self.outbox.lane_progress.entries.is_empty();
         self.flush();
     }
 
@@ -55,6 +55,6 @@ impl Engine {
     pub fn synopses(&mut self) -> Vec<(u128, Vec<u8>)> {
         self.catch_up_periodic();
         let saved: Vec<_> = self.stepwise.save().chain(self.periodic.save()).collect();
-        if !saved.is_empty() && self.record().is_err() { Vec::new() } else { saved }
+        if !saved.is_empty() && self.write_progress().is_err() { Vec::new() } else { saved }
     }
 }

@@ -15,7 +15,7 @@ use stardb_types::{Cause, Code, Error, Result};
 
 use super::Host;
 use super::running::RunningQuery;
-use crate::graph::{self, Effort, Stage};
+use crate::graph::{self, NodeEffort, Stage};
 
 /// Work that has taken this long makes other queries late.
 pub(super) const STALL: Duration = Duration::from_millis(100);
@@ -26,11 +26,11 @@ const TOO_LONG: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Verdict {
-    Forget,
+    Abandon,
     /// The query goes on in a lane, from before the event that it was processing.
-    Move,
+    MoveToLane,
     /// The query is new, and starts again in a lane.
-    StartApart,
+    StartInLane,
 }
 
 struct WatchedQuery {
@@ -46,7 +46,7 @@ struct WatchedQuery {
 pub(super) struct WatchdogState {
     pub may_move: bool,
     /// The query that is being started for the first time.
-    pub newcomer: Option<ObjectId>,
+    pub starting: Option<ObjectId>,
     /// In a lane that no writer waits for: since when the lane has been behind, and for how long it may be.
     behind: Option<(Instant, Duration)>,
     /// When a query was last ended because the lane was behind. The time allowed to the others counts from then.
@@ -87,17 +87,17 @@ impl Watchdog {
         reads_any
     }
 
-    pub fn enrol(&self, query: &RunningQuery) {
+    pub fn register(&self, query: &RunningQuery) {
         let definition = query.program.definition.clone();
         let is_independent = !self.pin(&definition);
         let running = &mut self.state.lock().running;
-        let sends_results_with_sync = query.program.period.map(|_| query.sends_results());
+        let sends_results_with_sync = query.program.period.map(|_| query.is_rstream());
         let is_expendable = query.is_expendable;
         running
             .insert(definition.id, WatchedQuery { definition, is_expendable, is_independent, sends_results_with_sync });
     }
 
-    pub fn withdraw(&self, query: ObjectId) {
+    pub fn unregister(&self, query: ObjectId) {
         let mut state = self.state.lock();
         state.running.remove(&query);
         state.verdicts.remove(&query);
@@ -131,7 +131,7 @@ impl WatchdogState {
     }
 
     /// Whether the lane is too far behind. The caller then ends its heaviest queries.
-    pub fn takes_relief(&mut self) -> bool {
+    pub fn should_shed_load(&mut self) -> bool {
         let Some((since, max_lag)) = self.behind else { return false };
         let is_due = self.relieved.map_or(since, |relieved| relieved.max(since)).elapsed() > max_lag;
         if is_due {
@@ -151,24 +151,24 @@ impl WatchdogState {
         if !self.may_move || !running.iter().all(|query| query.is_independent) {
             return None;
         } else if stage == Stage::Loading {
-            return (self.newcomer.as_slice() == queries).then_some(Verdict::StartApart);
+            return (self.starting.as_slice() == queries).then_some(Verdict::StartInLane);
         }
         let can_start_over = |query: &&WatchedQuery| query.sends_results_with_sync.unwrap_or(stage == Stage::Starting);
-        running.iter().all(can_start_over).then_some(Verdict::Move)
+        running.iter().all(can_start_over).then_some(Verdict::MoveToLane)
     }
 }
 
-impl graph::Referee for Watchdog {
-    fn judge(&self, queries: &[ObjectId], effort: &Effort) -> Result<()> {
+impl graph::NodeWatchdog for Watchdog {
+    fn check_effort(&self, queries: &[ObjectId], effort: &NodeEffort) -> Result<()> {
         let mut state = self.state.lock();
         if effort.spent < STALL && effort.expected < TOO_LONG {
             return Ok(());
-        } else if state.takes_relief() {
+        } else if state.should_shed_load() {
             return Err(too_slow());
         }
         let running: Vec<_> = queries.iter().filter_map(|id| state.running.get(id)).collect();
         let verdict = match queries.iter().any(|id| self.host.is_wanted(*id)) {
-            false => Some(Verdict::Forget),
+            false => Some(Verdict::Abandon),
             true => state.move_for(queries, &running, effort.stage).filter(|_| effort.expected >= TOO_LONG),
         };
         if let Some(verdict) = verdict {

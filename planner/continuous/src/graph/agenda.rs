@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 use foldhash::HashMap;
 
 use super::NodeId;
-use super::sources::Intake;
+use super::sources::PendingRows;
 use crate::delta::Delta;
 use crate::profile::Volume;
 
@@ -57,7 +57,7 @@ pub(super) struct Agenda {
     ready: BinaryHeap<(i64, Reverse<NodeId>)>,
     /// The other nodes that have work. A node's id is above its inputs', so the first can run once none is ready.
     waiting: BTreeSet<NodeId>,
-    pub intakes: HashMap<NodeId, Intake>,
+    pub pending_rows: HashMap<NodeId, PendingRows>,
     queues: HashMap<NodeId, Queue>,
     bytes: usize,
     pub peak_bytes: usize,
@@ -80,7 +80,7 @@ impl Agenda {
 
     pub fn next(&mut self) -> Option<NodeId> {
         #[cfg(test)]
-        if let Some(source) = self.first_in_first_out.and(self.intakes.keys().min()) {
+        if let Some(source) = self.first_in_first_out.and(self.pending_rows.keys().min()) {
             return self.waiting.take(source);
         }
         self.ready.pop().map(|(_, Reverse(id))| id).or_else(|| self.waiting.pop_first())
@@ -105,10 +105,10 @@ impl Agenda {
     pub fn release(&mut self, id: NodeId) {
         let Some(queue) = self.queues.get_mut(&id) else { return };
         queue.readers -= 1;
-        if queue.readers == 0 {
-            if let Some(queue) = self.queues.remove(&id) {
-                self.bytes -= queue.bytes;
-            }
+        if queue.readers == 0
+            && let Some(queue) = self.queues.remove(&id)
+        {
+            self.bytes -= queue.bytes;
         }
     }
 }

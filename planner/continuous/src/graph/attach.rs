@@ -8,12 +8,12 @@ use stardb_storage::space::CellRanges;
 use stardb_storage::{self as storage, CommitNumber, Filter, Micros, ObjectId, Relation, Stream};
 use stardb_types::{Code, Error, Result};
 
-use super::dump::Extent;
-use super::saved::{Saved, Since};
-use super::{Body, Graph, Node, NodeId, Source, Store, guarded};
+use super::dump::DumpExtent;
+use super::saved::{SavedSynopses, StreamPosition};
+use super::{Graph, Node, NodeBody, NodeId, RowWindowStore, Source, catch_panics};
 use crate::delta::{Delta, RowErrors};
 use crate::operators::sampler::Sampler;
-use crate::operators::{self, ChangeProperties, OperatorConfig, Pick, Round, RowWindow};
+use crate::operators::{self, ChangeProperties, OperatorConfig, Round, RowWindow, WindowStub};
 use crate::profile::Profile;
 use crate::spec::{Operation, OperatorPlan, RowStore};
 
@@ -28,12 +28,12 @@ pub(super) enum NodeKey {
 /// What is needed to attach a query, besides its plan.
 pub(crate) struct AttachOptions<'a> {
     pub query: ObjectId,
-    pub setting: OperatorConfig<'a>,
+    pub config: OperatorConfig<'a>,
     /// A `[NOW]` window starts with the rows after this commit.
     pub refreshed: CommitNumber,
     /// Gives the current rows of another query that this one reads, and that query's error if it has one.
     pub result_of: &'a dyn Fn(ObjectId) -> Result<(Delta, Option<Error>)>,
-    pub saved: &'a Saved,
+    pub saved: &'a SavedSynopses,
 }
 
 /// A query's nodes, each after its inputs.
@@ -62,7 +62,7 @@ fn source(
     Ok(Source {
         stream: stream.definition.id,
         filter,
-        reach: time_window.and(TimeWindow::retained_by(&stream)),
+        time_window: time_window.intersect(TimeWindow::retained_by(stream)),
         attributes,
         sampler: None,
         keeps_order: false,
@@ -72,7 +72,7 @@ fn source(
 impl Graph {
     pub fn attach(&mut self, plan: &OperatorPlan, options: &AttachOptions) -> Result<Attachment> {
         let mut attachment = Attachment::default();
-        match guarded(|| self.node_for(plan, options, &mut attachment)) {
+        match catch_panics(|| self.node_for(plan, options, &mut attachment)) {
             Ok(root) => {
                 if let Some(node) = self.nodes.get_mut(&root) {
                     node.roots.insert(options.query);
@@ -93,9 +93,9 @@ impl Graph {
             node.roots.swap_remove(&query);
             if node.users.is_empty() {
                 self.remove(*id);
-            } else if matches!(node.body, Body::Store(_)) {
+            } else if matches!(node.body, NodeBody::Store(_)) {
                 let sizes = self.sizes_on(*id, None);
-                if let Some(Node { body: Body::Store(store), .. }) = self.nodes.get_mut(id) {
+                if let Some(Node { body: NodeBody::Store(store), .. }) = self.nodes.get_mut(id) {
                     store.window.resize(sizes);
                 }
             }
@@ -112,18 +112,18 @@ impl Graph {
         }
         self.timed.remove(&id);
         self.busy.remove(&id);
-        self.nows.remove(&id);
+        self.now_windows.remove(&id);
         match &*node.key {
             NodeKey::Operation(Operation::Table(table), ..) => _ = self.tables.remove(&table.id),
             NodeKey::Operation(Operation::Query(query), ..) => _ = self.results.remove(&query.id),
             _ => {}
         }
-        if let Some(key) = node.body.source().map(|source| (source.stream, source.reach))
-            && let Some(group) = self.taps.get_mut(&key)
+        if let Some(key) = node.body.source().map(|source| (source.stream, source.time_window))
+            && let Some(group) = self.source_groups.get_mut(&key)
         {
             group.index.remove(id);
             if group.index.is_empty() {
-                self.taps.remove(&key);
+                self.source_groups.remove(&key);
             }
         }
     }
@@ -133,7 +133,7 @@ impl Graph {
             if node.users.insert(options.query) {
                 attachment.nodes.push(id);
             }
-            node.max_bytes = node.max_bytes.max(options.setting.max_bytes);
+            node.max_bytes = node.max_bytes.max(options.config.max_bytes);
         }
         id
     }
@@ -141,7 +141,7 @@ impl Graph {
     fn insert(
         &mut self,
         key: NodeKey,
-        body: Body,
+        body: NodeBody,
         inputs: Vec<NodeId>,
         properties: ChangeProperties,
         name: u64,
@@ -151,7 +151,11 @@ impl Graph {
         self.next_id += 1;
         if let Some(source) = body.source() {
             let stream = super::stream_in(&self.snapshot, source.stream)?;
-            self.taps.entry((source.stream, source.reach)).or_default().index.insert(id, source.filter.clone(), stream);
+            self.source_groups.entry((source.stream, source.time_window)).or_default().index.insert(
+                id,
+                source.filter.clone(),
+                stream,
+            );
             self.timelines.entry(source.stream).or_default();
         }
         for input in &inputs {
@@ -167,11 +171,11 @@ impl Graph {
             consumers: Default::default(),
             users: Default::default(),
             roots: Default::default(),
-            nature: properties,
-            faults: RowErrors::default(),
+            properties,
+            errors: RowErrors::default(),
             max_bytes: 0,
-            follows: None,
-            name,
+            append_only_stream: None,
+            saved_name: name,
             has_failed: false,
             profile: Profile::starting(self.time),
         };
@@ -200,7 +204,7 @@ impl Graph {
         // A node that may be approximate, or that must not adapt, is not shared with other queries.
         let is_private = match &plan.operation {
             Operation::Stream { sampling, .. } => sampling.is_some(),
-            _ => !inputs.is_empty() && (options.setting.tolerance.is_some() || !options.setting.is_adaptive),
+            _ => !inputs.is_empty() && (options.config.tolerance.is_some() || !options.config.is_adaptive),
         };
         let owner = is_private.then_some(options.query);
         let key = NodeKey::Operation(operation, inputs.clone(), owner);
@@ -209,36 +213,36 @@ impl Graph {
         }
         let changing = ChangeProperties { only_grows: false, is_steady: false };
         let (body, properties) = match (&plan.operation, pick) {
-            (_, Some(pick)) => (Body::Operator(Box::new(pick)), changing),
-            (Operation::Stream { stream, demands: conditions, reach: time_window, attributes, sampling }, _) => {
+            (_, Some(pick)) => (NodeBody::Operator(Box::new(pick)), changing),
+            (Operation::Stream { stream, conditions, time_window, attributes, sampling }, _) => {
                 let mut source = source(self.stream(stream.id)?, conditions, *time_window, attributes.clone())?;
-                if let Some((sampling, schedule)) = sampling.as_ref().zip(options.setting.schedule.clone()) {
+                if let Some((sampling, schedule)) = sampling.as_ref().zip(options.config.schedule.clone()) {
                     let types = &plan.types[..attributes.len()];
                     source.sampler = Some(Box::new(Sampler::new(
                         sampling,
                         types,
                         (schedule, options.query.0),
-                        options.setting.runtime,
+                        options.config.runtime,
                     )?));
                 }
-                let only_grows = source.reach.from.is_none() && sampling.is_none();
-                (Body::Stream(source), ChangeProperties { only_grows, ..changing })
+                let only_grows = source.time_window.from.is_none() && sampling.is_none();
+                (NodeBody::Stream(source), ChangeProperties { only_grows, ..changing })
             }
             (Operation::Table(table), _) => match self.snapshot.with_id(table.id) {
                 Some(Relation::Table(found)) => {
-                    (Body::Table(found.clone()), ChangeProperties { is_steady: true, ..changing })
+                    (NodeBody::Table(found.clone()), ChangeProperties { is_steady: true, ..changing })
                 }
                 _ => return Err(Code::UndefinedTable.error(format_args!("relation \"{}\" does not exist", table.name))),
             },
             _ => {
-                let input_properties: Vec<_> = inputs.iter().map(|input| self.nodes[input].nature).collect();
-                let (operator, properties) = operators::build(plan, &input_properties, &options.setting)?;
-                if operator.minds_order() {
+                let input_properties: Vec<_> = inputs.iter().map(|input| self.nodes[input].properties).collect();
+                let (operator, properties) = operators::build(plan, &input_properties, &options.config)?;
+                if operator.wants_arrival_order() {
                     for input in &inputs {
                         self.keep_order(*input);
                     }
                 }
-                (Body::Operator(operator), properties)
+                (NodeBody::Operator(operator), properties)
             }
         };
         let id = self.insert(key, body, inputs, properties, name_of((plan, self.is_stepwise, owner)))?;
@@ -247,7 +251,7 @@ impl Graph {
             Operation::Table(table) => _ = self.tables.insert(table.id, id),
             Operation::Query(query) => _ = self.results.insert(query.id, id),
             Operation::Temporal(_) => _ = self.timed.insert(id),
-            Operation::Now(_) => _ = self.nows.insert(id, options.setting.lifetime),
+            Operation::Now(_) => _ = self.now_windows.insert(id, options.config.lifetime),
             _ => {}
         }
         let Some(mut node) = self.nodes.remove(&id) else { return Ok(id) };
@@ -260,7 +264,7 @@ impl Graph {
     /// Has the source below a node give its rows in the order of their times and arrivals.
     fn keep_order(&mut self, id: NodeId) {
         match self.nodes.get_mut(&id) {
-            Some(Node { body: Body::Stream(source), .. }) => {
+            Some(Node { body: NodeBody::Stream(source), .. }) => {
                 source.keeps_order = true;
                 self.keeps_order = true;
             }
@@ -272,50 +276,49 @@ impl Graph {
     /// Fills a new node's synopsis, and counts the rows that fail in it.
     fn load(&self, node: &mut Node, plan: &OperatorPlan, options: &AttachOptions) -> Result<()> {
         let passes_on = |input: &Node| match &input.body {
-            Body::Stream(source) => input.nature.only_grows.then_some(source.stream),
-            Body::Operator(operator) if operator.stored().is_empty() => input.follows,
+            NodeBody::Stream(source) => input.properties.only_grows.then_some(source.stream),
+            NodeBody::Operator(operator) if operator.stored_inputs().is_empty() => input.append_only_stream,
             _ => None,
         };
-        let Body::Operator(operator) = &mut node.body else { return Ok(()) };
+        let NodeBody::Operator(operator) = &mut node.body else { return Ok(()) };
         if let [input] = node.inputs[..]
             && !matches!(plan.operation, Operation::Now(_))
         {
-            node.follows = passes_on(&self.nodes[&input]);
+            node.append_only_stream = passes_on(&self.nodes[&input]);
         }
         let mut round = Round::at(self.time, node.max_bytes);
         let mut since = None;
-        if let Some(stream) = node.follows
-            && let Some((point, errors, state)) = options.saved.operator(node.name, self.stream(stream)?)
+        if let Some(stream) = node.append_only_stream
+            && let Some((point, errors, state)) = options.saved.operator(node.saved_name, self.stream(stream)?)
         {
             operator.restore(state, &mut round)?;
-            node.faults = if operator.stored().is_empty() { errors } else { RowErrors::default() };
+            node.errors = if operator.stored_inputs().is_empty() { errors } else { RowErrors::default() };
             since = Some(point);
         }
-        let extent = since.map_or(Extent::Present, Extent::Since);
+        let extent = since.map_or(DumpExtent::Present, DumpExtent::Since);
         match &plan.operation {
             Operation::Query(query) => {
                 let (rows, error) = (options.result_of)(query.id)?;
                 operator.load(0, &rows, &mut round)?;
                 if let Some(error) = &error {
-                    node.faults.add(error, 1);
+                    node.errors.add(error, 1);
                 }
             }
             Operation::Now(_) if options.refreshed < self.snapshot.commit => {
-                let since = Since { commit: options.refreshed, time: self.time };
-                self.feed(&mut **operator, (0, node.inputs[0]), Extent::Since(since), &mut round)?
+                let since = StreamPosition { commit: options.refreshed, time: self.time };
+                self.load_input(&mut **operator, (0, node.inputs[0]), DumpExtent::Since(since), &mut round)?
             }
-            _ => operator
-                .stored()
-                .into_iter()
-                .try_for_each(|input| self.feed(&mut **operator, (input, node.inputs[input]), extent, &mut round))?,
+            _ => operator.stored_inputs().into_iter().try_for_each(|input| {
+                self.load_input(&mut **operator, (input, node.inputs[input]), extent, &mut round)
+            })?,
         }
         if operator.can_fail() {
             self.replay(&**operator, &node.inputs, extent, &mut round, &mut |_, round| {
-                round.errors.drain(..).for_each(|row_error| node.faults.add(&row_error.error, row_error.count));
+                round.errors.drain(..).for_each(|row_error| node.errors.add(&row_error.error, row_error.count));
                 Ok(())
             })?;
         }
-        round.errors.iter().for_each(|row_error| node.faults.add(&row_error.error, row_error.count));
+        round.errors.iter().for_each(|row_error| node.errors.add(&row_error.error, row_error.count));
         Ok(())
     }
 
@@ -337,11 +340,11 @@ impl Graph {
         wanted: &[Attribute],
         options: &AttachOptions,
         attachment: &mut Attachment,
-    ) -> Result<(NodeId, Pick)> {
+    ) -> Result<(NodeId, WindowStub)> {
         let known = self.by_key.get(&NodeKey::Store(key.clone())).copied();
         let name = name_of((key, self.is_stepwise));
         let existing =
-            known.and_then(|id| if let Body::Store(store) = &self.nodes[&id].body { Some(store) } else { None });
+            known.and_then(|id| if let NodeBody::Store(store) = &self.nodes[&id].body { Some(store) } else { None });
         let stream = self.stream(key.stream.id)?;
         let saved = options.saved.store(name, stream);
         let column_of = |attribute: &Attribute| attribute.column(&stream.definition);
@@ -356,18 +359,19 @@ impl Graph {
             if !columns.contains(&column) {
                 columns.push(column);
             }
-            (1 + columns.iter().take_while(|other| **other != column).count(), attribute.cut())
+            (1 + columns.iter().take_while(|other| **other != column).count(), attribute.truncation())
         };
-        let pick = Pick { size, columns: wanted.iter().map(&mut column_for).collect() };
+        let pick = WindowStub { size, columns: wanted.iter().map(&mut column_for).collect() };
         let sizes = known.map_or(vec![size], |id| self.sizes_on(id, Some(size)));
 
         let mut loaded = None;
         if existing.is_none_or(|store| store.window.largest() < size || columns.len() > had) {
             let types: Vec<_> =
                 columns.iter().map(|column| stream.definition.columns[*column].data_type.clone()).collect();
-            let source = source(stream, &[], key.reach, columns.iter().copied().map(Attribute::Stored).collect())?;
+            let source =
+                source(stream, &[], key.time_window, columns.iter().copied().map(Attribute::Stored).collect())?;
             let mut window = RowWindow::new(key.partition.len(), &types, sizes.clone())?;
-            let max_bytes = known.map_or(0, |id| self.nodes[&id].max_bytes).max(options.setting.max_bytes);
+            let max_bytes = known.map_or(0, |id| self.nodes[&id].max_bytes).max(options.config.max_bytes);
             let too_large = || storage::Error::StateLimit(max_bytes);
             let largest = window.largest();
             let filter = source.filter_at(self.time);
@@ -392,7 +396,7 @@ impl Graph {
                     }
                 }
             }
-            loaded = Some(Body::Store(Box::new(Store { source, window })));
+            loaded = Some(NodeBody::Store(Box::new(RowWindowStore { source, window })));
         }
         let id = match (known, loaded) {
             (None, Some(body)) => self.insert(
@@ -406,7 +410,7 @@ impl Graph {
                 if let Some(body) = loaded {
                     node.body = body;
                 }
-                if let Body::Store(store) = &mut node.body {
+                if let NodeBody::Store(store) = &mut node.body {
                     store.window.resize(sizes);
                 }
                 id

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use stardb_storage::{self as storage, Micros, ObjectId, Segment, Snapshot, interrupt};
 use stardb_types::Result;
 
-use super::saved::Since;
-use super::{Body, Graph, NodeId, stream_in};
+use super::saved::StreamPosition;
+use super::{Graph, NodeBody, NodeId, stream_in};
 use crate::delta::Delta;
 use crate::operators::{Operator, Round};
 
@@ -16,7 +16,7 @@ const ROW_BYTES: usize = 2048;
 const STEP_BYTES: usize = 32 << 20;
 
 /// The streams as they were before the round at hand.
-pub(super) struct Past {
+pub(super) struct PastStreams {
     pub snapshot: Arc<Snapshot>,
     pub time: Micros,
     /// The segments appended since that snapshot, and which of their rows earlier rounds have delivered.
@@ -25,16 +25,16 @@ pub(super) struct Past {
 
 /// Which rows of the streams a dump covers.
 #[derive(Clone, Copy)]
-pub(super) enum Extent<'a> {
+pub(super) enum DumpExtent<'a> {
     Present,
-    Since(Since),
-    Past(&'a Past),
+    Since(StreamPosition),
+    Past(&'a PastStreams),
 }
 
 pub(super) type Out<'a> = &'a mut dyn FnMut(Delta) -> Result<()>;
 
 /// Has an operator free memory once it is past half its limit, and fails if it is then still past the limit.
-pub(super) fn fit(operator: &mut dyn Operator, max_bytes: usize) -> Result<()> {
+pub(super) fn enforce_limit(operator: &mut dyn Operator, max_bytes: usize) -> Result<()> {
     if operator.bytes() > max_bytes / 2 {
         operator.shrink()?;
     }
@@ -42,7 +42,7 @@ pub(super) fn fit(operator: &mut dyn Operator, max_bytes: usize) -> Result<()> {
 }
 
 /// Runs an operator's `work`, and fails it if it allocates far more than `max_bytes`.
-pub(super) fn within<T>(max_bytes: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(super) fn with_allocation_limit<T>(max_bytes: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let most = max_bytes.max(STEP_BYTES).saturating_add(STEP_BYTES);
     let watcher = |bytes| if bytes > most { Err(storage::Error::StateLimit(max_bytes)) } else { Ok(()) };
     interrupt::watch(&watcher, work)?
@@ -51,17 +51,17 @@ pub(super) fn within<T>(max_bytes: usize, work: impl FnOnce() -> Result<T>) -> R
 impl Graph {
     /// Gives a node's present rows, some at a time.
     pub fn dump(&self, id: NodeId, out: Out) -> Result<()> {
-        self.watched((id, &self.nodes[&id].users), true, || self.dump_of(id, Extent::Present, out))
+        self.watched((id, &self.nodes[&id].users), true, || self.dump_of(id, DumpExtent::Present, out))
     }
 
-    pub(super) fn dump_of(&self, id: NodeId, extent: Extent, out: Out) -> Result<()> {
+    pub(super) fn dump_of(&self, id: NodeId, extent: DumpExtent, out: Out) -> Result<()> {
         let node = &self.nodes[&id];
         let mut out = |delta: Delta| {
             interrupt::check();
             if delta.is_empty() { Ok(()) } else { out(delta) }
         };
         match (&node.body, extent) {
-            (Body::Stream(source), Extent::Past(Past { snapshot, time, appended })) => {
+            (NodeBody::Stream(source), DumpExtent::Past(PastStreams { snapshot, time, appended })) => {
                 let stream = stream_in(snapshot, source.stream)?;
                 source.dump(stream, *time, None, &mut |delta, _| out(delta))?;
                 appended.iter().filter(|(id, ..)| *id == source.stream).try_for_each(|(_, segment, is_delivered)| {
@@ -71,17 +71,17 @@ impl Graph {
                     out(source.stamped(stream, &segment, &rows)?.0)
                 })
             }
-            (Body::Stream(source), _) => {
-                let since = if let Extent::Since(since) = extent { Some(since) } else { None };
+            (NodeBody::Stream(source), _) => {
+                let since = if let DumpExtent::Since(since) = extent { Some(since) } else { None };
                 source.dump(self.stream(source.stream)?, self.time, since, &mut |delta, stamps| {
                     out(source.sampled(delta, stamps)?.0)
                 })
             }
-            (Body::Store(store), _) => out(store.window.held()?),
-            (Body::Table(table), _) => {
+            (NodeBody::Store(store), _) => out(store.window.current_rows()?),
+            (NodeBody::Table(table), _) => {
                 table.chunks().try_for_each(|(rows, _)| out(Delta::of(rows.columns().to_vec(), rows.num_rows(), 0, 1)))
             }
-            (Body::Operator(operator), _) => {
+            (NodeBody::Operator(operator), _) => {
                 let mut uncounted = Round::at(self.time, node.max_bytes);
                 self.replay(&**operator, &node.inputs, extent, &mut uncounted, &mut |rows, round| {
                     round.errors.clear();
@@ -96,41 +96,41 @@ impl Graph {
         &self,
         operator: &dyn Operator,
         inputs: &[NodeId],
-        extent: Extent,
+        extent: DumpExtent,
         round: &mut Round,
         out: &mut dyn FnMut(Delta, &mut Round) -> Result<()>,
     ) -> Result<()> {
-        let copies = operator.twins(round.max_bytes);
-        if copies.is_empty() && operator.replayed().is_empty() {
-            return out(operator.held()?, round);
+        let copies = operator.partitioned_copies(round.max_bytes);
+        if copies.is_empty() && operator.replayed_inputs().is_empty() {
+            return out(operator.current_rows()?, round);
         } else if copies.is_empty() {
-            return operator.replayed().into_iter().try_for_each(|input| {
+            return operator.replayed_inputs().into_iter().try_for_each(|input| {
                 self.dump_of(inputs[input], extent, &mut |rows| {
-                    out(within(round.max_bytes, || operator.pass(input, &rows, round))?, round)
+                    out(with_allocation_limit(round.max_bytes, || operator.pass(input, &rows, round))?, round)
                 })
             });
         }
         for mut copy in copies {
-            copy.stored()
+            copy.stored_inputs()
                 .into_iter()
-                .try_for_each(|input| self.feed(&mut *copy, (input, inputs[input]), extent, round))?;
+                .try_for_each(|input| self.load_input(&mut *copy, (input, inputs[input]), extent, round))?;
             self.replay(&*copy, inputs, extent, round, out)?;
         }
         Ok(())
     }
 
     /// Loads one of an operator's inputs, given its position and its node.
-    pub(super) fn feed(
+    pub(super) fn load_input(
         &self,
         operator: &mut dyn Operator,
         (input, id): (usize, NodeId),
-        extent: Extent,
+        extent: DumpExtent,
         round: &mut Round,
     ) -> Result<()> {
         self.dump_of(id, extent, &mut |rows| {
             rows.pieces((round.max_bytes / ROW_BYTES).max(1)).try_for_each(|piece| {
                 operator.load(input, &piece?, round)?;
-                fit(operator, round.max_bytes)
+                enforce_limit(operator, round.max_bytes)
             })
         })
     }

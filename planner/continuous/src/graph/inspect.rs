@@ -10,15 +10,14 @@ use stardb_types::Result;
 
 use super::attach::NodeKey;
 use super::sources::Source;
-use super::{Attachment, Body, Graph, NodeId};
+use super::{Attachment, Graph, NodeBody, NodeId};
 use crate::operators::Operator;
 
 impl Graph {
     pub(super) fn operators(&self, attachment: &Attachment) -> impl Iterator<Item = &dyn Operator> {
-        attachment
-            .nodes
-            .iter()
-            .filter_map(|id| if let Body::Operator(operator) = &self.nodes[id].body { Some(&**operator) } else { None })
+        attachment.nodes.iter().filter_map(|id| {
+            if let NodeBody::Operator(operator) = &self.nodes[id].body { Some(&**operator) } else { None }
+        })
     }
 
     pub fn constraints(&self, attachment: &Attachment) -> Vec<Constraint> {
@@ -52,7 +51,7 @@ impl Graph {
         let node = &self.nodes[&id];
         let indent = "  ".repeat(depth);
         let mut figures = vec![node.profile.describe(self.time)];
-        if let Body::Stream(source) = &node.body {
+        if let NodeBody::Stream(source) = &node.body {
             figures.push(format!("window={} rows", self.window_rows(source)?));
         }
         if node.bytes() > 0 {
@@ -66,7 +65,7 @@ impl Graph {
             NodeKey::Store(store) => format!("Store of windows: {}", store.stream.name),
         };
         lines.push(format!("{indent}{name} ({})", figures.join(", ")));
-        if let Body::Operator(operator) = &node.body {
+        if let NodeBody::Operator(operator) = &node.body {
             lines.extend(operator.describe().into_iter().map(|line| format!("{indent}    {line}")));
         }
         node.inputs.iter().try_for_each(|input| self.describe(*input, depth + 1, lines))

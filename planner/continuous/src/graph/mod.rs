@@ -26,45 +26,45 @@ use stardb_types::{Error, Result};
 
 use self::agenda::{Admission, Agenda};
 pub(super) use self::attach::{AttachOptions, Attachment};
-use self::dump::{Extent, Past};
-pub(super) use self::saved::Saved;
+use self::dump::{DumpExtent, PastStreams};
+pub(super) use self::saved::SavedSynopses;
 pub(super) use self::sources::stream_in;
-use self::sources::{Source, SourceGroup, Store};
-use self::watch::Progress;
-pub(super) use self::watch::{Effort, Referee, Stage};
+use self::sources::{RowWindowStore, Source, SourceGroup};
+use self::watch::CommitProgress;
+pub(super) use self::watch::{NodeEffort, NodeWatchdog, Stage};
 use crate::delta::{Delta, RowError, RowErrors};
-use crate::operators::{ChangeProperties, Lifetime, Operator, Round};
+use crate::operators::{ChangeProperties, NowLifetime, Operator, Round};
 use crate::panes::Timeline;
 use crate::profile::{Profile, Volume};
 
 pub(super) type NodeId = u32;
 type Users = IndexSet<ObjectId, RandomState>;
 
-enum Body {
+enum NodeBody {
     Stream(Source),
-    Store(Box<Store>),
+    Store(Box<RowWindowStore>),
     Table(Arc<Table>),
     Operator(Box<dyn Operator>),
 }
 
 struct Node {
     key: Arc<attach::NodeKey>,
-    body: Body,
+    body: NodeBody,
     inputs: Vec<NodeId>,
     consumers: IndexSet<NodeId, RandomState>,
     /// The queries whose plans contain this node.
     users: Users,
     /// The queries whose result is this node's result.
     roots: Users,
-    nature: ChangeProperties,
+    properties: ChangeProperties,
     /// The rows that fail in this node itself, not in its inputs.
-    faults: RowErrors,
+    errors: RowErrors,
     max_bytes: usize,
     /// The stream, if the node's only input derives from that stream's rows and never loses a row. Only such an
     /// operator's synopsis is saved.
-    follows: Option<ObjectId>,
+    append_only_stream: Option<ObjectId>,
     /// The name that the node's synopsis is saved under.
-    name: u64,
+    saved_name: u64,
     has_failed: bool,
     profile: Profile,
 }
@@ -72,15 +72,15 @@ struct Node {
 impl Node {
     fn bytes(&self) -> usize {
         match &self.body {
-            Body::Store(store) => store.window.bytes(),
-            Body::Operator(operator) => operator.bytes(),
-            Body::Stream(_) | Body::Table(_) => 0,
+            NodeBody::Store(store) => store.window.bytes(),
+            NodeBody::Operator(operator) => operator.bytes(),
+            NodeBody::Stream(_) | NodeBody::Table(_) => 0,
         }
     }
 
-    fn fit(&mut self) -> Result<()> {
-        if let Body::Operator(operator) = &mut self.body {
-            return dump::fit(&mut **operator, self.max_bytes);
+    fn enforce_limit(&mut self) -> Result<()> {
+        if let NodeBody::Operator(operator) = &mut self.body {
+            return dump::enforce_limit(&mut **operator, self.max_bytes);
         }
         if self.bytes() > self.max_bytes { Err(storage::Error::StateLimit(self.max_bytes).into()) } else { Ok(()) }
     }
@@ -90,7 +90,7 @@ impl Node {
 #[derive(Default)]
 pub(super) struct RoundChanges {
     /// The queries whose result or row errors have changed, each with the changes of its row errors.
-    pub reached: IndexMap<ObjectId, Vec<RowError>, RandomState>,
+    pub affected: IndexMap<ObjectId, Vec<RowError>, RandomState>,
     /// The queries that cannot go on.
     pub failed: Vec<(ObjectId, Error)>,
     agenda: Agenda,
@@ -111,7 +111,7 @@ pub(super) struct Graph {
     nodes: HashMap<NodeId, Node>,
     by_key: HashMap<Arc<attach::NodeKey>, NodeId>,
     next_id: NodeId,
-    taps: HashMap<(ObjectId, TimeWindow), SourceGroup>,
+    source_groups: HashMap<(ObjectId, TimeWindow), SourceGroup>,
     timelines: HashMap<ObjectId, Timeline>,
     tables: HashMap<ObjectId, NodeId>,
     /// The nodes that hold the results of queries which other queries read.
@@ -119,7 +119,7 @@ pub(super) struct Graph {
     /// The operators that the clock alone can change.
     timed: BTreeSet<NodeId>,
     /// The `[NOW]` windows.
-    nows: HashMap<NodeId, Lifetime>,
+    now_windows: HashMap<NodeId, NowLifetime>,
     /// The time that each node has taken since [`Self::take_busy`] was last called.
     busy: HashMap<NodeId, Duration>,
     /// The most bytes that the queues between nodes have held at once.
@@ -127,8 +127,8 @@ pub(super) struct Graph {
     admission: Admission,
     /// Whether any source has been asked to keep its rows in order.
     keeps_order: bool,
-    pub watchdog: Option<Arc<dyn Referee>>,
-    progress: Option<Progress>,
+    pub watchdog: Option<Arc<dyn NodeWatchdog>>,
+    progress: Option<CommitProgress>,
     #[cfg(test)]
     is_first_in_first_out: bool,
 }
@@ -142,12 +142,12 @@ impl Graph {
             nodes: HashMap::default(),
             by_key: HashMap::default(),
             next_id: 0,
-            taps: HashMap::default(),
+            source_groups: HashMap::default(),
             timelines: HashMap::default(),
             tables: HashMap::default(),
             results: HashMap::default(),
             timed: BTreeSet::new(),
-            nows: HashMap::default(),
+            now_windows: HashMap::default(),
             busy: HashMap::default(),
             peak_queue_bytes: 0,
             admission: Admission::default(),
@@ -169,16 +169,16 @@ impl Graph {
     }
 
     /// The rows that fail anywhere in a query's plan.
-    pub fn faults(&self, attachment: &Attachment) -> RowErrors {
+    pub fn row_errors(&self, attachment: &Attachment) -> RowErrors {
         let mut errors = RowErrors::default();
-        attachment.nodes.iter().for_each(|id| errors.add_all(&self.nodes[id].faults));
+        attachment.nodes.iter().for_each(|id| errors.add_all(&self.nodes[id].errors));
         errors
     }
 
     /// Has a query's operators give up what memory they can.
     pub fn shrink(&mut self, attachment: &Attachment) -> Result<()> {
         attachment.nodes.iter().try_for_each(|id| match self.nodes.get_mut(id) {
-            Some(Node { body: Body::Operator(operator), .. }) => operator.shrink(),
+            Some(Node { body: NodeBody::Operator(operator), .. }) => operator.shrink(),
             _ => Ok(()),
         })
     }
@@ -204,7 +204,7 @@ impl Graph {
     /// Queues a node's output for its consumers, or fails the node's queries if the output is an error.
     fn emit(&mut self, id: NodeId, result: Result<Delta>, errors: Vec<RowError>, round_changes: &mut RoundChanges) {
         let Some(node) = self.nodes.get_mut(&id).filter(|node| !node.has_failed) else { return };
-        let delta = match result.and_then(|delta| guarded(|| node.fit()).map(|()| delta)) {
+        let delta = match result.and_then(|delta| catch_panics(|| node.enforce_limit()).map(|()| delta)) {
             Ok(delta) => delta,
             Err(error) => {
                 node.has_failed = true;
@@ -212,10 +212,10 @@ impl Graph {
             }
         };
         if !errors.is_empty() {
-            errors.iter().for_each(|row_error| node.faults.add(&row_error.error, row_error.count));
+            errors.iter().for_each(|row_error| node.errors.add(&row_error.error, row_error.count));
             node.users
                 .iter()
-                .for_each(|query| round_changes.reached.entry(*query).or_default().extend_from_slice(&errors));
+                .for_each(|query| round_changes.affected.entry(*query).or_default().extend_from_slice(&errors));
         }
         if delta.is_empty() {
             return;
@@ -230,23 +230,23 @@ impl Graph {
             }
         }
         for query in &node.roots {
-            round_changes.reached.entry(*query).or_default();
+            round_changes.affected.entry(*query).or_default();
         }
         round_changes.agenda.enqueue(id, delta, readers);
     }
 
     /// Runs the nodes that have work. A round that brings stream rows needs `past`, for joins that reload pruned rows.
-    fn run(&mut self, mut round_changes: RoundChanges, mut round: Round, past: Option<&Past>) -> RoundChanges {
+    fn run(&mut self, mut round_changes: RoundChanges, mut round: Round, past: Option<&PastStreams>) -> RoundChanges {
         let mut start = Instant::now();
         while let Some(id) = round_changes.agenda.next() {
             // The node is taken out of the graph while it runs, because it may have to read the nodes below it.
             let Some(mut node) = self.nodes.remove(&id) else { continue };
-            let intake = round_changes.agenda.intakes.remove(&id);
+            let intake = round_changes.agenda.pending_rows.remove(&id);
             let mut inputs = node.inputs.clone();
             round.max_bytes = node.max_bytes;
             let users = std::mem::take(&mut node.users);
             let result = self.watched((id, &users), false, || match &intake {
-                Some(intake) => self.enter(&mut node.body, intake),
+                Some(intake) => self.read_pending(&mut node.body, intake),
                 None => self.step(&mut node, &round_changes.agenda, &mut round, past),
             });
             node.users = users;
@@ -273,23 +273,23 @@ impl Graph {
         round_changes
     }
 
-    fn step(&self, node: &mut Node, agenda: &Agenda, round: &mut Round, past: Option<&Past>) -> Result<Delta> {
-        let (Body::Operator(operator), false) = (&mut node.body, node.has_failed) else {
+    fn step(&self, node: &mut Node, agenda: &Agenda, round: &mut Round, past: Option<&PastStreams>) -> Result<Delta> {
+        let (NodeBody::Operator(operator), false) = (&mut node.body, node.has_failed) else {
             return Ok(Delta::default());
         };
         let none = Delta::default();
         let inputs: Vec<_> = node.inputs.iter().map(|input| agenda.changes(*input).unwrap_or(&none)).collect();
         if let Some(input) = operator.starts_storing(&inputs) {
             let mut uncounted = Round::at(self.time, node.max_bytes);
-            self.feed(&mut **operator, (input, node.inputs[input]), Extent::Present, &mut uncounted)?;
+            self.load_input(&mut **operator, (input, node.inputs[input]), DumpExtent::Present, &mut uncounted)?;
             // The loaded rows include this round's changes, which the step below applies, so those are taken out again.
             operator.load(input, &inputs[input].clone().negated(), &mut uncounted)?;
         }
-        for input in operator.misses(&inputs, round)? {
+        for input in operator.inputs_to_reload(&inputs, round)? {
             let past = past.ok_or_else(|| Error::internal("rows have come that no stream has brought"))?;
-            self.dump_of(node.inputs[input], Extent::Past(past), &mut |rows| operator.recall(input, &rows))?;
+            self.dump_of(node.inputs[input], DumpExtent::Past(past), &mut |rows| operator.reload(input, &rows))?;
         }
-        dump::within(node.max_bytes, || operator.step(&inputs, round))
+        dump::with_allocation_limit(node.max_bytes, || operator.step(&inputs, round))
     }
 
     /// Takes in a change to the result of a query with SYNC.
@@ -297,7 +297,7 @@ impl Graph {
         let mut round_changes = self.start_round();
         let mut round = Round::at(self.time, usize::MAX);
         if let Some(&id) = self.results.get(&query)
-            && let Some(Node { body: Body::Operator(operator), .. }) = self.nodes.get_mut(&id)
+            && let Some(Node { body: NodeBody::Operator(operator), .. }) = self.nodes.get_mut(&id)
         {
             let result = operator.step(&[delta], &mut round);
             self.emit(id, result, errors, &mut round_changes);
@@ -306,11 +306,12 @@ impl Graph {
     }
 
     /// Empties the `[NOW]` windows whose lifetime has ended.
-    pub fn end_nows(&mut self, has_ended: impl Fn(Lifetime) -> bool) -> RoundChanges {
-        let ended: Vec<_> = self.nows.iter().filter(|(_, lifetime)| has_ended(**lifetime)).map(|(id, _)| *id).collect();
+    pub fn end_now_windows(&mut self, has_ended: impl Fn(NowLifetime) -> bool) -> RoundChanges {
+        let ended: Vec<_> =
+            self.now_windows.iter().filter(|(_, lifetime)| has_ended(**lifetime)).map(|(id, _)| *id).collect();
         let mut round_changes = self.start_round();
         for id in ended {
-            if let Some(Node { body: Body::Operator(operator), .. }) = self.nodes.get_mut(&id) {
+            if let Some(Node { body: NodeBody::Operator(operator), .. }) = self.nodes.get_mut(&id) {
                 let leaving = operator.after_instant();
                 self.emit(id, leaving, Vec::new(), &mut round_changes);
             }
@@ -321,7 +322,7 @@ impl Graph {
 
 /// Runs work for some queries. A panic in the work fails only those queries, and the load of other statements does not
 /// fail it.
-pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(super) fn catch_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(|| repeatably(work))).unwrap_or_else(|payload| {
         match interrupt::is_interruption(&*payload) {
             true => resume_unwind(payload),

@@ -7,7 +7,7 @@ use stardb_storage::Micros;
 use stardb_types::Result;
 
 use super::sources::Source;
-use super::{Attachment, Graph, NodeId, RoundChanges, guarded};
+use super::{Attachment, Graph, NodeId, RoundChanges, catch_panics};
 use crate::approximate::{ErrorBound, Stratum};
 use crate::delta::Delta;
 use crate::operators::Round;
@@ -24,11 +24,11 @@ impl Graph {
     /// Has a query's sampling schedule forget the rows that have left the query's window.
     pub fn expire(&self, attachment: &Attachment) {
         if let Some((_, source, sampler)) = self.sampler_of(attachment) {
-            sampler.schedule.lock().expire(*source.reach.at(self.time).start());
+            sampler.schedule.lock().expire(*source.time_window.at(self.time).start());
         }
     }
 
-    pub fn doubt(&self, attachment: &Attachment) -> Result<Option<ErrorBound>> {
+    pub fn error_bound(&self, attachment: &Attachment) -> Result<Option<ErrorBound>> {
         self.expire(attachment);
         let bounds = self.operators(attachment).map(|operator| operator.error_bound()).collect::<Result<Vec<_>>>()?;
         Ok(bounds.into_iter().flatten().reduce(ErrorBound::then))
@@ -53,7 +53,7 @@ impl Graph {
             Source { sampler: None, attributes: source.attributes.clone(), filter: source.filter.clone(), ..*source };
         narrowed.filter.narrow_times(epoch.times.clone().unwrap_or(Micros::MAX..=Micros::MAX));
         drop(schedule);
-        let changes = guarded(|| {
+        let changes = catch_panics(|| {
             let mut parts = Vec::new();
             narrowed.dump(self.stream(source.stream)?, self.time, None, &mut |rows, mut stamps| {
                 let is_in_epoch: Vec<_> = stamps.iter().map(|(_, arrival)| commits.contains(&arrival.commit)).collect();

@@ -11,9 +11,9 @@ use stardb_query::scan::{Attribute, TimeWindow};
 use stardb_storage::{Filter, Micros, ObjectId, OpenSegment, Relation, Segment, Snapshot, Stream};
 use stardb_types::{Error, Result};
 
-use super::saved::Since;
-use super::watch::Progress;
-use super::{Body, Graph, NodeId, Past, RoundChanges};
+use super::saved::StreamPosition;
+use super::watch::CommitProgress;
+use super::{Graph, NodeBody, NodeId, PastStreams, RoundChanges};
 use crate::delta::Delta;
 use crate::operators::sampler::Sampler;
 use crate::operators::{Round, RowWindow, Stamp};
@@ -29,7 +29,7 @@ pub(super) struct Source {
     pub stream: ObjectId,
     pub filter: Filter,
     /// The window, narrowed to the stream's retention.
-    pub reach: TimeWindow,
+    pub time_window: TimeWindow,
     pub attributes: Vec<Attribute>,
     pub sampler: Option<Box<Sampler>>,
     /// Whether rows are sorted by time and arrival even within one step.
@@ -37,7 +37,7 @@ pub(super) struct Source {
 }
 
 /// The shared store of the `[ROWS n]` windows over one stream.
-pub(super) struct Store {
+pub(super) struct RowWindowStore {
     pub source: Source,
     pub window: RowWindow,
 }
@@ -78,12 +78,12 @@ impl StepRule {
 }
 
 /// The rows that a source has matched in a round and has yet to read.
-pub(super) struct Intake {
+pub(super) struct PendingRows {
     pieces: Vec<SegmentRows>,
     steps: StepRule,
 }
 
-impl Intake {
+impl PendingRows {
     pub fn rows(&self) -> usize {
         self.pieces.iter().map(|piece| piece.rows.len()).sum()
     }
@@ -96,7 +96,7 @@ impl Source {
 
     pub fn filter_at(&self, now: Micros) -> Filter {
         let mut filter = self.filter.clone();
-        filter.narrow_times(self.reach.at(now));
+        filter.narrow_times(self.time_window.at(now));
         filter
     }
 
@@ -120,7 +120,7 @@ impl Source {
         &self,
         stream: &Stream,
         now: Micros,
-        since: Option<Since>,
+        since: Option<StreamPosition>,
         out: &mut dyn FnMut(Delta, Vec<Stamp>) -> Result<()>,
     ) -> Result<()> {
         let filter = self.filter_at(now);
@@ -130,7 +130,7 @@ impl Source {
             None => stream.segments_for(&filter),
         };
 
-        let was_future = |time: Micros, since: Since| time > *self.reach.at(since.time).end();
+        let was_future = |time: Micros, since: StreamPosition| time > *self.time_window.at(since.time).end();
         for segment in segments {
             if since
                 .is_some_and(|since| !segment.may_be_after(since.commit) && !was_future(*segment.span().end(), since))
@@ -163,7 +163,7 @@ impl Graph {
     /// The next instant at which the clock alone changes anything.
     pub fn next_due(&mut self) -> Micros {
         let mut due = Micros::MAX;
-        for ((id, time_window), group) in &mut self.taps {
+        for ((id, time_window), group) in &mut self.source_groups {
             let timeline = self.timelines.entry(*id).or_default();
             let times = time_window.at(self.time);
             let mut find = || -> Result<Micros> {
@@ -178,7 +178,7 @@ impl Graph {
             due = due.min(*group.due.get_or_insert_with(|| find().unwrap_or(self.time + 1)));
         }
         let timed = self.timed.iter().filter_map(|id| match &self.nodes[id].body {
-            Body::Operator(operator) => operator.next_due(self.time),
+            NodeBody::Operator(operator) => operator.next_due(self.time),
             _ => None,
         });
         timed.fold(due, Micros::min)
@@ -193,12 +193,13 @@ impl Graph {
             self.time = now;
             return round_changes;
         }
-        let due: Vec<_> = self.taps.iter().filter(|(_, group)| group.due <= Some(now)).map(|(key, _)| *key).collect();
+        let due: Vec<_> =
+            self.source_groups.iter().filter(|(_, group)| group.due <= Some(now)).map(|(key, _)| *key).collect();
         for (id, time_window) in &due {
             for (times, is_entry) in time_window.crossed(before, now).into_iter().zip([true, false]) {
                 let timeline = self.timelines.entry(*id).or_default();
-                let end =
-                    times.and_then(|times| timeline.stretch(stream_in(&snapshot, *id).ok()?, &times, ROUND_ROWS).ok());
+                let end = times
+                    .and_then(|times| timeline.batch_end(stream_in(&snapshot, *id).ok()?, &times, ROUND_ROWS).ok());
                 now = end.map_or(now, |time| {
                     now.min(if is_entry { time_window.entry(time) } else { time_window.exit(time) })
                 });
@@ -228,9 +229,9 @@ impl Graph {
             }
         }
         self.timed.iter().for_each(|id| round_changes.agenda.wait(*id));
-        let past = Past { snapshot, time: before, appended: Vec::new() };
+        let past = PastStreams { snapshot, time: before, appended: Vec::new() };
         let round = Round { before, steps_are_instants: is_stepwise, ..Round::at(now, usize::MAX) };
-        self.progress = Progress::start();
+        self.progress = CommitProgress::start();
         let round_changes = self.run(round_changes, round, Some(&past));
         self.progress = None;
         round_changes
@@ -245,7 +246,7 @@ impl Graph {
     ) {
         let mut round_changes = self.start_round();
         for id in self.tables.values().copied().collect::<Vec<_>>() {
-            let Some(Body::Table(current)) = self.nodes.get_mut(&id).map(|node| &mut node.body) else { continue };
+            let Some(NodeBody::Table(current)) = self.nodes.get_mut(&id).map(|node| &mut node.body) else { continue };
             if let Some(Relation::Table(table)) = snapshot.relation(&current.definition.name)
                 && table.definition.id == current.definition.id
                 && !Arc::ptr_eq(table, current)
@@ -263,11 +264,11 @@ impl Graph {
             }
         }
         // `self.snapshot` is still the old one, in case a change to a table makes a join load a stream now.
-        self.progress = Progress::start();
+        self.progress = CommitProgress::start();
         let round_changes = self.run(round_changes, Round::at(self.time, usize::MAX), None);
-        self.note_reached(&round_changes);
+        self.note_affected(&round_changes);
         out(round_changes);
-        let mut past = Past {
+        let mut past = PastStreams {
             snapshot: std::mem::replace(&mut self.snapshot, snapshot.clone()),
             time: self.time,
             appended: Vec::new(),
@@ -295,9 +296,9 @@ impl Graph {
         self.progress = None;
     }
 
-    fn note_reached(&mut self, round_changes: &RoundChanges) {
+    fn note_affected(&mut self, round_changes: &RoundChanges) {
         if let Some(progress) = &mut self.progress {
-            progress.reached.extend(round_changes.reached.keys());
+            progress.affected.extend(round_changes.affected.keys());
         }
     }
 
@@ -306,7 +307,7 @@ impl Graph {
         &mut self,
         segments: &[(ObjectId, Arc<OpenSegment>)],
         rows_left: &mut usize,
-        past: &mut Past,
+        past: &mut PastStreams,
         out: &mut dyn FnMut(RoundChanges),
     ) {
         let mut rows: Vec<_> = (0..)
@@ -329,7 +330,7 @@ impl Graph {
             let round_changes = self.run(round_changes, Round::at(self.time, usize::MAX), Some(past));
             *rows_left -= taken.len();
             if *rows_left > 0 {
-                self.note_reached(&round_changes);
+                self.note_affected(&round_changes);
             }
             self.admission.note(taken.len(), round_changes.agenda.peak_bytes);
             taken.iter().for_each(|(position, row)| past.appended[first + *position as usize].2[*row as usize] = true);
@@ -341,7 +342,7 @@ impl Graph {
     fn append(&mut self, segments: &[(ObjectId, Arc<OpenSegment>)], rows: &[(u32, u32)]) -> RoundChanges {
         let mut round_changes = self.start_round();
         let steps = if self.is_stepwise { StepRule::EventTime } else { StepRule::Zero };
-        let groups = self.taps.keys().filter(|(id, _)| segments.iter().any(|(stream, _)| stream == id));
+        let groups = self.source_groups.keys().filter(|(id, _)| segments.iter().any(|(stream, _)| stream == id));
         for (id, time_window) in groups.copied().collect::<Vec<_>>() {
             let counting = time_window.at(self.time);
             let runs = rows.chunk_by(|a, b| a.0 == b.0).map(|run| (&segments[run[0].0 as usize], run));
@@ -359,7 +360,7 @@ impl Graph {
     }
 
     fn fail_group(&mut self, key: (ObjectId, TimeWindow), error: &Error, round_changes: &mut RoundChanges) {
-        let is_fed = |body: &Body| body.source().is_some_and(|source| (source.stream, source.reach) == key);
+        let is_fed = |body: &NodeBody| body.source().is_some_and(|source| (source.stream, source.time_window) == key);
         for id in self.nodes.iter().filter(|(_, node)| is_fed(&node.body)).map(|(id, _)| *id).collect::<Vec<_>>() {
             self.emit(id, Err(error.clone()), Vec::new(), round_changes);
         }
@@ -373,13 +374,13 @@ impl Graph {
         steps: StepRule,
         round_changes: &mut RoundChanges,
     ) {
-        let Some(group) = self.taps.get_mut(&key) else { return };
+        let Some(group) = self.source_groups.get_mut(&key) else { return };
         group.due = None;
         // For each source, its rows of each piece that has any.
         let mut matches = HashMap::<NodeId, Vec<(usize, Vec<u32>)>>::default();
         let mut failed = Vec::new();
         for (position, piece) in pieces.iter().enumerate() {
-            let found = group.index.on(&piece.segment).and_then(|matcher| {
+            let found = group.index.matcher(&piece.segment).and_then(|matcher| {
                 matcher.matches(piece.rows.iter().copied(), |id, row| {
                     let lists = matches.entry(id).or_default();
                     match lists.last_mut().filter(|(last, _)| *last == position) {
@@ -400,13 +401,20 @@ impl Graph {
                 rows,
                 count: pieces[position].count,
             };
-            round_changes.agenda.intakes.insert(id, Intake { pieces: lists.into_iter().map(own).collect(), steps });
+            round_changes
+                .agenda
+                .pending_rows
+                .insert(id, PendingRows { pieces: lists.into_iter().map(own).collect(), steps });
             round_changes.agenda.wait(id);
         }
     }
 
     /// Reads the rows that a source has matched, and returns the source's changes.
-    pub(super) fn enter(&self, body: &mut Body, Intake { pieces, steps }: &Intake) -> Result<Delta> {
+    pub(super) fn read_pending(
+        &self,
+        body: &mut NodeBody,
+        PendingRows { pieces, steps }: &PendingRows,
+    ) -> Result<Delta> {
         let source = body.source().ok_or_else(|| Error::internal("the node is no source"))?;
         let stream = stream_in(&self.snapshot, source.stream)?;
         let mut parts = Vec::new();
@@ -423,13 +431,13 @@ impl Graph {
             parts.push(delta);
         }
         let mut delta = Delta::merge(parts)?;
-        if self.is_stepwise || source.keeps_order || matches!(body, Body::Store(_)) {
+        if self.is_stepwise || source.keeps_order || matches!(body, NodeBody::Store(_)) {
             ranks.sort_unstable();
             delta = delta.reordered(ranks.iter().map(|(.., row)| *row).collect())?;
             delta.steps = ranks.iter().map(|(step, ..)| *step).collect();
         }
         match body {
-            Body::Store(store) => store.window.step(
+            NodeBody::Store(store) => store.window.step(
                 &delta,
                 &ranks.iter().map(|(_, stamp, _)| *stamp).collect::<Vec<_>>(),
                 !self.is_stepwise,
@@ -440,7 +448,7 @@ impl Graph {
 
     /// Releases the segments that no window's edge has touched since the last call.
     pub fn sweep(&mut self) {
-        self.timelines.retain(|id, _| self.taps.keys().any(|(stream, _)| stream == id));
+        self.timelines.retain(|id, _| self.source_groups.keys().any(|(stream, _)| stream == id));
         self.timelines.values_mut().for_each(Timeline::sweep);
     }
 }
@@ -462,7 +470,7 @@ fn in_order(segments: &[(ObjectId, Arc<OpenSegment>)]) -> Result<Vec<(u32, u32)>
     Ok(stamped.into_iter().map(|(_, row)| row).collect())
 }
 
-impl Body {
+impl NodeBody {
     pub(super) fn source(&self) -> Option<&Source> {
         match self {
             Self::Stream(source) => Some(source),

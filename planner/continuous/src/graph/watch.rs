@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use stardb_storage::{self as storage, ObjectId, interrupt};
 use stardb_types::Result;
 
-use super::{Graph, NodeId, Users, guarded};
+use super::{Graph, NodeId, Users, catch_panics};
 
 /// The watchdog is asked once a node has worked for this long, and at this interval from then on.
 const ASK_EVERY: Duration = Duration::from_millis(20);
 
 /// How hard a node is working.
-pub(crate) struct Effort {
+pub(crate) struct NodeEffort {
     /// The time that the node has taken recently, including the current work.
     pub spent: Duration,
     /// The time that the node would take for all the pending rows, at its present pace.
@@ -30,22 +30,22 @@ pub(crate) enum Stage {
     Midway,
 }
 
-pub(crate) trait Referee: Send + Sync {
+pub(crate) trait NodeWatchdog: Send + Sync {
     /// An error fails the node, and with it the queries that use it.
-    fn judge(&self, queries: &[ObjectId], effort: &Effort) -> Result<()>;
+    fn check_effort(&self, queries: &[ObjectId], effort: &NodeEffort) -> Result<()>;
 }
 
 /// How far a graph has come with a commit or a move of the clock.
-pub(super) struct Progress {
+pub(super) struct CommitProgress {
     /// The rows that are left, as a multiple of those in the round at hand.
     pub rounds_left: f64,
     /// The queries that the earlier rounds have affected.
-    pub reached: Users,
+    pub affected: Users,
 }
 
-impl Progress {
+impl CommitProgress {
     pub fn start() -> Option<Self> {
-        Some(Self { rounds_left: 1.0, reached: Users::default() })
+        Some(Self { rounds_left: 1.0, affected: Users::default() })
     }
 }
 
@@ -57,7 +57,7 @@ impl Graph {
         is_loading: bool,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let Some(watchdog) = &self.watchdog else { return guarded(work) };
+        let Some(watchdog) = &self.watchdog else { return catch_panics(work) };
         let start = Instant::now();
         let next = Cell::new(ASK_EVERY);
         let refusal = Cell::new(None);
@@ -71,18 +71,18 @@ impl Graph {
             next.set(spent + ASK_EVERY);
             let stage = match progress {
                 _ if is_loading => Stage::Loading,
-                Some(progress) if progress.reached.is_disjoint(users) => Stage::Starting,
+                Some(progress) if progress.affected.is_disjoint(users) => Stage::Starting,
                 _ => Stage::Midway,
             };
             let rounds = progress.filter(|_| elapsed >= ASK_EVERY).map_or(1.0, |progress| progress.rounds_left);
-            let effort = Effort { spent, expected: elapsed.mul_f64(rounds), stage };
-            watchdog.judge(&Vec::from_iter(users.iter().copied()), &effort).map_err(|error| {
+            let effort = NodeEffort { spent, expected: elapsed.mul_f64(rounds), stage };
+            watchdog.check_effort(&Vec::from_iter(users.iter().copied()), &effort).map_err(|error| {
                 refusal.set(Some(error));
                 storage::Error::Cancelled
             })
         };
         let result = interrupt::watch(&watcher, || {
-            let result = guarded(work);
+            let result = catch_panics(work);
             if progress.is_some_and(|progress| progress.rounds_left > 1.0) {
                 interrupt::check();
             }

@@ -9,7 +9,7 @@ use stardb_storage::{Tolerance, Type};
 use stardb_types::value::{ColumnBuilder, Value};
 use stardb_types::{Error, Result};
 
-use super::aggregator::{Aggregator, State};
+use super::aggregator::{AggregateState, Aggregator};
 use super::{Operator, OperatorConfig, Round};
 use crate::approximate::ErrorBound;
 use crate::delta::{Changes, Delta, RowCodec, RowError};
@@ -21,7 +21,7 @@ type GroupResult = Result<Vec<Value<'static>>>;
 
 struct Group {
     rows: i64,
-    states: Vec<State>,
+    states: Vec<AggregateState>,
     /// The result that was last emitted, if the group is in the output.
     emitted: Option<GroupResult>,
     is_dirty: bool,
@@ -191,7 +191,7 @@ impl Operator for Aggregate {
         output.finish(&self.codec)
     }
 
-    fn held(&self) -> Result<Delta> {
+    fn current_rows(&self) -> Result<Delta> {
         let mut output = Output::new(&self.aggregators);
         for (key, group) in &self.groups {
             group.emitted.iter().flatten().try_for_each(|values| output.push(key, values, 0, 1))?;
@@ -199,7 +199,7 @@ impl Operator for Aggregate {
         output.finish(&self.codec)
     }
 
-    fn stored(&self) -> Vec<usize> {
+    fn stored_inputs(&self) -> Vec<usize> {
         vec![0]
     }
 
@@ -248,7 +248,9 @@ impl Operator for Aggregate {
     }
 
     fn restore(&mut self, saved: &[u8], round: &mut Round) -> Result<()> {
-        let groups: Vec<(Box<[u8]>, i64, Vec<&[u8]>)> = bincode::deserialize(saved).map_err(Error::internal)?;
+        /// A group's key, its number of rows, and the state of each aggregate.
+        type SavedGroup<'a> = (Box<[u8]>, i64, Vec<&'a [u8]>);
+        let groups: Vec<SavedGroup> = bincode::deserialize(saved).map_err(Error::internal)?;
         let mut all = Vec::new();
         for (key, rows, states) in groups {
             let position = self.position(&key);

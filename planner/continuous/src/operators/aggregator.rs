@@ -26,7 +26,7 @@ use crate::spec::AggregateCall;
 /// Each row's sort key under the call's ORDER BY, and its arguments.
 type Rows = Multiset<(Box<[u8]>, Vec<Ordered>)>;
 
-pub(super) enum State {
+pub(super) enum AggregateState {
     Folded(Box<dyn GroupState>),
     /// The fold sees each value only when its first row comes and when its last row goes.
     Distinct(Box<(Multiset<Ordered>, Box<dyn GroupState>)>),
@@ -35,7 +35,7 @@ pub(super) enum State {
     Rows(Box<Rows>),
 }
 
-impl State {
+impl AggregateState {
     pub fn bytes(&self) -> usize {
         size_of::<Self>()
             + match self {
@@ -165,11 +165,13 @@ impl Aggregator {
     }
 
     /// The state of a group that has no rows.
-    pub fn empty(&self) -> State {
+    pub fn empty(&self) -> AggregateState {
         match &self.strategy {
-            Strategy::Fold { fold, removes_repeats: false } => State::Folded(fold.clone().start()),
-            Strategy::Fold { fold, .. } => State::Distinct(Box::new((Multiset::default(), fold.clone().start()))),
-            Strategy::Recompute { .. } => State::Rows(Box::default()),
+            Strategy::Fold { fold, removes_repeats: false } => AggregateState::Folded(fold.clone().start()),
+            Strategy::Fold { fold, .. } => {
+                AggregateState::Distinct(Box::new((Multiset::default(), fold.clone().start())))
+            }
+            Strategy::Recompute { .. } => AggregateState::Rows(Box::default()),
         }
     }
 
@@ -183,7 +185,7 @@ impl Aggregator {
         };
         let operand = match &self.arguments[0] {
             Argument::Column(column) => delta.columns[*column].clone(),
-            Argument::Literal(value) => ColumnBuilder::collect(&self.types[0], [Ok(value.clone())].into_iter())?,
+            Argument::Literal(value) => ColumnBuilder::collect(&self.types[0], [Ok(value.clone())])?,
         };
         let hashes = self.has_registers.then(|| sketch::hashes(&operand)).transpose()?;
         Ok(Prepared { operand: Some(fold.prepared(&operand)?), hashes, order: None })
@@ -211,7 +213,7 @@ impl Aggregator {
     }
 
     /// Counts a row in or out of its group's state.
-    pub fn add(&self, state: &mut State, delta: &Delta, prepared: &Prepared, row: usize) -> Result<()> {
+    pub fn add(&self, state: &mut AggregateState, delta: &Delta, prepared: &Prepared, row: usize) -> Result<()> {
         if !self.passes_filter(delta, row) {
             return Ok(());
         }
@@ -220,12 +222,12 @@ impl Aggregator {
         let operand =
             || prepared.operand.as_ref().map(|column| Value::at(column, operand_row)).filter(|value| !value.is_null());
         match state {
-            State::Folded(state) => {
+            AggregateState::Folded(state) => {
                 if let Some(value) = operand() {
                     state.update(value, times)?;
                 }
             }
-            State::Distinct(parts) => {
+            AggregateState::Distinct(parts) => {
                 let (seen, state) = &mut **parts;
                 if let Some(value) = operand() {
                     let change = seen.add(Ordered(value.clone().into_owned()), size_of_value(&value), times);
@@ -234,12 +236,12 @@ impl Aggregator {
                     }
                 }
             }
-            State::Registers(registers) => {
+            AggregateState::Registers(registers) => {
                 if let Some(hash) = prepared.hashes.as_ref().and_then(|hashes| hashes[operand_row]) {
                     registers.add(hash, times);
                 }
             }
-            State::Rows(rows) => {
+            AggregateState::Rows(rows) => {
                 let sort_key = prepared.order.as_ref().map_or(&[][..], |order| order.get(row));
                 let value = |position| Ordered(self.argument(position, delta, row).into_owned());
                 let values: Vec<_> = (0..self.arguments.len()).map(value).collect();
@@ -250,12 +252,12 @@ impl Aggregator {
         Ok(())
     }
 
-    pub fn result(&self, state: &mut State) -> Result<Value<'static>> {
+    pub fn result(&self, state: &mut AggregateState) -> Result<Value<'static>> {
         let value = match state {
-            State::Folded(state) => state.finish()?,
-            State::Distinct(parts) => parts.1.finish()?,
-            State::Registers(registers) => Value::Int(registers.count() as i64),
-            State::Rows(rows) => self.recompute(rows)?,
+            AggregateState::Folded(state) => state.finish()?,
+            AggregateState::Distinct(parts) => parts.1.finish()?,
+            AggregateState::Registers(registers) => Value::Int(registers.count() as i64),
+            AggregateState::Rows(rows) => self.recompute(rows)?,
         };
         value.fit(&self.returns)
     }
@@ -289,10 +291,10 @@ impl Aggregator {
     }
 
     /// Replaces a state by a sketch, if the aggregate has a smaller one that meets the tolerance.
-    pub fn shrink(&self, state: &mut State, tolerance: &Tolerance) -> Result<()> {
+    pub fn shrink(&self, state: &mut AggregateState, tolerance: &Tolerance) -> Result<()> {
         match state {
-            State::Folded(state) => state.shrink(tolerance),
-            State::Distinct(parts)
+            AggregateState::Folded(state) => state.shrink(tolerance),
+            AggregateState::Distinct(parts)
                 if self.has_registers
                     && parts.0.counts.len() > FEW_VALUES
                     && let Some(bits) = Registers::bits_for(tolerance.max_error, tolerance.confidence) =>
@@ -303,7 +305,7 @@ impl Aggregator {
                 for (hash, count) in sketch::hashes(&values)?.into_iter().flatten().zip(seen.values()) {
                     registers.add(hash, *count);
                 }
-                *state = State::Registers(Box::new(registers));
+                *state = AggregateState::Registers(Box::new(registers));
             }
             _ => {}
         }

@@ -3,13 +3,13 @@
 
 use fastbloom::BloomFilter;
 use foldhash::HashMap;
-use stardb_functions::accuracy::{Method, risk};
+use stardb_functions::accuracy::{Method, tail_exponent};
 use stardb_functions::memory::ENTRY_BYTES;
 use stardb_storage::{self as storage, Tolerance, Type};
 use stardb_types::Result;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{ChangeProperties, Operator, Round, Share};
+use super::{ChangeProperties, KeyPartition, Operator, Round};
 use crate::approximate::ErrorBound;
 use crate::delta::{Bag, Changes, Delta, RowCodec};
 use crate::spec::SetKind;
@@ -85,7 +85,7 @@ pub(super) struct BloomSet {
     sides: Vec<Side>,
     tolerance: Option<Tolerance>,
     /// The hash partition of the rows that this operator handles. It ignores the others.
-    share: Share,
+    share: KeyPartition,
     /// The number of rows in the result.
     rows: i64,
     /// The bytes that a row takes in an exact set.
@@ -101,7 +101,7 @@ impl BloomSet {
     ) -> Result<Self> {
         let codec = RowCodec::new(types)?;
         let sides = inputs.iter().map(|input| Side::new(input.only_grows)).collect();
-        Ok(Self { kind, codec, sides, tolerance, share: Share::WHOLE, rows: 0, row_bytes: ENTRY_BYTES })
+        Ok(Self { kind, codec, sides, tolerance, share: KeyPartition::WHOLE, rows: 0, row_bytes: ENTRY_BYTES })
     }
 
     fn is_exact(&self) -> bool {
@@ -155,7 +155,7 @@ impl Operator for BloomSet {
         self.apply(&[(input, rows)], round).map(drop)
     }
 
-    fn held(&self) -> Result<Delta> {
+    fn current_rows(&self) -> Result<Delta> {
         let KeySet::Exact(rows) = &self.sides[0].keys else {
             return Err(stardb_types::Error::internal("a filter has no rows"));
         };
@@ -163,7 +163,7 @@ impl Operator for BloomSet {
         Changes::of(given.map(|(row, _)| (row, 1))).finish(&self.codec)
     }
 
-    fn stored(&self) -> Vec<usize> {
+    fn stored_inputs(&self) -> Vec<usize> {
         (0..self.sides.len()).collect()
     }
 
@@ -198,13 +198,13 @@ impl Operator for BloomSet {
         Ok(())
     }
 
-    fn twins(&self, max_bytes: usize) -> Vec<Box<dyn Operator>> {
+    fn partitioned_copies(&self, max_bytes: usize) -> Vec<Box<dyn Operator>> {
         let bytes = self.sides.iter().map(|side| side.size.max(0) as usize * self.row_bytes).sum();
-        let twin = |share: Share| -> Box<dyn Operator> {
+        let twin = |share: KeyPartition| -> Box<dyn Operator> {
             let sides = self.sides.iter().map(|side| Side::new(side.only_grows)).collect();
             Box::new(Self { codec: self.codec.clone(), sides, tolerance: None, share, rows: 0, ..*self })
         };
-        Share::all(bytes, max_bytes).filter(|_| !self.is_exact()).map(twin).collect()
+        KeyPartition::all(bytes, max_bytes).filter(|_| !self.is_exact()).map(twin).collect()
     }
 
     /// Bounds the number of missing or surplus rows, as a fraction of the result's rows.
@@ -212,8 +212,8 @@ impl Operator for BloomSet {
         let Some(tolerance) = self.tolerance.filter(|_| !self.is_exact()) else { return Ok(None) };
         let rows: f64 = self.sides.iter().map(|side| side.size as f64).sum();
         let expected = rows * self.sides.iter().map(Side::error).sum::<f64>();
-        let risk = risk(tolerance.confidence, 1);
-        let wrong = (expected + (2.0 * expected * risk).sqrt() + risk).floor();
+        let exponent = tail_exponent(tolerance.confidence, 1);
+        let wrong = (expected + (2.0 * expected * exponent).sqrt() + exponent).floor();
         Ok(Some(ErrorBound::of(Method::Bloom, wrong / (self.rows as f64 - wrong).max(1.0))))
     }
 }

@@ -11,7 +11,7 @@ use arrow::array::{AsArray, Int64Array};
 use arrow::datatypes::Int64Type;
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use stardb_functions::accuracy::{Method, UNBOUNDED, risk};
+use stardb_functions::accuracy::{Method, UNBOUNDED, tail_exponent};
 use stardb_functions::aggregate::multiset::number_at;
 use stardb_functions::aggregate::{Additive, ExactSum};
 use stardb_functions::memory::ENTRY_BYTES;
@@ -19,9 +19,9 @@ use stardb_types::{Error, Result};
 
 use super::aggregate::Aggregate;
 use super::{Operator, OperatorConfig, Round};
-use crate::approximate::{ErrorBound, Population, Schedule, Stratum, bound};
+use crate::approximate::{ErrorBound, Population, SamplingSchedule, Stratum, bound};
 use crate::delta::Delta;
-use crate::operators::sampler::{Mark, group_id};
+use crate::operators::sampler::{SampleMark, group_id};
 
 /// At most this many of the largest groups have their own sampling rates. The others are exact.
 const STRATA: usize = 256;
@@ -78,10 +78,10 @@ pub(super) struct Estimate {
     aggregate: Aggregate,
     is_stratified: bool,
     confidence: f64,
-    schedule: Arc<Mutex<Schedule>>,
+    schedule: Arc<Mutex<SamplingSchedule>>,
     groups: HashMap<i64, Group>,
     /// Present if the input has a join: the totals for each group and marked row.
-    joined: Option<HashMap<(i64, Mark), Joined>>,
+    joined: Option<HashMap<(i64, SampleMark), Joined>>,
     /// The number of rows before scaling.
     taken: i64,
 }
@@ -115,14 +115,14 @@ impl Estimate {
         let measures = &self.aggregate.aggregators;
         let mut scaled = Vec::new();
         for (row, id) in self.ids(rows)?.into_iter().enumerate() {
-            let mark = Mark(marks.value(row));
+            let mark = SampleMark(marks.value(row));
             let count = rows.counts[row];
             let empty = || Group { rows: 0, marked: 0, measures: vec![Contributions::default(); measures.len()] };
             let group = self.groups.entry(id).or_insert_with(empty);
             let weight = mark.weight() as f64;
             group.rows += count;
             self.taken += count / mark.weight();
-            if mark != Mark(0) {
+            if mark != SampleMark(0) {
                 scaled.clear();
                 scaled.extend(
                     measures.iter().map(|measure| measure.addend(rows, row).unwrap_or(0.0) * count.abs() as f64),
@@ -152,15 +152,15 @@ impl Estimate {
 
     /// Each group that the result has, with the estimate of each measure.
     fn estimates(&self) -> Result<Vec<(i64, Vec<f64>)>> {
-        let rows = self.aggregate.held()?;
+        let rows = self.aggregate.current_rows()?;
         let values = |row: usize| {
             rows.columns[self.aggregate.keys..].iter().map(|column| number_at(column, row).unwrap_or(0.0)).collect()
         };
         Ok(self.ids(&rows)?.into_iter().enumerate().map(|(row, id)| (id, values(row))).collect())
     }
 
-    fn risk(&self) -> f64 {
-        risk(self.confidence, self.groups.len().max(1) * self.aggregate.aggregators.len())
+    fn exponent(&self) -> f64 {
+        tail_exponent(self.confidence, self.groups.len().max(1) * self.aggregate.aggregators.len())
     }
 
     fn has_average(&self) -> bool {
@@ -174,7 +174,7 @@ impl Estimate {
             let usual = if measure.is_count() { 1.0 } else { estimate.abs() / group.rows as f64 };
             let seen =
                 tracked.sizes.last_key_value().map_or(0.0, |(size, _)| f64::from_bits((size + 1) << BLURRED_BITS));
-            bound(*estimate, value_of(&tracked.variance), seen.max(f64::from(weight) * usual), self.risk())
+            bound(*estimate, value_of(&tracked.variance), seen.max(f64::from(weight) * usual), self.exponent())
         };
         let error =
             group.measures.iter().zip(estimates).zip(&self.aggregate.aggregators).map(error_of).fold(0.0, f64::max);
@@ -193,11 +193,11 @@ impl Operator for Estimate {
         self.with_ids(changes)
     }
 
-    fn held(&self) -> Result<Delta> {
-        self.with_ids(self.aggregate.held()?)
+    fn current_rows(&self) -> Result<Delta> {
+        self.with_ids(self.aggregate.current_rows()?)
     }
 
-    fn stored(&self) -> Vec<usize> {
+    fn stored_inputs(&self) -> Vec<usize> {
         vec![0]
     }
 
@@ -228,7 +228,7 @@ impl Operator for Estimate {
         error_bound.accuracy.sample_rate =
             if rows > 0 { self.taken as f64 / rows as f64 } else { 1.0 / f64::from(widest.of(0)) };
         if self.aggregate.keys > 0 {
-            error_bound.accuracy.may_lack_groups = widest.reaches_beyond(|id| by_group.contains_key(id));
+            error_bound.accuracy.may_lack_groups = widest.samples_unknown_groups(|id| by_group.contains_key(id));
             error_bound.by_group = by_group;
         }
         Ok(Some(error_bound))
@@ -259,7 +259,7 @@ impl Operator for Estimate {
             Stratum {
                 group: self.is_stratified.then_some(id),
                 populations,
-                risk: self.risk(),
+                exponent: self.exponent(),
                 has_average: self.has_average(),
             }
         };

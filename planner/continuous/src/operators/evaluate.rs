@@ -113,7 +113,7 @@ impl Project {
 }
 
 impl Operator for Project {
-    fn replayed(&self) -> Vec<usize> {
+    fn replayed_inputs(&self) -> Vec<usize> {
         vec![0]
     }
 

@@ -149,7 +149,7 @@ impl Operator for Filter {
         passed
     }
 
-    fn replayed(&self) -> Vec<usize> {
+    fn replayed_inputs(&self) -> Vec<usize> {
         vec![0]
     }
 

@@ -27,9 +27,9 @@ use stardb_types::{Error, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub(super) use self::evaluate::Expressions;
-pub(super) use self::plain::{Lifetime, Pick};
+pub(super) use self::plain::{NowLifetime, WindowStub};
 pub(super) use self::row_window::{RowWindow, Stamp};
-use crate::approximate::{ErrorBound, Schedule, Stratum};
+use crate::approximate::{ErrorBound, SamplingSchedule, Stratum};
 use crate::delta::{Delta, RowError};
 use crate::spec::{Operation, OperatorPlan, SetKind};
 
@@ -67,7 +67,7 @@ pub(crate) trait Operator: Send + Sync {
 
     /// The inputs whose rows, put through [`Self::pass`], give the whole result. If there are none,
     /// [`Self::current_rows`] gives the result.
-    fn replayed(&self) -> Vec<usize> {
+    fn replayed_inputs(&self) -> Vec<usize> {
         Vec::new()
     }
 
@@ -77,12 +77,12 @@ pub(crate) trait Operator: Send + Sync {
     }
 
     /// The whole result, read from the synopsis.
-    fn held(&self) -> Result<Delta> {
+    fn current_rows(&self) -> Result<Delta> {
         Ok(Delta::default())
     }
 
     /// The inputs whose current rows the operator must [`load`](Self::load) before it starts, in that order.
-    fn stored(&self) -> Vec<usize> {
+    fn stored_inputs(&self) -> Vec<usize> {
         Vec::new()
     }
 
@@ -112,7 +112,7 @@ pub(crate) trait Operator: Send + Sync {
 
     /// The synopsis as bytes, or `None` if it must be loaded from the inputs after a restart.
     fn save(&self) -> Option<Vec<u8>> {
-        self.stored().is_empty().then(Vec::new)
+        self.stored_inputs().is_empty().then(Vec::new)
     }
 
     fn restore(&mut self, _saved: &[u8], _round: &mut Round) -> Result<()> {
@@ -130,22 +130,22 @@ pub(crate) trait Operator: Send + Sync {
 
     /// The inputs from which the operator has pruned rows that these changes need. The caller passes each such input,
     /// as it was before the changes, to [`Self::reload`].
-    fn misses(&mut self, _inputs: &[&Delta], _round: &Round) -> Result<Vec<usize>> {
+    fn inputs_to_reload(&mut self, _inputs: &[&Delta], _round: &Round) -> Result<Vec<usize>> {
         Ok(Vec::new())
     }
 
-    fn recall(&mut self, _input: usize, _rows: &Delta) -> Result<()> {
+    fn reload(&mut self, _input: usize, _rows: &Delta) -> Result<()> {
         Ok(())
     }
 
     /// If the operator has pruned rows that its whole result needs: empty copies that prune nothing, one for each
     /// [`KeyPartition`]. The union of their results is the whole result.
-    fn twins(&self, _max_bytes: usize) -> Vec<Box<dyn Operator>> {
+    fn partitioned_copies(&self, _max_bytes: usize) -> Vec<Box<dyn Operator>> {
         Vec::new()
     }
 
     /// Whether the operator gains by getting rows in the order of their arrival.
-    fn minds_order(&self) -> bool {
+    fn wants_arrival_order(&self) -> bool {
         false
     }
 
@@ -171,9 +171,9 @@ pub(crate) trait Operator: Send + Sync {
 
 /// One hash partition of all keys: its number, and the number of partitions.
 #[derive(Debug, Clone, Copy, PartialEq)]
-struct Share(u64, u64);
+struct KeyPartition(u64, u64);
 
-impl Share {
+impl KeyPartition {
     const WHOLE: Self = Self(0, 1);
 
     /// Enough partitions of `bytes` of state for each to take at most about half of `max_bytes`.
@@ -191,15 +191,15 @@ impl Share {
 #[derive(Clone)]
 pub(crate) struct OperatorConfig<'a> {
     pub runtime: &'a Runtime,
-    pub lifetime: Lifetime,
+    pub lifetime: NowLifetime,
     pub max_bytes: usize,
     pub is_adaptive: bool,
     pub tolerance: Option<Tolerance>,
-    pub schedule: Option<Arc<Mutex<Schedule>>>,
+    pub schedule: Option<Arc<Mutex<SamplingSchedule>>>,
 }
 
 impl<'a> OperatorConfig<'a> {
-    pub fn exact(runtime: &'a Runtime, lifetime: Lifetime) -> Self {
+    pub fn exact(runtime: &'a Runtime, lifetime: NowLifetime) -> Self {
         Self { runtime, lifetime, max_bytes: usize::MAX, is_adaptive: true, tolerance: None, schedule: None }
     }
 }

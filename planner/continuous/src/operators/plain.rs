@@ -17,7 +17,7 @@ use crate::delta::{Bag, Changes, Delta, RowCodec};
 pub(super) struct Union(pub usize);
 
 impl Operator for Union {
-    fn replayed(&self) -> Vec<usize> {
+    fn replayed_inputs(&self) -> Vec<usize> {
         (0..self.0).collect()
     }
 
@@ -28,14 +28,14 @@ impl Operator for Union {
 
 /// One `[ROWS n]` window's stub on a shared [`RowWindow`](super::RowWindow). The store's first column is the size of
 /// the window that a row is for, and the stub keeps the rows with its own size.
-pub(crate) struct Pick {
+pub(crate) struct WindowStub {
     pub size: usize,
     /// The store's columns to output, each with its truncation if it stands for a `date`, `hour` or `minute`.
     pub columns: Vec<(usize, Option<TimeTruncation>)>,
 }
 
-impl Operator for Pick {
-    fn replayed(&self) -> Vec<usize> {
+impl Operator for WindowStub {
+    fn replayed_inputs(&self) -> Vec<usize> {
         vec![0]
     }
 
@@ -85,7 +85,7 @@ impl Operator for GivenRows {
         Ok(inputs[0].clone())
     }
 
-    fn held(&self) -> Result<Delta> {
+    fn current_rows(&self) -> Result<Delta> {
         Changes::of(self.rows.iter()).finish(&self.codec)
     }
 
@@ -125,12 +125,12 @@ impl Operator for Copies {
         self.numbered(changes, numbers)
     }
 
-    fn held(&self) -> Result<Delta> {
+    fn current_rows(&self) -> Result<Delta> {
         let copies = || self.0.rows.iter().flat_map(|(row, count)| (1..=count).map(move |number| (row, number)));
         self.numbered(Changes::of(copies().map(|(row, _)| (row, 1))), copies().map(|(_, number)| number).collect())
     }
 
-    fn stored(&self) -> Vec<usize> {
+    fn stored_inputs(&self) -> Vec<usize> {
         vec![0]
     }
 
@@ -141,7 +141,7 @@ impl Operator for Copies {
 
 /// When a row leaves a `[NOW]` window.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Lifetime {
+pub(crate) enum NowLifetime {
     /// The next step of its commit, or the commit's end.
     Step,
     Commit,
@@ -151,13 +151,13 @@ pub(crate) enum Lifetime {
 
 /// The `[NOW]` window.
 pub(super) struct Now {
-    lifetime: Lifetime,
+    lifetime: NowLifetime,
     rows: Vec<Delta>,
     bytes: usize,
 }
 
 impl Now {
-    pub fn new(lifetime: Lifetime) -> Self {
+    pub fn new(lifetime: NowLifetime) -> Self {
         Self { lifetime, rows: Vec::new(), bytes: 0 }
     }
 
@@ -175,7 +175,7 @@ impl Operator for Now {
         if entering.is_empty() {
             return Ok(entering);
         }
-        if self.lifetime != Lifetime::Step {
+        if self.lifetime != NowLifetime::Step {
             self.hold(entering.clone());
             return Ok(entering);
         }
@@ -193,14 +193,14 @@ impl Operator for Now {
         Delta::merge(vec![all.filter(&arrow::compute::not(&stays)?)?.negated(), entering])
     }
 
-    fn held(&self) -> Result<Delta> {
+    fn current_rows(&self) -> Result<Delta> {
         let mut all = Delta::merge(self.rows.clone())?;
         all.steps.fill(0);
         Ok(all)
     }
 
     fn after_instant(&mut self) -> Result<Delta> {
-        let leaving = self.held()?.negated();
+        let leaving = self.current_rows()?.negated();
         self.rows = Vec::new();
         self.bytes = 0;
         Ok(leaving)

@@ -126,7 +126,7 @@ impl RowWindow {
         Delta::merge(self.sizes.iter().zip(changes).map(tag).collect::<Result<_>>()?)
     }
 
-    pub fn held(&self) -> Result<Delta> {
+    pub fn current_rows(&self) -> Result<Delta> {
         self.tagged(self.sizes.iter().map(|size| {
             let newest = self.partitions.rows.values().flat_map(|rows| rows.range(rows.len().saturating_sub(*size)..));
             Changes::of(newest.map(|(_, row)| (&**row, 1)))

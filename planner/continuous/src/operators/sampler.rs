@@ -11,7 +11,7 @@ use stardb_storage::{Arrival, Micros, Type};
 use stardb_types::Result;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::approximate::Schedule;
+use crate::approximate::SamplingSchedule;
 use crate::delta::{Delta, RowCodec};
 use crate::operators::{Expressions, Stamp};
 use crate::profile::{Stride, VALUE_STRIDE};
@@ -23,9 +23,9 @@ const PROFILED: u32 = 8;
 
 /// A row's weight in the low bits, and above them a hash that identifies the row. Zero for a row that is not tracked.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Mark(pub i64);
+pub(crate) struct SampleMark(pub i64);
 
-impl Mark {
+impl SampleMark {
     pub fn weight(self) -> i64 {
         (self.0 & ((1 << WEIGHT_BITS) - 1)).max(1)
     }
@@ -65,7 +65,7 @@ impl Draw {
 }
 
 pub(crate) struct Sampler {
-    pub schedule: Arc<Mutex<Schedule>>,
+    pub schedule: Arc<Mutex<SamplingSchedule>>,
     seed: u64,
     keys: Option<(Expressions, RowCodec)>,
     values: Vec<usize>,
@@ -76,7 +76,7 @@ impl Sampler {
     pub fn new(
         sampling: &Sampling,
         types: &[Type],
-        (schedule, seed): (Arc<Mutex<Schedule>>, u64),
+        (schedule, seed): (Arc<Mutex<SamplingSchedule>>, u64),
         runtime: &Runtime,
     ) -> Result<Self> {
         let compiled = |(keys, key_types): &(Vec<_>, Vec<_>)| -> Result<_> {
@@ -100,14 +100,19 @@ impl Sampler {
     }
 
     /// Each row's epoch in the schedule and its weight there, or `None` if the weight is 1.
-    fn weights(&self, schedule: &Schedule, rows: &Delta, stamps: &[Stamp]) -> Result<Vec<Option<(usize, u32)>>> {
+    fn weights(
+        &self,
+        schedule: &SamplingSchedule,
+        rows: &Delta,
+        stamps: &[Stamp],
+    ) -> Result<Vec<Option<(usize, u32)>>> {
         let mut last = None;
         let epochs = stamps.iter().map(|(_, Arrival { commit, .. })| match last {
             Some((known, position)) if known == *commit => position,
             _ => last.insert((*commit, schedule.position_of(*commit))).1,
         });
         let epochs: Vec<_> = epochs.collect();
-        let needs_groups = epochs.iter().flatten().any(|epoch| schedule.epochs[*epoch].weights.tells_groups_apart());
+        let needs_groups = epochs.iter().flatten().any(|epoch| schedule.epochs[*epoch].weights.is_stratified());
         let groups = if needs_groups { self.groups(rows)? } else { Vec::new() };
         let weigh = |(row, position): (usize, Option<usize>)| {
             let epoch = &schedule.epochs[position?];

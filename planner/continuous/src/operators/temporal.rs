@@ -93,7 +93,7 @@ impl Operator for Temporal {
         Delta::merge(vec![changes.finish(&self.codec)?])
     }
 
-    fn replayed(&self) -> Vec<usize> {
+    fn replayed_inputs(&self) -> Vec<usize> {
         vec![0]
     }
 
@@ -102,7 +102,7 @@ impl Operator for Temporal {
         rows.filter(&BooleanArray::from_unary(times(rows), |time| counting.contains(&time)))
     }
 
-    fn stored(&self) -> Vec<usize> {
+    fn stored_inputs(&self) -> Vec<usize> {
         vec![0]
     }
 

@@ -156,11 +156,11 @@ impl Operator for Top {
         self.within(sorted.into_iter())
     }
 
-    fn held(&self) -> Result<Delta> {
+    fn current_rows(&self) -> Result<Delta> {
         self.within(self.prefixes[0].first.rows.iter().map(|(row, count)| (&**row, *count)))
     }
 
-    fn stored(&self) -> Vec<usize> {
+    fn stored_inputs(&self) -> Vec<usize> {
         vec![0]
     }
 

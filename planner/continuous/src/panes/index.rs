@@ -147,7 +147,7 @@ impl QueryIndex {
     }
 
     /// Gets ready to match the rows of a segment.
-    pub fn on<'a>(&'a mut self, segment: &'a OpenSegment) -> Result<Matcher<'a>> {
+    pub fn matcher<'a>(&'a mut self, segment: &'a OpenSegment) -> Result<Matcher<'a>> {
         for cell in self.unsorted.drain(..) {
             if let Some(list) = self.lists.get_mut(&cell) {
                 list.candidates.sort_by_key(|candidate| candidate.keyword);

@@ -21,7 +21,7 @@ use stardb_storage::aggregate::{
 use stardb_storage::{Column, Error, Micros, OpenSegment, Result, Segment, Stream};
 
 use super::QueryIndex;
-use super::entries::Entries;
+use super::entries::PaneStates;
 use super::index::Matcher;
 
 /// The rows that one thread matches at a time.
@@ -42,7 +42,7 @@ struct Window {
     query: u64,
     time_window: TimeWindow,
     /// The result of the latest refresh.
-    result: Entries,
+    result: PaneStates,
     /// The instant of the latest refresh that may have changed the result.
     changed: Micros,
 }
@@ -50,7 +50,7 @@ struct Window {
 struct Store {
     layout: Arc<StoreLayout>,
     boundaries: PaneBoundaries,
-    panes: Entries,
+    panes: PaneStates,
     /// The panes that start before this are not kept.
     oldest: Micros,
     windows: Vec<Window>,
@@ -131,7 +131,7 @@ impl Panes {
     }
 
     /// Adds a query, and loads its panes from the stored rows and views. Aggregations with one `name` must be equal.
-    pub fn join(
+    pub fn add_query(
         &mut self,
         query: u64,
         (aggregation, name): (&Aggregation, &[u8]),
@@ -202,7 +202,7 @@ impl Panes {
         Ok(self.layouts.entry(name).or_insert(Arc::new(layout)).clone())
     }
 
-    pub fn leave(&mut self, handle: PaneHandle) {
+    pub fn remove_query(&mut self, handle: PaneHandle) {
         let cell = self.stores[handle.store as usize].store.get_mut();
         if let Some(store) = cell.as_mut() {
             store.windows.retain(|window| window.query != handle.query);
@@ -217,7 +217,7 @@ impl Panes {
     }
 
     /// Takes in a segment that has just been appended to the stream.
-    pub fn add(&mut self, stream: &Stream, segment: &Arc<Segment>) {
+    pub fn add_segment(&mut self, stream: &Stream, segment: &Arc<Segment>) {
         let segment = segment.open();
         let columns = &stream.definition.columns;
         let mut index = std::mem::take(&mut self.index);
@@ -234,7 +234,7 @@ impl Panes {
             untestable.iter().for_each(|(store, error)| self.fail(*store, error));
             folded.and(self.fold(&segment, &mut matches, columns))
         };
-        let added = index.on(&segment).and_then(|matcher| match segment.rows() {
+        let added = index.matcher(&segment).and_then(|matcher| match segment.rows() {
             ..=PIECE_ROWS => piece(&matcher, 0),
             rows => (0..rows).into_par_iter().step_by(PIECE_ROWS).try_for_each(|first| piece(&matcher, first)),
         });
@@ -269,14 +269,14 @@ impl Panes {
                 let time = times[*row as usize];
                 if let Some(store) = locked.as_mut().filter(|store| time >= store.oldest) {
                     let key = keys.as_ref().map_or(&[][..], |keys| keys.row(position).data());
-                    let before = store.panes.names.capacity();
+                    let before = store.panes.keys.capacity();
                     let start = store.boundaries.bucket(time).0;
                     let totals = store.panes.states_of(start, key, &layout.empty);
                     totals.iter_mut().zip(&states).for_each(|(total, states)| states.add_to(position, total));
                     if self.due[*id as usize].load(Ordering::Relaxed) != Micros::MIN {
                         self.due[*id as usize].store(Micros::MIN, Ordering::Relaxed);
                     }
-                    if store.panes.names.capacity() > before && store.bytes() > store.max_bytes {
+                    if store.panes.keys.capacity() > before && store.bytes() > store.max_bytes {
                         let error = Error::StateLimit(store.max_bytes);
                         drop(locked);
                         self.fail(*id, &error);
@@ -352,15 +352,15 @@ impl Panes {
 }
 
 impl StoreLayout {
-    fn groups_of(&self, result: &Entries) -> Result<Groups> {
+    fn groups_of(&self, result: &PaneStates) -> Result<Groups> {
         let empty = &self.empty;
         let parser = self.converter.parser();
         let of_group = |group: usize| result.states[group * empty.len()..][..empty.len()].to_vec();
-        let mut states: Vec<_> = (0..result.names.len()).map(of_group).collect();
+        let mut states: Vec<_> = (0..result.keys.len()).map(of_group).collect();
         if states.is_empty() && self.aggregation.keys.is_empty() {
             states.push(empty.clone());
         }
-        let keys = self.converter.convert_rows(result.names.iter().map(|(_, key)| parser.parse(key)))?;
+        let keys = self.converter.convert_rows(result.keys.iter().map(|(_, key)| parser.parse(key)))?;
         Ok(Groups { labels: vec![0; states.len()], keys, states })
     }
 
@@ -381,9 +381,9 @@ impl StoreLayout {
         times: std::ops::RangeInclusive<Micros>,
         stream: &Stream,
         watch: MemoryWatcher,
-    ) -> Result<Entries> {
+    ) -> Result<PaneStates> {
         let mut aggregation = aggregation.clone();
-        let mut entries = Entries::default();
+        let mut entries = PaneStates::default();
         aggregation.filter.narrow_times(times);
         if stream.remote_for(&aggregation.filter).is_none()
             && stream.segments().all(|segment| !aggregation.filter.may_match(segment))

@@ -71,7 +71,7 @@ impl Timeline {
     }
 
     /// Where to end a prefix of `times` so that no segment has many more than `rows` rows in it.
-    pub fn stretch(&mut self, stream: &Stream, times: &RangeInclusive<Micros>, rows: usize) -> Result<Micros> {
+    pub fn batch_end(&mut self, stream: &Stream, times: &RangeInclusive<Micros>, rows: usize) -> Result<Micros> {
         let mut segments: Vec<_> = stream.segments().filter(|segment| segment.span().end() >= times.start()).collect();
         segments.sort_by_key(|segment| *segment.span().start());
         let mut end = *times.end();

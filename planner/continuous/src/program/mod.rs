@@ -20,11 +20,11 @@ use stardb_syntax::{Query, Statement, StreamOperator, parse};
 use stardb_types::{Error, OutputColumn, Result, Settings, bail, batch_of};
 use tokio_util::sync::CancellationToken;
 
-use self::compile::{Indexed, approximate};
+use self::compile::{PanePlan, approximate};
 use self::sink::{PendingChanges, Sink};
-use crate::graph::{AttachOptions, Graph, Saved};
-use crate::operators::{Lifetime, OperatorConfig};
-use crate::spec::{OperatorPlan, describe_reach};
+use crate::graph::{AttachOptions, Graph, SavedSynopses};
+use crate::operators::{NowLifetime, OperatorConfig};
+use crate::spec::{OperatorPlan, describe_time_window};
 
 /// An unbounded window that has to shrink is taken to be this many times `min_window` long.
 const UNBOUNDED_WINDOWS: Micros = 1024;
@@ -40,7 +40,7 @@ pub(crate) struct IncrementalPlan {
 }
 
 pub(crate) enum Strategy {
-    Panes(Box<Indexed>),
+    Panes(Box<PanePlan>),
     Operators(IncrementalPlan),
     /// With the reason why the query cannot be incremental.
     Reevaluate(String),
@@ -68,7 +68,7 @@ fn query_of(definition: &QueryDefinition) -> Result<Query> {
 }
 
 /// The context in which a stored query is planned or run.
-fn env_of(
+fn context_of(
     definition: &QueryDefinition,
     runtime: &Arc<Runtime>,
     snapshot: &Arc<Snapshot>,
@@ -77,8 +77,8 @@ fn env_of(
 ) -> Result<PlanContext> {
     let settings = Arc::new(Settings::stored(&definition.zone, definition.day_first)?);
     let eval = EvalContext::new(runtime.memory.clone(), snapshot.as_read_by(definition), settings, instant);
-    let env = PlanContext::new(runtime.clone(), EvalContext { cancel, ..eval });
-    Ok(PlanContext { regions: Some(definition.regions.clone()), ..env })
+    let context = PlanContext::new(runtime.clone(), EvalContext { cancel, ..eval });
+    Ok(PlanContext { regions: Some(definition.regions.clone()), ..context })
 }
 
 impl Program {
@@ -89,12 +89,12 @@ impl Program {
         runtime: &Arc<Runtime>,
         snapshot: &Arc<Snapshot>,
     ) -> Result<Self> {
-        let env = PlanContext {
+        let context = PlanContext {
             is_continuous: true,
             parameters,
-            ..env_of(definition, runtime, snapshot, definition.created, CancellationToken::new())?
+            ..context_of(definition, runtime, snapshot, definition.created, CancellationToken::new())?
         };
-        Self::new(&query_of(definition)?, &Arc::new(env), |_| definition.clone())
+        Self::new(&query_of(definition)?, &Arc::new(context), |_| definition.clone())
     }
 
     /// Stands in for a query that can no longer be planned.
@@ -118,12 +118,12 @@ impl Program {
 
     fn new(
         query: &Query,
-        env: &Arc<PlanContext>,
+        context: &Arc<PlanContext>,
         define: impl FnOnce(&[OutputColumn]) -> Arc<QueryDefinition>,
     ) -> Result<Self> {
-        let plan = Plan::new(&query.body, env)?;
+        let plan = Plan::new(&query.body, context)?;
         let columns = plan.columns.clone();
-        let mut strategy = compile::strategy(plan, query, env)?;
+        let mut strategy = compile::strategy(plan, query, context)?;
         let definition = define(&columns);
         if let (Strategy::Operators(plan), Some(_)) = (&mut strategy, definition.limits.tolerance) {
             *plan = approximate::rewrite(
@@ -142,24 +142,24 @@ impl Program {
             operator: query.operator(),
             period: query.sync,
             strategy,
-            has_now: env.dependencies.has_now(),
+            has_now: context.dependencies.has_now(),
             window: None,
-            parameters: env.parameters.clone(),
+            parameters: context.parameters.clone(),
             first: Mutex::default(),
         })
     }
 
-    pub(crate) fn planned(&self) -> Option<&IncrementalPlan> {
+    pub(crate) fn incremental_plan(&self) -> Option<&IncrementalPlan> {
         if let Strategy::Operators(plan) = &self.strategy { Some(plan) } else { None }
     }
 
     pub(crate) fn can_sample(&self) -> bool {
-        self.planned().is_some_and(|plan| plan.has_group_ids)
+        self.incremental_plan().is_some_and(|plan| plan.has_group_ids)
     }
 
     /// The same query with windows half as long, if its options allow that.
     pub(crate) fn shortened(&self) -> Option<Self> {
-        let plan = self.planned()?;
+        let plan = self.incremental_plan()?;
         let least = self.definition.limits.tolerance?.min_window?;
         let length = |(_, time_window): (_, TimeWindow)| {
             time_window
@@ -183,11 +183,11 @@ impl Program {
         })
     }
 
-    pub(crate) fn lifetime(&self) -> Lifetime {
+    pub(crate) fn lifetime(&self) -> NowLifetime {
         match (self.period, self.operator) {
-            (Some(period), _) => Lifetime::Period(period),
-            (None, StreamOperator::Rstream) => Lifetime::Commit,
-            (None, _) => Lifetime::Step,
+            (Some(period), _) => NowLifetime::Period(period),
+            (None, StreamOperator::Rstream) => NowLifetime::Commit,
+            (None, _) => NowLifetime::Step,
         }
     }
 
@@ -197,25 +197,29 @@ impl Program {
         batch_of(OutputColumn::schema(&self.columns), columns, rows)
     }
 
-    pub(crate) fn answer(&self, batches: Vec<RecordBatch>) -> Arc<QueryResult> {
+    pub(crate) fn build_result(&self, batches: Vec<RecordBatch>) -> Arc<QueryResult> {
         Arc::new(QueryResult { columns: self.columns.clone(), batches, accuracy: None })
     }
 
     /// Runs the snapshot query, whose `[NOW]` windows have the rows after the commit `since`.
-    pub(crate) async fn evaluate(&self, env: &PlanContext, since: Option<CommitNumber>) -> Result<Arc<QueryResult>> {
-        let env = Arc::new(PlanContext {
+    pub(crate) async fn evaluate(
+        &self,
+        context: &PlanContext,
+        since: Option<CommitNumber>,
+    ) -> Result<Arc<QueryResult>> {
+        let context = Arc::new(PlanContext {
             parameters: self.parameters.clone(),
-            results: env.results.clone(),
+            results: context.results.clone(),
             since,
-            ..env_of(
+            ..context_of(
                 &self.definition,
-                &env.runtime,
-                &env.eval.snapshot,
-                env.eval.statement_time,
-                env.eval.cancel.clone(),
+                &context.runtime,
+                &context.eval.snapshot,
+                context.eval.statement_time,
+                context.eval.cancel.clone(),
             )?
         });
-        let mut rows = Plan::new(&query_of(&self.definition)?.body, &env)?.run().await?;
+        let mut rows = Plan::new(&query_of(&self.definition)?.body, &context)?.run().await?;
         let mut batches = Vec::new();
         let mut count = 0;
         let mut bytes = 0;
@@ -229,44 +233,44 @@ impl Program {
             check_answer_size(count, bytes)?;
             batches.push(batch);
         }
-        if !env.eval.client.take_effects().is_empty() {
+        if !context.eval.client.take_effects().is_empty() {
             return Err(Error::unsupported("a function with an effect in a continuous query"));
         }
-        Ok(self.answer(batches))
+        Ok(self.build_result(batches))
     }
 
     /// The first result of a bare query. It is computed in the same way as later results, to the last digit of a float,
     /// since later results are sent as differences from it.
-    pub async fn first_answer(self: &Arc<Self>, env: &PlanContext) -> Result<Arc<QueryResult>> {
+    pub async fn first_result(self: &Arc<Self>, context: &PlanContext) -> Result<Arc<QueryResult>> {
         let known = self.first.lock().clone();
         let first = match (known, &self.strategy) {
             (Some(first), _) => first,
             (None, Strategy::Operators(plan)) if self.operator != StreamOperator::Rstream => {
-                stardb_functions::blocking(true, || self.run_operators(plan, env))?
+                stardb_functions::blocking(true, || self.run_operators(plan, context))?
             }
-            (None, _) => self.evaluate(env, None).await?,
+            (None, _) => self.evaluate(context, None).await?,
         };
         Ok(self.first.lock().insert(first).clone())
     }
 
-    fn run_operators(self: &Arc<Self>, plan: &IncrementalPlan, env: &PlanContext) -> Result<Arc<QueryResult>> {
-        let mut snapshot = Snapshot::clone(&env.eval.snapshot);
+    fn run_operators(self: &Arc<Self>, plan: &IncrementalPlan, context: &PlanContext) -> Result<Arc<QueryResult>> {
+        let mut snapshot = Snapshot::clone(&context.eval.snapshot);
         plan.spec
             .streams()
-            .filter_map(|(id, _)| env.eval.snapshot.stream(id))
-            .for_each(|stream| snapshot.put_stream(stardb_query::scan::remote::whole_stream(stream, env)));
-        let mut graph = Graph::new(true, Arc::new(snapshot), env.eval.statement_time);
-        let max_bytes = env.runtime.memory.limit;
-        let result_of = |id| match env.eval.snapshot.with_id(id).and_then(|relation| relation.as_query()) {
-            Some(definition) => Ok((sink::rows_of(&*env.result_of(definition)?)?, None)),
+            .filter_map(|(id, _)| context.eval.snapshot.stream(id))
+            .for_each(|stream| snapshot.put_stream(stardb_query::scan::remote::whole_stream(stream, context)));
+        let mut graph = Graph::new(true, Arc::new(snapshot), context.eval.statement_time);
+        let max_bytes = context.runtime.memory.limit;
+        let result_of = |id| match context.eval.snapshot.with_id(id).and_then(|relation| relation.as_query()) {
+            Some(definition) => Ok((sink::rows_of(&*context.result_of(definition)?)?, None)),
             None => Err(Error::internal("the query is missing")),
         };
         let options = AttachOptions {
             query: self.definition.id,
-            setting: OperatorConfig { max_bytes, ..OperatorConfig::exact(&env.runtime, self.lifetime()) },
-            refreshed: env.eval.snapshot.commit,
+            config: OperatorConfig { max_bytes, ..OperatorConfig::exact(&context.runtime, self.lifetime()) },
+            refreshed: context.eval.snapshot.commit,
             result_of: &result_of,
-            saved: &Saved::default(),
+            saved: &SavedSynopses::default(),
         };
         let mut sink = Sink::new(self.clone(), plan.clone(), PendingChanges::default(), max_bytes)?;
         sink.connect(graph.attach(&plan.spec, &options)?, &graph);
@@ -280,28 +284,32 @@ impl Program {
 }
 
 /// Evaluates a continuous query on the spot, for a statement that reads the query before it is running.
-pub fn evaluate_once(definition: &Arc<QueryDefinition>, env: &PlanContext) -> Result<Arc<QueryResult>> {
+pub fn evaluate_once(definition: &Arc<QueryDefinition>, context: &PlanContext) -> Result<Arc<QueryResult>> {
     let program = Program::unplanned(definition);
-    stardb_functions::blocking(true, || tokio::runtime::Handle::current().block_on(program.evaluate(env, None)))
+    stardb_functions::blocking(true, || tokio::runtime::Handle::current().block_on(program.evaluate(context, None)))
 }
 
-fn continuous_env(env: &PlanContext) -> Result<Arc<PlanContext>> {
-    let settings = Settings::stored(env.eval.settings.get("TimeZone")?, env.eval.locale().day_first)?;
-    let continuous =
-        PlanContext::at(env.runtime.clone(), env.eval.snapshot.clone(), Arc::new(settings), env.eval.statement_time);
-    Ok(Arc::new(PlanContext { is_continuous: true, parameters: env.parameters.clone(), ..continuous }))
+fn continuous_env(context: &PlanContext) -> Result<Arc<PlanContext>> {
+    let settings = Settings::stored(context.eval.settings.get("TimeZone")?, context.eval.locale().day_first)?;
+    let continuous = PlanContext::at(
+        context.runtime.clone(),
+        context.eval.snapshot.clone(),
+        Arc::new(settings),
+        context.eval.statement_time,
+    );
+    Ok(Arc::new(PlanContext { is_continuous: true, parameters: context.parameters.clone(), ..continuous }))
 }
 
-fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env: &PlanContext) -> Result<Program> {
-    let continuous = continuous_env(env)?;
-    let zone = env.eval.settings.get("TimeZone")?.to_owned();
+fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, context: &PlanContext) -> Result<Program> {
+    let continuous = continuous_env(context)?;
+    let zone = context.eval.settings.get("TimeZone")?.to_owned();
     let program = Program::new(query, &continuous, |columns| {
         Arc::new(QueryDefinition {
             id,
             name,
             text: query.text.clone(),
             zone,
-            day_first: env.eval.locale().day_first,
+            day_first: context.eval.locale().day_first,
             regions: continuous.dependencies.regions_used(),
             reads: continuous.dependencies.reads(),
             models: continuous.dependencies.models(),
@@ -309,11 +317,12 @@ fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, env:
                 .into_iter()
                 .map(|column| Column::new(column.name, column.data_type))
                 .collect(),
-            created: env.eval.statement_time,
+            created: context.eval.statement_time,
             limits,
         })
     })?;
-    let mut queries = program.definition.reads.iter().filter_map(|read| env.eval.snapshot.with_id(read.id)?.as_query());
+    let mut queries =
+        program.definition.reads.iter().filter_map(|read| context.eval.snapshot.with_id(read.id)?.as_query());
     match queries.find(|read| read.limits.tolerance.is_some()) {
         Some(read) => Err(Error::unsupported(format_args!(
             "reading \"{}\", which has max_error, in a continuous query",
@@ -330,28 +339,28 @@ pub async fn define(
     name: String,
     query: &Query,
     limits: QueryLimits,
-    env: &PlanContext,
+    context: &PlanContext,
 ) -> Result<Arc<Program>> {
-    let program = Arc::new(plan_new(id, name, query, limits, env)?);
+    let program = Arc::new(plan_new(id, name, query, limits, context)?);
     if let Strategy::Reevaluate(_) = program.strategy {
-        program.first_answer(env).await?;
+        program.first_result(context).await?;
     }
     match program.strategy {
         _ if limits.tolerance.is_none() || program.can_sample() => {}
-        Strategy::Operators(_) => env.eval.client.notice(
+        Strategy::Operators(_) => context.eval.client.notice(
             "this query may use sketches, but only an Rstream with SYNC of counts, sums and averages is sampled",
         )?,
-        Strategy::Panes(_) => env.eval.client.notice("this query runs on panes, which are always exact")?,
+        Strategy::Panes(_) => context.eval.client.notice("this query runs on panes, which are always exact")?,
         Strategy::Reevaluate(_) => {
-            env.eval.client.notice("this query is evaluated anew at each refresh, which is always exact")?
+            context.eval.client.notice("this query is evaluated anew at each refresh, which is always exact")?
         }
     }
     Ok(program)
 }
 
 /// What EXPLAIN says of how a query is kept up to date, and whether the snapshot query's plan follows.
-pub fn explain(query: &Query, env: &PlanContext) -> Result<(Vec<String>, bool)> {
-    let program = plan_new(ObjectId(0), String::new(), query, QueryLimits::default(), env)?;
+pub fn explain(query: &Query, context: &PlanContext) -> Result<(Vec<String>, bool)> {
+    let program = plan_new(ObjectId(0), String::new(), query, QueryLimits::default(), context)?;
     let when = match program.period {
         Some(period) => format!("every {}", stardb_types::value::Interval::of_micros(period)),
         None => "at each commit and as the clock moves".to_owned(),
@@ -360,14 +369,14 @@ pub fn explain(query: &Query, env: &PlanContext) -> Result<(Vec<String>, bool)> 
     let mut lines = Vec::new();
     match &program.strategy {
         Strategy::Panes(indexed) => {
-            let Indexed { stream, reach: time_window, aggregation, .. } = &**indexed;
+            let PanePlan { stream, time_window, aggregation, .. } = &**indexed;
             lines.push(heading("incremental, on indexed panes"));
             let regions = aggregation.filter.regions.len();
             let terms = &aggregation.filter.terms;
             lines.push(format!(
                 "  Panes: {}{}, regions={regions}, terms={terms:?}",
                 stream.name,
-                describe_reach(time_window)
+                describe_time_window(time_window)
             ));
         }
         Strategy::Operators(plan) => {
@@ -381,14 +390,17 @@ pub fn explain(query: &Query, env: &PlanContext) -> Result<(Vec<String>, bool)> 
 }
 
 /// What EXPLAIN ANALYZE shows: the running query with the same text, or the queries that a snapshot query reads.
-pub fn profiles(query: &Query, env: &PlanContext) -> Result<Vec<String>> {
+pub fn profiles(query: &Query, context: &PlanContext) -> Result<Vec<String>> {
     let running: Vec<_> = match query.is_continuous() {
-        true => env.eval.snapshot.queries().filter(|running| running.text == query.text).take(1).collect(),
-        false => {
-            env.dependencies.reads().iter().filter_map(|read| env.eval.snapshot.with_id(read.id)?.as_query()).collect()
-        }
+        true => context.eval.snapshot.queries().filter(|running| running.text == query.text).take(1).collect(),
+        false => context
+            .dependencies
+            .reads()
+            .iter()
+            .filter_map(|read| context.eval.snapshot.with_id(read.id)?.as_query())
+            .collect(),
     };
-    Ok(running.into_iter().map(|running| env.results.profile(running.id)).collect::<Result<Vec<_>>>()?.concat())
+    Ok(running.into_iter().map(|running| context.results.profile(running.id)).collect::<Result<Vec<_>>>()?.concat())
 }
 
 /// The columns, with a repeated name suffixed: `a`, `a_2`.

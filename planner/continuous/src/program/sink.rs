@@ -108,18 +108,18 @@ pub(crate) enum Pace {
 }
 
 /// The content of a message.
-pub(crate) enum Content {
+pub(crate) enum MessageContent {
     Rows(Arc<QueryResult>),
     Error(Error),
     /// The result of an Rstream without listeners, which is not built.
-    Unheard,
+    NoListeners,
 }
 
 /// A message that the engine has not taken from the sink yet.
 enum QueuedMessage {
     /// The gained or lost rows in [`Sink::rows`], from the previous such message up to this index.
     Rows(usize),
-    Whole(Content),
+    Whole(MessageContent),
 }
 
 pub(crate) struct Sink {
@@ -146,7 +146,7 @@ pub(crate) struct Sink {
     has_overflowed: bool,
     /// Whether the published result has changed since this flag was last cleared.
     pub has_changed: bool,
-    pub is_heard: bool,
+    pub has_listeners: bool,
 }
 
 impl Sink {
@@ -175,12 +175,12 @@ impl Sink {
             whole_bytes: 0,
             has_overflowed: false,
             has_changed: false,
-            is_heard: false,
+            has_listeners: false,
         })
     }
 
     pub fn connect(&mut self, attachment: Attachment, graph: &Graph) {
-        self.row_errors = graph.faults(&attachment);
+        self.row_errors = graph.row_errors(&attachment);
         self.attachment = attachment;
     }
 
@@ -193,7 +193,7 @@ impl Sink {
         self.failure.as_ref()
     }
 
-    pub fn set_doubt(&mut self, error_bound: Option<ErrorBound>) {
+    pub fn set_error_bound(&mut self, error_bound: Option<ErrorBound>) {
         self.has_changed |= self.error_bound.is_some() || error_bound.is_some();
         self.error_bound = error_bound;
     }
@@ -297,10 +297,10 @@ impl Sink {
         self.end_message(time);
         if self.program.operator == StreamOperator::Rstream && self.program.period.is_none() {
             let content = match &self.failure {
-                _ if !self.is_heard => Content::Unheard,
-                Some(error) => Content::Error(error.clone()),
-                None if self.whole_bytes > self.max_bytes => Content::Error(self.overflow()),
-                None => Content::Rows(self.published()?),
+                _ if !self.has_listeners => MessageContent::NoListeners,
+                Some(error) => MessageContent::Error(error.clone()),
+                None if self.whole_bytes > self.max_bytes => MessageContent::Error(self.overflow()),
+                None => MessageContent::Rows(self.published()?),
             };
             self.whole_bytes += self.bytes();
             self.queued.push((time, QueuedMessage::Whole(content)));
@@ -321,7 +321,7 @@ impl Sink {
             if let Some(error) = &failure
                 && operator != StreamOperator::Rstream
             {
-                self.queued.push((time, QueuedMessage::Whole(Content::Error(error.clone()))));
+                self.queued.push((time, QueuedMessage::Whole(MessageContent::Error(error.clone()))));
             }
             self.failure = failure;
             self.has_changed = true;
@@ -368,9 +368,9 @@ impl Sink {
     }
 
     /// The messages since the last call, each with its instant.
-    pub fn take_messages(&mut self, now: Micros) -> Result<Vec<(Micros, Content)>> {
+    pub fn take_messages(&mut self, now: Micros) -> Result<Vec<(Micros, MessageContent)>> {
         if std::mem::take(&mut self.has_overflowed) {
-            self.queued.push((now, QueuedMessage::Whole(Content::Error(self.overflow()))));
+            self.queued.push((now, QueuedMessage::Whole(MessageContent::Error(self.overflow()))));
         }
         if self.queued.is_empty() {
             return Ok(Vec::new());
@@ -385,12 +385,12 @@ impl Sink {
             QueuedMessage::Rows(end) => {
                 let rows = all.slice(start, end - start);
                 start = end;
-                (time, Content::Rows(self.program.answer(vec![rows])))
+                (time, MessageContent::Rows(self.program.build_result(vec![rows])))
             }
         };
         let mut messages: Vec<_> = std::mem::take(&mut self.queued).into_iter().map(content).collect();
         for (_, content) in messages.iter_mut().filter(|_| self.error_bound.is_some()) {
-            if let Content::Rows(answer) = content
+            if let MessageContent::Rows(answer) = content
                 && let Some(answer) = Arc::get_mut(answer)
             {
                 answer.accuracy = self.accuracy();
@@ -416,13 +416,13 @@ impl Sink {
     /// The published result. [`Self::keep_result`] must have been called.
     pub fn published(&self) -> Result<Arc<QueryResult>> {
         let result = self.result.as_ref().ok_or_else(|| Error::internal("the result is not kept"))?;
-        self.plan.answer(&self.program, result.copies(&self.codec)?, self.error_bound.as_ref())
+        self.plan.build_result(&self.program, result.copies(&self.codec)?, self.error_bound.as_ref())
     }
 }
 
 impl IncrementalPlan {
     /// Builds the sorted result from rows that have the result's columns and then the sort keys.
-    pub fn answer(
+    pub fn build_result(
         &self,
         program: &Program,
         delta: Delta,

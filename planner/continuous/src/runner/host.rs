@@ -75,7 +75,7 @@ impl Host for EngineHost {
     }
 
     fn blame(&self, relations: &[ObjectId]) {
-        self.node.database.feed().blame(relations);
+        self.node.database.feed().set_slow_relations(relations);
     }
 
     fn is_wanted(&self, query: ObjectId) -> bool {

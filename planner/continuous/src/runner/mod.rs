@@ -132,7 +132,7 @@ impl Engines {
     }
 
     /// The reports of the named queries, if they run here and their engine is not busy for long.
-    pub fn own_reports(&self) -> Option<Vec<QueryReport>> {
+    pub fn local_reports(&self) -> Option<Vec<QueryReport>> {
         self.named()?.reports_if_free()
     }
 
@@ -193,7 +193,7 @@ fn saved_synopses(database: &Database) -> HashMap<u128, Vec<u8>> {
 
 /// The running queries of a lone node.
 impl RunningQueries for Engines {
-    fn answer(&self, query: ObjectId) -> Option<Result<Arc<QueryResult>>> {
+    fn latest_result(&self, query: ObjectId) -> Option<Result<Arc<QueryResult>>> {
         self.lone().and_then(|runner| runner.answer(query)).unwrap_or_else(|error| Some(Err(error)))
     }
 

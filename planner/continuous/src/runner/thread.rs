@@ -220,7 +220,7 @@ impl Runner {
         let query = BareQuery { runner: self.clone(), id: program.definition.id, subscription };
         self.host.node.bare.lock().insert(query.id);
         let results = self.host.results();
-        self.when_current(|engine| engine.start_own(program, audience, is_expendable, &*results)).map(|()| query)
+        self.when_current(|engine| engine.start_bare(program, audience, is_expendable, &*results)).map(|()| query)
     }
 
     /// Switches a lone node's engine, which has only bare queries left, to another source.

@@ -57,7 +57,7 @@ impl Aggregate for Extreme {
     }
 
     fn measure(&self, column: &StoredColumn) -> Option<Measure> {
-        (column.cast.is_none() && Measure::takes(column.data_type)).then_some(match self {
+        (column.cast.is_none() && Measure::accepts(column.data_type)).then_some(match self {
             Self::Min => Measure::Min(column.position),
             Self::Max => Measure::Max(column.position),
         })

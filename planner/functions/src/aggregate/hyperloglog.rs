@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use stardb_storage::aggregate::sketch::{distinct_count, register_of};
 
-use crate::accuracy::risk;
+use crate::accuracy::tail_exponent;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 enum Ranks {
@@ -39,7 +39,7 @@ impl Registers {
     }
 
     fn error_with(bits: u32, confidence: f64) -> f64 {
-        1.04 * (2.0 * risk(confidence, 1) / f64::from(1 << bits)).sqrt()
+        1.04 * (2.0 * tail_exponent(confidence, 1) / f64::from(1 << bits)).sqrt()
     }
 
     pub fn error(&self, confidence: f64) -> f64 {

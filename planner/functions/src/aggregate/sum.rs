@@ -90,7 +90,7 @@ impl Aggregate for Sum {
             Some(cast) => Self::ForAverage.input_type(column.data_type).is_ok_and(|wide| wide == *cast),
             None => *column.data_type != Type::Float4,
         };
-        (is_as_kernel_adds && Measure::takes(column.data_type)).then_some(Measure::Sum(column.position))
+        (is_as_kernel_adds && Measure::accepts(column.data_type)).then_some(Measure::Sum(column.position))
     }
 
     fn finish_measure(&self, _: Measure, state: &PartialState, types: &Types) -> Result<Value<'static>> {

@@ -102,7 +102,7 @@ impl Aggregate for TopK {
 
     fn finish_measure(&self, _: Measure, state: &PartialState, _: &Types) -> Result<Value<'static>> {
         let PartialState::Terms(pieces) = state else { return Err(unexpected(state)) };
-        Ok(self.of_counts(&pieces.leaders(self.k, &self.stop_words)))
+        Ok(self.of_counts(&pieces.top_candidates(self.k, &self.stop_words)))
     }
 }
 

@@ -82,7 +82,7 @@ impl Aggregate for Variance {
 
     fn measure(&self, column: &StoredColumn) -> Option<Measure> {
         let is_same_value = column.cast.is_none_or(|cast| column.data_type.is_float() && *cast == Type::Float8);
-        (is_same_value && Measure::takes(column.data_type)).then_some(Measure::Spread(column.position))
+        (is_same_value && Measure::accepts(column.data_type)).then_some(Measure::Spread(column.position))
     }
 
     fn finish_measure(&self, _: Measure, state: &PartialState, types: &Types) -> Result<Value<'static>> {

@@ -31,7 +31,7 @@ const POINT_BOUND: usize = 48;
 pub struct Args<'a> {
     pub values: &'a [Value<'a>],
     pub types: &'a [Type],
-    pub env: &'a EvalContext,
+    pub context: &'a EvalContext,
 }
 
 impl<'a> std::ops::Deref for Args<'a> {
@@ -44,7 +44,7 @@ impl<'a> std::ops::Deref for Args<'a> {
 
 impl Args<'_> {
     pub fn locale(&self) -> Locale {
-        self.env.locale()
+        self.context.locale()
     }
 
     pub fn shape(&self, position: usize) -> Result<Shape> {
@@ -82,9 +82,9 @@ impl Call {
         matches!(self.operation, Operation::Cast(_))
     }
 
-    pub fn reads(&self) -> Dependence {
+    pub fn dependence(&self) -> Dependence {
         match self.operation {
-            Operation::Function(function) => function.reads,
+            Operation::Function(function) => function.dependence,
             Operation::Cast(_) => Dependence::Nothing,
         }
     }
@@ -93,48 +93,55 @@ impl Call {
     fn may_take_long(&self, reaches: impl Fn(usize, usize) -> bool) -> bool {
         let positions = || 0..self.types.len();
         let shapes = || positions().filter(|position| self.types[*position].is_spatial());
-        matches!(self.reads(), Dependence::Nothing | Dependence::Lookup)
+        matches!(self.dependence(), Dependence::Nothing | Dependence::Lookup)
             && positions().any(|position| reaches(position, LARGE_BYTES))
             // Testing a point against a shape takes only one pass over the shape.
             && (shapes().count() != 2 || shapes().all(|position| reaches(position, POINT_BOUND)))
     }
 
-    pub fn evaluate(&self, values: &[Value], env: &EvalContext) -> Result<Value<'static>> {
+    pub fn evaluate(&self, values: &[Value], context: &EvalContext) -> Result<Value<'static>> {
         if !self.may_take_long(|position, bytes| values[position].heap_bytes() >= bytes) {
-            return env.memory.metered(0, || self.apply(values, env));
+            return context.memory.metered(0, || self.apply(values, context));
         }
         let values: Vec<_> = values.iter().map(|value| value.clone().into_owned()).collect();
         let call = self.clone();
-        let env = env.for_another_thread();
-        detached(move || env.memory.metered(0, || call.apply(&values, &env)))
+        let context = context.for_another_thread();
+        detached(move || context.memory.metered(0, || call.apply(&values, &context)))
     }
 
-    fn apply(&self, values: &[Value], env: &EvalContext) -> Result<Value<'static>> {
+    fn apply(&self, values: &[Value], context: &EvalContext) -> Result<Value<'static>> {
         match self.operation {
             Operation::Function(function) if !function.takes_nulls && values.iter().any(Value::is_null) => {
                 Ok(Value::Null)
             }
             Operation::Function(function) => {
-                (function.body)(&Args { values, types: &self.types, env })?.fit(&self.returns)
+                (function.body)(&Args { values, types: &self.types, context })?.fit(&self.returns)
             }
             Operation::Cast(coercion) => {
-                Ok(values[0].clone().cast(&self.types[0], &self.returns, coercion, &env.locale())?.into_owned())
+                Ok(values[0].clone().cast(&self.types[0], &self.returns, coercion, &context.locale())?.into_owned())
             }
         }
     }
 
-    pub fn evaluate_columns(&self, arguments: &[ColumnarValue], rows: usize, env: &EvalContext) -> Result<ArrayRef> {
+    pub fn evaluate_columns(
+        &self,
+        arguments: &[ColumnarValue],
+        rows: usize,
+        context: &EvalContext,
+    ) -> Result<ArrayRef> {
         // Results up to the size of the input columns are not counted, because that much is in memory already.
         let columns = arguments.iter().filter(|argument| matches!(argument, ColumnarValue::Array(_)));
         let input_bytes: usize = columns.map(width::held_bytes).sum();
-        if !self.may_take_long(|position, bytes| width::reaches(&arguments[position], bytes)) {
-            return env.memory.metered(2 * input_bytes, || self.apply_to_columns(arguments, rows, input_bytes, env));
+        if !self.may_take_long(|position, bytes| width::has_value_of_size(&arguments[position], bytes)) {
+            return context
+                .memory
+                .metered(2 * input_bytes, || self.apply_to_columns(arguments, rows, input_bytes, context));
         }
         let call = self.clone();
         let arguments = arguments.to_vec();
-        let env = env.for_another_thread();
+        let context = context.for_another_thread();
         detached(move || {
-            env.memory.metered(2 * input_bytes, || call.apply_to_columns(&arguments, rows, input_bytes, &env))
+            context.memory.metered(2 * input_bytes, || call.apply_to_columns(&arguments, rows, input_bytes, &context))
         })
     }
 
@@ -143,16 +150,16 @@ impl Call {
         arguments: &[ColumnarValue],
         rows: usize,
         input_bytes: usize,
-        env: &EvalContext,
+        context: &EvalContext,
     ) -> Result<ArrayRef> {
         let function = match self.operation {
             Operation::Function(function) => function,
             Operation::Cast(coercion) => {
-                return cast_array(&arguments[0].to_array(rows)?, &self.returns, coercion, &env.locale());
+                return cast_array(&arguments[0].to_array(rows)?, &self.returns, coercion, &context.locale());
             }
         };
-        if let Some(kernel) = function.kernel.as_ref().filter(|_| env.settings.is_on("star.use_indexes"))
-            && let Some(result) = kernel(arguments, rows, &self.returns, env)?
+        if let Some(kernel) = function.kernel.as_ref().filter(|_| context.settings.is_on("star.use_indexes"))
+            && let Some(result) = kernel(arguments, rows, &self.returns, context)?
         {
             return Ok(result);
         }
@@ -169,9 +176,9 @@ impl Call {
                 for (value, array) in values.iter_mut().zip(&arrays).filter(|(_, array)| row < array.len()) {
                     *value = Value::at(array, row);
                 }
-                let value = self.apply(&values, env)?;
+                let value = self.apply(&values, context)?;
                 bytes += value.heap_bytes();
-                env.memory.check_room_for(bytes.saturating_sub(input_bytes))?;
+                context.memory.check_room_for(bytes.saturating_sub(input_bytes))?;
                 interrupt::tick();
                 results.push(&value)?;
             }
@@ -193,15 +200,15 @@ impl Call {
     }
 
     /// The call as an expression over arguments that have its types.
-    pub fn on(self, arguments: Vec<Expr>, env: &Arc<EvalContext>) -> Expr {
+    pub fn on(self, arguments: Vec<Expr>, context: &Arc<EvalContext>) -> Expr {
         let volatility =
-            if self.reads() == Dependence::Volatile { Volatility::Volatile } else { Volatility::Immutable };
+            if self.dependence() == Dependence::Volatile { Volatility::Volatile } else { Volatility::Immutable };
         let name = match self.operation {
             Operation::Function(function) => function.name.to_owned(),
             Operation::Cast(_) => format!("::{}", self.returns),
         };
         let signature = Signature::user_defined(volatility);
-        ScalarUDF::new_from_impl(CallUdf { name, signature, call: self, env: env.clone() }).call(arguments)
+        ScalarUDF::new_from_impl(CallUdf { name, signature, call: self, context: context.clone() }).call(arguments)
     }
 
     /// The call that an expression from [`Self::on`] makes, and its arguments.
@@ -223,7 +230,7 @@ struct CallUdf {
     name: String,
     signature: Signature,
     call: Call,
-    env: Arc<EvalContext>,
+    context: Arc<EvalContext>,
 }
 
 impl CallUdf {
@@ -231,7 +238,7 @@ impl CallUdf {
     /// share a call.
     fn identity(&self) -> (&str, &[Type], &Type, bool, Zone, bool) {
         let explicit = matches!(self.call.operation, Operation::Cast(Coercion::Explicit));
-        let Locale { zone, day_first, .. } = self.env.locale();
+        let Locale { zone, day_first, .. } = self.context.locale();
         (&self.name, &self.call.types, &self.call.returns, explicit, zone, day_first)
     }
 }
@@ -279,10 +286,10 @@ impl ScalarUDFImpl for CallUdf {
 
     fn invoke_with_args(&self, input: ScalarFunctionArgs) -> Result<ColumnarValue, DataFusionError> {
         let constant = input.args.iter().all(|argument| matches!(argument, ColumnarValue::Scalar(_)));
-        if constant && self.call.reads() != Dependence::Volatile {
-            let result = self.call.evaluate_columns(&input.args, 1, &self.env)?;
+        if constant && self.call.dependence() != Dependence::Volatile {
+            let result = self.call.evaluate_columns(&input.args, 1, &self.context)?;
             return Ok(ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?));
         }
-        Ok(ColumnarValue::Array(self.call.evaluate_columns(&input.args, input.number_rows, &self.env)?))
+        Ok(ColumnarValue::Array(self.call.evaluate_columns(&input.args, input.number_rows, &self.context)?))
     }
 }

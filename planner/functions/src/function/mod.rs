@@ -56,7 +56,7 @@ pub struct Function {
     refine: Option<Refine>,
     /// Whether the body sees NULLs. Otherwise any NULL argument gives NULL.
     takes_nulls: bool,
-    pub reads: Dependence,
+    pub dependence: Dependence,
     body: Body,
     kernel: Option<Kernel>,
 }
@@ -92,8 +92,8 @@ impl Function {
         self
     }
 
-    pub fn reads(&mut self, reads: Dependence) -> &mut Self {
-        self.reads = reads;
+    pub fn depends_on(&mut self, reads: Dependence) -> &mut Self {
+        self.dependence = reads;
         self
     }
 
@@ -106,11 +106,11 @@ impl Function {
         &mut self,
         kernel: impl Fn(&[ColumnarValue], usize) -> Result<Option<ArrayRef>> + Send + Sync + 'static,
     ) {
-        self.kernel_in(move |columns, rows, _, _| kernel(columns, rows));
+        self.kernel_with_context(move |columns, rows, _, _| kernel(columns, rows));
     }
 
     /// Sets a kernel that is also given the result's type and the [`EvalContext`](crate::EvalContext).
-    pub fn kernel_in(
+    pub fn kernel_with_context(
         &mut self,
         kernel: impl Fn(&[ColumnarValue], usize, &Type, &crate::EvalContext) -> Result<Option<ArrayRef>>
         + Send
@@ -158,7 +158,7 @@ impl FunctionRegistry {
             returns: parameter(returns.trim()),
             refine: None,
             takes_nulls: false,
-            reads: Dependence::Nothing,
+            dependence: Dependence::Nothing,
             body: Box::new(body),
             kernel: None,
         })

@@ -23,31 +23,33 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         functions
             .add("region of", &format!("same, {place}, text, text -> same"), |args| look_up_value(args, None))
             .takes_nulls()
-            .reads(Dependence::Lookup)
-            .kernel_in(|columns, rows, returns, env| look_up_column(columns, rows, returns, env, None));
+            .depends_on(Dependence::Lookup)
+            .kernel_with_context(|columns, rows, returns, context| {
+                look_up_column(columns, rows, returns, context, None)
+            });
         functions
             .add("nearest of", &format!("same, {place}, text, text, float8? -> same"), |args| match args.get(4) {
                 Some(Value::Null) => Ok(Value::Null),
                 limit => look_up_value(args, Some(metres(limit)?)),
             })
             .takes_nulls()
-            .reads(Dependence::Lookup)
-            .kernel_in(|columns, rows, returns, env| match columns.get(4).map(constant).transpose()? {
+            .depends_on(Dependence::Lookup)
+            .kernel_with_context(|columns, rows, returns, context| match columns.get(4).map(constant).transpose()? {
                 Some(Value::Null) => Ok(None),
-                limit => look_up_column(columns, rows, returns, env, Some(metres(limit.as_ref())?)),
+                limit => look_up_column(columns, rows, returns, context, Some(metres(limit.as_ref())?)),
             });
     }
     let topic = |args: &Args| {
-        let model = model(args[1].text(), args.env)?;
+        let model = model(args[1].text(), args.context)?;
         let topic = model.infer(&[args[0].text()]).pop().flatten();
         Ok(topic.map_or(Value::Null, |topic| topic.label.clone().into()))
     };
-    functions.add("topic_of", "text, text -> text", topic).reads(Dependence::Lookup).kernel_in(topics);
+    functions.add("topic_of", "text, text -> text", topic).depends_on(Dependence::Lookup).kernel_with_context(topics);
 }
 
 /// A table to look in, and the position of the column to give.
-pub fn table<'a>(name: &str, column: &str, env: &'a EvalContext) -> Result<(&'a Arc<Table>, usize)> {
-    let table = match env.snapshot.relation(name) {
+pub fn table<'a>(name: &str, column: &str, context: &'a EvalContext) -> Result<(&'a Arc<Table>, usize)> {
+    let table = match context.snapshot.relation(name) {
         Some(Relation::Table(table)) => table,
         Some(other) => bail!(WrongObjectType, "\"{name}\" is a {}, and shapes are looked up in tables", other.kind()),
         None => bail!(UndefinedTable, "relation \"{name}\" does not exist"),
@@ -63,8 +65,8 @@ pub fn table<'a>(name: &str, column: &str, env: &'a EvalContext) -> Result<(&'a 
     Ok((table, names().position(|known| known == column).ok_or_else(missing)?))
 }
 
-pub fn model<'a>(name: &str, env: &'a EvalContext) -> Result<&'a Arc<TopicModel>> {
-    match env.snapshot.models().get(name) {
+pub fn model<'a>(name: &str, context: &'a EvalContext) -> Result<&'a Arc<TopicModel>> {
+    match context.snapshot.models().get(name) {
         Some(model) => Ok(model),
         None => bail!(UndefinedObject, "topic model \"{name}\" does not exist"),
     }
@@ -87,15 +89,15 @@ fn constant(argument: &ColumnarValue) -> Result<Value<'static>> {
 
 /// Looks for the nearest shape if there is a limit in metres, and otherwise for one that covers the location.
 fn look_up_value(args: &Args, metres: Option<f64>) -> Result<Value<'static>> {
-    let (table, column) = table(args[2].text(), args[3].text(), args.env)?;
+    let (table, column) = table(args[2].text(), args[3].text(), args.context)?;
     let Value::Bytes(location) = &args[1] else { return Ok(Value::Null) };
-    let row = match (metres, args.env.settings.is_on("star.use_indexes")) {
+    let row = match (metres, args.context.settings.is_on("star.use_indexes")) {
         (Some(metres), true) => table.nearest()?.find(location, metres)?,
         (Some(metres), false) => Nearest::scan(table.shapes()?, location, metres)?,
         (None, true) => table.covering()?.find(location)?,
         (None, false) => Covering::scan(table.shapes()?, location)?,
     };
-    let values = table.whole()?.column(column);
+    let values = table.all_rows()?.column(column);
     Ok(row.map_or(Value::Null, |row| Value::at(values, row as usize).into_owned()))
 }
 
@@ -103,13 +105,13 @@ fn look_up_column(
     columns: &[ColumnarValue],
     rows: usize,
     returns: &Type,
-    env: &EvalContext,
+    context: &EvalContext,
     metres: Option<f64>,
 ) -> Result<Option<ArrayRef>> {
     let (Value::Text(name), Value::Text(column)) = (constant(&columns[2])?, constant(&columns[3])?) else {
         return Ok(None);
     };
-    let (table, column) = table(&name, &column, env)?;
+    let (table, column) = table(&name, &column, context)?;
     let locations = cast(&columns[1].to_array(rows)?, &DataType::LargeBinary)?;
     let find = |location: Option<&[u8]>| match (location, metres) {
         (None, _) => Ok(None),
@@ -117,14 +119,14 @@ fn look_up_column(
         (Some(location), None) => table.covering()?.find(location),
     };
     let found: UInt32Array = locations.as_binary::<i64>().iter().map(find).collect::<Result<_, _>>()?;
-    env.check_cancelled()?;
-    let values = take(table.whole()?.column(column), &found, None)?;
-    Ok(Some(cast_array(&values, returns, Coercion::Assignment, &env.locale())?))
+    context.check_cancelled()?;
+    let values = take(table.all_rows()?.column(column), &found, None)?;
+    Ok(Some(cast_array(&values, returns, Coercion::Assignment, &context.locale())?))
 }
 
-fn topics(columns: &[ColumnarValue], rows: usize, returns: &Type, env: &EvalContext) -> Result<Option<ArrayRef>> {
+fn topics(columns: &[ColumnarValue], rows: usize, returns: &Type, context: &EvalContext) -> Result<Option<ArrayRef>> {
     let Value::Text(name) = constant(&columns[1])? else { return Ok(None) };
-    let model = model(&name, env)?;
+    let model = model(&name, context)?;
     let texts = cast(&columns[0].to_array(rows)?, &DataType::Utf8View)?;
     let texts: Vec<_> = texts.as_string_view().iter().map(Option::unwrap_or_default).collect();
     let labels =

@@ -60,7 +60,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     });
     functions.add("atan2", "float8, float8 -> float8", |args| Ok(args[0].float().atan2(args[1].float()).into()));
     functions.add("pi", "float8", |_| Ok(std::f64::consts::PI.into()));
-    functions.add("random", "float8", |_| Ok(rand::random::<f64>().into())).reads(Dependence::Volatile);
+    functions.add("random", "float8", |_| Ok(rand::random::<f64>().into())).depends_on(Dependence::Volatile);
 
     for signature in ["int2 -> int2", "int4 -> int4", "int8 -> int8"] {
         functions.add("abs", signature, |args| {

@@ -139,7 +139,7 @@ fn buffer(geometry: &Geometry, args: &Args) -> Result<Geometry> {
             Polygon::new((0..segments).map(vertex).collect(), Vec::new()).into()
         }
         _ if let paths = crossings::paths(geometry)
-            && !crossings::turn_little(&paths) =>
+            && !crossings::are_nearly_straight(&paths) =>
         {
             simplest(buffer_in_steps(geometry, &paths, distance, step))
         }

@@ -96,7 +96,7 @@ fn check_size(bytes: usize, args: &crate::function::Args) -> Result<()> {
     if bytes > MAX_TEXT_BYTES {
         bail!(ProgramLimitExceeded, "requested length too large");
     }
-    args.env.memory.check_room_for(bytes)?;
+    args.context.memory.check_room_for(bytes)?;
     interrupt::reserve(bytes);
     Ok(())
 }

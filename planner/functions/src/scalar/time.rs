@@ -21,21 +21,27 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     let never = |_: &Args| Err(stardb_types::Error::internal("a condition on the clock is not evaluated"));
     functions.add(CLOCK_HOLDS, "timestamptz, int8, int8 -> bool", never).takes_nulls();
     for name in ["now", "current_timestamp", "transaction_timestamp"] {
-        functions.add(name, "timestamptz", |args| Ok(args.env.transaction_time.into())).reads(Dependence::Statement);
+        functions
+            .add(name, "timestamptz", |args| Ok(args.context.transaction_time.into()))
+            .depends_on(Dependence::Statement);
     }
     for name in ["statement_timestamp", "clock_timestamp"] {
-        functions.add(name, "timestamptz", |args| Ok(args.env.statement_time.into())).reads(Dependence::Statement);
+        functions
+            .add(name, "timestamptz", |args| Ok(args.context.statement_time.into()))
+            .depends_on(Dependence::Statement);
     }
-    let local_now = |args: &Args| args.locale().zone.to_local(args.env.transaction_time);
-    functions.add("localtimestamp", "timestamp", move |args| Ok(local_now(args).into())).reads(Dependence::Statement);
+    let local_now = |args: &Args| args.locale().zone.to_local(args.context.transaction_time);
+    functions
+        .add("localtimestamp", "timestamp", move |args| Ok(local_now(args).into()))
+        .depends_on(Dependence::Statement);
     functions
         .add("current_date", "date", move |args| Ok(local_now(args).div_euclid(DAY).into()))
-        .reads(Dependence::Statement);
+        .depends_on(Dependence::Statement);
     functions
         .add(INSTANT_OF, "text -> timestamptz", |args| {
-            Ok(parse_instant(args[0].text(), args.env.statement_time, &args.locale())?.into())
+            Ok(parse_instant(args[0].text(), args.context.statement_time, &args.locale())?.into())
         })
-        .reads(Dependence::Statement);
+        .depends_on(Dependence::Statement);
 
     operators(functions);
     for name in ["timestamptz", "timestamp"] {

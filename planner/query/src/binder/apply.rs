@@ -60,13 +60,13 @@ pub(super) fn has_subqueries(plan: &LogicalPlan) -> Result<bool> {
 }
 
 /// Replaces each subquery in a plan's expressions by a function that runs it.
-pub(super) fn row_by_row(plan: LogicalPlan, env: &Arc<PlanContext>) -> Result<LogicalPlan> {
-    Ok(plan.transform_up(|node| Ok(Transformed::yes(lateral(replace_in(node, env, |_| true)?, env)?)))?.data)
+pub(super) fn row_by_row(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
+    Ok(plan.transform_up(|node| Ok(Transformed::yes(lateral(replace_in(node, context, |_| true)?, context)?)))?.data)
 }
 
 /// Replaces the IN, ANY and ALL subqueries of one node where DataFusion's join could take NULL for
 /// false. That leaves it a plain IN among the conditions of WHERE, and NOT IN of a column there.
-pub(super) fn guard_nulls(node: LogicalPlan, env: &Arc<PlanContext>) -> Result<LogicalPlan> {
+pub(super) fn guard_nulls(node: LogicalPlan, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
     let conditions = match &node {
         LogicalPlan::Filter(filter) => split_conjunction(&filter.predicate),
         _ => Vec::new(),
@@ -86,10 +86,12 @@ pub(super) fn guard_nulls(node: LogicalPlan, env: &Arc<PlanContext>) -> Result<L
         .filter(|condition| matches!(condition, Expr::InSubquery(within) if is_safe(within)))
         .cloned()
         .collect();
-    replace_in(node, env, |expr| matches!(expr, Expr::InSubquery(_) | Expr::SetComparison(_)) && !safe.contains(expr))
+    replace_in(node, context, |expr| {
+        matches!(expr, Expr::InSubquery(_) | Expr::SetComparison(_)) && !safe.contains(expr)
+    })
 }
 
-fn replace_in(node: LogicalPlan, env: &Arc<PlanContext>, is_meant: impl Fn(&Expr) -> bool) -> Result<LogicalPlan> {
+fn replace_in(node: LogicalPlan, context: &Arc<PlanContext>, is_meant: impl Fn(&Expr) -> bool) -> Result<LogicalPlan> {
     if node.apply_expressions(|expr| {
         Ok(if expr.exists(|part| Ok(is_meant(part)))? { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
     })? == TreeNodeRecursion::Continue
@@ -101,14 +103,14 @@ fn replace_in(node: LogicalPlan, env: &Arc<PlanContext>, is_meant: impl Fn(&Expr
     let node = node.map_expressions(|expr| {
         let name = names.save(&expr);
         let replaced = expr.transform_up(|part| {
-            Ok(Transformed::yes(if is_meant(&part) { replace(part, &schema, env)? } else { part }))
+            Ok(Transformed::yes(if is_meant(&part) { replace(part, &schema, context)? } else { part }))
         })?;
         Ok(replaced.update_data(|expr| name.restore(expr)))
     })?;
     Ok(node.data.recompute_schema()?)
 }
 
-fn replace(expr: Expr, schema: &DFSchema, env: &Arc<PlanContext>) -> Result<Expr> {
+fn replace(expr: Expr, schema: &DFSchema, context: &Arc<PlanContext>) -> Result<Expr> {
     let negate = |expr: Expr, negated: bool| if negated { !expr } else { expr };
     let quantified = |name: &str, value: Expr, subquery: &Subquery| -> Result<Expr> {
         let (left, right) =
@@ -118,16 +120,16 @@ fn replace(expr: Expr, schema: &DFSchema, env: &Arc<PlanContext>) -> Result<Expr
         };
         let operands = [
             (value, left, common.clone()),
-            (array(subquery, schema, env)?, Type::array_of(right), Type::array_of(common)),
+            (array(subquery, schema, context)?, Type::array_of(right), Type::array_of(common)),
         ];
         let arguments = operands.each_ref().map(|(_, _, to)| Argument { data_type: Some(to.clone()), integer: None });
-        let operands =
-            operands.map(|(operand, from, to)| Call::cast(from, to, Coercion::Implicit).on(vec![operand], &env.eval));
-        Ok(crate::catalog::function_registry().resolve(name, &arguments)?.on(operands.into(), &env.eval))
+        let operands = operands
+            .map(|(operand, from, to)| Call::cast(from, to, Coercion::Implicit).on(vec![operand], &context.eval));
+        Ok(crate::catalog::function_registry().resolve(name, &arguments)?.on(operands.into(), &context.eval))
     };
     Ok(match expr {
-        Expr::ScalarSubquery(subquery) => call(Form::Scalar, &subquery, schema, env)?,
-        Expr::Exists(exists) => negate(call(Form::Exists, &exists.subquery, schema, env)?, exists.negated),
+        Expr::ScalarSubquery(subquery) => call(Form::Scalar, &subquery, schema, context)?,
+        Expr::Exists(exists) => negate(call(Form::Exists, &exists.subquery, schema, context)?, exists.negated),
         Expr::InSubquery(within) => negate(quantified("= ANY", *within.expr, &within.subquery)?, within.negated),
         Expr::SetComparison(comparison) => {
             let name = format!("{} {}", comparison.op, comparison.quantifier).replace("!=", "<>");
@@ -138,14 +140,14 @@ fn replace(expr: Expr, schema: &DFSchema, env: &Arc<PlanContext>) -> Result<Expr
 }
 
 /// Runs the right side of a LATERAL join for each row of the left.
-fn lateral(node: LogicalPlan, env: &Arc<PlanContext>) -> Result<LogicalPlan> {
+fn lateral(node: LogicalPlan, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
     let LogicalPlan::Join(join) = &node else { return Ok(node) };
     let right = match &*join.right {
         LogicalPlan::SubqueryAlias(alias) => &alias.input,
         other => other,
     };
     let LogicalPlan::Subquery(subquery) = right else { return Ok(node) };
-    let rows = call(Form::Rows, subquery, join.left.schema(), env)?;
+    let rows = call(Form::Rows, subquery, join.left.schema(), context)?;
     let field = |row: Expr, position: usize| datafusion::functions::core::expr_fn::get_field(row, position.to_string());
     Ok(series::join_with_elements(join, rows, field)?.unwrap_or(node))
 }
@@ -156,11 +158,11 @@ fn numbered_columns(plan: &LogicalPlan) -> Result<Vec<OutputColumn>> {
 }
 
 /// `ARRAY(subquery)`.
-pub(super) fn array(subquery: &Subquery, schema: &DFSchema, env: &Arc<PlanContext>) -> Result<Expr> {
-    call(Form::Array, subquery, schema, env)
+pub(super) fn array(subquery: &Subquery, schema: &DFSchema, context: &Arc<PlanContext>) -> Result<Expr> {
+    call(Form::Array, subquery, schema, context)
 }
 
-fn call(form: Form, subquery: &Subquery, schema: &DFSchema, env: &Arc<PlanContext>) -> Result<Expr> {
+fn call(form: Form, subquery: &Subquery, schema: &DFSchema, context: &Arc<PlanContext>) -> Result<Expr> {
     // A reference past this query is passed in too, for the enclosing subquery to fill in.
     let mut outer: Vec<(Column, Expr)> = Vec::new();
     let mut own_columns = DFSchema::empty();
@@ -201,8 +203,8 @@ fn call(form: Form, subquery: &Subquery, schema: &DFSchema, env: &Arc<PlanContex
         // Volatile keeps the planner from running it to fold a constant.
         signature: Signature::user_defined(Volatility::Volatile),
         remembered: Mutex::default(),
-        memory: env.runtime.memory.reservation("Subquery"),
-        env: env.clone(),
+        memory: context.runtime.memory.reservation("Subquery"),
+        context: context.clone(),
     };
     Ok(ScalarUDF::new_from_impl(function).call(operands))
 }
@@ -216,7 +218,7 @@ struct Apply {
     signature: Signature,
     remembered: Mutex<HashMap<Vec<ScalarValue>, ScalarValue>>,
     memory: MemoryReservation,
-    env: Arc<PlanContext>,
+    context: Arc<PlanContext>,
 }
 
 impl Apply {
@@ -258,7 +260,7 @@ impl Apply {
 
     async fn rows(&self, values: &[ScalarValue]) -> Result<RecordBatch> {
         let logical = self.with_values(values)?;
-        Plan { columns: numbered_columns(&logical)?, logical, env: self.env.clone() }.whole_result().await
+        Plan { columns: numbered_columns(&logical)?, logical, context: self.context.clone() }.whole_result().await
     }
 
     fn evaluate(&self, values: Vec<ScalarValue>) -> Result<ScalarValue> {
@@ -282,7 +284,7 @@ impl Apply {
         let bytes = ENTRY_BYTES + result.size() + ScalarValue::size_of_vec(&values);
         // One without outer columns has a single result, which every batch needs again.
         let has_room =
-            values.is_empty() || self.memory.size() + bytes <= self.env.runtime.memory.limit / REMEMBERED_PART;
+            values.is_empty() || self.memory.size() + bytes <= self.context.runtime.memory.limit / REMEMBERED_PART;
         if has_room && self.memory.try_grow(bytes).is_ok() {
             self.remembered.lock().insert(values, result.clone());
         }
@@ -334,7 +336,7 @@ impl ScalarUDFImpl for Apply {
         if input.args.is_empty() {
             return Ok(ColumnarValue::Scalar(self.evaluate(Vec::new())?));
         }
-        let memory = self.env.runtime.memory.reservation("Subquery");
+        let memory = self.context.runtime.memory.reservation("Subquery");
         let mut results = Vec::new();
         for row in 0..input.number_rows {
             interrupt::check();

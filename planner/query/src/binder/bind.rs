@@ -14,7 +14,7 @@ use datafusion::logical_expr::{
     LogicalPlanBuilder, Operator, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, binary_expr, lit,
 };
 use stardb_functions::aggregate::{self, Additive, Conversion};
-use stardb_functions::borrowed::CHOOSING;
+use stardb_functions::borrowed::RETURNING_AN_ARGUMENT;
 use stardb_functions::function::{Argument, Call, unify};
 use stardb_functions::scalar::math::SQUARABLE;
 use stardb_functions::scalar::time::INSTANT_OF;
@@ -55,7 +55,7 @@ pub(super) fn check_coercion(from: &Type, to: &Type, coercion: Coercion) -> Resu
 }
 
 pub(super) struct Binder<'a> {
-    pub env: &'a Arc<PlanContext>,
+    pub context: &'a Arc<PlanContext>,
     pub rewritten: &'a Rewritten,
 }
 
@@ -78,7 +78,7 @@ impl Binder<'_> {
         let bind = |expr: Expr| -> Result<Expr> {
             let name = names.save(&expr);
             let bound = scope.bind(expr)?;
-            constants::check(&bound, self.env)?;
+            constants::check(&bound, self.context)?;
             Ok(match &wanted {
                 Some((data_type, coercion)) => scope.coerce(bound, data_type, *coercion)?,
                 None if is_sort => scope.comparable(bound)?,
@@ -98,7 +98,7 @@ impl Binder<'_> {
             }
             other => other.recompute_schema()?,
         };
-        apply::guard_nulls(self.group_equals(node)?, self.env)
+        apply::guard_nulls(self.group_equals(node)?, self.context)
     }
 
     pub fn expression(&self, expr: Expr, schema: &DFSchema) -> Result<Expr> {
@@ -153,10 +153,10 @@ impl Scope<'_> {
     /// Binds an expression whose operands are bound.
     fn bind_root(&self, expr: Expr) -> Result<Expr> {
         interrupt::tick();
-        let env = self.binder.env;
+        let context = self.binder.context;
         Ok(match expr {
             Expr::Placeholder(placeholder) => {
-                match self.binder.rewritten.slot(&placeholder.id).map(|slot| Rewritten::read(slot, env)) {
+                match self.binder.rewritten.slot(&placeholder.id).map(|slot| Rewritten::read(slot, context)) {
                     Some((value, Some(data_type))) => opaque::constant(value.to_scalar(&data_type)?),
                     _ => Expr::Placeholder(placeholder),
                 }
@@ -213,7 +213,7 @@ impl Scope<'_> {
     }
 
     fn stoppable(&self, expr: Expr) -> Result<Expr> {
-        bounded::stoppable(expr, self.schema, &self.binder.env.runtime)
+        bounded::stoppable(expr, self.schema, &self.binder.context.runtime)
     }
 
     fn argument(&self, expr: &Expr) -> Result<Argument> {
@@ -228,10 +228,10 @@ impl Scope<'_> {
     }
 
     fn coerce(&self, expr: Expr, to: &Type, coercion: Coercion) -> Result<Expr> {
-        let env = self.binder.env;
+        let context = self.binder.context;
         if let Expr::Placeholder(placeholder) = &expr {
             if let Some(Slot::Parameter(index)) = self.binder.rewritten.slot(&placeholder.id) {
-                env.parameters.infer(*index, to);
+                context.parameters.infer(*index, to);
             }
             return Ok(lit(Value::Null.to_scalar(to)?));
         }
@@ -243,20 +243,20 @@ impl Scope<'_> {
         let call = Call::cast(from, to.clone(), coercion);
         Ok(match &expr {
             // A literal that has been given the type text must not look like one without a type.
-            Expr::Literal(..) if to.is_text() && coercion == Coercion::Explicit => call.on(vec![expr], &env.eval),
+            Expr::Literal(..) if to.is_text() && coercion == Coercion::Explicit => call.on(vec![expr], &context.eval),
             _ if given == to.arrow() && (*to == to.base() || matches!(to, Type::Numeric(_))) => expr,
             Expr::Literal(scalar, _) => {
                 let given = [Value::of_scalar(scalar)?];
-                let value = call.evaluate(&given, &env.eval)?;
-                if env.is_continuous
+                let value = call.evaluate(&given, &context.eval)?;
+                if context.is_continuous
                     && to.is_instant()
-                    && call.evaluate(&given, &env.detached(env.eval.statement_time + YEAR).eval)? != value
+                    && call.evaluate(&given, &context.detached(context.eval.statement_time + YEAR).eval)? != value
                 {
-                    env.dependencies.note_clock();
+                    context.dependencies.note_clock();
                 }
                 opaque::constant(value.to_scalar(to)?)
             }
-            _ => call.on(vec![expr], &env.eval),
+            _ => call.on(vec![expr], &context.eval),
         })
     }
 
@@ -271,7 +271,7 @@ impl Scope<'_> {
 
     fn call(&self, unbound: &Unbound, mut operands: Vec<Expr>) -> Result<Expr> {
         let name = unbound.name.as_str();
-        let env = self.binder.env;
+        let context = self.binder.context;
         if let Some(target) = &unbound.cast {
             let is_empty_array = |expr: &Expr| {
                 Call::of(expr).is_some_and(|(call, elements)| call.name() == "array" && elements.is_empty())
@@ -280,9 +280,11 @@ impl Scope<'_> {
             return self.coerce(operand.unwrap_or_default(), target, Coercion::Explicit);
         }
         match operands.as_slice() {
-            [Expr::ScalarSubquery(subquery)] if name == ARRAY_OF => return apply::array(subquery, self.schema, env),
+            [Expr::ScalarSubquery(subquery)] if name == ARRAY_OF => {
+                return apply::array(subquery, self.schema, context);
+            }
             [left, right] if comparison(name).is_some() => return self.compare(name, left.clone(), right.clone()),
-            [_, ..] if CHOOSING.contains(&name) => {
+            [_, ..] if RETURNING_AN_ARGUMENT.contains(&name) => {
                 let operands = self.unified(operands, &name.to_uppercase())?;
                 if name != "coalesce" && type_with_spellings(&operands[0], self.schema).is_some() {
                     return self.resolved(&format!("{name} of"), operands);
@@ -292,7 +294,7 @@ impl Scope<'_> {
                     Expr::ScalarFunction(inner) if name == "coalesce" && inner.name() == name => inner.args,
                     other => vec![other],
                 });
-                return Ok(env.runtime.serial.scalar_functions()[name].call(operands.collect()));
+                return Ok(context.runtime.serial.scalar_functions()[name].call(operands.collect()));
             }
             _ => {}
         }
@@ -306,7 +308,7 @@ impl Scope<'_> {
             .zip(&call.types)
             .map(|(operand, wanted)| self.coerce(operand, wanted, Coercion::Implicit));
         let operands = operands.collect::<Result<_>>()?;
-        Ok(call.on(operands, &self.binder.env.eval))
+        Ok(call.on(operands, &self.binder.context.eval))
     }
 
     /// One of DataFusion's string functions, which would take any type as text.
@@ -428,7 +430,7 @@ impl Scope<'_> {
             key.expr = self.comparable(std::mem::take(&mut key.expr))?;
         }
         let varies =
-            |operand: &Expr| operand.get_type(self.schema).is_ok_and(|given| stardb_types::width::varies(&given));
+            |operand: &Expr| operand.get_type(self.schema).is_ok_and(|given| stardb_types::width::is_variable(&given));
         let has_varying_operand = window.params.args.iter().any(varies);
         match &mut window.fun {
             WindowFunctionDefinition::AggregateUDF(function) => {

@@ -8,7 +8,7 @@ use stardb_types::Result;
 use super::formula::Formula;
 use crate::PlanContext;
 
-pub(super) fn check(expr: &Expr, env: &PlanContext) -> Result<()> {
+pub(super) fn check(expr: &Expr, context: &PlanContext) -> Result<()> {
     let is_constant = |expr: &Expr| !expr.any_column_refs();
     expr.apply(|part| {
         // A constant condition may decide that the rest is never evaluated.
@@ -19,12 +19,12 @@ pub(super) fn check(expr: &Expr, env: &PlanContext) -> Result<()> {
             _ => false,
         };
         // A shape is left out, since it is costly to make twice.
-        let is_plain = |call: &Call| call.reads() == Dependence::Nothing && !call.returns.is_spatial();
+        let is_plain = |call: &Call| call.dependence() == Dependence::Nothing && !call.returns.is_spatial();
         if Call::of(part).is_some()
             && !part.exists(|inner| Ok(Call::of(inner).is_some_and(|(call, _)| !is_plain(call))))?
             && let Some(formula) = Formula::of_bound(part, &|_| None)
         {
-            formula.evaluate(&[], env)?;
+            formula.evaluate(&[], context)?;
             return Ok(TreeNodeRecursion::Jump);
         }
         Ok(if is_guarded { TreeNodeRecursion::Jump } else { TreeNodeRecursion::Continue })

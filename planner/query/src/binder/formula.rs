@@ -23,13 +23,13 @@ pub enum Formula {
 impl Formula {
     /// The formula of an expression that names no column, for storing in a column of type `to`,
     /// if it is made of constants, parameters and our own functions alone.
-    pub fn of_written(expr: &ast::Expr, to: &Type, env: &PlanContext) -> Result<Option<Self>> {
+    pub fn of_written(expr: &ast::Expr, to: &Type, context: &PlanContext) -> Result<Option<Self>> {
         let mut expr = expr.clone();
-        let rewritten = rewrite::expression(&mut expr, env)?;
+        let rewritten = rewrite::expression(&mut expr, context)?;
         if !is_direct(&expr, &rewritten) {
             return Ok(None);
         }
-        operand(&expr, &rewritten, env)?.convert(to, Coercion::Assignment, env).map(Some)
+        operand(&expr, &rewritten, context)?.convert(to, Coercion::Assignment, context).map(Some)
     }
 
     /// The same for an expression whose types are settled, over columns that `position_of` finds.
@@ -42,17 +42,18 @@ impl Formula {
         Some(Self::Call(call.clone(), operands.collect::<Option<_>>()?))
     }
 
-    pub fn evaluate(&self, row: &[Value<'static>], env: &PlanContext) -> Result<Value<'static>> {
+    pub fn evaluate(&self, row: &[Value<'static>], context: &PlanContext) -> Result<Value<'static>> {
         match self {
             Self::Constant(value) => Ok(value.clone()),
-            Self::Parameter(index) => Ok(env.parameters.value(*index)),
+            Self::Parameter(index) => Ok(context.parameters.value(*index)),
             Self::Column(position) => Ok(row[*position].clone()),
             Self::Call(call, operands) => {
-                let values = operands.iter().map(|operand| operand.evaluate(row, env)).collect::<Result<Vec<_>>>()?;
-                if env.parameters.is_describing() && !call.is_cast() {
+                let values =
+                    operands.iter().map(|operand| operand.evaluate(row, context)).collect::<Result<Vec<_>>>()?;
+                if context.parameters.is_describing() && !call.is_cast() {
                     return Ok(Value::Null);
                 }
-                call.evaluate(&values, &env.eval)
+                call.evaluate(&values, &context.eval)
             }
         }
     }
@@ -66,8 +67,8 @@ pub(super) enum Operand {
 }
 
 impl Operand {
-    fn of(slot: &Slot, env: &PlanContext) -> Self {
-        let (formula, data_type) = match (slot, Rewritten::read(slot, env)) {
+    fn of(slot: &Slot, context: &PlanContext) -> Self {
+        let (formula, data_type) = match (slot, Rewritten::read(slot, context)) {
             (Slot::Parameter(index), (_, None)) => return Self::UntypedParameter(*index),
             (Slot::Parameter(index), (_, data_type)) => (Formula::Parameter(*index), data_type),
             (_, (value, data_type)) => (Formula::Constant(value), data_type),
@@ -78,12 +79,12 @@ impl Operand {
         }
     }
 
-    pub fn convert(self, to: &Type, coercion: Coercion, env: &PlanContext) -> Result<Formula> {
+    pub fn convert(self, to: &Type, coercion: Coercion, context: &PlanContext) -> Result<Formula> {
         let (formula, from) = match self {
             Self::Known(formula, from) => check_coercion(&from, to, coercion).map(|()| (formula, from))?,
             Self::Unknown(formula) => (formula, Type::Text),
             Self::UntypedParameter(index) => {
-                env.parameters.infer(index, to);
+                context.parameters.infer(index, to);
                 return Ok(Formula::Constant(Value::Null));
             }
         };
@@ -93,7 +94,7 @@ impl Operand {
             return Ok(formula);
         }
         let cast = Formula::Call(Call::cast(from, to.clone(), coercion), vec![formula]);
-        Ok(if is_settled { Formula::Constant(cast.evaluate(&[], env)?) } else { cast })
+        Ok(if is_settled { Formula::Constant(cast.evaluate(&[], context)?) } else { cast })
     }
 }
 
@@ -121,23 +122,24 @@ fn is_direct(expr: &ast::Expr, rewritten: &Rewritten) -> bool {
     }
 }
 
-fn operand(expr: &ast::Expr, rewritten: &Rewritten, env: &PlanContext) -> Result<Operand> {
+fn operand(expr: &ast::Expr, rewritten: &Rewritten, context: &PlanContext) -> Result<Operand> {
     let (name, operands) = match (expr, operation(expr)) {
-        (ast::Expr::Nested(inner), _) => return operand(inner, rewritten, env),
+        (ast::Expr::Nested(inner), _) => return operand(inner, rewritten, context),
         (ast::Expr::Value(literal), _) => {
             return Ok(match &literal.value {
-                ast::Value::Placeholder(name) if let Some(slot) = rewritten.slot(name) => Operand::of(slot, env),
+                ast::Value::Placeholder(name) if let Some(slot) = rewritten.slot(name) => Operand::of(slot, context),
                 ast::Value::Boolean(value) => Operand::Known(Formula::Constant((*value).into()), Type::Bool),
                 other => Operand::Unknown(Formula::Constant(other.clone().into_string().into())),
             });
         }
         (_, operation) => operation.ok_or_else(|| Error::internal("the expression is not direct"))?,
     };
-    let mut operands = operands.into_iter().map(|expr| operand(expr, rewritten, env)).collect::<Result<Vec<_>>>()?;
+    let mut operands =
+        operands.into_iter().map(|expr| operand(expr, rewritten, context)).collect::<Result<Vec<_>>>()?;
     if let Some(target) = rewritten.casts.get(&name)
         && let Some(operand) = operands.pop()
     {
-        return Ok(Operand::Known(operand.convert(target, Coercion::Explicit, env)?, target.clone()));
+        return Ok(Operand::Known(operand.convert(target, Coercion::Explicit, context)?, target.clone()));
     }
     let argument = |operand: &Operand| match operand {
         Operand::Known(Formula::Constant(Value::Int(value)), Type::Int4) => {
@@ -148,7 +150,9 @@ fn operand(expr: &ast::Expr, rewritten: &Rewritten, env: &PlanContext) -> Result
     };
     let call =
         crate::catalog::function_registry().resolve(&name, &operands.iter().map(argument).collect::<Vec<_>>())?;
-    let operands =
-        operands.into_iter().zip(&call.types).map(|(operand, wanted)| operand.convert(wanted, Coercion::Implicit, env));
+    let operands = operands
+        .into_iter()
+        .zip(&call.types)
+        .map(|(operand, wanted)| operand.convert(wanted, Coercion::Implicit, context));
     Ok(Operand::Known(Formula::Call(call.clone(), operands.collect::<Result<_>>()?), call.returns))
 }

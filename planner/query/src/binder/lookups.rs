@@ -9,7 +9,7 @@ use super::forms::arguments;
 use crate::PlanContext;
 
 /// Records what a call depends on, and gives the type of the column that it looks up, if it does.
-pub(super) fn resolve(name: &str, function: &ast::Function, env: &PlanContext) -> Result<Option<Type>> {
+pub(super) fn resolve(name: &str, function: &ast::Function, context: &PlanContext) -> Result<Option<Type>> {
     let given = arguments(function)?;
     let is_topic = name == "topic_of";
     let literal = |position: usize| match given.get(position) {
@@ -20,12 +20,12 @@ pub(super) fn resolve(name: &str, function: &ast::Function, env: &PlanContext) -
             Err(error.hint(format_args!("Write {name}({form}).")))
         }
     };
-    env.staleness.clone().map_or(Ok(()), Err)?;
+    context.staleness.clone().map_or(Ok(()), Err)?;
     if is_topic {
-        env.dependencies.note_model(&extract::model(literal(1)?, &env.eval)?.name);
+        context.dependencies.note_model(&extract::model(literal(1)?, &context.eval)?.name);
         return Ok(None);
     }
-    let (table, column) = extract::table(literal(1)?, literal(2)?, &env.eval)?;
-    env.dependencies.note_read(&Relation::Table(table.clone()));
+    let (table, column) = extract::table(literal(1)?, literal(2)?, &context.eval)?;
+    context.dependencies.note_read(&Relation::Table(table.clone()));
     Ok(Some(table.definition.columns[column].data_type.clone()))
 }

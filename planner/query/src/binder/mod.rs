@@ -53,39 +53,43 @@ use crate::execution::{self, bounded};
 pub struct Plan {
     logical: LogicalPlan,
     pub columns: Vec<OutputColumn>,
-    pub env: Arc<PlanContext>,
+    pub context: Arc<PlanContext>,
 }
 
 impl Plan {
-    pub fn new(query: &ast::Query, env: &Arc<PlanContext>) -> Result<Self> {
-        Self::with_locals(query, HashMap::new(), env)
+    pub fn new(query: &ast::Query, context: &Arc<PlanContext>) -> Result<Self> {
+        Self::with_locals(query, HashMap::new(), context)
     }
 
     /// Plans a query in which some names stand for given rows.
-    pub fn with_locals(query: &ast::Query, locals: HashMap<String, Local>, env: &Arc<PlanContext>) -> Result<Self> {
+    pub fn with_locals(query: &ast::Query, locals: HashMap<String, Local>, context: &Arc<PlanContext>) -> Result<Self> {
         expansion::check(query)?;
-        env.runtime.memory.metered_planning(|| Self::bound(query, locals, env))
+        context.runtime.memory.metered_planning(|| Self::bound(query, locals, context))
     }
 
-    fn bound(query: &ast::Query, locals: HashMap<String, Local>, env: &Arc<PlanContext>) -> Result<Self> {
+    fn bound(query: &ast::Query, locals: HashMap<String, Local>, context: &Arc<PlanContext>) -> Result<Self> {
         let mut query = query.clone();
-        let rewritten = rewrite::query(&mut query, env)?;
-        let provider = provider::Provider::new(env, &rewritten, locals);
-        let planned = env.runtime.extension::<templates::Templates>().plan(query, &provider)?;
-        let env = &if env.is_continuous { Arc::new(env.detached(env.eval.statement_time)) } else { env.clone() };
-        let logical = bind::Binder { env, rewritten: &rewritten }.plan(planned)?;
+        let rewritten = rewrite::query(&mut query, context)?;
+        let provider = provider::Provider::new(context, &rewritten, locals);
+        let planned = context.runtime.extension::<templates::Templates>().plan(query, &provider)?;
+        let context = &if context.is_continuous {
+            Arc::new(context.detached(context.eval.statement_time))
+        } else {
+            context.clone()
+        };
+        let logical = bind::Binder { context, rewritten: &rewritten }.plan(planned)?;
         let column =
             |field: &Arc<Field>| Ok(OutputColumn::new(select::output_name(field.name()), type_of(field.data_type())?));
         Ok(Self {
             columns: logical.schema().fields().iter().map(column).collect::<Result<_>>()?,
             logical,
-            env: env.clone(),
+            context: context.clone(),
         })
     }
 
     /// The bound plan, and what its expressions are evaluated in.
     pub fn into_parts(self) -> (LogicalPlan, Arc<PlanContext>) {
-        (self.logical, self.env)
+        (self.logical, self.context)
     }
 
     pub fn run(self) -> BoxFuture<'static, Result<Rows>> {
@@ -94,7 +98,7 @@ impl Plan {
 
     /// Runs the query, and gives its whole result as one batch.
     pub async fn whole_result(self) -> Result<RecordBatch> {
-        let reservation = self.env.runtime.memory.reservation("Result");
+        let reservation = self.context.runtime.memory.reservation("Result");
         let mut rows = self.run().await?;
         let mut batches = Vec::new();
         while let Some(batch) = rows.batches.try_next().await? {
@@ -105,7 +109,7 @@ impl Plan {
     }
 
     async fn start(self) -> Result<Rows> {
-        let Self { logical, columns, env } = self;
+        let Self { logical, columns, context } = self;
         let schema = OutputColumn::schema(&columns);
         let conform = move |arrays: &[ArrayRef], rows: usize| {
             let arrays = arrays.iter().zip(schema.fields());
@@ -113,30 +117,30 @@ impl Plan {
                 arrays.map(|(array, field)| Ok(arrow::compute::cast(&canonical(array)?.0, field.data_type())?));
             batch_of(schema.clone(), arrays.collect::<Result<_>>()?, rows)
         };
-        if let Some(direct) = Direct::of(&logical, &env) {
-            let (arrays, rows) = direct.run(&env)?;
+        if let Some(direct) = Direct::of(&logical, &context) {
+            let (arrays, rows) = direct.run(&context)?;
             return Ok(Rows::ready(columns, vec![conform(&arrays, rows)?]));
         }
         let is_streaming = is_streaming(&logical);
-        let own = env.clone();
+        let own = context.clone();
         let start = async move {
             let physical = bounded::guard(compile(logical, &own).await?, &own)?;
-            Ok(execute_stream(physical, own.runtime.context.clone())?)
+            Ok(execute_stream(physical, own.runtime.task_context.clone())?)
         };
-        let batches = run_step(is_streaming, &env, start).await?;
+        let batches = run_step(is_streaming, &context, start).await?;
         let batches = batches.map(move |batch| {
             let batch = batch?;
             conform(batch.columns(), batch.num_rows())
         });
-        Ok(Rows { columns, batches: until_cancelled(batches.boxed(), is_streaming, env) })
+        Ok(Rows { columns, batches: until_cancelled(batches.boxed(), is_streaming, context) })
     }
 
     /// The operators that the query runs as, a line each, and if asked the outcome of running them.
     pub async fn explain(self, analyze: bool) -> Result<Vec<String>> {
-        let mut lines = match Direct::of(&self.logical, &self.env) {
+        let mut lines = match Direct::of(&self.logical, &self.context) {
             Some(direct) => direct.describe(),
             None => {
-                let physical = compile(self.logical.clone(), &self.env).await?;
+                let physical = compile(self.logical.clone(), &self.context).await?;
                 let tree = DisplayableExecutionPlan::new(physical.as_ref()).indent(false).to_string();
                 tree.lines().map(select::without_marks).collect()
             }
@@ -169,12 +173,12 @@ fn is_streaming(plan: &LogicalPlan) -> bool {
 /// A step of a plan that is not streaming gets a task of its own, which a cancel need not wait for.
 async fn run_step<T: Send + 'static>(
     is_streaming: bool,
-    env: &PlanContext,
+    context: &PlanContext,
     step: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     match is_streaming {
-        true => stardb_functions::until_cancelled(&env.eval.cancel, step).await,
-        false => spawn_until_cancelled(&env.eval.cancel, step).await,
+        true => stardb_functions::until_cancelled(&context.eval.cancel, step).await,
+        false => spawn_until_cancelled(&context.eval.cancel, step).await,
     }
 }
 
@@ -182,25 +186,25 @@ async fn run_step<T: Send + 'static>(
 fn until_cancelled(
     batches: BoxStream<'static, Result<RecordBatch>>,
     is_streaming: bool,
-    env: Arc<PlanContext>,
+    context: Arc<PlanContext>,
 ) -> BoxStream<'static, Result<RecordBatch>> {
-    futures::stream::try_unfold((batches, env), move |(mut batches, env)| async move {
+    futures::stream::try_unfold((batches, context), move |(mut batches, context)| async move {
         let next = async move { Ok((batches.try_next().await?, batches)) };
-        let (batch, batches) = run_step(is_streaming, &env, next).await?;
-        Ok(batch.map(|batch| (batch, (batches, env))))
+        let (batch, batches) = run_step(is_streaming, &context, next).await?;
+        Ok(batch.map(|batch| (batch, (batches, context))))
     })
     .boxed()
 }
 
 /// From a bound plan to its operators.
-async fn compile(plan: LogicalPlan, env: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
+async fn compile(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
     if !apply::has_subqueries(&plan)? {
-        return execution::compile(plan, env).await;
+        return execution::compile(plan, context).await;
     }
     // DataFusion can turn only some subqueries into joins, and tells which by failing.
-    match execution::compile(plan.clone(), env).await {
+    match execution::compile(plan.clone(), context).await {
         Ok(physical) => Ok(physical),
         Err(error) if matches!(error.code, Code::QueryCanceled | Code::OutOfMemory) => Err(error),
-        Err(_) => execution::compile(apply::row_by_row(plan, env)?, env).await,
+        Err(_) => execution::compile(apply::row_by_row(plan, context)?, context).await,
     }
 }

@@ -13,11 +13,12 @@ use super::forms::{argument_list, arguments, quoted};
 use super::rewrite::{Rewritten, Slot};
 use crate::PlanContext;
 
-pub(super) fn call(function: ast::Function, rewritten: &mut Rewritten, env: &PlanContext) -> Result<Expr> {
+pub(super) fn call(function: ast::Function, rewritten: &mut Rewritten, context: &PlanContext) -> Result<Expr> {
     let [value, fraction] = arguments(&function)?[..] else {
         bail!(UndefinedFunction, "{PERCENTILE} takes a number and a fraction, as in {PERCENTILE}(fare, 0.95)");
     };
-    let Some(fraction) = constant(fraction, rewritten, env)?.filter(|fraction| (0.0..=1.0).contains(fraction)) else {
+    let Some(fraction) = constant(fraction, rewritten, context)?.filter(|fraction| (0.0..=1.0).contains(fraction))
+    else {
         bail!(InvalidParameterValue, "the fraction of {PERCENTILE} must be a constant from 0 to 1");
     };
     let aggregate = aggregate::udf(Arc::new(ApproxPercentile::new(fraction)));
@@ -27,17 +28,17 @@ pub(super) fn call(function: ast::Function, rewritten: &mut Rewritten, env: &Pla
     Ok(Expr::Function(ast::Function { name, args, ..function }))
 }
 
-fn constant(expr: &Expr, rewritten: &Rewritten, env: &PlanContext) -> Result<Option<f64>> {
+fn constant(expr: &Expr, rewritten: &Rewritten, context: &PlanContext) -> Result<Option<f64>> {
     let Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), .. }) = expr else { return Ok(None) };
     let Some(slot) = rewritten.slot(name) else { return Ok(None) };
     if let Slot::Parameter(index) = slot {
-        env.parameters.infer(*index, &Type::Float8);
-        if env.parameters.is_describing() {
+        context.parameters.infer(*index, &Type::Float8);
+        if context.parameters.is_describing() {
             return Ok(Some(0.0));
         }
     }
-    let (value, Some(given)) = Rewritten::read(slot, env) else { return Ok(None) };
-    Ok(match value.cast(&given, &Type::Float8, Coercion::Explicit, &env.eval.locale())? {
+    let (value, Some(given)) = Rewritten::read(slot, context) else { return Ok(None) };
+    Ok(match value.cast(&given, &Type::Float8, Coercion::Explicit, &context.eval.locale())? {
         Value::Float(fraction) => Some(fraction),
         _ => None,
     })

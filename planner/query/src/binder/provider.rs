@@ -17,7 +17,7 @@ use datafusion::logical_expr::{
 use datafusion::sql::planner::{PlannerContext, SqlToRel};
 use parking_lot::Mutex;
 use stardb_functions::aggregate;
-use stardb_functions::borrowed::{BORROWED, BORROWED_AGGREGATES, CHOOSING};
+use stardb_functions::borrowed::{BORROWED, BORROWED_AGGREGATES, RETURNING_AN_ARGUMENT};
 use stardb_functions::function::{Argument, unify};
 use stardb_storage::{Column, Relation, RowId, Type};
 use stardb_syntax::{Window, ast};
@@ -40,7 +40,7 @@ pub const ROW_ID: &str = "\u{3}row";
 pub type Local = RecordBatch;
 
 pub(super) struct Provider<'a> {
-    pub env: &'a Arc<PlanContext>,
+    pub context: &'a Arc<PlanContext>,
     pub rewritten: &'a Rewritten,
     locals: HashMap<String, Local>,
     operators: Arc<Operators>,
@@ -48,11 +48,11 @@ pub(super) struct Provider<'a> {
 }
 
 impl<'a> Provider<'a> {
-    pub fn new(env: &'a Arc<PlanContext>, rewritten: &'a Rewritten, locals: HashMap<String, Local>) -> Self {
-        let operators = Arc::new(Operators { env: env.clone(), regions: Mutex::default() });
+    pub fn new(context: &'a Arc<PlanContext>, rewritten: &'a Rewritten, locals: HashMap<String, Local>) -> Self {
+        let operators = Arc::new(Operators { context: context.clone(), regions: Mutex::default() });
         let ours: Arc<dyn ExprPlanner> = operators.clone();
-        let planners = [ours].into_iter().chain(env.runtime.serial.expr_planners().iter().cloned()).collect();
-        Self { env, rewritten, locals, operators, planners }
+        let planners = [ours].into_iter().chain(context.runtime.serial.expr_planners().iter().cloned()).collect();
+        Self { context, rewritten, locals, operators, planners }
     }
 
     /// The named regions that its plans hold.
@@ -62,8 +62,9 @@ impl<'a> Provider<'a> {
 
     fn context(&self) -> PlannerContext {
         let field = |data_type: Type| Arc::new(Field::new("", data_type.arrow(), true));
-        PlannerContext::new()
-            .with_prepare_param_data_types(self.rewritten.slot_types(self.env).map(|known| known.map(field)).collect())
+        PlannerContext::new().with_prepare_param_data_types(
+            self.rewritten.slot_types(self.context).map(|known| known.map(field)).collect(),
+        )
     }
 
     pub fn plan(&self, query: ast::Query) -> Result<LogicalPlan> {
@@ -79,19 +80,19 @@ impl<'a> Provider<'a> {
         let schema = name.schema().unwrap_or("public");
         let table = name.table();
         let window = name.catalog().filter(|name| name.starts_with('[')).map(Window::parse).transpose()?;
-        let env = self.env;
-        env.staleness.clone().filter(|_| (schema, table) != ("star", "nodes")).map_or(Ok(()), Err)?;
+        let context = self.context;
+        context.staleness.clone().filter(|_| (schema, table) != ("star", "nodes")).map_or(Ok(()), Err)?;
         let relation =
-            env.eval.snapshot.relation(table).filter(|_| schema == "public" && !self.locals.contains_key(table));
-        relation.inspect(|relation| env.dependencies.note_read(relation));
+            context.eval.snapshot.relation(table).filter(|_| schema == "public" && !self.locals.contains_key(table));
+        relation.inspect(|relation| context.dependencies.note_read(relation));
         let leaf = match (relation, self.locals.get(table)) {
             (Some(Relation::Stream(stream)), _) => {
-                window.iter().filter(|window| **window == Window::Now).for_each(|_| env.dependencies.note_now());
+                window.iter().filter(|window| **window == Window::Now).for_each(|_| context.dependencies.note_now());
                 return Ok(provider_as_source(Arc::new(StreamSource::new(
                     stream.clone(),
                     window,
                     &self.rewritten.mentioned,
-                    env,
+                    context,
                 )?)));
             }
             (Some(other), _) if window.is_some() => {
@@ -112,15 +113,15 @@ impl<'a> Provider<'a> {
             ),
             (Some(relation @ Relation::Query(query)), _) => {
                 let schema = Column::schema(&query.columns);
-                let is_run = !env.is_continuous && !env.parameters.is_describing();
-                let result = is_run.then(|| env.result_of(query)).transpose()?;
+                let is_run = !context.is_continuous && !context.parameters.is_describing();
+                let result = is_run.then(|| context.result_of(query)).transpose()?;
                 let batches = result.iter().flat_map(|result| &result.batches);
                 let batches = batches
                     .map(|batch| stardb_types::batch_of(schema.clone(), batch.columns().to_vec(), batch.num_rows()));
                 LeafSource::of_relation(relation, schema.clone(), batches.collect::<Result<_>>()?)
             }
             (None, Some(rows)) => LeafSource::of_batches(name, rows.schema(), vec![rows.clone()]),
-            (None, None) => match crate::catalog::view(name.schema(), table, env)?.filter(|_| window.is_none()) {
+            (None, None) => match crate::catalog::view(name.schema(), table, context)?.filter(|_| window.is_none()) {
                 Some(leaf) => leaf,
                 None if window.is_some() => bail!(UndefinedTable, "stream \"{table}\" does not exist"),
                 None => bail!(UndefinedTable, "relation \"{name}\" does not exist"),
@@ -147,7 +148,7 @@ impl ContextProvider for Provider<'_> {
     }
 
     fn get_table_function_source(&self, name: &str, arguments: Vec<Expr>) -> DataFusionResult<Arc<dyn TableSource>> {
-        let leaf = series::source(name, arguments, &Binder { env: self.env, rewritten: self.rewritten })?;
+        let leaf = series::source(name, arguments, &Binder { context: self.context, rewritten: self.rewritten })?;
         Ok(provider_as_source(Arc::new(leaf)))
     }
 
@@ -161,7 +162,7 @@ impl ContextProvider for Provider<'_> {
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
         if BORROWED.contains(&name) {
-            return self.env.runtime.serial.scalar_functions().get(name).cloned();
+            return self.context.runtime.serial.scalar_functions().get(name).cloned();
         }
         let is_aggregate = self.get_aggregate_meta(name).is_some() || self.get_window_meta(name).is_some();
         (!is_aggregate && name != "unnest").then(|| Unbound::function(name, self.rewritten.casts.get(name).cloned()))
@@ -173,13 +174,13 @@ impl ContextProvider for Provider<'_> {
 
     fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
         if BORROWED_AGGREGATES.contains(&name) {
-            return self.env.runtime.serial.aggregate_functions().get(name).cloned();
+            return self.context.runtime.serial.aggregate_functions().get(name).cloned();
         }
         aggregate::named(name).map(aggregate::udf).or_else(|| self.rewritten.aggregates.get(name).cloned())
     }
 
     fn get_window_meta(&self, name: &str) -> Option<Arc<WindowUDF>> {
-        self.env.runtime.serial.window_functions().get(name).cloned()
+        self.context.runtime.serial.window_functions().get(name).cloned()
     }
 
     fn get_variable_type(&self, _: &[String]) -> Option<DataType> {
@@ -187,7 +188,7 @@ impl ContextProvider for Provider<'_> {
     }
 
     fn options(&self) -> &ConfigOptions {
-        self.env.runtime.serial.config_options()
+        self.context.runtime.serial.config_options()
     }
 
     fn udf_names(&self) -> Vec<String> {
@@ -210,7 +211,7 @@ impl ContextProvider for Provider<'_> {
 /// Makes every operator but AND, OR and the pattern matches a call, and finds named regions.
 #[derive(Debug)]
 struct Operators {
-    env: Arc<PlanContext>,
+    context: Arc<PlanContext>,
     regions: Mutex<Vec<(String, Vec<u8>)>>,
 }
 
@@ -230,7 +231,7 @@ impl ExprPlanner for Operators {
             } else if name == "INSIDE" {
                 let missing =
                     || Code::UndefinedColumn.error(format_args!("there is no column or region \"{}\"", column.name));
-                let value = self.env.region(&column.name).ok_or_else(missing)?;
+                let value = self.context.region(&column.name).ok_or_else(missing)?;
                 self.regions.lock().push((column.name.clone(), value.clone()));
                 right = lit(ScalarValue::LargeBinary(Some(value)));
             }
@@ -286,7 +287,7 @@ impl Unbound {
             (_, Some(target)) => Ok(target.clone()),
             (ARRAY_OF, _) => Ok(Type::array_of(unify(types(), "ARRAY")?)),
             (name, _) if bind::comparison(name).is_some() => Ok(Type::Bool),
-            (name, _) if CHOOSING.contains(&name) => unify(types(), &name.to_uppercase()),
+            (name, _) if RETURNING_AN_ARGUMENT.contains(&name) => unify(types(), &name.to_uppercase()),
             (name, _) => Ok(crate::catalog::function_registry().resolve(name, arguments)?.returns),
         }
     }

@@ -78,15 +78,15 @@ impl Rewritten {
     }
 
     /// The value and type of a slot. A parameter may have no type yet.
-    pub fn read(slot: &Slot, env: &PlanContext) -> (Value<'static>, Option<Type>) {
+    pub fn read(slot: &Slot, context: &PlanContext) -> (Value<'static>, Option<Type>) {
         match slot {
             Slot::Constant(value, data_type) => (value.clone(), Some(data_type.clone())),
-            Slot::Parameter(index) => env.parameters.get(*index),
+            Slot::Parameter(index) => context.parameters.get(*index),
         }
     }
 
-    pub fn slot_types(&self, env: &PlanContext) -> impl Iterator<Item = Option<Type>> {
-        self.slots.iter().map(|slot| Self::read(slot, env).1)
+    pub fn slot_types(&self, context: &PlanContext) -> impl Iterator<Item = Option<Type>> {
+        self.slots.iter().map(|slot| Self::read(slot, context).1)
     }
 
     /// Equal texts share a placeholder, so that GROUP BY recognises an expression.
@@ -105,16 +105,16 @@ impl Rewritten {
     }
 }
 
-pub(super) fn query(query: &mut ast::Query, env: &PlanContext) -> Result<Rewritten> {
-    rewrite(query, env)
+pub(super) fn query(query: &mut ast::Query, context: &PlanContext) -> Result<Rewritten> {
+    rewrite(query, context)
 }
 
-pub(super) fn expression(expr: &mut Expr, env: &PlanContext) -> Result<Rewritten> {
-    rewrite(expr, env)
+pub(super) fn expression(expr: &mut Expr, context: &PlanContext) -> Result<Rewritten> {
+    rewrite(expr, context)
 }
 
-fn rewrite(node: &mut impl VisitMut, env: &PlanContext) -> Result<Rewritten> {
-    let mut rewriter = Rewriter { env, rewritten: Rewritten::default(), scopes: Scopes::default() };
+fn rewrite(node: &mut impl VisitMut, context: &PlanContext) -> Result<Rewritten> {
+    let mut rewriter = Rewriter { context, rewritten: Rewritten::default(), scopes: Scopes::default() };
     _ = ast::visit_expressions_mut(node, |expr| {
         let last = match &*expr {
             Expr::Identifier(name) => Some(name),
@@ -149,7 +149,7 @@ fn number(digits: &str) -> Result<Slot> {
 }
 
 struct Rewriter<'a> {
-    env: &'a PlanContext,
+    context: &'a PlanContext,
     rewritten: Rewritten,
     scopes: Scopes,
 }
@@ -171,7 +171,7 @@ impl VisitorMut for Rewriter<'_> {
     }
 
     fn pre_visit_select(&mut self, select: &mut ast::Select) -> ControlFlow<Error> {
-        flow(self.scopes.enter_select(select, self.env, &self.rewritten))
+        flow(self.scopes.enter_select(select, self.context, &self.rewritten))
     }
 
     fn post_visit_select(&mut self, _: &mut ast::Select) -> ControlFlow<Error> {
@@ -229,7 +229,7 @@ impl Rewriter<'_> {
                     keep_frame(window);
                 }
                 if let Some(form) = Form::named(&function_name(&function.name)) {
-                    self.scopes.top_k(function, form, self.env, &mut self.rewritten)?;
+                    self.scopes.top_k(function, form, self.context, &mut self.rewritten)?;
                 }
             }
             _ => {}
@@ -312,7 +312,7 @@ impl Rewriter<'_> {
             ast::Value::Number(digits, false) => self.rewritten.placeholder(&digits, || number(&digits)),
             ast::Value::Number(digits, true) => Ok(Expr::value(ast::Value::Number(digits, false))),
             ast::Value::Placeholder(name) => {
-                self.rewritten.placeholder(&name, || Ok(Slot::Parameter(self.env.parameters.index(&name)?)))
+                self.rewritten.placeholder(&name, || Ok(Slot::Parameter(self.context.parameters.index(&name)?)))
             }
             ast::Value::DollarQuotedString(quoted) => Ok(string(quoted.value)),
             ast::Value::EscapedStringLiteral(text)
@@ -380,9 +380,9 @@ impl Rewriter<'_> {
                 function.args = argument_list(vec![Expr::value(ast::Value::Boolean(true))]);
                 Expr::Function(function)
             }
-            PERCENTILE => super::percentile::call(function, &mut self.rewritten, self.env)?,
+            PERCENTILE => super::percentile::call(function, &mut self.rewritten, self.context)?,
             "avg" => call("avg of", vec![renamed(AVERAGED_SUM), renamed("count")]),
-            "region_of" | "nearest_of" | "topic_of" => match super::lookups::resolve(&name, &function, self.env)? {
+            "region_of" | "nearest_of" | "topic_of" => match super::lookups::resolve(&name, &function, self.context)? {
                 Some(found) => {
                     let typed = self
                         .rewritten

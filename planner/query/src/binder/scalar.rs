@@ -58,35 +58,35 @@ pub struct Compiled {
 }
 
 impl Compiled {
-    pub fn new(expr: &ast::Expr, columns: SchemaRef, to: &Type, env: &Arc<PlanContext>) -> Result<Self> {
+    pub fn new(expr: &ast::Expr, columns: SchemaRef, to: &Type, context: &Arc<PlanContext>) -> Result<Self> {
         if has_subquery(expr) {
             return Err(Error::unsupported("a subquery in a default or a generated column"));
         }
         super::expansion::check(expr)?;
         let mut expr = expr.clone();
-        let rewritten = rewrite::expression(&mut expr, env)?;
+        let rewritten = rewrite::expression(&mut expr, context)?;
         let schema = Arc::new(DFSchema::try_from(columns)?);
-        let binder = Binder { env, rewritten: &rewritten };
-        let expr =
-            binder.expression(Provider::new(env, &rewritten, HashMap::new()).expression(expr, &schema)?, &schema)?;
+        let binder = Binder { context, rewritten: &rewritten };
+        let expr = binder
+            .expression(Provider::new(context, &rewritten, HashMap::new()).expression(expr, &schema)?, &schema)?;
         if expr
             .exists(|part| Ok(matches!(part, Expr::AggregateFunction(_) | Expr::WindowFunction(_) | Expr::Unnest(_))))?
         {
             bail!(GroupingError, "aggregate, window and set-returning functions are not allowed here");
         }
-        Self::of_bound(binder.coerce(expr, &schema, to, Coercion::Assignment)?, &schema, env)
+        Self::of_bound(binder.coerce(expr, &schema, to, Coercion::Assignment)?, &schema, context)
     }
 
     /// Compiles an expression whose types are settled.
-    fn of_bound(expr: Expr, schema: &Arc<DFSchema>, env: &PlanContext) -> Result<Self> {
+    fn of_bound(expr: Expr, schema: &Arc<DFSchema>, context: &PlanContext) -> Result<Self> {
         let is_immutable = !expr.exists(|part| {
             Ok(Call::of(part)
-                .is_some_and(|(call, _)| !matches!(call.reads(), Dependence::Nothing | Dependence::Lookup)))
+                .is_some_and(|(call, _)| !matches!(call.dependence(), Dependence::Nothing | Dependence::Lookup)))
         })?;
         let formula = Formula::of_bound(&expr, &|column| schema.index_of_column(column.try_as_col()?).ok());
         Ok(Self {
             formula,
-            expression: PhysicalExpression::new(simplify(expr, schema)?, schema, &env.runtime)?,
+            expression: PhysicalExpression::new(simplify(expr, schema)?, schema, &context.runtime)?,
             is_immutable,
         })
     }
@@ -94,26 +94,26 @@ impl Compiled {
 
 /// Evaluates an expression that names no column, for storing in a column of type `to`. While a
 /// statement is described, this only infers the types of its parameters.
-pub async fn evaluate(expr: &ast::Expr, to: &Type, env: &Arc<PlanContext>) -> Result<Value<'static>> {
+pub async fn evaluate(expr: &ast::Expr, to: &Type, context: &Arc<PlanContext>) -> Result<Value<'static>> {
     if !has_subquery(expr) {
-        return evaluate_without_subquery(expr, to, env);
+        return evaluate_without_subquery(expr, to, context);
     }
-    let plan = Plan::new(&select(vec![ast::SelectItem::UnnamedExpr(expr.clone())], Vec::new(), None)?, env)?;
+    let plan = Plan::new(&select(vec![ast::SelectItem::UnnamedExpr(expr.clone())], Vec::new(), None)?, context)?;
     let from = plan.columns[0].data_type.clone();
-    if env.parameters.is_describing() {
+    if context.parameters.is_describing() {
         return Ok(Value::Null);
     }
     let row = plan.whole_result().await?;
     let value = if row.num_rows() == 1 { Value::at(row.column(0), 0).into_owned() } else { Value::Null };
-    Operand::Known(Formula::Constant(value), from).convert(to, Coercion::Assignment, env)?.evaluate(&[], env)
+    Operand::Known(Formula::Constant(value), from).convert(to, Coercion::Assignment, context)?.evaluate(&[], context)
 }
 
-pub fn evaluate_without_subquery(expr: &ast::Expr, to: &Type, env: &Arc<PlanContext>) -> Result<Value<'static>> {
-    if let Some(formula) = Formula::of_written(expr, to, env)? {
-        return formula.evaluate(&[], env);
+pub fn evaluate_without_subquery(expr: &ast::Expr, to: &Type, context: &Arc<PlanContext>) -> Result<Value<'static>> {
+    if let Some(formula) = Formula::of_written(expr, to, context)? {
+        return formula.evaluate(&[], context);
     }
     let schema = Arc::new(Schema::empty());
     let result =
-        Compiled::new(expr, schema.clone(), to, env)?.expression.evaluate(&batch_of(schema, Vec::new(), 1)?)?;
+        Compiled::new(expr, schema.clone(), to, context)?.expression.evaluate(&batch_of(schema, Vec::new(), 1)?)?;
     Ok(Value::at(&result, 0).into_owned())
 }

@@ -88,14 +88,19 @@ impl Scopes {
         }
     }
 
-    pub fn enter_select(&mut self, select: &mut ast::Select, env: &PlanContext, rewritten: &Rewritten) -> Result<()> {
+    pub fn enter_select(
+        &mut self,
+        select: &mut ast::Select,
+        context: &PlanContext,
+        rewritten: &Rewritten,
+    ) -> Result<()> {
         if select.into.is_some() {
             return Err(Error::unsupported("SELECT INTO").hint("Use CREATE TABLE ... AS."));
         }
         let mut sources = Vec::new();
         let mut merges_columns = false;
         for from in &select.from {
-            self.collect_sources(from, env, &mut sources, &mut merges_columns);
+            self.collect_sources(from, context, &mut sources, &mut merges_columns);
         }
         let hidden = |source: &Source| -> Vec<String> {
             let names = source.stream.iter().flat_map(|stream| hidden_columns(stream));
@@ -135,7 +140,7 @@ impl Scopes {
     fn collect_sources(
         &mut self,
         from: &ast::TableWithJoins,
-        env: &PlanContext,
+        context: &PlanContext,
         sources: &mut Vec<Source>,
         merges_columns: &mut bool,
     ) {
@@ -143,7 +148,7 @@ impl Scopes {
         for factor in std::iter::once(&from.relation).chain(from.joins.iter().map(|join| &join.relation)) {
             let (alias, name) = match factor {
                 TableFactor::NestedJoin { table_with_joins, alias: None } => {
-                    self.collect_sources(table_with_joins, env, sources, merges_columns);
+                    self.collect_sources(table_with_joins, context, sources, merges_columns);
                     continue;
                 }
                 TableFactor::Table { name, alias, args, .. } => (alias, Some(name).filter(|_| args.is_none())),
@@ -154,15 +159,12 @@ impl Scopes {
             };
             let is_cte =
                 |name: &String| self.queries.iter().flatten().any(|cte| cte.name == *name && cte.defining.is_none());
-            let stream =
-                name.and_then(|name| relation_name(name).ok()).filter(|name| !is_cte(name)).and_then(|name| match env
-                    .eval
-                    .snapshot
-                    .relation(&name)
-                {
+            let stream = name.and_then(|name| relation_name(name).ok()).filter(|name| !is_cte(name)).and_then(|name| {
+                match context.eval.snapshot.relation(&name) {
                     Some(Relation::Stream(stream)) => Some(stream.definition.clone()),
                     _ => None,
-                });
+                }
+            });
             let own_name = name.and_then(|name| name.0.last()?.as_ident().cloned());
             sources.push(Source { qualifier: alias.as_ref().map(|alias| alias.name.clone()).or(own_name), stream });
         }
@@ -173,7 +175,7 @@ impl Scopes {
         &mut self,
         function: &mut ast::Function,
         form: Form,
-        env: &PlanContext,
+        context: &PlanContext,
         rewritten: &mut Rewritten,
     ) -> Result<()> {
         let is_k = |expr: &Expr| matches!(expr, Expr::Value(value) if matches!(value.value, ast::Value::Number(..) | ast::Value::Placeholder(_)));
@@ -184,7 +186,7 @@ impl Scopes {
             [column, k] => (Some(column), Some(k)),
             _ => bail!(UndefinedFunction, "TopK takes a column and a count, both optional"),
         };
-        let k = k.map_or(Ok(DEFAULT_K), |k| constant_k(k, env))?;
+        let k = k.map_or(Ok(DEFAULT_K), |k| constant_k(k, context))?;
         if form == Form::Approximate && k > MAX_APPROXIMATE_K {
             bail!(InvalidParameterValue, "the k of approx_topk is at most {MAX_APPROXIMATE_K}");
         }
@@ -203,7 +205,7 @@ impl Scopes {
         let found = streams.next();
         let other = streams.next();
         // Over a subquery it refers to the stream that the subquery reads.
-        let stream = found.map(|(_, stream)| stream.clone()).or_else(|| first_stream(env, rewritten));
+        let stream = found.map(|(_, stream)| stream.clone()).or_else(|| first_stream(context, rewritten));
         let text =
             match (column, stream.as_ref().and_then(|stream| Some(&stream.columns[stream.indexed.keywords?].name))) {
                 (Some(column), _) => column.clone(),
@@ -232,22 +234,22 @@ impl Scopes {
 }
 
 /// The first stream that the statement names anywhere.
-fn first_stream(env: &PlanContext, rewritten: &Rewritten) -> Option<Arc<StreamDefinition>> {
-    rewritten.relations.iter().find_map(|name| match env.eval.snapshot.relation(name)? {
+fn first_stream(context: &PlanContext, rewritten: &Rewritten) -> Option<Arc<StreamDefinition>> {
+    rewritten.relations.iter().find_map(|name| match context.eval.snapshot.relation(name)? {
         Relation::Stream(stream) => Some(stream.definition.clone()),
         _ => None,
     })
 }
 
-fn constant_k(k: &Expr, env: &PlanContext) -> Result<usize> {
+fn constant_k(k: &Expr, context: &PlanContext) -> Result<usize> {
     let value = match k {
         Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(digits, _), .. }) => {
             digits.parse::<i64>().ok().into()
         }
         Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), .. }) => {
-            let index = env.parameters.index(name)?;
-            env.parameters.infer(index, &Type::Int4);
-            if env.parameters.is_describing() { Value::Int(0) } else { env.parameters.value(index) }
+            let index = context.parameters.index(name)?;
+            context.parameters.infer(index, &Type::Int4);
+            if context.parameters.is_describing() { Value::Int(0) } else { context.parameters.value(index) }
         }
         _ => Value::Null,
     };

@@ -103,15 +103,15 @@ pub(super) fn source(name: &str, arguments: Vec<Expr>, binder: &Binder) -> Resul
             &schema,
         )?;
         let row = stardb_types::batch_of(Arc::new(arrow::datatypes::Schema::empty()), Vec::new(), 1)?;
-        let physical = binder.env.runtime.serial.create_physical_expr(argument, &schema)?;
+        let physical = binder.context.runtime.serial.create_physical_expr(argument, &schema)?;
         Ok(Value::at(&physical.evaluate(&row)?.into_array(1)?, 0).into_owned())
     });
-    let series = Series::new(&values.collect::<Result<Vec<_>>>()?, &call.types, &binder.env.eval.locale())?;
+    let series = Series::new(&values.collect::<Result<Vec<_>>>()?, &call.types, &binder.context.eval.locale())?;
     let Type::Array(data_type) = call.returns else {
         return Err(Error::internal("a series is an array"));
     };
     let schema = OutputColumn::schema(&[OutputColumn::new(name, *data_type.clone())]);
-    let env = binder.env.clone();
+    let context = binder.context.clone();
     let label = format!("FunctionScan: {name}");
     // A short series is held like a table, so that a grid of boxes made from it can be the zones of a join.
     let first: Vec<_> = series.clone().take(MAX_ZONES + 1).collect();
@@ -127,10 +127,10 @@ pub(super) fn source(name: &str, arguments: Vec<Expr>, binder: &Binder) -> Resul
             let mut series = series.clone().peekable();
             let schema = schema.clone();
             let data_type = data_type.clone();
-            let env = env.clone();
+            let context = context.clone();
             Box::new(std::iter::from_fn(move || {
                 series.peek()?;
-                let column = env
+                let column = context
                     .eval
                     .check_cancelled()
                     .and_then(|()| ColumnBuilder::collect(&data_type, series.by_ref().take(BATCH_ROWS)));

@@ -45,15 +45,16 @@ pub(super) struct Templates(Mutex<(HashMap<Key, Arc<Template>>, usize)>);
 impl Templates {
     /// The same as [`Provider::plan`].
     pub fn plan(&self, mut query: ast::Query, provider: &Provider) -> Result<LogicalPlan> {
-        let mut plain = Plain { snapshot: &provider.env.eval.snapshot, is_within: false, expressions: 0 };
+        let mut plain = Plain { snapshot: &provider.context.eval.snapshot, is_within: false, expressions: 0 };
         // The select list of an UPDATE has its new values, which seldom come again.
         let is_update = provider.rewritten.mentioned.contains(ROW_ID);
-        if is_update || !provider.env.eval.settings.is_on("star.use_indexes") || query.visit(&mut plain).is_break() {
+        if is_update || !provider.context.eval.settings.is_on("star.use_indexes") || query.visit(&mut plain).is_break()
+        {
             return provider.plan(query);
         }
         let mut strings = Vec::new();
         for_each_string(&mut query, |text| strings.push(std::mem::replace(text, format!("{MARK}{}", strings.len()))));
-        let key = (query, provider.rewritten.slot_types(provider.env).collect());
+        let key = (query, provider.rewritten.slot_types(provider.context).collect());
         let known = self.0.lock().0.get(&key).cloned();
         let filled = known.and_then(|template| template.fill(&strings, provider));
         if let Some(plan) = filled.or_else(|| self.add(&key, provider)?.fill(&strings, provider)) {
@@ -124,7 +125,7 @@ impl Template {
             Ok(Transformed::yes(node))
         };
         let plan = self.plan.clone().transform_up(fill_node).ok()?.data;
-        let is_kept = |(name, value): &(String, Vec<u8>)| provider.env.region(name).as_ref() == Some(value);
+        let is_kept = |(name, value): &(String, Vec<u8>)| provider.context.region(name).as_ref() == Some(value);
         (is_same && filled == strings.len() && self.regions.iter().all(is_kept)).then_some(plan)
     }
 }

@@ -17,7 +17,7 @@ pub(super) static VIEWS: &[SystemView] = &[SystemView {
     rows: RowSource::Stored(sessions),
 }];
 
-fn sessions(env: &PlanContext) -> Result<Vec<Row>> {
+fn sessions(context: &PlanContext) -> Result<Vec<Row>> {
     let describe = |session: Activity| {
         let mut row = row! {
             datid: DATABASE,
@@ -26,7 +26,7 @@ fn sessions(env: &PlanContext) -> Result<Vec<Row>> {
             usename: session.identity.user.as_str(),
             application_name: session.application,
         };
-        if env.eval.client.identity.oversees(&session.identity) {
+        if context.eval.client.identity.may_manage(&session.identity) {
             row.extend(row! {
                 client_addr: session.client.map(|client| client.ip().to_string()),
                 client_port: session.client.map(|client| i32::from(client.port())),
@@ -40,5 +40,5 @@ fn sessions(env: &PlanContext) -> Result<Vec<Row>> {
         }
         row
     };
-    Ok(env.eval.client.sessions()?.activities().into_iter().map(describe).collect())
+    Ok(context.eval.client.sessions()?.activities().into_iter().map(describe).collect())
 }

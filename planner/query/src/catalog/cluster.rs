@@ -25,7 +25,7 @@ pub(super) static VIEWS: &[SystemView] = &[
     },
 ];
 
-fn nodes(env: &PlanContext) -> Result<Vec<Row>> {
+fn nodes(context: &PlanContext) -> Result<Vec<Row>> {
     let describe = |node: NodeReport| {
         row! {
             id: node.id as i64,
@@ -40,15 +40,19 @@ fn nodes(env: &PlanContext) -> Result<Vec<Row>> {
             clock_skew: node.clock_skew.map(Interval::of_elapsed),
         }
     };
-    Ok(cluster_of(&env.runtime).map_or(Ok(Vec::new()), |cluster| cluster.nodes())?.into_iter().map(describe).collect())
+    Ok(cluster_of(&context.runtime)
+        .map_or(Ok(Vec::new()), |cluster| cluster.nodes())?
+        .into_iter()
+        .map(describe)
+        .collect())
 }
 
-fn partitions(env: &PlanContext) -> Result<Vec<Row>> {
+fn partitions(context: &PlanContext) -> Result<Vec<Row>> {
     let describe = |leaf: PartitionReport| {
         let ids = |nodes: &[u64]| Value::from_iter(nodes.iter().map(|node| *node as i64));
         let cell = cell_bounds(&leaf.keys).map(|cell| Rect::new((cell.west, cell.south), (cell.east, cell.north)));
         Some(row! {
-            stream: env.eval.snapshot.stream(leaf.stream)?.definition.name.as_str(),
+            stream: context.eval.snapshot.stream(leaf.stream)?.definition.name.as_str(),
             cell: cell.map(|cell| Shape { srid: WGS84, geometry: Geometry::Polygon(cell.to_polygon()) }.encode()),
             node: leaf.replicas.first().map(|node| *node as i64),
             replicas: ids(&leaf.replicas),
@@ -57,6 +61,6 @@ fn partitions(env: &PlanContext) -> Result<Vec<Row>> {
             load: leaf.load,
         })
     };
-    let leaves = cluster_of(&env.runtime).map_or(Ok(Vec::new()), |cluster| cluster.partitions())?;
+    let leaves = cluster_of(&context.runtime).map_or(Ok(Vec::new()), |cluster| cluster.partitions())?;
     Ok(leaves.into_iter().filter_map(describe).collect())
 }

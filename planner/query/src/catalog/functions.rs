@@ -32,7 +32,7 @@ fn find_class(args: &Args) -> Option<u32> {
     let is_match = |object: &Object| {
         object.name == name && schema.as_ref().map_or(object.is_visible(), |schema| schema == object.schema)
     };
-    Object::all(args.env).find(is_match).map(|object| object.oid)
+    Object::all(args.context).find(is_match).map(|object| object.oid)
 }
 
 fn find_type(args: &Args) -> Option<u32> {
@@ -48,7 +48,7 @@ fn format_type(args: &Args) -> Result<Value<'static>> {
 
 /// The table whose key has an index or a constraint with this oid, and the key's columns.
 fn key_of(args: &Args) -> Option<(Object, Vec<String>)> {
-    let object = Object::all(args.env).find(|object| {
+    let object = Object::all(args.context).find(|object| {
         [object.index_oid(), object.constraint_oid()].map(i64::from).contains(&args[0].int())
             && !object.key().is_empty()
     })?;
@@ -68,7 +68,7 @@ fn pretty_size(bytes: i64) -> String {
 
 pub fn register(functions: &mut FunctionRegistry) {
     let mut add = |name: &'static str, signature: &str, body: fn(&Args) -> Result<Value<'static>>| {
-        functions.add(name, signature, body).reads(Dependence::Statement);
+        functions.add(name, signature, body).depends_on(Dependence::Statement);
     };
     for name in ["regclass", "regtype", "regnamespace"] {
         add(name, "oid -> oid", |args| Ok(args[0].int().into()));
@@ -96,7 +96,7 @@ pub fn register(functions: &mut FunctionRegistry) {
         Ok(NAMESPACES.iter().find(|(oid, _)| i64::from(*oid) == args[0].int()).map(|(_, name)| *name).into())
     });
     add("regclass name", "oid -> text", |args| {
-        Ok(match Object::with_oid(args[0].int(), args.env) {
+        Ok(match Object::with_oid(args[0].int(), args.context) {
             Some(object) if object.is_visible() => quote_identifier(&object.name),
             Some(object) => format!("{}.{}", object.schema, object.name),
             None => key_of(args).map_or(args[0].int().to_string(), |(object, _)| quote_identifier(&object.key_name())),
@@ -105,7 +105,7 @@ pub fn register(functions: &mut FunctionRegistry) {
     });
 
     add("pg_table_is_visible", "oid -> bool", |args| {
-        Ok(Object::with_oid(args[0].int(), args.env).is_none_or(|object| object.is_visible()).into())
+        Ok(Object::with_oid(args[0].int(), args.context).is_none_or(|object| object.is_visible()).into())
     });
     for name in ["pg_type_is_visible", "pg_function_is_visible", "pg_collation_is_visible", "pg_opclass_is_visible"] {
         add(name, "oid -> bool", |_| Ok(true.into()));
@@ -131,12 +131,17 @@ pub fn register(functions: &mut FunctionRegistry) {
         add(name, "any, text -> bool", |args| {
             let only_reads = ["select", "usage", "connect"].contains(&args[1].text().to_lowercase().as_str());
             Ok((only_reads
-                || !args.env.snapshot.users().get(&args.env.client.identity.user).is_some_and(|user| user.read_only))
+                || !args
+                    .context
+                    .snapshot
+                    .users()
+                    .get(&args.context.client.identity.user)
+                    .is_some_and(|user| user.read_only))
             .into())
         });
     }
     add("pg_get_viewdef", "oid, bool? -> text", |args| {
-        match Object::with_oid(args[0].int(), args.env).and_then(|object| object.relation) {
+        match Object::with_oid(args[0].int(), args.context).and_then(|object| object.relation) {
             Some(Relation::Query(query)) => Ok(query.text.clone().into()),
             _ => Ok(Value::Null),
         }
@@ -164,23 +169,23 @@ pub fn register(functions: &mut FunctionRegistry) {
     });
     for name in ["pg_table_size", "pg_relation_size", "pg_total_relation_size"] {
         add(name, "oid -> int8", |args| {
-            Ok(Object::with_oid(args[0].int(), args.env).map(|object| object.bytes()).into())
+            Ok(Object::with_oid(args[0].int(), args.context).map(|object| object.bytes()).into())
         });
         add(name, "text -> int8", |args| {
             Ok(find_class(args)
-                .and_then(|oid| Object::with_oid(oid.into(), args.env))
+                .and_then(|oid| Object::with_oid(oid.into(), args.context))
                 .map(|object| object.bytes())
                 .into())
         });
     }
-    add("pg_database_size", "any -> int8", |args| Ok((args.env.snapshot.bytes() as i64).into()));
+    add("pg_database_size", "any -> int8", |args| Ok((args.context.snapshot.bytes() as i64).into()));
     add("pg_size_pretty", "int8 -> text", |args| Ok(pretty_size(args[0].int()).into()));
     add("pg_size_pretty", "numeric -> text", |args| {
         Ok(pretty_size(stardb_types::value::numeric::to_float(args[0].numeric()) as i64).into())
     });
 
     add("find_srid", "text, text, text -> int4", |args| {
-        let columns = args.env.snapshot.relation(args[1].text()).map_or(&[][..], Relation::columns);
+        let columns = args.context.snapshot.relation(args[1].text()).map_or(&[][..], Relation::columns);
         match columns.iter().find(|column| column.name == args[2].text()).map(|column| &column.data_type) {
             Some(Type::Geometry(_, srid)) => Ok(srid.unwrap_or(0).into()),
             _ => Err(Code::UndefinedColumn.error(format_args!(

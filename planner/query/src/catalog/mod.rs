@@ -53,7 +53,7 @@ enum RowSource {
     /// Rows that may need segments read from their files, or a request to other nodes, and so can fail.
     Stored(fn(&PlanContext) -> Result<Vec<Row>>),
     /// Rows from a function that is given the scan's conditions, and may leave out the rows that fail them.
-    Narrowed(fn(&PlanContext, &[Expr]) -> Result<Vec<Row>>),
+    WithPushdown(fn(&PlanContext, &[Expr]) -> Result<Vec<Row>>),
 }
 
 fn views() -> impl Iterator<Item = &'static SystemView> {
@@ -76,7 +76,7 @@ impl SystemView {
 }
 
 /// The scan of a system view, if there is one of that name.
-pub fn view(schema: Option<&str>, name: &str, env: &Arc<PlanContext>) -> Result<Option<LeafSource>> {
+pub fn view(schema: Option<&str>, name: &str, context: &Arc<PlanContext>) -> Result<Option<LeafSource>> {
     let is_match = |view: &&SystemView| {
         view.name == name
             && schema.map_or(matches!(view.schema, "pg_catalog" | "public"), |schema| schema == view.schema)
@@ -85,13 +85,13 @@ pub fn view(schema: Option<&str>, name: &str, env: &Arc<PlanContext>) -> Result<
         return Ok(None);
     };
     let columns = view.columns()?.into_iter().map(|(column, _)| column).collect::<Vec<_>>();
-    let env = env.clone();
-    Ok(Some(LeafSource::narrowed(name, OutputColumn::schema(&columns), move |conditions| {
-        rows_of(view, conditions, &env)
+    let context = context.clone();
+    Ok(Some(LeafSource::with_pushdown(name, OutputColumn::schema(&columns), move |conditions| {
+        rows_of(view, conditions, &context)
     })))
 }
 
-fn rows_of(view: &SystemView, conditions: &[Expr], env: &PlanContext) -> Result<RecordBatch> {
+fn rows_of(view: &SystemView, conditions: &[Expr], context: &PlanContext) -> Result<RecordBatch> {
     let (columns, defaults): (Vec<_>, Vec<_>) = view.columns()?.into_iter().unzip();
     let complete = |row: Row| {
         let cell = |(column, default): (&OutputColumn, &Option<&'static str>)| match row
@@ -99,17 +99,19 @@ fn rows_of(view: &SystemView, conditions: &[Expr], env: &PlanContext) -> Result<
             .find(|(name, _)| *name == column.name)
         {
             Some((_, Value::Text(text))) if column.data_type == Type::Char => {
-                Ok(Value::parse(text, &Type::Char, &env.eval.locale())?.into_owned())
+                Ok(Value::parse(text, &Type::Char, &context.eval.locale())?.into_owned())
             }
             Some((_, value)) => Ok(value.clone()),
-            None => default.map_or(Ok(Value::Null), |text| Value::parse(text, &column.data_type, &env.eval.locale())),
+            None => {
+                default.map_or(Ok(Value::Null), |text| Value::parse(text, &column.data_type, &context.eval.locale()))
+            }
         };
         columns.iter().zip(&defaults).map(cell).collect::<Result<Vec<_>>>()
     };
     let rows = match view.rows {
-        RowSource::Catalog(rows) => rows(env),
-        RowSource::Stored(rows) => rows(env)?,
-        RowSource::Narrowed(rows) => rows(env, conditions)?,
+        RowSource::Catalog(rows) => rows(context),
+        RowSource::Stored(rows) => rows(context)?,
+        RowSource::WithPushdown(rows) => rows(context, conditions)?,
     };
     let rows = rows.into_iter().map(complete).collect::<Result<Vec<_>>>()?;
     OutputColumn::batch(&columns, &rows)

@@ -34,8 +34,8 @@ pub(super) struct Object {
 
 impl Object {
     /// The user's relations, then the system views.
-    pub fn all(env: &EvalContext) -> impl Iterator<Item = Self> {
-        env.snapshot.relations().map(Self::of).chain(Self::built_in())
+    pub fn all(context: &EvalContext) -> impl Iterator<Item = Self> {
+        context.snapshot.relations().map(Self::of).chain(Self::built_in())
     }
 
     fn of(relation: &Relation) -> Self {
@@ -61,13 +61,13 @@ impl Object {
         })
     }
 
-    pub fn with_oid(oid: i64, env: &EvalContext) -> Option<Self> {
+    pub fn with_oid(oid: i64, context: &EvalContext) -> Option<Self> {
         let has_oid = |object: &Self| i64::from(object.oid) == oid;
         let Some(offset) = u64::try_from(oid).ok()?.checked_sub(FIRST_RELATION) else {
             return Self::built_in().find(has_oid);
         };
-        let likely = env.snapshot.with_id(ObjectId(offset / OIDS_PER_RELATION)).map(Self::of).filter(has_oid);
-        likely.or_else(|| Self::all(env).find(has_oid))
+        let likely = context.snapshot.with_id(ObjectId(offset / OIDS_PER_RELATION)).map(Self::of).filter(has_oid);
+        likely.or_else(|| Self::all(context).find(has_oid))
     }
 
     pub fn is_visible(&self) -> bool {
@@ -125,8 +125,8 @@ impl Object {
 }
 
 /// Each object's columns, with their numbers from 1.
-pub(super) fn all_columns(env: &EvalContext) -> impl Iterator<Item = (std::rc::Rc<Object>, i64, Column)> {
-    Object::all(env)
+pub(super) fn all_columns(context: &EvalContext) -> impl Iterator<Item = (std::rc::Rc<Object>, i64, Column)> {
+    Object::all(context)
         .map(std::rc::Rc::new)
         .flat_map(|object| (1..).zip(object.columns()).map(move |(number, column)| (object.clone(), number, column)))
 }

@@ -41,8 +41,8 @@ pub(super) static VIEWS: &[SystemView] = &[
          attislocal bool = t, attinhcount int4 = 0, attcollation oid, attacl text[], attoptions text[], attfdwoptions text[]",
         attributes,
     ),
-    view("pg_attrdef", "oid oid = 0, adrelid oid, adnum int2, adbin text", |env| {
-        all_columns(&env.eval)
+    view("pg_attrdef", "oid oid = 0, adrelid oid, adnum int2, adbin text", |context| {
+        all_columns(&context.eval)
             .filter_map(|(object, number, column)| {
                 Some(row!(adrelid: object.oid, adnum: number, adbin: expression(&column)?))
             })
@@ -63,13 +63,13 @@ pub(super) static VIEWS: &[SystemView] = &[
          indisprimary bool = t, indisexclusion bool = f, indimmediate bool = t, indisclustered bool = f, indisvalid bool = t, \
          indisready bool = t, indislive bool = t, indisreplident bool = f, indkey int2[], indcollation oid[], indclass oid[], \
          indoption int2[], indexprs text, indpred text",
-        |env| {
+        |context| {
             let index = |object: Object| {
                 let count = object.key().len() as i64;
                 let zeros = Value::from_iter(object.key().iter().map(|_| 0));
                 row!(indexrelid: object.index_oid(), indrelid: object.oid, indnatts: count, indnkeyatts: count, indkey: Value::from_iter(object.key()), indcollation: zeros.clone(), indclass: zeros.clone(), indoption: zeros)
             };
-            keyed(env).map(index).collect()
+            keyed(context).map(index).collect()
         },
     ),
     view(
@@ -78,9 +78,9 @@ pub(super) static VIEWS: &[SystemView] = &[
          convalidated bool = t, conrelid oid, contypid oid = 0, conindid oid, conparentid oid = 0, confrelid oid = 0, \
          confupdtype char =, confdeltype char =, confmatchtype char =, conislocal bool = t, connoinherit bool = t, conkey int2[], \
          confkey int2[], conbin text",
-        |env| {
+        |context| {
             let constraint = |object: Object| row!(oid: object.constraint_oid(), conname: object.key_name(), conrelid: object.oid, conindid: object.index_oid(), conkey: Value::from_iter(object.key()));
-            keyed(env).map(constraint).collect()
+            keyed(context).map(constraint).collect()
         },
     ),
     view("pg_am", "oid oid, amname text, amtype char", |_| {
@@ -96,7 +96,7 @@ pub(super) static VIEWS: &[SystemView] = &[
         "oid oid, datname text, datdba oid = 10, encoding int4 = 6, datlocprovider char = c, datistemplate bool = f, \
          datallowconn bool = t, datconnlimit int4 = -1, dattablespace oid = 1663, datcollate text = C, datctype text = C, \
          daticulocale text, datlocale text, daticurules text, datacl text[]",
-        |env| vec![row!(oid: DATABASE, datname: env.eval.client.identity.database.as_str())],
+        |context| vec![row!(oid: DATABASE, datname: context.eval.client.identity.database.as_str())],
     ),
     view(
         "pg_tablespace",
@@ -108,8 +108,8 @@ pub(super) static VIEWS: &[SystemView] = &[
         "oid oid, rolname text, rolsuper bool = f, rolinherit bool = t, rolcreaterole bool = f, rolcreatedb bool = f, \
          rolcanlogin bool = t, rolreplication bool = f, rolconnlimit int4 = -1, rolpassword text, rolvaliduntil timestamptz, \
          rolbypassrls bool = f, rolconfig text[]",
-        |env| {
-            let users = (OWNER + 1..).zip(env.eval.snapshot.users().values()).map(|(oid, user)| {
+        |context| {
+            let users = (OWNER + 1..).zip(context.eval.snapshot.users().values()).map(|(oid, user)| {
                 row!(oid: oid, rolname: user.name.as_str(), rolconfig: user.read_only.then(|| Value::from_iter(["default_transaction_read_only=on"])))
             });
             [row!(oid: OWNER, rolname: "star", rolsuper: true, rolcreaterole: true)].into_iter().chain(users).collect()
@@ -134,13 +134,13 @@ pub(super) static VIEWS: &[SystemView] = &[
     view(
         "pg_settings",
         "name text, setting text, unit text, context text = user, vartype text = string, source text = default",
-        |env| env.eval.settings.all().map(|(name, value, _)| row!(name: name, setting: value)).collect(),
+        |context| context.eval.settings.all().map(|(name, value, _)| row!(name: name, setting: value)).collect(),
     ),
     view(
         "pg_tables",
         "schemaname text = public, tablename text, tableowner text = star, tablespace text, hasindexes bool",
-        |env| {
-            Object::all(&env.eval)
+        |context| {
+            Object::all(&context.eval)
                 .filter(|object| object.kind == "r")
                 .map(|object| row!(hasindexes: !object.key().is_empty(), tablename: object.name))
                 .collect()
@@ -149,8 +149,9 @@ pub(super) static VIEWS: &[SystemView] = &[
     view(
         "pg_matviews",
         "schemaname text = public, matviewname text, matviewowner text = star, ispopulated bool = t, definition text",
-        |env| {
-            env.eval
+        |context| {
+            context
+                .eval
                 .snapshot
                 .queries()
                 .map(|query| row!(matviewname: query.name.as_str(), definition: query.text.as_str()))
@@ -191,8 +192,8 @@ pub(super) static VIEWS: &[SystemView] = &[
     ),
 ];
 
-fn keyed(env: &PlanContext) -> impl Iterator<Item = Object> {
-    Object::all(&env.eval).filter(|object| !object.key().is_empty())
+fn keyed(context: &PlanContext) -> impl Iterator<Item = Object> {
+    Object::all(&context.eval).filter(|object| !object.key().is_empty())
 }
 
 /// The function with an oid.
@@ -200,7 +201,7 @@ pub(super) fn function(oid: i64) -> Option<&'static stardb_functions::function::
     crate::catalog::listed_functions().get(usize::try_from(oid - i64::from(FIRST_FUNCTION)).ok()?).copied()
 }
 
-fn classes(env: &PlanContext) -> Vec<Row> {
+fn classes(context: &PlanContext) -> Vec<Row> {
     let class = |object: Object| {
         let options = match &object.relation {
             Some(Relation::Stream(stream)) => {
@@ -227,7 +228,7 @@ fn classes(env: &PlanContext) -> Vec<Row> {
         }
     };
     let index = |object: Object| row!(oid: object.index_oid(), relname: object.key_name(), relnamespace: namespace_oid("public"), relam: BTREE, relkind: "i");
-    Object::all(&env.eval).map(class).chain(keyed(env).map(index)).collect()
+    Object::all(&context.eval).map(class).chain(keyed(context).map(index)).collect()
 }
 
 fn collation(data_type: &Type) -> u32 {
@@ -243,7 +244,7 @@ fn collation(data_type: &Type) -> u32 {
     }
 }
 
-fn attributes(env: &PlanContext) -> Vec<Row> {
+fn attributes(context: &PlanContext) -> Vec<Row> {
     let attribute = |(object, number, column): (std::rc::Rc<Object>, i64, stardb_storage::Column)| {
         row! {
             attrelid: object.oid,
@@ -258,7 +259,7 @@ fn attributes(env: &PlanContext) -> Vec<Row> {
             attcollation: collation(&column.data_type),
         }
     };
-    all_columns(&env.eval).map(attribute).collect()
+    all_columns(&context.eval).map(attribute).collect()
 }
 
 fn types(_: &PlanContext) -> Vec<Row> {

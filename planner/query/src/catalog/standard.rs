@@ -15,10 +15,10 @@ pub(super) static VIEWS: &[SystemView] = &[
         schema: "information_schema",
         name: "schemata",
         columns: "catalog_name text, schema_name text, schema_owner text = star",
-        rows: RowSource::Catalog(|env| {
+        rows: RowSource::Catalog(|context| {
             NAMESPACES
                 .iter()
-                .map(|(_, name)| row!(catalog_name: env.eval.client.identity.database.as_str(), schema_name: *name))
+                .map(|(_, name)| row!(catalog_name: context.eval.client.identity.database.as_str(), schema_name: *name))
                 .collect()
         }),
     },
@@ -58,15 +58,15 @@ pub(super) static VIEWS: &[SystemView] = &[
     },
 ];
 
-fn tables(env: &PlanContext) -> Vec<Row> {
+fn tables(context: &PlanContext) -> Vec<Row> {
     let table = |object: Object| {
         let kind = if object.kind == "r" { "BASE TABLE" } else { "VIEW" };
-        row!(table_catalog: env.eval.client.identity.database.as_str(), table_schema: object.schema, table_name: object.name, table_type: kind)
+        row!(table_catalog: context.eval.client.identity.database.as_str(), table_schema: object.schema, table_name: object.name, table_type: kind)
     };
-    Object::all(&env.eval).map(table).collect()
+    Object::all(&context.eval).map(table).collect()
 }
 
-fn columns(env: &PlanContext) -> Vec<Row> {
+fn columns(context: &PlanContext) -> Vec<Row> {
     let describe = |(object, number, column): (std::rc::Rc<Object>, i64, stardb_storage::Column)| {
         let (name, prefix) = match &column.data_type {
             Type::Array(_) => ("ARRAY".to_owned(), "_"),
@@ -75,7 +75,7 @@ fn columns(env: &PlanContext) -> Vec<Row> {
         };
         let digits = if let Type::Numeric(digits) = column.data_type { digits } else { None };
         row! {
-            table_catalog: env.eval.client.identity.database.as_str(),
+            table_catalog: context.eval.client.identity.database.as_str(),
             table_schema: object.schema,
             table_name: object.name.as_str(),
             column_name: column.name.as_str(),
@@ -91,10 +91,10 @@ fn columns(env: &PlanContext) -> Vec<Row> {
             generation_expression: expression(&column).filter(|_| column.is_generated()),
         }
     };
-    all_columns(&env.eval).map(describe).collect()
+    all_columns(&context.eval).map(describe).collect()
 }
 
-fn spatial_columns<const GEOGRAPHY: bool>(env: &PlanContext) -> Vec<Row> {
+fn spatial_columns<const GEOGRAPHY: bool>(context: &PlanContext) -> Vec<Row> {
     let describe = |(object, _, column): (std::rc::Rc<Object>, i64, stardb_storage::Column)| {
         let (kind, srid) = match column.data_type {
             Type::Geometry(kind, srid) if !GEOGRAPHY => (kind, srid.unwrap_or(0)),
@@ -102,12 +102,12 @@ fn spatial_columns<const GEOGRAPHY: bool>(env: &PlanContext) -> Vec<Row> {
             _ => return None,
         };
         let kind = kind.map_or("Geometry".to_owned(), |kind| format!("{kind:?}"));
-        let mut row = row!(f_table_catalog: env.eval.client.identity.database.as_str(), f_table_name: object.name.as_str(), srid: srid);
+        let mut row = row!(f_table_catalog: context.eval.client.identity.database.as_str(), f_table_name: object.name.as_str(), srid: srid);
         row.push(("type", if GEOGRAPHY { kind } else { kind.to_uppercase() }.into()));
         row.push((if GEOGRAPHY { "f_geography_column" } else { "f_geometry_column" }, column.name.into()));
         object.relation.is_some().then_some(row)
     };
-    all_columns(&env.eval).filter_map(describe).collect()
+    all_columns(&context.eval).filter_map(describe).collect()
 }
 
 fn reference_systems(_: &PlanContext) -> Vec<Row> {

@@ -62,14 +62,14 @@ pub(super) static VIEWS: &[SystemView] = &[
         schema: "star",
         name: "messages",
         columns: "query text, seq int8, part int4, payload text",
-        rows: RowSource::Narrowed(messages),
+        rows: RowSource::WithPushdown(messages),
     },
 ];
 
-fn streams(env: &PlanContext) -> Result<Vec<Row>> {
+fn streams(context: &PlanContext) -> Result<Vec<Row>> {
     let describe = |stream: &Arc<Stream>| {
         let definition = &stream.definition;
-        let total = StreamStats::of(stream, env)?.total();
+        let total = StreamStats::of(stream, context)?.total();
         let name_of = |position: usize| definition.columns[position].name.as_str();
         Ok(row! {
             name: definition.name.as_str(),
@@ -84,13 +84,13 @@ fn streams(env: &PlanContext) -> Result<Vec<Row>> {
             replicas: definition.replicas as i64,
         })
     };
-    env.eval.snapshot.streams().map(describe).collect()
+    context.eval.snapshot.streams().map(describe).collect()
 }
 
-fn slots(env: &PlanContext) -> Result<Vec<Row>> {
+fn slots(context: &PlanContext) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
-    for stream in env.eval.snapshot.streams() {
-        rows.extend(StreamStats::of(stream, env)?.slots.into_iter().map(|((start, end), stats)| {
+    for stream in context.eval.snapshot.streams() {
+        rows.extend(StreamStats::of(stream, context)?.slots.into_iter().map(|((start, end), stats)| {
             row! {
                 stream: stream.definition.name.as_str(),
                 start_time: start,
@@ -105,19 +105,19 @@ fn slots(env: &PlanContext) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-fn views(env: &PlanContext) -> Result<Vec<Row>> {
+fn views(context: &PlanContext) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
-    for stream in env.eval.snapshot.streams() {
-        rows.extend(StreamStats::of(stream, env)?.views.into_iter().map(|(definition, [bytes, hits])| {
+    for stream in context.eval.snapshot.streams() {
+        rows.extend(StreamStats::of(stream, context)?.views.into_iter().map(|(definition, [bytes, hits])| {
             row!(stream: stream.definition.name.as_str(), definition: definition, bytes: bytes, hits: hits)
         }));
     }
     Ok(rows)
 }
 
-fn topics(env: &PlanContext) -> Vec<Row> {
+fn topics(context: &PlanContext) -> Vec<Row> {
     let all =
-        env.eval.snapshot.models().values().flat_map(|model| model.topics.iter().map(move |topic| (model, topic)));
+        context.eval.snapshot.models().values().flat_map(|model| model.topics.iter().map(move |topic| (model, topic)));
     all.map(|(model, topic)| {
         let terms = Value::Array(topic.terms.iter().map(|term| term.as_str().into()).collect());
         row!(model: model.name.as_str(), topic: topic.number, label: topic.label.as_str(), terms: terms, share: topic.share)
@@ -125,13 +125,13 @@ fn topics(env: &PlanContext) -> Vec<Row> {
     .collect()
 }
 
-fn regions(env: &PlanContext) -> Vec<Row> {
-    env.eval.snapshot.regions().map(|(name, shape)| row!(name: name, geom: shape)).collect()
+fn regions(context: &PlanContext) -> Vec<Row> {
+    context.eval.snapshot.regions().map(|(name, shape)| row!(name: name, geom: shape)).collect()
 }
 
-fn queries(env: &PlanContext) -> Result<Vec<Row>> {
+fn queries(context: &PlanContext) -> Result<Vec<Row>> {
     let describe = |report: QueryReport| {
-        let query = env.eval.snapshot.with_id(report.id)?.as_query()?;
+        let query = context.eval.snapshot.with_id(report.id)?.as_query()?;
         Some(row! {
             name: query.name.as_str(),
             definition: query.text.as_str(),
@@ -147,12 +147,12 @@ fn queries(env: &PlanContext) -> Result<Vec<Row>> {
             sample_rate: report.accuracy.as_ref().map(|accuracy| accuracy.sample_rate),
         })
     };
-    Ok(env.results.reports()?.into_iter().filter_map(describe).collect())
+    Ok(context.results.reports()?.into_iter().filter_map(describe).collect())
 }
 
-fn constraints(env: &PlanContext) -> Result<Vec<Row>> {
+fn constraints(context: &PlanContext) -> Result<Vec<Row>> {
     let describe = |report: &QueryReport, constraint: &Constraint| {
-        let stream = env.eval.snapshot.with_id(constraint.stream)?;
+        let stream = context.eval.snapshot.with_id(constraint.stream)?;
         let columns = constraint.columns.iter().filter_map(|column| Some(stream.columns().get(*column)?.name.as_str()));
         Some(row! {
                   stream: stream.name(),
@@ -161,10 +161,10 @@ fn constraints(env: &PlanContext) -> Result<Vec<Row>> {
                   k: constraint.k as i64,
                   violations: constraint.violations as i64,
                   holds: constraint.holds,
-                  query: env.eval.snapshot.with_id(report.id)?.name(),
+                  query: context.eval.snapshot.with_id(report.id)?.name(),
         })
     };
-    let reports = env.results.reports()?;
+    let reports = context.results.reports()?;
     Ok(reports
         .iter()
         .flat_map(|report| report.constraints.iter().filter_map(|constraint| describe(report, constraint)))
@@ -172,7 +172,7 @@ fn constraints(env: &PlanContext) -> Result<Vec<Row>> {
 }
 
 /// Pushes down `query = '...'` and `seq > ...`, which is how a listener asks for the messages that it has missed.
-fn messages(env: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
+fn messages(context: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
     let mut name = None;
     let mut first = 0;
     for condition in conditions {
@@ -186,14 +186,19 @@ fn messages(env: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
         }
     }
     let queries: Vec<_> = match name {
-        Some(name) => {
-            env.eval.snapshot.relation(name).and_then(Relation::as_query).map(|query| query.id).into_iter().collect()
-        }
-        None => env.eval.snapshot.queries().map(|query| query.id).collect(),
+        Some(name) => context
+            .eval
+            .snapshot
+            .relation(name)
+            .and_then(Relation::as_query)
+            .map(|query| query.id)
+            .into_iter()
+            .collect(),
+        None => context.eval.snapshot.queries().map(|query| query.id).collect(),
     };
     let mut rows = Vec::new();
-    for (id, message) in env.results.messages(&queries, first as u64)? {
-        let name = env.eval.snapshot.with_id(id).map(Relation::name);
+    for (id, message) in context.results.messages(&queries, first as u64)? {
+        let name = context.eval.snapshot.with_id(id).map(Relation::name);
         let seq = message.seq as i64;
         rows.extend(
             (1_i64..)

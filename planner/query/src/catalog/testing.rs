@@ -11,7 +11,7 @@ use stardb_types::value::datetime::SECOND;
 fn signatures() -> Vec<String> {
     let ours = crate::catalog::function_registry()
         .all()
-        .filter(|function| function.name != "star.panic" && function.reads != Dependence::Volatile)
+        .filter(|function| function.name != "star.panic" && function.dependence != Dependence::Volatile)
         .map(|function| format!("{}|{}", function.name, function.parameter_names().join(",")));
     let mut all: Vec<_> =
         ours.chain(BORROWED.iter().chain(BORROWED_AGGREGATES).map(|name| format!("{name}|?"))).collect();
@@ -26,12 +26,12 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
             args[0].text().clone_into(&mut vital::DOOMED.lock());
             Ok(true.into())
         })
-        .reads(Dependence::Volatile);
+        .depends_on(Dependence::Volatile);
     functions
         .add("star.shift_host_clock", "int8 -> bool", |args| {
             HOST_SHIFT.store(args[0].int() * SECOND, Ordering::Relaxed);
             Ok(true.into())
         })
-        .reads(Dependence::Volatile);
+        .depends_on(Dependence::Volatile);
     functions.add("star.signatures", "text[]", |_| Ok(signatures().into_iter().collect()));
 }

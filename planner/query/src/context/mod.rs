@@ -83,7 +83,7 @@ impl PlanContext {
     /// A continuous query's result. A query that the statement's own transaction has created is not running yet, so it
     /// is evaluated here.
     pub fn result_of(&self, query: &Arc<QueryDefinition>) -> Result<Arc<QueryResult>> {
-        let result = self.results.answer(query.id).unwrap_or_else(|| (self.runtime.evaluate_query)(query, self));
+        let result = self.results.latest_result(query.id).unwrap_or_else(|| (self.runtime.evaluate_query)(query, self));
         let result = result.map_err(|error| error.context(format_args!("continuous query \"{}\"", query.name)))?;
         if let Some(accuracy) = &result.accuracy {
             self.eval.client.notice(format_args!("the result of \"{}\" is approximate, by {accuracy}", query.name))?;

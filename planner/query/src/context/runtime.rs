@@ -37,7 +37,7 @@ pub struct Runtime {
     pub continuous: SessionState,
 
     pub memory: Arc<QueryMemory>,
-    pub context: Arc<TaskContext>,
+    pub task_context: Arc<TaskContext>,
     /// Like `context` with a batch size of 1, for an operator that must pass on its rows without buffering them.
     pub unbatched_context: Arc<TaskContext>,
     pub evaluate_query: EvaluateQuery,
@@ -72,7 +72,7 @@ impl Runtime {
         let mut continuous = SessionStateBuilder::new_from_existing(serial.clone()).with_optimizer_rules(rules).build();
         continuous.config_mut().options_mut().optimizer.enable_physical_uncorrelated_scalar_subquery = false;
         Ok(Self {
-            context: parallel.task_ctx(),
+            task_context: parallel.task_ctx(),
             unbatched_context: Arc::new(
                 TaskContext::from(&parallel).with_session_config(parallel.config().clone().with_batch_size(1)),
             ),

@@ -23,18 +23,18 @@ fn is_simple(expr: &Expr) -> bool {
     match (expr, Call::of(expr)) {
         (Expr::Column(_) | Expr::Literal(..), _) => true,
         (Expr::Alias(alias), _) => is_simple(&alias.expr),
-        (_, Some((call, operands))) => call.reads() != Dependence::Volatile && operands.iter().all(is_simple),
+        (_, Some((call, operands))) => call.dependence() != Dependence::Volatile && operands.iter().all(is_simple),
         _ => false,
     }
 }
 
 impl<'a> Direct<'a> {
-    pub fn of(mut plan: &'a LogicalPlan, env: &PlanContext) -> Option<Self> {
+    pub fn of(mut plan: &'a LogicalPlan, context: &PlanContext) -> Option<Self> {
         let mut steps = Vec::new();
-        while env.eval.settings.is_on("star.use_indexes") {
+        while context.eval.settings.is_on("star.use_indexes") {
             let input = match plan {
                 LogicalPlan::Aggregate(aggregate) => {
-                    return Some(Self { job: kernel::recognise(aggregate, env)?, steps });
+                    return Some(Self { job: kernel::recognise(aggregate, context)?, steps });
                 }
                 LogicalPlan::Projection(list) if list.expr.iter().all(is_simple) => &list.input,
                 LogicalPlan::Sort(sort) if sort.expr.iter().all(|key| is_simple(&key.expr)) => &sort.input,
@@ -57,10 +57,10 @@ impl<'a> Direct<'a> {
     }
 
     /// The result's columns, and its number of rows.
-    pub fn run(&self, env: &PlanContext) -> Result<(Vec<ArrayRef>, usize)> {
+    pub fn run(&self, context: &PlanContext) -> Result<(Vec<ArrayRef>, usize)> {
         let (_, mut columns, mut rows) = RecordBatch::into_parts(self.job.run()?);
         for step in self.steps.iter().rev() {
-            let input = |schema| Input { schema, columns: &columns, rows, env };
+            let input = |schema| Input { schema, columns: &columns, rows, context };
             columns = match (step, skip_and_fetch(step)) {
                 (LogicalPlan::Projection(list), _) => {
                     list.expr.iter().map(|expr| input(list.input.schema()).array(expr)).collect::<Result<_>>()?
@@ -99,7 +99,7 @@ struct Input<'a> {
     schema: &'a DFSchema,
     columns: &'a [ArrayRef],
     rows: usize,
-    env: &'a PlanContext,
+    context: &'a PlanContext,
 }
 
 impl Input<'_> {
@@ -114,7 +114,7 @@ impl Input<'_> {
             (Expr::Alias(alias), _) => self.value(&alias.expr)?,
             (_, Some((call, operands))) => {
                 let operands = operands.iter().map(|operand| self.value(operand)).collect::<Result<Vec<_>>>()?;
-                call.evaluate_columns(&operands, self.rows, &self.env.eval)?.into()
+                call.evaluate_columns(&operands, self.rows, &self.context.eval)?.into()
             }
             _ => bail!(InternalError, "the expression cannot be evaluated directly"),
         })

@@ -26,24 +26,24 @@ use crate::scan::StreamSource;
 /// A scan of fewer rows than this is not worth spreading over threads.
 const PARALLEL_ROWS: usize = 32_768;
 
-pub(crate) async fn compile(plan: LogicalPlan, env: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
-    let plan = env.runtime.memory.metered_planning(|| optimise(plan, env))?;
+pub(crate) async fn compile(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
+    let plan = context.runtime.memory.metered_planning(|| optimise(plan, context))?;
     let mut rows = 0;
     plan.apply_with_subqueries(|node| {
         if let LogicalPlan::TableScan(scan) = node {
-            rows += StreamSource::of(scan).map_or(0, |source| source.most_rows(&scan.filters));
+            rows += StreamSource::of(scan).map_or(0, |source| source.max_rows(&scan.filters));
         }
         Ok(TreeNodeRecursion::Continue)
     })?;
-    let state = if rows < PARALLEL_ROWS { &env.runtime.serial } else { &env.runtime.parallel };
+    let state = if rows < PARALLEL_ROWS { &context.runtime.serial } else { &context.runtime.parallel };
     let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(spatial_join::Planner)]);
     Ok(planner.create_physical_plan(&plan, state).await?)
 }
 
-fn optimise(plan: LogicalPlan, env: &Arc<PlanContext>) -> Result<LogicalPlan> {
-    let mut plan = env.runtime.serial.optimize(&plan)?;
-    if env.eval.settings.is_on("star.use_indexes") {
-        plan = spatial_join::rewrite(nearest::rewrite(kernel::rewrite(plan, env)?)?)?;
+fn optimise(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
+    let mut plan = context.runtime.serial.optimize(&plan)?;
+    if context.eval.settings.is_on("star.use_indexes") {
+        plan = spatial_join::rewrite(nearest::rewrite(kernel::rewrite(plan, context)?)?)?;
     }
-    bounded::share_across_joins(short_circuit::rewrite(plan)?, &env.runtime)
+    bounded::share_across_joins(short_circuit::rewrite(plan)?, &context.runtime)
 }

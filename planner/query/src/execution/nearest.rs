@@ -60,7 +60,7 @@ fn bound(sort: &Sort) -> Result<Option<Expr>> {
         return Ok(None);
     };
     let (Some(source), Some((call, [first, second]))) =
-        (StreamSource::of(scan).filter(|source| source.is_plain()), Call::of(&key))
+        (StreamSource::of(scan).filter(|source| source.window_is_time_filter()), Call::of(&key))
     else {
         return Ok(None);
     };
@@ -71,7 +71,7 @@ fn bound(sort: &Sort) -> Result<Option<Expr>> {
     let within = crate::catalog::function_registry()
         .resolve("st_dwithin", &types.map(|data_type| Argument { data_type: Some(data_type), integer: None }))?;
     let within =
-        |distance: f64| within.clone().on(vec![first.clone(), second.clone(), lit(distance)], &source.env.eval);
+        |distance: f64| within.clone().on(vec![first.clone(), second.clone(), lit(distance)], &source.context.eval);
     let (mut distance, last) = if call.types[0] == Type::GEOGRAPHY { METRES } else { DEGREES };
     while distance < last && recognise(&within(distance), source).is_some() {
         let filter = source.filter(&[scan.filters.as_slice(), &[within(distance)]].concat())?;

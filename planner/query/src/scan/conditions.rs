@@ -18,7 +18,7 @@ use super::{Attribute, StreamSource};
 use crate::scan::TimeWindow;
 
 pub(crate) struct RecognisedCondition {
-    pub demand: IndexCondition,
+    pub index_condition: IndexCondition,
     /// Whether every row that meets the index condition meets the SQL condition, so that no recheck is needed.
     pub is_exact: bool,
 }
@@ -27,7 +27,7 @@ pub(crate) struct RecognisedCondition {
 pub enum IndexCondition {
     Times(RangeInclusive<Micros>),
     /// Event times that move with the clock. Only the plan of a continuous query has this condition.
-    Reach(TimeWindow),
+    Window(TimeWindow),
     Region(Vec<u8>, Predicate),
     /// The location is in or near the bounds of a shape, which is all that `&&` asks.
     Bounds(Vec<u8>),
@@ -38,7 +38,7 @@ impl IndexCondition {
     pub fn narrow(&self, filter: &mut Filter) -> Result<()> {
         match self {
             Self::Times(times) => filter.narrow_times(times.clone()),
-            Self::Reach(_) => return Err(Error::internal("a reach is not part of a filter")),
+            Self::Window(_) => return Err(Error::internal("a moving window is not part of a filter")),
             Self::Region(shape, predicate) => {
                 let region = space::prepared(shape, *predicate)?;
                 region.check_srid(WGS84)?;
@@ -53,11 +53,11 @@ impl IndexCondition {
     }
 
     /// Removes the time windows from `conditions`, and returns their intersection.
-    pub fn take_reach(conditions: &mut Vec<Self>) -> TimeWindow {
+    pub fn take_time_window(conditions: &mut Vec<Self>) -> TimeWindow {
         let mut all = TimeWindow::default();
         conditions.retain(|condition| {
-            let Self::Reach(window) = condition else { return true };
-            all = all.and(*window);
+            let Self::Window(window) = condition else { return true };
+            all = all.intersect(*window);
             false
         });
         all
@@ -75,8 +75,8 @@ pub fn clock_condition(expr: &Expr) -> Option<(&Expr, TimeWindow)> {
 /// window allows only a lower bound on the time, which cannot bring older rows into the window.
 pub(crate) fn recognise(expr: &Expr, source: &StreamSource) -> Option<RecognisedCondition> {
     let condition = condition_of(expr, source)?;
-    match (&source.window, &condition.demand) {
-        (Some(Window::Rows { .. }), IndexCondition::Reach(TimeWindow { to: None, .. })) => Some(condition),
+    match (&source.window, &condition.index_condition) {
+        (Some(Window::Rows { .. }), IndexCondition::Window(TimeWindow { to: None, .. })) => Some(condition),
         (Some(Window::Rows { .. }), IndexCondition::Times(times)) if *times.end() == Micros::MAX => {
             Some(RecognisedCondition { is_exact: false, ..condition })
         }
@@ -100,11 +100,11 @@ fn condition_of(expr: &Expr, source: &StreamSource) -> Option<RecognisedConditio
     };
     if let Some((time, window)) = clock_condition(expr) {
         return is_column(time, Some(indexed.time))
-            .then_some(RecognisedCondition { demand: IndexCondition::Reach(window), is_exact: true });
+            .then_some(RecognisedCondition { index_condition: IndexCondition::Window(window), is_exact: true });
     }
     if let Some((location, shape, predicate)) = space::predicate(expr, |first, _| is_column(first, indexed.location)) {
         let shape = geometry_literal(shape).filter(|_| is_column(location, indexed.location))?;
-        return Some(RecognisedCondition { demand: IndexCondition::Region(shape, predicate), is_exact: true });
+        return Some(RecognisedCondition { index_condition: IndexCondition::Region(shape, predicate), is_exact: true });
     }
     let (call, operands) = Call::of(expr)?;
     let index_condition = match (call.name(), operands) {
@@ -112,7 +112,7 @@ fn condition_of(expr: &Expr, source: &StreamSource) -> Option<RecognisedConditio
             if is_column(location, indexed.location) && is_point_column(source) =>
         {
             return Some(RecognisedCondition {
-                demand: IndexCondition::Bounds(geometry_literal(shape)?),
+                index_condition: IndexCondition::Bounds(geometry_literal(shape)?),
                 is_exact: false,
             });
         }
@@ -121,7 +121,7 @@ fn condition_of(expr: &Expr, source: &StreamSource) -> Option<RecognisedConditio
         }
         _ => return None,
     };
-    Some(RecognisedCondition { demand: index_condition, is_exact: true })
+    Some(RecognisedCondition { index_condition, is_exact: true })
 }
 
 pub(crate) fn geometry_literal(expr: &Expr) -> Option<Vec<u8>> {
@@ -149,7 +149,7 @@ fn time_bound(
     let slack = match attribute {
         Attribute::Stored(column) if column == source.stream.definition.indexed.time => 0,
         Attribute::Stored(_) => return None,
-        Attribute::Cut(truncation) => 2 * truncation.width,
+        Attribute::Truncated(truncation) => 2 * truncation.width,
     };
     let time = match value {
         ScalarValue::TimestampMicrosecond(Some(time), _) => *time,
@@ -165,5 +165,5 @@ fn time_bound(
         Operator::LtEq => Micros::MIN..=high,
         _ => return None,
     };
-    Some(RecognisedCondition { demand: IndexCondition::Times(times), is_exact: slack == 0 })
+    Some(RecognisedCondition { index_condition: IndexCondition::Times(times), is_exact: slack == 0 })
 }

@@ -29,7 +29,7 @@ impl ScanFigures {
     }
 
     /// Adds what another worker reads.
-    pub fn and(mut self, other: Self) -> Self {
+    pub fn merge(mut self, other: Self) -> Self {
         self.extent.add(other.extent);
         self.counts.iter_mut().zip(other.counts).for_each(|(sum, more)| *sum += more);
         self.views.extend(other.views);

@@ -99,7 +99,7 @@ impl LeafSource {
         Self { origin: Some(relation.clone()), ..Self::of_batches(relation.name(), schema, batches) }
     }
 
-    pub fn narrowed(
+    pub fn with_pushdown(
         name: &str,
         schema: SchemaRef,
         rows: impl Fn(&[Expr]) -> Result<RecordBatch> + Send + Sync + 'static,

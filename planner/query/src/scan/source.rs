@@ -83,7 +83,7 @@ impl TimeBucketing for TimeTruncation {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Attribute {
     Stored(usize),
-    Cut(TimeTruncation),
+    Truncated(TimeTruncation),
 }
 
 impl Attribute {
@@ -92,12 +92,12 @@ impl Attribute {
         if let Self::Stored(column) = self { *column } else { stream.indexed.time }
     }
 
-    pub fn cut(&self) -> Option<TimeTruncation> {
-        if let Self::Cut(truncation) = self { Some(*truncation) } else { None }
+    pub fn truncation(&self) -> Option<TimeTruncation> {
+        if let Self::Truncated(truncation) = self { Some(*truncation) } else { None }
     }
 
     pub fn data_type(&self, stream: &StreamDefinition) -> DataType {
-        self.cut().map_or_else(
+        self.truncation().map_or_else(
             || stream.columns[self.column(stream)].data_type.arrow(),
             |truncation| truncation.data_type().arrow(),
         )
@@ -106,7 +106,7 @@ impl Attribute {
     pub fn read(&self, stream: &StreamDefinition, segment: &OpenSegment, rows: &UInt32Array) -> Result<ArrayRef> {
         match self {
             Self::Stored(column) => Ok(segment.read(*column, &stream.columns[*column].data_type.arrow(), rows)?),
-            Self::Cut(truncation) => {
+            Self::Truncated(truncation) => {
                 let times = segment.times()?;
                 truncation.labels(rows.values().iter().map(|row| times[*row as usize]))
             }
@@ -117,7 +117,7 @@ impl Attribute {
 #[derive(Debug)]
 pub struct StreamSource {
     pub stream: Arc<Stream>,
-    pub env: Arc<PlanContext>,
+    pub context: Arc<PlanContext>,
     pub attributes: Vec<Attribute>,
     pub window: Option<Window>,
     /// The columns that the window is partitioned by.
@@ -130,7 +130,7 @@ impl StreamSource {
         stream: Arc<Stream>,
         window: Option<Window>,
         mentioned: &HashSet<String>,
-        env: &Arc<PlanContext>,
+        context: &Arc<PlanContext>,
     ) -> Result<Self> {
         let position_of = |name: &String| match stream.definition.columns.iter().position(|column| column.name == *name)
         {
@@ -151,12 +151,19 @@ impl StreamSource {
             .filter(|(_, column)| !column.hidden || mentioned.contains(&column.name));
         let truncations =
             truncations(&stream.definition).filter(|(name, _)| mentioned.contains(*name)).map(|(name, width)| {
-                let truncation = TimeTruncation::new(width, env.eval.locale().zone);
-                (Attribute::Cut(truncation), Field::new(name, truncation.data_type().arrow(), true))
+                let truncation = TimeTruncation::new(width, context.eval.locale().zone);
+                (Attribute::Truncated(truncation), Field::new(name, truncation.data_type().arrow(), true))
             });
         let (attributes, fields): (_, Vec<_>) =
             columns.map(|(position, column)| (Attribute::Stored(position), column.field())).chain(truncations).unzip();
-        Ok(Self { stream, env: env.clone(), attributes, window, partition, schema: Arc::new(Schema::new(fields)) })
+        Ok(Self {
+            stream,
+            context: context.clone(),
+            attributes,
+            window,
+            partition,
+            schema: Arc::new(Schema::new(fields)),
+        })
     }
 
     pub fn of(scan: &TableScan) -> Option<&Self> {
@@ -169,12 +176,12 @@ impl StreamSource {
     }
 
     /// Whether the window, if there is one, is only a filter on each row's event time. ROWS and NOW windows are not.
-    pub fn is_plain(&self) -> bool {
+    pub fn window_is_time_filter(&self) -> bool {
         !matches!(self.window, Some(Window::Rows { .. } | Window::Now))
     }
 
     /// The event times that the window can contain.
-    pub fn reach(&self) -> TimeWindow {
+    pub fn time_window(&self) -> TimeWindow {
         match self.window {
             Some(Window::Range(length)) => TimeWindow { from: Some(-length), to: Some(0) },
             Some(Window::Rows { .. }) => TimeWindow { from: None, to: Some(0) },
@@ -182,22 +189,22 @@ impl StreamSource {
         }
     }
 
-    pub fn demands(&self, pushed: &[Expr]) -> Vec<IndexCondition> {
-        pushed.iter().filter_map(|expr| Some(conditions::recognise(expr, self)?.demand)).collect()
+    pub fn index_conditions(&self, pushed: &[Expr]) -> Vec<IndexCondition> {
+        pushed.iter().filter_map(|expr| Some(conditions::recognise(expr, self)?.index_condition)).collect()
     }
 
     /// The filter for conditions that were pushed down, for the window's times and for the retention.
     pub fn filter(&self, pushed: &[Expr]) -> Result<Filter> {
         let mut filter = Filter::new(CellRanges::all());
-        if !self.env.is_continuous {
-            filter.narrow_times(self.stream.horizon(self.env.eval.statement_time)..=Micros::MAX);
-            filter.narrow_times(self.reach().at(self.env.eval.statement_time));
+        if !self.context.is_continuous {
+            filter.narrow_times(self.stream.horizon(self.context.eval.statement_time)..=Micros::MAX);
+            filter.narrow_times(self.time_window().at(self.context.eval.statement_time));
         }
-        self.demands(pushed).iter().try_for_each(|condition| condition.narrow(&mut filter))?;
+        self.index_conditions(pushed).iter().try_for_each(|condition| condition.narrow(&mut filter))?;
         Ok(filter)
     }
 
-    pub fn most_rows(&self, pushed: &[Expr]) -> usize {
+    pub fn max_rows(&self, pushed: &[Expr]) -> usize {
         self.filter(pushed)
             .map_or(0, |filter| self.stream.segments_for(&filter).iter().map(|segment| segment.rows()).sum())
     }
@@ -241,12 +248,12 @@ struct Reader {
     filter: Filter,
     attributes: Vec<Attribute>,
     schema: SchemaRef,
-    env: Arc<PlanContext>,
+    context: Arc<PlanContext>,
 }
 
 impl Reader {
     fn read(self: Arc<Self>, segment: OpenSegment, rows: Result<Vec<u32>>) -> Batches {
-        let rows = match self.env.eval.check_cancelled().and(rows) {
+        let rows = match self.context.eval.check_cancelled().and(rows) {
             Ok(rows) => UInt32Array::from(rows),
             Err(error) => return Box::new(std::iter::once(Err(error))),
         };
@@ -272,9 +279,9 @@ impl Reader {
     }
 
     fn newest(self: Arc<Self>, partition: &[usize], size: usize) -> Batches {
-        let memory = self.env.runtime.memory.reservation("Window");
+        let memory = self.context.runtime.memory.reservation("Window");
         match stardb_functions::blocking(true, || {
-            self.stream.newest(&self.filter, partition, size, &watch(&self.env, &memory))
+            self.stream.newest(&self.filter, partition, size, &memory_watcher(&self.context, &memory))
         }) {
             Ok(found) => {
                 Box::new(found.into_iter().flat_map(move |(segment, rows)| self.clone().read(segment.open(), Ok(rows))))
@@ -291,17 +298,20 @@ pub fn rows(
     attributes: Vec<Attribute>,
     since: Option<CommitNumber>,
     schema: SchemaRef,
-    env: Arc<PlanContext>,
+    context: Arc<PlanContext>,
 ) -> Batches {
     let mut segments = stream.segments_for(&filter);
     segments.retain(|segment| since.is_none_or(|since| segment.may_be_after(since)));
-    let reader = Arc::new(Reader { stream, filter, attributes, schema, env });
+    let reader = Arc::new(Reader { stream, filter, attributes, schema, context });
     Box::new(segments.into_iter().flat_map(move |segment| reader.clone().matching(&segment, since)))
 }
 
 /// A watcher that charges storage's allocations to the query's reservation, and fails once the query is cancelled.
-pub fn watch(env: &PlanContext, memory: &MemoryReservation) -> impl Fn(usize) -> storage::Result<()> + Sync {
-    |bytes| match env.eval.cancel.is_cancelled() {
+pub fn memory_watcher(
+    context: &PlanContext,
+    memory: &MemoryReservation,
+) -> impl Fn(usize) -> storage::Result<()> + Sync {
+    |bytes| match context.eval.cancel.is_cancelled() {
         true => Err(storage::Error::Cancelled),
         false => memory.try_grow(bytes).map_err(|_| storage::Error::QueryOutOfMemory),
     }
@@ -321,7 +331,7 @@ impl TableProvider for StreamSource {
         &self,
         filters: &[&Expr],
     ) -> Result<Vec<TableProviderFilterPushDown>, DataFusionError> {
-        let use_indexes = self.env.eval.settings.is_on("star.use_indexes");
+        let use_indexes = self.context.eval.settings.is_on("star.use_indexes");
         let support = |expr: &&Expr| match conditions::recognise(expr, self).filter(|_| use_indexes) {
             Some(condition) if condition.is_exact => TableProviderFilterPushDown::Exact,
             Some(_) => TableProviderFilterPushDown::Inexact,
@@ -339,19 +349,19 @@ impl TableProvider for StreamSource {
     ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
         let columns = projection.cloned().unwrap_or_else(|| (0..self.attributes.len()).collect());
         let filter = self.filter(filters)?;
-        let access = StreamAccess::to(&self.stream, &filter, &self.env);
+        let access = StreamAccess::to(&self.stream, &filter, &self.context);
         let reader = Arc::new(Reader {
             stream: access.stream.clone(),
             filter: Filter { cells: access.cells.clone(), ..filter },
             attributes: columns.iter().map(|column| self.attributes[*column]).collect(),
             schema: Arc::new(self.schema.project(&columns)?),
-            env: self.env.clone(),
+            context: self.context.clone(),
         });
         let mut segments = reader.stream.segments_for(&reader.filter);
         let mut since = None;
         let mut remote = access.remote.clone();
         if self.window == Some(Window::Now) {
-            since = self.env.since;
+            since = self.context.since;
             segments.retain(|segment| since.is_some_and(|since| segment.may_be_after(since)));
             if since.is_none() {
                 remote = None;
@@ -360,8 +370,8 @@ impl TableProvider for StreamSource {
         let rows = if remote.is_some() { REMOTE_ROWS } else { segments.iter().map(|segment| segment.rows()).sum() };
         let described = reader.clone();
         let label = move || {
-            let Reader { stream, filter, env, .. } = &*described;
-            let extent = access.remote.is_none().then(|| ScanExtent::of(stream, filter, env.eval.statement_time));
+            let Reader { stream, filter, context, .. } = &*described;
+            let extent = access.remote.is_none().then(|| ScanExtent::of(stream, filter, context.eval.statement_time));
             format!("StreamScan: {}", describe(&access, filter, extent.as_ref()))
         };
         if let Some(Window::Rows { size, .. }) = self.window {

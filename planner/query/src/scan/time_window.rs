@@ -24,7 +24,7 @@ impl TimeWindow {
     }
 
     /// The intersection of two windows.
-    pub fn and(self, other: Self) -> Self {
+    pub fn intersect(self, other: Self) -> Self {
         Self { from: self.from.max(other.from), to: self.to.into_iter().chain(other.to).min() }
     }
 

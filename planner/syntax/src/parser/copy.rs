@@ -21,7 +21,7 @@ impl Parser<'_> {
         } else {
             let relation = self.relation()?;
             let columns = self.optional_list(Self::name)?;
-            if self.words("FROM") {
+            if self.accept("FROM") {
                 return Ok(Statement::CopyFrom { relation, columns, format: self.copy_format()? });
             }
             whole = columns.is_empty().then(|| relation.clone());
@@ -32,11 +32,11 @@ impl Parser<'_> {
     }
 
     fn copy_format(&mut self) -> Result<CopyFormat> {
-        if self.any_of(&["STDIN", "STDOUT"]).is_none() {
+        if self.accept_any(&["STDIN", "STDOUT"]).is_none() {
             return Err(Error::unsupported("COPY with a file or program on the server")
                 .hint("Use psql's \\copy, or STDIN and STDOUT."));
         }
-        self.any_of(&["WITH", "USING"]);
+        self.accept_any(&["WITH", "USING"]);
         let mut options = self.optional_list(|parser| {
             let name = parser.name()?;
             let values = match parser.peek() {
@@ -52,7 +52,7 @@ impl Parser<'_> {
     }
 
     fn copy_values(&mut self) -> Result<Vec<String>> {
-        if self.token(Token::Mul) {
+        if self.accept_token(Token::Mul) {
             return Ok(vec!["*".to_owned()]);
         }
         match self.peek() {
@@ -62,17 +62,17 @@ impl Parser<'_> {
     }
 
     fn old_copy_option(&mut self) -> Result<CopyOption> {
-        let (name, values) = if let Some(format) = self.any_of(&["csv", "binary"]) {
+        let (name, values) = if let Some(format) = self.accept_any(&["csv", "binary"]) {
             ("format".to_owned(), vec![format.to_owned()])
-        } else if let Some(flag) = self.any_of(&["header", "freeze"]) {
+        } else if let Some(flag) = self.accept_any(&["header", "freeze"]) {
             (flag.to_owned(), Vec::new())
-        } else if let Some(phrase) = self.any_of(&["force quote", "force not null", "force null"]) {
+        } else if let Some(phrase) = self.accept_any(&["force quote", "force not null", "force null"]) {
             (
                 phrase.replace(' ', "_"),
-                if self.token(Token::Mul) { vec!["*".to_owned()] } else { self.list(Self::name)? },
+                if self.accept_token(Token::Mul) { vec!["*".to_owned()] } else { self.list(Self::name)? },
             )
-        } else if let Some(name) = self.any_of(&["delimiter", "null", "quote", "escape", "encoding"]) {
-            self.words("AS");
+        } else if let Some(name) = self.accept_any(&["delimiter", "null", "quote", "escape", "encoding"]) {
+            self.accept("AS");
             (name.to_owned(), vec![self.text()?])
         } else {
             return Err(self.unsupported("the COPY clause "));

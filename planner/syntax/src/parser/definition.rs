@@ -16,12 +16,12 @@ impl Parser<'_> {
             ("ANALYZE", "ANALYZE", "ANALYZE is not needed: StarDB keeps no statistics"),
             ("VACUUM", "VACUUM", "VACUUM is not needed: StarDB frees space by itself"),
         ];
-        if let Some((_, tag, reason)) = unneeded.into_iter().find(|(phrase, ..)| self.words(phrase)) {
+        if let Some((_, tag, reason)) = unneeded.into_iter().find(|(phrase, ..)| self.accept(phrase)) {
             self.skip_to_end();
             return Ok(Some(Statement::Unneeded(tag, reason)));
         }
-        if self.words("CREATE EXTENSION") {
-            self.words("IF NOT EXISTS");
+        if self.accept("CREATE EXTENSION") {
+            self.accept("IF NOT EXISTS");
             let name = self.name()?;
             if !["postgis", "h3", "h3_postgis"].contains(&name.as_str()) {
                 return Err(Error::unsupported(format_args!("extension \"{name}\"")));
@@ -32,23 +32,25 @@ impl Parser<'_> {
                 "the extension is not needed: its functions are built in",
             )));
         }
-        let definition = match self.any_of(&["CREATE", "ALTER", "DROP", "TRUNCATE"]) {
+        let definition = match self.accept_any(&["CREATE", "ALTER", "DROP", "TRUNCATE"]) {
             Some("CREATE") => self.create()?,
             Some("ALTER") => self.alter()?,
             Some("DROP") => Definition::Drop {
                 kind: self.kind("DROP ")?,
-                if_exists: self.words("IF EXISTS"),
+                if_exists: self.accept("IF EXISTS"),
                 names: self.list(Self::relation)?,
-                cascade: self.any_of(&["CASCADE", "RESTRICT"]) == Some("CASCADE"),
+                cascade: self.accept_any(&["CASCADE", "RESTRICT"]) == Some("CASCADE"),
             },
             Some(_) => {
                 // `stream` may also be the relation's name, so it is a keyword only if another word follows.
-                if self.sees(&["TABLE", "STREAM"]) && matches!(self.inner.peek_nth_token_ref(1).token, Token::Word(_)) {
+                if self.next_is_one_of(&["TABLE", "STREAM"])
+                    && matches!(self.inner.peek_nth_token_ref(1).token, Token::Word(_))
+                {
                     self.inner.advance_token();
                 }
                 let names = self.list(Self::relation)?;
-                self.any_of(&["RESTART IDENTITY", "CONTINUE IDENTITY"]);
-                self.any_of(&["CASCADE", "RESTRICT"]);
+                self.accept_any(&["RESTART IDENTITY", "CONTINUE IDENTITY"]);
+                self.accept_any(&["CASCADE", "RESTRICT"]);
                 Definition::Truncate(names)
             }
             None => return Ok(None),
@@ -57,7 +59,7 @@ impl Parser<'_> {
     }
 
     fn kind(&mut self, verb: &str) -> Result<ObjectKind> {
-        match self.any_of(&["STREAM", "TABLE", "REGION", "TOPIC MODEL", "CONTINUOUS QUERY", "MATERIALIZED VIEW"]) {
+        match self.accept_any(&["STREAM", "TABLE", "REGION", "TOPIC MODEL", "CONTINUOUS QUERY", "MATERIALIZED VIEW"]) {
             Some("STREAM") => Ok(ObjectKind::Stream),
             Some("TABLE") => Ok(ObjectKind::Table),
             Some("TOPIC MODEL") => Ok(ObjectKind::Model),
@@ -68,12 +70,12 @@ impl Parser<'_> {
     }
 
     fn create(&mut self) -> Result<Definition> {
-        let replace = self.words("OR REPLACE TOPIC MODEL");
+        let replace = self.accept("OR REPLACE TOPIC MODEL");
         let kind = if replace { ObjectKind::Model } else { self.kind("CREATE ")? };
-        let if_not_exists = self.words("IF NOT EXISTS");
+        let if_not_exists = self.accept("IF NOT EXISTS");
         let name = self.relation()?;
         let object = match kind {
-            ObjectKind::Table if self.words("AS") => Object::TableAs(self.query()?),
+            ObjectKind::Table if self.accept("AS") => Object::TableAs(self.query()?),
             ObjectKind::Table => {
                 let (columns, primary_key) = self.columns()?;
                 Object::Table { columns, primary_key }
@@ -85,14 +87,14 @@ impl Parser<'_> {
                         Error::unsupported("a primary key on a stream").hint("A stream is append-only. Use a table.")
                     );
                 }
-                let options = if self.words("WITH") { self.options()? } else { Vec::new() };
+                let options = if self.accept("WITH") { self.options()? } else { Vec::new() };
                 Object::Stream { columns, options }
             }
             ObjectKind::Model => {
                 self.expect("FROM")?;
-                let has_weights = self.words("WEIGHTS");
+                let has_weights = self.accept("WEIGHTS");
                 let query = self.parenthesised(Self::query)?;
-                let options = if !has_weights && self.words("WITH") { self.options()? } else { Vec::new() };
+                let options = if !has_weights && self.accept("WITH") { self.options()? } else { Vec::new() };
                 Object::Model { query, training: (!has_weights).then_some(options), replace }
             }
             ObjectKind::Region => {
@@ -100,7 +102,7 @@ impl Parser<'_> {
                 Object::Region(Box::new(self.inner.parse_expr()?))
             }
             ObjectKind::Query => {
-                let options = if self.words("WITH") { self.options()? } else { Vec::new() };
+                let options = if self.accept("WITH") { self.options()? } else { Vec::new() };
                 self.expect("AS")?;
                 Object::Query(self.query()?, options)
             }
@@ -113,14 +115,14 @@ impl Parser<'_> {
         let mut keys = Vec::new();
         let columns = self.parenthesised(|parser| {
             parser.list(|parser| {
-                if parser.words("CONSTRAINT") {
+                if parser.accept("CONSTRAINT") {
                     parser.name()?;
                 }
-                if parser.words("PRIMARY KEY") {
+                if parser.accept("PRIMARY KEY") {
                     keys.push(parser.parenthesised(|parser| parser.list(Self::name))?);
                     return Ok(None);
                 }
-                if parser.sees(&["UNIQUE", "CHECK", "FOREIGN", "LIKE"]) {
+                if parser.next_is_one_of(&["UNIQUE", "CHECK", "FOREIGN", "LIKE"]) {
                     return Err(parser.unsupported("the constraint "));
                 }
                 parser.column(&mut keys).map(Some)
@@ -145,17 +147,18 @@ impl Parser<'_> {
             parser.with_text(|parser| Ok(parser.inner.parse_subexpr(precedence)?)).map(|(_, text)| Some(text))
         };
         loop {
-            match self.any_of(&["NOT NULL", "NULL", "PRIMARY KEY", "CONSTRAINT", "DEFAULT", "GENERATED ALWAYS AS"]) {
+            match self.accept_any(&["NOT NULL", "NULL", "PRIMARY KEY", "CONSTRAINT", "DEFAULT", "GENERATED ALWAYS AS"])
+            {
                 Some("NOT NULL") => column.not_null = true,
                 Some("NULL") => {}
                 Some("PRIMARY KEY") => keys.push(vec![column.name.clone()]),
                 Some("CONSTRAINT") => _ = self.name()?,
                 Some("DEFAULT") => column.default = expression(self, 60)?,
-                Some(_) if !self.sees(&["IDENTITY"]) => {
+                Some(_) if !self.next_is_one_of(&["IDENTITY"]) => {
                     column.generated = self.parenthesised(|parser| expression(parser, 0))?;
-                    self.words("STORED");
+                    self.accept("STORED");
                 }
-                _ if self.sees(&["UNIQUE", "CHECK", "REFERENCES", "COLLATE", "IDENTITY", "GENERATED"]) => {
+                _ if self.next_is_one_of(&["UNIQUE", "CHECK", "REFERENCES", "COLLATE", "IDENTITY", "GENERATED"]) => {
                     return Err(self.unsupported("the column option "));
                 }
                 _ => return Ok(column),
@@ -168,30 +171,30 @@ impl Parser<'_> {
             parser.list(|parser| {
                 let name = parser.name()?;
                 parser.expect_token(Token::Eq)?;
-                Ok((name, if parser.words("NULL") { None } else { Some(parser.text()?) }))
+                Ok((name, if parser.accept("NULL") { None } else { Some(parser.text()?) }))
             })
         })
     }
 
     fn alter(&mut self) -> Result<Definition> {
-        if self.words("TOPIC MODEL") {
+        if self.accept("TOPIC MODEL") {
             let model = self.relation()?;
             self.expect("RENAME TOPIC")?;
             let topic = self.text()?;
             self.expect("TO")?;
             return Ok(Definition::RenameTopic { model, topic, label: self.text()? });
         }
-        if self.any_of(&["STREAM", "TABLE"]).is_none() {
+        if self.accept_any(&["STREAM", "TABLE"]).is_none() {
             return Err(self.unsupported("ALTER "));
         }
         let name = self.relation()?;
-        let changes = self.list(|parser| match parser.any_of(&["ADD COLUMN", "ADD", "SET", "RESET"]) {
+        let changes = self.list(|parser| match parser.accept_any(&["ADD COLUMN", "ADD", "SET", "RESET"]) {
             Some("SET") => Ok(Alteration::Set(parser.options()?)),
             Some("RESET") => {
                 Ok(Alteration::Set(parser.parenthesised(|parser| parser.list(|parser| Ok((parser.name()?, None))))?))
             }
-            Some(_) if !parser.sees(&["CONSTRAINT", "PRIMARY", "UNIQUE", "CHECK", "FOREIGN"]) => {
-                let if_not_exists = parser.words("IF NOT EXISTS");
+            Some(_) if !parser.next_is_one_of(&["CONSTRAINT", "PRIMARY", "UNIQUE", "CHECK", "FOREIGN"]) => {
+                let if_not_exists = parser.accept("IF NOT EXISTS");
                 let mut keys = Vec::new();
                 let column = parser.column(&mut keys)?;
                 match keys.is_empty() {

@@ -33,7 +33,7 @@ pub fn parse(sql: &str) -> Result<Vec<Statement>> {
     let mut parser = Parser::new(sql)?;
     let mut statements = Vec::new();
     loop {
-        while parser.token(Token::SemiColon) {}
+        while parser.accept_token(Token::SemiColon) {}
         if *parser.peek() == Token::EOF {
             return Ok(statements);
         }
@@ -74,10 +74,10 @@ impl<'a> Parser<'a> {
     }
 
     pub fn statement(&mut self) -> Result<Statement> {
-        if *self.peek() == Token::LParen || self.sees(&["SELECT", "WITH", "VALUES", "TABLE"]) {
+        if *self.peek() == Token::LParen || self.next_is_one_of(&["SELECT", "WITH", "VALUES", "TABLE"]) {
             return Ok(Statement::Query(self.query()?));
         }
-        if self.sees(&["INSERT", "UPDATE", "DELETE"]) {
+        if self.next_is_one_of(&["INSERT", "UPDATE", "DELETE"]) {
             return match self.inner.parse_statement()? {
                 ast::Statement::Insert(insert) => Ok(Statement::Insert(Box::new(insert))),
                 ast::Statement::Update(update) => Ok(Statement::Update(Box::new(update))),
@@ -85,11 +85,11 @@ impl<'a> Parser<'a> {
                 _ => Err(self.unexpected()),
             };
         }
-        if self.words("EXPLAIN") {
-            let mut analyze = self.words("ANALYZE");
-            if self.token(Token::LParen) {
-                analyze = self.words("ANALYZE");
-                if !self.token(Token::RParen) {
+        if self.accept("EXPLAIN") {
+            let mut analyze = self.accept("ANALYZE");
+            if self.accept_token(Token::LParen) {
+                analyze = self.accept("ANALYZE");
+                if !self.accept_token(Token::RParen) {
                     return Err(Error::unsupported("an EXPLAIN option other than ANALYZE"));
                 }
             }
@@ -98,11 +98,11 @@ impl<'a> Parser<'a> {
                 _ => Err(Error::unsupported("EXPLAIN of anything but a query")),
             };
         }
-        if self.words("COPY") {
+        if self.accept("COPY") {
             return self.copy();
         }
-        if self.words("ALTER CLUSTER") {
-            return Ok(Statement::Session(match self.any_of(&["ADD NODE", "DROP NODE"]) {
+        if self.accept("ALTER CLUSTER") {
+            return Ok(Statement::Session(match self.accept_any(&["ADD NODE", "DROP NODE"]) {
                 Some("ADD NODE") => Command::AddNode(self.text()?),
                 Some(_) => Command::DropNode(self.inner.parse_literal_uint()?),
                 None => return Err(self.unexpected().hint("Write ADD NODE 'host:port', or DROP NODE and an id.")),
@@ -114,7 +114,7 @@ impl<'a> Parser<'a> {
         if let Some(statement) = self.definition()? {
             return Ok(statement);
         }
-        if self.sees(UNSUPPORTED_STATEMENTS) {
+        if self.next_is_one_of(UNSUPPORTED_STATEMENTS) {
             return Err(self.unsupported(""));
         }
         Ok(Statement::Session(self.command()?))
@@ -123,13 +123,13 @@ impl<'a> Parser<'a> {
     pub fn query(&mut self) -> Result<Query> {
         let start = self.inner.index();
         let ((body, sync), text) = self.with_text(|parser| {
-            let body = match parser.words("TABLE") {
+            let body = match parser.accept("TABLE") {
                 true => Parser::new(&format!("SELECT * FROM {}", parser.inner.parse_object_name(false)?))?
                     .inner
                     .parse_query()?,
                 false => parser.inner.parse_query()?,
             };
-            Ok((body, parser.token(SYNC).then(|| parser.period()).transpose()?))
+            Ok((body, parser.accept_token(SYNC).then(|| parser.period()).transpose()?))
         })?;
         let depth = |position: usize| {
             let tokens = (start..position).map(|index| &self.inner.token_at(index).token);
@@ -182,12 +182,12 @@ impl<'a> Parser<'a> {
     }
 
     /// Whether the next token is one of these words.
-    pub fn sees(&self, words: &[&str]) -> bool {
+    pub fn next_is_one_of(&self, words: &[&str]) -> bool {
         is_one_of(self.peek(), words)
     }
 
     /// Consumes a phrase if it comes next, and returns whether it did.
-    pub fn words(&mut self, phrase: &str) -> bool {
+    pub fn accept(&mut self, phrase: &str) -> bool {
         let found = phrase
             .split(' ')
             .enumerate()
@@ -199,25 +199,25 @@ impl<'a> Parser<'a> {
     }
 
     /// Consumes the first of `phrases` that comes next, and returns it.
-    pub fn any_of(&mut self, phrases: &[&'static str]) -> Option<&'static str> {
-        phrases.iter().copied().find(|phrase| self.words(phrase))
+    pub fn accept_any(&mut self, phrases: &[&'static str]) -> Option<&'static str> {
+        phrases.iter().copied().find(|phrase| self.accept(phrase))
     }
 
     pub fn expect(&mut self, phrase: &str) -> Result<()> {
-        if self.words(phrase) { Ok(()) } else { Err(self.unexpected()) }
+        if self.accept(phrase) { Ok(()) } else { Err(self.unexpected()) }
     }
 
-    pub fn token(&mut self, token: Token) -> bool {
+    pub fn accept_token(&mut self, token: Token) -> bool {
         self.inner.consume_token(&token)
     }
 
     pub fn expect_token(&mut self, token: Token) -> Result<()> {
-        if self.token(token) { Ok(()) } else { Err(self.unexpected()) }
+        if self.accept_token(token) { Ok(()) } else { Err(self.unexpected()) }
     }
 
     pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = vec![item(self)?];
-        while self.token(Token::Comma) {
+        while self.accept_token(Token::Comma) {
             items.push(item(self)?);
         }
         Ok(items)
@@ -248,8 +248,8 @@ impl<'a> Parser<'a> {
 
     /// A word, number or string, as text.
     pub fn text(&mut self) -> Result<String> {
-        let sign = if self.token(Token::Minus) { "-" } else { "" };
-        self.token(Token::Plus);
+        let sign = if self.accept_token(Token::Minus) { "-" } else { "" };
+        self.accept_token(Token::Plus);
         let text = match self.peek() {
             Token::Word(word) if word.quote_style.is_none() => word.value.to_ascii_lowercase(),
             Token::Word(word) => word.value.clone(),

@@ -156,7 +156,7 @@ pub fn onto_globe(mut shape: Shape) -> Shape {
 /// A geometry value as a client gets it.
 pub fn as_ewkb(value: &[u8]) -> Cow<'_, [u8]> {
     match Circle::from_bytes(value) {
-        Some(circle) => Shape::new(circle.outline(), WGS84).encode().into(),
+        Some(circle) => Shape::new(circle.polygon(), WGS84).encode().into(),
         None => value.into(),
     }
 }

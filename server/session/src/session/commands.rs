@@ -18,7 +18,7 @@ pub(super) fn show_columns(name: Option<&str>) -> Vec<OutputColumn> {
 impl Session {
     pub(super) async fn command(&mut self, command: &Command, parameters: Parameters) -> Result<Reply> {
         if !matches!(command, Command::Commit | Command::Rollback | Command::RollbackTo(_)) {
-            self.open()?;
+            self.open_transaction()?;
         }
         if !matches!(command, Command::Commit | Command::Rollback) {
             self.access()?;
@@ -37,14 +37,15 @@ impl Session {
             Command::Reset(None) => self.reset_all().map(|()| "RESET")?,
             Command::Show(name) => return self.show(name.as_deref()),
             Command::Listen(channel) => {
-                check_room(self.channels.len() + self.open()?.deferred(), "channels")?;
+                check_room(self.channels.len() + self.open_transaction()?.pending_listens(), "channels")?;
                 cancellable(&self.entry.canceller.token(), || self.frontend.node.engines.wait_until_started())?;
-                self.open()?.defer(Action::Listen(channel.clone()));
+                self.open_transaction()?.defer(Action::Listen(channel.clone()));
                 "LISTEN"
             }
-            Command::Unlisten(channel) => {
-                self.open().map(|open| open.defer(Action::Unlisten(channel.clone()))).map(|()| "UNLISTEN")?
-            }
+            Command::Unlisten(channel) => self
+                .open_transaction()
+                .map(|open| open.defer(Action::Unlisten(channel.clone())))
+                .map(|()| "UNLISTEN")?,
             Command::Notify { channel, payload } => self.notify(channel.clone(), payload.clone()).map(|()| "NOTIFY")?,
             Command::Declare { query, .. } if query.is_continuous() => {
                 bail!(FeatureNotSupported, "a cursor for a continuous query is not supported")
@@ -106,20 +107,20 @@ impl Session {
                 self.check_cluster_command()?;
                 let node = self.frontend.node.clone();
                 let cancel = self.entry.canceller.token();
-                cancel.run_until_cancelled(node.admit(address.clone())).await.ok_or_else(Error::cancelled)??;
+                cancel.run_until_cancelled(node.add_node(address.clone())).await.ok_or_else(Error::cancelled)??;
                 "ALTER CLUSTER"
             }
             Command::DropNode(id) => {
                 self.check_cluster_command()?;
                 let node = self.frontend.node.clone();
                 let cancel = self.entry.canceller.token();
-                cancel.run_until_cancelled(node.dismiss(*id)).await.ok_or_else(Error::cancelled)??;
+                cancel.run_until_cancelled(node.drop_node(*id)).await.ok_or_else(Error::cancelled)??;
                 "ALTER CLUSTER"
             }
             Command::PutUser { name, create, password, read_only } => {
                 let is_own_password = *name == self.identity.user && !create && read_only.is_none();
                 self.require(if is_own_password { Access::ReadOnly } else { Access::Administrator })?;
-                let storage = &mut self.open()?.storage;
+                let storage = &mut self.open_transaction()?.storage;
                 let change = users::put(&*storage.catalog()?, name, *create, password.as_deref(), *read_only)?;
                 storage.change(change)?;
                 if *create { "CREATE ROLE" } else { "ALTER ROLE" }
@@ -133,7 +134,7 @@ impl Session {
 
     fn set(&mut self, name: &str, value: Option<&str>, local: bool) -> Result<()> {
         let initial = self.initial.clone();
-        self.open()?.set(local || name.starts_with("transaction_"), |settings| match value {
+        self.open_transaction()?.set(local || name.starts_with("transaction_"), |settings| match value {
             Some(value) => settings.set(name, value),
             None => settings.reset(name, &initial),
         })
@@ -141,7 +142,7 @@ impl Session {
 
     fn reset_all(&mut self) -> Result<()> {
         let initial = self.initial.clone();
-        self.open()?.set(false, |settings| {
+        self.open_transaction()?.set(false, |settings| {
             settings.clone_from(&initial);
             Ok(())
         })
@@ -168,13 +169,13 @@ impl Session {
         }
         self.portals.clear();
         self.prepared.clear();
-        self.open()?.defer(Action::Unlisten(None));
+        self.open_transaction()?.defer(Action::Unlisten(None));
         self.reset_all()
     }
 
     fn drop_user(&mut self, name: &str, if_exists: bool) -> Result<()> {
         self.require(Access::Administrator)?;
-        let storage = &mut self.open()?.storage;
+        let storage = &mut self.open_transaction()?.storage;
         match storage.catalog()?.users().contains_key(name) {
             true => storage.change(Change::DropUser { name: name.to_owned() })?,
             false if if_exists => self

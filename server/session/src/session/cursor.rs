@@ -33,20 +33,20 @@ pub struct Cursor {
     /// Whether DECLARE asked for binary rows.
     pub is_binary: bool,
     /// The statement's context, which collects the effects of its functions.
-    pub(super) env: Option<Arc<PlanContext>>,
+    pub(super) context: Option<Arc<PlanContext>>,
     position: Arc<tokio::sync::Mutex<Position>>,
 }
 
 impl Cursor {
-    pub(super) fn new(rows: Rows, tag: Tag, env: Option<Arc<PlanContext>>) -> Self {
+    pub(super) fn new(rows: Rows, tag: Tag, context: Option<Arc<PlanContext>>) -> Self {
         let position = Position { batches: rows.batches.fuse().boxed(), rest: None, has_failed: false };
-        Self { columns: rows.columns, tag, is_binary: false, env, position: Arc::new(position.into()) }
+        Self { columns: rows.columns, tag, is_binary: false, context, position: Arc::new(position.into()) }
     }
 
     /// Between one and `most` rows, or `None` at the end. Dropping the future loses nothing.
     pub async fn next(&self, most: usize) -> Result<Option<RecordBatch>> {
         let mut position = self.position.lock().await;
-        let cancel = self.env.as_ref().map(|env| &env.eval.cancel);
+        let cancel = self.context.as_ref().map(|context| &context.eval.cancel);
         let batch = loop {
             match position.rest.take() {
                 Some(batch) if batch.num_rows() > 0 => break batch,
@@ -85,6 +85,6 @@ impl Cursor {
             Ok(batch.map(|batch| (batch.clone(), (cursor, left - batch.num_rows()))))
         });
         let rows = Rows { columns: self.columns.clone(), batches: batches.boxed() };
-        Self { is_binary: self.is_binary, ..Self::new(rows, Tag::Counted("FETCH"), self.env.clone()) }
+        Self { is_binary: self.is_binary, ..Self::new(rows, Tag::Counted("FETCH"), self.context.clone()) }
     }
 }

@@ -18,10 +18,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use stardb_continuous::{BareQuery, Program, led_columns};
+use stardb_continuous::{BareQuery, Program, copy_columns};
 use stardb_functions::{Activity, Client, Effect, EvalContext, Identity, QueryMemory, until_cancelled};
 use stardb_planner::copy::{CopyIn, CopyOut};
-use stardb_planner::{RowCache, StatementOutcome};
+use stardb_planner::{InsertCache, StatementOutcome};
 use stardb_query::results::QueryResult;
 use stardb_query::{Parameters, PlanContext};
 use stardb_storage::Snapshot;
@@ -108,7 +108,7 @@ impl Session {
             ..Activity::default()
         };
         Ok(Self {
-            entry: frontend.sessions.add(activity, Canceller::new(login.clone(), node.quiet_tasks().clone())),
+            entry: frontend.sessions.add(activity, Canceller::new(login.clone(), node.control_runtime().clone())),
             working_since: None,
             identity,
             frontend,
@@ -194,13 +194,13 @@ impl Session {
         }
     }
 
-    fn env(
+    fn context(
         &mut self,
         snapshot: Arc<Snapshot>,
         parameters: Parameters,
         staleness: Option<Error>,
     ) -> Result<Arc<PlanContext>> {
-        let open = self.open()?;
+        let open = self.open_transaction()?;
         let started = open.started;
         let is_first = std::mem::take(&mut open.is_new);
         let now = if is_first { started } else { self.frontend.node.now() };
@@ -255,49 +255,62 @@ impl Session {
         self.run(statement, None, parameters).await
     }
 
-    async fn run(&mut self, statement: &Statement, cache: Option<&RowCache>, parameters: Parameters) -> Result<Reply> {
+    async fn run(
+        &mut self,
+        statement: &Statement,
+        cache: Option<&InsertCache>,
+        parameters: Parameters,
+    ) -> Result<Reply> {
         self.entry.canceller.start(self.settings().statement_timeout());
         if self.ending().is_cancelled() {
             return Err(Error::terminated());
         }
-        self.go_on_after_truncate(statement)?;
+        self.limit_truncates_before(statement)?;
         let staleness = self.catch_up(statement).await?;
         if let Statement::Session(command) = statement {
             return Box::pin(self.command(command, parameters)).await;
         }
-        self.open()?;
+        self.open_transaction()?;
         self.require(if statement.writes() { Access::ReadWrite } else { Access::ReadOnly })?;
         if statement.writes() && self.settings().is_on("transaction_read_only") {
             bail!(ReadOnlySqlTransaction, "cannot write in a read-only transaction");
         }
-        let snapshot = stardb_planner::snapshot_for(statement, &mut self.open()?.storage)?;
-        let env = self.env(snapshot, parameters, staleness)?;
-        self.statement = Some(env.clone());
-        let open = self.open()?;
+        let snapshot = stardb_planner::snapshot_for(statement, &mut self.open_transaction()?.storage)?;
+        let context = self.context(snapshot, parameters, staleness)?;
+        self.statement = Some(context.clone());
+        let open = self.open_transaction()?;
         open.changes_catalog |= matches!(statement, Statement::Define(_));
         open.needs_write_access |= statement.writes();
         Ok(
-            match until_cancelled(&env.eval.cancel, stardb_planner::execute(statement, cache, &env, &mut open.storage))
-                .await?
+            match until_cancelled(
+                &context.eval.cancel,
+                stardb_planner::execute(statement, cache, &context, &mut open.storage),
+            )
+            .await?
             {
                 StatementOutcome::Done(tag) => Reply::Done(tag),
                 StatementOutcome::Rows(rows, tag) => {
-                    Reply::Rows(Cursor::new(rows, tag.map_or(Tag::Counted("SELECT"), Tag::Fixed), Some(env)))
+                    Reply::Rows(Cursor::new(rows, tag.map_or(Tag::Counted("SELECT"), Tag::Fixed), Some(context)))
                 }
                 StatementOutcome::CopyIn(copy) => Reply::CopyIn(copy),
                 StatementOutcome::CopyOut(rows, encoder) => {
-                    Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), Some(env)), encoder)
+                    Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), Some(context)), encoder)
                 }
                 StatementOutcome::CreatedQuery(program) => {
                     let prepared = self.frontend.node.engines.prepare(program);
-                    self.open()?.defer(Action::Create(prepared));
+                    self.open_transaction()?.defer(Action::Create(prepared));
                     Reply::Done("CREATE CONTINUOUS QUERY".to_owned())
                 }
                 StatementOutcome::StartedQuery(program, first) => match statement {
                     Statement::CopyTo { format, .. } => {
-                        let encoder = CopyOut::new(format, led_columns(&program.columns), env.eval.locale())?;
-                        let rows =
-                            pipe::rows(&self.frontend.node, program, &first, &env, self.access()? == Access::ReadOnly)?;
+                        let encoder = CopyOut::new(format, copy_columns(&program.columns), context.eval.locale())?;
+                        let rows = pipe::rows(
+                            &self.frontend.node,
+                            program,
+                            &first,
+                            &context,
+                            self.access()? == Access::ReadOnly,
+                        )?;
                         Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), None), encoder)
                     }
                     _ => self.keep_running(program, &first)?,
@@ -308,11 +321,11 @@ impl Session {
 
     /// Returns a bare query's first result. Later results arrive on a channel once the transaction commits.
     fn keep_running(&mut self, program: Arc<Program>, first: &QueryResult) -> Result<Reply> {
-        check_room(self.channels.len() + self.open()?.deferred(), "channels")?;
+        check_room(self.channels.len() + self.open_transaction()?.pending_listens(), "channels")?;
         let channel = &program.definition.name;
         let notice = Code::SuccessfulCompletion.error(format_args!("further results arrive on channel \"{channel}\""));
         self.notices.push(notice.hint(format_args!("UNLISTEN {channel} ends the query.")));
-        self.open()?.defer(Action::StartBare(program));
+        self.open_transaction()?.defer(Action::StartBare(program));
         Ok(Reply::Rows(Cursor::new(
             Rows::ready(first.columns.to_vec(), first.batches.clone()),
             Tag::Counted("SELECT"),
@@ -321,23 +334,24 @@ impl Session {
     }
 
     pub async fn copy_data(&mut self, copy: &mut CopyIn, data: &[u8]) -> Result<()> {
-        until_cancelled(&self.entry.canceller.token(), copy.push(data, &mut self.open()?.storage)).await
+        until_cancelled(&self.entry.canceller.token(), copy.push(data, &mut self.open_transaction()?.storage)).await
     }
 
     /// Ends a COPY FROM, and returns its tag.
     pub async fn copy_done(&mut self, copy: CopyIn) -> Result<String> {
-        let rows = until_cancelled(&self.entry.canceller.token(), copy.finish(&mut self.open()?.storage)).await?;
+        let rows =
+            until_cancelled(&self.entry.canceller.token(), copy.finish(&mut self.open_transaction()?.storage)).await?;
         Ok(format!("COPY {rows}"))
     }
 
     /// Does what the statement's functions asked for while its rows were computed.
     pub async fn finish_statement(&mut self) -> Result<()> {
-        for effect in self.statement.take().map(|env| env.eval.client.take_effects()).unwrap_or_default() {
+        for effect in self.statement.take().map(|context| context.eval.client.take_effects()).unwrap_or_default() {
             match effect {
                 Effect::Notice(notice) => self.notices.push(notice),
                 Effect::Notify { channel, payload } => self.notify(channel, payload)?,
                 Effect::Set { name, value, local } => {
-                    self.open()?.set(local, |settings| settings.set(&name, &value))?
+                    self.open_transaction()?.set(local, |settings| settings.set(&name, &value))?
                 }
                 Effect::SetClock(time) => {
                     self.require(Access::ReadWrite)?;

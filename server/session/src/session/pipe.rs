@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use arrow::array::RecordBatch;
 use futures::{StreamExt, TryStreamExt};
 use stardb_cluster::Node;
-use stardb_continuous::{Audience, Program, led_columns};
+use stardb_continuous::{Audience, Program, copy_columns};
 use stardb_functions::cancellable;
 use stardb_query::PlanContext;
 use stardb_query::results::QueryResult;
@@ -26,7 +26,7 @@ pub(super) fn rows(
     node: &Node,
     program: Arc<Program>,
     first: &QueryResult,
-    env: &PlanContext,
+    context: &PlanContext,
     is_expendable: bool,
 ) -> Result<Rows> {
     let (sender, receiver) = mpsc::unbounded_channel();
@@ -47,13 +47,13 @@ pub(super) fn rows(
         }
     };
     if program.operator == StreamOperator::Rstream {
-        send(stardb_continuous::led_rows(first, 1, program.definition.created));
+        send(stardb_continuous::copy_rows(first, 1, program.definition.created));
     }
-    let columns = led_columns(&program.columns);
-    let bare_query = cancellable(&env.eval.cancel, || {
+    let columns = copy_columns(&program.columns);
+    let bare_query = cancellable(&context.eval.cancel, || {
         node.bare_runner()?.start_bare(program, Audience::Pipe(Box::new(send)), is_expendable)
     })??;
-    let state = (receiver, waiting, env.eval.cancel.clone(), bare_query);
+    let state = (receiver, waiting, context.eval.cancel.clone(), bare_query);
     let messages = futures::stream::try_unfold(state, async |(mut receiver, waiting, cancel, bare_query)| {
         let batches: Vec<_> =
             cancel.run_until_cancelled(receiver.recv()).await.flatten().ok_or_else(Error::cancelled)??;

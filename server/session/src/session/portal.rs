@@ -4,7 +4,7 @@
 use std::sync::{Arc, OnceLock};
 
 use stardb_functions::{ReservedMemory, until_cancelled};
-use stardb_planner::RowCache;
+use stardb_planner::InsertCache;
 use stardb_query::Parameters;
 use stardb_storage::Type;
 use stardb_syntax::{Command, Statement, memory_to_run};
@@ -32,7 +32,7 @@ pub(super) struct Prepared {
     declared: Vec<Option<Type>>,
     /// Worked out only when needed, since that plans the statement.
     description: OnceLock<Arc<Description>>,
-    cache: RowCache,
+    cache: InsertCache,
 }
 
 enum Progress {
@@ -83,7 +83,7 @@ impl Session {
             bytes,
             declared,
             description: OnceLock::new(),
-            cache: RowCache::default(),
+            cache: InsertCache::default(),
         });
         if !name.is_empty() {
             if self.prepared.values().map(|other| other.bytes).sum::<usize>() + bytes > MAX_PREPARED_BYTES {
@@ -165,19 +165,19 @@ impl Session {
     async fn plan(&mut self, statement: &Statement, parameters: &mut Parameters) -> Result<Option<Vec<OutputColumn>>> {
         let staleness = if self.frontend.node.is_alone() { None } else { self.frontend.node.catch_up().await.err() };
         self.access()?;
-        let catalog = self.open()?.storage.catalog()?;
-        let mut env = self.env(catalog.clone(), parameters.clone(), staleness.clone())?;
-        let mut columns = stardb_planner::describe(statement, &env, &mut self.open()?.storage).await?;
+        let catalog = self.open_transaction()?.storage.catalog()?;
+        let mut context = self.context(catalog.clone(), parameters.clone(), staleness.clone())?;
+        let mut columns = stardb_planner::describe(statement, &context, &mut self.open_transaction()?.storage).await?;
         // A type that was inferred late may change what an earlier use of the parameter gives.
-        if columns.is_some() && env.parameters.types() != parameters.types() {
-            env = self.env(
+        if columns.is_some() && context.parameters.types() != parameters.types() {
+            context = self.context(
                 catalog,
-                Parameters::declared(env.parameters.types().into_iter().map(Some).collect()),
+                Parameters::declared(context.parameters.types().into_iter().map(Some).collect()),
                 staleness,
             )?;
-            columns = stardb_planner::describe(statement, &env, &mut self.open()?.storage).await?;
+            columns = stardb_planner::describe(statement, &context, &mut self.open_transaction()?.storage).await?;
         }
-        *parameters = env.parameters.clone();
+        *parameters = context.parameters.clone();
         Ok(columns)
     }
 
@@ -273,16 +273,16 @@ impl Session {
                 }
                 // Puts the cursor back in its portal before anything can fail.
                 self.find_portal(name)?.progress = Progress::Reading(cursor.clone());
-                self.open()?;
+                self.open_transaction()?;
                 self.access()?;
                 if cursor.has_failed() {
                     bail!(ObjectNotInPrerequisiteState, "portal \"{name}\" cannot be run");
                 }
                 self.entry.canceller.start(self.settings().statement_timeout());
-                if let Some(env) = &cursor.env {
-                    self.entry.canceller.attach(&env.eval.cancel);
+                if let Some(context) = &cursor.context {
+                    self.entry.canceller.attach(&context.eval.cancel);
                 }
-                self.statement = cursor.env.clone();
+                self.statement = cursor.context.clone();
                 Reply::Rows(cursor)
             }
             Progress::Finished => bail!(ObjectNotInPrerequisiteState, "portal \"{name}\" cannot be run"),
@@ -318,9 +318,10 @@ impl Session {
     ) -> Result<Reply> {
         let prepared = self.find_prepared(name)?;
         let types = self.description(&prepared).await?.parameters.clone();
-        let catalog = self.open()?.storage.catalog()?;
-        let env = self.env(catalog, Parameters::default(), None)?;
-        let values = until_cancelled(&env.eval.cancel, stardb_planner::arguments(arguments, &types, &env)).await?;
+        let catalog = self.open_transaction()?.storage.catalog()?;
+        let context = self.context(catalog, Parameters::default(), None)?;
+        let values =
+            until_cancelled(&context.eval.cancel, stardb_planner::arguments(arguments, &types, &context)).await?;
         if matches!(prepared.statement, Some(Statement::Session(Command::Execute { .. }))) {
             bail!(FeatureNotSupported, "EXECUTE of an EXECUTE is not supported");
         }
@@ -337,7 +338,7 @@ impl Session {
         hold: bool,
     ) -> Result<()> {
         if !hold && self.status() == Status::Idle {
-            self.block("DECLARE CURSOR")?;
+            self.explicit_transaction("DECLARE CURSOR")?;
         }
         let Reply::Rows(mut cursor) = Box::pin(self.execute(&query, parameters)).await? else {
             bail!(SyntaxError, "a cursor needs a query");

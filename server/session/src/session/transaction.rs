@@ -77,7 +77,7 @@ impl OpenTransaction {
     }
 
     /// How many channels the transaction has asked to listen to.
-    pub fn deferred(&self) -> usize {
+    pub fn pending_listens(&self) -> usize {
         self.deferred
     }
 
@@ -104,7 +104,7 @@ impl Session {
     }
 
     /// The transaction, started now if there is none.
-    pub(super) fn open(&mut self) -> Result<&mut OpenTransaction> {
+    pub(super) fn open_transaction(&mut self) -> Result<&mut OpenTransaction> {
         let open = self.transaction.get_or_insert_with(|| OpenTransaction {
             storage: self.frontend.node.database.begin(),
             started: self.frontend.node.now(),
@@ -134,7 +134,7 @@ impl Session {
 
     /// Before another statement, limits the transaction's TRUNCATEs to the rows that it has seen. If that fails for a
     /// COMMIT, the transaction has ended.
-    pub(super) fn go_on_after_truncate(&mut self, next: &Statement) -> Result<()> {
+    pub(super) fn limit_truncates_before(&mut self, next: &Statement) -> Result<()> {
         let is_undone = matches!(next, Statement::Session(Command::Rollback | Command::RollbackTo(_)));
         let Some(open) = self.transaction.as_mut().filter(|open| !open.has_failed && !is_undone) else { return Ok(()) };
         let outcome = open.storage.limit_truncates_to_seen_rows();
@@ -179,7 +179,7 @@ impl Session {
         if self.status() == Status::InTransaction {
             self.notices.push(Code::ActiveSqlTransaction.error("there is already a transaction in progress"));
         }
-        let open = self.open()?;
+        let open = self.open_transaction()?;
         modes.iter().try_for_each(|(name, value)| open.set(true, |settings| settings.set(name, value)))?;
         open.is_explicit = true;
         open.is_new = false;
@@ -316,7 +316,7 @@ impl Session {
             bail!(InvalidParameterValue, "payload string too long");
         }
         let process_id = self.process_id();
-        let open = self.open()?;
+        let open = self.open_transaction()?;
         open.notified_bytes += channel.len() + payload.len() + size_of::<Action>();
         if open.notified_bytes > MAX_NOTIFY_BYTES {
             bail!(
@@ -330,7 +330,7 @@ impl Session {
     }
 
     /// The transaction that BEGIN started, even if it has failed.
-    pub(super) fn block(&mut self, command: &str) -> Result<&mut OpenTransaction> {
+    pub(super) fn explicit_transaction(&mut self, command: &str) -> Result<&mut OpenTransaction> {
         match self.transaction.as_mut().filter(|open| open.is_explicit) {
             Some(open) => Ok(open),
             None => bail!(NoActiveSqlTransaction, "{command} can only be used in transaction blocks"),
@@ -338,9 +338,9 @@ impl Session {
     }
 
     pub(super) fn savepoint(&mut self, name: &str) -> Result<()> {
-        self.open()?;
+        self.open_transaction()?;
         let made_portals = self.made_portals;
-        let open = self.block("SAVEPOINT")?;
+        let open = self.explicit_transaction("SAVEPOINT")?;
         check_room(open.savepoints.len(), "savepoints")?;
         let storage = blocking(open.storage.is_large(), || open.storage.savepoint())?;
         open.savepoints.push(NamedSavepoint {
@@ -354,14 +354,14 @@ impl Session {
     }
 
     pub(super) fn release(&mut self, name: &str) -> Result<()> {
-        self.open()?;
-        let open = self.block("RELEASE SAVEPOINT")?;
+        self.open_transaction()?;
+        let open = self.explicit_transaction("RELEASE SAVEPOINT")?;
         open.savepoints.truncate(open.find(name)?);
         Ok(())
     }
 
     pub(super) fn roll_back_to(&mut self, name: &str) -> Result<()> {
-        let open = self.block("ROLLBACK TO SAVEPOINT")?;
+        let open = self.explicit_transaction("ROLLBACK TO SAVEPOINT")?;
         let position = open.find(name)?;
         open.savepoints.truncate(position + 1);
         let savepoint = &open.savepoints[position];

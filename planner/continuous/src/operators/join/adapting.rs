@@ -73,7 +73,7 @@ impl Join {
     }
 
     /// The join's lines for EXPLAIN ANALYZE.
-    pub(super) fn adaptations(&self) -> Vec<String> {
+    pub(super) fn describe_adaptations(&self) -> Vec<String> {
         let rows: Vec<_> = self.inputs.iter().map(|input| input.synopsis.rows().to_string()).collect();
         let mut lines = vec![format!("Synopses: rows={}", rows.join(", "))];
         for (number, Reoptimizer { reviewed, reorderings, caching, .. }) in self.reoptimizers() {
@@ -88,7 +88,7 @@ impl Join {
             ));
         }
         lines.extend(self.pruning.as_ref().map(|pruning| {
-            format!("Dropped by constraints: bytes={}, read again={} times", pruning.dropped_bytes(), pruning.readings)
+            format!("Dropped by constraints: bytes={}, read again={} times", pruning.dropped_bytes(), pruning.reloads)
         }));
         lines
     }

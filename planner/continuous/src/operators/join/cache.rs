@@ -5,7 +5,7 @@
 use foldhash::HashMap;
 use stardb_functions::memory::ENTRY_BYTES;
 
-use super::route::Effort;
+use super::route::ProbeCost;
 
 /// A cache is tried where this many rows are visited for each change and combination.
 const WASTE: usize = 4;
@@ -74,7 +74,7 @@ impl Cache {
 
 /// Decides whether an input has a cache.
 #[derive(Default)]
-pub(super) struct Caching {
+pub(super) struct CachePolicy {
     pub cache: Option<Cache>,
     /// How many caches have been dropped.
     pub dropped: usize,
@@ -82,10 +82,10 @@ pub(super) struct Caching {
     backoff: usize,
 }
 
-impl Caching {
-    pub fn review(&mut self, cost: Effort) {
+impl CachePolicy {
+    pub fn review(&mut self, cost: ProbeCost) {
         match &mut self.cache {
-            Some(cache) if cache.evictions > cache.hits => self.give_up(),
+            Some(cache) if cache.evictions > cache.hits => self.drop_cache(),
             Some(cache) => {
                 cache.hits = 0;
                 cache.evictions = 0;
@@ -95,7 +95,7 @@ impl Caching {
         }
     }
 
-    pub fn give_up(&mut self) {
+    pub fn drop_cache(&mut self) {
         if self.cache.take().is_some() {
             self.dropped += 1;
             self.backoff = MAX_BACKOFF.min(1 << self.dropped.min(16));

@@ -14,7 +14,7 @@ const MAX_MARKS: usize = 256;
 
 /// The k of one constraint: the largest recent distance, in arrivals.
 #[derive(Debug, Default)]
-pub(super) struct Bound {
+pub(super) struct KBound {
     /// In this span of arrivals and in the one before.
     largest: [u64; 2],
     span_start: u64,
@@ -23,7 +23,7 @@ pub(super) struct Bound {
     pub is_used: bool,
 }
 
-impl Bound {
+impl KBound {
     #[inline]
     pub fn note(&mut self, distance: u64) {
         self.largest[0] = self.largest[0].max(distance);
@@ -61,14 +61,14 @@ impl Bound {
 }
 
 #[derive(Default)]
-pub(super) struct Arrivals {
+pub(super) struct ArrivalStats {
     pub count: u64,
     /// The distance between two rows with the same key.
-    pub clustered: Bound,
+    pub clustered: KBound,
     /// The distance from a key to the last lower key that follows it.
-    pub ordered: Bound,
+    pub ordered: KBound,
     /// The distance from a row of the other input to the first row of this input that it joins with.
-    pub referential: Bound,
+    pub referential: KBound,
     /// How many keys have come in both inputs.
     pub matches: u64,
     highest: Vec<u8>,
@@ -78,7 +78,7 @@ pub(super) struct Arrivals {
     harmless_from: Box<[u8]>,
 }
 
-impl Arrivals {
+impl ArrivalStats {
     /// Counts a row. A row whose key forced a reload has already counted as a violation, and does not raise k again.
     #[inline]
     pub fn add(&mut self, key: &[u8], is_reloaded: bool) {
@@ -123,7 +123,7 @@ impl Arrivals {
         self.clustered.k() == 0 && self.matches >= SLACK
     }
 
-    pub fn bounds(&mut self) -> [&mut Bound; 3] {
+    pub fn bounds(&mut self) -> [&mut KBound; 3] {
         [&mut self.clustered, &mut self.ordered, &mut self.referential]
     }
 }

@@ -10,13 +10,13 @@ use crate::spec::{self, JoinColumn, OperatorPlan};
 
 /// What an input is looked up by.
 #[derive(Clone)]
-pub(super) struct Key {
+pub(super) struct JoinKey {
     pub columns: Vec<usize>,
-    pub role: Role,
+    pub role: KeyKind,
 }
 
 #[derive(Clone)]
-pub(super) enum Role {
+pub(super) enum KeyKind {
     Equal(RowCodec),
     Location,
     Shape(Predicate),
@@ -24,7 +24,7 @@ pub(super) enum Role {
 
 /// One input's end of a link between two inputs.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct End {
+pub(super) struct LinkEnd {
     /// The position of the key among this input's keys.
     pub key: usize,
     /// The other input, and the position of its key.
@@ -33,8 +33,8 @@ pub(super) struct End {
 
 #[derive(Clone, Default)]
 pub(super) struct Links {
-    pub keys: Vec<Key>,
-    pub ends: Vec<End>,
+    pub keys: Vec<JoinKey>,
+    pub ends: Vec<LinkEnd>,
 }
 
 /// The equalities and those that follow from them, so that a change can go to any input that shares its key.
@@ -64,7 +64,7 @@ fn implied(written: &[[JoinColumn; 2]]) -> Vec<[JoinColumn; 2]> {
 /// The links of each input. Links over the same columns share a key.
 pub(super) fn of(join: &spec::Join, inputs: &[Arc<OperatorPlan>]) -> Result<Vec<Links>> {
     let mut all = vec![Links::default(); inputs.len()];
-    let mut link = |sides: [(usize, Key); 2]| {
+    let mut link = |sides: [(usize, JoinKey); 2]| {
         let places = sides.map(|(input, key)| {
             let keys = &mut all[input].keys;
             if keys.iter().all(|known| known.columns != key.columns) {
@@ -73,7 +73,7 @@ pub(super) fn of(join: &spec::Join, inputs: &[Arc<OperatorPlan>]) -> Result<Vec<
             (input, keys.iter().take_while(|known| known.columns != key.columns).count())
         });
         for ((input, key), other) in places.into_iter().zip(places.into_iter().rev()) {
-            all[input].ends.push(End { key, other });
+            all[input].ends.push(LinkEnd { key, other });
         }
     };
     for pairs in implied(&join.equalities).chunk_by(|[a, b], [c, d]| (a.0, b.0) == (c.0, d.0)) {
@@ -81,13 +81,13 @@ pub(super) fn of(join: &spec::Join, inputs: &[Arc<OperatorPlan>]) -> Result<Vec<
             let input = pairs[0][side].0;
             let columns = pairs.iter().map(|pair| pair[side].1).collect::<Vec<_>>();
             let types: Vec<_> = columns.iter().map(|column| inputs[input].types[*column].clone()).collect();
-            Ok((input, Key { columns, role: Role::Equal(RowCodec::new(&types)?) }))
+            Ok((input, JoinKey { columns, role: KeyKind::Equal(RowCodec::new(&types)?) }))
         };
         link([side(0)?, side(1)?]);
     }
     if let Some(([location, shape], predicate)) = join.spatial {
-        let key = |(input, column): JoinColumn, role| (input, Key { columns: vec![column], role });
-        link([key(location, Role::Location), key(shape, Role::Shape(predicate))]);
+        let key = |(input, column): JoinColumn, role| (input, JoinKey { columns: vec![column], role });
+        link([key(location, KeyKind::Location), key(shape, KeyKind::Shape(predicate))]);
     }
     Ok(all)
 }

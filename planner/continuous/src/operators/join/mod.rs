@@ -26,13 +26,13 @@ use stardb_storage::space::Region;
 use stardb_types::Result;
 use stardb_types::value::Value;
 
-use self::links::{Key, Links, Role};
-use self::probe::{Event, Found};
+use self::links::{JoinKey, KeyKind, Links};
+use self::probe::{ChangedRow, Combinations};
 use self::pruning::Pruning;
 use self::route::{Hop, Reoptimizer};
 use self::synopsis::{Synopsis, Tuple};
 use super::evaluate::Expressions;
-use super::{ChangeProperties, Operator, OperatorConfig, Round, Share};
+use super::{ChangeProperties, KeyPartition, Operator, OperatorConfig, Round};
 use crate::delta::{Changes, Delta, Packed, RowCodec};
 use crate::spec::{self, JoinKind, OperatorPlan};
 
@@ -61,7 +61,7 @@ pub(super) struct Join {
     types: Vec<Type>,
     pruning: Option<Pruning>,
     /// The hash partition of the keys whose rows this join loads.
-    share: Share,
+    partition: KeyPartition,
 }
 
 /// An input's changes as tuples, with the regions of those that have a shape.
@@ -86,7 +86,7 @@ impl Join {
                 codec: RowCodec::new(&types)?,
                 payload,
                 links: links[input].clone(),
-                route: route::written(input, &Vec::from_iter(&links)),
+                route: route::written_order(input, &Vec::from_iter(&links)),
                 reoptimizer: (config.is_adaptive && plans.len() > 2).then(Box::default),
                 synopsis: Synopsis::new(&links[input].keys),
             })
@@ -107,7 +107,7 @@ impl Join {
                 .transpose()?,
             types,
             pruning: adapting::pruning(join, plans, properties, config.max_bytes).filter(|_| config.is_adaptive),
-            share: Share::WHOLE,
+            partition: KeyPartition::WHOLE,
         })
     }
 
@@ -119,8 +119,8 @@ impl Join {
         }
         let payloads = codec.encode(&delta.pick(payload))?;
         let keys = ends.iter().map(|end| match &end.role {
-            Role::Equal(codec) => codec.encode_keys(&delta.pick(&end.columns)).map(Some),
-            Role::Location | Role::Shape(_) => Ok(None),
+            KeyKind::Equal(codec) => codec.encode_keys(&delta.pick(&end.columns)).map(Some),
+            KeyKind::Location | KeyKind::Shape(_) => Ok(None),
         });
         let keys = keys.collect::<Result<Vec<_>>>()?;
         let mut bytes = Vec::new();
@@ -135,7 +135,7 @@ impl Join {
                 }
                 let value = Value::at(&delta.columns[end.columns[0]], row);
                 let mut key = (!value.is_null()).then(|| value.bytes());
-                if let Role::Shape(predicate) = end.role {
+                if let KeyKind::Shape(predicate) = end.role {
                     let region =
                         key.map(|shape| space::prepared(shape, predicate)).transpose().unwrap_or_else(|error| {
                             round.fail(delta, row, error);
@@ -173,7 +173,7 @@ impl Join {
 
     /// Whether a row is not worth storing: its key is NULL, so it joins with nothing, and it would never leave.
     fn is_unjoinable(&self, tuple: Tuple) -> bool {
-        (self.pruning.is_some() || self.share != Share::WHOLE) && tuple.key(0).is_none()
+        (self.pruning.is_some() || self.partition != KeyPartition::WHOLE) && tuple.key(0).is_none()
     }
 
     /// Whether `input` is the right side of a semi, anti or mark join, where only a row's presence matters.
@@ -182,7 +182,7 @@ impl Join {
     }
 
     /// Applies the residual condition. Returns the combinations that pass it, and the condition's value for each one.
-    fn test(&self, found: &mut Found, round: &mut Round) -> Result<(Delta, Option<BooleanArray>)> {
+    fn test(&self, found: &mut Combinations, round: &mut Round) -> Result<(Delta, Option<BooleanArray>)> {
         let mut pairs = Delta {
             columns: Vec::new(),
             steps: std::mem::take(&mut found.steps),
@@ -211,7 +211,7 @@ impl Join {
     /// row, and returns the number before.
     fn finish(
         &self,
-        found: &mut Found,
+        found: &mut Combinations,
         round: &mut Round,
         mut rematch: impl FnMut(u32, &dyn Fn(i64) -> i64) -> i64,
     ) -> Result<Delta> {
@@ -225,7 +225,7 @@ impl Join {
                 marks.push(matches > 0);
             }
         };
-        for (position, Event { step, count, left, end }) in found.events.iter().enumerate() {
+        for (position, ChangedRow { step, count, left, end }) in found.changed_rows.iter().enumerate() {
             let is_match =
                 |pair: &usize| holds.as_ref().is_none_or(|holds| holds.is_valid(*pair) && holds.value(*pair));
             let partners = (start..*end).filter(is_match).map(|pair| found.partners[pair]);
@@ -235,7 +235,7 @@ impl Join {
                 if let Some(slot) = slot {
                     rematch(*slot, &|_| matches);
                 }
-                give(found.changed.get(position), *step, *count, matches);
+                give(found.changed_payloads.get(position), *step, *count, matches);
                 continue;
             }
             for (slot, copies) in partners {
@@ -262,7 +262,7 @@ impl Join {
         Delta::merge(vec![pairs, lone])
     }
 
-    fn finish_storing(&mut self, found: &mut Found, round: &mut Round) -> Result<Delta> {
+    fn finish_storing(&mut self, found: &mut Combinations, round: &mut Round) -> Result<Delta> {
         let mut changed = foldhash::HashMap::default();
         let delta = self.finish(found, round, |slot, change| {
             let matches = changed.entry(slot).or_insert_with(|| self.inputs[0].synopsis.entry(slot).matches);
@@ -291,7 +291,7 @@ impl Operator for Join {
         let rows = deltas.iter().enumerate().flat_map(|(input, delta)| (0..delta.len()).map(move |row| (input, row)));
         let mut order: Vec<_> = rows.collect();
         order.sort_by_key(|(input, row)| deltas[*input].steps[*row]);
-        let mut found = Found::new(self);
+        let mut found = Combinations::new(self);
         let mut result = Default::default();
         for (input, row) in order {
             let tuple = Tuple(tuples[input].rows.get(row));
@@ -331,13 +331,13 @@ impl Operator for Join {
         Delta::merge(result.0)
     }
 
-    fn replayed(&self) -> Vec<usize> {
+    fn replayed_inputs(&self) -> Vec<usize> {
         vec![self.unstored.unwrap_or(0)]
     }
 
     fn pass(&self, input: usize, delta: &Delta, round: &mut Round) -> Result<Delta> {
         let tuples = self.tuples(input, delta, round)?;
-        let mut found = Found::new(self);
+        let mut found = Combinations::new(self);
         let mut result = Default::default();
         for (row, tuple) in tuples.rows.iter().enumerate() {
             let region = tuples.regions.get(row).and_then(Option::as_ref);
@@ -357,7 +357,7 @@ impl Operator for Join {
     }
 
     /// The left side is loaded last, so that its matches can be counted.
-    fn stored(&self) -> Vec<usize> {
+    fn stored_inputs(&self) -> Vec<usize> {
         (0..self.inputs.len()).rev().filter(|input| self.unstored != Some(*input)).collect()
     }
 
@@ -372,16 +372,17 @@ impl Operator for Join {
         if input == 0 && self.kind != JoinKind::Inner {
             return self.step(&[delta, &Delta::default()], &mut uncounted).map(drop);
         }
-        let tuples = self.tuples(input, delta, if self.replayed() == [input] { &mut uncounted } else { round })?;
-        let share = self.share;
+        let tuples =
+            self.tuples(input, delta, if self.replayed_inputs() == [input] { &mut uncounted } else { round })?;
+        let share = self.partition;
         self.store(input, &tuples, delta, |_, key| key.is_none_or(|key| share.has(key)));
         Ok(())
     }
 
-    fn misses(&mut self, deltas: &[&Delta], round: &Round) -> Result<Vec<usize>> {
+    fn inputs_to_reload(&mut self, deltas: &[&Delta], round: &Round) -> Result<Vec<usize>> {
         let Some(pruning) = &mut self.pruning else { return Ok(Vec::new()) };
         for (input, delta) in deltas.iter().enumerate() {
-            if let [Key { columns, role: Role::Equal(codec) }] = &self.inputs[input].links.keys[..]
+            if let [JoinKey { columns, role: KeyKind::Equal(codec) }] = &self.inputs[input].links.keys[..]
                 && pruning.has_dropped(1 - input)
                 && !delta.is_empty()
             {
@@ -390,10 +391,10 @@ impl Operator for Join {
             }
         }
         let room = (round.max_bytes / 2).saturating_sub(self.bytes());
-        Ok(self.prune(|pruning, evict| pruning.start_recall(room, evict)))
+        Ok(self.prune(|pruning, evict| pruning.start_reload(room, evict)))
     }
 
-    fn recall(&mut self, input: usize, delta: &Delta) -> Result<()> {
+    fn reload(&mut self, input: usize, delta: &Delta) -> Result<()> {
         let tuples = self.tuples(input, delta, &mut Round::at(0, usize::MAX))?;
         self.store(input, &tuples, delta, |pruning, key| {
             pruning.zip(key).is_some_and(|(pruning, key)| pruning.wants(input, key))
@@ -405,12 +406,12 @@ impl Operator for Join {
         self.inputs
             .iter_mut()
             .flat_map(|input| &mut input.reoptimizer)
-            .for_each(|reoptimizer| reoptimizer.caching.give_up());
+            .for_each(|reoptimizer| reoptimizer.caching.drop_cache());
         self.prune(Pruning::shrink);
         Ok(())
     }
 
-    fn twins(&self, max_bytes: usize) -> Vec<Box<dyn Operator>> {
+    fn partitioned_copies(&self, max_bytes: usize) -> Vec<Box<dyn Operator>> {
         let Some(pruning) = self.pruning.as_ref().filter(|pruning| pruning.has_dropped(1)) else { return Vec::new() };
         let empty = |input: &Input| Input {
             payload: input.payload.clone(),
@@ -420,16 +421,16 @@ impl Operator for Join {
             reoptimizer: None,
             synopsis: Synopsis::new(&input.links.keys),
         };
-        let twin = |share: Share| -> Box<dyn Operator> {
+        let twin = |share: KeyPartition| -> Box<dyn Operator> {
             let inputs = self.inputs.iter().map(empty).collect();
             let residual = self.residual.clone();
             let types = self.types.clone();
-            Box::new(Self { inputs, unstored: Some(0), residual, types, pruning: None, share, ..*self })
+            Box::new(Self { inputs, unstored: Some(0), residual, types, pruning: None, partition: share, ..*self })
         };
-        Share::all(self.bytes() + pruning.dropped_bytes(), max_bytes).map(twin).collect()
+        KeyPartition::all(self.bytes() + pruning.dropped_bytes(), max_bytes).map(twin).collect()
     }
 
-    fn minds_order(&self) -> bool {
+    fn wants_arrival_order(&self) -> bool {
         self.pruning.is_some()
     }
 
@@ -438,12 +439,12 @@ impl Operator for Join {
     }
 
     fn describe(&self) -> Vec<String> {
-        self.adaptations()
+        self.describe_adaptations()
     }
 
     fn can_fail(&self) -> bool {
         self.residual.as_ref().is_some_and(|residual| residual.can_fail)
-            || self.inputs.iter().flat_map(|input| &input.links.keys).any(|key| matches!(key.role, Role::Location))
+            || self.inputs.iter().flat_map(|input| &input.links.keys).any(|key| matches!(key.role, KeyKind::Location))
     }
 
     fn save(&self) -> Option<Vec<u8>> {

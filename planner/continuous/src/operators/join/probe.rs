@@ -6,7 +6,7 @@ use stardb_storage::space::Region;
 
 use super::Join;
 use super::cache::{Cache, Subresult};
-use super::links::{End, Role};
+use super::links::{KeyKind, LinkEnd};
 use super::route::Hop;
 use super::synopsis::{Tuple, bounds_of_location};
 use crate::delta::{Packed, RowError};
@@ -14,7 +14,7 @@ use crate::operators::Round;
 use crate::spec::JoinKind;
 
 /// A changed row of a join that is not an inner one.
-pub(super) struct Event {
+pub(super) struct ChangedRow {
     pub step: i64,
     pub count: i64,
     /// `None` for a row of the right input. For a left row, its slot in the synopsis if it is stored.
@@ -24,16 +24,16 @@ pub(super) struct Event {
 }
 
 /// Combinations that have yet to be tested.
-pub(super) struct Found {
+pub(super) struct Combinations {
     /// Whether the combinations' columns are needed, and not only their number.
     pub wants_columns: bool,
     /// For each input, its part of each combination.
     pub payloads: Vec<Packed>,
     pub steps: Vec<i64>,
     pub counts: Vec<i64>,
-    pub events: Vec<Event>,
+    pub changed_rows: Vec<ChangedRow>,
     /// The payload of each changed row.
-    pub changed: Packed,
+    pub changed_payloads: Packed,
     /// For each combination, the slot and the count of the row that the changed row joins with.
     pub partners: Vec<(u32, i64)>,
     /// The slots of the combination at hand.
@@ -42,15 +42,15 @@ pub(super) struct Found {
     pub visits: usize,
 }
 
-impl Found {
+impl Combinations {
     pub fn new(join: &Join) -> Self {
         Self {
             wants_columns: join.residual.is_some() || matches!(join.kind, JoinKind::Inner | JoinKind::Left),
             payloads: join.inputs.iter().map(|_| Packed::default()).collect(),
             steps: Vec::new(),
             counts: Vec::new(),
-            events: Vec::new(),
-            changed: Packed::default(),
+            changed_rows: Vec::new(),
+            changed_payloads: Packed::default(),
             partners: Vec::new(),
             slots: vec![0; join.inputs.len()],
             visits: 0,
@@ -58,12 +58,12 @@ impl Found {
     }
 
     pub fn len(&self) -> usize {
-        self.steps.len() + self.events.len()
+        self.steps.len() + self.changed_rows.len()
     }
 
     pub fn clear(&mut self) {
-        self.payloads.iter_mut().chain([&mut self.changed]).for_each(Packed::clear);
-        self.events.clear();
+        self.payloads.iter_mut().chain([&mut self.changed_payloads]).for_each(Packed::clear);
+        self.changed_rows.clear();
         self.partners.clear();
     }
 }
@@ -78,7 +78,7 @@ struct Probe<'a> {
     count: i64,
     /// The combinations found so far, if they are to be cached.
     subresult: Option<Subresult>,
-    found: &'a mut Found,
+    found: &'a mut Combinations,
     round: &'a mut Round,
 }
 
@@ -89,7 +89,7 @@ impl Join {
         (tuple, region): (Tuple, Option<&Arc<Region>>),
         (step, count): (i64, i64),
         cache: Option<&mut Cache>,
-        found: &mut Found,
+        found: &mut Combinations,
         round: &mut Round,
     ) {
         if count == 0 {
@@ -101,8 +101,13 @@ impl Join {
             None => probe.extend(&self.inputs[input].route, 1),
         }
         if self.kind != JoinKind::Inner {
-            found.events.push(Event { step, count, left: (input == 0).then_some(slot), end: found.steps.len() });
-            found.changed.push(tuple.payload());
+            found.changed_rows.push(ChangedRow {
+                step,
+                count,
+                left: (input == 0).then_some(slot),
+                end: found.steps.len(),
+            });
+            found.changed_payloads.push(tuple.payload());
         }
     }
 }
@@ -138,28 +143,28 @@ impl<'a> Probe<'a> {
     fn extend(&mut self, hops: &[Hop], count: i64) {
         let Some((hop, later)) = hops.split_first() else { return self.add_combination(count) };
         let input = &self.join.inputs[hop.input];
-        let Some(&End { key: link, other }) = hop.links.first() else {
+        let Some(&LinkEnd { key: link, other }) = hop.links.first() else {
             return input.synopsis.all().for_each(|slot| self.visit(hop, slot, later, count, Ok(true)));
         };
 
         let Some(key) = self.tuple_of(other.0).key(other.1) else { return };
         match (&input.links.keys[link].role, self.region) {
-            (Role::Equal(_), _) => input
+            (KeyKind::Equal(_), _) => input
                 .synopsis
                 .with_key(link, key)
                 .iter()
                 .for_each(|slot| self.visit(hop, *slot, later, count, Ok(true))),
-            (Role::Shape(_), _) => input.synopsis.near(link, &bounds_of_location(key), |slot| {
+            (KeyKind::Shape(_), _) => input.synopsis.near(link, &bounds_of_location(key), |slot| {
                 let holds =
                     input.synopsis.entry(slot).region.as_ref().map_or(Ok(false), |region| region.covers_value(key));
                 self.visit(hop, slot, later, count, holds);
             }),
-            (Role::Location, Some(region)) => input.synopsis.near(link, &region.bounds(), |slot| {
+            (KeyKind::Location, Some(region)) => input.synopsis.near(link, &region.bounds(), |slot| {
                 let holds =
                     input.synopsis.entry(slot).tuple().key(link).map_or(Ok(false), |value| region.covers_value(value));
                 self.visit(hop, slot, later, count, holds);
             }),
-            (Role::Location, None) => {}
+            (KeyKind::Location, None) => {}
         }
     }
 
@@ -170,7 +175,7 @@ impl<'a> Probe<'a> {
         let copies = if self.join.counts_presence(hop.input) { i64::from(entry.count > 0) } else { entry.count };
         self.found.visits += 1;
         stardb_storage::interrupt::tick();
-        let is_equal = |End { key, other }: &End| {
+        let is_equal = |LinkEnd { key, other }: &LinkEnd| {
             entry.tuple().key(*key).is_some_and(|key| Some(key) == self.tuple_of(other.0).key(other.1))
         };
         match holds {

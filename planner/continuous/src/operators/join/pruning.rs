@@ -14,7 +14,7 @@ use stardb_query::results::Constraint;
 use stardb_storage::ObjectId;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::constraints::Arrivals;
+use super::constraints::ArrivalStats;
 
 /// A filter takes this much, or less under a small `max_state`.
 const FILTER_BYTES: usize = 128 << 10;
@@ -34,7 +34,7 @@ struct Dropped {
 }
 
 struct Side {
-    arrivals: Arrivals,
+    arrivals: ArrivalStats,
     dropped: Option<Dropped>,
     /// The keys whose rows are being read again.
     wanted: HashSet<Box<[u8]>>,
@@ -90,7 +90,7 @@ pub(super) struct Pruning {
     /// A count of reloads from the streams that decays as new rows arrive.
     recent_reloads: f64,
     /// All reloads so far.
-    pub readings: u64,
+    pub reloads: u64,
     reloads_all: bool,
 }
 
@@ -101,7 +101,7 @@ impl Pruning {
     pub fn new(origins: [(ObjectId, Vec<usize>); 2], max_bytes: usize) -> Self {
         Self {
             sides: origins.map(|origin| Side {
-                arrivals: Arrivals::default(),
+                arrivals: ArrivalStats::default(),
                 dropped: None,
                 wanted: HashSet::default(),
                 origin,
@@ -112,7 +112,7 @@ impl Pruning {
             swept_at: 0,
             resumes_at: 0,
             recent_reloads: 0.0,
-            readings: 0,
+            reloads: 0,
             reloads_all: false,
         }
     }
@@ -191,13 +191,13 @@ impl Pruning {
 
     /// Returns the inputs to reload, after [`Self::check`]. Their remaining rows with the wanted keys are evicted
     /// first, so that the reload does not duplicate them.
-    pub fn start_recall(&mut self, room: usize, evict: Evict) -> Vec<usize> {
+    pub fn start_reload(&mut self, room: usize, evict: Evict) -> Vec<usize> {
         if self.sides.iter().all(|side| side.wanted.is_empty()) {
             return Vec::new();
         }
         (0..2).for_each(|input| self.raise_violated(input));
         self.recent_reloads += 1.0;
-        self.readings += 1;
+        self.reloads += 1;
         self.reloads_all = self.recent_reloads > MAX_RELOADS && self.dropped_bytes() < room;
         let inputs: Vec<_> = (0..2)
             .filter(|input| self.has_dropped(*input) && self.reloads_all || !self.sides[*input].wanted.is_empty())
@@ -317,7 +317,7 @@ impl Pruning {
     pub fn constraints(&self) -> Vec<Constraint> {
         let mut all = Vec::new();
         for (own, other) in self.sides.iter().zip(self.sides.iter().rev()) {
-            let Arrivals { count, clustered, ordered, referential, .. } = &own.arrivals;
+            let ArrivalStats { count, clustered, ordered, referential, .. } = &own.arrivals;
             // Referential integrity is the many side's, though it is counted in the arrivals of the one side.
             let kinds = [
                 ("clustered arrival", clustered, own, true),

@@ -4,8 +4,8 @@
 //! between any two changes. The reoptimizer samples recent changes, and tries routes for them on the current synopses.
 
 use super::Input;
-use super::cache::Caching;
-use super::links::{End, Links};
+use super::cache::CachePolicy;
+use super::links::{LinkEnd, Links};
 use super::synopsis::Tuple;
 
 /// A change is sampled after every `STRIDE` changes or `STRIDE_VISITS` visited rows, whichever comes first.
@@ -21,7 +21,7 @@ const MARGIN: f64 = 0.8;
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Hop {
     pub input: usize,
-    pub links: Vec<End>,
+    pub links: Vec<LinkEnd>,
 }
 
 /// The hops that can follow the hops `before`, those with the most links first.
@@ -37,7 +37,7 @@ fn next_hops(start: usize, before: &[Hop], links: &[&Links]) -> Vec<Hop> {
 }
 
 /// The initial route, which has no statistics and so follows the order in which the inputs are written.
-pub(super) fn written(start: usize, links: &[&Links]) -> Vec<Hop> {
+pub(super) fn written_order(start: usize, links: &[&Links]) -> Vec<Hop> {
     let mut hops = Vec::new();
     while let Some(next) = next_hops(start, &hops, links).into_iter().next() {
         hops.push(next);
@@ -57,7 +57,7 @@ fn try_hop<'a>(hop: &Hop, trials: &[Trial<'a>], inputs: &'a [Input]) -> (Vec<Tri
     let synopsis = &inputs[hop.input].synopsis;
     let mut visits = 0.0;
     let extend = |(number, trial): (usize, &Trial<'a>)| {
-        let wanted = |end: &End| trial.tuples[end.other.0]?.key(end.other.1);
+        let wanted = |end: &LinkEnd| trial.tuples[end.other.0]?.key(end.other.1);
         let slots = synopsis.with_key(hop.links.first()?.key, wanted(hop.links.first()?)?);
         visits += trial.weight * (1 + slots.len()) as f64;
         let tuple = synopsis.entry(*slots.get(number % slots.len().max(1))?).tuple();
@@ -70,7 +70,7 @@ fn try_hop<'a>(hop: &Hop, trials: &[Trial<'a>], inputs: &'a [Input]) -> (Vec<Tri
 
 /// What the changes of one input have cost.
 #[derive(Debug, Default, Clone, Copy)]
-pub(super) struct Effort {
+pub(super) struct ProbeCost {
     pub changes: usize,
     pub visits: usize,
     pub combinations: usize,
@@ -81,13 +81,13 @@ pub(super) struct Effort {
 pub(super) struct Reoptimizer {
     samples: Vec<Box<[u8]>>,
     /// The cost since the last review.
-    cost: Effort,
+    cost: ProbeCost,
     /// `cost` as it was when a change was last sampled.
-    cost_at_sample: Effort,
+    cost_at_sample: ProbeCost,
     /// The cost between the last two reviews.
-    pub reviewed: Effort,
+    pub reviewed: ProbeCost,
     pub reorderings: usize,
-    pub caching: Caching,
+    pub caching: CachePolicy,
 }
 
 impl Reoptimizer {
@@ -112,7 +112,7 @@ impl Reoptimizer {
         let samples = std::mem::take(&mut self.samples);
         let links = inputs.iter().map(|input| &input.links).collect::<Vec<_>>();
         self.reviewed = std::mem::take(&mut self.cost);
-        self.cost_at_sample = Effort::default();
+        self.cost_at_sample = ProbeCost::default();
         let trial = |bytes| Trial {
             tuples: (0..inputs.len()).map(|input| (input == start).then_some(Tuple(bytes))).collect(),
             weight: 1.0,

@@ -12,7 +12,7 @@ use rstar::{AABB, RTree};
 use stardb_functions::memory::ENTRY_BYTES;
 use stardb_storage::space::{Rect, Region, on_globe, read_point};
 
-use super::links::{Key, Role};
+use super::links::{JoinKey, KeyKind};
 
 const NULL_LENGTH: u32 = u32::MAX;
 
@@ -110,10 +110,10 @@ fn hash(bytes: &[u8]) -> u64 {
 }
 
 impl Synopsis {
-    pub fn new(keys: &[Key]) -> Self {
-        let index = |key: &Key| match key.role {
-            Role::Equal(_) => Index::Keys(HashMap::default(), Vec::new()),
-            Role::Location | Role::Shape(_) => Index::Bounds(Box::default()),
+    pub fn new(keys: &[JoinKey]) -> Self {
+        let index = |key: &JoinKey| match key.role {
+            KeyKind::Equal(_) => Index::Keys(HashMap::default(), Vec::new()),
+            KeyKind::Location | KeyKind::Shape(_) => Index::Bounds(Box::default()),
         };
         let indexes = keys.iter().map(index).collect();
         Self { entries: Vec::new(), slots: HashTable::new(), indexes, free: Vec::new(), emptied: Vec::new(), bytes: 0 }

@@ -24,7 +24,7 @@ pub(crate) fn rewrite(plan: &IncrementalPlan, width: usize, may_sample: bool) ->
 /// A plan none of whose time windows is longer than some length.
 pub(crate) fn with_window(spec: &OperatorPlan, length: Micros) -> Arc<OperatorPlan> {
     let mut operation = spec.operation.clone();
-    if let Operation::Stream { reach: time_window, .. } = &mut operation {
+    if let Operation::Stream { time_window, .. } = &mut operation {
         time_window.from = time_window.from.max(Some(time_window.to.unwrap_or(0).min(0).saturating_sub(length)));
     }
     OperatorPlan::new(

@@ -19,13 +19,13 @@ const CLOCKS: [&str; 5] =
     ["now", "current_timestamp", "transaction_timestamp", "statement_timestamp", "clock_timestamp"];
 
 pub(super) fn rewrite(plan: Plan) -> Result<LogicalPlan> {
-    let (logical, env) = plan.into_parts();
-    if env.dependencies.reads_clock() {
+    let (logical, context) = plan.into_parts();
+    if context.dependencies.reads_clock() {
         return not_incremental("a literal such as 'now' or 'today'");
     }
     let rewritten = logical.transform_up_with_subqueries(|mut node| {
         if matches!(node, LogicalPlan::Filter(_) | LogicalPlan::Join(_)) {
-            node = node.map_expressions(|expr| expr.transform_down(|part| Ok(normalised(part, &env)?)))?.data;
+            node = node.map_expressions(|expr| expr.transform_down(|part| Ok(normalised(part, &context)?)))?.data;
         }
         node.apply_expressions(|expr| expr.apply(|part| Ok(check(part).map(|()| TreeNodeRecursion::Continue)?)))?;
         Ok(Transformed::yes(node))
@@ -38,7 +38,7 @@ fn check(expr: &Expr) -> Result<()> {
         (_, Some((call, _))) if CLOCKS.contains(&call.name()) || call.name() == INSTANT_OF => {
             not_incremental("a use of the clock other than comparing a time with it")
         }
-        (_, Some((call, _))) if call.reads() != Dependence::Nothing => {
+        (_, Some((call, _))) if call.dependence() != Dependence::Nothing => {
             not_incremental(format_args!("the function {}", call.name()))
         }
         (Expr::ScalarFunction(_), None) if expr.is_volatile_node() => not_incremental("a subquery that is no join"),
@@ -51,21 +51,26 @@ fn check(expr: &Expr) -> Result<()> {
     }
 }
 
-fn constant(expr: &Expr, env: &PlanContext) -> Option<Value<'static>> {
-    let is_settled =
-        !expr.exists(|part| Ok(Call::of(part).is_some_and(|(call, _)| call.reads() != Dependence::Nothing))).ok()?;
-    Formula::of_bound(expr, &|_| None).filter(|_| is_settled)?.evaluate(&[], env).ok().filter(|value| !value.is_null())
+fn constant(expr: &Expr, context: &PlanContext) -> Option<Value<'static>> {
+    let is_settled = !expr
+        .exists(|part| Ok(Call::of(part).is_some_and(|(call, _)| call.dependence() != Dependence::Nothing)))
+        .ok()?;
+    Formula::of_bound(expr, &|_| None)
+        .filter(|_| is_settled)?
+        .evaluate(&[], context)
+        .ok()
+        .filter(|value| !value.is_null())
 }
 
 /// The text after AFTER or BEFORE.
-fn instant_text(expr: &Expr, env: &PlanContext) -> Option<String> {
+fn instant_text(expr: &Expr, context: &PlanContext) -> Option<String> {
     let (_, [text]) = Call::of(expr).filter(|(call, _)| call.name() == INSTANT_OF)? else { return None };
-    Some(constant(text, env)?.text().to_owned())
+    Some(constant(text, context)?.text().to_owned())
 }
 
 /// The length of an interval, which must not depend on when the interval starts.
-fn length(interval: Interval, env: &PlanContext) -> Result<Micros> {
-    let is_fixed = interval.months == 0 && (interval.days == 0 || matches!(env.eval.locale().zone, Zone::Fixed(_)));
+fn length(interval: Interval, context: &PlanContext) -> Result<Micros> {
+    let is_fixed = interval.months == 0 && (interval.days == 0 || matches!(context.eval.locale().zone, Zone::Fixed(_)));
     match Micros::try_from(interval.span()) {
         Ok(micros) if is_fixed && micros.abs() < 1 << 60 => Ok(micros),
         _ => not_incremental("an interval of months, or of days in a time zone with summer time,"),
@@ -73,9 +78,11 @@ fn length(interval: Interval, env: &PlanContext) -> Result<Micros> {
 }
 
 /// How far an expression is ahead of the clock, if it moves with it.
-fn offset(expr: &Expr, env: &PlanContext) -> Result<Option<Micros>> {
-    if let Some(text) = instant_text(expr, env).filter(|text| text.trim_ascii().to_ascii_lowercase().ends_with("ago")) {
-        return length(Interval::parse(&text)?, env).map(Some);
+fn offset(expr: &Expr, context: &PlanContext) -> Result<Option<Micros>> {
+    if let Some(text) =
+        instant_text(expr, context).filter(|text| text.trim_ascii().to_ascii_lowercase().ends_with("ago"))
+    {
+        return length(Interval::parse(&text)?, context).map(Some);
     }
     let Some((call, operands)) = Call::of(expr).filter(|(call, _)| call.returns == Type::Timestamptz) else {
         return Ok(None);
@@ -87,8 +94,8 @@ fn offset(expr: &Expr, env: &PlanContext) -> Result<Option<Micros>> {
         ("-", [time, shift]) => (time, shift, -1),
         _ => return Ok(None),
     };
-    match (offset(time, env)?, constant(shift, env)) {
-        (Some(offset), Some(Value::Interval(shift))) => Ok(offset.checked_add(sign * length(shift, env)?)),
+    match (offset(time, context)?, constant(shift, context)) {
+        (Some(offset), Some(Value::Interval(shift))) => Ok(offset.checked_add(sign * length(shift, context)?)),
         _ => Ok(None),
     }
 }
@@ -98,9 +105,9 @@ fn solved<'a>(
     left: &'a Expr,
     operator: Operator,
     right: &'a Expr,
-    env: &PlanContext,
+    context: &PlanContext,
 ) -> Result<Option<(&'a Expr, Operator, Micros)>> {
-    if let Some(offset) = offset(right, env)? {
+    if let Some(offset) = offset(right, context)? {
         return Ok(Some((left, operator, offset)));
     }
     // Intervals are compared by their spans, as in `now() - time > interval '5 minutes'`.
@@ -108,18 +115,18 @@ fn solved<'a>(
         Call::of(expr).filter(|(call, _)| call.name() == name).map(|(_, operands)| operands)
     };
     let difference = inside(left, "span of").and_then(|operands| inside(&operands[0], "-"));
-    let span = inside(right, "span of").and_then(|operands| constant(&operands[0], env));
+    let span = inside(right, "span of").and_then(|operands| constant(&operands[0], context));
     let (Some([later, earlier]), Some(Value::Interval(span))) = (difference, span) else { return Ok(None) };
     let span = Micros::try_from(span.span()).unwrap_or(Micros::MAX).clamp(-1 << 60, 1 << 60);
-    Ok(match (offset(later, env)?, offset(earlier, env)?) {
+    Ok(match (offset(later, context)?, offset(earlier, context)?) {
         (Some(offset), _) => operator.swap().map(|swapped| (earlier, swapped, offset - span)),
         (_, offset) => offset.map(|offset| (later, operator, offset + span)),
     })
 }
 
-fn normalised(expr: Expr, env: &Arc<PlanContext>) -> Result<Transformed<Expr>> {
-    if let Some(text) = instant_text(&expr, env) {
-        let at = |now: Micros| parse_instant(&text, now, &Locale { now, ..env.eval.locale() });
+fn normalised(expr: Expr, context: &Arc<PlanContext>) -> Result<Transformed<Expr>> {
+    if let Some(text) = instant_text(&expr, context) {
+        let at = |now: Micros| parse_instant(&text, now, &Locale { now, ..context.eval.locale() });
         if at(0)? == at(1 << 50)? {
             return Ok(Transformed::yes(lit(Value::Int(at(0)?).to_scalar(&Type::Timestamptz)?)));
         }
@@ -131,8 +138,8 @@ fn normalised(expr: Expr, env: &Arc<PlanContext>) -> Result<Transformed<Expr>> {
     else {
         return Ok(Transformed::no(expr));
     };
-    let found = solved(left, operator, right, env)?
-        .map_or_else(|| solved(right, swapped, left, env), |found| Ok(Some(found)))?;
+    let found = solved(left, operator, right, context)?
+        .map_or_else(|| solved(right, swapped, left, context), |found| Ok(Some(found)))?;
     let Some((time, operator, offset)) = found else { return Ok(Transformed::no(expr)) };
     let bounds = match operator {
         Operator::Gt => [Some(offset + 1), None],
@@ -147,6 +154,8 @@ fn normalised(expr: Expr, env: &Arc<PlanContext>) -> Result<Transformed<Expr>> {
     let operands =
         [time.clone()].into_iter().chain(bounds.map(|bound| lit(datafusion::common::ScalarValue::Int64(bound))));
     Ok(Transformed::yes(
-        stardb_query::catalog::function_registry().resolve(CLOCK_HOLDS, &arguments)?.on(operands.collect(), &env.eval),
+        stardb_query::catalog::function_registry()
+            .resolve(CLOCK_HOLDS, &arguments)?
+            .on(operands.collect(), &context.eval),
     ))
 }

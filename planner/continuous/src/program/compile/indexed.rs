@@ -16,19 +16,19 @@ use stardb_types::Result;
 
 use super::translate::Translator;
 use crate::delta::Delta;
-use crate::operators::{self, ChangeProperties, Lifetime, Operator, OperatorConfig, Round};
+use crate::operators::{self, ChangeProperties, NowLifetime, Operator, OperatorConfig, Round};
 use crate::program::{IncrementalPlan, Program};
 use crate::spec::NamedRelation;
 
 /// A window of more periods than this goes to the operators, whose refresh does not read it all.
 const MAX_PANES: Micros = 4096;
 
-pub(crate) struct Indexed {
+pub(crate) struct PanePlan {
     pub stream: NamedRelation,
     pub aggregation: Aggregation,
     /// Identifies the aggregation: equal aggregations have equal bytes.
-    pub name: Box<[u8]>,
-    pub reach: TimeWindow,
+    pub aggregation_key: Box<[u8]>,
+    pub time_window: TimeWindow,
     result_stages: Arc<ResultStages>,
 }
 
@@ -64,7 +64,7 @@ fn record(value: impl Hash) -> Vec<u8> {
     recorder.0
 }
 
-pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<PlanContext>) -> Result<Option<Indexed>> {
+pub(super) fn recognise(plan: &LogicalPlan, period: Micros, context: &Arc<PlanContext>) -> Result<Option<PanePlan>> {
     let mut node = plan;
     let aggregate = loop {
         node = match node {
@@ -75,8 +75,8 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<PlanContex
             _ => return Ok(None),
         };
     };
-    let Some(job) = kernel::recognise(aggregate, env) else { return Ok(None) };
-    let TimeWindow { from, to } = job.reach.and(TimeWindow::retained_by(&job.stream));
+    let Some(job) = kernel::recognise(aggregate, context) else { return Ok(None) };
+    let TimeWindow { from, to } = job.time_window.intersect(TimeWindow::retained_by(&job.stream));
     let is_short = from.is_none_or(|from| (to.unwrap_or(0) - from) / period <= MAX_PANES);
     if !is_short
         || job.aggregation.zones.is_some()
@@ -84,12 +84,12 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<PlanContex
     {
         return Ok(None);
     }
-    let Ok(result_plan) = (Translator { env, has_sync: true, has_given_groups: true }).root(plan, true) else {
+    let Ok(result_plan) = (Translator { context, has_sync: true, has_given_groups: true }).root(plan, true) else {
         return Ok(None);
     };
 
     let key = (result_plan.clone(), record(&job.output));
-    let shared = env.runtime.extension::<SharedStages>();
+    let shared = context.runtime.extension::<SharedStages>();
     let known = shared.0.lock().get(&key).and_then(Weak::upgrade);
     let result_stages = match known {
         Some(result_stages) => result_stages,
@@ -97,7 +97,7 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<PlanContex
             let properties = [ChangeProperties { only_grows: false, is_steady: false }];
             let above = result_plan.spec.parts().into_iter().rev().skip(1);
             let stages = above.map(|spec| {
-                Ok(operators::build(spec, &properties, &OperatorConfig::exact(&env.runtime, Lifetime::Step))?.0)
+                Ok(operators::build(spec, &properties, &OperatorConfig::exact(&context.runtime, NowLifetime::Step))?.0)
             });
             let result_stages = Arc::new(ResultStages {
                 stages: stages.collect::<Result<_>>()?,
@@ -113,22 +113,22 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, env: &Arc<PlanContex
         }
     };
     let definition = &job.stream.definition;
-    Ok(Some(Indexed {
+    Ok(Some(PanePlan {
         stream: NamedRelation { id: definition.id, name: definition.name.clone() },
-        name: record((&job.demands, &job.aggregation.keys, &job.aggregation.measures)).into(),
+        aggregation_key: record((&job.index_conditions, &job.aggregation.keys, &job.aggregation.measures)).into(),
         aggregation: job.aggregation,
-        reach: job.reach,
+        time_window: job.time_window,
         result_stages,
     }))
 }
 
-impl Indexed {
+impl PanePlan {
     /// Whether the query's result can be an error.
     pub fn can_fail(&self) -> bool {
         self.result_stages.stages.iter().any(|stage| stage.can_fail())
     }
 
-    pub fn answer(&self, groups: Groups, program: &Program) -> Result<Arc<QueryResult>> {
+    pub fn build_result(&self, groups: Groups, program: &Program) -> Result<Arc<QueryResult>> {
         let ResultStages { output, result_plan, stages } = &*self.result_stages;
         let (_, columns, rows) = output.batch(groups)?.into_parts();
         let mut delta = Delta::of(columns, rows, 0, 1);
@@ -146,6 +146,6 @@ impl Indexed {
         let delta =
             if delta.counts.iter().all(|count| *count == 1) { delta } else { delta.reordered(copies.collect())? };
         crate::program::check_answer_size(delta.len(), 0)?;
-        result_plan.answer(program, delta, None)
+        result_plan.build_result(program, delta, None)
     }
 }

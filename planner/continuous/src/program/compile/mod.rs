@@ -13,7 +13,7 @@ use stardb_query::binder::Plan;
 use stardb_syntax::{Query, StreamOperator};
 use stardb_types::{Code, Error, Result};
 
-pub(super) use self::indexed::Indexed;
+pub(super) use self::indexed::PanePlan;
 use self::translate::Translator;
 use super::Strategy;
 
@@ -22,24 +22,24 @@ fn not_incremental<T>(what: impl std::fmt::Display) -> Result<T> {
     Err(Code::FeatureNotSupported.error(what))
 }
 
-pub(super) fn strategy(plan: Plan, query: &Query, env: &Arc<PlanContext>) -> Result<Strategy> {
+pub(super) fn strategy(plan: Plan, query: &Query, context: &Arc<PlanContext>) -> Result<Strategy> {
     let is_rstream = query.operator() == StreamOperator::Rstream;
     let incremental = || {
         let logical = clock::rewrite(plan)?;
         if let Some(period) = query.sync.filter(|_| is_rstream)
-            && let Some(indexed) = indexed::recognise(&logical, period, env)?
+            && let Some(indexed) = indexed::recognise(&logical, period, context)?
         {
             return Ok(Strategy::Panes(Box::new(indexed)));
         }
         // DataFusion can turn only some subqueries into joins, and tells which by failing.
         let optimised =
-            env.runtime.continuous.optimize(&logical).map_err(Error::from).or_else(|error| match error.code {
+            context.runtime.continuous.optimize(&logical).map_err(Error::from).or_else(|error| match error.code {
                 Code::FeatureNotSupported | Code::InternalError | Code::SyntaxError => {
                     not_incremental("a subquery that is no join")
                 }
                 _ => Err(error),
             })?;
-        let translator = Translator { env, has_sync: query.sync.is_some(), has_given_groups: false };
+        let translator = Translator { context, has_sync: query.sync.is_some(), has_given_groups: false };
         translator.root(&optimised, is_rstream).map(Strategy::Operators)
     };
     incremental().or_else(|error: Error| match error.code {

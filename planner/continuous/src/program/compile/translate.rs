@@ -98,7 +98,7 @@ fn options(key: &logical::SortExpr) -> SortOptions {
 }
 
 pub(super) struct Translator<'a> {
-    pub env: &'a Arc<PlanContext>,
+    pub context: &'a Arc<PlanContext>,
     pub has_sync: bool,
     /// Whether the plan is not optimised, and its aggregate is computed elsewhere.
     pub has_given_groups: bool,
@@ -263,7 +263,7 @@ impl Translator<'_> {
         let mut time_windows: Vec<(&Expr, TimeWindow)> = Vec::new();
         for (time, time_window) in timed.into_iter().filter_map(clock_condition) {
             match time_windows.iter_mut().find(|(known, _)| *known == time) {
-                Some((_, known)) => *known = known.and(time_window),
+                Some((_, known)) => *known = known.intersect(time_window),
                 None => time_windows.push((time, time_window)),
             }
         }
@@ -303,16 +303,16 @@ impl Translator<'_> {
         let (attributes, types): (Vec<_>, Vec<_>) =
             kept().map(|position| (source.attributes[position], types[position].clone())).unzip();
         let definition = &source.stream.definition;
-        let mut conditions = source.demands(&scan.filters);
+        let mut conditions = source.index_conditions(&scan.filters);
         let stream = NamedRelation { id: definition.id, name: definition.name.clone() };
-        let time_window = IndexCondition::take_reach(&mut conditions).and(source.reach());
+        let time_window = IndexCondition::take_time_window(&mut conditions).intersect(source.time_window());
         let spec = match &source.window {
             Some(Window::Rows { size, .. }) => {
-                let store = RowStore { stream, partition: source.partition.clone(), reach: time_window };
+                let store = RowStore { stream, partition: source.partition.clone(), time_window };
                 OperatorPlan::new(Operation::Rows { store, size: *size, attributes }, Vec::new(), types)
             }
             _ => OperatorPlan::new(
-                Operation::Stream { stream, demands: conditions, reach: time_window, attributes, sampling: None },
+                Operation::Stream { stream, conditions, time_window, attributes, sampling: None },
                 Vec::new(),
                 types,
             ),
@@ -325,7 +325,8 @@ impl Translator<'_> {
     /// Translates a read of another continuous query. A query without SYNC is inlined, so that both queries see a
     /// change in the same step.
     fn query(&self, definition: &Arc<stardb_storage::QueryDefinition>, types: Vec<Type>) -> Result<Arc<OperatorPlan>> {
-        let read = Program::of_stored(definition, Parameters::default(), &self.env.runtime, &self.env.eval.snapshot)?;
+        let read =
+            Program::of_stored(definition, Parameters::default(), &self.context.runtime, &self.context.eval.snapshot)?;
         match (&read.strategy, read.period) {
             (Strategy::Operators(plan), None) if !read.has_now => {
                 Rel::whole(plan.spec.clone()).project((0..types.len()).map(numbered).collect())

@@ -49,18 +49,18 @@ struct Guard {
     /// The input's buffers, if the input is a window operator.
     buffers: Option<WindowBuffers>,
     consumer: Consumer,
-    env: Arc<PlanContext>,
+    context: Arc<PlanContext>,
 }
 
 /// Puts a guard above each operator of a plan that has been optimised.
-pub(crate) fn guard(plan: Arc<dyn ExecutionPlan>, env: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
-    guard_for(plan, Consumer::default(), env)
+pub(crate) fn guard(plan: Arc<dyn ExecutionPlan>, context: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
+    guard_for(plan, Consumer::default(), context)
 }
 
 fn guard_for(
     mut plan: Arc<dyn ExecutionPlan>,
     consumer: Consumer,
-    env: &Arc<PlanContext>,
+    context: &Arc<PlanContext>,
 ) -> Result<Arc<dyn ExecutionPlan>> {
     // A filter would otherwise buffer 8,192 rows of any size before it emitted a batch.
     if let Some(filter) = plan.downcast_ref::<FilterExec>().filter(|_| has_variable_width(&*plan)) {
@@ -70,7 +70,7 @@ fn guard_for(
     let functions =
         functions.or_else(|| plan.downcast_ref::<BoundedWindowAggExec>().map(BoundedWindowAggExec::window_expr));
     let buffers: Option<WindowBuffers> = functions.map(|functions| {
-        let buffered = |_| Mutex::new(Buffered::new(env.runtime.memory.reservation("Window"), functions.len()));
+        let buffered = |_| Mutex::new(Buffered::new(context.runtime.memory.reservation("Window"), functions.len()));
         (0..plan.output_partitioning().partition_count()).map(buffered).collect()
     });
     let mut as_consumer = Consumer { constants: Vec::new(), buffers: buffers.clone() };
@@ -78,13 +78,18 @@ fn guard_for(
         add_copied_constants(expr, true, &mut as_consumer.constants)?;
         Ok(TreeNodeRecursion::Continue)
     })?;
-    let inputs = plan.children().into_iter().map(|input| guard_for(input.clone(), as_consumer.clone(), env));
+    let inputs = plan.children().into_iter().map(|input| guard_for(input.clone(), as_consumer.clone(), context));
     let inputs = inputs.collect::<Result<_>>()?;
-    Ok(Arc::new(Guard { input: replace_children_if_necessary(plan, inputs)?, buffers, consumer, env: env.clone() }))
+    Ok(Arc::new(Guard {
+        input: replace_children_if_necessary(plan, inputs)?,
+        buffers,
+        consumer,
+        context: context.clone(),
+    }))
 }
 
 fn has_variable_width(plan: &dyn ExecutionPlan) -> bool {
-    plan.schema().fields().iter().any(|field| width::varies(field.data_type()))
+    plan.schema().fields().iter().any(|field| width::is_variable(field.data_type()))
 }
 
 /// Finds the constants that DataFusion expands into columns. Comparisons and our own functions take constants as
@@ -102,7 +107,7 @@ fn add_copied_constants(
         Ok(part.is::<Column>() || part.is_volatile_node() && !is_subquery)
     };
     if !expr.exists(varies_by_row)? {
-        let varies = expr.data_type(&Schema::empty()).is_ok_and(|data_type| width::varies(&data_type));
+        let varies = expr.data_type(&Schema::empty()).is_ok_and(|data_type| width::is_variable(&data_type));
         if is_copied && varies {
             found.push(expr.clone());
         }
@@ -111,7 +116,8 @@ fn add_copied_constants(
     let takes_constants = expr.is::<BinaryExpr>()
         || expr.is::<InListExpr>()
         || expr.is::<LikeExpr>()
-        || function.is_some_and(|function| !stardb_functions::borrowed::CHOOSING.contains(&function.name()));
+        || function
+            .is_some_and(|function| !stardb_functions::borrowed::RETURNING_AN_ARGUMENT.contains(&function.name()));
     expr.children().into_iter().try_for_each(|operand| add_copied_constants(operand, !takes_constants, found))
 }
 
@@ -173,8 +179,8 @@ impl ExecutionPlan for Guard {
         // An exchange buffers rows as a filter does, and takes its batch size from the task context.
         let exchange = self.input.downcast_ref::<RepartitionExec>().filter(|exchange| !exchange.preserve_order());
         let context = match exchange.is_some() && has_variable_width(&*self.input) {
-            true => &self.env.runtime.unbatched_context,
-            false => &self.env.runtime.context,
+            true => &self.context.runtime.unbatched_context,
+            false => &self.context.runtime.task_context,
         };
         let input = self.input.execute(partition, context.clone())?;
         let pieces = Pieces { input, guard: self.clone(), partition, constant_bytes: None, ready: VecDeque::new() };
@@ -196,7 +202,7 @@ impl Pieces {
     fn poll_input(&mut self, context: &mut Context<'_>) -> Result<Poll<Option<RecordBatch>>> {
         let mut poll = || Ok(self.input.poll_next_unpin(context).map(Option::transpose)?);
         let Some(buffers) = &self.guard.buffers else { return poll() };
-        let polled = self.guard.env.runtime.memory.metered(0, poll)?;
+        let polled = self.guard.context.runtime.memory.metered(0, poll)?;
         if let Poll::Ready(Some(batch)) = &polled {
             buffers[self.partition].lock().remove(batch.num_rows());
         }
@@ -204,9 +210,9 @@ impl Pieces {
     }
 
     fn cut(&mut self, batch: RecordBatch) -> Result<()> {
-        let Guard { consumer, env, .. } = &self.guard;
+        let Guard { consumer, context, .. } = &self.guard;
         let bytes = width::columns_bytes(batch.columns());
-        env.runtime.memory.check_overdraft(bytes)?;
+        context.runtime.memory.check_process_limit(bytes)?;
         if let Some(buffers) = &consumer.buffers {
             buffers[self.partition].lock().add(&batch)?;
         }
@@ -233,9 +239,9 @@ impl Pieces {
 impl Stream for Pieces {
     type Item = Result<RecordBatch>;
 
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let env = self.guard.env.clone();
+    fn poll_next(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let context = self.guard.context.clone();
         // What this operator allocates must not be charged to its consumer.
-        interrupt::shield(|| cancellable(&env.eval.cancel, || self.poll_piece(context)))?.map(Result::transpose)
+        interrupt::shield(|| cancellable(&context.eval.cancel, || self.poll_piece(task)))?.map(Result::transpose)
     }
 }

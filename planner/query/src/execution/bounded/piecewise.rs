@@ -171,7 +171,7 @@ impl ScalarUDFImpl for Piecewise {
         let is_constant = self.signature.volatility != Volatility::Volatile
             && input.args.iter().all(|argument| matches!(argument, ColumnarValue::Scalar(_)));
         let rows = if is_constant { 1 } else { input.number_rows };
-        let is_large = input.args.iter().any(|argument| width::reaches(argument, LARGE_BYTES));
+        let is_large = input.args.iter().any(|argument| width::has_value_of_size(argument, LARGE_BYTES));
         let arrays = input.args.iter().filter(|argument| matches!(argument, ColumnarValue::Array(_)));
         let allowance = WORKING_COPIES * arrays.map(width::held_bytes).sum::<usize>();
         let function = self.clone();

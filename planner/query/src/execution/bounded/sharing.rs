@@ -31,7 +31,7 @@ struct Conversion {
 }
 
 fn is_copied_when_repeated(data_type: &DataType) -> bool {
-    width::varies(data_type) && !width::is_view(data_type)
+    width::is_variable(data_type) && !width::is_view(data_type)
 }
 
 fn convert(expr: Expr, name: &'static str, to: DataType) -> Expr {
@@ -153,7 +153,7 @@ fn join_of_views(join: Join, runtime: &Runtime) -> Result<LogicalPlan> {
     let filter = join.filter.clone().map(|filter| {
         let before = join.left.schema().join(join.right.schema())?;
         let varies =
-            |column: &Column| before.field_from_column(column).is_ok_and(|field| width::varies(field.data_type()));
+            |column: &Column| before.field_from_column(column).is_ok_and(|field| width::is_variable(field.data_type()));
         match filter.column_refs().into_iter().any(varies) {
             true => {
                 piecewise::of_condition(over_views(filter, &before)?, &left.schema().join(right.schema())?, runtime)
@@ -168,7 +168,7 @@ fn join_of_views(join: Join, runtime: &Runtime) -> Result<LogicalPlan> {
 
 fn has_computed_key(join: &Join) -> bool {
     let is_computed = |key: &Expr, side: &LogicalPlan| {
-        !matches!(key, Expr::Column(_)) && key.get_type(side.schema()).is_ok_and(|given| width::varies(&given))
+        !matches!(key, Expr::Column(_)) && key.get_type(side.schema()).is_ok_and(|given| width::is_variable(&given))
     };
     join.on.iter().any(|(left, right)| is_computed(left, &join.left) || is_computed(right, &join.right))
 }
@@ -177,10 +177,10 @@ fn has_computed_key(join: &Join) -> bool {
 fn may_be_wide(plan: &LogicalPlan) -> bool {
     let is_passed_on = |(expr, field): (&Expr, &FieldRef)| {
         let expr = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };
-        matches!(expr, Expr::Column(_)) || !width::varies(field.data_type())
+        matches!(expr, Expr::Column(_)) || !width::is_variable(field.data_type())
     };
     match plan {
-        _ if !plan.schema().fields().iter().any(|field| width::varies(field.data_type())) => false,
+        _ if !plan.schema().fields().iter().any(|field| width::is_variable(field.data_type())) => false,
         LogicalPlan::TableScan(scan) => LeafSource::of(scan)
             .and_then(|leaf| leaf.batches.as_ref())
             .is_none_or(|batches| batches.iter().any(|batch| width::has_wide_value(batch, NARROW_BYTES))),

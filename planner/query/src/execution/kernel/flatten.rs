@@ -19,7 +19,7 @@ pub(super) struct Flat<'a> {
 
 impl<'a> Flat<'a> {
     /// Adds a plan's scans and conditions, and returns the plan's columns as expressions over the scans.
-    pub fn add(&mut self, plan: &'a LogicalPlan, env: &PlanContext) -> Option<Vec<Expr>> {
+    pub fn add(&mut self, plan: &'a LogicalPlan, context: &PlanContext) -> Option<Vec<Expr>> {
         match plan {
             LogicalPlan::TableScan(scan) if scan.fetch.is_none() && self.scans.len() < 2 => {
                 let side = self.scans.len().to_string();
@@ -34,21 +34,26 @@ impl<'a> Flat<'a> {
                 self.scans.push(scan);
                 Some(scan.projected_schema.fields().iter().map(|field| column(field.name())).collect())
             }
-            LogicalPlan::SubqueryAlias(alias) => self.add(&alias.input, env),
+            LogicalPlan::SubqueryAlias(alias) => self.add(&alias.input, context),
             LogicalPlan::Projection(list) => {
-                let columns = self.add(&list.input, env)?;
-                list.expr.iter().map(|expr| substitute(expr, list.input.schema(), &columns, env)).collect()
+                let columns = self.add(&list.input, context)?;
+                list.expr.iter().map(|expr| substitute(expr, list.input.schema(), &columns, context)).collect()
             }
             LogicalPlan::Filter(filter) => {
-                let columns = self.add(&filter.input, env)?;
-                let condition = substitute(&filter.predicate, filter.input.schema(), &columns, env)?;
+                let columns = self.add(&filter.input, context)?;
+                let condition = substitute(&filter.predicate, filter.input.schema(), &columns, context)?;
                 self.conditions.extend(split_conjunction_owned(condition));
                 Some(columns)
             }
             LogicalPlan::Join(join) if join.join_type == JoinType::Inner && join.on.is_empty() => {
-                let columns = [self.add(&join.left, env)?, self.add(&join.right, env)?].concat();
+                let columns = [self.add(&join.left, context)?, self.add(&join.right, context)?].concat();
                 if let Some(filter) = &join.filter {
-                    self.conditions.extend(split_conjunction_owned(substitute(filter, &join.schema, &columns, env)?));
+                    self.conditions.extend(split_conjunction_owned(substitute(
+                        filter,
+                        &join.schema,
+                        &columns,
+                        context,
+                    )?));
                 }
                 Some(columns)
             }
@@ -58,24 +63,24 @@ impl<'a> Flat<'a> {
 }
 
 /// An expression with its columns replaced, its aliases removed and its constants folded.
-pub(super) fn substitute(expr: &Expr, schema: &DFSchema, columns: &[Expr], env: &PlanContext) -> Option<Expr> {
+pub(super) fn substitute(expr: &Expr, schema: &DFSchema, columns: &[Expr], context: &PlanContext) -> Option<Expr> {
     let substituted = expr.clone().transform_up(|part| {
         Ok(match part {
             Expr::Column(column) => Transformed::yes(columns[schema.index_of_column(&column)?].clone()),
             Expr::Alias(alias) => Transformed::yes(*alias.expr),
-            part => constant(&part, env).map_or(Transformed::no(part), Transformed::yes),
+            part => constant(&part, context).map_or(Transformed::no(part), Transformed::yes),
         })
     });
     Some(substituted.ok()?.data)
 }
 
-fn constant(expr: &Expr, env: &PlanContext) -> Option<Expr> {
+fn constant(expr: &Expr, context: &PlanContext) -> Option<Expr> {
     if let Some(value) = opaque::value_of(expr) {
         return Some(Expr::Literal(value.clone(), None));
     }
-    let (call, operands) = Call::of(expr).filter(|(call, _)| call.reads() != Dependence::Volatile)?;
+    let (call, operands) = Call::of(expr).filter(|(call, _)| call.dependence() != Dependence::Volatile)?;
     let values = operands.iter().map(|operand| Value::of_scalar(operand.as_literal()?).ok());
-    let value = call.evaluate(&values.collect::<Option<Vec<_>>>()?, &env.eval).ok()?;
+    let value = call.evaluate(&values.collect::<Option<Vec<_>>>()?, &context.eval).ok()?;
     Some(Expr::Literal(value.to_scalar(&call.returns).ok()?, None))
 }
 

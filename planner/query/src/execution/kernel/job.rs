@@ -9,7 +9,7 @@ use arrow::compute::take;
 use arrow::datatypes::{Int64Type, SchemaRef};
 use stardb_functions::aggregate::{Aggregate, Types};
 use stardb_storage::aggregate::{Aggregation, Groups, Measure, PartialState};
-use stardb_storage::kernel::share_out;
+use stardb_storage::kernel::parallel_map;
 use stardb_storage::{Stream, Type};
 use stardb_types::value::{ColumnBuilder, type_of};
 use stardb_types::{Result, bail, batch_of};
@@ -59,17 +59,17 @@ pub struct KernelJob {
     pub aggregation: Aggregation,
     /// The conditions that make up the aggregation's filter. In a continuous query, `time_window` restricts the event
     /// times too.
-    pub demands: Vec<IndexCondition>,
-    pub reach: TimeWindow,
+    pub index_conditions: Vec<IndexCondition>,
+    pub time_window: TimeWindow,
     pub output: KernelOutput,
     pub stream: Arc<Stream>,
-    pub(super) env: Arc<PlanContext>,
+    pub(super) context: Arc<PlanContext>,
 }
 
 impl KernelJob {
     /// The access path to the stream's rows, and the aggregation restricted to that path's cells.
     fn access(&self) -> (StreamAccess, Cow<'_, Aggregation>) {
-        let access = StreamAccess::to(&self.stream, &self.aggregation.filter, &self.env);
+        let access = StreamAccess::to(&self.stream, &self.aggregation.filter, &self.context);
         let mut aggregation = Cow::Borrowed(&self.aggregation);
         if access.cells != aggregation.filter.cells {
             aggregation.to_mut().filter.cells = access.cells.clone();
@@ -80,13 +80,13 @@ impl KernelJob {
     /// What EXPLAIN shows.
     pub fn describe(&self) -> String {
         let (access, aggregation) = self.access();
-        let now = self.env.eval.statement_time;
+        let now = self.context.eval.statement_time;
         let figures = stardb_functions::blocking(true, || match &access.remote {
             None => ScanFigures::of(&aggregation, &access.stream, now),
             Some(remote) => {
                 let kind = ScanKind::Explain(remote::WireAggregation::of(&aggregation)?, now);
                 let by_worker = remote.gather(&aggregation.filter, kind, |bytes| Ok(bincode::deserialize(bytes)?))?;
-                Ok(by_worker.into_iter().fold(ScanFigures::default(), ScanFigures::and))
+                Ok(by_worker.into_iter().fold(ScanFigures::default(), ScanFigures::merge))
             }
         });
         // An error is left out of EXPLAIN, since running the query reports it.
@@ -110,8 +110,9 @@ impl KernelJob {
     }
 
     fn compute(&self, aggregation: &Aggregation, stream: &Stream) -> Result<RecordBatch> {
-        let memory = self.env.runtime.memory.reservation("StreamAggregate");
-        let mut groups = stardb_storage::kernel::run(aggregation, stream, &scan::watch(&self.env, &memory))?;
+        let memory = self.context.runtime.memory.reservation("StreamAggregate");
+        let mut groups =
+            stardb_storage::kernel::run(aggregation, stream, &scan::memory_watcher(&self.context, &memory))?;
         if self.output.keys.is_empty() && groups.states.is_empty() {
             groups.states.push(self.aggregation.empty_states(&self.stream.definition));
         }
@@ -142,7 +143,7 @@ impl KernelOutput {
             let finish = |group: &Vec<PartialState>| aggregate.finish_measure(*measure, &group[*position], &types);
             // Ranking a group's terms is slow enough to spread the groups over all cores.
             match measure.counts_terms() {
-                true => ColumnBuilder::collect(data_type, share_out(&states, finish)?.into_iter().map(Ok)),
+                true => ColumnBuilder::collect(data_type, parallel_map(&states, finish)?.into_iter().map(Ok)),
                 false => ColumnBuilder::collect(data_type, states.iter().map(finish)),
             }
         });

@@ -34,11 +34,11 @@ use crate::PlanContext;
 use crate::scan::leaf::LeafSource;
 use crate::scan::{Attribute, IndexCondition, StreamSource, TimeTruncation, conditions};
 
-pub(super) fn rewrite(plan: LogicalPlan, env: &PlanContext) -> Result<LogicalPlan> {
+pub(super) fn rewrite(plan: LogicalPlan, context: &PlanContext) -> Result<LogicalPlan> {
     let mut jobs = 0;
     let rewritten = plan.transform_up_with_subqueries(|node| {
         let LogicalPlan::Aggregate(aggregate) = &node else { return Ok(Transformed::no(node)) };
-        let Some(job) = recognise(aggregate, env).map(Arc::new) else { return Ok(Transformed::no(node)) };
+        let Some(job) = recognise(aggregate, context).map(Arc::new) else { return Ok(Transformed::no(node)) };
         let described = job.clone();
         let leaf = LeafSource::new(
             move || described.describe(),
@@ -63,13 +63,13 @@ pub(super) fn rewrite(plan: LogicalPlan, env: &PlanContext) -> Result<LogicalPla
 
 /// The kernel's job for an aggregate, if the kernel can compute it. An invalid region gives `None` too, and the general
 /// plan then reports the error.
-pub fn recognise(aggregate: &Aggregate, env: &PlanContext) -> Option<KernelJob> {
+pub fn recognise(aggregate: &Aggregate, context: &PlanContext) -> Option<KernelJob> {
     let mut flat = Flat::default();
-    let columns = flat.add(&aggregate.input, env)?;
-    let flatten = |expr: &Expr| substitute(expr, aggregate.input.schema(), &columns, env);
+    let columns = flat.add(&aggregate.input, context)?;
+    let flatten = |expr: &Expr| substitute(expr, aggregate.input.schema(), &columns, context);
     let (side, source) =
         flat.scans.iter().enumerate().find_map(|(side, scan)| Some((side, StreamSource::of(scan)?)))?;
-    if !source.is_plain() {
+    if !source.window_is_time_filter() {
         return None;
     }
     let functions =
@@ -99,13 +99,13 @@ pub fn recognise(aggregate: &Aggregate, env: &PlanContext) -> Option<KernelJob> 
     let mut filter = source.filter(&[]).ok()?;
     let index_conditions = stream_conditions
         .iter()
-        .map(|expr| Some(conditions::recognise(expr, source).filter(|condition| condition.is_exact)?.demand));
+        .map(|expr| Some(conditions::recognise(expr, source).filter(|condition| condition.is_exact)?.index_condition));
     let mut index_conditions = index_conditions.collect::<Option<Vec<_>>>()?;
-    let time_window = IndexCondition::take_reach(&mut index_conditions).and(source.reach());
+    let time_window = IndexCondition::take_time_window(&mut index_conditions).intersect(source.time_window());
     index_conditions.iter().try_for_each(|condition| condition.narrow(&mut filter)).ok()?;
     let zones = match flat.scans.get(1 - side) {
         None => None,
-        Some(_) if env.is_continuous => return None,
+        Some(_) if context.is_continuous => return None,
         Some(scan) => {
             let (conditions, across): (Vec<_>, Vec<_>) = others.into_iter().partition(|expr| is_over(expr, 1 - side));
             let [condition] = across.as_slice() else { return None };
@@ -117,7 +117,7 @@ pub fn recognise(aggregate: &Aggregate, env: &PlanContext) -> Option<KernelJob> 
                 && table_keys.iter().chain([shape]).all(|expr| is_over(expr, 1 - side));
             let table =
                 ZoneTable { scan, side: 1 - side, conditions, keys: table_keys, shape: shape.clone(), predicate };
-            Some(is_plain.then(|| table.read(env))?.ok()??)
+            Some(is_plain.then(|| table.read(context))?.ok()??)
         }
     };
     let (zones, by_label): (_, Option<Vec<_>>) = zones.map(|read| (read.zones, read.keys)).unzip();
@@ -134,15 +134,20 @@ pub fn recognise(aggregate: &Aggregate, env: &PlanContext) -> Option<KernelJob> 
         functions: functions.into_iter().zip(states).collect(),
         schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),
     };
-    let aggregation =
-        Aggregation { filter, zones, keys: group_keys, measures, use_views: env.eval.settings.is_on("star.use_views") };
+    let aggregation = Aggregation {
+        filter,
+        zones,
+        keys: group_keys,
+        measures,
+        use_views: context.eval.settings.is_on("star.use_views"),
+    };
     Some(KernelJob {
         aggregation,
-        demands: index_conditions,
-        reach: time_window,
+        index_conditions,
+        time_window,
         output,
         stream: source.stream.clone(),
-        env: source.env.clone(),
+        context: source.context.clone(),
     })
 }
 
@@ -154,10 +159,10 @@ fn key(expr: &Expr, source: &StreamSource) -> Option<GroupKey> {
     {
         let (_, width) =
             [("hour", HOUR), ("minute", MINUTE)].into_iter().find(|(name, _)| unit_name(unit) == Some(name))?;
-        return Some(GroupKey::Time(Arc::new(TimeTruncation::new(width, source.env.eval.locale().zone))));
+        return Some(GroupKey::Time(Arc::new(TimeTruncation::new(width, source.context.eval.locale().zone))));
     }
     match source.attribute(expr)? {
-        Attribute::Cut(truncation) => Some(GroupKey::Time(Arc::new(truncation))),
+        Attribute::Truncated(truncation) => Some(GroupKey::Time(Arc::new(truncation))),
         // A float is not a kernel key, because 0.0 and -0.0 are equal but have different bits.
         Attribute::Stored(column) => {
             (!definition.columns[column].data_type.is_float()).then_some(GroupKey::Column(column))

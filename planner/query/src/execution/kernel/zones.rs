@@ -39,7 +39,7 @@ pub(super) struct ZoneTable<'a> {
 }
 
 impl ZoneTable<'_> {
-    pub fn read(&self, env: &PlanContext) -> Result<Option<Zones>> {
+    pub fn read(&self, context: &PlanContext) -> Result<Option<Zones>> {
         let Some((leaf, batches)) = LeafSource::of(self.scan).and_then(|leaf| Some((leaf, leaf.batches.as_ref()?)))
         else {
             return Ok(None);
@@ -53,7 +53,7 @@ impl ZoneTable<'_> {
             if let Expr::Column(column) = expr {
                 return Ok(rows.column(schema.index_of_column(column)?).clone());
             }
-            PhysicalExpression::new(simplify(expr.clone(), &schema)?, &schema, &env.runtime)?.evaluate(rows)
+            PhysicalExpression::new(simplify(expr.clone(), &schema)?, &schema, &context.runtime)?.evaluate(rows)
         };
         let mut rows = concat_batches(&leaf.schema(), batches)?;
         for condition in &self.conditions {

@@ -212,7 +212,10 @@ impl Probe {
         let [locations, shapes] = self.pairs.each_ref().map(|rows| &rows[self.emitted..]);
         let most = locations.len().min(BATCH_ROWS);
         let is_wide = |(side, column): &(Side, usize)| {
-            width::reaches(&sides[*side as usize].column(*column).clone().into(), BATCH_BYTES / BATCH_ROWS * 4)
+            width::has_value_of_size(
+                &sides[*side as usize].column(*column).clone().into(),
+                BATCH_BYTES / BATCH_ROWS * 4,
+            )
         };
         if !self.spec.copied_columns().any(is_wide) {
             return most;

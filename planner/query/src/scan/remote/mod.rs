@@ -31,7 +31,7 @@ pub type BatchStream = BoxStream<'static, Result<RecordBatch>>;
 pub struct RowLocation {
     pub nodes: Vec<u64>,
     /// The cells to scan, if this node's own snapshot has all of the rows.
-    pub here: Option<CellRanges>,
+    pub local_cells: Option<CellRanges>,
 }
 
 pub struct NodeReport {
@@ -172,13 +172,13 @@ pub struct StreamAccess {
 }
 
 impl StreamAccess {
-    pub fn to(stream: &Arc<Stream>, filter: &Filter, env: &PlanContext) -> Self {
+    pub fn to(stream: &Arc<Stream>, filter: &Filter, context: &PlanContext) -> Self {
         let local = |nodes, cells| Self { nodes, stream: stream.clone(), cells, remote: None };
-        let Some(cluster) = cluster_of(&env.runtime).filter(|_| !stream.is_uncommitted) else {
+        let Some(cluster) = cluster_of(&context.runtime).filter(|_| !stream.is_uncommitted) else {
             return local(Vec::new(), CellRanges::all());
         };
-        let commit = env.eval.snapshot.commit;
-        let RowLocation { nodes, here } = cluster.locate(commit, stream.definition.id, filter);
+        let commit = context.eval.snapshot.commit;
+        let RowLocation { nodes, local_cells: here } = cluster.locate(commit, stream.definition.id, filter);
         // The rows of the statement's own transaction are on this node, whatever their cells.
         let uncommitted = || Vec::from_iter(stream.segments().filter(|segment| !segment.is_committed()).cloned());
         if let Some(cells) =
@@ -187,7 +187,7 @@ impl StreamAccess {
             return local(nodes, cells);
         }
         let uncommitted = Arc::new(stream.with_rows(&uncommitted()));
-        let runtime = env.runtime.clone();
+        let runtime = context.runtime.clone();
         let send = move |request: ScanRequest| {
             let uncommitted = uncommitted
                 .segments()
@@ -196,7 +196,7 @@ impl StreamAccess {
             cluster.run(commit, request).chain(futures::stream::iter(uncommitted.into_iter().flatten())).boxed()
         };
         let remote = Arc::new(WorkerScans {
-            cancel: env.eval.cancel.clone(),
+            cancel: context.eval.cancel.clone(),
             ..WorkerScans::new(stream.definition.clone(), send)
         });
         let stream = Arc::new(stream.with_rows(&[]).backed_by(Micros::MAX, remote.clone()));
@@ -205,6 +205,6 @@ impl StreamAccess {
 }
 
 /// The stream with access to all of its rows, local or remote, through [`StreamAccess::to`].
-pub fn whole_stream(stream: &Arc<Stream>, env: &PlanContext) -> Arc<Stream> {
-    StreamAccess::to(stream, &Filter::new(CellRanges::all()), env).stream
+pub fn whole_stream(stream: &Arc<Stream>, context: &PlanContext) -> Arc<Stream> {
+    StreamAccess::to(stream, &Filter::new(CellRanges::all()), context).stream
 }

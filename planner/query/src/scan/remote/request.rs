@@ -118,7 +118,7 @@ pub enum ScanKind {
         count: usize,
     },
     /// Gives the [`StreamStats`] at some time.
-    Census(Micros),
+    Stats(Micros),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -153,7 +153,7 @@ impl ScanRequest {
     }
 
     /// The request for a worker that has some cells, without the zones that overlap none of those cells.
-    pub fn share(&self, cells: CellRanges, overlaps: impl Fn(&Region) -> bool) -> Self {
+    pub fn for_worker(&self, cells: CellRanges, overlaps: impl Fn(&Region) -> bool) -> Self {
         let mut share = Self { cells, ..self.clone() };
         if let ScanKind::Aggregate(aggregation) | ScanKind::Explain(aggregation, _) = &mut share.kind
             && let Some(zones) = &mut aggregation.zones
@@ -170,7 +170,7 @@ impl ScanRequest {
 
     /// Whether each worker gives one value, so that nothing is lost by waiting for all of them.
     pub fn is_summary(&self) -> bool {
-        matches!(self.kind, ScanKind::Aggregate(_) | ScanKind::Explain(..) | ScanKind::Census(_))
+        matches!(self.kind, ScanKind::Aggregate(_) | ScanKind::Explain(..) | ScanKind::Stats(_))
     }
 
     pub fn schema(&self) -> SchemaRef {
@@ -200,10 +200,10 @@ impl ScanRequest {
         let schema = self.schema();
         stream.definition = self.definition.clone();
         let eval = EvalContext::new(runtime.memory.clone(), Arc::default(), Arc::default(), 0);
-        let env = Arc::new(PlanContext::new(runtime.clone(), EvalContext { cancel, ..eval }));
+        let context = Arc::new(PlanContext::new(runtime.clone(), EvalContext { cancel, ..eval }));
         let values: Box<dyn Iterator<Item = Result<Vec<u8>>> + Send> = match self.kind.clone() {
             ScanKind::Scan { attributes, since } => {
-                return scan::rows(Arc::new(stream), filter, attributes, since, schema, env);
+                return scan::rows(Arc::new(stream), filter, attributes, since, schema, context);
             }
             ScanKind::Rows { after, up_to } => {
                 let segments =
@@ -219,23 +219,23 @@ impl ScanRequest {
                 }))
             }
             ScanKind::Newest { partition, count } => Box::new(std::iter::once(()).flat_map(move |()| {
-                let memory = env.runtime.memory.reservation("Window");
-                encoded(stream.newest(&filter, &partition, count, &scan::watch(&env, &memory)))
+                let memory = context.runtime.memory.reservation("Window");
+                encoded(stream.newest(&filter, &partition, count, &scan::memory_watcher(&context, &memory)))
             })),
             ScanKind::Aggregate(aggregation) => Box::new(std::iter::once_with(move || {
-                let memory = env.runtime.memory.reservation("StreamAggregate");
+                let memory = context.runtime.memory.reservation("StreamAggregate");
                 Ok(storage::kernel::run_unchecked(
                     &aggregation.with_filter(filter),
                     &stream,
-                    &scan::watch(&env, &memory),
+                    &scan::memory_watcher(&context, &memory),
                 )?
                 .encode()?)
             })),
             ScanKind::Explain(aggregation, now) => Box::new(std::iter::once_with(move || {
                 Ok(bincode::serialize(&ScanFigures::of(&aggregation.with_filter(filter), &stream, now)?)?)
             })),
-            ScanKind::Census(now) => Box::new(std::iter::once_with(move || {
-                Ok(bincode::serialize(&StreamStats::take(&stream, &filter.cells, now)?)?)
+            ScanKind::Stats(now) => Box::new(std::iter::once_with(move || {
+                Ok(bincode::serialize(&StreamStats::of_local_cells(&stream, &filter.cells, now)?)?)
             })),
         };
         Box::new(values.map(move |value| {

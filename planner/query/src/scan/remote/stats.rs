@@ -40,7 +40,7 @@ pub struct StreamStats {
 }
 
 impl StreamStats {
-    pub(super) fn take(stream: &Stream, cells: &CellRanges, now: Micros) -> Result<Self> {
+    pub(super) fn of_local_cells(stream: &Stream, cells: &CellRanges, now: Micros) -> Result<Self> {
         let mut stats = Self::default();
         let horizon = stream.horizon(now);
         for segment in stream.segments() {
@@ -70,13 +70,15 @@ impl StreamStats {
     }
 
     /// The sum over all workers.
-    pub fn of(stream: &Arc<Stream>, env: &PlanContext) -> Result<Self> {
+    pub fn of(stream: &Arc<Stream>, context: &PlanContext) -> Result<Self> {
         let filter = Filter::new(CellRanges::all());
-        let access = StreamAccess::to(stream, &filter, env);
-        let Some(remote) = access.remote else { return Self::take(stream, &access.cells, env.eval.statement_time) };
+        let access = StreamAccess::to(stream, &filter, context);
+        let Some(remote) = access.remote else {
+            return Self::of_local_cells(stream, &access.cells, context.eval.statement_time);
+        };
         let decode = |bytes: &[u8]| Ok(bincode::deserialize::<Self>(bytes)?);
         let mut all = Self::default();
-        for stats in remote.gather(&filter, ScanKind::Census(env.eval.statement_time), decode)? {
+        for stats in remote.gather(&filter, ScanKind::Stats(context.eval.statement_time), decode)? {
             stats.slots.into_iter().for_each(|(slot, more)| *all.slots.entry(slot).or_default() += more);
             for (definition, more) in stats.views {
                 match all.views.iter_mut().find(|(known, _)| *known == definition) {
