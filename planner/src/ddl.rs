@@ -128,7 +128,7 @@ async fn create(
             Change::of_model(Arc::new(model), *replace)
         }
         Object::Region(expr) => {
-            let Value::Bytes(shape) = scalar::evaluate(expr, &Type::GEOMETRY, context).await? else {
+            let Value::Bytes(shape) = scalar::evaluate(expr, &Type::GEOMETRY, None, context).await? else {
                 return Err(Code::NullValueNotAllowed
                     .error(format_args!("the shape of region \"{name}\" is NULL"))
                     .hint("Did the subquery find a row?"));
@@ -159,6 +159,11 @@ async fn table_as(
     let columns: Vec<_> =
         plan.columns.iter().map(|column| Column::new(&column.name, column.data_type.clone())).collect();
     check_names(&columns)?;
+    if let Some(column) =
+        columns.iter().find(|column| matches!(stardb_types::value::element_type(&column.data_type), Type::Record(_)))
+    {
+        bail!(InvalidTableDefinition, "column \"{}\" has pseudo-type record", column.name);
+    }
     let table = TableDefinition { id: transaction.new_id(), name: name.clone(), columns, primary_key: Vec::new() };
     transaction.change(Change::CreateTable(Arc::new(table)))?;
     let created =
@@ -218,7 +223,7 @@ fn declared_columns(specs: &[ColumnSpec], context: &Arc<PlanContext>) -> Result<
             context.eval.statement_time,
         ));
         if let Some(default) = &spec.default {
-            Compiled::new(&parse_expression(default)?, Arc::new(Schema::empty()), &spec.data_type, context)?;
+            Compiled::new(&parse_expression(default)?, Arc::new(Schema::empty()), |_| true, &spec.data_type, context)?;
         }
         if let Some(expression) = &spec.generated
             && !compile_generated(&columns, position, expression, context)?.is_immutable

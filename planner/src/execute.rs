@@ -20,7 +20,7 @@ pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Res
     Ok(match statement {
         _ if !transaction.has_writes() => transaction.catalog()?,
         Statement::CopyFrom { .. } => transaction.catalog()?,
-        Statement::Insert(insert) if !write::reads_rows(insert) => transaction.catalog()?,
+        Statement::Insert(insert, None) if !write::reads_rows(insert) => transaction.catalog()?,
         _ => blocking(transaction.is_large(), || transaction.snapshot())?,
     })
 }
@@ -34,7 +34,7 @@ pub async fn execute(
     context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<StatementOutcome> {
-    if let Statement::Insert(insert) = statement
+    if let Statement::Insert(insert, None) = statement
         && let Some(cache) = cache
         && cache.insert(insert, context, transaction)?
     {
@@ -116,7 +116,7 @@ pub async fn describe(
             object: Object::TableAs(query) | Object::Model { query, .. }, ..
         }) => Plan::new(&query.body, context).map(|_| None)?,
         Statement::Define(Definition::Create { object: Object::Region(shape), .. }) => {
-            scalar::evaluate(shape, &Type::GEOMETRY, context).await.map(|_| None)?
+            scalar::evaluate(shape, &Type::GEOMETRY, None, context).await.map(|_| None)?
         }
         _ => write(statement, context, transaction).await?.and_then(|(_, written)| Some(written.returning?.columns)),
     })
@@ -133,7 +133,7 @@ pub async fn arguments(
     }
     let mut values = Vec::new();
     for (Expression(expr), data_type) in given.iter().zip(types) {
-        values.push(scalar::evaluate(expr, data_type, context).await?);
+        values.push(scalar::evaluate(expr, data_type, None, context).await?);
     }
     Ok(values)
 }
@@ -148,9 +148,15 @@ async fn write(
     transaction: &mut Transaction,
 ) -> Result<Option<(&'static str, Written)>> {
     Ok(Some(match statement {
-        Statement::Insert(insert) => ("INSERT 0", Box::pin(write::insert(insert, context, transaction)).await?),
-        Statement::Update(update) => ("UPDATE", Box::pin(write::update(update, context, transaction)).await?),
-        Statement::Delete(delete) => ("DELETE", Box::pin(write::delete(delete, context, transaction)).await?),
+        Statement::Insert(insert, with) => {
+            ("INSERT 0", Box::pin(write::insert(insert, with.as_deref(), context, transaction)).await?)
+        }
+        Statement::Update(update, with) => {
+            ("UPDATE", Box::pin(write::update(update, with.as_deref(), context, transaction)).await?)
+        }
+        Statement::Delete(delete, with) => {
+            ("DELETE", Box::pin(write::delete(delete, with.as_deref(), context, transaction)).await?)
+        }
         _ => return Ok(None),
     }))
 }

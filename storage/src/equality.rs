@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, LargeStringArray, ListArray};
+use arrow::array::{Array, ArrayRef, AsArray, LargeStringArray, ListArray, StructArray};
 use arrow::datatypes::{DataType, Float32Type, Float64Type, IntervalMonthDayNano, IntervalMonthDayNanoType};
 
 const DAY_NANOS: i128 = 86_400_000_000_000;
@@ -32,6 +32,11 @@ pub fn canonical_values(array: &ArrayRef) -> ArrayRef {
                 canonical_values(lists.values()),
                 lists.nulls().cloned(),
             ))
+        }
+        DataType::Struct(fields) => {
+            let records = array.as_struct();
+            let columns = records.columns().iter().map(canonical_values).collect();
+            Arc::new(StructArray::new(fields.clone(), columns, records.nulls().cloned()))
         }
         _ => array.clone(),
     }

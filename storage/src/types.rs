@@ -41,6 +41,12 @@ pub enum Type {
     Oid,
     /// The catalog's one-byte `"char"`.
     Char,
+    /// A time of day, without a zone.
+    Time,
+    /// A bounding box: its least X and Y, and then its greatest.
+    Box2d,
+    /// A row of named values. No column of a stream or a table has this type.
+    Record(Arc<[(String, Type)]>),
 }
 
 /// The kinds of geometry, numbered as in WKB.
@@ -100,7 +106,20 @@ impl Type {
             Self::Geography(_) => DataType::BinaryView,
             Self::Oid => DataType::UInt32,
             Self::Char => DataType::UInt8,
+            Self::Time => DataType::Time64(TimeUnit::Microsecond),
+            Self::Box2d => DataType::FixedSizeBinary(32),
+            Self::Record(fields) => {
+                let field = |(position, (name, field)): (usize, &(String, Self))| {
+                    Field::new(Self::arrow_field_name(position, name), field.arrow(), true)
+                };
+                DataType::Struct(fields.iter().enumerate().map(field).collect())
+            }
         }
+    }
+
+    /// The name that a record's field has in Arrow, where no two may have the same.
+    pub fn arrow_field_name(position: usize, name: &str) -> String {
+        format!("{position}:{name}")
     }
 
     /// The type that holds every value of an Arrow type, if there is one.
@@ -124,6 +143,14 @@ impl Type {
             DataType::Interval(_) | DataType::Duration(_) => Self::Interval,
             DataType::FixedSizeBinary(16) => Self::Uuid,
             DataType::Struct(_) if *data_type == Self::Json.arrow() => Self::Json,
+            DataType::Struct(fields) => {
+                let field = |field: &Arc<Field>| {
+                    Some((field.name().split_once(':')?.1.to_owned(), Self::of(field.data_type())?))
+                };
+                Self::Record(fields.iter().map(field).collect::<Option<_>>()?)
+            }
+            DataType::Time64(TimeUnit::Microsecond) => Self::Time,
+            DataType::FixedSizeBinary(32) => Self::Box2d,
             DataType::LargeUtf8 => Self::Jsonb,
             DataType::List(field) | DataType::LargeList(field) | DataType::FixedSizeList(field, _) => {
                 match Self::of(field.data_type())? {
@@ -146,6 +173,9 @@ impl Type {
             Self::Geometry(..) => Self::GEOMETRY,
             Self::Geography(_) => Self::GEOGRAPHY,
             Self::Array(element) => Self::array_of(element.base()),
+            Self::Record(fields) => {
+                Self::Record(fields.iter().map(|(name, field)| (name.clone(), field.base())).collect())
+            }
             other => other.clone(),
         }
     }
@@ -168,6 +198,14 @@ impl Type {
 
     pub fn is_instant(&self) -> bool {
         matches!(self, Self::Date | Self::Timestamp | Self::Timestamptz)
+    }
+
+    /// Whether a text such as `now` or `today` can be a value of it.
+    pub fn depends_on_clock(&self) -> bool {
+        match self {
+            Self::Array(element) => element.depends_on_clock(),
+            other => other.is_instant() || *other == Self::Time,
+        }
     }
 
     pub fn is_spatial(&self) -> bool {
@@ -204,6 +242,9 @@ impl fmt::Display for Type {
             Self::Geometry(Some(kind), Some(srid)) => {
                 return write!(out, "geometry({kind:?},{srid})");
             }
+            Self::Time => "time without time zone",
+            Self::Box2d => "box2d",
+            Self::Record(_) => "record",
             Self::Oid => "oid",
             Self::Char => "\"char\"",
             Self::Geography(None) => "geography",

@@ -312,8 +312,7 @@ impl fmt::Display for Operation {
             Self::Copies => out.write_str("Number copies"),
             Self::Aggregate { functions, .. } if functions.is_empty() => out.write_str("Eliminate duplicates"),
             Self::Aggregate { keys, functions } | Self::Estimate { keys, functions, .. } => {
-                let names =
-                    functions.iter().map(|function| stardb_query::binder::output_name(function.aggregate.name()));
+                let names = functions.iter().map(|function| function.aggregate.name());
                 write!(out, "Aggregate: keys={keys}, {}", names.collect::<Vec<_>>().join(", "))
             }
             Self::Top { skip, fetch, .. } => {

@@ -1,29 +1,24 @@
-//! The names of the functions and aggregates for which DataFusion's implementation is used.
+//! The string functions and aggregates that are left to DataFusion, since they answer as PostgreSQL's do.
 
-/// DataFusion's functions that give the same results as PostgreSQL's.
+use stardb_storage::Type::{self, Bool, Int4, Int8, Text};
+
 pub const BORROWED: &[&str] = &[
     "ascii",
     "bit_length",
     "btrim",
-    "chr",
     "initcap",
     "left",
     "lower",
     "ltrim",
     "octet_length",
     "overlay",
-    "regexp_count",
-    "regexp_like",
-    "regexp_match",
     "reverse",
     "right",
     "rtrim",
     "split_part",
     "starts_with",
     "strpos",
-    "to_hex",
     "translate",
-    "trim",
     "upper",
 ];
 
@@ -35,12 +30,11 @@ pub const BORROWED_AGGREGATES: &[&str] = &[
     "bool_and",
     "bool_or",
     "corr",
-    "count",
     "covar_pop",
     "covar_samp",
-    "grouping",
     "regr_avgx",
     "regr_avgy",
+    "regr_count",
     "regr_intercept",
     "regr_r2",
     "regr_slope",
@@ -50,5 +44,17 @@ pub const BORROWED_AGGREGATES: &[&str] = &[
     "string_agg",
 ];
 
-/// Functions whose result is one of their arguments.
-pub const RETURNING_AN_ARGUMENT: &[&str] = &["coalesce", "nullif", "greatest", "least"];
+/// The types of a function's parameters, how many of them must be given, and the type of its result.
+pub fn signature(name: &str) -> (&'static [Type], usize, Type) {
+    match name {
+        "ascii" | "bit_length" | "octet_length" => (&[Text], 1, Int4),
+        "btrim" | "ltrim" | "rtrim" => (&[Text, Text], 1, Text),
+        "left" | "right" => (&[Text, Int8], 2, Text),
+        "overlay" => (&[Text, Text, Int8, Int8], 3, Text),
+        "split_part" => (&[Text, Text, Int8], 3, Text),
+        "starts_with" => (&[Text, Text], 2, Bool),
+        "strpos" => (&[Text, Text], 2, Int4),
+        "translate" => (&[Text, Text, Text], 3, Text),
+        _ => (&[Text], 1, Text),
+    }
+}

@@ -1,6 +1,6 @@
 //! INSERT. The cells of VALUES go straight into columns, without a plan.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
@@ -9,19 +9,22 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use futures::TryStreamExt;
 use stardb_query::PlanContext;
 use stardb_query::binder::scalar::{self, has_subquery};
-use stardb_query::binder::{Plan, cast_to, with_ids};
-use stardb_storage::{Relation, Table, Transaction};
+use stardb_query::binder::{Modified, Plan, with_ids};
+use stardb_storage::{Relation, Transaction};
 use stardb_syntax::{ast, normalise, relation_name};
-use stardb_types::value::{Coercion, ColumnBuilder};
+use stardb_types::value::ColumnBuilder;
 use stardb_types::{Code, Error, Result, bail, width};
 
 use super::modify::Assignments;
-use super::{Target, Written, from, is_default, returning};
+use super::{Target, Written, is_default, returning};
 
 pub(super) fn plain_values(query: &ast::Query) -> Option<&ast::Values> {
     match &*query.body {
         ast::SetExpr::Values(values)
-            if query.with.is_none() && query.order_by.is_none() && query.limit_clause.is_none() =>
+            if query.with.is_none()
+                && query.order_by.is_none()
+                && query.limit_clause.is_none()
+                && query.fetch.is_none() =>
         {
             Some(values)
         }
@@ -36,6 +39,7 @@ pub(crate) fn reads_rows(insert: &ast::Insert) -> bool {
 
 pub(crate) async fn insert(
     insert: &ast::Insert,
+    with: Option<&ast::With>,
     context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Written> {
@@ -56,35 +60,24 @@ pub(crate) async fn insert(
         positions.truncate(given);
         Ok(positions)
     };
-    let mut writer = Writer::new(insert, &target, context)?;
+    let mut writer = Writer::new(insert, with, &target, context)?;
     match insert.source.as_deref().map(|query| (query, plain_values(query))) {
         None if context.parameters.is_describing() => {}
         None => writer.write(target.complete(&[], &[], 1)?, transaction).await?,
         Some((_, Some(values))) => {
             let positions = positions_for(values.rows.first().map_or(0, |row| row.len()))?;
-            let columns = columns_of(values, &positions, &target, context).await?;
+            let columns = columns_of(values, &positions, &target, with, context).await?;
             if !context.parameters.is_describing() {
                 writer.complete(&positions, &columns, values.rows.len(), transaction).await?;
             }
         }
         Some((query, None)) => {
-            let mut query = query.clone();
-            if let ast::SetExpr::Select(select) = &mut *query.body
-                && select
-                    .projection
-                    .iter()
-                    .all(|item| matches!(item, ast::SelectItem::UnnamedExpr(_) | ast::SelectItem::ExprWithAlias { .. }))
-            {
-                for (position, item) in positions_for(select.projection.len())?.into_iter().zip(&mut select.projection)
-                {
-                    if let ast::SelectItem::UnnamedExpr(expr) | ast::SelectItem::ExprWithAlias { expr, .. } = item {
-                        *expr = cast_to(expr.clone(), &target.columns()[position].data_type);
-                    }
-                }
-            }
-            let plan = Plan::new(&query, context)?;
+            let columns_for = |given: usize| {
+                let column = |position: usize| target.refuse_generated(position).map(|()| &target.columns()[position]);
+                positions_for(given)?.into_iter().map(column).collect()
+            };
+            let plan = Plan::stored(query, with, columns_for, context)?;
             let positions = positions_for(plan.columns.len())?;
-            check_assignable(&plan, &positions, &target)?;
             if !context.parameters.is_describing() {
                 let mut batches = plan.run().await?.batches;
                 while let Some(batch) = batches.try_next().await? {
@@ -96,30 +89,15 @@ pub(crate) async fn insert(
     }
     Ok(Written {
         count: writer.count,
-        returning: returning(insert.returning.as_ref(), &target, writer.alias, &writer.kept, context)?,
+        returning: returning(insert.returning.as_ref(), &target, &writer.alias, &writer.kept, with, context)?,
     })
-}
-
-/// Fails unless a plan's first columns can be assigned to the target's columns at `positions`.
-pub(super) fn check_assignable(plan: &Plan, positions: &[usize], target: &Target) -> Result<()> {
-    for (given, position) in plan.columns.iter().zip(positions) {
-        target.refuse_generated(*position)?;
-        let column = &target.columns()[*position];
-        if Coercion::between(&given.data_type, &column.data_type).is_none_or(|needed| needed == Coercion::Explicit) {
-            let message = format!(
-                "column \"{}\" is of type {} but expression is of type {}",
-                column.name, column.data_type, given.data_type
-            );
-            return Err(Code::DatatypeMismatch.error(message).hint("You will need to rewrite or cast the expression."));
-        }
-    }
-    Ok(())
 }
 
 async fn columns_of(
     values: &ast::Values,
     positions: &[usize],
     target: &Target,
+    with: Option<&ast::With>,
     context: &Arc<PlanContext>,
 ) -> Result<Vec<ArrayRef>> {
     let types: Vec<_> = positions.iter().map(|position| &target.columns()[*position].data_type).collect();
@@ -149,7 +127,7 @@ async fn columns_of(
                     builder.push_text(digits, &locale)?;
                 }
                 ast::Expr::Value(_) => builder.push(&scalar::evaluate_without_subquery(cell, data_type, context)?)?,
-                _ => builder.push(&scalar::evaluate(cell, data_type, context).await?)?,
+                _ => builder.push(&scalar::evaluate(cell, data_type, with, context).await?)?,
             }
         }
     }
@@ -160,7 +138,8 @@ async fn columns_of(
 struct Writer<'a> {
     target: &'a Target,
     context: &'a Arc<PlanContext>,
-    alias: Option<ast::Ident>,
+    alias: String,
+    with: Option<&'a ast::With>,
     on_conflict: Option<&'a ast::OnConflictAction>,
     /// The keys that the statement has written.
     keys: HashSet<Box<[u8]>>,
@@ -171,7 +150,12 @@ struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    fn new(insert: &'a ast::Insert, target: &'a Target, context: &'a Arc<PlanContext>) -> Result<Self> {
+    fn new(
+        insert: &'a ast::Insert,
+        with: Option<&'a ast::With>,
+        target: &'a Target,
+        context: &'a Arc<PlanContext>,
+    ) -> Result<Self> {
         let on_conflict = match &insert.on {
             None => None,
             Some(ast::OnInsert::OnConflict(clause)) => Some(clause),
@@ -200,18 +184,20 @@ impl<'a> Writer<'a> {
         let writer = Self {
             target,
             context,
-            alias: insert.table_alias.as_ref().map(|alias| alias.alias.clone()),
+            alias: insert
+                .table_alias
+                .as_ref()
+                .map_or_else(|| target.name().to_owned(), |alias| normalise(&alias.alias)),
+            with,
             on_conflict: on_conflict.map(|clause| &clause.action).filter(|_| !key.is_empty()),
             keys: HashSet::new(),
             count: 0,
             kept: Vec::new(),
             kept_memory: insert.returning.as_ref().map(|_| context.runtime.memory.reservation("Returning")),
         };
-        if let (Some(ast::OnConflictAction::DoUpdate(update)), Relation::Table(table)) =
-            (writer.on_conflict, &target.relation)
-        {
+        if let Some(ast::OnConflictAction::DoUpdate(update)) = writer.on_conflict {
             let none = RecordBatch::new_empty(target.schema.clone());
-            writer.plan_update(update, table, with_ids(&none, &[])?, none)?;
+            writer.plan_update(update, with_ids(&none, &[])?, none)?;
         }
         Ok(writer)
     }
@@ -262,7 +248,7 @@ impl<'a> Writer<'a> {
             rows = fresh?;
             if let (ast::OnConflictAction::DoUpdate(update), Some(first)) = (action, existing.first()) {
                 let assignments =
-                    self.plan_update(update, table, concat_batches(first.schema_ref(), &existing)?, excluded?)?;
+                    self.plan_update(update, concat_batches(first.schema_ref(), &existing)?, excluded?)?;
                 let (ids, updated) = Box::pin(assignments.run(self.target)).await?;
                 rows = concat_batches(&self.target.schema, [&rows, &updated])?;
                 deleted = ids;
@@ -278,26 +264,16 @@ impl<'a> Writer<'a> {
     }
 
     /// Plans DO UPDATE over the rows in conflict, paired by their keys.
-    fn plan_update(
-        &self,
-        update: &ast::DoUpdate,
-        table: &Table,
-        existing: RecordBatch,
-        excluded: RecordBatch,
-    ) -> Result<Assignments> {
-        const EXISTING: &str = "\u{3}existing";
-        let alias = self.alias.clone().unwrap_or_else(|| ast::Ident::with_quote('"', self.target.name()));
-        let both = |left, op, right| ast::Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) };
-        let same_keys = table.definition.primary_key.iter().map(|position| {
-            let name = ast::Ident::with_quote('"', &self.target.columns()[*position].name);
-            let [ours, theirs] = [alias.clone(), ast::Ident::new("excluded")]
-                .map(|side| ast::Expr::CompoundIdentifier(vec![side, name.clone()]));
-            both(ours, ast::BinaryOperator::Eq, theirs)
-        });
-        let condition =
-            same_keys.chain(update.selection.clone()).reduce(|all, next| both(all, ast::BinaryOperator::And, next));
-        let locals = HashMap::from([(EXISTING.to_owned(), existing), ("excluded".to_owned(), excluded)]);
-        let sources = vec![from(EXISTING, Some(alias.clone())), from("excluded", None)];
-        Assignments::plan(&update.assignments, self.target, &alias, sources, condition, locals, self.context)
+    fn plan_update(&self, update: &ast::DoUpdate, existing: RecordBatch, excluded: RecordBatch) -> Result<Assignments> {
+        let rows = Modified::Conflicting { existing, excluded };
+        Assignments::plan(
+            &update.assignments,
+            self.target,
+            &self.alias,
+            rows,
+            update.selection.as_ref(),
+            self.with,
+            self.context,
+        )
     }
 }

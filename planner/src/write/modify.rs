@@ -1,18 +1,17 @@
 //! UPDATE and DELETE of a table's rows, each planned as a query for the rows' ids and values.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::Int64Type;
 use stardb_query::PlanContext;
-use stardb_query::binder::{Local, Plan, ROW_ID, cast_to, scalar};
+use stardb_query::binder::{Modification, Modified, Plan};
 use stardb_storage::{Relation, RowId, Transaction};
-use stardb_syntax::{ast, relation_name};
+use stardb_syntax::{ast, normalise, relation_name};
 use stardb_types::{Code, Error, Result, bail};
 
-use super::insert::check_assignable;
 use super::{Target, Written, is_default, returning};
 
 /// A query that gives the affected rows of a table as they are after a SET list.
@@ -26,49 +25,42 @@ impl Assignments {
     pub fn plan(
         assignments: &[ast::Assignment],
         target: &Target,
-        alias: &ast::Ident,
-        sources: Vec<ast::TableWithJoins>,
-        condition: Option<ast::Expr>,
-        locals: HashMap<String, Local>,
+        alias: &str,
+        rows: Modified,
+        condition: Option<&ast::Expr>,
+        with: Option<&ast::With>,
         context: &Arc<PlanContext>,
     ) -> Result<Self> {
+        let Relation::Table(table) = &target.relation else {
+            return Err(Error::internal("only a table's rows change"));
+        };
         let mut names = Vec::new();
-        let mut values = Vec::new();
-        for assignment in assignments {
-            let (columns, given) = match (&assignment.target, &assignment.value) {
-                (ast::AssignmentTarget::ColumnName(column), value) => {
-                    (std::slice::from_ref(column), std::slice::from_ref(value))
+        let mut given = Vec::new();
+        for ast::Assignment { target: columns, value } in assignments {
+            let first = names.len();
+            match columns {
+                ast::AssignmentTarget::ColumnName(column) => names.push(relation_name(column)?),
+                ast::AssignmentTarget::Tuple(columns) => {
+                    names.extend(columns.iter().map(relation_name).collect::<Result<Vec<_>>>()?)
                 }
-                (ast::AssignmentTarget::Tuple(columns), ast::Expr::Tuple(given)) if columns.len() == given.len() => {
-                    (&columns[..], &given[..])
+            }
+            match value {
+                ast::Expr::Tuple(values) if values.len() == names.len() - first => {
+                    given.extend(values.iter().zip(first..).map(|(value, index)| (index..index + 1, value)))
                 }
-                _ => {
-                    return Err(Error::unsupported(
-                        "assigning several columns from anything but a list of as many values",
-                    ));
-                }
-            };
-            names.extend(columns.iter().map(relation_name).collect::<Result<Vec<_>>>()?);
-            values.extend(given);
+                value => given.push((first..names.len(), value)),
+            }
         }
         let assigned = target.positions(&names)?;
-        let old = |name: &str| ast::Expr::CompoundIdentifier(vec![alias.clone(), ast::Ident::with_quote('"', name)]);
-        let new_value = |(position, column): (usize, &stardb_storage::Column)| match assigned
-            .iter()
-            .position(|found| *found == position)
-        {
-            Some(index) if is_default(values[index]) => None,
-            Some(index) => Some((position, cast_to(values[index].clone(), &column.data_type))),
-            None => (!column.is_generated()).then(|| (position, old(&column.name))),
-        };
-        let (positions, exprs): (Vec<_>, Vec<_>) = target.columns().iter().enumerate().filter_map(new_value).unzip();
-        let items = exprs.into_iter().chain([old(ROW_ID)]).enumerate();
-        let items = items.map(|(index, expr)| ast::SelectItem::ExprWithAlias {
-            expr,
-            alias: ast::Ident::with_quote('"', format!("\u{3}{index}")),
-        });
-        let plan = Plan::with_locals(&scalar::select(items.collect(), sources, condition)?, locals, context)?;
-        check_assignable(&plan, &positions, target)?;
+        given.retain(|(_, value)| !is_default(value));
+        let assignments: Vec<_> = given.into_iter().map(|(range, value)| (assigned[range].to_vec(), value)).collect();
+        let mut positions: Vec<_> = assignments.iter().flat_map(|(positions, _)| positions).copied().collect();
+        positions.iter().try_for_each(|position| target.refuse_generated(*position))?;
+        let is_kept = |position: &usize| !assigned.contains(position) && !target.columns()[*position].is_generated();
+        let kept: Vec<_> = (0..target.columns().len()).filter(is_kept).collect();
+        positions.extend(&kept);
+        let plan =
+            Plan::of_modification(Modification { table, alias, with, rows, condition, assignments, kept }, context)?;
         Ok(Self { plan, positions })
     }
 
@@ -93,7 +85,7 @@ impl Assignments {
 }
 
 /// The table that a statement changes, and the name that its clauses know it by.
-fn table_of(from: &ast::TableWithJoins, context: &Arc<PlanContext>) -> Result<(Target, ast::Ident)> {
+fn table_of(from: &ast::TableWithJoins, context: &Arc<PlanContext>) -> Result<(Target, String)> {
     let (ast::TableFactor::Table { name, alias, args: None, .. }, []) = (&from.relation, from.joins.as_slice()) else {
         bail!(SyntaxError, "UPDATE and DELETE need the name of one table");
     };
@@ -102,12 +94,13 @@ fn table_of(from: &ast::TableWithJoins, context: &Arc<PlanContext>) -> Result<(T
         let error = Code::WrongObjectType.error(format_args!("stream \"{}\" is append-only", target.name()));
         return Err(error.hint("TRUNCATE it, or give it a retention."));
     }
-    let alias = alias.as_ref().map_or_else(|| ast::Ident::with_quote('"', target.name()), |alias| alias.name.clone());
+    let alias = alias.as_ref().map_or_else(|| target.name().to_owned(), |alias| normalise(&alias.name));
     Ok((target, alias))
 }
 
 pub(crate) async fn update(
     update: &ast::Update,
+    with: Option<&ast::With>,
     context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Written> {
@@ -115,18 +108,17 @@ pub(crate) async fn update(
         bail!(SyntaxError, "UPDATE takes no ORDER BY or LIMIT");
     }
     let (target, alias) = table_of(&update.table, context)?;
-    let others = update
-        .from
-        .iter()
-        .flat_map(|(ast::UpdateTableFromKind::BeforeSet(from) | ast::UpdateTableFromKind::AfterSet(from))| from);
-    let sources = [&update.table].into_iter().chain(others).cloned().collect();
+    let others = match &update.from {
+        Some(ast::UpdateTableFromKind::BeforeSet(from) | ast::UpdateTableFromKind::AfterSet(from)) => from.as_slice(),
+        None => &[],
+    };
     let assignments = Assignments::plan(
         &update.assignments,
         &target,
         &alias,
-        sources,
-        update.selection.clone(),
-        HashMap::new(),
+        Modified::Any(others),
+        update.selection.as_ref(),
+        with,
         context,
     )?;
     let mut written = Vec::new();
@@ -135,11 +127,12 @@ pub(crate) async fn update(
         target.store(transaction, ids, &rows, |error, _| error)?;
         written.push(rows);
     }
-    finish(update.returning.as_ref(), &target, alias, &written, context)
+    finish(update.returning.as_ref(), &target, &alias, &written, with, context)
 }
 
 pub(crate) async fn delete(
     delete: &ast::Delete,
+    with: Option<&ast::With>,
     context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Written> {
@@ -150,27 +143,27 @@ pub(crate) async fn delete(
         bail!(SyntaxError, "DELETE takes one table, and no ORDER BY or LIMIT");
     };
     let (target, alias) = table_of(from, context)?;
-    let sources = [from].into_iter().chain(delete.using.iter().flatten()).cloned().collect();
-    let unchanged =
-        Assignments::plan(&[], &target, &alias, sources, delete.selection.clone(), HashMap::new(), context)?;
+    let others = Modified::Any(delete.using.as_deref().unwrap_or_default());
+    let unchanged = Assignments::plan(&[], &target, &alias, others, delete.selection.as_ref(), with, context)?;
     let mut deleted = Vec::new();
     if !context.parameters.is_describing() {
         let (ids, rows) = unchanged.run(&target).await?;
         target.store(transaction, ids, &RecordBatch::new_empty(target.schema.clone()), |error, _| error)?;
         deleted.push(rows);
     }
-    finish(delete.returning.as_ref(), &target, alias, &deleted, context)
+    finish(delete.returning.as_ref(), &target, &alias, &deleted, with, context)
 }
 
 fn finish(
     items: Option<&Vec<ast::SelectItem>>,
     target: &Target,
-    alias: ast::Ident,
+    alias: &str,
     rows: &[RecordBatch],
+    with: Option<&ast::With>,
     context: &Arc<PlanContext>,
 ) -> Result<Written> {
     Ok(Written {
         count: rows.iter().map(RecordBatch::num_rows).sum(),
-        returning: returning(items, target, Some(alias), rows, context)?,
+        returning: returning(items, target, alias, rows, with, context)?,
     })
 }

@@ -99,7 +99,7 @@ impl CompiledInsert {
 fn formulas(
     insert: &ast::Insert,
     target: &Target,
-    context: &PlanContext,
+    context: &Arc<PlanContext>,
     generated: &mut [Option<Arc<PlanContext>>],
 ) -> Option<Vec<(usize, Formula)>> {
     let [cells] = plain_values(insert.source.as_ref()?)?.rows.as_slice() else { return None };

@@ -39,12 +39,14 @@ pub(crate) fn compile_generated(
     expression: &str,
     context: &Arc<PlanContext>,
 ) -> Result<Compiled> {
-    let fields = columns.iter().enumerate().map(|(other, column)| match column.is_generated() && other >= position {
-        true => column.field().with_name(format!("\u{3}{other}")),
-        false => column.field(),
-    });
-    let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-    Compiled::new(&parse_expression(expression)?, schema, &columns[position].data_type, context)
+    let is_visible = |other: usize| !columns[other].is_generated() || other < position;
+    Compiled::new(
+        &parse_expression(expression)?,
+        Column::schema(columns),
+        is_visible,
+        &columns[position].data_type,
+        context,
+    )
 }
 
 pub(crate) struct Target {
@@ -111,6 +113,7 @@ impl Target {
         match &column.computed {
             Some(Computed::Default(text)) => {
                 scalar::evaluate_without_subquery(&parse_expression(text)?, &column.data_type, &self.context)
+                    .map_err(Error::without_position)
             }
             None if self.is_event_time(position) => Ok(self.context.eval.statement_time.into()),
             _ => Ok(Value::Null),
@@ -118,7 +121,7 @@ impl Target {
     }
 
     fn compile_default(&self, text: &str, column: &Column) -> Result<Compiled> {
-        Compiled::new(&parse_expression(text)?, Arc::new(Schema::empty()), &column.data_type, &self.context)
+        Compiled::new(&parse_expression(text)?, Arc::new(Schema::empty()), |_| true, &column.data_type, &self.context)
     }
 
     /// How many rows to [complete](Self::complete) at once, given which columns they have.

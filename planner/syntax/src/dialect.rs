@@ -6,6 +6,7 @@
 use std::any::TypeId;
 use std::cell::Cell;
 
+use crate::forms;
 use datafusion::sql::sqlparser::ast::Expr;
 use datafusion::sql::sqlparser::dialect::{Dialect, PostgreSqlDialect, Precedence};
 use datafusion::sql::sqlparser::keywords::Keyword;
@@ -41,13 +42,21 @@ impl Dialect for StarDialect {
         TypeId::of::<PostgreSqlDialect>()
     }
 
-    fn parse_prefix(&self, _: &mut Parser) -> Option<Result<Expr, ParserError>> {
+    fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
         // `RecursionLimitExceeded` is the only error after which the parser does not backtrack.
         let Some(left) = OPERANDS_LEFT.get().checked_sub(1) else {
             return Some(Err(ParserError::RecursionLimitExceeded));
         };
         OPERANDS_LEFT.set(left);
-        None
+        forms::prefix(parser).transpose()
+    }
+
+    fn parse_infix(&self, parser: &mut Parser, left: &Expr, _: u8) -> Option<Result<Expr, ParserError>> {
+        forms::infix(parser, left).transpose()
+    }
+
+    fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
+        forms::precedence(parser).map(Ok).or_else(|| PostgreSqlDialect {}.get_next_precedence(parser))
     }
 
     as_in_postgresql! {
@@ -57,7 +66,7 @@ impl Dialect for StarDialect {
         is_identifier_part(character: char) -> bool;
         is_custom_operator_part(character: char) -> bool;
         is_reserved_for_identifier(keyword: Keyword) -> bool;
-        get_next_precedence(parser: &Parser) -> Option<Result<u8, ParserError>>;
+
         prec_value(precedence: Precedence) -> u8;
         supports_unicode_string_literal() -> bool;
         supports_filter_during_aggregation() -> bool;

@@ -6,8 +6,10 @@
 
 pub mod copy_format;
 mod dialect;
+mod forms;
 mod names;
 mod parser;
+mod spelling;
 mod statement;
 mod tokens;
 mod window;
@@ -15,8 +17,10 @@ mod window;
 pub use datafusion::sql::sqlparser::ast;
 
 pub use copy_format::{CopyFormat, CopyOption, Encoding, Header};
-pub use names::{function_name, normalise, quoted, relation_name};
-pub use parser::{parse, parse_expression, parse_type, resolve_type, select_columns};
+pub use forms::{DISTINCT, VARIADIC};
+pub use names::{function_name, normalise, position_of, quoted, relation_name};
+pub use parser::{interval_fields, parse, parse_expression, parse_type, resolve_type, select_columns};
+pub use spelling::ROWS_FROM;
 pub use statement::*;
 pub use tokens::memory_to_run;
 pub use window::Window;

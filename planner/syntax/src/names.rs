@@ -38,3 +38,8 @@ fn parts(name: &ast::ObjectName) -> Vec<String> {
 pub fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
+
+/// Where a token is, unless it was not in the text.
+pub fn position_of(place: datafusion::sql::sqlparser::tokenizer::Location) -> Option<stardb_types::Position> {
+    (place.line > 0).then_some(stardb_types::Position::At(place.line as u32, place.column as u32))
+}

@@ -12,9 +12,10 @@ pub enum Statement {
         query: Query,
         analyze: bool,
     },
-    Insert(Box<ast::Insert>),
-    Update(Box<ast::Update>),
-    Delete(Box<ast::Delete>),
+    /// Each of these three has the WITH that comes before it.
+    Insert(Box<ast::Insert>, Option<Box<ast::With>>),
+    Update(Box<ast::Update>, Option<Box<ast::With>>),
+    Delete(Box<ast::Delete>, Option<Box<ast::With>>),
     CopyFrom {
         relation: String,
         columns: Vec<String>,
@@ -214,7 +215,7 @@ pub struct Expression(pub ast::Expr);
 
 impl Statement {
     pub fn writes(&self) -> bool {
-        matches!(self, Self::Insert(..) | Self::Update(_) | Self::Delete(_) | Self::CopyFrom { .. } | Self::Define(_))
+        matches!(self, Self::Insert(..) | Self::Update(..) | Self::Delete(..) | Self::CopyFrom { .. } | Self::Define(_))
     }
 }
 

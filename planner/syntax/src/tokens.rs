@@ -14,6 +14,7 @@ use stardb_types::error::SYNC_MARK;
 use stardb_types::{Result, bail};
 
 use crate::StreamOperator;
+use crate::spelling::{is_one_of, respell};
 
 /// Stands for SYNC, which the parser would otherwise take for an alias.
 pub(super) const SYNC: Token = Token::Char(SYNC_MARK);
@@ -95,11 +96,6 @@ const AFTER_OPERAND: &[&str] = &[
     "WINDOW",
 ];
 
-pub(super) fn is_one_of(token: &Token, words: &[&str]) -> bool {
-    matches!(token, Token::Word(word) if word.quote_style.is_none()
-        && words.iter().any(|known| known.eq_ignore_ascii_case(&word.value)))
-}
-
 /// About how much memory a statement takes while it is parsed and planned, which is mostly for its tokens.
 pub fn memory_to_run(sql: &[u8]) -> usize {
     static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
@@ -162,6 +158,8 @@ pub(super) fn tokenize(sql: &str) -> Result<(Vec<TokenWithSpan>, Vec<Marker>)> {
                 last.span.end = token.span.end;
             }
             continue;
+        } else if respell(&token, &mut rewritten, &mut tokens) {
+            continue;
         }
         rewritten.push(token);
     }
@@ -211,7 +209,7 @@ fn starts_window(before: &[TokenWithSpan], after: &[TokenWithSpan]) -> bool {
         && (is_operand || is_relation())
 }
 
-/// Turns `name [window]` into `"[window]".public.name`, which DataFusion hands to the provider whole.
+/// Turns `name [window]` into `"[window]".public.name`, which the parser takes for a name.
 fn add_window(tokens: &mut Vec<TokenWithSpan>, window: &[TokenWithSpan]) -> Result<()> {
     let is_qualified = matches!(&tokens[..], [.., _, period, _] if period.token == Token::Period);
     let start = tokens.len() - if is_qualified { 3 } else { 1 };

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use arrow::error::ArrowError;
-use datafusion::common::{DataFusionError, SchemaError};
+use datafusion::common::DataFusionError;
 use datafusion::sql::sqlparser::parser::ParserError;
 use stardb_storage as storage;
 
@@ -38,6 +38,14 @@ codes! {
     DatetimeFieldOverflow = "22008",
     InvalidTimeZoneDisplacement = "22009",
     SubstringError = "22011",
+InvalidPrecedingOrFollowingSize = "22013",
+InvalidArgumentForNtile = "22014",
+InvalidArgumentForNthValue = "22016",
+InvalidRowCountInLimit = "2201W",
+InvalidRowCountInOffset = "2201X",
+InvalidEscapeSequence = "22025",
+ArraySubscriptError = "2202E",
+InvalidTablesampleArgument = "2202H",
     DivisionByZero = "22012",
     InvalidRegularExpression = "2201B",
     InvalidArgumentForLogarithm = "2201E",
@@ -84,6 +92,8 @@ codes! {
     InvalidColumnReference = "42P10",
     InvalidTableDefinition = "42P16",
     InvalidObjectDefinition = "42P17",
+InvalidRecursion = "42P19",
+WindowingError = "42P20",
     DiskFull = "53100",
     OutOfMemory = "53200",
     TooManyConnections = "53300",
@@ -91,6 +101,7 @@ codes! {
     ProgramLimitExceeded = "54000",
     StatementTooComplex = "54001",
     TooManyColumns = "54011",
+TooManyArguments = "54023",
     ObjectNotInPrerequisiteState = "55000",
     ObjectInUse = "55006",
     CantChangeRuntimeParam = "55P02",
@@ -136,6 +147,37 @@ pub struct ErrorFields {
     pub hint: Option<String>,
     /// Where the error happened, such as a line of a COPY.
     pub context: Option<String>,
+    pub position: Option<Position>,
+}
+
+/// Where in a statement's text an error is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Position {
+    /// A line and a column, from 1.
+    At(u32, u32),
+    /// The operator after an operand whose last name or literal ends there.
+    After(u32, u32),
+    /// The number of a character in the text, from 1, which is what a client gets.
+    Character(usize),
+}
+
+impl Position {
+    pub fn next_token(self) -> Self {
+        match self {
+            Self::At(line, column) => Self::After(line, column),
+            other => other,
+        }
+    }
+
+    fn in_text(self, sql: &str) -> Self {
+        let (Self::At(line, column) | Self::After(line, column)) = self else { return self };
+        let lines_before: usize =
+            sql.split_inclusive('\n').take(line as usize - 1).map(|line| line.chars().count()).sum();
+        let number = lines_before + column as usize;
+        let is_passed =
+            |next: &char| matches!(self, Self::After(..)) && (next.is_whitespace() || matches!(next, ')' | ']'));
+        Self::Character(number + sql.chars().skip(number - 1).take_while(is_passed).count())
+    }
 }
 
 impl Code {
@@ -148,6 +190,7 @@ impl Code {
             detail: None,
             hint: None,
             context: None,
+            position: None,
         }))
     }
 }
@@ -215,8 +258,35 @@ impl Error {
 
     pub fn context(mut self, context: impl fmt::Display) -> Self {
         self.0.context = Some(context.to_string());
+        self.without_position()
+    }
+
+    /// Says where the error is, unless a smaller part of the statement has.
+    pub fn at(mut self, position: impl FnOnce() -> Option<Position>) -> Self {
+        if self.position.is_none() && self.cause == Cause::Other {
+            self.0.position = position();
+        }
         self
     }
+
+    /// For an error in another text than the client's, such as a stored default.
+    pub fn without_position(mut self) -> Self {
+        self.0.position = None;
+        self
+    }
+
+    /// Turns the position into one that a client can use, given the text that the statement came from.
+    pub fn located_in(mut self, sql: &str) -> Self {
+        self.0.position = self.position.map(|position| position.in_text(sql));
+        self
+    }
+}
+
+/// The known name that one which is unknown was most likely meant to be.
+pub fn nearest_name<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let name = excerpt(name).to_lowercase();
+    let distances = known.map(|known| (strsim::damerau_levenshtein(&name, &known.to_lowercase()), known));
+    distances.min().filter(|(distance, _)| *distance <= 3 && 2 * distance < name.len()).map(|(_, known)| known)
 }
 
 /// A user's text, cut short for a message.
@@ -294,9 +364,7 @@ impl From<&ArrowError> for Error {
                 Code::ProgramLimitExceeded.error("too much text in one batch of rows")
             }
             ArrowError::NotYetImplemented(message) => Code::FeatureNotSupported.error(message),
-            ArrowError::ComputeError(message) if message.contains("egular expression") => {
-                Code::InvalidRegularExpression.error(message)
-            }
+
             ArrowError::ComputeError(message) | ArrowError::InvalidArgumentError(message) => {
                 Code::DataException.error(message)
             }
@@ -319,8 +387,6 @@ fn from_source(source: &(dyn std::error::Error + 'static)) -> Error {
         theirs.into()
     } else if source.is::<std::sync::Arc<tokio::task::JoinError>>() {
         Error::panicked()
-    } else if source.to_string().contains("regex") {
-        Code::InvalidRegularExpression.error(source)
     } else {
         Code::DataException.error(source)
     }
@@ -331,34 +397,29 @@ impl From<ParserError> for Error {
         match error {
             ParserError::RecursionLimitExceeded => Code::StatementTooComplex.error("the statement nests too deeply"),
             ParserError::TokenizerError(message) | ParserError::ParserError(message) => {
-                Code::SyntaxError.error(format_args!("syntax error: {}", restore_words(&message)))
+                syntax_error(&restore_words(&message))
             }
         }
     }
 }
 
-/// DataFusion's planning errors can be told apart only by their text.
-const PLANNING_ERRORS: &[(&str, Code)] = &[
-    ("Invalid function", Code::UndefinedFunction),
-    ("No function matches", Code::UndefinedFunction),
-    ("Function '", Code::UndefinedFunction),
-    ("Failed to coerce arguments", Code::UndefinedFunction),
-    ("coercion failed", Code::UndefinedFunction),
-    ("Cannot infer common", Code::UndefinedFunction),
-    ("There isn't a common type", Code::UndefinedFunction),
-    ("GROUP BY", Code::GroupingError),
-    ("ggregate function", Code::GroupingError),
-    ("non-boolean", Code::DatatypeMismatch),
-    ("Cannot coerce", Code::DatatypeMismatch),
-    ("Cannot automatically convert", Code::DatatypeMismatch),
-    ("Incompatible inputs", Code::DatatypeMismatch),
-    ("Inconsistent data type", Code::DatatypeMismatch),
-    ("out of bounds", Code::InvalidColumnReference),
-    ("Cannot find column with position", Code::InvalidColumnReference),
-    ("must appear in select list", Code::InvalidColumnReference),
-    ("not supported", Code::FeatureNotSupported),
-    ("orrelated", Code::FeatureNotSupported),
-];
+/// sqlparser says what it has expected and found, and where. PostgreSQL names the token, and gives the place apart.
+fn syntax_error(message: &str) -> Error {
+    let (message, place) = message.rsplit_once(" at Line: ").unwrap_or((message, ""));
+    let position = place
+        .split_once(", Column: ")
+        .and_then(|(line, column)| Some(Position::At(line.parse().ok()?, column.parse().ok()?)));
+    let error = match message.strip_prefix("Expected: ").and_then(|rest| rest.split_once(", found: ")) {
+        Some((expected, "EOF")) => {
+            Code::SyntaxError.error("syntax error at end of input").detail(format_args!("Expected {expected}."))
+        }
+        Some((expected, found)) => Code::SyntaxError
+            .error(format_args!("syntax error at or near \"{}\"", excerpt(found)))
+            .detail(format_args!("Expected {expected}.")),
+        None => Code::SyntaxError.error(format_args!("syntax error: {}", excerpt(message))),
+    };
+    error.at(|| position)
+}
 
 impl From<&DataFusionError> for Error {
     fn from(error: &DataFusionError) -> Self {
@@ -370,33 +431,9 @@ impl From<&DataFusionError> for Error {
             DataFusionError::External(source) => from_source(source.as_ref()),
             DataFusionError::ArrowError(error, _) => error.as_ref().into(),
             DataFusionError::SQL(error, _) => error.as_ref().clone().into(),
-            DataFusionError::SchemaError(error, _) => match error.as_ref() {
-                SchemaError::FieldNotFound { field, .. } => match &field.relation {
-                    Some(table) => {
-                        Code::UndefinedColumn.error(format_args!("column {table}.{} does not exist", field.name))
-                    }
-                    None => Code::UndefinedColumn.error(format_args!("column \"{}\" does not exist", field.name)),
-                },
-                SchemaError::AmbiguousReference { field } => {
-                    Code::AmbiguousColumn.error(format_args!("column reference \"{}\" is ambiguous", field.name))
-                }
-                SchemaError::DuplicateQualifiedField { qualifier, name } => {
-                    Code::DuplicateAlias.error(format_args!("the name {qualifier}.{name} is given more than once"))
-                }
-                SchemaError::DuplicateUnqualifiedField { name } => {
-                    Code::AmbiguousColumn.error(format_args!("column name \"{name}\" is given more than once"))
-                }
-            },
-            DataFusionError::Plan(message) => {
-                let known = PLANNING_ERRORS.iter().find(|(words, _)| message.contains(words));
-                known.map_or(Code::SyntaxError, |(_, code)| *code).error(first_line(message))
-            }
             DataFusionError::NotImplemented(message) => Code::FeatureNotSupported.error(excerpt(&first_line(message))),
             DataFusionError::ResourcesExhausted(_) => {
                 Code::OutOfMemory.error("the query needs more memory than the limit allows")
-            }
-            DataFusionError::Execution(message) if message.contains("more than one row") => {
-                Code::CardinalityViolation.error("more than one row returned by a subquery used as an expression")
             }
             DataFusionError::Execution(message) => Code::DataException.error(first_line(message)),
             other => Self::internal(first_line(&other.to_string())),

@@ -11,7 +11,7 @@ pub mod type_oid;
 pub mod value;
 pub mod width;
 
-pub use error::{Cause, Code, Error, Result};
+pub use error::{Cause, Code, Error, Position, Result};
 pub use rows::{OutputColumn, Rows, batch_of};
 pub use settings::Settings;
 pub use size::parse_size;

@@ -155,7 +155,8 @@ impl Settings {
             let name = Self::proper_name(name);
             Code::InvalidParameterValue.error(format_args!("invalid value for parameter \"{name}\": \"{value}\""))
         };
-        if value.len() > MAX_VALUE_BYTES || self.values.len() > MAX_CUSTOM {
+        let is_new = self.get(name).is_err();
+        if value.len() > MAX_VALUE_BYTES || is_new && self.values.len() > MAX_CUSTOM {
             bail!(ProgramLimitExceeded, "a session keeps at most {MAX_CUSTOM} settings of {MAX_VALUE_BYTES} bytes");
         }
         let stored = match find(name) {

@@ -18,7 +18,7 @@ const fn entry(oid: u32, array_oid: u32, name: &'static str, size: i16, data_typ
 }
 
 /// All types. Where two entries have the same type, the first names it and the second is only accepted as input.
-pub static TYPES: [TypeEntry; 23] = [
+pub static TYPES: [TypeEntry; 25] = [
     entry(16, 1000, "bool", 1, Type::Bool),
     entry(17, 1001, "bytea", -1, Type::Bytea),
     entry(18, 1002, "char", 1, Type::Char),
@@ -34,6 +34,7 @@ pub static TYPES: [TypeEntry; 23] = [
     entry(1043, 1015, "varchar", -1, Type::Varchar(None)),
     entry(1042, 1014, "bpchar", -1, Type::Varchar(None)),
     entry(1082, 1182, "date", 4, Type::Date),
+    entry(1083, 1183, "time", 8, Type::Time),
     entry(1114, 1115, "timestamp", 8, Type::Timestamp),
     entry(1184, 1185, "timestamptz", 8, Type::Timestamptz),
     entry(1186, 1187, "interval", 16, Type::Interval),
@@ -42,12 +43,19 @@ pub static TYPES: [TypeEntry; 23] = [
     entry(3802, 3807, "jsonb", -1, Type::Jsonb),
     entry(16_400, 16_401, "geometry", -1, Type::GEOMETRY),
     entry(16_402, 16_403, "geography", -1, Type::GEOGRAPHY),
+    entry(16_404, 16_405, "box2d", 32, Type::Box2d),
 ];
+
+/// All records have one entry, and no value can be given for it.
+static RECORD: TypeEntry = entry(2249, 2287, "record", -1, Type::Text);
 
 /// The entry of a type, or of an array's elements.
 pub fn entry_of(data_type: &Type) -> &'static TypeEntry {
     if let Type::Array(element) = data_type {
         return entry_of(element);
+    }
+    if let Type::Record(_) = data_type {
+        return &RECORD;
     }
     let same_kind = |entry: &&TypeEntry| std::mem::discriminant(&entry.data_type) == std::mem::discriminant(data_type);
     TYPES.iter().find(same_kind).unwrap_or_else(|| unreachable!("{data_type} has no entry"))

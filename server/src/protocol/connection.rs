@@ -109,7 +109,7 @@ impl Connection {
 
     async fn simple_query(&mut self, sql: &str) -> Result<()> {
         self.session.begin_work(sql);
-        let statements = syntax::parse(sql)?;
+        let statements = syntax::parse(sql).map_err(|error| error.located_in(sql))?;
         if statements.is_empty() {
             return self.wire.send(EmptyQueryResponse::new());
         }
@@ -117,7 +117,8 @@ impl Connection {
             let reply = self
                 .progress
                 .relay(&mut self.wire, pin!(self.session.execute(statement, Parameters::default())))
-                .await?;
+                .await
+                .map_err(|error| error.located_in(sql))?;
             let mut formats = Vec::new();
             if let Reply::Rows(cursor) = &reply {
                 formats.push(cursor.is_binary);

@@ -33,7 +33,7 @@ fn parameter(bytes: &[u8], is_binary: bool, data_type: &Type, locale: &Locale) -
 
 impl Connection {
     pub(super) async fn parse(&mut self, parse: Parse) -> Result<()> {
-        let mut statements = syntax::parse(&parse.query)?;
+        let mut statements = syntax::parse(&parse.query).map_err(|error| error.located_in(&parse.query))?;
         if statements.len() > 1 {
             bail!(SyntaxError, "cannot insert multiple commands into a prepared statement");
         }

@@ -121,7 +121,11 @@ impl Wire {
 }
 
 fn fields(severity: &str, error: &Error) -> Vec<(u8, String)> {
-    let optional = [(b'D', &error.detail), (b'H', &error.hint), (b'W', &error.context)];
+    let position = match error.position {
+        Some(stardb_types::Position::Character(number)) => Some(number.to_string()),
+        _ => None,
+    };
+    let optional = [(b'P', &position), (b'D', &error.detail), (b'H', &error.hint), (b'W', &error.context)];
     let always = [(b'S', severity), (b'V', severity), (b'C', error.code.sqlstate()), (b'M', &error.message)];
     let given = always.into_iter().chain(optional.into_iter().filter_map(|(tag, text)| Some((tag, text.as_deref()?))));
     // A zero byte would end the field early.

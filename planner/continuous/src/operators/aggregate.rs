@@ -230,9 +230,7 @@ impl Operator for Aggregate {
             .iter()
             .zip(&self.values)
             .filter(|(aggregator, values)| values.count > 0.0 && !aggregator.is_count());
-        let values = known.map(|(aggregator, values)| {
-            format!("Values of {}: {values}", stardb_query::binder::output_name(aggregator.name()))
-        });
+        let values = known.map(|(aggregator, values)| format!("Values of {}: {values}", aggregator.name()));
         [format!("Groups: {}", self.groups.len())].into_iter().chain(values).collect()
     }
 

@@ -94,7 +94,9 @@ impl Program {
             parameters,
             ..context_of(definition, runtime, snapshot, definition.created, CancellationToken::new())?
         };
-        Self::new(&query_of(definition)?, &Arc::new(context), |_| definition.clone())
+        let query = query_of(definition)?;
+        let context = Arc::new(context);
+        Self::new(&query, stored_plan(definition, &query, &context)?, &context, |_| definition.clone())
     }
 
     /// Stands in for a query that can no longer be planned.
@@ -118,10 +120,10 @@ impl Program {
 
     fn new(
         query: &Query,
+        plan: Plan,
         context: &Arc<PlanContext>,
         define: impl FnOnce(&[OutputColumn]) -> Arc<QueryDefinition>,
     ) -> Result<Self> {
-        let plan = Plan::new(&query.body, context)?;
         let columns = plan.columns.clone();
         let mut strategy = compile::strategy(plan, query, context)?;
         let definition = define(&columns);
@@ -219,7 +221,7 @@ impl Program {
                 context.eval.cancel.clone(),
             )?
         });
-        let mut rows = Plan::new(&query_of(&self.definition)?.body, &context)?.run().await?;
+        let mut rows = stored_plan(&self.definition, &query_of(&self.definition)?, &context)?.run().await?;
         let mut batches = Vec::new();
         let mut count = 0;
         let mut bytes = 0;
@@ -289,7 +291,7 @@ pub fn evaluate_once(definition: &Arc<QueryDefinition>, context: &PlanContext) -
     stardb_functions::blocking(true, || tokio::runtime::Handle::current().block_on(program.evaluate(context, None)))
 }
 
-fn continuous_env(context: &PlanContext) -> Result<Arc<PlanContext>> {
+fn continuous_context(context: &PlanContext) -> Result<Arc<PlanContext>> {
     let settings = Settings::stored(context.eval.settings.get("TimeZone")?, context.eval.locale().day_first)?;
     let continuous = PlanContext::at(
         context.runtime.clone(),
@@ -301,9 +303,9 @@ fn continuous_env(context: &PlanContext) -> Result<Arc<PlanContext>> {
 }
 
 fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, context: &PlanContext) -> Result<Program> {
-    let continuous = continuous_env(context)?;
+    let continuous = continuous_context(context)?;
     let zone = context.eval.settings.get("TimeZone")?.to_owned();
-    let program = Program::new(query, &continuous, |columns| {
+    let program = Program::new(query, Plan::new(&query.body, &continuous)?, &continuous, |columns| {
         Arc::new(QueryDefinition {
             id,
             name,
@@ -431,4 +433,9 @@ fn check_answer_size(rows: usize, bytes: usize) -> Result<()> {
         );
     }
     Ok(())
+}
+
+fn stored_plan(definition: &QueryDefinition, query: &Query, context: &Arc<PlanContext>) -> Result<Plan> {
+    let types: Vec<_> = definition.columns.iter().map(|column| column.data_type.clone()).collect();
+    Plan::with_types(&query.body, &types, context).map_err(Error::without_position)
 }

@@ -15,7 +15,7 @@ use super::fold::{AnyFold, Fold};
 use super::function::{Aggregate, Conversion, Distinct, StoredColumn, Types, unexpected};
 use super::multiset::{FEW_VALUES, Multiset, Ordered, bucket_of, size_of_value};
 use crate::accuracy::Method;
-use crate::scalar::array::compare;
+use crate::scalar::order::compare;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Extreme {
@@ -32,7 +32,10 @@ impl Aggregate for Extreme {
     }
 
     fn result_type(&self, given: &Type) -> Result<Type> {
-        if matches!(given, Type::Bool | Type::Json | Type::Jsonb | Type::Uuid | Type::Bytea) {
+        if matches!(
+            given,
+            Type::Bool | Type::Json | Type::Jsonb | Type::Uuid | Type::Bytea | Type::Record(_) | Type::Box2d
+        ) {
             bail!(UndefinedFunction, "function {}({}) does not exist", self.name(), given.base());
         }
         Ok(given.clone())

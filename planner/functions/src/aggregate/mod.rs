@@ -58,6 +58,11 @@ static AGGREGATES: LazyLock<Vec<Arc<dyn Aggregate>>> = LazyLock::new(|| {
     ]
 });
 
+/// The names that users call.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    AGGREGATES.iter().map(|aggregate| aggregate.name()).filter(|name| *name != AVERAGED_SUM)
+}
+
 pub fn named(name: &str) -> Option<Arc<dyn Aggregate>> {
     AGGREGATES.iter().find(|aggregate| aggregate.name() == name).cloned()
 }

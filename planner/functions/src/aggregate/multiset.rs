@@ -10,7 +10,7 @@ use stardb_storage::aggregate::sketch;
 use stardb_types::value::Value;
 
 use crate::memory::ENTRY_BYTES;
-use crate::scalar::array;
+use crate::scalar::order;
 
 /// A state with no more values than this is never worth a sketch.
 pub const FEW_VALUES: usize = 64;
@@ -46,7 +46,7 @@ pub struct Ordered(pub Value<'static>);
 
 impl Ord for Ordered {
     fn cmp(&self, other: &Self) -> Ordering {
-        array::compare(&self.0, &other.0).then_with(|| compare_representations(&self.0, &other.0))
+        order::compare(&self.0, &other.0).then_with(|| compare_representations(&self.0, &other.0))
     }
 }
 

@@ -78,6 +78,10 @@ impl Call {
         Self { operation: Operation::Cast(coercion), types: vec![from], returns: to }
     }
 
+    pub fn returns_set(&self) -> bool {
+        matches!(self.operation, Operation::Function(function) if function.returns_set)
+    }
+
     pub fn is_cast(&self) -> bool {
         matches!(self.operation, Operation::Cast(_))
     }

@@ -16,7 +16,7 @@ use stardb_types::value::Value;
 use stardb_types::{Result, type_oid};
 
 pub use self::call::{Args, Call, Operation};
-pub use self::overload::{Argument, unify};
+pub use self::overload::{Argument, undefined, unify};
 
 type Body = Box<dyn Fn(&Args) -> Result<Value<'static>> + Send + Sync>;
 /// Works out a result type that depends on the arguments' types and literal integers.
@@ -56,6 +56,10 @@ pub struct Function {
     refine: Option<Refine>,
     /// Whether the body sees NULLs. Otherwise any NULL argument gives NULL.
     takes_nulls: bool,
+    /// Whether the array that it gives stands for a set of rows.
+    returns_set: bool,
+    /// The names of its parameters, if they have any, each with its default or else an empty text.
+    pub named: &'static [(&'static str, &'static str)],
     pub dependence: Dependence,
     body: Body,
     kernel: Option<Kernel>,
@@ -94,6 +98,16 @@ impl Function {
 
     pub fn depends_on(&mut self, reads: Dependence) -> &mut Self {
         self.dependence = reads;
+        self
+    }
+
+    pub fn returns_set(&mut self) -> &mut Self {
+        self.returns_set = true;
+        self
+    }
+
+    pub fn named(&mut self, parameters: &'static [(&'static str, &'static str)]) -> &mut Self {
+        self.named = parameters;
         self
     }
 
@@ -158,6 +172,8 @@ impl FunctionRegistry {
             returns: parameter(returns.trim()),
             refine: None,
             takes_nulls: false,
+            returns_set: false,
+            named: &[],
             dependence: Dependence::Nothing,
             body: Box::new(body),
             kernel: None,

@@ -30,19 +30,22 @@ pub fn unify<'a>(types: impl IntoIterator<Item = Option<&'a Type>>, construct: &
 
 pub(super) fn resolve(name: &str, overloads: &'static [Function], arguments: &[Argument]) -> Result<Call> {
     let candidates = overloads.iter().filter_map(|function| fit(function, arguments));
-    candidates.min_by_key(|call| cost(call, arguments)).ok_or_else(|| {
-        let names = arguments
-            .iter()
-            .map(|argument| argument.data_type.as_ref().map_or("unknown".to_owned(), |known| known.base().to_string()));
-        let message = match names.collect::<Vec<_>>().as_slice() {
-            names if name.starts_with(|first: char| first.is_ascii_lowercase()) => {
-                format!("function {name}({}) does not exist", names.join(", "))
-            }
-            [left, right] => format!("operator does not exist: {left} {name} {right}"),
-            names => format!("operator does not exist: {name} {}", names.join(" ")),
-        };
-        Code::UndefinedFunction.error(message).hint("You might need to add explicit type casts.")
-    })
+    candidates.min_by_key(|call| cost(call, arguments)).ok_or_else(|| undefined(name, arguments))
+}
+
+/// The error for a call that no function or operator fits.
+pub fn undefined(name: &str, arguments: &[Argument]) -> stardb_types::Error {
+    let names = arguments
+        .iter()
+        .map(|argument| argument.data_type.as_ref().map_or("unknown".to_owned(), |known| known.base().to_string()));
+    let message = match names.collect::<Vec<_>>().as_slice() {
+        names if name.starts_with(|first: char| first.is_ascii_lowercase()) => {
+            format!("function {name}({}) does not exist", names.join(", "))
+        }
+        [left, right] => format!("operator does not exist: {left} {name} {right}"),
+        names => format!("operator does not exist: {name} {}", names.join(" ")),
+    };
+    Code::UndefinedFunction.error(message).hint("You might need to add explicit type casts.")
 }
 
 fn fit(function: &'static Function, arguments: &[Argument]) -> Option<Call> {
@@ -63,6 +66,10 @@ fn fit(function: &'static Function, arguments: &[Argument]) -> Option<Call> {
         let wanted = match (parameter, given) {
             (Parameter::Any, given) => given.cloned().unwrap_or(Type::Text),
             (Parameter::Same, _) => same.clone(),
+            // Nothing says what the rows would be.
+            (Parameter::SameArray, None) if pairs().all(|(_, given)| given.is_none()) && function.returns_set => {
+                return None;
+            }
             (Parameter::SameArray, _) => Type::array_of(same.clone()),
             // A numeric argument keeps its scale.
             (Parameter::Of(Type::Numeric(_)), Some(given @ Type::Numeric(_))) => given.clone(),

@@ -73,18 +73,22 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         let parent = cell(&args[0])?.parent(other_resolution(args, -1)?);
         Ok(parent.ok_or_else(|| invalid("a parent cannot be finer than its cell"))?.to_string().into())
     });
-    functions.add("h3_cell_to_children of", "text, int4? -> text[]", |args| {
-        let parent = cell(&args[0])?;
-        let finer = other_resolution(args, 1)?;
-        cells(parent.children_count(finer), parent.children(finer))
-    });
-    functions.add("h3_grid_disk of", "text, int4? -> text[]", |args| {
-        let steps = u32::try_from(args.get(1).map_or(1, Value::int)).map_err(invalid)?;
-        cells(
-            h3o::max_grid_disk_size(steps),
-            std::iter::once(cell(&args[0])?).flat_map(|centre| centre.grid_disk::<Vec<_>>(steps)),
-        )
-    });
+    functions
+        .add("h3_cell_to_children", "text, int4? -> text[]", |args| {
+            let parent = cell(&args[0])?;
+            let finer = other_resolution(args, 1)?;
+            cells(parent.children_count(finer), parent.children(finer))
+        })
+        .returns_set();
+    functions
+        .add("h3_grid_disk", "text, int4? -> text[]", |args| {
+            let steps = u32::try_from(args.get(1).map_or(1, Value::int)).map_err(invalid)?;
+            cells(
+                h3o::max_grid_disk_size(steps),
+                std::iter::once(cell(&args[0])?).flat_map(|centre| centre.grid_disk::<Vec<_>>(steps)),
+            )
+        })
+        .returns_set();
     functions.add("h3_grid_distance", "text, text -> int8", |args| {
         Ok(cell(&args[0])?.grid_distance(cell(&args[1])?).map_err(invalid)?.into())
     });

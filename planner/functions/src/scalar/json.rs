@@ -11,9 +11,17 @@ use crate::function::{Args, FunctionRegistry};
 type Builder = fn(&Args) -> Result<Option<String>>;
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
-    for (kind, extract_path, extract_path_text, type_of, length) in [
-        ("jsonb", "jsonb_extract_path", "jsonb_extract_path_text", "jsonb_typeof", "jsonb_array_length"),
-        ("json", "json_extract_path", "json_extract_path_text", "json_typeof", "json_array_length"),
+    for (kind, [extract_path, extract_path_text, type_of, length], [elements, element_texts, keys]) in [
+        (
+            "jsonb",
+            ["jsonb_extract_path", "jsonb_extract_path_text", "jsonb_typeof", "jsonb_array_length"],
+            ["jsonb_array_elements", "jsonb_array_elements_text", "jsonb_object_keys"],
+        ),
+        (
+            "json",
+            ["json_extract_path", "json_extract_path_text", "json_typeof", "json_array_length"],
+            ["json_array_elements", "json_array_elements_text", "json_object_keys"],
+        ),
     ] {
         for (as_json, as_text, path) in [
             ("->", "->>", "text"),
@@ -28,16 +36,22 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         }
         functions.add(type_of, &format!("{kind} -> text"), |args| Ok(document(args, 0)?.kind().into()));
         functions.add(length, &format!("{kind} -> int4"), |args| Ok((array_elements(args)?.len() as i64).into()));
-        functions.add("elements of", &format!("{kind} -> {kind}[]"), |args| {
-            Ok(array_elements(args)?.into_iter().map(|element| element.source().to_owned()).collect())
-        });
-        functions.add("element texts of", &format!("{kind} -> text[]"), |args| {
-            array_elements(args)?.into_iter().map(Json::unquoted).collect()
-        });
-        functions.add("keys of", &format!("{kind} -> text[]"), |args| match document(args, 0)?.members() {
-            Some(members) => Ok(members.into_iter().map(|(name, _)| name).collect()),
-            None => bail!(InvalidParameterValue, "cannot list the keys of a JSON value that is not an object"),
-        });
+        functions
+            .add(elements, &format!("{kind} -> {kind}[]"), |args| {
+                Ok(array_elements(args)?.into_iter().map(|element| element.source().to_owned()).collect())
+            })
+            .returns_set();
+        functions
+            .add(element_texts, &format!("{kind} -> text[]"), |args| {
+                array_elements(args)?.into_iter().map(Json::unquoted).collect()
+            })
+            .returns_set();
+        functions
+            .add(keys, &format!("{kind} -> text[]"), |args| match document(args, 0)?.members() {
+                Some(members) => Ok(members.into_iter().map(|(name, _)| name).collect()),
+                None => bail!(InvalidParameterValue, "cannot list the keys of a JSON value that is not an object"),
+            })
+            .returns_set();
     }
     functions
         .add("@>", "jsonb, jsonb -> bool", |args| Ok(contains(document(args, 0)?, document(args, 1)?, true).into()));
@@ -53,21 +67,72 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         Ok(args[1].elements().iter().filter(|key| !key.is_null()).all(|key| has_key(document, key)).into())
     });
     functions.add("||", "jsonb, jsonb -> jsonb", |args| concatenate(document(args, 0)?, document(args, 1)?));
-    functions.add("-", "jsonb, text -> jsonb", |args| without(document(args, 0)?, args[1].text()));
+    functions.add("jsonb_exists", "jsonb, text -> bool", |args| Ok(has_key(document(args, 0)?, &args[1]).into()));
+    for (name, parameters) in [("row_to_json", "any, bool? -> json"), ("array_to_json", "same[], bool? -> json")] {
+        functions.add(name, parameters, |args| {
+            let text = to_json(args, 0)?;
+            let json = Json::parse(&text)?;
+            Ok(match (args.get(1).is_some_and(Value::bool), json.members(), json.elements()) {
+                (true, Some(members), _) => format!(
+                    "{{{}}}",
+                    members
+                        .iter()
+                        .map(|(name, value)| format!("{}:{}", quote(name), value.source()))
+                        .collect::<Vec<_>>()
+                        .join(",\n ")
+                ),
+                (true, _, Some(elements)) => {
+                    format!("[{}]", elements.into_iter().map(Json::source).collect::<Vec<_>>().join(",\n "))
+                }
+                _ => text.clone(),
+            }
+            .into())
+        });
+    }
 
-    let builders: [(&str, &str, &str, Builder); 4] = [
+    let builders: [(&str, &str, &str, Builder); 7] = [
         ("to_json", "to_jsonb", "any", |args| (!args[0].is_null()).then(|| to_json(args, 0)).transpose()),
         ("json_build_array", "jsonb_build_array", "any...", |args| {
             let elements = (0..args.len()).map(|position| to_json(args, position));
             Ok(Some(format!("[{}]", elements.collect::<Result<Vec<_>>>()?.join(", "))))
         }),
         ("json_build_object", "jsonb_build_object", "any...", build_object),
+        ("json_object_agg of", "jsonb_object_agg of", "same[]", |args| {
+            let (Value::Array(pairs), Type::Record(types)) =
+                (&args[0], stardb_types::value::element_type(&args.types[0]))
+            else {
+                return Ok(None);
+            };
+            let members = pairs.iter().map(Value::elements).map(|pair| {
+                Ok(format!(
+                    "{} : {}",
+                    quote(&key(&pair[0], &types[0].1, args)?),
+                    pair[1].to_json(&types[1].1, Some(&args.locale()))?
+                ))
+            });
+            Ok(Some(format!("{{ {} }}", members.collect::<Result<Vec<_>>>()?.join(", "))))
+        }),
+        ("json_object", "jsonb_object", "text[]", |args| match &args[0] {
+            Value::Array(texts) if texts.len() % 2 == 1 => {
+                bail!(ArraySubscriptError, "array must have even number of elements")
+            }
+            Value::Array(texts) => object_of_texts(texts.iter().step_by(2).zip(texts.iter().skip(1).step_by(2)), args),
+            _ => Ok(None),
+        }),
+        ("json_object", "jsonb_object", "text[], text[]", |args| match &args[..] {
+            [Value::Array(keys), Value::Array(values)] if keys.len() != values.len() => {
+                bail!(ArraySubscriptError, "mismatched array dimensions")
+            }
+            [Value::Array(keys), Value::Array(values)] => object_of_texts(keys.iter().zip(values), args),
+            _ => Ok(None),
+        }),
         ("json_agg of", "jsonb_agg of", "same[]", |args| {
             let (Value::Array(elements), Type::Array(element_type)) = (&args[0], &args.types[0]) else {
                 return Ok(None);
             };
             let elements = elements.iter().map(|element| element.to_json(element_type, Some(&args.locale())));
-            Ok(Some(format!("[{}]", elements.collect::<Result<Vec<_>>>()?.join(", "))))
+            let separator = if matches!(**element_type, Type::Record(_)) { ", \n " } else { ", " };
+            Ok(Some(format!("[{}]", elements.collect::<Result<Vec<_>>>()?.join(separator))))
         }),
     ];
     for (json, jsonb, parameters, build) in builders {
@@ -77,7 +142,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     }
 }
 
-fn document<'a>(args: &'a Args, position: usize) -> Result<Json<'a>> {
+pub(super) fn document<'a>(args: &'a Args, position: usize) -> Result<Json<'a>> {
     Json::parse(args[position].text())
 }
 
@@ -135,7 +200,7 @@ fn has_key(json: Json, key: &Value) -> bool {
         || json.elements().unwrap_or_else(|| vec![json]).iter().any(|element| element.source() == quoted)
 }
 
-fn object(members: impl Iterator<Item = (String, String)>, colon: &str) -> String {
+pub(super) fn object(members: impl Iterator<Item = (String, String)>, colon: &str) -> String {
     format!(
         "{{{}}}",
         members.map(|(name, value)| format!("{}{colon}{value}", quote(&name))).collect::<Vec<_>>().join(", ")
@@ -154,27 +219,32 @@ fn concatenate(left: Json, right: Json) -> Result<Value<'static>> {
     Ok(format!("[{}]", elements.map(Json::source).collect::<Vec<_>>().join(", ")).into())
 }
 
-fn without(json: Json, key: &str) -> Result<Value<'static>> {
-    match (json.members(), json.elements()) {
-        (Some(members), _) => {
-            rebuilt(members.into_iter().filter(|(name, _)| name != key).map(|(name, value)| (name, value.source())))
-        }
-        (_, Some(elements)) => {
-            let kept: Vec<_> =
-                elements.into_iter().map(Json::source).filter(|element| *element != quote(key)).collect();
-            Ok(format!("[{}]", kept.join(", ")).into())
-        }
-        _ => bail!(InvalidParameterValue, "cannot delete from scalar"),
-    }
-}
-
 fn build_object(args: &Args) -> Result<Option<String>> {
     if !args.len().is_multiple_of(2) {
         bail!(InvalidParameterValue, "argument list must have even number of elements");
     }
     let members = (0..args.len()).step_by(2).map(|key| match args[key] {
         Value::Null => bail!(InvalidParameterValue, "argument {} cannot be null", key + 1),
-        _ => Ok((args.as_text(key)?, to_json(args, key + 1)?)),
+        _ => Ok((self::key(&args[key], &args.types[key], args)?, to_json(args, key + 1)?)),
     });
+    Ok(Some(object(members.collect::<Result<Vec<_>>>()?.into_iter(), " : ")))
+}
+
+/// A value as the key of an object's member.
+fn key(value: &Value, data_type: &Type, args: &Args) -> Result<String> {
+    match (value, data_type) {
+        (Value::Null, _) => bail!(NullValueNotAllowed, "null value not allowed for object key"),
+        (_, Type::Array(_) | Type::Record(_) | Type::Json | Type::Jsonb) => {
+            bail!(InvalidParameterValue, "key value must be scalar, not array, composite, or json")
+        }
+        _ => Ok(Json::parse(&value.to_json(data_type, Some(&args.locale()))?)?.unquoted()?.unwrap_or_default()),
+    }
+}
+
+fn object_of_texts<'a>(
+    pairs: impl Iterator<Item = (&'a Value<'a>, &'a Value<'a>)>,
+    args: &Args,
+) -> Result<Option<String>> {
+    let members = pairs.map(|(name, value)| Ok((key(name, &Type::Text, args)?, value.to_json(&Type::Text, None)?)));
     Ok(Some(object(members.collect::<Result<Vec<_>>>()?.into_iter(), " : ")))
 }

@@ -36,8 +36,15 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     for (name, function) in total {
         functions.add(name, "float8 -> float8", move |args| Ok(function(args[0].float()).into()));
     }
-    let partial: [(&str, Unary); 5] =
-        [("sin", f64::sin), ("cos", f64::cos), ("tan", f64::tan), ("asin", f64::asin), ("acos", f64::acos)];
+    let partial: [(&str, Unary); 7] = [
+        ("acosh", f64::acosh),
+        ("atanh", f64::atanh),
+        ("sin", f64::sin),
+        ("cos", f64::cos),
+        ("tan", f64::tan),
+        ("asin", f64::asin),
+        ("acos", f64::acos),
+    ];
     for (name, function) in partial {
         functions.add(name, "float8 -> float8", move |args| match function(args[0].float()) {
             result if result.is_nan() && !args[0].float().is_nan() => {
@@ -58,6 +65,24 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         let [base, value] = [0, 1].map(|position| positive(numeric::to_float(args[position].numeric())).map(f64::ln));
         Ok(numeric::divide(&numeric::from_float(value?, 17)?, &numeric::from_float(base?, 17)?)?.with_prec(15).into())
     });
+    functions.add("cosh", "float8 -> float8", |args| Ok(args[0].float().cosh().into()));
+    functions.add("asinh", "float8 -> float8", |args| Ok(args[0].float().asinh().into()));
+    for name in ["int4", "int8"] {
+        let divisor = |args: &Args| {
+            let (mut a, mut b) = (i128::from(args[0].int()).abs(), i128::from(args[1].int()).abs());
+            while b != 0 {
+                a %= b;
+                std::mem::swap(&mut a, &mut b);
+            }
+            a
+        };
+        let narrow = |value: i128| i64::try_from(value).map(Value::Int).map_err(|_| numeric::out_of_range(&Type::Int8));
+        let signature = format!("{name}, {name} -> {name}");
+        functions.add("gcd", &signature, move |args| narrow(divisor(args)));
+        functions.add("lcm", &signature, move |args| {
+            narrow((i128::from(args[0].int()) * i128::from(args[1].int())).abs() / divisor(args).max(1))
+        });
+    }
     functions.add("atan2", "float8, float8 -> float8", |args| Ok(args[0].float().atan2(args[1].float()).into()));
     functions.add("pi", "float8", |_| Ok(std::f64::consts::PI.into()));
     functions.add("random", "float8", |_| Ok(rand::random::<f64>().into())).depends_on(Dependence::Volatile);

@@ -4,12 +4,20 @@ pub(crate) mod arithmetic;
 pub mod array;
 pub mod extract;
 
+mod bytes;
 mod format;
 mod h3;
 mod json;
+mod json_edit;
 pub mod math;
 mod measure;
+pub mod order;
+mod pattern;
 pub mod postgis;
+pub mod record;
+mod regexp;
+pub mod series;
+mod time_of_day;
 
 pub mod space;
 
@@ -33,8 +41,16 @@ pub fn registry() -> FunctionRegistry {
         postgis::register,
         space::register,
         system::register,
+        order::register,
+        record::register,
+        series::register,
         text::register,
+        // Of overloads that fit equally well the first is chosen, so these follow those on text and on timestamps.
+        regexp::register,
+        bytes::register,
         time::register,
+        time_of_day::register,
+        json_edit::register,
     ] {
         register(&mut registry);
     }

@@ -5,8 +5,8 @@ use geo::{
     MultiPolygon, Point, RemoveRepeatedPoints, Validation,
 };
 use stardb_storage::space::{Rect, Shape, WGS84};
+use stardb_types::value::Value;
 use stardb_types::value::geometry::{self, rectangle};
-use stardb_types::value::{Value, write_float};
 use stardb_types::{Error, Result, bail};
 
 use crate::function::{Args, FunctionRegistry};
@@ -158,13 +158,17 @@ fn accessors(functions: &mut FunctionRegistry) {
             .into())
     });
     // The final step of `ST_Extent`, which is planned as two minimums and two maximums.
-    functions.add("box of", "float8, float8, float8, float8 -> text", |args| {
-        let mut text = "BOX(".to_owned();
-        for (side, after) in args.iter().zip([' ', ',', ' ', ')']) {
-            write_float(side.float(), &stardb_storage::Type::Float8, &mut text);
-            text.push(after);
+    functions.add("box of", "float8, float8, float8, float8 -> box2d", |args| {
+        Ok(geometry::box_value([0, 1, 2, 3].map(|side| args[side].float())).into())
+    });
+    functions.add("st_makebox2d", "geometry, geometry -> box2d", |args| {
+        match (args.shape(0)?.geometry, args.shape(1)?.geometry) {
+            (Geometry::Point(a), Geometry::Point(b)) if !a.x().is_nan() && !b.x().is_nan() => {
+                Shape::check_srids(args.shape(0)?.effective_srid(), args.shape(1)?.effective_srid())?;
+                Ok(geometry::box_value([a.x().min(b.x()), a.y().min(b.y()), a.x().max(b.x()), a.y().max(b.y())]).into())
+            }
+            _ => bail!(InvalidParameterValue, "ST_MakeBox2D takes two points"),
         }
-        Ok(text.into())
     });
 }
 

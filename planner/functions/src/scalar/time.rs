@@ -62,7 +62,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("timezone", "text, timestamp -> timestamptz", |args| {
         Ok(named_zone(args[0].text())?.to_instant(args[1].int()).into())
     });
-    for name in ["timestamptz", "timestamp", "date", "interval"] {
+    for name in ["timestamptz", "timestamp", "date", "interval", "time"] {
         functions.add("extract", &format!("text, {name} -> numeric"), |args| Ok(extract(args)?.into()));
         // The binder calls this variant where the field is known to have six decimal places.
         functions
@@ -71,7 +71,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
                 Type::Numeric(Some((MAX_NUMERIC_DIGITS, if types[1] == Type::Date { 0 } else { 6 })))
             });
     }
-    for name in ["timestamptz", "timestamp", "interval"] {
+    for name in ["timestamptz", "timestamp", "interval", "time"] {
         functions.add("date_part", &format!("text, {name} -> float8"), |args| {
             Ok(extract(args)?.as_ref().map(numeric::to_float).into())
         });
@@ -86,7 +86,13 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     let fields = "int4, int4, int4, int4, int4, float8";
     functions.add("make_timestamp", &format!("{fields} -> timestamp"), |args| Ok(make_timestamp(args)?.into()));
     functions.add("make_timestamptz", &format!("{fields}, text? -> timestamptz"), |args| {
-        let zone = args.get(6).map_or(Ok(args.locale().zone), |name| named_zone(name.text()))?;
+        let zone = match args.get(6).map(Value::text) {
+            // Here a number counts east, as it does in a timestamp, and unlike after AT TIME ZONE.
+            Some(offset) if offset.starts_with(['+', '-']) => Zone::Fixed(
+                (-datetime::parse_timestamptz(&format!("1970-01-01 00:00{offset}"), &args.locale())? / SECOND) as i32,
+            ),
+            name => name.map_or(Ok(args.locale().zone), named_zone)?,
+        };
         Ok(zone.to_instant(make_timestamp(args)?).into())
     });
     functions
@@ -211,9 +217,13 @@ fn extract(args: &Args) -> Result<Option<BigDecimal>> {
     let data_type = &args.types[1];
     let found = match &args[1] {
         Value::Interval(interval) => interval_field(field, interval),
+        Value::Int(micros) if *data_type == Type::Time && field == "epoch" => Some((i128::from(*micros), 6)),
+        Value::Int(micros) if *data_type == Type::Time => clock_field(field, *micros),
         _ if !datetime::is_finite(time_of(args, 1)?) => {
             return match field {
-                "epoch" | "year" | "isoyear" | "decade" | "century" | "millennium" => Err(numeric::not_finite()),
+                "epoch" | "year" | "isoyear" | "decade" | "century" | "millennium" | "julian" => {
+                    Err(numeric::not_finite())
+                }
                 _ => Ok(None),
             };
         }

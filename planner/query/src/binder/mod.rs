@@ -1,53 +1,58 @@
-//! From a query's syntax tree to a [`Plan`], whose names and types are settled.
+//! From a statement's syntax tree to a [`Plan`], whose names and types are settled by PostgreSQL's rules.
 //!
-//! 1. [`rewrite`] turns literals, casts and special forms into calls, so that DataFusion decides
-//!    none of their types, and [`select`] handles what depends on the FROM clause.
-//! 2. DataFusion resolves names against [`provider`] and builds a plan, unless one of the [`templates`] has it.
-//! 3. [`bind`] chooses overloads and inserts PostgreSQL's implicit casts.
-//! 4. [`Plan::run`] hands the plan to [`execution`]. A subquery that cannot be a join is run for each row by [`apply`].
+//! It is one pass. [`query`], [`select`] and [`from`] make the plan's nodes, and [`expr`] and [`call`] its expressions,
+//! each of which is [`Typed`](typed::Typed). A [`scope`] says what the names mean. Each column that a node adds gets a
+//! name that is unique in the statement, so DataFusion never has a name to resolve.
+//!
+//! Every node of the syntax tree is taken apart without `..`, so that a clause which is not handled is refused.
 
-mod apply;
-mod bind;
-mod constants;
-pub mod equality;
-mod expansion;
-mod forms;
+mod aggregate;
+mod call;
+mod compare;
+mod cte;
+mod expr;
 mod formula;
-mod lookups;
-mod percentile;
-mod provider;
-mod rewrite;
+mod from;
+mod from_function;
+mod group;
+mod join;
+mod literal;
+mod modify;
+mod names;
+mod query;
 pub mod scalar;
+mod scope;
 mod select;
-mod series;
 mod set_operation;
-mod templates;
+mod subquery;
+mod typed;
+mod window;
 
-use std::collections::HashMap;
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
-use arrow::datatypes::Field;
-use datafusion::common::tree_node::TreeNodeRecursion;
+use arrow::array::RecordBatch;
+use datafusion::common::Column;
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::physical_plan::display::DisplayableExecutionPlan;
-use datafusion::physical_plan::{ExecutionPlan, execute_stream};
+use futures::TryStreamExt;
 use futures::future::BoxFuture;
-use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
-use stardb_functions::long_work::spawn_until_cancelled;
+use stardb_storage::{StreamDefinition, Type};
 use stardb_syntax::ast;
-use stardb_types::value::{canonical, type_of};
-use stardb_types::{Code, OutputColumn, Result, Rows, batch_of, width};
+use stardb_types::value::Coercion;
+use stardb_types::{Code, Error, OutputColumn, Result, Rows, bail};
 
-pub use self::forms::cast_to;
+use self::cte::Cte;
 pub use self::formula::Formula;
-pub use self::provider::{Local, ROW_ID, with_ids};
-pub use self::select::output_name;
-pub use self::set_operation::COPY_NUMBER;
+pub use self::modify::{Modification, Modified, with_ids};
+use self::query::Output;
+use self::scope::Level;
 use crate::PlanContext;
-use crate::execution::direct::Direct;
-use crate::execution::{self, bounded};
+use crate::execution::{self, nodes};
+
+/// Each use of a WITH query or a grouping set counts all the relations in it again.
+const MAX_RELATIONS: usize = 2000;
+const MAX_COLUMNS: usize = 1664;
 
 /// A query whose names and types are settled.
 pub struct Plan {
@@ -58,32 +63,53 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(query: &ast::Query, context: &Arc<PlanContext>) -> Result<Self> {
-        Self::with_locals(query, HashMap::new(), context)
+        Self::bind(context, |binder| binder.query(query))
     }
 
-    /// Plans a query in which some names stand for given rows.
-    pub fn with_locals(query: &ast::Query, locals: HashMap<String, Local>, context: &Arc<PlanContext>) -> Result<Self> {
-        expansion::check(query)?;
-        context.runtime.memory.metered_planning(|| Self::bound(query, locals, context))
+    /// The plan of a query whose result is to be stored. `columns_for` gives the columns for so many values.
+    pub fn stored<'a>(
+        query: &ast::Query,
+        with: Option<&ast::With>,
+        columns_for: impl FnOnce(usize) -> Result<Vec<&'a stardb_storage::Column>>,
+        context: &Arc<PlanContext>,
+    ) -> Result<Self> {
+        Self::bind(context, |binder| {
+            binder.define_statement_ctes(with)?;
+            let output = binder.query(query)?;
+            let output = binder.shown(output)?;
+            let pairs = output.fields.iter().zip(columns_for(output.fields.len())?);
+            let values = pairs.map(|(field, column)| Ok((field.name.clone(), binder.assigned(field.value(), column)?)));
+            let values = values.collect::<Result<_>>()?;
+            binder.reproject(output, values)
+        })
     }
 
-    fn bound(query: &ast::Query, locals: HashMap<String, Local>, context: &Arc<PlanContext>) -> Result<Self> {
-        let mut query = query.clone();
-        let rewritten = rewrite::query(&mut query, context)?;
-        let provider = provider::Provider::new(context, &rewritten, locals);
-        let planned = context.runtime.extension::<templates::Templates>().plan(query, &provider)?;
-        let context = &if context.is_continuous {
-            Arc::new(context.detached(context.eval.statement_time))
-        } else {
-            context.clone()
-        };
-        let logical = bind::Binder { context, rewritten: &rewritten }.plan(planned)?;
-        let column =
-            |field: &Arc<Field>| Ok(OutputColumn::new(select::output_name(field.name()), type_of(field.data_type())?));
-        Ok(Self {
-            columns: logical.schema().fields().iter().map(column).collect::<Result<_>>()?,
-            logical,
-            context: context.clone(),
+    /// The plan of a stored query, with the types that its columns had when it was created.
+    pub fn with_types(query: &ast::Query, types: &[Type], context: &Arc<PlanContext>) -> Result<Self> {
+        Self::bind(context, |binder| {
+            let output = binder.query(query)?;
+            let output = binder.shown(output)?;
+            if output.fields.iter().map(|field| &field.data_type).eq(types) || output.fields.len() != types.len() {
+                return Ok(output);
+            }
+            let values = output.fields.iter().zip(types).map(|(field, data_type)| {
+                Ok((field.name.clone(), binder.convert(field.value(), data_type, Coercion::Explicit)?))
+            });
+            let values = values.collect::<Result<_>>()?;
+            binder.reproject(output, values)
+        })
+    }
+
+    fn bind(context: &Arc<PlanContext>, bind: impl FnOnce(&mut Binder) -> Result<Output>) -> Result<Self> {
+        context.runtime.memory.metered_planning(|| {
+            let mut binder = Binder::new(context);
+            let output = bind(&mut binder)?;
+            let output = binder.shown(output)?;
+            if output.fields.len() > MAX_COLUMNS {
+                bail!(TooManyColumns, "target lists can have at most {MAX_COLUMNS} entries");
+            }
+            let columns = output.fields.iter().map(|field| OutputColumn::new(&field.name, field.data_type.clone()));
+            Ok(Self { columns: columns.collect(), logical: output.into_plan()?, context: binder.run_context })
         })
     }
 
@@ -93,60 +119,19 @@ impl Plan {
     }
 
     pub fn run(self) -> BoxFuture<'static, Result<Rows>> {
-        Box::pin(self.start())
+        execution::run(self.logical, self.columns, self.context)
     }
 
     /// Runs the query, and gives its whole result as one batch.
     pub async fn whole_result(self) -> Result<RecordBatch> {
-        let reservation = self.context.runtime.memory.reservation("Result");
-        let mut rows = self.run().await?;
-        let mut batches = Vec::new();
-        while let Some(batch) = rows.batches.try_next().await? {
-            reservation.try_grow(2 * width::columns_bytes(batch.columns()))?;
-            batches.push(batch);
-        }
-        Ok(arrow::compute::concat_batches(&OutputColumn::schema(&rows.columns), &batches)?)
-    }
-
-    async fn start(self) -> Result<Rows> {
-        let Self { logical, columns, context } = self;
-        let schema = OutputColumn::schema(&columns);
-        let conform = move |arrays: &[ArrayRef], rows: usize| {
-            let arrays = arrays.iter().zip(schema.fields());
-            let arrays =
-                arrays.map(|(array, field)| Ok(arrow::compute::cast(&canonical(array)?.0, field.data_type())?));
-            batch_of(schema.clone(), arrays.collect::<Result<_>>()?, rows)
-        };
-        if let Some(direct) = Direct::of(&logical, &context) {
-            let (arrays, rows) = direct.run(&context)?;
-            return Ok(Rows::ready(columns, vec![conform(&arrays, rows)?]));
-        }
-        let is_streaming = is_streaming(&logical);
-        let own = context.clone();
-        let start = async move {
-            let physical = bounded::guard(compile(logical, &own).await?, &own)?;
-            Ok(execute_stream(physical, own.runtime.task_context.clone())?)
-        };
-        let batches = run_step(is_streaming, &context, start).await?;
-        let batches = batches.map(move |batch| {
-            let batch = batch?;
-            conform(batch.columns(), batch.num_rows())
-        });
-        Ok(Rows { columns, batches: until_cancelled(batches.boxed(), is_streaming, context) })
+        execution::whole_result(self.logical, self.columns, self.context).await
     }
 
     /// The operators that the query runs as, a line each, and if asked the outcome of running them.
     pub async fn explain(self, analyze: bool) -> Result<Vec<String>> {
-        let mut lines = match Direct::of(&self.logical, &self.context) {
-            Some(direct) => direct.describe(),
-            None => {
-                let physical = compile(self.logical.clone(), &self.context).await?;
-                let tree = DisplayableExecutionPlan::new(physical.as_ref()).indent(false).to_string();
-                tree.lines().map(select::without_marks).collect()
-            }
-        };
+        let start = std::time::Instant::now();
+        let mut lines = execution::explain(self.logical.clone(), &self.context).await?;
         if analyze {
-            let start = std::time::Instant::now();
             let count = |rows: usize, batch: RecordBatch| async move { Ok(rows + batch.num_rows()) };
             let rows = self.run().await?.batches.try_fold(0, count).await?;
             lines.push(format!("Rows: {rows}"));
@@ -156,55 +141,93 @@ impl Plan {
     }
 }
 
-/// Whether a plan only passes rows on, and so never works long between two checks, as a sort does.
-fn is_streaming(plan: &LogicalPlan) -> bool {
-    use LogicalPlan::{EmptyRelation, Filter, Limit, Projection, SubqueryAlias, TableScan, Values};
-    let walk = plan.apply_with_subqueries(|node| {
-        Ok(match node {
-            EmptyRelation(_) | Filter(_) | Limit(_) | Projection(_) | SubqueryAlias(_) | TableScan(_) | Values(_) => {
-                TreeNodeRecursion::Continue
-            }
-            _ => TreeNodeRecursion::Stop,
-        })
-    });
-    matches!(walk, Ok(TreeNodeRecursion::Continue))
+/// The state of binding one statement.
+struct Binder<'a> {
+    context: &'a Arc<PlanContext>,
+    /// What the plan's expressions keep. That of a continuous query has no snapshot.
+    run_context: Arc<PlanContext>,
+    /// The queries that are being bound, outermost first.
+    levels: Vec<Level>,
+    /// The WITH queries that are in scope, innermost last.
+    ctes: Vec<Cte>,
+    /// For each column that an inner query refers to, the level that has it.
+    owners: HashMap<Column, usize>,
+    /// The qualifiers that scans have taken.
+    qualifiers: HashSet<String>,
+    /// The first stream that the statement reads, which TopK falls back on.
+    first_stream: Option<Arc<StreamDefinition>>,
+    /// Whether parameters stay in the plan as placeholders, rather than as their values.
+    keeps_parameters: bool,
+    /// Whether the plan would be the same at a later run with the same catalog and settings.
+    is_reusable: Cell<bool>,
+    names: usize,
+    relations: usize,
 }
 
-/// A step of a plan that is not streaming gets a task of its own, which a cancel need not wait for.
-async fn run_step<T: Send + 'static>(
-    is_streaming: bool,
-    context: &PlanContext,
-    step: impl Future<Output = Result<T>> + Send + 'static,
-) -> Result<T> {
-    match is_streaming {
-        true => stardb_functions::until_cancelled(&context.eval.cancel, step).await,
-        false => spawn_until_cancelled(&context.eval.cancel, step).await,
+impl<'a> Binder<'a> {
+    fn new(context: &'a Arc<PlanContext>) -> Self {
+        let run_context = match context.is_continuous {
+            true => Arc::new(context.detached(context.eval.statement_time)),
+            false => context.clone(),
+        };
+        Self {
+            context,
+            run_context,
+            levels: Vec::new(),
+            ctes: Vec::new(),
+            owners: HashMap::new(),
+            qualifiers: HashSet::new(),
+            first_stream: None,
+            keeps_parameters: context.parameters.is_describing(),
+            is_reusable: Cell::new(true),
+            names: 0,
+            relations: 0,
+        }
+    }
+
+    /// A binder whose plan has placeholders for the parameters.
+    fn for_reuse(context: &'a Arc<PlanContext>) -> Self {
+        Self { keeps_parameters: true, ..Self::new(context) }
+    }
+
+    /// A name that nothing else in the statement has. EXPLAIN shows it.
+    fn fresh_name(&mut self, name: &str) -> String {
+        self.names += 1;
+        format!("{name}#{}", self.names)
+    }
+
+    fn fresh_column(&mut self, name: &str) -> Column {
+        Column::new_unqualified(self.fresh_name(name))
+    }
+
+    fn count_relations(&mut self, more: usize) -> Result<()> {
+        self.relations += more;
+        if self.relations > MAX_RELATIONS {
+            bail!(StatementTooComplex, "the query reads more than {MAX_RELATIONS} relations through its WITH queries");
+        }
+        Ok(())
+    }
+
+    /// A plan that gives the same rows to each of several readers.
+    fn shareable(&mut self, plan: LogicalPlan, name: &str) -> Result<LogicalPlan> {
+        // The operators of a continuous query share equal plans by themselves.
+        if self.context.is_continuous || !execution::shared::may_vary(&plan) {
+            return Ok(plan);
+        }
+        if nodes::outer_references(&plan).is_empty() && !cte::reads_work_table(&plan) {
+            return execution::shared::evaluated_once(plan, self.fresh_name(name), &self.run_context);
+        }
+        if nodes::is_volatile(&plan) {
+            return Err(Error::unsupported("a volatile function in a correlated query that is read more than once"));
+        }
+        Ok(plan)
     }
 }
 
-/// Ends a stream with an error as soon as its statement is cancelled.
-fn until_cancelled(
-    batches: BoxStream<'static, Result<RecordBatch>>,
-    is_streaming: bool,
-    context: Arc<PlanContext>,
-) -> BoxStream<'static, Result<RecordBatch>> {
-    futures::stream::try_unfold((batches, context), move |(mut batches, context)| async move {
-        let next = async move { Ok((batches.try_next().await?, batches)) };
-        let (batch, batches) = run_step(is_streaming, &context, next).await?;
-        Ok(batch.map(|batch| (batch, (batches, context))))
-    })
-    .boxed()
-}
-
-/// From a bound plan to its operators.
-async fn compile(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
-    if !apply::has_subqueries(&plan)? {
-        return execution::compile(plan, context).await;
-    }
-    // DataFusion can turn only some subqueries into joins, and tells which by failing.
-    match execution::compile(plan.clone(), context).await {
-        Ok(physical) => Ok(physical),
-        Err(error) if matches!(error.code, Code::QueryCanceled | Code::OutOfMemory) => Err(error),
-        Err(_) => execution::compile(apply::row_by_row(plan, context)?, context).await,
+/// Refuses a clause of another dialect, which the parser has let through.
+fn refuse(is_present: bool, clause: &str) -> Result<()> {
+    match is_present {
+        true => Err(Code::SyntaxError.error(format_args!("syntax error at or near \"{clause}\""))),
+        false => Ok(()),
     }
 }

@@ -1,421 +1,333 @@
-//! The rewrites that depend on a SELECT's own clauses: the names of its columns, a stream's
-//! hidden columns, and the stream that TopK refers to.
+//! One SELECT, in the order in which SQL evaluates its clauses: FROM, WHERE, GROUP BY, HAVING, window functions,
+//! set-returning functions, the select list, and DISTINCT.
 
-use std::collections::HashSet;
-use std::sync::Arc;
+use datafusion::common::Column;
+use datafusion::logical_expr::{Expr, LogicalPlan, SortExpr};
+use stardb_syntax::ast::{self, SelectItem};
+use stardb_syntax::normalise;
+use stardb_types::{Error, Result, bail};
 
-use stardb_functions::aggregate;
-use stardb_functions::aggregate::topk::{DEFAULT_K, Form, MAX_APPROXIMATE_K, TopK};
-use stardb_storage::text::StopWords;
-use stardb_storage::{Relation, StreamDefinition, Type};
-use stardb_syntax::ast::{self, Expr, Ident, SelectItem, SetExpr, TableFactor};
-use stardb_syntax::{function_name, normalise, relation_name, resolve_type};
-use stardb_types::value::Value;
-use stardb_types::{Error, Result, bail, type_oid};
+use super::expr::unnested;
+use super::query::Output;
+use super::scope::{Clause, Computed, Field, Visibility, has, unqualified};
+use super::typed::Typed;
+use super::{Binder, literal, names, refuse};
+use crate::execution::nodes;
 
-use super::forms::{argument_list, arguments, cast, keep_frame, keep_number, quoted};
-use super::rewrite::Rewritten;
-use crate::PlanContext;
-use crate::scan::source::hidden_columns;
-
-/// Separates a column's name from the number that makes it unique, as DataFusion demands.
-const MARK: char = '\u{2}';
-
-pub fn output_name(field: &str) -> &str {
-    field.split(MARK).next().unwrap_or(field)
+/// The values that a SELECT computes for each row: its select list, and then the keys that only other clauses have.
+pub(super) struct Targets {
+    names: Vec<String>,
+    pub values: Vec<Typed>,
 }
 
-pub(super) fn without_marks(text: &str) -> String {
-    text.replace(MARK, "#")
-}
+/// A key of ORDER BY, by its position among the targets.
+pub(super) type SortTarget = (usize, ast::OrderByOptions);
 
-/// An entry of a FROM clause.
-struct Source {
-    qualifier: Option<Ident>,
-    stream: Option<Arc<StreamDefinition>>,
-}
-
-struct Cte {
-    name: String,
-    /// Its own query, until that has been left and the name has become visible.
-    defining: Option<*const ast::Query>,
-}
-
-#[derive(Default)]
-pub(super) struct Scopes {
-    /// For each open query, its common table expressions.
-    queries: Vec<Vec<Cte>>,
-    /// For each open SELECT, its FROM clause.
-    selects: Vec<Vec<Source>>,
-    /// The FROM clause that was left last, which an ORDER BY refers to.
-    left: Vec<Source>,
-}
-
-impl Scopes {
-    pub fn enter_query(&mut self, query: &mut ast::Query) -> Result<()> {
-        if !query.locks.is_empty() {
-            return Err(Error::unsupported("FOR UPDATE or FOR SHARE"));
-        }
-        if let Some(fetch) = query.fetch.take_if(|fetch| !fetch.with_ties && !fetch.percent) {
-            let limit = Some(fetch.quantity.unwrap_or(Expr::value(ast::Value::Number("1".to_owned(), false))));
-            let offset = match query.limit_clause.take() {
-                Some(ast::LimitClause::LimitOffset { offset, .. }) => offset,
-                _ => None,
-            };
-            query.limit_clause = Some(ast::LimitClause::LimitOffset { limit, offset, limit_by: Vec::new() });
-        }
-        let mut ordered_by = HashSet::new();
-        if let Some(ast::OrderBy { kind: ast::OrderByKind::Expressions(keys), .. }) = &mut query.order_by {
-            for key in keys {
-                keep_number(&mut key.expr);
-                if let Expr::Identifier(name) = &key.expr {
-                    ordered_by.insert(normalise(name));
-                }
-            }
-        }
-        name_columns(&mut query.body, &ordered_by, self.queries.is_empty());
-        let ctes = query.with.iter().flat_map(|with| &with.cte_tables);
-        self.queries.push(
-            ctes.map(|cte| Cte { name: normalise(&cte.alias.name), defining: Some(&raw const *cte.query) }).collect(),
-        );
-        Ok(())
+impl Targets {
+    pub fn new(list: Vec<(String, Typed)>) -> Self {
+        let (names, values) = list.into_iter().unzip();
+        Self { names, values }
     }
 
-    pub fn leave_query(&mut self, query: &ast::Query) {
-        self.queries.pop();
-        for cte in self.queries.last_mut().into_iter().flatten() {
-            cte.defining.take_if(|defining| std::ptr::eq(*defining, query));
-        }
+    fn position_of(&mut self, value: Typed) -> usize {
+        self.values.iter().position(|known| known.expr == value.expr).unwrap_or_else(|| {
+            self.values.push(value);
+            self.values.len() - 1
+        })
     }
+}
 
-    pub fn enter_select(
-        &mut self,
-        select: &mut ast::Select,
-        context: &PlanContext,
-        rewritten: &Rewritten,
-    ) -> Result<()> {
-        if select.into.is_some() {
+pub(super) fn last_name(name: &ast::ObjectName) -> Result<String> {
+    let last = name.0.last().and_then(ast::ObjectNamePart::as_ident);
+    last.map(normalise).ok_or_else(|| Error::internal("a name has no part"))
+}
+
+fn check_wildcard(options: &ast::WildcardAdditionalOptions) -> Result<()> {
+    let ast::WildcardAdditionalOptions {
+        wildcard_token: _,
+        opt_ilike,
+        opt_exclude,
+        opt_except,
+        opt_replace,
+        opt_rename,
+        opt_alias,
+    } = options;
+    let has_option = opt_ilike.is_some() || opt_exclude.is_some() || opt_except.is_some() || opt_replace.is_some();
+    // As in PostgreSQL, an alias after `*` is passed over.
+    _ = opt_alias;
+    refuse(has_option || opt_rename.is_some(), "*")
+}
+
+impl Binder<'_> {
+    pub(super) fn select(&mut self, select: &ast::Select, order: &[ast::OrderByExpr]) -> Result<Output> {
+        let ast::Select {
+            select_token: _,
+            optimizer_hints: _,
+            distinct,
+            select_modifiers,
+            top,
+            top_before_distinct: _,
+            projection,
+            exclude,
+            into,
+            from,
+            lateral_views,
+            prewhere,
+            selection,
+            connect_by,
+            group_by,
+            cluster_by,
+            distribute_by,
+            sort_by,
+            having,
+            named_window,
+            qualify,
+            window_before_qualify: _,
+            value_table_mode,
+            flavor,
+        } = select;
+        if into.is_some() {
             return Err(Error::unsupported("SELECT INTO").hint("Use CREATE TABLE ... AS."));
         }
-        let mut sources = Vec::new();
-        let mut merges_columns = false;
-        for from in &select.from {
-            self.collect_sources(from, context, &mut sources, &mut merges_columns);
-        }
-        let hidden = |source: &Source| -> Vec<String> {
-            let names = source.stream.iter().flat_map(|stream| hidden_columns(stream));
-            names.filter(|name| rewritten.mentioned.contains(*name)).map(str::to_owned).collect()
-        };
-        hide_from_wildcards(select, &sources, hidden, merges_columns)?;
+        refuse(select_modifiers.is_some() || top.is_some() || value_table_mode.is_some(), "SELECT")?;
+        refuse(exclude.is_some(), "EXCLUDE")?;
+        refuse(!lateral_views.is_empty(), "VIEW")?;
+        refuse(prewhere.is_some(), "PREWHERE")?;
+        refuse(
+            !(connect_by.is_empty() && cluster_by.is_empty() && distribute_by.is_empty() && sort_by.is_empty()),
+            "BY",
+        )?;
+        refuse(qualify.is_some(), "QUALIFY")?;
+        refuse(*flavor != ast::SelectFlavor::Standard, "FROM")?;
+        self.within(Vec::new(), Clause::Plain("FROM"), |binder| {
+            let plan = binder.from(None, from)?;
+            let plan = binder.filtered(plan, selection.as_ref())?;
+            binder.level().clause = Clause::List;
+            binder.define_windows(named_window)?;
+            let mut targets = Targets::new(binder.select_list(projection)?);
+            let keys = binder.sort_targets(order, &mut targets)?;
+            let distinct_on = match distinct {
+                Some(ast::Distinct::On(keys)) => keys.as_slice(),
+                _ => &[],
+            };
+            let distinct_on = distinct_on.iter().map(|key| binder.target(key, &mut targets, "DISTINCT ON"));
+            let distinct_on = distinct_on.collect::<Result<Vec<_>>>()?;
+            let sets = binder.grouping_sets(group_by, &mut targets)?;
+            binder.level().clause = Clause::Having;
+            let having = having.as_ref().map(|having| binder.condition(having, "HAVING")).transpose()?;
 
-        if let ast::GroupByExpr::Expressions(keys, _) = &mut select.group_by {
-            for key in keys {
-                // `date_trunc('hour', time) AS hour ... GROUP BY hour` means the alias.
-                if let Expr::Identifier(name) = &*key
-                    && sources.iter().any(|source| hidden(source).contains(&normalise(name)))
-                    && let Some(expr) = select.projection.iter().find_map(|item| aliased(item, &normalise(name)))
+            let plan = binder.grouped(plan, sets, having, &mut targets)?;
+            let plan = binder.windowed(plan)?;
+            let sets = std::mem::take(&mut binder.level().sets);
+            let plan = expand_sets(plan, sets)?;
+            let inherited = std::mem::take(&mut binder.level().order);
+            match distinct {
+                None | Some(ast::Distinct::All) => binder.sorted_projection(plan, targets, &keys, inherited),
+                Some(ast::Distinct::Distinct) => binder.distinct(plan, targets, &keys),
+                Some(ast::Distinct::On(_)) => binder.distinct_on(plan, targets, &distinct_on, &keys, inherited),
+            }
+        })
+    }
+
+    pub(super) fn filtered(&mut self, plan: LogicalPlan, condition: Option<&ast::Expr>) -> Result<LogicalPlan> {
+        self.level().clause = Clause::Plain("WHERE");
+        nodes::filter(plan, condition.map(|condition| self.condition(condition, "WHERE")).transpose()?)
+    }
+
+    pub(super) fn select_list(&mut self, items: &[SelectItem]) -> Result<Vec<(String, Typed)>> {
+        let mut list = Vec::new();
+        for item in items {
+            match item {
+                SelectItem::UnnamedExpr(ast::Expr::CompoundFieldAccess { root, access_chain })
+                    if let [chain @ .., ast::AccessExpr::Dot(ast::Expr::Wildcard(_))] = access_chain.as_slice() =>
                 {
-                    *key = expr.clone();
-                } else {
-                    keep_number(key);
+                    let record = self.accesses(root, chain)?;
+                    list.extend(self.fields_of(&record)?);
+                }
+                SelectItem::UnnamedExpr(expr) => list.push((names::column_name(expr), self.checked(expr)?)),
+                SelectItem::ExprWithAlias { expr, alias } => list.push((normalise(alias), self.checked(expr)?)),
+                SelectItem::ExprWithAliases { .. } => refuse(true, "(")?,
+                SelectItem::Wildcard(options) => {
+                    check_wildcard(options)?;
+                    let items = &self.level().items;
+                    if items.is_empty() {
+                        bail!(SyntaxError, "SELECT * with no tables specified is not valid");
+                    }
+                    let fields = unqualified(items).filter(|field| field.visibility == Visibility::Listed);
+                    list.extend(fields.map(|field| (field.name.clone(), field.typed())));
+                }
+                SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::ObjectName(name), options) => {
+                    check_wildcard(options)?;
+                    list.extend(self.all_of_item(&last_name(name)?).map_err(|error| error.at(|| names::start(name)))?);
+                }
+                SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::Expr(record), options) => {
+                    check_wildcard(options)?;
+                    let record = self.expr(record)?;
+                    list.extend(self.fields_of(&record)?);
                 }
             }
         }
-        if let Some(ast::Distinct::On(keys)) = &mut select.distinct {
-            keys.iter_mut().for_each(keep_number);
-        }
-        for window in &mut select.named_window {
-            if let ast::NamedWindowExpr::WindowSpec(window) = &mut window.1 {
-                keep_frame(window);
-            }
-        }
-        self.selects.push(sources);
-        Ok(())
+        Ok(list)
     }
 
-    pub fn leave_select(&mut self) {
-        self.left = self.selects.pop().unwrap_or_default();
-    }
-
-    fn collect_sources(
+    pub(super) fn sort_targets(
         &mut self,
-        from: &ast::TableWithJoins,
-        context: &PlanContext,
-        sources: &mut Vec<Source>,
-        merges_columns: &mut bool,
-    ) {
-        *merges_columns |= from.joins.iter().any(merges);
-        for factor in std::iter::once(&from.relation).chain(from.joins.iter().map(|join| &join.relation)) {
-            let (alias, name) = match factor {
-                TableFactor::NestedJoin { table_with_joins, alias: None } => {
-                    self.collect_sources(table_with_joins, context, sources, merges_columns);
-                    continue;
+        order: &[ast::OrderByExpr],
+        targets: &mut Targets,
+    ) -> Result<Vec<SortTarget>> {
+        let key = |ast::OrderByExpr { expr, options, with_fill }: &ast::OrderByExpr| {
+            refuse(with_fill.is_some(), "WITH")?;
+            Ok((self.target(expr, targets, "ORDER BY")?, *options))
+        };
+        order.iter().map(key).collect()
+    }
+
+    /// The target that a key of ORDER BY, DISTINCT ON or GROUP BY means: an item of the select list by its position or
+    /// its name, or else an expression over the input.
+    pub(super) fn target(&mut self, key: &ast::Expr, targets: &mut Targets, clause: &str) -> Result<usize> {
+        let found =
+            self.listed_target(unnested(key), targets, clause).map_err(|error| error.at(|| names::start(key)))?;
+        match found {
+            Some(position) => Ok(position),
+            None => Ok(targets.position_of(self.checked(key)?)),
+        }
+    }
+
+    fn listed_target(&mut self, key: &ast::Expr, targets: &Targets, clause: &str) -> Result<Option<usize>> {
+        match key {
+            ast::Expr::Identifier(name) => {
+                let name = normalise(name);
+                let is_input = |field: &Field| field.name == name && field.visibility == Visibility::Listed;
+                if clause == "GROUP BY" && unqualified(&self.level().items).any(is_input) {
+                    return Ok(None);
                 }
-                TableFactor::Table { name, alias, args, .. } => (alias, Some(name).filter(|_| args.is_none())),
-                TableFactor::Derived { alias, .. }
-                | TableFactor::UNNEST { alias, .. }
-                | TableFactor::NestedJoin { alias, .. } => (alias, None),
-                _ => (&None, None),
-            };
-            let is_cte =
-                |name: &String| self.queries.iter().flatten().any(|cte| cte.name == *name && cte.defining.is_none());
-            let stream = name.and_then(|name| relation_name(name).ok()).filter(|name| !is_cte(name)).and_then(|name| {
-                match context.eval.snapshot.relation(&name) {
-                    Some(Relation::Stream(stream)) => Some(stream.definition.clone()),
-                    _ => None,
+                let mut found = (0..targets.names.len()).filter(|position| targets.names[*position] == name);
+                let first = found.next();
+                if first
+                    .is_some_and(|first| found.any(|other| targets.values[other].expr != targets.values[first].expr))
+                {
+                    bail!(AmbiguousColumn, "{clause} \"{name}\" is ambiguous");
                 }
+                Ok(first)
+            }
+            ast::Expr::Value(literal) => match &literal.value {
+                ast::Value::Placeholder(_) | ast::Value::Boolean(_) => Ok(None),
+                ast::Value::Number(digits, _) if let Ok(number) = digits.parse::<usize>() => {
+                    match number.checked_sub(1) {
+                        Some(position) if position < targets.names.len() => Ok(Some(position)),
+                        _ => bail!(InvalidColumnReference, "{clause} position {number} is not in select list"),
+                    }
+                }
+                _ => bail!(SyntaxError, "non-integer constant in {clause}"),
+            },
+            _ => Ok(None),
+        }
+    }
+
+    fn windowed(&mut self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        let calls = std::mem::take(&mut self.level().windows);
+        let inherited = self.level().order.clone();
+        let sorts = |(call, _): &Computed| matches!(call, Expr::WindowFunction(call) if !call.params.partition_by.is_empty() || !call.params.order_by.is_empty());
+        if calls.iter().any(sorts) {
+            self.level().order.clear();
+        }
+        self.compute_windows(plan, calls, &inherited)
+    }
+
+    /// The select list over some rows, with the columns that its own order and an inherited one need.
+    pub(super) fn sorted_projection(
+        &mut self,
+        plan: LogicalPlan,
+        targets: Targets,
+        keys: &[SortTarget],
+        inherited: Vec<SortExpr>,
+    ) -> Result<Output> {
+        let Targets { names, values } = targets;
+        let mut list = Vec::new();
+        let mut fields = Vec::new();
+        for (position, value) in values.into_iter().enumerate() {
+            let name = names.get(position).map_or("key", String::as_str);
+            fields.push(Field {
+                untyped: value.data_type.is_none().then(|| value.clone()),
+                shown_by: literal::shown_by(&value.expr),
+                ..Field::new(name, self.fresh_column(name), value.settled_type())
             });
-            let own_name = name.and_then(|name| name.0.last()?.as_ident().cloned());
-            sources.push(Source { qualifier: alias.as_ref().map(|alias| alias.name.clone()).or(own_name), stream });
+            list.push(nodes::named(value.expr, &fields[position].column));
         }
+        // The keys are computed from the targets' columns, so that a volatile target is evaluated once.
+        let mut order = Vec::new();
+        for (position, options) in keys {
+            order.push(self.sort_key(fields[*position].typed(), options)?);
+        }
+        for key in inherited {
+            let column = self.fresh_column("key");
+            order.push(key.with_expr(column.clone().into()));
+            list.push(nodes::named(key.expr, &column));
+        }
+        fields.truncate(names.len());
+        Ok(Output { plan: nodes::project(plan, list)?, fields, order })
     }
 
-    /// Rewrites a call of TopK to one of an aggregate that knows its `k` and stop words.
-    pub fn top_k(
+    fn distinct(&mut self, plan: LogicalPlan, targets: Targets, keys: &[SortTarget]) -> Result<Output> {
+        if targets.values.len() > targets.names.len() {
+            bail!(InvalidColumnReference, "for SELECT DISTINCT, ORDER BY expressions must appear in select list");
+        }
+        let output = self.sorted_projection(plan, targets, keys, Vec::new())?;
+        Ok(Output { plan: self.distinct_rows(output.plan, &output.fields)?, ..output })
+    }
+
+    /// The first row of each group of rows that have the same keys.
+    fn distinct_on(
         &mut self,
-        function: &mut ast::Function,
-        form: Form,
-        context: &PlanContext,
-        rewritten: &mut Rewritten,
-    ) -> Result<()> {
-        let is_k = |expr: &Expr| matches!(expr, Expr::Value(value) if matches!(value.value, ast::Value::Number(..) | ast::Value::Placeholder(_)));
-        let (column, k) = match arguments(function)?[..] {
-            [] => (None, None),
-            [k] if is_k(k) || matches!(k, Expr::UnaryOp { .. }) => (None, Some(k)),
-            [column] => (Some(column), None),
-            [column, k] => (Some(column), Some(k)),
-            _ => bail!(UndefinedFunction, "TopK takes a column and a count, both optional"),
+        plan: LogicalPlan,
+        targets: Targets,
+        distinct: &[usize],
+        keys: &[SortTarget],
+        inherited: Vec<SortExpr>,
+    ) -> Result<Output> {
+        let is_distinct =
+            |position: &usize| distinct.iter().any(|key| targets.values[*key].expr == targets.values[*position].expr);
+        let leading = keys.iter().take_while(|(position, _)| is_distinct(position)).count();
+        let is_led = |key: &usize| {
+            keys[..leading].iter().any(|(position, _)| targets.values[*key].expr == targets.values[*position].expr)
         };
-        let k = k.map_or(Ok(DEFAULT_K), |k| constant_k(k, context))?;
-        if form == Form::Approximate && k > MAX_APPROXIMATE_K {
-            bail!(InvalidParameterValue, "the k of approx_topk is at most {MAX_APPROXIMATE_K}");
+        if leading < keys.len() && !distinct.iter().all(is_led) {
+            bail!(InvalidColumnReference, "SELECT DISTINCT ON expressions must match initial ORDER BY expressions");
         }
-
-        let sources = self.selects.last().filter(|_| self.selects.len() >= self.queries.len()).unwrap_or(&self.left);
-        let wanted = match column {
-            Some(Expr::CompoundIdentifier(names)) => names.iter().nth_back(1).map(normalise),
-            _ => None,
-        };
-        let mut streams =
-            sources.iter().filter_map(|source| Some((source.qualifier.as_ref()?, source.stream.as_ref()?)));
-        let mut streams = streams.by_ref().filter(|(qualifier, stream)| match &wanted {
-            Some(wanted) => normalise(qualifier) == *wanted,
-            None => column.is_some() || stream.indexed.keywords.is_some(),
-        });
-        let found = streams.next();
-        let other = streams.next();
-        // Over a subquery it refers to the stream that the subquery reads.
-        let stream = found.map(|(_, stream)| stream.clone()).or_else(|| first_stream(context, rewritten));
-        let text =
-            match (column, stream.as_ref().and_then(|stream| Some(&stream.columns[stream.indexed.keywords?].name))) {
-                (Some(column), _) => column.clone(),
-                (None, Some(_)) if other.is_some() => bail!(
-                    AmbiguousColumn,
-                    "TopK() could mean more than one stream: name a column, as in TopK(a.text, 10)"
-                ),
-                (None, Some(keywords)) => match found {
-                    Some((qualifier, _)) => Expr::CompoundIdentifier(vec![qualifier.clone(), quoted(keywords)]),
-                    None => Expr::Identifier(quoted(keywords)),
-                },
-                (None, None) => bail!(
-                    UndefinedColumn,
-                    "TopK() needs a stream with a keywords column: name a column, as in TopK(title, 10)"
-                ),
-            };
-        let name =
-            format!("{} {k}{MARK}{}", function_name(&function.name), stream.as_ref().map_or("", |stream| &stream.name));
-        let stop_words = stream.map_or_else(StopWords::english, |stream| stream.stop_words.clone());
-        let aggregate = aggregate::udf(Arc::new(TopK { name: name.clone(), k, form, stop_words }));
-        function.name = quoted(&name).into();
-        function.args = argument_list(vec![text]);
-        rewritten.aggregates.insert(name, aggregate);
-        Ok(())
-    }
-}
-
-/// The first stream that the statement names anywhere.
-fn first_stream(context: &PlanContext, rewritten: &Rewritten) -> Option<Arc<StreamDefinition>> {
-    rewritten.relations.iter().find_map(|name| match context.eval.snapshot.relation(name)? {
-        Relation::Stream(stream) => Some(stream.definition.clone()),
-        _ => None,
-    })
-}
-
-fn constant_k(k: &Expr, context: &PlanContext) -> Result<usize> {
-    let value = match k {
-        Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(digits, _), .. }) => {
-            digits.parse::<i64>().ok().into()
+        let listed = targets.names.len();
+        let names = targets.names.iter().cloned().chain(std::iter::repeat("key".to_owned()));
+        let all = self.sorted_projection(plan, Targets::new(names.zip(targets.values).collect()), keys, inherited)?;
+        let within_group = all.order[leading..].to_vec();
+        let mut group_keys = Vec::new();
+        for key in distinct {
+            group_keys.push(nodes::named(self.equatable(all.fields[*key].typed())?.expr, &self.fresh_column("key")));
         }
-        Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), .. }) => {
-            let index = context.parameters.index(name)?;
-            context.parameters.infer(index, &Type::Int4);
-            if context.parameters.is_describing() { Value::Int(0) } else { context.parameters.value(index) }
+        let mut firsts = Vec::new();
+        let mut values = Vec::new();
+        for field in &all.fields {
+            let first = self.fresh_column(&field.name);
+            firsts.push(nodes::named(nodes::first_value(field.column.clone().into(), within_group.clone()), &first));
+            values.push((field.name.clone(), Typed::column(first, field.data_type.clone())));
         }
-        _ => Value::Null,
-    };
-    match value {
-        Value::Int(k @ 0..) => Ok(k as usize),
-        _ => bail!(InvalidParameterValue, "the k of TopK must be a whole number that is not negative"),
+        let mut targets = Targets::new(values);
+        targets.names.truncate(listed);
+        // PostgreSQL finds the first rows by sorting, which leaves them in the order of the keys.
+        let unsorted = distinct.iter().filter(|key| keys.iter().all(|(position, _)| position != *key));
+        let keys: Vec<_> =
+            keys[..leading].iter().copied().chain(unsorted.map(|key| (*key, Default::default()))).collect();
+        self.sorted_projection(nodes::aggregate(all.plan, group_keys, firsts)?, targets, &keys, Vec::new())
     }
 }
 
-fn merges(join: &ast::Join) -> bool {
-    use ast::JoinOperator::{FullOuter, Inner, Join, Left, LeftOuter, Right, RightOuter};
-    match &join.join_operator {
-        Join(on) | Inner(on) | Left(on) | LeftOuter(on) | Right(on) | RightOuter(on) | FullOuter(on) => {
-            matches!(on, ast::JoinConstraint::Using(_) | ast::JoinConstraint::Natural)
-        }
-        _ => false,
+/// Repeats each row for the values of some set-returning functions, side by side. Those within others go first.
+pub(super) fn expand_sets(mut plan: LogicalPlan, mut sets: Vec<Computed>) -> Result<LogicalPlan> {
+    while !sets.is_empty() {
+        let waiting = sets.clone();
+        let is_ready = |(array, _): &mut Computed| !array.column_refs().into_iter().any(|column| has(&waiting, column));
+        let ready: Vec<_> = sets.extract_if(.., is_ready).collect();
+        let columns: Vec<Column> = ready.iter().map(|(_, column)| column.clone()).collect();
+        let arrays = ready.into_iter().map(|(array, column)| nodes::named(array, &column));
+        plan = nodes::unnest(nodes::extend(plan, arrays)?, columns, false)?;
     }
-}
-
-fn aliased<'a>(item: &'a SelectItem, name: &str) -> Option<&'a Expr> {
-    match item {
-        SelectItem::ExprWithAlias { expr, alias } if output_name(&normalise(alias)) == name => Some(expr),
-        _ => None,
-    }
-}
-
-/// Keeps `*` from showing the hidden columns that the query names elsewhere.
-fn hide_from_wildcards(
-    select: &mut ast::Select,
-    sources: &[Source],
-    hidden: impl Fn(&Source) -> Vec<String>,
-    merges_columns: bool,
-) -> Result<()> {
-    if sources.iter().all(|source| hidden(source).is_empty()) {
-        return Ok(());
-    }
-    let without = |names: Vec<String>| ast::WildcardAdditionalOptions {
-        opt_exclude: (!names.is_empty())
-            .then(|| ast::ExcludeSelectItem::Multiple(names.iter().map(|name| quoted(name).into()).collect())),
-        ..Default::default()
-    };
-    let all_of = |qualifier: &Ident, source: &Source| {
-        let kind = ast::SelectItemQualifiedWildcardKind::ObjectName(qualifier.clone().into());
-        SelectItem::QualifiedWildcard(kind, without(hidden(source)))
-    };
-    for item in std::mem::take(&mut select.projection) {
-        match &item {
-            SelectItem::Wildcard(_) if merges_columns || sources.iter().any(|source| source.qualifier.is_none()) => {
-                select.projection.push(SelectItem::Wildcard(without(sources.iter().flat_map(&hidden).collect())));
-            }
-            SelectItem::Wildcard(_) => {
-                select
-                    .projection
-                    .extend(sources.iter().filter_map(|source| Some(all_of(source.qualifier.as_ref()?, source))));
-            }
-            SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::ObjectName(name), _) => {
-                let name = relation_name(name)?;
-                let found = sources.iter().find_map(|source| {
-                    Some(all_of(source.qualifier.as_ref().filter(|found| normalise(found) == name)?, source))
-                });
-                select.projection.push(found.unwrap_or(item));
-            }
-            _ => select.projection.push(item),
-        }
-    }
-    Ok(())
-}
-
-/// Gives each column PostgreSQL's name for it.
-///
-/// DataFusion lets an alias hide a column of the input, and wants no name twice. So a name gets a
-/// mark if it repeats, and at the top, where only ORDER BY can refer to it, whenever it is implied.
-fn name_columns(body: &mut SetExpr, ordered_by: &HashSet<String>, at_top: bool) {
-    let select = match body {
-        SetExpr::Select(select) => select,
-        SetExpr::SetOperation { left, right, .. } => {
-            name_columns(left, ordered_by, at_top);
-            return name_columns(right, &HashSet::new(), true);
-        }
-        _ => return,
-    };
-    let is_column = |expr: &Expr| matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_));
-    let has_wildcard = select
-        .projection
-        .iter()
-        .any(|item| matches!(item, SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..)));
-    let mut grouped_by = HashSet::new();
-    if let ast::GroupByExpr::Expressions(keys, _) = &select.group_by {
-        grouped_by.extend(
-            keys.iter().filter_map(|key| if let Expr::Identifier(name) = key { Some(normalise(name)) } else { None }),
-        );
-    }
-    let mut taken = HashSet::new();
-    for (position, item) in select.projection.iter_mut().enumerate() {
-        let (expr, name, implied) = match &*item {
-            SelectItem::UnnamedExpr(expr) => (expr, implied_name(expr).unwrap_or_else(|| "?column?".to_owned()), true),
-            SelectItem::ExprWithAlias { expr, alias } => (expr, normalise(alias), false),
-            _ => continue,
-        };
-        let plain_column = implied && is_column(expr);
-        let is_key = !plain_column && (ordered_by.contains(&name) || grouped_by.contains(&name));
-        let referred_to = !at_top || is_key || (plain_column || !implied) && !has_wildcard;
-        let alias = match referred_to && taken.insert(name.clone()) {
-            true if plain_column && !matches!(name.as_str(), "current_schema" | "current_role") => continue,
-            true => name,
-            false => format!("{name}{MARK}{position}"),
-        };
-        let is_reference = match expr {
-            Expr::Cast { data_type, .. } => crate::catalog::reference_type(data_type).is_some(),
-            Expr::Function(function) => function_name(&function.name).starts_with("to_reg"),
-            _ => false,
-        };
-        let expr = if is_reference && at_top { cast(expr.clone(), &Type::Text) } else { expr.clone() };
-        *item = SelectItem::ExprWithAlias { expr, alias: quoted(&alias) };
-    }
-}
-
-/// A name that a cast or a CASE round the expression keeps.
-fn firm_name(expr: &Expr) -> Option<String> {
-    match expr {
-        Expr::Cast { expr, .. } | Expr::Nested(expr) => firm_name(expr),
-        Expr::Case { else_result, .. } => firm_name(else_result.as_deref()?),
-        Expr::TypedString(_) | Expr::Interval(_) => None,
-        _ => implied_name(expr),
-    }
-}
-
-fn implied_name(expr: &Expr) -> Option<String> {
-    let type_name = |written: &ast::DataType| match crate::catalog::reference_type(written) {
-        Some(name) => Some(name.to_owned()),
-        None => Some(type_oid::entry_of(&resolve_type(written).ok()?).name.to_owned()),
-    };
-    let word = |name: &str| Some(name.to_owned());
-    match expr {
-        Expr::Identifier(name) => Some(normalise(name)),
-        Expr::CompoundIdentifier(names) => names.last().map(normalise),
-        Expr::Function(function) => function_name(&function.name).rsplit('.').next().map(str::to_owned),
-        Expr::Nested(inner) | Expr::Collate { expr: inner, .. } => implied_name(inner),
-        Expr::Cast { expr, data_type, .. } => firm_name(expr).or_else(|| type_name(data_type)),
-        Expr::TypedString(typed) => type_name(&typed.data_type),
-        Expr::CompoundFieldAccess { root, access_chain } => {
-            let field = access_chain
-                .iter()
-                .rev()
-                .find_map(|access| if let ast::AccessExpr::Dot(field) = access { Some(field) } else { None });
-            implied_name(field.unwrap_or(root))
-        }
-        Expr::Subquery(query) => match query.body.as_select()?.projection.first()? {
-            SelectItem::UnnamedExpr(expr) => implied_name(expr),
-            SelectItem::ExprWithAlias { alias, .. } => Some(normalise(alias)),
-            _ => None,
-        },
-        Expr::Case { .. } => firm_name(expr).or_else(|| word("case")),
-        Expr::Interval(_) => word("interval"),
-        Expr::Array(_) => word("array"),
-        Expr::Exists { negated: false, .. } => word("exists"),
-        Expr::Extract { .. } => word("extract"),
-        Expr::AtTimeZone { .. } => word("timezone"),
-        Expr::Ceil { .. } => word("ceil"),
-        Expr::Floor { .. } => word("floor"),
-        Expr::Position { .. } => word("position"),
-        Expr::Overlay { .. } => word("overlay"),
-        Expr::Substring { shorthand, .. } => word(if *shorthand { "substr" } else { "substring" }),
-        Expr::Trim { trim_where: Some(ast::TrimWhereField::Leading), .. } => word("ltrim"),
-        Expr::Trim { trim_where: Some(ast::TrimWhereField::Trailing), .. } => word("rtrim"),
-        Expr::Trim { .. } => word("btrim"),
-        _ => None,
-    }
+    Ok(plan)
 }

@@ -1,94 +1,150 @@
 //! UNION, INTERSECT and EXCEPT with PostgreSQL's types and, for ALL, its counts.
 
-use std::sync::Arc;
+use datafusion::common::{JoinType, NullEquality};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, lit};
+use stardb_syntax::ast::{SetExpr, SetOperator, SetQuantifier};
+use stardb_types::value::Coercion;
+use stardb_types::{Result, bail};
 
-use datafusion::common::{Column, JoinType, NullEquality};
-use datafusion::functions_window::row_number::row_number;
-use datafusion::logical_expr::{
-    Expr, ExprFunctionExt, Join, LogicalPlan, LogicalPlanBuilder, Projection, Union, ident,
-};
-use stardb_functions::function::unify;
-use stardb_types::Result;
-use stardb_types::value::{Coercion, type_of};
+use super::compare::has_spellings;
+use super::group::union_all;
+use super::query::Output;
+use super::scope::Field;
+use super::typed::common_type_of;
+use super::{Binder, refuse};
+use crate::execution::nodes;
 
-use super::bind::{Binder, is_unknown};
+/// A UNION ALL of queries that have at most so many rows gives them one query after the other, as PostgreSQL does.
+const FEW_ROWS: usize = 1000;
 
-/// The name of the column that numbers the copies of a row.
-pub const COPY_NUMBER: &str = "\u{3}copy";
-
-fn columns(plan: &LogicalPlan) -> Vec<Expr> {
-    plan.schema().columns().into_iter().map(Expr::Column).collect()
+pub(super) fn is_all(quantifier: SetQuantifier) -> Result<bool> {
+    refuse(!matches!(quantifier, SetQuantifier::All | SetQuantifier::Distinct | SetQuantifier::None), "BY")?;
+    Ok(quantifier == SetQuantifier::All)
 }
 
-/// The inputs with each column converted to the type that it has in common across them.
-fn unified(inputs: &[Arc<LogicalPlan>], binder: &Binder) -> Result<Vec<Arc<LogicalPlan>>> {
-    // A literal string or NULL in a select list takes the type of the other branches.
-    let is_typed = |input: &LogicalPlan, position: usize| !matches!(input, LogicalPlan::Projection(list) if is_unknown(&list.expr[position].clone().unalias()));
-    let types = (0..inputs[0].schema().fields().len()).map(|position| {
-        let typed = inputs.iter().filter(|input| is_typed(input, position));
-        let known =
-            typed.map(|input| type_of(input.schema().field(position).data_type())).collect::<Result<Vec<_>>>()?;
-        unify(known.iter().map(Some), "UNION")
-    });
-    let types = types.collect::<Result<Vec<_>>>()?;
-    let convert = |input: &Arc<LogicalPlan>| {
-        if input.schema().fields().iter().zip(&types).all(|(field, wanted)| *field.data_type() == wanted.arrow()) {
-            return Ok(input.clone());
+impl Binder<'_> {
+    pub(super) fn set_operation(
+        &mut self,
+        left: &SetExpr,
+        operator: SetOperator,
+        quantifier: SetQuantifier,
+        right: &SetExpr,
+    ) -> Result<Output> {
+        refuse(operator == SetOperator::Minus, "MINUS")?;
+        let is_all = is_all(quantifier)?;
+        let mut written = vec![right];
+        let mut first = left;
+        // A chain of UNIONs of one kind is one node.
+        while let SetExpr::SetOperation { left, op: SetOperator::Union, set_quantifier, right } = first
+            && operator == SetOperator::Union
+            && *set_quantifier == quantifier
+        {
+            written.push(right);
+            first = left;
         }
-        let converted = columns(input).into_iter().zip(&types).zip(input.schema().iter()).map(
-            |((column, wanted), (qualifier, field))| {
-                Ok(binder
-                    .coerce(column, input.schema(), wanted, Coercion::Explicit)?
-                    .alias_qualified(qualifier.cloned(), field.name()))
-            },
-        );
-        Ok(Arc::new(LogicalPlan::Projection(Projection::try_new(converted.collect::<Result<_>>()?, input.clone())?)))
-    };
-    inputs.iter().map(convert).collect()
-}
-
-pub(super) fn union(union: &Union, binder: &Binder) -> Result<LogicalPlan> {
-    Ok(LogicalPlan::Union(Union::try_new_with_loose_types(unified(&union.inputs, binder)?)?))
-}
-
-/// Whether a join is how DataFusion has planned INTERSECT or EXCEPT.
-pub(super) fn is_one(join: &Join) -> bool {
-    matches!(join.join_type, JoinType::LeftSemi | JoinType::LeftAnti)
-        && join.null_equality == NullEquality::NullEqualsNull
-}
-
-/// Plans INTERSECT or EXCEPT anew. Numbering the copies of each row makes a bag a set.
-pub(super) fn intersect_or_except(join: &Join, binder: &Binder) -> Result<LogicalPlan> {
-    let sides = unified(&[join.left.clone(), join.right.clone()], binder)?;
-    let is_set = matches!(*join.left, LogicalPlan::Distinct(_)) || super::equality::is_regrouped(&join.left);
-    // Each side's values, and then the keys that they are matched by.
-    let keyed = |side: &Arc<LogicalPlan>, prefix: &str| -> Result<(LogicalPlan, Vec<Column>)> {
-        let values = columns(side);
-        let mut builder = LogicalPlanBuilder::from(side.clone());
-        let mut keys =
-            values.iter().map(|value| binder.canonical(value.clone(), side.schema())).collect::<Result<Vec<_>>>()?;
-        let mut all = if keys == values { Vec::new() } else { values };
-        if !is_set {
-            builder = builder.window([row_number().partition_by(keys.clone()).build()?.alias(COPY_NUMBER)])?;
-            keys.push(ident(COPY_NUMBER));
+        let branches =
+            [first].into_iter().chain(written.into_iter().rev()).map(|branch| self.ordered_body(branch, &[]));
+        let branches = branches.collect::<Result<Vec<_>>>()?;
+        let fields = self.common_fields(&branches, operator)?;
+        let is_small = |branch: &Output| branch.plan.max_rows().is_some_and(|rows| rows <= FEW_ROWS);
+        let keeps_order = branches.iter().all(is_small) || branches.iter().any(|branch| !branch.order.is_empty());
+        if operator == SetOperator::Union && is_all && keeps_order {
+            return self.concatenated(branches, fields);
         }
-        let first_key = all.len();
-        all.extend(keys);
-        let named = all.into_iter().enumerate().map(|(position, expr)| expr.alias(format!("{prefix}{position}")));
-        let plan = builder.project(named)?.build()?;
-        let keys = plan.schema().columns().split_off(first_key);
+        let plans = branches.into_iter().map(|branch| self.conformed(branch, &fields, Vec::new()));
+        let mut plans = plans.collect::<Result<Vec<_>>>()?;
+        let plan = match operator {
+            SetOperator::Union if is_all => union_all(plans)?,
+            SetOperator::Union => self.distinct_rows(union_all(plans)?, &fields)?,
+            _ => {
+                let right = plans.remove(1);
+                let left = if is_all { plans.remove(0) } else { self.distinct_rows(plans.remove(0), &fields)? };
+                let kind = if operator == SetOperator::Intersect { JoinType::LeftSemi } else { JoinType::LeftAnti };
+                let (left, left_keys) = self.keyed(left, &fields, is_all, true)?;
+                let (right, right_keys) = self.keyed(right, &fields, is_all, false)?;
+                let keys = left_keys.into_iter().zip(right_keys).collect();
+                LogicalPlan::Join(nodes::join_on(left, right, kind, keys, None, NullEquality::NullEqualsNull)?)
+            }
+        };
+        Ok(Output { plan, fields, order: Vec::new() })
+    }
+
+    /// The columns of a set operation, in the types that its branches have in common.
+    pub(super) fn common_fields(&mut self, branches: &[Output], operator: SetOperator) -> Result<Vec<Field>> {
+        if branches.iter().any(|branch| branch.fields.len() != branches[0].fields.len()) {
+            bail!(SyntaxError, "each {operator} query must have the same number of columns");
+        }
+        let field = |(position, first): (usize, &Field)| {
+            let values: Vec<_> = branches.iter().map(|branch| branch.fields[position].value()).collect();
+            let data_type = common_type_of(&values, &operator.to_string())?;
+            Ok(Field { shown_by: first.shown_by, ..Field::new(&first.name, self.fresh_column(&first.name), data_type) })
+        };
+        branches[0].fields.iter().enumerate().map(field).collect()
+    }
+
+    /// A branch with the operation's columns, and then some more.
+    pub(super) fn conformed(&self, branch: Output, fields: &[Field], more: Vec<Expr>) -> Result<LogicalPlan> {
+        let values = branch.fields.iter().zip(fields).map(|(own, field)| {
+            Ok(nodes::named(self.convert(own.value(), &field.data_type, Coercion::Implicit)?.expr, &field.column))
+        });
+        nodes::project(branch.plan, values.chain(more.into_iter().map(Ok)).collect::<Result<_>>()?)
+    }
+
+    /// A UNION ALL that is ordered by the number of the branch, and then by the keys of each, which are NULL in the others.
+    fn concatenated(&mut self, branches: Vec<Output>, fields: Vec<Field>) -> Result<Output> {
+        let number = self.fresh_column("branch");
+        let mut order = vec![Expr::from(number.clone()).sort(true, false)];
+        let mut keys = Vec::new();
+        for (owner, branch) in branches.iter().enumerate() {
+            for key in &branch.order {
+                let column = self.fresh_column("key");
+                let null = datafusion::common::ScalarValue::try_from(key.expr.get_type(branch.plan.schema())?)?;
+                order.push(key.with_expr(column.clone().into()));
+                keys.push((owner, key.expr.clone(), lit(null), column));
+            }
+        }
+        let plans = branches.into_iter().enumerate().map(|(position, branch)| {
+            let keys = keys.iter().map(|(owner, key, null, column)| {
+                nodes::named(if *owner == position { key } else { null }.clone(), column)
+            });
+            self.conformed(
+                branch,
+                &fields,
+                [nodes::named(lit(position as i32), &number)].into_iter().chain(keys).collect(),
+            )
+        });
+        Ok(Output { plan: union_all(plans.collect::<Result<_>>()?)?, fields, order })
+    }
+
+    /// A side of INTERSECT or EXCEPT, and the keys that it is matched by. Numbering the copies of each row makes a bag a set.
+    fn keyed(
+        &mut self,
+        plan: LogicalPlan,
+        fields: &[Field],
+        is_bag: bool,
+        is_kept: bool,
+    ) -> Result<(LogicalPlan, Vec<Expr>)> {
+        let mut list = Vec::new();
+        let mut keys = Vec::new();
+        for field in fields {
+            let key = self.equatable(field.typed())?.expr;
+            let is_own_key = is_kept && !has_spellings(&field.data_type);
+            let column = if is_own_key { field.column.clone() } else { self.fresh_column("key") };
+            list.extend((is_kept && !is_own_key).then(|| field.column.clone().into()));
+            list.push(nodes::named(key, &column));
+            keys.push(Expr::from(column));
+        }
+        if keys.is_empty() {
+            let column = self.fresh_column("key");
+            list.push(nodes::named(lit(true), &column));
+            keys.push(column.into());
+        }
+        let mut plan = nodes::project(plan, list)?;
+        if is_bag {
+            let (numbered, copy) = self.numbered(plan, "row_number", keys.clone(), Vec::new())?;
+            plan = numbered;
+            keys.push(copy.into());
+        }
         Ok((plan, keys))
-    };
-    let (left, left_keys) = keyed(&sides[0], "left")?;
-    let (right, right_keys) = keyed(&sides[1], "right")?;
-    let keys = (left_keys, right_keys);
-    let kept = columns(&left);
-    let named = kept
-        .into_iter()
-        .zip(join.left.schema().iter())
-        .map(|(column, (qualifier, field))| column.alias_qualified(qualifier.cloned(), field.name()));
-    Ok(LogicalPlanBuilder::from(left)
-        .join_detailed(right, join.join_type, keys, None, NullEquality::NullEqualsNull)?
-        .project(named)?
-        .build()?)
+    }
 }

@@ -17,15 +17,6 @@ use stardb_types::Result;
 use crate::PlanContext;
 use crate::results::QueryResult;
 
-/// Optimiser rules that would hide a condition on the clock, or make plans that incremental operators run worse.
-const NOT_FOR_CONTINUOUS: [&str; 5] = [
-    "common_sub_expression_eliminate",
-    "extract_leaf_expressions",
-    "push_down_leaf_projections",
-    "push_down_limit",
-    "single_distinct_aggregation_to_group_by",
-];
-
 /// Evaluates a continuous query that is not running.
 pub type EvaluateQuery = fn(&Arc<QueryDefinition>, &PlanContext) -> Result<Arc<QueryResult>>;
 type Extensions = foldhash::HashMap<TypeId, Arc<dyn Any + Send + Sync>>;
@@ -33,12 +24,9 @@ type Extensions = foldhash::HashMap<TypeId, Arc<dyn Any + Send + Sync>>;
 pub struct Runtime {
     pub serial: SessionState,
     pub parallel: SessionState,
-    /// Optimises the plans of continuous queries.
-    pub continuous: SessionState,
-
     pub memory: Arc<QueryMemory>,
     pub task_context: Arc<TaskContext>,
-    /// Like `context` with a batch size of 1, for an operator that must pass on its rows without buffering them.
+    /// Like `task_context` with a batch size of 1, for an operator that must pass on its rows without buffering them.
     pub unbatched_context: Arc<TaskContext>,
     pub evaluate_query: EvaluateQuery,
     extensions: RwLock<Extensions>,
@@ -56,7 +44,7 @@ impl Runtime {
             let mut config =
                 SessionConfig::new().with_target_partitions(partitions).with_round_robin_repartition(false);
             let options = config.options_mut();
-            options.sql_parser.map_string_types_to_utf8view = false;
+
             options.execution.skip_physical_aggregate_schema_check = true;
             options.execution.sort_spill_reservation_bytes = 0;
             let mut rules = PhysicalOptimizer::new().rules;
@@ -67,16 +55,11 @@ impl Runtime {
         };
         let serial = state(1);
         let parallel = state(rayon::current_num_threads());
-        let mut rules = serial.optimizers().to_vec();
-        rules.retain(|rule| !NOT_FOR_CONTINUOUS.contains(&rule.name()));
-        let mut continuous = SessionStateBuilder::new_from_existing(serial.clone()).with_optimizer_rules(rules).build();
-        continuous.config_mut().options_mut().optimizer.enable_physical_uncorrelated_scalar_subquery = false;
         Ok(Self {
             task_context: parallel.task_ctx(),
             unbatched_context: Arc::new(
                 TaskContext::from(&parallel).with_session_config(parallel.config().clone().with_batch_size(1)),
             ),
-            continuous,
 
             memory,
             serial,

@@ -1,6 +1,6 @@
 //! Runs a plain aggregate query without DataFusion's optimiser and operators.
 //!
-//! Such a query is one aggregate that the kernel can compute. Above the aggregate there may only be ORDER BY, LIMIT,
+//! Such a query is one aggregate that the kernel can compute, or has no FROM. Above that there may only be ORDER BY, LIMIT,
 //! and select lists that use our own functions.
 
 use arrow::array::{ArrayRef, RecordBatch};
@@ -14,7 +14,8 @@ use super::kernel::{self, KernelJob};
 use crate::PlanContext;
 
 pub(crate) struct Direct<'a> {
-    job: KernelJob,
+    /// Without one there is a single row, of no columns.
+    job: Option<KernelJob>,
     /// The plan nodes above the aggregate, from the root down.
     steps: Vec<&'a LogicalPlan>,
 }
@@ -34,8 +35,9 @@ impl<'a> Direct<'a> {
         while context.eval.settings.is_on("star.use_indexes") {
             let input = match plan {
                 LogicalPlan::Aggregate(aggregate) => {
-                    return Some(Self { job: kernel::recognise(aggregate, context)?, steps });
+                    return Some(Self { job: Some(kernel::recognise(aggregate, context)?), steps });
                 }
+                LogicalPlan::EmptyRelation(empty) if empty.produce_one_row => return Some(Self { job: None, steps }),
                 LogicalPlan::Projection(list) if list.expr.iter().all(is_simple) => &list.input,
                 LogicalPlan::Sort(sort) if sort.expr.iter().all(|key| is_simple(&key.expr)) => &sort.input,
                 LogicalPlan::Limit(limit) if skip_and_fetch(plan).is_some() => &limit.input,
@@ -53,12 +55,21 @@ impl<'a> Direct<'a> {
             LogicalPlan::Limit(_) => Some(", limit"),
             _ => None,
         });
-        vec![format!("Direct: aggregate{}", names.collect::<String>()), format!("  {}", self.job.describe())]
+        match &self.job {
+            Some(job) => {
+                vec![format!("Direct: aggregate{}", names.collect::<String>()), format!("  {}", job.describe())]
+            }
+            None => vec!["Direct: one row".to_owned()],
+        }
     }
 
     /// The result's columns, and its number of rows.
     pub fn run(&self, context: &PlanContext) -> Result<(Vec<ArrayRef>, usize)> {
-        let (_, mut columns, mut rows) = RecordBatch::into_parts(self.job.run()?);
+        let (mut columns, mut rows) =
+            match self.job.as_ref().map(KernelJob::run).transpose()?.map(RecordBatch::into_parts) {
+                Some((_, columns, rows)) => (columns, rows),
+                None => (Vec::new(), 1),
+            };
         for step in self.steps.iter().rev() {
             let input = |schema| Input { schema, columns: &columns, rows, context };
             columns = match (step, skip_and_fetch(step)) {

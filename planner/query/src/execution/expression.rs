@@ -7,9 +7,7 @@ use arrow::datatypes::{Field, Schema};
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::Expr;
-use datafusion::logical_expr::simplify::SimplifyContext;
-use datafusion::optimizer::simplify_expressions::ExprSimplifier;
-use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
 use stardb_storage::Type;
 use stardb_types::value::canonical;
 use stardb_types::{Error, Result};
@@ -25,7 +23,10 @@ pub struct PhysicalExpression {
 impl PhysicalExpression {
     /// Compiles the expression without simplifying it, so that its order of evaluation is kept.
     pub fn new(expr: Expr, schema: &DFSchema, runtime: &Runtime) -> Result<Self> {
-        Ok(Self { physical: runtime.serial.create_physical_expr(expr, schema)?, copied_bytes: OnceLock::new() })
+        Ok(Self {
+            physical: create_physical_expr(&expr, schema, runtime.serial.execution_props(), &Default::default())?,
+            copied_bytes: OnceLock::new(),
+        })
     }
 
     /// The bytes of constants that the expression copies for each row.
@@ -71,9 +72,4 @@ pub fn renumbered(expr: Expr, position_of: &dyn Fn(usize) -> Option<usize>) -> R
         None => Ok(Transformed::no(part)),
     });
     Ok(moved?.data)
-}
-
-pub fn simplify(expr: Expr, schema: &Arc<DFSchema>) -> Result<Expr> {
-    let simplifier = ExprSimplifier::new(SimplifyContext::builder().with_schema(schema.clone()).build());
-    Ok(simplifier.simplify(simplifier.coerce(expr, schema)?)?)
 }

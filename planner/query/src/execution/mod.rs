@@ -1,33 +1,75 @@
-//! From a bound plan to running operators.
+//! From a bound plan to its rows.
 //!
-//! DataFusion optimises the plan. Then [`kernel`], [`nearest`] and [`spatial_join`] hand what they can to storage, and
-//! [`bounded`] keeps the other operators within the memory limit. A plain aggregate goes [`direct`] to the kernel.
+//! [`optimise`] turns what subqueries it can into joins and runs DataFusion's rules. Then [`kernel`], [`nearest`] and
+//! [`spatial_join`] hand what they can to storage, and [`bounded`] keeps the other operators within the memory limit.
+//! A plain aggregate, or a select list alone, runs [`direct`], without DataFusion.
 
 pub(crate) mod bounded;
 pub(crate) mod direct;
 pub mod expression;
 pub mod kernel;
 mod nearest;
+pub(crate) mod nodes;
 pub(crate) mod opaque;
+mod run;
+mod series;
+pub(crate) mod shared;
 pub mod short_circuit;
+pub mod simplify;
 mod spatial_join;
+pub mod subquery;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::LogicalPlan;
+use datafusion::optimizer::{self, Optimizer, OptimizerRule};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use stardb_types::Result;
 
+pub(crate) use self::run::{explain, run, whole_result};
 use crate::PlanContext;
 use crate::scan::StreamSource;
 
 /// A scan of fewer rows than this is not worth spreading over threads.
 const PARALLEL_ROWS: usize = 32_768;
 
-pub(crate) async fn compile(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
-    let plan = context.runtime.memory.metered_planning(|| optimise(plan, context))?;
+/// The only logical rules that run. Each keeps PostgreSQL's meaning, which DataFusion's rules for expressions and
+/// subqueries do not.
+fn rules(is_continuous: bool) -> Optimizer {
+    type Rule = Arc<dyn OptimizerRule + Send + Sync>;
+    // The others would hide a condition on the clock, or make plans that incremental operators run worse.
+    const ALWAYS: bool = true;
+    let rules: [(Rule, bool); 15] = [
+        (Arc::new(optimizer::optimize_unions::OptimizeUnions::new()), ALWAYS),
+        (Arc::new(simplify::Simplify), ALWAYS),
+        (Arc::new(optimizer::eliminate_join::EliminateJoin::new()), ALWAYS),
+        (Arc::new(optimizer::extract_equijoin_predicate::ExtractEquijoinPredicate::new()), ALWAYS),
+        (Arc::new(optimizer::eliminate_duplicated_expr::EliminateDuplicatedExpr::new()), ALWAYS),
+        (Arc::new(optimizer::eliminate_filter::EliminateFilter::new()), ALWAYS),
+        (Arc::new(optimizer::eliminate_cross_join::EliminateCrossJoin::new()), ALWAYS),
+        (Arc::new(optimizer::eliminate_limit::EliminateLimit::new()), ALWAYS),
+        (Arc::new(optimizer::propagate_empty_relation::PropagateEmptyRelation::new()), ALWAYS),
+        (Arc::new(optimizer::eliminate_outer_join::EliminateOuterJoin::new()), ALWAYS),
+        (Arc::new(optimizer::push_down_limit::PushDownLimit::new()), !is_continuous),
+        (Arc::new(optimizer::push_down_filter::PushDownFilter::new()), ALWAYS),
+        (Arc::new(optimizer::single_distinct_to_groupby::SingleDistinctToGroupBy::new()), !is_continuous),
+        (Arc::new(optimizer::common_subexpr_eliminate::CommonSubexprEliminate::new()), !is_continuous),
+        (Arc::new(optimizer::optimize_projections::OptimizeProjections::new()), ALWAYS),
+    ];
+    Optimizer::with_rules(rules.into_iter().filter(|(_, runs)| *runs).map(|(rule, _)| rule).collect())
+}
+
+/// The logical plan that runs in place of a bound one.
+pub fn optimise(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
+    static RULES: LazyLock<[Optimizer; 2]> = LazyLock::new(|| [rules(false), rules(true)]);
+    let plan = series::rewrite(subquery::joins::rewrite(plan, context)?, context)?;
+    Ok(RULES[usize::from(context.is_continuous)].optimize(plan, &context.runtime.serial, |_, _| {})?)
+}
+
+async fn compile(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
+    let plan = context.runtime.memory.metered_planning(|| with_own_operators(optimise(plan, context)?, context))?;
     let mut rows = 0;
     plan.apply_with_subqueries(|node| {
         if let LogicalPlan::TableScan(scan) = node {
@@ -40,8 +82,7 @@ pub(crate) async fn compile(plan: LogicalPlan, context: &Arc<PlanContext>) -> Re
     Ok(planner.create_physical_plan(&plan, state).await?)
 }
 
-fn optimise(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
-    let mut plan = context.runtime.serial.optimize(&plan)?;
+fn with_own_operators(mut plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
     if context.eval.settings.is_on("star.use_indexes") {
         plan = spatial_join::rewrite(nearest::rewrite(kernel::rewrite(plan, context)?)?)?;
     }

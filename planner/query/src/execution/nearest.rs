@@ -59,6 +59,11 @@ fn bound(sort: &Sort) -> Result<Option<Expr>> {
     let (Some(k), Some((scan, key))) = (sort.fetch, key.and_then(|key| trace(&sort.input, key.expr.clone()))) else {
         return Ok(None);
     };
+    // A distance has no negative zero for its canonical form to change.
+    let key = match Call::of(&key) {
+        Some((call, [distance])) if call.name() == stardb_functions::scalar::order::CANONICAL => distance.clone(),
+        _ => key,
+    };
     let (Some(source), Some((call, [first, second]))) =
         (StreamSource::of(scan).filter(|source| source.window_is_time_filter()), Call::of(&key))
     else {

@@ -57,3 +57,8 @@ impl ScalarUDFImpl for Opaque {
         Ok(ScalarValue::clone(&self.value).into())
     }
 }
+
+/// The value of a literal, hidden or not.
+pub(crate) fn constant_of(expr: &Expr) -> Option<&ScalarValue> {
+    expr.as_literal().or_else(|| value_of(expr))
+}

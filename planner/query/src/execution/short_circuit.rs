@@ -39,7 +39,7 @@ pub fn guarded(condition: Expr) -> Result<Expr> {
     let Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) = condition else {
         return Ok(condition);
     };
-    let can_fail = right.exists(|part| Ok(Call::of(part).is_some()))?;
+    let can_fail = right.exists(|part| Ok(matches!(part, Expr::ScalarFunction(_))))?;
     let (left, right) = (guarded(*left)?, guarded(*right)?);
     Ok(match op {
         _ if !can_fail => binary_expr(left, op, right),

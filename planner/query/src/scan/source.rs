@@ -1,6 +1,6 @@
 //! A stream as a DataFusion table, with its `date`, `hour` and `minute`, and perhaps a window.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
@@ -34,12 +34,6 @@ const BATCH_ROWS: usize = 16_384;
 /// The row estimate for a remote stream. It is more than any table has, so that a join does not build on the stream.
 const REMOTE_ROWS: usize = 1 << 30;
 const TRUNCATIONS: [(&str, Micros); 3] = [("date", DAY), ("hour", HOUR), ("minute", MINUTE)];
-
-/// The columns that a stream has and `SELECT *` leaves out.
-pub(crate) fn hidden_columns(stream: &StreamDefinition) -> impl Iterator<Item = &str> {
-    let declared = stream.columns.iter().filter(|column| column.hidden).map(|column| column.name.as_str());
-    declared.chain(truncations(stream).map(|(name, _)| name))
-}
 
 fn truncations(stream: &StreamDefinition) -> impl Iterator<Item = (&str, Micros)> {
     TRUNCATIONS.into_iter().filter(|(name, _)| stream.columns.iter().all(|column| column.name != *name))
@@ -126,12 +120,7 @@ pub struct StreamSource {
 }
 
 impl StreamSource {
-    pub fn new(
-        stream: Arc<Stream>,
-        window: Option<Window>,
-        mentioned: &HashSet<String>,
-        context: &Arc<PlanContext>,
-    ) -> Result<Self> {
+    pub fn new(stream: Arc<Stream>, window: Option<Window>, context: &Arc<PlanContext>) -> Result<Self> {
         let position_of = |name: &String| match stream.definition.columns.iter().position(|column| column.name == *name)
         {
             Some(position) => Ok(position),
@@ -143,17 +132,11 @@ impl StreamSource {
         };
         partition.sort_unstable();
         partition.dedup();
-        let columns = stream
-            .definition
-            .columns
-            .iter()
-            .enumerate()
-            .filter(|(_, column)| !column.hidden || mentioned.contains(&column.name));
-        let truncations =
-            truncations(&stream.definition).filter(|(name, _)| mentioned.contains(*name)).map(|(name, width)| {
-                let truncation = TimeTruncation::new(width, context.eval.locale().zone);
-                (Attribute::Truncated(truncation), Field::new(name, truncation.data_type().arrow(), true))
-            });
+        let columns = stream.definition.columns.iter().enumerate();
+        let truncations = truncations(&stream.definition).map(|(name, width)| {
+            let truncation = TimeTruncation::new(width, context.eval.locale().zone);
+            (Attribute::Truncated(truncation), Field::new(name, truncation.data_type().arrow(), true))
+        });
         let (attributes, fields): (_, Vec<_>) =
             columns.map(|(position, column)| (Attribute::Stored(position), column.field())).chain(truncations).unzip();
         Ok(Self {

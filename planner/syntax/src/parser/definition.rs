@@ -4,7 +4,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use stardb_types::{Error, Result, bail};
 
 use super::Parser;
-use crate::{Alteration, ColumnSpec, Definition, Object, ObjectKind, Options, Statement, resolve_type};
+use crate::{Alteration, ColumnSpec, Definition, Object, ObjectKind, Options, Statement};
 
 const NO_INDEX: &str = "indexes are not needed: StarDB indexes time, place and text by itself";
 
@@ -137,7 +137,7 @@ impl Parser<'_> {
     fn column(&mut self, keys: &mut Vec<Vec<String>>) -> Result<ColumnSpec> {
         let mut column = ColumnSpec {
             name: self.name()?,
-            data_type: resolve_type(&self.inner.parse_data_type()?)?,
+            data_type: super::type_name::column_type(&self.inner.parse_data_type()?)?,
             not_null: false,
             default: None,
             generated: None,

@@ -15,9 +15,10 @@ use stardb_types::error::{excerpt, restore_words};
 use stardb_types::{Code, Error, Result, bail};
 
 pub use self::copy::select_columns;
-pub use self::type_name::{parse_type, resolve_type};
+pub use self::type_name::{interval_fields, parse_type, resolve_type};
 use crate::dialect::StarDialect;
-use crate::tokens::{SYNC, is_one_of, tokenize};
+use crate::spelling::is_one_of;
+use crate::tokens::{SYNC, tokenize};
 use crate::{Command, Query, Statement, StreamOperator, ast, normalise, relation_name};
 
 const MAX_NESTING: usize = 200;
@@ -75,15 +76,19 @@ impl<'a> Parser<'a> {
 
     pub fn statement(&mut self) -> Result<Statement> {
         if *self.peek() == Token::LParen || self.next_is_one_of(&["SELECT", "WITH", "VALUES", "TABLE"]) {
-            return Ok(Statement::Query(self.query()?));
+            let query = self.query()?;
+            return match &*query.body.body {
+                ast::SetExpr::Insert(statement) | ast::SetExpr::Update(statement) | ast::SetExpr::Delete(statement)
+                    if !query.is_continuous() =>
+                {
+                    self.modification(statement.clone(), query.body.with.clone())
+                }
+                _ => Ok(Statement::Query(query)),
+            };
         }
         if self.next_is_one_of(&["INSERT", "UPDATE", "DELETE"]) {
-            return match self.inner.parse_statement()? {
-                ast::Statement::Insert(insert) => Ok(Statement::Insert(Box::new(insert))),
-                ast::Statement::Update(update) => Ok(Statement::Update(Box::new(update))),
-                ast::Statement::Delete(delete) => Ok(Statement::Delete(Box::new(delete))),
-                _ => Err(self.unexpected()),
-            };
+            let statement = self.inner.parse_statement()?;
+            return self.modification(statement, None);
         }
         if self.accept("EXPLAIN") {
             let mut analyze = self.accept("ANALYZE");
@@ -120,15 +125,20 @@ impl<'a> Parser<'a> {
         Ok(Statement::Session(self.command()?))
     }
 
+    fn modification(&self, statement: ast::Statement, with: Option<ast::With>) -> Result<Statement> {
+        let with = with.map(Box::new);
+        match statement {
+            ast::Statement::Insert(insert) => Ok(Statement::Insert(Box::new(insert), with)),
+            ast::Statement::Update(update) => Ok(Statement::Update(Box::new(update), with)),
+            ast::Statement::Delete(delete) => Ok(Statement::Delete(Box::new(delete), with)),
+            _ => Err(self.unexpected()),
+        }
+    }
+
     pub fn query(&mut self) -> Result<Query> {
         let start = self.inner.index();
         let ((body, sync), text) = self.with_text(|parser| {
-            let body = match parser.accept("TABLE") {
-                true => Parser::new(&format!("SELECT * FROM {}", parser.inner.parse_object_name(false)?))?
-                    .inner
-                    .parse_query()?,
-                false => parser.inner.parse_query()?,
-            };
+            let body = parser.inner.parse_query()?;
             Ok((body, parser.accept_token(SYNC).then(|| parser.period()).transpose()?))
         })?;
         let depth = |position: usize| {
@@ -270,11 +280,12 @@ impl<'a> Parser<'a> {
     }
 
     pub fn unexpected(&self) -> Error {
-        match self.peek() {
+        let error = match self.peek() {
             Token::EOF => Code::SyntaxError.error("syntax error at end of input"),
             token => Code::SyntaxError
                 .error(format_args!("syntax error at or near \"{}\"", excerpt(&restore_words(&token.to_string())))),
-        }
+        };
+        error.at(|| crate::position_of(self.inner.peek_token_ref().span.start))
     }
 
     /// The "not supported" error for the next word. In the message the word follows `context`.

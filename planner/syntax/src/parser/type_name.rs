@@ -11,7 +11,45 @@ use crate::function_name;
 const MAX_VARCHAR: u64 = 10_485_760;
 
 pub fn parse_type(name: &str) -> Result<Type> {
-    resolve_type(&Parser::new(name)?.inner.parse_data_type()?)
+    let parse = || resolve_type(&Parser::new(name)?.inner.parse_data_type()?);
+    parse().map_err(Error::without_position)
+}
+
+/// The type of a column. Only a cast can round a time or cut an interval to some fields.
+pub(super) fn column_type(written: &DataType) -> Result<Type> {
+    match written {
+        DataType::Time(Some(..6), _)
+        | DataType::Timestamp(Some(..6), _)
+        | DataType::Interval { fields: Some(_), .. }
+        | DataType::Interval { precision: Some(..6), .. } => {
+            Err(Error::unsupported(format_args!("a column of type {}", written.to_string().to_lowercase())))
+        }
+        DataType::Array(ArrayElemTypeDef::SquareBracket(element, _)) => {
+            column_type(element).and_then(|_| resolve_type(written))
+        }
+        _ => resolve_type(written),
+    }
+}
+
+/// The fields of an interval type, as in `DAY TO SECOND`.
+pub fn interval_fields(names: &str) -> Option<crate::ast::IntervalFields> {
+    use crate::ast::IntervalFields::*;
+    let all = [
+        Year,
+        Month,
+        Day,
+        Hour,
+        Minute,
+        Second,
+        YearToMonth,
+        DayToHour,
+        DayToMinute,
+        DayToSecond,
+        HourToMinute,
+        HourToSecond,
+        MinuteToSecond,
+    ];
+    all.into_iter().find(|fields| fields.to_string() == names)
 }
 
 pub fn resolve_type(written: &DataType) -> Result<Type> {
@@ -39,9 +77,10 @@ pub fn resolve_type(written: &DataType) -> Result<Type> {
         }
         DataType::Bytea => Type::Bytea,
         DataType::Date => Type::Date,
-        DataType::Timestamp(None | Some(6), TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => Type::Timestamp,
-        DataType::Timestamp(None | Some(6), _) => Type::Timestamptz,
-        DataType::Interval { fields: None, precision: None | Some(6) } => Type::Interval,
+        DataType::Time(_, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => Type::Time,
+        DataType::Timestamp(_, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => Type::Timestamp,
+        DataType::Timestamp(..) => Type::Timestamptz,
+        DataType::Interval { .. } => Type::Interval,
         DataType::Uuid => Type::Uuid,
         DataType::JSON => Type::Json,
         DataType::JSONB => Type::Jsonb,
@@ -78,7 +117,7 @@ fn named(name: &str, modifiers: &[String]) -> Result<Type> {
         };
     }
     let name = match name {
-        "box2d" | "box3d" => "geometry",
+        "box3d" => "geometry",
         "h3index" => "text",
         other => other,
     };

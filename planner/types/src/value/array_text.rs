@@ -63,3 +63,17 @@ pub(super) fn join(elements: impl Iterator<Item = Option<String>>, out: &mut Str
     }
     out.push('}');
 }
+
+/// The text form of a record: `(a,"b c",)`.
+pub(super) fn join_record(fields: impl Iterator<Item = Option<String>>, out: &mut String) {
+    let is_special = |character: char| character.is_ascii_whitespace() || "(),\"\\".contains(character);
+    let field = |field: Option<String>| match field {
+        Some(text) if text.is_empty() || text.contains(is_special) => {
+            // Each level of nesting doubles the quotes.
+            stardb_storage::interrupt::reserve(2 * text.len());
+            format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\"\""))
+        }
+        other => other.unwrap_or_default(),
+    };
+    out.extend(["(", &fields.map(field).collect::<Vec<_>>().join(","), ")"]);
+}

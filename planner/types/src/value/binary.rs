@@ -69,6 +69,13 @@ impl<'a> Value<'a> {
             Type::Uuid if input.len() != 16 => return Err(malformed()),
             Type::Uuid | Type::Bytea => std::mem::take(input).into(),
             Type::Geometry(..) | Type::Geography(_) => Shape::decode(std::mem::take(input))?.encode().into(),
+            Type::Time => match input.try_get_i64()? {
+                micros @ 0..=DAY => micros.into(),
+                _ => bail!(DatetimeFieldOverflow, "time out of range"),
+            },
+            Type::Box2d | Type::Record(_) => {
+                return Err(Error::unsupported(format_args!("binary input of type {data_type}")));
+            }
             Type::Array(element) => read_array(input, element)?,
         };
         if !bytes.is_empty() {
@@ -99,6 +106,14 @@ impl<'a> Value<'a> {
                 }
                 out.extend(text.as_bytes());
             }
+            (Self::Array(values), Type::Record(fields)) => {
+                out.put_u32(values.len() as u32);
+                for (value, (_, field)) in values.iter().zip(fields.iter()) {
+                    out.put_u32(type_oid::oid(field));
+                    value.write_field(field, out);
+                }
+            }
+            (Self::Bytes(_), Type::Box2d) => out.extend(self.to_text(data_type, &Locale::default()).as_bytes()),
             (Self::Bytes(bytes), Type::Bytea | Type::Uuid) => out.extend_from_slice(bytes),
             (Self::Bytes(bytes), _) => out.extend_from_slice(&geometry::as_ewkb(bytes)),
             (Self::Interval(interval), _) => {

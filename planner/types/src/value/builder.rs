@@ -6,7 +6,7 @@ use arrow::array::{
     ArrayRef, BinaryBuilder, BinaryViewBuilder, BooleanBuilder, Date32Builder, Decimal128Builder, Decimal256Builder,
     FixedSizeBinaryBuilder, Float32Builder, Float64Builder, Int16Builder, Int32Builder, Int64Builder,
     IntervalMonthDayNanoBuilder, LargeBinaryBuilder, LargeStringBuilder, ListArray, NullBufferBuilder, StringBuilder,
-    StructArray, TimestampMicrosecondBuilder, UInt8Builder, UInt32Builder,
+    StructArray, Time64MicrosecondBuilder, TimestampMicrosecondBuilder, UInt8Builder, UInt32Builder,
 };
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::Field;
@@ -40,10 +40,12 @@ enum TypedBuilder {
     Text(StringBuilder),
     Jsonb(LargeStringBuilder),
     Bytea(BinaryBuilder),
-    Uuid(FixedSizeBinaryBuilder),
+    Fixed(FixedSizeBinaryBuilder),
     Geometry(LargeBinaryBuilder),
     Geography(BinaryViewBuilder),
     Array(Box<ColumnBuilder>, Vec<usize>, NullBufferBuilder),
+    Time(Time64MicrosecondBuilder),
+    Record(Vec<ColumnBuilder>, NullBufferBuilder),
 }
 
 impl ColumnBuilder {
@@ -74,7 +76,13 @@ impl ColumnBuilder {
             }
             Type::Jsonb => TypedBuilder::Jsonb(LargeStringBuilder::with_capacity(rows, 0)),
             Type::Bytea => TypedBuilder::Bytea(BinaryBuilder::with_capacity(rows, 0)),
-            Type::Uuid => TypedBuilder::Uuid(FixedSizeBinaryBuilder::with_capacity(rows, 16)),
+            Type::Uuid => TypedBuilder::Fixed(FixedSizeBinaryBuilder::with_capacity(rows, 16)),
+            Type::Box2d => TypedBuilder::Fixed(FixedSizeBinaryBuilder::with_capacity(rows, 32)),
+            Type::Time => TypedBuilder::Time(Time64MicrosecondBuilder::with_capacity(rows)),
+            Type::Record(fields) => TypedBuilder::Record(
+                fields.iter().map(|(_, field)| Self::new(field, rows)).collect(),
+                NullBufferBuilder::new(rows),
+            ),
             Type::Geometry(..) => TypedBuilder::Geometry(LargeBinaryBuilder::with_capacity(rows, 25 * rows)),
             Type::Geography(_) => {
                 TypedBuilder::Geography(BinaryViewBuilder::with_capacity(rows).with_fixed_block_size(1024))
@@ -125,10 +133,17 @@ impl ColumnBuilder {
                 check_room(cells.values_slice(), value.map_or(0, |value| value.bytes().len()))?;
                 cells.append_option(value.map(Value::bytes));
             }
-            TypedBuilder::Uuid(cells) => match value {
+            TypedBuilder::Fixed(cells) => match value {
                 Some(value) => cells.append_value(value.bytes())?,
                 None => cells.append_null(),
             },
+            TypedBuilder::Time(cells) => cells.append_option(value.map(Value::int)),
+            TypedBuilder::Record(fields, nulls) => {
+                for (position, field) in fields.iter_mut().enumerate() {
+                    field.push(value.map_or(&Value::Null, |value| &value.elements()[position]))?;
+                }
+                nulls.append(value.is_some());
+            }
             TypedBuilder::Geometry(cells) => cells.append_option(value.map(Value::bytes)),
             TypedBuilder::Geography(cells) => cells.append_option(value.map(Value::bytes)),
             TypedBuilder::Array(elements, lengths, nulls) => {
@@ -189,7 +204,14 @@ impl ColumnBuilder {
             },
             TypedBuilder::Jsonb(mut cells) => Arc::new(cells.finish()),
             TypedBuilder::Bytea(mut cells) => Arc::new(cells.finish()),
-            TypedBuilder::Uuid(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Fixed(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Time(mut cells) => Arc::new(cells.finish()),
+            TypedBuilder::Record(fields, mut nulls) => {
+                let arrow::datatypes::DataType::Struct(names) = self.data_type.arrow() else {
+                    unreachable!("a record is a struct")
+                };
+                Arc::new(StructArray::new(names, fields.into_iter().map(Self::finish).collect(), nulls.finish()))
+            }
             TypedBuilder::Geometry(mut cells) => Arc::new(cells.finish()),
             TypedBuilder::Geography(mut cells) => Arc::new(cells.finish()),
             TypedBuilder::Array(elements, lengths, mut nulls) => {

@@ -41,6 +41,16 @@ impl Coercion {
         Some(match (from, to) {
             _ if from.base() == to.base() => Self::Implicit,
             (Type::Array(from), Type::Array(to)) => return Self::between(from, to),
+            (Type::Record(from), Type::Record(to)) if from.len() == to.len() => {
+                return from
+                    .iter()
+                    .zip(to.iter())
+                    .try_fold(Self::Implicit, |most, ((_, from), (_, to))| Some(most.max(Self::between(from, to)?)));
+            }
+            (Type::Time, Type::Interval) | (Type::Geometry(..), Type::Box2d) | (Type::Box2d, Type::Geometry(..)) => {
+                Self::Implicit
+            }
+            (Type::Timestamp | Type::Timestamptz | Type::Interval, Type::Time) => Self::Assignment,
             _ if let (Some(from), Some(to)) = (rank(from), rank(to))
                 && from.0 == to.0 =>
             {
@@ -91,6 +101,11 @@ pub fn common_type(a: &Type, b: &Type) -> Option<Type> {
     match (a, b) {
         _ if a == b => Some(a.clone()),
         (Type::Array(a), Type::Array(b)) => common_type(a, b).map(Type::array_of),
+        (Type::Record(a), Type::Record(b)) if a.len() == b.len() => {
+            let fields = a.iter().zip(b.iter()).map(|((name, a), (_, b))| Some((name.clone(), common_type(a, b)?)));
+            fields.collect::<Option<_>>().map(Type::Record)
+        }
+        (Type::Geometry(..), Type::Box2d) => Some(Type::GEOMETRY),
         (Type::Numeric(_), _) | (_, Type::Numeric(_)) if let (Some(a), Some(b)) = (shape(a), shape(b)) => {
             let whole = a.0.max(b.0);
             let scale = a.1.max(b.1);
@@ -149,6 +164,22 @@ impl Value<'_> {
             (value, ..) if from == to => return Ok(value),
             (Self::Array(elements), Type::Array(from), Type::Array(to)) => {
                 return elements.into_iter().map(|element| element.cast(from, to, coercion, locale)).collect();
+            }
+            (Self::Array(values), Type::Record(from), Type::Record(to)) => {
+                let types = from.iter().zip(to.iter());
+                return values
+                    .into_iter()
+                    .zip(types)
+                    .map(|(value, ((_, from), (_, to)))| value.cast(from, to, coercion, locale))
+                    .collect();
+            }
+            (Self::Bytes(bytes), _, Type::Box2d) => geometry::to_box(&Shape::decode(&bytes)?).into(),
+            (Self::Bytes(bytes), Type::Box2d, Type::Geometry(..)) => geometry::from_box(&bytes).encode().into(),
+            (Self::Int(micros), Type::Time, Type::Interval) => super::Interval::of_micros(micros).into(),
+            (Self::Interval(interval), _, Type::Time) => interval.micros.rem_euclid(datetime::DAY).into(),
+            (Self::Int(time), _, Type::Time) => {
+                let local = if *from == Type::Timestamptz { zone.to_local(time) } else { time };
+                datetime::is_finite(time).then(|| local.rem_euclid(datetime::DAY)).into()
             }
             (value, _, Type::Varchar(Some(length))) if coercion == Coercion::Explicit => value
                 .cast(from, &Type::Text, coercion, locale)?

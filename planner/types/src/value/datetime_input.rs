@@ -61,6 +61,25 @@ pub fn parse_date(text: &str, locale: &Locale) -> Result<i64> {
     Ok(datetime::timestamp_to_date(parse(text, &Type::Date, locale)?.0))
 }
 
+/// A time of day, which a date before it and a zone after it do not change.
+pub fn parse_time(text: &str, locale: &Locale) -> Result<Micros> {
+    if text.trim_ascii().eq_ignore_ascii_case("allballs") {
+        return Ok(0);
+    }
+    let has_clock = text.contains(':') || text.trim_ascii().eq_ignore_ascii_case("now");
+    match parse(&format!("1970-01-01 {text}"), &Type::Time, locale) {
+        Ok((micros @ 0..=DAY, _)) if has_clock || text.contains(|digit: char| digit.is_ascii_digit()) => Ok(micros),
+        Ok((micros, _)) if micros > DAY => Err(Code::DatetimeFieldOverflow
+            .error(format_args!("date/time field value out of range: \"{}\"", excerpt(text)))),
+        _ => match parse(text, &Type::Time, locale) {
+            Ok((local, _)) if has_clock => Ok(local.rem_euclid(DAY)),
+            Err(error) => Err(error),
+            Ok(_) => Err(Code::InvalidDatetimeFormat
+                .error(format_args!("invalid input syntax for type time: \"{}\"", excerpt(text)))),
+        },
+    }
+}
+
 enum InputError {
     Syntax,
     Overflow,

@@ -276,3 +276,36 @@ pub fn to_geojson(geometry: &Geometry, places: Option<usize>) -> String {
     Lists { out: &mut text, places, json: true }.geometry(geometry);
     text
 }
+
+/// The value of a `box2d`, from its least X and Y and its greatest.
+pub fn box_value(sides: [f64; 4]) -> Vec<u8> {
+    sides.into_iter().flat_map(|side| (side + 0.0).to_le_bytes()).collect()
+}
+
+pub fn box_sides(value: &[u8]) -> [f64; 4] {
+    let (sides, _) = value.as_chunks();
+    std::array::from_fn(|side| f64::from_le_bytes(sides[side]))
+}
+
+/// The bounding box of a shape, unless that is empty.
+pub(super) fn to_box(shape: &Shape) -> Option<Vec<u8>> {
+    let mut points = geo::CoordsIter::coords_iter(&shape.geometry).filter(|point| !point.x.is_nan());
+    let first = points.next()?;
+    let wider = |[west, south, east, north]: [f64; 4], point: geo::Coord| {
+        [west.min(point.x), south.min(point.y), east.max(point.x), north.max(point.y)]
+    };
+    Some(box_value(points.fold([first.x, first.y, first.x, first.y], wider)))
+}
+
+/// A box as a polygon, or as a line or a point if it has no area.
+pub(super) fn from_box(value: &[u8]) -> Shape {
+    let [west, south, east, north] = box_sides(value);
+    let geometry: geo::Geometry = match (west == east, south == north) {
+        (true, true) => geo::Point::new(west, south).into(),
+        (false, false) => {
+            Polygon::new(vec![(west, south), (west, north), (east, north), (east, south)].into(), Vec::new()).into()
+        }
+        _ => geo::LineString::from(vec![(west, south), (east, north)]).into(),
+    };
+    Shape::new(geometry, 0)
+}

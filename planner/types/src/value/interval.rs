@@ -29,13 +29,28 @@ const UNITS: &[&[&str]] = &[
     &["year", "years", "y", "yr", "yrs"],
     &["decade", "decades", "dec", "decs"],
     &["century", "centuries", "c", "cent"],
-    &["millennium", "millennia", "mil", "mils"],
+    &["millennium", "millennia", "millenniums", "mil", "mils"],
 ];
 
 /// The usual name of a unit of time, from any of its spellings.
 pub fn unit_name(spelling: &str) -> Option<&'static str> {
     let spelt = |names: &&&[&str]| names.iter().any(|name| name.eq_ignore_ascii_case(spelling));
     UNITS.iter().find(spelt).map(|names| names[0])
+}
+
+/// The first and the last field that an interval type is restricted to, as in `DAY TO MINUTE`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct IntervalFields(Option<(&'static str, &'static str)>);
+
+impl IntervalFields {
+    pub fn named(fields: &str) -> Self {
+        let (first, last) = fields.split_once(" TO ").unwrap_or((fields, fields));
+        Self(unit_name(first).zip(unit_name(last)))
+    }
+
+    pub fn last(self) -> Option<&'static str> {
+        self.0.map(|(_, last)| last)
+    }
 }
 
 fn out_of_range() -> Error {
@@ -96,6 +111,44 @@ impl Interval {
         let fits = counts.contains(&months) && counts.contains(&days) && micros.abs() < 9e18;
         fits.then_some(Self { months: months as i32, days: days as i32, micros: micros as Micros })
             .ok_or_else(out_of_range)
+    }
+
+    /// Reads an interval whose fields say what a number without a unit is, and whether `1:30` is minutes and seconds.
+    pub fn parse_fields(text: &str, fields: IntervalFields) -> Result<Self> {
+        let text = text.trim_ascii();
+        let (before, last_word) = text.rsplit_once(' ').unwrap_or(("", text));
+        let days = if before.parse::<i32>().is_ok() { " days" } else { "" };
+        let sign = if last_word.starts_with('-') { "-" } else { "" };
+        match fields.0 {
+            Some(("minute", "second")) if last_word.matches(':').count() == 1 => {
+                Self::parse(&format!("{before}{days} {sign}0:{}", last_word.trim_start_matches(['-', '+'])))
+            }
+            Some((_, last)) if last_word.parse::<f64>().is_ok() && (days.is_empty() || last == "hour") => {
+                Self::parse(&format!("{before}{days} {last_word} {last}"))
+            }
+            _ => Self::parse(text),
+        }
+    }
+
+    /// The interval without its fields below a unit.
+    pub fn truncated(self, unit: &str) -> Option<Self> {
+        let time = |width: Micros| Self { micros: self.micros / width * width, ..self };
+        let months = |width: i32| Self { months: self.months / width * width, days: 0, micros: 0 };
+        Some(match unit_name(unit)? {
+            "microsecond" => self,
+            "millisecond" => time(1000),
+            "second" => time(SECOND),
+            "minute" => time(MINUTE),
+            "hour" => time(HOUR),
+            "day" => Self { micros: 0, ..self },
+            "month" => months(1),
+            "quarter" => months(3),
+            "year" => months(12),
+            "decade" => months(120),
+            "century" => months(1200),
+            "millennium" => months(12_000),
+            _ => return None,
+        })
     }
 
     /// Some number of a unit, which may have a fraction.

@@ -163,11 +163,19 @@ impl Value<'_> {
             (Self::Int(time), Type::Timestamptz, Some(locale))
                 if locale.zone.offset_at(*time) % 3600 == 0 && datetime::is_finite(*time) =>
             {
-                quote(&(text().replacen(' ', "T", 1) + ":00"))
+                let text = text().replacen(' ', "T", 1);
+                quote(&text.strip_suffix(" BC").map_or(format!("{text}:00"), |time| format!("{time}:00 BC")))
             }
             (_, Type::Timestamp | Type::Timestamptz, _) => quote(&text().replacen(' ', "T", 1)),
             (Self::Bytes(bytes), ..) if data_type.is_spatial() => {
                 geometry::to_geojson(&Shape::decode(bytes)?.geometry, None)
+            }
+            (Self::Array(values), Type::Record(fields), _) => {
+                let members = values
+                    .iter()
+                    .zip(fields.iter())
+                    .map(|(value, (name, field))| Ok(format!("{}:{}", quote(name), value.to_json(field, locale)?)));
+                format!("{{{}}}", members.collect::<Result<Vec<_>>>()?.join(","))
             }
             (Self::Array(elements), ..) => {
                 let elements = elements.iter().map(|element| element.to_json(cast::element_type(data_type), locale));

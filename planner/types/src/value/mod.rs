@@ -22,7 +22,7 @@ use std::borrow::Cow;
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{
     DataType, Date32Type, Decimal128Type, Decimal256Type, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type,
-    IntervalMonthDayNanoType, TimestampMicrosecondType, UInt8Type, UInt32Type,
+    IntervalMonthDayNanoType, Time64MicrosecondType, TimestampMicrosecondType, UInt8Type, UInt32Type,
 };
 use bigdecimal::BigDecimal;
 use datafusion::common::ScalarValue;
@@ -30,7 +30,7 @@ use stardb_storage::{Micros, Type, interrupt};
 
 pub use self::builder::ColumnBuilder;
 pub use self::cast::{Coercion, cast_array, common_type, element_type};
-pub use self::interval::{Interval, unit_name};
+pub use self::interval::{Interval, IntervalFields, unit_name};
 pub use self::text::write_float;
 pub use self::zone::Zone;
 use crate::Result;
@@ -52,15 +52,16 @@ pub struct Locale {
 pub enum Value<'a> {
     Null,
     Bool(bool),
-    /// Any integer type; a date as days, and a timestamp as microseconds, since 1970.
+    /// Any integer type; a date as days, and a timestamp as microseconds, since 1970; a time as microseconds.
     Int(i64),
     Float(f64),
     Numeric(#[serde(with = "numeric::as_text")] BigDecimal),
     /// Text, json and jsonb.
     Text(Cow<'a, str>),
-    /// Bytea, uuid, geometry and geography.
+    /// Bytea, uuid, box2d, geometry and geography.
     Bytes(Cow<'a, [u8]>),
     Interval(Interval),
+    /// The elements of an array, or the fields of a record.
     Array(Vec<Value<'a>>),
 }
 
@@ -102,7 +103,9 @@ impl<'a> Value<'a> {
             DataType::Interval(_) => Self::Interval(array.as_primitive::<IntervalMonthDayNanoType>().value(row).into()),
             DataType::Utf8 => array.as_string::<i32>().value(row).into(),
             DataType::LargeUtf8 => array.as_string::<i64>().value(row).into(),
-            DataType::Struct(_) => Self::at(array.as_struct().column(0), row),
+            DataType::Time64(_) => Self::Int(array.as_primitive::<Time64MicrosecondType>().value(row)),
+            DataType::Struct(fields) if fields[0].name() == "json" => Self::at(array.as_struct().column(0), row),
+            DataType::Struct(_) => array.as_struct().columns().iter().map(|field| Self::at(field, row)).collect(),
             DataType::Binary => array.as_binary::<i32>().value(row).into(),
             DataType::LargeBinary => array.as_binary::<i64>().value(row).into(),
             DataType::BinaryView => array.as_binary_view().value(row).into(),
@@ -137,11 +140,26 @@ impl<'a> Value<'a> {
     }
 
     pub fn to_scalar(&self, data_type: &Type) -> Result<ScalarValue> {
-        Ok(ScalarValue::try_from_array(&self.to_array(data_type)?, 0)?)
+        Ok(match (self, data_type) {
+            (Self::Int(value), Type::Int4) if let Ok(value) = i32::try_from(*value) => value.into(),
+            (Self::Int(value), Type::Int8) => (*value).into(),
+            (Self::Float(value), Type::Float8) => (*value).into(),
+            (Self::Text(text), Type::Text) => (&**text).into(),
+            _ => ScalarValue::try_from_array(&self.to_array(data_type)?, 0)?,
+        })
     }
 
     pub fn of_scalar(scalar: &ScalarValue) -> Result<Value<'static>> {
-        Ok(Value::at(&canonical(&scalar.to_array()?)?.0, 0).into_owned())
+        Ok(match scalar {
+            ScalarValue::Int32(value) => (*value).into(),
+            ScalarValue::Int64(value) => (*value).into(),
+            ScalarValue::Float64(value) => (*value).into(),
+            ScalarValue::Utf8(text) => text.clone().into(),
+            ScalarValue::Decimal128(digits, _, scale) => {
+                digits.map(|digits| BigDecimal::new(digits.into(), (*scale).into())).into()
+            }
+            _ => Value::at(&canonical(&scalar.to_array()?)?.0, 0).into_owned(),
+        })
     }
 
     pub fn is_null(&self) -> bool {
@@ -216,7 +234,7 @@ impl<'a, T: Into<Value<'a>>> FromIterator<T> for Value<'a> {
 
 /// The type for an Arrow type that DataFusion came up with.
 pub fn type_of(data_type: &DataType) -> Result<Type> {
-    Type::of(data_type).ok_or_else(|| crate::Error::unsupported(format_args!("a value of type {data_type}")))
+    Type::of(data_type).ok_or_else(|| crate::Error::unsupported("an array of more than one dimension"))
 }
 
 /// An array in the one Arrow type that StarDB uses for its values, and its type.

@@ -31,7 +31,13 @@ fn parse<'a>(text: &'a str, data_type: &Type, locale: &Locale) -> Result<Value<'
             }
             Err(_) => return Err(invalid(text, data_type)),
         },
-        Type::Char => i64::from(text.bytes().next().unwrap_or(0)).into(),
+        Type::Char => {
+            let octal = text
+                .strip_prefix('\\')
+                .filter(|digits| digits.len() == 3)
+                .and_then(|digits| u8::from_str_radix(digits, 8).ok());
+            i64::from(octal.or(text.bytes().next()).unwrap_or(0)).into()
+        }
         Type::Float4 | Type::Float8 => parse_float(text, data_type)?.into(),
         Type::Numeric(declared) => {
             let value = numeric::parse(text)?;
@@ -45,6 +51,16 @@ fn parse<'a>(text: &'a str, data_type: &Type, locale: &Locale) -> Result<Value<'
         Type::Date => datetime::parse_date(text, locale)?.into(),
         Type::Timestamp => datetime::parse_timestamp(text, locale)?.into(),
         Type::Timestamptz => datetime::parse_timestamptz(text, locale)?.into(),
+        Type::Time => super::datetime_input::parse_time(text, locale)?.into(),
+        Type::Box2d => {
+            return Value::parse(text, &Type::GEOMETRY, locale)?.cast(
+                &Type::GEOMETRY,
+                data_type,
+                cast::Coercion::Explicit,
+                locale,
+            );
+        }
+        Type::Record(_) => return Err(Error::unsupported("input of anonymous composite types")),
         Type::Interval => Interval::parse(text)?.into(),
         Type::Uuid => uuid::Uuid::try_parse(text).map_err(|_| invalid(text, data_type))?.as_bytes().to_vec().into(),
         Type::Json => json::Json::parse(text).map(|_| text)?.into(),
@@ -151,6 +167,22 @@ impl<'a> Value<'a> {
             (Self::Null, _) => {}
             (Self::Bool(value), _) => out.push(if *value { 't' } else { 'f' }),
             (Self::Int(0), Type::Char) => {}
+            (Self::Int(micros), Type::Time) => datetime::write_clock(*micros as u64, out),
+            (Self::Bytes(bytes), Type::Box2d) => {
+                out.push_str("BOX(");
+                for (side, after) in geometry::box_sides(bytes).into_iter().zip([' ', ',', ' ', ')']) {
+                    write_float(side, &Type::Float8, out);
+                    out.push(after);
+                }
+            }
+            (Self::Array(values), Type::Record(fields)) => {
+                let texts = values
+                    .iter()
+                    .zip(fields.iter())
+                    .map(|(value, (_, field))| (!value.is_null()).then(|| value.to_text(field, locale)));
+                array_text::join_record(texts, out);
+            }
+            (Self::Int(byte @ 128..), Type::Char) => _ = write!(out, "\\{byte:o}"),
             (Self::Int(byte), Type::Char) => out.push(char::from(*byte as u8)),
             (Self::Int(days), Type::Date) => datetime::write_local(days.saturating_mul(datetime::DAY), None, "", out),
             (Self::Int(time), Type::Timestamp) => datetime::write_local(*time, Some(' '), "", out),

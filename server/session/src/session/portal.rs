@@ -11,7 +11,7 @@ use stardb_syntax::{Command, Statement, memory_to_run};
 use stardb_types::value::Value;
 use stardb_types::{Code, OutputColumn, Result, bail};
 
-use super::{Cursor, Reply, Session, Status, activity, check_room, commands};
+use super::{Cursor, Reply, Session, Status, check_room, commands};
 
 /// The most memory that a session's named statements may take together.
 const MAX_PREPARED_BYTES: usize = 256 << 20;
@@ -26,7 +26,8 @@ pub struct Description {
 pub(super) struct Prepared {
     /// `None` if the SQL is empty.
     statement: Option<Statement>,
-    shown: String,
+    /// The text that errors point into.
+    sql: String,
     /// The memory that counts against `MAX_PREPARED_BYTES`. Zero for the unnamed statement.
     bytes: usize,
     declared: Vec<Option<Type>>,
@@ -75,11 +76,11 @@ impl Session {
         }
         check_room(self.prepared.len(), "prepared statements")?;
         self.prepared.remove(name);
-        let shown = activity::shown(sql).to_owned();
+
         let bytes = if name.is_empty() { 0 } else { memory_to_run(sql.as_bytes()) };
         let prepared = Arc::new(Prepared {
             statement,
-            shown,
+            sql: sql.to_owned(),
             bytes,
             declared,
             description: OnceLock::new(),
@@ -140,7 +141,9 @@ impl Session {
             }
             Some(Statement::Session(Command::Backup)) => Some(stardb_cluster::backup_columns()),
             None | Some(Statement::Session(_)) => None,
-            Some(statement) => self.describe(statement, &mut parameters).await?,
+            Some(statement) => {
+                self.describe(statement, &mut parameters).await.map_err(|error| error.located_in(&prepared.sql))?
+            }
         };
         let description = Arc::new(Description { parameters: parameters.types(), columns });
         if is_stable {
@@ -264,12 +267,12 @@ impl Session {
         let source = portal.source.clone();
         let reply = match std::mem::replace(&mut portal.progress, Progress::Finished) {
             Progress::Bound(prepared, parameters) => {
-                self.begin_work(&prepared.shown);
+                self.begin_work(&prepared.sql);
                 Box::pin(self.run_prepared(&prepared, parameters)).await?
             }
             Progress::Reading(cursor) => {
                 if let Some(prepared) = source.filter(|_| self.working_since.is_none()) {
-                    self.begin_work(&prepared.shown);
+                    self.begin_work(&prepared.sql);
                 }
                 // Puts the cursor back in its portal before anything can fail.
                 self.find_portal(name)?.progress = Progress::Reading(cursor.clone());
@@ -298,7 +301,10 @@ impl Session {
         let Some(statement) = &prepared.statement else {
             return Ok(Reply::Nothing);
         };
-        let reply = self.run(statement, Some(&prepared.cache), parameters).await?;
+        let reply = self
+            .run(statement, Some(&prepared.cache), parameters)
+            .await
+            .map_err(|error| error.located_in(&prepared.sql))?;
         let types = |columns: &[OutputColumn]| columns.iter().map(|column| column.data_type.base()).collect::<Vec<_>>();
         match (&reply, prepared.description.get().and_then(|description| description.columns.as_deref())) {
             (Reply::Rows(cursor), Some(described)) if types(described) != types(&cursor.columns) => {
@@ -325,7 +331,9 @@ impl Session {
         if matches!(prepared.statement, Some(Statement::Session(Command::Execute { .. }))) {
             bail!(FeatureNotSupported, "EXECUTE of an EXECUTE is not supported");
         }
-        Box::pin(self.run_prepared(&prepared, Parameters::bound(&types, values))).await
+        Box::pin(self.run_prepared(&prepared, Parameters::bound(&types, values)))
+            .await
+            .map_err(stardb_types::Error::without_position)
     }
 
     /// SQL's DECLARE. A cursor reads one snapshot, so it can outlive its transaction as it is.

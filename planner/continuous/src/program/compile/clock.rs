@@ -8,7 +8,8 @@ use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, lit};
 use stardb_functions::function::{Argument, Call, Dependence};
 use stardb_functions::scalar::time::{CLOCK_HOLDS, INSTANT_OF, parse_instant};
 use stardb_query::PlanContext;
-use stardb_query::binder::{Formula, Plan};
+use stardb_query::binder::Formula;
+use stardb_query::execution::subquery::Subquery;
 use stardb_storage::{Micros, Type};
 use stardb_types::Result;
 use stardb_types::value::{Interval, Locale, Value, Zone};
@@ -18,15 +19,23 @@ use super::not_incremental;
 const CLOCKS: [&str; 5] =
     ["now", "current_timestamp", "transaction_timestamp", "statement_timestamp", "clock_timestamp"];
 
-pub(super) fn rewrite(plan: Plan) -> Result<LogicalPlan> {
-    let (logical, context) = plan.into_parts();
+pub(super) fn rewrite(logical: LogicalPlan, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
     if context.dependencies.reads_clock() {
         return not_incremental("a literal such as 'now' or 'today'");
     }
     let rewritten = logical.transform_up_with_subqueries(|mut node| {
         if matches!(node, LogicalPlan::Filter(_) | LogicalPlan::Join(_)) {
-            node = node.map_expressions(|expr| expr.transform_down(|part| Ok(normalised(part, &context)?)))?.data;
+            node = node.map_expressions(|expr| expr.transform_down(|part| Ok(normalised(part, context)?)))?.data;
         }
+        let in_subquery = |part: Expr| match Subquery::of(&part) {
+            Some((subquery, arguments)) => Ok(Transformed::yes(subquery.with_plan(
+                rewrite(subquery.plan().clone(), context)?,
+                arguments,
+                context,
+            )?)),
+            None => Ok(Transformed::no(part)),
+        };
+        node = node.map_expressions(|expr| expr.transform_up(in_subquery))?.data;
         node.apply_expressions(|expr| expr.apply(|part| Ok(check(part).map(|()| TreeNodeRecursion::Continue)?)))?;
         Ok(Transformed::yes(node))
     });
@@ -34,18 +43,12 @@ pub(super) fn rewrite(plan: Plan) -> Result<LogicalPlan> {
 }
 
 fn check(expr: &Expr) -> Result<()> {
-    match (expr, Call::of(expr)) {
-        (_, Some((call, _))) if CLOCKS.contains(&call.name()) || call.name() == INSTANT_OF => {
+    match Call::of(expr) {
+        Some((call, _)) if CLOCKS.contains(&call.name()) || call.name() == INSTANT_OF => {
             not_incremental("a use of the clock other than comparing a time with it")
         }
-        (_, Some((call, _))) if call.dependence() != Dependence::Nothing => {
+        Some((call, _)) if call.dependence() != Dependence::Nothing => {
             not_incremental(format_args!("the function {}", call.name()))
-        }
-        (Expr::ScalarFunction(_), None) if expr.is_volatile_node() => not_incremental("a subquery that is no join"),
-        (Expr::ScalarSubquery(subquery), _)
-            if subquery.outer_ref_columns.is_empty() && subquery.subquery.max_rows().is_none_or(|rows| rows > 1) =>
-        {
-            not_incremental("a subquery that could give several values")
         }
         _ => Ok(()),
     }

@@ -25,20 +25,14 @@ fn not_incremental<T>(what: impl std::fmt::Display) -> Result<T> {
 pub(super) fn strategy(plan: Plan, query: &Query, context: &Arc<PlanContext>) -> Result<Strategy> {
     let is_rstream = query.operator() == StreamOperator::Rstream;
     let incremental = || {
-        let logical = clock::rewrite(plan)?;
+        let (logical, run_context) = plan.into_parts();
+        let logical = clock::rewrite(logical, &run_context)?;
         if let Some(period) = query.sync.filter(|_| is_rstream)
             && let Some(indexed) = indexed::recognise(&logical, period, context)?
         {
             return Ok(Strategy::Panes(Box::new(indexed)));
         }
-        // DataFusion can turn only some subqueries into joins, and tells which by failing.
-        let optimised =
-            context.runtime.continuous.optimize(&logical).map_err(Error::from).or_else(|error| match error.code {
-                Code::FeatureNotSupported | Code::InternalError | Code::SyntaxError => {
-                    not_incremental("a subquery that is no join")
-                }
-                _ => Err(error),
-            })?;
+        let optimised = stardb_query::execution::optimise(logical, &run_context)?;
         let translator = Translator { context, has_sync: query.sync.is_some(), has_given_groups: false };
         translator.root(&optimised, is_rstream).map(Strategy::Operators)
     };

@@ -10,6 +10,7 @@ use datafusion::logical_expr::{self as logical, Expr, ExprSchemable, FetchType, 
 use stardb_functions::function::Call;
 use stardb_functions::scalar::time::CLOCK_HOLDS;
 use stardb_query::execution::expression::{self, numbered};
+use stardb_query::execution::subquery::Subquery;
 use stardb_query::scan::{IndexCondition, LeafSource, StreamSource, TimeWindow, clock_condition};
 use stardb_query::{Parameters, PlanContext};
 use stardb_storage::{ObjectId, Relation, Type};
@@ -121,7 +122,7 @@ impl Translator<'_> {
     pub fn positional(&self, expr: &Expr, schema: &DFSchema, columns: &[Option<usize>]) -> Result<Expr> {
         let expr = match expr.clone().unalias_nested().data {
             plain @ Expr::Column(_) => plain,
-            other if self.has_given_groups => expression::simplify(other, &Arc::new(schema.clone()))?,
+            other if self.has_given_groups => stardb_query::execution::simplify::simplify(other)?,
             other => other,
         };
         let renamed = expr.transform_up(|part| match &part {
@@ -129,11 +130,12 @@ impl Translator<'_> {
                 Some(position) => Ok(Transformed::yes(numbered(position))),
                 None => Err(stardb_types::Error::internal("a column has been left out").into()),
             },
-            Expr::ScalarSubquery(_)
-            | Expr::Exists(_)
-            | Expr::InSubquery(_)
-            | Expr::SetComparison(_)
-            | Expr::OuterReferenceColumn(..) => Ok(not_incremental("a subquery that is no join")?),
+            _ if let Some((subquery, _)) = Subquery::of(&part) => {
+                Ok(not_incremental(match subquery.may_give_several_values() {
+                    true => "a subquery that could give several values",
+                    false => "a subquery that is no join",
+                })?)
+            }
             _ if Call::of(&part).is_some_and(|(call, _)| call.name() == CLOCK_HOLDS) => {
                 Ok(not_incremental("a condition on the clock that is not one of those joined by AND")?)
             }
@@ -228,10 +230,7 @@ impl Translator<'_> {
             }
             LogicalPlan::Aggregate(_) if self.has_given_groups => constant(Vec::new()),
             LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate),
-            LogicalPlan::Window(window)
-                if let [Expr::Alias(alias)] = window.window_expr.as_slice()
-                    && alias.name == stardb_query::binder::COPY_NUMBER =>
-            {
+            LogicalPlan::Window(window) if numbers_copies(window) => {
                 let input = self.exactly(&window.input, &all_of(&window.input))?;
                 Ok(Rel::whole(OperatorPlan::new(Operation::Copies, vec![input], types_of(plan.schema())?)))
             }
@@ -395,4 +394,16 @@ pub(super) fn union_of(inputs: Vec<Arc<OperatorPlan>>, used: &[bool]) -> Rel {
     let mut next = 0..;
     let columns = used.iter().map(|is_used| is_used.then(|| next.next()).flatten()).collect();
     Rel { spec: OperatorPlan::new(Operation::Union, inputs, types), columns }
+}
+
+/// Whether a window only numbers the copies of each row, as INTERSECT ALL and EXCEPT ALL do.
+fn numbers_copies(window: &logical::Window) -> bool {
+    let [Expr::Alias(alias)] = window.window_expr.as_slice() else { return false };
+    let Expr::WindowFunction(call) = &*alias.expr else { return false };
+    let keys = &call.params.partition_by;
+    let columns = window.input.schema().columns();
+    call.fun.name() == "row_number"
+        && call.params.order_by.is_empty()
+        && keys.iter().all(|key| key.try_as_col().is_some())
+        && columns.into_iter().all(|column| keys.contains(&column.into()))
 }

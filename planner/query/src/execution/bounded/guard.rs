@@ -113,11 +113,8 @@ fn add_copied_constants(
         }
         return Ok(());
     }
-    let takes_constants = expr.is::<BinaryExpr>()
-        || expr.is::<InListExpr>()
-        || expr.is::<LikeExpr>()
-        || function
-            .is_some_and(|function| !stardb_functions::borrowed::RETURNING_AN_ARGUMENT.contains(&function.name()));
+    let takes_constants =
+        expr.is::<BinaryExpr>() || expr.is::<InListExpr>() || expr.is::<LikeExpr>() || function.is_some();
     expr.children().into_iter().try_for_each(|operand| add_copied_constants(operand, !takes_constants, found))
 }
 

@@ -14,6 +14,6 @@ mod sharing;
 mod window;
 
 pub(crate) use self::guard::{copied_bytes, guard};
-pub(crate) use self::piecewise::stoppable;
+pub(crate) use self::piecewise::{stoppable, with_variable};
 pub(crate) use self::sharing::share_across_joins;
 pub(crate) use self::window::{checked, evaluate_row_by_row};

@@ -4,18 +4,21 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use crate::execution::subquery::Subquery;
 use arrow::array::{Array, ArrayRef};
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion::common::{DFSchema, DataFusionError, ScalarValue};
+use datafusion::common::{Column as LogicalColumn, DFSchema, DataFusionError, ScalarValue};
+use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ExprSchemable, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{Column, Literal};
+use stardb_functions::function::{Call, Dependence};
 use stardb_functions::long_work::detached;
 use stardb_functions::memory::QueryMemory;
-use stardb_storage::interrupt;
+use stardb_storage::{Type, interrupt};
 use stardb_types::width::{self, LARGE_BYTES};
 use stardb_types::{Result, batch_of};
 
@@ -40,24 +43,66 @@ struct Piecewise {
 }
 
 /// Wraps a pattern match or one of DataFusion's string functions, whose operands are already bound.
-pub(crate) fn stoppable(expr: Expr, schema: &DFSchema, runtime: &Runtime) -> Result<Expr> {
+pub(crate) fn stoppable(expr: Expr, type_of: impl Fn(usize) -> Type, runtime: &Runtime) -> Result<Expr> {
     let mut arguments = Vec::new();
+    let mut types = Vec::new();
+    let mut positions = 0..;
     let body = expr.map_children(|operand| {
+        let data_type = type_of(positions.next().unwrap_or_default()).arrow();
         // A short constant stays inside, where it can simplify the expression.
         if operand.as_literal().is_some_and(|value| width::scalar_bytes(value) < 1000) {
             return Ok(Transformed::no(operand));
         }
         arguments.push(operand);
+        types.push(data_type);
         Ok(Transformed::yes(expression::numbered(arguments.len() - 1)))
     })?;
-    call(body.data, arguments, schema, WORKING_COPIES, runtime)
+    call(body.data, arguments, types, WORKING_COPIES, runtime)
+}
+
+/// An expression that has a variable, which stands for a value that is computed once. `type_of` knows the types of
+/// the variable and of the other columns.
+pub(crate) fn with_variable(
+    body: Expr,
+    variable: &LogicalColumn,
+    value: &Expr,
+    type_of: impl Fn(&LogicalColumn) -> Option<DataType>,
+    runtime: &Runtime,
+) -> Result<Expr> {
+    let mut arguments: Vec<(bool, Expr)> = Vec::new();
+    let mut types = Vec::new();
+    let body = body.transform_down(|part| {
+        // What reads the statement's state stays outside, where the rest of the planner can see it.
+        let data_type = match (&part, Call::of(&part), Subquery::of(&part)) {
+            (Expr::Column(column), ..) => type_of(column),
+            (Expr::OuterReferenceColumn(field, _) | Expr::Placeholder(Placeholder { field: Some(field), .. }), ..) => {
+                Some(field.data_type().clone())
+            }
+            (_, Some((call, _)), _) if call.dependence() != Dependence::Nothing => Some(call.returns.arrow()),
+            (_, _, Some((subquery, _))) => Some(subquery.returns.arrow()),
+            _ => None,
+        };
+        let Some(data_type) = data_type else { return Ok(Transformed::no(part)) };
+        let is_variable = part.try_as_col() == Some(variable);
+        let argument = if is_variable { value.clone() } else { part };
+        let known = arguments.iter().position(|(was_variable, known)| {
+            *was_variable == is_variable && *known == argument && (is_variable || !argument.is_volatile())
+        });
+        let position = known.unwrap_or_else(|| {
+            arguments.push((is_variable, argument));
+            types.push(data_type);
+            types.len() - 1
+        });
+        Ok(Transformed::new(expression::numbered(position), true, TreeNodeRecursion::Jump))
+    })?;
+    call(body.data, arguments.into_iter().map(|(_, argument)| argument).collect(), types, 0, runtime)
 }
 
 /// Wraps a join's condition, which is evaluated on many pairs that may share a large value.
 pub(super) fn of_condition(condition: Expr, schema: &DFSchema, runtime: &Runtime) -> Result<Expr> {
     let mut arguments = Vec::new();
     let body = condition.transform_down(|part| {
-        if !matches!(part, Expr::Column(_) | Expr::ScalarSubquery(_)) {
+        if !matches!(part, Expr::Column(_)) {
             return Ok(Transformed::no(part));
         }
         let position = arguments.iter().position(|known| *known == part).unwrap_or(arguments.len());
@@ -66,18 +111,21 @@ pub(super) fn of_condition(condition: Expr, schema: &DFSchema, runtime: &Runtime
         }
         Ok(Transformed::new(expression::numbered(position), true, TreeNodeRecursion::Jump))
     })?;
-    call(body.data, arguments, schema, 0, runtime)
+    let types = arguments.iter().map(|argument| argument.get_type(schema)).collect::<Result<_, _>>()?;
+    call(body.data, arguments, types, 0, runtime)
 }
 
-fn call(body: Expr, arguments: Vec<Expr>, outer: &DFSchema, working_copies: usize, runtime: &Runtime) -> Result<Expr> {
-    let fields = arguments
-        .iter()
-        .enumerate()
-        .map(|(position, argument)| Ok(Field::new(format!("c{position}"), argument.get_type(outer)?, true)));
-    let schema = Arc::new(DFSchema::try_from(Schema::new(fields.collect::<Result<Vec<_>>>()?))?);
-    // An optimised condition must keep its order of evaluation.
-    let simplest = if working_copies > 0 { expression::simplify(body.clone(), &schema)? } else { body.clone() };
-    let physical = runtime.serial.create_physical_expr(simplest, &schema)?;
+fn call(
+    body: Expr,
+    arguments: Vec<Expr>,
+    types: Vec<DataType>,
+    working_copies: usize,
+    runtime: &Runtime,
+) -> Result<Expr> {
+    let fields =
+        types.into_iter().enumerate().map(|(position, data_type)| Field::new(format!("c{position}"), data_type, true));
+    let schema = Arc::new(DFSchema::try_from(Schema::new(fields.collect::<Vec<_>>()))?);
+    let physical = runtime.serial.create_physical_expr(body.clone(), &schema)?;
     let function = Piecewise {
         name: format!("[{}]", body.human_display()),
         returns: physical.data_type(schema.as_arrow())?,

@@ -8,7 +8,6 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::{DataFusionError, ScalarValue};
 use datafusion::execution::memory_pool::MemoryReservation;
-use datafusion::logical_expr::expr::WindowFunctionParams;
 use datafusion::logical_expr::function::{ExpressionArgs, PartitionEvaluatorArgs, WindowUDFFieldArgs};
 use datafusion::logical_expr::window_state::WindowAggState;
 use datafusion::logical_expr::{
@@ -58,13 +57,11 @@ impl Buffered {
 
 /// Rewrites a frame that covers the whole partition as an equivalent ROWS frame. DataFusion would otherwise evaluate
 /// the function once, and copy the result for every row without any memory check.
-pub(crate) fn evaluate_row_by_row(window: &mut WindowFunctionParams) {
-    let WindowFrame { units, start_bound, end_bound, .. } = &window.window_frame;
-    let are_all_peers = *units != WindowFrameUnits::Rows && window.order_by.is_empty();
-    if [start_bound, end_bound].iter().all(|bound| bound.is_unbounded() || are_all_peers) {
+pub(crate) fn evaluate_row_by_row(frame: &mut WindowFrame) {
+    if frame.start_bound.is_unbounded() && frame.end_bound.is_unbounded() {
         let start = WindowFrameBound::Preceding(ScalarValue::UInt64(None));
         let end = WindowFrameBound::Following(ScalarValue::UInt64(Some(1 << 60)));
-        window.window_frame = WindowFrame::new_bounds(WindowFrameUnits::Rows, start, end);
+        *frame = WindowFrame::new_bounds(WindowFrameUnits::Rows, start, end);
     }
 }
 

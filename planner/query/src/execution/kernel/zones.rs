@@ -16,7 +16,8 @@ use stardb_types::Result;
 use stardb_types::value::Value;
 
 use crate::PlanContext;
-use crate::execution::expression::{PhysicalExpression, simplify};
+use crate::execution::expression::PhysicalExpression;
+use crate::execution::simplify::simplify;
 use crate::scan::leaf::LeafSource;
 
 /// With more zones than this, a spatial join that looks up each row's zones is quicker.
@@ -53,7 +54,7 @@ impl ZoneTable<'_> {
             if let Expr::Column(column) = expr {
                 return Ok(rows.column(schema.index_of_column(column)?).clone());
             }
-            PhysicalExpression::new(simplify(expr.clone(), &schema)?, &schema, &context.runtime)?.evaluate(rows)
+            PhysicalExpression::new(simplify(expr.clone())?, &schema, &context.runtime)?.evaluate(rows)
         };
         let mut rows = concat_batches(&leaf.schema(), batches)?;
         for condition in &self.conditions {

@@ -1,0 +1,272 @@
+//! The FROM clause: streams, tables, system views, WITH queries and subqueries.
+
+use std::sync::Arc;
+
+use datafusion::catalog::TableProvider;
+use datafusion::common::{JoinType, TableReference};
+use datafusion::datasource::provider_as_source;
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder, Operator, SortExpr};
+use stardb_storage::{Column, Relation, Type};
+use stardb_syntax::ast::{self, TableFactor};
+use stardb_syntax::{Window, normalise};
+use stardb_types::value::{Coercion, Value, type_of};
+use stardb_types::{Error, Result, bail};
+
+use super::cte::rename;
+use super::query::Output;
+use super::scope::{Clause, Field, Item, Visibility};
+use super::typed::Typed;
+use super::{Binder, names, refuse};
+use crate::PlanContext;
+use crate::execution::nodes;
+use crate::scan::{Attribute, LeafSource, StreamSource};
+
+/// Some items of FROM, joined.
+pub(super) struct Joined {
+    pub plan: LogicalPlan,
+    pub items: Vec<Item>,
+    /// The order that the rows have from a sorted subquery.
+    pub order: Vec<SortExpr>,
+}
+
+impl Joined {
+    pub fn of(plan: LogicalPlan, item: Item) -> Self {
+        Self { plan, items: vec![item], order: Vec::new() }
+    }
+
+    fn of_query(output: Output, name: Option<String>) -> Self {
+        let fields = output.fields.into_iter().map(|field| Field { untyped: None, shown_by: None, ..field });
+        Self {
+            plan: output.plan,
+            items: vec![Item { name, fields: fields.collect(), ..Item::default() }],
+            order: output.order,
+        }
+    }
+
+    pub fn aliased(mut self, alias: Option<&ast::TableAlias>) -> Result<Self> {
+        let Some(ast::TableAlias { explicit: _, name, columns, at }) = alias else { return Ok(self) };
+        refuse(at.is_some(), "AT")?;
+        if self.items.len() > 1 {
+            let fields = super::scope::unqualified(&self.items).cloned().collect();
+            self.items = vec![Item { fields, ..Item::default() }];
+        }
+        let name = normalise(name);
+        rename(&mut self.items[0].fields, columns, &format!("table \"{name}\""))?;
+        self.items[0].name = Some(name);
+        Ok(self)
+    }
+}
+
+/// The rows of a table, or the latest result of a continuous query.
+fn rows_of(relation: &Relation, context: &PlanContext) -> Result<LeafSource> {
+    let schema = Column::schema(relation.columns());
+    let batches = match relation {
+        Relation::Table(table) => table.chunks().map(|(rows, _)| rows.clone()).collect(),
+        Relation::Query(query) if !context.is_continuous && !context.parameters.is_describing() => {
+            let result = context.result_of(query)?;
+            let batches = result.batches.iter();
+            batches
+                .map(|batch| stardb_types::batch_of(schema.clone(), batch.columns().to_vec(), batch.num_rows()))
+                .collect::<Result<_>>()?
+        }
+        _ => Vec::new(),
+    };
+    Ok(LeafSource::of_relation(relation, schema, batches))
+}
+
+impl Binder<'_> {
+    /// Binds a FROM clause, after a first item if there is one, and brings its items into scope.
+    pub(super) fn from(&mut self, mut joined: Option<Joined>, from: &[ast::TableWithJoins]) -> Result<LogicalPlan> {
+        for item in from {
+            self.level().items = joined.as_ref().map(|joined| joined.items.clone()).unwrap_or_default();
+            let right = self.joins(item)?;
+            joined = Some(match joined {
+                Some(left) => self.join(left, right, JoinType::Inner, &ast::JoinConstraint::None)?,
+                None => right,
+            });
+        }
+        let Some(Joined { plan, items, order }) = joined else { return Ok(nodes::one_row()) };
+        self.level().items = items;
+        self.level().order = order;
+        Ok(plan)
+    }
+
+    /// One item. The innermost level has the items before it, which it sees only if it is LATERAL.
+    pub(super) fn item_of(&mut self, factor: &TableFactor) -> Result<Joined> {
+        match factor {
+            TableFactor::Table {
+                name,
+                alias,
+                args,
+                with_hints,
+                version,
+                with_ordinality,
+                partitions,
+                json_path,
+                sample,
+                index_hints,
+            } => {
+                refuse(!with_hints.is_empty() || !index_hints.is_empty(), "WITH")?;
+                refuse(version.is_some() || !partitions.is_empty() || json_path.is_some(), &name.to_string())?;
+                let joined = match args {
+                    Some(ast::TableFunctionArgs { args, settings: None }) if sample.is_none() => {
+                        return self.function_item(name, args, *with_ordinality, alias.as_ref());
+                    }
+                    None if !with_ordinality => self.named_item(name, alias.as_ref(), sample.is_some()),
+                    _ => bail!(SyntaxError, "syntax error after \"{name}\""),
+                };
+                let joined = joined.map_err(|error| error.at(|| names::start(name)))?.aliased(alias.as_ref())?;
+                match sample {
+                    Some(sample) => self.sampled(joined, sample),
+                    None => Ok(joined),
+                }
+            }
+            TableFactor::Function { lateral: _, name, args, with_ordinality, alias } => {
+                self.function_item(name, args, *with_ordinality, alias.as_ref())
+            }
+            TableFactor::UNNEST { alias, array_exprs, with_offset, with_offset_alias, with_ordinality } => {
+                refuse(*with_offset || with_offset_alias.is_some(), "OFFSET")?;
+                self.unnest_item(array_exprs, *with_ordinality, alias.as_ref())
+            }
+            TableFactor::Derived { lateral, subquery, alias, sample } => {
+                refuse(sample.is_some(), "TABLESAMPLE")?;
+                let hidden = (!lateral).then(|| std::mem::take(&mut self.level().items));
+                let output = self.query(subquery);
+                self.level().items.extend(hidden.into_iter().flatten());
+                Joined::of_query(output?, None).aliased(alias.as_ref())
+            }
+            TableFactor::NestedJoin { table_with_joins, alias } => {
+                self.joins(table_with_joins)?.aliased(alias.as_ref())
+            }
+            other => {
+                Err(Error::unsupported(format_args!("{} in FROM", stardb_types::error::excerpt(&other.to_string()))))
+            }
+        }
+    }
+
+    fn named_item(
+        &mut self,
+        name: &ast::ObjectName,
+        alias: Option<&ast::TableAlias>,
+        is_sampled: bool,
+    ) -> Result<Joined> {
+        let parts: Vec<_> = name.0.iter().filter_map(ast::ObjectNamePart::as_ident).map(normalise).collect();
+        let (window, schema, table) = match parts.as_slice() {
+            [table] => (None, None, table),
+            [window, schema, table] if window.starts_with('[') => {
+                (Some(Window::parse(window)?), Some(schema.as_str()), table)
+            }
+            [schema, table] | [_, schema, table] => (None, Some(schema.as_str()), table),
+            _ => bail!(SyntaxError, "improper qualified name (too many dotted names): {name}"),
+        };
+        if schema.is_none()
+            && let Some(output) = self.use_cte(table)?
+        {
+            if is_sampled {
+                bail!(FeatureNotSupported, "TABLESAMPLE clause can only be applied to tables and streams");
+            }
+            return Ok(Joined::of_query(output, Some(table.clone())));
+        }
+        let context = self.context;
+        context
+            .staleness
+            .clone()
+            .filter(|_| (schema, table.as_str()) != (Some("star"), "nodes"))
+            .map_or(Ok(()), Err)?;
+        let relation = context.eval.snapshot.relation(table).filter(|_| schema.is_none_or(|schema| schema == "public"));
+        if let Some(relation) = relation {
+            context.dependencies.note_read(relation);
+        }
+        let qualifier = alias.map_or(table.clone(), |alias| normalise(&alias.name));
+        let mut joined = match (relation, window) {
+            (Some(Relation::Stream(stream)), window) => {
+                if window == Some(Window::Now) {
+                    context.dependencies.note_now();
+                }
+                let source = StreamSource::new(stream.clone(), window, context)?;
+                let attributes = source.attributes.clone();
+                let mut joined = self.scan(&qualifier, source)?;
+                for (field, attribute) in joined.items[0].fields.iter_mut().zip(attributes) {
+                    field.visibility = match attribute {
+                        Attribute::Stored(column) if stream.definition.columns[column].hidden => Visibility::Hidden,
+                        Attribute::Stored(_) => Visibility::Listed,
+                        Attribute::Truncated(_) => Visibility::TimeCut,
+                    };
+                }
+                self.first_stream.get_or_insert_with(|| stream.definition.clone());
+                joined.items[0].stream = Some(stream.definition.clone());
+                joined
+            }
+            (Some(other), Some(_)) => {
+                bail!(WrongObjectType, "\"{table}\" is a {}, and only a stream can have a window", other.kind())
+            }
+            (Some(relation), None) => self.scan(&qualifier, rows_of(relation, context)?)?,
+            (None, Some(_)) => bail!(UndefinedTable, "stream \"{table}\" does not exist"),
+            (None, None) => match crate::catalog::view(schema, table, context)? {
+                Some(view) => self.scan(&qualifier, view)?,
+                None => bail!(UndefinedTable, "relation \"{}\" does not exist", parts.join(".")),
+            },
+        };
+        let item = &mut joined.items[0];
+        item.name = Some(table.clone());
+        if let Some(Relation::Table(table)) = relation {
+            item.primary_key =
+                table.definition.primary_key.iter().map(|position| item.fields[*position].column.clone()).collect();
+        }
+        Ok(joined)
+    }
+
+    /// An item with all the columns of a source.
+    pub(super) fn scan(&mut self, name: &str, source: impl TableProvider + 'static) -> Result<Joined> {
+        self.count_relations(1)?;
+        let qualifier = if self.qualifiers.insert(name.to_owned()) { name.to_owned() } else { self.fresh_name(name) };
+        let plan =
+            LogicalPlanBuilder::scan(TableReference::bare(qualifier), provider_as_source(Arc::new(source)), None)?
+                .build()?;
+        let fields = plan.schema().columns().into_iter().zip(plan.schema().fields());
+        let fields = fields.map(|(column, field)| Ok(Field::new(field.name(), column, type_of(field.data_type())?)));
+        let item = Item { name: Some(name.to_owned()), fields: fields.collect::<Result<_>>()?, ..Item::default() };
+        Ok(Joined::of(plan, item))
+    }
+
+    /// TABLESAMPLE keeps each row with the same chance, by either method. With a seed, a row's values decide.
+    fn sampled(&mut self, mut joined: Joined, sample: &ast::TableSampleKind) -> Result<Joined> {
+        use ast::TableSampleMethod::{Bernoulli, System};
+        let (ast::TableSampleKind::AfterTableAlias(sample) | ast::TableSampleKind::BeforeTableAlias(sample)) = sample;
+        let ast::TableSample {
+            modifier: ast::TableSampleModifier::TableSample,
+            name: Some(Bernoulli | System),
+            quantity: Some(ast::TableSampleQuantity { parenthesized: true, value, unit: None }),
+            seed,
+            bucket: None,
+            offset: None,
+        } = &**sample
+        else {
+            bail!(SyntaxError, "TABLESAMPLE takes BERNOULLI or SYSTEM, and a percentage in parentheses");
+        };
+        let percentage = self.within(Vec::new(), Clause::Plain("TABLESAMPLE"), |binder| binder.expr(value))?;
+        let share = match self.known_value(percentage, &Type::Float8, "a percentage")? {
+            Value::Float(percentage @ 0.0..=100.0) => percentage / 100.0,
+            Value::Null if self.context.parameters.is_describing() => 0.0,
+            _ => bail!(InvalidTablesampleArgument, "sample percentage must be between 0 and 100"),
+        };
+        // The operands keep the condition with its own item when that is joined.
+        let row: Vec<_> = joined.items[0]
+            .fields
+            .iter()
+            .filter(|field| field.visibility != Visibility::TimeCut)
+            .map(Field::typed)
+            .collect();
+        let draw = match seed {
+            None => self.resolved("random for", row.into_iter().take(1).collect())?,
+            Some(ast::TableSampleSeed { modifier: _, value }) => {
+                let seed = self.literal(value)?;
+                let seed = self.convert(seed, &Type::Float8, Coercion::Implicit)?;
+                self.resolved("fraction of", [seed].into_iter().chain(row).collect())?
+            }
+        };
+        let is_kept = self.compare(draw, Operator::Lt, Typed::constant(&share.into(), Type::Float8)?)?;
+        joined.plan = nodes::filter(joined.plan, Some(is_kept.expr))?;
+        Ok(joined)
+    }
+}

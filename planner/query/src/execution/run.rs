@@ -1,0 +1,123 @@
+//! Runs a bound plan, in a way that a cancel can stop.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use datafusion::common::tree_node::TreeNode;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::display::DisplayableExecutionPlan;
+use datafusion::physical_plan::execute_stream;
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use stardb_functions::long_work::spawn_until_cancelled;
+use stardb_types::value::canonical;
+use stardb_types::{OutputColumn, Result, Rows, batch_of, width};
+
+use super::direct::Direct;
+use super::{bounded, compile, subquery};
+use crate::PlanContext;
+
+/// Starts a plan that gives these columns.
+pub(crate) fn run(
+    plan: LogicalPlan,
+    columns: Vec<OutputColumn>,
+    context: Arc<PlanContext>,
+) -> BoxFuture<'static, Result<Rows>> {
+    Box::pin(start(plan, columns, context))
+}
+
+async fn start(plan: LogicalPlan, columns: Vec<OutputColumn>, context: Arc<PlanContext>) -> Result<Rows> {
+    let schema = OutputColumn::schema(&columns);
+    let conform = move |arrays: &[ArrayRef], rows: usize| {
+        let arrays = arrays.iter().zip(schema.fields());
+        let arrays = arrays.map(|(array, field)| match array.data_type() == field.data_type() {
+            true => Ok(array.clone()),
+            false => Ok(arrow::compute::cast(&canonical(array)?.0, field.data_type())?),
+        });
+        batch_of(schema.clone(), arrays.collect::<Result<_>>()?, rows)
+    };
+    let plan = subquery::with_known_results(plan).await?;
+    if let Some(direct) = Direct::of(&plan, &context) {
+        let (arrays, rows) = direct.run(&context)?;
+        return Ok(Rows::ready(columns, vec![conform(&arrays, rows)?]));
+    }
+    let is_streaming = is_streaming(&plan);
+    let own = context.clone();
+    let start = Box::pin(async move {
+        let physical = bounded::guard(compile(plan, &own).await?, &own)?;
+        Ok(execute_stream(physical, own.runtime.task_context.clone())?)
+    });
+    let batches = run_step(is_streaming, &context, start).await?;
+    let batches = batches.map(move |batch| {
+        let batch = batch?;
+        conform(batch.columns(), batch.num_rows())
+    });
+    Ok(Rows { columns, batches: until_cancelled(batches.boxed(), is_streaming, context) })
+}
+
+/// Runs a plan, and gives its whole result as one batch.
+pub(crate) async fn whole_result(
+    plan: LogicalPlan,
+    columns: Vec<OutputColumn>,
+    context: Arc<PlanContext>,
+) -> Result<RecordBatch> {
+    let reservation = context.runtime.memory.reservation("Result");
+    let mut rows = run(plan, columns, context).await?;
+    let mut batches = Vec::new();
+    while let Some(batch) = rows.batches.try_next().await? {
+        reservation.try_grow(2 * width::columns_bytes(batch.columns()))?;
+        batches.push(batch);
+    }
+    Ok(arrow::compute::concat_batches(&OutputColumn::schema(&rows.columns), &batches)?)
+}
+
+/// The operators that a plan runs as, a line each.
+pub(crate) async fn explain(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<Vec<String>> {
+    let plan = subquery::with_known_results(plan).await?;
+    if let Some(direct) = Direct::of(&plan, context) {
+        return Ok(direct.describe());
+    }
+    let physical = compile(plan, context).await?;
+    let tree = DisplayableExecutionPlan::new(physical.as_ref()).indent(false).to_string();
+    Ok(tree.lines().map(str::to_owned).collect())
+}
+
+/// Whether a plan only passes rows on, and so never works long between two checks, as a sort does.
+fn is_streaming(plan: &LogicalPlan) -> bool {
+    use LogicalPlan::{EmptyRelation, Filter, Limit, Projection, SubqueryAlias, TableScan, Values};
+    let holds_rows = plan.exists(|node| {
+        Ok(match node {
+            EmptyRelation(_) | Limit(_) | SubqueryAlias(_) | TableScan(_) | Values(_) => false,
+            Filter(_) | Projection(_) => subquery::is_in(node),
+            _ => !super::series::is_scan(node),
+        })
+    });
+    matches!(holds_rows, Ok(false))
+}
+
+/// A step of a plan that is not streaming gets a task of its own, which a cancel need not wait for.
+async fn run_step<T: Send + 'static>(
+    is_streaming: bool,
+    context: &PlanContext,
+    step: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    match is_streaming {
+        true => stardb_functions::until_cancelled(&context.eval.cancel, step).await,
+        false => spawn_until_cancelled(&context.eval.cancel, step).await,
+    }
+}
+
+/// Ends a stream with an error as soon as its statement is cancelled.
+fn until_cancelled(
+    batches: BoxStream<'static, Result<RecordBatch>>,
+    is_streaming: bool,
+    context: Arc<PlanContext>,
+) -> BoxStream<'static, Result<RecordBatch>> {
+    futures::stream::try_unfold((batches, context), move |(mut batches, context)| async move {
+        let next = async move { Ok((batches.try_next().await?, batches)) };
+        let (batch, batches) = run_step(is_streaming, &context, next).await?;
+        Ok(batch.map(|batch| (batch, (batches, context))))
+    })
+    .boxed()
+}

@@ -1,0 +1,190 @@
+//! Simplifies expressions by the few rules that hold with NULLs: it works out constants, and the conditions and
+//! branches that they decide.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, DataFusionError, ScalarValue};
+use datafusion::logical_expr::execution_props::ExecutionProps;
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::{split_binary_owned, split_conjunction};
+use datafusion::logical_expr::{BinaryExpr, Case, Expr, LogicalPlan, Operator, Volatility, binary_expr, lit};
+use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
+use datafusion::physical_expr::create_physical_expr;
+use stardb_types::{Cause, Error, Result, batch_of};
+
+use super::nodes;
+
+#[derive(Debug)]
+pub(super) struct Simplify;
+
+impl OptimizerRule for Simplify {
+    fn name(&self) -> &str {
+        "simplify"
+    }
+
+    fn apply_order(&self) -> Option<ApplyOrder> {
+        Some(ApplyOrder::BottomUp)
+    }
+
+    fn rewrite(&self, node: LogicalPlan, _: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>, DataFusionError> {
+        let names = NamePreserver::new(&node);
+        let is_values = matches!(node, LogicalPlan::Values(_));
+        node.map_expressions(|expr| {
+            let name = (!is_values).then(|| names.save(&expr));
+            Ok(rewrite(expr)?.update_data(|expr| match name {
+                Some(name) => name.restore(expr),
+                None => expr,
+            }))
+        })
+    }
+}
+
+pub fn simplify(expr: Expr) -> Result<Expr> {
+    Ok(rewrite(expr)?.data)
+}
+
+fn rewrite(expr: Expr) -> Result<Transformed<Expr>, DataFusionError> {
+    expr.transform_up(|part| Ok(rewrite_root(part)?))
+}
+
+fn rewrite_root(expr: Expr) -> Result<Transformed<Expr>> {
+    if is_constant(&expr) {
+        return match evaluate(&expr) {
+            Ok(value) => Ok(Transformed::yes(lit(value))),
+            Err(error) if error.cause == Cause::Cancelled => Err(error),
+            // It fails again if a row comes to need it.
+            Err(_) => Ok(Transformed::no(expr)),
+        };
+    }
+    Ok(match expr {
+        Expr::Not(operand) if is_negatable(&operand) => Transformed::yes(negated(*operand)),
+        Expr::BinaryExpr(both) if matches!(both.op, Operator::And | Operator::Or) => connective(both),
+        Expr::Case(case) if case.expr.is_none() && case.when_then_expr.iter().any(|(when, _)| is_literal(when)) => {
+            decided_branches(case)
+        }
+        other => Transformed::no(other),
+    })
+}
+
+fn is_literal(expr: &Expr) -> bool {
+    matches!(expr, Expr::Literal(..))
+}
+
+/// Whether an expression's value follows from its operands, all of which are literals.
+fn is_constant(expr: &Expr) -> bool {
+    let is_pure = match expr {
+        Expr::ScalarFunction(call) => call.func.signature().volatility != Volatility::Volatile,
+        Expr::BinaryExpr(_) | Expr::Case(_) | Expr::Cast(_) | Expr::InList(_) | Expr::Like(_) | Expr::Not(_) => true,
+        Expr::IsNull(_) | Expr::IsNotNull(_) | Expr::IsTrue(_) | Expr::IsNotTrue(_) => true,
+        Expr::IsFalse(_) | Expr::IsNotFalse(_) => true,
+        _ => false,
+    };
+    let mut has_other_operand = false;
+    if is_pure {
+        _ = expr.apply_children(|operand| {
+            has_other_operand |= !is_literal(operand);
+            Ok(datafusion::common::tree_node::TreeNodeRecursion::Continue)
+        });
+    }
+    is_pure && !has_other_operand
+}
+
+/// The value of an expression that names no column.
+pub fn evaluate(expr: &Expr) -> Result<ScalarValue> {
+    let physical = create_physical_expr(expr, &DFSchema::empty(), &ExecutionProps::new(), &Default::default())?;
+    match physical.evaluate(&batch_of(Arc::new(Schema::empty()), Vec::new(), 1)?)? {
+        datafusion::logical_expr::ColumnarValue::Scalar(value) => Ok(value),
+        datafusion::logical_expr::ColumnarValue::Array(array) => {
+            ScalarValue::try_from_array(&array, 0).map_err(Error::from)
+        }
+    }
+}
+
+fn opposite(operator: Operator) -> Option<Operator> {
+    use Operator::{Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq};
+    matches!(operator, Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom)
+        .then(|| operator.negate())?
+}
+
+fn is_negatable(expr: &Expr) -> bool {
+    match expr {
+        Expr::BinaryExpr(both) => matches!(both.op, Operator::And | Operator::Or) || opposite(both.op).is_some(),
+        Expr::Not(_) | Expr::IsNull(_) | Expr::IsNotNull(_) | Expr::InList(_) => true,
+        _ => false,
+    }
+}
+
+/// `NOT expr`, with the NOT as far in as it goes, where the indexes and joins can see the conditions.
+pub(crate) fn negated(expr: Expr) -> Expr {
+    match expr {
+        Expr::Not(operand) => *operand,
+        Expr::IsNull(operand) => Expr::IsNotNull(operand),
+        Expr::IsNotNull(operand) => Expr::IsNull(operand),
+        Expr::InList(list) => list.expr.in_list(list.list, !list.negated),
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }) => negated(*left).or(negated(*right)),
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => negated(*left).and(negated(*right)),
+        Expr::BinaryExpr(both) if let Some(operator) = opposite(both.op) => {
+            binary_expr(*both.left, operator, *both.right)
+        }
+        other => Expr::Not(Box::new(other)),
+    }
+}
+
+fn truth(expr: &Expr) -> Option<bool> {
+    if let Expr::Literal(ScalarValue::Boolean(value), _) = expr { *value } else { None }
+}
+
+fn connective(BinaryExpr { left, op, right }: BinaryExpr) -> Transformed<Expr> {
+    let deciding = op == Operator::Or;
+    match (truth(&left), truth(&right)) {
+        (Some(value), _) | (_, Some(value)) if value == deciding => Transformed::yes(lit(deciding)),
+        (Some(_), _) => Transformed::yes(*right),
+        (_, Some(_)) => Transformed::yes(*left),
+        _ if op == Operator::Or => factored(*left, *right),
+        _ => Transformed::no(binary_expr(*left, op, *right)),
+    }
+}
+
+/// Turns `a AND b OR a AND c` into `a AND (b OR c)`, so that `a` can be a join's key or go to an index. Only a
+/// comparison of plain operands moves, since that cannot fail without the conditions that came before it.
+fn factored(left: Expr, right: Expr) -> Transformed<Expr> {
+    let is_plain = |operand: &Expr| matches!(operand, Expr::Column(_) | Expr::Literal(..));
+    let is_safe = |part: &Expr| matches!(part, Expr::BinaryExpr(both) if is_plain(&both.left) && is_plain(&both.right));
+    let (ours, theirs) = (split_conjunction(&left), split_conjunction(&right));
+    let is_first = |part: &Expr| ours[0] == part && theirs[0] == part && !part.is_volatile();
+    let is_common = |part: &&&Expr| (is_safe(part) || is_first(part)) && theirs.contains(part);
+    let mut common: Vec<Expr> = ours.iter().filter(is_common).map(|part| (*part).clone()).collect();
+    if common.is_empty() {
+        return Transformed::no(left.or(right));
+    }
+    let rest = |side: Expr| {
+        let mut parts = split_binary_owned(side, Operator::And);
+        parts.retain(|part| !common.contains(part));
+        nodes::all_of(parts)
+    };
+    let either = rest(left).zip(rest(right)).map(|(left, right)| left.or(right));
+    common.extend(either);
+    Transformed::yes(nodes::all_of(common).unwrap_or_else(|| lit(true)))
+}
+
+fn decided_branches(case: Case) -> Transformed<Expr> {
+    // The ELSE carries the result's type if no branch is left.
+    let Some(mut otherwise) = case.else_expr else { return Transformed::no(Expr::Case(case)) };
+    let mut branches = Vec::new();
+    for (when, then) in case.when_then_expr {
+        if truth(&when) == Some(true) {
+            otherwise = then;
+            break;
+        }
+        if !is_literal(&when) {
+            branches.push((when, then));
+        }
+    }
+    Transformed::yes(if branches.is_empty() {
+        *otherwise
+    } else {
+        Expr::Case(Case::new(None, branches, Some(otherwise)))
+    })
+}
