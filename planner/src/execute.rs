@@ -11,8 +11,9 @@ use stardb_syntax::{Definition, Expression, Object, Statement, select_columns};
 use stardb_types::value::Value;
 use stardb_types::{Error, OutputColumn, Result, Rows, bail};
 
+use crate::cache::StatementCache;
 use crate::copy::{CopyIn, CopyOut};
-use crate::write::{self, InsertCache, Written};
+use crate::write::{self, Written};
 use crate::{StatementOutcome, ddl};
 
 /// The snapshot that a statement needs. It includes the transaction's own rows only if the statement may read them.
@@ -30,13 +31,13 @@ pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Res
 /// The large futures are boxed, because this function's future is moved for every INSERT.
 pub async fn execute(
     statement: &Statement,
-    cache: Option<&InsertCache>,
+    cache: Option<&StatementCache>,
     context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<StatementOutcome> {
     if let Statement::Insert(insert, None) = statement
         && let Some(cache) = cache
-        && cache.insert(insert, context, transaction)?
+        && cache.insert.insert(insert, context, transaction)?
     {
         return Ok(StatementOutcome::Done("INSERT 0 1".to_owned()));
     }
@@ -55,7 +56,11 @@ pub async fn execute(
                     .await?;
             StatementOutcome::StartedQuery(program.clone(), Box::pin(program.first_result(context)).await?)
         }
-        Statement::Query(query) => StatementOutcome::Rows(Plan::new(&query.body, context)?.run().await?, None),
+        Statement::Query(query) => {
+            let plan = cache
+                .map_or_else(|| Plan::new(&query.body, context), |cache| cache.query.plan(&query.body, context))?;
+            StatementOutcome::Rows(plan.run().await?, None)
+        }
         Statement::Explain { query, analyze } => {
             let (mut lines, is_evaluated) =
                 if query.is_continuous() { continuous::explain(query, context)? } else { (Vec::new(), true) };

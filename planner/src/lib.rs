@@ -3,6 +3,7 @@
 //! [`execute`] runs a parsed statement against a storage transaction. INSERT and COPY build their columns without
 //! DataFusion. This crate opens no socket and keeps no session: its caller owns transactions and channels.
 
+pub mod cache;
 pub mod copy;
 mod ddl;
 mod dropping;
@@ -11,6 +12,6 @@ mod outcome;
 mod topic_model;
 mod write;
 
+pub use cache::StatementCache;
 pub use execute::{arguments, describe, execute, snapshot_for};
 pub use outcome::StatementOutcome;
-pub use write::InsertCache;

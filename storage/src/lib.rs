@@ -34,6 +34,7 @@ mod stream;
 mod table;
 pub mod text;
 
+mod shape_type;
 mod types;
 
 mod view;
@@ -55,9 +56,10 @@ pub use equality::{canonical_values, without_trailing_zeros};
 pub use error::{Error, Result};
 pub use feed::{BackpressurePermit, ChangeFeed, Event, FeedCursor, Subscription};
 pub use segment::{Arrival, Filter, OpenSegment, Segment, read_segment_file};
+pub use shape_type::{Dimensions, ShapeKind, ShapeType};
 pub use slot::Slot;
 pub use snapshot::{Change, Commit, Relation, Snapshot};
 pub use stream::{ArrivalSet, Cutoff, RemoteStream, Stream, size_limit};
 pub use table::{RowId, Table};
-pub use types::{FREE_NUMERIC, MAX_NUMERIC_DIGITS, ShapeKind, Type};
+pub use types::{FREE_NUMERIC, MAX_NUMERIC_DIGITS, Type};
 pub use view::ViewReport;

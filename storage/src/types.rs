@@ -9,6 +9,8 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, IntervalUnit, TimeUnit};
 use serde::{Deserialize, Serialize};
 
+use crate::shape_type::ShapeType;
+
 /// The most digits that a `numeric` may declare.
 pub const MAX_NUMERIC_DIGITS: u8 = 38;
 /// The digits and decimal places of a `numeric` that declares none.
@@ -35,8 +37,9 @@ pub enum Type {
     Json,
     Jsonb,
     Array(Box<Type>),
-    Geometry(Option<ShapeKind>, Option<i32>),
-    Geography(Option<ShapeKind>),
+    /// What it is declared to hold, and its SRID. Without a declaration it takes any kind, with or without Z and M.
+    Geometry(Option<ShapeType>, Option<i32>),
+    Geography(Option<ShapeType>),
     /// The id of an entry in PostgreSQL's catalog.
     Oid,
     /// The catalog's one-byte `"char"`.
@@ -47,30 +50,6 @@ pub enum Type {
     Box2d,
     /// A row of named values. No column of a stream or a table has this type.
     Record(Arc<[(String, Type)]>),
-}
-
-/// The kinds of geometry, numbered as in WKB.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum ShapeKind {
-    Point = 1,
-    LineString,
-    Polygon,
-    MultiPoint,
-    MultiLineString,
-    MultiPolygon,
-    GeometryCollection,
-}
-
-impl ShapeKind {
-    pub const ALL: [Self; 7] = [
-        Self::Point,
-        Self::LineString,
-        Self::Polygon,
-        Self::MultiPoint,
-        Self::MultiLineString,
-        Self::MultiPolygon,
-        Self::GeometryCollection,
-    ];
 }
 
 impl Type {
@@ -238,9 +217,9 @@ impl fmt::Display for Type {
             Self::Array(element) => return write!(out, "{element}[]"),
             Self::Geometry(None, None) => "geometry",
             Self::Geometry(None, Some(srid)) => return write!(out, "geometry(Geometry,{srid})"),
-            Self::Geometry(Some(kind), None) => return write!(out, "geometry({kind:?})"),
+            Self::Geometry(Some(kind), None) => return write!(out, "geometry({kind})"),
             Self::Geometry(Some(kind), Some(srid)) => {
-                return write!(out, "geometry({kind:?},{srid})");
+                return write!(out, "geometry({kind},{srid})");
             }
             Self::Time => "time without time zone",
             Self::Box2d => "box2d",
@@ -248,7 +227,7 @@ impl fmt::Display for Type {
             Self::Oid => "oid",
             Self::Char => "\"char\"",
             Self::Geography(None) => "geography",
-            Self::Geography(Some(kind)) => return write!(out, "geography({kind:?},4326)"),
+            Self::Geography(Some(kind)) => return write!(out, "geography({kind},4326)"),
         })
     }
 }

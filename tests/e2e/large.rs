@@ -239,10 +239,11 @@ async fn deep_nesting_is_answered_or_refused_at_once() {
     for (sql, state) in [
         (format!("SELECT {} FROM many LIMIT 1", nested("greatest(abs(#), 0)")), ""),
         (format!("SELECT {} FROM many LIMIT 1", nested("coalesce(#, k)")), ""),
-        (format!("SELECT {} FROM many", nested("coalesce(#, 0) + 1")), "54001"),
-        (format!("SELECT {} FROM many", nested("CASE # WHEN 1 THEN 2 WHEN 2 THEN 3 END")), "54001"),
-        (format!("SELECT {} FROM many", nested("(# BETWEEN 0 AND 5)::int")), "54001"),
-        (format!("SELECT {} FROM many", nested("(SELECT #)")), "54001"),
+        (format!("SELECT {} FROM many", nested("coalesce(#, 0) + 1")), ""),
+        (format!("SELECT {} FROM many", nested("CASE # WHEN 1 THEN 2 WHEN 2 THEN 3 END")), ""),
+        (format!("SELECT {} FROM many", nested("(# BETWEEN 0 AND 5)::int")), ""),
+        (format!("SELECT {} FROM many", nested("(SELECT #)")), ""),
+        (format!("SELECT {} FROM many", nested("(SELECT (SELECT #))")), "54001"),
         (format!("WITH c0 AS (SELECT 1 AS n){chain} TABLE c39"), "54001"),
     ] {
         assert_eq!(sqlstate(client.try_rows(&sql).await), state, "{sql}");

@@ -80,11 +80,21 @@ def stardb(binary: Path, *flags: str, launcher: Sequence[str] = ()) -> Iterator[
 
 
 @contextlib.contextmanager
-def cluster(binary: Path, size: int) -> Iterator[list[Server]]:
+def cluster(binary: Path, size: int, *common: str) -> Iterator[list[Server]]:
     with contextlib.ExitStack() as stack:
         peers = [f"127.0.0.1:{free_port()}" for _ in range(size)]
         flags = [["--peer", peer, *(["--join", peers[0]] if peer != peers[0] else [])] for peer in peers]
-        yield [stack.enter_context(stardb(binary, *own)) for own in flags]
+        yield [stack.enter_context(stardb(binary, *common, *own)) for own in flags]
+
+
+@contextlib.contextmanager
+def nodes(binary: Path, size: int, *flags: str) -> Iterator[list[Server]]:
+    """A node on its own, or a cluster."""
+    with contextlib.ExitStack() as stack:
+        if size == 1:
+            yield [stack.enter_context(stardb(binary, *flags))]
+        else:
+            yield stack.enter_context(cluster(binary, size, *flags))
 
 
 def postgres_programs() -> Path:

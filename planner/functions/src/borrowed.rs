@@ -1,6 +1,7 @@
 //! The string functions and aggregates that are left to DataFusion, since they answer as PostgreSQL's do.
 
-use stardb_storage::Type::{self, Bool, Int4, Int8, Text};
+use stardb_storage::Type;
+use stardb_storage::Type::{Bool, Int4, Int8, Text};
 
 pub const BORROWED: &[&str] = &[
     "ascii",

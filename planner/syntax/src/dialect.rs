@@ -6,11 +6,12 @@
 use std::any::TypeId;
 use std::cell::Cell;
 
-use crate::forms;
 use datafusion::sql::sqlparser::ast::Expr;
 use datafusion::sql::sqlparser::dialect::{Dialect, PostgreSqlDialect, Precedence};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+
+use crate::forms;
 
 /// The budget of operands to parse is `OPERANDS_PER_TOKEN` for each token of the text, plus `SPARE_OPERANDS`.
 const OPERANDS_PER_TOKEN: usize = 20;
@@ -51,7 +52,13 @@ impl Dialect for StarDialect {
         forms::prefix(parser).transpose()
     }
 
-    fn parse_infix(&self, parser: &mut Parser, left: &Expr, _: u8) -> Option<Result<Expr, ParserError>> {
+    fn supports_named_fn_args_with_assignment_operator(&self) -> bool {
+        true
+    }
+
+    fn supports_select_expr_star(&self) -> bool { true }
+
+fn parse_infix(&self, parser: &mut Parser, left: &Expr, _: u8) -> Option<Result<Expr, ParserError>> {
         forms::infix(parser, left).transpose()
     }
 

@@ -87,8 +87,21 @@ pub(crate) fn prefix(parser: &mut Parser) -> Parsed {
     let is = |word: &str| is_one_of(next, &[word]);
     Ok(Some(match next {
         Token::LParen if *ahead(parser, 1) == Token::RParen => parenthesised(parser, |_| Ok(Expr::Tuple(Vec::new())))?,
+        // The parser has taken the parenthesis after ANY or ALL for the start of an array.
         Token::LParen
-            if is_call && starts_set_operation(parser)
+            if parser.index() > 1
+                && is_one_of(&parser.token_at(parser.index() - 2).token, &["ANY", "SOME", "ALL"])
+                && parser.get_current_token().token == Token::LParen
+                && starts_set_operation(parser, parser.index() - 1) =>
+        {
+            Expr::Subquery(parser.parse_query()?)
+        }
+        _ if is("INTERVAL") && is_call && matches!(ahead(parser, 4), Token::SingleQuotedString(_)) => {
+            let data_type = parser.parse_data_type()?;
+            Expr::TypedString(ast::TypedString { data_type, value: parser.parse_value()?, uses_odbc_syntax: false })
+        }
+        Token::LParen
+            if is_call && starts_set_operation(parser, parser.index())
                 || is_one_of(ahead(parser, 1), &["VALUES"]) && *ahead(parser, 2) == Token::LParen =>
         {
             Expr::Subquery(parenthesised(parser, |parser| parser.parse_query())?)
@@ -136,9 +149,9 @@ pub(crate) fn prefix(parser: &mut Parser) -> Parsed {
     }))
 }
 
-/// Whether the next parenthesis holds a set operation whose first query is in parentheses too.
-fn starts_set_operation(parser: &Parser) -> bool {
-    let token = |offset: usize| &parser.token_at(parser.index() + offset).token;
+/// Whether the parenthesis at a position holds a set operation whose first query is in parentheses too.
+fn starts_set_operation(parser: &Parser, position: usize) -> bool {
+    let token = |offset: usize| &parser.token_at(position + offset).token;
     let opened = (0..).take_while(|offset| *token(*offset) == Token::LParen).count();
     let mut depth = 0;
     let mut closes = |offset: &usize| {

@@ -12,15 +12,13 @@ mod parser;
 mod spelling;
 mod statement;
 mod tokens;
-mod window;
 
 pub use datafusion::sql::sqlparser::ast;
 
 pub use copy_format::{CopyFormat, CopyOption, Encoding, Header};
 pub use forms::{DISTINCT, VARIADIC};
 pub use names::{function_name, normalise, position_of, quoted, relation_name};
-pub use parser::{interval_fields, parse, parse_expression, parse_type, resolve_type, select_columns};
+pub use parser::{Window, interval_fields, parse, parse_expression, parse_type, resolve_type, select_columns};
 pub use spelling::ROWS_FROM;
 pub use statement::*;
 pub use tokens::memory_to_run;
-pub use window::Window;

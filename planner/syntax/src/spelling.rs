@@ -18,7 +18,17 @@ pub(crate) fn respell(
     before: &mut Vec<TokenWithSpan>,
     after: &mut IntoIter<TokenWithSpan>,
 ) -> bool {
-    if !is_one_of(&token.token, &["ALL", "AS", "EXCLUDE", "ISNULL", "ONLY", "ROWS", "TABLE", "USING"]) {
+    if let Token::SingleQuotedString(text) = &token.token {
+        // The parser takes a plain string that starts a frame's bound for an interval, and for the whole offset.
+        let is_offset = after.as_slice().first().is_some_and(|next| {
+            next.token == Token::DoubleColon || is_one_of(&next.token, &["PRECEDING", "FOLLOWING"])
+        }) && before
+            .last()
+            .is_some_and(|last| is_one_of(&last.token, &["BETWEEN", "AND", "RANGE", "ROWS", "GROUPS"]));
+        before.extend(is_offset.then(|| TokenWithSpan::new(Token::EscapedStringLiteral(text.clone()), token.span)));
+        return is_offset;
+    }
+    if !is_one_of(&token.token, &["ALL", "AS", "EXCLUDE", "ISNULL", "ONLY", "ROWS", "SIMILAR", "TABLE", "USING"]) {
         return false;
     }
     let span = token.span;
@@ -54,6 +64,9 @@ pub(crate) fn respell(
         after.next();
     } else if is("EXCLUDE") && is_one_of(ahead(0), &["NO"]) && is_one_of(ahead(1), &["OTHERS"]) {
         after.nth(1);
+    } else if is("SIMILAR") && !is_one_of(ahead(0), &["TO"]) && is_one_of(ahead(1), &["ESCAPE"]) {
+        before.extend([word("FROM")].into_iter().chain(after.next()).chain([word("FOR")]));
+        after.next();
     } else if is("ALL") && is_one_of(back(0), &["BY"]) && is_one_of(back(1), &["GROUP"]) {
         // That is the default.
     } else if is("AS")
@@ -67,6 +80,15 @@ pub(crate) fn respell(
         return false;
     }
     true
+}
+
+/// The clause of PostgreSQL's that starts with a word which the parser did not expect, if StarDB lacks that clause.
+pub(crate) fn missing_clause(word: &str) -> Option<&'static str> {
+    Some(match word.to_ascii_uppercase().as_str() {
+        "EXCLUDE" => "EXCLUDE in a window's frame",
+        "SEARCH" | "CYCLE" => "SEARCH or CYCLE in a recursive query",
+        _ => return None,
+    })
 }
 
 /// Whether some tokens end with the call of a function whose columns have to be defined.

@@ -195,6 +195,7 @@ impl Settings {
                 let zone = hours.map(|hours| Zone::Fixed((hours * 3600.0) as i32)).or_else(|| Zone::parse(value));
                 self.zone = zone.unwrap_or(self.zone);
                 zone.map(|zone| match zone {
+                    Zone::MoscowTime => zone.abbreviation_at(0),
                     Zone::Named(zone) => zone.name.to_owned(),
                     Zone::Fixed(east) if hours.is_some() => {
                         format!("<{}>{}", datetime::offset_text(east), datetime::offset_text(-east))

@@ -1,6 +1,6 @@
 //! PostgreSQL's numbers and names for types.
 
-use stardb_storage::Type;
+use stardb_storage::{Dimensions, ShapeKind, ShapeType, Type};
 
 pub const UNKNOWN: u32 = 705;
 
@@ -86,7 +86,11 @@ pub fn modifier(data_type: &Type) -> i32 {
         Type::Varchar(Some(length)) => *length as i32 + 4,
         Type::Numeric(Some((precision, scale))) => (i32::from(*precision) << 16 | i32::from(*scale) & 0x7FF) + 4,
         Type::Geometry(None, None) | Type::Geography(None) => -1,
-        Type::Geometry(kind, srid) => srid.unwrap_or(0) << 8 | kind.map_or(0, |kind| kind as i32) << 2,
+        Type::Geometry(declared, srid) => {
+            let bits =
+                |declared: ShapeType| declared.kind.map_or(0, |kind| kind as u32) << 2 | declared.dimensions.bits();
+            srid.unwrap_or(0) << 8 | declared.map_or(0, bits) as i32
+        }
         Type::Geography(kind) => modifier(&Type::Geometry(*kind, Some(stardb_storage::space::WGS84))),
         Type::Array(element) => modifier(element),
         _ => -1,
@@ -95,13 +99,14 @@ pub fn modifier(data_type: &Type) -> i32 {
 
 /// The inverse of [`modifier`]: a type with a packed modifier applied.
 pub fn with_modifier(data_type: Type, modifier: i32) -> Type {
-    let kind = stardb_storage::ShapeKind::ALL.into_iter().find(|kind| *kind as i32 == modifier >> 2 & 0x3F);
+    let kind = ShapeKind::ALL.into_iter().find(|kind| *kind as i32 == modifier >> 2 & 0x3F);
+    let declared = Some(ShapeType { kind, dimensions: Dimensions::of_bits(modifier as u32) });
     match data_type {
-        _ if modifier < 4 => data_type,
+        _ if modifier < 1 || modifier < 4 && !data_type.is_spatial() => data_type,
         Type::Varchar(_) => Type::Varchar(Some(modifier as u32 - 4)),
         Type::Numeric(_) => Type::Numeric(Some((((modifier - 4) >> 16) as u8, (modifier - 4) as i8))),
-        Type::Geometry(..) => Type::Geometry(kind, Some(modifier >> 8).filter(|srid| *srid != 0)),
-        Type::Geography(_) => Type::Geography(kind),
+        Type::Geometry(..) => Type::Geometry(declared, Some(modifier >> 8).filter(|srid| *srid != 0)),
+        Type::Geography(_) => Type::Geography(declared),
         Type::Array(element) => Type::array_of(with_modifier(*element, modifier)),
         other => other,
     }

@@ -1,7 +1,7 @@
 //! Finds the columns of a file that hold its rows' time, place and text.
 
 use anyhow::{Result, bail, ensure};
-use stardb_storage::{ShapeKind, Type};
+use stardb_storage::{ShapeKind, ShapeType, Type};
 
 use super::inference::Inference;
 use super::json::GEOMETRY;
@@ -69,9 +69,9 @@ impl Inference<'_> {
             }
             _ => self.named_pair(),
         };
-        let geometry = |kind: Option<ShapeKind>| Type::Geometry(kind, Some(4326));
+        let geometry = |declared: ShapeType| Type::Geometry(Some(declared), Some(4326));
         if let Some((lon, lat)) = pair {
-            return Ok(Some((self.point(lon, lat, notes)?, geometry(Some(ShapeKind::Point)))));
+            return Ok(Some((self.point(lon, lat, notes)?, geometry(ShapeType::POINT))));
         }
         let feature = self.columns.iter().position(|column| column.header == GEOMETRY);
         let Some(position) = feature.or_else(|| self.columns.iter().position(shapes)) else { return Ok(None) };
@@ -84,7 +84,11 @@ impl Inference<'_> {
         if column.off_globe > 0 {
             notes.push(format!("{} shapes are off the globe. Are their axes swapped?", column.off_globe));
         }
-        Ok(Some((Reading::Literal(position), geometry((column.points == column.shapes).then_some(ShapeKind::Point)))))
+        let kind = (column.points == column.shapes).then_some(ShapeKind::Point);
+        let dimensions = column.dimensions.first().copied().unwrap_or_default();
+        let data_type =
+            if column.dimensions.len() > 1 { Type::GEOMETRY } else { geometry(ShapeType { kind, dimensions }) };
+        Ok(Some((Reading::Literal(position), data_type)))
     }
 
     /// The first two columns of numbers whose names differ only as longitude and latitude do.

@@ -54,6 +54,7 @@ pub(super) struct Column {
     pub clocks: u64,
     pub shapes: u64,
     pub points: u64,
+    pub dimensions: BTreeSet<stardb_storage::Dimensions>,
     /// How many shapes are off the globe or in another SRID.
     pub off_globe: u64,
     /// Indexed by [`DecimalMark`].
@@ -179,6 +180,7 @@ impl Column {
         if let Some(shape) = value.and_then(|value| Shape::decode(value.bytes()).ok()) {
             let is_far = |at: geo::Coord| at.x.is_finite() && !on_globe(at.x / 1.001, at.y / 1.001);
             self.shapes += 1;
+            self.dimensions.insert(shape.dimensions);
             self.points += u64::from(matches!(shape.geometry, geo::Geometry::Point(_)));
             self.off_globe += u64::from(shape.effective_srid() != WGS84 || shape.geometry.coords_iter().any(is_far));
         }

@@ -91,7 +91,7 @@ pub struct Nearest {
 }
 
 fn decode(value: &[u8]) -> Result<Shape> {
-    let shape = Shape::decode(value)?;
+    let shape = Shape::decode_without_empty_parts(value)?;
     Shape::check_srids(shape.effective_srid(), WGS84)?;
     Ok(shape)
 }

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::quadtree::Quadtree;
 use super::repetitive::encode_if_repetitive;
 use super::{OpenSegment, Part, Segment, SegmentMeta};
-use crate::space::{CellKey, KEY_BITS, bucket_key, on_globe, point_key, read_point};
+use crate::space::{CellKey, KEY_BITS, POINT_BYTES, bucket_key, on_globe, point_key, read_point};
 use crate::text::{InvertedIndex, RowTerms};
 use crate::{IndexedColumns, Micros, Result, StreamDefinition, slot};
 
@@ -83,9 +83,12 @@ impl UnsortedRows {
         let times = self.times();
         let locations = indexed.location.map(|column| self.columns[column].as_binary::<i64>());
         let mut points = Vec::with_capacity(times.len());
+        let mut has_extras = false;
         let entry = |row: usize| {
             let value = locations.filter(|locations| locations.is_valid(row));
-            let point = value.and_then(|locations| read_point(locations.value(row)));
+            let value = value.map(|locations| locations.value(row));
+            let point = value.and_then(read_point);
+            has_extras |= point.is_some() && value.is_some_and(|value| value.len() > POINT_BYTES);
             points.push(point.unwrap_or_default());
             let key: CellKey = match point {
                 Some((x, y)) if on_globe(x, y) => point_key(x, y),
@@ -100,6 +103,7 @@ impl UnsortedRows {
         let keys = Quadtree::keys_of_points(&entries);
         let (x, y): (Vec<_>, Vec<_>) = order.values()[..keys.len()].iter().map(|row| points[*row as usize]).unzip();
         let columns = self.columns.iter().enumerate().map(|(column, array)| match Some(column) == indexed.location {
+            true if has_extras => take(array, &order, None),
             true => take(array, &order.slice(x.len(), order.len() - x.len()), None),
             false if array.len() == 1 => Ok(array.clone()),
             false => take(array, &order, None).map(encode_if_repetitive),

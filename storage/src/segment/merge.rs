@@ -51,6 +51,13 @@ pub(crate) fn merge(stream: &StreamDefinition, segments: &[Arc<Segment>]) -> Res
         if Some(position) != stream.indexed.location {
             return Ok(encode_if_repetitive(gather(&arrays, &order)?));
         }
+        let has_extras =
+            |(segment, array): (&OpenSegment, &ArrayRef)| segment.meta.points + array.len() > segment.rows();
+        if segments.iter().zip(&arrays).any(has_extras) {
+            let whole =
+                segments.iter().map(|segment| segment.read_stored(position, &(0..segment.rows() as u32).collect()));
+            return gather(&whole.collect::<Result<Vec<_>>>()?, &order);
+        }
         let rows: Vec<_> = unindexed.iter().map(|(segment, row)| (*segment, row - points[*segment][0].len())).collect();
         if rows.is_empty() { Ok(new_empty_array(&data_type)) } else { gather(&arrays, &rows) }
     });

@@ -67,7 +67,7 @@ pub(crate) struct SegmentMeta {
     points: usize,
     span: RangeInclusive<Micros>,
     /// The first parts are this many columns. Repetitive text is dictionary-encoded, and the
-    /// location column has only the rows after the points.
+    /// location column has only the rows after the points, unless one of those points has a Z or an M.
     columns: usize,
     /// The parts that start with the points' x and y, which are often two of the columns.
     coordinates: [usize; 2],

@@ -115,7 +115,7 @@ impl OpenSegment {
     pub fn unindexed_location(&self, row: u32) -> Result<Option<&[u8]>> {
         let Some(column) = self.meta.indexed.location else { return Ok(None) };
         let values = self.array(column)?.as_binary::<i64>();
-        let position = row as usize - self.meta.points;
+        let position = row as usize + values.len() - self.rows();
         Ok(values.is_valid(position).then(|| values.value(position)))
     }
 
@@ -135,7 +135,7 @@ impl OpenSegment {
 
     pub(super) fn read_stored(&self, column: usize, rows: &UInt32Array) -> Result<ArrayRef> {
         let array = self.array(column)?;
-        if Some(column) == self.meta.indexed.location {
+        if Some(column) == self.meta.indexed.location && array.len() < self.rows() {
             return Ok(Arc::new(self.locations(array.as_binary(), rows.values())?));
         }
         Ok(match array.as_dictionary_opt::<UInt16Type>() {

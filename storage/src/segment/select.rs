@@ -315,7 +315,8 @@ impl OpenSegment {
     /// Whether any row has a location that is not a point on the globe.
     pub fn has_unindexed_locations(&self) -> Result<bool> {
         let values = self.meta.indexed.location.map(|column| self.array(column)).transpose()?;
-        Ok(values.is_some_and(|values| values.null_count() < values.len()))
+        let unindexed = self.rows() - self.meta.points;
+        Ok(values.is_some_and(|values| values.slice(values.len() - unindexed, unindexed).null_count() < unindexed))
     }
 
     /// Tests rows that are outside the spatial index.

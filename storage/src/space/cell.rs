@@ -26,6 +26,10 @@ pub fn on_globe(x: f64, y: f64) -> bool {
 
 /// Folds each coordinate into range on its own, as PostGIS's cast to geography does.
 pub fn onto_globe(x: f64, y: f64) -> (f64, f64) {
+    // A rounding error does not take a point to the other side of the globe.
+    let nudged =
+        |degrees: f64, limit: f64| if degrees.abs() <= limit + 1e-10 { degrees.clamp(-limit, limit) } else { degrees };
+    let (x, y) = (nudged(x, 180.0), nudged(y, 90.0));
     let turn = |degrees: f64| 180.0 - (180.0 - degrees).rem_euclid(360.0);
     let x = if x.abs() > 180.0 { turn(x) } else { x };
     let y = if y.abs() > 180.0 { turn(y) } else { y };

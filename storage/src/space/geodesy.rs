@@ -93,8 +93,8 @@ impl Arc {
 #[derive(Debug, Default)]
 pub struct Geography {
     arcs: Vec<Arc>,
-    /// For each polygon, its range of `arcs` and a point outside it.
-    polygons: Vec<(std::ops::Range<usize>, Vector)>,
+    /// For each polygon, its range of `arcs`, a point that is seldom near them, and whether the polygon has that point.
+    polygons: Vec<(std::ops::Range<usize>, Vector, bool)>,
 }
 
 impl Geography {
@@ -125,14 +125,16 @@ impl Geography {
 
     fn add_polygon(&mut self, polygon: &Polygon) {
         let start = self.arcs.len();
-        std::iter::once(polygon.exterior()).chain(polygon.interiors()).for_each(|ring| self.add_line(ring));
-        // A ring bounds the smaller side, so the far side of the globe is outside. The offset keeps
-        // that point from being exactly opposite one that is tested.
+        let rings = || std::iter::once(polygon.exterior()).chain(polygon.interiors());
+        rings().for_each(|ring| self.add_line(ring));
+        // The point is on the far side of the globe. The offset keeps it from being exactly opposite one that is tested.
         let away = self.arcs[start..]
             .iter()
             .fold(Vector([0.0; 3]), |sum, arc| sum.plus(arc.0.plus(arc.1, 1.0), -arc.0.angle(arc.1)));
         let centre = away.coord();
-        self.polygons.push((start..self.arcs.len(), Vector::of(Coord { x: centre.x + 1.234, y: centre.y + 0.567 })));
+        let reference = Vector::of(Coord { x: centre.x + 1.234, y: centre.y + 0.567 });
+        let is_inside = rings().filter(|ring| is_on_smaller_side(ring, reference)).count() % 2 == 1;
+        self.polygons.push((start..self.arcs.len(), reference, is_inside));
     }
 
     pub(crate) fn arcs(&self) -> &[Arc] {
@@ -144,8 +146,10 @@ impl Geography {
     }
 
     pub(crate) fn encloses(&self, point: Vector) -> bool {
-        self.polygons.iter().any(|(edges, outside)| {
-            self.arcs[edges.clone()].iter().filter(|edge| Arc(point, *outside).crosses(**edge)).count() % 2 == 1
+        self.polygons.iter().any(|(edges, reference, is_inside)| {
+            let crossings =
+                self.arcs[edges.clone()].iter().filter(|edge| Arc(point, *reference).crosses(**edge)).count();
+            (crossings % 2 == 1) != *is_inside
         })
     }
 
@@ -187,6 +191,17 @@ impl Geography {
         let angle = self.arcs.iter().map(|arc| centre.angle(arc.0).max(centre.angle(arc.1))).fold(0.0, f64::max);
         (angle < 1.0).then(|| (centre.coord(), angle * SPHERE_RADIUS * 1.01))
     }
+}
+
+/// A ring bounds the smaller of its two sides. The triangles between its edges and the place opposite a point add up to
+/// the area of the side that lacks the point.
+fn is_on_smaller_side(ring: &LineString, point: Vector) -> bool {
+    let apex = Vector(point.0.map(|part| -part));
+    let area = |edge: geo::Line| {
+        let (from, to) = (Vector::of(edge.start), Vector::of(edge.end));
+        2.0 * apex.dot(from.normal(to)).atan2(1.0 + apex.dot(from) + from.dot(to) + to.dot(apex))
+    };
+    ring.lines().map(area).sum::<f64>().abs() > std::f64::consts::TAU + 1e-9
 }
 
 pub fn spheroid_metres(from: Coord, to: Coord) -> f64 {

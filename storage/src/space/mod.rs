@@ -16,5 +16,5 @@ pub use circle::Circle;
 pub use geodesy::{Earth, Geography, SPHERE_RADIUS, spheroid_metres};
 pub use rect::{Overlap, Rect};
 pub use region::{Predicate, Region};
-pub use shape::{MAX_NESTING, POINT_BYTES, Shape, WGS84, read_point, write_point};
+pub use shape::{Encoding, MAX_NESTING, POINT_BYTES, Shape, WGS84, read_point, write_point};
 pub use shape_index::ShapeIndex;

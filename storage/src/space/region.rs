@@ -82,7 +82,7 @@ impl Region {
                 geometry: None,
             });
         }
-        let shape = Shape::decode(value)?;
+        let shape = Shape::decode_without_empty_parts(value)?;
         let srid = shape.effective_srid();
         let geometry = shape.geometry;
         let mut bounds = Rect::around(geometry.coords_iter().map(|point| point.x_y()));
@@ -211,7 +211,7 @@ impl Region {
         if let Some((x, y)) = read_point(value).filter(|_| self.srid == WGS84) {
             return Ok(self.covers(x, y));
         }
-        let shape = Shape::decode(value)?;
+        let shape = Shape::decode_without_empty_parts(value)?;
         self.check_srid(shape.effective_srid())?;
         match &shape.geometry {
             Geometry::Point(point) => Ok(self.covers(point.x(), point.y())),

@@ -1,12 +1,15 @@
-//! Geometry values, which are little-endian, two-dimensional EWKB.
+//! Geometry values, which are little-endian EWKB.
 //!
 //! The reader is written here because it takes clients' bytes: it trusts no count that the input is too short for, and
 //! bounds the nesting. The existing crates reserve memory first.
 
-use geo::{Coord, Geometry, GeometryCollection, LineString, MultiLineString, MultiPoint, MultiPolygon, Point, Polygon};
+use geo::{
+    Coord, CoordsIter, Geometry, GeometryCollection, LineString, MultiLineString, MultiPoint, MultiPolygon, Point,
+    Polygon,
+};
 
 use super::Circle;
-use crate::{Error, Result, ShapeKind};
+use crate::{Dimensions, Error, Result, ShapeKind};
 
 pub const WGS84: i32 = 4326;
 /// How deep geometry collections may nest.
@@ -27,16 +30,30 @@ const BARE_POINT_HEADER: [u8; 5] = [1, 1, 0, 0, 0];
 pub struct Shape {
     pub geometry: Geometry,
     pub srid: i32,
+    pub dimensions: Dimensions,
+    /// The Z and then the M of each vertex, as far as it has them, in the order of `geometry.coords_iter()`.
+    pub extras: Vec<f64>,
 }
 
-/// The coordinates of a value that is a point in longitude and latitude.
+/// The X and Y of a value that is a point in longitude and latitude.
 #[inline]
 pub fn read_point(value: &[u8]) -> Option<(f64, f64)> {
     let (header, coordinates) = value.split_last_chunk::<16>()?;
     let ([x, y], _) = coordinates.as_chunks::<8>() else {
         return None;
     };
-    (header == POINT_HEADER || header == BARE_POINT_HEADER).then(|| (f64::from_le_bytes(*x), f64::from_le_bytes(*y)))
+    if header == POINT_HEADER || header == BARE_POINT_HEADER {
+        return Some((f64::from_le_bytes(*x), f64::from_le_bytes(*y)));
+    }
+    read_point_with_extras(value)
+}
+
+fn read_point_with_extras(value: &[u8]) -> Option<(f64, f64)> {
+    let [1, 1, 0, 0, flags, rest @ ..] = value else { return None };
+    let has_srid = u32::from(*flags) << 24 & HAS_SRID != 0;
+    let ordinates = if has_srid { rest.strip_prefix(&WGS84.to_le_bytes())? } else { rest };
+    let ([x, y, _, ..], _) = ordinates.as_chunks() else { return None };
+    Some((f64::from_le_bytes(*x), f64::from_le_bytes(*y)))
 }
 
 /// A point with SRID 4326 as a value.
@@ -57,26 +74,53 @@ impl Shape {
             Geometry::Triangle(triangle) => triangle.to_polygon().into(),
             other => other,
         };
-        Self { geometry, srid }
+        Self { geometry, srid, dimensions: Dimensions::XY, extras: Vec::new() }
     }
 
-    /// Reads WKB or EWKB of either byte order, dropping Z and M. A circle gives its outline.
+    /// Reads WKB or EWKB of either byte order. A circle gives its outline.
     pub fn decode(value: &[u8]) -> Result<Self> {
         if let Some(circle) = Circle::from_bytes(value) {
             return Ok(Self::new(circle.polygon(), WGS84));
         }
-        let mut reader = Reader { rest: value, little_endian: true, dimensions: 2, srid: 0, vertices: 0 };
+        let mut reader = Reader {
+            rest: value,
+            little_endian: true,
+            dimensions: Dimensions::XY,
+            extras: Vec::new(),
+            srid: 0,
+            vertices: 0,
+        };
         let geometry = reader.geometry(0)?;
         if !reader.rest.is_empty() {
             return Err(invalid("bytes are left after the WKB"));
         }
-        Ok(Self::new(geometry, reader.srid))
+        Ok(Self { geometry, srid: reader.srid, dimensions: reader.dimensions, extras: reader.extras })
+    }
+
+    /// Decodes a value for the planar algorithms, which would take an empty point among its parts for a place.
+    pub fn decode_without_empty_parts(value: &[u8]) -> Result<Self> {
+        let shape = Self::decode(value)?;
+        Ok(Self::new(without_empty_parts(shape.geometry), shape.srid))
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let mut value = Vec::with_capacity(POINT_BYTES);
-        write_geometry(&self.geometry, self.srid, &mut value);
-        value
+        self.encode_as(Encoding { is_iso: false, is_little_endian: true })
+    }
+
+    pub fn encode_as(&self, encoding: Encoding) -> Vec<u8> {
+        let mut writer = Writer {
+            out: Vec::with_capacity(POINT_BYTES),
+            encoding,
+            dimensions: self.dimensions,
+            extras: &self.extras,
+        };
+        writer.geometry(&self.geometry, if encoding.is_iso { 0 } else { self.srid });
+        writer.out
+    }
+
+    /// The Z of each vertex, if the shape has it.
+    pub fn heights(&self) -> impl Iterator<Item = f64> {
+        self.extras.iter().copied().step_by(self.dimensions.extra().max(1)).filter(|_| self.dimensions.has_z)
     }
 
     pub fn kind(&self) -> ShapeKind {
@@ -123,7 +167,8 @@ fn invalid(reason: impl Into<String>) -> Error {
 struct Reader<'a> {
     rest: &'a [u8],
     little_endian: bool,
-    dimensions: u32,
+    dimensions: Dimensions,
+    extras: Vec<f64>,
     srid: i32,
     vertices: usize,
 }
@@ -149,8 +194,9 @@ impl Reader<'_> {
         self.vertices += 1;
         Shape::check_vertices(self.vertices)?;
         let (x, y) = (f64::from_le_bytes(self.take()?), f64::from_le_bytes(self.take()?));
-        for _ in 2..self.dimensions {
-            self.take::<8>()?;
+        for _ in 0..self.dimensions.extra() {
+            let ordinate = f64::from_le_bytes(self.take()?);
+            self.extras.push(ordinate);
         }
         Ok(Coord { x, y })
     }
@@ -173,7 +219,14 @@ impl Reader<'_> {
         };
         let code = u32::from_le_bytes(self.take()?);
         let number = code & !(HAS_Z | HAS_M | HAS_SRID);
-        self.dimensions = 2 + (code & (HAS_Z | HAS_M) | (number / 1000).min(3)).count_ones();
+        let dimensions = Dimensions {
+            has_z: code & HAS_Z != 0 || matches!(number / 1000, 1 | 3),
+            has_m: code & HAS_M != 0 || matches!(number / 1000, 2 | 3),
+        };
+        if depth > 0 && dimensions != self.dimensions {
+            return Err(invalid("the parts of a geometry have different dimensions"));
+        }
+        self.dimensions = dimensions;
         if code & HAS_SRID != 0 {
             let srid = i32::from_le_bytes(self.take()?);
             self.srid = if depth == 0 { srid.max(0) } else { self.srid };
@@ -182,7 +235,8 @@ impl Reader<'_> {
             1 => Point(self.coordinate()?).into(),
             2 => self.line()?.into(),
             3 => {
-                let rings = self.many(Self::line)?;
+                let mut rings = self.many(Self::line)?;
+                rings.retain(|ring| !ring.0.is_empty());
                 if !rings.iter().all(LineString::is_closed) {
                     return Err(invalid("a polygon's ring is not closed"));
                 }
@@ -198,57 +252,107 @@ impl Reader<'_> {
     }
 }
 
-fn write_geometry(geometry: &Geometry, srid: i32, out: &mut Vec<u8>) {
-    write_header(Shape::kind_of(geometry), srid, out);
+fn without_empty_parts(geometry: Geometry) -> Geometry {
+    let is_somewhere = |point: Coord| !(point.x.is_nan() && point.y.is_nan());
     match geometry {
-        Geometry::Point(point) => write_coordinate(&point.0, out),
-        Geometry::Line(line) => write_line(&(*line).into(), out),
-        Geometry::LineString(line) => write_line(line, out),
-        Geometry::Polygon(polygon) => write_polygon(polygon, out),
-        Geometry::Rect(rect) => write_polygon(&rect.to_polygon(), out),
-        Geometry::Triangle(triangle) => write_polygon(&triangle.to_polygon(), out),
-        Geometry::MultiPoint(points) => write_many(&points.0, out, |point, out| {
-            write_header(ShapeKind::Point, 0, out);
-            write_coordinate(&point.0, out);
-        }),
-        Geometry::MultiLineString(lines) => write_many(&lines.0, out, |line, out| {
-            write_header(ShapeKind::LineString, 0, out);
-            write_line(line, out);
-        }),
-        Geometry::MultiPolygon(polygons) => write_many(&polygons.0, out, |polygon, out| {
-            write_header(ShapeKind::Polygon, 0, out);
-            write_polygon(polygon, out);
-        }),
+        Geometry::MultiPoint(points) => {
+            MultiPoint(points.into_iter().filter(|point| is_somewhere(point.0)).collect()).into()
+        }
+        Geometry::MultiLineString(lines) => {
+            MultiLineString(lines.into_iter().filter(|line| !line.0.is_empty()).collect()).into()
+        }
+        Geometry::MultiPolygon(parts) => {
+            MultiPolygon(parts.into_iter().filter(|part| !part.exterior().0.is_empty()).collect()).into()
+        }
         Geometry::GeometryCollection(parts) => {
-            write_many(&parts.0, out, |part, out| write_geometry(part, 0, out));
+            let parts = parts.into_iter().filter(|part| part.coords_iter().any(is_somewhere));
+            Geometry::GeometryCollection(parts.map(without_empty_parts).collect())
+        }
+        other => other,
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Encoding {
+    /// The standard's WKB, which has no SRID and other codes for Z and M than PostGIS's EWKB.
+    pub is_iso: bool,
+    pub is_little_endian: bool,
+}
+
+struct Writer<'a> {
+    out: Vec<u8>,
+    encoding: Encoding,
+    dimensions: Dimensions,
+    /// The Z and M of the vertices that are still to come.
+    extras: &'a [f64],
+}
+
+impl Writer<'_> {
+    /// Writes bytes that are given least significant first.
+    fn put<const N: usize>(&mut self, mut bytes: [u8; N]) {
+        if !self.encoding.is_little_endian {
+            bytes.reverse();
+        }
+        self.out.extend(bytes);
+    }
+
+    fn geometry(&mut self, geometry: &Geometry, srid: i32) {
+        self.header(Shape::kind_of(geometry), srid);
+        match geometry {
+            Geometry::Point(point) => self.coordinate(&point.0),
+            Geometry::Line(line) => self.line(&(*line).into()),
+            Geometry::LineString(line) => self.line(line),
+            Geometry::Polygon(polygon) => self.polygon(polygon),
+            Geometry::Rect(rect) => self.polygon(&rect.to_polygon()),
+            Geometry::Triangle(triangle) => self.polygon(&triangle.to_polygon()),
+            Geometry::MultiPoint(points) => {
+                self.parts(&points.0, ShapeKind::Point, |writer, point| writer.coordinate(&point.0))
+            }
+            Geometry::MultiLineString(lines) => self.parts(&lines.0, ShapeKind::LineString, Self::line),
+            Geometry::MultiPolygon(polygons) => self.parts(&polygons.0, ShapeKind::Polygon, Self::polygon),
+            Geometry::GeometryCollection(parts) => self.many(&parts.0, |writer, part| writer.geometry(part, 0)),
         }
     }
-}
 
-fn write_header(kind: ShapeKind, srid: i32, out: &mut Vec<u8>) {
-    out.push(1);
-    out.extend((kind as u32 | if srid == 0 { 0 } else { HAS_SRID }).to_le_bytes());
-    if srid != 0 {
-        out.extend(srid.to_le_bytes());
+    fn header(&mut self, kind: ShapeKind, srid: i32) {
+        let [z, m] = if self.encoding.is_iso { [1000, 2000] } else { [HAS_Z, HAS_M] };
+        let flags = z * u32::from(self.dimensions.has_z)
+            + m * u32::from(self.dimensions.has_m)
+            + HAS_SRID * u32::from(srid != 0);
+        self.out.push(self.encoding.is_little_endian.into());
+        self.put((kind as u32 + flags).to_le_bytes());
+        if srid != 0 {
+            self.put(srid.to_le_bytes());
+        }
     }
-}
 
-fn write_many<T>(items: &[T], out: &mut Vec<u8>, write: impl Fn(&T, &mut Vec<u8>)) {
-    out.extend((items.len() as u32).to_le_bytes());
-    items.iter().for_each(|item| write(item, out));
-}
+    fn many<T>(&mut self, items: &[T], write: impl Fn(&mut Self, &T)) {
+        self.put((items.len() as u32).to_le_bytes());
+        items.iter().for_each(|item| write(self, item));
+    }
 
-fn write_coordinate(coordinate: &Coord, out: &mut Vec<u8>) {
-    out.extend(coordinate.x.to_le_bytes());
-    out.extend(coordinate.y.to_le_bytes());
-}
+    fn parts<T>(&mut self, parts: &[T], kind: ShapeKind, write: impl Fn(&mut Self, &T)) {
+        self.many(parts, |writer, part| {
+            writer.header(kind, 0);
+            write(writer, part);
+        });
+    }
 
-fn write_line(line: &LineString, out: &mut Vec<u8>) {
-    write_many(&line.0, out, write_coordinate);
-}
+    fn coordinate(&mut self, coordinate: &Coord) {
+        self.put(coordinate.x.to_le_bytes());
+        self.put(coordinate.y.to_le_bytes());
+        for ordinate in self.extras.split_off(..self.dimensions.extra()).unwrap_or_default() {
+            self.put(ordinate.to_le_bytes());
+        }
+    }
 
-fn write_polygon(polygon: &Polygon, out: &mut Vec<u8>) {
-    let shell = Some(polygon.exterior()).filter(|shell| !shell.0.is_empty());
-    let rings: Vec<_> = shell.into_iter().chain(polygon.interiors()).collect();
-    write_many(&rings, out, |ring, out| write_line(ring, out));
+    fn line(&mut self, line: &LineString) {
+        self.many(&line.0, Self::coordinate);
+    }
+
+    fn polygon(&mut self, polygon: &Polygon) {
+        let shell = Some(polygon.exterior()).filter(|shell| !shell.0.is_empty());
+        let rings: Vec<_> = shell.into_iter().chain(polygon.interiors()).collect();
+        self.many(&rings, |writer, ring| writer.line(ring));
+    }
 }

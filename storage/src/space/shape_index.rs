@@ -114,7 +114,7 @@ impl ShapeIndex {
 
     /// The shapes that may match a value that is not a point on the globe.
     pub(crate) fn candidates_for(&self, value: &[u8]) -> Result<Vec<u32>> {
-        let shape = Shape::decode(value)?;
+        let shape = Shape::decode_without_empty_parts(value)?;
         self.check_srid(shape.effective_srid())?;
         let rect = Rect::around(shape.geometry.coords_iter().map(|point| point.x_y()));
         Ok(match rect.is_empty() {

@@ -98,12 +98,9 @@ impl Aggregate for Variance {
     }
 
     fn vectorized(&self, given: &Type) -> Option<Arc<AggregateUDF>> {
-        given.is_float().then(|| match (self.is_root, self.is_sample) {
-            (true, false) => stddev::stddev_pop_udaf(),
-            (true, true) => stddev::stddev_udaf(),
-            (false, false) => variance::var_pop_udaf(),
-            (false, true) => variance::var_samp_udaf(),
-        })
+        // DataFusion gives a population of one value no spread, even if that is infinite or NaN.
+        (given.is_float() && self.is_sample)
+            .then(|| if self.is_root { stddev::stddev_udaf() } else { variance::var_samp_udaf() })
     }
 }
 

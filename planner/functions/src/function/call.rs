@@ -51,6 +51,11 @@ impl Args<'_> {
         Ok(Shape::decode(self[position].bytes())?)
     }
 
+    /// A shape for the planar algorithms, in X and Y alone.
+    pub fn planar(&self, position: usize) -> Result<Shape> {
+        Ok(Shape::decode_without_empty_parts(self[position].bytes())?)
+    }
+
     /// An argument of any type as text, as a cast gives it.
     pub fn as_text(&self, position: usize) -> Result<String> {
         let text =
@@ -80,6 +85,11 @@ impl Call {
 
     pub fn returns_set(&self) -> bool {
         matches!(self.operation, Operation::Function(function) if function.returns_set)
+    }
+
+    /// Whether a NULL argument makes the result NULL.
+    pub fn is_strict(&self) -> bool {
+        !matches!(self.operation, Operation::Function(function) if function.takes_nulls)
     }
 
     pub fn is_cast(&self) -> bool {

@@ -75,6 +75,20 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         .add("unnest", "same[] -> same[]", |args| Ok(args[0].clone().into_owned()))
         .returns_set()
         .kernel(|columns, rows| Ok(Some(columns[0].to_array(rows)?)));
+    let fill = |args: &Args| match &args[1] {
+        Value::Array(lengths) if lengths.len() > 1 => {
+            Err(stardb_types::Error::unsupported("an array of more than one dimension"))
+        }
+        Value::Array(lengths) if !lengths.iter().any(Value::is_null) => {
+            let Ok(length) = usize::try_from(lengths.first().map_or(0, Value::int)) else {
+                bail!(ProgramLimitExceeded, "array size exceeds the maximum allowed")
+            };
+            args.context.memory.check_room_for(length * (size_of::<Value>() + args[0].heap_bytes()))?;
+            Ok(std::iter::repeat_n(args[0].clone().into_owned(), length).collect())
+        }
+        _ => bail!(NullValueNotAllowed, "dimension values cannot be null"),
+    };
+    functions.add("array_fill", "same, int4[] -> same[]", fill).takes_nulls();
     functions.add("array_ndims", "same[] -> int4", |args| Ok((!args[0].elements().is_empty()).then_some(1).into()));
     functions.add("array_dims", "same[] -> text", |args| {
         Ok(Some(args[0].elements().len()).filter(|length| *length > 0).map(|length| format!("[1:{length}]")).into())

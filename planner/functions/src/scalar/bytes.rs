@@ -43,6 +43,20 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         let found = if part.is_empty() { Some(0) } else { whole.windows(part.len()).position(|window| window == part) };
         Ok(found.map_or(0, |position| position as i64 + 1).into())
     });
+    for (name, from_start, from_end) in [("btrim", true, true), ("ltrim", true, false), ("rtrim", false, true)] {
+        functions.add(name, "bytea, bytea -> bytea", move |args| {
+            let trimmed: std::collections::HashSet<_> = args[1].bytes().iter().collect();
+            let is_trimmed = |byte: &&u8| {
+                stardb_storage::interrupt::tick();
+                trimmed.contains(byte)
+            };
+            let rest =
+                &args[0].bytes()[args[0].bytes().iter().take_while(|byte| from_start && is_trimmed(byte)).count()..];
+            Ok(rest[..rest.len() - rest.iter().rev().take_while(|byte| from_end && is_trimmed(byte)).count()]
+                .to_vec()
+                .into())
+        });
+    }
     functions.add("get_byte", "bytea, int4 -> int4", |args| Ok(i64::from(args[0].bytes()[index(args)?]).into()));
     functions.add("set_byte", "bytea, int4, int4 -> bytea", |args| {
         let mut bytes = args[0].bytes().to_vec();

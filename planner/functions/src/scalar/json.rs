@@ -29,9 +29,11 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
             ("#>", "#>>", "text[]"),
             (extract_path, extract_path_text, "text..."),
         ] {
-            let found = |args: &Args| Ok(descend(args)?.map(|json| json.source().to_owned()).into());
+            let is_key = path == "text";
+            let found = move |args: &Args| Ok(descend(args, is_key)?.map(|json| json.source().to_owned()).into());
             functions.add(as_json, &format!("{kind}, {path} -> {kind}"), found);
-            let unquoted = |args: &Args| Ok(descend(args)?.map(Json::unquoted).transpose()?.flatten().into());
+            let unquoted =
+                move |args: &Args| Ok(descend(args, is_key)?.map(Json::unquoted).transpose()?.flatten().into());
             functions.add(as_text, &format!("{kind}, {path} -> text"), unquoted);
         }
         functions.add(type_of, &format!("{kind} -> text"), |args| Ok(document(args, 0)?.kind().into()));
@@ -53,21 +55,26 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
             })
             .returns_set();
     }
-    functions
-        .add("@>", "jsonb, jsonb -> bool", |args| Ok(contains(document(args, 0)?, document(args, 1)?, true).into()));
-    functions
-        .add("<@", "jsonb, jsonb -> bool", |args| Ok(contains(document(args, 1)?, document(args, 0)?, true).into()));
-    functions.add("?", "jsonb, text -> bool", |args| Ok(has_key(document(args, 0)?, &args[1]).into()));
-    functions.add("?|", "jsonb, text[] -> bool", |args| {
-        let document = document(args, 0)?;
-        Ok(args[1].elements().iter().filter(|key| !key.is_null()).any(|key| has_key(document, key)).into())
-    });
-    functions.add("?&", "jsonb, text[] -> bool", |args| {
-        let document = document(args, 0)?;
-        Ok(args[1].elements().iter().filter(|key| !key.is_null()).all(|key| has_key(document, key)).into())
-    });
+    for (names, outer) in [(["@>", "jsonb_contains"], 0), (["<@", "jsonb_contained"], 1)] {
+        for name in names {
+            functions.add(name, "jsonb, jsonb -> bool", move |args| {
+                Ok(contains(document(args, outer)?, document(args, 1 - outer)?, true).into())
+            });
+        }
+    }
+    // Drivers that take `?` for a parameter need the names.
+    for [one, any, all] in [["?", "?|", "?&"], ["jsonb_exists", "jsonb_exists_any", "jsonb_exists_all"]] {
+        functions.add(one, "jsonb, text -> bool", |args| Ok(has_key(document(args, 0)?, &args[1]).into()));
+        for (name, settling) in [(any, true), (all, false)] {
+            functions.add(name, "jsonb, text[] -> bool", move |args| {
+                let document = document(args, 0)?;
+                let mut keys = args[1].elements().iter().filter(|key| !key.is_null());
+                Ok((keys.any(|key| has_key(document, key) == settling) == settling).into())
+            });
+        }
+    }
     functions.add("||", "jsonb, jsonb -> jsonb", |args| concatenate(document(args, 0)?, document(args, 1)?));
-    functions.add("jsonb_exists", "jsonb, text -> bool", |args| Ok(has_key(document(args, 0)?, &args[1]).into()));
+
     for (name, parameters) in [("row_to_json", "any, bool? -> json"), ("array_to_json", "same[], bool? -> json")] {
         functions.add(name, parameters, |args| {
             let text = to_json(args, 0)?;
@@ -158,7 +165,7 @@ fn array_elements<'a>(args: &'a Args) -> Result<Vec<Json<'a>>> {
 }
 
 /// Follows a key, an index, or a path whose steps may be either.
-fn descend<'a>(args: &'a Args) -> Result<Option<Json<'a>>> {
+fn descend<'a>(args: &'a Args, is_key: bool) -> Result<Option<Json<'a>>> {
     let root = document(args, 0)?;
     let path = match &args[1..] {
         // A jsonb scalar is kept as an array of one.
@@ -166,7 +173,7 @@ fn descend<'a>(args: &'a Args) -> Result<Option<Json<'a>>> {
             return Ok(Some(root));
         }
         [Value::Int(index)] => return Ok(root.element(*index)),
-        [Value::Text(key)] => return Ok(root.member(key)),
+        [Value::Text(key)] if is_key => return Ok(root.member(key)),
         [Value::Array(path)] => path,
         path => path,
     };

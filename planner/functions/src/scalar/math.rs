@@ -1,6 +1,6 @@
 //! Mathematical functions.
 
-use bigdecimal::{BigDecimal, RoundingMode, Signed, ToPrimitive, Zero};
+use bigdecimal::{RoundingMode, Signed, Zero};
 use stardb_storage::Type;
 use stardb_types::value::{Value, numeric};
 use stardb_types::{Result, bail};
@@ -53,18 +53,22 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
             result => Ok(result.into()),
         });
     }
-    inexact(functions, &["sqrt"], 1, |x| match x[0] < 0.0 {
-        true => bail!(InvalidArgumentForPower, "cannot take square root of a negative number"),
-        false => Ok(x[0].sqrt()),
+    functions.add("sqrt", "float8 -> float8", |args| Ok(not_negative(args[0].float())?.sqrt().into()));
+    functions.add("exp", "float8 -> float8", |args| {
+        let exponent = args[0].float();
+        Ok(checked(exponent.exp(), exponent, 0.0, exponent.is_finite())?.into())
     });
-    inexact(functions, &["exp"], 1, |x| checked(x[0].exp(), x[0], 0.0, x[0].is_finite()));
-    inexact(functions, &["ln"], 1, |x| Ok(positive(x[0])?.ln()));
-    inexact(functions, &["log", "log10"], 1, |x| Ok(positive(x[0])?.log10()));
-    inexact(functions, &["^", "power", "pow"], 2, |x| power(x[0], x[1]));
-    functions.add("log", "numeric, numeric -> numeric", |args| {
-        let [base, value] = [0, 1].map(|position| positive(numeric::to_float(args[position].numeric())).map(f64::ln));
-        Ok(numeric::divide(&numeric::from_float(value?, 17)?, &numeric::from_float(base?, 17)?)?.with_prec(15).into())
-    });
+    for (name, logarithm) in [("ln", f64::ln as Unary), ("log", f64::log10), ("log10", f64::log10)] {
+        functions.add(name, "float8 -> float8", move |args| Ok(logarithm(positive(args[0].float())?).into()));
+    }
+    for name in ["^", "power", "pow"] {
+        functions.add(name, "float8, float8 -> float8", |args| {
+            let (base, exponent) = (args[0].float(), args[1].float());
+            check_power(base, exponent < 0.0, exponent.floor() < exponent)?;
+            let cannot_be_zero = base != 0.0 && base.is_finite() && exponent.is_finite();
+            Ok(checked(base.powf(exponent), base, exponent, cannot_be_zero)?.into())
+        });
+    }
     functions.add("cosh", "float8 -> float8", |args| Ok(args[0].float().cosh().into()));
     functions.add("asinh", "float8 -> float8", |args| Ok(args[0].float().asinh().into()));
     for name in ["int4", "int8"] {
@@ -129,6 +133,17 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         Ok(((count as f64 * (value - low) / (high - low)).floor() as i64).saturating_add(1).clamp(0, count + 1).into())
     });
 
+    functions.add("width_bucket", "same, same[] -> int4", |args| {
+        if args[1].elements().iter().any(Value::is_null) {
+            bail!(NullValueNotAllowed, "thresholds array must not contain NULLs");
+        }
+        Ok((args[1].elements().partition_point(|low| super::order::compare_in(args, low, &args[0]).is_le()) as i64)
+            .into())
+    });
+    functions.add("trim_scale", "numeric -> numeric", |args| Ok(args[0].clone().into_owned()));
+    functions.add("min_scale", "numeric -> int4", |args| {
+        Ok(args[0].numeric().normalized().fractional_digit_count().max(0).into())
+    });
     // The final step of `avg`, which is planned as a sum and a count.
     functions.add("avg of", "float8, int8 -> float8", |args| Ok((args[0].float() / args[1].int() as f64).into()));
     functions.add("avg of", "numeric, int8 -> numeric", |args| {
@@ -142,33 +157,14 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     });
 }
 
-/// Adds a function for floats, and for numerics to a float's precision. Whole powers of a numeric
-/// are exact.
-fn inexact(
-    functions: &mut FunctionRegistry,
-    names: &[&'static str],
-    arity: usize,
-    function: fn(&[f64]) -> Result<f64>,
-) {
-    let signature = |type_name: &str| format!("{} -> {type_name}", vec![type_name; arity].join(", "));
-    for name in names {
-        functions.add(name, &signature("float8"), move |args| {
-            Ok(function(&args.iter().map(Value::float).collect::<Vec<_>>())?.into())
-        });
-        functions.add(name, &signature("numeric"), move |args| {
-            let result = function(&args.iter().map(|value| numeric::to_float(value.numeric())).collect::<Vec<_>>())?;
-            let whole_power =
-                args.get(1).map(Value::numeric).filter(|power| power.is_integer()).and_then(BigDecimal::to_u8);
-            Ok(match whole_power {
-                Some(power) => (0..power).fold(BigDecimal::from(1), |product, _| product * args[0].numeric()),
-                None => numeric::from_float(result, 16)?,
-            }
-            .into())
-        });
+pub(super) fn not_negative(value: f64) -> Result<f64> {
+    if value < 0.0 {
+        bail!(InvalidArgumentForPower, "cannot take square root of a negative number");
     }
+    Ok(value)
 }
 
-fn positive(value: f64) -> Result<f64> {
+pub(super) fn positive(value: f64) -> Result<f64> {
     match value {
         0.0 => bail!(InvalidArgumentForLogarithm, "cannot take logarithm of zero"),
         ..0.0 => bail!(InvalidArgumentForLogarithm, "cannot take logarithm of a negative number"),
@@ -176,14 +172,14 @@ fn positive(value: f64) -> Result<f64> {
     }
 }
 
-fn power(base: f64, exponent: f64) -> Result<f64> {
-    if base == 0.0 && exponent < 0.0 {
+pub(super) fn check_power(base: f64, is_negative: bool, has_fraction: bool) -> Result<()> {
+    if base == 0.0 && is_negative {
         bail!(InvalidArgumentForPower, "zero raised to a negative power is undefined");
     }
-    if base < 0.0 && exponent.floor() < exponent {
+    if base < 0.0 && has_fraction {
         bail!(InvalidArgumentForPower, "a negative number raised to a non-integer power yields a complex result");
     }
-    checked(base.powf(exponent), base, exponent, base != 0.0 && base.is_finite() && exponent.is_finite())
+    Ok(())
 }
 
 /// Guards the operands of the aggregates that square floats, which would overflow unnoticed.

@@ -4,7 +4,10 @@ pub(crate) mod arithmetic;
 pub mod array;
 pub mod extract;
 
+mod buffer;
 mod bytes;
+mod decimal_math;
+mod dimensions;
 mod format;
 mod h3;
 mod json;
@@ -17,6 +20,7 @@ pub mod postgis;
 pub mod record;
 mod regexp;
 pub mod series;
+mod shape_building;
 mod time_of_day;
 
 pub mod space;
@@ -38,7 +42,11 @@ pub fn registry() -> FunctionRegistry {
         json::register,
         measure::register,
         math::register,
+        decimal_math::register,
         postgis::register,
+        shape_building::register,
+        buffer::register,
+        dimensions::register,
         space::register,
         system::register,
         order::register,

@@ -14,9 +14,11 @@ pub(super) type Groups = Vec<Option<Range<usize>>>;
 
 pub(super) struct Pattern {
     regex: Regex,
-    /// Finds the end of the longest match from some place, and the groups of a match that ends where the text does.
-    /// A pattern without a choice to make, or that prefers short matches, or that needs backtracking, has none.
-    longest: Option<(meta::Regex, meta::Regex)>,
+    /// Finds where the matches from some place end, and the groups of a match that ends where the text does. A pattern
+    /// without a choice to make, or that needs backtracking, has none.
+    ends: Option<(meta::Regex, meta::Regex)>,
+    /// Whether it takes the shortest match, and not the longest.
+    is_lazy: bool,
 }
 
 fn invalid(reason: impl std::fmt::Display) -> Error {
@@ -41,15 +43,18 @@ pub(super) fn compiled(source: &str, flags: &str) -> Result<Rc<Pattern>> {
     if let Some(pattern) = known {
         return Ok(pattern);
     }
-    let (translated, is_greedy_choice) = translate(source, flags)?;
-    let longest = || {
-        let all =
-            meta::Regex::builder().configure(meta::Config::new().match_kind(MatchKind::All)).build(&translated).ok()?;
+    let (translated, preference) = translate(source, flags)?;
+    let ends = || {
+        let all = meta::Regex::builder()
+            .configure(meta::Config::new().match_kind(MatchKind::All).backtrack(false).onepass(false))
+            .build(&translated)
+            .ok()?;
         Some((all, meta::Regex::new(&format!(r"(?:{translated})\z")).ok()?))
     };
     let pattern = Rc::new(Pattern {
         regex: Regex::new(&translated).map_err(failed)?,
-        longest: is_greedy_choice.then(longest).flatten(),
+        ends: preference.and_then(|_| ends()),
+        is_lazy: preference == Some(Preference::Shortest),
     });
     RECENT.with_borrow_mut(|recent| {
         recent.truncate(KEPT - 1);
@@ -58,8 +63,55 @@ pub(super) fn compiled(source: &str, flags: &str) -> Result<Rc<Pattern>> {
     Ok(pattern)
 }
 
-/// The same pattern in the `regex` crate's syntax, and whether its first match may not be its longest.
-fn translate(mut source: &str, flags: &str) -> Result<(String, bool)> {
+#[derive(Clone, Copy, PartialEq)]
+enum Preference {
+    Longest,
+    Shortest,
+}
+
+/// A pattern's first quantifier decides which match it takes, and an alternation takes the longest.
+#[derive(Default)]
+struct Preferences {
+    /// That of the innermost open group, once it has one.
+    own: Option<Preference>,
+    /// That of the group which has just ended, unless a quantifier follows, and whether the group captures.
+    ended: Option<(Option<Preference>, bool)>,
+    outer: Vec<(Option<Preference>, bool)>,
+}
+
+impl Preferences {
+    /// Takes in the start of an atom, a bracket, a bar or a quantifier. `rest` is what follows its first character.
+    fn note(&mut self, character: char, rest: &str) -> Result<()> {
+        let ended = self.ended.take();
+        let inner = ended.and_then(|(inner, _)| inner);
+        let bounds =
+            rest.split_once('}').filter(|_| character == '{' && rest.starts_with(|digit: char| digit.is_ascii_digit()));
+        let after = bounds.map_or(rest, |(_, after)| after);
+        let is_quantifier = "*+?".contains(character) || bounds.is_some_and(|(bounds, _)| bounds.contains(','));
+        let asked =
+            is_quantifier.then_some(if after.starts_with('?') { Preference::Shortest } else { Preference::Longest });
+        if asked.zip(inner).is_some_and(|(asked, inner)| asked != inner)
+            && ended.is_some_and(|(_, captures)| captures)
+            && bounds.is_some()
+        {
+            return Err(Error::unsupported("a bound that is greedy where its capturing group is not, or the reverse,"));
+        }
+        self.own = self.own.or(asked).or(inner);
+        match character {
+            '|' => self.own = Some(Preference::Longest),
+            '(' => self.outer.push((self.own.take(), !rest.starts_with('?'))),
+            ')' => {
+                let (outer, captures) = self.outer.pop().unwrap_or_default();
+                self.ended = Some((std::mem::replace(&mut self.own, outer), captures));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// The same pattern in the `regex` crate's syntax, and the match that it prefers if that may not be the crate's first.
+fn translate(mut source: &str, flags: &str) -> Result<(String, Option<Preference>)> {
     let mut flags = flags.to_owned();
     if let Some(rest) = source.strip_prefix("***=") {
         flags.push('q');
@@ -89,13 +141,16 @@ fn translate(mut source: &str, flags: &str) -> Result<(String, bool)> {
     let options = [(ignores_case, "(?i)"), (!stops_at_lines, "(?s)"), (anchors_at_lines, "(?m)")];
     let mut out: String = options.into_iter().filter_map(|(is_on, option)| is_on.then_some(option)).collect();
     if is_literal {
-        return Ok((out + &fancy_regex::escape(source), false));
+        return Ok((out + &fancy_regex::escape(source), None));
     }
-    let mut is_lazy = false;
+    let mut preferences = Preferences::default();
     let mut rest = source;
     while let Some(character) = rest.chars().next() {
         interrupt::tick();
         rest = &rest[character.len_utf8()..];
+        if character != '?' || !out.ends_with('(') || out.ends_with(r"\(") {
+            preferences.note(character, rest)?;
+        }
         match character {
             '\\' => out += &escape(&mut rest, false)?,
             '[' if rest.starts_with("[:<:]]") || rest.starts_with("[:>:]]") => {
@@ -106,13 +161,11 @@ fn translate(mut source: &str, flags: &str) -> Result<(String, bool)> {
             '{' if !rest.starts_with(|digit: char| digit.is_ascii_digit()) => out += r"\{",
             '#' if is_expanded => rest = rest.split_once('\n').map_or("", |(_, after)| after),
             _ if is_expanded && character.is_whitespace() => {}
-            _ => {
-                is_lazy |= "*+?}".contains(character) && rest.starts_with('?');
-                out.push(character);
-            }
+            _ => out.push(character),
         }
     }
-    Ok((out, !is_lazy && source.contains(['|', '?', '*', '{', '+']) && source.contains(['|', '('])))
+    preferences.note('$', "")?;
+    Ok((out, preferences.own.filter(|_| source.contains(['|', '(', '?']))))
 }
 
 /// What follows a backslash.
@@ -197,15 +250,19 @@ impl Pattern {
     fn find(&self, text: &str, from: usize) -> Result<Option<Groups>> {
         let Some(found) = self.regex.captures_from_pos(text, from).map_err(failed)? else { return Ok(None) };
         let groups: Groups = found.iter().map(|group| group.map(|group| group.range())).collect();
-        let (Some((all, to_end)), Some(first)) = (&self.longest, &groups[0]) else { return Ok(Some(groups)) };
+        let (Some((all, to_end)), Some(first)) = (&self.ends, &groups[0]) else { return Ok(Some(groups)) };
         let input = |text| Input::new(text).range(first.start..).anchored(Anchored::Yes);
-        let Some(end) = all.search_half(&input(text)).map(|end| end.offset()).filter(|end| *end > first.end) else {
+        let Some(end) = all
+            .search_half(&input(text).earliest(self.is_lazy))
+            .map(|end| end.offset())
+            .filter(|end| *end != first.end)
+        else {
             return Ok(Some(groups));
         };
-        let mut longer = to_end.create_captures();
-        to_end.search_captures(&input(&text[..end]), &mut longer);
-        Ok(Some(if longer.is_match() {
-            longer.iter().map(|group| group.map(|span| span.range())).collect()
+        let mut preferred = to_end.create_captures();
+        to_end.search_captures(&input(&text[..end]), &mut preferred);
+        Ok(Some(if preferred.is_match() {
+            preferred.iter().map(|group| group.map(|span| span.range())).collect()
         } else {
             groups
         }))
@@ -284,12 +341,12 @@ pub(super) fn of_like(pattern: &str) -> Result<String> {
 pub(super) fn of_similar(pattern: &str, escape: &str) -> Result<String> {
     let escape = escape_character(escape)?;
     let mut out = "^(?:".to_owned();
-    let mut separators = ["){1,1}?(", "){1,1}(?:"].into_iter();
+    let mut separators = [")(", ")(?:"].into_iter();
     let mut is_in_bracket = false;
-    let mut characters = pattern.chars();
-    while let Some(character) = characters.next() {
-        match character {
-            _ if Some(character) == escape => match characters.next() {
+    let has_group = escape.is_some_and(|escape| pattern.contains(&format!("{escape}\"")));
+    let mut characters = pattern.chars(); while let Some(character) = characters.next() {
+        let is_before_group = has_group && separators.len() == 2;
+        match character { _ if Some(character) == escape => match characters.next() {
                 Some('"') if !is_in_bracket => {
                     let too_many =
                         "SQL regular expression may not contain more than two escape-double-quote separators";
@@ -304,10 +361,9 @@ pub(super) fn of_similar(pattern: &str, escape: &str) -> Result<String> {
             }
             _ if is_in_bracket => out.push(character),
             // Before the group, as little as possible is passed over.
-            '%' if separators.len() == 2 && escape.is_some_and(|escape| pattern.contains(&format!("{escape}\""))) => {
-                out += ".*?"
-            }
-            '%' => out += ".*",
+            '%' if is_before_group => out += ".*?",
+            '*' | '+' | '?' | '}' if is_before_group => out.extend([character, '?']),
+'%' => out += ".*",
             '_' => out.push('.'),
             '(' => out += "(?:",
             '.' | '^' | '$' => out.extend(['\\', character]),

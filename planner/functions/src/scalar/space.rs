@@ -152,8 +152,9 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         .add("st_point", "float8, float8, int4? -> geometry", move |args| {
             point(args, args.get(2).map_or(0, Value::int))
         })
+        .named(&[("xcoordinate", ""), ("ycoordinate", ""), ("srid", "0")])
         .kernel(lon_lat_points);
-    functions.add("st_makepoint", "float8, float8, float8?, float8? -> geometry", move |args| point(args, 0));
+    functions.add("st_makepoint", "float8, float8 -> geometry", move |args| point(args, 0));
 }
 
 fn bbox(args: &Args) -> Result<Value<'static>> {

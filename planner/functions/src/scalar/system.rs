@@ -23,6 +23,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
             .add(name, "text", |args| Ok(args.context.client.identity.database.clone().into()))
             .depends_on(Dependence::Statement);
     }
+    functions.add("getdatabaseencoding", "text", |_| Ok("UTF8".into()));
     functions.add("current_schema", "text", |_| Ok("public".into()));
     functions.add("current_schemas", "bool -> text[]", |args| {
         Ok(["pg_catalog", "public"].into_iter().skip(usize::from(!args[0].bool())).collect())

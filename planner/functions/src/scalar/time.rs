@@ -3,7 +3,7 @@
 use bigdecimal::BigDecimal;
 use chrono::{Datelike, NaiveDate, Timelike};
 use stardb_storage::{MAX_NUMERIC_DIGITS, Micros, Type};
-use stardb_types::value::datetime::{self, DATE_ENDS, DAY, HOUR, MINUTE, SECOND};
+use stardb_types::value::datetime::{self, DATE_ENDS, DAY, HOUR, JULIAN_DAY_OF_1970, MINUTE, SECOND};
 use stardb_types::value::{Interval, Locale, Value, Zone, numeric, unit_name};
 use stardb_types::{Code, Error, Result, bail};
 
@@ -232,9 +232,7 @@ fn extract(args: &Args) -> Result<Option<BigDecimal>> {
     let is_known = || instant_field(field, 0, &Zone::default(), &Type::Timestamptz).is_ok_and(|found| found.is_some());
     match found {
         Some((digits, scale)) => Ok(Some(BigDecimal::new(digits.into(), scale))),
-        None if is_known() || field == "julian" => {
-            Err(Error::unsupported(format_args!("unit \"{written}\" for type {data_type}")))
-        }
+        None if is_known() => Err(Error::unsupported(format_args!("unit \"{written}\" for type {data_type}"))),
         None => bail!(InvalidParameterValue, "unit \"{written}\" not recognized for type {data_type}"),
     }
 }
@@ -274,6 +272,10 @@ fn instant_field(field: &str, time: Micros, zone: &Zone, data_type: &Type) -> Re
     let offset = zone.offset_at(time);
     let whole = match field {
         "epoch" => return Ok(Some((time.into(), 6))),
+        "julian" => {
+            let micros = i128::from(zone.to_local(time)) + i128::from(JULIAN_DAY_OF_1970) * i128::from(DAY);
+            return Ok(Some(((micros * 10_i128.pow(20) + i128::from(DAY / 2)) / i128::from(DAY), 20)));
+        }
         "year" => without_year_zero(local.year()),
         "isoyear" => without_year_zero(local.iso_week().year()),
         "decade" => local.year().div_euclid(10),

@@ -100,6 +100,13 @@ impl Binder<'_> {
             );
         }
         let filter = call.filter.map(|filter| self.condition(filter, "FILTER")).transpose()?;
+        if filter
+            .iter()
+            .flat_map(Expr::column_refs)
+            .any(|column| self.levels[self.levels.len() - 1].is_aggregated(column))
+        {
+            bail!(GroupingError, "aggregate functions are not allowed in FILTER");
+        }
         let window = call.over.map(|over| self.window(over)).transpose()?;
         if window.is_some() && (call.is_distinct || !order.is_empty() || name == "grouping") {
             return Err(Error::unsupported("DISTINCT, ORDER BY or GROUPING in a window function"));
@@ -107,7 +114,8 @@ impl Binder<'_> {
         let stream = Form::named(name).map(|_| self.stream_for_terms(&mut operands)).transpose()?.flatten();
         let aggregated = operands.iter().filter(|_| !is_ordered_set).chain(order.iter().map(|(key, _)| key));
         let aggregated: Vec<_> = aggregated.map(|value| &value.expr).chain(&filter).collect();
-        let depth = if window.is_some() { self.levels.len() - 1 } else { self.level_of(name, &aggregated)? };
+        aggregated.iter().try_for_each(|expr| self.check_constants(expr))?;
+ let depth = if window.is_some() { self.levels.len() - 1 } else { self.level_of(name, &aggregated)? };
         let clauses = Clauses { is_distinct: call.is_distinct, order, filter, window, depth };
         match Form::named(name) {
             Some(form) => self.top_k(name, form, stream, operands, &clauses),
@@ -252,6 +260,10 @@ impl Binder<'_> {
         let [(key, options)] = clauses.order.as_slice() else {
             return Err(Error::unsupported(format_args!("{name} with more than one key in WITHIN GROUP")));
         };
+        let level = &self.levels[clauses.depth];
+        if arguments.iter().flat_map(|argument| argument.expr.column_refs()).any(|column| level.is_aggregated(column)) {
+            bail!(GroupingError, "aggregate function calls cannot be nested");
+        }
         if name.starts_with("percentile_") || name == "mode" {
             let given: Vec<_> = arguments.iter().chain([key]).cloned().collect();
             arguments.insert(0, self.collect(key.clone(), &clauses)?);

@@ -295,6 +295,7 @@ impl Binder<'_> {
             }
         };
         let context = self.context;
+        self.is_reusable.set(false);
         context.staleness.clone().map_or(Ok(()), Err)?;
         if is_topic {
             context.dependencies.note_model(&extract::model(literal(1)?, &context.eval)?.name);

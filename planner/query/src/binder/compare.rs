@@ -250,6 +250,10 @@ impl Binder<'_> {
             _ => self.expr(right)?,
         };
         let left = self.expr(left)?;
+        // The values of an array that is a parameter make a list, which an index or a hash can use.
+        if matches!(right.expr, Expr::Placeholder(_)) {
+            self.is_reusable.set(false);
+        }
         match (&right.data_type, opaque::constant_of(&right.expr).map(Value::of_scalar).transpose()?) {
             (Some(Type::Array(element)), Some(Value::Array(values))) if operator == Some(Operator::Eq) => {
                 let list = values.iter().map(|value| Typed::constant(value, (**element).clone()));

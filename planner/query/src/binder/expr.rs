@@ -484,6 +484,7 @@ impl Binder<'_> {
         if !is_costly {
             return build(self, operand);
         }
+        self.is_reusable.set(false);
         let variable = self.fresh_column("operand");
         let body = build(self, Typed::column(variable.clone(), operand.settled_type()))?;
         let level = &self.levels[self.levels.len() - 1];
@@ -496,7 +497,7 @@ impl Binder<'_> {
     }
 
     /// Fails on a bad constant even where no row would meet it, as PostgreSQL does.
-    fn check_constants(&self, expr: &Expr) -> Result<()> {
+    pub(super) fn check_constants(&self, expr: &Expr) -> Result<()> {
         if self.keeps_parameters {
             return Ok(());
         }
@@ -512,9 +513,11 @@ impl Binder<'_> {
                 }
                 _ => false,
             };
-            // A shape is left out, since it is costly to make twice.
+            // A shape is left out, since it is costly to make twice. PostgreSQL leaves out what depends on a setting.
             let is_plain = |call: &Call| {
-                call.dependence() == Dependence::Nothing && !call.returns.is_spatial() && !call.returns_set()
+                let has_zone = call.types.iter().chain([&call.returns]).any(|data_type| *data_type == Type::Timestamptz);
+                let has_style = call.is_cast() && call.types[0].is_text() && (call.returns.depends_on_clock() || matches!(call.returns, Type::Interval | Type::Array(_)));
+                call.dependence() == Dependence::Nothing && !call.returns.is_spatial() && !call.returns_set() && !has_zone && !has_style
             };
             if Call::of(part).is_some()
                 && let Some(formula) = Formula::of_bound(part, &|_| None)

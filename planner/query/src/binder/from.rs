@@ -13,6 +13,7 @@ use stardb_types::value::{Coercion, Value, type_of};
 use stardb_types::{Error, Result, bail};
 
 use super::cte::rename;
+use super::kept::Scanned;
 use super::query::Output;
 use super::scope::{Clause, Field, Item, Visibility};
 use super::typed::Typed;
@@ -58,7 +59,7 @@ impl Joined {
 }
 
 /// The rows of a table, or the latest result of a continuous query.
-fn rows_of(relation: &Relation, context: &PlanContext) -> Result<LeafSource> {
+pub(super) fn rows_of(relation: &Relation, context: &PlanContext) -> Result<LeafSource> {
     let schema = Column::schema(relation.columns());
     let batches = match relation {
         Relation::Table(table) => table.chunks().map(|(rows, _)| rows.clone()).collect(),
@@ -178,6 +179,11 @@ impl Binder<'_> {
             context.dependencies.note_read(relation);
         }
         let qualifier = alias.map_or(table.clone(), |alias| normalise(&alias.name));
+        let scanned = match relation {
+            Some(Relation::Stream(stream)) => Some(Scanned::Stream(stream.definition.clone(), window.clone())),
+            Some(Relation::Table(table)) => Some(Scanned::Table(table.definition.clone())),
+            _ => None,
+        };
         let mut joined = match (relation, window) {
             (Some(Relation::Stream(stream)), window) => {
                 if window == Some(Window::Now) {
@@ -207,6 +213,14 @@ impl Binder<'_> {
                 None => bail!(UndefinedTable, "relation \"{}\" does not exist", parts.join(".")),
             },
         };
+        match (&mut self.kept_scans, scanned, &mut joined.plan) {
+            (Some(scans), Some(scanned), LogicalPlan::TableScan(scan)) => {
+                scan.source =
+                    provider_as_source(Arc::new(LeafSource::of_batches(table, scan.source.schema(), Vec::new())));
+                scans.insert(scan.table_name.clone(), scanned);
+            }
+            _ => self.is_reusable.set(false),
+        }
         let item = &mut joined.items[0];
         item.name = Some(table.clone());
         if let Some(Relation::Table(table)) = relation {

@@ -3,8 +3,7 @@
 use datafusion::logical_expr::{Expr, lit};
 use stardb_functions::function::Call;
 use stardb_storage::Type;
-use stardb_syntax::ast;
-use stardb_syntax::{ROWS_FROM, function_name, normalise, resolve_type};
+use stardb_syntax::{ROWS_FROM, ast, function_name, normalise, resolve_type};
 use stardb_types::value::{Coercion, Value, element_type};
 use stardb_types::{Result, bail};
 

@@ -16,6 +16,7 @@ mod from;
 mod from_function;
 mod group;
 mod join;
+mod kept;
 mod literal;
 mod modify;
 mod names;
@@ -44,6 +45,7 @@ use stardb_types::{Code, Error, OutputColumn, Result, Rows, bail};
 
 use self::cte::Cte;
 pub use self::formula::Formula;
+pub use self::kept::KeptPlan;
 pub use self::modify::{Modification, Modified, with_ids};
 use self::query::Output;
 use self::scope::Level;
@@ -104,12 +106,8 @@ impl Plan {
         context.runtime.memory.metered_planning(|| {
             let mut binder = Binder::new(context);
             let output = bind(&mut binder)?;
-            let output = binder.shown(output)?;
-            if output.fields.len() > MAX_COLUMNS {
-                bail!(TooManyColumns, "target lists can have at most {MAX_COLUMNS} entries");
-            }
-            let columns = output.fields.iter().map(|field| OutputColumn::new(&field.name, field.data_type.clone()));
-            Ok(Self { columns: columns.collect(), logical: output.into_plan()?, context: binder.run_context })
+            let (logical, columns) = binder.finish(output)?;
+            Ok(Self { logical, columns, context: binder.run_context })
         })
     }
 
@@ -160,6 +158,8 @@ struct Binder<'a> {
     keeps_parameters: bool,
     /// Whether the plan would be the same at a later run with the same catalog and settings.
     is_reusable: Cell<bool>,
+    /// For a plan that is to be kept, what each scan reads. The scans themselves then have no rows.
+    kept_scans: Option<HashMap<datafusion::common::TableReference, kept::Scanned>>,
     names: usize,
     relations: usize,
 }
@@ -180,14 +180,27 @@ impl<'a> Binder<'a> {
             first_stream: None,
             keeps_parameters: context.parameters.is_describing(),
             is_reusable: Cell::new(true),
+            kept_scans: None,
             names: 0,
             relations: 0,
         }
     }
 
-    /// A binder whose plan has placeholders for the parameters.
+    /// A binder whose plan has placeholders for the parameters, and no snapshot.
     fn for_reuse(context: &'a Arc<PlanContext>) -> Self {
-        Self { keeps_parameters: true, ..Self::new(context) }
+        let run_context = Arc::new(context.detached(context.eval.transaction_time));
+        Self { keeps_parameters: true, kept_scans: Some(HashMap::new()), run_context, ..Self::new(context) }
+    }
+
+    /// The plan and the columns of a statement's result.
+    fn finish(&mut self, output: Output) -> Result<(LogicalPlan, Vec<OutputColumn>)> {
+        let output = self.shown(output)?;
+        if output.fields.len() > MAX_COLUMNS {
+            bail!(TooManyColumns, "target lists can have at most {MAX_COLUMNS} entries");
+        }
+        let columns =
+            output.fields.iter().map(|field| OutputColumn::new(&field.name, field.data_type.clone())).collect();
+        Ok((output.into_plan()?, columns))
     }
 
     /// A name that nothing else in the statement has. EXPLAIN shows it.
@@ -215,6 +228,7 @@ impl<'a> Binder<'a> {
             return Ok(plan);
         }
         if nodes::outer_references(&plan).is_empty() && !cte::reads_work_table(&plan) {
+            self.is_reusable.set(false);
             return execution::shared::evaluated_once(plan, self.fresh_name(name), &self.run_context);
         }
         if nodes::is_volatile(&plan) {

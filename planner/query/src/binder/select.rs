@@ -269,7 +269,7 @@ impl Binder<'_> {
     }
 
     fn distinct(&mut self, plan: LogicalPlan, targets: Targets, keys: &[SortTarget]) -> Result<Output> {
-        if targets.values.len() > targets.names.len() {
+        if keys.iter().any(|(position, _)| *position >= targets.names.len()) {
             bail!(InvalidColumnReference, "for SELECT DISTINCT, ORDER BY expressions must appear in select list");
         }
         let output = self.sorted_projection(plan, targets, keys, Vec::new())?;

@@ -91,12 +91,17 @@ impl Binder<'_> {
         } else if let Some(index) = formula::parameter_of(&expr) {
             self.context.parameters.infer(index, to);
         }
-        let from = data_type.unwrap_or(Type::Text);
+        let is_literal = data_type.is_none();
+ let from = data_type.unwrap_or(Type::Text);
         let is_same = from == *to || from == Type::Text && *to == Type::Varchar(None);
         let call = Call::cast(from, to.clone(), coercion);
         let expr = match opaque::constant_of(&expr) {
             _ if is_same => expr,
-            Some(scalar) => self.converted_constant(scalar, &call).map_err(|error| error.at(|| position))?,
+            Some(scalar) => match self.converted_constant(scalar, &call) {
+                // It fails again if a row comes to need it.
+                Err(error) if !is_literal && error.cause == stardb_types::Cause::Other => call.on(vec![expr], &self.run_context.eval),
+                converted => converted.map_err(|error| error.at(|| position))?,
+            },
             None => call.on(vec![expr], &self.run_context.eval),
         };
         Ok(Typed::new(expr, to.clone()))
@@ -162,7 +167,8 @@ impl Binder<'_> {
         let operands = operands.into_iter().zip(&call.types).map(|(operand, wanted)| self.coerce(operand, wanted));
         let operands = operands.collect::<Result<_>>()?;
         let returns = call.returns.clone();
-        Ok(Typed::new(call.on(operands, &self.run_context.eval), returns))
+        let call = call.on(operands, &self.run_context.eval);
+ Ok(Typed::new(crate::execution::simplify::null_result(&call).unwrap_or(call), returns))
     }
 
     /// The value of an expression that has to be known before the query runs. While a statement is described, a

@@ -1,6 +1,6 @@
 //! The views of the schema `star` that show the cluster.
 
-use geo::{Geometry, Rect};
+use geo::Rect;
 use stardb_storage::space::{Shape, WGS84, cell_bounds};
 use stardb_types::Result;
 use stardb_types::value::{Interval, Value};
@@ -53,7 +53,7 @@ fn partitions(context: &PlanContext) -> Result<Vec<Row>> {
         let cell = cell_bounds(&leaf.keys).map(|cell| Rect::new((cell.west, cell.south), (cell.east, cell.north)));
         Some(row! {
             stream: context.eval.snapshot.stream(leaf.stream)?.definition.name.as_str(),
-            cell: cell.map(|cell| Shape { srid: WGS84, geometry: Geometry::Polygon(cell.to_polygon()) }.encode()),
+            cell: cell.map(|cell| Shape::new(cell.to_polygon(), WGS84).encode()),
             node: leaf.replicas.first().map(|node| *node as i64),
             replicas: ids(&leaf.replicas),
             moving_to: ids(&leaf.moving_to),

@@ -195,11 +195,16 @@ pub fn register(functions: &mut FunctionRegistry) {
             ))),
         }
     });
-    add("postgis_typmod_dims", "int4 -> int4", |args| Ok((args[0].int() >= 0).then_some(2).into()));
+    add("postgis_typmod_dims", "int4 -> int4", |args| {
+        Ok(u32::try_from(args[0].int())
+            .ok()
+            .map(|bits| 2 + stardb_storage::Dimensions::of_bits(bits).extra() as i64)
+            .into())
+    });
     add("postgis_typmod_srid", "int4 -> int4", |args| Ok((args[0].int().max(0) >> 8).into()));
     add("postgis_typmod_type", "int4 -> text", |args| {
         match type_oid::with_modifier(Type::GEOMETRY, args[0].int() as i32) {
-            Type::Geometry(Some(kind), _) => Ok(format!("{kind:?}").into()),
+            Type::Geometry(Some(declared), _) => Ok(declared.to_string().into()),
             _ => Ok("Geometry".into()),
         }
     });

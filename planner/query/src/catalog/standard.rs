@@ -40,14 +40,14 @@ pub(super) static VIEWS: &[SystemView] = &[
         schema: "public",
         name: "geometry_columns",
         columns: "f_table_catalog text, f_table_schema text = public, f_table_name text, f_geometry_column text, \
-                  coord_dimension int4 = 2, srid int4, type text",
+                  coord_dimension int4, srid int4, type text",
         rows: RowSource::Catalog(spatial_columns::<false>),
     },
     SystemView {
         schema: "public",
         name: "geography_columns",
         columns: "f_table_catalog text, f_table_schema text = public, f_table_name text, f_geography_column text, \
-                  coord_dimension int4 = 2, srid int4, type text",
+                  coord_dimension int4, srid int4, type text",
         rows: RowSource::Catalog(spatial_columns::<true>),
     },
     SystemView {
@@ -101,9 +101,15 @@ fn spatial_columns<const GEOGRAPHY: bool>(context: &PlanContext) -> Vec<Row> {
             Type::Geography(kind) if GEOGRAPHY => (kind, WGS84),
             _ => return None,
         };
-        let kind = kind.map_or("Geometry".to_owned(), |kind| format!("{kind:?}"));
+        let dimensions = kind.map(|declared| declared.dimensions).unwrap_or_default();
+        let kind = kind.map_or("Geometry".to_owned(), |declared| declared.to_string());
         let mut row = row!(f_table_catalog: context.eval.client.identity.database.as_str(), f_table_name: object.name.as_str(), srid: srid);
-        row.push(("type", if GEOGRAPHY { kind } else { kind.to_uppercase() }.into()));
+        row.push(("coord_dimension", (2 + dimensions.extra() as i64).into()));
+        // For geometry, the number of dimensions stands for a Z.
+        row.push((
+            "type",
+            if GEOGRAPHY { kind } else { kind.to_uppercase().replace("ZM", "").replace('Z', "") }.into(),
+        ));
         row.push((if GEOGRAPHY { "f_geography_column" } else { "f_geometry_column" }, column.name.into()));
         object.relation.is_some().then_some(row)
     };

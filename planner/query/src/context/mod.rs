@@ -2,6 +2,7 @@
 
 mod dependencies;
 mod parameters;
+mod physical_rules;
 mod runtime;
 
 use std::fmt;
@@ -11,7 +12,8 @@ use stardb_functions::EvalContext;
 use stardb_storage::{CommitNumber, Micros, QueryDefinition, Snapshot};
 use stardb_types::{Error, Result, Settings};
 
-use self::dependencies::{Dependencies, Regions};
+use self::dependencies::Dependencies;
+pub use self::dependencies::Regions;
 pub use self::parameters::Parameters;
 pub use self::runtime::Runtime;
 use crate::results::{NoQueries, QueryResult, RunningQueries};

@@ -6,8 +6,6 @@ use std::sync::Arc;
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder, TaskContext};
-use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
-
 use datafusion::prelude::SessionConfig;
 use parking_lot::RwLock;
 use stardb_functions::QueryMemory;
@@ -47,11 +45,8 @@ impl Runtime {
 
             options.execution.skip_physical_aggregate_schema_check = true;
             options.execution.sort_spill_reservation_bytes = 0;
-            let mut rules = PhysicalOptimizer::new().rules;
-            // This rule computes a select list before the filter, which then fails on rows that WHERE excludes.
-            rules.retain(|rule| rule.name() != "ProjectionPushdown");
             let builder = SessionStateBuilder::new().with_config(config).with_runtime_env(environment.clone());
-            builder.with_default_features().with_physical_optimizer_rules(rules).build()
+            builder.with_default_features().with_physical_optimizer_rules(super::physical_rules::rules()).build()
         };
         let serial = state(1);
         let parallel = state(rayon::current_num_threads());

@@ -11,6 +11,7 @@ pub mod kernel;
 mod nearest;
 pub(crate) mod nodes;
 pub(crate) mod opaque;
+mod push_down;
 mod run;
 mod series;
 pub(crate) mod shared;
@@ -53,7 +54,7 @@ fn rules(is_continuous: bool) -> Optimizer {
         (Arc::new(optimizer::propagate_empty_relation::PropagateEmptyRelation::new()), ALWAYS),
         (Arc::new(optimizer::eliminate_outer_join::EliminateOuterJoin::new()), ALWAYS),
         (Arc::new(optimizer::push_down_limit::PushDownLimit::new()), !is_continuous),
-        (Arc::new(optimizer::push_down_filter::PushDownFilter::new()), ALWAYS),
+        (Arc::new(push_down::PushDown), ALWAYS),
         (Arc::new(optimizer::single_distinct_to_groupby::SingleDistinctToGroupBy::new()), !is_continuous),
         (Arc::new(optimizer::common_subexpr_eliminate::CommonSubexprEliminate::new()), !is_continuous),
         (Arc::new(optimizer::optimize_projections::OptimizeProjections::new()), ALWAYS),

@@ -18,6 +18,8 @@ use stardb_types::value::type_of;
 use stardb_types::{OutputColumn, Result};
 
 use super::subquery::Subquery;
+use stardb_functions::function::Operation;
+use stardb_types::value::Coercion;
 
 /// One row of no columns.
 pub fn one_row() -> LogicalPlan {
@@ -181,6 +183,12 @@ pub fn is_volatile_call(expr: &Expr) -> bool {
         (_, Some((subquery, _))) => subquery.is_volatile,
         _ => false,
     }
+}
+
+/// Whether an expression has a call that may refuse a value.
+pub fn can_fail(expr: &Expr) -> bool {
+    let widens = |call: &Call| matches!(call.operation, Operation::Cast(Coercion::Implicit)) && call.returns.is_number();
+    any_part(expr, |part| matches!(part, Expr::ScalarFunction(_)) && !Call::of(part).is_some_and(|(call, _)| widens(call)))
 }
 
 pub fn is_volatile(plan: &LogicalPlan) -> bool {

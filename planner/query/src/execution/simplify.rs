@@ -15,6 +15,8 @@ use datafusion::physical_expr::create_physical_expr;
 use stardb_types::{Cause, Error, Result, batch_of};
 
 use super::nodes;
+use stardb_functions::function::Call;
+use stardb_storage::Type;
 
 #[derive(Debug)]
 pub(super) struct Simplify;
@@ -49,7 +51,22 @@ fn rewrite(expr: Expr) -> Result<Transformed<Expr>, DataFusionError> {
     expr.transform_up(|part| Ok(rewrite_root(part)?))
 }
 
+/// The NULL that a call or a comparison gives because an operand is the constant NULL. As in PostgreSQL, the other
+/// operands are then not evaluated.
+pub(crate) fn null_result(expr: &Expr) -> Option<Expr> {
+    let is_null = |operand: &Expr| operand.as_literal().is_some_and(ScalarValue::is_null);
+    let data_type = match (expr, Call::of(expr)) {
+        (_, Some((call, operands))) if call.is_strict() && !call.returns_set() && operands.iter().any(is_null) => &call.returns,
+        (Expr::BinaryExpr(both), _) if opposite(both.op).is_some() && both.op.returns_null_on_null() && (is_null(&both.left) || is_null(&both.right)) => &Type::Bool,
+        _ => return None,
+    };
+    ScalarValue::try_from(data_type.arrow()).ok().map(lit)
+}
+
 fn rewrite_root(expr: Expr) -> Result<Transformed<Expr>> {
+    if let Some(null) = null_result(&expr) {
+        return Ok(Transformed::yes(null));
+    }
     if is_constant(&expr) {
         return match evaluate(&expr) {
             Ok(value) => Ok(Transformed::yes(lit(value))),
@@ -64,8 +81,22 @@ fn rewrite_root(expr: Expr) -> Result<Transformed<Expr>> {
         Expr::Case(case) if case.expr.is_none() && case.when_then_expr.iter().any(|(when, _)| is_literal(when)) => {
             decided_branches(case)
         }
+        // DataFusion's rules tell the two zeros apart when they combine the bounds on a column.
+        Expr::BinaryExpr(both)
+            if opposite(both.op).is_some() && (is_minus_zero(&both.left) || is_minus_zero(&both.right)) =>
+        {
+            let [left, right] = [*both.left, *both.right].map(|side| match side.as_literal() {
+                Some(zero) if is_minus_zero(&side) => zero.arithmetic_negate().map(lit),
+                _ => Ok(side),
+            });
+            Transformed::yes(binary_expr(left?, both.op, right?))
+        }
         other => Transformed::no(other),
     })
+}
+
+fn is_minus_zero(expr: &Expr) -> bool {
+    expr.as_literal().is_some_and(|value| [ScalarValue::from(-0.0_f32), ScalarValue::from(-0.0_f64)].contains(value))
 }
 
 fn is_literal(expr: &Expr) -> bool {

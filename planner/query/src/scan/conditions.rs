@@ -133,10 +133,12 @@ pub(crate) fn geometry_literal(expr: &Expr) -> Option<Vec<u8>> {
 
 fn is_point_column(source: &StreamSource) -> bool {
     let definition = &source.stream.definition;
-    definition
-        .indexed
-        .location
-        .is_some_and(|column| matches!(definition.columns[column].data_type, Type::Geometry(Some(ShapeKind::Point), _)))
+    definition.indexed.location.is_some_and(|column| {
+        matches!(
+            definition.columns[column].data_type,
+            Type::Geometry(Some(stardb_storage::ShapeType { kind: Some(ShapeKind::Point), .. }), _)
+        )
+    })
 }
 
 fn time_bound(

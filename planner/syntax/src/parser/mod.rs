@@ -4,6 +4,7 @@ mod copy;
 mod definition;
 mod session;
 mod type_name;
+mod window;
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -16,6 +17,7 @@ use stardb_types::{Code, Error, Result, bail};
 
 pub use self::copy::select_columns;
 pub use self::type_name::{interval_fields, parse_type, resolve_type};
+pub use self::window::Window;
 use crate::dialect::StarDialect;
 use crate::spelling::is_one_of;
 use crate::tokens::{SYNC, tokenize};
@@ -138,7 +140,13 @@ impl<'a> Parser<'a> {
     pub fn query(&mut self) -> Result<Query> {
         let start = self.inner.index();
         let ((body, sync), text) = self.with_text(|parser| {
-            let body = parser.inner.parse_query()?;
+            let body = parser.inner.parse_query().map_err(|error| {
+                let words = [parser.peek(), &parser.inner.get_current_token().token].map(Token::to_string);
+                match words.iter().find_map(|word| crate::spelling::missing_clause(word)) {
+                    Some(clause) => Error::unsupported(clause),
+                    None => error.into(),
+                }
+            })?;
             Ok((body, parser.accept_token(SYNC).then(|| parser.period()).transpose()?))
         })?;
         let depth = |position: usize| {

@@ -1,7 +1,7 @@
 //! From the names of types in SQL to [`Type`]s.
 
 use stardb_storage::space::WGS84;
-use stardb_storage::{MAX_NUMERIC_DIGITS, ShapeKind, Type};
+use stardb_storage::{MAX_NUMERIC_DIGITS, ShapeType, Type};
 use stardb_types::{Error, Result, bail, type_oid};
 
 use super::Parser;
@@ -26,6 +26,10 @@ pub(super) fn column_type(written: &DataType) -> Result<Type> {
         }
         DataType::Array(ArrayElemTypeDef::SquareBracket(element, _)) => {
             column_type(element).and_then(|_| resolve_type(written))
+        }
+        // PostgreSQL cuts a longer name short, where this refuses it.
+        DataType::Custom(name, _) if function_name(name) == "name" => {
+            Ok(Type::Varchar(Some(super::MAX_NAME_BYTES as u32)))
         }
         _ => resolve_type(written),
     }
@@ -103,9 +107,8 @@ fn numeric(precision: u64, scale: i64) -> Result<Type> {
 
 fn named(name: &str, modifiers: &[String]) -> Result<Type> {
     if name == "geometry" || name == "geography" {
-        let kind = modifiers.first().filter(|kind| !kind.eq_ignore_ascii_case("geometry")).map(|written| {
-            let kind = ShapeKind::ALL.into_iter().find(|kind| format!("{kind:?}").eq_ignore_ascii_case(written));
-            kind.ok_or_else(|| Error::unsupported(format_args!("geometry type {written}")))
+        let kind = modifiers.first().map(|written| {
+            ShapeType::named(written).ok_or_else(|| Error::unsupported(format_args!("geometry type {written}")))
         });
         let Ok(srid) = modifiers.get(1).map(|srid| srid.parse::<u16>()).transpose() else {
             bail!(InvalidParameterValue, "invalid SRID {}", modifiers[1]);
@@ -116,6 +119,11 @@ fn named(name: &str, modifiers: &[String]) -> Result<Type> {
             (_, Some(srid)) => Err(Error::unsupported(format_args!("geography with SRID {srid}"))),
         };
     }
+    if let Some(element) =
+        name.strip_prefix('_').filter(|element| type_oid::TYPES.iter().any(|entry| entry.name == *element))
+    {
+        return named(element, modifiers).map(Type::array_of);
+    }
     let name = match name {
         "box3d" => "geometry",
         "h3index" => "text",
@@ -123,7 +131,27 @@ fn named(name: &str, modifiers: &[String]) -> Result<Type> {
     };
     match type_oid::TYPES.iter().find(|entry| entry.name == name) {
         Some(entry) if modifiers.is_empty() => Ok(entry.data_type.clone()),
-        _ if ["serial", "bigserial", "smallserial", "inet", "money", "xml", "point", "timetz"].contains(&name) => {
+        _ if [
+            "serial",
+            "bigserial",
+            "smallserial",
+            "inet",
+            "money",
+            "xml",
+            "point",
+            "timetz",
+            "int2vector",
+            "oidvector",
+            "macaddr",
+            "macaddr8",
+            "cidr",
+            "tsvector",
+            "tsquery",
+            "jsonpath",
+            "record",
+        ]
+        .contains(&name) =>
+        {
             Err(Error::unsupported(format_args!("type {name}")))
         }
         _ => bail!(UndefinedObject, "type \"{name}\" does not exist"),

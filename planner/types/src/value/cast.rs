@@ -3,7 +3,7 @@
 use arrow::array::{ArrayRef, AsArray};
 use bigdecimal::{BigDecimal, ToPrimitive};
 use stardb_storage::space::{Shape, WGS84, write_point};
-use stardb_storage::{MAX_NUMERIC_DIGITS, ShapeKind, Type};
+use stardb_storage::{MAX_NUMERIC_DIGITS, ShapeType, Type};
 
 use super::{ColumnBuilder, Locale, Value, canonical, datetime, geometry, json, numeric};
 use crate::{Result, bail};
@@ -225,7 +225,7 @@ impl Value<'_> {
             (Self::Bytes(bytes), Type::Bytea, _) => Shape::decode(&bytes)?.encode().into(),
             (Self::Bytes(bytes), _, Type::Bytea) => geometry::as_ewkb(&bytes).into_owned().into(),
             (Self::Bytes(bytes), _, Type::Json | Type::Jsonb) => {
-                let text = geometry::to_geojson(&Shape::decode(&bytes)?.geometry, None);
+                let text = geometry::to_geojson(&Shape::decode(&bytes)?, None, 0);
                 Value::parse(&text, to, locale)?.into_owned()
             }
             (value, ..) => value,
@@ -251,7 +251,7 @@ pub fn cast_array(array: &ArrayRef, to: &Type, coercion: Coercion, locale: &Loca
         {
             Ok(arrow::compute::cast(&array, &to.arrow())?)
         }
-        (_, Type::Geometry(None | Some(ShapeKind::Point), None | Some(WGS84))) if are_lon_lat_points(&array) => {
+        (_, Type::Geometry(None | Some(ShapeType::POINT), None | Some(WGS84))) if are_lon_lat_points(&array) => {
             Ok(array)
         }
         _ => cast_each(&array, &from, to, coercion, locale),

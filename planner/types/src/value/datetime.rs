@@ -13,6 +13,7 @@ pub const SECOND: Micros = 1_000_000;
 pub const MINUTE: Micros = 60 * SECOND;
 pub const HOUR: Micros = 60 * MINUTE;
 pub const DAY: Micros = 24 * HOUR;
+pub const JULIAN_DAY_OF_1970: i64 = 2_440_588;
 /// Dates that stand for `-infinity` and `infinity`. Timestamps use the ends of their range.
 pub const DATE_ENDS: [i64; 2] = [i32::MIN as i64, i32::MAX as i64];
 /// From 4714 BC, as in PostgreSQL, to the year 250,000.

@@ -204,6 +204,16 @@ impl<'a> Fields<'a> {
         let today = locale.zone.to_local(locale.now).div_euclid(DAY) * DAY;
         match word {
             "t" | "at" | "on" | "ad" => {}
+            "j" if let (digits, after) = split_while(after, |c| c.is_ascii_digit())
+                && let Ok(day) = digits.parse::<i32>()
+                && !after.starts_with('.') =>
+            {
+                set_once(
+                    &mut self.named_day,
+                    (i64::from(day) - datetime::JULIAN_DAY_OF_1970).checked_mul(DAY).ok_or(InputError::Overflow)?,
+                )?;
+                return Ok(after);
+            }
             "bc" => self.before_christ = true,
             "am" | "pm" => set_once(&mut self.afternoon, word == "pm")?,
             "today" => set_once(&mut self.named_day, today)?,
@@ -256,7 +266,7 @@ impl<'a> Fields<'a> {
             Some(_) if written >= 13 * HOUR => return Err(InputError::Overflow),
             Some(afternoon) => written % (12 * HOUR) + if afternoon { 12 * HOUR } else { 0 },
         };
-        let local = self.midnight(locale)? + if date_only { 0 } else { time_of_day };
+        let local = self.midnight(locale)?.saturating_add(if date_only { 0 } else { time_of_day });
         Ok((datetime::checked(Some(local)).map_err(|_| InputError::Overflow)?, self.zone))
     }
 }

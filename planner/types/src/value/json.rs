@@ -149,7 +149,8 @@ pub fn normalised(text: &str) -> Result<String> {
 }
 
 impl Value<'_> {
-    /// The value as JSON, as `to_json` has it. Without a locale, instants are RFC 3339 in UTC.
+    /// The value as JSON, as `to_json` has it. Without a locale, instants are RFC 3339 in UTC, and a shape
+    /// in longitude and latitude has no `crs`.
     pub fn to_json(&self, data_type: &Type, locale: Option<&Locale>) -> Result<String> {
         interrupt::tick();
         let text = || self.to_text(data_type, &locale.copied().unwrap_or_default());
@@ -167,9 +168,11 @@ impl Value<'_> {
                 quote(&text.strip_suffix(" BC").map_or(format!("{text}:00"), |time| format!("{time}:00 BC")))
             }
             (_, Type::Timestamp | Type::Timestamptz, _) => quote(&text().replacen(' ', "T", 1)),
-            (Self::Bytes(bytes), ..) if data_type.is_spatial() => {
-                geometry::to_geojson(&Shape::decode(bytes)?.geometry, None)
-            }
+            (Self::Bytes(bytes), ..) if data_type.is_spatial() => geometry::to_geojson(
+                &Shape::decode(bytes)?,
+                None,
+                if locale.is_some() { 0 } else { stardb_storage::space::WGS84 },
+            ),
             (Self::Array(values), Type::Record(fields), _) => {
                 let members = values
                     .iter()

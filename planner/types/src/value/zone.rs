@@ -7,6 +7,8 @@ use super::datetime::{DAY, SECOND};
 use super::zone_rules::NamedZone;
 
 const MAX_OFFSET: i32 = 16 * 3600;
+/// From March 2011 to October 2014, in seconds since 1970.
+const MOSCOW_AHEAD: std::ops::Range<i64> = 1_301_180_400..1_414_274_400;
 
 /// Abbreviations, with their minutes east of UTC, as PostgreSQL's default set has them.
 const ABBREVIATIONS: &[(&str, i32)] = &[
@@ -27,9 +29,7 @@ const ABBREVIATIONS: &[(&str, i32)] = &[
     ("eest", 180),
     ("sast", 120),
     ("ist", 120),
-    ("msk", 180),
     ("hkt", 480),
-    ("sgt", 480),
     ("awst", 480),
     ("jst", 540),
     ("kst", 540),
@@ -60,6 +60,8 @@ pub enum Zone {
     /// Seconds east of UTC.
     Fixed(i32),
     Named(NamedZone),
+    /// The abbreviation MSK, which has meant two offsets.
+    MoscowTime,
 }
 
 impl Default for Zone {
@@ -88,6 +90,11 @@ impl Zone {
 
     /// Reads a zone where an abbreviation may stand for one.
     pub fn parse_in_value(name: &str) -> Option<Self> {
+        if name.eq_ignore_ascii_case("msk") {
+            return Some(Self::MoscowTime);
+        } else if name.eq_ignore_ascii_case("sgt") {
+            return Self::parse("Asia/Singapore");
+        }
         let known = ABBREVIATIONS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
         known.map(|(_, minutes)| Self::Fixed(minutes * 60)).or_else(|| Self::parse(name))
     }
@@ -121,6 +128,7 @@ impl Zone {
         match self {
             Self::Fixed(seconds) => *seconds,
             Self::Named(zone) => zone.offset_at(instant),
+            Self::MoscowTime => 3600 * if MOSCOW_AHEAD.contains(&(instant / SECOND)) { 4 } else { 3 },
         }
     }
 
@@ -130,6 +138,7 @@ impl Zone {
             Self::Fixed(0) => "UTC".to_owned(),
             Self::Fixed(seconds) => super::datetime::offset_text(*seconds),
             Self::Named(zone) => zone.abbreviation_at(instant),
+            Self::MoscowTime => "MSK".to_owned(),
         }
     }
 
@@ -150,6 +159,9 @@ impl Zone {
             return local;
         }
         let at = |offset: i32| local.saturating_sub(Micros::from(offset) * SECOND);
+        if *self == Self::MoscowTime {
+            return at(self.offset_at(at(3 * 3600)));
+        }
         let after = self.offset_at(local.saturating_add(DAY));
         if self.offset_at(at(after)) == after { at(after) } else { at(self.offset_at(local.saturating_sub(DAY))) }
     }

@@ -21,7 +21,7 @@ use std::time::Instant;
 use stardb_continuous::{BareQuery, Program, copy_columns};
 use stardb_functions::{Activity, Client, Effect, EvalContext, Identity, QueryMemory, until_cancelled};
 use stardb_planner::copy::{CopyIn, CopyOut};
-use stardb_planner::{InsertCache, StatementOutcome};
+use stardb_planner::{StatementCache, StatementOutcome};
 use stardb_query::results::QueryResult;
 use stardb_query::{Parameters, PlanContext};
 use stardb_storage::Snapshot;
@@ -258,7 +258,7 @@ impl Session {
     async fn run(
         &mut self,
         statement: &Statement,
-        cache: Option<&InsertCache>,
+        cache: Option<&StatementCache>,
         parameters: Parameters,
     ) -> Result<Reply> {
         self.entry.canceller.start(self.settings().statement_timeout());

@@ -4,7 +4,7 @@
 use std::sync::{Arc, OnceLock};
 
 use stardb_functions::{ReservedMemory, until_cancelled};
-use stardb_planner::InsertCache;
+use stardb_planner::StatementCache;
 use stardb_query::Parameters;
 use stardb_storage::Type;
 use stardb_syntax::{Command, Statement, memory_to_run};
@@ -33,7 +33,7 @@ pub(super) struct Prepared {
     declared: Vec<Option<Type>>,
     /// Worked out only when needed, since that plans the statement.
     description: OnceLock<Arc<Description>>,
-    cache: InsertCache,
+    cache: StatementCache,
 }
 
 enum Progress {
@@ -84,7 +84,7 @@ impl Session {
             bytes,
             declared,
             description: OnceLock::new(),
-            cache: InsertCache::default(),
+            cache: StatementCache::default(),
         });
         if !name.is_empty() {
             if self.prepared.values().map(|other| other.bytes).sum::<usize>() + bytes > MAX_PREPARED_BYTES {

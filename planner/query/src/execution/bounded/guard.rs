@@ -30,6 +30,7 @@ use stardb_types::{Result, batch_of, width};
 
 use super::window::Buffered;
 use crate::PlanContext;
+use crate::execution::subquery::Subquery;
 
 type DataFusionResult<T> = Result<T, DataFusionError>;
 /// The rows that a window operator buffers, for each of its partitions.
@@ -103,7 +104,7 @@ fn add_copied_constants(
     // A subquery counts as volatile only so that it is not run while the query is planned.
     let varies_by_row = |part: &Arc<dyn PhysicalExpr>| {
         let is_subquery =
-            part.downcast_ref::<ScalarFunctionExpr>().is_some_and(|function| function.name() == "subquery");
+            part.downcast_ref::<ScalarFunctionExpr>().is_some_and(|function| function.fun().inner().is::<Subquery>());
         Ok(part.is::<Column>() || part.is_volatile_node() && !is_subquery)
     };
     if !expr.exists(varies_by_row)? {

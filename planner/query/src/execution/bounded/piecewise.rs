@@ -4,7 +4,6 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use crate::execution::subquery::Subquery;
 use arrow::array::{Array, ArrayRef};
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
@@ -24,6 +23,7 @@ use stardb_types::{Result, batch_of};
 
 use crate::Runtime;
 use crate::execution::expression;
+use crate::execution::subquery::Subquery;
 
 /// DataFusion's string functions take up to this many times the size of their arguments.
 const WORKING_COPIES: usize = 4;

@@ -203,6 +203,15 @@ impl<'a> Host<'a> {
         let null = || Result::<_>::Ok(lit(ScalarValue::try_from(subquery.returns.arrow())?));
         let value = match (subquery.form, &parts.count, list.pop()) {
             (Form::Exists, RowCount::One(having), _) => nodes::all_of(having.clone()).map_or(lit(true), Expr::is_true),
+            // A copy of the call has been joined already, under the same name.
+            (Form::Exists, ..)
+                if self
+                    .input
+                    .schema()
+                    .has_column(&Column::new(Some(TableReference::bare(correlation.name)), "mark")) =>
+            {
+                return Ok(None);
+            }
             (Form::Exists, ..) => return self.mark(parts, &correlation, &outer).map(Some),
             (Form::Scalar, RowCount::One(having), Some(value)) => match nodes::all_of(having.clone()) {
                 Some(having) => when(having, value).otherwise(null()?)?,

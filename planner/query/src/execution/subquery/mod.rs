@@ -53,7 +53,7 @@ pub struct Subquery {
     pub returns: Type,
     pub is_volatile: bool,
     /// Is unique in its statement.
-    name: String,
+    pub(crate) name: String,
     signature: Signature,
     remembered: Mutex<HashMap<Vec<ScalarValue>, Result<Outcome>>>,
     memory: MemoryReservation,
@@ -134,7 +134,7 @@ impl Subquery {
         })?;
         let plan = match self.form {
             Form::Scalar => nodes::limit(plan, None, Some(lit(2_i64))),
-            Form::Exists => nodes::limit(nodes::project(plan, Vec::new())?, None, Some(lit(1_i64))),
+            Form::Exists => first_row(plan)?,
             Form::Array | Form::Rows | Form::Any(_) => plan,
         };
         let columns = nodes::numbered_columns(&plan)?;
@@ -237,6 +237,11 @@ impl Subquery {
     }
 }
 
+/// One row of no columns, if a plan has any.
+fn first_row(plan: LogicalPlan) -> Result<LogicalPlan> {
+    Ok(nodes::limit(nodes::project(plan, Vec::new())?, None, Some(lit(1_i64))))
+}
+
 /// Whether one of a node's own expressions has a subquery.
 pub(crate) fn is_in(node: &LogicalPlan) -> bool {
     let found = node.apply_expressions(|expr| match nodes::any_part(expr, |part| Subquery::of(part).is_some()) {
@@ -251,19 +256,27 @@ pub(crate) fn is_in(node: &LogicalPlan) -> bool {
 pub(super) async fn with_known_results(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut calls = Vec::new();
     nodes::for_each_expression(&plan, |part| {
-        if let Some((subquery, arguments)) = Subquery::of(part)
-            && !subquery.is_volatile
-            && matches!(subquery.form, Form::Scalar | Form::Exists | Form::Array)
-            && arguments.iter().all(|argument| opaque::constant_of(argument).is_some())
-        {
+        let Some((subquery, arguments)) = Subquery::of(part).filter(|(subquery, _)| !subquery.is_volatile) else { return };
+        let is_known = match subquery.form {
+            Form::Scalar | Form::Exists | Form::Array => arguments.iter().all(|argument| opaque::constant_of(argument).is_some()),
+            Form::Any(_) => subquery.columns.is_empty() && arguments.iter().any(nodes::can_fail),
+            Form::Rows => false,
+        };
+        if is_known {
             calls.push(part.clone());
         }
-    });
+});
     if calls.is_empty() {
         return Ok(plan);
     }
     let mut results = HashMap::new();
     for (call, (subquery, arguments)) in calls.iter().filter_map(|call| Some((call, Subquery::of(call)?))) {
+        // As in PostgreSQL, what is to be compared with no rows is not evaluated.
+        if matches!(subquery.form, Form::Any(_)) {
+            let rows = Box::pin(super::whole_result(first_row(LogicalPlan::clone(&subquery.plan))?, Vec::new(), subquery.context.clone())).await;
+            results.extend(rows.is_ok_and(|rows| rows.num_rows() == 0).then(|| (call, lit(false))));
+            continue;
+        }
         let values = arguments.iter().filter_map(opaque::constant_of).cloned().collect();
         match Box::pin(subquery.evaluate(values)).await {
             Ok(Outcome::Value(value)) => _ = results.insert(call, opaque::constant(value)),

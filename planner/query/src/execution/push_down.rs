@@ -1,0 +1,69 @@
+//! DataFusion's rule that moves conditions towards the scans, kept from the moves that would change a result.
+
+use std::sync::Arc;
+
+use datafusion::common::DataFusionError;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::optimizer::push_down_filter::PushDownFilter;
+use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
+use stardb_types::Result;
+
+use super::nodes;
+
+#[derive(Debug)]
+pub(super) struct PushDown;
+
+impl OptimizerRule for PushDown {
+    fn name(&self) -> &str {
+        "push_down"
+    }
+
+    fn apply_order(&self) -> Option<ApplyOrder> {
+        Some(ApplyOrder::TopDown)
+    }
+
+    fn rewrite(
+        &self,
+        mut node: LogicalPlan,
+        config: &dyn OptimizerConfig,
+    ) -> Result<Transformed<LogicalPlan>, DataFusionError> {
+        if !matches!(node, LogicalPlan::Filter(_) | LogicalPlan::Join(_)) {
+            return Ok(Transformed::no(node));
+        }
+        let mut conditions = Vec::new();
+        while let LogicalPlan::Filter(filter) = node {
+            conditions.splice(0..0, split_conjunction_owned(filter.predicate));
+            node = Arc::unwrap_or_clone(filter.input);
+        }
+        // An aggregate without keys has its row even if its input has none.
+        let is_barrier = matches!(&node, LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty());
+        let (kept, moved): (Vec<_>, _) = conditions
+            .into_iter()
+            .partition(|condition| is_barrier || nodes::any_part(condition, nodes::is_volatile_call));
+        Ok(Transformed::yes(nodes::filter(push(moved, node, config)?, conjunction(kept))?))
+    }
+}
+
+/// The rule copies a condition on one side's key of a join to the other side's. One that can fail must not meet the
+/// values that only the other side has, so then the rule does not get to see the keys.
+fn push(conditions: Vec<Expr>, mut input: LogicalPlan, config: &dyn OptimizerConfig) -> Result<LogicalPlan> {
+    
+    let mut keys = match &mut input {
+        LogicalPlan::Join(join) if !join.null_aware && conditions.iter().chain(&join.filter).any(nodes::can_fail) => {
+            std::mem::take(&mut join.on)
+        }
+        _ => Vec::new(),
+    };
+    let pushed = PushDownFilter::new().rewrite(nodes::filter(input, conjunction(conditions))?, config)?.data;
+    if keys.is_empty() {
+        return Ok(pushed);
+    }
+    let restored = pushed.transform_down(|mut node| {
+        let LogicalPlan::Join(join) = &mut node else { return Ok(Transformed::no(node)) };
+        join.on.append(&mut keys);
+        Ok(Transformed::new(node, true, datafusion::common::tree_node::TreeNodeRecursion::Stop))
+    });
+    Ok(restored?.data)
+}

@@ -1,0 +1,162 @@
+//! Writes WKT, EWKT and GeoJSON as PostGIS does.
+
+use std::fmt::Write;
+
+use geo::{Coord, Geometry, LineString, Point, Polygon};
+use stardb_storage::space::Shape;
+use stardb_storage::{Dimensions, ShapeKind, Type};
+
+/// Writes a coordinate with at most so many decimal places, or with all that it needs.
+pub fn write_ordinate(value: f64, places: Option<usize>, out: &mut String) {
+    let plain = value.abs() < 1e15 && value.abs() > 1e-8;
+    let shortest = format!("{value}");
+    let decimals = shortest.split_once('.').map_or(0, |(_, fraction)| fraction.len());
+    match places {
+        _ if value == 0.0 => out.push('0'),
+        _ if !plain => {
+            let mut text = String::new();
+            crate::value::write_float(value, &Type::Float8, &mut text);
+            out.push_str(&text.replace("e-0", "e-"));
+        }
+        Some(places) if decimals > places => {
+            let rounded =
+                shortest.parse::<bigdecimal::BigDecimal>().unwrap_or_default().round(places as i64).normalized();
+            _ = write!(out, "{}", rounded.to_plain_string());
+        }
+        _ => out.push_str(&shortest),
+    }
+}
+
+/// The nested lists of coordinates that WKT and GeoJSON both write.
+struct Lists<'a> {
+    out: String,
+    places: Option<usize>,
+    format: Format,
+    dimensions: Dimensions,
+    /// The Z and M of the vertices that are still to come.
+    extras: &'a [f64],
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Wkt,
+    Ewkt,
+    GeoJson,
+}
+
+impl Lists<'_> {
+    fn list<T>(&mut self, items: impl IntoIterator<Item = T>, mut write: impl FnMut(&mut Self, T)) {
+        self.out.push(if self.format == Format::GeoJson { '[' } else { '(' });
+        let start = self.out.len();
+        for item in items {
+            if self.out.len() > start {
+                self.out.push(',');
+            }
+            write(self, item);
+        }
+        if self.format == Format::GeoJson {
+            self.out.push(']');
+        } else if self.out.len() > start {
+            self.out.push(')');
+        } else {
+            self.out.pop();
+            let after_name = self.out.ends_with(|letter: char| letter.is_ascii_alphabetic());
+            self.out.push_str(if after_name { " EMPTY" } else { "EMPTY" });
+        }
+    }
+
+    fn position(&mut self, point: &Coord) {
+        let write = |lists: &mut Self, value: f64| match value.is_finite() || lists.format != Format::GeoJson {
+            true => write_ordinate(value, lists.places, &mut lists.out),
+            false => lists.out.push_str("null"),
+        };
+        let extras = self.extras.split_off(..self.dimensions.extra()).unwrap_or_default().iter().copied();
+        if self.format == Format::GeoJson {
+            self.list([point.x, point.y].into_iter().chain(extras.take(self.dimensions.has_z.into())), write);
+        } else {
+            write(self, point.x);
+            for ordinate in [point.y].into_iter().chain(extras) {
+                self.out.push(' ');
+                write(self, ordinate);
+            }
+        }
+    }
+
+    /// EWKT has no brackets round each point of a multipoint.
+    fn point(&mut self, point: &Point, is_bare: bool) {
+        if point.x().is_nan() && point.y().is_nan() {
+            _ = self.extras.split_off(..self.dimensions.extra());
+            self.list([], Self::position);
+        } else if is_bare {
+            self.position(&point.0);
+        } else {
+            self.list([&point.0], Self::position);
+        }
+    }
+
+    fn line(&mut self, line: &LineString) {
+        self.list(&line.0, Self::position);
+    }
+
+    fn polygon(&mut self, polygon: &Polygon) {
+        let shell = Some(polygon.exterior()).filter(|shell| !shell.0.is_empty());
+        self.list(shell.into_iter().chain(polygon.interiors()), Self::line);
+    }
+
+    fn geometry(&mut self, geometry: &Geometry) {
+        let kind = Shape::kind_of(geometry);
+        _ = match kind {
+            _ if self.format != Format::GeoJson => {
+                let name = format!("{kind:?}").to_uppercase();
+                match (self.format, self.dimensions.suffix()) {
+                    (Format::Ewkt, "M") => write!(self.out, "{name}M"),
+                    (Format::Ewkt, _) | (_, "") => write!(self.out, "{name}"),
+                    (_, suffix) => write!(self.out, "{name} {suffix} "),
+                }
+            }
+            ShapeKind::GeometryCollection => write!(self.out, "{{\"type\":\"{kind:?}\",\"geometries\":"),
+            _ => write!(self.out, "{{\"type\":\"{kind:?}\",\"coordinates\":"),
+        };
+        match geometry {
+            Geometry::Point(point) => self.point(point, self.format == Format::GeoJson),
+            Geometry::Line(line) => self.line(&(*line).into()),
+            Geometry::LineString(line) => self.line(line),
+            Geometry::Polygon(polygon) => self.polygon(polygon),
+            Geometry::Rect(rect) => self.polygon(&rect.to_polygon()),
+            Geometry::Triangle(triangle) => self.polygon(&triangle.to_polygon()),
+            Geometry::MultiPoint(points) => {
+                self.list(points, |lists, point| lists.point(point, lists.format != Format::Wkt))
+            }
+            Geometry::MultiLineString(lines) => self.list(lines, Self::line),
+            Geometry::MultiPolygon(polygons) => self.list(polygons, Self::polygon),
+            Geometry::GeometryCollection(parts) => self.list(parts, Self::geometry),
+        }
+        if self.format == Format::GeoJson {
+            self.out.push('}');
+        }
+    }
+}
+
+fn write(shape: &Shape, places: Option<usize>, format: Format) -> String {
+    let mut lists = Lists { out: String::new(), places, format, dimensions: shape.dimensions, extras: &shape.extras };
+    lists.geometry(&shape.geometry);
+    lists.out
+}
+
+pub fn to_wkt(shape: &Shape, places: usize) -> String {
+    write(shape, Some(places), Format::Wkt)
+}
+
+pub fn to_ewkt(shape: &Shape, places: usize) -> String {
+    let text = write(shape, Some(places), Format::Ewkt);
+    if shape.srid == 0 { text } else { format!("SRID={};{text}", shape.srid) }
+}
+
+/// GeoJSON, with a `crs` if the shape has an SRID other than `implied`.
+pub fn to_geojson(shape: &Shape, places: Option<usize>, implied: i32) -> String {
+    let text = write(shape, places, Format::GeoJson);
+    if shape.srid == 0 || shape.srid == implied {
+        return text;
+    }
+    text.replacen(',', &format!(r#","crs":{{"type":"name","properties":{{"name":"EPSG:{}"}}}},"#, shape.srid), 1)
+}
