@@ -56,9 +56,7 @@ impl Dialect for StarDialect {
         true
     }
 
-    fn supports_select_expr_star(&self) -> bool { true }
-
-fn parse_infix(&self, parser: &mut Parser, left: &Expr, _: u8) -> Option<Result<Expr, ParserError>> {
+    fn parse_infix(&self, parser: &mut Parser, left: &Expr, _: u8) -> Option<Result<Expr, ParserError>> {
         forms::infix(parser, left).transpose()
     }
 

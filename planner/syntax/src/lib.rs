@@ -19,6 +19,6 @@ pub use copy_format::{CopyFormat, CopyOption, Encoding, Header};
 pub use forms::{DISTINCT, VARIADIC};
 pub use names::{function_name, normalise, position_of, quoted, relation_name};
 pub use parser::{Window, interval_fields, parse, parse_expression, parse_type, resolve_type, select_columns};
-pub use spelling::ROWS_FROM;
+pub use spelling::{ALL_FIELDS, ROWS_FROM};
 pub use statement::*;
 pub use tokens::memory_to_run;

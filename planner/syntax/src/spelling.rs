@@ -2,10 +2,15 @@
 
 use std::vec::IntoIter;
 
+use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
+use datafusion::sql::sqlparser::tokenizer::Tokenizer;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 /// The name of the call that stands for `ROWS FROM (...)`. No name of a function is this long.
 pub const ROWS_FROM: &str = "the rows of several functions side by side, as ROWS FROM gives them";
+
+/// The name of the field that stands for the `*` of `(record).*`.
+pub const ALL_FIELDS: &str = "all the fields of a record side by side, as the star after it gives them";
 
 pub(super) fn is_one_of(token: &Token, words: &[&str]) -> bool {
     matches!(token, Token::Word(word) if word.quote_style.is_none()
@@ -18,6 +23,16 @@ pub(crate) fn respell(
     before: &mut Vec<TokenWithSpan>,
     after: &mut IntoIter<TokenWithSpan>,
 ) -> bool {
+    if token.token == Token::Mul
+        && matches!(&before[..], [.., record, period] if period.token == Token::Period && record.token == Token::RParen)
+    {
+        before.push(TokenWithSpan::new(Token::make_word(ALL_FIELDS, Some('"')), token.span));
+        return true;
+    }
+    if let Some(parts) = without_signs(&token.token) {
+        before.extend(parts.into_iter().map(|part| TokenWithSpan::new(part, token.span)));
+        return true;
+    }
     if let Token::SingleQuotedString(text) = &token.token {
         // The parser takes a plain string that starts a frame's bound for an interval, and for the whole offset.
         let is_offset = after.as_slice().first().is_some_and(|next| {
@@ -80,6 +95,19 @@ pub(crate) fn respell(
         return false;
     }
     true
+}
+
+/// The tokens of an operator that has the signs of its operand at its end, as in `x>=-1`.
+fn without_signs(token: &Token) -> Option<Vec<Token>> {
+    let Token::CustomBinaryOperator(name) = token else { return None };
+    let start = name.trim_end_matches(['+', '-']);
+    if start.len() == name.len() || name.contains(|mark: char| "~!@#%^&|`?".contains(mark)) {
+        return None;
+    }
+    let spaced = format!("{start} {}", name[start.len()..].replace('+', "+ ").replace('-', "- "));
+    let mut parts = Tokenizer::new(&PostgreSqlDialect {}, &spaced).tokenize().ok()?;
+    parts.retain(|part| !matches!(part, Token::Whitespace(_)));
+    Some(parts)
 }
 
 /// The clause of PostgreSQL's that starts with a word which the parser did not expect, if StarDB lacks that clause.

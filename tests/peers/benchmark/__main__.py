@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--stardb", type=Path, required=True, help="the binary to measure")
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--no-inserts", action="store_true", help="skip single-row INSERTs, which need pgbench")
+    parser.add_argument("--no-inserts", action="store_true", help="skip the small statements, which need pgbench")
     parser.add_argument("--no-strain", action="store_true", help="skip the figures that have no peer")
     parser.add_argument("--no-standing", action="store_true", help="skip the continuous queries")
     parser.add_argument("--no-cluster", action="store_true", help="skip the clusters")

@@ -11,6 +11,7 @@ from pathlib import Path
 from . import systems, workload
 
 PAUSE_SECONDS = 10
+SELECT_CLIENTS = 4
 # ClickHouse's polygon dictionary rounds each point to 32 bits, which moves a few across a border.
 ROUNDED_JOIN_TOLERANCE = 0.005
 
@@ -56,6 +57,8 @@ def measure(system: systems.System, batches: list[Path], rows: int, clients: tup
     measured.costs["bytes a row"] = measured.bytes / rows
     for count in clients:
         measured.rates[f"INSERTs/s, {count} at once"] = system.inserts(count)
+    if clients:
+        measured.rates[f"prepared SELECT 1/s, {SELECT_CLIENTS} at once"] = system.empty_selects(SELECT_CLIENTS)
     return measured
 
 

@@ -21,7 +21,7 @@ Answer = list[tuple[Any, ...]]
 COLUMNS = "time timestamptz, lon float8, lat float8, vehicle int, topic text, fare float8, text text"
 LOCATION = "loc geometry(Point, 4326) GENERATED ALWAYS AS (ST_Point(lon, lat, 4326)) STORED"
 POSTGIS_SETTINGS = ("shared_buffers=6GB", "work_mem=256MB", "maintenance_work_mem=1GB", "max_wal_size=8GB")
-INSERT_SECONDS = 10
+PGBENCH_SECONDS = 10
 INSERT_SCRIPT = r"""
 \set vehicle random(0, 49999)
 \set lon -74.25 + random(0, 550000) / 1e6
@@ -43,6 +43,9 @@ class System(Protocol):
 
     def inserts(self, clients: int) -> float | None:
         """Single-row prepared INSERTs a second."""
+
+    def empty_selects(self, clients: int) -> float | None:
+        """Prepared runs of `SELECT 1` a second."""
 
 
 def count_rows(batches: list[Path]) -> int:
@@ -73,10 +76,16 @@ class Wire:
         return cursor.fetchall() if cursor.description else []
 
     def inserts(self, clients: int) -> float:
+        return self.pgbench(INSERT_SCRIPT, clients)
+
+    def empty_selects(self, clients: int) -> float:
+        return self.pgbench("SELECT 1", clients)
+
+    def pgbench(self, script: str, clients: int) -> float:
         where = ["-h", "127.0.0.1", "-p", str(self.server.port), "-U", "star", "postgres"]
-        how = ["-n", "-M", "prepared", "-f", "-", "-c", str(clients), "-T", str(INSERT_SECONDS)]
+        how = ["-n", "-M", "prepared", "-f", "-", "-c", str(clients), "-T", str(PGBENCH_SECONDS)]
         command = [str(servers.postgres_programs() / "pgbench"), *how, *where]
-        report = subprocess.run(command, input=INSERT_SCRIPT, text=True, capture_output=True, check=True).stdout
+        report = subprocess.run(command, input=script, text=True, capture_output=True, check=True).stdout
         return float(re.findall(r"tps = ([\d.]+)", report)[0])
 
 
@@ -202,6 +211,9 @@ class ClickHouse:
         }[run.query]
 
     def inserts(self, clients: int) -> None:
+        return None
+
+    def empty_selects(self, clients: int) -> None:
         return None
 
 

@@ -113,7 +113,7 @@ class Queries:
         """A query, and whether its rows have an order."""
         self.numbers, kinds = itertools.count(1), self.kinds()
         sql = self.query(Scope(self.pick((1, 2, 2, 3)), has_big=has_big), kinds, may_limit=False)
-        return (f"{sql} {self.total_order(len(kinds))}", True) if self.chance(0.3) else (sql, False)
+        return (f"{sql} {self.total_order(len(kinds))}", True) if self.chance(0.5) else (sql, False)
 
     def change(self) -> str:
         scope = Scope(2, self.table_columns("x"))
@@ -270,7 +270,8 @@ class Queries:
             clauses += f" HAVING {self.value('bool', groups)}"
         if self.chance(0.15):
             return clauses, self.windowed(groups, kinds)
-        over_keys = replace(scope, own=keys)
+        # PostgreSQL does not let a subquery use a key that a FULL JOIN has merged.
+        over_keys = replace(scope, own=[key for key in keys if not key.sql.startswith("j")])
         return clauses, [self.value(kind, over_keys if self.chance(0.15) else groups) for kind in kinds]
 
     def aggregate(self, kind: str, scope: Scope, is_over_window: bool = False) -> str:
@@ -349,4 +350,4 @@ class Queries:
             return self.fill(self.pick(self.pick((ANY_KIND, FORMS[kind], FORMS[kind]))), kind, scope, size - 1)
         columns = [column for column in (scope.outer if self.chance(0.15) else scope.own) if column.kind == kind]
         columns = columns or [column for column in (*scope.own, *scope.outer) if column.kind == kind]
-        return self.pick(columns).sql if columns and self.chance(0.9) else f"({self.pick(LITERALS[kind])})"
+        return self.pick(columns).sql if columns and self.chance(0.85) else f"({self.pick(LITERALS[kind])})"

@@ -1,4 +1,4 @@
-"""Whole queries over tables, over indexed streams, and as continuous queries, and the changes of tables."""
+"""Whole queries over tables, over indexed streams, prepared, and as continuous queries, and the changes of tables."""
 
 import random
 import time
@@ -69,6 +69,8 @@ class Comparison:
         self.add_rows(1)
         if mode == "continuous":
             self.continuous()
+        elif mode == "prepared":
+            self.prepared()
         else:
             self.add_rows(5)
             for _ in range(QUERIES_A_ROUND):
@@ -93,6 +95,22 @@ class Comparison:
             outcomes.append(database.ask(sql))
             database.run("ROLLBACK")
         self.tally.add(f"over tables: {sql}", *outcomes)
+
+    def prepared(self) -> None:
+        """Each query runs three times, with other values and other rows, so that the last run has a kept plan."""
+        queries = [self.queries.statement(has_big=False) for _ in range(QUERIES_A_ROUND)]
+        queries = [(sql.replace(" (1)", " $1").replace("('a'::text)", "$2"), is_ordered) for sql, is_ordered in queries]
+        databases = (self.node(), self.theirs)
+        for database in databases:
+            database.run("DEALLOCATE ALL")
+            for number, (sql, _) in enumerate(queries):
+                database.ask(f"PREPARE p{number} (int, text) AS {sql}")
+        for first_id, values in ((5, "1, 'a'"), (9, "NULL, ''"), (13, "2, 'b'")):
+            if first_id > 5:
+                self.add_rows(first_id)
+            for number, (sql, is_ordered) in enumerate(queries):
+                outcomes = (database.ask(f"EXECUTE p{number} ({values})", is_ordered) for database in databases)
+                self.tally.add(f"with {values} for: {sql}", *outcomes)
 
     def continuous(self) -> None:
         """The queries start on some rows, and must then follow new rows and a table's changes."""

@@ -49,7 +49,9 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     }
     functions.add("st_centroid", "geometry -> geometry", |args| {
         let shape = args.planar(0)?;
-        value(shape.geometry.centroid().unwrap_or(Point::new(f64::NAN, f64::NAN)), shape.srid)
+        let centre = shape.geometry.centroid().unwrap_or(Point::new(f64::NAN, f64::NAN));
+        let dimensions = if centre.x().is_nan() { args.shape(0)?.dimensions } else { shape.dimensions };
+        Ok(super::dimensions::with_dimensions(Shape::new(centre, shape.srid), dimensions, f64::NAN).encode().into())
     });
 }
 

@@ -316,25 +316,34 @@ pub(super) fn with_backslashes(pattern: &str, escape: &str) -> Result<String> {
     Ok(out)
 }
 
-/// A LIKE pattern as a regular expression.
-pub(super) fn of_like(pattern: &str) -> Result<String> {
-    let mut out = "^".to_owned();
-    let mut characters = pattern.chars();
-    while let Some(mut character) = characters.next() {
-        match character {
-            '%' => out += ".*",
-            '_' => out.push('.'),
-            _ => {
-                if character == '\\' {
-                    character = characters.next().ok_or_else(|| {
-                        Code::InvalidEscapeSequence.error("LIKE pattern must not end with escape character")
-                    })?;
-                }
-                out.extend((!character.is_alphanumeric()).then_some('\\').into_iter().chain([character]));
+/// Whether a text is LIKE a pattern. After a mismatch only the last `%` need take another character.
+pub(super) fn is_like(text: &str, pattern: &str) -> Result<bool> {
+    let (mut text, mut pattern) = (text.chars(), pattern.chars());
+    let mut retry = None;
+    loop {
+        interrupt::tick();
+        let is_match = match pattern.next() {
+            Some('%') => {
+                retry = Some((text.clone(), pattern.clone()));
+                continue;
+            }
+            wanted if text.as_str().is_empty() => return Ok(wanted.is_none()),
+            Some('_') => text.next().is_some(),
+            Some('\\') if pattern.as_str().is_empty() => {
+                bail!(InvalidEscapeSequence, "LIKE pattern must not end with escape character")
+            }
+            Some('\\') => text.next() == pattern.next(),
+            wanted => text.next() == wanted,
+        };
+        match &mut retry {
+            _ if is_match => {}
+            None => return Ok(false),
+            Some((start, rest)) => {
+                start.next();
+                (text, pattern) = (start.clone(), rest.clone());
             }
         }
     }
-    Ok(out + "$")
 }
 
 /// A SIMILAR TO pattern as a regular expression. What is between two escaped double quotes is its one group.
@@ -344,9 +353,11 @@ pub(super) fn of_similar(pattern: &str, escape: &str) -> Result<String> {
     let mut separators = [")(", ")(?:"].into_iter();
     let mut is_in_bracket = false;
     let has_group = escape.is_some_and(|escape| pattern.contains(&format!("{escape}\"")));
-    let mut characters = pattern.chars(); while let Some(character) = characters.next() {
+    let mut characters = pattern.chars();
+    while let Some(character) = characters.next() {
         let is_before_group = has_group && separators.len() == 2;
-        match character { _ if Some(character) == escape => match characters.next() {
+        match character {
+            _ if Some(character) == escape => match characters.next() {
                 Some('"') if !is_in_bracket => {
                     let too_many =
                         "SQL regular expression may not contain more than two escape-double-quote separators";
@@ -363,7 +374,7 @@ pub(super) fn of_similar(pattern: &str, escape: &str) -> Result<String> {
             // Before the group, as little as possible is passed over.
             '%' if is_before_group => out += ".*?",
             '*' | '+' | '?' | '}' if is_before_group => out.extend([character, '?']),
-'%' => out += ".*",
+            '%' => out += ".*",
             '_' => out.push('.'),
             '(' => out += "(?:",
             '.' | '^' | '$' => out.extend(['\\', character]),

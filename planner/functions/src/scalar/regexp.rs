@@ -27,26 +27,22 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     ];
     for [name, any, all] in operators {
         let is_wanted = !name.starts_with('!');
-        let compile = move |source: &str| {
-            let flags = if name.ends_with('*') { "i" } else { "" };
-            if name.contains("~~") { compiled(&pattern::of_like(source)?, flags) } else { compiled(source, flags) }
+        let flags = if name.ends_with('*') { "i" } else { "" };
+        let is_like = name.contains("~~");
+        let holds = move |text: &Value, source: &Value| {
+            let (text, source) = (text.text(), source.text());
+            let is_match = match (is_like, flags) {
+                (true, "") => pattern::is_like(text, source)?,
+                (true, _) => pattern::is_like(&text.to_lowercase(), &source.to_lowercase())?,
+                (false, _) => compiled(source, flags)?.is_match(text)?,
+            };
+            Ok(is_match == is_wanted)
         };
-        let holds = move |text: &Value, source: &Value| Ok(compile(source.text())?.is_match(text.text())? == is_wanted);
-        functions.add(name, "text, text -> bool", move |args| holds(&args[0], &args[1]).map(Value::Bool)).kernel(
-            move |columns, _| {
-                let [ColumnarValue::Array(texts), ColumnarValue::Scalar(source)] = columns else { return Ok(None) };
-                let (Some(texts), Some(Some(source))) = (texts.as_string_opt::<i32>(), source.try_as_str()) else {
-                    return Ok(None);
-                };
-                let pattern = compile(source)?;
-                let test = |text: &str| {
-                    interrupt::tick();
-                    Ok(pattern.is_match(text)? == is_wanted)
-                };
-                let results = texts.iter().map(|text| text.map(test).transpose()).collect::<Result<BooleanArray>>()?;
-                Ok(Some(Arc::new(results) as ArrayRef))
-            },
-        );
+        let operator =
+            functions.add(name, "text, text -> bool", move |args| holds(&args[0], &args[1]).map(Value::Bool));
+        if !is_like {
+            operator.kernel(move |columns, _| match_column(columns, flags, is_wanted));
+        }
         for (name, settling) in [(any, true), (all, false)] {
             functions
                 .add(name, "text, text[] -> bool", move |args| {
@@ -107,6 +103,20 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     });
     functions.add("regexp_split_to_array", "text, text, text? -> text[]", split);
     functions.add("regexp_split_to_table", "text, text, text? -> text[]", split).returns_set();
+}
+
+/// Matches a column with a constant pattern.
+fn match_column(columns: &[ColumnarValue], flags: &str, is_wanted: bool) -> Result<Option<ArrayRef>> {
+    let [ColumnarValue::Array(texts), ColumnarValue::Scalar(source)] = columns else { return Ok(None) };
+    let (Some(texts), Some(Some(source))) = (texts.as_string_opt::<i32>(), source.try_as_str()) else {
+        return Ok(None);
+    };
+    let pattern = compiled(source, flags)?;
+    let test = |text: &str| {
+        interrupt::tick();
+        Ok(pattern.is_match(text)? == is_wanted)
+    };
+    Ok(Some(Arc::new(texts.iter().map(|text| text.map(test).transpose()).collect::<Result<BooleanArray>>()?)))
 }
 
 fn without_global(args: &Args, flags: usize) -> Result<Rc<Pattern>> {

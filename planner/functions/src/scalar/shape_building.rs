@@ -60,7 +60,8 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("st_snaptogrid", "geometry, float8, float8? -> geometry", |args| {
         let shape = args.shape(0)?;
         let width = args[1].float();
-        let snap = |value: f64, size: f64| if size > 0.0 { (value / size).round_ties_even() * size + 0.0 } else { value };
+        let snap =
+            |value: f64, size: f64| if size > 0.0 { (value / size).round_ties_even() * size + 0.0 } else { value };
         let height = args.get(2).map_or(width, Value::float);
         let snapped = shape.geometry.map_coords(|point| Coord { x: snap(point.x, width), y: snap(point.y, height) });
         Ok(without_collapsed(Shape { geometry: snapped, ..shape }).encode().into())
@@ -161,8 +162,13 @@ impl Thinning<'_> {
                 MultiPolygon(parts.iter().filter_map(|part| self.polygon(part)).collect()).into()
             }
             Geometry::GeometryCollection(parts) => {
-                let parts = parts.iter().map(|part| self.geometry(part));
-                Geometry::GeometryCollection(parts.filter(|part| part.coords_count() > 0).collect())
+                let part = |part: &Geometry| {
+                    let before = self.kept.len();
+                    let part = Some(self.geometry(part)).filter(|part| bounds(part).is_some());
+                    self.kept.truncate(if part.is_some() { self.kept.len() } else { before });
+                    part
+                };
+                Geometry::GeometryCollection(parts.iter().filter_map(part).collect())
             }
             points => {
                 self.kept.extend(self.given.split_off(..self.count * points.coords_count()).unwrap_or_default());

@@ -82,6 +82,10 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
             Ok(datetime::checked((!seconds.is_nan()).then(|| (seconds * 1e6).round_ties_even() as Micros))?.into())
         }
     });
+    functions.add("finite time", "timestamp -> timestamp", |args| match datetime::is_finite(args[0].int()) {
+        true => Ok(args[0].int().into()),
+        false => Err(Error::unsupported("an infinite time in a RANGE frame of months")),
+    });
     functions.add("make_date", "int4, int4, int4 -> date", |args| Ok((make_timestamp(args)? / DAY).into()));
     let fields = "int4, int4, int4, int4, int4, float8";
     functions.add("make_timestamp", &format!("{fields} -> timestamp"), |args| Ok(make_timestamp(args)?.into()));

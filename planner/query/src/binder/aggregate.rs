@@ -115,7 +115,7 @@ impl Binder<'_> {
         let aggregated = operands.iter().filter(|_| !is_ordered_set).chain(order.iter().map(|(key, _)| key));
         let aggregated: Vec<_> = aggregated.map(|value| &value.expr).chain(&filter).collect();
         aggregated.iter().try_for_each(|expr| self.check_constants(expr))?;
- let depth = if window.is_some() { self.levels.len() - 1 } else { self.level_of(name, &aggregated)? };
+        let depth = if window.is_some() { self.levels.len() - 1 } else { self.level_of(name, &aggregated)? };
         let clauses = Clauses { is_distinct: call.is_distinct, order, filter, window, depth };
         match Form::named(name) {
             Some(form) => self.top_k(name, form, stream, operands, &clauses),

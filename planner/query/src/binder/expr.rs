@@ -21,6 +21,7 @@ use crate::execution::{bounded, nodes};
 
 /// An operand of more parts than this is computed once, rather than written out wherever it is needed.
 const MAX_REPEATED_PARTS: usize = 32;
+const MAX_COMPILED_LIKE: usize = 500;
 
 /// An expression without its parentheses.
 pub(super) fn unnested(expr: &ast::Expr) -> &ast::Expr {
@@ -243,6 +244,9 @@ impl Binder<'_> {
                     let last = self.subscript(upper_bound.as_ref(), i32::MAX)?;
                     self.resolved("[:]", vec![value, first, last])?
                 }
+                AccessExpr::Dot(ast::Expr::Identifier(name)) if name.value == stardb_syntax::ALL_FIELDS => {
+                    bail!(FeatureNotSupported, "row expansion via \"*\" is not supported here")
+                }
                 AccessExpr::Dot(ast::Expr::Identifier(name)) => {
                     let name = normalise(name);
                     match self.fields_of(&value)?.into_iter().find(|(known, _)| *known == name) {
@@ -324,7 +328,10 @@ impl Binder<'_> {
             return self.compare(left, operator, right);
         }
         let is_text = |value: &Typed| value.data_type.as_ref().is_none_or(Type::is_text);
-        if matches!(name, "~~" | "~~*" | "!~~" | "!~~*") && is_text(&left) && is_text(&right) {
+        // Arrow is quicker with a constant pattern, but compiles a long one to much memory, and takes a last backslash.
+        let is_plain = |pattern: &str| pattern.len() <= MAX_COMPILED_LIKE && !pattern.ends_with('\\');
+        let is_compiled = right.expr.as_literal().and_then(|pattern| pattern.try_as_str()?).is_some_and(is_plain);
+        if matches!(name, "~~" | "~~*" | "!~~" | "!~~*") && is_text(&left) && is_text(&right) && is_compiled {
             let [text, pattern] = [left, right].map(|operand| self.coerce(operand, &Type::Text).map(Box::new));
             let like = Like::new(name.starts_with('!'), text?, pattern?, None, name.ends_with('*'));
             return Ok(Typed::boolean(bounded::stoppable(Expr::Like(like), |_| Type::Text, &self.context.runtime)?));
@@ -515,9 +522,16 @@ impl Binder<'_> {
             };
             // A shape is left out, since it is costly to make twice. PostgreSQL leaves out what depends on a setting.
             let is_plain = |call: &Call| {
-                let has_zone = call.types.iter().chain([&call.returns]).any(|data_type| *data_type == Type::Timestamptz);
-                let has_style = call.is_cast() && call.types[0].is_text() && (call.returns.depends_on_clock() || matches!(call.returns, Type::Interval | Type::Array(_)));
-                call.dependence() == Dependence::Nothing && !call.returns.is_spatial() && !call.returns_set() && !has_zone && !has_style
+                let has_zone =
+                    call.types.iter().chain([&call.returns]).any(|data_type| *data_type == Type::Timestamptz);
+                let has_style = call.is_cast()
+                    && call.types[0].is_text()
+                    && (call.returns.depends_on_clock() || matches!(call.returns, Type::Interval | Type::Array(_)));
+                call.dependence() == Dependence::Nothing
+                    && !call.returns.is_spatial()
+                    && !call.returns_set()
+                    && !has_zone
+                    && !has_style
             };
             if Call::of(part).is_some()
                 && let Some(formula) = Formula::of_bound(part, &|_| None)

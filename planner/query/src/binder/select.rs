@@ -139,7 +139,9 @@ impl Binder<'_> {
         for item in items {
             match item {
                 SelectItem::UnnamedExpr(ast::Expr::CompoundFieldAccess { root, access_chain })
-                    if let [chain @ .., ast::AccessExpr::Dot(ast::Expr::Wildcard(_))] = access_chain.as_slice() =>
+                    if let [chain @ .., ast::AccessExpr::Dot(ast::Expr::Identifier(last))] =
+                        access_chain.as_slice()
+                        && last.value == stardb_syntax::ALL_FIELDS =>
                 {
                     let record = self.accesses(root, chain)?;
                     list.extend(self.fields_of(&record)?);

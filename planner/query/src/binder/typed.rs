@@ -92,14 +92,16 @@ impl Binder<'_> {
             self.context.parameters.infer(index, to);
         }
         let is_literal = data_type.is_none();
- let from = data_type.unwrap_or(Type::Text);
+        let from = data_type.unwrap_or(Type::Text);
         let is_same = from == *to || from == Type::Text && *to == Type::Varchar(None);
         let call = Call::cast(from, to.clone(), coercion);
         let expr = match opaque::constant_of(&expr) {
             _ if is_same => expr,
             Some(scalar) => match self.converted_constant(scalar, &call) {
                 // It fails again if a row comes to need it.
-                Err(error) if !is_literal && error.cause == stardb_types::Cause::Other => call.on(vec![expr], &self.run_context.eval),
+                Err(error) if !is_literal && error.cause == stardb_types::Cause::Other => {
+                    call.on(vec![expr], &self.run_context.eval)
+                }
                 converted => converted.map_err(|error| error.at(|| position))?,
             },
             None => call.on(vec![expr], &self.run_context.eval),
@@ -168,7 +170,7 @@ impl Binder<'_> {
         let operands = operands.collect::<Result<_>>()?;
         let returns = call.returns.clone();
         let call = call.on(operands, &self.run_context.eval);
- Ok(Typed::new(crate::execution::simplify::null_result(&call).unwrap_or(call), returns))
+        Ok(Typed::new(crate::execution::simplify::null_result(&call).unwrap_or(call), returns))
     }
 
     /// The value of an expression that has to be known before the query runs. While a statement is described, a

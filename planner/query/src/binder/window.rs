@@ -77,6 +77,12 @@ fn check_bounds(start: &ast::WindowFrameBound, end: &ast::WindowFrameBound) -> R
     }
 }
 
+/// A key of 64 bits and its offsets, in a type that holds their sums.
+fn widened(key: Expr, offsets: impl Iterator<Item = i128>) -> (Expr, Vec<ScalarValue>) {
+    let offsets = offsets.map(|offset| ScalarValue::Decimal128(Some(offset), 38, 0));
+    (Expr::Cast(Cast::new(Box::new(key), DataType::Decimal128(38, 0))), offsets.collect())
+}
+
 fn negative_offset() -> Error {
     Code::InvalidPrecedingOrFollowingSize.error("invalid preceding or following size in window function")
 }
@@ -240,6 +246,11 @@ impl Binder<'_> {
         if offset_type == Type::Interval {
             return self.time_offsets(key, &values);
         }
+        if key_type == Type::Int8 {
+            return Ok(widened(key.expr, values.iter().map(|value| value.int().into())));
+        } else if key_type.is_integer() {
+            values.iter_mut().for_each(|value| *value = value.int().min(FAR).into());
+        }
         let key = self.convert(key, &offset_type, Coercion::Implicit)?;
         let offsets = values.iter().map(|value| value.to_scalar(&offset_type)).collect::<Result<_>>()?;
         Ok((self.equatable(key)?.expr, offsets))
@@ -268,16 +279,13 @@ impl Binder<'_> {
         let is_time = key.data_type == Some(Type::Time);
         if !is_time && intervals().any(|interval| interval.months != 0) {
             return Ok((
-                key.expr,
+                self.resolved("finite time", vec![key])?.expr,
                 offsets.iter().map(|offset| offset.to_scalar(&Type::Interval)).collect::<Result<_>>()?,
             ));
         }
         let micros =
             intervals().map(|interval| if is_time { interval.micros } else { interval.span().min(FAR.into()) as i64 });
-        Ok((
-            Expr::Cast(Cast::new(Box::new(key.expr), DataType::Int64)),
-            micros.map(|micros| Some(micros).into()).collect(),
-        ))
+        Ok(widened(Expr::Cast(Cast::new(Box::new(key.expr), DataType::Int64)), micros.map(i128::from)))
     }
 
     pub(super) fn window_function(&mut self, call: &Written) -> Result<Typed> {

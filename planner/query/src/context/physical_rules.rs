@@ -10,6 +10,8 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_optimizer::output_requirements::OutputRequirements;
 use datafusion::physical_optimizer::{self as optimizer, PhysicalOptimizerRule};
+use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
+use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, Partitioning, PlanProperties,
@@ -19,11 +21,11 @@ use datafusion::physical_plan::{
 /// files, or order NULL, NaN and ties in ways of their own.
 pub(super) fn rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     vec![
-        Arc::new(HideUnions),
         Arc::new(OutputRequirements::new_add_mode()),
         Arc::new(optimizer::aggregate_statistics::AggregateStatistics::new()),
         Arc::new(optimizer::join_selection::JoinSelection::new()),
         Arc::new(optimizer::limited_distinct_aggregation::LimitedDistinctAggregation::new()),
+        Arc::new(AddBarriers),
         Arc::new(optimizer::ensure_requirements::EnsureRequirements::new()),
         Arc::new(optimizer::combine_partial_final_agg::CombinePartialFinalAggregate::new()),
         Arc::new(optimizer::update_aggr_exprs::OptimizeAggregateOrder::new()),
@@ -33,13 +35,17 @@ pub(super) fn rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     ]
 }
 
-/// Keeps sorts above unions. DataFusion would sort each branch by the keys that vary there, and then lose the order.
+/// Puts a barrier above each operator round which DataFusion moves or drops sorts wrongly:
+///
+/// - It sorts each branch of a union by the keys that vary there, and then loses the order.
+/// - It takes a column that is constant on one side of an outer join for constant after it, where it may be NULL.
+/// - It gives a LIMIT to a sort below an OFFSET, without the rows that are skipped.
 #[derive(Debug)]
-struct HideUnions;
+struct AddBarriers;
 
-impl PhysicalOptimizerRule for HideUnions {
+impl PhysicalOptimizerRule for AddBarriers {
     fn name(&self) -> &str {
-        "hide_unions"
+        "add_barriers"
     }
 
     fn schema_check(&self) -> bool {
@@ -47,42 +53,57 @@ impl PhysicalOptimizerRule for HideUnions {
     }
 
     fn optimize(&self, plan: Arc<dyn ExecutionPlan>, _: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
-        let hide = |node: Arc<dyn ExecutionPlan>| {
-            Ok(if node.is::<UnionExec>() { Transformed::yes(Unordered::over(node)) } else { Transformed::no(node) })
-        };
-        Ok(plan.transform_up(hide)?.data)
+        Ok(plan.transform_up(|node| Ok(with_barrier(node)))?.data)
     }
 }
 
-/// Passes its input's rows on, and says nothing of their order or their values.
+fn with_barrier(node: Arc<dyn ExecutionPlan>) -> Transformed<Arc<dyn ExecutionPlan>> {
+    if let Some(limit) = node.downcast_ref::<GlobalLimitExec>().filter(|limit| limit.skip() > 0) {
+        let mut rows = limit.input().clone();
+        if let Some(fetch) = limit.fetch() {
+            rows = Arc::new(GlobalLimitExec::new(rows, 0, Some(fetch.saturating_add(limit.skip()))));
+        }
+        return Transformed::yes(Barrier::over(Arc::new(GlobalLimitExec::new(rows, limit.skip(), None)), true));
+    }
+    let kind = node.downcast_ref::<HashJoinExec>().map(HashJoinExec::join_type);
+    let kind = kind.or_else(|| node.downcast_ref::<NestedLoopJoinExec>().map(NestedLoopJoinExec::join_type));
+    match node.is::<UnionExec>() || kind.is_some_and(|kind| kind.is_outer()) {
+        true => Transformed::yes(Barrier::over(node, false)),
+        false => Transformed::no(node),
+    }
+}
+
+/// Passes its input's rows on. No sort or limit moves through it.
 #[derive(Debug)]
-struct Unordered {
+struct Barrier {
     input: Arc<dyn ExecutionPlan>,
+    /// Whether it repeats what its input says of the rows' order and values.
+    trusts_input: bool,
     properties: Arc<PlanProperties>,
 }
 
-impl Unordered {
-    fn over(input: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
+impl Barrier {
+    fn over(input: Arc<dyn ExecutionPlan>, trusts_input: bool) -> Arc<dyn ExecutionPlan> {
+        let known = if trusts_input {
+            input.equivalence_properties().clone()
+        } else {
+            EquivalenceProperties::new(input.schema())
+        };
         let partitioning = Partitioning::UnknownPartitioning(input.output_partitioning().partition_count());
-        let properties = PlanProperties::new(
-            EquivalenceProperties::new(input.schema()),
-            partitioning,
-            input.pipeline_behavior(),
-            input.boundedness(),
-        );
-        Arc::new(Self { input, properties: Arc::new(properties) })
+        let properties = PlanProperties::new(known, partitioning, input.pipeline_behavior(), input.boundedness());
+        Arc::new(Self { input, trusts_input, properties: Arc::new(properties) })
     }
 }
 
-impl DisplayAs for Unordered {
+impl DisplayAs for Barrier {
     fn fmt_as(&self, _: DisplayFormatType, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(self.name())
     }
 }
 
-impl ExecutionPlan for Unordered {
+impl ExecutionPlan for Barrier {
     fn name(&self) -> &str {
-        "Unordered"
+        "Barrier"
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
@@ -105,7 +126,7 @@ impl ExecutionPlan for Unordered {
     }
 
     fn with_new_children(self: Arc<Self>, mut inputs: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(Self::over(inputs.remove(0)))
+        Ok(Self::over(inputs.remove(0), self.trusts_input))
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {

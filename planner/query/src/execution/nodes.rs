@@ -187,8 +187,11 @@ pub fn is_volatile_call(expr: &Expr) -> bool {
 
 /// Whether an expression has a call that may refuse a value.
 pub fn can_fail(expr: &Expr) -> bool {
-    let widens = |call: &Call| matches!(call.operation, Operation::Cast(Coercion::Implicit)) && call.returns.is_number();
-    any_part(expr, |part| matches!(part, Expr::ScalarFunction(_)) && !Call::of(part).is_some_and(|(call, _)| widens(call)))
+    let widens =
+        |call: &Call| matches!(call.operation, Operation::Cast(Coercion::Implicit)) && call.returns.is_number();
+    any_part(expr, |part| {
+        matches!(part, Expr::ScalarFunction(_)) && !Call::of(part).is_some_and(|(call, _)| widens(call))
+    })
 }
 
 pub fn is_volatile(plan: &LogicalPlan) -> bool {

@@ -49,7 +49,6 @@ impl OptimizerRule for PushDown {
 /// The rule copies a condition on one side's key of a join to the other side's. One that can fail must not meet the
 /// values that only the other side has, so then the rule does not get to see the keys.
 fn push(conditions: Vec<Expr>, mut input: LogicalPlan, config: &dyn OptimizerConfig) -> Result<LogicalPlan> {
-    
     let mut keys = match &mut input {
         LogicalPlan::Join(join) if !join.null_aware && conditions.iter().chain(&join.filter).any(nodes::can_fail) => {
             std::mem::take(&mut join.on)

@@ -56,8 +56,16 @@ fn rewrite(expr: Expr) -> Result<Transformed<Expr>, DataFusionError> {
 pub(crate) fn null_result(expr: &Expr) -> Option<Expr> {
     let is_null = |operand: &Expr| operand.as_literal().is_some_and(ScalarValue::is_null);
     let data_type = match (expr, Call::of(expr)) {
-        (_, Some((call, operands))) if call.is_strict() && !call.returns_set() && operands.iter().any(is_null) => &call.returns,
-        (Expr::BinaryExpr(both), _) if opposite(both.op).is_some() && both.op.returns_null_on_null() && (is_null(&both.left) || is_null(&both.right)) => &Type::Bool,
+        (_, Some((call, operands))) if call.is_strict() && !call.returns_set() && operands.iter().any(is_null) => {
+            &call.returns
+        }
+        (Expr::BinaryExpr(both), _)
+            if opposite(both.op).is_some()
+                && both.op.returns_null_on_null()
+                && (is_null(&both.left) || is_null(&both.right)) =>
+        {
+            &Type::Bool
+        }
         _ => return None,
     };
     ScalarValue::try_from(data_type.arrow()).ok().map(lit)

@@ -127,8 +127,7 @@ impl<'a> Template<'a> {
         let forced = self.whole.len() - self.whole.find('0').unwrap_or(self.whole.len());
         let whole = format!("{whole:0>forced$}");
         let blanks = self.whole.len() - whole.len();
-        let point = if self.has(".") || self.has("D") { "." } else { "" };
-        let point = if places == 0 && !self.fraction.is_empty() { "" } else { point };
+        let point = if places > 0 || whole.starts_with('#') && (self.has(".") || self.has("D")) { "." } else { "" };
         let mut cells = vec![if is_trimmed { String::new() } else { " ".to_owned() }; blanks];
         cells.extend(whole.chars().chain(point.chars()).chain(fraction.chars()).map(String::from));
         let sign = if is_negative { "-" } else { "+" };

@@ -79,8 +79,9 @@ pub(super) fn read(text: &str, template: &str) -> Result<(Micros, Option<Zone>)>
             Piece::Literal(character, false) if is_separator(character) => spare -= 1,
             Piece::Literal(..) if spare > 0 => spare -= 1,
             Piece::Literal(..) => reader.skip(1),
-            Piece::Pattern(pattern) => { reader.follows_minus &= spare > 0;
- reader.pattern(pattern, pieces.get(position + 1))?;
+            Piece::Pattern(pattern) => {
+                reader.follows_minus &= spare > 0;
+                reader.pattern(pattern, pieces.get(position + 1))?;
                 reader.follows_minus = false;
                 spare = if is_fixed { 0 } else { reader.skip_spaces() };
             }

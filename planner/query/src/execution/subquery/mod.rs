@@ -256,16 +256,20 @@ pub(crate) fn is_in(node: &LogicalPlan) -> bool {
 pub(super) async fn with_known_results(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut calls = Vec::new();
     nodes::for_each_expression(&plan, |part| {
-        let Some((subquery, arguments)) = Subquery::of(part).filter(|(subquery, _)| !subquery.is_volatile) else { return };
+        let Some((subquery, arguments)) = Subquery::of(part).filter(|(subquery, _)| !subquery.is_volatile) else {
+            return;
+        };
         let is_known = match subquery.form {
-            Form::Scalar | Form::Exists | Form::Array => arguments.iter().all(|argument| opaque::constant_of(argument).is_some()),
+            Form::Scalar | Form::Exists | Form::Array => {
+                arguments.iter().all(|argument| opaque::constant_of(argument).is_some())
+            }
             Form::Any(_) => subquery.columns.is_empty() && arguments.iter().any(nodes::can_fail),
             Form::Rows => false,
         };
         if is_known {
             calls.push(part.clone());
         }
-});
+    });
     if calls.is_empty() {
         return Ok(plan);
     }
@@ -273,7 +277,12 @@ pub(super) async fn with_known_results(plan: LogicalPlan) -> Result<LogicalPlan>
     for (call, (subquery, arguments)) in calls.iter().filter_map(|call| Some((call, Subquery::of(call)?))) {
         // As in PostgreSQL, what is to be compared with no rows is not evaluated.
         if matches!(subquery.form, Form::Any(_)) {
-            let rows = Box::pin(super::whole_result(first_row(LogicalPlan::clone(&subquery.plan))?, Vec::new(), subquery.context.clone())).await;
+            let rows = Box::pin(super::whole_result(
+                first_row(LogicalPlan::clone(&subquery.plan))?,
+                Vec::new(),
+                subquery.context.clone(),
+            ))
+            .await;
             results.extend(rows.is_ok_and(|rows| rows.num_rows() == 0).then(|| (call, lit(false))));
             continue;
         }

@@ -130,8 +130,14 @@ fn parse_wkt(text: &str) -> Result<Shape> {
     if closed_at.is_some_and(|position| !text[position + 1..].trim_ascii().is_empty()) {
         return Err(invalid(text, "Text follows the geometry."));
     }
-    let is_missing = |word: &str| ["CIRCULAR", "COMPOUND", "CURVE", "MULTICURVE", "MULTISURFACE", "POLYHEDRAL", "TIN", "TRIANGLE"].iter().any(|start| word.starts_with(start));
-    if let Some((kind, _)) = words(text).find(|(word, after)| is_missing(word) && after.trim_ascii_start().starts_with('(')) {
+    let is_missing = |word: &str| {
+        ["CIRCULAR", "COMPOUND", "CURVE", "MULTICURVE", "MULTISURFACE", "POLYHEDRAL", "TIN", "TRIANGLE"]
+            .iter()
+            .any(|start| word.starts_with(start))
+    };
+    if let Some((kind, _)) =
+        words(text).find(|(word, after)| is_missing(word) && after.trim_ascii_start().starts_with('('))
+    {
         return Err(Error::unsupported(format_args!("geometry type {}", excerpt(&kind))));
     }
     let dimensions = dimensions_of(text);
