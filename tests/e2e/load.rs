@@ -53,7 +53,7 @@ async fn a_file_gives_the_same_rows_however_it_is_saved() {
         .replace("when", "timestamp");
     let features: Vec<_> = (lines.lines().filter(|line| !line.is_empty()))
         .zip([
-            r#"{"type": "Point", "coordinates": [-73.981, 40.752, 9]}"#,
+            r#"{"type": "Point", "coordinates": [-73.981, 40.752]}"#,
             r#"{"type": "Point", "coordinates": [-73.9, 40.7]}"#,
             "null",
         ])
@@ -169,4 +169,26 @@ async fn a_replay_is_in_time_order_and_starts_now() {
     let sql = format!("SELECT n, time - min(time) OVER (), time BETWEEN '{before}' AND now() FROM t ORDER BY time");
     assert_eq!(client.rows(&sql).await, ["1|00:00:00|t", "2|00:00:00.5|t", "3|00:00:01|t"]);
     assert_eq!(client.rows("SELECT n FROM t [ROWS 1]").await, ["3"]);
+}
+
+#[tokio::test]
+async fn geojson_keeps_its_heights_and_is_refused_in_another_crs() {
+    let file = |crs: &str, second: &str| {
+        let feature = |position: &str| {
+            format!(
+                r#"{{"type": "Feature", "properties": {{"n": 1}}, "geometry": {{"type": "Point", "coordinates": [{position}]}}}}"#
+            )
+        };
+        format!(
+            r#"{{"type": "FeatureCollection", "features": [{}, {}], "crs": {{"type": "name", "properties": {{"name": "{crs}"}}}}}}"#,
+            feature("1, 2, 3"),
+            feature(second)
+        )
+    };
+    for (second, stored) in [("4, 5, 6", "SRID=4326;POINT(4 5 6)"), ("4, 5", "SRID=4326;POINT(4 5)")] {
+        let (server, client) = started().await;
+        assert!(load(&server, file("EPSG:3857", second), "").unwrap_err().contains("EPSG:3857"));
+        load(&server, file("urn:ogc:def:crs:OGC:1.3:CRS84", second), "").unwrap();
+        assert_eq!(client.rows("SELECT ST_AsEWKT(loc) FROM t ORDER BY 1").await, ["SRID=4326;POINT(1 2 3)", stored]);
+    }
 }

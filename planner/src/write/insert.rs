@@ -9,14 +9,14 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use futures::TryStreamExt;
 use stardb_query::PlanContext;
 use stardb_query::binder::scalar::{self, has_subquery};
-use stardb_query::binder::{Modified, Plan, with_ids};
+use stardb_query::binder::{Modified, OtherItems, Plan, Returned, with_ids};
 use stardb_storage::{Relation, Transaction};
 use stardb_syntax::{ast, normalise, relation_name};
 use stardb_types::value::ColumnBuilder;
 use stardb_types::{Code, Error, Result, bail, width};
 
 use super::modify::Assignments;
-use super::{Target, Written, is_default, returning};
+use super::{Target, Written, is_default};
 
 pub(super) fn plain_values(query: &ast::Query) -> Option<&ast::Values> {
     match &*query.body {
@@ -87,9 +87,11 @@ pub(crate) async fn insert(
             }
         }
     }
+    let rows = concat_batches(&target.schema, &writer.kept)?;
+    let returned = Returned { rows, others: OtherItems::default(), other_values: Vec::new() };
     Ok(Written {
         count: writer.count,
-        returning: returning(insert.returning.as_ref(), &target, &writer.alias, &writer.kept, with, context)?,
+        ..Written::new(insert.returning.as_ref(), &target, &writer.alias, returned, with, context)?
     })
 }
 
@@ -250,7 +252,7 @@ impl<'a> Writer<'a> {
                 let assignments =
                     self.plan_update(update, concat_batches(first.schema_ref(), &existing)?, excluded?)?;
                 let (ids, updated) = Box::pin(assignments.run(self.target)).await?;
-                rows = concat_batches(&self.target.schema, [&rows, &updated])?;
+                rows = concat_batches(&self.target.schema, [&rows, &updated.rows])?;
                 deleted = ids;
             }
         }

@@ -7,9 +7,8 @@ mod target;
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
 use stardb_query::PlanContext;
-use stardb_query::binder::Plan;
+use stardb_query::binder::{Plan, Returned};
 use stardb_syntax::ast;
 use stardb_types::Result;
 
@@ -25,18 +24,20 @@ pub(crate) struct Written {
     pub returning: Option<Plan>,
 }
 
-/// Plans a RETURNING clause over the rows that a statement has written or deleted.
-fn returning(
-    items: Option<&Vec<ast::SelectItem>>,
-    target: &Target,
-    alias: &str,
-    rows: &[RecordBatch],
-    with: Option<&ast::With>,
-    context: &Arc<PlanContext>,
-) -> Result<Option<Plan>> {
-    let Some(items) = items else { return Ok(None) };
-    let rows = arrow::compute::concat_batches(&target.schema, rows)?;
-    Plan::of_returning(items, alias, target.columns(), rows, with, context).map(Some)
+impl Written {
+    /// Counts some rows, and plans a RETURNING clause over them.
+    fn new(
+        items: Option<&Vec<ast::SelectItem>>,
+        target: &Target,
+        alias: &str,
+        returned: Returned,
+        with: Option<&ast::With>,
+        context: &Arc<PlanContext>,
+    ) -> Result<Self> {
+        let count = returned.rows.num_rows();
+        let returning = items.map(|items| Plan::of_returning(items, alias, target.columns(), returned, with, context));
+        Ok(Self { count, returning: returning.transpose()? })
+    }
 }
 
 /// Whether an expression is the word DEFAULT.

@@ -7,18 +7,19 @@ use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::Int64Type;
 use stardb_query::PlanContext;
-use stardb_query::binder::{Modification, Modified, Plan};
+use stardb_query::binder::{Modification, Modified, OtherItems, Plan, Returned};
 use stardb_storage::{Relation, RowId, Transaction};
 use stardb_syntax::{ast, normalise, relation_name};
 use stardb_types::{Code, Error, Result, bail};
 
-use super::{Target, Written, is_default, returning};
+use super::{Target, Written, is_default};
 
 /// A query that gives the affected rows of a table as they are after a SET list.
 pub(super) struct Assignments {
     /// Gives the columns at `positions`, then the row's id.
     plan: Plan,
     positions: Vec<usize>,
+    others: OtherItems,
 }
 
 impl Assignments {
@@ -59,13 +60,17 @@ impl Assignments {
         let is_kept = |position: &usize| !assigned.contains(position) && !target.columns()[*position].is_generated();
         let kept: Vec<_> = (0..target.columns().len()).filter(is_kept).collect();
         positions.extend(&kept);
-        let plan =
+        let (plan, others) =
             Plan::of_modification(Modification { table, alias, with, rows, condition, assignments, kept }, context)?;
-        Ok(Self { plan, positions })
+        Ok(Self { plan, positions, others })
     }
 
     /// The ids of the rows, and the whole rows that replace them.
-    pub async fn run(self, target: &Target) -> Result<(Vec<RowId>, RecordBatch)> {
+    pub async fn run(self, target: &Target) -> Result<(Vec<RowId>, Returned)> {
+        if self.plan.context.parameters.is_describing() {
+            let rows = RecordBatch::new_empty(target.schema.clone());
+            return Ok((Vec::new(), Returned { rows, others: self.others, other_values: Vec::new() }));
+        }
         let found = self.plan.whole_result().await?;
         // A join may find a row more than once. As in PostgreSQL, only one of the matches counts.
         let mut seen = HashSet::new();
@@ -80,7 +85,8 @@ impl Assignments {
         let found = filter_record_batch(&found, &BooleanArray::from_iter(is_first))?;
         let rows =
             target.complete(&self.positions, &target.assign(&self.positions, found.columns())?, found.num_rows())?;
-        Ok((ids, rows))
+        let other_values = found.columns()[self.positions.len() + 1..].to_vec();
+        Ok((ids, Returned { rows, others: self.others, other_values }))
     }
 }
 
@@ -116,18 +122,16 @@ pub(crate) async fn update(
         &update.assignments,
         &target,
         &alias,
-        Modified::Any(others),
+        Modified::Any { others, keeps_others: update.returning.is_some() },
         update.selection.as_ref(),
         with,
         context,
     )?;
-    let mut written = Vec::new();
+    let (ids, written) = assignments.run(&target).await?;
     if !context.parameters.is_describing() {
-        let (ids, rows) = assignments.run(&target).await?;
-        target.store(transaction, ids, &rows, |error, _| error)?;
-        written.push(rows);
+        target.store(transaction, ids, &written.rows, |error, _| error)?;
     }
-    finish(update.returning.as_ref(), &target, &alias, &written, with, context)
+    Written::new(update.returning.as_ref(), &target, &alias, written, with, context)
 }
 
 pub(crate) async fn delete(
@@ -143,27 +147,12 @@ pub(crate) async fn delete(
         bail!(SyntaxError, "DELETE takes one table, and no ORDER BY or LIMIT");
     };
     let (target, alias) = table_of(from, context)?;
-    let others = Modified::Any(delete.using.as_deref().unwrap_or_default());
+    let others =
+        Modified::Any { others: delete.using.as_deref().unwrap_or_default(), keeps_others: delete.returning.is_some() };
     let unchanged = Assignments::plan(&[], &target, &alias, others, delete.selection.as_ref(), with, context)?;
-    let mut deleted = Vec::new();
+    let (ids, deleted) = unchanged.run(&target).await?;
     if !context.parameters.is_describing() {
-        let (ids, rows) = unchanged.run(&target).await?;
         target.store(transaction, ids, &RecordBatch::new_empty(target.schema.clone()), |error, _| error)?;
-        deleted.push(rows);
     }
-    finish(delete.returning.as_ref(), &target, &alias, &deleted, with, context)
-}
-
-fn finish(
-    items: Option<&Vec<ast::SelectItem>>,
-    target: &Target,
-    alias: &str,
-    rows: &[RecordBatch],
-    with: Option<&ast::With>,
-    context: &Arc<PlanContext>,
-) -> Result<Written> {
-    Ok(Written {
-        count: rows.iter().map(RecordBatch::num_rows).sum(),
-        returning: returning(items, target, alias, rows, with, context)?,
-    })
+    Written::new(delete.returning.as_ref(), &target, &alias, deleted, with, context)
 }

@@ -22,6 +22,7 @@ const OTHER_OPERATOR: u8 = 70;
 const STAR_OPERATOR: u8 = 65;
 const BETWEEN: u8 = 60;
 const IS: u8 = 40;
+const NOT: u8 = 30;
 
 /// The types that the parser does not know, and that may stand before a string.
 const TYPES: &[&str] = &["geometry", "geography", "box2d", "box3d", "name", "oid", "bpchar", "h3index", "regtype"];
@@ -76,6 +77,9 @@ pub(crate) fn prefix(parser: &mut Parser) -> Parsed {
         Token::AtSign => Some((UnaryOperator::PGAbs, OTHER_OPERATOR)),
         Token::PGSquareRoot => Some((UnaryOperator::PGSquareRoot, OTHER_OPERATOR)),
         Token::PGCubeRoot => Some((UnaryOperator::PGCubeRoot, OTHER_OPERATOR)),
+        Token::Word(_) if is_one_of(next, &["NOT"]) && is_one_of(ahead(parser, 1), &["EXISTS"]) => {
+            Some((UnaryOperator::Not, NOT))
+        }
         Token::LParen | Token::Word(_) => None,
         _ => return Ok(None),
     };
@@ -149,19 +153,25 @@ pub(crate) fn prefix(parser: &mut Parser) -> Parsed {
     }))
 }
 
-/// Whether the parenthesis at a position holds a set operation whose first query is in parentheses too.
-fn starts_set_operation(parser: &Parser, position: usize) -> bool {
+/// The token after a query in parentheses that starts at a position, if one does.
+fn after_query<'a>(parser: &'a Parser, position: usize) -> Option<&'a Token> {
     let token = |offset: usize| &parser.token_at(position + offset).token;
     let opened = (0..).take_while(|offset| *token(*offset) == Token::LParen).count();
+    if opened == 0 || !is_one_of(token(opened), &["SELECT", "VALUES", "WITH"]) {
+        return None;
+    }
     let mut depth = 0;
-    let mut closes = |offset: &usize| {
+    let closes = |offset: &usize| {
         depth += i32::from(*token(*offset) == Token::LParen) - i32::from(*token(*offset) == Token::RParen);
         depth == 0 || *token(*offset) == Token::EOF
     };
-    is_one_of(token(opened), &["SELECT", "VALUES", "WITH"])
-        && (1..)
-            .find(&mut closes)
-            .is_some_and(|offset| is_one_of(token(offset + 1), &["UNION", "INTERSECT", "EXCEPT", "ORDER", "LIMIT"]))
+    (0..).find(closes).map(|offset| token(offset + 1))
+}
+
+/// Whether the parenthesis at a position holds a set operation whose first query is in parentheses too.
+fn starts_set_operation(parser: &Parser, position: usize) -> bool {
+    after_query(parser, position + 1)
+        .is_some_and(|next| is_one_of(next, &["UNION", "INTERSECT", "EXCEPT", "ORDER", "LIMIT", "OFFSET", "FETCH"]))
 }
 
 pub(crate) fn precedence(parser: &Parser) -> Option<u8> {
@@ -188,6 +198,18 @@ pub(crate) fn infix(parser: &mut Parser, left: &Expr) -> Parsed {
     if is_one_of(word, &["BETWEEN"]) && is_one_of(second, &["SYMMETRIC"]) {
         take_words(parser);
         return between_symmetric(parser, left, negated).map(Some);
+    }
+    let list = parser.index() + usize::from(negated) + 1;
+    // The parser would take a list that starts with a subquery for a subquery.
+    if is_one_of(word, &["IN"])
+        && *second == Token::LParen
+        && after_query(parser, list + 1).is_some_and(|next| *next != Token::RParen)
+        && !starts_set_operation(parser, list)
+    {
+        take_words(parser);
+        let list = parser.parse_comma_separated(Parser::parse_expr)?;
+        parser.expect_token(&Token::RParen)?;
+        return Ok(Some(Expr::InList { expr: Box::new(left.clone()), list, negated }));
     }
     if !is_one_of(word, &["LIKE", "ILIKE"]) || !is_one_of(second, &["ANY", "SOME", "ALL"]) {
         return Ok(None);

@@ -3,8 +3,7 @@
 use std::vec::IntoIter;
 
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
-use datafusion::sql::sqlparser::tokenizer::Tokenizer;
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
 /// The name of the call that stands for `ROWS FROM (...)`. No name of a function is this long.
 pub const ROWS_FROM: &str = "the rows of several functions side by side, as ROWS FROM gives them";
@@ -54,8 +53,13 @@ pub(crate) fn respell(
     let is_name = |token: &Token| matches!(token, Token::Word(_));
     let starts_item = is_one_of(back(0), &["FROM", "JOIN", "LATERAL", "UPDATE"]);
     let starts_query = matches!(back(0), Token::EOF | Token::SemiColon | Token::LParen)
-        || is_one_of(back(0), &["UNION", "INTERSECT", "EXCEPT", "ALL", "AS", "EXPLAIN", "FOR"]);
-    if is("TABLE") && starts_query && is_name(ahead(0)) {
+        || is_one_of(back(0), &["UNION", "INTERSECT", "EXCEPT", "ALL", "EXPLAIN", "FOR"]);
+    // After AS it is an alias, unless the statement has come to no select list yet.
+    let starts_body = || {
+        let mut statement = before.iter().rev().take_while(|token| token.token != Token::SemiColon);
+        is_one_of(back(0), &["AS"]) && !statement.any(|token| is_one_of(&token.token, &["SELECT", "RETURNING"]))
+    };
+    if is("TABLE") && (starts_query || starts_body()) && is_name(ahead(0)) {
         before.extend([word("SELECT"), TokenWithSpan::new(Token::Mul, span), word("FROM")]);
     } else if is("ONLY") && starts_item && is_name(ahead(0)) {
         // No table inherits from another.

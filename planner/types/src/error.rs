@@ -286,7 +286,7 @@ impl Error {
 pub fn nearest_name<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let name = excerpt(name).to_lowercase();
     let distances = known.map(|known| (strsim::damerau_levenshtein(&name, &known.to_lowercase()), known));
-    distances.min().filter(|(distance, _)| *distance <= 3 && 2 * distance < name.len()).map(|(_, known)| known)
+    distances.min().filter(|(distance, _)| *distance <= 2 && 2 * distance < name.len()).map(|(_, known)| known)
 }
 
 /// A user's text, cut short for a message.

@@ -21,8 +21,8 @@ type Take<'a> = &'a mut dyn FnMut(&str) -> Result<(), ()>;
 struct Walk<'a>(Option<Take<'a>>);
 
 impl<'de> DeserializeSeed<'de> for Walk<'_> {
-    /// The members, unless items have been taken.
-    type Value = Option<Members>;
+    /// The members, and whether items have been taken.
+    type Value = (Members, bool);
 
     fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<Self::Value, D::Error> {
         if self.0.is_some() { input.deserialize_any(self) } else { input.deserialize_map(self) }
@@ -30,7 +30,7 @@ impl<'de> DeserializeSeed<'de> for Walk<'_> {
 }
 
 impl<'de> Visitor<'de> for Walk<'_> {
-    type Value = Option<Members>;
+    type Value = (Members, bool);
 
     fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str("an object")
@@ -41,7 +41,7 @@ impl<'de> Visitor<'de> for Walk<'_> {
         while let Some(item) = items.next_element::<Box<RawValue>>()? {
             take(item.get()).map_err(|()| de::Error::custom("stopped"))?;
         }
-        Ok(None)
+        Ok((Vec::new(), true))
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self::Value, A::Error> {
@@ -49,18 +49,18 @@ impl<'de> Visitor<'de> for Walk<'_> {
         let mut is_collection = false;
         while let Some(key) = map.next_key::<String>()? {
             match self.0.take_if(|_| key == "features") {
-                Some(take) => is_collection = map.next_value_seed(Walk(Some(take)))?.is_none(),
+                Some(take) => is_collection = map.next_value_seed(Walk(Some(take)))?.1,
                 None => members.push((key, map.next_value()?)),
             }
         }
-        Ok((!is_collection).then_some(members))
+        Ok((members, is_collection))
     }
 }
 
 fn members(object: &str) -> serde_json::Result<Members> {
     let mut input = serde_json::Deserializer::from_str(object);
-    let members = Walk(None).deserialize(&mut input)?;
-    input.end().map(|()| members.unwrap_or_default())
+    let (members, _) = Walk(None).deserialize(&mut input)?;
+    input.end().map(|()| members)
 }
 
 fn has_type(members: &Members, name: &str) -> bool {
@@ -71,6 +71,17 @@ fn has_type(members: &Members, name: &str) -> bool {
 pub(super) fn starts_with_a_row(sample: &[u8]) -> bool {
     let line = String::from_utf8_lossy(sample.split(|byte| *byte == b'\n').next().unwrap_or_default());
     members(&line).is_ok_and(|members| !has_type(&members, "FeatureCollection"))
+}
+
+/// Refuses a feature or a collection that says it is not in longitude and latitude on WGS 84.
+fn check_crs(object: &Members) -> Result<()> {
+    let Some((_, crs)) = object.iter().find(|(key, value)| key == "crs" && value.get() != "null") else {
+        return Ok(());
+    };
+    match stardb_types::value::geometry::srid_of_crs(&serde_json::from_str(crs.get())?)? {
+        stardb_storage::space::WGS84 => Ok(()),
+        srid => bail!("the file's crs is EPSG:{srid}: convert it first, as with `ogr2ogr -t_srs EPSG:4326`"),
+    }
 }
 
 /// A feature's properties, id and shape, or any other object as it is.
@@ -99,6 +110,7 @@ impl<'a> Rows<'a> {
     }
 
     fn take(&mut self, number: u64, text: &str, object: serde_json::Result<Members>) -> Result<()> {
+        object.iter().filter(|object| has_type(object, "Feature")).try_for_each(check_crs)?;
         let (members, mut row_error) = match object.and_then(flattened) {
             Ok(members) => (members, None),
             Err(error) => (Vec::new(), Some(format!("it is not a JSON object: {error}"))),
@@ -155,7 +167,10 @@ pub(super) fn read_document(mut text: impl BufRead, visit: Visit) -> Result<()> 
         };
         let object = Walk(Some(&mut take)).deserialize(&mut serde_json::Deserializer::from_reader(&mut text));
         outcome?;
-        if let Some(object) = object.context("the file is not valid JSON in UTF-8")? {
+        let (object, is_collection) = object.context("the file is not valid JSON in UTF-8")?;
+        if is_collection {
+            check_crs(&object)?;
+        } else {
             number += 1;
             rows.take(number, "", Ok(object))?;
         }

@@ -31,6 +31,9 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         let shape = args.planar(0)?;
         value(buffer(&shape.geometry, args)?, shape.srid)
     });
+    for signature in ["geometry, float8, text -> geometry", "geography, float8, text -> geography"] {
+        functions.add("st_buffer", signature, |_| Err(Error::unsupported("ST_Buffer with a style")));
+    }
     functions.add("st_buffer", "geography, float8, int4? -> geography", geography_buffer);
 }
 
@@ -167,6 +170,7 @@ fn geography_buffer(args: &Args) -> Result<Value<'static>> {
 
 #[cfg(test)]
 mod tests {
+    use geo::Area;
     use rand::prelude::*;
 
     use super::*;

@@ -5,7 +5,7 @@ use stardb_storage::space::{Earth, Geography, Shape, WGS84, read_point, spheroid
 use stardb_types::Result;
 use stardb_types::value::Value;
 
-use super::postgis::{bounds, value};
+use super::postgis::bounds;
 use crate::function::{Args, FunctionRegistry};
 
 pub(super) fn register(functions: &mut FunctionRegistry) {

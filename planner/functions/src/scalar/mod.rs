@@ -21,6 +21,7 @@ pub mod record;
 mod regexp;
 pub mod series;
 mod shape_building;
+mod shape_order;
 mod time_of_day;
 
 pub mod space;

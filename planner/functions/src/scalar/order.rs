@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 
 use bigdecimal::BigDecimal;
 use bigdecimal::num_bigint::Sign;
+use stardb_storage::space::Shape;
 use stardb_storage::{Type, interrupt};
 use stardb_types::value::json::Json;
 use stardb_types::value::{Value, element_type, numeric};
@@ -37,7 +38,9 @@ pub fn compare(a: &Value, b: &Value) -> Ordering {
 fn compare_as(data_type: &Type, a: &Value, b: &Value) -> Ordering {
     interrupt::tick();
     match element_type(data_type) {
-        Type::Jsonb | Type::Record(_) => sort_key(a, data_type).cmp(&sort_key(b, data_type)),
+        Type::Jsonb | Type::Record(_) | Type::Geometry(..) | Type::Geography(_) => {
+            sort_key(a, data_type).cmp(&sort_key(b, data_type))
+        }
         _ => compare(a, b),
     }
 }
@@ -62,14 +65,18 @@ fn write_key(value: &Value, data_type: &Type, key: &mut Vec<u8>) {
         (Value::Null, _) => {}
         (Value::Bool(value), _) => key.push(u8::from(*value)),
         (Value::Int(value), _) => key.extend((value ^ i64::MIN).to_be_bytes()),
-        (Value::Float(value), _) => {
-            let bits = if value.is_nan() { f64::NAN.abs() } else { value + 0.0 }.to_bits();
-            key.extend(if bits >> 63 == 1 { !bits } else { bits | 1 << 63 }.to_be_bytes());
-        }
+        (Value::Float(value), _) => key.extend(float_key(*value)),
         (Value::Numeric(value), _) => write_number(value, key),
         (Value::Text(text), Type::Jsonb) => Json::parse(text).into_iter().for_each(|json| write_document(json, key)),
         (Value::Text(text), _) => write_bytes(text.as_bytes(), key),
-        (Value::Bytes(bytes), _) => write_bytes(bytes, key),
+        (Value::Bytes(bytes), _) => {
+            if data_type.is_spatial()
+                && let Ok(shape) = Shape::decode(bytes)
+            {
+                super::shape_order::write_place(&shape, key);
+            }
+            write_bytes(bytes, key);
+        }
         (Value::Interval(interval), _) => key.extend((interval.span() ^ i128::MIN).to_be_bytes()),
         (Value::Array(values), Type::Record(fields)) => {
             values.iter().zip(fields.iter()).for_each(|(value, (_, field))| write_key(value, field, key));
@@ -79,6 +86,11 @@ fn write_key(value: &Value, data_type: &Type, key: &mut Vec<u8>) {
             key.push(END);
         }
     }
+}
+
+pub(super) fn float_key(value: f64) -> [u8; 8] {
+    let bits = if value.is_nan() { f64::NAN.abs() } else { value + 0.0 }.to_bits();
+    if bits >> 63 == 1 { !bits } else { bits | 1 << 63 }.to_be_bytes()
 }
 
 fn write_bytes(bytes: &[u8], key: &mut Vec<u8>) {

@@ -165,7 +165,22 @@ fn translate(mut source: &str, flags: &str) -> Result<(String, Option<Preference
         }
     }
     preferences.note('$', "")?;
+    let out = if is_expanded { out } else { with_longest_words_first(&out) };
     Ok((out, preferences.own.filter(|_| source.contains(['|', '(', '?']))))
+}
+
+/// Sorts each group that is a choice of plain words, since it takes the longest, and the crate the first that fits.
+fn with_longest_words_first(pattern: &str) -> String {
+    static WORDS: std::sync::LazyLock<meta::Regex> =
+        std::sync::LazyLock::new(|| meta::Regex::new(r"\([\w ]*(\|[\w ]*)+\)").expect("the pattern is valid"));
+    let mut sorted = pattern.to_owned();
+    for group in WORDS.find_iter(pattern) {
+        let inside = group.start() + 1..group.end() - 1;
+        let mut words: Vec<_> = pattern[inside.clone()].split('|').collect();
+        words.sort_by_key(|word| std::cmp::Reverse(word.chars().count()));
+        sorted.replace_range(inside, &words.join("|"));
+    }
+    sorted
 }
 
 /// What follows a backslash.
@@ -366,8 +381,15 @@ pub(super) fn of_similar(pattern: &str, escape: &str) -> Result<String> {
                 next => out.extend(next.into_iter().flat_map(|next| ['\\', next])),
             },
             '\\' => out += r"\\",
+            '[' if is_in_bracket
+                && let Some((class, rest)) =
+                    characters.as_str().strip_prefix(':').and_then(|rest| rest.split_once(":]")) =>
+            {
+                out.extend(["[:", class, ":]"]);
+                characters = rest.chars();
+            }
             '[' | ']' => {
-                is_in_bracket = character == '[';
+                is_in_bracket = character == '[' || is_in_bracket && (out.ends_with('[') || out.ends_with("[^"));
                 out.push(character);
             }
             _ if is_in_bracket => out.push(character),

@@ -21,7 +21,7 @@ pub(super) fn bounds(geometry: &Geometry) -> Option<Rect> {
 }
 
 /// The bounds as PostGIS keeps them: in reals, rounded outward.
-fn real_bounds(geometry: &Geometry) -> Option<Rect> {
+pub(super) fn real_bounds(geometry: &Geometry) -> Option<Rect> {
     let down =
         |side: f64| f64::from(if f64::from(side as f32) > side { (side as f32).next_down() } else { side as f32 });
     bounds(geometry).map(|rect| Rect {

@@ -36,10 +36,12 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         ..0 => bail!(InvalidRowCountInLimit, "LIMIT must not be negative"),
         count => Ok(count.into()),
     });
-    functions.add("offset of", "int8 -> int8", |args| match args[0].int() {
-        ..0 => bail!(InvalidRowCountInOffset, "OFFSET must not be negative"),
-        count => Ok(count.into()),
-    });
+    let offset = |args: &Args| match args[0] {
+        Value::Int(..0) => bail!(InvalidRowCountInOffset, "OFFSET must not be negative"),
+        Value::Int(count) => Ok(count.into()),
+        _ => Ok(0.into()),
+    };
+    functions.add("offset of", "int8 -> int8", offset).takes_nulls();
     // TABLESAMPLE draws a number below 1 for each row: at random, or from a seed and the row's values.
     functions
         .add("random for", "any... -> float8", |_| Ok(rand::random::<f64>().into()))

@@ -206,7 +206,8 @@ impl Binder<'_> {
             ("string_agg", [text, separator])
                 if text.data_type != Some(Type::Bytea)
                     && separator.expr.as_literal().is_some()
-                    && !clauses.is_distinct =>
+                    && !clauses.is_distinct
+                    && !self.has_other_order(clauses)? =>
             {
                 self.borrowed_aggregate(name, converted(self, operands, &Type::Text)?, Type::Text, clauses)
             }
@@ -253,6 +254,26 @@ impl Binder<'_> {
             (_, [_]) if aggregate::named(name).is_some() => self.registered(name, operands.remove(0), clauses),
             _ => Err(missing),
         }
+    }
+
+    /// Whether an earlier `string_agg` has another order. DataFusion's needs the rows sorted for it, where `array_agg` sorts
+    /// its own values.
+    fn has_other_order(&self, clauses: &Clauses) -> Result<bool> {
+        let order = self.order_of(clauses)?;
+        let differs = |call: &AggregateFunction| call.func.name() == "string_agg" && call.params.order_by != order;
+        Ok(self.levels[clauses.depth].aggregates.iter().any(|(call, _)| matches!(call, Expr::AggregateFunction(call) if !call.params.order_by.is_empty() && differs(call))))
+    }
+
+    /// A call's own ORDER BY, and then that of a sorted subquery.
+    fn order_of(&self, clauses: &Clauses) -> Result<Vec<SortExpr>> {
+        let mut order = Vec::new();
+        for (key, options) in &clauses.order {
+            let key = self.sort_key(key.clone(), options)?;
+            order.push(key.with_expr(self.as_seen_from(clauses.depth, key.expr.clone())?));
+        }
+        order.extend_from_slice(&self.levels[clauses.depth].order);
+        order.retain(|key| key.expr.as_literal().is_none());
+        Ok(order)
     }
 
     /// `percentile_cont`, `mode` and the like are a function of the sorted values, and of their own arguments.
@@ -469,15 +490,7 @@ impl Binder<'_> {
         given: &arrow::datatypes::DataType,
     ) -> Result<Column> {
         let depth = clauses.depth;
-        let mut order = Vec::new();
-        if takes_order(&function) && !clauses.is_distinct {
-            for (key, options) in &clauses.order {
-                let key = self.sort_key(key.clone(), options)?;
-                order.push(key.with_expr(self.as_seen_from(depth, key.expr.clone())?));
-            }
-            order.extend_from_slice(&self.levels[depth].order);
-            order.retain(|key| key.expr.as_literal().is_none());
-        }
+        let order = if takes_order(&function) && !clauses.is_distinct { self.order_of(clauses)? } else { Vec::new() };
         let arguments =
             arguments.into_iter().map(|argument| self.as_seen_from(depth, argument)).collect::<Result<_>>()?;
         let filter = clauses.filter.clone().map(|filter| self.as_seen_from(depth, filter).map(Box::new)).transpose()?;

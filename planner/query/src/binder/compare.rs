@@ -155,7 +155,14 @@ impl Binder<'_> {
     pub(super) fn comparison(&mut self, left: &ast::Expr, operator: Operator, right: &ast::Expr) -> Result<Typed> {
         let (left, right) = match (row_elements(left), row_elements(right), unnested(right)) {
             (Some(_), Some(_), _) => (self.row_values(left)?, self.row_values(right)?),
-            (Some(_), None, ast::Expr::Subquery(query)) => (self.row_values(left)?, self.single_row(query)?),
+            (Some(_), None, ast::Expr::Subquery(query)) => {
+                let left = self.row_values(left)?;
+                let row = self.single_row(query)?;
+                return self.computed_once(row, |binder, row| {
+                    let right = binder.fields_of(&row)?.into_iter().map(|(_, value)| value).collect();
+                    binder.compare_rows(left, operator, right)
+                });
+            }
             _ => {
                 let left = self.expr(left)?;
                 let right = self.expr(right)?;
@@ -178,11 +185,13 @@ impl Binder<'_> {
             _ => {
                 let strict =
                     if matches!(operator, Operator::Lt | Operator::LtEq) { Operator::Lt } else { Operator::Gt };
-                let (first, other) = (left.remove(0), right.remove(0));
+                let firsts = vec![left.remove(0), right.remove(0)];
                 let rest = self.compare_rows(left, operator, right)?.expr;
-                return self.computed_once(first, |binder, first| {
-                    let decides = binder.compare(first.clone(), strict, other.clone())?.expr;
-                    Ok(Typed::boolean(decides.or(binder.compare(first, Operator::Eq, other)?.expr.and(rest))))
+                return self.all_computed_once(firsts, 0, &|binder, firsts| {
+                    let compared = |operator: Operator| {
+                        Result::<_>::Ok(binder.compare(firsts[0].clone(), operator, firsts[1].clone())?.expr)
+                    };
+                    Ok(Typed::boolean(compared(strict)?.or(compared(Operator::Eq)?.and(rest.clone()))))
                 });
             }
         };
@@ -191,9 +200,14 @@ impl Binder<'_> {
     }
 
     pub(super) fn between(&mut self, operand: &ast::Expr, low: &ast::Expr, high: &ast::Expr) -> Result<Typed> {
-        if row_elements(operand).is_some() {
-            let above = self.comparison(operand, Operator::GtEq, low)?.expr;
-            return Ok(Typed::boolean(above.and(self.comparison(operand, Operator::LtEq, high)?.expr)));
+        if [operand, low, high].iter().all(|row| row_elements(row).is_some()) {
+            let values = self.row_values(operand)?;
+            let low = self.row_values(low)?;
+            let high = self.row_values(high)?;
+            return self.all_computed_once(values, 0, &|binder, values| {
+                let above = binder.compare_rows(values.clone(), Operator::GtEq, low.clone())?.expr;
+                Ok(Typed::boolean(above.and(binder.compare_rows(values, Operator::LtEq, high.clone())?.expr)))
+            });
         }
         let operand = self.expr(operand)?;
         let low = self.expr(low)?;
@@ -281,14 +295,19 @@ impl Binder<'_> {
     pub(super) fn overlaps(&mut self, left: &ast::Expr, right: &ast::Expr) -> Result<Typed> {
         let mut ends = Vec::new();
         for period in [left, right] {
-            let Ok([start, mut end]) = <[Typed; 2]>::try_from(self.row_values(period)?) else {
+            let values = self.row_values(period)?;
+            if values.len() != 2 {
                 bail!(SyntaxError, "wrong number of parameters on a side of OVERLAPS expression");
-            };
-            if end.data_type == Some(Type::Interval) {
-                end = self.resolved("+", vec![start.clone(), end])?;
             }
-            ends.extend([start, end]);
+            ends.extend(values);
         }
-        self.resolved("overlaps", ends)
+        self.all_computed_once(ends, 0, &|binder, mut ends| {
+            for end in [1, 3] {
+                if ends[end].data_type == Some(Type::Interval) {
+                    ends[end] = binder.resolved("+", ends[end - 1..=end].to_vec())?;
+                }
+            }
+            binder.resolved("overlaps", ends)
+        })
     }
 }

@@ -150,7 +150,9 @@ impl Binder<'_> {
                 && *materialized != Some(ast::CteAsMaterialized::NotMaterialized);
             // A volatile query runs once even if its one use is in a subquery that runs for each row.
             if is_shared || nodes::is_volatile(&output.plan) && nodes::outer_references(&output.plan).is_empty() {
-                output.plan = self.shareable(output.plan, &name)?;
+                let of_statement = || self.context.shared_rows.lock().entry(name.clone()).or_default().clone();
+                let rows = if query.is_none() { of_statement() } else { Arc::default() };
+                output.plan = self.shareable(output.plan, &name, rows)?;
             }
             let relations = std::mem::replace(&mut self.relations, before) - before;
             self.ctes.push(Cte { name, output, relations: relations.max(1) });
@@ -228,8 +230,9 @@ impl Binder<'_> {
 
         let is_distinct = !super::set_operation::is_all(*set_quantifier)?;
         if is_distinct
-            && let Some(field) =
-                fields.iter().find(|field| matches!(field.data_type, Type::Interval | Type::Jsonb | Type::Json))
+            && let Some(field) = fields
+                .iter()
+                .find(|field| field.data_type == Type::Json || super::compare::has_spellings(&field.data_type))
         {
             return Err(Error::unsupported(format_args!("a recursive UNION without ALL of type {}", field.data_type)));
         }

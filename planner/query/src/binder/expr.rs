@@ -483,24 +483,33 @@ impl Binder<'_> {
         operand: Typed,
         build: impl FnOnce(&mut Self, Typed) -> Result<Typed>,
     ) -> Result<Typed> {
-        let mut parts = 0;
-        let is_costly = nodes::any_part(&operand.expr, |part| {
-            parts += 1;
-            parts > MAX_REPEATED_PARTS || nodes::is_volatile_call(part)
-        });
-        if !is_costly {
+        if !is_costly(&operand.expr) {
             return build(self, operand);
         }
         self.is_reusable.set(false);
         let variable = self.fresh_column("operand");
+        self.level().types.push((variable.clone(), operand.settled_type().arrow()));
         let body = build(self, Typed::column(variable.clone(), operand.settled_type()))?;
         let level = &self.levels[self.levels.len() - 1];
-        let type_of = |column: &datafusion::common::Column| match *column == variable {
-            true => Some(operand.settled_type().arrow()),
-            false => level.type_of(column),
-        };
+        let type_of = |column: &datafusion::common::Column| level.type_of(column);
         let expr = bounded::with_variable(body.expr, &variable, &operand.expr, type_of, &self.context.runtime)?;
         Ok(Typed { expr, ..body })
+    }
+
+    /// The same for several operands, from some position on.
+    pub(super) fn all_computed_once(
+        &mut self,
+        mut operands: Vec<Typed>,
+        from: usize,
+        build: &dyn Fn(&mut Self, Vec<Typed>) -> Result<Typed>,
+    ) -> Result<Typed> {
+        let Some(position) = (from..operands.len()).find(|position| is_costly(&operands[*position].expr)) else {
+            return build(self, operands);
+        };
+        self.computed_once(operands[position].clone(), |binder, variable| {
+            operands[position] = variable;
+            binder.all_computed_once(operands, position + 1, build)
+        })
     }
 
     /// Fails on a bad constant even where no row would meet it, as PostgreSQL does.
@@ -544,6 +553,15 @@ impl Binder<'_> {
         })?;
         Ok(())
     }
+}
+
+/// Whether an operand must not be written out more than once.
+fn is_costly(operand: &Expr) -> bool {
+    let mut parts = 0;
+    nodes::any_part(operand, |part| {
+        parts += 1;
+        parts > MAX_REPEATED_PARTS || nodes::is_volatile_call(part)
+    })
 }
 
 /// Whether a part of a condition is a truth value that no row changes.

@@ -15,7 +15,7 @@ use stardb_types::{Code, Error, Result, bail};
 use super::compare::{check_comparable, has_spellings};
 use super::expr::unnested;
 use super::scope::{Computed, Field, has};
-use super::select::{Targets, expand_sets};
+use super::select::Targets;
 use super::typed::{Typed, null_of};
 use super::{Binder, refuse};
 use crate::execution::nodes;
@@ -169,7 +169,7 @@ impl Binder<'_> {
                 early.push((array, column));
             }
         }
-        expand_sets(plan, early)
+        self.expand_sets(plan, early, None)
     }
 
     /// An expression with its keys replaced by their columns. `own` are the columns that are computed after grouping.
@@ -250,7 +250,7 @@ impl Binder<'_> {
         }
         if sets.len() > 1 {
             self.count_relations(sets.len() * super::cte::relations_in(&plan))?;
-            plan = self.shareable(plan, "groups")?;
+            plan = self.shareable(plan, "groups", Arc::default())?;
         }
         let mut branches = Vec::new();
         for set in sets {

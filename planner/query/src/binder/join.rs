@@ -118,8 +118,12 @@ impl Binder<'_> {
         }
         let is_lateral =
             nodes::outer_references(&right.plan).iter().any(|(column, _)| left.plan.schema().has_column(column));
-        let order = match is_lateral || kind == JoinType::Left {
-            true if !left.order.is_empty() => [left.order, right.order.clone()].concat(),
+        // The rows have the order of the side that drives the join, as in a nested loop.
+        let order = match kind {
+            JoinType::Inner | JoinType::Left if !left.order.is_empty() => [left.order, right.order.clone()].concat(),
+            JoinType::Inner | JoinType::Right if !is_lateral && !right.order.is_empty() => {
+                [right.order.clone(), left.order].concat()
+            }
             _ => Vec::new(),
         };
         let plan = match kind {

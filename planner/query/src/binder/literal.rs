@@ -79,7 +79,7 @@ impl Binder<'_> {
     }
 
     /// A parameter that is declared as text takes the type that its place needs, as one without a type does.
-    fn parameter(&mut self, name: &str) -> Result<Typed> {
+    pub(super) fn parameter(&self, name: &str) -> Result<Typed> {
         let (value, data_type) = self.context.parameters.get(self.context.parameters.index(name)?);
         let held_as = data_type.clone().unwrap_or(Type::Text);
         let parameter = match self.keeps_parameters {

@@ -25,6 +25,7 @@ pub mod scalar;
 mod scope;
 mod select;
 mod set_operation;
+mod sets;
 mod subquery;
 mod typed;
 mod window;
@@ -46,10 +47,11 @@ use stardb_types::{Code, Error, OutputColumn, Result, Rows, bail};
 use self::cte::Cte;
 pub use self::formula::Formula;
 pub use self::kept::KeptPlan;
-pub use self::modify::{Modification, Modified, with_ids};
+pub use self::modify::{Modification, Modified, OtherItems, Returned, with_ids};
 use self::query::Output;
 use self::scope::Level;
 use crate::PlanContext;
+use crate::context::SharedRows;
 use crate::execution::{self, nodes};
 
 /// Each use of a WITH query or a grouping set counts all the relations in it again.
@@ -222,14 +224,14 @@ impl<'a> Binder<'a> {
     }
 
     /// A plan that gives the same rows to each of several readers.
-    fn shareable(&mut self, plan: LogicalPlan, name: &str) -> Result<LogicalPlan> {
+    fn shareable(&mut self, plan: LogicalPlan, name: &str, rows: Arc<SharedRows>) -> Result<LogicalPlan> {
         // The operators of a continuous query share equal plans by themselves.
         if self.context.is_continuous || !execution::shared::may_vary(&plan) {
             return Ok(plan);
         }
         if nodes::outer_references(&plan).is_empty() && !cte::reads_work_table(&plan) {
             self.is_reusable.set(false);
-            return execution::shared::evaluated_once(plan, self.fresh_name(name), &self.run_context);
+            return execution::shared::evaluated_once(plan, self.fresh_name(name), rows, &self.run_context);
         }
         if nodes::is_volatile(&plan) {
             return Err(Error::unsupported("a volatile function in a correlated query that is read more than once"));

@@ -1,19 +1,20 @@
 //! The queries within UPDATE, DELETE and ON CONFLICT, which find rows and their new values, and within RETURNING.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use arrow::datatypes::{DataType, Field as ArrowField, Schema, SchemaRef};
 use datafusion::common::JoinType;
 use datafusion::logical_expr::Operator;
-use stardb_storage::{Column, RowId, Table};
+use stardb_storage::{Column, RowId, Table, Type};
 use stardb_syntax::ast;
 use stardb_types::{Result, bail};
 
 use super::expr::unnested;
 use super::from::Joined;
 use super::query::Output;
-use super::scope::{Clause, Visibility};
+use super::scope::{Clause, Field, Item, Visibility};
 use super::select::Targets;
 use super::typed::Typed;
 use super::{Binder, Plan};
@@ -35,9 +36,62 @@ pub struct Modification<'a> {
     pub kept: Vec<usize>,
 }
 
+/// The items of FROM or USING, and the columns that a plan gives for them after the row's id.
+#[derive(Default)]
+pub struct OtherItems {
+    items: Vec<Item>,
+    columns: Vec<Typed>,
+}
+
+impl OtherItems {
+    fn new(items: &[Item]) -> Self {
+        let mut columns: Vec<Typed> = Vec::new();
+        for item in items {
+            let presence = item.presence.clone().map(|column| Typed::column(column, Type::Bool));
+            for value in item.fields.iter().map(Field::typed).chain(presence) {
+                if columns.iter().all(|known| known.expr != value.expr) {
+                    columns.push(value);
+                }
+            }
+        }
+        Self { items: items.to_vec(), columns }
+    }
+
+    /// Some rows of a table with the other items' values after their own. If there are no rows, `values` may be empty.
+    fn beside(&self, rows: &RecordBatch, values: &[ArrayRef]) -> Result<RecordBatch> {
+        let mut fields = rows.schema().fields().to_vec();
+        let mut columns = rows.columns().to_vec();
+        for (position, column) in self.columns.iter().enumerate() {
+            let data_type = column.settled_type().arrow();
+            columns.push(values.get(position).cloned().unwrap_or_else(|| arrow::array::new_empty_array(&data_type)));
+            fields.push(Arc::new(ArrowField::new(format!("{ROW_ID}, and {position}"), data_type, true)));
+        }
+        Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
+    }
+
+    /// The items, with other fields in place of their columns.
+    fn over(mut self, fields: &[Field]) -> Vec<Item> {
+        let moved: HashMap<_, _> = self.columns.iter().filter_map(|old| old.expr.try_as_col()).zip(fields).collect();
+        for item in &mut self.items {
+            for column in item.fields.iter_mut().map(|field| &mut field.column).chain(&mut item.presence) {
+                *column = moved[column].column.clone();
+            }
+        }
+        self.items
+    }
+}
+
+/// What a RETURNING clause reads.
+pub struct Returned {
+    /// The rows that a statement has written or deleted.
+    pub rows: RecordBatch,
+    pub others: OtherItems,
+    pub other_values: Vec<ArrayRef>,
+}
+
 pub enum Modified<'a> {
-    /// Any of the table's rows, joined with these other items.
-    Any(&'a [ast::TableWithJoins]),
+    /// Any of the table's rows, joined with other items, whose columns are kept if RETURNING may need them.
+    Any { others: &'a [ast::TableWithJoins], keeps_others: bool },
     /// Some rows [`with_ids`], each paired by its key with one of the rows that an INSERT has tried to add.
     Conflicting { existing: RecordBatch, excluded: RecordBatch },
 }
@@ -58,11 +112,13 @@ pub fn with_ids(rows: &RecordBatch, ids: &[RowId]) -> Result<RecordBatch> {
 
 impl Plan {
     /// The plan that gives the assigned columns, then those that are kept, and then the row's id.
-    pub fn of_modification(modification: Modification, context: &Arc<PlanContext>) -> Result<Self> {
-        Self::bind(context, |binder| {
+    pub fn of_modification(modification: Modification, context: &Arc<PlanContext>) -> Result<(Self, OtherItems)> {
+        let mut others = OtherItems::default();
+        let plan = Self::bind(context, |binder| {
             binder.define_statement_ctes(modification.with)?;
-            binder.within(Vec::new(), Clause::Plain("FROM"), |binder| binder.modification(modification))
-        })
+            binder.within(Vec::new(), Clause::Plain("FROM"), |binder| binder.modification(modification, &mut others))
+        })?;
+        Ok((plan, others))
     }
 
     /// The plan of a RETURNING clause over the rows that a statement has written or deleted.
@@ -70,13 +126,16 @@ impl Plan {
         items: &[ast::SelectItem],
         alias: &str,
         columns: &[Column],
-        rows: RecordBatch,
+        Returned { rows, others, other_values }: Returned,
         with: Option<&ast::With>,
         context: &Arc<PlanContext>,
     ) -> Result<Self> {
         Self::bind(context, |binder| {
             binder.define_statement_ctes(with)?;
-            let Joined { plan, items: mut written, order } = binder.given_rows(alias, rows)?;
+            let Joined { plan, items: mut written, order } =
+                binder.given_rows(alias, others.beside(&rows, &other_values)?)?;
+            let other_fields = written[0].fields.split_off(columns.len());
+            written.extend(others.over(&other_fields));
             for (field, _) in written[0].fields.iter_mut().zip(columns).filter(|(_, column)| column.hidden) {
                 field.visibility = Visibility::Hidden;
             }
@@ -96,12 +155,13 @@ impl Binder<'_> {
         self.scan(name, LeafSource::of_batches(name, rows.schema(), vec![rows]))
     }
 
-    fn modification(&mut self, modification: Modification) -> Result<Output> {
+    fn modification(&mut self, modification: Modification, others: &mut OtherItems) -> Result<Output> {
         let Modification { table, alias, with: _, rows, condition, assignments, kept } = modification;
+        let keeps_others = matches!(rows, Modified::Any { keeps_others: true, .. });
         let columns = &table.definition.columns;
         let mut target = match &rows {
             Modified::Conflicting { existing, excluded: _ } => self.given_rows(alias, existing.clone())?,
-            Modified::Any(_) => {
+            Modified::Any { .. } => {
                 self.context.staleness.clone().map_or(Ok(()), Err)?;
                 let batches = table.chunks().map(|(rows, ids)| with_ids(rows, ids)).collect::<Result<_>>()?;
                 let schema = with_id_field(&Column::schema(columns));
@@ -112,7 +172,7 @@ impl Binder<'_> {
         let id = old.split_off(columns.len());
         target.items[0].fields.truncate(columns.len());
         let plan = match rows {
-            Modified::Any(others) => self.from(Some(target), others)?,
+            Modified::Any { others, keeps_others: _ } => self.from(Some(target), others)?,
             Modified::Conflicting { existing: _, excluded } => {
                 let excluded = self.given_rows("excluded", excluded)?;
                 let same_keys = table.definition.primary_key.iter().map(|position| {
@@ -125,11 +185,11 @@ impl Binder<'_> {
                 nodes::filter(self.from(Some(both), &[])?, same_keys)?
             }
         };
-        let plan = self.filtered(plan, condition)?;
+        let mut plan = self.filtered(plan, condition)?;
         self.level().clause = Clause::Plain("UPDATE");
         let mut list = Vec::new();
         for (positions, written) in assignments {
-            let values = self.new_values(written, positions.len())?;
+            let values = self.new_values(written, positions.len(), &mut plan)?;
             for (position, value) in positions.into_iter().zip(values) {
                 let value = self
                     .assigned(value, &columns[position])
@@ -139,13 +199,31 @@ impl Binder<'_> {
         }
         let unchanged = kept.into_iter().map(|position| &old[position]).chain(&id);
         list.extend(unchanged.map(|field| (field.name.clone(), field.typed())));
+        if keeps_others {
+            *others = OtherItems::new(&self.level().items[1..]);
+            list.extend(others.columns.iter().map(|value| ("other".to_owned(), value.clone())));
+        }
         self.sorted_projection(plan, Targets::new(list), &[], Vec::new())
     }
 
-    fn new_values(&mut self, written: &ast::Expr, count: usize) -> Result<Vec<Typed>> {
+    /// The row of a subquery becomes a column of `plan`, so that it is computed once for all its fields.
+    fn new_values(
+        &mut self,
+        written: &ast::Expr,
+        count: usize,
+        plan: &mut datafusion::logical_expr::LogicalPlan,
+    ) -> Result<Vec<Typed>> {
         let values = match unnested(written) {
             _ if count == 1 => vec![self.checked(written)?],
-            ast::Expr::Subquery(query) => self.single_row(query)?,
+            ast::Expr::Subquery(query) => {
+                let row = self.single_row(query)?;
+                let column = self.fresh_column("row");
+                *plan = nodes::extend(plan.clone(), [nodes::named(row.expr.clone(), &column)])?;
+                self.fields_of(&Typed::column(column, row.settled_type()))?
+                    .into_iter()
+                    .map(|(_, value)| value)
+                    .collect()
+            }
             ast::Expr::Tuple(_) => self.row_values(written)?,
             _ => bail!(
                 FeatureNotSupported,

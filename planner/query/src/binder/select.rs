@@ -1,7 +1,6 @@
 //! One SELECT, in the order in which SQL evaluates its clauses: FROM, WHERE, GROUP BY, HAVING, window functions,
 //! set-returning functions, the select list, and DISTINCT.
 
-use datafusion::common::Column;
 use datafusion::logical_expr::{Expr, LogicalPlan, SortExpr};
 use stardb_syntax::ast::{self, SelectItem};
 use stardb_syntax::normalise;
@@ -9,7 +8,7 @@ use stardb_types::{Error, Result, bail};
 
 use super::expr::unnested;
 use super::query::Output;
-use super::scope::{Clause, Computed, Field, Visibility, has, unqualified};
+use super::scope::{Clause, Computed, Field, Visibility, unqualified};
 use super::typed::Typed;
 use super::{Binder, literal, names, refuse};
 use crate::execution::nodes;
@@ -111,20 +110,24 @@ impl Binder<'_> {
                 _ => &[],
             };
             let distinct_on = distinct_on.iter().map(|key| binder.target(key, &mut targets, "DISTINCT ON"));
-            let distinct_on = distinct_on.collect::<Result<Vec<_>>>()?;
+            let mut distinct_on = distinct_on.collect::<Result<Vec<_>>>()?;
             let sets = binder.grouping_sets(group_by, &mut targets)?;
             binder.level().clause = Clause::Having;
             let having = having.as_ref().map(|having| binder.condition(having, "HAVING")).transpose()?;
 
             let plan = binder.grouped(plan, sets, having, &mut targets)?;
             let plan = binder.windowed(plan)?;
-            let sets = std::mem::take(&mut binder.level().sets);
-            let plan = expand_sets(plan, sets)?;
+            check_distinct_on(&targets, &distinct_on, &keys)?;
+            let plan = binder.expand_list(plan, &mut targets, &keys, &mut distinct_on)?;
             let inherited = std::mem::take(&mut binder.level().order);
             match distinct {
-                None | Some(ast::Distinct::All) => binder.sorted_projection(plan, targets, &keys, inherited),
                 Some(ast::Distinct::Distinct) => binder.distinct(plan, targets, &keys),
-                Some(ast::Distinct::On(_)) => binder.distinct_on(plan, targets, &distinct_on, &keys, inherited),
+                Some(ast::Distinct::On(_)) if !distinct_on.is_empty() => {
+                    binder.distinct_on(plan, targets, &distinct_on, &keys, inherited)
+                }
+                None | Some(ast::Distinct::All | ast::Distinct::On(_)) => {
+                    binder.sorted_projection(plan, targets, &keys, inherited)
+                }
             }
         })
     }
@@ -250,7 +253,7 @@ impl Binder<'_> {
         for (position, value) in values.into_iter().enumerate() {
             let name = names.get(position).map_or("key", String::as_str);
             fields.push(Field {
-                untyped: value.data_type.is_none().then(|| value.clone()),
+                untyped: (value.data_type.is_none() && !value.expr.any_column_refs()).then(|| value.clone()),
                 shown_by: literal::shown_by(&value.expr),
                 ..Field::new(name, self.fresh_column(name), value.settled_type())
             });
@@ -287,15 +290,7 @@ impl Binder<'_> {
         keys: &[SortTarget],
         inherited: Vec<SortExpr>,
     ) -> Result<Output> {
-        let is_distinct =
-            |position: &usize| distinct.iter().any(|key| targets.values[*key].expr == targets.values[*position].expr);
-        let leading = keys.iter().take_while(|(position, _)| is_distinct(position)).count();
-        let is_led = |key: &usize| {
-            keys[..leading].iter().any(|(position, _)| targets.values[*key].expr == targets.values[*position].expr)
-        };
-        if leading < keys.len() && !distinct.iter().all(is_led) {
-            bail!(InvalidColumnReference, "SELECT DISTINCT ON expressions must match initial ORDER BY expressions");
-        }
+        let leading = check_distinct_on(&targets, distinct, keys)?;
         let listed = targets.names.len();
         let names = targets.names.iter().cloned().chain(std::iter::repeat("key".to_owned()));
         let all = self.sorted_projection(plan, Targets::new(names.zip(targets.values).collect()), keys, inherited)?;
@@ -321,15 +316,16 @@ impl Binder<'_> {
     }
 }
 
-/// Repeats each row for the values of some set-returning functions, side by side. Those within others go first.
-pub(super) fn expand_sets(mut plan: LogicalPlan, mut sets: Vec<Computed>) -> Result<LogicalPlan> {
-    while !sets.is_empty() {
-        let waiting = sets.clone();
-        let is_ready = |(array, _): &mut Computed| !array.column_refs().into_iter().any(|column| has(&waiting, column));
-        let ready: Vec<_> = sets.extract_if(.., is_ready).collect();
-        let columns: Vec<Column> = ready.iter().map(|(_, column)| column.clone()).collect();
-        let arrays = ready.into_iter().map(|(array, column)| nodes::named(array, &column));
-        plan = nodes::unnest(nodes::extend(plan, arrays)?, columns, false)?;
+/// How many keys of ORDER BY are those of DISTINCT ON, which must come first.
+fn check_distinct_on(targets: &Targets, distinct: &[usize], keys: &[SortTarget]) -> Result<usize> {
+    let is_distinct =
+        |position: &usize| distinct.iter().any(|key| targets.values[*key].expr == targets.values[*position].expr);
+    let leading = keys.iter().take_while(|(position, _)| is_distinct(position)).count();
+    let is_led = |key: &usize| {
+        keys[..leading].iter().any(|(position, _)| targets.values[*key].expr == targets.values[*position].expr)
+    };
+    if leading < keys.len() && !distinct.iter().all(is_led) {
+        bail!(InvalidColumnReference, "SELECT DISTINCT ON expressions must match initial ORDER BY expressions");
     }
-    Ok(plan)
+    Ok(leading)
 }

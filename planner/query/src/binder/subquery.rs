@@ -73,13 +73,12 @@ impl Binder<'_> {
         self.call_plan(Form::Array, output.into_plan()?, Vec::new())
     }
 
-    /// The values of a query that has at most one row.
-    pub(super) fn single_row(&mut self, query: &ast::Query) -> Result<Vec<Typed>> {
+    /// The record of a query that has at most one row.
+    pub(super) fn single_row(&mut self, query: &ast::Query) -> Result<Typed> {
         let output = self.inner_query(query)?;
         let row = self.record(output.fields.iter().map(|field| (field.name.clone(), field.typed())).collect())?;
         let plan = self.reproject(output, vec![("row".to_owned(), row)])?.unordered()?;
-        let row = self.call_plan(Form::Scalar, plan, Vec::new())?;
-        Ok(self.fields_of(&row)?.into_iter().map(|(_, value)| value).collect())
+        self.call_plan(Form::Scalar, plan, Vec::new())
     }
 
     /// `left operator ANY (query)`, where `left` is a value or a row.

@@ -90,6 +90,10 @@ impl Binder<'_> {
             check_coercion(from, to, coercion)?;
         } else if let Some(index) = formula::parameter_of(&expr) {
             self.context.parameters.infer(index, to);
+            // From now on it is the same expression wherever it is written.
+            if let typed @ Typed { data_type: Some(_), .. } = self.parameter(&format!("${}", index + 1))? {
+                return self.convert(typed, to, coercion);
+            }
         }
         let is_literal = data_type.is_none();
         let from = data_type.unwrap_or(Type::Text);

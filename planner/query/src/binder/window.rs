@@ -440,6 +440,8 @@ impl Binder<'_> {
                         .unwrap_or_default();
                 }
             }
+            let mut seen = std::collections::HashSet::new();
+            params.partition_by.retain(|key| seen.insert(key.clone()));
             let (partition, order) = (params.partition_by.clone(), params.order_by.clone());
             let call = nodes::named(Expr::WindowFunction(call), &column);
             match nodes.iter_mut().find(|(known, sorted, _)| *known == partition && *sorted == order) {

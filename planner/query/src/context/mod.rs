@@ -34,7 +34,14 @@ pub struct PlanContext {
     pub is_continuous: bool,
     /// A `[NOW]` window has the rows that were committed after this commit. With `None` the window is empty.
     pub since: Option<CommitNumber>,
+    /// The rows of the WITH queries before an INSERT, UPDATE or DELETE, which all of its plans share, by name.
+    pub shared_rows: parking_lot::Mutex<std::collections::HashMap<String, Arc<SharedRows>>>,
 }
+
+/// The rows of a query that runs when it is first read, and their memory.
+pub type SharedRows = tokio::sync::OnceCell<
+    Result<(Vec<arrow::array::RecordBatch>, datafusion::execution::memory_pool::MemoryReservation)>,
+>;
 
 impl fmt::Debug for PlanContext {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -54,6 +61,7 @@ impl PlanContext {
             regions: None,
             is_continuous: false,
             since: None,
+            shared_rows: Default::default(),
         }
     }
 

@@ -13,8 +13,10 @@ use datafusion::physical_optimizer::{self as optimizer, PhysicalOptimizerRule};
 use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::physical_plan::union::UnionExec;
+use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, Partitioning, PlanProperties,
+    replace_children_if_necessary,
 };
 
 /// Of those left out, ProjectionPushdown would compute a select list for rows that WHERE excludes. The others serve
@@ -35,10 +37,11 @@ pub(super) fn rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     ]
 }
 
-/// Puts a barrier above each operator round which DataFusion moves or drops sorts wrongly:
+/// Puts a barrier at each operator round which DataFusion moves or drops sorts wrongly:
 ///
 /// - It sorts each branch of a union by the keys that vary there, and then loses the order.
 /// - It takes a column that is constant on one side of an outer join for constant after it, where it may be NULL.
+/// - It leaves the constant and the equal keys out of the sort for a window, which then misses them.
 /// - It gives a LIMIT to a sort below an OFFSET, without the rows that are skipped.
 #[derive(Debug)]
 struct AddBarriers;
@@ -53,24 +56,29 @@ impl PhysicalOptimizerRule for AddBarriers {
     }
 
     fn optimize(&self, plan: Arc<dyn ExecutionPlan>, _: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(plan.transform_up(|node| Ok(with_barrier(node)))?.data)
+        Ok(plan.transform_up(with_barrier)?.data)
     }
 }
 
-fn with_barrier(node: Arc<dyn ExecutionPlan>) -> Transformed<Arc<dyn ExecutionPlan>> {
+fn with_barrier(node: Arc<dyn ExecutionPlan>) -> Result<Transformed<Arc<dyn ExecutionPlan>>> {
+    let is_window = |node: &Arc<dyn ExecutionPlan>| node.is::<WindowAggExec>() || node.is::<BoundedWindowAggExec>();
+    if is_window(&node) && !is_window(node.children()[0]) {
+        let input = Barrier::over(node.children()[0].clone(), false);
+        return replace_children_if_necessary(node, vec![input]).map(Transformed::yes);
+    }
     if let Some(limit) = node.downcast_ref::<GlobalLimitExec>().filter(|limit| limit.skip() > 0) {
         let mut rows = limit.input().clone();
         if let Some(fetch) = limit.fetch() {
             rows = Arc::new(GlobalLimitExec::new(rows, 0, Some(fetch.saturating_add(limit.skip()))));
         }
-        return Transformed::yes(Barrier::over(Arc::new(GlobalLimitExec::new(rows, limit.skip(), None)), true));
+        return Ok(Transformed::yes(Barrier::over(Arc::new(GlobalLimitExec::new(rows, limit.skip(), None)), true)));
     }
     let kind = node.downcast_ref::<HashJoinExec>().map(HashJoinExec::join_type);
     let kind = kind.or_else(|| node.downcast_ref::<NestedLoopJoinExec>().map(NestedLoopJoinExec::join_type));
-    match node.is::<UnionExec>() || kind.is_some_and(|kind| kind.is_outer()) {
+    Ok(match node.is::<UnionExec>() || kind.is_some_and(|kind| kind.is_outer()) {
         true => Transformed::yes(Barrier::over(node, false)),
         false => Transformed::no(node),
-    }
+    })
 }
 
 /// Passes its input's rows on. No sort or limit moves through it.

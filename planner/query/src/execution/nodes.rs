@@ -13,13 +13,11 @@ use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{
     Aggregate, EmptyRelation, Expr, Filter, Join, Limit, LogicalPlan, Projection, Sort, SortExpr, Unnest, lit,
 };
-use stardb_functions::function::{Call, Dependence};
-use stardb_types::value::type_of;
+use stardb_functions::function::{Call, Dependence, Operation};
+use stardb_types::value::{Coercion, type_of};
 use stardb_types::{OutputColumn, Result};
 
 use super::subquery::Subquery;
-use stardb_functions::function::Operation;
-use stardb_types::value::Coercion;
 
 /// One row of no columns.
 pub fn one_row() -> LogicalPlan {
@@ -211,4 +209,15 @@ pub fn balanced(mut conditions: Vec<Expr>, combine: fn(Expr, Expr) -> Expr) -> O
 
 pub fn all_of(conditions: Vec<Expr>) -> Option<Expr> {
     balanced(conditions, Expr::and)
+}
+
+/// Whether an expression is too large to be copied further.
+pub fn is_large(expr: &Expr) -> bool {
+    const MAX_PARTS: usize = 1000;
+    let mut parts = 0;
+    _ = expr.apply(|_| {
+        parts += 1;
+        Ok(if parts > MAX_PARTS { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    });
+    parts > MAX_PARTS
 }

@@ -39,9 +39,11 @@ impl OptimizerRule for PushDown {
         }
         // An aggregate without keys has its row even if its input has none.
         let is_barrier = matches!(&node, LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty());
-        let (kept, moved): (Vec<_>, _) = conditions
-            .into_iter()
-            .partition(|condition| is_barrier || nodes::any_part(condition, nodes::is_volatile_call));
+        // A condition may double in size at each select list that it passes.
+        let is_list = matches!(node, LogicalPlan::Projection(_));
+        let (kept, moved): (Vec<_>, _) = conditions.into_iter().partition(|condition| {
+            is_barrier || is_list && nodes::is_large(condition) || nodes::any_part(condition, nodes::is_volatile_call)
+        });
         Ok(Transformed::yes(nodes::filter(push(moved, node, config)?, conjunction(kept))?))
     }
 }

@@ -10,10 +10,10 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use futures::{StreamExt, TryStreamExt};
 use stardb_types::{OutputColumn, Result, width};
-use tokio::sync::OnceCell;
 
 use super::nodes;
 use crate::PlanContext;
+use crate::context::SharedRows;
 use crate::scan::LeafSource;
 
 /// What a join takes the rows to be, which are not known until they are read.
@@ -29,11 +29,16 @@ pub fn may_vary(plan: &LogicalPlan) -> bool {
 }
 
 /// A plan with the same columns that runs the given one when it is first read, and keeps its rows.
-pub fn evaluated_once(plan: LogicalPlan, name: String, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
+pub fn evaluated_once(
+    plan: LogicalPlan,
+    name: String,
+    rows: Arc<SharedRows>,
+    context: &Arc<PlanContext>,
+) -> Result<LogicalPlan> {
     let columns = nodes::numbered_columns(&plan)?;
     let names = plan.schema().columns();
     let schema = OutputColumn::schema(&columns);
-    let rows = Arc::new(OnceCell::<Result<(Vec<RecordBatch>, MemoryReservation)>>::new());
+
     let context = context.clone();
     let label = format!("CteScan: {name}");
     let leaf = LeafSource::of_streams(

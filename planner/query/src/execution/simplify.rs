@@ -12,11 +12,11 @@ use datafusion::logical_expr::utils::{split_binary_owned, split_conjunction};
 use datafusion::logical_expr::{BinaryExpr, Case, Expr, LogicalPlan, Operator, Volatility, binary_expr, lit};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 use datafusion::physical_expr::create_physical_expr;
+use stardb_functions::function::Call;
+use stardb_storage::Type;
 use stardb_types::{Cause, Error, Result, batch_of};
 
 use super::nodes;
-use stardb_functions::function::Call;
-use stardb_storage::Type;
 
 #[derive(Debug)]
 pub(super) struct Simplify;

@@ -168,11 +168,13 @@ impl Value<'_> {
                 quote(&text.strip_suffix(" BC").map_or(format!("{text}:00"), |time| format!("{time}:00 BC")))
             }
             (_, Type::Timestamp | Type::Timestamptz, _) => quote(&text().replacen(' ', "T", 1)),
-            (Self::Bytes(bytes), ..) if data_type.is_spatial() => geometry::to_geojson(
-                &Shape::decode(bytes)?,
-                None,
-                if locale.is_some() { 0 } else { stardb_storage::space::WGS84 },
-            ),
+            (Self::Bytes(bytes), Type::Geometry(..), _) | (Self::Bytes(bytes), Type::Geography(_), None) => {
+                geometry::to_geojson(
+                    &Shape::decode(bytes)?,
+                    None,
+                    if locale.is_some() { 0 } else { stardb_storage::space::WGS84 },
+                )
+            }
             (Self::Array(values), Type::Record(fields), _) => {
                 let members = values
                     .iter()

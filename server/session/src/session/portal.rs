@@ -305,9 +305,12 @@ impl Session {
             .run(statement, Some(&prepared.cache), parameters)
             .await
             .map_err(|error| error.located_in(&prepared.sql))?;
-        let types = |columns: &[OutputColumn]| columns.iter().map(|column| column.data_type.base()).collect::<Vec<_>>();
+        let is_same =
+            |(a, b): (&OutputColumn, &OutputColumn)| a.name == b.name && a.data_type.base() == b.data_type.base();
         match (&reply, prepared.description.get().and_then(|description| description.columns.as_deref())) {
-            (Reply::Rows(cursor), Some(described)) if types(described) != types(&cursor.columns) => {
+            (Reply::Rows(cursor), Some(described))
+                if described.len() != cursor.columns.len() || !described.iter().zip(&cursor.columns).all(is_same) =>
+            {
                 Err(Code::FeatureNotSupported
                     .error("cached plan must not change result type")
                     .hint("Prepare the statement again."))

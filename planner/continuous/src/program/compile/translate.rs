@@ -251,7 +251,9 @@ impl Translator<'_> {
                     .map_or_else(|| not_incremental("VALUES with a subquery"), constant)
             }
             LogicalPlan::Window(_) => not_incremental("a window function"),
-            LogicalPlan::Unnest(_) => not_incremental("a function that returns a set"),
+            LogicalPlan::Unnest(_) => {
+                not_incremental("a function that returns a set, or a LATERAL subquery that runs for each row")
+            }
             LogicalPlan::RecursiveQuery(_) => not_incremental("a recursive query"),
             _ => not_incremental("a subquery that is no join"),
         }

@@ -213,6 +213,9 @@ impl<'a> Template<'a> {
         if self.pieces.is_empty() {
             return Ok(None);
         }
+        if digits.split('.').next().unwrap_or_default().trim_start_matches('0').len() > self.whole.len() {
+            bail!(NumericValueOutOfRange, "numeric field overflow");
+        }
         let value = numeric::parse(&digits)? * BigDecimal::new(1.into(), self.shift as i64);
         Ok(Some(if is_negative { -value } else { value }))
     }

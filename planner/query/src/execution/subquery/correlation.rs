@@ -5,7 +5,6 @@
 
 use std::collections::HashMap;
 
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, JoinType, ScalarValue};
 use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{
@@ -85,7 +84,7 @@ impl Correlation<'_> {
                 let values = list.expr.iter().map(|expr| input.resolve(expr.clone()));
                 let values: Vec<_> = values.collect::<Result<_>>()?;
                 // Each use of a column repeats its expression, which could double the plan at each level.
-                if values.iter().any(is_large) {
+                if values.iter().any(nodes::is_large) {
                     return Ok(None);
                 }
                 input.values = list.schema.columns().into_iter().zip(values).collect();
@@ -99,6 +98,9 @@ impl Correlation<'_> {
                 let (Some(left), Some(right)) = (self.take_rows(&join.left)?, self.take_rows(&join.right)?) else {
                     return Ok(None);
                 };
+                if overlap(&left.inner, &right.inner) {
+                    return Ok(None);
+                }
                 let both = Decorrelated {
                     inner: nodes::join(left.inner, right.inner, JoinType::Inner, None)?,
                     conditions: [left.conditions, right.conditions].concat(),
@@ -232,12 +234,7 @@ impl Correlation<'_> {
     }
 }
 
-fn is_large(expr: &Expr) -> bool {
-    const MAX_PARTS: usize = 1000;
-    let mut parts = 0;
-    _ = expr.apply(|_| {
-        parts += 1;
-        Ok(if parts > MAX_PARTS { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
-    });
-    parts > MAX_PARTS
+/// Whether two plans have a column in common, as two uses of a correlated WITH query do.
+pub(super) fn overlap(left: &LogicalPlan, right: &LogicalPlan) -> bool {
+    left.schema().join(right.schema()).is_err()
 }

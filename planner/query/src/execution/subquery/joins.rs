@@ -11,7 +11,7 @@ use datafusion::logical_expr::{
 };
 use stardb_types::Result;
 
-use super::correlation::{Correlation, Decorrelated, RowCount};
+use super::correlation::{Correlation, Decorrelated, RowCount, overlap};
 use super::{Form, Subquery};
 use crate::PlanContext;
 use crate::execution::nodes;
@@ -101,11 +101,6 @@ fn for_existence(plan: &LogicalPlan) -> &LogicalPlan {
         }
         other => other,
     }
-}
-
-/// Whether two plans have a column in common, as two uses of a correlated WITH query do.
-fn overlap(left: &LogicalPlan, right: &LogicalPlan) -> bool {
-    left.schema().join(right.schema()).is_err()
 }
 
 impl<'a> Host<'a> {

@@ -69,14 +69,15 @@ pub fn parse_geojson(text: &str, otherwise: i32) -> Result<Shape> {
     // Estimate the vertices before memory is spent on parsing. A position has up to four numbers.
     Shape::check_vertices(text.matches(',').count() / 4)?;
     let json: serde_json::Value = serde_json::from_str(text).map_err(|error| invalid(text, error))?;
-    let srid = if json["crs"].is_null() { otherwise } else { srid_of(&json["crs"])? };
+    let srid = if json["crs"].is_null() { otherwise } else { srid_of_crs(&json["crs"])? };
     if json["type"] == "Point" && json["coordinates"] == serde_json::json!([]) {
         return Ok(Shape::new(Point::new(f64::NAN, f64::NAN), srid));
     }
     if !is_sound(&json) {
         return Err(invalid(text, "A position needs two numbers."));
     }
-    let geometry = geozero::geojson::GeoJson(text).to_geo().map_err(|error| invalid(text, error))?;
+    let geometry =
+        geozero::geojson::GeoJson(text).to_geo().map_err(|_| invalid(text, "It is not a GeoJSON geometry."))?;
     Shape::check_vertices(geometry.coords_count())?;
     let mut heights = Vec::new();
     add_heights(&json, &mut heights);
@@ -106,7 +107,7 @@ fn add_heights(json: &serde_json::Value, heights: &mut Vec<Option<f64>>) {
 }
 
 /// Reads a `crs` with a name such as `EPSG:3857` or `urn:ogc:def:crs:EPSG::3857`.
-fn srid_of(crs: &serde_json::Value) -> Result<i32> {
+pub fn srid_of_crs(crs: &serde_json::Value) -> Result<i32> {
     let name = crs["properties"]["name"].as_str().unwrap_or_default().to_ascii_uppercase();
     match name.rsplit(':').next().and_then(|number| number.parse::<u16>().ok()) {
         Some(srid) if name.contains("EPSG:") => Ok(srid.into()),

@@ -9,7 +9,7 @@ use geo::{Coord, MapCoordsInPlace, Polygon};
 use stardb_storage::ShapeType;
 use stardb_storage::space::{Circle, Rect, Shape, WGS84};
 
-pub use self::input::{parse, parse_geojson};
+pub use self::input::{parse, parse_geojson, srid_of_crs};
 pub use self::output::{to_ewkt, to_geojson, to_wkt, write_ordinate};
 use crate::{Code, Result, bail};
 
