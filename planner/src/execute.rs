@@ -56,11 +56,10 @@ pub async fn execute(
                     .await?;
             StatementOutcome::StartedQuery(program.clone(), Box::pin(program.first_result(context)).await?)
         }
-        Statement::Query(query) => {
-            let plan = cache
-                .map_or_else(|| Plan::new(&query.body, context), |cache| cache.query.plan(&query.body, context))?;
-            StatementOutcome::Rows(plan.run().await?, None)
+        Statement::Query(query) if let Some(cache) = cache => {
+            StatementOutcome::Rows(cache.query.run(&query.body, context).await?, None)
         }
+        Statement::Query(query) => StatementOutcome::Rows(Plan::new(&query.body, context)?.run().await?, None),
         Statement::Explain { query, analyze } => {
             let (mut lines, is_evaluated) =
                 if query.is_continuous() { continuous::explain(query, context)? } else { (Vec::new(), true) };

@@ -176,7 +176,7 @@ async fn geojson_keeps_its_heights_and_is_refused_in_another_crs() {
     let file = |crs: &str, second: &str| {
         let feature = |position: &str| {
             format!(
-                r#"{{"type": "Feature", "properties": {{"n": 1}}, "geometry": {{"type": "Point", "coordinates": [{position}]}}}}"#
+                r#"{{"type": "Feature", "properties": {{"time": "2024-01-01 10:00"}}, "geometry": {{"type": "Point", "coordinates": [{position}]}}}}"#
             )
         };
         format!(

@@ -41,7 +41,9 @@ class Database:
         cells = ([result.get_value(row, column) for column in fields] for row in range(result.ntuples))
         rows = [[None if cell is None else cell.decode() for cell in row] for row in cells]
         columns = [((result.fname(column) or b"").decode(), self.types[result.ftype(column)]) for column in fields]
-        return Outcome(columns=columns, rows=rows if is_ordered else sorted(rows, key=lambda row: sort_key(row, columns)))
+        return Outcome(
+            columns=columns, rows=rows if is_ordered else sorted(rows, key=lambda row: sort_key(row, columns))
+        )
 
 
 def sort_key(row: list[str | None], columns: list[tuple[str, str]]) -> list[tuple[float, str]]:

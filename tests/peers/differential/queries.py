@@ -303,7 +303,7 @@ class Queries:
                 f"{aggregate} OVER ({peers} {self.pick(('RANGE', 'GROUPS'))} {between})",
                 f"{aggregate} OVER ({partition}ORDER BY {total} ROWS {between})",
                 f"{self.pick(('lag', 'lead'))}({operand}, {self.pick('012')}) OVER ({partition}ORDER BY {total})",
-                f"{self.pick(('first_value', 'last_value'))}({operand}) OVER ({partition}ORDER BY {total} ROWS {between})",
+                f"{self.pick(('first', 'last'))}_value({operand}) OVER ({partition}ORDER BY {total} ROWS {between})",
             ]
             if kind == "int":
                 forms += [f"rank() OVER ({peers})", f"dense_rank() OVER ({peers})"]

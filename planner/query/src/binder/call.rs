@@ -226,6 +226,9 @@ impl Binder<'_> {
                 operands = values.into_iter().map(|value| Typed::new(value, data_type.clone())).collect();
             }
             ("pg_typeof", [operand]) if operand.data_type.is_none() => return Ok(Typed::text("unknown")),
+            ("pg_typeof", [operand]) if Call::of(&operand.expr).is_some_and(|(call, _)| call.name() == name) => {
+                return Ok(Typed::text("regtype"));
+            }
             ("region_of" | "nearest_of" | "topic_of", _) => return self.lookup(name, operands),
             _ => {}
         }

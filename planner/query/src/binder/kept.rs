@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use datafusion::common::TableReference;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::datasource::provider_as_source;
@@ -15,13 +16,13 @@ use stardb_functions::function::Call;
 use stardb_storage::{Relation, Snapshot, StreamDefinition, TableDefinition, Type};
 use stardb_syntax::{Window, ast};
 use stardb_types::value::Value;
-use stardb_types::{Error, OutputColumn, Result, Settings};
+use stardb_types::{Error, OutputColumn, Result, Rows, Settings};
 
 use super::{Binder, Plan, formula, from};
 use crate::PlanContext;
 use crate::context::Regions;
-use crate::execution::opaque;
 use crate::execution::subquery::Subquery;
+use crate::execution::{nodes, opaque};
 use crate::scan::StreamSource;
 
 /// What a scan of a kept plan reads.
@@ -47,6 +48,8 @@ enum State {
 struct Template {
     logical: LogicalPlan,
     columns: Vec<OutputColumn>,
+    /// The result, if the query is a list of constants, as a pool's check of a connection is.
+    constant_row: Option<RecordBatch>,
     /// By their qualifiers in the plan.
     scans: HashMap<TableReference, Scanned>,
     regions: Regions,
@@ -55,8 +58,18 @@ struct Template {
 }
 
 impl KeptPlan {
-    /// The plan for one run of the query, which must be the same query each time.
-    pub fn plan(&self, query: &ast::Query, context: &Arc<PlanContext>) -> Result<Plan> {
+    /// Runs the query, which must be the same one each time.
+    pub async fn run(&self, query: &ast::Query, context: &Arc<PlanContext>) -> Result<Rows> {
+        if let State::Kept(template) = &*self.0.lock()
+            && let Some(row) = &template.constant_row
+            && template.fits(context)
+        {
+            return Ok(Rows::ready(template.columns.clone(), vec![row.clone()]));
+        }
+        self.plan(query, context)?.run().await
+    }
+
+    fn plan(&self, query: &ast::Query, context: &Arc<PlanContext>) -> Result<Plan> {
         let mut state = self.0.lock();
         match &*state {
             _ if context.staleness.is_some() || !context.eval.settings.is_on("star.use_indexes") => {
@@ -113,6 +126,7 @@ impl Template {
             let output = binder.query(query)?;
             let (logical, columns) = binder.finish(output)?;
             Ok(binder.is_reusable.get().then(|| Self {
+                constant_row: constant_row(&logical, &columns),
                 logical,
                 columns,
                 scans: binder.kept_scans.unwrap_or_default(),
@@ -133,6 +147,13 @@ impl Template {
                 .iter()
                 .all(|(name, shape)| snapshot.region(name).is_some_and(|current| current[..] == shape[..]))
     }
+}
+
+fn constant_row(plan: &LogicalPlan, columns: &[OutputColumn]) -> Option<RecordBatch> {
+    let LogicalPlan::Projection(list) = plan else { return None };
+    let value = |expr: &Expr| Value::of_scalar(expr.clone().unalias().as_literal()?).ok();
+    let row = list.expr.iter().map(value).collect::<Option<_>>().filter(|_| *list.input == nodes::one_row())?;
+    OutputColumn::batch(columns, &[row]).ok()
 }
 
 /// Fills in a template for one run.

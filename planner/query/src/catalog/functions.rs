@@ -57,6 +57,13 @@ fn key_of(args: &Args) -> Option<(Object, Vec<String>)> {
     Some((object, names))
 }
 
+/// Whether the user has the privilege that the second argument names, which is the same for every object.
+fn has_privilege(args: &Args) -> bool {
+    let only_reads = ["select", "usage", "connect"].contains(&args[1].text().to_lowercase().as_str());
+    only_reads
+        || !args.context.snapshot.users().get(&args.context.client.identity.user).is_some_and(|user| user.read_only)
+}
+
 fn pretty_size(bytes: i64) -> String {
     let mut units = ["bytes", "kB", "MB", "GB", "TB"]
         .into_iter()
@@ -127,19 +134,16 @@ pub fn register(functions: &mut FunctionRegistry) {
     ] {
         add(name, &format!("{parameters} -> text"), |_| Ok(Value::Null));
     }
-    for name in ["has_table_privilege", "has_schema_privilege", "has_database_privilege"] {
-        add(name, "any, text -> bool", |args| {
-            let only_reads = ["select", "usage", "connect"].contains(&args[1].text().to_lowercase().as_str());
-            Ok((only_reads
-                || !args
-                    .context
-                    .snapshot
-                    .users()
-                    .get(&args.context.client.identity.user)
-                    .is_some_and(|user| user.read_only))
-            .into())
-        });
+    for name in ["has_schema_privilege", "has_database_privilege"] {
+        add(name, "any, text -> bool", |args| Ok(has_privilege(args).into()));
     }
+    add("has_table_privilege", "oid, text -> bool", |args| {
+        Ok(Object::with_oid(args[0].int(), args.context).map(|_| has_privilege(args)).into())
+    });
+    add("has_table_privilege", "text, text -> bool", |args| match find_class(args) {
+        Some(_) => Ok(has_privilege(args).into()),
+        None => bail!(UndefinedTable, "relation \"{}\" does not exist", args[0].text()),
+    });
     add("pg_get_viewdef", "oid, bool? -> text", |args| {
         match Object::with_oid(args[0].int(), args.context).and_then(|object| object.relation) {
             Some(Relation::Query(query)) => Ok(query.text.clone().into()),

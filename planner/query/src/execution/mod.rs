@@ -7,6 +7,7 @@
 pub(crate) mod bounded;
 pub(crate) mod direct;
 pub mod expression;
+mod join_keys;
 pub mod kernel;
 mod nearest;
 pub(crate) mod nodes;
@@ -46,7 +47,7 @@ fn rules(is_continuous: bool) -> Optimizer {
         (Arc::new(optimizer::optimize_unions::OptimizeUnions::new()), ALWAYS),
         (Arc::new(simplify::Simplify), ALWAYS),
         (Arc::new(optimizer::eliminate_join::EliminateJoin::new()), ALWAYS),
-        (Arc::new(optimizer::extract_equijoin_predicate::ExtractEquijoinPredicate::new()), ALWAYS),
+        (Arc::new(join_keys::PlainKeys), ALWAYS),
         (Arc::new(optimizer::eliminate_duplicated_expr::EliminateDuplicatedExpr::new()), ALWAYS),
         (Arc::new(optimizer::eliminate_filter::EliminateFilter::new()), ALWAYS),
         (Arc::new(optimizer::eliminate_cross_join::EliminateCrossJoin::new()), ALWAYS),
@@ -66,7 +67,8 @@ fn rules(is_continuous: bool) -> Optimizer {
 pub fn optimise(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
     static RULES: LazyLock<[Optimizer; 2]> = LazyLock::new(|| [rules(false), rules(true)]);
     let plan = series::rewrite(subquery::joins::rewrite(plan, context)?, context)?;
-    Ok(RULES[usize::from(context.is_continuous)].optimize(plan, &context.runtime.serial, |_, _| {})?)
+    let plan = RULES[usize::from(context.is_continuous)].optimize(plan, &context.runtime.serial, |_, _| {})?;
+    Ok(join_keys::with_null_keys(plan, &context.runtime.serial)?)
 }
 
 async fn compile(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {

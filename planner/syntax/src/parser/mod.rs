@@ -9,7 +9,7 @@ mod window;
 use std::cell::Cell;
 use std::collections::VecDeque;
 
-use datafusion::sql::sqlparser::parser::Parser as SqlParser;
+use datafusion::sql::sqlparser::parser::{Parser as SqlParser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Location, Token};
 use stardb_storage::Micros;
 use stardb_types::error::{excerpt, restore_words};
@@ -89,7 +89,7 @@ impl<'a> Parser<'a> {
             };
         }
         if self.next_is_one_of(&["INSERT", "UPDATE", "DELETE"]) {
-            let statement = self.inner.parse_statement()?;
+            let statement = self.inner.parse_statement().map_err(|error| self.explained(error))?;
             return self.modification(statement, None);
         }
         if self.accept("EXPLAIN") {
@@ -140,13 +140,7 @@ impl<'a> Parser<'a> {
     pub fn query(&mut self) -> Result<Query> {
         let start = self.inner.index();
         let ((body, sync), text) = self.with_text(|parser| {
-            let body = parser.inner.parse_query().map_err(|error| {
-                let words = [parser.peek(), &parser.inner.get_current_token().token].map(Token::to_string);
-                match words.iter().find_map(|word| crate::spelling::missing_clause(word)) {
-                    Some(clause) => Error::unsupported(clause),
-                    None => error.into(),
-                }
-            })?;
+            let body = parser.inner.parse_query().map_err(|error| parser.explained(error))?;
             Ok((body, parser.accept_token(SYNC).then(|| parser.period()).transpose()?))
         })?;
         let depth = |position: usize| {
@@ -159,6 +153,14 @@ impl<'a> Parser<'a> {
             .is_some_and(|(position, _)| (start..self.inner.index()).contains(position) && depth(*position) == 0);
         let written_operator = self.operators.pop_front_if(|_| is_own).map(|(_, operator)| operator);
         Ok(Query { body, sync, written_operator, text })
+    }
+
+    /// An error of sqlparser's, or that the clause at which it has stopped is not supported.
+    fn explained(&self, error: ParserError) -> Error {
+        let is_subscript = *self.peek() == Token::LBracket && error.to_string().contains("Expected: =");
+        let words = [self.peek(), &self.inner.get_current_token().token].map(Token::to_string);
+        let clause = words.iter().find_map(|word| crate::spelling::missing_clause(word));
+        clause.or(is_subscript.then_some("assignment to a subscript")).map_or_else(|| error.into(), Error::unsupported)
     }
 
     fn period(&mut self) -> Result<Micros> {
