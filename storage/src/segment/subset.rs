@@ -64,11 +64,14 @@ impl OpenSegment {
         let meta = &self.meta;
         let all = UInt32Array::from(rows.to_vec());
         let (indexed, unindexed) = rows.split_at(rows.partition_point(|row| (*row as usize) < meta.points));
+
         let [x, y] = self.points()?.map(|axis| indexed.iter().map(|row| axis[*row as usize]).collect::<Vec<_>>());
         let keys: Vec<_> = x.iter().zip(&y).map(|(x, y)| point_key(*x, *y)).collect();
         let unindexed = UInt32Array::from_iter_values(unindexed.iter().map(|row| row - meta.points as u32));
         let columns = (0..meta.columns).map(|column| match self.stored(column)? {
-            None => Ok(take(self.array(column)?, &unindexed, None)?),
+            None if self.array(column)?.len() < self.rows() => Ok(take(self.array(column)?, &unindexed, None)?),
+            None => self.read_stored(column, &all),
+
             // A few rows would drag a whole dictionary along.
             Some(_) if rows.len() < super::SMALL_ROWS => self.read_stored(column, &all),
             Some(array) => Ok(take(array, &all, None)?),

@@ -46,11 +46,11 @@ class Database:
         )
 
 
-def sort_key(row: list[str | None], columns: list[tuple[str, str]]) -> list[tuple[float, str]]:
+def sort_key(row: list[str | None], columns: list[tuple[str, str]]) -> list[tuple[Decimal, str]]:
     numeric = ("numeric", *FLOAT_TOLERANCE)
     cells = zip(row, columns, strict=True)
     return [
-        (float(cell), "") if cell and cell != "NaN" and kind in numeric else (0, repr(cell))
+        (Decimal(cell), "") if cell and cell != "NaN" and kind in numeric else (Decimal(0), repr(cell))
         for cell, (_, kind) in cells
     ]
 

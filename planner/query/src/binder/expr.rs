@@ -549,6 +549,9 @@ impl Binder<'_> {
                 formula.evaluate(&[], &self.run_context)?;
                 return Ok(TreeNodeRecursion::Jump);
             }
+            if let (true, Expr::Case(case)) = (is_guarded, part) {
+                self.check_constants(&case.when_then_expr[0].0)?;
+            }
             Ok(if is_guarded { TreeNodeRecursion::Jump } else { TreeNodeRecursion::Continue })
         })?;
         Ok(())

@@ -7,6 +7,8 @@ use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::SetMonotonicity;
+use datafusion::physical_expr::window::{PlainAggregateWindowExpr, WindowExpr};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_optimizer::output_requirements::OutputRequirements;
 use datafusion::physical_optimizer::{self as optimizer, PhysicalOptimizerRule};
@@ -26,7 +28,6 @@ pub(super) fn rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
         Arc::new(OutputRequirements::new_add_mode()),
         Arc::new(optimizer::aggregate_statistics::AggregateStatistics::new()),
         Arc::new(optimizer::join_selection::JoinSelection::new()),
-        Arc::new(optimizer::limited_distinct_aggregation::LimitedDistinctAggregation::new()),
         Arc::new(AddBarriers),
         Arc::new(optimizer::ensure_requirements::EnsureRequirements::new()),
         Arc::new(optimizer::combine_partial_final_agg::CombinePartialFinalAggregate::new()),
@@ -42,6 +43,8 @@ pub(super) fn rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
 /// - It sorts each branch of a union by the keys that vary there, and then loses the order.
 /// - It takes a column that is constant on one side of an outer join for constant after it, where it may be NULL.
 /// - It leaves the constant and the equal keys out of the sort for a window, which then misses them.
+/// - It runs a window backwards to save a sort, though not every aggregate can take rows back.
+/// - It takes a running minimum or maximum for sorted, wherever its NULLs are.
 /// - It gives a LIMIT to a sort below an OFFSET, without the rows that are skipped.
 #[derive(Debug)]
 struct AddBarriers;
@@ -60,11 +63,25 @@ impl PhysicalOptimizerRule for AddBarriers {
     }
 }
 
-fn with_barrier(node: Arc<dyn ExecutionPlan>) -> Result<Transformed<Arc<dyn ExecutionPlan>>> {
-    let is_window = |node: &Arc<dyn ExecutionPlan>| node.is::<WindowAggExec>() || node.is::<BoundedWindowAggExec>();
-    if is_window(&node) && !is_window(node.children()[0]) {
-        let input = Barrier::over(node.children()[0].clone(), false);
-        return replace_children_if_necessary(node, vec![input]).map(Transformed::yes);
+fn window_functions(node: &Arc<dyn ExecutionPlan>) -> Option<&[Arc<dyn WindowExpr>]> {
+    let whole = node.downcast_ref::<WindowAggExec>().map(WindowAggExec::window_expr);
+    whole.or_else(|| node.downcast_ref::<BoundedWindowAggExec>().map(BoundedWindowAggExec::window_expr))
+}
+
+fn with_barrier(mut node: Arc<dyn ExecutionPlan>) -> Result<Transformed<Arc<dyn ExecutionPlan>>> {
+    if let Some(own) = window_functions(&node) {
+        let input = node.children()[0].clone();
+        let shares_sort = |below: &[Arc<dyn WindowExpr>]| {
+            below[0].partition_by() == own[0].partition_by() && below[0].order_by().starts_with(own[0].order_by())
+        };
+        let claims_order = own
+            .iter()
+            .filter_map(|function| function.as_any().downcast_ref::<PlainAggregateWindowExpr>())
+            .any(|function| function.get_aggregate_expr().set_monotonicity() != SetMonotonicity::NotMonotonic);
+        if !window_functions(&input).is_some_and(shares_sort) {
+            node = replace_children_if_necessary(node, vec![Barrier::over(input, false)])?;
+        }
+        return Ok(Transformed::yes(if claims_order { Barrier::over(node, false) } else { node }));
     }
     if let Some(limit) = node.downcast_ref::<GlobalLimitExec>().filter(|limit| limit.skip() > 0) {
         let mut rows = limit.input().clone();

@@ -89,6 +89,12 @@ fn rewrite_root(expr: Expr) -> Result<Transformed<Expr>> {
         Expr::Case(case) if case.expr.is_none() && case.when_then_expr.iter().any(|(when, _)| is_literal(when)) => {
             decided_branches(case)
         }
+        // DataFusion's aggregates count on an order having each key once.
+        Expr::AggregateFunction(mut call) if call.params.order_by.len() > 1 => {
+            let mut seen = std::collections::HashSet::new();
+            call.params.order_by.retain(|key| seen.insert(key.expr.clone().unalias()));
+            Transformed::yes(Expr::AggregateFunction(call))
+        }
         // DataFusion's rules tell the two zeros apart when they combine the bounds on a column.
         Expr::BinaryExpr(both)
             if opposite(both.op).is_some() && (is_minus_zero(&both.left) || is_minus_zero(&both.right)) =>

@@ -168,7 +168,7 @@ impl<'a> Fields<'a> {
                 '-' | '/' | '.' if fields.numbers.is_empty() && fields.named_month.is_none() => {
                     return Err(InputError::Syntax);
                 }
-                ' ' | '\t' | ',' | '-' | '/' | '.' | '{' | '}' | '(' | ')' | '[' | ']' => &rest[1..],
+                ' ' | '\t' | ',' | '-' | '/' | '.' | '{' | '}' | '(' | ')' | '[' | ']' | '"' => &rest[1..],
                 _ => return Err(InputError::Syntax),
             };
         }
