@@ -115,7 +115,7 @@ impl Binder<'_> {
         let aggregated = operands.iter().filter(|_| !is_ordered_set).chain(order.iter().map(|(key, _)| key));
         let aggregated: Vec<_> = aggregated.map(|value| &value.expr).chain(&filter).collect();
         aggregated.iter().try_for_each(|expr| self.check_constants(expr))?;
-        let depth = if window.is_some() { self.levels.len() - 1 } else { self.level_of(name, &aggregated)? };
+        let depth = if window.is_some() { self.levels.len() - 1 } else { self.level_of(call, &aggregated)? };
         let clauses = Clauses { is_distinct: call.is_distinct, order, filter, window, depth };
         match Form::named(name) {
             Some(form) => self.top_k(name, form, stream, operands, &clauses),
@@ -124,8 +124,8 @@ impl Binder<'_> {
         }
     }
 
-    /// An aggregate belongs to the innermost query that it has a column of.
-    fn level_of(&self, name: &str, aggregated: &[&Expr]) -> Result<usize> {
+    /// An aggregate belongs to the innermost query that it has a column of. What a WITH query refers to does not count.
+    fn level_of(&self, call: &Written, aggregated: &[&Expr]) -> Result<usize> {
         let innermost = self.levels.len() - 1;
         let mut columns = Vec::new();
         for expr in aggregated {
@@ -140,9 +140,10 @@ impl Binder<'_> {
                 false
             });
         }
-        let depth = columns.iter().map(|(depth, _)| *depth).max().unwrap_or(innermost);
+        let depth = columns.iter().map(|(depth, _)| *depth).max();
+        let depth = depth.filter(|depth| !self.reads_cte_within(call, *depth)).unwrap_or(innermost);
         let level = &self.levels[depth];
-        let what = if name == "grouping" { "grouping operations" } else { "aggregate functions" };
+        let what = if call.name == "grouping" { "grouping operations" } else { "aggregate functions" };
         match level.clause {
             Clause::Plain(clause) => bail!(GroupingError, "{what} are not allowed in {clause}"),
             Clause::Function => bail!(GroupingError, "{what} are not allowed in functions in FROM"),

@@ -17,6 +17,7 @@ use stardb_syntax::normalise;
 use stardb_types::value::common_type;
 use stardb_types::{Error, Result, bail};
 
+use super::call::Written;
 use super::query::{Output, is_bare};
 use super::scope::Field;
 use super::{Binder, refuse};
@@ -27,6 +28,8 @@ pub(super) struct Cte {
     output: Output,
     /// How many relations a use of it reads.
     relations: usize,
+    /// The level of the query that defines it.
+    depth: usize,
 }
 
 /// How often some syntax has a name in FROM.
@@ -155,9 +158,18 @@ impl Binder<'_> {
                 output.plan = self.shareable(output.plan, &name, rows)?;
             }
             let relations = std::mem::replace(&mut self.relations, before) - before;
-            self.ctes.push(Cte { name, output, relations: relations.max(1) });
+            self.ctes.push(Cte { name, output, relations: relations.max(1), depth: self.levels.len() });
         }
         Ok(())
+    }
+
+    /// Whether a call reads a WITH query that is defined further in than a level.
+    pub(super) fn reads_cte_within(&self, call: &Written, depth: usize) -> bool {
+        self.ctes.iter().filter(|cte| cte.depth > depth).any(|Cte { name, .. }| {
+            call.arguments.iter().any(|argument| uses(argument, name) > 0)
+                || call.order.iter().chain(call.within_group).any(|key| uses(key, name) > 0)
+                || call.filter.is_some_and(|filter| uses(filter, name) > 0)
+        })
     }
 
     /// One use of a WITH query, if there is one of this name.
@@ -221,7 +233,7 @@ impl Binder<'_> {
             fields.iter().zip(scan.schema().columns()).map(|(field, column)| Field { column, ..field.clone() });
         let mut previous = Output { fields: previous.collect(), plan: scan, order: Vec::new() };
         rename(&mut previous.fields, &alias.columns, &format!("WITH query \"{name}\""))?;
-        self.ctes.push(Cte { name: name.to_owned(), output: previous, relations: 1 });
+        self.ctes.push(Cte { name: name.to_owned(), output: previous, relations: 1, depth: self.levels.len() });
         let next = self.ordered_body(right, &[])?;
         self.ctes.truncate(outer_ctes);
         check_types(name, &fields, &next)?;

@@ -14,6 +14,11 @@ fn firm_name(expr: &Expr) -> Option<String> {
         Expr::Cast { expr, .. } | Expr::Nested(expr) => firm_name(expr),
         Expr::Case { else_result, .. } => firm_name(else_result.as_deref()?),
         Expr::TypedString(_) | Expr::Interval(_) => None,
+        Expr::CompoundFieldAccess { root, access_chain }
+            if access_chain.iter().all(|access| matches!(access, ast::AccessExpr::Subscript(_))) =>
+        {
+            firm_name(root)
+        }
         _ => implied_name(expr),
     }
 }

@@ -21,12 +21,12 @@ use datafusion::physical_plan::{
     replace_children_if_necessary,
 };
 
-/// Of those left out, ProjectionPushdown would compute a select list for rows that WHERE excludes. The others serve
-/// files, or order NULL, NaN and ties in ways of their own.
+/// Of those left out, ProjectionPushdown would compute a select list for rows that WHERE excludes, and
+/// AggregateStatistics would count one value in `k = 7` where no row has it. The others serve files, or order NULL, NaN
+/// and ties in ways of their own.
 pub(super) fn rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     vec![
         Arc::new(OutputRequirements::new_add_mode()),
-        Arc::new(optimizer::aggregate_statistics::AggregateStatistics::new()),
         Arc::new(optimizer::join_selection::JoinSelection::new()),
         Arc::new(AddBarriers),
         Arc::new(optimizer::ensure_requirements::EnsureRequirements::new()),

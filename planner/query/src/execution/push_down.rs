@@ -11,6 +11,7 @@ use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 use stardb_types::Result;
 
 use super::nodes;
+use super::simplify::simplify;
 
 #[derive(Debug)]
 pub(super) struct PushDown;
@@ -34,7 +35,9 @@ impl OptimizerRule for PushDown {
         }
         let mut conditions = Vec::new();
         while let LogicalPlan::Filter(filter) = node {
-            conditions.splice(0..0, split_conjunction_owned(filter.predicate));
+            // The rule combines comparisons with constants, and is right only for simplified ones. A select list that a
+            // condition has just passed may have given it new constants.
+            conditions.splice(0..0, split_conjunction_owned(simplify(filter.predicate)?));
             node = Arc::unwrap_or_clone(filter.input);
         }
         // An aggregate without keys has its row even if its input has none.

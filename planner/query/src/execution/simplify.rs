@@ -95,6 +95,12 @@ fn rewrite_root(expr: Expr) -> Result<Transformed<Expr>> {
             call.params.order_by.retain(|key| seen.insert(key.expr.clone().unalias()));
             Transformed::yes(Expr::AggregateFunction(call))
         }
+        // DataFusion takes `a = 1` and `1 = a` for conditions that exclude each other.
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right })
+            if is_literal(&left) && matches!(*right, Expr::Column(_)) =>
+        {
+            Transformed::yes(rewrite_root(binary_expr(*right, Operator::Eq, *left))?.data)
+        }
         // DataFusion's rules tell the two zeros apart when they combine the bounds on a column.
         Expr::BinaryExpr(both)
             if opposite(both.op).is_some() && (is_minus_zero(&both.left) || is_minus_zero(&both.right)) =>
