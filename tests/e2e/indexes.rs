@@ -319,7 +319,7 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
             let sql = format!("SET TimeZone = '{zone}'; {}", shape.replace('#', &condition));
             if round == 2 {
                 // The ballast is newer, so reading it evicts the others.
-                eventually(&plain, &format!("SELECT max(length(n)) > 0 AND ({evicted}) FROM ballast"), &["t"]).await;
+                eventually(&plain, &format!("SELECT max(length(n)) > 0, ({evicted}) FROM ballast"), &["t|t"]).await;
             }
             let (got, expected) = tokio::join!(answer(&fast, &sql), answer(&plain, &sql));
             assert_eq!(got, expected, "{sql}");

@@ -5,6 +5,7 @@
 //! A plain aggregate, or a select list alone, runs [`direct`], without DataFusion.
 
 pub(crate) mod bounded;
+mod common_parts;
 pub(crate) mod direct;
 pub mod expression;
 mod join_keys;
@@ -57,7 +58,7 @@ fn rules(is_continuous: bool) -> Optimizer {
         (Arc::new(optimizer::push_down_limit::PushDownLimit::new()), !is_continuous),
         (Arc::new(push_down::PushDown), ALWAYS),
         (Arc::new(optimizer::single_distinct_to_groupby::SingleDistinctToGroupBy::new()), !is_continuous),
-        (Arc::new(optimizer::common_subexpr_eliminate::CommonSubexprEliminate::new()), !is_continuous),
+        (Arc::new(common_parts::CommonParts), !is_continuous),
         (Arc::new(optimizer::optimize_projections::OptimizeProjections::new()), ALWAYS),
     ];
     Optimizer::with_rules(rules.into_iter().filter(|(_, runs)| *runs).map(|(rule, _)| rule).collect())
