@@ -72,7 +72,7 @@ async fn sampling_starts_under_load_and_the_result_is_exact_again_after_it() {
     client
         .rows(&format!("CREATE STREAM s (n int8); CREATE CONTINUOUS QUERY q WITH (max_error = 0.5) AS {query}"))
         .await;
-    let next = write_until(&client, 1, 500, "SELECT coalesce(sample_rate < 0.8, false) FROM star.queries").await;
+    let next = write_until(&client, 1, 100, "SELECT coalesce(sample_rate < 0.8, false) FROM star.queries").await;
     let exact = format!("SELECT approximation IS NULL AND (SELECT count FROM q) = {} FROM star.queries", next - 1);
     write_until(&client, next, 0, &exact).await;
     let message = latest(&client, "q").await;

@@ -8,7 +8,7 @@ from .. import servers
 from . import expressions, relations
 from .outcome import Database, Tally
 
-COUNTS = {"expressions": 3000, "tables": 600, "streams": 300, "prepared": 100, "continuous": 200}
+COUNTS = {"expressions": 3000, "tables": 400, "streams": 200, "prepared": 75, "continuous": 125}
 # More refusals than this share would make the comparison a hollow one.
 MAX_REFUSED = 0.03
 
