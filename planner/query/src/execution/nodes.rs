@@ -215,9 +215,8 @@ pub fn all_of(conditions: Vec<Expr>) -> Option<Expr> {
 pub fn is_large(expr: &Expr) -> bool {
     const MAX_PARTS: usize = 1000;
     let mut parts = 0;
-    _ = expr.apply(|_| {
+    any_part(expr, |_| {
         parts += 1;
-        Ok(if parts > MAX_PARTS { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
-    });
-    parts > MAX_PARTS
+        parts > MAX_PARTS
+    })
 }
