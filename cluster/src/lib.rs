@@ -8,6 +8,7 @@
 mod clients;
 mod member;
 mod membership;
+mod mending;
 mod monitor;
 mod moves;
 mod node;
@@ -20,6 +21,7 @@ mod router;
 mod rpc;
 mod sampling;
 mod state;
+mod vacuum;
 
 pub use clients::{Clients, Notification};
 pub use node::{FIRST_NODE, Node, backup_columns, backup_rows};

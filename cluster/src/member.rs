@@ -8,6 +8,7 @@ use stardb_storage::vital;
 
 use crate::clients::Clients;
 use crate::membership::{Membership, StatusRequest, follow_cluster_clock, reconcile_voters};
+use crate::mending::mend_damage;
 use crate::monitor::{LoadsRequest, Monitor, SamplesRequest};
 use crate::moves::CellMover;
 use crate::queries::{ChannelRegistry, ClusterQueries, OwnerRequest, RefreshRequest};
@@ -20,6 +21,7 @@ use crate::reports::{CountRequest, Reporter};
 use crate::router::{Router, StageRequest};
 use crate::rpc::{Peers, Request, Routes};
 use crate::sampling::LoadSampler;
+use crate::vacuum::{Vacuum, VacuumRequest};
 
 /// The components of a cluster member. It only wires them together: it has no other state, and none refers to it.
 pub(crate) struct Member {
@@ -30,6 +32,7 @@ pub(crate) struct Member {
     pub router: Arc<Router>,
     pub reporter: Arc<Reporter>,
     pub queries: Arc<ClusterQueries>,
+    pub vacuum: Arc<Vacuum>,
     pub channels: ChannelRegistry,
     pub routes: Routes,
 }
@@ -50,6 +53,9 @@ impl Member {
         let monitor = Monitor::new(consensus.clone(), sampler, router.clone());
         let reporter = Arc::new(Reporter { consensus: consensus.clone(), monitor: monitor.clone(), peers });
         let queries = ClusterQueries::new(consensus.clone(), reads.clone(), engines);
+        let checkpoints = Arc::new(Checkpoints { consensus: consensus.clone(), log });
+        let mover = CellMover { consensus: consensus.clone(), reads: reads.clone(), checkpoints: checkpoints.clone() };
+        let vacuum = Arc::new(Vacuum { mover: Arc::new(mover) });
         let routes = Routes::default()
             .with::<AppendRequest>(&consensus.raft)
             .with::<VoteRequest>(&consensus.raft)
@@ -64,10 +70,21 @@ impl Member {
             .with::<LoadsRequest>(&monitor)
             .with::<CountRequest>(&reporter)
             .with::<OwnerRequest>(&queries)
-            .with::<RefreshRequest>(&queries);
-        let checkpoints = Arc::new(Checkpoints { consensus: consensus.clone(), log });
+            .with::<RefreshRequest>(&queries)
+            .with::<VacuumRequest>(&vacuum);
         let channels = ChannelRegistry::new(consensus.clone(), clients);
-        Arc::new(Self { consensus, checkpoints, membership, reads, router, reporter, queries, channels, routes })
+        Arc::new(Self {
+            consensus,
+            checkpoints,
+            membership,
+            reads,
+            router,
+            reporter,
+            queries,
+            vacuum,
+            channels,
+            routes,
+        })
     }
 
     /// Runs the parts' tasks until the node has left its cluster, and then calls `on_leaving`.
@@ -92,11 +109,7 @@ impl Member {
 
     async fn work(&self, has_restarted: bool) {
         let consensus = &self.consensus;
-        let mover = Arc::new(CellMover {
-            consensus: consensus.clone(),
-            reads: self.reads.clone(),
-            checkpoints: self.checkpoints.clone(),
-        });
+        let mover = &self.vacuum.mover;
         let once_caught_up = async {
             // Until the node has caught up, its state may be that of an old checkpoint.
             consensus.start_generation(has_restarted).await;
@@ -105,6 +118,7 @@ impl Member {
                 reconcile_voters(consensus),
                 self.reporter.monitor.run(),
                 mover.move_cells(),
+                mend_damage(mover),
                 self.checkpoints.write_checkpoints(),
                 consensus.report_losses(),
                 self.channels.prune(),

@@ -204,6 +204,7 @@ impl Monitor {
                 self.consensus.propose(Command::SetLayout(*id, layout)).await?;
             }
             self.keep_to_size(stream, all.sizes).await?;
+            self.forget_deletions(stream).await?;
         }
         let retains = snapshot.streams().any(|stream| stream.definition.retention.is_some());
         let idle = self.consensus.database.clock().now() - snapshot.time;
@@ -212,6 +213,26 @@ impl Monitor {
             self.consensus.propose(Command::Tick).await?;
         }
         Ok(())
+    }
+
+    /// Lets a stream forget the old deletions that every node with cells has a checkpoint of.
+    async fn forget_deletions(self: &Arc<Self>, stream: &Stream) -> Result<()> {
+        let saved = {
+            let state = &self.consensus.machine.lock().state;
+            let holders = state.nodes.keys().filter(|node| state.has_cells(**node));
+            holders.map(|node| state.last_commits.checkpointed.get(node).copied().unwrap_or_default()).min()
+        };
+        let database = &self.consensus.database;
+        let Some(through) = stream.forgettable_deletions(database.clock().now(), saved.unwrap_or_default()) else {
+            return Ok(());
+        };
+        let mut transaction = database.begin();
+        transaction.change(Change::ForgetDeletions {
+            name: stream.definition.name.clone(),
+            id: stream.definition.id,
+            through,
+        })?;
+        self.router.commit(transaction, Vec::new()).await
     }
 
     /// Hides the oldest rows of a stream that is too large, and deletes its excess of rows that are ahead of the clock.

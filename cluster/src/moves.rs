@@ -71,7 +71,7 @@ impl CellMover {
                 }
             }
             if forgotten.elapsed() > FORGET_EVERY {
-                if let Err(error) = self.consensus.in_background(self, |mover| mover.forget()).await {
+                if let Err(error) = self.consensus.in_background(self, |mover| mover.forget(false)).await {
                     tracing::error!(%error, "the rows of cells that have moved away could not be removed");
                 }
                 forgotten = Instant::now();
@@ -88,7 +88,7 @@ impl CellMover {
             let store = self.consensus.in_background(self, move |mover| {
                 let segments = batch.column(0).as_binary::<i64>().iter().flatten().map(|bytes| {
                     let segment = Segment::decode(bytes)?;
-                    mover.consensus.database.index_and_write(&segment).map(|()| segment)
+                    mover.consensus.database.write_file(&segment).map(|()| segment)
                 });
                 Ok(segments.collect::<Result<Vec<_>, _>>()?)
             });
@@ -108,7 +108,7 @@ impl CellMover {
 
     /// Deletes the rows of cells that have moved away. Rows stay while their cell has fewer copies than it should,
     /// since they may be the last copy.
-    fn forget(&self) -> Result<()> {
+    pub fn forget(&self, is_thorough: bool) -> Result<()> {
         let replica = self.consensus.machine.lock();
         let snapshot = self.consensus.database.snapshot();
         let state = &replica.state;
@@ -118,7 +118,7 @@ impl CellMover {
         let gone: Vec<_> = state.placements.iter().map(|(id, placement)| (*id, placement.cells(is_safe))).collect();
         drop(replica);
         for (stream, cells) in gone.iter().filter_map(|(id, cells)| Some((snapshot.stream(*id)?, cells))) {
-            self.consensus.database.forget_cells(stream, cells)?;
+            self.consensus.database.forget_cells(stream, cells, is_thorough)?;
         }
         Ok(())
     }

@@ -31,7 +31,7 @@ pub(crate) fn count_rows(database: &Database, leaves: &Leaves) -> Result<Vec<Vec
             let open = segment.open();
             let horizon = stream.horizon(now);
             for (count, keys) in counts.iter_mut().zip(leaves) {
-                *count += match *segment.span().start() < horizon {
+                *count += match *segment.span().start() < horizon || segment.deleted_count() > 0 {
                     true => open
                         .select(&Filter { times: horizon..=i64::MAX, ..Filter::new(CellRanges::new([keys.clone()])) })?
                         .len() as u64,

@@ -154,12 +154,13 @@ impl Router {
             let attempt = async {
                 let shares = self.route(&prepared, &mut write.routes)?;
                 self.stage(&prepared, shares, proposal_id, &mut round, &mut write).await?;
-                self.consensus
-                    .propose_once(
-                        proposal_id,
-                        &Arc::new(Command::Commit(Write { steps: prepared.steps.clone(), ..write.clone() })),
-                    )
-                    .await
+                let write = Write { steps: prepared.steps.clone(), ..write.clone() };
+                let command = if prepared.keys.is_empty() {
+                    Command::Commit(write)
+                } else {
+                    Command::CommitKeyed(write, prepared.keys.clone())
+                };
+                self.consensus.propose_once(proposal_id, &Arc::new(command)).await
             };
             let error = match attempt.await {
                 Ok(ProposalOutcome::Stale) => continue,

@@ -23,7 +23,7 @@ fn drop_model(
     Ok(transaction.change(Change::DropModel { name: name.to_owned() })?)
 }
 
-fn drop_readers<'a>(
+pub(crate) fn drop_readers<'a>(
     readers: impl Iterator<Item = &'a Arc<QueryDefinition>>,
     context: &PlanContext,
     transaction: &mut Transaction,

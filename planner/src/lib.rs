@@ -9,9 +9,11 @@ mod ddl;
 mod dropping;
 mod execute;
 mod outcome;
+mod recheck;
 mod topic_model;
 mod write;
 
 pub use cache::StatementCache;
 pub use execute::{arguments, describe, execute, snapshot_for};
 pub use outcome::StatementOutcome;
+pub use recheck::recheck;

@@ -68,6 +68,9 @@ pub struct Serve {
     /// The memory for rows, indexes and queries [default: half of the machine's, or of the cgroup's]
     #[arg(long, env = "STARDB_MEMORY_LIMIT", value_name = "SIZE", value_parser = size)]
     pub memory_limit: Option<usize>,
+    /// The disk space for the temporary files of queries that do not fit in memory [default: 100GB]
+    #[arg(long, env = "STARDB_SPILL_LIMIT", value_name = "SIZE", value_parser = size)]
+    pub spill_limit: Option<usize>,
     /// How many threads compute at once [default: one for each core]
     #[arg(long, env = "STARDB_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
@@ -203,6 +206,7 @@ impl Demo {
             peer_secret: None,
             peer_ca: None,
             memory_limit: None,
+            spill_limit: None,
             threads: None,
             snapshot_interval: Duration::ZERO,
             slow_query: Duration::ZERO,

@@ -23,6 +23,8 @@ use crate::http::Console;
 use crate::options::{Clock, Http, Serve};
 use crate::protocol::{ACCEPT_PAUSE, Acceptor, Tls};
 
+const DEFAULT_SPILL_LIMIT: u64 = 100 << 30;
+
 /// How long commits that are under way get to finish, and clients to hear of it.
 const STOP_TIME: Duration = Duration::from_secs(5);
 const DEFAULT_HTTP: &str = "127.0.0.1:7828";
@@ -90,6 +92,10 @@ impl Server {
         .await
         .map_err(with_hint)?;
         let node = frontend.node.clone();
+        if let Some(folder) = node.database.spill_folder() {
+            node.runtime
+                .allow_spilling(folder, options.spill_limit.map_or(DEFAULT_SPILL_LIMIT, |limit| limit as u64))?;
+        }
         if let Some(address) = &options.join {
             node.join(address).await.map_err(with_hint).with_context(|| format!("cannot join {address}"))?;
         }

@@ -1,7 +1,7 @@
 //! What the catalog knows of streams, tables and continuous queries.
 //!
-//! These types are part of the stored format. Expressions and queries are kept as the text that
-//! the user wrote, which storage never interprets.
+//! These types are part of the stored format. They are stored by their fields' names, so a later field needs only a
+//! default. Expressions and queries are kept as the text that the user wrote, which storage never interprets.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,11 +11,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::StopWords;
 use crate::{Micros, Type};
+use serde_bytes::ByteBuf;
 
 /// Tells an object from a later one of the same name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ObjectId(pub u64);
 
+/// A column's position is its id: columns are added at the end, and one that is dropped keeps its place.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Column {
     pub name: String,
@@ -24,6 +26,10 @@ pub struct Column {
     /// Left out of `SELECT *` and of an implied column list.
     pub hidden: bool,
     pub computed: Option<Computed>,
+    /// A dropped column is hidden, has a name that no statement can write, and is NULL in new rows.
+    pub is_dropped: bool,
+    /// The [encoded](crate::encode_value) value of the rows from before the column was added, unless that is NULL.
+    pub missing: Option<ByteBuf>,
 }
 
 /// How a column gets a value that the writer does not give.
@@ -38,6 +44,60 @@ pub enum Computed {
         regions: BTreeMap<String, Vec<u8>>,
         uses: LookupSources,
     },
+    Identity(Identity),
+}
+
+/// A `serial` or an identity column. Its values are `first`, and then each `increment` more.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    /// Counts the values that have been drawn. A restart is a new sequence.
+    pub sequence: ObjectId,
+    pub first: i64,
+    /// What `first` is after a restart that names no value.
+    pub start: i64,
+    pub increment: i64,
+    /// Whether a writer may not give a value.
+    pub is_always: bool,
+    /// Whether it was declared by its type, and so is a default in the catalog.
+    pub is_serial: bool,
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Constraints {
+    pub keys: Vec<Key>,
+    pub checks: Vec<Check>,
+    /// Counts the changes that ask more of new rows. A transaction that wrote before one of them conflicts.
+    pub version: u32,
+}
+
+impl Constraints {
+    /// The positions of the primary key's columns, or none.
+    pub fn primary_key(&self) -> &[usize] {
+        self.keys.iter().find(|key| key.is_primary).map_or(&[], |key| &key.columns)
+    }
+}
+
+/// A PRIMARY KEY or a UNIQUE constraint.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Key {
+    pub name: String,
+    pub columns: Vec<usize>,
+    pub is_primary: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Check {
+    pub name: String,
+    pub expression: String,
+    /// The shapes that its named regions had when it was declared.
+    pub regions: BTreeMap<String, Vec<u8>>,
+}
+
+/// An earlier name of a relation or of one of its columns, by which older queries still know it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Rename {
+    pub column: Option<usize>,
+    pub from: String,
 }
 
 /// The tables and topic models that an expression looks things up in. They cannot be dropped while it exists.
@@ -49,11 +109,23 @@ pub struct LookupSources {
 
 impl Column {
     pub fn new(name: impl Into<String>, data_type: Type) -> Self {
-        Self { name: name.into(), data_type, not_null: false, hidden: false, computed: None }
+        Self {
+            name: name.into(),
+            data_type,
+            not_null: false,
+            hidden: false,
+            computed: None,
+            is_dropped: false,
+            missing: None,
+        }
     }
 
     pub fn is_generated(&self) -> bool {
         matches!(self.computed, Some(Computed::Generated { .. }))
+    }
+
+    pub fn identity(&self) -> Option<&Identity> {
+        if let Some(Computed::Identity(identity)) = &self.computed { Some(identity) } else { None }
     }
 
     pub fn uses(&self) -> Option<&LookupSources> {
@@ -81,7 +153,6 @@ pub struct IndexedColumns {
 pub struct StreamDefinition {
     pub id: ObjectId,
     pub name: String,
-    /// Columns are only ever added at the end; older rows hold NULL there.
     pub columns: Vec<Column>,
     pub indexed: IndexedColumns,
     pub stop_words: StopWords,
@@ -89,6 +160,32 @@ pub struct StreamDefinition {
     pub max_size: Option<usize>,
     /// How many nodes hold each cell, if there are that many.
     pub replicas: usize,
+    pub constraints: Constraints,
+    /// Whether a row that repeats a key is passed over.
+    pub ignores_duplicates: bool,
+    /// Oldest first.
+    pub renames: Vec<Rename>,
+}
+
+impl StreamDefinition {
+    pub const DEFAULT_REPLICAS: usize = 2;
+
+    /// A stream with the default of each option.
+    pub fn new(id: ObjectId, name: String, columns: Vec<Column>, indexed: IndexedColumns) -> Self {
+        Self {
+            id,
+            name,
+            columns,
+            indexed,
+            stop_words: StopWords::english(),
+            retention: None,
+            max_size: None,
+            replicas: Self::DEFAULT_REPLICAS,
+            constraints: Constraints::default(),
+            ignores_duplicates: false,
+            renames: Vec::new(),
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -96,8 +193,15 @@ pub struct TableDefinition {
     pub id: ObjectId,
     pub name: String,
     pub columns: Vec<Column>,
-    /// Positions of the key's columns; empty without a key.
-    pub primary_key: Vec<usize>,
+    pub constraints: Constraints,
+    /// Oldest first.
+    pub renames: Vec<Rename>,
+}
+
+impl TableDefinition {
+    pub fn new(id: ObjectId, name: String, columns: Vec<Column>) -> Self {
+        Self { id, name, columns, constraints: Constraints::default(), renames: Vec::new() }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -129,8 +233,9 @@ pub struct QueryDefinition {
 pub struct RelationRef {
     pub name: String,
     pub id: ObjectId,
-    /// How many columns the relation had when the reference was made. The query never sees later ones.
+    /// How many columns and renames the relation had when the reference was made. The query never sees later ones.
     pub columns: usize,
+    pub renames: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -170,5 +275,10 @@ impl Default for QueryLimits {
 }
 
 /// Counts committed transactions: rows, table changes and DDL alike.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CommitNumber(pub u64);
+
+impl CommitNumber {
+    /// Stands for the commit of an open transaction's rows, which come after all others.
+    pub const UNCOMMITTED: Self = Self(u64::MAX);
+}

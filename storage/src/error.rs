@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use arrow::error::ArrowError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -17,11 +18,16 @@ pub enum Error {
     Generates { name: String, relation: String, column: String },
     #[error("could not serialize access to \"{0}\" due to a concurrent change")]
     Conflict(String),
-    #[error("duplicate key value violates unique constraint \"{table}_pkey\"")]
+    #[error("could not serialize access to \"{0}\" due to concurrent writes")]
+    Overtaken(String),
+    #[error("duplicate key value violates unique constraint \"{key}\"")]
     DuplicateKey {
-        table: String,
-        /// The offending row's position among those being inserted.
-        row: usize,
+        relation: String,
+        key: String,
+        /// The key's columns with their names, and the offending row's values in them.
+        values: RecordBatch,
+        /// That row's position among those being inserted.
+        position: usize,
     },
     #[error("invalid geometry: {0}")]
     InvalidGeometry(String),
@@ -43,6 +49,9 @@ pub enum Error {
     Io { path: PathBuf, source: Arc<std::io::Error> },
     #[error("file \"{path}\" is damaged: {reason}")]
     Damaged { path: PathBuf, reason: String },
+    /// Bytes that do not decode, though their checksum matches.
+    #[error("{0} cannot be read")]
+    Malformed(&'static str),
     #[error("file \"{path}\" has format version {found}, and this StarDB reads only versions up to {newest}")]
     UnknownFormat { path: PathBuf, found: u32, newest: u32 },
     #[error("data directory \"{0}\" is in use by another server")]

@@ -15,11 +15,13 @@ mod database;
 mod datum;
 
 mod disk;
+mod encoding;
 mod equality;
 mod error;
 pub mod extract;
 mod feed;
 mod file;
+mod fingerprint;
 pub mod interrupt;
 pub mod kernel;
 mod maintenance;
@@ -44,22 +46,24 @@ pub mod vital;
 pub use clock::HOST_SHIFT;
 
 pub use catalog::{
-    Column, CommitNumber, Computed, IndexedColumns, LookupSources, ObjectId, QueryDefinition, QueryLimits, RelationRef,
-    StreamDefinition, TableDefinition, Tolerance, User,
+    Check, Column, CommitNumber, Computed, Constraints, Identity, IndexedColumns, Key, LookupSources, ObjectId,
+    QueryDefinition, QueryLimits, RelationRef, Rename, StreamDefinition, TableDefinition, Tolerance, User,
 };
 pub use clock::{Clock, MAX_PAUSE, Micros, host_time};
-pub use commit::{EncodedSteps, MAX_NODES, PreparedTransaction, Savepoint, Transaction};
+pub use commit::{EncodedSteps, MAX_NODES, OnRepeat, PreparedTransaction, Savepoint, Transaction};
 pub use database::{Database, Options};
 pub use datum::Datum;
 pub use disk::{BlobStore, Journal, Piece, PieceId, RecordLog, Resumed, backup};
 pub use equality::{canonical_values, without_trailing_zeros};
 pub use error::{Error, Result};
 pub use feed::{BackpressurePermit, ChangeFeed, Event, FeedCursor, Subscription};
+pub use file::encode_value;
+pub use fingerprint::{Fingerprint, KeyProbe, fingerprints, fingerprints_of_rows};
 pub use segment::{Arrival, Filter, OpenSegment, Segment, read_segment_file};
 pub use shape_type::{Dimensions, ShapeKind, ShapeType};
 pub use slot::Slot;
 pub use snapshot::{Change, Commit, Relation, Snapshot};
-pub use stream::{ArrivalSet, Cutoff, RemoteStream, Stream, size_limit};
+pub use stream::{ArrivalSet, Cutoff, Deletion, KeySummary, RemoteStream, RowSet, RowSetBuilder, Stream, size_limit};
 pub use table::{RowId, Table};
 pub use types::{FREE_NUMERIC, MAX_NUMERIC_DIGITS, Type};
 pub use view::ViewReport;

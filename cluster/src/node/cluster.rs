@@ -50,6 +50,10 @@ impl Cluster for Node {
         }
     }
 
+    fn draw(&self, sequence: ObjectId, count: u64) -> Result<u64> {
+        self.draw_values(sequence, count)
+    }
+
     fn nodes(&self) -> Result<Vec<NodeReport>> {
         if let Some(member) = self.member() {
             return member.consensus.block_on(member.reporter.reports()).map(|(nodes, _)| nodes);

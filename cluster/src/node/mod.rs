@@ -5,6 +5,7 @@ mod cluster;
 mod commit;
 mod health;
 mod joining;
+mod sequences;
 mod service;
 
 use std::path::PathBuf;
@@ -29,6 +30,7 @@ use crate::placement::NodeId;
 use crate::raft::{Consensus, LogStore, StateMachine, left_cluster_error};
 use crate::rpc::{PeerOptions, Peers};
 use crate::state::ReplicatedState;
+use stardb_storage::ObjectId;
 
 /// The id of a lone node, which it keeps if a cluster grows from it.
 pub const FIRST_NODE: NodeId = 1;
@@ -47,6 +49,7 @@ pub struct Node {
     member: RwLock<Option<Arc<Member>>>,
     /// A lone node's commits hold this lock shared. Becoming a member holds it exclusively.
     join_lock: tokio::sync::RwLock<()>,
+    sequences: sequences::Reserved,
     memory_limit: usize,
 }
 
@@ -85,6 +88,7 @@ impl Node {
             log_folder,
             member: RwLock::default(),
             join_lock: Default::default(),
+            sequences: Default::default(),
             memory_limit,
         });
         set_cluster(&node.runtime, Arc::downgrade(&node) as Weak<dyn Cluster>);
@@ -195,6 +199,21 @@ impl Node {
             member.checkpoints.checkpoint().await?;
         }
         Ok(())
+    }
+
+    /// Returns once no file of any node that is up has a deleted row of a table, or a deleted or expired one of some streams.
+    pub async fn vacuum(&self, streams: Vec<ObjectId>) -> Result<()> {
+        if let Some(member) = self.settled_member().await {
+            return member.vacuum.run(streams).await;
+        }
+        let database = self.database.clone();
+        let engines = self.engines.clone();
+        let vacuum = move || {
+            database.vacuum(&streams)?;
+            engines.vacuum()?;
+            Ok(database.remove_unneeded_files()?)
+        };
+        tokio::task::spawn_blocking(vacuum).await.map_err(|_| Error::panicked())?
     }
 
     /// Moves a manual clock, and returns once the refreshes that fell due are done. A cancel ends only that wait.

@@ -120,9 +120,8 @@ impl Mirror {
         if copy.keeps_rows() {
             let filter = Filter { times: copy.start(now)..=Micros::MAX, ..Filter::new(copy.need.cells.clone()) };
             let remote = self.remote(stream, self.snapshot.commit, self.failure_flag.clone());
-            let rows = remote.rows_after(&filter, CommitNumber(0), |segment| {
-                Ok(self.consensus.database.index_and_write(segment)?)
-            })?;
+            let rows = remote
+                .rows_after(&filter, CommitNumber(0), |segment| Ok(self.consensus.database.write_copy(segment)?))?;
             copy.stream = stream.with_rows(&rows);
         }
         Ok(copy)
@@ -193,10 +192,14 @@ impl Mirror {
                 true
             });
             for change in commit.changes() {
-                if let Change::CutOff { id, rows, .. } = change
-                    && let Some(copy) = self.copies.get_mut(id)
-                {
-                    copy.stream.cut_off(*rows)?;
+                match change {
+                    Change::CutOff { id, rows, .. } if let Some(copy) = self.copies.get_mut(id) => {
+                        copy.stream.cut_off(*rows)?
+                    }
+                    Change::DeleteRows { id, rows, .. } if let Some(copy) = self.copies.get_mut(id) => {
+                        copy.stream.delete_rows(rows, false)?
+                    }
+                    _ => {}
                 }
             }
             self.rebuild_snapshot(plain);
@@ -226,13 +229,13 @@ impl Mirror {
         }
         let keeps = self.copies[&id].keeps_rows();
         let store =
-            |segment: &Arc<Segment>| Ok(if keeps { self.consensus.database.index_and_write(segment) } else { Ok(()) }?);
+            |segment: &Arc<Segment>| Ok(if keeps { self.consensus.database.write_copy(segment) } else { Ok(()) }?);
         let remote = self.remote(stream, last.snapshot.commit, None);
         for segment in remote.rows_after(&Filter::new(cells), self.snapshot.commit, store)? {
             // Maintenance may have merged the rows of several commits.
             let open = segment.open();
             let mut rows = BTreeMap::<_, Vec<u32>>::new();
-            open.arrivals()?
+            open.arrivals_of(&segment.live_rows())?
                 .into_iter()
                 .zip(0..)
                 .for_each(|(arrival, row)| rows.entry(arrival.commit).or_default().push(row));

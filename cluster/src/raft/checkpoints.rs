@@ -54,6 +54,20 @@ impl Checkpoints {
         Ok(index)
     }
 
+    /// Removes the entries up to an index, which a checkpoint must cover.
+    pub async fn purge_log(&self, index: u64) -> Result<()> {
+        let purge = async {
+            while !self.log.has_purged(index).await.map_err(Error::internal)? {
+                // openraft purges only as far as its last snapshot, and not what it is sending to another node.
+                _ = self.consensus.raft.trigger().snapshot().await;
+                sleep(TIDY_EVERY / 10).await;
+                _ = self.consensus.raft.trigger().purge_log(index).await;
+            }
+            Ok(())
+        };
+        timeout(3 * CLUSTER_TIMEOUT, purge).await.map_err(|_| Error::unavailable("another node still needs the log"))?
+    }
+
     pub async fn write_checkpoints(self: &Arc<Self>) {
         let mut durable = 0;
         let mut pause = CHECKPOINT_PAUSE;

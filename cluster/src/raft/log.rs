@@ -58,7 +58,7 @@ impl CachedLog {
 
 type Done = Box<dyn FnOnce(io::Result<()>) + Send>;
 
-/// An encoded record; after a purge, the first record to keep once this one is durable; and the callback to run then.
+/// An encoded record, which is empty to ask for a new file; after a purge, the first record to keep once this one is durable; and the callback to run then.
 struct WriteJob(Vec<u8>, Option<u64>, Done);
 
 #[derive(Clone, Default)]
@@ -72,9 +72,11 @@ fn write(mut record_log: RecordLog, jobs: &mpsc::Receiver<WriteJob>) {
     let mut outcome = Ok(());
     while let Ok(first) = jobs.recv() {
         let mut group: Vec<_> = std::iter::once(first).chain(jobs.try_iter()).collect();
-        let records: Vec<_> = group.iter_mut().map(|job| std::mem::take(&mut job.0)).collect();
+        let mut records: Vec<_> = group.iter_mut().map(|job| std::mem::take(&mut job.0)).collect();
+        let rotates = records.extract_if(.., |record| record.is_empty()).count() > 0;
         // After a failed write nobody knows what the file holds, so nothing more is added.
-        outcome = outcome.and_then(|()| record_log.append(&records));
+        outcome = outcome.and_then(|()| if records.is_empty() { Ok(()) } else { record_log.append(&records) });
+        outcome = outcome.and_then(|()| if rotates { record_log.rotate() } else { Ok(()) });
         outcome =
             outcome.and_then(|()| group.iter().filter_map(|job| job.1).try_for_each(|first| record_log.trim(first)));
         group.into_iter().for_each(|job| job.2(outcome.clone().map_err(io::Error::other)));
@@ -115,6 +117,21 @@ impl LogStore {
         let (sender, done) = oneshot::channel();
         self.change(change, Box::new(|outcome| _ = sender.send(outcome)))?;
         done.await.map_err(io::Error::other)?
+    }
+
+    /// Starts a new file, so that a purge can remove all records so far.
+    pub async fn rotate(&self) -> io::Result<()> {
+        let Some(writer) = &self.writer else { return Ok(()) };
+        let (sender, done) = oneshot::channel();
+        let job = WriteJob(Vec::new(), None, Box::new(|outcome| _ = sender.send(outcome)));
+        writer.send(job).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        done.await.map_err(io::Error::other)?
+    }
+
+    /// Whether the entries up to an index have been purged. Their files are gone on return.
+    pub async fn has_purged(&self, index: u64) -> io::Result<bool> {
+        let has_purged = self.cache.lock().purged.is_some_and(|last| last.index >= index);
+        if has_purged { self.rotate().await.map(|()| true) } else { Ok(false) }
     }
 
     /// The last index that can be purged while some entries and bytes are kept for slow nodes.

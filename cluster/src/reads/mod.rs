@@ -26,6 +26,7 @@ use self::plans::Plans;
 use crate::placement::{Leaf, NodeId};
 use crate::raft::{CLUSTER_TIMEOUT, Consensus, RETRY_DELAY};
 use crate::sampling::LoadSampler;
+use stardb_types::Cause;
 
 /// One worker's share of a scan request, on the rows as of a commit.
 #[derive(Serialize, Deserialize)]
@@ -79,7 +80,11 @@ impl Reads {
             Some(placement) => placement,
             None => return RowLocation { nodes: Vec::new(), local_cells: None },
         };
-        let is_here = |leaf: &Leaf| maps.is_some() && !replica.lacks_rows && leaf.holders.contains(&self.consensus.id);
+        let is_damaged =
+            self.consensus.database.snapshot().stream(stream).is_some_and(|stream| stream.check_sound(filter).is_err());
+        let is_here = |leaf: &Leaf| {
+            maps.is_some() && !replica.lacks_rows && !is_damaged && leaf.holders.contains(&self.consensus.id)
+        };
         if placement.leaves.iter().all(is_here) {
             return everything();
         }
@@ -115,9 +120,12 @@ impl Reads {
     async fn gather(self: &Arc<Self>, commit: CommitNumber, mut request: ScanRequest, sender: &Sender) -> Result<()> {
         let mut failed = BTreeSet::new();
         let mut failing_since = None;
+        let mut damage: Option<Error> = None;
         for attempt in 0.. {
             let mut last_error = None;
             match self.assign(commit, &request, &failed, attempt % 3 == 2) {
+                // No other node has the rows of the damaged file.
+                Err(_) if let Some(damage) = damage => return Err(damage),
                 Err(error) => {
                     last_error = Some(error);
                     failed.clear();
@@ -137,6 +145,10 @@ impl Reads {
                 }
             }
             let Some(error) = last_error else { break };
+            if error.cause == Cause::Damaged {
+                damage = Some(error);
+                continue;
+            }
             if !error.is_unavailable() || failing_since.get_or_insert_with(Instant::now).elapsed() > CLUSTER_TIMEOUT / 2
             {
                 return Err(error);
@@ -268,7 +280,8 @@ impl Reads {
         let snapshot = earlier.unwrap_or_else(|| self.consensus.database.snapshot());
         drop(replica);
         let stream = snapshot.stream(id).ok_or_else(|| Error::internal("a stream has a map and does not exist"))?;
-        if request.needs_all && stream.rewritten > *commit || stream.is_cut_off_since(*commit) {
+        stream.check_sound(&request.filter(&request.cells))?;
+        if request.needs_all && stream.rewritten > *commit || stream.has_lost_rows_since(*commit) {
             return Err(storage::Error::Conflict(request.definition.name.clone()).into());
         }
         Ok(if snapshot.commit == *commit { stream.clone() } else { Arc::new(stream.as_of(*commit)?) })

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::clients::{Clients, dropped_users};
 use crate::placement::{Load, NodeId, Placement, partition};
+use stardb_storage::KeySummary;
 
 /// The merged progress record is compacted when this much has been added to it.
 const COMPACT_BYTES: usize = 4 << 20;
@@ -131,6 +132,7 @@ impl ReplicatedState {
         let state = &mut self.state;
         match command {
             Command::Commit(write) => return self.write(proposal_id, time, write),
+            Command::CommitKeyed(write, keys) => return self.write_keyed(proposal_id, time, write, keys),
             Command::Tick => self.tick(time, false)?,
             Command::Fence { has_restarted } => {
                 if *has_restarted {
@@ -279,6 +281,32 @@ impl ReplicatedState {
         self.history.push(commit.snapshot.commit, placements.clone(), write);
     }
 
+    fn write_keyed(
+        &mut self,
+        id: ProposalId,
+        time: Micros,
+        write: &Write,
+        keys: &[KeySummary],
+    ) -> Result<ProposalOutcome> {
+        let may_repeat = |keys: &&KeySummary| match self.state.last_commits.keys.get(&keys.stream) {
+            Some(recent) => recent.may_repeat(keys, self.state.founding_commit),
+            None => keys.checked < self.state.founding_commit,
+        };
+        let snapshot = self.database.snapshot();
+        if let Some(stream) = keys.iter().filter(may_repeat).find_map(|keys| snapshot.stream(keys.stream)) {
+            self.database.discard(|piece| *piece == id.piece(piece.round));
+            return Ok(ProposalOutcome::Refused(
+                stardb_storage::Error::Overtaken(stream.definition.name.clone()).into(),
+            ));
+        }
+        let outcome = self.write(id, time, write)?;
+        let commit = self.last_commit();
+        for keys in keys.iter().filter(|_| matches!(outcome, ProposalOutcome::Done)) {
+            self.state.last_commits.keys.entry(keys.stream).or_default().add(commit, time, keys.clone());
+        }
+        Ok(outcome)
+    }
+
     fn write(&mut self, proposal_id: ProposalId, time: Micros, write: &Write) -> Result<ProposalOutcome> {
         let Some(changed) = self.check_routes(write) else { return Ok(ProposalOutcome::Stale) };
         let local_pieces =
@@ -366,6 +394,7 @@ impl ReplicatedState {
     fn reset_placement(&mut self, id: ObjectId, commit: &Commit, write: &Write) -> bool {
         let Some(stream) = commit.snapshot.stream(id) else {
             self.state.last_commits.written.remove(&id);
+            self.state.last_commits.keys.remove(&id);
             return self.state.placements.contains_key(&id)
                 && Arc::make_mut(&mut self.state.placements).remove(&id).is_some();
         };

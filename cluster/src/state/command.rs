@@ -14,6 +14,7 @@ use stardb_types::Error;
 use super::Owner;
 use crate::Notification;
 use crate::placement::{LeafAssignment, NodeId};
+use stardb_storage::KeySummary;
 
 /// Identifies a proposal. A node that does not know what became of a proposal starts a new generation. Once that fence
 /// has been applied, the proposal either has been applied or never will be, and can safely be made again.
@@ -97,12 +98,22 @@ pub(crate) enum Command {
     Remove(NodeId),
     /// The proposer lacks rows that it has acknowledged, and so holds no cell any more.
     RowsLost,
+    /// A commit that adds unique keys to streams.
+    CommitKeyed(Write, Vec<KeySummary>),
 }
 
 impl Command {
     /// The approximate size of the command. Zero for the kinds that are always small.
     pub fn bytes(&self) -> usize {
         match self {
+            Self::CommitKeyed(write, keys) => {
+                write.steps.bytes()
+                    + keys
+                        .iter()
+                        .filter_map(|keys| keys.hashes.as_ref())
+                        .map(|hashes| size_of_val(&hashes[..]))
+                        .sum::<usize>()
+            }
             Self::Commit(write) => {
                 write.steps.bytes()
                     + write.notifications.iter().map(|notification| notification.payload.len()).sum::<usize>()

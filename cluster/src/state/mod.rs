@@ -6,6 +6,7 @@
 mod apply;
 mod command;
 mod history;
+mod recent_keys;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -88,13 +89,14 @@ pub(crate) struct ClusterState {
     pub last_commits: LastCommits,
 }
 
-/// The commits of the last checkpoint of each node and the last write to each stream.
+/// The commits of the last checkpoint of each node and the last writes to each stream.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub(crate) struct LastCommits {
     /// The commit of the last checkpoint that each node has reported.
     pub checkpointed: BTreeMap<NodeId, CommitNumber>,
     /// The last commit that appended rows to each stream.
     pub written: BTreeMap<ObjectId, CommitNumber>,
+    pub keys: BTreeMap<ObjectId, recent_keys::RecentKeys>,
 }
 
 impl ClusterState {

@@ -29,6 +29,6 @@ mod tests;
 pub use engine::{Audience, Engine, NeededRows, NeededStreams, ProgressLog};
 pub use options::limits;
 pub use payload::{MAX_PAYLOAD_BYTES, copy_columns, copy_rows};
-pub use program::{Program, define, evaluate_once, explain, profiles};
+pub use program::{Program, define, evaluate_once, explain, keeps_messages, profiles, uses_column};
 pub use progress::ProgressRecord;
 pub use runner::{BareQuery, CommitSource, Engines, Listeners, PreparedProgram, Runner};

@@ -20,6 +20,7 @@ pub struct QueryProgress {
     pub seq: u64,
     /// The last commit that the query's latest refresh saw.
     pub refreshed: CommitNumber,
+    /// A message without parts deletes the earlier one with its `seq`.
     pub messages: Vec<Arc<Message>>,
     /// Rows to add to the query's pending changes, which are the changes of its result that have not been sent.
     pub pending: CountedRows,
@@ -63,6 +64,14 @@ fn consolidate(rows: &mut CountedRows) {
     rows.extend(sums.into_iter().filter(|(_, count)| *count != 0));
 }
 
+/// The messages that no later one deletes.
+pub(crate) fn without_deleted(mut messages: Vec<Arc<Message>>) -> Vec<Arc<Message>> {
+    let deleted: foldhash::HashSet<_> =
+        messages.iter().filter(|message| message.parts.is_empty()).map(|message| message.seq).collect();
+    messages.retain(|message| !deleted.contains(&message.seq));
+    messages
+}
+
 impl ProgressRecord {
     /// The sum of a journal's records.
     pub fn sum_of(records: Vec<Vec<u8>>) -> Result<Self> {
@@ -88,6 +97,7 @@ impl ProgressRecord {
     pub fn compact(&mut self, snapshot: &Snapshot) {
         self.entries.retain(|id, entry| {
             let Some(query) = snapshot.with_id(*id).and_then(Relation::as_query) else { return false };
+            entry.messages = without_deleted(std::mem::take(&mut entry.messages));
             let oldest = self.time.saturating_sub(query.limits.history);
             let mut bytes = 0;
             let kept = entry.messages.iter().rev().take_while(|message| {

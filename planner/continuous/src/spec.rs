@@ -46,7 +46,8 @@ pub(crate) enum Operation {
     },
     /// The rows that its input has gained since the previous instant of one query.
     Now(ObjectId),
-    Table(NamedRelation),
+    /// The first so many columns of a table.
+    Table(NamedRelation, usize),
     /// The result of a query with SYNC, as of its latest refresh.
     Query(NamedRelation),
     Constant(Vec<Vec<ScalarValue>>),
@@ -156,7 +157,7 @@ impl Operation {
         match self {
             Self::Stream { stream: source, .. }
             | Self::Rows { store: RowStore { stream: source, .. }, .. }
-            | Self::Table(source) => Some(source.id),
+            | Self::Table(source, _) => Some(source.id),
             _ => None,
         }
     }
@@ -234,6 +235,15 @@ impl OperatorPlan {
         })
     }
 
+    /// The stream, if each row of the result comes from one of its rows alone.
+    pub fn sole_stream(&self) -> Option<ObjectId> {
+        match &self.operation {
+            Operation::Stream { stream, sampling: None, .. } => Some(stream.id),
+            Operation::Filter(_) | Operation::Project(_) => self.inputs[0].sole_stream(),
+            _ => None,
+        }
+    }
+
     /// What EXPLAIN shows, a line for each operator.
     pub fn describe(&self, depth: usize, lines: &mut Vec<String>) {
         lines.push(format!("{}{}", "  ".repeat(depth), self.operation));
@@ -286,7 +296,7 @@ impl fmt::Display for Operation {
                 )
             }
             Self::Now(_) => out.write_str("Now"),
-            Self::Table(table) => write!(out, "Table: {}", table.name),
+            Self::Table(table, _) => write!(out, "Table: {}", table.name),
             Self::Query(query) => write!(out, "Continuous query: {}", query.name),
             Self::Constant(rows) => write!(out, "Constant: rows={}", rows.len()),
             Self::Filter(condition) => write!(out, "Select: {}", brief(condition)),

@@ -46,7 +46,7 @@ fn the_index_takes_a_row_to_just_the_filters_that_select_it() {
             index
                 .matcher(&segment)
                 .unwrap()
-                .matches(0..segment.rows() as u32, |id, row| found[id as usize].push(row))
+                .matches(&Vec::from_iter(0..segment.rows() as u32), |id, row| found[id as usize].push(row))
                 .unwrap()
                 .is_empty()
         );
@@ -99,7 +99,8 @@ fn a_refresh_of_the_panes_gives_the_aggregation_of_each_window() {
         let transaction = appending(&database, &rows(&mut random, 400 * round as usize, 400));
         let commit = commit(transaction);
         let stream = stream(&database);
-        let is_new = |segment: &&Arc<stardb_storage::Segment>| segment.open().arrivals().unwrap()[0].commit == commit;
+        let is_new =
+            |segment: &&Arc<stardb_storage::Segment>| segment.open().arrivals_of(&[0]).unwrap()[0].commit == commit;
         stream.segments().filter(is_new).for_each(|segment| panes.add_segment(&stream, segment));
         for _ in 0..2 {
             instant += PERIOD * random.random_range(1..3);

@@ -73,6 +73,11 @@ impl QueryMemory {
         Ok(reserved)
     }
 
+    /// Grows a reservation whatever the size of the process, for a query that keeps to a share of the pool.
+    pub fn try_grow_pool(&self, reservation: &MemoryReservation, more: usize) -> Result<(), DataFusionError> {
+        self.pool.try_grow(reservation, more)
+    }
+
     pub fn in_use(&self) -> usize {
         self.pool.reserved()
     }

@@ -48,7 +48,9 @@ impl CopyIn {
             [] => target.implied_positions().filter(|position| !target.columns()[*position].is_generated()).collect(),
             _ => target.positions(columns)?,
         };
-        positions.iter().try_for_each(|position| target.refuse_generated(*position))?;
+        // As in PostgreSQL, COPY may give the values of any identity column.
+        let mut generated = positions.iter().filter(|position| target.columns()[**position].is_generated());
+        generated.try_for_each(|position| target.refuse_generated(*position))?;
         let names = positions.iter().map(|position| target.columns()[*position].name.as_str());
         let parser = ChunkParser {
             rows_at_once: target.rows_at_once(&positions)?,
@@ -91,7 +93,7 @@ impl CopyIn {
         Ok(())
     }
 
-    /// Stores what is left, and returns how many rows there were in all.
+    /// Stores what is left, and returns how many rows were stored in all.
     pub async fn finish(mut self, transaction: &mut Transaction) -> Result<usize> {
         self.skip_binary_header()?;
         let chunk = std::mem::take(&mut self.buffer);
@@ -169,16 +171,19 @@ impl CopyIn {
             return Err(self.with_line(data_after_end(), *line, ""));
         }
         let store = |rows: &RecordBatch, lines: &[usize], transaction: &mut Transaction| {
-            self.parser.target.store(transaction, Vec::new(), rows, |error, row| self.with_line(error, lines[row], ""))
+            let target = &self.parser.target;
+            let locate = |error, row: usize| self.with_line(error, lines[row], "");
+            target.store(transaction, rows, target.on_repeat(), locate).map(|stored| stored.num_rows())
         };
+        let mut stored = 0;
         match &parsed.rows {
-            ParsedRows::Whole(rows) => store(rows, &parsed.row_lines, transaction)?,
+            ParsedRows::Whole(rows) => stored += store(rows, &parsed.row_lines, transaction)?,
             ParsedRows::Given(columns) => {
                 let most = self.parser.rows_at_once;
                 for (first, lines) in (0..).step_by(most).zip(parsed.row_lines.chunks(most)) {
                     let piece: Vec<_> = columns.iter().map(|array| array.slice(first, lines.len())).collect();
                     let rows = stardb_functions::blocking(true, || self.parser.complete(&piece, lines));
-                    store(
+                    stored += store(
                         &rows
                             .map_err(|failure| self.with_line(failure.error, failure.line, &failure.context_suffix))?,
                         lines,
@@ -188,7 +193,7 @@ impl CopyIn {
                 }
             }
         }
-        self.rows += parsed.row_lines.len();
+        self.rows += stored;
         self.lines += parsed.lines;
         self.has_ended |= parsed.is_last;
         Ok(())

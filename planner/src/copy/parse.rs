@@ -32,7 +32,8 @@ enum FieldOrder {
 
 pub(super) enum ParsedRows {
     Whole(RecordBatch),
-    /// Only the given columns, because adding the defaults to all rows at once would take too much memory.
+    /// Only the given columns, because adding the defaults to all rows at once would take too much memory, or must
+    /// wait for the earlier chunks.
     Given(Vec<ArrayRef>),
 }
 
@@ -88,7 +89,7 @@ impl ChunkParser {
             false => self.parse_text(order, chunk, is_first, &mut builders, &mut row_lines)?,
         };
         let columns: Vec<_> = builders.into_iter().map(ColumnBuilder::finish).collect();
-        let is_few = row_lines.len() <= self.rows_at_once;
+        let is_few = row_lines.len() <= self.rows_at_once && !self.target.draws_values(&self.positions);
         let rows =
             if is_few { ParsedRows::Whole(self.complete(&columns, &row_lines)?) } else { ParsedRows::Given(columns) };
         Ok(Parsed { rows, row_lines, lines, is_last })

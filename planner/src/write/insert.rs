@@ -15,8 +15,10 @@ use stardb_syntax::{ast, normalise, relation_name};
 use stardb_types::value::ColumnBuilder;
 use stardb_types::{Code, Error, Result, bail, width};
 
+use super::modify::Action;
 use super::modify::Assignments;
 use super::{Target, Written, is_default};
+use stardb_storage::{Fingerprint, OnRepeat, fingerprints_of_rows};
 
 pub(super) fn plain_values(query: &ast::Query) -> Option<&ast::Values> {
     match &*query.body {
@@ -136,6 +138,25 @@ async fn columns_of(
     Ok(builders.into_iter().map(ColumnBuilder::finish).collect())
 }
 
+/// The number of the key that ON CONFLICT names.
+fn key_named(named: &ast::ConflictTarget, target: &Target) -> Result<usize> {
+    let mut keys = target.relation.keys().iter();
+    let found = match named {
+        ast::ConflictTarget::OnConstraint(name) => {
+            let name = relation_name(name)?;
+            keys.position(|key| key.name == name)
+        }
+        ast::ConflictTarget::Columns(names) => {
+            let named = target.positions(&names.iter().map(normalise).collect::<Vec<_>>())?;
+            keys.position(|key| {
+                key.columns.len() == named.len() && named.iter().all(|position| key.columns.contains(position))
+            })
+        }
+    };
+    let message = "there is no unique constraint matching the ON CONFLICT specification";
+    found.ok_or_else(|| Code::InvalidColumnReference.error(message))
+}
+
 /// Stores an INSERT's rows, applying its ON CONFLICT clause.
 struct Writer<'a> {
     target: &'a Target,
@@ -143,8 +164,11 @@ struct Writer<'a> {
     alias: String,
     with: Option<&'a ast::With>,
     on_conflict: Option<&'a ast::OnConflictAction>,
-    /// The keys that the statement has written.
-    keys: HashSet<Box<[u8]>>,
+    /// The numbers of the keys that ON CONFLICT is about.
+    arbiters: Vec<usize>,
+    on_repeat: OnRepeat,
+    /// The values of those keys that the statement has written to a table.
+    keys: HashSet<Fingerprint>,
     count: usize,
     /// The written rows, if RETURNING needs them.
     kept: Vec<RecordBatch>,
@@ -163,25 +187,29 @@ impl<'a> Writer<'a> {
             Some(ast::OnInsert::OnConflict(clause)) => Some(clause),
             Some(_) => bail!(SyntaxError, "syntax error at or near \"DUPLICATE\""),
         };
-        let mut key = match &target.relation {
-            Relation::Table(table) => table.definition.primary_key.clone(),
-            _ => Vec::new(),
-        };
-        key.sort_unstable();
-        let names_the_key = match on_conflict.map(|clause| (&clause.conflict_target, &clause.action)) {
-            None | Some((None, ast::OnConflictAction::DoNothing)) => true,
+        let keys = target.relation.keys();
+        let arbiters: Vec<usize> = match on_conflict.map(|clause| (&clause.conflict_target, &clause.action)) {
+            None => Vec::new(),
+            Some((None, ast::OnConflictAction::DoNothing)) => (0..keys.len()).collect(),
             Some((None, _)) => bail!(SyntaxError, "ON CONFLICT DO UPDATE requires the columns of the key"),
-            Some((Some(ast::ConflictTarget::OnConstraint(name)), _)) => {
-                !key.is_empty() && relation_name(name)? == format!("{}_pkey", target.name())
-            }
-            Some((Some(ast::ConflictTarget::Columns(names)), _)) => {
-                let mut named = target.positions(&names.iter().map(normalise).collect::<Vec<_>>())?;
-                named.sort_unstable();
-                named == key
-            }
+            Some((Some(named), _)) => vec![key_named(named, target)?],
         };
-        if !names_the_key {
-            bail!(InvalidColumnReference, "there is no primary key matching the ON CONFLICT specification");
+        let mut on_repeat = target.on_repeat();
+        match (&target.relation, on_conflict.map(|clause| &clause.action)) {
+            (Relation::Stream(_), Some(ast::OnConflictAction::DoUpdate(_))) => {
+                let error = Error::unsupported("ON CONFLICT DO UPDATE on a stream");
+                return Err(error.hint("The first row with a key stays. Use DO NOTHING, and UPDATE for a correction."));
+            }
+            (Relation::Stream(_), Some(_)) if arbiters.len() < keys.len() && on_repeat == OnRepeat::Fail => {
+                return Err(
+                    Error::unsupported("ON CONFLICT for only one of a stream's keys").hint("Leave out the columns.")
+                );
+            }
+            (_, Some(_)) => on_repeat = OnRepeat::Skip,
+            (_, None) => {}
+        }
+        if on_repeat == OnRepeat::Skip && insert.returning.is_some() {
+            on_repeat = OnRepeat::SkipUnlessReturned;
         }
         let writer = Self {
             target,
@@ -191,7 +219,9 @@ impl<'a> Writer<'a> {
                 .as_ref()
                 .map_or_else(|| target.name().to_owned(), |alias| normalise(&alias.alias)),
             with,
-            on_conflict: on_conflict.map(|clause| &clause.action).filter(|_| !key.is_empty()),
+            on_conflict: on_conflict.map(|clause| &clause.action).filter(|_| !arbiters.is_empty()),
+            arbiters,
+            on_repeat,
             keys: HashSet::new(),
             count: 0,
             kept: Vec::new(),
@@ -230,13 +260,23 @@ impl<'a> Writer<'a> {
             let mut fresh = Vec::new();
             let mut excluded = Vec::new();
             let mut existing = Vec::new();
-            for (row, key) in (0..).zip(table.keys_of(&rows)?.iter().flatten()) {
-                match (self.keys.insert(key.data().into()), table.find(key.data()), action) {
+            let all_keys = fingerprints_of_rows(self.target.relation.keys(), &rows)?;
+            for row in 0..rows.num_rows() as u32 {
+                let keys = self.arbiters.iter().filter_map(|key| all_keys[*key][row as usize]);
+                let is_first = keys.clone().all(|key| !self.keys.contains(&key));
+                let found = keys.clone().find_map(|key| table.find(key));
+                if is_first && (found.is_none() || !matches!(action, ast::OnConflictAction::DoNothing)) {
+                    self.keys.extend(keys);
+                }
+                match (is_first, found, action) {
                     (true, None, _) => fresh.push(row),
                     (_, _, ast::OnConflictAction::DoNothing) => {}
                     (true, Some((id, found)), _) => {
                         excluded.push(row);
-                        existing.push(with_ids(&found, &[id])?);
+                        existing.push(with_ids(
+                            &RecordBatch::try_new(self.target.schema.clone(), found.columns().to_vec())?,
+                            &[id],
+                        )?);
                     }
                     (false, ..) => {
                         let error = Code::CardinalityViolation
@@ -253,10 +293,13 @@ impl<'a> Writer<'a> {
                     self.plan_update(update, concat_batches(first.schema_ref(), &existing)?, excluded?)?;
                 let (ids, updated) = Box::pin(assignments.run(self.target)).await?;
                 rows = concat_batches(&self.target.schema, [&rows, &updated.rows])?;
-                deleted = ids;
+                deleted = ids.of_table;
             }
         }
-        self.target.store(transaction, deleted, &rows, |error: Error, _| error)?;
+        match deleted.is_empty() {
+            true => rows = self.target.store(transaction, &rows, self.on_repeat, |error, _| error)?,
+            false => self.target.edit(transaction, deleted, &rows)?,
+        }
         self.count += rows.num_rows();
         if let Some(memory) = &self.kept_memory {
             memory.try_grow(width::columns_bytes(rows.columns()))?;
@@ -267,9 +310,10 @@ impl<'a> Writer<'a> {
 
     /// Plans DO UPDATE over the rows in conflict, paired by their keys.
     fn plan_update(&self, update: &ast::DoUpdate, existing: RecordBatch, excluded: RecordBatch) -> Result<Assignments> {
-        let rows = Modified::Conflicting { existing, excluded };
+        let key = self.target.relation.keys()[self.arbiters[0]].columns.clone();
+        let rows = Modified::Conflicting { existing, excluded, key };
         Assignments::plan(
-            &update.assignments,
+            Action::Update(&update.assignments),
             self.target,
             &self.alias,
             rows,

@@ -1,8 +1,10 @@
 //! INSERT, UPDATE and DELETE, and the completion of given columns to whole rows.
 
 mod insert;
+mod messages;
 mod modify;
 mod row;
+mod store;
 mod target;
 
 use std::sync::Arc;
@@ -15,7 +17,8 @@ use stardb_types::Result;
 pub(crate) use self::insert::{insert, reads_rows};
 pub(crate) use self::modify::{delete, update};
 pub use self::row::InsertCache;
-pub(crate) use self::target::{Target, compile_generated};
+pub(crate) use self::store::{describe_key, key_error};
+pub(crate) use self::target::{Target, compile_check, compile_generated};
 
 /// What a statement has written. A statement that is only described writes nothing.
 pub(crate) struct Written {

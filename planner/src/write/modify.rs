@@ -1,4 +1,4 @@
-//! UPDATE and DELETE of a table's rows, each planned as a query for the rows' ids and values.
+//! UPDATE and DELETE, each planned as a query for the rows' ids and values.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,21 +10,88 @@ use stardb_query::PlanContext;
 use stardb_query::binder::{Modification, Modified, OtherItems, Plan, Returned};
 use stardb_storage::{Relation, RowId, Transaction};
 use stardb_syntax::{ast, normalise, relation_name};
-use stardb_types::{Code, Error, Result, bail};
+use stardb_types::{Result, bail};
 
+use super::messages;
 use super::{Target, Written, is_default};
+use arrow::array::ArrayRef;
+use arrow::compute::concat_batches;
+use arrow::datatypes::TimestampMicrosecondType;
+use futures::TryStreamExt;
+use stardb_functions::blocking;
+use stardb_storage::{Arrival, CommitNumber, OnRepeat, RowSetBuilder};
+use stardb_types::width;
 
-/// A query that gives the affected rows of a table as they are after a SET list.
+/// An UPDATE's new rows go to a stream this many at a time.
+const STORED_ROWS: usize = 1 << 16;
+
+#[derive(Clone, Copy)]
+pub(super) enum Action<'a> {
+    Update(&'a [ast::Assignment]),
+    Delete { returns_rows: bool },
+}
+
+/// The rows that a statement has found.
+#[derive(Default)]
+pub(super) struct FoundRows {
+    pub of_table: Vec<RowId>,
+    seen: HashSet<RowId>,
+    of_stream: RowSetBuilder,
+    count: usize,
+}
+
+impl FoundRows {
+    /// Adds the rows that the first of some columns name, and returns which are new. A join may find a row more than
+    /// once. As in PostgreSQL, only one of the matches counts.
+    fn add(&mut self, relation: &Relation, columns: &[ArrayRef]) -> BooleanArray {
+        let numbers = |column: usize| columns[column].as_primitive::<Int64Type>().values();
+        let is_new: Vec<bool> = if let Relation::Stream(_) = relation {
+            let arrival = |(commit, ordinal): (&i64, &i64)| Arrival {
+                commit: CommitNumber(*commit as u64),
+                ordinal: *ordinal as u32,
+            };
+            let times = columns[2].as_primitive::<TimestampMicrosecondType>().values();
+            let arrivals = numbers(0).iter().zip(numbers(1)).map(arrival);
+            arrivals.zip(times).map(|(arrival, time)| self.of_stream.insert(arrival, *time)).collect()
+        } else {
+            let insert = |id: &i64| {
+                let is_new = self.seen.insert(*id as RowId);
+                self.of_table.extend(is_new.then_some(*id as RowId));
+                is_new
+            };
+            numbers(0).iter().map(insert).collect()
+        };
+        let is_new = BooleanArray::from(is_new);
+        self.count += is_new.true_count();
+        is_new
+    }
+
+    /// Deletes them, and stores some rows in their place.
+    fn replace(self, rows: &RecordBatch, target: &Target, transaction: &mut Transaction) -> Result<()> {
+        let Relation::Stream(stream) = &target.relation else { return target.edit(transaction, self.of_table, rows) };
+        if let Some(deleted) = self.of_stream.finish() {
+            blocking(true, || transaction.delete(&stream.definition, &deleted, target.context.eval.snapshot.commit))?;
+        }
+        for first in (0..rows.num_rows()).step_by(STORED_ROWS) {
+            let piece = rows.slice(first, STORED_ROWS.min(rows.num_rows() - first));
+            target.store(transaction, &piece, OnRepeat::Fail, |error, _| error)?;
+        }
+        Ok(())
+    }
+}
+
+/// A query that gives the affected rows as they are after a SET list.
 pub(super) struct Assignments {
     /// Gives the columns at `positions`, then the row's id.
     plan: Plan,
     positions: Vec<usize>,
+    is_update: bool,
     others: OtherItems,
 }
 
 impl Assignments {
     pub fn plan(
-        assignments: &[ast::Assignment],
+        action: Action,
         target: &Target,
         alias: &str,
         rows: Modified,
@@ -32,9 +99,7 @@ impl Assignments {
         with: Option<&ast::With>,
         context: &Arc<PlanContext>,
     ) -> Result<Self> {
-        let Relation::Table(table) = &target.relation else {
-            return Err(Error::internal("only a table's rows change"));
-        };
+        let assignments = if let Action::Update(assignments) = action { assignments } else { &[] };
         let mut names = Vec::new();
         let mut given = Vec::new();
         for ast::Assignment { target: columns, value } in assignments {
@@ -57,49 +122,61 @@ impl Assignments {
         let assignments: Vec<_> = given.into_iter().map(|(range, value)| (assigned[range].to_vec(), value)).collect();
         let mut positions: Vec<_> = assignments.iter().flat_map(|(positions, _)| positions).copied().collect();
         positions.iter().try_for_each(|position| target.refuse_generated(*position))?;
-        let is_kept = |position: &usize| !assigned.contains(position) && !target.columns()[*position].is_generated();
+        let is_kept = |position: &usize| match (action, &target.columns()[*position]) {
+            (Action::Update(_), column) => !assigned.contains(position) && !column.is_generated() && !column.is_dropped,
+            (Action::Delete { returns_rows }, _) => returns_rows,
+        };
         let kept: Vec<_> = (0..target.columns().len()).filter(is_kept).collect();
         positions.extend(&kept);
-        let (plan, others) =
-            Plan::of_modification(Modification { table, alias, with, rows, condition, assignments, kept }, context)?;
-        Ok(Self { plan, positions, others })
+        let (plan, others) = Plan::of_modification(
+            Modification { relation: &target.relation, alias, with, rows, condition, assignments, kept },
+            context,
+        )?;
+        Ok(Self { plan, positions, is_update: matches!(action, Action::Update(_)), others })
     }
 
-    /// The ids of the rows, and the whole rows that replace them.
-    pub async fn run(self, target: &Target) -> Result<(Vec<RowId>, Returned)> {
-        if self.plan.context.parameters.is_describing() {
-            let rows = RecordBatch::new_empty(target.schema.clone());
-            return Ok((Vec::new(), Returned { rows, others: self.others, other_values: Vec::new() }));
+    /// The rows, and the whole rows that replace them, or that a DELETE returns.
+    pub async fn run(self, target: &Target) -> Result<(FoundRows, Returned)> {
+        let Self { plan, positions, is_update, others } = self;
+        let mut found = FoundRows::default();
+        let none = RecordBatch::new_empty(target.schema.clone());
+        if plan.context.parameters.is_describing() {
+            return Ok((found, Returned { rows: none, others, other_values: Vec::new() }));
         }
-        let found = self.plan.whole_result().await?;
-        // A join may find a row more than once. As in PostgreSQL, only one of the matches counts.
-        let mut seen = HashSet::new();
-        let mut ids = Vec::new();
-        let is_first = found.column(self.positions.len()).as_primitive::<Int64Type>().values().iter().map(|id| {
-            let is_first = seen.insert(*id);
-            if is_first {
-                ids.push(*id as RowId);
+        let memory = plan.context.runtime.memory.reservation("Result");
+        let mut batches = plan.run().await?.batches;
+        let mut kept = Vec::new();
+        let mut kept_bytes = 0;
+        while let Some(batch) = batches.try_next().await? {
+            let is_new = found.add(&target.relation, &batch.columns()[positions.len()..]);
+            if is_update || !positions.is_empty() {
+                kept_bytes += 2 * width::columns_bytes(batch.columns());
+                kept.push(filter_record_batch(&batch, &is_new)?);
             }
-            Some(is_first)
-        });
-        let found = filter_record_batch(&found, &BooleanArray::from_iter(is_first))?;
-        let rows =
-            target.complete(&self.positions, &target.assign(&self.positions, found.columns())?, found.num_rows())?;
-        let other_values = found.columns()[self.positions.len() + 1..].to_vec();
-        Ok((ids, Returned { rows, others: self.others, other_values }))
+            memory.try_resize(kept_bytes + found.of_stream.bytes())?;
+        }
+        let Some(first) = kept.first() else {
+            return Ok((found, Returned { rows: none, others, other_values: Vec::new() }));
+        };
+        let all = concat_batches(first.schema_ref(), &kept)?;
+        drop(kept);
+        let given = target.assign(&positions, all.columns())?;
+        let rows = match is_update {
+            true => target.complete(&positions, &given, all.num_rows())?,
+            false => RecordBatch::try_new(target.schema.clone(), given)?,
+        };
+        let id_width = if let Relation::Stream(_) = target.relation { 3 } else { 1 };
+        let other_values = all.columns()[positions.len() + id_width..].to_vec();
+        Ok((found, Returned { rows, others, other_values }))
     }
 }
 
-/// The table that a statement changes, and the name that its clauses know it by.
+/// The stream or table that a statement changes, and the name that its clauses know it by.
 fn table_of(from: &ast::TableWithJoins, context: &Arc<PlanContext>) -> Result<(Target, String)> {
     let (ast::TableFactor::Table { name, alias, args: None, .. }, []) = (&from.relation, from.joins.as_slice()) else {
         bail!(SyntaxError, "UPDATE and DELETE need the name of one table");
     };
     let target = Target::new(&relation_name(name)?, context)?;
-    if let Relation::Stream(_) = target.relation {
-        let error = Code::WrongObjectType.error(format_args!("stream \"{}\" is append-only", target.name()));
-        return Err(error.hint("TRUNCATE it, or give it a retention."));
-    }
     let alias = alias.as_ref().map_or_else(|| target.name().to_owned(), |alias| normalise(&alias.name));
     Ok((target, alias))
 }
@@ -119,7 +196,7 @@ pub(crate) async fn update(
         None => &[],
     };
     let assignments = Assignments::plan(
-        &update.assignments,
+        Action::Update(&update.assignments),
         &target,
         &alias,
         Modified::Any { others, keeps_others: update.returning.is_some() },
@@ -129,7 +206,7 @@ pub(crate) async fn update(
     )?;
     let (ids, written) = assignments.run(&target).await?;
     if !context.parameters.is_describing() {
-        target.store(transaction, ids, &written.rows, |error, _| error)?;
+        ids.replace(&written.rows, &target, transaction)?;
     }
     Written::new(update.returning.as_ref(), &target, &alias, written, with, context)
 }
@@ -146,13 +223,25 @@ pub(crate) async fn delete(
     else {
         bail!(SyntaxError, "DELETE takes one table, and no ORDER BY or LIMIT");
     };
+    if messages::is_messages(from) {
+        return messages::delete(delete, from, with, context, transaction).await;
+    }
     let (target, alias) = table_of(from, context)?;
     let others =
         Modified::Any { others: delete.using.as_deref().unwrap_or_default(), keeps_others: delete.returning.is_some() };
-    let unchanged = Assignments::plan(&[], &target, &alias, others, delete.selection.as_ref(), with, context)?;
+    let unchanged = Assignments::plan(
+        Action::Delete { returns_rows: delete.returning.is_some() },
+        &target,
+        &alias,
+        others,
+        delete.selection.as_ref(),
+        with,
+        context,
+    )?;
     let (ids, deleted) = unchanged.run(&target).await?;
+    let count = ids.count;
     if !context.parameters.is_describing() {
-        target.store(transaction, ids, &RecordBatch::new_empty(target.schema.clone()), |error, _| error)?;
+        ids.replace(&RecordBatch::new_empty(target.schema.clone()), &target, transaction)?;
     }
-    Written::new(delete.returning.as_ref(), &target, &alias, deleted, with, context)
+    Ok(Written { count, ..Written::new(delete.returning.as_ref(), &target, &alias, deleted, with, context)? })
 }

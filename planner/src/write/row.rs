@@ -108,7 +108,12 @@ fn formulas(
         true => target.implied_positions().take(cells.len()).collect(),
         false => target.positions(&names).ok()?,
     };
-    if given.len() != cells.len() || insert.on.is_some() || insert.returning.is_some() {
+    if given.len() != cells.len()
+        || insert.on.is_some()
+        || insert.returning.is_some()
+        || !target.relation.keys().is_empty()
+        || !target.relation.checks().is_empty()
+    {
         return None;
     }
     let mut formulas = Vec::new();
@@ -120,7 +125,7 @@ fn formulas(
         let cell = given.iter().zip(cells.iter()).find(|(given, cell)| **given == position && !is_default(cell));
         let written = |expr: &ast::Expr| Some((position, Formula::of_written(expr, &column.data_type, context).ok()??));
         match (cell, &column.computed) {
-            (Some(_), Some(Computed::Generated { .. })) => return None,
+            (Some(_), Some(Computed::Generated { .. })) | (_, Some(Computed::Identity(_))) => return None,
             (Some((_, cell)), _) => formulas.push(written(cell)?),
             (None, Some(Computed::Default(text))) => formulas.push(written(&parse_expression(text).ok()?)?),
             (None, Some(Computed::Generated { .. })) => {

@@ -1,7 +1,7 @@
 //! The stream or table that a statement writes to.
 //!
 //! A writer gives some columns. The target adds defaults and generated columns, a whole batch at
-//! a time, checks the constraints and stores the rows.
+//! a time, and checks the constraints.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,14 +11,17 @@ use arrow::datatypes::{Schema, SchemaRef, TimestampMicrosecondType};
 use parking_lot::Mutex;
 use stardb_query::PlanContext;
 use stardb_query::binder::scalar::{self, Compiled};
-use stardb_storage::{self as storage, Column, Computed, ObjectId, Relation, RowId, Transaction};
+use stardb_query::scan::remote::cluster_of;
+use stardb_storage::{Check, Identity, Type};
+use stardb_storage::{Column, Computed, ObjectId, Relation};
 use stardb_syntax::parse_expression;
+use stardb_types::error::excerpt;
+use stardb_types::value::ColumnBuilder;
 use stardb_types::value::{Coercion, Value, cast_array, datetime};
 use stardb_types::{Code, Error, Result, Settings, bail, batch_of, width};
+use std::sync::OnceLock;
 
 const MAX_CACHED: usize = 10_000;
-/// Fewer rows than this are stored on the connection's own thread.
-const BLOCKING_ROWS: usize = 1000;
 /// About the most that defaults and generated columns add to one batch.
 const ADDED_BYTES: usize = 8 << 20;
 
@@ -26,7 +29,9 @@ const ADDED_BYTES: usize = 8 << 20;
 #[derive(Default)]
 pub(crate) struct GeneratedColumns(Mutex<HashMap<(ObjectId, usize), Arc<Generated>>>);
 
-pub(super) struct Generated {
+pub(crate) struct Generated {
+    /// What it was compiled for.
+    column: Column,
     pub compiled: Compiled,
     /// A context whose snapshot has only the tables and models that the expression uses.
     pub context: Arc<PlanContext>,
@@ -39,7 +44,7 @@ pub(crate) fn compile_generated(
     expression: &str,
     context: &Arc<PlanContext>,
 ) -> Result<Compiled> {
-    let is_visible = |other: usize| !columns[other].is_generated() || other < position;
+    let is_visible = |other: usize| !columns[other].is_dropped && (!columns[other].is_generated() || other < position);
     Compiled::new(
         &parse_expression(expression)?,
         Column::schema(columns),
@@ -49,10 +54,16 @@ pub(crate) fn compile_generated(
     )
 }
 
+pub(crate) fn compile_check(columns: &[Column], expression: &str, context: &Arc<PlanContext>) -> Result<Compiled> {
+    let is_visible = |position: usize| !columns[position].is_dropped;
+    Compiled::new(&parse_expression(expression)?, Column::schema(columns), is_visible, &Type::Bool, context)
+}
+
 pub(crate) struct Target {
     pub relation: Relation,
     pub schema: SchemaRef,
-    context: Arc<PlanContext>,
+    pub(super) context: Arc<PlanContext>,
+    checks: OnceLock<Result<Vec<Compiled>>>,
 }
 
 impl Target {
@@ -65,7 +76,7 @@ impl Target {
     }
 
     pub fn of(relation: Relation, context: &Arc<PlanContext>) -> Self {
-        Self { schema: Column::schema(relation.columns()), relation, context: context.clone() }
+        Self { schema: Column::schema(relation.columns()), relation, context: context.clone(), checks: OnceLock::new() }
     }
 
     pub fn name(&self) -> &str {
@@ -96,6 +107,9 @@ impl Target {
 
     pub fn refuse_generated(&self, position: usize) -> Result<()> {
         match &self.columns()[position] {
+            column if column.identity().is_some_and(|identity| identity.is_always) => Err(Code::GeneratedAlways
+                .error(format_args!("cannot give a value for column \"{}\"", column.name))
+                .detail("It is an identity column that is GENERATED ALWAYS.")),
             column if column.is_generated() => Err(Code::GeneratedAlways
                 .error(format_args!("cannot give a value for column \"{}\"", column.name))
                 .detail("It is a generated column.")),
@@ -114,6 +128,9 @@ impl Target {
             Some(Computed::Default(text)) => {
                 scalar::evaluate_without_subquery(&parse_expression(text)?, &column.data_type, &self.context)
                     .map_err(Error::without_position)
+            }
+            Some(Computed::Identity(_)) if !self.context.parameters.is_describing() => {
+                Ok(Value::at(&self.default_values(position, 1)?, 0).into_owned())
             }
             None if self.is_event_time(position) => Ok(self.context.eval.statement_time.into()),
             _ => Ok(Value::Null),
@@ -140,6 +157,7 @@ impl Target {
     fn default_values(&self, position: usize, rows: usize) -> Result<ArrayRef> {
         let column = &self.columns()[position];
         match &column.computed {
+            Some(Computed::Identity(identity)) => self.draw(identity, column, rows),
             Some(Computed::Default(text)) if rows > 1 => self
                 .compile_default(text, column)?
                 .expression
@@ -151,16 +169,65 @@ impl Target {
         }
     }
 
+    fn draw(&self, identity: &Identity, column: &Column, rows: usize) -> Result<ArrayRef> {
+        let node = cluster_of(&self.context.runtime).ok_or_else(|| Error::internal("the node is stopping"))?;
+        let value = |number: u64| {
+            let value = i64::try_from(i128::from(identity.first) + i128::from(identity.increment) * i128::from(number));
+            value.ok().and_then(|value| Value::Int(value).fit(&column.data_type).ok()).ok_or_else(|| {
+                Code::SequenceGeneratorLimitExceeded
+                    .error(format_args!("column \"{}\" has reached the end of its values", column.name))
+            })
+        };
+        ColumnBuilder::collect(&column.data_type, (node.draw(identity.sequence, rows as u64)?..).take(rows).map(value))
+    }
+
+    /// Whether rows that give only some columns draw values from a sequence, and so must be completed in their order.
+    pub fn draws_values(&self, positions: &[usize]) -> bool {
+        self.columns()
+            .iter()
+            .enumerate()
+            .any(|(position, column)| column.identity().is_some() && !positions.contains(&position))
+    }
+
+    fn check(&self, rows: &RecordBatch) -> Result<()> {
+        let compile = |check: &Check| {
+            let context = self.context.at_snapshot(self.context.eval.snapshot.clone());
+            compile_check(
+                self.columns(),
+                &check.expression,
+                &Arc::new(PlanContext { regions: Some(check.regions.clone()), ..context }),
+            )
+        };
+        let compiled = self.checks.get_or_init(|| self.relation.checks().iter().map(compile).collect());
+        for (check, compiled) in self.relation.checks().iter().zip(compiled.as_ref().map_err(Clone::clone)?) {
+            if let Some(row) =
+                compiled.expression.evaluate(rows)?.as_boolean().iter().position(|holds| holds == Some(false))
+            {
+                let shown = self.columns().iter().zip(rows.columns()).filter(|(column, _)| !column.hidden);
+                let values = shown.map(|(column, array)| match Value::at(array, row) {
+                    Value::Null => "null".to_owned(),
+                    value => excerpt(&value.to_text(&column.data_type, &self.context.eval.locale())),
+                });
+                let message =
+                    format!("new row for relation \"{}\" violates check constraint \"{}\"", self.name(), check.name);
+                let detail = format!("Failing row contains ({}).", Vec::from_iter(values).join(", "));
+                return Err(Code::CheckViolation.error(message).detail(detail));
+            }
+        }
+        Ok(())
+    }
+
     /// The compiled expression of the column at `position` and its context, if the column is generated.
-    pub(super) fn generated(&self, position: usize) -> Result<Option<Arc<Generated>>> {
+    pub(crate) fn generated(&self, position: usize) -> Result<Option<Arc<Generated>>> {
         let Some(Computed::Generated { expression, zone, regions, uses }) = &self.columns()[position].computed else {
             return Ok(None);
         };
         let cache = &self.context.runtime.extension::<GeneratedColumns>().0;
         let key = (self.relation.id(), position);
         let snapshot = &self.context.eval.snapshot;
-        if let Some(cached) = cache.lock().get(&key).filter(|cached| snapshot.still_has(&cached.context.eval.snapshot))
-        {
+        if let Some(cached) = cache.lock().get(&key).filter(|cached| {
+            cached.column == self.columns()[position] && snapshot.still_has(&cached.context.eval.snapshot)
+        }) {
             return Ok(Some(cached.clone()));
         }
         let settings = Arc::new(Settings::stored(zone, false)?);
@@ -168,6 +235,7 @@ impl Target {
             PlanContext::at(self.context.runtime.clone(), Arc::new(snapshot.restricted_to(uses)), settings, 0);
         let context = Arc::new(PlanContext { regions: Some(regions.clone()), ..context });
         let compiled = Arc::new(Generated {
+            column: self.columns()[position].clone(),
             compiled: compile_generated(self.columns(), position, expression, &context)?,
             context,
         });
@@ -187,7 +255,7 @@ impl Target {
     }
 
     /// Makes whole rows from the columns `given` for `positions`, which must have the right types already: adds
-    /// defaults and generated columns, and checks NOT NULL and the event time.
+    /// defaults and generated columns, and checks all constraints but the keys.
     pub fn complete(&self, positions: &[usize], given: &[ArrayRef], rows: usize) -> Result<RecordBatch> {
         let arrays =
             (0..self.columns().len()).map(|column| match positions.iter().position(|position| *position == column) {
@@ -226,44 +294,7 @@ impl Target {
                 bail!(DatetimeFieldOverflow, "the event time in column \"{}\" must be finite", column.name);
             }
         }
-        batch_of(self.schema.clone(), arrays, rows)
-    }
-
-    /// Stores whole rows. In a table, the rows `deleted` are removed first. `locate` adds to an error where its row
-    /// came from.
-    pub fn store(
-        &self,
-        transaction: &mut Transaction,
-        deleted: Vec<RowId>,
-        rows: &RecordBatch,
-        locate: impl Fn(Error, usize) -> Error,
-    ) -> Result<()> {
-        let stored = stardb_functions::blocking(rows.num_rows() >= BLOCKING_ROWS, || match &self.relation {
-            _ if rows.num_rows() == 0 && deleted.is_empty() => Ok(()),
-            Relation::Stream(stream) => transaction.append(&stream.definition, rows.clone()),
-            Relation::Table(table) => transaction.edit(table, deleted, rows.clone()),
-            Relation::Query(query) => Err(storage::Error::Conflict(query.name.clone())),
-        });
-        stored.map_err(|error| match (&error, &self.relation) {
-            (&storage::Error::DuplicateKey { row, .. }, Relation::Table(table)) => {
-                let key = table.definition.primary_key.iter().map(|position| {
-                    let column = &self.columns()[*position];
-                    (
-                        column.name.as_str(),
-                        Value::at(rows.column(*position), row).to_text(&column.data_type, &self.context.eval.locale()),
-                    )
-                });
-                let (names, values): (Vec<_>, Vec<_>) = key.unzip();
-                locate(
-                    Error::from(error).detail(format_args!(
-                        "Key ({})=({}) already exists.",
-                        names.join(", "),
-                        values.join(", ")
-                    )),
-                    row,
-                )
-            }
-            _ => error.into(),
-        })
+        let rows = batch_of(self.schema.clone(), arrays, rows)?;
+        self.check(&rows).map(|()| rows)
     }
 }

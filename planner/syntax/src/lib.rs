@@ -18,7 +18,10 @@ pub use datafusion::sql::sqlparser::ast;
 pub use copy_format::{CopyFormat, CopyOption, Encoding, Header};
 pub use forms::{DISTINCT, VARIADIC};
 pub use names::{function_name, normalise, position_of, quoted, relation_name};
-pub use parser::{Window, interval_fields, parse, parse_expression, parse_type, resolve_type, select_columns};
+pub use parser::{
+    Window, interval_fields, names_in, parse, parse_expression, parse_type, resolve_type, select_columns,
+    with_name_replaced,
+};
 pub use spelling::{ALL_FIELDS, ROWS_FROM};
 pub use statement::*;
 pub use tokens::memory_to_run;

@@ -93,21 +93,22 @@ impl ObjectKind {
 #[derive(Debug, Clone)]
 pub enum Definition {
     Create { name: String, if_not_exists: bool, object: Object },
-    AlterStream { name: String, changes: Vec<Alteration> },
+    Alter { kind: ObjectKind, name: String, if_exists: bool, changes: Vec<Alteration> },
     RenameTopic { model: String, topic: String, label: String },
     Drop { kind: ObjectKind, names: Vec<String>, if_exists: bool, cascade: bool },
-    Truncate(Vec<String>),
+    Truncate { names: Vec<String>, restarts_identity: bool },
 }
 
 #[derive(Debug, Clone)]
 pub enum Object {
     Stream {
         columns: Vec<ColumnSpec>,
+        constraints: Vec<ConstraintSpec>,
         options: Options,
     },
     Table {
         columns: Vec<ColumnSpec>,
-        primary_key: Vec<String>,
+        constraints: Vec<ConstraintSpec>,
     },
     TableAs(Query),
     Region(Box<ast::Expr>),
@@ -130,12 +131,48 @@ pub struct ColumnSpec {
     pub not_null: bool,
     pub default: Option<String>,
     pub generated: Option<String>,
+    pub identity: Option<IdentitySpec>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct IdentitySpec {
+    pub start: Option<i64>,
+    pub increment: i64,
+    pub is_always: bool,
+    pub is_serial: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct ConstraintSpec {
+    pub name: Option<String>,
+    pub kind: ConstraintKind,
+}
+
+#[derive(Debug, Clone)]
+pub enum ConstraintKind {
+    Key { columns: Vec<String>, is_primary: bool },
+    Check(String),
 }
 
 #[derive(Debug, Clone)]
 pub enum Alteration {
-    AddColumn { column: ColumnSpec, if_not_exists: bool },
+    AddColumn { column: ColumnSpec, constraints: Vec<ConstraintSpec>, if_not_exists: bool },
+    DropColumn { name: String, if_exists: bool, cascade: bool },
+    RenameColumn { from: String, to: String },
+    Column { name: String, change: ColumnChange },
+    AddConstraint(ConstraintSpec),
+    DropConstraint { name: String, if_exists: bool },
+    RenameConstraint { from: String, to: String },
+    Rename(String),
     Set(Options),
+}
+
+#[derive(Debug, Clone)]
+pub enum ColumnChange {
+    Default(Option<String>),
+    NotNull(bool),
+    DropIdentity,
+    Restart(Option<i64>),
 }
 
 /// A statement about the session or the server, which the planner leaves to its caller.
@@ -192,6 +229,8 @@ pub enum Command {
         all: bool,
     },
     Checkpoint,
+    /// Without names it is of all streams and tables.
+    Vacuum(Vec<String>),
     Backup,
     /// ALTER CLUSTER, with a peer address or an id.
     AddNode(String),

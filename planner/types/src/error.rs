@@ -37,6 +37,7 @@ codes! {
     InvalidDatetimeFormat = "22007",
     DatetimeFieldOverflow = "22008",
     InvalidTimeZoneDisplacement = "22009",
+    SequenceGeneratorLimitExceeded = "2200H",
     SubstringError = "22011",
 InvalidPrecedingOrFollowingSize = "22013",
 InvalidArgumentForNtile = "22014",
@@ -57,6 +58,7 @@ InvalidTablesampleArgument = "2202H",
     BadCopyFileFormat = "22P04",
     NotNullViolation = "23502",
     UniqueViolation = "23505",
+    CheckViolation = "23514",
     ActiveSqlTransaction = "25001",
     ReadOnlySqlTransaction = "25006",
     NoActiveSqlTransaction = "25P01",
@@ -131,6 +133,12 @@ pub enum Cause {
     NodeRemoved,
     /// This node lacks rows of which no other node has a copy.
     RowsLost,
+    /// Another transaction has committed rows that this one has not been checked against.
+    Overtaken,
+    /// A file is damaged, and another node may have its rows.
+    Damaged,
+    /// A query has run out of memory, and may fit with temporary files.
+    QueryMemory,
 }
 
 /// An error for a client. The fields are boxed, so that a `Result` stays small in loops over values.
@@ -317,6 +325,12 @@ impl From<storage::Error> for Error {
                     .caused_by(Cause::Conflict)
                     .hint("Retry the transaction.");
             }
+            Storage::Overtaken(_) => {
+                return Code::SerializationFailure
+                    .error(error)
+                    .caused_by(Cause::Overtaken)
+                    .hint("Retry the transaction.");
+            }
             Storage::OutOfMemory(_) => {
                 let hint = "Raise --memory-limit, or give the stream a retention or a max_size.";
                 return Code::OutOfMemory.error(error).hint(hint);
@@ -326,7 +340,7 @@ impl From<storage::Error> for Error {
                 return Code::ProgramLimitExceeded.error(error).hint(hint);
             }
             Storage::Overflow => Code::NumericValueOutOfRange,
-            Storage::QueryOutOfMemory => Code::OutOfMemory,
+            Storage::QueryOutOfMemory => return Code::OutOfMemory.error(error).caused_by(Cause::QueryMemory),
             Storage::DuplicateKey { .. } => Code::UniqueViolation,
             Storage::InvalidGeometry(_) => Code::InvalidParameterValue,
             Storage::Unsupported(_) => Code::FeatureNotSupported,
@@ -337,7 +351,8 @@ impl From<storage::Error> for Error {
             Storage::InDoubt(_) => Code::TransactionResolutionUnknown,
             Storage::Exposed(_) => Code::InsufficientPrivilege,
             Storage::Locked(_) | Storage::Occupied(_) => Code::ObjectInUse,
-            Storage::Damaged { .. } | Storage::UnknownFormat { .. } => Code::DataCorrupted,
+            Storage::Damaged { .. } => return Code::DataCorrupted.error(error).caused_by(Cause::Damaged),
+            Storage::Malformed(_) | Storage::UnknownFormat { .. } => Code::DataCorrupted,
             Storage::Remote(error) => return from_source(&**error),
             Storage::Arrow(error) => return Self::from(&**error),
             Storage::Encoding(_) => Code::InternalError,
@@ -432,9 +447,10 @@ impl From<&DataFusionError> for Error {
             DataFusionError::ArrowError(error, _) => error.as_ref().into(),
             DataFusionError::SQL(error, _) => error.as_ref().clone().into(),
             DataFusionError::NotImplemented(message) => Code::FeatureNotSupported.error(excerpt(&first_line(message))),
-            DataFusionError::ResourcesExhausted(_) => {
-                Code::OutOfMemory.error("the query needs more memory than the limit allows")
-            }
+            DataFusionError::ResourcesExhausted(_) => Code::OutOfMemory
+                .error("the query needs more memory than the limit allows")
+                .caused_by(Cause::QueryMemory),
+            DataFusionError::IoError(error) => Self::of_temporary_file(error),
             DataFusionError::Execution(message) => Code::DataException.error(first_line(message)),
             other => Self::internal(first_line(&other.to_string())),
         }
@@ -459,4 +475,20 @@ pub const SYNC_MARK: char = '\u{1}';
 /// Puts SYNC back in place of [`SYNC_MARK`] in a message from sqlparser.
 pub fn restore_words(message: &str) -> String {
     message.replace(SYNC_MARK, "SYNC")
+}
+
+impl Error {
+    /// Queries write no other files.
+    fn of_temporary_file(error: &std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::StorageFull => {
+                Code::DiskFull.error("could not write a temporary file: the disk is full")
+            }
+            // DataFusion's own refusal is the only error that has no code of the system's.
+            _ if error.raw_os_error().is_none() => Code::ConfigurationLimitExceeded
+                .error("the temporary files of the running queries would exceed their limit")
+                .hint("Raise --spill-limit."),
+            _ => Code::IoError.error(format_args!("could not access a temporary file: {error}")),
+        }
+    }
 }

@@ -58,6 +58,8 @@ pub struct Frontend {
     pub sessions: Arc<SessionRegistry>,
     pub(crate) clients: Arc<ConnectedClients>,
     last_process_id: AtomicU32,
+    /// A transaction that has met conflicts again and again takes it alone, so that its next try commits.
+    pub(crate) commit_gate: tokio::sync::RwLock<()>,
 }
 
 impl Frontend {
@@ -65,7 +67,13 @@ impl Frontend {
     pub async fn open(options: Options, peers: PeerOptions, slow: Option<Duration>) -> Result<Arc<Self>> {
         let clients = Arc::<ConnectedClients>::default();
         let node = Node::open(options, peers, clients.clone()).await?;
-        Ok(Arc::new(Self { node, sessions: Arc::new(SessionRegistry::new(slow)), clients, last_process_id: 0.into() }))
+        Ok(Arc::new(Self {
+            node,
+            sessions: Arc::new(SessionRegistry::new(slow)),
+            clients,
+            last_process_id: 0.into(),
+            commit_gate: Default::default(),
+        }))
     }
 
     /// A new session's process id. Each node has its own range, since clients recognise their own notifications by the

@@ -28,9 +28,7 @@ pub fn metrics(frontend: &Frontend) -> Registry {
         }
         registry.register(name, help, family);
     };
-    by_stream("stream_rows", "Rows stored on this node", |stream| {
-        stream.segments().map(|segment| segment.rows()).sum()
-    });
+    by_stream("stream_rows", "Rows stored on this node", |stream| stream.row_count());
     by_stream("stream_bytes", "Their size with their indexes", Stream::bytes);
 
     let (nodes, nodes_up) = node.node_counts();

@@ -18,6 +18,7 @@ use stardb_types::{Cause, Code, Error, Result, Settings};
 
 use super::codec::Received;
 use super::progress::Progress;
+use super::results::Ending;
 use super::wire::Wire;
 
 pub(super) struct Connection {
@@ -28,6 +29,8 @@ pub(super) struct Connection {
     reported: Option<Arc<Settings>>,
     /// After an error in the extended protocol, everything up to Sync is skipped.
     skipping: bool,
+    /// The tag of an Execute whose count the commit may yet lower, if Sync comes next.
+    pub held_tag: Option<String>,
 }
 
 async fn idle_for(time: Micros) -> Error {
@@ -37,7 +40,7 @@ async fn idle_for(time: Micros) -> Error {
 
 impl Connection {
     pub fn new(wire: Wire, mut session: Session) -> Self {
-        Self { wire, progress: Progress::of(&mut session), session, reported: None, skipping: false }
+        Self { wire, progress: Progress::of(&mut session), session, reported: None, skipping: false, held_tag: None }
     }
 
     pub async fn run(mut self) {
@@ -89,6 +92,12 @@ impl Connection {
     }
 
     async fn handle(&mut self, Received { request, error, memory: _until_it_has_run }: Received) -> Result<()> {
+        if let Some(tag) = self.held_tag.take() {
+            if let Request::Sync(_) = request {
+                self.session.sync().await?;
+            }
+            self.send_ending(Ending::Complete(tag))?;
+        }
         if let Some(error) = error.filter(|_| !matches!(request, Request::CopyData(_))) {
             return Err(error);
         }

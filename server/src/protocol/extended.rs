@@ -11,6 +11,7 @@ use stardb_types::value::{Locale, Value};
 use stardb_types::{Error, Result, bail, type_oid};
 
 use super::connection::Connection;
+use super::results::Ending;
 use super::results::is_binary;
 
 fn formats(codes: &[i16]) -> Result<Vec<bool>> {
@@ -96,8 +97,11 @@ impl Connection {
         let (reply, formats) =
             self.progress.relay(&mut self.wire, std::pin::pin!(self.session.run_portal(&name))).await?;
         let most = if execute.max_rows > 0 { execute.max_rows as usize } else { usize::MAX };
-        let ending = self.send_reply(reply, &formats, most).await?;
-        self.send_ending(ending)
+        match self.send_reply(reply, &formats, most).await? {
+            Ending::Complete(tag) if self.session.may_revise_count() => self.held_tag = Some(tag),
+            ending => self.send_ending(ending)?,
+        }
+        Ok(())
     }
 
     pub(super) fn close(&mut self, close: Close) -> Result<()> {

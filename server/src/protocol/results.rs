@@ -77,7 +77,7 @@ impl Connection {
         self.send_notices()?;
         match ending {
             Ending::Empty => self.wire.send(EmptyQueryResponse::new()),
-            Ending::Complete(tag) => self.wire.send(CommandComplete::new(tag)),
+            Ending::Complete(tag) => self.wire.send(CommandComplete::new(self.session.revised_tag(tag))),
             Ending::Suspended => self.wire.send(PortalSuspended::new()),
         }
     }

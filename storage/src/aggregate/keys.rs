@@ -5,9 +5,8 @@ use std::fmt::Debug;
 use std::hash::Hash;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array, UInt32Array};
-use arrow::compute::take;
-use arrow::datatypes::{DataType, Int32Type, Int64Type, UInt16Type};
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
+use arrow::datatypes::{DataType, Int32Type, Int64Type};
 use arrow::row::{RowConverter, SortField};
 use dyn_eq::DynEq;
 use dyn_hash::DynHash;
@@ -43,14 +42,12 @@ impl GroupKey {
     }
 
     /// The key's value for each of `rows`.
-    pub fn read(&self, segment: &OpenSegment, rows: &UInt32Array, columns: &[Column]) -> Result<ArrayRef> {
+    pub fn read(&self, segment: &OpenSegment, rows: &[u32], columns: &[Column]) -> Result<ArrayRef> {
         match self {
-            Self::Column(column) => segment.read(*column, &self.data_type(columns), rows),
+            Self::Column(column) => segment.read(*column, columns, rows),
             Self::Time(bucketing) => {
-                let times = segment.times()?;
-                Ok(Arc::new(Int64Array::from_iter_values(
-                    rows.values().iter().map(|row| bucketing.bucket(times[*row as usize]).0),
-                )))
+                let times = segment.times_of(rows)?;
+                Ok(Arc::new(Int64Array::from_iter_values(times.into_iter().map(|time| bucketing.bucket(time).0))))
             }
         }
     }
@@ -67,8 +64,7 @@ pub(crate) struct Grouping {
 impl Grouping {
     /// For each key, its value in each group.
     pub fn keys(&self, segment: &OpenSegment, keys: &[GroupKey], columns: &[Column]) -> Result<Vec<ArrayRef>> {
-        let rows = self.first_rows.clone().into();
-        keys.iter().map(|key| key.read(segment, &rows, columns)).collect()
+        keys.iter().map(|key| key.read(segment, &self.first_rows, columns)).collect()
     }
 }
 
@@ -79,17 +75,12 @@ struct Codes {
 }
 
 /// Groups rows. Two groups may have equal keys.
-pub(crate) fn group(
-    segment: &OpenSegment,
-    rows: &UInt32Array,
-    keys: &[GroupKey],
-    columns: &[Column],
-) -> Result<Grouping> {
+pub(crate) fn group(segment: &OpenSegment, rows: &[u32], keys: &[GroupKey], columns: &[Column]) -> Result<Grouping> {
     let mut combined = None;
     for key in keys {
         let codes = match key {
-            GroupKey::Column(column) => Some(column_codes(segment, *column, &key.data_type(columns), rows)?),
-            GroupKey::Time(bucketing) => time_codes(segment, bucketing.as_ref(), rows.values())?,
+            GroupKey::Column(column) => Some(column_codes(segment, *column, columns, rows)?),
+            GroupKey::Time(bucketing) => time_codes(segment, bucketing.as_ref(), rows)?,
         };
         combined = match (combined, codes) {
             (Some(earlier), Some(codes)) => Some(combine(earlier, &codes)),
@@ -97,7 +88,7 @@ pub(crate) fn group(
         };
     }
     let Some(Codes { mut codes, limit }) = combined else {
-        let first_rows: Vec<_> = rows.values().first().copied().into_iter().collect();
+        let first_rows: Vec<_> = rows.first().copied().into_iter().collect();
         return Ok(Grouping {
             groups: vec![0; rows.len()],
             sizes: vec![rows.len() as u64; first_rows.len()],
@@ -105,7 +96,7 @@ pub(crate) fn group(
         });
     };
     let mut seen = vec![(0_u32, 0); limit];
-    for (code, row) in codes.iter().zip(rows.values()).rev() {
+    for (code, row) in codes.iter().zip(rows).rev() {
         let (size, first_row) = &mut seen[*code as usize];
         *size += 1;
         *first_row = *row;
@@ -143,23 +134,12 @@ fn combine(mut first: Codes, second: &Codes) -> Codes {
     Codes { limit, ..first }
 }
 
-fn column_codes(segment: &OpenSegment, column: usize, data_type: &DataType, rows: &UInt32Array) -> Result<Codes> {
-    if let Some(encoded) = segment.stored(column)?.and_then(|array| array.as_dictionary_opt::<UInt16Type>()) {
-        let keys = encoded.keys();
-        let null_code = encoded.values().len() as u32;
-        let codes = match keys.null_count() {
-            0 => {
-                let codes: &[u16] = keys.values();
-                rows.values().iter().map(|row| u32::from(codes[*row as usize])).collect()
-            }
-            _ => {
-                let taken = take(keys, rows, None)?;
-                taken.as_primitive::<UInt16Type>().iter().map(|code| code.map_or(null_code, u32::from)).collect()
-            }
-        };
-        return Ok(Codes { codes, limit: null_code as usize + 1 });
+fn column_codes(segment: &OpenSegment, column: usize, columns: &[Column], rows: &[u32]) -> Result<Codes> {
+    if let Some((codes, limit)) = segment.codes_of(column, rows)? {
+        return Ok(Codes { codes, limit });
     }
-    let values = segment.read(column, data_type, rows)?;
+    let values = segment.read(column, columns, rows)?;
+    let data_type = &values.data_type().clone();
     Ok(match data_type {
         DataType::Int32 => number(values.as_primitive::<Int32Type>().iter()),
         DataType::Int64 => number(values.as_primitive::<Int64Type>().iter()),
@@ -182,8 +162,7 @@ fn time_codes(segment: &OpenSegment, bucketing: &dyn TimeBucketing, rows: &[u32]
     if ends.is_empty() {
         return Ok(None);
     }
-    let all = segment.times()?;
-    let times = rows.iter().map(|row| all[*row as usize]);
+    let times = segment.times_of(rows)?.into_iter();
     Ok(Some(match ends.len() {
         MAX_TIME_BUCKETS => number(times.map(|time| bucketing.bucket(time).0)),
         count => Codes {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
-use arrow::compute::{cast, take};
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::compute::cast;
 use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
     Int64Type, TimestampMicrosecondType,
@@ -13,9 +13,11 @@ use serde::{Deserialize, Serialize};
 use super::partial::{ExactSpread, Extreme, FloatSpread, Mergeable, Sum};
 use super::sketch::{self, Histogram, Registers, Sketch};
 use super::{Measure, PartialState};
+use crate::Column;
 use crate::segment::prefetch;
-use crate::text::{IdCounter, InvertedIndex, TermPieces, keep_frequent};
+use crate::text::{IdCounter, TermPieces, keep_frequent};
 use crate::{OpenSegment, Result};
+use arrow::buffer::NullBuffer;
 
 /// Term ids with their numbers of rows. After a merge an id may be listed twice.
 type IdCounts = Vec<(u32, u32)>;
@@ -28,8 +30,6 @@ impl Mergeable for IdCounts {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum StateColumn {
-    /// The column was added after these rows.
-    Absent,
     Count(Vec<u64>),
     ExactSum(Vec<Sum<i128>>),
     FloatSum(Vec<Sum<f64>>),
@@ -45,7 +45,6 @@ pub enum StateColumn {
 macro_rules! with_both {
     ($first:expr, $second:expr, |$ours:ident, $theirs:ident| $code:expr) => {
         match ($first, $second) {
-            (StateColumn::Absent, StateColumn::Absent) => {}
             (StateColumn::Count($ours), StateColumn::Count($theirs)) => $code,
             (StateColumn::ExactSum($ours), StateColumn::ExactSum($theirs)) => $code,
             (StateColumn::FloatSum($ours), StateColumn::FloatSum($theirs)) => $code,
@@ -69,25 +68,25 @@ pub struct GroupedRows<'a> {
 }
 
 impl StateColumn {
-    pub fn of(measure: Measure, segment: &OpenSegment, rows: &GroupedRows) -> Result<Self> {
+    pub fn of(measure: Measure, segment: &OpenSegment, columns: &[Column], rows: &GroupedRows) -> Result<Self> {
         let Some(column) = measure.column() else {
             return Ok(match measure.counts_terms() {
-                true => segment.text()?.map_or(Self::Absent, |text| Self::Terms(terms(measure, text, rows))),
+                true => Self::Terms(terms(measure, segment, rows)?),
                 false => Self::Count(rows.sizes.to_vec()),
             });
         };
-        let Some(array) = segment.stored(column)? else {
-            return Ok(Self::Absent);
-        };
+        if matches!(measure, Measure::Count(_)) {
+            let nulls = segment.nulls_of(column, columns, rows.rows)?;
+            return Ok(Self::Count(counts(rows, nulls.as_ref())));
+        }
+        let array = &segment.read(column, columns, rows.rows)?;
         let folder = ColumnFolder { array, rows, measure };
         Ok(match array.data_type() {
-            _ if matches!(measure, Measure::Count(_)) => Self::Count(folder.counts()),
             _ if matches!(measure, Measure::Distinct(_)) => {
-                let values = segment.read(column, array.data_type(), &UInt32Array::from(rows.rows.to_vec()))?;
-                Self::Registers(folder.sketches(sketch::hashes(&values)?, Registers::add))
+                Self::Registers(folder.sketches(sketch::hashes(array)?, Registers::add))
             }
             _ if matches!(measure, Measure::Histogram(_)) => {
-                let values = cast(&take(array, &UInt32Array::from(rows.rows.to_vec()), None)?, &DataType::Float64)?;
+                let values = cast(array, &DataType::Float64)?;
                 Self::Histogram(folder.sketches(values.as_primitive::<Float64Type>(), Histogram::add))
             }
             DataType::Int16 => folder.exact::<Int16Type>(),
@@ -126,7 +125,6 @@ impl StateColumn {
     #[inline]
     pub fn add_to(&self, group: usize, total: &mut PartialState) {
         match (total, self) {
-            (_, Self::Absent) => {}
             (PartialState::Count(total), Self::Count(states)) => total.merge(&states[group]),
             (PartialState::ExactSum(total), Self::ExactSum(states)) => total.merge(&states[group]),
             (PartialState::FloatSum(total), Self::FloatSum(states)) => total.merge(&states[group]),
@@ -140,10 +138,10 @@ impl StateColumn {
     }
 
     /// Merges the duplicate terms, registers or buckets that [`Self::absorb`] leaves.
-    pub fn recount(&mut self, measure: Measure, segment: &OpenSegment) -> Result<()> {
+    pub fn recount(&mut self, measure: Measure, segment: &OpenSegment) {
         match self {
-            Self::Terms(states) if let Some(text) = segment.text()? => {
-                let mut counter = IdCounter::new(text.dictionary.len());
+            Self::Terms(states) => {
+                let mut counter = IdCounter::new(segment.term_count());
                 for counts in states {
                     counter.add(counts.iter().copied());
                     *counts = counted(measure, &mut counter);
@@ -153,12 +151,10 @@ impl StateColumn {
             Self::Histogram(states) => states.iter_mut().for_each(Sketch::compact),
             _ => {}
         }
-        Ok(())
     }
 
     pub fn shrink(&mut self) {
         match self {
-            Self::Absent => {}
             Self::Count(states) => states.shrink_to_fit(),
             Self::ExactSum(states) => states.shrink_to_fit(),
             Self::FloatSum(states) => states.shrink_to_fit(),
@@ -183,7 +179,6 @@ impl StateColumn {
 
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Absent => 0,
             Self::Count(states) => size_of_val(states.as_slice()),
             Self::ExactSum(states) => size_of_val(states.as_slice()),
             Self::FloatSum(states) => size_of_val(states.as_slice()),
@@ -199,7 +194,6 @@ impl StateColumn {
     /// Calls `visit` with each group and its state, in a form that can be merged with other segments' states.
     pub(crate) fn drain(self, segment: &OpenSegment, visit: impl FnMut((usize, PartialState))) -> Result<()> {
         match self {
-            Self::Absent => {}
             Self::Count(states) => states.into_iter().map(PartialState::Count).enumerate().for_each(visit),
             Self::ExactSum(states) => states.into_iter().map(PartialState::ExactSum).enumerate().for_each(visit),
             Self::FloatSum(states) => states.into_iter().map(PartialState::FloatSum).enumerate().for_each(visit),
@@ -215,8 +209,8 @@ impl StateColumn {
                 states.into_iter().map(Box::new).map(PartialState::Histogram).enumerate().for_each(visit)
             }
             Self::Terms(states) => {
-                let Some(text) = segment.text()? else { return Ok(()) };
-                let partial = |counts| PartialState::Terms(Box::new(TermPieces::new(text.dictionary.clone(), counts)));
+                let Some(dictionary) = segment.dictionary()? else { return Ok(()) };
+                let partial = |counts| PartialState::Terms(Box::new(TermPieces::new(dictionary.clone(), counts)));
                 states.into_iter().map(partial).enumerate().for_each(visit);
             }
         }
@@ -224,6 +218,7 @@ impl StateColumn {
     }
 }
 
+/// Has a value for each of the rows.
 struct ColumnFolder<'a> {
     array: &'a ArrayRef,
     rows: &'a GroupedRows<'a>,
@@ -235,7 +230,7 @@ impl ColumnFolder<'_> {
     #[inline]
     fn fold<S: Clone + Default>(&self, step: impl Fn(&mut S, usize)) -> Vec<S> {
         let mut states = vec![S::default(); self.rows.sizes.len()];
-        let rows = self.rows.rows.iter().zip(self.rows.groups).map(|(row, group)| (*row as usize, *group as usize));
+        let rows = self.rows.groups.iter().map(|group| *group as usize).enumerate();
         match self.array.nulls().filter(|nulls| nulls.null_count() > 0) {
             None => rows.for_each(|(row, group)| step(&mut states[group], row)),
             Some(nulls) => {
@@ -260,16 +255,9 @@ impl ColumnFolder<'_> {
         states
     }
 
-    fn counts(&self) -> Vec<u64> {
-        match self.array.null_count() {
-            0 => self.rows.sizes.to_vec(),
-            _ => self.fold(|count, _| *count += 1),
-        }
-    }
-
     fn sums<T: Copy + Default + std::ops::AddAssign>(&self, value: impl Fn(usize) -> T) -> Vec<Sum<T>> {
         let sums = self.fold(|sum, row| *sum += value(row));
-        sums.into_iter().zip(self.counts()).map(|(sum, count)| Sum { sum, count }).collect()
+        sums.into_iter().zip(counts(self.rows, self.array.nulls())).map(|(sum, count)| Sum { sum, count }).collect()
     }
 
     fn extremes(&self, rank: impl Fn(usize) -> i128) -> StateColumn {
@@ -302,17 +290,25 @@ impl ColumnFolder<'_> {
     }
 }
 
+/// How many of each group's rows are not NULL.
+fn counts(rows: &GroupedRows, nulls: Option<&NullBuffer>) -> Vec<u64> {
+    let Some(nulls) = nulls.filter(|nulls| nulls.null_count() > 0) else { return rows.sizes.to_vec() };
+    let mut counts = vec![0; rows.sizes.len()];
+    nulls.valid_indices().for_each(|row| counts[rows.groups[row] as usize] += 1);
+    counts
+}
+
 /// Gathers each group's ids, and then counts them a group at a time.
-fn terms(measure: Measure, text: &InvertedIndex, rows: &GroupedRows) -> Vec<IdCounts> {
+fn terms(measure: Measure, segment: &OpenSegment, rows: &GroupedRows) -> Result<Vec<IdCounts>> {
     let mut ids: Vec<Vec<u32>> = rows.sizes.iter().map(|size| Vec::with_capacity(8 * *size as usize)).collect();
-    let spans: Vec<_> = rows.rows.iter().map(|row| text.span(*row as usize)).collect();
-    spans.into_iter().zip(rows.groups).for_each(|(span, group)| text.append_ids(span, &mut ids[*group as usize]));
-    let mut counter = IdCounter::new(text.dictionary.len());
+    let lists = segment.terms_of(rows.rows)?;
+    lists.iter().zip(rows.groups).for_each(|(list, group)| ids[*group as usize].extend_from_slice(list));
+    let mut counter = IdCounter::new(segment.term_count());
     let count = |ids: Vec<u32>| {
         counter.add(ids.into_iter().map(|id| (id, 1)));
         counted(measure, &mut counter)
     };
-    ids.into_iter().map(count).collect()
+    Ok(ids.into_iter().map(count).collect())
 }
 
 fn counted(measure: Measure, counter: &mut IdCounter) -> IdCounts {

@@ -23,8 +23,9 @@ pub(crate) use self::ids::Ids;
 pub use self::ids::MAX_NODES;
 use self::queue::{CommitQueue, CommitRequest, CommitWork, OnCommit, Waiter};
 pub(crate) use self::store::{MemoryBudget, SegmentStore};
+use self::transaction::KeyCheck;
 pub(crate) use self::transaction::as_conflict;
-pub use self::transaction::{EncodedSteps, PreparedTransaction, Savepoint, Transaction};
+pub use self::transaction::{EncodedSteps, OnRepeat, PreparedTransaction, Savepoint, Transaction};
 pub(crate) use self::writer::Writer;
 use crate::alarm::Alarm;
 use crate::disk::Record;
@@ -105,12 +106,13 @@ impl Committer {
         time: Micros,
         take_steps: impl FnOnce(&mut Snapshot, &mut Writer) -> Result<Vec<Step>>,
     ) -> Result<Commit> {
-        let mut next = before.clone();
+        let mut next = Snapshot { is_replica: self.is_replica(), ..before.clone() };
         next.begin_commit(CommitNumber(before.commit.0 + 1), self.clock.get().after(before.time, time));
         let steps = take_steps(&mut next, writer)?;
         for segment in steps.iter().flat_map(Step::segments) {
             segment.set_commit(next.commit);
             if let Some(file) = segment.file() {
+                file.is_published.store(true, Ordering::Relaxed);
                 writer.keep_file(file);
             }
             self.large_segments.fetch_add(u64::from(!segment.is_small()), Ordering::Relaxed);
@@ -144,8 +146,17 @@ impl Committer {
         let _writer = self.writer.lock();
         let mut next = Snapshot::clone(&self.snapshot());
         let Ok(latest) = next.stream_mut(&stream.definition.name, stream.definition.id) else { return Ok(false) };
+        let mark = |stream: &Stream| {
+            stream
+                .sealed()
+                .iter()
+                .filter_map(|segment| segment.file())
+                .for_each(|file| file.is_published.store(true, Ordering::Relaxed))
+        };
+        mark(latest);
         let is_kept = rewrite(latest)?;
         if is_kept {
+            mark(latest);
             // Dropping the old snapshot may delete files, so it happens after the readers' lock is released.
             let _before = std::mem::replace(&mut *self.visible.write(), Arc::new(next));
         }
@@ -153,13 +164,19 @@ impl Committer {
     }
 
     /// Commits on a lone node. A small transaction commits on the calling thread if there is no contention.
-    fn submit(&self, work: CommitWork, on_commit: Option<OnCommit>) -> oneshot::Receiver<Result<CommitNumber>> {
+    fn submit(
+        &self,
+        work: CommitWork,
+        key_checks: Vec<KeyCheck>,
+        on_commit: Option<OnCommit>,
+    ) -> oneshot::Receiver<Result<CommitNumber>> {
         let (sender, outcome) = oneshot::channel();
         let waiter = Waiter { outcome: sender, on_commit };
         let is_alone = matches!(work, CommitWork::FewRows(_)) && self.queue.is_uncontended.load(Ordering::Relaxed);
+        let request = CommitRequest { work, key_checks, waiters: vec![waiter] };
         match is_alone.then(|| self.writer.try_lock()).flatten() {
-            Some(mut writer) => self.commit_group(&mut writer, vec![CommitRequest { work, waiters: vec![waiter] }]),
-            None => self.queue.push(work, waiter),
+            Some(mut writer) => self.commit_group(&mut writer, vec![request]),
+            None => self.queue.push(request),
         }
         outcome
     }
@@ -167,7 +184,7 @@ impl Committer {
     /// Commits a change that a lone node's maintenance makes. A failure is logged, and stops all writes.
     pub fn commit_change(&self, writer: &mut Writer, change: Change) -> Result<()> {
         let work = CommitWork::of_steps(&self.store, vec![Step::Change(change)])?;
-        self.commit_group(writer, vec![CommitRequest { work, waiters: Vec::new() }]);
+        self.commit_group(writer, vec![CommitRequest { work, key_checks: Vec::new(), waiters: Vec::new() }]);
         Ok(())
     }
 
@@ -192,7 +209,7 @@ impl Committer {
         vital::begin_round("committer");
         let start = Instant::now();
         let (works, waiters): (Vec<_>, Vec<_>) =
-            group.into_iter().map(|request| (request.work, request.waiters)).unzip();
+            group.into_iter().map(|request| ((request.work, request.key_checks), request.waiters)).unzip();
         let outcomes = writer.check().and_then(|()| {
             self.apply_and_log(writer, works).map_err(|error| {
                 tracing::error!(%error, "the log cannot be written");
@@ -216,17 +233,29 @@ impl Committer {
     }
 
     /// Gives each transaction's outcome. The outer error is the log's.
-    fn apply_and_log(&self, writer: &mut Writer, works: Vec<CommitWork>) -> Result<Vec<Result<CommitNumber>>> {
+    fn apply_and_log(
+        &self,
+        writer: &mut Writer,
+        works: Vec<(CommitWork, Vec<KeyCheck>)>,
+    ) -> Result<Vec<Result<CommitNumber>>> {
         let mut latest = self.snapshot();
         let now = self.clock.time_for_commit();
         let mut commits = Vec::new();
         let mut logged = Vec::new();
-        let mut apply = |work: CommitWork| {
+        let mut apply = |(work, key_checks): (CommitWork, Vec<KeyCheck>)| {
             let (steps, encoded) = work.into_steps(&self.store)?;
             let commit = self.apply(writer, &latest, now, |next, _| {
                 // A step may move a manual clock, and replaying it must start from the time before that.
                 let time = next.time;
                 steps.iter().try_for_each(|step| next.apply(step))?;
+                for KeyCheck { stream, checked, .. } in key_checks {
+                    if latest.stream(stream).is_some_and(|before| before.written > checked)
+                        && let Some(stream) = next.stream(stream)
+                        && stream.repeats_key_since(checked)?
+                    {
+                        return Err(Error::Overtaken(stream.definition.name.clone()));
+                    }
+                }
                 logged.push((next.commit, time, encoded));
                 Ok(steps)
             })?;

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use futures_channel::oneshot;
 use parking_lot::{Condvar, Mutex};
 
+use super::KeyCheck;
 use super::SegmentStore;
 use crate::snapshot::{RowBuffer, Step};
 use crate::{CommitNumber, Result, disk};
@@ -35,7 +36,7 @@ impl CommitWork {
             Self::Steps(steps, encoded) => Ok((steps, encoded)),
             Self::FewRows(rows) => {
                 let encoded = rows.as_data().map(|data| disk::encode_data(&rows.stream, data)).transpose()?;
-                let steps = vec![rows.seal(|segment| store.index_and_write(segment))?];
+                let steps = vec![rows.seal(|segment| store.write_file(segment))?];
                 match encoded.filter(|_| steps[0].segments().iter().all(|segment| segment.is_small())) {
                     Some(encoded) => Ok((steps, encoded)),
                     None => Self::of_steps(store, steps)?.into_steps(store),
@@ -48,6 +49,7 @@ impl CommitWork {
 /// One commit, and the transactions that wait for it.
 pub(super) struct CommitRequest {
     pub work: CommitWork,
+    pub key_checks: Vec<KeyCheck>,
     pub waiters: Vec<Waiter>,
 }
 
@@ -70,18 +72,22 @@ impl CommitQueue {
         self.arrived.notify_one();
     }
 
-    pub fn push(&self, work: CommitWork, waiter: Waiter) {
+    pub fn push(&self, mut request: CommitRequest) {
         self.is_uncontended.store(false, Ordering::Relaxed);
         if let Some(waiting) = &mut *self.waiting.lock() {
-            match (waiting.last_mut(), work) {
+            match (waiting.last_mut(), request.work) {
                 (
-                    Some(CommitRequest { work: CommitWork::FewRows(earlier), waiters: replies }),
+                    Some(CommitRequest { work: CommitWork::FewRows(earlier), key_checks, waiters }),
                     CommitWork::FewRows(rows),
                 ) if earlier.can_absorb(&rows) => {
                     earlier.absorb(rows);
-                    replies.push(waiter);
+                    waiters.append(&mut request.waiters);
+                    // The rows are of one stream, so the earliest check stands for all.
+                    key_checks.append(&mut request.key_checks);
+                    key_checks.sort_by_key(|check| check.checked);
+                    key_checks.truncate(1);
                 }
-                (_, work) => waiting.push(CommitRequest { work, waiters: vec![waiter] }),
+                (_, work) => waiting.push(CommitRequest { work, ..request }),
             }
         }
         self.arrived.notify_one();

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::Ids;
 use crate::disk::Directory;
 use crate::segment::SegmentCache;
-use crate::text::InvertedIndex;
+
 use crate::{Result, Segment};
 
 pub(crate) struct SegmentStore {
@@ -17,31 +17,12 @@ pub(crate) struct SegmentStore {
 }
 
 impl SegmentStore {
-    /// Writes a segment to a durable file, if the database has a directory.
+    /// Writes a large segment to a durable file, unless it has one or the database has no directory.
     pub fn write_file(&self, segment: &Arc<Segment>) -> Result<()> {
-        if let Some(directory) = &self.directory {
+        if let Some(directory) = self.directory.as_ref().filter(|_| !segment.is_small() && segment.file().is_none()) {
             segment.attach_file(directory.write_segment(segment, self.ids.take(1))?, &self.cache);
         }
         Ok(())
-    }
-
-    /// Writes a large segment's file, unless it has one, and builds its postings in parallel.
-    pub fn index_and_write(&self, segment: &Arc<Segment>) -> Result<()> {
-        if segment.is_small() || segment.file().is_some() {
-            return Ok(());
-        }
-        let open = segment.open();
-        let text = open.text()?;
-        let mut written = Ok(());
-        rayon::in_place_scope(|scope| {
-            scope.spawn(|_| {
-                if let Some(text) = text {
-                    InvertedIndex::build_lookups(text);
-                }
-            });
-            written = self.write_file(segment);
-        });
-        written
     }
 }
 

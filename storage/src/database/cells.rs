@@ -18,7 +18,8 @@ type Remainder = (Arc<Segment>, Option<Arc<Segment>>);
 
 impl Database {
     /// Replaces a stream's rows in `cells`, as far as commit `up_to`, with `rows`, which must have been through
-    /// [`Self::index_and_write`]. Does nothing and returns `false` if the stream has been emptied since.
+    /// [`Self::write_file`]. Does nothing and returns `false` if the stream has been emptied since, or a
+    /// deletion has come in between.
     pub fn replace_cells(
         &self,
         stream: &Stream,
@@ -40,10 +41,11 @@ impl Database {
         self.swap_segments(stream, remainders, rows)
     }
 
-    /// Rewrites those of a stream's segments that have many rows in cells which this node has given up.
-    pub fn forget_cells(&self, stream: &Stream, cells: &CellRanges) -> Result<()> {
-        for segment in stream.segments() {
-            let is_worthwhile = |rows: usize| rows * WASTE_DIVISOR >= segment.rows();
+    /// Rewrites those of a stream's segments that have many rows, or with `is_thorough` any, in cells which this node has
+    /// given up.
+    pub fn forget_cells(&self, stream: &Stream, cells: &CellRanges, is_thorough: bool) -> Result<()> {
+        for segment in stream.segments().filter(|segment| !segment.is_damaged()) {
+            let is_worthwhile = |rows: usize| is_thorough || rows * WASTE_DIVISOR >= segment.rows();
             if let Some(remainder) = self.remainder(stream, segment, cells, CommitNumber(u64::MAX), is_worthwhile)? {
                 self.swap_segments(stream, vec![remainder], &[])?;
             }
@@ -70,23 +72,33 @@ impl Database {
         let rest = open.subset(&rest)?;
         if let Some(rest) = rest.as_ref().filter(|rest| !rest.is_small()) {
             build_views(stream, rest)?;
-            self.index_and_write(rest)?;
+            self.write_file(rest)?;
         }
         Ok(Some((segment.clone(), rest)))
     }
 
-    fn swap_segments(&self, stream: &Stream, remainders: Vec<Remainder>, more: &[Arc<Segment>]) -> Result<bool> {
+    /// `more` are rows as of the same commit as `stream`.
+    pub(super) fn swap_segments(
+        &self,
+        stream: &Stream,
+        remainders: Vec<Remainder>,
+        more: &[Arc<Segment>],
+    ) -> Result<bool> {
         self.committer.rewrite_stream(stream, |latest| {
             // A stream gets a new advisor when it is emptied.
-            if !Arc::ptr_eq(&latest.advisor, &stream.advisor) {
+            let seen = stream.deletions.last_commit();
+            if !Arc::ptr_eq(&latest.advisor, &stream.advisor) || latest.deletions.unknown_through > seen {
                 return Ok(false);
             }
             for (old, rest) in remainders {
-                if latest.remove(&[old]) {
-                    latest.add(rest.as_slice());
+                if !latest.remove(&[old]) {
+                    return Ok(false);
                 }
+                latest.add(rest.as_slice());
             }
-            latest.add(more);
+            let mut added = Stream { deletions: latest.deletions.clone(), ..latest.with_rows(more) };
+            added.reapply_deletions(seen)?;
+            latest.add(&Vec::from_iter(added.segments().cloned()));
             latest.reapply_cutoffs().map(|()| true)
         })
     }

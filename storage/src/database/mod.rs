@@ -2,6 +2,7 @@
 
 mod cells;
 mod copy;
+mod mending;
 mod replica;
 
 use std::ops::RangeInclusive;
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::ObjectId;
 use crate::commit::{CommitClock, Committer, Ids, MemoryBudget, SegmentStore, Writer};
 use crate::disk::{Directory, Recovered};
 use crate::maintenance::Maintenance;
@@ -19,6 +21,9 @@ use crate::segment::SegmentCache;
 use crate::{
     BlobStore, ChangeFeed, Clock, Event, FeedCursor, Micros, RecordLog, Result, Resumed, Snapshot, Transaction, vital,
 };
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::atomic::Ordering;
 
 #[derive(Debug)]
 pub struct Options {
@@ -170,6 +175,32 @@ impl Database {
     /// Does now what maintenance would do soon, writes a checkpoint and saves the views.
     pub fn checkpoint(&self) -> Result<()> {
         self.maintenance.catch_up()
+    }
+
+    /// Erases the deleted and expired rows of some streams, and their dropped columns. On a lone node the log and the
+    /// checkpoint then have no deleted row of any table either. [`Self::remove_unneeded_files`] must follow.
+    pub fn vacuum(&self, streams: &[ObjectId]) -> Result<()> {
+        self.maintenance.vacuum(streams)
+    }
+
+    /// Removes the segment files that only running queries still have.
+    pub fn remove_unneeded_files(&self) -> Result<()> {
+        let Some(directory) = &self.committer.store.directory else { return Ok(()) };
+        let mut files = directory.segment_files();
+        let writer = self.committer.lock_writer();
+        let snapshot = self.snapshot();
+        let segments = snapshot.streams().flat_map(|stream| stream.segments());
+        let needed: HashSet<_> = segments.filter_map(|segment| Some(segment.file()?.id)).collect();
+        files.retain(|file| {
+            file.is_published.load(Ordering::Relaxed) && !file.is_referenced() && !needed.contains(&file.id)
+        });
+        drop(writer);
+        directory.unlink(&files)
+    }
+
+    /// A folder for the temporary files of queries, which a start empties.
+    pub fn spill_folder(&self) -> Option<&Path> {
+        Some(&self.committer.store.directory.as_ref()?.spill)
     }
 }
 

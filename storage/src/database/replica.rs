@@ -38,7 +38,7 @@ impl Database {
         {
             return Err(Error::OutOfMemory(committer.memory.limit));
         }
-        piece.iter().try_for_each(|(_, segment)| self.index_and_write(segment))?;
+        piece.iter().try_for_each(|(_, segment)| self.write_file(segment))?;
         let record = committer.store.directory.is_some().then(|| disk::encode_piece(id, &piece)).transpose()?;
         let bytes = record.as_ref().map_or(0, Vec::len);
         let mut staging = self.staging.lock();
@@ -57,9 +57,9 @@ impl Database {
         Ok(())
     }
 
-    /// Readies a segment from another node: a large one gets its postings and a file.
-    pub fn index_and_write(&self, segment: &Arc<Segment>) -> Result<()> {
-        self.committer.store.index_and_write(segment)
+    /// Readies a segment from another node: a large one gets a file.
+    pub fn write_file(&self, segment: &Arc<Segment>) -> Result<()> {
+        self.committer.store.write_file(segment)
     }
 
     pub fn has_staged(&self, id: &PieceId) -> bool {
@@ -126,10 +126,18 @@ impl Database {
             }
         }
         for stream in Vec::from_iter(next.streams().map(|stream| stream.definition.clone())) {
-            next.stream_mut(&stream.name, stream.id)?.reapply_cutoffs()?;
+            let stream = next.stream_mut(&stream.name, stream.id)?;
+            stream.reapply_cutoffs()?;
+            stream.reapply_deletions(before.commit)?;
         }
+        next.is_replica = true;
         self.committer.jump_to(Arc::new(next));
         Ok(())
+    }
+
+    /// Starts the staging log's next file, so that the next checkpoint removes all records so far.
+    pub fn rotate_staging(&self) -> Result<()> {
+        self.staging.lock().as_mut().map_or(Ok(()), disk::RecordLog::rotate)
     }
 
     /// Whether much would have to be replayed, or a checkpoint would free files.

@@ -88,7 +88,7 @@ impl<R: Read> Decoder<'_, R> {
 /// Makes a lone node's directory from a backup, whose name is for errors. Returns how many rows its streams have.
 pub fn restore(source: impl Read, name: &Path, root: PathBuf) -> Result<usize> {
     let mut decoder = Decoder { source, name, checksum: 0, bytes: Vec::new() };
-    file::check_header(name, decoder.read(HEADER_BYTES as u64)?)?;
+    let format = file::check_header(name, decoder.read(HEADER_BYTES as u64)?)?;
     let disordered = || Error::damaged(name, "its parts are out of order");
     let start @ Item::Start(image) = decoder.next()? else { return Err(disordered()) };
     let image_end = bincode::serialized_size(&start)? as usize;
@@ -99,6 +99,7 @@ pub fn restore(source: impl Read, name: &Path, root: PathBuf) -> Result<usize> {
     let mut rows = 0;
     loop {
         let (stream, segment) = match decoder.next()? {
+            Item::Rows(stream, bytes) if format == 1 => (stream, Segment::decode_format1(bytes)?),
             Item::Rows(stream, bytes) => (stream, Segment::decode(bytes)?),
             Item::End => break,
             Item::Start(..) => return Err(disordered()),

@@ -5,11 +5,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::Log;
 use super::log;
+use super::record::FileState;
 use super::record::{Record, ReplicaState, encode_steps};
 use crate::error::AtPath;
 use crate::segment::{SegmentCache, SegmentFile};
 use crate::{CommitNumber, Error, Micros, Result, Segment, Snapshot, file};
+use parking_lot::Mutex;
+use std::sync::Weak;
+use std::sync::atomic::Ordering;
 
 pub(super) const SEGMENT_EXTENSION: &str = "segment";
 /// The mode bits for the group and for others, and the sticky bit, which marks a shared folder such as `/tmp`.
@@ -31,6 +36,9 @@ pub(crate) struct Directory {
     pub views: PathBuf,
     /// The snapshot of the continuous queries' synopses.
     pub synopses: PathBuf,
+    /// The temporary files of queries.
+    pub spill: PathBuf,
+    open_files: Mutex<Vec<Weak<SegmentFile>>>,
     _lock: File,
 }
 
@@ -90,6 +98,8 @@ impl Directory {
                 clock: root.join("clock"),
                 views: root.join("views"),
                 synopses: root.join("synopses"),
+                spill: root.join("spill"),
+                open_files: Mutex::default(),
                 root,
                 _lock: lock,
             }),
@@ -137,14 +147,75 @@ impl Directory {
     }
 
     /// Writes a segment's file, which is durable on return.
-    pub fn write_segment(&self, segment: &Segment, id: u64) -> Result<SegmentFile> {
+    pub fn write_segment(&self, segment: &Arc<Segment>, id: u64) -> Result<Arc<SegmentFile>> {
         let file = SegmentFile::write(id, self.segment_path(id), segment)?;
-        file::sync_folder(&self.segments).map(|()| file)
+        file::sync_folder(&self.segments).map(|()| self.register(file))
     }
 
-    pub(super) fn open_segment(&self, id: u64, cache: &Arc<SegmentCache>) -> Result<Arc<Segment>> {
-        let (meta, file) = SegmentFile::open(id, self.segment_path(id))?;
-        Ok(Segment::on_disk(meta, file, cache))
+    /// A member takes a file that it cannot open for a damaged one, since other nodes may have its rows.
+    pub(super) fn open_segment(
+        &self,
+        id: u64,
+        state: Option<&FileState>,
+        is_member: bool,
+        cache: &Arc<SegmentCache>,
+    ) -> Result<Arc<Segment>> {
+        let path = self.segment_path(id);
+        let state = state.filter(|_| is_member);
+        let (meta, file, is_damaged) = match (SegmentFile::open(id, path.clone()), state) {
+            (Ok((meta, file)), _) => (meta, file, state.is_some_and(|state| state.is_damaged)),
+            (Err(error), Some(state)) => {
+                tracing::error!(%error, "a segment is damaged");
+                (state.meta.clone().into_owned(), SegmentFile::unreadable(id, path), true)
+            }
+            (Err(error), None) => return Err(error),
+        };
+        file.is_published.store(true, Ordering::Relaxed);
+        let segment = Segment::on_disk(meta, self.register(file), cache);
+        if is_damaged {
+            segment.set_damaged();
+        }
+        Ok(segment)
+    }
+
+    fn register(&self, file: SegmentFile) -> Arc<SegmentFile> {
+        let file = Arc::new(file);
+        let mut files = self.open_files.lock();
+        if files.len() == files.capacity() {
+            files.retain(|file| file.strong_count() > 0);
+        }
+        files.push(Arc::downgrade(&file));
+        file
+    }
+
+    /// The segment files that anything still has.
+    pub fn segment_files(&self) -> Vec<Arc<SegmentFile>> {
+        self.open_files.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Removes some files at once, though queries may still read them.
+    pub fn unlink(&self, files: &[Arc<SegmentFile>]) -> Result<()> {
+        files.iter().try_for_each(|file| file.unlink())?;
+        file::sync_folder(&self.segments)
+    }
+
+    /// Starts the log's next file.
+    pub fn start_log(&self, first: CommitNumber) -> Result<Log> {
+        Log::start(&self.log, first)
+    }
+
+    /// Removes what a crash has left of files that were being written, and of queries' temporary files.
+    pub(super) fn remove_leftovers(&self) -> Result<()> {
+        for id in file::numbered(&self.segments, "new")? {
+            let path = self.segment_path(id).with_extension("new");
+            fs::remove_file(&path).at(&path)?;
+        }
+        for folder in [self.spill.clone(), self.views.with_extension("new"), self.synopses.with_extension("new")] {
+            if folder.try_exists().at(&folder)? {
+                fs::remove_dir_all(&folder).at(&folder)?;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn remove_segment(&self, id: u64) -> Result<()> {

@@ -7,6 +7,7 @@ pub mod backup;
 pub(crate) mod blobs;
 mod directory;
 
+mod format1;
 mod journal;
 mod log;
 mod log_end;

@@ -66,6 +66,13 @@ impl RecordLog {
         Ok(())
     }
 
+    /// Starts a new file, so that [`Self::trim`] can remove all records so far.
+    pub fn rotate(&mut self) -> Result<()> {
+        self.log = None;
+        self.log = Some(Log::start(&self.folder, CommitNumber(self.next))?);
+        Ok(())
+    }
+
     /// Removes the files that hold only records before some number.
     pub fn trim(&self, first_needed: u64) -> Result<()> {
         log::trim(&self.folder, first_needed)

@@ -52,13 +52,13 @@ impl Recovered {
         source: &Path,
     ) -> Result<Vec<Step>> {
         self.next_id = self.next_id.max(record.next_id);
-        let steps =
-            record.replay(&mut self.snapshot, &|id| directory.open_segment(id, cache)).map_err(
-                |error| match error {
-                    Error::Io { .. } | Error::Damaged { .. } | Error::UnknownFormat { .. } => error,
-                    other => Error::damaged(source, other),
-                },
-            )?;
+        let is_member = self.snapshot.is_replica;
+        let steps = record
+            .replay(&mut self.snapshot, &|id, state| directory.open_segment(id, state, is_member, cache))
+            .map_err(|error| match error {
+                Error::Io { .. } | Error::Damaged { .. } | Error::UnknownFormat { .. } => error,
+                other => Error::damaged(source, other),
+            })?;
         let files = steps.iter().flat_map(Step::segments).filter_map(|segment| segment.file());
         self.files.extend(files.map(|file| (file.id, file.clone())));
         Ok(steps)
@@ -79,6 +79,7 @@ impl Recovered {
 
 impl Directory {
     pub fn recover(&self, cache: &Arc<SegmentCache>) -> Result<Recovered> {
+        self.remove_leftovers()?;
         let mut state = Recovered::default();
         let (journal, records) = Journal::open(&self.messages)?;
         state.followed = covered_commit(&records)?;
@@ -88,6 +89,7 @@ impl Directory {
             let bytes = file::read(&self.checkpoint)?;
             let (record, saved_replica): (Record, Option<ReplicaState>) = bincode::deserialize(&bytes)?;
             replica = saved_replica;
+            state.snapshot.is_replica = replica.is_some();
             state.replay(&record, self, cache, &self.checkpoint)?;
         }
         state.resumed.snapshot = Arc::new(state.snapshot.clone());
@@ -136,7 +138,7 @@ impl Directory {
         cache: &Arc<SegmentCache>,
     ) -> Result<()> {
         let mut load = |bytes: &[u8]| {
-            let (id, piece) = decode_piece(bytes, &|id| self.open_segment(id, cache))?;
+            let (id, piece) = decode_piece(bytes, &|id, state| self.open_segment(id, state, true, cache))?;
             for file in piece.iter().filter_map(|(_, segment)| segment.file()) {
                 state.next_id = state.next_id.max(file.id + 1);
                 state.files.insert(file.id, file.clone());

@@ -6,12 +6,15 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-pub(crate) use self::columns::{read_columns, write_columns};
+pub use self::columns::encode_value;
+pub(crate) use self::columns::{missing_values, read_columns, write_columns};
 use crate::error::AtPath;
 use crate::{Error, Result};
+use serde::Serialize;
+use serde::de::{DeserializeOwned, Error as _};
 
 const MAGIC: &[u8; 4] = b"STAR";
-/// Format 2 only adds to format 1, whose files are read as they are.
+
 pub(crate) const FORMAT_VERSION: u32 = 2;
 pub(crate) const HEADER_BYTES: usize = 8;
 
@@ -19,13 +22,23 @@ pub(crate) fn header() -> Vec<u8> {
     [*MAGIC, FORMAT_VERSION.to_le_bytes()].concat()
 }
 
-pub(crate) fn check_header(path: &Path, bytes: &[u8]) -> Result<()> {
+/// Returns the version of the format.
+pub(crate) fn check_header(path: &Path, bytes: &[u8]) -> Result<u32> {
     let version = bytes.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk);
     match version.copied().map(u32::from_le_bytes) {
-        Some(1..=FORMAT_VERSION) => Ok(()),
+        Some(version @ 1..=FORMAT_VERSION) => Ok(version),
         Some(found) => Err(Error::UnknownFormat { path: path.to_owned(), found, newest: FORMAT_VERSION }),
         None => Err(Error::damaged(path, "it does not start as a StarDB file")),
     }
+}
+
+/// MessagePack with the names of the fields, so that a later version can add some.
+pub(crate) fn encode_record(value: &impl Serialize) -> Result<Vec<u8>> {
+    rmp_serde::to_vec_named(value).map_err(|error| bincode::Error::custom(error).into())
+}
+
+pub(crate) fn decode_record<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    rmp_serde::from_slice(bytes).map_err(|error| bincode::Error::custom(error).into())
 }
 
 pub(crate) fn checksum(seed: u32, body: &[u8]) -> u32 {

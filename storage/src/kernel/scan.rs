@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::UInt32Array;
 use arrow::row::{RowConverter, SortField};
 
 use super::Usage;
@@ -185,11 +184,11 @@ impl<'a> Scan<'a> {
         let mut places = vec![UNSEEN; view.map_or(0, |view| view.representatives.len())];
         if let Some(view) = view {
             let bounds = &self.filter.times;
-            let times = segment.is_cut_by(&self.filter).then(|| segment.times()).transpose()?;
+            let times = segment.is_cut_by(&self.filter).then(|| segment.times_of(&view.representatives)).transpose()?;
             for group in cells.iter().flat_map(|entries| &view.groups[entries.start as usize..entries.end as usize]) {
                 let place = &mut places[*group as usize];
                 let row = view.representatives[*group as usize];
-                if *place == UNSEEN && times.is_some_and(|times| !bounds.contains(&times[row as usize])) {
+                if *place == UNSEEN && times.as_ref().is_some_and(|times| !bounds.contains(&times[*group as usize])) {
                     *place = EXCLUDED;
                 } else if *place == UNSEEN {
                     *place = rows.len() as u32;
@@ -200,21 +199,20 @@ impl<'a> Scan<'a> {
         if rows.is_empty() {
             return Ok(());
         }
-        let rows = UInt32Array::from(rows);
+
         let keys = &self.aggregation.keys;
         let mut grouping = group(segment, &rows, keys, self.columns)?;
         grouping.groups[read..].iter().for_each(|group| grouping.sizes[*group as usize] -= 1);
         let group_of: Vec<_> = places.iter().map(|place| grouping.groups.get(*place as usize).copied()).collect();
         let positions = totals.positions(label, &grouping.keys(segment, keys, self.columns)?)?;
-        let grouped =
-            GroupedRows { rows: &rows.values()[..read], groups: &grouping.groups[..read], sizes: &grouping.sizes };
+        let grouped = GroupedRows { rows: &rows[..read], groups: &grouping.groups[..read], sizes: &grouping.sizes };
         for (index, measure) in self.aggregation.measures.iter().enumerate() {
-            let mut states = StateColumn::of(*measure, segment, &grouped)?;
+            let mut states = StateColumn::of(*measure, segment, self.columns, &grouped)?;
             if let Some(view) = view
                 && let Some(kept) = view.states(*measure)
             {
                 states.absorb(kept, &cells, |entry| Some(group_of[view.groups[entry] as usize]? as usize));
-                states.recount(*measure, segment)?;
+                states.recount(*measure, segment);
             }
             states.drain(segment, |(group, state)| totals.add(positions[group], index, state))?;
         }

@@ -7,6 +7,7 @@ use std::time::Instant;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::ROUND_EVERY;
+use crate::CommitNumber;
 use crate::alarm::Alarm;
 use crate::commit::{Committer, Writer};
 use crate::disk::ReplicaState;
@@ -44,6 +45,18 @@ impl Checkpointer {
         }
     }
 
+    /// Starts a lone node's next log file, so that the next checkpoint removes all records so far.
+    pub(super) fn rotate_log(&self) -> Result<()> {
+        let mut writer = self.committer.lock_writer();
+        let directory = self.committer.store.directory.as_ref().filter(|_| !self.committer.is_replica());
+        let Some(directory) = directory else { return Ok(()) };
+        writer.check()?;
+        // After a failure the new file may exist, and would make the old one look needless.
+        let log = directory.start_log(CommitNumber(self.committer.snapshot().commit.0 + 1));
+        writer.log = Some(log.inspect_err(|error| writer.failure = Some(error.to_string()))?);
+        Ok(())
+    }
+
     /// Writes a lone node's checkpoint if it is due, and returns when the writing began.
     pub(super) fn write_if_due(&self, force: bool) -> Result<Option<Instant>> {
         let committer = &*self.committer;
@@ -72,7 +85,7 @@ pub(crate) struct PendingCheckpoint {
 
 fn needed_files(snapshot: &Snapshot, writer: &Writer) -> HashMap<u64, Arc<SegmentFile>> {
     let staged = writer.staged.values().flatten().map(|(_, segment)| segment);
-    let segments = snapshot.streams().flat_map(|stream| stream.sealed()).chain(staged);
+    let segments = snapshot.streams().flat_map(|stream| stream.segments()).chain(staged);
     segments.filter_map(|segment| segment.file()).map(|file| (file.id, file.clone())).collect()
 }
 

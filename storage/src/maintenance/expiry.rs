@@ -6,12 +6,20 @@
 use std::sync::Arc;
 
 use super::install::{install, replace};
+use crate::CommitNumber;
 use crate::commit::Committer;
 use crate::size_limit::{SegmentSize, excess_ahead};
 use crate::{ArrivalSet, Change, Micros, Result, Segment, Slot, Stream};
 
 const SECOND: Micros = 1_000_000;
 const HOUR: Micros = 3600 * SECOND;
+
+/// The time by which rows may be taken for expired and freed.
+pub(super) fn surely_past(committer: &Committer) -> Micros {
+    let earliest = *committer.clock.possible_times().start();
+    // A node may be asked for the rows of a commit by another whose clock is behind its own.
+    if committer.is_replica() { committer.snapshot().time.min(earliest) } else { earliest }
+}
 
 /// How far ahead of the clock a row may be and still share a segment with past rows. This is small compared with the
 /// time for which the stream keeps rows.
@@ -39,7 +47,7 @@ pub(crate) fn should_split(segment: &Arc<Segment>, now: Micros, lead: Micros) ->
         return Ok(false);
     }
     let open = segment.open();
-    let times = open.times()?;
+    let times = open.times_of(&segment.live_rows())?;
     let count_until = |time: Micros| times.iter().filter(|own| **own <= time).count();
     let due = count_until(now.saturating_add(lead / 2));
     Ok(8 * due >= times.len() || count_until(now.saturating_add(16 * lead)) == due)
@@ -80,7 +88,7 @@ pub(super) fn expire(committer: &Committer, stream: &Stream, horizon: Micros, no
             }
         }
     }
-    if old.is_empty() { Ok(()) } else { install(committer, stream, &old, &new) }
+    if old.is_empty() { Ok(()) } else { install(committer, stream, &old, &new).map(drop) }
 }
 
 /// Deletes a lone node's rows past a stream's `max_size`. That changes answers, so it is a commit.
@@ -127,4 +135,12 @@ fn oldest_over_limit(stream: &Stream, now: Micros, max_size: usize) -> Vec<Arc<S
         is_dropped
     });
     segments
+}
+
+/// Lets a lone node's stream forget its old deletions.
+pub(super) fn forget_deletions(committer: &Committer, stream: &Stream, now: Micros) -> Result<()> {
+    let Some(through) = stream.forgettable_deletions(now, CommitNumber::UNCOMMITTED) else { return Ok(()) };
+    let change = Change::ForgetDeletions { name: stream.definition.name.clone(), id: stream.definition.id, through };
+    let mut writer = committer.lock_writer();
+    if committer.is_replica() { Ok(()) } else { committer.commit_change(&mut writer, change) }
 }

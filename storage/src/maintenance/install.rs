@@ -8,7 +8,7 @@ use crate::{Result, Segment, Stream, segment};
 
 /// Merges a group of segments, and replaces them with the result.
 pub(super) fn merge(committer: &Committer, stream: &Stream, group: &[Arc<Segment>]) -> Result<()> {
-    install(committer, stream, group, &[Arc::new(segment::merge(&stream.definition, group)?)])
+    install(committer, stream, group, &[Arc::new(segment::merge(&stream.definition, group)?)]).map(drop)
 }
 
 /// Replaces `old` with `new`. The new segments get their files and views before a query sees them.
@@ -17,10 +17,10 @@ pub(super) fn install(
     stream: &Stream,
     old: &[Arc<Segment>],
     new: &[Arc<Segment>],
-) -> Result<()> {
+) -> Result<bool> {
     for segment in new.iter().filter(|segment| !segment.is_small()) {
         build_views(stream, segment)?;
-        committer.store.index_and_write(segment)?;
+        committer.store.write_file(segment)?;
     }
     replace(committer, stream, old, new)
 }
@@ -28,7 +28,7 @@ pub(super) fn install(
 /// Builds the chosen views that a segment lacks, and says whether there were any.
 pub(crate) fn build_views(stream: &Stream, segment: &Arc<Segment>) -> Result<bool> {
     let mut missing = stream.advisor.chosen();
-    missing.retain(|definition| definition.is_for(segment));
+    missing.retain(|definition| definition.is_for(segment) && !segment.is_damaged());
     let present = CellView::all_of(segment);
     missing.retain(|definition| present.iter().all(|view| view.definition != *definition));
     let open = segment.open();
@@ -39,13 +39,13 @@ pub(crate) fn build_views(stream: &Stream, segment: &Arc<Segment>) -> Result<boo
     Ok(!missing.is_empty())
 }
 
-/// Swaps segments, unless something else has removed any of them meanwhile.
+/// Swaps segments, unless something else has removed any of them meanwhile. Returns whether it did.
 pub(super) fn replace(
     committer: &Committer,
     stream: &Stream,
     old: &[Arc<Segment>],
     new: &[Arc<Segment>],
-) -> Result<()> {
+) -> Result<bool> {
     let swap = |latest: &mut Stream| {
         let has_all = latest.remove(old);
         if has_all {
@@ -53,5 +53,5 @@ pub(super) fn replace(
         }
         Ok(has_all)
     };
-    committer.rewrite_stream(stream, swap).map(drop)
+    committer.rewrite_stream(stream, swap)
 }

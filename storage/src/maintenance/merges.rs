@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::expiry::{allowed_lead, is_mixed};
 use crate::slot::SPLIT_ROWS;
 use crate::{Micros, Segment, Slot, Stream};
+use std::collections::HashSet;
 
 type MergeGroup = Vec<Arc<Segment>>;
 
@@ -14,6 +15,8 @@ const HEAD_FAN_IN: usize = 8;
 const SLOT_FAN_IN: usize = 4;
 /// Late rows wait in their own segments until there is one for this many rows of the slot's largest segment.
 const LATE_PART: usize = 8;
+/// A segment is written anew once one in this many of its rows has been deleted.
+const DELETED_PART: usize = 8;
 /// Keeps the offsets of text columns far from overflow.
 const MAX_BYTES: usize = 1 << 30;
 /// A merge of the head may take this much under any memory limit, so that its result can be sealed.
@@ -39,7 +42,12 @@ pub(super) fn of_slots(stream: &Stream, now: Micros, memory_limit: usize) -> Vec
     let max_bytes = max_bytes(stream).min(memory_limit / 32);
     let mut groups = Vec::new();
     let lead = allowed_lead(stream, now);
-    let unmixed: MergeGroup = stream.sealed().iter().filter(|segment| !is_mixed(segment, now, lead)).cloned().collect();
+    let unmixed: MergeGroup = stream
+        .sealed()
+        .iter()
+        .filter(|segment| !is_mixed(segment, now, lead) && !segment.is_damaged())
+        .cloned()
+        .collect();
     for (slot, segments) in by_slot(stream, &unmixed, now).into_iter().rev() {
         if rows(&segments) <= SPARSE_ROWS {
             groups.extend(of_slot(segments, slot.end() <= now, max_bytes));
@@ -48,6 +56,9 @@ pub(super) fn of_slots(stream: &Stream, now: Micros, memory_limit: usize) -> Vec
             groups.extend(slots.flat_map(|(slot, segments)| of_slot(segments, slot.end() <= frontier, max_bytes)));
         }
     }
+    let merging: HashSet<_> = groups.iter().flatten().map(Arc::as_ptr).collect();
+    let wasteful = unmixed.into_iter().filter(|segment| segment.deleted_count() * DELETED_PART >= segment.rows());
+    groups.extend(wasteful.filter(|segment| !merging.contains(&Arc::as_ptr(segment))).map(|segment| vec![segment]));
     groups
 }
 

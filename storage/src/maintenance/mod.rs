@@ -10,6 +10,7 @@ pub(crate) mod merges;
 mod quick;
 mod saved_views;
 mod slow;
+mod vacuum;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -20,6 +21,7 @@ pub(crate) use self::checkpoint::PendingCheckpoint;
 pub(crate) use self::install::build_views;
 use self::quick::QuickMaintenance;
 use self::slow::SlowMaintenance;
+use crate::ObjectId;
 use crate::Result;
 use crate::alarm::Alarm;
 use crate::commit::Committer;
@@ -56,6 +58,16 @@ impl Maintenance {
             }
         }
         self.quick.round()?;
+        self.checkpointer.write_if_due(true)?;
+        slow.save_views(&self.committer)
+    }
+
+    /// Erases from some streams' segments what no query can see, and then has a lone node's log and checkpoint follow.
+    pub fn vacuum(&self, streams: &[ObjectId]) -> Result<()> {
+        let mut slow = self.slow.pause();
+        let now = expiry::surely_past(&self.committer);
+        streams.iter().try_for_each(|id| vacuum::erase(&self.committer, *id, now))?;
+        self.checkpointer.rotate_log()?;
         self.checkpointer.write_if_due(true)?;
         slow.save_views(&self.committer)
     }

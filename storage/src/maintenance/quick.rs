@@ -36,11 +36,8 @@ impl QuickMaintenance {
     pub(super) fn round(&self) -> Result<()> {
         let _alone = self.pause();
         let committer = &*self.committer;
-        let snapshot = committer.snapshot();
-        let possible = committer.clock.possible_times();
-        // A node may be asked for the rows of a commit by another whose clock is behind its own.
-        let surely_past = if committer.is_replica() { snapshot.time.min(*possible.start()) } else { *possible.start() };
-        let now = *possible.end();
+        let surely_past = expiry::surely_past(committer);
+        let now = *committer.clock.possible_times().end();
         // One stream's damaged file must not keep the others from their upkeep.
         let mut outcome = Ok(());
         let mut for_each_stream = |work: &dyn Fn(&Stream) -> Result<()>| {
@@ -51,18 +48,21 @@ impl QuickMaintenance {
         for_each_stream(&|stream| expiry::expire(committer, stream, stream.horizon(surely_past), now));
         if !committer.is_replica() {
             for_each_stream(&|stream| expiry::enforce_max_size(committer, stream, now));
+            for_each_stream(&|stream| expiry::forget_deletions(committer, stream, now));
         }
         for_each_stream(&|stream| {
             // What a deletion has left of a segment has no file yet.
             if committer.store.directory.is_some() {
-                stream.sealed().iter().try_for_each(|segment| committer.store.index_and_write(segment))?;
+                stream.sealed().iter().try_for_each(|segment| committer.store.write_file(segment))?;
             }
             merges::of_head(stream, now, committer.memory.limit)
                 .iter()
                 .try_for_each(|group| merge(committer, stream, group))
         });
         let snapshot = committer.snapshot();
-        let views = snapshot.streams().flat_map(|stream| stream.sealed()).map(|segment| segment.derived_bytes());
+        let segments = || snapshot.streams().flat_map(|stream| stream.segments());
+        segments().for_each(|segment| segment.trim_lookups());
+        let views = segments().map(|segment| segment.derived_bytes());
         let others = committer.memory.uncommitted_bytes() + committer.memory.continuous_bytes();
         committer.store.cache.set_pinned(snapshot.pinned_bytes() + views.sum::<usize>() + others);
         outcome

@@ -8,11 +8,13 @@ use crate::disk::blobs;
 use crate::view::CellView;
 use crate::{Result, Segment, Snapshot};
 
+/// A file's deleted rows only ever grow, so their number tells its states apart.
+fn identity(segment: &Segment) -> Option<u128> {
+    Some(segment.file()?.identity() ^ (segment.deleted_count() as u128) << 96)
+}
+
 fn with_files(snapshot: &Snapshot) -> impl Iterator<Item = (u128, &Arc<Segment>)> {
-    snapshot
-        .streams()
-        .flat_map(|stream| stream.sealed())
-        .filter_map(|segment| Some((segment.file()?.identity(), segment)))
+    snapshot.streams().flat_map(|stream| stream.sealed()).filter_map(|segment| Some((identity(segment)?, segment)))
 }
 
 /// Something that differs whenever the views do.
@@ -30,7 +32,7 @@ pub(crate) fn restore(path: &Path, snapshot: &Snapshot) -> Result<()> {
     let mut saved = blobs::load(path)?;
     for stream in snapshot.streams() {
         for segment in stream.sealed() {
-            let Some(bytes) = segment.file().and_then(|file| saved.remove(&file.identity())) else { continue };
+            let Some(bytes) = identity(segment).and_then(|identity| saved.remove(&identity)) else { continue };
             let views: Vec<Arc<CellView>> = bincode::deserialize(&bytes)?;
             views.iter().for_each(|view| stream.advisor.restore(view.definition.clone()));
             *segment.views().write() = views.into_iter().map(|view| view as _).collect();

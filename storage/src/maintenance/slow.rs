@@ -81,15 +81,6 @@ impl SlowMaintenance {
     }
 }
 
-/// Merges a group, unless it is larger than planned, in which case the next round plans again. The decoded size of a
-/// segment from before the restart is known only once it has been read.
-fn merge_if_as_planned(committer: &Committer, stream: &Stream, group: &[Arc<Segment>]) -> Result<()> {
-    let total = || group.iter().map(|segment| segment.decoded_bytes()).sum::<usize>();
-    let planned = total();
-    group.iter().try_for_each(|segment| segment.measure_decoded_bytes())?;
-    if total() > planned { Ok(()) } else { merge(committer, stream, group) }
-}
-
 impl SlowJobs {
     /// Takes up the state that a restart finds, saved views included.
     fn resume(&mut self, committer: &Committer) {
@@ -134,7 +125,7 @@ impl SlowJobs {
         }
         if let Some(segment) = self.cold.pop() {
             if let Some(segment) = segment.upgrade().filter(|segment| committer.store.cache.has_room(segment.bytes())) {
-                segment.parts().try_for_each(|part| part.map(drop))?;
+                segment.open().load()?;
             }
             has_worked = true;
         }
@@ -155,15 +146,14 @@ impl SlowJobs {
             |first: &Arc<Segment>| self.failed.iter().any(|(other, _)| other.as_ptr() == Arc::as_ptr(first));
         let mut bytes = 0;
         let chosen = groups.iter().filter(|group| !has_failed(&group[0])).take(at_once).take_while(|group| {
+            let is_first = bytes == 0;
             bytes += group.iter().map(|segment| segment.decoded_bytes()).sum::<usize>();
-            bytes <= committer.memory.limit / 20
+            is_first || bytes <= committer.memory.limit / 20
         });
         let chosen: Vec<_> = chosen.collect();
         std::thread::scope(|scope| {
-            let merges: Vec<_> = chosen
-                .iter()
-                .map(|group| scope.spawn(|| log_failure(merge_if_as_planned(committer, stream, group))))
-                .collect();
+            let merges: Vec<_> =
+                chosen.iter().map(|group| scope.spawn(|| log_failure(merge(committer, stream, group)))).collect();
             for (group, merge) in chosen.iter().zip(merges) {
                 if !matches!(merge.join(), Ok(Some(()))) {
                     self.failed.push((Arc::downgrade(&group[0]), Instant::now()));

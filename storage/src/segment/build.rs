@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Float64Array, UInt16Array, UInt32Array, UInt64Array};
-use arrow::buffer::ScalarBuffer;
+use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
 use arrow::compute::take;
-use arrow::datatypes::{Float64Type, TimestampMicrosecondType};
+use arrow::datatypes::TimestampMicrosecondType;
 use rayon::prelude::*;
 
+use super::assemble::SortedRows;
+use super::part::array_bytes;
 use super::quadtree::Quadtree;
 use super::repetitive::encode_if_repetitive;
-use super::{OpenSegment, Part, Segment, SegmentMeta};
+use super::{OpenSegment, Segment};
+use crate::Error;
 use crate::space::{CellKey, KEY_BITS, POINT_BYTES, bucket_key, on_globe, point_key, read_point};
-use crate::text::{InvertedIndex, RowTerms};
+use crate::text::RowTerms;
 use crate::{IndexedColumns, Micros, Result, StreamDefinition, slot};
 
 /// A row's key and position are sorted as one `u64`, which bounds the rows sealed together.
@@ -20,8 +22,6 @@ const POSITION_BITS: u32 = u64::BITS - KEY_BITS;
 const MAX_SEALED_ROWS: usize = 1 << POSITION_BITS;
 /// Below this, handing work to another thread costs more than it saves.
 const PARALLEL_ROWS: usize = 4096;
-/// The most quantiles that a [`SegmentMeta`] has.
-const QUANTILES: usize = 256;
 
 /// Rows in any order, with their places in the order of arrival.
 pub(crate) struct UnsortedRows {
@@ -33,18 +33,15 @@ pub(crate) struct UnsortedRows {
 }
 
 impl UnsortedRows {
+    /// The rows that have not been deleted.
     pub fn of(segment: &OpenSegment) -> Result<Self> {
-        let meta = &segment.meta;
-        let all = UInt32Array::from_iter_values(0..segment.rows() as u32);
-        let plain = |column: usize| match segment.stored(column)? {
-            Some(array) if array.as_any_dictionary_opt().is_none() => Ok(array.clone()),
-            _ => segment.read_stored(column, &all),
-        };
+        let meta = segment.meta();
+        let rows = segment.live_rows();
         Ok(Self {
             indexed: meta.indexed,
-            columns: (0..meta.columns).map(plain).collect::<Result<_>>()?,
-            ordinals: segment.ordinals()?.to_vec(),
-            commits: meta.commits.map(|_| segment.commits()).transpose()?,
+            columns: (0..meta.columns.len()).map(|column| segment.read_stored(column, &rows)).collect::<Result<_>>()?,
+            ordinals: segment.ordinals_of(&rows)?,
+            commits: meta.commits.as_ref().map(|_| segment.commits_of(&rows)).transpose()?,
         })
     }
 
@@ -67,17 +64,28 @@ impl UnsortedRows {
 
     /// Makes one segment of all the rows.
     pub fn to_segment(&self) -> Result<Segment> {
-        let terms = || self.indexed.keywords.map(|column| RowTerms::of(self.columns[column].as_string()));
+        let cut = |column: usize| {
+            let (terms, templates) = RowTerms::of(self.columns[column].as_string())?;
+            Ok::<_, Error>((column, terms, encode_if_repetitive(Arc::new(templates))))
+        };
+        let terms = || self.indexed.keywords.map(cut);
         let (terms, sorted) = if self.ordinals.len() < PARALLEL_ROWS {
             (terms(), self.sort())
         } else {
             rayon::join(terms, || self.sort())
         };
-        let (sorted, order) = sorted?;
-        Ok(Segment::assemble(sorted, terms.map(|terms| InvertedIndex::of(terms, order.values()))))
+        let (mut sorted, order) = sorted?;
+        if let Some((column, mut terms, mut templates)) = terms.transpose()? {
+            if order.len() > 1 {
+                templates = take(&templates, &order, None)?;
+                terms.lists = terms.lists.reordered(order.values());
+            }
+            sorted.text = Some((terms, array_bytes(&std::mem::replace(&mut sorted.columns[column], templates))));
+        }
+        sorted.assemble()
     }
 
-    /// The rows in the order of their keys, and where each was before.
+    /// The rows in the order of their keys, but for the keywords column, and where each was before.
     fn sort(&self) -> Result<(SortedRows, UInt32Array)> {
         let indexed = self.indexed;
         let times = self.times();
@@ -105,8 +113,8 @@ impl UnsortedRows {
         let columns = self.columns.iter().enumerate().map(|(column, array)| match Some(column) == indexed.location {
             true if has_extras => take(array, &order, None),
             true => take(array, &order.slice(x.len(), order.len() - x.len()), None),
-            false if array.len() == 1 => Ok(array.clone()),
-            false => take(array, &order, None).map(encode_if_repetitive),
+            false if array.len() == 1 || Some(column) == indexed.keywords => Ok(array.clone()),
+            false => take(&encode_if_repetitive(array.clone()), &order, None),
         });
         let sorted = SortedRows {
             indexed,
@@ -115,6 +123,7 @@ impl UnsortedRows {
             points: [x, y],
             ordinals: pick(&self.ordinals, order.values()),
             commits: self.commits.as_ref().map(|commits| pick(commits, order.values())),
+            text: None,
         };
         Ok((sorted, order))
     }
@@ -137,7 +146,7 @@ pub(crate) fn seal(
     let count = rows.ordinals.len();
     let max_rows = stream.max_size.map_or(MAX_SEALED_ROWS, |max_size| {
         let bytes: usize = rows.columns.iter().map(|array| array.get_buffer_memory_size()).sum();
-        // The indexes about double a row.
+        // An encoded row with its indexes is no larger than this.
         (max_size / 8 / (2 * bytes / count.max(1) + 1)).clamp(1, MAX_SEALED_ROWS)
     });
     let pieces = slot::split(rows.times(), stream.retention, max_rows);
@@ -146,77 +155,4 @@ pub(crate) fn seal(
         finish(&segment).map(|()| segment)
     };
     if count < PARALLEL_ROWS { pieces.iter().map(build).collect() } else { pieces.par_iter().map(build).collect() }
-}
-
-/// A segment's rows in the order of their keys.
-pub(super) struct SortedRows {
-    pub indexed: IndexedColumns,
-    pub columns: Vec<ArrayRef>,
-    pub points: [Vec<f64>; 2],
-    pub quadtree: Quadtree,
-    pub ordinals: Vec<u32>,
-    pub commits: Option<Vec<u64>>,
-}
-
-impl Segment {
-    pub(super) fn assemble(sorted: SortedRows, text: Option<InvertedIndex>) -> Self {
-        let SortedRows { indexed, columns, points, quadtree, ordinals, commits } = sorted;
-        let times = columns[indexed.time].as_primitive::<TimestampMicrosecondType>().values();
-        let (earliest, latest) = times
-            .iter()
-            .fold((Micros::MAX, Micros::MIN), |(earliest, latest), time| (earliest.min(*time), latest.max(*time)));
-        let mut parts: Vec<_> = columns.iter().cloned().map(Part::Array).collect();
-        let mut add = |part: Part| {
-            parts.push(part);
-            parts.len() - 1
-        };
-        let count = (ordinals.len() / 8).clamp(1, QUANTILES);
-        let [x, y] = &points;
-        let quantiles =
-            (0..count).map(|part| (2 * part + 1) * ordinals.len() / (2 * count)).map(|row| match x.get(row) {
-                Some(x) => point_key(*x, y[row]),
-                None => bucket_key(times[row], ordinals[row]),
-            });
-        let meta = SegmentMeta {
-            quantiles: quantiles.collect(),
-            indexed,
-            rows: ordinals.len(),
-            points: points[0].len(),
-            span: earliest..=latest,
-            first_arrival: (commits.as_ref().map(|commits| commits[0]), ordinals[0]),
-            last_commit: commits.iter().flatten().max().copied(),
-            columns: columns.len(),
-            coordinates: points.map(ScalarBuffer::from).map(|values| {
-                equal_column(&columns, &values)
-                    .unwrap_or_else(|| add(Part::Array(Arc::new(Float64Array::new(values, None)))))
-            }),
-            ordinals: add(Part::Array(Arc::new(UInt32Array::from(ordinals)))),
-            commits: commits.map(distances).map(|(earliest, array)| (earliest, add(Part::Array(array)))),
-            quadtree: add(Part::Quadtree(Arc::new(quadtree))),
-            text: text.map(|text| add(Part::Text(Arc::new(text)))),
-            bytes: parts.iter().map(Part::bytes).collect(),
-        };
-        Self::new(meta, parts.into_iter().map(Some).collect())
-    }
-}
-
-/// The least of some numbers, and each one's distance from it in the narrowest type.
-fn distances(numbers: Vec<u64>) -> (u64, ArrayRef) {
-    let least = numbers.iter().min().copied().unwrap_or(0);
-    let distances = numbers.iter().map(|number| number - least);
-    let array: ArrayRef = match distances.clone().max().unwrap_or(0) {
-        ..=0xFFFF => Arc::new(UInt16Array::from_iter_values(distances.map(|distance| distance as u16))),
-        0x1_0000..=0xFFFF_FFFF => Arc::new(UInt32Array::from_iter_values(distances.map(|distance| distance as u32))),
-        _ => Arc::new(UInt64Array::from_iter_values(distances)),
-    };
-    (least, array)
-}
-
-/// A column that starts with exactly these values.
-fn equal_column(columns: &[ArrayRef], values: &ScalarBuffer<f64>) -> Option<usize> {
-    columns.iter().position(|array| {
-        array
-            .as_primitive_opt::<Float64Type>()
-            .is_some_and(|floats| floats.values().inner().starts_with(values.inner()))
-    })
 }

@@ -1,22 +1,34 @@
-//! Reads a segment's rows. An [`OpenSegment`] pins each part that it has read until it is dropped.
+//! Reads a segment's parts, whole or only the blocks that are needed. An [`OpenSegment`] pins each whole part that it
+//! has read until it is dropped.
 
-use std::ops::Deref;
+use std::borrow::Cow;
+use std::ops::{Deref, Range};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use arrow::array::{Array, ArrayRef, AsArray, LargeBinaryArray, UInt32Array, new_null_array};
-use arrow::buffer::{NullBuffer, OffsetBuffer};
-use arrow::compute::{cast, take};
-use arrow::datatypes::{DataType, Float64Type, TimestampMicrosecondType, UInt16Type, UInt32Type, UInt64Type};
+use arrow::array::ArrayRef;
 
+use super::file::FileReader;
+use super::meta::{PartId, PartKind};
 use super::quadtree::Quadtree;
 use super::{Arrival, Part, Segment};
-use crate::space::{POINT_BYTES, write_point};
-use crate::text::InvertedIndex;
-use crate::{CommitNumber, Micros, Result};
+use crate::encoding::{Number, Packed};
+use crate::{CommitNumber, Error, Micros, Result};
+
+/// What the calls for one excerpt cost, as a number of bytes that could be read in that time.
+const EXCERPT_BYTES: usize = 16 << 10;
+
+#[derive(Default)]
+struct Pin {
+    part: OnceLock<Part>,
+    /// What its excerpts have cost so far, plus one once the cache has been asked for it.
+    spent: AtomicUsize,
+}
 
 pub struct OpenSegment {
     segment: Arc<Segment>,
-    parts: Vec<OnceLock<Part>>,
+    pins: Vec<Pin>,
+    pub(super) reader: FileReader,
 }
 
 impl Deref for OpenSegment {
@@ -27,138 +39,176 @@ impl Deref for OpenSegment {
     }
 }
 
+/// A part's numbers, or at least those that were asked for.
+pub(super) enum NumberSource<'a, T> {
+    Plain(&'a [T]),
+    Whole(&'a Packed),
+    Excerpt(Packed),
+}
+
+impl<T: Number> NumberSource<'_, T> {
+    pub fn get(&self, position: usize) -> T {
+        match self {
+            Self::Plain(numbers) => numbers[position],
+            Self::Whole(packed) => packed.get(position),
+            Self::Excerpt(packed) => packed.get(position),
+        }
+    }
+
+    fn gather(&self, rows: &[u32]) -> Vec<T> {
+        match self {
+            Self::Plain(numbers) => rows.iter().map(|row| numbers[*row as usize]).collect(),
+            Self::Whole(packed) => packed.gather(rows),
+            Self::Excerpt(packed) => packed.gather(rows),
+        }
+    }
+
+    #[inline]
+    pub fn append_range(&self, positions: Range<usize>, out: &mut Vec<T>) {
+        match self {
+            Self::Plain(numbers) => out.extend_from_slice(&numbers[positions]),
+            Self::Whole(packed) => packed.append_range(positions, out),
+            Self::Excerpt(packed) => packed.append_range(positions, out),
+        }
+    }
+}
+
 impl OpenSegment {
     pub(super) fn new(segment: Arc<Segment>) -> Self {
-        Self { parts: vec![OnceLock::new(); segment.parts.len()], segment }
+        let pins = segment.meta().parts.iter().map(|_| Pin::default()).collect();
+        Self { segment, pins, reader: FileReader::default() }
     }
 
     pub fn segment(&self) -> &Arc<Segment> {
         &self.segment
     }
 
-    fn pinned_part(&self, index: usize) -> Result<&Part> {
-        if let Some(part) = self.parts[index].get() {
-            return Ok(part);
-        }
-        let part = self.segment.part(index)?;
-        Ok(self.parts[index].get_or_init(|| part))
+    pub(super) fn malformed(&self, what: &'static str) -> Error {
+        self.data.noted(Error::Malformed(what))
     }
 
-    pub(super) fn array(&self, index: usize) -> Result<&ArrayRef> {
-        match self.pinned_part(index)? {
-            Part::Array(array) => Ok(array),
-            _ => unreachable!("the outline says that part {index} is an array"),
+    /// A part, if it is in memory or the cache has room for it. The cache is asked only once.
+    pub(super) fn cached_part(&self, id: PartId) -> Result<Option<&Part>> {
+        let pin = &self.pins[id];
+        if pin.part.get().is_none() {
+            let is_first = pin.spent.fetch_or(1, Ordering::Relaxed) == 0;
+            if let Some(part) = if is_first { self.data.cached(id, &self.reader)? } else { self.data.peek(id) } {
+                _ = pin.part.set(part);
+            }
         }
+        Ok(pin.part.get())
+    }
+
+    pub(super) fn part(&self, id: PartId) -> Result<&Part> {
+        match self.cached_part(id)? {
+            Some(part) => Ok(part),
+            None => self.data.read(id, &self.reader).map(|part| self.pins[id].part.get_or_init(|| part)),
+        }
+    }
+
+    /// Reads every part, which verifies them all, and keeps those that the cache has room for.
+    pub(crate) fn load(&self) -> Result<()> {
+        (0..self.pins.len()).try_for_each(|id| self.part(id).map(drop))
+    }
+
+    pub(super) fn array(&self, id: PartId) -> Result<&ArrayRef> {
+        if let Part::Array(array) = self.part(id)? { Ok(array) } else { Err(self.malformed("a kind of part")) }
     }
 
     pub(crate) fn quadtree(&self) -> Result<&Quadtree> {
-        match self.pinned_part(self.meta.quadtree)? {
-            Part::Quadtree(quadtree) => Ok(quadtree),
-            _ => unreachable!("the outline says which part is the quadtree"),
+        let part = self.part(self.meta().quadtree)?;
+        if let Part::Quadtree(quadtree) = part { Ok(quadtree) } else { Err(self.malformed("a kind of part")) }
+    }
+
+    /// How many numbers a part has.
+    pub(super) fn len_of(&self, id: PartId) -> Result<usize> {
+        match self.meta().parts[id].kind {
+            PartKind::Packed(shape) => Ok(shape.len),
+            _ => Ok(self.array(id)?.len()),
         }
     }
 
-    pub fn text(&self) -> Result<Option<&InvertedIndex>> {
-        Ok(match self.meta.text.map(|index| self.pinned_part(index)).transpose()? {
-            Some(Part::Text(text)) => Some(text),
-            _ => None,
-        })
+    /// The numbers of a part, of which only some ranges will be read. A part that is not in memory is read in excerpts
+    /// until those have cost as much as the whole.
+    pub(super) fn numbers<T: Number>(
+        &self,
+        id: PartId,
+        ranges: impl Iterator<Item = Range<usize>>,
+    ) -> Result<NumberSource<'_, T>> {
+        let info = self.meta().parts[id];
+        if let (None, PartKind::Packed(shape)) = (self.cached_part(id)?, info.kind) {
+            let blocks = shape.blocks_of(ranges);
+            let cost = EXCERPT_BYTES + shape.share_of(info.bytes, blocks.len());
+            if self.pins[id].spent.fetch_add(cost, Ordering::Relaxed) + cost < info.bytes {
+                let excerpt = self.data.reading(|file| {
+                    Packed::excerpt(shape, &blocks, info.bytes, |bytes, out| file.read(&self.reader, id, bytes, out))
+                });
+                return excerpt.map(NumberSource::Excerpt);
+            }
+        }
+        match self.part(id)? {
+            Part::Packed(packed) => Ok(NumberSource::Whole(packed)),
+            Part::Array(array) if let Some(numbers) = T::values_of(array) => Ok(NumberSource::Plain(numbers)),
+            _ => Err(self.malformed("a kind of part")),
+        }
     }
 
-    pub fn times(&self) -> Result<&[Micros]> {
-        Ok(self.array(self.meta.indexed.time)?.as_primitive::<TimestampMicrosecondType>().values())
+    pub(super) fn gather<T: Number>(&self, id: PartId, rows: &[u32]) -> Result<Vec<T>> {
+        if rows.is_empty() {
+            return Ok(Vec::new());
+        }
+        Ok(self.numbers(id, rows.iter().map(|row| *row as usize..*row as usize + 1))?.gather(rows))
     }
 
-    /// The x and the y of the rows that have a point on the globe.
-    pub fn points(&self) -> Result<[&[f64]; 2]> {
-        let [x, y] = self.meta.coordinates.map(|index| {
-            self.array(index).map(|array| &array.as_primitive::<Float64Type>().values()[..self.meta.points])
-        });
-        Ok([x?, y?])
+    pub(super) fn number<T: Number>(&self, id: PartId, position: usize) -> Result<T> {
+        Ok(self.numbers(id, std::iter::once(position..position + 1))?.get(position))
     }
 
-    pub(super) fn ordinals(&self) -> Result<&[u32]> {
-        Ok(self.array(self.meta.ordinals)?.as_primitive::<UInt32Type>().values())
+    pub(super) fn range<T: Number>(&self, id: PartId, positions: Range<usize>) -> Result<Cow<'_, [T]>> {
+        let source = self.numbers(id, std::iter::once(positions.clone()))?;
+        if let NumberSource::Plain(numbers) = source {
+            return Ok(Cow::Borrowed(&numbers[positions]));
+        }
+        let mut numbers = Vec::with_capacity(positions.len());
+        source.append_range(positions, &mut numbers);
+        Ok(numbers.into())
     }
 
-    /// The commit of each row. Rows that have none yet come after all others.
-    pub(super) fn commits(&self) -> Result<Vec<u64>> {
-        let Some((earliest, index)) = self.meta.commits else {
-            return Ok(vec![self.commit().map_or(u64::MAX, |commit| commit.0); self.rows()]);
-        };
-        let distances = cast(self.array(index)?, &DataType::UInt64)?;
-        Ok(distances.as_primitive::<UInt64Type>().values().iter().map(|distance| earliest + distance).collect())
+    /// The event time of every row, deleted or not.
+    pub fn times(&self) -> Result<Cow<'_, [Micros]>> {
+        self.range(self.meta().times, 0..self.rows())
     }
 
-    /// Each row's place in the order of arrival.
-    pub fn arrivals(&self) -> Result<Vec<Arrival>> {
-        self.arrivals_of(&UInt32Array::from_iter_values(0..self.rows() as u32))
+    pub fn times_of(&self, rows: &[u32]) -> Result<Vec<Micros>> {
+        self.gather(self.meta().times, rows)
+    }
+
+    /// How many rows, the first ones, have a point on the globe.
+    pub fn point_count(&self) -> usize {
+        self.meta().points
+    }
+
+    /// The x and the y of some rows that have a point on the globe.
+    pub fn points_of(&self, rows: &[u32]) -> Result<[Vec<f64>; 2]> {
+        let [x, y] = self.meta().coordinates;
+        Ok([self.gather(x, rows)?, self.gather(y, rows)?])
+    }
+
+    pub(super) fn ordinals_of(&self, rows: &[u32]) -> Result<Vec<u32>> {
+        self.gather(self.meta().ordinals, rows)
+    }
+
+    /// The commits of some rows. Rows that have none yet come after all others.
+    pub(super) fn commits_of(&self, rows: &[u32]) -> Result<Vec<u64>> {
+        match self.meta().commits {
+            Some((_, id)) => self.gather(id, rows),
+            None => Ok(vec![self.commit_span().start().0; rows.len()]),
+        }
     }
 
     /// The places of some rows in the order of arrival.
-    pub fn arrivals_of(&self, rows: &UInt32Array) -> Result<Vec<Arrival>> {
-        let ordinals = self.ordinals()?;
-        let own = self.commit().map_or(u64::MAX, |commit| commit.0);
-        let commits: Vec<_> = match self.meta.commits {
-            None => vec![own; rows.len()],
-            Some((earliest, index)) => {
-                let distances = cast(&take(self.array(index)?, rows, None)?, &DataType::UInt64)?;
-                distances.as_primitive::<UInt64Type>().values().iter().map(|distance| earliest + distance).collect()
-            }
-        };
-        let arrival =
-            |(commit, row): (u64, &u32)| Arrival { commit: CommitNumber(commit), ordinal: ordinals[*row as usize] };
-        Ok(commits.into_iter().zip(rows.values()).map(arrival).collect())
-    }
-
-    /// The location of a row that has no point on the globe, unless that is NULL.
-    pub fn unindexed_location(&self, row: u32) -> Result<Option<&[u8]>> {
-        let Some(column) = self.meta.indexed.location else { return Ok(None) };
-        let values = self.array(column)?.as_binary::<i64>();
-        let position = row as usize + values.len() - self.rows();
-        Ok(values.is_valid(position).then(|| values.value(position)))
-    }
-
-    /// A column as it is held, unless it is the location or was added after these rows.
-    pub(crate) fn stored(&self, column: usize) -> Result<Option<&ArrayRef>> {
-        let is_stored = column < self.meta.columns && Some(column) != self.meta.indexed.location;
-        is_stored.then(|| self.array(column)).transpose()
-    }
-
-    /// The values of some rows of a column, whose type is `data_type`.
-    pub fn read(&self, column: usize, data_type: &DataType, rows: &UInt32Array) -> Result<ArrayRef> {
-        if column >= self.meta.columns {
-            return Ok(new_null_array(data_type, rows.len()));
-        }
-        self.read_stored(column, rows)
-    }
-
-    pub(super) fn read_stored(&self, column: usize, rows: &UInt32Array) -> Result<ArrayRef> {
-        let array = self.array(column)?;
-        if Some(column) == self.meta.indexed.location && array.len() < self.rows() {
-            return Ok(Arc::new(self.locations(array.as_binary(), rows.values())?));
-        }
-        Ok(match array.as_dictionary_opt::<UInt16Type>() {
-            Some(encoded) => take(encoded.values(), &take(encoded.keys(), rows, None)?, None)?,
-            None => take(array, rows, None)?,
-        })
-    }
-
-    fn locations(&self, unindexed: &LargeBinaryArray, rows: &[u32]) -> Result<LargeBinaryArray> {
-        let [x, y] = self.points()?;
-        let mut bytes = Vec::with_capacity(rows.len() * POINT_BYTES);
-        let mut offsets = Vec::with_capacity(rows.len() + 1);
-        offsets.push(0);
-        for row in rows.iter().map(|row| *row as usize) {
-            match row.checked_sub(x.len()) {
-                None => bytes.extend_from_slice(&write_point(x[row], y[row])),
-                Some(row) if unindexed.is_valid(row) => bytes.extend(unindexed.value(row)),
-                Some(_) => {}
-            }
-            offsets.push(bytes.len() as i64);
-        }
-        let nulls = (unindexed.null_count() > 0)
-            .then(|| NullBuffer::from_iter(offsets.windows(2).map(|ends| ends[0] != ends[1])));
-        Ok(LargeBinaryArray::new(OffsetBuffer::new(offsets.into()), bytes.into(), nulls))
+    pub fn arrivals_of(&self, rows: &[u32]) -> Result<Vec<Arrival>> {
+        let pairs = self.commits_of(rows)?.into_iter().zip(self.ordinals_of(rows)?);
+        Ok(pairs.map(|(commit, ordinal)| Arrival { commit: CommitNumber(commit), ordinal }).collect())
     }
 }

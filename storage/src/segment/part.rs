@@ -1,74 +1,76 @@
-//! The parts of a segment, and their bytes: Arrow IPC for arrays, bincode for the quadtree.
+//! The parts of a segment, and their bytes.
 
-use std::io::Write;
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, StringArray};
+use arrow::array::{Array, ArrayRef};
 use arrow::buffer::Buffer;
-use arrow::error::ArrowError;
 use arrow::ipc::reader::StreamDecoder;
 
+use super::meta::{PartInfo, PartKind, SegmentMeta};
 use super::quadtree::Quadtree;
-use crate::Result;
+use crate::encoding::Packed;
 use crate::file::write_columns;
-use crate::text::{Dictionary, InvertedIndex};
+use crate::text::Dictionary;
+use crate::{Error, Result};
 
 #[derive(Debug, Clone)]
-pub(crate) enum Part {
+pub(super) enum Part {
     Array(ArrayRef),
+    Packed(Arc<Packed>),
     Quadtree(Arc<Quadtree>),
-    Text(Arc<InvertedIndex>),
+    Dictionary(Arc<Dictionary>),
 }
 
 impl Part {
-    pub(super) fn bytes(&self) -> usize {
-        match self {
-            Self::Array(array) => array.to_data().get_slice_memory_size().unwrap_or(0),
-            Self::Quadtree(quadtree) => quadtree.bytes(),
-            Self::Text(text) => text.bytes(),
-        }
+    pub fn info(&self) -> PartInfo {
+        let (kind, bytes) = match self {
+            Self::Array(array) => (PartKind::Array, array_bytes(array)),
+            Self::Packed(packed) => (PartKind::Packed(packed.shape()), packed.bytes().len()),
+            Self::Quadtree(quadtree) => (PartKind::Quadtree, quadtree.bytes()),
+            Self::Dictionary(dictionary) => (PartKind::Dictionary, dictionary.bytes()),
+        };
+        PartInfo { kind, bytes }
     }
 
-    pub(super) fn saved_bytes(&self) -> usize {
-        if let Self::Array(array) = self { super::repetitive::saved_bytes(array) } else { 0 }
-    }
-
-    /// A text index is the length of its dictionary, the dictionary, and each row's term ids.
-    pub fn encode(&self, out: &mut impl Write) -> Result<()> {
-        match self {
-            Self::Array(array) => write_columns(std::slice::from_ref(array), out),
-            Self::Quadtree(quadtree) => Ok(bincode::serialize_into(out, quadtree)?),
-            Self::Text(text) => {
-                let mut dictionary = Vec::new();
-                write_columns(&[Arc::new(StringArray::from_iter_values(text.dictionary.iter()))], &mut dictionary)?;
-                bincode::serialize_into(&mut *out, &dictionary.len())?;
-                out.write_all(&dictionary).map_err(ArrowError::from)?;
-                write_columns(&[Arc::new(text.row_lists())], out)
+    pub fn encode(&self) -> Result<Cow<'_, [u8]>> {
+        Ok(match self {
+            Self::Array(array) => {
+                let mut bytes = Vec::new();
+                write_columns(std::slice::from_ref(array), &mut bytes)?;
+                bytes.into()
             }
-        }
+            Self::Packed(packed) => packed.bytes().into(),
+            Self::Quadtree(quadtree) => quadtree.encode().into(),
+            Self::Dictionary(dictionary) => dictionary.encode().into(),
+        })
     }
 
-    pub(super) fn decode_array(bytes: Buffer) -> Result<Self> {
-        Ok(Self::Array(array(bytes)?))
-    }
-
-    pub(super) fn decode_quadtree(bytes: &[u8]) -> Result<Self> {
-        Ok(Self::Quadtree(bincode::deserialize(bytes)?))
-    }
-
-    pub(super) fn decode_text(bytes: Buffer) -> Result<Self> {
-        let start = size_of::<u64>();
-        let length = bincode::deserialize::<&[u8]>(&bytes)?.len();
-        let terms = array(bytes.slice_with_length(start, length))?;
-        let dictionary = Dictionary::of_distinct(terms.as_string::<i32>().iter().flatten());
-        let lists = array(bytes.slice(start + length))?;
-        Ok(Self::Text(Arc::new(InvertedIndex::from_lists(dictionary, lists.as_list()))))
+    pub fn decode(kind: PartKind, bytes: Vec<u8>, meta: &SegmentMeta) -> Result<Self> {
+        Ok(match kind {
+            PartKind::Array => Self::Array(decode_array(bytes.into())?),
+            PartKind::Packed(shape) => Self::Packed(Arc::new(Packed::decode(shape, bytes)?)),
+            PartKind::Quadtree => {
+                Self::Quadtree(Quadtree::decode(&bytes, meta.points).ok_or(Error::Malformed("a quadtree"))?.into())
+            }
+            PartKind::Dictionary => {
+                let distinct = meta.text.as_ref().map(|text| text.distinct_terms);
+                let dictionary = Dictionary::decode(&bytes).filter(|dictionary| Some(dictionary.len()) == distinct);
+                Self::Dictionary(dictionary.ok_or(Error::Malformed("a dictionary"))?.into())
+            }
+        })
     }
 }
 
-/// The array shares the buffer's memory.
-fn array(mut bytes: Buffer) -> Result<ArrayRef> {
+pub(super) fn array_bytes(array: &ArrayRef) -> usize {
+    match array.data_type().primitive_width() {
+        Some(width) => width * array.len(),
+        None => array.to_data().get_slice_memory_size().unwrap_or(0),
+    }
+}
+
+/// Reads Arrow IPC. The array shares the buffer's memory.
+pub(super) fn decode_array(mut bytes: Buffer) -> Result<ArrayRef> {
     let batch = StreamDecoder::new().decode(&mut bytes)?;
-    let array = batch.and_then(|batch| batch.columns().first().cloned());
-    Ok(array.ok_or_else(|| ArrowError::IpcError("a column is missing".into()))?)
+    batch.and_then(|batch| batch.columns().first().cloned()).ok_or(Error::Malformed("an array"))
 }

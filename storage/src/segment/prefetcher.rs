@@ -2,10 +2,9 @@
 //!
 //! A region's border is thousands of short runs of rows, each in a cache line of its own.
 
+use crate::encoding::Packed;
 use std::ops::Range;
-
-use arrow::array::{ArrayRef, AsArray};
-use arrow::buffer::Buffer;
+use std::sync::Arc;
 
 const LINE_BYTES: usize = 64;
 /// Past this many bytes, the hardware prefetcher detects the run.
@@ -24,31 +23,19 @@ pub(crate) fn prefetch<T>(values: &[T]) {
     }
 }
 
-/// Columns of which some rows will be read, each with the width of its values.
-pub(crate) struct Prefetcher(Vec<(Buffer, usize)>);
-
-/// Leaves out the columns of variable width.
-impl<'a> FromIterator<&'a ArrayRef> for Prefetcher {
-    fn from_iter<T: IntoIterator<Item = &'a ArrayRef>>(columns: T) -> Self {
-        let values = |array: &ArrayRef| {
-            let data = array.as_any_dictionary_opt().map_or(array.as_ref(), |encoded| encoded.keys()).to_data();
-            Some((data.buffers().first()?.clone(), data.data_type().primitive_width()?))
-        };
-        Self(columns.into_iter().filter_map(values).collect())
-    }
-}
+/// Packed columns of which some rows will be read.
+pub(super) struct Prefetcher(pub Vec<Arc<Packed>>);
 
 impl Prefetcher {
     /// Prefetches the start of `rows`, or the first of the `listed` rows if there is a list.
     #[inline]
     pub fn fetch(&self, rows: &Range<u32>, listed: Option<&[u32]>) {
-        for (values, width) in &self.0 {
-            let fetch = |from: u32, to: u32| {
-                prefetch(values.get(from as usize * width..to as usize * width).unwrap_or_default())
-            };
+        for values in &self.0 {
             match listed {
-                None => fetch(rows.start, rows.end),
-                Some(listed) => listed.iter().take(LISTED_ROWS).for_each(|row| fetch(*row, row + 1)),
+                None => prefetch(values.bytes_of(rows.clone())),
+                Some(listed) => {
+                    listed.iter().take(LISTED_ROWS).for_each(|row| prefetch(values.bytes_of(*row..row + 1)))
+                }
             }
         }
     }

@@ -5,13 +5,11 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use crate::space::{CellKey, FIRST_BUCKET, Rect};
 
 pub(super) const LEAF_ROWS: usize = 32;
 
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Node {
     /// West, south, east and north, rounded outwards.
     bounds: [f32; 4],
@@ -40,7 +38,7 @@ impl Node {
 }
 
 /// The root, if there is a point, comes first, and a node's children are next to each other.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub(crate) struct Quadtree {
     pub nodes: Vec<Node>,
 }
@@ -85,6 +83,37 @@ impl Quadtree {
         self.nodes[position].bounds =
             [down(bounds.west), down(bounds.south), -down(-bounds.east), -down(-bounds.north)];
         bounds
+    }
+
+    /// Each node as seven numbers of four bytes.
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.bytes());
+        for Node { bounds, rows: [first, end], children } in &self.nodes {
+            let [west, south, east, north] = bounds.map(f32::to_bits);
+            bytes.extend([west, south, east, north, *first, *end, *children].map(u32::to_le_bytes).as_flattened());
+        }
+        bytes
+    }
+
+    /// Refuses nodes that do not form a tree over this many points.
+    pub(super) fn decode(bytes: &[u8], points: usize) -> Option<Self> {
+        let node = |words: &[[u8; 4]; 7]| {
+            let [west, south, east, north, first, end, children] = words.map(u32::from_le_bytes);
+            Node { bounds: [west, south, east, north].map(f32::from_bits), rows: [first, end], children }
+        };
+        let nodes: Vec<_> = bytes.as_chunks().0.as_chunks().0.iter().map(node).collect();
+        let covers = |rows: Range<u32>, nodes: &[Node]| {
+            let next =
+                |start: u32, node: &Node| (node.rows[0] == start && node.rows[1] > start).then_some(node.rows[1]);
+            nodes.iter().try_fold(rows.start, next) == Some(rows.end)
+        };
+        let is_valid = |(position, node): (usize, &Node)| {
+            node.children().is_empty()
+                || node.children().start > position
+                    && nodes.get(node.children()).is_some_and(|own| covers(node.rows(), own))
+        };
+        (covers(0..points as u32, &nodes[..nodes.len().min(1)]) && nodes.iter().enumerate().all(is_valid))
+            .then_some(Self { nodes })
     }
 
     pub(super) fn bytes(&self) -> usize {

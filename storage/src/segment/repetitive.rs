@@ -28,12 +28,12 @@ fn encode(texts: &StringArray) -> Option<ArrayRef> {
     Some(encoded(UInt16Array::new(codes.into(), texts.nulls().cloned()), interner))
 }
 
-/// How much larger an array is when it is decoded.
-pub(super) fn saved_bytes(array: &ArrayRef) -> usize {
-    let Some(encoded) = array.as_dictionary_opt::<UInt16Type>() else { return 0 };
+/// The size of an array when it is decoded, if it is encoded.
+pub(super) fn decoded_bytes(array: &ArrayRef) -> Option<usize> {
+    let encoded = array.as_dictionary_opt::<UInt16Type>()?;
     let values = encoded.values().as_string::<i32>();
-    let decoded: usize = encoded.keys().iter().flatten().map(|code| values.value_length(code.into()) as usize).sum();
-    decoded.saturating_sub(values.values().len())
+    let lengths = encoded.keys().iter().flatten().map(|code| values.value_length(code.into()) as usize);
+    Some(lengths.sum::<usize>() + 4 * array.len())
 }
 
 /// Each array's codes in one dictionary, if all are encoded and their values fit into one.

@@ -7,8 +7,8 @@
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
-use arrow::array::Array;
-
+use super::Part;
+use super::meta::{Layout, PartId};
 use super::prefetcher::{Prefetcher, prefetch};
 use super::quadtree::{LEAF_ROWS, Node};
 use super::{OpenSegment, Segment, SegmentView};
@@ -17,7 +17,6 @@ use crate::{Micros, Result};
 
 /// With this few postings, testing the rows is cheaper than descending further.
 const FEW_POSTINGS: usize = 16;
-const FETCHED_POSTINGS: usize = 4096;
 
 /// The conditions that the indexes answer. A row matches if it meets all of them.
 #[derive(Debug, Clone)]
@@ -44,7 +43,7 @@ impl Filter {
 
     /// Whether a segment has any time in common with the filter.
     pub fn may_match(&self, segment: &Segment) -> bool {
-        self.times.start().max(segment.meta.span.start()) <= self.times.end().min(segment.meta.span.end())
+        self.times.start().max(segment.meta().span.start()) <= self.times.end().min(segment.meta().span.end())
     }
 }
 
@@ -176,15 +175,15 @@ fn extend(list: &mut Vec<u32>, rows: Range<u32>, postings: Option<&[u32]>) {
     }
 }
 
-/// `Vec::retain` without a branch to mispredict.
+/// `Vec::retain` without a branch to mispredict. The test gets a row's position in the list too.
 #[inline]
-fn keep(rows: &mut Vec<u32>, keeps: impl Fn(u32) -> bool) {
+fn keep(rows: &mut Vec<u32>, keeps: impl Fn(usize, u32) -> bool) {
     let mut kept = 0;
     let all = rows.as_mut_slice();
     for position in 0..all.len() {
         let row = all[position];
         all[kept] = row;
-        kept += usize::from(keeps(row));
+        kept += usize::from(keeps(position, row));
     }
     rows.truncate(kept);
 }
@@ -213,19 +212,19 @@ impl OpenSegment {
         };
         let regions: Vec<&Region> = filter.regions.iter().map(Arc::as_ref).chain(zone).collect();
         let nodes = &self.quadtree()?.nodes;
-        let rarest = postings.first().copied();
-        // Every node that is visited searches these postings.
-        if let Some(rows) = rarest {
-            rows[..rows.len().min(FETCHED_POSTINGS)].chunks(FEW_POSTINGS).for_each(prefetch);
-        }
-        let columns = options.columns.iter().copied().filter(|column| *column < self.meta.columns);
+        let rarest = postings.first().map(Vec::as_slice);
+        let meta = self.meta();
+        let columns = options.columns.iter().filter_map(|column| match meta.columns.get(*column)? {
+            Layout::Numbers { values: part, .. } | Layout::Coded { codes: part, .. } => Some(*part),
+            Layout::Nulls(_) | Layout::Plain(_) => None,
+        });
         let mut walk = QuadtreeWalk {
             nodes,
             regions: &regions,
             view: options.view.map(Arc::as_ref),
             cell_rows: options.cell_rows,
-            columns: self.prefetcher(columns.chain(self.is_cut_by(filter).then_some(self.meta.indexed.time)))?,
-            points: self.prefetcher(self.meta.coordinates.into_iter())?,
+            columns: self.prefetcher(columns.chain(self.is_cut_by(filter).then_some(meta.times))),
+            points: self.prefetcher(meta.coordinates.into_iter()),
             in_cells: 0..0,
             within: 0..0,
             matches: Matches { rows: Vec::with_capacity(self.rows().min(4096)), ..Matches::default() },
@@ -238,22 +237,24 @@ impl OpenSegment {
             if !nodes.is_empty() {
                 walk.run(rarest);
             }
-            let rows = walk.within.start.max(self.meta.points as u32)..walk.within.end;
+            let rows = walk.within.start.max(meta.points as u32)..walk.within.end;
             if !rows.is_empty() && (regions.is_empty() || self.has_unindexed_locations()?) {
                 extend(&mut unindexed, rows.clone(), rarest.map(|postings| postings_in(postings, &rows)));
             }
         }
         let QuadtreeWalk { mut matches, mut border, .. } = walk;
         for rows in [&mut matches.rows, &mut border, &mut unindexed].into_iter().filter(|rows| !rows.is_empty()) {
+            self.keep_live(rows);
             self.keep_in_times(rows, filter)?;
             for others in postings.iter().skip(1) {
-                keep(rows, |row| others.binary_search(&row).is_ok());
+                keep(rows, |_, row| others.binary_search(&row).is_ok());
             }
         }
         for region in &regions {
             matches.border_rows = matches.border_rows.max(border.len() + unindexed.len());
             if !border.is_empty() {
-                region.keep_covered(&mut border, self.points()?);
+                let points = self.points_of(&border)?;
+                region.keep_covered(&mut border, &points);
             }
             unindexed = self.covered(region, &unindexed)?;
         }
@@ -262,11 +263,10 @@ impl OpenSegment {
         Ok(matches)
     }
 
-    /// A prefetcher for `parts`. It is empty if the segment is too small to miss the CPU cache, or if the parts might
-    /// be read from disk in vain.
-    fn prefetcher(&self, parts: impl Iterator<Item = usize>) -> Result<Prefetcher> {
-        let parts = parts.filter(|_| !self.is_small() && self.is_in_memory());
-        parts.map(|part| self.array(part)).collect()
+    /// A prefetcher for those of some parts that are packed and in memory.
+    fn prefetcher(&self, parts: impl Iterator<Item = PartId>) -> Prefetcher {
+        let packed = |id: PartId| if let Part::Packed(packed) = self.data.peek(id)? { Some(packed) } else { None };
+        Prefetcher(parts.filter(|_| !self.is_small()).filter_map(packed).collect())
     }
 
     /// Whether a filter's time bounds leave out any of its span.
@@ -274,12 +274,12 @@ impl OpenSegment {
         filter.times.start() > self.span().start() || filter.times.end() < self.span().end()
     }
 
-    pub(super) fn keep_in_times(&self, rows: &mut Vec<u32>, filter: &Filter) -> Result<()> {
+    pub(crate) fn keep_in_times(&self, rows: &mut Vec<u32>, filter: &Filter) -> Result<()> {
         if self.is_cut_by(filter) {
-            let times = self.times()?;
+            let times = self.times_of(rows)?;
             let from = *filter.times.start();
             let to = *filter.times.end();
-            keep(rows, |row| (times[row as usize] >= from) & (times[row as usize] <= to));
+            keep(rows, |position, _| (times[position] >= from) & (times[position] <= to));
         }
         Ok(())
     }
@@ -299,24 +299,6 @@ impl OpenSegment {
             }
         }
         Ok(rows)
-    }
-
-    /// Each term's rows, shortest first, or `None` if a term is in no row.
-    pub fn postings(&self, terms: &[String]) -> Result<Option<Vec<&[u32]>>> {
-        let index = if terms.is_empty() { None } else { self.text()? };
-        let rows_of = |term: &String| Some(index?.rows_of(index?.dictionary.find(term)?));
-        let mut postings = terms.iter().map(rows_of).collect::<Option<Vec<_>>>();
-        if let Some(postings) = &mut postings {
-            postings.sort_by_key(|rows| rows.len());
-        }
-        Ok(postings)
-    }
-
-    /// Whether any row has a location that is not a point on the globe.
-    pub fn has_unindexed_locations(&self) -> Result<bool> {
-        let values = self.meta.indexed.location.map(|column| self.array(column)).transpose()?;
-        let unindexed = self.rows() - self.meta.points;
-        Ok(values.is_some_and(|values| values.slice(values.len() - unindexed, unindexed).null_count() < unindexed))
     }
 
     /// Tests rows that are outside the spatial index.

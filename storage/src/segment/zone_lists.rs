@@ -94,10 +94,9 @@ impl OpenSegment {
 
     /// Sorts rows by their periods, and gives those too.
     fn by_period(&self, rows: Vec<u32>) -> Result<(Vec<u32>, Vec<u8>)> {
-        let times = self.times()?;
         let period = self.periods();
         let mut next = [0; PERIODS + 1];
-        let periods: Vec<_> = rows.iter().map(|row| period(times[*row as usize])).collect();
+        let periods: Vec<_> = self.times_of(&rows)?.into_iter().map(period).collect();
         periods.iter().for_each(|period| next[usize::from(*period) + 1] += 1);
         (0..PERIODS).for_each(|period| next[period + 1] += next[period]);
         let mut sorted = (vec![0; rows.len()], vec![0; rows.len()]);

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Change, Relation, Snapshot, Step};
+use crate::RowSet;
+use crate::stream::Deletions;
 use crate::table::Edit;
 use crate::{
     Column, CommitNumber, Error, LookupSources, Micros, ObjectId, Result, Segment, Stream, StreamDefinition, Table,
@@ -26,18 +28,31 @@ impl Snapshot {
     pub(crate) fn apply(&mut self, step: &Step) -> Result<()> {
         match step {
             Step::Change(change) => self.apply_change(change)?,
-            Step::Append { name, id, segments } => self.stream_mut(name, *id)?.add(segments),
-            Step::EditTable { name, id, edits, outcome } => {
+            Step::Append { name, id, checked, segments } => {
+                self.check_version(name, *id, *checked)?;
+                let commit = (!self.is_uncommitted).then_some(self.commit);
+                let stream = self.stream_mut(name, *id)?;
+                stream.add(segments);
+                stream.written = commit.unwrap_or(stream.written);
+            }
+            Step::EditTable { name, id, checked, edits, outcome } => {
+                self.check_version(name, *id, *checked)?;
+                let commit = (!self.is_uncommitted).then_some(self.commit);
                 let Relation::Table(table) = self.relation_mut(name, *id)? else {
                     return Err(Error::Conflict(name.clone()));
                 };
-                // A table that the transaction has created or emptied is a new `Arc` each time its steps are applied.
-                let is_empty = |table: &Table| table.chunks().next().is_none();
+                // A table that the transaction has created or emptied is a new one each time its steps are applied.
+                let is_as = |before: &Table, table: &Table| {
+                    Arc::ptr_eq(&before.definition, &table.definition)
+                        && (before.has_rows_of(table)
+                            || before.rows() + table.rows() == 0 && before.written == table.written)
+                };
                 match outcome {
-                    Some((before, after)) if Arc::ptr_eq(before, table) || is_empty(before) && is_empty(table) => {
-                        *table = after.clone()
-                    }
+                    Some((before, after)) if is_as(before, table) => *table = after.clone(),
                     _ => edits.iter().try_for_each(|edit| Arc::make_mut(table).apply(edit))?,
+                }
+                if let Some(commit) = commit {
+                    Arc::make_mut(table).written = commit;
                 }
             }
         }
@@ -47,8 +62,16 @@ impl Snapshot {
     /// Adds a segment to a stream and gives that step, unless the stream has been dropped.
     pub(crate) fn append(&mut self, id: ObjectId, segment: &Arc<Segment>) -> Result<Option<Step>> {
         let Some(stream) = self.stream(id) else { return Ok(None) };
-        let step = Step::Append { name: stream.definition.name.clone(), id, segments: vec![segment.clone()] };
-        self.apply(&step).map(|()| Some(step))
+        let name = stream.definition.name.clone();
+        let segments = vec![segment.clone()];
+        self.stream_mut(&name, id)?.add(&segments);
+        Ok(Some(Step::Append { name, id, checked: None, segments }))
+    }
+
+    /// Conflicts if a relation has gained a constraint since some rows were checked.
+    fn check_version(&self, name: &str, id: ObjectId, checked: Option<u32>) -> Result<()> {
+        let version = self.find(name, id).and_then(Relation::constraints).map(|constraints| constraints.version);
+        if checked.is_some() && checked != version { Err(Error::Conflict(name.to_owned())) } else { Ok(()) }
     }
 
     fn apply_change(&mut self, change: &Change) -> Result<()> {
@@ -60,18 +83,8 @@ impl Snapshot {
         };
         match change {
             Change::CreateStream(definition) => self.create(Relation::Stream(Arc::new(empty(definition))))?,
-            Change::AlterStream { from, to } => {
-                let now = self.time;
-                let stream = self.stream_mut(&from.name, from.id)?;
-                if stream.definition != *from {
-                    return Err(Error::Conflict(from.name.clone()));
-                }
-                if from.retention != to.retention {
-                    stream.floor = stream.horizon(now);
-                    stream.rewritten = commit;
-                }
-                stream.definition = to.clone();
-            }
+            Change::AlterStream { from, to } => self.alter_stream(from, to)?,
+            Change::AlterTable { from, to } => self.alter_table(from, to)?,
             Change::CreateTable(definition) => {
                 self.create(Relation::Table(Arc::new(Table::new(definition.clone()))))?;
             }
@@ -89,13 +102,14 @@ impl Snapshot {
             }
             Change::Truncate { name, id } => match self.relation_mut(name, *id)? {
                 Relation::Stream(stream) => {
-                    *stream = Arc::new(Stream { rewritten: commit, ..empty(&stream.definition) })
+                    let deletions = Deletions::restored(&[], commit);
+                    *stream = Arc::new(Stream { rewritten: commit, deletions, ..empty(&stream.definition) })
                 }
                 Relation::Table(table) => *table = Arc::new(Table::new(table.definition.clone())),
                 Relation::Query(_) => return Err(Error::Conflict(name.clone())),
             },
             Change::Drop { name, id } => {
-                self.check_id(name, *id)?;
+                let name = &self.find(name, *id).ok_or_else(|| Error::Conflict(name.clone()))?.name().to_owned();
                 if let Some(query) = self.readers_of(*id).next() {
                     return Err(Error::InUse { name: name.clone(), query: query.name.clone() });
                 }
@@ -108,7 +122,10 @@ impl Snapshot {
                         self.queries.remove_mut(id);
                         self.query_ids.remove_mut(name);
                     }
-                    None => _ = Arc::make_mut(&mut self.relations).remove(name.as_str()),
+                    None => {
+                        let dropped = Arc::make_mut(&mut self.relations).remove(name.as_str());
+                        self.forget_sequences(dropped.as_ref().map_or(&[], Relation::columns), &[]);
+                    }
                 }
             }
             Change::CreateRegion { name, shape } => {
@@ -169,6 +186,36 @@ impl Snapshot {
                 }
                 stream.rewritten = commit;
                 stream.last_cutoff = commit;
+                if rows.is_of_all_rows() {
+                    stream.deletions.unknown_through = commit;
+                }
+            }
+            Change::DeleteRows { name, id, rows, seen } => self.delete_rows(name, *id, rows, *seen)?,
+            Change::ForgetDeletions { name, id, through } => self.stream_mut(name, *id)?.deletions.forget(*through),
+            Change::DeleteMessages { .. } => {}
+            Change::ExpectUnwritten { id, checked } => match self.with_id(*id) {
+                Some(relation) if !is_uncommitted && relation.written() > *checked => {
+                    return Err(Error::Overtaken(relation.name().to_owned()));
+                }
+                _ => {}
+            },
+            Change::ReserveValues { sequence, from, to } => {
+                if self.reserved_values(*sequence) != *from {
+                    return Err(Error::Conflict("a sequence".to_owned()));
+                }
+                self.sequences.insert_mut(*sequence, *to);
+            }
+            Change::RestoreHistory { name, id, written, deletions, unknown_through } => {
+                match self.relation_mut(name, *id)? {
+                    Relation::Stream(stream) => {
+                        let stream = Arc::make_mut(stream);
+                        stream.written = *written;
+                        stream.deletions = Deletions::restored(deletions, *unknown_through);
+                        stream.last_cutoff = stream.last_cutoff.max(stream.deletions.last_commit());
+                    }
+                    Relation::Table(table) => Arc::make_mut(table).written = *written,
+                    Relation::Query(_) => {}
+                }
             }
             Change::ExpectTruncated { name, id, through } => {
                 let found = self.stream_mut(name, *id)?.truncated_through();
@@ -193,7 +240,25 @@ impl Snapshot {
         Ok(())
     }
 
-    fn create(&mut self, relation: Relation) -> Result<()> {
+    fn delete_rows(&mut self, name: &str, id: ObjectId, rows: &Arc<RowSet>, seen: CommitNumber) -> Result<()> {
+        let Self { commit, time, is_uncommitted, is_replica, .. } = *self;
+        let stream = self.stream_mut(name, id)?;
+        if stream.deletions.unknown_through > seen || stream.deletions.after(seen).any(|other| other.meets(rows)) {
+            return Err(Error::Conflict(name.to_owned()));
+        }
+        stream.delete_rows(rows, is_replica)?;
+        if is_uncommitted {
+            stream.pending_deletions.push(rows.clone());
+        } else {
+            rows.forget_found();
+            stream.deletions.note(commit, time, rows.clone());
+            stream.rewritten = commit;
+            stream.last_cutoff = commit;
+        }
+        Ok(())
+    }
+
+    pub(super) fn create(&mut self, relation: Relation) -> Result<()> {
         if self.relation(relation.name()).is_some() {
             return Err(Error::Exists { kind: "relation", name: relation.name().to_owned() });
         }
@@ -223,15 +288,19 @@ impl Snapshot {
     }
 
     fn check_id(&self, name: &str, id: ObjectId) -> Result<()> {
-        self.relation(name).filter(|found| found.id() == id).map(drop).ok_or_else(|| Error::Conflict(name.to_owned()))
+        self.find(name, id).map(drop).ok_or_else(|| Error::Conflict(name.to_owned()))
     }
 
-    /// The relation, unless it has been dropped, even if another has taken its name.
+    /// The relation with an id, unless it has been dropped, whatever has become of its name.
     fn relation_mut(&mut self, name: &str, id: ObjectId) -> Result<&mut Relation> {
-        Arc::make_mut(&mut self.relations)
-            .get_mut(name)
-            .filter(|relation| relation.id() == id)
-            .ok_or_else(|| Error::Conflict(name.to_owned()))
+        let relations = Arc::make_mut(&mut self.relations);
+        let has_name = relations.get(name).is_some_and(|relation| relation.id() == id);
+        let found = if has_name {
+            relations.get_mut(name)
+        } else {
+            relations.values_mut().find(|relation| relation.id() == id)
+        };
+        found.ok_or_else(|| Error::Conflict(name.to_owned()))
     }
 
     pub(crate) fn stream_mut(&mut self, name: &str, id: ObjectId) -> Result<&mut Stream> {
@@ -260,7 +329,15 @@ impl Snapshot {
                     let changes =
                         [Change::CreateStream(stream.definition.clone())].into_iter().chain(cutoffs).chain([floor]);
                     steps.extend(changes.map(Step::Change));
-                    steps.push(Step::Append { name, id, segments: stream.segments().cloned().collect() });
+                    let segments = stream.segments().cloned().collect();
+                    steps.push(Step::Append { name: name.clone(), id, checked: None, segments });
+                    steps.push(Step::Change(Change::RestoreHistory {
+                        name,
+                        id,
+                        written: stream.written,
+                        deletions: stream.deletions.kept(),
+                        unknown_through: stream.deletions.unknown_through,
+                    }));
                 }
                 Relation::Table(table) => {
                     let edits = table.chunks().map(|(rows, ids)| Edit {
@@ -270,7 +347,20 @@ impl Snapshot {
                     });
                     steps.extend([
                         Step::Change(Change::CreateTable(table.definition.clone())),
-                        Step::EditTable { name, id, edits: edits.collect(), outcome: None },
+                        Step::EditTable {
+                            name: name.clone(),
+                            id,
+                            checked: None,
+                            edits: edits.collect(),
+                            outcome: None,
+                        },
+                        Step::Change(Change::RestoreHistory {
+                            name,
+                            id,
+                            written: table.written,
+                            deletions: Vec::new(),
+                            unknown_through: CommitNumber::default(),
+                        }),
                     ]);
                 }
                 Relation::Query(query) => steps.push(Step::Change(Change::CreateQuery(query.clone()))),
@@ -281,6 +371,9 @@ impl Snapshot {
                 Step::Change(Change::CreateRegion { name: name.to_owned(), shape: shape.to_vec() })
             }),
         );
+        let sequences =
+            self.sequences.iter().map(|(sequence, to)| Change::ReserveValues { sequence: *sequence, from: 0, to: *to });
+        steps.extend(sequences.map(Step::Change));
         steps.extend(self.users.values().cloned().map(Change::PutUser).map(Step::Change));
         steps
     }

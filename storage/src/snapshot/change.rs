@@ -10,6 +10,7 @@ use crate::{
     ArrivalSet, CommitNumber, Cutoff, Micros, ObjectId, QueryDefinition, Segment, StreamDefinition, Table,
     TableDefinition, User,
 };
+use crate::{Deletion, RowSet};
 
 /// A change to the catalog or the clock. It is stored in the log as it is.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -32,6 +33,7 @@ pub enum Change {
     },
     CreateRegion {
         name: String,
+        #[serde(with = "serde_bytes")]
         shape: Vec<u8>,
     },
     DropRegion {
@@ -101,6 +103,49 @@ pub enum Change {
         model: Arc<TopicModel>,
         replace: bool,
     },
+    /// Conflicts unless the definition is still `from`.
+    AlterTable {
+        from: Arc<TableDefinition>,
+        to: Arc<TableDefinition>,
+    },
+    /// A DELETE of a stream's rows, which were there at the commit `seen`. Conflicts if another has deleted any since.
+    DeleteRows {
+        name: String,
+        id: ObjectId,
+        rows: Arc<RowSet>,
+        seen: CommitNumber,
+    },
+    /// Lets a stream forget which rows the commits up to one have deleted.
+    ForgetDeletions {
+        name: String,
+        id: ObjectId,
+        through: CommitNumber,
+    },
+    /// Removes some of the messages that a continuous query keeps.
+    DeleteMessages {
+        query: ObjectId,
+        seqs: Vec<u64>,
+    },
+    /// The transaction is [overtaken](crate::Error::Overtaken) if a relation has been written after a commit, at which
+    /// its rows were checked against new constraints.
+    ExpectUnwritten {
+        id: ObjectId,
+        checked: CommitNumber,
+    },
+    /// Reserves values of a sequence. Conflicts unless `from` have been reserved so far.
+    ReserveValues {
+        sequence: ObjectId,
+        from: u64,
+        to: u64,
+    },
+    /// Restores from a checkpoint when a relation was last written, and what a stream remembers of its deletions.
+    RestoreHistory {
+        name: String,
+        id: ObjectId,
+        written: CommitNumber,
+        deletions: Vec<Deletion>,
+        unknown_through: CommitNumber,
+    },
 }
 
 /// One step of a transaction.
@@ -110,11 +155,14 @@ pub(crate) enum Step {
     Append {
         name: String,
         id: ObjectId,
+        /// The [version](crate::Constraints::version) of the constraints that new rows were checked against.
+        checked: Option<u32>,
         segments: Vec<Arc<Segment>>,
     },
     EditTable {
         name: String,
         id: ObjectId,
+        checked: Option<u32>,
         edits: Vec<Edit>,
         /// A state of the table and what the edits made of it, to save making them again.
         outcome: Option<(Arc<Table>, Arc<Table>)>,
@@ -139,7 +187,9 @@ impl Change {
 /// Some steps without the rows that they append to streams.
 pub(crate) fn without_rows(steps: &[Step]) -> Vec<Step> {
     let emptied = |step: &Step| match step {
-        Step::Append { name, id, .. } => Step::Append { name: name.clone(), id: *id, segments: Vec::new() },
+        Step::Append { name, id, checked, .. } => {
+            Step::Append { name: name.clone(), id: *id, checked: *checked, segments: Vec::new() }
+        }
         other => other.clone(),
     };
     steps.iter().map(emptied).collect()

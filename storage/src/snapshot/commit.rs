@@ -40,7 +40,9 @@ impl Commit {
         self.steps.iter().filter_map(|step| match step {
             Step::Append { id, .. }
             | Step::EditTable { id, .. }
-            | Step::Change(Change::Truncate { id, .. } | Change::CutOff { id, .. }) => Some(*id),
+            | Step::Change(Change::Truncate { id, .. } | Change::CutOff { id, .. } | Change::DeleteRows { id, .. }) => {
+                Some(*id)
+            }
             Step::Change(_) => None,
         })
     }
@@ -51,7 +53,8 @@ impl Commit {
 
     /// The same commit as it is seen in another snapshot, with other rows.
     pub fn with_rows(&self, snapshot: Arc<Snapshot>, rows: Vec<(ObjectId, Vec<Arc<Segment>>)>) -> Self {
-        let appends = rows.into_iter().map(|(id, segments)| Step::Append { name: String::new(), id, segments });
+        let appends =
+            rows.into_iter().map(|(id, segments)| Step::Append { name: String::new(), id, checked: None, segments });
         Self { snapshot, steps: without_rows(&self.steps).into_iter().chain(appends).collect() }
     }
 

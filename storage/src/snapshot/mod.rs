@@ -1,5 +1,6 @@
 //! The whole database as of one commit number.
 
+mod alter;
 mod apply;
 mod change;
 mod commit;
@@ -15,7 +16,8 @@ pub(crate) use self::change::{Step, without_rows};
 pub use self::commit::Commit;
 pub(crate) use self::row_buffer::{FEW_BYTES, RowBuffer};
 use crate::extract::TopicModel;
-use crate::{Column, CommitNumber, LookupSources, Micros, ObjectId, QueryDefinition, Stream, Table, User};
+use crate::{Check, Constraints, Key, Rename};
+use crate::{Column, CommitNumber, Micros, ObjectId, QueryDefinition, Stream, Table, User};
 
 /// Whatever a query can name after FROM.
 #[derive(Debug, Clone)]
@@ -50,6 +52,39 @@ impl Relation {
         }
     }
 
+    pub fn constraints(&self) -> Option<&Constraints> {
+        match self {
+            Self::Stream(stream) => Some(&stream.definition.constraints),
+            Self::Table(table) => Some(&table.definition.constraints),
+            Self::Query(_) => None,
+        }
+    }
+
+    pub fn keys(&self) -> &[Key] {
+        self.constraints().map_or(&[], |constraints| &constraints.keys)
+    }
+
+    pub fn checks(&self) -> &[Check] {
+        self.constraints().map_or(&[], |constraints| &constraints.checks)
+    }
+
+    pub fn renames(&self) -> &[Rename] {
+        match self {
+            Self::Stream(stream) => &stream.definition.renames,
+            Self::Table(table) => &table.definition.renames,
+            Self::Query(_) => &[],
+        }
+    }
+
+    /// The last commit that has added or changed rows.
+    pub fn written(&self) -> CommitNumber {
+        match self {
+            Self::Stream(stream) => stream.written,
+            Self::Table(table) => table.written,
+            Self::Query(_) => CommitNumber::default(),
+        }
+    }
+
     pub fn as_query(&self) -> Option<&Arc<QueryDefinition>> {
         if let Self::Query(query) = self { Some(query) } else { None }
     }
@@ -78,8 +113,12 @@ pub struct Snapshot {
     pub(crate) regions: Arc<BTreeMap<String, Arc<[u8]>>>,
     pub(crate) models: Arc<BTreeMap<String, Arc<TopicModel>>>,
     pub(crate) users: Arc<BTreeMap<String, User>>,
+    /// How many values of each sequence have been reserved.
+    pub(crate) sequences: RedBlackTreeMapSync<ObjectId, u64>,
     /// Whether it has the steps of an open transaction.
     pub(crate) is_uncommitted: bool,
+    /// Whether other nodes may have what a damaged segment has lost.
+    pub(crate) is_replica: bool,
 }
 
 impl Snapshot {
@@ -103,6 +142,15 @@ impl Snapshot {
 
     pub fn with_id(&self, id: ObjectId) -> Option<&Relation> {
         self.queries.get(&id).or_else(|| self.relations.values().find(|relation| relation.id() == id))
+    }
+
+    /// The relation with an id. It is found sooner if it still has this name.
+    pub(crate) fn find(&self, name: &str, id: ObjectId) -> Option<&Relation> {
+        self.relations.get(name).filter(|relation| relation.id() == id).or_else(|| self.with_id(id))
+    }
+
+    pub fn reserved_values(&self, sequence: ObjectId) -> u64 {
+        self.sequences.get(&sequence).copied().unwrap_or(0)
     }
 
     pub fn stream(&self, id: ObjectId) -> Option<&Arc<Stream>> {
@@ -132,19 +180,6 @@ impl Snapshot {
         pairs.filter_map(|(_, reader)| self.queries.get(reader)?.as_query())
     }
 
-    /// The database without the columns that have been added since a query was created.
-    pub fn as_read_by(self: &Arc<Self>, query: &QueryDefinition) -> Arc<Self> {
-        let mut seen = self.clone();
-        for read in &query.reads {
-            if self.relation(&read.name).is_some_and(|relation| relation.columns().len() > read.columns)
-                && let Ok(stream) = Arc::make_mut(&mut seen).stream_mut(&read.name, read.id)
-            {
-                Arc::make_mut(&mut stream.definition).columns.truncate(read.columns);
-            }
-        }
-        seen
-    }
-
     /// A named region's geometry value.
     pub fn region(&self, name: &str) -> Option<&Arc<[u8]>> {
         self.regions.get(name)
@@ -156,27 +191,6 @@ impl Snapshot {
 
     pub fn models(&self) -> &BTreeMap<String, Arc<TopicModel>> {
         &self.models
-    }
-
-    /// A database of only what an expression uses, which it can keep without holding on to any stream.
-    pub fn restricted_to(&self, uses: &LookupSources) -> Self {
-        let tables = uses.tables.iter().filter_map(|read| self.relations.get_key_value(read.name.as_str()));
-        let models = uses.models.iter().filter_map(|name| self.models.get_key_value(name));
-        Self {
-            relations: Arc::new(tables.map(|(name, table)| (name.clone(), table.clone())).collect()),
-            models: Arc::new(models.map(|(name, model)| (name.clone(), model.clone())).collect()),
-            ..Self::default()
-        }
-    }
-
-    /// Whether the tables and models of a result of [`Self::only`] are here unchanged.
-    pub fn still_has(&self, part: &Self) -> bool {
-        let has_table = |(name, theirs): (&Arc<str>, &Relation)| matches!((self.relations.get(name), theirs), (Some(Relation::Table(ours)), Relation::Table(theirs)) if Arc::ptr_eq(ours, theirs));
-        part.relations.iter().all(has_table)
-            && part
-                .models
-                .iter()
-                .all(|(name, theirs)| self.models.get(name).is_some_and(|ours| Arc::ptr_eq(ours, theirs)))
     }
 
     pub fn users(&self) -> &BTreeMap<String, User> {

@@ -6,26 +6,31 @@ use arrow::array::RecordBatch;
 use arrow::compute::{concat, concat_batches};
 use rayon::prelude::*;
 
+use crate::Fingerprint;
 use crate::segment::{SMALL_ROWS, UnsortedRows, seal};
 use crate::snapshot::Step;
 use crate::{Datum, Result, Segment, StreamDefinition, datum};
+use foldhash::HashSet;
 
 /// A transaction with no more than this leaves the sealing to the committer.
 const FEW_ROWS: usize = 32;
 pub(crate) const FEW_BYTES: usize = 32 << 10;
 
+#[derive(Clone)]
 pub(crate) struct RowBuffer {
     pub stream: Arc<StreamDefinition>,
     batches: Vec<RecordBatch>,
     /// The rows that follow the batches, as plain values in row-major order.
     data: Vec<Datum>,
     pub ordinals: Vec<u32>,
+    /// The rows' unique keys.
+    pub keys: HashSet<Fingerprint>,
     pub bytes: usize,
 }
 
 impl RowBuffer {
     pub fn new(stream: Arc<StreamDefinition>) -> Self {
-        Self { stream, batches: Vec::new(), data: Vec::new(), ordinals: Vec::new(), bytes: 0 }
+        Self { stream, batches: Vec::new(), data: Vec::new(), ordinals: Vec::new(), keys: HashSet::default(), bytes: 0 }
     }
 
     /// The rows that [`Self::as_data`] gave.
@@ -66,6 +71,7 @@ impl RowBuffer {
             && (self.data.is_empty() || other.batches.is_empty())
             && self.ordinals.len() + other.ordinals.len() < SMALL_ROWS
             && self.bytes + other.bytes < 16 * FEW_BYTES
+            && self.keys.is_disjoint(&other.keys)
     }
 
     pub fn absorb(&mut self, other: Self) {
@@ -73,6 +79,7 @@ impl RowBuffer {
         self.ordinals.extend((next..).take(other.ordinals.len()));
         self.batches.extend(other.batches);
         self.data.extend(other.data);
+        self.keys.extend(other.keys);
         self.bytes += other.bytes;
     }
 
@@ -92,6 +99,11 @@ impl RowBuffer {
         drop(batches);
         let rows = UnsortedRows { indexed: stream.indexed, columns, ordinals, commits: None };
         let segments = seal(&stream, &rows, |segment| if segment.is_small() { Ok(()) } else { finish(segment) })?;
-        Ok(Step::Append { name: stream.name.clone(), id: stream.id, segments })
+        Ok(Step::Append {
+            name: stream.name.clone(),
+            id: stream.id,
+            checked: Some(stream.constraints.version),
+            segments,
+        })
     }
 }

@@ -178,19 +178,15 @@ impl Region {
         }
     }
 
-    /// Keeps the rows whose points the predicate holds for.
-    pub(crate) fn keep_covered(&self, rows: &mut Vec<u32>, [x, y]: [&[f64]; 2]) {
+    /// Keeps the rows whose points the predicate holds for, given the x and the y of each.
+    pub(crate) fn keep_covered(&self, rows: &mut Vec<u32>, [x, y]: &[Vec<f64>; 2]) {
         let mut kept = 0;
         let least = if self.predicate == Predicate::Contains { Overlap::Inside } else { Overlap::Border };
         let mut points = [(0.0, 0.0); BATCH];
         let mut places = [Overlap::Outside; BATCH];
         for start in (0..rows.len()).step_by(BATCH) {
             let count = BATCH.min(rows.len() - start);
-            // A loop that does nothing else has many of these loads in flight at once.
-            points
-                .iter_mut()
-                .zip(&rows[start..])
-                .for_each(|(point, row)| *point = (x[*row as usize], y[*row as usize]));
+            points.iter_mut().zip(x[start..].iter().zip(&y[start..])).for_each(|(point, (x, y))| *point = (*x, *y));
             let points = &points[..count];
             match &self.form {
                 Form::Polygons(grid) => grid.locate_all(points, &mut places),

@@ -1,15 +1,22 @@
 //! A stream as of one commit: its definition and its segments.
 
-mod deletion;
+mod cutoff;
+mod deletions;
+mod keys;
 mod newest;
 mod remote;
+mod row_set;
 pub mod size_limit;
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-pub use self::deletion::{ArrivalSet, Cutoff};
+pub use self::cutoff::{ArrivalSet, Cutoff};
+pub use self::deletions::Deletion;
+pub(crate) use self::deletions::Deletions;
+pub use self::keys::KeySummary;
 pub use self::remote::RemoteStream;
+pub use self::row_set::{RowSet, RowSetBuilder};
 use crate::view::{Advisor, StreamViews, ViewReport};
 use crate::{CommitNumber, Filter, Micros, Segment, Slot, StreamDefinition};
 
@@ -20,9 +27,14 @@ pub struct Stream {
     pub floor: Micros,
     /// The last commit that has done more to it than append rows.
     pub rewritten: CommitNumber,
-    /// The latest cutoffs, oldest first, and a commit that none of them is after.
+    /// The last commit that has appended rows.
+    pub written: CommitNumber,
+    /// The latest cutoffs, oldest first, and a commit that no cutoff and no DELETE is after.
     pub(crate) cutoffs: Vec<Cutoff>,
     pub(crate) last_cutoff: CommitNumber,
+    pub(crate) deletions: Deletions,
+    /// The committed rows that the open transaction which looks at it has deleted.
+    pub pending_deletions: Vec<Arc<RowSet>>,
     /// Shared between snapshots, so that a small commit copies only the head.
     pub(crate) sealed: Arc<Vec<Arc<Segment>>>,
     /// The small segments, which live in the log and have no files of their own.
@@ -42,7 +54,10 @@ impl Stream {
             definition,
             floor,
             rewritten: CommitNumber(0),
+            written: CommitNumber(0),
             cutoffs: Vec::new(),
+            deletions: Deletions::default(),
+            pending_deletions: Vec::new(),
             last_cutoff: CommitNumber(0),
             sealed: Arc::default(),
             head: Vec::new(),
@@ -69,6 +84,20 @@ impl Stream {
     /// The segments that may have rows for a filter.
     pub fn segments_for(&self, filter: &Filter) -> Vec<Arc<Segment>> {
         self.segments().filter(|segment| filter.may_match(segment)).cloned().collect()
+    }
+
+    /// Fails if a segment that may have rows for a filter is known to be damaged.
+    pub fn check_sound(&self, filter: &Filter) -> crate::Result<()> {
+        let damaged = self.sealed.iter().filter(|segment| segment.is_damaged() && filter.may_match(segment));
+        match damaged.filter_map(|segment| segment.file()).next() {
+            Some(file) => Err(crate::Error::damaged(file.path(), "it has not been mended from another node")),
+            None => Ok(()),
+        }
+    }
+
+    /// How many rows it has here, with those that have expired and are not yet freed.
+    pub fn row_count(&self) -> usize {
+        self.segments().map(|segment| segment.live_count()).sum()
     }
 
     /// The slot that a segment is in at `now`.

@@ -4,7 +4,6 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
-use arrow::array::UInt32Array;
 use arrow::row::{RowConverter, SortField};
 use foldhash::HashMap;
 
@@ -42,16 +41,16 @@ impl Stream {
                 break;
             }
             let segment = segment.open();
-            let rows = UInt32Array::from(segment.select(filter)?);
-            let times = segment.times()?;
-            let arrivals = segment.arrivals()?;
+            let rows = segment.select(filter)?;
+            let times = segment.times_of(&rows)?;
+            let arrivals = segment.arrivals_of(&rows)?;
             let values = keys.iter().map(|key| Ok(crate::canonical_values(&key.read(&segment, &rows, columns)?)));
             let values = values.collect::<Result<Vec<_>>>()?;
             let encoded_keys = (!keys.is_empty()).then(|| converter.convert_columns(&values)).transpose()?;
             let mut bytes = 0;
-            for (index, row) in rows.values().iter().enumerate() {
+            for (index, row) in rows.iter().enumerate() {
                 let encoded_key = encoded_keys.as_ref().map_or(&[][..], |encoded_keys| encoded_keys.row(index).data());
-                let ranked = Reverse((times[*row as usize], arrivals[*row as usize], position, *row));
+                let ranked = Reverse((times[index], arrivals[index], position, *row));
                 match partitions.get_mut(encoded_key) {
                     Some(kept) if kept.len() < count => {
                         kept.push(ranked);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::Stream;
 use crate::aggregate::{Aggregation, Groups};
 use crate::{CommitNumber, Filter, Micros, Result, Segment};
+use crate::{Fingerprint, KeyProbe, RowSet};
 
 /// The nodes that have all of a stream's rows as of one commit.
 pub trait RemoteStream: Debug + Send + Sync {
@@ -15,6 +16,12 @@ pub trait RemoteStream: Debug + Send + Sync {
     /// The matching rows. `newest` gives partition columns and a count: a row that is not among that many newest of its
     /// partition may be left out.
     fn rows(&self, filter: &Filter, newest: Option<(&[usize], usize)>) -> Result<Vec<Arc<Segment>>>;
+
+    /// The matching rows that are in a set.
+    fn listed_rows(&self, filter: &Filter, rows: &Arc<RowSet>) -> Result<Vec<Arc<Segment>>>;
+
+    /// Those of some keys that a matching row has.
+    fn taken_keys(&self, filter: &Filter, probes: Vec<KeyProbe>) -> Result<Vec<Fingerprint>>;
 }
 
 impl Stream {

@@ -29,12 +29,13 @@ fn once<T>(slot: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
 impl Table {
     /// The position of the column that lookups go by: the first that holds shapes.
     pub fn shape_column(&self) -> Option<usize> {
-        self.definition.columns.iter().position(|column| column.data_type.is_spatial())
+        self.definition.columns.iter().position(|column| column.data_type.is_spatial() && !column.is_dropped)
     }
 
     /// All rows as one batch, whose positions the lookups give.
     pub fn all_rows(&self) -> Result<&RecordBatch> {
-        let schema = || Column::schema(&self.definition.columns);
+        let schema =
+            || self.chunks().next().map_or_else(|| Column::schema(&self.definition.columns), |(rows, _)| rows.schema());
         once(&self.lookups.rows, || Ok(concat_batches(&schema(), self.chunks().map(|(rows, _)| rows))?))
     }
 

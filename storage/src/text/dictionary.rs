@@ -3,8 +3,10 @@
 use std::hash::BuildHasher;
 use std::sync::{LazyLock, OnceLock};
 
+use crate::Result;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
+use std::ops::Range;
 
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
@@ -87,6 +89,28 @@ impl Dictionary {
             ids.insert_unique(HASHER.hash_one(value), id, |id| HASHER.hash_one(entry(text, ends, *id)));
         }
         id
+    }
+
+    /// The number of values, where each ends, and their text. The numbers take four bytes each.
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let numbers = std::iter::once(self.len() as u32).chain(self.ends.iter().copied());
+        numbers.flat_map(u32::to_le_bytes).chain(self.text.bytes()).collect()
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let (count, rest) = bytes.split_first_chunk()?;
+        let (ends, text) = rest.split_at_checked(4 * u32::from_le_bytes(*count) as usize)?;
+        let ends: Vec<_> = ends.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
+        let text = str::from_utf8(text).ok()?.to_owned();
+        let is_valid = ends.is_sorted() && ends.iter().all(|end| text.is_char_boundary(*end as usize));
+        is_valid.then(|| Self { text, ends, ids: OnceLock::new() })
+    }
+
+    /// One value of an encoded dictionary of `count` values, of which `read` gives ranges.
+    pub(crate) fn read_one(id: usize, count: usize, read: impl Fn(Range<usize>) -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+        let [before, end]: [u32; 2] = bincode::deserialize(&read(4 * id..4 * id + 8)?)?;
+        let text = 4 + 4 * count;
+        read(text + if id == 0 { 0 } else { before as usize }..text + end as usize)
     }
 
     pub fn bytes(&self) -> usize {

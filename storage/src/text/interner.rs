@@ -147,6 +147,11 @@ impl Interner {
         ids
     }
 
+    /// The values so far. Only [`Dictionary::get`] works on them.
+    pub fn dictionary(&self) -> &Dictionary {
+        &self.dictionary
+    }
+
     pub fn into_dictionary(self) -> Dictionary {
         self.dictionary.packed()
     }

@@ -85,6 +85,11 @@ impl Advisor {
         self.0.lock().entry(definition).or_insert(demand);
     }
 
+    /// Gives up all views, which may be of a column that has been dropped.
+    pub fn forget_all(&self) {
+        self.0.lock().clear();
+    }
+
     pub fn chosen(&self) -> Vec<Arc<ViewDefinition>> {
         let demands = self.0.lock();
         let mut chosen: Vec<_> =
@@ -161,7 +166,7 @@ pub(crate) fn choose(streams: &[StreamViews], now: Micros, budget: usize) {
     }
     candidates.sort_by(|a, b| b.0.total_cmp(&a.0));
     let mut room = budget as f64;
-    let mut rooms: Vec<_> = streams.iter().map(|stream| (stream.bytes / 10).max(MIN_STREAM_BUDGET) as f64).collect();
+    let mut rooms: Vec<_> = streams.iter().map(|stream| (stream.bytes / 4).max(MIN_STREAM_BUDGET) as f64).collect();
     let mut chosen = vec![Vec::new(); streams.len()];
     for (_, stream, definition, bytes) in candidates {
         if bytes <= room.min(rooms[stream]) {

@@ -4,7 +4,6 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::UInt32Array;
 use serde::{Deserialize, Serialize};
 
 use super::ViewDefinition;
@@ -43,20 +42,23 @@ impl TimeBucketing for Grain {
 
 impl CellView {
     pub fn build(definition: Arc<ViewDefinition>, segment: &OpenSegment, columns: &[Column]) -> Result<Self> {
-        let mut rows = match segment.postings(definition.keyword.as_slice())?.as_deref() {
-            Some([]) => (0..segment.rows() as u32).collect(),
-            Some([postings, ..]) => postings.to_vec(),
+        let mut rows = match segment.postings(definition.keyword.as_slice())?.map(|mut postings| postings.pop()) {
+            Some(Some(postings)) => postings,
+            Some(None) => (0..segment.rows() as u32).collect(),
             None => Vec::new(),
         };
+        segment.keep_live(&mut rows);
         let mut listed = Vec::new();
         if !definition.trim.is_whole() {
-            let times = segment.times()?;
             let kept = definition.trim.kept();
             let summed = definition.trim.summed();
-            let kept_rows = rows.into_iter().filter(|row| kept.contains(&times[*row as usize]));
-            (rows, listed) = kept_rows.partition(|row| summed.contains(&times[*row as usize]));
+            let mut times = segment.times_of(&rows)?.into_iter();
+            rows.retain(|row| {
+                let time = times.next().filter(|time| kept.contains(time));
+                listed.extend(time.filter(|time| !summed.contains(time)).map(|_| *row));
+                time.is_some_and(|time| summed.contains(&time))
+            });
         }
-        let rows = UInt32Array::from(rows);
         let grain = definition.grain.map(|grain| GroupKey::Time(Arc::new(Grain(grain))));
         let keys: Vec<_> = definition.columns.iter().copied().map(GroupKey::Column).chain(grain).collect();
         let grouping = group(segment, &rows, &keys, columns)?;
@@ -64,7 +66,8 @@ impl CellView {
             definition: &definition,
             segment,
             nodes: &segment.quadtree()?.nodes,
-            rows: rows.values(),
+            columns,
+            rows: &rows,
             groups: &grouping.groups,
             entry_of: vec![u32::MAX; grouping.sizes.len()],
             states: Vec::new(),
@@ -136,6 +139,7 @@ struct ChildEntries {
 struct ViewBuilder<'a> {
     definition: &'a ViewDefinition,
     segment: &'a OpenSegment,
+    columns: &'a [Column],
     nodes: &'a [Node],
     /// The rows that the view is of, and the group of each.
     rows: &'a [u32],
@@ -149,7 +153,11 @@ struct ViewBuilder<'a> {
 
 impl ViewBuilder<'_> {
     fn fold(&self, rows: &GroupedRows) -> Result<Vec<StateColumn>> {
-        self.definition.measures.iter().map(|measure| StateColumn::of(*measure, self.segment, rows)).collect()
+        self.definition
+            .measures
+            .iter()
+            .map(|measure| StateColumn::of(*measure, self.segment, self.columns, rows))
+            .collect()
     }
 
     /// Gives a node and its descendants their entries. The node's rows lie within the positions `among`.
@@ -208,7 +216,7 @@ impl ViewBuilder<'_> {
                 states.absorb(all, &children.entries, |entry| {
                     Some(self.entry_of[self.entry_groups[entry] as usize] as usize)
                 });
-                states.recount(*measure, self.segment)?;
+                states.recount(*measure, self.segment);
             }
         }
         present.iter().for_each(|group| self.entry_of[*group as usize] = u32::MAX);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use arrow::array::*;
 use arrow::datatypes::Int64Type;
-use stardb_storage::text::StopWords;
+
 use stardb_storage::*;
 
 #[derive(Debug, Clone, Default)]
@@ -30,16 +30,10 @@ fn commit(transaction: Transaction) -> Result<CommitNumber> {
 
 fn create(database: &Database) -> Result<CommitNumber> {
     let mut transaction = database.begin();
-    transaction.change(Change::CreateStream(Arc::new(StreamDefinition {
-        id: transaction.new_id(),
-        name: "s".into(),
-        columns: vec![Column::new("id", Type::Int8), Column::new("time", Type::Timestamptz)],
-        indexed: IndexedColumns { time: 1, location: None, keywords: None },
-        stop_words: StopWords::english(),
-        retention: None,
-        max_size: None,
-        replicas: 1,
-    })))?;
+    let columns = vec![Column::new("id", Type::Int8), Column::new("time", Type::Timestamptz)];
+    let indexed = IndexedColumns { time: 1, location: None, keywords: None };
+    let stream = StreamDefinition::new(transaction.new_id(), "s".into(), columns, indexed);
+    transaction.change(Change::CreateStream(Arc::new(stream)))?;
     commit(transaction)
 }
 
@@ -105,9 +99,9 @@ pub fn check(root: &Path, promises: &Promises, case: &str) -> Result<()> {
     let mut ids = Vec::new();
     let mut record = 0;
     let snapshot = database.snapshot();
-    for segment in snapshot.streams().flat_map(|stream| stream.segments()) {
+    for (stream, segment) in snapshot.streams().flat_map(|stream| stream.segments().map(move |own| (stream, own))) {
         segment.encode()?;
-        let column = segment.open().read(0, &Type::Int8.arrow(), &(0..segment.rows() as u32).collect())?;
+        let column = segment.open().read(0, &stream.definition.columns, &segment.live_rows())?;
         ids.extend(column.as_primitive::<Int64Type>().values().iter().copied());
     }
     RecordLog::open(&root.join("data/raft"), |number, bytes| {

@@ -8,7 +8,7 @@ use geo::coordinate_position::{CoordPos, coord_pos_relative_to_ring};
 use geo::{Geometry, LineString, MultiPolygon, Point, Polygon};
 use rand::prelude::*;
 use stardb_storage::space::{CellRanges, Predicate, Region, Shape, WGS84};
-use stardb_storage::text::StopWords;
+
 use stardb_storage::*;
 
 pub const HOUR: Micros = 3_600_000_000;
@@ -102,16 +102,9 @@ pub fn create_stream(database: &Database) {
     let types = [Type::Int8, Type::Timestamptz, Type::GEOMETRY, Type::Text, Type::Text, Type::Float8];
     let columns = ["id", "time", "loc", "text", "topic", "fare"].into_iter().zip(types);
     let mut transaction = database.begin();
-    let definition = StreamDefinition {
-        id: transaction.new_id(),
-        name: "s".into(),
-        columns: columns.map(|(name, data_type)| Column::new(name, data_type)).collect(),
-        indexed: IndexedColumns { time: 1, location: Some(2), keywords: Some(3) },
-        stop_words: StopWords::english(),
-        retention: None,
-        max_size: None,
-        replicas: 2,
-    };
+    let columns = columns.map(|(name, data_type)| Column::new(name, data_type)).collect();
+    let indexed = IndexedColumns { time: 1, location: Some(2), keywords: Some(3) };
+    let definition = StreamDefinition::new(transaction.new_id(), "s".into(), columns, indexed);
     transaction.change(Change::CreateStream(Arc::new(definition))).unwrap();
     commit(transaction);
 }
@@ -142,11 +135,11 @@ pub fn ids(stream: &Stream, filter: &Filter) -> Vec<i64> {
     let mut found = Vec::new();
     for segment in stream.segments_for(filter) {
         let segment = segment.open();
-        let arrivals = segment.arrivals().unwrap();
-        let rows = UInt32Array::from(segment.select(filter).unwrap());
-        let ids = segment.read(0, &Type::Int8.arrow(), &rows).unwrap();
+
+        let rows = segment.select(filter).unwrap();
+        let ids = segment.read(0, &stream.definition.columns, &rows).unwrap();
         let ids = ids.as_primitive::<arrow::datatypes::Int64Type>().values();
-        found.extend(rows.values().iter().map(|row| arrivals[*row as usize]).zip(ids.iter().copied()));
+        found.extend(segment.arrivals_of(&rows).unwrap().into_iter().zip(ids.iter().copied()));
     }
     found.sort();
     found.into_iter().map(|(_, id)| id).collect()

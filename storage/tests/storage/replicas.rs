@@ -69,10 +69,12 @@ fn a_replica_has_the_rows_of_its_cells_through_restarts_and_moves() {
             let next = random_cells(&mut random);
             let gained = next.without(&held);
             let copied = sent(stream(&whole).segments(), &gained);
-            copied.iter().for_each(|segment| replica.index_and_write(segment).unwrap());
+            copied.iter().for_each(|segment| replica.write_file(segment).unwrap());
             assert!(replica.replace_cells(&stream(&replica), &gained, commit, &copied).unwrap());
             held = next;
-            random.random_bool(0.3).then(|| replica.forget_cells(&stream(&replica), &held.complement()).unwrap());
+            random
+                .random_bool(0.3)
+                .then(|| replica.forget_cells(&stream(&replica), &held.complement(), false).unwrap());
             checkpoint(&replica);
             for (commit, then) in &earlier {
                 let as_of = stream(&replica).as_of(*commit).unwrap();

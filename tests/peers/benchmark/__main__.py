@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .. import servers
-from . import adaptive, city, cluster, extraction, standing, strain, systems, workload
+from . import adaptive, city, cluster, extraction, standing, storage, strain, systems, workload
 from .measure import Measured, agrees, agrees_but_for_rounded_points, measure
 
 CLIENTS = (1, 32)
@@ -46,6 +46,8 @@ def other_figures(arguments: argparse.Namespace, batches: list[Path], ours: Meas
         yield strain.growth(binary, rows)
         yield strain.beyond_memory(binary, batches, ours)
         yield extraction.measure(binary, batches)
+    if not arguments.no_storage:
+        yield from storage.measure(binary, batches, rows, "ClickHouse" in arguments.peers)
     if not arguments.no_cluster:
         yield from cluster.measure(binary, batches, rows)
 
@@ -57,6 +59,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--no-inserts", action="store_true", help="skip the small statements, which need pgbench")
     parser.add_argument("--no-strain", action="store_true", help="skip the figures that have no peer")
+    parser.add_argument("--no-storage", action="store_true", help="skip sizes, keys, deletions and little memory")
     parser.add_argument("--no-standing", action="store_true", help="skip the continuous queries")
     parser.add_argument("--no-cluster", action="store_true", help="skip the clusters")
     arguments = parser.parse_args()

@@ -267,6 +267,27 @@ impl Engine {
         Ok(())
     }
 
+    /// Removes those of a query's kept messages whose `seq` is in an ascending list.
+    pub(super) fn delete_messages(&mut self, query: ObjectId, seqs: &[u64]) {
+        let Some(history) = self.queries.all.get_mut(&query).map(|query| &mut query.history) else { return };
+        history.messages.retain(|message| seqs.binary_search(&message.seq).is_err());
+        history.bytes = history.messages.iter().map(|message| message.bytes()).sum();
+        if self.outbox.progress_log.is_some() {
+            history
+                .unlogged
+                .extend(seqs.iter().map(|seq| Arc::new(Message { seq: *seq, time: self.time, parts: Vec::new() })));
+        }
+        self.outbox.touched.insert(query);
+        self.outbox.is_urgent = true;
+    }
+
+    /// Replaces the progress log's records with one whole record, which has nothing that has been deleted.
+    pub fn rewrite_progress(&mut self) -> Result<()> {
+        let record = self.whole_progress()?;
+        let written = self.outbox.progress_log.as_mut().map_or(Ok(()), |journal| journal.write(record, true));
+        written.inspect_err(|error| self.halt(error))
+    }
+
     /// Sends the queued messages, after writing any progress record that they depend on.
     pub fn flush(&mut self) {
         self.stop_failed();

@@ -21,6 +21,7 @@ use crate::program::Strategy;
 use crate::program::sink::{self, MessageContent, PendingChanges, Sink};
 use crate::progress::QueryProgress;
 use crate::spec::Operation;
+use stardb_storage::Column;
 
 impl Engine {
     pub(super) fn create(&mut self, definition: &Arc<QueryDefinition>) {
@@ -109,7 +110,7 @@ impl Engine {
             if is_new {
                 query.instant = engine.time;
             }
-            messages.into_iter().for_each(|message| query.history.push(message));
+            crate::progress::without_deleted(messages).into_iter().for_each(|message| query.history.push(message));
             query.history.trim(engine.time.saturating_sub(definition.limits.history), definition.limits.history_size);
             query.published =
                 published.map(|rows| Box::new(Published { rows: PendingChanges::new(Some(&rows)), error: None }));
@@ -362,6 +363,21 @@ impl Engine {
             };
             let readers = self.queries.all.iter().filter(|(_, query)| reads_it(query));
             self.queries.failed.extend(readers.map(|(reader, _)| (*reader, error.clone())).collect::<Vec<_>>());
+            self.stop_failed();
+        }
+    }
+
+    /// Ends the bare queries that use a column which has been dropped.
+    pub(super) fn drop_columns(&mut self, relation: ObjectId, from: &[Column], to: &[Column]) {
+        for position in super::suspension::drops_column(from, to) {
+            let error =
+                Code::UndefinedColumn.error(format_args!("column \"{}\" has been dropped", from[position].name));
+            let uses_it = |Program { definition, parameters, .. }: &Program| {
+                definition.reads.iter().any(|read| read.id == relation)
+                    && crate::uses_column(definition, (relation, position), parameters, &self.runtime, &self.snapshot)
+            };
+            let users = self.queries.all.iter().filter(|(_, query)| !query.is_named() && uses_it(&query.program));
+            self.queries.failed.extend(users.map(|(user, _)| (*user, error.clone())).collect::<Vec<_>>());
             self.stop_failed();
         }
     }

@@ -262,8 +262,12 @@ impl Engine {
 
     fn apply(&mut self, commit: &Commit) {
         for change in commit.changes() {
-            if let Change::Drop { id, name } = change {
-                self.drop_relation(*id, name);
+            match change {
+                Change::Drop { id, name } => self.drop_relation(*id, name),
+                Change::AlterStream { from, to } => self.drop_columns(from.id, &from.columns, &to.columns),
+                Change::AlterTable { from, to } => self.drop_columns(from.id, &from.columns, &to.columns),
+                Change::DeleteMessages { query, seqs } => self.delete_messages(*query, seqs),
+                _ => {}
             }
         }
         let suspended = self.suspend_for(commit);

@@ -9,6 +9,11 @@ use super::{Engine, new_graphs};
 use crate::graph::stream_in;
 use crate::program::Strategy;
 use crate::program::sink::PendingChanges;
+use crate::spec::Operation;
+use stardb_storage::{Column, Snapshot, Stream};
+use stardb_types::Result;
+use std::collections::HashMap;
+use std::sync::Arc;
 
 /// A query that has been disconnected, to start again from a later snapshot.
 pub(super) struct Suspended {
@@ -16,7 +21,39 @@ pub(super) struct Suspended {
     pending: Option<PendingChanges>,
     /// Whether the query's whole result has been subtracted from `pending`.
     is_subtracted: bool,
+    /// The rows that the commit has added to the query's sole stream, if only those that it has deleted have been subtracted.
+    added: Option<Arc<Stream>>,
     needs_planning: bool,
+}
+
+/// The rows that a commit has deleted from a stream, and those that it has added.
+#[derive(Clone)]
+struct Correction {
+    deleted: Vec<Arc<Stream>>,
+    added: Arc<Stream>,
+}
+
+impl Correction {
+    /// `None` if the commit has changed anything else.
+    fn of(commit: &Commit, before: &Snapshot, id: ObjectId) -> Result<Option<Self>> {
+        let mut deleted = Vec::new();
+        for change in commit.changes() {
+            match change {
+                Change::DeleteRows { id: own, rows, .. } if *own == id => {
+                    deleted.push(Arc::new(stream_in(before, id)?.only(rows)?))
+                }
+                Change::DeleteRows { .. } => {}
+                _ => return Ok(None),
+            }
+        }
+        let added = commit.appended().filter(|(own, _)| *own == id).map(|(_, segment)| segment.clone());
+        Ok(Some(Self { deleted, added: Arc::new(stream_in(&commit.snapshot, id)?.with_rows(&Vec::from_iter(added))) }))
+    }
+}
+
+/// The positions of the columns that an alteration drops.
+pub(super) fn drops_column(from: &[Column], to: &[Column]) -> impl Iterator<Item = usize> {
+    (0..from.len()).filter(|position| to[*position].is_dropped && !from[*position].is_dropped)
 }
 
 impl Engine {
@@ -27,6 +64,11 @@ impl Engine {
             Change::Truncate { id, .. } => Some((*id, Micros::MAX, false)),
             Change::HideBefore { id, .. } | Change::CutOff { id, .. } => Some((*id, Micros::MAX, false)),
             Change::DeleteArrivals { id, rows, .. } => Some((*id, rows.latest, false)),
+            Change::DeleteRows { id, rows, .. } => Some((*id, *rows.times.end(), false)),
+            // The synopses hold whole rows of a table.
+            Change::AlterTable { from, to } if drops_column(&from.columns, &to.columns).next().is_some() => {
+                Some((from.id, Micros::MAX, false))
+            }
             Change::AlterStream { from, to }
                 if (from.retention, &from.stop_words) != (to.retention, &to.stop_words) =>
             {
@@ -34,7 +76,7 @@ impl Engine {
             }
             _ => None,
         });
-        let disruptions: Vec<_> = disruptions.filter(|(id, ..)| stream_in(&self.snapshot, *id).is_ok()).collect();
+        let disruptions: Vec<_> = disruptions.filter(|(id, ..)| self.snapshot.with_id(*id).is_some()).collect();
         if disruptions.is_empty() {
             return Vec::new();
         }
@@ -46,15 +88,19 @@ impl Engine {
         let is_hit = |(stream, time_window): (ObjectId, TimeWindow)| {
             disruptions.iter().any(|(id, latest, _)| *id == stream && latest >= time_window.at(self.time).start())
         };
-        let is_affected = |query: &RunningQuery| match (&query.body, &query.program.strategy) {
+        let is_affected = |query: &RunningQuery| {
+            match (&query.body, &query.program.strategy) {
             (QueryBody::Reevaluated(_), _) => false,
             (QueryBody::Stopped, _) if self.outbox.failure.is_some() || !query.is_named() => false,
             (_, Strategy::Panes(indexed)) => is_hit((indexed.stream.id, indexed.time_window)),
-            (_, Strategy::Operators(plan)) => plan.spec.streams().any(is_hit),
+            (_, Strategy::Operators(plan)) => plan.spec.streams().any(is_hit) || plan.spec.parts().iter().any(|part| {
+                matches!(&part.operation, Operation::Table(table, _) if disruptions.iter().any(|(id, ..)| *id == table.id))
+            }),
             _ => false,
+        }
         };
         let affected = self.queries.all.iter().filter(|(_, query)| is_affected(query)).map(|(id, _)| *id);
-        self.suspend(affected.collect(), only_loses, needs_planning)
+        self.suspend(affected.collect(), Some(commit), only_loses, needs_planning)
     }
 
     /// Goes back to an earlier time. Rows that come back into a window enter it again.
@@ -67,7 +113,7 @@ impl Engine {
             .all
             .iter()
             .filter(|(_, query)| matches!(query.body, QueryBody::Panes(..) | QueryBody::Operators(_)));
-        let suspended = self.suspend(running.map(|(id, _)| *id).collect(), false, false);
+        let suspended = self.suspend(running.map(|(id, _)| *id).collect(), None, false, false);
         self.time = time;
         [self.stepwise, self.periodic] = new_graphs(&self.snapshot, time, &self.watchdog);
         self.periods.iter_mut().for_each(|(length, period)| period.instant = time - time.rem_euclid(*length));
@@ -78,23 +124,56 @@ impl Engine {
         self.stop_failed();
     }
 
-    fn suspend(&mut self, mut affected: Vec<ObjectId>, only_loses: bool, needs_planning: bool) -> Vec<Suspended> {
+    fn suspend(
+        &mut self,
+        mut affected: Vec<ObjectId>,
+        commit: Option<&Commit>,
+        only_loses: bool,
+        needs_planning: bool,
+    ) -> Vec<Suspended> {
         affected.sort_unstable();
         let mut suspended = Vec::new();
+        let mut corrections = HashMap::new();
         for id in affected {
             self.with_query(id, |engine, query| {
                 let has_sync = query.program.period.is_some();
                 let mut is_subtracted = false;
+                let mut added = None;
                 match (query.is_rstream(), &mut query.body) {
                     // Build the result now, since it stays valid until the query's next refresh.
                     (true, _) if has_sync => _ = engine.latest(query),
                     (false, QueryBody::Operators(sink)) if !(only_loses && sink.ignores_losses()) => {
-                        sink.add_present(engine.graph(has_sync), -1)?;
-                        is_subtracted = true;
+                        let sole = query.program.incremental_plan().and_then(|plan| plan.spec.sole_stream());
+                        let correction =
+                            commit.zip(sole).filter(|_| sink.failure().is_none()).map(|(commit, stream)| {
+                                corrections
+                                    .entry(stream)
+                                    .or_insert_with(|| Correction::of(commit, &engine.snapshot, stream))
+                                    .clone()
+                            });
+                        match correction.transpose()?.flatten() {
+                            Some(correction) => {
+                                correction
+                                    .deleted
+                                    .iter()
+                                    .try_for_each(|rows| sink.add_result_of(rows, engine.graph(has_sync), -1))?;
+                                added = Some(correction.added);
+                            }
+                            None => {
+                                sink.add_present(engine.graph(has_sync), -1)?;
+                                is_subtracted = true;
+                            }
+                        }
                     }
                     _ => query.set_latest(None),
                 }
-                suspended.push(Suspended { id, pending: engine.disconnect(query), is_subtracted, needs_planning });
+                suspended.push(Suspended {
+                    id,
+                    pending: engine.disconnect(query),
+                    is_subtracted,
+                    added,
+                    needs_planning,
+                });
                 Ok(())
             });
         }
@@ -102,7 +181,7 @@ impl Engine {
         suspended
     }
 
-    pub(super) fn restart(&mut self, Suspended { id, pending, is_subtracted, needs_planning }: Suspended) {
+    pub(super) fn restart(&mut self, Suspended { id, pending, is_subtracted, added, needs_planning }: Suspended) {
         self.with_query(id, |engine, query| {
             if needs_planning {
                 query.program = engine.plan(&query.program.definition, query.program.parameters.clone())?;
@@ -110,6 +189,10 @@ impl Engine {
             let is_logged = engine.outbox.progress_log.is_some() && query.is_named() && !query.is_rstream();
             let pending = pending.filter(|_| !query.is_rstream()).unwrap_or_else(|| PendingChanges::cleared(is_logged));
             engine.connect(query, pending, is_subtracted)?;
+            if let (Some(added), QueryBody::Operators(sink)) = (added, &mut query.body) {
+                sink.forget_failure();
+                sink.add_result_of(&added, engine.graph(query.program.period.is_some()), 1)?;
+            }
             engine.outbox.touched.insert(id);
             query.body.mark_changed();
             if query.program.period.is_none() { engine.drain_sink(query, true) } else { Ok(()) }

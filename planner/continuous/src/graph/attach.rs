@@ -114,7 +114,7 @@ impl Graph {
         self.busy.remove(&id);
         self.now_windows.remove(&id);
         match &*node.key {
-            NodeKey::Operation(Operation::Table(table), ..) => _ = self.tables.remove(&table.id),
+            NodeKey::Operation(Operation::Table(..), ..) => _ = self.tables.remove(&id),
             NodeKey::Operation(Operation::Query(query), ..) => _ = self.results.remove(&query.id),
             _ => {}
         }
@@ -228,9 +228,9 @@ impl Graph {
                 let only_grows = source.time_window.from.is_none() && sampling.is_none();
                 (NodeBody::Stream(source), ChangeProperties { only_grows, ..changing })
             }
-            (Operation::Table(table), _) => match self.snapshot.with_id(table.id) {
+            (Operation::Table(table, width), _) => match self.snapshot.with_id(table.id) {
                 Some(Relation::Table(found)) => {
-                    (NodeBody::Table(found.clone()), ChangeProperties { is_steady: true, ..changing })
+                    (NodeBody::Table(found.clone(), *width), ChangeProperties { is_steady: true, ..changing })
                 }
                 _ => return Err(Code::UndefinedTable.error(format_args!("relation \"{}\" does not exist", table.name))),
             },
@@ -248,7 +248,7 @@ impl Graph {
         let id = self.insert(key, body, inputs, properties, name_of((plan, self.is_stepwise, owner)))?;
         self.use_node(id, options, attachment);
         match &plan.operation {
-            Operation::Table(table) => _ = self.tables.insert(table.id, id),
+            Operation::Table(..) => _ = self.tables.insert(id),
             Operation::Query(query) => _ = self.results.insert(query.id, id),
             Operation::Temporal(_) => _ = self.timed.insert(id),
             Operation::Now(_) => _ = self.now_windows.insert(id, options.config.lifetime),

@@ -9,6 +9,7 @@ use super::saved::StreamPosition;
 use super::{Graph, NodeBody, NodeId, stream_in};
 use crate::delta::Delta;
 use crate::operators::{Operator, Round};
+use stardb_storage::Stream;
 
 /// An operator is loaded in batches of `max_bytes / ROW_BYTES` rows, and can free memory after each.
 const ROW_BYTES: usize = 2048;
@@ -29,6 +30,8 @@ pub(super) enum DumpExtent<'a> {
     Present,
     Since(StreamPosition),
     Past(&'a PastStreams),
+    /// Only these rows of the one stream.
+    Only(&'a Stream),
 }
 
 pub(super) type Out<'a> = &'a mut dyn FnMut(Delta) -> Result<()>;
@@ -54,6 +57,11 @@ impl Graph {
         self.watched((id, &self.nodes[&id].users), true, || self.dump_of(id, DumpExtent::Present, out))
     }
 
+    /// Gives what some rows of a stream contribute to a node, if that is its [sole](crate::spec::OperatorPlan::sole_stream) one.
+    pub fn dump_only(&self, id: NodeId, rows: &Stream, out: Out) -> Result<()> {
+        self.watched((id, &self.nodes[&id].users), true, || self.dump_of(id, DumpExtent::Only(rows), out))
+    }
+
     pub(super) fn dump_of(&self, id: NodeId, extent: DumpExtent, out: Out) -> Result<()> {
         let node = &self.nodes[&id];
         let mut out = |delta: Delta| {
@@ -71,6 +79,9 @@ impl Graph {
                     out(source.stamped(stream, &segment, &rows)?.0)
                 })
             }
+            (NodeBody::Stream(source), DumpExtent::Only(rows)) => {
+                source.dump(rows, self.time, None, &mut |delta, _| out(delta))
+            }
             (NodeBody::Stream(source), _) => {
                 let since = if let DumpExtent::Since(since) = extent { Some(since) } else { None };
                 source.dump(self.stream(source.stream)?, self.time, since, &mut |delta, stamps| {
@@ -78,9 +89,9 @@ impl Graph {
                 })
             }
             (NodeBody::Store(store), _) => out(store.window.current_rows()?),
-            (NodeBody::Table(table), _) => {
-                table.chunks().try_for_each(|(rows, _)| out(Delta::of(rows.columns().to_vec(), rows.num_rows(), 0, 1)))
-            }
+            (NodeBody::Table(table, width), _) => table
+                .chunks()
+                .try_for_each(|(rows, _)| out(Delta::of(rows.columns()[..*width].to_vec(), rows.num_rows(), 0, 1))),
             (NodeBody::Operator(operator), _) => {
                 let mut uncounted = Round::at(self.time, node.max_bytes);
                 self.replay(&**operator, &node.inputs, extent, &mut uncounted, &mut |rows, round| {

@@ -43,7 +43,8 @@ type Users = IndexSet<ObjectId, RandomState>;
 enum NodeBody {
     Stream(Source),
     Store(Box<RowWindowStore>),
-    Table(Arc<Table>),
+    /// A table, and how many of its columns the node gives.
+    Table(Arc<Table>, usize),
     Operator(Box<dyn Operator>),
 }
 
@@ -74,7 +75,7 @@ impl Node {
         match &self.body {
             NodeBody::Store(store) => store.window.bytes(),
             NodeBody::Operator(operator) => operator.bytes(),
-            NodeBody::Stream(_) | NodeBody::Table(_) => 0,
+            NodeBody::Stream(_) | NodeBody::Table(..) => 0,
         }
     }
 
@@ -113,7 +114,7 @@ pub(super) struct Graph {
     next_id: NodeId,
     source_groups: HashMap<(ObjectId, TimeWindow), SourceGroup>,
     timelines: HashMap<ObjectId, Timeline>,
-    tables: HashMap<ObjectId, NodeId>,
+    tables: BTreeSet<NodeId>,
     /// The nodes that hold the results of queries which other queries read.
     results: HashMap<ObjectId, NodeId>,
     /// The operators that the clock alone can change.
@@ -144,7 +145,7 @@ impl Graph {
             next_id: 0,
             source_groups: HashMap::default(),
             timelines: HashMap::default(),
-            tables: HashMap::default(),
+            tables: BTreeSet::new(),
             results: HashMap::default(),
             timed: BTreeSet::new(),
             now_windows: HashMap::default(),

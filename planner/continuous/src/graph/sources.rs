@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, UInt32Array};
+use arrow::array::ArrayRef;
 use foldhash::HashMap;
 use stardb_query::scan::{Attribute, TimeWindow};
 use stardb_storage::{Filter, Micros, ObjectId, OpenSegment, Relation, Segment, Snapshot, Stream};
@@ -90,7 +90,7 @@ impl PendingRows {
 }
 
 impl Source {
-    fn read(&self, stream: &Stream, segment: &OpenSegment, rows: &UInt32Array) -> Result<Vec<ArrayRef>> {
+    fn read(&self, stream: &Stream, segment: &OpenSegment, rows: &[u32]) -> Result<Vec<ArrayRef>> {
         self.attributes.iter().map(|attribute| attribute.read(&stream.definition, segment, rows)).collect()
     }
 
@@ -102,10 +102,8 @@ impl Source {
 
     /// Some rows, each with its stamp.
     pub fn stamped(&self, stream: &Stream, segment: &OpenSegment, rows: &[u32]) -> Result<(Delta, Vec<Stamp>)> {
-        let rows = UInt32Array::from(rows.to_vec());
-        let times = segment.times()?;
-        let stamps = rows.values().iter().map(|row| times[*row as usize]).zip(segment.arrivals_of(&rows)?).collect();
-        Ok((Delta::of(self.read(stream, segment, &rows)?, rows.len(), 0, 1), stamps))
+        let stamps = segment.times_of(rows)?.into_iter().zip(segment.arrivals_of(rows)?).collect();
+        Ok((Delta::of(self.read(stream, segment, rows)?, rows.len(), 0, 1), stamps))
     }
 
     pub fn sampled(&self, rows: Delta, stamps: Vec<Stamp>) -> Result<(Delta, Vec<Stamp>)> {
@@ -140,10 +138,11 @@ impl Source {
             let segment = segment.open();
             let mut rows = segment.select(&filter)?;
             if let Some(since) = since {
-                let arrivals = segment.arrivals()?;
-                let times = segment.times()?;
-                rows.retain(|row| {
-                    arrivals[*row as usize].commit > since.commit || was_future(times[*row as usize], since)
+                let mut stamps = segment.arrivals_of(&rows)?.into_iter().zip(segment.times_of(&rows)?);
+                rows.retain(|_| {
+                    stamps
+                        .next()
+                        .is_some_and(|(arrival, time)| arrival.commit > since.commit || was_future(time, since))
                 });
             }
             for rows in rows.chunks(ROUND_ROWS) {
@@ -245,18 +244,21 @@ impl Graph {
         out: &mut dyn FnMut(RoundChanges),
     ) {
         let mut round_changes = self.start_round();
-        for id in self.tables.values().copied().collect::<Vec<_>>() {
-            let Some(NodeBody::Table(current)) = self.nodes.get_mut(&id).map(|node| &mut node.body) else { continue };
-            if let Some(Relation::Table(table)) = snapshot.relation(&current.definition.name)
-                && table.definition.id == current.definition.id
+        for id in self.tables.clone() {
+            let Some(NodeBody::Table(current, width)) = self.nodes.get_mut(&id).map(|node| &mut node.body) else {
+                continue;
+            };
+            if let Some(Relation::Table(table)) = snapshot.with_id(current.definition.id)
                 && !Arc::ptr_eq(table, current)
             {
                 let old = std::mem::replace(current, table.clone());
+                let width = *width;
                 let step = if self.is_stepwise { TABLE_STEP } else { 0 };
                 let delta = || {
-                    let changes = [(table.rows_not_in(&old)?, 1), (old.rows_not_in(table)?, -1)];
-                    let parts = changes.iter().flat_map(|(batches, count)| {
-                        batches.iter().map(|rows| Delta::of(rows.columns().to_vec(), rows.num_rows(), step, *count))
+                    let parts = table.changes_since(&old)?.into_iter().zip([1, -1]).flat_map(|(batches, count)| {
+                        batches
+                            .into_iter()
+                            .map(move |rows| Delta::of(rows.columns()[..width].to_vec(), rows.num_rows(), step, count))
                     });
                     Delta::merge(parts.collect())
                 };
@@ -347,9 +349,10 @@ impl Graph {
             let counting = time_window.at(self.time);
             let runs = rows.chunk_by(|a, b| a.0 == b.0).map(|run| (&segments[run[0].0 as usize], run));
             let pieces = runs.filter(|((stream, _), _)| *stream == id).map(|((_, segment), run)| {
-                let times = segment.times()?;
-                let rows = run.iter().map(|(_, row)| *row).filter(|row| counting.contains(&times[*row as usize]));
-                Ok(SegmentRows { segment: segment.clone(), rows: rows.collect(), count: 1 })
+                let mut rows = Vec::from_iter(run.iter().map(|(_, row)| *row));
+                let mut times = segment.times_of(&rows)?.into_iter();
+                rows.retain(|_| times.next().is_some_and(|time| counting.contains(&time)));
+                Ok(SegmentRows { segment: segment.clone(), rows, count: 1 })
             });
             match pieces.collect::<Result<Vec<_>>>() {
                 Ok(pieces) => self.deliver((id, time_window), &pieces, steps, &mut round_changes),
@@ -381,7 +384,7 @@ impl Graph {
         let mut failed = Vec::new();
         for (position, piece) in pieces.iter().enumerate() {
             let found = group.index.matcher(&piece.segment).and_then(|matcher| {
-                matcher.matches(piece.rows.iter().copied(), |id, row| {
+                matcher.matches(&piece.rows, |id, row| {
                     let lists = matches.entry(id).or_default();
                     match lists.last_mut().filter(|(last, _)| *last == position) {
                         Some((_, rows)) => rows.push(row),
@@ -461,7 +464,7 @@ fn in_order(segments: &[(ObjectId, Arc<OpenSegment>)]) -> Result<Vec<(u32, u32)>
             segment
                 .times()?
                 .iter()
-                .zip(segment.arrivals()?)
+                .zip(segment.arrivals_of(&segment.live_rows())?)
                 .zip(0..)
                 .map(|((time, arrival), row)| ((*time, arrival), (position, row))),
         );
@@ -475,7 +478,7 @@ impl NodeBody {
         match self {
             Self::Stream(source) => Some(source),
             Self::Store(store) => Some(&store.source),
-            Self::Table(_) | Self::Operator(_) => None,
+            Self::Table(..) | Self::Operator(_) => None,
         }
     }
 }

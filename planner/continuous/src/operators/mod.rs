@@ -249,7 +249,7 @@ pub(super) fn build(
         Operation::Top { order, skip, fetch } => {
             (Box::new(top::Top::new(order, (*skip, *fetch), types, only_grows)?), false)
         }
-        Operation::Stream { .. } | Operation::Rows { .. } | Operation::Table(_) => {
+        Operation::Stream { .. } | Operation::Rows { .. } | Operation::Table(..) => {
             return Err(Error::internal("a source is not an operator"));
         }
     };

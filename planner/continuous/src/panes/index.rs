@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use foldhash::HashMap;
 use stardb_storage::space::{Rect, on_globe, read_point};
-use stardb_storage::text::InvertedIndex;
+use stardb_storage::text::{Dictionary, IdLists};
 use stardb_storage::{Error, Filter, Micros, OpenSegment, Result, Stream};
+use std::sync::Arc;
 
 /// Level zero is one cell, which also lists the filters without a region.
 const LEVELS: usize = 21;
@@ -155,27 +156,28 @@ impl QueryIndex {
                 list.is_sorted = true;
             }
         }
-        let text = if self.keywords.is_empty() { None } else { segment.text()? };
-        let numbers = (0..text.map_or(0, |text| text.dictionary.len())).map(|_| AtomicU32::new(UNKNOWN)).collect();
-        Ok(Matcher { index: self, segment, text, numbers })
+        let dictionary = if self.keywords.is_empty() { None } else { segment.dictionary()?.map(Arc::as_ref) };
+        let numbers = (0..dictionary.map_or(0, Dictionary::len)).map(|_| AtomicU32::new(UNKNOWN)).collect();
+        Ok(Matcher { index: self, segment, dictionary, numbers })
     }
 
     fn matches(
         &self,
         segment: &OpenSegment,
-        rows: impl Iterator<Item = u32>,
+        rows: &[u32],
         mut terms: Terms,
         mut found: impl FnMut(u32, u32),
     ) -> Result<Vec<(u32, Error)>> {
-        let [x, y] = segment.points()?;
-        let times = segment.times()?;
+        let [x, y] = segment.points_of(&rows[..rows.partition_point(|row| (*row as usize) < segment.point_count())])?;
+        let times = segment.times_of(rows)?;
         // For each level in use, the cell of the last row and its lists.
         let mut levels: Vec<(usize, Option<Cell>, Lists)> =
             (0..LEVELS).filter(|level| self.levels[*level] > 0).map(|level| (level, None, [&[][..]; 2])).collect();
         let mut failed = Vec::new();
-        for row in rows {
-            let Some((&x, &y)) = x.get(row as usize).zip(y.get(row as usize)) else {
-                self.match_unindexed(segment, row, &mut terms, &mut found, &mut failed)?;
+        for (position, row) in rows.iter().copied().enumerate() {
+            terms.move_to(position);
+            let Some((&x, &y)) = x.get(position).zip(y.get(position)) else {
+                self.match_unindexed(segment, (row, times[position]), &mut terms, &mut found, &mut failed)?;
                 continue;
             };
             for (level, last, lists) in &mut levels {
@@ -187,9 +189,9 @@ impl QueryIndex {
                 let mut test = |candidate: &Candidate, terms: &mut Terms| {
                     if candidate.is_exact || {
                         let filter = &self.filters[&candidate.id].filter;
-                        filter.times.contains(&times[row as usize])
+                        filter.times.contains(&times[position])
                             && filter.regions.iter().all(|region| region.covers(x, y))
-                            && terms.has_all(row, &filter.terms)
+                            && terms.has_all(&filter.terms)
                     } {
                         found(candidate.id, row);
                     }
@@ -198,12 +200,12 @@ impl QueryIndex {
                 lists[0].iter().filter(is_near).for_each(|candidate| test(candidate, &mut terms));
                 if lists[1].len() <= SHORT_LIST {
                     for candidate in lists[1].iter().filter(is_near) {
-                        if terms.keywords(row, self).contains(&candidate.keyword) {
+                        if terms.keywords(self).contains(&candidate.keyword) {
                             test(candidate, &mut terms);
                         }
                     }
                 } else {
-                    for position in 0..terms.keywords(row, self).len() {
+                    for position in 0..terms.keywords(self).len() {
                         let listed = with_keyword(lists[1], terms.keywords[position]);
                         listed.filter(is_near).for_each(|candidate| test(candidate, &mut terms));
                     }
@@ -221,24 +223,24 @@ impl QueryIndex {
     fn match_unindexed(
         &self,
         segment: &OpenSegment,
-        row: u32,
+        (row, time): (u32, Micros),
         terms: &mut Terms,
         found: &mut impl FnMut(u32, u32),
         failed: &mut Vec<(u32, Error)>,
     ) -> Result<()> {
         let is_somewhere = |value: &&[u8]| read_point(value).is_none_or(|(x, y)| !on_globe(x, y) && !(x + y).is_nan());
         let location = segment.unindexed_location(row)?.filter(is_somewhere);
-        let time = segment.times()?[row as usize];
+
         let candidates: Vec<u32> = match (location, self.lists_of((0, 0, 0))) {
             (Some(_), _) => self.filters.keys().copied().collect(),
             (None, [plain, keyed]) => {
-                let keyed = terms.keywords(row, self).iter().flat_map(|keyword| with_keyword(keyed, *keyword));
+                let keyed = terms.keywords(self).iter().flat_map(|keyword| with_keyword(keyed, *keyword));
                 plain.iter().chain(keyed).map(|candidate| candidate.id).collect()
             }
         };
         for id in candidates {
             let filter = &self.filters[&id].filter;
-            if filter.times.contains(&time) && terms.has_all(row, &filter.terms) {
+            if filter.times.contains(&time) && terms.has_all(&filter.terms) {
                 let mut covered =
                     filter.regions.iter().map(|region| location.map_or(Ok(false), |value| region.covers_value(value)));
                 match covered.find(|result| !matches!(result, Ok(true))) {
@@ -255,16 +257,17 @@ impl QueryIndex {
 pub struct Matcher<'a> {
     index: &'a QueryIndex,
     segment: &'a OpenSegment,
-    text: Option<&'a InvertedIndex>,
+    dictionary: Option<&'a Dictionary>,
     /// The keyword number of each term of the segment that has been looked up.
     numbers: Vec<AtomicU32>,
 }
 
 impl Matcher<'_> {
-    /// Calls `found(filter, row)` for each match among some rows. Returns the filters that could
+    /// Calls `found(filter, row)` for each match among some ascending rows. Returns the filters that could
     /// not be tested on some row.
-    pub fn matches(&self, rows: impl Iterator<Item = u32>, found: impl FnMut(u32, u32)) -> Result<Vec<(u32, Error)>> {
-        let terms = Terms { text: self.text, numbers: &self.numbers, ..Terms::default() };
+    pub fn matches(&self, rows: &[u32], found: impl FnMut(u32, u32)) -> Result<Vec<(u32, Error)>> {
+        let lists = self.dictionary.map(|_| self.segment.terms_of(rows)).transpose()?;
+        let terms = Terms { text: self.dictionary.zip(lists.as_ref()), numbers: &self.numbers, ..Terms::default() };
         self.index.matches(self.segment, rows, terms, found)
     }
 }
@@ -274,42 +277,35 @@ fn with_keyword(list: &[Candidate], keyword: u32) -> impl Iterator<Item = &Candi
     later.iter().take_while(move |candidate| candidate.keyword == keyword)
 }
 
-/// The terms of the row at hand, read when they are first needed.
+/// The terms of the row at hand.
 #[derive(Default)]
 struct Terms<'a> {
-    text: Option<&'a InvertedIndex>,
+    text: Option<(&'a Dictionary, &'a IdLists)>,
     numbers: &'a [AtomicU32],
-    row: Option<u32>,
-    ids: Vec<u32>,
+    /// Which of the lists is the row's.
+    position: usize,
     keywords: Vec<u32>,
     has_keywords: bool,
 }
 
 impl Terms<'_> {
-    fn read(&mut self, row: u32) {
-        if self.row != Some(row) {
-            self.row = Some(row);
-            self.ids.clear();
-            self.has_keywords = false;
-            if let Some(text) = self.text {
-                text.append_ids(text.span(row as usize), &mut self.ids);
-            }
-        }
+    fn move_to(&mut self, position: usize) {
+        self.position = position;
+        self.has_keywords = false;
     }
 
     /// The numbers of the row's terms that are some filter's keyword.
-    fn keywords(&mut self, row: u32, index: &QueryIndex) -> &[u32] {
-        self.read(row);
+    fn keywords(&mut self, index: &QueryIndex) -> &[u32] {
         let had_keywords = self.has_keywords;
         self.has_keywords = true;
-        if let Some(text) = self.text
+        if let Some((dictionary, lists)) = self.text
             && !had_keywords
         {
             self.keywords.clear();
-            for id in &self.ids {
+            for id in lists.get(self.position) {
                 let mut number = self.numbers[*id as usize].load(Ordering::Relaxed);
                 if number == UNKNOWN {
-                    number = index.keywords.get(text.dictionary.get(*id)).map_or(NO_KEYWORD, |(number, _)| *number);
+                    number = index.keywords.get(dictionary.get(*id)).map_or(NO_KEYWORD, |(number, _)| *number);
                     self.numbers[*id as usize].store(number, Ordering::Relaxed);
                 }
                 if number != NO_KEYWORD {
@@ -320,10 +316,12 @@ impl Terms<'_> {
         &self.keywords
     }
 
-    fn has_all(&mut self, row: u32, wanted: &[String]) -> bool {
-        wanted.iter().all(|term| {
-            self.read(row);
-            self.text.is_some_and(|text| self.ids.iter().any(|id| text.dictionary.get(*id) == term))
-        })
+    fn has_all(&self, wanted: &[String]) -> bool {
+        let has = |term: &String| {
+            self.text.is_some_and(|(dictionary, lists)| {
+                lists.get(self.position).iter().any(|id| dictionary.get(*id) == term)
+            })
+        };
+        wanted.iter().all(has)
     }
 }

@@ -8,7 +8,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering};
 
-use arrow::array::{ArrayRef, AsArray, Int64Array, UInt32Array};
+use arrow::array::{ArrayRef, AsArray, Int64Array};
 use arrow::datatypes::Int64Type;
 use arrow::row::{RowConverter, Rows, SortField};
 use foldhash::HashMap;
@@ -225,7 +225,7 @@ impl Panes {
             let rows = first..segment.rows().min(first + PIECE_ROWS);
             let mut matches = Vec::new();
             let mut folded = Ok(());
-            let untestable = matcher.matches(rows.map(|row| row as u32), |store, row| {
+            let untestable = matcher.matches(&Vec::from_iter(rows.map(|row| row as u32)), |store, row| {
                 matches.push((store, row));
                 if matches.len() == BLOCK_MATCHES {
                     folded = folded.clone().and(self.fold(&segment, &mut matches, columns));
@@ -250,23 +250,26 @@ impl Panes {
         if self.layouts.len() > 1 {
             matches.sort_by_cached_key(|(store, _)| layout_of(*store).map(Arc::as_ptr));
         }
-        let times = segment.times()?;
         let mut rest = matches.as_slice();
         while let Some(layout) = rest.first().and_then(|(store, _)| layout_of(*store)) {
             let count =
                 rest.partition_point(|(store, _)| layout_of(*store).is_some_and(|other| Arc::ptr_eq(other, layout)));
             let (run, later) = rest.split_at(count);
-            let rows = UInt32Array::from_iter_values(run.iter().map(|(_, row)| *row));
+            let rows = Vec::from_iter(run.iter().map(|(_, row)| *row));
+            let times = segment.times_of(&rows)?;
             let keys = layout.keys_of(segment, &rows, columns)?;
             let groups = (0..count as u32).collect::<Vec<_>>();
             let sizes = vec![1; count];
-            let each_alone = GroupedRows { rows: rows.values(), groups: &groups, sizes: &sizes };
-            let states =
-                layout.aggregation.measures.iter().map(|measure| StateColumn::of(*measure, segment, &each_alone));
+            let each_alone = GroupedRows { rows: &rows, groups: &groups, sizes: &sizes };
+            let states = layout
+                .aggregation
+                .measures
+                .iter()
+                .map(|measure| StateColumn::of(*measure, segment, columns, &each_alone));
             let states = states.collect::<Result<Vec<_>>>()?;
-            for (position, (id, row)) in run.iter().enumerate() {
+            for (position, (id, _)) in run.iter().enumerate() {
                 let mut locked = self.stores[*id as usize].store.lock();
-                let time = times[*row as usize];
+                let time = times[position];
                 if let Some(store) = locked.as_mut().filter(|store| time >= store.oldest) {
                     let key = keys.as_ref().map_or(&[][..], |keys| keys.row(position).data());
                     let before = store.panes.keys.capacity();
@@ -364,7 +367,7 @@ impl StoreLayout {
         Ok(Groups { labels: vec![0; states.len()], keys, states })
     }
 
-    fn keys_of(&self, segment: &OpenSegment, rows: &UInt32Array, columns: &[Column]) -> Result<Option<Rows>> {
+    fn keys_of(&self, segment: &OpenSegment, rows: &[u32], columns: &[Column]) -> Result<Option<Rows>> {
         let keys = self.aggregation.keys.iter().map(|key| key.read(segment, rows, columns));
         self.encode(&keys.collect::<Result<Vec<_>>>()?)
     }

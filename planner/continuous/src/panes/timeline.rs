@@ -6,11 +6,14 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use stardb_storage::{Micros, OpenSegment, Result, Segment, Stream};
+use stardb_storage::{Micros, Result, Segment, Stream};
 
 struct Sorted {
-    segment: OpenSegment,
+    /// Keeps the address that the entry is known by from being reused.
+    _segment: Arc<Segment>,
+    /// The rows that have not been deleted, and their times.
     rows: Vec<u32>,
+    times: Vec<Micros>,
     is_used: bool,
 }
 
@@ -18,20 +21,21 @@ struct Sorted {
 pub struct Timeline(HashMap<usize, Sorted>);
 
 impl Timeline {
-    /// A segment's rows from `time` on, oldest first, and the segment's whole time column.
+    /// A segment's rows from `time` on, oldest first, and their times.
     fn rows_from(&mut self, segment: &Arc<Segment>, time: Micros) -> Result<(&[u32], &[Micros])> {
         let sorted = match self.0.entry(Arc::as_ptr(segment) as usize) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(vacant) => {
-                let segment = segment.open();
-                let mut order: Vec<_> = segment.times()?.iter().copied().zip(0_u32..).collect();
+                let rows = segment.live_rows();
+                let mut order: Vec<_> = segment.open().times_of(&rows)?.into_iter().zip(rows).collect();
                 order.sort_unstable();
-                vacant.insert(Sorted { segment, rows: order.iter().map(|(_, row)| *row).collect(), is_used: true })
+                let (times, rows) = order.into_iter().unzip();
+                vacant.insert(Sorted { _segment: segment.clone(), rows, times, is_used: true })
             }
         };
         sorted.is_used = true;
-        let times = sorted.segment.times()?;
-        Ok((&sorted.rows[sorted.rows.partition_point(|row| times[*row as usize] < time)..], times))
+        let first = sorted.times.partition_point(|own| *own < time);
+        Ok((&sorted.rows[first..], &sorted.times[first..]))
     }
 
     /// The rows within `times`, by segment, with ascending row numbers.
@@ -44,10 +48,10 @@ impl Timeline {
         for segment in stream.segments() {
             let (earliest, latest) = segment.span().into_inner();
             if times.contains(&earliest) && times.contains(&latest) {
-                found.push((segment.clone(), (0..segment.rows() as u32).collect()));
+                found.push((segment.clone(), segment.live_rows()));
             } else if earliest.max(*times.start()) <= latest.min(*times.end()) {
-                let (later, all) = self.rows_from(segment, *times.start())?;
-                let mut rows = later[..later.partition_point(|row| all[*row as usize] <= *times.end())].to_vec();
+                let (later, own) = self.rows_from(segment, *times.start())?;
+                let mut rows = later[..own.partition_point(|time| time <= times.end())].to_vec();
                 rows.sort_unstable();
                 if !rows.is_empty() {
                     found.push((segment.clone(), rows));
@@ -62,8 +66,8 @@ impl Timeline {
         let mut first = None;
         for segment in stream.segments().filter(|segment| *segment.span().end() >= time) {
             let found = match *segment.span().start() {
-                earliest if earliest >= time => Some(earliest),
-                _ => self.rows_from(segment, time).map(|(rows, times)| rows.first().map(|row| times[*row as usize]))?,
+                earliest if earliest >= time && segment.deleted_count() == 0 => Some(earliest),
+                _ => self.rows_from(segment, time)?.1.first().copied(),
             };
             first = first.into_iter().chain(found).min();
         }
@@ -80,8 +84,8 @@ impl Timeline {
             if *segment.span().start() > end {
                 break;
             } else if segment.rows() > rows {
-                let (later, all) = self.rows_from(segment, *times.start())?;
-                end = later.get(rows).map_or(end, |row| end.min(all[*row as usize]));
+                let (_, later) = self.rows_from(segment, *times.start())?;
+                end = later.get(rows).map_or(end, |time| end.min(*time));
             } else {
                 small_rows += segment.rows();
                 end = if small_rows > rows { end.min(*segment.span().end()) } else { end };

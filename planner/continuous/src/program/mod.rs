@@ -291,6 +291,28 @@ pub fn evaluate_once(definition: &Arc<QueryDefinition>, context: &PlanContext) -
     stardb_functions::blocking(true, || tokio::runtime::Handle::current().block_on(program.evaluate(context, None)))
 }
 
+/// Whether a stored query names a column, given by its relation and its position.
+pub fn uses_column(
+    definition: &QueryDefinition,
+    column: (ObjectId, usize),
+    parameters: &Parameters,
+    runtime: &Arc<Runtime>,
+    snapshot: &Arc<Snapshot>,
+) -> bool {
+    let bind = || -> Result<bool> {
+        let context = context_of(definition, runtime, snapshot, definition.created, CancellationToken::new())?;
+        let context = Arc::new(PlanContext { is_continuous: true, parameters: parameters.clone(), ..context });
+        stored_plan(definition, &query_of(definition)?, &context)?;
+        Ok(context.dependencies.uses_column(column))
+    };
+    bind().unwrap_or(false)
+}
+
+/// Whether a query keeps its messages. An Rstream has only its present result.
+pub fn keeps_messages(definition: &QueryDefinition) -> bool {
+    query_of(definition).is_ok_and(|query| query.operator() != StreamOperator::Rstream)
+}
+
 fn continuous_context(context: &PlanContext) -> Result<Arc<PlanContext>> {
     let settings = Settings::stored(context.eval.settings.get("TimeZone")?, context.eval.locale().day_first)?;
     let continuous = PlanContext::at(

@@ -189,6 +189,11 @@ impl Sink {
         self.failure = self.row_errors.first().cloned();
     }
 
+    /// Has the plan's present error, if any, be published at the next instant.
+    pub fn forget_failure(&mut self) {
+        self.failure = None;
+    }
+
     pub fn failure(&self) -> Option<&Error> {
         self.failure.as_ref()
     }
@@ -223,6 +228,11 @@ impl Sink {
     /// Adds the plan's whole present result to the pending changes, times `sign`, when one plan replaces another.
     pub fn add_present(&mut self, graph: &Graph, sign: i64) -> Result<()> {
         graph.dump(self.attachment.root, &mut |rows| self.add_pending(&rows, sign))
+    }
+
+    /// Like [`Self::add_present`], for the part of the result that comes from some rows of the plan's sole stream.
+    pub fn add_result_of(&mut self, rows: &storage::Stream, graph: &Graph, sign: i64) -> Result<()> {
+        graph.dump_only(self.attachment.root, rows, &mut |rows| self.add_pending(&rows, sign))
     }
 
     /// Whether the sink neither sends nor has to remember anything when a stream loses rows.

@@ -168,6 +168,13 @@ impl Engines {
         }
     }
 
+    /// Has a lone node's journal and saved synopses keep nothing that has been deleted.
+    pub fn vacuum(&self) -> Result<()> {
+        self.lone()?.when_current(Engine::rewrite_progress)??;
+        self.save_synopses();
+        Ok(())
+    }
+
     pub fn save_synopses(&self) {
         if let Some(runner) = self.named() {
             runner.save_synopses();

@@ -40,7 +40,7 @@ pub struct Runner {
     engine: OnceLock<Mutex<Engine>>,
     host: Arc<EngineHost>,
     /// Held while the synopses are saved, with a checksum of what was saved last.
-    saving: Mutex<u32>,
+    saving: Mutex<Option<u32>>,
     held_bytes: AtomicUsize,
 }
 
@@ -201,9 +201,9 @@ impl Runner {
         let Some(store) = self.synopsis_store() else { return };
         let Ok(synopses) = self.when_current(Engine::synopses) else { return };
         let checksum = synopses.iter().fold(0, |all, (_, bytes)| all ^ crc32fast::hash(bytes));
-        if checksum != *saved_checksum {
+        if Some(checksum) != *saved_checksum {
             match store.save(synopses) {
-                Ok(()) => *saved_checksum = checksum,
+                Ok(()) => *saved_checksum = Some(checksum),
                 Err(error) => tracing::warn!(%error, "the synopses cannot be saved"),
             }
         }

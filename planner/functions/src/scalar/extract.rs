@@ -60,7 +60,10 @@ pub fn table<'a>(name: &str, column: &str, context: &'a EvalContext) -> Result<(
     let names = || table.definition.columns.iter().map(|column| column.name.as_str());
     let missing = || {
         let error = Code::UndefinedColumn.error(format_args!("column \"{column}\" of table \"{name}\" does not exist"));
-        error.hint(format_args!("Its columns are {}.", names().collect::<Vec<_>>().join(", ")))
+        error.hint(format_args!(
+            "Its columns are {}.",
+            names().filter(|name| !name.starts_with('\0')).collect::<Vec<_>>().join(", ")
+        ))
     };
     Ok((table, names().position(|known| known == column).ok_or_else(missing)?))
 }

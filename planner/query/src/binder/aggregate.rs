@@ -337,7 +337,8 @@ impl Binder<'_> {
             return Ok(own.or_else(|| streams.next()).map(|(_, stream)| stream).or(self.first_stream.clone()));
         }
         let mut with_keywords = streams.filter_map(|(item, stream)| {
-            let field = item.fields.get(stream.indexed.keywords?)?;
+            let dropped = stream.columns[..stream.indexed.keywords?].iter().filter(|column| column.is_dropped).count();
+            let field = item.fields.get(stream.indexed.keywords? - dropped)?;
             Some((field.typed(), stream))
         });
         let (text, stream) = match (with_keywords.next(), with_keywords.next(), self.first_stream.clone()) {

@@ -306,6 +306,9 @@ impl Binder<'_> {
         }
         let (table, column) = extract::table(literal(1)?, literal(2)?, &context.eval)?;
         context.dependencies.note_read(&Relation::Table(table.clone()));
+        for position in table.shape_column().into_iter().chain([column]) {
+            context.dependencies.note_column((table.definition.id, position));
+        }
         operands.insert(0, Typed::constant(&Value::Null, table.definition.columns[column].data_type.clone())?);
         self.resolved(&name.replace('_', " "), operands)
     }

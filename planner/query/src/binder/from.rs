@@ -20,6 +20,7 @@ use super::typed::Typed;
 use super::{Binder, names, refuse};
 use crate::PlanContext;
 use crate::execution::nodes;
+use crate::scan::table::TableRows;
 use crate::scan::{Attribute, LeafSource, StreamSource};
 
 /// Some items of FROM, joined.
@@ -62,7 +63,12 @@ impl Joined {
 pub(super) fn rows_of(relation: &Relation, context: &PlanContext) -> Result<LeafSource> {
     let schema = Column::schema(relation.columns());
     let batches = match relation {
-        Relation::Table(table) => table.chunks().map(|(rows, _)| rows.clone()).collect(),
+        Relation::Table(table) => {
+            let rows = TableRows { table: table.clone(), schema: schema.clone() };
+            let leaf = LeafSource::of_relation(relation, schema, rows.batches()?);
+            let uses_keys = !context.is_continuous && context.eval.settings.is_on("star.use_indexes");
+            return Ok(if uses_keys { leaf.with_keys(rows) } else { leaf });
+        }
         Relation::Query(query) if !context.is_continuous && !context.parameters.is_describing() => {
             let result = context.result_of(query)?;
             let batches = result.batches.iter();
@@ -190,18 +196,11 @@ impl Binder<'_> {
                     context.dependencies.note_now();
                 }
                 let source = StreamSource::new(stream.clone(), window, context)?;
-                let attributes = source.attributes.clone();
-                let mut joined = self.scan(&qualifier, source)?;
-                for (field, attribute) in joined.items[0].fields.iter_mut().zip(attributes) {
-                    field.visibility = match attribute {
-                        Attribute::Stored(column) if stream.definition.columns[column].hidden => Visibility::Hidden,
-                        Attribute::Stored(_) => Visibility::Listed,
-                        Attribute::Truncated(_) => Visibility::TimeCut,
-                    };
-                }
-                self.first_stream.get_or_insert_with(|| stream.definition.clone());
-                joined.items[0].stream = Some(stream.definition.clone());
-                joined
+                source
+                    .partition
+                    .iter()
+                    .for_each(|position| context.dependencies.note_column((stream.definition.id, *position)));
+                self.stream_item(&qualifier, source)?
             }
             (Some(other), Some(_)) => {
                 bail!(WrongObjectType, "\"{table}\" is a {}, and only a stream can have a window", other.kind())
@@ -224,10 +223,42 @@ impl Binder<'_> {
         let item = &mut joined.items[0];
         item.name = Some(table.clone());
         if let Some(Relation::Table(table)) = relation {
-            item.primary_key =
-                table.definition.primary_key.iter().map(|position| item.fields[*position].column.clone()).collect();
+            item.primary_key = table
+                .definition
+                .constraints
+                .primary_key()
+                .iter()
+                .map(|position| item.fields[*position].column.clone())
+                .collect();
+        }
+        if let Some(relation) = relation {
+            let columns = item.fields.iter().map(|field| field.column.clone());
+            self.origins.extend(columns.zip((0..relation.columns().len()).map(|position| (relation.id(), position))));
+            item.hide_dropped(relation.columns());
         }
         Ok(joined)
+    }
+
+    /// An item with all the attributes of a stream.
+    pub(super) fn stream_item(&mut self, name: &str, source: StreamSource) -> Result<Joined> {
+        let attributes = source.attributes.clone();
+        let stream = source.stream.definition.clone();
+        let mut joined = self.scan(name, source)?;
+        for (field, attribute) in joined.items[0].fields.iter_mut().zip(attributes) {
+            field.visibility = match attribute {
+                Attribute::Stored(column) if !stream.columns[column].hidden => Visibility::Listed,
+                Attribute::Truncated(_) => Visibility::TimeCut,
+                _ => Visibility::Hidden,
+            };
+        }
+        self.first_stream.get_or_insert_with(|| stream.clone());
+        joined.items[0].stream = Some(stream);
+        Ok(joined)
+    }
+
+    /// Records that the statement uses a column, if that is one of a stream or a table.
+    pub(super) fn note_use(&self, column: &datafusion::common::Column) {
+        self.origins.get(column).into_iter().for_each(|origin| self.context.dependencies.note_column(*origin));
     }
 
     /// An item with all the columns of a source.

@@ -158,6 +158,7 @@ impl Binder<'_> {
         let mut fields = Vec::new();
         let mut computed = Vec::new();
         for [left, right] in pairs {
+            [left, right].iter().for_each(|side| self.note_use(&side.column));
             let data_type = common_type_of(&[left.typed(), right.typed()], "JOIN/USING")?;
             let [first, second] = [left, right].map(|side| self.convert(side.typed(), &data_type, Coercion::Implicit));
             let value = match (kind, first?.expr, second?.expr) {

@@ -152,6 +152,8 @@ struct Binder<'a> {
     ctes: Vec<Cte>,
     /// For each column that an inner query refers to, the level that has it.
     owners: HashMap<Column, usize>,
+    /// The relation and the position that each scanned column has.
+    origins: HashMap<Column, (stardb_storage::ObjectId, usize)>,
     /// The qualifiers that scans have taken.
     qualifiers: HashSet<String>,
     /// The first stream that the statement reads, which TopK falls back on.
@@ -178,6 +180,7 @@ impl<'a> Binder<'a> {
             levels: Vec::new(),
             ctes: Vec::new(),
             owners: HashMap::new(),
+            origins: HashMap::new(),
             qualifiers: HashSet::new(),
             first_stream: None,
             keeps_parameters: context.parameters.is_describing(),

@@ -7,7 +7,7 @@ use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use arrow::datatypes::{DataType, Field as ArrowField, Schema, SchemaRef};
 use datafusion::common::JoinType;
 use datafusion::logical_expr::Operator;
-use stardb_storage::{Column, RowId, Table, Type};
+use stardb_storage::{Column, RowId, Type};
 use stardb_syntax::ast;
 use stardb_types::{Result, bail};
 
@@ -21,10 +21,13 @@ use super::{Binder, Plan};
 use crate::PlanContext;
 use crate::execution::nodes;
 use crate::scan::LeafSource;
+use crate::scan::StreamSource;
+use crate::scan::table::TableRows;
+use stardb_storage::Relation;
 
-/// The rows of a table that a statement changes, and what it does to them.
+/// The rows of a stream or a table that a statement changes, and what it does to them.
 pub struct Modification<'a> {
-    pub table: &'a Table,
+    pub relation: &'a Relation,
     /// The name that the statement's clauses know the table by.
     pub alias: &'a str,
     pub with: Option<&'a ast::With>,
@@ -92,8 +95,8 @@ pub struct Returned {
 pub enum Modified<'a> {
     /// Any of the table's rows, joined with other items, whose columns are kept if RETURNING may need them.
     Any { others: &'a [ast::TableWithJoins], keeps_others: bool },
-    /// Some rows [`with_ids`], each paired by its key with one of the rows that an INSERT has tried to add.
-    Conflicting { existing: RecordBatch, excluded: RecordBatch },
+    /// Some rows [`with_ids`], each paired by the columns at `key` with one of the rows that an INSERT has tried to add.
+    Conflicting { existing: RecordBatch, excluded: RecordBatch, key: Vec<usize> },
 }
 
 /// The name of the last column of [`with_ids`], which is longer than any column's can be.
@@ -111,7 +114,8 @@ pub fn with_ids(rows: &RecordBatch, ids: &[RowId]) -> Result<RecordBatch> {
 }
 
 impl Plan {
-    /// The plan that gives the assigned columns, then those that are kept, and then the row's id.
+    /// The plan that gives the assigned columns, then those that are kept, and then what names the row: its id in a
+    /// table, and its commit, ordinal and time in a stream.
     pub fn of_modification(modification: Modification, context: &Arc<PlanContext>) -> Result<(Self, OtherItems)> {
         let mut others = OtherItems::default();
         let plan = Self::bind(context, |binder| {
@@ -139,6 +143,7 @@ impl Plan {
             for (field, _) in written[0].fields.iter_mut().zip(columns).filter(|(_, column)| column.hidden) {
                 field.visibility = Visibility::Hidden;
             }
+            written[0].hide_dropped(columns);
             let list = binder.within(written, Clause::Plain("RETURNING"), |binder| binder.select_list(items))?;
             binder.sorted_projection(plan, Targets::new(list), &[], order)
         })
@@ -156,31 +161,37 @@ impl Binder<'_> {
     }
 
     fn modification(&mut self, modification: Modification, others: &mut OtherItems) -> Result<Output> {
-        let Modification { table, alias, with: _, rows, condition, assignments, kept } = modification;
+        let Modification { relation, alias, with: _, rows, condition, assignments, kept } = modification;
         let keeps_others = matches!(rows, Modified::Any { keeps_others: true, .. });
-        let columns = &table.definition.columns;
-        let mut target = match &rows {
-            Modified::Conflicting { existing, excluded: _ } => self.given_rows(alias, existing.clone())?,
-            Modified::Any { .. } => {
-                self.context.staleness.clone().map_or(Ok(()), Err)?;
-                let batches = table.chunks().map(|(rows, ids)| with_ids(rows, ids)).collect::<Result<_>>()?;
-                let schema = with_id_field(&Column::schema(columns));
-                self.scan(alias, LeafSource::of_batches(&table.definition.name, schema, batches))?
+        let columns = relation.columns();
+        self.context.staleness.clone().map_or(Ok(()), Err)?;
+        let (mut target, id_width) = match (&rows, relation) {
+            (Modified::Conflicting { existing, .. }, _) => (self.given_rows(alias, existing.clone())?, 1),
+            (_, Relation::Stream(stream)) => {
+                (self.stream_item(alias, StreamSource::new(stream.clone(), None, self.context)?.with_arrivals())?, 2)
             }
+            (_, Relation::Table(table)) => {
+                let rows = TableRows { table: table.clone(), schema: with_id_field(&Column::schema(columns)) };
+                (self.scan(alias, rows.lazy_leaf())?, 1)
+            }
+            (_, Relation::Query(_)) => bail!(WrongObjectType, "cannot change a continuous query"),
         };
-        let mut old = target.items[0].fields.clone();
-        let id = old.split_off(columns.len());
-        target.items[0].fields.truncate(columns.len());
+        let own = &mut target.items[0];
+        let mut id = own.fields.split_off(own.fields.len() - id_width);
+        let old = own.fields.clone();
+        id.extend(own.stream.as_ref().map(|stream| old[stream.indexed.time].clone()));
+        own.hide_dropped(columns);
         let plan = match rows {
             Modified::Any { others, keeps_others: _ } => self.from(Some(target), others)?,
-            Modified::Conflicting { existing: _, excluded } => {
-                let excluded = self.given_rows("excluded", excluded)?;
-                let same_keys = table.definition.primary_key.iter().map(|position| {
+            Modified::Conflicting { existing: _, excluded, key } => {
+                let mut excluded = self.given_rows("excluded", excluded)?;
+                let same_keys = key.iter().map(|position| {
                     Ok(self
                         .compare(old[*position].typed(), Operator::Eq, excluded.items[0].fields[*position].typed())?
                         .expr)
                 });
                 let same_keys = nodes::all_of(same_keys.collect::<Result<_>>()?);
+                excluded.items[0].hide_dropped(columns);
                 let both = self.join(target, excluded, JoinType::Inner, &ast::JoinConstraint::None)?;
                 nodes::filter(self.from(Some(both), &[])?, same_keys)?
             }

@@ -44,6 +44,8 @@ pub struct Compiled {
     pub expression: PhysicalExpression,
     /// Whether it depends on its columns alone, and on the tables and models that it looks things up in.
     pub is_immutable: bool,
+    /// Whether it may give each row another value.
+    pub is_volatile: bool,
     /// The same for one row at a time, if it is that plain.
     pub formula: Option<Formula>,
 }
@@ -58,7 +60,7 @@ impl Compiled {
         context: &Arc<PlanContext>,
     ) -> Result<Self> {
         if has_subquery(expr) {
-            return Err(Error::unsupported("a subquery in a default or a generated column"));
+            return Err(Error::unsupported("a subquery in a default, a check or a generated column"));
         }
         let schema = DFSchema::try_from(columns)?;
         let fields =
@@ -75,6 +77,7 @@ impl Compiled {
         let formula = Formula::of_bound(&expr, &|column| schema.index_of_column(column.try_as_col()?).ok());
         Ok(Self {
             formula,
+            is_volatile: expr.is_volatile(),
             expression: PhysicalExpression::new(simplify::simplify(expr)?, &schema, &context.runtime)?,
             is_immutable,
         })

@@ -68,6 +68,12 @@ pub(super) struct Item {
 }
 
 impl Item {
+    /// Takes out the fields of a relation's dropped columns.
+    pub fn hide_dropped(&mut self, columns: &[stardb_storage::Column]) {
+        let mut columns = columns.iter();
+        self.fields.retain(|_| columns.next().is_none_or(|column| !column.is_dropped));
+    }
+
     pub fn listed(&self) -> impl Iterator<Item = &Field> {
         self.fields.iter().filter(|field| field.visibility == Visibility::Listed)
     }
@@ -182,6 +188,7 @@ impl Binder<'_> {
     }
 
     pub(super) fn reference_to(&mut self, depth: usize, column: Column, data_type: DataType) -> Expr {
+        self.note_use(&column);
         if depth + 1 == self.levels.len() {
             return Expr::Column(column);
         }

@@ -7,6 +7,7 @@ use stardb_syntax::{ast, function_name, normalise, parse_expression, parse_type}
 use stardb_types::value::Value;
 use stardb_types::{Code, Result, bail, type_oid};
 
+use super::constraints::{Constraint, Rule};
 use super::objects::{NAMESPACES, Object, namespace_oid};
 use super::pg_catalog;
 
@@ -44,17 +45,6 @@ fn format_type(args: &Args) -> Result<Value<'static>> {
     let modifier = if let Some(Value::Int(modifier)) = args.get(1) { *modifier as i32 } else { -1 };
     let name = type_oid::type_of(oid as u32).map(|data_type| type_oid::with_modifier(data_type, modifier).to_string());
     Ok(name.unwrap_or_else(|| if oid == 0 { "-" } else { "???" }.to_owned()).into())
-}
-
-/// The table whose key has an index or a constraint with this oid, and the key's columns.
-fn key_of(args: &Args) -> Option<(Object, Vec<String>)> {
-    let object = Object::all(args.context).find(|object| {
-        [object.index_oid(), object.constraint_oid()].map(i64::from).contains(&args[0].int())
-            && !object.key().is_empty()
-    })?;
-    let columns = object.columns();
-    let names = object.key().iter().map(|number| quote_identifier(&columns[*number as usize - 1].name)).collect();
-    Some((object, names))
 }
 
 /// Whether the user has the privilege that the second argument names, which is the same for every object.
@@ -106,7 +96,8 @@ pub fn register(functions: &mut FunctionRegistry) {
         Ok(match Object::with_oid(args[0].int(), args.context) {
             Some(object) if object.is_visible() => quote_identifier(&object.name),
             Some(object) => format!("{}.{}", object.schema, object.name),
-            None => key_of(args).map_or(args[0].int().to_string(), |(object, _)| quote_identifier(&object.key_name())),
+            None => Constraint::with_oid(args[0].int(), args.context)
+                .map_or(args[0].int().to_string(), |key| quote_identifier(&key.name)),
         }
         .into())
     });
@@ -151,19 +142,19 @@ pub fn register(functions: &mut FunctionRegistry) {
         }
     });
     add("pg_get_constraintdef", "oid, bool? -> text", |args| {
-        Ok(key_of(args).map(|(_, key)| format!("PRIMARY KEY ({})", key.join(", "))).into())
+        Ok(Constraint::with_oid(args[0].int(), args.context).map(|constraint| constraint.definition()).into())
     });
     add("pg_get_indexdef", "oid, int4?, bool? -> text", |args| {
-        let describe = |(object, key): (Object, Vec<String>)| match args.get(1).map_or(0, Value::int) {
-            0 => Some(format!(
-                "CREATE UNIQUE INDEX {} ON {} USING btree ({})",
-                quote_identifier(&object.key_name()),
-                quote_identifier(&object.name),
-                key.join(", ")
-            )),
-            number => key.into_iter().nth(usize::try_from(number - 1).ok()?),
+        let Some(Constraint { name, relation_name, rule: Rule::Key { names, .. }, .. }) =
+            Constraint::with_oid(args[0].int(), args.context)
+        else {
+            return Ok(Value::Null);
         };
-        Ok(key_of(args).and_then(describe).into())
+        let [name, relation] = [name, relation_name].map(|name| quote_identifier(&name));
+        Ok(match args.get(1).map_or(0, Value::int) {
+            0 => format!("CREATE UNIQUE INDEX {name} ON {relation} USING btree ({})", names.join(", ")).into(),
+            number => usize::try_from(number - 1).ok().and_then(|position| names.into_iter().nth(position)).into(),
+        })
     });
     add("pg_get_function_arguments", "oid -> text", |args| {
         Ok(pg_catalog::function(args[0].int()).map(|function| function.signature().0).into())

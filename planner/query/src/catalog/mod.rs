@@ -6,6 +6,7 @@
 
 mod activity;
 mod cluster;
+mod constraints;
 mod functions;
 mod objects;
 mod pg_catalog;

@@ -1,7 +1,8 @@
 //! Streams, tables, continuous queries and system views as the relations of PostgreSQL's catalog, with oids.
 
 use stardb_functions::EvalContext;
-use stardb_storage::{Column, ObjectId, Relation};
+use stardb_functions::scalar::text::quote_identifier;
+use stardb_storage::{Column, Computed, ObjectId, Relation};
 
 use super::{SystemView, views};
 
@@ -13,10 +14,9 @@ pub(super) const NAMESPACES: [(u32, &str); 4] =
     [(11, "pg_catalog"), (2200, "public"), (13_000, "information_schema"), (13_001, "star")];
 const FIRST_VIEW: u32 = 12_000;
 const FIRST_RELATION: u64 = 20_000;
-/// A relation's oid is followed by those of its key's index and constraint.
-const OIDS_PER_RELATION: u64 = 4;
-/// Object ids are taken modulo this number, so that oids fit in 32 bits.
-const IDS: u64 = 1 << 28;
+
+/// Object ids are taken modulo this number, so that oids fit in 31 bits.
+const IDS: u64 = 1 << 30;
 
 pub(super) fn namespace_oid(name: &str) -> Option<u32> {
     NAMESPACES.iter().find(|(_, known)| *known == name).map(|(oid, _)| *oid)
@@ -40,7 +40,7 @@ impl Object {
 
     fn of(relation: &Relation) -> Self {
         Self {
-            oid: (FIRST_RELATION + relation.id().0 % IDS * OIDS_PER_RELATION) as u32,
+            oid: (FIRST_RELATION + relation.id().0 % IDS) as u32,
             schema: "public",
             name: relation.name().to_owned(),
             kind: if matches!(relation, Relation::Query(_)) { "m" } else { "r" },
@@ -66,7 +66,7 @@ impl Object {
         let Some(offset) = u64::try_from(oid).ok()?.checked_sub(FIRST_RELATION) else {
             return Self::built_in().find(has_oid);
         };
-        let likely = context.snapshot.with_id(ObjectId(offset / OIDS_PER_RELATION)).map(Self::of).filter(has_oid);
+        let likely = context.snapshot.with_id(ObjectId(offset)).map(Self::of).filter(has_oid);
         likely.or_else(|| Self::all(context).find(has_oid))
     }
 
@@ -74,26 +74,8 @@ impl Object {
         matches!(self.schema, "public" | "pg_catalog")
     }
 
-    pub fn index_oid(&self) -> u32 {
-        self.oid + 1
-    }
-
-    pub fn constraint_oid(&self) -> u32 {
-        self.oid + 2
-    }
-
-    pub fn key_name(&self) -> String {
-        format!("{}_pkey", self.name)
-    }
-
-    /// The numbers of the primary key's columns, from 1.
-    pub fn key(&self) -> Vec<i64> {
-        match &self.relation {
-            Some(Relation::Table(table)) => {
-                table.definition.primary_key.iter().map(|position| *position as i64 + 1).collect()
-            }
-            _ => Vec::new(),
-        }
+    pub fn has_key(&self) -> bool {
+        self.relation.as_ref().and_then(Relation::constraints).is_some_and(|constraints| !constraints.keys.is_empty())
     }
 
     /// The columns that `SELECT *` gives.
@@ -117,7 +99,7 @@ impl Object {
 
     pub fn rows(&self) -> usize {
         match &self.relation {
-            Some(Relation::Stream(stream)) => stream.segments().map(|segment| segment.rows()).sum(),
+            Some(Relation::Stream(stream)) => stream.row_count(),
             Some(Relation::Table(table)) => table.rows(),
             _ => 0,
         }
@@ -132,10 +114,20 @@ pub(super) fn all_columns(context: &EvalContext) -> impl Iterator<Item = (std::r
 }
 
 /// The text of a column's default or generation expression.
-pub(super) fn expression(column: &Column) -> Option<&str> {
+pub(super) fn expression(object: &Object, column: &Column) -> Option<String> {
     match column.computed.as_ref()? {
-        stardb_storage::Computed::Default(text) | stardb_storage::Computed::Generated { expression: text, .. } => {
-            Some(text)
-        }
+        Computed::Default(text) | Computed::Generated { expression: text, .. } => Some(text.clone()),
+        Computed::Identity(identity) => identity.is_serial.then(|| {
+            let sequence = quote_identifier(&format!("{}_{}_seq", object.name, column.name));
+            format!("nextval('{}'::regclass)", sequence.replace('\'', "''"))
+        }),
+    }
+}
+
+/// Whether an identity column is GENERATED ALWAYS. A serial column is none.
+pub(super) fn identity(column: &Column) -> Option<bool> {
+    match &column.computed {
+        Some(Computed::Identity(identity)) if !identity.is_serial => Some(identity.is_always),
+        _ => None,
     }
 }

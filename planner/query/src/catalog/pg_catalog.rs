@@ -4,7 +4,10 @@ use stardb_storage::{Relation, Type};
 use stardb_types::type_oid;
 use stardb_types::value::Value;
 
-use super::objects::{BTREE, DATABASE, HEAP, NAMESPACES, OWNER, Object, all_columns, expression, namespace_oid};
+use super::constraints::{Constraint, Rule};
+use super::objects::{
+    BTREE, DATABASE, HEAP, NAMESPACES, OWNER, Object, all_columns, expression, identity, namespace_oid,
+};
 use super::{Row, RowSource, SystemView, row};
 use crate::PlanContext;
 
@@ -37,14 +40,14 @@ pub(super) static VIEWS: &[SystemView] = &[
         "pg_attribute",
         "attrelid oid, attname text, atttypid oid, attstattarget int4 = -1, attlen int2, attnum int2, attndims int4 = 0, \
          atttypmod int4, attbyval bool = f, attalign char = i, attstorage char = p, attcompression char =, attnotnull bool, \
-         atthasdef bool, atthasmissing bool = f, attidentity char =, attgenerated char, attisdropped bool = f, \
+         atthasdef bool, atthasmissing bool = f, attidentity char, attgenerated char, attisdropped bool = f, \
          attislocal bool = t, attinhcount int4 = 0, attcollation oid, attacl text[], attoptions text[], attfdwoptions text[]",
         attributes,
     ),
     view("pg_attrdef", "oid oid = 0, adrelid oid, adnum int2, adbin text", |context| {
         all_columns(&context.eval)
             .filter_map(|(object, number, column)| {
-                Some(row!(adrelid: object.oid, adnum: number, adbin: expression(&column)?))
+                Some(row!(adrelid: object.oid, adnum: number, adbin: expression(&object, &column)?))
             })
             .collect()
     }),
@@ -60,27 +63,51 @@ pub(super) static VIEWS: &[SystemView] = &[
     view(
         "pg_index",
         "indexrelid oid, indrelid oid, indnatts int2, indnkeyatts int2, indisunique bool = t, indnullsnotdistinct bool = f, \
-         indisprimary bool = t, indisexclusion bool = f, indimmediate bool = t, indisclustered bool = f, indisvalid bool = t, \
+         indisprimary bool, indisexclusion bool = f, indimmediate bool = t, indisclustered bool = f, indisvalid bool = t, \
          indisready bool = t, indislive bool = t, indisreplident bool = f, indkey int2[], indcollation oid[], indclass oid[], \
          indoption int2[], indexprs text, indpred text",
         |context| {
-            let index = |object: Object| {
-                let count = object.key().len() as i64;
-                let zeros = Value::from_iter(object.key().iter().map(|_| 0));
-                row!(indexrelid: object.index_oid(), indrelid: object.oid, indnatts: count, indnkeyatts: count, indkey: Value::from_iter(object.key()), indcollation: zeros.clone(), indclass: zeros.clone(), indoption: zeros)
+            let index = |key: Constraint| {
+                let Rule::Key { is_primary, numbers, .. } = &key.rule else { return None };
+                let zeros = Value::from_iter(numbers.iter().map(|_| 0));
+                Some(row! {
+                    indexrelid: key.index_oid(),
+                    indrelid: key.relation_oid,
+                    indnatts: numbers.len() as i64,
+                    indnkeyatts: numbers.len() as i64,
+                    indisprimary: *is_primary,
+                    indkey: Value::from_iter(numbers.clone()),
+                    indcollation: zeros.clone(),
+                    indclass: zeros.clone(),
+                    indoption: zeros,
+                })
             };
-            keyed(context).map(index).collect()
+            Constraint::all(&context.eval).filter_map(index).collect()
         },
     ),
     view(
         "pg_constraint",
-        "oid oid, conname text, connamespace oid = 2200, contype char = p, condeferrable bool = f, condeferred bool = f, \
+        "oid oid, conname text, connamespace oid = 2200, contype char, condeferrable bool = f, condeferred bool = f, \
          convalidated bool = t, conrelid oid, contypid oid = 0, conindid oid, conparentid oid = 0, confrelid oid = 0, \
          confupdtype char =, confdeltype char =, confmatchtype char =, conislocal bool = t, connoinherit bool = t, conkey int2[], \
          confkey int2[], conbin text",
         |context| {
-            let constraint = |object: Object| row!(oid: object.constraint_oid(), conname: object.key_name(), conrelid: object.oid, conindid: object.index_oid(), conkey: Value::from_iter(object.key()));
-            keyed(context).map(constraint).collect()
+            let describe = |constraint: Constraint| {
+                let (numbers, check) = match &constraint.rule {
+                    Rule::Key { numbers, .. } => (Some(Value::from_iter(numbers.clone())), None),
+                    Rule::Check(expression) => (None, Some(expression.as_str())),
+                };
+                row! {
+                    oid: constraint.oid,
+                    conname: constraint.name.as_str(),
+                    contype: constraint.kind(),
+                    conrelid: constraint.relation_oid,
+                    conindid: constraint.index_oid().unwrap_or(0),
+                    conkey: numbers,
+                    conbin: check,
+                }
+            };
+            Constraint::all(&context.eval).map(describe).collect()
         },
     ),
     view("pg_am", "oid oid, amname text, amtype char", |_| {
@@ -142,7 +169,7 @@ pub(super) static VIEWS: &[SystemView] = &[
         |context| {
             Object::all(&context.eval)
                 .filter(|object| object.kind == "r")
-                .map(|object| row!(hasindexes: !object.key().is_empty(), tablename: object.name))
+                .map(|object| row!(hasindexes: object.has_key(), tablename: object.name))
                 .collect()
         },
     ),
@@ -192,10 +219,6 @@ pub(super) static VIEWS: &[SystemView] = &[
     ),
 ];
 
-fn keyed(context: &PlanContext) -> impl Iterator<Item = Object> {
-    Object::all(&context.eval).filter(|object| !object.key().is_empty())
-}
-
 /// The function with an oid.
 pub(super) fn function(oid: i64) -> Option<&'static stardb_functions::function::Function> {
     crate::catalog::listed_functions().get(usize::try_from(oid - i64::from(FIRST_FUNCTION)).ok()?).copied()
@@ -210,8 +233,9 @@ fn classes(context: &PlanContext) -> Vec<Row> {
                     .retention
                     .map(|micros| format!("retention={}", stardb_types::value::Interval::of_elapsed(micros)));
                 let max_size = stream.definition.max_size.map(|bytes| format!("max_size={bytes}"));
-                (retention.is_some() || max_size.is_some())
-                    .then(|| Value::from_iter(retention.into_iter().chain(max_size)))
+                let on_duplicate = stream.definition.ignores_duplicates.then(|| "on_duplicate=ignore".to_owned());
+                let options: Vec<_> = [retention, max_size, on_duplicate].into_iter().flatten().collect();
+                (!options.is_empty()).then(|| Value::from_iter(options))
             }
             _ => None,
         };
@@ -221,14 +245,19 @@ fn classes(context: &PlanContext) -> Vec<Row> {
             relam: if object.relation.is_some() { HEAP } else { 0 },
             relkind: object.kind,
             reltuples: object.rows() as f64,
-            relhasindex: !object.key().is_empty(),
+            relhasindex: object.has_key(),
+            relchecks: object.relation.as_ref().and_then(Relation::constraints).map_or(0, |own| own.checks.len() as i64),
             relnatts: object.relation.as_ref().map_or(0, |_| object.columns().len() as i64),
             reloptions: options,
             relname: object.name,
         }
     };
-    let index = |object: Object| row!(oid: object.index_oid(), relname: object.key_name(), relnamespace: namespace_oid("public"), relam: BTREE, relkind: "i");
-    Object::all(&context.eval).map(class).chain(keyed(context).map(index)).collect()
+    let index = |key: Constraint| {
+        Some(
+            row!(oid: key.index_oid()?, relname: key.name, relnamespace: namespace_oid("public"), relam: BTREE, relkind: "i"),
+        )
+    };
+    Object::all(&context.eval).map(class).chain(Constraint::all(&context.eval).filter_map(index)).collect()
 }
 
 fn collation(data_type: &Type) -> u32 {
@@ -254,7 +283,8 @@ fn attributes(context: &PlanContext) -> Vec<Row> {
             attlen: i64::from(type_oid::size(&column.data_type)),
             atttypmod: type_oid::modifier(&column.data_type),
             attnotnull: column.not_null,
-            atthasdef: column.computed.is_some(),
+            atthasdef: expression(&object, &column).is_some(),
+            attidentity: identity(&column).map_or("", |is_always| if is_always { "a" } else { "d" }),
             attgenerated: if column.is_generated() { "s" } else { "" },
             attcollation: collation(&column.data_type),
         }

@@ -4,7 +4,7 @@ use stardb_storage::Type;
 use stardb_storage::space::WGS84;
 use stardb_types::type_oid;
 
-use super::objects::{NAMESPACES, Object, all_columns, expression};
+use super::objects::{NAMESPACES, Object, all_columns, expression, identity};
 use super::{Row, RowSource, SystemView, row};
 use crate::PlanContext;
 
@@ -33,7 +33,7 @@ pub(super) static VIEWS: &[SystemView] = &[
         name: "columns",
         columns: "table_catalog text, table_schema text, table_name text, column_name text, ordinal_position int4, \
                   column_default text, is_nullable text, data_type text, character_maximum_length int4, numeric_precision int4, \
-                  numeric_scale int4, udt_name text, is_identity text = NO, is_generated text, generation_expression text",
+                  numeric_scale int4, udt_name text, is_identity text, identity_generation text, is_generated text, generation_expression text",
         rows: RowSource::Catalog(columns),
     },
     SystemView {
@@ -80,15 +80,17 @@ fn columns(context: &PlanContext) -> Vec<Row> {
             table_name: object.name.as_str(),
             column_name: column.name.as_str(),
             ordinal_position: number,
-            column_default: expression(&column).filter(|_| !column.is_generated()),
+            column_default: expression(&object, &column).filter(|_| !column.is_generated()),
             is_nullable: if column.not_null { "NO" } else { "YES" },
             data_type: name,
             character_maximum_length: if let Type::Varchar(length) = column.data_type { length } else { None },
             numeric_precision: digits.map(|(precision, _)| i64::from(precision)),
             numeric_scale: digits.map(|(_, scale)| i64::from(scale)),
             udt_name: format!("{prefix}{}", type_oid::entry_of(&column.data_type).name),
+            is_identity: if identity(&column).is_some() { "YES" } else { "NO" },
+            identity_generation: identity(&column).map(|is_always| if is_always { "ALWAYS" } else { "BY DEFAULT" }),
             is_generated: if column.is_generated() { "ALWAYS" } else { "NEVER" },
-            generation_expression: expression(&column).filter(|_| column.is_generated()),
+            generation_expression: expression(&object, &column).filter(|_| column.is_generated()),
         }
     };
     all_columns(&context.eval).map(describe).collect()

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use parking_lot::Mutex;
+use stardb_storage::ObjectId;
 use stardb_storage::{Relation, RelationRef};
 
 /// The geometry values of named regions.
@@ -13,6 +14,8 @@ struct Recorded {
     regions: Regions,
     reads: BTreeMap<String, RelationRef>,
     models: BTreeSet<String>,
+    /// The columns of streams and tables that the statement names, each by its relation and position.
+    columns: BTreeSet<(ObjectId, usize)>,
     has_now: bool,
     reads_clock: bool,
 }
@@ -31,13 +34,25 @@ impl Dependencies {
     }
 
     pub(crate) fn note_read(&self, relation: &Relation) {
-        let read =
-            RelationRef { name: relation.name().to_owned(), id: relation.id(), columns: relation.columns().len() };
+        let read = RelationRef {
+            name: relation.name().to_owned(),
+            id: relation.id(),
+            columns: relation.columns().len(),
+            renames: relation.renames().len(),
+        };
         self.0.lock().reads.insert(read.name.clone(), read);
     }
 
     pub fn reads(&self) -> Vec<RelationRef> {
         self.0.lock().reads.values().cloned().collect()
+    }
+
+    pub(crate) fn note_column(&self, column: (ObjectId, usize)) {
+        self.0.lock().columns.insert(column);
+    }
+
+    pub fn uses_column(&self, column: (ObjectId, usize)) -> bool {
+        self.0.lock().columns.contains(&column)
     }
 
     pub(crate) fn note_model(&self, name: &str) {

@@ -4,6 +4,7 @@ mod dependencies;
 mod parameters;
 mod physical_rules;
 mod runtime;
+mod spilling;
 
 use std::fmt;
 use std::sync::Arc;
@@ -69,6 +70,14 @@ impl PlanContext {
     pub fn at(runtime: Arc<Runtime>, snapshot: Arc<Snapshot>, settings: Arc<Settings>, instant: Micros) -> Self {
         let eval = EvalContext::new(runtime.memory.clone(), snapshot, settings, instant);
         Self::new(runtime, eval)
+    }
+
+    /// A context for more work of the same statement, on another snapshot.
+    pub fn at_snapshot(&self, snapshot: Arc<Snapshot>) -> Self {
+        let own = &self.eval;
+        let eval = EvalContext::new(own.memory.clone(), snapshot, own.settings.clone(), own.statement_time);
+        let eval = EvalContext { cancel: own.cancel.clone(), transaction_time: own.transaction_time, ..eval };
+        Self::new(self.runtime.clone(), eval)
     }
 
     /// A copy with an empty snapshot, for expressions that outlive the statement.

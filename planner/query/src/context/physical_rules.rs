@@ -12,6 +12,7 @@ use datafusion::physical_expr::window::{PlainAggregateWindowExpr, WindowExpr};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_optimizer::output_requirements::OutputRequirements;
 use datafusion::physical_optimizer::{self as optimizer, PhysicalOptimizerRule};
+use datafusion::physical_plan::joins::SortMergeJoinExec;
 use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::physical_plan::union::UnionExec;
@@ -24,10 +25,10 @@ use datafusion::physical_plan::{
 /// Of those left out, ProjectionPushdown would compute a select list for rows that WHERE excludes, and
 /// AggregateStatistics would count one value in `k = 7` where no row has it. The others serve files, or order NULL, NaN
 /// and ties in ways of their own.
-pub(super) fn rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
+pub(super) fn rules(spills: bool) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     vec![
         Arc::new(OutputRequirements::new_add_mode()),
-        Arc::new(optimizer::join_selection::JoinSelection::new()),
+        if spills { Arc::new(MergeJoins) } else { Arc::new(optimizer::join_selection::JoinSelection::new()) },
         Arc::new(AddBarriers),
         Arc::new(optimizer::ensure_requirements::EnsureRequirements::new()),
         Arc::new(optimizer::combine_partial_final_agg::CombinePartialFinalAggregate::new()),
@@ -63,6 +64,42 @@ impl PhysicalOptimizerRule for AddBarriers {
     }
 }
 
+/// Joins by sorting both sides, which can use temporary files, in place of by a hash table, which cannot.
+#[derive(Debug)]
+struct MergeJoins;
+
+impl PhysicalOptimizerRule for MergeJoins {
+    fn name(&self) -> &str {
+        "merge joins"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+
+    fn optimize(&self, plan: Arc<dyn ExecutionPlan>, _: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
+        let merging = |node: Arc<dyn ExecutionPlan>| {
+            let Some(join) = node.downcast_ref::<HashJoinExec>().filter(|join| !join.null_aware) else {
+                return Ok(Transformed::no(node));
+            };
+            let [left, right] = [join.left(), join.right()].map(|side| Barrier::over(side.clone(), false));
+            let order = vec![Default::default(); join.on().len()];
+            let filter = join.filter().cloned();
+            let merge = SortMergeJoinExec::try_new(
+                left,
+                right,
+                join.on().to_vec(),
+                filter,
+                *join.join_type(),
+                order,
+                join.null_equality(),
+            )?;
+            Ok(Transformed::yes(Barrier::over(Arc::new(merge), false)))
+        };
+        Ok(plan.transform_up(merging)?.data)
+    }
+}
+
 fn window_functions(node: &Arc<dyn ExecutionPlan>) -> Option<&[Arc<dyn WindowExpr>]> {
     let whole = node.downcast_ref::<WindowAggExec>().map(WindowAggExec::window_expr);
     whole.or_else(|| node.downcast_ref::<BoundedWindowAggExec>().map(BoundedWindowAggExec::window_expr))
@@ -92,6 +129,7 @@ fn with_barrier(mut node: Arc<dyn ExecutionPlan>) -> Result<Transformed<Arc<dyn 
     }
     let kind = node.downcast_ref::<HashJoinExec>().map(HashJoinExec::join_type);
     let kind = kind.or_else(|| node.downcast_ref::<NestedLoopJoinExec>().map(NestedLoopJoinExec::join_type));
+
     Ok(match node.is::<UnionExec>() || kind.is_some_and(|kind| kind.is_outer()) {
         true => Transformed::yes(Barrier::over(node, false)),
         false => Transformed::no(node),

@@ -12,8 +12,11 @@ use stardb_functions::QueryMemory;
 use stardb_storage::QueryDefinition;
 use stardb_types::Result;
 
+use super::spilling::Spilling;
 use crate::PlanContext;
 use crate::results::QueryResult;
+use std::path::Path;
+use std::sync::OnceLock;
 
 /// Evaluates a continuous query that is not running.
 pub type EvaluateQuery = fn(&Arc<QueryDefinition>, &PlanContext) -> Result<Arc<QueryResult>>;
@@ -27,6 +30,7 @@ pub struct Runtime {
     /// Like `task_context` with a batch size of 1, for an operator that must pass on its rows without buffering them.
     pub unbatched_context: Arc<TaskContext>,
     pub evaluate_query: EvaluateQuery,
+    spilling: OnceLock<Spilling>,
     extensions: RwLock<Extensions>,
 }
 
@@ -46,7 +50,7 @@ impl Runtime {
             options.execution.skip_physical_aggregate_schema_check = true;
             options.execution.sort_spill_reservation_bytes = 0;
             let builder = SessionStateBuilder::new().with_config(config).with_runtime_env(environment.clone());
-            builder.with_default_features().with_physical_optimizer_rules(super::physical_rules::rules()).build()
+            builder.with_default_features().with_physical_optimizer_rules(super::physical_rules::rules(false)).build()
         };
         let serial = state(1);
         let parallel = state(rayon::current_num_threads());
@@ -60,8 +64,19 @@ impl Runtime {
             serial,
             parallel,
             evaluate_query,
+            spilling: OnceLock::new(),
             extensions: RwLock::default(),
         })
+    }
+
+    /// Lets queries that do not fit in memory write up to `limit` bytes of temporary files in a folder.
+    pub fn allow_spilling(&self, folder: &Path, limit: u64) -> Result<()> {
+        _ = self.spilling.set(Spilling::new(&self.serial, self.memory.clone(), folder, limit)?);
+        Ok(())
+    }
+
+    pub(crate) fn spilling(&self) -> Option<&Spilling> {
+        self.spilling.get()
     }
 
     /// The one value of a type that a higher layer keeps for all statements, such as its cache of plans.

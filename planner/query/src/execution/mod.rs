@@ -72,8 +72,10 @@ pub fn optimise(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<Logical
     Ok(join_keys::with_null_keys(plan, &context.runtime.serial)?)
 }
 
-async fn compile(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
-    let plan = context.runtime.memory.metered_planning(|| with_own_operators(optimise(plan, context)?, context))?;
+/// With `spills`, the plan has only operators that can use temporary files, as far as there are such.
+async fn compile(plan: LogicalPlan, spills: bool, context: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
+    let plan =
+        context.runtime.memory.metered_planning(|| with_own_operators(optimise(plan, context)?, spills, context))?;
     let mut rows = 0;
     plan.apply_with_subqueries(|node| {
         if let LogicalPlan::TableScan(scan) = node {
@@ -81,14 +83,19 @@ async fn compile(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<Arc<dy
         }
         Ok(TreeNodeRecursion::Continue)
     })?;
-    let state = if rows < PARALLEL_ROWS { &context.runtime.serial } else { &context.runtime.parallel };
+    let state = match context.runtime.spilling().filter(|_| spills) {
+        Some(spilling) => &spilling.state,
+        None if rows < PARALLEL_ROWS => &context.runtime.serial,
+        None => &context.runtime.parallel,
+    };
     let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(spatial_join::Planner)]);
     Ok(planner.create_physical_plan(&plan, state).await?)
 }
 
-fn with_own_operators(mut plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
+fn with_own_operators(mut plan: LogicalPlan, spills: bool, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
     if context.eval.settings.is_on("star.use_indexes") {
-        plan = spatial_join::rewrite(nearest::rewrite(kernel::rewrite(plan, context)?)?)?;
+        plan = if spills { plan } else { kernel::rewrite(plan, context)? };
+        plan = spatial_join::rewrite(nearest::rewrite(plan)?)?;
     }
     bounded::share_across_joins(short_circuit::rewrite(plan)?, &context.runtime)
 }

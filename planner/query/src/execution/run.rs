@@ -17,6 +17,7 @@ use stardb_types::{OutputColumn, Result, Rows, batch_of, width};
 use super::direct::Direct;
 use super::{bounded, compile, subquery};
 use crate::PlanContext;
+use stardb_types::{Cause, Error};
 
 /// Starts a plan that gives these columns.
 pub(crate) fn run(
@@ -38,22 +39,56 @@ async fn start(plan: LogicalPlan, columns: Vec<OutputColumn>, context: Arc<PlanC
         batch_of(schema.clone(), arrays.collect::<Result<_>>()?, rows)
     };
     let plan = subquery::with_known_results(plan).await?;
-    if let Some(direct) = Direct::of(&plan, &context) {
-        let (arrays, rows) = direct.run(&context)?;
-        return Ok(Rows::ready(columns, vec![conform(&arrays, rows)?]));
-    }
     let is_streaming = is_streaming(&plan);
-    let own = context.clone();
-    let start = Box::pin(async move {
-        let physical = bounded::guard(compile(plan, &own).await?, &own)?;
-        Ok(execute_stream(physical, own.runtime.task_context.clone())?)
-    });
-    let batches = run_step(is_streaming, &context, start).await?;
+    let may_spill = !is_streaming && context.runtime.spilling().is_some();
+    let needs_files = move |error: &Error| may_spill && error.cause == Cause::QueryMemory;
+    let batches = match Direct::of(&plan, &context).map(|direct| direct.run(&context)) {
+        Some(Ok((arrays, rows))) => return Ok(Rows::ready(columns, vec![conform(&arrays, rows)?])),
+        Some(Err(error)) if needs_files(&error) => execute(plan, true, false, context.clone()).await?,
+        Some(Err(error)) => return Err(error),
+        None if !may_spill => execute(plan, false, is_streaming, context.clone()).await?,
+        None => {
+            // A plan that runs out of memory before its first row starts again with temporary files.
+            let started = execute(plan.clone(), false, false, context.clone()).await;
+            let mut batches = match started {
+                Err(error) if needs_files(&error) => futures::stream::iter([Err(error)]).boxed(),
+                started => started?,
+            };
+            let own = context.clone();
+            let first = async move {
+                match batches.next().await {
+                    Some(Err(error)) if needs_files(&error) => {
+                        drop(batches);
+                        execute(plan, true, false, own).await
+                    }
+                    Some(first) => Ok(futures::stream::iter([first]).chain(batches).boxed()),
+                    None => Ok(futures::stream::empty().boxed()),
+                }
+            };
+            futures::stream::once(first).try_flatten().boxed()
+        }
+    };
     let batches = batches.map(move |batch| {
         let batch = batch?;
         conform(batch.columns(), batch.num_rows())
     });
     Ok(Rows { columns, batches: until_cancelled(batches.boxed(), is_streaming, context) })
+}
+
+async fn execute(
+    plan: LogicalPlan,
+    spills: bool,
+    is_streaming: bool,
+    context: Arc<PlanContext>,
+) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+    let own = context.clone();
+    let start = Box::pin(async move {
+        let spilling = own.runtime.spilling().filter(|_| spills);
+        let task = spilling.map_or_else(|| own.runtime.task_context.clone(), |spilling| spilling.task_context());
+        let physical = bounded::guard(compile(plan, spills, &own).await?, &own, &task)?;
+        Ok(execute_stream(physical, task)?.err_into().boxed())
+    });
+    run_step(is_streaming, &context, start).await
 }
 
 /// Runs a plan, and gives its whole result as one batch.
@@ -78,7 +113,7 @@ pub(crate) async fn explain(plan: LogicalPlan, context: &Arc<PlanContext>) -> Re
     if let Some(direct) = Direct::of(&plan, context) {
         return Ok(direct.describe());
     }
-    let physical = compile(plan, context).await?;
+    let physical = compile(plan, false, context).await?;
     let tree = DisplayableExecutionPlan::new(physical.as_ref()).indent(false).to_string();
     Ok(tree.lines().map(str::to_owned).collect())
 }

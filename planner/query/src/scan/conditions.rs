@@ -150,7 +150,7 @@ fn time_bound(
     // A bound on the distance between an event time and its truncation, even when the zone's offset changes.
     let slack = match attribute {
         Attribute::Stored(column) if column == source.stream.definition.indexed.time => 0,
-        Attribute::Stored(_) => return None,
+        Attribute::Stored(_) | Attribute::Commit | Attribute::Ordinal => return None,
         Attribute::Truncated(truncation) => 2 * truncation.width,
     };
     let time = match value {

@@ -21,6 +21,7 @@ use futures::{StreamExt, TryStreamExt};
 use stardb_storage::Relation;
 use stardb_types::Result;
 
+use super::table::TableRows;
 use crate::scan::remote::BatchStream;
 
 type DataFusionResult<T> = Result<T, DataFusionError>;
@@ -37,6 +38,8 @@ pub struct LeafSource {
     pub origin: Option<Relation>,
     /// Builds the rows once the scan's conditions are known, so that rows which fail them can be skipped.
     narrowed: Option<Narrowed>,
+    /// The table, if its rows can be found by their keys.
+    keyed: Option<TableRows>,
     properties: Arc<PlanProperties>,
     /// An estimate, by which a join picks the side to hold in memory.
     rows: usize,
@@ -80,6 +83,7 @@ impl LeafSource {
             batches: None,
             origin: None,
             narrowed: None,
+            keyed: None,
             properties: properties(schema, partitions),
             rows,
             open: Arc::new(open),
@@ -97,6 +101,10 @@ impl LeafSource {
 
     pub fn of_relation(relation: &Relation, schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
         Self { origin: Some(relation.clone()), ..Self::of_batches(relation.name(), schema, batches) }
+    }
+
+    pub(crate) fn with_keys(self, rows: TableRows) -> Self {
+        Self { keyed: Some(rows), ..self }
     }
 
     pub fn with_pushdown(
@@ -135,12 +143,12 @@ impl TableProvider for LeafSource {
     }
 
     fn supports_filters_pushdown(&self, filters: &[&Expr]) -> DataFusionResult<Vec<TableProviderFilterPushDown>> {
-        let support = if self.narrowed.is_some() {
-            TableProviderFilterPushDown::Inexact
-        } else {
-            TableProviderFilterPushDown::Unsupported
+        let is_key_part = |filter: &Expr| self.keyed.as_ref().is_some_and(|rows| rows.key_part(filter).is_some());
+        let support = |filter: &&Expr| match self.narrowed.is_some() || is_key_part(filter) {
+            true => TableProviderFilterPushDown::Inexact,
+            false => TableProviderFilterPushDown::Unsupported,
         };
-        Ok(vec![support; filters.len()])
+        Ok(filters.iter().map(support).collect())
     }
 
     async fn scan(
@@ -156,6 +164,12 @@ impl TableProvider for LeafSource {
                 ..Self::of_batches("", TableProvider::schema(self), vec![rows(filters)?])
             };
             return made.scan(session, columns, &[], None).await;
+        }
+        if let Some(keyed) = &self.keyed
+            && let Some(rows) = keyed.lookup(filters)?
+        {
+            let name = format_args!("{} by key", keyed.table.definition.name).to_string();
+            return Self::of_batches(name, TableProvider::schema(self), rows).scan(session, columns, &[], None).await;
         }
         let Some(columns) = columns.cloned() else {
             return Ok(Arc::new(self.clone()));

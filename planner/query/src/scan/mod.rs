@@ -5,6 +5,7 @@ pub mod explain;
 pub mod leaf;
 pub mod remote;
 pub mod source;
+pub mod table;
 mod time_window;
 
 pub use self::conditions::{IndexCondition, clock_condition};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
@@ -29,6 +29,8 @@ use super::{IndexCondition, conditions};
 use crate::PlanContext;
 use crate::scan::TimeWindow;
 use crate::scan::remote::{ScanKind, StreamAccess};
+use arrow::array::Int64Array;
+use stardb_storage::Arrival;
 
 const BATCH_ROWS: usize = 16_384;
 /// The row estimate for a remote stream. It is more than any table has, so that a join does not build on the stream.
@@ -78,6 +80,9 @@ impl TimeBucketing for TimeTruncation {
 pub enum Attribute {
     Stored(usize),
     Truncated(TimeTruncation),
+    /// These two are a row's arrival, by which DELETE and UPDATE name it.
+    Commit,
+    Ordinal,
 }
 
 impl Attribute {
@@ -91,19 +96,22 @@ impl Attribute {
     }
 
     pub fn data_type(&self, stream: &StreamDefinition) -> DataType {
-        self.truncation().map_or_else(
-            || stream.columns[self.column(stream)].data_type.arrow(),
-            |truncation| truncation.data_type().arrow(),
-        )
+        match self {
+            Self::Stored(column) => stream.columns[*column].data_type.arrow(),
+            Self::Truncated(truncation) => truncation.data_type().arrow(),
+            Self::Commit | Self::Ordinal => DataType::Int64,
+        }
     }
 
-    pub fn read(&self, stream: &StreamDefinition, segment: &OpenSegment, rows: &UInt32Array) -> Result<ArrayRef> {
+    pub fn read(&self, stream: &StreamDefinition, segment: &OpenSegment, rows: &[u32]) -> Result<ArrayRef> {
+        let arrivals = |number: fn(Arrival) -> i64| -> Result<ArrayRef> {
+            Ok(Arc::new(Int64Array::from_iter_values(segment.arrivals_of(rows)?.into_iter().map(number))))
+        };
         match self {
-            Self::Stored(column) => Ok(segment.read(*column, &stream.columns[*column].data_type.arrow(), rows)?),
-            Self::Truncated(truncation) => {
-                let times = segment.times()?;
-                truncation.labels(rows.values().iter().map(|row| times[*row as usize]))
-            }
+            Self::Stored(column) => Ok(segment.read(*column, &stream.columns, rows)?),
+            Self::Truncated(truncation) => truncation.labels(segment.times_of(rows)?.into_iter()),
+            Self::Commit => arrivals(|arrival| arrival.commit.0 as i64),
+            Self::Ordinal => arrivals(|arrival| arrival.ordinal.into()),
         }
     }
 }
@@ -147,6 +155,14 @@ impl StreamSource {
             partition,
             schema: Arc::new(Schema::new(fields)),
         })
+    }
+
+    /// The same with two more attributes, which no statement can name: the commit and the ordinal of each row.
+    pub fn with_arrivals(mut self) -> Self {
+        let added = ["\0commit", "\0ordinal"].map(|name| Arc::new(Field::new(name, DataType::Int64, true)));
+        self.attributes.extend([Attribute::Commit, Attribute::Ordinal]);
+        self.schema = Arc::new(Schema::new([self.schema.fields(), &added[..]].concat()));
+        self
     }
 
     pub fn of(scan: &TableScan) -> Option<&Self> {
@@ -237,13 +253,13 @@ struct Reader {
 impl Reader {
     fn read(self: Arc<Self>, segment: OpenSegment, rows: Result<Vec<u32>>) -> Batches {
         let rows = match self.context.eval.check_cancelled().and(rows) {
-            Ok(rows) => UInt32Array::from(rows),
+            Ok(rows) => rows,
             Err(error) => return Box::new(std::iter::once(Err(error))),
         };
         Box::new((0..rows.len()).step_by(BATCH_ROWS).map(move |start| {
-            let rows = rows.slice(start, BATCH_ROWS.min(rows.len() - start));
+            let rows = &rows[start..rows.len().min(start + BATCH_ROWS)];
             let columns =
-                self.attributes.iter().map(|attribute| attribute.read(&self.stream.definition, &segment, &rows));
+                self.attributes.iter().map(|attribute| attribute.read(&self.stream.definition, &segment, rows));
             batch_of(self.schema.clone(), columns.collect::<Result<_>>()?, rows.len())
         }))
     }
@@ -253,8 +269,7 @@ impl Reader {
         let segment = segment.open();
         let rows = segment.select(&self.filter).and_then(|mut rows| {
             if let Some(since) = since {
-                let arrivals = segment.arrivals()?;
-                rows.retain(|row| arrivals[*row as usize].commit > since);
+                segment.keep_committed(&mut rows, since, CommitNumber::UNCOMMITTED)?;
             }
             Ok(rows)
         });

@@ -1,8 +1,11 @@
 //! The entry to parsing, and the pieces that all statements share.
 
+mod alter;
+mod columns;
 mod copy;
 mod definition;
 mod session;
+mod stored;
 mod type_name;
 mod window;
 
@@ -16,6 +19,7 @@ use stardb_types::error::{excerpt, restore_words};
 use stardb_types::{Code, Error, Result, bail};
 
 pub use self::copy::select_columns;
+pub use self::stored::{names_in, with_name_replaced};
 pub use self::type_name::{interval_fields, parse_type, resolve_type};
 pub use self::window::Window;
 use crate::dialect::StarDialect;

@@ -97,6 +97,7 @@ impl Session {
                     .ok_or_else(Error::cancelled)??;
                 "CHECKPOINT"
             }
+            Command::Vacuum(names) => self.vacuum(names).await.map(|()| "VACUUM")?,
             Command::Backup => {
                 self.require(Access::Administrator)?;
                 let rows =
@@ -154,6 +155,24 @@ impl Session {
             None => self.settings().all().map(|(name, value, _)| vec![name.into(), value.into()]).collect(),
         };
         Ok(Reply::Rows(Cursor::new(Rows::of_values(show_columns(name), &rows)?, Tag::Fixed("SHOW".to_owned()), None)))
+    }
+
+    async fn vacuum(&self, names: &[String]) -> Result<()> {
+        if self.status() != Status::Idle || self.transaction.as_ref().is_some_and(|open| open.storage.has_writes()) {
+            let error = Code::ActiveSqlTransaction.error("VACUUM cannot run inside a transaction block");
+            return Err(error.hint("Send it on its own, once the deletions have been committed."));
+        }
+        self.require(Access::ReadWrite)?;
+        let node = &self.frontend.node;
+        let snapshot = node.database.snapshot();
+        if let Some(name) = names.iter().find(|name| snapshot.relation(name).is_none()) {
+            bail!(UndefinedTable, "relation \"{name}\" does not exist");
+        }
+        let streams = snapshot.streams().map(|stream| &stream.definition);
+        let streams =
+            streams.filter(|stream| names.is_empty() || names.contains(&stream.name)).map(|stream| stream.id).collect();
+        drop(snapshot);
+        self.entry.canceller.token().run_until_cancelled(node.vacuum(streams)).await.ok_or_else(Error::cancelled)?
     }
 
     fn check_cluster_command(&self) -> Result<()> {

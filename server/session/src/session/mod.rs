@@ -11,6 +11,7 @@ mod cursor;
 mod pipe;
 mod portal;
 
+mod retry;
 mod transaction;
 
 use std::collections::{HashMap, HashSet};
@@ -86,6 +87,8 @@ pub struct Session {
     prepared: HashMap<String, Arc<Prepared>>,
     portals: HashMap<String, Portal>,
     made_portals: u64,
+    /// How many rows of its one writing statement the last commit has passed over.
+    passed_over: usize,
 }
 
 impl Session {
@@ -125,6 +128,7 @@ impl Session {
             prepared: HashMap::new(),
             portals: HashMap::new(),
             made_portals: 0,
+            passed_over: 0,
         })
     }
 
@@ -225,12 +229,19 @@ impl Session {
     /// Brings this node up to date with its cluster, if a statement needs that. A query that reads no relation, or only
     /// `star.nodes`, can run even if that fails, so the error is returned as `Ok(Some(error))`.
     async fn catch_up(&self, statement: &Statement) -> Result<Option<Error>> {
-        use Command::{Backup, Begin, Checkpoint, DropNode, DropUser, Listen, Notify, PutUser};
+        use Command::{Backup, Begin, Checkpoint, DropNode, DropUser, Listen, Notify, PutUser, Vacuum};
         let is_optional = match statement {
             Statement::Query(query) => !query.is_continuous(),
             Statement::Session(Begin { .. }) => true,
             Statement::Session(
-                Backup | Checkpoint | DropNode(_) | DropUser { .. } | Listen(_) | Notify { .. } | PutUser { .. },
+                Backup
+                | Checkpoint
+                | DropNode(_)
+                | DropUser { .. }
+                | Listen(_)
+                | Notify { .. }
+                | PutUser { .. }
+                | Vacuum(_),
             ) => false,
             Statement::Session(_) => return Ok(None),
             _ => false,
@@ -280,7 +291,7 @@ impl Session {
         self.statement = Some(context.clone());
         let open = self.open_transaction()?;
         open.changes_catalog |= matches!(statement, Statement::Define(_));
-        open.needs_write_access |= statement.writes();
+        open.writing_statements += usize::from(statement.writes());
         Ok(
             match until_cancelled(
                 &context.eval.cancel,

@@ -51,7 +51,7 @@ pub(super) struct OpenTransaction {
     /// Whether no statement has run in it yet.
     pub is_new: bool,
     pub changes_catalog: bool,
-    pub needs_write_access: bool,
+    pub writing_statements: usize,
     is_explicit: bool,
     has_failed: bool,
     /// The settings in force, and those that a commit would leave: the same but for SET LOCAL.
@@ -110,7 +110,7 @@ impl Session {
             started: self.frontend.node.now(),
             is_new: true,
             changes_catalog: false,
-            needs_write_access: false,
+            writing_statements: 0,
             is_explicit: false,
             has_failed: false,
             settings: [self.settings.clone(), self.settings.clone()],
@@ -163,9 +163,25 @@ impl Session {
         }
     }
 
+    /// Whether the commit of the implicit transaction may yet pass over rows that its one writing statement has counted.
+    pub fn may_revise_count(&self) -> bool {
+        let open = self.transaction.as_ref().filter(|open| !open.is_explicit && open.writing_statements == 1);
+        open.is_some_and(|open| open.storage.may_be_overtaken())
+    }
+
+    /// The tag of the last statement without the rows that its commit has passed over.
+    pub fn revised_tag(&mut self, tag: String) -> String {
+        let passed_over = std::mem::take(&mut self.passed_over);
+        match tag.rsplit_once(' ').filter(|_| passed_over > 0).map(|(verb, count)| (verb, count.parse::<usize>())) {
+            Some((verb @ ("INSERT 0" | "COPY"), Ok(count))) => format!("{verb} {}", count.saturating_sub(passed_over)),
+            _ => tag,
+        }
+    }
+
     /// Commits the implicit transaction, if there is one.
     pub async fn sync(&mut self) -> Result<()> {
         self.reading.clear();
+        self.passed_over = 0;
         self.entry.canceller.stop();
         if self.status() == Status::Idle {
             self.commit().await?;
@@ -227,14 +243,14 @@ impl Session {
         added.iter().for_each(|channel| self.listen(channel.clone()));
         let has_effects = open.storage.has_writes() || !notifications.is_empty();
         let committed = match self.prepare_commit(&open, &added).await {
-            Ok(()) => self.frontend.node.commit(open.storage, notifications, || self.entry.canceller.resume()).await,
-            failed => failed,
+            Ok(()) => Box::pin(self.commit_storage(open.storage, notifications)).await,
+            Err(error) => Err(error),
         };
         if committed.is_err() {
             self.unlisten(&added.into_iter().collect());
         }
         self.close_portals(committed.is_ok());
-        committed?;
+        self.passed_over = committed? * usize::from(open.writing_statements == 1);
         [_, self.settings] = open.settings;
 
         let mut created = Vec::new();
@@ -268,7 +284,7 @@ impl Session {
     /// What comes before a commit, and may fail or be cancelled with nothing done.
     async fn prepare_commit(&self, open: &OpenTransaction, channels: &[String]) -> Result<()> {
         if open.storage.has_writes() {
-            self.require(if open.needs_write_access { Access::ReadWrite } else { Access::ReadOnly })?;
+            self.require(if open.writing_statements > 0 { Access::ReadWrite } else { Access::ReadOnly })?;
             let written: Vec<_> = open.storage.written().collect();
             if !self.frontend.node.has_room(&written) {
                 Box::pin(self.frontend.node.wait_for_room(&written, &self.entry.canceller.resume())).await?;

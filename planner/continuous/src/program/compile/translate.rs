@@ -292,7 +292,7 @@ impl Translator<'_> {
             let spec = match LeafSource::of(scan).and_then(|leaf| leaf.origin.as_ref()) {
                 Some(Relation::Query(query)) => self.query(query, types)?,
                 Some(table) => OperatorPlan::new(
-                    Operation::Table(NamedRelation { id: table.id(), name: table.name().to_owned() }),
+                    Operation::Table(NamedRelation { id: table.id(), name: table.name().to_owned() }, types.len()),
                     Vec::new(),
                     types,
                 ),

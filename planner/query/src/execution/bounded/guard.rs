@@ -51,17 +51,23 @@ struct Guard {
     buffers: Option<WindowBuffers>,
     consumer: Consumer,
     context: Arc<PlanContext>,
+    task: Arc<TaskContext>,
 }
 
 /// Puts a guard above each operator of a plan that has been optimised.
-pub(crate) fn guard(plan: Arc<dyn ExecutionPlan>, context: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
-    guard_for(plan, Consumer::default(), context)
+pub(crate) fn guard(
+    plan: Arc<dyn ExecutionPlan>,
+    context: &Arc<PlanContext>,
+    task: &Arc<TaskContext>,
+) -> Result<Arc<dyn ExecutionPlan>> {
+    guard_for(plan, Consumer::default(), context, task)
 }
 
 fn guard_for(
     mut plan: Arc<dyn ExecutionPlan>,
     consumer: Consumer,
     context: &Arc<PlanContext>,
+    task: &Arc<TaskContext>,
 ) -> Result<Arc<dyn ExecutionPlan>> {
     // A filter would otherwise buffer 8,192 rows of any size before it emitted a batch.
     if let Some(filter) = plan.downcast_ref::<FilterExec>().filter(|_| has_variable_width(&*plan)) {
@@ -79,13 +85,14 @@ fn guard_for(
         add_copied_constants(expr, true, &mut as_consumer.constants)?;
         Ok(TreeNodeRecursion::Continue)
     })?;
-    let inputs = plan.children().into_iter().map(|input| guard_for(input.clone(), as_consumer.clone(), context));
+    let inputs = plan.children().into_iter().map(|input| guard_for(input.clone(), as_consumer.clone(), context, task));
     let inputs = inputs.collect::<Result<_>>()?;
     Ok(Arc::new(Guard {
         input: replace_children_if_necessary(plan, inputs)?,
         buffers,
         consumer,
         context: context.clone(),
+        task: task.clone(),
     }))
 }
 
@@ -178,7 +185,7 @@ impl ExecutionPlan for Guard {
         let exchange = self.input.downcast_ref::<RepartitionExec>().filter(|exchange| !exchange.preserve_order());
         let context = match exchange.is_some() && has_variable_width(&*self.input) {
             true => &self.context.runtime.unbatched_context,
-            false => &self.context.runtime.task_context,
+            false => &self.task,
         };
         let input = self.input.execute(partition, context.clone())?;
         let pieces = Pieces { input, guard: self.clone(), partition, constant_bytes: None, ready: VecDeque::new() };

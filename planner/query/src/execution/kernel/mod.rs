@@ -162,6 +162,7 @@ fn key(expr: &Expr, source: &StreamSource) -> Option<GroupKey> {
         return Some(GroupKey::Time(Arc::new(TimeTruncation::new(width, source.context.eval.locale().zone))));
     }
     match source.attribute(expr)? {
+        Attribute::Commit | Attribute::Ordinal => None,
         Attribute::Truncated(truncation) => Some(GroupKey::Time(Arc::new(truncation))),
         // A float is not a kernel key, because 0.0 and -0.0 are equal but have different bits.
         Attribute::Stored(column) => {

@@ -24,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::request::{ScanKind, ScanRequest, WireAggregation};
 pub use self::stats::StreamStats;
 use crate::{PlanContext, Runtime};
+use stardb_storage::{Fingerprint, KeyProbe, RowSet};
 
 pub type BatchStream = BoxStream<'static, Result<RecordBatch>>;
 
@@ -66,6 +67,9 @@ pub trait Cluster: Send + Sync {
     /// Runs a request once for each of its cells, on the rows as of a commit. The run fails unless every cell is
     /// scanned.
     fn run(&self, commit: CommitNumber, request: ScanRequest) -> BatchStream;
+
+    /// The first of `count` numbers in a row that a sequence has not given before.
+    fn draw(&self, sequence: ObjectId, count: u64) -> Result<u64>;
 
     fn nodes(&self) -> Result<Vec<NodeReport>>;
 
@@ -160,6 +164,16 @@ impl RemoteStream for WorkerScans {
         let kind = ScanKind::Newest { partition: partition.to_vec(), count };
         self.gather(filter, kind, |bytes| Ok(Segment::decode(bytes)?)).map_err(to_storage_error)
     }
+
+    fn listed_rows(&self, filter: &Filter, rows: &Arc<RowSet>) -> storage::Result<Vec<Arc<Segment>>> {
+        self.gather(filter, ScanKind::Listed(rows.clone()), |bytes| Ok(Segment::decode(bytes)?))
+            .map_err(to_storage_error)
+    }
+
+    fn taken_keys(&self, filter: &Filter, probes: Vec<KeyProbe>) -> storage::Result<Vec<Fingerprint>> {
+        let decode = |bytes: &[u8]| Ok(bincode::deserialize::<Vec<Fingerprint>>(bytes)?);
+        Ok(self.gather(filter, ScanKind::Keys(Arc::new(probes)), decode).map_err(to_storage_error)?.concat())
+    }
 }
 
 /// The access path to the rows that match a filter: this node's snapshot, or the workers.
@@ -188,11 +202,13 @@ impl StreamAccess {
         }
         let uncommitted = Arc::new(stream.with_rows(&uncommitted()));
         let runtime = context.runtime.clone();
-        let send = move |request: ScanRequest| {
+        let deleted = stream.pending_deletions.clone();
+        let send = move |mut request: ScanRequest| {
             let uncommitted = uncommitted
                 .segments()
                 .next()
                 .map(|_| request.run(&uncommitted, &CellRanges::all(), &runtime, Default::default()));
+            request.deleted.clone_from(&deleted);
             cluster.run(commit, request).chain(futures::stream::iter(uncommitted.into_iter().flatten())).boxed()
         };
         let remote = Arc::new(WorkerScans {

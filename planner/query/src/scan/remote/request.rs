@@ -19,6 +19,7 @@ use super::StreamStats;
 use crate::scan::explain::ScanFigures;
 use crate::scan::{Attribute, Batches, PaneBoundaries, TimeTruncation, source as scan};
 use crate::{PlanContext, Runtime};
+use stardb_storage::{KeyProbe, RowSet};
 
 /// Rows travel in segments of at most this many.
 const SEGMENT_ROWS: usize = 1 << 17;
@@ -119,6 +120,10 @@ pub enum ScanKind {
     },
     /// Gives the [`StreamStats`] at some time.
     Stats(Micros),
+    /// Gives encoded segments with those of the matching rows that are in a set.
+    Listed(Arc<RowSet>),
+    /// Gives those of some unique keys that a row has.
+    Keys(Arc<Vec<KeyProbe>>),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -131,6 +136,8 @@ pub struct ScanRequest {
     kind: ScanKind,
     /// Whether the request fails if rows have been deleted since its commit, rather than leave those rows out.
     pub needs_all: bool,
+    /// The rows that the statement's open transaction has deleted.
+    pub(super) deleted: Vec<Arc<RowSet>>,
 }
 
 impl ScanRequest {
@@ -144,12 +151,23 @@ impl ScanRequest {
             terms,
             kind,
             needs_all: false,
+            deleted: Vec::new(),
         }
     }
 
     /// Asks for all rows in some cells up to a commit. Each value is an [encoded](Segment::encode) segment.
     pub fn copy(definition: Arc<StreamDefinition>, cells: CellRanges, up_to: CommitNumber) -> Self {
         Self::new(definition, &Filter::new(cells), ScanKind::Rows { after: CommitNumber(0), up_to })
+    }
+
+    /// Asks for the matching rows of some commits, as [`Self::copy`] does.
+    pub fn of_commits(
+        definition: Arc<StreamDefinition>,
+        filter: &Filter,
+        commits: RangeInclusive<CommitNumber>,
+    ) -> Self {
+        let after = CommitNumber(commits.start().0.saturating_sub(1));
+        Self::new(definition, filter, ScanKind::Rows { after, up_to: *commits.end() })
     }
 
     /// The request for a worker that has some cells, without the zones that overlap none of those cells.
@@ -170,7 +188,7 @@ impl ScanRequest {
 
     /// Whether each worker gives one value, so that nothing is lost by waiting for all of them.
     pub fn is_summary(&self) -> bool {
-        matches!(self.kind, ScanKind::Aggregate(_) | ScanKind::Explain(..) | ScanKind::Stats(_))
+        matches!(self.kind, ScanKind::Aggregate(_) | ScanKind::Explain(..) | ScanKind::Stats(_) | ScanKind::Keys(_))
     }
 
     pub fn schema(&self) -> SchemaRef {
@@ -199,6 +217,9 @@ impl ScanRequest {
         let filter = self.filter(cells);
         let schema = self.schema();
         stream.definition = self.definition.clone();
+        if let Err(error) = self.deleted.iter().try_for_each(|rows| stream.delete_rows(rows, false)) {
+            return Box::new(std::iter::once(Err(error.into())));
+        }
         let eval = EvalContext::new(runtime.memory.clone(), Arc::default(), Arc::default(), 0);
         let context = Arc::new(PlanContext::new(runtime.clone(), EvalContext { cancel, ..eval }));
         let values: Box<dyn Iterator<Item = Result<Vec<u8>>> + Send> = match self.kind.clone() {
@@ -233,6 +254,17 @@ impl ScanRequest {
             })),
             ScanKind::Explain(aggregation, now) => Box::new(std::iter::once_with(move || {
                 Ok(bincode::serialize(&ScanFigures::of(&aggregation.with_filter(filter), &stream, now)?)?)
+            })),
+            ScanKind::Listed(set) => Box::new(stream.segments_for(&filter).into_iter().flat_map(move |segment| {
+                let in_cells = |mut rows: Vec<u32>| {
+                    let ranges = segment.open().rows_in(&filter.cells)?;
+                    rows.retain(|row| ranges.iter().any(|range| range.contains(row)));
+                    Ok(vec![(segment.clone(), rows)])
+                };
+                encoded(set.rows_of(&segment).and_then(in_cells))
+            })),
+            ScanKind::Keys(probes) => Box::new(std::iter::once_with(move || {
+                Ok(bincode::serialize(&stream.taken_keys(probes.to_vec(), &filter.cells)?)?)
             })),
             ScanKind::Stats(now) => Box::new(std::iter::once_with(move || {
                 Ok(bincode::serialize(&StreamStats::of_local_cells(&stream, &filter.cells, now)?)?)

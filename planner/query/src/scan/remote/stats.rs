@@ -49,9 +49,9 @@ impl StreamStats {
             let ranges = open.rows_in(cells)?;
             let rows_in_cells: usize = ranges.iter().map(ExactSizeIterator::len).sum();
             let share = |bytes: usize| (bytes as u128 * rows_in_cells as u128 / segment.rows() as u128) as i64;
-            let rows = match (*segment.span().start() < horizon).then(|| open.times()).transpose()? {
-                Some(times) => ranges.into_iter().flatten().filter(|row| times[*row as usize] >= horizon).count(),
-                None => rows_in_cells,
+            let rows = match *segment.span().start() < horizon || segment.deleted_count() > 0 {
+                true => open.select(&Filter { times: horizon..=Micros::MAX, ..Filter::new(cells.clone()) })?.len(),
+                false => rows_in_cells,
             };
             if rows_in_cells > 0 {
                 *stats.slots.entry((slot.start(), slot.end())).or_default() += SlotStats {

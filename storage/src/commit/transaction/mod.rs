@@ -3,14 +3,20 @@
 //! Isolation is READ COMMITTED: each read sees the newest committed snapshot with the transaction's own steps applied.
 //! Dropping a transaction rolls it back.
 
+mod deleting;
+mod keys;
+
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 
+pub(super) use self::keys::KeyCheck;
+pub use self::keys::OnRepeat;
 use super::Committer;
 use super::queue::{CommitWork, OnCommit};
+use crate::KeySummary;
 use crate::disk::{self, Piece};
 use crate::snapshot::{FEW_BYTES, RowBuffer, Step, without_rows};
 use crate::table::Edit;
@@ -29,6 +35,7 @@ const MAX_BYTES_WITHOUT_FILE: usize = 128 << 20;
 #[derive(Clone)]
 pub struct Savepoint {
     steps: Vec<Step>,
+    key_checks: Vec<KeyCheck>,
     bytes: usize,
 }
 
@@ -50,6 +57,7 @@ impl EncodedSteps {
 pub struct PreparedTransaction {
     pub steps: EncodedSteps,
     pub rows: Piece,
+    pub keys: Vec<KeySummary>,
     /// The database as the transaction has left it.
     pub snapshot: Arc<Snapshot>,
     /// Keeps the rows counted against the memory limit.
@@ -60,6 +68,7 @@ pub struct Transaction {
     committer: Arc<Committer>,
     steps: Vec<Step>,
     buffers: Vec<RowBuffer>,
+    key_checks: Vec<KeyCheck>,
     /// The committed snapshot that was last read, and that snapshot with the steps applied.
     overlay: Option<(Arc<Snapshot>, Arc<Snapshot>)>,
     next_ordinal: u32,
@@ -76,6 +85,7 @@ impl Transaction {
             committer,
             steps: Vec::new(),
             buffers: Vec::new(),
+            key_checks: Vec::new(),
             overlay: None,
             next_ordinal: 0,
             bytes: 0,
@@ -124,7 +134,7 @@ impl Transaction {
     /// Makes a change, or fails and leaves the transaction as it was.
     pub fn change(&mut self, change: Change) -> Result<()> {
         let step = Step::Change(change);
-        Snapshot::clone(&*self.snapshot()?).apply(&step)?;
+        Snapshot { is_uncommitted: true, ..Snapshot::clone(&*self.snapshot()?) }.apply(&step)?;
         self.push(step);
         Ok(())
     }
@@ -231,8 +241,9 @@ impl Transaction {
     pub fn edit(&mut self, table: &Table, deleted: Vec<RowId>, inserted: RecordBatch) -> Result<()> {
         let name = table.definition.name.clone();
         let id = table.definition.id;
-        let before = match self.catalog()?.relation(&name) {
-            Some(Relation::Table(table)) if table.definition.id == id => table.clone(),
+        let checked = Some(table.definition.constraints.version);
+        let before = match self.catalog()?.find(&name, id) {
+            Some(Relation::Table(latest)) if checked == Some(latest.definition.constraints.version) => latest.clone(),
             _ => return Err(Error::Conflict(name)),
         };
         // Until the commit ends, the rows are held in the edit, in the table's chunks, and in three copies for the log.
@@ -257,7 +268,7 @@ impl Transaction {
                 return Ok(());
             }
         }
-        self.push(Step::EditTable { name, id, edits: vec![edit], outcome: Some((before, after)) });
+        self.push(Step::EditTable { name, id, checked, edits: vec![edit], outcome: Some((before, after)) });
         Ok(())
     }
 
@@ -284,15 +295,17 @@ impl Transaction {
     fn seal_all(&mut self) -> Result<()> {
         for rows in std::mem::take(&mut self.buffers) {
             // In a cluster the rows are yet to be sent to their nodes, and need files here only if they are many.
-            let finish = |segment: &Arc<Segment>| match self.committer.is_replica() {
-                true if self.bytes < (self.committer.memory.limit / 32).min(MAX_BYTES_WITHOUT_FILE) => Ok(()),
-                true => self.committer.store.write_file(segment),
-                false => self.committer.store.index_and_write(segment),
+            let is_few = self.bytes < (self.committer.memory.limit / 32).min(MAX_BYTES_WITHOUT_FILE);
+            let finish = |segment: &Arc<Segment>| match self.committer.is_replica() && is_few {
+                true => Ok(()),
+                false => self.committer.store.write_file(segment),
             };
             let bytes = rows.bytes;
             let step = rows.seal(finish)?;
             let without_files = step.segments().iter().filter(|segment| segment.file().is_none());
-            self.set_bytes(self.bytes - bytes + without_files.map(|segment| segment.bytes()).sum::<usize>());
+            self.set_bytes(
+                self.bytes.saturating_sub(bytes) + without_files.map(|segment| segment.bytes()).sum::<usize>(),
+            );
             self.push(step);
         }
         Ok(())
@@ -300,15 +313,50 @@ impl Transaction {
 
     pub fn savepoint(&mut self) -> Result<Savepoint> {
         self.seal_all()?;
-        Ok(Savepoint { steps: self.steps.clone(), bytes: self.bytes })
+        Ok(Savepoint { steps: self.steps.clone(), key_checks: self.key_checks.clone(), bytes: self.bytes })
     }
 
     pub fn roll_back_to(&mut self, savepoint: &Savepoint) {
         self.steps.clone_from(&savepoint.steps);
+        self.key_checks.clone_from(&savepoint.key_checks);
         self.buffers.clear();
         self.truncated.clear();
         self.overlay = None;
         self.set_bytes(savepoint.bytes);
+    }
+
+    /// Has the commit be [overtaken](Error::Overtaken) if others write to a relation after a commit, in place of any
+    /// earlier such wish.
+    pub fn expect_unwritten(&mut self, id: ObjectId, checked: CommitNumber) {
+        self.steps
+            .retain(|step| !matches!(step, Step::Change(Change::ExpectUnwritten { id: known, .. }) if *known == id));
+        // It comes before the transaction's own writes.
+        self.steps.insert(0, Step::Change(Change::ExpectUnwritten { id, checked }));
+    }
+
+    /// The relations of [`Self::expect_unwritten`], each with its commit.
+    pub fn expected_unwritten(&self) -> Vec<(ObjectId, CommitNumber)> {
+        let expected = self.steps.iter().map_while(|step| match step {
+            Step::Change(Change::ExpectUnwritten { id, checked }) => Some((*id, *checked)),
+            _ => None,
+        });
+        expected.collect()
+    }
+
+    pub fn may_be_overtaken(&self) -> bool {
+        !self.key_checks.is_empty() || !self.expected_unwritten().is_empty()
+    }
+
+    /// A copy to commit, so that the transaction is still there if that is overtaken.
+    pub fn attempt(&mut self) -> Result<Self> {
+        if !self.is_few_rows() {
+            self.seal_all()?;
+        }
+        let mut copy = Self::new(self.committer.clone());
+        copy.steps.clone_from(&self.steps);
+        copy.buffers.clone_from(&self.buffers);
+        copy.key_checks.clone_from(&self.key_checks);
+        Ok(copy)
     }
 
     /// Whether all that it does is to append a few rows to one stream.
@@ -322,6 +370,7 @@ impl Transaction {
             ([own], true) if own.can_absorb(&other.buffers[0]) => own.absorb(other.buffers.remove(0)),
             _ => return Some(other),
         }
+        other.key_checks.iter().for_each(|check| self.note_check(*check));
         None
     }
 
@@ -329,10 +378,16 @@ impl Transaction {
     pub fn prepare(mut self) -> Result<PreparedTransaction> {
         let commit = Commit { snapshot: self.snapshot()?, steps: std::mem::take(&mut self.steps).into() };
         let appended = commit.appended().filter(|(id, _)| commit.snapshot.stream(*id).is_some());
-        let rows = appended.map(|(id, rows)| (id, rows.clone())).collect();
+        let rows: Piece = appended.map(|(id, rows)| (id, rows.clone())).collect();
+        let mut keys = Vec::new();
+        for check in &self.key_checks {
+            let Some(stream) = commit.snapshot.stream(check.stream) else { continue };
+            let own = Vec::from_iter(rows.iter().filter(|(id, _)| *id == check.stream).map(|(_, segment)| segment));
+            keys.extend(KeySummary::of(&stream.definition, check.checked, &own)?);
+        }
         let encoded = disk::encode_steps(&without_rows(&commit.steps))?;
         let steps = EncodedSteps { encoded, next_id: self.committer.store.ids.next() };
-        Ok(PreparedTransaction { steps, rows, snapshot: commit.snapshot, _transaction: self })
+        Ok(PreparedTransaction { steps, rows, keys, snapshot: commit.snapshot, _transaction: self })
     }
 
     /// Seals the rows and hands the transaction to the committer, which is the blocking part.
@@ -348,7 +403,7 @@ impl Transaction {
                 CommitWork::of_steps(&self.committer.store, std::mem::take(&mut self.steps))?
             }
         };
-        let outcome = self.committer.submit(work, self.on_commit.take());
+        let outcome = self.committer.submit(work, std::mem::take(&mut self.key_checks), self.on_commit.take());
         Ok(async move {
             let outcome = outcome.await.unwrap_or_else(|_| Err(Error::Stopped("the database is closing".into())));
             drop(self);
@@ -375,7 +430,7 @@ fn size_of_rows(rows: &RecordBatch) -> Result<usize> {
 /// Turns a duplicate key into a conflict: the key was free when the statement ran, and another transaction took it.
 pub(crate) fn as_conflict(error: Error) -> Error {
     match error {
-        Error::DuplicateKey { table, .. } => Error::Conflict(table),
+        Error::DuplicateKey { relation, .. } => Error::Conflict(relation),
         other => other,
     }
 }

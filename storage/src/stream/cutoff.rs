@@ -1,4 +1,4 @@
-//! Deletes rows of a stream in a way that does not depend on how they are cut into segments.
+//! Deletes the rows of a TRUNCATE, or those past `max_size`, in a way that does not depend on how they are cut into segments.
 //!
 //! Maintenance merges and splits segments without logging that, and each node of a cluster does so in its own way. So
 //! a deletion names rows by their times and their arrivals.
@@ -26,7 +26,7 @@ impl ArrivalSet {
     pub(crate) fn of(segments: &[Arc<Segment>]) -> Result<Self> {
         let mut arrivals = Vec::new();
         for segment in segments {
-            arrivals.extend(segment.open().arrivals()?);
+            arrivals.extend(segment.open().arrivals_of(&segment.live_rows())?);
         }
         arrivals.sort_unstable();
         let runs = arrivals.chunk_by(|a, b| a.commit == b.commit && a.ordinal + 1 == b.ordinal);
@@ -49,7 +49,8 @@ impl ArrivalSet {
         }
         let open = segment.open();
         let stays = |arrival: &Arrival| self.run_from(*arrival).is_none_or(|run| !run.contains(arrival));
-        let rows = (0..).zip(open.arrivals()?).filter(|(_, arrival)| stays(arrival));
+        let live = segment.live_rows();
+        let rows = live.iter().copied().zip(open.arrivals_of(&live)?).filter(|(_, arrival)| stays(arrival));
         open.subset(&Vec::from_iter(rows.map(|(row, _)| row)))
     }
 }
@@ -85,8 +86,9 @@ impl Cutoff {
             return Ok(None);
         }
         let open = segment.open();
-        let rows = (0..).zip(open.arrivals()?.into_iter().zip(open.times()?));
-        let rows = rows.filter(|(_, (arrival, time))| !self.has(arrival.commit, **time));
+        let live = segment.live_rows();
+        let rows = live.iter().copied().zip(open.arrivals_of(&live)?.into_iter().zip(open.times_of(&live)?));
+        let rows = rows.filter(|(_, (arrival, time))| !self.has(arrival.commit, *time));
         open.subset(&Vec::from_iter(rows.map(|(row, _)| row)))
     }
 }
@@ -129,8 +131,8 @@ impl Stream {
         self.cutoffs.clone().into_iter().try_for_each(|cutoff| self.delete(|segment| cutoff.remainder(segment)))
     }
 
-    /// Whether rows that it had at a commit may have been cut off since.
-    pub fn is_cut_off_since(&self, commit: CommitNumber) -> bool {
+    /// Whether rows that it had at a commit may have been deleted since.
+    pub fn has_lost_rows_since(&self, commit: CommitNumber) -> bool {
         self.last_cutoff > commit
     }
 }

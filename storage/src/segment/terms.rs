@@ -1,0 +1,120 @@
+//! Reads a segment's text index: each row's terms, and each term's rows.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::meta::{ListParts, PartId, TextParts};
+use super::{OpenSegment, Part};
+use crate::Result;
+use crate::text::{Dictionary, IdLists, places_of};
+
+impl OpenSegment {
+    /// The terms of the keywords column, if the stream has one.
+    pub fn dictionary(&self) -> Result<Option<&Arc<Dictionary>>> {
+        match self.meta().text.as_ref().map(|text| self.part(text.dictionary)).transpose()? {
+            Some(Part::Dictionary(dictionary)) => Ok(Some(dictionary)),
+            Some(_) => Err(self.malformed("a kind of part")),
+            None => Ok(None),
+        }
+    }
+
+    /// The dictionary, if a column is the keywords column.
+    pub(super) fn dictionary_for(&self, position: usize) -> Result<Option<&Arc<Dictionary>>> {
+        if Some(position) == self.meta().indexed.keywords { self.dictionary() } else { Ok(None) }
+    }
+
+    /// How many distinct terms the rows have.
+    pub fn term_count(&self) -> usize {
+        self.meta().text.as_ref().map_or(0, |text| text.distinct_terms)
+    }
+
+    /// The ids of each row's distinct terms, in the order of their first appearance.
+    pub fn terms_of(&self, rows: &[u32]) -> Result<IdLists> {
+        let Some(text) = &self.meta().text else {
+            return Ok(IdLists { offsets: vec![0; rows.len() + 1], ids: Vec::new() });
+        };
+        let lists = self.lists(text.row_terms, rows)?;
+        match lists.ids.iter().max() {
+            Some(id) if *id as usize >= text.distinct_terms => Err(self.malformed("the id of a term")),
+            _ => Ok(lists),
+        }
+    }
+
+    fn lists(&self, parts: ListParts, positions: &[u32]) -> Result<IdLists> {
+        let positions = positions.iter().map(|position| *position as usize);
+        let bounds = self.numbers::<u32>(parts.offsets, positions.clone().map(|position| position..position + 2))?;
+        let span = |position: usize| bounds.get(position) as usize..bounds.get(position + 1) as usize;
+        let spans: Vec<Range<usize>> = positions.map(span).collect();
+        let count = self.len_of(parts.ids)?;
+        if spans.iter().any(|span| span.start > span.end || span.end > count) {
+            return Err(self.malformed("the bounds of a list"));
+        }
+        let source = self.numbers(parts.ids, spans.iter().cloned())?;
+        let mut offsets = Vec::with_capacity(spans.len() + 1);
+        let mut ids = Vec::with_capacity(spans.iter().map(Range::len).sum());
+        offsets.push(0);
+        for run in spans.chunk_by(|span, next| span.end == next.start) {
+            let first = ids.len();
+            offsets.extend(run.iter().map(|span| (first + span.end - run[0].start) as u32));
+            source.append_range(run[0].start..run[run.len() - 1].end, &mut ids);
+        }
+        Ok(IdLists { offsets, ids })
+    }
+
+    /// Each term's rows, deleted or not, shortest first, or `None` if a term is in no row.
+    pub fn postings(&self, terms: &[String]) -> Result<Option<Vec<Vec<u32>>>> {
+        let mut postings = Vec::with_capacity(terms.len());
+        for term in terms {
+            let rows = self.meta().text.as_ref().map(|text| self.rows_with(text, term)).transpose()?;
+            let Some(rows) = rows.flatten() else { return Ok(None) };
+            postings.push(rows);
+        }
+        postings.sort_by_key(Vec::len);
+        Ok(Some(postings))
+    }
+
+    fn rows_with(&self, text: &TextParts, term: &str) -> Result<Option<Vec<u32>>> {
+        let Some((table, postings)) = text.postings else { return self.search_rows(text, term) };
+        let Some(id) = self.find_term(text, table, term)? else { return Ok(None) };
+        let mut rows = self.lists(postings, &[id])?.ids;
+        let mut row = 0_u64;
+        for gap in &mut rows {
+            row += u64::from(*gap);
+            *gap = row as u32;
+        }
+        if row < self.rows() as u64 { Ok(Some(rows)) } else { Err(self.malformed("a term's rows")) }
+    }
+
+    /// A small segment has no postings.
+    fn search_rows(&self, text: &TextParts, term: &str) -> Result<Option<Vec<u32>>> {
+        let Some(id) = self.dictionary()?.and_then(|dictionary| dictionary.find(term)) else { return Ok(None) };
+        let offsets = self.range::<u32>(text.row_terms.offsets, 0..self.rows() + 1)?;
+        let ids = self.range::<u32>(text.row_terms.ids, 0..offsets[self.rows()] as usize)?;
+        let positions = (0..).zip(ids.iter()).filter(|(_, other)| **other == id);
+        Ok(Some(
+            positions.map(|(position, _)| offsets.partition_point(|start| *start <= position) as u32 - 1).collect(),
+        ))
+    }
+
+    fn find_term(&self, text: &TextParts, table: PartId, term: &str) -> Result<Option<u32>> {
+        let in_memory = self.data.peek(text.dictionary);
+        let is_term = |id: u32| match &in_memory {
+            _ if id as usize >= text.distinct_terms => Err(self.malformed("the id of a term")),
+            Some(Part::Dictionary(dictionary)) => Ok(dictionary.get(id) == term),
+            _ => self.data.reading(|file| {
+                let read = |bytes: Range<usize>| {
+                    let mut out = Vec::new();
+                    file.read(&self.reader, text.dictionary, bytes, &mut out).map(|()| out)
+                };
+                Ok(Dictionary::read_one(id as usize, text.distinct_terms, read)? == term.as_bytes())
+            }),
+        };
+        for place in places_of(term, self.len_of(table)?) {
+            match self.number::<u32>(table, place)?.checked_sub(1) {
+                Some(id) if !is_term(id)? => {}
+                found => return Ok(found),
+            }
+        }
+        Ok(None)
+    }
+}
