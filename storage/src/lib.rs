@@ -59,7 +59,7 @@ pub use error::{Error, Result};
 pub use feed::{BackpressurePermit, ChangeFeed, Event, FeedCursor, Subscription};
 pub use file::encode_value;
 pub use fingerprint::{Fingerprint, KeyProbe, fingerprints, fingerprints_of_rows};
-pub use segment::{Arrival, Filter, OpenSegment, Segment, read_segment_file};
+pub use segment::{Arrival, Filter, OpenSegment, Segment, open_segment_file, write_segment_file};
 pub use shape_type::{Dimensions, ShapeKind, ShapeType};
 pub use slot::Slot;
 pub use snapshot::{Change, Commit, Relation, Snapshot};

@@ -5,7 +5,7 @@ use std::path::Path;
 use rand::prelude::*;
 
 use crate::cluster::{Cluster, eventually, settled};
-use crate::server::{Client, seeds};
+use crate::server::{Client, files_under, seeds};
 
 const COLUMNS: &str = "(time timestamptz, id int, k int, loc geometry(Point, 4326), text text, UNIQUE (id, time))";
 const STANDING: [&str; 4] = [
@@ -127,13 +127,6 @@ async fn concurrent_writers_store_each_key_once_wherever_its_place_is() {
     }
 }
 
-fn files_under(path: &Path) -> Vec<std::path::PathBuf> {
-    match std::fs::read_dir(path) {
-        Ok(entries) => entries.flatten().flat_map(|entry| files_under(&entry.path())).collect(),
-        Err(_) => vec![path.to_owned()],
-    }
-}
-
 fn files_with(cluster: &Cluster, text: &str) -> Vec<std::path::PathBuf> {
     let has_text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).contains(text);
     let files = cluster.nodes.iter().flat_map(|node| files_under(&node.data()));
@@ -184,21 +177,4 @@ async fn a_member_mends_a_damaged_segment_from_another_copy() {
     let client = cluster.client_of(2).await;
     eventually(&client, "SELECT count(loc), sum(n) FROM s", &["20000|200010000"]).await;
     cluster.nodes[1].logged("mended");
-}
-
-#[tokio::test]
-async fn sorts_groups_and_joins_beyond_memory_spill_and_leave_no_file() {
-    let cluster = Cluster::start(1, &["--memory-limit", "64MB"]);
-    let client = cluster.connect().await;
-    client.rows("CREATE STREAM s (n int)").await;
-    client.rows("INSERT INTO s SELECT generate_series(1, 100000)").await;
-    let wide = "(SELECT n, n || repeat('x', 500) AS wide FROM s)";
-    for (sql, expected) in [
-        (format!("SELECT n FROM {wide} w ORDER BY wide OFFSET 99999"), "9"),
-        (format!("SELECT count(*) FROM (SELECT DISTINCT wide FROM {wide} w) d"), "100000"),
-        (format!("SELECT count(*) FROM {wide} a JOIN {wide} b USING (wide)"), "100000"),
-    ] {
-        assert_eq!(client.rows(&sql).await, [expected], "{sql}");
-    }
-    assert_eq!(files_under(&cluster.nodes[0].data().join("spill")), [] as [&Path; 0]);
 }

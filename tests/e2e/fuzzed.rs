@@ -12,6 +12,7 @@ fn what_fuzzing_has_found_stays_mended() {
                 "timestamps" => stardb_fuzz::timestamps,
                 "log" => stardb_fuzz::log,
                 "segment" => stardb_fuzz::segment,
+                "blocks" => stardb_fuzz::blocks,
                 "peer" => stardb_fuzz::peer,
                 _ => panic!("{name} is for no target"),
             };

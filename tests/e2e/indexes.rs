@@ -8,6 +8,8 @@ use crate::server::{Client, Server, sqlstate};
 
 const WORDS: [&str; 5] = ["rain", "Sun", "the", "été", "北京"];
 
+const COPY: &str = "COPY s (id, time, loc, text, topic, kind, fare, price) FROM STDIN";
+
 struct Dice(StdRng);
 
 impl Dice {
@@ -84,6 +86,16 @@ impl Dice {
             12 => format!("fare * 2 + kind > {x}"),
             _ => format!("loc INSIDE '{}'", self.polygon()),
         }
+    }
+
+    fn correction(&mut self) -> String {
+        let condition = format!("id % 5 = {} AND {}", self.0.random_range(0..5), self.condition());
+        let change = self.pick(&[
+            "kind = kind + 1, text = 'rain'",
+            "loc = ST_Point(1, 0.5, 4326)",
+            "time = time - interval '1 day'",
+        ]);
+        format!("DELETE FROM s WHERE id % 3 = 0 AND {condition}; UPDATE s SET {change} WHERE {condition}")
     }
 
     fn query(&mut self) -> String {
@@ -204,10 +216,15 @@ async fn compare_with_naive_plans(mut server: Cluster, lone: Option<Server>) {
             // The same rows twice are twice as many.
             for _ in 0..if size < 4 { 2 } else { 1 } {
                 for writer in twin.iter().chain([&writer]) {
-                    writer.copy("COPY s FROM STDIN", rows.clone()).await.unwrap();
+                    writer.copy(COPY, rows.clone()).await.unwrap();
                 }
             }
             count += size;
+        }
+        let correction = dice.correction();
+        let alteration = "ALTER STREAM s DROP COLUMN IF EXISTS extra, ADD COLUMN extra int DEFAULT 7";
+        for writer in twin.iter().chain([&writer]) {
+            writer.rows(&format!("{correction}; {alteration}")).await;
         }
         server.crash();
         let fast = server.connect().await;
@@ -295,10 +312,7 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
     {
         let client = server.connect().await;
         for first in [round * 10_000, round * 10_000 + 5000] {
-            client
-                .copy("COPY s FROM STDIN", (first..first + 5000).map(|id| dice.row(id)).collect::<String>())
-                .await
-                .unwrap();
+            client.copy(COPY, (first..first + 5000).map(|id| dice.row(id)).collect::<String>()).await.unwrap();
         }
         client.rows("CHECKPOINT").await;
         for shape in shapes.repeat(3) {
@@ -311,7 +325,10 @@ async fn views_change_no_answer_through_merges_eviction_and_restarts() {
         let plain = server.connect().await;
         let evicted = "SELECT Count() > 0 FROM star.slots WHERE stream = 's' AND NOT in_memory";
         plain.rows(if round == 0 { "SET star.use_indexes = off" } else { "SET star.use_views = off" }).await;
-        for shape in shapes.repeat(4) {
+        for (step, shape) in shapes.repeat(4).into_iter().enumerate() {
+            if step == 12 {
+                fast.rows(&dice.correction()).await;
+            }
             let region = [format!("loc INSIDE '{}'", dice.polygon()), "loc INSIDE bbox(-1.1, -3, 3, 3)".to_owned()];
             let bound = dice.pick(&["2000-01-01", "2000-01-01", "2024-03-10 07:00Z", "2024-03-10 07:30Z"]);
             let condition = format!("{} AND time >= '{bound}'", dice.pick(&region));

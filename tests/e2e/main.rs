@@ -23,6 +23,7 @@ mod operations;
 mod plans;
 mod scripts;
 mod server;
+mod spilling;
 mod startup;
 mod stopping;
 mod stored;

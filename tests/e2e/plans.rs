@@ -1,4 +1,4 @@
-//! Seeded random continuous queries, through late rows, clock steps, table edits and restarts.
+//! Seeded random continuous queries, through late and repeated rows, corrections, clock steps, ALTER and restarts.
 //!
 //! A second server with no continuous query takes each commit one event time at a time, visits every
 //! instant, and runs the snapshot queries there. The messages must be just the differences that it sees.
@@ -16,7 +16,8 @@ const SECOND: i64 = 1_000_000;
 const PERIOD: i64 = 4 * SECOND;
 const SCHEMA: &str = "
     CREATE STREAM s (time timestamptz, id int, k int, x float8, loc geometry(Point), text text);
-    CREATE STREAM u (time timestamptz, id int, k int, x float8, loc geometry(Point), text text) WITH (retention = '9 seconds');
+    CREATE STREAM u (time timestamptz, id int, k int, x float8, loc geometry(Point), text text, UNIQUE (id, time))
+        WITH (retention = '9 seconds', on_duplicate = 'ignore');
     CREATE TABLE z (zone int, k int, geom geometry);
     INSERT INTO z VALUES (1, 1, bbox(0, 0, 2, 2)), (2, NULL, 'POLYGON((1 1, 3 1, 1 3, 1 1))'), (3, 2, NULL);
     SELECT star.set_clock(to_timestamp(100))";
@@ -69,6 +70,18 @@ impl Dice {
             "(#.k = 1 OR #.x IS NULL)",
         ];
         self.pick(&conditions).replace('#', of)
+    }
+
+    fn correction(&mut self) -> String {
+        let stream = self.pick(&["s", "s", "u"]);
+        let condition = format!("id <> {} AND {}", self.0.random_range(0..4), self.condition(stream));
+        let change = self.pick(&["k = k + 1", "x = NULL, text = 'rain'", "loc = ST_Point(0.5, 1.5)"]);
+        match self.0.random_range(0..8) {
+            0..3 => format!("DELETE FROM {stream} WHERE {condition}"),
+            3..6 => format!("UPDATE {stream} SET {change} WHERE {condition}"),
+            6 => format!("VACUUM {stream}"),
+            _ => format!("ALTER STREAM {stream} DROP COLUMN IF EXISTS extra, ADD COLUMN extra int DEFAULT 7"),
+        }
     }
 
     /// A query with the integer columns `id` and `k`.
@@ -285,7 +298,7 @@ async fn run(seed: u64, nodes: usize) -> i64 {
             queries.extend(watch(format!("q{step}"), &mut dice, &client, &oracle).await);
         }
         // Statements for the oracle, each of which leads to an instant at some time.
-        let (statement, steps): (String, Vec<(String, i64)>) = match dice.0.random_range(0..20) {
+        let (statement, steps): (String, Vec<(String, i64)>) = match dice.0.random_range(0..24) {
             0..10 => {
                 let stream = dice.pick(&["s", "s", "u"]);
                 let seconds = [0, 0, 0, 1, 2, -1, -2, -7].map(|late| now / SECOND + late);
@@ -293,7 +306,7 @@ async fn run(seed: u64, nodes: usize) -> i64 {
                 let rows: Vec<_> = rows.into_iter().map(|second| (second, dice.row(second))).collect();
                 let insert = |rows: &[(i64, String)]| {
                     format!(
-                        "INSERT INTO {stream} VALUES {}",
+                        "INSERT INTO {stream} (time, id, k, x, loc, text) VALUES {}",
                         rows.iter().map(|(_, row)| row.as_str()).collect::<Vec<_>>().join(", ")
                     )
                 };
@@ -312,6 +325,10 @@ async fn run(seed: u64, nodes: usize) -> i64 {
                 let instants = &instants[usize::from(instants[0] == now)..instants.len() - dice.pick(&[0, 1])];
                 now = instants[instants.len() - 1];
                 (set(now), instants.iter().map(|time| (set(*time), *time)).collect())
+            }
+            17..21 => {
+                let statement = dice.correction();
+                (statement.clone(), vec![(statement, now)])
             }
             _ => {
                 let statement = dice.pick(&[

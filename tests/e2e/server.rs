@@ -23,10 +23,11 @@ const LIFETIME_SECONDS: u32 = 600;
 #[expect(unsafe_code, reason = "an alarm that outlasts `exec` can only be set between that and `fork`")]
 pub fn stardb() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_stardb"));
-    // SAFETY: `alarm` is async-signal-safe, and takes no pointer.
+    // SAFETY: both calls are async-signal-safe, and take no pointer.
     unsafe {
         command.pre_exec(|| {
             libc::alarm(LIFETIME_SECONDS);
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
             Ok(())
         });
     }
@@ -101,6 +102,12 @@ impl Server {
         assert!(
             Command::new("sh").args(["-c", &format!("kill -{name} {}", self.process.id())]).status().unwrap().success()
         );
+    }
+
+    /// Makes its writes past so many bytes of a file fail.
+    pub fn limit_file_size(&self, bytes: &str) {
+        let limits = [format!("--pid={}", self.process.id()), format!("--fsize={bytes}:")];
+        assert!(Command::new("prlimit").args(limits).status().unwrap().success());
     }
 
     pub fn restart(&mut self) {
@@ -234,4 +241,11 @@ impl Client {
 
 pub fn sqlstate<T>(outcome: Result<T, Error>) -> String {
     outcome.err().and_then(|error| Some(error.code()?.code().to_owned())).unwrap_or_default()
+}
+
+pub fn files_under(path: &std::path::Path) -> Vec<std::path::PathBuf> {
+    match std::fs::read_dir(path) {
+        Ok(entries) => entries.flatten().flat_map(|entry| files_under(&entry.path())).collect(),
+        Err(_) => vec![path.to_owned()],
+    }
 }

@@ -7,6 +7,7 @@ pub mod binder;
 pub mod catalog;
 mod context;
 pub mod execution;
+mod opaque;
 pub mod results;
 pub mod scan;
 

@@ -106,7 +106,7 @@ async fn columns_of(
 ) -> Result<Vec<ArrayRef>> {
     let types: Vec<_> = positions.iter().map(|position| &target.columns()[*position].data_type).collect();
     let mut builders: Vec<_> = types.iter().map(|data_type| ColumnBuilder::new(data_type, values.rows.len())).collect();
-    let locale = context.eval.locale();
+    let locale = context.as_prepared().as_ref().unwrap_or(context).eval.locale();
     for row in &values.rows {
         if row.len() != positions.len() {
             bail!(SyntaxError, "VALUES lists must all be the same length");

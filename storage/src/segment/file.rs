@@ -201,9 +201,15 @@ impl Drop for SegmentFile {
     }
 }
 
-/// Reads all of a segment's file, for fuzzing.
+/// Opens a segment's file with no cache, for fuzzing.
 #[doc(hidden)]
-pub fn read_segment_file(path: PathBuf) -> Result<Vec<u8>> {
+pub fn open_segment_file(path: PathBuf) -> Result<Arc<Segment>> {
     let (meta, file) = SegmentFile::open(0, path)?;
-    Segment::on_disk(meta, Arc::new(file), &super::SegmentCache::new(0).into()).encode()
+    Ok(Segment::on_disk(meta, Arc::new(file), &super::SegmentCache::new(0).into()))
+}
+
+/// Writes a segment's file, for fuzzing.
+#[doc(hidden)]
+pub fn write_segment_file(path: PathBuf, segment: &Arc<Segment>) -> Result<()> {
+    SegmentFile::write(0, path, segment).map(|file| file.set_referenced(true))
 }

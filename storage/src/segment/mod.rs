@@ -43,7 +43,7 @@ pub(crate) use self::build::{UnsortedRows, seal};
 pub(crate) use self::cache::SegmentCache;
 use self::data::SegmentData;
 pub(crate) use self::file::SegmentFile;
-pub use self::file::read_segment_file;
+pub use self::file::{open_segment_file, write_segment_file};
 use self::keys::KeyIndex;
 pub(crate) use self::merge::merge;
 pub(crate) use self::meta::SegmentMeta;

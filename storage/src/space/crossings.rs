@@ -34,8 +34,8 @@ pub fn paths(geometry: &Geometry) -> Vec<LineString> {
     }
 }
 
-/// Whether some paths are so straight that neither they nor their offsets can cross often.
-pub fn are_nearly_straight(paths: &[LineString]) -> bool {
+/// Whether some paths are so straight that they cannot cross often.
+fn are_nearly_straight(paths: &[LineString]) -> bool {
     let turning = |path: &LineString| {
         let steps: Vec<_> =
             path.lines().map(|edge| edge.delta()).filter(|step| (step.x, step.y) != (0.0, 0.0)).collect();

@@ -3,6 +3,7 @@
 #![cfg(all(target_os = "linux", target_env = "gnu"))]
 
 mod disk;
+mod migration;
 mod workload;
 
 use std::fs;
@@ -16,10 +17,10 @@ use stardb_storage::Error;
 use tempfile::TempDir;
 
 use crate::disk::{Fault, Image};
-use crate::workload::{Promises, check, live};
+use crate::workload::{CHECKPOINT, DELETE_AND_VACUUM, Promises, check, live};
 
 /// The sizes of the transactions in two lives of a server. A large one gets a file.
-const LIVES: [&[i64]; 2] = [&[40, 4096], &[40, 0, 3]];
+const LIVES: [&[i64]; 2] = [&[40, 7000], &[40, CHECKPOINT, DELETE_AND_VACUUM, 3]];
 
 fn scratch() -> TempDir {
     tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap()

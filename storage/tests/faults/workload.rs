@@ -14,12 +14,14 @@ pub struct Promises {
     has_stream: bool,
     /// The rows of each transaction that was tried, and whether it was acknowledged.
     batches: Vec<(Range<i64>, bool)>,
+    /// The ids of the rows whose deletion was tried, whether it was acknowledged, and whether VACUUM then was.
+    deleted: (Vec<i64>, bool, bool),
     page: Micros,
     /// The last record of the series.
     record: u64,
 }
 
-fn open(root: &Path) -> Result<Database> {
+pub fn open(root: &Path) -> Result<Database> {
     let directory = Some(root.join("data"));
     Database::open(Options { directory, clock: Clock::manual(), memory_limit: usize::MAX, snapshot_interval: None })
 }
@@ -45,6 +47,33 @@ fn append(database: &Database, stream: &Arc<StreamDefinition>, ids: Range<i64>) 
     commit(transaction)
 }
 
+/// Deletes every third row, and erases those.
+fn erase(database: &Database, stream: &StreamDefinition, promises: &Mutex<Promises>) -> Result<()> {
+    let snapshot = database.snapshot();
+    let mut rows = RowSetBuilder::default();
+    for segment in snapshot.streams().flat_map(|stream| stream.segments()) {
+        let open = segment.open();
+        let live = segment.live_rows();
+        // A row's time is its id.
+        for (arrival, id) in
+            open.arrivals_of(&live)?.into_iter().zip(open.times_of(&live)?).filter(|(_, id)| id % 3 == 1)
+        {
+            rows.insert(arrival, id);
+            promises.lock().unwrap().deleted.0.push(id);
+        }
+    }
+    promises.lock().unwrap().deleted.0.sort_unstable();
+    let Some(rows) = rows.finish() else { return Ok(()) };
+    let mut transaction = database.begin();
+    transaction.delete(stream, &rows, snapshot.commit)?;
+    drop(snapshot);
+    commit(transaction)?;
+    promises.lock().unwrap().deleted.1 = true;
+    database.vacuum(&[stream.id])?;
+    promises.lock().unwrap().deleted.2 = true;
+    Ok(())
+}
+
 /// A record of the journal.
 struct Page {
     time: Micros,
@@ -61,7 +90,11 @@ impl Page {
     }
 }
 
-/// One life of a server, which goes on after failures as far as a server would. Zero rows stand for a checkpoint.
+/// Numbers of rows that stand for other steps.
+pub const CHECKPOINT: i64 = 0;
+pub const DELETE_AND_VACUUM: i64 = -1;
+
+/// One life of a server, which goes on after failures as far as a server would.
 pub fn live(root: &Path, sizes: &[i64], promises: &Mutex<Promises>) -> Result<()> {
     let mut database = open(root)?;
     let promised = || promises.lock().unwrap();
@@ -74,7 +107,11 @@ pub fn live(root: &Path, sizes: &[i64], promises: &Mutex<Promises>) -> Result<()
     let stream = database.snapshot().streams().next().unwrap().definition.clone();
     let mut series = RecordLog::open(&root.join("data/raft"), |_, _| Ok(())).ok();
     for size in sizes.iter().copied() {
-        if size == 0 {
+        if size == DELETE_AND_VACUUM {
+            _ = erase(&database, &stream, promises);
+            continue;
+        }
+        if size == CHECKPOINT {
             _ = database.checkpoint();
             journal.take_if(|journal| journal.replace(&page.encode()).is_err());
             series.iter().for_each(|series| _ = series.trim(series.next() - 1));
@@ -110,11 +147,19 @@ pub fn check(root: &Path, promises: &Promises, case: &str) -> Result<()> {
         Ok(())
     })?;
     ids.sort_unstable();
+    let (deleted, is_deleted, is_erased) = &promises.deleted;
+    let left = deleted.iter().filter(|id| ids.binary_search(id).is_ok()).count();
+    assert!(left == 0 || left == deleted.len() && !is_deleted, "{case}: {left} deleted rows are left");
+    let stored: usize = snapshot.streams().flat_map(|stream| stream.segments()).map(|segment| segment.rows()).sum();
+    assert!(stored == ids.len() || !is_erased, "{case}: erased rows are stored");
+    ids.extend(deleted.iter().filter(|_| left == 0));
+    ids.sort_unstable();
     let kept = promises.batches.iter().filter(|(batch, is_owed)| *is_owed || ids.binary_search(&batch.start).is_ok());
     assert!(
         kept.flat_map(|(batch, _)| batch.clone()).eq(ids.iter().copied()),
-        "{case}: {} rows, {promises:?}",
-        ids.len()
+        "{case}: {} rows of {:?}",
+        ids.len(),
+        promises.batches
     );
     assert!(snapshot.stored_count() == 1 || !promises.has_stream, "{case}: the stream is lost");
     assert!(Page::last_of(&database.follow().1.records).time >= promises.page, "{case}: a page is lost");

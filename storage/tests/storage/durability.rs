@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use rand::prelude::*;
-use stardb_storage::{Error, Type};
+use stardb_storage::Error;
 use tempfile::TempDir;
 
 use crate::fixture::*;

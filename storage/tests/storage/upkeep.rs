@@ -176,7 +176,7 @@ fn the_oldest_rows_are_served_from_disk() {
     let mut random = StdRng::seed_from_u64(63);
     let folder = tempfile::tempdir().unwrap();
     let mut all = Vec::new();
-    let limit = 1 << 20;
+    let limit = 1 << 19;
     let database = open_within(Some(folder.path()), 2 * limit).unwrap();
     create_stream(&database);
     for hour in 0..8 {

@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use stardb_storage::{Error, RecordLog, read_segment_file};
+use stardb_storage::{Error, RecordLog, open_segment_file};
 use tempfile::TempDir;
 
 use crate::node::Scratch;
@@ -76,6 +76,10 @@ pub fn log(input: &[u8]) {
     });
 }
 
+fn encoded(path: &Path) -> Result<Vec<u8>, Error> {
+    open_segment_file(path.to_owned())?.encode()
+}
+
 /// A segment gives the same rows, or an error with its name.
 pub fn segment(input: &[u8]) {
     thread_local!(static SEGMENT: (Original, Vec<u8>) = {
@@ -84,12 +88,12 @@ pub fn segment(input: &[u8]) {
             Scratch::new(Some(folder.to_owned())).copy(sql, [], true).expect("the rows are added");
             folder.join("segments")
         });
-        let rows = read_segment_file(original.path.clone()).expect("the segment is read");
+        let rows = encoded(&original.path).expect("the segment is read");
         (original, rows)
     });
     SEGMENT.with(|(segment, rows)| {
         segment.damage(input);
-        match read_segment_file(segment.path.clone()) {
+        match encoded(&segment.path) {
             Ok(read) => assert!(read == *rows),
             Err(error) => segment.check_error(error),
         }

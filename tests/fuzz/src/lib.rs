@@ -1,5 +1,6 @@
 //! What must hold for any input to each of StarDB's own parsers. None may panic.
 
+mod blocks;
 mod files;
 mod node;
 
@@ -8,6 +9,7 @@ use stardb_storage::Type;
 use stardb_types::value::Value;
 use stardb_types::{Code, Result, Settings};
 
+pub use self::blocks::blocks;
 pub use self::files::{log, segment};
 use self::node::Scratch;
 

@@ -2,29 +2,22 @@
 
 use std::f64::consts::TAU;
 
-use geo::algorithm::buffer::{BufferStyle, LineCap, LineJoin};
-use geo::orient::Direction;
-use geo::{
-    Bearing, BooleanOps, Buffer, Coord, CoordsIter, Destination, Geodesic, Geometry, LineString, MapCoords,
-    MultiPolygon, Orient, Point, Polygon,
-};
-use i_overlay::core::fill_rule::FillRule;
-use i_overlay::float::simplify::SimplifyShape;
-use i_overlay::mesh::float::stroke::offset::StrokeOffset;
-use i_overlay::mesh::float::style::StrokeStyle;
-use stardb_storage::interrupt;
-use stardb_storage::space::{WGS84, crossings, spheroid_metres};
+use geo::winding_order::WindingOrder;
+use geo::{CoordsIter, Geometry, LineString, Polygon, Winding};
+use i_overlay::core::overlay_rule::OverlayRule;
+use stardb_storage::space::{WGS84, crossings};
 use stardb_types::value::Value;
 use stardb_types::{Error, Result, bail};
 
+use super::offset::{Offset, Side};
+use super::overlay::{Area, Ring};
 use super::postgis::{bounds, value};
-use super::shape_building::simplest;
+use super::projection::Plane;
 use crate::function::{Args, FunctionRegistry};
 
 const QUARTER_SEGMENTS: i64 = 8;
-const STRETCH_EDGES: usize = 64;
-/// geo's buffer is on a grid of about a billion steps across the shape, which is too coarse below this share of it.
-const THIN: f64 = 1e-4;
+/// So many rings are joined in one step.
+const RINGS_AT_ONCE: usize = 2;
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("st_buffer", "geometry, float8, int4? -> geometry", |args| {
@@ -52,133 +45,83 @@ fn buffer(geometry: &Geometry, args: &Args) -> Result<Geometry> {
             "ST_Buffer takes finite coordinates, a finite distance, and 1 to 1024 segments a quarter circle"
         );
     }
-    let step = TAU / segments as f64;
+    let offset = Offset { distance: distance.abs(), step: TAU / segments as f64 };
     Ok(match geometry {
         _ if bounds(geometry).is_none() => Polygon::empty().into(),
-        Geometry::Point(centre) if distance > 0.0 => circle(centre.0, distance, segments).into(),
-        _ if let Some(rect) = bounds(geometry)
-            && distance > 0.0
-            && distance < THIN * (rect.east - rect.west).max(rect.north - rect.south)
-            && polygons_in(geometry).0.is_empty() =>
-        {
-            simplest(thin_buffer(geometry, distance, segments))
-        }
-        _ if let paths = crossings::paths(geometry)
-            && !crossings::are_nearly_straight(&paths) =>
-        {
-            simplest(buffer_in_steps(geometry, &paths, distance, step))
-        }
-        _ => simplest(geometry.buffer_with_style(round(distance, step))),
+        Geometry::Point(centre) if distance > 0.0 => Polygon::new(offset.circle(centre.0).into(), Vec::new()).into(),
+        _ => area_of(geometry, &offset, distance).into_geometry(),
     })
 }
 
-fn circle(centre: Coord, radius: f64, segments: i64) -> Polygon {
-    let angle = |index: i64| TAU / segments as f64 * index as f64;
-    let vertex = |index: i64| centre + Coord { x: angle(index).cos(), y: -angle(index).sin() } * radius;
-    Polygon::new((0..segments).map(vertex).collect(), Vec::new())
+fn area_of(geometry: &Geometry, offset: &Offset, distance: f64) -> Area {
+    let mut rings = Vec::new();
+    if distance != 0.0 {
+        add_rings(geometry, offset, distance > 0.0, &mut rings);
+    }
+    Area::of(geometry)
+        .overlay(&union_of(&rings), if distance > 0.0 { OverlayRule::Union } else { OverlayRule::Difference })
 }
 
-/// The buffer of lines and points, on a grid of 64 bits.
-fn thin_buffer(geometry: &Geometry, distance: f64, segments: i64) -> MultiPolygon {
-    crossings::reserve_for_overlay(&[geometry]);
-    let step = TAU / segments as f64;
-    let path = |line: &LineString| line.coords().map(|point| [point.x, point.y]).collect::<Vec<_>>();
-    let (lines, points): (Vec<_>, Vec<_>) =
-        crossings::paths(geometry).into_iter().partition(|line| line.lines().any(|edge| edge.start != edge.end));
-    let style = StrokeStyle::new(2.0 * distance)
-        .line_join(LineJoin::Round(step))
-        .start_cap(LineCap::Round(step))
-        .end_cap(LineCap::Round(step));
-    let mut shapes = lines.iter().map(path).collect::<Vec<_>>().stroke_as::<i64>(style, false);
-    let circles = points
-        .iter()
-        .filter_map(|point| point.0.first())
-        .map(|centre| circle(*centre, distance, segments).orient(Direction::Default));
-    shapes.extend(circles.map(|circle| vec![path(circle.exterior())]));
-    let polygon = |rings: Vec<Vec<[f64; 2]>>| {
-        let mut rings = rings.into_iter().map(LineString::from);
-        Polygon::new(rings.next().unwrap_or_else(LineString::empty), rings.collect())
+/// Adds the rings that cover what a geometry gains, or loses.
+fn add_rings(geometry: &Geometry, offset: &Offset, grows: bool, rings: &mut Vec<Ring>) {
+    let mut add = |path: &LineString, sides: &[Side]| {
+        let mut path = path.0.clone();
+        path.dedup();
+        let is_closed = path.len() > 3 && path.first() == path.last();
+        match path[..] {
+            [] => {}
+            [only] => rings.push(offset.circle(only)),
+            _ => rings.extend(sides.iter().flat_map(|side| offset.beside(&path, *side, is_closed))),
+        }
     };
-    shapes.simplify_shape_as::<i64>(FillRule::NonZero).into_iter().map(polygon).collect()
-}
-
-fn round(distance: f64, step: f64) -> BufferStyle<f64> {
-    BufferStyle::new(distance).line_join(LineJoin::Round(step)).line_cap(LineCap::Round(step))
-}
-
-/// The offsets of a winding line cross each other about as often as the square of its vertices. So short stretches
-/// are buffered, and joined in pairs, with a [check](interrupt) between two steps.
-fn buffer_in_steps(geometry: &Geometry, paths: &[LineString], distance: f64, step: f64) -> MultiPolygon {
-    fn band(stretches: &[&[Coord]], distance: f64, step: f64) -> MultiPolygon {
-        interrupt::check();
-        match stretches {
-            [] => MultiPolygon::empty(),
-            [[point]] => Point(*point).buffer_with_style(round(distance, step)),
-            [stretch] => LineString::new(stretch.to_vec()).buffer_with_style(round(distance, step)),
-            _ => {
-                let (first, second) = stretches.split_at(stretches.len() / 2);
-                let [first, second] = [first, second].map(|half| Geometry::from(band(half, distance, step)));
-                crossings::reserve_for_overlay(&[&first, &second]);
-                polygons_in(&first).union(&polygons_in(&second))
-            }
+    let polygons = match geometry {
+        Geometry::GeometryCollection(parts) => return parts.iter().for_each(|part| add_rings(part, offset, grows, rings)),
+        Geometry::Polygon(polygon) => std::slice::from_ref(polygon),
+        Geometry::MultiPolygon(polygons) => &polygons.0,
+        _ if grows => return crossings::paths(geometry).iter().for_each(|path| add(path, &[Side::Left, Side::Right])),
+        _ => return,
+    };
+    for polygon in polygons {
+        let holes = polygon.interiors().iter().map(|hole| (hole, !grows));
+        for (ring, is_outwards) in holes.chain([(polygon.exterior(), grows)]) {
+            add(ring, match ring.winding_order() {
+                None => &[Side::Left, Side::Right],
+                Some(order) if (order == WindingOrder::Clockwise) == is_outwards => &[Side::Left],
+                Some(_) => &[Side::Right],
+            });
         }
     }
-    let stretches = paths.iter().flat_map(|LineString(points)| {
-        // Each stretch ends where the next begins.
-        let starts = (0..points.len().saturating_sub(1).max(points.len().min(1))).step_by(STRETCH_EDGES);
-        starts.map(|start| &points[start..points.len().min(start + STRETCH_EDGES + 1)])
-    });
-    let band = band(&stretches.collect::<Vec<_>>(), distance.abs(), step);
-    let areas = polygons_in(geometry);
-    if !areas.0.is_empty() {
-        crossings::reserve_for_overlay(&[geometry]);
-    }
-    // Parts that overlap must add up, and not cancel each other.
-    let areas = geo::unary_union(&areas.orient(Direction::Default));
-    if distance > 0.0 { areas.union(&band) } else { areas.difference(&band) }
 }
 
-fn polygons_in(geometry: &Geometry) -> MultiPolygon {
-    match geometry {
-        Geometry::Polygon(polygon) => polygon.clone().into(),
-        Geometry::MultiPolygon(polygons) => polygons.clone(),
-        Geometry::GeometryCollection(parts) => parts.iter().flat_map(polygons_in).collect(),
-        _ => MultiPolygon::empty(),
+/// Joins rings in pairs, so that those which lie within others drop out early, and a cancel need not wait long.
+fn union_of(rings: &[Ring]) -> Area {
+    if rings.len() <= RINGS_AT_ONCE {
+        return Area::within(rings);
     }
+    let (first, second) = rings.split_at(rings.len() / 2);
+    union_of(first).overlay(&union_of(second), OverlayRule::Union)
 }
 
-/// Buffers in a plane that keeps distances and bearings from the shape's first point.
 fn geography_buffer(args: &Args) -> Result<Value<'static>> {
-    /// Beyond this the plane stretches distances by more than about a thousandth.
-    const MAX_METRES: f64 = 500_000.0;
     let geometry = args.planar(0)?.geometry;
-    let Some(origin) = geometry.coords_iter().next().map(Point).filter(|_| bounds(&geometry).is_some()) else {
+    if bounds(&geometry).is_none() {
         return value(Polygon::empty(), WGS84);
-    };
-    let flat = geometry.try_map_coords(|point| {
-        let metres = spheroid_metres(origin.0, point);
-        let bearing = Geodesic.bearing(origin, Point(point)).to_radians();
-        match metres <= MAX_METRES {
-            true => Ok(Coord { x: bearing.sin(), y: bearing.cos() } * metres),
-            false => Err(Error::unsupported("ST_Buffer of a geography more than 500 km across")),
-        }
-    })?;
-    let onto_globe =
-        |point: Coord| Geodesic.destination(origin, point.x.atan2(point.y).to_degrees(), point.x.hypot(point.y)).0;
-    value(buffer(&flat, args)?.map_coords(onto_globe), WGS84)
+    }
+    let plane = Plane::for_geography(&geometry)?;
+    value(plane.unproject(&buffer(&plane.project(&geometry)?, args)?)?, WGS84)
 }
 
 #[cfg(test)]
 mod tests {
-    use geo::Area;
+    use geo::line_measures::{Distance, Euclidean};
+    use geo::{Contains, Point};
     use rand::prelude::*;
 
     use super::*;
 
     #[test]
-    fn a_buffer_in_steps_covers_what_one_in_one_piece_does() {
+    fn a_buffer_has_the_points_within_its_distance() {
         let mut random = StdRng::seed_from_u64(1);
-        let step = TAU / 32.0;
         for _ in 0..6 {
             let corners = random.random_range(70..200);
             let corner = |corner: u32| {
@@ -186,12 +129,20 @@ mod tests {
                 let radius = random.random_range(5.0..10.0);
                 (radius * cosine, radius * sine)
             };
-            let outline: LineString = (0..corners).map(corner).collect();
-            let star = Geometry::from(Polygon::new(outline.clone(), Vec::new()));
-            for (geometry, distance) in [(&star, 0.7), (&star, -0.2), (&outline.into(), 0.1)] {
-                let stepped = buffer_in_steps(geometry, &crossings::paths(geometry), distance, step);
-                let whole = geometry.buffer_with_style(round(distance, step));
-                assert!(stepped.xor(&whole).unsigned_area() < 0.002 * whole.unsigned_area(), "{corners} {distance}");
+            let star = Polygon::new((0..corners).map(corner).collect(), Vec::new());
+            let outline = star.exterior().clone();
+            for (is_area, distance) in [(true, 0.7_f64), (true, -0.2), (false, 0.1)] {
+                let geometry = if is_area { star.clone().into() } else { outline.clone().into() };
+                let offset = Offset { distance: distance.abs(), step: TAU / 32.0 };
+                let buffer = area_of(&geometry, &offset, distance).into_geometry();
+                for _ in 0..300 {
+                    let point = Point::new(random.random_range(-11.0..11.0), random.random_range(-11.0..11.0));
+                    let away = Euclidean.distance(&point, &outline)
+                        * if is_area && star.contains(&point) { -1.0 } else { 1.0 };
+                    if (away / distance - 1.0).abs() > 0.02 {
+                        assert_eq!(buffer.contains(&point), away < distance, "{corners} {distance} {point:?}");
+                    }
+                }
             }
         }
     }

@@ -10,8 +10,10 @@ use stardb_storage::{Type, interrupt};
 use stardb_types::value::Value;
 use stardb_types::{Result, bail};
 
+use super::like;
 use super::order::quantified;
-use super::pattern::{self, Groups, Pattern, compiled};
+use super::pattern::{Pattern, compiled};
+use super::preferred::Groups;
 use crate::function::{Args, FunctionRegistry};
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
@@ -32,8 +34,8 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         let holds = move |text: &Value, source: &Value| {
             let (text, source) = (text.text(), source.text());
             let is_match = match (is_like, flags) {
-                (true, "") => pattern::is_like(text, source)?,
-                (true, _) => pattern::is_like(&text.to_lowercase(), &source.to_lowercase())?,
+                (true, "") => like::is_like(text, source)?,
+                (true, _) => like::is_like(&text.to_lowercase(), &source.to_lowercase())?,
                 (false, _) => compiled(source, flags)?.is_match(text)?,
             };
             Ok(is_match == is_wanted)
@@ -52,14 +54,14 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         }
     }
     functions.add("like_escape", "text, text -> text", |args| {
-        Ok(pattern::with_backslashes(args[0].text(), args[1].text())?.into())
+        Ok(like::with_backslashes(args[0].text(), args[1].text())?.into())
     });
     functions.add("similar_to_escape", "text, text? -> text", |args| {
-        Ok(pattern::of_similar(args[0].text(), args.get(1).map_or("\\", Value::text))?.into())
+        Ok(like::of_similar(args[0].text(), args.get(1).map_or("\\", Value::text))?.into())
     });
     functions.add("substring", "text, text -> text", |args| first_group(args[0].text(), args[1].text()));
     functions.add("substring", "text, text, text -> text", |args| {
-        first_group(args[0].text(), &pattern::of_similar(args[1].text(), args[2].text())?)
+        first_group(args[0].text(), &like::of_similar(args[1].text(), args[2].text())?)
     });
 
     functions.add("regexp_like", "text, text, text? -> bool", |args| {

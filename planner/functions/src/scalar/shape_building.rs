@@ -1,8 +1,8 @@
 //! PostGIS's functions that build a geometry from others.
 
 use geo::{
-    BooleanOps, Coord, CoordsIter, Geometry, GeometryCollection, LineString, MapCoords, MultiLineString, MultiPoint,
-    MultiPolygon, Point, Validation,
+    Coord, CoordsIter, Geometry, GeometryCollection, LineString, MapCoords, MultiLineString, MultiPoint, MultiPolygon,
+    Point, Validation,
 };
 use stardb_storage::Dimensions;
 use stardb_storage::space::{Rect, Shape, WGS84};
@@ -68,17 +68,14 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     });
     functions.add("st_makevalid", "geometry -> geometry", |args| {
         let shape = args.shape(0)?;
-        let polygons = match &shape.geometry {
-            geometry if bounds(geometry).is_none() || geometry.is_valid() => return Ok(shape.encode().into()),
-            _ if shape.dimensions != Dimensions::XY => {
-                return Err(Error::unsupported("ST_MakeValid of a shape with Z or M"));
+        match &shape.geometry {
+            geometry if bounds(geometry).is_none() || geometry.is_valid() => Ok(shape.encode().into()),
+            _ if shape.dimensions != Dimensions::XY => Err(Error::unsupported("ST_MakeValid of a shape with Z or M")),
+            Geometry::Polygon(_) | Geometry::MultiPolygon(_) => {
+                value(super::overlay::made_valid(&shape.geometry)?, shape.srid)
             }
-            Geometry::Polygon(polygon) => MultiPolygon(vec![polygon.clone()]),
-            Geometry::MultiPolygon(polygons) => polygons.clone(),
-            _ => return Err(Error::unsupported("ST_MakeValid of anything but polygons")),
-        };
-        stardb_storage::space::crossings::reserve_for_overlay(&[&shape.geometry]);
-        value(simplest(polygons.union(&MultiPolygon::empty())), shape.srid)
+            _ => Err(Error::unsupported("ST_MakeValid of anything but polygons")),
+        }
     });
     for (name, build) in [("st_collect", collect as fn(Vec<Shape>) -> Result<Shape>), ("st_makeline", make_line)] {
         let of_parts = move |parts: &[Value]| {
@@ -94,14 +91,6 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         };
         functions.add(name, "geometry[] -> geometry", move |args| of_parts(args[0].elements()));
         functions.add(name, "geometry, geometry -> geometry", move |args| of_parts(args));
-    }
-}
-
-pub(super) fn simplest(mut polygons: MultiPolygon) -> Geometry {
-    match polygons.0.len() {
-        0 => geo::Polygon::empty().into(),
-        1 => polygons.0.remove(0).into(),
-        _ => polygons.into(),
     }
 }
 

@@ -505,8 +505,8 @@ impl Binder<'_> {
             order,
             None,
         ));
-        if let Some((_, column)) = self.levels[depth].aggregates.iter().find(|(known, _)| *known == call) {
-            return Ok(column.clone());
+        if let Some(column) = self.levels[depth].earlier(&self.levels[depth].aggregates, &call) {
+            return Ok(column);
         }
         let column = self.fresh_column(&name);
         self.levels[depth].aggregates.push((call, column.clone()));

@@ -10,7 +10,8 @@ use stardb_types::{Code, Error, Result, bail};
 use super::Binder;
 use super::expr::{negated, unnested};
 use super::typed::Typed;
-use crate::execution::{nodes, opaque};
+use crate::execution::nodes;
+use crate::opaque;
 
 /// A list of at most this many values is compared with one by one, which indexes and joins can use.
 const SHORT_LIST: usize = 3;

@@ -13,7 +13,7 @@ use stardb_types::{Code, Error, Result, bail};
 
 use super::compare::comparison;
 use super::formula::Formula;
-use super::literal::{integer, number};
+use super::literal::integer;
 use super::scope::has;
 use super::typed::Typed;
 use super::{Binder, names};
@@ -270,7 +270,7 @@ impl Binder<'_> {
         if let (UnaryOperator::Minus, ast::Expr::Value(literal)) = (operator, operand)
             && let ast::Value::Number(digits, _) = &literal.value
         {
-            return number(&format!("-{digits}"));
+            return self.number(&format!("-{digits}"));
         }
         let value = self.expr(operand)?;
         match operator {

@@ -11,7 +11,7 @@ use stardb_types::value::Value;
 
 use super::Binder;
 use crate::PlanContext;
-use crate::execution::opaque;
+use crate::opaque;
 
 #[derive(Clone)]
 pub enum Formula {

@@ -95,11 +95,7 @@ impl Binder<'_> {
                 });
                 (name == "cube", groups.collect())
             }
-            key => {
-                let position = self.target(key, targets, "GROUP BY")?;
-                let first = targets.values.iter().position(|known| known.expr == targets.values[position].expr);
-                return Ok(vec![Set::from([first.unwrap_or(position)])]);
-            }
+            key => return Ok(vec![Set::from([self.target(key, targets, "GROUP BY")?])]),
         };
         let mut sets = vec![Set::new()];
         for group in groups {
@@ -135,8 +131,16 @@ impl Binder<'_> {
         let windows = later.len();
         later.append(&mut self.level().sets);
         let own: Vec<_> = later.iter().map(|(_, column)| column.clone()).collect();
-        let exprs = targets.values.iter_mut().map(|value| &mut value.expr).chain(&mut having);
-        for expr in exprs.chain(later.iter_mut().map(|(call, _)| call)) {
+        // A target that is a key has that key's column, even if an earlier key is the same expression.
+        let mut exprs = Vec::new();
+        for (position, value) in targets.values.iter_mut().enumerate() {
+            match keys.iter().find(|(own, _)| *own == position) {
+                Some((_, (_, column))) => value.expr = column.clone().into(),
+                None => exprs.push(&mut value.expr),
+            }
+        }
+        exprs.extend(&mut having);
+        for expr in exprs.into_iter().chain(later.iter_mut().map(|(call, _)| call)) {
             *expr = self.over_groups(std::mem::take(expr), &own, &mut keys, &mut sets)?;
         }
         self.level().sets = later.split_off(windows);
@@ -240,6 +244,9 @@ impl Binder<'_> {
         for (operands, column) in &self.level().groupings {
             let position =
                 |operand: &Expr| keys.iter().find(|(_, (key, _))| key.expr == *operand).map(|(position, _)| *position);
+            if operands.iter().any(|operand| keys.iter().filter(|(_, (key, _))| key.expr == *operand).count() > 1) {
+                return Err(Error::unsupported("GROUPING of an expression that is a key under two names"));
+            }
             let Some(positions) = operands.iter().map(position).collect::<Option<Vec<_>>>() else {
                 bail!(
                     GroupingError,
@@ -287,9 +294,13 @@ impl Binder<'_> {
         let mut group_keys = Vec::new();
         let mut functions = Vec::new();
         let has_variable_key = keys.iter().any(|(key, _)| key.expr.as_literal().is_none());
-        for (key, column) in keys {
+        for (key, column) in keys.iter().cloned() {
             let data_type = key.settled_type();
-            let value = if key.expr.as_literal().is_some() && has_variable_key {
+            let same =
+                keys[..list.len()].iter().position(|(known, _)| known.expr == key.expr && !key.expr.is_volatile());
+            let value = if let Some(same) = same {
+                list[same].clone().unalias()
+            } else if key.expr.as_literal().is_some() && has_variable_key {
                 key.expr
             } else if has_spellings(&data_type) || data_type == Type::Json {
                 let text = self.convert(key.clone(), &Type::Text, Coercion::Explicit)?;

@@ -21,8 +21,9 @@ use stardb_types::{Error, OutputColumn, Result, Rows, Settings};
 use super::{Binder, Plan, formula, from};
 use crate::PlanContext;
 use crate::context::Regions;
+use crate::execution::nodes;
 use crate::execution::subquery::Subquery;
-use crate::execution::{nodes, opaque};
+use crate::opaque;
 use crate::scan::StreamSource;
 
 /// What a scan of a kept plan reads.

@@ -16,17 +16,6 @@ use super::typed::Typed;
 
 const MICROSECOND_DIGITS: u64 = 6;
 
-pub(super) fn number(digits: &str) -> Result<Typed> {
-    if let Ok(integer) = digits.parse::<i64>() {
-        return Typed::constant(&integer.into(), if i32::try_from(integer).is_ok() { Type::Int4 } else { Type::Int8 });
-    }
-    let value = numeric::parse(digits)?;
-    match numeric::type_for(&value) {
-        Some(data_type) => Typed::constant(&value.into(), data_type),
-        None => Typed::constant(&Value::parse(digits, &Type::Float8, &Default::default())?, Type::Float8),
-    }
-}
-
 pub(super) fn integer(value: i32) -> Typed {
     Typed::new(datafusion::logical_expr::lit(value), Type::Int4)
 }
@@ -55,12 +44,33 @@ fn restriction(written: &ast::DataType) -> (IntervalFields, Option<u64>) {
 }
 
 impl Binder<'_> {
+    pub(super) fn number(&self, digits: &str) -> Result<Typed> {
+        if let Ok(integer) = digits.parse::<i64>() {
+            return Typed::constant(
+                &integer.into(),
+                if i32::try_from(integer).is_ok() { Type::Int4 } else { Type::Int8 },
+            );
+        }
+        let value = numeric::parse(digits)?;
+        match numeric::type_for(&value) {
+            Some(data_type) => Typed::constant(&value.into(), data_type),
+            // No numeric holds it, so this cast fails unless a conversion to a float or to a declared scale replaces it.
+            None => {
+                let cast = Call::cast(Type::Text, Type::NUMERIC, Coercion::Explicit);
+                Ok(Typed::new(
+                    cast.on(vec![datafusion::logical_expr::lit(digits)], &self.run_context.eval),
+                    Type::NUMERIC,
+                ))
+            }
+        }
+    }
+
     pub(super) fn literal(&mut self, literal: &ast::ValueWithSpan) -> Result<Typed> {
         let value = match &literal.value {
-            ast::Value::Number(digits, _) => number(digits)?,
+            ast::Value::Number(digits, _) => self.number(digits)?,
             ast::Value::Boolean(value) => Typed::boolean(datafusion::logical_expr::lit(*value)),
             ast::Value::Null => Typed::unknown(None),
-            ast::Value::Placeholder(name) => self.parameter(name)?,
+            ast::Value::Placeholder(name) => return self.parameter(name),
             ast::Value::SingleQuotedString(text)
             | ast::Value::DollarQuotedString(ast::DollarQuotedString { value: text, tag: _ }) => {
                 Typed::unknown(Some(text.clone()))

@@ -12,6 +12,7 @@ use stardb_types::{Code, Error, Position, Result, bail};
 
 use super::Binder;
 use super::typed::{Typed, in_plan, null_of};
+use crate::execution::nodes;
 
 /// A column of a FROM item or of a query's result.
 #[derive(Debug, Clone)]
@@ -113,6 +114,8 @@ pub(super) struct Level {
     pub sets: Vec<Computed>,
     /// The types of the columns that those calls give.
     pub types: Vec<(Column, DataType)>,
+    /// Whether its select list has been bound, so that a call which is written again means the listed one.
+    pub is_listed: bool,
     pub named_windows: Vec<(String, ast::WindowSpec)>,
     /// Its subqueries, so that GROUP BY recognises one that is written twice.
     pub subqueries: Vec<(ast::Expr, Typed)>,
@@ -131,10 +134,18 @@ impl Level {
             windows: Vec::new(),
             sets: Vec::new(),
             types: Vec::new(),
+            is_listed: false,
             named_windows: Vec::new(),
             subqueries: Vec::new(),
             positions: Vec::new(),
         }
+    }
+
+    /// The column of an earlier call among some, if one that is written the same gives the same value.
+    pub fn earlier(&self, calls: &[Computed], call: &Expr) -> Option<Column> {
+        let is_shared =
+            self.is_listed && self.clause == Clause::List || !nodes::any_part(call, nodes::is_volatile_call);
+        calls.iter().find(|(known, _)| is_shared && known == call).map(|(_, column)| column.clone())
     }
 
     /// The type of a column of its input, or of one of its calls.

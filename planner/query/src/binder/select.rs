@@ -104,6 +104,7 @@ impl Binder<'_> {
             binder.level().clause = Clause::List;
             binder.define_windows(named_window)?;
             let mut targets = Targets::new(binder.select_list(projection)?);
+            binder.level().is_listed = true;
             let keys = binder.sort_targets(order, &mut targets)?;
             let distinct_on = match distinct {
                 Some(ast::Distinct::On(keys)) => keys.as_slice(),

@@ -9,7 +9,7 @@ use stardb_types::{Code, Position, Result, bail};
 
 use super::Binder;
 use super::formula::{self, Formula};
-use crate::execution::opaque;
+use crate::opaque;
 
 const YEAR: i64 = 366 * stardb_types::value::datetime::DAY;
 
@@ -83,11 +83,23 @@ pub(super) fn check_coercion(from: &Type, to: &Type, coercion: Coercion) -> Resu
     }
 }
 
+/// The text of a number that is written with more digits than a numeric holds.
+fn digits_of_numeric(expr: &Expr) -> Option<&Expr> {
+    let (call, [digits]) = Call::of(expr)? else { return None };
+    (call.is_cast() && call.returns == Type::NUMERIC && call.types[0].is_text() && digits.as_literal().is_some())
+        .then_some(digits)
+}
+
 impl Binder<'_> {
     pub(super) fn convert(&self, value: Typed, to: &Type, coercion: Coercion) -> Result<Typed> {
         let Typed { expr, data_type, position } = value;
         if let Some(from) = &data_type {
             check_coercion(from, to, coercion)?;
+            if let Some(digits) =
+                digits_of_numeric(&expr).filter(|_| to.is_float() || matches!(to, Type::Numeric(Some(_))))
+            {
+                return self.convert(Typed { expr: digits.clone(), data_type: None, position }, to, coercion);
+            }
         } else if let Some(index) = formula::parameter_of(&expr) {
             self.context.parameters.infer(index, to);
             // From now on it is the same expression wherever it is written.
@@ -101,7 +113,7 @@ impl Binder<'_> {
         let call = Call::cast(from, to.clone(), coercion);
         let expr = match opaque::constant_of(&expr) {
             _ if is_same => expr,
-            Some(scalar) => match self.converted_constant(scalar, &call) {
+            Some(scalar) => match self.converted_constant(scalar, &call, is_literal && position.is_some()) {
                 // It fails again if a row comes to need it.
                 Err(error) if !is_literal && error.cause == stardb_types::Cause::Other => {
                     call.on(vec![expr], &self.run_context.eval)
@@ -113,16 +125,17 @@ impl Binder<'_> {
         Ok(Typed::new(expr, to.clone()))
     }
 
-    fn converted_constant(&self, scalar: &ScalarValue, cast: &Call) -> Result<Expr> {
-        let context = &self.run_context;
+    fn converted_constant(&self, scalar: &ScalarValue, cast: &Call, is_written: bool) -> Result<Expr> {
+        let as_prepared = self.context.as_prepared().filter(|_| is_written);
+        let context = as_prepared.as_ref().unwrap_or(&self.run_context);
         let given = [Value::of_scalar(scalar)?];
         let value = cast.evaluate(&given, &context.eval)?;
         // A text such as 'now' or 'today' is read from the clock.
-        let is_kept = context.is_continuous || self.keeps_parameters;
+        let is_kept = self.run_context.is_continuous || self.keeps_parameters;
         if is_kept && cast.types[0].is_text() && cast.returns.depends_on_clock() {
             let later = context.detached(context.eval.statement_time + YEAR + 1);
             if cast.evaluate(&given, &later.eval)? != value {
-                context.dependencies.note_clock();
+                self.run_context.dependencies.note_clock();
                 self.is_reusable.set(false);
             }
         }

@@ -390,8 +390,8 @@ impl Binder<'_> {
                 bail!(FeatureNotSupported, "window function calls cannot contain set-returning function calls");
             }
         }
-        if let Some((_, column)) = level.windows.iter().find(|(known, _)| *known == call) {
-            return Ok(column.clone());
+        if let Some(column) = level.earlier(&level.windows, &call) {
+            return Ok(column);
         }
         let column = self.fresh_column(&name);
         self.level().windows.push((call, column.clone()));

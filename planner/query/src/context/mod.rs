@@ -25,6 +25,8 @@ pub struct PlanContext {
     pub eval: Arc<EvalContext>,
     pub runtime: Arc<Runtime>,
     pub parameters: Parameters,
+    /// The settings that the statement was prepared under.
+    pub prepared_under: Option<Arc<Settings>>,
     pub results: Arc<dyn RunningQueries>,
     pub dependencies: Dependencies,
     /// Why the snapshot may be out of date, in which case only `star.nodes` can be read.
@@ -56,6 +58,7 @@ impl PlanContext {
             eval: Arc::new(eval),
             runtime,
             parameters: Parameters::default(),
+            prepared_under: None,
             results: Arc::new(NoQueries),
             dependencies: Dependencies::default(),
             staleness: None,
@@ -80,10 +83,17 @@ impl PlanContext {
         Self::new(self.runtime.clone(), eval)
     }
 
+    /// The context that a prepared statement's literals are read in, if the settings have changed since it was prepared.
+    pub fn as_prepared(&self) -> Option<Self> {
+        let settings = self.prepared_under.as_ref().filter(|settings| !Arc::ptr_eq(settings, &self.eval.settings))?;
+        Some(Self::at(self.runtime.clone(), self.eval.snapshot.clone(), settings.clone(), self.eval.transaction_time))
+    }
+
     /// A copy with an empty snapshot, for expressions that outlive the statement.
     pub(crate) fn detached(&self, time: Micros) -> Self {
         Self {
             parameters: self.parameters.clone(),
+            prepared_under: self.prepared_under.clone(),
             is_continuous: true,
             ..Self::at(self.runtime.clone(), Arc::default(), self.eval.settings.clone(), time)
         }

@@ -12,7 +12,7 @@ mod join_keys;
 pub mod kernel;
 mod nearest;
 pub(crate) mod nodes;
-pub(crate) mod opaque;
+
 mod push_down;
 mod run;
 mod series;

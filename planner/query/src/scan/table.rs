@@ -11,7 +11,7 @@ use stardb_storage::{RowId, Table, fingerprints};
 use stardb_types::{Result, batch_of};
 
 use super::leaf::LeafSource;
-use crate::execution::opaque::constant_of;
+use crate::opaque::constant_of;
 
 /// Reads a table's rows with the columns of a schema, which has one more than the table if it wants their ids.
 #[derive(Clone)]

@@ -213,6 +213,7 @@ impl Value<'_> {
             (Self::Int(value), _, Type::Float8) => (value as f64).into(),
             (Self::Int(value), _, Type::Numeric(_)) => BigDecimal::from(value).into(),
             (Self::Float(value), _, Type::Numeric(_)) => {
+                numeric::check_bounded(value, to)?;
                 numeric::from_float(value, if *from == Type::Float4 { 6 } else { 15 })?.into()
             }
             (Self::Float(value), ..) if to.is_integer() => {

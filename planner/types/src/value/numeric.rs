@@ -33,6 +33,14 @@ pub fn parse(text: &str) -> Result<BigDecimal> {
     Ok(without_exponent(value))
 }
 
+/// Refuses an infinity for a numeric that has a declared precision.
+pub fn check_bounded(value: f64, data_type: &Type) -> Result<()> {
+    match data_type {
+        Type::Numeric(Some(_)) if value.is_infinite() => bail!(NumericValueOutOfRange, "numeric field overflow"),
+        _ => Ok(()),
+    }
+}
+
 pub fn not_finite() -> Error {
     Error::unsupported("NaN or infinity as a numeric").hint("Use double precision.")
 }

@@ -40,7 +40,9 @@ fn parse<'a>(text: &'a str, data_type: &Type, locale: &Locale) -> Result<Value<'
         }
         Type::Float4 | Type::Float8 => parse_float(text, data_type)?.into(),
         Type::Numeric(declared) => {
-            let value = numeric::parse(text)?;
+            let value = numeric::parse(text).or_else(|error| {
+                numeric::check_bounded(text.trim_ascii().parse().unwrap_or(0.0), data_type).and(Err(error))
+            })?;
             if declared.is_none() {
                 numeric::check_kept_whole(&value)?;
             }

@@ -203,7 +203,7 @@ impl Session {
         snapshot: Arc<Snapshot>,
         parameters: Parameters,
         staleness: Option<Error>,
-    ) -> Result<Arc<PlanContext>> {
+    ) -> Result<PlanContext> {
         let open = self.open_transaction()?;
         let started = open.started;
         let is_first = std::mem::take(&mut open.is_new);
@@ -218,12 +218,7 @@ impl Session {
             client: Client::new(self.identity.clone(), self.frontend.sessions.clone(), self.progress.clone()),
         };
         let results = self.frontend.node.clone();
-        Ok(Arc::new(PlanContext {
-            staleness,
-            parameters,
-            results,
-            ..PlanContext::new(self.frontend.node.runtime.clone(), eval)
-        }))
+        Ok(PlanContext { staleness, parameters, results, ..PlanContext::new(self.frontend.node.runtime.clone(), eval) })
     }
 
     /// Brings this node up to date with its cluster, if a statement needs that. A query that reads no relation, or only
@@ -287,7 +282,8 @@ impl Session {
             bail!(ReadOnlySqlTransaction, "cannot write in a read-only transaction");
         }
         let snapshot = stardb_planner::snapshot_for(statement, &mut self.open_transaction()?.storage)?;
-        let context = self.context(snapshot, parameters, staleness)?;
+        let prepared_under = cache.map(|cache| cache.settings.clone());
+        let context = Arc::new(PlanContext { prepared_under, ..self.context(snapshot, parameters, staleness)? });
         self.statement = Some(context.clone());
         let open = self.open_transaction()?;
         open.changes_catalog |= matches!(statement, Statement::Define(_));

@@ -84,7 +84,7 @@ impl Session {
             bytes,
             declared,
             description: OnceLock::new(),
-            cache: StatementCache::default(),
+            cache: StatementCache::new(self.settings().clone()),
         });
         if !name.is_empty() {
             if self.prepared.values().map(|other| other.bytes).sum::<usize>() + bytes > MAX_PREPARED_BYTES {
@@ -169,15 +169,15 @@ impl Session {
         let staleness = if self.frontend.node.is_alone() { None } else { self.frontend.node.catch_up().await.err() };
         self.access()?;
         let catalog = self.open_transaction()?.storage.catalog()?;
-        let mut context = self.context(catalog.clone(), parameters.clone(), staleness.clone())?;
+        let mut context = Arc::new(self.context(catalog.clone(), parameters.clone(), staleness.clone())?);
         let mut columns = stardb_planner::describe(statement, &context, &mut self.open_transaction()?.storage).await?;
         // A type that was inferred late may change what an earlier use of the parameter gives.
         if columns.is_some() && context.parameters.types() != parameters.types() {
-            context = self.context(
+            context = Arc::new(self.context(
                 catalog,
                 Parameters::declared(context.parameters.types().into_iter().map(Some).collect()),
                 staleness,
-            )?;
+            )?);
             columns = stardb_planner::describe(statement, &context, &mut self.open_transaction()?.storage).await?;
         }
         *parameters = context.parameters.clone();
@@ -328,7 +328,7 @@ impl Session {
         let prepared = self.find_prepared(name)?;
         let types = self.description(&prepared).await?.parameters.clone();
         let catalog = self.open_transaction()?.storage.catalog()?;
-        let context = self.context(catalog, Parameters::default(), None)?;
+        let context = Arc::new(self.context(catalog, Parameters::default(), None)?);
         let values =
             until_cancelled(&context.eval.cancel, stardb_planner::arguments(arguments, &types, &context)).await?;
         if matches!(prepared.statement, Some(Statement::Session(Command::Execute { .. }))) {

@@ -8,7 +8,7 @@ use stardb_functions::function::{Call, Dependence};
 use stardb_types::value::Value;
 
 use crate::PlanContext;
-use crate::execution::opaque;
+use crate::opaque;
 
 /// A cross product of scans, filtered by conditions. A column is qualified by the position of its scan.
 #[derive(Default)]

@@ -27,8 +27,9 @@ use stardb_types::value::Value;
 use stardb_types::{Cause, Result, bail, width};
 
 use self::members::Members;
-use super::{nodes, opaque};
+use super::nodes;
 use crate::PlanContext;
+use crate::opaque;
 
 /// Each subquery remembers results in up to this part of the queries' memory, and this many bytes for each besides its values.
 const REMEMBERED_PART: usize = 8;
