@@ -142,11 +142,10 @@ async fn max_size_and_the_memory_limit_hold() {
     client.rows("INSERT INTO large SELECT * FROM generate_series(1, 1000000)").await;
     let held = "SELECT bytes < 4 << 20, (SELECT bool_or(NOT in_memory) FROM star.slots WHERE stream = name) FROM star.streams WHERE name = 'large'";
     assert_eq!(client.rows(held).await, ["t|t"]);
-    assert_eq!(sqlstate(client.try_rows("SELECT n, Count() FROM large GROUP BY n").await), "53200");
-    assert_eq!(
-        sqlstate(client.try_rows("SELECT n FROM generate_series(1, 3000000) n ORDER BY -n OFFSET 2999999").await),
-        "53200"
-    );
+    let groups = "SELECT count(*), sum(count) FROM (SELECT n, Count() FROM large GROUP BY n) groups";
+    assert_eq!(client.rows(groups).await, ["1000000|1000000"]);
+    assert_eq!(client.rows("SELECT n FROM generate_series(1, 1000000) n ORDER BY -n OFFSET 999999").await, ["1"]);
+    assert_eq!(sqlstate(client.try_rows("SELECT array_agg(n) FROM large").await), "53200");
     server.crash();
     let kept = "SELECT max(n), max(n) - min(n) + 1 = Count(), (SELECT sum(bytes) BETWEEN 100000 AND 204800 FROM star.slots WHERE stream = 'small'), (SELECT sum(n) FROM large) FROM small";
     assert_eq!(server.connect().await.rows(kept).await, ["100000|t|t|500000500000"]);

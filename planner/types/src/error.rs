@@ -379,7 +379,6 @@ impl From<&ArrowError> for Error {
                 Code::ProgramLimitExceeded.error("too much text in one batch of rows")
             }
             ArrowError::NotYetImplemented(message) => Code::FeatureNotSupported.error(message),
-
             ArrowError::ComputeError(message) | ArrowError::InvalidArgumentError(message) => {
                 Code::DataException.error(message)
             }
@@ -444,7 +443,10 @@ impl From<&DataFusionError> for Error {
             DataFusionError::Shared(inner) => inner.as_ref().into(),
             DataFusionError::Collection(errors) if !errors.is_empty() => (&errors[0]).into(),
             DataFusionError::External(source) => from_source(source.as_ref()),
-            DataFusionError::ArrowError(error, _) => error.as_ref().into(),
+            DataFusionError::ArrowError(error, _) => match error.as_ref() {
+                ArrowError::IoError(_, error) => Self::of_temporary_file(error),
+                error => error.into(),
+            },
             DataFusionError::SQL(error, _) => error.as_ref().clone().into(),
             DataFusionError::NotImplemented(message) => Code::FeatureNotSupported.error(excerpt(&first_line(message))),
             DataFusionError::ResourcesExhausted(_) => Code::OutOfMemory
@@ -480,6 +482,9 @@ pub fn restore_words(message: &str) -> String {
 impl Error {
     /// Queries write no other files.
     fn of_temporary_file(error: &std::io::Error) -> Self {
+        if let Some(inner) = error.get_ref().and_then(|inner| inner.downcast_ref::<DataFusionError>()) {
+            return inner.into();
+        }
         match error.kind() {
             std::io::ErrorKind::StorageFull => {
                 Code::DiskFull.error("could not write a temporary file: the disk is full")

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::cache::{Cached, SegmentCache};
 use super::file::{FileReader, SegmentFile};
-use super::meta::{PartId, PartKind, SegmentMeta};
+use super::meta::{PartId, SegmentMeta};
 use super::part::Part;
 use crate::{Error, Result};
 
@@ -73,13 +73,10 @@ impl SegmentData {
     pub fn cached(&self, id: PartId, reader: &FileReader) -> Result<Option<Part>> {
         let slot = &self.slots[id];
         let Some((_, cache)) = self.backing.get() else { return Ok(self.peek(id)) };
-        let now = cache.tick();
-        let used_before = slot.used.swap(now, Ordering::Relaxed);
+        let used_before = slot.used.swap(cache.tick(), Ordering::Relaxed);
         let mut held = slot.part.lock();
         let info = self.meta.parts[id];
-        // These cannot be read in pieces, so each miss is dear.
-        let has_priority = matches!(info.kind, PartKind::Quadtree | PartKind::Dictionary);
-        if held.is_none() && cache.admit(info.bytes, if has_priority { now } else { used_before }) {
+        if held.is_none() && cache.admit(info.bytes, used_before) {
             *held = Some(self.read(id, reader).inspect_err(|_| cache.release(info.bytes))?);
             self.resident.fetch_add(info.bytes, Ordering::Relaxed);
         }

@@ -18,6 +18,7 @@ mod format1;
 mod keys;
 mod merge;
 mod meta;
+mod nodes;
 mod open;
 mod part;
 mod prefetcher;

@@ -10,6 +10,7 @@ use arrow::array::ArrayRef;
 
 use super::file::FileReader;
 use super::meta::{PartId, PartKind};
+use super::nodes::NodePages;
 use super::quadtree::Quadtree;
 use super::{Arrival, Part, Segment};
 use crate::encoding::{Number, Packed};
@@ -29,6 +30,7 @@ pub struct OpenSegment {
     segment: Arc<Segment>,
     pins: Vec<Pin>,
     pub(super) reader: FileReader,
+    pub(super) node_pages: NodePages,
 }
 
 impl Deref for OpenSegment {
@@ -76,7 +78,7 @@ impl<T: Number> NumberSource<'_, T> {
 impl OpenSegment {
     pub(super) fn new(segment: Arc<Segment>) -> Self {
         let pins = segment.meta().parts.iter().map(|_| Pin::default()).collect();
-        Self { segment, pins, reader: FileReader::default() }
+        Self { segment, pins, reader: FileReader::default(), node_pages: NodePages::default() }
     }
 
     pub fn segment(&self) -> &Arc<Segment> {

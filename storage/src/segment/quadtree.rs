@@ -8,6 +8,9 @@ use std::ops::Range;
 use crate::space::{CellKey, FIRST_BUCKET, Rect};
 
 pub(super) const LEAF_ROWS: usize = 32;
+pub(super) const MAX_CHILDREN: usize = 4;
+/// A node is stored as seven numbers of four bytes.
+pub(super) const NODE_BYTES: usize = 28;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Node {
@@ -85,7 +88,6 @@ impl Quadtree {
         bounds
     }
 
-    /// Each node as seven numbers of four bytes.
     pub(super) fn encode(&self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(self.bytes());
         for Node { bounds, rows: [first, end], children } in &self.nodes {
@@ -97,16 +99,7 @@ impl Quadtree {
 
     /// Refuses nodes that do not form a tree over this many points.
     pub(super) fn decode(bytes: &[u8], points: usize) -> Option<Self> {
-        let node = |words: &[[u8; 4]; 7]| {
-            let [west, south, east, north, first, end, children] = words.map(u32::from_le_bytes);
-            Node { bounds: [west, south, east, north].map(f32::from_bits), rows: [first, end], children }
-        };
-        let nodes: Vec<_> = bytes.as_chunks().0.as_chunks().0.iter().map(node).collect();
-        let covers = |rows: Range<u32>, nodes: &[Node]| {
-            let next =
-                |start: u32, node: &Node| (node.rows[0] == start && node.rows[1] > start).then_some(node.rows[1]);
-            nodes.iter().try_fold(rows.start, next) == Some(rows.end)
-        };
+        let nodes = decode_nodes(bytes);
         let is_valid = |(position, node): (usize, &Node)| {
             node.children().is_empty()
                 || node.children().start > position
@@ -117,6 +110,20 @@ impl Quadtree {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.nodes.len() * size_of::<Node>()
+        self.nodes.len() * NODE_BYTES
     }
+}
+
+pub(super) fn decode_nodes(bytes: &[u8]) -> Vec<Node> {
+    let node = |words: &[[u8; 4]; 7]| {
+        let [west, south, east, north, first, end, children] = words.map(u32::from_le_bytes);
+        Node { bounds: [west, south, east, north].map(f32::from_bits), rows: [first, end], children }
+    };
+    bytes.as_chunks().0.as_chunks().0.iter().map(node).collect()
+}
+
+/// Whether some nodes divide a range of rows among them, in order.
+pub(super) fn covers(rows: Range<u32>, nodes: &[Node]) -> bool {
+    let next = |start: u32, node: &Node| (node.rows[0] == start && node.rows[1] > start).then_some(node.rows[1]);
+    nodes.iter().try_fold(rows.start, next) == Some(rows.end)
 }

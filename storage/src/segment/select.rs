@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::Part;
 use super::meta::{Layout, PartId};
+use super::nodes::Nodes;
 use super::prefetcher::{Prefetcher, prefetch};
 use super::quadtree::{LEAF_ROWS, Node};
 use super::{OpenSegment, Segment, SegmentView};
@@ -72,7 +73,7 @@ pub(crate) struct SearchOptions<'a> {
 }
 
 struct QuadtreeWalk<'a> {
-    nodes: &'a [Node],
+    nodes: Nodes<'a>,
     regions: &'a [&'a Region],
     view: Option<&'a dyn SegmentView>,
     cell_rows: usize,
@@ -86,18 +87,29 @@ struct QuadtreeWalk<'a> {
     border: Vec<u32>,
 }
 
+/// A node that is still to be visited, with its position and the postings of its parent.
+type Pending<'a> = (usize, &'a Node, Option<&'a [u32]>);
+
 impl<'a> QuadtreeWalk<'a> {
     /// Goes a level at a time, so that the next level's nodes arrive in the cache meanwhile.
-    fn run(&mut self, postings: Option<&'a [u32]>) {
-        let mut pending = vec![(0, postings)];
+    fn run(&mut self, postings: Option<&'a [u32]>) -> Result<()> {
+        let mut pending = Vec::from_iter(self.nodes.root()?.map(|root| (0, root, postings)));
         let mut level = Vec::new();
-        let nodes = self.nodes;
         while !pending.is_empty() {
             std::mem::swap(&mut pending, &mut level);
-            for (position, postings) in level.drain(..) {
-                self.visit(position, &nodes[position], postings, &mut pending);
+            for next in level.drain(..) {
+                self.visit(next, &mut pending)?;
             }
         }
+        Ok(())
+    }
+
+    #[inline]
+    fn descend(&self, (position, node, postings): Pending<'a>, pending: &mut Vec<Pending<'a>>) -> Result<()> {
+        let children = self.nodes.children(position, node)?;
+        prefetch(children);
+        pending.extend(node.children().zip(children).map(|(position, child)| (position, child, postings)));
+        Ok(())
     }
 
     fn is_cut_by_cells(&self, node: &Node) -> bool {
@@ -105,36 +117,25 @@ impl<'a> QuadtreeWalk<'a> {
     }
 
     #[inline]
-    fn visit(
-        &mut self,
-        position: usize,
-        node: &Node,
-        postings: Option<&'a [u32]>,
-        pending: &mut Vec<(usize, Option<&'a [u32]>)>,
-    ) {
+    fn visit(&mut self, (position, node, postings): Pending<'a>, pending: &mut Vec<Pending<'a>>) -> Result<()> {
         let start = node.rows().start.max(self.within.start);
         let rows = start..node.rows().end.min(self.within.end).max(start);
         let postings = postings.map(|postings| postings_in(postings, &rows));
         let count = postings.map_or(rows.len(), <[u32]>::len);
         if count == 0 {
-            return;
+            return Ok(());
         }
         let bounds = node.bounds();
         let list = match self.regions.iter().fold(Overlap::Inside, |least, region| least.min(region.overlap(&bounds))) {
-            Overlap::Outside => return,
+            Overlap::Outside => return Ok(()),
             Overlap::Border if node.children().is_empty() || postings.is_some() && count <= FEW_POSTINGS => {
                 self.points.fetch(&rows, postings);
                 &mut self.border
             }
-            Overlap::Border => {
-                prefetch(&self.nodes[node.children()]);
-                pending.extend(node.children().map(|child| (child, postings)));
-                return;
-            }
+            Overlap::Border => return self.descend((position, node, postings), pending),
             // Descendants that lie wholly in the filter's cells may have view entries, or may be worth a view.
             Overlap::Inside if self.is_cut_by_cells(node) && count >= self.cell_rows && !node.children().is_empty() => {
-                pending.extend(node.children().map(|child| (child, postings)));
-                return;
+                return self.descend((position, node, postings), pending);
             }
             Overlap::Inside => {
                 let is_viewable = count >= self.cell_rows && !self.is_cut_by_cells(node);
@@ -145,13 +146,14 @@ impl<'a> QuadtreeWalk<'a> {
                 {
                     self.matches.cells.push(entries);
                     self.matches.rows.extend_from_slice(postings_in(view.listed_rows(), &rows));
-                    return;
+                    return Ok(());
                 }
                 &mut self.matches.rows
             }
         };
         self.columns.fetch(&rows, postings);
         extend(list, rows, postings);
+        Ok(())
     }
 }
 
@@ -211,7 +213,6 @@ impl OpenSegment {
             return Ok(Matches::default());
         };
         let regions: Vec<&Region> = filter.regions.iter().map(Arc::as_ref).chain(zone).collect();
-        let nodes = &self.quadtree()?.nodes;
         let rarest = postings.first().map(Vec::as_slice);
         let meta = self.meta();
         let columns = options.columns.iter().filter_map(|column| match meta.columns.get(*column)? {
@@ -219,7 +220,7 @@ impl OpenSegment {
             Layout::Nulls(_) | Layout::Plain(_) => None,
         });
         let mut walk = QuadtreeWalk {
-            nodes,
+            nodes: self.nodes()?,
             regions: &regions,
             view: options.view.map(Arc::as_ref),
             cell_rows: options.cell_rows,
@@ -234,9 +235,7 @@ impl OpenSegment {
         for rows in self.rows_in(&filter.cells)?.into_iter().filter(|rows| !rows.is_empty()) {
             walk.within = rows.start.max(among.start)..rows.end.min(among.end);
             walk.in_cells = rows;
-            if !nodes.is_empty() {
-                walk.run(rarest);
-            }
+            walk.run(rarest)?;
             let rows = walk.within.start.max(meta.points as u32)..walk.within.end;
             if !rows.is_empty() && (regions.is_empty() || self.has_unindexed_locations()?) {
                 extend(&mut unindexed, rows.clone(), rarest.map(|postings| postings_in(postings, &rows)));
@@ -286,14 +285,14 @@ impl OpenSegment {
 
     /// The rows of the nodes that meet a rectangle, looking no deeper than nodes of `node_rows`.
     pub(crate) fn rows_near(&self, rect: &Rect, node_rows: usize) -> Result<usize> {
-        let nodes = &self.quadtree()?.nodes;
-        let mut pending = Vec::from_iter(nodes.first());
+        let nodes = self.nodes()?;
+        let mut pending = Vec::from_iter(nodes.root()?.map(|root| (0, root)));
         let mut rows = 0;
-        while let Some(node) = pending.pop() {
+        while let Some((position, node)) = pending.pop() {
             match rect.overlap(&node.bounds()) {
                 Overlap::Outside => {}
                 Overlap::Border if node.rows().len() > node_rows && !node.children().is_empty() => {
-                    pending.extend(&nodes[node.children()])
+                    pending.extend(node.children().zip(nodes.children(position, node)?))
                 }
                 _ => rows += node.rows().len(),
             }

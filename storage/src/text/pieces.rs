@@ -169,7 +169,9 @@ impl<'de> Deserialize<'de> for TermPieces {
 
 impl Piece {
     fn add_to(&self, totals: &mut TermCounts) {
-        self.counts.iter().for_each(|(id, rows)| totals.add(self.dictionary.get(*id), (*rows).into()));
+        // In a loop of their own, the look-ups wait for memory side by side.
+        let terms = Vec::from_iter(self.counts.iter().map(|(id, _)| self.dictionary.get(*id)));
+        terms.into_iter().zip(&self.counts).for_each(|(term, (_, rows))| totals.add(term, (*rows).into()));
     }
 }
 

@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex};
 
 use arrow::util::display::array_value_to_string;
 use rand::prelude::*;
-use rayon::prelude::*;
 use stardb_storage::Error;
 use tempfile::TempDir;
 
@@ -97,10 +96,10 @@ fn a_power_cut_at_any_call_of_a_migration_loses_nothing() {
                 .unwrap();
         }
     }));
-    open(folder.path()).and_then(|database| database.checkpoint()).unwrap();
+    open(folder.path()).unwrap();
     let images: Vec<_> = images.try_iter().collect();
     assert!(images.len() > 30, "the model sees the calls");
-    images.par_iter().for_each(|(image, case)| released.check(image, case));
+    images.iter().for_each(|(image, case)| released.check(image, case));
 }
 
 #[test]

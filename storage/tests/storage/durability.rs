@@ -60,10 +60,8 @@ fn damage_is_reported_with_the_file() {
     for (path, position) in [(&log, ends[0] - 20), (&segment, 9000), (&segment, end - 30), (&segment, end - 5)] {
         change(path, |bytes| bytes[position] ^= 1);
         // A segment's rows are verified when they are read.
-        let read = open(Some(folder.path())).and_then(|database| {
-            let stream = stream(&database);
-            stream.segments().try_for_each(|segment| segment.open().read(0, &stream.definition.columns, &[0]).map(drop))
-        });
+        let read = open(Some(folder.path()))
+            .and_then(|database| stream(&database).segments().try_for_each(|segment| segment.encode().map(drop)));
         assert!(matches!(read, Err(Error::Damaged { path: named, .. }) if named == *path));
         change(path, |bytes| bytes[position] ^= 1);
     }

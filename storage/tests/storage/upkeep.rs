@@ -172,7 +172,7 @@ fn slots_widen_with_age_and_take_late_rows() {
 }
 
 #[test]
-fn the_oldest_rows_are_served_from_disk() {
+fn the_rows_used_longest_ago_are_served_from_disk() {
     let mut random = StdRng::seed_from_u64(63);
     let folder = tempfile::tempdir().unwrap();
     let mut all = Vec::new();
@@ -183,11 +183,17 @@ fn the_oldest_rows_are_served_from_disk() {
         fill_hour(&database, &mut random, &mut all, hour, 5000);
     }
     let old = stream(&database);
+    let in_memory = || Vec::from_iter(old.segments().map(|segment| segment.is_in_memory()));
+    let newest = in_memory();
+    assert!(!newest[0] && newest[7] && newest.is_sorted(), "{newest:?}");
+    let read = |count: usize| old.segments().take(count).for_each(|segment| _ = segment.encode().unwrap());
+    read(8);
+    assert_eq!(in_memory(), newest, "one scan displaces nothing");
+    (0..2).for_each(|_| read(1));
+    assert!(in_memory()[0], "what is used again comes in");
     check(&database, &mut random, &all);
     assert!(old.bytes() > 2 * limit);
     assert!(old.segments().map(|segment| segment.resident_bytes()).sum::<usize>() < limit + limit / 10);
-    let in_memory: Vec<_> = old.segments().map(|segment| segment.is_in_memory()).collect();
-    assert!(!in_memory[0] && in_memory[7] && in_memory.is_sorted());
 
     // A reader keeps the files of rows that have gone meanwhile.
     let mut transaction = database.begin();

@@ -1,5 +1,6 @@
 """What stored rows cost: their bytes, a unique key, deletions, and far more of them than fit in memory."""
 
+import random
 import re
 import statistics
 import tempfile
@@ -14,6 +15,8 @@ from .measure import agrees, agrees_but_for_rounded_points, ask_all
 # One row in so many is sent again with the next transaction.
 RESENT = 20
 SMALL_LIMIT = 400 << 20
+TABLE_ROWS = (2_000, 2_000_000)
+CHANGES = 5_000
 # Freed memory goes back to the system within this time.
 SETTLING_SECONDS = 25
 
@@ -73,6 +76,24 @@ def unique_key(binary: Path, batches: list[Path]) -> str:
     )
 
 
+def changes_by_key(binary: Path) -> str:
+    """Times UPDATEs in one transaction, so that no fsync hides their cost."""
+    costs = []
+    with servers.stardb(binary) as server, server.connect() as connection:
+        for rows in TABLE_ROWS:
+            connection.execute("CREATE TABLE vehicles (id int PRIMARY KEY, trips int)")
+            connection.execute("INSERT INTO vehicles SELECT generate_series(1, %s::int), 0", [rows])
+            keys = [(key,) for key in random.Random(rows).choices(range(1, rows + 1), k=CHANGES)]
+            start = time.perf_counter()
+            with connection.transaction():
+                connection.cursor().executemany("UPDATE vehicles SET trips = trips + 1 WHERE id = %s", keys)
+            costs.append(f"{(time.perf_counter() - start) / CHANGES * 1e6:.0f} µs among {rows:,} rows")
+            if connection.execute("SELECT sum(trips) FROM vehicles").fetchall() != [(CHANGES,)]:
+                raise SystemExit("an UPDATE by key is lost")
+            connection.execute("DROP TABLE vehicles")
+    return f"An UPDATE of a table's row by its key: {', '.join(costs)}."
+
+
 def far_beyond_memory(binary: Path, rows: int, has_clickhouse: bool) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         batches = city.write_batches(Path(folder), rows)
@@ -102,4 +123,5 @@ def far_beyond_memory(binary: Path, rows: int, has_clickhouse: bool) -> Iterator
 def measure(binary: Path, batches: list[Path], rows: int, has_clickhouse: bool) -> Iterator[str]:
     yield from sizes_and_deletions(binary, batches, rows)
     yield unique_key(binary, batches)
+    yield changes_by_key(binary)
     yield from far_beyond_memory(binary, rows * 4, has_clickhouse)

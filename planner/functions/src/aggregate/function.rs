@@ -109,7 +109,7 @@ pub enum Distinct {
     Applies,
     /// Repeats do not change the result.
     Redundant,
-    /// DataFusion must remove the repeats first. Where it cannot, the query is refused under this name.
+    /// The query is refused under this name.
     Unsupported(&'static str),
 }
 

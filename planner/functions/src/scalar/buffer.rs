@@ -75,7 +75,9 @@ fn add_rings(geometry: &Geometry, offset: &Offset, grows: bool, rings: &mut Vec<
         }
     };
     let polygons = match geometry {
-        Geometry::GeometryCollection(parts) => return parts.iter().for_each(|part| add_rings(part, offset, grows, rings)),
+        Geometry::GeometryCollection(parts) => {
+            return parts.iter().for_each(|part| add_rings(part, offset, grows, rings));
+        }
         Geometry::Polygon(polygon) => std::slice::from_ref(polygon),
         Geometry::MultiPolygon(polygons) => &polygons.0,
         _ if grows => return crossings::paths(geometry).iter().for_each(|path| add(path, &[Side::Left, Side::Right])),
@@ -84,11 +86,14 @@ fn add_rings(geometry: &Geometry, offset: &Offset, grows: bool, rings: &mut Vec<
     for polygon in polygons {
         let holes = polygon.interiors().iter().map(|hole| (hole, !grows));
         for (ring, is_outwards) in holes.chain([(polygon.exterior(), grows)]) {
-            add(ring, match ring.winding_order() {
-                None => &[Side::Left, Side::Right],
-                Some(order) if (order == WindingOrder::Clockwise) == is_outwards => &[Side::Left],
-                Some(_) => &[Side::Right],
-            });
+            add(
+                ring,
+                match ring.winding_order() {
+                    None => &[Side::Left, Side::Right],
+                    Some(order) if (order == WindingOrder::Clockwise) == is_outwards => &[Side::Left],
+                    Some(_) => &[Side::Right],
+                },
+            );
         }
     }
 }

@@ -15,7 +15,10 @@ const SMALL: f64 = 0.01;
 const DENT_SAMPLES: usize = 10;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Side {Left, Right}
+pub(super) enum Side {
+    Left,
+    Right,
+}
 
 pub(super) struct Offset {
     /// Above zero.
@@ -51,12 +54,13 @@ impl Offset {
     fn without_dents(&self, path: &[Coord], side: Side) -> Vec<usize> {
         let is_dent = |first: usize, middle: usize, last: usize| {
             let samples = path[first..last].iter().step_by(((last - first) / DENT_SAMPLES).max(1));
-            let is_near = |end: &Coord| Euclidean.distance(path[middle], &Line::new(path[first], *end)) < SMALL * self.distance;
+            let is_near =
+                |end: &Coord| Euclidean.distance(path[middle], &Line::new(path[first], *end)) < SMALL * self.distance;
             let turn = turn(path[first], path[middle], path[last]);
             let turns_inwards = if side == Side::Left { turn > 0.0 } else { turn < 0.0 };
             turns_inwards && samples.chain([&path[last]]).all(is_near)
         };
-let mut kept = Vec::from_iter(0..path.len());
+        let mut kept = Vec::from_iter(0..path.len());
         loop {
             stardb_storage::interrupt::check();
             let mut fewer = Vec::with_capacity(kept.len());
@@ -81,11 +85,15 @@ let mut kept = Vec::from_iter(0..path.len());
             return self.left_of(path, &kept, is_closed);
         }
         let backwards = Vec::from_iter(path.iter().rev().copied());
-        self.left_of(&backwards, &Vec::from_iter(kept.iter().rev().map(|position| path.len() - 1 - position)), is_closed)
+        self.left_of(
+            &backwards,
+            &Vec::from_iter(kept.iter().rev().map(|position| path.len() - 1 - position)),
+            is_closed,
+        )
     }
 
     fn left_of(&self, path: &[Coord], kept: &[usize], is_closed: bool) -> Vec<Ring> {
-let last = kept.len() - 1;
+        let last = kept.len() - 1;
         let vertex = |position: usize| path[kept[position]];
         let ring = |first: usize| {
             let end = last.min(first + STRETCH_EDGES);

@@ -2,7 +2,9 @@
 
 use std::cmp::Ordering;
 
-use geo::{Coord, HasDimensions, Intersects, Geometry, GeometryCollection, LineString, MultiLineString, MultiPolygon, Polygon};
+use geo::{
+    Coord, Geometry, GeometryCollection, HasDimensions, Intersects, LineString, MultiLineString, MultiPolygon, Polygon,
+};
 use i_overlay::core::fill_rule::FillRule;
 use i_overlay::core::overlay_rule::OverlayRule;
 use i_overlay::float::clip::FloatClip;
@@ -77,14 +79,23 @@ pub(super) fn made_valid(geometry: &Geometry) -> Result<Geometry> {
     let rings = Vec::from_iter(crossings::paths(geometry).iter().map(ring_of));
     reserve(rings.iter());
     let area = Area(rings.simplify_shape_as::<i64>(FillRule::EvenOdd)).into_geometry();
-    let clipped = |invert: bool| rings.clip_by_as::<i64>(&rings, FillRule::EvenOdd, ClipRule { invert, boundary_included: invert });
+    let clipped = |invert: bool| {
+        rings.clip_by_as::<i64>(&rings, FillRule::EvenOdd, ClipRule { invert, boundary_included: invert })
+    };
     let [inside, outside] = [false, true].map(clipped);
-    let mut edges = Vec::from_iter(inside.iter().chain(&outside).flat_map(|path| path.array_windows()).map(|[from, to]| if from < to { [*from, *to] } else { [*to, *from] }));
+    let mut edges = Vec::from_iter(
+        inside
+            .iter()
+            .chain(&outside)
+            .flat_map(|path| path.array_windows())
+            .map(|[from, to]| if from < to { [*from, *to] } else { [*to, *from] }),
+    );
     edges.sort_by(|own, other| own.partial_cmp(other).unwrap_or(Ordering::Equal));
     edges.dedup();
     let outlines = crossings::paths(&area);
     if outside.iter().any(|path| closes_an_area(path, &outlines)) {
-        return Err(Error::unsupported("ST_MakeValid of rings that run along each other round an area").hint("Use ST_Buffer with a distance of 0."));
+        return Err(Error::unsupported("ST_MakeValid of rings that run along each other round an area")
+            .hint("Use ST_Buffer with a distance of 0."));
     }
     let mut lines = Vec::from_iter(edges.iter().map(|edge| LineString::from(edge.to_vec())));
     let lines: Geometry = match lines.len() {

@@ -255,8 +255,8 @@ impl Binder<'_> {
                 Arc::new(next),
                 is_distinct,
             )?),
-            false if is_distinct => self.distinct_rows(super::group::union_all(vec![first, next])?, &fields)?,
-            false => super::group::union_all(vec![first, next])?,
+            false if is_distinct => self.distinct_rows(nodes::union_all(vec![first, next])?, &fields)?,
+            false => nodes::union_all(vec![first, next])?,
         };
         Ok(Output { plan, fields, order: Vec::new() })
     }

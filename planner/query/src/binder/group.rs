@@ -6,7 +6,7 @@ use std::sync::Arc;
 use datafusion::common::Column;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::functions_aggregate::min_max::min_udaf;
-use datafusion::logical_expr::{Expr, LogicalPlan, Union, lit};
+use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use stardb_storage::Type;
 use stardb_syntax::{ast, function_name};
 use stardb_types::value::Coercion;
@@ -277,7 +277,7 @@ impl Binder<'_> {
             }
             branches.push(nodes::project(grouped, list)?);
         }
-        union_all(branches)
+        nodes::union_all(branches)
     }
 
     pub(super) fn distinct_rows(&mut self, plan: LogicalPlan, fields: &[Field]) -> Result<LogicalPlan> {
@@ -330,12 +330,4 @@ impl Binder<'_> {
         }
         nodes::project(nodes::aggregate(plan, group_keys, functions)?, list)
     }
-}
-
-/// The rows of some plans that have the same columns.
-pub(super) fn union_all(mut branches: Vec<LogicalPlan>) -> Result<LogicalPlan> {
-    if branches.len() == 1 {
-        return Ok(branches.remove(0));
-    }
-    Ok(LogicalPlan::Union(Union::try_new_with_loose_types(branches.into_iter().map(Arc::new).collect())?))
 }

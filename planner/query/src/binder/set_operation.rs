@@ -7,7 +7,6 @@ use stardb_types::value::Coercion;
 use stardb_types::{Result, bail};
 
 use super::compare::has_spellings;
-use super::group::union_all;
 use super::query::Output;
 use super::scope::Field;
 use super::typed::common_type_of;
@@ -54,8 +53,8 @@ impl Binder<'_> {
         let plans = branches.into_iter().map(|branch| self.conformed(branch, &fields, Vec::new()));
         let mut plans = plans.collect::<Result<Vec<_>>>()?;
         let plan = match operator {
-            SetOperator::Union if is_all => union_all(plans)?,
-            SetOperator::Union => self.distinct_rows(union_all(plans)?, &fields)?,
+            SetOperator::Union if is_all => nodes::union_all(plans)?,
+            SetOperator::Union => self.distinct_rows(nodes::union_all(plans)?, &fields)?,
             _ => {
                 let right = plans.remove(1);
                 let left = if is_all { plans.remove(0) } else { self.distinct_rows(plans.remove(0), &fields)? };
@@ -113,7 +112,7 @@ impl Binder<'_> {
                 [nodes::named(lit(position as i32), &number)].into_iter().chain(keys).collect(),
             )
         });
-        Ok(Output { plan: union_all(plans.collect::<Result<_>>()?)?, fields, order })
+        Ok(Output { plan: nodes::union_all(plans.collect::<Result<_>>()?)?, fields, order })
     }
 
     /// A side of INTERSECT or EXCEPT, and the keys that it is matched by. Numbering the copies of each row makes a bag a set.

@@ -12,9 +12,9 @@ use datafusion::physical_expr::window::{PlainAggregateWindowExpr, WindowExpr};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_optimizer::output_requirements::OutputRequirements;
 use datafusion::physical_optimizer::{self as optimizer, PhysicalOptimizerRule};
-use datafusion::physical_plan::joins::SortMergeJoinExec;
-use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
+use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec, SortMergeJoinExec};
 use datafusion::physical_plan::limit::GlobalLimitExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::physical_plan::{
@@ -22,11 +22,14 @@ use datafusion::physical_plan::{
     replace_children_if_necessary,
 };
 
+/// A query that spills keeps at most this many of the first rows of a sort in a heap.
+const HEAP_ROWS: usize = 100;
+
 /// Of those left out, ProjectionPushdown would compute a select list for rows that WHERE excludes, and
 /// AggregateStatistics would count one value in `k = 7` where no row has it. The others serve files, or order NULL, NaN
 /// and ties in ways of their own.
 pub(super) fn rules(spills: bool) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
-    vec![
+    let mut rules: Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> = vec![
         Arc::new(OutputRequirements::new_add_mode()),
         if spills { Arc::new(MergeJoins) } else { Arc::new(optimizer::join_selection::JoinSelection::new()) },
         Arc::new(AddBarriers),
@@ -34,9 +37,13 @@ pub(super) fn rules(spills: bool) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + 
         Arc::new(optimizer::combine_partial_final_agg::CombinePartialFinalAggregate::new()),
         Arc::new(optimizer::update_aggr_exprs::OptimizeAggregateOrder::new()),
         Arc::new(OutputRequirements::new_remove_mode()),
-        Arc::new(optimizer::ensure_coop::EnsureCooperative::new()),
-        Arc::new(optimizer::sanity_checker::SanityCheckPlan::new()),
-    ]
+    ];
+    if spills {
+        rules.push(Arc::new(WholeSorts));
+    }
+    rules.push(Arc::new(optimizer::ensure_coop::EnsureCooperative::new()));
+    rules.push(Arc::new(optimizer::sanity_checker::SanityCheckPlan::new()));
+    rules
 }
 
 /// Puts a barrier at each operator round which DataFusion moves or drops sorts wrongly:
@@ -97,6 +104,33 @@ impl PhysicalOptimizerRule for MergeJoins {
             Ok(Transformed::yes(Barrier::over(Arc::new(merge), false)))
         };
         Ok(plan.transform_up(merging)?.data)
+    }
+}
+
+/// Sorts all rows, which can use temporary files, in place of keeping many of the first in a heap, which cannot.
+#[derive(Debug)]
+struct WholeSorts;
+
+impl PhysicalOptimizerRule for WholeSorts {
+    fn name(&self) -> &str {
+        "whole sorts"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+
+    fn optimize(&self, plan: Arc<dyn ExecutionPlan>, _: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
+        let whole = |node: Arc<dyn ExecutionPlan>| {
+            Ok(match node.downcast_ref::<SortExec>().filter(|sort| sort.fetch() > Some(HEAP_ROWS)) {
+                Some(sort) => {
+                    let sorted = Arc::new(SortExec::new(sort.expr().clone(), sort.input().clone()));
+                    Transformed::yes(Arc::new(GlobalLimitExec::new(sorted, 0, sort.fetch())) as Arc<dyn ExecutionPlan>)
+                }
+                None => Transformed::no(node),
+            })
+        };
+        Ok(plan.transform_up(whole)?.data)
     }
 }
 

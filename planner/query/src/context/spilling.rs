@@ -1,93 +1,128 @@
 //! What a query runs with when it has not fitted in memory: one thread, and operators that write to temporary files.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 
-use datafusion::common::Result;
+use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::execution::disk_manager::{DiskManager, DiskManagerMode};
-use datafusion::execution::memory_pool::{FairSpillPool, MemoryConsumer, MemoryPool, MemoryReservation};
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryPool, MemoryReservation};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::session_state::{SessionState, SessionStateBuilder};
+use parking_lot::Mutex;
 use stardb_functions::memory::QueryMemory;
 
-/// A merge of sorted files reads at most this many at once.
-const MERGED_FILES: usize = 64;
-const BATCH_ROWS: usize = 2048;
+/// How many sorted files a merge reads at once. It holds four batches for each.
+const MERGED_FILES: RangeInclusive<usize> = 8..=64;
+/// The rows in a batch that an operator makes.
+const BATCH_ROWS: RangeInclusive<usize> = 4..=2048;
+/// Fewer files are merged at once rather than have smaller batches than this.
+const WORTHWHILE_BYTES: usize = 64 << 10;
 
 pub struct Spilling {
     pub state: SessionState,
-    files: Arc<DiskManager>,
-    memory: Arc<QueryMemory>,
+    /// The size of a batch that an operator is given, and of one that it makes.
+    pub input_bytes: usize,
+    output_bytes: usize,
 }
 
 impl Spilling {
     /// The files of all queries together may take `limit` bytes in `folder`.
     pub(super) fn new(serial: &SessionState, memory: Arc<QueryMemory>, folder: &Path, limit: u64) -> Result<Self> {
+        // A merge gets an eighth of the memory, which leaves room for the operators above and beside it.
+        let merged_bytes = memory.limit / 8 / 4;
+        let merged_files = (merged_bytes / WORTHWHILE_BYTES).clamp(*MERGED_FILES.start(), *MERGED_FILES.end());
         let files = DiskManager::builder()
             .with_mode(DiskManagerMode::Directories(vec![folder.to_owned()]))
             .with_max_temp_directory_size(limit)
-            .with_max_spill_merge_fan_in(MERGED_FILES);
-        let mut config = serial.config().clone().with_batch_size(BATCH_ROWS);
-        config.options_mut().execution.sort_spill_reservation_bytes = (memory.limit / 64).min(10 << 20);
-        let rules = super::physical_rules::rules(true);
-        let state = SessionStateBuilder::new_from_existing(serial.clone()).with_config(config);
-        Ok(Self { state: state.with_physical_optimizer_rules(rules).build(), files: Arc::new(files.build()?), memory })
+            .with_max_spill_merge_fan_in(merged_files);
+        let input_bytes = memory.limit / 64;
+        let environment = RuntimeEnv {
+            memory_pool: Arc::new(SharedPool { memory, held: Mutex::default() }),
+            disk_manager: Arc::new(files.build()?),
+            ..RuntimeEnv::clone(serial.runtime_env())
+        };
+        let state = SessionStateBuilder::new_from_existing(serial.clone())
+            .with_runtime_env(Arc::new(environment))
+            .with_physical_optimizer_rules(super::physical_rules::rules(true));
+        Ok(Self { state: state.build(), input_bytes, output_bytes: merged_bytes / merged_files })
     }
 
-    /// The context for one query. It may take half of the memory for queries, which its operators share evenly.
-    pub fn task_context(&self) -> Arc<TaskContext> {
-        let memory_pool =
-            Arc::new(QueryShare { own: FairSpillPool::new(self.memory.limit / 2), all: self.memory.clone() });
-        let environment =
-            RuntimeEnv { memory_pool, disk_manager: self.files.clone(), ..RuntimeEnv::clone(self.state.runtime_env()) };
-        Arc::new(TaskContext::from(&self.state).with_runtime(Arc::new(environment)))
+    /// The context for one query, whose widest rows have about some size above zero.
+    pub fn task_context(&self, row_bytes: usize) -> Arc<TaskContext> {
+        let rows = (self.output_bytes / row_bytes).clamp(*BATCH_ROWS.start(), *BATCH_ROWS.end());
+        let config = self.state.config().clone().with_batch_size(rows);
+        Arc::new(TaskContext::from(&self.state).with_session_config(config))
     }
 }
 
-/// Charges both one query's pool and that of all queries.
+/// Gives the operators that can spill equal shares of half the memory for queries. The other half is left for the
+/// merges of what they have spilled, and for the queries that fit.
+///
+/// DataFusion's own fair pool limits each reservation, and so lets a sort, which has several, starve its own merge.
 #[derive(Debug)]
-struct QueryShare {
-    own: FairSpillPool,
-    all: Arc<QueryMemory>,
+struct SharedPool {
+    memory: Arc<QueryMemory>,
+    /// The bytes of each operator that can spill, by its id.
+    held: Mutex<foldhash::HashMap<usize, usize>>,
 }
 
-impl fmt::Display for QueryShare {
+impl fmt::Display for SharedPool {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.own.fmt(out)
+        self.memory.fmt(out)
     }
 }
 
-impl MemoryPool for QueryShare {
+impl MemoryPool for SharedPool {
     fn name(&self) -> &str {
-        "one query"
+        "queries that spill"
     }
 
     fn register(&self, consumer: &MemoryConsumer) {
-        self.own.register(consumer);
+        if consumer.can_spill() {
+            self.held.lock().insert(consumer.id(), 0);
+        }
     }
 
     fn unregister(&self, consumer: &MemoryConsumer) {
-        self.own.unregister(consumer);
+        self.held.lock().remove(&consumer.id());
     }
 
     fn grow(&self, reservation: &MemoryReservation, more: usize) {
-        self.own.grow(reservation, more);
-        self.all.grow(reservation, more);
+        self.held.lock().entry(reservation.consumer().id()).and_modify(|bytes| *bytes += more);
+        self.memory.grow(reservation, more);
     }
 
     fn shrink(&self, reservation: &MemoryReservation, less: usize) {
-        self.own.shrink(reservation, less);
-        self.all.shrink(reservation, less);
+        self.held.lock().entry(reservation.consumer().id()).and_modify(|bytes| *bytes -= less);
+        self.memory.shrink(reservation, less);
     }
 
     fn try_grow(&self, reservation: &MemoryReservation, more: usize) -> Result<()> {
-        self.own.try_grow(reservation, more)?;
-        self.all.try_grow_pool(reservation, more).inspect_err(|_| self.own.shrink(reservation, more))
+        let mut held = self.held.lock();
+        let half = self.memory.limit / 2;
+        let share = half / held.len().max(1);
+        let own = held.get_mut(&reservation.consumer().id());
+        let size = reservation.size() + more;
+        let fits = match &own {
+            // A grouping's merge may take all of its share, and the groups that it is finishing need a little more.
+            Some(bytes) => **bytes + more <= share || size <= self.memory.limit / 16,
+            // A merge join does not say that it can spill, and does so only when it is refused.
+            None => size <= half,
+        };
+        if !fits {
+            return Err(DataFusionError::ResourcesExhausted("an operator has used its share".to_owned()));
+        }
+        self.memory.try_grow_pool(reservation, more)?;
+        if let Some(bytes) = own {
+            *bytes += more;
+        }
+        Ok(())
     }
 
     fn reserved(&self) -> usize {
-        self.own.reserved()
+        self.memory.reserved()
     }
 }

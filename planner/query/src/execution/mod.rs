@@ -7,12 +7,12 @@
 pub(crate) mod bounded;
 mod common_parts;
 pub(crate) mod direct;
+mod distinct;
 pub mod expression;
 mod join_keys;
 pub mod kernel;
 mod nearest;
 pub(crate) mod nodes;
-
 mod push_down;
 mod run;
 mod series;
@@ -44,7 +44,7 @@ fn rules(is_continuous: bool) -> Optimizer {
     type Rule = Arc<dyn OptimizerRule + Send + Sync>;
     // The others would hide a condition on the clock, or make plans that incremental operators run worse.
     const ALWAYS: bool = true;
-    let rules: [(Rule, bool); 15] = [
+    let rules: [(Rule, bool); 14] = [
         (Arc::new(optimizer::optimize_unions::OptimizeUnions::new()), ALWAYS),
         (Arc::new(simplify::Simplify), ALWAYS),
         (Arc::new(optimizer::eliminate_join::EliminateJoin::new()), ALWAYS),
@@ -57,7 +57,6 @@ fn rules(is_continuous: bool) -> Optimizer {
         (Arc::new(optimizer::eliminate_outer_join::EliminateOuterJoin::new()), ALWAYS),
         (Arc::new(optimizer::push_down_limit::PushDownLimit::new()), !is_continuous),
         (Arc::new(push_down::PushDown), ALWAYS),
-        (Arc::new(optimizer::single_distinct_to_groupby::SingleDistinctToGroupBy::new()), !is_continuous),
         (Arc::new(common_parts::CommonParts), !is_continuous),
         (Arc::new(optimizer::optimize_projections::OptimizeProjections::new()), ALWAYS),
     ];
@@ -93,6 +92,9 @@ async fn compile(plan: LogicalPlan, spills: bool, context: &Arc<PlanContext>) ->
 }
 
 fn with_own_operators(mut plan: LogicalPlan, spills: bool, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
+    if spills {
+        plan = distinct::rewrite(plan)?;
+    }
     if context.eval.settings.is_on("star.use_indexes") {
         plan = if spills { plan } else { kernel::rewrite(plan, context)? };
         plan = spatial_join::rewrite(nearest::rewrite(plan)?)?;

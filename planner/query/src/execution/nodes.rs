@@ -11,7 +11,7 @@ use datafusion::functions_aggregate::count::count_udaf;
 use datafusion::functions_aggregate::first_last::first_value_udaf;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{
-    Aggregate, EmptyRelation, Expr, Filter, Join, Limit, LogicalPlan, Projection, Sort, SortExpr, Unnest, lit,
+    Aggregate, EmptyRelation, Expr, Filter, Join, Limit, LogicalPlan, Projection, Sort, SortExpr, Union, Unnest, lit,
 };
 use stardb_functions::function::{Call, Dependence, Operation};
 use stardb_types::value::{Coercion, type_of};
@@ -88,6 +88,14 @@ pub fn join_on(
 
 pub fn aggregate(input: LogicalPlan, keys: Vec<Expr>, functions: Vec<Expr>) -> Result<LogicalPlan> {
     Ok(LogicalPlan::Aggregate(Aggregate::try_new(Arc::new(input), keys, functions)?))
+}
+
+/// The rows of some plans that have the same columns.
+pub fn union_all(mut branches: Vec<LogicalPlan>) -> Result<LogicalPlan> {
+    if branches.len() == 1 {
+        return Ok(branches.remove(0));
+    }
+    Ok(LogicalPlan::Union(Union::try_new_with_loose_types(branches.into_iter().map(Arc::new).collect())?))
 }
 
 pub fn count_rows() -> Expr {

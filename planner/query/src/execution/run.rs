@@ -12,12 +12,14 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use stardb_functions::long_work::spawn_until_cancelled;
 use stardb_types::value::canonical;
-use stardb_types::{OutputColumn, Result, Rows, batch_of, width};
+use stardb_types::{Cause, OutputColumn, Result, Rows, batch_of, width};
 
+use super::bounded::Attempt;
 use super::direct::Direct;
 use super::{bounded, compile, subquery};
 use crate::PlanContext;
-use stardb_types::{Cause, Error};
+
+type Batches = BoxStream<'static, Result<RecordBatch>>;
 
 /// Starts a plan that gives these columns.
 pub(crate) fn run(
@@ -40,33 +42,22 @@ async fn start(plan: LogicalPlan, columns: Vec<OutputColumn>, context: Arc<PlanC
     };
     let plan = subquery::with_known_results(plan).await?;
     let is_streaming = is_streaming(&plan);
-    let may_spill = !is_streaming && context.runtime.spilling().is_some();
-    let needs_files = move |error: &Error| may_spill && error.cause == Cause::QueryMemory;
-    let batches = match Direct::of(&plan, &context).map(|direct| direct.run(&context)) {
+    let has_files = !is_streaming && context.runtime.spilling().is_some();
+    let direct = match Direct::of(&plan, &context).map(|direct| direct.run(&context)) {
         Some(Ok((arrays, rows))) => return Ok(Rows::ready(columns, vec![conform(&arrays, rows)?])),
-        Some(Err(error)) if needs_files(&error) => execute(plan, true, false, context.clone()).await?,
-        Some(Err(error)) => return Err(error),
-        None if !may_spill => execute(plan, false, is_streaming, context.clone()).await?,
-        None => {
-            // A plan that runs out of memory before its first row starts again with temporary files.
-            let started = execute(plan.clone(), false, false, context.clone()).await;
-            let mut batches = match started {
-                Err(error) if needs_files(&error) => futures::stream::iter([Err(error)]).boxed(),
-                started => started?,
-            };
-            let own = context.clone();
-            let first = async move {
-                match batches.next().await {
-                    Some(Err(error)) if needs_files(&error) => {
-                        drop(batches);
-                        execute(plan, true, false, own).await
-                    }
-                    Some(first) => Ok(futures::stream::iter([first]).chain(batches).boxed()),
-                    None => Ok(futures::stream::empty().boxed()),
-                }
-            };
-            futures::stream::once(first).try_flatten().boxed()
-        }
+        Some(Err(error)) => Err(error),
+        None => Ok(()),
+    };
+    let attempt = Attempt::in_memory(&context.runtime);
+    let batches = if has_files {
+        let started = match direct {
+            Ok(()) => execute(plan.clone(), attempt.clone(), false, context.clone()).await,
+            Err(error) => Err(error),
+        };
+        or_with_files(started, plan, attempt, context.clone())?
+    } else {
+        direct?;
+        execute(plan, attempt, is_streaming, context.clone()).await?
     };
     let batches = batches.map(move |batch| {
         let batch = batch?;
@@ -75,18 +66,43 @@ async fn start(plan: LogicalPlan, columns: Vec<OutputColumn>, context: Arc<PlanC
     Ok(Rows { columns, batches: until_cancelled(batches.boxed(), is_streaming, context) })
 }
 
+/// The batches of an attempt in memory. If that runs out of it before its first row, they are those of an attempt with
+/// temporary files.
+fn or_with_files(
+    started: Result<Batches>,
+    plan: LogicalPlan,
+    mut attempt: Arc<Attempt>,
+    context: Arc<PlanContext>,
+) -> Result<Batches> {
+    let mut batches = match started {
+        Err(error) if error.cause == Cause::QueryMemory => futures::stream::iter([Err(error)]).boxed(),
+        started => started?,
+    };
+    let chosen = async move {
+        loop {
+            let Some(first) = batches.next().await else { return Ok(futures::stream::empty().boxed()) };
+            let is_out_of_memory = first.as_ref().is_err_and(|error| error.cause == Cause::QueryMemory);
+            match is_out_of_memory.then(|| attempt.next(&context.runtime)).flatten() {
+                Some(next) => attempt = next,
+                None => return Result::<Batches>::Ok(futures::stream::iter([first]).chain(batches).boxed()),
+            }
+            drop(batches);
+            batches = execute(plan.clone(), attempt.clone(), false, context.clone()).await?;
+        }
+    };
+    Ok(futures::stream::once(chosen).try_flatten().boxed())
+}
+
 async fn execute(
     plan: LogicalPlan,
-    spills: bool,
+    attempt: Arc<Attempt>,
     is_streaming: bool,
     context: Arc<PlanContext>,
-) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+) -> Result<Batches> {
     let own = context.clone();
     let start = Box::pin(async move {
-        let spilling = own.runtime.spilling().filter(|_| spills);
-        let task = spilling.map_or_else(|| own.runtime.task_context.clone(), |spilling| spilling.task_context());
-        let physical = bounded::guard(compile(plan, spills, &own).await?, &own, &task)?;
-        Ok(execute_stream(physical, task)?.err_into().boxed())
+        let physical = bounded::guard(compile(plan, attempt.spills(), &own).await?, &own, &attempt)?;
+        Ok(execute_stream(physical, attempt.task.clone())?.err_into().boxed())
     });
     run_step(is_streaming, &context, start).await
 }
@@ -144,11 +160,7 @@ async fn run_step<T: Send + 'static>(
 }
 
 /// Ends a stream with an error as soon as its statement is cancelled.
-fn until_cancelled(
-    batches: BoxStream<'static, Result<RecordBatch>>,
-    is_streaming: bool,
-    context: Arc<PlanContext>,
-) -> BoxStream<'static, Result<RecordBatch>> {
+fn until_cancelled(batches: Batches, is_streaming: bool, context: Arc<PlanContext>) -> Batches {
     futures::stream::try_unfold((batches, context), move |(mut batches, context)| async move {
         let next = async move { Ok((batches.try_next().await?, batches)) };
         let (batch, batches) = run_step(is_streaming, &context, next).await?;

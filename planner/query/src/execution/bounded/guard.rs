@@ -28,6 +28,7 @@ use stardb_functions::long_work::cancellable;
 use stardb_storage::interrupt;
 use stardb_types::{Result, batch_of, width};
 
+use super::Attempt;
 use super::window::Buffered;
 use crate::PlanContext;
 use crate::execution::subquery::Subquery;
@@ -51,23 +52,23 @@ struct Guard {
     buffers: Option<WindowBuffers>,
     consumer: Consumer,
     context: Arc<PlanContext>,
-    task: Arc<TaskContext>,
+    attempt: Arc<Attempt>,
 }
 
 /// Puts a guard above each operator of a plan that has been optimised.
 pub(crate) fn guard(
     plan: Arc<dyn ExecutionPlan>,
     context: &Arc<PlanContext>,
-    task: &Arc<TaskContext>,
+    attempt: &Arc<Attempt>,
 ) -> Result<Arc<dyn ExecutionPlan>> {
-    guard_for(plan, Consumer::default(), context, task)
+    guard_for(plan, Consumer::default(), context, attempt)
 }
 
 fn guard_for(
     mut plan: Arc<dyn ExecutionPlan>,
     consumer: Consumer,
     context: &Arc<PlanContext>,
-    task: &Arc<TaskContext>,
+    attempt: &Arc<Attempt>,
 ) -> Result<Arc<dyn ExecutionPlan>> {
     // A filter would otherwise buffer 8,192 rows of any size before it emitted a batch.
     if let Some(filter) = plan.downcast_ref::<FilterExec>().filter(|_| has_variable_width(&*plan)) {
@@ -85,14 +86,15 @@ fn guard_for(
         add_copied_constants(expr, true, &mut as_consumer.constants)?;
         Ok(TreeNodeRecursion::Continue)
     })?;
-    let inputs = plan.children().into_iter().map(|input| guard_for(input.clone(), as_consumer.clone(), context, task));
+    let inputs =
+        plan.children().into_iter().map(|input| guard_for(input.clone(), as_consumer.clone(), context, attempt));
     let inputs = inputs.collect::<Result<_>>()?;
     Ok(Arc::new(Guard {
         input: replace_children_if_necessary(plan, inputs)?,
         buffers,
         consumer,
         context: context.clone(),
-        task: task.clone(),
+        attempt: attempt.clone(),
     }))
 }
 
@@ -185,10 +187,17 @@ impl ExecutionPlan for Guard {
         let exchange = self.input.downcast_ref::<RepartitionExec>().filter(|exchange| !exchange.preserve_order());
         let context = match exchange.is_some() && has_variable_width(&*self.input) {
             true => &self.context.runtime.unbatched_context,
-            false => &self.task,
+            false => &self.attempt.task,
         };
         let input = self.input.execute(partition, context.clone())?;
-        let pieces = Pieces { input, guard: self.clone(), partition, constant_bytes: None, ready: VecDeque::new() };
+        let pieces = Pieces {
+            input,
+            guard: self.clone(),
+            partition,
+            constant_bytes: None,
+            ready: VecDeque::new(),
+            copies: VecDeque::new(),
+        };
         // DataFusion yields only at its scans, and an operator may emit very many batches for one scanned batch.
         Ok(make_cooperative(Box::pin(RecordBatchStreamAdapter::new(self.schema(), pieces.err_into()))))
     }
@@ -201,6 +210,8 @@ struct Pieces {
     /// The size of the consumer's constants. It is computed at the first batch, when subqueries have their values.
     constant_bytes: Option<usize>,
     ready: VecDeque<RecordBatch>,
+    /// The rest of one piece, in the copies that an operator which spills can take.
+    copies: VecDeque<RecordBatch>,
 }
 
 impl Pieces {
@@ -215,8 +226,9 @@ impl Pieces {
     }
 
     fn cut(&mut self, batch: RecordBatch) -> Result<()> {
-        let Guard { consumer, context, .. } = &self.guard;
+        let Guard { consumer, context, attempt, .. } = &self.guard;
         let bytes = width::columns_bytes(batch.columns());
+        attempt.observe(batch.num_rows(), bytes);
         context.runtime.memory.check_process_limit(bytes)?;
         if let Some(buffers) = &consumer.buffers {
             buffers[self.partition].lock().add(&batch)?;
@@ -231,13 +243,19 @@ impl Pieces {
 
     fn poll_piece(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<RecordBatch>>> {
         interrupt::check();
-        if self.ready.is_empty() {
+        if self.ready.is_empty() && self.copies.is_empty() {
             match ready!(self.poll_input(context)?) {
                 Some(batch) => self.cut(batch)?,
                 None => return Poll::Ready(Ok(None)),
             }
         }
-        Poll::Ready(Ok(self.ready.pop_front()))
+        if self.guard.attempt.spills()
+            && self.copies.is_empty()
+            && let Some(piece) = self.ready.pop_front()
+        {
+            self.copies = self.guard.attempt.fitting(piece)?.into();
+        }
+        Poll::Ready(Ok(self.copies.pop_front().or_else(|| self.ready.pop_front())))
     }
 }
 

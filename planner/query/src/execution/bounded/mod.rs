@@ -5,14 +5,17 @@
 //!
 //! - [`sharing`] passes text, shapes and arrays through joins and unnests as Arrow views, which are not copied.
 //! - A [`guard`] above each operator cuts batches into pieces that are small when such views or constants are copied.
+//! - An [`attempt`] with temporary files has smaller batches still.
 //! - [`piecewise`] does the same within one expression, such as a join's condition.
 //! - [`window`] counts what window functions hold, which DataFusion does not.
 
+mod attempt;
 mod guard;
 mod piecewise;
 mod sharing;
 mod window;
 
+pub(crate) use self::attempt::Attempt;
 pub(crate) use self::guard::{copied_bytes, guard};
 pub(crate) use self::piecewise::{stoppable, with_variable};
 pub(crate) use self::sharing::share_across_joins;
