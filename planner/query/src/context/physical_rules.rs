@@ -29,21 +29,21 @@ const HEAP_ROWS: usize = 100;
 /// AggregateStatistics would count one value in `k = 7` where no row has it. The others serve files, or order NULL, NaN
 /// and ties in ways of their own.
 pub(super) fn rules(spills: bool) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
-    let mut rules: Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> = vec![
-        Arc::new(OutputRequirements::new_add_mode()),
-        if spills { Arc::new(MergeJoins) } else { Arc::new(optimizer::join_selection::JoinSelection::new()) },
-        Arc::new(AddBarriers),
-        Arc::new(optimizer::ensure_requirements::EnsureRequirements::new()),
-        Arc::new(optimizer::combine_partial_final_agg::CombinePartialFinalAggregate::new()),
-        Arc::new(optimizer::update_aggr_exprs::OptimizeAggregateOrder::new()),
-        Arc::new(OutputRequirements::new_remove_mode()),
+    // Each rule with whether it runs.
+    let rules: [(Arc<dyn PhysicalOptimizerRule + Send + Sync>, bool); 11] = [
+        (Arc::new(OutputRequirements::new_add_mode()), true),
+        (Arc::new(optimizer::join_selection::JoinSelection::new()), true),
+        (Arc::new(MergeJoins), spills),
+        (Arc::new(AddBarriers), true),
+        (Arc::new(optimizer::ensure_requirements::EnsureRequirements::new()), true),
+        (Arc::new(optimizer::combine_partial_final_agg::CombinePartialFinalAggregate::new()), true),
+        (Arc::new(optimizer::update_aggr_exprs::OptimizeAggregateOrder::new()), true),
+        (Arc::new(OutputRequirements::new_remove_mode()), true),
+        (Arc::new(WholeSorts), spills),
+        (Arc::new(optimizer::ensure_coop::EnsureCooperative::new()), true),
+        (Arc::new(optimizer::sanity_checker::SanityCheckPlan::new()), true),
     ];
-    if spills {
-        rules.push(Arc::new(WholeSorts));
-    }
-    rules.push(Arc::new(optimizer::ensure_coop::EnsureCooperative::new()));
-    rules.push(Arc::new(optimizer::sanity_checker::SanityCheckPlan::new()));
-    rules
+    rules.into_iter().filter(|(_, runs)| *runs).map(|(rule, _)| rule).collect()
 }
 
 /// Puts a barrier at each operator round which DataFusion moves or drops sorts wrongly:
@@ -101,7 +101,8 @@ impl PhysicalOptimizerRule for MergeJoins {
                 order,
                 join.null_equality(),
             )?;
-            Ok(Transformed::yes(Barrier::over(Arc::new(merge), false)))
+            // A hash join has its smaller side on the left, and a merge join holds one key's rows of its right side.
+            Ok(Transformed::yes(Barrier::over(merge.swap_inputs()?, false)))
         };
         Ok(plan.transform_up(merging)?.data)
     }

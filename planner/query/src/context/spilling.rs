@@ -44,7 +44,11 @@ impl Spilling {
             disk_manager: Arc::new(files.build()?),
             ..RuntimeEnv::clone(serial.runtime_env())
         };
+        let mut config = serial.config().clone();
+        // A sort would join small batches of views, and then be charged for all their values with each cut of them.
+        config.options_mut().execution.sort_in_place_threshold_bytes = 0;
         let state = SessionStateBuilder::new_from_existing(serial.clone())
+            .with_config(config)
             .with_runtime_env(Arc::new(environment))
             .with_physical_optimizer_rules(super::physical_rules::rules(true));
         Ok(Self { state: state.build(), input_bytes, output_bytes: merged_bytes / merged_files })
@@ -102,15 +106,16 @@ impl MemoryPool for SharedPool {
 
     fn try_grow(&self, reservation: &MemoryReservation, more: usize) -> Result<()> {
         let mut held = self.held.lock();
-        let half = self.memory.limit / 2;
-        let share = half / held.len().max(1);
+        let eighth = self.memory.limit / 8;
+        let share = 4 * eighth / held.len().max(1);
         let own = held.get_mut(&reservation.consumer().id());
-        let size = reservation.size() + more;
+        let in_use = self.memory.in_use() + more;
+        // Each operator takes what it is given. So those that can spill stop first, then the merges, which can read
+        // fewer files at once, and the rest is kept for the little that each needs to go on at all.
         let fits = match &own {
-            // A grouping's merge may take all of its share, and the groups that it is finishing need a little more.
-            Some(bytes) => **bytes + more <= share || size <= self.memory.limit / 16,
-            // A merge join does not say that it can spill, and does so only when it is refused.
-            None => size <= half,
+            _ if reservation.size() + more <= eighth / 2 => true,
+            Some(bytes) => **bytes + more <= share && in_use <= 5 * eighth,
+            None => in_use <= 7 * eighth,
         };
         if !fits {
             return Err(DataFusionError::ResourcesExhausted("an operator has used its share".to_owned()));
