@@ -28,7 +28,8 @@ const NUDGE_EVERY: Duration = Duration::from_millis(100);
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    let filter = EnvFilter::try_from_env("STARDB_LOG").unwrap_or_else(|_| EnvFilter::new("warn,stardb=info"));
+    let filter = EnvFilter::try_from_env("STARDB_LOG")
+        .unwrap_or_else(|_| EnvFilter::new("warn,stardb=info,openraft::raft::responder=error"));
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(std::io::stderr)

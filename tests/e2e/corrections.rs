@@ -127,6 +127,29 @@ async fn concurrent_writers_store_each_key_once_wherever_its_place_is() {
     }
 }
 
+#[tokio::test]
+async fn concurrent_statements_on_one_row_all_count() {
+    for nodes in [1, 3] {
+        let cluster = Cluster::start(nodes, &[]);
+        let client = cluster.connect().await;
+        client.rows("CREATE TABLE t (k int PRIMARY KEY, n int); CREATE TABLE once (k int PRIMARY KEY)").await;
+        client.rows("CREATE STREAM s (n int); INSERT INTO s VALUES (0)").await;
+        let write = async |writer: usize| {
+            let client = cluster.client_of(writer % nodes + 1).await;
+            let mut stored = 0;
+            for key in 0..15 {
+                let upsert = "INSERT INTO t VALUES ($1, 1) ON CONFLICT (k) DO UPDATE SET n = t.n + 1";
+                assert_eq!(client.execute(upsert, &[&key]).await.unwrap(), 1);
+                stored += client.execute("INSERT INTO once VALUES ($1) ON CONFLICT DO NOTHING", &[&key]).await.unwrap();
+                client.rows("UPDATE s SET n = n + 1").await;
+            }
+            stored
+        };
+        assert_eq!(futures::future::join_all((0..4).map(write)).await.into_iter().sum::<u64>(), 15);
+        assert_eq!(client.rows("SELECT count(*), min(n), max(n), (SELECT n FROM s) FROM t").await, ["15|4|4|60"]);
+    }
+}
+
 fn files_with(cluster: &Cluster, text: &str) -> Vec<std::path::PathBuf> {
     let has_text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).contains(text);
     let files = cluster.nodes.iter().flat_map(|node| files_under(&node.data()));

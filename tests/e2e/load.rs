@@ -192,3 +192,15 @@ async fn geojson_keeps_its_heights_and_is_refused_in_another_crs() {
         assert_eq!(client.rows("SELECT ST_AsEWKT(loc) FROM t ORDER BY 1").await, ["SRID=4326;POINT(1 2 3)", stored]);
     }
 }
+
+#[tokio::test]
+async fn repeats_are_counted_and_a_broken_check_names_its_line() {
+    let (server, client) = started().await;
+    let columns = "(time timestamptz, n int CHECK (n > 0), note text, UNIQUE (n, time))";
+    client.rows(&format!("CREATE STREAM t {columns} WITH (on_duplicate = 'ignore')")).await;
+    let file = "time,n,note\n2024-03-04,1,\"two\nlines\"\n\n2024-03-04,1,again\n2024-03-04,2,b\n";
+    let refused = load(&server, format!("{file}2024-03-04,-5,c\n"), "").unwrap_err();
+    assert!(refused.contains("line 7: new row"), "{refused}");
+    assert!(load(&server, file, "").unwrap().ends_with("Loaded 2 rows into t, passed over 1 that repeat a key.\n"));
+    assert_eq!(client.rows("SELECT count(*) FROM t").await, ["2"]);
+}

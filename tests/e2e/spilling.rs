@@ -43,6 +43,7 @@ async fn sorts_groups_and_joins_beyond_memory_spill_and_leave_no_file() {
         ("SELECT count(DISTINCT wide) FROM generate_series(0, 1) k JOIN # w ON n % 2 = k", "100000"),
         ("SELECT count(DISTINCT wide) FROM # w RIGHT JOIN generate_series(1, 2) k ON n % 2 = k", "50000"),
         ("SELECT count(*) FROM # a WHERE n = 1 OR EXISTS (SELECT FROM # b WHERE b.wide = a.wide AND n > 10)", "99991"),
+        ("SELECT percentile_disc(0.25) WITHIN GROUP (ORDER BY n DESC) FROM s", "75001"),
         ("SELECT sum(n) FROM (SELECT max(n) AS n FROM # w GROUP BY wide) g", "5000050000"),
         ("SELECT count(*) FROM # a JOIN # b USING (wide)", "100000"),
         ("SELECT count(*), count(b.n) FROM # a LEFT JOIN # b ON a.wide = b.wide AND a.n + b.n > 100", "100000|99950"),

@@ -264,7 +264,8 @@ impl<'a> Draft<'a> {
         if let Some(indexed) = self.stream().map(|stream| stream.indexed)
             && [Some(indexed.time), indexed.location, indexed.keywords].contains(&Some(position))
         {
-            return Err(Error::unsupported("dropping a stream's time, location or keywords column"));
+            return Err(Error::unsupported("dropping a stream's time, location or keywords column")
+                .detail(format_args!("Column \"{name}\" is one of them.")));
         }
         if self.columns.iter().filter(|column| !column.is_dropped).count() == 1 {
             return Err(Error::unsupported("dropping a table's last column"));

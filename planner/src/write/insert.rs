@@ -256,6 +256,7 @@ impl<'a> Writer<'a> {
 
     async fn write(&mut self, mut rows: RecordBatch, transaction: &mut Transaction) -> Result<()> {
         let mut deleted = Vec::new();
+        let mut free_keys = Vec::new();
         if let (Some(action), Relation::Table(table)) = (self.on_conflict, &self.target.relation) {
             let mut fresh = Vec::new();
             let mut excluded = Vec::new();
@@ -266,10 +267,13 @@ impl<'a> Writer<'a> {
                 let is_first = keys.clone().all(|key| !self.keys.contains(&key));
                 let found = keys.clone().find_map(|key| table.find(key));
                 if is_first && (found.is_none() || !matches!(action, ast::OnConflictAction::DoNothing)) {
-                    self.keys.extend(keys);
+                    self.keys.extend(keys.clone());
                 }
                 match (is_first, found, action) {
-                    (true, None, _) => fresh.push(row),
+                    (true, None, _) => {
+                        fresh.push(row);
+                        free_keys.extend(keys);
+                    }
                     (_, _, ast::OnConflictAction::DoNothing) => {}
                     (true, Some((id, found)), _) => {
                         excluded.push(row);
@@ -296,10 +300,18 @@ impl<'a> Writer<'a> {
                 deleted = ids.of_table;
             }
         }
-        match deleted.is_empty() {
-            true => rows = self.target.store(transaction, &rows, self.on_repeat, |error, _| error)?,
-            false => self.target.edit(transaction, deleted, &rows)?,
+        let stored = match deleted.is_empty() {
+            true => self.target.store(transaction, &rows, self.on_repeat, |error, _| error),
+            false => self.target.edit(transaction, deleted, &rows).map(|()| rows),
+        };
+        // A key that another transaction has taken since the statement looked is a conflict, and no violation.
+        if stored.is_err()
+            && let Some(Relation::Table(latest)) = transaction.catalog()?.relation(self.target.name())
+            && free_keys.into_iter().any(|key| latest.find(key).is_some())
+        {
+            return Err(stardb_storage::Error::Conflict(self.target.name().to_owned()).into());
         }
+        let rows = stored?;
         self.count += rows.num_rows();
         if let Some(memory) = &self.kept_memory {
             memory.try_grow(width::columns_bytes(rows.columns()))?;

@@ -118,6 +118,7 @@ fn without_signs(token: &Token) -> Option<Vec<Token>> {
 pub(crate) fn missing_clause(word: &str) -> Option<&'static str> {
     Some(match word.to_ascii_uppercase().as_str() {
         "EXCLUDE" => "EXCLUDE in a window's frame",
+        "OVERRIDING" => "OVERRIDING in an INSERT",
         "SEARCH" | "CYCLE" => "SEARCH or CYCLE in a recursive query",
         _ => return None,
     })

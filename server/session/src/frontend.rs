@@ -58,8 +58,10 @@ pub struct Frontend {
     pub sessions: Arc<SessionRegistry>,
     pub(crate) clients: Arc<ConnectedClients>,
     last_process_id: AtomicU32,
-    /// A transaction that has met conflicts again and again takes it alone, so that its next try commits.
+    /// Writers share it for their commits, and a transaction that adds a constraint takes it alone.
     pub(crate) commit_gate: tokio::sync::RwLock<()>,
+    /// Statements that are run again after a conflict take turns, so that they do not meet each other.
+    pub(crate) repeating: tokio::sync::Mutex<()>,
 }
 
 impl Frontend {
@@ -73,6 +75,7 @@ impl Frontend {
             clients,
             last_process_id: 0.into(),
             commit_gate: Default::default(),
+            repeating: Default::default(),
         }))
     }
 

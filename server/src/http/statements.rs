@@ -63,7 +63,7 @@ async fn run_statements(session: &mut Session, sql: &str, lines: &mpsc::Sender<S
     for statement in syntax::parse(sql)? {
         result = match session.execute(&statement, Parameters::default()).await? {
             Reply::Nothing => result,
-            Reply::Done(tag) => json!({"result": {"tag": tag}}).to_string(),
+            Reply::Done(tag) => json!({"result": {"tag": session.revised_tag(tag)}}).to_string(),
             // A Dstream's first result is the rows that have yet to leave, and the console lists those that have left.
             Reply::Rows(cursor) if is_dstream(&statement) => result_line(&cursor, "", false),
             Reply::Rows(cursor) => rows(&cursor).await?,

@@ -6,6 +6,7 @@
 mod delimited;
 mod inference;
 mod json;
+mod line_numbers;
 mod numbers;
 mod plan;
 mod reading;
@@ -20,7 +21,7 @@ mod times;
 use std::io::Write;
 use std::pin::Pin;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
@@ -32,6 +33,7 @@ use tokio::runtime::Handle;
 use tokio_postgres::{Client, CopyInSink};
 
 use self::inference::Inference;
+use self::line_numbers::LineNumbers;
 use self::plan::{Existing, Plan};
 use self::rejects::Rejects;
 use self::sorter::{Sorter, Timed};
@@ -128,7 +130,7 @@ fn load(options: &Load, server: &Server) -> Result<()> {
         rejects.flush().map(|()| count)
     };
     let create = || plan.create.as_ref().map_or(Ok(()), |sql| server.run(sql));
-    if let Some(speed) = options.replay {
+    let stored = if let Some(speed) = options.replay {
         let mut sorter = Sorter::new(SORTED_BYTES);
         let count = each_line(&mut |number, line| {
             let (time, rest) = line.split_at(line.find(['\t', '\n']).unwrap_or_default());
@@ -136,23 +138,36 @@ fn load(options: &Load, server: &Server) -> Result<()> {
             sorter.push(Timed(time, number, rest.to_owned()))
         })?;
         create()?;
-        replay::feed(sorter.sorted()?, count, speed, &copy, server)?;
+        replay::feed(sorter.sorted()?, count, speed, &copy, server)?
     } else {
         server.run("BEGIN")?;
         create()?;
         let mut sink = server.copy(&copy)?;
         let mut lines = String::new();
-        each_line(&mut |_, line| {
+        let mut numbers = LineNumbers::default();
+        each_line(&mut |number, line| {
+            numbers.push(number);
             lines.push_str(line);
             if lines.len() > CHUNK_BYTES { server.send(&mut sink, &mut lines) } else { Ok(()) }
         })?;
         server.send(&mut sink, &mut lines)?;
-        server.wait(sink.as_mut().finish())?;
+        let finished = server.runtime.block_on(sink.as_mut().finish());
+        let stored = finished.map_err(|error| match numbers.of_error(&error) {
+            Some(number) => anyhow!("{} {number}: {}\nNothing is loaded", source.unit(), explained(error)),
+            None => explained(error),
+        })?;
         server.run("COMMIT")?;
-    }
+        stored
+    };
+    let repeats = (count > stored).then(|| format!(", passed over {} that repeat a key", count - stored));
     let set_aside =
         options.rejects.as_ref().map(|path| format!(", and set {} aside in {}", rejects.count, path.display()));
-    Ok(writeln!(std::io::stdout(), "Loaded {count} rows into {name}{}.", set_aside.unwrap_or_default())?)
+    Ok(writeln!(
+        std::io::stdout(),
+        "Loaded {stored} rows into {name}{}{}.",
+        repeats.unwrap_or_default(),
+        set_aside.unwrap_or_default()
+    )?)
 }
 
 /// Writes a row as a line of COPY's text format, or gives the column at fault and the reason.

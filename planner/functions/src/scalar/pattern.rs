@@ -11,6 +11,9 @@ use stardb_types::{Code, Error, Result, bail};
 
 use super::preferred::{self, Groups, Tree};
 
+/// About what compiling takes for each byte of a pattern.
+const COMPILING_BYTES: usize = 300;
+
 pub(super) struct Pattern {
     regex: Regex,
     /// The options that the translated pattern starts with, and the rest of it.
@@ -42,6 +45,7 @@ pub(super) fn compiled(source: &str, flags: &str) -> Result<Rc<Pattern>> {
     if let Some(pattern) = known {
         return Ok(pattern);
     }
+    interrupt::reserve(COMPILING_BYTES * source.len());
     let (options, body) = translate(source, flags)?;
     let regex = Regex::new(&format!("{options}{body}")).map_err(failed)?;
     let pattern = Rc::new(Pattern { regex, options, body, tree: OnceCell::new() });

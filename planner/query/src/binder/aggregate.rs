@@ -288,7 +288,7 @@ impl Binder<'_> {
         }
         if name.starts_with("percentile_") || name == "mode" {
             let given: Vec<_> = arguments.iter().chain([key]).cloned().collect();
-            arguments.insert(0, self.collect(key.clone(), &clauses)?);
+            arguments.insert(0, self.collect_sorted(key.clone(), options, &clauses)?);
             return self.resolved(&format!("{name} of"), arguments).map_err(|_| no_such_function(name, &given));
         }
         let Ok([value]) = <[Typed; 1]>::try_from(arguments) else {
@@ -425,19 +425,28 @@ impl Binder<'_> {
 
     /// The values as an array.
     fn collect(&mut self, value: Typed, clauses: &Clauses) -> Result<Typed> {
+        if !clauses.is_distinct {
+            return self.array_of(value, clauses);
+        }
+        // As in PostgreSQL, distinct values come out sorted.
+        let options = clauses.order.first().map(|(_, options)| *options).unwrap_or_default();
+        self.collect_sorted(value, &options, clauses)
+    }
+
+    /// The values as an array, in their own order. Sorting that takes far less memory than an ordered aggregate.
+    fn collect_sorted(&mut self, value: Typed, options: &ast::OrderByOptions, clauses: &Clauses) -> Result<Typed> {
+        let SortExpr { asc, nulls_first, expr: _ } = self.sort_key(value.clone(), options)?;
+        let unordered = Clauses { order: Vec::new(), filter: clauses.filter.clone(), window: None, ..*clauses };
+        let values = self.array_of(value, &unordered)?;
+        self.resolved("sorted values", vec![values, Typed::boolean(lit(asc)), Typed::boolean(lit(nulls_first))])
+    }
+
+    fn array_of(&mut self, value: Typed, clauses: &Clauses) -> Result<Typed> {
         let element = value.settled_type();
         if matches!(element, Type::Array(_)) {
             return Err(Error::unsupported("an array of more than one dimension"));
         }
-        if !clauses.is_distinct {
-            return self.borrowed_aggregate("array_agg", vec![value], Type::array_of(element), clauses);
-        }
-        // As in PostgreSQL, distinct values come out sorted.
-        let options = clauses.order.first().map(|(_, options)| *options).unwrap_or_default();
-        let SortExpr { asc, nulls_first, expr: _ } = self.sort_key(value.clone(), &options)?;
-        let unordered = Clauses { order: Vec::new(), filter: clauses.filter.clone(), window: None, ..*clauses };
-        let values = self.borrowed_aggregate("array_agg", vec![value], Type::array_of(element), &unordered)?;
-        self.resolved("sorted values", vec![values, Typed::boolean(lit(asc)), Typed::boolean(lit(nulls_first))])
+        self.borrowed_aggregate("array_agg", vec![value], Type::array_of(element), clauses)
     }
 
     fn collect_pairs(&mut self, operands: Vec<Typed>, clauses: &Clauses) -> Result<Typed> {

@@ -90,6 +90,9 @@ impl Parser<'_> {
     }
 
     fn create(&mut self) -> Result<Definition> {
+        if self.accept("UNIQUE INDEX") {
+            return Err(Error::unsupported("CREATE UNIQUE INDEX").hint("Use ALTER TABLE ... ADD UNIQUE (...)."));
+        }
         let replace = self.accept("OR REPLACE TOPIC MODEL");
         let kind = if replace { ObjectKind::Model } else { self.kind("CREATE ")? };
         let if_not_exists = self.accept("IF NOT EXISTS");

@@ -11,6 +11,7 @@ mod cursor;
 mod pipe;
 mod portal;
 
+mod repeat;
 mod retry;
 mod transaction;
 
@@ -89,6 +90,8 @@ pub struct Session {
     made_portals: u64,
     /// How many rows of its one writing statement the last commit has passed over.
     passed_over: usize,
+    /// The tag of the statement that the last commit has run again.
+    repeated_tag: Option<String>,
 }
 
 impl Session {
@@ -129,6 +132,7 @@ impl Session {
             portals: HashMap::new(),
             made_portals: 0,
             passed_over: 0,
+            repeated_tag: None,
         })
     }
 
@@ -268,6 +272,19 @@ impl Session {
         parameters: Parameters,
     ) -> Result<Reply> {
         self.entry.canceller.start(self.settings().statement_timeout());
+        self.forget_repeatable();
+        if repeat::finds_rows(statement) && self.has_no_effects() {
+            return Box::pin(self.run_repeatably(statement, cache, parameters)).await;
+        }
+        self.run_once(statement, cache, parameters).await
+    }
+
+    async fn run_once(
+        &mut self,
+        statement: &Statement,
+        cache: Option<&StatementCache>,
+        parameters: Parameters,
+    ) -> Result<Reply> {
         if self.ending().is_cancelled() {
             return Err(Error::terminated());
         }

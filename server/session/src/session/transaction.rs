@@ -12,6 +12,7 @@ use stardb_storage::{Micros, Savepoint, Transaction, interrupt};
 use stardb_syntax::{Command, Statement};
 use stardb_types::{Cause, Code, Error, Result, Settings, bail};
 
+use super::repeat::Repeatable;
 use super::{Session, check_room};
 use crate::Access;
 
@@ -52,6 +53,8 @@ pub(super) struct OpenTransaction {
     pub is_new: bool,
     pub changes_catalog: bool,
     pub writing_statements: usize,
+    /// Its only change, for as long as that may be run again.
+    pub repeatable: Option<Box<Repeatable>>,
     is_explicit: bool,
     has_failed: bool,
     /// The settings in force, and those that a commit would leave: the same but for SET LOCAL.
@@ -111,6 +114,7 @@ impl Session {
             is_new: true,
             changes_catalog: false,
             writing_statements: 0,
+            repeatable: None,
             is_explicit: false,
             has_failed: false,
             settings: [self.settings.clone(), self.settings.clone()],
@@ -163,14 +167,38 @@ impl Session {
         }
     }
 
-    /// Whether the commit of the implicit transaction may yet pass over rows that its one writing statement has counted.
-    pub fn may_revise_count(&self) -> bool {
-        let open = self.transaction.as_ref().filter(|open| !open.is_explicit && open.writing_statements == 1);
-        open.is_some_and(|open| open.storage.may_be_overtaken())
+    /// Whether a transaction that is open is an implicit one, in which nothing has been written, set or deferred.
+    pub(super) fn has_no_effects(&self) -> bool {
+        self.transaction.as_ref().is_none_or(|open| {
+            let has_settings = open.settings.iter().any(|own| !Arc::ptr_eq(own, &self.settings));
+            !open.is_explicit && !open.storage.has_writes() && open.actions.is_empty() && !has_settings
+        })
     }
 
-    /// The tag of the last statement without the rows that its commit has passed over.
+    pub(super) fn discard_writes(&mut self) {
+        if let Some(open) = &mut self.transaction {
+            open.storage = self.frontend.node.database.begin();
+            open.writing_statements = 0;
+            open.actions.clear();
+        }
+    }
+
+    pub(super) fn forget_repeatable(&mut self) {
+        if let Some(open) = &mut self.transaction {
+            open.repeatable = None;
+        }
+    }
+
+    /// Whether the commit of the implicit transaction may yet change the count of its one writing statement.
+    pub fn may_revise_count(&self) -> bool {
+        let open = self.transaction.as_ref().filter(|open| !open.is_explicit && open.writing_statements == 1);
+        open.is_some_and(|open| open.storage.may_be_overtaken() || open.repeatable.is_some())
+    }
+
+    /// The tag of the last statement as its commit has left it. Before the commit, this makes the tag final.
     pub fn revised_tag(&mut self, tag: String) -> String {
+        self.forget_repeatable();
+        let tag = self.repeated_tag.take().unwrap_or(tag);
         let passed_over = std::mem::take(&mut self.passed_over);
         match tag.rsplit_once(' ').filter(|_| passed_over > 0).map(|(verb, count)| (verb, count.parse::<usize>())) {
             Some((verb @ ("INSERT 0" | "COPY"), Ok(count))) => format!("{verb} {}", count.saturating_sub(passed_over)),
@@ -182,9 +210,16 @@ impl Session {
     pub async fn sync(&mut self) -> Result<()> {
         self.reading.clear();
         self.passed_over = 0;
+        self.repeated_tag = None;
         self.entry.canceller.stop();
         if self.status() == Status::Idle {
-            self.commit().await?;
+            let repeatable = self.transaction.as_mut().and_then(|open| open.repeatable.take());
+            match (self.commit().await, repeatable) {
+                (Err(error), Some(repeatable)) if error.cause == Cause::Conflict => {
+                    self.repeated_tag = Some(Box::pin(self.repeat(&repeatable)).await?);
+                }
+                (outcome, _) => outcome?,
+            }
             // A commit that had to wait has resumed the last statement's timer.
             self.entry.canceller.stop();
         }
@@ -220,7 +255,7 @@ impl Session {
         self.close_portals(false);
     }
 
-    async fn commit(&mut self) -> Result<()> {
+    pub(super) async fn commit(&mut self) -> Result<()> {
         let Some(open) = self.transaction.take() else {
             self.close_portals(true);
             return Ok(());
