@@ -23,6 +23,7 @@ pub struct PhysicalExpression {
 impl PhysicalExpression {
     /// Compiles the expression without simplifying it, so that its order of evaluation is kept.
     pub fn new(expr: Expr, schema: &DFSchema, runtime: &Runtime) -> Result<Self> {
+        let expr = super::short_circuit::guarded_value(expr)?;
         Ok(Self {
             physical: create_physical_expr(&expr, schema, runtime.serial.execution_props(), &Default::default())?,
             copied_bytes: OnceLock::new(),

@@ -2,10 +2,13 @@
 //!
 //! DataFusion evaluates both sides of AND and OR over a whole batch, but a CASE only where needed.
 
+use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, binary_expr, lit, when};
+use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, binary_expr, case, lit, when};
 use stardb_functions::function::Call;
 use stardb_types::Result;
+
+use super::nodes;
 
 pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
     let rewritten = plan.transform_up_with_subqueries(|mut node| {
@@ -16,6 +19,10 @@ pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
         };
         if let Some(condition) = condition {
             *condition = guarded(std::mem::take(condition))?;
+        }
+        use LogicalPlan::{Aggregate, Filter, Join, Projection, Sort, Window};
+        if matches!(node, Aggregate(_) | Filter(_) | Join(_) | Projection(_) | Sort(_) | Window(_)) {
+            node = node.map_expressions(|expr| Ok(Transformed::yes(guarded_value(expr)?)))?.data;
         }
         Ok(Transformed::yes(node))
     });
@@ -46,4 +53,21 @@ pub fn guarded(condition: Expr) -> Result<Expr> {
         Operator::And => when(left, right).otherwise(lit(false))?,
         _ => when(left, lit(true)).otherwise(right)?,
     })
+}
+
+/// Rewrites each AND and OR within an expression to short-circuit, and keeps false and NULL apart.
+pub(super) fn guarded_value(expr: Expr) -> Result<Expr> {
+    let rewritten = expr.transform_up(|part| match part {
+        Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right })
+            if nodes::can_fail(&right) && !nodes::is_large(&right) =>
+        {
+            let settling = op == Operator::Or;
+            let after_null = binary_expr(lit(ScalarValue::Boolean(None)), op, *right.clone());
+            let chosen =
+                case(*left).when(lit(settling), lit(settling)).when(lit(!settling), *right).otherwise(after_null);
+            chosen.map(Transformed::yes)
+        }
+        other => Ok(Transformed::no(other)),
+    });
+    Ok(rewritten?.data)
 }
