@@ -181,7 +181,16 @@ impl Packed {
     }
 
     pub fn gather<T: Number>(&self, positions: &[u32]) -> Vec<T> {
-        positions.iter().map(|position| self.get(*position as usize)).collect()
+        let shift = self.shape.shift;
+        let mut numbers = Vec::with_capacity(positions.len());
+        for run in positions.chunk_by(|own, next| own >> shift == next >> shift) {
+            let (block, _) = self.locate(run[0] as usize);
+            let unpacker = BitUnpacker::new(block.width);
+            let bits = &self.bytes[block.start as usize..];
+            let offsets = run.iter().map(|position| position & ((1 << shift) - 1));
+            numbers.extend(offsets.map(|offset| block.number::<T>(unpacker.get(offset, bits))));
+        }
+        numbers
     }
 
     #[inline]
