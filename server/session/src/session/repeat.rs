@@ -11,8 +11,10 @@ use stardb_types::{Cause, Error, Result};
 
 use super::{Reply, Session};
 
-/// No further try starts after this time, and none waits longer for its turn.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// No further try starts after this time. In a cluster a follower's statement may lose to the leader's many times over.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// A statement waits this long for its turn among those that are run again, and then runs beside them.
+const TURN_WAIT: Duration = Duration::from_secs(2);
 
 /// All that is needed to run a statement again.
 pub(super) struct Repeatable {
@@ -61,7 +63,7 @@ impl Session {
     /// Runs and commits a statement whose commit has conflicted, and returns its tag.
     pub(super) async fn repeat(&mut self, repeatable: &Repeatable) -> Result<String> {
         let frontend = self.frontend.clone();
-        let turn = async { Ok(tokio::time::timeout(PATIENCE, frontend.repeating.lock()).await) };
+        let turn = async { Ok(tokio::time::timeout(TURN_WAIT, frontend.repeating.lock()).await) };
         let _turn = until_cancelled(&self.entry.canceller.resume(), turn).await?;
         let start = Instant::now();
         loop {
