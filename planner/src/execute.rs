@@ -22,6 +22,9 @@ pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Res
         _ if !transaction.has_writes() => transaction.catalog()?,
         Statement::CopyFrom { .. } => transaction.catalog()?,
         Statement::Insert(insert, None) if !write::reads_rows(insert) => transaction.catalog()?,
+        Statement::BulkInsert(insert, rows) if !write::reads_rows(insert) && !rows.may_have_subquery() => {
+            transaction.catalog()?
+        }
         _ => blocking(transaction.is_large(), || transaction.snapshot())?,
     })
 }
@@ -154,6 +157,9 @@ async fn write(
     Ok(Some(match statement {
         Statement::Insert(insert, with) => {
             ("INSERT 0", Box::pin(write::insert(insert, with.as_deref(), context, transaction)).await?)
+        }
+        Statement::BulkInsert(insert, rows) => {
+            ("INSERT 0", Box::pin(write::insert_rows(insert, rows, context, transaction)).await?)
         }
         Statement::Update(update, with) => {
             ("UPDATE", Box::pin(write::update(update, with.as_deref(), context, transaction)).await?)

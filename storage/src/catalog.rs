@@ -66,6 +66,8 @@ pub struct Identity {
 pub struct Constraints {
     pub keys: Vec<Key>,
     pub checks: Vec<Check>,
+    #[serde(default)]
+    pub indexes: Vec<Index>,
     /// Counts the changes that ask more of new rows. A transaction that wrote before one of them conflicts.
     pub version: u32,
 }
@@ -75,6 +77,18 @@ impl Constraints {
     pub fn primary_key(&self) -> &[usize] {
         self.keys.iter().find(|key| key.is_primary).map_or(&[], |key| &key.columns)
     }
+
+    /// The columns that the declared indexes are sorted by.
+    pub fn indexed_columns(&self) -> impl Iterator<Item = usize> {
+        self.indexes.iter().filter_map(|index| index.columns.first().copied())
+    }
+}
+
+/// What CREATE INDEX has declared. Rows are found by the first column, and tested by the others.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Index {
+    pub name: String,
+    pub columns: Vec<usize>,
 }
 
 /// A PRIMARY KEY or a UNIQUE constraint.

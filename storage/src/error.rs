@@ -66,9 +66,9 @@ pub enum Error {
         "data directory \"{0}\" is open to other accounts, and cannot be made private: use a folder of its own inside it"
     )]
     Exposed(PathBuf),
-    /// What went wrong on or with another node.
+    /// What went wrong on or with another node, or in an expression that the caller has supplied.
     #[error("{0}")]
-    Remote(Arc<dyn std::error::Error + Send + Sync>),
+    External(Arc<dyn std::error::Error + Send + Sync>),
     #[error(transparent)]
     Arrow(Arc<ArrowError>),
     #[error(transparent)]

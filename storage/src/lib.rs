@@ -25,6 +25,8 @@ mod fingerprint;
 pub mod interrupt;
 pub mod kernel;
 mod maintenance;
+pub mod parallel;
+pub mod rank;
 
 mod segment;
 
@@ -46,7 +48,7 @@ pub mod vital;
 pub use clock::HOST_SHIFT;
 
 pub use catalog::{
-    Check, Column, CommitNumber, Computed, Constraints, Identity, IndexedColumns, Key, LookupSources, ObjectId,
+    Check, Column, CommitNumber, Computed, Constraints, Identity, Index, IndexedColumns, Key, LookupSources, ObjectId,
     QueryDefinition, QueryLimits, RelationRef, Rename, StreamDefinition, TableDefinition, Tolerance, User,
 };
 pub use clock::{Clock, MAX_PAUSE, Micros, host_time};
@@ -59,11 +61,17 @@ pub use error::{Error, Result};
 pub use feed::{BackpressurePermit, ChangeFeed, Event, FeedCursor, Subscription};
 pub use file::encode_value;
 pub use fingerprint::{Fingerprint, KeyProbe, fingerprints, fingerprints_of_rows};
-pub use segment::{Arrival, Filter, OpenSegment, Segment, open_segment_file, write_segment_file};
+pub use segment::{
+    Arrival, BATCH_ROWS, Condition, Expression, Filter, OpenSegment, RowBatch, Segment, TextTest, ValueTest,
+    open_segment_file, write_segment_file,
+};
 pub use shape_type::{Dimensions, ShapeKind, ShapeType};
 pub use slot::Slot;
 pub use snapshot::{Change, Commit, Relation, Snapshot};
-pub use stream::{ArrivalSet, Cutoff, Deletion, KeySummary, RemoteStream, RowSet, RowSetBuilder, Stream, size_limit};
+pub use stream::{
+    ArrivalSet, Cutoff, Deletion, FirstRows, KeySummary, RemoteStream, RowSet, RowSetBuilder, Selected, Stream,
+    size_limit,
+};
 pub use table::{RowId, Table};
 pub use types::{FREE_NUMERIC, MAX_NUMERIC_DIGITS, Type};
 pub use view::ViewReport;

@@ -5,6 +5,7 @@ mod adapting;
 mod approximate;
 mod cluster;
 mod commits;
+mod composed;
 mod corrections;
 mod crash;
 mod delivery;

@@ -79,8 +79,7 @@ fn a_refresh_of_the_panes_gives_the_aggregation_of_each_window() {
     for round in 0..12_u64 {
         let key = GroupKey::Column([4, 0][round as usize % 2]);
         let measures = vec![Measure::Rows, Measure::Sum(5), Measure::Max(5)];
-        let aggregation =
-            Aggregation { filter: filter(&mut random), zones: None, keys: vec![key], measures, use_views: true };
+        let aggregation = Aggregation::new(filter(&mut random), vec![key], measures);
         // Windows that differ by whole periods share a store.
         for window in 0..4 {
             let from = [None, Some(-HOUR), Some(-3 * HOUR), Some(-HOUR / 3 + 1)].choose(&mut random).copied().flatten();

@@ -31,7 +31,15 @@ impl CopyOut {
         match self.format.header {
             _ if self.is_binary() => [BINARY_SIGNATURE.as_slice(), &[0; 8]].concat(),
             Header::Absent => Vec::new(),
-            _ => self.line(self.columns.iter().map(|column| Some((column.name.clone(), false)))),
+            _ => {
+                let mut line = String::new();
+                for column in &self.columns {
+                    write_field(&column.name, false, &self.format, &mut line);
+                    line.push(self.format.delimiter.into());
+                }
+                line.pop();
+                (line + "\n").into_bytes()
+            }
         }
     }
 
@@ -40,32 +48,39 @@ impl CopyOut {
         if self.is_binary() { vec![0xFF; 2] } else { Vec::new() }
     }
 
-    pub fn row(&self, batch: &RecordBatch, row: usize) -> Vec<u8> {
+    /// Appends a row to `out`. `line` is room to work in.
+    pub fn write_row(&self, batch: &RecordBatch, row: usize, line: &mut String, out: &mut impl BufMut) {
         let values =
             batch.columns().iter().zip(&self.columns).map(|(array, column)| (Value::at(array, row), &column.data_type));
         if self.is_binary() {
-            let mut out = Vec::new();
+            let mut fields = Vec::new();
+            values.for_each(|(value, data_type)| value.write_field(data_type, &mut fields));
             out.put_u16(self.columns.len() as u16);
-            values.for_each(|(value, data_type)| value.write_field(data_type, &mut out));
-            return out;
+            return out.put_slice(&fields);
         }
-        let texts = values.map(|(value, data_type)| (!value.is_null()).then(|| value.to_text(data_type, &self.locale)));
-        self.line(texts.zip(&self.force_quote).map(|(text, quoted)| Some((text?, *quoted))))
-    }
-
-    fn line(&self, fields: impl Iterator<Item = Option<(String, bool)>>) -> Vec<u8> {
-        let mut out = String::new();
-        for field in fields {
-            match field {
-                Some((text, quoted)) => write_field(&text, quoted, &self.format, &mut out),
-                None => out.push_str(&self.format.null),
+        line.clear();
+        for ((value, data_type), is_quoted) in values.zip(&self.force_quote) {
+            let start = line.len();
+            value.write_text(data_type, &self.locale, line);
+            if value.is_null() {
+                line.push_str(&self.format.null);
+            } else if *is_quoted || !is_plain(&line[start..], &self.format) {
+                write_field(&line.split_off(start), *is_quoted, &self.format, line);
             }
-            out.push(self.format.delimiter.into());
+            line.push(self.format.delimiter.into());
         }
-        out.pop();
-        out.push('\n');
-        out.into_bytes()
+        line.pop();
+        line.push('\n');
+        out.put_slice(line.as_bytes());
     }
+}
+
+/// Whether a text surely needs neither quotes nor escapes.
+#[inline]
+fn is_plain(text: &str, format: &CopyFormat) -> bool {
+    let quote = if format.encoding == Encoding::Text { b'\\' } else { format.quote };
+    let is_special = |byte: u8| (byte < b' ') | (byte == b'\\') | (byte == format.delimiter) | (byte == quote);
+    !text.bytes().fold(false, |any, byte| any | is_special(byte)) && text != format.null
 }
 
 pub(super) fn write_field(text: &str, force_quote: bool, format: &CopyFormat, out: &mut String) {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use arrow::compute::concat_batches;
 use stardb_query::PlanContext;
 use stardb_storage::{
-    self as storage, Change, Column, Computed, Constraints, Identity, ObjectId, Relation, Rename, StreamDefinition,
-    TableDefinition, Transaction, encode_value,
+    self as storage, Change, Column, Computed, Constraints, Identity, Index, ObjectId, Relation, Rename,
+    StreamDefinition, TableDefinition, Transaction, encode_value,
 };
 use stardb_syntax::{Alteration, ColumnChange, ColumnSpec, names_in, with_name_replaced};
 use stardb_types::{Code, Error, Result, bail};
@@ -152,6 +152,10 @@ impl<'a> Draft<'a> {
         };
         match alteration {
             Alteration::Set(options) => self.options = options,
+            Alteration::AddIndex { name, columns } => {
+                self.constraints.indexes.push(Index { name: name.clone(), columns: columns.clone() })
+            }
+            Alteration::DropIndex(name) => self.constraints.indexes.retain(|index| index.name != *name),
             Alteration::Rename(name) if now.eval.snapshot.relation(name).is_some() => {
                 bail!(DuplicateTable, "relation \"{name}\" already exists")
             }
@@ -285,6 +289,7 @@ impl<'a> Draft<'a> {
         }
         dependents::release_column(self.relation, position, cascade, now, statement, transaction)?;
         self.constraints.keys.retain(|key| !key.columns.contains(&position));
+        self.constraints.indexes.retain(|index| !index.columns.contains(&position));
         self.constraints.checks.retain(|check| !is_used_in(&check.expression));
         let dropped = Column::new(format!("\0dropped {position}"), self.columns[position].data_type.clone());
         self.columns[position] = Column { hidden: true, is_dropped: true, ..dropped };

@@ -25,6 +25,21 @@ pub(super) fn has_constraint(constraints: &Constraints, name: &str) -> bool {
         .any(|own| own == name)
 }
 
+pub(super) fn check_room(constraints: &Constraints) -> Result<()> {
+    if constraints.keys.len() + constraints.checks.len() + constraints.indexes.len() >= MAX_CONSTRAINTS {
+        bail!(ProgramLimitExceeded, "a stream or table has at most {MAX_CONSTRAINTS} constraints and indexes");
+    }
+    Ok(())
+}
+
+/// A name as PostgreSQL makes it, such as `trips_vehicle_key`, with a number if that is taken.
+pub(super) fn free_name(relation: &str, parts: &[String], suffix: &str, is_taken: impl Fn(&str) -> bool) -> String {
+    let stem = [&[relation.to_owned()], parts].concat().join("_");
+    let stem = &stem[..stem.floor_char_boundary(MAX_NAME_BYTES - suffix.len() - 4)];
+    let numbers = std::iter::once(String::new()).chain((1..).map(|number| number.to_string()));
+    numbers.map(|number| format!("{stem}_{suffix}{number}")).find(|name| !is_taken(name)).unwrap_or_default()
+}
+
 /// Adds a constraint to a relation. `time` is a stream's event time.
 pub(super) fn declare(
     ConstraintSpec { name, kind }: &ConstraintSpec,
@@ -33,21 +48,13 @@ pub(super) fn declare(
     constraints: &mut Constraints,
     context: &PlanContext,
 ) -> Result<()> {
-    if constraints.keys.len() + constraints.checks.len() >= MAX_CONSTRAINTS {
-        bail!(ProgramLimitExceeded, "a stream or table has at most {MAX_CONSTRAINTS} constraints");
-    }
+    check_room(constraints)?;
     let name_for = |parts: &[String], suffix: &str| match name {
         Some(name) if has_constraint(constraints, name) => {
             bail!(DuplicateObject, "constraint \"{name}\" for relation \"{relation}\" already exists")
         }
         Some(name) => Result::<_>::Ok(name.clone()),
-        None => {
-            let stem = [&[relation.to_owned()], parts].concat().join("_");
-            let stem = &stem[..stem.floor_char_boundary(MAX_NAME_BYTES - suffix.len() - 4)];
-            let numbers = std::iter::once(String::new()).chain((1..).map(|number| number.to_string()));
-            let mut names = numbers.map(|number| format!("{stem}_{suffix}{number}"));
-            Ok(names.find(|name| !has_constraint(constraints, name)).unwrap_or_default())
-        }
+        None => Ok(free_name(relation, parts, suffix, |name| has_constraint(constraints, name))),
     };
     match kind {
         ConstraintKind::Key { is_primary: true, .. } if !constraints.primary_key().is_empty() => {

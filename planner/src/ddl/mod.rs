@@ -4,6 +4,7 @@ mod alter;
 mod columns;
 mod constraints;
 mod dependents;
+mod indexes;
 
 use std::sync::Arc;
 
@@ -58,6 +59,16 @@ pub(crate) async fn run(
                 }
             }
             format!("ALTER {}", kind.words())
+        }
+        Definition::CreateIndex { relation, index } => {
+            indexes::create(relation, index, context, transaction).await?;
+            "CREATE INDEX".to_owned()
+        }
+        Definition::DropIndex(names) => {
+            for name in names {
+                indexes::drop(name, context, transaction).await?;
+            }
+            "DROP INDEX".to_owned()
         }
         Definition::RenameTopic { model, topic, label } => {
             topic_model::rename(model, topic, label, context, transaction)?;

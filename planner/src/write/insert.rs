@@ -7,36 +7,72 @@ use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
 use datafusion::execution::memory_pool::MemoryReservation;
 use futures::TryStreamExt;
+use stardb_functions::blocking;
 use stardb_query::PlanContext;
 use stardb_query::binder::scalar::{self, has_subquery};
 use stardb_query::binder::{Modified, OtherItems, Plan, Returned, with_ids};
 use stardb_storage::{Relation, Transaction};
-use stardb_syntax::{ast, normalise, relation_name};
+use stardb_syntax::{Statement, ValueRows, ast, normalise, parse_each_value, plain_values, relation_name};
 use stardb_types::value::ColumnBuilder;
 use stardb_types::{Code, Error, Result, bail, width};
 
-use super::modify::Action;
-use super::modify::Assignments;
+use super::bulk;
+use super::modify::{Action, Assignments};
 use super::{Target, Written, is_default};
 use stardb_storage::{Fingerprint, OnRepeat, fingerprints_of_rows};
 
-pub(super) fn plain_values(query: &ast::Query) -> Option<&ast::Values> {
-    match &*query.body {
-        ast::SetExpr::Values(values)
-            if query.with.is_none()
-                && query.order_by.is_none()
-                && query.limit_clause.is_none()
-                && query.fetch.is_none() =>
-        {
-            Some(values)
-        }
-        _ => None,
-    }
-}
+/// The values of more rows than this are worked out away from the connection's own thread.
+const BLOCKING_ROWS: usize = 5000;
 
 /// Whether an INSERT could read the rows of a stream.
 pub(crate) fn reads_rows(insert: &ast::Insert) -> bool {
     insert.source.as_ref().is_some_and(|source| plain_values(source).is_none()) || has_subquery(insert)
+}
+
+/// The columns that an INSERT writes, given how many values it has for each row.
+fn written_positions(insert: &ast::Insert, target: &Target, given: usize) -> Result<Vec<usize>> {
+    let names = insert.columns.iter().map(relation_name).collect::<Result<Vec<_>>>()?;
+    let mut positions =
+        if names.is_empty() { target.implied_positions().collect() } else { target.positions(&names)? };
+    if given > positions.len() {
+        bail!(SyntaxError, "INSERT has more expressions than target columns");
+    }
+    if given < names.len() {
+        bail!(SyntaxError, "INSERT has more target columns than expressions");
+    }
+    positions.truncate(given);
+    Ok(positions)
+}
+
+fn target_of(insert: &ast::Insert, context: &Arc<PlanContext>) -> Result<Target> {
+    let ast::TableObject::TableName(name) = &insert.table else {
+        bail!(SyntaxError, "INSERT needs the name of a stream or table");
+    };
+    Target::new(&relation_name(name)?, context)
+}
+
+/// Runs an INSERT whose syntax tree has only the first of its rows.
+pub(crate) async fn insert_rows(
+    shortened: &ast::Insert,
+    rows: &ValueRows,
+    context: &Arc<PlanContext>,
+    transaction: &mut Transaction,
+) -> Result<Written> {
+    let target = target_of(shortened, context)?;
+    let positions = written_positions(shortened, &target, rows.width)?;
+    let columns = blocking(rows.count() > BLOCKING_ROWS, || bulk::columns_of(rows, &positions, &target, context));
+    // The usual path takes every expression, and gives an error its place.
+    let Some(columns) = columns else {
+        let Some(Statement::Insert(whole, _)) = blocking(true, || parse_each_value(&rows.source))?.pop() else {
+            bail!(InternalError, "an INSERT has become another statement");
+        };
+        return Box::pin(insert(&whole, None, context, transaction)).await;
+    };
+    let mut writer = Writer::new(shortened, None, &target, context).map_err(Error::without_position)?;
+    if !context.parameters.is_describing() {
+        writer.complete(&positions, &columns, rows.count(), transaction).await?;
+    }
+    writer.finish(shortened).map_err(Error::without_position)
 }
 
 pub(crate) async fn insert(
@@ -45,23 +81,8 @@ pub(crate) async fn insert(
     context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Written> {
-    let ast::TableObject::TableName(name) = &insert.table else {
-        bail!(SyntaxError, "INSERT needs the name of a stream or table");
-    };
-    let target = Target::new(&relation_name(name)?, context)?;
-    let names = insert.columns.iter().map(relation_name).collect::<Result<Vec<_>>>()?;
-    let positions_for = |given: usize| -> Result<Vec<usize>> {
-        let mut positions =
-            if names.is_empty() { target.implied_positions().collect() } else { target.positions(&names)? };
-        if given > positions.len() {
-            bail!(SyntaxError, "INSERT has more expressions than target columns");
-        }
-        if given < names.len() {
-            bail!(SyntaxError, "INSERT has more target columns than expressions");
-        }
-        positions.truncate(given);
-        Ok(positions)
-    };
+    let target = target_of(insert, context)?;
+    let positions_for = |given: usize| written_positions(insert, &target, given);
     let mut writer = Writer::new(insert, with, &target, context)?;
     match insert.source.as_deref().map(|query| (query, plain_values(query))) {
         None if context.parameters.is_describing() => {}
@@ -89,12 +110,7 @@ pub(crate) async fn insert(
             }
         }
     }
-    let rows = concat_batches(&target.schema, &writer.kept)?;
-    let returned = Returned { rows, others: OtherItems::default(), other_values: Vec::new() };
-    Ok(Written {
-        count: writer.count,
-        ..Written::new(insert.returning.as_ref(), &target, &writer.alias, returned, with, context)?
-    })
+    writer.finish(insert)
 }
 
 async fn columns_of(
@@ -232,6 +248,14 @@ impl<'a> Writer<'a> {
             writer.plan_update(update, with_ids(&none, &[])?, none)?;
         }
         Ok(writer)
+    }
+
+    fn finish(self, insert: &ast::Insert) -> Result<Written> {
+        let rows = concat_batches(&self.target.schema, &self.kept)?;
+        let returned = Returned { rows, others: OtherItems::default(), other_values: Vec::new() };
+        let written =
+            Written::new(insert.returning.as_ref(), self.target, &self.alias, returned, self.with, self.context)?;
+        Ok(Written { count: self.count, ..written })
     }
 
     /// Adds defaults and generated columns to the given `columns`, and writes the rows, a batch at a time.

@@ -1,5 +1,6 @@
 //! INSERT, UPDATE and DELETE, and the completion of given columns to whole rows.
 
+mod bulk;
 mod insert;
 mod messages;
 mod modify;
@@ -14,7 +15,7 @@ use stardb_query::binder::{Plan, Returned};
 use stardb_syntax::ast;
 use stardb_types::Result;
 
-pub(crate) use self::insert::{insert, reads_rows};
+pub(crate) use self::insert::{insert, insert_rows, reads_rows};
 pub(crate) use self::modify::{delete, update};
 pub use self::row::InsertCache;
 pub(crate) use self::store::{describe_key, key_error};

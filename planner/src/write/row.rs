@@ -8,11 +8,10 @@ use parking_lot::Mutex;
 use stardb_query::PlanContext;
 use stardb_query::binder::Formula;
 use stardb_storage::{Computed, Datum, Relation, StreamDefinition, Transaction, Type};
-use stardb_syntax::{ast, parse_expression, relation_name};
+use stardb_syntax::{ast, parse_expression, plain_values, relation_name};
 use stardb_types::Result;
 use stardb_types::value::{Value, datetime};
 
-use super::insert::plain_values;
 use super::{Target, is_default};
 
 /// What the last run of a prepared statement has compiled.

@@ -12,6 +12,7 @@ mod parser;
 mod spelling;
 mod statement;
 mod tokens;
+mod value_rows;
 
 pub use datafusion::sql::sqlparser::ast;
 
@@ -19,9 +20,10 @@ pub use copy_format::{CopyFormat, CopyOption, Encoding, Header};
 pub use forms::{DISTINCT, VARIADIC};
 pub use names::{function_name, normalise, position_of, quoted, relation_name};
 pub use parser::{
-    Window, interval_fields, names_in, parse, parse_expression, parse_type, resolve_type, select_columns,
-    with_name_replaced,
+    Window, interval_fields, names_in, parse, parse_each_value, parse_expression, parse_type, plain_values,
+    resolve_type, select_columns, with_name_replaced,
 };
 pub use spelling::{ALL_FIELDS, ROWS_FROM};
 pub use statement::*;
 pub use tokens::memory_to_run;
+pub use value_rows::{Constant, ConstantKind, ValueRows};

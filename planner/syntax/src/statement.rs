@@ -1,9 +1,11 @@
 //! The statements that StarDB runs.
 
+use std::sync::Arc;
+
 use stardb_storage::{Micros, Type};
 use stardb_types::{Error, Result};
 
-use crate::{CopyFormat, ast};
+use crate::{CopyFormat, ValueRows, ast};
 
 #[derive(Debug, Clone)]
 pub enum Statement {
@@ -16,6 +18,8 @@ pub enum Statement {
     Insert(Box<ast::Insert>, Option<Box<ast::With>>),
     Update(Box<ast::Update>, Option<Box<ast::With>>),
     Delete(Box<ast::Delete>, Option<Box<ast::With>>),
+    /// An INSERT of many rows. Its syntax tree has only the first.
+    BulkInsert(Box<ast::Insert>, Arc<ValueRows>),
     CopyFrom {
         relation: String,
         columns: Vec<String>,
@@ -97,6 +101,8 @@ pub enum Definition {
     RenameTopic { model: String, topic: String, label: String },
     Drop { kind: ObjectKind, names: Vec<String>, if_exists: bool, cascade: bool },
     Truncate { names: Vec<String>, restarts_identity: bool },
+    CreateIndex { relation: String, index: IndexSpec },
+    DropIndex(Vec<String>),
 }
 
 #[derive(Debug, Clone)]
@@ -154,8 +160,18 @@ pub enum ConstraintKind {
     Check(String),
 }
 
+/// An index on plain columns.
+#[derive(Debug, Clone)]
+pub struct IndexSpec {
+    pub name: Option<String>,
+    pub if_not_exists: bool,
+    pub columns: Vec<String>,
+}
+
 #[derive(Debug, Clone)]
 pub enum Alteration {
+    AddIndex { name: String, columns: Vec<usize> },
+    DropIndex(String),
     AddColumn { column: ColumnSpec, constraints: Vec<ConstraintSpec>, if_not_exists: bool },
     DropColumn { name: String, if_exists: bool, cascade: bool },
     RenameColumn { from: String, to: String },
@@ -254,7 +270,15 @@ pub struct Expression(pub ast::Expr);
 
 impl Statement {
     pub fn writes(&self) -> bool {
-        matches!(self, Self::Insert(..) | Self::Update(..) | Self::Delete(..) | Self::CopyFrom { .. } | Self::Define(_))
+        matches!(
+            self,
+            Self::Insert(..)
+                | Self::BulkInsert(..)
+                | Self::Update(..)
+                | Self::Delete(..)
+                | Self::CopyFrom { .. }
+                | Self::Define(_)
+        )
     }
 }
 

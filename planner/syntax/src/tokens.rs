@@ -19,7 +19,7 @@ use crate::spelling::{is_one_of, respell};
 /// Stands for SYNC, which the parser would otherwise take for an alias.
 pub(super) const SYNC: Token = Token::Char(SYNC_MARK);
 
-const MAX_STATEMENT_BYTES: usize = 64 << 20;
+pub(super) const MAX_STATEMENT_BYTES: usize = 64 << 20;
 /// Limits a chain of operators. The parser builds a chain in a loop, but every later stage recurses over it.
 const MAX_CHAIN: usize = 2000;
 const MAX_RELATIONS: usize = 300;

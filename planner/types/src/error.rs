@@ -353,7 +353,7 @@ impl From<storage::Error> for Error {
             Storage::Locked(_) | Storage::Occupied(_) => Code::ObjectInUse,
             Storage::Damaged { .. } => return Code::DataCorrupted.error(error).caused_by(Cause::Damaged),
             Storage::Malformed(_) | Storage::UnknownFormat { .. } => Code::DataCorrupted,
-            Storage::Remote(error) => return from_source(&**error),
+            Storage::External(error) => return from_source(&**error),
             Storage::Arrow(error) => return Self::from(&**error),
             Storage::Encoding(_) => Code::InternalError,
         };

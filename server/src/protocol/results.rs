@@ -4,7 +4,7 @@ use arrow::array::RecordBatch;
 use bytes::BufMut;
 use futures::FutureExt;
 use pgwire::messages::PgWireFrontendMessage as Request;
-use pgwire::messages::copy::{CopyData, CopyDone, CopyInResponse, CopyOutResponse};
+use pgwire::messages::copy::{CopyDone, CopyInResponse, CopyOutResponse};
 use pgwire::messages::data::{FieldDescription, NoData, RowDescription};
 use pgwire::messages::extendedquery::PortalSuspended;
 use pgwire::messages::response::{CommandComplete, EmptyQueryResponse};
@@ -195,24 +195,37 @@ impl Connection {
         // Some drivers expect a binary header in one message with the first row.
         let mut waiting = encoder.header();
         let mut sent = 0;
+        let mut line = String::new();
         if !encoder.is_binary() {
-            self.send_copy_data(&mut waiting, Vec::new())?;
+            self.send_copy_data(&mut waiting)?;
         }
         while let Some(batch) = self.next_batch(cursor, usize::MAX).await? {
             let is_wide = has_wide_value(&batch, WIDE_BYTES);
             for row in 0..batch.num_rows() {
-                self.send_copy_data(&mut waiting, self.write_row(is_wide, || encoder.row(&batch, row))?)?;
+                self.write_row(is_wide, || encoder.write_row(&batch, row, &mut line, &mut waiting))?;
+                self.send_copy_data(&mut waiting)?;
                 self.flush_rows_if_full().await?;
             }
             sent += batch.num_rows();
         }
-        self.send_copy_data(&mut waiting, encoder.trailer())?;
+        waiting.extend(encoder.trailer());
+        self.send_copy_data(&mut waiting)?;
         self.wire.send(CopyDone::new())?;
         Ok(complete(&cursor.tag, sent))
     }
 
-    fn send_copy_data(&mut self, waiting: &mut Vec<u8>, data: Vec<u8>) -> Result<()> {
-        let data = if waiting.is_empty() { data } else { [std::mem::take(waiting), data].concat() };
-        if data.is_empty() { Ok(()) } else { self.wire.send(CopyData::new(data.into())) }
+    /// Sends some bytes as one message, if there are any, and clears them.
+    fn send_copy_data(&mut self, data: &mut Vec<u8>) -> Result<()> {
+        let Ok(length) = i32::try_from(data.len() + 4) else {
+            bail!(ProgramLimitExceeded, "a row is longer than 2 GB")
+        };
+        if !data.is_empty() {
+            let out = self.wire.buffer();
+            out.put_u8(b'd');
+            out.put_i32(length);
+            out.put_slice(data);
+            data.clear();
+        }
+        Ok(())
     }
 }

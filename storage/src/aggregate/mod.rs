@@ -2,23 +2,30 @@
 //!
 //! States are only ever merged, never subtracted. Views, panes and workers all keep them in these forms.
 
+mod grouper;
 mod keys;
+mod numbering;
 mod partial;
 
 pub mod sketch;
 mod states;
+mod values;
 
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 
+pub(crate) use self::grouper::Grouper;
+pub(crate) use self::keys::{Columns, MAX_TIME_BUCKETS};
 pub use self::keys::{GroupKey, TimeBucketing};
-pub(crate) use self::keys::{MAX_TIME_BUCKETS, group};
+pub(crate) use self::numbering::Ids;
+pub use self::numbering::{UNSEEN, ValueNumbering};
 pub use self::partial::{ExactSpread, Extreme, FloatSpread, Measure, Mergeable, PartialState, Sum};
 pub use self::states::{GroupedRows, StateColumn};
+pub use self::values::{AllValues, DistinctValues};
 use crate::file::{read_columns, write_columns};
 use crate::space::Region;
-use crate::{Filter, Result, StreamDefinition};
+use crate::{Expression, Filter, Result, StreamDefinition};
 
 /// A region that the rows are joined with.
 #[derive(Debug, Clone)]
@@ -35,6 +42,8 @@ pub struct Aggregation {
     pub zones: Option<Vec<Zone>>,
     pub keys: Vec<GroupKey>,
     pub measures: Vec<Measure>,
+    /// Values that keys and measures name by the positions after the last column. They stay on this node.
+    pub derived: Vec<Arc<dyn Expression>>,
     pub use_views: bool,
 }
 
@@ -68,8 +77,22 @@ impl Groups {
 pub type MemoryWatcher<'a> = &'a (dyn Fn(usize) -> Result<()> + Sync);
 
 impl Aggregation {
+    /// An aggregation of stored columns, without zones, that may use views.
+    pub fn new(filter: Filter, keys: Vec<GroupKey>, measures: Vec<Measure>) -> Self {
+        Self { filter, zones: None, keys, measures, derived: Vec::new(), use_views: true }
+    }
+
+    pub(crate) fn columns<'a>(&'a self, stream: &'a StreamDefinition) -> Columns<'a> {
+        Columns { stored: &stream.columns, derived: &self.derived }
+    }
+
+    /// Whether it has any of the caller's expressions.
+    pub fn has_expressions(&self) -> bool {
+        !(self.derived.is_empty() && self.filter.expressions.is_empty())
+    }
+
     /// The states of a group that has no row.
     pub fn empty_states(&self, stream: &StreamDefinition) -> Vec<PartialState> {
-        self.measures.iter().map(|measure| PartialState::empty(measure, &stream.columns)).collect()
+        self.measures.iter().map(|measure| PartialState::empty(*measure, self.columns(stream))).collect()
     }
 }

@@ -4,8 +4,10 @@ use arrow::datatypes::i256;
 use serde::{Deserialize, Serialize};
 
 use super::sketch::{Histogram, Registers};
+use super::{AllValues, Columns, DistinctValues};
+use crate::Type;
+use crate::rank::float_of_rank;
 use crate::text::TermPieces;
-use crate::{Column, Type};
 
 /// An aggregate over a column, given by its position. NULLs are passed over.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -27,6 +29,10 @@ pub enum Measure {
     Distinct(usize),
     /// A histogram of numbers.
     Histogram(usize),
+    /// Every value of a type that has ranks.
+    Values(usize),
+    /// Each value once. Unless the type has ranks, the states mean nothing to another node.
+    DistinctValues(usize),
 }
 
 impl Measure {
@@ -35,7 +41,7 @@ impl Measure {
     }
 
     /// The column that the measure reads, unless it counts rows or terms.
-    pub(crate) fn column(self) -> Option<usize> {
+    pub fn column(self) -> Option<usize> {
         match self {
             Self::Rows | Self::Terms | Self::FrequentTerms => None,
             Self::Count(column)
@@ -44,8 +50,15 @@ impl Measure {
             | Self::Max(column)
             | Self::Spread(column)
             | Self::Distinct(column)
-            | Self::Histogram(column) => Some(column),
+            | Self::Histogram(column)
+            | Self::Values(column)
+            | Self::DistinctValues(column) => Some(column),
         }
+    }
+
+    /// Whether the state has the values themselves, so that no view could be smaller than the rows.
+    pub fn keeps_values(self) -> bool {
+        matches!(self, Self::Values(_) | Self::DistinctValues(_))
     }
 
     /// Whether the measure's state grows with the number of rows, at least for a while.
@@ -108,25 +121,14 @@ impl Mergeable for Extreme {
     }
 }
 
-/// Maps a float's bits to an integer that sorts as the float does. The mapping is its own inverse.
-#[inline]
-fn flip_if_negative(bits: i64) -> i64 {
-    bits ^ (bits >> 63 & i64::MAX)
-}
-
 impl Extreme {
-    #[inline]
-    pub(super) fn rank_of_float(value: f64) -> i128 {
-        flip_if_negative(if value.is_nan() { f64::NAN.abs() } else { value }.to_bits() as i64).into()
-    }
-
     /// The value, if this is the state of `measure` over an exact column.
     pub fn exact(self, measure: Measure) -> Option<i128> {
         (self.0 != i128::MIN).then_some(if matches!(measure, Measure::Min(_)) { !self.0 } else { self.0 })
     }
 
     pub fn float(self, measure: Measure) -> Option<f64> {
-        self.exact(measure).map(|rank| f64::from_bits(flip_if_negative(rank as i64) as u64))
+        self.exact(measure).map(|rank| float_of_rank(rank as i64))
     }
 }
 
@@ -197,12 +199,14 @@ pub enum PartialState {
     Terms(Box<TermPieces>),
     Registers(Box<Registers>),
     Histogram(Box<Histogram>),
+    Values(Box<AllValues>),
+    DistinctValues(DistinctValues),
 }
 
 impl PartialState {
-    pub(super) fn empty(measure: &Measure, columns: &[Column]) -> Self {
-        let is_float = |column: usize| columns[column].data_type.is_float();
-        match *measure {
+    pub(crate) fn empty(measure: Measure, columns: Columns) -> Self {
+        let is_float = |column: usize| columns.data_type(column).is_float();
+        match measure {
             Measure::Rows | Measure::Count(_) => Self::Count(0),
             Measure::Sum(column) if is_float(column) => Self::FloatSum(Sum::default()),
             Measure::Sum(_) => Self::ExactSum(Sum::default()),
@@ -213,6 +217,8 @@ impl PartialState {
             Measure::FrequentTerms => Self::Terms(Box::new(TermPieces::of_frequent())),
             Measure::Distinct(_) => Self::Registers(Box::default()),
             Measure::Histogram(_) => Self::Histogram(Box::default()),
+            Measure::Values(_) => Self::Values(Box::default()),
+            Measure::DistinctValues(_) => Self::DistinctValues(DistinctValues::default()),
         }
     }
 
@@ -220,6 +226,7 @@ impl PartialState {
     pub fn merge(&mut self, other: Self) {
         match (self, other) {
             (Self::Terms(state), Self::Terms(more)) => state.merge(*more),
+            (Self::Values(state), Self::Values(more)) => state.append(*more),
             (state, other) => state.add(&other),
         }
     }
@@ -236,6 +243,8 @@ impl PartialState {
             (Self::FloatSpread(state), Self::FloatSpread(more)) => state.merge(more),
             (Self::Registers(state), Self::Registers(more)) => state.merge(more),
             (Self::Histogram(state), Self::Histogram(more)) => state.merge(more),
+            (Self::Values(state), Self::Values(more)) => state.merge(more),
+            (Self::DistinctValues(state), Self::DistinctValues(more)) => state.merge(more),
             (state, other) => unreachable!("{state:?} and {other:?} are of different measures"),
         }
     }
@@ -256,6 +265,8 @@ impl PartialState {
                 Self::Terms(pieces) => pieces.bytes(),
                 Self::Registers(state) => state.bytes(),
                 Self::Histogram(state) => state.bytes(),
+                Self::Values(state) => state.bytes(),
+                Self::DistinctValues(state) => state.bytes(),
                 _ => 0,
             }
     }

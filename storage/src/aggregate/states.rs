@@ -1,23 +1,25 @@
-//! One measure's states for many groups of one segment, and the loops that fold rows into them.
+//! One measure's states for many groups, and the loops that fold rows into them.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::buffer::NullBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
     Int64Type, TimestampMicrosecondType,
 };
+use multiversion::multiversion;
 use serde::{Deserialize, Serialize};
 
 use super::partial::{ExactSpread, Extreme, FloatSpread, Mergeable, Sum};
 use super::sketch::{self, Histogram, Registers, Sketch};
-use super::{Measure, PartialState};
-use crate::Column;
+use super::{AllValues, Columns, DistinctValues, Ids, Measure, PartialState};
+use crate::rank::{rank_of_float, ranks};
 use crate::segment::prefetch;
-use crate::text::{IdCounter, TermPieces, keep_frequent};
-use crate::{OpenSegment, Result};
-use arrow::buffer::NullBuffer;
+use crate::text::{Dictionary, IdCounter, TermPieces, keep_frequent};
+use crate::{Column, OpenSegment, Result, RowBatch};
 
 /// Term ids with their numbers of rows. After a merge an id may be listed twice.
 type IdCounts = Vec<(u32, u32)>;
@@ -39,6 +41,8 @@ pub enum StateColumn {
     Terms(Vec<IdCounts>),
     Registers(Vec<Registers>),
     Histogram(Vec<Histogram>),
+    Values(Vec<AllValues>),
+    DistinctValues(Vec<DistinctValues>),
 }
 
 /// Runs the same code on the vectors of two `StateColumn` of one measure.
@@ -54,7 +58,28 @@ macro_rules! with_both {
             (StateColumn::Terms($ours), StateColumn::Terms($theirs)) => $code,
             (StateColumn::Registers($ours), StateColumn::Registers($theirs)) => $code,
             (StateColumn::Histogram($ours), StateColumn::Histogram($theirs)) => $code,
+            (StateColumn::Values($ours), StateColumn::Values($theirs)) => $code,
+            (StateColumn::DistinctValues($ours), StateColumn::DistinctValues($theirs)) => $code,
             _ => unreachable!("the states are of different measures"),
+        }
+    };
+}
+
+/// Runs the same code on the vector of any `StateColumn`.
+macro_rules! with_states {
+    ($column:expr, |$states:ident| $code:expr) => {
+        match $column {
+            StateColumn::Count($states) => $code,
+            StateColumn::ExactSum($states) => $code,
+            StateColumn::FloatSum($states) => $code,
+            StateColumn::Extreme($states) => $code,
+            StateColumn::ExactSpread($states) => $code,
+            StateColumn::FloatSpread($states) => $code,
+            StateColumn::Terms($states) => $code,
+            StateColumn::Registers($states) => $code,
+            StateColumn::Histogram($states) => $code,
+            StateColumn::Values($states) => $code,
+            StateColumn::DistinctValues($states) => $code,
         }
     };
 }
@@ -68,37 +93,97 @@ pub struct GroupedRows<'a> {
 }
 
 impl StateColumn {
-    pub fn of(measure: Measure, segment: &OpenSegment, columns: &[Column], rows: &GroupedRows) -> Result<Self> {
-        let Some(column) = measure.column() else {
-            return Ok(match measure.counts_terms() {
-                true => Self::Terms(terms(measure, segment, rows)?),
-                false => Self::Count(rows.sizes.to_vec()),
-            });
-        };
-        if matches!(measure, Measure::Count(_)) {
-            let nulls = segment.nulls_of(column, columns, rows.rows)?;
-            return Ok(Self::Count(counts(rows, nulls.as_ref())));
+    /// The states of a measure for no group.
+    pub(crate) fn new(measure: Measure, columns: Columns) -> Self {
+        match PartialState::empty(measure, columns) {
+            PartialState::Count(_) => Self::Count(Vec::new()),
+            PartialState::ExactSum(_) => Self::ExactSum(Vec::new()),
+            PartialState::FloatSum(_) => Self::FloatSum(Vec::new()),
+            PartialState::Extreme(_) => Self::Extreme(Vec::new()),
+            PartialState::ExactSpread(_) => Self::ExactSpread(Vec::new()),
+            PartialState::FloatSpread(_) => Self::FloatSpread(Vec::new()),
+            PartialState::Terms(_) => Self::Terms(Vec::new()),
+            PartialState::Registers(_) => Self::Registers(Vec::new()),
+            PartialState::Histogram(_) => Self::Histogram(Vec::new()),
+            PartialState::Values(_) => Self::Values(Vec::new()),
+            PartialState::DistinctValues(_) => Self::DistinctValues(Vec::new()),
         }
-        let array = &segment.read(column, columns, rows.rows)?;
-        let folder = ColumnFolder { array, rows, measure };
-        Ok(match array.data_type() {
-            _ if matches!(measure, Measure::Distinct(_)) => {
-                Self::Registers(folder.sketches(sketch::hashes(array)?, Registers::add))
+    }
+
+    pub fn of(measure: Measure, segment: &OpenSegment, columns: &[Column], rows: &GroupedRows) -> Result<Self> {
+        if measure.counts_terms() {
+            return Ok(Self::Terms(terms(measure, segment, rows)?));
+        }
+        let columns = Columns::stored(columns);
+        let mut states = Self::new(measure, columns);
+        states.resize(rows.sizes.len());
+        states.fold_rows(measure, columns, &RowBatch::new(segment, rows.rows), &Ids::Each(rows.groups.to_vec()))?;
+        Ok(states)
+    }
+
+    /// Adds empty states up to a number of groups.
+    pub(crate) fn resize(&mut self, groups: usize) {
+        with_states!(self, |states| states.resize_with(groups, Default::default));
+    }
+
+    /// Adds some rows to their groups' states. The measure must not count terms.
+    pub(crate) fn fold_rows(
+        &mut self,
+        measure: Measure,
+        columns: Columns,
+        batch: &RowBatch,
+        groups: &Ids,
+    ) -> Result<()> {
+        match (self, measure.column()) {
+            (Self::Count(counts), column) => {
+                let nulls = match column {
+                    None => None,
+                    Some(column) if columns.expression(column).is_some() => {
+                        columns.read(column, batch)?.logical_nulls()
+                    }
+                    Some(column) => batch.segment.nulls_of(column, &columns.stored[column], batch.rows)?,
+                };
+                count(counts, groups, nulls.as_ref());
+                Ok(())
             }
-            _ if matches!(measure, Measure::Histogram(_)) => {
+            (states, Some(column)) => states.fold_values(measure, &columns.read(column, batch)?, groups),
+            (_, None) => unreachable!("terms are counted apart"),
+        }
+    }
+
+    pub(crate) fn fold_values(&mut self, measure: Measure, array: &ArrayRef, groups: &Ids) -> Result<()> {
+        let folder = ColumnFolder { nulls: array.nulls().filter(|nulls| nulls.null_count() > 0), groups, measure };
+        match (self, array.data_type()) {
+            (Self::Registers(states), _) => {
+                folder.fold(states, &sketch::hashes(array)?, |state, hash| {
+                    hash.into_iter().for_each(|hash| state.add(hash))
+                });
+            }
+            (Self::Histogram(states), _) => {
                 let values = cast(array, &DataType::Float64)?;
-                Self::Histogram(folder.sketches(values.as_primitive::<Float64Type>(), Histogram::add))
+                folder.fold(states, values.as_primitive::<Float64Type>().values(), Histogram::add);
             }
-            DataType::Int16 => folder.exact::<Int16Type>(),
-            DataType::Int32 => folder.exact::<Int32Type>(),
-            DataType::Int64 => folder.exact::<Int64Type>(),
-            DataType::Decimal128(..) => folder.exact::<Decimal128Type>(),
-            DataType::Date32 => folder.exact::<Date32Type>(),
-            DataType::Timestamp(..) => folder.exact::<TimestampMicrosecondType>(),
-            DataType::Float32 => folder.float::<Float32Type>(),
-            DataType::Float64 => folder.float::<Float64Type>(),
-            other => unreachable!("no measure takes {other}"),
-        })
+            (Self::Values(states), _) => folder.fold(states, &ranks(array).unwrap_or_default(), AllValues::push),
+            (Self::DistinctValues(states), _) => {
+                folder.fold(states, &ranks(array).unwrap_or_default(), DistinctValues::push);
+            }
+            (Self::FloatSum(states), DataType::Float64)
+                if let (Ids::Same { id, rows }, None) = (groups, folder.nulls) =>
+            {
+                let sum = sum_of_floats(array.as_primitive::<Float64Type>().values());
+                states[*id as usize].merge(&Sum { sum, count: *rows as u64 });
+            }
+            (states, DataType::Int16) => folder.exact::<Int16Type>(states, array),
+            (states, DataType::Int32) => folder.exact::<Int32Type>(states, array),
+            (states, DataType::Int64) => folder.exact::<Int64Type>(states, array),
+            (states, DataType::Decimal128(..)) => folder.exact::<Decimal128Type>(states, array),
+            (states, DataType::Date32) => folder.exact::<Date32Type>(states, array),
+            (states, DataType::Timestamp(..)) => folder.exact::<TimestampMicrosecondType>(states, array),
+            (states, DataType::Float32) => folder.float::<Float32Type>(states, array),
+            (states, DataType::Float64) => folder.float::<Float64Type>(states, array),
+            (_, other) => unreachable!("no measure takes {other}"),
+        }
+        Ok(())
     }
 
     pub fn append(&mut self, other: Self) {
@@ -107,7 +192,7 @@ impl StateColumn {
 
     #[inline]
     pub fn fetch(&self, entries: Range<usize>) {
-        with_both!(self, self, |states, _same| prefetch(&states[entries]));
+        with_states!(self, |states| prefetch(&states[entries]));
     }
 
     /// Merges some of a view's entries into the groups that `group_of` gives for them.
@@ -154,17 +239,7 @@ impl StateColumn {
     }
 
     pub fn shrink(&mut self) {
-        match self {
-            Self::Count(states) => states.shrink_to_fit(),
-            Self::ExactSum(states) => states.shrink_to_fit(),
-            Self::FloatSum(states) => states.shrink_to_fit(),
-            Self::Extreme(states) => states.shrink_to_fit(),
-            Self::ExactSpread(states) => states.shrink_to_fit(),
-            Self::FloatSpread(states) => states.shrink_to_fit(),
-            Self::Terms(states) => states.shrink_to_fit(),
-            Self::Registers(states) => states.shrink_to_fit(),
-            Self::Histogram(states) => states.shrink_to_fit(),
-        }
+        with_states!(self, |states| states.shrink_to_fit());
     }
 
     /// How many terms, registers or buckets the states hold.
@@ -178,124 +253,124 @@ impl StateColumn {
     }
 
     pub fn bytes(&self) -> usize {
+        let own = with_states!(self, |states| size_of_val(states.as_slice()));
         match self {
-            Self::Count(states) => size_of_val(states.as_slice()),
-            Self::ExactSum(states) => size_of_val(states.as_slice()),
-            Self::FloatSum(states) => size_of_val(states.as_slice()),
-            Self::Extreme(states) => size_of_val(states.as_slice()),
-            Self::ExactSpread(states) => size_of_val(states.as_slice()),
-            Self::FloatSpread(states) => size_of_val(states.as_slice()),
-            Self::Terms(states) => size_of_val(states.as_slice()) + size_of::<(u32, u32)>() * self.entries(),
+            Self::Terms(_) => own + size_of::<(u32, u32)>() * self.entries(),
             Self::Registers(states) => states.iter().map(Sketch::bytes).sum(),
             Self::Histogram(states) => states.iter().map(Sketch::bytes).sum(),
+            Self::Values(states) => own + states.iter().map(AllValues::bytes).sum::<usize>(),
+            Self::DistinctValues(states) => own + states.iter().map(DistinctValues::bytes).sum::<usize>(),
+            _ => own,
         }
     }
 
-    /// Calls `visit` with each group and its state, in a form that can be merged with other segments' states.
-    pub(crate) fn drain(self, segment: &OpenSegment, visit: impl FnMut((usize, PartialState))) -> Result<()> {
+    /// Each group's state, in a form that can be merged with others. Terms need their segment's dictionary.
+    pub(crate) fn into_partials(self, dictionary: Option<&Arc<Dictionary>>) -> Vec<PartialState> {
         match self {
-            Self::Count(states) => states.into_iter().map(PartialState::Count).enumerate().for_each(visit),
-            Self::ExactSum(states) => states.into_iter().map(PartialState::ExactSum).enumerate().for_each(visit),
-            Self::FloatSum(states) => states.into_iter().map(PartialState::FloatSum).enumerate().for_each(visit),
-            Self::Extreme(states) => states.into_iter().map(PartialState::Extreme).enumerate().for_each(visit),
-            Self::ExactSpread(states) => {
-                states.into_iter().map(Box::new).map(PartialState::ExactSpread).enumerate().for_each(visit)
-            }
-            Self::FloatSpread(states) => states.into_iter().map(PartialState::FloatSpread).enumerate().for_each(visit),
-            Self::Registers(states) => {
-                states.into_iter().map(Box::new).map(PartialState::Registers).enumerate().for_each(visit)
-            }
-            Self::Histogram(states) => {
-                states.into_iter().map(Box::new).map(PartialState::Histogram).enumerate().for_each(visit)
-            }
+            Self::Count(states) => states.into_iter().map(PartialState::Count).collect(),
+            Self::ExactSum(states) => states.into_iter().map(PartialState::ExactSum).collect(),
+            Self::FloatSum(states) => states.into_iter().map(PartialState::FloatSum).collect(),
+            Self::Extreme(states) => states.into_iter().map(PartialState::Extreme).collect(),
+            Self::ExactSpread(states) => states.into_iter().map(Box::new).map(PartialState::ExactSpread).collect(),
+            Self::FloatSpread(states) => states.into_iter().map(PartialState::FloatSpread).collect(),
+            Self::Registers(states) => states.into_iter().map(Box::new).map(PartialState::Registers).collect(),
+            Self::Histogram(states) => states.into_iter().map(Box::new).map(PartialState::Histogram).collect(),
+            Self::Values(states) => states.into_iter().map(Box::new).map(PartialState::Values).collect(),
+            Self::DistinctValues(states) => states.into_iter().map(PartialState::DistinctValues).collect(),
             Self::Terms(states) => {
-                let Some(dictionary) = segment.dictionary()? else { return Ok(()) };
-                let partial = |counts| PartialState::Terms(Box::new(TermPieces::new(dictionary.clone(), counts)));
-                states.into_iter().map(partial).enumerate().for_each(visit);
+                let pieces = |counts| dictionary.map(|dictionary| TermPieces::new(dictionary.clone(), counts));
+                states
+                    .into_iter()
+                    .map(|counts| PartialState::Terms(Box::new(pieces(counts).unwrap_or_default())))
+                    .collect()
             }
         }
-        Ok(())
     }
 }
 
-/// Has a value for each of the rows.
+/// Adds many floats in several lanes at once, and a few one after another.
+#[multiversion(targets = "simd")]
+fn sum_of_floats(values: &[f64]) -> f64 {
+    const LANES: usize = 32;
+    let (whole, rest) = if values.len() < 8 * LANES { (&[][..], values) } else { values.as_chunks::<LANES>() };
+    let mut lanes = [0.0; LANES];
+    for values in whole {
+        for (lane, value) in lanes.iter_mut().zip(values) {
+            *lane += value;
+        }
+    }
+    lanes.iter().chain(rest).fold(0.0, |sum, value| sum + value)
+}
+
+/// Counts the rows that are not NULL.
+fn count(counts: &mut [u64], groups: &Ids, nulls: Option<&NullBuffer>) {
+    match (groups, nulls) {
+        (Ids::Same { id, rows }, _) => counts[*id as usize] += (rows - nulls.map_or(0, NullBuffer::null_count)) as u64,
+        (Ids::Each(groups), None) => groups.iter().for_each(|group| counts[*group as usize] += 1),
+        (Ids::Each(groups), Some(nulls)) => nulls.valid_indices().for_each(|row| counts[groups[row] as usize] += 1),
+    }
+}
+
 struct ColumnFolder<'a> {
-    array: &'a ArrayRef,
-    rows: &'a GroupedRows<'a>,
+    nulls: Option<&'a NullBuffer>,
+    groups: &'a Ids,
     measure: Measure,
 }
 
 impl ColumnFolder<'_> {
-    /// A state for each group, after `step` has seen each of its rows that is not NULL.
+    /// Calls `step` with each value that is not NULL, and its group's state.
     #[inline]
-    fn fold<S: Clone + Default>(&self, step: impl Fn(&mut S, usize)) -> Vec<S> {
-        let mut states = vec![S::default(); self.rows.sizes.len()];
-        let rows = self.rows.groups.iter().map(|group| *group as usize).enumerate();
-        match self.array.nulls().filter(|nulls| nulls.null_count() > 0) {
-            None => rows.for_each(|(row, group)| step(&mut states[group], row)),
-            Some(nulls) => {
-                rows.filter(|(row, _)| nulls.is_valid(*row)).for_each(|(row, group)| step(&mut states[group], row))
+    fn fold<S, V: Copy>(&self, states: &mut [S], values: &[V], step: impl Fn(&mut S, V)) {
+        match (self.groups, self.nulls) {
+            (Ids::Same { id, .. }, None) => {
+                let state = &mut states[*id as usize];
+                values.iter().for_each(|value| step(state, *value));
+            }
+            (Ids::Same { id, .. }, Some(nulls)) => {
+                let state = &mut states[*id as usize];
+                nulls.valid_indices().for_each(|row| step(state, values[row]));
+            }
+            (Ids::Each(groups), None) => {
+                groups.iter().zip(values).for_each(|(group, value)| step(&mut states[*group as usize], *value));
+            }
+            (Ids::Each(groups), Some(nulls)) => {
+                nulls.valid_indices().for_each(|row| step(&mut states[groups[row] as usize], values[row]));
             }
         }
-        states
     }
 
-    /// A sketch for each group, given a value for each of the rows.
-    fn sketches<T: Mergeable, V>(
-        &self,
-        values: impl IntoIterator<Item = Option<V>>,
-        add: fn(&mut Sketch<T>, V),
-    ) -> Vec<Sketch<T>> {
-        let mut states = vec![Sketch::default(); self.rows.sizes.len()];
-        for (group, value) in self.rows.groups.iter().zip(values) {
-            if let Some(value) = value {
-                add(&mut states[*group as usize], value);
-            }
-        }
-        states
-    }
-
-    fn sums<T: Copy + Default + std::ops::AddAssign>(&self, value: impl Fn(usize) -> T) -> Vec<Sum<T>> {
-        let sums = self.fold(|sum, row| *sum += value(row));
-        sums.into_iter().zip(counts(self.rows, self.array.nulls())).map(|(sum, count)| Sum { sum, count }).collect()
-    }
-
-    fn extremes(&self, rank: impl Fn(usize) -> i128) -> StateColumn {
+    fn extremes<V: Copy>(&self, states: &mut [Extreme], values: &[V], rank: impl Fn(V) -> i128) {
         let complement = if matches!(self.measure, Measure::Min(_)) { !0 } else { 0 };
-        StateColumn::Extreme(self.fold(|best: &mut Extreme, row| best.merge(&Extreme(rank(row) ^ complement))))
+        self.fold(states, values, |best, value| best.merge(&Extreme(rank(value) ^ complement)));
     }
 
-    fn exact<T: ArrowPrimitiveType<Native: Into<i128>>>(&self) -> StateColumn {
-        let values: &[T::Native] = self.array.as_primitive::<T>().values();
-        let value = |row: usize| values[row].into();
-        match self.measure {
-            Measure::Sum(_) => StateColumn::ExactSum(self.sums(value)),
-            Measure::Spread(_) => StateColumn::ExactSpread(
-                self.fold(|state: &mut ExactSpread, row| state.merge(&ExactSpread::of(value(row)))),
-            ),
-            _ => self.extremes(value),
+    fn exact<T: ArrowPrimitiveType<Native: Into<i128>>>(&self, states: &mut StateColumn, array: &ArrayRef) {
+        let values: &[T::Native] = array.as_primitive::<T>().values();
+        match states {
+            StateColumn::ExactSum(states) => {
+                self.fold(states, values, |state, value| state.merge(&Sum { sum: value.into(), count: 1 }));
+            }
+            StateColumn::ExactSpread(states) => {
+                self.fold(states, values, |state, value| state.merge(&ExactSpread::of(value.into())));
+            }
+            StateColumn::Extreme(states) => self.extremes(states, values, Into::into),
+            _ => unreachable!("the measure takes no exact numbers"),
         }
     }
 
-    fn float<T: ArrowPrimitiveType<Native: Into<f64>>>(&self) -> StateColumn {
-        let values: &[T::Native] = self.array.as_primitive::<T>().values();
-        let value = |row: usize| values[row].into();
-        match self.measure {
-            Measure::Sum(_) => StateColumn::FloatSum(self.sums(value)),
-            Measure::Spread(_) => StateColumn::FloatSpread(
-                self.fold(|state: &mut FloatSpread, row| state.merge(&FloatSpread::of(value(row)))),
-            ),
-            _ => self.extremes(|row| Extreme::rank_of_float(value(row))),
+    fn float<T: ArrowPrimitiveType<Native: Into<f64>>>(&self, states: &mut StateColumn, array: &ArrayRef) {
+        let values: &[T::Native] = array.as_primitive::<T>().values();
+        match states {
+            StateColumn::FloatSum(states) => {
+                self.fold(states, values, |state, value| state.merge(&Sum { sum: value.into(), count: 1 }));
+            }
+            StateColumn::FloatSpread(states) => {
+                self.fold(states, values, |state, value| state.merge(&FloatSpread::of(value.into())));
+            }
+            StateColumn::Extreme(states) => self.extremes(states, values, |value| rank_of_float(value.into()).into()),
+            _ => unreachable!("the measure takes no floats"),
         }
     }
-}
-
-/// How many of each group's rows are not NULL.
-fn counts(rows: &GroupedRows, nulls: Option<&NullBuffer>) -> Vec<u64> {
-    let Some(nulls) = nulls.filter(|nulls| nulls.null_count() > 0) else { return rows.sizes.to_vec() };
-    let mut counts = vec![0; rows.sizes.len()];
-    nulls.valid_indices().for_each(|row| counts[rows.groups[row] as usize] += 1);
-    counts
 }
 
 /// Gathers each group's ids, and then counts them a group at a time.

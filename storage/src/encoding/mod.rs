@@ -3,6 +3,7 @@
 mod arrays;
 mod number;
 mod packed;
+mod unpack;
 
 pub(crate) use self::arrays::{Numbers, array_of_floats, array_of_integers};
 pub(crate) use self::number::Number;

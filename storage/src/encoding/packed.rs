@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use tantivy_bitpacker::{BitPacker, BitUnpacker, compute_num_bits};
 
 use super::Number;
+use super::unpack::{GROUP, append_numbers, are_consecutive, run_in_block, unpack};
 use crate::{Error, Result};
 
 const ENTRY_BYTES: usize = 16;
@@ -15,6 +16,8 @@ const ENTRY_BYTES: usize = 16;
 const PADDING: [u8; 8] = [0; 8];
 /// An excerpt reads through gaps of up to this many bytes, which is cheaper than another call.
 const GAP_BYTES: usize = 8192;
+/// Fewer numbers of a block than this are read one by one.
+const LONG_RUN: usize = 48;
 
 /// How many numbers there are, and how many of them a block has.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -180,27 +183,72 @@ impl Packed {
         block.number(BitUnpacker::new(block.width).get(offset, &self.bytes[block.start as usize..]))
     }
 
-    pub fn gather<T: Number>(&self, positions: &[u32]) -> Vec<T> {
+    /// Unpacks a range of one block into `distances`, and returns that part of it.
+    fn distances<'a>(&self, block: Block, offsets: Range<usize>, distances: &'a mut Vec<u64>) -> &'a [u64] {
+        let start = offsets.start / GROUP * GROUP;
+        let bits = &self.bytes[block.start as usize + start / GROUP * usize::from(block.width)..];
+        distances.resize(distances.len().max(offsets.end - start), 0);
+        let distances = &mut distances[..offsets.end - start];
+        let unpacker = BitUnpacker::new(block.width);
+        for offset in unpack(block.width, bits, distances)..distances.len() {
+            distances[offset] = unpacker.get(offset as u32, bits);
+        }
+        &distances[offsets.start - start..]
+    }
+
+    pub fn gather<T: Number>(&self, mut positions: &[u32]) -> Vec<T> {
         let shift = self.shape.shift;
+        let offset_of = |position: u32| (position & ((1 << shift) - 1)) as usize;
         let mut numbers = Vec::with_capacity(positions.len());
-        for run in positions.chunk_by(|own, next| own >> shift == next >> shift) {
-            let (block, _) = self.locate(run[0] as usize);
+        let mut unpacked = Vec::new();
+        let mut picked = Vec::new();
+        while let Some(first) = positions.first().copied() {
+            let (block, _) = self.locate(first as usize);
             let unpacker = BitUnpacker::new(block.width);
             let bits = &self.bytes[block.start as usize..];
-            let offsets = run.iter().map(|position| position & ((1 << shift) - 1));
-            numbers.extend(offsets.map(|offset| block.number::<T>(unpacker.get(offset, bits))));
+            let distance = |position: &u32| unpacker.get(offset_of(*position) as u32, bits);
+            let is_in_block = |position: &&u32| (*position ^ first) >> shift == 0;
+            let length = match positions.get(LONG_RUN).filter(is_in_block) {
+                Some(_) => run_in_block(positions, shift),
+                None => positions.iter().take_while(is_in_block).count(),
+            };
+            let run;
+            (run, positions) = positions.split_at(length);
+            if length < LONG_RUN {
+                numbers.extend(run.iter().map(|position| block.number::<T>(distance(position))));
+                continue;
+            }
+            let distances = if are_consecutive(run) {
+                self.distances(block, offset_of(first)..offset_of(first) + length, &mut unpacked)
+            } else {
+                picked.clear();
+                if length << 2 >= 1 << shift {
+                    let all = self.distances(block, 0..self.shape.len_of(first as usize >> shift), &mut unpacked);
+                    picked.extend(run.iter().map(|position| all[offset_of(*position)]));
+                } else {
+                    picked.extend(run.iter().map(distance));
+                }
+                &picked
+            };
+            append_numbers(distances, block.base, block.scale, &mut numbers);
         }
         numbers
     }
 
     #[inline]
     pub fn append_range<T: Number>(&self, mut positions: Range<usize>, out: &mut Vec<T>) {
+        let mut unpacked = Vec::new();
         while !positions.is_empty() {
             let (block, first) = self.locate(positions.start);
             let count = positions.len().min((1 << self.shape.shift) - first as usize);
-            let unpacker = BitUnpacker::new(block.width);
-            let bits = &self.bytes[block.start as usize..];
-            out.extend((first..first + count as u32).map(|offset| block.number::<T>(unpacker.get(offset, bits))));
+            if count < LONG_RUN {
+                let unpacker = BitUnpacker::new(block.width);
+                let bits = &self.bytes[block.start as usize..];
+                out.extend((first..first + count as u32).map(|offset| block.number::<T>(unpacker.get(offset, bits))));
+            } else {
+                let distances = self.distances(block, first as usize..first as usize + count, &mut unpacked);
+                append_numbers(distances, block.base, block.scale, out);
+            }
             positions.start += count;
         }
     }
@@ -225,7 +273,9 @@ mod tests {
         let written = Packed::new(numbers, random.random_range(3..11));
         let shape = written.shape;
         let whole = Packed::decode(shape, written.bytes.clone()).unwrap();
-        let rows: Vec<_> = (0..random.random_range(0..30)).map(|_| random.random_range(0..numbers.len())).collect();
+        let mut rows: Vec<_> = (0..random.random_range(0..30)).map(|_| random.random_range(0..numbers.len())).collect();
+        let share = *[0.0, 0.1, 0.6, 1.0].choose(random).unwrap();
+        rows.extend((random.random_range(0..numbers.len())..numbers.len()).filter(|_| random.random_bool(share)));
         let range = rows.first().map_or(0..0, |first| *first..numbers.len().min(first + 700));
         let blocks = shape.blocks_of(rows.iter().map(|row| *row..row + 1).chain([range.clone()]));
         let read = |range: Range<usize>, out: &mut Vec<u8>| {

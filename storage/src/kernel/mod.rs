@@ -1,28 +1,23 @@
 //! The aggregate kernel: runs an [`Aggregation`] over a stream, straight from its segments and their views.
 //!
-//! Each segment numbers the groups of its matching rows and folds its columns into states in tight
-//! loops. A cell that has a view adds its states instead of its rows.
+//! A segment's matching rows get their groups' numbers a batch at a time, and their columns are folded into states in
+//! tight loops. A cell that has a view adds its states instead of its rows.
 
 mod scan;
 mod totals;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
-use parking_lot::Mutex;
 
 use self::scan::{Scan, ScanTask};
-use crate::aggregate::{Aggregation, Groups, Measure, MemoryWatcher, PartialState};
+use crate::aggregate::{Aggregation, GroupKey, Groups, Measure, MemoryWatcher, PartialState};
+use crate::parallel::Helpers;
 use crate::view::ViewDefinition;
-use crate::{Error, Result, Stream};
+use crate::{Error, Result, Segment, Stream};
 
-/// The work is cut into at most this many shares whatever the number of cores, and the shares are
-/// merged in order, so a sum of floats does not depend on which thread was faster.
+/// The work is cut into about this many shares, or one for each core. They are merged in order, so a sum of floats does
+/// not depend on which thread was faster.
 const SHARES: usize = 12;
-
-/// Segments with fewer rows in all are left to the calling thread.
-const PARALLEL_ROWS: usize = 50_000;
 
 /// What an aggregation reads.
 #[derive(Debug, Default)]
@@ -79,34 +74,71 @@ pub fn run(aggregation: &Aggregation, stream: &Stream, watcher: MemoryWatcher) -
 /// [`run`] without the check for overflow, for states that are still to be merged.
 pub fn run_unchecked(aggregation: &Aggregation, stream: &Stream, watcher: MemoryWatcher) -> Result<Groups> {
     if let Some(remote) = stream.remote_for(&aggregation.filter) {
-        let scan = Scan::new(aggregation, stream, &[])?;
-        let mut totals = scan.totals();
-        for groups in remote.aggregate(aggregation)? {
-            totals.absorb(groups)?;
-            watcher(std::mem::take(&mut totals.new_bytes))?;
-        }
-        return totals.finish();
+        let parts = remote.aggregate(aggregation)?;
+        watcher(parts.iter().flat_map(|part| part.states.iter().flatten()).map(PartialState::bytes).sum::<usize>())?;
+        return totals::merge(parts, aggregation, &stream.definition);
     }
     let segments = stream.segments_for(&aggregation.filter);
     let scan = Scan::new(aggregation, stream, &segments)?;
-    let tasks = scan.tasks(&segments, SHARES);
-    let is_large = segments.iter().map(|segment| segment.rows()).sum::<usize>() >= PARALLEL_ROWS;
-    let shares = tasks.chunks(tasks.len().div_ceil(if is_large { SHARES } else { 1 }).max(1));
-    let fold_share = |share: &&[ScanTask]| -> Result<_> {
-        let mut totals = scan.totals();
-        let mut usage = Usage::default();
-        share.iter().try_for_each(|task| scan.fold(task, &mut totals, &mut usage, watcher))?;
-        Ok((totals, usage))
+    let helpers = match stream.helpers(&aggregation.filter)? {
+        Helpers::Pool if aggregation.has_expressions() => Helpers::Own,
+        helpers => helpers,
     };
-    let mut totals = scan.totals();
+    let count = match helpers {
+        Helpers::None => 1,
+        _ if has_few_groups(aggregation, &segments) => SHARES.max(rayon::current_num_threads()),
+        // Each share has most of the groups.
+        _ => rayon::current_num_threads(),
+    };
+    let tasks = scan.tasks(&segments, if helpers == Helpers::None { 1 } else { SHARES });
+    let fold_share = |share: &&[ScanTask]| -> Result<_> {
+        let mut totals = scan.totals(watcher)?;
+        let mut usage = Usage::default();
+        share.iter().try_for_each(|task| scan.fold(task, &mut totals, &mut usage))?;
+        Ok((totals.finish()?, usage))
+    };
     let mut usage = Usage::default();
-    for (share_totals, share_usage) in parallel_map(&shares.collect::<Vec<_>>(), fold_share)? {
-        totals.merge(share_totals);
+    let mut parts = Vec::new();
+    for (groups, share_usage) in helpers.map(&shares(&tasks, count), fold_share)? {
+        parts.push(groups);
         usage.add(share_usage);
     }
     usage.views.iter().for_each(|(view, rows)| stream.advisor.used(view, *rows));
     usage.missed.into_iter().for_each(|(view, rows)| stream.advisor.missed(view, rows));
-    totals.finish()
+    totals::merge(parts, aggregation, &stream.definition)
+}
+
+/// Whether the keys are known to have few values, going by the largest segment.
+fn has_few_groups(aggregation: &Aggregation, segments: &[Arc<Segment>]) -> bool {
+    const FEW: usize = 1024;
+    let largest = segments.iter().max_by_key(|segment| segment.rows());
+    let is_few = |key: &GroupKey| match (key, largest) {
+        (GroupKey::Column(position), Some(segment)) => {
+            segment.open().distinct_texts(*position).is_ok_and(|texts| texts.is_some_and(|texts| texts.len() <= FEW))
+        }
+        _ => true,
+    };
+    aggregation.keys.iter().all(is_few)
+        && !aggregation.measures.iter().any(|measure| matches!(measure, Measure::DistinctValues(_)))
+}
+
+/// Cuts tasks into at most `count` runs of about the same weight.
+fn shares<'a, 'b>(mut tasks: &'b [ScanTask<'a>], count: usize) -> Vec<&'b [ScanTask<'a>]> {
+    let mut left: usize = tasks.iter().map(ScanTask::weight).sum();
+    let mut shares = Vec::new();
+    while !tasks.is_empty() {
+        let fair = left.div_ceil(count.saturating_sub(shares.len()).max(1));
+        let mut length = 1;
+        let mut weight = tasks[0].weight();
+        while let Some(next) = tasks.get(length).filter(|next| weight + next.weight() / 2 <= fair) {
+            weight += next.weight();
+            length += 1;
+        }
+        shares.push(&tasks[..length]);
+        tasks = &tasks[length..];
+        left -= weight;
+    }
+    shares
 }
 
 /// What running an aggregation now would read.
@@ -118,33 +150,4 @@ pub fn usage(aggregation: &Aggregation, stream: &Stream) -> Result<Usage> {
         scan.visit(&task.segment.open(), &task, &mut usage, |_, _, _| Ok(()))?;
     }
     Ok(usage)
-}
-
-/// Maps `items` in order, on this thread and on any of the pool's threads that come free.
-pub fn parallel_map<I: Sync, T: Send, E: Send>(
-    items: &[I],
-    work: impl Fn(&I) -> Result<T, E> + Sync,
-) -> Result<Vec<T>, E> {
-    let next = AtomicUsize::new(0);
-    let done = Mutex::new(Vec::with_capacity(items.len()));
-    let take_items = || {
-        while let position = next.fetch_add(1, Ordering::Relaxed)
-            && let Some(item) = items.get(position)
-        {
-            let outcome = work(item);
-            if outcome.is_err() {
-                next.store(items.len(), Ordering::Relaxed);
-            }
-            done.lock().push((position, outcome));
-        }
-    };
-    rayon::in_place_scope(|scope| {
-        // Every pool thread is woken, since any one of them may share this thread's core.
-        let helpers = if items.len() > 1 { rayon::current_num_threads().min(items.len()) } else { 0 };
-        (0..helpers).for_each(|_| scope.spawn(|_| take_items()));
-        take_items();
-    });
-    let mut done = done.into_inner();
-    done.sort_by_key(|(position, _)| *position);
-    done.into_iter().map(|(_, outcome)| outcome).collect()
 }

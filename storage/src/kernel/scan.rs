@@ -4,19 +4,12 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::row::{RowConverter, SortField};
-
 use super::Usage;
-use super::totals::Totals;
-use crate::aggregate::{Aggregation, GroupKey, GroupedRows, MemoryWatcher, PartialState, StateColumn, Zone, group};
+use super::totals::{StandIns, Totals, ViewCells};
+use crate::aggregate::{Aggregation, Columns, GroupKey, MemoryWatcher, Zone};
 use crate::segment::{Matches, SearchOptions, SegmentView};
-use crate::space::Region;
 use crate::view::{CellView, ViewDefinition};
-use crate::{Column, Filter, OpenSegment, Result, Segment, Stream};
-
-/// Marks a view's group that is in none of the cells, and one that is outside the time bounds.
-const UNSEEN: u32 = u32::MAX;
-const EXCLUDED: u32 = u32::MAX - 1;
+use crate::{Filter, OpenSegment, Result, Segment, Stream};
 
 /// A segment that is read row by row is split into tasks of this many rows, whose row lists fit the CPU cache.
 const TASK_ROWS: usize = 1 << 16;
@@ -31,25 +24,31 @@ pub(super) struct ScanTask<'a> {
     zones: Option<&'a [Zone]>,
 }
 
+impl ScanTask<'_> {
+    /// About how much work it is.
+    pub fn weight(&self) -> usize {
+        self.segment.rows().min(self.rows.end as usize).saturating_sub(self.rows.start as usize)
+    }
+}
+
 pub(super) struct Scan<'a> {
     aggregation: &'a Aggregation,
     filter: Filter,
-    columns: &'a [Column],
+    columns: Columns<'a>,
     /// The positions of the columns that are read.
     read: Vec<usize>,
-    converter: RowConverter,
-    empty: Vec<PartialState>,
+    stand_ins: StandIns,
     wanted: Option<ViewDefinition>,
 }
 
 impl<'a> Scan<'a> {
     pub fn new(aggregation: &'a Aggregation, stream: &'a Stream, segments: &[Arc<Segment>]) -> Result<Self> {
-        let columns = &stream.definition.columns;
-        let fields = aggregation.keys.iter().map(|key| SortField::new(key.data_type(columns)));
+        let columns = aggregation.columns(&stream.definition);
+        let largest = segments.iter().max_by_key(|segment| segment.rows());
         let latest = segments.iter().map(|segment| *segment.span().end()).max().filter(|_| aggregation.use_views);
         let mut filter = aggregation.filter.clone();
         let rows = segments.iter().map(|segment| segment.rows());
-        if rows.clone().sum::<usize>() >= REFINED_ROWS && filter.terms.is_empty() {
+        if rows.clone().sum::<usize>() >= REFINED_ROWS && !filter.has_words() {
             for region in &mut filter.regions {
                 if let Some(refined) = region.refined(rows.clone().max().unwrap_or(0)) {
                     *region = Arc::new(refined);
@@ -64,9 +63,10 @@ impl<'a> Scan<'a> {
             keys.chain(aggregation.measures.iter().filter_map(|measure| measure.column())).collect();
         Ok(Self {
             read: read.into_iter().collect(),
-            converter: RowConverter::new(fields.collect())?,
-            empty: aggregation.empty_states(&stream.definition),
-            wanted: latest.and_then(|latest| ViewDefinition::wanted_by(aggregation, latest)),
+            stand_ins: StandIns::new(aggregation, columns)?,
+            wanted: latest
+                .zip(largest)
+                .and_then(|(latest, largest)| ViewDefinition::wanted_by(aggregation, latest, largest)),
             aggregation,
             filter,
             columns,
@@ -88,7 +88,12 @@ impl<'a> Scan<'a> {
                     let chunks = zones.chunks(zones.len().div_ceil(shares.div_ceil(segments.len())).max(1));
                     tasks.extend(chunks.map(|zones| task(0..u32::MAX, Some(zones))));
                 }
-                None if !has_cells && rows > 2 * TASK_ROWS && segment.is_in_memory() && self.is_wide(segment) => {
+                None if shares > 1
+                    && !has_cells
+                    && rows > 2 * TASK_ROWS
+                    && segment.is_in_memory()
+                    && self.is_wide(segment) =>
+                {
                     let pieces = (0..rows as u32).step_by(TASK_ROWS);
                     tasks.extend(pieces.map(|start| task(start..start + TASK_ROWS as u32, None)));
                 }
@@ -112,15 +117,13 @@ impl<'a> Scan<'a> {
             .cloned()
     }
 
-    /// Whether about [`TASK_ROWS`] of a segment's rows, or more, may be in the regions.
+    /// Whether a search looks at [`TASK_ROWS`] of a segment's rows, or more.
     fn is_wide(&self, segment: &Arc<Segment>) -> bool {
-        let in_bounds = |region: &Arc<Region>| segment.open().rows_near(&region.bounds(), TASK_ROWS / 16);
-        self.filter.terms.is_empty()
-            && self.filter.regions.iter().all(|region| in_bounds(region).is_ok_and(|rows| rows >= TASK_ROWS))
+        !self.filter.has_words() && segment.open().effort(&self.filter).is_ok_and(|rows| rows >= TASK_ROWS)
     }
 
-    pub fn totals(&self) -> Totals<'_> {
-        Totals::new(&self.converter, &self.empty)
+    pub fn totals<'b>(&'b self, watcher: MemoryWatcher<'b>) -> Result<Totals<'b>> {
+        Totals::new(self.aggregation, self.columns, &self.stand_ins, watcher)
     }
 
     /// Calls `take` with each zone's label and matches.
@@ -161,61 +164,34 @@ impl<'a> Scan<'a> {
         }
     }
 
-    pub fn fold(&self, task: &ScanTask, totals: &mut Totals, usage: &mut Usage, watcher: MemoryWatcher) -> Result<()> {
+    pub fn fold(&self, task: &ScanTask, totals: &mut Totals, usage: &mut Usage) -> Result<()> {
         let segment = task.segment.open();
-        self.visit(&segment, task, usage, |label, matches, view| {
-            self.fold_matches(&segment, label, matches, view, totals)?;
-            watcher(std::mem::take(&mut totals.new_bytes))
+        self.visit(&segment, task, usage, |label, Matches { rows, cells, .. }, view| {
+            let viewed = view.filter(|_| !cells.is_empty()).map(|view| self.view_cells(&segment, view, &cells));
+            totals.add(&segment, label, &rows, viewed.transpose()?)
         })
     }
 
-    fn fold_matches(
+    /// Finds the groups in some cells of a view whose representatives match the filter.
+    fn view_cells<'b>(
         &self,
         segment: &OpenSegment,
-        label: u32,
-        matches: Matches,
-        view: Option<&CellView>,
-        totals: &mut Totals,
-    ) -> Result<()> {
-        let Matches { mut rows, cells, .. } = matches;
-        let view = view.filter(|_| !cells.is_empty());
-        let read = rows.len();
-        // The view's groups join the rows as one representative each, to be grouped like them.
-        let mut places = vec![UNSEEN; view.map_or(0, |view| view.representatives.len())];
-        if let Some(view) = view {
-            let bounds = &self.filter.times;
-            let times = segment.is_cut_by(&self.filter).then(|| segment.times_of(&view.representatives)).transpose()?;
-            for group in cells.iter().flat_map(|entries| &view.groups[entries.start as usize..entries.end as usize]) {
-                let place = &mut places[*group as usize];
-                let row = view.representatives[*group as usize];
-                if *place == UNSEEN && times.as_ref().is_some_and(|times| !bounds.contains(&times[*group as usize])) {
-                    *place = EXCLUDED;
-                } else if *place == UNSEEN {
-                    *place = rows.len() as u32;
-                    rows.push(row);
-                }
+        view: &'b CellView,
+        cells: &'b [Range<u32>],
+    ) -> Result<ViewCells<'b>> {
+        let mut is_present = vec![false; view.representatives.len()];
+        let mut groups = Vec::new();
+        for group in cells.iter().flat_map(|entries| &view.groups[entries.start as usize..entries.end as usize]) {
+            if !std::mem::replace(&mut is_present[*group as usize], true) {
+                groups.push(*group);
             }
         }
-        if rows.is_empty() {
-            return Ok(());
-        }
-
-        let keys = &self.aggregation.keys;
-        let mut grouping = group(segment, &rows, keys, self.columns)?;
-        grouping.groups[read..].iter().for_each(|group| grouping.sizes[*group as usize] -= 1);
-        let group_of: Vec<_> = places.iter().map(|place| grouping.groups.get(*place as usize).copied()).collect();
-        let positions = totals.positions(label, &grouping.keys(segment, keys, self.columns)?)?;
-        let grouped = GroupedRows { rows: &rows[..read], groups: &grouping.groups[..read], sizes: &grouping.sizes };
-        for (index, measure) in self.aggregation.measures.iter().enumerate() {
-            let mut states = StateColumn::of(*measure, segment, self.columns, &grouped)?;
-            if let Some(view) = view
-                && let Some(kept) = view.states(*measure)
-            {
-                states.absorb(kept, &cells, |entry| Some(group_of[view.groups[entry] as usize]? as usize));
-                states.recount(*measure, segment);
-            }
-            states.drain(segment, |(group, state)| totals.add(positions[group], index, state))?;
-        }
-        Ok(())
+        let representative = |group: &u32| view.representatives[*group as usize];
+        let mut rows = Vec::from_iter(groups.iter().map(representative));
+        segment.keep_in_times(&mut rows, &self.filter)?;
+        segment.keep_meeting(&mut rows, self.filter.row_conditions())?;
+        let mut kept = rows.into_iter().peekable();
+        groups.retain(|group| kept.next_if_eq(&representative(group)).is_some());
+        Ok(ViewCells { view, cells, groups })
     }
 }

@@ -1,100 +1,223 @@
-//! The states of groups from many segments, by their labels and keys.
+//! The groups and states of one share of an aggregation's work, and the merging of shares.
 
-use arrow::array::ArrayRef;
-use arrow::row::RowConverter;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array};
 use foldhash::HashMap;
+use parking_lot::Mutex;
 
-use crate::Result;
-use crate::aggregate::{Groups, PartialState};
+use crate::aggregate::{
+    Aggregation, Columns, GroupedRows, Grouper, Groups, Ids, Measure, MemoryWatcher, PartialState, StateColumn, UNSEEN,
+    ValueNumbering,
+};
+use crate::rank::has_ranks;
+use crate::view::CellView;
+use crate::{BATCH_ROWS, OpenSegment, Result, RowBatch, StreamDefinition};
 
-/// About what a group takes besides its key and states.
-const GROUP_BYTES: usize = 96;
+/// For each measure of distinct values that have no ranks, numbers that stand in for those in all shares.
+pub(super) struct StandIns(Vec<Option<Mutex<ValueNumbering>>>);
+
+impl StandIns {
+    pub fn new(aggregation: &Aggregation, columns: Columns) -> Result<Self> {
+        let numbering = |measure: &Measure| match *measure {
+            Measure::DistinctValues(column) if !has_ranks(columns.data_type(column)) => {
+                Ok(Some(Mutex::new(ValueNumbering::new(columns.data_type(column))?)))
+            }
+            _ => Ok(None),
+        };
+        aggregation.measures.iter().map(numbering).collect::<Result<_>>().map(Self)
+    }
+}
+
+/// Some cells of a view, and the groups in them that match.
+pub(super) struct ViewCells<'a> {
+    pub view: &'a CellView,
+    pub cells: &'a [Range<u32>],
+    pub groups: Vec<u32>,
+}
 
 pub(super) struct Totals<'a> {
-    converter: &'a RowConverter,
-    empty: &'a [PartialState],
-    /// Each group's position by its encoded key: the label, followed by the keys in Arrow's row format.
-    positions: HashMap<Box<[u8]>, usize>,
-    pub states: Vec<Vec<PartialState>>,
-    /// How much the totals have grown since this was last taken.
-    pub new_bytes: usize,
+    aggregation: &'a Aggregation,
+    columns: Columns<'a>,
+    stand_ins: &'a StandIns,
+    watcher: MemoryWatcher<'a>,
+    grouper: Grouper<'a>,
+    states: Vec<StateColumn>,
+    /// For each measure that counts terms, each group's state. Their ids differ from segment to segment.
+    terms: Vec<Vec<PartialState>>,
+    /// The memory that the watcher knows of, and the rows that have been added since.
+    reported_bytes: usize,
+    unreported_rows: usize,
 }
 
 impl<'a> Totals<'a> {
-    pub fn new(converter: &'a RowConverter, empty: &'a [PartialState]) -> Self {
-        Self { converter, empty, positions: HashMap::default(), states: Vec::new(), new_bytes: 0 }
+    pub fn new(
+        aggregation: &'a Aggregation,
+        columns: Columns<'a>,
+        stand_ins: &'a StandIns,
+        watcher: MemoryWatcher<'a>,
+    ) -> Result<Self> {
+        Ok(Self {
+            grouper: Grouper::new(&aggregation.keys, columns, aggregation.zones.is_some())?,
+            states: aggregation.measures.iter().map(|measure| StateColumn::new(*measure, columns)).collect(),
+            terms: vec![Vec::new(); aggregation.measures.len()],
+            reported_bytes: 0,
+            unreported_rows: 0,
+            aggregation,
+            columns,
+            stand_ins,
+            watcher,
+        })
     }
 
-    /// Where in `states` some groups are, given a column of values for each key.
-    pub fn positions(&mut self, label: u32, keys: &[ArrayRef]) -> Result<Vec<usize>> {
-        let mut encoded_key = label.to_le_bytes().to_vec();
-        if keys.is_empty() {
-            return Ok(vec![self.position(&encoded_key)]);
+    fn groups_of(&mut self, label: u32, batch: &RowBatch) -> Result<Ids> {
+        let groups = self.grouper.groups_of(label, batch)?;
+        self.states.iter_mut().for_each(|states| states.resize(self.grouper.count()));
+        Ok(groups)
+    }
+
+    /// Adds some rows of a segment, and some cells of its view.
+    pub fn add(&mut self, segment: &OpenSegment, label: u32, rows: &[u32], viewed: Option<ViewCells>) -> Result<()> {
+        let measures = &self.aggregation.measures;
+        let has_terms = measures.iter().any(|measure| measure.counts_terms());
+        let mut row_groups = Vec::new();
+        for rows in rows.chunks(BATCH_ROWS) {
+            let batch = RowBatch::new(segment, rows);
+            let groups = self.groups_of(label, &batch)?;
+            for ((measure, states), stand_ins) in measures.iter().zip(&mut self.states).zip(&self.stand_ins.0) {
+                match (stand_ins, measure.column()) {
+                    (Some(stand_ins), Some(column)) => {
+                        let numbers = stand_ins_for(&self.columns.read(column, &batch)?, stand_ins, self.watcher)?;
+                        states.fold_values(*measure, &numbers, &groups)?;
+                    }
+                    _ if measure.counts_terms() => {}
+                    _ => states.fold_rows(*measure, self.columns, &batch, &groups)?,
+                }
+            }
+            if has_terms {
+                row_groups.extend(groups.into_vec());
+            }
+            self.report(rows.len())?;
         }
-        let keys = self.converter.convert_columns(keys)?;
-        let position = |key: arrow::row::Row| {
-            encoded_key.truncate(size_of::<u32>());
-            encoded_key.extend(key.data());
-            self.position(&encoded_key)
-        };
-        Ok(keys.iter().map(position).collect())
-    }
-
-    fn position(&mut self, encoded_key: &[u8]) -> usize {
-        if let Some(position) = self.positions.get(encoded_key) {
-            return *position;
+        // Each group of the view is grouped as its representative row is.
+        let mut view_groups = Vec::new();
+        let viewed = viewed.filter(|viewed| !viewed.groups.is_empty());
+        if let Some(ViewCells { view, cells, groups }) = &viewed {
+            let rows = Vec::from_iter(groups.iter().map(|group| view.representatives[*group as usize]));
+            let ids = self.groups_of(label, &RowBatch::new(segment, &rows))?.into_vec();
+            view_groups = vec![UNSEEN; view.representatives.len()];
+            groups.iter().zip(ids).for_each(|(group, id)| view_groups[*group as usize] = id);
+            for (measure, states) in
+                measures.iter().zip(&mut self.states).filter(|(measure, _)| !measure.counts_terms())
+            {
+                absorb(states, *measure, view, cells, &view_groups);
+            }
+            self.report(rows.len())?;
         }
-        self.positions.insert(encoded_key.into(), self.states.len());
-        self.states.push(self.empty.to_vec());
-        self.new_bytes += GROUP_BYTES + encoded_key.len() + self.empty.iter().map(PartialState::bytes).sum::<usize>();
-        self.states.len() - 1
-    }
-
-    pub fn add(&mut self, position: usize, measure: usize, state: PartialState) {
-        let total = &mut self.states[position][measure];
-        let before = total.bytes();
-        total.merge(state);
-        self.new_bytes += total.bytes().saturating_sub(before);
-    }
-
-    /// Adds groups that another node has found.
-    pub fn absorb(&mut self, Groups { labels, keys, states }: Groups) -> Result<()> {
-        let keys = (!keys.is_empty()).then(|| self.converter.convert_columns(&keys)).transpose()?;
-        for (group, (label, states)) in labels.into_iter().zip(states).enumerate() {
-            let key = keys.as_ref().map_or(&[][..], |keys| keys.row(group).data());
-            let position = self.position(&[&label.to_le_bytes(), key].concat());
-            states.into_iter().enumerate().for_each(|(measure, state)| self.add(position, measure, state));
+        if has_terms {
+            self.add_terms(segment, rows, row_groups, viewed.as_ref(), view_groups)?;
         }
         Ok(())
     }
 
-    fn into_groups(self) -> (Vec<Box<[u8]>>, Vec<Vec<PartialState>>) {
-        let mut encoded_keys = vec![Box::default(); self.states.len()];
-        self.positions.into_iter().for_each(|(encoded_key, position)| encoded_keys[position] = encoded_key);
-        (encoded_keys, self.states)
+    /// Counts terms by the segment's ids, for just the groups that are present.
+    fn add_terms(
+        &mut self,
+        segment: &OpenSegment,
+        rows: &[u32],
+        mut row_groups: Vec<u32>,
+        viewed: Option<&ViewCells>,
+        mut view_groups: Vec<u32>,
+    ) -> Result<()> {
+        let mut present = Vec::new();
+        let mut places = HashMap::default();
+        for group in row_groups.iter_mut().chain(&mut view_groups).filter(|group| **group != UNSEEN) {
+            *group = *places.entry(*group).or_insert_with(|| {
+                present.push(*group as usize);
+                present.len() as u32 - 1
+            });
+        }
+        let mut sizes = vec![0; present.len()];
+        row_groups.iter().for_each(|group| sizes[*group as usize] += 1);
+        let grouped = GroupedRows { rows, groups: &row_groups, sizes: &sizes };
+        let mut bytes = 0;
+        let measures = self.aggregation.measures.iter().copied().zip(&mut self.terms);
+        for (measure, totals) in measures.filter(|(measure, _)| measure.counts_terms()) {
+            let mut states = StateColumn::of(measure, segment, self.columns.stored, &grouped)?;
+            if let Some(ViewCells { view, cells, .. }) = viewed {
+                absorb(&mut states, measure, view, cells, &view_groups);
+                states.recount(measure, segment);
+            }
+            totals.resize(self.grouper.count(), PartialState::empty(measure, self.columns));
+            for (group, state) in present.iter().zip(states.into_partials(segment.dictionary()?)) {
+                let before = totals[*group].bytes();
+                totals[*group].merge(state);
+                bytes += totals[*group].bytes().saturating_sub(before);
+            }
+        }
+        (self.watcher)(bytes)
     }
 
-    pub fn merge(&mut self, other: Self) {
-        if self.states.is_empty() {
-            *self = other;
-            return;
+    /// Tells the watcher of new memory. Adding that up takes a look at each group, so it waits for about as many rows.
+    fn report(&mut self, new_rows: usize) -> Result<()> {
+        self.unreported_rows += new_rows;
+        let mut grown = 0;
+        if self.unreported_rows >= self.grouper.count() / 8 {
+            // Each group's states are copied once more at the end.
+            let copies = self.grouper.count() * size_of::<PartialState>() * (self.states.len() + 1);
+            let bytes = self.grouper.bytes() + self.states.iter().map(StateColumn::bytes).sum::<usize>() + copies;
+            grown = bytes.saturating_sub(self.reported_bytes);
+            self.reported_bytes += grown;
+            self.unreported_rows = 0;
         }
-        let (encoded_keys, states) = other.into_groups();
-        for (encoded_key, states) in encoded_keys.iter().zip(states) {
-            let position = self.position(encoded_key);
-            self.states[position].iter_mut().zip(states).for_each(|(total, state)| total.merge(state));
-        }
+        (self.watcher)(grown)
     }
 
     pub fn finish(self) -> Result<Groups> {
-        let converter = self.converter;
-        let (encoded_keys, states) = self.into_groups();
-        let encoded_keys = encoded_keys.iter().filter_map(|encoded_key| encoded_key.split_first_chunk());
-        let parser = converter.parser();
-        Ok(Groups {
-            labels: encoded_keys.clone().map(|(label, _)| u32::from_le_bytes(*label)).collect(),
-            keys: converter.convert_rows(encoded_keys.map(|(_, key)| parser.parse(key)))?,
-            states,
-        })
+        let measures = &self.aggregation.measures;
+        let mut states = Vec::from_iter((0..self.grouper.count()).map(|_| Vec::with_capacity(measures.len())));
+        for ((measure, column), terms) in measures.iter().zip(self.states).zip(self.terms) {
+            let partials = if measure.counts_terms() { terms } else { column.into_partials(None) };
+            states.iter_mut().zip(partials).for_each(|(group, state)| group.push(state));
+        }
+        let (labels, keys) = self.grouper.finish()?;
+        Ok(Groups { labels, keys, states })
     }
+}
+
+fn absorb(states: &mut StateColumn, measure: Measure, view: &CellView, cells: &[Range<u32>], groups: &[u32]) {
+    if let Some(kept) = view.states(measure) {
+        let group_of = |entry: usize| Some(groups[view.groups[entry] as usize]).filter(|group| *group != UNSEEN);
+        states.absorb(kept, cells, |entry| Some(group_of(entry)? as usize));
+    }
+}
+
+fn stand_ins_for(values: &ArrayRef, numbering: &Mutex<ValueNumbering>, watcher: MemoryWatcher) -> Result<ArrayRef> {
+    let mut numbering = numbering.lock();
+    let before = numbering.bytes();
+    let numbers = numbering.number(values)?.into_iter().map(i64::from);
+    watcher(numbering.bytes() - before)?;
+    Ok(Arc::new(Int64Array::new(numbers.collect(), values.logical_nulls())))
+}
+
+/// Merges the groups of several shares or nodes, in their order.
+pub(super) fn merge(mut parts: Vec<Groups>, aggregation: &Aggregation, stream: &StreamDefinition) -> Result<Groups> {
+    parts.retain(|part| !part.states.is_empty());
+    if parts.len() == 1 {
+        return Ok(parts.remove(0));
+    }
+    let mut grouper = Grouper::new(&aggregation.keys, aggregation.columns(stream), aggregation.zones.is_some())?;
+    let mut totals: Vec<Vec<PartialState>> = Vec::new();
+    for Groups { labels, keys, states } in parts {
+        // Groups are numbered in the order of their first appearance.
+        for (group, states) in grouper.groups_of_values(&labels, &keys)?.into_iter().zip(states) {
+            match totals.get_mut(group as usize) {
+                Some(totals) => totals.iter_mut().zip(states).for_each(|(total, state)| total.merge(state)),
+                None => totals.push(states),
+            }
+        }
+    }
+    let (labels, keys) = grouper.finish()?;
+    Ok(Groups { labels, keys, states: totals })
 }

@@ -1,13 +1,14 @@
 //! The work that must keep pace with the writers: merging the heads, and freeing what has expired.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::install::merge;
 use super::{ROUND_EVERY, expiry, merges};
 use crate::commit::Committer;
-use crate::{Result, Stream};
+use crate::{Relation, Result, Snapshot, Stream};
 
 pub(crate) struct QuickMaintenance {
     committer: Arc<Committer>,
@@ -63,8 +64,22 @@ impl QuickMaintenance {
         let segments = || snapshot.streams().flat_map(|stream| stream.segments());
         segments().for_each(|segment| segment.trim_lookups());
         let views = segments().map(|segment| segment.derived_bytes());
-        let others = committer.memory.uncommitted_bytes() + committer.memory.continuous_bytes();
+        let shapes = trim_shapes(&snapshot, committer.memory.limit / 4);
+        let others = shapes + committer.memory.uncommitted_bytes() + committer.memory.continuous_bytes();
         committer.store.cache.set_pinned(snapshot.pinned_bytes() + views.sum::<usize>() + others);
         outcome
     }
+}
+
+/// Drops the tables' prepared shapes that have been idle for an hour, or all if they exceed a budget. Returns the size
+/// of those that are left.
+fn trim_shapes(snapshot: &Snapshot, budget: usize) -> usize {
+    let trim = |most_idle: Duration| {
+        let bytes = |relation: &Relation| match relation {
+            Relation::Table(table) => table.trim_shapes(most_idle),
+            _ => 0,
+        };
+        snapshot.relations().map(bytes).sum()
+    };
+    Some(trim(Duration::from_secs(3600))).filter(|bytes| *bytes <= budget).unwrap_or_else(|| trim(Duration::ZERO))
 }

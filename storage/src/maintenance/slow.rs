@@ -1,4 +1,4 @@
-//! The long jobs, one step at a time: merging slots, building and saving views, and reading
+//! The long jobs, one step at a time: merging slots, building views and declared indexes, saving views, and reading
 //! segments back in after a restart.
 
 use std::collections::HashSet;
@@ -118,6 +118,11 @@ impl SlowJobs {
             let staying = stream.sealed().iter().rev().filter(|segment| !merging.contains(&Arc::as_ptr(segment)));
             for segment in staying.take_while(|_| start.elapsed() < LULL) {
                 has_worked |= build_views(stream, segment)?;
+                stream
+                    .definition
+                    .constraints
+                    .indexed_columns()
+                    .try_for_each(|position| segment.keep_index(position))?;
             }
             let is_roomy = committer.store.cache.has_room(committer.memory.limit / 32);
             let at_once = if is_roomy && !is_loading { rayon::current_num_threads() } else { 1 };

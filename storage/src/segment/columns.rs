@@ -10,19 +10,26 @@ use arrow::compute::take;
 use arrow::datatypes::UInt16Type;
 
 use super::OpenSegment;
-use super::meta::Layout;
+use super::meta::{Layout, PartId};
 use crate::encoding::{array_of_floats, array_of_integers};
 use crate::file::missing_values;
-use crate::space::{POINT_BYTES, write_point};
+use crate::space::{POINT_BYTES, point_array, write_point};
 use crate::text::texts_of;
 use crate::{Column, Result, Type};
 
 impl OpenSegment {
     /// The values of some rows in the column at a position of `columns`.
     pub fn read(&self, position: usize, columns: &[Column], rows: &[u32]) -> Result<ArrayRef> {
+        match columns.get(position) {
+            Some(column) => self.read_column(position, column, rows),
+            None => self.read_stored(position, rows),
+        }
+    }
+
+    pub(super) fn read_column(&self, position: usize, column: &Column, rows: &[u32]) -> Result<ArrayRef> {
         match position < self.meta().columns.len() {
             true => self.read_stored(position, rows),
-            false => missing_values(&columns[position], rows.len()),
+            false => missing_values(column, rows.len()),
         }
     }
 
@@ -69,10 +76,20 @@ impl OpenSegment {
         })
     }
 
-    /// For a column of repetitive text: a number for each row that is the same for equal values, and a bound on those.
-    pub(crate) fn codes_of(&self, position: usize, rows: &[u32]) -> Result<Option<(Vec<u32>, usize)>> {
+    /// The parts with the codes and the values of a column of repetitive text.
+    fn coded_parts(&self, position: usize) -> Option<(&PartId, &PartId)> {
         let layout = self.meta().columns.get(position).filter(|_| Some(position) != self.meta().indexed.keywords);
-        let Some(Layout::Coded { codes, values }) = layout else { return Ok(None) };
+        if let Layout::Coded { codes, values } = layout? { Some((codes, values)) } else { None }
+    }
+
+    /// For a column of repetitive text, the value of each code but the last, which is NULL.
+    pub fn distinct_texts(&self, position: usize) -> Result<Option<&ArrayRef>> {
+        self.coded_parts(position).map(|(_, values)| self.array(*values)).transpose()
+    }
+
+    /// For a column of repetitive text: a number for each row that is the same for equal values, and a bound on those.
+    pub fn codes_of(&self, position: usize, rows: &[u32]) -> Result<Option<(Vec<u32>, usize)>> {
+        let Some((codes, values)) = self.coded_parts(position) else { return Ok(None) };
         let null = self.array(*values)?.len() as u32;
         let mut codes = self.gather::<u32>(*codes, rows)?;
         codes.iter_mut().for_each(|code| *code = null.min(*code));
@@ -80,12 +97,17 @@ impl OpenSegment {
     }
 
     /// Which of some rows are NULL in a column, if any is.
-    pub(crate) fn nulls_of(&self, position: usize, columns: &[Column], rows: &[u32]) -> Result<Option<NullBuffer>> {
-        let is_held = position < self.meta().columns.len() && Some(position) != self.meta().indexed.location;
+    pub(crate) fn nulls_of(&self, position: usize, column: &Column, rows: &[u32]) -> Result<Option<NullBuffer>> {
+        let is_location = Some(position) == self.meta().indexed.location;
         match self.meta().columns.get(position) {
+            _ if is_location && self.are_points(rows) => Ok(None),
             Some(Layout::Numbers { validity: None, .. }) => Ok(None),
-            _ if is_held => Ok(self.held(position, rows)?.logical_nulls()),
-            _ => Ok(self.read(position, columns, rows)?.logical_nulls()),
+            Some(Layout::Plain(values)) if !is_location => {
+                let nulls = self.array(*values)?.logical_nulls();
+                Ok(nulls.map(|nulls| rows.iter().map(|row| nulls.is_valid(*row as usize)).collect()))
+            }
+            Some(_) if !is_location => Ok(self.held(position, rows)?.logical_nulls()),
+            _ => Ok(self.read_column(position, column, rows)?.logical_nulls()),
         }
     }
 
@@ -118,6 +140,10 @@ impl OpenSegment {
 
     fn locations(&self, rows: &[u32]) -> Result<ArrayRef> {
         let (stored, first) = self.stored_locations()?.ok_or_else(|| self.malformed("the location column"))?;
+        if self.are_points(rows) && self.has_plain_points()? {
+            let [x, y] = self.points_of(rows)?;
+            return Ok(Arc::new(point_array(&x, &y, None)));
+        }
         let point_rows = Vec::from_iter(rows.iter().copied().filter(|row| (*row as usize) < first));
         let [x, y] = self.points_of(&point_rows)?;
         let extras = self.meta().extras.as_ref();

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::cache::{Cached, SegmentCache};
+use super::column_index::ColumnIndexes;
 use super::file::{FileReader, SegmentFile};
 use super::meta::{PartId, SegmentMeta};
 use super::part::Part;
@@ -30,6 +31,7 @@ pub(super) struct SegmentData {
     pub resident: AtomicUsize,
     backing: OnceLock<(Arc<SegmentFile>, Arc<SegmentCache>)>,
     pub is_damaged: AtomicBool,
+    pub indexes: ColumnIndexes,
 }
 
 impl SegmentData {
@@ -48,6 +50,7 @@ impl SegmentData {
             resident: resident.into(),
             backing: OnceLock::new(),
             is_damaged: false.into(),
+            indexes: ColumnIndexes::default(),
         }
     }
 
@@ -62,6 +65,11 @@ impl SegmentData {
 
     pub fn file(&self) -> Option<&Arc<SegmentFile>> {
         self.backing.get().map(|(file, _)| file)
+    }
+
+    /// Whether some more bytes fit into memory without displacing anything.
+    pub fn has_room(&self, bytes: usize) -> bool {
+        self.backing.get().is_none_or(|(_, cache)| cache.has_room(bytes))
     }
 
     /// A part, if it is in memory. This does not count as a use.

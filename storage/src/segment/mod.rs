@@ -9,13 +9,19 @@
 //! A deletion leaves the parts as they are, and marks rows in a new [`Segment`] that shares them.
 
 mod assemble;
+mod batch;
 mod build;
 mod cache;
+mod candidates;
+mod column_index;
 mod columns;
+mod condition;
 mod data;
 mod file;
+mod filter;
 mod format1;
 mod keys;
+mod matching;
 mod merge;
 mod meta;
 mod nodes;
@@ -40,11 +46,14 @@ use arrow::buffer::BooleanBuffer;
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
+pub use self::batch::{BATCH_ROWS, Expression, RowBatch};
 pub(crate) use self::build::{UnsortedRows, seal};
 pub(crate) use self::cache::SegmentCache;
+pub use self::condition::{Condition, TextTest, ValueTest};
 use self::data::SegmentData;
 pub(crate) use self::file::SegmentFile;
 pub use self::file::{open_segment_file, write_segment_file};
+pub use self::filter::Filter;
 use self::keys::KeyIndex;
 pub(crate) use self::merge::merge;
 pub(crate) use self::meta::SegmentMeta;
@@ -52,7 +61,6 @@ pub use self::open::OpenSegment;
 use self::part::Part;
 pub(crate) use self::prefetcher::prefetch;
 pub(crate) use self::quadtree::Node;
-pub use self::select::Filter;
 pub(crate) use self::select::{Matches, SearchOptions};
 pub(crate) use self::view::SegmentView;
 use self::zone_lists::ZoneLists;
@@ -168,7 +176,7 @@ impl Segment {
     }
 
     /// About the memory that a merge needs for its rows.
-    pub(crate) fn decoded_bytes(&self) -> usize {
+    pub fn decoded_bytes(&self) -> usize {
         self.meta().decoded_bytes
     }
 
@@ -177,15 +185,16 @@ impl Segment {
         self.bytes() - self.data.bytes + self.data.resident.load(Ordering::Relaxed) + self.derived_bytes()
     }
 
-    /// The memory of what the cache does not hold: views, zone lists, the index of keys and the marks of deleted rows.
+    /// The memory of what the cache does not hold: views, zone lists, key indexes and the marks of deleted rows.
     pub(crate) fn derived_bytes(&self) -> usize {
         let marks = self.deleted().map_or(0, |deleted| deleted.len() / 8);
-        self.view_bytes() + self.zone_lists.read().bytes + self.key_index.bytes() + marks
+        self.view_bytes() + self.zone_lists.read().bytes + self.key_index.bytes() + self.data.indexes.bytes() + marks
     }
 
     /// Drops the lookups that have not been used for long, and all of them once a part has left memory.
     pub(crate) fn trim_lookups(&self) {
         self.key_index.age(!self.is_in_memory());
+        self.data.indexes.age(!self.is_in_memory());
         if !self.is_in_memory() {
             *self.zone_lists.write() = ZoneLists::default();
         }

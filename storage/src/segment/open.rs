@@ -12,6 +12,7 @@ use super::file::FileReader;
 use super::meta::{PartId, PartKind};
 use super::nodes::NodePages;
 use super::quadtree::Quadtree;
+use super::terms::TextTests;
 use super::{Arrival, Part, Segment};
 use crate::encoding::{Number, Packed};
 use crate::{CommitNumber, Error, Micros, Result};
@@ -31,6 +32,7 @@ pub struct OpenSegment {
     pins: Vec<Pin>,
     pub(super) reader: FileReader,
     pub(super) node_pages: NodePages,
+    pub(super) text_tests: TextTests,
 }
 
 impl Deref for OpenSegment {
@@ -78,7 +80,13 @@ impl<T: Number> NumberSource<'_, T> {
 impl OpenSegment {
     pub(super) fn new(segment: Arc<Segment>) -> Self {
         let pins = segment.meta().parts.iter().map(|_| Pin::default()).collect();
-        Self { segment, pins, reader: FileReader::default(), node_pages: NodePages::default() }
+        Self {
+            segment,
+            pins,
+            reader: FileReader::default(),
+            node_pages: NodePages::default(),
+            text_tests: TextTests::default(),
+        }
     }
 
     pub fn segment(&self) -> &Arc<Segment> {
@@ -188,6 +196,11 @@ impl OpenSegment {
     /// How many rows, the first ones, have a point on the globe.
     pub fn point_count(&self) -> usize {
         self.meta().points
+    }
+
+    /// Whether all of some rows have a point on the globe.
+    pub(super) fn are_points(&self, rows: &[u32]) -> bool {
+        self.point_count() == self.rows() || rows.iter().all(|row| (*row as usize) < self.point_count())
     }
 
     /// The x and the y of some rows that have a point on the globe.

@@ -1,52 +1,22 @@
-//! Finds a segment's rows that match conditions on place, time and terms.
+//! Finds a segment's rows that match a filter.
 //!
-//! A walk down the quadtree collects the nodes inside the regions and the leaves on their borders, and the rarest
-//! term's postings narrow both. Only what is left is tested row by row, and only against the conditions that could
-//! still fail.
+//! A walk down the quadtree collects the nodes inside the regions and the leaves on their borders, and the shortest
+//! list that the postings or a key index give narrows both. Only what is left is tested row by row, and only against
+//! the conditions that could still fail.
 
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::Part;
 use super::meta::{Layout, PartId};
 use super::nodes::Nodes;
 use super::prefetcher::{Prefetcher, prefetch};
 use super::quadtree::{LEAF_ROWS, Node};
-use super::{OpenSegment, Segment, SegmentView};
-use crate::space::{CellRanges, Overlap, Rect, Region};
-use crate::{Micros, Result};
+use super::{Condition, Filter, OpenSegment, Part, SegmentView};
+use crate::Result;
+use crate::space::{Overlap, Rect, Region};
 
 /// With this few postings, testing the rows is cheaper than descending further.
 const FEW_POSTINGS: usize = 16;
-
-/// The conditions that the indexes answer. A row matches if it meets all of them.
-#[derive(Debug, Clone)]
-pub struct Filter {
-    pub cells: CellRanges,
-    pub times: RangeInclusive<Micros>,
-    /// Regions in longitude and latitude that the location is in.
-    pub regions: Vec<Arc<Region>>,
-    /// Terms of the keywords column.
-    pub terms: Vec<String>,
-}
-
-impl Filter {
-    /// Matches every row in some cells.
-    pub fn new(cells: CellRanges) -> Self {
-        Self { cells, times: Micros::MIN..=Micros::MAX, regions: Vec::new(), terms: Vec::new() }
-    }
-
-    /// Also requires the event time to lie in a range.
-    pub fn narrow_times(&mut self, times: RangeInclusive<Micros>) {
-        let (start, end) = times.into_inner();
-        self.times = start.max(*self.times.start())..=end.min(*self.times.end());
-    }
-
-    /// Whether a segment has any time in common with the filter.
-    pub fn may_match(&self, segment: &Segment) -> bool {
-        self.times.start().max(segment.meta().span.start()) <= self.times.end().min(segment.meta().span.end())
-    }
-}
 
 /// What matches a filter: some rows, and the cells that a view has summed up.
 #[derive(Debug, Clone, Default)]
@@ -75,6 +45,9 @@ pub(crate) struct SearchOptions<'a> {
 struct QuadtreeWalk<'a> {
     nodes: Nodes<'a>,
     regions: &'a [&'a Region],
+    /// The conditions on the location alone, and the bounds that others put on it.
+    spatial: &'a [&'a Condition],
+    bounds: Option<Rect>,
     view: Option<&'a dyn SegmentView>,
     cell_rows: usize,
     /// `columns` are prefetched for every row that may match, and `points` also for the rows on a border.
@@ -126,7 +99,9 @@ impl<'a> QuadtreeWalk<'a> {
             return Ok(());
         }
         let bounds = node.bounds();
-        let list = match self.regions.iter().fold(Overlap::Inside, |least, region| least.min(region.overlap(&bounds))) {
+        let overlap = self.bounds.map_or(Overlap::Inside, |rect| rect.overlap(&bounds));
+        let overlap = self.regions.iter().fold(overlap, |least, region| least.min(region.overlap(&bounds)));
+        let list = match self.spatial.iter().fold(overlap, |least, condition| least.min(condition.overlap(&bounds))) {
             Overlap::Outside => return Ok(()),
             Overlap::Border if node.children().is_empty() || postings.is_some() && count <= FEW_POSTINGS => {
                 self.points.fetch(&rows, postings);
@@ -177,25 +152,15 @@ fn extend(list: &mut Vec<u32>, rows: Range<u32>, postings: Option<&[u32]>) {
     }
 }
 
-/// `Vec::retain` without a branch to mispredict. The test gets a row's position in the list too.
-#[inline]
-fn keep(rows: &mut Vec<u32>, keeps: impl Fn(usize, u32) -> bool) {
-    let mut kept = 0;
-    let all = rows.as_mut_slice();
-    for position in 0..all.len() {
-        let row = all[position];
-        all[kept] = row;
-        kept += usize::from(keeps(position, row));
-    }
-    rows.truncate(kept);
-}
-
 impl OpenSegment {
     /// The matching rows.
     pub fn select(&self, filter: &Filter) -> Result<Vec<u32>> {
-        Ok(self
-            .find(filter, 0..u32::MAX, None, &SearchOptions { view: None, cell_rows: usize::MAX, columns: &[] })?
-            .rows)
+        self.select_among(filter, 0..u32::MAX)
+    }
+
+    /// The matching rows in a range.
+    pub fn select_among(&self, filter: &Filter, among: Range<u32>) -> Result<Vec<u32>> {
+        Ok(self.find(filter, among, None, &SearchOptions { view: None, cell_rows: usize::MAX, columns: &[] })?.rows)
     }
 
     /// What matches a filter among some rows, and lies in `zone` too.
@@ -213,7 +178,21 @@ impl OpenSegment {
             return Ok(Matches::default());
         };
         let regions: Vec<&Region> = filter.regions.iter().map(Arc::as_ref).chain(zone).collect();
-        let rarest = postings.first().map(Vec::as_slice);
+        let spatial = Vec::from_iter(filter.conditions.iter().filter(|condition| condition.is_spatial()));
+        // A view counts on getting all of a cell's rows.
+        let mut candidates = None;
+        if options.cell_rows == usize::MAX {
+            if among.start == 0 && zone.is_none() {
+                self.want_indexes(filter)?;
+            }
+            candidates = self.candidates(filter)?;
+        }
+        let candidates = candidates.filter(|rows| postings.first().is_none_or(|rarest| rows.len() < rarest.len()));
+        let rarest = candidates.as_ref().or(postings.first()).map(Vec::as_slice);
+        if rarest.is_some_and(<[u32]>::is_empty) {
+            return Ok(Matches::default());
+        }
+        let capacity = rarest.map_or(self.rows(), <[u32]>::len).min(4096);
         let meta = self.meta();
         let columns = options.columns.iter().filter_map(|column| match meta.columns.get(*column)? {
             Layout::Numbers { values: part, .. } | Layout::Coded { codes: part, .. } => Some(*part),
@@ -222,14 +201,16 @@ impl OpenSegment {
         let mut walk = QuadtreeWalk {
             nodes: self.nodes()?,
             regions: &regions,
+            spatial: &spatial,
+            bounds: self.coordinate_bounds(filter),
             view: options.view.map(Arc::as_ref),
             cell_rows: options.cell_rows,
             columns: self.prefetcher(columns.chain(self.is_cut_by(filter).then_some(meta.times))),
             points: self.prefetcher(meta.coordinates.into_iter()),
             in_cells: 0..0,
             within: 0..0,
-            matches: Matches { rows: Vec::with_capacity(self.rows().min(4096)), ..Matches::default() },
-            border: Vec::with_capacity(self.rows().min(4096)),
+            matches: Matches { rows: Vec::with_capacity(capacity), ..Matches::default() },
+            border: Vec::with_capacity(capacity),
         };
         let mut unindexed = Vec::new();
         for rows in self.rows_in(&filter.cells)?.into_iter().filter(|rows| !rows.is_empty()) {
@@ -245,9 +226,12 @@ impl OpenSegment {
         for rows in [&mut matches.rows, &mut border, &mut unindexed].into_iter().filter(|rows| !rows.is_empty()) {
             self.keep_live(rows);
             self.keep_in_times(rows, filter)?;
-            for others in postings.iter().skip(1) {
-                keep(rows, |_, row| others.binary_search(&row).is_ok());
+            for others in postings.iter().skip(usize::from(candidates.is_none())) {
+                rows.retain(|row| others.binary_search(row).is_ok());
             }
+        }
+        for rows in [&mut border, &mut unindexed] {
+            self.keep_meeting(rows, spatial.iter().copied())?;
         }
         for region in &regions {
             matches.border_rows = matches.border_rows.max(border.len() + unindexed.len());
@@ -259,6 +243,8 @@ impl OpenSegment {
         }
         matches.rows.extend(border);
         matches.rows.extend(unindexed);
+        self.keep_meeting(&mut matches.rows, filter.row_conditions())?;
+        self.keep_true(&mut matches.rows, filter)?;
         Ok(matches)
     }
 
@@ -266,21 +252,6 @@ impl OpenSegment {
     fn prefetcher(&self, parts: impl Iterator<Item = PartId>) -> Prefetcher {
         let packed = |id: PartId| if let Part::Packed(packed) = self.data.peek(id)? { Some(packed) } else { None };
         Prefetcher(parts.filter(|_| !self.is_small()).filter_map(packed).collect())
-    }
-
-    /// Whether a filter's time bounds leave out any of its span.
-    pub(crate) fn is_cut_by(&self, filter: &Filter) -> bool {
-        filter.times.start() > self.span().start() || filter.times.end() < self.span().end()
-    }
-
-    pub(crate) fn keep_in_times(&self, rows: &mut Vec<u32>, filter: &Filter) -> Result<()> {
-        if self.is_cut_by(filter) {
-            let times = self.times_of(rows)?;
-            let from = *filter.times.start();
-            let to = *filter.times.end();
-            keep(rows, |position, _| (times[position] >= from) & (times[position] <= to));
-        }
-        Ok(())
     }
 
     /// The rows of the nodes that meet a rectangle, looking no deeper than nodes of `node_rows`.

@@ -1,12 +1,44 @@
 //! Reads a segment's text index: each row's terms, and each term's rows.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+
+use arrow::array::BooleanBufferBuilder;
+use arrow::buffer::BooleanBuffer;
+use foldhash::HashMap;
+use parking_lot::Mutex;
 
 use super::meta::{ListParts, PartId, TextParts};
-use super::{OpenSegment, Part};
+use super::{OpenSegment, Part, TextTest};
 use crate::Result;
 use crate::text::{Dictionary, IdLists, places_of};
+
+/// The rows that pass a [`TextTest`], deleted or not.
+pub(super) struct PassingRows {
+    /// Ascending.
+    pub rows: Vec<u32>,
+    all_rows: usize,
+    bits: OnceLock<BooleanBuffer>,
+}
+
+impl PassingRows {
+    /// A bit for each of the segment's rows.
+    #[inline]
+    pub fn bits(&self) -> &BooleanBuffer {
+        self.bits.get_or_init(|| bitmap(&self.rows, self.all_rows))
+    }
+}
+
+fn bitmap(rows: &[u32], all_rows: usize) -> BooleanBuffer {
+    let mut bits = BooleanBufferBuilder::new(all_rows);
+    bits.append_n(all_rows, false);
+    rows.iter().for_each(|row| bits.set_bit(*row as usize, true));
+    bits.finish()
+}
+
+/// The outcomes of the tests that a search has made, since it needs them for each batch.
+#[derive(Default)]
+pub(super) struct TextTests(Mutex<HashMap<TextTest, Option<Arc<PassingRows>>>>);
 
 impl OpenSegment {
     /// The terms of the keywords column, if the stream has one.
@@ -73,16 +105,49 @@ impl OpenSegment {
         Ok(Some(postings))
     }
 
+    /// The rows that pass a test, or `None` if all may.
+    pub(super) fn rows_passing(&self, test: &TextTest) -> Result<Option<Arc<PassingRows>>> {
+        if let Some(known) = self.text_tests.0.lock().get(test) {
+            return Ok(known.clone());
+        }
+        let rows = match (&self.meta().text, test) {
+            (Some(text), TextTest::Term(term)) => Some(self.rows_with(text, term)?.unwrap_or_default()),
+            (Some(text), TextTest::Fragment(fragment)) => self.rows_with_fragment(text, fragment)?,
+            (None, TextTest::Term(_)) => Some(Vec::new()),
+            (None, TextTest::Fragment(_)) => None,
+        };
+        let passing = rows.map(|rows| Arc::new(PassingRows { rows, all_rows: self.rows(), bits: OnceLock::new() }));
+        self.text_tests.0.lock().insert(test.clone(), passing.clone());
+        Ok(passing)
+    }
+
+    /// The rows with a term that has a fragment in it, if the segment has postings.
+    fn rows_with_fragment(&self, text: &TextParts, fragment: &str) -> Result<Option<Vec<u32>>> {
+        let Some((_, postings)) = text.postings else { return Ok(None) };
+        let Some(dictionary) = self.dictionary()? else { return Ok(None) };
+        let rows = self.rows_of_terms(postings, &dictionary.ids_containing(fragment))?;
+        Ok(Some(bitmap(&rows, self.rows()).set_indices_u32().collect()))
+    }
+
     fn rows_with(&self, text: &TextParts, term: &str) -> Result<Option<Vec<u32>>> {
         let Some((table, postings)) = text.postings else { return self.search_rows(text, term) };
-        let Some(id) = self.find_term(text, table, term)? else { return Ok(None) };
-        let mut rows = self.lists(postings, &[id])?.ids;
-        let mut row = 0_u64;
-        for gap in &mut rows {
-            row += u64::from(*gap);
-            *gap = row as u32;
+        self.find_term(text, table, term)?.map(|id| self.rows_of_terms(postings, &[id])).transpose()
+    }
+
+    /// The postings of some terms, one after another.
+    fn rows_of_terms(&self, postings: ListParts, ids: &[u32]) -> Result<Vec<u32>> {
+        let IdLists { offsets, ids: mut rows } = self.lists(postings, ids)?;
+        for ends in offsets.windows(2) {
+            let mut row = 0_u64;
+            for gap in &mut rows[ends[0] as usize..ends[1] as usize] {
+                row += u64::from(*gap);
+                *gap = row as u32;
+            }
+            if row >= self.rows() as u64 {
+                return Err(self.malformed("a term's rows"));
+            }
         }
-        if row < self.rows() as u64 { Ok(Some(rows)) } else { Err(self.malformed("a term's rows")) }
+        Ok(rows)
     }
 
     /// A small segment has no postings.

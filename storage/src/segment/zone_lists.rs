@@ -1,13 +1,13 @@
 //! A join index: what a segment has in each zone that it has been joined with.
 //!
 //! The same zones are queried again and again with other time bounds, and most of a small zone's rows lie on its
-//! border. So a zone's matches are found once for all times, and later only filtered by time.
+//! border. So a zone's matches are found once for all times, and later only filtered.
 
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 
-use super::{Filter, Matches, OpenSegment, SearchOptions, SegmentView};
+use super::{Condition, Filter, Matches, OpenSegment, SearchOptions, SegmentView};
 use crate::space::{CellRanges, Region};
 use crate::{Micros, Result};
 
@@ -39,8 +39,15 @@ impl OpenSegment {
     /// The same as [`Self::find`] among all rows.
     pub(crate) fn find_in_zone(&self, filter: &Filter, zone: &Arc<Region>, options: &SearchOptions) -> Result<Matches> {
         let find = |filter: &Filter| self.find(filter, 0..u32::MAX, Some(zone), options);
-        let has_only_times = filter.regions.is_empty() && filter.terms.is_empty() && filter.cells == CellRanges::all();
-        if !has_only_times || self.is_small() || !self.is_in_memory() || self.has_unindexed_locations()? {
+        let is_everywhere = filter.regions.is_empty()
+            && filter.cells == CellRanges::all()
+            && !filter.conditions.iter().any(Condition::is_spatial);
+        if !is_everywhere
+            || !filter.terms.is_empty()
+            || self.is_small()
+            || !self.is_in_memory()
+            || self.has_unindexed_locations()?
+        {
             return find(filter);
         }
         let SearchOptions { view, cell_rows, .. } = *options;
@@ -82,6 +89,8 @@ impl OpenSegment {
         rows.extend_from_slice(&list.rows[inner.end..last.end.max(inner.end)]);
         self.keep_in_times(&mut rows, filter)?;
         rows.extend_from_slice(&list.rows[inner]);
+        self.keep_meeting(&mut rows, &filter.conditions)?;
+        self.keep_true(&mut rows, filter)?;
         Ok(Matches { rows, border_rows, ..list.matches.clone() })
     }
 

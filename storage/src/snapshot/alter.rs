@@ -34,6 +34,7 @@ impl Relation {
                     Arc::make_mut(&mut Arc::make_mut(table).definition);
                 roll_back(name, columns, renames, read);
                 constraints.keys.retain(|key| key.columns.iter().all(|position| *position < read.columns));
+                constraints.indexes.retain(|index| index.columns.iter().all(|position| *position < read.columns));
             }
             Self::Query(_) => {}
         }

@@ -64,6 +64,14 @@ impl Relation {
         self.constraints().map_or(&[], |constraints| &constraints.keys)
     }
 
+    /// Whether it can have a declared index on a column of some type.
+    pub fn can_index(&self, data_type: &crate::Type) -> bool {
+        match self {
+            Self::Table(_) => !data_type.is_spatial(),
+            _ => crate::rank::has_ranks(data_type) || data_type.is_text() || *data_type == crate::Type::Uuid,
+        }
+    }
+
     pub fn checks(&self) -> &[Check] {
         self.constraints().map_or(&[], |constraints| &constraints.checks)
     }

@@ -207,3 +207,8 @@ fn is_on_smaller_side(ring: &LineString, point: Vector) -> bool {
 pub fn spheroid_metres(from: Coord, to: Coord) -> f64 {
     SPHEROID.inverse(from.y, from.x, to.y, to.x)
 }
+
+#[inline]
+pub fn sphere_metres(from: Coord, to: Coord) -> f64 {
+    Vector::of(from).angle(Vector::of(to)) * SPHERE_RADIUS
+}

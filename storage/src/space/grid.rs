@@ -128,6 +128,11 @@ impl Grid {
         self.columns.last + 1
     }
 
+    pub fn bytes(&self) -> usize {
+        let bands: usize = self.bands.iter().map(|band| size_of::<Edge>() * band.capacity()).sum();
+        size_of_val(&self.cells[..]) + size_of_val(&self.borders[..]) + size_of_val(&self.sums[..]) + bands
+    }
+
     fn add_edge(&mut self, edge: &Edge) {
         let [x0, x1] = [edge.from.x, edge.to.x].map(|x| self.columns.position(x));
         let [y0, y1] = [edge.from.y, edge.to.y].map(|y| self.rows.position(y));

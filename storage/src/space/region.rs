@@ -48,11 +48,27 @@ pub struct Region {
     geometry: Option<Geometry>,
 }
 
+/// A region travels as its shape, and is prepared again.
+impl serde::Serialize for Region {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (serde_bytes::Bytes::new(&self.value), self.predicate).serialize(serializer)
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Region {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (value, predicate) = serde::Deserialize::deserialize(deserializer)?;
+        Self::new(value, predicate).map_err(serde::de::Error::custom)
+    }
+}
+
 #[derive(Debug)]
 enum Form {
     /// The region is its own bounds.
     Rect,
     Circle(Circle),
+    /// The points within a planar distance of a centre.
+    Disc(Point, f64),
     Polygons(Box<Grid>),
     /// A shape on the globe, and a circle round all that is near enough to it.
     Geography(Geography, Option<Circle>),
@@ -98,7 +114,7 @@ impl Region {
             }
             (_, Predicate::Within(distance)) => {
                 bounds = bounds.widened(distance);
-                Form::Other
+                if let Geometry::Point(centre) = &geometry { Form::Disc(*centre, distance) } else { Form::Other }
             }
             (_, Predicate::WithinMetres(metres)) => {
                 let geography = Geography::new(&geometry);
@@ -147,6 +163,16 @@ impl Region {
         (&self.value, self.predicate)
     }
 
+    /// About how much memory it takes.
+    pub fn bytes(&self) -> usize {
+        let form = match &self.form {
+            Form::Polygons(grid) => grid.bytes(),
+            Form::Geography(..) => 8 * self.value.len(),
+            _ => 0,
+        };
+        size_of::<Self>() + 2 * self.value.len() + form
+    }
+
     /// A rectangle round every point on the globe that is in the region.
     pub fn bounds(&self) -> Rect {
         self.bounds
@@ -172,6 +198,9 @@ impl Region {
                 place => place == Overlap::Inside,
             },
             Form::Circle(circle) => circle.covers(x, y),
+            Form::Disc(centre, radius) => {
+                self.bounds.covers(x, y) && Euclidean.distance(*centre, Point::new(x, y)) <= *radius
+            }
             Form::Geography(_, circle) if circle.is_some_and(|circle| !circle.covers(x, y)) => false,
             Form::Other if !self.bounds.covers(x, y) => false,
             Form::Geography(..) | Form::Other => self.holds_for(&Point::new(x, y).into()).unwrap_or(false),
@@ -248,7 +277,19 @@ impl Region {
         match &self.form {
             Form::Rect => self.bounds.overlap(rect),
             Form::Polygons(grid) => grid.overlap(rect),
-            Form::Circle(circle) => circle.overlap(rect),
+            Form::Circle(circle) => match self.bounds.overlap(rect) {
+                Overlap::Outside => Overlap::Outside,
+                _ => circle.overlap(rect),
+            },
+            Form::Disc(centre, radius) => match self.bounds.overlap(rect) {
+                Overlap::Inside => {
+                    let across = (centre.x() - rect.west).max(rect.east - centre.x());
+                    let along = (centre.y() - rect.south).max(rect.north - centre.y());
+                    // The margin absorbs rounding.
+                    if across.hypot(along) < radius * (1.0 - 1e-9) { Overlap::Inside } else { Overlap::Border }
+                }
+                overlap => overlap,
+            },
             Form::Geography(..) | Form::Other => self.bounds.overlap(rect).min(Overlap::Border),
         }
     }

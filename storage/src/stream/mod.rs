@@ -2,8 +2,8 @@
 
 mod cutoff;
 mod deletions;
+mod first_rows;
 mod keys;
-mod newest;
 mod remote;
 mod row_set;
 pub mod size_limit;
@@ -14,11 +14,17 @@ use std::sync::Arc;
 pub use self::cutoff::{ArrivalSet, Cutoff};
 pub use self::deletions::Deletion;
 pub(crate) use self::deletions::Deletions;
+pub use self::first_rows::{FirstRows, Selected};
 pub use self::keys::KeySummary;
 pub use self::remote::RemoteStream;
 pub use self::row_set::{RowSet, RowSetBuilder};
+use crate::parallel::Helpers;
 use crate::view::{Advisor, StreamViews, ViewReport};
 use crate::{CommitNumber, Filter, Micros, Segment, Slot, StreamDefinition};
+
+/// A search that looks at fewer rows is left to the calling thread. A segment costs about as much as so many more.
+const PARALLEL_ROWS: usize = 32_768;
+const SEGMENT_ROWS: usize = 256;
 
 #[derive(Debug, Clone)]
 pub struct Stream {
@@ -86,6 +92,27 @@ impl Stream {
         self.segments().filter(|segment| filter.may_match(segment)).cloned().collect()
     }
 
+    /// About how many rows a search looks at, going by the largest segment.
+    pub fn effort(&self, filter: &Filter) -> crate::Result<usize> {
+        let segments = || self.segments().filter(|segment| filter.may_match(segment));
+        let Some(largest) = segments().max_by_key(|segment| segment.rows()) else { return Ok(0) };
+        let share = largest.open().effort(filter)? as f64 / largest.rows() as f64;
+        let effort = |segment: &Arc<Segment>| match segment.is_in_memory() {
+            true => SEGMENT_ROWS + (share * segment.rows() as f64) as usize,
+            false => SEGMENT_ROWS + segment.rows(),
+        };
+        Ok(segments().map(effort).sum())
+    }
+
+    /// The threads that are worth waking for a search.
+    pub fn helpers(&self, filter: &Filter) -> crate::Result<Helpers> {
+        Ok(match self.effort(filter)? {
+            ..PARALLEL_ROWS => Helpers::None,
+            _ if filter.expressions.is_empty() => Helpers::Pool,
+            _ => Helpers::Own,
+        })
+    }
+
     /// Fails if a segment that may have rows for a filter is known to be damaged.
     pub fn check_sound(&self, filter: &Filter) -> crate::Result<()> {
         let damaged = self.sealed.iter().filter(|segment| segment.is_damaged() && filter.may_match(segment));
@@ -110,6 +137,14 @@ impl Stream {
     /// The size of the rows and indexes, in memory or not.
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// Builds the declared indexes of the segments that lack them.
+    pub fn build_indexes(&self) -> crate::Result<()> {
+        for position in self.definition.constraints.indexed_columns() {
+            Helpers::Own.map(self.sealed(), |segment| segment.keep_index(position))?;
+        }
+        Ok(())
     }
 
     pub fn views(&self) -> Vec<ViewReport> {

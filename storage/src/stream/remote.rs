@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use super::Stream;
+use super::{FirstRows, Stream};
 use crate::aggregate::{Aggregation, Groups};
 use crate::{CommitNumber, Filter, Micros, Result, Segment};
 use crate::{Fingerprint, KeyProbe, RowSet};
@@ -13,9 +13,8 @@ pub trait RemoteStream: Debug + Send + Sync {
     /// The groups of each node.
     fn aggregate(&self, aggregation: &Aggregation) -> Result<Vec<Groups>>;
 
-    /// The matching rows. `newest` gives partition columns and a count: a row that is not among that many newest of its
-    /// partition may be left out.
-    fn rows(&self, filter: &Filter, newest: Option<(&[usize], usize)>) -> Result<Vec<Arc<Segment>>>;
+    /// The matching rows. Given an order, those that are not among its first may be left out.
+    fn rows(&self, filter: &Filter, order: Option<&FirstRows>) -> Result<Vec<Arc<Segment>>>;
 
     /// The matching rows that are in a set.
     fn listed_rows(&self, filter: &Filter, rows: &Arc<RowSet>) -> Result<Vec<Arc<Segment>>>;

@@ -3,8 +3,10 @@
 //! An update deletes a row and inserts another with a new id. So two transactions conflict
 //! exactly when one deletes an id that the other already has, or both insert one key.
 
+mod by_value;
 mod index;
 mod lookups;
+mod shapes;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,10 +14,13 @@ use std::sync::Arc;
 use arrow::array::{Array, BooleanArray, RecordBatch, new_null_array};
 use arrow::compute::{concat_batches, filter_record_batch};
 use foldhash::HashSet;
+use parking_lot::Mutex;
 use rpds::RedBlackTreeMapSync;
 
+use self::by_value::SortedHashes;
 use self::index::{Entry, RowIndex};
 use self::lookups::LookupIndexes;
+use self::shapes::PreparedShapes;
 use crate::file::missing_values;
 use crate::fingerprint::{Fingerprint, duplicate_key, fingerprints_of_rows};
 use crate::{Column, CommitNumber, Error, Result, TableDefinition};
@@ -41,11 +46,15 @@ struct Chunk {
     /// Rows are numbered in the order of their insertion.
     numbers: Vec<u64>,
     bytes: usize,
+    /// What queries have had made of the rows.
+    sorted: Mutex<Vec<(usize, SortedHashes)>>,
+    prepared: Mutex<PreparedShapes>,
 }
 
 impl Chunk {
     fn new(rows: RecordBatch, ids: Vec<RowId>, numbers: Vec<u64>) -> Result<Self> {
-        Ok(Self { bytes: size_of_rows(&rows)? + 16 * ids.len(), rows, ids, numbers })
+        let bytes = size_of_rows(&rows)? + 16 * ids.len();
+        Ok(Self { bytes, rows, ids, numbers, sorted: Mutex::default(), prepared: Mutex::default() })
     }
 }
 
@@ -119,7 +128,8 @@ impl Table {
     }
 
     pub fn bytes(&self) -> usize {
-        self.chunk_bytes + size_of::<Entry>() * self.index.len()
+        let declared = size_of::<(u32, u32)>() * self.rows * self.definition.constraints.indexes.len();
+        self.chunk_bytes + size_of::<Entry>() * self.index.len() + declared
     }
 
     /// The row with one of its keys.

@@ -70,6 +70,20 @@ impl Dictionary {
         self.ids().find(HASHER.hash_one(value), |id| self.get(*id) == value).copied()
     }
 
+    /// The ids of the values that have a fragment in them, ascending.
+    pub(crate) fn ids_containing(&self, fragment: &str) -> Vec<u32> {
+        let finder = memchr::memmem::Finder::new(fragment);
+        let mut ids = Vec::new();
+        let mut start = 0;
+        while let Some(found) = finder.find(&self.text.as_bytes()[start..]).map(|offset| start + offset) {
+            let id = self.ends.partition_point(|end| *end as usize <= found);
+            let Some(end) = self.ends.get(id) else { break };
+            start = *end as usize;
+            ids.extend((found + fragment.len() <= start).then_some(id as u32));
+        }
+        ids
+    }
+
     #[inline]
     pub fn intern(&mut self, value: &str) -> u32 {
         self.find(value).unwrap_or_else(|| self.add(value))

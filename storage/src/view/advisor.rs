@@ -18,7 +18,7 @@ const HALVINGS: f64 = 6.0;
 const MAX_DEMANDS: usize = 1024;
 /// The estimated size, for each row and measure, of a view that has not been built.
 const BYTES_PER_ROW: f64 = 1.5;
-/// A stream's views may take a tenth of its size, or this much.
+/// A stream's views may take a quarter of its size, or this much.
 const MIN_STREAM_BUDGET: usize = 1 << 20;
 
 #[derive(Debug, Default)]

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::ViewDefinition;
 use super::sparse::Sparse;
-use crate::aggregate::{GroupKey, GroupedRows, Measure, StateColumn, TimeBucketing, group};
+use crate::aggregate::{Columns, GroupKey, GroupedRows, Grouper, Measure, StateColumn, TimeBucketing};
 use crate::segment::{Node, SegmentView, prefetch};
-use crate::{Column, Micros, OpenSegment, Result, Segment};
+use crate::{BATCH_ROWS, Column, Micros, OpenSegment, Result, RowBatch, Segment};
 
 /// A node gets entries only if each stands for this many rows, on average.
 const ROWS_PER_ENTRY: usize = 6;
@@ -61,26 +61,32 @@ impl CellView {
         }
         let grain = definition.grain.map(|grain| GroupKey::Time(Arc::new(Grain(grain))));
         let keys: Vec<_> = definition.columns.iter().copied().map(GroupKey::Column).chain(grain).collect();
-        let grouping = group(segment, &rows, &keys, columns)?;
+        let mut grouper = Grouper::new(&keys, Columns::stored(columns), false)?;
+        let mut groups = Vec::with_capacity(rows.len());
+        for rows in rows.chunks(BATCH_ROWS) {
+            groups.extend(grouper.groups_of(0, &RowBatch::new(segment, rows))?.into_vec());
+        }
+        let mut first_rows = vec![0; grouper.count()];
+        groups.iter().zip(&rows).rev().for_each(|(group, row)| first_rows[*group as usize] = *row);
         let mut builder = ViewBuilder {
             definition: &definition,
             segment,
             nodes: &segment.quadtree()?.nodes,
             columns,
             rows: &rows,
-            groups: &grouping.groups,
-            entry_of: vec![u32::MAX; grouping.sizes.len()],
+            groups: &groups,
+            entry_of: vec![u32::MAX; first_rows.len()],
             states: Vec::new(),
             entry_groups: Vec::new(),
             entries: Vec::new(),
         };
         builder.states = builder.fold(&GroupedRows { rows: &[], groups: &[], sizes: &[] })?;
-        if !builder.nodes.is_empty() && grouping.sizes.len() * ROWS_PER_ENTRY <= rows.len() {
+        if !builder.nodes.is_empty() && first_rows.len() * ROWS_PER_ENTRY <= rows.len() {
             builder.add(0, 0..rows.len(), &mut ChildEntries::default())?;
         }
         let ViewBuilder { mut states, mut entry_groups, entries, .. } = builder;
         let (representatives, listed) =
-            if entries.is_empty() { Default::default() } else { (grouping.first_rows, listed.to_vec()) };
+            if entries.is_empty() { Default::default() } else { (first_rows, listed.to_vec()) };
         states.iter_mut().for_each(StateColumn::shrink);
         entry_groups.shrink_to_fit();
         let entries = Sparse::new(entries);

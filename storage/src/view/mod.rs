@@ -10,6 +10,7 @@ mod sparse;
 mod trim;
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -18,11 +19,13 @@ pub(crate) use self::advisor::{Advisor, StreamViews, choose};
 pub(crate) use self::cells::CellView;
 use self::trim::Trim;
 use crate::aggregate::{Aggregation, GroupKey, Measure, TimeBucketing};
-use crate::{Micros, Segment, StreamDefinition};
+use crate::{Condition, Micros, Segment, StreamDefinition, Type};
 
 const MINUTE: Micros = 60_000_000;
 /// The lengths of time that a view may group by. Every current time zone starts its hours on a multiple of one.
-const GRAINS: [Micros; 3] = [60 * MINUTE, 15 * MINUTE, MINUTE];
+const GRAINS: [Micros; 4] = [60 * MINUTE, 15 * MINUTE, 5 * MINUTE, MINUTE];
+/// A view serves a condition on a column by grouping by it, if that has at most so many values.
+const FEW_VALUES: usize = 64;
 /// Smaller cells are read row by row. Terms and values repeat less than keys do.
 const CELL_ROWS: usize = 128;
 const BULKY_CELL_ROWS: usize = 8192;
@@ -42,9 +45,25 @@ pub(crate) struct ViewDefinition {
 }
 
 impl ViewDefinition {
-    /// The smallest view for an aggregation whose rows reach up to `latest`, if any could serve it.
-    pub fn wanted_by(aggregation: &Aggregation, latest: Micros) -> Option<Self> {
+    /// The smallest view for an aggregation whose rows reach up to `latest`, if any could serve it. `sample` shows which
+    /// columns have few values.
+    pub fn wanted_by(aggregation: &Aggregation, latest: Micros, sample: &Arc<Segment>) -> Option<Self> {
+        if aggregation.has_expressions() || aggregation.measures.iter().any(|measure| measure.keeps_values()) {
+            return None;
+        }
         let mut columns = Vec::new();
+        let mut can_be_grouped = |test: &Condition| {
+            let Condition::Value { position, column, .. } = test else { return false };
+            columns.push(*position);
+            column.data_type == Type::Bool
+                || sample
+                    .open()
+                    .distinct_texts(*position)
+                    .is_ok_and(|texts| texts.is_some_and(|texts| texts.len() <= FEW_VALUES))
+        };
+        if !aggregation.filter.row_conditions().all(|condition| condition.all_tests(&mut can_be_grouped)) {
+            return None;
+        }
         let mut grain = None;
         for key in &aggregation.keys {
             match key {
@@ -146,6 +165,7 @@ impl ViewDefinition {
             Measure::FrequentTerms => "frequent terms".to_owned(),
             Measure::Distinct(column) => format!("distinct({})", name(column)),
             Measure::Histogram(column) => format!("histogram({})", name(column)),
+            Measure::Values(column) | Measure::DistinctValues(column) => format!("values({})", name(column)),
             Measure::Count(column) => format!("count({})", name(column)),
             Measure::Sum(column) => format!("sum({})", name(column)),
             Measure::Min(column) => format!("min({})", name(column)),

@@ -15,8 +15,7 @@ use crate::fixture::*;
 
 pub fn check_aggregates(stream: &Stream, filter: &Filter, rows: &[&Row]) {
     let measures = vec![Measure::Rows, Measure::Sum(5), Measure::Max(5), Measure::Min(0), Measure::Terms];
-    let aggregation =
-        Aggregation { filter: filter.clone(), zones: None, keys: vec![GroupKey::Column(4)], measures, use_views: true };
+    let aggregation = Aggregation::new(filter.clone(), vec![GroupKey::Column(4)], measures);
     let groups = kernel::run(&aggregation, stream, &|_| Ok(())).unwrap();
     let mut expected: BTreeMap<_, Vec<&Row>> = BTreeMap::new();
     rows.iter().for_each(|row| expected.entry(row.topic).or_default().push(row));
@@ -72,7 +71,7 @@ fn zones_that_are_asked_about_again_match_a_plain_loop() {
         let expected: BTreeMap<_, _> = zones.iter().map(count).filter(|(_, count)| *count > 0).collect();
         let zones = Some(zones.to_vec());
         let measures = vec![Measure::Rows];
-        let aggregation = Aggregation { filter, zones, keys: Vec::new(), measures, use_views: true };
+        let aggregation = Aggregation { zones, ..Aggregation::new(filter, Vec::new(), measures) };
         let groups = kernel::run(&aggregation, &stream(&database), &|_| Ok(())).unwrap();
         let counts =
             groups.states.iter().map(|states| if let PartialState::Count(count) = states[0] { count } else { 0 });

@@ -30,13 +30,7 @@ fn fill_hour(database: &Database, random: &mut StdRng, all: &mut Vec<Row>, hour:
 }
 
 fn count_by(keys: Vec<GroupKey>) -> Aggregation {
-    Aggregation {
-        filter: Filter::new(CellRanges::all()),
-        zones: None,
-        keys,
-        measures: vec![Measure::Rows],
-        use_views: true,
-    }
+    Aggregation::new(Filter::new(CellRanges::all()), keys, vec![Measure::Rows])
 }
 
 #[test]
@@ -160,8 +154,9 @@ fn slots_widen_with_age_and_take_late_rows() {
     create_stream(&database);
     (0..8).for_each(|hour| fill_hour(&database, &mut random, &mut all, hour, 4100));
     for (now, hours) in [(8, vec![1; 8]), (21, vec![2, 2, 1, 1, 1, 1]), (36, vec![4, 2, 2]), (72, vec![8])] {
-        set_clock(&database, now * HOUR);
+        // If the slots were merged first, these would be too few to be merged in.
         fill_hour(&database, &mut random, &mut all, 0, 4100);
+        set_clock(&database, now * HOUR);
         database.checkpoint().unwrap();
         let stream = stream(&database);
         let slots: BTreeSet<_> = stream.segments().map(|segment| stream.slot_of(segment, now * HOUR)).collect();

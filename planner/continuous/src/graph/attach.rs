@@ -226,7 +226,7 @@ impl Graph {
                     )?));
                 }
                 let only_grows = source.time_window.from.is_none() && sampling.is_none();
-                (NodeBody::Stream(source), ChangeProperties { only_grows, ..changing })
+                (NodeBody::Stream(Box::new(source)), ChangeProperties { only_grows, ..changing })
             }
             (Operation::Table(table, width), _) => match self.snapshot.with_id(table.id) {
                 Some(Relation::Table(found)) => {
@@ -388,7 +388,15 @@ impl Graph {
                         Ok(())
                     }
                 };
-                for (segment, rows) in stream.newest(&filter, &key.partition, largest, &watch)?.into_iter().rev() {
+                for (segment, rows) in stream
+                    .first_rows(
+                        &filter,
+                        &stardb_storage::FirstRows::newest(&stream.definition, &key.partition, largest),
+                        &watch,
+                    )?
+                    .into_iter()
+                    .rev()
+                {
                     let (rows, stamps) = source.stamped(stream, &segment.open(), &rows)?;
                     window.load(&rows, &stamps)?;
                     if window.bytes() > max_bytes {

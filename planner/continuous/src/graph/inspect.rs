@@ -36,7 +36,7 @@ impl Graph {
     fn window_rows(&self, source: &Source) -> Result<u64> {
         let filter = source.filter_at(self.time);
         let measures = vec![Measure::Rows];
-        let count = Aggregation { filter, zones: None, keys: Vec::new(), measures, use_views: true };
+        let count = Aggregation::new(filter, Vec::new(), measures);
         let groups = stardb_storage::kernel::run(&count, self.stream(source.stream)?, &|_| Ok(()))?;
         Ok(groups
             .states

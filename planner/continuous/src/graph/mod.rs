@@ -41,7 +41,7 @@ pub(super) type NodeId = u32;
 type Users = IndexSet<ObjectId, RandomState>;
 
 enum NodeBody {
-    Stream(Source),
+    Stream(Box<Source>),
     Store(Box<RowWindowStore>),
     /// A table, and how many of its columns the node gives.
     Table(Arc<Table>, usize),

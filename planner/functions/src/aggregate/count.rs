@@ -40,6 +40,7 @@ impl Aggregate for Count {
             PartialState::Count(count) => *count,
             PartialState::ExactSum(sum) => sum.count,
             PartialState::FloatSum(sum) => sum.count,
+            PartialState::DistinctValues(values) => values.count() as u64,
             other => return Err(unexpected(other)),
         };
         Ok(Value::Int(count as i64))

@@ -142,6 +142,11 @@ impl Types {
         if matches!(self.input, Type::Numeric(_)) {
             return Ok(BigDecimal::new(digits.into(), self.scale()).into());
         }
+        if let Ok(integer) = i64::try_from(digits)
+            && !matches!(self.output, Type::Numeric(_))
+        {
+            return Value::Int(integer).fit(&self.output);
+        }
         let integer = if self.output.is_number() { &self.output } else { &Type::Int8 };
         Value::from(BigDecimal::from(digits)).cast(&Type::NUMERIC, integer, Coercion::Assignment, &Default::default())
     }

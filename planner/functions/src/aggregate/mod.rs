@@ -9,6 +9,7 @@
 mod count;
 mod count_min;
 mod distinct;
+pub mod exact_percentile;
 mod exact_sum;
 mod extreme;
 mod float_sums;
@@ -42,7 +43,7 @@ pub use self::udf::udf;
 use self::variance::Variance;
 pub use self::window::windowed;
 
-/// The registry. [`topk::TopK`] and [`percentile::ApproxPercentile`] take constants too, so the binder makes those.
+/// The registry. TopK and the percentiles take constants too, so the binder makes those.
 static AGGREGATES: LazyLock<Vec<Arc<dyn Aggregate>>> = LazyLock::new(|| {
     vec![
         Arc::new(ApproxCountDistinct),

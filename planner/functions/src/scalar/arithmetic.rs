@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Float64Array};
+use arrow::array::{Array, ArrayRef, AsArray, Float64Array};
+use arrow::buffer::NullBuffer;
 use arrow::compute::kernels::numeric as kernels;
 use arrow::datatypes::Float64Type;
 use arrow::error::ArrowError;
 use bigdecimal::{BigDecimal, Zero};
+use multiversion::multiversion;
 use stardb_storage::{MAX_NUMERIC_DIGITS, Type};
 use stardb_types::value::{Value, numeric};
 use stardb_types::{Code, Error, Result, bail};
@@ -20,13 +22,18 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     integers(functions, "-", i64::checked_sub, kernels::sub);
     integers(functions, "*", i64::checked_mul, kernels::mul);
     integers(functions, "/", i64::checked_div, kernels::div);
-    floats(functions, "+", |a, b| checked(a + b, a, b, false));
-    floats(functions, "-", |a, b| checked(a - b, a, b, false));
-    floats(functions, "*", |a, b| checked(a * b, a, b, a != 0.0 && b != 0.0));
-    floats(functions, "/", |a, b| match b == 0.0 && !a.is_nan() {
-        true => Err(division_by_zero()),
-        false => checked(a / b, a, b, a != 0.0 && b.is_finite()),
-    });
+    floats(functions, "+", |a, b| a + b, |a, b| checked(a + b, a, b, false));
+    floats(functions, "-", |a, b| a - b, |a, b| checked(a - b, a, b, false));
+    floats(functions, "*", |a, b| a * b, |a, b| checked(a * b, a, b, a != 0.0 && b != 0.0));
+    floats(
+        functions,
+        "/",
+        |a, b| a / b,
+        |a, b| match b == 0.0 && !a.is_nan() {
+            true => Err(division_by_zero()),
+            false => checked(a / b, a, b, a != 0.0 && b.is_finite()),
+        },
+    );
 
     let decimals = "numeric, numeric -> numeric";
     functions.add("+", decimals, |args| Ok((args[0].numeric() + args[1].numeric()).into())).returning(widest_scale);
@@ -91,12 +98,19 @@ fn integers(
 fn floats(
     functions: &mut FunctionRegistry,
     name: &'static str,
+    unchecked: impl Fn(f64, f64) -> f64 + Copy + Send + Sync + 'static,
     operation: impl Fn(f64, f64) -> Result<f64> + Copy + Send + Sync + 'static,
 ) {
     let body = move |args: &crate::function::Args| Ok(operation(args[0].float(), args[1].float())?.into());
     functions.add(name, "float8, float8 -> float8", body).kernel(move |columns, rows| {
         let (left, right) = (columns[0].to_array(rows)?, columns[1].to_array(rows)?);
         let (left, right) = (left.as_primitive::<Float64Type>(), right.as_primitive::<Float64Type>());
+        if let Some(values) = ordinary_results(left.values(), right.values(), unchecked) {
+            return Ok(Some(Arc::new(Float64Array::new(
+                values.into(),
+                NullBuffer::union(left.nulls(), right.nulls()),
+            ))));
+        }
         let result: Option<Float64Array> =
             arrow::compute::try_binary(left, right, |a, b| operation(a, b).map_err(|_| ArrowError::DivideByZero)).ok();
         Ok(result.map(|result| Arc::new(result) as ArrayRef))
@@ -104,6 +118,18 @@ fn floats(
     for signature in ["float4, float4 -> float4", "float4, float8 -> float8", "float8, float4 -> float8"] {
         functions.add(name, signature, body);
     }
+}
+
+/// The results of an operation, if none of them needs a closer look: all are finite, and zero only beside a zero.
+#[multiversion(targets = "simd")]
+fn ordinary_results(left: &[f64], right: &[f64], operation: impl Fn(f64, f64) -> f64) -> Option<Vec<f64>> {
+    let mut results = vec![0.0; left.len()];
+    let mut are_ordinary = true;
+    for ((result, a), b) in results.iter_mut().zip(left).zip(right) {
+        *result = operation(*a, *b);
+        are_ordinary &= result.is_finite() & ((*result != 0.0) | (*a == 0.0) | (*b == 0.0));
+    }
+    are_ordinary.then_some(results)
 }
 
 /// Checks a float result. It is an error if finite operands gave infinity, or if it is zero and `cannot_be_zero` is

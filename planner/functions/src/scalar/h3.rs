@@ -1,11 +1,18 @@
 //! H3 cells under the names of the h3 and h3_postgis extensions. A cell is its index as text.
 
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, StringArray};
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::ColumnarValue;
 use geo::{Geometry, LineString, Point, Polygon};
 use h3o::{CellIndex, LatLng, Resolution};
 use stardb_storage::space::{Shape, WGS84};
 use stardb_types::value::Value;
 use stardb_types::{Code, Error, Result, bail};
 
+use super::h3_cells::h3_cells;
+use super::points::Points;
 use super::postgis::value;
 use crate::function::{Args, FunctionRegistry};
 
@@ -36,24 +43,34 @@ fn cells(count: u64, cells: impl Iterator<Item = CellIndex>) -> Result<Value<'st
     Ok(cells.map(|cell| cell.to_string()).collect())
 }
 
+fn cells_of_points(columns: &[ColumnarValue], rows: usize) -> Result<Option<ArrayRef>> {
+    let [points, ColumnarValue::Scalar(ScalarValue::Int32(Some(resolution)))] = columns else { return Ok(None) };
+    let Some(Points { x, y, nulls }) = Points::of(points, rows) else { return Ok(None) };
+    let Some(cells) = h3_cells(&x, &y, *resolution) else { return Ok(None) };
+    let (offsets, text, _) = StringArray::from_iter_values(cells.iter().map(CellIndex::to_string)).into_parts();
+    Ok(Some(Arc::new(StringArray::try_new(offsets, text, nulls)?)))
+}
+
 pub(super) fn register(functions: &mut FunctionRegistry) {
     for (kind, centre, boundary) in [
         ("geometry", "h3_cell_to_geometry", "h3_cell_to_boundary_geometry"),
         ("geography", "h3_cell_to_geography", "h3_cell_to_boundary_geography"),
     ] {
         for name in ["h3_latlng_to_cell", "h3_lat_lng_to_cell"] {
-            functions.add(name, &format!("{kind}, int4 -> text"), |args| {
-                let shape = args.shape(0)?;
-                Shape::check_srids(shape.effective_srid(), WGS84)?;
-                let Geometry::Point(point) = shape.geometry else {
-                    bail!(InvalidParameterValue, "only a point has an H3 cell")
-                };
-                Ok(LatLng::new(point.y(), point.x())
-                    .map_err(invalid)?
-                    .to_cell(resolution(args[1].int())?)
-                    .to_string()
-                    .into())
-            });
+            functions
+                .add(name, &format!("{kind}, int4 -> text"), |args| {
+                    let shape = args.shape(0)?;
+                    Shape::check_srids(shape.effective_srid(), WGS84)?;
+                    let Geometry::Point(point) = shape.geometry else {
+                        bail!(InvalidParameterValue, "only a point has an H3 cell")
+                    };
+                    Ok(LatLng::new(point.y(), point.x())
+                        .map_err(invalid)?
+                        .to_cell(resolution(args[1].int())?)
+                        .to_string()
+                        .into())
+                })
+                .kernel(cells_of_points);
         }
         let lon_lat = |point: &LatLng| (point.lng(), point.lat());
         functions.add(centre, &format!("text -> {kind}"), move |args| {

@@ -207,14 +207,14 @@ fn has_key(json: Json, key: &Value) -> bool {
         || json.elements().unwrap_or_else(|| vec![json]).iter().any(|element| element.source() == quoted)
 }
 
-pub(super) fn object(members: impl Iterator<Item = (String, String)>, colon: &str) -> String {
+pub(super) fn object(members: impl Iterator<Item = (impl AsRef<str>, String)>, colon: &str) -> String {
     format!(
         "{{{}}}",
-        members.map(|(name, value)| format!("{}{colon}{value}", quote(&name))).collect::<Vec<_>>().join(", ")
+        members.map(|(name, value)| format!("{}{colon}{value}", quote(name.as_ref()))).collect::<Vec<_>>().join(", ")
     )
 }
 
-fn rebuilt(members: impl Iterator<Item = (String, impl ToString)>) -> Result<Value<'static>> {
+fn rebuilt(members: impl Iterator<Item = (impl AsRef<str>, impl ToString)>) -> Result<Value<'static>> {
     Ok(normalised(&object(members.map(|(name, value)| (name, value.to_string())), ":"))?.into())
 }
 
@@ -244,7 +244,7 @@ fn key(value: &Value, data_type: &Type, args: &Args) -> Result<String> {
         (_, Type::Array(_) | Type::Record(_) | Type::Json | Type::Jsonb) => {
             bail!(InvalidParameterValue, "key value must be scalar, not array, composite, or json")
         }
-        _ => Ok(Json::parse(&value.to_json(data_type, Some(&args.locale()))?)?.unquoted()?.unwrap_or_default()),
+        _ => Ok(Json::parse(&value.to_json(data_type, Some(&args.locale()))?)?.unquoted()?.unwrap_or_default().into()),
     }
 }
 

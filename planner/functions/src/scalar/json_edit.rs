@@ -60,7 +60,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
             .returns_set()
             .returning(pairs);
         functions
-            .add(each_text, &signature, |args| members(args, |value| value.unquoted()))
+            .add(each_text, &signature, |args| members(args, |value| Ok(value.unquoted()?.map(String::from))))
             .returns_set()
             .returning(|_, _| pairs_of(Type::Text));
         let populated = |args: &Args, json: Json| match &args.types[0] {
@@ -149,7 +149,7 @@ fn edited(json: Json, path: &[Value], step: usize, edit: Edit) -> Result<String>
         Edit::Delete => Ok(None),
     };
     if let Some(members) = json.members() {
-        let new = json.member(first).map_or(Ok(created), changed)?.map(|value| (first.to_string(), value));
+        let new = json.member(first).map_or(Ok(created), changed)?.map(|value| (first.clone(), value));
         let kept = members
             .into_iter()
             .filter(|(name, _)| name != first)

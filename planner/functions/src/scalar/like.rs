@@ -1,7 +1,39 @@
 //! LIKE and SIMILAR TO.
 
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, StringArray};
+use arrow::compute::{ilike, like, not};
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::ColumnarValue;
 use stardb_storage::interrupt;
 use stardb_types::{Code, Result, bail};
+
+/// Arrow compiles a longer pattern to much memory.
+const MAX_COMPILED_BYTES: usize = 500;
+
+/// Matches a column with a constant pattern.
+pub(super) fn match_column(columns: &[ColumnarValue], ignores_case: bool, is_wanted: bool) -> Result<Option<ArrayRef>> {
+    let [texts, ColumnarValue::Scalar(ScalarValue::Utf8(Some(pattern)))] = columns else { return Ok(None) };
+    // Arrow takes a last backslash, which is an error.
+    if pattern.len() > MAX_COMPILED_BYTES || pattern.ends_with('\\') {
+        return Ok(None);
+    }
+    let ColumnarValue::Array(texts) = texts else { return Ok(None) };
+    let matches = if ignores_case { ilike } else { like }(texts, &StringArray::new_scalar(pattern))?;
+    Ok(Some(Arc::new(if is_wanted { matches } else { not(&matches)? })))
+}
+
+/// The longest run of ASCII letters and digits, in lower case, that some term of every text LIKE a pattern has in it.
+pub fn term_fragment(pattern: &str) -> Option<String> {
+    let fragments = pattern.split_inclusive(|character: char| !character.is_ascii_alphanumeric()).map(|run| {
+        let fragment = run.trim_end_matches(|character: char| !character.is_ascii_alphanumeric());
+        let is_closed = run[fragment.len()..].chars().all(|next| next.is_ascii() && !matches!(next, '%' | '_' | '\\'));
+        // A mark may follow, and make another letter of the last one.
+        if is_closed { fragment } else { &fragment[..fragment.len().saturating_sub(1)] }
+    });
+    fragments.max_by_key(|fragment| fragment.len()).filter(|longest| longest.len() >= 2).map(str::to_ascii_lowercase)
+}
 
 fn escape_character(escape: &str) -> Result<Option<char>> {
     if escape.chars().count() > 1 {
@@ -104,7 +136,6 @@ pub(super) fn of_similar(pattern: &str, escape: &str) -> Result<String> {
 
 #[cfg(test)]
 mod tests {
-    use arrow::array::StringArray;
     use rand::prelude::*;
 
     use super::*;

@@ -1,32 +1,43 @@
 //! PostGIS's distances, areas, lengths and centroids: planar on geometry, and in metres on geography.
 
 use geo::{Area, Centroid, Coord, CoordsIter, Distance, Euclidean, GeodesicArea, Geometry, LineString, Point, Polygon};
-use stardb_storage::space::{Earth, Geography, Shape, WGS84, read_point, spheroid_metres};
+use stardb_storage::space::{Earth, Geography, Shape, WGS84, read_point, sphere_metres, spheroid_metres};
 use stardb_types::Result;
 use stardb_types::value::Value;
 
+use super::points;
 use super::postgis::bounds;
 use crate::function::{Args, FunctionRegistry};
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
     for name in ["st_distance", "<->"] {
-        functions.add(name, "geometry, geometry -> float8", |args| {
-            if let (Some(first), Some(second)) = (read_point(args[0].bytes()), read_point(args[1].bytes())) {
-                return Ok(Some(Euclidean.distance(Point::from(first), Point::from(second)))
-                    .filter(|distance| !distance.is_nan())
-                    .into());
-            }
-            Ok(both(args)?.map(|(first, second)| Euclidean.distance(&first, &second)).into())
-        });
+        functions
+            .add(name, "geometry, geometry -> float8", |args| {
+                if let (Some(first), Some(second)) = (read_point(args[0].bytes()), read_point(args[1].bytes())) {
+                    return Ok(Some(Euclidean.distance(Point::from(first), Point::from(second)))
+                        .filter(|distance| !distance.is_nan())
+                        .into());
+                }
+                Ok(both(args)?.map(|(first, second)| Euclidean.distance(&first, &second)).into())
+            })
+            .kernel(points::distance(|from, to| Euclidean.distance(from, to)));
     }
     // PostGIS rounds to 10 nm, so that equal distances compare equal.
-    let rounded = |metres: Option<f64>| Ok(metres.map(|metres| (metres * 1e8).round() / 1e8).into());
-    functions.add("st_distance", "geography, geography, bool? -> float8", move |args| {
-        rounded(metres(args, if args.get(2).is_none_or(Value::bool) { Earth::Spheroid } else { Earth::Sphere })?)
-    });
+    let rounded = |metres: f64| (metres * 1e8).round() / 1e8;
     functions
-        .add("st_distancesphere", "geometry, geometry -> float8", move |args| rounded(metres(args, Earth::Sphere)?));
-    functions.add("<->", "geography, geography -> float8", |args| Ok(metres(args, Earth::Sphere)?.into()));
+        .add("st_distance", "geography, geography, bool? -> float8", move |args| {
+            let earth = if args.get(2).is_none_or(Value::bool) { Earth::Spheroid } else { Earth::Sphere };
+            Ok(metres(args, earth)?.map(rounded).into())
+        })
+        .kernel(points::distance(move |from, to| rounded(spheroid_metres(from, to))));
+    functions
+        .add("st_distancesphere", "geometry, geometry -> float8", move |args| {
+            Ok(metres(args, Earth::Sphere)?.map(rounded).into())
+        })
+        .kernel(points::distance(move |from, to| rounded(sphere_metres(from, to))));
+    functions
+        .add("<->", "geography, geography -> float8", |args| Ok(metres(args, Earth::Sphere)?.into()))
+        .kernel(points::distance(sphere_metres));
     functions.add("st_disjoint", "geometry, geometry -> bool", |args| {
         Ok(both(args)?.is_none_or(|(first, second)| !geo::Intersects::intersects(&first, &second)).into())
     });
@@ -67,6 +78,9 @@ fn metres(args: &Args, earth: Earth) -> Result<Option<f64>> {
     Shape::check_srids(args.shape(0)?.effective_srid(), WGS84)?;
     Ok(both(args)?.and_then(|pair| match (pair, earth) {
         ((Geometry::Point(from), Geometry::Point(to)), Earth::Spheroid) => Some(spheroid_metres(from.0, to.0)),
+        ((Geometry::Point(from), Geometry::Point(to)), Earth::Sphere) => {
+            Some(sphere_metres(from.0, to.0)).filter(|metres| !metres.is_nan())
+        }
         ((from, to), _) => Geography::new(&from).distance(&Geography::new(&to), earth),
     }))
 }

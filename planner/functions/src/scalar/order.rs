@@ -226,9 +226,7 @@ pub(super) fn quantified(
 fn ordered_sets(functions: &mut FunctionRegistry) {
     for (fractions, suffix) in [("float8", ""), ("float8[]", "[]")] {
         functions.add("percentile_disc of", &format!("same[], {fractions} -> same{suffix}"), |args| {
-            percentiles(args, |sorted, fraction| {
-                Ok(sorted[((fraction * sorted.len() as f64).ceil() as usize).saturating_sub(1)].clone())
-            })
+            percentiles(args, |sorted, fraction| Ok(sorted[discrete_place(fraction, sorted.len())].clone()))
         });
         for name in ["float8", "interval"] {
             functions.add("percentile_cont of", &format!("{name}[], {fractions} -> {name}{suffix}"), |args| {
@@ -260,7 +258,11 @@ fn ordered_sets(functions: &mut FunctionRegistry) {
     }
 }
 
-fn interpolated(sorted: &[Value<'static>], fraction: f64) -> Result<Value<'static>> {
+pub(crate) fn discrete_place(fraction: f64, count: usize) -> usize {
+    ((fraction * count as f64).ceil() as usize).saturating_sub(1)
+}
+
+pub(crate) fn interpolated(sorted: &[Value<'static>], fraction: f64) -> Result<Value<'static>> {
     let place = fraction * (sorted.len() as f64 - 1.0);
     Ok(match (&sorted[place.floor() as usize], &sorted[place.ceil() as usize]) {
         (low, high) if low == high => low.clone(),

@@ -32,14 +32,16 @@ pub(super) fn real_bounds(geometry: &Geometry) -> Option<Rect> {
     })
 }
 
-/// A rectangle that holds every point that `&&` says overlaps a value.
-pub fn loose_bounds(value: &[u8]) -> Result<Vec<u8>> {
-    let rect = real_bounds(&Shape::decode(value)?.geometry).unwrap_or(Rect::around([(0.0, 0.0)]));
-    let rect = Rect::around(
-        [(rect.west, rect.south), (rect.east, rect.north)].map(|(x, y)| (x.clamp(-1e30, 1e30), y.clamp(-1e30, 1e30))),
-    );
-    let largest = [rect.west, rect.south, rect.east, rect.north].into_iter().map(f64::abs).fold(1.0, f64::max);
-    Ok(Shape::new(rectangle(&rect.widened(largest * 1e-6)), WGS84).encode())
+/// The rectangle of just the points that `&&` says overlap a value, unless the value is empty or huge.
+pub fn overlapping_points(value: &[u8]) -> Option<Vec<u8>> {
+    let Rect { west, south, east, north } = real_bounds(&Shape::decode(value).ok()?.geometry)?;
+    // A point's own bounds are rounded outward too, so it overlaps from just after the real before each side.
+    let low = |side: f64| f64::from((side as f32).next_down()).next_up();
+    let rect = Rect { west: low(west), south: low(south), east: -low(-east), north: -low(-north) };
+    [west, south, east, north]
+        .iter()
+        .all(|side| side.abs() < 1e30)
+        .then(|| Shape::new(rectangle(&rect), WGS84).encode())
 }
 
 pub(super) fn srid_argument(args: &Args, position: usize, otherwise: i32) -> i32 {
@@ -96,11 +98,13 @@ fn input_and_output(functions: &mut FunctionRegistry) {
 }
 
 fn accessors(functions: &mut FunctionRegistry) {
-    for (name, of) in [("st_x", Point::x as fn(Point) -> f64), ("st_y", Point::y)] {
-        functions.add(name, "geometry -> float8", move |args| match args.shape(0)?.geometry {
-            Geometry::Point(point) => Ok((!(point.x().is_nan() && point.y().is_nan())).then(|| of(point)).into()),
-            _ => bail!(InvalidParameterValue, "the argument of {name} must be a point"),
-        });
+    for (axis, (name, of)) in [("st_x", Point::x as fn(Point) -> f64), ("st_y", Point::y)].into_iter().enumerate() {
+        functions
+            .add(name, "geometry -> float8", move |args| match args.shape(0)?.geometry {
+                Geometry::Point(point) => Ok((!(point.x().is_nan() && point.y().is_nan())).then(|| of(point)).into()),
+                _ => bail!(InvalidParameterValue, "the argument of {name} must be a point"),
+            })
+            .kernel(super::points::coordinate(axis));
     }
     type Side = fn(Rect) -> f64;
     let sides: [(&str, Side); 4] = [

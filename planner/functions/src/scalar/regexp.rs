@@ -42,9 +42,10 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         };
         let operator =
             functions.add(name, "text, text -> bool", move |args| holds(&args[0], &args[1]).map(Value::Bool));
-        if !is_like {
-            operator.kernel(move |columns, _| match_column(columns, flags, is_wanted));
-        }
+        operator.kernel(move |columns, _| match is_like {
+            true => like::match_column(columns, !flags.is_empty(), is_wanted),
+            false => match_column(columns, flags, is_wanted),
+        });
         for (name, settling) in [(any, true), (all, false)] {
             functions
                 .add(name, "text, text[] -> bool", move |args| {

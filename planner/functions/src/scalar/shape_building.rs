@@ -57,15 +57,18 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         )
     });
     functions.add("st_transform", "geometry, int4 -> geometry", transform);
-    functions.add("st_snaptogrid", "geometry, float8, float8? -> geometry", |args| {
-        let shape = args.shape(0)?;
-        let width = args[1].float();
-        let snap =
-            |value: f64, size: f64| if size > 0.0 { (value / size).round_ties_even() * size + 0.0 } else { value };
-        let height = args.get(2).map_or(width, Value::float);
-        let snapped = shape.geometry.map_coords(|point| Coord { x: snap(point.x, width), y: snap(point.y, height) });
-        Ok(without_collapsed(Shape { geometry: snapped, ..shape }).encode().into())
-    });
+    functions
+        .add("st_snaptogrid", "geometry, float8, float8? -> geometry", |args| {
+            let shape = args.shape(0)?;
+            let width = args[1].float();
+            let snap =
+                |value: f64, size: f64| if size > 0.0 { (value / size).round_ties_even() * size + 0.0 } else { value };
+            let height = args.get(2).map_or(width, Value::float);
+            let snapped =
+                shape.geometry.map_coords(|point| Coord { x: snap(point.x, width), y: snap(point.y, height) });
+            Ok(without_collapsed(Shape { geometry: snapped, ..shape }).encode().into())
+        })
+        .kernel(super::points::snapped);
     functions.add("st_makevalid", "geometry -> geometry", |args| {
         let shape = args.shape(0)?;
         match &shape.geometry {

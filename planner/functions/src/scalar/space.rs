@@ -3,8 +3,8 @@
 
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, LargeBinaryArray};
-use arrow::buffer::{NullBuffer, OffsetBuffer};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
+use arrow::buffer::NullBuffer;
 use arrow::datatypes::Float64Type;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{ColumnarValue, Expr};
@@ -12,14 +12,14 @@ use geo::{MultiPolygon, Point};
 use hashbrown::HashTable;
 use parking_lot::Mutex;
 use stardb_storage::Type;
-use stardb_storage::space::{Circle, POINT_BYTES, Predicate, Rect, Region, Shape, WGS84, read_point, write_point};
+use stardb_storage::space::{Circle, Predicate, Rect, Region, Shape, WGS84, point_array, read_point};
 use stardb_types::value::{Value, geometry};
 use stardb_types::{Error, Result, bail};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::function::{Args, Call, FunctionRegistry};
 
-const CACHE_BYTES: usize = 24 << 20;
+const CACHE_BYTES: usize = 64 << 20;
 const HASHED_BYTES: usize = 512;
 
 /// PostGIS takes geographies that are nearer than this to touch.
@@ -44,10 +44,11 @@ pub fn prepared(value: &[u8], predicate: Predicate) -> Result<Arc<Region>> {
     let region = Arc::new(Region::new(value, predicate)?);
     let (regions, bytes) = &mut *CACHE.lock();
     if *bytes > CACHE_BYTES {
-        *regions = HashTable::new();
-        *bytes = 0;
+        // Dropping some at random keeps most of a set of shapes that is a little too large.
+        regions.retain(|_| rand::random_ratio(7, 8));
+        *bytes = regions.iter().map(|known| known.bytes()).sum();
     }
-    *bytes += 32 * value.len();
+    *bytes += region.bytes();
     regions
         .entry(hash(value), |known| known.source().0 == value, |known| hash(known.source().0))
         .insert(region.clone());
@@ -184,18 +185,12 @@ fn inside_constant(columns: &[ColumnarValue], _: usize) -> Result<Option<ArrayRe
     Ok(Some(Arc::new(covered.collect::<Result<BooleanArray, _>>()?)))
 }
 
-fn lon_lat_points(columns: &[ColumnarValue], rows: usize) -> Result<Option<ArrayRef>> {
+fn lon_lat_points(columns: &[ColumnarValue], _: usize) -> Result<Option<ArrayRef>> {
     let [ColumnarValue::Array(x), ColumnarValue::Array(y), ColumnarValue::Scalar(ScalarValue::Int32(Some(WGS84)))] =
         columns
     else {
         return Ok(None);
     };
-    let coordinates = x.as_primitive::<Float64Type>().values().iter().zip(y.as_primitive::<Float64Type>().values());
-    let points: Vec<_> = coordinates.map(|(x, y)| write_point(*x, *y)).collect();
-    let offsets = OffsetBuffer::from_repeated_length(POINT_BYTES, rows);
-    Ok(Some(Arc::new(LargeBinaryArray::new(
-        offsets,
-        points.into_flattened().into(),
-        NullBuffer::union(x.nulls(), y.nulls()),
-    ))))
+    let [xs, ys] = [x, y].map(|axis| axis.as_primitive::<Float64Type>().values());
+    Ok(Some(Arc::new(point_array(xs, ys, NullBuffer::union(x.nulls(), y.nulls())))))
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use datafusion::common::Column;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{AggregateUDF, Cast, Expr, Operator, SortExpr, lit};
+use stardb_functions::aggregate::exact_percentile::ExactPercentile;
 use stardb_functions::aggregate::percentile::{ApproxPercentile, PERCENTILE};
 use stardb_functions::aggregate::topk::{DEFAULT_K, Form, MAX_APPROXIMATE_K, TopK};
 use stardb_functions::aggregate::{self, AVERAGED_SUM, Aggregate, Conversion};
@@ -285,6 +286,18 @@ impl Binder<'_> {
         let level = &self.levels[clauses.depth];
         if arguments.iter().flat_map(|argument| argument.expr.column_refs()).any(|column| level.is_aggregated(column)) {
             bail!(GroupingError, "aggregate function calls cannot be nested");
+        }
+        if let ([fraction], Some(given)) = (arguments.as_slice(), &key.data_type)
+            && name.starts_with("percentile_")
+            && options.asc != Some(false)
+            && fraction.data_type.as_ref().is_none_or(Type::is_number)
+            && !self.context.is_continuous
+            && self.context.eval.settings.is_on("star.use_indexes")
+            && let Ok(Value::Float(fraction)) = self.known_value(fraction.clone(), &Type::Float8, "a fraction")
+            && let Some(percentile) = ExactPercentile::new(name, fraction, given)
+        {
+            let key = key.clone();
+            return self.own_aggregate(Arc::new(percentile), key, &Clauses { order: Vec::new(), ..clauses });
         }
         if name.starts_with("percentile_") || name == "mode" {
             let given: Vec<_> = arguments.iter().chain([key]).cloned().collect();

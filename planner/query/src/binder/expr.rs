@@ -1,7 +1,7 @@
 //! Expressions, but for calls, comparisons, literals and subqueries, which have files of their own.
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::logical_expr::expr::{Case, Like};
+use datafusion::logical_expr::expr::Case;
 use datafusion::logical_expr::{Expr, Operator};
 use stardb_functions::function::{Call, Dependence};
 use stardb_storage::{Type, interrupt};
@@ -21,7 +21,6 @@ use crate::execution::{bounded, nodes};
 
 /// An operand of more parts than this is computed once, rather than written out wherever it is needed.
 const MAX_REPEATED_PARTS: usize = 32;
-const MAX_COMPILED_LIKE: usize = 500;
 
 /// An expression without its parentheses.
 pub(super) fn unnested(expr: &ast::Expr) -> &ast::Expr {
@@ -326,15 +325,6 @@ impl Binder<'_> {
     pub(super) fn operator(&mut self, name: &str, left: Typed, right: Typed) -> Result<Typed> {
         if let Some(operator) = comparison(name) {
             return self.compare(left, operator, right);
-        }
-        let is_text = |value: &Typed| value.data_type.as_ref().is_none_or(Type::is_text);
-        // Arrow is quicker with a constant pattern, but compiles a long one to much memory, and takes a last backslash.
-        let is_plain = |pattern: &str| pattern.len() <= MAX_COMPILED_LIKE && !pattern.ends_with('\\');
-        let is_compiled = right.expr.as_literal().and_then(|pattern| pattern.try_as_str()?).is_some_and(is_plain);
-        if matches!(name, "~~" | "~~*" | "!~~" | "!~~*") && is_text(&left) && is_text(&right) && is_compiled {
-            let [text, pattern] = [left, right].map(|operand| self.coerce(operand, &Type::Text).map(Box::new));
-            let like = Like::new(name.starts_with('!'), text?, pattern?, None, name.ends_with('*'));
-            return Ok(Typed::boolean(bounded::stoppable(Expr::Like(like), |_| Type::Text, &self.context.runtime)?));
         }
         self.resolved(name, vec![left, right])
     }

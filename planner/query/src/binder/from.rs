@@ -65,9 +65,10 @@ pub(super) fn rows_of(relation: &Relation, context: &PlanContext) -> Result<Leaf
     let batches = match relation {
         Relation::Table(table) => {
             let rows = TableRows { table: table.clone(), schema: schema.clone() };
-            let leaf = LeafSource::of_relation(relation, schema, rows.batches()?);
-            let uses_keys = !context.is_continuous && context.eval.settings.is_on("star.use_indexes");
-            return Ok(if uses_keys { leaf.with_keys(rows) } else { leaf });
+            if !context.is_continuous && context.eval.settings.is_on("star.use_indexes") {
+                return Ok(rows.lazy_leaf());
+            }
+            rows.batches()?
         }
         Relation::Query(query) if !context.is_continuous && !context.parameters.is_describing() => {
             let result = context.result_of(query)?;

@@ -1,4 +1,4 @@
-//! Keys and checks as PostgreSQL's catalog has them. Each key also stands for an index of its name.
+//! Keys, checks and declared indexes as PostgreSQL's catalog has them. Each key also stands for an index of its name.
 
 use stardb_functions::EvalContext;
 use stardb_functions::scalar::text::quote_identifier;
@@ -24,6 +24,8 @@ pub(super) struct Constraint {
 pub(super) enum Rule {
     /// Its columns are numbered from 1 among those that `SELECT *` gives, and named as a statement would.
     Key {
+        /// Otherwise it is a declared index, and no constraint.
+        is_unique: bool,
         is_primary: bool,
         numbers: Vec<i64>,
         names: Vec<String>,
@@ -39,7 +41,10 @@ impl Constraint {
     pub fn of(object: &Object) -> Vec<Self> {
         let Some(relation) = &object.relation else { return Vec::new() };
         let Some(constraints) = relation.constraints() else { return Vec::new() };
-        let keys = constraints.keys.iter().map(|key| (&key.name, key_rule(relation, key)));
+        let keys =
+            constraints.keys.iter().map(|key| (&key.name, key_rule(relation, &key.columns, true, key.is_primary)));
+        let indexes =
+            constraints.indexes.iter().map(|index| (&index.name, key_rule(relation, &index.columns, false, false)));
         let checks = constraints.checks.iter().map(|check| (&check.name, Rule::Check(check.expression.clone())));
         let first = (FIRST_OID + relation.id().0 % IDS * OIDS_PER_RELATION) as u32;
         let constraint = |(oid, (name, rule)): (u32, (&String, Rule))| Self {
@@ -49,7 +54,7 @@ impl Constraint {
             relation_name: object.name.clone(),
             rule,
         };
-        (first..).step_by(2).zip(keys.chain(checks)).map(constraint).collect()
+        (first..).step_by(2).zip(keys.chain(checks).chain(indexes)).map(constraint).collect()
     }
 
     /// The one that has an oid, or whose index has it.
@@ -79,12 +84,13 @@ impl Constraint {
     }
 }
 
-fn key_rule(relation: &Relation, key: &stardb_storage::Key) -> Rule {
+fn key_rule(relation: &Relation, positions: &[usize], is_unique: bool, is_primary: bool) -> Rule {
     let columns = relation.columns();
     let number = |position: &usize| columns[..=*position].iter().filter(|column| !column.hidden).count() as i64;
     Rule::Key {
-        is_primary: key.is_primary,
-        numbers: key.columns.iter().map(number).collect(),
-        names: key.columns.iter().map(|position| quote_identifier(&columns[*position].name)).collect(),
+        is_unique,
+        is_primary,
+        numbers: positions.iter().map(number).collect(),
+        names: positions.iter().map(|position| quote_identifier(&columns[*position].name)).collect(),
     }
 }

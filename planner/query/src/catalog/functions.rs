@@ -145,14 +145,15 @@ pub fn register(functions: &mut FunctionRegistry) {
         Ok(Constraint::with_oid(args[0].int(), args.context).map(|constraint| constraint.definition()).into())
     });
     add("pg_get_indexdef", "oid, int4?, bool? -> text", |args| {
-        let Some(Constraint { name, relation_name, rule: Rule::Key { names, .. }, .. }) =
+        let Some(Constraint { name, relation_name, rule: Rule::Key { names, is_unique, .. }, .. }) =
             Constraint::with_oid(args[0].int(), args.context)
         else {
             return Ok(Value::Null);
         };
         let [name, relation] = [name, relation_name].map(|name| quote_identifier(&name));
+        let unique = if is_unique { " UNIQUE" } else { "" };
         Ok(match args.get(1).map_or(0, Value::int) {
-            0 => format!("CREATE UNIQUE INDEX {name} ON {relation} USING btree ({})", names.join(", ")).into(),
+            0 => format!("CREATE{unique} INDEX {name} ON {relation} USING btree ({})", names.join(", ")).into(),
             number => usize::try_from(number - 1).ok().and_then(|position| names.into_iter().nth(position)).into(),
         })
     });

@@ -62,19 +62,20 @@ pub(super) static VIEWS: &[SystemView] = &[
     ),
     view(
         "pg_index",
-        "indexrelid oid, indrelid oid, indnatts int2, indnkeyatts int2, indisunique bool = t, indnullsnotdistinct bool = f, \
+        "indexrelid oid, indrelid oid, indnatts int2, indnkeyatts int2, indisunique bool, indnullsnotdistinct bool = f, \
          indisprimary bool, indisexclusion bool = f, indimmediate bool = t, indisclustered bool = f, indisvalid bool = t, \
          indisready bool = t, indislive bool = t, indisreplident bool = f, indkey int2[], indcollation oid[], indclass oid[], \
          indoption int2[], indexprs text, indpred text",
         |context| {
             let index = |key: Constraint| {
-                let Rule::Key { is_primary, numbers, .. } = &key.rule else { return None };
+                let Rule::Key { is_unique, is_primary, numbers, .. } = &key.rule else { return None };
                 let zeros = Value::from_iter(numbers.iter().map(|_| 0));
                 Some(row! {
                     indexrelid: key.index_oid(),
                     indrelid: key.relation_oid,
                     indnatts: numbers.len() as i64,
                     indnkeyatts: numbers.len() as i64,
+                    indisunique: *is_unique,
                     indisprimary: *is_primary,
                     indkey: Value::from_iter(numbers.clone()),
                     indcollation: zeros.clone(),
@@ -107,7 +108,8 @@ pub(super) static VIEWS: &[SystemView] = &[
                     conbin: check,
                 }
             };
-            Constraint::all(&context.eval).map(describe).collect()
+            let is_constraint = |own: &Constraint| !matches!(own.rule, Rule::Key { is_unique: false, .. });
+            Constraint::all(&context.eval).filter(is_constraint).map(describe).collect()
         },
     ),
     view("pg_am", "oid oid, amname text, amtype char", |_| {

@@ -1,89 +1,178 @@
-//! Runs a plain aggregate query without DataFusion's optimiser and operators.
+//! Runs a plain query without DataFusion's optimiser and operators, which cost more than such a query itself.
 //!
-//! Such a query is one aggregate that the kernel can compute, or has no FROM. Above that there may only be ORDER BY, LIMIT,
-//! and select lists that use our own functions.
+//! Its rows come from one job of the [`kernel`], from a table by key, or from nowhere. Above that there may only be
+//! conditions, select lists, ORDER BY and LIMIT.
 
-use arrow::array::{ArrayRef, RecordBatch};
-use arrow::compute::{SortColumn, SortOptions, lexsort_to_indices, take};
-use datafusion::common::DFSchema;
-use datafusion::logical_expr::{ColumnarValue, Expr, FetchType, LogicalPlan, SkipType};
-use stardb_functions::function::{Call, Dependence};
-use stardb_types::{Result, bail};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, new_empty_array};
+use arrow::compute::{SortColumn, SortOptions, filter, lexsort_to_indices, take_arrays};
+use datafusion::logical_expr::utils::split_conjunction_owned;
+use datafusion::logical_expr::{Expr, FetchType, JoinType, LogicalPlan, SkipType};
+use stardb_types::{Cause, Result, bail};
 
-use super::kernel::{self, KernelJob};
+use super::evaluate::{Evaluator, is_portable};
+use super::kernel::{self, KernelJob, Selection};
 use crate::PlanContext;
+use crate::scan::LeafSource;
 
-pub(crate) struct Direct<'a> {
-    /// Without one there is a single row, of no columns.
-    job: Option<KernelJob>,
-    /// The plan nodes above the aggregate, from the root down.
-    steps: Vec<&'a LogicalPlan>,
+/// Some columns, and their number of rows.
+type Columns = (Vec<ArrayRef>, usize);
+
+enum Source {
+    Aggregate(KernelJob),
+    Selection(Selection),
+    /// At most one row, and what EXPLAIN calls it.
+    Row(Columns, &'static str),
 }
 
-fn is_simple(expr: &Expr) -> bool {
-    match (expr, Call::of(expr)) {
-        (Expr::Column(_) | Expr::Literal(..), _) => true,
-        (Expr::Alias(alias), _) => is_simple(&alias.expr),
-        (_, Some((call, operands))) => call.dependence() != Dependence::Volatile && operands.iter().all(is_simple),
-        _ => false,
+pub(crate) struct Direct<'a> {
+    source: Source,
+    /// The plan nodes above the source from the root down, each with how many of its rows are wanted.
+    steps: Vec<(&'a LogicalPlan, Option<usize>)>,
+}
+
+/// The row of a plan that is known to have at most one, if some conditions hold for it.
+fn single_row(plan: &LogicalPlan, conditions: &[Expr]) -> Option<Columns> {
+    match plan {
+        LogicalPlan::EmptyRelation(empty) if empty.produce_one_row => Some((Vec::new(), 1)),
+        LogicalPlan::TableScan(scan) if scan.projection.is_none() && scan.filters.is_empty() => {
+            let leaf = LeafSource::of(scan)?;
+            match leaf.by_key(conditions).or_else(|| leaf.batches.clone())?.as_slice() {
+                [] => {
+                    Some((plan.schema().fields().iter().map(|field| new_empty_array(field.data_type())).collect(), 0))
+                }
+                [row] if row.num_rows() <= 1 => Some((row.columns().to_vec(), row.num_rows())),
+                _ => None,
+            }
+        }
+        LogicalPlan::Join(join) if join.join_type == JoinType::Inner && join.on.is_empty() && join.filter.is_none() => {
+            let (left, right) = single_row(&join.left, &[]).zip(single_row(&join.right, &[]))?;
+            let rows = left.1.min(right.1);
+            Some((left.0.iter().chain(&right.0).map(|array| array.slice(0, rows)).collect(), rows))
+        }
+        _ => None,
     }
 }
 
 impl<'a> Direct<'a> {
     pub fn of(mut plan: &'a LogicalPlan, context: &PlanContext) -> Option<Self> {
         let mut steps = Vec::new();
-        while context.eval.settings.is_on("star.use_indexes") {
-            let input = match plan {
-                LogicalPlan::Aggregate(aggregate) => {
-                    return Some(Self { job: Some(kernel::recognise(aggregate, context)?), steps });
-                }
-                LogicalPlan::EmptyRelation(empty) if empty.produce_one_row => return Some(Self { job: None, steps }),
-                LogicalPlan::Projection(list) if list.expr.iter().all(is_simple) => &list.input,
-                LogicalPlan::Sort(sort) if sort.expr.iter().all(|key| is_simple(&key.expr)) => &sort.input,
-                LogicalPlan::Limit(limit) if skip_and_fetch(plan).is_some() => &limit.input,
-                _ => break,
-            };
-            steps.push(plan);
-            plan = input;
+        let mut wanted = None;
+        let mut conditions = Vec::new();
+        let mut may_be_scan = true;
+        if !context.eval.settings.is_on("star.use_indexes") {
+            return None;
         }
-        None
+        let source = loop {
+            if let Some(row) = single_row(plan, &std::mem::take(&mut conditions)) {
+                break Source::Row(
+                    row,
+                    if matches!(plan, LogicalPlan::TableScan(_)) { "row by key" } else { "one row" },
+                );
+            }
+            if std::mem::take(&mut may_be_scan)
+                && let Some(rows) = Selection::few(plan, wanted, context)
+            {
+                break Source::Selection(rows);
+            }
+            steps.push((plan, wanted));
+            plan = match plan {
+                LogicalPlan::Aggregate(aggregate) => {
+                    steps.pop();
+                    break match kernel::recognise(aggregate, context) {
+                        Some(job) => Source::Aggregate(job),
+                        None => Source::Selection(
+                            Selection::first_of_each(aggregate, context).filter(|(_, is_all)| *is_all)?.0,
+                        ),
+                    };
+                }
+                LogicalPlan::SubqueryAlias(alias) => &alias.input,
+                LogicalPlan::Projection(list) if list.expr.iter().all(is_portable) => &list.input,
+                LogicalPlan::Filter(step) if is_portable(&step.predicate) => {
+                    conditions = split_conjunction_owned(step.predicate.clone());
+                    wanted = None;
+                    &step.input
+                }
+                LogicalPlan::Sort(sort) if sort.expr.iter().all(|key| is_portable(&key.expr)) => {
+                    if let Some(rows) =
+                        wanted.take().and_then(|count| Selection::first(&sort.input, &sort.expr, count, context))
+                    {
+                        break Source::Selection(rows);
+                    }
+                    may_be_scan = true;
+                    &sort.input
+                }
+                LogicalPlan::Limit(limit) => {
+                    let (skip, fetch) = skip_and_fetch(plan)?;
+                    wanted =
+                        skip.checked_add(fetch.min(wanted.unwrap_or(usize::MAX))).filter(|count| *count < usize::MAX);
+                    may_be_scan = true;
+                    &limit.input
+                }
+                _ => return None,
+            };
+        };
+        Some(Self { source, steps })
     }
 
     pub fn describe(&self) -> Vec<String> {
-        let names = self.steps.iter().rev().filter_map(|step| match step {
+        let names = self.steps.iter().rev().filter_map(|(step, _)| match step {
             LogicalPlan::Sort(_) => Some(", sort"),
             LogicalPlan::Limit(_) => Some(", limit"),
             _ => None,
         });
-        match &self.job {
-            Some(job) => {
-                vec![format!("Direct: aggregate{}", names.collect::<String>()), format!("  {}", job.describe())]
+        let (kind, line) = match &self.source {
+            Source::Aggregate(job) => ("aggregate", job.describe()),
+            Source::Selection(rows) => ("rows", rows.describe()),
+            Source::Row(_, name) => return vec![format!("Direct: {name}")],
+        };
+        vec![format!("Direct: {kind}{}", names.collect::<String>()), format!("  {line}")]
+    }
+
+    /// The result, unless it is better left to the general plan.
+    pub fn run(&self, context: &PlanContext) -> Result<Option<Columns>> {
+        let columns = |rows: RecordBatch| {
+            let (_, columns, rows) = rows.into_parts();
+            (columns, rows)
+        };
+        match &self.source {
+            Source::Row(row, _) => self.finish(row.clone(), context).map(Some),
+            Source::Aggregate(job) => self.finish(columns(job.run()?), context).map(Some),
+            Source::Selection(selection) => {
+                let memory = context.runtime.memory.reservation("Selection");
+                let finish = |rows: RecordBatch| self.finish(columns(rows), context);
+                match selection.run(&memory).and_then(|rows| rows.map(finish).transpose()) {
+                    // The general plan works in smaller batches, and gives the rows that come before an error.
+                    Err(error) if error.cause == Cause::Other && selection.is_tentative() => Ok(None),
+                    outcome => outcome,
+                }
             }
-            None => vec!["Direct: one row".to_owned()],
         }
     }
 
-    /// The result's columns, and its number of rows.
-    pub fn run(&self, context: &PlanContext) -> Result<(Vec<ArrayRef>, usize)> {
-        let (mut columns, mut rows) =
-            match self.job.as_ref().map(KernelJob::run).transpose()?.map(RecordBatch::into_parts) {
-                Some((_, columns, rows)) => (columns, rows),
-                None => (Vec::new(), 1),
-            };
-        for step in self.steps.iter().rev() {
-            let input = |schema| Input { schema, columns: &columns, rows, context };
+    fn finish(&self, (mut columns, mut rows): Columns, context: &PlanContext) -> Result<Columns> {
+        for (step, wanted) in self.steps.iter().rev() {
+            let schema = step.inputs()[0].schema();
+            let column = |column: &_| Ok(ArrayRef::clone(&columns[schema.index_of_column(column)?]));
+            let input = Evaluator { column: &column, rows, context };
             columns = match (step, skip_and_fetch(step)) {
+                (LogicalPlan::SubqueryAlias(_), _) => continue,
                 (LogicalPlan::Projection(list), _) => {
-                    list.expr.iter().map(|expr| input(list.input.schema()).array(expr)).collect::<Result<_>>()?
+                    list.expr.iter().map(|expr| input.array(expr)).collect::<Result<_>>()?
+                }
+                (LogicalPlan::Filter(step), _) => {
+                    let passed =
+                        arrow::compute::cast(&input.array(&step.predicate)?, &arrow::datatypes::DataType::Boolean)?;
+                    rows = passed.as_boolean().true_count();
+                    columns.iter().map(|array| filter(array, passed.as_boolean())).collect::<Result<_, _>>()?
                 }
                 (LogicalPlan::Sort(sort), _) => {
                     let keys = sort.expr.iter().map(|key| {
                         let options = Some(SortOptions { descending: !key.asc, nulls_first: key.nulls_first });
-                        Ok(SortColumn { values: input(sort.input.schema()).array(&key.expr)?, options })
+                        Ok(SortColumn { values: input.array(&key.expr)?, options })
                     });
-                    let order = lexsort_to_indices(&keys.collect::<Result<Vec<_>>>()?, sort.fetch)?;
+                    let order = lexsort_to_indices(&keys.collect::<Result<Vec<_>>>()?, sort.fetch.or(*wanted))?;
                     rows = order.len();
-                    columns.iter().map(|array| take(array, &order, None)).collect::<Result<_, _>>()?
+                    take_arrays(&columns, &order, None)?
                 }
                 (_, Some((skip, fetch))) => {
                     let skip = skip.min(rows);
@@ -103,31 +192,5 @@ fn skip_and_fetch(plan: &LogicalPlan) -> Option<(usize, usize)> {
     match (limit.get_skip_type().ok()?, limit.get_fetch_type().ok()?) {
         (SkipType::Literal(skip), FetchType::Literal(fetch)) => Some((skip, fetch.unwrap_or(usize::MAX))),
         _ => None,
-    }
-}
-
-struct Input<'a> {
-    schema: &'a DFSchema,
-    columns: &'a [ArrayRef],
-    rows: usize,
-    context: &'a PlanContext,
-}
-
-impl Input<'_> {
-    fn array(&self, expr: &Expr) -> Result<ArrayRef> {
-        Ok(self.value(expr)?.into_array(self.rows)?)
-    }
-
-    fn value(&self, expr: &Expr) -> Result<ColumnarValue> {
-        Ok(match (expr, Call::of(expr)) {
-            (Expr::Column(column), _) => self.columns[self.schema.index_of_column(column)?].clone().into(),
-            (Expr::Literal(value, _), _) => value.clone().into(),
-            (Expr::Alias(alias), _) => self.value(&alias.expr)?,
-            (_, Some((call, operands))) => {
-                let operands = operands.iter().map(|operand| self.value(operand)).collect::<Result<Vec<_>>>()?;
-                call.evaluate_columns(&operands, self.rows, &self.context.eval)?.into()
-            }
-            _ => bail!(InternalError, "the expression cannot be evaluated directly"),
-        })
     }
 }

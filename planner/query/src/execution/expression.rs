@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayRef, RecordBatch};
-use arrow::datatypes::{Field, Schema};
+use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::Expr;
@@ -63,6 +63,14 @@ pub fn numbered_schema(types: &[Type]) -> Result<Arc<DFSchema>> {
         .enumerate()
         .map(|(position, data_type)| Field::new(format!("c{position}"), data_type.arrow(), true));
     Ok(Arc::new(DFSchema::try_from(Schema::new(fields.collect::<Vec<_>>()))?))
+}
+
+/// The fields of a node, named by their positions.
+pub(super) fn numbered_fields(schema: &DFSchema) -> SchemaRef {
+    let field = |(position, field): (usize, &FieldRef)| {
+        Field::new(format!("c{position}"), field.data_type().clone(), field.is_nullable())
+    };
+    Arc::new(Schema::new(schema.fields().iter().enumerate().map(field).collect::<Vec<_>>()))
 }
 
 /// Moves each numbered column of an expression to the position that `position_of` gives for it.

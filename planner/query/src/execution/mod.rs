@@ -2,12 +2,13 @@
 //!
 //! [`optimise`] turns what subqueries it can into joins and runs DataFusion's rules. Then [`kernel`], [`nearest`] and
 //! [`spatial_join`] hand what they can to storage, and [`bounded`] keeps the other operators within the memory limit.
-//! A plain aggregate, or a select list alone, runs [`direct`], without DataFusion.
+//! A plain query runs [`direct`], without DataFusion.
 
 pub(crate) mod bounded;
 mod common_parts;
 pub(crate) mod direct;
 mod distinct;
+mod evaluate;
 pub mod expression;
 mod join_keys;
 pub mod kernel;
@@ -33,7 +34,7 @@ use stardb_types::Result;
 
 pub(crate) use self::run::{explain, run, whole_result};
 use crate::PlanContext;
-use crate::scan::StreamSource;
+use crate::scan::{LeafSource, StreamSource};
 
 /// A scan of fewer rows than this is not worth spreading over threads.
 const PARALLEL_ROWS: usize = 32_768;
@@ -79,6 +80,7 @@ async fn compile(plan: LogicalPlan, spills: bool, context: &Arc<PlanContext>) ->
     plan.apply_with_subqueries(|node| {
         if let LogicalPlan::TableScan(scan) = node {
             rows += StreamSource::of(scan).map_or(0, |source| source.max_rows(&scan.filters));
+            rows += LeafSource::of(scan).filter(|leaf| leaf.is_divided()).map_or(0, |_| PARALLEL_ROWS);
         }
         Ok(TreeNodeRecursion::Continue)
     })?;

@@ -43,7 +43,7 @@ async fn start(plan: LogicalPlan, columns: Vec<OutputColumn>, context: Arc<PlanC
     let plan = subquery::with_known_results(plan).await?;
     let is_streaming = is_streaming(&plan);
     let has_files = !is_streaming && context.runtime.spilling().is_some();
-    let direct = match Direct::of(&plan, &context).map(|direct| direct.run(&context)) {
+    let direct = match Direct::of(&plan, &context).and_then(|direct| direct.run(&context).transpose()) {
         Some(Ok((arrays, rows))) => return Ok(Rows::ready(columns, vec![conform(&arrays, rows)?])),
         Some(Err(error)) => Err(error),
         None => Ok(()),

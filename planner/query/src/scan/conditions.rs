@@ -29,8 +29,6 @@ pub enum IndexCondition {
     /// Event times that move with the clock. Only the plan of a continuous query has this condition.
     Window(TimeWindow),
     Region(Vec<u8>, Predicate),
-    /// The location is in or near the bounds of a shape, which is all that `&&` asks.
-    Bounds(Vec<u8>),
     Terms(Vec<String>),
 }
 
@@ -43,9 +41,6 @@ impl IndexCondition {
                 let region = space::prepared(shape, *predicate)?;
                 region.check_srid(WGS84)?;
                 filter.regions.push(region);
-            }
-            Self::Bounds(shape) => {
-                filter.regions.push(space::prepared(&postgis::loose_bounds(shape)?, Predicate::Intersects)?)
             }
             Self::Terms(terms) => filter.terms.extend_from_slice(terms),
         }
@@ -85,7 +80,7 @@ pub(crate) fn recognise(expr: &Expr, source: &StreamSource) -> Option<Recognised
     }
 }
 
-fn condition_of(expr: &Expr, source: &StreamSource) -> Option<RecognisedCondition> {
+pub(super) fn condition_of(expr: &Expr, source: &StreamSource) -> Option<RecognisedCondition> {
     if let Expr::BinaryExpr(BinaryExpr { left, op, right }) = expr {
         return match (&**left, &**right) {
             (column, Expr::Literal(value, _)) => time_bound(source.attribute(column)?, *op, value, source),
@@ -111,10 +106,7 @@ fn condition_of(expr: &Expr, source: &StreamSource) -> Option<RecognisedConditio
         ("&&", [location, shape] | [shape, location])
             if is_column(location, indexed.location) && is_point_column(source) =>
         {
-            return Some(RecognisedCondition {
-                index_condition: IndexCondition::Bounds(geometry_literal(shape)?),
-                is_exact: false,
-            });
+            IndexCondition::Region(postgis::overlapping_points(&geometry_literal(shape)?)?, Predicate::Intersects)
         }
         ("CONTAINS", [text, Expr::Literal(ScalarValue::Utf8(Some(words)), _)]) if is_column(text, indexed.keywords) => {
             IndexCondition::Terms(Some(distinct_terms(words)).filter(|terms| !terms.is_empty())?)

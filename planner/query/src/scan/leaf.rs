@@ -28,12 +28,22 @@ type DataFusionResult<T> = Result<T, DataFusionError>;
 type Narrowed = Arc<dyn Fn(&[Expr]) -> Result<RecordBatch> + Send + Sync>;
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
+/// The rows that some work gives when they are first asked for, cut into batches.
+pub(crate) fn in_batches(work: impl FnOnce() -> Result<RecordBatch> + Send + 'static) -> Batches {
+    const BATCH_ROWS: usize = 16_384;
+    let slices = |rows: RecordBatch| {
+        let starts = (0..rows.num_rows()).step_by(BATCH_ROWS);
+        starts.map(|start| Ok(rows.slice(start, BATCH_ROWS.min(rows.num_rows() - start)))).collect()
+    };
+    Box::new(std::iter::once_with(work).flat_map(move |rows| rows.map_or_else(|error| vec![Err(error)], slices)))
+}
+
 #[derive(Clone)]
 pub struct LeafSource {
     /// Gives what EXPLAIN shows.
     label: Arc<dyn Fn() -> String + Send + Sync>,
-    /// The rows, if they are a table's.
-    pub batches: Option<Vec<RecordBatch>>,
+    /// The rows, if they are at hand.
+    pub(crate) batches: Option<Vec<RecordBatch>>,
     /// The table or the continuous query that the leaf reads.
     pub origin: Option<Relation>,
     /// Builds the rows once the scan's conditions are known, so that rows which fail them can be skipped.
@@ -105,6 +115,26 @@ impl LeafSource {
 
     pub(crate) fn with_keys(self, rows: TableRows) -> Self {
         Self { keyed: Some(rows), ..self }
+    }
+
+    /// The table, if the leaf has just its rows.
+    pub(crate) fn table(&self) -> Option<&Arc<stardb_storage::Table>> {
+        self.keyed.as_ref().map(|rows| &rows.table)
+    }
+
+    /// The rows, if they are a table's or otherwise at hand.
+    pub(crate) fn all_batches(&self) -> Option<Vec<RecordBatch>> {
+        self.batches.clone().or_else(|| self.keyed.as_ref()?.batches().ok())
+    }
+
+    /// Whether several threads can each read a part of it.
+    pub(crate) fn is_divided(&self) -> bool {
+        self.properties.partitioning.partition_count() > 1
+    }
+
+    /// Rows among which are all that meet some conditions, if those give a key or an indexed value.
+    pub(crate) fn by_key(&self, conditions: &[Expr]) -> Option<Vec<RecordBatch>> {
+        self.keyed.as_ref()?.lookup(conditions).ok()?
     }
 
     pub fn with_pushdown(
@@ -180,7 +210,7 @@ impl TableProvider for LeafSource {
         Ok(Arc::new(Self::of_streams(
             move || label(),
             schema,
-            1,
+            self.properties.partitioning.partition_count(),
             self.rows,
             move |partition| {
                 let columns = columns.clone();

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use stardb_storage::aggregate::TimeBucketing;
 use stardb_storage::space::CellRanges;
 use stardb_storage::{
-    self as storage, CommitNumber, Filter, Micros, OpenSegment, Segment, Stream, StreamDefinition, Type,
+    self as storage, CommitNumber, Filter, FirstRows, Micros, OpenSegment, Segment, Stream, StreamDefinition, Type,
 };
 use stardb_syntax::Window;
 use stardb_types::value::datetime::{DAY, HOUR, MINUTE, SECOND};
@@ -25,7 +25,7 @@ use stardb_types::value::{ColumnBuilder, Zone};
 use stardb_types::{Result, bail, batch_of};
 
 use super::leaf::{Batches, LeafSource};
-use super::{IndexCondition, conditions};
+use super::{IndexCondition, combined, conditions};
 use crate::PlanContext;
 use crate::scan::TimeWindow;
 use crate::scan::remote::{ScanKind, StreamAccess};
@@ -199,8 +199,19 @@ impl StreamSource {
             filter.narrow_times(self.stream.horizon(self.context.eval.statement_time)..=Micros::MAX);
             filter.narrow_times(self.time_window().at(self.context.eval.statement_time));
         }
-        self.index_conditions(pushed).iter().try_for_each(|condition| condition.narrow(&mut filter))?;
+        pushed.iter().try_for_each(|expr| self.narrow(&mut filter, expr).map(drop))?;
         Ok(filter)
+    }
+
+    /// Adds to a filter what storage can test of a condition, and returns whether that is all of it.
+    pub(crate) fn narrow(&self, filter: &mut Filter, expr: &Expr) -> Result<bool> {
+        if let Some(recognised) = conditions::recognise(expr, self) {
+            recognised.index_condition.narrow(filter)?;
+            return Ok(recognised.is_exact);
+        }
+        let Some(combined) = combined::recognise(expr, true, self) else { return Ok(false) };
+        filter.require(combined.condition);
+        Ok(combined.is_exact)
     }
 
     pub fn max_rows(&self, pushed: &[Expr]) -> usize {
@@ -215,30 +226,40 @@ pub struct ScanExtent {
     slots: BTreeSet<(Micros, Micros)>,
     segments: usize,
     all_segments: usize,
+    /// How many of the segments have a key index for one of its conditions.
+    indexed: usize,
 }
 
 impl ScanExtent {
     pub fn of(stream: &Stream, filter: &Filter, now: Micros) -> Self {
         let segments = stream.segments_for(filter);
         let slots = segments.iter().map(|segment| stream.slot_of(segment, now)).map(|slot| (slot.start(), slot.end()));
-        Self { slots: slots.collect(), segments: segments.len(), all_segments: stream.segments().count() }
+        let indexed = segments.iter().filter(|segment| segment.has_index_for(filter)).count();
+        Self { slots: slots.collect(), indexed, segments: segments.len(), all_segments: stream.segments().count() }
     }
 
     pub fn add(&mut self, other: Self) {
         self.slots.extend(other.slots);
         self.segments += other.segments;
         self.all_segments += other.all_segments;
+        self.indexed += other.indexed;
     }
 }
 
 /// What EXPLAIN says of a scan with a filter.
 pub(crate) fn describe(access: &StreamAccess, filter: &Filter, extent: Option<&ScanExtent>) -> String {
-    let extent = extent.map_or(String::new(), |ScanExtent { slots, segments, all_segments }| {
-        format!(" slots={}, segments={segments} of {all_segments},", slots.len())
+    let extent = extent.map_or(String::new(), |ScanExtent { slots, segments, all_segments, indexed }| {
+        let indexed = if *indexed > 0 { format!(" with key index={indexed},") } else { String::new() };
+        format!(" slots={}, segments={segments} of {all_segments},{indexed}", slots.len())
     });
     let name = &access.stream.definition.name;
     let nodes = &access.nodes;
-    format!("{name}, nodes={nodes:?},{extent} regions={}, terms={:?}", filter.regions.len(), filter.terms)
+    let mut line =
+        format!("{name}, nodes={nodes:?},{extent} regions={}, terms={:?}", filter.regions.len(), filter.terms);
+    for (what, count) in [("conditions", filter.conditions.len()), ("expressions", filter.expressions.len())] {
+        line.extend((count > 0).then(|| format!(", {what}={count}")));
+    }
+    line
 }
 
 /// Reads some attributes of the matching rows.
@@ -279,7 +300,11 @@ impl Reader {
     fn newest(self: Arc<Self>, partition: &[usize], size: usize) -> Batches {
         let memory = self.context.runtime.memory.reservation("Window");
         match stardb_functions::blocking(true, || {
-            self.stream.newest(&self.filter, partition, size, &memory_watcher(&self.context, &memory))
+            self.stream.first_rows(
+                &self.filter,
+                &FirstRows::newest(&self.stream.definition, partition, size),
+                &memory_watcher(&self.context, &memory),
+            )
         }) {
             Ok(found) => {
                 Box::new(found.into_iter().flat_map(move |(segment, rows)| self.clone().read(segment.open(), Ok(rows))))
@@ -330,9 +355,13 @@ impl TableProvider for StreamSource {
         filters: &[&Expr],
     ) -> Result<Vec<TableProviderFilterPushDown>, DataFusionError> {
         let use_indexes = self.context.eval.settings.is_on("star.use_indexes");
-        let support = |expr: &&Expr| match conditions::recognise(expr, self).filter(|_| use_indexes) {
-            Some(condition) if condition.is_exact => TableProviderFilterPushDown::Exact,
-            Some(_) => TableProviderFilterPushDown::Inexact,
+        let is_exact = |expr: &Expr| match conditions::recognise(expr, self) {
+            Some(condition) => Some(condition.is_exact),
+            None => combined::recognise(expr, true, self).map(|combined| combined.is_exact),
+        };
+        let support = |expr: &&Expr| match use_indexes.then(|| is_exact(expr)).flatten() {
+            Some(true) => TableProviderFilterPushDown::Exact,
+            Some(false) => TableProviderFilterPushDown::Inexact,
             None => TableProviderFilterPushDown::Unsupported,
         };
         Ok(filters.iter().map(support).collect())

@@ -1,4 +1,4 @@
-//! A table as a plan's leaf. A condition that gives all of a key reads only that row.
+//! A table as a plan's leaf. A condition that gives all of a key, or an indexed value, reads only those rows.
 
 use std::sync::Arc;
 
@@ -47,7 +47,7 @@ impl TableRows {
         LeafSource::new(move || label.clone(), self.schema.clone(), 1, self.table.rows(), open).with_keys(self)
     }
 
-    /// The position and the value, if a condition says that a column of a key equals a constant.
+    /// The position and the value, if a condition says that a column of a key or an index equals a constant.
     pub(super) fn key_part(&self, condition: &Expr) -> Option<(usize, ScalarValue)> {
         let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) = condition else { return None };
         let (operand, value) =
@@ -61,11 +61,13 @@ impl TableRows {
         let data_type = self.schema.field(position).data_type();
         let is_exact = uncast == &**operand && value.data_type() == *data_type
             || data_type.is_signed_integer() && value.data_type().is_signed_integer();
-        let is_in_key = self.table.definition.constraints.keys.iter().any(|key| key.columns.contains(&position));
+        let constraints = &self.table.definition.constraints;
+        let is_in_key = constraints.keys.iter().any(|key| key.columns.contains(&position))
+            || constraints.indexed_columns().any(|indexed| indexed == position);
         Some((position, value.cast_to(data_type).ok().filter(|_| is_exact && is_in_key)?))
     }
 
-    /// The row with a key, or none, if some conditions give all of a key.
+    /// Rows among which are all that meet some conditions, if those give all of a key or an indexed value.
     pub(super) fn lookup(&self, conditions: &[Expr]) -> Result<Option<Vec<RecordBatch>>> {
         let parts: Vec<_> = conditions.iter().filter_map(|condition| self.key_part(condition)).collect();
         let value = |position: &usize| parts.iter().find(|(own, _)| own == position)?.1.to_array().ok();
@@ -75,6 +77,15 @@ impl TableRows {
                 return found.iter().map(|(id, row)| self.batch(row, &[*id])).collect::<Result<_>>().map(Some);
             }
         }
-        Ok(None)
+        let mut indexed = self.table.definition.constraints.indexed_columns();
+        let Some((position, value)) = indexed.find_map(|position| Some((position, value(&position)?))) else {
+            return Ok(None);
+        };
+        self.table
+            .rows_with(position, &value)?
+            .iter()
+            .map(|(rows, ids)| self.batch(rows, ids))
+            .collect::<Result<_>>()
+            .map(Some)
     }
 }

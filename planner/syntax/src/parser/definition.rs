@@ -5,20 +5,26 @@ use stardb_types::{Error, Result};
 
 use super::Parser;
 use crate::statement::Command;
-use crate::{Definition, Object, ObjectKind, Options, Statement};
+use crate::{Definition, IndexSpec, Object, ObjectKind, Options, Statement};
 
-const NO_INDEX: &str = "indexes are not needed: StarDB indexes time, place and text by itself";
+const NO_INDEX: &str =
+    "the index is not needed: StarDB indexes time, place and text by itself, and plain columns on request";
 
 impl Parser<'_> {
     pub(super) fn definition(&mut self) -> Result<Option<Statement>> {
-        let unneeded = [
-            ("CREATE INDEX", "CREATE INDEX", NO_INDEX),
-            ("DROP INDEX", "DROP INDEX", NO_INDEX),
-            ("ANALYZE", "ANALYZE", "ANALYZE is not needed: StarDB keeps no statistics"),
-        ];
-        if let Some((_, tag, reason)) = unneeded.into_iter().find(|(phrase, ..)| self.accept(phrase)) {
+        if self.accept("CREATE INDEX") {
+            return self.create_index().map(Some);
+        }
+        if self.accept("DROP INDEX") {
+            self.accept("CONCURRENTLY");
+            self.accept("IF EXISTS");
+            let names = self.list(Self::relation)?;
+            self.accept_any(&["CASCADE", "RESTRICT"]);
+            return Ok(Some(Statement::Define(Definition::DropIndex(names))));
+        }
+        if self.accept("ANALYZE") {
             self.skip_to_end();
-            return Ok(Some(Statement::Unneeded(tag, reason)));
+            return Ok(Some(Statement::Unneeded("ANALYZE", "ANALYZE is not needed: StarDB keeps no statistics")));
         }
         if self.accept("VACUUM") {
             return self.vacuum().map(|names| Some(Statement::Session(Command::Vacuum(names))));
@@ -60,6 +66,33 @@ impl Parser<'_> {
             None => return Ok(None),
         };
         Ok(Some(Statement::Define(definition)))
+    }
+
+    /// Any clause after the columns only makes an index smaller or larger, and is passed over.
+    fn create_index(&mut self) -> Result<Statement> {
+        self.accept("CONCURRENTLY");
+        let if_not_exists = self.accept("IF NOT EXISTS");
+        let name = if self.next_is_one_of(&["ON"]) { None } else { Some(self.name()?) };
+        self.expect("ON")?;
+        self.accept("ONLY");
+        let relation = self.relation()?;
+        let is_sorted = !self.accept("USING") || self.accept_any(&["BTREE", "HASH"]).is_some();
+        let column = |parser: &mut Self| {
+            let name = parser.name()?;
+            while matches!(parser.peek(), Token::Word(_)) {
+                parser.inner.advance_token();
+            }
+            Ok(name)
+        };
+        let columns = is_sorted.then(|| self.parenthesised(|parser| parser.list(column)).ok()).flatten();
+        self.skip_to_end();
+        Ok(match columns {
+            Some(columns) => Statement::Define(Definition::CreateIndex {
+                relation,
+                index: IndexSpec { name, if_not_exists, columns },
+            }),
+            None => Statement::Unneeded("CREATE INDEX", NO_INDEX),
+        })
     }
 
     /// The names after VACUUM. Its options change nothing, since it always does all that it can.

@@ -24,8 +24,8 @@ pub use self::type_name::{interval_fields, parse_type, resolve_type};
 pub use self::window::Window;
 use crate::dialect::StarDialect;
 use crate::spelling::is_one_of;
-use crate::tokens::{SYNC, tokenize};
-use crate::{Command, Query, Statement, StreamOperator, ast, normalise, relation_name};
+use crate::tokens::{MAX_STATEMENT_BYTES, SYNC, tokenize};
+use crate::{Command, Query, Statement, StreamOperator, ValueRows, ast, normalise, relation_name};
 
 const MAX_NESTING: usize = 200;
 const MAX_NAME_BYTES: usize = 63;
@@ -37,6 +37,35 @@ const UNSUPPORTED_STATEMENTS: &[&str] = &[
 ];
 
 pub fn parse(sql: &str) -> Result<Vec<Statement>> {
+    bulk_insert(sql).map_or_else(|| parse_each_value(sql), |statement| Ok(vec![statement]))
+}
+
+fn bulk_insert(sql: &str) -> Option<Statement> {
+    let (rows, shortened) = (sql.len() <= MAX_STATEMENT_BYTES).then(|| ValueRows::read(sql))??;
+    let [Statement::Insert(insert, None)] = <[Statement; 1]>::try_from(parse_each_value(&shortened).ok()?).ok()? else {
+        return None;
+    };
+    let has_row = insert.source.as_deref().and_then(plain_values).is_some_and(|values| values.rows.len() == 1);
+    has_row.then(|| Statement::BulkInsert(insert, rows.into()))
+}
+
+/// The rows of a query that is a VALUES list and nothing else.
+pub fn plain_values(query: &ast::Query) -> Option<&ast::Values> {
+    match &*query.body {
+        ast::SetExpr::Values(values)
+            if query.with.is_none()
+                && query.order_by.is_none()
+                && query.limit_clause.is_none()
+                && query.fetch.is_none() =>
+        {
+            Some(values)
+        }
+        _ => None,
+    }
+}
+
+/// The same as [`parse`], but never gives a [`Statement::BulkInsert`].
+pub fn parse_each_value(sql: &str) -> Result<Vec<Statement>> {
     let mut parser = Parser::new(sql)?;
     let mut statements = Vec::new();
     loop {

@@ -63,17 +63,18 @@ impl<'a> Value<'a> {
                 Interval { months, days, micros }.into()
             }
             Type::Jsonb if input.try_get_u8()? != JSONB_VERSION => return Err(malformed()),
-            Type::Text | Type::Varchar(_) | Type::Json | Type::Jsonb => {
+            Type::Text | Type::Varchar(_) | Type::Json | Type::Jsonb | Type::Box2d => {
                 return Self::parse(Self::utf8(bytes)?, data_type, &Locale::default());
             }
             Type::Uuid if input.len() != 16 => return Err(malformed()),
             Type::Uuid | Type::Bytea => std::mem::take(input).into(),
+            Type::Geometry(..) if stardb_storage::space::is_plain_point(input) => std::mem::take(input).into(),
             Type::Geometry(..) | Type::Geography(_) => Shape::decode(std::mem::take(input))?.encode().into(),
             Type::Time => match input.try_get_i64()? {
                 micros @ 0..=DAY => micros.into(),
                 _ => bail!(DatetimeFieldOverflow, "time out of range"),
             },
-            Type::Box2d | Type::Record(_) => {
+            Type::Record(_) => {
                 return Err(Error::unsupported(format_args!("binary input of type {data_type}")));
             }
             Type::Array(element) => read_array(input, element)?,

@@ -2,7 +2,7 @@
 
 use arrow::array::{ArrayRef, AsArray};
 use bigdecimal::{BigDecimal, ToPrimitive};
-use stardb_storage::space::{Shape, WGS84, write_point};
+use stardb_storage::space::{Shape, WGS84, coordinates_of, is_plain_point, on_globe};
 use stardb_storage::{MAX_NUMERIC_DIGITS, ShapeType, Type};
 
 use super::{ColumnBuilder, Locale, Value, canonical, datetime, geometry, json, numeric};
@@ -140,6 +140,11 @@ fn fit<'a>(value: Value<'a>, to: &Type) -> Result<Value<'a>> {
             Some((end, _)) if text[end..].trim_start_matches(' ').is_empty() => text[..end].to_owned().into(),
             Some(_) => bail!(StringDataRightTruncation, "value too long for type {to}"),
         },
+        (Value::Bytes(bytes), Type::Geometry(None | Some(ShapeType::POINT), None | Some(WGS84)))
+            if is_plain_point(&bytes) =>
+        {
+            Value::Bytes(bytes)
+        }
         (Value::Bytes(bytes), Type::Geometry(kind, srid)) if kind.is_some() || srid.is_some() => {
             geometry::conform(Shape::decode(&bytes)?, *kind, *srid)?.encode().into()
         }
@@ -255,6 +260,9 @@ pub fn cast_array(array: &ArrayRef, to: &Type, coercion: Coercion, locale: &Loca
         (_, Type::Geometry(None | Some(ShapeType::POINT), None | Some(WGS84))) if are_lon_lat_points(&array) => {
             Ok(array)
         }
+        (Type::Geometry(..), Type::Geography(None | Some(ShapeType::POINT))) if are_on_globe(&array) => {
+            Ok(arrow::compute::cast(&array, &to.arrow())?)
+        }
         _ => cast_each(&array, &from, to, coercion, locale),
     }
 }
@@ -269,11 +277,11 @@ fn cast_each(array: &ArrayRef, from: &Type, to: &Type, coercion: Coercion, local
 }
 
 fn are_lon_lat_points(array: &ArrayRef) -> bool {
-    let origin = write_point(0.0, 0.0);
-    let header = origin.first_chunk::<9>();
-    array
-        .as_binary_opt::<i64>()
-        .is_some_and(|values| values.iter().flatten().all(|value| value.first_chunk() == header))
+    array.as_binary_opt::<i64>().is_some_and(|values| values.iter().flatten().all(is_plain_point))
+}
+
+fn are_on_globe(array: &ArrayRef) -> bool {
+    coordinates_of(array).is_some_and(|[x, y]| x.into_iter().zip(y).all(|(x, y)| on_globe(x, y)))
 }
 
 #[cfg(test)]

@@ -135,11 +135,25 @@ pub fn offset_text(seconds: i32) -> String {
 /// Writes a length of time as `HH:MM:SS` with the fraction that it needs.
 pub fn write_clock(micros: u64, out: &mut String) {
     let seconds = micros / SECOND as u64;
-    _ = write!(out, "{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+    write_padded(seconds / 3600, 2, out);
+    for part in [seconds / 60 % 60, seconds % 60] {
+        out.push(':');
+        write_padded(part, 2, out);
+    }
     if !micros.is_multiple_of(SECOND as u64) {
-        _ = write!(out, ".{:06}", micros % SECOND as u64);
+        out.push('.');
+        write_padded(micros % SECOND as u64, 6, out);
         out.truncate(out.trim_end_matches('0').len());
     }
+}
+
+/// Writes a number with at least so many digits, several times as fast as `write!` does.
+#[inline]
+fn write_padded(number: u64, width: usize, out: &mut String) {
+    let mut buffer = itoa::Buffer::new();
+    let digits = buffer.format(number);
+    (digits.len()..width).for_each(|_| out.push('0'));
+    out.push_str(digits);
 }
 
 /// Writes the date of a wall-clock time, then, given a separator, its time of day and `suffix`.
@@ -148,7 +162,11 @@ pub fn write_local(local: Micros, separator: Option<char>, suffix: &str, out: &m
         return out.push_str(if local > 0 { "infinity" } else { "-infinity" });
     };
     let (common_era, year) = time.year_ce();
-    _ = write!(out, "{year:04}-{:02}-{:02}", time.month(), time.day());
+    write_padded(year.into(), 4, out);
+    for part in [time.month(), time.day()] {
+        out.push('-');
+        write_padded(part.into(), 2, out);
+    }
     if let Some(separator) = separator {
         out.push(separator);
         write_clock(local.rem_euclid(DAY) as u64, out);

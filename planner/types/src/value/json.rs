@@ -1,5 +1,6 @@
 //! json and jsonb, both kept as text: json as it was given, jsonb in PostgreSQL's normal form.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
@@ -24,19 +25,22 @@ pub fn quote(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
+#[derive(serde::Deserialize)]
+struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+
 /// The members of an object in their order, repeats included.
 struct Members;
 
 impl<'a> Visitor<'a> for Members {
-    type Value = Vec<(String, Json<'a>)>;
+    type Value = Vec<(Cow<'a, str>, Json<'a>)>;
 
     fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str("an object")
     }
 
     fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let mut members = Vec::new();
-        while let Some((name, value)) = map.next_entry::<String, &RawValue>()? {
+        let mut members = Vec::with_capacity(8);
+        while let Some((Name(name), value)) = map.next_entry::<Name, &RawValue>()? {
             interrupt::tick();
             members.push((name, Json(value.get())));
         }
@@ -83,7 +87,7 @@ impl<'a> Json<'a> {
         }
     }
 
-    pub fn members(self) -> Option<Vec<(String, Self)>> {
+    pub fn members(self) -> Option<Vec<(Cow<'a, str>, Self)>> {
         serde_json::Deserializer::from_str(self.0).deserialize_map(Members).ok()
     }
 
@@ -103,49 +107,69 @@ impl<'a> Json<'a> {
     }
 
     /// The value as SQL text: a string without its quotes, and nothing for null.
-    pub fn unquoted(self) -> Result<Option<String>> {
+    pub fn unquoted(self) -> Result<Option<Cow<'a, str>>> {
         match self.kind() {
             "null" => Ok(None),
+            "string" if !self.0.contains('\\') => Ok(Some(self.0[1..self.0.len() - 1].into())),
             "string" => {
                 let text: String = serde_json::from_str(self.0).map_err(invalid)?;
                 Value::utf8(text.as_bytes())?;
-                Ok(Some(text))
+                Ok(Some(text.into()))
             }
-            _ => Ok(Some(self.0.to_owned())),
+            _ => Ok(Some(self.0.into())),
         }
     }
 
-    fn normalised(self, depth: usize) -> Result<String> {
+    /// Whether a number is written as jsonb prints it.
+    fn is_plain_number(self) -> bool {
+        let is_signed_zero = self.0.starts_with('-') && !self.0.bytes().any(|byte| matches!(byte, b'1'..=b'9'));
+        self.0.len() <= 32 && !is_signed_zero && !self.0.bytes().any(|byte| matches!(byte, b'e' | b'E'))
+    }
+
+    fn write_normalised(self, depth: usize, out: &mut String) -> Result<()> {
         interrupt::tick();
         if depth > MAX_DEPTH {
             bail!(ProgramLimitExceeded, "a jsonb value nests deeper than {MAX_DEPTH}");
         }
-        Ok(match self.kind() {
+        let separator = |position: usize| if position == 0 { "" } else { ", " };
+        match self.kind() {
             "object" => {
                 let mut members =
                     serde_json::Deserializer::from_str(self.0).deserialize_map(Members).map_err(invalid)?;
                 members.reverse();
                 members.sort_by(|(a, _), (b, _)| (a.len(), a).cmp(&(b.len(), b)));
                 members.dedup_by(|(a, _), (b, _)| a == b);
-                let members = members
-                    .iter()
-                    .map(|(name, value)| Ok(format!("{}: {}", quote(name), value.normalised(depth + 1)?)));
-                format!("{{{}}}", members.collect::<Result<Vec<_>>>()?.join(", "))
+                out.push('{');
+                for (position, (name, value)) in members.into_iter().enumerate() {
+                    match name {
+                        // A name is borrowed only if it has no escape.
+                        Cow::Borrowed(name) => out.extend([separator(position), "\"", name, "\": "]),
+                        Cow::Owned(name) => out.extend([separator(position), &quote(&name), ": "]),
+                    }
+                    value.write_normalised(depth + 1, out)?;
+                }
+                out.push('}');
             }
             "array" => {
-                let elements = self.elements().into_iter().flatten().map(|element| element.normalised(depth + 1));
-                format!("[{}]", elements.collect::<Result<Vec<_>>>()?.join(", "))
+                out.push('[');
+                for (position, element) in self.elements().into_iter().flatten().enumerate() {
+                    out.push_str(separator(position));
+                    element.write_normalised(depth + 1, out)?;
+                }
+                out.push(']');
             }
-            "string" => quote(&self.unquoted()?.unwrap_or_default()),
-            "number" => numeric::parse(self.0)?.to_plain_string(),
-            _ => self.0.to_owned(),
-        })
+            "string" if self.0.contains('\\') => out.push_str(&quote(&self.unquoted()?.unwrap_or_default())),
+            "number" if !self.is_plain_number() => out.push_str(&numeric::parse(self.0)?.to_plain_string()),
+            _ => out.push_str(self.0),
+        }
+        Ok(())
     }
 }
 
 /// A JSON text as jsonb prints it.
 pub fn normalised(text: &str) -> Result<String> {
-    Json::parse(text)?.normalised(0)
+    let mut out = String::with_capacity(text.len());
+    Json::parse(text)?.write_normalised(0, &mut out).map(|()| out)
 }
 
 impl Value<'_> {

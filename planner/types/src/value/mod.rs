@@ -195,6 +195,13 @@ accessors! {
     elements: Array(value) -> &[Value<'a>] = value;
 }
 
+/// The text is copied, so the value may outlive it.
+impl From<Cow<'_, str>> for Value<'_> {
+    fn from(text: Cow<'_, str>) -> Self {
+        text.into_owned().into()
+    }
+}
+
 macro_rules! conversions {
     ($($source:ty => $variant:ident,)*) => {
         $(impl<'a> From<$source> for Value<'a> {

@@ -1,5 +1,6 @@
 //! PostgreSQL's text form of each type, in and out.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 use std::num::IntErrorKind;
 
@@ -68,7 +69,7 @@ fn parse<'a>(text: &'a str, data_type: &Type, locale: &Locale) -> Result<Value<'
         Type::Json => json::Json::parse(text).map(|_| text)?.into(),
         Type::Jsonb => json::normalised(text)?.into(),
         Type::Array(element) => {
-            let parse_element = |text: Option<String>| match text {
+            let parse_element = |text: Option<Cow<str>>| match text {
                 Some(text) => parse(&text, element, locale).map(Value::into_owned),
                 None => Ok(Value::Null),
             };
@@ -141,6 +142,9 @@ pub fn write_float(value: f64, data_type: &Type, out: &mut String) {
     if value.is_sign_negative() {
         out.push('-');
     }
+    if (1e-3..1e5).contains(&value.abs()) || plain_digits == 15 && (1e5..1e14).contains(&value.abs()) {
+        return out.push_str(shortest.strip_suffix(".0").unwrap_or(shortest));
+    }
     let (mantissa, exponent) = shortest.split_once('e').unwrap_or((shortest, "0"));
     let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
     let digits = [whole, fraction].concat();
@@ -189,7 +193,10 @@ impl<'a> Value<'a> {
             (Self::Int(days), Type::Date) => datetime::write_local(days.saturating_mul(datetime::DAY), None, "", out),
             (Self::Int(time), Type::Timestamp) => datetime::write_local(*time, Some(' '), "", out),
             (Self::Int(time), Type::Timestamptz) => {
-                let offset = datetime::offset_text(locale.zone.offset_at(*time));
+                let offset = match locale.zone.offset_at(*time) {
+                    0 => Cow::Borrowed("+00"),
+                    seconds => datetime::offset_text(seconds).into(),
+                };
                 datetime::write_local(locale.zone.to_local(*time), Some(' '), &offset, out);
             }
             (Self::Int(value), _) => out.push_str(itoa::Buffer::new().format(*value)),
@@ -203,7 +210,7 @@ impl<'a> Value<'a> {
                 _ = write!(out, "{}", uuid::Uuid::from_slice(bytes).unwrap_or_default())
             }
             (Self::Bytes(bytes), Type::Bytea) => _ = write!(out, "\\x{}", hex::encode(bytes)),
-            (Self::Bytes(bytes), _) => out.push_str(&hex::encode_upper(geometry::as_ewkb(bytes))),
+            (Self::Bytes(bytes), _) => write_upper_hex(&geometry::as_ewkb(bytes), out),
             (Self::Interval(interval), _) => _ = write!(out, "{interval}"),
             (Self::Array(elements), _) => {
                 let element_type = cast::element_type(data_type);
@@ -219,6 +226,16 @@ impl<'a> Value<'a> {
         self.write_text(data_type, locale, &mut text);
         stardb_storage::interrupt::tick();
         text
+    }
+}
+
+fn write_upper_hex(bytes: &[u8], out: &mut String) {
+    let mut buffer = [0; 128];
+    for bytes in bytes.chunks(buffer.len() / 2) {
+        let digits = &mut buffer[..2 * bytes.len()];
+        _ = hex::encode_to_slice(bytes, digits);
+        digits.make_ascii_uppercase();
+        out.push_str(str::from_utf8(digits).unwrap_or_default());
     }
 }
 

@@ -26,7 +26,7 @@ pub(super) struct Repeatable {
 /// Whether what a statement writes depends on the rows that it finds.
 pub(super) fn finds_rows(statement: &Statement) -> bool {
     match statement {
-        Statement::Insert(insert, _) => insert.on.is_some(),
+        Statement::Insert(insert, _) | Statement::BulkInsert(insert, _) => insert.on.is_some(),
         other => matches!(other, Statement::Update(..) | Statement::Delete(..)),
     }
 }
@@ -52,7 +52,8 @@ impl Session {
         };
         let open = self.open_transaction()?;
         // A stream's repeated keys are passed over without running anything again.
-        let is_rechecked = matches!(statement, Statement::Insert(..)) && open.storage.may_be_overtaken();
+        let is_rechecked =
+            matches!(statement, Statement::Insert(..) | Statement::BulkInsert(..)) && open.storage.may_be_overtaken();
         if matches!(reply, Reply::Done(_)) && open.storage.has_writes() && !is_rechecked {
             let cache = cache.map(|cache| StatementCache::new(cache.settings.clone()));
             open.repeatable = Some(Box::new(Repeatable { statement: statement.clone(), cache, parameters }));

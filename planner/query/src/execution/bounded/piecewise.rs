@@ -42,7 +42,7 @@ struct Piecewise {
     memory: Arc<QueryMemory>,
 }
 
-/// Wraps a pattern match or one of DataFusion's string functions, whose operands are already bound.
+/// Wraps one of DataFusion's string functions, whose operands are already bound.
 pub(crate) fn stoppable(expr: Expr, type_of: impl Fn(usize) -> Type, runtime: &Runtime) -> Result<Expr> {
     let mut arguments = Vec::new();
     let mut types = Vec::new();

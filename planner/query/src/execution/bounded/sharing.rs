@@ -182,7 +182,7 @@ fn may_be_wide(plan: &LogicalPlan) -> bool {
     match plan {
         _ if !plan.schema().fields().iter().any(|field| width::is_variable(field.data_type())) => false,
         LogicalPlan::TableScan(scan) => LeafSource::of(scan)
-            .and_then(|leaf| leaf.batches.as_ref())
+            .and_then(LeafSource::all_batches)
             .is_none_or(|batches| batches.iter().any(|batch| width::has_wide_value(batch, NARROW_BYTES))),
         LogicalPlan::Projection(list) if !list.expr.iter().zip(list.schema.fields()).all(is_passed_on) => true,
         LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Join(_) => {

@@ -1,13 +1,14 @@
-//! Flattens the aliases, projections, filters and inner joins below an aggregate into scans and conditions.
+//! Flattens the aliases, projections, filters and one join below a node into scans and conditions.
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema, JoinType};
+use datafusion::common::{Column, DFSchema, JoinType, NullEquality};
 use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan};
 use stardb_functions::function::{Call, Dependence};
 use stardb_types::value::Value;
 
 use crate::PlanContext;
+use crate::execution::nodes;
 use crate::opaque;
 
 /// A cross product of scans, filtered by conditions. A column is qualified by the position of its scan.
@@ -15,6 +16,8 @@ use crate::opaque;
 pub(super) struct Flat<'a> {
     pub scans: Vec<&'a TableScan>,
     pub conditions: Vec<Expr>,
+    /// If the second scan is the right side of a left join, the conditions of that join.
+    pub outer: Option<Vec<Expr>>,
 }
 
 impl<'a> Flat<'a> {
@@ -37,7 +40,11 @@ impl<'a> Flat<'a> {
             LogicalPlan::SubqueryAlias(alias) => self.add(&alias.input, context),
             LogicalPlan::Projection(list) => {
                 let columns = self.add(&list.input, context)?;
-                list.expr.iter().map(|expr| substitute(expr, list.input.schema(), &columns, context)).collect()
+                // An expression may double in size at each select list.
+                let inlined = |expr| {
+                    substitute(expr, list.input.schema(), &columns, context).filter(|expr| !nodes::is_large(expr))
+                };
+                list.expr.iter().map(inlined).collect()
             }
             LogicalPlan::Filter(filter) => {
                 let columns = self.add(&filter.input, context)?;
@@ -45,17 +52,29 @@ impl<'a> Flat<'a> {
                 self.conditions.extend(split_conjunction_owned(condition));
                 Some(columns)
             }
-            LogicalPlan::Join(join) if join.join_type == JoinType::Inner && join.on.is_empty() => {
-                let columns = [self.add(&join.left, context)?, self.add(&join.right, context)?].concat();
-                if let Some(filter) = &join.filter {
+            LogicalPlan::Join(join) if join.null_equality == NullEquality::NullEqualsNothing => {
+                let is_outer = match join.join_type {
+                    JoinType::Inner => false,
+                    JoinType::Left => true,
+                    _ => return None,
+                };
+                let left = self.add(&join.left, context)?;
+                let own = self.conditions.len();
+                let right = self.add(&join.right, context)?;
+                let are_columns = right.iter().all(|column| column.try_as_col().is_some());
+                let columns = [left, right].concat();
+                for condition in
+                    join.on.iter().map(|(left, right)| left.clone().eq(right.clone())).chain(join.filter.clone())
+                {
                     self.conditions.extend(split_conjunction_owned(substitute(
-                        filter,
+                        &condition,
                         &join.schema,
                         &columns,
                         context,
                     )?));
                 }
-                Some(columns)
+                self.outer = is_outer.then(|| self.conditions.split_off(own));
+                (are_columns || !is_outer).then_some(columns)
             }
             _ => None,
         }

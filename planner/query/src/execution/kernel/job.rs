@@ -9,8 +9,8 @@ use arrow::compute::take;
 use arrow::datatypes::{Int64Type, SchemaRef};
 use stardb_functions::aggregate::{Aggregate, Types};
 use stardb_storage::aggregate::{Aggregation, Groups, Measure, PartialState};
-use stardb_storage::kernel::parallel_map;
-use stardb_storage::{Stream, Type};
+use stardb_storage::parallel::Helpers;
+use stardb_storage::{Filter, Stream, Type};
 use stardb_types::value::{ColumnBuilder, type_of};
 use stardb_types::{Result, bail, batch_of};
 
@@ -21,6 +21,20 @@ use crate::scan::{IndexCondition, TimeWindow, source as scan};
 
 /// A job over fewer rows than this, all in memory, runs without moving the thread's other tasks to another thread.
 const BLOCKING_ROWS: usize = 2_000_000;
+
+/// The same for a job with expressions, which may be slow.
+const BLOCKING_EVALUATED_ROWS: usize = 20_000;
+
+const LARGE_STATE_BYTES: usize = 256 << 10;
+
+/// Whether a search should make way for the thread's other tasks.
+pub(super) fn is_long(stream: &Stream, filter: &Filter, has_expressions: bool) -> bool {
+    let segments = || stream.segments().filter(|segment| filter.may_match(segment));
+    let most = if has_expressions { BLOCKING_EVALUATED_ROWS } else { BLOCKING_ROWS };
+    !segments().all(|segment| segment.is_in_memory())
+        || segments().map(|segment| segment.rows()).sum::<usize>() >= most
+            && !stream.effort(filter).is_ok_and(|rows| rows < most)
+}
 
 /// An aggregate function as the kernel computes it.
 #[derive(Hash)]
@@ -103,9 +117,7 @@ impl KernelJob {
 
     pub fn run(&self) -> Result<RecordBatch> {
         let (access, aggregation) = self.access();
-        let segments = access.stream.segments_for(&aggregation.filter);
-        let is_long = segments.iter().map(|segment| segment.rows()).sum::<usize>() >= BLOCKING_ROWS
-            || !segments.iter().all(|segment| segment.is_in_memory());
+        let is_long = is_long(&access.stream, &aggregation.filter, aggregation.has_expressions());
         stardb_functions::blocking(is_long, || self.compute(&aggregation, &access.stream))
     }
 
@@ -141,9 +153,10 @@ impl KernelOutput {
             let KernelFunction { aggregate, measure, input } = function;
             let types = Types { input: input.clone(), output: data_type.clone() };
             let finish = |group: &Vec<PartialState>| aggregate.finish_measure(*measure, &group[*position], &types);
-            // Ranking a group's terms is slow enough to spread the groups over all cores.
-            match measure.counts_terms() {
-                true => ColumnBuilder::collect(data_type, parallel_map(&states, finish)?.into_iter().map(Ok)),
+            // Ranking a group's terms or values is slow enough to spread the groups over all cores.
+            let is_large = |group: &Vec<PartialState>| group[*position].bytes() > LARGE_STATE_BYTES;
+            match measure.counts_terms() || measure.keeps_values() && states.iter().any(is_large) {
+                true => ColumnBuilder::collect(data_type, Helpers::Pool.map(&states, finish)?.into_iter().map(Ok)),
                 false => ColumnBuilder::collect(data_type, states.iter().map(finish)),
             }
         });

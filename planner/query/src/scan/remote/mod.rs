@@ -24,7 +24,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::request::{ScanKind, ScanRequest, WireAggregation};
 pub use self::stats::StreamStats;
 use crate::{PlanContext, Runtime};
-use stardb_storage::{Fingerprint, KeyProbe, RowSet};
+use stardb_storage::{Fingerprint, FirstRows, KeyProbe, RowSet};
 
 pub type BatchStream = BoxStream<'static, Result<RecordBatch>>;
 
@@ -146,8 +146,8 @@ impl WorkerScans {
     }
 }
 
-fn to_storage_error(error: Error) -> storage::Error {
-    storage::Error::Remote(Arc::new(error))
+pub(crate) fn to_storage_error(error: Error) -> storage::Error {
+    storage::Error::External(Arc::new(error))
 }
 
 impl RemoteStream for WorkerScans {
@@ -157,11 +157,11 @@ impl RemoteStream for WorkerScans {
         WireAggregation::of(aggregation).and_then(groups).map_err(to_storage_error)
     }
 
-    fn rows(&self, filter: &Filter, newest: Option<(&[usize], usize)>) -> storage::Result<Vec<Arc<Segment>>> {
-        let Some((partition, count)) = newest else {
+    fn rows(&self, filter: &Filter, order: Option<&FirstRows>) -> storage::Result<Vec<Arc<Segment>>> {
+        let Some(order) = order else {
             return self.rows_after(filter, CommitNumber(0), |_| Ok(())).map_err(to_storage_error);
         };
-        let kind = ScanKind::Newest { partition: partition.to_vec(), count };
+        let kind = ScanKind::First(order.clone());
         self.gather(filter, kind, |bytes| Ok(Segment::decode(bytes)?)).map_err(to_storage_error)
     }
 
@@ -186,6 +186,11 @@ pub struct StreamAccess {
 }
 
 impl StreamAccess {
+    /// Whether all rows that match a filter are on this node.
+    pub fn is_local(&self, filter: &Filter) -> bool {
+        self.stream.remote_for(filter).is_none()
+    }
+
     pub fn to(stream: &Arc<Stream>, filter: &Filter, context: &PlanContext) -> Self {
         let local = |nodes, cells| Self { nodes, stream: stream.clone(), cells, remote: None };
         let Some(cluster) = cluster_of(&context.runtime).filter(|_| !stream.is_uncommitted) else {

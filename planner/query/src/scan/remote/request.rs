@@ -19,7 +19,7 @@ use super::StreamStats;
 use crate::scan::explain::ScanFigures;
 use crate::scan::{Attribute, Batches, PaneBoundaries, TimeTruncation, source as scan};
 use crate::{PlanContext, Runtime};
-use stardb_storage::{KeyProbe, RowSet};
+use stardb_storage::{Condition, FirstRows, KeyProbe, RowSet};
 
 /// Rows travel in segments of at most this many.
 const SEGMENT_ROWS: usize = 1 << 17;
@@ -30,8 +30,7 @@ struct WireRegion(Arc<Region>);
 
 impl Serialize for WireRegion {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (value, predicate) = self.0.source();
-        (serde_bytes::Bytes::new(value), predicate).serialize(serializer)
+        self.0.serialize(serializer)
     }
 }
 
@@ -93,6 +92,7 @@ impl WireAggregation {
             zones: self.zones.as_ref().map(|zones| zones.iter().map(zone).collect()),
             keys: self.keys.iter().map(key).collect(),
             measures: self.measures.clone(),
+            derived: Vec::new(),
             use_views: self.use_views,
         }
     }
@@ -109,15 +109,12 @@ pub enum ScanKind {
     Aggregate(WireAggregation),
     /// Gives what EXPLAIN shows of an aggregation at some time.
     Explain(WireAggregation, Micros),
-    /// `Rows` and `Newest` give encoded segments.
+    /// `Rows` and `First` give encoded segments.
     Rows {
         after: CommitNumber,
         up_to: CommitNumber,
     },
-    Newest {
-        partition: Vec<usize>,
-        count: usize,
-    },
+    First(FirstRows),
     /// Gives the [`StreamStats`] at some time.
     Stats(Micros),
     /// Gives encoded segments with those of the matching rows that are in a set.
@@ -133,6 +130,7 @@ pub struct ScanRequest {
     times: RangeInclusive<Micros>,
     regions: Vec<WireRegion>,
     terms: Vec<String>,
+    conditions: Vec<Condition>,
     kind: ScanKind,
     /// Whether the request fails if rows have been deleted since its commit, rather than leave those rows out.
     pub needs_all: bool,
@@ -142,13 +140,15 @@ pub struct ScanRequest {
 
 impl ScanRequest {
     pub(super) fn new(definition: Arc<StreamDefinition>, filter: &Filter, kind: ScanKind) -> Self {
-        let Filter { cells, times, regions, terms } = filter.clone();
+        let Filter { cells, times, regions, terms, conditions, expressions } = filter.clone();
+        assert!(expressions.is_empty(), "an expression cannot be sent to another node");
         Self {
             definition,
             cells,
             times,
             regions: regions.into_iter().map(WireRegion).collect(),
             terms,
+            conditions,
             kind,
             needs_all: false,
             deleted: Vec::new(),
@@ -183,7 +183,13 @@ impl ScanRequest {
 
     pub fn filter(&self, cells: &CellRanges) -> Filter {
         let regions = self.regions.iter().map(|shape| shape.0.clone()).collect();
-        Filter { cells: cells.clone(), times: self.times.clone(), regions, terms: self.terms.clone() }
+        Filter {
+            times: self.times.clone(),
+            regions,
+            terms: self.terms.clone(),
+            conditions: self.conditions.clone(),
+            ..Filter::new(cells.clone())
+        }
     }
 
     /// Whether each worker gives one value, so that nothing is lost by waiting for all of them.
@@ -239,9 +245,9 @@ impl ScanRequest {
                     encoded(rows.map(|rows| vec![(segment, rows)]))
                 }))
             }
-            ScanKind::Newest { partition, count } => Box::new(std::iter::once(()).flat_map(move |()| {
+            ScanKind::First(order) => Box::new(std::iter::once(()).flat_map(move |()| {
                 let memory = context.runtime.memory.reservation("Window");
-                encoded(stream.newest(&filter, &partition, count, &scan::memory_watcher(&context, &memory)))
+                encoded(stream.first_rows(&filter, &order, &scan::memory_watcher(&context, &memory)))
             })),
             ScanKind::Aggregate(aggregation) => Box::new(std::iter::once_with(move || {
                 let memory = context.runtime.memory.reservation("StreamAggregate");

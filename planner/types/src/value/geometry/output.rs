@@ -8,23 +8,29 @@ use stardb_storage::{Dimensions, ShapeKind, Type};
 
 /// Writes a coordinate with at most so many decimal places, or with all that it needs.
 pub fn write_ordinate(value: f64, places: Option<usize>, out: &mut String) {
-    let plain = value.abs() < 1e15 && value.abs() > 1e-8;
-    let shortest = format!("{value}");
-    let decimals = shortest.split_once('.').map_or(0, |(_, fraction)| fraction.len());
-    match places {
-        _ if value == 0.0 => out.push('0'),
-        _ if !plain => {
-            let mut text = String::new();
-            crate::value::write_float(value, &Type::Float8, &mut text);
-            out.push_str(&text.replace("e-0", "e-"));
-        }
-        Some(places) if decimals > places => {
-            let rounded =
-                shortest.parse::<bigdecimal::BigDecimal>().unwrap_or_default().round(places as i64).normalized();
-            _ = write!(out, "{}", rounded.to_plain_string());
-        }
-        _ => out.push_str(&shortest),
+    if value == 0.0 {
+        return out.push('0');
     }
+    let start = out.len();
+    if !(value.abs() < 1e15 && value.abs() > 1e-8) {
+        let mut text = String::new();
+        crate::value::write_float(value, &Type::Float8, &mut text);
+        return out.push_str(&text.replace("e-0", "e-"));
+    } else if value.abs() < 1e-4 {
+        _ = write!(out, "{value}");
+    } else {
+        out.push_str(ryu::Buffer::new().format_finite(value).trim_end_matches(".0"));
+    }
+    let decimals = out[start..].bytes().rev().position(|byte| byte == b'.').unwrap_or(0);
+    let Some(places) = places.filter(|places| decimals > *places) else { return };
+    // It is the shortest digits that are rounded, which differs from rounding the float only in a tie.
+    let rounded = if decimals == places + 1 && out.ends_with('5') {
+        out[start..].parse::<bigdecimal::BigDecimal>().unwrap_or_default().round(places as i64).to_plain_string()
+    } else {
+        format!("{value:.places$}")
+    };
+    let rounded = if rounded.contains('.') { rounded.trim_end_matches('0').trim_end_matches('.') } else { &rounded };
+    out.replace_range(start.., if rounded == "-0" { "0" } else { rounded });
 }
 
 /// The nested lists of coordinates that WKT and GeoJSON both write.
@@ -138,7 +144,8 @@ impl Lists<'_> {
 }
 
 fn write(shape: &Shape, places: Option<usize>, format: Format) -> String {
-    let mut lists = Lists { out: String::new(), places, format, dimensions: shape.dimensions, extras: &shape.extras };
+    let mut lists =
+        Lists { out: String::with_capacity(64), places, format, dimensions: shape.dimensions, extras: &shape.extras };
     lists.geometry(&shape.geometry);
     lists.out
 }
@@ -159,4 +166,27 @@ pub fn to_geojson(shape: &Shape, places: Option<usize>, implied: i32) -> String 
         return text;
     }
     text.replacen(',', &format!(r#","crs":{{"type":"name","properties":{{"name":"EPSG:{}"}}}},"#, shape.srid), 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use bigdecimal::BigDecimal;
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn an_ordinate_is_its_shortest_digits_rounded() {
+        let mut random = StdRng::seed_from_u64(21);
+        for _ in 0..50_000 {
+            let digits = random.random_range(-99_999_999_999_999_999_i64..99_999_999_999_999_999);
+            let digits = digits / 10_i64.pow(random.random_range(0..17));
+            let value: f64 = format!("{digits}e-{}", random.random_range(3..18)).parse().unwrap();
+            let places = random.random_range(0..16);
+            let expected = ryu::Buffer::new().format(value).parse::<BigDecimal>().unwrap().round(places).normalized();
+            let mut written = String::new();
+            write_ordinate(value, Some(places as usize), &mut written);
+            assert!(value.abs() <= 1e-8 || written == expected.to_plain_string(), "{value} {places}: {written}");
+        }
+    }
 }

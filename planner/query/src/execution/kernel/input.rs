@@ -1,0 +1,187 @@
+//! The rows of one stream, perhaps with a table's row joined to each, as storage is to find and read them.
+
+use std::sync::Arc;
+
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::utils::split_conjunction_owned;
+use datafusion::logical_expr::{BinaryExpr, Expr, Operator, TableScan};
+use stardb_functions::function::Call;
+use stardb_storage::{Filter, Type};
+use stardb_types::value::type_of;
+use stardb_types::width;
+
+use super::derived::{Derived, Input, Join};
+use super::flatten::is_over;
+use super::labels::Labels;
+use super::table_side::{KeyLookup, TableSide};
+use crate::execution::evaluate::is_portable;
+use crate::execution::expression::{PhysicalExpression, numbered, numbered_schema};
+use crate::execution::simplify::simplify;
+use crate::opaque;
+use crate::scan::{Attribute, StreamSource, combined};
+
+/// A larger table is joined by the general plan, which can use temporary files.
+const MAX_JOINED_ROWS: usize = 1 << 20;
+/// A joined value is copied for each of a batch's rows.
+const MAX_JOINED_BYTES: usize = 1024;
+
+pub(super) struct StreamInput<'a> {
+    pub source: &'a StreamSource,
+    /// The stream's position among the scans.
+    pub side: usize,
+    pub filter: Filter,
+    joined: Option<(TableSide<'a>, Arc<Join>)>,
+}
+
+impl<'a> StreamInput<'a> {
+    pub fn new(source: &'a StreamSource, side: usize) -> Option<Self> {
+        let filter = source.filter(&[]).ok().filter(|_| source.window_is_time_filter())?;
+        Some(Self { source, side, filter, joined: None })
+    }
+
+    /// Narrows the filter by some conditions, and gives those that storage cannot settle without an expression.
+    pub fn narrow(&mut self, conditions: Vec<Expr>) -> Option<Vec<Expr>> {
+        let mut rest = Vec::new();
+        for condition in conditions {
+            let is_settled = |filter: &mut Filter, part: &Expr| {
+                Some(is_over(part, self.side) && self.source.narrow(filter, part).ok()?)
+            };
+            let is_plain = Call::of(&condition).is_some() || is_comparison(&condition);
+            for part in if is_plain { vec![condition] } else { split_conjunction_owned(simplify(condition).ok()?) } {
+                if part.as_literal() != Some(&true.into()) && !is_settled(&mut self.filter, &part)? {
+                    rest.push(part);
+                }
+            }
+        }
+        Some(rest)
+    }
+
+    /// Adds some conditions to the filter as expressions.
+    pub fn require(&mut self, conditions: &[Expr]) -> Option<()> {
+        for condition in conditions {
+            let test = self.derived(condition).filter(|test| test.data_type == Type::Bool)?;
+            self.filter.expressions.push(Arc::new(test));
+        }
+        Some(())
+    }
+
+    /// Joins a table, if one of some conditions equates a key that is unique in it. Gives the conditions that are left.
+    pub fn join(&mut self, scan: &TableScan, conditions: Vec<Expr>, is_outer: bool) -> Option<Vec<Expr>> {
+        let other = 1 - self.side;
+        let (own, mut across): (Vec<_>, Vec<_>) = conditions.into_iter().partition(|expr| is_over(expr, other));
+        let sides = |expr: &Expr| match expr {
+            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) => [[left, right], [right, left]]
+                .into_iter()
+                .find(|[ours, theirs]| is_over(ours, self.side) && is_over(theirs, other))
+                .map(|sides| sides.map(|side| Expr::clone(side))),
+            _ => None,
+        };
+        let equalities =
+            Vec::from_iter(across.iter().enumerate().filter_map(|(position, expr)| Some((position, sides(expr)?))));
+        let table = TableSide::read(scan, equalities.first().map(|_| &own)?, MAX_JOINED_ROWS, &self.source.context)?;
+        let (position, join) = equalities.into_iter().find_map(|(position, [ours, theirs])| {
+            Some((position, Arc::new(Join { key: self.derived(&ours)?, lookup: KeyLookup::new(&table, &theirs)? })))
+        })?;
+        across.remove(position);
+        if !is_outer {
+            self.filter.expressions.push(Arc::new(self.of_input(Input::IsJoined(join.clone()), Type::Bool)));
+        }
+        self.joined = Some((table, join));
+        (!is_outer || across.is_empty()).then_some(across)
+    }
+
+    fn of_input(&self, input: Input, data_type: Type) -> Derived {
+        Derived {
+            data_type,
+            inputs: vec![input],
+            body: None,
+            filter: None,
+            labels: None,
+            definition: self.source.stream.definition.clone(),
+            context: self.source.context.clone(),
+        }
+    }
+
+    /// What stands for a part of an expression, if that is read rather than computed.
+    fn input_for(&self, part: &Expr, is_general: bool) -> Option<(Input, Type)> {
+        let definition = &self.source.stream.definition;
+        if !is_over(part, self.side) {
+            let (table, join) = self.joined.as_ref().filter(|_| part.try_as_col().is_some())?;
+            let values = table.evaluate(part)?;
+            let data_type = type_of(values.data_type()).ok()?;
+            let is_narrow = !width::has_value_of_size(&values.clone().into(), MAX_JOINED_BYTES);
+            return is_narrow.then(|| (Input::Joined(join.clone(), values), data_type));
+        }
+        let Some((call, operands)) = Call::of(part) else {
+            let attribute = self.source.attribute(part)?;
+            return Some((Input::Attribute(attribute), type_of(&attribute.data_type(definition)).ok()?));
+        };
+        if let (Some(axis), [location]) = (["st_x", "st_y"].iter().position(|name| *name == call.name()), operands) {
+            let is_location = self.source.attribute(location)? == Attribute::Stored(definition.indexed.location?);
+            let general = (is_location && !is_general).then(|| self.compile(part, true))??;
+            return Some((Input::Coordinate(axis, Box::new(general)), Type::Float8));
+        }
+        let test = |holds| combined::recognise(part, holds, self.source).filter(|test| test.is_exact);
+        Some((Input::Test(test(true)?.condition, Some(test(false)?.condition)), Type::Bool))
+    }
+
+    pub fn derived(&self, expr: &Expr) -> Option<Derived> {
+        (is_portable(expr) && !self.source.context.is_continuous).then(|| self.compile(expr, false))?
+    }
+
+    /// A condition of which it only matters whether it is true.
+    pub fn derived_truth(&self, condition: &Expr) -> Option<Derived> {
+        match combined::recognise(condition, true, self.source)
+            .filter(|test| test.is_exact && is_over(condition, self.side))
+        {
+            Some(test) => Some(self.of_input(Input::Test(test.condition, None), Type::Bool)),
+            None => self.derived(condition).filter(|test| test.data_type == Type::Bool),
+        }
+    }
+
+    fn compile(&self, expr: &Expr, is_general: bool) -> Option<Derived> {
+        let mut parts: Vec<Expr> = Vec::new();
+        let mut inputs = Vec::new();
+        let mut types = Vec::new();
+        let mut is_complete = true;
+        let body = expr.clone().transform_down(|part| {
+            if let Expr::Literal(value, _) = part {
+                return Ok(Transformed::new(opaque::constant(value), true, TreeNodeRecursion::Jump));
+            }
+            let mut position = parts.iter().position(|known| *known == part);
+            if position.is_none()
+                && let Some((input, data_type)) = self.input_for(&part, is_general)
+            {
+                position = Some(parts.len());
+                parts.push(part.clone());
+                inputs.push(input);
+                types.push(data_type);
+            }
+            is_complete &= position.is_some() || part.try_as_col().is_none();
+            Ok(position.map_or(Transformed::no(part), |position| {
+                Transformed::new(numbered(position), true, TreeNodeRecursion::Jump)
+            }))
+        });
+        let body = body.ok().filter(|_| is_complete)?.data;
+        let labels = is_over(expr, self.side).then(|| Labels::of(expr, self.source)).flatten();
+        if body.try_as_col().is_some() {
+            return Some(Derived { labels, ..self.of_input(inputs.pop()?, types.pop()?) });
+        }
+        let schema = numbered_schema(&types).ok()?;
+        let body = PhysicalExpression::new(body, &schema, &self.source.context.runtime).ok()?;
+        Some(Derived {
+            data_type: type_of(&body.physical.data_type(schema.as_arrow()).ok()?).ok()?,
+            inputs,
+            body: Some((body, schema.inner().clone())),
+            filter: None,
+            labels,
+            definition: self.source.stream.definition.clone(),
+            context: self.source.context.clone(),
+        })
+    }
+}
+
+/// Whether simplifying would not help to recognise a condition.
+fn is_comparison(expr: &Expr) -> bool {
+    matches!(expr, Expr::BinaryExpr(both) if both.left.try_as_col().is_some() && both.right.as_literal().is_some_and(|value| !value.is_null()))
+}

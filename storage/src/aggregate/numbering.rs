@@ -1,0 +1,310 @@
+//! Numbers integers, pairs and values from zero in the order of their first appearance, so that states can sit in
+//! arrays.
+
+use arrow::array::{Array, ArrayRef, UInt32Array, new_empty_array};
+use arrow::buffer::NullBuffer;
+use arrow::compute::{concat, take};
+use arrow::datatypes::DataType;
+use arrow::row::{RowConverter, SortField};
+use foldhash::HashMap;
+
+use crate::rank::{extent, has_ranks, ranks};
+use crate::{Result, Type, canonical_values};
+
+/// The number of what has not appeared.
+pub const UNSEEN: u32 = u32::MAX;
+/// A table with a place for every integer in a range has at most this many places.
+const MAX_TABLE: u64 = 1 << 22;
+/// About what an entry of a hash table takes besides its key.
+const ENTRY_BYTES: usize = 32;
+
+/// A number for each of some rows.
+#[derive(Debug)]
+pub(crate) enum Ids {
+    Same { id: u32, rows: usize },
+    Each(Vec<u32>),
+}
+
+impl Ids {
+    pub fn into_vec(self) -> Vec<u32> {
+        match self {
+            Self::Same { id, rows } => vec![id; rows],
+            Self::Each(ids) => ids,
+        }
+    }
+}
+
+/// Integers that lie close together are looked up in a table, and others by their hashes.
+#[derive(Debug, Default)]
+pub(super) struct Numbering {
+    /// The integer that has each number. NULL's has any.
+    keys: Vec<i64>,
+    null: Option<u32>,
+    /// The number of `base` and of each integer after it. While it is empty, `hashed` is in use.
+    table: Vec<u32>,
+    base: i64,
+    hashed: HashMap<i64, u32>,
+    extent: Option<(i64, i64)>,
+    lookups: u64,
+}
+
+impl Numbering {
+    pub fn len(&self) -> usize {
+        self.keys.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(&self.keys[..]) + size_of_val(&self.table[..]) + ENTRY_BYTES * self.hashed.len()
+    }
+
+    /// Chooses between the table and hashing, and makes room for some keys.
+    fn prepare(&mut self, keys: &[i64]) {
+        let (least, greatest) = extent(keys);
+        let (least, greatest) =
+            self.extent.map_or((least, greatest), |(low, high)| (low.min(least), high.max(greatest)));
+        self.extent = Some((least, greatest));
+        self.lookups += keys.len() as u64;
+        let had_table = !self.table.is_empty();
+        if had_table && least >= self.base && greatest.abs_diff(self.base) < self.table.len() as u64 {
+            return;
+        }
+        // The two thresholds keep it from going back and forth.
+        let span = greatest.abs_diff(least);
+        let wants_table = span < MAX_TABLE && span < (self.lookups + 16) * if had_table { 64 } else { 16 };
+        let known = self.keys.iter().copied().zip(0..).filter(|(_, id)| Some(*id) != self.null);
+        if wants_table {
+            let spare = span as i64 / 4 + 16;
+            self.base = least.saturating_sub(spare);
+            self.table = vec![UNSEEN; greatest.abs_diff(self.base) as usize + spare as usize];
+            self.hashed = HashMap::default();
+            known.for_each(|(key, id)| self.table[key.abs_diff(self.base) as usize] = id);
+        } else if had_table || self.hashed.is_empty() {
+            self.table = Vec::new();
+            self.hashed = known.collect();
+        }
+    }
+
+    /// The number of each key. The position of each that is new is added to `firsts`.
+    pub fn number(&mut self, keys: &[i64], nulls: Option<&NullBuffer>, firsts: &mut Vec<u32>) -> Vec<u32> {
+        if keys.is_empty() {
+            return Vec::new();
+        }
+        self.prepare(keys);
+        let Self { keys: known, null, table, base, hashed, .. } = self;
+        let mut add = |position: usize| {
+            firsts.push(position as u32);
+            known.push(keys[position]);
+            known.len() as u32 - 1
+        };
+        let has_table = !table.is_empty();
+        let mut look_up = |position: usize, add: &mut dyn FnMut(usize) -> u32| {
+            let id = match has_table {
+                true => &mut table[keys[position].wrapping_sub(*base) as usize],
+                false => hashed.entry(keys[position]).or_insert(UNSEEN),
+            };
+            if *id == UNSEEN {
+                *id = add(position);
+            }
+            *id
+        };
+        let positions = 0..keys.len();
+        match nulls.filter(|nulls| nulls.null_count() > 0) {
+            Some(nulls) => {
+                let id = |position| match nulls.is_null(position) {
+                    true => *null.get_or_insert_with(|| add(position)),
+                    false => look_up(position, &mut add),
+                };
+                positions.map(id).collect()
+            }
+            None if has_table => positions.map(|position| look_up(position, &mut add)).collect(),
+            // Rows are in the order of their places, so the cells of a grid come in runs.
+            None => {
+                let mut last = (keys[0], look_up(0, &mut add));
+                let id = |position: usize| {
+                    if keys[position] != last.0 {
+                        last = (keys[position], look_up(position, &mut add));
+                    }
+                    last.1
+                };
+                positions.map(id).collect()
+            }
+        }
+    }
+
+    fn find(&self, key: i64) -> u32 {
+        match self.table.is_empty() {
+            true => self.hashed.get(&key).copied().unwrap_or(UNSEEN),
+            false => {
+                key.checked_sub(self.base).and_then(|place| self.table.get(place as usize)).map_or(UNSEEN, |id| *id)
+            }
+        }
+    }
+}
+
+/// Numbers pairs of numbers.
+#[derive(Debug, Default)]
+pub(super) struct PairNumbering {
+    numbering: Numbering,
+    /// How many of a key's low bits hold the second number.
+    bits: u32,
+}
+
+impl PairNumbering {
+    pub fn len(&self) -> usize {
+        self.numbering.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.numbering.bytes()
+    }
+
+    pub fn pair(&self, id: u32) -> (u32, u32) {
+        let key = self.numbering.keys[id as usize];
+        ((key >> self.bits) as u32, (key & ((1 << self.bits) - 1)) as u32)
+    }
+
+    /// All of `second` are below `limit`.
+    pub fn number(&mut self, first: Ids, second: Ids, limit: usize) -> Ids {
+        let bits = limit.next_power_of_two().ilog2().max(self.bits);
+        let key = |first: u32, second: u32| i64::from(first) << bits | i64::from(second);
+        if bits > self.bits {
+            let pairs = (0..self.len() as u32).map(|id| self.pair(id));
+            let keys = Vec::from_iter(pairs.map(|(first, second)| key(first, second)));
+            self.numbering = Numbering { lookups: self.numbering.lookups, ..Numbering::default() };
+            self.numbering.number(&keys, None, &mut Vec::new());
+            self.bits = bits;
+        }
+        let mut number = |keys: &[i64]| self.numbering.number(keys, None, &mut Vec::new());
+        if let (Ids::Same { id: first, rows }, Ids::Same { id: second, .. }) = (&first, &second) {
+            return Ids::Same { id: number(&[key(*first, *second)])[0], rows: *rows };
+        }
+        let pairs = first.into_vec().into_iter().zip(second.into_vec());
+        Ids::Each(number(&Vec::from_iter(pairs.map(|(first, second)| key(first, second)))))
+    }
+}
+
+#[derive(Debug)]
+enum ValueKeys {
+    Ranks(Numbering),
+    Encoded(RowConverter, HashMap<Box<[u8]>, u32>),
+}
+
+/// Numbers the values of one type, NULL among them. Values that PostgreSQL takes for equal get one number.
+#[derive(Debug)]
+pub struct ValueNumbering {
+    data_type: DataType,
+    keys: ValueKeys,
+    /// The values in the order of their numbers.
+    values: Vec<ArrayRef>,
+    value_bytes: usize,
+}
+
+impl ValueNumbering {
+    pub fn new(data_type: &Type) -> Result<Self> {
+        let keys = match has_ranks(data_type) {
+            true => ValueKeys::Ranks(Numbering::default()),
+            false => {
+                ValueKeys::Encoded(RowConverter::new(vec![SortField::new(data_type.arrow())])?, HashMap::default())
+            }
+        };
+        Ok(Self { data_type: data_type.arrow(), keys, values: Vec::new(), value_bytes: 0 })
+    }
+
+    pub fn count(&self) -> usize {
+        match &self.keys {
+            ValueKeys::Ranks(numbering) => numbering.len(),
+            ValueKeys::Encoded(_, ids) => ids.len(),
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        match &self.keys {
+            ValueKeys::Ranks(numbering) => numbering.bytes() + self.value_bytes,
+            ValueKeys::Encoded(_, ids) => ENTRY_BYTES * ids.len() + 2 * self.value_bytes,
+        }
+    }
+
+    pub fn number(&mut self, values: &ArrayRef) -> Result<Vec<u32>> {
+        let values = canonical_values(values);
+        let mut firsts = Vec::new();
+        let ids = match &mut self.keys {
+            ValueKeys::Ranks(numbering) => {
+                numbering.number(&ranks(&values).unwrap_or_default(), values.nulls(), &mut firsts)
+            }
+            ValueKeys::Encoded(converter, ids) => {
+                let id = |(encoded, position): (arrow::row::Row, u32)| {
+                    ids.get(encoded.data()).copied().unwrap_or_else(|| {
+                        firsts.push(position);
+                        ids.insert(encoded.data().into(), ids.len() as u32);
+                        ids.len() as u32 - 1
+                    })
+                };
+                converter.convert_columns(std::slice::from_ref(&values))?.iter().zip(0..).map(id).collect()
+            }
+        };
+        if !firsts.is_empty() {
+            let new = take(&values, &UInt32Array::from(firsts), None)?;
+            self.value_bytes += new.get_buffer_memory_size();
+            self.values.push(new);
+        }
+        Ok(ids)
+    }
+
+    /// The number that each value has, or [`UNSEEN`]. NULL has none here.
+    pub fn find(&self, values: &ArrayRef) -> Result<Vec<u32>> {
+        let values = canonical_values(values);
+        let mut ids: Vec<_> = match &self.keys {
+            ValueKeys::Ranks(numbering) => {
+                ranks(&values).unwrap_or_default().iter().map(|rank| numbering.find(*rank)).collect()
+            }
+            ValueKeys::Encoded(converter, ids) => {
+                let encoded = converter.convert_columns(std::slice::from_ref(&values))?;
+                encoded.iter().map(|encoded| ids.get(encoded.data()).copied().unwrap_or(UNSEEN)).collect()
+            }
+        };
+        if let Some(nulls) = values.nulls() {
+            (!nulls.inner()).set_indices().for_each(|row| ids[row] = UNSEEN);
+        }
+        Ok(ids)
+    }
+
+    /// The value that has each number.
+    pub fn values(&self) -> Result<ArrayRef> {
+        Ok(match self.values.as_slice() {
+            [] => new_empty_array(&self.data_type),
+            [only] => only.clone(),
+            all => concat(&all.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>())?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn keys_are_numbered_as_a_map_numbers_them_however_they_are_spread() {
+        let mut random = StdRng::seed_from_u64(21);
+        for _ in 0..300 {
+            let mut numbering = Numbering::default();
+            let mut naive = std::collections::HashMap::new();
+            let centre = *[0, i64::MIN, i64::MAX, 1 << 40].choose(&mut random).unwrap();
+            for _ in 0..12 {
+                let reach = *[1, 30, 3000, 100_000, i64::MAX].choose(&mut random).unwrap();
+                let count = random.random_range(0..600);
+                let keys =
+                    Vec::from_iter((0..count).map(|_| centre.saturating_add(random.random_range(-reach..reach))));
+                let valid_share = *[1.0, 0.9].choose(&mut random).unwrap();
+                let nulls = NullBuffer::from_iter((0..count).map(|_| random.random_bool(valid_share)));
+                let expected = keys.iter().zip(&nulls).map(|(key, is_valid)| {
+                    let next = naive.len() as u32;
+                    *naive.entry(is_valid.then_some(*key)).or_insert(next)
+                });
+                assert_eq!(numbering.number(&keys, Some(&nulls), &mut Vec::new()), expected.collect::<Vec<_>>());
+            }
+            assert!(naive.iter().all(|(key, id)| key.is_none_or(|key| numbering.find(key) == *id)));
+        }
+    }
+}

@@ -1,0 +1,377 @@
+//! The parts of a scan, composed at random, give the answers of the general plan: conditions, key indexes, expressions
+//! as keys and arguments, joins by key, first rows and windows. `SET star.use_indexes = off` selects the general plan.
+
+use rand::prelude::*;
+
+use crate::cluster::Cluster;
+use crate::server::{Client, Server, seeds, sqlstate};
+
+const SCHEMA: &str = "
+    CREATE STREAM s (id int8, time timestamptz, lon float8, lat float8, vehicle int, plate text, topic text, fare float8,
+        small float4, price numeric(8,2), day date, flag bool, text text,
+        loc geometry(Point, 4326) GENERATED ALWAYS AS (ST_Point(lon, lat, 4326)));
+    CREATE TABLE vehicles (id int PRIMARY KEY, plate text UNIQUE, fleet text, seats int);
+    INSERT INTO vehicles SELECT n, 'p' || n, nullif('f' || n % 5, 'f0'), nullif(n % 7, 3) FROM generate_series(-3, 350) n;
+    CREATE INDEX ON vehicles (fleet);
+    CREATE INDEX ON s (plate, time);
+    CREATE TABLE z (zone int, geom geometry);
+    INSERT INTO z VALUES (1, 'POLYGON((-1 -1,1 -1,0 2,-1 -1))'), (2, 'POLYGON((0 0,2 0,2 1,0 1,0 0))'), (3, NULL);
+    SELECT star.set_clock('2024-03-11 12:00Z')";
+const COPY: &str = "COPY s (id, time, lon, lat, vehicle, plate, topic, fare, small, price, day, flag, text) FROM STDIN";
+
+struct Dice(StdRng);
+
+impl Dice {
+    fn pick(&mut self, choices: &[&str]) -> String {
+        (*choices.choose(&mut self.0).unwrap()).to_owned()
+    }
+
+    fn number(&mut self, range: std::ops::Range<i32>) -> i32 {
+        self.0.random_range(range)
+    }
+
+    fn or_null(&mut self, value: impl ToString) -> String {
+        if self.number(0..25) == 0 { "\\N".to_owned() } else { value.to_string() }
+    }
+
+    /// Multiples of a power of two, so that sums do not depend on their order.
+    fn coordinate(&mut self) -> f64 {
+        f64::from(self.number(-2048..2048)) / 1024.0
+    }
+
+    fn time(&mut self) -> String {
+        format!("2024-03-10 {}:{}:{}Z", self.number(5..9), self.number(0..60), self.number(0..60))
+    }
+
+    fn row(&mut self, id: usize) -> String {
+        let words = ["rain", "Rainy", "sun", "the", "été", "a_b", "50%"];
+        let values = [
+            self.coordinate().to_string(),
+            self.coordinate().to_string(),
+            self.number(-5..400).to_string(),
+            format!("p{}", self.number(0..900)),
+            self.pick(&["a", "b", "c", ""]),
+            (f64::from(self.number(-40..400)) / 4.0).to_string(),
+            self.pick(&["0", "-0", "0.1", "1.5", "NaN", "Infinity", "-Infinity"]),
+            (f64::from(self.number(-99..9999)) / 100.0).to_string(),
+            format!("2024-02-{}", self.number(1..29)),
+            self.pick(&["t", "f"]),
+            (0..self.number(0..4)).map(|_| self.pick(&words)).collect::<Vec<_>>().join(" "),
+        ];
+        format!("{id}\t{}\t{}\n", self.time(), values.map(|value| self.or_null(value)).join("\t"))
+    }
+
+    fn test(&mut self) -> String {
+        let operator = self.pick(&["=", "=", "<>", "<", "<=", ">", ">="]);
+        let not = self.pick(&["", "", "NOT "]);
+        let (x, y, vehicle) = (self.coordinate(), self.coordinate(), self.number(-6..401));
+        match self.number(0..22) {
+            0..3 => format!("vehicle = {vehicle}"),
+            3 => format!("vehicle {operator} {}", self.pick(&["7", "7.5", "7::int8", "3000000000", "NULL"])),
+            4 => format!("vehicle {not}IN ({vehicle}, 1, 2, {})", self.pick(&["3, 4", "NULL, 9"])),
+            5 => format!("s.plate {} 'p{}'", self.pick(&["=", "=", "<>", "<"]), vehicle),
+            6 => format!("topic {not}IN ('a', {})", self.pick(&["''", "'b', 'x', 'y'", "NULL"])),
+            7 => format!("fare {operator} {}", self.pick(&["0", "20.25", "'NaN'", "-0.0::float8", "50"])),
+            8 => format!("small {operator} {}", self.pick(&["0", "0.1", "0.1::float4", "'NaN'", "'-Infinity'"])),
+            9 => format!("price {operator} {}", self.pick(&["12.34", "12.345", "50", "1e12"])),
+            10 => format!("{} IS {not}NULL", self.pick(&["fare", "topic", "loc", "text", "vehicle"])),
+            11 => {
+                self.pick(&["flag", "flag IS NOT TRUE", "day >= '2024-02-20'", "day < '2024-02-10 10:00'::timestamp"])
+            }
+            12 => format!("lon BETWEEN {x} AND {} AND lat {operator} {y}", x + 0.5),
+            13 => format!("loc INSIDE 'POLYGON(({x} {y},1 1,-1 0.5,{x} {y}))'"),
+            14 => format!("loc && ST_Expand(ST_Point({x}, {y}, 4326), 0.25)"),
+            15 => format!("ST_DWithin(loc::geography, ST_Point({x}, {y}, 4326)::geography, 60000)"),
+            16 => format!("text CONTAINS '{}'", self.pick(&["rain", "sun été", "snow"])),
+            17 => {
+                let pattern =
+                    self.pick(&["%rain%", "%ain %", "rain%", "%é", "%a\\_b%", "%n_s%", "%0\\%%", "%", "% the %"]);
+                format!("text {not}{} '{pattern}'", self.pick(&["LIKE", "ILIKE"]))
+            }
+            18 => format!("time {operator} '{}'", self.time()),
+            19 => format!("time BETWEEN '{0}' AND '{0}'::timestamptz + interval '20 s'", self.time()),
+            20 => format!("fare * 2 + vehicle {operator} {vehicle}"),
+            _ => self.pick(&["vehicle <> 0 AND 100 / vehicle > 1", "extract(hour FROM time) = 6", "text = 'rain'"]),
+        }
+    }
+
+    fn condition(&mut self, depth: usize) -> String {
+        match if depth == 0 { 0 } else { self.number(0..6) } {
+            0..3 => format!("({})", self.test()),
+            3 => format!("(NOT {})", self.condition(depth - 1)),
+            4 => format!("({} OR {})", self.condition(depth - 1), self.condition(depth - 1)),
+            _ => format!("({} AND {})", self.condition(depth - 1), self.condition(depth - 1)),
+        }
+    }
+
+    fn key(&mut self) -> String {
+        self.pick(&[
+            "topic",
+            "vehicle",
+            "s.plate",
+            "flag",
+            "small + 0",
+            "price",
+            "day",
+            "vehicle % 7",
+            "upper(topic)",
+            "coalesce(topic, 'none')",
+            "CASE WHEN fare > 50 THEN 'high' WHEN text CONTAINS 'sun' THEN 'sunny' END",
+            "loc INSIDE bbox(0, 0, 1, 1)",
+            "date_bin('5 minutes', time, '2000-01-01')",
+            "date_bin('7 minutes', time, '2031-01-01 00:00:11')",
+            "date_trunc('day', time)",
+            "extract(hour FROM time)",
+            "time::date",
+            "ST_SnapToGrid(loc, 0.5)",
+            "ST_X(ST_SnapToGrid(loc, 0.3, 0.25))",
+            "h3_latlng_to_cell(loc, 4)",
+            "floor(ST_Y(loc)) + 0",
+        ])
+    }
+
+    fn function(&mut self) -> String {
+        let function = self.pick(&[
+            "count(*)",
+            "count(*)",
+            "count(fare + 1)",
+            "sum(fare * 1.5)",
+            "sum(vehicle * 2)",
+            "avg(price)",
+            "max(ST_X(loc))",
+            "min(length(text))",
+            "max(s.plate)",
+            "count(DISTINCT vehicle)",
+            "count(DISTINCT s.plate)",
+            "count(DISTINCT small)",
+            "count(DISTINCT lower(text))",
+            "percentile_cont(0.25) WITHIN GROUP (ORDER BY fare)",
+            "percentile_cont(0.9) WITHIN GROUP (ORDER BY vehicle)",
+            "percentile_disc(0.5) WITHIN GROUP (ORDER BY time)",
+        ]);
+        match self.number(0..12) {
+            0..3 => format!("{function} FILTER (WHERE {})", self.condition(1)),
+            3 => "sum(100 / vehicle) FILTER (WHERE vehicle <> 0)".to_owned(),
+            _ => function,
+        }
+    }
+
+    fn order(&mut self) -> String {
+        let column = self.pick(&["time", "time", "time", "fare", "small", "price", "vehicle", "day"]);
+        format!("{column} {}", self.pick(&["", "DESC", "DESC NULLS LAST", "NULLS FIRST"]))
+    }
+
+    fn query(&mut self) -> String {
+        let filter = if self.number(0..6) == 0 { String::new() } else { format!("WHERE {}", self.condition(2)) };
+        let (key, other, order) = (self.key(), self.key(), self.order());
+        let functions = format!("{}, {}", self.function(), self.function());
+        let ordered = order.split(' ').next().unwrap().replace("small", "small + 0");
+        let partition = self.pick(&["vehicle", "topic", "plate", "flag"]);
+        let limit = self.pick(&["1", "1", "10", "100 OFFSET 5", "0"]);
+        match self.number(0..15) {
+            0 => format!("SELECT {functions} FROM s {filter}"),
+            1 | 2 => format!("SELECT {key}, {functions} FROM s {filter} GROUP BY 1"),
+            3 => format!("SELECT {key}, {other}, {functions} FROM s {filter} GROUP BY 1, 2 HAVING count(*) > 1"),
+            4 => format!("SELECT id, {key}, fare FROM s WHERE {} AND id % 4 = 0", self.condition(2)),
+            5 => format!("SELECT {ordered} FROM s {filter} ORDER BY {order} LIMIT {limit}"),
+            6 => format!("SELECT id, {key} FROM s {filter} ORDER BY {order}, id LIMIT {limit}"),
+            7 => format!("SELECT DISTINCT ON ({partition}) {partition}, {ordered} FROM s {filter} ORDER BY {partition}, {order}"),
+            8 => format!("SELECT DISTINCT ON (topic, flag) id, loc FROM s {filter} ORDER BY topic, flag, {order}, id"),
+            9 | 10 => format!(
+                "SELECT {}, {functions} FROM s {} JOIN vehicles v ON {} {filter} GROUP BY 1",
+                self.pick(&["fleet", "seats + 1", "fleet || topic", "topic"]),
+                self.pick(&["", "LEFT"]),
+                self.pick(&["v.id = vehicle", "v.plate = s.plate", "v.id = vehicle + 1 AND seats > 2", "v.id = vehicle AND fleet = 'f1'"]),
+            ),
+            11 => format!("SELECT zone, {key}, {functions} FROM s JOIN z ON loc INSIDE geom {filter} GROUP BY 1, 2"),
+            12 => format!(
+                "SELECT count(*), sum(a * id), sum(b * id) FROM (SELECT id, rank() OVER w a, dense_rank() OVER w b FROM s {filter}
+                 WINDOW w AS (PARTITION BY {partition} ORDER BY {order})) ranked"
+            ),
+            13 => format!(
+                "SELECT {partition}, sum(a * n), sum(b) FROM (SELECT {partition}, lag(fare) OVER w a, lead(vehicle, 2) OVER w b,
+                 row_number() OVER w n FROM s {filter} WINDOW w AS (PARTITION BY {partition} ORDER BY id DESC)) steps GROUP BY 1"
+            ),
+            _ => format!(
+                "SELECT loc <-> ST_Point({0}, 1, 4326) FROM s {filter} ORDER BY loc <-> ST_Point({0}, 1, 4326) LIMIT {limit}",
+                self.coordinate()
+            ),
+        }
+    }
+}
+
+async fn outcome(client: &Client, sql: &str) -> Result<Vec<String>, String> {
+    let mut rows = client.try_rows(sql).await.map_err(|error| format!("{:?}", error.as_db_error().unwrap()))?;
+    rows.sort();
+    Ok(rows)
+}
+
+async fn compare(server: Cluster, sizes: &[usize], queries: usize, seed: u64) {
+    let mut dice = Dice(StdRng::seed_from_u64(seed));
+    let (fast, naive) = (server.connect().await, server.connect().await);
+    fast.rows(SCHEMA).await;
+    naive.rows("SET star.use_indexes = off").await;
+    let mut count = 0;
+    for size in sizes {
+        fast.copy(COPY, (count..count + size).map(|id| dice.row(id)).collect::<String>()).await.unwrap();
+        count += size;
+    }
+    fast.rows("DELETE FROM s WHERE id % 41 = 0; UPDATE vehicles SET fleet = 'f1' WHERE id % 50 = 0").await;
+    let mut answered = 0;
+    for _ in 0..queries {
+        let zone = dice.pick(&["UTC", "America/New_York", "Asia/Kathmandu"]);
+        let sql = format!("SET TimeZone = '{zone}'; {}", dice.query());
+        let (got, expected) = tokio::join!(outcome(&fast, &sql), outcome(&naive, &sql));
+        assert_eq!(got, Ok(expected.unwrap_or_else(|error| panic!("{sql}: {error}"))), "{sql}");
+        answered += usize::from(got.unwrap().len() > 1);
+    }
+    assert!(answered > queries / 3, "only {answered} queries had several rows");
+}
+
+#[tokio::test]
+async fn composed_scans_change_no_answer() {
+    for seed in seeds("COMPOSED_SEEDS", 0..1) {
+        compare(Cluster::with_manual_clock(1), &[9000, 5000, 300, 2], 300, seed).await;
+    }
+}
+
+#[tokio::test]
+async fn composed_scans_change_no_answer_in_a_cluster() {
+    for seed in seeds("COMPOSED_SEEDS", 1..2) {
+        compare(Cluster::with_manual_clock(3), &[1500, 30], 100, seed).await;
+    }
+}
+
+#[tokio::test]
+async fn a_long_insert_stores_and_refuses_what_the_general_one_does() {
+    let server = Server::with_manual_clock();
+    let mut dice = Dice(StdRng::seed_from_u64(21));
+    let (fast, naive) = (server.connect().await, server.connect().await);
+    naive.rows("SET star.use_indexes = off").await;
+    let columns: [(&str, &[&str], &[&str]); 8] = [
+        (
+            "int2",
+            &["1", "-7", "'12'", "2.5", "-0", "1 + 2", "NULL", "DEFAULT", "-3::int2", "7 / 2", "1e2"],
+            &["40000", "'x'", "1 / 0", "true"],
+        ),
+        (
+            "float8",
+            &[
+                "1.5",
+                "-0.0",
+                "-2e-3",
+                ".5",
+                "3",
+                "'NaN'",
+                "0.1 + 0.2",
+                "sqrt(2.0)",
+                "1.10::float8",
+                "-0.0::float8",
+                "7 / 2",
+            ],
+            &["1e999", "1e-999", "sqrt(-1)"],
+        ),
+        ("float4", &["0.1", "16777217", "'0.1'", "1.00000005960464477539062501", "0.1::float8"], &["1e39"]),
+        ("numeric", &["1.50", "2", "1e3", "1.0 * 3", "-1.25::numeric(4,1)", "round(2.345, 2)"], &["'1,5'"]),
+        (
+            "varchar(4)",
+            &["'a'", "'it''s'", "''", "1.50", "12", "upper('é')", "'a,)('", "'abcd  '", "concat('a', 1)", "E'\\\\'"],
+            &["'abcde'", "f(1)"],
+        ),
+        (
+            "timestamptz",
+            &[
+                "'2024-03-10 02:30'",
+                "now()",
+                "to_timestamp(1700000000.5)",
+                "timestamp '2024-01-01'",
+                "'2024-01-01'::date + 1",
+                "'2024-01-01'::timestamptz - interval '1 day'",
+            ],
+            &["'2024-13-01'", "5"],
+        ),
+        (
+            "geometry",
+            &[
+                "'POINT(1 2)'",
+                "ST_SetSRID(ST_MakePoint(-73.5, 40), 4326)",
+                "ST_Point(1, -2.25, 4326)",
+                "ST_GeomFromText('POINT(1 2)', 4326)",
+            ],
+            &["'POINT(1)'", "ST_Point(1)"],
+        ),
+        (
+            "jsonb",
+            &["'{\"b\": 1, \"a\": [1.0]}'", "to_jsonb(1.50)", "jsonb_build_object('a', 1, 'b', '2')", "'1'::jsonb"],
+            &["'{'", "1"],
+        ),
+    ];
+    let definitions = Vec::from_iter((0..).zip(&columns).map(|(number, (kind, ..))| format!("c{number} {kind}")));
+    for name in ["fast", "naive"] {
+        fast.rows(&format!(
+            "CREATE TABLE {name} ({}); ALTER TABLE {name} ALTER c0 SET DEFAULT 9",
+            definitions.join(", ")
+        ))
+        .await;
+    }
+    let mut stored = 0;
+    for _ in 0..400 {
+        let chosen = Vec::from_iter((0..columns.len()).filter(|number| *number == 0 || dice.number(0..4) == 0));
+        let forms = Vec::from_iter(chosen.iter().map(|number| [(); 2].map(|()| dice.pick(columns[*number].1))));
+        let mut cell = |(number, forms): (&usize, &[String; 2])| match dice.number(0..60) {
+            0 => dice.pick(columns[*number].2),
+            form => forms[form as usize % 2].clone(),
+        };
+        let rows = Vec::from_iter((0..5).map(|_| Vec::from_iter(chosen.iter().zip(&forms).map(&mut cell)).join(", ")));
+        let names = Vec::from_iter(chosen.iter().map(|number| format!("c{number}")));
+        let sql = format!("INSERT INTO # ({}) VALUES ({})", names.join(", "), rows.join("),\n("));
+        let state = sqlstate(fast.try_rows(&sql.replace('#', "fast")).await);
+        assert_eq!(state, sqlstate(naive.try_rows(&sql.replace('#', "naive")).await), "{sql}");
+        let take = |name: &str| format!("DELETE FROM {name} RETURNING *");
+        assert_eq!(fast.rows(&take("fast")).await, fast.rows(&take("naive")).await, "{sql}");
+        stored += usize::from(state.is_empty());
+    }
+    assert!((200..400).contains(&stored), "{stored}");
+}
+
+#[tokio::test]
+async fn a_declared_index_is_built_at_once_and_outlasts_a_restart() {
+    let mut server = Server::with_manual_clock();
+    let client = server.connect().await;
+    client
+        .rows(
+            "CREATE STREAM s (time timestamptz, vehicle int); CREATE TABLE t (id int, fleet text);
+             INSERT INTO s SELECT '2024-01-01', n % 5000 FROM generate_series(1, 50000) n;
+             INSERT INTO t SELECT n, 'f' || n % 1000 FROM generate_series(1, 5000) n",
+        )
+        .await;
+    client.rows("CHECKPOINT").await;
+    let is_indexed = async |client: &Client| {
+        client.rows("EXPLAIN SELECT time FROM s WHERE vehicle = 7").await.concat().contains("with key index=1")
+    };
+    assert!(!is_indexed(&client).await);
+    client.rows("CREATE INDEX ON s (vehicle, time DESC); CREATE INDEX fleets ON t USING btree (fleet)").await;
+    assert!(is_indexed(&client).await);
+    assert_eq!(sqlstate(client.try_rows("CREATE INDEX fleets ON s (vehicle)").await), "42P07");
+    assert_eq!(sqlstate(client.try_rows("CREATE INDEX ON s (missing)").await), "42703");
+    server.crash();
+    let client = server.connect().await;
+    client.rows("CHECKPOINT").await;
+    client.rows("CHECKPOINT").await;
+    assert!(is_indexed(&client).await);
+    let definitions = "SELECT pg_get_indexdef(indexrelid) FROM pg_index ORDER BY 1";
+    assert_eq!(
+        client.rows(definitions).await,
+        [
+            "CREATE INDEX fleets ON t USING btree (fleet)",
+            "CREATE INDEX s_vehicle_time_idx ON s USING btree (vehicle, \"time\")"
+        ]
+    );
+    client.rows("UPDATE t SET fleet = 'f7' WHERE fleet = 'f8' AND id > 3000").await;
+    assert_eq!(client.rows("SELECT count(*), sum(id) FROM t WHERE fleet = 'f7'").await, ["7|17051"]);
+    let plan = client.rows("EXPLAIN SELECT count(*) FROM t WHERE fleet = 'f7'").await.join("\n");
+    assert!(plan.contains("t by key, rows=7"), "{plan}");
+    assert_eq!(client.rows("SELECT count(*) FROM s WHERE vehicle = 7").await, ["10"]);
+    client.rows("DROP INDEX s_vehicle_time_idx; ALTER TABLE t DROP COLUMN fleet").await;
+    assert_eq!(client.rows(definitions).await, [""; 0]);
+}
