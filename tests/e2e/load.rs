@@ -204,3 +204,38 @@ async fn repeats_are_counted_and_a_broken_check_names_its_line() {
     assert!(load(&server, file, "").unwrap().ends_with("Loaded 2 rows into t, passed over 1 that repeat a key.\n"));
     assert_eq!(client.rows("SELECT count(*) FROM t").await, ["2"]);
 }
+
+#[tokio::test]
+async fn a_file_of_many_blocks_keeps_its_rows_and_their_numbers() {
+    const COUNT: usize = 4000;
+    let (server, client) = started().await;
+    let note = |n: usize| format!("{}\n\"{n}\"", "é".repeat(300 + n % 97));
+    // Only the last rows show that the fares have fractions, and have a member `late`.
+    let fare = |n: usize| if n == COUNT { "0.5".to_owned() } else { n.to_string() };
+    let time = |n: usize| if n == COUNT - 1 { "soon" } else { "2024-03-04" };
+    let line = |n: usize| format!("{},{},\"{}\"\r\n", time(n), fare(n), note(n).replace('"', "\"\""));
+    let object = |n: usize| {
+        let late = if n == COUNT { "\"late\": true, " } else { "" };
+        format!("{{{late}\"time\": \"{}\", \"fare\": {}, \"note\": {:?}}}", time(n), fare(n), note(n))
+    };
+    let objects = Vec::from_iter((1..=COUNT).map(object));
+    for (file, place, columns) in [
+        (format!("A title\r\ntime,fare,note\r\n{}", String::from_iter((1..=COUNT).map(line))), "line 7999,", "3"),
+        (objects.join("\n"), "line 3999,", "4"),
+        (format!("[{}]", objects.join(",\n")), "item 3999,", "4"),
+    ] {
+        let refused = load(&server, &file, "").unwrap_err();
+        assert!(refused.contains(place), "{refused}");
+        assert!(load(&server, &file, "--rejects bad").unwrap().contains("Loaded 3999 rows"));
+        let whole = "note = repeat('é', 300 + fare::int % 97) || E'\\n\"' || fare || '\"'";
+        assert_eq!(
+            client.rows(&format!("SELECT sum(fare), count(*) FILTER (WHERE {whole}) FROM t")).await,
+            ["7994001.5|3998"]
+        );
+        assert_eq!(
+            client.rows("SELECT count(*) FROM information_schema.columns WHERE table_name = 't'").await,
+            [columns]
+        );
+        client.rows("DROP STREAM t").await;
+    }
+}

@@ -2,9 +2,10 @@
 
 use std::io::Read;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use csv::{ByteRecord, Reader, ReaderBuilder};
 
+use super::blocks::{Block, whole_lines};
 use super::numbers::Number;
 use super::source::{Cell, NOT_UTF8, Row, Visit};
 use crate::load_formats::DecimalMark;
@@ -12,7 +13,7 @@ use crate::load_formats::DecimalMark;
 /// In order of preference, since commas are also found inside cells.
 const SEPARATORS: [(u8, &str); 4] = [(b'\t', "tabs"), (b';', "semicolons"), (b'|', "bars"), (b',', "commas")];
 const SAMPLE_ROWS: usize = 200;
-/// A line put after the file. It is a row of its own unless a quote is still open.
+/// A line put after a block. It is a row of its own unless a quote is still open.
 const END: &str = "\n\u{1}\n";
 
 pub(super) struct Dialect {
@@ -78,14 +79,29 @@ impl Dialect {
         SEPARATORS.iter().find(|(known, _)| *known == self.separator).map_or("", |(_, name)| name)
     }
 
-    pub fn read(&self, text: impl Read, visit: Visit) -> Result<()> {
-        let mut reader = reader(text.chain(END.as_bytes()), self.separator);
+    /// The length of the whole rows at the start of some text. A line break in quotes ends no row.
+    pub fn whole_rows(&self, text: &[u8]) -> usize {
+        if memchr::memchr(b'"', text).is_none() {
+            return whole_lines(text);
+        }
+        let mut reader = reader(text, self.separator);
+        let mut record = ByteRecord::new();
+        let mut end = 0;
+        while reader.read_byte_record(&mut record).is_ok() && reader.position().byte() < text.len() as u64 {
+            end = reader.position().byte() as usize;
+        }
+        end
+    }
+
+    pub fn read(&self, block: &Block, visit: Visit) -> Result<()> {
+        // The reader would drop a byte order mark from the very start.
+        let mut reader = reader(b"\n".chain(&block.text[..]).chain(END.as_bytes()), self.separator);
         let mut record = ByteRecord::new();
         let names = &self.names;
-        let mut before_rows = self.titles + 1;
+        let mut before_rows = if block.before == 0 { self.titles + 1 } else { 0 };
         while reader.read_byte_record(&mut record)? {
-            let breaks = record.as_slice().iter().filter(|byte| **byte == b'\n').count() as u64;
-            let line = reader.position().line().saturating_sub(breaks + 1);
+            let breaks = memchr::memchr_iter(b'\n', record.as_slice()).count() as u64;
+            let line = (block.before + reader.position().line()).saturating_sub(breaks + 2);
             ensure!(
                 !record.as_slice().ends_with(END.as_bytes()),
                 "line {} opens a quote that is never closed",
@@ -104,11 +120,11 @@ impl Dialect {
             if names.len() > 1 && record.iter().map(<[u8]>::trim_ascii).eq(names.iter().map(String::as_bytes)) {
                 continue;
             }
-            let Ok(cells) =
-                record.iter().map(|cell| str::from_utf8(cell).map(Cell::Plain)).collect::<Result<Vec<_>, _>>()
-            else {
-                bail!("line {line} {NOT_UTF8}");
-            };
+            let text = str::from_utf8(record.as_slice()).unwrap_or_default();
+            let mut cells = Vec::with_capacity(record.len());
+            for range in (0..record.len()).filter_map(|position| record.range(position)) {
+                cells.push(Cell::Plain(text.get(range).with_context(|| format!("line {line} {NOT_UTF8}"))?));
+            }
             let is_short = names.iter().skip(cells.len()).any(|name| !name.is_empty());
             let is_long = cells.iter().skip(names.len()).any(|cell| !cell.text().trim().is_empty());
             let error =

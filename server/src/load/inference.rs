@@ -113,12 +113,12 @@ impl Inference<'_> {
         }
         if !column.is_named_time
             || column.has_word(&ID_WORDS)
-            || !column.numbers.iter().any(|seen| enough(column, seen.epochs))
+            || !column.numbers.iter().any(|seen| enough(column, seen.epochs()))
         {
             return Ok(None);
         }
         let (numbers, mark) = self.numbers(position)?;
-        Ok(numbers.epoch_unit.map(|(micros, _)| Reading::Epoch(position, mark, micros)))
+        Ok(numbers.epoch_unit().map(|(micros, _)| Reading::Epoch(position, mark, micros)))
     }
 
     /// A marker such as NA can be a word too. It is NULL in text only if the file also has it among numbers or dates.

@@ -1,5 +1,6 @@
 //! JSON Lines, GeoJSON and arrays of objects, read an object at a time.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt;
 use std::io::BufRead;
@@ -8,63 +9,88 @@ use anyhow::{Context, Result, bail};
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::blocks::{BLOCK_BYTES, Block, Emit};
 use super::source::{Cell, NOT_UTF8, Row, Visit};
 
 /// The column that a feature's shape is given as.
 pub(super) const GEOMETRY: &str = "(geometry)";
 
-type Members = Vec<(String, Box<RawValue>)>;
+/// Ends each item of a document in a block. No JSON has this byte.
+pub(super) const ITEM_END: u8 = 0;
+
+/// An object's keys, and its values as they are written.
+type Members<'a> = Vec<(Cow<'a, str>, &'a str)>;
 type Take<'a> = &'a mut dyn FnMut(&str) -> Result<(), ()>;
 
-/// Reads an object's members in order. If there is a callback, it is given the items of an array, or of the member
-/// `features`.
-struct Walk<'a>(Option<Take<'a>>);
+#[derive(serde::Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+struct ObjectVisitor;
+
+impl<'de> Visitor<'de> for ObjectVisitor {
+    type Value = Members<'de>;
+
+    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut members = Vec::with_capacity(16);
+        while let Some((Text(key), value)) = map.next_entry::<Text, &RawValue>()? {
+            members.push((key, value.get()));
+        }
+        Ok(members)
+    }
+}
+
+fn members(object: &str) -> serde_json::Result<Members<'_>> {
+    let mut input = serde_json::Deserializer::from_str(object);
+    let members = input.deserialize_map(ObjectVisitor)?;
+    input.end().map(|()| members)
+}
+
+/// Gives a callback the items of an array, or of an object's member `features`.
+struct Walk<'a>(Take<'a>);
 
 impl<'de> DeserializeSeed<'de> for Walk<'_> {
-    /// The members, and whether items have been taken.
-    type Value = (Members, bool);
+    /// The other members as an object, and whether items have been taken.
+    type Value = (String, bool);
 
     fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<Self::Value, D::Error> {
-        if self.0.is_some() { input.deserialize_any(self) } else { input.deserialize_map(self) }
+        input.deserialize_any(self)
     }
 }
 
 impl<'de> Visitor<'de> for Walk<'_> {
-    type Value = (Members, bool);
+    type Value = (String, bool);
 
     fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str("an object")
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
-        let take = self.0.ok_or_else(|| de::Error::custom("expected an object"))?;
         while let Some(item) = items.next_element::<Box<RawValue>>()? {
-            take(item.get()).map_err(|()| de::Error::custom("stopped"))?;
+            self.0(item.get()).map_err(|()| de::Error::custom("stopped"))?;
         }
-        Ok((Vec::new(), true))
+        Ok(("{}".to_owned(), true))
     }
 
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self::Value, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         let mut members = Vec::new();
         let mut is_collection = false;
-        while let Some(key) = map.next_key::<String>()? {
-            match self.0.take_if(|_| key == "features") {
-                Some(take) => is_collection = map.next_value_seed(Walk(Some(take)))?.1,
-                None => members.push((key, map.next_value()?)),
+        while let Some(key) = map.next_key::<serde_json::Value>()? {
+            if key == "features" && !is_collection {
+                is_collection = map.next_value_seed(Walk(self.0))?.1;
+            } else {
+                members.push(format!("{key}:{}", map.next_value::<Box<RawValue>>()?));
             }
         }
-        Ok((members, is_collection))
+        Ok((format!("{{{}}}", members.join(",")), is_collection))
     }
-}
-
-fn members(object: &str) -> serde_json::Result<Members> {
-    let mut input = serde_json::Deserializer::from_str(object);
-    let (members, _) = Walk(None).deserialize(&mut input)?;
-    input.end().map(|()| members)
 }
 
 fn has_type(members: &Members, name: &str) -> bool {
-    members.iter().any(|(key, value)| key == "type" && value.get().trim_matches('"') == name)
+    members.iter().any(|(key, value)| key == "type" && value.trim_matches('"') == name)
 }
 
 /// Whether the first line of a sample is an object that holds one row.
@@ -75,10 +101,10 @@ pub(super) fn starts_with_a_row(sample: &[u8]) -> bool {
 
 /// Refuses a feature or a collection that says it is not in longitude and latitude on WGS 84.
 fn check_crs(object: &Members) -> Result<()> {
-    let Some((_, crs)) = object.iter().find(|(key, value)| key == "crs" && value.get() != "null") else {
+    let Some((_, crs)) = object.iter().find(|(key, value)| key == "crs" && *value != "null") else {
         return Ok(());
     };
-    match stardb_types::value::geometry::srid_of_crs(&serde_json::from_str(crs.get())?)? {
+    match stardb_types::value::geometry::srid_of_crs(&serde_json::from_str(crs)?)? {
         stardb_storage::space::WGS84 => Ok(()),
         srid => bail!("the file's crs is EPSG:{srid}: convert it first, as with `ogr2ogr -t_srs EPSG:4326`"),
     }
@@ -90,11 +116,11 @@ fn flattened(object: Members) -> serde_json::Result<Members> {
         return Ok(object);
     }
     let member =
-        |name: &str| object.iter().find(|(key, value)| key == name && value.get() != "null").map(|(_, value)| value);
-    let mut row = member("properties").map_or(Ok(Vec::new()), |properties| members(properties.get()))?;
+        |name: &str| object.iter().find(|(key, value)| key == name && *value != "null").map(|(_, value)| *value);
+    let mut row = member("properties").map_or(Ok(Vec::new()), members)?;
     let id = if row.iter().any(|(key, _)| key == "id") { "feature_id" } else { "id" };
-    row.extend(member("id").map(|value| (id.to_owned(), value.clone())));
-    row.extend(member("geometry").map(|value| (GEOMETRY.to_owned(), value.clone())));
+    row.extend(member("id").map(|value| (id.into(), value)));
+    row.extend(member("geometry").map(|value| (GEOMETRY.into(), value)));
     Ok(row)
 }
 
@@ -104,33 +130,40 @@ struct Rows<'a> {
     visit: Visit<'a>,
 }
 
-impl<'a> Rows<'a> {
-    fn new(visit: Visit<'a>) -> Self {
-        Self { names: Vec::new(), positions: HashMap::new(), visit }
+impl Rows<'_> {
+    /// The position of a key's column. Most objects have their keys in the same order, so `expected` is tried first.
+    fn position(&mut self, key: &str, expected: usize) -> usize {
+        if self.names.get(expected).is_some_and(|name| name == key) {
+            return expected;
+        }
+        self.positions.get(key).copied().unwrap_or_else(|| {
+            self.positions.insert(key.to_owned(), self.names.len());
+            self.names.push(key.to_owned());
+            self.names.len() - 1
+        })
     }
 
-    fn take(&mut self, number: u64, text: &str, object: serde_json::Result<Members>) -> Result<()> {
+    fn take(&mut self, number: u64, text: &str) -> Result<()> {
+        let object = members(text);
         object.iter().filter(|object| has_type(object, "Feature")).try_for_each(check_crs)?;
         let (members, mut row_error) = match object.and_then(flattened) {
             Ok(members) => (members, None),
             Err(error) => (Vec::new(), Some(format!("it is not a JSON object: {error}"))),
         };
         let mut cells = vec![Cell::Missing; self.names.len()];
+        let mut expected = 0;
         for (key, value) in &members {
-            if !self.positions.contains_key(key) {
-                self.positions.insert(key.clone(), self.names.len());
-                self.names.push(key.clone());
-                cells.push(Cell::Missing);
-            }
-            cells[self.positions[key]] = match value.get() {
-                "null" => Cell::Missing,
-                string if string.starts_with('"') => {
-                    serde_json::from_str(string).map(Cell::Text).unwrap_or_else(|error| {
-                        row_error = Some(format!("its member {key:?} is not text: {error}"));
-                        Cell::Json(string)
-                    })
-                }
-                other => Cell::Json(other),
+            let position = self.position(key, expected);
+            expected = position + 1;
+            cells.resize(self.names.len(), Cell::Missing);
+            cells[position] = match value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+                None if *value == "null" => Cell::Missing,
+                None => Cell::Json(value),
+                Some(plain) if !plain.contains('\\') => Cell::Text(plain.into()),
+                Some(_) => serde_json::from_str(value).map(Cell::Text).unwrap_or_else(|error| {
+                    row_error = Some(format!("its member {key:?} is not text: {error}"));
+                    Cell::Json(value)
+                }),
             };
         }
         if members.is_empty() && row_error.is_some() {
@@ -140,20 +173,31 @@ impl<'a> Rows<'a> {
     }
 }
 
-pub(super) fn read_lines(text: impl BufRead, visit: Visit) -> Result<()> {
-    let mut rows = Rows::new(visit);
-    for (number, line) in (1..).zip(text.split(b'\n')) {
-        let Ok(line) = String::from_utf8(line?) else { bail!("line {number} {NOT_UTF8}") };
+/// Reads the objects of a block, each of which `end` follows. The columns start with those that are `known`.
+pub(super) fn read(block: &Block, end: u8, known: &[String], visit: Visit) -> Result<()> {
+    let mut rows = Rows { names: known.to_vec(), positions: known.iter().cloned().zip(0..).collect(), visit };
+    let mut start = 0;
+    for (number, end) in (block.before + 1..).zip(memchr::memchr_iter(end, &block.text).chain([block.text.len()])) {
+        let Ok(line) = str::from_utf8(&block.text[start..end]) else { bail!("line {number} {NOT_UTF8}") };
+        start = end + 1;
         if !line.trim().is_empty() {
-            rows.take(number, &line, members(&line))?;
+            rows.take(number, line)?;
         }
     }
     Ok(())
 }
 
-pub(super) fn read_document(mut text: impl BufRead, visit: Visit) -> Result<()> {
-    let mut rows = Rows::new(visit);
-    let mut number = 0;
+/// Cuts a document into blocks of its items, and calls `on_item` after each.
+pub(super) fn cut_document(mut text: impl BufRead, on_item: impl Fn(), emit: Emit) -> Result<()> {
+    let mut block = Block::default();
+    let mut count = 0;
+    let mut add = |item: &str| {
+        on_item();
+        count += 1;
+        block.text.extend(item.bytes().chain([ITEM_END]));
+        let is_full = block.text.len() >= BLOCK_BYTES;
+        if is_full { emit(std::mem::replace(&mut block, Block { text: Vec::new(), before: count })) } else { Ok(()) }
+    };
     while let Some(first) = text.fill_buf()?.first() {
         if first.is_ascii_whitespace() {
             text.consume(1);
@@ -161,19 +205,13 @@ pub(super) fn read_document(mut text: impl BufRead, visit: Visit) -> Result<()> 
         }
         let mut outcome = Ok(());
         let mut take = |item: &str| {
-            number += 1;
-            outcome = rows.take(number, item, members(item));
+            outcome = add(item);
             outcome.as_ref().map(drop).map_err(drop)
         };
-        let object = Walk(Some(&mut take)).deserialize(&mut serde_json::Deserializer::from_reader(&mut text));
+        let object = Walk(&mut take).deserialize(&mut serde_json::Deserializer::from_reader(&mut text));
         outcome?;
         let (object, is_collection) = object.context("the file is not valid JSON in UTF-8")?;
-        if is_collection {
-            check_crs(&object)?;
-        } else {
-            number += 1;
-            rows.take(number, "", Ok(object))?;
-        }
+        if is_collection { check_crs(&members(&object)?) } else { add(&object) }?;
     }
-    Ok(())
+    emit(block)
 }

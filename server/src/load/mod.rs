@@ -1,8 +1,9 @@
 //! `stardb load`: a file as people save it, into a stream or a table.
 //!
-//! The file is read twice, a row at a time. The first reading settles how every column is spelt, so that no choice
+//! The file is read twice, a block on each core at a time. The first reading settles how every column is spelt, so that no choice
 //! rests on a sample. The second converts and checks the rows and sends them with COPY.
 
+mod blocks;
 mod delimited;
 mod inference;
 mod json;
@@ -17,6 +18,7 @@ mod sorter;
 mod source;
 mod survey;
 mod times;
+mod tuples;
 
 use std::io::Write;
 use std::pin::Pin;
@@ -26,9 +28,8 @@ use bytes::Bytes;
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use futures::SinkExt;
-use stardb_storage::Type;
 use stardb_syntax::quoted;
-use stardb_types::value::{Locale, Value, Zone};
+use stardb_types::value::Zone;
 use tokio::runtime::Handle;
 use tokio_postgres::{Client, CopyInSink};
 
@@ -36,12 +37,12 @@ use self::inference::Inference;
 use self::line_numbers::LineNumbers;
 use self::plan::{Existing, Plan};
 use self::rejects::Rejects;
-use self::sorter::{Sorter, Timed};
-use self::source::{Format, Row, Source};
+use self::sorter::Sorter;
+use self::source::{Format, Source};
+use self::tuples::{Conversion, HEADER, Tuples};
 use crate::client::{connect, explained};
 use crate::options::Load;
 
-const CHUNK_BYTES: usize = 1 << 20;
 /// How much of a replay is sorted in memory at once.
 const SORTED_BYTES: usize = 128 << 20;
 
@@ -62,12 +63,14 @@ impl Server {
         self.wait(self.client.batch_execute(sql))
     }
 
+    /// Starts a binary COPY.
     fn copy(&self, sql: &str) -> Result<Sink> {
-        self.wait(self.client.copy_in(sql)).map(Box::pin)
+        let mut sink = Box::pin(self.wait(self.client.copy_in(sql))?);
+        self.send(&mut sink, HEADER.to_vec()).map(|()| sink)
     }
 
-    fn send(&self, sink: &mut Sink, lines: &mut String) -> Result<()> {
-        self.wait(sink.send(std::mem::take(lines).into()))
+    fn send(&self, sink: &mut Sink, tuples: Vec<u8>) -> Result<()> {
+        self.wait(sink.send(tuples.into()))
     }
 }
 
@@ -113,29 +116,26 @@ fn load(options: &Load, server: &Server) -> Result<()> {
         plan.outputs.swap(0, time);
     }
 
-    let mut rejects = Rejects::new(options.rejects.as_deref(), &options.file, source.unit())?;
+    let mut rejects = Rejects::new(options.rejects.as_deref(), &options.file)?;
     let names: Vec<_> = plan.outputs.iter().map(|output| quoted(&output.name)).collect();
-    let copy = format!("COPY {} ({}) FROM STDIN", quoted(&name), names.join(", "));
+    let copy = format!("COPY {} ({}) FROM STDIN (FORMAT binary)", quoted(&name), names.join(", "));
+    let headers = columns.iter().map(|column| column.header.clone()).collect();
+    let conversion = Conversion { source: &source, headers, plan: &plan, zone, sets_aside: options.rejects.is_some() };
     let mut count = 0;
-    let mut each_line = |take: &mut dyn FnMut(u64, &str) -> Result<()>| {
-        let mut line = String::new();
-        source.read("Loading", &mut |row| match convert(row, &plan, zone, &mut line) {
-            Ok(()) => {
-                take(row.number, &line)?;
-                count += 1;
-                Ok(())
-            }
-            Err((column, reason)) => rejects.add(row, column, &reason),
-        })?;
+    let mut each_block = |take: &mut dyn FnMut(Tuples) -> Result<()>| {
+        let take = |tuples: Tuples| {
+            count += tuples.rows.len() as u64;
+            rejects.add(&tuples.rejected)?;
+            take(tuples)
+        };
+        source.read("Loading", |block| conversion.of(block), take)?;
         rejects.flush().map(|()| count)
     };
     let create = || plan.create.as_ref().map_or(Ok(()), |sql| server.run(sql));
     let stored = if let Some(speed) = options.replay {
         let mut sorter = Sorter::new(SORTED_BYTES);
-        let count = each_line(&mut |number, line| {
-            let (time, rest) = line.split_at(line.find(['\t', '\n']).unwrap_or_default());
-            let time = Value::parse(time, &Type::Timestamptz, &Locale::default())?.int();
-            sorter.push(Timed(time, number, rest.to_owned()))
+        let count = each_block(&mut |tuples| {
+            tuples.iter().try_for_each(|(number, tuple)| sorter.push(replay::timed(number, tuple)?))
         })?;
         create()?;
         replay::feed(sorter.sorted()?, count, speed, &copy, server)?
@@ -143,14 +143,11 @@ fn load(options: &Load, server: &Server) -> Result<()> {
         server.run("BEGIN")?;
         create()?;
         let mut sink = server.copy(&copy)?;
-        let mut lines = String::new();
         let mut numbers = LineNumbers::default();
-        each_line(&mut |number, line| {
-            numbers.push(number);
-            lines.push_str(line);
-            if lines.len() > CHUNK_BYTES { server.send(&mut sink, &mut lines) } else { Ok(()) }
+        each_block(&mut |tuples| {
+            tuples.rows.iter().for_each(|(number, _)| numbers.push(*number));
+            server.send(&mut sink, tuples.bytes)
         })?;
-        server.send(&mut sink, &mut lines)?;
         let finished = server.runtime.block_on(sink.as_mut().finish());
         let stored = finished.map_err(|error| match numbers.of_error(&error) {
             Some(number) => anyhow!("{} {number}: {}\nNothing is loaded", source.unit(), explained(error)),
@@ -168,29 +165,6 @@ fn load(options: &Load, server: &Server) -> Result<()> {
         repeats.unwrap_or_default(),
         set_aside.unwrap_or_default()
     )?)
-}
-
-/// Writes a row as a line of COPY's text format, or gives the column at fault and the reason.
-fn convert(row: &Row, plan: &Plan, zone: Zone, line: &mut String) -> Result<(), (Option<usize>, String)> {
-    if let Some(reason) = &row.error {
-        return Err((None, reason.clone()));
-    }
-    line.clear();
-    for output in &plan.outputs {
-        match output.read(row, zone).map_err(|(column, reason)| (Some(column), reason))? {
-            None => line.push_str("\\N"),
-            Some(text) if text.contains(['\\', '\t', '\n', '\r']) => {
-                line.push_str(
-                    &text.replace('\\', "\\\\").replace('\t', "\\t").replace('\n', "\\n").replace('\r', "\\r"),
-                );
-            }
-            Some(text) => line.push_str(&text),
-        }
-        line.push('\t');
-    }
-    line.pop();
-    line.push('\n');
-    Ok(())
 }
 
 /// Prints what has been chosen.

@@ -1,10 +1,13 @@
 //! Numbers as people write them, with either decimal mark and with thousands separators.
 
+use std::borrow::Cow;
+
 use crate::load_formats::DecimalMark;
 
-pub(super) struct Number {
+#[derive(Debug, PartialEq)]
+pub(super) struct Number<'a> {
     /// As SQL spells it.
-    pub text: String,
+    pub text: Cow<'a, str>,
     pub value: f64,
     /// Whether it is written with neither a fraction nor an exponent.
     pub is_integer: bool,
@@ -16,8 +19,29 @@ fn all_digits(text: &str) -> bool {
     text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-impl Number {
-    pub fn read(written: &str, mark: DecimalMark) -> Option<Self> {
+impl<'a> Number<'a> {
+    /// Most numbers are spelt as in SQL already, and most text is plainly none.
+    pub fn read(written: &'a str, mark: DecimalMark) -> Option<Self> {
+        let unsigned = written.strip_prefix('-').unwrap_or(written);
+        let whole = unsigned.bytes().take_while(u8::is_ascii_digit).count();
+        let is_integer = match (&unsigned.as_bytes()[whole..], mark) {
+            ([b'a'..=b'z' | b'A'..=b'Z', ..], _) if whole == 0 => return None,
+            ([b'-' | b'/' | b':', ..], _) if whole > 0 => return None,
+            _ if whole == 0 => return Self::respelled(written, mark),
+            ([], _) => true,
+            ([b'.', ..], DecimalMark::Point) if all_digits(&unsigned[whole + 1..]) => false,
+            ([b'.', rest @ ..], DecimalMark::Comma)
+                if rest.len() < 3 || rest.get(3).is_some_and(u8::is_ascii_digit) =>
+            {
+                return None;
+            }
+            _ => return Self::respelled(written, mark),
+        };
+        let value = fast_float2::parse(written).ok().filter(|value: &f64| value.is_finite())?;
+        Some(Self { text: written.into(), value, is_integer, is_padded: whole > 1 && unsigned.starts_with('0') })
+    }
+
+    fn respelled(written: &str, mark: DecimalMark) -> Option<Self> {
         let (decimal, thousands) = if mark == DecimalMark::Point { ('.', ',') } else { (',', '.') };
         let unsigned = written.strip_prefix(['-', '\u{2212}', '+']).unwrap_or(written);
         if !unsigned.starts_with(|first: char| first.is_ascii_digit() || first == decimal) {
@@ -43,13 +67,28 @@ impl Number {
         text.push_str(exponent);
         let is_integer = whole.len() == unsigned.len();
         let is_padded = first.len() > 1 && first.starts_with('0') || is_integer && written.starts_with('+');
-        Some(Self { value: text.parse().ok().filter(|value: &f64| value.is_finite())?, text, is_integer, is_padded })
+        let value = text.parse().ok().filter(|value: &f64| value.is_finite())?;
+        Some(Self { value, text: text.into(), is_integer, is_padded })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use rand::prelude::*;
+
     use super::*;
+
+    #[test]
+    fn the_short_way_reads_what_the_long_way_does() {
+        let mut random = StdRng::seed_from_u64(21);
+        let pieces = ["0", "1", "25", "007", "345", ".", ".", ",", "-", "+", "e", " ", ":", "/", "x", "\u{2212}"];
+        for _ in 0..100_000 {
+            let text: String = (0..random.random_range(0..6)).map(|_| *pieces.choose(&mut random).unwrap()).collect();
+            for mark in DecimalMark::ALL {
+                assert_eq!(Number::read(&text, mark), Number::respelled(&text, mark), "{text}");
+            }
+        }
+    }
 
     #[test]
     fn reads_each_spelling_under_each_mark() {

@@ -153,7 +153,7 @@ impl Plan {
                     if *order == DateOrder::Mdy { ", month first" } else { ", day first" }.to_owned()
                 }
                 Reading::Epoch(_, mark, _) => {
-                    format!(", {} since 1970", sources[0].numbers[*mark as usize].epoch_unit.unwrap_or_default().1)
+                    format!(", {} since 1970", sources[0].numbers[*mark as usize].epoch_unit().unwrap_or_default().1)
                 }
                 Reading::Number(_, DecimalMark::Comma) => ", decimal comma".to_owned(),
                 Reading::Number(..) if sources[0].ambiguous_number.as_ref().is_some_and(|cell| cell.contains(',')) => {

@@ -1,10 +1,10 @@
 //! How a column of the destination gets its value from a row of the file.
 
-use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use stardb_storage::Type;
-use stardb_types::value::{Locale, Value, Zone};
+use stardb_storage::space::write_point;
+use stardb_types::value::{Coercion, Locale, Value, Zone};
 
 use super::numbers::Number;
 use super::source::{Cell, Row};
@@ -45,9 +45,9 @@ fn present<'a>(row: &'a Row, position: usize) -> Option<&'a str> {
     (!(text.is_empty() || matches!(cell, Cell::Plain(_)) && NULL_MARKERS.contains(&text))).then_some(text)
 }
 
-fn number(row: &Row, position: usize, mark: DecimalMark) -> Result<Option<Number>, CellError> {
+fn number<'a>(row: &'a Row, position: usize, mark: DecimalMark) -> Result<Option<Number<'a>>, CellError> {
     let mark = if matches!(row.cell(position), Cell::Json(_)) { DecimalMark::Point } else { mark };
-    let read = |text: &str| Number::read(text, mark).ok_or_else(|| (position, "it is not a number".to_owned()));
+    let read = |text| Number::read(text, mark).ok_or_else(|| (position, "it is not a number".to_owned()));
     present(row, position).map(read).transpose()
 }
 
@@ -65,52 +65,63 @@ impl Reading {
 }
 
 impl Output {
-    /// The value as the server reads it, checked against the column's type.
-    pub fn read<'a>(&self, row: &'a Row, zone: Zone) -> Result<Option<Cow<'a, str>>, CellError> {
-        let cell_error = |reason: &str| (self.reading.sources()[0], reason.to_owned());
-        match self.spell(row, zone)? {
-            None if self.is_required => Err(cell_error(&format!("{} cannot be empty", self.name))),
-            Some(text) if text.contains('\0') => Err(cell_error("it has a zero byte")),
-            Some(text) => match Value::parse(&text, &self.data_type, &Locale::default()).map(drop) {
-                Ok(()) => Ok(Some(text)),
-                Err(error) => Err(cell_error(&error.message)),
-            },
-            None => Ok(None),
+    /// The value, which fits the column's type.
+    pub fn read<'a>(&self, row: &'a Row, zone: Zone) -> Result<Value<'a>, CellError> {
+        match self.value(row, zone)? {
+            Value::Null if self.is_required => Err(self.error(format!("{} cannot be empty", self.name))),
+            value => Ok(value),
         }
     }
 
-    fn spell<'a>(&self, row: &'a Row, zone: Zone) -> Result<Option<Cow<'a, str>>, CellError> {
+    fn error(&self, reason: String) -> CellError {
+        (self.reading.sources()[0], reason)
+    }
+
+    fn parse<'a>(&self, text: &'a str) -> Result<Value<'a>, CellError> {
+        if memchr::memchr(0, text.as_bytes()).is_some() {
+            return Err(self.error("it has a zero byte".to_owned()));
+        }
+        Value::parse(text, &self.data_type, &Locale::default()).map_err(|error| self.error(error.message.clone()))
+    }
+
+    fn value<'a>(&self, row: &'a Row, zone: Zone) -> Result<Value<'a>, CellError> {
         let time = |text: &str, order: DateOrder, position: usize| {
-            let time = times::read(text, &self.data_type, order, zone).map_err(|reason| (position, reason))?;
-            Ok(Some(times::write(time, &self.data_type).into()))
+            times::read(text, &self.data_type, order, zone).map(Value::Int).map_err(|reason| (position, reason))
         };
-        let needed =
-            |position: usize| present(row, position).ok_or((position, "a part of the time is empty".to_owned()));
+        let needed = |position: usize| {
+            present(row, position).ok_or_else(|| (position, "a part of the time is empty".to_owned()))
+        };
         match &self.reading {
-            Reading::Text(position, markers) => Ok(match row.cell(*position) {
-                Cell::Missing => None,
-                Cell::Plain(text) if text.trim().is_empty() || markers.contains(text.trim()) => None,
-                cell => Some(cell.text().into()),
-            }),
-            Reading::Literal(position) => Ok(present(row, *position).map(Cow::from)),
-            Reading::Number(position, mark) => Ok(number(row, *position, *mark)?.map(|Number { text, .. }| {
-                let whole = text
-                    .split_once('.')
-                    .filter(|(whole, rest)| !whole.is_empty() && rest.bytes().all(|digit| digit == b'0'));
-                whole.map_or(text.as_str(), |(whole, _)| whole).to_owned().into()
-            })),
+            Reading::Text(position, markers) => match row.cell(*position) {
+                Cell::Missing => Ok(Value::Null),
+                Cell::Plain(text) if text.trim().is_empty() || markers.contains(text.trim()) => Ok(Value::Null),
+                cell => self.parse(cell.text()),
+            },
+            Reading::Literal(position) => present(row, *position).map_or(Ok(Value::Null), |text| self.parse(text)),
+            Reading::Number(position, mark) => match number(row, *position, *mark)? {
+                None => Ok(Value::Null),
+                Some(Number { value, .. }) if self.data_type == Type::Float8 && value.is_normal() => Ok(value.into()),
+                Some(Number { text, is_integer, .. }) => {
+                    let parts = if is_integer { None } else { text.split_once('.') };
+                    let whole =
+                        parts.filter(|(whole, rest)| !whole.is_empty() && rest.bytes().all(|digit| digit == b'0'));
+                    self.parse(whole.map_or(&text, |(whole, _)| whole)).map(Value::into_owned)
+                }
+            },
             Reading::Time(position, order) => {
-                present(row, *position).map_or(Ok(None), |text| time(text, *order, *position))
+                present(row, *position).map_or(Ok(Value::Null), |text| time(text, *order, *position))
             }
             Reading::Epoch(position, mark, unit) => match number(row, *position, *mark)? {
-                None => Ok(None),
+                None => Ok(Value::Null),
                 Some(count)
-                    if times::epoch_unit(count.value).is_some_and(|(cell_unit, _)| cell_unit != *unit)
+                    if times::epoch_unit(count.value).is_some_and(|own| times::EPOCH_UNITS[own].0 != *unit)
                         || (count.value * unit).abs() > 1e16 =>
                 {
                     Err((*position, "it is in another unit than the column's other times".to_owned()))
                 }
-                Some(count) => Ok(Some(times::write((count.value * unit).round() as i64, &Type::Timestamptz).into())),
+                Some(count) => Value::Int((count.value * unit).round() as i64)
+                    .cast(&Type::Timestamptz, &self.data_type, Coercion::Explicit, &Locale::default())
+                    .map_err(|error| self.error(error.message.clone())),
             },
             Reading::DateAndClock(date, order, clock) => {
                 let day = times::read(needed(*date)?, &Type::Date, *order, zone).map_err(|reason| (*date, reason))?;
@@ -131,7 +142,8 @@ impl Output {
             }
             Reading::Point([(lon, lon_mark), (lat, lat_mark)]) => {
                 let both = number(row, *lon, *lon_mark)?.zip(number(row, *lat, *lat_mark)?);
-                Ok(both.map(|(lon, lat)| format!("SRID=4326;POINT({} {})", lon.value, lat.value).into()))
+                let point = Value::from(both.map(|(lon, lat)| write_point(lon.value, lat.value).to_vec()));
+                point.fit(&self.data_type).map_err(|error| self.error(error.message.clone()))
             }
         }
     }

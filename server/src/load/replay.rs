@@ -5,12 +5,22 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish};
 use stardb_storage::{Micros, Type};
+use stardb_types::value::Value;
 
+use super::Server;
+use super::blocks::BLOCK_BYTES;
 use super::sorter::Timed;
-use super::{CHUNK_BYTES, Server, times};
 
 /// The least time between two commits.
 const TICK: Duration = Duration::from_millis(20);
+
+/// Where the time is in a tuple: after the number of fields and its own length.
+const TIME: std::ops::Range<usize> = 6..14;
+
+/// A tuple whose first field is the time.
+pub(super) fn timed(number: u64, tuple: &[u8]) -> Result<Timed> {
+    Ok(Timed(Value::from_binary(&tuple[TIME], &Type::Timestamptz)?.int(), number, tuple.to_vec()))
+}
 
 /// Commits each row when it is due, and returns how many were stored. `copy` is a statement whose first column is the time.
 pub(super) fn feed(
@@ -24,27 +34,29 @@ pub(super) fn feed(
     let now = server.wait(server.client.query_one(clock, &[]))?.get::<_, Micros>(0);
     let start = Instant::now();
     let bar = ProgressBar::new(count).with_finish(ProgressFinish::AndClear);
-    let commit = |lines: &mut String| -> Result<u64> {
+    let commit = |tuples: &mut Vec<u8>| -> Result<u64> {
         let mut sink = server.copy(copy)?;
-        server.send(&mut sink, lines)?;
+        server.send(&mut sink, std::mem::take(tuples))?;
         let rows = server.wait(sink.as_mut().finish())?;
         bar.inc(rows);
         Ok(rows)
     };
     let mut stored = 0;
     let mut first = None;
-    let mut lines = String::new();
+    let mut tuples = Vec::new();
     for row in rows {
-        let Timed(time, _, rest) = row?;
+        let Timed(time, _, tuple) = row?;
         let offset = ((time - *first.get_or_insert(time)) as f64 / speed) as u64;
         let due = Duration::from_micros(offset);
-        if !lines.is_empty() && (due > start.elapsed() || lines.len() > CHUNK_BYTES) {
-            stored += commit(&mut lines)?;
+        if !tuples.is_empty() && (due > start.elapsed() || tuples.len() > BLOCK_BYTES) {
+            stored += commit(&mut tuples)?;
         }
         if let Some(wait) = due.checked_sub(start.elapsed()) {
             std::thread::sleep(wait.max(TICK));
         }
-        lines.extend([times::write(now + offset as Micros, &Type::Timestamptz), rest]);
+        tuples.extend_from_slice(&tuple[..TIME.start]);
+        Value::Int(now + offset as Micros).write_binary(&Type::Timestamptz, &mut tuples);
+        tuples.extend_from_slice(&tuple[TIME.end..]);
     }
-    Ok(stored + commit(&mut lines)?)
+    Ok(stored + commit(&mut tuples)?)
 }

@@ -9,9 +9,9 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use stardb_storage::Micros;
 
-/// A row's time, its place in the file, and its other values as the rest of a line of COPY.
+/// A row's time, its place in the file, and its tuple.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Timed(pub Micros, pub u64, pub String);
+pub(super) struct Timed(pub Micros, pub u64, pub Vec<u8>);
 
 pub(super) struct Sorter {
     rows: Vec<Timed>,
@@ -67,7 +67,8 @@ mod tests {
     fn merged_runs_are_the_sorted_rows() {
         let mut random = StdRng::seed_from_u64(1);
         let mut sorter = Sorter::new(2000);
-        let mut rows: Vec<_> = (0..500).map(|row| Timed(random.random_range(-50..50), row, row.to_string())).collect();
+        let mut rows: Vec<_> =
+            (0..500).map(|row| Timed(random.random_range(-50..50), row, row.to_string().into())).collect();
         rows.iter().for_each(|row| sorter.push(row.clone()).unwrap());
         rows.sort();
         assert!(sorter.runs.len() > 5);

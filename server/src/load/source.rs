@@ -11,13 +11,13 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use super::blocks::{self, BLOCK_BYTES, Block, Emit, MAX_ROW_BYTES};
 use super::delimited::Dialect;
 use super::json;
 
 /// How much of a file's start shows its format.
-const SAMPLE_BYTES: u64 = 1 << 20;
-const MAX_ROW_BYTES: usize = 256 << 20;
-pub(super) const MAX_COLUMNS: usize = 1598;
+const SAMPLE_BYTES: u64 = BLOCK_BYTES as u64;
+const MAX_COLUMNS: usize = 1598;
 pub(super) const NOT_UTF8: &str = "is not UTF-8. Give the file's encoding, such as --encoding windows-1252";
 
 #[derive(Debug, Clone, Default)]
@@ -103,22 +103,37 @@ impl Source {
         if matches!(self.format, Format::Json) { "item" } else { "line" }
     }
 
-    /// Reads the whole file, with a progress bar if there is a terminal.
-    pub fn read(&self, doing: &'static str, visit: Visit) -> Result<()> {
+    /// Reads the whole file, with a progress bar if there is a terminal. `work` runs on all cores, and `take` gets its
+    /// results in the file's order.
+    pub fn read<T: Send>(
+        &self,
+        doing: &'static str,
+        work: impl Fn(&Block) -> Result<T> + Sync,
+        take: impl FnMut(T) -> Result<()>,
+    ) -> Result<()> {
         let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
         let bar = ProgressBar::new(self.file.metadata()?.len()).with_style(style).with_message(doing);
         let bar = bar.with_finish(ProgressFinish::AndClear);
-        let since_row = std::cell::Cell::new(0);
-        let text = Bounded { inner: self.text(&bar)?, since_row: &since_row };
-        let visit: Visit = &mut |row| {
-            since_row.set(0);
-            anyhow::ensure!(row.names.len() <= MAX_COLUMNS, "the file has more than {MAX_COLUMNS} columns");
-            visit(row)
+        let text = self.text(&bar)?;
+        let cut = |emit: Emit| match &self.format {
+            Format::Delimited(dialect) => blocks::cut(text, |text| dialect.whole_rows(text), emit),
+            Format::JsonLines => blocks::cut(text, blocks::whole_lines, emit),
+            Format::Json => {
+                let since_row = std::cell::Cell::new(0);
+                let text = BufReader::new(Bounded { inner: text, since_row: &since_row });
+                json::cut_document(text, || since_row.set(0), emit)
+            }
         };
+        blocks::in_parallel(cut, work, take)
+    }
+
+    /// Visits a block's rows. In JSON, whose objects name their own columns, those start with the `known` ones.
+    pub fn rows(&self, block: &Block, known: &[String], visit: Visit) -> Result<()> {
+        let visit: Visit = &mut |row| check_width(row.names.len()).and_then(|()| visit(row));
         match &self.format {
-            Format::Delimited(dialect) => dialect.read(text, visit),
-            Format::JsonLines => json::read_lines(BufReader::new(text), visit),
-            Format::Json => json::read_document(BufReader::new(text), visit),
+            Format::Delimited(dialect) => dialect.read(block, visit),
+            Format::JsonLines => json::read(block, b'\n', known, visit),
+            Format::Json => json::read(block, json::ITEM_END, known, visit),
         }
     }
 
@@ -134,6 +149,11 @@ impl Source {
     }
 }
 
+pub(super) fn check_width(columns: usize) -> Result<()> {
+    anyhow::ensure!(columns <= MAX_COLUMNS, "the file has more than {MAX_COLUMNS} columns");
+    Ok(())
+}
+
 /// Turns CRLF and CR into LF.
 struct LineFeeds<R> {
     inner: R,
@@ -144,12 +164,19 @@ impl<R: Read> Read for LineFeeds<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             let read = self.inner.read(buffer)?;
+            let text = &mut buffer[..read];
+            let mut start = usize::from(self.after_return && text.starts_with(b"\n"));
+            self.after_return = text.ends_with(b"\r");
             let mut kept = 0;
-            for position in 0..read {
-                let byte = buffer[position];
-                buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
-                kept += usize::from(!(byte == b'\n' && self.after_return));
-                self.after_return = byte == b'\r';
+            while start < read {
+                let end = memchr::memchr(b'\r', &text[start..]).map_or(read, |found| start + found + 1);
+                text.copy_within(start..end, kept);
+                kept += end - start;
+                let is_return = text[kept - 1] == b'\r';
+                start = end + usize::from(is_return && text[end..].starts_with(b"\n"));
+                if is_return {
+                    text[kept - 1] = b'\n';
+                }
             }
             if kept > 0 || read == 0 {
                 return Ok(kept);
@@ -167,7 +194,7 @@ struct Bounded<'a, R> {
 impl<R: Read> Read for Bounded<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.since_row.get() > MAX_ROW_BYTES {
-            return Err(io::Error::other(format!("a row is over {} MB. Is a quote left open?", MAX_ROW_BYTES >> 20)));
+            return Err(io::Error::other(blocks::too_long()));
         }
         let read = self.inner.read(buffer)?;
         self.since_row.update(|bytes| bytes + read);

@@ -9,16 +9,17 @@ use stardb_storage::Type;
 use stardb_storage::space::{Shape, WGS84, on_globe};
 use stardb_types::value::{Locale, Value, Zone};
 
+use super::blocks::Block;
 use super::json::GEOMETRY;
 use super::numbers::Number;
-use super::source::{Cell, Source};
-use super::times::{self, DAY};
+use super::source::{Cell, Format, Source, check_width};
+use super::times::{self, DAY, EPOCH_UNITS};
 use crate::load_formats::{DateOrder, DecimalMark};
 
 pub(super) const NULL_MARKERS: [&str; 9] = ["NA", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "None", "\\N"];
 const TIME_WORDS: [&str; 12] =
     ["time", "timestamp", "ts", "date", "datetime", "epoch", "updated", "created", "modified", "at", "day", "unix"];
-/// A column is no longer tried as times or shapes once this many more of its cells have failed than passed.
+/// A column is no longer tried as times or shapes in a block once this many more of its cells have failed than passed.
 const MAX_EXCESS_FAILURES: u64 = 200;
 /// Leaves room in a name's 63 bytes for a number that tells it from equal names.
 const NAME_BYTES: usize = 58;
@@ -34,9 +35,8 @@ pub(super) struct Numbers {
     pub range: Option<(f64, f64)>,
     /// How many are beyond 90, and beyond 360, on either side.
     pub beyond: [u64; 2],
-    /// How many would be instants in a likely unit since 1970.
-    pub epochs: u64,
-    pub epoch_unit: Option<(f64, &'static str)>,
+    /// How many would be instants since 1970 in each unit.
+    epochs: [u64; EPOCH_UNITS.len()],
 }
 
 #[derive(Default)]
@@ -93,14 +93,47 @@ impl Numbers {
         self.count += 1;
         self.fractions += u64::from(!number.is_integer);
         self.has_padded |= number.is_padded;
-        self.overflows[0] |= number.is_integer && value.abs() >= 2_f64.powi(53);
-        self.overflows[1] |= number.is_integer && number.text.parse::<i64>().is_err();
+        if number.is_integer && value.abs() >= 2_f64.powi(53) {
+            self.overflows = [true, self.overflows[1] || number.text.parse::<i64>().is_err()];
+        }
         self.range = Some(self.range.map_or((value, value), |(least, most)| (least.min(value), most.max(value))));
         self.beyond.iter_mut().zip([90.0, 360.0]).for_each(|(count, bound)| *count += u64::from(value.abs() > bound));
         if let Some(unit) = times::epoch_unit(value) {
-            self.epochs += u64::from(*self.epoch_unit.get_or_insert(unit) == unit);
+            self.epochs[unit] += 1;
         }
     }
+
+    fn merge(&mut self, other: &Self) {
+        self.count += other.count;
+        self.fractions += other.fractions;
+        self.has_padded |= other.has_padded;
+        self.overflows = [0, 1].map(|kind| self.overflows[kind] || other.overflows[kind]);
+        self.range =
+            self.range.into_iter().chain(other.range).reduce(|own, more| (own.0.min(more.0), own.1.max(more.1)));
+        add_each(&mut self.beyond, other.beyond);
+        add_each(&mut self.epochs, other.epochs);
+    }
+
+    /// How many would be instants since 1970 in the likeliest unit.
+    pub fn epochs(&self) -> u64 {
+        self.epochs.into_iter().max().unwrap_or(0)
+    }
+
+    /// That unit, as its microseconds and its name.
+    pub fn epoch_unit(&self) -> Option<(f64, &'static str)> {
+        self.epochs.iter().position(|count| *count == self.epochs().max(1)).map(|unit| EPOCH_UNITS[unit])
+    }
+}
+
+fn add_each<const N: usize>(counts: &mut [u64; N], more: [u64; N]) {
+    counts.iter_mut().zip(more).for_each(|(count, more)| *count += more);
+}
+
+/// How many words start with a letter, or with anything that is not ASCII.
+fn word_count(text: &[u8]) -> u64 {
+    let is_letter = |byte: &u8| byte.is_ascii_alphabetic() | !byte.is_ascii();
+    let later = text.iter().zip(&text[1..]).map(|(before, byte)| u32::from((*before == b' ') & is_letter(byte)));
+    u64::from(is_letter(&text[0])) + u64::from(later.sum::<u32>())
 }
 
 impl Column {
@@ -130,7 +163,7 @@ impl Column {
         }
         self.filled += 1;
         self.has_strings |= matches!(cell, Cell::Text(_));
-        self.words += text.split(' ').filter(|word| word.starts_with(char::is_alphabetic)).count() as u64;
+        self.words += word_count(text.as_bytes());
         self.booleans += u64::from(text.eq_ignore_ascii_case("true") || text.eq_ignore_ascii_case("false"));
         self.nested += u64::from(matches!(cell, Cell::Json(_)) && text.starts_with(['{', '[']));
         let marks = if matches!(cell, Cell::Json(_)) { [DecimalMark::Point; 2] } else { DecimalMark::ALL };
@@ -158,17 +191,46 @@ impl Column {
         }
     }
 
+    /// Adds what a later block has shown.
+    fn merge(&mut self, other: Self) {
+        self.filled += other.filled;
+        self.markers.extend(other.markers);
+        self.words += other.words;
+        self.has_strings |= other.has_strings;
+        self.booleans += other.booleans;
+        self.nested += other.nested;
+        self.clocks += other.clocks;
+        self.shapes += other.shapes;
+        self.points += other.points;
+        self.dimensions.extend(other.dimensions);
+        self.off_globe += other.off_globe;
+        self.numbers.iter_mut().zip(&other.numbers).for_each(|(own, more)| own.merge(more));
+        self.ambiguous_number = self.ambiguous_number.take().or(other.ambiguous_number);
+        add_each(&mut self.dates, other.dates);
+        add_each(&mut self.dates_only, other.dates_only);
+        self.ambiguous_date = self.ambiguous_date.take().or(other.ambiguous_date);
+        let ((count, ends), (more, more_ends)) = (self.short_dates, other.short_dates);
+        self.short_dates = (count + more, [0, 1].map(|end| ends[end] | more_ends[end]));
+        self.has_clock |= other.has_clock;
+        self.has_time_of_day |= other.has_time_of_day;
+    }
+
     fn add_date(&mut self, text: &str) {
-        if let Some([first, last]) = times::short_ends(text) {
-            let (count, [firsts, lasts]) = self.short_dates;
-            self.short_dates = (count + 1, [firsts | 1 << first, lasts | 1 << last]);
-        }
-        let read = DateOrder::ALL.map(|order| times::read(text, &Type::Timestamp, order, Zone::default()).ok());
+        let read = |order: DateOrder| times::read(text, &Type::Timestamp, order, Zone::default()).ok();
+        let read = if times::starts_with_year(text) {
+            [read(DateOrder::Mdy); 2]
+        } else {
+            if let Some([first, last]) = times::short_ends(text) {
+                let (count, [firsts, lasts]) = self.short_dates;
+                self.short_dates = (count + 1, [firsts | 1 << first, lasts | 1 << last]);
+            }
+            DateOrder::ALL.map(read)
+        };
         for (order, time) in read.iter().enumerate().filter_map(|(order, time)| Some((order, (*time)?))) {
             self.dates[order] += 1;
             self.dates_only[order] += u64::from(read[1 - order].is_none());
             self.has_time_of_day |= time % DAY != 0;
-            self.has_clock |= text.contains(':') || time % DAY != 0;
+            self.has_clock = self.has_clock || text.contains(':') || time % DAY != 0;
         }
         if matches!(read, [Some(one), Some(other)] if one != other) {
             self.ambiguous_date.get_or_insert_with(|| text.to_owned());
@@ -187,25 +249,45 @@ impl Column {
     }
 }
 
-/// `times` are the columns that the user has said hold the time.
+/// Adds a column that has no cells yet. `times` are the columns that the user has said hold the time.
+fn add_column(columns: &mut Vec<Column>, header: &str, times: &[String]) {
+    let name = if header == GEOMETRY { "geom".to_owned() } else { snake_case(header) };
+    let name = if name.is_empty() { format!("column_{}", columns.len() + 1) } else { name };
+    let name = unique(&name, columns.iter().map(|column| column.name.as_str()));
+    let mut column = Column { header: header.to_owned(), name, ..Column::default() };
+    column.is_named_time = column.has_word(&TIME_WORDS)
+        || ["time", "date"].iter().any(|end| column.name.ends_with(end))
+        || times.iter().any(|given| column.is_called(given));
+    columns.push(column);
+}
+
 pub(super) fn survey(source: &Source, times: &[String]) -> Result<Vec<Column>> {
+    let of_block = |block: &Block| {
+        let mut columns = Vec::<Column>::new();
+        source.rows(block, &[], &mut |row| {
+            row.names[columns.len()..].iter().for_each(|header| add_column(&mut columns, header, times));
+            if row.error.is_none() {
+                columns.iter_mut().zip(row.cells).for_each(|(column, cell)| column.add(cell));
+            }
+            Ok(())
+        })?;
+        Ok(columns)
+    };
     let mut columns = Vec::<Column>::new();
-    let mut rows = 0;
-    source.read("Reading", &mut |row| {
-        for header in &row.names[columns.len()..] {
-            let name = if header == GEOMETRY { "geom".to_owned() } else { snake_case(header) };
-            let name = if name.is_empty() { format!("column_{}", columns.len() + 1) } else { name };
-            let name = unique(&name, columns.iter().map(|column| column.name.as_str()));
-            let mut column = Column { header: header.clone(), name, ..Column::default() };
-            column.is_named_time = column.has_word(&TIME_WORDS)
-                || ["time", "date"].iter().any(|end| column.name.ends_with(end))
-                || times.iter().any(|given| column.is_called(given));
-            columns.push(column);
+    source.read("Reading", of_block, |seen| {
+        for (position, column) in seen.into_iter().enumerate() {
+            let position = match source.format {
+                Format::Delimited(_) => position,
+                _ => columns.iter().position(|known| known.header == column.header).unwrap_or(columns.len()),
+            };
+            if position == columns.len() {
+                add_column(&mut columns, &column.header, times);
+                check_width(columns.len())?;
+            }
+            columns[position].merge(column);
         }
-        rows += 1;
-        columns.iter_mut().zip(row.cells).filter(|_| row.error.is_none()).for_each(|(column, cell)| column.add(cell));
         Ok(())
     })?;
-    anyhow::ensure!(rows > 0 && !columns.is_empty(), "the file has no rows");
+    anyhow::ensure!(!columns.is_empty(), "the file has no rows");
     Ok(columns)
 }

@@ -20,14 +20,19 @@ pub(super) fn is_clock(text: &str) -> bool {
     static CLOCK: LazyLock<Regex> = LazyLock::new(|| {
         pattern(r"^(?i)[0-9]{1,2}:[0-9]{2}(:[0-9]{2}([.,][0-9]+)?)? ?([ap]m)? ?(z|utc|[+-][0-9:]{2,5})?$")
     });
-    CLOCK.is_match(text)
+    text.bytes().take(3).any(|byte| byte == b':') && CLOCK.is_match(text)
 }
 
 /// Whether a cell is plainly meant as a date, whatever its column is called. `1.2.10` and `20230101` are not.
 pub(super) fn is_plainly_date(text: &str) -> bool {
     static DATE: LazyLock<Regex> =
         LazyLock::new(|| pattern(r"[:/]|[a-zA-Z]{3}|[-.](19|20)[0-9]{2}|(19|20)[0-9]{2}[-.]"));
-    DATE.is_match(text)
+    starts_with_year(text) && matches!(&text[..2], "19" | "20") || DATE.is_match(text)
+}
+
+/// Whether a cell starts as an ISO date does, so that the order of month and day is not in question.
+pub(super) fn starts_with_year(text: &str) -> bool {
+    matches!(text.as_bytes(), [b'0'..=b'9', b'0'..=b'9', b'0'..=b'9', b'0'..=b'9', b'-', b'0'..=b'9', ..])
 }
 
 /// The outer numbers of a date such as `24/03/04`, either of which could be its year.
@@ -40,6 +45,9 @@ pub(super) fn short_ends(text: &str) -> Option<[u32; 2]> {
 
 fn respelled(text: &str) -> Option<Cow<'_, str>> {
     static FRACTION: LazyLock<Regex> = LazyLock::new(|| pattern(r"(:[0-9]{2}:[0-9]{2}),([0-9])"));
+    if starts_with_year(text) && !text.contains(',') {
+        return Some(text.into());
+    }
     let digits = text.bytes().filter(u8::is_ascii_digit).count();
     match digits {
         0..3 => None,
@@ -61,11 +69,13 @@ pub(super) fn read(text: &str, data_type: &Type, order: DateOrder, zone: Zone) -
         .map_err(|_| "it is not a date or a time".to_owned())
 }
 
-/// Guesses the unit of a count since 1970: the one that puts it between 1979 and 2103. Returns the microseconds in that
-/// unit, and its name.
-pub(super) fn epoch_unit(count: f64) -> Option<(f64, &'static str)> {
-    let units = [(1e6, "seconds"), (1e3, "milliseconds"), (1.0, "microseconds"), (1e-3, "nanoseconds")];
-    units.into_iter().find(|(micros, _)| (3e14..4.2e15).contains(&(count * micros)))
+/// The units of a count since 1970: the microseconds in each, and its name.
+pub(super) const EPOCH_UNITS: [(f64, &str); 4] =
+    [(1e6, "seconds"), (1e3, "milliseconds"), (1.0, "microseconds"), (1e-3, "nanoseconds")];
+
+/// Guesses which of those units a count has: the one that puts it between 1979 and 2103.
+pub(super) fn epoch_unit(count: f64) -> Option<usize> {
+    EPOCH_UNITS.iter().position(|(micros, _)| (3e14..4.2e15).contains(&(count * micros)))
 }
 
 pub(super) fn write(time: i64, data_type: &Type) -> String {
