@@ -70,14 +70,17 @@ def write_batches(folder: Path, rows: int) -> list[Path]:
 
 
 def zones() -> dict[str, Points]:
-    """Rings that tile the city: cells of a grid, finer in the core, bent so that borders wander."""
-    columns, rows, side = 17, 16, np.linspace(0, 1, 18, endpoint=False)
+    """Rings that tile the city: cells of a grid, finer in the core, bent so that borders wander.
+
+    They have 99,000 vertices in all, as New York's taxi zones do.
+    """
+    columns, rows, side = 17, 16, np.linspace(0, 1, 94, endpoint=False)
     one, zero = np.ones_like(side), np.zeros_like(side)
     square = np.column_stack([np.r_[side, one, 1 - side, zero], np.r_[zero, side, one, 1 - side]])
     rings = {}
     for cell in range(ZONES):
         place = square + divmod(cell, rows)
-        place += 0.08 * np.sin(place[:, ::-1] * 5.3) + 0.02 * np.sin(place[:, ::-1] * 17.1)
+        place += sum(size * np.sin(place[:, ::-1] * pace) for size, pace in ((0.08, 5.3), (0.02, 17.1), (0.002, 97)))
         place = place / [columns, rows] * 2 - 1
         reach = np.where(place < 0, CORE - SOUTH_WEST, NORTH_EAST - CORE)
         # Rounded to what a 32-bit float holds, which is how ClickHouse's dictionary keeps them.

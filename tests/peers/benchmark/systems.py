@@ -6,7 +6,7 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,9 +14,12 @@ import psycopg
 
 from .. import servers
 from . import city
+from .everyday import FLEETS, clickhouse_inside
 from .workload import Run, wkt
 
 Answer = list[tuple[Any, ...]]
+# A result that has arrived. Calling it makes Python's values of it, which is not timed.
+Received = Callable[[], Answer]
 
 COLUMNS = "time timestamptz, lon float8, lat float8, vehicle int, topic text, fare float8, text text"
 LOCATION = "loc geometry(Point, 4326) GENERATED ALWAYS AS (ST_Point(lon, lat, 4326)) STORED"
@@ -37,15 +40,15 @@ class System(Protocol):
 
     def bytes(self) -> int: ...
 
+    def prepare_everyday(self) -> None:
+        """Adds the table of vehicles, and any index that only the everyday queries use."""
+
     def sql(self, run: Run) -> str: ...
 
-    def ask(self, sql: str) -> Answer: ...
+    def send(self, sql: str) -> Received: ...
 
     def inserts(self, clients: int) -> float | None:
         """Single-row prepared INSERTs a second."""
-
-    def empty_selects(self, clients: int) -> float | None:
-        """Prepared runs of `SELECT 1` a second."""
 
 
 def count_rows(batches: list[Path]) -> int:
@@ -61,6 +64,11 @@ def copy(connection: psycopg.Connection[Any], relation: str, batches: list[Path]
     return rows / (time.perf_counter() - start)
 
 
+def psql(where: list[str], sql: str) -> None:
+    command = [str(servers.postgres_programs() / "psql"), "-X", "-c", sql, *where]
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+
+
 class Wire:
     """What StarDB and PostGIS have in common."""
 
@@ -71,15 +79,21 @@ class Wire:
             for name, ring in city.zones().items():
                 sink.write_row((name, wkt(ring)))
 
-    def ask(self, sql: str) -> Answer:
+    def send(self, sql: str) -> Received:
         cursor = self.connection.execute(sql.encode())
-        return cursor.fetchall() if cursor.description else []
+        return lambda: cursor.fetchall() if cursor.description else []
+
+    def ask(self, sql: str) -> Answer:
+        return self.send(sql)()
+
+    def prepare_everyday(self) -> None:
+        self.ask("CREATE TABLE vehicles (id int PRIMARY KEY, fleet text)")
+        self.ask(
+            f"INSERT INTO vehicles SELECT n, 'fleet' || n % {FLEETS} FROM generate_series(0, {city.VEHICLES - 1}) n"
+        )
 
     def inserts(self, clients: int) -> float:
         return self.pgbench(INSERT_SCRIPT, clients)
-
-    def empty_selects(self, clients: int) -> float:
-        return self.pgbench("SELECT 1", clients)
 
     def pgbench(self, script: str, clients: int) -> float:
         where = ["-h", "127.0.0.1", "-p", str(self.server.port), "-U", "star", "postgres"]
@@ -134,6 +148,16 @@ class PostGIS(Wire):
     def bytes(self) -> int:
         return int(self.ask("SELECT pg_total_relation_size('pings')")[0][0])
 
+    def prepare_everyday(self) -> None:
+        super().prepare_everyday()
+        for statement in (
+            "CREATE INDEX ON pings (vehicle, time)",
+            "CREATE INDEX ON pings (time)",
+            "ANALYZE",
+            "CHECKPOINT",
+        ):
+            self.ask(statement)
+
     def sql(self, run: Run) -> str:
         where = f"WHERE ST_Intersects('SRID=4326;{wkt(run.ring)}'::geometry, loc) AND time > '{run.after}'"
         rows = f"FROM pings {where}"
@@ -160,12 +184,22 @@ class ClickHouse:
     def __init__(self, session: Any) -> None:
         self.session = session
 
-    def ask(self, sql: str) -> Answer:
+    def send(self, sql: str) -> Received:
         text = self.session.query(sql, "JSONCompactEachRow").bytes()
-        return [tuple(json.loads(line)) for line in text.splitlines()]
+        return lambda: [tuple(json.loads(line)) for line in text.splitlines()]
+
+    def ask(self, sql: str) -> Answer:
+        return self.send(sql)()
+
+    def prepare_everyday(self) -> None:
+        self.ask("CREATE TABLE vehicles (id Int32, fleet LowCardinality(String)) ENGINE = Memory")
+        self.ask(
+            f"INSERT INTO vehicles SELECT number, concat('fleet', number % {FLEETS}) FROM numbers({city.VEHICLES})"
+        )
 
     def load(self, batches: list[Path]) -> float:
         self.ask("SET output_format_json_quote_64bit_integers = 0, precise_float_parsing = 1")
+        self.ask("SET max_query_size = 10000000, max_ast_elements = 1000000")
         self.ask(f"""
             CREATE TABLE pings ({self.COLUMNS},
                 INDEX lon_index lon TYPE minmax GRANULARITY 1, INDEX lat_index lat TYPE minmax GRANULARITY 1,
@@ -192,11 +226,7 @@ class ClickHouse:
         return int(self.ask("SELECT sum(bytes_on_disk) FROM system.parts WHERE active AND table = 'pings'")[0][0])
 
     def sql(self, run: Run) -> str:
-        (west, south), (east, north) = run.ring.min(axis=0), run.ring.max(axis=0)
-        where = (
-            f"WHERE lon BETWEEN {west} AND {east} AND lat BETWEEN {south} AND {north} AND time > '{run.after}' "
-            f"AND pointInPolygon((lon, lat), {[tuple(point) for point in run.ring.tolist()]})"
-        )
+        where = f"WHERE {clickhouse_inside(run.ring)} AND time > '{run.after}'"
         rows = f"FROM pings {where}"
         return {
             "zone": f"SELECT topic, count() {rows} GROUP BY 1",
@@ -213,8 +243,30 @@ class ClickHouse:
     def inserts(self, clients: int) -> None:
         return None
 
-    def empty_selects(self, clients: int) -> None:
-        return None
+
+class DuckDB:
+    """Embedded and in memory. It answers only the everyday queries that need no extension."""
+
+    def __init__(self, connection: Any, batches: list[Path]) -> None:
+        self.connection = connection
+        connection.execute(f"CREATE TABLE pings ({COLUMNS.replace('timestamptz', 'timestamp')})")
+        for batch in batches:
+            connection.execute(f"COPY pings FROM '{batch}' (HEADER false)")
+        connection.execute(
+            f"CREATE TABLE vehicles AS SELECT n::int id, 'fleet' || n % {FLEETS} fleet FROM range({city.VEHICLES}) r(n)"
+        )
+
+    def send(self, sql: str) -> Received:
+        table = self.connection.execute(sql).to_arrow_table()
+        return lambda: list(zip(*(column.to_pylist() for column in table.columns), strict=True))
+
+
+@contextlib.contextmanager
+def duckdb(batches: list[Path]) -> Iterator[DuckDB]:
+    from duckdb import connect
+
+    with connect(config={"autoinstall_known_extensions": False}) as connection:
+        yield DuckDB(connection, batches)
 
 
 @contextlib.contextmanager

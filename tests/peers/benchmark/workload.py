@@ -9,8 +9,9 @@ from . import city
 
 WARM_UP_RUNS = 15
 TIMED_RUNS = 15
-# The vertices of each query's polygon, its share of the day's points, and how far back it looks.
-NEIGHBOURHOOD, BOROUGH = (70, 0.0157), (950, 0.6)
+# A polygon's vertices, which are as many as a taxi zone's on average and as Manhattan's, and its share of the points.
+NEIGHBOURHOOD, BOROUGH = (370, 0.0157), (6320, 0.6)
+# Each query's polygon, and how far back it looks.
 QUERIES = {
     "zone": (NEIGHBOURHOOD, city.DAY),
     "borough": (BOROUGH, timedelta(hours=12)),
@@ -39,7 +40,7 @@ def polygon(random: np.random.Generator, sample: city.Points, vertices: int, sha
     radius = np.quantile(np.hypot(*((sample - centre) / city.CORE_SPREAD).T), share)
     angles = np.linspace(0, 2 * np.pi, vertices, endpoint=False)
     waves = sum(0.25 / k * np.sin(k * angles + random.uniform(0, 7)) for k in (3, 5, 8, 13, 34, 89))
-    radii = radius * (1 + waves + random.normal(0, 0.005, vertices))
+    radii = radius * (1 + waves + random.normal(0, min(0.005, 5 / vertices), vertices))
     ring: city.Points = centre + np.column_stack([np.cos(angles), np.sin(angles)]) * radii[:, None] * city.CORE_SPREAD
     return ring.round(9)
 
