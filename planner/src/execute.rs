@@ -17,12 +17,20 @@ use crate::write::{self, Written};
 use crate::{StatementOutcome, ddl};
 
 /// The snapshot that a statement needs. It includes the transaction's own rows only if the statement may read them.
-pub fn snapshot_for(statement: &Statement, transaction: &mut Transaction) -> Result<Arc<Snapshot>> {
+pub fn snapshot_for(
+    statement: &Statement,
+    cache: Option<&StatementCache>,
+    transaction: &mut Transaction,
+) -> Result<Arc<Snapshot>> {
+    let reads_rows = |insert| match cache {
+        Some(cache) => *cache.reads_rows.get_or_init(|| write::reads_rows(insert)),
+        None => write::reads_rows(insert),
+    };
     Ok(match statement {
         _ if !transaction.has_writes() => transaction.catalog()?,
         Statement::CopyFrom { .. } => transaction.catalog()?,
-        Statement::Insert(insert, None) if !write::reads_rows(insert) => transaction.catalog()?,
-        Statement::BulkInsert(insert, rows) if !write::reads_rows(insert) && !rows.may_have_subquery() => {
+        Statement::Insert(insert, None) if !reads_rows(insert) => transaction.catalog()?,
+        Statement::BulkInsert(insert, rows) if !reads_rows(insert) && !rows.may_have_subquery() => {
             transaction.catalog()?
         }
         _ => blocking(transaction.is_large(), || transaction.snapshot())?,
@@ -44,7 +52,7 @@ pub async fn execute(
     {
         return Ok(StatementOutcome::Done("INSERT 0 1".to_owned()));
     }
-    if let Some((verb, written)) = write(statement, context, transaction).await? {
+    if let Some((verb, written)) = write(statement, cache, context, transaction).await? {
         let tag = format!("{verb} {}", written.count);
         return Ok(match written.returning {
             Some(plan) => StatementOutcome::Rows(plan.run().await?, Some(tag)),
@@ -125,7 +133,9 @@ pub async fn describe(
         Statement::Define(Definition::Create { object: Object::Region(shape), .. }) => {
             scalar::evaluate(shape, &Type::GEOMETRY, None, context).await.map(|_| None)?
         }
-        _ => write(statement, context, transaction).await?.and_then(|(_, written)| Some(written.returning?.columns)),
+        _ => write(statement, None, context, transaction)
+            .await?
+            .and_then(|(_, written)| Some(written.returning?.columns)),
     })
 }
 
@@ -151,21 +161,23 @@ fn explain_columns() -> Vec<OutputColumn> {
 
 async fn write(
     statement: &Statement,
+    cache: Option<&StatementCache>,
     context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Option<(&'static str, Written)>> {
+    let kept_plan = cache.map(|cache| &cache.query);
     Ok(Some(match statement {
         Statement::Insert(insert, with) => {
-            ("INSERT 0", Box::pin(write::insert(insert, with.as_deref(), context, transaction)).await?)
+            ("INSERT 0", Box::pin(write::insert(insert, with.as_deref(), kept_plan, context, transaction)).await?)
         }
         Statement::BulkInsert(insert, rows) => {
             ("INSERT 0", Box::pin(write::insert_rows(insert, rows, context, transaction)).await?)
         }
         Statement::Update(update, with) => {
-            ("UPDATE", Box::pin(write::update(update, with.as_deref(), context, transaction)).await?)
+            ("UPDATE", Box::pin(write::update(update, with.as_deref(), kept_plan, context, transaction)).await?)
         }
         Statement::Delete(delete, with) => {
-            ("DELETE", Box::pin(write::delete(delete, with.as_deref(), context, transaction)).await?)
+            ("DELETE", Box::pin(write::delete(delete, with.as_deref(), kept_plan, context, transaction)).await?)
         }
         _ => return Ok(None),
     }))

@@ -65,7 +65,7 @@ impl Dice {
         let operator = self.pick(&["=", "=", "<>", "<", "<=", ">", ">="]);
         let not = self.pick(&["", "", "NOT "]);
         let (x, y, vehicle) = (self.coordinate(), self.coordinate(), self.number(-6..401));
-        match self.number(0..22) {
+        match self.number(0..24) {
             0..3 => format!("vehicle = {vehicle}"),
             3 => format!("vehicle {operator} {}", self.pick(&["7", "7.5", "7::int8", "3000000000", "NULL"])),
             4 => format!("vehicle {not}IN ({vehicle}, 1, 2, {})", self.pick(&["3, 4", "NULL, 9"])),
@@ -91,6 +91,13 @@ impl Dice {
             18 => format!("time {operator} '{}'", self.time()),
             19 => format!("time BETWEEN '{0}' AND '{0}'::timestamptz + interval '20 s'", self.time()),
             20 => format!("fare * 2 + vehicle {operator} {vehicle}"),
+            21 | 22 => {
+                let shape = self.pick(&["LINESTRING(# ,1 1,-1 0.5)", "POLYGON((#,1 1,-1 0.5,#))", "MULTIPOINT(#,1 1)"]);
+                let shape = format!("'SRID=4326;{}'", shape.replace('#', &format!("{x} {y}")));
+                let test = self
+                    .pick(&["ST_DWithin(loc, #::geometry, 0.7)", "ST_DWithin(loc::geography, #::geography, 90000)"]);
+                test.replace('#', &shape)
+            }
             _ => self.pick(&["vehicle <> 0 AND 100 / vehicle > 1", "extract(hour FROM time) = 6", "text = 'rain'"]),
         }
     }
@@ -374,4 +381,54 @@ async fn a_declared_index_is_built_at_once_and_outlasts_a_restart() {
     assert_eq!(client.rows("SELECT count(*) FROM s WHERE vehicle = 7").await, ["10"]);
     client.rows("DROP INDEX s_vehicle_time_idx; ALTER TABLE t DROP COLUMN fleet").await;
     assert_eq!(client.rows(definitions).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn prepared_statements_by_key_and_of_arrays_do_what_the_general_plan_does() {
+    let server = Server::with_manual_clock();
+    let mut dice = Dice(StdRng::seed_from_u64(21));
+    let statements = [
+        "SELECT * FROM # WHERE id = $1",
+        "SELECT n + $2, upper(name) FROM # WHERE $1 = id AND n > $2 ORDER BY n LIMIT 1",
+        "SELECT id FROM # WHERE id = $1::int8 * 3000000000",
+        "SELECT id FROM # WHERE id = $1 / 2.0",
+        "SELECT 10 / n FROM # WHERE name = 'v' || $1::int AND part = $2",
+        "SELECT id FROM # WHERE part = $1",
+        "SELECT id, (SELECT max(n) FROM #) FROM # WHERE id = $1",
+        "UPDATE # SET n = n + $2 WHERE id = $1 RETURNING *",
+        "UPDATE # SET n = 100 / $2, part = DEFAULT WHERE id = $1 AND n <> 3",
+        "UPDATE # SET id = $2 WHERE id = $1 RETURNING id",
+        "UPDATE # SET name = 'v' || $2::int * 9 WHERE id = $1",
+        "UPDATE # SET n = (SELECT count(*) FROM #) WHERE id = $1",
+        "DELETE FROM # WHERE id = $1 AND n < $2 RETURNING name",
+        "INSERT INTO # VALUES ($1, 'v' || $1::int, $2, 0) ON CONFLICT (id) DO UPDATE SET n = #.n + excluded.part RETURNING *",
+        "INSERT INTO # VALUES ($1, 'w', $2, $2) ON CONFLICT (id) DO UPDATE SET n = excluded.n WHERE #.n < excluded.n",
+        "INSERT INTO # VALUES ($1, 'x', 1, 1), ($2, 'x', 2, 2) ON CONFLICT (id) DO UPDATE SET n = excluded.n",
+        "SELECT * FROM unnest(ARRAY[$1::int, $2, 3], array_remove(ARRAY[$2::int], 1), NULL::text[])",
+        "SELECT a / b FROM unnest(ARRAY[$1::int, 7], ARRAY[2, $2::int]) pairs(a, b) WHERE a > 2 ORDER BY 1 LIMIT 5",
+    ];
+    let mut sides = Vec::new();
+    for (table, setting) in [("fast", "on"), ("naive", "off")] {
+        let client = server.connect().await;
+        let columns = "id int PRIMARY KEY, name varchar(3), part int2 DEFAULT 1, n int, UNIQUE (name, part)";
+        client.rows(&format!("SET star.use_indexes = {setting}; CREATE TABLE {table} ({columns})")).await;
+        for (number, sql) in statements.iter().enumerate() {
+            client.rows(&format!("PREPARE s{number}(int, int) AS {}", sql.replace('#', table))).await;
+        }
+        sides.push((client, table));
+    }
+    let mut answered = 0;
+    for _ in 0..1500 {
+        let second = dice.pick(&["0", "1", "2", "3", "12", "NULL"]);
+        let call = format!("EXECUTE s{}({}, {second})", dice.number(0..statements.len() as i32), dice.number(0..8));
+        let mut outcomes = Vec::new();
+        for (client, table) in &sides {
+            let result = client.try_rows(&call).await.map_err(|error| error.code().cloned());
+            let result = result.map(std::collections::BTreeSet::from_iter);
+            outcomes.push((result, client.rows(&format!("SELECT * FROM {table} ORDER BY id")).await));
+        }
+        assert_eq!(outcomes[0], outcomes[1], "{call}");
+        answered += usize::from(outcomes[0].0.as_ref().is_ok_and(|rows| !rows.is_empty()));
+    }
+    assert!(answered > 300, "{answered}");
 }

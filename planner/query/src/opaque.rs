@@ -3,7 +3,7 @@
 //! DataFusion prints a literal, byte by byte, whenever it asks for the type of an expression that
 //! has it. For a polygon that takes longer than running the query.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
@@ -13,23 +13,32 @@ use datafusion::logical_expr::{
 };
 
 const LARGE_BYTES: usize = 128;
+const LARGE_ELEMENTS: usize = 64;
 
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq)]
 struct Opaque {
     name: String,
     value: Arc<ScalarValue>,
     signature: Signature,
 }
 
-/// A constant expression: a literal, or a wrapping function if the value is a large shape.
-pub(crate) fn constant(value: ScalarValue) -> Expr {
-    let (ScalarValue::LargeBinary(Some(bytes)) | ScalarValue::BinaryView(Some(bytes))) = &value else {
-        return lit(value);
-    };
-    if bytes.len() < LARGE_BYTES {
-        return lit(value);
+impl Hash for Opaque {
+    /// The name has the value's hash.
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
     }
-    let name = format!("shape {:x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(bytes));
+}
+
+/// A constant expression: a literal, or a wrapping function if the value is a large shape or array.
+pub(crate) fn constant(value: ScalarValue) -> Expr {
+    let kind = match &value {
+        ScalarValue::LargeBinary(Some(bytes)) | ScalarValue::BinaryView(Some(bytes)) if bytes.len() >= LARGE_BYTES => {
+            "shape"
+        }
+        ScalarValue::List(list) if list.values().len() >= LARGE_ELEMENTS => "array",
+        _ => return lit(value),
+    };
+    let name = format!("{kind} {:x}", foldhash::quality::FixedState::default().hash_one(&value));
     let signature = Signature::nullary(Volatility::Immutable);
     ScalarUDF::new_from_impl(Opaque { name, value: Arc::new(value), signature }).call(Vec::new())
 }

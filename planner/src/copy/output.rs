@@ -49,14 +49,12 @@ impl CopyOut {
     }
 
     /// Appends a row to `out`. `line` is room to work in.
-    pub fn write_row(&self, batch: &RecordBatch, row: usize, line: &mut String, out: &mut impl BufMut) {
+    pub fn write_row(&self, batch: &RecordBatch, row: usize, line: &mut String, out: &mut Vec<u8>) {
         let values =
             batch.columns().iter().zip(&self.columns).map(|(array, column)| (Value::at(array, row), &column.data_type));
         if self.is_binary() {
-            let mut fields = Vec::new();
-            values.for_each(|(value, data_type)| value.write_field(data_type, &mut fields));
             out.put_u16(self.columns.len() as u16);
-            return out.put_slice(&fields);
+            return values.for_each(|(value, data_type)| value.write_field(data_type, out));
         }
         line.clear();
         for ((value, data_type), is_quoted) in values.zip(&self.force_quote) {
@@ -95,12 +93,13 @@ pub(super) fn write_field(text: &str, force_quote: bool, format: &CopyFormat, ou
         }
     } else if force_quote || text == format.null || text == "\\." || text.contains([delimiter, quote, '\n', '\r']) {
         out.push(quote);
-        for character in text.chars() {
-            if character == quote || character == escape {
-                out.push(escape);
-            }
-            out.push(character);
+        let mut start = 0;
+        for (position, _) in text.bytes().enumerate().filter(|(_, byte)| [format.quote, format.escape].contains(byte)) {
+            out.push_str(&text[start..position]);
+            out.push(escape);
+            start = position;
         }
+        out.push_str(&text[start..]);
         out.push(quote);
     } else {
         out.push_str(text);

@@ -100,7 +100,10 @@ impl BulkColumn<'_> {
             let text = self.rows.text(constant);
             let is_read_as_text = match (constant.kind, self.data_type) {
                 (ConstantKind::Text, _) => true,
-                (ConstantKind::Parameter, _) => false,
+                (ConstantKind::Parameter, _) => match self.context.parameters.bound_as(&text, self.data_type) {
+                    Some(value) => return builder.push(value).ok(),
+                    None => false,
+                },
                 // As a number it has no sign, which as a float it would.
                 _ if text.starts_with('-') && !text.contains(|digit| ('1'..='9').contains(&digit)) => return None,
                 (ConstantKind::Integer, integer) if integer.is_integer() => true,

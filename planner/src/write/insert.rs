@@ -10,7 +10,7 @@ use futures::TryStreamExt;
 use stardb_functions::blocking;
 use stardb_query::PlanContext;
 use stardb_query::binder::scalar::{self, has_subquery};
-use stardb_query::binder::{Modified, OtherItems, Plan, Returned, with_ids};
+use stardb_query::binder::{KeptPlan, Modified, OtherItems, Plan, Returned, with_ids};
 use stardb_storage::{Relation, Transaction};
 use stardb_syntax::{Statement, ValueRows, ast, normalise, parse_each_value, plain_values, relation_name};
 use stardb_types::value::ColumnBuilder;
@@ -66,9 +66,9 @@ pub(crate) async fn insert_rows(
         let Some(Statement::Insert(whole, _)) = blocking(true, || parse_each_value(&rows.source))?.pop() else {
             bail!(InternalError, "an INSERT has become another statement");
         };
-        return Box::pin(insert(&whole, None, context, transaction)).await;
+        return Box::pin(insert(&whole, None, None, context, transaction)).await;
     };
-    let mut writer = Writer::new(shortened, None, &target, context).map_err(Error::without_position)?;
+    let mut writer = Writer::new(shortened, None, None, &target, context).map_err(Error::without_position)?;
     if !context.parameters.is_describing() {
         writer.complete(&positions, &columns, rows.count(), transaction).await?;
     }
@@ -78,12 +78,13 @@ pub(crate) async fn insert_rows(
 pub(crate) async fn insert(
     insert: &ast::Insert,
     with: Option<&ast::With>,
+    kept_plan: Option<&KeptPlan>,
     context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Written> {
     let target = target_of(insert, context)?;
     let positions_for = |given: usize| written_positions(insert, &target, given);
-    let mut writer = Writer::new(insert, with, &target, context)?;
+    let mut writer = Writer::new(insert, with, kept_plan, &target, context)?;
     match insert.source.as_deref().map(|query| (query, plain_values(query))) {
         None if context.parameters.is_describing() => {}
         None => writer.write(target.complete(&[], &[], 1)?, transaction).await?,
@@ -179,6 +180,7 @@ struct Writer<'a> {
     context: &'a Arc<PlanContext>,
     alias: String,
     with: Option<&'a ast::With>,
+    kept_plan: Option<&'a KeptPlan>,
     on_conflict: Option<&'a ast::OnConflictAction>,
     /// The numbers of the keys that ON CONFLICT is about.
     arbiters: Vec<usize>,
@@ -195,6 +197,7 @@ impl<'a> Writer<'a> {
     fn new(
         insert: &'a ast::Insert,
         with: Option<&'a ast::With>,
+        kept_plan: Option<&'a KeptPlan>,
         target: &'a Target,
         context: &'a Arc<PlanContext>,
     ) -> Result<Self> {
@@ -235,6 +238,7 @@ impl<'a> Writer<'a> {
                 .as_ref()
                 .map_or_else(|| target.name().to_owned(), |alias| normalise(&alias.alias)),
             with,
+            kept_plan,
             on_conflict: on_conflict.map(|clause| &clause.action).filter(|_| !arbiters.is_empty()),
             arbiters,
             on_repeat,
@@ -355,7 +359,7 @@ impl<'a> Writer<'a> {
             rows,
             update.selection.as_ref(),
             self.with,
-            self.context,
+            self.kept_plan,
         )
     }
 }

@@ -7,7 +7,7 @@ use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::Int64Type;
 use stardb_query::PlanContext;
-use stardb_query::binder::{Modification, Modified, OtherItems, Plan, Returned};
+use stardb_query::binder::{KeptPlan, Modification, Modified, OtherItems, Plan, Returned};
 use stardb_storage::{Relation, RowId, Transaction};
 use stardb_syntax::{ast, normalise, relation_name};
 use stardb_types::{Result, bail};
@@ -17,7 +17,7 @@ use super::{Target, Written, is_default};
 use arrow::array::ArrayRef;
 use arrow::compute::concat_batches;
 use arrow::datatypes::TimestampMicrosecondType;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use stardb_functions::blocking;
 use stardb_storage::{Arrival, CommitNumber, OnRepeat, RowSetBuilder};
 use stardb_types::width;
@@ -80,10 +80,15 @@ impl FoundRows {
     }
 }
 
+enum AffectedRows {
+    Planned(Plan),
+    Found(RecordBatch),
+}
+
 /// A query that gives the affected rows as they are after a SET list.
 pub(super) struct Assignments {
     /// Gives the columns at `positions`, then the row's id.
-    plan: Plan,
+    rows: AffectedRows,
     positions: Vec<usize>,
     is_update: bool,
     others: OtherItems,
@@ -97,8 +102,9 @@ impl Assignments {
         rows: Modified,
         condition: Option<&ast::Expr>,
         with: Option<&ast::With>,
-        context: &Arc<PlanContext>,
+        kept_plan: Option<&KeptPlan>,
     ) -> Result<Self> {
+        let context = &target.context;
         let assignments = if let Action::Update(assignments) = action { assignments } else { &[] };
         let mut names = Vec::new();
         let mut given = Vec::new();
@@ -128,23 +134,28 @@ impl Assignments {
         };
         let kept: Vec<_> = (0..target.columns().len()).filter(is_kept).collect();
         positions.extend(&kept);
-        let (plan, others) = Plan::of_modification(
-            Modification { relation: &target.relation, alias, with, rows, condition, assignments, kept },
-            context,
-        )?;
-        Ok(Self { plan, positions, is_update: matches!(action, Action::Update(_)), others })
+        let modification = Modification { relation: &target.relation, alias, with, rows, condition, assignments, kept };
+        let (rows, others) = match kept_plan.and_then(|plan| plan.modified_row(&modification, context)) {
+            Some(row) => (AffectedRows::Found(row), OtherItems::default()),
+            None => Plan::of_modification(modification, context)
+                .map(|(plan, others)| (AffectedRows::Planned(plan), others))?,
+        };
+        Ok(Self { rows, positions, is_update: matches!(action, Action::Update(_)), others })
     }
 
     /// The rows, and the whole rows that replace them, or that a DELETE returns.
     pub async fn run(self, target: &Target) -> Result<(FoundRows, Returned)> {
-        let Self { plan, positions, is_update, others } = self;
+        let Self { rows, positions, is_update, others } = self;
         let mut found = FoundRows::default();
         let none = RecordBatch::new_empty(target.schema.clone());
-        if plan.context.parameters.is_describing() {
+        if target.context.parameters.is_describing() {
             return Ok((found, Returned { rows: none, others, other_values: Vec::new() }));
         }
-        let memory = plan.context.runtime.memory.reservation("Result");
-        let mut batches = plan.run().await?.batches;
+        let memory = target.context.runtime.memory.reservation("Result");
+        let mut batches = match rows {
+            AffectedRows::Planned(plan) => plan.run().await?.batches,
+            AffectedRows::Found(row) => futures::stream::iter([Ok(row)]).boxed(),
+        };
         let mut kept = Vec::new();
         let mut kept_bytes = 0;
         while let Some(batch) = batches.try_next().await? {
@@ -184,6 +195,7 @@ fn table_of(from: &ast::TableWithJoins, context: &Arc<PlanContext>) -> Result<(T
 pub(crate) async fn update(
     update: &ast::Update,
     with: Option<&ast::With>,
+    kept_plan: Option<&KeptPlan>,
     context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Written> {
@@ -202,7 +214,7 @@ pub(crate) async fn update(
         Modified::Any { others, keeps_others: update.returning.is_some() },
         update.selection.as_ref(),
         with,
-        context,
+        kept_plan,
     )?;
     let (ids, written) = assignments.run(&target).await?;
     if !context.parameters.is_describing() {
@@ -214,6 +226,7 @@ pub(crate) async fn update(
 pub(crate) async fn delete(
     delete: &ast::Delete,
     with: Option<&ast::With>,
+    kept_plan: Option<&KeptPlan>,
     context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<Written> {
@@ -236,7 +249,7 @@ pub(crate) async fn delete(
         others,
         delete.selection.as_ref(),
         with,
-        context,
+        kept_plan,
     )?;
     let (ids, deleted) = unchanged.run(&target).await?;
     let count = ids.count;

@@ -7,6 +7,7 @@
 pub mod copy_format;
 mod dialect;
 mod forms;
+mod long_texts;
 mod names;
 mod parser;
 mod spelling;

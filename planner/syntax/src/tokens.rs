@@ -6,9 +6,8 @@
 
 use std::sync::LazyLock;
 
-use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::ParserError;
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use regex::bytes::Regex;
 use stardb_types::error::SYNC_MARK;
 use stardb_types::{Result, bail};
@@ -114,7 +113,7 @@ pub(super) fn tokenize(sql: &str) -> Result<(Vec<TokenWithSpan>, Vec<Marker>)> {
     if sql.len() > MAX_STATEMENT_BYTES {
         bail!(ProgramLimitExceeded, "a statement may be at most {} MB long", MAX_STATEMENT_BYTES >> 20);
     }
-    let mut tokens = Tokenizer::new(&PostgreSqlDialect {}, sql).tokenize_with_location().map_err(ParserError::from)?;
+    let mut tokens = crate::long_texts::tokens_of(sql).map_err(ParserError::from)?;
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
     check_depth(&tokens)?;
     let mut rewritten: Vec<TokenWithSpan> = Vec::with_capacity(tokens.len());

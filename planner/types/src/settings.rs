@@ -1,6 +1,7 @@
 //! A session's run-time parameters, as SET and SHOW see them.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use stardb_storage::{Micros, Type};
 
@@ -128,8 +129,12 @@ impl Settings {
 
     /// Whether a built-in parameter, named in lower case, is on.
     pub fn is_on(&self, name: &str) -> bool {
-        let default = || PARAMETERS.iter().find(|parameter| parameter.name == name).map(|parameter| parameter.default);
-        self.values.get(name).map(String::as_str).or_else(default) == Some("on")
+        static ON_BY_DEFAULT: LazyLock<Vec<&str>> = LazyLock::new(|| {
+            PARAMETERS.iter().filter(|parameter| parameter.default == "on").map(|parameter| parameter.name).collect()
+        });
+        // Comparing lengths first is quicker than the map's own search.
+        let set = self.values.iter().find(|(known, _)| *known == name);
+        set.map_or_else(|| ON_BY_DEFAULT.contains(&name), |(_, value)| value == "on")
     }
 
     pub fn get(&self, name: &str) -> Result<&str> {

@@ -8,7 +8,7 @@ use stardb_types::value::{Coercion, Locale, Value, Zone};
 
 use super::numbers::Number;
 use super::source::{Cell, Row};
-use super::survey::NULL_MARKERS;
+use super::survey::null_marker;
 use super::times;
 use crate::load_formats::{DateOrder, DecimalMark};
 
@@ -42,7 +42,7 @@ pub(super) type CellError = (usize, String);
 fn present<'a>(row: &'a Row, position: usize) -> Option<&'a str> {
     let cell = row.cell(position);
     let text = row.cell(position).text().trim();
-    (!(text.is_empty() || matches!(cell, Cell::Plain(_)) && NULL_MARKERS.contains(&text))).then_some(text)
+    (!(text.is_empty() || matches!(cell, Cell::Plain(_)) && null_marker(text).is_some())).then_some(text)
 }
 
 fn number<'a>(row: &'a Row, position: usize, mark: DecimalMark) -> Result<Option<Number<'a>>, CellError> {

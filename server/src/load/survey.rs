@@ -16,7 +16,7 @@ use super::source::{Cell, Format, Source, check_width};
 use super::times::{self, DAY, EPOCH_UNITS};
 use crate::load_formats::{DateOrder, DecimalMark};
 
-pub(super) const NULL_MARKERS: [&str; 9] = ["NA", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "None", "\\N"];
+const NULL_MARKERS: [&str; 9] = ["NA", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "None", "\\N"];
 const TIME_WORDS: [&str; 12] =
     ["time", "timestamp", "ts", "date", "datetime", "epoch", "updated", "created", "modified", "at", "day", "unix"];
 /// A column is no longer tried as times or shapes in a block once this many more of its cells have failed than passed.
@@ -73,6 +73,12 @@ pub(super) struct Column {
     pub has_time_of_day: bool,
     /// Whether its name, or the user, says that it holds times.
     pub is_named_time: bool,
+}
+
+#[inline]
+pub(super) fn null_marker(text: &str) -> Option<&'static str> {
+    let may_be_one = matches!(text.as_bytes(), [b'N' | b'n' | b'#' | b'\\', ..]);
+    may_be_one.then(|| NULL_MARKERS.into_iter().find(|marker| *marker == text))?
 }
 
 pub(super) fn snake_case(header: &str) -> String {
@@ -152,9 +158,7 @@ impl Column {
 
     fn add(&mut self, cell: &Cell) {
         let text = cell.text().trim();
-        if let Some(marker) =
-            NULL_MARKERS.iter().find(|marker| **marker == text).filter(|_| matches!(cell, Cell::Plain(_)))
-        {
+        if let Some(marker) = null_marker(text).filter(|_| matches!(cell, Cell::Plain(_))) {
             self.markers.insert(marker);
             return;
         }

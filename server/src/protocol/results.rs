@@ -1,5 +1,7 @@
 //! Sends a statement's reply: its rows, or either direction of a COPY.
 
+use std::ops::Range;
+
 use arrow::array::RecordBatch;
 use bytes::BufMut;
 use futures::FutureExt;
@@ -11,8 +13,9 @@ use pgwire::messages::response::{CommandComplete, EmptyQueryResponse};
 use stardb_functions::{blocking, cancellable};
 use stardb_planner::copy::{CopyIn, CopyOut};
 use stardb_session::{Cursor, Reply, Tag};
+use stardb_storage::parallel::Helpers;
 use stardb_types::value::Value;
-use stardb_types::width::has_wide_value;
+use stardb_types::width::{columns_bytes, has_wide_value};
 use stardb_types::{Cause, Error, OutputColumn, Result, bail, type_oid};
 
 use super::connection::Connection;
@@ -25,6 +28,9 @@ const FLUSH_DELAY: std::time::Duration = std::time::Duration::from_millis(20);
 const MAX_BATCH_ROWS: usize = 8192;
 /// A value of this size is written within the memory limit, since its text may be many times as large.
 const WIDE_BYTES: usize = 1 << 20;
+/// A batch of up to this size is written on all cores, in pieces of so many rows.
+const PARALLEL_BYTES: usize = 4 << 20;
+const PIECE_ROWS: usize = 512;
 
 /// The message that ends a reply.
 pub(super) enum Ending {
@@ -90,14 +96,49 @@ impl Connection {
         if self.wire.is_full() { self.wire.flush().await.and_then(|()| self.check_cancelled()) } else { Ok(()) }
     }
 
-    /// Runs the writing of one of a batch's rows.
-    fn write_row<T>(&self, is_wide: bool, write: impl FnOnce() -> T) -> Result<T> {
-        if !is_wide {
-            return Ok(write());
+    /// Sends a message for each row, whose body `write` appends. That gets some text to work in, too.
+    async fn send_batch(
+        &mut self,
+        kind: u8,
+        batch: &RecordBatch,
+        write: impl Fn(usize, &mut String, &mut Vec<u8>) + Sync,
+    ) -> Result<()> {
+        let messages = |rows: &Range<usize>| {
+            let mut text = String::new();
+            let mut out = Vec::with_capacity(rows.len() * 32 * batch.num_columns());
+            for row in rows.clone() {
+                let start = out.len() + 1;
+                out.extend([kind, 0, 0, 0, 0]);
+                write(row, &mut text, &mut out);
+                let Ok(length) = i32::try_from(out.len() - start) else {
+                    bail!(ProgramLimitExceeded, "a row is longer than 2 GB")
+                };
+                out[start..start + 4].copy_from_slice(&length.to_be_bytes());
+            }
+            Result::<_>::Ok(out)
+        };
+        let count = batch.num_rows();
+        let is_wide = has_wide_value(batch, WIDE_BYTES);
+        if count > PIECE_ROWS && !is_wide && columns_bytes(batch.columns()) <= PARALLEL_BYTES {
+            let pieces =
+                Vec::from_iter((0..count).step_by(PIECE_ROWS).map(|first| first..count.min(first + PIECE_ROWS)));
+            for piece in Helpers::Pool.map(&pieces, messages)? {
+                self.wire.buffer().put_slice(&piece);
+            }
+            return self.flush_rows_if_full().await;
         }
-        let memory = self.session.memory();
-        let cancel = self.session.canceller().token();
-        blocking(true, || cancellable(&cancel, || memory.metered(0, || Ok(write())))?)
+        for row in 0..count {
+            let message = if is_wide {
+                let memory = self.session.memory();
+                let cancel = self.session.canceller().token();
+                blocking(true, || cancellable(&cancel, || memory.metered(0, || messages(&(row..row + 1))))?)?
+            } else {
+                messages(&(row..row + 1))?
+            };
+            self.wire.buffer().put_slice(&message);
+            self.flush_rows_if_full().await?;
+        }
+        Ok(())
     }
 
     /// The next rows. If they are slow to come, sends the earlier ones and looks out for a hang-up.
@@ -128,38 +169,25 @@ impl Connection {
         }
         let locale = self.session.locale();
         let mut sent = 0;
-        let mut body = Vec::new();
-        let mut text = String::new();
         while sent < most {
             let Some(batch) = self.next_batch(cursor, most - sent).await? else {
                 return Ok(complete(&cursor.tag, sent));
             };
-            let is_wide = has_wide_value(&batch, WIDE_BYTES);
-            for row in 0..batch.num_rows() {
-                body.clear();
-                self.write_row(is_wide, || {
-                    for (position, (array, column)) in batch.columns().iter().zip(&cursor.columns).enumerate() {
-                        let value = Value::at(array, row);
-                        if value.is_null() || is_binary(formats, position) {
-                            value.write_field(&column.data_type, &mut body);
-                        } else {
-                            text.clear();
-                            value.write_text(&column.data_type, &locale, &mut text);
-                            body.put_u32(text.len() as u32);
-                            body.extend_from_slice(text.as_bytes());
-                        }
-                    }
-                })?;
-                let Ok(length) = i32::try_from(body.len() + 6) else {
-                    bail!(ProgramLimitExceeded, "a row is longer than 2 GB")
-                };
-                let out = self.wire.buffer();
-                out.put_u8(b'D');
-                out.put_i32(length);
+            let write = |row: usize, text: &mut String, out: &mut Vec<u8>| {
                 out.put_u16(cursor.columns.len() as u16);
-                out.put_slice(&body);
-                self.flush_rows_if_full().await?;
-            }
+                for (position, (array, column)) in batch.columns().iter().zip(&cursor.columns).enumerate() {
+                    let value = Value::at(array, row);
+                    if value.is_null() || is_binary(formats, position) {
+                        value.write_field(&column.data_type, out);
+                    } else {
+                        text.clear();
+                        value.write_text(&column.data_type, &locale, text);
+                        out.put_u32(text.len() as u32);
+                        out.extend_from_slice(text.as_bytes());
+                    }
+                }
+            };
+            self.send_batch(b'D', &batch, write).await?;
             sent += batch.num_rows();
         }
         Ok(Ending::Suspended)
@@ -195,16 +223,17 @@ impl Connection {
         // Some drivers expect a binary header in one message with the first row.
         let mut waiting = encoder.header();
         let mut sent = 0;
-        let mut line = String::new();
         if !encoder.is_binary() {
             self.send_copy_data(&mut waiting)?;
         }
         while let Some(batch) = self.next_batch(cursor, usize::MAX).await? {
-            let is_wide = has_wide_value(&batch, WIDE_BYTES);
-            for row in 0..batch.num_rows() {
-                self.write_row(is_wide, || encoder.write_row(&batch, row, &mut line, &mut waiting))?;
-                self.send_copy_data(&mut waiting)?;
-                self.flush_rows_if_full().await?;
+            let write = |row: usize, line: &mut String, out: &mut Vec<u8>| {
+                out.extend_from_slice(if row == 0 { &waiting } else { &[] });
+                encoder.write_row(&batch, row, line, out);
+            };
+            self.send_batch(b'd', &batch, write).await?;
+            if batch.num_rows() > 0 {
+                waiting.clear();
             }
             sent += batch.num_rows();
         }

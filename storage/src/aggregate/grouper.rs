@@ -87,7 +87,8 @@ impl<'a> KeyNumbering<'a> {
     /// Turns codes that are below a limit into their values' numbers.
     fn translate(&mut self, batch: &RowBatch, mut codes: Vec<u32>, limit: usize) -> Result<Vec<u32>> {
         self.by_code.resize(limit, UNSEEN);
-        let ids = Vec::from_iter(codes.iter().map(|code| self.by_code[*code as usize]));
+        let by_code = &self.by_code[..];
+        let ids = Vec::from_iter(codes.iter().map(|code| by_code[*code as usize]));
         if !ids.contains(&UNSEEN) {
             return Ok(ids);
         }
@@ -137,7 +138,8 @@ impl<'a> KeyNumbering<'a> {
         let mut ids = self.labels.number(&labels, None, &mut firsts);
         let new = self.number_some(batch, &firsts)?;
         self.by_label.extend(new);
-        ids.iter_mut().for_each(|id| *id = self.by_label[*id as usize]);
+        let by_label = &self.by_label[..];
+        ids.iter_mut().for_each(|id| *id = by_label[*id as usize]);
         Ok(Ids::Each(ids))
     }
 }

@@ -90,54 +90,45 @@ impl Numbering {
             return Vec::new();
         }
         self.prepare(keys);
-        let Self { keys: known, null, table, base, hashed, .. } = self;
-        let mut add = |position: usize| {
-            firsts.push(position as u32);
-            known.push(keys[position]);
-            known.len() as u32 - 1
-        };
-        let has_table = !table.is_empty();
-        let mut look_up = |position: usize, add: &mut dyn FnMut(usize) -> u32| {
-            let id = match has_table {
-                true => &mut table[keys[position].wrapping_sub(*base) as usize],
-                false => hashed.entry(keys[position]).or_insert(UNSEEN),
-            };
-            if *id == UNSEEN {
-                *id = add(position);
-            }
-            *id
-        };
-        let positions = 0..keys.len();
-        match nulls.filter(|nulls| nulls.null_count() > 0) {
-            Some(nulls) => {
-                let id = |position| match nulls.is_null(position) {
-                    true => *null.get_or_insert_with(|| add(position)),
-                    false => look_up(position, &mut add),
-                };
-                positions.map(id).collect()
-            }
-            None if has_table => positions.map(|position| look_up(position, &mut add)).collect(),
-            // Rows are in the order of their places, so the cells of a grid come in runs.
-            None => {
-                let mut last = (keys[0], look_up(0, &mut add));
-                let id = |position: usize| {
-                    if keys[position] != last.0 {
-                        last = (keys[position], look_up(position, &mut add));
-                    }
-                    last.1
-                };
-                positions.map(id).collect()
-            }
+        let nulls = nulls.filter(|nulls| nulls.null_count() > 0);
+        let mut ids = if nulls.is_none() { self.find(keys) } else { vec![UNSEEN; keys.len()] };
+        if !ids.contains(&UNSEEN) {
+            return ids;
         }
+        for (position, id) in ids.iter_mut().enumerate().filter(|(_, id)| **id == UNSEEN) {
+            let key = keys[position];
+            let known = match self.table.is_empty() {
+                _ if nulls.is_some_and(|nulls| nulls.is_null(position)) => self.null.get_or_insert(UNSEEN),
+                false => &mut self.table[key.wrapping_sub(self.base) as usize],
+                true => self.hashed.entry(key).or_insert(UNSEEN),
+            };
+            if *known == UNSEEN {
+                *known = self.keys.len() as u32;
+                self.keys.push(key);
+                firsts.push(position as u32);
+            }
+            *id = *known;
+        }
+        ids
     }
 
-    fn find(&self, key: i64) -> u32 {
-        match self.table.is_empty() {
-            true => self.hashed.get(&key).copied().unwrap_or(UNSEEN),
-            false => {
-                key.checked_sub(self.base).and_then(|place| self.table.get(place as usize)).map_or(UNSEEN, |id| *id)
-            }
+    /// The number of each key, or [`UNSEEN`].
+    fn find(&self, keys: &[i64]) -> Vec<u32> {
+        if !self.table.is_empty() {
+            let id = |key: &i64| self.table.get(key.wrapping_sub(self.base) as usize).copied().unwrap_or(UNSEEN);
+            return keys.iter().map(id).collect();
         }
+        // Rows are in the order of their places, so the same few cells of a grid come again and again.
+        let look_up = |key: i64| (key, self.hashed.get(&key).copied().unwrap_or(UNSEEN));
+        let mut recent = [look_up(0); 256];
+        let id = |key: &i64| {
+            let entry = &mut recent[((*key as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as usize];
+            if entry.0 != *key {
+                *entry = look_up(*key);
+            }
+            entry.1
+        };
+        keys.iter().map(id).collect()
     }
 }
 
@@ -254,9 +245,7 @@ impl ValueNumbering {
     pub fn find(&self, values: &ArrayRef) -> Result<Vec<u32>> {
         let values = canonical_values(values);
         let mut ids: Vec<_> = match &self.keys {
-            ValueKeys::Ranks(numbering) => {
-                ranks(&values).unwrap_or_default().iter().map(|rank| numbering.find(*rank)).collect()
-            }
+            ValueKeys::Ranks(numbering) => numbering.find(&ranks(&values).unwrap_or_default()),
             ValueKeys::Encoded(converter, ids) => {
                 let encoded = converter.convert_columns(std::slice::from_ref(&values))?;
                 encoded.iter().map(|encoded| ids.get(encoded.data()).copied().unwrap_or(UNSEEN)).collect()
@@ -304,7 +293,7 @@ mod tests {
                 });
                 assert_eq!(numbering.number(&keys, Some(&nulls), &mut Vec::new()), expected.collect::<Vec<_>>());
             }
-            assert!(naive.iter().all(|(key, id)| key.is_none_or(|key| numbering.find(key) == *id)));
+            assert!(naive.iter().all(|(key, id)| key.is_none_or(|key| numbering.find(&[key]) == [*id])));
         }
     }
 }

@@ -167,12 +167,13 @@ impl Committer {
     fn submit(
         &self,
         work: CommitWork,
+        is_small: bool,
         key_checks: Vec<KeyCheck>,
         on_commit: Option<OnCommit>,
     ) -> oneshot::Receiver<Result<CommitNumber>> {
         let (sender, outcome) = oneshot::channel();
         let waiter = Waiter { outcome: sender, on_commit };
-        let is_alone = matches!(work, CommitWork::FewRows(_)) && self.queue.is_uncontended.load(Ordering::Relaxed);
+        let is_alone = is_small && self.queue.is_uncontended.load(Ordering::Relaxed);
         let request = CommitRequest { work, key_checks, waiters: vec![waiter] };
         match is_alone.then(|| self.writer.try_lock()).flatten() {
             Some(mut writer) => self.commit_group(&mut writer, vec![request]),

@@ -6,42 +6,69 @@ use super::Number;
 
 /// This many numbers fill a whole number of bytes, whatever their width.
 pub(super) const GROUP: usize = 8;
-const WORD_BYTES: usize = size_of::<u64>();
-
-#[inline(always)]
-fn unpack_groups(width: usize, bytes: &[u8], groups: &mut [[u64; GROUP]]) {
-    let mask = u64::MAX >> (u64::BITS as usize - width);
-    for (number, group) in groups.iter_mut().enumerate() {
-        let bytes = &bytes[number * width..][..width + WORD_BYTES];
-        for (position, distance) in group.iter_mut().enumerate() {
-            let bit = position * width;
-            let word = bytes[bit / 8..].first_chunk().copied().map_or(0, u64::from_le_bytes);
-            *distance = word >> (bit % 8) & mask;
-        }
-    }
-}
+/// Reading a group may go this far past its end.
+const SLACK_BYTES: usize = 16;
 
 /// Unpacks numbers of some bits each into `distances`, and returns how many. It leaves out the last ones if they fill
 /// no group, or are too near the end of the bytes.
-#[multiversion(targets = "simd")]
+#[cfg_attr(target_arch = "x86_64", expect(unsafe_code, reason = "the instructions are chosen at run time"))]
 pub(super) fn unpack(width: u8, bytes: &[u8], distances: &mut [u64]) -> usize {
     if width == 0 {
         distances.fill(0);
         return distances.len();
     }
-    let count = (bytes.len().saturating_sub(WORD_BYTES) / usize::from(width)).min(distances.len() / GROUP);
-    let groups = &mut distances.as_chunks_mut().0[..count];
-    // With a constant width, the compiler turns a group into a few shuffles and shifts.
-    macro_rules! by_width {
-        ($($constant:literal)*) => {
-            match width {
-                $($constant => unpack_groups($constant, bytes, groups),)*
-                _ => unpack_groups(width.into(), bytes, groups),
-            }
-        };
+    let width = usize::from(width);
+    let count = (bytes.len().saturating_sub(SLACK_BYTES) / width).min(distances.len() / GROUP);
+    let groups = &mut distances.as_chunks_mut::<GROUP>().0[..count];
+    let mask = u64::MAX >> (u64::BITS as usize - width);
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: the function is safe but for needing AVX2, which the processor has.
+        unsafe { unpack_with_avx2(width, mask, bytes, groups) };
+        return count * GROUP;
     }
-    by_width!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32);
+    for (number, group) in groups.iter_mut().enumerate() {
+        for (bit, distance) in (number * GROUP * width..).step_by(width).zip(group) {
+            *distance = bytes[bit / 8..].first_chunk().copied().map_or(0, u64::from_le_bytes) >> (bit % 8) & mask;
+        }
+    }
     count * GROUP
+}
+
+/// Two numbers lie within sixteen bytes, so a shuffle and a shift give four. The compiler finds only scatters for this.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn unpack_with_avx2(width: usize, mask: u64, bytes: &[u8], groups: &mut [[u64; GROUP]]) {
+    use std::arch::x86_64::{
+        _mm256_and_si256, _mm256_extract_epi64, _mm256_setr_epi64x, _mm256_shuffle_epi8, _mm256_srlv_epi64,
+    };
+    let vector = |[a, b, c, d]: [u64; 4]| _mm256_setr_epi64x(a as i64, b as i64, c as i64, d as i64);
+    let first_byte = |number: usize| number * width / 8;
+    let plan = |first: usize| {
+        let numbers = [first, first + 1, first + 2, first + 3];
+        let eight_bytes = |number: usize| {
+            0x0706_0504_0302_0100 + 0x0101_0101_0101_0101 * (first_byte(number) - first_byte(number & !1)) as u64
+        };
+        let shifts = numbers.map(|number| (number * width % 8) as u64);
+        ([first_byte(first), first_byte(first + 2)], vector(numbers.map(eight_bytes)), vector(shifts))
+    };
+    let halves = [plan(0), plan(4)];
+    let mask = vector([mask; 4]);
+    for (number, group) in groups.iter_mut().enumerate() {
+        let bytes = &bytes[number * width..][..width + SLACK_BYTES];
+        let load = |start: usize| u128::from_le_bytes(bytes[start..start + 16].try_into().unwrap_or_default());
+        for (([low, high], shuffle, shifts), out) in halves.iter().zip(group.as_chunks_mut::<4>().0) {
+            let (low, high) = (load(*low), load(*high));
+            let words = vector([low as u64, (low >> 64) as u64, high as u64, (high >> 64) as u64]);
+            let four = _mm256_and_si256(_mm256_srlv_epi64(_mm256_shuffle_epi8(words, *shuffle), *shifts), mask);
+            *out = [
+                _mm256_extract_epi64::<0>(four) as u64,
+                _mm256_extract_epi64::<1>(four) as u64,
+                _mm256_extract_epi64::<2>(four) as u64,
+                _mm256_extract_epi64::<3>(four) as u64,
+            ];
+        }
+    }
 }
 
 /// Appends the numbers that lie at some distances from a block's base.

@@ -89,10 +89,35 @@ impl Arc {
     }
 }
 
+/// So many arcs in a row share a ball.
+const BALL_ARCS: usize = 16;
+
+/// A ball in space that holds some arcs.
+#[derive(Debug, Clone, Copy)]
+struct Ball {
+    centre: Vector,
+    radius: f64,
+}
+
+impl Ball {
+    /// No point of an arc is further from its start than its end is. The margin absorbs rounding.
+    fn around(arcs: &[Arc]) -> Self {
+        let centre = arcs[arcs.len() / 2].0;
+        let reach = |arc: &Arc| centre.chord_squared(arc.0).sqrt() + arc.0.chord_squared(arc.1).sqrt();
+        Self { centre, radius: arcs.iter().map(reach).fold(0.0, f64::max) + 1e-9 }
+    }
+
+    /// No two points of the balls are nearer than this, in a straight line.
+    fn gap(self, other: Self) -> f64 {
+        self.centre.chord_squared(other.centre).sqrt() - self.radius - other.radius
+    }
+}
+
 /// A shape as arcs on the unit sphere.
 #[derive(Debug, Default)]
 pub struct Geography {
     arcs: Vec<Arc>,
+    balls: Vec<Ball>,
     /// For each polygon, its range of `arcs`, a point that is seldom near them, and whether the polygon has that point.
     polygons: Vec<(std::ops::Range<usize>, Vector, bool)>,
 }
@@ -101,6 +126,7 @@ impl Geography {
     pub fn new(geometry: &Geometry) -> Self {
         let mut geography = Self::default();
         geography.add(geometry);
+        geography.balls = geography.arcs.chunks(BALL_ARCS).map(Ball::around).collect();
         geography
     }
 
@@ -145,36 +171,62 @@ impl Geography {
         !self.polygons.is_empty()
     }
 
+    fn arcs_in(&self, ball: usize) -> std::ops::Range<usize> {
+        ball * BALL_ARCS..self.arcs.len().min((ball + 1) * BALL_ARCS)
+    }
+
     pub(crate) fn encloses(&self, point: Vector) -> bool {
         self.polygons.iter().any(|(edges, reference, is_inside)| {
-            let crossings =
-                self.arcs[edges.clone()].iter().filter(|edge| Arc(point, *reference).crosses(**edge)).count();
-            (crossings % 2 == 1) != *is_inside
+            let normal = point.normal(*reference);
+            let length = normal.dot(normal).sqrt();
+            let meets_circle =
+                |ball: &usize| normal.dot(self.balls[*ball].centre).abs() <= self.balls[*ball].radius * length;
+            let near = (edges.start / BALL_ARCS..edges.end.div_ceil(BALL_ARCS)).filter(meets_circle);
+            let near = near.flat_map(|ball| self.arcs_in(ball)).filter(|arc| edges.contains(arc));
+            (near.filter(|arc| Arc(point, *reference).crosses(self.arcs[*arc])).count() % 2 == 1) != *is_inside
         })
     }
 
     /// The metres between two shapes, unless one is empty.
     pub fn distance(&self, other: &Self, earth: Earth) -> Option<f64> {
-        let mut nearest: Option<(f64, Vector, Vector)> = None;
         let starts_inside = |outer: &Self, inner: &Self| {
-            inner.arcs.iter().any(|arc| {
-                crate::interrupt::tick();
-                outer.encloses(arc.0)
-            })
+            outer.has_inside()
+                && inner.arcs.iter().any(|arc| {
+                    crate::interrupt::tick();
+                    outer.encloses(arc.0)
+                })
         };
         if starts_inside(self, other) || starts_inside(other, self) {
             return Some(0.0);
         }
-        for (ours, theirs) in self.arcs.iter().flat_map(|ours| other.arcs.iter().map(move |theirs| (*ours, *theirs))) {
+        let balls = || (0..self.balls.len()).flat_map(|ours| (0..other.balls.len()).map(move |theirs| (ours, theirs)));
+        // A ball's centre is on its shape, so the nearest points are at most this far apart.
+        let centres = balls().map(|(ours, theirs)| self.balls[ours].centre.chord_squared(other.balls[theirs].centre));
+        let mut bound = centres.fold(f64::INFINITY, f64::min).sqrt();
+        let mut nearest: Option<(f64, Vector, Vector)> = None;
+        for (ours, theirs) in balls() {
             crate::interrupt::tick();
-            if ours.crosses(theirs) {
-                return Some(0.0);
+            if self.balls[ours].gap(other.balls[theirs]) > bound {
+                continue;
             }
-            for (end, arc) in [(ours.0, theirs), (ours.1, theirs), (theirs.0, ours), (theirs.1, ours)] {
-                let foot = arc.nearest_to(end);
-                let angle = end.angle(foot);
-                if nearest.is_none_or(|(least, ..)| angle < least) {
-                    nearest = Some((angle, end, foot));
+            let theirs = &other.arcs[other.arcs_in(theirs)];
+            for (ours, theirs) in
+                self.arcs[self.arcs_in(ours)].iter().flat_map(|ours| theirs.iter().map(|theirs| (*ours, *theirs)))
+            {
+                if ours.crosses(theirs) {
+                    return Some(0.0);
+                }
+                for (end, arc) in [(ours.0, theirs), (ours.1, theirs), (theirs.0, ours), (theirs.1, ours)] {
+                    let foot = if arc.0 == arc.1 { arc.0 } else { arc.nearest_to(end) };
+                    let chord = end.chord_squared(foot).sqrt();
+                    if chord > bound + 1e-9 {
+                        continue;
+                    }
+                    bound = bound.min(chord);
+                    let angle = end.angle(foot);
+                    if nearest.is_none_or(|(least, ..)| angle < least) {
+                        nearest = Some((angle, end, foot));
+                    }
                 }
             }
         }
@@ -211,4 +263,48 @@ pub fn spheroid_metres(from: Coord, to: Coord) -> f64 {
 #[inline]
 pub fn sphere_metres(from: Coord, to: Coord) -> f64 {
     Vector::of(from).angle(Vector::of(to)) * SPHERE_RADIUS
+}
+
+/// [`sphere_metres`] for many pairs. A point that the pair before had, as along a track, is not converted again.
+pub fn sphere_metres_of_pairs() -> impl FnMut(Coord, Coord) -> f64 {
+    let mut last = [(Coord::zero(), Vector::of(Coord::zero())); 2];
+    move |from, to| {
+        let known = |point: Coord| last.into_iter().find(|(own, _)| *own == point);
+        last = [from, to].map(|point| known(point).unwrap_or_else(|| (point, Vector::of(point))));
+        last[0].1.angle(last[1].1) * SPHERE_RADIUS
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn balls_change_no_distance() {
+        let mut random = StdRng::seed_from_u64(21);
+        let shape = |random: &mut StdRng| {
+            let step = *[1e-4, 0.3, 20.0].choose(random).unwrap();
+            let mut at = Coord { x: random.random_range(-9.0..9.0) * step, y: random.random_range(-3.0..3.0) * step };
+            let walk = (0..*[1, 3, 40, 70].choose(random).unwrap()).map(|_| {
+                at = at + Coord { x: random.random_range(-step..step), y: random.random_range(-step..step) };
+                at
+            });
+            let line = LineString::from_iter(walk);
+            Geography::new(&match line.0[..] {
+                [only] => geo::Point(only).into(),
+                _ if random.random() => line.into(),
+                _ => Polygon::new(line, Vec::new()).into(),
+            })
+        };
+        for _ in 0..1000 {
+            let mut shapes = [shape(&mut random), shape(&mut random)];
+            let distance = shapes[0].distance(&shapes[1], Earth::Spheroid).unwrap();
+            for ball in shapes.iter_mut().flat_map(|shape| &mut shape.balls) {
+                ball.radius = f64::MAX;
+            }
+            assert_eq!(Some(distance), shapes[0].distance(&shapes[1], Earth::Spheroid));
+        }
+    }
 }

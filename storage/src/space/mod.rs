@@ -14,7 +14,7 @@ mod shape_index;
 pub use cell::{CellKey, CellRanges, FIRST_BUCKET, cell_bounds, on_globe, onto_globe, point_key};
 pub(crate) use cell::{KEY_BITS, bucket_key};
 pub use circle::Circle;
-pub use geodesy::{Earth, Geography, SPHERE_RADIUS, sphere_metres, spheroid_metres};
+pub use geodesy::{Earth, Geography, SPHERE_RADIUS, sphere_metres, sphere_metres_of_pairs, spheroid_metres};
 pub use points::{coordinates_of, is_plain_point, point_array};
 pub use rect::{Overlap, Rect};
 pub use region::{Predicate, Region};

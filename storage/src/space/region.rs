@@ -5,7 +5,7 @@ use std::sync::Arc;
 use geo::{CoordsIter, Distance, Euclidean, Geometry, Intersects, Point, Polygon, Relate};
 
 use super::grid::{BATCH, Grid, MAX_SIDE};
-use super::{Circle, Earth, Geography, Overlap, Rect, Shape, WGS84, onto_globe, read_point};
+use super::{Circle, Earth, Geography, Overlap, Rect, Shape, WGS84, onto_globe, read_point, sphere_metres};
 use crate::{Error, Result, interrupt};
 
 const LEAST_SIDE: usize = 16;
@@ -290,8 +290,32 @@ impl Region {
                 }
                 overlap => overlap,
             },
-            Form::Geography(..) | Form::Other => self.bounds.overlap(rect).min(Overlap::Border),
+            Form::Geography(..) | Form::Other => match self.bounds.overlap(rect) {
+                Overlap::Outside => Overlap::Outside,
+                _ => self.overlap_by_distance(rect).unwrap_or(Overlap::Border),
+            },
         }
+    }
+
+    /// Settles a rectangle whose centre is much nearer to the shape than the predicate's distance, or much further.
+    fn overlap_by_distance(&self, rect: &Rect) -> Option<Overlap> {
+        let centre = geo::Coord { x: rect.west.midpoint(rect.east), y: rect.south.midpoint(rect.north) };
+        let corners = [rect.south, rect.north].map(|y| geo::Coord { x: rect.west, y });
+        let point = Geometry::from(Point(centre));
+        // The margins absorb rounding, and what the sphere differs by from the spheroid.
+        let (distance, reach, limit, margin) = match (&self.form, self.predicate) {
+            (Form::Geography(shape, _), Predicate::WithinMetres(metres)) if rect.east - rect.west < 10.0 => {
+                let reach = corners.into_iter().map(|corner| sphere_metres(centre, corner)).fold(0.0, f64::max);
+                (shape.distance(&Geography::new(&point), Earth::Sphere)?, reach + 1e-3, metres, 1.01)
+            }
+            (_, Predicate::Within(limit)) => {
+                let reach = Euclidean.distance(centre, corners[0]) + 1e-9;
+                (Euclidean.distance(self.geometry.as_ref()?, &point), reach, limit, 1.0 + 1e-9)
+            }
+            _ => return None,
+        };
+        let is_outside = distance > (limit + reach) * margin;
+        is_outside.then_some(Overlap::Outside).or(((distance + reach) * margin < limit).then_some(Overlap::Inside))
     }
 }
 

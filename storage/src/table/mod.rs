@@ -134,7 +134,12 @@ impl Table {
 
     /// The row with one of its keys.
     pub fn find(&self, key: Fingerprint) -> Option<(RowId, RecordBatch)> {
-        self.locate(key).map(|(_, chunk, row)| (chunk.ids[row], chunk.rows.slice(row, 1)))
+        self.locate_row(key).map(|(id, rows, row)| (id, rows.slice(row, 1)))
+    }
+
+    /// The same, as some rows and a position among them.
+    pub fn locate_row(&self, key: Fingerprint) -> Option<(RowId, &RecordBatch, usize)> {
+        self.locate(key).map(|(_, chunk, row)| (chunk.ids[row], &chunk.rows, row))
     }
 
     fn locate(&self, key: Fingerprint) -> Option<(u64, &Chunk, usize)> {

@@ -43,18 +43,19 @@ def report(results: dict[str, Measured]) -> None:
         print(f"{query} matches {statistics.median(sum(row[1] for row in answer) for answer in answers):,.0f} rows.")
 
 
-def report_everyday(results: dict[str, dict[str, Runs]]) -> None:
+def report_everyday(results: dict[str, dict[str, Runs]], title: str, queries: list[str]) -> None:
     peers = list(results)[1:]
     print("| ms | First run | " + " | ".join(results) + " | Times the best |\n|" + "---|" * (len(results) + 3))
     ratios = []
-    for query, ours in results["StarDB"].items():
+    for query in queries:
+        ours = results["StarDB"][query]
         theirs = [results[peer][query].warm_ms for peer in peers if query in results[peer]]
         ratios += [min(theirs) / ours.warm_ms] if theirs else []
         cells = [rounded(runs[query].warm_ms) if query in runs else "" for runs in results.values()]
         ratio = f"{ratios[-1]:.1f}" if theirs else ""
         print(f"| {query} | {rounded(ours.seconds[0] * 1000)} | {' | '.join(cells)} | {ratio} |")
     if ratios:
-        print(f"Everyday queries against the best peer, geometric mean: {statistics.geometric_mean(ratios):.1f}x.")
+        print(f"{title} queries against the best peer, geometric mean: {statistics.geometric_mean(ratios):.1f}x.")
 
 
 def differences(six: dict[str, Measured], daily: dict[str, dict[str, Runs]]) -> Iterator[str]:
@@ -124,7 +125,9 @@ def main() -> None:
                 if isinstance(system, systems.StarDB) and not arguments.no_strain:
                     notes += [strain.during_ingest(system, batches), strain.restart(system, results[name])]
         report(results)
-        report_everyday(daily)
+        further = list(everyday.further(everyday.constants()[0]))
+        report_everyday(daily, "Everyday", [query for query in daily["StarDB"] if query not in further])
+        report_everyday(daily, "Further", further)
         for note in itertools.chain(notes, other_figures(arguments, batches, results["StarDB"])):
             print(note, flush=True)
     if different := "\n".join(differences(results, daily)):

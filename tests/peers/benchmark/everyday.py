@@ -29,8 +29,11 @@ class Constants:
     grid: float
     delay: timedelta
 
+    def time(self, hours_ago: float) -> str:
+        return f"'{city.START + city.DAY - timedelta(hours=hours_ago) + self.delay:%F %T.%f}'"
+
     def since(self, hours: float) -> str:
-        return f"time > '{city.START + city.DAY - timedelta(hours=hours) + self.delay:%F %T.%f}'"
+        return f"time > {self.time(hours)}"
 
     def until(self) -> str:
         return f"time < '{city.START + city.DAY - self.delay:%F %T.%f}'"
@@ -79,6 +82,32 @@ def standard(run: Constants) -> dict[str, str]:
         "like": f"SELECT count(*) FROM pings WHERE text LIKE '%{run.words[0]} %' AND {run.since(12)}",
         "by fleet": "SELECT fleet, count(*), avg(fare) FROM pings JOIN vehicles ON vehicle = id "
         f"WHERE {run.since(12)} GROUP BY 1",
+        **further(run),
+    }
+
+
+def further(run: Constants) -> dict[str, str]:
+    """Queries of further kinds, which have a mean of their own."""
+    zone = box(run)
+    return {
+        "silent vehicles": f"SELECT vehicle, max(time) FROM pings WHERE {run.since(6)} GROUP BY 1 "
+        f"HAVING NOT max(time) > {run.time(0.5)}",
+        "fare histogram": f"SELECT floor(fare / {run.fare / 4}), count(*) FROM pings WHERE {run.since(12)} GROUP BY 1",
+        "one fleet, by IN": f"SELECT topic, count(*), max(fare) FROM pings WHERE {run.since(12)} "
+        f"AND vehicle IN (SELECT id FROM vehicles WHERE id % {FLEETS} = {run.vehicle % FLEETS}) GROUP BY 1",
+        "unseen, by NOT EXISTS": "SELECT id FROM vehicles WHERE NOT EXISTS "
+        f"(SELECT 1 FROM pings WHERE vehicle = id AND {run.since(0.5)})",
+        "rollup": "SELECT coalesce(topic, ''), count(*), sum(fare) FROM pings "
+        f"WHERE {run.since(12)} GROUP BY ROLLUP (topic)",
+        "top 3 of each": "SELECT topic, fare FROM (SELECT topic, fare, row_number() OVER "
+        f"(PARTITION BY topic ORDER BY fare DESC) place FROM pings WHERE {run.since(6)}) ranked WHERE place <= 3",
+        "moving average": "SELECT n, avg(n) OVER (ORDER BY m ROWS 9 PRECEDING) FROM "
+        f"(SELECT date_trunc('minute', time) m, count(*) n FROM pings WHERE {run.since(6)} GROUP BY 1) minutes",
+        "regular expression": f"SELECT count(*) FROM pings WHERE text ~ '{run.words[0]} .*{run.words[1]}' "
+        f"AND {run.since(12)}",
+        "came back": f"SELECT count(*) FROM (SELECT DISTINCT vehicle FROM pings WHERE {zone} AND {run.since(6)} "
+        f"INTERSECT SELECT DISTINCT vehicle FROM pings WHERE {zone} AND NOT {run.since(12)}) twice",
+        "correlation": f"SELECT topic, corr(fare, lat), stddev_samp(fare) FROM pings WHERE {run.since(6)} GROUP BY 1",
     }
 
 
@@ -158,6 +187,12 @@ def clickhouse(run: Constants) -> dict[str, str]:
         "h3": "SELECT h3ToString(cell), n FROM (SELECT geoToH3(lat, lon, 8) cell, count() n FROM pings "
         f"WHERE {run.since(6)} GROUP BY 1)",
         "distance driven": distance_driven(run, step),
+        "regular expression": "SELECT count() FROM pings "
+        f"WHERE match(text, '{run.words[0]} .*{run.words[1]}') AND {run.since(12)}",
+        "unseen, by NOT EXISTS": "SELECT id FROM vehicles "
+        f"WHERE id NOT IN (SELECT vehicle FROM pings WHERE {run.since(0.5)})",
+        "correlation": "SELECT topic, corrStable(fare, lat), stddevSamp(fare) FROM pings "
+        f"WHERE {run.since(6)} GROUP BY 1",
         "either word": "SELECT count() FROM pings "
         f"WHERE hasToken(text, '{run.words[0]}') OR hasToken(text, '{run.words[1]}')",
         "either zone": "SELECT count() FROM pings WHERE " + " OR ".join(map(clickhouse_inside, run.zones)),
@@ -179,6 +214,8 @@ def duckdb(run: Constants) -> dict[str, str]:
         "latest of each": "SELECT vehicle, max(time), arg_max(lon, time), arg_max(lat, time) FROM pings "
         f"WHERE {run.since(6)} GROUP BY 1 ORDER BY 1",
         "distance driven": distance_driven(run, haversine),
+        "regular expression": "SELECT count(*) FROM pings "
+        f"WHERE regexp_matches(text, '{run.words[0]} .*{run.words[1]}') AND {run.since(12)}",
     }
 
 

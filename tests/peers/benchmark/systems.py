@@ -99,7 +99,7 @@ class Wire:
         where = ["-h", "127.0.0.1", "-p", str(self.server.port), "-U", "star", "postgres"]
         how = ["-n", "-M", "prepared", "-f", "-", "-c", str(clients), "-T", str(PGBENCH_SECONDS)]
         command = [str(servers.postgres_programs() / "pgbench"), *how, *where]
-        report = subprocess.run(command, input=script, text=True, capture_output=True, check=True).stdout
+        report = subprocess.run(command, input=f"{script}\n", text=True, stdout=subprocess.PIPE, check=True).stdout
         return float(re.findall(r"tps = ([\d.]+)", report)[0])
 
 
@@ -257,7 +257,7 @@ class DuckDB:
         )
 
     def send(self, sql: str) -> Received:
-        table = self.connection.execute(sql).to_arrow_table()
+        table = self.connection.sql(sql).to_arrow_table()
         return lambda: list(zip(*(column.to_pylist() for column in table.columns), strict=True))
 
 

@@ -200,6 +200,7 @@ class Traffic:
         self.copy_in("COPY of 100 rows", small)
         self.copy_in("COPY of 100,000 rows", [batch.read_bytes() for batch in self.batches])
         self.system.ask("VACUUM ANALYZE")
+        self.system.ask("CHECKPOINT")
         self.ways_out()
         self.small_statements()
         return self

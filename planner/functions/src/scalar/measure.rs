@@ -1,7 +1,9 @@
 //! PostGIS's distances, areas, lengths and centroids: planar on geometry, and in metres on geography.
 
 use geo::{Area, Centroid, Coord, CoordsIter, Distance, Euclidean, GeodesicArea, Geometry, LineString, Point, Polygon};
-use stardb_storage::space::{Earth, Geography, Shape, WGS84, read_point, sphere_metres, spheroid_metres};
+use stardb_storage::space::{
+    Earth, Geography, Shape, WGS84, read_point, sphere_metres, sphere_metres_of_pairs, spheroid_metres,
+};
 use stardb_types::Result;
 use stardb_types::value::Value;
 
@@ -20,7 +22,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
                 }
                 Ok(both(args)?.map(|(first, second)| Euclidean.distance(&first, &second)).into())
             })
-            .kernel(points::distance(|from, to| Euclidean.distance(from, to)));
+            .kernel(points::distance(|| |from, to| Euclidean.distance(from, to)));
     }
     // PostGIS rounds to 10 nm, so that equal distances compare equal.
     let rounded = |metres: f64| (metres * 1e8).round() / 1e8;
@@ -29,15 +31,18 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
             let earth = if args.get(2).is_none_or(Value::bool) { Earth::Spheroid } else { Earth::Sphere };
             Ok(metres(args, earth)?.map(rounded).into())
         })
-        .kernel(points::distance(move |from, to| rounded(spheroid_metres(from, to))));
+        .kernel(points::distance(move || move |from, to| rounded(spheroid_metres(from, to))));
     functions
         .add("st_distancesphere", "geometry, geometry -> float8", move |args| {
             Ok(metres(args, Earth::Sphere)?.map(rounded).into())
         })
-        .kernel(points::distance(move |from, to| rounded(sphere_metres(from, to))));
+        .kernel(points::distance(move || {
+            let mut metres = sphere_metres_of_pairs();
+            move |from, to| rounded(metres(from, to))
+        }));
     functions
         .add("<->", "geography, geography -> float8", |args| Ok(metres(args, Earth::Sphere)?.into()))
-        .kernel(points::distance(sphere_metres));
+        .kernel(points::distance(sphere_metres_of_pairs));
     functions.add("st_disjoint", "geometry, geometry -> bool", |args| {
         Ok(both(args)?.is_none_or(|(first, second)| !geo::Intersects::intersects(&first, &second)).into())
     });

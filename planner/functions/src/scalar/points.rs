@@ -45,11 +45,12 @@ pub(super) fn coordinate(axis: usize) -> impl Fn(&[ColumnarValue], usize) -> Res
     }
 }
 
-/// The kernel of a distance that takes just two points.
-pub(super) fn distance(
-    between: impl Fn(Coord, Coord) -> f64,
+/// The kernel of a distance that takes just two points. `measure` gives the function for one batch.
+pub(super) fn distance<M: FnMut(Coord, Coord) -> f64>(
+    measure: impl Fn() -> M,
 ) -> impl Fn(&[ColumnarValue], usize) -> Result<Option<ArrayRef>> {
     move |columns, rows| {
+        let mut between = measure();
         let [from, to] = columns else { return Ok(None) };
         let Some((from, to)) = Points::of(from, rows).zip(Points::of(to, rows)) else { return Ok(None) };
         let distances = from.iter().zip(to.iter()).map(|(from, to)| between(from, to)).collect();

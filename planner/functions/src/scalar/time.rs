@@ -11,7 +11,7 @@ use crate::function::{Args, Dependence, FunctionRegistry};
 
 /// Reads a timestamp, or an interval and then `ago`, which counts back from `start`.
 pub fn parse_instant(text: &str, start: Micros, locale: &Locale) -> Result<Micros> {
-    match text.trim_ascii().to_ascii_lowercase().ends_with("ago") {
+    match text.trim_ascii().as_bytes().last_chunk::<3>().is_some_and(|end| end.eq_ignore_ascii_case(b"ago")) {
         true => datetime::add_interval(start, Interval::parse(text)?, &locale.zone),
         false => datetime::parse_timestamptz(text, locale),
     }

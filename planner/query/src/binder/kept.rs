@@ -18,7 +18,9 @@ use stardb_syntax::{Window, ast};
 use stardb_types::value::Value;
 use stardb_types::{Error, OutputColumn, Result, Rows, Settings};
 
-use super::{Binder, Plan, formula, from};
+use super::one_row::OneRowPlan;
+use super::query::Output;
+use super::{Binder, Modification, Modified, Plan, formula, from};
 use crate::PlanContext;
 use crate::context::Regions;
 use crate::execution::nodes;
@@ -51,6 +53,8 @@ struct Template {
     columns: Vec<OutputColumn>,
     /// The result, if the query is a list of constants, as a pool's check of a connection is.
     constant_row: Option<RecordBatch>,
+    /// The same plan for one row, if it is that plain.
+    one_row: Option<OneRowPlan>,
     /// By their qualifiers in the plan.
     scans: HashMap<TableReference, Scanned>,
     regions: Regions,
@@ -62,12 +66,51 @@ impl KeptPlan {
     /// Runs the query, which must be the same one each time.
     pub async fn run(&self, query: &ast::Query, context: &Arc<PlanContext>) -> Result<Rows> {
         if let State::Kept(template) = &*self.0.lock()
-            && let Some(row) = &template.constant_row
+            && (template.constant_row.is_some() || template.one_row.is_some())
             && template.fits(context)
+            && let Some(row) = template.constant_row.clone().or_else(|| template.by_key(context))
         {
-            return Ok(Rows::ready(template.columns.clone(), vec![row.clone()]));
+            return Ok(Rows::ready(template.columns.clone(), vec![row]));
         }
         self.plan(query, context)?.run().await
+    }
+
+    /// What [`Plan::of_modification`] would give, if that is about one row of a table. The modification must be the
+    /// same one each time, but for its rows.
+    pub fn modified_row(&self, modification: &Modification, context: &Arc<PlanContext>) -> Option<RecordBatch> {
+        let Relation::Table(table) = modification.relation else { return None };
+        if context.parameters.is_describing() || !context.eval.settings.is_on("star.use_indexes") {
+            return None;
+        }
+        let mut state = self.0.lock();
+        match &*state {
+            State::New => *state = State::RunOnce,
+            State::Kept(template) if template.fits(context) => {}
+            State::BoundAtEachRun => {}
+            State::RunOnce | State::Kept(_) => {
+                let template = Template::new(context, |binder| {
+                    binder.whole_modification(modification.clone()).map(|(output, _)| output)
+                });
+                *state = template.ok()?.map_or(State::BoundAtEachRun, |template| {
+                    let scans = [(TableReference::bare("target"), Scanned::Table(table.definition.clone()))].into();
+                    // The plan itself holds the table's rows.
+                    State::Kept(Box::new(Template { logical: nodes::one_row(), scans, ..template }))
+                });
+            }
+        }
+        let State::Kept(template) = &*state else { return None };
+        let plan = template.one_row.as_ref().filter(|_| context.staleness.is_none() && modification.with.is_none())?;
+        match &modification.rows {
+            Modified::Any { others: [], .. } if plan.scans == 1 => plan.by_key(table, context),
+            _ if plan.scans != 2 => None,
+            Modified::Conflicting { existing, .. } if existing.num_rows() == 0 => plan.result(None, context),
+            Modified::Conflicting { existing, excluded, .. } if existing.num_rows() == 1 => {
+                let values =
+                    existing.columns().iter().chain(excluded.columns()).map(|array| Value::at(array, 0).into_owned());
+                plan.result(Some(&Vec::from_iter(values)), context)
+            }
+            _ => None,
+        }
     }
 
     fn plan(&self, query: &ast::Query, context: &Arc<PlanContext>) -> Result<Plan> {
@@ -81,7 +124,7 @@ impl KeptPlan {
             State::BoundAtEachRun => {}
             // An error comes again from the ordinary binding.
             State::RunOnce | State::Kept(_) => {
-                *state = match Template::new(query, context) {
+                *state = match Template::new(context, |binder| binder.query(query)) {
                     Ok(Some(template)) => State::Kept(Box::new(template)),
                     Ok(None) => State::BoundAtEachRun,
                     Err(_) => State::RunOnce,
@@ -121,13 +164,14 @@ impl Scanned {
 }
 
 impl Template {
-    fn new(query: &ast::Query, context: &Arc<PlanContext>) -> Result<Option<Self>> {
+    fn new(context: &Arc<PlanContext>, bind: impl FnOnce(&mut Binder) -> Result<Output>) -> Result<Option<Self>> {
         context.runtime.memory.metered_planning(|| {
             let mut binder = Binder::for_reuse(context);
-            let output = binder.query(query)?;
+            let output = bind(&mut binder)?;
             let (logical, columns) = binder.finish(output)?;
             Ok(binder.is_reusable.get().then(|| Self {
                 constant_row: constant_row(&logical, &columns),
+                one_row: OneRowPlan::of(&logical, &columns),
                 logical,
                 columns,
                 scans: binder.kept_scans.unwrap_or_default(),
@@ -136,6 +180,13 @@ impl Template {
                 parameters: context.parameters.types(),
             }))
         })
+    }
+
+    /// The result, if the query reads one table by a key.
+    fn by_key(&self, context: &PlanContext) -> Option<RecordBatch> {
+        let plan = self.one_row.as_ref().filter(|plan| plan.scans == 1 && context.staleness.is_none())?;
+        let Relation::Table(table) = self.scans.values().next()?.find(&context.eval.snapshot)? else { return None };
+        plan.by_key(table, context)
     }
 
     fn fits(&self, context: &PlanContext) -> bool {

@@ -20,6 +20,7 @@ mod kept;
 mod literal;
 mod modify;
 mod names;
+mod one_row;
 mod query;
 pub mod scalar;
 mod scope;

@@ -26,6 +26,7 @@ use crate::scan::table::TableRows;
 use stardb_storage::Relation;
 
 /// The rows of a stream or a table that a statement changes, and what it does to them.
+#[derive(Clone)]
 pub struct Modification<'a> {
     pub relation: &'a Relation,
     /// The name that the statement's clauses know the table by.
@@ -92,6 +93,7 @@ pub struct Returned {
     pub other_values: Vec<ArrayRef>,
 }
 
+#[derive(Clone)]
 pub enum Modified<'a> {
     /// Any of the table's rows, joined with other items, whose columns are kept if RETURNING may need them.
     Any { others: &'a [ast::TableWithJoins], keeps_others: bool },
@@ -119,8 +121,9 @@ impl Plan {
     pub fn of_modification(modification: Modification, context: &Arc<PlanContext>) -> Result<(Self, OtherItems)> {
         let mut others = OtherItems::default();
         let plan = Self::bind(context, |binder| {
-            binder.define_statement_ctes(modification.with)?;
-            binder.within(Vec::new(), Clause::Plain("FROM"), |binder| binder.modification(modification, &mut others))
+            let output;
+            (output, others) = binder.whole_modification(modification)?;
+            Ok(output)
         })?;
         Ok((plan, others))
     }
@@ -154,6 +157,14 @@ impl Binder<'_> {
     /// Brings the WITH queries before an INSERT, UPDATE or DELETE into scope.
     pub(super) fn define_statement_ctes(&mut self, with: Option<&ast::With>) -> Result<()> {
         with.map_or(Ok(()), |with| self.define_ctes(with, None))
+    }
+
+    pub(super) fn whole_modification(&mut self, modification: Modification) -> Result<(Output, OtherItems)> {
+        let mut others = OtherItems::default();
+        self.define_statement_ctes(modification.with)?;
+        let output =
+            self.within(Vec::new(), Clause::Plain("FROM"), |binder| binder.modification(modification, &mut others))?;
+        Ok((output, others))
     }
 
     fn given_rows(&mut self, name: &str, rows: RecordBatch) -> Result<Joined> {

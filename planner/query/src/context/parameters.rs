@@ -63,6 +63,12 @@ impl Parameters {
         (self.value(index), self.types.lock()[index].clone())
     }
 
+    /// The value of a placeholder, if that is bound with a type.
+    pub fn bound_as(&self, placeholder: &str, data_type: &Type) -> Option<&Value<'static>> {
+        let index = placeholder.strip_prefix('$')?.parse::<usize>().ok()?.checked_sub(1)?;
+        self.values.get(index).filter(|_| self.types.lock()[index].as_ref() == Some(data_type))
+    }
+
     pub fn value(&self, index: usize) -> Value<'static> {
         self.values.get(index).cloned().unwrap_or(Value::Null)
     }

@@ -1,18 +1,22 @@
 //! Runs a plain query without DataFusion's optimiser and operators, which cost more than such a query itself.
 //!
 //! Its rows come from one job of the [`kernel`], from a table by key, or from nowhere. Above that there may only be
-//! conditions, select lists, ORDER BY and LIMIT.
+//! conditions, select lists, ORDER BY and LIMIT, and the elements of constant arrays.
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, new_empty_array};
-use arrow::compute::{SortColumn, SortOptions, filter, lexsort_to_indices, take_arrays};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, new_empty_array, new_null_array};
+use arrow::compute::{SortColumn, SortOptions, concat, filter, lexsort_to_indices, take_arrays};
+use datafusion::common::NullHandling;
 use datafusion::logical_expr::utils::split_conjunction_owned;
-use datafusion::logical_expr::{Expr, FetchType, JoinType, LogicalPlan, SkipType};
+use datafusion::logical_expr::{Expr, FetchType, JoinType, LogicalPlan, SkipType, Unnest};
 use stardb_types::{Cause, Result, bail};
 
 use super::evaluate::{Evaluator, is_portable};
 use super::kernel::{self, KernelJob, Selection};
 use crate::PlanContext;
 use crate::scan::LeafSource;
+
+/// Longer arrays are left to the general plan.
+const MAX_ELEMENTS: usize = 1 << 17;
 
 /// Some columns, and their number of rows.
 type Columns = (Vec<ArrayRef>, usize);
@@ -53,6 +57,32 @@ fn single_row(plan: &LogicalPlan, conditions: &[Expr]) -> Option<Columns> {
     }
 }
 
+/// Whether a node gives just the elements of some arrays that need no rows.
+fn spreads_constants(step: &Unnest) -> bool {
+    let mut input = &*step.input;
+    while let LogicalPlan::Projection(list) = input {
+        input = &list.input;
+    }
+    matches!(input, LogicalPlan::EmptyRelation(_))
+        && step.exec_columns.len() == step.schema.fields().len()
+        && step.options.null_handling == NullHandling::Drop
+}
+
+/// The elements of one row's arrays side by side, with NULLs after the shorter ones.
+fn elements_of(arrays: &[ArrayRef]) -> Result<Columns> {
+    let elements = |array: &ArrayRef| {
+        let list = array.as_list::<i32>();
+        if list.is_empty() || list.is_null(0) { list.values().slice(0, 0) } else { list.value(0) }
+    };
+    let columns = Vec::from_iter(arrays.iter().map(elements));
+    let rows = columns.iter().map(|column| column.len()).max().unwrap_or(0);
+    let padded = |column: ArrayRef| match rows - column.len() {
+        0 => Ok(column),
+        missing => concat(&[&column, &new_null_array(column.data_type(), missing)]),
+    };
+    Ok((columns.into_iter().map(padded).collect::<Result<_, _>>()?, rows))
+}
+
 impl<'a> Direct<'a> {
     pub fn of(mut plan: &'a LogicalPlan, context: &PlanContext) -> Option<Self> {
         let mut steps = Vec::new();
@@ -87,6 +117,7 @@ impl<'a> Direct<'a> {
                 }
                 LogicalPlan::SubqueryAlias(alias) => &alias.input,
                 LogicalPlan::Projection(list) if list.expr.iter().all(is_portable) => &list.input,
+                LogicalPlan::Unnest(step) if spreads_constants(step) && !super::series::is_scan(plan) => &step.input,
                 LogicalPlan::Filter(step) if is_portable(&step.predicate) => {
                     conditions = split_conjunction_owned(step.predicate.clone());
                     wanted = None;
@@ -123,6 +154,7 @@ impl<'a> Direct<'a> {
         let (kind, line) = match &self.source {
             Source::Aggregate(job) => ("aggregate", job.describe()),
             Source::Selection(rows) => ("rows", rows.describe()),
+            Source::Row(..) if self.has_elements() => return vec!["Direct: elements".to_owned()],
             Source::Row(_, name) => return vec![format!("Direct: {name}")],
         };
         vec![format!("Direct: {kind}{}", names.collect::<String>()), format!("  {line}")]
@@ -135,7 +167,10 @@ impl<'a> Direct<'a> {
             (columns, rows)
         };
         match &self.source {
-            Source::Row(row, _) => self.finish(row.clone(), context).map(Some),
+            Source::Row(row, _) => match self.finish(row.clone(), context) {
+                Err(error) if error.cause != Cause::Cancelled && self.has_elements() => Ok(None),
+                outcome => outcome.map(Some),
+            },
             Source::Aggregate(job) => self.finish(columns(job.run()?), context).map(Some),
             Source::Selection(selection) => {
                 let memory = context.runtime.memory.reservation("Selection");
@@ -149,6 +184,10 @@ impl<'a> Direct<'a> {
         }
     }
 
+    fn has_elements(&self) -> bool {
+        self.steps.iter().any(|(step, _)| matches!(step, LogicalPlan::Unnest(_)))
+    }
+
     fn finish(&self, (mut columns, mut rows): Columns, context: &PlanContext) -> Result<Columns> {
         for (step, wanted) in self.steps.iter().rev() {
             let schema = step.inputs()[0].schema();
@@ -156,6 +195,13 @@ impl<'a> Direct<'a> {
             let input = Evaluator { column: &column, rows, context };
             columns = match (step, skip_and_fetch(step)) {
                 (LogicalPlan::SubqueryAlias(_), _) => continue,
+                (LogicalPlan::Unnest(_), _) => {
+                    (columns, rows) = elements_of(&columns)?;
+                    if rows > MAX_ELEMENTS {
+                        bail!(ProgramLimitExceeded, "so many elements are better taken in batches");
+                    }
+                    continue;
+                }
                 (LogicalPlan::Projection(list), _) => {
                     list.expr.iter().map(|expr| input.array(expr)).collect::<Result<_>>()?
                 }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use datafusion::common::DataFusionError;
 use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{Column, DataFusionError};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::push_down_filter::PushDownFilter;
@@ -45,7 +45,10 @@ impl OptimizerRule for PushDown {
         // A condition may double in size at each select list that it passes.
         let is_list = matches!(node, LogicalPlan::Projection(_));
         let (kept, moved): (Vec<_>, _) = conditions.into_iter().partition(|condition| {
-            is_barrier || is_list && nodes::is_large(condition) || nodes::any_part(condition, nodes::is_volatile_call)
+            is_barrier
+                || repeats_call_on_window(condition, &node)
+                || is_list && nodes::is_large(condition)
+                || nodes::any_part(condition, nodes::is_volatile_call)
         });
         Ok(Transformed::yes(nodes::filter(push(moved, node, config)?, conjunction(kept))?))
     }
@@ -70,4 +73,21 @@ fn push(conditions: Vec<Expr>, mut input: LogicalPlan, config: &dyn OptimizerCon
         Ok(Transformed::new(node, true, datafusion::common::tree_node::TreeNodeRecursion::Stop))
     });
     Ok(restored?.data)
+}
+
+/// Whether a condition reads what a select list computes from a window function. It could go no further than that
+/// function, and the work would be done twice.
+fn repeats_call_on_window(condition: &Expr, node: &LogicalPlan) -> bool {
+    let LogicalPlan::Projection(list) = node else { return false };
+    let mut below = &*list.input;
+    while let LogicalPlan::Projection(inner) = below {
+        below = &inner.input;
+    }
+    let LogicalPlan::Window(window) = below else { return false };
+    let is_window_value =
+        |column: &&Column| window.schema.has_column(column) && !window.input.schema().has_column(column);
+    let computed = condition.column_refs().into_iter().filter_map(|column| list.schema.index_of_column(column).ok());
+    computed
+        .map(|position| &list.expr[position])
+        .any(|expr| nodes::can_fail(expr) && expr.column_refs().iter().any(is_window_value))
 }

@@ -215,13 +215,19 @@ impl<'a> Parser<'a> {
     fn offset(&self, place: Location) -> usize {
         let (mut at, mut offset) =
             Some(self.bookmark.get()).filter(|(at, _)| *at <= place).unwrap_or((Location::new(1, 1), 0));
-        for character in self.source[offset..].chars() {
-            if at >= place {
-                break;
-            }
-            at = if character == '\n' { Location::new(at.line + 1, 1) } else { Location::new(at.line, at.column + 1) };
-            offset += character.len_utf8();
+        while at.line < place.line
+            && let Some(end) = self.source[offset..].find('\n')
+        {
+            at = Location::new(at.line + 1, 1);
+            offset += end + 1;
         }
+        let rest = &self.source[offset..];
+        let columns = place.column.saturating_sub(at.column) as usize;
+        offset += match rest.get(..columns) {
+            Some(passed) if passed.is_ascii() => columns,
+            _ => rest.char_indices().nth(columns).map_or(rest.len(), |(end, _)| end),
+        };
+        at.column += columns as u64;
         self.bookmark.set((at, offset));
         offset
     }

@@ -137,6 +137,7 @@ impl<'a> Value<'a> {
     }
 
     /// Writes the binary form after its length, which is -1 for NULL.
+    #[inline]
     pub fn write_field(&self, data_type: &Type, out: &mut Vec<u8>) {
         out.put_i32(-1);
         if !self.is_null() {

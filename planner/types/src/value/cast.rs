@@ -157,8 +157,14 @@ fn fit<'a>(value: Value<'a>, to: &Type) -> Result<Value<'a>> {
 
 impl Value<'_> {
     /// Makes a value, such as a function's result, fit a type's range and modifiers, or fails.
+    #[inline]
     pub fn fit(self, to: &Type) -> Result<Self> {
-        fit(self, to)
+        match (&self, to) {
+            (_, Type::Bool | Type::Int8 | Type::Text | Type::Date | Type::Timestamp | Type::Timestamptz) => Ok(self),
+            (Self::Float(value), Type::Float8) if !value.is_nan() => Ok(self),
+            (Self::Int(value), Type::Int4) if i32::try_from(*value).is_ok() => Ok(self),
+            _ => fit(self, to),
+        }
     }
 
     /// Converts between types that [`Coercion::between`] allows.

@@ -49,12 +49,19 @@ pub(super) fn iso_timestamptz(text: &[u8], zone: &Zone) -> Option<Micros> {
 }
 
 pub fn parse_timestamptz(text: &str, locale: &Locale) -> Result<Micros> {
+    iso_timestamptz(text.as_bytes(), &locale.zone).map_or_else(|| any_timestamptz(text, locale), Ok)
+}
+
+fn any_timestamptz(text: &str, locale: &Locale) -> Result<Micros> {
     let (local, zone) = parse(text, &Type::Timestamptz, locale)?;
     Ok(zone.unwrap_or(locale.zone).to_instant(local))
 }
 
 pub fn parse_timestamp(text: &str, locale: &Locale) -> Result<Micros> {
-    Ok(parse(text, &Type::Timestamp, locale)?.0)
+    // An offset, which this type passes over, is left to the general parser.
+    let is_local = text.get(19..).is_some_and(|rest| rest.bytes().all(|byte| byte == b'.' || byte.is_ascii_digit()));
+    let local = is_local.then(|| iso_timestamptz(text.as_bytes(), &Zone::default())).flatten();
+    local.map_or_else(|| Ok(parse(text, &Type::Timestamp, locale)?.0), Ok)
 }
 
 pub fn parse_date(text: &str, locale: &Locale) -> Result<i64> {
@@ -312,7 +319,9 @@ mod tests {
             let zone = ["", "Z", "+05", "-03:30", "+16", "+0530", "-04:60"].choose(&mut random).unwrap();
             let text = format!("{year:04}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}{fraction}{zone}");
             if let Some(fast) = iso_timestamptz(text.as_bytes(), &locale.zone) {
-                assert_eq!(Some(fast), parse_timestamptz(&text, &locale).ok(), "{text}");
+                assert_eq!(Some(fast), any_timestamptz(&text, &locale).ok(), "{text}");
+                let general = parse(&text, &Type::Timestamp, &locale).unwrap().0;
+                assert_eq!(parse_timestamp(&text, &locale).unwrap(), general, "{text}");
                 taken += 1;
             }
         }

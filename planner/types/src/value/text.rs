@@ -163,8 +163,9 @@ pub fn write_float(value: f64, data_type: &Type, out: &mut String) {
 }
 
 impl<'a> Value<'a> {
+    #[inline]
     pub fn parse(text: &'a str, data_type: &Type, locale: &Locale) -> Result<Self> {
-        parse(text, data_type, locale)
+        if matches!(data_type, Type::Text) { Ok(text.into()) } else { parse(text, data_type, locale) }
     }
 
     /// Writes the text form. NULL has none, and writes nothing.

@@ -298,7 +298,7 @@ impl Session {
         if statement.writes() && self.settings().is_on("transaction_read_only") {
             bail!(ReadOnlySqlTransaction, "cannot write in a read-only transaction");
         }
-        let snapshot = stardb_planner::snapshot_for(statement, &mut self.open_transaction()?.storage)?;
+        let snapshot = stardb_planner::snapshot_for(statement, cache, &mut self.open_transaction()?.storage)?;
         let prepared_under = cache.map(|cache| cache.settings.clone());
         let context = Arc::new(PlanContext { prepared_under, ..self.context(snapshot, parameters, staleness)? });
         self.statement = Some(context.clone());

@@ -29,6 +29,7 @@ use crate::{
 const SEAL_ROWS: usize = 1 << 17;
 const SEAL_BYTES: RangeInclusive<usize> = 2 << 20..=64 << 20;
 
+const SMALL_BYTES: usize = 256 << 10;
 const MAX_BYTES_WITHOUT_FILE: usize = 128 << 20;
 
 /// A point that a transaction can return to.
@@ -104,7 +105,7 @@ impl Transaction {
 
     /// Whether sealing or committing now is enough work to keep off an event loop.
     pub fn is_large(&self) -> bool {
-        self.bytes > 256 << 10
+        self.bytes > SMALL_BYTES
     }
 
     /// The definitions and tables as the transaction sees them. The streams may lack the rows that it has appended,
@@ -395,6 +396,7 @@ impl Transaction {
     pub fn commit(mut self) -> Result<impl Future<Output = Result<CommitNumber>> + use<>> {
         self.overlay = None;
 
+        let is_plain = !self.is_large() && self.changes().next().is_none();
         let is_few = self.is_few_rows();
         let work = match self.buffers.pop_if(|_| is_few) {
             Some(rows) => CommitWork::FewRows(rows),
@@ -403,7 +405,9 @@ impl Transaction {
                 CommitWork::of_steps(&self.committer.store, std::mem::take(&mut self.steps))?
             }
         };
-        let outcome = self.committer.submit(work, std::mem::take(&mut self.key_checks), self.on_commit.take());
+        let is_small = is_plain && !matches!(&work, CommitWork::Steps(_, encoded) if encoded.len() > SMALL_BYTES);
+        let outcome =
+            self.committer.submit(work, is_small, std::mem::take(&mut self.key_checks), self.on_commit.take());
         Ok(async move {
             let outcome = outcome.await.unwrap_or_else(|_| Err(Error::Stopped("the database is closing".into())));
             drop(self);

@@ -1,7 +1,7 @@
 //! Flattens the aliases, projections, filters and one join below a node into scans and conditions.
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema, JoinType, NullEquality};
+use datafusion::common::{Column, DFSchema, JoinType, NullEquality, TableReference};
 use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan};
 use stardb_functions::function::{Call, Dependence};
@@ -25,8 +25,8 @@ impl<'a> Flat<'a> {
     pub fn add(&mut self, plan: &'a LogicalPlan, context: &PlanContext) -> Option<Vec<Expr>> {
         match plan {
             LogicalPlan::TableScan(scan) if scan.fetch.is_none() && self.scans.len() < 2 => {
-                let side = self.scans.len().to_string();
-                let column = |name: &str| Expr::Column(Column::new(Some(side.as_str()), name));
+                let side = TableReference::bare(self.scans.len().to_string());
+                let column = |name: &str| Expr::Column(Column::new(Some(side.clone()), name));
                 for filter in &scan.filters {
                     let renamed = filter.clone().transform_up(|part| match part.try_as_col() {
                         Some(found) => Ok(Transformed::yes(column(&found.name))),

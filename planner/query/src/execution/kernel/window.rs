@@ -171,10 +171,20 @@ impl WindowJob {
         for (call, operand) in self.calls.iter().zip(&dealt.operands) {
             columns.push(match (call, operand) {
                 (WindowCall::Shifted(_, places), Some(values)) => {
-                    let shifted =
-                        |rows: &[Entry], place: usize| Some(rows.get(place.checked_add_signed(*places as isize)?)?.1);
-                    let others = sorted().flat_map(|rows| (0..rows.len()).map(move |place| shifted(rows, place)));
-                    take(values, &UInt32Array::from_iter(others), None)?
+                    let sorted = match dealt.rows.columns().iter().position(|column| Arc::ptr_eq(column, values)) {
+                        Some(position) => columns[position].clone(),
+                        None => take(values, &order, None)?,
+                    };
+                    let mut others = UInt32Array::builder(entries.len());
+                    for partition in local() {
+                        let shifted = |place: usize| {
+                            place.checked_add_signed(*places as isize).filter(|other| partition.contains(other))
+                        };
+                        partition
+                            .clone()
+                            .for_each(|place| others.append_option(shifted(place).map(|other| other as u32)));
+                    }
+                    take(&sorted, &others.finish(), None)?
                 }
                 (WindowCall::Rank { is_dense }, _) => {
                     let mut ranks = Vec::with_capacity(entries.len());

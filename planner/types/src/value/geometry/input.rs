@@ -118,7 +118,11 @@ pub fn srid_of_crs(crs: &serde_json::Value) -> Result<i32> {
 }
 
 fn parse_wkt(text: &str) -> Result<Shape> {
-    Shape::check_vertices(text.matches(',').count() + 1)?;
+    Shape::check_vertices(memchr::memchr_iter(b',', text.as_bytes()).count() + 1)?;
+    super::plain_wkt::read(text).map_or_else(|| any_wkt(text), |geometry| Ok(Shape::new(geometry, 0)))
+}
+
+fn any_wkt(text: &str) -> Result<Shape> {
     let mut depth = 0;
     let mut closed_at = None;
     for (position, byte) in text.bytes().enumerate().filter(|(_, byte)| matches!(byte, b'(' | b')')) {
@@ -250,5 +254,42 @@ impl Converter {
                 parts.geometries().iter().map(|part| self.geometry(part)).collect::<Result<_, _>>()?,
             ),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_quick_reader_reads_what_the_general_one_does() {
+        let mut random = StdRng::seed_from_u64(21);
+        let texts = [
+            "POINT(1 -2.5)",
+            "linestring (0 0, 1e2 1.25,3 4)",
+            "POLYGON((0 0,4 0,4 4,0 0),(1 1,2 1,2 2,1 1))",
+            "MULTIPOLYGON(((0 0,1 0,1 1,0 0)), ((5 5,6 5,6 6,5 5)))",
+        ];
+        let mut taken = 0;
+        for _ in 0..30_000 {
+            let mut text = (*texts.choose(&mut random).unwrap()).to_owned();
+            for _ in 0..random.random_range(0..3) {
+                let at = random.random_range(0..text.len());
+                let piece =
+                    ["", " ", "\n", "7", ".", "-", "+", "e", ",", "(", ")", " 3", "Z"].choose(&mut random).unwrap();
+                text.replace_range(at..at + random.random_range(0..2), piece);
+            }
+            if let Some(geometry) = super::super::plain_wkt::read(&text) {
+                assert_eq!(
+                    any_wkt(&text).ok().map(|shape| shape.encode()),
+                    Some(Shape::new(geometry, 0).encode()),
+                    "{text}"
+                );
+                taken += 1;
+            }
+        }
+        assert!(taken > 10_000);
     }
 }

@@ -2,6 +2,7 @@
 
 mod input;
 mod output;
+mod plain_wkt;
 
 use std::borrow::Cow;
 

@@ -19,7 +19,9 @@ pub fn write_ordinate(value: f64, places: Option<usize>, out: &mut String) {
     } else if value.abs() < 1e-4 {
         _ = write!(out, "{value}");
     } else {
-        out.push_str(ryu::Buffer::new().format_finite(value).trim_end_matches(".0"));
+        let mut buffer = ryu::Buffer::new();
+        let shortest = buffer.format_finite(value);
+        out.push_str(shortest.strip_suffix(".0").unwrap_or(shortest));
     }
     let decimals = out[start..].bytes().rev().position(|byte| byte == b'.').unwrap_or(0);
     let Some(places) = places.filter(|places| decimals > *places) else { return };
