@@ -65,7 +65,7 @@ impl Dice {
         let operator = self.pick(&["=", "=", "<>", "<", "<=", ">", ">="]);
         let not = self.pick(&["", "", "NOT "]);
         let (x, y, vehicle) = (self.coordinate(), self.coordinate(), self.number(-6..401));
-        match self.number(0..24) {
+        match self.number(0..25) {
             0..3 => format!("vehicle = {vehicle}"),
             3 => format!("vehicle {operator} {}", self.pick(&["7", "7.5", "7::int8", "3000000000", "NULL"])),
             4 => format!("vehicle {not}IN ({vehicle}, 1, 2, {})", self.pick(&["3, 4", "NULL, 9"])),
@@ -97,6 +97,11 @@ impl Dice {
                 let test = self
                     .pick(&["ST_DWithin(loc, #::geometry, 0.7)", "ST_DWithin(loc::geography, #::geography, 90000)"]);
                 test.replace('#', &shape)
+            }
+            23 => {
+                let pattern =
+                    self.pick(&["rain", "^Rainy? .*sun", "(sun|the) é", "(rain)?the", "a_b|50%", "\\mRAIN", "rai+n|x"]);
+                format!("text {} '{pattern}'", self.pick(&["~", "~*", "!~"]))
             }
             _ => self.pick(&["vehicle <> 0 AND 100 / vehicle > 1", "extract(hour FROM time) = 6", "text = 'rain'"]),
         }
@@ -130,6 +135,15 @@ impl Dice {
             "date_trunc('day', time)",
             "extract(hour FROM time)",
             "time::date",
+            "CASE WHEN fare > 50 THEN 1 WHEN topic = 'a' THEN NULL WHEN vehicle < 99 OR flag THEN 3 ELSE 4 END",
+            "extract(hour FROM time AT TIME ZONE 'Asia/Kolkata' - interval '1 day 10 minutes')",
+            "to_char(time, 'DD HH24:MI OF') || to_char(time - interval '10 s', 'MI')",
+            "to_char(time, 'HH24:MI')",
+            "date_bin('1 minute', time::timestamp, '2000-01-01')",
+            "floor(extract(epoch FROM time) / 300) * 300",
+            "floor(extract(epoch FROM time) / 70)",
+            "round(lon::numeric * price / 7, 1)",
+            "(fare / 4)::int",
             "ST_SnapToGrid(loc, 0.5)",
             "ST_X(ST_SnapToGrid(loc, 0.3, 0.25))",
             "h3_latlng_to_cell(loc, 4)",
@@ -148,6 +162,18 @@ impl Dice {
             "max(ST_X(loc))",
             "min(length(text))",
             "max(s.plate)",
+            "max(ST_YMin(loc))",
+            "bool_or(fare > 99)",
+            "every(flag)",
+            "sum(DISTINCT vehicle)",
+            "regr_count(fare, lon)",
+            "array_agg(topic ORDER BY small DESC, id)",
+            "array_agg(id ORDER BY time, -id)",
+            "array_agg(DISTINCT price ORDER BY price DESC)",
+            "string_agg(DISTINCT topic, '+')",
+            "string_agg(text, '+' ORDER BY topic NULLS FIRST, id)",
+            "mode() WITHIN GROUP (ORDER BY topic)",
+            "percentile_cont(ARRAY[0.5, 1]) WITHIN GROUP (ORDER BY fare)",
             "count(DISTINCT vehicle)",
             "count(DISTINCT s.plate)",
             "count(DISTINCT small)",
@@ -175,7 +201,7 @@ impl Dice {
         let ordered = order.split(' ').next().unwrap().replace("small", "small + 0");
         let partition = self.pick(&["vehicle", "topic", "plate", "flag"]);
         let limit = self.pick(&["1", "1", "10", "100 OFFSET 5", "0"]);
-        match self.number(0..15) {
+        match self.number(0..21) {
             0 => format!("SELECT {functions} FROM s {filter}"),
             1 | 2 => format!("SELECT {key}, {functions} FROM s {filter} GROUP BY 1"),
             3 => format!("SELECT {key}, {other}, {functions} FROM s {filter} GROUP BY 1, 2 HAVING count(*) > 1"),
@@ -198,6 +224,34 @@ impl Dice {
             13 => format!(
                 "SELECT {partition}, sum(a * n), sum(b) FROM (SELECT {partition}, lag(fare) OVER w a, lead(vehicle, 2) OVER w b,
                  row_number() OVER w n FROM s {filter} WINDOW w AS (PARTITION BY {partition} ORDER BY id DESC)) steps GROUP BY 1"
+            ),
+            14..17 => {
+                let call = self.pick(&["sum(fare)", "sum(price)", "avg(vehicle)", "count(topic)", "min(small + 0)", "max(day)"]);
+                let call = call + &self.pick(&["", "", " FILTER (WHERE flag)"]);
+                let by_rows = self.pick(&["2 PRECEDING AND CURRENT ROW", "1 FOLLOWING AND 3 FOLLOWING", "UNBOUNDED PRECEDING AND 2 PRECEDING"]);
+                let (call, frame) = match self.number(0..6) {
+                    0 => (call, String::new()),
+                    1 => (call, format!("ORDER BY {order}{}", self.pick(&["", ", topic"]))),
+                    2 => (call, "ORDER BY time DESC RANGE BETWEEN '1 minute' PRECEDING AND '5 s' FOLLOWING".to_owned()),
+                    3 => (call, "ORDER BY vehicle RANGE BETWEEN 2 PRECEDING AND 1 PRECEDING".to_owned()),
+                    4 => (call, format!("ORDER BY {order}, id ROWS BETWEEN {by_rows}")),
+                    _ => (self.pick(&["first_value(fare)", "last_value(id)"]), format!("ORDER BY id ROWS BETWEEN {by_rows}")),
+                };
+                let partition = self.pick(&["topic, flag", "vehicle", "day"]);
+                format!("SELECT id, {call} OVER (PARTITION BY {partition} {frame}) FROM s WHERE id % 8 = 0 AND {}", self.condition(1))
+            }
+            17 => format!(
+                "SELECT * FROM (SELECT {partition}, {ordered}, {} OVER (PARTITION BY {partition} ORDER BY {order}{}) place
+                 FROM s {filter}) ranked WHERE place {}",
+                self.pick(&["rank()", "row_number()", "dense_rank()"]),
+                self.pick(&["", ", id"]),
+                self.pick(&["= 1", "<= 3", "< 3", "= 2", "< 1", "> 2"]),
+            ),
+            18 | 19 => format!(
+                "SELECT {key}, {functions} FROM s WHERE {} AND {} (SELECT FROM vehicles v WHERE {}) GROUP BY 1",
+                self.condition(1),
+                self.pick(&["EXISTS", "NOT EXISTS"]),
+                self.pick(&["v.id = vehicle AND fleet = 'f1'", "seats = vehicle % 9", "v.id = vehicle AND seats > fare", "v.plate = s.plate AND flag"]),
             ),
             _ => format!(
                 "SELECT loc <-> ST_Point({0}, 1, 4326) FROM s {filter} ORDER BY loc <-> ST_Point({0}, 1, 4326) LIMIT {limit}",
@@ -431,4 +485,22 @@ async fn prepared_statements_by_key_and_of_arrays_do_what_the_general_plan_does(
         answered += usize::from(outcomes[0].0.as_ref().is_ok_and(|rows| !rows.is_empty()));
     }
     assert!(answered > 300, "{answered}");
+}
+
+#[tokio::test]
+async fn a_regression_loses_no_digits_to_large_means() {
+    let server = Server::with_manual_clock();
+    let client = server.connect().await;
+    client
+        .rows(
+            "CREATE STREAM s (time timestamptz, part int, x float8, y float8);
+             INSERT INTO s SELECT '2024-01-01', n % 2, 1e9 + n % 5, nullif(n % 5 * n % 7, 6) FROM generate_series(1, 7000) n",
+        )
+        .await;
+    let calls = ["corr", "covar_samp", "regr_slope", "regr_r2", "regr_avgy", "regr_sxx", "regr_count"];
+    let calls = calls.map(|name| format!("round({name}(y, x)::numeric, 3)")).join(", ");
+    for setting in ["on", "off"] {
+        let sql = format!("SET star.use_indexes = {setting}; SELECT {calls} FROM s GROUP BY part ORDER BY part");
+        assert_eq!(client.rows(&sql).await, ["0.416|1.093|0.530|0.173|1.935|6387.097|3100.000"; 2]);
+    }
 }

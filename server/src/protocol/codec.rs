@@ -87,6 +87,10 @@ impl Codec {
     }
 }
 
+fn first_string(body: &[u8]) -> &[u8] {
+    &body[..memchr::memchr(0, body).unwrap_or(body.len())]
+}
+
 /// Lets go of a buffer that has grown for a large message.
 fn release(input: &mut BytesMut) {
     *input = BytesMut::from(&input[..]);
@@ -105,13 +109,12 @@ impl Decoder for Codec {
         if length > most {
             return Err(PgWireError::MessageTooLarge(most, length));
         }
-        let mut strings = input.get(5..=length).unwrap_or_default().split(|byte| *byte == 0);
+        let body = input.get(5..=length).unwrap_or_default();
         let sql = match kind {
-            b'Q' => strings.next(),
-            b'P' => strings.nth(1),
+            b'Q' => Some(first_string(body)),
+            b'P' => body.get(first_string(body).len() + 1..).map(first_string),
             _ => None,
         };
-        let utf8_error = sql.and_then(|sql| Value::utf8(sql).err());
         if length > LARGE_BYTES
             && let Err(error) = self.reserve(COPIES * input.len().min(length) + sql.map_or(0, syntax::memory_to_run))
         {
@@ -121,7 +124,18 @@ impl Decoder for Codec {
             release(input);
             return Ok(received);
         }
-        let Some(request) = Request::decode(input, &self.context)? else { return Ok(None) };
+        let text = sql.map(Value::utf8);
+        let utf8_error = text.clone().and_then(Result::err);
+        let request = match text {
+            // pgwire would go over a long query twice more, a byte at a time.
+            Some(Ok(text)) if kind == b'Q' && text.len() + 1 == body.len() => {
+                let query = Query::new(text.to_owned());
+                input.advance(1 + length);
+                Some(Request::Query(query))
+            }
+            _ => Request::decode(input, &self.context)?,
+        };
+        let Some(request) = request else { return Ok(None) };
         if length > 16 * LARGE_BYTES {
             release(input);
         }

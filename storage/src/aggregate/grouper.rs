@@ -32,6 +32,15 @@ pub(crate) struct KeyNumbering<'a> {
 fn buckets_of(times: &[Micros], ends: &[Micros]) -> Vec<u32> {
     const FEW: usize = 24;
     if ends.len() > FEW {
+        let width = ends[1] - ends[0];
+        // Dividing floats that are whole and this small never rounds up to a whole number.
+        if ends.windows(2).all(|pair| pair[1] - pair[0] == width) && width < 1 << 32 {
+            let (start, last) = (ends[0] - width, ends[ends.len() - 1]);
+            return times
+                .iter()
+                .map(|time| (((*time).clamp(start, last) - start) as f64 / width as f64) as u32)
+                .collect();
+        }
         return times.iter().map(|time| ends.partition_point(|end| end <= time) as u32).collect();
     }
     let mut buckets = vec![0; times.len()];

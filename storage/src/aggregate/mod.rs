@@ -20,7 +20,7 @@ pub(crate) use self::keys::{Columns, MAX_TIME_BUCKETS};
 pub use self::keys::{GroupKey, TimeBucketing};
 pub(crate) use self::numbering::Ids;
 pub use self::numbering::{UNSEEN, ValueNumbering};
-pub use self::partial::{ExactSpread, Extreme, FloatSpread, Measure, Mergeable, PartialState, Sum};
+pub use self::partial::{Covariance, ExactSpread, Extreme, FloatSpread, Measure, Mergeable, PartialState, Sum};
 pub use self::states::{GroupedRows, StateColumn};
 pub use self::values::{AllValues, DistinctValues};
 use crate::file::{read_columns, write_columns};

@@ -1,7 +1,7 @@
 //! Numbers integers, pairs and values from zero in the order of their first appearance, so that states can sit in
 //! arrays.
 
-use arrow::array::{Array, ArrayRef, UInt32Array, new_empty_array};
+use arrow::array::{Array, ArrayRef, AsArray, UInt32Array, new_empty_array};
 use arrow::buffer::NullBuffer;
 use arrow::compute::{concat, take};
 use arrow::datatypes::DataType;
@@ -180,6 +180,15 @@ enum ValueKeys {
     Encoded(RowConverter, HashMap<Box<[u8]>, u32>),
 }
 
+/// Maps bytes that differ as the values do.
+fn map_encoded(converter: &RowConverter, values: &ArrayRef, mut id: impl FnMut(&[u8]) -> u32) -> Result<Vec<u32>> {
+    const NO_TEXT: &[u8] = &[0xFF];
+    Ok(match values.as_string_opt::<i32>() {
+        Some(texts) => texts.iter().map(|text| id(text.map_or(NO_TEXT, str::as_bytes))).collect(),
+        None => converter.convert_columns(std::slice::from_ref(values))?.iter().map(|row| id(row.data())).collect(),
+    })
+}
+
 /// Numbers the values of one type, NULL among them. Values that PostgreSQL takes for equal get one number.
 #[derive(Debug)]
 pub struct ValueNumbering {
@@ -223,14 +232,15 @@ impl ValueNumbering {
                 numbering.number(&ranks(&values).unwrap_or_default(), values.nulls(), &mut firsts)
             }
             ValueKeys::Encoded(converter, ids) => {
-                let id = |(encoded, position): (arrow::row::Row, u32)| {
-                    ids.get(encoded.data()).copied().unwrap_or_else(|| {
-                        firsts.push(position);
-                        ids.insert(encoded.data().into(), ids.len() as u32);
+                let mut position = 0;
+                map_encoded(converter, &values, |encoded| {
+                    position += 1;
+                    ids.get(encoded).copied().unwrap_or_else(|| {
+                        firsts.push(position - 1);
+                        ids.insert(encoded.into(), ids.len() as u32);
                         ids.len() as u32 - 1
                     })
-                };
-                converter.convert_columns(std::slice::from_ref(&values))?.iter().zip(0..).map(id).collect()
+                })?
             }
         };
         if !firsts.is_empty() {
@@ -247,8 +257,7 @@ impl ValueNumbering {
         let mut ids: Vec<_> = match &self.keys {
             ValueKeys::Ranks(numbering) => numbering.find(&ranks(&values).unwrap_or_default()),
             ValueKeys::Encoded(converter, ids) => {
-                let encoded = converter.convert_columns(std::slice::from_ref(&values))?;
-                encoded.iter().map(|encoded| ids.get(encoded.data()).copied().unwrap_or(UNSEEN)).collect()
+                map_encoded(converter, &values, |encoded| ids.get(encoded).copied().unwrap_or(UNSEEN))?
             }
         };
         if let Some(nulls) = values.nulls() {

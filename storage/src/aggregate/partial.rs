@@ -33,6 +33,8 @@ pub enum Measure {
     Values(usize),
     /// Each value once. Unless the type has ranks, the states mean nothing to another node.
     DistinctValues(usize),
+    /// How the two doubles of a record vary together, where neither is NULL.
+    Covariance(usize),
 }
 
 impl Measure {
@@ -49,6 +51,7 @@ impl Measure {
             | Self::Min(column)
             | Self::Max(column)
             | Self::Spread(column)
+            | Self::Covariance(column)
             | Self::Distinct(column)
             | Self::Histogram(column)
             | Self::Values(column)
@@ -79,6 +82,12 @@ impl Measure {
 pub trait Mergeable: Clone + Default {
     /// Adds the state of other rows.
     fn merge(&mut self, other: &Self);
+
+    /// The same, for a state that is not needed again.
+    #[inline]
+    fn take_in(&mut self, other: Self) {
+        self.merge(&other);
+    }
 }
 
 impl Mergeable for u64 {
@@ -188,6 +197,43 @@ impl Mergeable for FloatSpread {
     }
 }
 
+/// [`FloatSpread`] for two variables.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Covariance {
+    pub count: u64,
+    pub means: [f64; 2],
+    /// The sums of the squares, and of the products, of the distances from the means.
+    pub squares: [f64; 2],
+    pub products: f64,
+}
+
+impl Covariance {
+    #[inline]
+    pub fn of(pair: [f64; 2]) -> Self {
+        let squares = pair.map(|value| if value.is_finite() { 0.0 } else { f64::NAN });
+        Self { count: 1, means: pair, squares, products: squares[0] + squares[1] }
+    }
+}
+
+impl Mergeable for Covariance {
+    #[inline]
+    fn merge(&mut self, other: &Self) {
+        if self.count == 0 {
+            *self = *other;
+        } else if other.count > 0 {
+            let gaps = [other.means[0] - self.means[0], other.means[1] - self.means[1]];
+            let share = other.count as f64 / (self.count + other.count) as f64;
+            let weight = share * self.count as f64;
+            self.products += other.products + gaps[0] * gaps[1] * weight;
+            for (axis, gap) in gaps.into_iter().enumerate() {
+                self.squares[axis] += other.squares[axis] + gap * gap * weight;
+                self.means[axis] += if gap.is_finite() { gap * share } else { other.means[axis] };
+            }
+            self.count += other.count;
+        }
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum PartialState {
     Count(u64),
@@ -201,6 +247,7 @@ pub enum PartialState {
     Histogram(Box<Histogram>),
     Values(Box<AllValues>),
     DistinctValues(DistinctValues),
+    Covariance(Box<Covariance>),
 }
 
 impl PartialState {
@@ -219,6 +266,7 @@ impl PartialState {
             Measure::Histogram(_) => Self::Histogram(Box::default()),
             Measure::Values(_) => Self::Values(Box::default()),
             Measure::DistinctValues(_) => Self::DistinctValues(DistinctValues::default()),
+            Measure::Covariance(_) => Self::Covariance(Box::default()),
         }
     }
 
@@ -245,6 +293,7 @@ impl PartialState {
             (Self::Histogram(state), Self::Histogram(more)) => state.merge(more),
             (Self::Values(state), Self::Values(more)) => state.merge(more),
             (Self::DistinctValues(state), Self::DistinctValues(more)) => state.merge(more),
+            (Self::Covariance(state), Self::Covariance(more)) => state.merge(more),
             (state, other) => unreachable!("{state:?} and {other:?} are of different measures"),
         }
     }
@@ -262,6 +311,7 @@ impl PartialState {
         size_of::<Self>()
             + match self {
                 Self::ExactSpread(_) => size_of::<ExactSpread>(),
+                Self::Covariance(_) => size_of::<Covariance>(),
                 Self::Terms(pieces) => pieces.bytes(),
                 Self::Registers(state) => state.bytes(),
                 Self::Histogram(state) => state.bytes(),

@@ -13,7 +13,7 @@ use arrow::datatypes::{
 use multiversion::multiversion;
 use serde::{Deserialize, Serialize};
 
-use super::partial::{ExactSpread, Extreme, FloatSpread, Mergeable, Sum};
+use super::partial::{Covariance, ExactSpread, Extreme, FloatSpread, Mergeable, Sum};
 use super::sketch::{self, Histogram, Registers, Sketch};
 use super::{AllValues, Columns, DistinctValues, Ids, Measure, PartialState};
 use crate::rank::{rank_of_float, ranks};
@@ -43,6 +43,7 @@ pub enum StateColumn {
     Histogram(Vec<Histogram>),
     Values(Vec<AllValues>),
     DistinctValues(Vec<DistinctValues>),
+    Covariance(Vec<Covariance>),
 }
 
 /// Runs the same code on the vectors of two `StateColumn` of one measure.
@@ -60,6 +61,7 @@ macro_rules! with_both {
             (StateColumn::Histogram($ours), StateColumn::Histogram($theirs)) => $code,
             (StateColumn::Values($ours), StateColumn::Values($theirs)) => $code,
             (StateColumn::DistinctValues($ours), StateColumn::DistinctValues($theirs)) => $code,
+            (StateColumn::Covariance($ours), StateColumn::Covariance($theirs)) => $code,
             _ => unreachable!("the states are of different measures"),
         }
     };
@@ -80,6 +82,7 @@ macro_rules! with_states {
             StateColumn::Histogram($states) => $code,
             StateColumn::Values($states) => $code,
             StateColumn::DistinctValues($states) => $code,
+            StateColumn::Covariance($states) => $code,
         }
     };
 }
@@ -107,6 +110,7 @@ impl StateColumn {
             PartialState::Histogram(_) => Self::Histogram(Vec::new()),
             PartialState::Values(_) => Self::Values(Vec::new()),
             PartialState::DistinctValues(_) => Self::DistinctValues(Vec::new()),
+            PartialState::Covariance(_) => Self::Covariance(Vec::new()),
         }
     }
 
@@ -167,6 +171,13 @@ impl StateColumn {
             (Self::DistinctValues(states), _) => {
                 folder.fold(states, &ranks(array).unwrap_or_default(), DistinctValues::push);
             }
+            (Self::Covariance(states), _) => {
+                let [first, second] = [0, 1].map(|field| array.as_struct().column(field).as_primitive::<Float64Type>());
+                let nulls = NullBuffer::union(NullBuffer::union(first.nulls(), second.nulls()).as_ref(), folder.nulls);
+                let pairs = Vec::from_iter(first.values().iter().zip(second.values()).map(|(a, b)| [*a, *b]));
+                let folder = ColumnFolder { nulls: nulls.as_ref(), ..folder };
+                folder.fold(states, &pairs, |state, pair| state.merge(&Covariance::of(pair)));
+            }
             (Self::FloatSum(states), DataType::Float64)
                 if let (Ids::Same { id, rows }, None) = (groups, folder.nulls) =>
             {
@@ -188,6 +199,13 @@ impl StateColumn {
 
     pub fn append(&mut self, other: Self) {
         with_both!(self, other, |ours, theirs| ours.extend(theirs));
+    }
+
+    /// Merges each of some other states into that of a group.
+    pub(crate) fn take_in(&mut self, other: Self, groups: &[u32]) {
+        with_both!(self, other, |ours, theirs| {
+            theirs.into_iter().zip(groups).for_each(|(state, group)| ours[*group as usize].take_in(state));
+        });
     }
 
     #[inline]
@@ -277,6 +295,7 @@ impl StateColumn {
             Self::Histogram(states) => states.into_iter().map(Box::new).map(PartialState::Histogram).collect(),
             Self::Values(states) => states.into_iter().map(Box::new).map(PartialState::Values).collect(),
             Self::DistinctValues(states) => states.into_iter().map(PartialState::DistinctValues).collect(),
+            Self::Covariance(states) => states.into_iter().map(Box::new).map(PartialState::Covariance).collect(),
             Self::Terms(states) => {
                 let pieces = |counts| dictionary.map(|dictionary| TermPieces::new(dictionary.clone(), counts));
                 states

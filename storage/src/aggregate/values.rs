@@ -22,6 +22,10 @@ impl Mergeable for AllValues {
     fn merge(&mut self, other: &Self) {
         self.append(other.clone());
     }
+
+    fn take_in(&mut self, other: Self) {
+        self.append(other);
+    }
 }
 
 impl AllValues {

@@ -95,17 +95,17 @@ pub fn run_unchecked(aggregation: &Aggregation, stream: &Stream, watcher: Memory
         let mut totals = scan.totals(watcher)?;
         let mut usage = Usage::default();
         share.iter().try_for_each(|task| scan.fold(task, &mut totals, &mut usage))?;
-        Ok((totals.finish()?, usage))
+        Ok((totals, usage))
     };
-    let mut usage = Usage::default();
-    let mut parts = Vec::new();
-    for (groups, share_usage) in helpers.map(&shares(&tasks, count), fold_share)? {
-        parts.push(groups);
+    let mut shares = helpers.map(&shares(&tasks, count), fold_share)?.into_iter();
+    let (mut totals, mut usage) = shares.next().map_or_else(|| fold_share(&&[][..]), Ok)?;
+    for (share, share_usage) in shares {
+        totals.take_in(share)?;
         usage.add(share_usage);
     }
     usage.views.iter().for_each(|(view, rows)| stream.advisor.used(view, *rows));
     usage.missed.into_iter().for_each(|(view, rows)| stream.advisor.missed(view, rows));
-    totals::merge(parts, aggregation, &stream.definition)
+    totals.finish()
 }
 
 /// Whether the keys are known to have few values, going by the largest segment.

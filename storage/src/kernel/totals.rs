@@ -174,6 +174,26 @@ impl<'a> Totals<'a> {
         (self.watcher)(grown)
     }
 
+    /// Adds the groups of a later share.
+    pub fn take_in(&mut self, other: Self) -> Result<()> {
+        let (labels, keys) = other.grouper.finish()?;
+        if labels.is_empty() {
+            return Ok(());
+        }
+        let groups = self.grouper.groups_of_values(&labels, &keys)?;
+        for (states, more) in self.states.iter_mut().zip(other.states) {
+            states.resize(self.grouper.count());
+            states.take_in(more, &groups);
+        }
+        for ((measure, totals), more) in self.aggregation.measures.iter().zip(&mut self.terms).zip(other.terms) {
+            if measure.counts_terms() {
+                totals.resize(self.grouper.count(), PartialState::empty(*measure, self.columns));
+                groups.iter().zip(more).for_each(|(group, state)| totals[*group as usize].merge(state));
+            }
+        }
+        Ok(())
+    }
+
     pub fn finish(self) -> Result<Groups> {
         let measures = &self.aggregation.measures;
         let mut states = Vec::from_iter((0..self.grouper.count()).map(|_| Vec::with_capacity(measures.len())));
@@ -201,7 +221,7 @@ fn stand_ins_for(values: &ArrayRef, numbering: &Mutex<ValueNumbering>, watcher: 
     Ok(Arc::new(Int64Array::new(numbers.collect(), values.logical_nulls())))
 }
 
-/// Merges the groups of several shares or nodes, in their order.
+/// Merges the groups of several nodes, in their order.
 pub(super) fn merge(mut parts: Vec<Groups>, aggregation: &Aggregation, stream: &StreamDefinition) -> Result<Groups> {
     parts.retain(|part| !part.states.is_empty());
     if parts.len() == 1 {

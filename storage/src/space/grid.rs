@@ -6,6 +6,7 @@
 //! edge passes, so the grid changes no answer even for an invalid polygon.
 
 use std::hint::select_unpredictable;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use geo::Polygon;
@@ -17,8 +18,8 @@ use super::{Overlap, Rect};
 pub(super) const BATCH: usize = 256;
 /// Lets 16 bits number and count the cells.
 pub(super) const MAX_SIDE: usize = 255;
-/// A border cell with more edges than this remembers no answers.
-const LOCAL_EDGES: usize = 4;
+/// How many answers a border cell remembers.
+const ANSWERS: u32 = u32::BITS / 2;
 /// The codes of cells. That of a border cell is `FIRST_BORDER` plus its position in `borders`.
 const OUTSIDE: u16 = 0;
 const INSIDE: u16 = 1;
@@ -75,17 +76,24 @@ impl Axis {
     }
 }
 
-/// A cell that edges pass through. Two of its points that lie on the same side of each of those
-/// edges have no ring between them, so the answer for one is remembered for the other.
+/// A cell that edges pass through. Its points fall into classes that have one answer, which is remembered. With one or
+/// two edges, a class is the side of each that a point is on. With more, it is how their ring winds round the point.
 #[derive(Debug, Default)]
 struct BorderCell {
     /// The ends of its first two edges, which are all that most cells have, or twice of its only one.
     ends: [[f64; 4]; 2],
-    /// The positions in the row's band of its other edges.
-    others: [u32; LOCAL_EDGES - 2],
+    /// The part of the row's band that has its edges.
+    edges: Range<u32>,
     count: u32,
-    /// For each combination of sides, two bits: whether it is known, and whether it is inside.
+    /// For each class, two bits: whether its answer is known, and whether that is inside.
     known: AtomicU32,
+}
+
+/// Whether a point is to the left of a line, and whether rounding has left no doubt about that.
+#[inline]
+fn side_of([from_x, from_y, to_x, to_y]: [f64; 4], x: f64, y: f64) -> (bool, bool) {
+    let (left, right) = ((from_x - x) * (to_y - y), (from_y - y) * (to_x - x));
+    (left > right, (left - right).abs() > (left.abs() + right.abs()) * 2.0 * f64::EPSILON + f64::MIN_POSITIVE)
 }
 
 #[derive(Debug)]
@@ -112,9 +120,9 @@ impl Grid {
         let mut grid = Self {
             bounds,
             cells: vec![OUTSIDE; (columns.last + 1) * (rows.last + 1)],
-            borders: Vec::new(),
+            borders: Vec::with_capacity(8 * side),
             sums: Vec::new(),
-            bands: vec![Vec::new(); rows.last + 1],
+            bands: (0..=rows.last).map(|_| Vec::with_capacity(4 + 3 * edges.len() / side / 2)).collect(),
             columns,
             rows,
         };
@@ -154,11 +162,11 @@ impl Grid {
                 let cell = &mut self.borders[(*code - FIRST_BORDER) as usize];
                 let ends = [edge.from.x, edge.from.y, edge.to.x, edge.to.y];
                 match cell.count as usize {
-                    0 => cell.ends = [ends; 2],
+                    0 => (cell.ends, cell.edges.start) = ([ends; 2], self.bands[row].len() as u32 - 1),
                     1 => cell.ends[1] = ends,
-                    count @ ..LOCAL_EDGES => cell.others[count - 2] = self.bands[row].len() as u32 - 1,
                     _ => {}
                 }
+                cell.edges.end = self.bands[row].len() as u32;
                 cell.count += 1;
             }
         }
@@ -240,29 +248,45 @@ impl Grid {
     #[inline]
     fn locate_on_border(&self, code: u16, x: f64, y: f64) -> Overlap {
         let cell = &self.borders[usize::from(code - FIRST_BORDER)];
-        let mut sides = 0;
-        let mut is_clear = cell.count as usize <= LOCAL_EDGES;
-        let mut look = |[from_x, from_y, to_x, to_y]: [f64; 4]| {
-            let (left, right) = ((from_x - x) * (to_y - y), (from_y - y) * (to_x - x));
-            // Past this bound on the rounding error, the sign is the exact one.
-            is_clear &= (left - right).abs() > (left.abs() + right.abs()) * 2.0 * f64::EPSILON + f64::MIN_POSITIVE;
-            sides = sides << 1 | u32::from(left > right);
+        let (class, is_clear) = if cell.count <= 2 {
+            let [first, second] = cell.ends.map(|ends| side_of(ends, x, y));
+            (u32::from(first.0) << 1 | u32::from(second.0), first.1 & second.1)
+        } else {
+            self.winding_class(cell, x, y).map_or((0, false), |class| (class, true))
         };
-        cell.ends.into_iter().for_each(&mut look);
-        if cell.count > 2 {
-            let others = cell.others.get(..cell.count as usize - 2).unwrap_or_default().iter();
-            let others = others.map(|edge| &self.bands[self.rows.cell(y)][*edge as usize]);
-            others.for_each(|Edge { from, to, .. }| look([from.x, from.y, to.x, to.y]));
-        }
-        let known = cell.known.load(Ordering::Relaxed) >> (2 * sides);
+        let known = cell.known.load(Ordering::Relaxed) >> (2 * class);
         if is_clear & (known & 1 == 1) {
             return select_unpredictable(known & 2 == 2, Overlap::Inside, Overlap::Outside);
         }
         let place = locate_by(&self.bands[self.rows.cell(y)], x, y);
         if is_clear {
-            cell.known.fetch_or((1 | u32::from(place == Overlap::Inside) << 1) << (2 * sides), Ordering::Relaxed);
+            cell.known.fetch_or((1 | u32::from(place == Overlap::Inside) << 1) << (2 * class), Ordering::Relaxed);
         }
         place
+    }
+
+    /// Counts the edges between a point and the centre of its cell, by their direction, if all are of one ring.
+    fn winding_class(&self, cell: &BorderCell, x: f64, y: f64) -> Option<u32> {
+        let row = self.rows.cell(y);
+        let edges = &self.bands[row][cell.edges.start as usize..cell.edges.end as usize];
+        let (first, last) = edges.first().zip(edges.last())?;
+        if (first.polygon, first.ring) != (last.polygon, last.ring) || edges.len() > 4 * cell.count as usize {
+            return None;
+        }
+        let (centre_x, centre_y) = (self.columns.centre(self.columns.cell(x)), self.rows.centre(row));
+        let mut class = ANSWERS as i32 / 2;
+        let mut is_clear = true;
+        for Edge { from, to, .. } in edges {
+            let [start, end] = [from, to].map(|end| side_of([centre_x, centre_y, end.x, end.y], x, y));
+            is_clear &= start.1 & end.1;
+            if start.0 != end.0 {
+                let [own, centre] =
+                    [(x, y), (centre_x, centre_y)].map(|(x, y)| side_of([from.x, from.y, to.x, to.y], x, y));
+                is_clear &= own.1 & centre.1;
+                class += i32::from(own.0) - i32::from(centre.0);
+            }
+        }
+        u32::try_from(class).ok().filter(|class| is_clear && *class < ANSWERS)
     }
 
     #[inline]
@@ -335,4 +359,35 @@ fn locate_in_ring(edges: &[Edge], x: f64, y: f64) -> Overlap {
         winding -= i32::from(from.y > y && to.y <= y && side < 0.0);
     }
     if winding == 0 { Overlap::Outside } else { Overlap::Inside }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn crowded_cells_change_no_answer() {
+        let mut random = StdRng::seed_from_u64(21);
+        for noise in [0.0, 0.01, 0.1, 0.5] {
+            let snap = |value: f64| if noise == 0.5 { (value * 64.0).round() / 64.0 } else { value };
+            let mut ring = |radius: f64, turns: f64| {
+                geo::LineString::from_iter((0..1500).map(|step| {
+                    let (sine, cosine) = (f64::from(step) / 1500.0 * turns * std::f64::consts::TAU).sin_cos();
+                    (snap(radius * cosine + noise * 0.1 * random.random::<f64>()), snap(radius * sine))
+                }))
+            };
+            let polygons =
+                [Polygon::new(ring(1.0, 2.0), vec![ring(0.5, 1.0)]), Polygon::new(ring(0.48, -1.0), Vec::new())];
+            let edges = edges_of(&polygons);
+            let grid = Grid::new(&polygons, Rect::around(edges.iter().map(|edge| (edge.from.x, edge.from.y))), 16);
+            for _ in 0..10_000 {
+                let near = edges.choose(&mut random).unwrap().from;
+                let reach = *[0.0, 0.01, 0.03].choose(&mut random).unwrap();
+                let [x, y] = [near.x, near.y].map(|value| value + reach * random.random_range(-1.0..1.0));
+                assert_eq!(grid.locate(x, y), locate_by(&edges, x, y), "{x} {y}");
+            }
+        }
+    }
 }

@@ -79,6 +79,12 @@ impl Shape {
 
     /// Reads WKB or EWKB of either byte order. A circle gives its outline.
     pub fn decode(value: &[u8]) -> Result<Self> {
+        if super::is_plain_point(value)
+            && let Some((x, y)) = read_point(value)
+        {
+            let geometry = Geometry::Point(geo::Point::new(x, y));
+            return Ok(Self { geometry, srid: WGS84, dimensions: Dimensions::XY, extras: Vec::new() });
+        }
         if let Some(circle) = Circle::from_bytes(value) {
             return Ok(Self::new(circle.polygon(), WGS84));
         }

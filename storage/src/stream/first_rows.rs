@@ -10,9 +10,9 @@ use std::sync::Arc;
 use arrow::array::Array;
 use serde::{Deserialize, Serialize};
 
-use crate::aggregate::{Columns, GroupKey, Grouper, MemoryWatcher};
+use crate::aggregate::{Columns, GroupKey, Grouper, Ids, MemoryWatcher};
 use crate::parallel::Helpers;
-use crate::rank::ranks;
+use crate::rank::{extent, ranks};
 use crate::{
     Arrival, BATCH_ROWS, CommitNumber, Error, Filter, Micros, OpenSegment, Result, RowBatch, Segment, Stream,
     StreamDefinition, canonical_values,
@@ -71,6 +71,7 @@ struct Candidate {
 struct Search<'a> {
     order: &'a FirstRows,
     columns: Columns<'a>,
+    time_column: usize,
     watcher: MemoryWatcher<'a>,
     grouper: Grouper<'a>,
     /// For each group, the least score that can still be chosen.
@@ -97,8 +98,32 @@ impl Search<'_> {
 
     fn add_batch(&mut self, segment: u32, batch: &RowBatch) -> Result<()> {
         let order = self.order;
-        let groups = self.grouper.groups_of(0, batch)?.into_vec();
+        let groups = self.grouper.groups_of(0, batch)?;
         self.thresholds.resize(self.grouper.count(), i64::MIN);
+        let best_of = |(least, greatest): (i64, i64)| order.score(least).max(order.score(greatest));
+        match groups {
+            // Canonical values have ranks that are one more at most.
+            Ids::Same { id, .. } => {
+                let values = self.columns.read(order.column, batch)?;
+                let best = ranks(&values).filter(|_| values.null_count() == 0).map(|ranks| best_of(extent(&ranks)));
+                if best.is_some_and(|best| best.saturating_add(1) < self.thresholds[id as usize]) {
+                    return Ok(());
+                }
+            }
+            // Most partitions soon have a row that no row of an older segment can beat.
+            Ids::Each(ref groups) if order.column == self.time_column => {
+                let best = best_of(batch.segment.span().into_inner());
+                let open = batch.rows.iter().zip(groups).filter(|(_, group)| self.thresholds[**group as usize] <= best);
+                let (rows, groups): (Vec<u32>, Vec<u32>) = open.unzip();
+                return self.add_candidates(segment, &RowBatch::new(batch.segment, &rows), &groups);
+            }
+            Ids::Each(_) => {}
+        }
+        self.add_candidates(segment, batch, &groups.into_vec())
+    }
+
+    fn add_candidates(&mut self, segment: u32, batch: &RowBatch, groups: &[u32]) -> Result<()> {
+        let order = self.order;
         let values = canonical_values(&self.columns.read(order.column, batch)?);
         let mut scores = ranks(&values).ok_or(Error::Unsupported("this order of rows"))?.into_owned();
         scores.iter_mut().for_each(|rank| *rank = order.score(*rank));
@@ -217,6 +242,7 @@ impl Stream {
                 candidates: Vec::new(),
                 kept: 0,
                 reported_bytes: 0,
+                time_column: self.definition.indexed.time,
                 order,
                 columns,
                 watcher,

@@ -11,7 +11,7 @@ mod shapes;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::{Array, BooleanArray, RecordBatch, new_null_array};
+use arrow::array::{Array, BooleanArray, BooleanBufferBuilder, RecordBatch, new_null_array};
 use arrow::compute::{concat_batches, filter_record_batch};
 use foldhash::HashSet;
 use parking_lot::Mutex;
@@ -253,16 +253,18 @@ impl Table {
     }
 
     fn delete(&mut self, ids: &[RowId]) -> Result<()> {
-        let mut stays = BTreeMap::<u64, Vec<bool>>::new();
+        let mut stays = BTreeMap::<u64, BooleanBufferBuilder>::new();
         for id in ids {
             let (first, chunk, row) =
                 self.locate(key_of_id(*id)).ok_or_else(|| Error::Conflict(self.definition.name.clone()))?;
-            stays.entry(first).or_insert_with(|| vec![true; chunk.ids.len()])[row] = false;
+            let stays = stays.entry(first).or_insert_with(|| BooleanBufferBuilder::new(chunk.ids.len()));
+            stays.append_n(chunk.ids.len() - stays.len(), true);
+            stays.set_bit(row, false);
         }
-        for (first, stays) in stays {
+        for (first, mut stays) in stays {
             let chunk = self.chunks[&first].clone();
-            let kept =
-                |all: &[u64]| Vec::from_iter(all.iter().zip(&stays).filter(|(_, stays)| **stays).map(|(one, _)| *one));
+            let stays = stays.finish();
+            let kept = |all: &[u64]| Vec::from_iter(stays.set_slices().map(|(start, end)| &all[start..end])).concat();
             let [ids, numbers] = [kept(&chunk.ids), kept(&chunk.numbers)];
             let rows = filter_record_batch(&chunk.rows, &BooleanArray::from(stays))?;
             self.put(first, (!ids.is_empty()).then(|| Chunk::new(rows, ids, numbers)).transpose()?);

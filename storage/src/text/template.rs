@@ -108,11 +108,15 @@ fn write_text(template: &[u8], terms: &[u32], dictionary: &Dictionary, out: &mut
                 continue;
             }
         };
-        out.extend(follows_term.then_some(b' '));
-        let term = dictionary.get(*terms.get(position)?).as_bytes();
+        if follows_term {
+            out.push(b' ');
+        }
         let start = out.len();
-        out.extend_from_slice(term);
-        out[start..][..Case::ALL[usize::from(case)].capitals(term)].make_ascii_uppercase();
+        dictionary.append(*terms.get(position)?, out);
+        if case != Case::Lower as u8 {
+            let capitals = Case::ALL[usize::from(case)].capitals(&out[start..]);
+            out[start..][..capitals].make_ascii_uppercase();
+        }
         next = next.max(position + 1);
         follows_term = true;
     }

@@ -170,7 +170,7 @@ impl ViewDefinition {
             Measure::Sum(column) => format!("sum({})", name(column)),
             Measure::Min(column) => format!("min({})", name(column)),
             Measure::Max(column) => format!("max({})", name(column)),
-            Measure::Spread(column) => format!("variance({})", name(column)),
+            Measure::Spread(column) | Measure::Covariance(column) => format!("variance({})", name(column)),
         });
         let grain = self.grain.map(|grain| format!("{} min", grain / MINUTE));
         let keys: Vec<_> = self.columns.iter().map(name).chain(grain).collect();

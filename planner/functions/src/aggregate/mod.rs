@@ -18,6 +18,7 @@ mod function;
 mod hyperloglog;
 pub mod multiset;
 pub mod percentile;
+pub mod regression;
 mod sum;
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,6 @@
 //! A chosen overload or a cast, evaluated on single values or as a DataFusion function.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -14,14 +15,15 @@ use datafusion::logical_expr::{
 use stardb_storage::space::Shape;
 use stardb_storage::{Type, interrupt};
 use stardb_types::Result;
-use stardb_types::value::{Coercion, ColumnBuilder, Locale, Value, Zone, canonical, cast_array};
+use stardb_types::value::{Cells, Coercion, ColumnBuilder, Locale, Value, Zone, canonical, cast_array};
 use stardb_types::width::{self, LARGE_BYTES};
 
 use super::{Dependence, Function};
 use crate::{EvalContext, blocking, detached};
 
-/// How many rows a function works through between checks.
+/// How many rows a function works through between looks at the clock, and how long between checks.
 const CHECK_STRIDE: usize = 32;
+const CHECK_TIME: Duration = Duration::from_micros(200);
 /// Once a batch has taken this long, the thread's other tasks are moved to another thread.
 const SHORT_TIME: Duration = Duration::from_millis(10);
 /// A geometry value of fewer bytes than this is at most a point.
@@ -57,10 +59,13 @@ impl Args<'_> {
     }
 
     /// An argument of any type as text, as a cast gives it.
-    pub fn as_text(&self, position: usize) -> Result<String> {
+    pub fn as_text(&self, position: usize) -> Result<Cow<'_, str>> {
+        if let Value::Text(text) = &self[position] {
+            return Ok(Cow::Borrowed(text));
+        }
         let text =
             self[position].clone().cast(&self.types[position], &Type::Text, Coercion::Explicit, &self.locale())?;
-        Ok(text.text().to_owned())
+        Ok(if let Value::Text(text) = text { text } else { Cow::default() })
     }
 }
 
@@ -182,34 +187,46 @@ impl Call {
             ColumnarValue::Scalar(scalar) => Ok(canonical(&scalar.to_array()?)?.0),
         });
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
-        let mut values = vec![Value::Null; arrays.len()];
+        let mut values =
+            Vec::from_iter(arrays.iter().map(|array| if rows == 0 { Value::Null } else { Value::at(array, 0) }));
+        let varying = arrays.iter().enumerate().filter(|(_, array)| array.len() > 1);
+        let varying = Vec::from_iter(varying.map(|(position, array)| (position, Cells::of(array))));
         let mut bytes = 0;
         let mut results = ColumnBuilder::new(&self.returns, rows);
-        let mut add_rows = |first: usize| {
-            for row in first..rows.min(first + CHECK_STRIDE) {
-                for (value, array) in values.iter_mut().zip(&arrays).filter(|(_, array)| row < array.len()) {
-                    *value = Value::at(array, row);
-                }
-                let value = self.apply(&values, context)?;
-                bytes += value.heap_bytes();
+        let mut add = |value: &Value| {
+            if let more @ 1.. = value.heap_bytes() {
+                bytes += more;
                 context.memory.check_room_for(bytes.saturating_sub(input_bytes))?;
-                interrupt::tick();
-                results.push(&value)?;
             }
-            Result::<()>::Ok(())
+            interrupt::tick();
+            results.push(value)
         };
         let start = Instant::now();
-        let mut strides = (0..rows).step_by(CHECK_STRIDE);
-        let mut add_checked = |first: usize| {
-            interrupt::check();
-            add_rows(first)
+        let mut next_check = Duration::ZERO;
+        let mut add_rows = |first: usize| -> Result<Duration> {
+            for row in first..rows.min(first + CHECK_STRIDE) {
+                varying.iter().for_each(|(position, cells)| cells.read(row, &mut values[*position]));
+                if !function.takes_nulls && values.iter().any(Value::is_null) {
+                    add(&Value::Null)?;
+                    continue;
+                }
+                match (function.body)(&Args { values: &values, types: &self.types, context }) {
+                    Ok(ref value) if value.surely_fits(&self.returns) => add(value)?,
+                    outcome => add(&outcome?.fit(&self.returns)?)?,
+                }
+            }
+            let elapsed = start.elapsed();
+            if elapsed >= next_check {
+                next_check = elapsed + CHECK_TIME;
+                interrupt::check();
+            }
+            Ok(elapsed)
         };
-        while start.elapsed() < SHORT_TIME
-            && let Some(first) = strides.next()
-        {
-            add_checked(first)?;
-        }
-        blocking(strides.len() > 0, || strides.try_for_each(add_checked))?;
+        let mut strides = (0..rows).step_by(CHECK_STRIDE);
+        while let Some(first) = strides.next()
+            && add_rows(first)? < SHORT_TIME
+        {}
+        blocking(strides.len() > 0, || strides.try_for_each(|first| add_rows(first).map(drop)))?;
         Ok(results.finish())
     }
 

@@ -91,6 +91,11 @@ impl Function {
         self.parameters.iter().map(ToString::to_string).collect()
     }
 
+    #[cfg(test)]
+    pub(crate) fn has_kernel(&self) -> bool {
+        self.kernel.is_some()
+    }
+
     pub fn takes_nulls(&mut self) -> &mut Self {
         self.takes_nulls = true;
         self

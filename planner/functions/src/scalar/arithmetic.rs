@@ -4,24 +4,24 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Float64Array};
 use arrow::buffer::NullBuffer;
-use arrow::compute::kernels::numeric as kernels;
+use arrow::compute::kernels::numeric as arrow_kernels;
 use arrow::datatypes::Float64Type;
 use arrow::error::ArrowError;
 use bigdecimal::{BigDecimal, Zero};
-use multiversion::multiversion;
 use stardb_storage::{MAX_NUMERIC_DIGITS, Type};
-use stardb_types::value::{Value, numeric};
+use stardb_types::value::{Decimal, Value, numeric};
 use stardb_types::{Code, Error, Result, bail};
 
+use super::kernels::{of_decimals, of_float, ordinary_results};
 use crate::function::{Argument, FunctionRegistry};
 
 type IntegerKernel = fn(&dyn arrow::array::Datum, &dyn arrow::array::Datum) -> Result<ArrayRef, ArrowError>;
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
-    integers(functions, "+", i64::checked_add, kernels::add);
-    integers(functions, "-", i64::checked_sub, kernels::sub);
-    integers(functions, "*", i64::checked_mul, kernels::mul);
-    integers(functions, "/", i64::checked_div, kernels::div);
+    integers(functions, "+", i64::checked_add, arrow_kernels::add);
+    integers(functions, "-", i64::checked_sub, arrow_kernels::sub);
+    integers(functions, "*", i64::checked_mul, arrow_kernels::mul);
+    integers(functions, "/", i64::checked_div, arrow_kernels::div);
     floats(functions, "+", |a, b| a + b, |a, b| checked(a + b, a, b, false));
     floats(functions, "-", |a, b| a - b, |a, b| checked(a - b, a, b, false));
     floats(functions, "*", |a, b| a * b, |a, b| checked(a * b, a, b, a != 0.0 && b != 0.0));
@@ -36,15 +36,27 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     );
 
     let decimals = "numeric, numeric -> numeric";
-    functions.add("+", decimals, |args| Ok((args[0].numeric() + args[1].numeric()).into())).returning(widest_scale);
-    functions.add("-", decimals, |args| Ok((args[0].numeric() - args[1].numeric()).into())).returning(widest_scale);
+    functions
+        .add("+", decimals, |args| Ok((args[0].numeric() + args[1].numeric()).into()))
+        .returning(widest_scale)
+        .kernel_with_context(of_decimals(|a, b| a.aligned(b, i128::checked_add)));
+    functions
+        .add("-", decimals, |args| Ok((args[0].numeric() - args[1].numeric()).into()))
+        .returning(widest_scale)
+        .kernel_with_context(of_decimals(|a, b| a.aligned(b, i128::checked_sub)));
     functions
         .add("*", decimals, |args| Ok((args[0].numeric() * args[1].numeric()).into()))
-        .returning(|types, _| with_scale(scales(types).map(|scales| scales.iter().sum())));
-    functions.add("/", decimals, |args| Ok(numeric::divide(args[0].numeric(), args[1].numeric())?.into()));
+        .returning(|types, _| with_scale(scales(types).map(|scales| scales.iter().sum())))
+        .kernel_with_context(of_decimals(Decimal::times));
+    functions
+        .add("/", decimals, |args| Ok(numeric::divide(args[0].numeric(), args[1].numeric())?.into()))
+        .kernel_with_context(of_decimals(Decimal::over));
     for name in ["%", "mod"] {
-        integers(functions, name, |a, b| (b != 0).then(|| a.wrapping_rem(b)), kernels::rem);
-        functions.add(name, decimals, |args| remainder(args[0].numeric(), args[1].numeric())).returning(widest_scale);
+        integers(functions, name, |a, b| (b != 0).then(|| a.wrapping_rem(b)), arrow_kernels::rem);
+        functions
+            .add(name, decimals, |args| remainder(args[0].numeric(), args[1].numeric()))
+            .returning(widest_scale)
+            .kernel_with_context(of_decimals(|a, b| a.aligned(b, i128::checked_rem)));
     }
 
     for width in ["int2", "int4", "int8"] {
@@ -64,12 +76,13 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         .add(">>", "int4, int4 -> int4", |args| Ok((args[0].int() as i32).wrapping_shr(args[1].int() as u32).into()));
     functions.add("<<", "int8, int4 -> int8", |args| Ok(args[0].int().wrapping_shl(args[1].int() as u32).into()));
     functions.add(">>", "int8, int4 -> int8", |args| Ok(args[0].int().wrapping_shr(args[1].int() as u32).into()));
-    for signature in ["float4 -> float4", "float8 -> float8"] {
-        functions.add("-", signature, |args| Ok((-args[0].float()).into()));
-    }
+    let negated = |args: &crate::function::Args| Ok((-args[0].float()).into());
+    functions.add("-", "float4 -> float4", negated);
+    functions.add("-", "float8 -> float8", negated).kernel(of_float(|value| -value, true));
     functions
         .add("-", "numeric -> numeric", |args| Ok((-args[0].numeric()).into()))
-        .returning(|types, _| types[0].clone());
+        .returning(|types, _| types[0].clone())
+        .kernel_with_context(of_decimals(|value, zero| zero.aligned(value, i128::checked_sub)));
 }
 
 fn division_by_zero() -> Error {
@@ -120,22 +133,10 @@ fn floats(
     }
 }
 
-/// The results of an operation, if none of them needs a closer look: all are finite, and zero only beside a zero.
-#[multiversion(targets = "simd")]
-fn ordinary_results(left: &[f64], right: &[f64], operation: impl Fn(f64, f64) -> f64) -> Option<Vec<f64>> {
-    let mut results = vec![0.0; left.len()];
-    let mut are_ordinary = true;
-    for ((result, a), b) in results.iter_mut().zip(left).zip(right) {
-        *result = operation(*a, *b);
-        are_ordinary &= result.is_finite() & ((*result != 0.0) | (*a == 0.0) | (*b == 0.0));
-    }
-    are_ordinary.then_some(results)
-}
-
 /// Checks a float result. It is an error if finite operands gave infinity, or if it is zero and `cannot_be_zero` is
 /// set.
 #[inline]
-pub(crate) fn checked(result: f64, a: f64, b: f64, cannot_be_zero: bool) -> Result<f64> {
+pub fn checked(result: f64, a: f64, b: f64, cannot_be_zero: bool) -> Result<f64> {
     if result.is_infinite() && a.is_finite() && b.is_finite() {
         return Err(overflow());
     }

@@ -125,6 +125,10 @@ fn split(args: &Args) -> Result<Value<'static>> {
         (Value::Text(text), _) if text.is_empty() => Value::Array(Vec::new()),
         (Value::Text(text), Value::Null) => text.matches(|_| true).map(element).collect(),
         (Value::Text(text), separator) if separator.text().is_empty() => Value::from_iter([element(text)]),
+        // A character is found far sooner than a text.
+        (Value::Text(text), separator) if let Ok(character) = separator.text().parse::<char>() => {
+            text.split(character).map(element).collect()
+        }
         (Value::Text(text), separator) => text.split(separator.text()).map(element).collect(),
         _ => Value::Null,
     })

@@ -1,6 +1,6 @@
 //! The scalar functions and operators whose answers must be PostgreSQL's, PostGIS's or STAR's.
 
-pub(crate) mod arithmetic;
+pub mod arithmetic;
 pub mod array;
 pub mod extract;
 
@@ -8,18 +8,19 @@ mod buffer;
 mod bytes;
 mod decimal_math;
 mod dimensions;
-mod format;
+pub mod format;
 mod h3;
 pub mod h3_cells;
 mod json;
 mod json_edit;
+mod kernels;
 pub mod like;
 pub mod math;
 mod measure;
 mod offset;
 pub mod order;
 mod overlay;
-mod pattern;
+pub mod pattern;
 pub mod points;
 pub mod postgis;
 mod preferred;
@@ -29,6 +30,8 @@ mod regexp;
 pub mod series;
 mod shape_building;
 mod shape_order;
+pub mod sorted_lists;
+mod time_kernels;
 mod time_of_day;
 
 pub mod space;

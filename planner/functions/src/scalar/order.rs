@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 
 use bigdecimal::BigDecimal;
 use bigdecimal::num_bigint::Sign;
+use datafusion::logical_expr::ColumnarValue;
 use stardb_storage::space::Shape;
 use stardb_storage::{Type, interrupt};
 use stardb_types::value::json::Json;
@@ -178,13 +179,25 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
                 values.reduce(|best, next| if compare_as(&args.types[0], next, best) == better { next } else { best });
             Ok(best.map(|value| value.clone().into_owned()).into())
         };
-        functions.add(name, "same, same... -> same", extreme).takes_nulls();
+        functions.add(name, "same, same... -> same", extreme).takes_nulls().kernel(move |columns, rows| {
+            let has_nulls = |column: &ColumnarValue| match column {
+                ColumnarValue::Array(array) => array.null_count() > 0,
+                ColumnarValue::Scalar(value) => value.is_null(),
+            };
+            let choose = move |a: f64, b: f64| {
+                let is_better = if better.is_gt() { b > a } else { b < a };
+                if is_better || b.is_nan() { b } else { a }
+            };
+            if columns.iter().any(has_nulls) { Ok(None) } else { super::kernels::of_floats(choose)(columns, rows) }
+        });
     }
-    functions.add("sorted values", "same[], bool, bool -> same[]", |args| {
-        let mut values = args[0].elements().to_vec();
-        values.sort_by(|a, b| compare_sorted(args, a, b));
-        Ok(Value::Array(values).into_owned())
-    });
+    functions
+        .add("sorted values", "same[], bool, bool -> same[]", |args| {
+            let mut values = args[0].elements().to_vec();
+            values.sort_by(|a, b| compare_sorted(args, a, b));
+            Ok(Value::Array(values).into_owned())
+        })
+        .kernel(super::sorted_lists::sorted);
     ordered_sets(functions);
 
     let comparisons = [

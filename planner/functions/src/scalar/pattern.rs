@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use fancy_regex::Regex;
-
+use regex_syntax::hir::{Hir, HirKind};
 use stardb_storage::interrupt;
 use stardb_types::{Code, Error, Result, bail};
 
@@ -54,6 +54,22 @@ pub(super) fn compiled(source: &str, flags: &str) -> Result<Rc<Pattern>> {
         recent.insert(0, (source.to_owned(), flags.to_owned(), pattern.clone()));
     });
     Ok(pattern)
+}
+
+/// Fragments, one of which some term of every matching text has in it, whether or not case is ignored.
+pub fn term_fragments(source: &str) -> Option<Vec<String>> {
+    fn of(part: &Hir) -> Option<Vec<String>> {
+        match part.kind() {
+            HirKind::Literal(literal) => Some(vec![super::like::term_fragment(str::from_utf8(&literal.0).ok()?)?]),
+            HirKind::Capture(group) => of(&group.sub),
+            HirKind::Repetition(repeated) if repeated.min > 0 => of(&repeated.sub),
+            HirKind::Concat(parts) => parts.iter().filter_map(of).max_by_key(|any| any.iter().map(String::len).min()),
+            HirKind::Alternation(parts) => Some(parts.iter().map(of).collect::<Option<Vec<_>>>()?.concat()),
+            _ => None,
+        }
+    }
+    const MAX_FRAGMENTS: usize = 32;
+    of(&regex_syntax::parse(&compiled(source, "").ok()?.body).ok()?).filter(|any| any.len() <= MAX_FRAGMENTS)
 }
 
 /// The same pattern in the `regex` crate's syntax: its options, and the rest.

@@ -113,8 +113,10 @@ fn accessors(functions: &mut FunctionRegistry) {
         ("st_xmax", |rect| rect.east),
         ("st_ymax", |rect| rect.north),
     ];
-    for (name, side) in sides {
-        functions.add(name, "geometry -> float8", move |args| Ok(bounds(&args.shape(0)?.geometry).map(side).into()));
+    for (position, (name, side)) in sides.into_iter().enumerate() {
+        functions
+            .add(name, "geometry -> float8", move |args| Ok(bounds(&args.shape(0)?.geometry).map(side).into()))
+            .kernel(super::points::coordinate(position % 2));
     }
     for kind in ["geometry", "geography"] {
         functions.add("st_srid", &format!("{kind} -> int4"), |args| Ok(args.shape(0)?.srid.into()));
@@ -167,19 +169,19 @@ fn geohash(args: &Args) -> Result<Value<'static>> {
     // Geohash crates stop at 60 bits. Bisection gives the 20 characters that PostGIS does.
     let hash = |x: f64, y: f64, length: i64| -> String {
         let mut axes = [(x, -180.0, 180.0), (y, -90.0, 90.0)];
-        let mut bits = (0..).map(|index: usize| {
-            let (value, low, high) = &mut axes[index % 2];
-            let middle = f64::midpoint(*low, *high);
-            *(if *value >= middle { low } else { high }) = middle;
-            usize::from(*value >= middle)
-        });
-        (0..length)
-            .map(|_| {
-                char::from(
-                    b"0123456789bcdefghjkmnpqrstuvwxyz"[bits.by_ref().take(5).fold(0, |digit, bit| digit * 2 + bit)],
-                )
-            })
-            .collect()
+        let mut digit = |_| {
+            let mut digit = 0;
+            for _ in 0..5 {
+                let [(value, low, high), other] = axes;
+                let middle = (low + high) / 2.0;
+                digit = digit * 2 + usize::from(value >= middle);
+                let half =
+                    std::hint::select_unpredictable(value >= middle, (value, middle, high), (value, low, middle));
+                axes = [other, half];
+            }
+            char::from(b"0123456789bcdefghjkmnpqrstuvwxyz"[digit])
+        };
+        (0..length).map(&mut digit).collect()
     };
     Ok(match args.get(1).map(Value::int).filter(|length| *length > 0) {
         Some(length) => hash(rect.west.midpoint(rect.east), rect.south.midpoint(rect.north), length.min(100)),

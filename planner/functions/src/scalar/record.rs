@@ -1,9 +1,13 @@
 //! Rows as values, and the functions that the binder makes parts of a query from.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
+use arrow::array::{ArrayRef, StructArray};
+use arrow::datatypes::DataType;
+use datafusion::logical_expr::ColumnarValue;
 use stardb_types::value::Value;
-use stardb_types::{Code, Error, bail};
+use stardb_types::{Code, Error, bail, width};
 
 use crate::function::{Args, Dependence, FunctionRegistry};
 
@@ -17,7 +21,15 @@ pub fn more_than_one_row() -> Error {
 pub(super) fn register(functions: &mut FunctionRegistry) {
     // The binder gives the call the type of its record.
     let row = |args: &Args| Ok(args.iter().map(|value| value.clone().into_owned()).collect());
-    functions.add("row of", "any... -> text[]", row).takes_nulls();
+    functions.add("row of", "any... -> text[]", row).takes_nulls().kernel_with_context(|columns, rows, returns, _| {
+        let is_large =
+            |column: &ColumnarValue| matches!(column, ColumnarValue::Scalar(value) if width::scalar_bytes(value) > 64);
+        let (DataType::Struct(fields), false) = (returns.arrow(), columns.iter().any(is_large)) else {
+            return Ok(None);
+        };
+        let arrays = columns.iter().map(|column| column.to_array(rows)).collect::<Result<_, _>>()?;
+        Ok(StructArray::try_new(fields, arrays, None).ok().map(|records| Arc::new(records) as ArrayRef))
+    });
     let fields_are = |args: &Args, is_null: bool| match &args[0] {
         Value::Array(fields) => Ok(fields.iter().all(|field| field.is_null() == is_null).into()),
         _ => Ok(is_null.into()),

@@ -1,5 +1,9 @@
 //! Terms and CONTAINS, and the string functions whose DataFusion versions differ from PostgreSQL's.
 
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, Int32Array};
+use datafusion::logical_expr::ColumnarValue;
 use stardb_storage::text::{distinct_terms, for_each_term};
 use stardb_storage::{Type, interrupt};
 use stardb_types::value::Value;
@@ -34,7 +38,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     });
 
     for signature in ["text, text -> text", "text, any -> text", "any, text -> text"] {
-        functions.add("||", signature, |args| Ok((args.as_text(0)? + &args.as_text(1)?).into()));
+        functions.add("||", signature, |args| Ok([args.as_text(0)?, args.as_text(1)?].concat().into()));
     }
 
     functions.add("concat", "any... -> text", |args| Ok(joined(&printed(args, 0), "", args)?.into())).takes_nulls();
@@ -45,7 +49,9 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("format", "text, any... -> text", format).takes_nulls();
 
     for name in ["length", "char_length", "character_length"] {
-        functions.add(name, "text -> int4", |args| Ok((args[0].text().chars().count() as i64).into()));
+        functions
+            .add(name, "text -> int4", |args| Ok((args[0].text().chars().count() as i64).into()))
+            .kernel(ascii_lengths);
     }
     for name in ["substr", "substring"] {
         functions.add(name, "text, int4, int4? -> text", |args| {
@@ -96,6 +102,11 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     });
     functions.add("normalize", "text, text? -> text", |args| Ok(normalized(args)?.into()));
     functions.add("is_normalized", "text, text? -> bool", |args| Ok((normalized(args)? == args[0].text()).into()));
+    functions.add("joined values", "text[], text -> text", |args| {
+        let texts = Vec::from_iter(args[0].elements().iter().filter(|text| !text.is_null()).map(Value::text));
+        check_size(texts.len() * args[1].text().len(), args)?;
+        Ok((!texts.is_empty()).then(|| texts.join(args[1].text())).into())
+    });
     // The end of a `string_agg` whose separator varies, which is planned as an array of values with their separators.
     functions
         .add("string_agg of", "any -> text", |args| {
@@ -137,6 +148,14 @@ pub(super) fn substring_range(args: &Args) -> Result<std::ops::Range<usize>> {
         bail!(SubstringError, "negative substring length not allowed");
     }
     Ok((start.max(1) - 1) as usize..(start + length - 1).max(0) as usize)
+}
+
+fn ascii_lengths(columns: &[ColumnarValue], rows: usize) -> Result<Option<ArrayRef>> {
+    let texts = columns[0].to_array(rows)?;
+    Ok(texts.as_string_opt::<i32>().filter(|texts| texts.is_ascii()).map(|texts| {
+        let lengths = texts.offsets().lengths().map(|length| length as i32).collect();
+        Arc::new(Int32Array::new(lengths, texts.nulls().cloned())) as ArrayRef
+    }))
 }
 
 fn check_size(bytes: usize, args: &crate::function::Args) -> Result<()> {

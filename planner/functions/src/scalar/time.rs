@@ -7,6 +7,7 @@ use stardb_types::value::datetime::{self, DATE_ENDS, DAY, HOUR, JULIAN_DAY_OF_19
 use stardb_types::value::{Interval, Locale, Value, Zone, numeric, unit_name};
 use stardb_types::{Code, Error, Result, bail};
 
+use super::time_kernels;
 use crate::function::{Args, Dependence, FunctionRegistry};
 
 /// Reads a timestamp, or an interval and then `ago`, which counts back from `start`.
@@ -67,14 +68,15 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         // The binder calls this variant where the field is known to have six decimal places.
         functions
             .add("extract seconds", &format!("text, {name} -> numeric"), |args| Ok(extract(args)?.into()))
-            .returning(|types, _| {
-                Type::Numeric(Some((MAX_NUMERIC_DIGITS, if types[1] == Type::Date { 0 } else { 6 })))
-            });
+            .returning(|types, _| Type::Numeric(Some((MAX_NUMERIC_DIGITS, if types[1] == Type::Date { 0 } else { 6 }))))
+            .kernel_with_context(time_kernels::epoch);
     }
     for name in ["timestamptz", "timestamp", "interval", "time"] {
-        functions.add("date_part", &format!("text, {name} -> float8"), |args| {
-            Ok(extract(args)?.as_ref().map(numeric::to_float).into())
-        });
+        functions
+            .add("date_part", &format!("text, {name} -> float8"), |args| {
+                Ok(extract(args)?.as_ref().map(numeric::to_float).into())
+            })
+            .kernel_with_context(time_kernels::epoch);
     }
     functions.add("to_timestamp", "float8 -> timestamptz", |args| match args[0].float() {
         seconds if seconds.is_infinite() => Ok(if seconds > 0.0 { Micros::MAX } else { Micros::MIN }.into()),
@@ -101,7 +103,8 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     });
     functions
         .add("span of", "interval -> numeric", |args| Ok(BigDecimal::from(args[0].interval().span()).into()))
-        .returning(|_, _| Type::Numeric(Some((MAX_NUMERIC_DIGITS, 0))));
+        .returning(|_, _| Type::Numeric(Some((MAX_NUMERIC_DIGITS, 0))))
+        .kernel_with_context(time_kernels::span);
 }
 
 fn operators(functions: &mut FunctionRegistry) {
@@ -109,18 +112,23 @@ fn operators(functions: &mut FunctionRegistry) {
         let shift = |args: &Args, at: usize, interval: Interval| {
             Ok(datetime::add_interval(time_of(args, at)?, interval, &zone_of(args, at))?.into())
         };
-        functions.add("+", &format!("{from}, interval -> {to}"), move |args| shift(args, 0, args[1].interval()));
+        functions
+            .add("+", &format!("{from}, interval -> {to}"), move |args| shift(args, 0, args[1].interval()))
+            .kernel_with_context(time_kernels::shifted(1));
         functions.add("+", &format!("interval, {from} -> {to}"), move |args| shift(args, 1, args[0].interval()));
         functions
-            .add("-", &format!("{from}, interval -> {to}"), move |args| shift(args, 0, args[1].interval().negated()?));
+            .add("-", &format!("{from}, interval -> {to}"), move |args| shift(args, 0, args[1].interval().negated()?))
+            .kernel_with_context(time_kernels::shifted(-1));
     }
     for name in ["timestamptz", "timestamp"] {
-        functions.add("-", &format!("{name}, {name} -> interval"), |args| {
-            if !args.iter().all(|time| datetime::is_finite(time.int())) {
-                bail!(DatetimeFieldOverflow, "cannot subtract infinite timestamps");
-            }
-            Ok(Interval::of_elapsed(args[0].int() - args[1].int()).into())
-        });
+        functions
+            .add("-", &format!("{name}, {name} -> interval"), |args| {
+                if !args.iter().all(|time| datetime::is_finite(time.int())) {
+                    bail!(DatetimeFieldOverflow, "cannot subtract infinite timestamps");
+                }
+                Ok(Interval::of_elapsed(args[0].int() - args[1].int()).into())
+            })
+            .kernel(time_kernels::elapsed);
     }
     let add_days = |date: i64, days: i64| match DATE_ENDS.contains(&date) {
         true => Ok(date.into()),
@@ -270,10 +278,10 @@ fn interval_field(field: &str, interval: &Interval) -> Option<(i128, i64)> {
 }
 
 fn instant_field(field: &str, time: Micros, zone: &Zone, data_type: &Type) -> Result<Option<(i128, i64)>> {
-    let local = datetime::civil(zone.to_local(time))?;
+    let offset = zone.offset_at(time);
+    let local = datetime::civil(time + i64::from(offset) * SECOND)?;
     let without_year_zero = |year: i32| year - i32::from(year <= 0);
     let era_of = |span: i32| without_year_zero((local.year() - 1).div_euclid(span) + 1);
-    let offset = zone.offset_at(time);
     let whole = match field {
         "epoch" => return Ok(Some((time.into(), 6))),
         "julian" => {

@@ -7,16 +7,17 @@ use std::sync::Arc;
 
 use datafusion::common::Column;
 use datafusion::logical_expr::expr::AggregateFunction;
-use datafusion::logical_expr::{AggregateUDF, Cast, Expr, Operator, SortExpr, lit};
+use datafusion::logical_expr::{AggregateUDF, Cast, Expr, Operator, SortExpr, lit, when};
 use stardb_functions::aggregate::exact_percentile::ExactPercentile;
 use stardb_functions::aggregate::percentile::{ApproxPercentile, PERCENTILE};
+use stardb_functions::aggregate::regression::Regression;
 use stardb_functions::aggregate::topk::{DEFAULT_K, Form, MAX_APPROXIMATE_K, TopK};
 use stardb_functions::aggregate::{self, AVERAGED_SUM, Aggregate, Conversion};
 use stardb_functions::scalar::math::SQUARABLE;
 use stardb_storage::text::StopWords;
 use stardb_storage::{StreamDefinition, Type};
 use stardb_syntax::ast;
-use stardb_types::value::{Coercion, Value};
+use stardb_types::value::{Coercion, Value, element_type};
 use stardb_types::{Error, Result, bail};
 
 use super::call::{Written, no_such_function};
@@ -186,6 +187,12 @@ impl Binder<'_> {
                 let count = self.borrowed_aggregate("count", operands, Type::Int8, clauses)?;
                 self.resolved("avg of", vec![sum, count])
             }
+            ("bool_and" | "bool_or", [_]) if self.may_use_kernel() => {
+                let truth = converted(self, operands, &Type::Bool)?.remove(0).expr;
+                let number = Typed::new(in_type(truth, &Type::Bool.arrow(), &Type::Int4), Type::Int4);
+                let extreme = self.registered(if name == "bool_or" { "max" } else { "min" }, number, clauses)?;
+                Ok(Typed::boolean(extreme.expr.eq(lit(1))))
+            }
             ("bool_and" | "bool_or", [_]) => {
                 self.borrowed_aggregate(name, converted(self, operands, &Type::Bool)?, Type::Bool, clauses)
             }
@@ -195,16 +202,26 @@ impl Binder<'_> {
             }
             (_, [_, _]) if name == "corr" || name.starts_with("covar_") || name.starts_with("regr_") => {
                 let operands = converted(self, operands, &Type::Float8)?.into_iter();
-                let operands =
+                let operands: Vec<_> =
                     operands.map(|operand| self.resolved(SQUARABLE, vec![operand])).collect::<Result<_>>()?;
-                self.borrowed_aggregate(
-                    name,
-                    operands,
-                    if name == "regr_count" { Type::Int8 } else { Type::Float8 },
-                    clauses,
-                )
+                if self.context.is_continuous {
+                    let returns = if name == "regr_count" { Type::Int8 } else { Type::Float8 };
+                    return self.borrowed_aggregate(name, operands, returns, clauses);
+                }
+                let pair = self.record(["y", "x"].map(str::to_owned).into_iter().zip(operands).collect())?;
+                self.own_aggregate(Arc::new(Regression(name.to_owned())), pair, clauses)
             }
             ("array_agg", [_]) => self.collect(operands.remove(0), clauses),
+            ("string_agg", [text, separator])
+                if text.data_type != Some(Type::Bytea)
+                    && separator.expr.as_literal().is_some_and(|separator| !separator.is_null())
+                    && (clauses.is_distinct || !clauses.order.is_empty())
+                    && self.may_use_kernel() =>
+            {
+                let mut operands = converted(self, operands, &Type::Text)?;
+                operands[0] = self.collect(operands[0].clone(), clauses)?;
+                self.resolved("joined values", operands)
+            }
             ("string_agg", [text, separator])
                 if text.data_type != Some(Type::Bytea)
                     && separator.expr.as_literal().is_some()
@@ -258,6 +275,46 @@ impl Binder<'_> {
         }
     }
 
+    /// Whether an aggregate may be bound in the form that is quickest for a query that runs once.
+    fn may_use_kernel(&self) -> bool {
+        !self.context.is_continuous && self.context.eval.settings.is_on("star.use_indexes")
+    }
+
+    /// `percentile_cont` or `percentile_disc` by selection, if the fractions are a few constants.
+    fn selected_percentiles(
+        &mut self,
+        name: &str,
+        fractions: &Typed,
+        key: &Typed,
+        clauses: &Clauses,
+    ) -> Result<Option<Typed>> {
+        const FEW: usize = 16;
+        let is_array = matches!(fractions.data_type, Some(Type::Array(_)));
+        let data_type = if is_array { Type::array_of(Type::Float8) } else { Type::Float8 };
+        let is_number = fractions.data_type.as_ref().is_none_or(|given| element_type(given).is_number());
+        let fractions = match self.known_value(fractions.clone(), &data_type, "a fraction") {
+            Ok(Value::Array(several)) if is_number && (1..=FEW).contains(&several.len()) => several,
+            Ok(one) if is_number => vec![one],
+            _ => return Ok(None),
+        };
+        let percentile = |fraction: Value| match fraction {
+            Value::Float(fraction) => ExactPercentile::new(name, fraction, key.data_type.as_ref()?),
+            _ => None,
+        };
+        let Some(percentiles) = fractions.into_iter().map(percentile).collect::<Option<Vec<_>>>() else {
+            return Ok(None);
+        };
+        let unordered = Clauses { order: Vec::new(), filter: clauses.filter.clone(), window: None, ..*clauses };
+        let results = percentiles.into_iter().map(|one| self.own_aggregate(Arc::new(one), key.clone(), &unordered));
+        let mut results = results.collect::<Result<Vec<_>>>()?;
+        if !is_array {
+            return Ok(results.pop());
+        }
+        let has_rows = results[0].expr.clone().is_not_null();
+        let array = self.resolved("array", results)?;
+        Ok(Some(Typed::new(when(has_rows, array.expr.clone()).end()?, array.settled_type())))
+    }
+
     /// Whether an earlier `string_agg` has another order. DataFusion's needs the rows sorted for it, where `array_agg` sorts
     /// its own values.
     fn has_other_order(&self, clauses: &Clauses) -> Result<bool> {
@@ -287,17 +344,13 @@ impl Binder<'_> {
         if arguments.iter().flat_map(|argument| argument.expr.column_refs()).any(|column| level.is_aggregated(column)) {
             bail!(GroupingError, "aggregate function calls cannot be nested");
         }
-        if let ([fraction], Some(given)) = (arguments.as_slice(), &key.data_type)
+        if let [fractions] = arguments.as_slice()
             && name.starts_with("percentile_")
             && options.asc != Some(false)
-            && fraction.data_type.as_ref().is_none_or(Type::is_number)
-            && !self.context.is_continuous
-            && self.context.eval.settings.is_on("star.use_indexes")
-            && let Ok(Value::Float(fraction)) = self.known_value(fraction.clone(), &Type::Float8, "a fraction")
-            && let Some(percentile) = ExactPercentile::new(name, fraction, given)
+            && self.may_use_kernel()
+            && let Some(result) = self.selected_percentiles(name, fractions, key, &clauses)?
         {
-            let key = key.clone();
-            return self.own_aggregate(Arc::new(percentile), key, &Clauses { order: Vec::new(), ..clauses });
+            return Ok(result);
         }
         if name.starts_with("percentile_") || name == "mode" {
             let given: Vec<_> = arguments.iter().chain([key]).cloned().collect();

@@ -21,9 +21,18 @@ struct Operand {
     branch: Option<u32>,
 }
 
-pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
+/// Whether DataFusion would make a set of values for each group, which takes far longer than a grouping.
+pub(super) fn has_set_for_each_group(aggregate: &Aggregate) -> bool {
+    let has_set = |part: &Expr| matches!(part, Expr::AggregateFunction(call) if call.params.distinct && !matches!(call.func.name(), "count" | "min" | "max"));
+    !aggregate.group_expr.is_empty() && aggregate.aggr_expr.iter().any(|call| nodes::any_part(call, has_set))
+}
+
+pub(super) fn rewrite(plan: LogicalPlan, is_chosen: fn(&Aggregate) -> bool) -> Result<LogicalPlan> {
     let rewritten = plan.transform_up_with_subqueries(|node| {
-        let grouped = if let LogicalPlan::Aggregate(aggregate) = &node { with_groups(aggregate)? } else { None };
+        let grouped = match &node {
+            LogicalPlan::Aggregate(aggregate) if is_chosen(aggregate) => with_groups(aggregate)?,
+            _ => None,
+        };
         Ok(grouped.map_or_else(|| Transformed::no(node), Transformed::yes))
     });
     Ok(rewritten?.data)

@@ -14,6 +14,7 @@ mod join_keys;
 pub mod kernel;
 mod nearest;
 pub(crate) mod nodes;
+mod ordered_arrays;
 mod push_down;
 mod run;
 mod series;
@@ -95,10 +96,13 @@ async fn compile(plan: LogicalPlan, spills: bool, context: &Arc<PlanContext>) ->
 
 fn with_own_operators(mut plan: LogicalPlan, spills: bool, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
     if spills {
-        plan = distinct::rewrite(plan)?;
+        plan = distinct::rewrite(plan, |_| true)?;
     }
     if context.eval.settings.is_on("star.use_indexes") {
-        plan = if spills { plan } else { kernel::rewrite(plan, context)? };
+        if !spills {
+            plan = kernel::rewrite(distinct::rewrite(plan, distinct::has_set_for_each_group)?, context)?;
+            plan = ordered_arrays::rewrite(plan)?;
+        }
         plan = spatial_join::rewrite(nearest::rewrite(plan)?)?;
     }
     bounded::share_across_joins(short_circuit::rewrite(plan)?, &context.runtime)

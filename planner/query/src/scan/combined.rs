@@ -9,7 +9,7 @@ use datafusion::logical_expr::utils::split_binary;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use stardb_functions::function::Call;
 use stardb_functions::scalar::order::CANONICAL;
-use stardb_functions::scalar::{like, space};
+use stardb_functions::scalar::{like, pattern, space};
 use stardb_storage::rank::{has_ranks, rank_of_float};
 use stardb_storage::space::WGS84;
 use stardb_storage::text::distinct_terms;
@@ -80,12 +80,20 @@ impl Recogniser<'_> {
     fn call(&self, expr: &Expr, holds: bool) -> Option<Combined> {
         let keywords = self.source.stream.definition.indexed.keywords;
         if let Some((call, [text, Expr::Literal(ScalarValue::Utf8(Some(pattern)), _)])) = Call::of(expr)
-            && matches!((call.name(), holds), ("~~" | "~~*", true) | ("!~~" | "!~~*", false))
+            && matches!(
+                (call.name(), holds),
+                ("~~" | "~~*" | "~" | "~*", true) | ("!~~" | "!~~*" | "!~" | "!~*", false)
+            )
             && self.column(text)? == keywords?
             && !pattern.ends_with('\\')
         {
-            let test = TextTest::Fragment(like::term_fragment(pattern)?);
-            return Some(Combined { condition: Condition::Text { test, holds: true }, is_exact: false });
+            let is_like = call.name().contains("~~");
+            let fragments =
+                if is_like { vec![like::term_fragment(pattern)?] } else { pattern::term_fragments(pattern)? };
+            let tests = fragments
+                .into_iter()
+                .map(|fragment| Condition::Text { test: TextTest::Fragment(fragment), holds: true });
+            return Some(Combined { condition: Condition::Any(tests.collect()), is_exact: false });
         }
         Combined::exact(match condition_of(expr, self.source)?.index_condition {
             IndexCondition::Region(shape, predicate) => {

@@ -95,7 +95,18 @@ impl ColumnBuilder {
     }
 
     /// Adds a value of the builder's type. A number that the type is too small for is an error.
+    #[inline]
     pub fn push(&mut self, value: &Value) -> Result<()> {
+        match (&mut self.cells, value) {
+            (TypedBuilder::Float8(cells), Value::Float(value)) => cells.append_value(*value),
+            (TypedBuilder::Int8(cells), Value::Int(value)) => cells.append_value(*value),
+            (TypedBuilder::Timestamp(cells), Value::Int(value)) => cells.append_value(*value),
+            _ => return self.push_any(value),
+        }
+        Ok(())
+    }
+
+    fn push_any(&mut self, value: &Value) -> Result<()> {
         let value = Some(value).filter(|value| !value.is_null());
         fn narrow<T: TryFrom<i64>>(value: Option<&Value>, data_type: &Type) -> Result<Option<T>> {
             value.map(|value| T::try_from(value.int()).map_err(|_| numeric::out_of_range(data_type))).transpose()

@@ -1,11 +1,12 @@
 //! Which types convert into which, when, and how.
 
-use arrow::array::{ArrayRef, AsArray};
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::datatypes::Float64Type;
 use bigdecimal::{BigDecimal, ToPrimitive};
 use stardb_storage::space::{Shape, WGS84, coordinates_of, is_plain_point, on_globe};
 use stardb_storage::{MAX_NUMERIC_DIGITS, ShapeType, Type};
 
-use super::{ColumnBuilder, Locale, Value, canonical, datetime, geometry, json, numeric};
+use super::{ColumnBuilder, Decimal, Locale, Value, canonical, datetime, geometry, json, numeric};
 use crate::{Result, bail};
 
 /// Where a conversion happens without being asked for.
@@ -156,15 +157,20 @@ fn fit<'a>(value: Value<'a>, to: &Type) -> Result<Value<'a>> {
 }
 
 impl Value<'_> {
+    /// Whether [`Self::fit`] plainly changes nothing.
+    #[inline]
+    pub fn surely_fits(&self, to: &Type) -> bool {
+        match (self, to) {
+            (Self::Float(value), Type::Float8) => !value.is_nan(),
+            (Self::Int(value), Type::Int4) => i32::try_from(*value).is_ok(),
+            _ => to.is_instant() || matches!(to, Type::Bool | Type::Int8 | Type::Text | Type::Interval),
+        }
+    }
+
     /// Makes a value, such as a function's result, fit a type's range and modifiers, or fails.
     #[inline]
     pub fn fit(self, to: &Type) -> Result<Self> {
-        match (&self, to) {
-            (_, Type::Bool | Type::Int8 | Type::Text | Type::Date | Type::Timestamp | Type::Timestamptz) => Ok(self),
-            (Self::Float(value), Type::Float8) if !value.is_nan() => Ok(self),
-            (Self::Int(value), Type::Int4) if i32::try_from(*value).is_ok() => Ok(self),
-            _ => fit(self, to),
-        }
+        if self.surely_fits(to) { Ok(self) } else { fit(self, to) }
     }
 
     /// Converts between types that [`Coercion::between`] allows.
@@ -269,8 +275,22 @@ pub fn cast_array(array: &ArrayRef, to: &Type, coercion: Coercion, locale: &Loca
         (Type::Geometry(..), Type::Geography(None | Some(ShapeType::POINT))) if are_on_globe(&array) => {
             Ok(arrow::compute::cast(&array, &to.arrow())?)
         }
-        _ => cast_each(&array, &from, to, coercion, locale),
+        _ => cast_numbers(&array, &from, to).map_or_else(|| cast_each(&array, &from, to, coercion, locale), Ok),
     }
+}
+
+/// `None` leaves the values to [`cast_each`], which also reports an error.
+fn cast_numbers(array: &dyn Array, from: &Type, to: &Type) -> Option<ArrayRef> {
+    let nulls = array.nulls().cloned();
+    if *from == Type::Float8 && to.is_integer() {
+        // Below this size, adding and subtracting it rounds a float to a whole one, with ties to even.
+        const LARGE: f64 = (1_u64 << 52) as f64;
+        let whole = |value: &f64| {
+            (value.abs() < LARGE).then(|| Decimal::whole((value.abs() + LARGE - LARGE).copysign(*value) as i64))
+        };
+        return Decimal::column(array.as_primitive::<Float64Type>().values().iter().map(whole), nulls, to);
+    }
+    Decimal::column(to.is_number().then(|| Decimal::of_column(array))??.into_iter().map(Some), nulls, to)
 }
 
 fn cast_each(array: &ArrayRef, from: &Type, to: &Type, coercion: Coercion, locale: &Locale) -> Result<ArrayRef> {
@@ -313,7 +333,7 @@ mod tests {
         let locale = Locale::default();
         for _ in 0..3000 {
             let [from, to] = [(); 2].map(|()| types.choose(&mut random).unwrap());
-            let magnitude = 10_f64.powi(random.random_range(0..19));
+            let magnitude = 10_f64.powi(random.random_range(-9..19));
             let values = (0..4).map(|_| {
                 Value::Float(random.random_range(-magnitude..magnitude)).cast(
                     &Type::Float8,

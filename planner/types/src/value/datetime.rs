@@ -17,7 +17,7 @@ pub const JULIAN_DAY_OF_1970: i64 = 2_440_588;
 /// Dates that stand for `-infinity` and `infinity`. Timestamps use the ends of their range.
 pub const DATE_ENDS: [i64; 2] = [i32::MIN as i64, i32::MAX as i64];
 /// From 4714 BC, as in PostgreSQL, to the year 250,000.
-const RANGE: std::ops::Range<Micros> = -210_866_803_200_000_000..7_827_070_780_800_000_000;
+pub const RANGE: std::ops::Range<Micros> = -210_866_803_200_000_000..7_827_070_780_800_000_000;
 
 pub const MONTHS: [&str; 12] = [
     "January",

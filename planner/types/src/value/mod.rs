@@ -7,8 +7,10 @@ mod array_text;
 mod binary;
 mod builder;
 mod cast;
+mod cells;
 pub mod datetime;
 mod datetime_input;
+mod decimal;
 pub mod geometry;
 mod interval;
 pub mod json;
@@ -30,6 +32,8 @@ use stardb_storage::{Micros, Type, interrupt};
 
 pub use self::builder::ColumnBuilder;
 pub use self::cast::{Coercion, cast_array, common_type, element_type};
+pub use self::cells::Cells;
+pub use self::decimal::Decimal;
 pub use self::interval::{Interval, IntervalFields, unit_name};
 pub use self::text::write_float;
 pub use self::zone::Zone;
@@ -67,6 +71,7 @@ pub enum Value<'a> {
 
 impl<'a> Value<'a> {
     /// The memory that the value takes besides its own size.
+    #[inline]
     pub fn heap_bytes(&self) -> usize {
         match self {
             Self::Text(text) => text.len(),

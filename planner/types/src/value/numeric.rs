@@ -8,6 +8,7 @@ use bigdecimal::num_bigint::BigInt;
 use bigdecimal::{BigDecimal, RoundingMode, Signed, ToPrimitive, Zero};
 use stardb_storage::{FREE_NUMERIC, MAX_NUMERIC_DIGITS, Type};
 
+use super::Decimal;
 use crate::{Code, Error, Result, bail};
 
 /// Longer digit strings and larger exponents are refused before any arithmetic on them.
@@ -64,6 +65,9 @@ pub fn type_for(value: &BigDecimal) -> Option<Type> {
 
 /// A value's digits at a declared precision and scale.
 pub fn to_fixed(value: &BigDecimal, precision: u8, scale: i8) -> Result<i128> {
+    if let Some(digits) = Decimal::of_big(value).and_then(|small| small.to_fixed(precision, scale)) {
+        return Ok(digits);
+    }
     let digits = round(value, scale.into()).into_bigint_and_scale().0.to_i128();
     digits.filter(|digits| digits.unsigned_abs() < 10_u128.pow(precision.into())).ok_or_else(|| {
         Code::NumericValueOutOfRange.error("numeric field overflow").detail(format_args!(
@@ -74,6 +78,9 @@ pub fn to_fixed(value: &BigDecimal, precision: u8, scale: i8) -> Result<i128> {
 }
 
 pub fn to_free(value: &BigDecimal) -> Result<i256> {
+    if let Some(digits) = Decimal::of_big(value).and_then(Decimal::to_free) {
+        return Ok(digits);
+    }
     let scaled = round(value, FREE_NUMERIC.1.into());
     if scaled.digits() > FREE_NUMERIC.0.into() {
         bail!(NumericValueOutOfRange, "value overflows numeric format");
@@ -84,6 +91,9 @@ pub fn to_free(value: &BigDecimal) -> Result<i256> {
 }
 
 pub fn from_free(digits: i256) -> BigDecimal {
+    if let Some(small) = Decimal::of_free(digits) {
+        return small.into();
+    }
     let digits = BigInt::from_signed_bytes_le(&digits.to_le_bytes());
     without_exponent(BigDecimal::new(digits, FREE_NUMERIC.1.into()).normalized())
 }
@@ -98,6 +108,9 @@ pub fn check_kept_whole(value: &BigDecimal) -> Result<()> {
 
 /// The nearest float. Going through text rounds once, where dividing by a power of ten would not.
 pub fn to_float(value: &BigDecimal) -> f64 {
+    if let Some(float) = Decimal::of_big(value).and_then(Decimal::to_float) {
+        return float;
+    }
     let (digits, scale) = value.as_bigint_and_scale();
     fast_float2::parse(format!("{digits}e{}", -scale)).unwrap_or(f64::NAN)
 }
@@ -115,17 +128,20 @@ pub fn to_real(value: f64) -> Result<f32> {
     Ok(real)
 }
 
-/// A quotient with PostgreSQL's choice of scale: at least 16 significant digits, judged in its
-/// base of 10,000, and no fewer places than either operand.
+/// PostgreSQL's scale for a quotient, given each operand's [`leading_group`]: at least 16 significant digits, judged in
+/// its base of 10,000, and no fewer places than either operand.
+#[inline]
+pub(super) fn quotient_scale(dividend: (i64, i64), divisor: (i64, i64), places: i64) -> i64 {
+    let weight = dividend.0 - divisor.0 - i64::from(dividend.1 <= divisor.1);
+    (16 - 4 * weight).max(places).max(0)
+}
+
 pub fn divide(dividend: &BigDecimal, divisor: &BigDecimal) -> Result<BigDecimal> {
     if divisor.is_zero() {
         bail!(DivisionByZero, "division by zero");
     }
-    let (weight, first) = leading_group(dividend);
-    let (other_weight, other_first) = leading_group(divisor);
-    let quotient_weight = weight - other_weight - i64::from(first <= other_first);
     let places = dividend.fractional_digit_count().max(divisor.fractional_digit_count());
-    let scale = (16 - 4 * quotient_weight).max(places).max(0);
+    let scale = quotient_scale(leading_group(dividend), leading_group(divisor), places);
     let (divisor, divisor_scale) = divisor.as_bigint_and_scale();
     let dividend = dividend.with_scale(scale + 1 + divisor_scale).into_bigint_and_scale().0;
     Ok(round(&BigDecimal::new(dividend / divisor.as_ref(), scale + 1), scale))

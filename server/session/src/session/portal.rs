@@ -63,6 +63,11 @@ enum Lifetime {
     Session,
 }
 
+/// A name as the session's maps have it. The C library is very slow to compare empty texts, which point nowhere.
+fn key(name: &str) -> &str {
+    if name.is_empty() { "\0" } else { name }
+}
+
 impl Session {
     pub async fn prepare(
         &mut self,
@@ -71,11 +76,11 @@ impl Session {
         statement: Option<Statement>,
         declared: Vec<Option<Type>>,
     ) -> Result<()> {
-        if !name.is_empty() && self.prepared.contains_key(name) {
+        if !name.is_empty() && self.prepared.contains_key(key(name)) {
             bail!(DuplicatePreparedStatement, "prepared statement \"{name}\" already exists");
         }
         check_room(self.prepared.len(), "prepared statements")?;
-        self.prepared.remove(name);
+        self.prepared.remove(key(name));
 
         let bytes = if name.is_empty() { 0 } else { memory_to_run(sql.as_bytes()) };
         let prepared = Arc::new(Prepared {
@@ -96,19 +101,19 @@ impl Session {
             }
             self.description(&prepared).await?;
         }
-        self.prepared.insert(name.to_owned(), prepared);
+        self.prepared.insert(key(name).to_owned(), prepared);
         Ok(())
     }
 
     fn find_prepared(&self, name: &str) -> Result<Arc<Prepared>> {
-        match self.prepared.get(name) {
+        match self.prepared.get(key(name)) {
             Some(prepared) => Ok(prepared.clone()),
             None => bail!(InvalidSqlStatementName, "prepared statement \"{name}\" does not exist"),
         }
     }
 
     fn find_portal(&mut self, name: &str) -> Result<&mut Portal> {
-        match self.portals.get_mut(name) {
+        match self.portals.get_mut(key(name)) {
             Some(portal) => Ok(portal),
             None => bail!(InvalidCursorName, "cursor \"{name}\" does not exist"),
         }
@@ -135,7 +140,7 @@ impl Session {
                 Box::pin(self.describe_prepared(name)).await?.columns.clone()
             }
             Some(Statement::Session(Command::Fetch { name, discard: false, .. }))
-                if self.portals.contains_key(name) =>
+                if self.portals.contains_key(key(name)) =>
             {
                 Box::pin(self.describe_portal(name)).await?.0
             }
@@ -227,11 +232,11 @@ impl Session {
     }
 
     fn add_portal(&mut self, name: &str, portal: Portal) -> Result<()> {
-        if !name.is_empty() && self.portals.contains_key(name) {
+        if !name.is_empty() && self.portals.contains_key(key(name)) {
             bail!(DuplicateCursor, "cursor \"{name}\" already exists");
         }
         check_room(self.portals.len(), "cursors")?;
-        self.portals.insert(name.to_owned(), portal);
+        self.portals.insert(key(name).to_owned(), portal);
         self.made_portals += 1;
         Ok(())
     }
@@ -290,7 +295,7 @@ impl Session {
             }
             Progress::Finished => bail!(ObjectNotInPrerequisiteState, "portal \"{name}\" cannot be run"),
         };
-        if let (Reply::Rows(cursor), Some(portal)) = (&reply, self.portals.get_mut(name)) {
+        if let (Reply::Rows(cursor), Some(portal)) = (&reply, self.portals.get_mut(key(name))) {
             portal.progress = Progress::Reading(cursor.clone());
             self.reading.push(cursor.clone());
         }
@@ -378,12 +383,12 @@ impl Session {
 
     /// Closes a portal, and says whether there was one.
     pub fn close_portal(&mut self, name: &str) -> bool {
-        self.portals.remove(name).is_some()
+        self.portals.remove(key(name)).is_some()
     }
 
     /// Forgets a prepared statement, and says whether there was one.
     pub fn close_prepared(&mut self, name: &str) -> bool {
-        self.prepared.remove(name).is_some()
+        self.prepared.remove(key(name)).is_some()
     }
 
     /// Closes the cursors that were opened after some number of portals, since they show what has been rolled back.

@@ -60,3 +60,13 @@ fn roman(mut number: u32) -> String {
     }
     text
 }
+
+/// Whether `to_char` gives the same text for all times in a minute.
+pub fn ignores_seconds(template: &str) -> bool {
+    template::pieces(template, template::TIME_PATTERNS, true).into_iter().all(|piece| match piece {
+        template::Piece::Pattern(pattern) => {
+            !["SS", "MS", "US", "FF"].iter().any(|start| pattern.name.starts_with(start))
+        }
+        template::Piece::Literal(..) => true,
+    })
+}

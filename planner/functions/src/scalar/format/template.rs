@@ -35,11 +35,16 @@ fn take<'a>(rest: &mut &'a str, spellings: &[&str]) -> Option<&'a str> {
 
 /// Whether a template starts with a pattern in capitals or in small letters, or with a name that has one capital.
 fn starts_with(template: &str, name: &str) -> bool {
-    template.get(..name.len()).is_some_and(|start| {
-        let lower =
-            if matches!(name, "MONTH" | "MON" | "DAY" | "DY") { &start[start.ceil_char_boundary(1)..] } else { start };
-        start == name || start.eq_ignore_ascii_case(name) && !lower.contains(char::is_uppercase)
-    })
+    let initial = template.bytes().next().map(|initial| initial.to_ascii_uppercase());
+    initial == name.bytes().next()
+        && template.get(..name.len()).is_some_and(|start| {
+            let lower = if matches!(name, "MONTH" | "MON" | "DAY" | "DY") {
+                &start[start.ceil_char_boundary(1)..]
+            } else {
+                start
+            };
+            start == name || start.eq_ignore_ascii_case(name) && !lower.contains(char::is_uppercase)
+        })
 }
 
 /// Only the patterns of a time have prefixes and suffixes.

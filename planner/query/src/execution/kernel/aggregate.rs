@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{Aggregate, Expr};
+use datafusion::logical_expr::{Aggregate, Expr, JoinType};
 use stardb_functions::aggregate::{self, Additive, Distinct, StoredColumn};
 use stardb_functions::function::Call;
 use stardb_functions::scalar::math::SQUARABLE;
@@ -50,14 +50,14 @@ pub fn recognise(aggregate: &Aggregate, context: &PlanContext) -> Option<KernelJ
     input.require(&own)?;
     let keys = aggregate.group_expr.iter().map(flatten).collect::<Option<Vec<_>>>()?;
     let mut zones = None;
-    match (flat.scans.get(1 - side), flat.outer) {
+    match (flat.scans.get(1 - side), flat.one_sided) {
         (None, _) => {}
-        (Some(table), Some(on)) => {
-            input.join(table, Some(on).filter(|_| side == 0)?, true)?;
+        (Some(table), Some((kind, on))) => {
+            others.extend(input.join(table, Some(on).filter(|_| side == 0)?, kind)?);
         }
         (Some(table), None) => {
             zones = joined_zones(table, &others, &keys, &input);
-            others = if zones.is_some() { Vec::new() } else { input.join(table, others, false)? };
+            others = if zones.is_some() { Vec::new() } else { input.join(table, others, JoinType::Inner)? };
         }
     }
     input.require(&others)?;

@@ -30,9 +30,9 @@ pub(super) struct Join {
 
 pub(super) enum Input {
     Attribute(Attribute),
-    /// A column of the joined table, and whether there is a joined row at all.
+    /// A column of the joined table, and whether there is a joined row, or is none.
     Joined(Arc<Join>, ArrayRef),
-    IsJoined(Arc<Join>),
+    IsJoined(Arc<Join>, bool),
     /// The location's x or y, and the call that gives it for any shape.
     Coordinate(usize, Box<Derived>),
     /// The conditions for a test to be true and, if false must be told from NULL, to be false.
@@ -76,7 +76,8 @@ impl Derived {
             }
             Input::Attribute(attribute) => attribute.read(&self.definition, batch.segment, batch.rows)?,
             Input::Joined(join, values) => take(values, &join.rows(batch)?, None)?,
-            Input::IsJoined(join) => Arc::new(arrow::compute::is_not_null(&join.rows(batch)?)?),
+            Input::IsJoined(join, true) => Arc::new(arrow::compute::is_not_null(&join.rows(batch)?)?),
+            Input::IsJoined(join, false) => Arc::new(arrow::compute::is_null(&join.rows(batch)?)?),
             Input::Coordinate(axis, general) => match batch.points()? {
                 Some(mut points) => Arc::new(Float64Array::from(std::mem::take(&mut points[*axis]))),
                 None => general.values(batch)?,
@@ -98,7 +99,7 @@ impl Derived {
 
     /// The values without regard to the filter, each computed once where rows are known to share it.
     fn unfiltered(&self, batch: &RowBatch) -> Result<ArrayRef> {
-        let labels = match (self.labels, self.column()) {
+        let labels = match (&self.labels, self.column()) {
             _ if batch.rows.len() < FEW_ROWS => None,
             (Some(labels), _) => labels.compute(batch)?,
             (_, Some(column)) if self.body.is_some() => {
@@ -167,7 +168,7 @@ impl Expression for Derived {
     }
 
     fn labels(&self, batch: &RowBatch) -> storage::Result<Option<Vec<i64>>> {
-        let labels = match (self.labels, self.join()) {
+        let labels = match (&self.labels, self.join()) {
             _ if self.filter.is_some() => Ok(None),
             (Some(labels), _) => labels.compute(batch),
             (_, Some(join)) => join.rows(batch).map(|rows| {

@@ -16,8 +16,8 @@ use crate::opaque;
 pub(super) struct Flat<'a> {
     pub scans: Vec<&'a TableScan>,
     pub conditions: Vec<Expr>,
-    /// If the second scan is the right side of a left join, the conditions of that join.
-    pub outer: Option<Vec<Expr>>,
+    /// If the second scan is the right side of a left, semi or anti join, that join's kind and conditions.
+    pub one_sided: Option<(JoinType, Vec<Expr>)>,
 }
 
 impl<'a> Flat<'a> {
@@ -52,29 +52,28 @@ impl<'a> Flat<'a> {
                 self.conditions.extend(split_conjunction_owned(condition));
                 Some(columns)
             }
-            LogicalPlan::Join(join) if join.null_equality == NullEquality::NullEqualsNothing => {
-                let is_outer = match join.join_type {
-                    JoinType::Inner => false,
-                    JoinType::Left => true,
+            LogicalPlan::Join(join) if join.null_equality == NullEquality::NullEqualsNothing && !join.null_aware => {
+                let (first, second, kind) = match join.join_type {
+                    JoinType::Inner | JoinType::Left | JoinType::LeftSemi | JoinType::LeftAnti => {
+                        (&join.left, &join.right, join.join_type)
+                    }
+                    JoinType::RightSemi | JoinType::RightAnti => (&join.right, &join.left, join.join_type.swap()),
                     _ => return None,
                 };
-                let left = self.add(&join.left, context)?;
+                let left = self.add(first, context)?;
                 let own = self.conditions.len();
-                let right = self.add(&join.right, context)?;
+                let right = self.add(second, context)?;
                 let are_columns = right.iter().all(|column| column.try_as_col().is_some());
-                let columns = [left, right].concat();
-                for condition in
-                    join.on.iter().map(|(left, right)| left.clone().eq(right.clone())).chain(join.filter.clone())
-                {
-                    self.conditions.extend(split_conjunction_owned(substitute(
-                        &condition,
-                        &join.schema,
-                        &columns,
-                        context,
-                    )?));
+                let mut columns = [left, right].concat();
+                let schema = first.schema().join(second.schema()).ok()?;
+                let equalities = join.on.iter().map(|(left, right)| left.clone().eq(right.clone()));
+                for condition in equalities.chain(join.filter.clone()) {
+                    self.conditions
+                        .extend(split_conjunction_owned(substitute(&condition, &schema, &columns, context)?));
                 }
-                self.outer = is_outer.then(|| self.conditions.split_off(own));
-                (are_columns || !is_outer).then_some(columns)
+                self.one_sided = (kind != JoinType::Inner).then(|| (kind, self.conditions.split_off(own)));
+                columns.truncate(join.schema.fields().len());
+                (are_columns || kind != JoinType::Left).then_some(columns)
             }
             _ => None,
         }

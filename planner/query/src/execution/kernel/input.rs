@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::utils::split_conjunction_owned;
-use datafusion::logical_expr::{BinaryExpr, Expr, Operator, TableScan};
+use datafusion::logical_expr::{BinaryExpr, Expr, JoinType, Operator, TableScan};
 use stardb_functions::function::Call;
 use stardb_storage::{Filter, Type};
 use stardb_types::value::type_of;
@@ -66,7 +66,7 @@ impl<'a> StreamInput<'a> {
     }
 
     /// Joins a table, if one of some conditions equates a key that is unique in it. Gives the conditions that are left.
-    pub fn join(&mut self, scan: &TableScan, conditions: Vec<Expr>, is_outer: bool) -> Option<Vec<Expr>> {
+    pub fn join(&mut self, scan: &TableScan, conditions: Vec<Expr>, kind: JoinType) -> Option<Vec<Expr>> {
         let other = 1 - self.side;
         let (own, mut across): (Vec<_>, Vec<_>) = conditions.into_iter().partition(|expr| is_over(expr, other));
         let sides = |expr: &Expr| match expr {
@@ -79,15 +79,20 @@ impl<'a> StreamInput<'a> {
         let equalities =
             Vec::from_iter(across.iter().enumerate().filter_map(|(position, expr)| Some((position, sides(expr)?))));
         let table = TableSide::read(scan, equalities.first().map(|_| &own)?, MAX_JOINED_ROWS, &self.source.context)?;
+        let is_only_tested = matches!(kind, JoinType::LeftSemi | JoinType::LeftAnti) && across.len() == 1;
         let (position, join) = equalities.into_iter().find_map(|(position, [ours, theirs])| {
-            Some((position, Arc::new(Join { key: self.derived(&ours)?, lookup: KeyLookup::new(&table, &theirs)? })))
+            Some((
+                position,
+                Arc::new(Join { key: self.derived(&ours)?, lookup: KeyLookup::new(&table, &theirs, is_only_tested)? }),
+            ))
         })?;
         across.remove(position);
-        if !is_outer {
-            self.filter.expressions.push(Arc::new(self.of_input(Input::IsJoined(join.clone()), Type::Bool)));
+        if kind != JoinType::Left {
+            let test = Input::IsJoined(join.clone(), kind != JoinType::LeftAnti);
+            self.filter.expressions.push(Arc::new(self.of_input(test, Type::Bool)));
         }
         self.joined = Some((table, join));
-        (!is_outer || across.is_empty()).then_some(across)
+        (matches!(kind, JoinType::Inner | JoinType::LeftSemi) || across.is_empty()).then_some(across)
     }
 
     fn of_input(&self, input: Input, data_type: Type) -> Derived {
@@ -116,7 +121,8 @@ impl<'a> StreamInput<'a> {
             let attribute = self.source.attribute(part)?;
             return Some((Input::Attribute(attribute), type_of(&attribute.data_type(definition)).ok()?));
         };
-        if let (Some(axis), [location]) = (["st_x", "st_y"].iter().position(|name| *name == call.name()), operands) {
+        let axes = [["st_x", "st_xmin", "st_xmax"], ["st_y", "st_ymin", "st_ymax"]];
+        if let (Some(axis), [location]) = (axes.iter().position(|names| names.contains(&call.name())), operands) {
             let is_location = self.source.attribute(location)? == Attribute::Stored(definition.indexed.location?);
             let general = (is_location && !is_general).then(|| self.compile(part, true))??;
             return Some((Input::Coordinate(axis, Box::new(general)), Type::Float8));

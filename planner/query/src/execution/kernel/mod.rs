@@ -27,7 +27,7 @@ use stardb_types::Result;
 pub use self::aggregate::recognise;
 pub use self::job::{KernelJob, KernelOutput};
 pub(crate) use self::selection::Selection;
-use self::window::WindowJob;
+use self::window::{WindowJob, with_first_rows};
 pub(crate) use self::zones::MAX_ZONES;
 use super::expression::numbered;
 use crate::PlanContext;
@@ -95,7 +95,18 @@ pub(super) fn rewrite(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<L
             .project(columns)?
             .build()
     };
-    let rewritten = plan.transform_up_with_subqueries(|mut node| {
+    let limited = plan.transform_down_with_subqueries(|mut node| {
+        if let LogicalPlan::Filter(filter) = &mut node
+            && let Some(input) = with_first_rows(filter, &mut |window, wanted| {
+                scan(window_leaf(WindowJob::of(window, Some(wanted), context)?, context), &window.schema).ok()
+            })
+        {
+            filter.input = input.into();
+            return Ok(Transformed::yes(node));
+        }
+        Ok(Transformed::no(node))
+    });
+    let rewritten = limited?.data.transform_up_with_subqueries(|mut node| {
         match &mut node {
             LogicalPlan::Aggregate(aggregate) if let Some(job) = recognise(aggregate, context) => {
                 node = scan(aggregate_leaf(job), &aggregate.schema)?;
@@ -114,7 +125,7 @@ pub(super) fn rewrite(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<L
             {
                 sort.input = scan(selection_leaf(rows, context), sort.input.schema())?.into();
             }
-            LogicalPlan::Window(window) if let Some(job) = WindowJob::of(window, context) => {
+            LogicalPlan::Window(window) if let Some(job) = WindowJob::of(window, None, context) => {
                 node = scan(window_leaf(job, context), &window.schema)?;
             }
             _ => return Ok(Transformed::no(node)),

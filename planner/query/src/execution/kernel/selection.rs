@@ -166,6 +166,20 @@ impl Selection {
         Some((Self { schema: numbered_fields(&aggregate.schema), ..scanned.choose(choice)? }, true))
     }
 
+    /// Rows of a plan among which are the first `count` of each partition, and with `keeps_ties` their peers.
+    pub fn first_of_partitions(
+        plan: &LogicalPlan,
+        (partition, order): (&[Expr], &[SortExpr]),
+        (count, keeps_ties): (usize, bool),
+        context: &PlanContext,
+    ) -> Option<Self> {
+        let scanned = Scanned::of(plan, context).filter(|_| count <= MAX_FIRST_ROWS)?;
+        let partition = partition.iter().map(|key| scanned.column(key)).collect::<Option<_>>()?;
+        let mut first = scanned.first_rows(partition, order, count)?;
+        first.keeps_ties |= keeps_ties;
+        scanned.choose(Choice::First(first))
+    }
+
     /// The rows of a plan, or any `wanted` of them. Running it gives up if they are many.
     pub fn few(plan: &LogicalPlan, wanted: Option<usize>, context: &PlanContext) -> Option<Self> {
         let scanned = Scanned::of(plan, context)?;
@@ -199,7 +213,8 @@ impl Selection {
         let extent = self.access.remote.is_none().then(|| ScanExtent::of(self.stream(), &self.filter, now));
         let choice = match &self.choice {
             Choice::First(order) if order.partition.is_empty() => format!(", first rows={}", order.count),
-            Choice::First(_) => ", first row of each key".to_owned(),
+            Choice::First(FirstRows { count: 1, .. }) => ", first row of each key".to_owned(),
+            Choice::First(order) => format!(", first rows of each key={}", order.count),
             Choice::Nearest(nearest) => format!(", nearest rows={}", nearest.count),
             Choice::Few(_) | Choice::All => String::new(),
         };

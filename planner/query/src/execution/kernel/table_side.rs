@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array, new_empty_array};
+use arrow::buffer::BooleanBuffer;
 use arrow::compute::{concat, take};
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
@@ -93,22 +94,23 @@ pub(super) struct KeyLookup {
 }
 
 impl KeyLookup {
-    /// `None` if two rows have the same key.
-    pub fn new(table: &TableSide, key: &Expr) -> Option<Self> {
+    /// `None` if two rows have the same key, unless it only matters whether a key is there.
+    pub fn new(table: &TableSide, key: &Expr, is_only_tested: bool) -> Option<Self> {
         let values = table.evaluate(key)?;
         let bytes = 64 * values.len() + 4 * width::columns_bytes(std::slice::from_ref(&values));
         let _memory = table.context.runtime.memory.reserve(bytes).ok()?;
         let mut keys = ValueNumbering::new(&type_of(values.data_type()).ok()?).ok()?;
         keys.number(&values).ok()?;
-        (keys.count() == values.len()).then_some(Self { keys, _memory })
+        (is_only_tested || keys.count() == values.len()).then_some(Self { keys, _memory })
     }
 
     /// The row with each key, or NULL.
     pub fn rows_of(&self, keys: &ArrayRef) -> Result<UInt32Array> {
         let mut rows = self.keys.find(keys)?;
-        let nulls = rows.contains(&UNSEEN).then(|| rows.iter().map(|row| *row != UNSEEN).collect());
+        let nulls =
+            rows.contains(&UNSEEN).then(|| BooleanBuffer::collect_bool(rows.len(), |row| rows[row] != UNSEEN).into());
         if nulls.is_some() {
-            rows.iter_mut().filter(|row| **row == UNSEEN).for_each(|row| *row = 0);
+            rows.iter_mut().for_each(|row| *row = if *row == UNSEEN { 0 } else { *row });
         }
         Ok(UInt32Array::new(rows.into(), nulls))
     }

@@ -1,0 +1,219 @@
+//! Window functions over a stream.
+//!
+//! Rows are dealt to their partitions by number, and only then sorted, each partition by itself.
+
+mod calls;
+mod first_rows;
+mod frame;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, Int64Array, RecordBatch, UInt32Array};
+use arrow::compute::{LexicographicalComparator, SortColumn, SortOptions, cast, sort_to_indices, take_arrays};
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::DFSchemaRef;
+use datafusion::execution::memory_pool::MemoryReservation;
+use datafusion::logical_expr::{Expr, SortExpr, Window};
+use parking_lot::Mutex;
+use stardb_storage::aggregate::ValueNumbering;
+use stardb_storage::rank::{has_ranks, ranks};
+use stardb_types::value::type_of;
+use stardb_types::{Error, Result, batch_of};
+
+use self::calls::WindowCall;
+pub(super) use self::first_rows::with_first_rows;
+use self::frame::{Place, SortedRows};
+use super::selection::Selection;
+use crate::PlanContext;
+use crate::execution::evaluate::Evaluator;
+use crate::execution::expression::numbered_fields;
+use crate::scan::leaf::{Batches, in_batches};
+
+/// A piece of the result has whole partitions, and ends with the one that brings it to this many rows.
+const PIECE_ROWS: usize = 8192;
+
+/// A row's place by the first key of the order, and its position in the input.
+type Entry = (Place, u32);
+
+pub(super) struct WindowJob {
+    pub selection: Selection,
+    input: DFSchemaRef,
+    /// The positions of the keys among the input's columns.
+    partition: Vec<usize>,
+    order: Vec<(usize, SortOptions)>,
+    calls: Vec<WindowCall>,
+    pub schema: SchemaRef,
+    context: Arc<PlanContext>,
+    dealt: Mutex<Option<Result<Arc<DealtRows>>>>,
+}
+
+/// The input, with its rows listed partition by partition.
+struct DealtRows {
+    rows: RecordBatch,
+    entries: Vec<Entry>,
+    /// The partitions of each piece, as ranges of the entries.
+    pieces: Vec<Vec<Range<usize>>>,
+    _memory: MemoryReservation,
+}
+
+/// The place of each value among the distinct ones, and how many those are.
+fn dense_ranks(values: &ArrayRef) -> Result<(Vec<u32>, usize)> {
+    let mut numbering = ValueNumbering::new(&type_of(values.data_type())?)?;
+    let mut numbers = numbering.number(values)?;
+    let sorted = sort_to_indices(&numbering.values()?, Some(SortOptions::default().nulls_last()), None)?;
+    let mut places = vec![0; sorted.len()];
+    sorted.values().iter().zip(0..).for_each(|(number, place)| places[*number as usize] = place);
+    numbers.iter_mut().for_each(|number| *number = places[*number as usize]);
+    Ok((numbers, places.len()))
+}
+
+impl WindowJob {
+    /// `wanted` is the position of a call, and the greatest value of it that a row may have.
+    pub fn of(window: &Window, wanted: Option<(usize, usize)>, context: &Arc<PlanContext>) -> Option<Self> {
+        let input = window.input.schema();
+        let mut keys = None;
+        let mut calls = Vec::new();
+        for call in &window.window_expr {
+            let Expr::WindowFunction(call) = call.clone().unalias() else { return None };
+            let own = (call.params.partition_by.clone(), call.params.order_by.clone());
+            (*keys.get_or_insert_with(|| own.clone()) == own).then_some(())?;
+            calls.push(WindowCall::of(&call, input)?);
+        }
+        let (partition, order) = keys?;
+        let position = |key: &Expr| {
+            input.index_of_column(key.try_as_col()?).ok().filter(|key| !input.field(*key).data_type().is_nested())
+        };
+        let sort_key = |SortExpr { expr, asc, nulls_first }: &SortExpr| {
+            Some((position(expr)?, SortOptions { descending: !asc, nulls_first: *nulls_first }))
+        };
+        // The key of a frame with a distance is an integer, perhaps widened.
+        if let Some(first) = order.first().filter(|_| !calls.iter().any(WindowCall::has_distance)) {
+            has_ranks(&type_of(input.field(position(&first.expr)?).data_type()).ok()?).then_some(())?;
+        }
+        let selection = match wanted {
+            None => Selection::all(&window.input, context)?,
+            Some((call, count)) => {
+                let keeps_ties = calls.iter().map(WindowCall::counts_peers).collect::<Option<Vec<_>>>()?[call];
+                Selection::first_of_partitions(&window.input, (&partition, &order), (count, keeps_ties), context)?
+            }
+        };
+        Some(Self {
+            selection,
+            input: input.clone(),
+            partition: partition.iter().map(position).collect::<Option<_>>()?,
+            order: order.iter().map(sort_key).collect::<Option<_>>()?,
+            calls,
+            schema: numbered_fields(&window.schema),
+            context: context.clone(),
+            dealt: Mutex::default(),
+        })
+    }
+
+    /// The number of each row's partition in the order of their keys, and how many there are.
+    fn partitions(&self, rows: &RecordBatch) -> Result<(Vec<u32>, usize)> {
+        let mut keys = self.partition.iter().map(|position| dense_ranks(rows.column(*position)));
+        let first = keys.next().unwrap_or_else(|| Ok((vec![0; rows.num_rows()], 1)))?;
+        keys.try_fold(first, |(earlier, _), key| {
+            let (own, count) = key?;
+            let pairs =
+                earlier.into_iter().zip(own).map(|(earlier, own)| i64::from(earlier) * count as i64 + i64::from(own));
+            dense_ranks(&(Arc::new(Int64Array::from_iter_values(pairs)) as ArrayRef))
+        })
+    }
+
+    fn deal(&self) -> Result<DealtRows> {
+        let memory = self.context.runtime.memory.reservation("Window");
+        let rows = self.selection.run(&memory)?.ok_or_else(|| Error::internal("a window has no input"))?;
+        memory.try_grow(rows.num_rows() * (3 + self.calls.len()) * size_of::<Entry>())?;
+        let (numbers, count) = self.partitions(&rows)?;
+        let mut next = vec![0; count];
+        numbers.iter().for_each(|number| next[*number as usize] += 1);
+        let mut pieces = vec![Vec::<Range<usize>>::new()];
+        let mut start = 0;
+        for size in &mut next {
+            let partition = start..start + std::mem::replace(size, start);
+            start = partition.end;
+            match pieces.last_mut() {
+                Some(piece) if piece.first().is_none_or(|first| partition.start - first.start < PIECE_ROWS) => {
+                    piece.push(partition)
+                }
+                _ => pieces.push(vec![partition]),
+            }
+        }
+        let (keys, options) = match self.order.first().map(|(position, options)| (rows.column(*position), *options)) {
+            Some((keys, options)) if ranks(&keys.slice(0, 0)).is_some() => (keys.clone(), options),
+            Some((widened, options)) => (cast(widened, &DataType::Int64)?, options),
+            None => (Arc::new(Int64Array::from_value(0, rows.num_rows())) as ArrayRef, SortOptions::default()),
+        };
+        let nulls = keys.nulls();
+        let mut entries = vec![Entry::default(); rows.num_rows()];
+        for (row, (number, rank)) in numbers.into_iter().zip(ranks(&keys).unwrap_or_default().iter()).enumerate() {
+            let place = match nulls.is_some_and(|nulls| nulls.is_null(row)) {
+                true => (if options.nulls_first { -1 } else { 1 }, 0),
+                false => (0, if options.descending { !rank } else { *rank }),
+            };
+            entries[next[number as usize]] = (place, row as u32);
+            next[number as usize] += 1;
+        }
+        Ok(DealtRows { rows, entries, pieces, _memory: memory })
+    }
+
+    /// Sorts a partition's ties by the later keys, and gives its rows places that tell their peers by all keys.
+    fn break_ties(entries: &mut [Entry], later: &LexicographicalComparator) {
+        let compare = |one: &Entry, next: &Entry| later.compare(one.1 as usize, next.1 as usize);
+        let mut place = 0;
+        for ties in entries.chunk_by_mut(|one, next| one.0 == next.0) {
+            ties.sort_by(compare);
+            for peers in ties.chunk_by_mut(|one, next| compare(one, next).is_eq()) {
+                place += 1;
+                peers.iter_mut().for_each(|entry| entry.0 = (0, place));
+            }
+        }
+    }
+
+    /// The sorted rows of some neighbouring partitions, with a column for each call.
+    fn piece(&self, dealt: &DealtRows, partitions: &[Range<usize>]) -> Result<RecordBatch> {
+        self.context.eval.check_cancelled()?;
+        let first = partitions.first().map_or(0, |partition| partition.start);
+        let mut entries = dealt.entries[first..partitions.last().map_or(0, |partition| partition.end)].to_vec();
+        let partitions =
+            Vec::from_iter(partitions.iter().map(|partition| partition.start - first..partition.end - first));
+        partitions.iter().for_each(|partition| entries[partition.clone()].sort_unstable());
+        if let [_, later @ ..] = &self.order[..]
+            && !later.is_empty()
+        {
+            let key = |(position, options): &(usize, SortOptions)| SortColumn {
+                values: dealt.rows.column(*position).clone(),
+                options: Some(*options),
+            };
+            let later = LexicographicalComparator::try_new(&Vec::from_iter(later.iter().map(key)))?;
+            partitions.iter().for_each(|partition| Self::break_ties(&mut entries[partition.clone()], &later));
+        }
+        let (places, order): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
+        let mut columns = take_arrays(dealt.rows.columns(), &UInt32Array::from(order), None)?;
+        let sorted = SortedRows { places: &places, partitions: &partitions };
+        let column = |column: &_| Ok(columns[self.input.index_of_column(column)?].clone());
+        let operands = Evaluator { column: &column, rows: places.len(), context: &self.context };
+        let calls = self.calls.iter().zip(&self.schema.fields()[columns.len()..]);
+        let results = calls.map(|(call, field)| call.compute(&sorted, &operands, field.data_type()));
+        let results = results.collect::<Result<Vec<_>>>()?;
+        columns.extend(results);
+        batch_of(self.schema.clone(), columns, places.len())
+    }
+
+    /// One of several shares of the result. The first share to start reads the input for all.
+    pub fn share(self: Arc<Self>, share: usize, shares: usize) -> Batches {
+        let dealt = stardb_functions::blocking(true, || {
+            self.dealt.lock().get_or_insert_with(|| self.deal().map(Arc::new)).clone()
+        });
+        match dealt {
+            Err(error) => Box::new(std::iter::once(Err(error))),
+            Ok(dealt) => Box::new((share..dealt.pieces.len()).step_by(shares).flat_map(move |piece| {
+                let (job, dealt) = (self.clone(), dealt.clone());
+                let is_long = dealt.pieces[piece].iter().any(|partition| partition.len() > PIECE_ROWS);
+                in_batches(move || stardb_functions::blocking(is_long, || job.piece(&dealt, &dealt.pieces[piece])))
+            })),
+        }
+    }
+}
