@@ -68,7 +68,7 @@ pub fn ranks(array: &dyn Array) -> Option<Cow<'_, [i64]>> {
 
 /// The least and the greatest of some ranks. Of none, the least is the greater.
 #[multiversion(targets = "simd")]
-pub(crate) fn extent(ranks: &[i64]) -> (i64, i64) {
+pub fn extent(ranks: &[i64]) -> (i64, i64) {
     let mut least = i64::MAX;
     let mut greatest = i64::MIN;
     for rank in ranks {

@@ -14,6 +14,11 @@ const SCHEMA: &str = "
     INSERT INTO vehicles SELECT n, 'p' || n, nullif('f' || n % 5, 'f0'), nullif(n % 7, 3) FROM generate_series(-3, 350) n;
     CREATE INDEX ON vehicles (fleet);
     CREATE INDEX ON s (plate, time);
+    CREATE TABLE topics (name text PRIMARY KEY, kind int, low float8, high float8, opens timestamptz);
+    INSERT INTO topics VALUES ('a', 1, -0.0, 10, '2024-03-10 05:30Z'), ('b', 1, 10, 20.25, '2024-03-10 05:40Z'),
+        ('', NULL, 50, 'NaN', '2024-03-10 08:00Z'), ('x', 2, NULL, 0, NULL);
+    CREATE TABLE stops (stop int, place geometry(Point, 4326));
+    INSERT INTO stops SELECT n, CASE WHEN n > 1 THEN ST_Point(2 * sin(n), 2 * cos(n * 1.7), 4326) END FROM generate_series(1, 60) n;
     CREATE TABLE z (zone int, geom geometry);
     INSERT INTO z VALUES (1, 'POLYGON((-1 -1,1 -1,0 2,-1 -1))'), (2, 'POLYGON((0 0,2 0,2 1,0 1,0 0))'), (3, NULL);
     SELECT star.set_clock('2024-03-11 12:00Z')";
@@ -103,7 +108,12 @@ impl Dice {
                     self.pick(&["rain", "^Rainy? .*sun", "(sun|the) é", "(rain)?the", "a_b|50%", "\\mRAIN", "rai+n|x"]);
                 format!("text {} '{pattern}'", self.pick(&["~", "~*", "!~"]))
             }
-            _ => self.pick(&["vehicle <> 0 AND 100 / vehicle > 1", "extract(hour FROM time) = 6", "text = 'rain'"]),
+            _ => self.pick(&[
+                "vehicle = ANY(ARRAY[1, 2 + 5, NULL, 9])",
+                "vehicle <> 0 AND 100 / vehicle > 1",
+                "extract(hour FROM time) = 6",
+                "text = 'rain'",
+            ]),
         }
     }
 
@@ -167,11 +177,11 @@ impl Dice {
             "every(flag)",
             "sum(DISTINCT vehicle)",
             "regr_count(fare, lon)",
-            "array_agg(topic ORDER BY small DESC, id)",
-            "array_agg(id ORDER BY time, -id)",
+            "array_agg(topic ORDER BY small DESC, s.id)",
+            "array_agg(id ORDER BY time, -s.id)",
             "array_agg(DISTINCT price ORDER BY price DESC)",
             "string_agg(DISTINCT topic, '+')",
-            "string_agg(text, '+' ORDER BY topic NULLS FIRST, id)",
+            "string_agg(text, '+' ORDER BY topic NULLS FIRST, s.id)",
             "mode() WITHIN GROUP (ORDER BY topic)",
             "percentile_cont(ARRAY[0.5, 1]) WITHIN GROUP (ORDER BY fare)",
             "count(DISTINCT vehicle)",
@@ -201,7 +211,7 @@ impl Dice {
         let ordered = order.split(' ').next().unwrap().replace("small", "small + 0");
         let partition = self.pick(&["vehicle", "topic", "plate", "flag"]);
         let limit = self.pick(&["1", "1", "10", "100 OFFSET 5", "0"]);
-        match self.number(0..21) {
+        match self.number(0..27) {
             0 => format!("SELECT {functions} FROM s {filter}"),
             1 | 2 => format!("SELECT {key}, {functions} FROM s {filter} GROUP BY 1"),
             3 => format!("SELECT {key}, {other}, {functions} FROM s {filter} GROUP BY 1, 2 HAVING count(*) > 1"),
@@ -252,6 +262,42 @@ impl Dice {
                 self.condition(1),
                 self.pick(&["EXISTS", "NOT EXISTS"]),
                 self.pick(&["v.id = vehicle AND fleet = 'f1'", "seats = vehicle % 9", "v.id = vehicle AND seats > fare", "v.plate = s.plate AND flag"]),
+            ),
+            20..23 => {
+                let on = self.pick(&[
+                    "name = topic",
+                    "fare >= low AND fare < high",
+                    "fare BETWEEN low AND high",
+                    "opens < time AND time <= opens + interval '10 minutes' AND kind = 1",
+                ]);
+                let third = self.pick(&["", "JOIN z ON loc INSIDE geom", "JOIN vehicles v ON v.id = kind + vehicle", "LEFT JOIN vehicles v ON v.id = vehicle"]);
+                let third_key = if third.contains("geom") { "zone" } else if third.is_empty() { "flag" } else { "seats + kind" };
+                format!("SELECT kind, {third_key}, {functions} FROM s {} JOIN topics ON {on} {third} {filter} GROUP BY 1, 2", self.pick(&["", "LEFT"]))
+            }
+            23 => format!(
+                "SELECT {}, {} FROM {} AND {} GROUP BY 1",
+                self.pick(&["n", "n % 2"]),
+                self.pick(&["count(time), sum(fare * 2)", "count(*)", "count(DISTINCT vehicle), max(n)", "max(fare)"]),
+                self.pick(&[
+                    "z zones(n) LEFT JOIN s ON loc INSIDE geom",
+                    "topics t(name, n) LEFT JOIN s ON name = topic",
+                    "generate_series(-20, 120, 20) n LEFT JOIN s ON vehicle >= n AND vehicle < n + 20",
+                ]),
+                self.condition(1)
+            ),
+            24 => {
+                let distance = self.pick(&["place <-> loc", "loc::geography <-> place::geography", "ST_Distance(place::geography, loc::geography)"]);
+                let nearest = format!("FROM stops WHERE stop <> 7 ORDER BY {distance} LIMIT");
+                let rows = "(SELECT id, loc FROM s WHERE id % 200 = 1 AND loc IS NOT NULL) s";
+                match self.number(0..3) {
+                    0 => format!("SELECT id, (SELECT stop + id {nearest} 1) FROM {rows}"),
+                    1 => format!("SELECT id, ARRAY(SELECT stop {nearest} 4) FROM {rows}"),
+                    _ => format!("SELECT id, n.* FROM {rows}, LATERAL (SELECT stop, {distance} {nearest} 2) n"),
+                }
+            }
+            25 => format!(
+                "SELECT id, rank() OVER (PARTITION BY fleet ORDER BY topic DESC, {order}), sum(step) OVER (ORDER BY id) FROM (SELECT s.*, fleet,
+                 vehicle - lag(vehicle) OVER (PARTITION BY flag ORDER BY s.id) step FROM s JOIN vehicles v ON v.id = vehicle {filter}) steps"
             ),
             _ => format!(
                 "SELECT loc <-> ST_Point({0}, 1, 4326) FROM s {filter} ORDER BY loc <-> ST_Point({0}, 1, 4326) LIMIT {limit}",

@@ -273,7 +273,7 @@ async fn the_fast_paths_are_taken() {
         ("SELECT geom, Count() FROM s LEFT JOIN z ON name = text GROUP BY 1", "StreamAggregate"),
         ("SELECT n FROM s WHERE n = 1 ORDER BY time DESC LIMIT 3", "first rows=3"),
         ("SELECT DISTINCT ON (n) n, loc FROM s ORDER BY n, time DESC", "first row of each key"),
-        ("SELECT lag(loc) OVER (PARTITION BY n ORDER BY time) FROM s", "StreamWindow"),
+        ("SELECT lag(loc) OVER (PARTITION BY n ORDER BY time) FROM s", "PartitionedWindow"),
         ("SELECT name, Count() FROM z LEFT JOIN s ON loc INSIDE geom GROUP BY 1", "SpatialJoin"),
         ("SELECT n FROM s, z WHERE ST_Intersects(geom, loc)", "SpatialJoin"),
     ] {

@@ -91,10 +91,14 @@ pub(super) fn write_field(text: &str, force_quote: bool, format: &CopyFormat, ou
                 _ => out.push(character),
             }
         }
-    } else if force_quote || text == format.null || text == "\\." || text.contains([delimiter, quote, '\n', '\r']) {
+    } else if force_quote
+        || text == format.null
+        || text == "\\."
+        || text.bytes().any(|byte| [format.delimiter, format.quote, b'\n', b'\r'].contains(&byte))
+    {
         out.push(quote);
         let mut start = 0;
-        for (position, _) in text.bytes().enumerate().filter(|(_, byte)| [format.quote, format.escape].contains(byte)) {
+        for position in memchr::memchr2_iter(format.quote, format.escape, text.as_bytes()) {
             out.push_str(&text[start..position]);
             out.push(escape);
             start = position;

@@ -210,6 +210,13 @@ impl ValueNumbering {
         Ok(Self { data_type: data_type.arrow(), keys, values: Vec::new(), value_bytes: 0 })
     }
 
+    /// Lets it spend as much on being quick as if it had been asked so often.
+    pub fn expect_lookups(&mut self, count: u64) {
+        if let ValueKeys::Ranks(numbering) = &mut self.keys {
+            numbering.lookups += count;
+        }
+    }
+
     pub fn count(&self) -> usize {
         match &self.keys {
             ValueKeys::Ranks(numbering) => numbering.len(),

@@ -5,6 +5,7 @@ mod circle;
 pub mod crossings;
 pub(crate) mod geodesy;
 mod grid;
+mod point_index;
 mod points;
 mod rect;
 mod region;
@@ -15,6 +16,7 @@ pub use cell::{CellKey, CellRanges, FIRST_BUCKET, cell_bounds, on_globe, onto_gl
 pub(crate) use cell::{KEY_BITS, bucket_key};
 pub use circle::Circle;
 pub use geodesy::{Earth, Geography, SPHERE_RADIUS, sphere_metres, sphere_metres_of_pairs, spheroid_metres};
+pub use point_index::PointIndex;
 pub use points::{coordinates_of, is_plain_point, point_array};
 pub use rect::{Overlap, Rect};
 pub use region::{Predicate, Region};

@@ -150,7 +150,10 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
 }
 
 pub(super) fn document<'a>(args: &'a Args, position: usize) -> Result<Json<'a>> {
-    Json::parse(args[position].text())
+    match args.types[position] {
+        Type::Json | Type::Jsonb => Ok(Json::of_value(args[position].text())),
+        _ => Json::parse(args[position].text()),
+    }
 }
 
 fn to_json(args: &Args, position: usize) -> Result<String> {

@@ -132,6 +132,8 @@ mod tests {
             Vec::from_iter(functions.all().filter(|function| function.has_kernel()).map(|found| found.name));
         names.sort_unstable();
         names.dedup();
+        // Only the binder knows the type of its result.
+        names.retain(|name| *name != "row of");
         let settings = stardb_types::Settings::stored("America/New_York", false).unwrap();
         let context = EvalContext::new(crate::QueryMemory::new(1 << 30), Arc::default(), settings.into(), 0);
         let mut compared = 0;

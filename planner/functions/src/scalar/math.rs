@@ -161,7 +161,15 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         Ok(args[0].numeric().normalized().fractional_digit_count().max(0).into())
     });
     // The final step of `avg`, which is planned as a sum and a count.
-    functions.add("avg of", "float8, int8 -> float8", |args| Ok((args[0].float() / args[1].int() as f64).into()));
+    functions
+        .add("avg of", "float8, int8 -> float8", |args| Ok((args[0].float() / args[1].int() as f64).into()))
+        .kernel(|columns, rows| {
+            let counts = arrow::compute::cast(&columns[1].to_array(rows)?, &arrow::datatypes::DataType::Float64)?;
+            of_floats(|sum, count| if count == 0.0 { f64::NAN } else { sum / count })(
+                &[columns[0].clone(), counts.into()],
+                rows,
+            )
+        });
     functions
         .add("avg of", "numeric, int8 -> numeric", |args| {
             Ok(numeric::divide(args[0].numeric(), &args[1].int().into())?.into())

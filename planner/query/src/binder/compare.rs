@@ -1,6 +1,7 @@
 //! Comparisons of values and of rows, and the forms in which Arrow orders and groups values as PostgreSQL does.
 
 use datafusion::logical_expr::{Expr, Operator, SortExpr, binary_expr, lit};
+use stardb_functions::function::{Call, Dependence};
 use stardb_functions::scalar::order::{CANONICAL, SORT_KEY};
 use stardb_storage::Type;
 use stardb_syntax::{ast, function_name};
@@ -11,6 +12,7 @@ use super::Binder;
 use super::expr::{negated, unnested};
 use super::typed::Typed;
 use crate::execution::nodes;
+use crate::execution::simplify::simplify;
 use crate::opaque;
 
 /// A list of at most this many values is compared with one by one, which indexes and joins can use.
@@ -257,7 +259,7 @@ impl Binder<'_> {
     ) -> Result<Typed> {
         // ALL holds unless its opposite holds for any.
         let operator = comparison(name).and_then(|operator| if is_all { operator.negate() } else { Some(operator) });
-        let right = match (right, operator) {
+        let mut right = match (right, operator) {
             (ast::Expr::Subquery(query), Some(operator)) => {
                 return Ok(negated(self.any_row(left, operator, query)?, is_all));
             }
@@ -268,6 +270,12 @@ impl Binder<'_> {
         // The values of an array that is a parameter make a list, which an index or a hash can use.
         if matches!(right.expr, Expr::Placeholder(_)) {
             self.is_reusable.set(false);
+        }
+        let varies = |part: &Expr| {
+            Call::of(part).map_or(part.as_literal().is_none(), |(call, _)| call.dependence() != Dependence::Nothing)
+        };
+        if Call::of(&right.expr).is_some() && !nodes::any_part(&right.expr, varies) {
+            right.expr = simplify(right.expr)?;
         }
         match (&right.data_type, opaque::constant_of(&right.expr).map(Value::of_scalar).transpose()?) {
             (Some(Type::Array(element)), Some(Value::Array(values))) if operator == Some(Operator::Eq) => {

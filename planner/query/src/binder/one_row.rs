@@ -47,6 +47,17 @@ fn has_columns(formula: &Formula) -> bool {
         || matches!(formula, Formula::Call(_, operands) if operands.iter().any(has_columns))
 }
 
+/// As in PostgreSQL, a constant that fails is an error even without a row.
+fn has_valid_constants(formula: &Formula, context: &PlanContext) -> bool {
+    match formula {
+        Formula::Call(_, operands) if has_columns(formula) => {
+            operands.iter().all(|operand| has_valid_constants(operand, context))
+        }
+        Formula::Call(..) => formula.evaluate(&[], context).is_ok(),
+        _ => true,
+    }
+}
+
 impl Comparison {
     fn holds(&self, row: &[Value<'static>], context: &PlanContext) -> Option<bool> {
         let left = self.0.evaluate(row, context).ok()?;
@@ -147,7 +158,13 @@ impl OneRowPlan {
 
     /// The result for a row, or for none.
     pub fn result(&self, row: Option<&[Value<'static>]>, context: &PlanContext) -> Option<RecordBatch> {
-        let Some(row) = row else { return Some(RecordBatch::new_empty(self.schema.clone())) };
+        let Some(row) = row else {
+            let operands = self.conditions.iter().flat_map(|condition| [&condition.0, &condition.2]);
+            let mut formulas = self.outputs.iter().chain(operands);
+            return formulas
+                .all(|formula| has_valid_constants(formula, context))
+                .then(|| RecordBatch::new_empty(self.schema.clone()));
+        };
         for condition in &self.conditions {
             if !condition.holds(row, context)? {
                 return self.result(None, context);

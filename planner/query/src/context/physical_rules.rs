@@ -12,9 +12,11 @@ use datafusion::physical_expr::window::{PlainAggregateWindowExpr, WindowExpr};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_optimizer::output_requirements::OutputRequirements;
 use datafusion::physical_optimizer::{self as optimizer, PhysicalOptimizerRule};
-use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec, SortMergeJoinExec};
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec, PartitionMode, SortMergeJoinExec};
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
 use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::physical_plan::{
@@ -30,9 +32,10 @@ const HEAP_ROWS: usize = 100;
 /// and ties in ways of their own.
 pub(super) fn rules(spills: bool) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     // Each rule with whether it runs.
-    let rules: [(Arc<dyn PhysicalOptimizerRule + Send + Sync>, bool); 11] = [
+    let rules: [(Arc<dyn PhysicalOptimizerRule + Send + Sync>, bool); 12] = [
         (Arc::new(OutputRequirements::new_add_mode()), true),
         (Arc::new(optimizer::join_selection::JoinSelection::new()), true),
+        (Arc::new(HoldSmallerSides), true),
         (Arc::new(MergeJoins), spills),
         (Arc::new(AddBarriers), true),
         (Arc::new(optimizer::ensure_requirements::EnsureRequirements::new()), true),
@@ -68,6 +71,50 @@ impl PhysicalOptimizerRule for AddBarriers {
 
     fn optimize(&self, plan: Arc<dyn ExecutionPlan>, _: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
         Ok(plan.transform_up(with_barrier)?.data)
+    }
+}
+
+/// DataFusion expects a join to give as many rows as its smaller side has, and so holds a stream that has been joined
+/// with one table in memory to join it with the next. A join by a table's key gives as many as its larger side.
+#[derive(Debug)]
+struct HoldSmallerSides;
+
+/// How many rows a plan gives if its joins are by keys, and whether that rests on any join.
+fn joined_rows(plan: &Arc<dyn ExecutionPlan>) -> Result<(usize, bool)> {
+    let inputs = plan.children().into_iter().map(joined_rows).collect::<Result<Vec<_>>>()?;
+    let has_join = inputs.len() > 1 || inputs.iter().any(|(_, has_join)| *has_join);
+    let most = inputs.into_iter().map(|(rows, _)| rows).max().unwrap_or(0);
+    if has_join && plan.fetch().is_none() && !plan.is::<AggregateExec>() {
+        return Ok((most, true));
+    }
+    let statistics = StatisticsContext::new().compute(plan.as_ref(), &StatisticsArgs::new())?;
+    Ok((statistics.num_rows.get_value().copied().unwrap_or(most), false))
+}
+
+impl PhysicalOptimizerRule for HoldSmallerSides {
+    fn name(&self) -> &str {
+        "hold smaller sides"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+
+    fn optimize(&self, plan: Arc<dyn ExecutionPlan>, config: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
+        let many = config.optimizer.hash_join_single_partition_threshold_rows;
+        let swapped = |node: Arc<dyn ExecutionPlan>| {
+            if let Some(join) =
+                node.downcast_ref::<HashJoinExec>().filter(|join| !join.null_aware && join.join_type().supports_swap())
+                && let (held, true) = joined_rows(join.left())?
+                && let (other, _) = joined_rows(join.right())?
+                && held > many.max(other.saturating_mul(2))
+            {
+                let mode = if other < many { PartitionMode::CollectLeft } else { PartitionMode::Partitioned };
+                return join.swap_inputs(mode).map(Transformed::yes);
+            }
+            Ok(Transformed::no(node))
+        };
+        Ok(plan.transform_up(swapped)?.data)
     }
 }
 

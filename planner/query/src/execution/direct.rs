@@ -1,10 +1,10 @@
 //! Runs a plain query without DataFusion's optimiser and operators, which cost more than such a query itself.
 //!
-//! Its rows come from one job of the [`kernel`], from a table by key, or from nowhere. Above that there may only be
+//! Its rows come from one job of the [`kernel`], from a small table or one by key, or from nowhere. Above that there may only be
 //! conditions, select lists, ORDER BY and LIMIT, and the elements of constant arrays.
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, new_empty_array, new_null_array};
-use arrow::compute::{SortColumn, SortOptions, concat, filter, lexsort_to_indices, take_arrays};
+use arrow::compute::{SortColumn, SortOptions, concat, concat_batches, filter, lexsort_to_indices, take_arrays};
 use datafusion::common::NullHandling;
 use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{Expr, FetchType, JoinType, LogicalPlan, SkipType, Unnest};
@@ -18,13 +18,17 @@ use crate::scan::LeafSource;
 /// Longer arrays are left to the general plan.
 const MAX_ELEMENTS: usize = 1 << 17;
 
+/// So is a table with more rows, or more bytes.
+const FEW_ROWS: usize = 1024;
+const FEW_BYTES: usize = 256 << 10;
+
 /// Some columns, and their number of rows.
 type Columns = (Vec<ArrayRef>, usize);
 
 enum Source {
     Aggregate(KernelJob),
     Selection(Selection),
-    /// At most one row, and what EXPLAIN calls it.
+    /// A few rows, and what EXPLAIN calls them.
     Row(Columns, &'static str),
 }
 
@@ -55,6 +59,17 @@ fn single_row(plan: &LogicalPlan, conditions: &[Expr]) -> Option<Columns> {
         }
         _ => None,
     }
+}
+
+/// The rows of a small table.
+fn few_rows(plan: &LogicalPlan) -> Option<Columns> {
+    let LogicalPlan::TableScan(scan) = plan else { return None };
+    let is_small =
+        |leaf: &&LeafSource| leaf.table().is_some_and(|table| table.rows() <= FEW_ROWS && table.bytes() <= FEW_BYTES);
+    let leaf =
+        LeafSource::of(scan).filter(is_small).filter(|_| scan.projection.is_none() && scan.filters.is_empty())?;
+    let (_, columns, rows) = concat_batches(plan.schema().inner(), &leaf.all_batches()?).ok()?.into_parts();
+    Some((columns, rows))
 }
 
 /// Whether a node gives just the elements of some arrays that need no rows.
@@ -98,6 +113,9 @@ impl<'a> Direct<'a> {
                     row,
                     if matches!(plan, LogicalPlan::TableScan(_)) { "row by key" } else { "one row" },
                 );
+            }
+            if let Some(rows) = few_rows(plan) {
+                break Source::Row(rows, "small table");
             }
             if std::mem::take(&mut may_be_scan)
                 && let Some(rows) = Selection::few(plan, wanted, context)
@@ -168,7 +186,7 @@ impl<'a> Direct<'a> {
         };
         match &self.source {
             Source::Row(row, _) => match self.finish(row.clone(), context) {
-                Err(error) if error.cause != Cause::Cancelled && self.has_elements() => Ok(None),
+                Err(error) if error.cause != Cause::Cancelled && (row.1 > 1 || self.has_elements()) => Ok(None),
                 outcome => outcome.map(Some),
             },
             Source::Aggregate(job) => self.finish(columns(job.run()?), context).map(Some),

@@ -3,6 +3,7 @@
 //!
 //! The input is read once for each such aggregate, and once for all the others. Each row says which of those it is for.
 
+use arrow::datatypes::DataType;
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::expr::AggregateFunctionParams;
@@ -21,10 +22,17 @@ struct Operand {
     branch: Option<u32>,
 }
 
-/// Whether DataFusion would make a set of values for each group, which takes far longer than a grouping.
-pub(super) fn has_set_for_each_group(aggregate: &Aggregate) -> bool {
-    let has_set = |part: &Expr| matches!(part, Expr::AggregateFunction(call) if call.params.distinct && !matches!(call.func.name(), "count" | "min" | "max"));
-    !aggregate.group_expr.is_empty() && aggregate.aggr_expr.iter().any(|call| nodes::any_part(call, has_set))
+/// Whether DataFusion would make a set of values for each group, or a set of records, which takes far longer than a grouping.
+pub(super) fn has_slow_sets(aggregate: &Aggregate) -> bool {
+    let is_record = |operand: &Expr| matches!(operand.get_type(aggregate.input.schema()), Ok(DataType::Struct(_)));
+    let has_set = |part: &Expr| match part {
+        Expr::AggregateFunction(call) if call.params.distinct => {
+            let is_plain = aggregate.group_expr.is_empty() || matches!(call.func.name(), "count" | "min" | "max");
+            !is_plain || call.params.args.iter().any(is_record)
+        }
+        _ => false,
+    };
+    aggregate.aggr_expr.iter().any(|call| nodes::any_part(call, has_set))
 }
 
 pub(super) fn rewrite(plan: LogicalPlan, is_chosen: fn(&Aggregate) -> bool) -> Result<LogicalPlan> {

@@ -1,7 +1,8 @@
 //! From a bound plan to its rows.
 //!
 //! [`optimise`] turns what subqueries it can into joins and runs DataFusion's rules. Then [`kernel`], [`nearest`] and
-//! [`spatial_join`] hand what they can to storage, and [`bounded`] keeps the other operators within the memory limit.
+//! [`spatial_join`] hand what they can to storage, [`window`] and [`ordered_arrays`] spare sorts, and [`bounded`] keeps
+//! the other operators within the memory limit.
 //! A plain query runs [`direct`], without DataFusion.
 
 pub(crate) mod bounded;
@@ -23,6 +24,7 @@ pub mod short_circuit;
 pub mod simplify;
 mod spatial_join;
 pub mod subquery;
+mod window;
 
 use std::sync::{Arc, LazyLock};
 
@@ -90,7 +92,10 @@ async fn compile(plan: LogicalPlan, spills: bool, context: &Arc<PlanContext>) ->
         None if rows < PARALLEL_ROWS => &context.runtime.serial,
         None => &context.runtime.parallel,
     };
-    let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(spatial_join::Planner)]);
+    let planner = DefaultPhysicalPlanner::with_extension_planners(vec![
+        Arc::new(spatial_join::Planner),
+        Arc::new(window::Planner(context.clone())),
+    ]);
     Ok(planner.create_physical_plan(&plan, state).await?)
 }
 
@@ -100,8 +105,8 @@ fn with_own_operators(mut plan: LogicalPlan, spills: bool, context: &Arc<PlanCon
     }
     if context.eval.settings.is_on("star.use_indexes") {
         if !spills {
-            plan = kernel::rewrite(distinct::rewrite(plan, distinct::has_set_for_each_group)?, context)?;
-            plan = ordered_arrays::rewrite(plan)?;
+            plan = kernel::rewrite(distinct::rewrite(plan, distinct::has_slow_sets)?, context)?;
+            plan = window::rewrite(ordered_arrays::rewrite(plan)?, context)?;
         }
         plan = spatial_join::rewrite(nearest::rewrite(plan)?)?;
     }

@@ -1,9 +1,7 @@
 //! json and jsonb, both kept as text: json as it was given, jsonb in PostgreSQL's normal form.
 
 use std::borrow::Cow;
-use std::fmt;
 
-use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 use stardb_storage::space::Shape;
 use stardb_storage::{Type, interrupt};
@@ -25,51 +23,39 @@ pub fn quote(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
-#[derive(serde::Deserialize)]
-struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
-
-/// The members of an object in their order, repeats included.
-struct Members;
-
-impl<'a> Visitor<'a> for Members {
-    type Value = Vec<(Cow<'a, str>, Json<'a>)>;
-
-    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let mut members = Vec::with_capacity(8);
-        while let Some((Name(name), value)) = map.next_entry::<Name, &RawValue>()? {
-            interrupt::tick();
-            members.push((name, Json(value.get())));
+/// The length of the value at the start of some valid JSON. Finding it takes far less than checking it again.
+#[inline]
+fn value_length(text: &[u8]) -> usize {
+    let mut depth = 0_usize;
+    let mut length = 0;
+    while let Some(byte) = text.get(length) {
+        match byte {
+            b'"' => loop {
+                length += 1;
+                match text.get(length) {
+                    Some(b'\\') => length += 1,
+                    Some(b'"') | None => break,
+                    Some(_) => {}
+                }
+            },
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' | b',' | b':' | ..=b' ' if depth == 0 => break,
+            b']' | b'}' => depth -= 1,
+            _ => {}
         }
-        Ok(members)
+        length += 1;
     }
-}
-
-struct Elements;
-
-impl<'a> Visitor<'a> for Elements {
-    type Value = Vec<Json<'a>>;
-
-    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("an array")
-    }
-
-    fn visit_seq<A: SeqAccess<'a>>(self, mut sequence: A) -> Result<Self::Value, A::Error> {
-        let mut elements = Vec::new();
-        while let Some(element) = sequence.next_element::<&RawValue>()? {
-            interrupt::tick();
-            elements.push(Json(element.get()));
-        }
-        Ok(elements)
-    }
+    length.min(text.len())
 }
 
 impl<'a> Json<'a> {
     pub fn parse(text: &'a str) -> Result<Self> {
         Ok(Self(serde_json::from_str::<&RawValue>(text).map_err(invalid)?.get()))
+    }
+
+    /// The text of a json or a jsonb value, which has been checked.
+    pub fn of_value(text: &'a str) -> Self {
+        Self(text.trim_ascii())
     }
 
     pub fn source(self) -> &'a str {
@@ -87,16 +73,47 @@ impl<'a> Json<'a> {
         }
     }
 
+    /// The elements of an array, or each name of an object and then its value.
+    fn parts(self) -> impl Iterator<Item = Self> {
+        let mut rest = self.0.get(1..).unwrap_or_default();
+        std::iter::from_fn(move || {
+            interrupt::tick();
+            rest = &rest[rest.bytes().take_while(|byte| matches!(byte, b',' | b':' | ..=b' ')).count()..];
+            let part;
+            (part, rest) = rest.split_at_checked(value_length(rest.as_bytes()))?;
+            (!part.is_empty()).then_some(Self(part))
+        })
+    }
+
+    /// The members of an object in their order, repeats included.
+    fn pairs(self) -> impl Iterator<Item = Result<(Cow<'a, str>, Self)>> {
+        let mut parts = self.parts();
+        std::iter::from_fn(move || {
+            let (name, value) = parts.next().zip(parts.next())?;
+            Some(name.text().map(|name| (name, value)))
+        })
+    }
+
+    /// The text of a string.
+    #[inline]
+    fn text(self) -> Result<Cow<'a, str>> {
+        match self.0.get(1..self.0.len() - 1) {
+            Some(plain) if !plain.bytes().any(|byte| byte == b'\\') => Ok(plain.into()),
+            _ => serde_json::from_str::<String>(self.0).map(Cow::Owned).map_err(invalid),
+        }
+    }
+
     pub fn members(self) -> Option<Vec<(Cow<'a, str>, Self)>> {
-        serde_json::Deserializer::from_str(self.0).deserialize_map(Members).ok()
+        self.0.starts_with('{').then(|| self.pairs().collect::<Result<_>>().ok())?
     }
 
     pub fn elements(self) -> Option<Vec<Self>> {
-        serde_json::Deserializer::from_str(self.0).deserialize_seq(Elements).ok()
+        self.0.starts_with('[').then(|| self.parts().collect())
     }
 
     pub fn member(self, name: &str) -> Option<Self> {
-        self.members()?.into_iter().rfind(|(found, _)| found == name).map(|(_, value)| value)
+        let pairs = self.0.starts_with('{').then(|| self.pairs())?;
+        pairs.flatten().filter(|(found, _)| found == name).last().map(|(_, value)| value)
     }
 
     /// An element, counted from the end if the index is negative.
@@ -110,12 +127,10 @@ impl<'a> Json<'a> {
     pub fn unquoted(self) -> Result<Option<Cow<'a, str>>> {
         match self.kind() {
             "null" => Ok(None),
-            "string" if !self.0.contains('\\') => Ok(Some(self.0[1..self.0.len() - 1].into())),
-            "string" => {
-                let text: String = serde_json::from_str(self.0).map_err(invalid)?;
-                Value::utf8(text.as_bytes())?;
-                Ok(Some(text.into()))
-            }
+            "string" => match self.text()? {
+                Cow::Owned(text) => Value::utf8(text.as_bytes()).map(drop).map(|()| Some(text.into())),
+                plain => Ok(Some(plain)),
+            },
             _ => Ok(Some(self.0.into())),
         }
     }
@@ -134,8 +149,8 @@ impl<'a> Json<'a> {
         let separator = |position: usize| if position == 0 { "" } else { ", " };
         match self.kind() {
             "object" => {
-                let mut members =
-                    serde_json::Deserializer::from_str(self.0).deserialize_map(Members).map_err(invalid)?;
+                let mut members = Vec::with_capacity(8);
+                self.pairs().try_for_each(|pair| pair.map(|pair| members.push(pair)))?;
                 members.reverse();
                 members.sort_by(|(a, _), (b, _)| (a.len(), a).cmp(&(b.len(), b)));
                 members.dedup_by(|(a, _), (b, _)| a == b);
@@ -152,7 +167,7 @@ impl<'a> Json<'a> {
             }
             "array" => {
                 out.push('[');
-                for (position, element) in self.elements().into_iter().flatten().enumerate() {
+                for (position, element) in self.parts().enumerate() {
                     out.push_str(separator(position));
                     element.write_normalised(depth + 1, out)?;
                 }
@@ -212,5 +227,48 @@ impl Value<'_> {
             }
             _ => quote(&text()),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+    use serde_json::Value as Tree;
+
+    use super::*;
+
+    fn random_tree(random: &mut StdRng, depth: usize) -> Tree {
+        let text = |random: &mut StdRng| {
+            String::from_iter(
+                (0..random.random_range(0..4))
+                    .map(|_| *['"', '\\', ']', '{', ',', ' ', 'é', '\n'].choose(random).unwrap()),
+            )
+        };
+        match random.random_range(0..if depth == 0 { 3 } else { 6 }) {
+            0 => random.random_range(-99..99).into(),
+            1 => [Tree::Null, true.into()].choose(random).unwrap().clone(),
+            2 => text(random).into(),
+            3 => (0..random.random_range(0..4)).map(|_| random_tree(random, depth - 1)).collect(),
+            _ => (0..random.random_range(0..4)).map(|_| (text(random), random_tree(random, depth - 1))).collect(),
+        }
+    }
+
+    fn tree_of(json: Json) -> Tree {
+        match (json.members(), json.elements()) {
+            (Some(members), _) => members.into_iter().map(|(name, value)| (name, tree_of(value))).collect(),
+            (_, Some(elements)) => elements.into_iter().map(tree_of).collect(),
+            _ => serde_json::from_str(json.source()).unwrap(),
+        }
+    }
+
+    #[test]
+    fn a_document_has_the_parts_that_a_parser_finds() {
+        let mut random = StdRng::seed_from_u64(21);
+        for _ in 0..3000 {
+            let tree = random_tree(&mut random, 3);
+            for text in [format!("{tree}"), format!(" {tree:#}\n")] {
+                assert_eq!(tree_of(Json::of_value(&text)), tree, "{text}");
+            }
+        }
     }
 }

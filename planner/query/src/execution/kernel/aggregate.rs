@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{Aggregate, Expr, JoinType};
+use datafusion::logical_expr::{Aggregate, Expr, JoinType, TableScan};
 use stardb_functions::aggregate::{self, Additive, Distinct, StoredColumn};
 use stardb_functions::function::Call;
 use stardb_functions::scalar::math::SQUARABLE;
@@ -15,7 +15,7 @@ use stardb_types::value::datetime::{DAY, HOUR, MINUTE, SECOND, is_finite};
 use stardb_types::value::{Interval, unit_name};
 
 use super::derived::Derived;
-use super::flatten::{Flat, is_over, substitute};
+use super::flatten::{Flat, is_over, scans_of, substitute};
 use super::input::StreamInput;
 use super::job::{KernelFunction, KernelJob, KernelOutput, OutputKey};
 use super::table_side::TableSide;
@@ -50,16 +50,30 @@ pub fn recognise(aggregate: &Aggregate, context: &PlanContext) -> Option<KernelJ
     input.require(&own)?;
     let keys = aggregate.group_expr.iter().map(flatten).collect::<Option<Vec<_>>>()?;
     let mut zones = None;
-    match (flat.scans.get(1 - side), flat.one_sided) {
-        (None, _) => {}
-        (Some(table), Some((kind, on))) => {
-            others.extend(input.join(table, Some(on).filter(|_| side == 0)?, kind)?);
-        }
-        (Some(table), None) => {
-            zones = joined_zones(table, &others, &keys, &input);
-            others = if zones.is_some() { Vec::new() } else { input.join(table, others, JoinType::Inner)? };
-        }
+    let mut tables = Vec::from_iter((0..flat.scans.len()).filter(|table| *table != side));
+    (!flat.one_sided.contains_key(&side)).then_some(())?;
+    while !tables.is_empty() {
+        // A table may be found by a column of another, which is then joined first.
+        let joined = tables.iter().position(|table| {
+            let scan = flat.scans[*table];
+            if let Some((kind, on)) = flat.one_sided.get(table) {
+                return input.join(*table, scan, on, *kind).map(|rest| others.extend(rest)).is_some();
+            }
+            let has_table = |expr: &Expr| scans_of(expr).any(|scan| scan == Some(*table));
+            let (own, mut rest): (Vec<_>, Vec<_>) = others.iter().cloned().partition(has_table);
+            match zones.is_none().then(|| joined_zones(*table, scan, &own, &keys, &input)).flatten() {
+                Some(found) => zones = Some((*table, found)),
+                None => match input.join(*table, scan, &own, JoinType::Inner) {
+                    Some(left) => rest.extend(left),
+                    None => return false,
+                },
+            }
+            others = rest;
+            true
+        });
+        tables.remove(joined?);
     }
+    let (zone_table, zones) = zones.unzip();
     input.require(&others)?;
 
     let mut operands = Operands { input: &input, derived: Vec::new() };
@@ -71,7 +85,7 @@ pub fn recognise(aggregate: &Aggregate, context: &PlanContext) -> Option<KernelJ
     let mut group_keys = Vec::new();
     let mut output_keys = Vec::new();
     for key in &keys {
-        output_keys.push(if zones.is_some() && !is_over(key, side) {
+        output_keys.push(if zone_table.is_some_and(|table| is_of(key, table)) {
             OutputKey::OfZone(zone_keys.next()?)
         } else if matches!(group_keys.push_mut(operands.key(key)?), GroupKey::Time(_)) {
             OutputKey::Label
@@ -99,21 +113,26 @@ pub fn recognise(aggregate: &Aggregate, context: &PlanContext) -> Option<KernelJ
     })
 }
 
-/// The zones of a table, if the one condition between it and the stream is on the location.
+fn is_of(expr: &Expr, table: usize) -> bool {
+    expr.any_column_refs() && is_over(expr, table)
+}
+
+/// The zones of the table at a position among the scans, if its one condition with the others is on the location.
 fn joined_zones(
-    table: &datafusion::logical_expr::TableScan,
+    position: usize,
+    table: &TableScan,
     conditions: &[Expr],
     keys: &[Expr],
     input: &StreamInput,
 ) -> Option<Zones> {
     let StreamInput { source, side, .. } = *input;
-    let (own, across): (Vec<_>, Vec<_>) = conditions.iter().cloned().partition(|expr| is_over(expr, 1 - side));
+    let (own, across): (Vec<_>, Vec<_>) = conditions.iter().cloned().partition(|expr| is_over(expr, position));
     let [condition] = across.as_slice() else { return None };
     let (location, shape, predicate) = space::predicate(condition, |first, _| is_over(first, side))?;
-    let keys = Vec::from_iter(keys.iter().filter(|key| !is_over(key, side)).cloned());
+    let keys = Vec::from_iter(keys.iter().filter(|key| is_of(key, position)).cloned());
     let is_plain = is_over(location, side)
         && source.attribute(location)? == Attribute::Stored(source.stream.definition.indexed.location?)
-        && keys.iter().chain([shape]).all(|expr| is_over(expr, 1 - side));
+        && is_over(shape, position);
     let table = is_plain.then(|| TableSide::read(table, &own, MAX_ZONES, &source.context))??;
     Zones::read(&table, shape, predicate, &keys)
 }

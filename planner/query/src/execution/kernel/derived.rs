@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, UInt32Array, new_null_array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
-use arrow::compute::{nullif, take};
+use arrow::compute::{concat, nullif, take};
 use arrow::datatypes::SchemaRef;
 use stardb_functions::long_work::cancellable;
 use stardb_storage::aggregate::ValueNumbering;
@@ -13,7 +13,7 @@ use stardb_storage::{self as storage, Condition, Expression, RowBatch, StreamDef
 use stardb_types::{Result, batch_of};
 
 use super::labels::Labels;
-use super::table_side::KeyLookup;
+use super::lookup::Lookup;
 use crate::PlanContext;
 use crate::execution::expression::PhysicalExpression;
 use crate::scan::Attribute;
@@ -25,7 +25,7 @@ const FEW_ROWS: usize = 64;
 /// How a stream's row finds the row of a table that it is joined with.
 pub(super) struct Join {
     pub key: Derived,
-    pub lookup: KeyLookup,
+    pub lookup: Lookup,
 }
 
 pub(super) enum Input {
@@ -59,6 +59,18 @@ impl fmt::Debug for Derived {
 
 impl Join {
     fn rows(&self, batch: &RowBatch) -> Result<UInt32Array> {
+        // Repetitive text is looked up once for each distinct value.
+        if let Some(column) = self.key.stored()
+            && let Some(texts) = batch.segment.distinct_texts(column)?.filter(|texts| texts.len() < batch.rows.len())
+            && let Some((codes, _)) = batch.segment.codes_of(column, batch.rows)?
+        {
+            let rows = self.lookup.rows_of(&concat(&[texts, &new_null_array(texts.data_type(), 1)])?)?;
+            let nulls = BooleanBuffer::collect_bool(codes.len(), |row| rows.is_valid(codes[row] as usize));
+            return Ok(UInt32Array::new(
+                codes.iter().map(|code| rows.values()[*code as usize]).collect(),
+                Some(nulls.into()),
+            ));
+        }
         self.lookup.rows_of(&self.key.values(batch)?)
     }
 }
@@ -145,11 +157,16 @@ impl Derived {
         if let [Input::Attribute(Attribute::Stored(position))] = self.inputs[..] { Some(position) } else { None }
     }
 
+    /// The stored column that it is.
+    pub fn stored(&self) -> Option<usize> {
+        self.column().filter(|_| self.body.is_none())
+    }
+
     /// The join, if the value follows from the joined row alone.
     fn join(&self) -> Option<&Join> {
         let joins =
             self.inputs.iter().map(|input| if let Input::Joined(join, _) = input { Some(&**join) } else { None });
-        joins.reduce(Option::and)?
+        joins.reduce(|one, next| one.filter(|one| next.is_some_and(|next| std::ptr::eq(*one, next))))?
     }
 }
 

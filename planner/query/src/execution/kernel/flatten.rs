@@ -1,4 +1,6 @@
-//! Flattens the aliases, projections, filters and one join below a node into scans and conditions.
+//! Flattens the aliases, projections, filters and joins below a node into scans and conditions.
+
+use std::collections::BTreeMap;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema, JoinType, NullEquality, TableReference};
@@ -11,20 +13,22 @@ use crate::PlanContext;
 use crate::execution::nodes;
 use crate::opaque;
 
+const MAX_SCANS: usize = 8;
+
 /// A cross product of scans, filtered by conditions. A column is qualified by the position of its scan.
 #[derive(Default)]
 pub(super) struct Flat<'a> {
     pub scans: Vec<&'a TableScan>,
     pub conditions: Vec<Expr>,
-    /// If the second scan is the right side of a left, semi or anti join, that join's kind and conditions.
-    pub one_sided: Option<(JoinType, Vec<Expr>)>,
+    /// Each scan that is the right side of a left, semi or anti join, with that join's kind and conditions.
+    pub one_sided: BTreeMap<usize, (JoinType, Vec<Expr>)>,
 }
 
 impl<'a> Flat<'a> {
     /// Adds a plan's scans and conditions, and returns the plan's columns as expressions over the scans.
     pub fn add(&mut self, plan: &'a LogicalPlan, context: &PlanContext) -> Option<Vec<Expr>> {
         match plan {
-            LogicalPlan::TableScan(scan) if scan.fetch.is_none() && self.scans.len() < 2 => {
+            LogicalPlan::TableScan(scan) if scan.fetch.is_none() && self.scans.len() < MAX_SCANS => {
                 let side = TableReference::bare(self.scans.len().to_string());
                 let column = |name: &str| Expr::Column(Column::new(Some(side.clone()), name));
                 for filter in &scan.filters {
@@ -61,7 +65,7 @@ impl<'a> Flat<'a> {
                     _ => return None,
                 };
                 let left = self.add(first, context)?;
-                let own = self.conditions.len();
+                let (own, side) = (self.conditions.len(), self.scans.len());
                 let right = self.add(second, context)?;
                 let are_columns = right.iter().all(|column| column.try_as_col().is_some());
                 let mut columns = [left, right].concat();
@@ -71,7 +75,10 @@ impl<'a> Flat<'a> {
                     self.conditions
                         .extend(split_conjunction_owned(substitute(&condition, &schema, &columns, context)?));
                 }
-                self.one_sided = (kind != JoinType::Inner).then(|| (kind, self.conditions.split_off(own)));
+                if kind != JoinType::Inner {
+                    (self.scans.len() == side + 1).then_some(())?;
+                    self.one_sided.insert(side, (kind, self.conditions.split_off(own)));
+                }
                 columns.truncate(join.schema.fields().len());
                 (are_columns || kind != JoinType::Left).then_some(columns)
             }
@@ -102,8 +109,12 @@ fn constant(expr: &Expr, context: &PlanContext) -> Option<Expr> {
     Some(Expr::Literal(value.to_scalar(&call.returns).ok()?, None))
 }
 
+/// The positions of the scans that an expression has columns of.
+pub(super) fn scans_of(expr: &Expr) -> impl Iterator<Item = Option<usize>> {
+    expr.column_refs().into_iter().map(|column| column.relation.as_ref()?.table().parse().ok())
+}
+
 /// Whether every column of an expression is from one scan.
 pub(super) fn is_over(expr: &Expr, scan: usize) -> bool {
-    let side = scan.to_string();
-    expr.column_refs().iter().all(|column| column.relation.as_ref().is_some_and(|name| name.table() == side))
+    scans_of(expr).all(|own| own == Some(scan))
 }

@@ -1,5 +1,6 @@
-//! The rows of one stream, perhaps with a table's row joined to each, as storage is to find and read them.
+//! The rows of one stream, perhaps with a row of each of some tables joined to each, as storage is to find and read them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
@@ -11,9 +12,10 @@ use stardb_types::value::type_of;
 use stardb_types::width;
 
 use super::derived::{Derived, Input, Join};
-use super::flatten::is_over;
+use super::flatten::{is_over, scans_of};
 use super::labels::Labels;
-use super::table_side::{KeyLookup, TableSide};
+use super::lookup::{KeyLookup, Lookup, RangeLookup};
+use super::table_side::TableSide;
 use crate::execution::evaluate::is_portable;
 use crate::execution::expression::{PhysicalExpression, numbered, numbered_schema};
 use crate::execution::simplify::simplify;
@@ -30,13 +32,14 @@ pub(super) struct StreamInput<'a> {
     /// The stream's position among the scans.
     pub side: usize,
     pub filter: Filter,
-    joined: Option<(TableSide<'a>, Arc<Join>)>,
+    /// The tables, by their positions among the scans.
+    joined: BTreeMap<usize, (TableSide<'a>, Arc<Join>)>,
 }
 
 impl<'a> StreamInput<'a> {
     pub fn new(source: &'a StreamSource, side: usize) -> Option<Self> {
         let filter = source.filter(&[]).ok().filter(|_| source.window_is_time_filter())?;
-        Some(Self { source, side, filter, joined: None })
+        Some(Self { source, side, filter, joined: BTreeMap::new() })
     }
 
     /// Narrows the filter by some conditions, and gives those that storage cannot settle without an expression.
@@ -65,34 +68,50 @@ impl<'a> StreamInput<'a> {
         Some(())
     }
 
-    /// Joins a table, if one of some conditions equates a key that is unique in it. Gives the conditions that are left.
-    pub fn join(&mut self, scan: &TableScan, conditions: Vec<Expr>, kind: JoinType) -> Option<Vec<Expr>> {
-        let other = 1 - self.side;
-        let (own, mut across): (Vec<_>, Vec<_>) = conditions.into_iter().partition(|expr| is_over(expr, other));
-        let sides = |expr: &Expr| match expr {
-            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) => [[left, right], [right, left]]
-                .into_iter()
-                .find(|[ours, theirs]| is_over(ours, self.side) && is_over(theirs, other))
-                .map(|sides| sides.map(|side| Expr::clone(side))),
-            _ => None,
+    /// Joins the table at a position among the scans, if some conditions find at most one of its rows for each of the
+    /// stream's: by a key, or by ranges that are apart. Gives the conditions that are left.
+    pub fn join(&mut self, other: usize, scan: &TableScan, conditions: &[Expr], kind: JoinType) -> Option<Vec<Expr>> {
+        use Operator::{Eq, Gt, GtEq, Lt, LtEq};
+        let (own, across): (Vec<_>, Vec<_>) = conditions.iter().cloned().partition(|expr| is_over(expr, other));
+        let is_known = |expr: &Expr| {
+            scans_of(expr).all(|scan| scan.is_some_and(|scan| scan == self.side || self.joined.contains_key(&scan)))
         };
-        let equalities =
-            Vec::from_iter(across.iter().enumerate().filter_map(|(position, expr)| Some((position, sides(expr)?))));
-        let table = TableSide::read(scan, equalities.first().map(|_| &own)?, MAX_JOINED_ROWS, &self.source.context)?;
+        let comparisons = Vec::from_iter(across.iter().filter_map(|expr| {
+            let Expr::BinaryExpr(BinaryExpr { left, op: op @ (Eq | Gt | GtEq | Lt | LtEq), right }) = expr else {
+                return None;
+            };
+            let sides = [(&**left, *op, &**right), (right, op.swap()?, left)];
+            Some((expr, sides.into_iter().find(|(ours, _, theirs)| is_known(ours) && is_over(theirs, other))?))
+        }));
+        let table = TableSide::read(scan, comparisons.first().map(|_| &own)?, MAX_JOINED_ROWS, &self.source.context)?;
         let is_only_tested = matches!(kind, JoinType::LeftSemi | JoinType::LeftAnti) && across.len() == 1;
-        let (position, join) = equalities.into_iter().find_map(|(position, [ours, theirs])| {
-            Some((
-                position,
-                Arc::new(Join { key: self.derived(&ours)?, lookup: KeyLookup::new(&table, &theirs, is_only_tested)? }),
-            ))
+        let (used, key, lookup) = comparisons.iter().find_map(|(expr, (ours, operator, theirs))| match operator {
+            Eq => Some((vec![*expr], *ours, Lookup::Key(KeyLookup::new(&table, theirs, is_only_tested)?))),
+            Gt | GtEq => {
+                let (other, (_, end_operator, end)) = comparisons
+                    .iter()
+                    .find(|(_, (same, operator, _))| same == ours && matches!(operator, Lt | LtEq))?;
+                let ranges = RangeLookup::new(&table, [(theirs, *operator == GtEq), (end, *end_operator == LtEq)])?;
+                Some((vec![*expr, *other], *ours, Lookup::Ranges(ranges)))
+            }
+            _ => None,
         })?;
-        across.remove(position);
-        if kind != JoinType::Left {
-            let test = Input::IsJoined(join.clone(), kind != JoinType::LeftAnti);
-            self.filter.expressions.push(Arc::new(self.of_input(test, Type::Bool)));
+        let rest = Vec::from_iter(across.iter().filter(|expr| !used.contains(expr)).cloned());
+        let join = Arc::new(Join { key: self.derived(key)?, lookup });
+        match kind {
+            JoinType::Left | JoinType::LeftAnti if !rest.is_empty() => return None,
+            JoinType::Left => {}
+            _ => {
+                let is_time = join.key.stored() == Some(self.source.stream.definition.indexed.time);
+                if let (Lookup::Ranges(ranges), true) = (&join.lookup, is_time && kind != JoinType::LeftAnti) {
+                    self.filter.narrow_times(ranges.extent());
+                }
+                let test = Input::IsJoined(join.clone(), kind != JoinType::LeftAnti);
+                self.filter.expressions.push(Arc::new(self.of_input(test, Type::Bool)));
+            }
         }
-        self.joined = Some((table, join));
-        (matches!(kind, JoinType::Inner | JoinType::LeftSemi) || across.is_empty()).then_some(across)
+        self.joined.insert(other, (table, join));
+        Some(rest)
     }
 
     fn of_input(&self, input: Input, data_type: Type) -> Derived {
@@ -111,7 +130,7 @@ impl<'a> StreamInput<'a> {
     fn input_for(&self, part: &Expr, is_general: bool) -> Option<(Input, Type)> {
         let definition = &self.source.stream.definition;
         if !is_over(part, self.side) {
-            let (table, join) = self.joined.as_ref().filter(|_| part.try_as_col().is_some())?;
+            let (table, join) = self.joined.get(&scans_of(part).next().filter(|_| part.try_as_col().is_some())??)?;
             let values = table.evaluate(part)?;
             let data_type = type_of(values.data_type()).ok()?;
             let is_narrow = !width::has_value_of_size(&values.clone().into(), MAX_JOINED_BYTES);

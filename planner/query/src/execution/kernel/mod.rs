@@ -1,18 +1,21 @@
 //! Hands storage the parts of a plan that read one stream.
 //!
 //! The parts compose. A plan's [`input`] is the stream with conditions that the indexes answer, with any others as
-//! [`derived`] expressions, and perhaps joined with a table by key or with its [`zones`]. Over that there can be an
-//! [`aggregate`], a [`selection`] of the first rows, or a [`window`].
+//! [`derived`] expressions, and perhaps joined with tables by a [`lookup`] or by their [`zones`]. Over that there can be
+//! an [`aggregate`], or a [`selection`] of the first rows.
 
 mod aggregate;
 mod derived;
+mod empty_groups;
 mod flatten;
 mod input;
 mod job;
 mod labels;
+mod lookup;
+mod nearest_rows;
 mod selection;
 mod table_side;
-mod window;
+mod window_rows;
 mod zones;
 
 use std::sync::Arc;
@@ -26,8 +29,9 @@ use stardb_types::Result;
 
 pub use self::aggregate::recognise;
 pub use self::job::{KernelJob, KernelOutput};
+pub(super) use self::nearest_rows::NearestRows;
 pub(crate) use self::selection::Selection;
-use self::window::{WindowJob, with_first_rows};
+use self::window_rows::with_first_rows;
 pub(crate) use self::zones::MAX_ZONES;
 use super::expression::numbered;
 use crate::PlanContext;
@@ -70,18 +74,6 @@ fn selection_leaf(selection: Selection, context: &Arc<PlanContext>) -> LeafSourc
     )
 }
 
-fn window_leaf(job: WindowJob, context: &PlanContext) -> LeafSource {
-    let rows = job.selection.max_rows();
-    let shares = if rows < super::PARALLEL_ROWS { 1 } else { context.runtime.parallel.config().target_partitions() };
-    let job = Arc::new(job);
-    let described = job.clone();
-    let label = move || format!("StreamWindow: {}", described.selection.describe());
-    LeafSource::new(label, job.schema.clone(), shares, rows, move |share| {
-        let job = job.clone();
-        Box::new(std::iter::once_with(move || job.share(share, shares)).flatten())
-    })
-}
-
 pub(super) fn rewrite(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
     let mut jobs = 0;
     let mut scan = |leaf: LeafSource, schema: &DFSchema| {
@@ -97,9 +89,8 @@ pub(super) fn rewrite(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<L
     };
     let limited = plan.transform_down_with_subqueries(|mut node| {
         if let LogicalPlan::Filter(filter) = &mut node
-            && let Some(input) = with_first_rows(filter, &mut |window, wanted| {
-                scan(window_leaf(WindowJob::of(window, Some(wanted), context)?, context), &window.schema).ok()
-            })
+            && let Some(input) =
+                with_first_rows(filter, context, &mut |rows, schema| scan(selection_leaf(rows, context), schema).ok())
         {
             filter.input = input.into();
             return Ok(Transformed::yes(node));
@@ -110,6 +101,12 @@ pub(super) fn rewrite(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<L
         match &mut node {
             LogicalPlan::Aggregate(aggregate) if let Some(job) = recognise(aggregate, context) => {
                 node = scan(aggregate_leaf(job), &aggregate.schema)?;
+            }
+            LogicalPlan::Aggregate(aggregate)
+                if let Some((inner, left)) = empty_groups::without_unmatched(aggregate)
+                    && let Some(job) = recognise(&inner, context) =>
+            {
+                node = empty_groups::with_empty_groups(aggregate, left, scan(aggregate_leaf(job), &aggregate.schema)?)?;
             }
             LogicalPlan::Aggregate(aggregate) => match Selection::first_of_each(aggregate, context) {
                 Some((rows, true)) => node = scan(selection_leaf(rows, context), &aggregate.schema)?,
@@ -124,9 +121,6 @@ pub(super) fn rewrite(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<L
                     && !rows.is_tentative() =>
             {
                 sort.input = scan(selection_leaf(rows, context), sort.input.schema())?.into();
-            }
-            LogicalPlan::Window(window) if let Some(job) = WindowJob::of(window, None, context) => {
-                node = scan(window_leaf(job, context), &window.schema)?;
             }
             _ => return Ok(Transformed::no(node)),
         }

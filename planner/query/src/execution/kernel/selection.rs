@@ -41,7 +41,6 @@ enum Choice {
     Nearest(Box<Nearest>),
     /// Any so many of the matching rows, or all of them if they are few.
     Few(usize),
-    All,
 }
 
 pub(crate) struct Selection {
@@ -195,16 +194,8 @@ impl Selection {
         (is_narrowed || rows <= FEW_ROWS).then_some(selection)
     }
 
-    pub fn all(plan: &LogicalPlan, context: &PlanContext) -> Option<Self> {
-        Scanned::of(plan, context)?.choose(Choice::All)
-    }
-
     fn stream(&self) -> &Stream {
         &self.access.stream
-    }
-
-    pub fn max_rows(&self) -> usize {
-        self.stream().segments_for(&self.filter).iter().map(|segment| segment.rows()).sum()
     }
 
     /// What EXPLAIN shows.
@@ -216,7 +207,7 @@ impl Selection {
             Choice::First(FirstRows { count: 1, .. }) => ", first row of each key".to_owned(),
             Choice::First(order) => format!(", first rows of each key={}", order.count),
             Choice::Nearest(nearest) => format!(", nearest rows={}", nearest.count),
-            Choice::Few(_) | Choice::All => String::new(),
+            Choice::Few(_) => String::new(),
         };
         format!("StreamScan: {}{choice}", describe(&self.access, &self.filter, extent.as_ref()))
     }
@@ -293,7 +284,6 @@ impl Selection {
             Choice::First(order) => {
                 Some(self.stream().first_rows(&self.filter, order, &memory_watcher(&self.context, memory))?)
             }
-            Choice::All => self.matching(&self.filter, usize::MAX, usize::MAX)?,
             Choice::Few(wanted) => self.matching(&self.filter, *wanted, FEW_ROWS)?.filter(|selected| {
                 let bytes =
                     |(segment, rows): &(Arc<Segment>, Vec<u32>)| segment.decoded_bytes() / segment.rows() * rows.len();

@@ -3,18 +3,15 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array, new_empty_array};
-use arrow::buffer::BooleanBuffer;
 use arrow::compute::{concat, take};
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
 use datafusion::common::Column;
 use datafusion::logical_expr::{Expr, TableScan};
-use stardb_functions::memory::ReservedMemory;
 use stardb_functions::scalar::space;
-use stardb_storage::aggregate::{UNSEEN, ValueNumbering};
 use stardb_storage::space::{Predicate, Region};
 use stardb_storage::{Table, Type};
-use stardb_types::value::{Value, type_of};
+use stardb_types::value::Value;
 use stardb_types::{Result, width};
 
 use crate::PlanContext;
@@ -27,7 +24,7 @@ pub(super) struct TableSide<'a> {
     table: Option<Arc<Table>>,
     /// The positions of the rows that meet the table's own conditions, unless all do.
     kept: Option<UInt32Array>,
-    context: &'a PlanContext,
+    pub context: &'a PlanContext,
 }
 
 impl<'a> TableSide<'a> {
@@ -83,35 +80,5 @@ impl<'a> TableSide<'a> {
     pub fn evaluate(&self, expr: &Expr) -> Option<ArrayRef> {
         let evaluator = Evaluator { column: &|column| self.column(column), rows: self.rows(), context: self.context };
         is_portable(expr).then(|| evaluator.array(expr).ok())?
-    }
-}
-
-/// Finds the one row of a table that has a key.
-pub(super) struct KeyLookup {
-    /// A key's number is its row.
-    keys: ValueNumbering,
-    _memory: ReservedMemory,
-}
-
-impl KeyLookup {
-    /// `None` if two rows have the same key, unless it only matters whether a key is there.
-    pub fn new(table: &TableSide, key: &Expr, is_only_tested: bool) -> Option<Self> {
-        let values = table.evaluate(key)?;
-        let bytes = 64 * values.len() + 4 * width::columns_bytes(std::slice::from_ref(&values));
-        let _memory = table.context.runtime.memory.reserve(bytes).ok()?;
-        let mut keys = ValueNumbering::new(&type_of(values.data_type()).ok()?).ok()?;
-        keys.number(&values).ok()?;
-        (is_only_tested || keys.count() == values.len()).then_some(Self { keys, _memory })
-    }
-
-    /// The row with each key, or NULL.
-    pub fn rows_of(&self, keys: &ArrayRef) -> Result<UInt32Array> {
-        let mut rows = self.keys.find(keys)?;
-        let nulls =
-            rows.contains(&UNSEEN).then(|| BooleanBuffer::collect_bool(rows.len(), |row| rows[row] != UNSEEN).into());
-        if nulls.is_some() {
-            rows.iter_mut().for_each(|row| *row = if *row == UNSEEN { 0 } else { *row });
-        }
-        Ok(UInt32Array::new(rows.into(), nulls))
     }
 }

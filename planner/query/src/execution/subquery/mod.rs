@@ -9,9 +9,10 @@ mod members;
 use std::collections::HashMap;
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use arrow::array::{ArrayRef, BooleanArray, RecordBatch, StructArray};
+use arrow::array::{ArrayRef, BooleanArray, ListArray, RecordBatch, StructArray};
+use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
 use datafusion::common::utils::SingleRowListArrayBuilder;
@@ -27,6 +28,7 @@ use stardb_types::value::Value;
 use stardb_types::{Cause, Result, bail, width};
 
 use self::members::Members;
+use super::kernel::NearestRows;
 use super::nodes;
 use crate::PlanContext;
 use crate::opaque;
@@ -58,6 +60,7 @@ pub struct Subquery {
     signature: Signature,
     remembered: Mutex<HashMap<Vec<ScalarValue>, Result<Outcome>>>,
     memory: MemoryReservation,
+    nearest: OnceLock<Option<NearestRows>>,
     context: Arc<PlanContext>,
 }
 
@@ -96,6 +99,7 @@ impl Subquery {
             // Volatile keeps the optimiser from running it to fold a constant.
             signature: Signature::user_defined(Volatility::Volatile),
             remembered: Mutex::default(),
+            nearest: OnceLock::new(),
             memory: context.runtime.memory.reservation("Subquery"),
             context: context.clone(),
         };
@@ -203,11 +207,38 @@ impl Subquery {
         })
     }
 
+    /// The results for many rows at once, if the subquery asks for the nearest points of a table.
+    fn nearest_for_each(&self, outer: &[ColumnarValue], rows: usize) -> Option<ArrayRef> {
+        const FEW_ROWS: usize = 8;
+        let has_many = rows >= FEW_ROWS && outer.iter().all(|values| matches!(values, ColumnarValue::Array(_)));
+        (has_many && !self.is_volatile && self.context.eval.settings.is_on("star.use_indexes")).then_some(())?;
+        stardb_functions::blocking(true, || {
+            let nearest =
+                self.nearest.get_or_init(|| NearestRows::of(&self.plan, &self.columns, &self.context)).as_ref()?;
+            let mut columns = nearest.run(&ColumnarValue::values_to_arrays(outer).ok()?, &self.context)?;
+            let (element, values) = match (self.form, self.returns.arrow()) {
+                (Form::Scalar, _) if nearest.count == 1 => return columns.pop(),
+                (Form::Array, DataType::List(element)) => (element, columns.pop()?),
+                (Form::Rows, DataType::List(ref element)) if let DataType::Struct(fields) = element.data_type() => {
+                    (element.clone(), Arc::new(StructArray::try_new(fields.clone(), columns, None).ok()?) as ArrayRef)
+                }
+                _ => return None,
+            };
+            Some(Arc::new(
+                ListArray::try_new(element, OffsetBuffer::from_repeated_length(nearest.count, rows), values, None)
+                    .ok()?,
+            ))
+        })
+    }
+
     fn evaluate_rows(&self, arguments: &[ColumnarValue], rows: usize) -> Result<ColumnarValue> {
         let (operands, outer) = arguments.split_at(arguments.len() - self.columns.len());
         let constant = outer.is_empty().then(|| self.evaluate_blocking(Vec::new())).transpose()?;
         if let Some(Outcome::Value(value)) = constant {
             return Ok(value.into());
+        }
+        if let Some(results) = self.nearest_for_each(outer, rows) {
+            return Ok(results.into());
         }
         let operands = operands.iter().map(|operand| operand.to_array(rows)).collect::<Result<Vec<_>, _>>()?;
         let memory = self.context.runtime.memory.reservation("Subquery");

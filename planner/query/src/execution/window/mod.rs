@@ -1,9 +1,9 @@
-//! Window functions over a stream.
+//! The usual window functions, without a sort of all rows.
 //!
 //! Rows are dealt to their partitions by number, and only then sorted, each partition by itself.
 
 mod calls;
-mod first_rows;
+mod exec;
 mod frame;
 
 use std::ops::Range;
@@ -15,19 +15,16 @@ use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::DFSchemaRef;
 use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::logical_expr::{Expr, SortExpr, Window};
-use parking_lot::Mutex;
 use stardb_storage::aggregate::ValueNumbering;
-use stardb_storage::rank::{has_ranks, ranks};
+use stardb_storage::rank::ranks;
 use stardb_types::value::type_of;
-use stardb_types::{Error, Result, batch_of};
+use stardb_types::{Result, batch_of};
 
 use self::calls::WindowCall;
-pub(super) use self::first_rows::with_first_rows;
+pub(super) use self::exec::{Planner, rewrite};
 use self::frame::{Place, SortedRows};
-use super::selection::Selection;
 use crate::PlanContext;
 use crate::execution::evaluate::Evaluator;
-use crate::execution::expression::numbered_fields;
 use crate::scan::leaf::{Batches, in_batches};
 
 /// A piece of the result has whole partitions, and ends with the one that brings it to this many rows.
@@ -36,16 +33,14 @@ const PIECE_ROWS: usize = 8192;
 /// A row's place by the first key of the order, and its position in the input.
 type Entry = (Place, u32);
 
-pub(super) struct WindowJob {
-    pub selection: Selection,
+struct WindowJob {
     input: DFSchemaRef,
     /// The positions of the keys among the input's columns.
     partition: Vec<usize>,
     order: Vec<(usize, SortOptions)>,
     calls: Vec<WindowCall>,
-    pub schema: SchemaRef,
+    schema: SchemaRef,
     context: Arc<PlanContext>,
-    dealt: Mutex<Option<Result<Arc<DealtRows>>>>,
 }
 
 /// The input, with its rows listed partition by partition.
@@ -69,8 +64,7 @@ fn dense_ranks(values: &ArrayRef) -> Result<(Vec<u32>, usize)> {
 }
 
 impl WindowJob {
-    /// `wanted` is the position of a call, and the greatest value of it that a row may have.
-    pub fn of(window: &Window, wanted: Option<(usize, usize)>, context: &Arc<PlanContext>) -> Option<Self> {
+    fn of(window: &Window, context: &Arc<PlanContext>) -> Option<Self> {
         let input = window.input.schema();
         let mut keys = None;
         let mut calls = Vec::new();
@@ -80,33 +74,24 @@ impl WindowJob {
             (*keys.get_or_insert_with(|| own.clone()) == own).then_some(())?;
             calls.push(WindowCall::of(&call, input)?);
         }
-        let (partition, order) = keys?;
+        // DataFusion numbers rows that have no key without holding them.
+        let (partition, order) = keys.filter(|(partition, order)| !(partition.is_empty() && order.is_empty()))?;
         let position = |key: &Expr| {
-            input.index_of_column(key.try_as_col()?).ok().filter(|key| !input.field(*key).data_type().is_nested())
+            let position = input.index_of_column(key.try_as_col()?).ok()?;
+            let data_type = input.field(position).data_type();
+            (!data_type.is_nested() && type_of(data_type).is_ok_and(|own| own.arrow() == *data_type))
+                .then_some(position)
         };
         let sort_key = |SortExpr { expr, asc, nulls_first }: &SortExpr| {
             Some((position(expr)?, SortOptions { descending: !asc, nulls_first: *nulls_first }))
         };
-        // The key of a frame with a distance is an integer, perhaps widened.
-        if let Some(first) = order.first().filter(|_| !calls.iter().any(WindowCall::has_distance)) {
-            has_ranks(&type_of(input.field(position(&first.expr)?).data_type()).ok()?).then_some(())?;
-        }
-        let selection = match wanted {
-            None => Selection::all(&window.input, context)?,
-            Some((call, count)) => {
-                let keeps_ties = calls.iter().map(WindowCall::counts_peers).collect::<Option<Vec<_>>>()?[call];
-                Selection::first_of_partitions(&window.input, (&partition, &order), (count, keeps_ties), context)?
-            }
-        };
         Some(Self {
-            selection,
             input: input.clone(),
             partition: partition.iter().map(position).collect::<Option<_>>()?,
             order: order.iter().map(sort_key).collect::<Option<_>>()?,
             calls,
-            schema: numbered_fields(&window.schema),
+            schema: window.schema.inner().clone(),
             context: context.clone(),
-            dealt: Mutex::default(),
         })
     }
 
@@ -122,9 +107,7 @@ impl WindowJob {
         })
     }
 
-    fn deal(&self) -> Result<DealtRows> {
-        let memory = self.context.runtime.memory.reservation("Window");
-        let rows = self.selection.run(&memory)?.ok_or_else(|| Error::internal("a window has no input"))?;
+    fn deal(&self, rows: RecordBatch, memory: MemoryReservation) -> Result<DealtRows> {
         memory.try_grow(rows.num_rows() * (3 + self.calls.len()) * size_of::<Entry>())?;
         let (numbers, count) = self.partitions(&rows)?;
         let mut next = vec![0; count];
@@ -143,7 +126,14 @@ impl WindowJob {
         }
         let (keys, options) = match self.order.first().map(|(position, options)| (rows.column(*position), *options)) {
             Some((keys, options)) if ranks(&keys.slice(0, 0)).is_some() => (keys.clone(), options),
-            Some((widened, options)) => (cast(widened, &DataType::Int64)?, options),
+            // The key of a frame with a distance is an integer that has been widened.
+            Some((keys, options)) if self.calls.iter().any(WindowCall::has_distance) => {
+                (cast(keys, &DataType::Int64)?, options)
+            }
+            Some((keys, options)) => {
+                let places = dense_ranks(keys)?.0.into_iter().map(i64::from).collect();
+                (Arc::new(Int64Array::new(places, keys.nulls().cloned())) as ArrayRef, options)
+            }
             None => (Arc::new(Int64Array::from_value(0, rows.num_rows())) as ArrayRef, SortOptions::default()),
         };
         let nulls = keys.nulls();
@@ -202,18 +192,12 @@ impl WindowJob {
         batch_of(self.schema.clone(), columns, places.len())
     }
 
-    /// One of several shares of the result. The first share to start reads the input for all.
-    pub fn share(self: Arc<Self>, share: usize, shares: usize) -> Batches {
-        let dealt = stardb_functions::blocking(true, || {
-            self.dealt.lock().get_or_insert_with(|| self.deal().map(Arc::new)).clone()
-        });
-        match dealt {
-            Err(error) => Box::new(std::iter::once(Err(error))),
-            Ok(dealt) => Box::new((share..dealt.pieces.len()).step_by(shares).flat_map(move |piece| {
-                let (job, dealt) = (self.clone(), dealt.clone());
-                let is_long = dealt.pieces[piece].iter().any(|partition| partition.len() > PIECE_ROWS);
-                in_batches(move || stardb_functions::blocking(is_long, || job.piece(&dealt, &dealt.pieces[piece])))
-            })),
-        }
+    /// One of several shares of the result.
+    fn share(self: Arc<Self>, dealt: Arc<DealtRows>, share: usize, shares: usize) -> Batches {
+        Box::new((share..dealt.pieces.len()).step_by(shares).flat_map(move |piece| {
+            let (job, dealt) = (self.clone(), dealt.clone());
+            let is_long = dealt.pieces[piece].iter().any(|partition| partition.len() > PIECE_ROWS);
+            in_batches(move || stardb_functions::blocking(is_long, || job.piece(&dealt, &dealt.pieces[piece])))
+        }))
     }
 }

@@ -1,4 +1,4 @@
-//! The window functions that the kernel computes, over sorted rows.
+//! The window functions that are computed here, over sorted rows.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -80,15 +80,6 @@ impl WindowCall {
 
     pub fn has_distance(&self) -> bool {
         matches!(self, Self::Framed(.., frame) if frame.has_distance)
-    }
-
-    /// For a call that counts the rows before each, whether it gives peers one number.
-    pub fn counts_peers(&self) -> Option<bool> {
-        match self {
-            Self::RowNumber => Some(false),
-            Self::Rank { is_dense: false } => Some(true),
-            _ => None,
-        }
     }
 
     pub fn compute(&self, rows: &SortedRows, operands: &Evaluator, returns: &DataType) -> Result<ArrayRef> {
