@@ -154,6 +154,8 @@ impl Dice {
             "floor(extract(epoch FROM time) / 70)",
             "round(lon::numeric * price / 7, 1)",
             "(fare / 4)::int",
+            "round(lat::numeric, 2)",
+            "round(fare::numeric, 1)",
             "ST_SnapToGrid(loc, 0.5)",
             "ST_X(ST_SnapToGrid(loc, 0.3, 0.25))",
             "h3_latlng_to_cell(loc, 4)",
@@ -210,7 +212,7 @@ impl Dice {
         let functions = format!("{}, {}", self.function(), self.function());
         let ordered = order.split(' ').next().unwrap().replace("small", "small + 0");
         let partition = self.pick(&["vehicle", "topic", "plate", "flag"]);
-        let limit = self.pick(&["1", "1", "10", "100 OFFSET 5", "0"]);
+        let limit = self.pick(&["1", "1", "10", "100 OFFSET 5", "0", "5 OFFSET 10100"]);
         match self.number(0..27) {
             0 => format!("SELECT {functions} FROM s {filter}"),
             1 | 2 => format!("SELECT {key}, {functions} FROM s {filter} GROUP BY 1"),

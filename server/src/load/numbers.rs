@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use crate::load_formats::DecimalMark;
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub(super) struct Number<'a> {
     /// As SQL spells it.
     pub text: Cow<'a, str>,
@@ -21,6 +21,7 @@ fn all_digits(text: &str) -> bool {
 
 impl<'a> Number<'a> {
     /// Most numbers are spelt as in SQL already, and most text is plainly none.
+    #[inline(always)]
     pub fn read(written: &'a str, mark: DecimalMark) -> Option<Self> {
         let unsigned = written.strip_prefix('-').unwrap_or(written);
         let whole = unsigned.bytes().take_while(u8::is_ascii_digit).count();

@@ -1,5 +1,6 @@
 //! The first reading of a file: what the cells of each column could be.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use anyhow::Result;
@@ -171,7 +172,13 @@ impl Column {
         self.booleans += u64::from(text.eq_ignore_ascii_case("true") || text.eq_ignore_ascii_case("false"));
         self.nested += u64::from(matches!(cell, Cell::Json(_)) && text.starts_with(['{', '[']));
         let marks = if matches!(cell, Cell::Json(_)) { [DecimalMark::Point; 2] } else { DecimalMark::ALL };
-        let numbers = marks.map(|mark| Number::read(text, mark));
+        let numbers = match Number::read(text, marks[0]) {
+            // Digits alone are the same number under either mark.
+            Some(number) if number.is_integer && matches!(number.text, Cow::Borrowed(_)) => {
+                [Some(number.clone()), Some(number)]
+            }
+            first => [first, Number::read(text, marks[1])],
+        };
         self.numbers
             .iter_mut()
             .zip(&numbers)

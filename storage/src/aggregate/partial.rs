@@ -215,6 +215,41 @@ impl Covariance {
     }
 }
 
+/// Sums of the distances from a first pair, which take no division. They lose few digits, since that pair is typical.
+#[derive(Clone, Copy, Default)]
+pub(super) struct ShiftedSums {
+    count: u64,
+    first: [f64; 2],
+    sums: [f64; 2],
+    squares: [f64; 2],
+    products: f64,
+}
+
+impl ShiftedSums {
+    #[inline]
+    pub fn add(&mut self, pair: [f64; 2]) {
+        if self.count == 0 {
+            self.first = pair;
+        }
+        let gaps = [pair[0] - self.first[0], pair[1] - self.first[1]];
+        self.count += 1;
+        self.sums = [self.sums[0] + gaps[0], self.sums[1] + gaps[1]];
+        self.squares = [self.squares[0] + gaps[0] * gaps[0], self.squares[1] + gaps[1] * gaps[1]];
+        self.products += gaps[0] * gaps[1];
+    }
+
+    /// `None` if a value is not finite.
+    pub fn covariance(&self) -> Option<Covariance> {
+        let shifts = self.sums.map(|sum| sum / self.count.max(1) as f64);
+        self.sums.iter().all(|sum| sum.is_finite()).then(|| Covariance {
+            count: self.count,
+            means: [0, 1].map(|axis| self.first[axis] + shifts[axis]),
+            squares: [0, 1].map(|axis| self.squares[axis] - self.sums[axis] * shifts[axis]),
+            products: self.products - self.sums[0] * shifts[1],
+        })
+    }
+}
+
 impl Mergeable for Covariance {
     #[inline]
     fn merge(&mut self, other: &Self) {

@@ -13,7 +13,7 @@ use arrow::datatypes::{
 use multiversion::multiversion;
 use serde::{Deserialize, Serialize};
 
-use super::partial::{Covariance, ExactSpread, Extreme, FloatSpread, Mergeable, Sum};
+use super::partial::{Covariance, ExactSpread, Extreme, FloatSpread, Mergeable, ShiftedSums, Sum};
 use super::sketch::{self, Histogram, Registers, Sketch};
 use super::{AllValues, Columns, DistinctValues, Ids, Measure, PartialState};
 use crate::rank::{rank_of_float, ranks};
@@ -175,8 +175,7 @@ impl StateColumn {
                 let [first, second] = [0, 1].map(|field| array.as_struct().column(field).as_primitive::<Float64Type>());
                 let nulls = NullBuffer::union(NullBuffer::union(first.nulls(), second.nulls()).as_ref(), folder.nulls);
                 let pairs = Vec::from_iter(first.values().iter().zip(second.values()).map(|(a, b)| [*a, *b]));
-                let folder = ColumnFolder { nulls: nulls.as_ref(), ..folder };
-                folder.fold(states, &pairs, |state, pair| state.merge(&Covariance::of(pair)));
+                ColumnFolder { nulls: nulls.as_ref(), ..folder }.covariances(states, &pairs);
             }
             (Self::FloatSum(states), DataType::Float64)
                 if let (Ids::Same { id, rows }, None) = (groups, folder.nulls) =>
@@ -355,6 +354,18 @@ impl ColumnFolder<'_> {
             (Ids::Each(groups), Some(nulls)) => {
                 nulls.valid_indices().for_each(|row| step(&mut states[groups[row] as usize], values[row]));
             }
+        }
+    }
+
+    fn covariances(&self, states: &mut [Covariance], pairs: &[[f64; 2]]) {
+        let of_batch = (16 * states.len() <= pairs.len()).then(|| {
+            let mut sums = vec![ShiftedSums::default(); states.len()];
+            self.fold(&mut sums, pairs, ShiftedSums::add);
+            sums.iter().map(ShiftedSums::covariance).collect::<Option<Vec<_>>>()
+        });
+        match of_batch.flatten() {
+            Some(more) => states.iter_mut().zip(&more).for_each(|(state, more)| state.merge(more)),
+            None => self.fold(states, pairs, |state, pair| state.merge(&Covariance::of(pair))),
         }
     }
 

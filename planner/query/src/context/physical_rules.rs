@@ -14,7 +14,7 @@ use datafusion::physical_optimizer::output_requirements::OutputRequirements;
 use datafusion::physical_optimizer::{self as optimizer, PhysicalOptimizerRule};
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec, PartitionMode, SortMergeJoinExec};
-use datafusion::physical_plan::limit::GlobalLimitExec;
+use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
 use datafusion::physical_plan::union::UnionExec;
@@ -26,6 +26,8 @@ use datafusion::physical_plan::{
 
 /// A query that spills keeps at most this many of the first rows of a sort in a heap.
 const HEAP_ROWS: usize = 100;
+/// A row that is kept in a heap costs as much as sorting about so many.
+const HEAP_COST: usize = 30;
 
 /// Of those left out, ProjectionPushdown would compute a select list for rows that WHERE excludes, and
 /// AggregateStatistics would count one value in `k = 7` where no row has it. The others serve files, or order NULL, NaN
@@ -42,7 +44,7 @@ pub(super) fn rules(spills: bool) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + 
         (Arc::new(optimizer::combine_partial_final_agg::CombinePartialFinalAggregate::new()), true),
         (Arc::new(optimizer::update_aggr_exprs::OptimizeAggregateOrder::new()), true),
         (Arc::new(OutputRequirements::new_remove_mode()), true),
-        (Arc::new(WholeSorts), spills),
+        (Arc::new(WholeSorts { spills }), true),
         (Arc::new(optimizer::ensure_coop::EnsureCooperative::new()), true),
         (Arc::new(optimizer::sanity_checker::SanityCheckPlan::new()), true),
     ];
@@ -155,9 +157,11 @@ impl PhysicalOptimizerRule for MergeJoins {
     }
 }
 
-/// Sorts all rows, which can use temporary files, in place of keeping many of the first in a heap, which cannot.
+/// Sorts all rows, in place of keeping many of the first in a heap, which is slow and cannot use temporary files.
 #[derive(Debug)]
-struct WholeSorts;
+struct WholeSorts {
+    spills: bool,
+}
 
 impl PhysicalOptimizerRule for WholeSorts {
     fn name(&self) -> &str {
@@ -170,13 +174,20 @@ impl PhysicalOptimizerRule for WholeSorts {
 
     fn optimize(&self, plan: Arc<dyn ExecutionPlan>, _: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
         let whole = |node: Arc<dyn ExecutionPlan>| {
-            Ok(match node.downcast_ref::<SortExec>().filter(|sort| sort.fetch() > Some(HEAP_ROWS)) {
-                Some(sort) => {
-                    let sorted = Arc::new(SortExec::new(sort.expr().clone(), sort.input().clone()));
-                    Transformed::yes(Arc::new(GlobalLimitExec::new(sorted, 0, sort.fetch())) as Arc<dyn ExecutionPlan>)
-                }
-                None => Transformed::no(node),
-            })
+            let Some((sort, wanted)) = node.downcast_ref::<SortExec>().and_then(|sort| Some((sort, sort.fetch()?)))
+            else {
+                return Ok(Transformed::no(node));
+            };
+            let is_many = match self.spills {
+                true => wanted > HEAP_ROWS,
+                false => wanted > 100 * HEAP_ROWS && wanted > joined_rows(sort.input())?.0 / HEAP_COST,
+            };
+            if !is_many {
+                return Ok(Transformed::no(node));
+            }
+            let sorted = SortExec::new(sort.expr().clone(), sort.input().clone())
+                .with_preserve_partitioning(sort.preserve_partitioning());
+            Ok(Transformed::yes(Arc::new(LocalLimitExec::new(Arc::new(sorted), wanted)) as Arc<dyn ExecutionPlan>))
         };
         Ok(plan.transform_up(whole)?.data)
     }

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use arrow::array::AsArray;
+use arrow::datatypes::Float64Type;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Case, Expr};
@@ -11,7 +13,7 @@ use stardb_functions::scalar::format::ignores_seconds;
 use stardb_functions::scalar::h3_cells::h3_cells;
 use stardb_functions::scalar::points::{grid_cells, grid_size};
 use stardb_functions::scalar::space::without_geography_cast;
-use stardb_storage::{Condition, Micros, RowBatch, Type};
+use stardb_storage::{Column, Condition, Micros, RowBatch, Type};
 use stardb_types::Result;
 use stardb_types::value::datetime::{DAY, MINUTE, SECOND};
 use stardb_types::value::{Interval, Zone, unit_name};
@@ -36,6 +38,8 @@ pub(super) enum Labels {
     /// The location's cell in a grid of some width and height, or at a resolution of H3.
     Grid([f64; 2]),
     H3(i32),
+    /// A column of doubles, at a position, times a power of ten and rounded.
+    Rounded(usize, Arc<Column>, f64),
     /// The first of some conditions that holds.
     Branch(Arc<[Condition]>),
 }
@@ -71,6 +75,14 @@ fn is_time(expr: &Expr, moves: usize, source: &StreamSource) -> bool {
         _ => return is_column(expr, Some(source.stream.definition.indexed.time), source),
     };
     moves > 0 && is_time(moved, moves - 1, source)
+}
+
+/// The nearest whole number to a product. A large value, or one near a tie, has its own bits, which are larger than any.
+#[inline]
+fn rounded_label(value: f64, factor: f64) -> i64 {
+    let scaled = value * factor;
+    let whole = (scaled + 0.5_f64.copysign(scaled)) as i64;
+    if scaled.abs() < 1e10 && (scaled - whole as f64).abs() < 0.499 { whole } else { value.to_bits() as i64 }
 }
 
 impl Labels {
@@ -111,6 +123,17 @@ impl Labels {
                     [point, Expr::Literal(ScalarValue::Int32(resolution), _)],
                 )),
             ) if is_column(without_geography_cast(point), location, source) => resolution.map(Self::H3),
+            (_, Some(("round", [number, Expr::Literal(ScalarValue::Int32(Some(places @ 0..=9)), _)]))) => {
+                let (_, [float]) =
+                    Call::of(number).filter(|(call, _)| call.is_cast() && call.returns == Type::NUMERIC)?
+                else {
+                    return None;
+                };
+                let Attribute::Stored(position) = source.attribute(float)? else { return None };
+                let column = source.stream.definition.columns[position].clone();
+                (column.data_type == Type::Float8)
+                    .then(|| Self::Rounded(position, Arc::new(column), 10_f64.powi(*places)))
+            }
             _ => Self::of_time(expr, source).filter(|_| has_whole_minutes(source.context.eval.locale().zone)),
         }
     }
@@ -167,6 +190,11 @@ impl Labels {
             Self::H3(resolution) => {
                 let cells = batch.points()?.and_then(|[x, y]| h3_cells(&x, &y, *resolution));
                 cells.map(|cells| cells.into_iter().map(|cell| u64::from(cell) as i64).collect())
+            }
+            Self::Rounded(position, column, factor) => {
+                let values = batch.column(*position, column)?;
+                let label = |value: Option<f64>| value.map_or(i64::MIN, |value| rounded_label(value, *factor));
+                Some(values.as_primitive::<Float64Type>().iter().map(label).collect())
             }
             Self::Branch(conditions) => {
                 let mut branches = vec![0; batch.rows.len()];

@@ -71,11 +71,15 @@ impl RangeLookup {
         let (least, greatest) = stardb_storage::rank::extent(&ranks);
         let near = &self.0[self.0.partition_point(|range| range.1 < least)..];
         let near = &near[..near.partition_point(|range| range.0 <= greatest)];
-        let row = |(position, rank): (usize, &i64)| match near.get(near.partition_point(|range| range.1 < *rank)) {
-            Some((first, _, row)) if first <= rank && values.is_valid(position) => *row,
+        let row = |rank: &i64| match near.get(near.partition_point(|range| range.1 < *rank)) {
+            Some((first, _, row)) if first <= rank => *row,
             _ => UNSEEN,
         };
-        Ok(ranks.iter().enumerate().map(row).collect())
+        let mut rows = Vec::from_iter(ranks.iter().map(row));
+        if let Some(nulls) = values.nulls() {
+            (!nulls.inner()).set_indices().for_each(|position| rows[position] = UNSEEN);
+        }
+        Ok(rows)
     }
 }
 
