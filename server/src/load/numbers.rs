@@ -43,6 +43,11 @@ impl<'a> Number<'a> {
     }
 
     fn respelled(written: &str, mark: DecimalMark) -> Option<Self> {
+        // As accounts write negative amounts. Whole numbers so written are more often notes or codes.
+        let amount = written.strip_prefix('(').and_then(|rest| rest.strip_suffix(')')).or(written.strip_suffix('-'));
+        if let Some(amount) = amount.filter(|amount| amount.ends_with(|last: char| last.is_ascii_digit())) {
+            return Self::respelled(&format!("-{amount}"), mark).filter(|number| !number.is_integer);
+        }
         let (decimal, thousands) = if mark == DecimalMark::Point { ('.', ',') } else { (',', '.') };
         let unsigned = written.strip_prefix(['-', '\u{2212}', '+']).unwrap_or(written);
         if !unsigned.starts_with(|first: char| first.is_ascii_digit() || first == decimal) {
@@ -100,6 +105,10 @@ mod tests {
             ("\u{2212}1.234,5", [None, Some(-1234.5)]),
             ("1\u{a0}234.5e1", [Some(12345.0), None]),
             (".46", [Some(0.46), None]),
+            ("(73.98)", [Some(-73.98), None]),
+            ("1.073,5-", [None, Some(-1073.5)]),
+            ("(15)", [None, None]),
+            ("-1.5-", [None, None]),
             ("1.2.3", [None, None]),
             (".", [None, None]),
             ("1e999", [None, None]),

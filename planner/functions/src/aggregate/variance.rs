@@ -38,7 +38,8 @@ impl Variance {
         if !degrees_of_freedom.is_positive() {
             return Ok(Value::Null);
         }
-        let places = 2 * sum.fractional_digit_count();
+        // A sum that has passed through zero may have dropped its trailing zeros.
+        let places = (2 * sum.fractional_digit_count()).max(squares.fractional_digit_count()).max(0);
         let variance =
             numeric::divide(&(count * squares - sum * sum).with_scale(places), &(count * degrees_of_freedom))?;
         if !self.is_root || variance.is_zero() {

@@ -77,6 +77,22 @@ fn check_bounds(start: &ast::WindowFrameBound, end: &ast::WindowFrameBound) -> R
     }
 }
 
+/// DataFusion refuses a frame that ends before it starts. One that is beyond every value has the same rows.
+fn in_order(start: WindowFrameBound, end: WindowFrameBound) -> Result<(WindowFrameBound, WindowFrameBound)> {
+    use WindowFrameBound::{Following, Preceding};
+    let far = match (&start, &end) {
+        (Preceding(near), Preceding(far)) | (Following(far), Following(near)) if !near.is_null() && near < far => far,
+        _ => return Ok((start, end)),
+    };
+    let beyond = Following(match far {
+        ScalarValue::UInt64(_) => ScalarValue::UInt64(Some(FAR as u64)),
+        ScalarValue::Int64(_) => FAR.into(),
+        ScalarValue::Decimal128(_, precision, 0) => ScalarValue::Decimal128(Some(1 << 80), *precision, 0),
+        _ => return Err(Error::unsupported("a RANGE frame of this type that ends before it starts")),
+    });
+    Ok((beyond.clone(), beyond))
+}
+
 /// A key of 64 bits and its offsets, in a type that holds their sums.
 fn widened(key: Expr, offsets: impl Iterator<Item = i128>) -> (Expr, Vec<ScalarValue>) {
     let offsets = offsets.map(|offset| ScalarValue::Decimal128(Some(offset), 38, 0));
@@ -190,7 +206,8 @@ impl Binder<'_> {
         };
         let mut offsets = offsets.into_iter();
         let [start, end] = written.map(|bound| map_offset(bound, |_| offsets.next().ok_or_else(negative_offset)));
-        Ok(WindowFrame::new_bounds(units, start?, end?))
+        let (start, end) = in_order(start?, end?)?;
+        Ok(WindowFrame::new_bounds(units, start, end))
     }
 
     fn offset(&self, offset: Typed, data_type: &Type) -> Result<Value<'static>> {
