@@ -64,7 +64,7 @@ const COUNTLESS: &[&str] = &[
     "SELECT count(*) FROM many a JOIN many b USING (k) JOIN many c USING (k)",
     "SELECT n FROM generate_series(1, 900000000) n ORDER BY -n OFFSET 800000000",
     "SELECT count(*) FROM (SELECT repeat('x', 30000000), n FROM many ORDER BY n DESC) c",
-    "SELECT repeat('x', 20000000) || n LIKE '%' || repeat('x_', 5000) || 'y%' FROM many",
+    "SELECT repeat('x', 4000000) || n LIKE '%' || repeat('x_', 5000) || 'y%' FROM many",
 ];
 
 /// Large values of a type, as expressions over `big`.

@@ -71,7 +71,9 @@ fn rules(is_continuous: bool) -> Optimizer {
 pub fn optimise(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<LogicalPlan> {
     static RULES: LazyLock<[Optimizer; 2]> = LazyLock::new(|| [rules(false), rules(true)]);
     let plan = series::rewrite(subquery::joins::rewrite(plan, context)?, context)?;
-    let plan = RULES[usize::from(context.is_continuous)].optimize(plan, &context.runtime.serial, |_, _| {})?;
+    // Each rule hashes or copies the plan's constants, which may be large.
+    let after_each_rule = |_: &LogicalPlan, _: &dyn OptimizerRule| stardb_storage::interrupt::check();
+    let plan = RULES[usize::from(context.is_continuous)].optimize(plan, &context.runtime.serial, after_each_rule)?;
     Ok(join_keys::with_null_keys(plan, &context.runtime.serial)?)
 }
 
