@@ -16,7 +16,7 @@ use crate::raft::{
     AppendRequest, Checkpoints, Consensus, LogStore, PreVoteRequest, ProposeRequest, ReadIndexRequest, SnapshotRequest,
     TransferRequest, VoteRequest,
 };
-use crate::reads::{Reads, WorkerScan};
+use crate::reads::{Reads, SummariesRequest, WorkerScan};
 use crate::reports::{CountRequest, Reporter};
 use crate::router::{Router, StageRequest};
 use crate::rpc::{Peers, Request, Routes};
@@ -66,6 +66,7 @@ impl Member {
             .with::<ReadIndexRequest>(&consensus)
             .with::<StatusRequest>(&membership)
             .with::<StageRequest>(&router)
+            .with::<SummariesRequest>(&reads)
             .with::<SamplesRequest>(&monitor)
             .with::<LoadsRequest>(&monitor)
             .with::<CountRequest>(&reporter)
@@ -146,6 +147,7 @@ pub(crate) fn is_request(bytes: &[u8]) -> bool {
         | is::<ProposeRequest>(bytes)
         | is::<StageRequest>(bytes)
         | is::<CountRequest>(bytes)
+        | is::<SummariesRequest>(bytes)
         | is::<OwnerRequest>(bytes)
         | bincode::deserialize::<WorkerScan>(bytes).is_ok()
 }

@@ -169,8 +169,10 @@ impl Monitor {
         history.rates.retain(|id, _| placements.contains_key(id));
         history.overloaded_rounds.retain(|id, _| placements.contains_key(id));
         self.loads.lock().retain(|id, _| placements.contains_key(id));
-        for (id, placement) in placements.iter().filter(|_| !workers.is_empty()) {
-            let Some(stream) = snapshot.stream(*id) else { continue };
+        let mut layouts = Vec::new();
+        for stream in snapshot.streams().filter(|_| !workers.is_empty()) {
+            let id = &stream.definition.id;
+            let Some(placement) = placements.get(id) else { continue };
             let mut all = LoadReport::default();
             for report in reports.iter_mut().filter_map(|reports| reports.remove(id)) {
                 all.sample.arriving.extend(report.sample.arriving);
@@ -201,10 +203,13 @@ impl Monitor {
                 balancer.layout()
             });
             if layout != placement.layout() {
-                self.consensus.propose(Command::SetLayout(*id, layout)).await?;
+                layouts.push((*id, layout));
             }
             self.keep_to_size(stream, all.sizes).await?;
             self.forget_deletions(stream).await?;
+        }
+        if !layouts.is_empty() {
+            self.consensus.propose(Command::SetLayouts(layouts)).await?;
         }
         let retains = snapshot.streams().any(|stream| stream.definition.retention.is_some());
         let idle = self.consensus.database.clock().now() - snapshot.time;
@@ -217,13 +222,17 @@ impl Monitor {
 
     /// Lets a stream forget the old deletions that every node with cells has a checkpoint of.
     async fn forget_deletions(self: &Arc<Self>, stream: &Stream) -> Result<()> {
+        let now = self.consensus.database.clock().now();
+        if stream.forgettable_deletions(now, CommitNumber(u64::MAX)).is_none() {
+            return Ok(());
+        }
         let saved = {
             let state = &self.consensus.machine.lock().state;
             let holders = state.nodes.keys().filter(|node| state.has_cells(**node));
             holders.map(|node| state.last_commits.checkpointed.get(node).copied().unwrap_or_default()).min()
         };
         let database = &self.consensus.database;
-        let Some(through) = stream.forgettable_deletions(database.clock().now(), saved.unwrap_or_default()) else {
+        let Some(through) = stream.forgettable_deletions(now, saved.unwrap_or_default()) else {
             return Ok(());
         };
         let mut transaction = database.begin();

@@ -19,6 +19,9 @@ use crate::state::{Command, Placements, ReplicatedState};
 /// How often the rows of cells that have moved away are deleted. That rewrites segments, so moves are batched.
 const FORGET_EVERY: Duration = Duration::from_secs(10);
 
+/// No further stream joins a batch of copies after this time.
+const BATCH_TIME: Duration = Duration::from_secs(1);
+
 /// Cells of a stream whose rows up to the commit `since` this node lacks. They are read as of `commit`.
 struct MissingCells {
     stream: Arc<Stream>,
@@ -64,8 +67,9 @@ impl CellMover {
                 seen = replica.state.placements.clone();
                 missing_cells(&replica, &self.consensus.database.snapshot())
             };
-            for cells in missing {
-                if let Err(error) = self.copy(cells).await {
+            let mut missing = missing.into_iter().peekable();
+            while missing.peek().is_some() {
+                if let Err(error) = self.copy_some(&mut missing).await {
                     tracing::warn!(%error, "some cells could not be copied, which will be tried again");
                     sleep(4 * RETRY_DELAY).await;
                 }
@@ -79,8 +83,27 @@ impl CellMover {
         }
     }
 
-    async fn copy(self: &Arc<Self>, MissingCells { stream, commit, cells, since }: MissingCells) -> Result<()> {
-        let id = stream.definition.id;
+    /// Copies the cells of the next streams, which then share a checkpoint and a commit.
+    async fn copy_some(self: &Arc<Self>, missing: &mut impl Iterator<Item = MissingCells>) -> Result<()> {
+        let start = Instant::now();
+        let mut copies = Vec::new();
+        let mut outcome = Ok(());
+        while outcome.is_ok()
+            && start.elapsed() < BATCH_TIME
+            && let Some(next) = missing.next()
+        {
+            let copy = (next.stream.definition.id, next.cells.clone(), next.since);
+            outcome = self.copy(next).await.map(|is_installed| copies.extend(is_installed.then_some(copy)));
+        }
+        if !copies.is_empty() {
+            self.checkpoints.checkpoint().await?;
+            self.consensus.propose(Command::CopiedAll(copies)).await?;
+        }
+        outcome
+    }
+
+    /// Returns whether the rows are in this node's stream now.
+    async fn copy(self: &Arc<Self>, MissingCells { stream, commit, cells, since }: MissingCells) -> Result<bool> {
         let mut segments = Vec::new();
         let mut batches =
             self.reads.run_scan(commit, ScanRequest::copy(stream.definition.clone(), cells.clone(), since));
@@ -95,15 +118,10 @@ impl CellMover {
             segments.extend(store.await?);
         }
         let rows = segments.iter().map(|segment| segment.rows()).sum::<usize>();
-        let copied = cells.clone();
+        tracing::debug!(stream = stream.definition.id.0, rows, "copied some cells");
         let install =
-            move |mover: &Arc<Self>| Ok(mover.consensus.database.replace_cells(&stream, &copied, since, &segments)?);
-        if self.consensus.in_background(self, install).await? {
-            self.checkpoints.checkpoint().await?;
-            self.consensus.propose(Command::Copied(id, cells, since)).await?;
-            tracing::debug!(stream = id.0, rows, "copied some cells");
-        }
-        Ok(())
+            move |mover: &Arc<Self>| Ok(mover.consensus.database.replace_cells(&stream, &cells, since, &segments)?);
+        self.consensus.in_background(self, install).await
     }
 
     /// Deletes the rows of cells that have moved away. Rows stay while their cell has fewer copies than it should,

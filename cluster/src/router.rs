@@ -14,7 +14,8 @@ use serde_bytes::ByteBuf;
 use stardb_functions::blocking;
 use stardb_storage::space::CellRanges;
 use stardb_storage::{
-    CommitNumber, ObjectId, Piece, PieceId, PreparedTransaction, QueryDefinition, Segment, Snapshot, Transaction,
+    CommitNumber, ObjectId, Piece, PieceId, PreparedTransaction, QueryDefinition, Relation, Segment, Snapshot,
+    Transaction,
 };
 use stardb_types::{Error, Result, bail};
 use tokio::sync::{Semaphore, oneshot};
@@ -83,6 +84,11 @@ fn has_room(replica: &ReplicatedState, snapshot: &Snapshot, relations: &[ObjectI
         let behind = progress.positions.as_ref().and_then(|ahead| ahead.behind.get(&query.id).copied());
         is_near(behind.unwrap_or(progress.furthest()).commit, 1)
     };
+    let kept_bytes = latest.bytes - replica.history.at(progress.commit).unwrap_or(replica.history.first()).bytes;
+    let writes_table = || relations.iter().any(|id| matches!(snapshot.with_id(*id), Some(Relation::Table(_))));
+    if (kept_bytes > replica.backlog_limit() || !is_near(progress.commit, GLOBAL_LAG_FACTOR)) && writes_table() {
+        return false;
+    }
     is_near(progress.commit, 1)
         || streams.all(|id| is_near(progress.commit, GLOBAL_LAG_FACTOR) && snapshot.readers_of(*id).all(keeps_up))
 }
@@ -189,7 +195,7 @@ impl Router {
         Ok(())
     }
 
-    /// Whether the named queries can take more rows of some streams. Every node keeps the commits that those queries
+    /// Whether the named queries can take more rows of some streams and tables. Every node keeps the commits that those queries
     /// have not processed yet.
     pub fn has_room(&self, relations: &[ObjectId]) -> bool {
         has_room(&self.consensus.machine.lock(), &self.consensus.database.snapshot(), relations)

@@ -236,11 +236,21 @@ pub struct QueryDefinition {
     /// The shapes that its named regions had when it was created.
     pub regions: BTreeMap<String, Vec<u8>>,
     /// The relations that the query reads. They cannot be dropped while it exists.
-    pub reads: Vec<RelationRef>,
+    pub reads: Arc<[RelationRef]>,
     pub models: BTreeSet<String>,
-    pub columns: Vec<Column>,
+    pub columns: Arc<[Column]>,
     pub created: Micros,
     pub limits: QueryLimits,
+    /// Set if the query may be dormant: computed only when somebody asks for its result.
+    #[serde(default)]
+    pub dormancy: Option<Dormancy>,
+}
+
+/// All that is needed of a query's plan while it is dormant, so that it starts without being planned.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Dormancy {
+    pub period: Micros,
+    pub runs_on_panes: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

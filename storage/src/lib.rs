@@ -48,8 +48,8 @@ pub mod vital;
 pub use clock::HOST_SHIFT;
 
 pub use catalog::{
-    Check, Column, CommitNumber, Computed, Constraints, Identity, Index, IndexedColumns, Key, LookupSources, ObjectId,
-    QueryDefinition, QueryLimits, RelationRef, Rename, StreamDefinition, TableDefinition, Tolerance, User,
+    Check, Column, CommitNumber, Computed, Constraints, Dormancy, Identity, Index, IndexedColumns, Key, LookupSources,
+    ObjectId, QueryDefinition, QueryLimits, RelationRef, Rename, StreamDefinition, TableDefinition, Tolerance, User,
 };
 pub use clock::{Clock, MAX_PAUSE, Micros, host_time};
 pub use commit::{EncodedSteps, MAX_NODES, OnRepeat, PreparedTransaction, Savepoint, Transaction};

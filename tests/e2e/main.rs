@@ -20,6 +20,7 @@ mod layers;
 mod limits;
 mod live;
 mod load;
+mod many;
 mod operations;
 mod plans;
 mod scripts;

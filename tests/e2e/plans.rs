@@ -128,6 +128,45 @@ impl Dice {
         }
     }
 
+    /// A select list and all that follows it, with a placeholder for each constant that [`Self::filled`] replaces.
+    fn template(&mut self) -> (String, String) {
+        let conditions = [
+            "k = $int",
+            "k IN ($int, $int, NULL) AND id = $int",
+            "(id = $int OR id = $int) AND x > $float",
+            "x >= $float AND x < $float",
+            "$float > x",
+            "text = 'rain' AND k <= $int",
+            "loc INSIDE $box",
+            "loc INSIDE $box AND text CONTAINS 'rain' AND x <> $float",
+            "loc INSIDE circle($float, 1.5, 120000) AND id = $int",
+            "ST_DWithin(loc, ST_Point($float, 1), 1.5) AND 6 / k > $int",
+        ];
+        let condition = self.pick(&conditions);
+        let rest = format!("FROM {} WHERE {condition} AND id <> $any", self.window());
+        match self.0.random_range(0..6) {
+            0 => ("id, Count() AS n, max(x) AS m".to_owned(), rest + " GROUP BY id"),
+            1 => ("id, 6 / k AS ratio".to_owned(), rest),
+            2 => ("$any AS tag, id".to_owned(), rest),
+            _ => ("id, k".to_owned(), rest),
+        }
+    }
+
+    fn filled(&mut self, template: &str) -> String {
+        let mut text = template.to_owned();
+        while text.contains('$') {
+            let corner = self.0.random_range(-1.0..1.0);
+            let constants = [
+                ("$int", self.0.random_range(0..3).to_string()),
+                ("$any", self.0.random_range(4..1_000_000).to_string()),
+                ("$float", self.pick(&["-3", "0", "0.25", "1", "7.5"]).to_owned()),
+                ("$box", format!("bbox({corner}, 0, {}, 2)", self.pick(&[1.0, 2.5]))),
+            ];
+            constants.iter().for_each(|(placeholder, constant)| text = text.replacen(placeholder, constant, 1));
+        }
+        text
+    }
+
     /// A select list, and all that follows it.
     fn query(&mut self) -> (String, String) {
         let window = self.window();
@@ -255,13 +294,28 @@ impl Watched {
     }
 }
 
-async fn watch(name: String, dice: &mut Dice, client: &Client, oracle: &Client) -> Option<Watched> {
-    let (list, rest) = dice.query();
+/// Creates many queries that differ only in their constants, drops some, and returns one more of their form.
+async fn one_of_many(name: &str, sync: &str, dice: &mut Dice, client: &Client) -> (String, String) {
+    let (list, rest) = dice.template();
+    let query = format!("SELECT Istream({list}) {rest} {sync}");
+    let mut statements: Vec<_> =
+        (0..24).map(|number| format!("CREATE CONTINUOUS QUERY {name}_{number} AS {}", dice.filled(&query))).collect();
+    client.rows(&statements.join("; ")).await;
+    statements = (10..24).step_by(4).map(|number| format!("DROP CONTINUOUS QUERY {name}_{number}")).collect();
+    client.rows(&statements.join("; ")).await;
+    (dice.filled(&list), dice.filled(&rest))
+}
+
+async fn watch(name: String, is_crowded: bool, dice: &mut Dice, client: &Client, oracle: &Client) -> Option<Watched> {
+    let (mut list, mut rest) = dice.query();
     let has_sync = dice.0.random_bool(0.4);
+    let sync = if has_sync { "SYNC 4 seconds" } else { "" };
+    if is_crowded && dice.0.random_bool(0.75) {
+        (list, rest) = one_of_many(&name, sync, dice, client).await;
+    }
     let sql = format!("SELECT {list} {rest}");
     let first = result(oracle, &sql).await?;
     for operator in ["istream", "dstream", "rstream"] {
-        let sync = if has_sync { "SYNC 4 seconds" } else { "" };
         client
             .rows(&format!(
                 "CREATE CONTINUOUS QUERY {name}{} AS SELECT {operator}({list}) {rest} {sync}",
@@ -281,21 +335,24 @@ async fn watch(name: String, dice: &mut Dice, client: &Client, oracle: &Client) 
     })
 }
 
-/// Returns how many rows have been sent.
-async fn run(seed: u64, nodes: usize) -> i64 {
+/// Returns how many rows have been sent. In a crowded run, queries share plans and are dormant.
+async fn run(seed: u64, nodes: usize, is_crowded: bool) -> i64 {
     let mut server = Cluster::with_manual_clock(nodes);
     let plain = Server::start(&["--clock", "manual", "--in-memory"]);
     let mut client = server.connect().await;
     let oracle = plain.connect().await;
     let mut dice = Dice(StdRng::seed_from_u64(seed));
     tokio::join!(client.rows(SCHEMA), oracle.rows(SCHEMA));
+    if is_crowded {
+        crate::many::fill_the_eager_places(&client).await;
+    }
     // After a restart, the result of a query with SYNC may be newer than its last instant.
     let mut now = 100 * SECOND;
     let mut queries = Vec::new();
     let mut is_refreshed = true;
     for step in 0..24 {
         if step % 3 == 0 {
-            queries.extend(watch(format!("q{step}"), &mut dice, &client, &oracle).await);
+            queries.extend(watch(format!("q{step}"), is_crowded, &mut dice, &client, &oracle).await);
         }
         // Statements for the oracle, each of which leads to an instant at some time.
         let (statement, steps): (String, Vec<(String, i64)>) = match dice.0.random_range(0..24) {
@@ -379,16 +436,25 @@ async fn run(seed: u64, nodes: usize) -> i64 {
 async fn every_message_is_a_difference_between_snapshot_queries() {
     let mut sent = 0;
     for seed in seeds("PLAN_SEEDS", 0..6) {
-        sent += run(seed, 1).await;
+        sent += run(seed, 1, false).await;
     }
     assert!(sent > 100, "only {sent} rows were sent");
+}
+
+#[tokio::test]
+async fn every_message_among_many_queries_is_one_too() {
+    let mut sent = 0;
+    for seed in seeds("PLAN_SEEDS", 0..5) {
+        sent += run(seed, 1, true).await;
+    }
+    assert!(sent > 50, "only {sent} rows were sent");
 }
 
 #[tokio::test]
 async fn every_message_in_a_cluster_is_one_too() {
     let mut sent = 0;
     for seed in seeds("PLAN_SEEDS", 1..3) {
-        sent += run(seed, 3).await;
+        sent += run(seed, 3, seed % 2 == 0).await;
     }
     assert!(sent > 20, "only {sent} rows were sent");
 }

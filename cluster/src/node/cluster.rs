@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde_bytes::ByteBuf;
 use stardb_query::results::{Message, QueryReport, QueryResult, RunningQueries};
 use stardb_query::scan::remote::{BatchStream, Cluster, NodeReport, PartitionReport, RowLocation, ScanRequest};
 use stardb_storage::space::{CellRanges, FIRST_BUCKET};
@@ -50,6 +51,13 @@ impl Cluster for Node {
         }
     }
 
+    fn run_together(&self, commit: CommitNumber, requests: Vec<ScanRequest>) -> Vec<Option<Vec<ByteBuf>>> {
+        match self.member() {
+            Some(member) => member.consensus.block_on(member.reads.run_together(commit, requests)),
+            None => vec![None; requests.len()],
+        }
+    }
+
     fn draw(&self, sequence: ObjectId, count: u64) -> Result<u64> {
         self.draw_values(sequence, count)
     }
@@ -85,8 +93,8 @@ impl RunningQueries for Node {
         self.results().latest_result(query)
     }
 
-    fn reports(&self) -> Result<Vec<QueryReport>> {
-        self.results().reports()
+    fn reports(&self, queries: Option<&[ObjectId]>) -> Result<Vec<QueryReport>> {
+        self.results().reports(queries)
     }
 
     fn profile(&self, query: ObjectId) -> Result<Vec<String>> {

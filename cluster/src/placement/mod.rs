@@ -51,6 +51,21 @@ impl Leaf {
     pub fn is_settled(&self) -> bool {
         self.holders == self.wanted
     }
+
+    /// Advances the leaf's move at a commit: wanted nodes that are up start to join, and once all of them hold the leaf
+    /// the other holders drop it.
+    fn advance_move(&mut self, has_rows: bool, commit: CommitNumber, is_up: IsUp) {
+        let Self { wanted, holders: held, joining, .. } = self;
+        if !has_rows || wanted.iter().all(|node| held.contains(node) && is_up(*node)) {
+            held.clone_from(wanted);
+        }
+        joining.retain(|(node, _)| wanted.contains(node) && !held.contains(node) && is_up(*node));
+        for node in wanted.iter().filter(|node| !held.contains(node) && is_up(**node)) {
+            if joining.iter().all(|(other, _)| other != node) {
+                joining.push((*node, commit));
+            }
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -177,20 +192,18 @@ impl Placement {
         }
     }
 
-    /// Advances each leaf's move at a commit: wanted nodes that are up start to join, and once all of them hold the
-    /// leaf the other holders drop it.
+    /// Whether [`Self::advance_moves`] would change anything.
+    pub fn can_advance(&self, is_up: IsUp) -> bool {
+        let mut moving = self.leaves.iter().filter(|leaf| !leaf.is_settled() || !leaf.joining.is_empty());
+        moving.any(|leaf| {
+            let mut later = leaf.clone();
+            later.advance_move(self.has_rows, CommitNumber::default(), is_up);
+            later != *leaf
+        })
+    }
+
     pub fn advance_moves(&mut self, commit: CommitNumber, is_up: IsUp) {
-        for Leaf { wanted, holders: held, joining, .. } in &mut self.leaves {
-            if !self.has_rows || wanted.iter().all(|node| held.contains(node) && is_up(*node)) {
-                held.clone_from(wanted);
-            }
-            joining.retain(|(node, _)| wanted.contains(node) && !held.contains(node) && is_up(*node));
-            for node in wanted.iter().filter(|node| !held.contains(node) && is_up(**node)) {
-                if joining.iter().all(|(other, _)| other != node) {
-                    joining.push((*node, commit));
-                }
-            }
-        }
+        self.leaves.iter_mut().for_each(|leaf| leaf.advance_move(self.has_rows, commit, is_up));
     }
 }
 

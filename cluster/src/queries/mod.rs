@@ -34,7 +34,7 @@ use crate::state::{Command, Owner, RaftTypes};
 #[derive(Clone, Serialize, Deserialize)]
 enum Question {
     Answer(ObjectId),
-    Reports,
+    Reports(Option<Vec<ObjectId>>),
     Profile(ObjectId),
     Messages(Vec<ObjectId>, u64),
     /// The owner replies once the refreshes that are due have been done.
@@ -240,7 +240,7 @@ impl Handler<OwnerRequest> for ClusterQueries {
         }
         let answer = move |runner: &Arc<Runner>| match question {
             Question::Answer(id) => encode(&runner.answer(id)?.map(|answer| answer?.encode().map(ByteBuf::from))),
-            Question::Reports => encode(&runner.when_current(Engine::reports)?),
+            Question::Reports(queries) => encode(&runner.when_current(|engine| engine.reports(queries.as_deref()))?),
             Question::Profile(id) => encode(&runner.profile(id)?),
             Question::Messages(queries, first) => encode(&runner.messages(&queries, first)?),
             Question::WholeProgress => encode(&runner.when_current(Engine::whole_progress)??),
@@ -280,10 +280,10 @@ impl RunningQueries for OwnerResults {
         }
     }
 
-    fn reports(&self) -> Result<Vec<QueryReport>> {
+    fn reports(&self, queries: Option<&[ObjectId]>) -> Result<Vec<QueryReport>> {
         // As on a lone node, the session's bare queries have then caught up too.
         self.0.engines.all().iter().for_each(|runner| _ = runner.when_current(|_| ()));
-        self.ask(Question::Reports)
+        self.ask(Question::Reports(queries.map(Vec::from)))
     }
 
     fn profile(&self, query: ObjectId) -> Result<Vec<String>> {

@@ -9,8 +9,7 @@ use openraft::async_runtime::watch::WatchReceiver;
 use openraft::errors::Fatal;
 use openraft::{BasicNode, ReadPolicy};
 use serde::{Deserialize, Serialize};
-use stardb_functions::{CHECK_EVERY, blocking};
-use stardb_storage::{CommitNumber, Database, Micros, interrupt, vital};
+use stardb_storage::{CommitNumber, Database, Micros, vital};
 use stardb_types::{Cause, Code, Error, Result};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -135,16 +134,7 @@ impl Consensus {
 
     /// Waits for a future on a thread that may block. The wait can be interrupted.
     pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
-        let watched = async {
-            let mut future = std::pin::pin!(future);
-            loop {
-                match tokio::time::timeout(CHECK_EVERY, &mut future).await {
-                    Ok(outcome) => return outcome,
-                    Err(_) => interrupt::check(),
-                }
-            }
-        };
-        blocking(true, || self.tasks.block_on(watched))
+        stardb_functions::long_work::block_on(&self.tasks, future)
     }
 
     /// Awaits `work`, but fails once the cluster marks `node` as down or this node cannot reach a majority.

@@ -5,6 +5,7 @@
 //! it has given anything, its cells are asked of their other copies.
 
 mod plans;
+mod together;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use self::plans::Plans;
+pub(crate) use self::together::SummariesRequest;
 use crate::placement::{Leaf, NodeId};
 use crate::raft::{CLUSTER_TIMEOUT, Consensus, RETRY_DELAY};
 use crate::sampling::LoadSampler;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use stardb_storage::space::CellRanges;
 use stardb_storage::{Change, Commit, CommitNumber, Database, EncodedSteps, MAX_NODES, Micros, ObjectId, PieceId};
 use stardb_types::{Cause, Code, Error, Result};
 use tokio::sync::oneshot;
@@ -12,7 +13,7 @@ use super::{
     ClusterState, Command, Health, LastCommits, NodeEntry, Owner, Proposal, ProposalId, ProposalOutcome, Write,
 };
 use crate::clients::{Clients, dropped_users};
-use crate::placement::{Load, NodeId, Placement, partition};
+use crate::placement::{LeafAssignment, Load, NodeId, Placement, partition};
 use stardb_storage::KeySummary;
 
 /// The merged progress record is compacted when this much has been added to it.
@@ -166,21 +167,12 @@ impl ReplicatedState {
                     }
                 }
             }
-            Command::SetLayout(stream, layout) => {
-                let are_members = layout.iter().flat_map(|(_, nodes)| nodes).all(|node| state.nodes.contains_key(node));
-                let is_reshaped =
-                    are_members && self.placement(*stream).is_some_and(|placement| placement.reshape(layout.clone()));
-                if !is_reshaped {
-                    return Ok(ProposalOutcome::Stale);
-                }
-                self.tick(time, true)?;
-            }
+            Command::SetLayout(stream, layout) => return self.set_layouts(&[(*stream, layout.clone())], time),
+            Command::SetLayouts(layouts) => return self.set_layouts(layouts, time),
             Command::Copied(stream, cells, since) => {
-                if let Some(placement) = self.placement(*stream) {
-                    placement.finish_copy(proposal_id.node, cells, *since);
-                }
-                self.tick(time, true)?;
+                self.finish_copies(proposal_id.node, &[(*stream, cells.clone(), *since)], time)?
             }
+            Command::CopiedAll(copies) => self.finish_copies(proposal_id.node, copies, time)?,
             Command::Checkpointed(commit) => {
                 state
                     .nodes
@@ -215,6 +207,32 @@ impl ReplicatedState {
         Ok(ProposalOutcome::Done)
     }
 
+    /// Takes those of some layouts that still fit their streams and the members.
+    fn set_layouts(&mut self, layouts: &[(ObjectId, LeafAssignment)], time: Micros) -> Result<ProposalOutcome> {
+        let mut is_reshaped = false;
+        for (stream, layout) in layouts {
+            let are_members =
+                layout.iter().flat_map(|(_, nodes)| nodes).all(|node| self.state.nodes.contains_key(node));
+            is_reshaped |=
+                are_members && self.placement(*stream).is_some_and(|placement| placement.reshape(layout.clone()));
+        }
+        if is_reshaped { self.tick(time, true).map(|()| ProposalOutcome::Done) } else { Ok(ProposalOutcome::Stale) }
+    }
+
+    fn finish_copies(
+        &mut self,
+        node: NodeId,
+        copies: &[(ObjectId, CellRanges, CommitNumber)],
+        time: Micros,
+    ) -> Result<()> {
+        for (stream, cells, since) in copies {
+            if let Some(placement) = self.placement(*stream) {
+                placement.finish_copy(node, cells, *since);
+            }
+        }
+        self.tick(time, true)
+    }
+
     /// Takes a node's cells from it, unless it has the only copy of some.
     fn take_cells_from(&mut self, node: NodeId, time: Micros) -> Result<ProposalOutcome> {
         let mut placements = self.state.placements.iter();
@@ -243,9 +261,14 @@ impl ReplicatedState {
         Ok(ProposalOutcome::Done)
     }
 
+    /// The most bytes that are kept of all queries' messages, and again of the commits that they have yet to take in.
+    pub fn backlog_limit(&self) -> usize {
+        self.database.memory_limit() / 8
+    }
+
     pub fn compact(&mut self) {
         let recorded = self.history.snapshot(self.state.progress.furthest().commit);
-        self.state.progress.compact(&recorded.unwrap_or_else(|| self.database.snapshot()));
+        self.state.progress.compact(&recorded.unwrap_or_else(|| self.database.snapshot()), self.backlog_limit());
         self.uncompacted_bytes = 0;
     }
 
@@ -269,7 +292,8 @@ impl ReplicatedState {
         let ClusterState { placements, nodes, progress, .. } = &mut self.state;
         let is_up = |node| nodes.get(&node).is_some_and(|entry| entry.health == Health::Up);
         if moves_cells {
-            let all = Arc::make_mut(placements).values_mut();
+            // The history shares the maps that stay as they are.
+            let all = Arc::make_mut(placements).values_mut().filter(|placement| placement.can_advance(&is_up));
             all.for_each(|placement| Arc::make_mut(placement).advance_moves(commit.snapshot.commit, &is_up));
         }
         if commit.snapshot.query_count() == 0 {

@@ -100,6 +100,9 @@ pub(crate) enum Command {
     RowsLost,
     /// A commit that adds unique keys to streams.
     CommitKeyed(Write, Vec<KeySummary>),
+    /// `SetLayout` and `Copied` for many streams in one commit. Only the logs of format 1 have those two.
+    SetLayouts(Vec<(ObjectId, LeafAssignment)>),
+    CopiedAll(Vec<(ObjectId, CellRanges, CommitNumber)>),
 }
 
 impl Command {

@@ -17,6 +17,8 @@ pub(crate) struct CommitPlacement {
     pub placements: Placements,
     /// How many rows the cluster has appended since this history started. Only differences are meaningful.
     pub rows: usize,
+    /// The same for the bytes of its changes to tables and the catalog.
+    pub bytes: usize,
     /// The cells that the commit has rows in.
     pub touched: Arc<[(ObjectId, CellRanges)]>,
 }
@@ -31,7 +33,8 @@ impl PlacementHistory {
     /// Starts at the database's latest commit.
     pub fn starting(database: &Database, placements: Placements) -> Self {
         let snapshot = database.snapshot();
-        let latest = CommitPlacement { number: snapshot.commit, placements, rows: 0, touched: Arc::default() };
+        let latest =
+            CommitPlacement { number: snapshot.commit, placements, rows: 0, bytes: 0, touched: Arc::default() };
         database.feed().keep_history(snapshot);
         Self { feed: database.feed().clone(), earlier: VecDeque::new(), latest }
     }
@@ -42,6 +45,7 @@ impl PlacementHistory {
             number,
             placements,
             rows: self.latest.rows + write.map_or(0, |write| write.rows),
+            bytes: self.latest.bytes + write.map_or(0, |write| write.steps.bytes()),
             touched: routes.map(|(stream, route)| (*stream, route.touched.clone())).collect(),
         };
         self.earlier.push_back(std::mem::replace(&mut self.latest, placement));

@@ -21,6 +21,7 @@ mod payload;
 mod profile;
 mod program;
 mod progress;
+mod routing;
 mod runner;
 mod spec;
 #[cfg(test)]

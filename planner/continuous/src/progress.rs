@@ -72,6 +72,32 @@ pub(crate) fn without_deleted(mut messages: Vec<Arc<Message>>) -> Vec<Arc<Messag
     messages
 }
 
+/// The size to cut the longest histories to so that all fit in `room`, unless they do already.
+pub(crate) fn largest_share(mut sizes: Vec<usize>, mut room: usize) -> Option<usize> {
+    sizes.sort_unstable();
+    sizes.iter().enumerate().find_map(|(position, bytes)| {
+        let share = room / (sizes.len() - position);
+        room = room.saturating_sub(*bytes);
+        (share < *bytes).then_some(share)
+    })
+}
+
+impl QueryProgress {
+    /// Drops the messages before a time, and the oldest past a size, which the latest one may exceed. Returns the size
+    /// of the rest.
+    fn trim(&mut self, oldest: Micros, max_bytes: usize) -> usize {
+        let mut bytes = 0;
+        let kept = self.messages.iter().rev().take_while(|message| {
+            let is_kept = message.time >= oldest && (bytes == 0 || bytes + message.bytes() <= max_bytes);
+            bytes += if is_kept { message.bytes() } else { 0 };
+            is_kept
+        });
+        let dropped = self.messages.len() - kept.count();
+        self.messages.drain(..dropped);
+        bytes
+    }
+}
+
 impl ProgressRecord {
     /// The sum of a journal's records.
     pub fn sum_of(records: Vec<Vec<u8>>) -> Result<Self> {
@@ -93,23 +119,20 @@ impl ProgressRecord {
             .map_or(Position { commit: self.commit, time: self.time }, |positions| positions.furthest)
     }
 
-    /// Drops from a sum of records what the queries of a snapshot no longer need.
-    pub fn compact(&mut self, snapshot: &Snapshot) {
+    /// Drops from a sum of records what the queries of a snapshot no longer need, and the oldest messages past
+    /// `max_bytes` in all.
+    pub fn compact(&mut self, snapshot: &Snapshot, max_bytes: usize) {
+        let mut sizes = Vec::new();
         self.entries.retain(|id, entry| {
             let Some(query) = snapshot.with_id(*id).and_then(Relation::as_query) else { return false };
             entry.messages = without_deleted(std::mem::take(&mut entry.messages));
-            let oldest = self.time.saturating_sub(query.limits.history);
-            let mut bytes = 0;
-            let kept = entry.messages.iter().rev().take_while(|message| {
-                let is_latest = bytes == 0;
-                bytes += message.bytes();
-                message.time >= oldest && (is_latest || bytes <= query.limits.history_size)
-            });
-            let dropped = entry.messages.len() - kept.count();
-            entry.messages.drain(..dropped);
+            sizes.push(entry.trim(self.time.saturating_sub(query.limits.history), query.limits.history_size));
             entry.published.iter_mut().chain([&mut entry.pending]).for_each(consolidate);
             true
         });
+        if let Some(most) = largest_share(sizes, max_bytes) {
+            self.entries.values_mut().for_each(|entry| _ = entry.trim(Micros::MIN, most));
+        }
     }
 
     /// Adds the changes of a later record.

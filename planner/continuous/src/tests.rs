@@ -74,7 +74,7 @@ fn a_burst_queues_at_most_half_of_what_first_in_first_out_does() {
         let mut results = Vec::new();
         for query in &attachments {
             graph
-                .dump(query.root, &mut |rows| {
+                .dump(query.result(), &mut |rows| {
                     results.push(format!("{rows:?}"));
                     Ok(())
                 })

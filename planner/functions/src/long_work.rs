@@ -52,6 +52,20 @@ pub fn blocking<T>(is_long: bool, work: impl FnOnce() -> T) -> T {
     if is_long { tokio::task::block_in_place(work) } else { work() }
 }
 
+/// Waits for a future on a thread that may block. The wait can be interrupted.
+pub fn block_on<T>(tasks: &Handle, future: impl Future<Output = T>) -> T {
+    let watched = async {
+        let mut future = pin!(future);
+        loop {
+            match tokio::time::timeout(CHECK_EVERY, &mut future).await {
+                Ok(outcome) => return outcome,
+                Err(_) => interrupt::check(),
+            }
+        }
+    };
+    blocking(true, || tasks.block_on(watched))
+}
+
 /// Runs some work, which a cancel ends at its next check.
 pub fn cancellable<T>(cancel: &CancellationToken, work: impl FnOnce() -> T) -> Result<T> {
     let watcher = |_| if cancel.is_cancelled() { Err(storage::Error::Cancelled) } else { Ok(()) };

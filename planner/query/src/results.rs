@@ -51,6 +51,8 @@ pub struct QueryReport {
     pub error: Option<Error>,
     /// Whether the query has been moved to a lane, which is an extra engine for heavy queries.
     pub runs_apart: bool,
+    /// Whether the query is computed only when somebody asks for its result.
+    pub is_dormant: bool,
     pub accuracy: Option<Accuracy>,
     pub constraints: Vec<Constraint>,
 }
@@ -74,7 +76,8 @@ pub trait RunningQueries: Send + Sync {
         None
     }
 
-    fn reports(&self) -> Result<Vec<QueryReport>> {
+    /// The reports of some queries, or of all.
+    fn reports(&self, _queries: Option<&[ObjectId]>) -> Result<Vec<QueryReport>> {
         Ok(Vec::new())
     }
 

@@ -25,7 +25,7 @@ pub(super) fn release_column(
         let name = &relation.columns()[position].name;
         Code::DependentObjectsStillExist.error(format_args!("cannot drop column \"{name}\" because {user}"))
     };
-    for other in snapshot.relations().take(snapshot.stored_count()) {
+    for other in snapshot.stored_relations() {
         for (position, own) in other.columns().iter().enumerate().filter(|(_, own)| own.uses().is_some()) {
             let generated = Target::of(other.clone(), now).generated(position)?;
             if generated.is_some_and(|generated| generated.context.dependencies.uses_column(column)) {

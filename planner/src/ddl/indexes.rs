@@ -16,12 +16,12 @@ use crate::write::Target;
 /// The declared index with a name, and its stream or table.
 fn find<'a>(snapshot: &'a Snapshot, name: &str) -> Option<(&'a Relation, &'a Index)> {
     snapshot
-        .relations()
+        .stored_relations()
         .find_map(|relation| Some((relation, relation.constraints()?.indexes.iter().find(|index| index.name == name)?)))
 }
 
 fn is_key(snapshot: &Snapshot, name: &str) -> bool {
-    snapshot.relations().flat_map(Relation::keys).any(|key| key.name == name)
+    snapshot.stored_relations().flat_map(Relation::keys).any(|key| key.name == name)
 }
 
 pub(super) async fn create(

@@ -154,6 +154,10 @@ impl Database {
         self.committer.committed_rows()
     }
 
+    pub fn memory_limit(&self) -> usize {
+        self.committer.memory.limit
+    }
+
     pub fn clock(&self) -> &Clock {
         self.committer.clock.get()
     }

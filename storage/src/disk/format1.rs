@@ -135,8 +135,8 @@ impl Table {
 impl Query {
     fn migrated(self) -> Arc<crate::QueryDefinition> {
         let Self { id, name, text, zone, day_first, regions, reads, models, columns, created, limits } = self;
-        let reads = reads_of(reads);
-        let columns = columns_of(columns);
+        let reads = reads_of(reads).into();
+        let columns = columns_of(columns).into();
         Arc::new(crate::QueryDefinition {
             id,
             name,
@@ -149,6 +149,7 @@ impl Query {
             columns,
             created,
             limits,
+            dormancy: None,
         })
     }
 }

@@ -79,7 +79,7 @@ fn trim_shapes(snapshot: &Snapshot, budget: usize) -> usize {
             Relation::Table(table) => table.trim_shapes(most_idle),
             _ => 0,
         };
-        snapshot.relations().map(bytes).sum()
+        snapshot.stored_relations().map(bytes).sum()
     };
     Some(trim(Duration::from_secs(3600))).filter(|bytes| *bytes <= budget).unwrap_or_else(|| trim(Duration::ZERO))
 }

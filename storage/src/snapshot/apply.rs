@@ -8,7 +8,8 @@ use crate::RowSet;
 use crate::stream::Deletions;
 use crate::table::Edit;
 use crate::{
-    Column, CommitNumber, Error, LookupSources, Micros, ObjectId, Result, Segment, Stream, StreamDefinition, Table,
+    Column, CommitNumber, Error, LookupSources, Micros, ObjectId, QueryDefinition, Result, Segment, Stream,
+    StreamDefinition, Table,
 };
 
 impl Snapshot {
@@ -74,6 +75,20 @@ impl Snapshot {
         if checked.is_some() && checked != version { Err(Error::Conflict(name.to_owned())) } else { Ok(()) }
     }
 
+    /// A query that shares its lists with a recent one that has the same. Many queries differ only in their constants.
+    fn with_shared_parts(&self, query: &Arc<QueryDefinition>) -> Arc<QueryDefinition> {
+        const RECENT_QUERIES: usize = 8;
+        let mut recent = self.queries().rev().take(RECENT_QUERIES);
+        match recent.find(|other| other.columns == query.columns && other.reads == query.reads) {
+            Some(other) => Arc::new(QueryDefinition {
+                columns: other.columns.clone(),
+                reads: other.reads.clone(),
+                ..QueryDefinition::clone(query)
+            }),
+            None => query.clone(),
+        }
+    }
+
     fn apply_change(&mut self, change: &Change) -> Result<()> {
         let commit = self.commit;
         let is_uncommitted = self.is_uncommitted;
@@ -93,12 +108,12 @@ impl Snapshot {
                     return Err(Error::Exists { kind: "relation", name: query.name.clone() });
                 }
                 self.check_models(&query.models)?;
-                for read in &query.reads {
+                for read in query.reads.iter() {
                     self.check_id(&read.name, read.id)?;
                     self.readers.insert_mut((read.id, query.id));
                 }
                 self.query_ids.insert_mut(query.name.clone(), query.id);
-                self.queries.insert_mut(query.id, Relation::Query(query.clone()));
+                self.queries.insert_mut(query.id, Relation::Query(self.with_shared_parts(query)));
             }
             Change::Truncate { name, id } => match self.relation_mut(name, *id)? {
                 Relation::Stream(stream) => {

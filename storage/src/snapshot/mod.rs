@@ -139,6 +139,27 @@ impl Snapshot {
         self.relations.values().chain(self.queries.values())
     }
 
+    /// The streams and tables by name.
+    pub fn stored_relations(&self) -> impl Iterator<Item = &Relation> {
+        self.relations.values()
+    }
+
+    /// The streams, tables and topic models alone.
+    pub fn without_queries(&self) -> Self {
+        Self {
+            commit: self.commit,
+            time: self.time,
+            relations: self.relations.clone(),
+            models: self.models.clone(),
+            ..Self::default()
+        }
+    }
+
+    /// Whether no stream, table or topic model has changed from one snapshot to another.
+    pub fn has_rows_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.relations, &other.relations) && Arc::ptr_eq(&self.models, &other.models)
+    }
+
     /// How many streams and tables there are.
     pub fn stored_count(&self) -> usize {
         self.relations.len()
@@ -178,7 +199,7 @@ impl Snapshot {
     }
 
     /// The continuous queries, oldest first. Each is younger than all that it reads.
-    pub fn queries(&self) -> impl Iterator<Item = &Arc<QueryDefinition>> {
+    pub fn queries(&self) -> impl DoubleEndedIterator<Item = &Arc<QueryDefinition>> {
         self.queries.values().filter_map(Relation::as_query)
     }
 

@@ -225,7 +225,7 @@ impl Stream {
     pub fn first_rows(&self, filter: &Filter, order: &FirstRows, watcher: MemoryWatcher) -> Result<Selected> {
         let mut segments = match self.remote_for(filter) {
             _ if order.count == 0 => return Ok(Vec::new()),
-            Some(remote) => remote.rows(filter, Some(order))?,
+            Some(remote) => remote.first_rows(filter, order)?,
             None => self.segments_for(filter),
         };
         segments.sort_by_key(|segment| {

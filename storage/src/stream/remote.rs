@@ -13,8 +13,11 @@ pub trait RemoteStream: Debug + Send + Sync {
     /// The groups of each node.
     fn aggregate(&self, aggregation: &Aggregation) -> Result<Vec<Groups>>;
 
-    /// The matching rows. Given an order, those that are not among its first may be left out.
-    fn rows(&self, filter: &Filter, order: Option<&FirstRows>) -> Result<Vec<Arc<Segment>>>;
+    /// The matching rows, which are fetched as they are read.
+    fn rows(&self, filter: &Filter) -> Box<dyn Iterator<Item = Result<Arc<Segment>>> + '_>;
+
+    /// Matching rows among which are the first in some order.
+    fn first_rows(&self, filter: &Filter, order: &FirstRows) -> Result<Vec<Arc<Segment>>>;
 
     /// The matching rows that are in a set.
     fn listed_rows(&self, filter: &Filter, rows: &Arc<RowSet>) -> Result<Vec<Arc<Segment>>>;

@@ -10,7 +10,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .. import servers
-from . import adaptive, city, cluster, everyday, extraction, standing, storage, strain, systems, traffic, workload
+from . import (
+    adaptive,
+    city,
+    cluster,
+    everyday,
+    extraction,
+    kinds,
+    standing,
+    storage,
+    strain,
+    systems,
+    traffic,
+    workload,
+)
 from .measure import Measured, Runs, agrees, agrees_but_for_rounded_points, ask_everyday, measure
 
 CLIENTS = (1, 32)
@@ -78,6 +91,7 @@ def other_figures(arguments: argparse.Namespace, batches: list[Path], ours: Meas
         yield from traffic.measure(binary, batches)
     if not arguments.no_standing:
         yield from standing.measure(binary, batches, rows, "PostGIS" in arguments.peers)
+        yield from kinds.measure(binary, batches, rows, kinds.CASES)
         yield from adaptive.measure(binary, batches)
     if not arguments.no_strain:
         yield strain.growth(binary, rows)
@@ -92,7 +106,7 @@ def other_figures(arguments: argparse.Namespace, batches: list[Path], ours: Meas
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tests/benchmark", description=__doc__)
     parser.add_argument("--stardb", type=Path, required=True, help="the binary to measure")
-    parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--rows", type=int, default=city.ROWS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--no-inserts", action="store_true", help="skip the ways in and out, which need PostGIS")
     parser.add_argument("--no-strain", action="store_true", help="skip the figures that have no peer")

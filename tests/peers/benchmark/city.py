@@ -15,7 +15,7 @@ Points = NDArray[np.float64]
 
 START = datetime(2024, 3, 1, tzinfo=UTC)
 DAY = timedelta(days=1)
-BATCH_ROWS = 100_000
+ROWS, BATCH_ROWS = 10_000_000, 100_000
 SOUTH_WEST, NORTH_EAST = np.array([-74.25, 40.50]), np.array([-73.70, 40.92])
 CORE, CORE_SPREAD = np.array([-73.98, 40.75]), np.array([0.02, 0.03])
 VOCABULARY, VEHICLES, TOPICS, ZONES = 50_000, 50_000, 20, 263
@@ -41,21 +41,39 @@ def zipf(random: np.random.Generator, size: int, count: int) -> NDArray[np.intp]
     return np.asarray(np.searchsorted(weights, random.random(count) * weights[-1]))
 
 
-def write_batches(folder: Path, rows: int) -> list[Path]:
-    """Writes the day's rows in time order, as a CSV file for each transaction."""
+class Fleet:
+    """Vehicles that take turns to report, and drive about 80 m between two reports, on courses that bend."""
+
+    STEP = np.array([0.00095, 0.00072])
+
+    def __init__(self) -> None:
+        self.random = np.random.default_rng(5)
+        self.places, self.courses = points(self.random, VEHICLES), self.random.uniform(0, 2 * np.pi, VEHICLES)
+
+    def report(self) -> Points:
+        self.courses += self.random.normal(0, 0.3, VEHICLES)
+        self.places = self.places + self.STEP * np.column_stack([np.cos(self.courses), np.sin(self.courses)])
+        return self.places.round(6)
+
+
+def write_batches(folder: Path, rows: int, fleet: Fleet | None = None, most: int | None = None) -> list[Path]:
+    """Writes the day's rows in time order, as a CSV file for each transaction. Without a fleet, vehicles jump."""
     random = np.random.default_rng(1)
     words = pa.array([word(rank) for rank in range(VOCABULARY)])
     topics = pa.array([f"topic{number}" for number in range(TOPICS)])
     files = []
-    for first in range(0, rows, BATCH_ROWS):
+    for first in range(0, rows, BATCH_ROWS)[:most]:
         count = min(BATCH_ROWS, rows - first)
         seconds = (first + np.arange(count) + random.random(count)) * (DAY.total_seconds() / rows)
-        places = points(random, count)
+        places, vehicles = points(random, count), random.integers(0, VEHICLES, count)
+        if fleet:
+            places = np.concatenate([fleet.report() for _ in range(0, count, VEHICLES)])[:count]
+            vehicles = np.arange(count) % VEHICLES
         columns = {
             "time": pa.array((START.timestamp() * 1e6 + seconds * 1e6).astype(np.int64), pa.timestamp("us")),
             "lon": places[:, 0],
             "lat": places[:, 1],
-            "vehicle": random.integers(0, VEHICLES, count),
+            "vehicle": vehicles,
             "topic": topics.take(zipf(random, TOPICS, count)),
             "fare": (2.5 + random.exponential(11, count)).round(2),
             "text": pc.binary_join_element_wise(*(words.take(zipf(random, VOCABULARY, count)) for _ in range(8)), " "),

@@ -141,7 +141,7 @@ impl Engine {
     }
 
     pub(super) fn compact_lanes(&mut self) {
-        self.lanes.iter_mut().for_each(|handle| handle.progress.compact(&self.snapshot));
+        self.lanes.iter_mut().for_each(|handle| handle.progress.compact(&self.snapshot, self.memory / 2));
     }
 
     pub(super) fn lane_reports(&self) -> impl Iterator<Item = QueryReport> {

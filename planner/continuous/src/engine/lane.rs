@@ -207,7 +207,7 @@ impl LaneChannel {
             if let Some(work) = last {
                 work(&mut engine);
             }
-            let reports = engine.reports();
+            let reports = engine.running_reports();
             let due = engine.next_due();
             let mut state = self.state.lock();
             state.reports = reports;

@@ -25,14 +25,32 @@ use stardb_storage::Column;
 
 impl Engine {
     pub(super) fn create(&mut self, definition: &Arc<QueryDefinition>) {
+        if self.start_dormant(definition, self.time, self.dormant.awake_count()) {
+            return;
+        }
         self.rejoin_for(definition);
-        self.watchdog.state.lock().starting =
-            Some(definition.id).filter(|id| self.snapshot.readers_of(*id).next().is_none());
         let program =
             self.outbox.host.prepared(definition.id).map_or_else(|| self.plan(definition, Parameters::default()), Ok);
+        self.start_new(definition, program, 0);
+    }
+
+    /// Starts a named query at the present instant. Its next message comes after the `seq` given.
+    pub(super) fn start_new(&mut self, definition: &Arc<QueryDefinition>, program: Result<Arc<Program>>, seq: u64) {
+        self.watchdog.state.lock().starting =
+            Some(definition.id).filter(|id| self.snapshot.readers_of(*id).next().is_none());
         self.start_stored(definition, program, None, true);
         self.watchdog.state.lock().starting = None;
-        self.with_query(definition.id, |engine, query| engine.run_first_instant(query, true));
+        self.with_query(definition.id, |engine, query| {
+            query.seq = query.seq.max(seq);
+            engine.run_first_instant(query, true)
+        });
+    }
+
+    /// The latest instant of a query that starts now.
+    pub(super) fn latest_instant(&self, definition: &QueryDefinition, period: Option<Micros>) -> Micros {
+        let created = Some(definition.created).filter(|created| created - self.time <= MAX_PAUSE);
+        let last = |length: Micros| (self.time - self.time.rem_euclid(length)).max(created.unwrap_or(Micros::MIN));
+        period.map_or(self.time, last)
     }
 
     pub(super) fn plan(&self, definition: &Arc<QueryDefinition>, parameters: Parameters) -> Result<Arc<Program>> {
@@ -40,9 +58,8 @@ impl Engine {
     }
 
     pub(super) fn insert(&mut self, program: Arc<Program>, audience: Audience, is_expendable: bool) -> ObjectId {
-        let created = Some(program.definition.created).filter(|created| created - self.time <= MAX_PAUSE);
-        let last = |length: Micros| (self.time - self.time.rem_euclid(length)).max(created.unwrap_or(Micros::MIN));
-        let instant = program.period.map_or(self.time, last);
+        program.definition.reads.iter().for_each(|read| self.wake_now(read.id));
+        let instant = self.latest_instant(&program.definition, program.period);
         let schedule = program.can_sample().then(Arc::default);
         self.register(Box::new(RunningQuery {
             program,
@@ -65,10 +82,7 @@ impl Engine {
     pub(super) fn register(&mut self, query: Box<RunningQuery>) -> ObjectId {
         let QueryDefinition { id, ref name, .. } = *query.program.definition;
         if let Some(length) = query.program.period {
-            self.periods
-                .entry(length)
-                .or_insert_with(|| Period::starting(self.time - self.time.rem_euclid(length)))
-                .query_count += 1;
+            self.periods.entry(length).or_insert_with(|| Period::before(self.time, length)).query_count += 1;
         }
         if query.is_named() {
             self.names.insert(name.clone(), id);
@@ -76,6 +90,7 @@ impl Engine {
         if query.schedule.is_some() {
             self.load.tolerant.insert(id);
         }
+        self.dormant.register(&query, self.time);
         self.watchdog.register(&query);
         self.queries.all.insert(id, query);
         id
@@ -325,6 +340,7 @@ impl Engine {
 
     pub fn remove(&mut self, id: ObjectId) {
         self.remove_from_lanes(id);
+        self.remove_dormant(id);
         self.with_query(id, |engine, query| {
             engine.disconnect(query);
             Ok(())
@@ -340,16 +356,24 @@ impl Engine {
         }
         self.load.tolerant.remove(&id);
         self.watchdog.unregister(id);
+        self.dormant.unregister(id);
         if let Some(length) = query.program.period
             && let Some(period) = self.periods.get_mut(&length)
         {
             period.visited.remove(&id);
+            self.leave_period(length);
+        }
+        Some(query)
+    }
+
+    /// Counts a query out of its period, which ends with its last query.
+    pub(super) fn leave_period(&mut self, length: Micros) {
+        if let Some(period) = self.periods.get_mut(&length) {
             period.query_count -= 1;
             if period.query_count == 0 {
                 self.periods.remove(&length);
             }
         }
-        Some(query)
     }
 
     /// Ends a query that has been dropped, and the bare queries that read a dropped relation.

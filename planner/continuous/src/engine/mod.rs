@@ -2,9 +2,10 @@
 //!
 //! Queries without SYNC run in the `stepwise` graph, which takes each commit at once, in steps. Queries with SYNC run
 //! on panes or in the `periodic` graph, which takes only net changes, several commits at a time. A query that would
-//! make the others late is moved to a [`lane`], an engine of its own.
+//! make the others late is moved to a [`lane`], an engine of its own. One that nobody reads may be [`dormant`].
 
 mod delivery;
+mod dormant;
 mod isolation;
 mod lane;
 mod lifecycle;
@@ -32,6 +33,8 @@ use stardb_types::{Error, Result};
 
 use self::delivery::Outbox;
 pub use self::delivery::{Audience, Host, ProgressLog};
+use self::dormant::DormantQueries;
+pub use self::dormant::DormantRead;
 use self::isolation::LaneHandle;
 pub use self::isolation::PendingAnswer;
 use self::overload::Load;
@@ -41,7 +44,7 @@ use self::resume::Unstarted;
 pub use self::roles::{NeededRows, NeededStreams};
 use self::running::{QueryBody, RunningQuery};
 use self::watchdog::Watchdog;
-use crate::graph::{Graph, RoundChanges, SavedSynopses, catch_panics, stream_in};
+use crate::graph::{AffectedQuery, Graph, RoundChanges, SavedSynopses, catch_panics, stream_in};
 use crate::operators::NowLifetime;
 use crate::program::sink::Pace;
 
@@ -71,6 +74,7 @@ pub struct Engine {
     lag: Micros,
     queries: Queries,
     names: HashMap<String, ObjectId>,
+    dormant: DormantQueries,
     stepwise: Graph,
     periodic: Graph,
     /// The segments that the periodic graph has yet to take, and their number of rows.
@@ -103,7 +107,7 @@ struct Queries {
 impl Queries {
     fn absorb(&mut self, mut round: RoundChanges, pace: Pace, (host, watchdog): (&dyn Host, &Watchdog)) {
         self.failed.extend(std::mem::take(&mut round.failed));
-        for (id, errors) in std::mem::take(&mut round.affected) {
+        for (id, AffectedQuery { errors, rows }) in std::mem::take(&mut round.affected) {
             if !self.failed.is_empty() && watchdog.has_verdict(id) {
                 continue;
             }
@@ -111,8 +115,8 @@ impl Queries {
             let has_listeners = query.is_rstream() && query.has_listeners(host);
             if let QueryBody::Operators(sink) = &mut query.body {
                 sink.has_listeners = has_listeners;
-                let delta = round.changes(&sink.attachment);
-                if let Err(error) = catch_panics(|| sink.absorb(delta, errors, pace)) {
+                let changes = round.changes(&sink.attachment, rows);
+                if let Err(error) = catch_panics(|| sink.absorb(changes, errors, pace)) {
                     self.failed.push((id, error));
                 }
                 self.affected.insert(id);
@@ -146,6 +150,7 @@ impl Engine {
             lag: 0,
             queries: Default::default(),
             names: Default::default(),
+            dormant: DormantQueries::default(),
             stepwise,
             periodic,
             backlog: Default::default(),

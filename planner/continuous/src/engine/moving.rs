@@ -61,13 +61,12 @@ impl Engine {
     }
 
     /// Whether a query can run in a lane: it runs on operators, and neither reads nor is read by another query.
-    pub(super) fn can_move(&self, query: &RunningQuery) -> bool {
-        let id = query.program.definition.id;
+    pub(super) fn can_move(&self, query: &RunningQuery, read_by_others: &[ObjectId]) -> bool {
         let reads = &query.program.definition.reads;
         matches!(query.body, QueryBody::Operators(_))
             && query.published.is_none()
             && reads.iter().all(|read| self.snapshot.with_id(read.id).is_none_or(|read| read.as_query().is_none()))
-            && self.queries.all.values().flat_map(|other| &other.program.definition.reads).all(|read| read.id != id)
+            && !read_by_others.contains(&query.program.definition.id)
     }
 
     fn lane_key(&self, query: &RunningQuery) -> LaneKey {
@@ -195,7 +194,7 @@ impl Engine {
         let Some(query) = self.unregister(id) else { return };
         let lane_query = LaneQuery { program: query.program.clone(), since: self.position(), report };
         let start = move |engine: &mut Self| match query.is_named() {
-            true => engine.create(&query.program.definition),
+            true => engine.start_new(&query.program.definition, Ok(query.program.clone()), query.seq),
             false => engine.start_bare(query.program, query.audience, query.is_expendable, &NoQueries),
         };
         self.join_lane(lane, lane_query, Box::new(start));

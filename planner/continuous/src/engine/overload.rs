@@ -11,7 +11,7 @@ use stardb_storage::{Micros, ObjectId};
 use stardb_types::Result;
 
 use super::running::{QueryBody, RunningQuery};
-use super::watchdog::{STALL, too_slow};
+use super::watchdog::{STALL, reads_of, too_slow};
 use super::{Engine, Role};
 use crate::approximate::Weights;
 
@@ -182,7 +182,7 @@ impl Engine {
         for (id, _) in Vec::from_iter(costs.extract_if(|id, _| !self.outbox.host.is_wanted(*id))) {
             self.remove(id);
         }
-        if self.may_move() {
+        if self.may_move() && !costs.is_empty() {
             self.move_heavy(&costs);
             let staying = costs.keys().filter_map(|id| self.queries.all.get(id));
             let ended = staying.filter(|query| query.is_expendable && self.load.is_far_behind);
@@ -194,9 +194,10 @@ impl Engine {
 
     /// Moves the heavy queries away from the light ones. A query that sampling may yet make light stays for now.
     fn move_heavy(&mut self, costs: &HashMap<ObjectId, Duration>) {
+        let read = reads_of(self.queries.all.values().map(|query| &*query.program.definition));
         let heavy = costs.keys().filter_map(|id| Some((*id, self.queries.all.get(id)?)));
         let (sampled, exact): (Vec<_>, Vec<_>) =
-            heavy.filter(|(_, query)| self.can_move(query)).partition(|(id, _)| self.load.tolerant.contains(id));
+            heavy.filter(|(_, query)| self.can_move(query, &read)).partition(|(id, _)| self.load.tolerant.contains(id));
         let is_at_max_error = |query: &RunningQuery| {
             query.program.definition.limits.tolerance.is_some_and(|tolerance| self.load.error >= tolerance.max_error)
         };

@@ -68,8 +68,8 @@ impl RunningQueries for AtInstant {
         self.0.iter().find(|(id, _)| *id == query).map(|(_, answer)| answer.clone())
     }
 
-    fn reports(&self) -> Result<Vec<QueryReport>> {
-        self.1.reports()
+    fn reports(&self, queries: Option<&[ObjectId]>) -> Result<Vec<QueryReport>> {
+        self.1.reports(queries)
     }
 
     fn messages(&self, queries: &[ObjectId], first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {

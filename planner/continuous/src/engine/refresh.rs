@@ -10,6 +10,7 @@ use stardb_syntax::StreamOperator;
 use stardb_types::{Error, Result};
 
 use super::Engine;
+use super::dormant::DormantPeriod;
 use super::running::{Published, QueryBody, RunningQuery};
 use crate::Program;
 use crate::delta::{Bag, Changes, Delta, RowCodec, RowError};
@@ -23,21 +24,23 @@ use crate::program::sink::{self, MessageContent, Pace, PendingChanges};
 #[derive(Default)]
 pub(super) struct Period {
     pub instant: Micros,
-    lag: Micros,
+    pub lag: Micros,
     /// How many refreshes there have been.
     pub count: u64,
-    /// The most by which the `seq` of a named query on panes exceeds `count`.
+    /// The most by which the `seq` of a named query that is on panes or dormant exceeds `count`.
     pub max_seq_lead: u64,
     pub query_count: usize,
     /// The queries that each refresh visits. A query on panes is among them only if something reads it, since its `seq`
     /// follows from `count` and its message is built on demand.
     pub visited: BTreeSet<ObjectId>,
     pub panes: HashMap<ObjectId, Panes>,
+    pub dormant: DormantPeriod,
 }
 
 impl Period {
-    pub fn starting(instant: Micros) -> Self {
-        Self { instant, ..Self::default() }
+    /// A period whose latest instant is the last that is not after `now`.
+    pub fn before(now: Micros, length: Micros) -> Self {
+        Self { instant: now - now.rem_euclid(length), ..Self::default() }
     }
 }
 
@@ -61,7 +64,7 @@ impl Engine {
             period.instant = self.time;
             period.count += 1;
             period.lag = self.outbox.host.now() - self.time;
-            if !period.panes.is_empty() {
+            if !period.panes.is_empty() || period.dormant.query_count > 0 {
                 self.outbox.highest_seq = self.outbox.highest_seq.max(period.max_seq_lead + period.count);
             }
             visited.extend(&period.visited);
@@ -90,6 +93,7 @@ impl Engine {
                 self.stop_failed();
             }
         }
+        lengths.iter().for_each(|length| self.refresh_dormant(*length));
         let round = self
             .periodic
             .end_now_windows(|lifetime| matches!(lifetime, NowLifetime::Period(length) if lengths.contains(&length)));

@@ -73,6 +73,7 @@ impl Engine {
                 method,
                 error,
                 runs_apart: false,
+                is_dormant: false,
                 accuracy,
                 constraints,
             });
@@ -81,15 +82,38 @@ impl Engine {
         report
     }
 
-    pub fn reports(&mut self) -> Vec<QueryReport> {
+    /// The reports of the named queries that are not dormant.
+    pub fn running_reports(&mut self) -> Vec<QueryReport> {
         let mut reports: Vec<_> = self.lane_reports().collect();
         reports.extend(Vec::from_iter(self.names.values().copied()).into_iter().filter_map(|id| self.report(id)));
+        reports
+    }
+
+    /// The reports of some named queries or of all, oldest query first.
+    pub fn reports(&mut self, queries: Option<&[ObjectId]>) -> Vec<QueryReport> {
+        let mut reports = Vec::new();
+        match queries {
+            Some(queries) => {
+                reports.extend(self.lane_reports().filter(|report| queries.contains(&report.id)));
+                reports.extend(queries.iter().filter_map(|id| self.report(*id).or_else(|| self.dormant_report(*id))));
+            }
+            None => {
+                reports = self.running_reports();
+                reports.extend(self.dormant.ids().filter_map(|id| self.dormant_report(id)));
+            }
+        }
         reports.sort_unstable_by_key(|report| report.id);
         reports
     }
 
     /// What EXPLAIN ANALYZE shows of a named query.
     pub fn profile(&mut self, id: ObjectId) -> Option<Result<Vec<String>>> {
+        if let Some(QueryReport { method, .. }) = self.dormant_report(id) {
+            return Some(Ok(vec![format!(
+                "Continuous query {}: {method}, dormant",
+                self.snapshot.with_id(id)?.name()
+            )]));
+        }
         self.catch_up_periodic();
         let QueryReport { method, lag, state_bytes, accuracy, .. } = self.report(id)?;
         let query = &self.queries.all[&id];

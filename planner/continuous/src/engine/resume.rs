@@ -6,8 +6,10 @@ use std::sync::Arc;
 use stardb_query::{Parameters, Runtime};
 use stardb_storage::{CommitNumber, ObjectId, QueryDefinition, Snapshot};
 use stardb_types::{Error, Result};
+use tokio::runtime::Handle;
 
 use super::delivery::Outbox;
+use super::dormant::DormantQueries;
 use super::{Engine, Host, ProgressLog, Role};
 use crate::Program;
 use crate::graph::{SavedSynopses, catch_panics};
@@ -27,7 +29,8 @@ impl Unstarted {
 
 impl Engine {
     /// Starts an engine at a snapshot. To run the named queries, the engine gets the sum of their progress records and
-    /// the log for later records, and starts each query where it had stopped.
+    /// the log for later records, and starts each query where it had stopped. Queries may be dormant only if there is a
+    /// runtime for `dormant_reads`.
     pub fn resume(
         runtime: Arc<Runtime>,
         memory: usize,
@@ -35,6 +38,7 @@ impl Engine {
         snapshot: Arc<Snapshot>,
         named: Option<(ProgressRecord, Option<Box<dyn ProgressLog>>)>,
         saved: HashMap<u128, Vec<u8>>,
+        dormant_reads: Option<Handle>,
     ) -> Self {
         let role = if named.is_some() { Role::Named } else { Role::Bare };
         let (progress, journal) = named.unwrap_or_default();
@@ -43,6 +47,7 @@ impl Engine {
         let time = if is_of_snapshot { progress.time } else { progress.time.max(snapshot.time) };
         let outbox = Outbox::new(host, journal, progress.highest_seq);
         let mut engine = Self::new(runtime, memory, (snapshot, time), role, outbox);
+        engine.dormant = DormantQueries::new(dormant_reads);
         engine.resumed = Some((progress.highest_seq, SavedSynopses::new(saved, engine.snapshot.commit, time)));
         let positions =
             progress.positions.unwrap_or(QueryPositions { furthest: engine.position(), behind: BTreeMap::new() });
@@ -64,17 +69,28 @@ impl Engine {
             let Some(Unstarted { positions, entries }) = &mut self.unstarted else { return };
             let is_due = |id: &ObjectId| {
                 !self.queries.all.contains_key(id)
+                    && !self.dormant.contains(*id)
                     && position == *positions.behind.get(id).unwrap_or(&positions.furthest)
             };
-            let definitions: Vec<_> = self.snapshot.queries().filter(|query| is_due(&query.id)).cloned().collect();
-            let entries: Vec<_> = definitions.iter().map(|definition| entries.remove(&definition.id)).collect();
+            let mut definitions: Vec<_> = self.snapshot.queries().filter(|query| is_due(&query.id)).cloned().collect();
+            let mut entries: BTreeMap<_, _> =
+                definitions.iter().filter_map(|definition| entries.remove_entry(&definition.id)).collect();
             positions.behind.retain(|_, behind| *behind > position);
             if self.unstarted.as_ref().is_some_and(|unstarted| unstarted.positions.furthest <= position) {
                 self.unstarted = None;
             }
             let waiting = self.outbox.waiting();
-            for ((definition, program), entry) in definitions.iter().zip(self.plan_all(&definitions)).zip(entries) {
-                self.start_stored(definition, program, entry, false);
+            let mut awake = self.dormant.awake_count();
+            definitions.retain(|definition| {
+                let Some(dormancy) = definition.dormancy else { return true };
+                let instant = self.latest_instant(definition, Some(dormancy.period));
+                let is_dormant =
+                    !entries.contains_key(&definition.id) && self.start_dormant(definition, instant, awake);
+                awake += usize::from(!is_dormant);
+                !is_dormant
+            });
+            for (definition, program) in definitions.iter().zip(self.plan_all(&definitions)) {
+                self.start_stored(definition, program, entries.remove(&definition.id), false);
             }
             // Open the queries only after all have started, so that a query's readers start from what they had seen.
             for definition in &definitions {
@@ -86,7 +102,7 @@ impl Engine {
         }
     }
 
-    fn plan_all(&self, definitions: &[Arc<QueryDefinition>]) -> Vec<Result<Arc<Program>>> {
+    pub(super) fn plan_all(&self, definitions: &[Arc<QueryDefinition>]) -> Vec<Result<Arc<Program>>> {
         let runtime = &self.runtime;
         let snapshot = &self.snapshot;
         let plan = |definition| {

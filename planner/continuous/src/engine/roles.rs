@@ -123,6 +123,7 @@ impl Engine {
     /// Leaves the named queries to another engine.
     pub fn retire(&mut self) {
         self.rejoin(|_| true);
+        self.end_dormancy();
         self.role = Role::Bare;
         self.outbox.progress_log = None;
         for id in std::mem::take(&mut self.names).into_values() {

@@ -1,6 +1,7 @@
 //! Tidies up after the queries, and saves their synopses.
 
 use super::{Engine, Role};
+use crate::progress::largest_share;
 
 /// Each [`Engine::tidy`] checks about this many queries, on average.
 const TIDIED_QUERIES: usize = 10_000;
@@ -35,20 +36,15 @@ impl Engine {
 
     /// Limits all message histories together to half of `memory`, trimming the longest first. Returns their size.
     fn bound_history(&mut self) -> usize {
-        let mut sizes: Vec<_> =
-            self.queries.all.values().map(|query| query.history.bytes).filter(|bytes| *bytes > 0).collect();
-        sizes.sort_unstable();
-        let mut room = self.memory / 2;
-        let mut most = usize::MAX;
-        for (position, bytes) in sizes.iter().enumerate() {
-            most = most.min(Some(room / (sizes.len() - position)).filter(|share| share < bytes).unwrap_or(usize::MAX));
-            room -= most.min(*bytes);
-        }
+        let sizes = self.queries.all.values().map(|query| query.history.bytes).filter(|bytes| *bytes > 0);
+        let most = largest_share(sizes.collect(), self.memory / 2).unwrap_or(usize::MAX);
+        let mut total = 0;
         for query in self.queries.all.values_mut().filter(|query| query.history.bytes > 0) {
             let limits = query.program.definition.limits;
             query.history.trim(self.time.saturating_sub(limits.history), most);
+            total += query.history.bytes;
         }
-        self.memory / 2 - room
+        total
     }
 
     /// The synopses that a restart would take long to load, as of a position that the progress log has reached.

@@ -78,7 +78,7 @@ impl Watchdog {
     pub fn pin(&self, reader: &QueryDefinition) -> bool {
         let mut state = self.state.lock();
         let mut reads_any = false;
-        for read in &reader.reads {
+        for read in reader.reads.iter() {
             if let Some(read) = state.running.get_mut(&read.id) {
                 read.is_independent = false;
                 reads_any = true;
@@ -103,6 +103,11 @@ impl Watchdog {
         state.verdicts.remove(&query);
     }
 
+    /// Whether a query has never read another, nor been read by one.
+    pub fn is_independent(&self, query: ObjectId) -> bool {
+        self.state.lock().running.get(&query).is_some_and(|query| query.is_independent)
+    }
+
     pub fn has_verdict(&self, query: ObjectId) -> bool {
         self.state.lock().verdicts.contains_key(&query)
     }
@@ -119,7 +124,7 @@ impl Watchdog {
 
 /// The relations that some queries read, in order.
 pub(super) fn reads_of<'a>(queries: impl IntoIterator<Item = &'a QueryDefinition>) -> Vec<ObjectId> {
-    let mut reads: Vec<_> = queries.into_iter().flat_map(|query| &query.reads).map(|read| read.id).collect();
+    let mut reads: Vec<_> = queries.into_iter().flat_map(|query| query.reads.iter()).map(|read| read.id).collect();
     reads.sort_unstable();
     reads.dedup();
     reads

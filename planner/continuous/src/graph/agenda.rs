@@ -6,14 +6,16 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use foldhash::HashMap;
+use stardb_types::Error;
 
 use super::NodeId;
 use super::sources::PendingRows;
 use crate::delta::Delta;
 use crate::profile::Volume;
+use crate::routing::{Match, Matches};
 
 /// The queues should hold about this much at most, which also keeps them in the processor's cache.
 const QUEUE_BYTES: usize = 2 << 20;
@@ -47,6 +49,7 @@ impl Admission {
 
 struct Queue {
     delta: Delta,
+    matches: Matches,
     bytes: usize,
     readers: usize,
 }
@@ -59,6 +62,8 @@ pub(super) struct Agenda {
     waiting: BTreeSet<NodeId>,
     pub pending_rows: HashMap<NodeId, PendingRows>,
     queues: HashMap<NodeId, Queue>,
+    /// For each node that its input's router has found rows for: that input, and a range of its queue's matches.
+    routed: HashMap<NodeId, (NodeId, Range<usize>)>,
     bytes: usize,
     pub peak_bytes: usize,
     /// Set in the naive twin, which runs the nodes in the order in which they got work. It counts those nodes.
@@ -86,15 +91,30 @@ impl Agenda {
         self.ready.pop().map(|(_, Reverse(id))| id).or_else(|| self.waiting.pop_first())
     }
 
-    pub fn enqueue(&mut self, id: NodeId, delta: Delta, readers: usize) {
-        let bytes = delta.bytes();
-        self.queues.insert(id, Queue { delta, bytes, readers });
+    /// Queues a node's output for some readers of all its rows, and for the nodes that have matches among them.
+    pub fn enqueue(&mut self, id: NodeId, delta: Delta, matches: Matches, mut readers: usize) {
+        let mut start = 0;
+        for run in matches.all.chunk_by(|a, b| a.subscriber.node == b.subscriber.node) {
+            self.routed.insert(run[0].subscriber.node, (id, start..start + run.len()));
+            self.make_ready(run[0].subscriber.node, 0);
+            start += run.len();
+            readers += 1;
+        }
+        let bytes = delta.bytes() + size_of_val(&matches.all[..]);
+        self.queues.insert(id, Queue { delta, matches, bytes, readers });
         self.bytes += bytes;
         self.peak_bytes = self.peak_bytes.max(self.bytes);
     }
 
     pub fn changes(&self, id: NodeId) -> Option<&Delta> {
         self.queues.get(&id).map(|queue| &queue.delta)
+    }
+
+    /// For a node that has been routed to: its input's changes, its matches among them, and the matches that have failed.
+    pub fn routed_to(&self, id: NodeId) -> Option<(&Delta, &[Match], &HashMap<Match, Error>)> {
+        let (input, range) = self.routed.get(&id)?;
+        let Queue { delta, matches, .. } = self.queues.get(input)?;
+        Some((delta, &matches.all[range.clone()], &matches.failed))
     }
 
     pub fn volume(&self, id: NodeId) -> Volume {

@@ -3,18 +3,21 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
+use datafusion::logical_expr::Expr;
 use stardb_query::scan::{Attribute, IndexCondition, TimeWindow};
 use stardb_storage::space::CellRanges;
-use stardb_storage::{self as storage, CommitNumber, Filter, Micros, ObjectId, Relation, Stream};
+use stardb_storage::{self as storage, CommitNumber, Filter, Micros, ObjectId, Relation, Stream, Type};
 use stardb_types::{Code, Error, Result};
 
 use super::dump::DumpExtent;
 use super::saved::{SavedSynopses, StreamPosition};
-use super::{Graph, Node, NodeBody, NodeId, RowWindowStore, Source, catch_panics};
+use super::shared_plan::{MemberId, Template};
+use super::{FEW_READERS, Graph, Node, NodeBody, NodeId, RowWindowStore, Source, catch_panics};
 use crate::delta::{Delta, RowErrors};
 use crate::operators::sampler::Sampler;
 use crate::operators::{self, ChangeProperties, OperatorConfig, Round, RowWindow, WindowStub};
 use crate::profile::Profile;
+use crate::routing::{Route, Subscriber};
 use crate::spec::{Operation, OperatorPlan, RowStore};
 
 /// A node's identity: subplans with equal keys share one node.
@@ -23,6 +26,14 @@ pub(super) enum NodeKey {
     /// The operation, its input nodes, and the owning query if the node is not to be shared.
     Operation(Operation, Vec<NodeId>, Option<ObjectId>),
     Store(RowStore),
+    SharedPlan(SharedInput, Arc<Template>),
+}
+
+/// What a shared plan reads.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) enum SharedInput {
+    Stream(ObjectId, TimeWindow, Vec<Attribute>),
+    Node(NodeId),
 }
 
 /// What is needed to attach a query, besides its plan.
@@ -41,6 +52,17 @@ pub(crate) struct AttachOptions<'a> {
 pub(crate) struct Attachment {
     pub root: NodeId,
     pub(super) nodes: Vec<NodeId>,
+    /// Set if the root is a shared plan.
+    pub(super) member: Option<MemberId>,
+}
+
+/// Where a query's result is: a node, and a member of it if it is a shared plan.
+pub(super) type ResultId = (NodeId, Option<MemberId>);
+
+impl Attachment {
+    pub fn result(&self) -> ResultId {
+        (self.root, self.member)
+    }
 }
 
 /// The name that a node's state is saved under.
@@ -50,7 +72,7 @@ fn name_of(value: impl std::hash::Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one((ENCODING, value))
 }
 
-fn source(
+pub(super) fn source(
     stream: &Stream,
     conditions: &[IndexCondition],
     time_window: TimeWindow,
@@ -72,9 +94,13 @@ fn source(
 impl Graph {
     pub fn attach(&mut self, plan: &OperatorPlan, options: &AttachOptions) -> Result<Attachment> {
         let mut attachment = Attachment::default();
-        match catch_panics(|| self.node_for(plan, options, &mut attachment)) {
+        let root = catch_panics(|| match self.join_shared_plan(plan, options, &mut attachment)? {
+            Some(root) => Ok(root),
+            None => self.node_for(plan, options, &mut attachment),
+        });
+        match root {
             Ok(root) => {
-                if let Some(node) = self.nodes.get_mut(&root) {
+                if let Some(node) = self.nodes.get_mut(&root).filter(|_| attachment.member.is_none()) {
                     node.roots.insert(options.query);
                 }
                 Ok(Attachment { root, ..attachment })
@@ -87,6 +113,7 @@ impl Graph {
     }
 
     pub fn detach(&mut self, query: ObjectId, attachment: &Attachment) {
+        attachment.member.iter().for_each(|member| self.leave_shared_plan(*member));
         for id in attachment.nodes.iter().rev() {
             let Some(node) = self.nodes.get_mut(id) else { continue };
             node.users.swap_remove(&query);
@@ -108,6 +135,7 @@ impl Graph {
         for input in &node.inputs {
             if let Some(input) = self.nodes.get_mut(input) {
                 input.consumers.swap_remove(&id);
+                node.route.iter().for_each(|route| input.router.remove(route, Subscriber { node: id, member: 0 }));
             }
         }
         self.timed.remove(&id);
@@ -122,13 +150,13 @@ impl Graph {
             && let Some(group) = self.source_groups.get_mut(&key)
         {
             group.index.remove(id);
-            if group.index.is_empty() {
+            if group.index.is_empty() && group.members.is_empty() {
                 self.source_groups.remove(&key);
             }
         }
     }
 
-    fn use_node(&mut self, id: NodeId, options: &AttachOptions, attachment: &mut Attachment) -> NodeId {
+    pub(super) fn use_node(&mut self, id: NodeId, options: &AttachOptions, attachment: &mut Attachment) -> NodeId {
         if let Some(node) = self.nodes.get_mut(&id) {
             if node.users.insert(options.query) {
                 attachment.nodes.push(id);
@@ -138,7 +166,7 @@ impl Graph {
         id
     }
 
-    fn insert(
+    pub(super) fn insert(
         &mut self,
         key: NodeKey,
         body: NodeBody,
@@ -149,18 +177,21 @@ impl Graph {
         let id = self.next_id;
         let key = Arc::new(key);
         self.next_id += 1;
-        if let Some(source) = body.source() {
-            let stream = super::stream_in(&self.snapshot, source.stream)?;
-            self.source_groups.entry((source.stream, source.time_window)).or_default().index.insert(
-                id,
-                source.filter.clone(),
-                stream,
-            );
-            self.timelines.entry(source.stream).or_default();
-        }
-        for input in &inputs {
-            if let Some(input) = self.nodes.get_mut(input) {
-                input.consumers.insert(id);
+        // A shared plan gets only the rows of its members, who are indexed one by one.
+        if !matches!(body, NodeBody::SharedPlan(_)) {
+            if let Some(source) = body.source() {
+                let stream = super::stream_in(&self.snapshot, source.stream)?;
+                self.source_groups.entry((source.stream, source.time_window)).or_default().index.insert(
+                    id,
+                    source.filter.clone(),
+                    stream,
+                );
+                self.timelines.entry(source.stream).or_default();
+            }
+            for input in &inputs {
+                if let Some(input) = self.nodes.get_mut(input) {
+                    input.consumers.insert(id);
+                }
             }
         }
         self.by_key.insert(key.clone(), id);
@@ -169,6 +200,8 @@ impl Graph {
             body,
             inputs,
             consumers: Default::default(),
+            router: Default::default(),
+            route: None,
             users: Default::default(),
             roots: Default::default(),
             properties,
@@ -183,7 +216,7 @@ impl Graph {
         Ok(id)
     }
 
-    fn node_for(
+    pub(super) fn node_for(
         &mut self,
         plan: &OperatorPlan,
         options: &AttachOptions,
@@ -248,6 +281,7 @@ impl Graph {
         let id = self.insert(key, body, inputs, properties, name_of((plan, self.is_stepwise, owner)))?;
         self.use_node(id, options, attachment);
         match &plan.operation {
+            Operation::Filter(condition) if owner.is_none() => self.route_to(id, condition, &plan.types, options)?,
             Operation::Table(..) => _ = self.tables.insert(id),
             Operation::Query(query) => _ = self.results.insert(query.id, id),
             Operation::Temporal(_) => _ = self.timed.insert(id),
@@ -259,6 +293,20 @@ impl Graph {
             self.watched((id, &[options.query].into_iter().collect()), true, || self.load(&mut node, plan, options));
         self.nodes.insert(id, node);
         loaded.map(|()| id)
+    }
+
+    /// Has a filter get only the rows that its input's router finds for it, if that input has many readers.
+    fn route_to(&mut self, id: NodeId, condition: &Expr, types: &[Type], options: &AttachOptions) -> Result<()> {
+        let input = self.nodes[&id].inputs[0];
+        if let [Some(node), Some(input)] = self.nodes.get_disjoint_mut([&id, &input])
+            && input.consumers.len() > FEW_READERS
+            && let Some((route, _)) = Route::of(&operators::conditions_of(condition))?
+        {
+            input.router.insert(&route, Subscriber { node: id, member: 0 }, types, options.config.runtime)?;
+            input.consumers.swap_remove(&id);
+            node.route = Some(Box::new(route));
+        }
+        Ok(())
     }
 
     /// Has the source below a node give its rows in the order of their times and arrivals.

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use stardb_storage::{self as storage, Micros, ObjectId, Segment, Snapshot, interrupt};
-use stardb_types::Result;
+use stardb_types::{Error, Result};
 
+use super::attach::ResultId;
 use super::saved::StreamPosition;
 use super::{Graph, NodeBody, NodeId, stream_in};
 use crate::delta::Delta;
@@ -52,14 +53,24 @@ pub(super) fn with_allocation_limit<T>(max_bytes: usize, work: impl FnOnce() -> 
 }
 
 impl Graph {
-    /// Gives a node's present rows, some at a time.
-    pub fn dump(&self, id: NodeId, out: Out) -> Result<()> {
-        self.watched((id, &self.nodes[&id].users), true, || self.dump_of(id, DumpExtent::Present, out))
+    /// Gives a query's present rows, some at a time.
+    pub fn dump(&self, result: ResultId, out: Out) -> Result<()> {
+        self.dump_result(result, DumpExtent::Present, out)
     }
 
-    /// Gives what some rows of a stream contribute to a node, if that is its [sole](crate::spec::OperatorPlan::sole_stream) one.
-    pub fn dump_only(&self, id: NodeId, rows: &Stream, out: Out) -> Result<()> {
-        self.watched((id, &self.nodes[&id].users), true, || self.dump_of(id, DumpExtent::Only(rows), out))
+    /// Gives what some rows of a stream contribute to a query, if that is its [sole](crate::spec::OperatorPlan::sole_stream) one.
+    pub fn dump_only(&self, result: ResultId, rows: &Stream, out: Out) -> Result<()> {
+        self.dump_result(result, DumpExtent::Only(rows), out)
+    }
+
+    fn dump_result(&self, (root, member): ResultId, extent: DumpExtent, out: Out) -> Result<()> {
+        let Some(member) = member else {
+            return self.watched((root, &self.nodes[&root].users), true, || self.dump_of(root, extent, out));
+        };
+        let query = [self.members[member as usize].query].into_iter().collect();
+        self.watched((root, &query), true, || {
+            self.dump_member(member, extent, &mut |rows, _| if rows.is_empty() { Ok(()) } else { out(rows) })
+        })
     }
 
     pub(super) fn dump_of(&self, id: NodeId, extent: DumpExtent, out: Out) -> Result<()> {
@@ -88,6 +99,7 @@ impl Graph {
                     out(source.sampled(delta, stamps)?.0)
                 })
             }
+            (NodeBody::SharedPlan(_), _) => Err(Error::internal("only its members read a shared plan")),
             (NodeBody::Store(store), _) => out(store.window.current_rows()?),
             (NodeBody::Table(table, width), _) => table
                 .chunks()

@@ -10,7 +10,7 @@ use stardb_types::Result;
 
 use super::attach::NodeKey;
 use super::sources::Source;
-use super::{Attachment, Graph, NodeBody, NodeId};
+use super::{Attachment, Graph, MAX_WATCHED_USERS, NodeBody, NodeId};
 use crate::operators::Operator;
 
 impl Graph {
@@ -29,8 +29,13 @@ impl Graph {
         std::mem::take(&mut self.busy)
     }
 
+    /// The queries that a node's time counts against.
     pub fn users_of(&self, id: NodeId) -> impl Iterator<Item = ObjectId> {
-        self.nodes.get(&id).into_iter().flat_map(|node| node.users.iter().copied())
+        self.nodes
+            .get(&id)
+            .into_iter()
+            .filter(|node| node.users.len() <= MAX_WATCHED_USERS)
+            .flat_map(|node| node.users.iter().copied())
     }
 
     fn window_rows(&self, source: &Source) -> Result<u64> {
@@ -57,12 +62,16 @@ impl Graph {
         if node.bytes() > 0 {
             figures.push(format!("state={} bytes", node.bytes()));
         }
+        if node.route.is_some() {
+            figures.push("indexed".to_owned());
+        }
         if node.users.len() > 1 {
             figures.push(format!("shared by {} queries", node.users.len()));
         }
         let name = match &*node.key {
             NodeKey::Operation(operation, ..) => operation.to_string(),
             NodeKey::Store(store) => format!("Store of windows: {}", store.stream.name),
+            NodeKey::SharedPlan(_, template) => template.describe(),
         };
         lines.push(format!("{indent}{name} ({})", figures.join(", ")));
         if let NodeBody::Operator(operator) = &node.body {

@@ -1,17 +1,22 @@
 //! The running operators of many queries. Equal parts of their plans are one node, with one synopsis.
 //!
-//! A round visits the nodes that have a change waiting, and no others, in the order that its [`agenda`] gives.
+//! A round visits the nodes that have a change waiting, and no others, in the order that its [`agenda`] gives. Where a
+//! node has many readers with conditions, its router gives each only the rows that it may want, and those that differ
+//! only in constants are one [`shared_plan`].
 
 mod agenda;
 mod attach;
 mod dump;
 mod inspect;
+mod members;
 mod sampling;
 mod saved;
+mod shared_plan;
 mod sources;
 mod watch;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,6 +24,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
+use slab::Slab;
 use stardb_functions::long_work::repeatably;
 use stardb_query::scan::TimeWindow;
 use stardb_storage::{self as storage, Micros, ObjectId, Snapshot, Table, interrupt};
@@ -28,14 +34,21 @@ use self::agenda::{Admission, Agenda};
 pub(super) use self::attach::{AttachOptions, Attachment};
 use self::dump::{DumpExtent, PastStreams};
 pub(super) use self::saved::SavedSynopses;
+use self::shared_plan::{Member, SharedPlan};
 pub(super) use self::sources::stream_in;
 use self::sources::{RowWindowStore, Source, SourceGroup};
 use self::watch::CommitProgress;
 pub(super) use self::watch::{NodeEffort, NodeWatchdog, Stage};
-use crate::delta::{Delta, RowError, RowErrors};
+use crate::delta::{Delta, Encoded, RowError, RowErrors};
 use crate::operators::{ChangeProperties, NowLifetime, Operator, Round};
 use crate::panes::Timeline;
 use crate::profile::{Profile, Volume};
+use crate::routing::{Route, Router};
+
+/// The first so many readers of a node or of a stream's window have operators of their own, and see every row.
+const FEW_READERS: usize = 8;
+/// A node with more users than this is not taken for a heavy query: they stay where they are.
+const MAX_WATCHED_USERS: usize = 4096;
 
 pub(super) type NodeId = u32;
 type Users = IndexSet<ObjectId, RandomState>;
@@ -46,13 +59,19 @@ enum NodeBody {
     /// A table, and how many of its columns the node gives.
     Table(Arc<Table>, usize),
     Operator(Box<dyn Operator>),
+    SharedPlan(Box<SharedPlan>),
 }
 
 struct Node {
     key: Arc<attach::NodeKey>,
     body: NodeBody,
     inputs: Vec<NodeId>,
+    /// The nodes that read all of this node's rows.
     consumers: IndexSet<NodeId, RandomState>,
+    /// Finds the other readers of each row.
+    router: Router,
+    /// The route by which this node gets its input's rows, if it is not a consumer of all.
+    route: Option<Box<Route>>,
     /// The queries whose plans contain this node.
     users: Users,
     /// The queries whose result is this node's result.
@@ -75,7 +94,7 @@ impl Node {
         match &self.body {
             NodeBody::Store(store) => store.window.bytes(),
             NodeBody::Operator(operator) => operator.bytes(),
-            NodeBody::Stream(_) | NodeBody::Table(..) => 0,
+            NodeBody::Stream(_) | NodeBody::Table(..) | NodeBody::SharedPlan(_) => 0,
         }
     }
 
@@ -87,19 +106,40 @@ impl Node {
     }
 }
 
+/// What a round has done to one query.
+#[derive(Default)]
+pub(super) struct AffectedQuery {
+    /// The changes of its row errors.
+    pub errors: Vec<RowError>,
+    /// Its part of a shared plan's output.
+    pub rows: Range<usize>,
+}
+
+/// The changes of a query's result: some rows of a delta, which may have been encoded already.
+pub(super) struct ResultChanges<'a> {
+    pub delta: &'a Delta,
+    pub rows: Range<usize>,
+    pub encoded: Option<&'a Encoded>,
+}
+
 /// What a round has done to the queries.
 #[derive(Default)]
 pub(super) struct RoundChanges {
-    /// The queries whose result or row errors have changed, each with the changes of its row errors.
-    pub affected: IndexMap<ObjectId, Vec<RowError>, RandomState>,
+    /// The queries whose result or row errors have changed.
+    pub affected: IndexMap<ObjectId, AffectedQuery, RandomState>,
     /// The queries that cannot go on.
     pub failed: Vec<(ObjectId, Error)>,
     agenda: Agenda,
+    /// The output of each shared plan.
+    encoded: HashMap<NodeId, Encoded>,
 }
 
 impl RoundChanges {
-    pub fn changes(&self, attachment: &Attachment) -> Option<&Delta> {
-        self.agenda.changes(attachment.root)
+    /// A query's changes, given the [`AffectedQuery::rows`] that it has.
+    pub fn changes(&self, attachment: &Attachment, rows: Range<usize>) -> Option<ResultChanges<'_>> {
+        let delta = self.agenda.changes(attachment.root)?;
+        let rows = if attachment.member.is_some() { rows } else { 0..delta.len() };
+        Some(ResultChanges { delta, rows, encoded: self.encoded.get(&attachment.root) })
     }
 }
 
@@ -112,6 +152,8 @@ pub(super) struct Graph {
     nodes: HashMap<NodeId, Node>,
     by_key: HashMap<Arc<attach::NodeKey>, NodeId>,
     next_id: NodeId,
+    /// The members of all shared plans.
+    members: Slab<Member>,
     source_groups: HashMap<(ObjectId, TimeWindow), SourceGroup>,
     timelines: HashMap<ObjectId, Timeline>,
     tables: BTreeSet<NodeId>,
@@ -143,6 +185,7 @@ impl Graph {
             nodes: HashMap::default(),
             by_key: HashMap::default(),
             next_id: 0,
+            members: Slab::new(),
             source_groups: HashMap::default(),
             timelines: HashMap::default(),
             tables: BTreeSet::new(),
@@ -173,6 +216,7 @@ impl Graph {
     pub fn row_errors(&self, attachment: &Attachment) -> RowErrors {
         let mut errors = RowErrors::default();
         attachment.nodes.iter().for_each(|id| errors.add_all(&self.nodes[id].errors));
+        attachment.member.iter().for_each(|member| errors.add_all(&self.members[*member as usize].errors));
         errors
     }
 
@@ -205,8 +249,12 @@ impl Graph {
     /// Queues a node's output for its consumers, or fails the node's queries if the output is an error.
     fn emit(&mut self, id: NodeId, result: Result<Delta>, errors: Vec<RowError>, round_changes: &mut RoundChanges) {
         let Some(node) = self.nodes.get_mut(&id).filter(|node| !node.has_failed) else { return };
-        let delta = match result.and_then(|delta| catch_panics(|| node.enforce_limit()).map(|()| delta)) {
-            Ok(delta) => delta,
+        let routed = result.and_then(|delta| {
+            let matches = catch_panics(|| node.enforce_limit().and_then(|()| node.router.route(&delta)))?;
+            Ok((delta, matches))
+        });
+        let (delta, matches) = match routed {
+            Ok(routed) => routed,
             Err(error) => {
                 node.has_failed = true;
                 return round_changes.failed.extend(node.users.iter().map(|query| (*query, error.clone())));
@@ -216,7 +264,7 @@ impl Graph {
             errors.iter().for_each(|row_error| node.errors.add(&row_error.error, row_error.count));
             node.users
                 .iter()
-                .for_each(|query| round_changes.affected.entry(*query).or_default().extend_from_slice(&errors));
+                .for_each(|query| round_changes.affected.entry(*query).or_default().errors.extend_from_slice(&errors));
         }
         if delta.is_empty() {
             return;
@@ -233,7 +281,7 @@ impl Graph {
         for query in &node.roots {
             round_changes.affected.entry(*query).or_default();
         }
-        round_changes.agenda.enqueue(id, delta, readers);
+        round_changes.agenda.enqueue(id, delta, matches, readers);
     }
 
     /// Runs the nodes that have work. A round that brings stream rows needs `past`, for joins that reload pruned rows.
@@ -246,19 +294,32 @@ impl Graph {
             let mut inputs = node.inputs.clone();
             round.max_bytes = node.max_bytes;
             let users = std::mem::take(&mut node.users);
-            let result = self.watched((id, &users), false, || match &intake {
-                Some(intake) => self.read_pending(&mut node.body, intake),
-                None => self.step(&mut node, &round_changes.agenda, &mut round, past),
+            let mut shared = None;
+            let result = self.watched((id, &users), false, || match (&node.body, &intake) {
+                _ if node.has_failed => Ok(Delta::default()),
+                (NodeBody::SharedPlan(plan), _) => {
+                    let (delta, owners, encoded) =
+                        self.step_shared_plan((id, plan), intake.as_ref(), &round_changes.agenda)?;
+                    shared = Some((owners, encoded));
+                    Ok(delta)
+                }
+                (_, Some(intake)) => self.read_pending(&mut node.body, intake),
+                (_, None) => self.step((id, &mut node), &round_changes.agenda, &mut round, past),
             });
+            if let Some((owners, encoded)) = shared.filter(|_| result.is_ok()) {
+                self.deal_out(owners, &mut round_changes);
+                round_changes.encoded.insert(id, encoded);
+            }
             node.users = users;
             inputs.sort_unstable();
             inputs.dedup();
             self.nodes.insert(id, node);
             self.emit(id, result, std::mem::take(&mut round.errors), &mut round_changes);
             let mut taken = Volume { rows: intake.map_or(0, |intake| intake.rows()), bytes: 0 };
+            let routed_rows = round_changes.agenda.routed_to(id).map(|(_, matches, _)| matches.len());
             for input in inputs {
                 let volume = round_changes.agenda.volume(input);
-                taken.rows += volume.rows;
+                taken.rows += routed_rows.unwrap_or(volume.rows);
                 taken.bytes += volume.bytes;
                 round_changes.agenda.release(input);
             }
@@ -274,10 +335,18 @@ impl Graph {
         round_changes
     }
 
-    fn step(&self, node: &mut Node, agenda: &Agenda, round: &mut Round, past: Option<&PastStreams>) -> Result<Delta> {
-        let (NodeBody::Operator(operator), false) = (&mut node.body, node.has_failed) else {
-            return Ok(Delta::default());
-        };
+    fn step(
+        &self,
+        (id, node): (NodeId, &mut Node),
+        agenda: &Agenda,
+        round: &mut Round,
+        past: Option<&PastStreams>,
+    ) -> Result<Delta> {
+        let NodeBody::Operator(operator) = &mut node.body else { return Ok(Delta::default()) };
+        if let Some((rows, matches, _)) = agenda.routed_to(id) {
+            let rows = rows.reordered(matches.iter().map(|found| found.row).collect())?;
+            return dump::with_allocation_limit(node.max_bytes, || operator.step(&[&rows], round));
+        }
         let none = Delta::default();
         let inputs: Vec<_> = node.inputs.iter().map(|input| agenda.changes(*input).unwrap_or(&none)).collect();
         if let Some(input) = operator.starts_storing(&inputs) {

@@ -49,8 +49,7 @@ impl Graph {
         let epoch = &schedule.epochs[position];
         let until = epoch.repaired + rows as f64 / epoch.rows.max(1) as f64;
         let commits = epoch.commits.clone();
-        let mut narrowed =
-            Source { sampler: None, attributes: source.attributes.clone(), filter: source.filter.clone(), ..*source };
+        let mut narrowed = source.with_filter(source.filter.clone());
         narrowed.filter.narrow_times(epoch.times.clone().unwrap_or(Micros::MAX..=Micros::MAX));
         drop(schedule);
         let changes = catch_panics(|| {

@@ -12,12 +12,14 @@ use stardb_storage::{Filter, Micros, ObjectId, OpenSegment, Relation, Segment, S
 use stardb_types::{Error, Result};
 
 use super::saved::StreamPosition;
+use super::shared_plan::MemberId;
 use super::watch::CommitProgress;
 use super::{Graph, NodeBody, NodeId, PastStreams, RoundChanges};
 use crate::delta::Delta;
 use crate::operators::sampler::Sampler;
 use crate::operators::{Round, RowWindow, Stamp};
 use crate::panes::{QueryIndex, Timeline};
+use crate::routing::{Match, Subscriber};
 
 /// About how many rows are read at once.
 const ROUND_ROWS: usize = 1 << 15;
@@ -45,7 +47,9 @@ pub(super) struct RowWindowStore {
 /// The sources that have the same stream and the same time window.
 #[derive(Default)]
 pub(super) struct SourceGroup {
+    /// The filters of the sources, by their nodes, and those of the members of shared plans.
     pub index: QueryIndex,
+    pub members: QueryIndex,
     /// When a row next enters or leaves, if that is known.
     due: Option<Micros>,
 }
@@ -55,6 +59,8 @@ struct SegmentRows {
     segment: Arc<OpenSegment>,
     rows: Vec<u32>,
     count: i64,
+    /// For a shared plan: each member that has matched, with a position in `rows`.
+    members: Vec<(MemberId, u32)>,
 }
 
 /// How a row's step is chosen.
@@ -90,6 +96,11 @@ impl PendingRows {
 }
 
 impl Source {
+    /// The same window and attributes with another filter, and without sampling.
+    pub fn with_filter(&self, filter: Filter) -> Self {
+        Self { filter, sampler: None, attributes: self.attributes.clone(), ..*self }
+    }
+
     fn read(&self, stream: &Stream, segment: &OpenSegment, rows: &[u32]) -> Result<Vec<ArrayRef>> {
         self.attributes.iter().map(|attribute| attribute.read(&stream.definition, segment, rows)).collect()
     }
@@ -124,12 +135,13 @@ impl Source {
         let filter = self.filter_at(now);
 
         let segments = match stream.remote_for(&filter) {
-            Some(remote) => remote.rows(&filter, None)?,
-            None => stream.segments_for(&filter),
+            Some(remote) => remote.rows(&filter),
+            None => Box::new(stream.segments_for(&filter).into_iter().map(Ok)),
         };
 
         let was_future = |time: Micros, since: StreamPosition| time > *self.time_window.at(since.time).end();
         for segment in segments {
+            let segment = segment?;
             if since
                 .is_some_and(|since| !segment.may_be_after(since.commit) && !was_future(*segment.span().end(), since))
             {
@@ -217,6 +229,7 @@ impl Graph {
                         segment: Arc::new(segment.open()),
                         rows,
                         count,
+                        members: Vec::new(),
                     }));
                 }
                 Ok(found)
@@ -352,7 +365,7 @@ impl Graph {
                 let mut rows = Vec::from_iter(run.iter().map(|(_, row)| *row));
                 let mut times = segment.times_of(&rows)?.into_iter();
                 rows.retain(|_| times.next().is_some_and(|time| counting.contains(&time)));
-                Ok(SegmentRows { segment: segment.clone(), rows, count: 1 })
+                Ok(SegmentRows { segment: segment.clone(), rows, count: 1, members: Vec::new() })
             });
             match pieces.collect::<Result<Vec<_>>>() {
                 Ok(pieces) => self.deliver((id, time_window), &pieces, steps, &mut round_changes),
@@ -379,46 +392,50 @@ impl Graph {
     ) {
         let Some(group) = self.source_groups.get_mut(&key) else { return };
         group.due = None;
-        // For each source, its rows of each piece that has any.
-        let mut matches = HashMap::<NodeId, Vec<(usize, Vec<u32>)>>::default();
+        // For each node, its rows of each piece that has any, with that piece's position.
+        let mut matches = HashMap::<NodeId, Vec<(usize, SegmentRows)>>::default();
         let mut failed = Vec::new();
         for (position, piece) in pieces.iter().enumerate() {
-            let found = group.index.matcher(&piece.segment).and_then(|matcher| {
-                matcher.matches(&piece.rows, |id, row| {
-                    let lists = matches.entry(id).or_default();
-                    match lists.last_mut().filter(|(last, _)| *last == position) {
-                        Some((_, rows)) => rows.push(row),
-                        None => lists.push((position, vec![row])),
-                    }
-                })
-            });
-            match found {
-                Ok(more) => failed.extend(more),
-                Err(error) => return self.fail_group(key, &error.into(), round_changes),
+            let mut add = |id: NodeId, member: Option<MemberId>, row: u32| {
+                let lists = matches.entry(id).or_default();
+                if lists.last().is_none_or(|(last, _)| *last != position) {
+                    let segment = piece.segment.clone();
+                    lists.push((
+                        position,
+                        SegmentRows { segment, rows: Vec::new(), count: piece.count, members: Vec::new() },
+                    ));
+                }
+                let Some((_, SegmentRows { rows, members, .. })) = lists.last_mut() else { return };
+                if rows.last() != Some(&row) {
+                    rows.push(row);
+                }
+                members.extend(member.map(|member| (member, rows.len() as u32 - 1)));
+            };
+            let mut find = || -> Result<()> {
+                failed.extend(group.index.matcher(&piece.segment)?.matches(&piece.rows, |id, row| add(id, None, row))?);
+                if !group.members.is_empty() {
+                    let found = |member: MemberId, row| add(self.members[member as usize].node, Some(member), row);
+                    let untested = group.members.matcher(&piece.segment)?.matches(&piece.rows, found)?;
+                    round_changes.failed.extend(
+                        untested.into_iter().map(|(member, error)| (self.members[member as usize].query, error.into())),
+                    );
+                }
+                Ok(())
+            };
+            if let Err(error) = find() {
+                return self.fail_group(key, &error, round_changes);
             }
         }
         failed.into_iter().for_each(|(id, error)| self.emit(id, Err(error.into()), Vec::new(), round_changes));
         for (id, lists) in matches {
-            let own = |(position, rows): (usize, Vec<u32>)| SegmentRows {
-                segment: pieces[position].segment.clone(),
-                rows,
-                count: pieces[position].count,
-            };
-            round_changes
-                .agenda
-                .pending_rows
-                .insert(id, PendingRows { pieces: lists.into_iter().map(own).collect(), steps });
+            let pieces = lists.into_iter().map(|(_, piece)| piece).collect();
+            round_changes.agenda.pending_rows.insert(id, PendingRows { pieces, steps });
             round_changes.agenda.wait(id);
         }
     }
 
-    /// Reads the rows that a source has matched, and returns the source's changes.
-    pub(super) fn read_pending(
-        &self,
-        body: &mut NodeBody,
-        PendingRows { pieces, steps }: &PendingRows,
-    ) -> Result<Delta> {
-        let source = body.source().ok_or_else(|| Error::internal("the node is no source"))?;
+    /// Reads the rows that a source has matched, one piece after another. Each has a rank, by which they are to be sorted.
+    fn read_pieces(&self, source: &Source, PendingRows { pieces, steps }: &PendingRows) -> Result<(Delta, Vec<Rank>)> {
         let stream = stream_in(&self.snapshot, source.stream)?;
         let mut parts = Vec::new();
         let mut ranks = Vec::new();
@@ -433,11 +450,15 @@ impl Graph {
             );
             parts.push(delta);
         }
-        let mut delta = Delta::merge(parts)?;
+        Ok((Delta::merge(parts)?, ranks))
+    }
+
+    /// Reads the rows that a source has matched, and returns the source's changes.
+    pub(super) fn read_pending(&self, body: &mut NodeBody, pending: &PendingRows) -> Result<Delta> {
+        let source = body.source().ok_or_else(|| Error::internal("the node is no source"))?;
+        let (mut delta, mut ranks) = self.read_pieces(source, pending)?;
         if self.is_stepwise || source.keeps_order || matches!(body, NodeBody::Store(_)) {
-            ranks.sort_unstable();
-            delta = delta.reordered(ranks.iter().map(|(.., row)| *row).collect())?;
-            delta.steps = ranks.iter().map(|(step, ..)| *step).collect();
+            delta = sorted(&delta, &mut ranks)?;
         }
         match body {
             NodeBody::Store(store) => store.window.step(
@@ -449,11 +470,45 @@ impl Graph {
         }
     }
 
+    /// Reads the rows that the members of a shared plan have matched, and returns them with the matches in order.
+    pub(super) fn read_matches(
+        &self,
+        node: NodeId,
+        source: &Source,
+        pending: &PendingRows,
+    ) -> Result<(Delta, Vec<Match>)> {
+        let (delta, mut ranks) = self.read_pieces(source, pending)?;
+        let delta = sorted(&delta, &mut ranks)?;
+        let mut sorted_rows = vec![0; ranks.len()];
+        (0..).zip(&ranks).for_each(|(position, (.., row))| sorted_rows[*row as usize] = position);
+        let mut matches = Vec::new();
+        let mut first = 0;
+        for SegmentRows { rows, members, .. } in &pending.pieces {
+            matches.extend(members.iter().map(|(member, position)| Match {
+                subscriber: Subscriber { node, member: *member },
+                row: sorted_rows[first + *position as usize],
+            }));
+            first += rows.len();
+        }
+        matches.sort_unstable();
+        Ok((delta, matches))
+    }
+
     /// Releases the segments that no window's edge has touched since the last call.
     pub fn sweep(&mut self) {
         self.timelines.retain(|id, _| self.source_groups.keys().any(|(stream, _)| stream == id));
         self.timelines.values_mut().for_each(Timeline::sweep);
     }
+}
+
+/// A row's step, its stamp, and its position among the rows that have been read.
+type Rank = (i64, Stamp, u32);
+
+/// Sorts the ranks of some rows, and returns the rows in that order with their steps.
+fn sorted(rows: &Delta, ranks: &mut [Rank]) -> Result<Delta> {
+    ranks.sort_unstable();
+    let rows = rows.reordered(ranks.iter().map(|(.., row)| *row).collect())?;
+    Ok(Delta { steps: ranks.iter().map(|(step, ..)| *step).collect(), ..rows })
 }
 
 /// The rows of some segments by their times and then their arrivals, each with its segment's position.
@@ -478,6 +533,7 @@ impl NodeBody {
         match self {
             Self::Stream(source) => Some(source),
             Self::Store(store) => Some(&store.source),
+            Self::SharedPlan(plan) => plan.source.as_ref(),
             Self::Table(..) | Self::Operator(_) => None,
         }
     }

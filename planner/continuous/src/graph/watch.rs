@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use stardb_storage::{self as storage, ObjectId, interrupt};
 use stardb_types::Result;
 
-use super::{Graph, NodeId, Users, catch_panics};
+use super::{Graph, MAX_WATCHED_USERS, NodeId, Users, catch_panics};
 
 /// The watchdog is asked once a node has worked for this long, and at this interval from then on.
 const ASK_EVERY: Duration = Duration::from_millis(20);
@@ -57,7 +57,9 @@ impl Graph {
         is_loading: bool,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let Some(watchdog) = &self.watchdog else { return catch_panics(work) };
+        let Some(watchdog) = self.watchdog.as_ref().filter(|_| users.len() <= MAX_WATCHED_USERS) else {
+            return catch_panics(work);
+        };
         let start = Instant::now();
         let next = Cell::new(ASK_EVERY);
         let refusal = Cell::new(None);

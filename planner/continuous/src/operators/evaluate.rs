@@ -7,6 +7,8 @@ use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::Expr;
+use stardb_functions::function::Call;
+use stardb_functions::scalar::order::CANONICAL;
 use stardb_query::Runtime;
 use stardb_query::execution::expression::{self, PhysicalExpression};
 use stardb_query::execution::short_circuit;
@@ -15,6 +17,30 @@ use stardb_types::{Error, Result, batch_of};
 
 use super::{Operator, Round};
 use crate::delta::Delta;
+
+/// Whether an expression is a column, but for conversions that are cheap and take every value.
+pub(crate) fn is_widened_column(expr: &Expr) -> bool {
+    let widens = |call: &Call| match (&call.types[0], &call.returns) {
+        (from, _) if !call.is_cast() => call.name() == CANONICAL && from.is_float(),
+        (Type::Int2, Type::Int4 | Type::Int8) | (Type::Int4, Type::Int8) | (Type::Varchar(_), Type::Text) => true,
+        (Type::Int2 | Type::Int4 | Type::Int8 | Type::Float4, Type::Float8) => true,
+        _ => false,
+    };
+    match Call::of(expr) {
+        Some((call, [inner])) => widens(call) && is_widened_column(inner),
+        _ => matches!(expr, Expr::Column(_)),
+    }
+}
+
+/// Whether an expression may fail for some row.
+pub(crate) fn can_fail(expr: &Expr) -> bool {
+    let is_risky = |part: &Expr| match part {
+        Expr::BinaryExpr(both) => both.op.to_string().contains('~'),
+        Expr::ScalarFunction(_) => !is_widened_column(part),
+        other => matches!(other, Expr::Cast(_) | Expr::Like(_)),
+    };
+    expr.exists(|part| Ok(is_risky(part))).unwrap_or(true)
+}
 
 pub(crate) struct Expressions {
     schema: SchemaRef,
@@ -25,16 +51,12 @@ pub(crate) struct Expressions {
 impl Expressions {
     pub fn new(exprs: &[Expr], input: &[Type], runtime: &Runtime) -> Result<Self> {
         let schema = expression::numbered_schema(input)?;
-        let is_risky = |part: &Expr| match part {
-            Expr::BinaryExpr(both) => both.op.to_string().contains('~'),
-            other => matches!(other, Expr::ScalarFunction(_) | Expr::Cast(_) | Expr::Like(_)),
-        };
         Ok(Self {
             compiled: exprs
                 .iter()
                 .map(|expr| PhysicalExpression::new(expr.clone(), &schema, runtime))
                 .collect::<Result<_>>()?,
-            can_fail: exprs.iter().any(|expr| expr.exists(|part| Ok(is_risky(part))).unwrap_or(true)),
+            can_fail: exprs.iter().any(can_fail),
             schema: schema.inner().clone(),
         })
     }
@@ -45,6 +67,11 @@ impl Expressions {
 
     fn values(&self, rows: &RecordBatch) -> Result<Vec<ArrayRef>> {
         self.compiled.iter().map(|expr| expr.evaluate(rows)).collect()
+    }
+
+    /// Evaluates expressions that cannot fail for a row.
+    pub fn evaluate_all(&self, delta: &Delta) -> Result<Vec<ArrayRef>> {
+        self.values(&batch_of(self.schema.clone(), delta.columns.clone(), delta.len())?)
     }
 
     /// Evaluates the expressions. If some rows fail, each is reported to `failed`, the values cover only the other
@@ -104,7 +131,7 @@ impl Expressions {
     }
 }
 
-pub(super) struct Project(Expressions);
+pub(crate) struct Project(Expressions);
 
 impl Project {
     pub fn new(columns: &[Expr], input: &[Type], runtime: &Runtime) -> Result<Self> {

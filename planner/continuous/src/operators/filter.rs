@@ -31,7 +31,7 @@ struct Condition {
     cost: f64,
 }
 
-pub(super) struct Filter {
+pub(crate) struct Filter {
     conditions: Vec<Condition>,
     order: Vec<usize>,
     /// For each row that has been tried, a bit for each condition that rejects it.
@@ -45,10 +45,14 @@ fn rejects(truths: &BooleanArray, row: usize) -> bool {
     truths.is_null(row) || !truths.value(row)
 }
 
+/// The parts of a condition that each reject a row, whatever the others give.
+pub(crate) fn conditions_of(whole: &Expr) -> Vec<&Expr> {
+    Some(split_conjunction(whole)).filter(|parts| parts.len() <= u64::BITS as usize).unwrap_or(vec![whole])
+}
+
 impl Filter {
     pub fn new(whole: &Expr, input: &[Type], config: &OperatorConfig) -> Result<Self> {
-        let parts =
-            Some(split_conjunction(whole)).filter(|parts| parts.len() <= u64::BITS as usize).unwrap_or(vec![whole]);
+        let parts = conditions_of(whole);
         let condition = |part: &Expr| {
             Ok(Condition {
                 test: Expressions::of_condition(part, input, config.runtime)?,

@@ -26,7 +26,8 @@ use stardb_storage::{Micros, Tolerance};
 use stardb_types::{Error, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
-pub(super) use self::evaluate::Expressions;
+pub(super) use self::evaluate::{Expressions, Project, can_fail, is_widened_column};
+pub(super) use self::filter::{Filter, conditions_of};
 pub(super) use self::plain::{NowLifetime, WindowStub};
 pub(super) use self::row_window::{RowWindow, Stamp};
 use crate::approximate::{ErrorBound, SamplingSchedule, Stratum};

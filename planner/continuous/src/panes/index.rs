@@ -1,8 +1,8 @@
 //! An index over filters, by cell and then by rarest keyword, so that a row is tested against few filters that it
 //! fails.
 //!
-//! A filter is listed in the cells that its bounds meet, on the finest level of a square grid where
-//! those are at most two by two. Rows come in Z-order, so a run of them shares its cells' lists.
+//! A filter is listed in the [cells](cells_of) that its bounds meet, and one without a region in the cell of level zero.
+//! Rows come in Z-order, so a run of them shares its cells' lists.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -12,8 +12,8 @@ use stardb_storage::text::{Dictionary, IdLists};
 use stardb_storage::{Error, Filter, Micros, OpenSegment, Result, Stream};
 use std::sync::Arc;
 
-/// Level zero is one cell, which also lists the filters without a region.
-const LEVELS: usize = 21;
+use super::grid::{Cell, LEVELS, cell_of, cells_of};
+
 /// A list longer than this is binary searched for each of a row's keywords. A shorter one is scanned.
 const SHORT_LIST: usize = 48;
 const NO_KEYWORD: u32 = 0;
@@ -21,7 +21,6 @@ const UNKNOWN: u32 = u32::MAX;
 /// How many of the newest segments tell which keyword is rare.
 const SAMPLED_SEGMENTS: usize = 2;
 
-type Cell = (u8, u32, u32);
 /// A cell's filters without a keyword, and those with one.
 type Lists<'a> = [&'a [Candidate]; 2];
 
@@ -60,11 +59,6 @@ pub struct QueryIndex {
     last_keyword: u32,
 }
 
-fn cell_of(level: usize, x: f64, y: f64) -> Cell {
-    let place = |degrees: f64| ((degrees * (f64::from(1_u32 << level) / 360.0)) as u32).min((1 << level) - 1);
-    (level as u8, place(x + 180.0), place(y + 90.0))
-}
-
 fn bounds_of(filter: &Filter) -> Rect {
     filter.regions.iter().map(|region| region.bounds()).fold(Rect::EVERYWHERE, |all, bounds| Rect {
         west: all.west.max(bounds.west),
@@ -72,15 +66,6 @@ fn bounds_of(filter: &Filter) -> Rect {
         east: all.east.min(bounds.east),
         north: all.north.min(bounds.north),
     })
-}
-
-/// The level of a filter, and its cells there.
-fn cells_of(filter: &Filter) -> (usize, impl Iterator<Item = Cell> + use<>) {
-    let bounds = bounds_of(filter);
-    let size = (bounds.east - bounds.west).max(bounds.north - bounds.south).max(0.0);
-    let level = ((360.0 / size).log2() as usize).min(LEVELS - 1);
-    let (first, last) = (cell_of(level, bounds.west, bounds.south), cell_of(level, bounds.east, bounds.north));
-    (level, (first.1..=last.1).flat_map(move |x| (first.2..=last.2).map(move |y| (level as u8, x, y))))
 }
 
 fn rarest<'a>(terms: &'a [String], stream: &Stream) -> Option<&'a String> {
@@ -96,6 +81,14 @@ impl QueryIndex {
         self.filters.is_empty()
     }
 
+    pub fn filter_count(&self) -> usize {
+        self.filters.len()
+    }
+
+    pub fn filter(&self, id: u32) -> Option<&Filter> {
+        self.filters.get(&id).map(|listed| &listed.filter)
+    }
+
     pub fn insert(&mut self, id: u32, filter: Filter, stream: &Stream) {
         let keyword = rarest(&filter.terms, stream).cloned();
         let number = keyword.clone().map_or(NO_KEYWORD, |keyword| {
@@ -109,7 +102,7 @@ impl QueryIndex {
         let is_exact = filter.regions.iter().all(|region| region.is_its_bounds())
             && filter.terms.len() <= 1
             && filter.times == (Micros::MIN..=Micros::MAX);
-        let (level, cells) = cells_of(&filter);
+        let (level, cells) = cells_of(bounds_of(&filter));
         for cell in cells {
             let list = self.lists.entry(cell).or_insert_with(|| List { is_sorted: true, ..List::default() });
             list.candidates.push(Candidate { bounds: bounds_of(&filter), keyword: number, id, is_exact });
@@ -124,7 +117,7 @@ impl QueryIndex {
 
     pub fn remove(&mut self, id: u32) {
         let Some(Listed { filter, keyword }) = self.filters.remove(&id) else { return };
-        let (level, cells) = cells_of(&filter);
+        let (level, cells) = cells_of(bounds_of(&filter));
         for cell in cells {
             let Some(list) = self.lists.get_mut(&cell) else { continue };
             list.candidates.retain(|candidate| candidate.id != id);

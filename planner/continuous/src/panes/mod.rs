@@ -2,6 +2,7 @@
 //! partial aggregates, and the stream's rows in the order of their times.
 
 mod entries;
+pub(crate) mod grid;
 mod index;
 mod stores;
 mod timeline;

@@ -15,7 +15,9 @@ use stardb_query::binder::Plan;
 use stardb_query::results::QueryResult;
 use stardb_query::scan::TimeWindow;
 use stardb_query::{Parameters, PlanContext, Runtime};
-use stardb_storage::{Column, CommitNumber, Micros, ObjectId, QueryDefinition, QueryLimits, Snapshot};
+use stardb_storage::{
+    Column, CommitNumber, Dormancy, Micros, ObjectId, QueryDefinition, QueryLimits, RelationRef, Snapshot,
+};
 use stardb_syntax::{Query, Statement, StreamOperator, parse};
 use stardb_types::{Error, OutputColumn, Result, Settings, bail, batch_of};
 use tokio_util::sync::CancellationToken;
@@ -28,6 +30,9 @@ use crate::spec::{OperatorPlan, describe_time_window};
 
 /// An unbounded window that has to shrink is taken to be this many times `min_window` long.
 const UNBOUNDED_WINDOWS: Micros = 1024;
+
+/// Dormant queries keep segments from being freed for one period.
+const MAX_DORMANT_PERIOD: Micros = stardb_types::value::datetime::HOUR;
 
 /// A plan of operators. Its last columns are the sort keys of its result.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -96,7 +101,7 @@ impl Program {
         };
         let query = query_of(definition)?;
         let context = Arc::new(context);
-        Self::new(&query, stored_plan(definition, &query, &context)?, &context, |_| definition.clone())
+        Self::new(&query, stored_plan(definition, &query, &context)?, &context, |_, _| definition.clone())
     }
 
     /// Stands in for a query that can no longer be planned.
@@ -122,11 +127,11 @@ impl Program {
         query: &Query,
         plan: Plan,
         context: &Arc<PlanContext>,
-        define: impl FnOnce(&[OutputColumn]) -> Arc<QueryDefinition>,
+        define: impl FnOnce(&[OutputColumn], &Strategy) -> Arc<QueryDefinition>,
     ) -> Result<Self> {
         let columns = plan.columns.clone();
         let mut strategy = compile::strategy(plan, query, context)?;
-        let definition = define(&columns);
+        let definition = define(&columns, &strategy);
         if let (Strategy::Operators(plan), Some(_)) = (&mut strategy, definition.limits.tolerance) {
             *plan = approximate::rewrite(
                 plan,
@@ -324,10 +329,25 @@ fn continuous_context(context: &PlanContext) -> Result<Arc<PlanContext>> {
     Ok(Arc::new(PlanContext { is_continuous: true, parameters: context.parameters.clone(), ..continuous }))
 }
 
+/// A query may be dormant if it sends whole results that follow from the stored rows alone, and has no option that
+/// speaks of its state.
+fn dormancy(query: &Query, strategy: &Strategy, limits: QueryLimits, context: &PlanContext) -> Option<Dormancy> {
+    let is_query =
+        |read: &RelationRef| context.eval.snapshot.with_id(read.id).is_some_and(|read| read.as_query().is_some());
+    let may_be_dormant = query.operator() == StreamOperator::Rstream
+        && !matches!(strategy, Strategy::Reevaluate(_))
+        && !context.dependencies.has_now()
+        && !context.dependencies.reads().iter().any(is_query)
+        && limits.max_state.is_none()
+        && limits.tolerance.is_none();
+    let period = query.sync.filter(|period| may_be_dormant && *period <= MAX_DORMANT_PERIOD)?;
+    Some(Dormancy { period, runs_on_panes: matches!(strategy, Strategy::Panes(_)) })
+}
+
 fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, context: &PlanContext) -> Result<Program> {
     let continuous = continuous_context(context)?;
     let zone = context.eval.settings.get("TimeZone")?.to_owned();
-    let program = Program::new(query, Plan::new(&query.body, &continuous)?, &continuous, |columns| {
+    let program = Program::new(query, Plan::new(&query.body, &continuous)?, &continuous, |columns, strategy| {
         Arc::new(QueryDefinition {
             id,
             name,
@@ -335,7 +355,7 @@ fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, cont
             zone,
             day_first: context.eval.locale().day_first,
             regions: continuous.dependencies.regions_used(),
-            reads: continuous.dependencies.reads(),
+            reads: continuous.dependencies.reads().into(),
             models: continuous.dependencies.models(),
             columns: distinct_columns(columns)
                 .into_iter()
@@ -343,6 +363,7 @@ fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, cont
                 .collect(),
             created: context.eval.statement_time,
             limits,
+            dormancy: dormancy(query, strategy, limits, &continuous),
         })
     })?;
     let mut queries =

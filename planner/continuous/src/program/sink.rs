@@ -17,7 +17,7 @@ use stardb_types::{Error, Result};
 use super::{IncrementalPlan, Program, check_answer_size};
 use crate::approximate::ErrorBound;
 use crate::delta::{Bag, Delta, Packed, RowCodec, RowError, RowErrors};
-use crate::graph::{Attachment, Graph};
+use crate::graph::{Attachment, Graph, ResultChanges};
 use crate::progress::CountedRows;
 
 /// A message of an Istream or a Dstream ends with the step that brings it to this many rows.
@@ -227,12 +227,12 @@ impl Sink {
 
     /// Adds the plan's whole present result to the pending changes, times `sign`, when one plan replaces another.
     pub fn add_present(&mut self, graph: &Graph, sign: i64) -> Result<()> {
-        graph.dump(self.attachment.root, &mut |rows| self.add_pending(&rows, sign))
+        graph.dump(self.attachment.result(), &mut |rows| self.add_pending(&rows, sign))
     }
 
     /// Like [`Self::add_present`], for the part of the result that comes from some rows of the plan's sole stream.
     pub fn add_result_of(&mut self, rows: &storage::Stream, graph: &Graph, sign: i64) -> Result<()> {
-        graph.dump_only(self.attachment.root, rows, &mut |rows| self.add_pending(&rows, sign))
+        graph.dump_only(self.attachment.result(), rows, &mut |rows| self.add_pending(&rows, sign))
     }
 
     /// Whether the sink neither sends nor has to remember anything when a stream loses rows.
@@ -240,15 +240,20 @@ impl Sink {
         self.program.operator == StreamOperator::Istream && self.pending.rows.is_empty() && self.plan.spec.is_monotone()
     }
 
-    pub fn absorb(&mut self, delta: Option<&Delta>, mut row_errors: Vec<RowError>, pace: Pace) -> Result<()> {
+    pub fn absorb(&mut self, changes: Option<ResultChanges>, mut row_errors: Vec<RowError>, pace: Pace) -> Result<()> {
         let none = Delta::default();
-        let delta = delta.unwrap_or(&none);
-        let mut row = 0;
-        let rows = self.codec.encode(&delta.columns)?;
+        let ResultChanges { delta, rows: own, encoded } =
+            changes.unwrap_or(ResultChanges { delta: &none, rows: 0..0, encoded: None });
+        let rows = match encoded {
+            Some(encoded) => encoded,
+            None => &self.codec.encode(&delta.columns)?,
+        };
+        let steps = &delta.steps[..own.end];
+        let mut row = own.start;
         row_errors.sort_by_key(|row_error| row_error.step);
         let mut row_errors = row_errors.into_iter().peekable();
         while let Some(step) =
-            delta.steps.get(row).copied().into_iter().chain(row_errors.peek().map(|row_error| row_error.step)).min()
+            steps.get(row).copied().into_iter().chain(row_errors.peek().map(|row_error| row_error.step)).min()
         {
             match (pace, self.open) {
                 (Pace::Instants, Some(open)) if open != step => self.finish(open)?,
@@ -263,11 +268,11 @@ impl Sink {
                 _ => {}
             }
             self.open = Some(step).filter(|_| !matches!(pace, Pace::Hold));
-            while delta.steps.get(row) == Some(&step) {
+            while steps.get(row) == Some(&step) {
                 self.pending.add(rows.get(row), delta.counts[row]);
                 row += 1;
                 if self.pending.rows.bytes() > self.max_bytes {
-                    self.publish_early(pace, delta)?;
+                    self.publish_early(pace, &delta.counts[own.clone()])?;
                 }
             }
             while let Some(row_error) = row_errors.next_if(|row_error| row_error.step == step) {
@@ -282,12 +287,12 @@ impl Sink {
 
     /// Publishes in the middle of a step, so that a query without SYNC survives a step with more changes than it may
     /// hold. The changes are skipped, with an error message, if the rest of the step could retract them.
-    fn publish_early(&mut self, pace: Pace, delta: &Delta) -> Result<()> {
+    fn publish_early(&mut self, pace: Pace, counts: &[i64]) -> Result<()> {
         if self.program.period.is_some() || self.failure.is_some() || self.row_errors.first().is_some() {
             return Ok(());
         }
         let only_grows = || {
-            let mut counts = self.pending.rows.iter().map(|(_, count)| count).chain(delta.counts.iter().copied());
+            let mut counts = self.pending.rows.iter().map(|(_, count)| count).chain(counts.iter().copied());
             matches!(pace, Pace::Commit(_)) && self.plan.spec.is_monotone() && counts.all(|count| count > 0)
         };
         self.has_overflowed = self.has_overflowed
@@ -413,7 +418,7 @@ impl Sink {
     pub fn keep_result(&mut self, graph: &Graph) -> Result<()> {
         if self.result.is_none() {
             let mut result = Bag::default();
-            graph.dump(self.attachment.root, &mut |rows| {
+            graph.dump(self.attachment.result(), &mut |rows| {
                 result.add_delta(&rows, &self.codec)?;
                 check_answer_size(result.total().max(0) as usize, result.bytes())
             })?;

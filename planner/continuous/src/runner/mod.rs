@@ -71,7 +71,15 @@ impl Engines {
         let runner = Runner::start(&self.node, &self.runners, self.clone(), Arc::new(source), move |host| {
             let named = Some((progress, journal.map(|journal| Box::new(journal) as Box<dyn ProgressLog>)));
             let saved = saved_synopses(&node.database);
-            let mut engine = Engine::resume(node.runtime.clone(), node.memory, host, snapshot, named, saved);
+            let mut engine = Engine::resume(
+                node.runtime.clone(),
+                node.memory,
+                host,
+                snapshot,
+                named,
+                saved,
+                Some(node.tasks.clone()),
+            );
             engine.follow(unfinished);
             engine
         })?;
@@ -89,7 +97,7 @@ impl Engines {
         let node = self.node.clone();
         Runner::start(&self.node, &self.runners, self.clone(), source, move |host| {
             let named = named.map(|(progress, log)| (progress, Some(log)));
-            Engine::resume(node.runtime.clone(), node.memory, host, snapshot, named, HashMap::new())
+            Engine::resume(node.runtime.clone(), node.memory, host, snapshot, named, HashMap::new(), None)
         })
     }
 
@@ -204,8 +212,8 @@ impl RunningQueries for Engines {
         self.lone().and_then(|runner| runner.answer(query)).unwrap_or_else(|error| Some(Err(error)))
     }
 
-    fn reports(&self) -> Result<Vec<QueryReport>> {
-        self.lone()?.when_current(Engine::reports)
+    fn reports(&self, queries: Option<&[ObjectId]>) -> Result<Vec<QueryReport>> {
+        self.lone()?.when_current(|engine| engine.reports(queries))
     }
 
     fn profile(&self, query: ObjectId) -> Result<Vec<String>> {

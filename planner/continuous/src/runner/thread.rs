@@ -13,7 +13,9 @@ use stardb_types::{Error, Result};
 
 use super::host::{EngineHost, NodeServices};
 use super::source::CommitSource;
-use crate::engine::{Audience, Engine, Host, NeededStreams, PendingAnswer, RefreshJob, SPARE_TIME_EVERY, TIDY_EVERY};
+use crate::engine::{
+    Audience, DormantRead, Engine, Host, NeededStreams, PendingAnswer, RefreshJob, SPARE_TIME_EVERY, TIDY_EVERY,
+};
 use crate::program::Program;
 
 /// Rows that enter or leave windows within this time go through the operators as one batch.
@@ -160,7 +162,22 @@ impl Runner {
     }
 
     pub fn answer(self: &Arc<Self>, query: ObjectId) -> Result<Option<Result<Arc<QueryResult>>>> {
-        Ok(self.ask(|engine| engine.ask(&[query], |engine, ids| Vec::from_iter(engine.answer(ids[0]))))?.pop())
+        let mut dormant = None;
+        let mut answers = self.ask(|engine| {
+            dormant = engine.read_dormant(query);
+            engine.ask(&[query], |engine, ids| Vec::from_iter(engine.answer(ids[0])))
+        })?;
+        Ok(dormant.map(|read| self.compute(&read)).or(answers.pop()))
+    }
+
+    /// Computes a dormant query's result on the reader's thread.
+    fn compute(&self, read: &DormantRead) -> Result<Arc<QueryResult>> {
+        let start = Instant::now();
+        let result = read.result();
+        if DormantRead::should_wake(&result, start.elapsed()) {
+            self.with_engine(|engine| engine.wake_at_next_refresh(read.definition.id, result.clone().err()));
+        }
+        result
     }
 
     pub fn profile(self: &Arc<Self>, query: ObjectId) -> Result<Vec<String>> {
@@ -170,7 +187,16 @@ impl Runner {
     }
 
     pub fn messages(self: &Arc<Self>, queries: &[ObjectId], first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
-        self.ask(|engine| engine.ask(queries, move |engine, ids| engine.messages(ids, first)))
+        let mut dormant = Vec::new();
+        let mut messages = self.ask(|engine| {
+            dormant.extend(queries.iter().filter_map(|id| engine.read_dormant(*id)).filter(|read| read.seq() >= first));
+            engine.ask(queries, move |engine, ids| engine.messages(ids, first))
+        })?;
+        for read in dormant {
+            interrupt::check();
+            messages.push((read.definition.id, Arc::new(read.message(self.compute(&read)))));
+        }
+        Ok(messages)
     }
 
     /// Returns once the refreshes that are due now have been done.
@@ -184,9 +210,11 @@ impl Runner {
         self.when_current(|_| ())
     }
 
-    /// The engine's reports on its queries, unless the engine stays busy for a second.
+    /// The engine's reports on the queries that are not dormant, unless the engine stays busy for a second.
     pub fn reports_if_free(&self) -> Option<Vec<QueryReport>> {
-        blocking(true, || self.engine.get()?.try_lock_for(Duration::from_secs(1)).map(|mut engine| engine.reports()))
+        blocking(true, || {
+            self.engine.get()?.try_lock_for(Duration::from_secs(1)).map(|mut engine| engine.running_reports())
+        })
     }
 
     /// Where the engine's synopses are saved. A member of a cluster saves none.

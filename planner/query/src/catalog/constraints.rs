@@ -35,7 +35,7 @@ pub(super) enum Rule {
 
 impl Constraint {
     pub fn all(context: &EvalContext) -> impl Iterator<Item = Self> {
-        Object::all(context).flat_map(|object| Self::of(&object))
+        Object::stored(context).flat_map(|object| Self::of(&object))
     }
 
     pub fn of(object: &Object) -> Vec<Self> {

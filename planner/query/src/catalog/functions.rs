@@ -30,10 +30,8 @@ fn find_class(args: &Args) -> Option<u32> {
     };
     let name = normalise(parts.last()?);
     let schema = parts.iter().nth_back(1).map(normalise);
-    let is_match = |object: &Object| {
-        object.name == name && schema.as_ref().map_or(object.is_visible(), |schema| schema == object.schema)
-    };
-    Object::all(args.context).find(is_match).map(|object| object.oid)
+    let is_match = |object: &Object| schema.as_ref().map_or(object.is_visible(), |schema| schema == object.schema);
+    Object::named(&name, args.context).find(is_match).map(|object| object.oid)
 }
 
 fn find_type(args: &Args) -> Option<u32> {

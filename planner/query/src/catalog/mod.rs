@@ -14,6 +14,7 @@ mod standard;
 mod star;
 #[cfg(debug_assertions)]
 mod testing;
+mod wanted;
 
 use std::sync::Arc;
 
@@ -25,6 +26,8 @@ use stardb_types::value::Value;
 use stardb_types::{OutputColumn, Result};
 
 pub use self::functions::reference_type;
+use self::objects::Object;
+use self::wanted::wanted_queries;
 use crate::PlanContext;
 use crate::scan::LeafSource;
 
@@ -51,6 +54,8 @@ struct SystemView {
 
 enum RowSource {
     Catalog(fn(&PlanContext) -> Vec<Row>),
+    /// The rows of some relations, which are all but the continuous queries that the scan's conditions rule out.
+    Relations(fn(&PlanContext, Vec<Object>) -> Vec<Row>),
     /// Rows that may need segments read from their files, or a request to other nodes, and so can fail.
     Stored(fn(&PlanContext) -> Result<Vec<Row>>),
     /// Rows from a function that is given the scan's conditions, and may leave out the rows that fail them.
@@ -111,6 +116,9 @@ fn rows_of(view: &SystemView, conditions: &[Expr], context: &PlanContext) -> Res
     };
     let rows = match view.rows {
         RowSource::Catalog(rows) => rows(context),
+        RowSource::Relations(rows) => {
+            rows(context, Object::with_queries(&context.eval, wanted_queries(&context.eval, conditions)))
+        }
         RowSource::Stored(rows) => rows(context)?,
         RowSource::WithPushdown(rows) => rows(context, conditions)?,
     };

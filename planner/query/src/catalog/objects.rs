@@ -33,9 +33,28 @@ pub(super) struct Object {
 }
 
 impl Object {
-    /// The user's relations, then the system views.
-    pub fn all(context: &EvalContext) -> impl Iterator<Item = Self> {
-        context.snapshot.relations().map(Self::of).chain(Self::built_in())
+    /// The streams and tables.
+    pub fn stored(context: &EvalContext) -> impl Iterator<Item = Self> {
+        context.snapshot.stored_relations().map(Self::of)
+    }
+
+    /// The streams and tables, some continuous queries or else all, and the system views.
+    pub fn with_queries(context: &EvalContext, queries: Option<Vec<ObjectId>>) -> Vec<Self> {
+        let mut objects: Vec<_> = match queries {
+            Some(ids) => {
+                let queries = ids.into_iter().filter_map(|id| context.snapshot.with_id(id));
+                Self::stored(context).chain(queries.map(Self::of)).collect()
+            }
+            None => context.snapshot.relations().map(Self::of).collect(),
+        };
+        objects.extend(Self::built_in());
+        objects
+    }
+
+    /// The user's relation with a name, and then the system views with it.
+    pub fn named<'a>(name: &'a str, context: &EvalContext) -> impl Iterator<Item = Self> + use<'a> {
+        let own = context.snapshot.relation(name).map(Self::of);
+        own.into_iter().chain(Self::built_in().filter(move |view| view.name == name))
     }
 
     fn of(relation: &Relation) -> Self {
@@ -67,7 +86,7 @@ impl Object {
             return Self::built_in().find(has_oid);
         };
         let likely = context.snapshot.with_id(ObjectId(offset)).map(Self::of).filter(has_oid);
-        likely.or_else(|| Self::all(context).find(has_oid))
+        likely.or_else(|| context.snapshot.relations().take_while(|_| offset < IDS).map(Self::of).find(has_oid))
     }
 
     pub fn is_visible(&self) -> bool {
@@ -107,8 +126,11 @@ impl Object {
 }
 
 /// Each object's columns, with their numbers from 1.
-pub(super) fn all_columns(context: &EvalContext) -> impl Iterator<Item = (std::rc::Rc<Object>, i64, Column)> {
-    Object::all(context)
+pub(super) fn columns_of(
+    objects: impl IntoIterator<Item = Object>,
+) -> impl Iterator<Item = (std::rc::Rc<Object>, i64, Column)> {
+    objects
+        .into_iter()
         .map(std::rc::Rc::new)
         .flat_map(|object| (1..).zip(object.columns()).map(move |(number, column)| (object.clone(), number, column)))
 }

@@ -6,7 +6,7 @@ use stardb_types::value::Value;
 
 use super::constraints::{Constraint, Rule};
 use super::objects::{
-    BTREE, DATABASE, HEAP, NAMESPACES, OWNER, Object, all_columns, expression, identity, namespace_oid,
+    BTREE, DATABASE, HEAP, NAMESPACES, OWNER, Object, columns_of, expression, identity, namespace_oid,
 };
 use super::{Row, RowSource, SystemView, row};
 use crate::PlanContext;
@@ -18,6 +18,14 @@ const fn view(name: &'static str, columns: &'static str, rows: fn(&PlanContext) 
     SystemView { schema: "pg_catalog", name, columns, rows: RowSource::Catalog(rows) }
 }
 
+const fn of_relations(
+    name: &'static str,
+    columns: &'static str,
+    rows: fn(&PlanContext, Vec<Object>) -> Vec<Row>,
+) -> SystemView {
+    SystemView { schema: "pg_catalog", name, columns, rows: RowSource::Relations(rows) }
+}
+
 const fn empty(name: &'static str, columns: &'static str) -> SystemView {
     view(name, columns, |_| Vec::new())
 }
@@ -26,7 +34,7 @@ pub(super) static VIEWS: &[SystemView] = &[
     view("pg_namespace", "oid oid, nspname text, nspowner oid = 10, nspacl text[]", |_| {
         NAMESPACES.iter().map(|(oid, name)| row!(oid: *oid, nspname: *name)).collect()
     }),
-    view(
+    of_relations(
         "pg_class",
         "oid oid, relname text, relnamespace oid, reltype oid = 0, reloftype oid = 0, relowner oid = 10, relam oid = 0, \
          relfilenode oid = 0, reltablespace oid = 0, relpages int4 = 0, reltuples float4 = 0, relallvisible int4 = 0, \
@@ -36,7 +44,7 @@ pub(super) static VIEWS: &[SystemView] = &[
          relispartition bool = f, relacl text[], reloptions text[], relpartbound text",
         classes,
     ),
-    view(
+    of_relations(
         "pg_attribute",
         "attrelid oid, attname text, atttypid oid, attstattarget int4 = -1, attlen int2, attnum int2, attndims int4 = 0, \
          atttypmod int4, attbyval bool = f, attalign char = i, attstorage char = p, attcompression char =, attnotnull bool, \
@@ -45,7 +53,7 @@ pub(super) static VIEWS: &[SystemView] = &[
         attributes,
     ),
     view("pg_attrdef", "oid oid = 0, adrelid oid, adnum int2, adbin text", |context| {
-        all_columns(&context.eval)
+        columns_of(Object::stored(&context.eval))
             .filter_map(|(object, number, column)| {
                 Some(row!(adrelid: object.oid, adnum: number, adbin: expression(&object, &column)?))
             })
@@ -169,20 +177,18 @@ pub(super) static VIEWS: &[SystemView] = &[
         "pg_tables",
         "schemaname text = public, tablename text, tableowner text = star, tablespace text, hasindexes bool",
         |context| {
-            Object::all(&context.eval)
-                .filter(|object| object.kind == "r")
+            Object::stored(&context.eval)
                 .map(|object| row!(hasindexes: object.has_key(), tablename: object.name))
                 .collect()
         },
     ),
-    view(
+    of_relations(
         "pg_matviews",
         "schemaname text = public, matviewname text, matviewowner text = star, ispopulated bool = t, definition text",
-        |context| {
-            context
-                .eval
-                .snapshot
-                .queries()
+        |_, objects| {
+            objects
+                .iter()
+                .filter_map(|object| object.relation.as_ref()?.as_query())
                 .map(|query| row!(matviewname: query.name.as_str(), definition: query.text.as_str()))
                 .collect()
         },
@@ -226,7 +232,7 @@ pub(super) fn function(oid: i64) -> Option<&'static stardb_functions::function::
     crate::catalog::listed_functions().get(usize::try_from(oid - i64::from(FIRST_FUNCTION)).ok()?).copied()
 }
 
-fn classes(context: &PlanContext) -> Vec<Row> {
+fn classes(context: &PlanContext, objects: Vec<Object>) -> Vec<Row> {
     let class = |object: Object| {
         let options = match &object.relation {
             Some(Relation::Stream(stream)) => {
@@ -259,7 +265,7 @@ fn classes(context: &PlanContext) -> Vec<Row> {
             row!(oid: key.index_oid()?, relname: key.name, relnamespace: namespace_oid("public"), relam: BTREE, relkind: "i"),
         )
     };
-    Object::all(&context.eval).map(class).chain(Constraint::all(&context.eval).filter_map(index)).collect()
+    objects.into_iter().map(class).chain(Constraint::all(&context.eval).filter_map(index)).collect()
 }
 
 fn collation(data_type: &Type) -> u32 {
@@ -275,7 +281,7 @@ fn collation(data_type: &Type) -> u32 {
     }
 }
 
-fn attributes(context: &PlanContext) -> Vec<Row> {
+fn attributes(_: &PlanContext, objects: Vec<Object>) -> Vec<Row> {
     let attribute = |(object, number, column): (std::rc::Rc<Object>, i64, stardb_storage::Column)| {
         row! {
             attrelid: object.oid,
@@ -291,7 +297,7 @@ fn attributes(context: &PlanContext) -> Vec<Row> {
             attcollation: collation(&column.data_type),
         }
     };
-    all_columns(&context.eval).map(attribute).collect()
+    columns_of(objects).map(attribute).collect()
 }
 
 fn types(_: &PlanContext) -> Vec<Row> {

@@ -4,7 +4,7 @@ use stardb_storage::Type;
 use stardb_storage::space::WGS84;
 use stardb_types::type_oid;
 
-use super::objects::{NAMESPACES, Object, all_columns, expression, identity};
+use super::objects::{NAMESPACES, Object, columns_of, expression, identity};
 use super::{Row, RowSource, SystemView, row};
 use crate::PlanContext;
 
@@ -26,7 +26,7 @@ pub(super) static VIEWS: &[SystemView] = &[
         schema: "information_schema",
         name: "tables",
         columns: "table_catalog text, table_schema text, table_name text, table_type text",
-        rows: RowSource::Catalog(tables),
+        rows: RowSource::Relations(tables),
     },
     SystemView {
         schema: "information_schema",
@@ -34,21 +34,21 @@ pub(super) static VIEWS: &[SystemView] = &[
         columns: "table_catalog text, table_schema text, table_name text, column_name text, ordinal_position int4, \
                   column_default text, is_nullable text, data_type text, character_maximum_length int4, numeric_precision int4, \
                   numeric_scale int4, udt_name text, is_identity text, identity_generation text, is_generated text, generation_expression text",
-        rows: RowSource::Catalog(columns),
+        rows: RowSource::Relations(columns),
     },
     SystemView {
         schema: "public",
         name: "geometry_columns",
         columns: "f_table_catalog text, f_table_schema text = public, f_table_name text, f_geometry_column text, \
                   coord_dimension int4, srid int4, type text",
-        rows: RowSource::Catalog(spatial_columns::<false>),
+        rows: RowSource::Relations(spatial_columns::<false>),
     },
     SystemView {
         schema: "public",
         name: "geography_columns",
         columns: "f_table_catalog text, f_table_schema text = public, f_table_name text, f_geography_column text, \
                   coord_dimension int4, srid int4, type text",
-        rows: RowSource::Catalog(spatial_columns::<true>),
+        rows: RowSource::Relations(spatial_columns::<true>),
     },
     SystemView {
         schema: "public",
@@ -58,15 +58,15 @@ pub(super) static VIEWS: &[SystemView] = &[
     },
 ];
 
-fn tables(context: &PlanContext) -> Vec<Row> {
+fn tables(context: &PlanContext, objects: Vec<Object>) -> Vec<Row> {
     let table = |object: Object| {
         let kind = if object.kind == "r" { "BASE TABLE" } else { "VIEW" };
         row!(table_catalog: context.eval.client.identity.database.as_str(), table_schema: object.schema, table_name: object.name, table_type: kind)
     };
-    Object::all(&context.eval).map(table).collect()
+    objects.into_iter().map(table).collect()
 }
 
-fn columns(context: &PlanContext) -> Vec<Row> {
+fn columns(context: &PlanContext, objects: Vec<Object>) -> Vec<Row> {
     let describe = |(object, number, column): (std::rc::Rc<Object>, i64, stardb_storage::Column)| {
         let (name, prefix) = match &column.data_type {
             Type::Array(_) => ("ARRAY".to_owned(), "_"),
@@ -93,10 +93,10 @@ fn columns(context: &PlanContext) -> Vec<Row> {
             generation_expression: expression(&object, &column).filter(|_| column.is_generated()),
         }
     };
-    all_columns(&context.eval).map(describe).collect()
+    columns_of(objects).map(describe).collect()
 }
 
-fn spatial_columns<const GEOGRAPHY: bool>(context: &PlanContext) -> Vec<Row> {
+fn spatial_columns<const GEOGRAPHY: bool>(context: &PlanContext, objects: Vec<Object>) -> Vec<Row> {
     let describe = |(object, _, column): (std::rc::Rc<Object>, i64, stardb_storage::Column)| {
         let (kind, srid) = match column.data_type {
             Type::Geometry(kind, srid) if !GEOGRAPHY => (kind, srid.unwrap_or(0)),
@@ -115,7 +115,7 @@ fn spatial_columns<const GEOGRAPHY: bool>(context: &PlanContext) -> Vec<Row> {
         row.push((if GEOGRAPHY { "f_geography_column" } else { "f_geometry_column" }, column.name.into()));
         object.relation.is_some().then_some(row)
     };
-    all_columns(&context.eval).filter_map(describe).collect()
+    columns_of(objects).filter_map(describe).collect()
 }
 
 fn reference_systems(_: &PlanContext) -> Vec<Row> {

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
+use datafusion::logical_expr::{Expr, Operator};
 use stardb_storage::{Relation, Stream};
 use stardb_types::Result;
 use stardb_types::value::{Interval, Value};
 
+use super::wanted::wanted_queries;
 use super::{Row, RowSource, SystemView, row};
 use crate::PlanContext;
 use crate::results::{Constraint, QueryReport};
+use crate::scan::comparisons::with_constant;
 use crate::scan::remote::StreamStats;
 
 pub(super) static VIEWS: &[SystemView] = &[
@@ -49,14 +51,15 @@ pub(super) static VIEWS: &[SystemView] = &[
         schema: "star",
         name: "queries",
         columns: "name text, definition text, method text, seq int8, refreshed timestamptz, lag interval, state_bytes int8, \
-                  error text, runs_apart bool, approximation text[], error_bound float8, sample_rate float8",
-        rows: RowSource::Stored(queries),
+                  error text, runs_apart bool, approximation text[], error_bound float8, sample_rate float8, \
+                  dormant bool",
+        rows: RowSource::WithPushdown(queries),
     },
     SystemView {
         schema: "star",
         name: "constraints",
         columns: "stream text, kind text, columns text[], k int8, violations int8, holds bool, query text",
-        rows: RowSource::Stored(constraints),
+        rows: RowSource::WithPushdown(constraints),
     },
     SystemView {
         schema: "star",
@@ -67,9 +70,9 @@ pub(super) static VIEWS: &[SystemView] = &[
 ];
 
 fn streams(context: &PlanContext) -> Result<Vec<Row>> {
-    let describe = |stream: &Arc<Stream>| {
+    let describe = |(stream, stats): (&Arc<Stream>, StreamStats)| {
         let definition = &stream.definition;
-        let total = StreamStats::of(stream, context)?.total();
+        let total = stats.total();
         let name_of = |position: usize| definition.columns[position].name.as_str();
         Ok(row! {
             name: definition.name.as_str(),
@@ -84,13 +87,13 @@ fn streams(context: &PlanContext) -> Result<Vec<Row>> {
             replicas: definition.replicas as i64,
         })
     };
-    context.eval.snapshot.streams().map(describe).collect()
+    StreamStats::of_all(context)?.into_iter().map(describe).collect()
 }
 
 fn slots(context: &PlanContext) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
-    for stream in context.eval.snapshot.streams() {
-        rows.extend(StreamStats::of(stream, context)?.slots.into_iter().map(|((start, end), stats)| {
+    for (stream, stats) in StreamStats::of_all(context)? {
+        rows.extend(stats.slots.into_iter().map(|((start, end), stats)| {
             row! {
                 stream: stream.definition.name.as_str(),
                 start_time: start,
@@ -107,8 +110,8 @@ fn slots(context: &PlanContext) -> Result<Vec<Row>> {
 
 fn views(context: &PlanContext) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
-    for stream in context.eval.snapshot.streams() {
-        rows.extend(StreamStats::of(stream, context)?.views.into_iter().map(|(definition, [bytes, hits])| {
+    for (stream, stats) in StreamStats::of_all(context)? {
+        rows.extend(stats.views.into_iter().map(|(definition, [bytes, hits])| {
             row!(stream: stream.definition.name.as_str(), definition: definition, bytes: bytes, hits: hits)
         }));
     }
@@ -129,7 +132,7 @@ fn regions(context: &PlanContext) -> Vec<Row> {
     context.eval.snapshot.regions().map(|(name, shape)| row!(name: name, geom: shape)).collect()
 }
 
-fn queries(context: &PlanContext) -> Result<Vec<Row>> {
+fn queries(context: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
     let describe = |report: QueryReport| {
         let query = context.eval.snapshot.with_id(report.id)?.as_query()?;
         Some(row! {
@@ -145,12 +148,18 @@ fn queries(context: &PlanContext) -> Result<Vec<Row>> {
             approximation: report.accuracy.as_ref().map(|accuracy| Value::from_iter(accuracy.method_names())),
             error_bound: report.accuracy.as_ref().map(|accuracy| accuracy.error),
             sample_rate: report.accuracy.as_ref().map(|accuracy| accuracy.sample_rate),
+            dormant: report.is_dormant,
         })
     };
-    Ok(context.results.reports()?.into_iter().filter_map(describe).collect())
+    Ok(context
+        .results
+        .reports(wanted_queries(&context.eval, conditions).as_deref())?
+        .into_iter()
+        .filter_map(describe)
+        .collect())
 }
 
-fn constraints(context: &PlanContext) -> Result<Vec<Row>> {
+fn constraints(context: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
     let describe = |report: &QueryReport, constraint: &Constraint| {
         let stream = context.eval.snapshot.with_id(constraint.stream)?;
         let columns = constraint.columns.iter().filter_map(|column| Some(stream.columns().get(*column)?.name.as_str()));
@@ -164,7 +173,7 @@ fn constraints(context: &PlanContext) -> Result<Vec<Row>> {
                   query: context.eval.snapshot.with_id(report.id)?.name(),
         })
     };
-    let reports = context.results.reports()?;
+    let reports = context.results.reports(wanted_queries(&context.eval, conditions).as_deref())?;
     Ok(reports
         .iter()
         .flat_map(|report| report.constraints.iter().filter_map(|constraint| describe(report, constraint)))
@@ -173,29 +182,17 @@ fn constraints(context: &PlanContext) -> Result<Vec<Row>> {
 
 /// Pushes down `query = '...'` and `seq > ...`, which is how a listener asks for the messages that it has missed.
 fn messages(context: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
-    let mut name = None;
-    let mut first = 0;
-    for condition in conditions {
-        let Expr::BinaryExpr(BinaryExpr { left, op, right }) = condition else { continue };
-        match (left.try_as_col().map(|column| column.name.as_str()), op, right.as_literal()) {
-            (Some("query"), Operator::Eq, Some(ScalarValue::Utf8(Some(wanted)))) => name = Some(wanted),
-            (Some("seq"), Operator::Gt | Operator::GtEq | Operator::Eq, Some(ScalarValue::Int64(Some(seq)))) => {
-                first = first.max(*seq)
-            }
-            _ => {}
+    let least_seq = |condition| match with_constant(condition)? {
+        (Expr::Column(column), Operator::Gt | Operator::GtEq | Operator::Eq, ScalarValue::Int64(seq))
+            if column.name == "seq" =>
+        {
+            *seq
         }
-    }
-    let queries: Vec<_> = match name {
-        Some(name) => context
-            .eval
-            .snapshot
-            .relation(name)
-            .and_then(Relation::as_query)
-            .map(|query| query.id)
-            .into_iter()
-            .collect(),
-        None => context.eval.snapshot.queries().map(|query| query.id).collect(),
+        _ => None,
     };
+    let first = conditions.iter().filter_map(least_seq).fold(0, i64::max);
+    let all = || context.eval.snapshot.queries().map(|query| query.id).collect();
+    let queries = wanted_queries(&context.eval, conditions).unwrap_or_else(all);
     let mut rows = Vec::new();
     for (id, message) in context.results.messages(&queries, first as u64)? {
         let name = context.eval.snapshot.with_id(id).map(Relation::name);

@@ -1,6 +1,7 @@
 //! The leaves of a plan: how a query gets the rows of a stream, here or from the workers of a cluster.
 
 pub(crate) mod combined;
+pub mod comparisons;
 pub mod conditions;
 pub mod explain;
 pub mod leaf;

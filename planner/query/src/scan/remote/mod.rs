@@ -11,8 +11,9 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 
 use arrow::array::{AsArray, RecordBatch};
+use futures::StreamExt;
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
+use serde_bytes::ByteBuf;
 use stardb_storage::aggregate::{Aggregation, Groups};
 use stardb_storage::space::{CellKey, CellRanges};
 use stardb_storage::{
@@ -68,6 +69,10 @@ pub trait Cluster: Send + Sync {
     /// scanned.
     fn run(&self, commit: CommitNumber, request: ScanRequest) -> BatchStream;
 
+    /// Runs many small requests that each give [one value a worker](ScanRequest::is_summary), with one call to each
+    /// worker. A request that fails anywhere gives `None`.
+    fn run_together(&self, commit: CommitNumber, requests: Vec<ScanRequest>) -> Vec<Option<Vec<ByteBuf>>>;
+
     /// The first of `count` numbers in a row that a sequence has not given before.
     fn draw(&self, sequence: ObjectId, count: u64) -> Result<u64>;
 
@@ -115,19 +120,23 @@ impl WorkerScans {
 
     /// Runs a request on the workers, waits for all the values that they return, and decodes each.
     pub fn gather<T>(&self, filter: &Filter, kind: ScanKind, decode: impl Fn(&[u8]) -> Result<T>) -> Result<Vec<T>> {
-        let all = self.start(filter, kind).try_fold(Vec::new(), |mut all, batch| {
-            let values = batch.column(0).as_binary::<i64>().iter().flatten().map(&decode).collect::<Result<Vec<_>>>();
-            std::future::ready(match values {
-                Ok(values) => {
-                    all.extend(values);
-                    Ok(all)
-                }
-                Err(error) => Err(error),
-            })
-        });
-        let all =
-            stardb_functions::blocking(true, || futures::executor::block_on(self.cancel.run_until_cancelled(all)));
-        all.ok_or_else(Error::cancelled)?
+        stardb_functions::blocking(true, || self.values(self.start(filter, kind), decode).collect())
+    }
+
+    /// Waits for each value that the workers return, and decodes it.
+    fn values<T>(
+        &self,
+        mut batches: BatchStream,
+        decode: impl Fn(&[u8]) -> Result<T>,
+    ) -> impl Iterator<Item = Result<T>> {
+        let next = move || {
+            let wait = || futures::executor::block_on(self.cancel.run_until_cancelled(batches.next()));
+            stardb_functions::blocking(true, wait).unwrap_or_else(|| Some(Err(Error::cancelled())))
+        };
+        std::iter::from_fn(next).flat_map(move |batch| match batch {
+            Ok(batch) => batch.column(0).as_binary::<i64>().iter().flatten().map(&decode).collect(),
+            Err(error) => vec![Err(error)],
+        })
     }
 
     /// The matching rows that were committed after `after`, as segments. `on_segment` is called as each segment
@@ -157,10 +166,13 @@ impl RemoteStream for WorkerScans {
         WireAggregation::of(aggregation).and_then(groups).map_err(to_storage_error)
     }
 
-    fn rows(&self, filter: &Filter, order: Option<&FirstRows>) -> storage::Result<Vec<Arc<Segment>>> {
-        let Some(order) = order else {
-            return self.rows_after(filter, CommitNumber(0), |_| Ok(())).map_err(to_storage_error);
-        };
+    fn rows(&self, filter: &Filter) -> Box<dyn Iterator<Item = storage::Result<Arc<Segment>>> + '_> {
+        let kind = ScanKind::Rows { after: CommitNumber(0), up_to: CommitNumber(u64::MAX) };
+        let segments = self.values(self.start(filter, kind), |bytes| Ok(Segment::decode(bytes)?));
+        Box::new(segments.map(|segment| segment.map_err(to_storage_error)))
+    }
+
+    fn first_rows(&self, filter: &Filter, order: &FirstRows) -> storage::Result<Vec<Arc<Segment>>> {
         let kind = ScanKind::First(order.clone());
         self.gather(filter, kind, |bytes| Ok(Segment::decode(bytes)?)).map_err(to_storage_error)
     }

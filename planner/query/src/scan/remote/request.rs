@@ -21,8 +21,9 @@ use crate::scan::{Attribute, Batches, PaneBoundaries, TimeTruncation, source as 
 use crate::{PlanContext, Runtime};
 use stardb_storage::{Condition, FirstRows, KeyProbe, RowSet};
 
-/// Rows travel in segments of at most this many.
+/// Rows travel in segments of at most this many rows, and about this many bytes.
 const SEGMENT_ROWS: usize = 1 << 17;
+const SEGMENT_BYTES: usize = 8 << 20;
 
 /// A region is sent as its shape. The worker prepares the shape again, unless it has the region in its cache.
 #[derive(Clone)]
@@ -290,8 +291,9 @@ fn encoded(found: storage::Result<Vec<(Arc<Segment>, Vec<u32>)>>) -> impl Iterat
     let (found, failure) = found.map_or_else(|error| (Vec::new(), Some(Err(error.into()))), |found| (found, None));
     let pieces = found.into_iter().flat_map(|(segment, rows)| {
         let open = segment.open();
-        (0..rows.len()).step_by(SEGMENT_ROWS).filter_map(move |start| {
-            let piece = open.subset(&rows[start..rows.len().min(start + SEGMENT_ROWS)]).transpose()?;
+        let piece_rows = (segment.rows() * SEGMENT_BYTES / segment.bytes().max(1)).clamp(1, SEGMENT_ROWS);
+        (0..rows.len()).step_by(piece_rows).filter_map(move |start| {
+            let piece = open.subset(&rows[start..rows.len().min(start + piece_rows)]).transpose()?;
             Some(piece.and_then(|piece| piece.encode()).map_err(Error::from))
         })
     });

@@ -8,7 +8,7 @@ use stardb_storage::space::CellRanges;
 use stardb_storage::{Filter, Micros, Stream};
 use stardb_types::Result;
 
-use super::{ScanKind, StreamAccess};
+use super::{ScanKind, ScanRequest, StreamAccess, cluster_of};
 use crate::PlanContext;
 
 #[derive(Default, Clone, Copy, Serialize, Deserialize)]
@@ -69,16 +69,43 @@ impl StreamStats {
         Ok(stats)
     }
 
-    /// The sum over all workers.
-    pub fn of(stream: &Arc<Stream>, context: &PlanContext) -> Result<Self> {
+    /// Each stream of a statement's snapshot, with the sum over all its workers.
+    pub fn of_all(context: &PlanContext) -> Result<Vec<(&Arc<Stream>, Self)>> {
         let filter = Filter::new(CellRanges::all());
-        let access = StreamAccess::to(stream, &filter, context);
-        let Some(remote) = access.remote else {
-            return Self::of_local_cells(stream, &access.cells, context.eval.statement_time);
+        let now = context.eval.statement_time;
+        let snapshot = &context.eval.snapshot;
+        let accesses: Vec<_> =
+            snapshot.streams().map(|stream| (stream, StreamAccess::to(stream, &filter, context))).collect();
+        // What an open transaction has changed is added stream by stream.
+        let is_plain = |stream: &Stream, access: &StreamAccess| {
+            access.remote.is_some()
+                && stream.pending_deletions.is_empty()
+                && stream.segments().all(|segment| segment.is_committed())
         };
+        let plain = accesses.iter().filter(|(stream, access)| is_plain(stream, access));
+        let requests: Vec<_> = plain
+            .map(|(stream, _)| ScanRequest::new(stream.definition.clone(), &filter, ScanKind::Stats(now)))
+            .collect();
+        let cluster = cluster_of(&context.runtime).filter(|_| !requests.is_empty());
+        let mut answers =
+            cluster.into_iter().flat_map(|cluster| cluster.run_together(snapshot.commit, requests.clone()));
         let decode = |bytes: &[u8]| Ok(bincode::deserialize::<Self>(bytes)?);
+        let mut all = Vec::new();
+        for (stream, access) in accesses {
+            let answer = is_plain(stream, &access).then(|| answers.next()).flatten().flatten();
+            let by_worker = match (answer, &access.remote) {
+                (Some(values), _) => values.iter().map(|bytes| decode(bytes)).collect::<Result<_>>()?,
+                (None, Some(remote)) => remote.gather(&filter, ScanKind::Stats(now), decode)?,
+                (None, None) => vec![Self::of_local_cells(stream, &access.cells, now)?],
+            };
+            all.push((stream, Self::sum(by_worker)));
+        }
+        Ok(all)
+    }
+
+    fn sum(by_worker: Vec<Self>) -> Self {
         let mut all = Self::default();
-        for stats in remote.gather(&filter, ScanKind::Stats(context.eval.statement_time), decode)? {
+        for stats in by_worker {
             stats.slots.into_iter().for_each(|(slot, more)| *all.slots.entry(slot).or_default() += more);
             for (definition, more) in stats.views {
                 match all.views.iter_mut().find(|(known, _)| *known == definition) {
@@ -87,7 +114,7 @@ impl StreamStats {
                 }
             }
         }
-        Ok(all)
+        all
     }
 
     pub fn total(&self) -> SlotStats {

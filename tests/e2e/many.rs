@@ -1,0 +1,217 @@
+//! Very many continuous queries: shared plans against unshared ones, dormant queries, and the catalog.
+
+use rand::prelude::*;
+use serde_json::Value;
+
+use crate::server::{Client, Server, seeds, sqlstate};
+
+/// Creates as many unread queries as the server keeps up to date, so that later ones are dormant.
+pub async fn fill_the_eager_places(client: &Client) {
+    let create = |number| format!("CREATE CONTINUOUS QUERY eager{number} AS SELECT Count() FROM filler SYNC 1 hour;");
+    client.rows(&format!("CREATE STREAM filler (n int); {}", String::from_iter((0..256).map(create)))).await;
+}
+
+/// Each column with the values that rows and conditions have for it.
+const COLUMNS: [(&str, &[&str]); 7] = [
+    ("small int2", &["-32768", "-1", "0", "1", "2", "3", "32767"]),
+    ("big int8", &["-9223372036854775808", "-5", "0", "7", "4294967296", "9223372036854775807"]),
+    ("x float8", &["'-Infinity'", "-2.5", "'-0'", "0", "0.1", "3", "'Infinity'", "'NaN'"]),
+    ("y float4", &["-1", "'-0'", "0.1", "0.5", "'NaN'"]),
+    ("price numeric(8, 2)", &["-0.01", "0", "1.5", "1.505", "999999"]),
+    ("label varchar(9)", &["''", "'a'", "'A'", "'a '", "'é'"]),
+    ("day date", &["'1969-12-31'", "'2024-02-29'", "'2024-03-01'", "'infinity'"]),
+];
+
+fn comparison(random: &mut StdRng, column: usize) -> String {
+    let (declaration, values) = COLUMNS[column];
+    let name = declaration.split(' ').next().unwrap();
+    let [a, b] = [(); 2].map(|()| values.choose(random).unwrap());
+    match random.random_range(0..7) {
+        0 | 1 => format!("{name} = {a}"),
+        2 => format!("{name} IN ({a}, {b}, NULL)"),
+        3 => format!("{name} BETWEEN {a} AND {b}"),
+        4 => format!("{a} < {name}"),
+        5 => format!("{name} < {a}"),
+        _ => format!("{name} >= {a}"),
+    }
+}
+
+fn place(random: &mut StdRng) -> String {
+    let (x, y) = (random.random_range(-4..4), random.random_range(-4..4));
+    let size = 1 << random.random_range(0..4);
+    match random.random_range(0..5) {
+        0 | 1 => format!("loc INSIDE bbox({x}, {y}, {}, {})", x + size, y + size),
+        2 => format!("ST_Within(loc, 'POLYGON(({x} {y}, {} {y}, {x} {}, {x} {y}))')", x + size, y + size),
+        3 => format!("ST_DWithin(loc, ST_Point({x}, {y}), {size})"),
+        _ => format!("ST_DWithin(loc::geography, ST_Point({x}, {y})::geography, {size}00000)"),
+    }
+}
+
+fn row(random: &mut StdRng, second: usize) -> String {
+    let values =
+        COLUMNS.map(|(_, values)| if random.random_bool(0.1) { "NULL" } else { values.choose(random).unwrap() });
+    let location = match random.random_range(0..30) {
+        0 => "NULL".to_owned(),
+        1 => "'POINT EMPTY'".to_owned(),
+        2 => "'POINT(361 1)'".to_owned(),
+        3 => "'LINESTRING(0 0, 1 1)'".to_owned(),
+        _ => format!("ST_Point({}, {})", random.random_range(-5..6), random.random_range(-5..6)),
+    };
+    format!("(to_timestamp({second}), {}, {location}, {})", random.random_range(0..40), values.join(", "))
+}
+
+/// A query that does not adapt has operators of its own, which see every row.
+#[tokio::test]
+async fn shared_plans_send_what_unshared_ones_do() {
+    for seed in seeds("PLAN_SEEDS", 0..2) {
+        let random = &mut StdRng::seed_from_u64(seed);
+        let server = Server::start(&["--clock", "manual", "--in-memory"]);
+        let client = server.connect().await;
+        let columns = COLUMNS.map(|(declaration, _)| declaration).join(", ");
+        client.rows(&format!("CREATE STREAM s (time timestamptz, id int, loc geometry, {columns})")).await;
+        let mut queries = Vec::new();
+        for form in 0..8 {
+            let window = ["", "[PARTITION BY id ROWS 1]", "[RANGE 20 seconds]", "[PARTITION BY id ROWS 1]"][form % 4];
+            let list = ["Istream(id, x)", "Dstream(id, x)"].choose(random).unwrap();
+            let columns = [(); 2].map(|()| random.random_range(0..COLUMNS.len()));
+            for _ in 0..40 {
+                let first = if form < 4 { comparison(random, columns[0]) } else { place(random) };
+                let second = if random.random_bool(0.5) { comparison(random, columns[1]) } else { "true".to_owned() };
+                queries.push(match random.random_range(0..5) {
+                    0 => format!("SELECT Istream(Count()) FROM s {window} WHERE {first} AND {second}"),
+                    _ => format!("SELECT {list} FROM s {window} WHERE {first} AND {second}"),
+                });
+            }
+        }
+        let create = |(number, query): (usize, &String)| {
+            format!(
+                "CREATE CONTINUOUS QUERY a{number} AS {query};
+                 CREATE CONTINUOUS QUERY b{number} WITH (adaptive = off) AS {query};"
+            )
+        };
+        client.rows(&String::from_iter(queries.iter().enumerate().map(create))).await;
+        for second in (10..60).step_by(10) {
+            let rows: Vec<_> = (0..40).map(|number| row(random, second - number % 8)).collect();
+            client.rows(&format!("SELECT star.set_clock(to_timestamp({second}))")).await;
+            client.rows(&format!("INSERT INTO s VALUES {}", rows.join(", "))).await;
+        }
+        let mut plans = String::new();
+        let mut sent = 0;
+        for (number, query) in queries.iter().enumerate() {
+            let mut messages = Vec::new();
+            for name in ["a", "b"] {
+                let sql =
+                    format!("SELECT replace(payload, query, '') FROM star.messages WHERE query = '{name}{number}'");
+                messages.push(client.rows(&sql).await);
+            }
+            assert_eq!(messages[0], messages[1], "seed {seed}: {query}");
+            sent += messages[0].len();
+            if number % 8 == 7 {
+                plans += &client.rows(&format!("EXPLAIN ANALYZE SELECT * FROM a{number}")).await.concat();
+            }
+        }
+        assert!(sent > queries.len(), "only {sent} messages were sent");
+        assert!(plans.matches("Shared plan").count() > 10 && plans.contains(", indexed)"), "{plans}");
+    }
+}
+
+async fn server_with_dormant_queries() -> (Server, Client) {
+    let server = Server::with_manual_clock();
+    let client = server.connect().await;
+    fill_the_eager_places(&client).await;
+    client.rows("CREATE STREAM s (k int); INSERT INTO s VALUES (1), (2)").await;
+    for (name, list) in [("counted", "Count() AS n"), ("summed", "sum(6 / k) AS n")] {
+        for copy in 1..=3 {
+            client.rows(&format!("CREATE CONTINUOUS QUERY {name}{copy} AS SELECT {list} FROM s SYNC 1 minute")).await;
+        }
+    }
+    assert_eq!(client.rows("SELECT count(*), sum(state_bytes) FROM star.queries WHERE dormant").await, ["6|0"]);
+    (server, client)
+}
+
+async fn move_clock(client: &Client, minutes: u32) {
+    client.rows(&format!("SELECT star.set_clock(now() + interval '{minutes} minutes')")).await;
+}
+
+#[tokio::test]
+async fn a_dormant_query_is_read_as_of_its_latest_instant() {
+    let (_server, client) = server_with_dormant_queries().await;
+    client.rows("INSERT INTO s VALUES (3)").await;
+    assert_eq!(client.rows("SELECT * FROM counted1, summed1").await, ["2|9"]);
+    move_clock(&client, 1).await;
+    client.rows("TRUNCATE s; INSERT INTO s VALUES (0)").await;
+    client.rows("VACUUM").await;
+    assert_eq!(client.rows("SELECT * FROM counted2, summed2").await, ["3|11"]);
+
+    // A query that reads one wakes it, and sees it change only at its instants.
+    client.rows("CREATE CONTINUOUS QUERY reader AS SELECT Istream(a.n, b.n AS m) FROM counted3 a, summed3 b").await;
+    assert_eq!(client.rows("SELECT * FROM reader").await, ["3|11"]);
+    client.rows("UPDATE s SET k = 6").await;
+    move_clock(&client, 1).await;
+    assert_eq!(client.rows("SELECT * FROM reader").await, ["1|1"]);
+    assert_eq!(client.rows("SELECT DISTINCT seq FROM star.queries WHERE name ~ '^(counted|summed)'").await, ["3"]);
+
+    client.rows("CREATE CONTINUOUS QUERY failing AS SELECT sum(1 / (k - 6)) FROM s SYNC 1 minute").await;
+    assert_eq!(sqlstate(client.try_rows("SELECT * FROM failing").await), "22012");
+    let status = "SELECT dormant, error IS NOT NULL FROM star.queries WHERE name = 'failing'";
+    assert_eq!(client.rows(status).await, ["t|t"]);
+    move_clock(&client, 1).await;
+    assert_eq!(client.rows(status).await, ["f|t"]);
+}
+
+#[tokio::test]
+async fn a_listener_wakes_a_dormant_query_whose_seq_never_goes_back() {
+    let (mut server, mut client) = server_with_dormant_queries().await;
+    let next = async |client: &mut Client| {
+        move_clock(client, 1).await;
+        let mut heard = Vec::new();
+        for _ in 0..2 {
+            let message: Value = serde_json::from_str(&client.notification().await.1).unwrap();
+            heard.push((message["seq"].as_u64().unwrap(), message["rows"][0]["n"].as_u64().unwrap()));
+        }
+        heard
+    };
+    move_clock(&client, 1).await;
+    client.rows("LISTEN counted1; LISTEN summed1; INSERT INTO s VALUES (3)").await;
+    assert_eq!(next(&mut client).await, [(3, 3), (3, 11)]);
+    assert_eq!(next(&mut client).await, [(4, 3), (4, 11)]);
+
+    let awake = "SELECT name FROM star.queries WHERE NOT dormant AND name NOT LIKE 'eager%'";
+    client.rows("UNLISTEN *").await;
+    move_clock(&client, 5).await;
+    assert_eq!(client.rows(awake).await, ["counted1", "summed1"]);
+    move_clock(&client, 5).await;
+    assert_eq!(client.rows(awake).await, [""; 0]);
+    client.rows("LISTEN counted1; LISTEN summed1; INSERT INTO s VALUES (6)").await;
+    assert_eq!(next(&mut client).await, [(7, 4), (7, 12)]);
+
+    server.crash();
+    let mut client = server.connect().await;
+    assert_eq!(client.rows(awake).await, [""; 0]);
+    client.rows("LISTEN counted1; LISTEN summed1").await;
+    let heard = next(&mut client).await;
+    assert!(matches!(heard[..], [(8.., 4), (8.., 12)]), "{heard:?}");
+}
+
+#[tokio::test]
+async fn system_views_give_the_same_rows_when_they_pass_over_queries() {
+    let (_server, client) = server_with_dormant_queries().await;
+    let oid = client.number("SELECT 'summed2'::regclass::oid::int8").await;
+    for (view, condition, count) in [
+        ("star.queries", "name = 'summed2'".to_owned(), 1),
+        ("star.queries", "name IN ('eager7', 'counted1', 's', 'none', 'eager7')".to_owned(), 2),
+        ("star.messages", "query = 'summed2' AND seq >= 1".to_owned(), 1),
+        ("pg_class", "relname ~ '^(summed2)$'".to_owned(), 1),
+        ("pg_class", "relname ~ '^(summed.)$'".to_owned(), 3),
+        ("pg_class", format!("oid = {oid}"), 1),
+        ("pg_class", "relkind IN ('r', 'p', '')".to_owned(), 2),
+        ("pg_class", "relkind IN ('r', 'm')".to_owned(), 264),
+        ("pg_attribute", format!("attrelid = '{oid}'"), 1),
+        ("pg_matviews", "matviewname = 'eager0' OR matviewname = 'summed1'".to_owned(), 2),
+        ("information_schema.columns", "table_name = 'counted1'".to_owned(), 1),
+    ] {
+        let rows = client.rows(&format!("SELECT * FROM {view} WHERE {condition}")).await;
+        assert_eq!(rows.len(), count, "{view}: {condition}");
+        assert_eq!(rows, client.rows(&format!("SELECT * FROM {view} WHERE coalesce({condition}, false)")).await);
+    }
+}
