@@ -19,6 +19,7 @@ use stardb_storage::{Tolerance, Type, interrupt};
 use stardb_types::value::{ColumnBuilder, Value, type_of};
 use stardb_types::{Error, Result, width};
 
+use super::seen_values::SeenValues;
 use crate::approximate::ErrorBound;
 use crate::delta::{Delta, Encoded, RowCodec};
 use crate::spec::AggregateCall;
@@ -29,7 +30,7 @@ type Rows = Multiset<(Box<[u8]>, Vec<Ordered>)>;
 pub(super) enum AggregateState {
     Folded(Box<dyn GroupState>),
     /// The fold sees each value only when its first row comes and when its last row goes.
-    Distinct(Box<(Multiset<Ordered>, Box<dyn GroupState>)>),
+    Distinct(Box<(SeenValues, Box<dyn GroupState>)>),
     /// What a distinct count shrinks to.
     Registers(Box<Registers>),
     Rows(Box<Rows>),
@@ -40,7 +41,7 @@ impl AggregateState {
         size_of::<Self>()
             + match self {
                 Self::Folded(state) => state.bytes(),
-                Self::Distinct(parts) => parts.0.bytes + parts.1.bytes(),
+                Self::Distinct(parts) => parts.0.bytes() + parts.1.bytes(),
                 Self::Registers(registers) => registers.bytes(),
                 Self::Rows(rows) => rows.bytes,
             }
@@ -49,7 +50,7 @@ impl AggregateState {
     pub fn encode(&self) -> Result<Vec<u8>> {
         match self {
             Self::Folded(state) => state.encode(),
-            Self::Distinct(parts) => Ok(bincode::serialize(&(&parts.0, parts.1.encode()?))?),
+            Self::Distinct(parts) => Ok(bincode::serialize(&(parts.0.to_multiset(), parts.1.encode()?))?),
             Self::Registers(_) => Err(Error::internal("a state that has been shrunk is not saved")),
             Self::Rows(rows) => Ok(bincode::serialize(rows)?),
         }
@@ -60,8 +61,8 @@ impl AggregateState {
         match self {
             Self::Folded(state) => state.merge(encoded)?,
             Self::Distinct(parts) => {
-                let (seen, folded): (_, &[u8]) = bincode::deserialize(encoded)?;
-                parts.0 = seen;
+                let (seen, folded): (Multiset<Ordered>, &[u8]) = bincode::deserialize(encoded)?;
+                seen.counts.iter().for_each(|(value, count)| _ = parts.0.add(&value.0, *count));
                 parts.1.merge(folded)?;
             }
             Self::Registers(_) => return Err(Error::internal("a state that has been shrunk is not empty")),
@@ -169,7 +170,7 @@ impl Aggregator {
         match &self.strategy {
             Strategy::Fold { fold, removes_repeats: false } => AggregateState::Folded(fold.clone().start()),
             Strategy::Fold { fold, .. } => {
-                AggregateState::Distinct(Box::new((Multiset::default(), fold.clone().start())))
+                AggregateState::Distinct(Box::new((SeenValues::default(), fold.clone().start())))
             }
             Strategy::Recompute { .. } => AggregateState::Rows(Box::default()),
         }
@@ -230,7 +231,7 @@ impl Aggregator {
             AggregateState::Distinct(parts) => {
                 let (seen, state) = &mut **parts;
                 if let Some(value) = operand() {
-                    let change = seen.add(Ordered(value.clone().into_owned()), size_of_value(&value), times);
+                    let change = seen.add(&value, times);
                     if change != 0 {
                         state.update(value, change)?;
                     }
@@ -296,14 +297,14 @@ impl Aggregator {
             AggregateState::Folded(state) => state.shrink(tolerance),
             AggregateState::Distinct(parts)
                 if self.has_registers
-                    && parts.0.counts.len() > FEW_VALUES
+                    && parts.0.len() > FEW_VALUES
                     && let Some(bits) = Registers::bits_for(tolerance.max_error, tolerance.confidence) =>
             {
-                let seen = &parts.0.counts;
-                let values = ColumnBuilder::collect(&self.types[0], seen.keys().map(|value| Ok(value.0.clone())))?;
+                let seen = &parts.0;
+                let values = ColumnBuilder::collect(&self.types[0], seen.iter().map(|(value, _)| Ok(value)))?;
                 let mut registers = Registers::new(bits, self.only_grows);
-                for (hash, count) in sketch::hashes(&values)?.into_iter().flatten().zip(seen.values()) {
-                    registers.add(hash, *count);
+                for (hash, (_, count)) in sketch::hashes(&values)?.into_iter().flatten().zip(seen.iter()) {
+                    registers.add(hash, count);
                 }
                 *state = AggregateState::Registers(Box::new(registers));
             }

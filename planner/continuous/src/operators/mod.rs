@@ -13,6 +13,7 @@ mod bloom_set;
 mod plain;
 mod row_window;
 pub(crate) mod sampler;
+mod seen_values;
 
 mod temporal;
 mod top;

@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use arrow::array::ArrayRef;
 use bigdecimal::ToPrimitive;
@@ -95,9 +96,13 @@ impl<T: Ord> Multiset<T> {
     /// Adds `count` copies of an item. Returns 1 if the item has become present, -1 if it has become absent, and
     /// otherwise 0.
     pub fn add(&mut self, item: T, bytes: usize, count: i64) -> i64 {
-        let before = self.counts.remove(&item).unwrap_or(0);
-        if before + count != 0 {
-            self.counts.insert(item, before + count);
+        let mut entry = match self.counts.entry(item) {
+            Entry::Occupied(entry) => entry,
+            Entry::Vacant(entry) => entry.insert_entry(0),
+        };
+        let before = entry.insert(entry.get() + count);
+        if before + count == 0 {
+            entry.remove();
         }
         self.bytes += usize::from(before + count != 0) * (bytes + ENTRY_BYTES / 2);
         self.bytes = self.bytes.saturating_sub(usize::from(before != 0) * (bytes + ENTRY_BYTES / 2));
