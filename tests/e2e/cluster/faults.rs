@@ -210,3 +210,52 @@ async fn a_large_result_reaches_a_listener_on_another_node() {
         }
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn writers_of_tables_wait_once_stalled_queries_are_far_behind() {
+    let mut cluster = Cluster::start(3, &["--clock=manual", "--memory-limit=128MB"]);
+    let client = cluster.client_of(1).await;
+    client
+        .rows(
+            "CREATE STREAM s (n int, loc geometry) WITH (replicas = 1); CREATE TABLE t (note text); INSERT INTO t VALUES ('');
+             INSERT INTO s SELECT n, ST_Point(n % 90, n % 79) FROM generate_series(1, 5000) n;
+             CREATE CONTINUOUS QUERY q AS SELECT n % 2, Count() FROM s GROUP BY 1",
+        )
+        .await;
+    let owner = node_where(&client, "runs_queries").await;
+    cluster.node(owner).kill();
+    let client = cluster.client_of(owner % 3 + 1).await;
+    node_where(&client, "state = 'down'").await;
+    client.rows("SET statement_timeout = '5s'").await;
+    let update = "UPDATE t SET note = repeat('x', 1000000) || random()";
+    let mut states = Vec::new();
+    while states.len() < 40 && states.last().is_none_or(String::is_empty) {
+        states.push(sqlstate(client.try_rows(update).await));
+    }
+    assert!((10..25).contains(&states.len()) && states.last().unwrap() == "57014", "{states:?}");
+    cluster.node(owner).restart();
+    client.rows("RESET statement_timeout").await;
+    client.rows(update).await;
+    eventually(&client, "SELECT * FROM q ORDER BY 1", &["0|2500", "1|2500"]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn many_streams_fail_over_and_come_back_together() {
+    let mut cluster = Cluster::with_manual_clock(3);
+    let client = cluster.client_of(1).await;
+    let create = |number| {
+        format!(
+            "CREATE STREAM s{number} (loc geometry); INSERT INTO s{number} SELECT ST_Point(n, n) FROM generate_series(1, 20) n;"
+        )
+    };
+    client.rows(&String::from_iter((0..150).map(create))).await;
+    cluster.node(3).kill();
+    for up in [2, 3] {
+        settled(&client, up).await;
+        assert_eq!(client.rows("SELECT count(*), min(rows), max(rows) FROM star.streams").await, ["150|20|20"]);
+        assert_eq!(client.rows("SELECT sum(rows) FROM star.nodes").await, ["3000"]);
+        if up == 2 {
+            cluster.node(3).restart();
+        }
+    }
+}
