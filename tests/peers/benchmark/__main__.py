@@ -22,6 +22,7 @@ from . import (
     strain,
     systems,
     traffic,
+    windows,
     workload,
 )
 from .measure import Measured, Runs, agrees, agrees_but_for_rounded_points, ask_everyday, measure
@@ -92,6 +93,8 @@ def other_figures(arguments: argparse.Namespace, batches: list[Path], ours: Meas
     if not arguments.no_standing:
         yield from standing.measure(binary, batches, rows, "PostGIS" in arguments.peers)
         yield from kinds.measure(binary, batches, rows, kinds.CASES)
+        if arguments.flink:
+            yield from windows.measure(binary, arguments.flink, batches, rows)
         yield from adaptive.measure(binary, batches)
     if not arguments.no_strain:
         yield strain.growth(binary, rows)
@@ -106,6 +109,7 @@ def other_figures(arguments: argparse.Namespace, batches: list[Path], ours: Meas
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tests/benchmark", description=__doc__)
     parser.add_argument("--stardb", type=Path, required=True, help="the binary to measure")
+    parser.add_argument("--flink", type=Path, help="a Python that has apache-flink, which needs Java")
     parser.add_argument("--rows", type=int, default=city.ROWS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--no-inserts", action="store_true", help="skip the ways in and out, which need PostGIS")

@@ -53,7 +53,7 @@ class Fleet:
     def report(self) -> Points:
         self.courses += self.random.normal(0, 0.3, VEHICLES)
         self.places = self.places + self.STEP * np.column_stack([np.cos(self.courses), np.sin(self.courses)])
-        return self.places.round(6)
+        return np.asarray(self.places.round(6))
 
 
 def write_batches(folder: Path, rows: int, fleet: Fleet | None = None, most: int | None = None) -> list[Path]:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,9 @@ from .measure import PAUSE_SECONDS, agrees, plain
 SIZES = (1, 2, 4, 8)
 COPIES = 2
 SMALL_ROWS, SMALL_COMMITS = 100, 2000
+GENERAL_BATCHES, GENERAL_RUNS, INSERTING_CLIENTS = 20, 20, 32
+GENERAL = """SELECT topic, count(*) FILTER (WHERE fare > {}), sum(fare * 1.1) FROM pings
+    WHERE text LIKE '%a%b%' GROUP BY 1"""
 HOT_ROWS, HOT_SECONDS, BALANCED = 2000, 40, 1.3
 
 
@@ -86,6 +89,26 @@ def scaling(binary: Path, batches: list[Path], size: int) -> tuple[list[Work], l
         return [loading, trickling, asking, idle], answers
 
 
+def general_work(binary: Path, batches: list[Path], size: int) -> tuple[Work, systems.Answer, float]:
+    """The work of aggregates that no index or view answers, the last answer, and single-row INSERTs a second."""
+    with servers.cluster(binary, size) as nodes:
+        system = systems.StarDB(nodes[0])
+        answers: list[systems.Answer] = []
+        system.load(batches[:GENERAL_BATCHES])
+        time.sleep(PAUSE_SECONDS)
+        work = work_of(nodes, lambda: answers.extend(system.ask(GENERAL.format(fare)) for fare in range(GENERAL_RUNS)))
+        return work, plain(answers[-1]), system.inserts(INSERTING_CLIENTS)
+
+
+def general(binary: Path, batches: list[Path]) -> Iterator[str]:
+    runs = {size: general_work(binary, batches, size) for size in (1, 4)}
+    if not agrees(runs[1][1], runs[4][1]):
+        raise SystemExit("four nodes answer the general aggregate differently from one")
+    for size, (work, _, inserts) in runs.items():
+        cpu, sent, _ = work.cells(GENERAL_RUNS, 1e3)
+        yield f"{size} nodes: a general aggregate takes {cpu} ms of CPU and {sent} bytes; {inserts:,.0f} INSERTs/s."
+
+
 def failover(binary: Path, role: str) -> float:
     """The longest gap between two commits that need every node, when one is killed."""
     with servers.cluster(binary, 3) as nodes:
@@ -150,4 +173,5 @@ def measure(binary: Path, batches: list[Path], rows: int) -> list[str]:
     lines += [f"| {name} | " + " | ".join(cells) + " |" for name, *cells in zip(names, *columns.values(), strict=True)]
     gaps = ", ".join(f"{failover(binary, role):.1f} s after the {role} is killed" for role in ("leader", "follower"))
     balances = ", ".join(f"{hot_spot(binary, size):.0f} s with {size} nodes" for size in (3, 8))
-    return [*lines, "", f"Writes resume {gaps}.", f"After a hot spot moves, the load is even within {balances}."]
+    lines += ["", *general(binary, batches)]
+    return [*lines, f"Writes resume {gaps}.", f"After a hot spot moves, the load is even within {balances}."]

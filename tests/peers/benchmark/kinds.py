@@ -3,24 +3,18 @@
 import argparse
 import json
 import re
-import select
 import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from psycopg.pq.abc import PGconn
-
 from .. import servers
 from . import city
-from .standing import Box, Replay, boxes, create_all, idle_rate, resident_bytes
+from .standing import REPLAYED_BATCHES, Box, Replay, boxes, create_all, idle_rate, resident_bytes
 
 CHECKED = 100
-# The first transactions of the day are replayed, which cover more than three windows.
-BATCHES = 30
 WINDOW = "FROM pings [RANGE 2 hours] WHERE loc INSIDE bbox({box})"
 SYNC = " SYNC 1 minute"
 KINDS = {
@@ -57,25 +51,14 @@ CASES = [
 ]
 
 
-def hear_all(connection: PGconn) -> dict[bytes, bytes]:
-    """The last payload on each channel, once there is one on the channel `done`."""
-    heard: dict[bytes, bytes] = {}
-    while b"done" not in heard:
-        select.select([connection.socket], [], [])
-        connection.consume_input()
-        while notification := connection.notifies():
-            heard[notification.relname] = notification.extra
-    return heard
-
-
-def check(replay: Replay, queries: list[str], heard: dict[bytes, bytes]) -> None:
+def check(replay: Replay, queries: list[str], heard: dict[str, list[bytes]]) -> None:
     """Compares some results, and the last message of each Rstream, with the snapshot queries."""
     for number in range(0, len(queries), len(queries) // CHECKED):
         snapshot = re.sub(r"Istream\((.*?)\)", r"\1", queries[number].removesuffix(SYNC))
         expected = sorted(replay.stardb.ask(snapshot))
         results = [replay.stardb.ask(f"SELECT * FROM q{number}")]
-        if queries[number].endswith(SYNC) and (payload := heard.get(f"q{number}".encode())):
-            results.append([tuple(row.values()) for row in json.loads(payload)["rows"]])
+        if queries[number].endswith(SYNC) and (payloads := heard.get(f"q{number}")):
+            results.append([tuple(row.values()) for row in json.loads(payloads[-1])["rows"]])
         if any(sorted(result) != expected for result in results):
             raise SystemExit(f"a continuous query does not have what the snapshot query gives: {snapshot}")
 
@@ -83,17 +66,13 @@ def check(replay: Replay, queries: list[str], heard: dict[bytes, bytes]) -> None
 def run(binary: Path, case: Case, batches: list[Path], rows: int, idle: float) -> str:
     queries = [case.query(number, box) for number, box in enumerate(boxes(case.queries))]
     with servers.stardb(binary, "--clock", "manual") as server:
-        replay, listener = Replay(server, batches, rows), server.connect()
+        replay = Replay(server, batches, rows)
         before, start = resident_bytes(server), time.perf_counter()
         create_all(replay.stardb.connection, queries)
         created, size = case.queries / (time.perf_counter() - start), (resident_bytes(server) - before) / case.queries
-        listener.execute("".join(["LISTEN done", *(f"; LISTEN q{number}" for number in range(case.listened))]).encode())
-        with ThreadPoolExecutor() as threads:
-            hearing = threads.submit(hear_all, listener.pgconn)
+        with replay.listening([f"q{number}" for number in range(case.listened)]) as heard:
             rate = replay.rate(moves_clock=True)
             replay.stardb.ask("SELECT star.set_clock(date_trunc('minute', now()) + interval '1 minute')")
-            replay.stardb.ask("NOTIFY done")
-        heard = hearing.result()
         check(replay, queries, heard)
         [(sent,)] = replay.stardb.ask("SELECT sum(seq)::int8 FROM star.queries")
         server.stop()
@@ -107,7 +86,7 @@ def run(binary: Path, case: Case, batches: list[Path], rows: int, idle: float) -
 
 
 def measure(binary: Path, batches: list[Path], rows: int, cases: list[Case]) -> Iterator[str]:
-    batches = batches[:BATCHES]
+    batches = batches[:REPLAYED_BATCHES]
     idle = statistics.median(idle_rate(binary, batches, rows) for _ in range(3))
     yield f"Idle ingest: {idle:,.0f} rows/s."
     yield "| Kind | Queries | Listened to | Share of the idle rate | Messages | Bytes each | Created/s | Restart, s |"
@@ -124,7 +103,7 @@ def main() -> None:
     parser.add_argument("kinds", nargs="*", default=KINDS, help=f"any of {list(KINDS)}")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        batches = city.write_batches(Path(folder), city.ROWS, None, BATCHES)
+        batches = city.write_batches(Path(folder), city.ROWS, None, REPLAYED_BATCHES)
         for line in measure(
             arguments.stardb, batches, city.ROWS, [case for case in CASES if case.kind in arguments.kinds]
         ):

@@ -1,9 +1,12 @@
 """Continuous queries: a join with all zones, and the time from an INSERT to its notification."""
 
+import contextlib
 import re
+import select
 import statistics
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -20,6 +23,8 @@ from . import city, systems
 BOX = np.array([0.00415, 0.00315])
 OTHER_QUERIES, CREATED_AT_ONCE = 100_000, 1000
 NOTIFICATIONS = 3000
+# The first transactions of the day, which cover more than three windows of two hours.
+REPLAYED_BATCHES = 30
 FENCE = (
     "SELECT Istream(v.vehicle, z.name) FROM pings [PARTITION BY vehicle ROWS 1] v JOIN zones z ON v.loc INSIDE z.geom"
 )
@@ -65,6 +70,28 @@ class Replay:
 
     def moving_clock(self, batches: int) -> str:
         return f"SELECT star.set_clock('{city.START + self.length * batches + timedelta(seconds=1)}')"
+
+    @contextlib.contextmanager
+    def listening(self, channels: list[str]) -> Iterator[dict[str, list[bytes]]]:
+        """Gathers the payloads of each channel on another thread. They are all there once the block has ended."""
+        listener = self.stardb.server.connect()
+        listener.execute("; ".join(f"LISTEN {channel}" for channel in [*channels, "done"]).encode())
+        heard: dict[str, list[bytes]] = {}
+
+        def hear() -> None:
+            while "done" not in heard:
+                select.select([listener.pgconn.socket], [], [])
+                listener.pgconn.consume_input()
+                while notification := listener.pgconn.notifies():
+                    heard.setdefault(notification.relname.decode(), []).append(notification.extra)
+
+        with ThreadPoolExecutor() as threads:
+            hearing = threads.submit(hear)
+            try:
+                yield heard
+            finally:
+                self.stardb.ask("NOTIFY done")
+            hearing.result()
 
     def rate(self, moves_clock: bool) -> float:
         """Rows a second, until the queries have taken in the last of them.
