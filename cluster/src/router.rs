@@ -195,8 +195,8 @@ impl Router {
         Ok(())
     }
 
-    /// Whether the named queries can take more rows of some streams and tables. Every node keeps the commits that those queries
-    /// have not processed yet.
+    /// Whether the named queries can take more rows of some streams and tables. Every node keeps the commits that
+    /// those queries have not processed yet.
     pub fn has_room(&self, relations: &[ObjectId]) -> bool {
         has_room(&self.consensus.machine.lock(), &self.consensus.database.snapshot(), relations)
     }

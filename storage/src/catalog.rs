@@ -28,7 +28,7 @@ pub struct Column {
     pub computed: Option<Computed>,
     /// A dropped column is hidden, has a name that no statement can write, and is NULL in new rows.
     pub is_dropped: bool,
-    /// The [encoded](crate::encode_value) value of the rows from before the column was added, unless that is NULL.
+    /// The [encoded](crate::encode_array) value of the rows from before the column was added, unless that is NULL.
     pub missing: Option<ByteBuf>,
 }
 

@@ -59,7 +59,7 @@ pub use disk::{BlobStore, Journal, Piece, PieceId, RecordLog, Resumed, backup};
 pub use equality::{canonical_values, without_trailing_zeros};
 pub use error::{Error, Result};
 pub use feed::{BackpressurePermit, ChangeFeed, Event, FeedCursor, Subscription};
-pub use file::encode_value;
+pub use file::{decode_array, encode_array};
 pub use fingerprint::{Fingerprint, KeyProbe, fingerprints, fingerprints_of_rows};
 pub use segment::{
     Arrival, BATCH_ROWS, Condition, Expression, Filter, OpenSegment, RowBatch, Segment, TextTest, ValueTest,

@@ -14,7 +14,9 @@ use arrow::array::RecordBatch;
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 use stardb_query::Runtime;
+use stardb_query::execution::kernel::sent;
 use stardb_query::scan::remote::{BatchStream, RowLocation, ScanRequest};
 use stardb_storage::space::{CellRanges, Overlap, Rect};
 use stardb_storage::{self as storage, CommitNumber, Filter, ObjectId, Stream};
@@ -37,6 +39,8 @@ pub(crate) struct WorkerScan {
     /// A commit in whose partition map the worker holds the request's cells.
     pub placement_commit: CommitNumber,
     pub request: ScanRequest,
+    /// The request's expressions, for a worker on another node.
+    pub expressions: Option<Arc<ByteBuf>>,
 }
 
 type Sender = mpsc::Sender<Result<RecordBatch>>;
@@ -120,6 +124,10 @@ impl Reads {
     }
 
     async fn gather(self: &Arc<Self>, commit: CommitNumber, mut request: ScanRequest, sender: &Sender) -> Result<()> {
+        let expressions = sent::encode(&request.expressions).map(Arc::new);
+        if expressions.is_none() && !request.expressions.is_empty() {
+            return Err(Error::unavailable("some cells have moved to another node since the query was planned"));
+        }
         let mut failed = BTreeSet::new();
         let mut failing_since = None;
         let mut damage: Option<Error> = None;
@@ -134,6 +142,7 @@ impl Reads {
                 }
                 Ok(scans) => {
                     let forward = async |(node, scan): (NodeId, WorkerScan)| {
+                        let scan = WorkerScan { expressions: expressions.clone(), ..scan };
                         (node, scan.request.cells.clone(), self.forward(node, scan, sender).await)
                     };
                     request.cells = CellRanges::default();
@@ -199,7 +208,7 @@ impl Reads {
             let request = request.for_worker(cells, |zone| {
                 bounds.iter().any(|cell| zone.bounds().overlap(cell) != Overlap::Outside || *cell == Rect::EVERYWHERE)
             });
-            WorkerScan { commit, placement_commit: maps.number, request }
+            WorkerScan { commit, placement_commit: maps.number, request, expressions: None }
         };
         Ok(shares.into_iter().map(|(node, leaves)| (node, to_scan(leaves))).collect())
     }
@@ -238,7 +247,12 @@ impl Reads {
                 reads.consensus.wait_for_commit(scan.commit.max(scan.placement_commit)).await?;
                 let start = reads.consensus.in_background(&reads, move |reads| {
                     let stream = reads.rows_for(&scan)?;
-                    let mut batches = scan.request.run(&stream, &scan.request.cells, &reads.runtime, stopped);
+                    let mut request = scan.request.clone();
+                    if let Some(bytes) = scan.expressions.as_ref().filter(|_| request.expressions.is_empty()) {
+                        request.expressions =
+                            sent::decode(bytes, &request.definition, &reads.runtime, stopped.clone())?;
+                    }
+                    let mut batches = request.run(&stream, &request.cells, &reads.runtime, stopped);
                     Ok((batches.next(), batches))
                 });
                 // No thread waits for a reader who is slow.
@@ -259,7 +273,10 @@ impl Reads {
     }
 
     /// The stream as of a scan's commit, from a snapshot in which this node has all rows of its cells.
-    fn rows_for(&self, WorkerScan { commit, placement_commit: mapped, request }: &WorkerScan) -> Result<Arc<Stream>> {
+    fn rows_for(
+        &self,
+        WorkerScan { commit, placement_commit: mapped, request, .. }: &WorkerScan,
+    ) -> Result<Arc<Stream>> {
         let id = request.definition.id;
         let replica = self.consensus.machine.lock();
         if replica.lacks_rows {

@@ -6,7 +6,7 @@ use arrow::compute::concat_batches;
 use stardb_query::PlanContext;
 use stardb_storage::{
     self as storage, Change, Column, Computed, Constraints, Identity, Index, ObjectId, Relation, Rename,
-    StreamDefinition, TableDefinition, Transaction, encode_value,
+    StreamDefinition, TableDefinition, Transaction, encode_array,
 };
 use stardb_syntax::{Alteration, ColumnChange, ColumnSpec, names_in, with_name_replaced};
 use stardb_types::{Code, Error, Result, bail};
@@ -239,7 +239,7 @@ impl<'a> Draft<'a> {
             {
                 let value =
                     default.expression.evaluate(&stardb_types::batch_of(Column::schema(&[]), Vec::new(), 1)?)?;
-                column.missing = (value.null_count() == 0).then(|| encode_value(&value)).transpose()?;
+                column.missing = (value.null_count() == 0).then(|| encode_array(&value)).transpose()?;
             }
             Some(_) if matches!(self.relation, Relation::Stream(_)) => {
                 let error = Error::unsupported("adding a column to a stream that needs a value of its own in each row");

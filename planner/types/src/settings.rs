@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use serde::{Deserialize, Serialize};
 use stardb_storage::{Micros, Type};
 
 use crate::value::{Interval, Locale, Value, Zone, datetime};
@@ -87,7 +88,7 @@ fn unrecognized(name: &str) -> Error {
     Code::UndefinedObject.error(format_args!("unrecognized configuration parameter \"{name}\""))
 }
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     /// The values that have been set, by lower-case name.
     values: BTreeMap<String, String>,

@@ -35,16 +35,20 @@ pub(crate) fn read_columns(bytes: &mut &[u8]) -> Result<Vec<ArrayRef>> {
     }
 }
 
-/// An array of one value, as a column's [missing](Column::missing) value.
-pub fn encode_value(value: &ArrayRef) -> Result<ByteBuf> {
+/// An array as bytes. A column's [missing](Column::missing) value is one of length one.
+pub fn encode_array(value: &ArrayRef) -> Result<ByteBuf> {
     let mut bytes = Vec::new();
     write_columns(std::slice::from_ref(value), &mut bytes).map(|()| bytes.into())
+}
+
+pub fn decode_array(mut bytes: &[u8]) -> Result<ArrayRef> {
+    Ok(read_columns(&mut bytes)?.swap_remove(0))
 }
 
 /// The values of some rows from before a column was added.
 pub(crate) fn missing_values(column: &Column, rows: usize) -> Result<ArrayRef> {
     match &column.missing {
-        Some(value) => Ok(take(&read_columns(&mut &value[..])?[0], &UInt32Array::from(vec![0; rows]), None)?),
+        Some(value) => Ok(take(&decode_array(value)?, &UInt32Array::from(vec![0; rows]), None)?),
         None => Ok(new_null_array(&column.data_type.arrow(), rows)),
     }
 }

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-pub use self::columns::encode_value;
+pub use self::columns::{decode_array, encode_array};
 pub(crate) use self::columns::{missing_values, read_columns, write_columns};
 use crate::error::AtPath;
 use crate::{Error, Result};

@@ -1,5 +1,6 @@
 //! Some rows of a segment, and the expressions that are evaluated on them.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::fmt::Debug;
 
@@ -12,7 +13,7 @@ use crate::{Column, Result, Type};
 pub const BATCH_ROWS: usize = 4096;
 
 /// A value that the caller computes for each row, the same each time. Storage knows no SQL.
-pub trait Expression: Debug + Send + Sync {
+pub trait Expression: Any + Debug + Send + Sync {
     fn data_type(&self) -> &Type;
 
     fn evaluate(&self, batch: &RowBatch) -> Result<ArrayRef>;

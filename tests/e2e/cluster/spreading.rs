@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
 use super::{Cluster, eventually, settled};
+use crate::server::sqlstate;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_query_goes_to_the_workers_that_it_overlaps_and_uses_their_views() {
@@ -106,6 +107,43 @@ async fn continuous_queries_are_fed_from_the_cells_round_their_regions() {
         assert_eq!(all, [["18|18|18", "16|16|16", "8000|8000|8000"][position]]);
     }
     assert!(costs[1] * 3 < costs[2] * 2, "{costs:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn workers_evaluate_expressions_and_joins_and_send_few_bytes() {
+    let cluster = Cluster::with_manual_clock(3);
+    let (client, naive) = (cluster.client_of(1).await, cluster.client_of(2).await);
+    client
+        .rows(
+            "CREATE STREAM s (time timestamptz, n int, note text, loc geometry) WITH (replicas = 1);
+             INSERT INTO s SELECT to_timestamp(-60 * n), n, md5(n::text), ST_Point(n % 100, n / 400) FROM generate_series(0, 29999) n;
+             CREATE TABLE kinds AS SELECT n id, 'kind ' || n % 3 AS kind FROM generate_series(0, 49) n",
+        )
+        .await;
+    let settings = "SET TimeZone = 'Asia/Kathmandu'; SET DateStyle = 'ISO, DMY'";
+    client.rows(settings).await;
+    naive.rows(&format!("{settings}; SET star.use_indexes = off")).await;
+    let sent = async || client.number("SELECT sum(sent_bytes) FROM star.nodes").await;
+    for query in [
+        "SELECT n % 3, count(*) FILTER (WHERE note < '8'), sum(n * 1.5) FROM s WHERE note LIKE '%a%b%' GROUP BY 1 ORDER BY 1",
+        "SELECT to_char(time, 'HH24'), max(('1/2/' || 1970 + n % 9)::date), min(note) FROM s GROUP BY 1 ORDER BY 1",
+        "SELECT kind, count(*), max(upper(note)) FROM s JOIN kinds ON id = n % 60 GROUP BY 1 ORDER BY 1",
+        "SELECT CASE n % 3 WHEN 0 THEN 'a' WHEN 1 THEN NULL ELSE 'c' END, max(note) FROM s WHERE n % 7 NOT IN (1, 2) GROUP BY 1 ORDER BY 1",
+        "SELECT n, note FROM s WHERE reverse(note) > 'f' ORDER BY time DESC LIMIT 5",
+        "SELECT n, note FROM s WHERE n % 5 <> 0 AND 100 / (n % 5) = 25 AND reverse(note) > 'ff' AND random() < 2 ORDER BY note",
+    ] {
+        let before = sent().await;
+        let answer = client.rows(query).await;
+        let between = sent().await;
+        assert!(!answer.is_empty() && answer == naive.rows(query).await, "{query}");
+        let costs = (between - before, sent().await - between);
+        assert!(5.0 * costs.0 < costs.1, "{query}: {costs:?}");
+    }
+    // One worker has the row that fails.
+    assert_eq!(sqlstate(client.try_rows("SELECT sum(1 / (n - 29999)), sum(1 / n) FROM s").await), "22012");
+    assert_eq!(client.rows("SELECT count(*) FROM s WHERE n + random() < 10").await, ["10"]);
+    client.rows("BEGIN; INSERT INTO s (n, note) VALUES (-1, 'zz'); DELETE FROM s WHERE n + 1 = 30000").await;
+    assert_eq!(client.rows("SELECT max(upper(note)), max(n + 1) FROM s").await, ["ZZ|29999"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

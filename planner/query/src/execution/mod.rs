@@ -25,6 +25,7 @@ pub mod simplify;
 mod spatial_join;
 pub mod subquery;
 mod window;
+mod wire_expression;
 
 use std::sync::{Arc, LazyLock};
 

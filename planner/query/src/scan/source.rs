@@ -116,7 +116,7 @@ impl Attribute {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct StreamSource {
     pub stream: Arc<Stream>,
     pub context: Arc<PlanContext>,
@@ -124,6 +124,8 @@ pub struct StreamSource {
     pub window: Option<Window>,
     /// The columns that the window is partitioned by.
     pub partition: Vec<usize>,
+    /// What a scan reads with, in place of the filter for the conditions that were pushed down.
+    narrower: Option<Filter>,
     schema: SchemaRef,
 }
 
@@ -153,6 +155,7 @@ impl StreamSource {
             attributes,
             window,
             partition,
+            narrower: None,
             schema: Arc::new(Schema::new(fields)),
         })
     }
@@ -163,6 +166,11 @@ impl StreamSource {
         self.attributes.extend([Attribute::Commit, Attribute::Ordinal]);
         self.schema = Arc::new(Schema::new([self.schema.fields(), &added[..]].concat()));
         self
+    }
+
+    /// The same for a scan whose conditions, and perhaps some of those above it, make up a filter.
+    pub(crate) fn with_filter(&self, filter: Filter) -> Self {
+        Self { narrower: Some(filter), ..self.clone() }
     }
 
     pub fn of(scan: &TableScan) -> Option<&Self> {
@@ -375,7 +383,7 @@ impl TableProvider for StreamSource {
         _: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
         let columns = projection.cloned().unwrap_or_else(|| (0..self.attributes.len()).collect());
-        let filter = self.filter(filters)?;
+        let filter = self.narrower.clone().map_or_else(|| self.filter(filters), Ok)?;
         let access = StreamAccess::to(&self.stream, &filter, &self.context);
         let reader = Arc::new(Reader {
             stream: access.stream.clone(),

@@ -3,6 +3,7 @@
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::Float64Type;
 use bigdecimal::{BigDecimal, ToPrimitive};
+use serde::{Deserialize, Serialize};
 use stardb_storage::space::{Shape, WGS84, coordinates_of, is_plain_point, on_globe};
 use stardb_storage::{MAX_NUMERIC_DIGITS, ShapeType, Type};
 
@@ -10,7 +11,7 @@ use super::{ColumnBuilder, Decimal, Locale, Value, canonical, datetime, geometry
 use crate::{Result, bail};
 
 /// Where a conversion happens without being asked for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Coercion {
     /// In any expression.
     Implicit,

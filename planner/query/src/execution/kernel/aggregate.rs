@@ -18,6 +18,7 @@ use super::derived::Derived;
 use super::flatten::{Flat, is_over, scans_of, substitute};
 use super::input::StreamInput;
 use super::job::{KernelFunction, KernelJob, KernelOutput, OutputKey};
+use super::sent;
 use super::table_side::TableSide;
 use super::zones::{MAX_ZONES, Zones};
 use crate::PlanContext;
@@ -97,8 +98,10 @@ pub fn recognise(aggregate: &Aggregate, context: &PlanContext) -> Option<KernelJ
     let use_views = context.eval.settings.is_on("star.use_views");
     let aggregation = Aggregation { filter: input.filter, zones, keys: group_keys, measures, derived, use_views };
     let has_stand_ins = |function: &KernelFunction| function.measure.keeps_values() && !has_ranks(&function.input);
-    if (aggregation.has_expressions() || functions.iter().any(has_stand_ins))
+    let has_stand_ins = functions.iter().any(has_stand_ins);
+    if (aggregation.has_expressions() || has_stand_ins)
         && !StreamAccess::to(&source.stream, &aggregation.filter, context).is_local(&aggregation.filter)
+        && (has_stand_ins || sent::encode(aggregation.filter.expressions.iter().chain(&aggregation.derived)).is_none())
     {
         return None;
     }

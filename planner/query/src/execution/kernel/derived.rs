@@ -7,17 +7,19 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Ar
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::{concat, nullif, take};
 use arrow::datatypes::SchemaRef;
+use datafusion::logical_expr::Expr;
 use stardb_functions::long_work::cancellable;
 use stardb_storage::aggregate::ValueNumbering;
 use stardb_storage::{self as storage, Condition, Expression, RowBatch, StreamDefinition, Type};
+use stardb_types::value::type_of;
 use stardb_types::{Result, batch_of};
 
 use super::labels::Labels;
 use super::lookup::Lookup;
-use crate::PlanContext;
-use crate::execution::expression::PhysicalExpression;
+use crate::execution::expression::{PhysicalExpression, numbered_schema};
 use crate::scan::Attribute;
 use crate::scan::remote::to_storage_error;
+use crate::{PlanContext, Runtime};
 
 /// Fewer rows are not worth looking for repeats in.
 const FEW_ROWS: usize = 64;
@@ -39,11 +41,31 @@ pub(super) enum Input {
     Test(Condition, Option<Condition>),
 }
 
+/// An expression over inputs as numbered columns.
+pub(super) struct Body {
+    pub expr: Expr,
+    pub input_types: Vec<Type>,
+    compiled: PhysicalExpression,
+    schema: SchemaRef,
+}
+
+impl Body {
+    pub fn new(expr: Expr, input_types: Vec<Type>, runtime: &Runtime) -> Result<Self> {
+        let schema = numbered_schema(&input_types)?;
+        let compiled = PhysicalExpression::new(expr.clone(), &schema, runtime)?;
+        Ok(Self { expr, input_types, compiled, schema: schema.inner().clone() })
+    }
+
+    pub fn data_type(&self) -> Result<Type> {
+        type_of(&self.compiled.physical.data_type(&self.schema)?)
+    }
+}
+
 pub(super) struct Derived {
     pub data_type: Type,
     pub inputs: Vec<Input>,
-    /// The expression over the inputs as numbered columns, unless it is the one input itself.
-    pub body: Option<(PhysicalExpression, SchemaRef)>,
+    /// `None` if the value is the one input itself.
+    pub body: Option<Body>,
     /// An aggregate's FILTER. The value is NULL where that is not true.
     pub filter: Option<Box<Derived>>,
     pub labels: Option<Labels>,
@@ -104,9 +126,9 @@ impl Derived {
     }
 
     fn of_each_row(&self, batch: &RowBatch) -> Result<ArrayRef> {
-        let Some((body, schema)) = &self.body else { return self.input(&self.inputs[0], batch) };
+        let Some(body) = &self.body else { return self.input(&self.inputs[0], batch) };
         let inputs = self.inputs.iter().map(|input| self.input(input, batch)).collect::<Result<_>>()?;
-        body.evaluate(&batch_of(schema.clone(), inputs, batch.rows.len())?)
+        body.compiled.evaluate(&batch_of(body.schema.clone(), inputs, batch.rows.len())?)
     }
 
     /// The values without regard to the filter, each computed once where rows are known to share it.

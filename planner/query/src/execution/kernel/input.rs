@@ -11,13 +11,13 @@ use stardb_storage::{Filter, Type};
 use stardb_types::value::type_of;
 use stardb_types::width;
 
-use super::derived::{Derived, Input, Join};
+use super::derived::{Body, Derived, Input, Join};
 use super::flatten::{is_over, scans_of};
 use super::labels::Labels;
 use super::lookup::{KeyLookup, Lookup, RangeLookup};
 use super::table_side::TableSide;
 use crate::execution::evaluate::is_portable;
-use crate::execution::expression::{PhysicalExpression, numbered, numbered_schema};
+use crate::execution::expression::numbered;
 use crate::execution::simplify::simplify;
 use crate::opaque;
 use crate::scan::{Attribute, StreamSource, combined};
@@ -192,12 +192,11 @@ impl<'a> StreamInput<'a> {
         if body.try_as_col().is_some() {
             return Some(Derived { labels, ..self.of_input(inputs.pop()?, types.pop()?) });
         }
-        let schema = numbered_schema(&types).ok()?;
-        let body = PhysicalExpression::new(body, &schema, &self.source.context.runtime).ok()?;
+        let body = Body::new(body, types, &self.source.context.runtime).ok()?;
         Some(Derived {
-            data_type: type_of(&body.physical.data_type(schema.as_arrow()).ok()?).ok()?,
+            data_type: body.data_type().ok()?,
             inputs,
-            body: Some((body, schema.inner().clone())),
+            body: Some(body),
             filter: None,
             labels,
             definition: self.source.stream.definition.clone(),

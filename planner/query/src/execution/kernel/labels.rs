@@ -8,6 +8,7 @@ use arrow::datatypes::Float64Type;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Case, Expr};
+use serde::{Deserialize, Serialize};
 use stardb_functions::function::Call;
 use stardb_functions::scalar::format::ignores_seconds;
 use stardb_functions::scalar::h3_cells::h3_cells;
@@ -30,7 +31,7 @@ const MODERN: Range<Micros> = 3652 * DAY..84_000 * DAY;
 /// How often a time may be moved, by a year at most.
 const MAX_MOVES: usize = 3;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) enum Labels {
     /// The event time's minute, or its second.
     Minute,

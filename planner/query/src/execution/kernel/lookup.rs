@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use arrow::array::{Array, ArrayRef, UInt32Array};
 use arrow::buffer::BooleanBuffer;
 use datafusion::logical_expr::Expr;
+use serde::{Deserialize, Serialize};
 use stardb_functions::memory::ReservedMemory;
 use stardb_storage::aggregate::{UNSEEN, ValueNumbering};
 use stardb_storage::canonical_values;
@@ -13,6 +14,7 @@ use stardb_types::value::type_of;
 use stardb_types::{Error, Result, width};
 
 use super::table_side::TableSide;
+use crate::Runtime;
 
 /// Keys that lie within about sixteen times this are looked up in an array.
 const EXPECTED_LOOKUPS: u64 = 1 << 14;
@@ -23,6 +25,8 @@ pub(super) enum Lookup {
 }
 
 pub(super) struct KeyLookup {
+    /// Each row's key.
+    pub values: ArrayRef,
     /// A key's number is its row.
     keys: ValueNumbering,
     _memory: ReservedMemory,
@@ -31,17 +35,22 @@ pub(super) struct KeyLookup {
 impl KeyLookup {
     /// `None` if two rows have the same key, unless it only matters whether a key is there.
     pub fn new(table: &TableSide, key: &Expr, is_only_tested: bool) -> Option<Self> {
-        let values = table.evaluate(key)?;
+        let lookup = Self::of_values(table.evaluate(key)?, &table.context.runtime).ok()?;
+        (is_only_tested || lookup.keys.count() == lookup.values.len()).then_some(lookup)
+    }
+
+    pub fn of_values(values: ArrayRef, runtime: &Runtime) -> Result<Self> {
         let bytes = 64 * values.len() + 4 * width::columns_bytes(std::slice::from_ref(&values));
-        let _memory = table.context.runtime.memory.reserve(bytes).ok()?;
-        let mut keys = ValueNumbering::new(&type_of(values.data_type()).ok()?).ok()?;
+        let _memory = runtime.memory.reserve(bytes)?;
+        let mut keys = ValueNumbering::new(&type_of(values.data_type())?)?;
         keys.expect_lookups(EXPECTED_LOOKUPS);
-        keys.number(&values).ok()?;
-        (is_only_tested || keys.count() == values.len()).then_some(Self { keys, _memory })
+        keys.number(&values)?;
+        Ok(Self { values, keys, _memory })
     }
 }
 
 /// The first and the last rank of each row's range, and the row. They ascend, and are apart.
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct RangeLookup(Vec<(i64, i64, u32)>);
 
 impl RangeLookup {

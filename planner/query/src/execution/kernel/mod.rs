@@ -2,7 +2,7 @@
 //!
 //! The parts compose. A plan's [`input`] is the stream with conditions that the indexes answer, with any others as
 //! [`derived`] expressions, and perhaps joined with tables by a [`lookup`] or by their [`zones`]. Over that there can be
-//! an [`aggregate`], or a [`selection`] of the first rows.
+//! an [`aggregate`], or a [`selection`] of the first rows. In a cluster the expressions are [`sent`] to the workers.
 
 mod aggregate;
 mod derived;
@@ -14,8 +14,10 @@ mod labels;
 mod lookup;
 mod nearest_rows;
 mod selection;
+pub mod sent;
 mod table_side;
 mod window_rows;
+mod worker_filter;
 mod zones;
 
 use std::sync::Arc;
@@ -126,5 +128,12 @@ pub(super) fn rewrite(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<L
         }
         Ok(Transformed::yes(node))
     });
-    Ok(rewritten?.data)
+    let filtered = rewritten?.data.transform_up_with_subqueries(|mut node| {
+        if let (Some(scan), LogicalPlan::Filter(filter)) = (worker_filter::filtered_scan(&node, context), &mut node) {
+            filter.input = scan.into();
+            return Ok(Transformed::yes(node));
+        }
+        Ok(Transformed::no(node))
+    });
+    Ok(filtered?.data)
 }

@@ -22,6 +22,7 @@ use stardb_types::{Error, Result, batch_of, width};
 use super::flatten::{Flat, substitute};
 use super::input::StreamInput;
 use super::job::is_long;
+use super::sent;
 use crate::PlanContext;
 use crate::execution::evaluate::{Evaluator, is_portable};
 use crate::execution::expression::numbered_fields;
@@ -106,9 +107,12 @@ impl<'a> Scanned<'a> {
         self.input.require(&self.rest)?;
         let access = StreamAccess::to(&source.stream, &self.input.filter, &source.context);
         let filter = Filter { cells: access.cells.clone(), ..self.input.filter };
-        let can_be_sent = matches!(choice, Choice::First(_)) && filter.expressions.is_empty();
+        let can_be_sent = || {
+            matches!(choice, Choice::First(_))
+                && (filter.expressions.is_empty() || sent::encode(&filter.expressions).is_some())
+        };
         let exprs = || self.columns.iter().chain(&rechecks);
-        if !(can_be_sent || access.is_local(&filter)) || !exprs().all(is_portable) {
+        if !(access.is_local(&filter) || can_be_sent()) || !exprs().all(is_portable) {
             return None;
         }
         let location = if let Choice::Nearest(nearest) = &choice { Some(&nearest.key) } else { None };

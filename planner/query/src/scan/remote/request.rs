@@ -19,7 +19,7 @@ use super::StreamStats;
 use crate::scan::explain::ScanFigures;
 use crate::scan::{Attribute, Batches, PaneBoundaries, TimeTruncation, source as scan};
 use crate::{PlanContext, Runtime};
-use stardb_storage::{Condition, FirstRows, KeyProbe, RowSet};
+use stardb_storage::{Condition, Expression, FirstRows, KeyProbe, RowSet};
 
 /// Rows travel in segments of at most this many rows, and about this many bytes.
 const SEGMENT_ROWS: usize = 1 << 17;
@@ -55,6 +55,9 @@ pub struct WireAggregation {
     zones: Option<Vec<(WireRegion, u32)>>,
     keys: Vec<WireKey>,
     measures: Vec<Measure>,
+    /// A request takes these among its own expressions.
+    #[serde(skip)]
+    derived: Vec<Arc<dyn Expression>>,
     use_views: bool,
 }
 
@@ -77,11 +80,12 @@ impl WireAggregation {
             zones: aggregation.zones.as_ref().map(|zones| zones.iter().map(zone).collect()),
             keys: keys.ok_or_else(|| Error::internal("a cut of time cannot be sent"))?,
             measures: aggregation.measures.clone(),
+            derived: aggregation.derived.clone(),
             use_views: aggregation.use_views,
         })
     }
 
-    fn with_filter(&self, filter: Filter) -> Aggregation {
+    fn with_filter(&self, filter: Filter, derived: Vec<Arc<dyn Expression>>) -> Aggregation {
         let key = |key: &WireKey| match *key {
             WireKey::Column(column) => GroupKey::Column(column),
             WireKey::Truncation(bucketing) => GroupKey::Time(Arc::new(bucketing)),
@@ -93,7 +97,7 @@ impl WireAggregation {
             zones: self.zones.as_ref().map(|zones| zones.iter().map(zone).collect()),
             keys: self.keys.iter().map(key).collect(),
             measures: self.measures.clone(),
-            derived: Vec::new(),
+            derived,
             use_views: self.use_views,
         }
     }
@@ -132,6 +136,11 @@ pub struct ScanRequest {
     regions: Vec<WireRegion>,
     terms: Vec<String>,
     conditions: Vec<Condition>,
+    /// Those of the filter, and then an aggregation's. Only the layers above can encode them, and put them back.
+    #[serde(skip)]
+    pub expressions: Vec<Arc<dyn Expression>>,
+    /// How many of the expressions are the filter's, and how many there are.
+    expression_counts: (usize, usize),
     kind: ScanKind,
     /// Whether the request fails if rows have been deleted since its commit, rather than leave those rows out.
     pub needs_all: bool,
@@ -140,9 +149,12 @@ pub struct ScanRequest {
 }
 
 impl ScanRequest {
-    pub(super) fn new(definition: Arc<StreamDefinition>, filter: &Filter, kind: ScanKind) -> Self {
-        let Filter { cells, times, regions, terms, conditions, expressions } = filter.clone();
-        assert!(expressions.is_empty(), "an expression cannot be sent to another node");
+    pub(super) fn new(definition: Arc<StreamDefinition>, filter: &Filter, mut kind: ScanKind) -> Self {
+        let Filter { cells, times, regions, terms, conditions, mut expressions } = filter.clone();
+        let tests = expressions.len();
+        if let ScanKind::Aggregate(aggregation) | ScanKind::Explain(aggregation, _) = &mut kind {
+            expressions.append(&mut aggregation.derived);
+        }
         Self {
             definition,
             cells,
@@ -150,6 +162,8 @@ impl ScanRequest {
             regions: regions.into_iter().map(WireRegion).collect(),
             terms,
             conditions,
+            expression_counts: (tests, expressions.len()),
+            expressions,
             kind,
             needs_all: false,
             deleted: Vec::new(),
@@ -182,6 +196,7 @@ impl ScanRequest {
         share
     }
 
+    /// The filter without its expressions.
     pub fn filter(&self, cells: &CellRanges) -> Filter {
         let regions = self.regions.iter().map(|shape| shape.0.clone()).collect();
         Filter {
@@ -221,7 +236,12 @@ impl ScanRequest {
         cancel: CancellationToken,
     ) -> Batches {
         let mut stream = stream.clone();
-        let filter = self.filter(cells);
+        let (tests, count) = self.expression_counts;
+        if self.expressions.len() != count {
+            return Box::new(std::iter::once(Err(Error::internal("a scan's expressions are missing"))));
+        }
+        let filter = Filter { expressions: self.expressions[..tests].to_vec(), ..self.filter(cells) };
+        let derived = self.expressions[tests..].to_vec();
         let schema = self.schema();
         stream.definition = self.definition.clone();
         if let Err(error) = self.deleted.iter().try_for_each(|rows| stream.delete_rows(rows, false)) {
@@ -253,14 +273,14 @@ impl ScanRequest {
             ScanKind::Aggregate(aggregation) => Box::new(std::iter::once_with(move || {
                 let memory = context.runtime.memory.reservation("StreamAggregate");
                 Ok(storage::kernel::run_unchecked(
-                    &aggregation.with_filter(filter),
+                    &aggregation.with_filter(filter, derived),
                     &stream,
                     &scan::memory_watcher(&context, &memory),
                 )?
                 .encode()?)
             })),
             ScanKind::Explain(aggregation, now) => Box::new(std::iter::once_with(move || {
-                Ok(bincode::serialize(&ScanFigures::of(&aggregation.with_filter(filter), &stream, now)?)?)
+                Ok(bincode::serialize(&ScanFigures::of(&aggregation.with_filter(filter, derived), &stream, now)?)?)
             })),
             ScanKind::Listed(set) => Box::new(stream.segments_for(&filter).into_iter().flat_map(move |segment| {
                 let in_cells = |mut rows: Vec<u32>| {
