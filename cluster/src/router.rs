@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -18,7 +19,7 @@ use stardb_storage::{
     Transaction,
 };
 use stardb_types::{Error, Result, bail};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Notification;
@@ -41,6 +42,9 @@ const MAX_LAG_ROWS: usize = 2_000_000;
 /// All writers wait while any named query is so many times as far behind.
 const GLOBAL_LAG_FACTOR: u64 = 16;
 
+/// How long a group waits for the writers of the one before. A commit costs more than this, however few its rows.
+const GATHER_TIME: Duration = Duration::from_millis(1);
+
 struct Group {
     transaction: Transaction,
     replies: Vec<oneshot::Sender<Result<()>>>,
@@ -50,11 +54,13 @@ struct Group {
 struct Groups {
     waiting: Mutex<Vec<Group>>,
     turns: Semaphore,
+    /// How many writers of the last group have yet to come back with their next rows.
+    awaited: watch::Sender<usize>,
 }
 
 impl Default for Groups {
     fn default() -> Self {
-        Self { waiting: Mutex::default(), turns: Semaphore::new(2) }
+        Self { waiting: Mutex::default(), turns: Semaphore::new(2), awaited: watch::Sender::default() }
     }
 }
 
@@ -133,11 +139,20 @@ impl Router {
             self.consensus.tasks.spawn(async move {
                 // A group that waits for a lost node must not hold up those for other cells.
                 let _turn = timeout(2 * RETRY_DELAY, router.groups.turns.acquire()).await;
+                let mut awaited = router.groups.awaited.subscribe();
+                if timeout(GATHER_TIME, awaited.wait_for(|writers| *writers == 0)).await.is_err() {
+                    router.groups.awaited.send_replace(0);
+                }
                 let Group { transaction, replies } = router.groups.waiting.lock().remove(0);
                 let outcome = async { router.commit_prepared(transaction.prepare()?, Vec::new()).await }.await;
+                router.groups.awaited.send_replace(replies.len());
                 replies.into_iter().for_each(|reply| _ = reply.send(outcome.clone()));
             });
         }
+        self.groups.awaited.send_if_modified(|writers| {
+            *writers = writers.saturating_sub(1);
+            *writers == 0
+        });
         outcome.await.map_err(|_| in_doubt())?
     }
 
