@@ -78,7 +78,7 @@ async fn shared_plans_send_what_unshared_ones_do() {
                 let first = if form < 4 { comparison(random, columns[0]) } else { place(random) };
                 let second = if random.random_bool(0.5) { comparison(random, columns[1]) } else { "true".to_owned() };
                 queries.push(match random.random_range(0..5) {
-                    0 => format!("SELECT Istream(Count()) FROM s {window} WHERE {first} AND {second}"),
+                    0 => format!("SELECT Istream(count(id), count(x)) FROM s {window} WHERE {first} AND {second}"),
                     _ => format!("SELECT {list} FROM s {window} WHERE {first} AND {second}"),
                 });
             }
@@ -106,12 +106,11 @@ async fn shared_plans_send_what_unshared_ones_do() {
             }
             assert_eq!(messages[0], messages[1], "seed {seed}: {query}");
             sent += messages[0].len();
-            if number % 8 == 7 {
-                plans += &client.rows(&format!("EXPLAIN ANALYZE SELECT * FROM a{number}")).await.concat();
-            }
+            plans += &client.rows(&format!("EXPLAIN ANALYZE SELECT * FROM a{number}")).await.concat();
         }
         assert!(sent > queries.len(), "only {sent} messages were sent");
-        assert!(plans.matches("Shared plan").count() > 10 && plans.contains(", indexed)"), "{plans}");
+        let (shared, indexed) = (plans.matches("Shared plan").count(), plans.matches(", indexed)").count());
+        assert!(shared > 80 && indexed > 5, "{shared} queries share a plan, and {indexed} filters are indexed");
     }
 }
 
@@ -214,4 +213,29 @@ async fn system_views_give_the_same_rows_when_they_pass_over_queries() {
         assert_eq!(rows.len(), count, "{view}: {condition}");
         assert_eq!(rows, client.rows(&format!("SELECT * FROM {view} WHERE coalesce({condition}, false)")).await);
     }
+}
+
+#[tokio::test]
+async fn a_new_geofence_does_not_read_the_window_unless_a_row_may_fail() {
+    let mut server = Server::with_manual_clock();
+    let client = server.connect().await;
+    client.rows("CREATE STREAM s (id int, loc geometry); INSERT INTO s SELECT n, ST_Point(n % 90, 50) FROM generate_series(1, 50000) n").await;
+    let fence = |number: usize| {
+        format!(
+            "CREATE CONTINUOUS QUERY q{number} AS SELECT Istream(id) FROM s [PARTITION BY id ROWS 1] WHERE loc INSIDE circle({}, 1, 9000);",
+            number as f64 / 100.0
+        )
+    };
+    client.rows(&String::from_iter((0..20).map(fence))).await;
+    client.rows(&format!("{} SELECT FROM star.queries", String::from_iter((20..2000).map(fence)))).await;
+    server.crash();
+    let client = server.connect().await;
+    let messages = "SELECT count(*) FILTER (WHERE seq > 0), count(error) FROM star.queries";
+    client.rows("SET statement_timeout = '30s'; INSERT INTO s VALUES (1, 'POINT(5 1)')").await;
+    assert_eq!(client.rows(messages).await, ["17|0"]);
+    // A circle cannot be tested on a line. A fence that starts while one is in the window counts it, and so recovers.
+    client.rows(&format!("BEGIN; INSERT INTO s VALUES (2, 'LINESTRING(0 0, 30 3)'); COMMIT; {}", fence(2000))).await;
+    assert_eq!(sqlstate(client.try_rows("SELECT * FROM q2000").await), "0A000");
+    client.rows("INSERT INTO s VALUES (2, 'POINT(20 1)')").await;
+    assert_eq!(client.rows("SELECT * FROM q2000").await, ["2"]);
 }

@@ -425,7 +425,6 @@ impl Graph {
             let filter = source.filter_at(self.time);
             if let Some(saved) = saved.filter(|saved| *saved.columns == columns && saved.largest >= largest) {
                 window.restore(saved.rows, *filter.times.start())?;
-                window.resize(sizes.clone());
                 source.dump(stream, self.time, Some(saved.since), &mut |rows, stamps| window.load(&rows, &stamps))?;
             } else {
                 let used = std::sync::atomic::AtomicUsize::new(0);

@@ -68,8 +68,9 @@ impl Graph {
             return Ok(None);
         }
         let (template, constants) = selection.template(&conditions, &plan.types)?;
-        let can_fail = template.can_fail()
-            || matches!(&lookup, Lookup::Routed(_, route) if route.can_fail(&selection.input.types));
+        let can_template_fail = template.can_fail();
+        let can_fail =
+            can_template_fail || matches!(&lookup, Lookup::Routed(_, route) if route.can_fail(&selection.input.types));
         // A member's count of failing rows is not saved, so a restart would have to read the stream's whole past for it.
         if can_fail && only_grows {
             return Ok(None);
@@ -114,12 +115,18 @@ impl Graph {
         attachment.member = Some(member);
         if can_fail {
             let mut errors = RowErrors::default();
-            self.watched((node, &[options.query].into_iter().collect()), true, || {
-                self.dump_member(member, DumpExtent::Present, &mut |_, owners| {
-                    owners.errors.iter().for_each(|(_, row_error)| errors.add(&row_error.error, row_error.count));
-                    Ok(())
+            let mut count_errors = || {
+                self.watched((node, &[options.query].into_iter().collect()), true, || {
+                    self.dump_member(member, DumpExtent::Present, &mut |_, owners| {
+                        owners.errors.iter().for_each(|(_, row_error)| errors.add(&row_error.error, row_error.count));
+                        Ok(())
+                    })
                 })
-            })?;
+            };
+            match self.members[member as usize].route.as_ref().filter(|_| !can_template_fail) {
+                Some(route) => self.nodes[&self.nodes[&node].inputs[0]].router.find_failures(route, count_errors)?,
+                None => count_errors()?,
+            }
             self.members[member as usize].errors = errors;
         }
         Ok(Some(node))

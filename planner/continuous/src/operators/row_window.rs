@@ -47,7 +47,13 @@ impl RowWindow {
 
     /// Changes the sizes of the windows served. None may be larger than the largest so far.
     pub fn resize(&mut self, sizes: Vec<usize>) {
-        self.sizes = sizes;
+        if std::mem::replace(&mut self.sizes, sizes).last() != self.sizes.last() {
+            self.trim();
+        }
+    }
+
+    /// Drops the rows that are in no window.
+    fn trim(&mut self) {
         let largest = self.largest();
         let Partitions { rows, bytes } = &mut self.partitions;
         for rows in rows.values_mut() {
@@ -137,13 +143,14 @@ impl RowWindow {
         bincode::serialize(&self.partitions).ok()
     }
 
-    /// Restores the saved rows of a store with the same columns and largest size, except those before `oldest`.
+    /// Restores the saved rows of a store with the same columns and no smaller windows, except those before `oldest`.
     pub fn restore(&mut self, saved: &[u8], oldest: Micros) -> Result<()> {
         let Partitions { mut rows, .. } = bincode::deserialize(saved).map_err(Error::internal)?;
         rows.values_mut().for_each(|rows| rows.retain(|((time, _), _)| *time >= oldest));
         rows.retain(|_, rows| !rows.is_empty());
         let all = rows.iter().flat_map(|(key, rows)| rows.iter().map(|(_, row)| row).chain([key]));
         self.partitions = Partitions { bytes: all.map(|bytes| bytes.len() + ENTRY_BYTES).sum(), rows };
+        self.trim();
         Ok(())
     }
 

@@ -7,6 +7,9 @@
 mod extents;
 mod route;
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use arrow::array::ArrayRef;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
@@ -123,6 +126,8 @@ struct Group {
     operands: Expressions,
     codec: RowCodec,
     buckets: Buckets,
+    /// Whether the input's measured locations are known to be points, on which no region's test fails.
+    has_only_points: AtomicBool,
 }
 
 impl Group {
@@ -131,6 +136,10 @@ impl Group {
         let (keys, measured) = operands.split_at(probe.keys.len());
         let keys = self.codec.encode(keys)?;
         let ranks = measured.first().and_then(|values| Some((values, ranks(values)?)));
+        if let (Some(Measured::Location(column)), true) = (&probe.measured, self.has_only_points.load(Relaxed)) {
+            let is_shape = |row| matches!(Value::at(&rows.columns[*column], row), Value::Bytes(location) if read_point(&location).is_none());
+            self.has_only_points.store(!(0..rows.len()).any(is_shape), Relaxed);
+        }
         for row in 0..rows.len() {
             let Some(bucket) = buckets.get(keys.get(row)) else { continue };
             match (&probe.measured, &ranks) {
@@ -162,7 +171,8 @@ impl Router {
                 operands.push(operand.clone());
             }
             let operands = Expressions::new(&operands, input, runtime)?;
-            self.0.insert(probe.clone(), Group { operands, codec: probe.codec()?, buckets: HashMap::default() });
+            let (buckets, has_only_points) = Default::default();
+            self.0.insert(probe.clone(), Group { operands, codec: probe.codec()?, buckets, has_only_points });
         }
         add_route(&mut self.0[probe].buckets, route, subscriber);
         Ok(())
@@ -180,6 +190,16 @@ impl Router {
         if buckets.is_empty() {
             self.0.swap_remove(probe);
         }
+    }
+
+    /// Calls `follow_all`, which is to [follow](Self::follow) a route over all of the input's rows to find those that
+    /// fail. That is spared if an earlier call has seen only points, and nothing else has come since.
+    pub fn find_failures(&self, route: &Route, follow_all: impl FnOnce() -> Result<()>) -> Result<()> {
+        let group = self.0.get(&route.probe).ok_or_else(|| Error::internal("a route is unknown"))?;
+        if group.has_only_points.swap(true, Relaxed) {
+            return Ok(());
+        }
+        follow_all().inspect_err(|_| group.has_only_points.store(false, Relaxed))
     }
 
     /// The matches of just one of the routes that have been added.
