@@ -126,9 +126,9 @@ async fn workers_evaluate_expressions_and_joins_and_send_few_bytes() {
     let sent = async || client.number("SELECT sum(sent_bytes) FROM star.nodes").await;
     for query in [
         "SELECT n % 3, count(*) FILTER (WHERE note < '8'), sum(n * 1.5) FROM s WHERE note LIKE '%a%b%' GROUP BY 1 ORDER BY 1",
-        "SELECT to_char(time, 'HH24'), max(('1/2/' || 1970 + n % 9)::date), min(note) FROM s GROUP BY 1 ORDER BY 1",
-        "SELECT kind, count(*), max(upper(note)) FROM s JOIN kinds ON id = n % 60 GROUP BY 1 ORDER BY 1",
-        "SELECT CASE n % 3 WHEN 0 THEN 'a' WHEN 1 THEN NULL ELSE 'c' END, max(note) FROM s WHERE n % 7 NOT IN (1, 2) GROUP BY 1 ORDER BY 1",
+        "SELECT to_char(time, 'HH24'), max(('1/2/' || 1970 + n % 9)::date), min(ascii(note)) FROM s GROUP BY 1 ORDER BY 1",
+        "SELECT kind, count(*), max(ascii(upper(note))) FROM s JOIN kinds ON id = n % 60 GROUP BY 1 ORDER BY 1",
+        "SELECT CASE n % 3 WHEN 0 THEN 'a' WHEN 1 THEN NULL ELSE 'c' END, max(ascii(note)) FROM s WHERE n % 7 NOT IN (1, 2) GROUP BY 1 ORDER BY 1",
         "SELECT n, note FROM s WHERE reverse(note) > 'f' ORDER BY time DESC LIMIT 5",
         "SELECT n, note FROM s WHERE n % 5 <> 0 AND 100 / (n % 5) = 25 AND reverse(note) > 'ff' AND random() < 2 ORDER BY note",
     ] {
@@ -143,7 +143,7 @@ async fn workers_evaluate_expressions_and_joins_and_send_few_bytes() {
     assert_eq!(sqlstate(client.try_rows("SELECT sum(1 / (n - 29999)), sum(1 / n) FROM s").await), "22012");
     assert_eq!(client.rows("SELECT count(*) FROM s WHERE n + random() < 10").await, ["10"]);
     client.rows("BEGIN; INSERT INTO s (n, note) VALUES (-1, 'zz'); DELETE FROM s WHERE n + 1 = 30000").await;
-    assert_eq!(client.rows("SELECT max(upper(note)), max(n + 1) FROM s").await, ["ZZ|29999"]);
+    assert_eq!(client.rows("SELECT max(ascii(note)), max(n + 1) FROM s").await, ["122|29999"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

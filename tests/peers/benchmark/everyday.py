@@ -101,7 +101,7 @@ def further(run: Constants) -> dict[str, str]:
         f"WHERE {run.since(12)} GROUP BY ROLLUP (topic)",
         "top 3 of each": "SELECT topic, fare FROM (SELECT topic, fare, row_number() OVER "
         f"(PARTITION BY topic ORDER BY fare DESC) place FROM pings WHERE {run.since(6)}) ranked WHERE place <= 3",
-        "moving average": "SELECT n, avg(n::float8) OVER (ORDER BY m ROWS 9 PRECEDING) FROM "
+        "moving average": "SELECT n, avg(CAST(n AS double precision)) OVER (ORDER BY m ROWS 9 PRECEDING) FROM "
         f"(SELECT date_trunc('minute', time) m, count(*) n FROM pings WHERE {run.since(6)} GROUP BY 1) minutes",
         "regular expression": f"SELECT count(*) FROM pings WHERE text ~ '{run.words[0]} .*{run.words[1]}' "
         f"AND {run.since(12)}",
