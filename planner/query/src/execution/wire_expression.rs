@@ -1,20 +1,20 @@
 //! An expression over numbered columns, in a form that crosses the network.
 
-use std::sync::Arc;
-
+use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{BinaryExpr, Case, Expr, Operator, binary_expr};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use stardb_functions::EvalContext;
+use stardb_functions::borrowed::BORROWED;
 use stardb_functions::function::{Call, Dependence, Operation};
 use stardb_storage::{Type, decode_array, encode_array};
-use stardb_types::value::Coercion;
+use stardb_types::value::{Coercion, type_of};
 use stardb_types::{Error, Result};
 
+use super::bounded::piecewise;
 use super::expression::{number_of, numbered};
 use crate::catalog::function_registry;
-use crate::opaque;
+use crate::{PlanContext, opaque};
 
 /// Encoding and decoding recurse, so a deeper expression is not sent.
 const MAX_DEPTH: usize = 48;
@@ -39,6 +39,13 @@ enum Node {
         operation: WireOperation,
         types: Vec<Type>,
         returns: Type,
+    },
+    /// One of DataFusion's string functions.
+    Borrowed(String),
+    /// The operands are the body, and then its arguments.
+    Piecewise {
+        types: Vec<Type>,
+        working_copies: usize,
     },
     /// A position in [`OPERATORS`].
     Operator(usize),
@@ -92,6 +99,14 @@ fn parts(expr: &Expr) -> Option<(Node, Vec<&Expr>)> {
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
             (Node::Operator(OPERATORS.iter().position(|known| known == op)?), vec![left, right])
         }
+        Expr::ScalarFunction(function) if let Some((body, schema, working_copies)) = piecewise::parts(expr) => {
+            let exact = |given: &DataType| type_of(given).ok().filter(|own| own.arrow() == *given);
+            let types = schema.fields().iter().map(|field| exact(field.data_type())).collect::<Option<_>>()?;
+            (Node::Piecewise { types, working_copies }, std::iter::once(body).chain(&function.args).collect())
+        }
+        Expr::ScalarFunction(function) if BORROWED.contains(&function.name()) => {
+            (Node::Borrowed(function.name().to_owned()), function.args.iter().collect())
+        }
         Expr::Not(operand) => (Node::Not, vec![operand]),
         Expr::IsNull(operand) => (is(None, false), vec![operand]),
         Expr::IsNotNull(operand) => (is(None, true), vec![operand]),
@@ -123,7 +138,7 @@ impl WireExpression {
         Some(Self { node, operands: operands.collect::<Option<_>>()? })
     }
 
-    pub fn into_expr(self, context: &Arc<EvalContext>) -> Result<Expr> {
+    pub fn into_expr(self, context: &PlanContext) -> Result<Expr> {
         let malformed = || Error::internal("an expression from another node is malformed");
         let operands = self.operands.into_iter().map(|operand| operand.into_expr(context));
         let mut operands = operands.collect::<Result<Vec<_>>>()?.into_iter();
@@ -139,7 +154,14 @@ impl WireExpression {
                         Operation::Function(overloads.get(position).ok_or_else(malformed)?)
                     }
                 };
-                Call { operation, types, returns }.on(operands.collect(), context)
+                Call { operation, types, returns }.on(operands.collect(), &context.eval)
+            }
+            Node::Borrowed(name) => {
+                context.runtime.serial.scalar_functions().get(&name).ok_or_else(malformed)?.call(operands.collect())
+            }
+            Node::Piecewise { types, working_copies } => {
+                let types = types.iter().map(Type::arrow).collect();
+                piecewise::call(next()?, operands.collect(), types, working_copies, &context.runtime)?
             }
             Node::Operator(position) => binary_expr(next()?, *OPERATORS.get(position).ok_or_else(malformed)?, next()?),
             Node::Not => Expr::Not(next()?.into()),

@@ -124,8 +124,8 @@ pub struct StreamSource {
     pub window: Option<Window>,
     /// The columns that the window is partitioned by.
     pub partition: Vec<usize>,
-    /// What a scan reads with, in place of the filter for the conditions that were pushed down.
-    narrower: Option<Filter>,
+    /// A filter that a scan starts from, and the pushed conditions that it has already.
+    narrower: Option<(Filter, Vec<Expr>)>,
     schema: SchemaRef,
 }
 
@@ -168,9 +168,9 @@ impl StreamSource {
         self
     }
 
-    /// The same for a scan whose conditions, and perhaps some of those above it, make up a filter.
-    pub(crate) fn with_filter(&self, filter: Filter) -> Self {
-        Self { narrower: Some(filter), ..self.clone() }
+    /// The same for a scan whose pushed conditions, and some of those above it, make up a filter.
+    pub(crate) fn with_filter(&self, filter: Filter, pushed: &[Expr]) -> Self {
+        Self { narrower: Some((filter, pushed.to_vec())), ..self.clone() }
     }
 
     pub fn of(scan: &TableScan) -> Option<&Self> {
@@ -383,7 +383,11 @@ impl TableProvider for StreamSource {
         _: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
         let columns = projection.cloned().unwrap_or_else(|| (0..self.attributes.len()).collect());
-        let filter = self.narrower.clone().map_or_else(|| self.filter(filters), Ok)?;
+        let (mut filter, known) =
+            self.narrower.clone().map_or_else(|| self.filter(&[]).map(|all| (all, Vec::new())), Ok)?;
+        for condition in filters.iter().filter(|condition| !known.contains(condition)) {
+            self.narrow(&mut filter, condition)?;
+        }
         let access = StreamAccess::to(&self.stream, &filter, &self.context);
         let reader = Arc::new(Reader {
             stream: access.stream.clone(),

@@ -11,7 +11,7 @@
 
 mod attempt;
 mod guard;
-mod piecewise;
+pub(super) mod piecewise;
 mod sharing;
 mod window;
 

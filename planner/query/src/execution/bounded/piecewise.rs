@@ -115,7 +115,14 @@ pub(super) fn of_condition(condition: Expr, schema: &DFSchema, runtime: &Runtime
     call(body.data, arguments, types, 0, runtime)
 }
 
-fn call(
+/// The body, the types of the arguments and the working copies of an expression that [`call`] has made.
+pub(in crate::execution) fn parts(expr: &Expr) -> Option<(&Expr, &DFSchema, usize)> {
+    let Expr::ScalarFunction(function) = expr else { return None };
+    let Piecewise { body, schema, working_copies, .. } = function.func.inner().downcast_ref()?;
+    Some((body, schema, *working_copies))
+}
+
+pub(in crate::execution) fn call(
     body: Expr,
     arguments: Vec<Expr>,
     types: Vec<DataType>,

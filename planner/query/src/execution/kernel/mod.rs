@@ -128,12 +128,8 @@ pub(super) fn rewrite(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<L
         }
         Ok(Transformed::yes(node))
     });
-    let filtered = rewritten?.data.transform_up_with_subqueries(|mut node| {
-        if let (Some(scan), LogicalPlan::Filter(filter)) = (worker_filter::filtered_scan(&node, context), &mut node) {
-            filter.input = scan.into();
-            return Ok(Transformed::yes(node));
-        }
-        Ok(Transformed::no(node))
+    let filtered = rewritten?.data.transform_up_with_subqueries(|node| {
+        Ok(worker_filter::filtered_on_workers(&node, context).map_or(Transformed::no(node), Transformed::yes))
     });
     Ok(filtered?.data)
 }

@@ -142,11 +142,11 @@ impl Decoder<'_> {
     }
 
     fn derived(&self, WireDerived { data_type, inputs, body, filter, labels }: WireDerived) -> Result<Derived> {
-        let PlanContext { eval, runtime, .. } = &*self.context;
+        let context = &*self.context;
         Ok(Derived {
             data_type,
             inputs: inputs.into_iter().map(|input| self.input(input)).collect::<Result<_>>()?,
-            body: body.map(|(body, types)| Body::new(body.into_expr(eval)?, types, runtime)).transpose()?,
+            body: body.map(|(body, types)| Body::new(body.into_expr(context)?, types, &context.runtime)).transpose()?,
             filter: filter.map(|filter| self.derived(*filter).map(Box::new)).transpose()?,
             labels,
             definition: self.definition.clone(),

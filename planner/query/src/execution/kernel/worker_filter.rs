@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{LogicalPlan, TableScan};
 
@@ -12,13 +13,13 @@ use crate::PlanContext;
 use crate::scan::StreamSource;
 use crate::scan::remote::{StreamAccess, cluster_of};
 
-/// The scan below a filter, with the filter's conditions too, if its rows are on other nodes that can test them.
-pub(super) fn filtered_scan(plan: &LogicalPlan, context: &PlanContext) -> Option<LogicalPlan> {
-    let LogicalPlan::Filter(filter) = plan else { return None };
-    let LogicalPlan::TableScan(scan) = &*filter.input else { return None };
-    let source = StreamSource::of(scan).filter(|_| cluster_of(&context.runtime).is_some())?;
+/// A filter over one stream, whose scan has the conditions too, if its rows are on other nodes that can test them.
+pub(super) fn filtered_on_workers(plan: &LogicalPlan, context: &PlanContext) -> Option<LogicalPlan> {
+    (matches!(plan, LogicalPlan::Filter(_)) && cluster_of(&context.runtime).is_some()).then_some(())?;
     let mut flat = Flat::default();
     flat.add(plan, context)?;
+    let [scan] = flat.scans[..] else { return None };
+    let source = StreamSource::of(scan)?;
     let mut input = StreamInput::new(source, 0)?;
     let rest = input.narrow(flat.conditions)?;
     // A condition may guard those after it against an error, so none is skipped.
@@ -28,6 +29,12 @@ pub(super) fn filtered_scan(plan: &LogicalPlan, context: &PlanContext) -> Option
     input.require(&rest[..count])?;
     sent::encode(&input.filter.expressions)?;
     StreamAccess::to(&source.stream, &input.filter, context).remote?;
-    let source = provider_as_source(Arc::new(source.with_filter(input.filter)));
-    Some(LogicalPlan::TableScan(TableScan { source, ..scan.clone() }))
+    let source = provider_as_source(Arc::new(source.with_filter(input.filter, &scan.filters)));
+    let narrowed = plan.clone().transform_up(|node| match node {
+        LogicalPlan::TableScan(scan) => {
+            Ok(Transformed::yes(LogicalPlan::TableScan(TableScan { source: source.clone(), ..scan })))
+        }
+        other => Ok(Transformed::no(other)),
+    });
+    Some(narrowed.ok()?.data)
 }
