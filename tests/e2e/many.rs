@@ -239,3 +239,25 @@ async fn a_new_geofence_does_not_read_the_window_unless_a_row_may_fail() {
     client.rows("INSERT INTO s VALUES (2, 'POINT(20 1)')").await;
     assert_eq!(client.rows("SELECT * FROM q2000").await, ["2"]);
 }
+
+#[tokio::test]
+async fn a_result_is_that_of_the_instant_that_it_names() {
+    let (mut server, client) = server_with_dormant_queries().await;
+    client
+        .rows(
+            "CREATE CONTINUOUS QUERY at_once AS SELECT Istream(k) FROM s;
+             CREATE CONTINUOUS QUERY gained AS SELECT Istream(k) FROM s SYNC 1 minute",
+        )
+        .await;
+    client.rows("SELECT star.set_clock(to_timestamp(60))").await;
+    client.rows("DELETE FROM s WHERE k = 1").await;
+    assert_eq!(client.rows("SELECT * FROM gained ORDER BY 1").await, ["1", "2"]);
+    client.rows("SELECT star.set_clock(to_timestamp(130))").await;
+    assert_eq!(client.rows("SELECT * FROM gained").await, ["2"]);
+    client.rows("INSERT INTO s VALUES (3)").await;
+    let read = "SELECT n, extract(epoch FROM (payload::jsonb ->> 'time')::timestamptz)::int
+                FROM counted1, star.messages WHERE query = 'counted1'";
+    assert_eq!(client.rows(read).await, ["1|120"]);
+    server.crash();
+    assert_eq!(server.connect().await.rows(read).await, ["2|130"]);
+}

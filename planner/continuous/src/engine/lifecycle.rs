@@ -124,6 +124,9 @@ impl Engine {
             }
             if is_new {
                 query.instant = engine.time;
+            } else if query.is_rstream() && published.is_none() {
+                // Its last result was not kept, and the new one is over the rows as they are here.
+                query.instant = query.instant.max(engine.time);
             }
             crate::progress::without_deleted(messages).into_iter().for_each(|message| query.history.push(message));
             query.history.trim(engine.time.saturating_sub(definition.limits.history), definition.limits.history_size);

@@ -83,7 +83,7 @@ impl Engine {
             let mut awake = self.dormant.awake_count();
             definitions.retain(|definition| {
                 let Some(dormancy) = definition.dormancy else { return true };
-                let instant = self.latest_instant(definition, Some(dormancy.period));
+                let instant = self.latest_instant(definition, Some(dormancy.period)).max(self.time);
                 let is_dormant =
                     !entries.contains_key(&definition.id) && self.start_dormant(definition, instant, awake);
                 awake += usize::from(!is_dormant);

@@ -165,6 +165,7 @@ impl Engine {
                             }
                         }
                     }
+                    (false, QueryBody::Operators(_)) if has_sync => _ = engine.latest(query),
                     _ => query.set_latest(None),
                 }
                 suspended.push(Suspended {
