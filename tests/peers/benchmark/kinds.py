@@ -46,8 +46,8 @@ CASES = [
     Case("geofence", vehicles_drive=True),
     Case("geofence", 10_000),
     Case("count", 1_000_000),
-    Case("count", 10_000, 10_000),
-    Case("TopK", 10_000, 10_000),
+    Case("count", 5000, 5000),
+    Case("TopK", 5000, 5000),
 ]
 
 
