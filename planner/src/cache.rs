@@ -2,15 +2,18 @@
 
 use std::sync::{Arc, OnceLock};
 
+use stardb_query::PlanContext;
 use stardb_query::binder::KeptPlan;
-use stardb_types::Settings;
+use stardb_storage::Transaction;
+use stardb_syntax::Statement;
+use stardb_types::{Result, Settings};
 
 use crate::write::InsertCache;
 
 pub struct StatementCache {
     /// The settings that it was prepared under, such as the time zone of its literals.
     pub settings: Arc<Settings>,
-    pub(crate) insert: InsertCache,
+    insert: InsertCache,
     pub(crate) query: KeptPlan,
     /// Whether an INSERT has a query in it.
     pub(crate) reads_rows: OnceLock<bool>,
@@ -19,5 +22,16 @@ pub struct StatementCache {
 impl StatementCache {
     pub fn new(settings: Arc<Settings>) -> Self {
         Self { settings, insert: InsertCache::default(), query: KeptPlan::default(), reads_rows: OnceLock::new() }
+    }
+
+    /// Runs the statement if it is a plain INSERT of one row into a stream, and returns whether it has.
+    pub fn insert_row(
+        &self,
+        statement: &Statement,
+        context: &Arc<PlanContext>,
+        transaction: &mut Transaction,
+    ) -> Result<bool> {
+        let Statement::Insert(insert, None) = statement else { return Ok(false) };
+        self.insert.insert(insert, context, transaction)
     }
 }

@@ -46,9 +46,8 @@ pub async fn execute(
     context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<StatementOutcome> {
-    if let Statement::Insert(insert, None) = statement
-        && let Some(cache) = cache
-        && cache.insert.insert(insert, context, transaction)?
+    if let Some(cache) = cache
+        && cache.insert_row(statement, context, transaction)?
     {
         return Ok(StatementOutcome::Done("INSERT 0 1".to_owned()));
     }

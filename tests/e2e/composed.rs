@@ -137,6 +137,8 @@ impl Dice {
             "day",
             "vehicle % 7",
             "upper(topic)",
+            "topic || '-' || vehicle % 3",
+            "(string_to_array(text, ' '))[2]",
             "coalesce(topic, 'none')",
             "CASE WHEN fare > 50 THEN 'high' WHEN text CONTAINS 'sun' THEN 'sunny' END",
             "loc INSIDE bbox(0, 0, 1, 1)",
@@ -170,6 +172,10 @@ impl Dice {
             "count(fare + 1)",
             "sum(fare * 1.5)",
             "sum(vehicle * 2)",
+            "sum(CASE WHEN topic = 'a' THEN fare * 2 WHEN flag THEN NULL WHEN topic IN ('b', NULL) THEN lon ELSE 1 END)",
+            "sum(CASE WHEN vehicle <> 0 THEN 100 / vehicle END)",
+            "bool_and(CASE WHEN topic <> 'a' THEN flag ELSE fare > -9 END)",
+            "count(DISTINCT topic)",
             "avg(price)",
             "max(ST_X(loc))",
             "min(length(text))",
@@ -213,7 +219,7 @@ impl Dice {
         let ordered = order.split(' ').next().unwrap().replace("small", "small + 0");
         let partition = self.pick(&["vehicle", "topic", "plate", "flag"]);
         let limit = self.pick(&["1", "1", "10", "100 OFFSET 5", "0", "5 OFFSET 10100"]);
-        match self.number(0..27) {
+        match self.number(0..33) {
             0 => format!("SELECT {functions} FROM s {filter}"),
             1 | 2 => format!("SELECT {key}, {functions} FROM s {filter} GROUP BY 1"),
             3 => format!("SELECT {key}, {other}, {functions} FROM s {filter} GROUP BY 1, 2 HAVING count(*) > 1"),
@@ -301,6 +307,36 @@ impl Dice {
                 "SELECT id, rank() OVER (PARTITION BY fleet ORDER BY topic DESC, {order}), sum(step) OVER (ORDER BY id) FROM (SELECT s.*, fleet,
                  vehicle - lag(vehicle) OVER (PARTITION BY flag ORDER BY s.id) step FROM s JOIN vehicles v ON v.id = vehicle {filter}) steps"
             ),
+            26..32 => {
+                let small = self.pick(&[
+                    "SELECT id, plate, NULL::timestamptz FROM vehicles WHERE id % 30 = 1",
+                    "SELECT seats::int8, plate, now() - id * interval '30 minutes' FROM vehicles WHERE id BETWEEN 56 AND 60",
+                    "SELECT id, plate, now() FROM vehicles WHERE id < -9",
+                    "SELECT vehicle, min(plate), max(time) FROM s WHERE fare > 99 GROUP BY 1",
+                    "SELECT vehicle, plate, time FROM s ORDER BY time, id LIMIT 20",
+                ]);
+                let large = self.pick(&[
+                    "SELECT vehicle, plate, time, fare FROM s",
+                    "SELECT vehicle, min(plate), max(time), sum(fare) FROM s GROUP BY 1",
+                    "SELECT vehicle, plate, time, sum(fare) OVER (PARTITION BY vehicle) FROM s",
+                    "SELECT vehicle, s.plate, time, fare FROM topics FULL JOIN s ON name = topic",
+                ]);
+                let (small, large) = (format!("({small}) few(key, label, at)"), format!("({large}) many(vehicle, plate, time, fare)"));
+                let on = self.pick(&[
+                    "key = vehicle",
+                    "label = plate",
+                    "at = time AND key = vehicle",
+                    "time > at - interval '20 minutes' AND at >= time",
+                    "fare BETWEEN key AND key + 30 AND label <> plate",
+                    "vehicle < key AND vehicle + 3 > key",
+                ]);
+                let kind = self.pick(&["", "", "LEFT", "RIGHT", "FULL"]);
+                match self.number(0..4) {
+                    0 => format!("SELECT * FROM {small} WHERE {} (SELECT FROM {large} WHERE {on})", self.pick(&["EXISTS", "NOT EXISTS"])),
+                    1 => format!("SELECT vehicle % 9, vehicle NOT IN (SELECT key FROM {small}), count(*) FROM {large} GROUP BY 1, 2"),
+                    _ => format!("SELECT key, count(*), count(time), sum(fare) FROM {small} {kind} JOIN {large} ON {on} GROUP BY 1"),
+                }
+            }
             _ => format!(
                 "SELECT loc <-> ST_Point({0}, 1, 4326) FROM s {filter} ORDER BY loc <-> ST_Point({0}, 1, 4326) LIMIT {limit}",
                 self.coordinate()
@@ -533,6 +569,47 @@ async fn prepared_statements_by_key_and_of_arrays_do_what_the_general_plan_does(
         answered += usize::from(outcomes[0].0.as_ref().is_ok_and(|rows| !rows.is_empty()));
     }
     assert!(answered > 300, "{answered}");
+}
+
+#[tokio::test]
+async fn a_batch_of_prepared_inserts_does_what_each_alone_does() {
+    let server = Server::with_manual_clock();
+    let mut dice = Dice(StdRng::seed_from_u64(21));
+    let client = server.connect().await;
+    client.rows("CREATE STREAM s (time timestamptz, n int, share int, zone text)").await;
+    let insert =
+        client.prepare("INSERT INTO s (n, share, zone) VALUES ($1, 100 / $1, to_char(now(), 'OF'))").await.unwrap();
+    let mut expected = Vec::new();
+    for _ in 0..60 {
+        let mut pending = Vec::new();
+        let mut has_failed = false;
+        let mut zone = "+00";
+        client.rows("BEGIN; SET LOCAL TimeZone = 'UTC'").await;
+        for _ in 0..12 {
+            if !has_failed && dice.number(0..8) == 0 {
+                client.rows("SET LOCAL TimeZone = 'Asia/Tokyo'").await;
+                zone = "+09";
+            }
+            let number = dice.number(0..30);
+            let state = sqlstate(client.execute(&insert, &[&number]).await);
+            assert_eq!(
+                state,
+                if has_failed {
+                    "25P02"
+                } else if number == 0 {
+                    "22012"
+                } else {
+                    ""
+                }
+            );
+            has_failed |= number == 0;
+            pending.push(format!("{number}|{}|{zone}", 100 / number.max(1)));
+        }
+        client.rows("COMMIT").await;
+        expected.extend(pending.into_iter().filter(|_| !has_failed));
+    }
+    expected.sort();
+    assert_eq!(outcome(&client, "SELECT n, share, zone FROM s").await, Ok(expected));
 }
 
 #[tokio::test]

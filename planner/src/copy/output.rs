@@ -1,10 +1,9 @@
 //! COPY TO STDOUT: writes rows in a COPY's format.
 
-use arrow::array::RecordBatch;
 use bytes::BufMut;
 use stardb_syntax::CopyFormat;
 use stardb_syntax::copy_format::{Encoding, Header};
-use stardb_types::value::{Locale, Value};
+use stardb_types::value::{Cells, Locale, Value};
 use stardb_types::{OutputColumn, Result};
 
 use super::BINARY_SIGNATURE;
@@ -49,15 +48,19 @@ impl CopyOut {
     }
 
     /// Appends a row to `out`. `line` is room to work in.
-    pub fn write_row(&self, batch: &RecordBatch, row: usize, line: &mut String, out: &mut Vec<u8>) {
-        let values =
-            batch.columns().iter().zip(&self.columns).map(|(array, column)| (Value::at(array, row), &column.data_type));
+    pub fn write_row(&self, cells: &[Cells], row: usize, line: &mut String, out: &mut Vec<u8>) {
+        let columns = cells.iter().zip(self.columns.iter().map(|column| &column.data_type));
+        let mut value = Value::Null;
         if self.is_binary() {
             out.put_u16(self.columns.len() as u16);
-            return values.for_each(|(value, data_type)| value.write_field(data_type, out));
+            return columns.for_each(|(cells, data_type)| {
+                cells.read(row, &mut value);
+                value.write_field(data_type, out);
+            });
         }
         line.clear();
-        for ((value, data_type), is_quoted) in values.zip(&self.force_quote) {
+        for ((cells, data_type), is_quoted) in columns.zip(&self.force_quote) {
+            cells.read(row, &mut value);
             let start = line.len();
             value.write_text(data_type, &self.locale, line);
             if value.is_null() {

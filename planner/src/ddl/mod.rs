@@ -172,7 +172,7 @@ async fn create(
             Change::CreateRegion { name, shape: shape.into_owned() }
         }
         Object::Query(query, options) => {
-            if !context.parameters.is_empty() {
+            if !context.parameters.types().is_empty() {
                 return Err(Error::unsupported("a parameter in CREATE CONTINUOUS QUERY"));
             }
             let program = continuous::define(id, name, query, continuous::limits(options)?, context).await?;

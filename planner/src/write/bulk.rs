@@ -24,7 +24,7 @@ enum Compiled {
     /// Its columns are the cell's constants.
     Formula(Formula),
     /// While the statement is described: the types that the constants take.
-    Types(Vec<Type>),
+    Types(Arc<[Type]>),
 }
 
 struct BulkColumn<'a> {
@@ -131,7 +131,7 @@ impl BulkColumn<'_> {
             Compiled::Types(types) => {
                 let parameters = &self.context.parameters;
                 for (constant, data_type) in
-                    constants.iter().zip(types).filter(|(own, _)| own.kind == ConstantKind::Parameter)
+                    constants.iter().zip(types.iter()).filter(|(own, _)| own.kind == ConstantKind::Parameter)
                 {
                     parameters.infer(parameters.index(&self.rows.text(constant)).ok()?, data_type);
                 }
@@ -176,7 +176,7 @@ impl BulkColumn<'_> {
             return Some(Compiled::Types(context.parameters.types()));
         }
         let types = Vec::from_iter(self.types.iter().flatten().cloned());
-        let context = with(Parameters::bound(&types, vec![Value::Null; types.len()]));
+        let context = with(Parameters::Bound(types.as_slice().into(), vec![Value::Null; types.len()]));
         over_constants(Formula::of_written(&expr, self.data_type, &context).ok()??, constants).map(Compiled::Formula)
     }
 }

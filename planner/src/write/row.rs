@@ -20,7 +20,7 @@ pub struct InsertCache(Mutex<Option<CompiledInsert>>);
 
 struct CompiledInsert {
     stream: Arc<StreamDefinition>,
-    parameters: Vec<Type>,
+    parameters: Arc<[Type]>,
     /// A formula for each column, the generated ones last. `None` if the statement needs the general path.
     formulas: Option<Vec<(usize, Formula)>>,
     /// For each generated column, the context that it is evaluated in.
@@ -35,10 +35,7 @@ impl InsertCache {
         context: &Arc<PlanContext>,
         transaction: &mut Transaction,
     ) -> Result<bool> {
-        if context.parameters.is_empty()
-            || context.parameters.is_describing()
-            || !context.eval.settings.is_on("star.use_indexes")
-        {
+        if !context.parameters.has_values() || !context.eval.settings.is_on("star.use_indexes") {
             return Ok(false);
         }
         let mut cached = self.0.lock();

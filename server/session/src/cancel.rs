@@ -59,6 +59,14 @@ impl Canceller {
         is_new
     }
 
+    /// Starts a statement with the token of the last, and says whether it could: that must not have had a timeout.
+    pub(crate) fn restart(&self, token: &CancellationToken) -> bool {
+        let mut state = self.state.lock();
+        let is_possible = state.deadline.is_none() && state.token == *token && !token.is_cancelled();
+        state.is_running |= is_possible;
+        is_possible
+    }
+
     /// Resumes the last statement with what is left of its timeout, because its commit has to wait.
     pub(crate) fn resume(self: &Arc<Self>) -> CancellationToken {
         let mut state = self.state.lock();

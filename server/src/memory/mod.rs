@@ -12,6 +12,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use stardb_cluster::Node;
+use stardb_functions::scalar::space::forget_unused_regions;
 use stardb_storage::vital;
 use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
@@ -70,10 +71,12 @@ fn watch(node: &Weak<Node>, limit: usize) {
     let mut released = Instant::now();
     while let Some(node) = node.upgrade() {
         if released.elapsed() > KEEP_FREE {
+            forget_unused_regions();
             BLOCKS.get().into_iter().for_each(Blocks::release_unused);
             released = Instant::now();
         }
         if resident_bytes().is_some_and(|resident| resident > target) {
+            forget_unused_regions();
             release_free_memory();
         }
         let resident = resident_bytes().unwrap_or(target);

@@ -63,20 +63,15 @@ impl Connection {
                 types.len()
             );
         }
-        let values = bind.parameters.iter().zip(&types).enumerate().map(|(position, (bytes, data_type))| {
+        let mut values = Vec::with_capacity(types.len());
+        for (position, (bytes, data_type)) in bind.parameters.iter().zip(types.iter()).enumerate() {
             let value = bytes
                 .as_ref()
                 .map_or(Ok(Value::Null), |bytes| parameter(bytes, is_binary(&given, position), data_type, &locale));
-            value.map_err(|error| error.context(format_args!("parameter ${}", position + 1)))
-        });
+            values.push(value.map_err(|error| error.context(format_args!("parameter ${}", position + 1)))?);
+        }
         let portal = bind.portal_name.unwrap_or_default();
-        self.session.bind(
-            &portal,
-            &name,
-            &types,
-            values.collect::<Result<_>>()?,
-            formats(&bind.result_column_format_codes)?,
-        )?;
+        self.session.bind(&portal, &name, types, values, formats(&bind.result_column_format_codes)?)?;
         self.wire.send(BindComplete::new())
     }
 
@@ -94,6 +89,10 @@ impl Connection {
 
     pub(super) async fn execute(&mut self, execute: Execute) -> Result<()> {
         let name = execute.name.unwrap_or_default();
+        if self.session.insert_again(&name)? {
+            self.session.finish_statement().await?;
+            return self.send_ending(Ending::Complete("INSERT 0 1".to_owned()));
+        }
         let (reply, formats) =
             self.progress.relay(&mut self.wire, std::pin::pin!(self.session.run_portal(&name))).await?;
         let most = if execute.max_rows > 0 { execute.max_rows as usize } else { usize::MAX };

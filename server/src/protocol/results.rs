@@ -14,7 +14,7 @@ use stardb_functions::{blocking, cancellable};
 use stardb_planner::copy::{CopyIn, CopyOut};
 use stardb_session::{Cursor, Reply, Tag};
 use stardb_storage::parallel::Helpers;
-use stardb_types::value::Value;
+use stardb_types::value::{Cells, Value};
 use stardb_types::width::{columns_bytes, has_wide_value};
 use stardb_types::{Cause, Error, OutputColumn, Result, bail, type_oid};
 
@@ -119,7 +119,7 @@ impl Connection {
         };
         let count = batch.num_rows();
         let is_wide = has_wide_value(batch, WIDE_BYTES);
-        if count > PIECE_ROWS && !is_wide && columns_bytes(batch.columns()) <= PARALLEL_BYTES {
+        if !is_wide && columns_bytes(batch.columns()) <= PARALLEL_BYTES {
             let pieces =
                 Vec::from_iter((0..count).step_by(PIECE_ROWS).map(|first| first..count.min(first + PIECE_ROWS)));
             for piece in Helpers::Pool.map(&pieces, messages)? {
@@ -173,10 +173,12 @@ impl Connection {
             let Some(batch) = self.next_batch(cursor, most - sent).await? else {
                 return Ok(complete(&cursor.tag, sent));
             };
+            let cells = Cells::of_batch(&batch);
             let write = |row: usize, text: &mut String, out: &mut Vec<u8>| {
                 out.put_u16(cursor.columns.len() as u16);
-                for (position, (array, column)) in batch.columns().iter().zip(&cursor.columns).enumerate() {
-                    let value = Value::at(array, row);
+                let mut value = Value::Null;
+                for (position, (cells, column)) in cells.iter().zip(&cursor.columns).enumerate() {
+                    cells.read(row, &mut value);
                     if value.is_null() || is_binary(formats, position) {
                         value.write_field(&column.data_type, out);
                     } else {
@@ -227,9 +229,10 @@ impl Connection {
             self.send_copy_data(&mut waiting)?;
         }
         while let Some(batch) = self.next_batch(cursor, usize::MAX).await? {
+            let cells = Cells::of_batch(&batch);
             let write = |row: usize, line: &mut String, out: &mut Vec<u8>| {
                 out.extend_from_slice(if row == 0 { &waiting } else { &[] });
-                encoder.write_row(&batch, row, line, out);
+                encoder.write_row(&cells, row, line, out);
             };
             self.send_batch(b'd', &batch, write).await?;
             if batch.num_rows() > 0 {

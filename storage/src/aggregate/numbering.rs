@@ -1,12 +1,16 @@
 //! Numbers integers, pairs and values from zero in the order of their first appearance, so that states can sit in
 //! arrays.
 
+use std::hash::BuildHasher;
+
 use arrow::array::{Array, ArrayRef, AsArray, UInt32Array, new_empty_array};
 use arrow::buffer::NullBuffer;
-use arrow::compute::{concat, take};
+use arrow::compute::{SortOptions, concat, sort_to_indices, take};
 use arrow::datatypes::DataType;
 use arrow::row::{RowConverter, SortField};
 use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
 
 use crate::rank::{extent, has_ranks, ranks};
 use crate::{Result, Type, canonical_values};
@@ -174,10 +178,44 @@ impl PairNumbering {
     }
 }
 
+/// Numbers strings of bytes, which it keeps one after another.
+#[derive(Debug, Default)]
+struct BytesNumbering {
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+    /// A part of each string's hash, so that growing reads no string, and its number.
+    table: HashTable<(u32, u32)>,
+    hasher: RandomState,
+}
+
+/// The table takes its tags from the high bits, and its places from the low ones.
+fn widened(hash: u32) -> u64 {
+    u64::from(hash).wrapping_mul(0x9E37_79B9_7F4A_7C15)
+}
+
+impl BytesNumbering {
+    #[inline]
+    fn find(&self, key: &[u8]) -> Result<u32, u32> {
+        let hash = self.hasher.hash_one(key) as u32;
+        let bytes_of = |id: usize| &self.bytes[id.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[id]];
+        let found = self.table.find(widened(hash), |(own, id)| *own == hash && bytes_of(*id as usize) == key);
+        found.map(|(_, id)| *id).ok_or(hash)
+    }
+
+    /// Adds a key that [`Self::find`] has given the hash of.
+    fn add(&mut self, key: &[u8], hash: u32) -> u32 {
+        let id = self.ends.len() as u32;
+        self.bytes.extend_from_slice(key);
+        self.ends.push(self.bytes.len());
+        self.table.insert_unique(widened(hash), (hash, id), |(hash, _)| widened(*hash));
+        id
+    }
+}
+
 #[derive(Debug)]
 enum ValueKeys {
     Ranks(Numbering),
-    Encoded(RowConverter, HashMap<Box<[u8]>, u32>),
+    Encoded(RowConverter, BytesNumbering),
 }
 
 /// Maps bytes that differ as the values do.
@@ -204,7 +242,7 @@ impl ValueNumbering {
         let keys = match has_ranks(data_type) {
             true => ValueKeys::Ranks(Numbering::default()),
             false => {
-                ValueKeys::Encoded(RowConverter::new(vec![SortField::new(data_type.arrow())])?, HashMap::default())
+                ValueKeys::Encoded(RowConverter::new(vec![SortField::new(data_type.arrow())])?, Default::default())
             }
         };
         Ok(Self { data_type: data_type.arrow(), keys, values: Vec::new(), value_bytes: 0 })
@@ -220,14 +258,14 @@ impl ValueNumbering {
     pub fn count(&self) -> usize {
         match &self.keys {
             ValueKeys::Ranks(numbering) => numbering.len(),
-            ValueKeys::Encoded(_, ids) => ids.len(),
+            ValueKeys::Encoded(_, ids) => ids.ends.len(),
         }
     }
 
     pub fn bytes(&self) -> usize {
         match &self.keys {
             ValueKeys::Ranks(numbering) => numbering.bytes() + self.value_bytes,
-            ValueKeys::Encoded(_, ids) => ENTRY_BYTES * ids.len() + 2 * self.value_bytes,
+            ValueKeys::Encoded(_, ids) => ENTRY_BYTES * ids.ends.len() + ids.bytes.capacity() + self.value_bytes,
         }
     }
 
@@ -242,10 +280,9 @@ impl ValueNumbering {
                 let mut position = 0;
                 map_encoded(converter, &values, |encoded| {
                     position += 1;
-                    ids.get(encoded).copied().unwrap_or_else(|| {
+                    ids.find(encoded).unwrap_or_else(|hash| {
                         firsts.push(position - 1);
-                        ids.insert(encoded.into(), ids.len() as u32);
-                        ids.len() as u32 - 1
+                        ids.add(encoded, hash)
                     })
                 })?
             }
@@ -264,13 +301,24 @@ impl ValueNumbering {
         let mut ids: Vec<_> = match &self.keys {
             ValueKeys::Ranks(numbering) => numbering.find(&ranks(&values).unwrap_or_default()),
             ValueKeys::Encoded(converter, ids) => {
-                map_encoded(converter, &values, |encoded| ids.get(encoded).copied().unwrap_or(UNSEEN))?
+                map_encoded(converter, &values, |encoded| ids.find(encoded).unwrap_or(UNSEEN))?
             }
         };
         if let Some(nulls) = values.nulls() {
             (!nulls.inner()).set_indices().for_each(|row| ids[row] = UNSEEN);
         }
         Ok(ids)
+    }
+
+    /// The place of each value among the distinct ones, with NULL last, and how many those are.
+    pub fn dense_ranks(values: &ArrayRef, data_type: &Type) -> Result<(Vec<u32>, usize)> {
+        let mut numbering = Self::new(data_type)?;
+        let mut numbers = numbering.number(values)?;
+        let sorted = sort_to_indices(&numbering.values()?, Some(SortOptions::default().nulls_last()), None)?;
+        let mut places = vec![0; sorted.len()];
+        sorted.values().iter().zip(0..).for_each(|(number, place)| places[*number as usize] = place);
+        numbers.iter_mut().for_each(|number| *number = places[*number as usize]);
+        Ok((numbers, places.len()))
     }
 
     /// The value that has each number.

@@ -320,11 +320,34 @@ fn sum_of_floats(values: &[f64]) -> f64 {
     lanes.iter().chain(rest).fold(0.0, |sum, value| sum + value)
 }
 
+/// Calls `step` with each row's state and position, in an order that need not be the rows'. Neighbouring rows often have
+/// one group, and each would wait for the state that the last has written. So the batch is cut into lanes that take
+/// turns, and where the groups are few each lane has states of its own.
+#[inline]
+fn fold_in_lanes<S: Mergeable>(states: &mut [S], groups: &[u32], step: impl Fn(&mut S, usize)) {
+    const LANES: usize = 4;
+    const FEW_ROWS: usize = 1024;
+    let length = if groups.len() < FEW_ROWS { 0 } else { groups.len() / LANES };
+    let lanes: [&[u32]; LANES] = std::array::from_fn(|lane| &groups[lane * length..][..length]);
+    if 16 * states.len() <= length {
+        let mut own: Vec<[S; LANES]> = vec![Default::default(); states.len()];
+        for row in 0..length {
+            (0..LANES).for_each(|lane| step(&mut own[lanes[lane][row] as usize][lane], lane * length + row));
+        }
+        states.iter_mut().zip(&own).for_each(|(state, own)| own.iter().for_each(|lane| state.merge(lane)));
+    } else {
+        for row in 0..length {
+            (0..LANES).for_each(|lane| step(&mut states[lanes[lane][row] as usize], lane * length + row));
+        }
+    }
+    (LANES * length..groups.len()).for_each(|row| step(&mut states[groups[row] as usize], row));
+}
+
 /// Counts the rows that are not NULL.
 fn count(counts: &mut [u64], groups: &Ids, nulls: Option<&NullBuffer>) {
     match (groups, nulls) {
         (Ids::Same { id, rows }, _) => counts[*id as usize] += (rows - nulls.map_or(0, NullBuffer::null_count)) as u64,
-        (Ids::Each(groups), None) => groups.iter().for_each(|group| counts[*group as usize] += 1),
+        (Ids::Each(groups), None) => fold_in_lanes(counts, groups, |count, _| *count += 1),
         (Ids::Each(groups), Some(nulls)) => nulls.valid_indices().for_each(|row| counts[groups[row] as usize] += 1),
     }
 }
@@ -357,6 +380,15 @@ impl ColumnFolder<'_> {
         }
     }
 
+    /// [`Self::fold`] for states of a fixed size.
+    #[inline]
+    fn fold_quickly<S: Mergeable, V: Copy>(&self, states: &mut [S], values: &[V], step: impl Fn(&mut S, V)) {
+        match (self.groups, self.nulls) {
+            (Ids::Each(groups), None) => fold_in_lanes(states, groups, |state, row| step(state, values[row])),
+            _ => self.fold(states, values, step),
+        }
+    }
+
     fn covariances(&self, states: &mut [Covariance], pairs: &[[f64; 2]]) {
         let of_batch = (16 * states.len() <= pairs.len()).then(|| {
             let mut sums = vec![ShiftedSums::default(); states.len()];
@@ -371,14 +403,14 @@ impl ColumnFolder<'_> {
 
     fn extremes<V: Copy>(&self, states: &mut [Extreme], values: &[V], rank: impl Fn(V) -> i128) {
         let complement = if matches!(self.measure, Measure::Min(_)) { !0 } else { 0 };
-        self.fold(states, values, |best, value| best.merge(&Extreme(rank(value) ^ complement)));
+        self.fold_quickly(states, values, |best, value| best.merge(&Extreme(rank(value) ^ complement)));
     }
 
     fn exact<T: ArrowPrimitiveType<Native: Into<i128>>>(&self, states: &mut StateColumn, array: &ArrayRef) {
         let values: &[T::Native] = array.as_primitive::<T>().values();
         match states {
             StateColumn::ExactSum(states) => {
-                self.fold(states, values, |state, value| state.merge(&Sum { sum: value.into(), count: 1 }));
+                self.fold_quickly(states, values, |state, value| state.merge(&Sum { sum: value.into(), count: 1 }));
             }
             StateColumn::ExactSpread(states) => {
                 self.fold(states, values, |state, value| state.merge(&ExactSpread::of(value.into())));
@@ -392,10 +424,10 @@ impl ColumnFolder<'_> {
         let values: &[T::Native] = array.as_primitive::<T>().values();
         match states {
             StateColumn::FloatSum(states) => {
-                self.fold(states, values, |state, value| state.merge(&Sum { sum: value.into(), count: 1 }));
+                self.fold_quickly(states, values, |state, value| state.merge(&Sum { sum: value.into(), count: 1 }));
             }
             StateColumn::FloatSpread(states) => {
-                self.fold(states, values, |state, value| state.merge(&FloatSpread::of(value.into())));
+                self.fold_quickly(states, values, |state, value| state.merge(&FloatSpread::of(value.into())));
             }
             StateColumn::Extreme(states) => self.extremes(states, values, |value| rank_of_float(value.into()).into()),
             _ => unreachable!("the measure takes no floats"),

@@ -5,10 +5,11 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use tantivy_bitpacker::{BitPacker, BitUnpacker, compute_num_bits};
+use tantivy_bitpacker::{BitUnpacker, compute_num_bits};
 
 use super::Number;
 use super::unpack::{GROUP, append_numbers, are_consecutive, run_in_block, unpack};
+use crate::rank::extent;
 use crate::{Error, Result};
 
 const ENTRY_BYTES: usize = 16;
@@ -96,6 +97,29 @@ impl Block {
     }
 }
 
+/// Appends each integer's distance from a base, as [`BitUnpacker`] reads it. The loop has no branch on the bits.
+fn pack(integers: &[i64], base: i64, width: u8, bytes: &mut Vec<u8>) {
+    let distances = integers.iter().map(|integer| integer.wrapping_sub(base) as u64);
+    if u32::from(width) == u64::BITS {
+        return distances.for_each(|distance| bytes.extend_from_slice(&distance.to_le_bytes()));
+    }
+    let mut place = bytes.len();
+    let end = place + (integers.len() * usize::from(width)).div_ceil(8);
+    bytes.resize(end + PADDING.len(), 0);
+    let out = bytes.as_mut_slice();
+    let mut pending = 0;
+    let mut pending_bits = 0;
+    for distance in distances {
+        pending |= distance << pending_bits;
+        pending_bits += usize::from(width);
+        out[place..place + 8].copy_from_slice(&u64::to_le_bytes(pending));
+        place += pending_bits / 8;
+        pending >>= pending_bits / 8 * 8;
+        pending_bits %= 8;
+    }
+    bytes.truncate(end);
+}
+
 #[derive(Debug)]
 pub(crate) struct Packed {
     shape: PackedShape,
@@ -113,14 +137,10 @@ impl Packed {
         for (position, numbers) in numbers.chunks(1 << shift).enumerate() {
             integers.clear();
             let scale = T::to_integers(numbers, &mut integers);
-            let (base, greatest) =
-                integers.iter().fold((i64::MAX, i64::MIN), |(least, most), next| (least.min(*next), most.max(*next)));
+            let (base, greatest) = extent(&integers);
             let width = compute_num_bits(greatest.abs_diff(base));
             Block { base, start: bytes.len() as u32, width, scale }.write(&mut bytes, position);
-            // Writing to a vector cannot fail.
-            let mut packer = BitPacker::new();
-            integers.iter().for_each(|next| _ = packer.write(next.wrapping_sub(base) as u64, width, &mut bytes));
-            _ = packer.close(&mut bytes);
+            pack(&integers, base, width, &mut bytes);
         }
         bytes.extend(PADDING);
         Self { shape, first_block: 0, bytes: bytes.as_slice().to_vec() }

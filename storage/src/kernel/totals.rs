@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array};
+use arrow::array::{ArrayRef, Int64Array, UInt32Array};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::take;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
@@ -88,7 +90,10 @@ impl<'a> Totals<'a> {
             for ((measure, states), stand_ins) in measures.iter().zip(&mut self.states).zip(&self.stand_ins.0) {
                 match (stand_ins, measure.column()) {
                     (Some(stand_ins), Some(column)) => {
-                        let numbers = stand_ins_for(&self.columns.read(column, &batch)?, stand_ins, self.watcher)?;
+                        let numbers = match coded_stand_ins(column, &batch, stand_ins, self.watcher)? {
+                            Some(numbers) => numbers,
+                            None => stand_ins_for(&self.columns.read(column, &batch)?, stand_ins, self.watcher)?,
+                        };
                         states.fold_values(*measure, &numbers, &groups)?;
                     }
                     _ if measure.counts_terms() => {}
@@ -163,7 +168,7 @@ impl<'a> Totals<'a> {
     fn report(&mut self, new_rows: usize) -> Result<()> {
         self.unreported_rows += new_rows;
         let mut grown = 0;
-        if self.unreported_rows >= self.grouper.count() / 8 {
+        if self.unreported_rows >= self.grouper.count() {
             // Each group's states are copied once more at the end.
             let copies = self.grouper.count() * size_of::<PartialState>() * (self.states.len() + 1);
             let bytes = self.grouper.bytes() + self.states.iter().map(StateColumn::bytes).sum::<usize>() + copies;
@@ -219,6 +224,21 @@ fn stand_ins_for(values: &ArrayRef, numbering: &Mutex<ValueNumbering>, watcher: 
     let numbers = numbering.number(values)?.into_iter().map(i64::from);
     watcher(numbering.bytes() - before)?;
     Ok(Arc::new(Int64Array::new(numbers.collect(), values.logical_nulls())))
+}
+
+/// The same for a column of repetitive text, each of whose values is numbered once.
+fn coded_stand_ins(
+    column: usize,
+    batch: &RowBatch,
+    numbering: &Mutex<ValueNumbering>,
+    watcher: MemoryWatcher,
+) -> Result<Option<ArrayRef>> {
+    let RowBatch { segment, rows, .. } = *batch;
+    let Some(texts) = segment.distinct_texts(column)?.filter(|texts| texts.len() < rows.len()) else { return Ok(None) };
+    let (codes, _) = segment.codes_of(column, rows)?.unwrap_or_default();
+    let nulls = BooleanBuffer::collect_bool(codes.len(), |row| (codes[row] as usize) < texts.len());
+    let codes = UInt32Array::new(codes.into(), Some(nulls.into()));
+    Ok(Some(take(&stand_ins_for(texts, numbering, watcher)?, &codes, None)?))
 }
 
 /// Merges the groups of several nodes, in their order.

@@ -59,7 +59,7 @@ impl Parts {
         })
     }
 
-    fn lists(&self, IdLists { offsets, ids }: IdLists, shift: u8) -> ListParts {
+    fn lists(&self, IdLists { offsets, ids }: &IdLists, shift: u8) -> ListParts {
         ListParts { offsets: self.numbers(offsets, POSTING_SHIFT), ids: self.numbers(ids, shift) }
     }
 
@@ -87,14 +87,19 @@ impl Parts {
     }
 
     fn text(&self, TermLists { dictionary, lists }: TermLists, text_bytes: usize) -> TextParts {
-        let postings = (!self.is_small).then(|| {
-            let table = self.numbers(term_table(&dictionary), ROW_SHIFT);
-            (table, self.lists(lists.inverted_as_gaps(dictionary.len()), POSTING_SHIFT))
-        });
+        let postings = || self.lists(&lists.inverted_as_gaps(dictionary.len()), POSTING_SHIFT);
+        let others = || (self.numbers(term_table(&dictionary), ROW_SHIFT), self.lists(&lists, ROW_SHIFT));
+        let (row_terms, postings) = match self.is_small {
+            true => (self.lists(&lists, ROW_SHIFT), None),
+            false => {
+                let (postings, (table, row_terms)) = rayon::join(postings, others);
+                (row_terms, Some((table, postings)))
+            }
+        };
         TextParts {
             distinct_terms: dictionary.len(),
             dictionary: self.add(Part::Dictionary(Arc::new(dictionary))),
-            row_terms: self.lists(lists, ROW_SHIFT),
+            row_terms,
             postings,
             text_bytes,
         }

@@ -76,12 +76,17 @@ impl OpenSegment {
             Condition::All(parts) | Condition::Any(parts) => {
                 parts.iter().try_for_each(|part| self.want_indexes_for(part))
             }
-            Condition::Value { position, test, .. } if test.is_equality() => self.want_index(*position, || {
-                let sample = Vec::from_iter((0..self.rows() as u32).step_by(self.rows().div_ceil(SAMPLE_ROWS)));
-                Ok(RowBatch::new(self, &sample).test(condition)?.count_set_bits() * SELECTIVITY <= sample.len())
-            }),
+            Condition::Value { position, test, .. } if test.is_equality() => {
+                self.want_index(*position, || self.passes_few(condition, SELECTIVITY))
+            }
             _ => Ok(()),
         }
+    }
+
+    /// Whether at most one row in so many meets a condition, going by a sample.
+    pub fn passes_few(&self, condition: &Condition, one_in: usize) -> Result<bool> {
+        let sample = Vec::from_iter((0..self.rows() as u32).step_by(self.rows().div_ceil(SAMPLE_ROWS).max(1)));
+        Ok(RowBatch::new(self, &sample).test(condition)?.count_set_bits() * one_in <= sample.len())
     }
 
     /// A rectangle round the points that meet a filter's conditions on the columns which hold their x and y.

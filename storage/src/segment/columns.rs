@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, DictionaryArray, LargeBinaryArray, UInt16Array, UInt32Array, new_null_array,
+    Array, ArrayRef, AsArray, DictionaryArray, LargeBinaryArray, StringArray, UInt16Array, UInt32Array, new_null_array,
 };
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::compute::take;
@@ -38,17 +38,18 @@ impl OpenSegment {
         if Some(position) == indexed.location {
             return self.locations(rows);
         }
-        let mut array = self.held(position, rows)?;
-        if let Some(coded) = array.as_dictionary_opt::<UInt16Type>() {
-            array = take(coded.values(), coded.keys(), None)?;
-        }
-        match self.dictionary_for(position)? {
-            Some(dictionary) => {
-                let texts = texts_of(array.as_string(), &self.terms_of(rows)?, dictionary);
-                Ok(Arc::new(texts.map_err(|error| self.data.noted(error))?))
-            }
-            None => Ok(array),
-        }
+        let array = self.held(position, rows)?;
+        let coded = array.as_dictionary_opt::<UInt16Type>();
+        let Some(dictionary) = self.dictionary_for(position)? else {
+            return Ok(coded.map_or(Ok(array.clone()), |coded| take(coded.values(), coded.keys(), None))?);
+        };
+        let lists = self.terms_of(rows)?;
+        let nulls = array.logical_nulls();
+        let texts = match coded.and_then(|coded| coded.downcast_dict::<StringArray>()) {
+            Some(templates) => texts_of(templates.into_iter(), nulls, &lists, dictionary),
+            None => texts_of(array.as_string::<i32>().iter(), nulls, &lists, dictionary),
+        };
+        Ok(Arc::new(texts.map_err(|error| self.data.noted(error))?))
     }
 
     /// Some rows of a column other than the location as they are held: templates for the keywords, and a dictionary

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use arrow::array::{Array, AsArray};
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
 use arrow::datatypes::DataType;
+use foldhash::HashSet;
 use multiversion::multiversion;
 
 use super::{BATCH_ROWS, Condition, Filter, OpenSegment, RowBatch, ValueTest};
@@ -13,6 +14,8 @@ use crate::space::Region;
 use crate::{Error, Result};
 
 const WORD_BITS: usize = u64::BITS as usize;
+/// So many ranges or values are not worth a table.
+const FEW_WANTED: usize = 8;
 
 /// A bit for each value.
 #[multiversion(targets = "simd")]
@@ -31,18 +34,34 @@ fn bits_of<T: Copy>(values: &[T], passes: impl Fn(T) -> bool) -> BooleanBuffer {
 }
 
 fn in_ranges(ranks: &[i64], ranges: &[RangeInclusive<i64>]) -> BooleanBuffer {
-    const FEW: usize = 8;
     let in_one = |range: &RangeInclusive<i64>| {
         let (start, end) = range.clone().into_inner();
         bits_of(ranks, |rank| (rank >= start) & (rank <= end))
     };
-    if ranges.len() <= FEW {
+    if ranges.len() <= FEW_WANTED {
         let any = ranges.iter().map(in_one).reduce(|any, next| &any | &next);
         return any.unwrap_or_else(|| BooleanBuffer::new_unset(ranks.len()));
+    }
+    if let Some((least, is_wanted)) = table_of(ranges, 16 * ranks.len()) {
+        return bits_of(ranks, |rank| {
+            is_wanted[(rank.wrapping_sub(least) as u64).min(is_wanted.len() as u64 - 1) as usize]
+        });
     }
     bits_of(ranks, |rank| {
         ranges.get(ranges.partition_point(|range| *range.end() < rank)).is_some_and(|range| *range.start() <= rank)
     })
+}
+
+/// The least rank in some ranges, and a flag for that and each one after it, up to one that is past them all. `None` if
+/// that takes more than so many flags.
+fn table_of(ranges: &[RangeInclusive<i64>], most: usize) -> Option<(i64, Vec<bool>)> {
+    let least = *ranges.first()?.start();
+    let span = Some(ranges.last()?.end().abs_diff(least)).filter(|span| *span < most as u64)?;
+    let mut is_wanted = vec![false; span as usize + 2];
+    for range in ranges {
+        is_wanted[range.start().abs_diff(least) as usize..=range.end().abs_diff(least) as usize].fill(true);
+    }
+    Some((least, is_wanted))
 }
 
 /// The bytes of each text or UUID.
@@ -73,6 +92,11 @@ impl ValueTest {
                 truths.values().clone()
             }
             Self::Ranks(ranges) => in_ranges(&ranks(values).ok_or(unfit)?, ranges),
+            Self::Among { values: wanted, holds } if (FEW_WANTED..values.len()).contains(&wanted.len()) => {
+                let bytes = bytes_of(values).ok_or(unfit)?;
+                let wanted = HashSet::from_iter(wanted.iter().map(Vec::as_slice));
+                BooleanBuffer::collect_bool(values.len(), |row| wanted.contains(bytes(row)) == *holds)
+            }
             Self::Among { values: wanted, holds } => {
                 let bytes = bytes_of(values).ok_or(unfit)?;
                 let is_wanted = |bytes: &[u8]| wanted.binary_search_by(|other| other.as_slice().cmp(bytes)).is_ok();

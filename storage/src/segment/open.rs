@@ -59,7 +59,7 @@ impl<T: Number> NumberSource<'_, T> {
         }
     }
 
-    fn gather(&self, rows: &[u32]) -> Vec<T> {
+    pub fn gather(&self, rows: &[u32]) -> Vec<T> {
         match self {
             Self::Plain(numbers) => rows.iter().map(|row| numbers[*row as usize]).collect(),
             Self::Whole(packed) => packed.gather(rows),

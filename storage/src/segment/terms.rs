@@ -73,10 +73,11 @@ impl OpenSegment {
     }
 
     fn lists(&self, parts: ListParts, positions: &[u32]) -> Result<IdLists> {
-        let positions = positions.iter().map(|position| *position as usize);
-        let bounds = self.numbers::<u32>(parts.offsets, positions.clone().map(|position| position..position + 2))?;
-        let span = |position: usize| bounds.get(position) as usize..bounds.get(position + 1) as usize;
-        let spans: Vec<Range<usize>> = positions.map(span).collect();
+        let ranges = positions.iter().map(|position| *position as usize..*position as usize + 2);
+        let bounds = self.numbers::<u32>(parts.offsets, ranges)?;
+        let ends = bounds.gather(&Vec::from_iter(positions.iter().map(|position| position + 1)));
+        let spans = bounds.gather(positions).into_iter().zip(ends).map(|(start, end)| start as usize..end as usize);
+        let spans: Vec<Range<usize>> = spans.collect();
         let count = self.len_of(parts.ids)?;
         if spans.iter().any(|span| span.start > span.end || span.end > count) {
             return Err(self.malformed("the bounds of a list"));

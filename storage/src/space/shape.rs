@@ -353,7 +353,11 @@ impl Writer<'_> {
     }
 
     fn line(&mut self, line: &LineString) {
-        self.many(&line.0, Self::coordinate);
+        if self.dimensions.extra() > 0 || !self.encoding.is_little_endian {
+            return self.many(&line.0, Self::coordinate);
+        }
+        self.put((line.0.len() as u32).to_le_bytes());
+        self.out.extend(line.0.iter().flat_map(|vertex| [vertex.x, vertex.y]).flat_map(f64::to_le_bytes));
     }
 
     fn polygon(&mut self, polygon: &Polygon) {

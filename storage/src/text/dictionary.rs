@@ -38,17 +38,11 @@ impl Dictionary {
         entry(&self.text, &self.ends, id)
     }
 
-    /// Appends a value. A short one is copied at a fixed size and then cut, which takes no call.
+    /// The bytes from a value on, and the value's length. A caller can so copy a short value at a fixed size.
     #[inline]
-    pub(super) fn append(&self, id: u32, out: &mut Vec<u8>) {
+    pub(super) fn bytes_from(&self, id: u32) -> (&[u8], usize) {
         let start = id.checked_sub(1).map_or(0, |before| self.ends[before as usize]) as usize;
-        let (rest, length) = (&self.text.as_bytes()[start..], self.ends[id as usize] as usize - start);
-        let end = out.len() + length;
-        match rest.first_chunk::<16>() {
-            Some(chunk) if length <= chunk.len() => out.extend_from_slice(chunk),
-            _ => out.extend_from_slice(&rest[..length]),
-        }
-        out.truncate(end);
+        (&self.text.as_bytes()[start..], self.ends[id as usize] as usize - start)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &str> {

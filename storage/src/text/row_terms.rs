@@ -183,7 +183,7 @@ mod tests {
             let found: Vec<_> = ids.iter().map(|id| dictionary.get(*id)).collect();
             assert_eq!(found, distinct_terms(text.unwrap_or_default()), "{text:?}");
         }
-        assert_eq!(texts_of(&templates, &lists, &dictionary).unwrap(), texts);
+        assert_eq!(texts_of(templates.iter(), templates.nulls().cloned(), &lists, &dictionary).unwrap(), texts);
     }
 
     #[test]

@@ -3,8 +3,8 @@
 //! A template is the text with a control character in place of each word that is one of the row's terms, in small
 //! letters, in capitals, or with a capital first. A single space between two such words is left out.
 
-use arrow::array::{Array, StringArray};
-use arrow::buffer::OffsetBuffer;
+use arrow::array::StringArray;
+use arrow::buffer::{NullBuffer, OffsetBuffer};
 
 use super::{Dictionary, IdLists};
 use crate::{Error, Result};
@@ -94,45 +94,87 @@ pub(super) fn write_template(text: &str, terms: &[u32], dictionary: &Dictionary,
     }
 }
 
-fn write_text(template: &[u8], terms: &[u32], dictionary: &Dictionary, out: &mut Vec<u8>) -> Option<()> {
+/// How many bytes of a short word are copied.
+const COPIED_BYTES: usize = 16;
+
+/// Writes a term at a place, and returns where it ends. What follows that may be overwritten.
+#[inline]
+fn write_term(id: u32, dictionary: &Dictionary, out: &mut [u8], start: usize) -> Option<usize> {
+    let (bytes, length) = dictionary.bytes_from(id);
+    match bytes.first_chunk::<COPIED_BYTES>().zip(out.get_mut(start..)?.first_chunk_mut()) {
+        Some((chunk, place)) if length <= COPIED_BYTES => *place = *chunk,
+        _ => out.get_mut(start..start + length)?.copy_from_slice(&bytes[..length]),
+    }
+    Some(start + length)
+}
+
+/// Writes a text from a place on, and returns its end. `None` if it is malformed, or does not fit.
+#[inline]
+fn write_text(
+    template: &[u8],
+    terms: &[u32],
+    dictionary: &Dictionary,
+    out: &mut [u8],
+    mut end: usize,
+) -> Option<usize> {
     let mut bytes = template.iter().copied();
     let mut next = 0;
     let mut follows_term = false;
     while let Some(byte) = bytes.next() {
         let (position, case) = match byte {
-            NEXT..OTHER => (next, byte - NEXT),
+            NEXT => (next, Case::Lower as u8),
+            _ if (NEXT..OTHER).contains(&byte) => (next, byte - NEXT),
             OTHER..LITERAL => ((next + usize::from(bytes.next()?)).checked_sub(REACH)?, byte - OTHER),
             _ => {
-                out.push(if byte == LITERAL { bytes.next()? } else { byte });
+                *out.get_mut(end)? = if byte == LITERAL { bytes.next()? } else { byte };
+                end += 1;
                 follows_term = false;
                 continue;
             }
         };
-        if follows_term {
-            out.push(b' ');
-        }
-        let start = out.len();
-        dictionary.append(*terms.get(position)?, out);
+        *out.get_mut(end)? = b' ';
+        let start = end + usize::from(follows_term);
+        end = write_term(*terms.get(position)?, dictionary, out, start)?;
         if case != Case::Lower as u8 {
-            let capitals = Case::ALL[usize::from(case)].capitals(&out[start..]);
+            let capitals = Case::ALL[usize::from(case)].capitals(&out[start..end]);
             out[start..][..capitals].make_ascii_uppercase();
         }
         next = next.max(position + 1);
         follows_term = true;
     }
-    Some(())
+    Some(end)
 }
 
 /// The texts of some templates, each with its list of terms.
-pub(crate) fn texts_of(templates: &StringArray, lists: &IdLists, dictionary: &Dictionary) -> Result<StringArray> {
-    let mut bytes = Vec::with_capacity(templates.value_data().len() + 8 * lists.ids.len());
-    let mut offsets = Vec::with_capacity(templates.len() + 1);
+pub(crate) fn texts_of<'a>(
+    templates: impl Iterator<Item = Option<&'a str>>,
+    nulls: Option<NullBuffer>,
+    lists: &IdLists,
+    dictionary: &Dictionary,
+) -> Result<StringArray> {
+    let mut bytes = vec![0; 6 * lists.ids.len()];
+    let mut offsets = Vec::with_capacity(lists.offsets.len());
+    let mut end = 0;
     offsets.push(0);
-    for (template, terms) in templates.iter().zip(lists.iter()) {
-        write_text(template.unwrap_or_default().as_bytes(), terms, dictionary, &mut bytes)
-            .ok_or(Error::Malformed("the template of a text"))?;
+    for (template, terms) in templates.zip(lists.iter()) {
+        let template = template.unwrap_or_default().as_bytes();
+        // Running out of room looks like a malformed template, until there is all the room that one could need.
+        end = loop {
+            match write_text(template, terms, dictionary, &mut bytes, end) {
+                Some(end) => break end,
+                None if bytes.len() - end > template.len() * (longest_of(terms, dictionary) + 1) => {
+                    return Err(Error::Malformed("the template of a text"));
+                }
+                None => bytes.resize(bytes.len() + bytes.len() / 2 + template.len() + COPIED_BYTES, 0),
+            }
+        };
         let too_long = |_| Error::Limit("the texts of one batch of rows may take at most 2 GB".to_owned());
-        offsets.push(i32::try_from(bytes.len()).map_err(too_long)?);
+        offsets.push(i32::try_from(end).map_err(too_long)?);
     }
-    Ok(StringArray::try_new(OffsetBuffer::new(offsets.into()), bytes.into(), templates.nulls().cloned())?)
+    bytes.truncate(end);
+    Ok(StringArray::try_new(OffsetBuffer::new(offsets.into()), bytes.into(), nulls)?)
+}
+
+fn longest_of(terms: &[u32], dictionary: &Dictionary) -> usize {
+    terms.iter().map(|id| dictionary.get(*id).len()).max().unwrap_or(0)
 }

@@ -5,6 +5,7 @@ use stardb_types::value::Value;
 use stardb_types::{Result, bail};
 
 use super::order::compare_in;
+use super::text_kernels;
 use crate::function::{Args, FunctionRegistry};
 
 fn elements<'a>(array: &'a Value<'a>) -> impl Iterator<Item = Value<'static>> {
@@ -69,8 +70,12 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("<@", pair, |args| Ok(args[0].elements().iter().all(|value| has(args, 1, value)).into()));
     functions.add("&&", pair, |args| Ok(args[0].elements().iter().any(|value| has(args, 1, value)).into()));
     functions.add("array_to_string", "same[], text, text? -> text", to_string).takes_nulls();
-    functions.add("string_to_array", "text, text, text? -> text[]", split).takes_nulls();
-    functions.add("string_to_table", "text, text, text? -> text[]", split).takes_nulls().returns_set();
+    functions.add("string_to_array", "text, text, text? -> text[]", split).takes_nulls().kernel(text_kernels::split);
+    functions
+        .add("string_to_table", "text, text, text? -> text[]", split)
+        .takes_nulls()
+        .returns_set()
+        .kernel(text_kernels::split);
     functions
         .add("unnest", "same[] -> same[]", |args| Ok(args[0].clone().into_owned()))
         .returns_set()

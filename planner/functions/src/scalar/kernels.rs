@@ -115,7 +115,7 @@ mod tests {
             Type::Interval => format!("{number} seconds"),
             Type::Timestamp | Type::Timestamptz if is_odd => odd(random, &["infinity", "4713-01-01 BC", "1969-12-31"]),
             Type::Timestamp | Type::Timestamptz => format!("2024-03-10 {}:30:00.25", random.random_range(0..24)),
-            Type::Text => odd(random, &["epoch", "epoch", "hour", "été", ""]),
+            Type::Text => odd(random, &["epoch", "epoch", "hour", "été", "", "o", "oooh"]),
             _ if is_odd => odd(random, &["0", "-32768", "32767"]),
             _ => random.random_range(-3..12).to_string(),
         }

@@ -27,10 +27,12 @@ mod preferred;
 mod projection;
 pub mod record;
 mod regexp;
+mod region_cache;
 pub mod series;
 mod shape_building;
 mod shape_order;
 pub mod sorted_lists;
+mod text_kernels;
 mod time_kernels;
 mod time_of_day;
 

@@ -7,8 +7,9 @@ use arrow::buffer::OffsetBuffer;
 use arrow::compute::{LexicographicalComparator, SortColumn, SortOptions, take};
 use arrow::datatypes::DataType;
 use datafusion::logical_expr::ColumnarValue;
+use stardb_storage::aggregate::ValueNumbering;
 use stardb_storage::rank::ranks;
-use stardb_storage::{canonical_values, interrupt};
+use stardb_storage::{Type, canonical_values, interrupt};
 use stardb_types::Result;
 
 use super::kernels::constant;
@@ -27,8 +28,12 @@ pub fn sorted_by(lists: &ListArray, keys: &[(&ListArray, SortOptions)]) -> Resul
     interrupt::reserve(32 * values.len());
     let mut entries = Vec::from_iter((0..values.len() as u32).map(|position| (0, position)));
     // A first key that has ranks settles most comparisons by itself.
-    let first =
-        columns.first().map(|column| &column.values).filter(|key| key.null_count() == 0).and_then(|key| ranks(key));
+    let first = match columns.first().map(|column| &column.values).filter(|key| key.null_count() == 0) {
+        Some(key) if *key.data_type() == DataType::Utf8 => {
+            Some(ValueNumbering::dense_ranks(key, &Type::Text)?.0.into_iter().map(i64::from).collect())
+        }
+        key => key.and_then(|key| ranks(key)),
+    };
     for ((place, _), rank) in entries.iter_mut().zip(first.iter().flat_map(|ranks| ranks.iter())) {
         *place = if keys[0].1.descending { !rank } else { *rank };
     }
@@ -37,7 +42,8 @@ pub fn sorted_by(lists: &ListArray, keys: &[(&ListArray, SortOptions)]) -> Resul
     for ends in offsets.windows(2) {
         interrupt::tick();
         let own = &mut entries[ends[0] as usize..ends[1] as usize];
-        own.sort_unstable();
+        // The positions ascend, and this sort is quick on few distinct keys.
+        own.sort_by_key(|(place, _)| *place);
         if first.is_none() || keys.len() > 1 {
             for ties in own.chunk_by_mut(|one, next| one.0 == next.0) {
                 ties.sort_by(|one, next| {

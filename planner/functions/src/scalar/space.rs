@@ -1,7 +1,7 @@
 //! The predicates that the spatial index answers (INSIDE and PostGIS's), and the constructors of points, boxes and
 //! circles.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
 use arrow::buffer::NullBuffer;
@@ -9,51 +9,16 @@ use arrow::datatypes::Float64Type;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{ColumnarValue, Expr};
 use geo::{MultiPolygon, Point};
-use hashbrown::HashTable;
-use parking_lot::Mutex;
 use stardb_storage::Type;
-use stardb_storage::space::{Circle, Predicate, Rect, Region, Shape, WGS84, point_array, read_point};
+use stardb_storage::space::{Circle, Predicate, Rect, Shape, WGS84, point_array, read_point};
 use stardb_types::value::{Value, geometry};
 use stardb_types::{Error, Result, bail};
-use xxhash_rust::xxh3::xxh3_64;
 
+pub use super::region_cache::{forget_unused_regions, prepared};
 use crate::function::{Args, Call, FunctionRegistry};
-
-const CACHE_BYTES: usize = 64 << 20;
-const HASHED_BYTES: usize = 512;
 
 /// PostGIS takes geographies that are nearer than this to touch.
 const TOUCHING_METRES: f64 = 1e-5;
-
-/// The prepared region for a geometry value, from a cache if the value has been used before.
-pub fn prepared(value: &[u8], predicate: Predicate) -> Result<Arc<Region>> {
-    /// The latest region of each value, and about how much memory they take.
-    type Cache = (HashTable<Arc<Region>>, usize);
-    static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
-    if read_point(value).is_some() {
-        return Ok(Arc::new(Region::new(value, predicate)?));
-    }
-    // A large shape is looked up again for each row, so only its first and last bytes are hashed.
-    let hash = |value: &[u8]| {
-        let ends = value.len().min(HASHED_BYTES);
-        xxh3_64(&value[..ends]) ^ xxh3_64(&value[value.len() - ends..]).wrapping_add(value.len() as u64).rotate_left(17)
-    };
-    if let Some(region) = CACHE.lock().0.find(hash(value), |region| region.source() == (value, predicate)) {
-        return Ok(region.clone());
-    }
-    let region = Arc::new(Region::new(value, predicate)?);
-    let (regions, bytes) = &mut *CACHE.lock();
-    if *bytes > CACHE_BYTES {
-        // Dropping some at random keeps most of a set of shapes that is a little too large.
-        regions.retain(|_| rand::random_ratio(7, 8));
-        *bytes = regions.iter().map(|known| known.bytes()).sum();
-    }
-    *bytes += region.bytes();
-    regions
-        .entry(hash(value), |known| known.source().0 == value, |known| hash(known.source().0))
-        .insert(region.clone());
-    Ok(region)
-}
 
 /// Which argument of a predicate function is the location.
 #[derive(Clone, Copy, PartialEq)]

@@ -1,15 +1,12 @@
 //! Terms and CONTAINS, and the string functions whose DataFusion versions differ from PostgreSQL's.
 
-use std::sync::Arc;
-
-use arrow::array::{Array, ArrayRef, AsArray, Int32Array};
-use datafusion::logical_expr::ColumnarValue;
 use stardb_storage::text::{distinct_terms, for_each_term};
 use stardb_storage::{Type, interrupt};
 use stardb_types::value::Value;
 use stardb_types::{Result, bail};
 use unicode_normalization::UnicodeNormalization;
 
+use super::text_kernels;
 use crate::function::{Args, FunctionRegistry};
 
 const MAX_NAME_BYTES: usize = 63;
@@ -38,7 +35,9 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     });
 
     for signature in ["text, text -> text", "text, any -> text", "any, text -> text"] {
-        functions.add("||", signature, |args| Ok([args.as_text(0)?, args.as_text(1)?].concat().into()));
+        functions
+            .add("||", signature, |args| Ok([args.as_text(0)?, args.as_text(1)?].concat().into()))
+            .kernel(text_kernels::concatenated);
     }
 
     functions.add("concat", "any... -> text", |args| Ok(joined(&printed(args, 0), "", args)?.into())).takes_nulls();
@@ -51,7 +50,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     for name in ["length", "char_length", "character_length"] {
         functions
             .add(name, "text -> int4", |args| Ok((args[0].text().chars().count() as i64).into()))
-            .kernel(ascii_lengths);
+            .kernel(text_kernels::ascii_lengths);
     }
     for name in ["substr", "substring"] {
         functions.add(name, "text, int4, int4? -> text", |args| {
@@ -148,14 +147,6 @@ pub(super) fn substring_range(args: &Args) -> Result<std::ops::Range<usize>> {
         bail!(SubstringError, "negative substring length not allowed");
     }
     Ok((start.max(1) - 1) as usize..(start + length - 1).max(0) as usize)
-}
-
-fn ascii_lengths(columns: &[ColumnarValue], rows: usize) -> Result<Option<ArrayRef>> {
-    let texts = columns[0].to_array(rows)?;
-    Ok(texts.as_string_opt::<i32>().filter(|texts| texts.is_ascii()).map(|texts| {
-        let lengths = texts.offsets().lengths().map(|length| length as i32).collect();
-        Arc::new(Int32Array::new(lengths, texts.nulls().cloned())) as ArrayRef
-    }))
 }
 
 fn check_size(bytes: usize, args: &crate::function::Args) -> Result<()> {

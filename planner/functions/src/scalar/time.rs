@@ -50,7 +50,8 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
             Ok(datetime::truncate(&args[0].text().to_ascii_lowercase(), args[1].int(), &zone_of(args, 1))?.into())
         });
         functions.add("date_bin", &format!("interval, {name}, {name} -> {name}"), date_bin);
-        functions.add("age", &format!("{name}, {name} -> interval"), age);
+        functions.add("age", &format!("{name}, {name} -> interval"), |args| age(args, args[0].int(), args[1].int()));
+        functions.add("age", &format!("{name} -> interval"), age_today).depends_on(Dependence::Statement);
         functions.add("isfinite", &format!("{name} -> bool"), |args| Ok(datetime::is_finite(args[0].int()).into()));
     }
     functions.add("date_trunc", "text, timestamptz, text -> timestamptz", |args| {
@@ -193,8 +194,14 @@ fn date_bin(args: &Args) -> Result<Value<'static>> {
     Ok(datetime::checked((i128::from(time) - since_origin.rem_euclid(stride.span())).try_into().ok())?.into())
 }
 
-fn age(args: &Args) -> Result<Value<'static>> {
-    let [first, second] = [0, 1].map(|position| zone_of(args, position).to_local(args[position].int()));
+/// The age at the start of today.
+fn age_today(args: &Args) -> Result<Value<'static>> {
+    let today = args.locale().zone.to_local(args.context.transaction_time).div_euclid(DAY) * DAY;
+    age(args, zone_of(args, 0).to_instant(today), args[0].int())
+}
+
+fn age(args: &Args, first: Micros, second: Micros) -> Result<Value<'static>> {
+    let [first, second] = [first, second].map(|time| zone_of(args, 0).to_local(time));
     let later = first.max(second);
     let earlier = first.min(second);
     let (to, from) = (datetime::civil(later)?, datetime::civil(earlier)?);

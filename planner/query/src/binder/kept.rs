@@ -59,7 +59,7 @@ struct Template {
     scans: HashMap<TableReference, Scanned>,
     regions: Regions,
     settings: Arc<Settings>,
-    parameters: Vec<Type>,
+    parameters: Arc<[Type]>,
 }
 
 impl KeptPlan {

@@ -1,16 +1,18 @@
 //! From a bound plan to its rows.
 //!
-//! [`optimise`] turns what subqueries it can into joins and runs DataFusion's rules. Then [`kernel`], [`nearest`] and
-//! [`spatial_join`] hand what they can to storage, [`window`] and [`ordered_arrays`] spare sorts, and [`bounded`] keeps
-//! the other operators within the memory limit.
+//! [`optimise`] turns what subqueries it can into joins and runs DataFusion's rules. The [`small_sides`] of joins run
+//! first. Then [`kernel`] and [`nearest`] hand what they can to storage, [`indexed_join`] spares nested loops, [`window`]
+//! and [`ordered_arrays`] spare sorts, and [`bounded`] keeps the other operators within the memory limit.
 //! A plain query runs [`direct`], without DataFusion.
 
 pub(crate) mod bounded;
 mod common_parts;
 pub(crate) mod direct;
 mod distinct;
+mod eager;
 mod evaluate;
 pub mod expression;
+mod indexed_join;
 mod join_keys;
 pub mod kernel;
 mod nearest;
@@ -22,7 +24,7 @@ mod series;
 pub(crate) mod shared;
 pub mod short_circuit;
 pub mod simplify;
-mod spatial_join;
+mod small_sides;
 pub mod subquery;
 mod window;
 mod wire_expression;
@@ -80,8 +82,18 @@ pub fn optimise(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<Logical
 
 /// With `spills`, the plan has only operators that can use temporary files, as far as there are such.
 async fn compile(plan: LogicalPlan, spills: bool, context: &Arc<PlanContext>) -> Result<Arc<dyn ExecutionPlan>> {
-    let plan =
-        context.runtime.memory.metered_planning(|| with_own_operators(optimise(plan, context)?, spills, context))?;
+    compile_optimised(context.runtime.memory.metered_planning(|| optimise(plan, context))?, spills, context).await
+}
+
+async fn compile_optimised(
+    mut plan: LogicalPlan,
+    spills: bool,
+    context: &Arc<PlanContext>,
+) -> Result<Arc<dyn ExecutionPlan>> {
+    if !spills && context.eval.settings.is_on("star.use_indexes") {
+        plan = small_sides::rewrite(plan, context)?;
+    }
+    let plan = context.runtime.memory.metered_planning(|| with_own_operators(plan, spills, context))?;
     let mut rows = 0;
     plan.apply_with_subqueries(|node| {
         if let LogicalPlan::TableScan(scan) = node {
@@ -96,7 +108,7 @@ async fn compile(plan: LogicalPlan, spills: bool, context: &Arc<PlanContext>) ->
         None => &context.runtime.parallel,
     };
     let planner = DefaultPhysicalPlanner::with_extension_planners(vec![
-        Arc::new(spatial_join::Planner),
+        Arc::new(indexed_join::Planner),
         Arc::new(window::Planner(context.clone())),
     ]);
     Ok(planner.create_physical_plan(&plan, state).await?)
@@ -111,7 +123,7 @@ fn with_own_operators(mut plan: LogicalPlan, spills: bool, context: &Arc<PlanCon
             plan = kernel::rewrite(distinct::rewrite(plan, distinct::has_slow_sets)?, context)?;
             plan = window::rewrite(ordered_arrays::rewrite(plan)?, context)?;
         }
-        plan = spatial_join::rewrite(nearest::rewrite(plan)?)?;
+        plan = indexed_join::rewrite(nearest::rewrite(plan)?, spills)?;
     }
     bounded::share_across_joins(short_circuit::rewrite(plan)?, &context.runtime)
 }

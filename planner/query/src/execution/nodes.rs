@@ -164,6 +164,11 @@ pub fn for_each_expression(plan: &LogicalPlan, mut visit: impl FnMut(&Expr)) {
     });
 }
 
+/// Whether an expression has columns, and a plan has them all.
+pub fn is_of(expr: &Expr, plan: &LogicalPlan) -> bool {
+    expr.any_column_refs() && expr.column_refs().iter().all(|column| plan.schema().has_column(column))
+}
+
 /// Whether any part of an expression passes a test.
 pub fn any_part(expr: &Expr, mut test: impl FnMut(&Expr) -> bool) -> bool {
     expr.exists(|part| Ok(test(part))).unwrap_or(true)

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use datafusion::common::tree_node::TreeNode;
+use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
-use datafusion::physical_plan::execute_stream;
+use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
@@ -16,7 +17,7 @@ use stardb_types::{Cause, OutputColumn, Result, Rows, batch_of, width};
 
 use super::bounded::Attempt;
 use super::direct::Direct;
-use super::{bounded, compile, subquery};
+use super::{bounded, compile, compile_optimised, subquery};
 use crate::PlanContext;
 
 type Batches = BoxStream<'static, Result<RecordBatch>>;
@@ -130,8 +131,42 @@ pub(crate) async fn explain(plan: LogicalPlan, context: &Arc<PlanContext>) -> Re
         return Ok(direct.describe());
     }
     let physical = compile(plan, false, context).await?;
-    let tree = DisplayableExecutionPlan::new(physical.as_ref()).indent(false).to_string();
-    Ok(tree.lines().map(str::to_owned).collect())
+    Ok(lines_of(physical.as_ref()))
+}
+
+/// A leaf may show lines of its own below it, each after a tab.
+pub(super) fn lines_of(operators: &dyn ExecutionPlan) -> Vec<String> {
+    let tree = DisplayableExecutionPlan::new(operators).indent(false).to_string();
+    let mut indent = 0;
+    let line = |line: &str| match line.strip_prefix('\t') {
+        Some(below) => format!("{:indent$}  {below}", ""),
+        None => {
+            indent = line.len() - line.trim_start().len();
+            line.to_owned()
+        }
+    };
+    tree.lines().map(line).collect()
+}
+
+/// All rows of a plan, and the operators that have given them.
+pub(super) struct ComputedRows {
+    pub plan: Arc<dyn ExecutionPlan>,
+    pub batches: Vec<RecordBatch>,
+    pub memory: MemoryReservation,
+}
+
+/// Runs a part of an optimised plan in memory.
+pub(super) async fn rows_of_optimised(plan: LogicalPlan, context: &Arc<PlanContext>) -> Result<ComputedRows> {
+    let attempt = Attempt::in_memory(&context.runtime);
+    let plan = Box::pin(compile_optimised(plan, false, context)).await?;
+    let memory = context.runtime.memory.reservation("Join");
+    let mut stream = execute_stream(bounded::guard(plan.clone(), context, &attempt)?, attempt.task.clone())?;
+    let mut batches = Vec::new();
+    while let Some(batch) = stream.try_next().await? {
+        memory.try_grow(width::columns_bytes(batch.columns()))?;
+        batches.push(batch);
+    }
+    Ok(ComputedRows { plan, batches, memory })
 }
 
 /// Whether a plan only passes rows on, and so never works long between two checks, as a sort does.

@@ -16,7 +16,7 @@ use stardb_storage::text::distinct_terms;
 use stardb_storage::{Condition, TextTest, Type, ValueTest};
 
 use super::conditions::condition_of;
-use super::{Attribute, IndexCondition, StreamSource};
+use super::{Attribute, IndexCondition, StreamSource, comparisons};
 
 /// Storage follows a condition by recursion.
 const MAX_DEPTH: usize = 32;
@@ -61,11 +61,10 @@ impl Recogniser<'_> {
                 };
                 Some(Combined { condition, is_exact })
             }
-            Expr::BinaryExpr(BinaryExpr { left, op, right }) => Combined::exact(match (&**left, &**right) {
-                (operand, Expr::Literal(value, _)) => self.comparison(operand, *op, &[value], holds)?,
-                (Expr::Literal(value, _), operand) => self.comparison(operand, op.swap()?, &[value], holds)?,
-                _ => return None,
-            }),
+            Expr::BinaryExpr(_) => {
+                let (operand, operator, value) = comparisons::with_constant(expr)?;
+                Combined::exact(self.comparison(operand, operator, &[value], holds)?)
+            }
             Expr::InList(list) => {
                 let values = list.list.iter().map(Expr::as_literal).collect::<Option<Vec<_>>>()?;
                 Combined::exact(self.comparison(&list.expr, Operator::Eq, &values, holds != list.negated)?)

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
+use datafusion::logical_expr::{Expr, Operator};
 use stardb_functions::function::Call;
 use stardb_functions::scalar::time::CLOCK_HOLDS;
 use stardb_functions::scalar::{postgis, space};
@@ -14,7 +14,7 @@ use stardb_syntax::Window;
 use stardb_types::value::datetime::DAY;
 use stardb_types::{Error, Result};
 
-use super::{Attribute, StreamSource};
+use super::{Attribute, StreamSource, comparisons};
 use crate::scan::TimeWindow;
 
 pub(crate) struct RecognisedCondition {
@@ -81,12 +81,8 @@ pub(crate) fn recognise(expr: &Expr, source: &StreamSource) -> Option<Recognised
 }
 
 pub(super) fn condition_of(expr: &Expr, source: &StreamSource) -> Option<RecognisedCondition> {
-    if let Expr::BinaryExpr(BinaryExpr { left, op, right }) = expr {
-        return match (&**left, &**right) {
-            (column, Expr::Literal(value, _)) => time_bound(source.attribute(column)?, *op, value, source),
-            (Expr::Literal(value, _), column) => time_bound(source.attribute(column)?, op.swap()?, value, source),
-            _ => None,
-        };
+    if let Some((column, operator, value)) = comparisons::with_constant(expr) {
+        return time_bound(source.attribute(column)?, operator, value, source);
     }
     let indexed = source.stream.definition.indexed;
     let is_column = |expr: &Expr, column: Option<usize>| {

@@ -113,6 +113,10 @@ impl LeafSource {
         Self { origin: Some(relation.clone()), ..Self::of_batches(relation.name(), schema, batches) }
     }
 
+    pub(crate) fn with_label(self, label: impl Fn() -> String + Send + Sync + 'static) -> Self {
+        Self { label: Arc::new(label), ..self }
+    }
+
     pub(crate) fn with_keys(self, rows: TableRows) -> Self {
         Self { keyed: Some(rows), ..self }
     }

@@ -35,6 +35,8 @@ use stardb_storage::Arrival;
 const BATCH_ROWS: usize = 16_384;
 /// The row estimate for a remote stream. It is more than any table has, so that a join does not build on the stream.
 const REMOTE_ROWS: usize = 1 << 30;
+/// An implied condition is tested if at most one row in so many meets it.
+const IMPLIED_SELECTIVITY: usize = 4;
 const TRUNCATIONS: [(&str, Micros); 3] = [("date", DAY), ("hour", HOUR), ("minute", MINUTE)];
 
 fn truncations(stream: &StreamDefinition) -> impl Iterator<Item = (&str, Micros)> {
@@ -126,6 +128,8 @@ pub struct StreamSource {
     pub partition: Vec<usize>,
     /// A filter that a scan starts from, and the pushed conditions that it has already.
     narrower: Option<(Filter, Vec<Expr>)>,
+    /// What a row must meet to have any effect on the rest of the plan.
+    implied: Arc<Filter>,
     schema: SchemaRef,
 }
 
@@ -156,6 +160,7 @@ impl StreamSource {
             window,
             partition,
             narrower: None,
+            implied: Arc::new(Filter::new(CellRanges::all())),
             schema: Arc::new(Schema::new(fields)),
         })
     }
@@ -171,6 +176,18 @@ impl StreamSource {
     /// The same for a scan whose pushed conditions, and some of those above it, make up a filter.
     pub(crate) fn with_filter(&self, filter: Filter, pushed: &[Expr]) -> Self {
         Self { narrower: Some((filter, pushed.to_vec())), ..self.clone() }
+    }
+
+    /// The same with a condition that the rest of the plan implies, unless testing that would cost more than it saves.
+    pub(crate) fn with_implied(&self, condition: &Expr) -> Option<Self> {
+        let mut implied = Filter::clone(&self.implied);
+        let known = implied.conditions.len();
+        self.narrow(&mut implied, condition).ok()?;
+        let largest = self.stream.segments().max_by_key(|segment| segment.rows()).map(Segment::open);
+        let is_selective =
+            |test| largest.as_ref().is_none_or(|sample| sample.passes_few(test, IMPLIED_SELECTIVITY).unwrap_or(false));
+        let is_worthwhile = implied.conditions[known..].iter().all(is_selective);
+        is_worthwhile.then(|| Self { implied: Arc::new(implied), ..self.clone() })
     }
 
     pub fn of(scan: &TableScan) -> Option<&Self> {
@@ -202,7 +219,7 @@ impl StreamSource {
 
     /// The filter for conditions that were pushed down, for the window's times and for the retention.
     pub fn filter(&self, pushed: &[Expr]) -> Result<Filter> {
-        let mut filter = Filter::new(CellRanges::all());
+        let mut filter = Filter::clone(&self.implied);
         if !self.context.is_continuous {
             filter.narrow_times(self.stream.horizon(self.context.eval.statement_time)..=Micros::MAX);
             filter.narrow_times(self.time_window().at(self.context.eval.statement_time));

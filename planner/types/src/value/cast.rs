@@ -270,6 +270,7 @@ pub fn cast_array(array: &ArrayRef, to: &Type, coercion: Coercion, locale: &Loca
         {
             Ok(arrow::compute::cast(&array, &to.arrow())?)
         }
+        (Type::Int2 | Type::Int4 | Type::Int8, Type::Text) => Ok(arrow::compute::cast(&array, &to.arrow())?),
         (_, Type::Geometry(None | Some(ShapeType::POINT), None | Some(WGS84))) if are_lon_lat_points(&array) => {
             Ok(array)
         }

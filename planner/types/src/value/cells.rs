@@ -1,6 +1,6 @@
 //! Reads the values of a column one after another, having looked at its type once.
 
-use arrow::array::{Array, AsArray, LargeBinaryArray, StringArray};
+use arrow::array::{Array, AsArray, LargeBinaryArray, RecordBatch, StringArray};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::{DataType, Float64Type, Int32Type, Int64Type, TimestampMicrosecondType};
 
@@ -32,6 +32,10 @@ impl<'a> Cells<'a> {
             _ => Values::Other(array),
         };
         Self { nulls: array.nulls(), values }
+    }
+
+    pub fn of_batch(batch: &'a RecordBatch) -> Vec<Self> {
+        batch.columns().iter().map(|array| Self::of(array)).collect()
     }
 
     /// Sets a value to what [`Value::at`] gives. Moving a value that has just been made would stall the processor.

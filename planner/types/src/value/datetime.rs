@@ -150,6 +150,9 @@ pub fn write_clock(micros: u64, out: &mut String) {
 /// Writes a number with at least so many digits, several times as fast as `write!` does.
 #[inline]
 fn write_padded(number: u64, width: usize, out: &mut String) {
+    if width == 2 && number < 100 {
+        return out.extend([number / 10, number % 10].map(|digit| char::from(b'0' | digit as u8 & 15)));
+    }
     let mut buffer = itoa::Buffer::new();
     let digits = buffer.format(number);
     (digits.len()..width).for_each(|_| out.push('0'));

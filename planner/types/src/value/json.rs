@@ -31,11 +31,11 @@ fn value_length(text: &[u8]) -> usize {
     while let Some(byte) = text.get(length) {
         match byte {
             b'"' => loop {
-                length += 1;
+                let rest = text.get(length + 1..).unwrap_or_default();
+                length += 1 + memchr::memchr2(b'"', b'\\', rest).unwrap_or(rest.len());
                 match text.get(length) {
                     Some(b'\\') => length += 1,
-                    Some(b'"') | None => break,
-                    Some(_) => {}
+                    _ => break,
                 }
             },
             b'[' | b'{' => depth += 1,

@@ -134,7 +134,7 @@ pub fn write_float(value: f64, data_type: &Type, out: &mut String) {
             "-Infinity"
         });
     }
-    let mut buffer = ryu::Buffer::new();
+    let mut buffer = zmij::Buffer::new();
     let (shortest, plain_digits) = match data_type {
         Type::Float4 => (buffer.format_finite(value.abs() as f32), 6),
         _ => (buffer.format_finite(value.abs()), 15),

@@ -29,6 +29,14 @@ impl Session {
         self.working_since = Some(Instant::now());
     }
 
+    /// Counts another run of the statement that the session has last been active on.
+    pub(super) fn begin_same_work(&mut self, sql: &str) {
+        let Some(since) = &mut self.working_since else { return self.begin_work(sql) };
+        let taken = since.elapsed();
+        *since += taken;
+        self.frontend.sessions.seconds.observe(taken.as_secs_f64());
+    }
+
     /// Marks the session as idle, and records how long its work took.
     pub fn end_work(&mut self) {
         let registry = &self.frontend.sessions;

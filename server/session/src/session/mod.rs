@@ -273,6 +273,7 @@ impl Session {
     ) -> Result<Reply> {
         self.entry.canceller.start(self.settings().statement_timeout());
         self.forget_repeatable();
+        self.forget_last_insert();
         if repeat::finds_rows(statement) && self.has_no_effects() {
             return Box::pin(self.run_repeatably(statement, cache, parameters)).await;
         }

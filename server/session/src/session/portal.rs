@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use stardb_functions::{ReservedMemory, until_cancelled};
+use stardb_functions::{ReservedMemory, cancellable, until_cancelled};
 use stardb_planner::StatementCache;
 use stardb_query::Parameters;
 use stardb_storage::Type;
@@ -18,7 +18,7 @@ const MAX_PREPARED_BYTES: usize = 256 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Description {
-    pub parameters: Vec<Type>,
+    pub parameters: Arc<[Type]>,
     /// `None` if the statement gives no rows.
     pub columns: Option<Vec<OutputColumn>>,
 }
@@ -180,7 +180,7 @@ impl Session {
         if columns.is_some() && context.parameters.types() != parameters.types() {
             context = Arc::new(self.context(
                 catalog,
-                Parameters::declared(context.parameters.types().into_iter().map(Some).collect()),
+                Parameters::declared(context.parameters.types().iter().cloned().map(Some).collect()),
                 staleness,
             )?);
             columns = stardb_planner::describe(statement, &context, &mut self.open_transaction()?.storage).await?;
@@ -190,11 +190,14 @@ impl Session {
     }
 
     /// The types that Bind must give `count` values of.
-    pub async fn parameter_types(&mut self, name: &str, count: usize) -> Result<Vec<Type>> {
+    pub async fn parameter_types(&mut self, name: &str, count: usize) -> Result<Arc<[Type]>> {
         let prepared = self.find_prepared(name)?;
-        let types = match prepared.declared.iter().cloned().collect::<Option<Vec<_>>>() {
-            Some(declared) if declared.len() == count && prepared.description.get().is_none() => declared,
-            _ => self.description(&prepared).await?.parameters.clone(),
+        let types = match prepared.description.get() {
+            Some(description) => description.parameters.clone(),
+            None if prepared.declared.len() == count && prepared.declared.iter().all(Option::is_some) => {
+                prepared.declared.iter().flatten().cloned().collect()
+            }
+            None => Box::pin(self.description(&prepared)).await?.parameters.clone(),
         };
         if types.len() != count {
             bail!(
@@ -210,14 +213,14 @@ impl Session {
         &mut self,
         portal: &str,
         name: &str,
-        types: &[Type],
+        types: Arc<[Type]>,
         values: Vec<Value<'static>>,
         formats: Vec<bool>,
     ) -> Result<()> {
         let prepared = self.find_prepared(name)?;
         let reserve = || self.frontend.node.runtime.memory.reserve(values.iter().map(Value::heap_bytes).sum());
         let _memory = (!portal.is_empty()).then(reserve).transpose()?;
-        let progress = Progress::Bound(prepared.clone(), Parameters::bound(types, values));
+        let progress = Progress::Bound(prepared.clone(), Parameters::Bound(types, values));
         self.add_portal(
             portal,
             Portal {
@@ -265,6 +268,40 @@ impl Session {
         Ok((columns, formats))
     }
 
+    /// Runs a portal of the statement that has just inserted one row in this transaction, in the context that it had, and
+    /// returns whether it could. That is how drivers send a batch, and a new context costs more than such a row.
+    pub fn insert_again(&mut self, name: &str) -> Result<bool> {
+        let Some((open, portal)) = self.transaction.as_mut().zip(self.portals.get_mut(key(name))) else {
+            return Ok(false);
+        };
+        let (Some((last, mut context)), Progress::Bound(prepared, parameters)) =
+            (open.last_insert.take(), &mut portal.progress)
+        else {
+            return Ok(false);
+        };
+        // The same snapshot has the same users, so the session may still write.
+        let is_unchanged = Arc::ptr_eq(&last, prepared)
+            && Arc::ptr_eq(open.settings(), &context.eval.settings)
+            && Arc::ptr_eq(&open.storage.catalog()?, &context.eval.snapshot);
+        let Some(own) = Arc::get_mut(&mut context).filter(|_| is_unchanged) else { return Ok(false) };
+        let Some(eval) = Arc::get_mut(&mut own.eval).filter(|eval| self.entry.canceller.restart(&eval.cancel)) else {
+            return Ok(false);
+        };
+        eval.statement_time = self.frontend.node.now();
+        own.parameters = std::mem::take(parameters);
+        let insert = |statement| last.cache.insert_row(statement, &context, &mut open.storage);
+        if !cancellable(&context.eval.cancel, || last.statement.as_ref().map_or(Ok(false), insert))?? {
+            *parameters = context.parameters.clone();
+            return Ok(false);
+        }
+        portal.progress = Progress::Finished;
+        open.writing_statements += 1;
+        open.last_insert = Some((last.clone(), context.clone()));
+        self.statement = Some(context);
+        self.begin_same_work(&last.sql);
+        Ok(true)
+    }
+
     /// Runs a portal, or goes on with its rows. Also returns the formats of its columns.
     pub async fn run_portal(&mut self, name: &str) -> Result<(Reply, Vec<bool>)> {
         let portal = self.find_portal(name)?;
@@ -273,7 +310,13 @@ impl Session {
         let reply = match std::mem::replace(&mut portal.progress, Progress::Finished) {
             Progress::Bound(prepared, parameters) => {
                 self.begin_work(&prepared.sql);
-                Box::pin(self.run_prepared(&prepared, parameters)).await?
+                let reply = Box::pin(self.run_prepared(&prepared, parameters)).await?;
+                let is_insert =
+                    matches!(prepared.statement, Some(Statement::Insert(..))) && self.frontend.node.is_alone();
+                if let Some(open) = self.transaction.as_mut().filter(|_| is_insert) {
+                    open.last_insert = self.statement.clone().map(|context| (prepared, context));
+                }
+                reply
             }
             Progress::Reading(cursor) => {
                 if let Some(prepared) = source.filter(|_| self.working_since.is_none()) {
@@ -339,7 +382,7 @@ impl Session {
         if matches!(prepared.statement, Some(Statement::Session(Command::Execute { .. }))) {
             bail!(FeatureNotSupported, "EXECUTE of an EXECUTE is not supported");
         }
-        Box::pin(self.run_prepared(&prepared, Parameters::bound(&types, values)))
+        Box::pin(self.run_prepared(&prepared, Parameters::Bound(types, values)))
             .await
             .map_err(stardb_types::Error::without_position)
     }

@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 use stardb_cluster::Notification;
 use stardb_continuous::{Audience, MAX_PAYLOAD_BYTES, PreparedProgram, Program};
 use stardb_functions::{blocking, cancellable, until_cancelled};
+use stardb_query::PlanContext;
 use stardb_storage::{Micros, Savepoint, Transaction, interrupt};
 use stardb_syntax::{Command, Statement};
 use stardb_types::{Cause, Code, Error, Result, Settings, bail};
 
+use super::portal::Prepared;
 use super::repeat::Repeatable;
 use super::{Session, check_room};
 use crate::Access;
@@ -55,6 +57,8 @@ pub(super) struct OpenTransaction {
     pub writing_statements: usize,
     /// Its only change, for as long as that may be run again.
     pub repeatable: Option<Box<Repeatable>>,
+    /// Its last statement and the context of that, if it is a prepared INSERT.
+    pub last_insert: Option<(Arc<Prepared>, Arc<PlanContext>)>,
     is_explicit: bool,
     has_failed: bool,
     /// The settings in force, and those that a commit would leave: the same but for SET LOCAL.
@@ -115,6 +119,7 @@ impl Session {
             changes_catalog: false,
             writing_statements: 0,
             repeatable: None,
+            last_insert: None,
             is_explicit: false,
             has_failed: false,
             settings: [self.settings.clone(), self.settings.clone()],
@@ -154,7 +159,10 @@ impl Session {
         self.reading.drain(..).for_each(|cursor| cursor.fail());
         self.frontend.sessions.errors.get_or_create(&[("sqlstate", error.code.sqlstate())]).inc();
         match &mut self.transaction {
-            Some(open) if open.is_explicit => open.has_failed = true,
+            Some(open) if open.is_explicit => {
+                open.has_failed = true;
+                open.last_insert = None;
+            }
             _ => self.roll_back(),
         }
         match (self.entry.canceller.stop(), self.access()) {
@@ -180,6 +188,12 @@ impl Session {
             open.storage = self.frontend.node.database.begin();
             open.writing_statements = 0;
             open.actions.clear();
+        }
+    }
+
+    pub(super) fn forget_last_insert(&mut self) {
+        if let Some(open) = &mut self.transaction {
+            open.last_insert = None;
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, UInt32Array, new_null_array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
@@ -16,6 +17,7 @@ use stardb_types::{Result, batch_of};
 
 use super::labels::Labels;
 use super::lookup::Lookup;
+use crate::execution::eager::with_eager_cases;
 use crate::execution::expression::{PhysicalExpression, numbered_schema};
 use crate::scan::Attribute;
 use crate::scan::remote::to_storage_error;
@@ -46,6 +48,9 @@ pub(super) struct Body {
     pub expr: Expr,
     pub input_types: Vec<Type>,
     compiled: PhysicalExpression,
+    /// A quicker form that may fail where the expression does not, and whether it has.
+    eager: Option<PhysicalExpression>,
+    has_eager_failed: AtomicBool,
     schema: SchemaRef,
 }
 
@@ -53,7 +58,21 @@ impl Body {
     pub fn new(expr: Expr, input_types: Vec<Type>, runtime: &Runtime) -> Result<Self> {
         let schema = numbered_schema(&input_types)?;
         let compiled = PhysicalExpression::new(expr.clone(), &schema, runtime)?;
-        Ok(Self { expr, input_types, compiled, schema: schema.inner().clone() })
+        let eager =
+            with_eager_cases(expr.clone(), &schema).map(|eager| PhysicalExpression::new(eager, &schema, runtime));
+        let schema = schema.inner().clone();
+        Ok(Self { expr, input_types, compiled, eager: eager.transpose()?, has_eager_failed: false.into(), schema })
+    }
+
+    fn evaluate(&self, inputs: Vec<ArrayRef>, rows: usize) -> Result<ArrayRef> {
+        let inputs = batch_of(self.schema.clone(), inputs, rows)?;
+        if let Some(eager) = self.eager.as_ref().filter(|_| !self.has_eager_failed.load(Ordering::Relaxed)) {
+            match eager.evaluate(&inputs) {
+                Ok(values) => return Ok(values),
+                Err(_) => self.has_eager_failed.store(true, Ordering::Relaxed),
+            }
+        }
+        self.compiled.evaluate(&inputs)
     }
 
     pub fn data_type(&self) -> Result<Type> {
@@ -128,7 +147,7 @@ impl Derived {
     fn of_each_row(&self, batch: &RowBatch) -> Result<ArrayRef> {
         let Some(body) = &self.body else { return self.input(&self.inputs[0], batch) };
         let inputs = self.inputs.iter().map(|input| self.input(input, batch)).collect::<Result<_>>()?;
-        body.compiled.evaluate(&batch_of(body.schema.clone(), inputs, batch.rows.len())?)
+        body.evaluate(inputs, batch.rows.len())
     }
 
     /// The values without regard to the filter, each computed once where rows are known to share it.

@@ -20,7 +20,7 @@ use crate::execution::evaluate::is_portable;
 use crate::execution::expression::numbered;
 use crate::execution::simplify::simplify;
 use crate::opaque;
-use crate::scan::{Attribute, StreamSource, combined};
+use crate::scan::{Attribute, StreamSource, combined, comparisons};
 
 /// A larger table is joined by the general plan, which can use temporary files.
 const MAX_JOINED_ROWS: usize = 1 << 20;
@@ -146,6 +146,11 @@ impl<'a> StreamInput<'a> {
             let general = (is_location && !is_general).then(|| self.compile(part, true))??;
             return Some((Input::Coordinate(axis, Box::new(general)), Type::Float8));
         }
+        self.test_for(part)
+    }
+
+    /// A condition as an input that storage tests, with the indexes and on the encoded columns.
+    fn test_for(&self, part: &Expr) -> Option<(Input, Type)> {
         let test = |holds| combined::recognise(part, holds, self.source).filter(|test| test.is_exact);
         Some((Input::Test(test(true)?.condition, Some(test(false)?.condition)), Type::Bool))
     }
@@ -169,13 +174,19 @@ impl<'a> StreamInput<'a> {
         let mut inputs = Vec::new();
         let mut types = Vec::new();
         let mut is_complete = true;
+        // An expression of one column of repetitive text is computed once for each value, which is quicker yet.
+        let has_several_columns = expr.column_refs().len() > 1;
+        let input_for = |part: &Expr| match has_several_columns && is_over(part, self.side) && compares_text(part) {
+            true => self.test_for(part),
+            false => self.input_for(part, is_general),
+        };
         let body = expr.clone().transform_down(|part| {
             if let Expr::Literal(value, _) = part {
                 return Ok(Transformed::new(opaque::constant(value), true, TreeNodeRecursion::Jump));
             }
             let mut position = parts.iter().position(|known| *known == part);
             if position.is_none()
-                && let Some((input, data_type)) = self.input_for(&part, is_general)
+                && let Some((input, data_type)) = input_for(&part)
             {
                 position = Some(parts.len());
                 parts.push(part.clone());
@@ -208,4 +219,12 @@ impl<'a> StreamInput<'a> {
 /// Whether simplifying would not help to recognise a condition.
 fn is_comparison(expr: &Expr) -> bool {
     matches!(expr, Expr::BinaryExpr(both) if both.left.try_as_col().is_some() && both.right.as_literal().is_some_and(|value| !value.is_null()))
+}
+
+fn compares_text(expr: &Expr) -> bool {
+    let constant = match expr {
+        Expr::InList(list) => list.list.first().and_then(Expr::as_literal),
+        _ => comparisons::with_constant(expr).map(|(.., constant)| constant),
+    };
+    constant.is_some_and(|constant| constant.try_as_str().is_some())
 }

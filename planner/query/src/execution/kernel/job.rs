@@ -26,6 +26,7 @@ const BLOCKING_ROWS: usize = 2_000_000;
 const BLOCKING_EVALUATED_ROWS: usize = 20_000;
 
 const LARGE_STATE_BYTES: usize = 256 << 10;
+const GROUPS_AT_ONCE: usize = 1024;
 
 /// Whether a search should make way for the thread's other tasks.
 pub(super) fn is_long(stream: &Stream, filter: &Filter, has_expressions: bool) -> bool {
@@ -155,10 +156,14 @@ impl KernelOutput {
             let finish = |group: &Vec<PartialState>| aggregate.finish_measure(*measure, &group[*position], &types);
             // Ranking a group's terms or values is slow enough to spread the groups over all cores.
             let is_large = |group: &Vec<PartialState>| group[*position].bytes() > LARGE_STATE_BYTES;
-            match measure.counts_terms() || measure.keeps_values() && states.iter().any(is_large) {
-                true => ColumnBuilder::collect(data_type, Helpers::Pool.map(&states, finish)?.into_iter().map(Ok)),
-                false => ColumnBuilder::collect(data_type, states.iter().map(finish)),
+            let has_slow_groups = measure.counts_terms() || measure.keeps_values() && states.iter().any(is_large);
+            let is_slow = has_slow_groups || measure.keeps_values() && states.len() > GROUPS_AT_ONCE;
+            if !is_slow {
+                return ColumnBuilder::collect(data_type, states.iter().map(finish));
             }
+            let pieces = Vec::from_iter(states.chunks(if has_slow_groups { 1 } else { GROUPS_AT_ONCE }));
+            let results = Helpers::Pool.map(&pieces, |groups| groups.iter().map(finish).collect::<Result<Vec<_>>>())?;
+            ColumnBuilder::collect(data_type, results.into_iter().flatten().map(Ok))
         });
         batch_of(self.schema.clone(), keys.chain(results).collect::<Result<Vec<ArrayRef>>>()?, states.len())
     }

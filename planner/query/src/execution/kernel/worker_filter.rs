@@ -5,6 +5,7 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{LogicalPlan, TableScan};
+use stardb_storage::Expression;
 
 use super::flatten::Flat;
 use super::input::StreamInput;
@@ -22,13 +23,12 @@ pub(super) fn filtered_on_workers(plan: &LogicalPlan, context: &PlanContext) -> 
     let source = StreamSource::of(scan)?;
     let mut input = StreamInput::new(source, 0)?;
     let rest = input.narrow(flat.conditions)?;
-    // A condition may guard those after it against an error, so none is skipped.
-    let can_be_sent =
-        |condition| input.derived(condition).is_some_and(|test| sent::encode([&(Arc::new(test) as _)]).is_some());
-    let count = rest.iter().take_while(|condition| can_be_sent(condition)).count();
-    input.require(&rest[..count])?;
-    sent::encode(&input.filter.expressions)?;
     StreamAccess::to(&source.stream, &input.filter, context).remote?;
+    // A condition may guard those after it against an error, so none is skipped.
+    let tests =
+        rest.iter().map_while(|condition| Some(Arc::new(input.derived_truth(condition)?) as Arc<dyn Expression>));
+    input.filter.expressions = tests.take_while(|test| sent::encode([test]).is_some()).collect();
+    sent::encode(&input.filter.expressions)?;
     let source = provider_as_source(Arc::new(source.with_filter(input.filter, &scan.filters)));
     let narrowed = plan.clone().transform_up(|node| match node {
         LogicalPlan::TableScan(scan) => {

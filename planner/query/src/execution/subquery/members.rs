@@ -2,11 +2,15 @@
 
 use std::cmp::Ordering;
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow::buffer::BooleanBuffer;
+use arrow::datatypes::DataType;
 use datafusion::logical_expr::Operator;
 use stardb_functions::scalar::order::compare;
+use stardb_storage::aggregate::{UNSEEN, ValueNumbering};
 use stardb_storage::interrupt;
-use stardb_types::value::Value;
+use stardb_storage::rank::has_ranks;
+use stardb_types::value::{Value, type_of};
 
 type Row = Vec<Value<'static>>;
 
@@ -15,6 +19,17 @@ pub(super) struct Members {
     /// The rows without a NULL, in order.
     complete: Vec<Row>,
     with_nulls: Vec<Row>,
+    /// For equality with one column of numbers, times or texts: that column's type and its values.
+    keys: Option<(DataType, ValueNumbering)>,
+}
+
+fn keys_of(rows: &RecordBatch) -> Option<(DataType, ValueNumbering)> {
+    let [values] = rows.columns() else { return None };
+    let data_type = type_of(values.data_type()).ok().filter(|own| has_ranks(own) || own.is_text())?;
+    let mut keys = ValueNumbering::new(&data_type).ok()?;
+    keys.expect_lookups(values.len() as u64 * 4);
+    keys.number(values).ok()?;
+    Some((values.data_type().clone(), keys))
 }
 
 fn compare_rows(a: &[Value], b: &[Value]) -> Ordering {
@@ -34,12 +49,26 @@ impl Members {
             rows.sort_unstable_by(|a, b| compare_rows(a, b));
             rows.dedup_by(|a, b| compare_rows(a, b).is_eq());
         }
-        Self { operator, complete, with_nulls }
+        Self { operator, complete, with_nulls, keys: (operator == Operator::Eq).then(|| keys_of(rows)).flatten() }
     }
 
     pub fn bytes(&self) -> usize {
         let values = self.complete.iter().chain(&self.with_nulls).flatten();
-        values.map(|value| 2 * size_of::<Value>() + value.heap_bytes()).sum()
+        values.map(|value| 2 * size_of::<Value>() + value.heap_bytes()).sum::<usize>()
+            + self.keys.as_ref().map_or(0, |(_, keys)| keys.bytes())
+    }
+
+    /// [`Self::test`] for whole columns, if they can be looked up.
+    pub fn test_all(&self, operands: &[ArrayRef]) -> Option<BooleanArray> {
+        let ([values], (data_type, keys)) = (operands, self.keys.as_ref()?) else { return None };
+        let numbers = (values.data_type() == data_type).then(|| keys.find(values).ok())??;
+        let is_member = BooleanBuffer::collect_bool(numbers.len(), |row| numbers[row] != UNSEEN);
+        let nulls = match (self.with_nulls.is_empty(), self.complete.is_empty()) {
+            (false, _) => Some(is_member.clone().into()),
+            (true, false) => values.nulls().cloned(),
+            (true, true) => None,
+        };
+        Some(BooleanArray::new(is_member, nulls))
     }
 
     /// `row operator ANY (members)`.

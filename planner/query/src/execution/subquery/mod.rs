@@ -241,6 +241,12 @@ impl Subquery {
             return Ok(results.into());
         }
         let operands = operands.iter().map(|operand| operand.to_array(rows)).collect::<Result<Vec<_>, _>>()?;
+        if let Some(Outcome::Members(members)) = &constant
+            && self.context.eval.settings.is_on("star.use_indexes")
+            && let Some(truths) = members.test_all(&operands)
+        {
+            return Ok(ColumnarValue::Array(Arc::new(truths)));
+        }
         let memory = self.context.runtime.memory.reservation("Subquery");
         let mut values = Vec::new();
         let mut truths = Vec::new();

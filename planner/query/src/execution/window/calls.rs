@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array, UInt32Array, UInt64Array};
-use arrow::buffer::NullBuffer;
+use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type};
 use datafusion::common::{DFSchema, ScalarValue};
@@ -174,14 +174,18 @@ impl FrameFunction {
         context: &PlanContext,
     ) -> Result<ArrayRef> {
         let nulls = values.logical_nulls();
-        let counts = || {
-            totals((0..values.len()).map(|row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).into()), frames)
+        let counts = || match &nulls {
+            Some(nulls) => Vec::from_iter(totals(nulls.iter().map(i128::from), frames).map(|count| count as i64)),
+            None => Vec::from_iter(frames.iter().map(|frame| frame.len() as i64)),
         };
-        let sum_nulls = || Some(NullBuffer::from_iter(counts().map(|count| count > 0)));
+        let sum_nulls = || {
+            let counts = counts();
+            Some(NullBuffer::new(BooleanBuffer::collect_bool(counts.len(), |row| counts[row] > 0)))
+        };
         Ok(match (self, values.data_type()) {
             (Self::First, _) => at(values, frames.iter().map(|frame| frame.clone().next()))?,
             (Self::Last, _) => at(values, frames.iter().map(|frame| frame.clone().next_back()))?,
-            (Self::Count, _) => Arc::new(Int64Array::from_iter_values(counts().map(|count| count as i64))),
+            (Self::Count, _) => Arc::new(Int64Array::from(counts())),
             (Self::Sum, DataType::Float64) => {
                 let sums = float_totals(values.as_primitive::<Float64Type>(), frames, context)?;
                 Arc::new(Float64Array::new(sums.into(), sum_nulls()))

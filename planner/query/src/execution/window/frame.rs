@@ -58,11 +58,21 @@ impl Frame {
         Some(Self { bounds, has_distance: has_offset && frame.units == WindowFrameUnits::Range })
     }
 
+    /// Whether the frame takes in a row's peers, and all of a partition's rows are peers.
+    fn has_only_peers(self, rows: &SortedRows, partition: &Range<usize>) -> bool {
+        self.bounds.iter().all(|bound| matches!(bound, Bound::Unbounded | Bound::Distance(0)))
+            && rows.places[partition.clone()].first() == rows.places[partition.clone()].last()
+    }
+
     /// Each row's frame. Neither the starts nor the ends ever go back.
     pub fn of_each(self, rows: &SortedRows) -> Vec<Range<usize>> {
         let mut frames = Vec::with_capacity(rows.places.len());
         let widened = |(nulls, rank): Place| (nulls, i128::from(rank));
         for partition in rows.partitions {
+            if matches!(self.bounds, [Bound::Unbounded, Bound::Unbounded]) || self.has_only_peers(rows, partition) {
+                frames.resize(partition.end, partition.clone());
+                continue;
+            }
             let mut ends = [partition.start; 2];
             for row in partition.clone() {
                 for ((end, bound), is_end) in ends.iter_mut().zip(self.bounds).zip([false, true]) {

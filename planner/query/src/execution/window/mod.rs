@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, Int64Array, RecordBatch, UInt32Array};
-use arrow::compute::{LexicographicalComparator, SortColumn, SortOptions, cast, sort_to_indices, take_arrays};
+use arrow::compute::{LexicographicalComparator, SortColumn, SortOptions, cast, take_arrays};
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::DFSchemaRef;
 use datafusion::execution::memory_pool::MemoryReservation;
@@ -52,15 +52,8 @@ struct DealtRows {
     _memory: MemoryReservation,
 }
 
-/// The place of each value among the distinct ones, and how many those are.
 fn dense_ranks(values: &ArrayRef) -> Result<(Vec<u32>, usize)> {
-    let mut numbering = ValueNumbering::new(&type_of(values.data_type())?)?;
-    let mut numbers = numbering.number(values)?;
-    let sorted = sort_to_indices(&numbering.values()?, Some(SortOptions::default().nulls_last()), None)?;
-    let mut places = vec![0; sorted.len()];
-    sorted.values().iter().zip(0..).for_each(|(number, place)| places[*number as usize] = place);
-    numbers.iter_mut().for_each(|number| *number = places[*number as usize]);
-    Ok((numbers, places.len()))
+    Ok(ValueNumbering::dense_ranks(values, &type_of(values.data_type())?)?)
 }
 
 impl WindowJob {
@@ -169,7 +162,9 @@ impl WindowJob {
         let mut entries = dealt.entries[first..partitions.last().map_or(0, |partition| partition.end)].to_vec();
         let partitions =
             Vec::from_iter(partitions.iter().map(|partition| partition.start - first..partition.end - first));
-        partitions.iter().for_each(|partition| entries[partition.clone()].sort_unstable());
+        if !self.order.is_empty() {
+            partitions.iter().for_each(|partition| entries[partition.clone()].sort_unstable());
+        }
         if let [_, later @ ..] = &self.order[..]
             && !later.is_empty()
         {

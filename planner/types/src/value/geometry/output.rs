@@ -19,7 +19,7 @@ pub fn write_ordinate(value: f64, places: Option<usize>, out: &mut String) {
     } else if value.abs() < 1e-4 {
         _ = write!(out, "{value}");
     } else {
-        let mut buffer = ryu::Buffer::new();
+        let mut buffer = zmij::Buffer::new();
         let shortest = buffer.format_finite(value);
         out.push_str(shortest.strip_suffix(".0").unwrap_or(shortest));
     }
@@ -185,7 +185,7 @@ mod tests {
             let digits = digits / 10_i64.pow(random.random_range(0..17));
             let value: f64 = format!("{digits}e-{}", random.random_range(3..18)).parse().unwrap();
             let places = random.random_range(0..16);
-            let expected = ryu::Buffer::new().format(value).parse::<BigDecimal>().unwrap().round(places).normalized();
+            let expected = zmij::Buffer::new().format(value).parse::<BigDecimal>().unwrap().round(places).normalized();
             let mut written = String::new();
             write_ordinate(value, Some(places as usize), &mut written);
             assert!(value.abs() <= 1e-8 || written == expected.to_plain_string(), "{value} {places}: {written}");

@@ -1,8 +1,11 @@
-//! Joins on `location INSIDE shape`, or a PostGIS predicate, through an R-tree over the shapes.
+//! Joins without equal keys, through an index on one side: an R-tree for a spatial predicate, or an interval tree for
+//! a range.
 //!
-//! This file finds such joins in a plan, and [`exec`] runs them.
+//! This file puts such joins in a plan. [`conditions`] recognises them, and [`exec`] runs them with an [`index`].
 
+mod conditions;
 mod exec;
+mod index;
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -19,23 +22,22 @@ use datafusion::logical_expr::{
 };
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
-use stardb_functions::function::Call;
-use stardb_functions::scalar::space;
-use stardb_storage::space::Predicate;
 use stardb_types::Result;
 
-use self::exec::{JoinSpec, Keep, Side, SpatialJoinExec};
+use self::exec::{IndexedJoinExec, JoinSpec, Keep, Side};
+use self::index::Test;
 
 type DataFusionResult<T> = Result<T, DataFusionError>;
 
-pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
+/// A plan that `spills` leaves its ranges to a nested loop, which holds less.
+pub(super) fn rewrite(plan: LogicalPlan, spills: bool) -> Result<LogicalPlan> {
     let rewritten = plan.transform_down_with_subqueries(|node| {
         // A shape is copied for each pair that has it, so the join leaves out the columns that a projection does not
         // use.
         let replacement = match &node {
             LogicalPlan::Projection(list) if let LogicalPlan::Join(join) = &*list.input => {
                 let is_used = |column: &Column| list.expr.iter().any(|expr| expr.column_refs().contains(column));
-                let input = SpatialJoin::replacing(join, is_used)?;
+                let input = IndexedJoin::replacing(join, spills, is_used)?;
                 input
                     .map(|input| {
                         Projection::try_new_with_schema(list.expr.clone(), Arc::new(input), list.schema.clone())
@@ -43,7 +45,7 @@ pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
                     })
                     .transpose()?
             }
-            LogicalPlan::Join(join) => SpatialJoin::replacing(join, |_| true)?,
+            LogicalPlan::Join(join) => IndexedJoin::replacing(join, spills, |_| true)?,
             _ => None,
         };
         Ok(replacement.map_or(Transformed::no(node), Transformed::yes))
@@ -52,21 +54,24 @@ pub(super) fn rewrite(plan: LogicalPlan) -> Result<LogicalPlan> {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-struct SpatialJoin {
-    /// The side with the locations, then the side with the shapes.
+struct IndexedJoin {
+    /// The probe side and then the build side, and what the test is given of each.
     inputs: [LogicalPlan; 2],
-    location: Expr,
-    shape: Expr,
-    /// The condition that the index answers.
-    condition: Expr,
+    operands: [Vec<Expr>; 2],
+    test: Test,
+    name: &'static str,
     residual: Option<Expr>,
     keep: [Keep; 2],
     yields_pairs: bool,
     schema: DFSchemaRef,
 }
 
-impl SpatialJoin {
-    fn replacing(join: &Join, is_used: impl Fn(&Column) -> bool) -> DataFusionResult<Option<LogicalPlan>> {
+impl IndexedJoin {
+    fn replacing(
+        join: &Join,
+        spills: bool,
+        is_used: impl Fn(&Column) -> bool,
+    ) -> DataFusionResult<Option<LogicalPlan>> {
         let Some(filter) = join.filter.as_ref().filter(|_| join.on.is_empty()) else {
             return Ok(None);
         };
@@ -82,34 +87,21 @@ impl SpatialJoin {
             JoinType::LeftMark | JoinType::RightMark => return Ok(None),
         };
         let sides = [&*join.left, &*join.right];
-        let side_of = |expr: &Expr| {
-            let columns = expr.column_refs();
-            sides
-                .iter()
-                .position(|side| !columns.is_empty() && columns.iter().all(|column| side.schema().has_column(column)))
-        };
-        let mut conditions = split_conjunction(filter);
-        let found = conditions.iter().enumerate().find_map(|(position, condition)| {
-            let (location, shape, _) = space::predicate(condition, |a, b| {
-                reads_stream(sides[side_of(a).unwrap_or(0)]) >= reads_stream(sides[side_of(b).unwrap_or(0)])
-            })?;
-            let probe = side_of(location)?;
-            let build = side_of(shape)?;
-            (probe != build).then_some((position, location, shape, [probe, build]))
-        });
-        let Some((position, location, shape, order)) = found else {
+        let all = split_conjunction(filter);
+        let found = conditions::spatial(&all, sides).or_else(|| conditions::range(&all, sides).filter(|_| !spills));
+        let Some(conditions::Indexed { answered, order, operands, test, name }) = found else {
             return Ok(None);
         };
-        let condition = conditions.remove(position).clone();
+        let others = (0..all.len()).filter(|position| !answered.contains(position));
         let used = join.schema.iter().filter(|field| is_used(&Column::from(*field)));
         let fields =
             used.map(|(qualifier, field)| (qualifier.cloned(), Arc::new(field.as_ref().clone().with_nullable(true))));
         let node = Self {
             inputs: order.map(|side| sides[side].clone()),
-            location: location.clone(),
-            shape: shape.clone(),
-            condition,
-            residual: conjunction(conditions.into_iter().cloned()),
+            operands,
+            test,
+            name,
+            residual: conjunction(others.map(|position| all[position].clone())),
             keep: order.map(|side| keep[side]),
             yields_pairs,
             schema: Arc::new(DFSchema::new_with_metadata(fields.collect(), Default::default())?),
@@ -117,35 +109,36 @@ impl SpatialJoin {
         Ok(Some(LogicalPlan::Extension(Extension { node: Arc::new(node) })))
     }
 
-    fn predicate(&self) -> Option<Predicate> {
-        space::predicate(&self.condition, |first, _| *first == self.location).map(|(.., predicate)| predicate)
+    fn label(&self) -> String {
+        let [probing, indexed] = self.operands.each_ref().map(|operands| {
+            Vec::from_iter(operands.iter().map(|operand| operand.human_display().to_string())).join(" and ")
+        });
+        let (kind, index) = match self.test {
+            Test::Spatial(_) => ("SpatialJoin", "R-tree"),
+            Test::Range(_) => ("RangeJoin", "interval tree"),
+        };
+        format!("{kind}: {} with {probing} through an {index} on {indexed}", self.name)
     }
 
     /// Where each of some columns comes from.
     fn sources(&self, columns: &[Column]) -> DataFusionResult<Vec<(Side, usize)>> {
         let source = |column: &Column| match self.inputs[0].schema().maybe_index_of_column(column) {
-            Some(position) => Ok((Side::Locations, position)),
-            None => Ok((Side::Shapes, self.inputs[1].schema().index_of_column(column)?)),
+            Some(position) => Ok((Side::Probe, position)),
+            None => Ok((Side::Build, self.inputs[1].schema().index_of_column(column)?)),
         };
         columns.iter().map(source).collect()
     }
 }
 
-/// Whether a plan reads a stream, which makes it the probe side of the join.
-fn reads_stream(plan: &LogicalPlan) -> bool {
-    matches!(plan, LogicalPlan::TableScan(scan) if crate::scan::StreamSource::of(scan).is_some())
-        || plan.inputs().into_iter().any(reads_stream)
-}
-
-impl PartialOrd for SpatialJoin {
+impl PartialOrd for IndexedJoin {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         (self == other).then_some(Ordering::Equal)
     }
 }
 
-impl UserDefinedLogicalNodeCore for SpatialJoin {
+impl UserDefinedLogicalNodeCore for IndexedJoin {
     fn name(&self) -> &str {
-        "SpatialJoin"
+        "IndexedJoin"
     }
 
     fn inputs(&self) -> Vec<&LogicalPlan> {
@@ -157,21 +150,18 @@ impl UserDefinedLogicalNodeCore for SpatialJoin {
     }
 
     fn expressions(&self) -> Vec<Expr> {
-        [&self.location, &self.shape].into_iter().chain(&self.residual).cloned().collect()
+        self.operands.iter().flatten().chain(&self.residual).cloned().collect()
     }
 
     fn fmt_for_explain(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "SpatialJoin: {}", self.condition)
+        out.write_str(&self.label())
     }
 
     fn with_exprs_and_inputs(&self, exprs: Vec<Expr>, inputs: Vec<LogicalPlan>) -> DataFusionResult<Self> {
         let mut exprs = exprs.into_iter();
-        match (exprs.next(), exprs.next(), inputs.try_into()) {
-            (Some(location), Some(shape), Ok(inputs)) => {
-                Ok(Self { inputs, location, shape, residual: exprs.next(), ..self.clone() })
-            }
-            _ => Err(DataFusionError::Internal("a spatial join has two inputs and two operands".into())),
-        }
+        let operands = self.operands.each_ref().map(|own| exprs.by_ref().take(own.len()).collect());
+        let inputs = inputs.try_into().map_err(|_| DataFusionError::Internal("a join has two inputs".into()))?;
+        Ok(Self { inputs, operands, residual: exprs.next(), ..self.clone() })
     }
 }
 
@@ -188,11 +178,7 @@ impl ExtensionPlanner for Planner {
         session: &dyn Session,
         context: &PhysicalPlanningContext,
     ) -> DataFusionResult<Option<Arc<dyn ExecutionPlan>>> {
-        let Some((join, predicate)) =
-            node.as_any().downcast_ref::<SpatialJoin>().and_then(|join| Some((join, join.predicate()?)))
-        else {
-            return Ok(None);
-        };
+        let Some(join) = node.as_any().downcast_ref::<IndexedJoin>() else { return Ok(None) };
         let compile = |expr: &Expr, schema: &DFSchema| planner.create_physical_expr(expr, schema, session, context);
         let residual = join.residual.as_ref().map(|residual| {
             let both = join.inputs[0].schema().join(join.inputs[1].schema())?;
@@ -205,17 +191,19 @@ impl ExtensionPlanner for Planner {
                 join.sources(&schema.columns())?,
             ))
         });
+        let operands = |side: usize| -> DataFusionResult<Vec<_>> {
+            join.operands[side].iter().map(|operand| compile(operand, join.inputs[side].schema())).collect()
+        };
         let spec = JoinSpec {
-            name: Call::of(&join.condition).map_or("", |(call, _)| call.name()),
-            predicate,
-            location: compile(&join.location, join.inputs[0].schema())?,
-            shape: compile(&join.shape, join.inputs[1].schema())?,
+            label: join.label(),
+            test: join.test,
+            operands: [operands(0)?, operands(1)?],
             residual: residual.transpose()?,
             keep: join.keep,
             yields_pairs: join.yields_pairs,
             columns: join.sources(&join.schema.columns())?,
             schema: join.schema.inner().clone(),
         };
-        Ok(Some(Arc::new(SpatialJoinExec::new(Arc::new(spec), inputs[0].clone(), inputs[1].clone()))))
+        Ok(Some(Arc::new(IndexedJoinExec::new(Arc::new(spec), inputs[0].clone(), inputs[1].clone()))))
     }
 }

@@ -1,13 +1,12 @@
-//! The spatial join operator. It indexes the side with the shapes in memory, and probes that index with the other side.
+//! The operator of an indexed join. It indexes one side in memory, and probes that index with the other.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use arrow::array::{AsArray, LargeBinaryArray, RecordBatch, UInt32Array, new_null_array};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array, new_null_array};
 use arrow::compute::{concat_batches, take};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use datafusion::common::DataFusionError;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
@@ -18,27 +17,26 @@ use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties, execute_stream,
 };
 use futures::{StreamExt, TryStreamExt, stream};
-use parking_lot::Mutex;
 use stardb_storage::interrupt;
-use stardb_storage::space::{Predicate, ShapeIndex};
 use stardb_types::{Error, Result, batch_of, width};
 use tokio::sync::OnceCell;
 
 use super::DataFusionResult;
+use super::index::{JoinIndex, Test};
 use crate::scan::{Batches, leaf};
 
 const BATCH_ROWS: usize = 16_384;
-/// A batch of locations with more pairs than this is joined in parts.
+/// A batch with more pairs than this is joined in parts.
 const MAX_PAIRS: usize = 1 << 20;
 /// The approximate limit on the size of one batch of joined pairs.
 const BATCH_BYTES: usize = 4 << 20;
-const CACHED_INDEXES: usize = 8;
-const MAX_CACHED_BYTES: usize = 32 << 20;
+/// About what the index takes for a row, besides any shape.
+const ENTRY_BYTES: usize = 64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Side {
-    Locations,
-    Shapes,
+    Probe,
+    Build,
 }
 
 /// Which rows of a side are emitted without a partner, as outer, semi and anti joins need.
@@ -53,10 +51,11 @@ type Columns = Vec<(Side, usize)>;
 
 #[derive(Debug)]
 pub(super) struct JoinSpec {
-    pub name: &'static str,
-    pub predicate: Predicate,
-    pub location: Arc<dyn PhysicalExpr>,
-    pub shape: Arc<dyn PhysicalExpr>,
+    /// What EXPLAIN shows.
+    pub label: String,
+    pub test: Test,
+    /// What the test is given of each side.
+    pub operands: [Vec<Arc<dyn PhysicalExpr>>; 2],
     /// The rest of the join's condition, with the columns that it reads.
     pub residual: Option<(Arc<dyn PhysicalExpr>, SchemaRef, Columns)>,
     pub keep: [Keep; 2],
@@ -68,31 +67,9 @@ pub(super) struct JoinSpec {
 #[derive(Debug)]
 struct BuildSide {
     rows: RecordBatch,
-    index: Arc<ShapeIndex>,
+    index: JoinIndex,
     matched: Vec<AtomicBool>,
     _memory: MemoryReservation,
-}
-
-/// The index over some shapes, cached if possible. The same table is usually joined many times, and preparing its
-/// regions costs more than comparing its bytes.
-fn index_over(shapes: LargeBinaryArray, predicate: Predicate) -> Result<Arc<ShapeIndex>> {
-    static RECENT: Mutex<VecDeque<Arc<ShapeIndex>>> = Mutex::new(VecDeque::new());
-    let recent = RECENT.lock().clone();
-    if let Some(index) = recent.into_iter().find(|index| index.predicate() == predicate && *index.shapes() == shapes) {
-        return Ok(index);
-    }
-    let index = Arc::new(ShapeIndex::new(shapes, predicate)?);
-    if index.shapes().value_data().len() <= MAX_CACHED_BYTES {
-        let mut recent = RECENT.lock();
-        recent.truncate(CACHED_INDEXES - 1);
-        recent.push_front(index.clone());
-    }
-    Ok(index)
-}
-
-fn geometries(expr: &Arc<dyn PhysicalExpr>, rows: &RecordBatch) -> Result<LargeBinaryArray> {
-    let values = expr.evaluate(rows)?.into_array(rows.num_rows())?;
-    Ok(arrow::compute::cast(&values, &DataType::LargeBinary)?.as_binary().clone())
 }
 
 /// The columns of some rows of both sides. A side without rows gives NULLs.
@@ -107,18 +84,22 @@ fn gather(schema: &SchemaRef, columns: &Columns, sides: [Option<(&RecordBatch, &
 }
 
 impl JoinSpec {
-    async fn build(&self, shapes: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<Arc<BuildSide>> {
-        let memory = MemoryConsumer::new("SpatialJoin").register(context.memory_pool());
-        let schema = shapes.schema();
-        let mut input = execute_stream(shapes, context)?;
+    fn operands_of(&self, side: Side, rows: &RecordBatch) -> Result<Vec<ArrayRef>> {
+        self.operands[side as usize].iter().map(|expr| Ok(expr.evaluate(rows)?.into_array(rows.num_rows())?)).collect()
+    }
+
+    async fn build(&self, indexed: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<Arc<BuildSide>> {
+        let memory = MemoryConsumer::new("IndexedJoin").register(context.memory_pool());
+        let schema = indexed.schema();
+        let mut input = execute_stream(indexed, context)?;
         let mut batches = Vec::new();
         while let Some(batch) = input.try_next().await? {
-            memory.try_grow(batch.get_array_memory_size())?;
+            memory.try_grow(batch.get_array_memory_size() + ENTRY_BYTES * batch.num_rows())?;
             batches.push(batch);
         }
         let rows = concat_batches(&schema, &batches)?;
         Ok(Arc::new(BuildSide {
-            index: index_over(geometries(&self.shape, &rows)?, self.predicate)?,
+            index: JoinIndex::new(self.test, &self.operands_of(Side::Build, &rows)?)?,
             matched: (0..rows.num_rows()).map(|_| AtomicBool::new(false)).collect(),
             rows,
             _memory: memory,
@@ -151,12 +132,12 @@ impl JoinSpec {
             keep => keep == Keep::Matched,
         };
         let rows: Vec<u32> = (0..).zip(matched).filter(|(_, matched)| *matched == wanted).map(|(row, _)| row).collect();
-        let sides = [Side::Locations, Side::Shapes].map(|each| (each == side).then_some((batch, rows.as_slice())));
+        let sides = [Side::Probe, Side::Build].map(|each| (each == side).then_some((batch, rows.as_slice())));
         gather(&self.schema, &self.columns, sides).map(Some)
     }
 }
 
-/// The result for one batch of locations, which is computed as it is read.
+/// The result for one batch of the probe side, which is computed as it is read.
 struct Probe {
     spec: Arc<JoinSpec>,
     build_side: Arc<BuildSide>,
@@ -186,20 +167,20 @@ impl Probe {
     fn find_pairs(&mut self, part: RecordBatch) -> Result<()> {
         let rows = part.num_rows();
         let mut count = 0;
-        let mut locations = Vec::with_capacity(rows);
-        let mut shapes = Vec::with_capacity(rows);
-        self.build_side.index.join(&geometries(&self.spec.location, &part)?, |location, shape| {
+        let mut probing = Vec::with_capacity(rows);
+        let mut indexed = Vec::with_capacity(rows);
+        self.build_side.index.join(&self.spec.operands_of(Side::Probe, &part)?, |probing_row, indexed_row| {
             count += 1;
             if count <= MAX_PAIRS || rows == 1 {
-                locations.push(location);
-                shapes.push(shape);
+                probing.push(probing_row);
+                indexed.push(indexed_row);
             }
         })?;
-        if count > locations.len() {
+        if count > probing.len() {
             let length = (rows * MAX_PAIRS / count / 2).max(1);
             self.parts.extend((0..rows).step_by(length).rev().map(|start| part.slice(start, length.min(rows - start))));
         } else {
-            self.pairs = [locations, shapes];
+            self.pairs = [probing, indexed];
             self.emitted = 0;
             self.matched = vec![false; rows];
             self.part = Some(part);
@@ -209,8 +190,8 @@ impl Probe {
 
     /// How many of the next pairs make one batch.
     fn batch_length(&self, sides: [&RecordBatch; 2]) -> usize {
-        let [locations, shapes] = self.pairs.each_ref().map(|rows| &rows[self.emitted..]);
-        let most = locations.len().min(BATCH_ROWS);
+        let [probing, indexed] = self.pairs.each_ref().map(|rows| &rows[self.emitted..]);
+        let most = probing.len().min(BATCH_ROWS);
         let is_wide = |(side, column): &(Side, usize)| {
             width::has_value_of_size(
                 &sides[*side as usize].column(*column).clone().into(),
@@ -223,7 +204,7 @@ impl Probe {
         let mut bytes = 0;
         let fits = |pair: &usize| {
             let had_room = bytes < BATCH_BYTES;
-            bytes += self.spec.pair_bytes(sides, [locations[*pair], shapes[*pair]]);
+            bytes += self.spec.pair_bytes(sides, [probing[*pair], indexed[*pair]]);
             had_room
         };
         (0..most).take_while(fits).count()
@@ -234,20 +215,20 @@ impl Probe {
         let build_side = &self.build_side;
         let taken = self.emitted..self.emitted + self.batch_length([part, &build_side.rows]);
         self.emitted = taken.end;
-        let [mut locations, mut shapes] = self.pairs.each_ref().map(|rows| rows[taken.clone()].to_vec());
+        let [mut probing, mut indexed] = self.pairs.each_ref().map(|rows| rows[taken.clone()].to_vec());
         if let Some((condition, schema, columns)) = &spec.residual {
-            let pairs = gather(schema, columns, [Some((part, &locations)), Some((&build_side.rows, &shapes))])?;
+            let pairs = gather(schema, columns, [Some((part, &probing)), Some((&build_side.rows, &indexed))])?;
             let holds = condition.evaluate(&pairs)?.into_array(pairs.num_rows())?;
-            for rows in [&mut locations, &mut shapes] {
+            for rows in [&mut probing, &mut indexed] {
                 let mut holds = holds.as_boolean().iter();
                 rows.retain(|_| holds.next() == Some(Some(true)));
             }
         }
         if spec.keep != [Keep::None; 2] {
-            locations.iter().for_each(|row| self.matched[*row as usize] = true);
-            shapes.iter().for_each(|row| build_side.matched[*row as usize].store(true, Ordering::Relaxed));
+            probing.iter().for_each(|row| self.matched[*row as usize] = true);
+            indexed.iter().for_each(|row| build_side.matched[*row as usize].store(true, Ordering::Relaxed));
         }
-        let sides = [Some((part, &locations[..])), Some((&build_side.rows, &shapes[..]))];
+        let sides = [Some((part, &probing[..])), Some((&build_side.rows, &indexed[..]))];
         spec.yields_pairs.then(|| gather(&spec.schema, &spec.columns, sides)).transpose()
     }
 
@@ -258,7 +239,7 @@ impl Probe {
                 Some(part) if self.emitted < self.pairs[0].len() => self.next_pairs(&part)?,
                 Some(part) => {
                     self.part = None;
-                    self.spec.unpaired_rows(Side::Locations, &part, std::mem::take(&mut self.matched))?
+                    self.spec.unpaired_rows(Side::Probe, &part, std::mem::take(&mut self.matched))?
                 }
                 None => match self.parts.pop() {
                     Some(part) => {
@@ -276,43 +257,39 @@ impl Probe {
 }
 
 #[derive(Debug)]
-pub(super) struct SpatialJoinExec {
+pub(super) struct IndexedJoinExec {
     spec: Arc<JoinSpec>,
-    locations: Arc<dyn ExecutionPlan>,
-    shapes: Arc<dyn ExecutionPlan>,
+    probing: Arc<dyn ExecutionPlan>,
+    indexed: Arc<dyn ExecutionPlan>,
     build_side: Arc<OnceCell<Result<Arc<BuildSide>>>>,
-    /// The number of partitions that have not finished. The last to finish emits the shapes' unpaired rows.
+    /// The number of partitions that have not finished. The last to finish emits the build side's unpaired rows.
     running: Arc<AtomicUsize>,
     properties: Arc<PlanProperties>,
 }
 
-impl SpatialJoinExec {
-    pub fn new(spec: Arc<JoinSpec>, locations: Arc<dyn ExecutionPlan>, shapes: Arc<dyn ExecutionPlan>) -> Self {
-        let partitions = locations.output_partitioning().partition_count();
+impl IndexedJoinExec {
+    pub fn new(spec: Arc<JoinSpec>, probing: Arc<dyn ExecutionPlan>, indexed: Arc<dyn ExecutionPlan>) -> Self {
+        let partitions = probing.output_partitioning().partition_count();
         Self {
             properties: leaf::properties(spec.schema.clone(), partitions),
             running: Arc::new(AtomicUsize::new(partitions)),
             build_side: Arc::default(),
             spec,
-            locations,
-            shapes,
+            probing,
+            indexed,
         }
     }
 }
 
-impl DisplayAs for SpatialJoinExec {
+impl DisplayAs for IndexedJoinExec {
     fn fmt_as(&self, _: DisplayFormatType, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            out,
-            "SpatialJoin: {} with {} through an R-tree on {}",
-            self.spec.name, self.spec.location, self.spec.shape
-        )
+        out.write_str(&self.spec.label)
     }
 }
 
-impl ExecutionPlan for SpatialJoinExec {
+impl ExecutionPlan for IndexedJoinExec {
     fn name(&self) -> &str {
-        "SpatialJoin"
+        "IndexedJoin"
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
@@ -320,7 +297,7 @@ impl ExecutionPlan for SpatialJoinExec {
     }
 
     fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
-        vec![&self.locations, &self.shapes]
+        vec![&self.probing, &self.indexed]
     }
 
     fn apply_expressions(
@@ -328,7 +305,7 @@ impl ExecutionPlan for SpatialJoinExec {
         visit: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> DataFusionResult<TreeNodeRecursion>,
     ) -> DataFusionResult<TreeNodeRecursion> {
         let residual = self.spec.residual.iter().map(|(condition, ..)| condition);
-        let mut expressions = [&self.spec.location, &self.spec.shape].into_iter().chain(residual);
+        let mut expressions = self.spec.operands.iter().flatten().chain(residual);
         expressions.try_fold(TreeNodeRecursion::Continue, |so_far, expr| so_far.visit_sibling(|| visit(expr)))
     }
 
@@ -340,13 +317,13 @@ impl ExecutionPlan for SpatialJoinExec {
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> DataFusionResult<SendableRecordBatchStream> {
-        let input = self.locations.execute(partition, context.clone())?;
+        let input = self.probing.execute(partition, context.clone())?;
         let spec = self.spec.clone();
-        let shapes = self.shapes.clone();
+        let indexed = self.indexed.clone();
         let build_side = self.build_side.clone();
         let running = self.running.clone();
         let output = stream::once(async move {
-            let build_side = build_side.get_or_init(|| spec.build(shapes, context)).await.clone()?;
+            let build_side = build_side.get_or_init(|| spec.build(indexed, context)).await.clone()?;
             // `None` marks the end of the partition's input.
             let output = input.map(Some).chain(stream::iter([None])).map(move |batch| -> Result<Batches> {
                 Ok(match batch {
@@ -357,7 +334,7 @@ impl ExecutionPlan for SpatialJoinExec {
                     None if running.fetch_sub(1, Ordering::AcqRel) > 1 => Box::new(std::iter::empty()),
                     None => {
                         let matched = build_side.matched.iter().map(|matched| matched.load(Ordering::Relaxed));
-                        Box::new(spec.unpaired_rows(Side::Shapes, &build_side.rows, matched).transpose().into_iter())
+                        Box::new(spec.unpaired_rows(Side::Build, &build_side.rows, matched).transpose().into_iter())
                     }
                 })
             });
