@@ -13,6 +13,7 @@ mod monitor;
 mod moves;
 mod node;
 mod placement;
+mod placing;
 mod queries;
 mod raft;
 mod reads;

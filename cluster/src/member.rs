@@ -11,7 +11,7 @@ use crate::membership::{Membership, StatusRequest, follow_cluster_clock, reconci
 use crate::mending::mend_damage;
 use crate::monitor::{LoadsRequest, Monitor, SamplesRequest};
 use crate::moves::CellMover;
-use crate::queries::{ChannelRegistry, ClusterQueries, OwnerRequest, RefreshRequest};
+use crate::queries::{ChannelRegistry, ClusterQueries, RefreshRequest, ShardRequest};
 use crate::raft::{
     AppendRequest, Checkpoints, Consensus, LogStore, PreVoteRequest, ProposeRequest, ReadIndexRequest, SnapshotRequest,
     TransferRequest, VoteRequest,
@@ -70,7 +70,7 @@ impl Member {
             .with::<SamplesRequest>(&monitor)
             .with::<LoadsRequest>(&monitor)
             .with::<CountRequest>(&reporter)
-            .with::<OwnerRequest>(&queries)
+            .with::<ShardRequest>(&queries)
             .with::<RefreshRequest>(&queries)
             .with::<VacuumRequest>(&vacuum);
         let channels = ChannelRegistry::new(consensus.clone(), clients);
@@ -148,6 +148,6 @@ pub(crate) fn is_request(bytes: &[u8]) -> bool {
         | is::<StageRequest>(bytes)
         | is::<CountRequest>(bytes)
         | is::<SummariesRequest>(bytes)
-        | is::<OwnerRequest>(bytes)
+        | is::<ShardRequest>(bytes)
         | bincode::deserialize::<WorkerScan>(bytes).is_ok()
 }

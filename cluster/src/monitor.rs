@@ -1,5 +1,6 @@
 //! The load monitor, on the leader. Once a second it gathers samples from every node, and changes the
-//! partition maps that have lost a node or their balance. It also keeps streams to their `max_size`.
+//! partition maps that have lost a node or their balance. It also has the continuous queries follow their cells, and
+//! keeps streams to their `max_size`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use stardb_types::Result;
 use tokio::time::{Instant, sleep};
 
 use crate::placement::{Balancer, Leaves, Load, NodeId, Sample, downsample};
+use crate::placing::Placer;
 use crate::raft::Consensus;
 use crate::router::Router;
 use crate::rpc::{Handler, Request};
@@ -53,6 +55,7 @@ struct MonitorHistory {
     rates: HashMap<ObjectId, Sample>,
     overloaded_rounds: HashMap<ObjectId, u32>,
     down_since: HashMap<NodeId, Instant>,
+    placer: Placer,
 }
 
 /// Asks a node for its samples, once it has applied a commit.
@@ -169,6 +172,7 @@ impl Monitor {
         history.rates.retain(|id, _| placements.contains_key(id));
         history.overloaded_rounds.retain(|id, _| placements.contains_key(id));
         self.loads.lock().retain(|id, _| placements.contains_key(id));
+        stardb_functions::blocking(true, || history.placer.sample(&snapshot));
         let mut layouts = Vec::new();
         for stream in snapshot.streams().filter(|_| !workers.is_empty()) {
             let id = &stream.definition.id;
@@ -188,7 +192,7 @@ impl Monitor {
                 downsample(&mut rates.arriving, KEPT_KEYS);
                 decay(&mut rates.queries, all.sample.queries, seconds);
                 downsample(&mut rates.queries, KEPT_QUERIES);
-                let load = Arc::new(Load::new(rates, all.stored));
+                let load = Arc::new(Load::new(rates, all.stored).with_queries(history.placer.rates(*id)));
                 self.loads.lock().insert(*id, load.clone());
                 let mut balancer = Balancer::new(placement, &load, &workers, stream.definition.replicas);
                 balancer.repair();
@@ -210,6 +214,10 @@ impl Monitor {
         }
         if !layouts.is_empty() {
             self.consensus.propose(Command::SetLayouts(layouts)).await?;
+        }
+        let moves = history.placer.moves(&self.consensus.machine.lock().state, snapshot.commit);
+        if !moves.is_empty() {
+            self.consensus.propose(Command::SetTerritories(moves)).await?;
         }
         let retains = snapshot.streams().any(|stream| stream.definition.retention.is_some());
         let idle = self.consensus.database.clock().now() - snapshot.time;

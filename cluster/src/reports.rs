@@ -126,7 +126,7 @@ impl Reporter {
                     .get(id)
                     .map(|_| [led().filter_map(|leaf| leaf.rows).sum(), held.filter_map(|leaf| leaf.rows).sum()]),
                 load: loads.as_ref().map(|_| led().filter_map(|leaf| leaf.load).fold(0.0, |sum, load| sum + load)),
-                runs_queries: replica.state.owner.node == *id,
+                runs_queries: replica.state.shards.lease_of(*id).is_some(),
                 sent_bytes: counts.get(id).map(|(_, bytes, _)| *bytes),
                 clock_skew: counts.get(id).map(|(.., skew)| *skew),
             }

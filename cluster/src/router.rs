@@ -79,24 +79,21 @@ impl Request for StageRequest {
 
 fn has_room(replica: &ReplicatedState, snapshot: &Snapshot, relations: &[ObjectId]) -> bool {
     let latest = &replica.history.latest;
-    let progress = &replica.state.progress;
+    let shards = &replica.state.shards;
+    let oldest = shards.oldest().commit;
     let is_near = |recorded: CommitNumber, room: u64| {
         let rows = latest.rows - replica.history.at(recorded).unwrap_or(replica.history.first()).rows;
         latest.number.0.saturating_sub(recorded.0) < room * MAX_LAG_COMMITS && rows < room as usize * MAX_LAG_ROWS
     };
 
     let mut streams = relations.iter().filter(|id| snapshot.stream(**id).is_some());
-    let keeps_up = |query: &Arc<QueryDefinition>| {
-        let behind = progress.positions.as_ref().and_then(|ahead| ahead.behind.get(&query.id).copied());
-        is_near(behind.unwrap_or(progress.furthest()).commit, 1)
-    };
-    let kept_bytes = latest.bytes - replica.history.at(progress.commit).unwrap_or(replica.history.first()).bytes;
+    let keeps_up = |query: &Arc<QueryDefinition>| is_near(shards.position_of(query.as_ref().into()).commit, 1);
+    let kept_bytes = latest.bytes - replica.history.at(oldest).unwrap_or(replica.history.first()).bytes;
     let writes_table = || relations.iter().any(|id| matches!(snapshot.with_id(*id), Some(Relation::Table(_))));
-    if (kept_bytes > replica.backlog_limit() || !is_near(progress.commit, GLOBAL_LAG_FACTOR)) && writes_table() {
+    if (kept_bytes > replica.backlog_limit() || !is_near(oldest, GLOBAL_LAG_FACTOR)) && writes_table() {
         return false;
     }
-    is_near(progress.commit, 1)
-        || streams.all(|id| is_near(progress.commit, GLOBAL_LAG_FACTOR) && snapshot.readers_of(*id).all(keeps_up))
+    is_near(oldest, 1) || streams.all(|id| is_near(oldest, GLOBAL_LAG_FACTOR) && snapshot.readers_of(*id).all(keeps_up))
 }
 
 /// Commits this node's transactions, and stages the rows of other nodes' transactions.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use serde::{Deserialize, Serialize};
 
+use crate::space::Rect;
 use crate::text::StopWords;
 use crate::{Micros, Type};
 use serde_bytes::ByteBuf;
@@ -244,6 +245,16 @@ pub struct QueryDefinition {
     /// Set if the query may be dormant: computed only when somebody asks for its result.
     #[serde(default)]
     pub dormancy: Option<Dormancy>,
+    /// Set if the query reads no other query, and of all streams only one region of one.
+    #[serde(default)]
+    pub area: Option<QueryArea>,
+}
+
+/// Where all the rows are that a query reads of a stream.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct QueryArea {
+    pub stream: ObjectId,
+    pub bounds: Rect,
 }
 
 /// All that is needed of a query's plan while it is dormant, so that it starts without being planned.

@@ -49,7 +49,8 @@ pub use clock::HOST_SHIFT;
 
 pub use catalog::{
     Check, Column, CommitNumber, Computed, Constraints, Dormancy, Identity, Index, IndexedColumns, Key, LookupSources,
-    ObjectId, QueryDefinition, QueryLimits, RelationRef, Rename, StreamDefinition, TableDefinition, Tolerance, User,
+    ObjectId, QueryArea, QueryDefinition, QueryLimits, RelationRef, Rename, StreamDefinition, TableDefinition,
+    Tolerance, User,
 };
 pub use clock::{Clock, MAX_PAUSE, Micros, host_time};
 pub use commit::{EncodedSteps, MAX_NODES, OnRepeat, PreparedTransaction, Savepoint, Transaction};

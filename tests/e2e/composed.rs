@@ -186,7 +186,7 @@ impl Dice {
             "sum(DISTINCT vehicle)",
             "regr_count(fare, lon)",
             "array_agg(topic ORDER BY small DESC, s.id)",
-            "array_agg(id ORDER BY time, -s.id)",
+            "array_agg(s.id ORDER BY time, -s.id)",
             "array_agg(DISTINCT price ORDER BY price DESC)",
             "string_agg(DISTINCT topic, '+')",
             "string_agg(text, '+' ORDER BY topic NULLS FIRST, s.id)",

@@ -261,3 +261,33 @@ async fn a_result_is_that_of_the_instant_that_it_names() {
     server.crash();
     assert_eq!(server.connect().await.rows(read).await, ["2|130"]);
 }
+
+#[tokio::test]
+async fn queries_that_send_on_several_threads_lose_nothing_in_a_crash() {
+    let mut server = Server::with_manual_clock();
+    let client = server.connect().await;
+    client.rows("CREATE STREAM s (vehicle int, n int)").await;
+    let create = |vehicle: i32| {
+        let options = if vehicle % 100 == 0 { "WITH (max_error = 0.1)" } else { "" };
+        format!(
+            "CREATE CONTINUOUS QUERY q{vehicle} {options} AS SELECT Istream(60 / n AS part) FROM s WHERE vehicle = {vehicle};"
+        )
+    };
+    client.rows(&(1..=1200).map(create).collect::<String>()).await;
+    for n in 1..=3 {
+        let client = server.connect().await;
+        let rows = format!("SELECT v, CASE WHEN v = 7 AND {n} = 3 THEN 0 ELSE {n} END FROM generate_series(1, 1200) v");
+        client.rows(&format!("INSERT INTO s {rows}")).await;
+        client.rows("SELECT count(*) FROM star.queries").await;
+        server.crash();
+    }
+    let sent = "SELECT seq, payload::jsonb ->> 'rows', payload::jsonb ->> 'sqlstate', count(DISTINCT query), count(*)
+                FROM star.messages GROUP BY 1, 2, 3 ORDER BY 1, 5";
+    let expected = [
+        r#"1|[{"part": 60}]|NULL|1200|1200"#,
+        r#"2|[{"part": 30}]|NULL|1200|1200"#,
+        "3|NULL|22012|1|1",
+        r#"3|[{"part": 20}]|NULL|1199|1199"#,
+    ];
+    assert_eq!(server.connect().await.rows(sent).await, expected);
+}

@@ -1,4 +1,4 @@
-//! The leader's management of the nodes: which are up, which vote, which runs the named queries, and which may leave.
+//! The leader's management of the nodes: which are up, which vote, which can run a shard, and which may leave.
 
 mod clock;
 mod readiness;
@@ -169,12 +169,18 @@ impl Membership {
             tracing::info!(?changes, "nodes are up or down");
             return Some(Command::SetHealth(changes));
         }
-        let can_own = |node: NodeId| state.is_up(node) && !state.nodes[&node].is_leaving;
-        let has_history = |known: &NodeWatch| known.status.is_some_and(|status| status.first <= state.progress.commit);
-        let successor = watched.iter().find(|(node, known)| can_own(**node) && has_history(known));
-        let needs_successor = !can_own(state.owner.node)
-            || watched.get(&state.owner.node).is_some_and(|known| known.status.is_some() && !has_history(known));
-        successor.filter(|_| needs_successor).map(|(node, _)| Command::SetOwner(*node))
+        let can_run = |node: NodeId| state.is_up(node) && !state.nodes[&node].is_leaving;
+        state.shards.leases().find_map(|lease| {
+            let oldest = state.shards.oldest_on(lease.node)?.commit;
+            let has_history = |node: &NodeId| Some(watched.get(node)?.status?.first <= oldest);
+            if can_run(lease.node) && has_history(&lease.node) != Some(false) {
+                return None;
+            }
+            // A node without a shard has no queries to start anew.
+            let successors = watched.keys().filter(|node| can_run(**node) && has_history(node) == Some(true));
+            let successor = successors.min_by_key(|node| state.shards.lease_of(**node).is_some())?;
+            Some(Command::HandOver(lease, *successor))
+        })
     }
 
     /// Returns once a node's data has moved and it is a member no more.

@@ -37,7 +37,8 @@ async fn reconcile_once(consensus: &Consensus) -> Result<()> {
             state.nodes.iter().map(|(node, entry)| (*node, (entry.health, entry.is_leaving))).collect();
         let removed: BTreeSet<_> =
             known.iter().copied().filter(|node| state.has_left(*node) && !voters.contains(node)).collect();
-        let is_done = |node: &NodeId| nodes[node].1 && !state.has_cells(*node) && state.owner.node != *node;
+        let is_done =
+            |node: &NodeId| nodes[node].1 && !state.has_cells(*node) && state.shards.lease_of(*node).is_none();
         let removable = nodes.keys().copied().find(|node| is_done(node) && !voters.contains(node));
         let added = state.nodes.iter().filter(|(node, _)| !known.contains(node));
         let added: BTreeMap<_, _> = added.map(|(node, entry)| (*node, BasicNode::new(&entry.address))).collect();

@@ -21,7 +21,9 @@ use crate::membership::MAX_VOTERS;
 use crate::placement::{Load, NodeId, Placement, partition};
 use crate::raft::{CLUSTER_TIMEOUT, RETRY_DELAY, StateMachine};
 use crate::rpc::{Envelope, Handler, Request};
-use crate::state::{ClusterState, Command, Health, NodeEntry, Owner, ProposalOutcome, ReplicatedState};
+use crate::state::{
+    ClusterState, Command, Health, Lease, NodeEntry, ProposalOutcome, ReplicatedState, Shards, is_read,
+};
 
 /// How long a node keeps asking to join, and how long it is given to catch up.
 const JOIN_TIME: Duration = Duration::from_secs(60);
@@ -192,13 +194,14 @@ impl Node {
             }
             let mut entry = NodeEntry::new(self.own_address()?.to_owned(), Health::Up);
             self.clients.for_each_channel(&mut |channel| _ = entry.channels.insert(channel.to_owned()));
+            let read = snapshot.queries().map(|query| query.id).filter(|id| is_read(*id, &snapshot));
             let state = ClusterState {
                 cluster: rand::random::<u64>() | 1,
                 founding_commit: snapshot.commit,
                 nodes: [(FIRST_NODE, entry)].into(),
                 last_node: FIRST_NODE,
                 placements: Arc::new(placements),
-                owner: Owner { node: FIRST_NODE, term: 1 },
+                shards: Shards::on_one_node(Lease { node: FIRST_NODE, term: 1 }, &progress, read),
                 progress,
                 ..ClusterState::default()
             };

@@ -103,7 +103,7 @@ impl Node {
 
     /// Starts Raft and a member's tasks. The state in `machine` must be durable already.
     async fn become_member(&self, machine: StateMachine, has_restarted: bool) -> Result<Arc<Member>> {
-        self.database.clock().advance_to(machine.lock().state.progress.furthest().time);
+        self.database.clock().advance_to(machine.lock().state.shards.furthest().time);
         let id = machine.lock().id;
         self.database.become_replica(id);
         let log = self.log_folder.as_deref().map_or(Ok(LogStore::default()), LogStore::open)?;

@@ -67,6 +67,11 @@ impl Load {
         Self { objects, stored: Sums::new(stored), queries: rates.queries.clone(), noise }
     }
 
+    pub fn with_queries(mut self, rates: impl Iterator<Item = (Rect, f64)>) -> Self {
+        self.queries.extend(rates);
+        self
+    }
+
     pub fn of(&self, keys: &Keys) -> f64 {
         let objects = self.objects.of(keys);
         if objects == 0.0 {

@@ -1,4 +1,4 @@
-//! Tells the cluster which channels this node's sessions listen to. The owner builds messages only for those.
+//! Tells the cluster which channels this node's sessions listen to. The shards build messages only for those.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +25,7 @@ impl ChannelRegistry {
         Self { consensus, clients, changing: Mutex::new(()) }
     }
 
-    /// Returns once the node that runs the named queries will build their messages for some channels.
+    /// Returns once the shards will build the messages for some channels.
     pub async fn register(&self, mut added: Vec<String>) -> Result<()> {
         let _guard = timeout(CLUSTER_TIMEOUT, self.changing.lock())
             .await

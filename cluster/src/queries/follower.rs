@@ -1,4 +1,4 @@
-//! Hands an engine a cluster's commits in their order, and takes the owner's progress records and messages to Raft's
+//! Hands an engine a cluster's commits in their order, and takes a shard's progress records and messages to Raft's
 //! log.
 //!
 //! Time is a commit too: when an instant is due, the engine proposes a tick, and every commit after that
@@ -17,17 +17,17 @@ use stardb_types::{Code, Error, Result};
 use super::mirror::Mirror;
 use crate::raft::{Consensus, RETRY_DELAY};
 use crate::reads::Reads;
-use crate::state::{Command, CommitPlacement, Owner, ProposalOutcome, ReplicatedState};
+use crate::state::{Command, CommitPlacement, Lease, ProposalOutcome, ReplicatedState};
 
 /// The rows of at most this many commits, or about this many rows, are fetched together.
 const RUN_COMMITS: usize = 256;
 const RUN_ROWS: usize = 200_000;
-/// An owner with nothing to send records its progress this often, which lets all nodes drop old commits.
+/// A shard with nothing to send records its progress this often, which lets all nodes drop old commits.
 const RECORD_EVERY: Duration = Duration::from_millis(100);
 const TICK_EVERY: Duration = Duration::from_millis(10);
 const ENTRY_BYTES: usize = 8 << 20;
 
-/// The progress record and the messages for the owner's next Raft entry.
+/// The progress record and the messages for a shard's next Raft entry.
 struct PendingEntry {
     progress: Option<ProgressRecord>,
     messages: Vec<(String, Arc<Message>)>,
@@ -38,13 +38,15 @@ struct PendingEntry {
 pub(super) struct Follower {
     consensus: Arc<Consensus>,
     results: Arc<dyn RunningQueries>,
-    owner: Option<Owner>,
+    /// `None` for an engine of bare queries.
+    lease: Option<Lease>,
     /// The last commit that the engine has been given.
     cursor: FeedCursor,
     mirror: Mutex<Mirror>,
     pending: Mutex<PendingEntry>,
     ticked: Mutex<Instant>,
-
+    /// The shard's whole progress at the latest barrier, until it is asked for.
+    at_barrier: Mutex<Option<ProgressRecord>>,
     /// Whether the engine can no longer be trusted or go on.
     has_failed: Arc<AtomicBool>,
 }
@@ -75,18 +77,18 @@ impl Follower {
         consensus: &Arc<Consensus>,
         reads: &Arc<Reads>,
         results: Arc<dyn RunningQueries>,
-        owner: Option<Owner>,
+        lease: Option<Lease>,
         replica: &ReplicatedState,
         after: CommitNumber,
     ) -> Result<Arc<Self>> {
         let snapshot = replica.history.snapshot(after).ok_or_else(fallen_behind)?;
         let has_failed = Arc::<AtomicBool>::default();
-        // Only the owner's engine can restart, so only there does a failure to reach some rows fail the whole engine.
-        let mirror = Mirror::new(consensus.clone(), reads.clone(), &snapshot, owner.map(|_| has_failed.clone()));
+        // Only a shard's engine can restart, so only there does a failure to reach some rows fail the whole engine.
+        let mirror = Mirror::new(consensus.clone(), reads.clone(), &snapshot, lease.map(|_| has_failed.clone()));
         Ok(Arc::new(Self {
             consensus: consensus.clone(),
             results,
-            owner,
+            lease,
             cursor: consensus.database.feed().cursor_after(after),
             mirror: Mutex::new(mirror),
             pending: Mutex::new(PendingEntry {
@@ -96,6 +98,7 @@ impl Follower {
                 published: Instant::now(),
             }),
             ticked: Mutex::new(Instant::now()),
+            at_barrier: Mutex::default(),
             has_failed,
         }))
     }
@@ -117,8 +120,18 @@ impl Follower {
         self.mirror.lock().snapshot.clone()
     }
 
-    fn is_owner(&self) -> bool {
-        self.owner.is_some()
+    pub fn take_progress_at(&self, barrier: CommitNumber) -> Option<ProgressRecord> {
+        self.at_barrier.lock().take_if(|progress| progress.commit == barrier)
+    }
+
+    fn is_shard(&self) -> bool {
+        self.lease.is_some()
+    }
+
+    /// Whether the engine is a shard's, and has come further than Raft's log says.
+    fn has_unrecorded(&self) -> bool {
+        let oldest = |lease: Lease| self.consensus.machine.lock().state.shards.oldest_on(lease.node);
+        self.lease.and_then(oldest).is_some_and(|oldest| oldest.commit < self.cursor.commit())
     }
 
     /// Makes a commit at the present time, and returns once this node has applied it.
@@ -155,15 +168,20 @@ impl Follower {
             let cursor = commits.last().map_or(self.cursor.commit(), |commit| commit.snapshot.commit);
             engine.follow(commits.into_iter().map(Event::Commit).collect());
             self.cursor.advance_to(cursor);
+            let is_at_barrier = self.is_shard() && self.consensus.machine.lock().barrier == Some(cursor);
+            if is_at_barrier && engine.next_start().is_none() {
+                *self.at_barrier.lock() = engine.whole_progress().ok();
+            }
             self.publish(engine);
         }
         if self.has_failed() { Err(Error::unavailable("the continuous queries are starting again")) } else { Ok(()) }
     }
 
-    /// The next commits, up to `last`. A commit that changes the catalog is returned alone, since it may start queries
+    /// The next commits, up to `last` or a barrier. A commit that changes the catalog is returned alone, since it may start queries
     /// and delete rows.
     fn next_run(&self, last: Option<CommitNumber>) -> Result<Vec<(Commit, CommitPlacement)>> {
-        let history = &self.consensus.machine.lock().history;
+        let ReplicatedState { history, barrier, .. } = &*self.consensus.machine.lock();
+        let last = last.into_iter().chain(barrier.filter(|barrier| *barrier > self.cursor.commit())).min();
         let at = |number: u64| Some((history.commit(CommitNumber(number))?, history.at(CommitNumber(number))?.clone()));
         let next = self.cursor.commit().0 + 1;
         let first = history.at(self.cursor.commit()).and_then(|_| at(next)).ok_or_else(fallen_behind)?;
@@ -178,9 +196,9 @@ impl Follower {
     fn propose(&self) {
         let fresh = PendingEntry { progress: None, messages: Vec::new(), bytes: 0, published: Instant::now() };
         let PendingEntry { progress, messages, .. } = std::mem::replace(&mut *self.pending.lock(), fresh);
-        if let (Some(owner), Some(progress), false) = (self.owner, progress, self.has_failed()) {
+        if let (Some(lease), Some(progress), false) = (self.lease, progress, self.has_failed()) {
             let outcome =
-                self.consensus.block_on(self.consensus.propose(Command::Publish { owner, progress, messages }));
+                self.consensus.block_on(self.consensus.propose(Command::Publish { lease, progress, messages }));
             if !matches!(outcome, Ok(ProposalOutcome::Done)) {
                 self.fail();
             }
@@ -238,6 +256,10 @@ impl CommitSource for Follower {
         let may_tick = has_real_clock && self.ticked.lock().elapsed() >= TICK_EVERY;
         if let Err(error) = self.follow(engine, may_tick) {
             tracing::debug!(%error, "the continuous queries cannot go on for now");
+            // The shard then starts anew without the queries that need the lost cells.
+            if self.is_shard() && !self.consensus.machine.lock().state.lost_cells().is_empty() {
+                self.fail();
+            }
             std::thread::sleep(RETRY_DELAY);
         }
         engine.flush();
@@ -261,17 +283,15 @@ impl CommitSource for Follower {
     }
 
     fn wait(&self, time: Duration) -> bool {
-        let has_unrecorded =
-            self.is_owner() && self.consensus.machine.lock().state.progress.commit < self.cursor.commit();
-        self.cursor.wait(if has_unrecorded { time.min(RECORD_EVERY) } else { time }) && !self.has_failed()
+        self.cursor.wait(if self.has_unrecorded() { time.min(RECORD_EVERY) } else { time }) && !self.has_failed()
     }
 
-    /// Proposes the owner's messages together with a progress record, and now and then a progress record alone.
+    /// Proposes a shard's messages together with a progress record, and now and then a progress record alone.
     fn publish(&self, engine: &mut Engine) {
-        if !self.is_owner() || self.has_failed() {
+        if !self.is_shard() || self.has_failed() {
             return;
         }
-        let has_unrecorded = self.consensus.machine.lock().state.progress.commit < self.cursor.commit();
+        let has_unrecorded = self.has_unrecorded();
         let pending = self.pending.lock();
         let is_due = pending.progress.is_some()
             || !pending.messages.is_empty()
@@ -295,13 +315,13 @@ impl CommitSource for Follower {
     }
 
     fn takes_bare_queries(&self) -> bool {
-        !self.is_owner() && !self.has_failed()
+        !self.is_shard() && !self.has_failed()
     }
 
-    /// Fails the owner's engine if a refresh found the cluster unavailable. Such an error must not become a named
+    /// Fails a shard's engine if a refresh found the cluster unavailable. Such an error must not become a named
     /// query's result.
     fn note_error(&self, error: &Error) {
-        if self.is_owner() && error.is_unavailable() {
+        if self.is_shard() && error.is_unavailable() {
             self.fail();
         }
     }

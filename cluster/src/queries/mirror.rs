@@ -8,12 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::{StreamExt, TryStreamExt};
-use stardb_continuous::{NeededRows, NeededStreams};
+use stardb_continuous::NeededStreams;
 use stardb_query::scan::remote::WorkerScans;
 use stardb_storage::space::CellRanges;
 use stardb_storage::{Change, Commit, CommitNumber, Database, Filter, Micros, ObjectId, Segment, Snapshot, Stream};
 use stardb_types::{Cause, Error, Result};
 
+use super::coverage::Coverage;
 use crate::raft::Consensus;
 use crate::reads::Reads;
 use crate::state::CommitPlacement;
@@ -26,7 +27,7 @@ type Appended = BTreeMap<CommitNumber, HashMap<ObjectId, Vec<Arc<Segment>>>>;
 type Lost = Vec<(ObjectId, Error)>;
 
 struct StreamCopy {
-    need: NeededRows,
+    need: Coverage,
     stream: Stream,
 }
 
@@ -95,16 +96,21 @@ impl Mirror {
         self.snapshot = Arc::new(seen);
     }
 
+    fn coverage_for(&self, needs: &NeededStreams) -> HashMap<ObjectId, Coverage> {
+        let placements = self.consensus.machine.lock().state.placements.clone();
+        needs.iter().map(|(id, need)| (*id, Coverage::new(need, placements.get(id).map(Arc::as_ref)))).collect()
+    }
+
     /// Fetches the needed rows that the mirror lacks, and returns the new snapshot if it lacked any.
     pub fn widen(&mut self, needs: &NeededStreams) -> Result<Option<Arc<Snapshot>>> {
         let snapshot = self.snapshot.clone();
         let mut has_changed = false;
-        for (id, need) in needs {
-            let known = self.copies.get(id).map(|copy| &copy.need);
-            let need = known.map_or_else(|| need.clone(), |known| known.and(need));
-            let Some(stream) = snapshot.stream(*id).filter(|_| known != Some(&need)) else { continue };
+        for (id, need) in self.coverage_for(needs) {
+            let known = self.copies.get(&id).map(|copy| &copy.need);
+            let need = known.map(|known| known.and(&need)).unwrap_or(need);
+            let Some(stream) = snapshot.stream(id).filter(|_| known != Some(&need)) else { continue };
             let copy = self.load(stream, need, snapshot.time)?;
-            self.copies.insert(*id, copy);
+            self.copies.insert(id, copy);
             has_changed = true;
         }
         if !has_changed {
@@ -115,10 +121,13 @@ impl Mirror {
     }
 
     /// Copies the rows that some queries need from a time on.
-    fn load(&self, stream: &Stream, need: NeededRows, now: Micros) -> Result<StreamCopy> {
+    fn load(&self, stream: &Stream, need: Coverage, now: Micros) -> Result<StreamCopy> {
         let mut copy = StreamCopy { need, stream: stream.with_rows(&[]) };
         if copy.keeps_rows() {
-            let filter = Filter { times: copy.start(now)..=Micros::MAX, ..Filter::new(copy.need.cells.clone()) };
+            let placement = self.consensus.machine.lock().history.at(self.snapshot.commit).cloned();
+            let cells =
+                copy.need.cells(placement.is_none_or(|known| known.has_unindexed_locations(stream.definition.id)));
+            let filter = Filter { times: copy.start(now)..=Micros::MAX, ..Filter::new(cells) };
             let remote = self.remote(stream, self.snapshot.commit, self.failure_flag.clone());
             let rows = remote
                 .rows_after(&filter, CommitNumber(0), |segment| Ok(self.consensus.database.write_copy(segment)?))?;
@@ -143,7 +152,7 @@ impl Mirror {
     pub fn narrow(&mut self, needs: impl FnOnce() -> NeededStreams) {
         self.tidied += 1;
         if self.tidied.is_multiple_of(NARROW_EVERY) && !self.copies.is_empty() {
-            let needs = needs();
+            let needs = self.coverage_for(&needs());
             self.copies.retain(|id, copy| {
                 let narrower = needs.get(id).filter(|need| copy.need.and(need) == copy.need);
                 if let Some(need) = narrower {
@@ -213,7 +222,9 @@ impl Mirror {
         let touched =
             run.iter().flat_map(|(_, placement)| placement.touched.iter()).filter(|(stream, _)| *stream == id);
         let cells = CellRanges::new(touched.flat_map(|(_, cells)| cells.ranges()).cloned());
-        let cells = cells.without(&self.copies[&id].need.cells.complement());
+        let needed =
+            self.copies[&id].need.cells(run.iter().any(|(_, placement)| placement.has_unindexed_locations(id)));
+        let cells = cells.without(&needed.complement());
         let Some((last, _)) = run.last().filter(|_| !cells.is_empty()) else { return Ok(()) };
         let Some(stream) = last.snapshot.stream(id) else { return Ok(()) };
         let mut add = |commit, segment| appended.entry(commit).or_default().entry(id).or_default().push(segment);

@@ -29,7 +29,7 @@ impl Checkpoints {
             sleep(TIDY_EVERY).await;
             stardb_storage::vital::begin_round("work of a member");
             let mut replica = self.consensus.machine.lock();
-            let recorded = replica.state.progress.commit;
+            let recorded = replica.state.shards.oldest().commit;
             let trimmed = replica.history.trim(recorded, self.consensus.database.snapshot());
             // A piece may arrive after the fence that has made it void.
             self.consensus.database.discard(|piece| replica.is_void(piece));
@@ -44,7 +44,8 @@ impl Checkpoints {
     pub async fn checkpoint(self: &Arc<Self>) -> Result<Option<u64>> {
         let write = self.consensus.in_background(self, |checkpoints| {
             checkpoints.consensus.machine.checkpoint(|commit| {
-                let has_passed = checkpoints.consensus.machine.until(|replica| replica.state.progress.commit >= commit);
+                let has_passed =
+                    checkpoints.consensus.machine.until(|replica| replica.state.shards.oldest().commit >= commit);
                 let waited = checkpoints.consensus.block_on(async { timeout(CLUSTER_TIMEOUT, has_passed).await });
                 waited.map_err(|_| Error::unavailable("the continuous queries have not recorded their progress"))
             })

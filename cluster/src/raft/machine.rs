@@ -77,11 +77,7 @@ impl StateMachine {
         let state = replica.state.clone();
         let snapshot = self.0.database.snapshot();
         drop(replica);
-        let image = bincode::serialize(&(
-            &state,
-            &state.last_commits,
-            serde_bytes::Bytes::new(&self.0.database.image(&snapshot)?),
-        ))?;
+        let image = ReplicatedState::image(&state, &self.0.database.image(&snapshot)?)?;
         Ok(openraft::Snapshot { meta: meta_of(&state), snapshot: image })
     }
 }

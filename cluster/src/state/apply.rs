@@ -1,8 +1,10 @@
 //! Applies commands to one node's copy of the state and to its database.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use serde_bytes::Bytes;
+use stardb_continuous::ProgressRecord;
 use stardb_storage::space::CellRanges;
 use stardb_storage::{Change, Commit, CommitNumber, Database, EncodedSteps, MAX_NODES, Micros, ObjectId, PieceId};
 use stardb_types::{Cause, Code, Error, Result};
@@ -10,7 +12,8 @@ use tokio::sync::oneshot;
 
 use super::history::PlacementHistory;
 use super::{
-    ClusterState, Command, Health, LastCommits, NodeEntry, Owner, Proposal, ProposalId, ProposalOutcome, Write,
+    ClusterState, Command, Health, LastCommits, Lease, NodeEntry, Proposal, ProposalId, ProposalOutcome, Shards, Write,
+    is_read,
 };
 use crate::clients::{Clients, dropped_users};
 use crate::placement::{LeafAssignment, Load, NodeId, Placement, partition};
@@ -33,6 +36,8 @@ pub(crate) struct ReplicatedState {
     /// Whether this node lacks rows that the cluster expects it to have, as when it has started from an old copy of its
     /// directory.
     pub lacks_rows: bool,
+    /// The commit of the latest [`Command::Barrier`].
+    pub barrier: Option<CommitNumber>,
     database: Arc<Database>,
     clients: Arc<dyn Clients>,
 }
@@ -42,15 +47,33 @@ impl ReplicatedState {
         let history = PlacementHistory::starting(&database, state.placements.clone());
         let saved = history.latest.number;
         let waiters = HashMap::new();
-        Self { id, state, history, waiters, uncompacted_bytes: 0, saved, lacks_rows: false, database, clients }
+        Self {
+            id,
+            state,
+            history,
+            waiters,
+            uncompacted_bytes: 0,
+            saved,
+            lacks_rows: false,
+            barrier: None,
+            database,
+            clients,
+        }
     }
 
     /// Decodes the serialized result of [`Self::for_checkpoint`].
     pub fn decode(mut bytes: &[u8], database: Arc<Database>, clients: Arc<dyn Clients>) -> Result<Self> {
         let (id, mut state): (NodeId, ClusterState) = bincode::deserialize_from(&mut bytes)?;
-        let lacks_rows;
-        (state.last_commits, lacks_rows) =
-            if bytes.is_empty() { Default::default() } else { bincode::deserialize(bytes)? };
+        let lease: Lease;
+        (lease, state.progress) = bincode::deserialize_from(&mut bytes)?;
+        let mut lacks_rows = false;
+        if bytes.is_empty() {
+            let snapshot = database.snapshot();
+            let read = snapshot.queries().map(|query| query.id).filter(|id| is_read(*id, &snapshot));
+            state.shards = Shards::on_one_node(lease, &state.progress, read);
+        } else {
+            (state.shards, state.last_commits, lacks_rows) = bincode::deserialize(bytes)?;
+        }
         Ok(Self { lacks_rows, ..Self::new(id, state, database, clients) })
     }
 
@@ -58,7 +81,17 @@ impl ReplicatedState {
     pub fn for_checkpoint(&mut self) -> impl serde::Serialize + use<> {
         self.compact();
         self.saved = self.last_commit();
-        (self.id, self.state.clone(), self.state.last_commits.clone(), self.lacks_rows)
+        let mut state = self.state.clone();
+        let lease = state.shards.lease_of(state.shards.owner()).unwrap_or_default();
+        let progress = std::mem::take(&mut state.progress);
+        let later_fields =
+            (std::mem::take(&mut state.shards), std::mem::take(&mut state.last_commits), self.lacks_rows);
+        (self.id, state, lease, progress, later_fields)
+    }
+
+    /// Encodes a state and the image of its catalog and tables, for [`Self::restore`].
+    pub fn image(state: &ClusterState, catalog: &[u8]) -> Result<Vec<u8>> {
+        Ok(bincode::serialize(&(state, &state.progress, &state.shards, &state.last_commits, Bytes::new(catalog)))?)
     }
 
     /// Notes that this node lacks rows, if it has had a later checkpoint than it has now or misses some pieces.
@@ -84,7 +117,15 @@ impl ReplicatedState {
     /// Skips ahead to an image of the state, the catalog and the tables. The node keeps the rows that it has, unless it
     /// is new to the cluster.
     pub fn restore(&mut self, image: &[u8], is_new: bool) -> Result<()> {
-        let (mut state, last_commits, catalog): (ClusterState, LastCommits, &[u8]) = bincode::deserialize(image)?;
+        let (mut state, progress, shards, last_commits, catalog): (
+            ClusterState,
+            ProgressRecord,
+            Shards,
+            LastCommits,
+            &[u8],
+        ) = bincode::deserialize(image)?;
+        state.progress = progress;
+        state.shards = shards;
         state.last_commits = last_commits.clone();
         self.state.last_commits = last_commits;
         let unsaved = state.nodes.get(&self.id).map_or(&[][..], |entry| &entry.unsaved_pieces);
@@ -113,7 +154,7 @@ impl ReplicatedState {
         let is_current =
             self.state.nodes.get(&proposal_id.node).is_some_and(|entry| entry.generation == proposal_id.generation);
         let outcome = if is_current {
-            self.run(*proposal_id, self.database.clock().after(self.state.progress.furthest().time, *time), command)?
+            self.run(*proposal_id, self.database.clock().after(self.state.shards.furthest().time, *time), command)?
         } else {
             ProposalOutcome::Void
         };
@@ -138,16 +179,17 @@ impl ReplicatedState {
             Command::Fence { has_restarted } => {
                 if *has_restarted {
                     state.nodes.entry(proposal_id.node).and_modify(|entry| entry.channels.clear());
-                    state.owner.term += u64::from(state.owner.node == proposal_id.node);
+                    state.shards.renew([proposal_id.node]);
                 }
                 self.fence(proposal_id.node);
             }
-            Command::Publish { owner, .. } if *owner != state.owner => return Ok(ProposalOutcome::Stale),
-            Command::Publish { progress, messages, .. } => {
-                // The merged record is ahead of this one if all the queries that this one covers have been dropped.
-                if progress.commit >= state.progress.commit {
-                    state.progress.add(progress.clone());
-                }
+            Command::Publish { lease, .. } | Command::Restart(lease) | Command::HandOver(lease, _)
+                if !state.shards.is_current(*lease) =>
+            {
+                return Ok(ProposalOutcome::Stale);
+            }
+            Command::Publish { lease, progress, messages } => {
+                state.add_progress(lease.node, progress, &self.database.snapshot());
                 self.uncompacted_bytes +=
                     command.bytes() + progress.entries.values().map(|entry| 64 * entry.pending.len()).sum::<usize>();
                 if self.uncompacted_bytes > COMPACT_BYTES {
@@ -155,10 +197,23 @@ impl ReplicatedState {
                 }
                 messages.iter().for_each(|(channel, message)| self.clients.send_message(channel, message));
             }
-            Command::SetOwner(node) if state.nodes.contains_key(node) => {
-                state.owner = Owner { node: *node, term: state.owner.term + 1 };
+            Command::Restart(lease) => state.restart_shard(lease.node, &self.database.snapshot()),
+            Command::SetOwner(node) | Command::HandOver(_, node) if !state.nodes.contains_key(node) => {
+                return Ok(ProposalOutcome::Stale);
             }
-            Command::SetOwner(_) => return Ok(ProposalOutcome::Stale),
+            Command::SetOwner(node) => state.shards.hand_over(state.shards.owner(), *node),
+            Command::HandOver(lease, node) => state.shards.hand_over(lease.node, *node),
+            Command::SetTerritories(streams) => {
+                for (stream, territories) in streams {
+                    if territories.iter().all(|(_, node)| state.nodes.contains_key(node)) {
+                        state.shards.set_territories(*stream, territories);
+                    }
+                }
+            }
+            Command::Barrier => {
+                self.tick(time, false)?;
+                self.barrier = Some(self.last_commit());
+            }
             Command::SetChannels { added, removed } => {
                 if let Some(entry) = state.nodes.get_mut(&proposal_id.node) {
                     entry.channels.extend(added.iter().cloned());
@@ -195,7 +250,7 @@ impl ReplicatedState {
             Command::Leave(node) => {
                 return Ok(self.leave(*node).map_or_else(ProposalOutcome::Refused, |()| ProposalOutcome::Done));
             }
-            Command::Remove(node) if state.has_cells(*node) || state.owner.node == *node => {
+            Command::Remove(node) if state.has_cells(*node) || state.shards.lease_of(*node).is_some() => {
                 return Ok(ProposalOutcome::Stale);
             }
             Command::Remove(node) => {
@@ -267,8 +322,12 @@ impl ReplicatedState {
     }
 
     pub fn compact(&mut self) {
-        let recorded = self.history.snapshot(self.state.progress.furthest().commit);
-        self.state.progress.compact(&recorded.unwrap_or_else(|| self.database.snapshot()), self.backlog_limit());
+        // A query has progress only if it exists at its own position.
+        let first = self.history.first().number;
+        let commits: BTreeSet<_> = self.state.shards.positions().map(|position| position.commit.max(first)).collect();
+        let snapshot_at = |commit| self.history.snapshot(commit).unwrap_or_else(|| self.database.snapshot());
+        let snapshots: Vec<_> = commits.into_iter().rev().map(snapshot_at).collect();
+        self.state.progress.compact(&snapshots, self.backlog_limit());
         self.uncompacted_bytes = 0;
     }
 
@@ -289,20 +348,15 @@ impl ReplicatedState {
     }
 
     fn record(&mut self, commit: Commit, write: Option<&Write>, moves_cells: bool) {
-        let ClusterState { placements, nodes, progress, .. } = &mut self.state;
+        let ClusterState { placements, nodes, .. } = &mut self.state;
         let is_up = |node| nodes.get(&node).is_some_and(|entry| entry.health == Health::Up);
         if moves_cells {
             // The history shares the maps that stay as they are.
             let all = Arc::make_mut(placements).values_mut().filter(|placement| placement.can_advance(&is_up));
             all.for_each(|placement| Arc::make_mut(placement).advance_moves(commit.snapshot.commit, &is_up));
         }
-        if commit.snapshot.query_count() == 0 {
-            progress.commit = commit.snapshot.commit;
-            progress.time = commit.snapshot.time;
-            progress.positions = None;
-            progress.entries.clear();
-        }
         self.history.push(commit.snapshot.commit, placements.clone(), write);
+        self.state.follow_queries(&commit);
     }
 
     fn write_keyed(

@@ -11,7 +11,7 @@ use stardb_storage::space::CellRanges;
 use stardb_storage::{CommitNumber, EncodedSteps, Micros, ObjectId, PieceId};
 use stardb_types::Error;
 
-use super::Owner;
+use super::{Lease, Territories};
 use crate::Notification;
 use crate::placement::{LeafAssignment, NodeId};
 use stardb_storage::KeySummary;
@@ -75,12 +75,13 @@ pub(crate) enum Command {
     Fence {
         has_restarted: bool,
     },
-    /// A progress record of the named queries, and the messages that it allows to be sent.
+    /// A progress record of a shard, and the messages that it allows to be sent.
     Publish {
-        owner: Owner,
+        lease: Lease,
         progress: ProgressRecord,
         messages: Vec<(String, Arc<Message>)>,
     },
+    /// Hands the owner's shard over. Only the logs of format 1 have it.
     SetOwner(NodeId),
     SetChannels {
         added: Vec<String>,
@@ -103,6 +104,13 @@ pub(crate) enum Command {
     /// `SetLayout` and `Copied` for many streams in one commit. Only the logs of format 1 have those two.
     SetLayouts(Vec<(ObjectId, LeafAssignment)>),
     CopiedAll(Vec<(ObjectId, CellRanges, CommitNumber)>),
+    /// Starts a shard anew, because its engine has failed.
+    Restart(Lease),
+    /// Adds a shard to another node's.
+    HandOver(Lease, NodeId),
+    SetTerritories(Vec<(ObjectId, Territories)>),
+    /// A tick at which every shard keeps its whole progress, for a backup.
+    Barrier,
 }
 
 impl Command {
@@ -136,7 +144,7 @@ pub(crate) enum ProposalOutcome {
     Done,
     Admitted(NodeId),
     Refused(Error),
-    /// The proposal was made for a partition map or an owner that has changed since.
+    /// The proposal was made for a partition map or a lease that has changed since.
     Stale,
     /// The proposal's generation has ended.
     Void,

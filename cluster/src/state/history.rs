@@ -23,6 +23,12 @@ pub(crate) struct CommitPlacement {
     pub touched: Arc<[(ObjectId, CellRanges)]>,
 }
 
+impl CommitPlacement {
+    pub fn has_unindexed_locations(&self, stream: ObjectId) -> bool {
+        self.placements.get(&stream).is_some_and(|placement| placement.has_unindexed_locations)
+    }
+}
+
 pub(crate) struct PlacementHistory {
     feed: Arc<ChangeFeed>,
     earlier: VecDeque<CommitPlacement>,

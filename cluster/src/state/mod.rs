@@ -6,7 +6,9 @@
 mod apply;
 mod command;
 mod history;
+mod queries;
 mod recent_keys;
+mod shards;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -19,6 +21,8 @@ use stardb_storage::{CommitNumber, ObjectId, PieceId};
 pub(crate) use self::apply::ReplicatedState;
 pub(crate) use self::command::{Command, Proposal, ProposalId, ProposalOutcome, Route, Write};
 pub(crate) use self::history::CommitPlacement;
+pub(crate) use self::queries::is_read;
+pub(crate) use self::shards::{Anchored, Lease, Shard, Shards, Territories, centre_of};
 use crate::placement::{NodeId, Placement};
 
 openraft::declare_raft_types!(
@@ -62,13 +66,6 @@ impl NodeEntry {
     }
 }
 
-/// The node that runs the named queries. Each new start of them is a term, and fences off the ones before.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Owner {
-    pub node: NodeId,
-    pub term: u64,
-}
-
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub(crate) struct ClusterState {
     /// A random number that tells clusters apart.
@@ -81,10 +78,13 @@ pub(crate) struct ClusterState {
     /// The highest node id so far. Ids are never reused.
     pub last_node: NodeId,
     pub placements: Placements,
-    pub owner: Owner,
-    /// All progress records that the owners have published, merged into one.
+    /// These three are serialized separately, after the other fields, since format 1 has only the first.
+    ///
+    /// All progress records that the shards have published, merged into one. The positions are in `shards`.
+    #[serde(skip)]
     pub progress: ProgressRecord,
-    /// Serialized separately, after the other fields, since format 1 lacks it.
+    #[serde(skip)]
+    pub shards: Shards,
     #[serde(skip)]
     pub last_commits: LastCommits,
 }

@@ -27,9 +27,9 @@ mod spec;
 #[cfg(test)]
 mod tests;
 
-pub use engine::{Audience, Engine, NeededRows, NeededStreams, ProgressLog};
+pub use engine::{Audience, Engine, NamedQueries, NeededRows, NeededStreams, ProgressLog};
 pub use options::limits;
 pub use payload::{MAX_PAYLOAD_BYTES, copy_columns, copy_rows};
 pub use program::{Program, define, evaluate_once, explain, keeps_messages, profiles, uses_column};
-pub use progress::ProgressRecord;
+pub use progress::{Assignment, Position, ProgressRecord, QueryPositions, QueryProgress};
 pub use runner::{BareQuery, CommitSource, Engines, Listeners, PreparedProgram, Runner};

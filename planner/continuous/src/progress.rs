@@ -3,12 +3,12 @@
 //! These types are part of the stored format: they are the records of a lone node's journal, and go through Raft in a
 //! cluster. A record must start with its commit number, which storage reads.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use stardb_query::results::Message;
-use stardb_storage::{CommitNumber, Micros, ObjectId, Relation, Snapshot};
+use stardb_storage::{CommitNumber, Micros, ObjectId, QueryDefinition, Relation, Snapshot};
 use stardb_types::Result;
 
 /// Rows in a form of the writer's choice, each with a signed count.
@@ -43,6 +43,26 @@ pub struct QueryPositions {
     /// The position of every query that is not in `behind`.
     pub furthest: Position,
     pub behind: BTreeMap<ObjectId, Position>,
+}
+
+/// Which named queries an engine runs, and from where it goes on with each.
+pub trait Assignment: Send {
+    /// `None` for another engine's query. A query that was created after its position starts at its creation.
+    fn position_of(&self, query: &QueryDefinition) -> Option<Position>;
+
+    /// All that [`Self::position_of`] may return.
+    fn positions(&self) -> BTreeSet<Position>;
+}
+
+/// A lone node's engine runs all queries.
+impl Assignment for QueryPositions {
+    fn position_of(&self, query: &QueryDefinition) -> Option<Position> {
+        Some(*self.behind.get(&query.id).unwrap_or(&self.furthest))
+    }
+
+    fn positions(&self) -> BTreeSet<Position> {
+        self.behind.values().copied().chain([self.furthest]).collect()
+    }
 }
 
 /// The progress of the named queries since the previous record. A record becomes durable atomically.
@@ -119,12 +139,13 @@ impl ProgressRecord {
             .map_or(Position { commit: self.commit, time: self.time }, |positions| positions.furthest)
     }
 
-    /// Drops from a sum of records what the queries of a snapshot no longer need, and the oldest messages past
+    /// Drops from a sum of records what the queries of some snapshots no longer need, and the oldest messages past
     /// `max_bytes` in all.
-    pub fn compact(&mut self, snapshot: &Snapshot, max_bytes: usize) {
+    pub fn compact(&mut self, snapshots: &[Arc<Snapshot>], max_bytes: usize) {
         let mut sizes = Vec::new();
         self.entries.retain(|id, entry| {
-            let Some(query) = snapshot.with_id(*id).and_then(Relation::as_query) else { return false };
+            let query = snapshots.iter().find_map(|snapshot| snapshot.with_id(*id).and_then(Relation::as_query));
+            let Some(query) = query else { return false };
             entry.messages = without_deleted(std::mem::take(&mut entry.messages));
             sizes.push(entry.trim(self.time.saturating_sub(query.limits.history), query.limits.history_size));
             entry.published.iter_mut().chain([&mut entry.pending]).for_each(consolidate);

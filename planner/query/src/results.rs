@@ -53,6 +53,8 @@ pub struct QueryReport {
     pub runs_apart: bool,
     /// Whether the query is computed only when somebody asks for its result.
     pub is_dormant: bool,
+    /// The member of a cluster that runs the query.
+    pub node: Option<u64>,
     pub accuracy: Option<Accuracy>,
     pub constraints: Vec<Constraint>,
 }

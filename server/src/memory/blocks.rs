@@ -13,6 +13,8 @@ use std::{io, ptr};
 use super::extents::Extents;
 
 const HUGE_PAGE: usize = 2 << 20;
+/// Unused gaps between blocks keep their pages up to the blocks' bytes divided by this.
+const GAP_DIVISOR: usize = 8;
 
 /// The addresses that no block has. These trees have small nodes, which are not blocks.
 #[derive(Default)]
@@ -120,10 +122,12 @@ impl Blocks {
         true
     }
 
-    /// Returns as much as has been free since the last call, but not from the gaps within huge pages.
+    /// Returns as much as has been free since the last call. Returning a short gap breaks up a huge page, which slows
+    /// scans, so some of those stay.
     pub fn release_unused(&self) {
         let unused = self.free().unused;
-        self.release(unused, 2 * HUGE_PAGE);
+        let in_gaps = self.release(unused, 2 * HUGE_PAGE);
+        self.release(in_gaps.saturating_sub(self.used_bytes() / GAP_DIVISOR) / self.page * self.page, 1);
         let mut free = self.free();
         free.unused = free.warm.bytes();
         // The system fills gaps up again, to make huge pages.
@@ -136,14 +140,15 @@ impl Blocks {
         self.release(bytes, 1);
     }
 
-    /// Returns the pages of some free bytes to the system, from the longest ranges down to some length.
-    fn release(&self, mut bytes: usize, shortest: usize) {
+    /// Returns the pages of some free bytes to the system, from the longest ranges down to some length. The result is
+    /// how many of the bytes are left.
+    fn release(&self, mut bytes: usize, shortest: usize) -> usize {
         while bytes >= shortest {
             let mut free = self.free();
             let longest = free.warm.longest();
             let range = longest.end - bytes.min(longest.len())..longest.end;
             if range.len() < shortest || !free.take_warm(range.clone()) {
-                return;
+                break;
             }
             drop(free);
             // SAFETY: it is neither free nor in a block.
@@ -151,6 +156,7 @@ impl Blocks {
             bytes -= range.len();
             self.free().cold.add(range);
         }
+        bytes
     }
 }
 
@@ -203,6 +209,17 @@ mod tests {
         blocks.release_all();
         assert!(blocks.take((1 << 30) + 1).is_none());
         assert!(blocks.take(1 << 30).is_some());
+    }
+
+    #[test]
+    fn short_gaps_that_nothing_uses_keep_few_pages() {
+        let blocks = Blocks::reserve(1 << 30).unwrap();
+        let all: Vec<_> = (0..256).map(|_| blocks.take(1 << 18).unwrap()).collect();
+        all.iter().step_by(2).for_each(|block| assert!(unsafe { blocks.resize(*block, 1 << 18, 0) }));
+        blocks.release_unused();
+        assert!(blocks.free().warm.bytes() >= 32 << 20);
+        blocks.release_unused();
+        assert_eq!(blocks.free().warm.bytes(), 4 << 20);
     }
 
     #[test]

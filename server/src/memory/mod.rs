@@ -16,7 +16,7 @@ use stardb_functions::scalar::space::forget_unused_regions;
 use stardb_storage::vital;
 use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
-use self::allocator::{BLOCKS, release_free_memory};
+use self::allocator::{BLOCKS, release_free_memory, release_unused_memory};
 use self::blocks::Blocks;
 
 /// The program and its buffers take too much of a smaller limit for statements to be refused by the process's size.
@@ -72,7 +72,7 @@ fn watch(node: &Weak<Node>, limit: usize) {
     while let Some(node) = node.upgrade() {
         if released.elapsed() > KEEP_FREE {
             forget_unused_regions();
-            BLOCKS.get().into_iter().for_each(Blocks::release_unused);
+            release_unused_memory();
             released = Instant::now();
         }
         if resident_bytes().is_some_and(|resident| resident > target) {

@@ -150,6 +150,7 @@ impl Query {
             created,
             limits,
             dormancy: None,
+            area: None,
         })
     }
 }

@@ -4,6 +4,7 @@ mod faults;
 mod membership;
 mod network;
 mod restarts;
+mod shards;
 mod spreading;
 mod workload;
 

@@ -20,6 +20,8 @@ const SCHEMA: &str = "
     CREATE CONTINUOUS QUERY firsts AS SELECT Istream(id) FROM events WHERE n = 0;
     CREATE CONTINUOUS QUERY expired AS SELECT Dstream(id) FROM events [RANGE 1 second] WHERE n = 0 AND time > '2000-01-01';
     CREATE CONTINUOUS QUERY total AS SELECT Count() FROM events SYNC 200 ms";
+/// So many regional queries are spread over the nodes.
+const FENCES: usize = 36;
 /// A single row, a few, enough for every node, and enough for files.
 const SIZES: [u64; 8] = [1, 1, 5, 5, 60, 60, 300, 9000];
 /// What a statement may fail with while nodes are lost: no quorum or copy, and an unknown outcome.
@@ -46,6 +48,12 @@ pub struct Workload {
 
 /// For each query the last `seq` that a listener has had, and the ids that it has heard, in order.
 type Heard = BTreeMap<String, (u64, Vec<u64>)>;
+
+/// The rows that a regional query is about.
+fn fence(number: usize) -> String {
+    let [x, y] = [-74.1 + (number % 6) as f64 * 0.06, 40.5 + (number / 6) as f64 * 0.06];
+    format!("FROM events WHERE n < 5 AND loc INSIDE bbox({x}, {y}, {}, {})", x + 0.1, y + 0.1)
+}
 
 impl Shared {
     /// A client of some node, or of the next that answers.
@@ -197,7 +205,9 @@ async fn listen(shared: Arc<Shared>, mut node: usize, heard: Arc<Mutex<Heard>>) 
 
 impl Workload {
     pub async fn start(cluster: &Cluster, seed: u64) -> Self {
-        cluster.client_of(1).await.rows(SCHEMA).await;
+        let fences =
+            (0..FENCES).map(|n| format!("; CREATE CONTINUOUS QUERY fence{n} AS SELECT Istream(id, n) {}", fence(n)));
+        cluster.client_of(1).await.rows(&format!("{SCHEMA}{}", fences.collect::<String>())).await;
         let mut workload = Self { shared: Arc::default(), tasks: Vec::new(), listeners: Vec::new() };
         workload.find_nodes(cluster);
         for node in 0..3 {
@@ -251,6 +261,18 @@ impl Workload {
             self.shared.refused.lock().unwrap().iter().all(|id| !ids.contains(id)),
             "a refused transaction is there"
         );
+        for number in 0..FENCES {
+            let messages = format!("FROM star.messages WHERE query = 'fence{number}'");
+            let sent = format!(
+                "SELECT (row ->> 'id')::int8, (row ->> 'n')::int
+                 FROM (SELECT jsonb_array_elements(payload::jsonb -> 'rows') AS row {messages}) rows ORDER BY 1, 2"
+            );
+            assert_eq!(
+                client.rows(&sent).await,
+                client.rows(&format!("SELECT id, n {} ORDER BY 1, 2", fence(number))).await
+            );
+            assert_eq!(client.rows(&format!("SELECT coalesce(max(seq), 0) = count(*) {messages}")).await, ["t"]);
+        }
         let total: u64 = client.rows("SELECT sum(size) FROM ledger").await[0].parse().unwrap();
         let heard_of =
             |heard: &Mutex<Heard>, query: &str| heard.lock().unwrap().get(query).cloned().unwrap_or_default().1;

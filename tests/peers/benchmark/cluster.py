@@ -13,7 +13,7 @@ import numpy as np
 import psycopg
 
 from .. import servers
-from . import systems, workload
+from . import city, kinds, standing, systems, workload
 from .measure import PAUSE_SECONDS, agrees, plain
 
 SIZES = (1, 2, 4, 8)
@@ -22,13 +22,29 @@ SMALL_ROWS, SMALL_COMMITS = 100, 2000
 GENERAL_BATCHES, GENERAL_RUNS, INSERTING_CLIENTS = 20, 20, 32
 GENERAL = """SELECT topic, count(*) FILTER (WHERE fare > {}), sum(fare * 1.1) FROM pings
     WHERE text LIKE '%a%b%' GROUP BY 1"""
+SPREAD_QUERIES, SPREAD_BATCHES, MOVING_SECONDS = 20_000, 10, 30
 HOT_ROWS, HOT_SECONDS, BALANCED = 2000, 40, 1.3
+
+
+def seconds_used(task: Path) -> float:
+    user, system = (task / "stat").read_text().rsplit(")")[1].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def cpu_seconds(server: servers.Server) -> float:
     assert server.process
-    user, system = Path(f"/proc/{server.process.pid}/stat").read_text().rsplit(")")[1].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+    return seconds_used(Path(f"/proc/{server.process.pid}"))
+
+
+def engine_seconds(server: servers.Server) -> dict[Path, float]:
+    """The CPU time of each thread that runs continuous queries."""
+    assert server.process
+    seconds = {}
+    for task in Path(f"/proc/{server.process.pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if (task / "comm").read_text().startswith(("queries", "heavy queries")):
+                seconds[task] = seconds_used(task)
+    return seconds
 
 
 @dataclass
@@ -109,6 +125,34 @@ def general(binary: Path, batches: list[Path]) -> Iterator[str]:
         yield f"{size} nodes: a general aggregate takes {cpu} ms of CPU and {sent} bytes; {inserts:,.0f} INSERTs/s."
 
 
+def spread_queries(binary: Path, batches: list[Path], size: int, kind: str) -> str:
+    """How the work of many regional continuous queries is shared, once they have moved to their cells."""
+    case = kinds.Case(kind, SPREAD_QUERIES)
+    queries = [case.query(number, box) for number, box in enumerate(standing.boxes(case.queries))]
+    with servers.cluster(binary, size, "--clock", "manual") as nodes:
+        replay = standing.Replay(nodes[0], batches, city.ROWS)
+        standing.create_all(replay.stardb.connection, queries)
+
+        def ingest(first: int) -> None:
+            for number in range(first, first + SPREAD_BATCHES):
+                replay.set_clock(number + 1)
+                systems.copy(replay.stardb.connection, "pings", [batches[number]])
+            replay.stardb.ask("SELECT count(*) FROM star.queries")
+
+        ingest(0)
+        time.sleep(MOVING_SECONDS)
+        before = [engine_seconds(node) for node in nodes]
+        ingest(SPREAD_BATCHES)
+        used = [
+            sum(seconds - earlier.get(task, 0) for task, seconds in engine_seconds(node).items())
+            for node, earlier in zip(nodes, before, strict=True)
+        ]
+        replay.stardb.ask("SELECT star.set_clock(date_trunc('minute', now()) + interval '1 minute')")
+        kinds.check(replay, queries, {})
+    work = f"{sum(used):.1f} s of CPU, of which the busiest node has {max(used) / sum(used):.0%}"
+    return f"{size} nodes: {case.queries:,} continuous queries of the kind '{kind}' take {work}."
+
+
 def failover(binary: Path, role: str) -> float:
     """The longest gap between two commits that need every node, when one is killed."""
     with servers.cluster(binary, 3) as nodes:
@@ -174,4 +218,5 @@ def measure(binary: Path, batches: list[Path], rows: int) -> list[str]:
     gaps = ", ".join(f"{failover(binary, role):.1f} s after the {role} is killed" for role in ("leader", "follower"))
     balances = ", ".join(f"{hot_spot(binary, size):.0f} s with {size} nodes" for size in (3, 8))
     lines += ["", *general(binary, batches)]
+    lines += [spread_queries(binary, batches, size, kind) for kind in ("count", "rows with a word") for size in (2, 8)]
     return [*lines, f"Writes resume {gaps}.", f"After a hot spot moves, the load is even within {balances}."]

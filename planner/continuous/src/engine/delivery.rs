@@ -7,14 +7,12 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use stardb_functions::accuracy::Method;
 use stardb_query::results::Message;
 use stardb_storage::{BackpressurePermit, Commit, CommitNumber, Journal, Micros, ObjectId, QueryDefinition, Snapshot};
 use stardb_types::{Error, Result};
 
 use super::running::{QueryBody, RunningQuery};
 use super::{Engine, NeededStreams, RefreshJob};
-use crate::approximate::ErrorBound;
 use crate::program::sink::MessageContent;
 use crate::progress::{ProgressRecord, QueryProgress};
 use crate::{Program, payload};
@@ -89,6 +87,8 @@ pub enum Audience {
 pub(super) struct Outbox {
     pub host: Arc<dyn Host>,
     pub progress_log: Option<Box<dyn ProgressLog>>,
+    /// Whether kept messages are for a progress log, which is this outbox's or that of the one that it will join.
+    logs_messages: bool,
     /// Why the progress log cannot be written. Once this is set, no named query runs.
     pub failure: Option<Error>,
     /// Each message, and whether its query is a named one.
@@ -111,6 +111,7 @@ impl Outbox {
     pub fn new(host: Arc<dyn Host>, journal: Option<Box<dyn ProgressLog>>, reserved_seq: u64) -> Self {
         Self {
             host,
+            logs_messages: journal.is_some(),
             progress_log: journal,
             failure: None,
             messages: Vec::new(),
@@ -123,6 +124,28 @@ impl Outbox {
             highest_seq: 0,
             reserved_seq,
         }
+    }
+
+    /// Makes empty outboxes for other threads, which [`Self::join`] then adds to this one.
+    pub fn forks(&self) -> impl Fn() -> Self + Sync + use<> {
+        let (host, logs_messages) = (self.host.clone(), self.logs_messages);
+        move || Self { logs_messages, ..Self::new(host.clone(), None, 0) }
+    }
+
+    pub fn join(&mut self, fork: Self) {
+        if self.messages.is_empty() {
+            self.waiting_since = fork.waiting_since;
+        }
+        self.messages.extend(fork.messages);
+        self.bytes += fork.bytes;
+        self.touched.extend(fork.touched);
+        self.is_urgent |= fork.is_urgent;
+        self.highest_seq = self.highest_seq.max(fork.highest_seq);
+    }
+
+    pub fn stop_logging(&mut self) {
+        self.progress_log = None;
+        self.logs_messages = false;
     }
 
     pub fn waiting(&self) -> usize {
@@ -176,7 +199,7 @@ impl Outbox {
         if is_kept {
             query.history.push(message.clone());
             query.history.trim(query.instant.saturating_sub(definition.limits.history), definition.limits.history_size);
-            if self.progress_log.is_some() {
+            if self.logs_messages {
                 query.history.unlogged.push(message.clone());
             }
             self.touched.insert(definition.id);
@@ -235,38 +258,6 @@ impl RunningQuery {
 }
 
 impl Engine {
-    /// Tells a query's sink how far its operators' result may be from the exact one.
-    pub(super) fn update_error_bound(&mut self, query: &mut RunningQuery) -> Result<()> {
-        if let (QueryBody::Operators(sink), Some(_)) = (&mut query.body, query.program.definition.limits.tolerance) {
-            let shortened = query.program.window.map(|window| {
-                let mut bound = ErrorBound::of(Method::ShorterWindow, 0.0);
-                bound.accuracy.window = Some(window);
-                bound
-            });
-            let of_operators = self.graph(query.program.period.is_some()).error_bound(&sink.attachment)?;
-            sink.set_error_bound(of_operators.into_iter().chain(shortened).reduce(ErrorBound::then));
-        }
-        Ok(())
-    }
-
-    /// Ends the sink's instant if asked, and emits the messages that the sink has built.
-    pub(super) fn drain_sink(&mut self, query: &mut RunningQuery, ends_instant: bool) -> Result<()> {
-        let has_listeners = query.is_rstream() && query.has_listeners(&*self.outbox.host);
-        self.update_error_bound(query)?;
-        let QueryBody::Operators(sink) = &mut query.body else { return Ok(()) };
-        if ends_instant {
-            sink.has_listeners = has_listeners;
-            sink.finish(self.time)?;
-        }
-        let messages = sink.take_messages(self.time)?;
-        if std::mem::take(&mut sink.has_changed) {
-            query.set_latest(None);
-        }
-        self.outbox.touched.insert(query.program.definition.id);
-        messages.into_iter().for_each(|(time, content)| self.outbox.emit(query, time, content));
-        Ok(())
-    }
-
     /// Removes those of a query's kept messages whose `seq` is in an ascending list.
     pub(super) fn delete_messages(&mut self, query: ObjectId, seqs: &[u64]) {
         let Some(history) = self.queries.all.get_mut(&query).map(|query| &mut query.history) else { return };

@@ -228,6 +228,7 @@ impl Engine {
             method: if query.dormancy.runs_on_panes { "panes" } else { "operators" }.to_owned(),
             error: self.outbox.failure.clone().or_else(|| self.dormant.waking.get(&id).cloned().flatten()),
             runs_apart: false,
+            node: None,
             is_dormant: true,
             accuracy: None,
             constraints: Vec::new(),

@@ -141,7 +141,9 @@ impl Engine {
     }
 
     pub(super) fn compact_lanes(&mut self) {
-        self.lanes.iter_mut().for_each(|handle| handle.progress.compact(&self.snapshot, self.memory / 2));
+        self.lanes
+            .iter_mut()
+            .for_each(|handle| handle.progress.compact(std::slice::from_ref(&self.snapshot), self.memory / 2));
     }
 
     pub(super) fn lane_reports(&self) -> impl Iterator<Item = QueryReport> {

@@ -226,7 +226,7 @@ impl Engine {
         let program = query.program.clone();
         let id = query.program.definition.id;
         let max_bytes = self.limit_of(&program);
-        self.supply(&program)?;
+        self.supply(&[&program])?;
         if let Some(period) = self.period_of(&program) {
             query.counted = period.count;
             if !matches!(program.strategy, Strategy::Panes(_)) || query.published.is_some() || !query.is_named() {

@@ -6,6 +6,7 @@
 
 mod delivery;
 mod dormant;
+mod emission;
 mod isolation;
 mod lane;
 mod lifecycle;
@@ -40,6 +41,7 @@ pub use self::isolation::PendingAnswer;
 use self::overload::Load;
 pub use self::reevaluate::RefreshJob;
 use self::refresh::Period;
+pub use self::resume::NamedQueries;
 use self::resume::Unstarted;
 pub use self::roles::{NeededRows, NeededStreams};
 use self::running::{QueryBody, RunningQuery};
@@ -47,6 +49,7 @@ use self::watchdog::Watchdog;
 use crate::graph::{AffectedQuery, Graph, RoundChanges, SavedSynopses, catch_panics, stream_in};
 use crate::operators::NowLifetime;
 use crate::program::sink::Pace;
+use crate::progress::Assignment;
 
 /// The periodic graph takes the commits when they have this many rows, or when a refresh needs them.
 const BACKLOG_ROWS: usize = 1 << 15;
@@ -57,7 +60,7 @@ pub const SPARE_TIME_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
-    /// Runs the queries in the catalog. A cluster has one such engine.
+    /// Runs the queries in the catalog, or in a cluster one shard of them.
     Named,
     Bare,
     /// Runs the heavy queries that another engine has handed over.
@@ -87,6 +90,7 @@ pub struct Engine {
     resumed: Option<(u64, SavedSynopses)>,
     tidied: usize,
     unstarted: Option<Unstarted>,
+    assignment: Option<Box<dyn Assignment>>,
     role: Role,
     lanes: Vec<LaneHandle>,
     load: Load,
@@ -160,6 +164,7 @@ impl Engine {
             resumed: None,
             tidied: 0,
             unstarted: None,
+            assignment: None,
             role,
             lanes: Vec::new(),
             load: Load::default(),
@@ -310,8 +315,7 @@ impl Engine {
         self.catch_up_new_lanes(Some(commit));
         for change in commit.changes() {
             if let Change::CreateQuery(definition) = change
-                && self.role == Role::Named
-                && self.unstarted.is_none()
+                && self.starts_at_creation(definition)
                 && self.snapshot.with_id(definition.id).is_some()
             {
                 self.create(definition);
@@ -333,18 +337,6 @@ impl Engine {
         self.queries.absorb(round, Pace::Hold, (&*self.outbox.host, &self.watchdog));
         let held = std::mem::replace(&mut self.queries.affected, reached);
         self.outbox.touched.extend(held);
-    }
-
-    /// Emits the messages of the queries without SYNC whose sinks have taken changes.
-    fn emit_affected(&mut self, ends_instant: bool) {
-        for id in std::mem::take(&mut self.queries.affected) {
-            if self.queries.failed.iter().all(|(failed, _)| *failed != id) {
-                let start = Instant::now();
-                self.with_query(id, |engine, query| engine.drain_sink(query, ends_instant));
-                self.load.note_sending(id, start.elapsed());
-            }
-        }
-        self.stop_failed();
     }
 
     /// Brings the periodic graph to the present.

@@ -74,6 +74,7 @@ impl Engine {
                 error,
                 runs_apart: false,
                 is_dormant: false,
+                node: None,
                 accuracy,
                 constraints,
             });

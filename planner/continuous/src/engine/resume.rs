@@ -1,6 +1,6 @@
 //! Starts the named queries again, each at the position that the progress log has for it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use stardb_query::{Parameters, Runtime};
@@ -13,70 +13,89 @@ use super::dormant::DormantQueries;
 use super::{Engine, Host, ProgressLog, Role};
 use crate::Program;
 use crate::graph::{SavedSynopses, catch_panics};
-use crate::progress::{Position, ProgressRecord, QueryPositions, QueryProgress};
+use crate::progress::{Assignment, Position, ProgressRecord, QueryPositions, QueryProgress};
 
-/// The queries whose logged positions the engine has not reached yet.
+/// What an engine needs to run named queries.
+#[derive(Default)]
+pub struct NamedQueries {
+    /// The sum of their progress records.
+    pub progress: ProgressRecord,
+    /// The log for later records.
+    pub log: Option<Box<dyn ProgressLog>>,
+    /// Without this the engine runs all queries, from the positions in `progress`.
+    pub assignment: Option<Box<dyn Assignment>>,
+}
+
+/// The logged positions that the engine has not reached yet, and the progress of the queries that start there.
 pub(super) struct Unstarted {
-    positions: QueryPositions,
+    positions: BTreeSet<Position>,
     entries: BTreeMap<ObjectId, QueryProgress>,
 }
 
-impl Unstarted {
-    fn next(&self) -> Position {
-        self.positions.behind.values().copied().fold(self.positions.furthest, Position::min)
-    }
-}
-
 impl Engine {
-    /// Starts an engine at a snapshot. To run the named queries, the engine gets the sum of their progress records and
-    /// the log for later records, and starts each query where it had stopped. Queries may be dormant only if there is a
-    /// runtime for `dormant_reads`.
+    /// Starts an engine at a snapshot, and each of its named queries where that had stopped. Queries may be dormant
+    /// only if there is a runtime for `dormant_reads`.
     pub fn resume(
         runtime: Arc<Runtime>,
         memory: usize,
         host: Arc<dyn Host>,
         snapshot: Arc<Snapshot>,
-        named: Option<(ProgressRecord, Option<Box<dyn ProgressLog>>)>,
+        named: Option<NamedQueries>,
         saved: HashMap<u128, Vec<u8>>,
         dormant_reads: Option<Handle>,
     ) -> Self {
         let role = if named.is_some() { Role::Named } else { Role::Bare };
-        let (progress, journal) = named.unwrap_or_default();
+        let NamedQueries { progress, log, assignment } = named.unwrap_or_default();
         // A record's time is earlier than its commit's if the clock has stepped back since the commit.
         let is_of_snapshot = progress.commit == snapshot.commit && progress.time > 0;
         let time = if is_of_snapshot { progress.time } else { progress.time.max(snapshot.time) };
-        let outbox = Outbox::new(host, journal, progress.highest_seq);
+        let outbox = Outbox::new(host, log, progress.highest_seq);
         let mut engine = Self::new(runtime, memory, (snapshot, time), role, outbox);
         engine.dormant = DormantQueries::new(dormant_reads);
         engine.resumed = Some((progress.highest_seq, SavedSynopses::new(saved, engine.snapshot.commit, time)));
-        let positions =
-            progress.positions.unwrap_or(QueryPositions { furthest: engine.position(), behind: BTreeMap::new() });
-        engine.unstarted = (role == Role::Named).then_some(Unstarted { positions, entries: progress.entries });
+        if role == Role::Named {
+            let positions =
+                progress.positions.unwrap_or(QueryPositions { furthest: engine.position(), behind: BTreeMap::new() });
+            let assignment = assignment.unwrap_or_else(|| Box::new(positions));
+            engine.unstarted = Some(Unstarted { positions: assignment.positions(), entries: progress.entries });
+            engine.assignment = Some(assignment);
+        }
         engine.resume_due_queries();
         engine
     }
 
     /// The next commit after which the engine resumes some queries, which need their rows as of exactly that commit.
     pub fn next_start(&self) -> Option<CommitNumber> {
-        self.unstarted.as_ref().map(|unstarted| unstarted.next().commit)
+        self.next_position().map(|position| position.commit)
+    }
+
+    fn next_position(&self) -> Option<Position> {
+        self.unstarted.as_ref()?.positions.first().copied()
+    }
+
+    /// Whether the engine is to start a query that the present commit has created.
+    pub(super) fn starts_at_creation(&self, query: &QueryDefinition) -> bool {
+        let position = self.assignment.as_ref().and_then(|assignment| assignment.position_of(query));
+        position.is_some_and(|position| position.commit < self.snapshot.commit)
     }
 
     pub(super) fn resume_due_queries(&mut self) {
-        while let Some(position) =
-            self.unstarted.as_ref().map(Unstarted::next).filter(|position| position.commit <= self.snapshot.commit)
-        {
+        while let Some(position) = self.next_position().filter(|position| position.commit <= self.snapshot.commit) {
             self.advance(position.time);
-            let Some(Unstarted { positions, entries }) = &mut self.unstarted else { return };
-            let is_due = |id: &ObjectId| {
-                !self.queries.all.contains_key(id)
-                    && !self.dormant.contains(*id)
-                    && position == *positions.behind.get(id).unwrap_or(&positions.furthest)
+            let (Some(Unstarted { positions, entries }), Some(assignment)) = (&mut self.unstarted, &self.assignment)
+            else {
+                return;
             };
-            let mut definitions: Vec<_> = self.snapshot.queries().filter(|query| is_due(&query.id)).cloned().collect();
+            let is_due = |query: &&Arc<QueryDefinition>| {
+                !self.queries.all.contains_key(&query.id)
+                    && !self.dormant.contains(query.id)
+                    && assignment.position_of(query) == Some(position)
+            };
+            let mut definitions: Vec<_> = self.snapshot.queries().filter(is_due).cloned().collect();
             let mut entries: BTreeMap<_, _> =
                 definitions.iter().filter_map(|definition| entries.remove_entry(&definition.id)).collect();
-            positions.behind.retain(|_, behind| *behind > position);
-            if self.unstarted.as_ref().is_some_and(|unstarted| unstarted.positions.furthest <= position) {
+            positions.remove(&position);
+            if positions.is_empty() {
                 self.unstarted = None;
             }
             let waiting = self.outbox.waiting();
@@ -89,7 +108,10 @@ impl Engine {
                 awake += usize::from(!is_dormant);
                 !is_dormant
             });
-            for (definition, program) in definitions.iter().zip(self.plan_all(&definitions)) {
+            let programs = self.plan_all(&definitions);
+            // One fetch serves all. If it fails, each query asks again for its own rows, and gets its own error.
+            _ = self.supply(&Vec::from_iter(programs.iter().flatten().map(Arc::as_ref)));
+            for (definition, program) in definitions.iter().zip(programs) {
                 self.start_stored(definition, program, entries.remove(&definition.id), false);
             }
             // Open the queries only after all have started, so that a query's readers start from what they had seen.

@@ -1,4 +1,5 @@
-//! An engine in a cluster, where one node runs the named queries and every node its own sessions' bare ones.
+//! An engine in a cluster, where the named queries are spread over shards and every node runs its own sessions'
+//! bare ones.
 //!
 //! A bare query that reads a named query with SYNC gets a shadow: a copy of that query on its own node, with no
 //! listeners.
@@ -9,8 +10,8 @@ use foldhash::{HashMap, HashSet};
 use stardb_query::Parameters;
 use stardb_query::results::RunningQueries;
 use stardb_query::scan::TimeWindow;
-use stardb_storage::space::CellRanges;
-use stardb_storage::{Filter, Micros, ObjectId, QueryDefinition, Relation, Snapshot};
+use stardb_storage::space::Rect;
+use stardb_storage::{Micros, ObjectId, QueryDefinition, Relation, Snapshot};
 use stardb_types::Result;
 use stardb_types::value::datetime::HOUR;
 
@@ -20,27 +21,16 @@ use crate::Program;
 use crate::program::Strategy;
 use crate::program::sink::PendingChanges;
 use crate::progress::ProgressRecord;
-use crate::spec::Operation;
-
-/// A stream whose queries need more ranges of cells than this is followed whole.
-const MAX_RANGES: usize = 64;
 
 /// The rows of a stream that an engine has to be fed, and to keep.
-#[derive(Debug, Clone, PartialEq)]
 pub struct NeededRows {
-    pub cells: CellRanges,
+    /// The bounds of the queries' regions. [`Rect::EVERYWHERE`] stands for all rows, with or without a location.
+    pub areas: Vec<Rect>,
     /// The rows are kept from this offset to the clock on. `MAX` keeps none.
     pub offset: Micros,
 }
 
 pub type NeededStreams = HashMap<ObjectId, NeededRows>;
-
-impl NeededRows {
-    pub fn and(&self, other: &Self) -> Self {
-        let cells = Some(self.cells.union(&other.cells)).filter(|cells| cells.ranges().len() <= MAX_RANGES);
-        Self { cells: cells.unwrap_or_else(CellRanges::all), offset: self.offset.min(other.offset) }
-    }
-}
 
 fn silence() -> Audience {
     Audience::Pipe(Box::new(drop))
@@ -48,41 +38,19 @@ fn silence() -> Audience {
 
 impl Engine {
     fn add_needs(&self, program: &Program, needs: &mut NeededStreams) {
-        let mut add = |stream: ObjectId, filter: &Filter, from: Option<Micros>| {
-            let cells =
-                filter.regions.first().map_or_else(CellRanges::all, |region| CellRanges::around(&region.bounds()));
-            let need = NeededRows { cells, offset: from.unwrap_or(Micros::MAX) };
-            needs.entry(stream).and_modify(|known| *known = known.and(&need)).or_insert(need);
-        };
-        match &program.strategy {
-            // Panes are loaded from the workers' views, unless many queries may well share a short window.
-            Strategy::Panes(indexed) => add(
-                indexed.stream.id,
-                &indexed.aggregation.filter,
-                indexed.time_window.from.filter(|from| *from >= -HOUR),
-            ),
-            // Operators read the rows that are still to enter or leave a window.
-            Strategy::Operators(plan) => {
-                for part in plan.spec.parts() {
-                    let mut filter = Filter::new(CellRanges::all());
-                    let (id, time_window) = match &part.operation {
-                        Operation::Stream { stream, conditions, time_window, .. } => {
-                            // A faulty region fails the query when it is loaded.
-                            _ = conditions.iter().try_for_each(|condition| condition.narrow(&mut filter));
-                            (stream.id, *time_window)
-                        }
-                        Operation::Rows { store, .. } => (store.stream.id, store.time_window),
-                        _ => continue,
-                    };
-                    let time_window = time_window.intersect(
-                        self.snapshot
-                            .stream(id)
-                            .map_or(TimeWindow::default(), |stream| TimeWindow::retained_by(stream)),
-                    );
-                    add(id, &filter, time_window.from.or(time_window.to));
-                }
-            }
-            Strategy::Reevaluate(_) => {}
+        for read in program.strategy.stream_reads() {
+            let from = if let Strategy::Panes(_) = program.strategy {
+                // Panes are loaded from the workers' views, unless many queries may well share a short window.
+                read.time_window.from.filter(|from| *from >= -HOUR)
+            } else {
+                // Operators read the rows that are still to enter or leave a window.
+                let retained = self.snapshot.stream(read.stream).map(|stream| TimeWindow::retained_by(stream));
+                let time_window = read.time_window.intersect(retained.unwrap_or_default());
+                time_window.from.or(time_window.to)
+            };
+            let need = needs.entry(read.stream).or_insert(NeededRows { areas: Vec::new(), offset: Micros::MAX });
+            need.areas.push(read.bounds);
+            need.offset = need.offset.min(from.unwrap_or(Micros::MAX));
         }
     }
 
@@ -97,9 +65,10 @@ impl Engine {
         needs
     }
 
-    /// Has the host fetch the rows that a query is about to read.
-    pub(super) fn supply(&mut self, program: &Program) -> Result<()> {
-        if let Some(snapshot) = self.outbox.host.supply(&|needs| self.add_needs(program, needs))? {
+    /// Has the host fetch the rows that some queries are about to read.
+    pub(super) fn supply(&mut self, programs: &[&Program]) -> Result<()> {
+        let add_needs = |needs: &mut NeededStreams| programs.iter().for_each(|program| self.add_needs(program, needs));
+        if let Some(snapshot) = self.outbox.host.supply(&add_needs)? {
             self.stepwise.snapshot = snapshot.clone();
             self.snapshot = snapshot;
         }
@@ -125,7 +94,8 @@ impl Engine {
         self.rejoin(|_| true);
         self.end_dormancy();
         self.role = Role::Bare;
-        self.outbox.progress_log = None;
+        self.assignment = None;
+        self.outbox.stop_logging();
         for id in std::mem::take(&mut self.names).into_values() {
             let Some(query) = self.queries.all.get_mut(&id) else { continue };
             query.audience = silence();

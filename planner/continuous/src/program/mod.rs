@@ -1,6 +1,7 @@
 //! A continuous query that has been planned, and the one-off runs of it.
 
 mod compile;
+mod reads;
 pub(crate) mod sink;
 
 use std::collections::HashSet;
@@ -329,15 +330,19 @@ fn continuous_context(context: &PlanContext) -> Result<Arc<PlanContext>> {
     Ok(Arc::new(PlanContext { is_continuous: true, parameters: context.parameters.clone(), ..continuous }))
 }
 
+fn reads_query(context: &PlanContext) -> bool {
+    let is_query =
+        |read: &RelationRef| context.eval.snapshot.with_id(read.id).is_some_and(|read| read.as_query().is_some());
+    context.dependencies.reads().iter().any(is_query)
+}
+
 /// A query may be dormant if it sends whole results that follow from the stored rows alone, and has no option that
 /// speaks of its state.
 fn dormancy(query: &Query, strategy: &Strategy, limits: QueryLimits, context: &PlanContext) -> Option<Dormancy> {
-    let is_query =
-        |read: &RelationRef| context.eval.snapshot.with_id(read.id).is_some_and(|read| read.as_query().is_some());
     let may_be_dormant = query.operator() == StreamOperator::Rstream
         && !matches!(strategy, Strategy::Reevaluate(_))
         && !context.dependencies.has_now()
-        && !context.dependencies.reads().iter().any(is_query)
+        && !reads_query(context)
         && limits.max_state.is_none()
         && limits.tolerance.is_none();
     let period = query.sync.filter(|period| may_be_dormant && *period <= MAX_DORMANT_PERIOD)?;
@@ -364,6 +369,7 @@ fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, cont
             created: context.eval.statement_time,
             limits,
             dormancy: dormancy(query, strategy, limits, &continuous),
+            area: strategy.area().filter(|_| !reads_query(&continuous)),
         })
     })?;
     let mut queries =

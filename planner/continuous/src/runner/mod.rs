@@ -22,7 +22,7 @@ use self::source::LocalSource;
 pub use self::source::{CommitSource, Listeners};
 use self::thread::Runners;
 pub use self::thread::{BareQuery, Runner};
-use crate::engine::{Engine, ProgressLog};
+use crate::engine::{Engine, NamedQueries, ProgressLog};
 use crate::program::Program;
 use crate::progress::ProgressRecord;
 
@@ -69,7 +69,8 @@ impl Engines {
         let source = LocalSource { database, cursor, listeners: self.node.listeners.clone() };
         let node = self.node.clone();
         let runner = Runner::start(&self.node, &self.runners, self.clone(), Arc::new(source), move |host| {
-            let named = Some((progress, journal.map(|journal| Box::new(journal) as Box<dyn ProgressLog>)));
+            let log = journal.map(|journal| Box::new(journal) as Box<dyn ProgressLog>);
+            let named = Some(NamedQueries { progress, log, assignment: None });
             let saved = saved_synopses(&node.database);
             let mut engine = Engine::resume(
                 node.runtime.clone(),
@@ -92,11 +93,10 @@ impl Engines {
         self: &Arc<Self>,
         source: Arc<dyn CommitSource>,
         snapshot: Arc<Snapshot>,
-        named: Option<(ProgressRecord, Box<dyn ProgressLog>)>,
+        named: Option<NamedQueries>,
     ) -> Result<Arc<Runner>> {
         let node = self.node.clone();
         Runner::start(&self.node, &self.runners, self.clone(), source, move |host| {
-            let named = named.map(|(progress, log)| (progress, Some(log)));
             Engine::resume(node.runtime.clone(), node.memory, host, snapshot, named, HashMap::new(), None)
         })
     }

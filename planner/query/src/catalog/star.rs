@@ -52,7 +52,7 @@ pub(super) static VIEWS: &[SystemView] = &[
         name: "queries",
         columns: "name text, definition text, method text, seq int8, refreshed timestamptz, lag interval, state_bytes int8, \
                   error text, runs_apart bool, approximation text[], error_bound float8, sample_rate float8, \
-                  dormant bool",
+                  dormant bool, node int8",
         rows: RowSource::WithPushdown(queries),
     },
     SystemView {
@@ -149,6 +149,7 @@ fn queries(context: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
             error_bound: report.accuracy.as_ref().map(|accuracy| accuracy.error),
             sample_rate: report.accuracy.as_ref().map(|accuracy| accuracy.sample_rate),
             dormant: report.is_dormant,
+            node: report.node.map(|node| node as i64),
         })
     };
     Ok(context
