@@ -14,10 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use stardb_functions::blocking;
 use stardb_storage::space::CellRanges;
-use stardb_storage::{
-    CommitNumber, ObjectId, Piece, PieceId, PreparedTransaction, QueryDefinition, Relation, Segment, Snapshot,
-    Transaction,
-};
+use stardb_storage::{ObjectId, Piece, PieceId, PreparedTransaction, Segment, Transaction};
 use stardb_types::{Error, Result, bail};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -28,7 +25,7 @@ use crate::raft::{CLUSTER_TIMEOUT, Consensus, RETRY_DELAY, in_doubt, left_cluste
 use crate::reads::no_copy_error;
 use crate::rpc::{Handler, Request};
 use crate::sampling::{LoadSampler, weighted_keys};
-use crate::state::{Command, ProposalId, ProposalOutcome, ReplicatedState, Route, Write};
+use crate::state::{Command, ProposalId, ProposalOutcome, Route, Write};
 
 /// The most that a transaction may change in tables and the catalog.
 const MAX_ENTRY_BYTES: usize = 256 << 20;
@@ -36,11 +33,6 @@ const MAX_ENTRY_BYTES: usize = 256 << 20;
 const PIECE_BYTES: usize = 32 << 20;
 /// Rows up to this size are split into pieces on the calling thread.
 const LARGE_BYTES: usize = 256 << 10;
-/// The writers of a stream wait while its named queries are this far behind.
-const MAX_LAG_COMMITS: u64 = 8192;
-const MAX_LAG_ROWS: usize = 2_000_000;
-/// All writers wait while any named query is so many times as far behind.
-const GLOBAL_LAG_FACTOR: u64 = 16;
 
 /// How long a group waits for the writers of the one before. A commit costs more than this, however few its rows.
 const GATHER_TIME: Duration = Duration::from_millis(1);
@@ -75,25 +67,6 @@ impl Request for StageRequest {
     const NAME: &str = "stage";
     const CARRIES_ROWS: bool = true;
     type Reply = ();
-}
-
-fn has_room(replica: &ReplicatedState, snapshot: &Snapshot, relations: &[ObjectId]) -> bool {
-    let latest = &replica.history.latest;
-    let shards = &replica.state.shards;
-    let oldest = shards.oldest().commit;
-    let is_near = |recorded: CommitNumber, room: u64| {
-        let rows = latest.rows - replica.history.at(recorded).unwrap_or(replica.history.first()).rows;
-        latest.number.0.saturating_sub(recorded.0) < room * MAX_LAG_COMMITS && rows < room as usize * MAX_LAG_ROWS
-    };
-
-    let mut streams = relations.iter().filter(|id| snapshot.stream(**id).is_some());
-    let keeps_up = |query: &Arc<QueryDefinition>| is_near(shards.position_of(query.as_ref().into()).commit, 1);
-    let kept_bytes = latest.bytes - replica.history.at(oldest).unwrap_or(replica.history.first()).bytes;
-    let writes_table = || relations.iter().any(|id| matches!(snapshot.with_id(*id), Some(Relation::Table(_))));
-    if (kept_bytes > replica.backlog_limit() || !is_near(oldest, GLOBAL_LAG_FACTOR)) && writes_table() {
-        return false;
-    }
-    is_near(oldest, 1) || streams.all(|id| is_near(oldest, GLOBAL_LAG_FACTOR) && snapshot.readers_of(*id).all(keeps_up))
 }
 
 /// Commits this node's transactions, and stages the rows of other nodes' transactions.
@@ -210,12 +183,12 @@ impl Router {
     /// Whether the named queries can take more rows of some streams and tables. Every node keeps the commits that
     /// those queries have not processed yet.
     pub fn has_room(&self, relations: &[ObjectId]) -> bool {
-        has_room(&self.consensus.machine.lock(), &self.consensus.database.snapshot(), relations)
+        self.consensus.machine.lock().has_room(&self.consensus.database.snapshot(), relations)
     }
 
     pub async fn wait_for_room(&self, relations: &[ObjectId]) -> Result<()> {
         let has_room =
-            self.consensus.machine.until(|replica| has_room(replica, &self.consensus.database.snapshot(), relations));
+            self.consensus.machine.until(|replica| replica.has_room(&self.consensus.database.snapshot(), relations));
         timeout(6 * CLUSTER_TIMEOUT, has_room).await.map_err(|_| {
             Error::unavailable("the continuous queries are too far behind to take more rows")
                 .hint("See star.queries and star.nodes.")

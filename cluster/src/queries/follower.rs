@@ -137,6 +137,10 @@ impl Follower {
     /// Makes a commit at the present time, and returns once this node has applied it.
     fn tick(&self) -> Result<()> {
         *self.ticked.lock() = Instant::now();
+        if !self.consensus.machine.lock().has_room_for_tick() {
+            return Err(Error::unavailable("some continuous queries are too far behind for the others to go on")
+                .hint("See star.nodes."));
+        }
         self.consensus
             .block_on(self.consensus.propose(Command::Tick))
             .map(drop)
@@ -174,6 +178,10 @@ impl Follower {
             }
             self.publish(engine);
         }
+        self.check()
+    }
+
+    pub fn check(&self) -> Result<()> {
         if self.has_failed() { Err(Error::unavailable("the continuous queries are starting again")) } else { Ok(()) }
     }
 
@@ -257,7 +265,8 @@ impl CommitSource for Follower {
         if let Err(error) = self.follow(engine, may_tick) {
             tracing::debug!(%error, "the continuous queries cannot go on for now");
             // The shard then starts anew without the queries that need the lost cells.
-            if self.is_shard() && !self.consensus.machine.lock().state.lost_cells().is_empty() {
+            let is_behind = self.cursor.commit() < self.consensus.machine.lock().last_commit();
+            if self.is_shard() && is_behind && !self.consensus.machine.lock().state.lost_cells().is_empty() {
                 self.fail();
             }
             std::thread::sleep(RETRY_DELAY);
@@ -305,6 +314,8 @@ impl CommitSource for Follower {
     }
 
     fn supply(&self, add_needs: &dyn Fn(&mut NeededStreams)) -> Result<Option<Arc<Snapshot>>> {
+        // Otherwise each of a failed engine's queries would wait for a lost cell in turn.
+        self.check()?;
         let mut needs = NeededStreams::default();
         add_needs(&mut needs);
         self.fetch(&needs)

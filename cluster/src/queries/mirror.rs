@@ -68,6 +68,7 @@ impl Mirror {
         let reads = self.reads.clone();
         let database = self.consensus.database.clone();
         let id = stream.definition.id;
+        let is_shard = self.failure_flag.is_some();
         WorkerScans::new(stream.definition.clone(), move |request| {
             let failure_flag = failure_flag.clone();
             let database = database.clone();
@@ -77,7 +78,12 @@ impl Mirror {
                     flag.store(true, Ordering::Relaxed);
                 }
             };
-            reads.run_scan(commit, request).inspect_err(note).boxed()
+            // A shard does not wait for a lost cell, so that its other queries can go on.
+            let batches = match is_shard.then(|| reads.check_copies(&request)) {
+                Some(Err(error)) => futures::stream::iter([Err(error)]).boxed(),
+                _ => reads.run_scan(commit, request),
+            };
+            batches.inspect_err(note).boxed()
         })
     }
 

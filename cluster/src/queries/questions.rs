@@ -47,8 +47,9 @@ fn encode(value: &impl Serialize) -> Result<ByteBuf> {
     Ok(bincode::serialize(value)?.into())
 }
 
-fn waits_for_cell() -> Error {
-    Error::unavailable("the continuous query needs rows that no node that is up has")
+fn waits_for_cell(query: ObjectId, snapshot: &Snapshot) -> Error {
+    let name = snapshot.with_id(query).map_or("", Relation::name);
+    Error::unavailable(format_args!("continuous query \"{name}\" needs rows that no node that is up has"))
         .hint("It goes on when such a node is back, or when its stream is truncated. See star.nodes.")
 }
 
@@ -110,8 +111,12 @@ impl ClusterQueries {
     }
 
     async fn ask_shard_of<T: DeserializeOwned>(self: &Arc<Self>, query: ObjectId, question: Question) -> Result<T> {
-        let address =
-            |directory: &Directory| Ok(vec![(directory.node_of(query).ok_or_else(waits_for_cell)?, question.clone())]);
+        let address = |directory: &Directory| {
+            Ok(vec![(
+                directory.node_of(query).ok_or_else(|| waits_for_cell(query, &directory.snapshot))?,
+                question.clone(),
+            )])
+        };
         self.ask(address).await?.1.pop().map(|(_, answer)| answer).ok_or_else(moving)
     }
 
@@ -128,7 +133,7 @@ impl ClusterQueries {
             self.consensus.propose(Command::Barrier).await?;
             let barrier = machine.lock().barrier.unwrap_or_default();
             let address = |directory: &Directory| match directory.shards.waiting().next() {
-                Some(_) => Err(waits_for_cell()),
+                Some((query, _)) => Err(waits_for_cell(query, &directory.snapshot)),
                 None => Ok(directory.to_all(&Question::ProgressAt(barrier))),
             };
             let (_, records) = self.ask::<Option<ProgressRecord>>(address).await?;
@@ -162,7 +167,7 @@ impl ClusterQueries {
             lag: (self.consensus.database.clock().now() - position.time).max(0),
             state_bytes: 0,
             method: "waiting".to_owned(),
-            error: Some(waits_for_cell()),
+            error: Some(waits_for_cell(id, snapshot)),
             runs_apart: false,
             is_dormant: false,
             node: None,
@@ -188,19 +193,18 @@ impl Handler<ShardRequest> for ClusterQueries {
         if is_starting || matches!(question, Question::FinishRefreshes) {
             runner.finish_refreshes().await?;
         }
+        let source = follower.clone();
         let answer = move |runner: &Arc<Runner>| match question {
             Question::Answer(id) => encode(&runner.answer(id)?.map(|answer| answer?.encode().map(ByteBuf::from))),
             Question::Reports(queries) => encode(&runner.when_current(|engine| engine.reports(queries.as_deref()))?),
             Question::Profile(id) => encode(&runner.profile(id)?),
             Question::Messages(queries, first) => encode(&runner.messages(&queries, first)?),
-            Question::ProgressAt(barrier) => encode(&follower.take_progress_at(barrier)),
+            Question::ProgressAt(barrier) => encode(&source.take_progress_at(barrier)),
             Question::FinishRefreshes => encode(&runner.when_current(|_| ())?),
         };
         let answer = consensus.in_background(&runner, answer).await;
         // A failed engine's answer may rest on progress that is not in Raft's log, and could differ after the restart.
-        if runner.source().has_failed() {
-            return Err(Error::unavailable("the continuous queries are starting again"));
-        }
+        follower.check()?;
         Ok((consensus.machine.lock().state.applied, answer?))
     }
 }
@@ -243,7 +247,14 @@ impl RunningQueries for ShardResults {
     fn messages(&self, queries: &[ObjectId], first: u64) -> Result<Vec<(ObjectId, Arc<Message>)>> {
         let address = |directory: &Directory| {
             let shares = directory.by_node(queries).into_iter();
-            shares.map(|(node, ids)| Ok((node.ok_or_else(waits_for_cell)?, Question::Messages(ids, first)))).collect()
+            shares
+                .map(|(node, ids)| {
+                    Ok((
+                        node.ok_or_else(|| waits_for_cell(ids[0], &directory.snapshot))?,
+                        Question::Messages(ids, first),
+                    ))
+                })
+                .collect()
         };
         let (_, answers) = self.0.consensus.block_on(self.0.ask::<Vec<(ObjectId, Arc<Message>)>>(address))?;
         let mut messages: Vec<_> = answers.into_iter().flat_map(|(_, messages)| messages).collect();

@@ -123,6 +123,16 @@ impl Reads {
         replies(cancel, receiver)
     }
 
+    /// Fails at once if a scan needs a cell whose nodes are all known to be down. A scan itself waits a while for them.
+    pub fn check_copies(&self, request: &ScanRequest) -> Result<()> {
+        let filter = request.filter(&request.cells);
+        let state = &self.consensus.machine.lock().state;
+        let mut leaves =
+            state.placements.get(&request.definition.id).into_iter().flat_map(|map| map.overlapped(&filter));
+        let lost = leaves.find(|leaf| leaf.leader(&|node| state.is_up(node)).is_none());
+        lost.map_or(Ok(()), |leaf| Err(no_copy_error(&request.definition.name, leaf)))
+    }
+
     async fn gather(self: &Arc<Self>, commit: CommitNumber, mut request: ScanRequest, sender: &Sender) -> Result<()> {
         let expressions = sent::encode(&request.expressions).map(Arc::new);
         if expressions.is_none() && !request.expressions.is_empty() {

@@ -4,6 +4,7 @@
 //! the same [`Command`]s in the same order, and no outcome depends on a clock or on another node.
 
 mod apply;
+mod backlog;
 mod command;
 mod history;
 mod queries;

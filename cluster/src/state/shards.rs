@@ -68,10 +68,12 @@ pub(crate) struct Shards {
     /// The territories of a stream cover all keys. A stream whose queries are all with the rest has none.
     territories: BTreeMap<ObjectId, Vec<(Keys, Cursor)>>,
     stragglers: BTreeMap<ObjectId, Straggler>,
-    /// The queries that stay with the rest because others read them, each with the commit that has dropped it.
-    pinned: BTreeMap<ObjectId, Option<CommitNumber>>,
-    /// The dropped queries that are never to start again, each with a commit that lacks it.
-    abandoned: BTreeMap<ObjectId, CommitNumber>,
+    /// The queries that stay with the rest because others read them.
+    pinned: BTreeSet<ObjectId>,
+    /// What has been dropped since the oldest position, each with the commit.
+    dropped: BTreeMap<ObjectId, CommitNumber>,
+    /// The dropped queries that are never to start again.
+    abandoned: BTreeSet<ObjectId>,
     /// The lost cells that the waiting queries wait for.
     awaited: BTreeMap<ObjectId, CellRanges>,
     terms: BTreeMap<NodeId, u64>,
@@ -84,7 +86,7 @@ impl Shards {
         let behind = progress.positions.iter().flat_map(|positions| &positions.behind);
         let mut shards = Self {
             rest: Cursor { node: lease.node, position: progress.furthest() },
-            pinned: read.into_iter().map(|id| (id, None)).collect(),
+            pinned: read.into_iter().collect(),
             terms: [(lease.node, lease.term)].into(),
             last_term: lease.term,
             ..Self::default()
@@ -132,7 +134,7 @@ impl Shards {
     }
 
     fn cursor_of(&self, query: Anchored) -> Cursor {
-        let anchor = query.anchor.filter(|_| !self.pinned.contains_key(&query.id));
+        let anchor = query.anchor.filter(|_| !self.pinned.contains(&query.id));
         let cursor = anchor.map_or(self.rest, |(stream, key)| self.cursor_at(stream, key));
         self.stragglers.get(&query.id).map_or(cursor, |straggler| Cursor { position: straggler.position, ..cursor })
     }
@@ -140,7 +142,7 @@ impl Shards {
     /// The node that runs a query, unless the query waits.
     pub fn node_of(&self, query: Anchored) -> Option<NodeId> {
         let is_waiting = self.stragglers.get(&query.id).is_some_and(|straggler| straggler.is_waiting);
-        (!is_waiting && !self.abandoned.contains_key(&query.id)).then(|| self.cursor_of(query).node)
+        (!is_waiting && !self.abandoned.contains(&query.id)).then(|| self.cursor_of(query).node)
     }
 
     pub fn position_of(&self, query: Anchored) -> Position {
@@ -216,7 +218,10 @@ impl Shards {
         for (id, position) in record.positions.iter().flat_map(|positions| &positions.behind) {
             match find(*id) {
                 Some(query) => self.set_position(query, *position, false),
-                None => _ = self.abandoned.insert(*id, latest),
+                None => {
+                    self.dropped.entry(*id).or_insert(latest);
+                    self.abandon(*id);
+                }
             }
         }
         self.tidy();
@@ -243,8 +248,10 @@ impl Shards {
             territories.iter().any(|(_, cursor)| *cursor != self.rest)
         });
         let oldest = self.oldest().commit;
-        self.pinned.retain(|_, dropped| dropped.is_none_or(|dropped| dropped > oldest));
-        self.abandoned.retain(|_, dropped| *dropped > oldest);
+        for (id, _) in self.dropped.extract_if(.., |_, dropped| *dropped <= oldest) {
+            self.pinned.remove(&id);
+            self.abandoned.remove(&id);
+        }
     }
 
     /// Has some nodes start their shards anew. A node that has nothing left to run loses its lease.
@@ -291,7 +298,7 @@ impl Shards {
             self.end_waiting();
         }
         let cursor = self.cursor_of(query);
-        self.pinned.insert(query.id, None);
+        self.pinned.insert(query.id);
         if cursor.position != self.rest.position {
             self.set_position(query, cursor.position, false);
         }
@@ -301,17 +308,25 @@ impl Shards {
     }
 
     pub fn note_dropped(&mut self, id: ObjectId, commit: CommitNumber) {
-        self.pinned.entry(id).and_modify(|dropped| *dropped = Some(commit));
+        self.dropped.insert(id, commit);
         if self.stragglers.get(&id).is_some_and(|straggler| straggler.is_waiting) {
-            self.stragglers.remove(&id);
-            self.abandoned.insert(id, commit);
+            self.abandon(id);
         }
     }
 
-    /// Starts a shard anew without those of its queries that are to wait for some lost cells.
+    fn abandon(&mut self, id: ObjectId) {
+        self.stragglers.remove(&id);
+        self.abandoned.insert(id);
+    }
+
+    /// Starts a shard anew without those of its queries that are to wait for some lost cells. Dropped queries may need
+    /// those cells too, and are given up.
     pub fn restart(&mut self, node: NodeId, waiting: &[Anchored], lost: BTreeMap<ObjectId, CellRanges>) {
         for query in waiting {
             self.set_position(*query, self.position_of(*query), true);
+        }
+        if !lost.is_empty() {
+            Vec::from_iter(self.dropped.keys().copied()).into_iter().for_each(|id| self.abandon(id));
         }
         if !waiting.is_empty() {
             self.awaited.extend(lost);

@@ -155,11 +155,13 @@ async fn a_lost_cell_stalls_only_the_queries_that_need_it() {
         .rows(
             "CREATE CONTINUOUS QUERY total AS SELECT Istream(count(*)) FROM s;
              CREATE CONTINUOUS QUERY twice AS SELECT Istream(count * 2 AS count) FROM total;
+             CREATE CONTINUOUS QUERY dropped AS SELECT Istream(sum(n)) FROM s;
              CREATE CONTINUOUS QUERY apart AS SELECT Istream(n) FROM other",
         )
         .await;
     // The owner goes with its cells, so the next one cannot load all queries.
     cluster.node(1).kill();
+    client.rows("DROP CONTINUOUS QUERY dropped").await;
     let waiting = "SELECT name FROM star.queries WHERE method = 'waiting' AND node IS NULL AND error IS NOT NULL";
     eventually(&client, waiting, &["lost", "total", "twice"]).await;
     client.rows("LISTEN kept; LISTEN apart; LISTEN twice").await;

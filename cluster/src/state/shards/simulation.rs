@@ -178,7 +178,7 @@ impl World {
                 let own = own.filter(|query| self.shards.node_of(*query) == Some(lease.node));
                 let waiting: Vec<_> =
                     own.filter(|query| !self.database.is_linked(query.id) && self.random.random()).collect();
-                self.shards.restart(lease.node, &waiting, BTreeMap::new());
+                self.shards.restart(lease.node, &waiting, [(STREAMS[0], CellRanges::all())].into());
             }
             2 => self.shards.end_waiting(),
             3 => {
@@ -302,7 +302,7 @@ fn run(seed: u64) -> BTreeMap<ObjectId, Vec<u64>> {
     }
     assert_eq!(shards.oldest(), at(database.latest()), "seed {seed}");
     assert!(shards.stragglers.is_empty() && shards.abandoned.is_empty(), "seed {seed}");
-    assert!(shards.pinned.values().all(Option::is_none), "seed {seed}");
+    assert!(shards.pinned.iter().all(|id| database.queries[id].dropped == u64::MAX), "seed {seed}");
     heard
 }
 

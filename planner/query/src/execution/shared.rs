@@ -23,7 +23,9 @@ const ESTIMATED_ROWS: usize = 1000;
 /// function may break ties either way.
 pub fn may_vary(plan: &LogicalPlan) -> bool {
     let varies = |node: &LogicalPlan| {
-        Ok(matches!(node, LogicalPlan::Aggregate(_) | LogicalPlan::Limit(_) | LogicalPlan::Window(_)))
+        let is_limited_sort = matches!(node, LogicalPlan::Sort(sort) if sort.fetch.is_some());
+        Ok(is_limited_sort
+            || matches!(node, LogicalPlan::Aggregate(_) | LogicalPlan::Limit(_) | LogicalPlan::Window(_)))
     };
     nodes::is_volatile(plan) || plan.exists(varies).unwrap_or(true)
 }

@@ -44,6 +44,15 @@ pub(super) fn spatial(conditions: &[&Expr], sides: [&LogicalPlan; 2]) -> Option<
     })
 }
 
+/// Whether an expression's only calls that can fail are sums, differences and products.
+fn can_only_overflow(expr: &Expr) -> bool {
+    match (expr, Call::of(expr)) {
+        (Expr::BinaryExpr(BinaryExpr { left, right, .. }), _) => can_only_overflow(left) && can_only_overflow(right),
+        (_, Some((call, operands))) if ["+", "-", "*"].contains(&call.name()) => operands.iter().all(can_only_overflow),
+        _ => !nodes::can_fail(expr),
+    }
+}
+
 /// Two comparisons that go opposite ways, as those of a value within a range do, or of two ranges that overlap.
 pub(super) fn range(conditions: &[&Expr], sides: [&LogicalPlan; 2]) -> Option<Indexed> {
     let order = if reads_stream(sides[0]) >= reads_stream(sides[1]) { [0, 1] } else { [1, 0] };
@@ -61,9 +70,11 @@ pub(super) fn range(conditions: &[&Expr], sides: [&LogicalPlan; 2]) -> Option<In
     };
     let bounds = [find([Operator::Lt, Operator::LtEq])?, find([Operator::Gt, Operator::GtEq])?];
     let answered = bounds.map(|(position, ..)| position);
-    // The operands are computed for all rows, so no other condition may be guarding them against an error.
-    let is_guarded = |position: &usize| {
-        nodes::can_fail(conditions[*position]) && (0..*position).any(|other| !answered.contains(&other))
+    // The operands are computed for all rows, so no other condition may be guarding them against an error. As in an
+    // index scan of PostgreSQL's, one bound does not guard the other against an overflow.
+    let is_guarded = |position: &usize| match (0..*position).all(|other| answered.contains(&other)) {
+        true => *position > 0 && !can_only_overflow(conditions[*position]),
+        false => nodes::can_fail(conditions[*position]),
     };
     (!answered.iter().any(is_guarded)).then(|| Indexed {
         answered: answered.to_vec(),
