@@ -83,11 +83,13 @@ unsafe impl GlobalAlloc for Allocator {
     }
 }
 
-/// Returns the memory that has been free for a while. On its own, mimalloc does so only while it is being called.
+/// Returns the memory that has been free for a while. On its own, mimalloc does so only on a thread that calls it.
 pub fn release_unused_memory() {
     BLOCKS.get().into_iter().for_each(Blocks::release_unused);
     // SAFETY: it takes no pointer, and may be called from any thread at any time.
-    unsafe { libmimalloc_sys::mi_collect(false) }
+    let collect = || unsafe { libmimalloc_sys::mi_collect(false) };
+    rayon::spawn_broadcast(move |_| collect());
+    collect();
 }
 
 pub fn release_free_memory() {

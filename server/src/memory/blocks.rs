@@ -14,7 +14,7 @@ use super::extents::Extents;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// Unused gaps between blocks keep their pages up to the blocks' bytes divided by this.
-const GAP_DIVISOR: usize = 8;
+const GAP_DIVISOR: usize = 32;
 
 /// The addresses that no block has. These trees have small nodes, which are not blocks.
 #[derive(Default)]
@@ -219,7 +219,7 @@ mod tests {
         blocks.release_unused();
         assert!(blocks.free().warm.bytes() >= 32 << 20);
         blocks.release_unused();
-        assert_eq!(blocks.free().warm.bytes(), 4 << 20);
+        assert_eq!(blocks.free().warm.bytes(), 1 << 20);
     }
 
     #[test]

@@ -128,6 +128,7 @@ impl Grid {
         };
         edges.iter().for_each(|edge| grid.add_edge(edge));
         grid.fill_between_borders();
+        grid.borders.shrink_to_fit();
         grid.sum_cells();
         grid
     }
