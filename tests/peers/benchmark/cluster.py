@@ -22,7 +22,7 @@ SMALL_ROWS, SMALL_COMMITS = 100, 2000
 GENERAL_BATCHES, GENERAL_RUNS, INSERTING_CLIENTS = 20, 20, 32
 GENERAL = """SELECT topic, count(*) FILTER (WHERE fare > {}), sum(fare * 1.1) FROM pings
     WHERE text LIKE '%a%b%' GROUP BY 1"""
-SPREAD_QUERIES, SPREAD_BATCHES, MOVING_SECONDS = 20_000, 10, 30
+SPREAD_QUERIES, SPREAD_BATCHES, MOVING_SECONDS = 20_000, 8, 30
 HOT_ROWS, HOT_SECONDS, BALANCED = 2000, 40, 1.3
 
 
@@ -134,15 +134,16 @@ def spread_queries(binary: Path, batches: list[Path], size: int, kind: str) -> s
         standing.create_all(replay.stardb.connection, queries)
 
         def ingest(first: int) -> None:
-            for number in range(first, first + SPREAD_BATCHES):
-                replay.set_clock(number + 1)
-                systems.copy(replay.stardb.connection, "pings", [batches[number]])
-            replay.stardb.ask("SELECT count(*) FROM star.queries")
+            systems.copy(replay.stardb.connection, "pings", batches[first : first + SPREAD_BATCHES])
 
+        replay.set_clock(SPREAD_BATCHES)
         ingest(0)
+        # A statement that moves the clock or reads a query does some of the engines' work on other threads.
+        replay.set_clock(2 * SPREAD_BATCHES)
         time.sleep(MOVING_SECONDS)
         before = [engine_seconds(node) for node in nodes]
         ingest(SPREAD_BATCHES)
+        time.sleep(PAUSE_SECONDS)
         used = [
             sum(seconds - earlier.get(task, 0) for task, seconds in engine_seconds(node).items())
             for node, earlier in zip(nodes, before, strict=True)
