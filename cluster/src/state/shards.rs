@@ -207,7 +207,7 @@ impl Shards {
         latest: CommitNumber,
         find: impl Fn(ObjectId) -> Option<Anchored>,
     ) -> bool {
-        if self.oldest_on(node).is_none_or(|oldest| record.commit < oldest.commit) {
+        if self.oldest_on(node).is_none_or(|oldest| record.furthest().commit < oldest.commit) {
             return false;
         }
         let own = self.stragglers.values().filter(|straggler| self.node_of(straggler.query) == Some(node));

@@ -318,3 +318,15 @@ fn a_seed_replays_exactly() {
     assert_eq!(run(7), run(7));
     assert_ne!(run(7), run(8));
 }
+
+#[test]
+fn a_dropped_query_that_is_still_behind_does_not_void_its_shards_record() {
+    let mut shards = Shards::on_one_node(Lease { node: 1, term: 1 }, &ProgressRecord::default(), []);
+    for furthest in [5, 6] {
+        let positions = QueryPositions { furthest: at(furthest), behind: [(ObjectId(9), at(2))].into() };
+        let record =
+            ProgressRecord { commit: CommitNumber(2), positions: Some(positions), ..ProgressRecord::default() };
+        assert!(shards.advance(1, &record, CommitNumber(10), |_| None));
+        assert_eq!(shards.oldest(), at(furthest));
+    }
+}
