@@ -218,9 +218,10 @@ impl Shards {
         for (id, position) in record.positions.iter().flat_map(|positions| &positions.behind) {
             match find(*id) {
                 Some(query) => self.set_position(query, *position, false),
+                None if self.abandoned.contains(id) => {}
                 None => {
                     self.dropped.entry(*id).or_insert(latest);
-                    self.abandon(*id);
+                    self.abandon_dropped();
                 }
             }
         }
@@ -314,6 +315,11 @@ impl Shards {
         }
     }
 
+    /// Gives up all dropped queries, so that none is left that reads one which is given up.
+    fn abandon_dropped(&mut self) {
+        Vec::from_iter(self.dropped.keys().copied()).into_iter().for_each(|id| self.abandon(id));
+    }
+
     fn abandon(&mut self, id: ObjectId) {
         self.stragglers.remove(&id);
         self.abandoned.insert(id);
@@ -326,7 +332,7 @@ impl Shards {
             self.set_position(*query, self.position_of(*query), true);
         }
         if !lost.is_empty() {
-            Vec::from_iter(self.dropped.keys().copied()).into_iter().for_each(|id| self.abandon(id));
+            self.abandon_dropped();
         }
         if !waiting.is_empty() {
             self.awaited.extend(lost);
