@@ -6,7 +6,7 @@ use stardb_continuous as continuous;
 use stardb_functions::blocking;
 use stardb_query::PlanContext;
 use stardb_query::binder::{Plan, scalar};
-use stardb_storage::{QueryLimits, Snapshot, Transaction, Type};
+use stardb_storage::{Snapshot, Transaction, Type};
 use stardb_syntax::{Definition, Expression, Object, Statement, select_columns};
 use stardb_types::value::Value;
 use stardb_types::{Error, OutputColumn, Result, Rows, bail};
@@ -61,9 +61,8 @@ pub async fn execute(
     Ok(match statement {
         Statement::Query(query) | Statement::CopyTo { query, .. } if query.is_continuous() => {
             let id = transaction.new_id();
-            let program =
-                Box::pin(continuous::define(id, format!("sync_{}", id.0), query, QueryLimits::default(), context))
-                    .await?;
+            let new = continuous::NewQuery::plain(id, format!("sync_{}", id.0));
+            let program = Box::pin(continuous::define(new, query, context)).await?;
             StatementOutcome::StartedQuery(program.clone(), Box::pin(program.first_result(context)).await?)
         }
         Statement::Query(query) if let Some(cache) = cache => {

@@ -17,3 +17,4 @@ pub use cache::StatementCache;
 pub use execute::{arguments, describe, execute, snapshot_for};
 pub use outcome::StatementOutcome;
 pub use recheck::recheck;
+pub use write::store_into;

@@ -18,6 +18,20 @@ use serde_bytes::ByteBuf;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ObjectId(pub u64);
 
+impl ObjectId {
+    /// No object has an id from here on.
+    pub const FIRST_OF_NAME: Self = Self(1 << 63);
+
+    /// The id under which all queries that have a name, one after another, keep what outlasts each of them.
+    pub fn of_name(name: &str) -> Self {
+        Self(xxhash_rust::xxh3::xxh3_64(name.as_bytes()) | Self::FIRST_OF_NAME.0)
+    }
+
+    pub fn is_of_name(self) -> bool {
+        self >= Self::FIRST_OF_NAME
+    }
+}
+
 /// A column's position is its id: columns are added at the end, and one that is dropped keeps its place.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Column {
@@ -248,6 +262,61 @@ pub struct QueryDefinition {
     /// Set if the query reads no other query, and of all streams only one region of one.
     #[serde(default)]
     pub area: Option<QueryArea>,
+    /// Boxed, since few of very many queries have any.
+    #[serde(default)]
+    pub clauses: Option<Box<QueryClauses>>,
+}
+
+/// What a CREATE CONTINUOUS QUERY has said besides the query and its limits.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+pub struct QueryClauses {
+    /// How far the query runs behind the clock.
+    pub lateness: Option<Micros>,
+    /// The time from which the query first goes through the stored rows.
+    pub since: Option<Micros>,
+    pub target: Option<QueryTarget>,
+    pub predecessor: Option<Predecessor>,
+}
+
+/// The stream or table that a query's messages are stored in. It is among the query's `reads`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct QueryTarget {
+    pub id: ObjectId,
+    /// For each column of the query, a position among the target's.
+    pub columns: Vec<usize>,
+}
+
+/// The query of the same name that the creating transaction has dropped.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Predecessor {
+    pub id: ObjectId,
+    /// Its [home](QueryDefinition::home).
+    pub home: Option<QueryArea>,
+    /// Whether its messages and listeners pass on, as they do by CREATE OR REPLACE.
+    pub is_replaced: bool,
+}
+
+impl QueryDefinition {
+    pub fn lateness(&self) -> Option<Micros> {
+        self.clauses.as_ref()?.lateness
+    }
+
+    pub fn since(&self) -> Option<Micros> {
+        self.clauses.as_ref()?.since
+    }
+
+    pub fn target(&self) -> Option<&QueryTarget> {
+        self.clauses.as_ref()?.target.as_ref()
+    }
+
+    pub fn predecessor(&self) -> Option<Predecessor> {
+        self.clauses.as_ref()?.predecessor
+    }
+
+    /// The area that says where a cluster runs the query. A successor runs where its predecessor did, to go on from it.
+    pub fn home(&self) -> Option<QueryArea> {
+        self.predecessor().map_or(self.area, |predecessor| predecessor.home)
+    }
 }
 
 /// Where all the rows are that a query reads of a stream.

@@ -10,6 +10,8 @@ pub type Micros = i64;
 
 /// If a real clock's source steps back by up to this much, the clock pauses. After a larger step it follows the source.
 pub const MAX_PAUSE: Micros = 5_000_000;
+/// Rows are freed no sooner than this after they have expired, so a query that is less far behind still finds them.
+pub const EXPIRY_GRACE: Micros = 1_000_000;
 
 #[derive(Debug)]
 pub struct Clock {

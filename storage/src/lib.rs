@@ -49,10 +49,10 @@ pub use clock::HOST_SHIFT;
 
 pub use catalog::{
     Check, Column, CommitNumber, Computed, Constraints, Dormancy, Identity, Index, IndexedColumns, Key, LookupSources,
-    ObjectId, QueryArea, QueryDefinition, QueryLimits, RelationRef, Rename, StreamDefinition, TableDefinition,
-    Tolerance, User,
+    ObjectId, Predecessor, QueryArea, QueryClauses, QueryDefinition, QueryLimits, QueryTarget, RelationRef, Rename,
+    StreamDefinition, TableDefinition, Tolerance, User,
 };
-pub use clock::{Clock, MAX_PAUSE, Micros, host_time};
+pub use clock::{Clock, EXPIRY_GRACE, MAX_PAUSE, Micros, host_time};
 pub use commit::{EncodedSteps, MAX_NODES, OnRepeat, PreparedTransaction, Savepoint, Transaction};
 pub use database::{Database, Options};
 pub use datum::Datum;

@@ -11,6 +11,7 @@ mod crash;
 mod delivery;
 mod docs;
 mod driver;
+mod event_time;
 mod fairness;
 mod fuzzed;
 mod indexes;

@@ -229,6 +229,11 @@ impl Node {
         let mut transaction = self.database.begin();
         transaction.change(Change::SetClock(time))?;
         self.commit(transaction, Vec::new(), || cancel.clone()).await?;
+        self.finish_refreshes(&cancel).await
+    }
+
+    /// Returns once the refreshes that are due have been done, and their rows for targets stored. A cancel ends the wait.
+    pub async fn finish_refreshes(&self, cancel: &CancellationToken) -> Result<()> {
         let engines = self.engines.clone();
         let member = self.member();
         let refreshes = tokio::spawn(async move {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use stardb_continuous::{CommitSource, Engine, Listeners, NeededStreams, ProgressLog, ProgressRecord};
+use stardb_continuous::{CommitSource, Engine, Listeners, NeededStreams, ProgressLog, ProgressRecord, TargetQueue};
 use stardb_query::results::{Message, RunningQueries};
 use stardb_storage::{Commit, CommitNumber, Event, FeedCursor, Micros, ObjectId, Snapshot, Subscription};
 use stardb_types::{Code, Error, Result};
@@ -38,6 +38,7 @@ struct PendingEntry {
 pub(super) struct Follower {
     consensus: Arc<Consensus>,
     results: Arc<dyn RunningQueries>,
+    targets: Arc<TargetQueue>,
     /// `None` for an engine of bare queries.
     lease: Option<Lease>,
     /// The last commit that the engine has been given.
@@ -58,6 +59,10 @@ impl ProgressLog for RaftProgressLog {
         false
     }
 
+    fn is_immediate(&self) -> bool {
+        false
+    }
+
     fn write(&mut self, progress: ProgressRecord, _: bool) -> Result<()> {
         // A full entry is proposed only if it has a progress record, since messages are never sent without one.
         if matches!(&*self.0.pending.lock(), PendingEntry { progress: Some(_), bytes: ENTRY_BYTES.., .. }) {
@@ -66,6 +71,7 @@ impl ProgressLog for RaftProgressLog {
         let mut pending = self.0.pending.lock();
         pending.bytes +=
             progress.entries.values().flat_map(|entry| &entry.messages).map(|message| message.bytes()).sum::<usize>();
+        pending.bytes += progress.entries.values().map(|entry| entry.state_bytes()).sum::<usize>();
         pending.progress.get_or_insert_default().add(progress);
         Ok(())
     }
@@ -77,6 +83,7 @@ impl Follower {
         consensus: &Arc<Consensus>,
         reads: &Arc<Reads>,
         results: Arc<dyn RunningQueries>,
+        targets: Arc<TargetQueue>,
         lease: Option<Lease>,
         replica: &ReplicatedState,
         after: CommitNumber,
@@ -88,6 +95,7 @@ impl Follower {
         Ok(Arc::new(Self {
             consensus: consensus.clone(),
             results,
+            targets,
             lease,
             cursor: consensus.database.feed().cursor_after(after),
             mirror: Mutex::new(mirror),
@@ -205,10 +213,12 @@ impl Follower {
         let fresh = PendingEntry { progress: None, messages: Vec::new(), bytes: 0, published: Instant::now() };
         let PendingEntry { progress, messages, .. } = std::mem::replace(&mut *self.pending.lock(), fresh);
         if let (Some(lease), Some(progress), false) = (self.lease, progress, self.has_failed()) {
+            let unstored = Vec::from_iter(progress.unstored());
             let outcome =
                 self.consensus.block_on(self.consensus.propose(Command::Publish { lease, progress, messages }));
-            if !matches!(outcome, Ok(ProposalOutcome::Done)) {
-                self.fail();
+            match outcome {
+                Ok(ProposalOutcome::Done) => self.targets.push(unstored),
+                _ => self.fail(),
             }
         }
     }
@@ -323,6 +333,10 @@ impl CommitSource for Follower {
 
     fn results(&self) -> Option<Arc<dyn RunningQueries>> {
         Some(self.results.clone())
+    }
+
+    fn recorded_seq(&self, name: ObjectId) -> u64 {
+        self.consensus.machine.lock().state.progress.entries.get(&name).map_or(0, |entry| entry.seq)
     }
 
     fn takes_bare_queries(&self) -> bool {

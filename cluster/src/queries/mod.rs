@@ -72,7 +72,15 @@ impl ClusterQueries {
         let oldest = shards.oldest_on(lease.node).filter(|_| shards.is_current(lease));
         let Position { commit, time } = oldest.ok_or_else(moving)?;
         let progress = ProgressRecord { commit, time, ..replica.state.progress.clone() };
-        let follower = Follower::new(&self.consensus, &self.reads, self.results(), Some(lease), &replica, commit)?;
+        let follower = Follower::new(
+            &self.consensus,
+            &self.reads,
+            self.results(),
+            self.engines.targets().clone(),
+            Some(lease),
+            &replica,
+            commit,
+        )?;
         drop(replica);
         let assignment = Box::new(Shard { node: lease.node, shards });
         let named = NamedQueries { progress, log: Some(follower.progress_log()), assignment: Some(assignment) };
@@ -83,8 +91,15 @@ impl ClusterQueries {
     /// Starts an engine for bare queries at the latest commit.
     fn start_bare_engine(self: &Arc<Self>) -> Result<Arc<Runner>> {
         let replica = self.consensus.machine.lock();
-        let follower =
-            Follower::new(&self.consensus, &self.reads, self.results(), None, &replica, replica.last_commit())?;
+        let follower = Follower::new(
+            &self.consensus,
+            &self.reads,
+            self.results(),
+            self.engines.targets().clone(),
+            None,
+            &replica,
+            replica.last_commit(),
+        )?;
         drop(replica);
         self.engines.start(follower.clone(), follower.snapshot(), None)
     }
@@ -98,6 +113,7 @@ impl ClusterQueries {
                     &self.consensus,
                     &self.reads,
                     self.results(),
+                    self.engines.targets().clone(),
                     None,
                     &replica,
                     replica.state.founding_commit,

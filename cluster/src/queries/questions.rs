@@ -171,6 +171,7 @@ impl ClusterQueries {
             runs_apart: false,
             is_dormant: false,
             node: None,
+            late_rows: None,
             accuracy: None,
             constraints: Vec::new(),
         })

@@ -191,7 +191,7 @@ impl ReplicatedState {
             Command::Publish { lease, progress, messages } => {
                 state.add_progress(lease.node, progress, &self.database.snapshot());
                 self.uncompacted_bytes +=
-                    command.bytes() + progress.entries.values().map(|entry| 64 * entry.pending.len()).sum::<usize>();
+                    command.bytes() + progress.entries.values().map(|entry| entry.state_bytes()).sum::<usize>();
                 if self.uncompacted_bytes > COMPACT_BYTES {
                     self.compact();
                 }

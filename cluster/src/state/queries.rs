@@ -29,6 +29,11 @@ impl ClusterState {
             let Position { commit, time } = self.shards.oldest();
             let highest_seq = self.progress.highest_seq.max(record.highest_seq);
             self.progress.add(ProgressRecord { commit, time, positions: None, highest_seq, ..record.clone() });
+        } else {
+            // What its dropped queries leave behind still counts.
+            for (name, entry) in record.entries.range(ObjectId::FIRST_OF_NAME..) {
+                self.progress.entries.entry(*name).or_default().add(*name, entry.clone());
+            }
         }
     }
 
@@ -37,7 +42,10 @@ impl ClusterState {
         for change in commit.changes() {
             match change {
                 Change::CreateQuery(query) => {
-                    queries_read_by(query, snapshot).for_each(|read| self.shards.pin(Anchored::from(&**read)))
+                    queries_read_by(query, snapshot).for_each(|read| self.shards.pin(Anchored::from(&**read)));
+                    if query.predecessor().is_some_and(|predecessor| self.shards.is_pinned(predecessor.id)) {
+                        self.shards.pin(Anchored::from(&**query));
+                    }
                 }
                 Change::Drop { id, .. } => self.shards.note_dropped(*id, snapshot.commit),
                 _ => {}
@@ -49,7 +57,7 @@ impl ClusterState {
         }
         if snapshot.query_count() == 0 {
             self.shards.skip_to(Position { commit: snapshot.commit, time: snapshot.time });
-            self.progress.entries.clear();
+            self.progress.entries = self.progress.entries.split_off(&ObjectId::FIRST_OF_NAME);
         }
     }
 

@@ -38,7 +38,7 @@ pub(crate) fn centre_of(area: &QueryArea) -> CellKey {
 
 impl From<&QueryDefinition> for Anchored {
     fn from(query: &QueryDefinition) -> Self {
-        Self { id: query.id, anchor: query.area.map(|area| (area.stream, centre_of(&area))) }
+        Self { id: query.id, anchor: query.home().map(|area| (area.stream, centre_of(&area))) }
     }
 }
 
@@ -306,6 +306,10 @@ impl Shards {
         if cursor.node != self.owner() {
             self.renew([cursor.node, self.owner()]);
         }
+    }
+
+    pub fn is_pinned(&self, id: ObjectId) -> bool {
+        self.pinned.contains(&id)
     }
 
     pub fn note_dropped(&mut self, id: ObjectId, commit: CommitNumber) {

@@ -281,6 +281,10 @@ impl Bag {
         self.counts.iter().map(|(row, count)| (&**row, *count))
     }
 
+    pub fn sort(&mut self) {
+        self.counts.sort_unstable_keys();
+    }
+
     /// Each row as often as its count says.
     pub fn copies(&self, codec: &RowCodec) -> Result<Delta> {
         let rows = self.iter().flat_map(|(row, count)| std::iter::repeat_n(row, count.max(0) as usize));

@@ -1,13 +1,18 @@
 //! The options of CREATE CONTINUOUS QUERY.
 
-use stardb_storage::{Micros, QueryLimits, Tolerance, Type};
+use stardb_functions::scalar::time::parse_instant;
+use stardb_storage::{Micros, QueryClauses, QueryLimits, Tolerance, Type};
 use stardb_syntax::Options;
 use stardb_types::value::{Interval, Locale, Value};
 use stardb_types::{Code, Result, bail, parse_size};
 
 const DEFAULT_CONFIDENCE: f64 = 0.95;
+/// About 36,000 years. Sums of a few such times do not overflow.
+const LONGEST: Micros = 1 << 60;
 
-pub fn limits(options: &Options) -> Result<QueryLimits> {
+/// Dates and `ago` are read in `locale`.
+pub fn options_of(options: &Options, locale: &Locale) -> Result<(QueryLimits, QueryClauses)> {
+    let mut clauses = QueryClauses::default();
     let mut limits = QueryLimits::default();
     let mut max_error = None;
     let mut needs_error = None;
@@ -23,7 +28,7 @@ pub fn limits(options: &Options) -> Result<QueryLimits> {
         let size = || parse_size(value).ok_or_else(|| invalid("A size is such as '64MB'."));
         let length = |hint: &str| {
             let length = Interval::parse(value).ok().and_then(|length| Micros::try_from(length.span()).ok());
-            length.filter(|length| *length > 0).ok_or_else(|| invalid(hint))
+            length.filter(|length| (1..LONGEST).contains(length)).ok_or_else(|| invalid(hint))
         };
         let share = |example: &str| {
             let share = value.parse::<f64>().ok().filter(|share| *share > 0.0 && *share < 1.0);
@@ -36,6 +41,15 @@ pub fn limits(options: &Options) -> Result<QueryLimits> {
         match option.as_str() {
             "history" => {
                 limits.history = length("It is a positive interval, such as '24 hours'. A size goes in history_size.")?
+            }
+            "lateness" => clauses.lateness = Some(length("It is a positive interval, such as '2 minutes'.")?),
+            "since" => {
+                let since = parse_instant(value, locale.now, locale)
+                    .ok()
+                    .filter(|since| *since > -LONGEST && *since <= locale.now);
+                clauses.since = Some(
+                    since.ok_or_else(|| invalid("It is a time in the past, such as '2024-05-01' or '7 days ago'."))?,
+                );
             }
             "history_size" => limits.history_size = size()?,
             "max_state" => limits.max_state = Some(size()?),
@@ -56,7 +70,7 @@ pub fn limits(options: &Options) -> Result<QueryLimits> {
             _ => {
                 let error = Code::InvalidParameterValue.error(format_args!("unrecognized query option \"{option}\""));
                 return Err(error.hint(
-                    "The options are history, history_size, max_state, adaptive, max_error, confidence, always_sample and min_window.",
+                    "The options are lateness, since, history, history_size, max_state, adaptive, max_error, confidence, always_sample and min_window.",
                 ));
             }
         }
@@ -64,5 +78,5 @@ pub fn limits(options: &Options) -> Result<QueryLimits> {
     if let (None, Some(option)) = (max_error, needs_error) {
         bail!(InvalidParameterValue, "option \"{option}\" needs max_error, without which results are exact");
     }
-    Ok(QueryLimits { tolerance: max_error.map(|max_error| Tolerance { max_error, ..tolerance }), ..limits })
+    Ok((QueryLimits { tolerance: max_error.map(|max_error| Tolerance { max_error, ..tolerance }), ..limits }, clauses))
 }

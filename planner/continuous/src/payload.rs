@@ -45,6 +45,11 @@ pub(super) fn of_error(query: &str, (seq, time): (u64, Micros), error: &Error) -
     Message { seq, time, parts: vec![head(query, seq, time) + &tail] }
 }
 
+/// What the listeners of a query get when it is dropped.
+pub(super) fn of_drop(query: &str, (seq, time): (u64, Micros)) -> Message {
+    Message { seq, time, parts: vec![head(query, seq, time) + ",\"op\":\"dropped\",\"part\":1,\"parts\":1}"] }
+}
+
 /// Formats the rows as JSON objects, in at least one run. Each run fits a payload, unless it is one oversized row.
 pub(super) fn pack(query: &str, columns: &[Column], result: &QueryResult) -> Result<Vec<String>> {
     let room = MAX_PAYLOAD_BYTES

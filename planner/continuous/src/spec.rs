@@ -8,6 +8,7 @@ use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{AggregateUDF, Expr};
 use stardb_query::execution::expression::{number_of, numbered};
+use stardb_query::scan::crossings::CrossingRule;
 use stardb_query::scan::{Attribute, IndexCondition, TimeWindow};
 use stardb_storage::space::Predicate;
 use stardb_storage::{Micros, ObjectId, Type};
@@ -73,12 +74,64 @@ pub(crate) enum Operation {
     },
     /// A set operation that can fall back to Bloom filters.
     BloomSet(SetKind),
+    /// Follows each partition's rows in the order of their event times, and adds columns to them.
+    Ordered(Ordered),
     /// ORDER BY with LIMIT. The last columns are the sort keys.
     Top {
         order: Vec<SortOptions>,
         skip: usize,
         fetch: Option<usize>,
     },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Ordered {
+    pub partition: Vec<usize>,
+    /// The first key is an event time, ascending. Rows whose keys are all equal are peers.
+    pub order: Vec<(usize, SortOptions)>,
+    pub function: RowFunction,
+    /// Whether the input would come in that order if its stream's rows did.
+    pub follows_stream: bool,
+    /// Whether the rows do come in that order and never leave, so that none has to be kept.
+    pub is_streaming: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) enum RowFunction {
+    Windows(Vec<WindowCall>),
+    /// The input has [these](stardb_query::scan::crossings::CrossingsSource::attributes) columns, and a row for each event.
+    Crossings(CrossingRule),
+}
+
+/// A window function whose value follows from a row, its peers and the rows before them.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) enum WindowCall {
+    RowNumber,
+    Rank { is_dense: bool },
+    Lag { column: usize, rows: usize },
+    Framed { function: FrameFunction, column: usize, frame: Frame },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) enum FrameFunction {
+    First,
+    Last,
+    Aggregate(Arc<AggregateUDF>),
+}
+
+/// How far before a row its frame starts and ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Frame {
+    pub units: FrameUnits,
+    pub start: Option<i64>,
+    pub end: i64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum FrameUnits {
+    Rows,
+    Groups,
+    Micros,
 }
 
 /// What a sampler must know of the aggregate above it, in the stream's columns.
@@ -168,6 +221,13 @@ impl OperatorPlan {
         self.parts().iter().any(|part| matches!(part.operation, Operation::Join(_)))
     }
 
+    pub fn has_crossings(&self) -> bool {
+        let is_crossings = |part: &&Self| {
+            matches!(part.operation, Operation::Ordered(Ordered { function: RowFunction::Crossings(_), .. }))
+        };
+        self.parts().iter().any(is_crossings)
+    }
+
     pub fn new(operation: Operation, inputs: Vec<Arc<Self>>, types: Vec<Type>) -> Arc<Self> {
         Arc::new(Self { operation, inputs, types })
     }
@@ -228,6 +288,7 @@ impl OperatorPlan {
             Operation::Join(join) => matches!(join.kind, JoinKind::Inner | JoinKind::Semi),
             Operation::Aggregate { functions, keys } => functions.is_empty() && *keys > 0,
             Operation::Top { .. }
+            | Operation::Ordered(_)
             | Operation::Rows { .. }
             | Operation::Estimate { .. }
             | Operation::BloomSet(SetKind::Except) => false,
@@ -317,6 +378,14 @@ impl fmt::Display for Operation {
                 write!(out, "{kind}: equalities={}", join.equalities.len())?;
                 join.spatial.iter().try_for_each(|(_, predicate)| write!(out, ", spatial={predicate:?}"))?;
                 join.residual.iter().try_for_each(|residual| write!(out, ", condition={}", brief(residual)))
+            }
+            Self::Ordered(Ordered { function, partition, is_streaming, .. }) => {
+                match function {
+                    RowFunction::Windows(calls) => write!(out, "Window functions: calls={}", calls.len())?,
+                    RowFunction::Crossings(rule) => write!(out, "{rule:?}")?,
+                }
+                let state = if *is_streaming { "a state for each key" } else { "all rows" };
+                write!(out, ", partition keys={}, keeps {state}", partition.len())
             }
             Self::Union => out.write_str("Union"),
             Self::Copies => out.write_str("Number copies"),

@@ -20,6 +20,10 @@ pub struct QueryResult {
 }
 
 impl QueryResult {
+    pub fn is_empty(&self) -> bool {
+        self.batches.iter().all(|batch| batch.num_rows() == 0)
+    }
+
     /// Encodes the result for another node: the columns and the accuracy, then the rows as an Arrow IPC stream.
     pub fn encode(&self) -> Result<Vec<u8>> {
         let mut writer = StreamWriter::try_new(Vec::new(), &OutputColumn::schema(&self.columns))?;
@@ -55,6 +59,8 @@ pub struct QueryReport {
     pub is_dormant: bool,
     /// The member of a cluster that runs the query.
     pub node: Option<u64>,
+    /// How many rows have come too late, if the query has a lateness.
+    pub late_rows: Option<u64>,
     pub accuracy: Option<Accuracy>,
     pub constraints: Vec<Constraint>,
 }

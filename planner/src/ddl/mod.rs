@@ -5,11 +5,11 @@ mod columns;
 mod constraints;
 mod dependents;
 mod indexes;
+mod query;
 
 use std::sync::Arc;
 
 use futures::TryStreamExt;
-use stardb_continuous as continuous;
 use stardb_functions::scalar::space;
 use stardb_query::PlanContext;
 use stardb_query::binder::Plan;
@@ -171,17 +171,20 @@ async fn create(
             space::prepared(&shape, Predicate::Covers)?.check_srid(WGS84)?;
             Change::CreateRegion { name, shape: shape.into_owned() }
         }
-        Object::Query(query, options) => {
-            if !context.parameters.types().is_empty() {
-                return Err(Error::unsupported("a parameter in CREATE CONTINUOUS QUERY"));
-            }
-            let program = continuous::define(id, name, query, continuous::limits(options)?, context).await?;
-            transaction.change(Change::CreateQuery(program.definition.clone()))?;
-            return Ok(StatementOutcome::CreatedQuery(program));
-        }
+        Object::Query(spec) => return query::create(name, spec, context, transaction).await,
     };
     transaction.change(change)?;
     Ok(StatementOutcome::Done(tag))
+}
+
+/// Checks that a query's columns can be those of a stream or a table.
+fn check_storable(columns: &[Column]) -> Result<()> {
+    check_names(columns)?;
+    match columns.iter().find(|column| matches!(stardb_types::value::element_type(&column.data_type), Type::Record(_)))
+    {
+        Some(column) => bail!(InvalidTableDefinition, "column \"{}\" has pseudo-type record", column.name),
+        None => Ok(()),
+    }
 }
 
 async fn table_as(
@@ -193,12 +196,7 @@ async fn table_as(
     let plan = Plan::new(query.snapshot_only()?, context)?;
     let columns: Vec<_> =
         plan.columns.iter().map(|column| Column::new(&column.name, column.data_type.clone())).collect();
-    check_names(&columns)?;
-    if let Some(column) =
-        columns.iter().find(|column| matches!(stardb_types::value::element_type(&column.data_type), Type::Record(_)))
-    {
-        bail!(InvalidTableDefinition, "column \"{}\" has pseudo-type record", column.name);
-    }
+    check_storable(&columns)?;
     let table = TableDefinition::new(transaction.new_id(), name.clone(), columns);
     transaction.change(Change::CreateTable(Arc::new(table)))?;
     let created =

@@ -2,6 +2,7 @@
 
 mod bulk;
 mod insert;
+mod into;
 mod messages;
 mod modify;
 mod row;
@@ -16,6 +17,7 @@ use stardb_syntax::ast;
 use stardb_types::Result;
 
 pub(crate) use self::insert::{insert, insert_rows, reads_rows};
+pub use self::into::store_into;
 pub(crate) use self::modify::{delete, update};
 pub use self::row::InsertCache;
 pub(crate) use self::store::{describe_key, key_error};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use stardb_query::PlanContext;
 use stardb_query::binder::Formula;
-use stardb_storage::{Computed, Datum, Relation, StreamDefinition, Transaction, Type};
+use stardb_storage::{Computed, Datum, Micros, Relation, StreamDefinition, Transaction, Type};
 use stardb_syntax::{ast, parse_expression, plain_values, relation_name};
 use stardb_types::Result;
 use stardb_types::value::{Value, datetime};
@@ -76,7 +76,12 @@ impl CompiledInsert {
         for (position, formula) in formulas {
             row[*position] = formula.evaluate(&row, self.generated[*position].as_deref().unwrap_or(context)).ok()?;
         }
-        if !matches!(row[time], Value::Int(time) if datetime::is_finite(time)) {
+        // The general path has the notice for a row that retention hides.
+        let oldest = self
+            .stream
+            .retention
+            .map_or(Micros::MIN, |retention| context.eval.statement_time.saturating_sub(retention));
+        if !matches!(row[time], Value::Int(time) if datetime::is_finite(time) && time >= oldest) {
             return None;
         }
         let datum = |(value, column): (Value, &stardb_storage::Column)| match value {

@@ -1,11 +1,14 @@
 //! Stores whole rows in a statement's stream or table, as far as their keys allow.
 
-use arrow::array::RecordBatch;
+use std::sync::atomic::Ordering;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::TimestampMicrosecondType;
 use stardb_functions::blocking;
 use stardb_query::PlanContext;
 use stardb_query::scan::remote::whole_stream;
 use stardb_storage::{self as storage, OnRepeat, Relation, RowId, Transaction, Type};
-use stardb_types::value::Value;
+use stardb_types::value::{Interval, Value};
 use stardb_types::{Error, Result};
 
 use super::Target;
@@ -39,6 +42,23 @@ impl Target {
         }
     }
 
+    /// Tells the client, once, of rows that no query will ever see.
+    fn notice_expired(&self, rows: &RecordBatch) -> Result<()> {
+        let Relation::Stream(stream) = &self.relation else { return Ok(()) };
+        let Some(retention) = stream.definition.retention else { return Ok(()) };
+        let times = rows.column(stream.definition.indexed.time).as_primitive::<TimestampMicrosecondType>();
+        let horizon = stream.horizon(self.context.eval.statement_time);
+        match arrow::compute::min(times).filter(|oldest| *oldest < horizon) {
+            Some(oldest) if !self.has_expired_rows.swap(true, Ordering::Relaxed) => self.context.eval.client.notice(format_args!(
+                "rows such as that of {} are older than the retention of \"{}\", which is {}, and are hidden at once",
+                Value::Int(oldest).to_text(&Type::Timestamptz, &self.context.eval.locale()),
+                self.name(),
+                Interval::of_elapsed(retention),
+            )),
+            _ => Ok(()),
+        }
+    }
+
     /// Stores new rows, and returns those that were not passed over. `locate` adds to an error where its row came from.
     pub fn store(
         &self,
@@ -47,6 +67,7 @@ impl Target {
         on_repeat: OnRepeat,
         locate: impl Fn(Error, usize) -> Error,
     ) -> Result<RecordBatch> {
+        self.notice_expired(rows)?;
         let stored = blocking(rows.num_rows() >= BLOCKING_ROWS, || match &self.relation {
             _ if rows.num_rows() == 0 => Ok(rows.clone()),
             Relation::Stream(stream) if self.relation.keys().is_empty() => {

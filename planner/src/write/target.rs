@@ -20,6 +20,7 @@ use stardb_types::value::ColumnBuilder;
 use stardb_types::value::{Coercion, Value, cast_array, datetime};
 use stardb_types::{Code, Error, Result, Settings, bail, batch_of, width};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 
 const MAX_CACHED: usize = 10_000;
 /// About the most that defaults and generated columns add to one batch.
@@ -64,6 +65,8 @@ pub(crate) struct Target {
     pub schema: SchemaRef,
     pub(super) context: Arc<PlanContext>,
     checks: OnceLock<Result<Vec<Compiled>>>,
+    /// Whether the statement has been told that retention hides some of its rows.
+    pub(super) has_expired_rows: AtomicBool,
 }
 
 impl Target {
@@ -76,7 +79,13 @@ impl Target {
     }
 
     pub fn of(relation: Relation, context: &Arc<PlanContext>) -> Self {
-        Self { schema: Column::schema(relation.columns()), relation, context: context.clone(), checks: OnceLock::new() }
+        Self {
+            schema: Column::schema(relation.columns()),
+            relation,
+            context: context.clone(),
+            checks: OnceLock::new(),
+            has_expired_rows: false.into(),
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -117,7 +126,7 @@ impl Target {
         }
     }
 
-    fn is_event_time(&self, position: usize) -> bool {
+    pub fn is_event_time(&self, position: usize) -> bool {
         matches!(&self.relation, Relation::Stream(stream) if stream.definition.indexed.time == position)
     }
 

@@ -42,6 +42,8 @@ pub struct Query {
     pub body: Box<ast::Query>,
     /// The period after SYNC.
     pub sync: Option<Micros>,
+    /// The step of its windows that have a SLIDE.
+    pub slide: Option<Micros>,
     /// The stream operator that is written round the select list, if any.
     pub written_operator: Option<StreamOperator>,
     /// The query as it was written, with its SYNC clause.
@@ -118,13 +120,23 @@ pub enum Object {
     },
     TableAs(Query),
     Region(Box<ast::Expr>),
-    Query(Query, Options),
+    Query(QuerySpec),
     /// A topic model. Without `training` options, the query's rows are the model's weights.
     Model {
         query: Query,
         training: Option<Options>,
         replace: bool,
     },
+}
+
+/// What CREATE CONTINUOUS QUERY says besides the name.
+#[derive(Debug, Clone)]
+pub struct QuerySpec {
+    pub query: Query,
+    pub options: Options,
+    /// The name after INTO.
+    pub target: Option<String>,
+    pub replace: bool,
 }
 
 /// `WITH (name = value, ...)`. RESET gives `None`.
@@ -285,11 +297,16 @@ impl Statement {
 impl Query {
     /// Whether the query asks for updates after its first result.
     pub fn is_continuous(&self) -> bool {
-        self.sync.is_some() || self.written_operator.is_some()
+        self.period().is_some() || self.written_operator.is_some()
+    }
+
+    /// The time from one of its instants to the next, if that is fixed.
+    pub fn period(&self) -> Option<Micros> {
+        self.sync.or(self.slide)
     }
 
     pub fn operator(&self) -> StreamOperator {
-        self.written_operator.unwrap_or(if self.sync.is_some() {
+        self.written_operator.unwrap_or(if self.period().is_some() {
             StreamOperator::Rstream
         } else {
             StreamOperator::Istream
@@ -298,7 +315,7 @@ impl Query {
 
     /// The query's body, for a place where a continuous query is an error.
     pub fn snapshot_only(&self) -> Result<&ast::Query> {
-        match self.is_continuous() {
+        match self.sync.is_some() || self.written_operator.is_some() {
             false => Ok(&self.body),
             true => Err(Error::unsupported("a continuous query here")
                 .hint("Use CREATE CONTINUOUS QUERY, a bare SELECT, or COPY (...) TO STDOUT.")),

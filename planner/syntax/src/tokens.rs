@@ -1,6 +1,6 @@
 //! The token rewrite that lets the stock parser read STAR's syntax.
 //!
-//! INSIDE, CONTAINS, AFTER and BEFORE are operators only between two operands, and SYNC is a
+//! INSIDE, CONTAINS, MATCHES, AFTER and BEFORE are operators only between two operands, and SYNC is a
 //! clause only before a period, so all of them still work as names. A window becomes part of its
 //! stream's name, and a stream operator is taken out and listed beside the tokens.
 
@@ -23,7 +23,7 @@ pub(super) const MAX_STATEMENT_BYTES: usize = 64 << 20;
 const MAX_CHAIN: usize = 2000;
 const MAX_RELATIONS: usize = 300;
 
-const OPERATORS: &[&str] = &["INSIDE", "CONTAINS", "AFTER", "BEFORE"];
+const OPERATORS: &[&str] = &["INSIDE", "CONTAINS", "MATCHES", "AFTER", "BEFORE"];
 /// Words after which a name or an operand starts.
 const BEFORE_OPERAND: &[&str] = &[
     "ADD",
@@ -54,6 +54,7 @@ const BEFORE_OPERAND: &[&str] = &[
     "OR",
     "PREPARE",
     "RECURSIVE",
+    "RENAME",
     "RETURNING",
     "SELECT",
     "SET",

@@ -11,6 +11,7 @@ use stardb_storage::{MAX_NODES, Options, Snapshot};
 use stardb_types::Result;
 
 use crate::channels::Channels;
+use crate::committing::CommitGate;
 use crate::logins::Logins;
 use crate::registry::SessionRegistry;
 
@@ -58,8 +59,7 @@ pub struct Frontend {
     pub sessions: Arc<SessionRegistry>,
     pub(crate) clients: Arc<ConnectedClients>,
     last_process_id: AtomicU32,
-    /// Writers share it for their commits, and a transaction that adds a constraint takes it alone.
-    pub(crate) commit_gate: tokio::sync::RwLock<()>,
+    pub(crate) commit_gate: Arc<CommitGate>,
     /// Statements that are run again after a conflict take turns, so that they do not meet each other.
     pub(crate) repeating: tokio::sync::Mutex<()>,
 }
@@ -69,12 +69,14 @@ impl Frontend {
     pub async fn open(options: Options, peers: PeerOptions, slow: Option<Duration>) -> Result<Arc<Self>> {
         let clients = Arc::<ConnectedClients>::default();
         let node = Node::open(options, peers, clients.clone()).await?;
+        let commit_gate = Arc::<CommitGate>::default();
+        crate::targets::start_writer(&node, commit_gate.clone());
         Ok(Arc::new(Self {
             node,
             sessions: Arc::new(SessionRegistry::new(slow)),
             clients,
             last_process_id: 0.into(),
-            commit_gate: Default::default(),
+            commit_gate,
             repeating: Default::default(),
         }))
     }

@@ -4,11 +4,13 @@
 
 mod cancel;
 mod channels;
+mod committing;
 mod frontend;
 mod logins;
 mod metrics;
 mod registry;
 mod session;
+mod targets;
 mod users;
 
 pub use cancel::Canceller;

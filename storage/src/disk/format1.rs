@@ -151,6 +151,7 @@ impl Query {
             limits,
             dormancy: None,
             area: None,
+            clauses: None,
         })
     }
 }

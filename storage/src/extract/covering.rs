@@ -1,4 +1,6 @@
-//! Finds the smallest of many shapes that covers a location.
+//! Finds those of many shapes that cover a location.
+
+use std::ops::ControlFlow;
 
 use arrow::array::LargeBinaryArray;
 use geo::Area;
@@ -20,11 +22,8 @@ pub struct Covering {
 
 #[derive(Debug)]
 enum Cell {
-    /// The shapes whose borders cross the cell, smallest first, up to the smallest that covers the whole cell.
-    Known {
-        borders: Box<[u32]>,
-        whole: Option<u32>,
-    },
+    /// The shapes that meet the cell, smallest first, each with whether it covers the whole cell.
+    Known(Box<[(u32, bool)]>),
     Crowded,
 }
 
@@ -43,16 +42,32 @@ impl Covering {
     /// The row of the smallest shape that covers a location, and the first of equally small ones.
     #[inline]
     pub fn find(&self, location: &[u8]) -> Result<Option<u32>> {
-        let Some((x, y)) = read_point(location).filter(|(x, y)| on_globe(*x, *y)) else {
-            return self.first(&self.by_size(self.index.candidates_for(location)?), location);
+        let mut smallest = None;
+        self.search(location, |row| {
+            smallest = Some(row);
+            ControlFlow::Break(())
+        })?;
+        Ok(smallest)
+    }
+
+    /// Gives the row of each shape that covers a location, smallest first, until `found` ends the search.
+    #[inline]
+    pub fn search(&self, location: &[u8], mut found: impl FnMut(u32) -> ControlFlow<()>) -> Result<()> {
+        let untested = |rows: Vec<u32>| Vec::from_iter(self.by_size(rows).into_iter().map(|row| (row, false)));
+        let candidates = match read_point(location).filter(|(x, y)| on_globe(*x, *y)) {
+            None => &untested(self.index.candidates_for(location)?)[..],
+            Some((x, y)) => match self.grid.cell(x, y, |rect| self.cell(&rect).unwrap_or(Cell::Crowded)) {
+                Some(Cell::Known(shapes)) => shapes,
+                Some(Cell::Crowded) => &untested(self.index.meeting(&Rect::around([(x, y)])).collect())[..],
+                None => &[],
+            },
         };
-        match self.grid.cell(x, y, |rect| self.cell(&rect).unwrap_or(Cell::Crowded)) {
-            Some(Cell::Known { borders, whole }) => Ok(self.first(borders, location)?.or(*whole)),
-            Some(Cell::Crowded) => {
-                self.first(&self.by_size(self.index.meeting(&Rect::around([(x, y)])).collect()), location)
+        for (row, is_known) in candidates {
+            if (*is_known || self.index.region(*row)?.covers_value(location)?) && found(*row).is_break() {
+                break;
             }
-            None => Ok(None),
         }
+        Ok(())
     }
 
     /// The naive reference implementation of [`Self::find`].
@@ -72,28 +87,18 @@ impl Covering {
         rows
     }
 
-    fn first(&self, rows: &[u32], location: &[u8]) -> Result<Option<u32>> {
-        for row in rows {
-            if self.index.region(*row)?.covers_value(location)? {
-                return Ok(Some(*row));
-            }
-        }
-        Ok(None)
-    }
-
     fn cell(&self, rect: &Rect) -> Result<Cell> {
         let meeting: Vec<_> = self.index.meeting(rect).take(MAX_CANDIDATES + 1).collect();
         if meeting.len() > MAX_CANDIDATES {
             return Ok(Cell::Crowded);
         }
-        let mut borders = Vec::new();
+        let mut shapes = Vec::new();
         for row in self.by_size(meeting) {
             match self.index.region(row)?.overlap(rect) {
                 Overlap::Outside => {}
-                Overlap::Border => borders.push(row),
-                Overlap::Inside => return Ok(Cell::Known { borders: borders.into(), whole: Some(row) }),
+                overlap => shapes.push((row, overlap == Overlap::Inside)),
             }
         }
-        Ok(Cell::Known { borders: borders.into(), whole: None })
+        Ok(Cell::Known(shapes.into()))
     }
 }

@@ -7,6 +7,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::install::merge;
 use super::{ROUND_EVERY, expiry, merges};
+use crate::clock::EXPIRY_GRACE;
 use crate::commit::Committer;
 use crate::{Relation, Result, Snapshot, Stream};
 
@@ -38,6 +39,7 @@ impl QuickMaintenance {
         let _alone = self.pause();
         let committer = &*self.committer;
         let surely_past = expiry::surely_past(committer);
+        let grace = if committer.clock.get().is_manual() { 0 } else { EXPIRY_GRACE };
         let now = *committer.clock.possible_times().end();
         // One stream's damaged file must not keep the others from their upkeep.
         let mut outcome = Ok(());
@@ -46,7 +48,7 @@ impl QuickMaintenance {
                 outcome = work(stream).and(outcome.clone());
             }
         };
-        for_each_stream(&|stream| expiry::expire(committer, stream, stream.horizon(surely_past), now));
+        for_each_stream(&|stream| expiry::expire(committer, stream, stream.horizon(surely_past - grace), now));
         if !committer.is_replica() {
             for_each_stream(&|stream| expiry::enforce_max_size(committer, stream, now));
             for_each_stream(&|stream| expiry::forget_deletions(committer, stream, now));

@@ -36,6 +36,8 @@ pub enum TextTest {
     Term(String),
     /// Some term may have this in it. Other rows can pass too, where that is cheaper than leaving them out.
     Fragment(String),
+    /// Some term starts with this.
+    Prefix(String),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

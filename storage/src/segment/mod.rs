@@ -157,7 +157,7 @@ impl Segment {
     }
 
     /// The segment with some more rows deleted, unless none is left. It has no views yet.
-    pub(crate) fn without(self: &Arc<Self>, rows: &[u32]) -> Option<Arc<Self>> {
+    pub fn without(self: &Arc<Self>, rows: &[u32]) -> Option<Arc<Self>> {
         if rows.is_empty() {
             return Some(self.clone());
         }

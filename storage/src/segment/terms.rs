@@ -114,7 +114,8 @@ impl OpenSegment {
         let rows = match (&self.meta().text, test) {
             (Some(text), TextTest::Term(term)) => Some(self.rows_with(text, term)?.unwrap_or_default()),
             (Some(text), TextTest::Fragment(fragment)) => self.rows_with_fragment(text, fragment)?,
-            (None, TextTest::Term(_)) => Some(Vec::new()),
+            (Some(text), TextTest::Prefix(prefix)) => Some(self.rows_with_prefix(text, prefix)?),
+            (None, TextTest::Term(_) | TextTest::Prefix(_)) => Some(Vec::new()),
             (None, TextTest::Fragment(_)) => None,
         };
         let passing = rows.map(|rows| Arc::new(PassingRows { rows, all_rows: self.rows(), bits: OnceLock::new() }));
@@ -128,6 +129,19 @@ impl OpenSegment {
         let Some(dictionary) = self.dictionary()? else { return Ok(None) };
         let rows = self.rows_of_terms(postings, &dictionary.ids_containing(fragment))?;
         Ok(Some(bitmap(&rows, self.rows()).set_indices_u32().collect()))
+    }
+
+    fn rows_with_prefix(&self, text: &TextParts, prefix: &str) -> Result<Vec<u32>> {
+        let Some(dictionary) = self.dictionary()? else { return Ok(Vec::new()) };
+        let mut ids = dictionary.ids_containing(prefix);
+        ids.retain(|id| dictionary.get(*id).starts_with(prefix));
+        if let Some((_, postings)) = text.postings {
+            return Ok(bitmap(&self.rows_of_terms(postings, &ids)?, self.rows()).set_indices_u32().collect());
+        }
+        let mut rows = Vec::from_iter(0..self.rows() as u32);
+        let terms = self.terms_of(&rows)?;
+        rows.retain(|row| terms.get(*row as usize).iter().any(|id| ids.binary_search(id).is_ok()));
+        Ok(rows)
     }
 
     fn rows_with(&self, text: &TextParts, term: &str) -> Result<Option<Vec<u32>>> {

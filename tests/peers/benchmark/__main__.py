@@ -14,6 +14,7 @@ from . import (
     adaptive,
     city,
     cluster,
+    event_time,
     everyday,
     extraction,
     kinds,
@@ -93,6 +94,7 @@ def other_figures(arguments: argparse.Namespace, batches: list[Path], ours: Meas
     if not arguments.no_standing:
         yield from standing.measure(binary, batches, rows, "PostGIS" in arguments.peers)
         yield from kinds.measure(binary, batches, rows, kinds.CASES)
+        yield from event_time.measure(binary, rows)
         if arguments.flink:
             yield from windows.measure(binary, arguments.flink, batches, rows)
         yield from adaptive.measure(binary, batches)

@@ -2,12 +2,12 @@
 //! one record with the position that the queries have reached and with their pending changes. A restart resumes from
 //! that record, so no row is lost or sent twice.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use stardb_query::results::Message;
+use stardb_query::results::{Message, QueryResult};
 use stardb_storage::{BackpressurePermit, Commit, CommitNumber, Journal, Micros, ObjectId, QueryDefinition, Snapshot};
 use stardb_types::{Error, Result};
 
@@ -15,6 +15,7 @@ use super::running::{QueryBody, RunningQuery};
 use super::{Engine, NeededStreams, RefreshJob};
 use crate::program::sink::MessageContent;
 use crate::progress::{ProgressRecord, QueryProgress};
+use crate::target::{TargetMessage, TargetQueue, TargetRows};
 use crate::{Program, payload};
 
 /// How many values of an Rstream's `seq` one progress record reserves.
@@ -40,6 +41,14 @@ pub trait Host: Send + Sync {
     /// Runs a job, and then passes its result to [`Engine::finish`].
     fn start(&self, job: RefreshJob);
 
+    /// Runs a job on this thread.
+    fn run(&self, job: RefreshJob) -> Result<Arc<QueryResult>>;
+
+    fn targets(&self) -> &TargetQueue;
+
+    /// The last `seq` that any engine has recorded under the id [of a name](ObjectId::of_name).
+    fn recorded_seq(&self, name: ObjectId) -> u64;
+
     /// Holds back the writers until a lane has followed a commit. `None` in a cluster, where progress records do that.
     fn hold_back(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<BackpressurePermit>;
 
@@ -60,6 +69,11 @@ pub trait ProgressLog: Send {
     fn is_long(&self) -> bool;
     /// No later message may reach a listener before this record is durable.
     fn write(&mut self, record: ProgressRecord, is_whole: bool) -> Result<()>;
+
+    /// Whether a record is durable once it is written. Otherwise the log queues its rows for targets, when it is.
+    fn is_immediate(&self) -> bool {
+        true
+    }
 }
 
 impl ProgressLog for Journal {
@@ -94,6 +108,9 @@ pub(super) struct Outbox {
     /// Each message, and whether its query is a named one.
     messages: Vec<(Arc<QueryDefinition>, Arc<Message>, bool)>,
     bytes: usize,
+    /// The messages for targets that are in no progress record yet, and the rows of those that are until they are stored.
+    pub for_targets: Vec<TargetMessage>,
+    pub unstored: Vec<Arc<TargetRows>>,
     waiting_since: Instant,
     /// The progress of the lanes' queries, to go into the next record.
     pub lane_progress: ProgressRecord,
@@ -116,6 +133,8 @@ impl Outbox {
             failure: None,
             messages: Vec::new(),
             bytes: 0,
+            for_targets: Vec::new(),
+            unstored: Vec::new(),
             waiting_since: Instant::now(),
             lane_progress: ProgressRecord::default(),
             flushes: Vec::new(),
@@ -137,6 +156,7 @@ impl Outbox {
             self.waiting_since = fork.waiting_since;
         }
         self.messages.extend(fork.messages);
+        self.for_targets.extend(fork.for_targets);
         self.bytes += fork.bytes;
         self.touched.extend(fork.touched);
         self.is_urgent |= fork.is_urgent;
@@ -148,13 +168,37 @@ impl Outbox {
         self.logs_messages = false;
     }
 
-    pub fn waiting(&self) -> usize {
-        self.messages.len()
+    /// How many messages wait for listeners and for targets.
+    pub fn waiting(&self) -> [usize; 2] {
+        [self.messages.len(), self.for_targets.len()]
     }
 
-    /// Discards all but the first `kept` messages.
-    pub fn truncate(&mut self, kept: usize) {
-        self.messages.truncate(kept);
+    /// Discards the messages that have come since [`Self::waiting`] was called.
+    pub fn truncate(&mut self, [messages, for_targets]: [usize; 2]) {
+        self.messages.truncate(messages);
+        self.for_targets.truncate(for_targets);
+    }
+
+    /// Targets that have rows to come, each with the clock's time at which some of those were made.
+    pub fn unstored_since(&self) -> impl Iterator<Item = (ObjectId, Micros)> {
+        let firsts = self.for_targets.chunk_by(|one, next| one.query.id == next.query.id).map(|own| &own[0]);
+        let unlogged = firsts.filter_map(|message| Some((message.query.target()?.id, message.due())));
+        self.unstored.iter().map(|rows| (rows.target.id, rows.due)).chain(unlogged)
+    }
+
+    pub fn forget_stored(&mut self, snapshot: &Snapshot) {
+        self.unstored.retain(|rows| !rows.is_stored_in(snapshot));
+    }
+
+    /// Packs the messages for targets, and returns their rows.
+    fn pack_for_targets(&mut self) -> Result<Vec<Arc<TargetRows>>> {
+        let mut messages = std::mem::take(&mut self.for_targets);
+        messages.sort_by_key(|message| message.query.id);
+        let packed =
+            messages.chunk_by(|one, next| one.query.id == next.query.id).map(|own| TargetRows::of(own).map(Arc::new));
+        let packed = packed.collect::<Result<Vec<_>>>()?;
+        self.unstored.extend_from_slice(&packed);
+        Ok(packed)
     }
 
     pub fn has_waited_long(&self) -> bool {
@@ -182,9 +226,9 @@ impl Outbox {
 
     /// Queues a message with a query's present `seq`.
     pub fn emit_current(&mut self, query: &mut RunningQuery, content: MessageContent) {
-        let is_kept = query.is_named() && !query.is_rstream();
+        let is_kept = query.keeps_messages();
         let definition = query.program.definition.clone();
-        if query.is_named() && query.is_rstream() {
+        if query.is_named() && !is_kept {
             self.highest_seq = self.highest_seq.max(query.seq);
         }
         let result = match content {
@@ -194,6 +238,12 @@ impl Outbox {
         };
         if let Audience::Pipe(pipe) = &mut query.audience {
             return pipe(result.and_then(|result| crate::payload::copy_rows(&result, query.seq, query.instant)));
+        }
+        if let Some(result) = result.as_ref().ok().filter(|result| definition.target().is_some() && !result.is_empty())
+        {
+            let (seq, instant) = (query.seq, query.instant);
+            self.for_targets.push(TargetMessage { query: definition.clone(), seq, instant, result: result.clone() });
+            self.is_urgent = true;
         }
         let message = Arc::new(query.message(result));
         if is_kept {
@@ -236,8 +286,9 @@ impl RunningQuery {
     }
 
     /// Takes the query's progress that has not been logged yet, or with `whole` all that the progress log must hold.
-    pub fn take_progress(&mut self, whole: bool) -> Option<QueryProgress> {
-        if !self.is_named() || self.is_rstream() && self.published.is_none() && !self.program.has_now {
+    pub fn take_progress(&mut self, clock: Micros, whole: bool) -> Option<QueryProgress> {
+        let has_clock = self.event_clock.is_some() || self.program.definition.since().is_some();
+        if !self.is_named() || self.is_rstream() && self.published.is_none() && !self.program.has_now && !has_clock {
             return None;
         }
         let has_changes = !self.is_rstream();
@@ -253,6 +304,8 @@ impl RunningQuery {
             clears_pending,
             pending,
             published: self.published.as_mut().map(|published| published.rows.take_unlogged(whole).1),
+            event_time: self.event_clock.as_mut().map(|own| own.take_progress(clock, whole)),
+            unstored: Vec::new(),
         })
     }
 }
@@ -323,25 +376,45 @@ impl Engine {
             self.outbox.reserved_seq = self.outbox.highest_seq + SEQ_BLOCK;
         }
         self.outbox.is_urgent = false;
-        let Some(mut journal) = self.outbox.progress_log.take() else {
-            self.outbox.touched.clear();
-            return Ok(());
-        };
-        let is_whole = journal.is_long();
-        let written = journal.write(self.progress_record(is_whole), is_whole);
-        self.outbox.progress_log = Some(journal);
+        let mut journal = self.outbox.progress_log.take();
+        let written = self.outbox.pack_for_targets().and_then(|packed| {
+            match &mut journal {
+                Some(journal) => {
+                    let is_whole = journal.is_long();
+                    journal.write(self.progress_record(is_whole, &packed), is_whole)?;
+                }
+                None => {
+                    self.outbox.touched.clear();
+                    self.dropped_names.take_entries(false).for_each(drop);
+                }
+            }
+            if journal.as_ref().is_none_or(|journal| journal.is_immediate()) {
+                self.outbox.host.targets().push(packed);
+            }
+            Ok(())
+        });
+        self.outbox.progress_log = journal;
         if let Err(error) = &written {
             self.halt(error);
         }
         written
     }
 
-    pub(super) fn progress_record(&mut self, is_whole: bool) -> ProgressRecord {
-        let touched = std::mem::take(&mut self.outbox.touched);
+    /// `packed` has the rows for targets that no record has yet.
+    pub(super) fn progress_record(&mut self, is_whole: bool, packed: &[Arc<TargetRows>]) -> ProgressRecord {
+        let mut touched = std::mem::take(&mut self.outbox.touched);
+        let clock_of = |id: &ObjectId| self.queries.all.get(id)?.event_clock.as_ref();
+        touched
+            .extend(self.in_event_time.iter().filter(|id| clock_of(id).is_some_and(|own| own.has_unlogged(self.time))));
         let ids = if is_whole { self.queries.all.keys().copied().collect() } else { touched };
-        let entries =
-            ids.into_iter().filter_map(|id| Some((id, self.queries.all.get_mut(&id)?.take_progress(is_whole)?)));
-        let entries = entries.collect();
+        let entries = ids
+            .into_iter()
+            .filter_map(|id| Some((id, self.queries.all.get_mut(&id)?.take_progress(self.time, is_whole)?)));
+        let mut entries: BTreeMap<_, _> = entries.chain(self.dropped_names.take_entries(is_whole)).collect();
+        for rows in if is_whole { &self.outbox.unstored } else { packed } {
+            let entry = QueryProgress { seq: rows.seq, unstored: vec![rows.clone()], ..QueryProgress::default() };
+            entries.entry(rows.counter).or_default().add(rows.counter, entry);
+        }
         let carried = std::mem::take(&mut self.outbox.lane_progress);
         let mut record = if is_whole { self.sum_of_lanes() } else { carried };
         record.add(ProgressRecord { highest_seq: self.outbox.reserved_seq, entries, ..self.positions_record() });

@@ -22,6 +22,7 @@ use tokio::runtime::Handle;
 
 use super::refresh::Period;
 use super::running::{QueryBody, RunningQuery};
+use super::succession::Inheritance;
 use super::{Audience, Engine};
 use crate::program::sink::PendingChanges;
 use crate::{Program, payload};
@@ -110,7 +111,7 @@ impl DormantRead {
         let eval = EvalContext::new(self.runtime.memory.clone(), self.rows.clone()?, Arc::default(), self.instant);
         let _cancels = eval.cancel.clone().drop_guard();
         let context = PlanContext::new(self.runtime.clone(), eval);
-        block_on(&self.tasks, Program::unplanned(&self.definition).evaluate(&context, None))
+        block_on(&self.tasks, Program::unplanned(&self.definition).evaluate_latest(&context))
     }
 
     pub fn message(&self, result: Result<Arc<QueryResult>>) -> Message {
@@ -229,6 +230,7 @@ impl Engine {
             error: self.outbox.failure.clone().or_else(|| self.dormant.waking.get(&id).cloned().flatten()),
             runs_apart: false,
             node: None,
+            late_rows: None,
             is_dormant: true,
             accuracy: None,
             constraints: Vec::new(),
@@ -288,7 +290,7 @@ impl Engine {
         let definitions: Vec<_> = ids.iter().filter_map(|id| self.snapshot.with_id(*id)?.as_query().cloned()).collect();
         for (definition, program) in definitions.iter().zip(self.plan_all(&definitions)) {
             let (seq, ..) = self.position_of(&self.dormant.all[&definition.id]);
-            self.start_new(definition, program, seq - 1);
+            self.start_new(definition, program, Inheritance { seq: seq - 1, ..Inheritance::default() });
             self.remove_dormant(definition.id);
             self.stop_failed();
         }

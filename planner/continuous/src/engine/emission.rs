@@ -20,7 +20,7 @@ const CHUNK_QUERIES: usize = 256;
 
 impl Outbox {
     /// Ends the instant of a query's sink if asked, and queues the messages that the sink has built.
-    fn drain(&mut self, query: &mut RunningQuery, time: Micros, ends_instant: bool) -> Result<()> {
+    pub(super) fn drain(&mut self, query: &mut RunningQuery, time: Micros, ends_instant: bool) -> Result<()> {
         let has_listeners = query.is_rstream() && query.has_listeners(&*self.host);
         let QueryBody::Operators(sink) = &mut query.body else { return Ok(()) };
         if ends_instant {
@@ -46,7 +46,7 @@ impl Engine {
                 bound.accuracy.window = Some(window);
                 bound
             });
-            let of_operators = self.graph(query.program.period.is_some()).error_bound(&sink.attachment)?;
+            let of_operators = self.graph(&query.program, &mut query.event_clock).error_bound(&sink.attachment)?;
             sink.set_error_bound(of_operators.into_iter().chain(shortened).reduce(ErrorBound::then));
         }
         Ok(())
@@ -54,7 +54,8 @@ impl Engine {
 
     pub(super) fn drain_sink(&mut self, query: &mut RunningQuery, ends_instant: bool) -> Result<()> {
         self.update_error_bound(query)?;
-        self.outbox.drain(query, self.time, ends_instant)
+        let time = query.event_clock.as_ref().map_or(self.time, |own| own.time);
+        self.outbox.drain(query, time, ends_instant)
     }
 
     /// Emits the messages of the queries without SYNC whose sinks have taken changes.

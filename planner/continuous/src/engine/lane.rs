@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use stardb_query::results::{Message, QueryReport};
+use stardb_query::results::{Message, QueryReport, QueryResult};
 use stardb_storage::{BackpressurePermit, Commit, Event, Micros, ObjectId, QueryDefinition, Snapshot, vital};
 use stardb_types::{Error, Result};
 
 use super::{Engine, Host, NeededStreams, ProgressLog, RefreshJob, Role, SPARE_TIME_EVERY, TIDY_EVERY};
 use crate::Program;
 use crate::progress::ProgressRecord;
+use crate::target::TargetQueue;
 
 /// A lane reports its progress after a run of commits with about this many rows.
 const RUN_ROWS: usize = 1 << 13;
@@ -268,6 +269,18 @@ impl Host for LaneChannel {
 
     fn start(&self, job: RefreshJob) {
         self.host.start(job);
+    }
+
+    fn run(&self, job: RefreshJob) -> Result<Arc<QueryResult>> {
+        self.host.run(job)
+    }
+
+    fn targets(&self) -> &TargetQueue {
+        self.host.targets()
+    }
+
+    fn recorded_seq(&self, name: ObjectId) -> u64 {
+        self.host.recorded_seq(name)
     }
 
     fn hold_back(&self, commit: &Commit, is_read: &dyn Fn(ObjectId) -> bool) -> Option<BackpressurePermit> {

@@ -9,8 +9,10 @@ use stardb_query::scan::TimeWindow;
 use stardb_storage::{MAX_PAUSE, Micros, ObjectId, QueryDefinition};
 use stardb_types::{Code, Error, Result};
 
+use super::event_clock::EventClock;
 use super::refresh::{Period, codec_of};
 use super::running::{MessageHistory, Published, QueryBody, RunningQuery};
+use super::succession::Inheritance;
 use super::watchdog::too_slow;
 use super::{Audience, Engine, Role};
 use crate::Program;
@@ -19,29 +21,50 @@ use crate::operators::OperatorConfig;
 use crate::panes::Panes;
 use crate::program::Strategy;
 use crate::program::sink::{self, MessageContent, PendingChanges, Sink};
-use crate::progress::QueryProgress;
+use crate::progress::{EventTimeProgress, QueryProgress};
 use crate::spec::Operation;
 use stardb_storage::Column;
 
 impl Engine {
-    pub(super) fn create(&mut self, definition: &Arc<QueryDefinition>) {
-        if self.start_dormant(definition, self.time, self.dormant.awake_count()) {
+    pub(super) fn create(&mut self, definition: &Arc<QueryDefinition>, left: Option<Inheritance>) {
+        let inheritance = self.inheritance_of(definition, left);
+        if inheritance.seq == 0 && self.start_dormant(definition, self.time, self.dormant.awake_count()) {
             return;
         }
         self.rejoin_for(definition);
-        let program =
-            self.outbox.host.prepared(definition.id).map_or_else(|| self.plan(definition, Parameters::default()), Ok);
-        self.start_new(definition, program, 0);
+        let prepared = self.outbox.host.prepared(definition.id).filter(|program| program.lookups.is_empty());
+        let program = prepared.map_or_else(|| self.plan(definition, Parameters::default()), Ok);
+        self.start_new(definition, program, inheritance);
     }
 
-    /// Starts a named query at the present instant. Its next message comes after the `seq` given.
-    pub(super) fn start_new(&mut self, definition: &Arc<QueryDefinition>, program: Result<Arc<Program>>, seq: u64) {
+    /// Starts a named query at the present instant.
+    pub(super) fn start_new(
+        &mut self,
+        definition: &Arc<QueryDefinition>,
+        program: Result<Arc<Program>>,
+        inheritance: Inheritance,
+    ) {
+        let Inheritance { seq, messages, time } = inheritance;
+        let time = definition.since().map(|since| since - 1).or(time);
+        let event_time = time.map(|time| {
+            let limit = time.max(self.time - definition.lateness().unwrap_or(0));
+            Box::new(EventTimeProgress { times: Some([time, limit]), ..EventTimeProgress::default() })
+        });
+        let entry = QueryProgress { refreshed: self.snapshot.commit, event_time, ..QueryProgress::default() };
         self.watchdog.state.lock().starting =
             Some(definition.id).filter(|id| self.snapshot.readers_of(*id).next().is_none());
-        self.start_stored(definition, program, None, true);
+        self.start_stored(definition, program, Some(entry), true);
         self.watchdog.state.lock().starting = None;
         self.with_query(definition.id, |engine, query| {
             query.seq = query.seq.max(seq);
+            if query.keeps_messages() && seq > 0 {
+                query
+                    .history
+                    .unlogged
+                    .extend(messages.iter().filter(|_| engine.outbox.progress_log.is_some()).cloned());
+                messages.into_iter().for_each(|message| query.history.push(message));
+                engine.outbox.touched.insert(definition.id);
+            }
             engine.run_first_instant(query, true)
         });
     }
@@ -57,6 +80,26 @@ impl Engine {
         catch_panics(|| Program::of_stored(definition, parameters, &self.runtime, &self.snapshot)).map(Arc::new)
     }
 
+    /// Plans a query anew, for the same way of following the database.
+    pub(super) fn plan_like(&self, program: &Program, is_replay: bool) -> Result<Arc<Program>> {
+        let parameters = program.parameters.clone();
+        catch_panics(|| Program::planned(&program.definition, parameters, is_replay, &self.runtime, &self.snapshot))
+            .map(Arc::new)
+    }
+
+    /// Gives a query in event time its clock. One that is new, or sends whole results, starts from its latest instant.
+    fn start_event_clock(&self, query: &mut RunningQuery, logged: EventTimeProgress, is_new: bool) {
+        let Some(timing) = query.program.timing.clone() else { return };
+        let mut own = EventClock::new(timing.clone(), self.time - timing.delay(), logged, self.snapshot.clone());
+        // The instant at a `since` itself would have only earlier rows.
+        let is_since = is_new && timing.period.is_some() && query.program.definition.since().is_some();
+        query.instant = timing.instant_at(own.time + Micros::from(is_since));
+        if is_new || query.is_rstream() {
+            own.time = query.instant;
+        }
+        query.event_clock = Some(Box::new(own));
+    }
+
     pub(super) fn insert(&mut self, program: Arc<Program>, audience: Audience, is_expendable: bool) -> ObjectId {
         program.definition.reads.iter().for_each(|read| self.wake_now(read.id));
         let instant = self.latest_instant(&program.definition, program.period);
@@ -66,6 +109,7 @@ impl Engine {
             audience,
             is_expendable,
             body: QueryBody::Stopped,
+            event_clock: None,
             seq: 0,
             counted: 0,
             instant,
@@ -87,6 +131,10 @@ impl Engine {
         if query.is_named() {
             self.names.insert(name.clone(), id);
         }
+        if query.program.timing.is_some() {
+            self.in_event_time.insert(id);
+        }
+        query.program.lookups.iter().for_each(|table| *self.looked_up.entry(*table).or_default() += 1);
         if query.schedule.is_some() {
             self.load.tolerant.insert(id);
         }
@@ -107,6 +155,11 @@ impl Engine {
         entry: Option<QueryProgress>,
         is_new: bool,
     ) {
+        let is_replay = definition.since().is_some() && entry.as_ref().is_some_and(|entry| entry.event_time.is_some());
+        let program = match program {
+            Ok(program) if is_replay && program.timing.is_none() => self.plan_like(&program, true),
+            other => other,
+        };
         let id = self.insert(
             program.clone().unwrap_or_else(|_| Arc::new(Program::unplanned(definition))),
             Audience::Everyone,
@@ -115,10 +168,10 @@ impl Engine {
 
         self.with_query(id, |engine, query| {
             // A query that has written nothing has seen no row in a `[NOW]` window.
-            let QueryProgress { seq, refreshed, messages, pending, published, .. } =
+            let QueryProgress { seq, refreshed, messages, pending, published, event_time, .. } =
                 entry.unwrap_or(QueryProgress { refreshed: engine.snapshot.commit, ..QueryProgress::default() });
             let reserved = engine.resumed.as_ref().map_or(0, |(reserved, _)| *reserved);
-            query.seq = if query.is_rstream() { reserved } else { seq };
+            query.seq = if query.program.keeps_messages() { seq } else { reserved };
             if query.program.period.is_some() {
                 query.refreshed = refreshed;
             }
@@ -128,6 +181,7 @@ impl Engine {
                 // Its last result was not kept, and the new one is over the rows as they are here.
                 query.instant = query.instant.max(engine.time);
             }
+            engine.start_event_clock(query, *event_time.unwrap_or_default(), is_new);
             crate::progress::without_deleted(messages).into_iter().for_each(|message| query.history.push(message));
             query.history.trim(engine.time.saturating_sub(definition.limits.history), definition.limits.history_size);
             query.published =
@@ -149,6 +203,11 @@ impl Engine {
         let first = query.program.first.lock().take();
         match (&query.body, first) {
             (QueryBody::Stopped, _) => Ok(()),
+            // Its first message is that of its next instant.
+            (QueryBody::Reevaluated(_), _) if query.event_clock.is_some() && !query.is_rstream() => {
+                self.start_publishing(query)
+            }
+            _ if query.event_clock.is_some() && query.is_rstream() => Ok(()),
             (QueryBody::Reevaluated(_), Some(first)) => self.accept_result(query, query.instant, Ok(first)),
             // The result that the query sent last is in the progress log, and is valid until its next instant.
             (QueryBody::Reevaluated(_), None)
@@ -191,10 +250,16 @@ impl Engine {
         if self.role == Role::Bare {
             self.start_shadows(&program, named);
         }
-        let id = self.insert(program, audience, is_expendable);
+        // The tables may have changed since its session planned it.
+        let replanned = (!program.lookups.is_empty()).then(|| self.plan_like(&program, false).ok()).flatten();
+        if let Some(replanned) = &replanned {
+            *replanned.first.lock() = program.first.lock().take();
+        }
+        let id = self.insert(replanned.unwrap_or(program), audience, is_expendable);
         self.with_query(id, |engine, query| {
             query.seq = u64::from(query.is_rstream());
             query.instant = engine.time;
+            engine.start_event_clock(query, EventTimeProgress::default(), true);
             if is_refused {
                 return Err(too_slow());
             }
@@ -207,9 +272,9 @@ impl Engine {
             match (&mut query.body, first.filter(|_| has_baseline)) {
                 (QueryBody::Operators(sink), Some(first)) => {
                     sink.add_pending(&sink::rows_of(&first)?, -1)?;
-                    if query.program.period.is_none() { engine.drain_sink(query, true) } else { Ok(()) }
+                    if !query.program.is_periodic() { engine.drain_sink(query, true) } else { Ok(()) }
                 }
-                (_, Some(first)) => engine.accept_result(query, engine.time, Ok(first)),
+                (_, Some(first)) => engine.accept_result(query, query.instant, Ok(first)),
                 (_, None) => Ok(()),
             }
         });
@@ -226,10 +291,17 @@ impl Engine {
         let program = query.program.clone();
         let id = query.program.definition.id;
         let max_bytes = self.limit_of(&program);
-        self.supply(&[&program])?;
+        match &mut query.event_clock {
+            Some(own) => {
+                self.supply_from(&program, own.start_time())?;
+                own.start_graph(self.snapshot.clone(), self.time);
+            }
+            None => self.supply(&[&program])?,
+        }
         if let Some(period) = self.period_of(&program) {
             query.counted = period.count;
-            if !matches!(program.strategy, Strategy::Panes(_)) || query.published.is_some() || !query.is_named() {
+            let is_taken = query.published.is_some() || !query.is_named() || program.definition.target().is_some();
+            if is_taken || !matches!(program.strategy, Strategy::Panes(_)) {
                 period.visited.insert(id);
             }
         }
@@ -261,7 +333,8 @@ impl Engine {
                             self.with_query(read.id, Self::start_publishing);
                             results.insert(read.id, self.published_by(read.id));
                         }
-                        _ if program.period.is_some() || !(query.is_rstream() || program.has_now) => {}
+                        _ if program.period.is_some() || program.timing.is_some() => {}
+                        _ if !(query.is_rstream() || program.has_now) => {}
                         operation => {
                             if let Some(source) = operation.source() {
                                 self.watchers.entry(source).or_default().insert(id);
@@ -270,7 +343,13 @@ impl Engine {
                     }
                 }
                 let none = SavedSynopses::default();
-                let graph = if program.period.is_some() { &mut self.periodic } else { &mut self.stepwise };
+                let is_rstream = query.is_rstream();
+                let saved = self.resumed.as_ref().filter(|_| program.timing.is_none() && program.lookups.is_empty());
+                let graph = match &mut query.event_clock {
+                    Some(own) => &mut own.graph,
+                    None if program.period.is_some() => &mut self.periodic,
+                    None => &mut self.stepwise,
+                };
                 let options = AttachOptions {
                     query: id,
                     config: OperatorConfig {
@@ -283,7 +362,7 @@ impl Engine {
                     },
                     refreshed: if program.period.is_some() { query.refreshed } else { self.snapshot.commit },
                     result_of: &|read| results[&read].clone(),
-                    saved: self.resumed.as_ref().map_or(&none, |(_, saved)| saved),
+                    saved: saved.map_or(&none, |(_, saved)| saved),
                 };
                 let mut sink = Box::new(Sink::new(program.clone(), plan.clone(), pending, max_bytes)?);
                 sink.connect(graph.attach(&plan.spec, &options)?, graph);
@@ -291,11 +370,12 @@ impl Engine {
                     true => sink.add_present(graph, 1),
                     false => {
                         sink.adopt_failure();
-                        if query.is_rstream() { sink.keep_result(graph) } else { Ok(()) }
+                        if is_rstream { sink.keep_result(graph) } else { Ok(()) }
                     }
                 };
+                let restored = query.event_clock.as_mut().map_or(Ok(()), |own| own.restore_states(&sink.attachment));
                 query.body = QueryBody::Operators(sink);
-                ready?;
+                ready.and(restored)?;
                 self.update_error_bound(query)?;
             }
             _ => query.body = QueryBody::Reevaluated(Box::default()),
@@ -329,7 +409,7 @@ impl Engine {
                 None
             }
             (QueryBody::Operators(sink), Strategy::Operators(plan)) => {
-                self.graph(program.period.is_some()).detach(id, &sink.attachment);
+                self.graph(program, &mut query.event_clock).detach(id, &sink.attachment);
                 for source in plan.spec.parts().into_iter().filter_map(|part| part.operation.source()) {
                     if let Some(watchers) = self.watchers.get_mut(&source) {
                         watchers.remove(&id);
@@ -356,6 +436,12 @@ impl Engine {
         let query = self.queries.all.remove(&id)?;
         if query.is_named() {
             self.names.remove(&query.program.definition.name);
+        }
+        self.in_event_time.remove(&id);
+        for table in &query.program.lookups {
+            if *self.looked_up.entry(*table).and_modify(|count| *count -= 1).or_default() == 0 {
+                self.looked_up.remove(table);
+            }
         }
         self.load.tolerant.remove(&id);
         self.watchdog.unregister(id);
@@ -436,6 +522,10 @@ impl Engine {
             && !matches!(query.body, QueryBody::Reevaluated(_));
         self.disconnect(query);
         tracing::warn!(query = program.definition.name, %error, "a continuous query cannot go on incrementally");
+        if can_go_on && program.is_periodic() && query.event_clock.is_some() {
+            query.body = QueryBody::Reevaluated(Box::default());
+            return Ok(());
+        }
         if let Some(period) = program.period.filter(|_| can_go_on).and_then(|length| self.periods.get_mut(&length)) {
             period.visited.insert(program.definition.id);
             query.body = QueryBody::Reevaluated(Box::default());

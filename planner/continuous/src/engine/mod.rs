@@ -3,10 +3,13 @@
 //! Queries without SYNC run in the `stepwise` graph, which takes each commit at once, in steps. Queries with SYNC run
 //! on panes or in the `periodic` graph, which takes only net changes, several commits at a time. A query that would
 //! make the others late is moved to a [`lane`], an engine of its own. One that nobody reads may be [`dormant`].
+//! A query in [`event_time`] has a graph of its own.
 
 mod delivery;
 mod dormant;
 mod emission;
+mod event_clock;
+mod event_time;
 mod isolation;
 mod lane;
 mod lifecycle;
@@ -19,6 +22,7 @@ mod resume;
 mod roles;
 mod running;
 mod shrinking;
+mod succession;
 mod suspension;
 mod upkeep;
 mod watchdog;
@@ -36,6 +40,7 @@ use self::delivery::Outbox;
 pub use self::delivery::{Audience, Host, ProgressLog};
 use self::dormant::DormantQueries;
 pub use self::dormant::DormantRead;
+use self::event_clock::EventClock;
 use self::isolation::LaneHandle;
 pub use self::isolation::PendingAnswer;
 use self::overload::Load;
@@ -45,7 +50,9 @@ pub use self::resume::NamedQueries;
 use self::resume::Unstarted;
 pub use self::roles::{NeededRows, NeededStreams};
 use self::running::{QueryBody, RunningQuery};
+use self::succession::DroppedNames;
 use self::watchdog::Watchdog;
+use crate::Program;
 use crate::graph::{AffectedQuery, Graph, RoundChanges, SavedSynopses, catch_panics, stream_in};
 use crate::operators::NowLifetime;
 use crate::program::sink::Pace;
@@ -85,6 +92,10 @@ pub struct Engine {
     periods: BTreeMap<Micros, Period>,
     /// The queries for which any commit to a stream or a table is an instant, even if it changes nothing.
     watchers: HashMap<ObjectId, BTreeSet<ObjectId>>,
+    in_event_time: BTreeSet<ObjectId>,
+    /// How many plans have each table's rows in them.
+    looked_up: HashMap<ObjectId, usize>,
+    dropped_names: DroppedNames,
     outbox: Outbox,
     /// The reserved `seq` and the saved synopses from before a restart, until the earlier commits have been followed.
     resumed: Option<(u64, SavedSynopses)>,
@@ -160,6 +171,9 @@ impl Engine {
             backlog: Default::default(),
             periods: BTreeMap::new(),
             watchers: Default::default(),
+            in_event_time: BTreeSet::new(),
+            looked_up: Default::default(),
+            dropped_names: DroppedNames::default(),
             outbox,
             resumed: None,
             tidied: 0,
@@ -218,14 +232,23 @@ impl Engine {
 
     /// When the clock alone next gives the engine work.
     pub fn next_due(&mut self) -> Micros {
+        let due = self.stepwise.next_due().min(self.next_event_time_due());
         let refreshes = self.periods.iter().map(|(length, period)| period.instant.saturating_add(*length));
-        refreshes
-            .chain(self.lanes.iter().map(|handle| handle.lane.next_due()))
-            .fold(self.stepwise.next_due(), Micros::min)
+        refreshes.chain(self.lanes.iter().map(|handle| handle.lane.next_due())).fold(due, Micros::min)
     }
 
-    fn graph(&mut self, has_sync: bool) -> &mut Graph {
-        if has_sync { &mut self.periodic } else { &mut self.stepwise }
+    /// The graph that a query's operators are in, given its program and its event clock.
+    fn graph<'a>(&'a mut self, program: &Program, own: &'a mut Option<Box<EventClock>>) -> &'a mut Graph {
+        match own {
+            Some(own) => &mut own.graph,
+            None if program.period.is_some() => &mut self.periodic,
+            None => &mut self.stepwise,
+        }
+    }
+
+    fn graph_of<'a>(&'a self, query: &'a RunningQuery) -> &'a Graph {
+        let shared = if query.program.period.is_some() { &self.periodic } else { &self.stepwise };
+        query.event_clock.as_ref().map_or(shared, |own| &own.graph)
     }
 
     /// Works on one query, which fails if the work does.
@@ -253,6 +276,7 @@ impl Engine {
             self.refresh(&together.iter().map(|(_, length)| *length).collect::<Vec<_>>());
         }
         self.move_clock(time);
+        self.advance_event_time();
     }
 
     fn move_clock(&mut self, time: Micros) {
@@ -271,15 +295,24 @@ impl Engine {
     }
 
     fn apply(&mut self, commit: &Commit) {
+        let mut inheritances = HashMap::default();
         for change in commit.changes() {
             match change {
-                Change::Drop { id, name } => self.drop_relation(*id, name),
+                Change::Drop { id, name } => {
+                    if self.role == Role::Named {
+                        inheritances
+                            .extend(self.bequeath(*id, name, commit).map(|inheritance| (name.as_str(), inheritance)));
+                    }
+                    self.drop_relation(*id, name)
+                }
+                Change::ReserveValues { .. } => self.outbox.forget_stored(&commit.snapshot),
                 Change::AlterStream { from, to } => self.drop_columns(from.id, &from.columns, &to.columns),
                 Change::AlterTable { from, to } => self.drop_columns(from.id, &from.columns, &to.columns),
                 Change::DeleteMessages { query, seqs } => self.delete_messages(*query, seqs),
                 _ => {}
             }
         }
+        self.note_late_rows(commit);
         let suspended = self.suspend_for(commit);
         let appended: Vec<_> = commit.appended().map(|(stream, segment)| (stream, segment.clone())).collect();
         let before = std::mem::replace(&mut self.snapshot, commit.snapshot.clone());
@@ -292,6 +325,7 @@ impl Engine {
         }
         self.queries.affected.extend(commit.touched().filter_map(|relation| self.watchers.get(&relation)).flatten());
         self.end_commit();
+        self.follow_in_event_time(commit);
 
         for period in self.periods.values_mut() {
             for (id, segment) in &appended {
@@ -318,10 +352,13 @@ impl Engine {
                 && self.starts_at_creation(definition)
                 && self.snapshot.with_id(definition.id).is_some()
             {
-                self.create(definition);
+                self.create(definition, inheritances.remove(definition.name.as_str()));
             }
         }
         self.stop_failed();
+        if commit.changes().next().is_some() {
+            self.advance_event_time();
+        }
     }
 
     /// Ends the instant of the queries without SYNC that the commit has affected.

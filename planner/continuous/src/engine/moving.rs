@@ -14,6 +14,7 @@ use stardb_storage::{Commit, Event, Micros, ObjectId, QueryDefinition, Snapshot}
 use super::isolation::{LaneHandle, LaneQuery};
 use super::lane::{LagPolicy, Lane, Work};
 use super::running::{QueryBody, RunningQuery};
+use super::succession::Inheritance;
 use super::watchdog::{EXPENDABLE_LAG, Verdict, reads_of};
 use super::{Engine, Role};
 use crate::program::sink::PendingChanges;
@@ -60,11 +61,13 @@ impl Engine {
         });
     }
 
-    /// Whether a query can run in a lane: it runs on operators, and neither reads nor is read by another query.
+    /// Whether a query can run in a lane: it runs on shared operators, has no target, and neither reads nor is read by another query.
     pub(super) fn can_move(&self, query: &RunningQuery, read_by_others: &[ObjectId]) -> bool {
         let reads = &query.program.definition.reads;
         matches!(query.body, QueryBody::Operators(_))
             && query.published.is_none()
+            && query.event_clock.is_none()
+            && query.program.definition.target().is_none()
             && reads.iter().all(|read| self.snapshot.with_id(read.id).is_none_or(|read| read.as_query().is_none()))
             && !read_by_others.contains(&query.program.definition.id)
     }
@@ -121,11 +124,11 @@ impl Engine {
     fn move_to(&mut self, lane: usize, id: ObjectId, since: Position) {
         let report = self.report(id);
         if let Some(query) = self.queries.all.get_mut(&id).filter(|_| self.outbox.progress_log.is_some()) {
-            let unlogged = query.take_progress(false).map(|entry| (id, entry));
+            let unlogged = query.take_progress(self.time, false).map(|entry| (id, entry));
             self.outbox
                 .lane_progress
                 .add(ProgressRecord { entries: unlogged.into_iter().collect(), ..ProgressRecord::default() });
-            self.lanes[lane].progress.entries.extend(query.take_progress(true).map(|entry| (id, entry)));
+            self.lanes[lane].progress.entries.extend(query.take_progress(self.time, true).map(|entry| (id, entry)));
         }
         if let Some(moving) = self.release(id) {
             let lane_query = LaneQuery { program: moving.0.program.clone(), since, report };
@@ -194,7 +197,10 @@ impl Engine {
         let Some(query) = self.unregister(id) else { return };
         let lane_query = LaneQuery { program: query.program.clone(), since: self.position(), report };
         let start = move |engine: &mut Self| match query.is_named() {
-            true => engine.start_new(&query.program.definition, Ok(query.program.clone()), query.seq),
+            true => {
+                let inheritance = Inheritance { seq: query.seq, messages: query.history.messages.into(), time: None };
+                engine.start_new(&query.program.definition, Ok(query.program.clone()), inheritance)
+            }
             false => engine.start_bare(query.program, query.audience, query.is_expendable, &NoQueries),
         };
         self.join_lane(lane, lane_query, Box::new(start));

@@ -89,7 +89,7 @@ impl RefreshJob {
             results: Arc::new(AtInstant(inputs, results)),
             ..PlanContext::new(self.runtime.clone(), eval)
         };
-        let work = AssertUnwindSafe(self.program.evaluate(&context, self.since)).catch_unwind();
+        let work = AssertUnwindSafe(self.program.evaluate(&context, self.instant, self.since)).catch_unwind();
         let answer = match self.timeout {
             Some(timeout) => tokio::time::timeout(timeout, work).await.map_err(|_| too_slow())?,
             None => work.await,
@@ -127,6 +127,20 @@ impl Engine {
         let timeout = query.is_expendable.then(|| period + EXPENDABLE_LAG);
         self.outbox.host.start(RefreshJob { program, runtime, snapshot, instant, since, inputs, cancel, timeout });
         Ok(())
+    }
+
+    /// A job that reads no other query's result, for [`Host::run`](super::Host::run).
+    pub(super) fn job_at(&self, program: &Arc<Program>, snapshot: Arc<Snapshot>, instant: Micros) -> RefreshJob {
+        RefreshJob {
+            program: program.clone(),
+            runtime: self.runtime.clone(),
+            snapshot,
+            instant,
+            since: None,
+            inputs: Vec::new(),
+            cancel: CancellationToken::new(),
+            timeout: None,
+        }
     }
 
     fn promise_of(&self, id: ObjectId) -> Option<Promise> {
@@ -167,7 +181,12 @@ impl Engine {
             if job.since.is_some() {
                 query.refreshed = job.snapshot.commit;
             }
+            let for_targets = engine.outbox.for_targets.len();
             engine.accept_result(query, job.instant, result.clone())?;
+            // The result after a restart stands for one that has been stored already.
+            if job.since.is_none() {
+                engine.outbox.for_targets.truncate(for_targets);
+            }
             _ = running.done.send(result);
             missed.map_or(Ok(()), |instant| engine.reevaluate(query, instant))
         });

@@ -110,6 +110,9 @@ impl Engine {
                 query.seq += u64::from(query.is_rstream());
                 query.instant = self.time;
                 query.refreshed = self.snapshot.commit;
+                if query.program.stamping.is_some() {
+                    query.set_latest(None);
+                }
                 query.lag = self.outbox.host.now() - self.time;
             }
         }
@@ -130,7 +133,7 @@ impl Engine {
             query.instant = period.instant;
             query.lag = period.lag;
             let changed = period.panes[&indexed.stream.id].changed(*handle);
-            if *seen != changed {
+            if *seen != changed || query.program.stamping.is_some() {
                 *seen = changed;
                 query.set_latest(None);
             }
@@ -239,14 +242,20 @@ impl Engine {
         let latest = catch_panics(|| match (&mut query.body, &program.strategy) {
             (QueryBody::Panes(handle, _), Strategy::Panes(indexed)) => {
                 let panes = &self.periods[&program.period.unwrap_or_default()].panes[&indexed.stream.id];
-                indexed.build_result(panes.result(*handle)?, program)
+                program.stamped(indexed.build_result(panes.result(*handle)?, program)?, query.instant)
+            }
+            (body, _)
+                if let Some(own) = &query.event_clock
+                    && (program.is_streaming() || matches!(body, QueryBody::Reevaluated(_))) =>
+            {
+                self.evaluate_in_event_time(program, own, own.timing.instant_at(own.time))
             }
             (QueryBody::Operators(sink), _) => {
                 if let Some(error) = sink.failure() {
                     return Err(error.clone());
                 }
-                sink.keep_result(self.graph(program.period.is_some()))?;
-                sink.published()
+                sink.keep_result(self.graph(program, &mut query.event_clock))?;
+                sink.published_at(query.instant)
             }
             _ => Err(stardb_types::Code::ObjectNotInPrerequisiteState.error("the query has no result yet")),
         });

@@ -19,10 +19,7 @@ impl Engine {
             (QueryBody::Panes(handle, _), Strategy::Panes(indexed)) => {
                 program.period.map_or(0, |length| self.periods[&length].panes[&indexed.stream.id].bytes(*handle))
             }
-            (QueryBody::Operators(sink), _) => {
-                sink.bytes()
-                    + if program.period.is_some() { &self.periodic } else { &self.stepwise }.bytes(&sink.attachment)
-            }
+            (QueryBody::Operators(sink), _) => sink.bytes() + self.graph_of(query).bytes(&sink.attachment),
             _ => query
                 .latest
                 .iter()
@@ -31,7 +28,9 @@ impl Engine {
                 .map(|batch| batch.get_array_memory_size())
                 .sum(),
         };
-        bytes + query.published.as_ref().map_or(0, |published| published.rows.rows.bytes())
+        bytes
+            + query.event_clock.as_ref().map_or(0, |own| own.bytes())
+            + query.published.as_ref().map_or(0, |published| published.rows.rows.bytes())
     }
 
     /// How a named query is doing.
@@ -42,6 +41,9 @@ impl Engine {
             let (error, method) = match &query.body {
                 QueryBody::Operators(sink) => (sink.failure().cloned(), "operators"),
                 QueryBody::Panes(..) => (engine.pane_error(query), "panes"),
+                QueryBody::Reevaluated(_) if query.latest.is_none() && query.event_clock.is_some() => {
+                    (None, "re-evaluation")
+                }
                 QueryBody::Reevaluated(_) => (engine.latest(query).err(), "re-evaluation"),
                 QueryBody::Stopped => (engine.latest(query).err(), "stopped"),
             };
@@ -53,14 +55,19 @@ impl Engine {
                     (query.instant, query.lag.max(engine.outbox.host.now() - running))
                 }
                 Some(_) => (query.instant, query.lag),
+                None if let Some(own) = &query.event_clock => {
+                    (own.timing.instant_at(own.time), engine.lag + (engine.time - own.clock()).max(0))
+                }
                 None => (engine.time, engine.lag),
             };
             let (accuracy, constraints) = match &query.body {
-                QueryBody::Operators(sink) => {
-                    (sink.accuracy(), engine.graph(query.program.period.is_some()).constraints(&sink.attachment))
-                }
+                QueryBody::Operators(sink) => (sink.accuracy(), engine.graph_of(query).constraints(&sink.attachment)),
                 _ => Default::default(),
             };
+            let definition = &query.program.definition;
+            let unstored = || engine.outbox.host.targets().failure_of(ObjectId::of_name(&definition.name));
+            let error = error.or_else(|| definition.target().and_then(|_| unstored()));
+            let late_rows = definition.lateness().and(query.event_clock.as_ref()).map(|own| own.late_rows);
             let seq = query.seq;
             let state_bytes = engine.state_bytes(query);
             let method = method.to_owned();
@@ -75,6 +82,7 @@ impl Engine {
                 runs_apart: false,
                 is_dormant: false,
                 node: None,
+                late_rows,
                 accuracy,
                 constraints,
             });
@@ -128,8 +136,7 @@ impl Engine {
         ];
         lines.extend(accuracy.map(|accuracy| format!("  Approximate, by {accuracy}")));
         let QueryBody::Operators(sink) = &query.body else { return Some(Ok(lines)) };
-        let graph = if query.program.period.is_some() { &self.periodic } else { &self.stepwise };
-        Some(graph.describe(sink.attachment.root, 1, &mut lines).map(|()| lines))
+        Some(self.graph_of(query).describe(sink.attachment.root, 1, &mut lines).map(|()| lines))
     }
 
     /// The error of a query on panes, if any. Builds the result only if that can fail, and does not keep it.
@@ -156,7 +163,7 @@ impl Engine {
                     kept.range(kept.partition_point(|message| message.seq < first)..)
                         .map(|message| (*id, message.clone())),
                 );
-                if query.is_rstream() && query.seq >= first.max(1) {
+                if !query.program.keeps_messages() && query.seq >= first.max(1) {
                     let latest = engine.latest(query);
                     found.push((*id, Arc::new(query.message(latest))));
                 }

@@ -10,6 +10,7 @@ use tokio::runtime::Handle;
 
 use super::delivery::Outbox;
 use super::dormant::DormantQueries;
+use super::succession::DroppedNames;
 use super::{Engine, Host, ProgressLog, Role};
 use crate::Program;
 use crate::graph::{SavedSynopses, catch_panics};
@@ -45,7 +46,7 @@ impl Engine {
         dormant_reads: Option<Handle>,
     ) -> Self {
         let role = if named.is_some() { Role::Named } else { Role::Bare };
-        let NamedQueries { progress, log, assignment } = named.unwrap_or_default();
+        let NamedQueries { mut progress, log, assignment } = named.unwrap_or_default();
         // A record's time is earlier than its commit's if the clock has stepped back since the commit.
         let is_of_snapshot = progress.commit == snapshot.commit && progress.time > 0;
         let time = if is_of_snapshot { progress.time } else { progress.time.max(snapshot.time) };
@@ -54,6 +55,9 @@ impl Engine {
         engine.dormant = DormantQueries::new(dormant_reads);
         engine.resumed = Some((progress.highest_seq, SavedSynopses::new(saved, engine.snapshot.commit, time)));
         if role == Role::Named {
+            engine.outbox.unstored = progress.unstored().filter(|rows| !rows.is_stored_in(&engine.snapshot)).collect();
+            engine.outbox.host.targets().push(engine.outbox.unstored.clone());
+            engine.dropped_names = DroppedNames::of(&progress.entries.split_off(&ObjectId::FIRST_OF_NAME));
             let positions =
                 progress.positions.unwrap_or(QueryPositions { furthest: engine.position(), behind: BTreeMap::new() });
             let assignment = assignment.unwrap_or_else(|| Box::new(positions));
@@ -121,6 +125,7 @@ impl Engine {
             // The queries had sent these messages before the restart.
             self.outbox.truncate(waiting);
             self.stop_failed();
+            self.advance_event_time();
         }
     }
 

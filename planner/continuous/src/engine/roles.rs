@@ -11,7 +11,7 @@ use stardb_query::Parameters;
 use stardb_query::results::RunningQueries;
 use stardb_query::scan::TimeWindow;
 use stardb_storage::space::Rect;
-use stardb_storage::{Micros, ObjectId, QueryDefinition, Relation, Snapshot};
+use stardb_storage::{EXPIRY_GRACE, Micros, ObjectId, QueryDefinition, Relation, Snapshot};
 use stardb_types::Result;
 use stardb_types::value::datetime::HOUR;
 
@@ -21,6 +21,7 @@ use crate::Program;
 use crate::program::Strategy;
 use crate::program::sink::PendingChanges;
 use crate::progress::ProgressRecord;
+use crate::timing::Timing;
 
 /// The rows of a stream that an engine has to be fed, and to keep.
 pub struct NeededRows {
@@ -37,7 +38,22 @@ fn silence() -> Audience {
 }
 
 impl Engine {
+    /// What a query in event time needs in order to go on from a time. It has all cells, since it counts their late rows.
+    fn add_needs_from(&self, timing: &Timing, start: Micros, needs: &mut NeededStreams) {
+        let behind = (self.time - start).max(timing.delay()) + timing.period.unwrap_or(0) + EXPIRY_GRACE;
+        for (id, window) in &timing.windows {
+            let window = window
+                .intersect(self.snapshot.stream(*id).map(|stream| timing.visible_times(stream)).unwrap_or_default());
+            let need = needs.entry(*id).or_insert(NeededRows { areas: Vec::new(), offset: Micros::MAX });
+            need.areas.push(Rect::EVERYWHERE);
+            need.offset = window.from.or(window.to).map_or(need.offset, |from| need.offset.min(from - behind));
+        }
+    }
+
     fn add_needs(&self, program: &Program, needs: &mut NeededStreams) {
+        if let Some(timing) = &program.timing {
+            return self.add_needs_from(timing, self.time, needs);
+        }
         for read in program.strategy.stream_reads() {
             let from = if let Strategy::Panes(_) = program.strategy {
                 // Panes are loaded from the workers' views, unless many queries may well share a short window.
@@ -68,11 +84,26 @@ impl Engine {
     /// Has the host fetch the rows that some queries are about to read.
     pub(super) fn supply(&mut self, programs: &[&Program]) -> Result<()> {
         let add_needs = |needs: &mut NeededStreams| programs.iter().for_each(|program| self.add_needs(program, needs));
-        if let Some(snapshot) = self.outbox.host.supply(&add_needs)? {
+        let supplied = self.outbox.host.supply(&add_needs)?;
+        self.take_supplied(supplied);
+        Ok(())
+    }
+
+    /// The same for a query in event time that starts at some time.
+    pub(super) fn supply_from(&mut self, program: &Program, start: Micros) -> Result<()> {
+        let add_needs = |needs: &mut NeededStreams| {
+            program.timing.iter().for_each(|timing| self.add_needs_from(timing, start, needs))
+        };
+        let supplied = self.outbox.host.supply(&add_needs)?;
+        self.take_supplied(supplied);
+        Ok(())
+    }
+
+    fn take_supplied(&mut self, supplied: Option<Arc<Snapshot>>) {
+        if let Some(snapshot) = supplied {
             self.stepwise.snapshot = snapshot.clone();
             self.snapshot = snapshot;
         }
-        Ok(())
     }
 
     /// All that another engine needs to go on with the named queries from here.
@@ -81,7 +112,7 @@ impl Engine {
         self.catch_up_periodic();
         self.write_progress()?;
         self.flush();
-        Ok(self.progress_record(true))
+        Ok(self.progress_record(true, &[]))
     }
 
     /// The snapshot that the engine has reached.
@@ -96,6 +127,7 @@ impl Engine {
         self.role = Role::Bare;
         self.assignment = None;
         self.outbox.stop_logging();
+        self.outbox.unstored.clear();
         for id in std::mem::take(&mut self.names).into_values() {
             let Some(query) = self.queries.all.get_mut(&id) else { continue };
             query.audience = silence();
@@ -158,7 +190,9 @@ impl Engine {
         let follows = move |program: &Program| match &program.strategy {
             Strategy::Panes(indexed) => indexed.stream.id == stream,
             Strategy::Operators(plan) => plan.spec.streams().any(|(id, _)| id == stream),
-            Strategy::Reevaluate(_) => false,
+            Strategy::Reevaluate(_) => {
+                program.timing.iter().flat_map(|timing| &timing.windows).any(|(id, _)| *id == stream)
+            }
         };
         self.fail_where(error, follows);
     }

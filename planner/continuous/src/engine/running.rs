@@ -9,6 +9,7 @@ use stardb_storage::{CommitNumber, Micros};
 use stardb_syntax::StreamOperator;
 use stardb_types::{Error, Result};
 
+use super::event_clock::EventClock;
 use super::reevaluate::Reevaluation;
 use super::{Audience, Host};
 use crate::Program;
@@ -75,6 +76,7 @@ pub(super) struct RunningQuery {
     /// Whether the query is a read-only user's, and so is ended rather than allowed to slow a writer.
     pub is_expendable: bool,
     pub body: QueryBody,
+    pub event_clock: Option<Box<EventClock>>,
     pub seq: u64,
     /// How many of the period's refreshes are reflected in `seq` and `instant`.
     pub counted: u64,
@@ -104,8 +106,16 @@ impl RunningQuery {
         matches!(self.audience, Audience::Everyone)
     }
 
+    pub fn keeps_messages(&self) -> bool {
+        self.is_named() && self.program.keeps_messages()
+    }
+
+    /// Whether anything takes its messages: a listener, its history or its target.
     pub fn has_listeners(&self, host: &dyn Host) -> bool {
-        !self.is_named() || host.has_listeners(&self.program.definition.name)
+        !self.is_named()
+            || self.keeps_messages()
+            || self.program.definition.target().is_some()
+            || host.has_listeners(&self.program.definition.name)
     }
 
     pub fn set_latest(&mut self, latest: Option<Result<Arc<QueryResult>>>) {

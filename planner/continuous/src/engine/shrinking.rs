@@ -31,7 +31,7 @@ impl Engine {
                 total -= bytes;
                 self.with_query(id, |engine, query| {
                     if let QueryBody::Operators(sink) = &query.body {
-                        engine.graph(query.program.period.is_some()).shrink(&sink.attachment)?;
+                        engine.graph(&query.program, &mut query.event_clock).shrink(&sink.attachment)?;
                     }
                     bytes = engine.state_bytes(query);
                     Ok(())

@@ -1,5 +1,5 @@
-//! Suspends and restarts queries across a commit that truncates a stream, deletes its rows or changes its options, and
-//! across a step back of the clock.
+//! Suspends and restarts queries across a commit that truncates a stream, deletes its rows, changes its options or changes
+//! a table that is part of their plans, and across a step back of the clock.
 
 use stardb_query::scan::TimeWindow;
 use stardb_storage::{Change, Commit, Micros, ObjectId};
@@ -77,11 +77,17 @@ impl Engine {
             _ => None,
         });
         let disruptions: Vec<_> = disruptions.filter(|(id, ..)| self.snapshot.with_id(*id).is_some()).collect();
-        if disruptions.is_empty() {
-            return Vec::new();
+        let is_watched = |id: &ObjectId| {
+            self.looked_up.contains_key(id) || !self.in_event_time.is_empty() && self.snapshot.stream(*id).is_none()
+        };
+        let tables: Vec<_> = commit.touched().filter(is_watched).collect();
+        let mut suspended = self.suspend_streaming(commit, &disruptions, &tables);
+        let has_lookup = tables.iter().any(|table| self.looked_up.contains_key(table));
+        if disruptions.is_empty() && !has_lookup {
+            return suspended;
         }
         self.catch_up_periodic();
-        let needs_planning = disruptions.iter().any(|(.., changes_plans)| *changes_plans);
+        let needs_planning = has_lookup || disruptions.iter().any(|(.., changes_plans)| *changes_plans);
         let only_loses = !needs_planning
             && commit.touched().all(|id| disruptions.iter().any(|(stream, ..)| *stream == id))
             && commit.appended().next().is_none();
@@ -92,6 +98,10 @@ impl Engine {
             match (&query.body, &query.program.strategy) {
             (QueryBody::Reevaluated(_), _) => false,
             (QueryBody::Stopped, _) if self.outbox.failure.is_some() || !query.is_named() => false,
+            _ if query.program.is_streaming() => false,
+            _ if query.program.lookups.iter().any(|table| tables.contains(table)) => true,
+            (_, Strategy::Operators(plan))
+                if query.event_clock.is_some() && plan.spec.streams().any(|(id, _)| is_hit((id, TimeWindow::default()))) => true,
             (_, Strategy::Panes(indexed)) => is_hit((indexed.stream.id, indexed.time_window)),
             (_, Strategy::Operators(plan)) => plan.spec.streams().any(is_hit) || plan.spec.parts().iter().any(|part| {
                 matches!(&part.operation, Operation::Table(table, _) if disruptions.iter().any(|(id, ..)| *id == table.id))
@@ -100,7 +110,59 @@ impl Engine {
         }
         };
         let affected = self.queries.all.iter().filter(|(_, query)| is_affected(query)).map(|(id, _)| *id);
-        self.suspend(affected.collect(), Some(commit), only_loses, needs_planning)
+        // Only what a DELETE has taken is known row by row.
+        let commit = Some(commit).filter(|_| !has_lookup);
+        suspended.extend(self.suspend(affected.collect(), commit, only_loses, needs_planning));
+        suspended
+    }
+
+    /// Suspends the streaming queries whose tables change, which go on from their states, and those whose rows are
+    /// corrected, which rebuild them. Neither sends anything of rows whose instants have passed.
+    fn suspend_streaming(
+        &mut self,
+        commit: &Commit,
+        disruptions: &[(ObjectId, Micros, bool)],
+        tables: &[ObjectId],
+    ) -> Vec<Suspended> {
+        let mut suspended = Vec::new();
+        if disruptions.is_empty() && tables.is_empty() {
+            return suspended;
+        }
+        for id in Vec::from_iter(self.in_event_time.iter().copied()) {
+            self.with_query(id, |engine, query| {
+                let is_stopped = matches!(query.body, QueryBody::Stopped);
+                let may_run = !is_stopped || query.is_named() && engine.outbox.failure.is_none();
+                let (Some(own), Some(plan)) = (&mut query.event_clock, query.program.incremental_plan()) else {
+                    return Ok(());
+                };
+                let reads = |id: ObjectId| {
+                    query.program.lookups.contains(&id)
+                        || plan.spec.parts().iter().any(|part| part.operation.source() == Some(id))
+                };
+                let is_corrected = commit.changes().any(|change| match change {
+                    Change::Truncate { id, .. } => own.timing.windows.iter().any(|(stream, _)| stream == id),
+                    Change::CutOff { id, rows, .. } => rows.is_of_all_rows() && reads(*id),
+                    Change::DeleteRows { id, rows, .. } => reads(*id) && *rows.times.start() <= own.time,
+                    _ => false,
+                });
+                let changes_plan = disruptions.iter().any(|(id, _, changes_plans)| {
+                    reads(*id) && (*changes_plans || engine.snapshot.stream(*id).is_none())
+                }) || tables.iter().any(|table| reads(*table));
+                if !own.timing.is_streaming || !may_run || !is_corrected && (is_stopped || !changes_plan) {
+                    return Ok(());
+                }
+                match &query.body {
+                    QueryBody::Operators(sink) if !is_corrected => own.save_states(&sink.attachment)?,
+                    _ => own.discard_states(),
+                }
+                engine.outbox.is_urgent = true;
+                query.set_latest(None);
+                let pending = engine.disconnect(query);
+                suspended.push(Suspended { id, pending, is_subtracted: false, added: None, needs_planning: true });
+                Ok(())
+            });
+        }
+        suspended
     }
 
     /// Goes back to an earlier time. Rows that come back into a window enter it again.
@@ -118,6 +180,7 @@ impl Engine {
         [self.stepwise, self.periodic] = new_graphs(&self.snapshot, time, &self.watchdog);
         self.periods.iter_mut().for_each(|(length, period)| period.instant = time - time.rem_euclid(*length));
         self.queries.all.values_mut().for_each(|query| query.instant = query.instant.min(time));
+        self.queries.all.values_mut().filter_map(|query| query.event_clock.as_mut()).for_each(|own| own.rewind(time));
         self.load.forget_delays();
         suspended.into_iter().for_each(|suspended| self.restart(suspended));
         self.outbox.is_urgent = true;
@@ -136,10 +199,11 @@ impl Engine {
         let mut corrections = HashMap::new();
         for id in affected {
             self.with_query(id, |engine, query| {
-                let has_sync = query.program.period.is_some();
+                let has_sync = query.program.is_periodic();
                 let mut is_subtracted = false;
                 let mut added = None;
                 match (query.is_rstream(), &mut query.body) {
+                    _ if query.program.is_streaming() => query.set_latest(None),
                     // Build the result now, since it stays valid until the query's next refresh.
                     (true, _) if has_sync => _ = engine.latest(query),
                     (false, QueryBody::Operators(sink)) if !(only_loses && sink.ignores_losses()) => {
@@ -153,14 +217,13 @@ impl Engine {
                             });
                         match correction.transpose()?.flatten() {
                             Some(correction) => {
-                                correction
-                                    .deleted
-                                    .iter()
-                                    .try_for_each(|rows| sink.add_result_of(rows, engine.graph(has_sync), -1))?;
+                                correction.deleted.iter().try_for_each(|rows| {
+                                    sink.add_result_of(rows, engine.graph(&query.program, &mut query.event_clock), -1)
+                                })?;
                                 added = Some(correction.added);
                             }
                             None => {
-                                sink.add_present(engine.graph(has_sync), -1)?;
+                                sink.add_present(engine.graph(&query.program, &mut query.event_clock), -1)?;
                                 is_subtracted = true;
                             }
                         }
@@ -183,20 +246,40 @@ impl Engine {
     }
 
     pub(super) fn restart(&mut self, Suspended { id, pending, is_subtracted, added, needs_planning }: Suspended) {
+        let mut is_planned = true;
         self.with_query(id, |engine, query| {
             if needs_planning {
-                query.program = engine.plan(&query.program.definition, query.program.parameters.clone())?;
+                is_planned = false;
+                let is_replay = query.program.timing.as_ref().is_some_and(|timing| timing.is_replay());
+                query.program = engine.plan_like(&query.program, is_replay)?;
+                is_planned = true;
             }
+            Ok(())
+        });
+        if is_planned {
+            self.reconnect(id, pending, is_subtracted, added);
+        }
+    }
+
+    /// Connects a query again, and sends what has changed for it. The arguments are as in [`Suspended`].
+    pub(super) fn reconnect(
+        &mut self,
+        id: ObjectId,
+        pending: Option<PendingChanges>,
+        is_subtracted: bool,
+        added: Option<Arc<Stream>>,
+    ) {
+        self.with_query(id, |engine, query| {
             let is_logged = engine.outbox.progress_log.is_some() && query.is_named() && !query.is_rstream();
             let pending = pending.filter(|_| !query.is_rstream()).unwrap_or_else(|| PendingChanges::cleared(is_logged));
             engine.connect(query, pending, is_subtracted)?;
             if let (Some(added), QueryBody::Operators(sink)) = (added, &mut query.body) {
                 sink.forget_failure();
-                sink.add_result_of(&added, engine.graph(query.program.period.is_some()), 1)?;
+                sink.add_result_of(&added, engine.graph(&query.program, &mut query.event_clock), 1)?;
             }
             engine.outbox.touched.insert(id);
             query.body.mark_changed();
-            if query.program.period.is_none() { engine.drain_sink(query, true) } else { Ok(()) }
+            if query.program.is_periodic() { Ok(()) } else { engine.drain_sink(query, true) }
         });
     }
 }

@@ -1,11 +1,15 @@
 //! Tidies up after the queries, and saves their synopses.
 
+use stardb_types::Code;
+
+use super::running::QueryBody;
 use super::{Engine, Role};
 use crate::progress::largest_share;
 
 /// Each [`Engine::tidy`] checks about this many queries, on average.
 const TIDIED_QUERIES: usize = 10_000;
 const COMPACT_EVERY: usize = 10;
+const MAX_REFUSED_BYTES: usize = 64 << 20;
 
 impl Engine {
     /// Releases old snapshots and messages, and enforces the memory limits. To be called about once a second.
@@ -14,6 +18,13 @@ impl Engine {
         self.catch_up_periodic();
         self.load.note(start.elapsed());
         [&mut self.stepwise, &mut self.periodic].into_iter().for_each(|graph| graph.sweep());
+        for id in &self.in_event_time {
+            if let Some(own) = self.queries.all.get_mut(id).and_then(|query| query.event_clock.as_mut()) {
+                own.graph.sweep();
+                own.forget_old_watermarks();
+            }
+        }
+        self.bound_unstored();
         self.tidied += 1;
         if self.tidied.is_multiple_of(COMPACT_EVERY) {
             self.compact_lanes();
@@ -27,6 +38,26 @@ impl Engine {
         }
         self.outbox.is_urgent |= self.has_much_unlogged() || !self.outbox.lane_progress.entries.is_empty();
         self.flush();
+    }
+
+    /// Stops the queries whose targets have refused too many rows.
+    fn bound_unstored(&mut self) {
+        let mut sizes = foldhash::HashMap::<_, usize>::default();
+        self.outbox
+            .unstored
+            .iter()
+            .for_each(|rows| *sizes.entry((rows.query, rows.counter)).or_default() += rows.bytes());
+        for ((id, counter), _) in sizes.into_iter().filter(|(_, bytes)| *bytes > MAX_REFUSED_BYTES) {
+            if self.queries.all.get(&id).is_some_and(|query| !matches!(query.body, QueryBody::Stopped))
+                && let Some(cause) = self.outbox.host.targets().failure_of(counter)
+            {
+                let message = format!(
+                    "over {} MB of rows wait for the target, which refuses them: {cause}",
+                    MAX_REFUSED_BYTES >> 20
+                );
+                self.queries.failed.push((id, Code::ConfigurationLimitExceeded.error(message)));
+            }
+        }
     }
 
     /// About what the queries' state and histories take.

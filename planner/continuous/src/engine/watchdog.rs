@@ -89,7 +89,7 @@ impl Watchdog {
 
     pub fn register(&self, query: &RunningQuery) {
         let definition = query.program.definition.clone();
-        let is_independent = !self.pin(&definition);
+        let is_independent = !self.pin(&definition) && definition.target().is_none() && definition.since().is_none();
         let running = &mut self.state.lock().running;
         let sends_results_with_sync = query.program.period.map(|_| query.is_rstream());
         let is_expendable = query.is_expendable;

@@ -72,26 +72,28 @@ fn name_of(value: impl std::hash::Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one((ENCODING, value))
 }
 
-pub(super) fn source(
-    stream: &Stream,
-    conditions: &[IndexCondition],
-    time_window: TimeWindow,
-    attributes: Vec<Attribute>,
-) -> Result<Source> {
-    let mut filter = Filter::new(CellRanges::all());
-    filter.narrow_times(stream.floor..=Micros::MAX);
-    conditions.iter().try_for_each(|condition| condition.narrow(&mut filter))?;
-    Ok(Source {
-        stream: stream.definition.id,
-        filter,
-        time_window: time_window.intersect(TimeWindow::retained_by(stream)),
-        attributes,
-        sampler: None,
-        keeps_order: false,
-    })
-}
-
 impl Graph {
+    pub(super) fn source(
+        &self,
+        stream: &Stream,
+        conditions: &[IndexCondition],
+        time_window: TimeWindow,
+        attributes: Vec<Attribute>,
+    ) -> Result<Source> {
+        let mut filter = Filter::new(CellRanges::all());
+        filter.narrow_times(self.delay.as_ref().map_or(stream.floor, |delay| delay.first_time(stream))..=Micros::MAX);
+        conditions.iter().try_for_each(|condition| condition.narrow(&mut filter))?;
+        Ok(Source {
+            stream: stream.definition.id,
+            filter,
+            time_window: time_window.intersect(self.visible_times(stream)),
+            attributes,
+            late: self.delay.as_ref().map(|delay| delay.late.clone()),
+            sampler: None,
+            keeps_order: false,
+        })
+    }
+
     pub fn attach(&mut self, plan: &OperatorPlan, options: &AttachOptions) -> Result<Attachment> {
         let mut attachment = Attachment::default();
         let root = catch_panics(|| match self.join_shared_plan(plan, options, &mut attachment)? {
@@ -248,7 +250,7 @@ impl Graph {
         let (body, properties) = match (&plan.operation, pick) {
             (_, Some(pick)) => (NodeBody::Operator(Box::new(pick)), changing),
             (Operation::Stream { stream, conditions, time_window, attributes, sampling }, _) => {
-                let mut source = source(self.stream(stream.id)?, conditions, *time_window, attributes.clone())?;
+                let mut source = self.source(self.stream(stream.id)?, conditions, *time_window, attributes.clone())?;
                 if let Some((sampling, schedule)) = sampling.as_ref().zip(options.config.schedule.clone()) {
                     let types = &plan.types[..attributes.len()];
                     source.sampler = Some(Box::new(Sampler::new(
@@ -417,7 +419,7 @@ impl Graph {
             let types: Vec<_> =
                 columns.iter().map(|column| stream.definition.columns[*column].data_type.clone()).collect();
             let source =
-                source(stream, &[], key.time_window, columns.iter().copied().map(Attribute::Stored).collect())?;
+                self.source(stream, &[], key.time_window, columns.iter().copied().map(Attribute::Stored).collect())?;
             let mut window = RowWindow::new(key.partition.len(), &types, sizes.clone())?;
             let max_bytes = known.map_or(0, |id| self.nodes[&id].max_bytes).max(options.config.max_bytes);
             let too_large = || storage::Error::StateLimit(max_bytes);
@@ -426,6 +428,12 @@ impl Graph {
             if let Some(saved) = saved.filter(|saved| *saved.columns == columns && saved.largest >= largest) {
                 window.restore(saved.rows, *filter.times.start())?;
                 source.dump(stream, self.time, Some(saved.since), &mut |rows, stamps| window.load(&rows, &stamps))?;
+            } else if source.late.as_ref().is_some_and(|late| !late.read().watermarks.is_empty()) {
+                // Storage would count the late rows among the newest.
+                source.dump(stream, self.time, None, &mut |rows, stamps| {
+                    window.load(&rows, &stamps)?;
+                    if window.bytes() > max_bytes { Err(too_large().into()) } else { Ok(()) }
+                })?;
             } else {
                 let used = std::sync::atomic::AtomicUsize::new(0);
                 let watch = |bytes| {

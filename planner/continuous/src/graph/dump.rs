@@ -87,6 +87,9 @@ impl Graph {
                     let segment = segment.open();
                     let mut rows = segment.select(&source.filter_at(*time))?;
                     rows.retain(|row| is_delivered[*row as usize]);
+                    if let Some(late) = &source.late {
+                        late.read().take_from(&segment, &mut rows)?;
+                    }
                     out(source.stamped(stream, &segment, &rows)?.0)
                 })
             }

@@ -9,7 +9,7 @@ use stardb_storage::Filter;
 use stardb_types::{Error, Result};
 
 use super::agenda::Agenda;
-use super::attach::{NodeKey, SharedInput, source};
+use super::attach::{NodeKey, SharedInput};
 use super::dump::DumpExtent;
 use super::shared_plan::{Member, MemberId, Owners, Selection, SharedPlan};
 use super::sources::{PendingRows, Source};
@@ -46,7 +46,7 @@ impl Graph {
             (Operation::Stream { stream, conditions, time_window, attributes, .. }, route)
                 if conditions.iter().any(is_indexed) && !route.as_ref().is_some_and(|(route, _)| route.has_keys()) =>
             {
-                let source = source(self.stream(stream.id)?, conditions, *time_window, attributes.clone())?;
+                let source = self.source(self.stream(stream.id)?, conditions, *time_window, attributes.clone())?;
                 (Lookup::Stream(source), selection.conditions.clone())
             }
             (_, Some((route, rest))) => {

@@ -6,6 +6,7 @@
 
 mod agenda;
 mod attach;
+mod delay;
 mod dump;
 mod inspect;
 mod members;
@@ -32,6 +33,7 @@ use stardb_types::{Error, Result};
 
 use self::agenda::{Admission, Agenda};
 pub(super) use self::attach::{AttachOptions, Attachment};
+pub(super) use self::delay::{Delay, Earliest};
 use self::dump::{DumpExtent, PastStreams};
 pub(super) use self::saved::SavedSynopses;
 use self::shared_plan::{Member, SharedPlan};
@@ -149,6 +151,10 @@ pub(super) struct Graph {
     is_stepwise: bool,
     pub snapshot: Arc<Snapshot>,
     pub time: Micros,
+    /// Set if the graph is that of one query in event time.
+    pub delay: Option<Delay>,
+    /// How many rows have entered or left its windows.
+    pub moved_rows: usize,
     nodes: HashMap<NodeId, Node>,
     by_key: HashMap<Arc<attach::NodeKey>, NodeId>,
     next_id: NodeId,
@@ -182,6 +188,8 @@ impl Graph {
             is_stepwise,
             snapshot,
             time,
+            delay: None,
+            moved_rows: 0,
             nodes: HashMap::default(),
             by_key: HashMap::default(),
             next_id: 0,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use foldhash::HashMap;
+use parking_lot::RwLock;
 use stardb_query::scan::{Attribute, TimeWindow};
 use stardb_storage::{Filter, Micros, ObjectId, OpenSegment, Relation, Segment, Snapshot, Stream};
 use stardb_types::{Error, Result};
@@ -16,6 +17,7 @@ use super::shared_plan::MemberId;
 use super::watch::CommitProgress;
 use super::{Graph, NodeBody, NodeId, PastStreams, RoundChanges};
 use crate::delta::Delta;
+use crate::late::LateRows;
 use crate::operators::sampler::Sampler;
 use crate::operators::{Round, RowWindow, Stamp};
 use crate::panes::{QueryIndex, Timeline};
@@ -33,6 +35,8 @@ pub(super) struct Source {
     /// The window, narrowed to the stream's retention.
     pub time_window: TimeWindow,
     pub attributes: Vec<Attribute>,
+    /// The rows to leave out, if the query is in event time.
+    pub late: Option<Arc<RwLock<LateRows>>>,
     pub sampler: Option<Box<Sampler>>,
     /// Whether rows are sorted by time and arrival even within one step.
     pub keeps_order: bool,
@@ -98,7 +102,7 @@ impl PendingRows {
 impl Source {
     /// The same window and attributes with another filter, and without sampling.
     pub fn with_filter(&self, filter: Filter) -> Self {
-        Self { filter, sampler: None, attributes: self.attributes.clone(), ..*self }
+        Self { filter, sampler: None, attributes: self.attributes.clone(), late: self.late.clone(), ..*self }
     }
 
     fn read(&self, stream: &Stream, segment: &OpenSegment, rows: &[u32]) -> Result<Vec<ArrayRef>> {
@@ -149,6 +153,9 @@ impl Source {
             }
             let segment = segment.open();
             let mut rows = segment.select(&filter)?;
+            if let Some(late) = &self.late {
+                late.read().take_from(&segment, &mut rows)?;
+            }
             if let Some(since) = since {
                 let mut stamps = segment.arrivals_of(&rows)?.into_iter().zip(segment.times_of(&rows)?);
                 rows.retain(|_| {
@@ -195,6 +202,11 @@ impl Graph {
         timed.fold(due, Micros::min)
     }
 
+    /// Takes note that the streams have new rows, which [`Self::follow`] is not given since their times are still to come.
+    pub fn expect_rows(&mut self) {
+        self.source_groups.values_mut().for_each(|group| group.due = None);
+    }
+
     /// Moves the clock towards a time, as far as one round goes.
     pub fn advance(&mut self, mut now: Micros) -> RoundChanges {
         let before = self.time;
@@ -236,7 +248,7 @@ impl Graph {
             };
             let steps = if is_stepwise { StepRule::Crossing(time_window) } else { StepRule::Zero };
             match crossing() {
-                Ok(pieces) => self.deliver((id, time_window), &pieces, steps, &mut round_changes),
+                Ok(pieces) => self.deliver((id, time_window), pieces, steps, &mut round_changes),
                 Err(error) => self.fail_group((id, time_window), &error, &mut round_changes),
             }
         }
@@ -368,7 +380,7 @@ impl Graph {
                 Ok(SegmentRows { segment: segment.clone(), rows, count: 1, members: Vec::new() })
             });
             match pieces.collect::<Result<Vec<_>>>() {
-                Ok(pieces) => self.deliver((id, time_window), &pieces, steps, &mut round_changes),
+                Ok(pieces) => self.deliver((id, time_window), pieces, steps, &mut round_changes),
                 Err(error) => self.fail_group((id, time_window), &error, &mut round_changes),
             }
         }
@@ -386,10 +398,17 @@ impl Graph {
     fn deliver(
         &mut self,
         key: (ObjectId, TimeWindow),
-        pieces: &[SegmentRows],
+        mut pieces: Vec<SegmentRows>,
         steps: StepRule,
         round_changes: &mut RoundChanges,
     ) {
+        if let Some(late) = self.delay.as_ref().map(|delay| delay.late.clone())
+            && let Err(error) =
+                pieces.iter_mut().try_for_each(|piece| late.read().take_from(&piece.segment, &mut piece.rows).map(drop))
+        {
+            return self.fail_group(key, &error, round_changes);
+        }
+        self.moved_rows += pieces.iter().map(|piece| piece.rows.len()).sum::<usize>();
         let Some(group) = self.source_groups.get_mut(&key) else { return };
         group.due = None;
         // For each node, its rows of each piece that has any, with that piece's position.

@@ -10,6 +10,7 @@ mod filter;
 mod join;
 
 mod bloom_set;
+mod ordered;
 mod plain;
 mod row_window;
 pub(crate) mod sampler;
@@ -248,6 +249,7 @@ pub(super) fn build(
         Operation::BloomSet(kind) => {
             (Box::new(bloom_set::BloomSet::new(*kind, types, inputs, config.tolerance)?), *kind != SetKind::Except)
         }
+        Operation::Ordered(spec) => (ordered::build(spec, types, &plan.types)?, spec.is_streaming),
         Operation::Top { order, skip, fetch } => {
             (Box::new(top::Top::new(order, (*skip, *fetch), types, only_grows)?), false)
         }

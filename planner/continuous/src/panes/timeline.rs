@@ -11,7 +11,8 @@ use stardb_storage::{Micros, Result, Segment, Stream};
 struct Sorted {
     /// Keeps the address that the entry is known by from being reused.
     _segment: Arc<Segment>,
-    /// The rows that have not been deleted, and their times.
+    /// The rows from this time on that have not been deleted, and their times.
+    from: Micros,
     rows: Vec<u32>,
     times: Vec<Micros>,
     is_used: bool,
@@ -24,13 +25,16 @@ impl Timeline {
     /// A segment's rows from `time` on, oldest first, and their times.
     fn rows_from(&mut self, segment: &Arc<Segment>, time: Micros) -> Result<(&[u32], &[Micros])> {
         let sorted = match self.0.entry(Arc::as_ptr(segment) as usize) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(vacant) => {
+            Entry::Occupied(known) if known.get().from <= time => known.into_mut(),
+            entry => {
+                // Edges move forward, so the earlier rows are needed only if there is another edge.
+                let from = if matches!(entry, Entry::Vacant(_)) { time } else { Micros::MIN };
                 let rows = segment.live_rows();
                 let mut order: Vec<_> = segment.open().times_of(&rows)?.into_iter().zip(rows).collect();
+                order.retain(|(time, _)| *time >= from);
                 order.sort_unstable();
                 let (times, rows) = order.into_iter().unzip();
-                vacant.insert(Sorted { _segment: segment.clone(), rows, times, is_used: true })
+                entry.insert_entry(Sorted { _segment: segment.clone(), from, rows, times, is_used: true }).into_mut()
             }
         };
         sorted.is_used = true;

@@ -1,10 +1,10 @@
 //! A continuous query that has been planned, and the one-off runs of it.
 
 mod compile;
+mod define;
 mod reads;
 pub(crate) mod sink;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
@@ -16,24 +16,21 @@ use stardb_query::binder::Plan;
 use stardb_query::results::QueryResult;
 use stardb_query::scan::TimeWindow;
 use stardb_query::{Parameters, PlanContext, Runtime};
-use stardb_storage::{
-    Column, CommitNumber, Dormancy, Micros, ObjectId, QueryDefinition, QueryLimits, RelationRef, Snapshot,
-};
+use stardb_storage::{CommitNumber, Micros, ObjectId, QueryDefinition, Snapshot};
 use stardb_syntax::{Query, Statement, StreamOperator, parse};
 use stardb_types::{Error, OutputColumn, Result, Settings, bail, batch_of};
 use tokio_util::sync::CancellationToken;
 
-use self::compile::{PanePlan, approximate};
+use self::compile::{PanePlan, Stamping, approximate};
+pub use self::define::{NewQuery, columns_of, define, explain, profiles};
 use self::sink::{PendingChanges, Sink};
 use crate::graph::{AttachOptions, Graph, SavedSynopses};
 use crate::operators::{NowLifetime, OperatorConfig};
-use crate::spec::{OperatorPlan, describe_time_window};
+use crate::spec::OperatorPlan;
+use crate::timing::Timing;
 
 /// An unbounded window that has to shrink is taken to be this many times `min_window` long.
 const UNBOUNDED_WINDOWS: Micros = 1024;
-
-/// Dormant queries keep segments from being freed for one period.
-const MAX_DORMANT_PERIOD: Micros = stardb_types::value::datetime::HOUR;
 
 /// A plan of operators. Its last columns are the sort keys of its result.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -56,8 +53,13 @@ pub struct Program {
     pub definition: Arc<QueryDefinition>,
     pub columns: Arc<[OutputColumn]>,
     pub operator: StreamOperator,
+    /// That of its SYNC, unless it is in event time.
     pub(crate) period: Option<Micros>,
+    pub(crate) timing: Option<Arc<Timing>>,
     pub(crate) strategy: Strategy,
+    pub(crate) stamping: Option<Arc<Stamping>>,
+    /// The tables whose rows are part of the plan, which is therefore made anew when they change.
+    pub(crate) lookups: Box<[ObjectId]>,
     pub(crate) has_now: bool,
     /// The length that the query's windows have been shortened to, if any.
     pub(crate) window: Option<Micros>,
@@ -95,6 +97,17 @@ impl Program {
         runtime: &Arc<Runtime>,
         snapshot: &Arc<Snapshot>,
     ) -> Result<Self> {
+        Self::planned(definition, parameters, false, runtime, snapshot)
+    }
+
+    /// With `is_replay`, the plan is for going through the stored rows from the query's `since`.
+    pub(crate) fn planned(
+        definition: &Arc<QueryDefinition>,
+        parameters: Parameters,
+        is_replay: bool,
+        runtime: &Arc<Runtime>,
+        snapshot: &Arc<Snapshot>,
+    ) -> Result<Self> {
         let context = PlanContext {
             is_continuous: true,
             parameters,
@@ -102,11 +115,13 @@ impl Program {
         };
         let query = query_of(definition)?;
         let context = Arc::new(context);
-        Self::new(&query, stored_plan(definition, &query, &context)?, &context, |_, _| definition.clone())
+        let timing = Timing::of(&query, definition.clauses.as_deref(), is_replay);
+        Self::new(&query, stored_plan(definition, &query, &context)?, timing, &context, |_, _| definition.clone())
     }
 
     /// Stands in for a query that can no longer be planned.
     pub(crate) fn unplanned(definition: &Arc<QueryDefinition>) -> Self {
+        let query = query_of(definition).ok();
         Self {
             columns: definition
                 .columns
@@ -114,9 +129,12 @@ impl Program {
                 .map(|column| OutputColumn::new(&column.name, column.data_type.clone()))
                 .collect(),
             definition: definition.clone(),
-            operator: query_of(definition).map_or(StreamOperator::Istream, |query| query.operator()),
+            operator: query.as_ref().map_or(StreamOperator::Istream, Query::operator),
             period: None,
+            timing: query.and_then(|query| Timing::of(&query, definition.clauses.as_deref(), false)).map(Arc::new),
             strategy: Strategy::Reevaluate(String::new()),
+            stamping: None,
+            lookups: Box::default(),
             has_now: false,
             window: None,
             parameters: Parameters::default(),
@@ -127,20 +145,32 @@ impl Program {
     fn new(
         query: &Query,
         plan: Plan,
+        mut timing: Option<Timing>,
         context: &Arc<PlanContext>,
         define: impl FnOnce(&[OutputColumn], &Strategy) -> Arc<QueryDefinition>,
     ) -> Result<Self> {
         let columns = plan.columns.clone();
-        let mut strategy = compile::strategy(plan, query, context)?;
+        let (mut strategy, stamping) = compile::strategy(plan, query, timing.as_mut(), context)?;
+        if let Some(timing) = &mut timing {
+            timing.windows = match &strategy {
+                Strategy::Operators(plan) => plan.spec.streams().collect(),
+                _ => context
+                    .dependencies
+                    .windows()
+                    .iter()
+                    .map(|(id, window)| (*id, TimeWindow::of(window.as_ref())))
+                    .collect(),
+            };
+        }
         let definition = define(&columns, &strategy);
         if let (Strategy::Operators(plan), Some(_)) = (&mut strategy, definition.limits.tolerance) {
             *plan = approximate::rewrite(
                 plan,
-                columns.len(),
+                stamping.as_ref().map_or(columns.len(), |stamping| stamping.plan_columns.len()),
                 query.sync.is_some() && query.operator() == StreamOperator::Rstream,
             )?;
         }
-        if let (Strategy::Reevaluate(reason), None) = (&strategy, query.sync) {
+        if let (Strategy::Reevaluate(reason), None) = (&strategy, query.period()) {
             return Err(Error::unsupported(format_args!("{reason} in a continuous query without SYNC"))
                 .hint("End the query with a period, such as SYNC 1 second, to have it evaluated anew each time."));
         }
@@ -148,8 +178,11 @@ impl Program {
             definition,
             columns: columns.into(),
             operator: query.operator(),
-            period: query.sync,
+            period: query.sync.filter(|_| timing.is_none()),
+            timing: timing.map(Arc::new),
             strategy,
+            stamping: stamping.map(Arc::new),
+            lookups: context.dependencies.lookups(),
             has_now: context.dependencies.has_now(),
             window: None,
             parameters: context.parameters.clone(),
@@ -159,6 +192,25 @@ impl Program {
 
     pub(crate) fn incremental_plan(&self) -> Option<&IncrementalPlan> {
         if let Strategy::Operators(plan) = &self.strategy { Some(plan) } else { None }
+    }
+
+    /// Whether its instants are the multiples of some period.
+    pub(crate) fn is_periodic(&self) -> bool {
+        self.period.is_some() || self.timing.as_ref().is_some_and(|timing| timing.period.is_some())
+    }
+
+    pub(crate) fn is_streaming(&self) -> bool {
+        self.timing.as_ref().is_some_and(|timing| timing.is_streaming)
+    }
+
+    /// Whether a named query keeps its messages, and not just its latest result.
+    pub(crate) fn keeps_messages(&self) -> bool {
+        self.operator != StreamOperator::Rstream || self.timing.as_ref().is_some_and(|timing| !timing.is_replay())
+    }
+
+    /// The latest instant of the query when the clock shows some time, were it a query without SYNC.
+    fn instant_at(&self, clock: Micros) -> Micros {
+        self.timing.as_ref().map_or(clock, |timing| timing.instant_at(clock - timing.delay()))
     }
 
     pub(crate) fn can_sample(&self) -> bool {
@@ -180,6 +232,9 @@ impl Program {
         Some(Self {
             definition: self.definition.clone(),
             columns: self.columns.clone(),
+            timing: None,
+            stamping: self.stamping.clone(),
+            lookups: self.lookups.clone(),
             window: Some(window),
             parameters: self.parameters.clone(),
             first: Mutex::default(),
@@ -199,31 +254,53 @@ impl Program {
         }
     }
 
-    /// Builds a batch of the result, dropping any columns after the result's own.
+    /// Builds a batch of the result before it is [stamped](Self::stamped), dropping any columns after the result's own.
     pub(crate) fn batch(&self, mut columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
-        columns.truncate(self.columns.len());
-        batch_of(OutputColumn::schema(&self.columns), columns, rows)
+        let own = self.stamping.as_ref().map_or(&self.columns[..], |stamping| &stamping.plan_columns);
+        columns.truncate(own.len());
+        batch_of(OutputColumn::schema(own), columns, rows)
+    }
+
+    /// The result of the panes or the operators, with the columns that need the instant.
+    pub(crate) fn stamped(&self, result: Arc<QueryResult>, instant: Micros) -> Result<Arc<QueryResult>> {
+        let Some(stamping) = &self.stamping else { return Ok(result) };
+        let stamped = |rows: &RecordBatch| {
+            batch_of(OutputColumn::schema(&self.columns), stamping.columns_at(rows, instant)?, rows.num_rows())
+        };
+        let batches = result.batches.iter().map(stamped).collect::<Result<_>>()?;
+        Ok(Arc::new(QueryResult { columns: self.columns.clone(), batches, accuracy: result.accuracy.clone() }))
     }
 
     pub(crate) fn build_result(&self, batches: Vec<RecordBatch>) -> Arc<QueryResult> {
         Arc::new(QueryResult { columns: self.columns.clone(), batches, accuracy: None })
     }
 
+    /// Runs the snapshot query as of the latest instant that has come at the context's time.
+    pub(crate) async fn evaluate_latest(&self, context: &PlanContext) -> Result<Arc<QueryResult>> {
+        self.evaluate(context, self.instant_at(context.eval.statement_time), None).await
+    }
+
     /// Runs the snapshot query, whose `[NOW]` windows have the rows after the commit `since`.
     pub(crate) async fn evaluate(
         &self,
         context: &PlanContext,
+        instant: Micros,
         since: Option<CommitNumber>,
     ) -> Result<Arc<QueryResult>> {
         let context = Arc::new(PlanContext {
             parameters: self.parameters.clone(),
             results: context.results.clone(),
             since,
+            latest_time: if self.timing.as_ref().is_some_and(|timing| timing.is_bounded) {
+                instant
+            } else {
+                Micros::MAX
+            },
             ..context_of(
                 &self.definition,
                 &context.runtime,
                 &context.eval.snapshot,
-                context.eval.statement_time,
+                instant,
                 context.eval.cancel.clone(),
             )?
         });
@@ -256,7 +333,7 @@ impl Program {
             (None, Strategy::Operators(plan)) if self.operator != StreamOperator::Rstream => {
                 stardb_functions::blocking(true, || self.run_operators(plan, context))?
             }
-            (None, _) => self.evaluate(context, None).await?,
+            (None, _) => self.evaluate_latest(context).await?,
         };
         Ok(self.first.lock().insert(first).clone())
     }
@@ -267,7 +344,7 @@ impl Program {
             .streams()
             .filter_map(|(id, _)| context.eval.snapshot.stream(id))
             .for_each(|stream| snapshot.put_stream(stardb_query::scan::remote::whole_stream(stream, context)));
-        let mut graph = Graph::new(true, Arc::new(snapshot), context.eval.statement_time);
+        let mut graph = Graph::new(true, Arc::new(snapshot), self.instant_at(context.eval.statement_time));
         let max_bytes = context.runtime.memory.limit;
         let result_of = |id| match context.eval.snapshot.with_id(id).and_then(|relation| relation.as_query()) {
             Some(definition) => Ok((sink::rows_of(&*context.result_of(definition)?)?, None)),
@@ -287,14 +364,14 @@ impl Program {
             return Err(error.clone());
         }
         sink.keep_result(&graph)?;
-        sink.published()
+        sink.published_at(graph.time)
     }
 }
 
 /// Evaluates a continuous query on the spot, for a statement that reads the query before it is running.
 pub fn evaluate_once(definition: &Arc<QueryDefinition>, context: &PlanContext) -> Result<Arc<QueryResult>> {
     let program = Program::unplanned(definition);
-    stardb_functions::blocking(true, || tokio::runtime::Handle::current().block_on(program.evaluate(context, None)))
+    stardb_functions::blocking(true, || tokio::runtime::Handle::current().block_on(program.evaluate_latest(context)))
 }
 
 /// Whether a stored query names a column, given by its relation and its position.
@@ -311,162 +388,17 @@ pub fn uses_column(
         stored_plan(definition, &query_of(definition)?, &context)?;
         Ok(context.dependencies.uses_column(column))
     };
-    bind().unwrap_or(false)
+    let is_stored =
+        definition.target().is_some_and(|target| target.id == column.0 && target.columns.contains(&column.1));
+    is_stored || bind().unwrap_or(false)
 }
 
-/// Whether a query keeps its messages. An Rstream has only its present result.
+/// Whether a query keeps its messages. An Rstream has only its present result, unless it is in event time.
 pub fn keeps_messages(definition: &QueryDefinition) -> bool {
-    query_of(definition).is_ok_and(|query| query.operator() != StreamOperator::Rstream)
-}
-
-fn continuous_context(context: &PlanContext) -> Result<Arc<PlanContext>> {
-    let settings = Settings::stored(context.eval.settings.get("TimeZone")?, context.eval.locale().day_first)?;
-    let continuous = PlanContext::at(
-        context.runtime.clone(),
-        context.eval.snapshot.clone(),
-        Arc::new(settings),
-        context.eval.statement_time,
-    );
-    Ok(Arc::new(PlanContext { is_continuous: true, parameters: context.parameters.clone(), ..continuous }))
-}
-
-fn reads_query(context: &PlanContext) -> bool {
-    let is_query =
-        |read: &RelationRef| context.eval.snapshot.with_id(read.id).is_some_and(|read| read.as_query().is_some());
-    context.dependencies.reads().iter().any(is_query)
-}
-
-/// A query may be dormant if it sends whole results that follow from the stored rows alone, and has no option that
-/// speaks of its state.
-fn dormancy(query: &Query, strategy: &Strategy, limits: QueryLimits, context: &PlanContext) -> Option<Dormancy> {
-    let may_be_dormant = query.operator() == StreamOperator::Rstream
-        && !matches!(strategy, Strategy::Reevaluate(_))
-        && !context.dependencies.has_now()
-        && !reads_query(context)
-        && limits.max_state.is_none()
-        && limits.tolerance.is_none();
-    let period = query.sync.filter(|period| may_be_dormant && *period <= MAX_DORMANT_PERIOD)?;
-    Some(Dormancy { period, runs_on_panes: matches!(strategy, Strategy::Panes(_)) })
-}
-
-fn plan_new(id: ObjectId, name: String, query: &Query, limits: QueryLimits, context: &PlanContext) -> Result<Program> {
-    let continuous = continuous_context(context)?;
-    let zone = context.eval.settings.get("TimeZone")?.to_owned();
-    let program = Program::new(query, Plan::new(&query.body, &continuous)?, &continuous, |columns, strategy| {
-        Arc::new(QueryDefinition {
-            id,
-            name,
-            text: query.text.clone(),
-            zone,
-            day_first: context.eval.locale().day_first,
-            regions: continuous.dependencies.regions_used(),
-            reads: continuous.dependencies.reads().into(),
-            models: continuous.dependencies.models(),
-            columns: distinct_columns(columns)
-                .into_iter()
-                .map(|column| Column::new(column.name, column.data_type))
-                .collect(),
-            created: context.eval.statement_time,
-            limits,
-            dormancy: dormancy(query, strategy, limits, &continuous),
-            area: strategy.area().filter(|_| !reads_query(&continuous)),
-        })
-    })?;
-    let mut queries =
-        program.definition.reads.iter().filter_map(|read| context.eval.snapshot.with_id(read.id)?.as_query());
-    match queries.find(|read| read.limits.tolerance.is_some()) {
-        Some(read) => Err(Error::unsupported(format_args!(
-            "reading \"{}\", which has max_error, in a continuous query",
-            read.name
-        ))
-        .hint("Its results may be approximate. Put its text in a subquery instead.")),
-        None => Ok(program),
-    }
-}
-
-/// Plans a new query and builds its definition. A query that is re-evaluated runs once, as a check.
-pub async fn define(
-    id: ObjectId,
-    name: String,
-    query: &Query,
-    limits: QueryLimits,
-    context: &PlanContext,
-) -> Result<Arc<Program>> {
-    let program = Arc::new(plan_new(id, name, query, limits, context)?);
-    if let Strategy::Reevaluate(_) = program.strategy {
-        program.first_result(context).await?;
-    }
-    match program.strategy {
-        _ if limits.tolerance.is_none() || program.can_sample() => {}
-        Strategy::Operators(_) => context.eval.client.notice(
-            "this query may use sketches, but only an Rstream with SYNC of counts, sums and averages is sampled",
-        )?,
-        Strategy::Panes(_) => context.eval.client.notice("this query runs on panes, which are always exact")?,
-        Strategy::Reevaluate(_) => {
-            context.eval.client.notice("this query is evaluated anew at each refresh, which is always exact")?
-        }
-    }
-    Ok(program)
-}
-
-/// What EXPLAIN says of how a query is kept up to date, and whether the snapshot query's plan follows.
-pub fn explain(query: &Query, context: &PlanContext) -> Result<(Vec<String>, bool)> {
-    let program = plan_new(ObjectId(0), String::new(), query, QueryLimits::default(), context)?;
-    let when = match program.period {
-        Some(period) => format!("every {}", stardb_types::value::Interval::of_micros(period)),
-        None => "at each commit and as the clock moves".to_owned(),
-    };
-    let heading = |how: &str| format!("{} {when}: {how}", program.operator.name());
-    let mut lines = Vec::new();
-    match &program.strategy {
-        Strategy::Panes(indexed) => {
-            let PanePlan { stream, time_window, aggregation, .. } = &**indexed;
-            lines.push(heading("incremental, on indexed panes"));
-            let regions = aggregation.filter.regions.len();
-            let terms = &aggregation.filter.terms;
-            lines.push(format!(
-                "  Panes: {}{}, regions={regions}, terms={terms:?}",
-                stream.name,
-                describe_time_window(time_window)
-            ));
-        }
-        Strategy::Operators(plan) => {
-            lines.push(heading("incremental, by operators"));
-            plan.spec.describe(1, &mut lines);
-        }
-        Strategy::Reevaluate(reason) => lines.push(heading(&format!("re-evaluated, because of {reason}"))),
-    }
-    lines[0][..1].make_ascii_uppercase();
-    Ok((lines, matches!(program.strategy, Strategy::Reevaluate(_))))
-}
-
-/// What EXPLAIN ANALYZE shows: the running query with the same text, or the queries that a snapshot query reads.
-pub fn profiles(query: &Query, context: &PlanContext) -> Result<Vec<String>> {
-    let running: Vec<_> = match query.is_continuous() {
-        true => context.eval.snapshot.queries().filter(|running| running.text == query.text).take(1).collect(),
-        false => context
-            .dependencies
-            .reads()
-            .iter()
-            .filter_map(|read| context.eval.snapshot.with_id(read.id)?.as_query())
-            .collect(),
-    };
-    Ok(running.into_iter().map(|running| context.results.profile(running.id)).collect::<Result<Vec<_>>>()?.concat())
-}
-
-/// The columns, with a repeated name suffixed: `a`, `a_2`.
-fn distinct_columns(columns: &[OutputColumn]) -> Vec<OutputColumn> {
-    let written: HashSet<_> = columns.iter().map(|column| column.name.as_str()).collect();
-    let mut taken = HashSet::new();
-    let distinct = |column: &OutputColumn| {
-        let suffixed = (2..).map(|number| format!("{}_{number}", column.name));
-        let names = [column.name.clone()].into_iter().chain(suffixed.filter(|name| !written.contains(name.as_str())));
-        OutputColumn::new(
-            names.into_iter().find(|name| taken.insert(name.clone())).unwrap_or_default(),
-            column.data_type.clone(),
-        )
-    };
-    columns.iter().map(distinct).collect()
+    query_of(definition).is_ok_and(|query| {
+        query.operator() != StreamOperator::Rstream
+            || Timing::of(&query, definition.clauses.as_deref(), false).is_some()
+    })
 }
 
 const MAX_ANSWER_ROWS: usize = 1_000_000;

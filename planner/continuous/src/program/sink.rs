@@ -128,6 +128,8 @@ pub(crate) struct Sink {
     pub attachment: Attachment,
     codec: RowCodec,
     max_bytes: usize,
+    /// Whether a message's rows go out in an order that does not depend on that of their arrival. Crossings have their own.
+    sorts_rows: bool,
     pub pending: PendingChanges,
     /// The result as it was published last, if anything needs it.
     result: Option<Bag>,
@@ -159,6 +161,7 @@ impl Sink {
     ) -> Result<Self> {
         Ok(Self {
             codec: RowCodec::new(&plan.spec.types)?,
+            sorts_rows: program.timing.is_some() && !plan.spec.has_crossings(),
             program,
             plan,
             attachment: Attachment::default(),
@@ -276,7 +279,11 @@ impl Sink {
                 }
             }
             while let Some(row_error) = row_errors.next_if(|row_error| row_error.step == step) {
-                self.row_errors.add(&row_error.error, row_error.count);
+                // No row leaves a streaming query, so one that fails is reported and passed over.
+                match self.program.is_streaming() {
+                    true => self.queued.push((step, QueuedMessage::Whole(MessageContent::Error(row_error.error)))),
+                    false => self.row_errors.add(&row_error.error, row_error.count),
+                }
             }
         }
         if let (Pace::Instants, Some(open)) = (pace, self.open) {
@@ -288,7 +295,7 @@ impl Sink {
     /// Publishes in the middle of a step, so that a query without SYNC survives a step with more changes than it may
     /// hold. The changes are skipped, with an error message, if the rest of the step could retract them.
     fn publish_early(&mut self, pace: Pace, counts: &[i64]) -> Result<()> {
-        if self.program.period.is_some() || self.failure.is_some() || self.row_errors.first().is_some() {
+        if self.program.is_periodic() || self.failure.is_some() || self.row_errors.first().is_some() {
             return Ok(());
         }
         let only_grows = || {
@@ -315,7 +322,7 @@ impl Sink {
                 _ if !self.has_listeners => MessageContent::NoListeners,
                 Some(error) => MessageContent::Error(error.clone()),
                 None if self.whole_bytes > self.max_bytes => MessageContent::Error(self.overflow()),
-                None => MessageContent::Rows(self.published()?),
+                None => self.published_at(time).map_or_else(MessageContent::Error, MessageContent::Rows),
             };
             self.whole_bytes += self.bytes();
             self.queued.push((time, QueuedMessage::Whole(content)));
@@ -346,6 +353,9 @@ impl Sink {
                 self.pending.clear();
             }
             return Ok(());
+        }
+        if self.sorts_rows {
+            self.pending.rows.sort();
         }
         for (row, count) in self.pending.rows.iter() {
             if let Some(result) = &mut self.result {
@@ -429,9 +439,20 @@ impl Sink {
     }
 
     /// The published result. [`Self::keep_result`] must have been called.
-    pub fn published(&self) -> Result<Arc<QueryResult>> {
-        let result = self.result.as_ref().ok_or_else(|| Error::internal("the result is not kept"))?;
-        self.plan.build_result(&self.program, result.copies(&self.codec)?, self.error_bound.as_ref())
+    pub fn published_at(&mut self, instant: Micros) -> Result<Arc<QueryResult>> {
+        let result = self.result.as_mut().ok_or_else(|| Error::internal("the result is not kept"))?;
+        if self.sorts_rows {
+            result.sort();
+        }
+        let result = self.plan.build_result(&self.program, result.copies(&self.codec)?, self.error_bound.as_ref())?;
+        self.program.stamped(result, instant)
+    }
+
+    /// Whether an instant would send no row and no new error.
+    pub fn is_idle(&self) -> bool {
+        let is_empty =
+            self.program.operator != StreamOperator::Rstream || self.result.as_ref().is_none_or(Bag::is_empty);
+        is_empty && self.pending.rows.is_empty() && self.failure.is_none() && self.row_errors.first().is_none()
     }
 }
 

@@ -4,8 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use stardb_functions::blocking;
 use stardb_query::Runtime;
-use stardb_query::results::{Message, QueryResult, RunningQueries};
+use stardb_query::results::{Message, NoQueries, QueryResult, RunningQueries};
 use stardb_storage::{BackpressurePermit, Commit, Database, Micros, ObjectId, QueryDefinition, Snapshot};
 use stardb_types::Result;
 use tokio::runtime::Handle;
@@ -13,6 +14,7 @@ use tokio::runtime::Handle;
 use super::source::{CommitSource, Listeners};
 use crate::engine::{Host, NeededStreams, RefreshJob};
 use crate::program::Program;
+use crate::target::TargetQueue;
 
 /// The node as all of its engines see it.
 pub(super) struct NodeServices {
@@ -27,6 +29,7 @@ pub(super) struct NodeServices {
     pub prepared: Mutex<HashMap<ObjectId, Arc<Program>>>,
     /// The bare queries that their sessions still want.
     pub bare: Mutex<HashSet<ObjectId>>,
+    pub targets: Arc<TargetQueue>,
 }
 
 /// Hands an engine the result of a refresh job.
@@ -97,6 +100,19 @@ impl Host for EngineHost {
 
     fn prepared(&self, query: ObjectId) -> Option<Arc<Program>> {
         self.node.prepared.lock().remove(&query)
+    }
+
+    fn run(&self, job: RefreshJob) -> Result<Arc<QueryResult>> {
+        let result = blocking(true, || self.node.tasks.block_on(job.run(Arc::new(NoQueries))));
+        result.inspect_err(|error| self.source().note_error(error))
+    }
+
+    fn targets(&self) -> &TargetQueue {
+        &self.node.targets
+    }
+
+    fn recorded_seq(&self, name: ObjectId) -> u64 {
+        self.source().recorded_seq(name)
     }
 
     fn start(&self, job: RefreshJob) {

@@ -25,6 +25,7 @@ pub use self::thread::{BareQuery, Runner};
 use crate::engine::{Engine, NamedQueries, ProgressLog};
 use crate::program::Program;
 use crate::progress::ProgressRecord;
+use crate::target::TargetQueue;
 
 pub struct Engines {
     node: Arc<NodeServices>,
@@ -50,6 +51,7 @@ impl Engines {
             tasks: Handle::current(),
             prepared: Mutex::default(),
             bare: Mutex::default(),
+            targets: Arc::default(),
         };
         Arc::new(Self {
             node: Arc::new(node),
@@ -99,6 +101,11 @@ impl Engines {
         Runner::start(&self.node, &self.runners, self.clone(), source, move |host| {
             Engine::resume(node.runtime.clone(), node.memory, host, snapshot, named, HashMap::new(), None)
         })
+    }
+
+    /// The rows that the queries on this node have for their targets.
+    pub fn targets(&self) -> &Arc<TargetQueue> {
+        &self.node.targets
     }
 
     pub fn all(&self) -> Vec<Arc<Runner>> {

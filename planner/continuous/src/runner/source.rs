@@ -59,6 +59,11 @@ pub trait CommitSource: Send + Sync {
         None
     }
 
+    /// The last `seq` that another engine has recorded under the id [of a name](ObjectId::of_name).
+    fn recorded_seq(&self, _name: ObjectId) -> u64 {
+        0
+    }
+
     /// Whether the engine is for bare queries, and can take another.
     fn takes_bare_queries(&self) -> bool {
         false

@@ -123,7 +123,7 @@ impl Runner {
     fn waking_if_sooner<T>(&self, engine: &mut Engine, work: impl FnOnce(&mut Engine) -> T) -> T {
         let due = engine.next_due();
         let result = work(engine);
-        if engine.next_due() < due {
+        if engine.next_due() < due || engine.is_replaying() {
             self.host.wake();
         }
         result
@@ -199,15 +199,20 @@ impl Runner {
         Ok(messages)
     }
 
-    /// Returns once the refreshes that are due now have been done.
+    /// Returns once the refreshes that are due now have been done, and their rows for targets have been stored.
     pub async fn finish_refreshes(self: &Arc<Self>) -> Result<()> {
+        let (time, mut jobs) = self.when_current(|engine| (engine.time(), engine.running_jobs()))?;
         // A job that was running may be followed by one for the instant that it has missed.
         for _ in 0..2 {
-            let Some(jobs) = self.when_current(|engine| engine.running_jobs())? else { return Ok(()) };
-            jobs.await;
+            let Some(running) = jobs else { break };
+            running.await;
+            // A job's messages are out once it has let go of the engine.
+            jobs = self.when_current(|engine| engine.running_jobs())?;
         }
-        // The last job's messages are out once it has let go of the engine.
-        self.when_current(|_| ())
+        while !self.when_current(|engine| engine.has_finished(time))? {
+            tokio::time::sleep(2 * SHORTEST_SLEEP).await;
+        }
+        Ok(())
     }
 
     /// The engine's reports on the queries that are not dormant, unless the engine stays busy for a second.
@@ -286,6 +291,9 @@ fn follow(runner: &Weak<Runner>, host: &EngineHost, runners: &Runners) {
         let mut engine = runner.engine.wait().lock();
         let is_tidying = tidied.elapsed() >= TIDY_EVERY;
         host.source().keep_up(&mut engine, due, is_tidying);
+        if engine.replay() {
+            host.wake();
+        }
         if is_tidying {
             engine.tidy();
             runner.held_bytes.store(engine.held_bytes(), Ordering::Relaxed);

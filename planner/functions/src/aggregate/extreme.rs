@@ -1,4 +1,4 @@
-//! `min` and `max`, in PostgreSQL's order.
+//! `min` and `max`, in PostgreSQL's order, and TimescaleDB's `first` and `last`.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -79,6 +79,37 @@ impl Aggregate for Extreme {
     fn vectorized(&self, given: &Type) -> Option<Arc<AggregateUDF>> {
         let is_in_same_order = !given.is_float() && !matches!(given, Type::Interval | Type::Array(_));
         is_in_same_order.then(|| if *self == Self::Min { min_udaf() } else { max_udaf() })
+    }
+}
+
+/// `first` or `last`, as the extreme of records with a time and a value. The binder takes the value out.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Bookend(Extreme);
+
+impl Bookend {
+    pub const FIRST: Self = Self(Extreme::Min);
+    pub const LAST: Self = Self(Extreme::Max);
+}
+
+impl Aggregate for Bookend {
+    fn name(&self) -> &str {
+        if *self == Self::FIRST { "first" } else { "last" }
+    }
+
+    fn result_type(&self, given: &Type) -> Result<Type> {
+        Ok(given.clone())
+    }
+
+    fn fold(&self, types: &Types) -> Arc<dyn AnyFold> {
+        self.0.fold(types)
+    }
+
+    fn distinct(&self) -> Distinct {
+        Distinct::Redundant
+    }
+
+    fn incremental_fold(&self, types: &Types, only_grows: bool) -> Option<Arc<dyn AnyFold>> {
+        self.0.incremental_fold(types, only_grows)
     }
 }
 

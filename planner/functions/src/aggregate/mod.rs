@@ -34,6 +34,7 @@ use datafusion::logical_expr::AggregateUDF;
 use self::count::Count;
 use self::distinct::ApproxCountDistinct;
 pub use self::exact_sum::ExactSum;
+pub use self::extreme::Bookend;
 use self::extreme::Extreme;
 pub use self::fold::{AnyFold, Fold, GroupState};
 pub use self::function::{Additive, Aggregate, Conversion, Distinct, StoredColumn, Types};
@@ -73,5 +74,5 @@ pub fn named(name: &str) -> Option<Arc<dyn Aggregate>> {
 pub fn of(function: &AggregateUDF) -> Option<Arc<dyn Aggregate>> {
     // A DataFusion function may stand in for one of our aggregates, under its own name or an alias.
     let by_name = || function.aliases().iter().map(String::as_str).chain([function.name()]).find_map(named);
-    udf::aggregate_of(function).or_else(by_name)
+    udf::aggregate_of(window::unwrapped(function)).or_else(by_name)
 }

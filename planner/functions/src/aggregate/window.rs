@@ -19,6 +19,11 @@ pub fn windowed(aggregate: Arc<AggregateUDF>, slides: bool) -> Arc<AggregateUDF>
     Arc::new(AggregateUDF::new_from_impl(Windowed(aggregate, slides)))
 }
 
+/// The aggregate that [`windowed`] has wrapped, or else the function itself.
+pub(super) fn unwrapped(function: &AggregateUDF) -> &AggregateUDF {
+    function.inner().downcast_ref::<Windowed>().map_or(function, |windowed| &windowed.0)
+}
+
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Windowed(Arc<AggregateUDF>, bool);
 

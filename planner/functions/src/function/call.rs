@@ -13,7 +13,7 @@ use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 use stardb_storage::space::Shape;
-use stardb_storage::{Type, interrupt};
+use stardb_storage::{CommitNumber, Type, interrupt};
 use stardb_types::Result;
 use stardb_types::value::{Cells, Coercion, ColumnBuilder, Locale, Value, Zone, canonical, cast_array};
 use stardb_types::width::{self, LARGE_BYTES};
@@ -266,11 +266,12 @@ struct CallUdf {
 
 impl CallUdf {
     /// What makes two calls equal. The locale is included so that continuous queries with different time zones do not
-    /// share a call.
-    fn identity(&self) -> (&str, &[Type], &Type, bool, Zone, bool) {
+    /// share a call, and the commit so that lookups in different states of a table do not.
+    fn identity(&self) -> (&str, &[Type], &Type, bool, Zone, bool, Option<CommitNumber>) {
         let explicit = matches!(self.call.operation, Operation::Cast(Coercion::Explicit));
         let Locale { zone, day_first, .. } = self.context.locale();
-        (&self.name, &self.call.types, &self.call.returns, explicit, zone, day_first)
+        let commit = (self.call.dependence() == Dependence::Lookup).then_some(self.context.snapshot.commit);
+        (&self.name, &self.call.types, &self.call.returns, explicit, zone, day_first, commit)
     }
 }
 

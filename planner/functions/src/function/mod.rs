@@ -159,6 +159,12 @@ impl FunctionRegistry {
         overload::resolve(name, self.overloads(name).unwrap_or_default(), arguments)
     }
 
+    /// The same, of the overloads whose parameters have these names.
+    pub fn resolve_named(&'static self, name: &str, named: &[(&str, &str)], arguments: &[Argument]) -> Result<Call> {
+        let overloads = self.overloads(name).unwrap_or_default().iter();
+        overload::resolve(name, overloads.filter(|overload| overload.named == named), arguments)
+    }
+
     /// Adds an overload, given as `int4, text? -> bool`. A `?` marks an optional parameter and
     /// `...` one that repeats. Of overloads that fit equally well the first is chosen.
     pub fn add(

@@ -28,8 +28,12 @@ pub fn unify<'a>(types: impl IntoIterator<Item = Option<&'a Type>>, construct: &
     })
 }
 
-pub(super) fn resolve(name: &str, overloads: &'static [Function], arguments: &[Argument]) -> Result<Call> {
-    let candidates = overloads.iter().filter_map(|function| fit(function, arguments));
+pub(super) fn resolve(
+    name: &str,
+    overloads: impl IntoIterator<Item = &'static Function>,
+    arguments: &[Argument],
+) -> Result<Call> {
+    let candidates = overloads.into_iter().filter_map(|function| fit(function, arguments));
     candidates.min_by_key(|call| cost(call, arguments)).ok_or_else(|| undefined(name, arguments))
 }
 

@@ -28,6 +28,7 @@ mod projection;
 pub mod record;
 mod regexp;
 mod region_cache;
+pub mod search;
 pub mod series;
 mod shape_building;
 mod shape_order;
@@ -41,6 +42,7 @@ pub mod space;
 mod system;
 pub mod text;
 pub mod time;
+pub mod time_bucket;
 
 use crate::function::FunctionRegistry;
 
@@ -64,12 +66,14 @@ pub fn registry() -> FunctionRegistry {
         system::register,
         order::register,
         record::register,
+        search::register,
         series::register,
         text::register,
         // Of overloads that fit equally well the first is chosen, so these follow those on text and on timestamps.
         regexp::register,
         bytes::register,
         time::register,
+        time_bucket::register,
         time_of_day::register,
         json_edit::register,
     ] {

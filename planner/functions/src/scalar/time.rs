@@ -172,7 +172,7 @@ fn time_of(args: &Args, position: usize) -> Result<Micros> {
     }
 }
 
-fn named_zone(name: &str) -> Result<Zone> {
+pub(super) fn named_zone(name: &str) -> Result<Zone> {
     Zone::parse_in_value(name)
         .ok_or_else(|| Code::InvalidParameterValue.error(format_args!("time zone \"{name}\" not recognized")))
 }

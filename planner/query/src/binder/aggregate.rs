@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use datafusion::common::Column;
 use datafusion::logical_expr::expr::AggregateFunction;
-use datafusion::logical_expr::{AggregateUDF, Cast, Expr, Operator, SortExpr, lit, when};
+use datafusion::logical_expr::{AggregateUDF, Cast, Expr, ExprFunctionExt, Operator, SortExpr, lit, when};
 use stardb_functions::aggregate::exact_percentile::ExactPercentile;
 use stardb_functions::aggregate::percentile::{ApproxPercentile, PERCENTILE};
 use stardb_functions::aggregate::regression::Regression;
 use stardb_functions::aggregate::topk::{DEFAULT_K, Form, MAX_APPROXIMATE_K, TopK};
-use stardb_functions::aggregate::{self, AVERAGED_SUM, Aggregate, Conversion};
+use stardb_functions::aggregate::{self, AVERAGED_SUM, Aggregate, Bookend, Conversion};
 use stardb_functions::scalar::math::SQUARABLE;
 use stardb_storage::text::StopWords;
 use stardb_storage::{StreamDefinition, Type};
@@ -34,11 +34,13 @@ const OTHERS: &[&str] = &[
     PERCENTILE,
     "avg",
     "every",
+    "first",
     "grouping",
     "json_agg",
     "json_object_agg",
     "jsonb_agg",
     "jsonb_object_agg",
+    "last",
     "mode",
     "percentile_cont",
     "percentile_disc",
@@ -211,6 +213,7 @@ impl Binder<'_> {
                 let pair = self.record(["y", "x"].map(str::to_owned).into_iter().zip(operands).collect())?;
                 self.own_aggregate(Arc::new(Regression(name.to_owned())), pair, clauses)
             }
+            ("first" | "last", [value, time]) => self.bookend(name == "first", value.clone(), time.clone(), clauses),
             ("array_agg", [_]) => self.collect(operands.remove(0), clauses),
             ("string_agg", [text, separator])
                 if text.data_type != Some(Type::Bytea)
@@ -273,6 +276,40 @@ impl Binder<'_> {
             (_, [_]) if aggregate::named(name).is_some() => self.registered(name, operands.remove(0), clauses),
             _ => Err(missing),
         }
+    }
+
+    /// `first` or `last`. Rows without a time are left out, and of equal times the least or the greatest value counts.
+    fn bookend(&mut self, is_first: bool, value: Typed, time: Typed, clauses: &Clauses) -> Result<Typed> {
+        let time = self.orderable(time)?;
+        let filter = clauses.filter.iter().cloned().fold(time.expr.clone().is_not_null(), |timed, own| own.and(timed));
+        let returns = value.settled_type();
+        if self.may_use_kernel()
+            && clauses.window.is_none()
+            && !returns.arrow().is_nested()
+            && returns != Type::Interval
+        {
+            let value = self.convert(value, &returns, Coercion::Implicit)?.expr;
+            let [value, time, filter] = [value, time.expr, filter].map(|expr| self.as_seen_from(clauses.depth, expr));
+            let mut arguments = vec![time?, value?];
+            let filter = filter?;
+            short_circuit::guard_arguments(&mut arguments, clauses.filter.as_ref().map(|_| &filter))?;
+            let keys = arguments.iter().filter(|key| key.as_literal().is_none());
+            let order = keys.map(|key| key.clone().sort(is_first, !is_first)).collect();
+            let call = nodes::first_value(arguments.remove(1), Vec::new()).order_by(order).filter(filter).build()?;
+            let column = self.add_group_call(call, "first_value", clauses.depth, &returns.arrow());
+            return Ok(self.reference(clauses.depth, column, returns));
+        }
+        let clauses = Clauses {
+            is_distinct: false,
+            order: Vec::new(),
+            filter: Some(filter),
+            window: clauses.window.clone(),
+            depth: clauses.depth,
+        };
+        let pair = self.record(vec![("time".to_owned(), time), ("value".to_owned(), value)])?;
+        let best =
+            self.own_aggregate(Arc::new(if is_first { Bookend::FIRST } else { Bookend::LAST }), pair, &clauses)?;
+        Ok(self.fields_of(&best)?.remove(1).1)
     }
 
     /// Whether an aggregate may be bound in the form that is quickest for a query that runs once.
@@ -580,13 +617,17 @@ impl Binder<'_> {
             order,
             None,
         ));
+        Ok(self.add_group_call(call, &name, depth, given))
+    }
+
+    fn add_group_call(&mut self, call: Expr, name: &str, depth: usize, given: &arrow::datatypes::DataType) -> Column {
         if let Some(column) = self.levels[depth].earlier(&self.levels[depth].aggregates, &call) {
-            return Ok(column);
+            return column;
         }
-        let column = self.fresh_column(&name);
+        let column = self.fresh_column(name);
         self.levels[depth].aggregates.push((call, column.clone()));
         self.levels[depth].types.push((column.clone(), given.clone()));
-        Ok(column)
+        column
     }
 }
 

@@ -1,11 +1,14 @@
 //! Calls: which kind of function a name means, its named and variadic arguments, and the scalar and set-returning ones.
 
+use std::sync::Arc;
+
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, Operator, when};
 use stardb_functions::borrowed::BORROWED;
 use stardb_functions::function::Call;
 use stardb_functions::scalar::extract;
-use stardb_storage::{Relation, Type};
+use stardb_functions::scalar::time_bucket::BUCKET_ORIGIN;
+use stardb_storage::{LookupSources, Type};
 use stardb_syntax::ast::{self, FunctionArg, FunctionArgExpr, FunctionArguments};
 use stardb_syntax::{VARIADIC, function_name, normalise, parse_type};
 use stardb_types::error::nearest_name;
@@ -157,7 +160,18 @@ impl Binder<'_> {
                 None => bail!(SyntaxError, "positional argument cannot follow named argument"),
             }
         }
-        if named.is_empty() { Ok(operands) } else { with_named(function, operands, named) }
+        if named.is_empty() {
+            return Ok(operands);
+        }
+        let (operands, parameters) = with_named(function, operands, named)?;
+        // A literal gets its type here, so that no overload with other names can be chosen for it.
+        let arguments = Vec::from_iter(operands.iter().map(Typed::argument));
+        let call = function_registry().resolve_named(function, parameters, &arguments)?;
+        let typed = |(operand, wanted): (Typed, &Type)| match operand.data_type {
+            None => self.convert(operand, wanted, Coercion::Implicit),
+            Some(_) => Ok(operand),
+        };
+        operands.into_iter().zip(&call.types).map(typed).collect()
     }
 
     /// The elements of the array after VARIADIC, whose length must be known.
@@ -237,6 +251,7 @@ impl Binder<'_> {
         let own = function_registry().resolve(name, &arguments);
         match own {
             _ if BORROWED.contains(&name) && (is_all_text || own.is_err()) => self.borrowed(name, operands),
+            Ok(call) if name == "time_bucket" => self.time_bucket(call, operands),
             Ok(call) => self.called(call, operands),
             // A type's name is also the function that casts to it.
             Err(_)
@@ -248,6 +263,19 @@ impl Binder<'_> {
             Err(error) if function_registry().overloads(name).is_none() => Err(with_suggestion(error, name)),
             Err(error) => Err(error),
         }
+    }
+
+    /// Buckets of a fixed width are bound as `date_bin`, which storage's views can serve.
+    fn time_bucket(&self, call: Call, mut operands: Vec<Typed>) -> Result<Typed> {
+        if let [Type::Interval, time @ (Type::Timestamptz | Type::Timestamp)] = &call.types[..]
+            && let Ok(Value::Interval(width)) = self.known_value(operands[0].clone(), &Type::Interval, "a width")
+            && width.months == 0
+            && width.span() > 0
+        {
+            operands.push(Typed::constant(&BUCKET_ORIGIN.into(), time.clone())?);
+            return self.resolved("date_bin", operands);
+        }
+        self.called(call, operands)
     }
 
     fn null_if(&mut self, mut operands: Vec<Typed>) -> Result<Typed> {
@@ -305,17 +333,28 @@ impl Binder<'_> {
             return self.resolved(name, operands);
         }
         let (table, column) = extract::table(literal(1)?, literal(2)?, &context.eval)?;
-        context.dependencies.note_read(&Relation::Table(table.clone()));
-        for position in table.shape_column().into_iter().chain([column]) {
-            context.dependencies.note_column((table.definition.id, position));
-        }
+        let read = context.dependencies.note_lookup(table, column);
         operands.insert(0, Typed::constant(&Value::Null, table.definition.columns[column].data_type.clone())?);
-        self.resolved(&name.replace('_', " "), operands)
+        let mut found = self.resolved(&name.replace('_', " "), operands)?;
+        // A continuous query's calls have no snapshot, so this one gets its table. The query is planned anew when that changes.
+        if let Some((call, operands)) = Call::of(&found.expr).filter(|_| context.is_continuous) {
+            let mut snapshot =
+                context.eval.snapshot.restricted_to(&LookupSources { tables: vec![read], ..Default::default() });
+            snapshot.commit = context.eval.snapshot.commit;
+            found.expr = call.clone().on(operands.to_vec(), &self.run_context.at_snapshot(Arc::new(snapshot)).eval);
+        }
+        Ok(found)
     }
 }
 
+type ParameterNames = &'static [(&'static str, &'static str)];
+
 /// Puts named arguments in their places, and defaults in those that are left out before them.
-fn with_named(function: &str, mut operands: Vec<Typed>, mut named: Vec<(String, Typed)>) -> Result<Vec<Typed>> {
+fn with_named(
+    function: &str,
+    mut operands: Vec<Typed>,
+    mut named: Vec<(String, Typed)>,
+) -> Result<(Vec<Typed>, ParameterNames)> {
     let overloads = function_registry().overloads(function).unwrap_or_default();
     let has_all = |parameters: &&[(&str, &str)]| {
         let rest = parameters.get(operands.len()..).unwrap_or_default();
@@ -335,5 +374,5 @@ fn with_named(function: &str, mut operands: Vec<Typed>, mut named: Vec<(String, 
             None => operands.push(Typed::unknown(Some((*default).to_owned()))),
         }
     }
-    Ok(operands)
+    Ok((operands, parameters))
 }

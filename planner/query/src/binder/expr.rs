@@ -329,7 +329,7 @@ impl Binder<'_> {
         self.resolved(name, vec![left, right])
     }
 
-    /// INSIDE, CONTAINS, AFTER or BEFORE, with or without NOT.
+    /// INSIDE, CONTAINS, MATCHES, AFTER or BEFORE, with or without NOT.
     fn star_operator(&mut self, left: Typed, name: &str, right: &ast::Expr) -> Result<Typed> {
         let (name, is_negated) = name.strip_prefix("NOT ").map_or((name, false), |name| (name, true));
         let right = match right {

@@ -193,9 +193,7 @@ impl Binder<'_> {
         };
         let mut joined = match (relation, window) {
             (Some(Relation::Stream(stream)), window) => {
-                if window == Some(Window::Now) {
-                    context.dependencies.note_now();
-                }
+                context.dependencies.note_window(stream.definition.id, window.clone());
                 let source = StreamSource::new(stream.clone(), window, context)?;
                 source
                     .partition

@@ -10,7 +10,7 @@ use stardb_types::{Result, bail};
 use super::from::Joined;
 use super::scope::{Clause, Field, Item};
 use super::typed::Typed;
-use super::{Binder, names};
+use super::{Binder, names, refuse};
 use crate::execution::nodes;
 
 /// What one function gives: its name, and an array of its rows or else its one value.
@@ -28,6 +28,10 @@ impl Binder<'_> {
         with_ordinality: bool,
         alias: Option<&ast::TableAlias>,
     ) -> Result<Joined> {
+        if function_name(name) == "crossings" {
+            refuse(with_ordinality, "ORDINALITY")?;
+            return self.crossings(arguments).map_err(|error| error.at(|| names::start(name)))?.aliased(alias);
+        }
         let definitions = alias.map_or(&[][..], |alias| &alias.columns);
         let sources = self.within(Vec::new(), Clause::Function, |binder| {
             binder.sources(&function_name(name), arguments, definitions)

@@ -9,6 +9,7 @@
 mod aggregate;
 mod call;
 mod compare;
+mod crossings;
 mod cte;
 mod expr;
 mod formula;
@@ -112,6 +113,10 @@ impl Plan {
             let (logical, columns) = binder.finish(output)?;
             Ok(Self { logical, columns, context: binder.run_context })
         })
+    }
+
+    pub fn logical(&self) -> &LogicalPlan {
+        &self.logical
     }
 
     /// The bound plan, and what its expressions are evaluated in.

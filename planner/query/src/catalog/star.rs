@@ -52,7 +52,7 @@ pub(super) static VIEWS: &[SystemView] = &[
         name: "queries",
         columns: "name text, definition text, method text, seq int8, refreshed timestamptz, lag interval, state_bytes int8, \
                   error text, runs_apart bool, approximation text[], error_bound float8, sample_rate float8, \
-                  dormant bool, node int8",
+                  dormant bool, node int8, late_rows int8, target text",
         rows: RowSource::WithPushdown(queries),
     },
     SystemView {
@@ -150,6 +150,8 @@ fn queries(context: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
             sample_rate: report.accuracy.as_ref().map(|accuracy| accuracy.sample_rate),
             dormant: report.is_dormant,
             node: report.node.map(|node| node as i64),
+            late_rows: report.late_rows.map(|rows| rows as i64),
+            target: query.target().and_then(|target| context.eval.snapshot.with_id(target.id)).map(Relation::name),
         })
     };
     Ok(context

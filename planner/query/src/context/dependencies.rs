@@ -1,10 +1,11 @@
 //! The dependencies that binding finds in a statement. A continuous query or a generated column stores them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
-use stardb_storage::ObjectId;
-use stardb_storage::{Relation, RelationRef};
+use stardb_storage::{ObjectId, Relation, RelationRef, Table};
+use stardb_syntax::Window;
 
 /// The geometry values of named regions.
 pub type Regions = BTreeMap<String, Vec<u8>>;
@@ -16,7 +17,10 @@ struct Recorded {
     models: BTreeSet<String>,
     /// The columns of streams and tables that the statement names, each by its relation and position.
     columns: BTreeSet<(ObjectId, usize)>,
-    has_now: bool,
+    /// The tables whose present rows are part of the plan.
+    lookups: BTreeSet<ObjectId>,
+    /// Each stream in FROM, with its window.
+    windows: Vec<(ObjectId, Option<Window>)>,
     reads_clock: bool,
 }
 
@@ -33,14 +37,31 @@ impl Dependencies {
         self.0.lock().regions.clone()
     }
 
-    pub(crate) fn note_read(&self, relation: &Relation) {
+    pub fn note_read(&self, relation: &Relation) -> RelationRef {
         let read = RelationRef {
             name: relation.name().to_owned(),
             id: relation.id(),
             columns: relation.columns().len(),
             renames: relation.renames().len(),
         };
-        self.0.lock().reads.insert(read.name.clone(), read);
+        self.0.lock().reads.insert(read.name.clone(), read.clone());
+        read
+    }
+
+    /// Records that one column of a table is looked up by its shapes.
+    pub(crate) fn note_lookup(&self, table: &Arc<Table>, column: usize) -> RelationRef {
+        let id = table.definition.id;
+        table.shape_column().into_iter().chain([column]).for_each(|position| self.note_column((id, position)));
+        self.add_lookups(&[id]);
+        self.note_read(&Relation::Table(table.clone()))
+    }
+
+    pub fn add_lookups(&self, tables: &[ObjectId]) {
+        self.0.lock().lookups.extend(tables);
+    }
+
+    pub fn lookups(&self) -> Box<[ObjectId]> {
+        self.0.lock().lookups.iter().copied().collect()
     }
 
     pub fn reads(&self) -> Vec<RelationRef> {
@@ -63,13 +84,17 @@ impl Dependencies {
         self.0.lock().models.clone()
     }
 
-    pub(crate) fn note_now(&self) {
-        self.0.lock().has_now = true;
+    pub(crate) fn note_window(&self, stream: ObjectId, window: Option<Window>) {
+        self.0.lock().windows.push((stream, window));
+    }
+
+    pub fn windows(&self) -> Vec<(ObjectId, Option<Window>)> {
+        self.0.lock().windows.clone()
     }
 
     /// Whether the statement has a `[NOW]` window.
     pub fn has_now(&self) -> bool {
-        self.0.lock().has_now
+        self.0.lock().windows.iter().any(|(_, window)| *window == Some(Window::Now))
     }
 
     pub(crate) fn note_clock(&self) {

@@ -37,6 +37,8 @@ pub struct PlanContext {
     pub is_continuous: bool,
     /// A `[NOW]` window has the rows that were committed after this commit. With `None` the window is empty.
     pub since: Option<CommitNumber>,
+    /// The streams' rows with later event times are left out.
+    pub latest_time: Micros,
     /// The rows of the WITH queries before an INSERT, UPDATE or DELETE, which all of its plans share, by name.
     pub shared_rows: parking_lot::Mutex<std::collections::HashMap<String, Arc<SharedRows>>>,
 }
@@ -65,6 +67,7 @@ impl PlanContext {
             regions: None,
             is_continuous: false,
             since: None,
+            latest_time: Micros::MAX,
             shared_rows: Default::default(),
         }
     }

@@ -9,6 +9,7 @@ use datafusion::logical_expr::utils::split_binary;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use stardb_functions::function::Call;
 use stardb_functions::scalar::order::CANONICAL;
+use stardb_functions::scalar::search::{MATCHES, Phrase, Search};
 use stardb_functions::scalar::{like, pattern, space};
 use stardb_storage::rank::{has_ranks, rank_of_float};
 use stardb_storage::space::WGS84;
@@ -94,6 +95,12 @@ impl Recogniser<'_> {
                 .map(|fragment| Condition::Text { test: TextTest::Fragment(fragment), holds: true });
             return Some(Combined { condition: Condition::Any(tests.collect()), is_exact: false });
         }
+        if let Some((call, [text, Expr::Literal(ScalarValue::Utf8(Some(search)), _)])) = Call::of(expr)
+            && call.name() == MATCHES
+            && self.column(text)? == keywords?
+        {
+            return Some(self.search(&Search::parse(search), keywords?, holds));
+        }
         Combined::exact(match condition_of(expr, self.source)?.index_condition {
             IndexCondition::Region(shape, predicate) => {
                 let region =
@@ -107,6 +114,26 @@ impl Recogniser<'_> {
             ]),
             IndexCondition::Times(_) | IndexCondition::Window(_) => return None,
         })
+    }
+
+    /// The condition for the keywords column to match a search, or not to. The index does not know the order of terms.
+    fn search(&self, search: &Search, keywords: usize, holds: bool) -> Combined {
+        let of_phrase = |phrase: &Phrase| {
+            let is_wanted = phrase.is_negated != holds;
+            let mut tests = term_tests(phrase.whole_terms().to_vec(), is_wanted);
+            let prefix = phrase.terms.get(tests.len()).cloned().map(TextTest::Prefix);
+            tests.extend(prefix.map(|test| Condition::Text { test, holds: is_wanted }));
+            Condition::All(if is_wanted || tests.len() == 1 { tests } else { Vec::new() })
+        };
+        let alternatives = search.alternatives.iter().map(|phrases| phrases.iter().map(of_phrase).collect());
+        let mut condition = match holds {
+            true => Condition::Any(alternatives.map(Condition::All).collect()),
+            false => Condition::All(alternatives.map(Condition::Any).collect()),
+        };
+        if !holds || search.alternatives.iter().any(|phrases| phrases.iter().all(|phrase| phrase.is_negated)) {
+            condition = Condition::All(vec![condition, self.value(keywords, ValueTest::IsNull(false))]);
+        }
+        Combined { condition, is_exact: search.alternatives.iter().flatten().all(|phrase| phrase.terms.len() == 1) }
     }
 
     /// The position of the column that an operand is, but for conversions that change neither its order nor its rank.

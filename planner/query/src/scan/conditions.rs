@@ -1,10 +1,12 @@
 //! Recognises the conditions that a stream's indexes can answer.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, Operator};
 use stardb_functions::function::Call;
+use stardb_functions::scalar::search::{MATCHES, Phrase, Search};
 use stardb_functions::scalar::time::CLOCK_HOLDS;
 use stardb_functions::scalar::{postgis, space};
 use stardb_storage::space::{Predicate, WGS84};
@@ -107,9 +109,23 @@ pub(super) fn condition_of(expr: &Expr, source: &StreamSource) -> Option<Recogni
         ("CONTAINS", [text, Expr::Literal(ScalarValue::Utf8(Some(words)), _)]) if is_column(text, indexed.keywords) => {
             IndexCondition::Terms(Some(distinct_terms(words)).filter(|terms| !terms.is_empty())?)
         }
+        (MATCHES, [text, Expr::Literal(ScalarValue::Utf8(Some(search)), _)]) if is_column(text, indexed.keywords) => {
+            // A snapshot query can hand storage all of a search, as a combined condition.
+            return needed_terms(&Search::parse(search)).filter(|terms| terms.is_exact || source.context.is_continuous);
+        }
         _ => return None,
     };
     Some(RecognisedCondition { index_condition, is_exact: true })
+}
+
+/// The terms that each text which matches a search has.
+fn needed_terms(search: &Search) -> Option<RecognisedCondition> {
+    let [phrases] = &search.alternatives[..] else { return None };
+    let wanted = phrases.iter().filter(|phrase| !phrase.is_negated);
+    let terms = BTreeSet::from_iter(wanted.flat_map(Phrase::whole_terms).cloned());
+    let is_exact = phrases.iter().all(|phrase| !phrase.is_negated && !phrase.is_prefix && phrase.terms.len() == 1);
+    (!terms.is_empty())
+        .then(|| RecognisedCondition { index_condition: IndexCondition::Terms(Vec::from_iter(terms)), is_exact })
 }
 
 pub(crate) fn geometry_literal(expr: &Expr) -> Option<Vec<u8>> {

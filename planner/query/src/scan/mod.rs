@@ -3,6 +3,7 @@
 pub(crate) mod combined;
 pub mod comparisons;
 pub mod conditions;
+pub mod crossings;
 pub mod explain;
 pub mod leaf;
 pub mod remote;

@@ -206,10 +206,13 @@ impl StreamSource {
 
     /// The event times that the window can contain.
     pub fn time_window(&self) -> TimeWindow {
+        let window = TimeWindow::of(self.window.as_ref());
         match self.window {
-            Some(Window::Range(length)) => TimeWindow { from: Some(-length), to: Some(0) },
-            Some(Window::Rows { .. }) => TimeWindow { from: None, to: Some(0) },
-            _ => TimeWindow::default(),
+            // Between two instants the window is that of the earlier one.
+            Some(Window::Slide { step, .. }) if !self.context.is_continuous => {
+                window.earlier_by(self.context.eval.statement_time.rem_euclid(step))
+            }
+            _ => window,
         }
     }
 
@@ -221,7 +224,7 @@ impl StreamSource {
     pub fn filter(&self, pushed: &[Expr]) -> Result<Filter> {
         let mut filter = Filter::clone(&self.implied);
         if !self.context.is_continuous {
-            filter.narrow_times(self.stream.horizon(self.context.eval.statement_time)..=Micros::MAX);
+            filter.narrow_times(self.stream.horizon(self.context.eval.statement_time)..=self.context.latest_time);
             filter.narrow_times(self.time_window().at(self.context.eval.statement_time));
         }
         pushed.iter().try_for_each(|expr| self.narrow(&mut filter, expr).map(drop))?;

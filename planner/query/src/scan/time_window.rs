@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use stardb_storage::aggregate::TimeBucketing;
 use stardb_storage::{Micros, Stream};
+use stardb_syntax::Window;
 
 /// The event times in the window at an instant `t`: from `t + from` to `t + to`, both included. `None` is unbounded.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -13,6 +14,20 @@ pub struct TimeWindow {
 }
 
 impl TimeWindow {
+    /// The event times that a window in FROM can contain, at one of its query's instants.
+    pub fn of(window: Option<&Window>) -> Self {
+        match window {
+            Some(Window::Range(length)) => Self { from: Some(-length), to: Some(0) },
+            Some(Window::Slide { range, .. }) => Self { from: range.map(|range| -range), to: Some(-1) },
+            Some(Window::Rows { .. }) => Self { from: None, to: Some(0) },
+            _ => Self::default(),
+        }
+    }
+
+    pub fn earlier_by(self, time: Micros) -> Self {
+        Self { from: self.from.map(|from| from - time), to: self.to.map(|to| to - time) }
+    }
+
     /// The event times that a stream's retention keeps.
     pub fn retained_by(stream: &Stream) -> Self {
         Self { from: stream.definition.retention.map(|retention| -retention), to: None }

@@ -5,7 +5,7 @@ use stardb_types::{Error, Result};
 
 use super::Parser;
 use crate::statement::Command;
-use crate::{Definition, IndexSpec, Object, ObjectKind, Options, Statement};
+use crate::{Definition, IndexSpec, Object, ObjectKind, Options, QuerySpec, Statement};
 
 const NO_INDEX: &str =
     "the index is not needed: StarDB indexes time, place and text by itself, and plain columns on request";
@@ -126,8 +126,14 @@ impl Parser<'_> {
         if self.accept("UNIQUE INDEX") {
             return Err(Error::unsupported("CREATE UNIQUE INDEX").hint("Use ALTER TABLE ... ADD UNIQUE (...)."));
         }
-        let replace = self.accept("OR REPLACE TOPIC MODEL");
-        let kind = if replace { ObjectKind::Model } else { self.kind("CREATE ")? };
+        let replaced =
+            self.accept_any(&["OR REPLACE TOPIC MODEL", "OR REPLACE CONTINUOUS QUERY", "OR REPLACE MATERIALIZED VIEW"]);
+        let kind = match replaced {
+            Some("OR REPLACE TOPIC MODEL") => ObjectKind::Model,
+            Some(_) => ObjectKind::Query,
+            None => self.kind("CREATE ")?,
+        };
+        let replace = replaced.is_some();
         let if_not_exists = self.accept("IF NOT EXISTS");
         let name = self.relation()?;
         let object = match kind {
@@ -153,9 +159,10 @@ impl Parser<'_> {
                 Object::Region(Box::new(self.inner.parse_expr()?))
             }
             ObjectKind::Query => {
+                let target = self.accept("INTO").then(|| self.relation()).transpose()?;
                 let options = if self.accept("WITH") { self.options()? } else { Vec::new() };
                 self.expect("AS")?;
-                Object::Query(self.query()?, options)
+                Object::Query(QuerySpec { query: self.query()?, options, target, replace })
             }
         };
         Ok(Definition::Create { name, if_not_exists, object })
@@ -166,6 +173,11 @@ impl Parser<'_> {
             parser.list(|parser| {
                 let name = parser.name()?;
                 parser.expect_token(Token::Eq)?;
+                // A literal's type says nothing that the option does not.
+                if matches!(parser.inner.peek_nth_token_ref(1).token, Token::SingleQuotedString(_)) {
+                    parser.accept_any(&["TIMESTAMP", "TIMESTAMPTZ", "DATE", "INTERVAL"]);
+                }
+                parser.accept("TIMESTAMP WITH TIME ZONE");
                 Ok((name, if parser.accept("NULL") { None } else { Some(parser.text()?) }))
             })
         })

@@ -29,7 +29,7 @@ use crate::{Command, Query, Statement, StreamOperator, ValueRows, ast, normalise
 
 const MAX_NESTING: usize = 200;
 const MAX_NAME_BYTES: usize = 63;
-const SHORTEST_PERIOD: Micros = 10_000;
+const PERIODS: std::ops::Range<Micros> = 10_000..1 << 60;
 /// The first words of the PostgreSQL statements that StarDB does not support.
 const UNSUPPORTED_STATEMENTS: &[&str] = &[
     "CALL", "CLUSTER", "COMMENT", "DO", "GRANT", "IMPORT", "LOAD", "LOCK", "MERGE", "REASSIGN", "REFRESH", "REINDEX",
@@ -174,7 +174,7 @@ impl<'a> Parser<'a> {
         let start = self.inner.index();
         let ((body, sync), text) = self.with_text(|parser| {
             let body = parser.inner.parse_query().map_err(|error| parser.explained(error))?;
-            Ok((body, parser.accept_token(SYNC).then(|| parser.period()).transpose()?))
+            Ok((body, parser.accept_token(SYNC).then(|| parser.period("SYNC")).transpose()?))
         })?;
         let depth = |position: usize| {
             let tokens = (start..position).map(|index| &self.inner.token_at(index).token);
@@ -185,7 +185,24 @@ impl<'a> Parser<'a> {
             .front()
             .is_some_and(|(position, _)| (start..self.inner.index()).contains(position) && depth(*position) == 0);
         let written_operator = self.operators.pop_front_if(|_| is_own).map(|(_, operator)| operator);
-        Ok(Query { body, sync, written_operator, text })
+        Ok(Query { body, sync, slide: self.slide_from(start, sync)?, written_operator, text })
+    }
+
+    /// The SLIDE of the windows from a token on. A query has one period, so they must agree with each other and with SYNC.
+    fn slide_from(&self, start: usize, sync: Option<Micros>) -> Result<Option<Micros>> {
+        let mut slide = None;
+        for index in start..self.inner.index() {
+            if let Token::Word(word) = &self.inner.token_at(index).token
+                && word.value.starts_with('[')
+                && let Ok(Window::Slide { step, .. }) = Window::parse(&word.value)
+            {
+                if slide.or(sync).is_some_and(|period| period != step) {
+                    return Err(Error::unsupported("a query whose SLIDE and SYNC periods differ"));
+                }
+                slide = Some(step);
+            }
+        }
+        Ok(slide)
     }
 
     /// An error of sqlparser's, or that the clause at which it has stopped is not supported.
@@ -196,11 +213,11 @@ impl<'a> Parser<'a> {
         clause.or(is_subscript.then_some("assignment to a subscript")).map_or_else(|| error.into(), Error::unsupported)
     }
 
-    fn period(&mut self) -> Result<Micros> {
+    fn period(&mut self, clause: &str) -> Result<Micros> {
         let period = self.interval()?;
         match Micros::try_from(period.span()) {
-            Ok(micros) if period.months == 0 && micros >= SHORTEST_PERIOD => Ok(micros),
-            _ => bail!(InvalidParameterValue, "the period of SYNC must be at least 10 ms, and cannot be in months"),
+            Ok(micros) if period.months == 0 && PERIODS.contains(&micros) => Ok(micros),
+            _ => bail!(InvalidParameterValue, "the period of {clause} must be at least 10 ms, and cannot be in months"),
         }
     }
 

@@ -11,7 +11,15 @@ use crate::parser::Parser;
 pub enum Window {
     Unbounded,
     Range(Micros),
-    Rows { partition: Vec<String>, size: usize },
+    /// A RANGE that moves in steps. A `range` of `None` is unbounded.
+    Slide {
+        range: Option<Micros>,
+        step: Micros,
+    },
+    Rows {
+        partition: Vec<String>,
+        size: usize,
+    },
     Now,
 }
 
@@ -25,7 +33,7 @@ impl Window {
         };
         parse().map_err(|error: stardb_types::Error| match error.code {
             Code::SyntaxError => {
-                error.hint("A window is [RANGE 2 minutes], [ROWS 10], [PARTITION BY id ROWS 1] or [NOW].")
+                error.hint("A window is [RANGE 2 minutes], [RANGE 1 hour SLIDE 5 minutes], [ROWS 10], [PARTITION BY id ROWS 1] or [NOW].")
             }
             _ => error,
         })
@@ -35,6 +43,9 @@ impl Window {
 impl Parser<'_> {
     fn window(&mut self) -> Result<Window> {
         let partition = if self.accept("PARTITION BY") { self.list(Self::name)? } else { Vec::new() };
+        if partition.is_empty() && self.accept("RANGE UNBOUNDED SLIDE") {
+            return Ok(Window::Slide { range: None, step: self.period("SLIDE")? });
+        }
         if self.accept_any(&["ROWS UNBOUNDED", "RANGE UNBOUNDED"]).is_some() {
             return Ok(Window::Unbounded);
         }
@@ -55,7 +66,10 @@ impl Parser<'_> {
         self.expect(if partition.is_empty() { "RANGE" } else { "ROWS" })?;
         let length = self.interval()?;
         match Micros::try_from(length.span()) {
-            Ok(micros @ 0..0x1000_0000_0000_0000) if length.months == 0 => Ok(Window::Range(micros)),
+            Ok(micros @ 0..0x1000_0000_0000_0000) if length.months == 0 => Ok(match self.accept("SLIDE") {
+                true => Window::Slide { range: Some(micros), step: self.period("SLIDE")? },
+                false => Window::Range(micros),
+            }),
             _ => bail!(
                 InvalidParameterValue,
                 "the RANGE of a window cannot be negative, in months, or over 36,000 years"
@@ -67,7 +81,9 @@ impl Parser<'_> {
     pub(super) fn interval(&mut self) -> Result<Interval> {
         self.accept("INTERVAL");
         let mut text = String::new();
-        while matches!(self.peek(), Token::Number(..) | Token::SingleQuotedString(_) | Token::Word(_)) {
+        while matches!(self.peek(), Token::Number(..) | Token::SingleQuotedString(_) | Token::Word(_))
+            && !self.next_is_one_of(&["SLIDE"])
+        {
             if self.next_is_one_of(&["LIMIT", "OFFSET", "ORDER", "GROUP", "WHERE", "HAVING"]) {
                 return Err(self.unexpected().hint("SYNC and its period come last in a query."));
             }

@@ -12,7 +12,6 @@ mod pipe;
 mod portal;
 
 mod repeat;
-mod retry;
 mod transaction;
 
 use std::collections::{HashMap, HashSet};

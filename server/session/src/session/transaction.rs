@@ -9,14 +9,14 @@ use stardb_cluster::Notification;
 use stardb_continuous::{Audience, MAX_PAYLOAD_BYTES, PreparedProgram, Program};
 use stardb_functions::{blocking, cancellable, until_cancelled};
 use stardb_query::PlanContext;
-use stardb_storage::{Micros, Savepoint, Transaction, interrupt};
+use stardb_storage::{Change, Micros, Savepoint, Transaction, interrupt};
 use stardb_syntax::{Command, Statement};
 use stardb_types::{Cause, Code, Error, Result, Settings, bail};
 
 use super::portal::Prepared;
 use super::repeat::Repeatable;
 use super::{Session, check_room};
-use crate::Access;
+use crate::{Access, Frontend};
 
 const MAX_NOTIFY_BYTES: usize = 64 << 20;
 /// How long a change to the catalog waits for continuous queries that are busy, unless it creates one.
@@ -290,9 +290,17 @@ impl Session {
             }
         }
         added.iter().for_each(|channel| self.listen(channel.clone()));
+        let has_replay = |change: &Change| matches!(change, Change::CreateQuery(query) if query.since().is_some() || query.target().is_some());
+        let has_replay = open.storage.changes().any(has_replay);
+        let has_drop = open.storage.changes().any(|change| matches!(change, Change::Drop { .. }));
         let has_effects = open.storage.has_writes() || !notifications.is_empty();
         let committed = match self.prepare_commit(&open, &added).await {
-            Ok(()) => Box::pin(self.commit_storage(open.storage, notifications)).await,
+            Ok(()) => {
+                let Frontend { node, commit_gate, .. } = &*self.frontend;
+                let canceller = &self.entry.canceller;
+                Box::pin(commit_gate.commit(node, open.storage, notifications, &self.settings, || canceller.resume()))
+                    .await
+            }
             Err(error) => Err(error),
         };
         if committed.is_err() {
@@ -318,6 +326,12 @@ impl Session {
         self.unlisten(&left);
         if open.changes_catalog {
             self.wait_for_queries(!created.is_empty());
+            // In a cluster, a query with the name of a dropped one may run on another node, and goes on from its record.
+            if has_replay || has_drop && !self.frontend.node.is_alone() {
+                let cancel = self.entry.canceller.resume();
+                let patience = if has_replay { Duration::MAX } else { CATCH_UP_TIME };
+                _ = tokio::time::timeout(patience, Box::pin(self.frontend.node.finish_refreshes(&cancel))).await;
+            }
         }
         match outcome {
             // An error would say that nothing was committed.

@@ -126,6 +126,11 @@ impl Transaction {
         }
     }
 
+    /// The database without the transaction's steps.
+    pub fn committed(&self) -> Arc<Snapshot> {
+        self.committer.snapshot()
+    }
+
     /// Everything as the transaction sees it.
     pub fn snapshot(&mut self) -> Result<Arc<Snapshot>> {
         self.seal_all()?;

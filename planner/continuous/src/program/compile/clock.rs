@@ -42,11 +42,20 @@ pub(super) fn rewrite(logical: LogicalPlan, context: &Arc<PlanContext>) -> Resul
     Ok(rewritten?.data)
 }
 
-fn check(expr: &Expr) -> Result<()> {
+/// Whether an expression is `now()` or its like.
+pub(super) fn is_clock(expr: &Expr) -> bool {
+    Call::of(expr).is_some_and(|(call, _)| CLOCKS.contains(&call.name()))
+}
+
+pub(super) fn reads_clock(expr: &Expr) -> bool {
+    is_clock(expr) || Call::of(expr).is_some_and(|(call, _)| call.name() == INSTANT_OF)
+}
+
+pub(super) fn check(expr: &Expr) -> Result<()> {
     match Call::of(expr) {
-        Some((call, _)) if CLOCKS.contains(&call.name()) || call.name() == INSTANT_OF => {
-            not_incremental("a use of the clock other than comparing a time with it")
-        }
+        _ if reads_clock(expr) => not_incremental("a use of the clock other than comparing a time with it"),
+        // The query is planned anew when the table changes.
+        Some((call, _)) if matches!(call.name(), "region of" | "nearest of") => Ok(()),
         Some((call, _)) if call.dependence() != Dependence::Nothing => {
             not_incremental(format_args!("the function {}", call.name()))
         }

@@ -84,7 +84,9 @@ pub(super) fn recognise(plan: &LogicalPlan, period: Micros, context: &Arc<PlanCo
     {
         return Ok(None);
     }
-    let Ok(result_plan) = (Translator { context, has_sync: true, has_given_groups: true }).root(plan, true) else {
+    let Ok(result_plan) =
+        (Translator { context, has_sync: true, is_in_event_time: false, has_given_groups: true }).root(plan, true)
+    else {
         return Ok(None);
     };
 

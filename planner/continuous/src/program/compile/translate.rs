@@ -11,6 +11,7 @@ use stardb_functions::function::Call;
 use stardb_functions::scalar::time::CLOCK_HOLDS;
 use stardb_query::execution::expression::{self, numbered};
 use stardb_query::execution::subquery::Subquery;
+use stardb_query::scan::crossings::CrossingsSource;
 use stardb_query::scan::{IndexCondition, LeafSource, StreamSource, TimeWindow, clock_condition};
 use stardb_query::{Parameters, PlanContext};
 use stardb_storage::{ObjectId, Relation, Type};
@@ -18,7 +19,7 @@ use stardb_syntax::Window;
 use stardb_types::Result;
 use stardb_types::value::type_of;
 
-use super::not_incremental;
+use super::{not_incremental, ordered};
 use crate::program::{IncrementalPlan, Program, Strategy};
 use crate::spec::{AggregateCall, NamedRelation, Operation, OperatorPlan, RowStore};
 
@@ -69,7 +70,7 @@ impl Rel {
         Self { spec: OperatorPlan::new(operation, vec![self.spec.clone()], self.spec.types.clone()), ..self }
     }
 
-    fn only(mut self, used: &[bool]) -> Self {
+    pub fn only(mut self, used: &[bool]) -> Self {
         self.columns.iter_mut().zip(used).for_each(|(column, is_used)| *column = column.filter(|_| *is_used));
         self
     }
@@ -94,13 +95,14 @@ pub(super) fn types_of(schema: &DFSchema) -> Result<Vec<Type>> {
     schema.fields().iter().map(|field| type_of(field.data_type())).collect()
 }
 
-fn options(key: &logical::SortExpr) -> SortOptions {
+pub(super) fn sort_options(key: &logical::SortExpr) -> SortOptions {
     SortOptions { descending: !key.asc, nulls_first: key.nulls_first }
 }
 
 pub(super) struct Translator<'a> {
     pub context: &'a Arc<PlanContext>,
     pub has_sync: bool,
+    pub is_in_event_time: bool,
     /// Whether the plan is not optimised, and its aggregate is computed elsewhere.
     pub has_given_groups: bool,
 }
@@ -180,7 +182,7 @@ impl Translator<'_> {
                     .map(|key| self.positional(&key.expr, schema, &input.columns))
                     .collect::<Result<_>>()?;
                 let (rel, places) = input.only(used).with(keys)?;
-                (rel, places.into_iter().zip(sort.expr.iter().map(options)).collect())
+                (rel, places.into_iter().zip(sort.expr.iter().map(sort_options)).collect())
             }
             LogicalPlan::Limit(limit) => {
                 let (SkipType::Literal(skip), FetchType::Literal(fetch)) =
@@ -217,6 +219,9 @@ impl Translator<'_> {
         let constant =
             |rows| Ok(Rel::whole(OperatorPlan::new(Operation::Constant(rows), Vec::new(), types_of(plan.schema())?)));
         match plan {
+            LogicalPlan::TableScan(scan) if let Some(source) = CrossingsSource::of(scan) => {
+                Ok(ordered::crossings(source, scan))
+            }
             LogicalPlan::TableScan(scan) => self.scan(scan, used),
             LogicalPlan::Filter(filter) => {
                 let mut needed = used.to_vec();
@@ -250,7 +255,7 @@ impl Translator<'_> {
                     .collect::<Option<_>>()
                     .map_or_else(|| not_incremental("VALUES with a subquery"), constant)
             }
-            LogicalPlan::Window(_) => not_incremental("a window function"),
+            LogicalPlan::Window(window) => self.window(window, used),
             LogicalPlan::Unnest(_) => {
                 not_incremental("a function that returns a set, or a LATERAL subquery that runs for each row")
             }
@@ -329,7 +334,12 @@ impl Translator<'_> {
         let read =
             Program::of_stored(definition, Parameters::default(), &self.context.runtime, &self.context.eval.snapshot)?;
         match (&read.strategy, read.period) {
+            _ if read.timing.is_some() => {
+                not_incremental("reading a query with lateness or SLIDE, and not the stream that it fills,")
+            }
+            (_, Some(_)) if self.is_in_event_time => not_incremental("reading a query with SYNC in event time"),
             (Strategy::Operators(plan), None) if !read.has_now => {
+                self.context.dependencies.add_lookups(&read.lookups);
                 Rel::whole(plan.spec.clone()).project((0..types.len()).map(numbered).collect())
             }
             (_, None) => not_incremental("a [NOW] window in a query that it reads"),
@@ -379,7 +389,7 @@ impl Translator<'_> {
             let order = params
                 .order_by
                 .iter()
-                .map(|key| Ok((column(positional(&key.expr)?), options(key))))
+                .map(|key| Ok((column(positional(&key.expr)?), sort_options(key))))
                 .collect::<Result<_>>()?;
             let aggregate = call.func.clone();
             let is_distinct = params.distinct;
