@@ -87,8 +87,9 @@ impl Dice {
             13 => format!("loc INSIDE 'POLYGON(({x} {y},1 1,-1 0.5,{x} {y}))'"),
             14 => format!("loc && ST_Expand(ST_Point({x}, {y}, 4326), 0.25)"),
             15 => format!("ST_DWithin(loc::geography, ST_Point({x}, {y}, 4326)::geography, 60000)"),
-            16 if self.pick(&[true, false]) => {
-                let searches = ["rain -sun", "su* OR été", "\"sun rain\" OR -r*", "-\"rain sun\" rain", "-snow", "", "\"sun r\"*"];
+            16 if self.number(0..2) == 0 => {
+                let searches =
+                    ["rain -sun", "su* OR été", "\"sun rain\" OR -r*", "-\"rain sun\" rain", "-snow", "", "\"sun r\"*"];
                 format!("text MATCHES '{}'", self.pick(&searches))
             }
             16 => format!("text CONTAINS '{}'", self.pick(&["rain", "sun été", "snow"])),

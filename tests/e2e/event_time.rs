@@ -155,6 +155,7 @@ async fn run(queries: &[Query], rows: &[(i64, String)], nodes: usize, random: &m
     let create = async |client: &Client, has_since: bool| {
         for (number, query) in queries.iter().enumerate().filter(|(_, query)| query.has_since == has_since) {
             let since = if has_since { ", since = '1970-01-01 00:01:39Z'" } else { "" };
+            client.rows(&format!("CREATE STREAM t{number} (time timestamptz, a text, b text)")).await;
             let options = format!("lateness = '{LATENESS} seconds'{since}");
             client
                 .rows(&format!("CREATE CONTINUOUS QUERY q{number} INTO t{number} WITH ({options}) AS {}", query.sql))
@@ -174,7 +175,7 @@ async fn run(queries: &[Query], rows: &[(i64, String)], nodes: usize, random: &m
             client.rows(&format!("INSERT INTO s VALUES {}", batch.join(", "))).await;
         }
         if random.random_bool(0.15) {
-            client.rows(pick(random, &["CHECKPOINT", "VACUUM s", "SELECT"])).await;
+            client.rows(pick(random, &["CHECKPOINT", "VACUUM s", "SELECT 1"])).await;
             server.crash();
             client = server.connect().await;
         }
