@@ -86,6 +86,11 @@ impl TargetRows {
         self.rows.len()
     }
 
+    /// Whether an error is about the rows' values. Such rows wait for as long as their query exists.
+    pub fn is_refusal(error: &Error) -> bool {
+        matches!(&error.code.sqlstate()[..2], "22" | "23" | "42")
+    }
+
     pub fn is_stored_in(&self, snapshot: &Snapshot) -> bool {
         snapshot.reserved_values(self.counter) >= self.seq
     }
@@ -183,8 +188,12 @@ impl TargetQueue {
     }
 
     /// Whether waiting for all rows to be stored might take for ever.
-    pub(crate) fn is_stuck(&self) -> bool {
+    pub(crate) fn is_stuck(&self, snapshot: &Snapshot) -> bool {
         let state = self.state.lock();
-        !state.has_writer || state.by_counter.values().any(|waiting| waiting.failure.is_some())
+        let is_stuck = |waiting: &Waiting| {
+            let has_query = waiting.rows.values().next().is_some_and(|rows| snapshot.with_id(rows.query).is_some());
+            waiting.failure.as_ref().is_some_and(|(error, _)| has_query || !TargetRows::is_refusal(error))
+        };
+        !state.has_writer || state.by_counter.values().any(is_stuck)
     }
 }

@@ -15,9 +15,12 @@ pub(crate) struct Timing {
     pub has_slide: bool,
     /// Whether an instant sees only the rows up to its own time.
     pub is_bounded: bool,
-    /// Whether its window functions and crossings keep only a state for each key. A row then never leaves, and its result
-    /// stays what it was at its instant.
+    /// Whether each row goes through the plan once and never leaves, so that its result stays what it was at its instant.
     pub is_streaming: bool,
+    /// Whether it is streaming and has window functions or crossings, which then keep only a state for each key.
+    pub has_states: bool,
+    /// Whether the clock may decide which rows its result has, apart from moving its windows.
+    pub selects_by_clock: bool,
     /// Each stream that it reads, with a window that has all the rows that it reads of it.
     pub windows: Vec<(ObjectId, TimeWindow)>,
 }
@@ -32,6 +35,8 @@ impl Timing {
             has_slide: query.slide.is_some(),
             is_bounded: lateness.is_some() || clauses.is_some_and(|clauses| clauses.since.is_some()),
             is_streaming: false,
+            has_states: false,
+            selects_by_clock: false,
             windows: Vec::new(),
         })
     }

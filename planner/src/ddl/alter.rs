@@ -16,6 +16,21 @@ use super::constraints::{Demands, declare, duplicated, has_constraint};
 use super::{dependents, quoted, set_option};
 use crate::write::Target;
 
+/// Rows must not expire before a query with a lateness has come to them.
+fn check_retention(stream: &StreamDefinition, context: &PlanContext) -> Result<()> {
+    let mut readers = context.eval.snapshot.readers_of(stream.id);
+    let is_too_late = |query: &&Arc<storage::QueryDefinition>| {
+        query.target().is_none_or(|target| target.id != stream.id)
+            && stream.retention.is_some_and(|retention| Some(retention) <= query.lateness())
+    };
+    match readers.find(is_too_late) {
+        Some(query) => {
+            bail!(InvalidParameterValue, "the retention must be longer than the lateness of \"{}\"", query.name)
+        }
+        None => Ok(()),
+    }
+}
+
 /// A relation's definition while it is being changed.
 struct Draft<'a> {
     relation: &'a Relation,
@@ -45,7 +60,11 @@ pub(super) async fn alter(
         let mut draft = Draft::of(&before);
         draft.change(alteration, &now, context, transaction)?;
         let is_filled = draft.fills_last_column;
-        transaction.change(draft.into_change()?).map_err(|error| match &error {
+        let change = draft.into_change()?;
+        if let Change::AlterStream { to, .. } = &change {
+            check_retention(to, &now)?;
+        }
+        transaction.change(change).map_err(|error| match &error {
             storage::Error::DuplicateKey { key, values, .. } => duplicated(key, values, context),
             _ => error.into(),
         })?;

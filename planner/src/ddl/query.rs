@@ -6,8 +6,8 @@ use std::sync::Arc;
 use stardb_continuous::{self as continuous, NewQuery};
 use stardb_query::PlanContext;
 use stardb_storage::{
-    Change, Column, ObjectId, Predecessor, QueryClauses, QueryDefinition, QueryTarget, Relation, RelationRef, Snapshot,
-    StreamDefinition, Transaction, Type,
+    Change, Column, Micros, ObjectId, Predecessor, QueryClauses, QueryDefinition, QueryTarget, Relation, RelationRef,
+    Snapshot, StreamDefinition, Transaction, Type,
 };
 use stardb_syntax::QuerySpec;
 use stardb_types::value::Coercion;
@@ -55,6 +55,9 @@ pub(super) async fn create(
         }
         clauses.target = Some(target_for(&Target::new(target, &now(transaction)?)?, &columns)?);
     }
+    if let Some(replaced) = replaced {
+        clauses.since = since_of_successor(&clauses, spec, replaced, context)?;
+    }
     let planning = PlanContext { results: context.results.clone(), ..context.at_snapshot(transaction.snapshot()?) };
     let program =
         continuous::define(NewQuery { id: transaction.new_id(), name, limits, clauses }, &spec.query, &planning)
@@ -65,6 +68,29 @@ pub(super) async fn create(
         renew_readers(&readers, replaced, &program.definition, transaction)?;
     }
     Ok(StatementOutcome::CreatedQuery(program))
+}
+
+/// A query goes on from where the one that it replaces has stopped, unless it has an earlier `since` and another target.
+fn since_of_successor(
+    clauses: &QueryClauses,
+    spec: &QuerySpec,
+    replaced: &QueryDefinition,
+    context: &PlanContext,
+) -> Result<Option<Micros>> {
+    let has_same_target = clauses.target.as_ref().zip(replaced.target()).is_some_and(|(own, old)| own.id == old.id);
+    if clauses.since.is_some() {
+        if !has_same_target {
+            return Ok(clauses.since);
+        }
+        context.eval.client.notice(format_args!(
+            "since is passed over, and \"{}\" goes on from its latest instant; to go through the stored rows again, drop it first",
+            replaced.name
+        ))?;
+    }
+    // One that is to follow the commits first goes through the rows that the other has not come to.
+    let is_behind = replaced.lateness().is_some();
+    let follows_commits = clauses.lateness.is_none() && spec.query.slide.is_none();
+    Ok((is_behind && follows_commits).then_some(context.eval.statement_time + 1))
 }
 
 fn predecessor(query: &QueryDefinition, is_replaced: bool) -> Predecessor {

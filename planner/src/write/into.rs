@@ -30,17 +30,33 @@ pub fn store_into(all: &[Arc<TargetRows>], context: &Arc<PlanContext>, transacti
     let results = unstored.iter().map(|rows| rows.decode()).collect::<Result<Vec<_>>>()?;
     let rows =
         concat_batches(&OutputColumn::schema(&results[0].columns), results.iter().flat_map(|result| &result.batches))?;
+    let outcome = match snapshot.with_id(last.query) {
+        Some(_) => store(&target, &last.target.columns, &rows, transaction),
+        None => store_accepted(&target, &last.target.columns, &rows, transaction),
+    };
+    outcome.map_err(|error| error.context(format_args!("INTO {}", target.name())))
+}
+
+/// Leaves out the rows that the target refuses.
+fn store_accepted(
+    target: &Target,
+    positions: &[usize],
+    rows: &RecordBatch,
+    transaction: &mut Transaction,
+) -> Result<()> {
+    // An upsert must find the rows of the earlier half.
+    let target = &match transaction.snapshot()?.with_id(target.relation.id()) {
+        Some(relation) => Target::of(relation.clone(), &target.context),
+        None => return Ok(()),
+    };
     let before = transaction.savepoint()?;
-    match store(&target, &last.target.columns, &rows, transaction) {
-        // Rows that the target refuses wait for as long as their query exists.
-        Err(error)
-            if snapshot.with_id(last.query).is_none() && matches!(&error.code.sqlstate()[..2], "22" | "23" | "42") =>
-        {
-            transaction.roll_back_to(&before);
-            Ok(())
-        }
-        outcome => outcome.map_err(|error| error.context(format_args!("INTO {}", target.name()))),
+    match store(target, positions, rows, transaction) {
+        Err(error) if TargetRows::is_refusal(&error) => transaction.roll_back_to(&before),
+        outcome => return outcome,
     }
+    let half = rows.num_rows() / 2;
+    let halves = [rows.slice(0, half), rows.slice(half, rows.num_rows() - half)];
+    halves.iter().filter(|_| half > 0).try_for_each(|rows| store_accepted(target, positions, rows, transaction))
 }
 
 /// The last column of `rows` has their instants, which stand in for a missing event time.

@@ -1,7 +1,9 @@
 //! The state of one query in event time: how far it has come, which rows were late, and a graph of its own.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use foldhash::HashSet;
 use parking_lot::RwLock;
 use stardb_query::scan::TimeWindow;
 use stardb_storage::space::CellRanges;
@@ -10,6 +12,7 @@ use stardb_types::Result;
 
 use crate::graph::{Attachment, Delay, Earliest, Graph, stream_in};
 use crate::late::LateRows;
+use crate::operators::ordered::without_keys;
 use crate::panes::Timeline;
 use crate::progress::{Checkpoint, EventTimeProgress};
 use crate::timing::Timing;
@@ -18,7 +21,7 @@ use crate::timing::Timing;
 const BEFORE_ALL_ROWS: Micros = -1 << 61;
 /// Streaming states are saved once a row has come for every so many of their bytes, and at least this often.
 const STATE_BYTES_PER_ROW: usize = 8;
-const CHECKPOINT_EVERY: Micros = 60_000_000;
+const CHECKPOINT_EVERY: Duration = Duration::from_secs(60);
 /// A streaming query keeps this many watermarks from before its checkpoint, which only a read of its result needs.
 const OLD_WATERMARKS: usize = 1 << 16;
 
@@ -36,6 +39,7 @@ pub(super) struct EventClock {
     pub late_rows: u64,
     late: Arc<RwLock<LateRows>>,
     checkpoint: Option<Arc<Checkpoint>>,
+    saved: Instant,
     /// What the progress log lacks: so many of the latest watermarks, and the checkpoint.
     unlogged_watermarks: usize,
     is_checkpoint_unlogged: bool,
@@ -58,6 +62,7 @@ impl EventClock {
             late_rows,
             late: Arc::new(RwLock::new(LateRows { watermarks })),
             checkpoint,
+            saved: Instant::now(),
             unlogged_watermarks: 0,
             is_checkpoint_unlogged: false,
             has_logged_times: times.is_some(),
@@ -87,7 +92,7 @@ impl EventClock {
 
     /// The time at which a new graph starts.
     pub fn start_time(&self) -> Micros {
-        match self.timing.is_streaming {
+        match self.timing.has_states {
             true => self.usable_checkpoint().map_or(BEFORE_ALL_ROWS, |checkpoint| checkpoint.time),
             false => self.time,
         }
@@ -96,8 +101,10 @@ impl EventClock {
     /// Makes an empty graph, for the query's plan to be attached to.
     pub fn start_graph(&mut self, snapshot: Arc<Snapshot>, clock: Micros) {
         let Timing { period, is_streaming, .. } = *self.timing;
-        let earliest =
-            self.usable_checkpoint().map_or(Earliest::RetainedAt(clock), |checkpoint| Earliest::After(checkpoint.time));
+        let earliest = match self.start_time() {
+            time if is_streaming && time > BEFORE_ALL_ROWS => Earliest::After(time),
+            _ => Earliest::RetainedAt(clock),
+        };
         self.graph = Graph::new(period.is_none() || is_streaming, snapshot, self.start_time());
         self.graph.delay = Some(Delay { timing: self.timing.clone(), earliest, late: self.late.clone() });
         self.is_replaying |= self.graph.time < self.time;
@@ -112,11 +119,11 @@ impl EventClock {
     pub fn needs_checkpoint(&self, attachment: &Attachment) -> bool {
         let retentions =
             self.streams().into_iter().filter_map(|id| self.graph.snapshot.stream(id)?.definition.retention);
-        let longest =
-            retentions.map(|retention| (retention - self.timing.delay()) / 4).fold(CHECKPOINT_EVERY, Micros::min);
-        let is_old = !self.is_replaying && self.graph.time - self.start_time() > longest;
+        let longest = retentions.map(|retention| (retention - self.timing.delay()) / 4).fold(Micros::MAX, Micros::min);
+        let is_old = !self.is_replaying
+            && (self.graph.time - self.start_time() > longest || self.saved.elapsed() > CHECKPOINT_EVERY);
         let rows = self.graph.moved_rows;
-        self.timing.is_streaming
+        self.timing.has_states
             && rows > 0
             && (is_old || rows * STATE_BYTES_PER_ROW > self.graph.bytes(attachment).max(1 << 20))
     }
@@ -126,12 +133,28 @@ impl EventClock {
             Some(Arc::new(Checkpoint { time: self.graph.time, states: self.graph.save_streaming(attachment)? }));
         self.is_checkpoint_unlogged = true;
         self.graph.moved_rows = 0;
+        self.saved = Instant::now();
         Ok(())
     }
 
     /// Has the next graph rebuild the streaming states from the stored rows.
     pub fn discard_states(&mut self) {
         self.checkpoint = Some(Arc::new(Checkpoint { time: BEFORE_ALL_ROWS, states: Vec::new() }));
+        self.is_checkpoint_unlogged = true;
+    }
+
+    /// Has the next graph rebuild the states of some keys from the stored rows, and keep the others.
+    pub fn discard_states_of(&mut self, keys: &HashSet<Vec<u8>>, attachment: &Attachment) -> Result<()> {
+        let saved = self.graph.save_streaming(attachment)?;
+        let states = saved.iter().map(|saved| without_keys(saved, keys, self.graph.time).map(Into::into));
+        self.checkpoint = Some(Arc::new(Checkpoint { time: BEFORE_ALL_ROWS, states: states.collect::<Result<_>>()? }));
+        self.is_checkpoint_unlogged = true;
+        Ok(())
+    }
+
+    /// Has the next progress record hold all that this was started with.
+    pub fn log_anew(&mut self) {
+        self.unlogged_watermarks = self.late.read().watermarks.len();
         self.is_checkpoint_unlogged = true;
     }
 
@@ -144,7 +167,7 @@ impl EventClock {
         late.watermarks.retain(|(_, known)| *known <= watermark);
         self.unlogged_watermarks = late.watermarks.len();
         drop(late);
-        if self.timing.is_streaming && self.start_time() > self.time {
+        if self.timing.has_states && self.start_time() > self.time {
             self.discard_states();
         }
     }

@@ -107,7 +107,7 @@ impl Engine {
     /// Whether the queries in event time have come to a time of the clock, and the rows for targets up to then are stored.
     /// What waits for a target that fails is not waited for.
     pub fn has_finished(&self, time: Micros) -> bool {
-        let is_stuck = || self.outbox.host.targets().is_stuck() || self.outbox.failure.is_some();
+        let is_stuck = || self.outbox.host.targets().is_stuck(&self.snapshot) || self.outbox.failure.is_some();
         let has_unfinished = self.event_clocks().any(|(_, own)| own.clock() < time)
             || self.outbox.unstored_since().any(|(_, due)| due <= time);
         !self.is_replaying() && (!has_unfinished || is_stuck()) || self.time < time
@@ -266,7 +266,9 @@ impl Engine {
         };
         let next_row = own.next_row_after(last)?;
         own.unchanged_instants = if next_row.is_some() { own.unchanged_instants + 1 } else { 0 };
-        if let Some(next_row) = next_row.filter(|_| was_empty || own.unchanged_instants >= MAX_UNCHANGED_INSTANTS)
+        // The result before this turn may have been of other tables.
+        let stays_empty = was_empty && own.unchanged_instants > 1 && !own.timing.selects_by_clock;
+        if let Some(next_row) = next_row.filter(|_| stays_empty || own.unchanged_instants >= MAX_UNCHANGED_INSTANTS)
             && let last_skipped = own.timing.instant_at(own.limit.min(next_row - 1))
             && last_skipped > last
         {

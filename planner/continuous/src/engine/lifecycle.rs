@@ -12,7 +12,7 @@ use stardb_types::{Code, Error, Result};
 use super::event_clock::EventClock;
 use super::refresh::{Period, codec_of};
 use super::running::{MessageHistory, Published, QueryBody, RunningQuery};
-use super::succession::Inheritance;
+use super::succession::{Inheritance, first_progress};
 use super::watchdog::too_slow;
 use super::{Audience, Engine, Role};
 use crate::Program;
@@ -44,12 +44,9 @@ impl Engine {
         program: Result<Arc<Program>>,
         inheritance: Inheritance,
     ) {
-        let Inheritance { seq, messages, time } = inheritance;
-        let time = definition.since().map(|since| since - 1).or(time);
-        let event_time = time.map(|time| {
-            let limit = time.max(self.time - definition.lateness().unwrap_or(0));
-            Box::new(EventTimeProgress { times: Some([time, limit]), ..EventTimeProgress::default() })
-        });
+        let Inheritance { seq, messages, position } = inheritance;
+        let event_time =
+            program.as_ref().ok().and_then(|program| first_progress(program, position, self.time)).map(Box::new);
         let entry = QueryProgress { refreshed: self.snapshot.commit, event_time, ..QueryProgress::default() };
         self.watchdog.state.lock().starting =
             Some(definition.id).filter(|id| self.snapshot.readers_of(*id).next().is_none());
@@ -57,6 +54,10 @@ impl Engine {
         self.watchdog.state.lock().starting = None;
         self.with_query(definition.id, |engine, query| {
             query.seq = query.seq.max(seq);
+            if !query.keeps_messages() {
+                engine.outbox.highest_seq = engine.outbox.highest_seq.max(seq);
+            }
+            query.event_clock.iter_mut().for_each(|own| own.log_anew());
             if query.keeps_messages() && seq > 0 {
                 query
                     .history
@@ -92,7 +93,7 @@ impl Engine {
         let Some(timing) = query.program.timing.clone() else { return };
         let mut own = EventClock::new(timing.clone(), self.time - timing.delay(), logged, self.snapshot.clone());
         // The instant at a `since` itself would have only earlier rows.
-        let is_since = is_new && timing.period.is_some() && query.program.definition.since().is_some();
+        let is_since = is_new && timing.period.is_some() && query.program.definition.since() == Some(own.time + 1);
         query.instant = timing.instant_at(own.time + Micros::from(is_since));
         if is_new || query.is_rstream() {
             own.time = query.instant;
@@ -172,6 +173,7 @@ impl Engine {
                 entry.unwrap_or(QueryProgress { refreshed: engine.snapshot.commit, ..QueryProgress::default() });
             let reserved = engine.resumed.as_ref().map_or(0, |(reserved, _)| *reserved);
             query.seq = if query.program.keeps_messages() { seq } else { reserved };
+            query.seq = query.seq.max(engine.snapshot.reserved_values(ObjectId::of_name(&definition.name)));
             if query.program.period.is_some() {
                 query.refreshed = refreshed;
             }

@@ -209,6 +209,7 @@ impl Engine {
                     self.resume_due_queries();
                 }
                 Event::Tick(snapshot, time) => {
+                    self.outbox.forget_stored(snapshot);
                     self.advance(*time);
                     self.stepwise.snapshot = snapshot.clone();
                     self.snapshot = snapshot.clone();
@@ -305,13 +306,13 @@ impl Engine {
                     }
                     self.drop_relation(*id, name)
                 }
-                Change::ReserveValues { .. } => self.outbox.forget_stored(&commit.snapshot),
                 Change::AlterStream { from, to } => self.drop_columns(from.id, &from.columns, &to.columns),
                 Change::AlterTable { from, to } => self.drop_columns(from.id, &from.columns, &to.columns),
                 Change::DeleteMessages { query, seqs } => self.delete_messages(*query, seqs),
                 _ => {}
             }
         }
+        self.outbox.forget_stored(&commit.snapshot);
         self.note_late_rows(commit);
         let suspended = self.suspend_for(commit);
         let appended: Vec<_> = commit.appended().map(|(stream, segment)| (stream, segment.clone())).collect();
@@ -352,7 +353,12 @@ impl Engine {
                 && self.starts_at_creation(definition)
                 && self.snapshot.with_id(definition.id).is_some()
             {
-                self.create(definition, inheritances.remove(definition.name.as_str()));
+                let left = inheritances.remove(definition.name.as_str());
+                let is_successor = left.is_some();
+                self.create(definition, left);
+                if is_successor {
+                    self.send_rows_of_own_commit(definition.id, commit);
+                }
             }
         }
         self.stop_failed();

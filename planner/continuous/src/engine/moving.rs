@@ -198,7 +198,8 @@ impl Engine {
         let lane_query = LaneQuery { program: query.program.clone(), since: self.position(), report };
         let start = move |engine: &mut Self| match query.is_named() {
             true => {
-                let inheritance = Inheritance { seq: query.seq, messages: query.history.messages.into(), time: None };
+                let inheritance =
+                    Inheritance { seq: query.seq, messages: query.history.messages.into(), position: None };
                 engine.start_new(&query.program.definition, Ok(query.program.clone()), inheritance)
             }
             false => engine.start_bare(query.program, query.audience, query.is_expendable, &NoQueries),

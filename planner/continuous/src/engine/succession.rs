@@ -1,4 +1,5 @@
-//! What a named query leaves to the next one with its name: always its `seq`, and after CREATE OR REPLACE its messages.
+//! What a named query leaves to the next one with its name: always its `seq`, and after CREATE OR REPLACE its messages,
+//! how far it has come, and its states.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,8 +9,10 @@ use stardb_query::results::Message;
 use stardb_storage::{Change, Commit, CommitNumber, Micros, ObjectId, QueryDefinition};
 
 use super::Engine;
-use crate::payload;
-use crate::progress::{QueryProgress, oldest_kept_name};
+use super::running::QueryBody;
+use crate::graph::stream_in;
+use crate::progress::{EventTimeProgress, QueryProgress, oldest_kept_name};
+use crate::{Program, payload};
 
 /// Where a new query starts from.
 #[derive(Default)]
@@ -17,8 +20,32 @@ pub(super) struct Inheritance {
     /// Its first message comes after this.
     pub seq: u64,
     pub messages: Vec<Arc<Message>>,
-    /// The event time up to which the rows have been seen.
-    pub time: Option<Micros>,
+    pub position: Option<Position>,
+}
+
+/// Where a replaced query has stopped.
+pub(super) struct Position {
+    program: Arc<Program>,
+    /// The event time up to which it has seen the rows.
+    time: Micros,
+    progress: EventTimeProgress,
+}
+
+/// Where a new query in event time starts, if not at its latest instant.
+pub(super) fn first_progress(program: &Program, left: Option<Position>, clock: Micros) -> Option<EventTimeProgress> {
+    let present = clock - program.definition.lateness().unwrap_or(0);
+    let since = program.definition.since().map(|since| since - 1);
+    let Some(mut left) = left.filter(|left| since.is_none_or(|since| left.time <= since)) else {
+        return since.map(|time| EventTimeProgress { times: Some([time, time.max(present)]), ..Default::default() });
+    };
+    let plans = program.incremental_plan().zip(left.program.incremental_plan());
+    let has_same_states = plans.is_some_and(|(own, old)| own.spec.has_states_of(&old.spec));
+    let instant = program.timing.as_ref().map_or(left.time, |timing| timing.instant_at(left.time));
+    left.progress.checkpoint.take_if(|checkpoint| !has_same_states || checkpoint.time > instant);
+    // One that has just gained a lateness is ahead of its limit, and until that passes it takes rows as they come.
+    let may_be_ahead = left.program.definition.lateness().is_none() && !program.is_streaming();
+    let limit = if may_be_ahead { present } else { left.time.max(present) };
+    Some(EventTimeProgress { times: Some([left.time, limit]), ..left.progress })
 }
 
 /// The last `seq` under each name whose query has been dropped, with the commit of that.
@@ -67,9 +94,21 @@ impl Engine {
             self.rejoin(|own| own == id);
         }
         let mut inheritance = Inheritance { seq: self.last_seq(id)?, ..Inheritance::default() };
-        if let Some(query) = self.queries.all.get_mut(&id).filter(|_| is_replaced) {
-            inheritance.messages = std::mem::take(&mut query.history).messages.into();
-            inheritance.time = query.event_clock.as_ref().map(|own| own.time);
+        if is_replaced {
+            self.with_query(id, |engine, query| {
+                inheritance.messages = std::mem::take(&mut query.history).messages.into();
+                let (time, progress) = match &mut query.event_clock {
+                    Some(own) => {
+                        if let QueryBody::Operators(sink) = &query.body {
+                            own.save_states(&sink.attachment)?;
+                        }
+                        (own.time, *own.take_progress(engine.time, true))
+                    }
+                    None => (engine.time, EventTimeProgress::default()),
+                };
+                inheritance.position = Some(Position { program: query.program.clone(), time, progress });
+                Ok(())
+            });
         }
         if !is_replaced && self.outbox.host.has_listeners(name) {
             inheritance.seq += 1;
@@ -80,6 +119,23 @@ impl Engine {
             self.outbox.is_urgent = true;
         }
         is_replaced.then_some(inheritance)
+    }
+
+    /// Has a new query that only selects and projects send the rows that were committed together with it.
+    pub(super) fn send_rows_of_own_commit(&mut self, id: ObjectId, commit: &Commit) {
+        self.with_query(id, |engine, query| {
+            let sole = query.program.incremental_plan().and_then(|plan| plan.spec.sole_stream());
+            let added =
+                Vec::from_iter(commit.appended().filter(|(own, _)| Some(*own) == sole).map(|(_, rows)| rows.clone()));
+            let follows_commits = query.event_clock.is_none() && !query.is_rstream() && !added.is_empty();
+            let (Some(stream), QueryBody::Operators(sink), true) = (sole, &mut query.body, follows_commits) else {
+                return Ok(());
+            };
+            let added = stream_in(&engine.snapshot, stream)?.with_rows(&added);
+            sink.add_result_of(&added, engine.graph(&query.program, &mut query.event_clock), 1)?;
+            engine.outbox.touched.insert(id);
+            if query.program.is_periodic() { Ok(()) } else { engine.drain_sink(query, true) }
+        });
     }
 
     /// No message that a named query has sent has a higher `seq`.

@@ -1,6 +1,7 @@
 //! Suspends and restarts queries across a commit that truncates a stream, deletes its rows, changes its options or changes
 //! a table that is part of their plans, and across a step back of the clock.
 
+use foldhash::HashSet;
 use stardb_query::scan::TimeWindow;
 use stardb_storage::{Change, Commit, Micros, ObjectId};
 
@@ -9,7 +10,7 @@ use super::{Engine, new_graphs};
 use crate::graph::stream_in;
 use crate::program::Strategy;
 use crate::program::sink::PendingChanges;
-use crate::spec::Operation;
+use crate::spec::{Operation, OperatorPlan};
 use stardb_storage::{Column, Snapshot, Stream};
 use stardb_types::Result;
 use std::collections::HashMap;
@@ -49,6 +50,23 @@ impl Correction {
         let added = commit.appended().filter(|(own, _)| *own == id).map(|(_, segment)| segment.clone());
         Ok(Some(Self { deleted, added: Arc::new(stream_in(&commit.snapshot, id)?.with_rows(&Vec::from_iter(added))) }))
     }
+}
+
+/// The keys of a streaming plan's states that a commit has deleted rows of. `None` stands for all.
+fn corrected_keys(plan: &OperatorPlan, commit: &Commit, before: &Snapshot) -> Result<Option<HashSet<Vec<u8>>>> {
+    let Some((id, _)) = plan.streams().next() else { return Ok(None) };
+    let mut keys = HashSet::default();
+    for change in commit.changes() {
+        match change {
+            Change::Truncate { id: own, .. } | Change::CutOff { id: own, .. } if *own == id => return Ok(None),
+            Change::DeleteRows { id: own, rows, .. } if *own == id => {
+                let Some(own) = plan.state_keys_of(&stream_in(before, id)?.only(rows)?)? else { return Ok(None) };
+                keys.extend(own);
+            }
+            _ => {}
+        }
+    }
+    Ok(Some(keys))
 }
 
 /// The positions of the columns that an alteration drops.
@@ -153,6 +171,10 @@ impl Engine {
                 }
                 match &query.body {
                     QueryBody::Operators(sink) if !is_corrected => own.save_states(&sink.attachment)?,
+                    QueryBody::Operators(sink) => match corrected_keys(&plan.spec, commit, &engine.snapshot)? {
+                        Some(keys) => own.discard_states_of(&keys, &sink.attachment)?,
+                        None => own.discard_states(),
+                    },
                     _ => own.discard_states(),
                 }
                 engine.outbox.is_urgent = true;

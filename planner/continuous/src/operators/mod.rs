@@ -10,7 +10,7 @@ mod filter;
 mod join;
 
 mod bloom_set;
-mod ordered;
+pub(crate) mod ordered;
 mod plain;
 mod row_window;
 pub(crate) mod sampler;

@@ -116,6 +116,18 @@ fn advice(program: &Program, groups_all_rows: bool, context: &PlanContext) -> Ve
             )),
             _ => {}
         }
+        let first_needed = program.definition.since().map(|since| since - range.unwrap_or(0));
+        let horizon = stream.retention.map(|retention| context.eval.statement_time - retention);
+        if first_needed.zip(horizon).is_some_and(|(needed, horizon)| needed < horizon) {
+            advice.push(format!(
+                "since reaches further back than the retention of \"{name}\", so the first results may lack rows"
+            ));
+        }
+        if stream.max_size.is_some() && lateness > 0 {
+            advice.push(format!(
+                "rows that the max_size of \"{name}\" deletes within the lateness will not reach this query"
+            ));
+        }
         let is_later = |writer: &&Arc<QueryDefinition>| {
             writer.target().is_some_and(|target| target.id == id) && writer.lateness().unwrap_or(0) > lateness
         };

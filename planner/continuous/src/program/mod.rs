@@ -4,6 +4,7 @@ mod compile;
 mod define;
 mod reads;
 pub(crate) mod sink;
+mod states;
 
 use std::sync::Arc;
 

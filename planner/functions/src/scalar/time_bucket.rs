@@ -96,6 +96,8 @@ fn in_zone(args: &Args) -> Result<Value<'static>> {
     let given = |position: usize| args.get(position).filter(|value| !value.is_null());
     let origin =
         given(3).map(Value::int).filter(|origin| datetime::is_finite(*origin)).map(|origin| zone.to_local(origin));
-    let start = bucket(args[0].interval(), zone.to_local(args[1].int()), origin, given(4).map(Value::interval))?;
-    Ok(zone.to_instant(start).into())
+    let (time, local) = (args[1].int(), zone.to_local(args[1].int()));
+    let start = bucket(args[0].interval(), local, origin, given(4).map(Value::interval))?;
+    // Where the wall clock shows the start twice, the second time may be still to come.
+    Ok(Some(zone.to_instant(start)).filter(|start| *start <= time).unwrap_or_else(|| time - (local - start)).into())
 }

@@ -75,7 +75,7 @@ impl Binder<'_> {
         context.dependencies.note_column((definition.id, key));
         context.dependencies.note_lookup(table, name);
         let min_stay = min_stay.map_or(Ok(0), |written| self.min_stay(written))?;
-        let rule = CrossingRule::new(table.clone(), name, min_stay, context.eval.snapshot.commit);
+        let rule = CrossingRule::new(table.clone(), name, min_stay, context.eval.snapshot.commit)?;
         let positions = StreamSource::new(stream.clone(), None, context)?;
         self.scan("crossings", CrossingsSource::new(positions, key, location, rule))
     }

@@ -331,6 +331,12 @@ impl Session {
                 let cancel = self.entry.canceller.resume();
                 let patience = if has_replay { Duration::MAX } else { CATCH_UP_TIME };
                 _ = tokio::time::timeout(patience, Box::pin(self.frontend.node.finish_refreshes(&cancel))).await;
+                if has_replay && cancel.is_cancelled() {
+                    self.notices
+                        .push(Code::QueryCanceled.error(
+                            "the query has been created, and goes on through the stored rows in the background",
+                        ));
+                }
             }
         }
         match outcome {

@@ -19,6 +19,7 @@ use stardb_types::value::Value;
 
 use self::stored::Stored;
 use self::streaming::Streaming;
+pub(crate) use self::streaming::without_keys;
 use self::windows::Windows;
 use super::Operator;
 use crate::delta::{Delta, Encoded, RowCodec};

@@ -1,5 +1,6 @@
 //! Runs a [`Sequence`] over rows that come in their order and never leave. It keeps one state for each key.
 
+use foldhash::HashSet;
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use serde_bytes::{ByteBuf, Bytes};
@@ -19,6 +20,19 @@ struct Slot<State> {
     state: State,
     /// The step and the position of the key's latest row.
     latest: (i64, u32),
+    /// The state has the rows up to this step already, though they come again for the other keys.
+    known_until: i64,
+}
+
+/// A key, its encoded state, and its `known_until`.
+type SavedSlot = (ByteBuf, ByteBuf, i64);
+
+/// Leaves some keys out of the states that were saved at a step. The rest can then sit out a rebuild of those.
+pub(crate) fn without_keys(saved: &[u8], keys: &HashSet<Vec<u8>>, step: i64) -> Result<Vec<u8>> {
+    let mut slots = bincode::deserialize::<Vec<SavedSlot>>(saved)?;
+    slots.retain(|(key, ..)| !keys.contains(&key[..]));
+    slots.iter_mut().for_each(|(.., known_until)| *known_until = step.max(*known_until));
+    Ok(bincode::serialize(&slots)?)
 }
 
 pub(super) struct Streaming<S: Sequence> {
@@ -37,7 +51,7 @@ impl<S: Sequence> Streaming<S> {
 
     fn insert(&mut self, key: &[u8], state: S::State) -> usize {
         self.bytes += key.len() + ENTRY_BYTES + size_of::<S::State>() + S::heap_bytes(&state);
-        self.slots.insert_full(key.into(), Slot { state, latest: (i64::MIN, NO_ROW) }).0
+        self.slots.insert_full(key.into(), Slot { state, latest: (i64::MIN, NO_ROW), known_until: i64::MIN }).0
     }
 }
 
@@ -53,6 +67,9 @@ impl<S: Sequence> Operator for Streaming<S> {
         for (row, step) in (0..).zip(&delta.steps) {
             let key = keys.get(row as usize);
             let slot = self.slots.get_index_of(key).unwrap_or_else(|| self.insert(key, self.sequence.start()));
+            if *step <= self.slots[slot].known_until {
+                continue;
+            }
             match std::mem::replace(&mut self.slots[slot].latest, (*step, row)) {
                 (latest, before) if latest == *step && before < row => next[before as usize] = row,
                 _ => firsts.push((row, slot)),
@@ -107,16 +124,16 @@ impl<S: Sequence> Operator for Streaming<S> {
     }
 
     fn save(&self) -> Option<Vec<u8>> {
-        let states = self
-            .slots
-            .iter()
-            .map(|(key, slot)| Ok((Bytes::new(key), ByteBuf::from(self.sequence.encode(&slot.state)?))));
+        let states = self.slots.iter().map(|(key, slot)| {
+            Ok((Bytes::new(key), ByteBuf::from(self.sequence.encode(&slot.state)?), slot.known_until))
+        });
         bincode::serialize(&states.collect::<Result<Vec<_>>>().ok()?).ok()
     }
 
     fn restore(&mut self, saved: &[u8], _: &mut Round) -> Result<()> {
-        for (key, state) in bincode::deserialize::<Vec<(&[u8], &[u8])>>(saved)? {
-            self.insert(key, self.sequence.decode(state)?);
+        for (key, state, known_until) in bincode::deserialize::<Vec<SavedSlot>>(saved)? {
+            let slot = self.insert(&key, self.sequence.decode(&state)?);
+            self.slots[slot].known_until = known_until;
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ mod translate;
 
 use std::sync::Arc;
 
-use datafusion::common::tree_node::TreeNode;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::LogicalPlan;
 use stardb_query::PlanContext;
 use stardb_query::binder::Plan;
@@ -33,11 +33,14 @@ fn not_incremental<T>(what: impl std::fmt::Display) -> Result<T> {
 pub(super) fn strategy(
     plan: Plan,
     query: &Query,
-    timing: Option<&mut Timing>,
+    mut timing: Option<&mut Timing>,
     context: &Arc<PlanContext>,
 ) -> Result<(Strategy, Option<Stamping>)> {
     let is_rstream = query.operator() == StreamOperator::Rstream;
     let has_period = query.period().is_some();
+    if let Some(timing) = &mut timing {
+        timing.selects_by_clock = selects_by_clock(plan.logical())?;
+    }
     let incremental = || {
         let (mut logical, run_context) = plan.into_parts();
         let mut stamping = None;
@@ -58,6 +61,7 @@ pub(super) fn strategy(
         match timing.filter(|timing| timing.lateness.is_some()).zip(streaming) {
             Some((timing, spec)) => {
                 timing.is_streaming = true;
+                timing.has_states = keeps_rows_in_order(&plan.spec);
                 plan.spec = spec;
             }
             // Running the query whole is cheaper than keeping all of its rows.
@@ -72,6 +76,19 @@ pub(super) fn strategy(
         Code::FeatureNotSupported => Ok((Strategy::Reevaluate(error.message.clone()), None)),
         _ => Err(error),
     })
+}
+
+/// Whether a plan reads the clock anywhere but in its select list and its order.
+fn selects_by_clock(plan: &LogicalPlan) -> Result<bool> {
+    let mut is_top = true;
+    let visit = plan.apply_with_subqueries(|node| {
+        is_top &= matches!(node, LogicalPlan::Projection(_) | LogicalPlan::Sort(_));
+        node.apply_expressions(|expr| match !is_top && expr.exists(|part| Ok(clock::reads_clock(part)))? {
+            true => Ok(TreeNodeRecursion::Stop),
+            false => Ok(TreeNodeRecursion::Continue),
+        })
+    })?;
+    Ok(visit == TreeNodeRecursion::Stop)
 }
 
 /// Whether a plan has aggregates by some key, and no condition on the clock.

@@ -188,7 +188,7 @@ pub(crate) fn keeps_rows_in_order(spec: &OperatorPlan) -> bool {
     spec.parts().iter().any(|part| matches!(part.operation, Operation::Ordered(Ordered { is_streaming: false, .. })))
 }
 
-/// The plan with streaming operators, if it has any that can be: each row of one stream goes through it once, in order,
+/// The plan with streaming operators, if it can be streaming: each row of one stream goes through it once, in order,
 /// and nothing else keeps what that leads to.
 pub(super) fn streaming(spec: &OperatorPlan) -> Option<Arc<OperatorPlan>> {
     fn rewritten(spec: &OperatorPlan) -> Option<Arc<OperatorPlan>> {
@@ -208,5 +208,5 @@ pub(super) fn streaming(spec: &OperatorPlan) -> Option<Arc<OperatorPlan>> {
         }
         Some(OperatorPlan::new(operation, inputs, spec.types.clone()))
     }
-    keeps_rows_in_order(spec).then(|| rewritten(spec))?.filter(|spec| !keeps_rows_in_order(spec))
+    rewritten(spec).filter(|spec| !keeps_rows_in_order(spec))
 }

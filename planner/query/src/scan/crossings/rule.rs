@@ -3,10 +3,10 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::ControlFlow;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use arrow::array::ArrayRef;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use smallvec::SmallVec;
 use stardb_functions::scalar::order::compare;
 use stardb_storage::space::{Shape, read_point};
 use stardb_storage::{CommitNumber, Micros, ObjectId, Table, Type};
@@ -19,30 +19,46 @@ pub struct CrossingRule {
     table: Arc<Table>,
     /// The position of the column with the names.
     name: usize,
+    /// Each row's name, once a key has been in its zone. All visits share it.
+    names: Arc<[OnceLock<Zone>]>,
     pub min_stay: Micros,
     /// A commit at which the table was in this state.
     commit: CommitNumber,
 }
 
+type Zone = Arc<Value<'static>>;
+
 /// A zone that a key is in, or has stepped into.
 #[derive(Serialize, Deserialize)]
 struct Visit {
-    zone: Value<'static>,
+    zone: Zone,
     /// Whether the last event was an entry.
     has_entered: bool,
     /// The time and place of the first position on the other side, until that change counts.
-    change: Option<(Micros, Box<[u8]>)>,
+    change: Option<Box<(Micros, Box<[u8]>)>>,
 }
 
 /// What the earlier positions of one key have shown, in the order of the zones' names.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Visits(Vec<Visit>);
+#[derive(Default)]
+pub struct Visits(SmallVec<[Visit; 1]>);
+
+impl Serialize for Visits {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        self.0[..].serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Visits {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        Vec::deserialize(deserializer).map(|visits| Self(visits.into()))
+    }
+}
 
 impl Visits {
     pub fn heap_bytes(&self) -> usize {
-        let of_visit =
-            |visit: &Visit| visit.zone.heap_bytes() + visit.change.as_ref().map_or(0, |(_, place)| place.len());
-        self.0.capacity() * size_of::<Visit>() + self.0.iter().map(of_visit).sum::<usize>()
+        let changes = self.0.iter().filter_map(|visit| visit.change.as_deref());
+        let spilled = if self.0.spilled() { self.0.capacity() * size_of::<Visit>() } else { 0 };
+        spilled + changes.map(|change| size_of_val(change) + change.1.len()).sum::<usize>()
     }
 }
 
@@ -57,8 +73,14 @@ fn is_empty(place: &[u8]) -> Result<bool> {
 }
 
 impl CrossingRule {
-    pub fn new(table: Arc<Table>, name: usize, min_stay: Micros, commit: CommitNumber) -> Self {
-        Self { table, name, min_stay, commit }
+    pub fn new(table: Arc<Table>, name: usize, min_stay: Micros, commit: CommitNumber) -> Result<Self> {
+        let names = std::iter::repeat_with(OnceLock::new).take(table.all_rows()?.num_rows()).collect();
+        Ok(Self { table, name, names, min_stay, commit })
+    }
+
+    /// The table and the column that the zones' names are from.
+    pub fn names(&self) -> (ObjectId, usize) {
+        (self.table.definition.id, self.name)
     }
 
     pub fn zone_type(&self) -> &Type {
@@ -73,19 +95,22 @@ impl CrossingRule {
         place: &[u8],
         out: &mut dyn FnMut(Crossing) -> Result<()>,
     ) -> Result<()> {
-        let names: &ArrayRef = self.table.all_rows()?.column(self.name);
-        let mut zones = smallvec::SmallVec::<[Value; 4]>::new();
+        let names = self.table.all_rows()?.column(self.name);
+        let mut zones = SmallVec::<[&Zone; 4]>::new();
         self.table.covering()?.search(place, |row| {
-            zones.push(Value::at(names, row as usize));
+            zones.push(self.names[row as usize].get_or_init(|| Arc::new(Value::at(names, row as usize).into_owned())));
             ControlFlow::Continue(())
         })?;
-        if zones.is_empty() && (visits.is_empty() || is_empty(place)?) {
+        let stays = |(visit, zone): (&Visit, &&Zone)| Arc::ptr_eq(&visit.zone, zone) && visit.change.is_none();
+        if zones.len() == visits.len() && visits.iter().zip(&zones).all(stays) || zones.is_empty() && is_empty(place)? {
             return Ok(());
         }
-        for zone in &zones {
-            if let Err(position) = visits.binary_search_by(|visit| compare(&visit.zone, zone)) {
-                visits.reserve_exact(1);
-                visits.insert(position, Visit { zone: zone.clone().into_owned(), has_entered: false, change: None });
+        for zone in zones.iter().copied() {
+            match visits.binary_search_by(|visit| compare(&visit.zone, zone)) {
+                Ok(position) => visits[position].zone = zone.clone(),
+                Err(position) => {
+                    visits.insert(position, Visit { zone: zone.clone(), has_entered: false, change: None })
+                }
             }
         }
         let mut has_changes = false;
@@ -93,7 +118,7 @@ impl CrossingRule {
             if zones.iter().any(|zone| compare(zone, &visit.zone).is_eq()) == visit.has_entered {
                 has_changes |= visit.change.take().is_some();
             } else {
-                visit.change.get_or_insert_with(|| (time, place.into()));
+                visit.change.get_or_insert_with(|| Box::new((time, place.into())));
                 has_changes = true;
             }
         }
@@ -102,13 +127,15 @@ impl CrossingRule {
         }
         for (is_entry, event) in [(false, "exit"), (true, "enter")] {
             for visit in visits.iter_mut().filter(|visit| visit.has_entered != is_entry) {
-                if let Some((since, place)) = visit.change.take_if(|(since, _)| time - *since >= self.min_stay) {
+                if let Some(change) = visit.change.take_if(|change| time.saturating_sub(change.0) >= self.min_stay) {
+                    let (since, place) = *change;
                     visit.has_entered = is_entry;
-                    out([since.into(), Value::Bytes((*place).into()), visit.zone.clone(), event.into()])?;
+                    out([since.into(), Value::Bytes((*place).into()), Value::clone(&visit.zone), event.into()])?;
                 }
             }
         }
         visits.retain(|visit| visit.has_entered || visit.change.is_some());
+        visits.shrink_to_fit();
         Ok(())
     }
 
