@@ -12,7 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("{kind} \"{name}\" already exists")]
     Exists { kind: &'static str, name: String },
-    #[error("cannot drop \"{name}\" because continuous query \"{query}\" reads it")]
+    #[error("cannot drop \"{name}\" because continuous query \"{query}\" uses it")]
     InUse { name: String, query: String },
     #[error("cannot drop \"{name}\" because column \"{column}\" of \"{relation}\" is generated from it")]
     Generates { name: String, relation: String, column: String },

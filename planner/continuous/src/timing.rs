@@ -5,6 +5,10 @@
 use stardb_query::scan::TimeWindow;
 use stardb_storage::{Micros, ObjectId, QueryClauses, Stream};
 use stardb_syntax::Query;
+use stardb_types::value::datetime::MINUTE;
+
+/// Tests meet both kinds of SLIDE within seconds.
+const LONG_SLIDE: Micros = if cfg!(debug_assertions) { MINUTE / 20 } else { MINUTE };
 
 #[derive(Debug, Clone)]
 pub(crate) struct Timing {
@@ -44,6 +48,12 @@ impl Timing {
     /// Whether the query is in event time only until it has caught up.
     pub fn is_replay(&self) -> bool {
         self.lateness.is_none() && !self.has_slide
+    }
+
+    /// Whether windows do not overlap, and are so long that planning a snapshot query for each costs little.
+    pub fn has_long_tumbling_windows(&self) -> bool {
+        let is_tumbling = |period: Micros| self.windows.iter().all(|(_, window)| window.from >= Some(-period));
+        self.has_slide && self.period.is_some_and(|period| period >= LONG_SLIDE && is_tumbling(period))
     }
 
     pub fn delay(&self) -> Micros {

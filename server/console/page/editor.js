@@ -74,6 +74,7 @@ async function runSql(sql) {
       if (report.message === undefined) continue;
       const message = asMessage(report.message);
       if (message.op === "error") throw message;
+      if (message.op === "dropped") throw { message: `The query "${message.query}" has been dropped.` };
       objects = message.part === 1 ? message.rows : objects.concat(message.rows);
       if (message.part === message.parts) showResult((result = updated(result, message, objects)), `live, ${new Date().toLocaleTimeString("en-GB")}`);
     }

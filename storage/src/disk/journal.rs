@@ -53,8 +53,8 @@ impl Journal {
     }
 
     /// The record is durable on return.
-    pub fn append(&mut self, record: &[u8]) -> Result<()> {
-        self.write(record, false).map(drop)
+    pub fn append(&mut self, record: impl Into<Vec<u8>>) -> Result<()> {
+        self.write(record.into(), false).map(drop)
     }
 
     /// Whether it is time for [`Self::replace`].
@@ -63,19 +63,20 @@ impl Journal {
     }
 
     /// Makes one record stand for all before it.
-    pub fn replace(&mut self, whole: &[u8]) -> Result<()> {
+    pub fn replace(&mut self, whole: impl Into<Vec<u8>>) -> Result<()> {
         let first = self.next;
         self.log = None;
         self.bytes = 0;
-        self.whole_bytes = self.write(whole, true)?;
+        self.whole_bytes = self.write(whole.into(), true)?;
         // Newest first, so that what a crash leaves of the old files has no gap.
         let mut older = file::numbered(&self.folder, log::EXTENSION)?.into_iter().rev().filter(|old| *old < first);
         older.try_for_each(|old| log::remove(&self.folder, old))
     }
 
-    fn write(&mut self, record: &[u8], is_whole: bool) -> Result<u64> {
+    fn write(&mut self, mut bytes: Vec<u8>, is_whole: bool) -> Result<u64> {
         let number = CommitNumber(self.next);
-        let bytes = [&bincode::serialize(&is_whole)?, record].concat();
+        bytes.reserve_exact(1);
+        bytes.insert(0, is_whole.into());
         let log = match &mut self.log {
             Some(log) => log,
             None => self.log.insert(Log::start(&self.folder, number)?),

@@ -24,6 +24,8 @@ pub struct Covering {
 enum Cell {
     /// The shapes that meet the cell, smallest first, each with whether it covers the whole cell.
     Known(Box<[(u32, bool)]>),
+    /// The same for one shape or two, which saves following a pointer.
+    Few([(u32, bool); 2], u8),
     Crowded,
 }
 
@@ -58,6 +60,7 @@ impl Covering {
             None => &untested(self.index.candidates_for(location)?)[..],
             Some((x, y)) => match self.grid.cell(x, y, |rect| self.cell(&rect).unwrap_or(Cell::Crowded)) {
                 Some(Cell::Known(shapes)) => shapes,
+                Some(Cell::Few(shapes, count)) => &shapes[..usize::from(*count)],
                 Some(Cell::Crowded) => &untested(self.index.meeting(&Rect::around([(x, y)])).collect())[..],
                 None => &[],
             },
@@ -99,6 +102,10 @@ impl Covering {
                 overlap => shapes.push((row, overlap == Overlap::Inside)),
             }
         }
-        Ok(Cell::Known(shapes.into()))
+        Ok(match shapes[..] {
+            [only] => Cell::Few([only; 2], 1),
+            [first, second] => Cell::Few([first, second], 2),
+            _ => Cell::Known(shapes.into()),
+        })
     }
 }

@@ -113,7 +113,7 @@ pub fn live(root: &Path, sizes: &[i64], promises: &Mutex<Promises>) -> Result<()
         }
         if size == CHECKPOINT {
             _ = database.checkpoint();
-            journal.take_if(|journal| journal.replace(&page.encode()).is_err());
+            journal.take_if(|journal| journal.replace(page.encode().as_slice()).is_err());
             series.iter().for_each(|series| _ = series.trim(series.next() - 1));
             continue;
         }
@@ -122,7 +122,7 @@ pub fn live(root: &Path, sizes: &[i64], promises: &Mutex<Promises>) -> Result<()
         let is_acknowledged = append(&database, &stream, first..first + size).is_ok();
         promised().batches.last_mut().unwrap().1 = is_acknowledged;
         page.time += 1;
-        journal.take_if(|journal| journal.append(&page.encode()).is_err());
+        journal.take_if(|journal| journal.append(page.encode().as_slice()).is_err());
         journal.iter().for_each(|_| promised().page = page.time);
         series.take_if(|series| series.append(&[vec![series.next() as u8; 700]]).is_err());
         series.iter().for_each(|series| promised().record = series.next() - 1);

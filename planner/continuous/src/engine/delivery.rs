@@ -83,7 +83,7 @@ impl ProgressLog for Journal {
 
     fn write(&mut self, record: ProgressRecord, is_whole: bool) -> Result<()> {
         let bytes = record.encode()?;
-        Ok(if is_whole { self.replace(&bytes) } else { self.append(&bytes) }?)
+        Ok(if is_whole { self.replace(bytes) } else { self.append(bytes) }?)
     }
 }
 
@@ -226,6 +226,11 @@ impl Outbox {
 
     /// Queues a message with a query's present `seq`.
     pub fn emit_current(&mut self, query: &mut RunningQuery, content: MessageContent) {
+        self.emit_built(query, content, None);
+    }
+
+    /// The same, for a message whose payloads may have been built already.
+    pub fn emit_built(&mut self, query: &mut RunningQuery, content: MessageContent, built: Option<Message>) {
         let is_kept = query.keeps_messages();
         let definition = query.program.definition.clone();
         if query.is_named() && !is_kept {
@@ -245,7 +250,7 @@ impl Outbox {
             self.for_targets.push(TargetMessage { query: definition.clone(), seq, instant, result: result.clone() });
             self.is_urgent = true;
         }
-        let message = Arc::new(query.message(result));
+        let message = Arc::new(built.unwrap_or_else(|| query.message(result)));
         if is_kept {
             query.history.push(message.clone());
             query.history.trim(query.instant.saturating_sub(definition.limits.history), definition.limits.history_size);

@@ -5,18 +5,40 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use stardb_functions::accuracy::Method;
+use stardb_query::results::Message;
 use stardb_storage::parallel::Helpers;
 use stardb_storage::{Micros, ObjectId};
 use stardb_types::Result;
 
-use super::Engine;
 use super::delivery::Outbox;
 use super::running::{QueryBody, RunningQuery};
+use super::{Audience, Engine};
 use crate::approximate::ErrorBound;
 use crate::graph::catch_panics;
+use crate::program::sink::MessageContent;
+use crate::{Program, payload};
 
 /// A thread takes this many queries at a time.
 const CHUNK_QUERIES: usize = 256;
+/// And this many messages of one query.
+const CHUNK_MESSAGES: usize = 128;
+
+/// Builds a query's next messages on all cores, if they are many.
+fn payloads_of(query: &RunningQuery, messages: &[(Micros, MessageContent)]) -> Vec<Vec<Option<Message>>> {
+    if messages.len() < 2 * CHUNK_MESSAGES || matches!(query.audience, Audience::Pipe(_)) {
+        return Vec::new();
+    }
+    let Program { definition, operator, .. } = &*query.program;
+    let build = |((time, content), seq): (&(Micros, MessageContent), u64)| {
+        let MessageContent::Rows(result) = content else { return None };
+        let runs = payload::pack(&definition.name, &definition.columns, result).ok()?;
+        Some(payload::of_rows(&definition.name, (seq, *time), *operator, result.accuracy.as_ref(), &runs))
+    };
+    let chunks = Vec::from_iter(messages.chunks(CHUNK_MESSAGES).zip((query.seq + 1..).step_by(CHUNK_MESSAGES)));
+    let Ok(built) = Helpers::Pool
+        .map(&chunks, |(chunk, first)| Ok::<_, Infallible>(chunk.iter().zip(*first..).map(build).collect()));
+    built
+}
 
 impl Outbox {
     /// Ends the instant of a query's sink if asked, and queues the messages that the sink has built.
@@ -32,7 +54,12 @@ impl Outbox {
             query.set_latest(None);
         }
         self.touched.insert(query.program.definition.id);
-        messages.into_iter().for_each(|(time, content)| self.emit(query, time, content));
+        let mut payloads = payloads_of(query, &messages).into_iter().flatten();
+        for (time, content) in messages {
+            query.seq += 1;
+            query.instant = time;
+            self.emit_built(query, content, payloads.next().flatten());
+        }
         Ok(())
     }
 }

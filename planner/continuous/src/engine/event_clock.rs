@@ -32,6 +32,8 @@ pub(super) struct EventClock {
     pub limit: Micros,
     /// Whether it is going through stored rows, for its `since` or to rebuild its states, and takes turns with other work.
     pub is_replaying: bool,
+    /// Whether it has set its operators aside, to replay whole windows by snapshot queries.
+    pub is_skimming: bool,
     /// How many instants in a row have had no row come or go.
     pub unchanged_instants: usize,
     /// Empty unless the query runs on operators. It is behind `time` while it rebuilds streaming states.
@@ -57,6 +59,7 @@ impl EventClock {
             time,
             limit,
             is_replaying: time < limit,
+            is_skimming: false,
             unchanged_instants: 0,
             graph: Graph::new(false, snapshot, time),
             late_rows,

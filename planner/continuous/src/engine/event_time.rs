@@ -18,7 +18,7 @@ use super::running::{QueryBody, RunningQuery};
 use crate::graph::{RoundChanges, stream_in};
 use crate::panes::Timeline;
 use crate::program::Program;
-use crate::program::sink::{Pace, Sink};
+use crate::program::sink::{Pace, PendingChanges, Sink};
 
 /// A query that goes through stored rows lets other work have its turn after this long.
 const TURN: Duration = Duration::from_millis(30);
@@ -192,8 +192,27 @@ impl Engine {
         own.is_replaying || own.clock() + grace < self.time
     }
 
+    /// Operators take each row in and out again, so an Rstream replays long tumbling windows by snapshot queries.
+    fn start_or_end_skimming(&mut self, query: &mut RunningQuery) -> Result<()> {
+        let may_skim = query.is_rstream() && query.is_named() && matches!(query.body, QueryBody::Operators(_));
+        let is_reevaluated = matches!(query.body, QueryBody::Reevaluated(_));
+        let own = clock_of(query)?;
+        let has_whole_window = own.timing.instant_at(own.limit) > own.time;
+        if may_skim && has_whole_window && own.is_replaying && own.timing.has_long_tumbling_windows() {
+            own.is_skimming = true;
+            self.disconnect(query);
+            query.body = QueryBody::Reevaluated(Box::default());
+        } else if own.is_skimming && is_reevaluated && !has_whole_window {
+            own.is_skimming = false;
+            query.program = self.plan_like(&query.program, false)?;
+            self.connect(query, PendingChanges::default(), false)?;
+        }
+        Ok(())
+    }
+
     /// Does one round or one instant, and returns false if the query has come to its limit.
     fn step_in_event_time(&mut self, query: &mut RunningQuery) -> Result<bool> {
+        self.start_or_end_skimming(query)?;
         let has_listeners = query.has_listeners(&*self.outbox.host);
         let RunningQuery { event_clock: Some(own), body, .. } = query else { return Ok(false) };
         let sink = match body {

@@ -4,7 +4,6 @@ mod compile;
 mod define;
 mod reads;
 pub(crate) mod sink;
-mod states;
 
 use std::sync::Arc;
 

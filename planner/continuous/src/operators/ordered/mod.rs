@@ -10,6 +10,7 @@ mod windows;
 
 use std::cmp::Ordering;
 
+use arrow::array::AsArray;
 use arrow::compute::SortOptions;
 use stardb_functions::scalar::order::compare;
 use stardb_query::scan::crossings::{CrossingRule, Visits};
@@ -36,6 +37,11 @@ trait Sequence: Send + Sync + 'static {
     /// Takes the next group of peers, whose values come one whole row after another.
     fn step(&self, state: &mut Self::State, peers: &[Value], out: Out) -> Result<()>;
 
+    /// A test of whether one of some rows is sure to give nothing and to leave a state as it is.
+    fn shortcut(&self, _rows: &Delta) -> Result<impl Fn(&Self::State, usize) -> bool> {
+        Ok(|_: &Self::State, _| false)
+    }
+
     /// States with equal bytes go on in the same way.
     fn encode(&self, state: &Self::State) -> Result<Vec<u8>>;
 
@@ -59,6 +65,11 @@ impl Sequence for CrossingRule {
             }
             _ => Ok(()),
         }
+    }
+
+    fn shortcut(&self, positions: &Delta) -> Result<impl Fn(&Visits, usize) -> bool> {
+        let places = self.locate(positions.columns[2].as_binary())?;
+        Ok(move |visits: &Visits, row: usize| self.stays(visits, places[row]))
     }
 
     fn encode(&self, visits: &Visits) -> Result<Vec<u8>> {

@@ -81,8 +81,12 @@ impl<S: Sequence> Operator for Streaming<S> {
         let mut added = Vec::from_iter(added.map(|data_type| ColumnBuilder::new(data_type, 0)));
         let mut sources = Vec::new();
         let mut values = vec![Value::Null; layout.width];
+        let changes_nothing = sequence.shortcut(delta)?;
         for (first, slot) in firsts {
             let state = &mut slots[slot].state;
+            if next[first as usize] == NO_ROW && changes_nothing(state, first as usize) {
+                continue;
+            }
             let mut run = |peers: &[Value], rows: &[u32]| {
                 *bytes -= S::heap_bytes(state);
                 sequence.step(state, peers, &mut |peer, results| {

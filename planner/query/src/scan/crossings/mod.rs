@@ -2,6 +2,7 @@
 
 mod rule;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
@@ -22,12 +23,16 @@ use stardb_storage::{Micros, Type};
 use stardb_types::value::{ColumnBuilder, Value};
 use stardb_types::{Error, Result, batch_of, width};
 
-pub use self::rule::{CrossingRule, Visits};
+pub use self::rule::{CrossingRule, Visits, Whereabouts};
 use super::{Attribute, LeafSource, StreamSource};
 
 const COLUMNS: [&str; 5] = ["key", "time", "loc", "zone", "event"];
 /// Each batch of the result comes from this many positions.
 const BATCH_POSITIONS: usize = 16_384;
+/// About how many positions are sorted at once. Tests meet many stretches too.
+const STRETCH_POSITIONS: usize = if cfg!(debug_assertions) { 8 } else { 1 << 18 };
+/// What a key's number and visits take.
+const KEY_BYTES: usize = 96;
 
 #[derive(Debug, Clone)]
 pub struct CrossingsSource {
@@ -42,15 +47,19 @@ pub struct CrossingsSource {
 /// A position's time and arrival, by which it is sorted, and its batch and row.
 type Position = (Micros, u64, u32, u32, u32);
 
-/// All positions in their order, and how far they have been followed.
+/// Follows the positions, of which it holds one stretch of time.
 struct Replay {
     source: CrossingsSource,
+    /// The scans of the later stretches.
+    scans: std::vec::IntoIter<Arc<dyn ExecutionPlan>>,
+    task: Arc<TaskContext>,
     batches: Vec<RecordBatch>,
-    /// For each batch, the numbers of its rows' keys.
-    keys: Vec<Vec<u32>>,
+    /// For each batch, the numbers of its rows' keys, and where the rows are.
+    keys: Vec<Vec<(u32, Whereabouts)>>,
+    numbering: ValueNumbering,
     positions: std::vec::IntoIter<Position>,
     visits: Vec<Visits>,
-    _memory: MemoryReservation,
+    memory: MemoryReservation,
 }
 
 impl CrossingsSource {
@@ -86,46 +95,71 @@ impl CrossingsSource {
         Some(renamed.ok()?.data)
     }
 
-    async fn read(self, input: Arc<dyn ExecutionPlan>, task: Arc<TaskContext>) -> Result<Replay> {
-        let memory = self.positions.context.runtime.memory.reservation("Crossings");
-        let mut input = execute_stream(input, task)?;
-        let mut batches = Vec::new();
-        let mut positions = Vec::new();
-        while let Some(batch) = input.try_next().await? {
-            memory.try_grow(width::columns_bytes(batch.columns()) + 2 * batch.num_rows() * size_of::<Position>())?;
-            let times = batch.column(1).as_primitive::<TimestampMicrosecondType>().values();
-            let [commits, ordinals] = [3, 4].map(|column| batch.column(column).as_primitive::<Int64Type>().values());
-            let placed = (0..batch.num_rows()).filter(|row| batch.column(2).is_valid(*row));
-            let number = batches.len() as u32;
-            positions
-                .extend(placed.map(|row| (times[row], commits[row] as u64, ordinals[row] as u32, number, row as u32)));
-            batches.push(batch.project(&[0, 2])?);
-        }
-        stardb_functions::blocking(positions.len() > BATCH_POSITIONS, || {
-            positions.par_sort_unstable();
-            let mut keys = Vec::new();
-            let mut visits = Vec::new();
-            if !batches.is_empty() {
-                let all = arrow::compute::concat(&Vec::from_iter(batches.iter().map(|batch| &**batch.column(0))))?;
-                let (numbers, count) =
-                    ValueNumbering::dense_ranks(&stardb_storage::canonical_values(&all), &self.types[0])?;
-                let mut numbers = numbers.into_iter();
-                keys.extend(batches.iter().map(|batch| numbers.by_ref().take(batch.num_rows()).collect()));
-                visits.resize_with(count, Visits::default);
+    /// Splits all time into stretches, in each of which this node has about [`STRETCH_POSITIONS`] rows.
+    fn stretches(&self) -> Vec<RangeInclusive<Micros>> {
+        let mut segments = Vec::from_iter(self.positions.stream.segments());
+        segments.sort_by_key(|segment| *segment.span().start());
+        let mut starts = vec![Micros::MIN];
+        let mut rows = 0;
+        for segment in segments {
+            if rows >= STRETCH_POSITIONS {
+                starts.push(*segment.span().start());
+                rows = 0;
             }
-            Ok(Replay { source: self, batches, keys, positions: positions.into_iter(), visits, _memory: memory })
-        })
+            rows += segment.rows();
+        }
+        starts.dedup();
+        let ends = starts.iter().skip(1).map(|next| next - 1).chain([Micros::MAX]);
+        starts.iter().zip(ends).map(|(start, end)| *start..=end).collect()
     }
 }
 
 impl Replay {
+    async fn read(&mut self, scan: Arc<dyn ExecutionPlan>) -> Result<()> {
+        self.batches.clear();
+        self.keys.clear();
+        self.memory.try_resize(self.visits.len() * KEY_BYTES)?;
+        let mut input = execute_stream(scan, self.task.clone())?;
+        let mut positions = Vec::new();
+        while let Some(batch) = input.try_next().await? {
+            self.memory
+                .try_grow(width::columns_bytes(batch.columns()) + 2 * batch.num_rows() * size_of::<Position>())?;
+            let times = batch.column(1).as_primitive::<TimestampMicrosecondType>().values();
+            let [commits, ordinals] = [3, 4].map(|column| batch.column(column).as_primitive::<Int64Type>().values());
+            let placed = (0..batch.num_rows()).filter(|row| batch.column(2).is_valid(*row));
+            let number = self.batches.len() as u32;
+            positions
+                .extend(placed.map(|row| (times[row], commits[row] as u64, ordinals[row] as u32, number, row as u32)));
+            let keys = self.numbering.number(&stardb_storage::canonical_values(batch.column(0)))?;
+            self.visits.resize_with(self.numbering.count(), Visits::default);
+            let places = self.source.rule.locate(batch.column(2).as_binary())?;
+            self.keys.push(keys.into_iter().zip(places).collect());
+            self.batches.push(batch.project(&[0, 2])?);
+        }
+        stardb_functions::blocking(positions.len() > BATCH_POSITIONS, || positions.par_sort_unstable());
+        self.positions = positions.into_iter();
+        Ok(())
+    }
+
+    async fn next(mut self) -> Result<Option<(RecordBatch, Self)>> {
+        while self.positions.len() == 0 {
+            let Some(scan) = self.scans.next() else { return Ok(None) };
+            self.read(scan).await?;
+        }
+        Ok(Some((self.next_batch()?, self)))
+    }
+
     fn next_batch(&mut self) -> Result<RecordBatch> {
         let CrossingsSource { positions: source, rule, types, schema, .. } = &self.source;
         source.context.eval.check_cancelled()?;
         let mut columns = types.each_ref().map(|data_type| ColumnBuilder::new(data_type, 0));
         let mut count = 0;
         for (time, _, _, batch, row) in self.positions.by_ref().take(BATCH_POSITIONS) {
-            let visits = &mut self.visits[self.keys[batch as usize][row as usize] as usize];
+            let (key, whereabouts) = self.keys[batch as usize][row as usize];
+            let visits = &mut self.visits[key as usize];
+            if rule.stays(visits, whereabouts) {
+                continue;
+            }
             let batch = &self.batches[batch as usize];
             rule.step(visits, time, batch.column(1).as_binary::<i64>().value(row as usize), &mut |crossing| {
                 count += 1;
@@ -173,7 +207,12 @@ impl TableProvider for CrossingsSource {
         let position_of = |wanted: &Attribute| self.positions.attributes.iter().position(|known| known == wanted);
         let read = Vec::from_iter(self.attributes.iter().filter_map(position_of));
         let conditions = Vec::from_iter(filters.iter().filter_map(|condition| self.on_positions(condition)));
-        let input = self.positions.scan(state, Some(&read), &conditions, None).await?;
+        let mut scans = Vec::new();
+        for times in self.stretches() {
+            let mut filter = self.positions.filter(&[])?;
+            filter.narrow_times(times);
+            scans.push(self.positions.with_filter(filter, &[]).scan(state, Some(&read), &conditions, None).await?);
+        }
         let kept = projection.cloned().unwrap_or_else(|| (0..COLUMNS.len()).collect());
         let schema = Arc::new(self.schema.project(&kept)?);
         let label = format!("{:?}, of {}", self.rule, self.positions.stream.definition.name);
@@ -187,11 +226,19 @@ impl TableProvider for CrossingsSource {
             rows,
             move |_| {
                 let kept = kept.clone();
-                let batches = |mut replay: Replay| {
-                    stream::iter(std::iter::from_fn(move || (replay.positions.len() > 0).then(|| replay.next_batch())))
-                };
-                let replay = stream::once(source.clone().read(input.clone(), task.clone()));
-                replay.map_ok(batches).try_flatten().map(move |batch| Ok(batch?.project(&kept)?)).boxed()
+                let replay = ValueNumbering::new(&source.types[0]).map(|numbering| Replay {
+                    source: source.clone(),
+                    scans: scans.clone().into_iter(),
+                    task: task.clone(),
+                    batches: Vec::new(),
+                    keys: Vec::new(),
+                    numbering,
+                    positions: Default::default(),
+                    visits: Vec::new(),
+                    memory: source.positions.context.runtime.memory.reservation("Crossings"),
+                });
+                let batches = replay.map(|replay| stream::try_unfold(replay, Replay::next)).map_err(Error::from);
+                stream::iter([batches]).try_flatten().map(move |batch| Ok(batch?.project(&kept)?)).boxed()
             },
         )))
     }

@@ -1,17 +1,23 @@
 //! When a key has entered or left a zone. Snapshot queries and continuous ones both go by this.
 
+use std::convert::Infallible;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::ControlFlow;
 use std::sync::{Arc, OnceLock};
 
+use arrow::array::{Array, LargeBinaryArray};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 use stardb_functions::scalar::order::compare;
+use stardb_storage::parallel::Helpers;
 use stardb_storage::space::{Shape, read_point};
 use stardb_storage::{CommitNumber, Micros, ObjectId, Table, Type};
 use stardb_types::Result;
 use stardb_types::value::Value;
+
+/// A thread looks up this many places at a time.
+const CHUNK_PLACES: usize = 2048;
 
 /// The zones of one state of a table. Rows with the same name are one zone.
 #[derive(Clone)]
@@ -62,6 +68,15 @@ impl Visits {
     }
 }
 
+/// Where a position is, as far as that can show that it changes nothing.
+#[derive(Clone, Copy)]
+pub enum Whereabouts {
+    Outside,
+    /// The row of the only zone that holds it.
+    Within(u32),
+    Unknown,
+}
+
 /// The columns `time`, `loc`, `zone` and `event`.
 pub type Crossing<'a> = [Value<'a>; 4];
 
@@ -85,6 +100,40 @@ impl CrossingRule {
 
     pub fn zone_type(&self) -> &Type {
         &self.table.definition.columns[self.name].data_type
+    }
+
+    /// Looks up many positions at once, on all cores. Most then need no [`Self::step`].
+    pub fn locate(&self, places: &LargeBinaryArray) -> Result<Vec<Whereabouts>> {
+        let covering = self.table.covering()?;
+        let of_place = |place: Option<&[u8]>| {
+            let mut found = Whereabouts::Outside;
+            let searched = place.map(|place| {
+                covering.search(place, |row| {
+                    found =
+                        if let Whereabouts::Outside = found { Whereabouts::Within(row) } else { Whereabouts::Unknown };
+                    ControlFlow::Continue(())
+                })
+            });
+            if let Some(Ok(())) = searched { found } else { Whereabouts::Unknown }
+        };
+        let starts = Vec::from_iter((0..places.len()).step_by(CHUNK_PLACES));
+        let Ok(chunks) = Helpers::Pool.map(&starts, |start| {
+            let own = places.slice(*start, CHUNK_PLACES.min(places.len() - start));
+            Ok::<_, Infallible>(Vec::from_iter(own.iter().map(of_place)))
+        });
+        Ok(chunks.concat())
+    }
+
+    /// Whether a position is sure to leave a key's visits as they are.
+    #[inline]
+    pub fn stays(&self, Visits(visits): &Visits, whereabouts: Whereabouts) -> bool {
+        match (&visits[..], whereabouts) {
+            ([], Whereabouts::Outside) => true,
+            ([Visit { zone, change: None, .. }], Whereabouts::Within(row)) => {
+                self.names[row as usize].get().is_some_and(|own| Arc::ptr_eq(own, zone))
+            }
+            _ => false,
+        }
     }
 
     /// Takes a key's next position, and gives the events that it shows, exits first.

@@ -1,5 +1,7 @@
 //! A continuous query's plan of operators, without any state. Equal parts of plans run once.
 
+mod states;
+
 use std::fmt;
 use std::sync::Arc;
 

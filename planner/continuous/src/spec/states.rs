@@ -6,8 +6,8 @@ use stardb_query::scan::Attribute;
 use stardb_storage::Stream;
 use stardb_types::Result;
 
+use super::{Operation, OperatorPlan, Ordered, RowFunction};
 use crate::delta::RowCodec;
-use crate::spec::{Operation, OperatorPlan, Ordered, RowFunction};
 
 impl OperatorPlan {
     fn streaming_parts(&self) -> impl Iterator<Item = (&Self, &Ordered)> {
