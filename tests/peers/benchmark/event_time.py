@@ -56,10 +56,8 @@ def searches(replay: Replay) -> Iterator[str]:
     }.items():
         queries = [f"SELECT count(*), sum(fare) FROM pings WHERE {test}" for test in (f"text MATCHES '{search}'", same)]
         # A constant of its own keeps each run from finding a view.
-        times = [
-            statistics.median(seconds(replay, f"{query} AND fare > {run / 100}") for run in range(9)) * 1000
-            for query in queries
-        ]
+        runs = [[seconds(replay, f"{query} AND fare > {run / 100}") for query in queries] for run in range(21)]
+        times = [statistics.median(own) * 1000 for own in zip(*runs, strict=True)]
         counts = [replay.stardb.ask(query)[0][0] for query in queries]
         yield f"MATCHES '{search}': {times[0]:.1f} ms, {counts[0]:,} rows. CONTAINS: {times[1]:.1f} ms, {counts[1]:,}."
 

@@ -20,7 +20,7 @@ use crate::delta::Delta;
 use crate::late::LateRows;
 use crate::operators::sampler::Sampler;
 use crate::operators::{Round, RowWindow, Stamp};
-use crate::panes::{QueryIndex, Timeline};
+use crate::panes::{QueryIndex, Timeline, sort_by_time};
 use crate::routing::{Match, Subscriber};
 
 /// About how many rows are read at once.
@@ -525,7 +525,7 @@ type Rank = (i64, Stamp, u32);
 
 /// Sorts the ranks of some rows, and returns the rows in that order with their steps.
 fn sorted(rows: &Delta, ranks: &mut [Rank]) -> Result<Delta> {
-    ranks.sort_unstable();
+    sort_by_time(ranks, |(step, ..)| *step);
     let rows = rows.reordered(ranks.iter().map(|(.., row)| *row).collect())?;
     Ok(Delta { steps: ranks.iter().map(|(step, ..)| *step).collect(), ..rows })
 }

@@ -10,3 +10,4 @@ mod timeline;
 pub use self::index::QueryIndex;
 pub use self::stores::{PaneHandle, Panes};
 pub use self::timeline::Timeline;
+pub(crate) use self::timeline::sort_by_time;

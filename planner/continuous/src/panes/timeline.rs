@@ -18,6 +18,28 @@ struct Sorted {
     is_used: bool,
 }
 
+/// Sorts items whose order starts with a time. They are first dealt into buckets of time, which leaves few to compare.
+pub(crate) fn sort_by_time<T: Ord + Copy>(items: &mut [T], time: impl Fn(&T) -> Micros) {
+    if items.len() < 256 {
+        return items.sort_unstable();
+    }
+    let (first, last) = items
+        .iter()
+        .map(&time)
+        .fold((Micros::MAX, Micros::MIN), |(first, last), time| (first.min(time), last.max(time)));
+    let shift = (last.abs_diff(first) / (items.len() as u64 / 4)).checked_ilog2().map_or(0, |log| log + 1);
+    let bucket = |item: &T| (time(item).abs_diff(first) >> shift) as usize;
+    let mut starts = vec![0u32; (last.abs_diff(first) >> shift) as usize + 1];
+    items.iter().for_each(|item| starts[bucket(item)] += 1);
+    starts.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+    for item in Vec::from(&*items) {
+        let next = &mut starts[bucket(&item)];
+        items[*next as usize] = item;
+        *next += 1;
+    }
+    items.chunk_by_mut(|one, next| bucket(one) == bucket(next)).for_each(<[T]>::sort_unstable);
+}
+
 #[derive(Default)]
 pub struct Timeline(HashMap<usize, Sorted>);
 
@@ -32,7 +54,7 @@ impl Timeline {
                 let rows = segment.live_rows();
                 let mut order: Vec<_> = segment.open().times_of(&rows)?.into_iter().zip(rows).collect();
                 order.retain(|(time, _)| *time >= from);
-                order.sort_unstable();
+                sort_by_time(&mut order, |(time, _)| *time);
                 let (times, rows) = order.into_iter().unzip();
                 entry.insert_entry(Sorted { _segment: segment.clone(), from, rows, times, is_used: true }).into_mut()
             }
@@ -101,5 +123,27 @@ impl Timeline {
     /// Forgets the segments that have not been asked about since the last call.
     pub fn sweep(&mut self) {
         self.0.retain(|_, sorted| std::mem::take(&mut sorted.is_used));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn sorting_by_buckets_gives_the_plain_order() {
+        let mut random = StdRng::seed_from_u64(1);
+        for times in [0..=0, -3..=3, 0..=5000, 1 << 50..=1 << 51, Micros::MIN..=Micros::MAX] {
+            for length in [0, 255, 256, 3000] {
+                let item = |_| (random.random_range(times.clone()), random.random::<u8>());
+                let mut items = Vec::from_iter((0..length).map(item));
+                let mut expected = items.clone();
+                expected.sort_unstable();
+                sort_by_time(&mut items, |(time, _)| *time);
+                assert_eq!(items, expected);
+            }
+        }
     }
 }
