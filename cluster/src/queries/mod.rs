@@ -28,7 +28,7 @@ use self::questions::ShardResults;
 use crate::raft::{Consensus, RETRY_DELAY};
 use crate::reads::Reads;
 use crate::rpc::{Handler, Request};
-use crate::state::{Command, Lease, Shard};
+use crate::state::{Command, Lease, ReplicatedState, Shard};
 
 /// Waits until a node has applied a commit, and has done the refreshes that are then due.
 #[derive(Serialize, Deserialize)]
@@ -72,15 +72,7 @@ impl ClusterQueries {
         let oldest = shards.oldest_on(lease.node).filter(|_| shards.is_current(lease));
         let Position { commit, time } = oldest.ok_or_else(moving)?;
         let progress = ProgressRecord { commit, time, ..replica.state.progress.clone() };
-        let follower = Follower::new(
-            &self.consensus,
-            &self.reads,
-            self.results(),
-            self.engines.targets().clone(),
-            Some(lease),
-            &replica,
-            commit,
-        )?;
+        let follower = self.follower(Some(lease), &replica, commit)?;
         drop(replica);
         let assignment = Box::new(Shard { node: lease.node, shards });
         let named = NamedQueries { progress, log: Some(follower.progress_log()), assignment: Some(assignment) };
@@ -88,18 +80,20 @@ impl ClusterQueries {
         Ok(RunningShard { lease, runner, follower })
     }
 
+    fn follower(
+        self: &Arc<Self>,
+        lease: Option<Lease>,
+        replica: &ReplicatedState,
+        after: CommitNumber,
+    ) -> Result<Arc<Follower>> {
+        let targets = self.engines.targets().clone();
+        Follower::new(&self.consensus, &self.reads, self.results(), targets, lease, replica, after)
+    }
+
     /// Starts an engine for bare queries at the latest commit.
     fn start_bare_engine(self: &Arc<Self>) -> Result<Arc<Runner>> {
         let replica = self.consensus.machine.lock();
-        let follower = Follower::new(
-            &self.consensus,
-            &self.reads,
-            self.results(),
-            self.engines.targets().clone(),
-            None,
-            &replica,
-            replica.last_commit(),
-        )?;
+        let follower = self.follower(None, &replica, replica.last_commit())?;
         drop(replica);
         self.engines.start(follower.clone(), follower.snapshot(), None)
     }
@@ -109,15 +103,7 @@ impl ClusterQueries {
         for runner in runners {
             runner.switch_source(|needs| {
                 let replica = self.consensus.machine.lock();
-                let follower = Follower::new(
-                    &self.consensus,
-                    &self.reads,
-                    self.results(),
-                    self.engines.targets().clone(),
-                    None,
-                    &replica,
-                    replica.state.founding_commit,
-                )?;
+                let follower = self.follower(None, &replica, replica.state.founding_commit)?;
                 drop(replica);
                 follower.fetch(needs)?;
                 Ok(follower)

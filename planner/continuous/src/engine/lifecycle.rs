@@ -44,9 +44,9 @@ impl Engine {
         program: Result<Arc<Program>>,
         inheritance: Inheritance,
     ) {
-        let Inheritance { seq, messages, position } = inheritance;
+        let Inheritance { seq, messages, handover } = inheritance;
         let event_time =
-            program.as_ref().ok().and_then(|program| first_progress(program, position, self.time)).map(Box::new);
+            program.as_ref().ok().and_then(|program| first_progress(program, handover, self.time)).map(Box::new);
         let entry = QueryProgress { refreshed: self.snapshot.commit, event_time, ..QueryProgress::default() };
         self.watchdog.state.lock().starting =
             Some(definition.id).filter(|id| self.snapshot.readers_of(*id).next().is_none());

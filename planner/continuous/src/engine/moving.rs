@@ -199,7 +199,7 @@ impl Engine {
         let start = move |engine: &mut Self| match query.is_named() {
             true => {
                 let inheritance =
-                    Inheritance { seq: query.seq, messages: query.history.messages.into(), position: None };
+                    Inheritance { seq: query.seq, messages: query.history.messages.into(), handover: None };
                 engine.start_new(&query.program.definition, Ok(query.program.clone()), inheritance)
             }
             false => engine.start_bare(query.program, query.audience, query.is_expendable, &NoQueries),

@@ -20,11 +20,11 @@ pub(super) struct Inheritance {
     /// Its first message comes after this.
     pub seq: u64,
     pub messages: Vec<Arc<Message>>,
-    pub position: Option<Position>,
+    pub handover: Option<Handover>,
 }
 
 /// Where a replaced query has stopped.
-pub(super) struct Position {
+pub(super) struct Handover {
     program: Arc<Program>,
     /// The event time up to which it has seen the rows.
     time: Micros,
@@ -32,7 +32,7 @@ pub(super) struct Position {
 }
 
 /// Where a new query in event time starts, if not at its latest instant.
-pub(super) fn first_progress(program: &Program, left: Option<Position>, clock: Micros) -> Option<EventTimeProgress> {
+pub(super) fn first_progress(program: &Program, left: Option<Handover>, clock: Micros) -> Option<EventTimeProgress> {
     let present = clock - program.definition.lateness().unwrap_or(0);
     let since = program.definition.since().map(|since| since - 1);
     let Some(mut left) = left.filter(|left| since.is_none_or(|since| left.time <= since)) else {
@@ -106,7 +106,7 @@ impl Engine {
                     }
                     None => (engine.time, EventTimeProgress::default()),
                 };
-                inheritance.position = Some(Position { program: query.program.clone(), time, progress });
+                inheritance.handover = Some(Handover { program: query.program.clone(), time, progress });
                 Ok(())
             });
         }

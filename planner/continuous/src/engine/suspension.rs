@@ -268,16 +268,15 @@ impl Engine {
     }
 
     pub(super) fn restart(&mut self, Suspended { id, pending, is_subtracted, added, needs_planning }: Suspended) {
-        let mut is_planned = true;
-        self.with_query(id, |engine, query| {
-            if needs_planning {
-                is_planned = false;
+        let mut is_planned = !needs_planning;
+        if needs_planning {
+            self.with_query(id, |engine, query| {
                 let is_replay = query.program.timing.as_ref().is_some_and(|timing| timing.is_replay());
                 query.program = engine.plan_like(&query.program, is_replay)?;
                 is_planned = true;
-            }
-            Ok(())
-        });
+                Ok(())
+            });
+        }
         if is_planned {
             self.reconnect(id, pending, is_subtracted, added);
         }
