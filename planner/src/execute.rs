@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::TryStreamExt;
 use stardb_continuous as continuous;
 use stardb_functions::blocking;
 use stardb_query::PlanContext;
@@ -9,12 +10,12 @@ use stardb_query::binder::{Plan, scalar};
 use stardb_storage::{Snapshot, Transaction, Type};
 use stardb_syntax::{Definition, Expression, Object, Statement, select_columns};
 use stardb_types::value::Value;
-use stardb_types::{Error, OutputColumn, Result, Rows, bail};
+use stardb_types::{Error, OutputColumn, Result, Rows, bail, width};
 
 use crate::cache::StatementCache;
 use crate::copy::{CopyIn, CopyOut};
 use crate::write::{self, Written};
-use crate::{StatementOutcome, ddl};
+use crate::{StatementOutcome, ddl, locking};
 
 /// The snapshot that a statement needs. It includes the transaction's own rows only if the statement may read them.
 pub fn snapshot_for(
@@ -65,11 +66,27 @@ pub async fn execute(
             let program = Box::pin(continuous::define(new, query, context)).await?;
             StatementOutcome::StartedQuery(program.clone(), Box::pin(program.first_result(context)).await?)
         }
-        Statement::Query(query) if let Some(cache) = cache => {
-            StatementOutcome::Rows(cache.query.run(&query.body, context).await?, None)
+        Statement::Query(query) => {
+            let rows = match cache {
+                Some(cache) => cache.query.run(&query.body, context).await?,
+                None => Plan::new(&query.body, context)?.run().await?,
+            };
+            let rows = if context.dependencies.locks_rows() {
+                Box::pin(locked(rows, context, transaction)).await?
+            } else {
+                rows
+            };
+            StatementOutcome::Rows(rows, None)
         }
-        Statement::Query(query) => StatementOutcome::Rows(Plan::new(&query.body, context)?.run().await?, None),
         Statement::Explain { query, analyze } => {
+            if context.eval.rights().user().is_some()
+                && Plan::new(&query.body, context)?.context.dependencies.has_policy()
+            {
+                bail!(
+                    InsufficientPrivilege,
+                    "permission denied: a plan would show figures of rows that a policy hides"
+                );
+            }
             let (mut lines, is_evaluated) =
                 if query.is_continuous() { continuous::explain(query, context)? } else { (Vec::new(), true) };
             if is_evaluated {
@@ -126,7 +143,8 @@ pub async fn describe(
         Statement::Explain { query, .. } => Plan::new(&query.body, context).map(|_| Some(explain_columns()))?,
         Statement::CopyTo { query, .. }
         | Statement::Define(Definition::Create {
-            object: Object::TableAs(query) | Object::Model { query, .. }, ..
+            object: Object::TableAs { query, .. } | Object::Model { query, .. },
+            ..
         }) => Plan::new(&query.body, context).map(|_| None)?,
         Statement::Define(Definition::Create { object: Object::Region(shape), .. }) => {
             scalar::evaluate(shape, &Type::GEOMETRY, None, context).await.map(|_| None)?
@@ -151,6 +169,18 @@ pub async fn arguments(
         values.push(scalar::evaluate(expr, data_type, None, context).await?);
     }
     Ok(values)
+}
+
+/// Reads all rows of a query with FOR UPDATE, since none may be sent before all are locked.
+async fn locked(rows: Rows, context: &PlanContext, transaction: &mut Transaction) -> Result<Rows> {
+    let memory = context.runtime.memory.reservation("Result");
+    let counted = rows.batches.and_then(|batch| {
+        let grown = memory.try_grow(width::columns_bytes(batch.columns()));
+        std::future::ready(grown.map(|()| batch).map_err(Error::from))
+    });
+    let batches = counted.try_collect().await?;
+    locking::confirm_locks(context, transaction)?;
+    Ok(Rows::ready(rows.columns, batches))
 }
 
 fn explain_columns() -> Vec<OutputColumn> {

@@ -8,12 +8,14 @@ pub mod copy;
 mod ddl;
 mod dropping;
 mod execute;
+mod locking;
 mod outcome;
 mod recheck;
 mod topic_model;
 mod write;
 
 pub use cache::StatementCache;
+pub use ddl::renew_queries_of;
 pub use execute::{arguments, describe, execute, snapshot_for};
 pub use outcome::StatementOutcome;
 pub use recheck::recheck;

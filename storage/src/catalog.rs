@@ -1,4 +1,4 @@
-//! What the catalog knows of streams, tables and continuous queries.
+//! What the catalog knows of streams, tables, views, sequences and continuous queries.
 //!
 //! These types are part of the stored format. They are stored by their fields' names, so a later field needs only a
 //! default. Expressions and queries are kept as the text that the user wrote, which storage never interprets.
@@ -225,20 +225,57 @@ pub struct TableDefinition {
     pub constraints: Constraints,
     /// Oldest first.
     pub renames: Vec<Rename>,
+    /// Set if the table is one session's. Such a table is never stored.
+    #[serde(skip)]
+    pub temporary: Option<Temporary>,
 }
 
 impl TableDefinition {
     pub fn new(id: ObjectId, name: String, columns: Vec<Column>) -> Self {
-        Self { id, name, columns, constraints: Constraints::default(), renames: Vec::new() }
+        Self { id, name, columns, constraints: Constraints::default(), renames: Vec::new(), temporary: None }
     }
 }
 
+/// What becomes of a temporary table when a transaction commits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Temporary {
+    PreserveRows,
+    DeleteRows,
+    Drop,
+}
+
+/// The text of a view or a policy, with all that keeps its meaning the same for later readers.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct User {
+pub struct StoredSql {
+    pub text: String,
+    pub zone: String,
+    pub day_first: bool,
+    pub regions: BTreeMap<String, Vec<u8>>,
+    /// The relations that the text names.
+    pub reads: Vec<RelationRef>,
+}
+
+/// What CREATE VIEW makes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SqlView {
+    pub id: ObjectId,
     pub name: String,
-    /// What the server checks a password against. Storage does not read it.
-    pub verifier: String,
-    pub read_only: bool,
+    pub columns: Vec<Column>,
+    pub query: StoredSql,
+    /// The option of that name, if it was given.
+    pub security_invoker: Option<bool>,
+    /// Oldest first.
+    pub renames: Vec<Rename>,
+}
+
+/// What CREATE SEQUENCE makes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Sequence {
+    pub id: ObjectId,
+    pub name: String,
+    pub values: Identity,
+    /// The relation that it is dropped with, and a position among its columns.
+    pub owned_by: Option<(ObjectId, usize)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -276,6 +313,17 @@ pub struct QueryClauses {
     pub since: Option<Micros>,
     pub target: Option<QueryTarget>,
     pub predecessor: Option<Predecessor>,
+    /// Set unless an administrator has created the query.
+    #[serde(default)]
+    pub creator: Option<Creator>,
+}
+
+/// The user whose rights and policies a query runs under.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Creator {
+    pub user: String,
+    /// The session's settings with names of its own, which a policy may read.
+    pub settings: Vec<(String, String)>,
 }
 
 /// The stream or table that a query's messages are stored in. It is among the query's `reads`.
@@ -307,6 +355,10 @@ impl QueryDefinition {
 
     pub fn target(&self) -> Option<&QueryTarget> {
         self.clauses.as_ref()?.target.as_ref()
+    }
+
+    pub fn creator(&self) -> Option<&Creator> {
+        self.clauses.as_ref()?.creator.as_ref()
     }
 
     pub fn predecessor(&self) -> Option<Predecessor> {

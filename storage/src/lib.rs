@@ -38,6 +38,7 @@ mod stream;
 mod table;
 pub mod text;
 
+mod access;
 mod shape_type;
 mod types;
 
@@ -47,13 +48,14 @@ pub mod vital;
 #[cfg(debug_assertions)]
 pub use clock::HOST_SHIFT;
 
+pub use access::{PUBLIC, Policy, Privilege, Properties, User};
 pub use catalog::{
-    Check, Column, CommitNumber, Computed, Constraints, Dormancy, Identity, Index, IndexedColumns, Key, LookupSources,
-    ObjectId, Predecessor, QueryArea, QueryClauses, QueryDefinition, QueryLimits, QueryTarget, RelationRef, Rename,
-    StreamDefinition, TableDefinition, Tolerance, User,
+    Check, Column, CommitNumber, Computed, Constraints, Creator, Dormancy, Identity, Index, IndexedColumns, Key,
+    LookupSources, ObjectId, Predecessor, QueryArea, QueryClauses, QueryDefinition, QueryLimits, QueryTarget,
+    RelationRef, Rename, Sequence, SqlView, StoredSql, StreamDefinition, TableDefinition, Temporary, Tolerance,
 };
 pub use clock::{Clock, EXPIRY_GRACE, MAX_PAUSE, Micros, host_time};
-pub use commit::{EncodedSteps, MAX_NODES, OnRepeat, PreparedTransaction, Savepoint, Transaction};
+pub use commit::{EncodedSteps, MAX_NODES, OnRepeat, PreparedTransaction, Savepoint, TemporaryTables, Transaction};
 pub use database::{Database, Options};
 pub use datum::Datum;
 pub use disk::{BlobStore, Journal, Piece, PieceId, RecordLog, Resumed, backup};
@@ -68,6 +70,7 @@ pub use segment::{
 };
 pub use shape_type::{Dimensions, ShapeKind, ShapeType};
 pub use slot::Slot;
+pub use snapshot::AccessStamp;
 pub use snapshot::{Change, Commit, Relation, Snapshot};
 pub use stream::{
     ArrivalSet, Cutoff, Deletion, FirstRows, KeySummary, RemoteStream, RowSet, RowSetBuilder, Selected, Stream,

@@ -50,6 +50,8 @@ pub enum Type {
     Box2d,
     /// A row of named values. No column of a stream or a table has this type.
     Record(Arc<[(String, Type)]>),
+    /// The type of `ctid`: a number of 32 bits and one of 16, most significant byte first.
+    Tid,
 }
 
 impl Type {
@@ -87,6 +89,7 @@ impl Type {
             Self::Char => DataType::UInt8,
             Self::Time => DataType::Time64(TimeUnit::Microsecond),
             Self::Box2d => DataType::FixedSizeBinary(32),
+            Self::Tid => DataType::FixedSizeBinary(6),
             Self::Record(fields) => {
                 let field = |(position, (name, field)): (usize, &(String, Self))| {
                     Field::new(Self::arrow_field_name(position, name), field.arrow(), true)
@@ -130,6 +133,7 @@ impl Type {
             }
             DataType::Time64(TimeUnit::Microsecond) => Self::Time,
             DataType::FixedSizeBinary(32) => Self::Box2d,
+            DataType::FixedSizeBinary(6) => Self::Tid,
             DataType::LargeUtf8 => Self::Jsonb,
             DataType::List(field) | DataType::LargeList(field) | DataType::FixedSizeList(field, _) => {
                 match Self::of(field.data_type())? {
@@ -223,6 +227,7 @@ impl fmt::Display for Type {
             }
             Self::Time => "time without time zone",
             Self::Box2d => "box2d",
+            Self::Tid => "tid",
             Self::Record(_) => "record",
             Self::Oid => "oid",
             Self::Char => "\"char\"",

@@ -33,9 +33,9 @@ mod timing;
 
 pub use engine::{Audience, Engine, NamedQueries, NeededRows, NeededStreams, ProgressLog};
 pub use options::options_of;
-pub use payload::{MAX_PAYLOAD_BYTES, copy_columns, copy_rows};
+pub use payload::{MAX_PAYLOAD_BYTES, copy_columns, copy_rows, is_notice_of_drop};
 pub use program::{
-    NewQuery, Program, columns_of, define, evaluate_once, explain, keeps_messages, profiles, uses_column,
+    NewQuery, Program, bound, columns_of, define, evaluate_once, explain, keeps_messages, profiles, uses_column,
 };
 pub use progress::{Assignment, Position, ProgressRecord, QueryPositions, QueryProgress};
 pub use runner::{BareQuery, CommitSource, Engines, Listeners, PreparedProgram, Runner};

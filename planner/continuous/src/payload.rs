@@ -45,9 +45,15 @@ pub(super) fn of_error(query: &str, (seq, time): (u64, Micros), error: &Error) -
     Message { seq, time, parts: vec![head(query, seq, time) + &tail] }
 }
 
+const END_OF_DROP: &str = ",\"op\":\"dropped\",\"part\":1,\"parts\":1}";
+
 /// What the listeners of a query get when it is dropped.
 pub(super) fn of_drop(query: &str, (seq, time): (u64, Micros)) -> Message {
-    Message { seq, time, parts: vec![head(query, seq, time) + ",\"op\":\"dropped\",\"part\":1,\"parts\":1}"] }
+    Message { seq, time, parts: vec![head(query, seq, time) + END_OF_DROP] }
+}
+
+pub fn is_notice_of_drop(payload: &str) -> bool {
+    payload.ends_with(END_OF_DROP)
 }
 
 /// Formats the rows as JSON objects, in at least one run. Each run fits a payload, unless it is one oversized row.

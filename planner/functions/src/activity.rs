@@ -1,9 +1,12 @@
-//! What a statement can see of the other sessions on its node, and do to them.
+//! What a statement can see of its node and the other sessions there, and do to them.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use stardb_storage::Micros;
+use stardb_storage::{Micros, ObjectId};
+use stardb_types::Result;
+
+use crate::locks::Locks;
 
 /// What one session is doing.
 #[derive(Debug, Clone, Default)]
@@ -29,9 +32,17 @@ pub trait Sessions: Send + Sync {
     fn cancel(&self, process_id: i32);
 
     fn terminate(&self, process_id: i32);
+
+    fn locks(&self) -> &Locks;
+
+    /// Whether the node is in no cluster.
+    fn is_alone(&self) -> bool;
+
+    /// A number from zero that a sequence has not given before.
+    fn draw(&self, sequence: ObjectId) -> Result<u64>;
 }
 
-/// Who runs a statement.
+/// Who runs a statement. The default, which has no name, is the server itself.
 #[derive(Debug, Clone, Default)]
 pub struct Identity {
     pub user: String,
@@ -42,6 +53,11 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// The user's name, if grants and policies are about it.
+    pub fn limited_user(&self) -> Option<&str> {
+        (!self.is_administrator && !self.user.is_empty()).then_some(&self.user)
+    }
+
     /// Whether this user may read another session's statements, and end them.
     pub fn may_manage(&self, other: &Self) -> bool {
         self.is_administrator || !other.is_administrator && self.user == other.user

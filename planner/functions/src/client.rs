@@ -4,8 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use stardb_storage::Micros;
-use stardb_types::{Code, Error, Result, bail};
+use stardb_storage::{Micros, ObjectId, RowId};
+use stardb_syntax::Definition;
+use stardb_types::{Cause, Code, Error, Result, bail};
 use tokio::sync::mpsc;
 
 use crate::{Identity, Sessions};
@@ -19,6 +20,12 @@ pub enum Effect {
     Notify { channel: String, payload: String },
     SetClock(Micros),
     Set { name: String, value: String, local: bool },
+    Define(Box<Definition>),
+}
+
+/// The error after which a session runs a statement again, because rows that it has waited for may have changed.
+pub fn outdated() -> Error {
+    Code::SerializationFailure.error("could not serialize access due to concurrent update").caused_by(Cause::Outdated)
 }
 
 /// The client that a statement runs for. The default is no client, as for a continuous query or a stored expression.
@@ -29,11 +36,23 @@ pub struct Client {
     /// Takes the notices that cannot wait for the statement's end.
     progress: Option<mpsc::Sender<Error>>,
     effects: Mutex<Vec<Effect>>,
+    /// The rows that FOR UPDATE has locked, each with its table.
+    pub locked_rows: Mutex<Vec<(ObjectId, RowId)>>,
 }
 
 impl Client {
     pub fn new(identity: Arc<Identity>, sessions: Arc<dyn Sessions>, progress: Option<mpsc::Sender<Error>>) -> Self {
-        Self { identity, sessions: Some(sessions), progress, effects: Mutex::default() }
+        Self { identity, sessions: Some(sessions), progress, ..Self::default() }
+    }
+
+    /// One that has a user's rights, but no session.
+    pub fn acting_for(identity: Arc<Identity>) -> Self {
+        Self { identity, ..Self::default() }
+    }
+
+    /// The same client, for more work of the same statement.
+    pub fn fork(&self) -> Self {
+        Self { identity: self.identity.clone(), sessions: self.sessions.clone(), ..Self::default() }
     }
 
     pub fn sessions(&self) -> Result<&dyn Sessions> {

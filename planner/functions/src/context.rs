@@ -8,7 +8,8 @@ use stardb_types::value::Locale;
 use stardb_types::{Error, Result, Settings};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Client, QueryMemory};
+use crate::locks::{LockKey, LockMode};
+use crate::{Client, QueryMemory, Rights};
 
 /// All that a function may depend on besides its arguments. It stays the same during a statement.
 pub struct EvalContext {
@@ -45,6 +46,15 @@ impl EvalContext {
 
     pub fn locale(&self) -> Locale {
         self.settings.locale(self.transaction_time)
+    }
+
+    pub fn rights(&self) -> Rights<'_> {
+        Rights::new(&self.snapshot, self.client.identity.limited_user())
+    }
+
+    /// Waits for a lock, and takes it.
+    pub fn lock(&self, key: LockKey, mode: LockMode) -> Result<()> {
+        self.client.sessions()?.locks().lock(self.client.identity.process_id, key, mode, &self.settings, &self.cancel)
     }
 
     pub fn check_cancelled(&self) -> Result<()> {

@@ -9,12 +9,15 @@ pub mod borrowed;
 mod client;
 mod context;
 pub mod function;
+pub mod locks;
 pub mod long_work;
 pub mod memory;
+mod rights;
 pub mod scalar;
 
 pub use activity::{Activity, Identity, Sessions};
-pub use client::{Client, Effect};
+pub use client::{Client, Effect, outdated};
 pub use context::EvalContext;
 pub use long_work::{CHECK_EVERY, STACK_BYTES, blocking, cancellable, detached, receive, until_cancelled};
 pub use memory::{QueryMemory, ReservedMemory};
+pub use rights::{Clearance, Rights};

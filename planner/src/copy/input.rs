@@ -7,6 +7,8 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use bytes::Buf;
 use stardb_query::PlanContext;
+use stardb_query::binder::PolicyRows;
+use stardb_storage::Privilege;
 use stardb_storage::{Transaction, interrupt};
 use stardb_syntax::CopyFormat;
 use stardb_types::{Error, Result, bail};
@@ -43,7 +45,7 @@ impl CopyIn {
         format: &CopyFormat,
         context: &Arc<PlanContext>,
     ) -> Result<Self> {
-        let target = Target::new(relation, context)?;
+        let target = Target::granted(relation, Privilege::Insert, context)?;
         let positions: Vec<_> = match columns {
             [] => target.implied_positions().filter(|position| !target.columns()[*position].is_generated()).collect(),
             _ => target.positions(columns)?,
@@ -98,7 +100,7 @@ impl CopyIn {
         self.skip_binary_header()?;
         let chunk = std::mem::take(&mut self.buffer);
         if chunk.len() < INLINE_BYTES && self.parsing.is_empty() {
-            self.store(self.parser.parse(&chunk, self.is_first), transaction)?;
+            self.store(self.parser.parse(&chunk, self.is_first), transaction).await?;
         } else {
             self.start(chunk);
             self.store_until(0, transaction).await?;
@@ -160,35 +162,27 @@ impl CopyIn {
         while self.parsing.len() > still_parsing
             && let Some(oldest) = self.parsing.pop_front()
         {
-            self.store(oldest.await.map_err(|_| Error::internal("the COPY parser stopped"))?, transaction)?;
+            self.store(oldest.await.map_err(|_| Error::internal("the COPY parser stopped"))?, transaction).await?;
         }
         Ok(())
     }
 
-    fn store(&mut self, parsed: Result<Parsed, ParseError>, transaction: &mut Transaction) -> Result<()> {
+    async fn store(&mut self, parsed: Result<Parsed, ParseError>, transaction: &mut Transaction) -> Result<()> {
         let parsed = parsed.map_err(|failure| self.with_line(failure.error, failure.line, &failure.context_suffix))?;
         if let Some(line) = parsed.row_lines.first().filter(|_| self.has_ended) {
             return Err(self.with_line(data_after_end(), *line, ""));
         }
-        let store = |rows: &RecordBatch, lines: &[usize], transaction: &mut Transaction| {
-            let target = &self.parser.target;
-            let locate = |error, row: usize| self.with_line(error, lines[row], "");
-            target.store(transaction, rows, target.on_repeat(), locate).map(|stored| stored.num_rows())
-        };
         let mut stored = 0;
         match &parsed.rows {
-            ParsedRows::Whole(rows) => stored += store(rows, &parsed.row_lines, transaction)?,
+            ParsedRows::Whole(rows) => stored += self.store_rows(rows, &parsed.row_lines, transaction).await?,
             ParsedRows::Given(columns) => {
                 let most = self.parser.rows_at_once;
                 for (first, lines) in (0..).step_by(most).zip(parsed.row_lines.chunks(most)) {
                     let piece: Vec<_> = columns.iter().map(|array| array.slice(first, lines.len())).collect();
                     let rows = stardb_functions::blocking(true, || self.parser.complete(&piece, lines));
-                    stored += store(
-                        &rows
-                            .map_err(|failure| self.with_line(failure.error, failure.line, &failure.context_suffix))?,
-                        lines,
-                        transaction,
-                    )?;
+                    let rows =
+                        rows.map_err(|failure| self.with_line(failure.error, failure.line, &failure.context_suffix))?;
+                    stored += self.store_rows(&rows, lines, transaction).await?;
                     interrupt::check();
                 }
             }
@@ -197,6 +191,13 @@ impl CopyIn {
         self.lines += parsed.lines;
         self.has_ended |= parsed.is_last;
         Ok(())
+    }
+
+    async fn store_rows(&self, rows: &RecordBatch, lines: &[usize], transaction: &mut Transaction) -> Result<usize> {
+        let target = &self.parser.target;
+        target.check_policies(rows, &[(Privilege::Insert, PolicyRows::New)]).await?;
+        let locate = |error, row: usize| self.with_line(error, lines[row], "");
+        target.store(transaction, rows, target.on_repeat(), locate).map(|stored| stored.num_rows())
     }
 
     /// Adds the COPY's relation and line number to an error's context.

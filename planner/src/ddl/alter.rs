@@ -11,7 +11,7 @@ use stardb_storage::{
 use stardb_syntax::{Alteration, ColumnChange, ColumnSpec, names_in, with_name_replaced};
 use stardb_types::{Code, Error, Result, bail};
 
-use super::columns::{check_names, compile_default, declare_last, first_value, new_column};
+use super::columns::{check_names, compile_default, declare_last, first_value, new_column, new_identity};
 use super::constraints::{Demands, declare, duplicated, has_constraint};
 use super::{dependents, quoted, set_option};
 use crate::write::Target;
@@ -129,7 +129,14 @@ impl<'a> Draft<'a> {
                 Change::AlterStream { from, to: Arc::new(to) }
             }
             Relation::Table(table) if options.is_empty() => {
-                let to = TableDefinition { id: table.definition.id, name, columns, constraints, renames };
+                let to = TableDefinition {
+                    id: table.definition.id,
+                    name,
+                    columns,
+                    constraints,
+                    renames,
+                    temporary: table.definition.temporary,
+                };
                 Change::AlterTable { from: table.definition.clone(), to: Arc::new(to) }
             }
             _ => return Err(Error::unsupported("an option of a table")),
@@ -171,6 +178,13 @@ impl<'a> Draft<'a> {
         };
         match alteration {
             Alteration::Set(options) => self.options = options,
+            Alteration::Owner(_)
+            | Alteration::RowSecurity(_)
+            | Alteration::ForceRowSecurity(_)
+            | Alteration::OwnedBy(_)
+            | Alteration::Restart(_) => {
+                bail!(WrongObjectType, "\"{}\" is not a sequence", self.name)
+            }
             Alteration::AddIndex { name, columns } => {
                 self.constraints.indexes.push(Index { name: name.clone(), columns: columns.clone() })
             }
@@ -346,6 +360,15 @@ impl<'a> Draft<'a> {
                 bail!(InvalidTableDefinition, "column \"{name}\" is in a primary key")
             }
             (ColumnChange::NotNull(not_null), _) => column.not_null = *not_null,
+            (ColumnChange::AddIdentity(_), _) if !column.not_null || column.computed.is_some() => {
+                bail!(
+                    ObjectNotInPrerequisiteState,
+                    "column \"{name}\" must be NOT NULL and without a default to become an identity"
+                )
+            }
+            (ColumnChange::AddIdentity(spec), _) => {
+                column.computed = Some(Computed::Identity(new_identity(*spec, column, transaction)?))
+            }
             (ColumnChange::DropIdentity, Some(_)) => column.computed = None,
             (ColumnChange::Restart(value), Some(identity)) => {
                 let first = first_value(value.or(Some(identity.start)), identity.increment, column)?;

@@ -55,6 +55,12 @@ pub(super) fn first_value(start: Option<i64>, increment: i64, column: &Column) -
     Ok(first)
 }
 
+pub(super) fn new_identity(spec: IdentitySpec, column: &Column, transaction: &Transaction) -> Result<Identity> {
+    let IdentitySpec { start, increment, is_always, is_serial } = spec;
+    let first = first_value(start, increment, column)?;
+    Ok(Identity { sequence: transaction.new_id(), first, start: first, increment, is_always, is_serial })
+}
+
 /// A column whose expression is yet to be [declared](declare_at).
 pub(super) fn new_column(spec: &ColumnSpec, context: &PlanContext, transaction: &Transaction) -> Result<Column> {
     let column = Column::new(&spec.name, spec.data_type.clone());
@@ -66,11 +72,7 @@ pub(super) fn new_column(spec: &ColumnSpec, context: &PlanContext, transaction: 
             regions: Default::default(),
             uses: LookupSources::default(),
         }),
-        (None, None, Some(IdentitySpec { start, increment, is_always, is_serial })) => {
-            let first = first_value(start, increment, &column)?;
-            let sequence = transaction.new_id();
-            Some(Computed::Identity(Identity { sequence, first, start: first, increment, is_always, is_serial }))
-        }
+        (None, None, Some(identity)) => Some(Computed::Identity(new_identity(identity, &column, transaction)?)),
         (.., None) => bail!(SyntaxError, "column \"{}\" has both a default and a generation expression", spec.name),
         _ => bail!(SyntaxError, "column \"{}\" has both a sequence and an expression", spec.name),
     };
@@ -93,6 +95,15 @@ fn declare_at(columns: &mut [Column], position: usize, context: &PlanContext) ->
         _ => {}
     }
     if let Some(Computed::Generated { regions, uses, .. }) = &mut columns[position].computed {
+        if context
+            .dependencies
+            .reads()
+            .iter()
+            .filter_map(|read| context.eval.snapshot.with_id(read.id))
+            .any(|table| table.is_temporary())
+        {
+            return Err(Error::unsupported("a column that is generated from a temporary table"));
+        }
         *regions = context.dependencies.regions_used();
         *uses = LookupSources { tables: context.dependencies.reads(), models: context.dependencies.models() };
     }

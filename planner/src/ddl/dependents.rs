@@ -6,7 +6,7 @@ use stardb_query::PlanContext;
 use stardb_storage::{Relation, Transaction};
 use stardb_types::{Code, Result};
 
-use crate::dropping::drop_readers;
+use crate::dropping::{drop_dependent, drop_readers};
 use crate::write::Target;
 
 /// Drops the continuous queries that use a column, or without `cascade` fails if there are any. It also fails if a
@@ -26,6 +26,17 @@ pub(super) fn release_column(
         Code::DependentObjectsStillExist.error(format_args!("cannot drop column \"{name}\" because {user}"))
     };
     for other in snapshot.stored_relations() {
+        let has_text = matches!(other, Relation::View(_)) || !snapshot.properties(other.id()).policies.is_empty();
+        if has_text && stardb_query::binder::uses_column(other, column, now) {
+            match other {
+                Relation::View(_) if cascade => drop_dependent(other, statement, transaction)?,
+                Relation::View(view) => {
+                    return Err(refusal(format!("view \"{}\" reads it", view.name))
+                        .hint("Drop the view first, or add CASCADE."));
+                }
+                _ => return Err(refusal(format!("a policy of \"{}\" reads it", other.name()))),
+            }
+        }
         for (position, own) in other.columns().iter().enumerate().filter(|(_, own)| own.uses().is_some()) {
             let generated = Target::of(other.clone(), now).generated(position)?;
             if generated.is_some_and(|generated| generated.context.dependencies.uses_column(column)) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use stardb_functions::blocking;
 use stardb_query::PlanContext;
 use stardb_storage::{Index, Relation, Snapshot, Transaction};
-use stardb_syntax::{Alteration, IndexSpec};
+use stardb_syntax::{Alteration, ConstraintKind, ConstraintSpec, IndexSpec};
 use stardb_types::{Code, Result, bail};
 
 use super::alter::alter;
@@ -32,6 +32,17 @@ pub(super) async fn create(
 ) -> Result<()> {
     let snapshot = &context.eval.snapshot;
     let relation = Target::new(relation, context)?.relation;
+    context.eval.rights().require_control(&relation)?;
+    if spec.is_unique {
+        if let Some(name) = spec.name.as_ref().filter(|name| spec.if_not_exists && is_key(snapshot, name)) {
+            return context.eval.client.notice(format_args!("relation \"{name}\" already exists, skipping"));
+        }
+        let key = ConstraintSpec {
+            name: spec.name.clone(),
+            kind: ConstraintKind::Key { columns: spec.columns.clone(), is_primary: false },
+        };
+        return alter(relation.id(), &[Alteration::AddConstraint(key)], context, transaction).await;
+    }
     let columns = spec.columns.iter().map(|name| position_of(relation.columns(), name)).collect::<Result<Vec<_>>>()?;
     let first = &relation.columns()[columns[0]];
     if !relation.can_index(&first.data_type) {
@@ -63,6 +74,7 @@ pub(super) async fn drop(name: &str, context: &Arc<PlanContext>, transaction: &m
     let snapshot = &context.eval.snapshot;
     match find(snapshot, name) {
         Some((relation, _)) => {
+            context.eval.rights().require_control(relation)?;
             alter(relation.id(), &[Alteration::DropIndex(name.to_owned())], context, transaction).await
         }
         None if is_key(snapshot, name) => Err(Code::DependentObjectsStillExist

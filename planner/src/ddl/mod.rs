@@ -1,29 +1,33 @@
 //! CREATE, ALTER, DROP and TRUNCATE: from what the user wrote to changes of the catalog.
 
+mod access;
 mod alter;
 mod columns;
 mod constraints;
 mod dependents;
 mod indexes;
 mod query;
+mod renewal;
+mod sequences;
+mod tables;
+mod views;
 
 use std::sync::Arc;
 
-use futures::TryStreamExt;
 use stardb_functions::scalar::space;
 use stardb_query::PlanContext;
-use stardb_query::binder::Plan;
 use stardb_query::binder::scalar::{self};
 use stardb_storage::space::{Predicate, WGS84};
 use stardb_storage::text::StopWords;
-use stardb_storage::{Change, Column, Micros, Relation, StreamDefinition, TableDefinition, Transaction, Type};
-use stardb_syntax::{Alteration, Definition, Object, ObjectKind, Query};
+use stardb_storage::{Change, Column, Micros, Privilege, Relation, StreamDefinition, Transaction, Type};
+use stardb_syntax::{Alteration, Definition, Object, ObjectKind, PolicyChange};
 use stardb_types::value::{Interval, Value};
 use stardb_types::{Code, Error, Result, bail, parse_size};
 
 use self::columns::{check_names, declared_columns, stream_columns};
 pub(crate) use self::constraints::Demands;
 use self::constraints::declare;
+pub use self::renewal::renew_queries_of;
 use crate::dropping::drop;
 use crate::write::Target;
 use crate::{StatementOutcome, topic_model};
@@ -43,20 +47,14 @@ pub(crate) async fn run(
 ) -> Result<StatementOutcome> {
     let tag = match definition {
         Definition::Create { name, if_not_exists, object } => {
-            return create(name, *if_not_exists, object, context, transaction).await;
+            let outcome = create(name, *if_not_exists, object, context, transaction).await?;
+            return access::take_ownership(name, context, transaction).map(|()| outcome);
         }
         Definition::Alter { kind, name, if_exists, changes } => {
             if *if_exists && context.eval.snapshot.relation(name).is_none() {
                 context.eval.client.notice(format_args!("relation \"{name}\" does not exist, skipping"))?;
             } else {
-                match Target::new(name, context)?.relation {
-                    Relation::Table(_) if *kind == ObjectKind::Stream => {
-                        return Err(Code::WrongObjectType
-                            .error(format_args!("\"{name}\" is not a stream"))
-                            .hint("Use ALTER TABLE."));
-                    }
-                    relation => alter::alter(relation.id(), changes, context, transaction).await?,
-                }
+                alter_relation(*kind, access::relation(name, context)?, changes, context, transaction).await?;
             }
             format!("ALTER {}", kind.words())
         }
@@ -70,7 +68,25 @@ pub(crate) async fn run(
             }
             "DROP INDEX".to_owned()
         }
+        Definition::Grant { is_revoked, right, users } => {
+            access::grant(*is_revoked, right, users, context, transaction)?;
+            if *is_revoked { "REVOKE" } else { "GRANT" }.to_owned()
+        }
+        Definition::Policy { name, relation, change } => {
+            access::policy(name, relation, change, context, transaction)?;
+            match change {
+                PolicyChange::Create { .. } => "CREATE POLICY",
+                PolicyChange::Alter(_) | PolicyChange::Rename(_) => "ALTER POLICY",
+                PolicyChange::Drop { .. } => "DROP POLICY",
+            }
+            .to_owned()
+        }
+        Definition::Comment { relation, column, text } => {
+            access::comment(relation, column.as_deref(), text.as_ref(), context, transaction)?;
+            "COMMENT".to_owned()
+        }
         Definition::RenameTopic { model, topic, label } => {
+            context.eval.rights().require_unrestricted("change a topic model")?;
             topic_model::rename(model, topic, label, context, transaction)?;
             "ALTER TOPIC MODEL".to_owned()
         }
@@ -79,8 +95,10 @@ pub(crate) async fn run(
             format!("DROP {}", kind.words())
         }
         Definition::Truncate { names, restarts_identity } => {
-            let relations =
-                names.iter().map(|name| Ok(Target::new(name, context)?.relation)).collect::<Result<Vec<_>>>()?;
+            let relations = names
+                .iter()
+                .map(|name| Ok(Target::granted(name, Privilege::Truncate, context)?.relation))
+                .collect::<Result<Vec<_>>>()?;
             for relation in relations.iter().filter(|_| *restarts_identity) {
                 let columns = relation.columns().iter().filter(|column| column.identity().is_some());
                 let restarts = columns.map(|column| Alteration::Column {
@@ -96,6 +114,51 @@ pub(crate) async fn run(
     Ok(StatementOutcome::Done(tag))
 }
 
+async fn alter_relation(
+    kind: ObjectKind,
+    relation: &Relation,
+    changes: &[Alteration],
+    context: &PlanContext,
+    transaction: &mut Transaction,
+) -> Result<()> {
+    let noun = kind.words().to_lowercase();
+    // As in PostgreSQL, ALTER TABLE takes a relation of any kind.
+    if kind != ObjectKind::Table && relation.kind() != noun {
+        let error = Code::WrongObjectType.error(format_args!("\"{}\" is not a {noun}", relation.name()));
+        return Err(error.hint("Use ALTER TABLE."));
+    }
+    context.eval.rights().require_control(relation)?;
+    for change in changes {
+        let catalog = transaction.catalog()?;
+        match catalog.find(relation.name(), relation.id()).unwrap_or(relation) {
+            any if access::is_of_properties(change) => access::alter(any, change, context, transaction)?,
+            Relation::View(view) => views::alter(view, change, context, transaction)?,
+            Relation::Sequence(sequence) => sequences::alter(sequence, change, context, transaction)?,
+            Relation::Query(query) => bail!(WrongObjectType, "cannot change continuous query \"{}\"", query.name),
+            stored => alter::alter(stored.id(), std::slice::from_ref(change), context, transaction).await?,
+        }
+    }
+    Ok(())
+}
+
+/// Checks that the user may create an object, perhaps in the place of a relation.
+fn check_may_create(object: &Object, existing: Option<&Relation>, context: &PlanContext) -> Result<()> {
+    let rights = context.eval.rights();
+    match (object, existing) {
+        (Object::Region(_) | Object::Model { .. }, _) => {
+            rights.require_unrestricted("create a region or a topic model")
+        }
+        _ if object.temporary().is_none() && !rights.may_create() => {
+            bail!(InsufficientPrivilege, "permission denied for schema public")
+        }
+        (
+            Object::View { replace: true, .. } | Object::Query(stardb_syntax::QuerySpec { replace: true, .. }),
+            Some(replaced),
+        ) => rights.require_control(replaced),
+        _ => Ok(()),
+    }
+}
+
 async fn create(
     name: &str,
     if_not_exists: bool,
@@ -103,14 +166,13 @@ async fn create(
     context: &Arc<PlanContext>,
     transaction: &mut Transaction,
 ) -> Result<StatementOutcome> {
-    let (kind, exists) = match object {
-        Object::Region(_) => (ObjectKind::Region, context.eval.snapshot.region(name).is_some()),
-        Object::Model { .. } => (ObjectKind::Model, context.eval.snapshot.models().contains_key(name)),
-        Object::Stream { .. } => (ObjectKind::Stream, context.eval.snapshot.relation(name).is_some()),
-        Object::Table { .. } | Object::TableAs(_) => {
-            (ObjectKind::Table, context.eval.snapshot.relation(name).is_some())
-        }
-        Object::Query(..) => (ObjectKind::Query, context.eval.snapshot.relation(name).is_some()),
+    let kind = object.kind();
+    let existing = context.eval.snapshot.relation(name);
+    check_may_create(object, existing, context)?;
+    let exists = match kind {
+        ObjectKind::Region => context.eval.snapshot.region(name).is_some(),
+        ObjectKind::Model => context.eval.snapshot.models().contains_key(name),
+        _ => existing.is_some(),
     };
     let tag = format!("CREATE {}", kind.words());
     if exists && if_not_exists {
@@ -123,16 +185,18 @@ async fn create(
         }
         ObjectKind::Query | ObjectKind::Model => {}
         _ if context.eval.snapshot.stored_count() + context.eval.snapshot.regions().count() >= MAX_RELATIONS => {
-            bail!(ProgramLimitExceeded, "a database holds at most {MAX_RELATIONS} streams, tables and regions")
+            bail!(
+                ProgramLimitExceeded,
+                "a database holds at most {MAX_RELATIONS} streams, tables, views, sequences and regions"
+            )
         }
         _ => {}
     }
-    let id = transaction.new_id();
     let name = name.to_owned();
     let change = match object {
         Object::Stream { columns, constraints, options } => {
             let (columns, indexed) = stream_columns(declared_columns(columns, context, transaction)?, options)?;
-            let mut stream = StreamDefinition::new(id, name, columns, indexed);
+            let mut stream = StreamDefinition::new(transaction.new_id(), name, columns, indexed);
             for spec in constraints {
                 declare(
                     spec,
@@ -147,19 +211,19 @@ async fn create(
             adjustable.try_for_each(|(option, value)| set_option(&mut stream, option, value.as_deref()))?;
             Change::CreateStream(Arc::new(stream))
         }
-        Object::Table { columns, constraints } => {
-            let mut table = TableDefinition::new(id, name, declared_columns(columns, context, transaction)?);
-            for spec in constraints {
-                declare(spec, (&table.name, None), &mut table.columns, &mut table.constraints, context)?;
-            }
-            Change::CreateTable(Arc::new(table))
+        Object::Table { .. } | Object::TableLike { .. } | Object::TableAs { .. } => {
+            return tables::create(&name, object, context, transaction).await.map(StatementOutcome::Done);
         }
-        Object::TableAs(query) => return table_as(name, query, context, transaction).await,
+        Object::View { columns, options, query, replace } => {
+            views::create(name, (columns, options, query), *replace, context, transaction)?;
+            return Ok(StatementOutcome::Done(tag));
+        }
+        Object::Sequence(spec) => sequences::create(name, *spec, transaction)?,
         Object::Model { replace: false, .. } if exists => {
             bail!(DuplicateObject, "topic model \"{name}\" already exists")
         }
         Object::Model { query, training, replace } => {
-            let model = topic_model::make(id, name, query, training.as_ref(), context).await?;
+            let model = topic_model::make(transaction.new_id(), name, query, training.as_ref(), context).await?;
             Change::of_model(Arc::new(model), *replace)
         }
         Object::Region(expr) => {
@@ -185,30 +249,6 @@ fn check_storable(columns: &[Column]) -> Result<()> {
         Some(column) => bail!(InvalidTableDefinition, "column \"{}\" has pseudo-type record", column.name),
         None => Ok(()),
     }
-}
-
-async fn table_as(
-    name: String,
-    query: &Query,
-    context: &Arc<PlanContext>,
-    transaction: &mut Transaction,
-) -> Result<StatementOutcome> {
-    let plan = Plan::new(query.snapshot_only()?, context)?;
-    let columns: Vec<_> =
-        plan.columns.iter().map(|column| Column::new(&column.name, column.data_type.clone())).collect();
-    check_storable(&columns)?;
-    let table = TableDefinition::new(transaction.new_id(), name.clone(), columns);
-    transaction.change(Change::CreateTable(Arc::new(table)))?;
-    let created =
-        transaction.catalog()?.relation(&name).cloned().ok_or_else(|| Error::internal("the new table is missing"))?;
-    let target = Target::of(created, context);
-    let mut batches = plan.run().await?.batches;
-    let mut count = 0;
-    while let Some(batch) = batches.try_next().await? {
-        target.edit(transaction, Vec::new(), &batch)?;
-        count += batch.num_rows();
-    }
-    Ok(StatementOutcome::Done(format!("SELECT {count}")))
 }
 
 fn set_option(stream: &mut StreamDefinition, option: &str, value: Option<&str>) -> Result<()> {

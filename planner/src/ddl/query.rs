@@ -1,19 +1,20 @@
 //! CREATE [OR REPLACE] CONTINUOUS QUERY, and the target of its INTO.
 
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use stardb_continuous::{self as continuous, NewQuery};
 use stardb_query::PlanContext;
 use stardb_storage::{
-    Change, Column, Micros, ObjectId, Predecessor, QueryClauses, QueryDefinition, QueryTarget, Relation, RelationRef,
-    Snapshot, StreamDefinition, Transaction, Type,
+    Change, Column, Micros, Properties, QueryClauses, QueryDefinition, QueryTarget, Relation, StreamDefinition,
+    Transaction, Type,
 };
 use stardb_syntax::QuerySpec;
 use stardb_types::value::Coercion;
 use stardb_types::{Code, Error, OutputColumn, Result, bail};
 
+use super::access::take_ownership;
 use super::columns::stream_columns;
+use super::renewal::{create_again, drop_all, pass_on, predecessor, with_readers};
 use crate::StatementOutcome;
 use crate::write::Target;
 
@@ -32,10 +33,9 @@ pub(super) async fn create(
         Some(other) => bail!(WrongObjectType, "\"{name}\" is a {}, not a continuous query", other.kind()),
         None => None,
     };
-    let readers = replaced.map(|replaced| all_readers(replaced.id, &context.eval.snapshot)).unwrap_or_default();
-    for query in readers.iter().rev().chain(replaced) {
-        transaction.change(Change::Drop { name: query.name.clone(), id: query.id })?;
-    }
+    let snapshot = &context.eval.snapshot;
+    let dropped = with_readers(replaced.into_iter(), snapshot);
+    drop_all(&dropped, transaction)?;
     clauses.predecessor = match replaced {
         Some(replaced) => Some(predecessor(replaced, true)),
         None => transaction
@@ -49,6 +49,7 @@ pub(super) async fn create(
         let columns = continuous::columns_of(&spec.query, &*now(transaction)?)?;
         if transaction.catalog()?.relation(target).is_none() {
             create_target(target, &columns, transaction)?;
+            take_ownership(target, context, transaction)?;
             context.eval.client.notice(format_args!(
                 "stream \"{target}\" has been created, and keeps its rows until it is given a retention"
             ))?;
@@ -65,7 +66,12 @@ pub(super) async fn create(
     planning.eval.client.take_effects().into_iter().try_for_each(|notice| context.eval.client.request(notice))?;
     transaction.change(Change::CreateQuery(program.definition.clone()))?;
     if let Some(replaced) = replaced {
-        renew_readers(&readers, replaced, &program.definition, transaction)?;
+        let successor = &program.definition;
+        // The query runs with its new creator's rights, which its old owner may lack.
+        pass_on(&Properties { owner: None, ..snapshot.properties(replaced.id).clone() }, successor.id, transaction)?;
+        let readers = Vec::from_iter(dropped.iter().filter(|query| query.id != replaced.id).cloned());
+        check_readers(&readers, replaced, successor)?;
+        create_again(&readers, [(replaced.id, successor.id)].into(), snapshot, context, transaction)?;
     }
     Ok(StatementOutcome::CreatedQuery(program))
 }
@@ -93,31 +99,10 @@ fn since_of_successor(
     Ok((is_behind && follows_commits).then_some(context.eval.statement_time + 1))
 }
 
-fn predecessor(query: &QueryDefinition, is_replaced: bool) -> Predecessor {
-    Predecessor { id: query.id, home: query.home(), is_replaced }
-}
-
-/// The queries that read one, directly or not, oldest first.
-fn all_readers(query: ObjectId, snapshot: &Snapshot) -> Vec<Arc<QueryDefinition>> {
-    let mut readers = BTreeMap::new();
-    let mut unvisited = vec![query];
-    while let Some(id) = unvisited.pop() {
-        unvisited.extend(
-            snapshot
-                .readers_of(id)
-                .filter(|reader| readers.insert(reader.id, Arc::clone(reader)).is_none())
-                .map(|reader| reader.id),
-        );
-    }
-    readers.into_values().collect()
-}
-
-/// Replaces the readers of a replaced query by their own likes, which read its successor.
-fn renew_readers(
+fn check_readers(
     readers: &[Arc<QueryDefinition>],
     replaced: &QueryDefinition,
     successor: &QueryDefinition,
-    transaction: &mut Transaction,
 ) -> Result<()> {
     if let Some(reader) = readers.first() {
         let is_delayed = |query: &QueryDefinition| query.lateness().is_some() || query.limits.tolerance.is_some();
@@ -128,25 +113,6 @@ fn renew_readers(
             );
             return Err(Code::InvalidTableDefinition.error(message).hint("Drop the reader first."));
         }
-    }
-    let mut ids = HashMap::from([(replaced.id, successor.id)]);
-    for reader in readers {
-        let id = transaction.new_id();
-        let renewed =
-            |read: &RelationRef| RelationRef { id: ids.get(&read.id).copied().unwrap_or(read.id), ..read.clone() };
-        let clauses = QueryClauses {
-            predecessor: Some(predecessor(reader, true)),
-            since: None,
-            ..*reader.clauses.clone().unwrap_or_default()
-        };
-        let reads = reader.reads.iter().map(renewed).collect();
-        transaction.change(Change::CreateQuery(Arc::new(QueryDefinition {
-            id,
-            reads,
-            clauses: Some(Box::new(clauses)),
-            ..QueryDefinition::clone(reader)
-        })))?;
-        ids.insert(reader.id, id);
     }
     Ok(())
 }
@@ -164,6 +130,9 @@ fn create_target(name: &str, columns: &[OutputColumn], transaction: &mut Transac
 
 /// Columns go to those of the same names. If some have none, all go by position, as in INSERT.
 fn target_for(target: &Target, columns: &[OutputColumn]) -> Result<QueryTarget> {
+    if target.relation.is_temporary() {
+        return Err(Error::unsupported("INTO a temporary table"));
+    }
     let named = |column: &OutputColumn| target.columns().iter().position(|own| own.name == column.name);
     let positions = columns.iter().map(named).collect::<Option<Vec<_>>>();
     let positions = positions.unwrap_or_else(|| target.implied_positions().take(columns.len()).collect());

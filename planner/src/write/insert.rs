@@ -10,14 +10,14 @@ use futures::TryStreamExt;
 use stardb_functions::blocking;
 use stardb_query::PlanContext;
 use stardb_query::binder::scalar::{self, has_subquery};
-use stardb_query::binder::{KeptPlan, Modified, OtherItems, Plan, Returned, with_ids};
-use stardb_storage::{Relation, Transaction};
+use stardb_query::binder::{KeptPlan, Modified, OtherItems, Plan, PolicyRows, Returned, with_ids};
+use stardb_storage::{Privilege, Relation, Transaction};
 use stardb_syntax::{Statement, ValueRows, ast, normalise, parse_each_value, plain_values, relation_name};
 use stardb_types::value::ColumnBuilder;
 use stardb_types::{Code, Error, Result, bail, width};
 
 use super::bulk;
-use super::modify::{Action, Assignments};
+use super::modify::{Action, Assignments, READ_AND_UPDATE};
 use super::{Target, Written, is_default};
 use stardb_storage::{Fingerprint, OnRepeat, fingerprints_of_rows};
 
@@ -48,7 +48,11 @@ fn target_of(insert: &ast::Insert, context: &Arc<PlanContext>) -> Result<Target>
     let ast::TableObject::TableName(name) = &insert.table else {
         bail!(SyntaxError, "INSERT needs the name of a stream or table");
     };
-    Target::new(&relation_name(name)?, context)
+    let target = Target::granted(&relation_name(name)?, Privilege::Insert, context)?;
+    if insert.returning.is_some() {
+        target.require(Privilege::Select)?;
+    }
+    Ok(target)
 }
 
 /// Runs an INSERT whose syntax tree has only the first of its rows.
@@ -101,6 +105,9 @@ pub(crate) async fn insert(
                 positions_for(given)?.into_iter().map(column).collect()
             };
             let plan = Plan::stored(query, with, columns_for, context)?;
+            if context.dependencies.locks_rows() {
+                return Err(Error::unsupported("FOR UPDATE or FOR SHARE in an INSERT"));
+            }
             let positions = positions_for(plan.columns.len())?;
             if !context.parameters.is_describing() {
                 let mut batches = plan.run().await?.batches;
@@ -283,6 +290,8 @@ impl<'a> Writer<'a> {
     }
 
     async fn write(&mut self, mut rows: RecordBatch, transaction: &mut Transaction) -> Result<()> {
+        let commands = [(Privilege::Insert, PolicyRows::New), (Privilege::Select, PolicyRows::Stored)];
+        self.target.check_policies(&rows, &commands[..1 + usize::from(self.kept_memory.is_some())]).await?;
         let mut deleted = Vec::new();
         let mut free_keys = Vec::new();
         if let (Some(action), Relation::Table(table)) = (self.on_conflict, &self.target.relation) {
@@ -321,8 +330,9 @@ impl<'a> Writer<'a> {
                 [fresh, excluded].map(|chosen: Vec<u32>| take_record_batch(&rows, &UInt32Array::from(chosen)));
             rows = fresh?;
             if let (ast::OnConflictAction::DoUpdate(update), Some(first)) = (action, existing.first()) {
-                let assignments =
-                    self.plan_update(update, concat_batches(first.schema_ref(), &existing)?, excluded?)?;
+                let existing = concat_batches(first.schema_ref(), &existing)?;
+                self.target.check_policies(&existing, &READ_AND_UPDATE).await?;
+                let assignments = self.plan_update(update, existing, excluded?)?;
                 let (ids, updated) = Box::pin(assignments.run(self.target)).await?;
                 rows = concat_batches(&self.target.schema, [&rows, &updated.rows])?;
                 deleted = ids.of_table;

@@ -53,6 +53,7 @@ pub(super) async fn delete(
         for (name, mut seqs) in by_query {
             let query = context.eval.snapshot.relation(name).and_then(Relation::as_query);
             let Some(query) = query.filter(|query| stardb_continuous::keeps_messages(query)) else { continue };
+            context.eval.rights().require_control(&Relation::Query(query.clone()))?;
             seqs.sort_unstable();
             count += seqs.len();
             transaction.change(Change::DeleteMessages { query: query.id, seqs })?;

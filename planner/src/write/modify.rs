@@ -1,19 +1,21 @@
 //! UPDATE and DELETE, each planned as a query for the rows' ids and values.
 
 use std::collections::HashSet;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::Int64Type;
 use stardb_query::PlanContext;
-use stardb_query::binder::{KeptPlan, Modification, Modified, OtherItems, Plan, Returned};
-use stardb_storage::{Relation, RowId, Transaction};
+use stardb_query::binder::{KeptPlan, Modification, Modified, OtherItems, Plan, PolicyRows, Returned};
+use stardb_storage::{Privilege, Relation, RowId, Transaction};
 use stardb_syntax::{ast, normalise, relation_name};
 use stardb_types::{Result, bail};
 
 use super::messages;
 use super::{Target, Written, is_default};
+use crate::locking;
 use arrow::array::ArrayRef;
 use arrow::compute::concat_batches;
 use arrow::datatypes::TimestampMicrosecondType;
@@ -24,6 +26,26 @@ use stardb_types::width;
 
 /// An UPDATE's new rows go to a stream this many at a time.
 const STORED_ROWS: usize = 1 << 16;
+
+pub(super) const READ_AND_UPDATE: [(Privilege, PolicyRows); 2] =
+    [(Privilege::Update, PolicyRows::Stored), (Privilege::Select, PolicyRows::Stored)];
+
+/// Whether some syntax has a name that may be a column's.
+fn has_name(node: &impl ast::Visit) -> bool {
+    let is_name = |expr: &ast::Expr| {
+        matches!(
+            expr,
+            ast::Expr::Identifier(_)
+                | ast::Expr::CompoundIdentifier(_)
+                | ast::Expr::QualifiedWildcard(..)
+                | ast::Expr::Function(_)
+        )
+    };
+    ast::visit_expressions(node, |expr| {
+        if is_name(expr) && !is_default(expr) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    })
+    .is_break()
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Action<'a> {
@@ -68,6 +90,8 @@ impl FoundRows {
 
     /// Deletes them, and stores some rows in their place.
     fn replace(self, rows: &RecordBatch, target: &Target, transaction: &mut Transaction) -> Result<()> {
+        locking::wait_for_rows(target.relation.id(), &self.of_table, &target.context)?;
+        locking::confirm_locks(&target.context, transaction)?;
         let Relation::Stream(stream) = &target.relation else { return target.edit(transaction, self.of_table, rows) };
         if let Some(deleted) = self.of_stream.finish() {
             blocking(true, || transaction.delete(&stream.definition, &deleted, target.context.eval.snapshot.commit))?;
@@ -91,6 +115,8 @@ pub(super) struct Assignments {
     rows: AffectedRows,
     positions: Vec<usize>,
     is_update: bool,
+    /// Whether the statement sees the rows' values, and so needs SELECT.
+    reads_rows: bool,
     others: OtherItems,
 }
 
@@ -134,18 +160,27 @@ impl Assignments {
         };
         let kept: Vec<_> = (0..target.columns().len()).filter(is_kept).collect();
         positions.extend(&kept);
-        let modification = Modification { relation: &target.relation, alias, with, rows, condition, assignments, kept };
+        let is_update = matches!(action, Action::Update(_));
+        let reads_rows = context.eval.rights().user().is_some()
+            && (!matches!(rows, Modified::Any { others: [], keeps_others: false })
+                || condition.iter().chain(assignments.iter().map(|(_, value)| value)).any(|expr| has_name(*expr)));
+        let commands = [if is_update { Privilege::Update } else { Privilege::Delete }, Privilege::Select]
+            .map(|command| (command, PolicyRows::Stored));
+        let commands = &commands[..1 + usize::from(reads_rows)];
+        commands.iter().try_for_each(|(privilege, _)| target.require(*privilege))?;
+        let modification =
+            Modification { relation: &target.relation, alias, with, rows, condition, assignments, kept, commands };
         let (rows, others) = match kept_plan.and_then(|plan| plan.modified_row(&modification, context)) {
             Some(row) => (AffectedRows::Found(row), OtherItems::default()),
             None => Plan::of_modification(modification, context)
                 .map(|(plan, others)| (AffectedRows::Planned(plan), others))?,
         };
-        Ok(Self { rows, positions, is_update: matches!(action, Action::Update(_)), others })
+        Ok(Self { rows, positions, is_update, reads_rows, others })
     }
 
     /// The rows, and the whole rows that replace them, or that a DELETE returns.
     pub async fn run(self, target: &Target) -> Result<(FoundRows, Returned)> {
-        let Self { rows, positions, is_update, others } = self;
+        let Self { rows, positions, is_update, reads_rows, others } = self;
         let mut found = FoundRows::default();
         let none = RecordBatch::new_empty(target.schema.clone());
         if target.context.parameters.is_describing() {
@@ -176,6 +211,10 @@ impl Assignments {
             true => target.complete(&positions, &given, all.num_rows())?,
             false => RecordBatch::try_new(target.schema.clone(), given)?,
         };
+        if is_update {
+            let commands = [(Privilege::Update, PolicyRows::New), (Privilege::Select, PolicyRows::Stored)];
+            target.check_policies(&rows, &commands[..1 + usize::from(reads_rows)]).await?;
+        }
         let id_width = if let Relation::Stream(_) = target.relation { 3 } else { 1 };
         let other_values = all.columns()[positions.len() + id_width..].to_vec();
         Ok((found, Returned { rows, others, other_values }))

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use stardb_query::PlanContext;
 use stardb_query::binder::Formula;
-use stardb_storage::{Computed, Datum, Micros, Relation, StreamDefinition, Transaction, Type};
+use stardb_storage::{AccessStamp, Computed, Datum, Micros, Privilege, Relation, StreamDefinition, Transaction, Type};
 use stardb_syntax::{ast, parse_expression, plain_values, relation_name};
 use stardb_types::Result;
 use stardb_types::value::{Value, datetime};
@@ -21,6 +21,8 @@ pub struct InsertCache(Mutex<Option<CompiledInsert>>);
 struct CompiledInsert {
     stream: Arc<StreamDefinition>,
     parameters: Arc<[Type]>,
+    access: AccessStamp,
+    user: Option<String>,
     /// A formula for each column, the generated ones last. `None` if the statement needs the general path.
     formulas: Option<Vec<(usize, Formula)>>,
     /// For each generated column, the context that it is evaluated in.
@@ -54,15 +56,24 @@ impl InsertCache {
 impl CompiledInsert {
     fn new(insert: &ast::Insert, context: &Arc<PlanContext>) -> Option<Self> {
         let ast::TableObject::TableName(name) = &insert.table else { return None };
-        let target = Target::new(&relation_name(name).ok()?, context).ok()?;
+        let target = Target::granted(&relation_name(name).ok()?, Privilege::Insert, context).ok()?;
         let Relation::Stream(stream) = &target.relation else { return None };
         let mut generated = vec![None; target.columns().len()];
         let formulas = formulas(insert, &target, context, &mut generated);
-        Some(Self { stream: stream.definition.clone(), parameters: context.parameters.types(), formulas, generated })
+        Some(Self {
+            stream: stream.definition.clone(),
+            parameters: context.parameters.types(),
+            access: context.eval.snapshot.access_stamp.clone(),
+            user: context.eval.rights().user().map(str::to_owned),
+            formulas,
+            generated,
+        })
     }
 
     fn fits(&self, context: &PlanContext) -> bool {
         context.parameters.have_types(&self.parameters)
+            && self.access == context.eval.snapshot.access_stamp
+            && self.user.as_deref() == context.eval.rights().user()
             && self.generated.iter().flatten().all(|own| context.eval.snapshot.still_has(&own.eval.snapshot))
             && matches!(context.eval.snapshot.relation(&self.stream.name),
                 Some(Relation::Stream(stream)) if Arc::ptr_eq(&stream.definition, &self.stream))
@@ -110,6 +121,7 @@ fn formulas(
         false => target.positions(&names).ok()?,
     };
     if given.len() != cells.len()
+        || target.is_filtered()
         || insert.on.is_some()
         || insert.returning.is_some()
         || !target.relation.keys().is_empty()

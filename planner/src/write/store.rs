@@ -82,7 +82,7 @@ impl Target {
                 transaction.append_unique(&stream.definition, (&stored, catalog.commit), rows.clone(), on_repeat)
             }
             Relation::Table(table) => transaction.edit(table, Vec::new(), rows.clone()).map(|()| rows.clone()),
-            Relation::Query(query) => Err(storage::Error::Conflict(query.name.clone())),
+            other => Err(storage::Error::Conflict(other.name().to_owned())),
         });
         stored.map_err(|error| match error {
             storage::Error::DuplicateKey { position, .. } => locate(key_error(error, &self.context), position),

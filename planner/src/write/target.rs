@@ -11,8 +11,9 @@ use arrow::datatypes::{Schema, SchemaRef, TimestampMicrosecondType};
 use parking_lot::Mutex;
 use stardb_query::PlanContext;
 use stardb_query::binder::scalar::{self, Compiled};
+use stardb_query::binder::{Plan, PolicyRows};
 use stardb_query::scan::remote::cluster_of;
-use stardb_storage::{Check, Identity, Type};
+use stardb_storage::{Check, Identity, Privilege, Type};
 use stardb_storage::{Column, Computed, ObjectId, Relation};
 use stardb_syntax::parse_expression;
 use stardb_types::error::excerpt;
@@ -74,8 +75,38 @@ impl Target {
         match context.eval.snapshot.relation(name) {
             None => bail!(UndefinedTable, "relation \"{name}\" does not exist"),
             Some(Relation::Query(_)) => bail!(WrongObjectType, "cannot change continuous query \"{name}\""),
+            Some(Relation::View(_)) => {
+                Err(Error::unsupported(format_args!("changing view \"{name}\"")).hint("Name the stream or table."))
+            }
+            Some(Relation::Sequence(_)) => bail!(WrongObjectType, "cannot change sequence \"{name}\""),
             Some(relation) => Ok(Self::of(relation.clone(), context)),
         }
+    }
+
+    /// The same for a statement that needs a privilege on it.
+    pub fn granted(name: &str, privilege: Privilege, context: &Arc<PlanContext>) -> Result<Self> {
+        let target = Self::new(name, context)?;
+        target.require(privilege).map(|()| target)
+    }
+
+    pub fn require(&self, privilege: Privilege) -> Result<()> {
+        self.context.eval.rights().require(&self.relation, privilege)
+    }
+
+    pub fn is_filtered(&self) -> bool {
+        self.context.eval.rights().is_filtered(&self.relation)
+    }
+
+    /// Fails unless all of some whole rows meet the policies of some commands.
+    pub async fn check_policies(&self, rows: &RecordBatch, commands: &[(Privilege, PolicyRows)]) -> Result<()> {
+        if rows.num_rows() == 0 || !self.is_filtered() {
+            return Ok(());
+        }
+        let refused = Plan::of_refused_rows(&self.relation, rows.clone(), commands, &self.context)?;
+        if Box::pin(refused.whole_result()).await?.num_rows() > 0 {
+            bail!(InsufficientPrivilege, "new row violates row-level security policy for table \"{}\"", self.name());
+        }
+        Ok(())
     }
 
     pub fn of(relation: Relation, context: &Arc<PlanContext>) -> Self {
@@ -220,7 +251,12 @@ impl Target {
                 let message =
                     format!("new row for relation \"{}\" violates check constraint \"{}\"", self.name(), check.name);
                 let detail = format!("Failing row contains ({}).", Vec::from_iter(values).join(", "));
-                return Err(Code::CheckViolation.error(message).detail(detail));
+                let error = Code::CheckViolation.error(message);
+                return Err(if self.context.eval.rights().sees_all_rows(&self.relation) {
+                    error.detail(detail)
+                } else {
+                    error
+                });
             }
         }
         Ok(())

@@ -19,10 +19,10 @@ pub use datafusion::sql::sqlparser::ast;
 
 pub use copy_format::{CopyFormat, CopyOption, Encoding, Header};
 pub use forms::{DISTINCT, VARIADIC};
-pub use names::{function_name, normalise, position_of, quoted, relation_name};
+pub use names::{function_name, is_user_schema, normalise, position_of, quoted, relation_name};
 pub use parser::{
-    Window, interval_fields, names_in, parse, parse_each_value, parse_expression, parse_type, plain_values,
-    resolve_type, select_columns, with_name_replaced,
+    Window, interval_fields, names_in, parse, parse_each_value, parse_expression, parse_query, parse_type,
+    plain_values, resolve_type, select_columns, with_name_replaced,
 };
 pub use spelling::{ALL_FIELDS, ROWS_FROM};
 pub use statement::*;

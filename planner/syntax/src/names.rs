@@ -17,11 +17,16 @@ pub fn function_name(name: &ast::ObjectName) -> String {
     }
 }
 
-/// The name of one of the user's objects, all of which are in the schema `public`.
+/// Whether a schema is one of the user's relations: `public`, or that of the session's temporary tables.
+pub fn is_user_schema(schema: &str) -> bool {
+    matches!(schema, "public" | "pg_temp")
+}
+
+/// The name of one of the user's objects, which is the same in all schemas.
 pub fn relation_name(name: &ast::ObjectName) -> Result<String> {
     match parts(name).as_slice() {
         [name] => Ok(name.clone()),
-        [.., schema, name] if schema == "public" => Ok(name.clone()),
+        [.., schema, name] if is_user_schema(schema) => Ok(name.clone()),
         [.., schema, _] if ["star", "pg_catalog", "information_schema"].contains(&schema.as_str()) => {
             bail!(InsufficientPrivilege, "permission denied for schema {schema}")
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use stardb_storage::{Micros, Type};
+use stardb_storage::{Micros, Privilege, Temporary, Type};
 use stardb_types::{Error, Result};
 
 use crate::{CopyFormat, ValueRows, ast};
@@ -80,6 +80,8 @@ pub enum ObjectKind {
     Region,
     Model,
     Query,
+    View,
+    Sequence,
 }
 
 impl ObjectKind {
@@ -91,6 +93,8 @@ impl ObjectKind {
             Self::Region => "REGION",
             Self::Model => "TOPIC MODEL",
             Self::Query => "CONTINUOUS QUERY",
+            Self::View => "VIEW",
+            Self::Sequence => "SEQUENCE",
         }
     }
 }
@@ -98,13 +102,81 @@ impl ObjectKind {
 /// A statement that changes the catalog.
 #[derive(Debug, Clone)]
 pub enum Definition {
-    Create { name: String, if_not_exists: bool, object: Object },
-    Alter { kind: ObjectKind, name: String, if_exists: bool, changes: Vec<Alteration> },
-    RenameTopic { model: String, topic: String, label: String },
-    Drop { kind: ObjectKind, names: Vec<String>, if_exists: bool, cascade: bool },
-    Truncate { names: Vec<String>, restarts_identity: bool },
-    CreateIndex { relation: String, index: IndexSpec },
+    Create {
+        name: String,
+        if_not_exists: bool,
+        object: Object,
+    },
+    Alter {
+        kind: ObjectKind,
+        name: String,
+        if_exists: bool,
+        changes: Vec<Alteration>,
+    },
+    RenameTopic {
+        model: String,
+        topic: String,
+        label: String,
+    },
+    Drop {
+        kind: ObjectKind,
+        names: Vec<String>,
+        if_exists: bool,
+        cascade: bool,
+    },
+    Truncate {
+        names: Vec<String>,
+        restarts_identity: bool,
+    },
+    CreateIndex {
+        relation: String,
+        index: IndexSpec,
+    },
     DropIndex(Vec<String>),
+    /// GRANT or REVOKE.
+    Grant {
+        is_revoked: bool,
+        right: Right,
+        users: Vec<Grantee>,
+    },
+    Policy {
+        name: String,
+        relation: String,
+        change: PolicyChange,
+    },
+    Comment {
+        relation: String,
+        column: Option<String>,
+        text: Option<String>,
+    },
+}
+
+#[derive(Debug, Clone)]
+pub enum Right {
+    /// Without names it is on all relations that there are now.
+    OnRelations { privileges: Vec<Privilege>, names: Vec<String> },
+    /// CREATE on the schema.
+    Create,
+    /// One that every user has, such as USAGE on the schema.
+    Universal,
+}
+
+/// A user's name, or `None` for CURRENT_USER.
+pub type Grantee = Option<String>;
+
+#[derive(Debug, Clone)]
+pub enum PolicyChange {
+    Create { command: Option<Privilege>, is_permissive: bool, clauses: PolicyClauses },
+    Alter(PolicyClauses),
+    Rename(String),
+    Drop { if_exists: bool },
+}
+
+#[derive(Debug, Clone)]
+pub struct PolicyClauses {
+    pub users: Option<Vec<Grantee>>,
+    pub using: Option<String>,
+    pub check: Option<String>,
 }
 
 #[derive(Debug, Clone)]
@@ -117,8 +189,25 @@ pub enum Object {
     Table {
         columns: Vec<ColumnSpec>,
         constraints: Vec<ConstraintSpec>,
+        temporary: Option<Temporary>,
     },
-    TableAs(Query),
+    TableLike {
+        source: String,
+        with_defaults: bool,
+        temporary: Option<Temporary>,
+    },
+    TableAs {
+        query: Query,
+        with_rows: bool,
+        temporary: Option<Temporary>,
+    },
+    View {
+        columns: Vec<String>,
+        options: Options,
+        query: Query,
+        replace: bool,
+    },
+    Sequence(IdentitySpec),
     Region(Box<ast::Expr>),
     Query(QuerySpec),
     /// A topic model. Without `training` options, the query's rows are the model's weights.
@@ -127,6 +216,29 @@ pub enum Object {
         training: Option<Options>,
         replace: bool,
     },
+}
+
+impl Object {
+    pub fn kind(&self) -> ObjectKind {
+        match self {
+            Self::Stream { .. } => ObjectKind::Stream,
+            Self::Table { .. } | Self::TableLike { .. } | Self::TableAs { .. } => ObjectKind::Table,
+            Self::View { .. } => ObjectKind::View,
+            Self::Sequence(_) => ObjectKind::Sequence,
+            Self::Region(_) => ObjectKind::Region,
+            Self::Query(_) => ObjectKind::Query,
+            Self::Model { .. } => ObjectKind::Model,
+        }
+    }
+
+    pub fn temporary(&self) -> Option<Temporary> {
+        match self {
+            Self::Table { temporary, .. } | Self::TableLike { temporary, .. } | Self::TableAs { temporary, .. } => {
+                *temporary
+            }
+            _ => None,
+        }
+    }
 }
 
 /// What CREATE CONTINUOUS QUERY says besides the name.
@@ -178,27 +290,58 @@ pub struct IndexSpec {
     pub name: Option<String>,
     pub if_not_exists: bool,
     pub columns: Vec<String>,
+    pub is_unique: bool,
 }
 
 #[derive(Debug, Clone)]
 pub enum Alteration {
-    AddIndex { name: String, columns: Vec<usize> },
+    AddIndex {
+        name: String,
+        columns: Vec<usize>,
+    },
     DropIndex(String),
-    AddColumn { column: ColumnSpec, constraints: Vec<ConstraintSpec>, if_not_exists: bool },
-    DropColumn { name: String, if_exists: bool, cascade: bool },
-    RenameColumn { from: String, to: String },
-    Column { name: String, change: ColumnChange },
+    AddColumn {
+        column: ColumnSpec,
+        constraints: Vec<ConstraintSpec>,
+        if_not_exists: bool,
+    },
+    DropColumn {
+        name: String,
+        if_exists: bool,
+        cascade: bool,
+    },
+    RenameColumn {
+        from: String,
+        to: String,
+    },
+    Column {
+        name: String,
+        change: ColumnChange,
+    },
     AddConstraint(ConstraintSpec),
-    DropConstraint { name: String, if_exists: bool },
-    RenameConstraint { from: String, to: String },
+    DropConstraint {
+        name: String,
+        if_exists: bool,
+    },
+    RenameConstraint {
+        from: String,
+        to: String,
+    },
     Rename(String),
     Set(Options),
+    Owner(Grantee),
+    RowSecurity(bool),
+    ForceRowSecurity(bool),
+    /// These two are of a sequence. It is owned by a relation's column.
+    OwnedBy(Option<(String, String)>),
+    Restart(Option<i64>),
 }
 
 #[derive(Debug, Clone)]
 pub enum ColumnChange {
     Default(Option<String>),
     NotNull(bool),
+    AddIdentity(IdentitySpec),
     DropIdentity,
     Restart(Option<i64>),
 }
@@ -255,6 +398,7 @@ pub enum Command {
     Deallocate(Option<String>),
     Discard {
         all: bool,
+        temporary: bool,
     },
     Checkpoint,
     /// Without names it is of all streams and tables.
@@ -269,6 +413,7 @@ pub enum Command {
         create: bool,
         password: Option<String>,
         read_only: Option<bool>,
+        is_restricted: Option<bool>,
     },
     DropUser {
         names: Vec<String>,

@@ -72,6 +72,7 @@ InvalidTablesampleArgument = "2202H",
     InvalidSavepointSpecification = "3B001",
     InvalidSchemaName = "3F000",
     SerializationFailure = "40001",
+    DeadlockDetected = "40P01",
     InsufficientPrivilege = "42501",
     SyntaxError = "42601",
     DuplicateColumn = "42701",
@@ -107,6 +108,7 @@ TooManyArguments = "54023",
     ObjectNotInPrerequisiteState = "55000",
     ObjectInUse = "55006",
     CantChangeRuntimeParam = "55P02",
+    LockNotAvailable = "55P03",
     QueryCanceled = "57014",
     AdminShutdown = "57P01",
     CannotConnectNow = "57P03",
@@ -139,6 +141,8 @@ pub enum Cause {
     Damaged,
     /// A query has run out of memory, and may fit with temporary files.
     QueryMemory,
+    /// Rows that a statement has waited for may have changed. It has written nothing, and may run again.
+    Outdated,
 }
 
 /// An error for a client. The fields are boxed, so that a `Result` stays small in loops over values.

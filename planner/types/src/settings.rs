@@ -32,16 +32,19 @@ const fn parameter(name: &'static str, default: &'static str, kind: ValueKind, r
 }
 
 const UTF8: ValueKind = ValueKind::Only(&["utf-8", "'utf-8'", "unicode", "sql_ascii"]);
-const READ_COMMITTED: ValueKind = ValueKind::Only(&["read uncommitted"]);
 
 static PARAMETERS: &[SettingDefinition] = &[
     parameter("application_name", "", ValueKind::Anything, true),
     parameter("bytea_output", "hex", ValueKind::Only(&[]), false),
+    parameter("check_function_bodies", "on", ValueKind::Bool, false),
     parameter("client_encoding", "UTF8", UTF8, true),
     parameter("client_min_messages", "notice", ValueKind::Anything, false),
     parameter("DateStyle", "ISO, MDY", ValueKind::Special, true),
-    parameter("default_transaction_isolation", "read committed", READ_COMMITTED, false),
+    parameter("default_table_access_method", "heap", ValueKind::Only(&[]), false),
+    parameter("default_tablespace", "", ValueKind::Only(&["pg_default"]), false),
+    parameter("default_transaction_isolation", "read committed", ValueKind::Special, false),
     parameter("default_transaction_read_only", "off", ValueKind::Bool, true),
+    parameter("default_with_oids", "off", ValueKind::Only(&["false"]), false),
     parameter("effective_cache_size", "4GB", ValueKind::Anything, false),
     parameter("enable_seqscan", "on", ValueKind::Bool, false),
     parameter("extra_float_digits", "1", ValueKind::Special, false),
@@ -52,7 +55,8 @@ static PARAMETERS: &[SettingDefinition] = &[
     parameter("is_superuser", "on", ValueKind::ReadOnly, true),
     parameter("jit", "off", ValueKind::Bool, false),
     parameter("lc_collate", "C", ValueKind::ReadOnly, false),
-    parameter("lock_timeout", "0", ValueKind::Anything, false),
+    parameter("lc_ctype", "C.UTF-8", ValueKind::ReadOnly, false),
+    parameter("lock_timeout", "0", ValueKind::Special, false),
     parameter("maintenance_work_mem", "64MB", ValueKind::Anything, false),
     parameter("max_identifier_length", "63", ValueKind::ReadOnly, false),
     parameter("max_index_keys", "32", ValueKind::ReadOnly, false),
@@ -60,7 +64,9 @@ static PARAMETERS: &[SettingDefinition] = &[
     parameter("password_encryption", "scram-sha-256", ValueKind::Only(&[]), false),
     parameter("plan_cache_mode", "auto", ValueKind::Anything, false),
     parameter("random_page_cost", "4", ValueKind::Anything, false),
-    parameter("search_path", "\"$user\", public", ValueKind::Special, false),
+    parameter("role", "none", ValueKind::Anything, false),
+    parameter("row_security", "on", ValueKind::Bool, false),
+    parameter("search_path", "\"$user\", public", ValueKind::Anything, false),
     parameter("server_encoding", "UTF8", ValueKind::ReadOnly, true),
     parameter("server_version", "15.0", ValueKind::ReadOnly, true),
     parameter("server_version_num", "150000", ValueKind::ReadOnly, false),
@@ -72,11 +78,14 @@ static PARAMETERS: &[SettingDefinition] = &[
     parameter("synchronous_commit", "on", ValueKind::Anything, false),
     parameter("temp_buffers", "8MB", ValueKind::Anything, false),
     parameter("TimeZone", "UTC", ValueKind::Special, true),
-    parameter("transaction_isolation", "read committed", READ_COMMITTED, false),
+    parameter("transaction_isolation", "read committed", ValueKind::Special, false),
     parameter("transaction_read_only", "off", ValueKind::Bool, false),
+    parameter("transaction_timeout", "0", ValueKind::Only(&[]), false),
     parameter("work_mem", "4MB", ValueKind::Anything, false),
+    parameter("xmloption", "content", ValueKind::Anything, false),
 ];
 
+const REPEATABLE_READ: &str = "repeatable read";
 const MAX_CUSTOM: usize = 1000;
 const MAX_VALUE_BYTES: usize = 8000;
 
@@ -97,6 +106,7 @@ pub struct Settings {
     dropped_float_digits: Option<u8>,
     statement_timeout: Micros,
     idle_in_transaction_timeout: Micros,
+    lock_timeout: Micros,
 }
 
 impl Settings {
@@ -128,17 +138,48 @@ impl Settings {
         Some(self.idle_in_transaction_timeout).filter(|timeout| *timeout > 0)
     }
 
+    pub fn lock_timeout(&self) -> Option<Micros> {
+        Some(self.lock_timeout).filter(|timeout| *timeout > 0)
+    }
+
+    /// The value that a parameter, named in lower case, has been given. Comparing lengths first is quicker than the
+    /// map's own search.
+    fn given(&self, name: &str) -> Option<&str> {
+        self.values.iter().find(|(known, _)| *known == name).map(|(_, value)| value.as_str())
+    }
+
+    pub fn is_repeatable_read(&self) -> bool {
+        self.given("transaction_isolation").or_else(|| self.given("default_transaction_isolation"))
+            == Some(REPEATABLE_READ)
+    }
+
+    /// The user that SET ROLE has named.
+    pub fn role(&self) -> Option<&str> {
+        self.given("role").filter(|role| *role != "none")
+    }
+
+    /// The names in `search_path`.
+    pub fn search_path(&self) -> impl Iterator<Item = &str> {
+        self.given("search_path").unwrap_or("public").split(',').map(|schema| schema.trim_matches([' ', '"']))
+    }
+
+    /// The settings with names of the session's own.
+    pub fn custom(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.values.iter().filter(|(name, _)| find(name).is_none())
+    }
+
     /// Whether a built-in parameter, named in lower case, is on.
     pub fn is_on(&self, name: &str) -> bool {
         static ON_BY_DEFAULT: LazyLock<Vec<&str>> = LazyLock::new(|| {
             PARAMETERS.iter().filter(|parameter| parameter.default == "on").map(|parameter| parameter.name).collect()
         });
-        // Comparing lengths first is quicker than the map's own search.
-        let set = self.values.iter().find(|(known, _)| *known == name);
-        set.map_or_else(|| ON_BY_DEFAULT.contains(&name), |(_, value)| value == "on")
+        self.given(name).map_or_else(|| ON_BY_DEFAULT.contains(&name), |value| value == "on")
     }
 
     pub fn get(&self, name: &str) -> Result<&str> {
+        if name.eq_ignore_ascii_case("transaction_isolation") && self.is_repeatable_read() {
+            return Ok(REPEATABLE_READ);
+        }
         let set =
             self.values.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str());
         set.or_else(|| Some(find(name)?.default)).ok_or_else(|| unrecognized(name))
@@ -230,19 +271,26 @@ impl Settings {
                 self.dropped_float_digits = u8::try_from(-extra).ok();
                 Some(extra.to_string())
             }
-            "statement_timeout" | "idle_in_transaction_session_timeout" => {
+            "statement_timeout" | "lock_timeout" | "idle_in_transaction_session_timeout" => {
                 let with_unit = if value.parse::<f64>().is_ok() { format!("{value}ms") } else { value.to_owned() };
                 let span = Interval::parse(&with_unit).ok().and_then(|interval| Micros::try_from(interval.span()).ok());
                 let span = span.filter(|span| *span >= 0);
                 let timeout = match name {
                     "statement_timeout" => &mut self.statement_timeout,
+                    "lock_timeout" => &mut self.lock_timeout,
                     _ => &mut self.idle_in_transaction_timeout,
                 };
                 *timeout = span.unwrap_or(*timeout);
                 span.map(|span| if span == 0 { "0".to_owned() } else { with_unit })
             }
-            _ if value.split(',').any(|schema| schema.trim_matches([' ', '"']) == "public") => Some(value.to_owned()),
-            _ => return Err(Error::unsupported("a search_path without public")),
+            _ => match value.to_ascii_lowercase().as_str() {
+                "read committed" | "read uncommitted" => Some("read committed".to_owned()),
+                REPEATABLE_READ => Some(REPEATABLE_READ.to_owned()),
+                "serializable" => {
+                    return Err(Error::unsupported("SERIALIZABLE").hint("Use REPEATABLE READ, and FOR UPDATE."));
+                }
+                _ => None,
+            },
         })
     }
 

@@ -18,7 +18,7 @@ const fn entry(oid: u32, array_oid: u32, name: &'static str, size: i16, data_typ
 }
 
 /// All types. Where two entries have the same type, the first names it and the second is only accepted as input.
-pub static TYPES: [TypeEntry; 25] = [
+pub static TYPES: [TypeEntry; 26] = [
     entry(16, 1000, "bool", 1, Type::Bool),
     entry(17, 1001, "bytea", -1, Type::Bytea),
     entry(18, 1002, "char", 1, Type::Char),
@@ -28,6 +28,7 @@ pub static TYPES: [TypeEntry; 25] = [
     entry(25, 1009, "text", -1, Type::Text),
     entry(19, 1003, "name", 64, Type::Text),
     entry(26, 1028, "oid", 4, Type::Oid),
+    entry(27, 1010, "tid", 6, Type::Tid),
     entry(114, 199, "json", -1, Type::Json),
     entry(700, 1021, "float4", 4, Type::Float4),
     entry(701, 1022, "float8", 8, Type::Float8),

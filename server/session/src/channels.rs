@@ -63,7 +63,7 @@ impl Mailbox {
     }
 
     /// The oldest notification, or the error that must end the session because some were lost.
-    pub fn pop(&self) -> Result<Option<Arc<Notification>>> {
+    pub(crate) fn pop(&self) -> Result<Option<Arc<Notification>>> {
         let mut waiting = self.waiting.lock();
         if let Some(loss) = waiting.loss.as_ref().filter(|_| waiting.notifications.is_empty()) {
             return Err(loss.clone());

@@ -72,8 +72,8 @@ impl Frontend {
         let commit_gate = Arc::<CommitGate>::default();
         crate::targets::start_writer(&node, commit_gate.clone());
         Ok(Arc::new(Self {
+            sessions: Arc::new(SessionRegistry::new(Arc::downgrade(&node), slow)),
             node,
-            sessions: Arc::new(SessionRegistry::new(slow)),
             clients,
             last_process_id: 0.into(),
             commit_gate,

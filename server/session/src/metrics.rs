@@ -1,14 +1,18 @@
 //! A node's figures for Prometheus. They ask nothing of other nodes.
 
+use std::sync::Arc;
+
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
-use stardb_storage::Stream;
+use stardb_functions::Rights;
+use stardb_storage::{Relation, Stream};
 
 use crate::Frontend;
 
-pub fn metrics(frontend: &Frontend) -> Registry {
+/// `rights` decides which streams have figures of their own.
+pub fn metrics(frontend: &Frontend, rights: Rights) -> Registry {
     let Frontend { node, sessions, .. } = frontend;
     let mut registry = Registry::with_prefix("stardb");
     let snapshot = node.database.snapshot();
@@ -23,7 +27,7 @@ pub fn metrics(frontend: &Frontend) -> Registry {
     }
     let mut by_stream = |name: &str, help: &str, figure: fn(&Stream) -> usize| {
         let family = Family::<[(&str, String); 1], Gauge>::default();
-        for stream in snapshot.streams() {
+        for stream in snapshot.streams().filter(|stream| rights.sees_all_rows(&Relation::Stream(Arc::clone(stream)))) {
             family.get_or_create(&[("stream", stream.definition.name.clone())]).set(figure(stream) as i64);
         }
         registry.register(name, help, family);

@@ -1,14 +1,19 @@
 //! The sessions of a node, as other sessions and the server reach them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use stardb_cluster::Node;
+use stardb_functions::locks::Locks;
 use stardb_functions::{Activity, Identity, Sessions};
+use stardb_query::scan::remote::Cluster;
+use stardb_storage::ObjectId;
+use stardb_types::{Error, Result};
 use tokio_util::sync::CancellationToken;
 
 use crate::Canceller;
@@ -25,6 +30,8 @@ pub(crate) struct SessionEntry {
 pub struct SessionRegistry {
     entries: Mutex<BTreeMap<i32, Arc<SessionEntry>>>,
     closing: CancellationToken,
+    node: Weak<Node>,
+    locks: Locks,
     /// Statements that take this long are logged.
     pub(crate) slow: Option<Duration>,
     pub(crate) seconds: Histogram,
@@ -32,9 +39,17 @@ pub struct SessionRegistry {
 }
 
 impl SessionRegistry {
-    pub(crate) fn new(slow: Option<Duration>) -> Self {
+    pub(crate) fn new(node: Weak<Node>, slow: Option<Duration>) -> Self {
         let seconds = Histogram::new(exponential_buckets(0.000_25, 4.0, 10));
-        Self { entries: Mutex::default(), closing: CancellationToken::new(), slow, seconds, errors: Family::default() }
+        Self {
+            entries: Mutex::default(),
+            closing: CancellationToken::new(),
+            node,
+            locks: Locks::default(),
+            slow,
+            seconds,
+            errors: Family::default(),
+        }
     }
 
     pub(crate) fn add(&self, activity: Activity, canceller: Arc<Canceller>) -> Arc<SessionEntry> {
@@ -48,6 +63,7 @@ impl SessionRegistry {
 
     pub(crate) fn remove(&self, process_id: i32) {
         self.entries.lock().remove(&process_id);
+        self.locks.release(process_id, |_| true);
     }
 
     fn find(&self, process_id: i32) -> Option<Arc<SessionEntry>> {
@@ -72,7 +88,28 @@ impl SessionRegistry {
     }
 }
 
+/// Releases the locks of a session's transaction when that ends.
+pub(crate) struct TransactionLocks(pub Arc<SessionRegistry>, pub i32);
+
+impl Drop for TransactionLocks {
+    fn drop(&mut self) {
+        self.0.locks.release(self.1, |mode| mode.ends_with_transaction);
+    }
+}
+
 impl Sessions for SessionRegistry {
+    fn locks(&self) -> &Locks {
+        &self.locks
+    }
+
+    fn is_alone(&self) -> bool {
+        self.node.upgrade().is_some_and(|node| node.is_alone())
+    }
+
+    fn draw(&self, sequence: ObjectId) -> Result<u64> {
+        self.node.upgrade().ok_or_else(Error::terminated)?.draw(sequence, 1)
+    }
+
     fn activities(&self) -> Vec<Activity> {
         self.entries.lock().values().map(|entry| entry.activity.lock().clone()).collect()
     }

@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::{digest, hmac, pbkdf2};
-use stardb_storage::{Change, Snapshot, User};
+use stardb_storage::{Change, PUBLIC, Snapshot, User};
 use stardb_types::{Result, bail};
 
 const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
@@ -15,6 +15,8 @@ const MAX_SALT_BYTES: usize = 1024;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
     ReadOnly,
+    /// May also write, as far as that has been granted.
+    Restricted,
     ReadWrite,
     /// May also manage users.
     Administrator,
@@ -90,10 +92,13 @@ pub(crate) fn put(
     create: bool,
     password: Option<&str>,
     read_only: Option<bool>,
+    is_restricted: Option<bool>,
 ) -> Result<Change> {
     let existing = catalog.users().get(name);
     let verifier = match (create, existing, password) {
-        (true, ..) if existing.is_some() || name == "star" => bail!(DuplicateObject, "user \"{name}\" already exists"),
+        (true, ..) if existing.is_some() || ["star", PUBLIC, "none"].contains(&name) => {
+            bail!(DuplicateObject, "user \"{name}\" already exists")
+        }
         (false, None, _) => bail!(UndefinedObject, "user \"{name}\" does not exist"),
         (_, Some(user), None) => user.verifier.clone(),
         (_, _, None | Some("")) => bail!(InvalidParameterValue, "a user needs a password"),
@@ -105,6 +110,11 @@ pub(crate) fn put(
             ),
         },
     };
-    let read_only = read_only.or(existing.map(|user| user.read_only)).unwrap_or(false);
-    Ok(Change::AlterUser { from: existing.cloned(), to: User { name: name.to_owned(), verifier, read_only } })
+    let before = existing.cloned().unwrap_or_default();
+    let read_only = read_only.unwrap_or(before.read_only);
+    let is_restricted = is_restricted.unwrap_or(before.is_restricted);
+    Ok(Change::AlterUser {
+        from: existing.cloned(),
+        to: User { name: name.to_owned(), verifier, read_only, is_restricted, ..before },
+    })
 }

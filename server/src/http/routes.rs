@@ -154,8 +154,11 @@ async fn settings(State(console): State<Arc<Console>>, headers: HeaderMap) -> Re
 }
 
 async fn metrics(State(console): State<Arc<Console>>, headers: HeaderMap) -> Result<impl IntoResponse> {
-    log_in(&console, &headers).await?;
-    let mut registry = stardb_session::metrics(&console.acceptor.frontend);
+    let mut registry = log_in(&console, &headers).await?.with_rights(|rights, _| {
+        rights
+            .require_unrestricted("read the metrics")
+            .map(|()| stardb_session::metrics(&console.acceptor.frontend, rights))
+    })?;
     registry.register("memory_limit_bytes", "The memory limit", ConstGauge::new(console.memory_limit as i64));
     if let Some(bytes) = crate::memory::resident_bytes() {
         registry.register("resident_bytes", "The process's resident memory", ConstGauge::new(bytes as i64));

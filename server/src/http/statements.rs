@@ -86,7 +86,7 @@ async fn run_statements(session: &mut Session, sql: &str, lines: &mpsc::Sender<S
     send(json!({"live": true}).to_string()).await?;
     let mailbox = session.mailbox().clone();
     loop {
-        while let Some(notification) = mailbox.pop()? {
+        while let Some(notification) = session.next_notification()? {
             send(json!({"message": notification.payload}).to_string()).await?;
         }
         tokio::select! {

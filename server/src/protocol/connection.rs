@@ -148,7 +148,7 @@ impl Connection {
     }
 
     async fn send_notifications(&mut self) -> Result<()> {
-        while let Some(notification) = self.session.mailbox().pop()? {
+        while let Some(notification) = self.session.next_notification()? {
             // Written by hand, since pgwire refuses a payload as long as one large row's.
             let out = self.wire.buffer();
             out.put_u8(b'A');

@@ -25,7 +25,7 @@ use self::queue::{CommitQueue, CommitRequest, CommitWork, OnCommit, Waiter};
 pub(crate) use self::store::{MemoryBudget, SegmentStore};
 use self::transaction::KeyCheck;
 pub(crate) use self::transaction::as_conflict;
-pub use self::transaction::{EncodedSteps, OnRepeat, PreparedTransaction, Savepoint, Transaction};
+pub use self::transaction::{EncodedSteps, OnRepeat, PreparedTransaction, Savepoint, TemporaryTables, Transaction};
 pub(crate) use self::writer::Writer;
 use crate::alarm::Alarm;
 use crate::disk::Record;

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::extract::TopicModel;
 use crate::text::StopWords;
-use crate::{ArrivalSet, CommitNumber, Constraints, IndexedColumns, Key, Micros, ObjectId, QueryLimits, Type, User};
+use crate::{ArrivalSet, CommitNumber, Constraints, IndexedColumns, Key, Micros, ObjectId, QueryLimits, Type};
 
 #[derive(Deserialize)]
 pub(super) enum Change {
@@ -28,6 +28,13 @@ pub(super) enum Change {
     DeleteArrivals { name: String, id: ObjectId, rows: ArrivalSet },
     HideBefore { name: String, id: ObjectId, floor: Micros, rewritten: CommitNumber },
     RaiseFloor { name: String, id: ObjectId, floor: Micros, rewritten: CommitNumber },
+}
+
+#[derive(Deserialize)]
+pub(super) struct User {
+    name: String,
+    verifier: String,
+    read_only: bool,
 }
 
 #[derive(Deserialize)]
@@ -171,7 +178,9 @@ impl Change {
             Self::CreateModel { model, replace } => New::CreateModel { model, replace },
             Self::RenameTopics { name, id, numbers, label } => New::RenameTopics { name, id, numbers, label },
             Self::DropModel { name } => New::DropModel { name },
-            Self::PutUser(user) => New::PutUser(user),
+            Self::PutUser(User { name, verifier, read_only }) => {
+                New::PutUser(crate::User { name, verifier, read_only, ..Default::default() })
+            }
             Self::DropUser { name } => New::DropUser { name },
             Self::SetClock(time) => New::SetClock(time),
             Self::DeleteArrivals { name, id, rows } => New::DeleteArrivals { name, id, rows },

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use super::{Relation, Snapshot};
 use crate::{
-    Column, Error, LookupSources, QueryDefinition, RelationRef, Rename, Result, Stream, StreamDefinition,
-    TableDefinition,
+    Column, Error, LookupSources, ObjectId, QueryDefinition, RelationRef, Rename, Result, Sequence, SqlView, Stream,
+    StreamDefinition, TableDefinition,
 };
 
 /// Gives a relation the columns and the names that it had when a reference was made.
 fn roll_back(name: &mut String, columns: &mut Vec<Column>, renames: &mut Vec<Rename>, read: &RelationRef) {
-    for Rename { column, from } in renames.drain(read.renames..).rev() {
+    for Rename { column, from } in renames.drain(read.renames.min(renames.len())..).rev() {
         *column.map_or(&mut *name, |position| &mut columns[position].name) = from;
     }
     columns.truncate(read.columns);
@@ -18,7 +18,7 @@ fn roll_back(name: &mut String, columns: &mut Vec<Column>, renames: &mut Vec<Ren
 
 impl Relation {
     /// The relation as it was when a reference was made, unless it still is.
-    fn as_known_to(&self, read: &RelationRef) -> Option<Self> {
+    pub fn as_known_to(&self, read: &RelationRef) -> Option<Self> {
         if self.columns().len() == read.columns && self.renames().len() == read.renames {
             return None;
         }
@@ -36,7 +36,11 @@ impl Relation {
                 constraints.keys.retain(|key| key.columns.iter().all(|position| *position < read.columns));
                 constraints.indexes.retain(|index| index.columns.iter().all(|position| *position < read.columns));
             }
-            Self::Query(_) => {}
+            Self::View(view) => {
+                let SqlView { name, columns, renames, .. } = Arc::make_mut(view);
+                roll_back(name, columns, renames, read);
+            }
+            Self::Query(_) | Self::Sequence(_) => {}
         }
         Some(earlier)
     }
@@ -52,11 +56,21 @@ impl Snapshot {
         let (present_names, earlier): (Vec<_>, Vec<_>) = changed.unzip();
         let mut seen = self.clone();
         if !earlier.is_empty() {
-            let relations = Arc::make_mut(&mut Arc::make_mut(&mut seen).relations);
+            let seen = Arc::make_mut(&mut seen);
+            seen.present_relations.get_or_insert_with(|| self.relations.clone());
+            let relations = Arc::make_mut(&mut seen.relations);
             present_names.into_iter().for_each(|name| _ = relations.remove(name));
             relations.extend(earlier.into_iter().map(|relation| (relation.name().into(), relation)));
         }
         seen
+    }
+
+    /// The relation that a view or a policy refers to, as it is defined now. A query that is replaced gets a new id.
+    pub fn present(&self, name: &str, id: ObjectId) -> Option<&Relation> {
+        let relations = self.present_relations.as_ref().unwrap_or(&self.relations);
+        let has_id = |relation: &&Relation| relation.id() == id;
+        let found = relations.get(name).filter(has_id).or_else(|| relations.values().find(has_id));
+        found.or_else(|| self.queries.get(self.query_ids.get(name)?))
     }
 
     /// A database of only what an expression uses, which it can keep without holding on to any stream.
@@ -107,6 +121,28 @@ impl Snapshot {
         };
         Arc::make_mut(&mut table).alter(to.clone())?;
         self.replace(&from.name, Relation::Table(table))
+    }
+
+    pub(super) fn put_view(&mut self, from: Option<&Arc<SqlView>>, to: &Arc<SqlView>) -> Result<()> {
+        self.access_stamp = Default::default();
+        match from.map(|from| (from, self.find(&from.name, from.id))) {
+            None => self.create(Relation::View(to.clone())),
+            Some((from, Some(Relation::View(view)))) if view == from => {
+                self.replace(&from.name, Relation::View(to.clone()))
+            }
+            Some(_) => Err(Error::Conflict(to.name.clone())),
+        }
+    }
+
+    pub(super) fn put_sequence(&mut self, from: Option<&Arc<Sequence>>, to: &Arc<Sequence>) -> Result<()> {
+        let Some(from) = from else { return self.create(Relation::Sequence(to.clone())) };
+        if !matches!(self.find(&from.name, from.id), Some(Relation::Sequence(sequence)) if sequence == from) {
+            return Err(Error::Conflict(to.name.clone()));
+        }
+        if from.values.sequence != to.values.sequence {
+            self.sequences.remove_mut(&from.values.sequence);
+        }
+        self.replace(&from.name, Relation::Sequence(to.clone()))
     }
 
     fn replace(&mut self, name: &str, relation: Relation) -> Result<()> {

@@ -121,7 +121,7 @@ impl Snapshot {
                     *stream = Arc::new(Stream { rewritten: commit, deletions, ..empty(&stream.definition) })
                 }
                 Relation::Table(table) => *table = Arc::new(Table::new(table.definition.clone())),
-                Relation::Query(_) => return Err(Error::Conflict(name.clone())),
+                _ => return Err(Error::Conflict(name.clone())),
             },
             Change::Drop { name, id } => {
                 let name = &self.find(name, *id).ok_or_else(|| Error::Conflict(name.clone()))?.name().to_owned();
@@ -131,6 +131,7 @@ impl Snapshot {
                 if !self.queries.contains_key(id) {
                     self.check_unused(name, |uses| uses.tables.iter().any(|read| read.id == *id))?;
                 }
+                self.properties.remove_mut(id);
                 match self.queries.get(id).and_then(Relation::as_query).cloned() {
                     Some(query) => {
                         query.reads.iter().for_each(|read| _ = self.readers.remove_mut(&(read.id, *id)));
@@ -140,6 +141,10 @@ impl Snapshot {
                     None => {
                         let dropped = Arc::make_mut(&mut self.relations).remove(name.as_str());
                         self.forget_sequences(dropped.as_ref().map_or(&[], Relation::columns), &[]);
+                        if let Some(Relation::Sequence(sequence)) = &dropped {
+                            self.sequences.remove_mut(&sequence.values.sequence);
+                        }
+                        self.access_stamp = Default::default();
                     }
                 }
             }
@@ -175,13 +180,20 @@ impl Snapshot {
                 }
                 Arc::make_mut(&mut self.models).remove(name).ok_or_else(|| Error::Conflict(name.clone()))?;
             }
-            Change::PutUser(user) => _ = Arc::make_mut(&mut self.users).insert(user.name.clone(), user.clone()),
+            Change::PutUser(user) => _ = self.put_user(user),
             Change::AlterUser { from, to } => {
-                if Arc::make_mut(&mut self.users).insert(to.name.clone(), to.clone()) != *from {
+                if self.put_user(to) != *from {
                     return Err(Error::Conflict(to.name.clone()));
                 }
             }
-            Change::DropUser { name } => _ = Arc::make_mut(&mut self.users).remove(name),
+            Change::DropUser { name } => self.drop_user(name),
+            Change::SetProperties { id, from, to } => self.set_properties(*id, from, to)?,
+            Change::PutView { from, to } => self.put_view(from.as_ref(), to)?,
+            Change::PutSequence { from, to } => self.put_sequence(from.as_ref(), to)?,
+            Change::ExpectRows { name, id, rows } => match self.find(name, *id) {
+                Some(Relation::Table(table)) if rows.iter().all(|row| table.has_row(*row)) => {}
+                _ => return Err(Error::Conflict(name.clone())),
+            },
             Change::SetClock(time) => self.time = self.time.max(*time),
             Change::DeleteArrivals { name, id, rows } => {
                 let stream = self.stream_mut(name, *id)?;
@@ -229,7 +241,7 @@ impl Snapshot {
                         stream.last_cutoff = stream.last_cutoff.max(stream.deletions.last_commit());
                     }
                     Relation::Table(table) => Arc::make_mut(table).written = *written,
-                    Relation::Query(_) => {}
+                    _ => {}
                 }
             }
             Change::ExpectTruncated { name, id, through } => {
@@ -328,8 +340,8 @@ impl Snapshot {
     /// The steps that build this snapshot from nothing.
     pub(crate) fn as_steps(&self) -> Vec<Step> {
         let mut relations: Vec<_> = self.relations().collect();
-        // A relation is younger than everything that it reads.
-        relations.sort_by_key(|relation| relation.id());
+        // A query needs what it reads, which may be a younger view or table if a policy or a view has changed.
+        relations.sort_by_key(|relation| (relation.as_query().is_some(), relation.id()));
         let models = self.models.values().map(|model| Change::of_model(model.clone(), false));
         let mut steps: Vec<_> = models.map(Step::Change).collect();
         for relation in relations {
@@ -379,6 +391,10 @@ impl Snapshot {
                     ]);
                 }
                 Relation::Query(query) => steps.push(Step::Change(Change::CreateQuery(query.clone()))),
+                Relation::View(view) => steps.push(Step::Change(Change::PutView { from: None, to: view.clone() })),
+                Relation::Sequence(sequence) => {
+                    steps.push(Step::Change(Change::PutSequence { from: None, to: sequence.clone() }))
+                }
             }
         }
         steps.extend(
@@ -390,6 +406,12 @@ impl Snapshot {
             self.sequences.iter().map(|(sequence, to)| Change::ReserveValues { sequence: *sequence, from: 0, to: *to });
         steps.extend(sequences.map(Step::Change));
         steps.extend(self.users.values().cloned().map(Change::PutUser).map(Step::Change));
+        let properties = self.properties.iter().map(|(id, to)| Change::SetProperties {
+            id: *id,
+            from: Arc::default(),
+            to: to.clone(),
+        });
+        steps.extend(properties.map(Step::Change));
         steps
     }
 }

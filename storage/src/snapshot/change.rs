@@ -10,7 +10,7 @@ use crate::{
     ArrivalSet, CommitNumber, Cutoff, Micros, ObjectId, QueryDefinition, Segment, StreamDefinition, Table,
     TableDefinition, User,
 };
-use crate::{Deletion, RowSet};
+use crate::{Deletion, Properties, RowId, RowSet, Sequence, SqlView};
 
 /// A change to the catalog or the clock. It is stored in the log as it is.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -145,6 +145,26 @@ pub enum Change {
         written: CommitNumber,
         deletions: Vec<Deletion>,
         unknown_through: CommitNumber,
+    },
+    /// Each of these three conflicts unless what it changes is still `from`.
+    SetProperties {
+        id: ObjectId,
+        from: Arc<Properties>,
+        to: Arc<Properties>,
+    },
+    PutView {
+        from: Option<Arc<SqlView>>,
+        to: Arc<SqlView>,
+    },
+    PutSequence {
+        from: Option<Arc<Sequence>>,
+        to: Arc<Sequence>,
+    },
+    /// Conflicts if any of a table's rows that FOR UPDATE has read has been changed since.
+    ExpectRows {
+        name: String,
+        id: ObjectId,
+        rows: Vec<RowId>,
     },
 }
 

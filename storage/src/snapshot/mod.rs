@@ -1,5 +1,6 @@
 //! The whole database as of one commit number.
 
+mod access;
 mod alter;
 mod apply;
 mod change;
@@ -11,20 +12,25 @@ use std::sync::Arc;
 
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 
+pub use self::access::AccessStamp;
 pub use self::change::Change;
 pub(crate) use self::change::{Step, without_rows};
 pub use self::commit::Commit;
 pub(crate) use self::row_buffer::{FEW_BYTES, RowBuffer};
 use crate::extract::TopicModel;
 use crate::{Check, Constraints, Key, Rename};
-use crate::{Column, CommitNumber, Micros, ObjectId, QueryDefinition, Stream, Table, User};
+use crate::{
+    Column, CommitNumber, Micros, ObjectId, Properties, QueryDefinition, Sequence, SqlView, Stream, Table, User,
+};
 
-/// Whatever a query can name after FROM.
+/// The objects that share one space of names.
 #[derive(Debug, Clone)]
 pub enum Relation {
     Stream(Arc<Stream>),
     Table(Arc<Table>),
     Query(Arc<QueryDefinition>),
+    View(Arc<SqlView>),
+    Sequence(Arc<Sequence>),
 }
 
 impl Relation {
@@ -33,6 +39,8 @@ impl Relation {
             Self::Stream(stream) => stream.definition.id,
             Self::Table(table) => table.definition.id,
             Self::Query(query) => query.id,
+            Self::View(view) => view.id,
+            Self::Sequence(sequence) => sequence.id,
         }
     }
 
@@ -41,6 +49,8 @@ impl Relation {
             Self::Stream(stream) => &stream.definition.name,
             Self::Table(table) => &table.definition.name,
             Self::Query(query) => &query.name,
+            Self::View(view) => &view.name,
+            Self::Sequence(sequence) => &sequence.name,
         }
     }
 
@@ -49,6 +59,8 @@ impl Relation {
             Self::Stream(stream) => &stream.definition.columns,
             Self::Table(table) => &table.definition.columns,
             Self::Query(query) => &query.columns,
+            Self::View(view) => &view.columns,
+            Self::Sequence(_) => &[],
         }
     }
 
@@ -56,7 +68,7 @@ impl Relation {
         match self {
             Self::Stream(stream) => Some(&stream.definition.constraints),
             Self::Table(table) => Some(&table.definition.constraints),
-            Self::Query(_) => None,
+            _ => None,
         }
     }
 
@@ -80,7 +92,8 @@ impl Relation {
         match self {
             Self::Stream(stream) => &stream.definition.renames,
             Self::Table(table) => &table.definition.renames,
-            Self::Query(_) => &[],
+            Self::View(view) => &view.renames,
+            _ => &[],
         }
     }
 
@@ -89,7 +102,7 @@ impl Relation {
         match self {
             Self::Stream(stream) => stream.written,
             Self::Table(table) => table.written,
-            Self::Query(_) => CommitNumber::default(),
+            _ => CommitNumber::default(),
         }
     }
 
@@ -97,11 +110,26 @@ impl Relation {
         if let Self::Query(query) = self { Some(query) } else { None }
     }
 
+    pub fn is_temporary(&self) -> bool {
+        matches!(self, Self::Table(table) if table.definition.temporary.is_some())
+    }
+
+    /// The relations that its rows are computed from.
+    pub fn reads(&self) -> &[crate::RelationRef] {
+        match self {
+            Self::Query(query) => &query.reads,
+            Self::View(view) => &view.query.reads,
+            _ => &[],
+        }
+    }
+
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Stream(_) => "stream",
             Self::Table(_) => "table",
             Self::Query(_) => "continuous query",
+            Self::View(_) => "view",
+            Self::Sequence(_) => "sequence",
         }
     }
 }
@@ -111,8 +139,10 @@ pub struct Snapshot {
     pub commit: CommitNumber,
     /// The clock's value at that commit.
     pub time: Micros,
-    /// The streams and tables, which every commit copies.
+    /// All relations but the queries. Every commit copies the map.
     pub(crate) relations: Arc<BTreeMap<Arc<str>, Relation>>,
+    /// What `relations` was before [`Self::as_read_by`] changed it.
+    pub(crate) present_relations: Option<Arc<BTreeMap<Arc<str>, Relation>>>,
     /// There may be very many queries, so their maps share all but what changes.
     pub(crate) queries: RedBlackTreeMapSync<ObjectId, Relation>,
     pub(crate) query_ids: RedBlackTreeMapSync<String, ObjectId>,
@@ -121,6 +151,9 @@ pub struct Snapshot {
     pub(crate) regions: Arc<BTreeMap<String, Arc<[u8]>>>,
     pub(crate) models: Arc<BTreeMap<String, Arc<TopicModel>>>,
     pub(crate) users: Arc<BTreeMap<String, User>>,
+    /// Those that are not the default.
+    pub(crate) properties: RedBlackTreeMapSync<ObjectId, Arc<Properties>>,
+    pub access_stamp: AccessStamp,
     /// How many values of each sequence have been reserved.
     pub(crate) sequences: RedBlackTreeMapSync<ObjectId, u64>,
     /// Whether it has the steps of an open transaction.
@@ -134,23 +167,25 @@ impl Snapshot {
         self.relations.get(name).or_else(|| self.queries.get(self.query_ids.get(name)?))
     }
 
-    /// The streams and tables by name, and then the queries, oldest first.
+    /// The other relations by name, and then the queries, oldest first.
     pub fn relations(&self) -> impl Iterator<Item = &Relation> {
         self.relations.values().chain(self.queries.values())
     }
 
-    /// The streams and tables by name.
+    /// All but the continuous queries, by name.
     pub fn stored_relations(&self) -> impl Iterator<Item = &Relation> {
         self.relations.values()
     }
 
-    /// The streams, tables and topic models alone.
+    /// All that a query needs to run, if it reads no other.
     pub fn without_queries(&self) -> Self {
         Self {
             commit: self.commit,
             time: self.time,
             relations: self.relations.clone(),
             models: self.models.clone(),
+            users: self.users.clone(),
+            properties: self.properties.clone(),
             ..Self::default()
         }
     }
@@ -160,7 +195,7 @@ impl Snapshot {
         Arc::ptr_eq(&self.relations, &other.relations) && Arc::ptr_eq(&self.models, &other.models)
     }
 
-    /// How many streams and tables there are.
+    /// How many relations there are besides the continuous queries.
     pub fn stored_count(&self) -> usize {
         self.relations.len()
     }
@@ -174,7 +209,7 @@ impl Snapshot {
     }
 
     /// The relation with an id. It is found sooner if it still has this name.
-    pub(crate) fn find(&self, name: &str, id: ObjectId) -> Option<&Relation> {
+    pub fn find(&self, name: &str, id: ObjectId) -> Option<&Relation> {
         self.relations.get(name).filter(|relation| relation.id() == id).or_else(|| self.with_id(id))
     }
 
@@ -240,7 +275,7 @@ impl Snapshot {
         let bytes = |relation: &Relation| match relation {
             Relation::Stream(stream) => of_stream(stream),
             Relation::Table(table) => table.bytes(),
-            Relation::Query(_) => 0,
+            _ => 0,
         };
         self.relations.values().map(bytes).chain(self.models.values().map(|model| model.bytes())).sum()
     }

@@ -132,6 +132,10 @@ impl Table {
         self.chunk_bytes + size_of::<Entry>() * self.index.len() + declared
     }
 
+    pub(crate) fn has_row(&self, id: RowId) -> bool {
+        self.locate(key_of_id(id)).is_some()
+    }
+
     /// The row with one of its keys.
     pub fn find(&self, key: Fingerprint) -> Option<(RowId, RecordBatch)> {
         self.locate_row(key).map(|(id, rows, row)| (id, rows.slice(row, 1)))

@@ -6,13 +6,15 @@ use std::sync::Arc;
 use stardb_query::PlanContext;
 use stardb_query::binder::Plan;
 use stardb_query::scan::TimeWindow;
-use stardb_storage::{Column, Dormancy, Micros, ObjectId, QueryClauses, QueryDefinition, QueryLimits, RelationRef};
+use stardb_storage::{
+    Column, Creator, Dormancy, Micros, ObjectId, QueryClauses, QueryDefinition, QueryLimits, RelationRef,
+};
 use stardb_syntax::{Query, StreamOperator, Window};
 use stardb_types::value::Interval;
-use stardb_types::{Code, Error, OutputColumn, Result, Settings};
+use stardb_types::{Code, Error, OutputColumn, Result};
 
 use super::compile::{self, PanePlan};
-use super::{Program, Strategy};
+use super::{Program, Strategy, check_target, query_context};
 use crate::spec::describe_time_window;
 use crate::timing::Timing;
 
@@ -34,14 +36,20 @@ impl NewQuery {
     }
 }
 
+fn creator_of(context: &PlanContext) -> Option<Creator> {
+    let user = context.eval.client.identity.limited_user()?.to_owned();
+    Some(Creator {
+        user,
+        settings: context.eval.settings.custom().map(|(name, value)| (name.clone(), value.clone())).collect(),
+    })
+}
+
 fn continuous_context(context: &PlanContext) -> Result<Arc<PlanContext>> {
-    let settings = Settings::stored(context.eval.settings.get("TimeZone")?, context.eval.locale().day_first)?;
-    let continuous = PlanContext::at(
-        context.runtime.clone(),
-        context.eval.snapshot.clone(),
-        Arc::new(settings),
-        context.eval.statement_time,
-    );
+    let PlanContext { eval, runtime, .. } = context;
+    let locale = (eval.settings.get("TimeZone")?, eval.locale().day_first);
+    let eval =
+        query_context(locale, creator_of(context).as_ref(), runtime, eval.snapshot.clone(), eval.statement_time)?;
+    let continuous = PlanContext::new(runtime.clone(), eval);
     Ok(Arc::new(PlanContext { is_continuous: true, parameters: context.parameters.clone(), ..continuous }))
 }
 
@@ -169,12 +177,14 @@ fn check_no_circle(target: ObjectId, reads: Vec<RelationRef>, context: &PlanCont
     Ok(())
 }
 
-fn plan_new(new: NewQuery, query: &Query, context: &PlanContext) -> Result<(Program, Vec<String>)> {
+fn plan_new(mut new: NewQuery, query: &Query, context: &PlanContext) -> Result<(Program, Vec<String>)> {
+    new.clauses.creator = creator_of(context);
     let continuous = continuous_context(context)?;
     let zone = context.eval.settings.get("TimeZone")?.to_owned();
     let plan = Plan::new(&query.body, &continuous)?;
     check_event_time(query, &new, &continuous)?;
     if let Some(target) = new.clauses.target.as_ref().and_then(|target| context.eval.snapshot.with_id(target.id)) {
+        check_target(target, context)?;
         check_no_circle(target.id(), continuous.dependencies.reads(), context)?;
         continuous.dependencies.note_read(target);
     }
@@ -287,7 +297,15 @@ pub fn profiles(query: &Query, context: &PlanContext) -> Result<Vec<String>> {
             .filter_map(|read| context.eval.snapshot.with_id(read.id)?.as_query())
             .collect(),
     };
-    Ok(running.into_iter().map(|running| context.results.profile(running.id)).collect::<Result<Vec<_>>>()?.concat())
+    let may_see = |query: &&Arc<QueryDefinition>| {
+        context.eval.rights().require_control(&stardb_storage::Relation::Query(Arc::clone(query))).is_ok()
+    };
+    Ok(running
+        .into_iter()
+        .filter(may_see)
+        .map(|running| context.results.profile(running.id))
+        .collect::<Result<Vec<_>>>()?
+        .concat())
 }
 
 /// The columns, with a repeated name suffixed: `a`, `a_2`.

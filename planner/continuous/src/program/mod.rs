@@ -11,13 +11,14 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::SortOptions;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
-use stardb_functions::EvalContext;
+use stardb_functions::{Client, EvalContext, Identity};
 use stardb_query::binder::Plan;
 use stardb_query::results::QueryResult;
 use stardb_query::scan::TimeWindow;
 use stardb_query::{Parameters, PlanContext, Runtime};
 use stardb_storage::{CommitNumber, Micros, ObjectId, QueryDefinition, Snapshot};
-use stardb_syntax::{Query, Statement, StreamOperator, parse};
+use stardb_storage::{Creator, Privilege, Relation};
+use stardb_syntax::{Query, StreamOperator, parse_query};
 use stardb_types::{Error, OutputColumn, Result, Settings, bail, batch_of};
 use tokio_util::sync::CancellationToken;
 
@@ -69,13 +70,38 @@ pub struct Program {
 }
 
 fn query_of(definition: &QueryDefinition) -> Result<Query> {
-    match parse(&definition.text)?.pop() {
-        Some(Statement::Query(query)) => Ok(query),
-        _ => Err(Error::internal("a continuous query is a query")),
-    }
+    parse_query(&definition.text)
 }
 
-/// The context in which a stored query is planned or run.
+/// What a query is planned and evaluated in. It has the rights and the settings of its creator.
+fn query_context(
+    (zone, day_first): (&str, bool),
+    creator: Option<&Creator>,
+    runtime: &Arc<Runtime>,
+    snapshot: Arc<Snapshot>,
+    instant: Micros,
+) -> Result<EvalContext> {
+    let mut settings = Settings::stored(zone, day_first)?;
+    creator.iter().flat_map(|creator| &creator.settings).try_for_each(|(name, value)| settings.set(name, value))?;
+    let identity =
+        Identity { user: creator.map(|creator| creator.user.clone()).unwrap_or_default(), ..Identity::default() };
+    let eval = EvalContext::new(runtime.memory.clone(), snapshot, Arc::new(settings), instant);
+    Ok(EvalContext { client: Client::acting_for(Arc::new(identity)), ..eval })
+}
+
+/// Checks that a query's creator may store its rows in its target. No policy can check them there.
+fn check_target(target: &Relation, context: &PlanContext) -> Result<()> {
+    let rights = context.eval.rights();
+    rights.require(target, Privilege::Insert)?;
+    if matches!(target, Relation::Table(_)) && !target.keys().is_empty() {
+        rights.require(target, Privilege::Update)?;
+    }
+    if rights.is_filtered(target) {
+        return Err(Error::unsupported(format_args!("INTO \"{}\" under a row policy", target.name())));
+    }
+    Ok(())
+}
+
 fn context_of(
     definition: &QueryDefinition,
     runtime: &Arc<Runtime>,
@@ -83,8 +109,8 @@ fn context_of(
     instant: Micros,
     cancel: CancellationToken,
 ) -> Result<PlanContext> {
-    let settings = Arc::new(Settings::stored(&definition.zone, definition.day_first)?);
-    let eval = EvalContext::new(runtime.memory.clone(), snapshot.as_read_by(definition), settings, instant);
+    let locale = (definition.zone.as_str(), definition.day_first);
+    let eval = query_context(locale, definition.creator(), runtime, snapshot.as_read_by(definition), instant)?;
     let context = PlanContext::new(runtime.clone(), EvalContext { cancel, ..eval });
     Ok(PlanContext { regions: Some(definition.regions.clone()), ..context })
 }
@@ -382,15 +408,23 @@ pub fn uses_column(
     runtime: &Arc<Runtime>,
     snapshot: &Arc<Snapshot>,
 ) -> bool {
-    let bind = || -> Result<bool> {
-        let context = context_of(definition, runtime, snapshot, definition.created, CancellationToken::new())?;
-        let context = Arc::new(PlanContext { is_continuous: true, parameters: parameters.clone(), ..context });
-        stored_plan(definition, &query_of(definition)?, &context)?;
-        Ok(context.dependencies.uses_column(column))
-    };
     let is_stored =
         definition.target().is_some_and(|target| target.id == column.0 && target.columns.contains(&column.1));
-    is_stored || bind().unwrap_or(false)
+    is_stored
+        || bound(definition, parameters, runtime, snapshot)
+            .is_ok_and(|context| context.dependencies.uses_column(column))
+}
+
+/// A context that has recorded what a stored query depends on now.
+pub fn bound(
+    definition: &QueryDefinition,
+    parameters: &Parameters,
+    runtime: &Arc<Runtime>,
+    snapshot: &Arc<Snapshot>,
+) -> Result<Arc<PlanContext>> {
+    let context = context_of(definition, runtime, snapshot, definition.created, CancellationToken::new())?;
+    let context = Arc::new(PlanContext { is_continuous: true, parameters: parameters.clone(), ..context });
+    stored_plan(definition, &query_of(definition)?, &context).map(|_| context)
 }
 
 /// Whether a query keeps its messages. An Rstream has only its present result, unless it is in event time.
@@ -417,6 +451,11 @@ fn check_answer_size(rows: usize, bytes: usize) -> Result<()> {
 }
 
 fn stored_plan(definition: &QueryDefinition, query: &Query, context: &Arc<PlanContext>) -> Result<Plan> {
+    if let Some(target) =
+        definition.creator().and(definition.target()).and_then(|target| context.eval.snapshot.with_id(target.id))
+    {
+        check_target(target, context)?;
+    }
     let types: Vec<_> = definition.columns.iter().map(|column| column.data_type.clone()).collect();
     Plan::with_types(&query.body, &types, context).map_err(Error::without_position)
 }

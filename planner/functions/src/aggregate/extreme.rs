@@ -34,7 +34,14 @@ impl Aggregate for Extreme {
     fn result_type(&self, given: &Type) -> Result<Type> {
         if matches!(
             given,
-            Type::Bool | Type::Json | Type::Jsonb | Type::Uuid | Type::Bytea | Type::Record(_) | Type::Box2d
+            Type::Bool
+                | Type::Json
+                | Type::Jsonb
+                | Type::Uuid
+                | Type::Tid
+                | Type::Bytea
+                | Type::Record(_)
+                | Type::Box2d
         ) {
             bail!(UndefinedFunction, "function {}({}) does not exist", self.name(), given.base());
         }

@@ -87,6 +87,14 @@ impl Function {
         (self.parameters.iter().enumerate().map(parameter).collect::<Vec<_>>().join(", "), self.returns.to_string())
     }
 
+    /// The types of the parameters and of the result, as far as they are fixed.
+    pub fn types(&self) -> (Vec<Option<&Type>>, Option<&Type>) {
+        fn fixed(parameter: &Parameter) -> Option<&Type> {
+            if let Parameter::Of(data_type) = parameter { Some(data_type) } else { None }
+        }
+        (self.parameters.iter().map(fixed).collect(), fixed(&self.returns))
+    }
+
     pub fn parameter_names(&self) -> Vec<String> {
         self.parameters.iter().map(ToString::to_string).collect()
     }

@@ -15,6 +15,7 @@ mod json;
 mod json_edit;
 mod kernels;
 pub mod like;
+pub mod locking;
 pub mod math;
 mod measure;
 mod offset;
@@ -26,6 +27,7 @@ pub mod postgis;
 mod preferred;
 mod projection;
 pub mod record;
+pub mod reference_systems;
 mod regexp;
 mod region_cache;
 pub mod search;
@@ -55,6 +57,7 @@ pub fn registry() -> FunctionRegistry {
         format::register,
         h3::register,
         json::register,
+        locking::register,
         measure::register,
         math::register,
         decimal_math::register,

@@ -13,21 +13,22 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         let compatible = args.context.settings.get("server_version")?;
         Ok(format!("PostgreSQL {compatible} (StarDB {})", env!("CARGO_PKG_VERSION")).into())
     });
-    for name in ["current_user", "session_user", "current_role", "user"] {
+    for name in ["current_user", "current_role", "user"] {
         functions
             .add(name, "text", |args| Ok(args.context.client.identity.user.clone().into()))
             .depends_on(Dependence::Statement);
     }
+    let session_user = |args: &Args| match args.context.settings.get("session_authorization")? {
+        "" => Ok(args.context.client.identity.user.clone().into()),
+        login => Ok(login.to_owned().into()),
+    };
+    functions.add("session_user", "text", session_user).depends_on(Dependence::Statement);
     for name in ["current_database", "current_catalog"] {
         functions
             .add(name, "text", |args| Ok(args.context.client.identity.database.clone().into()))
             .depends_on(Dependence::Statement);
     }
     functions.add("getdatabaseencoding", "text", |_| Ok("UTF8".into()));
-    functions.add("current_schema", "text", |_| Ok("public".into()));
-    functions.add("current_schemas", "bool -> text[]", |args| {
-        Ok(["pg_catalog", "public"].into_iter().skip(usize::from(!args[0].bool())).collect())
-    });
     functions
         .add("pg_backend_pid", "int4", |args| Ok(args.context.client.identity.process_id.into()))
         .depends_on(Dependence::Statement);
@@ -38,8 +39,6 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         .add("pg_terminate_backend", "int4 -> bool", |args| signal(args, |all, id| all.terminate(id)))
         .depends_on(Dependence::Volatile);
     functions.add("pg_typeof", "any -> text", |args| Ok(args.types[0].base().to_string().into())).takes_nulls();
-    // No advisory lock can be taken, so there is none to release.
-    functions.add("pg_advisory_unlock_all", "text", |_| Ok("".into()));
     for name in ["gen_random_uuid", "uuid_generate_v4"] {
         functions
             .add(name, "uuid", |_| {
@@ -54,7 +53,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     };
     functions.add("current_setting", "text, bool? -> text", setting).depends_on(Dependence::Statement);
     let set_config = |args: &Args| {
-        let name = args[0].text().to_owned();
+        let name = args[0].text().to_ascii_lowercase();
         let value = args[1].text().to_owned();
         let mut settings = stardb_types::Settings::clone(&args.context.settings);
         settings.set(&name, &value)?;

@@ -8,7 +8,7 @@ use stardb_functions::borrowed::BORROWED;
 use stardb_functions::function::Call;
 use stardb_functions::scalar::extract;
 use stardb_functions::scalar::time_bucket::BUCKET_ORIGIN;
-use stardb_storage::{LookupSources, Type};
+use stardb_storage::{LookupSources, Relation, Type};
 use stardb_syntax::ast::{self, FunctionArg, FunctionArgExpr, FunctionArguments};
 use stardb_syntax::{VARIADIC, function_name, normalise, parse_type};
 use stardb_types::error::nearest_name;
@@ -243,6 +243,21 @@ impl Binder<'_> {
             ("pg_typeof", [operand]) if Call::of(&operand.expr).is_some_and(|(call, _)| call.name() == name) => {
                 return Ok(Typed::text("regtype"));
             }
+            // A serial column's sequence is no relation, so its name is not looked up as one.
+            ("nextval" | "setval", [first, ..])
+                if let Some((call, [name])) = Call::of(&first.expr)
+                    && call.name() == "regclass"
+                    && call.types[0].is_text() =>
+            {
+                operands[0] = Typed::new(name.clone(), Type::Text);
+            }
+            ("pg_typeof", [operand])
+                if let Some(function) = self.shown_by(&operand.expr)
+                    && let Some(name) = function.strip_suffix(" name") =>
+            {
+                return Ok(Typed::text(name));
+            }
+            ("st_estimatedextent", _) => return self.estimated_extent(operands),
             ("region_of" | "nearest_of" | "topic_of", _) => return self.lookup(name, operands),
             _ => {}
         }
@@ -276,6 +291,24 @@ impl Binder<'_> {
             return self.resolved("date_bin", operands);
         }
         self.called(call, operands)
+    }
+
+    /// `ST_EstimatedExtent` is bound as the query for the exact extent, to which grants and policies apply.
+    fn estimated_extent(&mut self, mut operands: Vec<Typed>) -> Result<Typed> {
+        operands.pop_if(|last| last.data_type == Some(Type::Bool));
+        if !matches!(operands.len(), 2 | 3) {
+            return Err(no_such_function("st_estimatedextent", &operands));
+        }
+        let mut names = Vec::new();
+        for operand in operands {
+            match self.known_value(operand, &Type::Text, "a name")? {
+                Value::Text(name) => names.push(stardb_syntax::quoted(&name)),
+                _ => return Typed::constant(&Value::Null, Type::Box2d),
+            }
+        }
+        let column = names.pop().unwrap_or_default();
+        let query = format!("(SELECT st_extent({column}::geometry) FROM {})", names.join("."));
+        self.expr(&stardb_syntax::parse_expression(&query)?).map_err(Error::without_position)
     }
 
     fn null_if(&mut self, mut operands: Vec<Typed>) -> Result<Typed> {
@@ -329,10 +362,12 @@ impl Binder<'_> {
         self.is_reusable.set(false);
         context.staleness.clone().map_or(Ok(()), Err)?;
         if is_topic {
+            self.grants().require_unrestricted("use a topic model")?;
             context.dependencies.note_model(&extract::model(literal(1)?, &context.eval)?.name);
             return self.resolved(name, operands);
         }
         let (table, column) = extract::table(literal(1)?, literal(2)?, &context.eval)?;
+        self.read_whole(&Relation::Table(table.clone()), name)?;
         let read = context.dependencies.note_lookup(table, column);
         operands.insert(0, Typed::constant(&Value::Null, table.definition.columns[column].data_type.clone())?);
         let mut found = self.resolved(&name.replace('_', " "), operands)?;

@@ -70,7 +70,8 @@ impl Binder<'_> {
         for column in [&definition.columns[key], &table.definition.columns[name]] {
             super::compare::check_comparable(&column.data_type, "equality")?;
         }
-        context.dependencies.note_read(relation);
+        self.read_whole(relation, "crossings")?;
+        self.read_whole(&Relation::Table(table.clone()), "crossings")?;
         context.dependencies.note_window(definition.id, None);
         context.dependencies.note_column((definition.id, key));
         context.dependencies.note_lookup(table, name);

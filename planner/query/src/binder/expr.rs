@@ -235,7 +235,11 @@ impl Binder<'_> {
                     self.resolved("jsonb_extract_path", vec![value, step])?
                 }
                 AccessExpr::Subscript(ast::Subscript::Index { index }) => {
-                    let index = self.subscript(Some(index), 0)?;
+                    let mut index = self.subscript(Some(index), 0)?;
+                    // The catalog's vectors count from zero.
+                    if self.shown_by(&value.expr) == crate::catalog::shown_by("vector") {
+                        index = self.resolved("+", vec![index, integer(1)])?;
+                    }
                     self.resolved("[]", vec![value, index])?
                 }
                 AccessExpr::Subscript(ast::Subscript::Slice { lower_bound, upper_bound, stride: None }) => {
@@ -343,7 +347,7 @@ impl Binder<'_> {
                     None => {
                         let missing =
                             || Code::UndefinedColumn.error(format_args!("there is no column or region \"{word}\""));
-                        let shape = self.context.region(&word).ok_or_else(|| missing().at(|| position))?;
+                        let shape = self.region(&word).ok_or_else(|| missing().at(|| position))?;
                         Typed::constant(&shape.into(), Type::GEOMETRY)?
                     }
                 }

@@ -8,12 +8,11 @@ use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder, Operator, SortExpr};
 use stardb_storage::{Column, Relation, Type};
 use stardb_syntax::ast::{self, TableFactor};
-use stardb_syntax::{Window, normalise};
+use stardb_syntax::normalise;
 use stardb_types::value::{Coercion, Value, type_of};
 use stardb_types::{Error, Result, bail};
 
 use super::cte::rename;
-use super::kept::Scanned;
 use super::query::Output;
 use super::scope::{Clause, Field, Item, Visibility};
 use super::typed::Typed;
@@ -36,8 +35,8 @@ impl Joined {
         Self { plan, items: vec![item], order: Vec::new() }
     }
 
-    fn of_query(output: Output, name: Option<String>) -> Self {
-        let fields = output.fields.into_iter().map(|field| Field { untyped: None, shown_by: None, ..field });
+    pub fn of_query(output: Output, name: Option<String>) -> Self {
+        let fields = output.fields.into_iter().map(|field| Field { untyped: None, ..field });
         Self {
             plan: output.plan,
             items: vec![Item { name, fields: fields.collect(), ..Item::default() }],
@@ -150,92 +149,6 @@ impl Binder<'_> {
                 Err(Error::unsupported(format_args!("{} in FROM", stardb_types::error::excerpt(&other.to_string()))))
             }
         }
-    }
-
-    fn named_item(
-        &mut self,
-        name: &ast::ObjectName,
-        alias: Option<&ast::TableAlias>,
-        is_sampled: bool,
-    ) -> Result<Joined> {
-        let parts: Vec<_> = name.0.iter().filter_map(ast::ObjectNamePart::as_ident).map(normalise).collect();
-        let (window, schema, table) = match parts.as_slice() {
-            [table] => (None, None, table),
-            [window, schema, table] if window.starts_with('[') => {
-                (Some(Window::parse(window)?), Some(schema.as_str()), table)
-            }
-            [schema, table] | [_, schema, table] => (None, Some(schema.as_str()), table),
-            _ => bail!(SyntaxError, "improper qualified name (too many dotted names): {name}"),
-        };
-        if schema.is_none()
-            && let Some(output) = self.use_cte(table)?
-        {
-            if is_sampled {
-                bail!(FeatureNotSupported, "TABLESAMPLE clause can only be applied to tables and streams");
-            }
-            return Ok(Joined::of_query(output, Some(table.clone())));
-        }
-        let context = self.context;
-        context
-            .staleness
-            .clone()
-            .filter(|_| (schema, table.as_str()) != (Some("star"), "nodes"))
-            .map_or(Ok(()), Err)?;
-        let relation = context.eval.snapshot.relation(table).filter(|_| schema.is_none_or(|schema| schema == "public"));
-        if let Some(relation) = relation {
-            context.dependencies.note_read(relation);
-        }
-        let qualifier = alias.map_or(table.clone(), |alias| normalise(&alias.name));
-        let scanned = match relation {
-            Some(Relation::Stream(stream)) => Some(Scanned::Stream(stream.definition.clone(), window.clone())),
-            Some(Relation::Table(table)) => Some(Scanned::Table(table.definition.clone())),
-            _ => None,
-        };
-        let mut joined = match (relation, window) {
-            (Some(Relation::Stream(stream)), window) => {
-                context.dependencies.note_window(stream.definition.id, window.clone());
-                let source = StreamSource::new(stream.clone(), window, context)?;
-                source
-                    .partition
-                    .iter()
-                    .for_each(|position| context.dependencies.note_column((stream.definition.id, *position)));
-                self.stream_item(&qualifier, source)?
-            }
-            (Some(other), Some(_)) => {
-                bail!(WrongObjectType, "\"{table}\" is a {}, and only a stream can have a window", other.kind())
-            }
-            (Some(relation), None) => self.scan(&qualifier, rows_of(relation, context)?)?,
-            (None, Some(_)) => bail!(UndefinedTable, "stream \"{table}\" does not exist"),
-            (None, None) => match crate::catalog::view(schema, table, context)? {
-                Some(view) => self.scan(&qualifier, view)?,
-                None => bail!(UndefinedTable, "relation \"{}\" does not exist", parts.join(".")),
-            },
-        };
-        match (&mut self.kept_scans, scanned, &mut joined.plan) {
-            (Some(scans), Some(scanned), LogicalPlan::TableScan(scan)) => {
-                scan.source =
-                    provider_as_source(Arc::new(LeafSource::of_batches(table, scan.source.schema(), Vec::new())));
-                scans.insert(scan.table_name.clone(), scanned);
-            }
-            _ => self.is_reusable.set(false),
-        }
-        let item = &mut joined.items[0];
-        item.name = Some(table.clone());
-        if let Some(Relation::Table(table)) = relation {
-            item.primary_key = table
-                .definition
-                .constraints
-                .primary_key()
-                .iter()
-                .map(|position| item.fields[*position].column.clone())
-                .collect();
-        }
-        if let Some(relation) = relation {
-            let columns = item.fields.iter().map(|field| field.column.clone());
-            self.origins.extend(columns.zip((0..relation.columns().len()).map(|position| (relation.id(), position))));
-            item.hide_dropped(relation.columns());
-        }
-        Ok(joined)
     }
 
     /// An item with all the attributes of a stream.

@@ -13,7 +13,7 @@ use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Expr, LogicalPlan, ScalarUDF, TableSource};
 use parking_lot::Mutex;
 use stardb_functions::function::Call;
-use stardb_storage::{Relation, Snapshot, StreamDefinition, TableDefinition, Type};
+use stardb_storage::{AccessStamp, Relation, Snapshot, StreamDefinition, TableDefinition, Type};
 use stardb_syntax::{Window, ast};
 use stardb_types::value::Value;
 use stardb_types::{Error, OutputColumn, Result, Rows, Settings};
@@ -59,6 +59,7 @@ struct Template {
     scans: HashMap<TableReference, Scanned>,
     regions: Regions,
     settings: Arc<Settings>,
+    access: AccessStamp,
     parameters: Arc<[Type]>,
 }
 
@@ -177,6 +178,7 @@ impl Template {
                 scans: binder.kept_scans.unwrap_or_default(),
                 regions: context.dependencies.regions_used(),
                 settings: context.eval.settings.clone(),
+                access: context.eval.snapshot.access_stamp.clone(),
                 parameters: context.parameters.types(),
             }))
         })
@@ -192,6 +194,7 @@ impl Template {
     fn fits(&self, context: &PlanContext) -> bool {
         let snapshot = &context.eval.snapshot;
         Arc::ptr_eq(&self.settings, &context.eval.settings)
+            && self.access == snapshot.access_stamp
             && context.parameters.have_types(&self.parameters)
             && self.scans.values().all(|scanned| scanned.find(snapshot).is_some())
             && self

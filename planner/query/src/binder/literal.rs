@@ -20,16 +20,6 @@ pub(super) fn integer(value: i32) -> Typed {
     Typed::new(datafusion::logical_expr::lit(value), Type::Int4)
 }
 
-/// The function that turns a value into a name, if an expression gives a `regclass` or the like, which is an oid.
-pub(super) fn shown_by(expr: &Expr) -> Option<&'static str> {
-    match Call::of(expr)?.0.name() {
-        "regclass" | "to_regclass" => Some("regclass name"),
-        "regtype" | "to_regtype" => Some("regtype name"),
-        "regnamespace" => Some("regnamespace name"),
-        _ => None,
-    }
-}
-
 /// The first and last field of an interval type, and its digits after the point.
 fn restriction(written: &ast::DataType) -> (IntervalFields, Option<u64>) {
     match written {
@@ -44,6 +34,15 @@ fn restriction(written: &ast::DataType) -> (IntervalFields, Option<u64>) {
 }
 
 impl Binder<'_> {
+    /// The function that turns a value into a name, if an expression gives a `regclass` or the like, which is an oid.
+    pub(super) fn shown_by(&self, expr: &Expr) -> Option<&'static str> {
+        match expr {
+            Expr::Column(column) | Expr::OuterReferenceColumn(_, column) => self.shown_columns.get(column).copied(),
+            Expr::Case(case) => self.shown_by(&case.when_then_expr.first()?.1),
+            other => crate::catalog::shown_by(Call::of(other)?.0.name().trim_start_matches("to_")),
+        }
+    }
+
     pub(super) fn number(&self, digits: &str) -> Result<Typed> {
         if let Ok(integer) = digits.parse::<i64>() {
             return Typed::constant(
@@ -119,8 +118,8 @@ impl Binder<'_> {
         }
         let target = resolve_type(to)?;
         let (fields, precision) = restriction(to);
-        if let Some(name) = shown_by(&value.expr).filter(|_| target.is_text()) {
-            value = self.resolved(name, vec![value])?;
+        if let Some(name) = self.shown_by(&value.expr) {
+            value = self.resolved(if element_type(&target).is_text() { name } else { "plain value" }, vec![value])?;
         } else if let (None, Some(Some(text))) =
             (&value.data_type, value.expr.as_literal().and_then(|text| text.try_as_str()))
             && fields != IntervalFields::default()

@@ -22,12 +22,16 @@ mod literal;
 mod modify;
 mod names;
 mod one_row;
+mod policies;
 mod query;
+mod relation;
+mod row_ids;
 pub mod scalar;
 mod scope;
 mod select;
 mod set_operation;
 mod sets;
+mod stored;
 mod subquery;
 mod typed;
 mod window;
@@ -50,8 +54,10 @@ use self::cte::Cte;
 pub use self::formula::Formula;
 pub use self::kept::KeptPlan;
 pub use self::modify::{Modification, Modified, OtherItems, Returned, with_ids};
+pub use self::policies::{check_policy, uses_column};
 use self::query::Output;
 use self::scope::Level;
+pub use self::stored::PolicyRows;
 use crate::PlanContext;
 use crate::context::SharedRows;
 use crate::execution::{self, nodes};
@@ -156,6 +162,12 @@ struct Binder<'a> {
     levels: Vec<Level>,
     /// The WITH queries that are in scope, innermost last.
     ctes: Vec<Cte>,
+    /// The views and policies that are being bound, innermost last.
+    frames: Vec<stored::Frame>,
+    /// Whether scans give their rows' ids, for `ctid` or for locks.
+    has_row_ids: bool,
+    /// The columns that are such as a `regclass`, each with the function that gives the name for a value.
+    shown_columns: HashMap<Column, &'static str>,
     /// For each column that an inner query refers to, the level that has it.
     owners: HashMap<Column, usize>,
     /// The relation and the position that each scanned column has.
@@ -185,6 +197,9 @@ impl<'a> Binder<'a> {
             run_context,
             levels: Vec::new(),
             ctes: Vec::new(),
+            frames: Vec::new(),
+            has_row_ids: false,
+            shown_columns: HashMap::new(),
             owners: HashMap::new(),
             origins: HashMap::new(),
             qualifiers: HashSet::new(),

@@ -7,15 +7,17 @@ use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use arrow::datatypes::{DataType, Field as ArrowField, Schema, SchemaRef};
 use datafusion::common::JoinType;
 use datafusion::logical_expr::Operator;
-use stardb_storage::{Column, RowId, Type};
+use stardb_storage::{Column, Privilege, RowId, Type};
 use stardb_syntax::ast;
 use stardb_types::{Result, bail};
 
 use super::expr::unnested;
 use super::from::Joined;
 use super::query::Output;
+use super::row_ids::{ROW_ID, names_ctid};
 use super::scope::{Clause, Field, Item, Visibility};
 use super::select::Targets;
+use super::stored::PolicyRows;
 use super::typed::Typed;
 use super::{Binder, Plan};
 use crate::PlanContext;
@@ -38,6 +40,8 @@ pub struct Modification<'a> {
     pub assignments: Vec<(Vec<usize>, &'a ast::Expr)>,
     /// The columns that keep their values.
     pub kept: Vec<usize>,
+    /// The commands whose policies a row must meet to be found.
+    pub commands: &'a [(Privilege, PolicyRows)],
 }
 
 /// The items of FROM or USING, and the columns that a plan gives for them after the row's id.
@@ -101,10 +105,7 @@ pub enum Modified<'a> {
     Conflicting { existing: RecordBatch, excluded: RecordBatch, key: Vec<usize> },
 }
 
-/// The name of the last column of [`with_ids`], which is longer than any column's can be.
-const ROW_ID: &str = "the id that a row of a table has for as long as no statement changes it";
-
-fn with_id_field(schema: &Schema) -> SchemaRef {
+pub(super) fn with_id_field(schema: &Schema) -> SchemaRef {
     let id = Arc::new(ArrowField::new(ROW_ID, DataType::Int64, true));
     Arc::new(Schema::new(schema.fields().iter().cloned().chain([id]).collect::<Vec<_>>()))
 }
@@ -167,12 +168,14 @@ impl Binder<'_> {
         Ok((output, others))
     }
 
-    fn given_rows(&mut self, name: &str, rows: RecordBatch) -> Result<Joined> {
+    pub(super) fn given_rows(&mut self, name: &str, rows: RecordBatch) -> Result<Joined> {
         self.scan(name, LeafSource::of_batches(name, rows.schema(), vec![rows]))
     }
 
     fn modification(&mut self, modification: Modification, others: &mut OtherItems) -> Result<Output> {
-        let Modification { relation, alias, with: _, rows, condition, assignments, kept } = modification;
+        let Modification { relation, alias, with: _, rows, condition, assignments, kept, commands } = modification;
+        self.has_row_ids |=
+            condition.iter().chain(assignments.iter().map(|(_, value)| value)).any(|expr| names_ctid(*expr));
         let keeps_others = matches!(rows, Modified::Any { keeps_others: true, .. });
         let columns = relation.columns();
         self.context.staleness.clone().map_or(Ok(()), Err)?;
@@ -185,13 +188,19 @@ impl Binder<'_> {
                 let rows = TableRows { table: table.clone(), schema: with_id_field(&Column::schema(columns)) };
                 (self.scan(alias, rows.lazy_leaf())?, 1)
             }
-            (_, Relation::Query(_)) => bail!(WrongObjectType, "cannot change a continuous query"),
+            (_, other) => bail!(WrongObjectType, "cannot change a {}", other.kind()),
         };
         let own = &mut target.items[0];
         let mut id = own.fields.split_off(own.fields.len() - id_width);
         let old = own.fields.clone();
-        id.extend(own.stream.as_ref().map(|stream| old[stream.indexed.time].clone()));
+        let time = own.stream.as_ref().map(|stream| old[stream.indexed.time].clone());
+        let allowed = self.policy_condition(relation, own, commands)?;
         own.hide_dropped(columns);
+        target.plan = nodes::filter(target.plan, allowed)?;
+        if self.has_row_ids {
+            self.add_ctid(&mut target, &id)?;
+        }
+        id.extend(time);
         let plan = match rows {
             Modified::Any { others, keeps_others: _ } => self.from(Some(target), others)?,
             Modified::Conflicting { existing: _, excluded, key } => {

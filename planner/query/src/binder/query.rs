@@ -10,6 +10,7 @@ use stardb_syntax::ast;
 use stardb_types::value::Coercion;
 use stardb_types::{Error, Result, bail};
 
+use super::row_ids::names_ctid;
 use super::scope::{Clause, Field, Item};
 use super::select::Targets;
 use super::typed::Typed;
@@ -51,9 +52,12 @@ impl Binder<'_> {
             format_clause,
             pipe_operators,
         } = query;
-        if !locks.is_empty() {
-            return Err(Error::unsupported("FOR UPDATE or FOR SHARE"));
+        if !locks.is_empty() && self.context.is_continuous {
+            return Err(Error::unsupported("FOR UPDATE or FOR SHARE in a continuous query"));
         }
+        let had_row_ids = self.has_row_ids;
+        self.has_row_ids |=
+            !locks.is_empty() || self.levels.is_empty() && !self.context.is_continuous && names_ctid(query);
         refuse(for_clause.is_some(), "FOR")?;
         refuse(settings.is_some(), "SETTINGS")?;
         refuse(format_clause.is_some(), "FORMAT")?;
@@ -67,15 +71,21 @@ impl Binder<'_> {
         if let Some(with) = with {
             self.define_ctes(with, Some(query))?;
         }
-        let output = self.ordered_body(body, order)?;
+        let (output, locked) = match &**body {
+            _ if locks.is_empty() => (self.ordered_body(body, order)?, Vec::new()),
+            ast::SetExpr::Select(select) => self.select(select, order, locks)?,
+            _ => return Err(Error::unsupported("FOR UPDATE or FOR SHARE after anything but a plain SELECT")),
+        };
         let output = self.limited(output, limit_clause.as_ref(), fetch.as_ref(), order.len())?;
+        let output = if locked.is_empty() { output } else { self.locking(output, &locked)? };
+        self.has_row_ids = had_row_ids;
         self.ctes.truncate(outer_ctes);
         Ok(output)
     }
 
     pub(super) fn ordered_body(&mut self, body: &ast::SetExpr, order: &[ast::OrderByExpr]) -> Result<Output> {
         let output = match body {
-            ast::SetExpr::Select(select) => return self.select(select, order),
+            ast::SetExpr::Select(select) => return Ok(self.select(select, order, &[])?.0),
             // Parentheses alone change nothing.
             ast::SetExpr::Query(inner) if is_bare(inner) => return self.ordered_body(&inner.body, order),
             ast::SetExpr::Query(inner) => self.query(inner)?,
@@ -107,10 +117,10 @@ impl Binder<'_> {
 
     /// A result as a client gets it, in which a `regclass` or the like is a name.
     pub(super) fn shown(&mut self, output: Output) -> Result<Output> {
-        if output.fields.iter().all(|field| field.shown_by.is_none()) {
+        if output.fields.iter().all(|field| !self.shown_columns.contains_key(&field.column)) {
             return Ok(output);
         }
-        let value = |field: &Field| match field.shown_by {
+        let value = |field: &Field| match self.shown_columns.get(&field.column) {
             Some(function) => Ok((field.name.clone(), self.resolved(function, vec![field.typed()])?)),
             None => Ok((field.name.clone(), field.typed())),
         };

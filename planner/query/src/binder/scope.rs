@@ -23,8 +23,6 @@ pub(super) struct Field {
     pub visibility: Visibility,
     /// The literal or parameter without a type that a select list has here, which a UNION or an INSERT may still give one.
     pub untyped: Option<Typed>,
-    /// The function that gives the name for a value, if it is such as a `regclass`.
-    pub shown_by: Option<&'static str>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,7 +37,7 @@ pub(super) enum Visibility {
 impl Field {
     pub fn new(name: impl Into<String>, column: Column, data_type: Type) -> Self {
         let data_type = in_plan(data_type);
-        Self { name: name.into(), column, data_type, visibility: Visibility::Listed, untyped: None, shown_by: None }
+        Self { name: name.into(), column, data_type, visibility: Visibility::Listed, untyped: None }
     }
 
     pub fn typed(&self) -> Typed {

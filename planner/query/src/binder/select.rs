@@ -8,9 +8,10 @@ use stardb_types::{Error, Result, bail};
 
 use super::expr::unnested;
 use super::query::Output;
+use super::row_ids::LockedTable;
 use super::scope::{Clause, Computed, Field, Visibility, unqualified};
 use super::typed::Typed;
-use super::{Binder, literal, names, refuse};
+use super::{Binder, names, refuse};
 use crate::execution::nodes;
 
 /// The values that a SELECT computes for each row: its select list, and then the keys that only other clauses have.
@@ -58,7 +59,13 @@ fn check_wildcard(options: &ast::WildcardAdditionalOptions) -> Result<()> {
 }
 
 impl Binder<'_> {
-    pub(super) fn select(&mut self, select: &ast::Select, order: &[ast::OrderByExpr]) -> Result<Output> {
+    /// The result ends with the ids of the rows in each table that `locks` locks.
+    pub(super) fn select(
+        &mut self,
+        select: &ast::Select,
+        order: &[ast::OrderByExpr],
+        locks: &[ast::LockClause],
+    ) -> Result<(Output, Vec<LockedTable>)> {
         let ast::Select {
             select_token: _,
             optimizer_hints: _,
@@ -101,9 +108,13 @@ impl Binder<'_> {
         self.within(Vec::new(), Clause::Plain("FROM"), |binder| {
             let plan = binder.from(None, from)?;
             let plan = binder.filtered(plan, selection.as_ref())?;
+            let locked = binder.locked_tables(locks)?;
+            let plan = binder.without_locked(plan, &locked)?;
             binder.level().clause = Clause::List;
             binder.define_windows(named_window)?;
-            let mut targets = Targets::new(binder.select_list(projection)?);
+            let mut list = binder.select_list(projection)?;
+            list.extend(locked.iter().map(|(_, id)| (String::new(), id.clone())));
+            let mut targets = Targets::new(list);
             binder.level().is_listed = true;
             let keys = binder.sort_targets(order, &mut targets)?;
             let distinct_on = match distinct {
@@ -116,12 +127,17 @@ impl Binder<'_> {
             binder.level().clause = Clause::Having;
             let having = having.as_ref().map(|having| binder.condition(having, "HAVING")).transpose()?;
 
+            let has_keys = !matches!(group_by, ast::GroupByExpr::Expressions(keys, _) if keys.is_empty());
+            let has_calls = !binder.level().aggregates.is_empty() || !binder.level().windows.is_empty();
+            if !locks.is_empty() && (distinct.is_some() || has_keys || has_calls) {
+                bail!(FeatureNotSupported, "FOR UPDATE is not allowed with DISTINCT, grouping or window functions");
+            }
             let plan = binder.grouped(plan, sets, having, &mut targets)?;
             let plan = binder.windowed(plan)?;
             check_distinct_on(&targets, &distinct_on, &keys)?;
             let plan = binder.expand_list(plan, &mut targets, &keys, &mut distinct_on)?;
             let inherited = std::mem::take(&mut binder.level().order);
-            match distinct {
+            let output = match distinct {
                 Some(ast::Distinct::Distinct) => binder.distinct(plan, targets, &keys),
                 Some(ast::Distinct::On(_)) if !distinct_on.is_empty() => {
                     binder.distinct_on(plan, targets, &distinct_on, &keys, inherited)
@@ -129,7 +145,8 @@ impl Binder<'_> {
                 None | Some(ast::Distinct::All | ast::Distinct::On(_)) => {
                     binder.sorted_projection(plan, targets, &keys, inherited)
                 }
-            }
+            };
+            Ok((output?, locked.into_iter().map(|(table, _)| table).collect()))
         })
     }
 
@@ -255,10 +272,18 @@ impl Binder<'_> {
             let name = names.get(position).map_or("key", String::as_str);
             fields.push(Field {
                 untyped: (value.data_type.is_none() && !value.expr.any_column_refs()).then(|| value.clone()),
-                shown_by: literal::shown_by(&value.expr),
                 ..Field::new(name, self.fresh_column(name), value.settled_type())
             });
-            list.push(nodes::named(value.expr, &fields[position].column));
+            let column = &fields[position].column;
+            let shown_by = self.shown_by(&value.expr);
+            self.shown_columns.extend(shown_by.map(|function| (column.clone(), function)));
+            let origin = value
+                .expr
+                .try_as_col()
+                .filter(|_| value.settled_type().is_spatial())
+                .and_then(|own| self.origins.get(own));
+            self.origins.extend(origin.copied().map(|origin| (column.clone(), origin)));
+            list.push(nodes::named(value.expr, column));
         }
         // The keys are computed from the targets' columns, so that a volatile target is evaluated once.
         let mut order = Vec::new();

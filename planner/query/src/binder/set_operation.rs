@@ -76,7 +76,10 @@ impl Binder<'_> {
         let field = |(position, first): (usize, &Field)| {
             let values: Vec<_> = branches.iter().map(|branch| branch.fields[position].value()).collect();
             let data_type = common_type_of(&values, &operator.to_string())?;
-            Ok(Field { shown_by: first.shown_by, ..Field::new(&first.name, self.fresh_column(&first.name), data_type) })
+            let column = self.fresh_column(&first.name);
+            let shown_by = self.shown_columns.get(&first.column).copied();
+            self.shown_columns.extend(shown_by.map(|function| (column.clone(), function)));
+            Ok(Field::new(&first.name, column, data_type))
         };
         branches[0].fields.iter().enumerate().map(field).collect()
     }

@@ -127,7 +127,8 @@ impl Binder<'_> {
 
     fn converted_constant(&self, scalar: &ScalarValue, cast: &Call, is_written: bool) -> Result<Expr> {
         let as_prepared = self.context.as_prepared().filter(|_| is_written);
-        let context = as_prepared.as_ref().unwrap_or(&self.run_context);
+        let as_stored = self.frames.last().filter(|_| is_written).map(|frame| &frame.literals);
+        let context = as_stored.or(as_prepared.as_ref()).unwrap_or(&self.run_context);
         let given = [Value::of_scalar(scalar)?];
         let value = cast.evaluate(&given, &context.eval)?;
         // A text such as 'now' or 'today' is read from the clock.
@@ -186,8 +187,23 @@ impl Binder<'_> {
         let operands = operands.into_iter().zip(&call.types).map(|(operand, wanted)| self.coerce(operand, wanted));
         let operands = operands.collect::<Result<_>>()?;
         let returns = call.returns.clone();
-        let call = call.on(operands, &self.run_context.eval);
+        // As a constant, a policy's user or setting reaches the indexes, and keeps apart the plans of two users.
+        let is_of_session =
+            matches!(call.name(), "current_user" | "current_role" | "user" | "session_user" | "current_setting");
+        let is_fixed = self.context.is_continuous || !self.frames.is_empty();
+        let is_folded = is_of_session && is_fixed;
+        let call = call.on(operands, if is_folded { &self.context.eval } else { &self.run_context.eval });
+        if is_folded {
+            return Typed::constant(&self.session_value(&call)?, returns);
+        }
         Ok(Typed::new(crate::execution::simplify::null_result(&call).unwrap_or(call), returns))
+    }
+
+    fn session_value(&self, call: &Expr) -> Result<Value<'static>> {
+        match Formula::of_bound(call, &|_| None) {
+            Some(formula) => formula.evaluate(&[], self.context),
+            None => Err(stardb_types::Error::unsupported("in a stored query, a setting whose name is not a constant")),
+        }
     }
 
     /// The value of an expression that has to be known before the query runs. While a statement is described, a

@@ -26,17 +26,19 @@ pub(super) static VIEWS: &[SystemView] = &[
 ];
 
 fn nodes(context: &PlanContext) -> Result<Vec<Row>> {
+    let shows_counts = context.eval.rights().sees_everything();
     let describe = |node: NodeReport| {
+        let rows = node.rows.filter(|_| shows_counts);
         row! {
             id: node.id as i64,
             peer_address: node.address,
             role: node.role,
             state: node.state,
-            rows: node.rows.map(|[led, _]| led as i64),
-            stored_rows: node.rows.map(|[_, stored]| stored as i64),
-            load: node.load,
+            rows: rows.map(|[led, _]| led as i64),
+            stored_rows: rows.map(|[_, stored]| stored as i64),
+            load: shows_counts.then_some(node.load),
             runs_queries: node.runs_queries,
-            sent_bytes: node.sent_bytes.map(|bytes| bytes as i64),
+            sent_bytes: node.sent_bytes.filter(|_| shows_counts).map(|bytes| bytes as i64),
             clock_skew: node.clock_skew.map(Interval::of_elapsed),
         }
     };
@@ -52,7 +54,7 @@ fn partitions(context: &PlanContext) -> Result<Vec<Row>> {
         let ids = |nodes: &[u64]| Value::from_iter(nodes.iter().map(|node| *node as i64));
         let cell = cell_bounds(&leaf.keys).map(|cell| Rect::new((cell.west, cell.south), (cell.east, cell.north)));
         Some(row! {
-            stream: context.eval.snapshot.stream(leaf.stream)?.definition.name.as_str(),
+            stream: context.eval.snapshot.stream(leaf.stream).filter(|stream| super::star::sees_all_rows(stream, context))?.definition.name.as_str(),
             cell: cell.map(|cell| Shape::new(cell.to_polygon(), WGS84).encode()),
             node: leaf.replicas.first().map(|node| *node as i64),
             replicas: ids(&leaf.replicas),

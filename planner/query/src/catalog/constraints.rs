@@ -75,6 +75,13 @@ impl Constraint {
         }
     }
 
+    pub fn index_definition(&self) -> Option<String> {
+        let Rule::Key { names, is_unique, .. } = &self.rule else { return None };
+        let [name, relation] = [&self.name, &self.relation_name].map(|name| quote_identifier(name));
+        let unique = if *is_unique { " UNIQUE" } else { "" };
+        Some(format!("CREATE{unique} INDEX {name} ON {relation} USING btree ({})", names.join(", ")))
+    }
+
     pub fn definition(&self) -> String {
         match &self.rule {
             Rule::Key { is_primary: true, names, .. } => format!("PRIMARY KEY ({})", names.join(", ")),

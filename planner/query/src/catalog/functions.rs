@@ -1,56 +1,14 @@
-//! The functions that clients call on the catalog, and the casts to `regclass` and the other `reg*` types.
+//! The functions that describe the catalog's relations, constraints and schemas, and give their sizes.
 
-use stardb_functions::function::{Args, Dependence, FunctionRegistry};
-use stardb_functions::scalar::text::quote_identifier;
-use stardb_storage::{Relation, Type};
-use stardb_syntax::{ast, function_name, normalise, parse_expression, parse_type};
+use stardb_functions::function::{Args, FunctionRegistry};
+use stardb_storage::Relation;
+use stardb_types::Result;
 use stardb_types::value::Value;
-use stardb_types::{Code, Result, bail, type_oid};
 
+use super::add_function;
 use super::constraints::{Constraint, Rule};
-use super::objects::{NAMESPACES, Object, namespace_oid};
-use super::pg_catalog;
-
-/// The function for a cast to one of the types that stand for a catalog entry.
-pub fn reference_type(written: &ast::DataType) -> Option<&'static str> {
-    match written {
-        ast::DataType::Regclass => Some("regclass"),
-        ast::DataType::Custom(name, _) => {
-            ["regclass", "regtype", "regnamespace", "regproc"].into_iter().find(|known| *known == function_name(name))
-        }
-        _ => None,
-    }
-}
-
-fn find_class(args: &Args) -> Option<u32> {
-    let parts = match parse_expression(args[0].text()).ok()? {
-        ast::Expr::Identifier(name) => vec![name],
-        ast::Expr::CompoundIdentifier(names) => names,
-        _ => return None,
-    };
-    let name = normalise(parts.last()?);
-    let schema = parts.iter().nth_back(1).map(normalise);
-    let is_match = |object: &Object| schema.as_ref().map_or(object.is_visible(), |schema| schema == object.schema);
-    Object::named(&name, args.context).find(is_match).map(|object| object.oid)
-}
-
-fn find_type(args: &Args) -> Option<u32> {
-    parse_type(args[0].text()).ok().map(|data_type| type_oid::oid(&data_type))
-}
-
-fn format_type(args: &Args) -> Result<Value<'static>> {
-    let Value::Int(oid) = args[0] else { return Ok(Value::Null) };
-    let modifier = if let Some(Value::Int(modifier)) = args.get(1) { *modifier as i32 } else { -1 };
-    let name = type_oid::type_of(oid as u32).map(|data_type| type_oid::with_modifier(data_type, modifier).to_string());
-    Ok(name.unwrap_or_else(|| if oid == 0 { "-" } else { "???" }.to_owned()).into())
-}
-
-/// Whether the user has the privilege that the second argument names, which is the same for every object.
-fn has_privilege(args: &Args) -> bool {
-    let only_reads = ["select", "usage", "connect"].contains(&args[1].text().to_lowercase().as_str());
-    only_reads
-        || !args.context.snapshot.users().get(&args.context.client.identity.user).is_some_and(|user| user.read_only)
-}
+use super::objects::{NAMESPACES, Object, TEMPORARY, namespace_oid};
+use super::references::class_argument;
 
 fn pretty_size(bytes: i64) -> String {
     let mut units = ["bytes", "kB", "MB", "GB", "TB"]
@@ -61,146 +19,76 @@ fn pretty_size(bytes: i64) -> String {
     format!("{count} {unit}")
 }
 
+/// The schemas of the search path that exist.
+fn searched_schemas(args: &Args) -> impl Iterator<Item = &'static str> {
+    let existing = |named: &str| NAMESPACES.iter().map(|(_, name)| *name).find(|name| *name == named);
+    args.context.settings.search_path().filter_map(existing)
+}
+
 pub fn register(functions: &mut FunctionRegistry) {
     let mut add = |name: &'static str, signature: &str, body: fn(&Args) -> Result<Value<'static>>| {
-        functions.add(name, signature, body).depends_on(Dependence::Statement);
+        add_function(functions, name, signature, body)
     };
-    for name in ["regclass", "regtype", "regnamespace"] {
-        add(name, "oid -> oid", |args| Ok(args[0].int().into()));
-    }
-    add("regclass", "text -> oid", |args| match args[0].text().parse::<u32>().ok().or_else(|| find_class(args)) {
-        Some(oid) => Ok(oid.into()),
-        None => bail!(UndefinedTable, "relation \"{}\" does not exist", args[0].text()),
+    add("current_schema", "text", |args| Ok(searched_schemas(args).next().into()));
+    add("current_schemas", "bool -> text[]", |args| {
+        let is_implied = args[0].bool() && searched_schemas(args).all(|schema| schema != "pg_catalog");
+        Ok(is_implied.then_some("pg_catalog").into_iter().chain(searched_schemas(args)).collect())
     });
-    add("regtype", "text -> oid", |args| {
-        Ok(args[0]
-            .text()
-            .parse::<u32>()
-            .or_else(|_| parse_type(args[0].text()).map(|found| type_oid::oid(&found)))?
-            .into())
+    add("pg_my_temp_schema", "oid", |args| {
+        let has_any = args.context.snapshot.stored_relations().any(Relation::is_temporary);
+        Ok(namespace_oid(TEMPORARY).filter(|_| has_any).unwrap_or(0).into())
     });
-    add("regnamespace", "text -> oid", |args| match namespace_oid(args[0].text()) {
-        Some(oid) => Ok(oid.into()),
-        None => bail!(InvalidSchemaName, "schema \"{}\" does not exist", args[0].text()),
-    });
-    add("regproc", "text -> text", |args| Ok(args[0].text().trim_start_matches("pg_catalog.").to_owned().into()));
-    add("to_regclass", "text -> oid", |args| Ok(find_class(args).into()));
-    add("to_regtype", "text -> oid", |args| Ok(find_type(args).into()));
-    add("regtype name", "oid -> text", format_type);
-    add("regnamespace name", "oid -> text", |args| {
-        Ok(NAMESPACES.iter().find(|(oid, _)| i64::from(*oid) == args[0].int()).map(|(_, name)| *name).into())
-    });
-    add("regclass name", "oid -> text", |args| {
-        Ok(match Object::with_oid(args[0].int(), args.context) {
-            Some(object) if object.is_visible() => quote_identifier(&object.name),
-            Some(object) => format!("{}.{}", object.schema, object.name),
-            None => Constraint::with_oid(args[0].int(), args.context)
-                .map_or(args[0].int().to_string(), |key| quote_identifier(&key.name)),
-        }
-        .into())
-    });
-
     add("pg_table_is_visible", "oid -> bool", |args| {
         Ok(Object::with_oid(args[0].int(), args.context).is_none_or(|object| object.is_visible()).into())
     });
     for name in ["pg_type_is_visible", "pg_function_is_visible", "pg_collation_is_visible", "pg_opclass_is_visible"] {
         add(name, "oid -> bool", |_| Ok(true.into()));
     }
-    add("pg_relation_is_publishable", "oid -> bool", |_| Ok(false.into()));
+    for name in ["pg_relation_is_publishable", "pg_is_other_temp_schema"] {
+        add(name, "oid -> bool", |_| Ok(false.into()));
+    }
     add("pg_is_in_recovery", "bool", |_| Ok(false.into()));
-    add("pg_get_userbyid", "oid -> text", |_| Ok("star".into()));
     add("pg_encoding_to_char", "int4 -> text", |args| Ok(if args[0].int() == 6 { "UTF8" } else { "" }.into()));
     add("pg_get_expr", "text, oid, bool? -> text", |args| Ok(args[0].clone().into_owned()));
-    // There are no comments, sequences, statistics objects, triggers or rules.
+    // There are no statistics objects, partitions, triggers or rules, and databases and users have no comments.
     for (name, parameters) in [
-        ("obj_description", "oid, text?"),
         ("shobj_description", "oid, text"),
-        ("col_description", "oid, int4"),
-        ("pg_get_serial_sequence", "text, text"),
+        ("pg_get_partkeydef", "oid"),
         ("pg_get_statisticsobjdef_columns", "oid"),
         ("pg_get_triggerdef", "oid, bool?"),
         ("pg_get_ruledef", "oid, bool?"),
     ] {
         add(name, &format!("{parameters} -> text"), |_| Ok(Value::Null));
     }
-    for name in ["has_schema_privilege", "has_database_privilege"] {
-        add(name, "any, text -> bool", |args| Ok(has_privilege(args).into()));
-    }
-    add("has_table_privilege", "oid, text -> bool", |args| {
-        Ok(Object::with_oid(args[0].int(), args.context).map(|_| has_privilege(args)).into())
-    });
-    add("has_table_privilege", "text, text -> bool", |args| match find_class(args) {
-        Some(_) => Ok(has_privilege(args).into()),
-        None => bail!(UndefinedTable, "relation \"{}\" does not exist", args[0].text()),
-    });
-    add("pg_get_viewdef", "oid, bool? -> text", |args| {
-        match Object::with_oid(args[0].int(), args.context).and_then(|object| object.relation) {
-            Some(Relation::Query(query)) => Ok(query.text.clone().into()),
-            _ => Ok(Value::Null),
-        }
+    add("pg_get_viewdef", "any, bool? -> text", |args| {
+        Ok(match Object::with_oid(class_argument(args, 0)?, args.context).and_then(|object| object.relation) {
+            Some(Relation::Query(query)) => query.text.clone().into(),
+            Some(Relation::View(view)) => view.query.text.clone().into(),
+            _ => Value::Null,
+        })
     });
     add("pg_get_constraintdef", "oid, bool? -> text", |args| {
         Ok(Constraint::with_oid(args[0].int(), args.context).map(|constraint| constraint.definition()).into())
     });
     add("pg_get_indexdef", "oid, int4?, bool? -> text", |args| {
-        let Some(Constraint { name, relation_name, rule: Rule::Key { names, is_unique, .. }, .. }) =
-            Constraint::with_oid(args[0].int(), args.context)
-        else {
-            return Ok(Value::Null);
+        let definition = |key: Constraint| match (args.get(1).map_or(0, Value::int), &key.rule) {
+            (number @ 1.., Rule::Key { names, .. }) => names.get(number as usize - 1).cloned(),
+            _ => key.index_definition(),
         };
-        let [name, relation] = [name, relation_name].map(|name| quote_identifier(&name));
-        let unique = if is_unique { " UNIQUE" } else { "" };
-        Ok(match args.get(1).map_or(0, Value::int) {
-            0 => format!("CREATE{unique} INDEX {name} ON {relation} USING btree ({})", names.join(", ")).into(),
-            number => usize::try_from(number - 1).ok().and_then(|position| names.into_iter().nth(position)).into(),
-        })
-    });
-    add("pg_get_function_arguments", "oid -> text", |args| {
-        Ok(pg_catalog::function(args[0].int()).map(|function| function.signature().0).into())
-    });
-    add("pg_get_function_result", "oid -> text", |args| {
-        Ok(pg_catalog::function(args[0].int()).map(|function| function.signature().1).into())
+        Ok(Constraint::with_oid(args[0].int(), args.context).and_then(definition).into())
     });
     for name in ["pg_table_size", "pg_relation_size", "pg_total_relation_size"] {
-        add(name, "oid -> int8", |args| {
-            Ok(Object::with_oid(args[0].int(), args.context).map(|object| object.bytes()).into())
-        });
-        add(name, "text -> int8", |args| {
-            Ok(find_class(args)
-                .and_then(|oid| Object::with_oid(oid.into(), args.context))
-                .map(|object| object.bytes())
-                .into())
+        add(name, "any -> int8", |args| {
+            Ok(Object::with_oid(class_argument(args, 0)?, args.context).map(|object| object.bytes(args.context)).into())
         });
     }
-    add("pg_database_size", "any -> int8", |args| Ok((args.context.snapshot.bytes() as i64).into()));
+    // An index is part of its relation's size.
+    add("pg_indexes_size", "any -> int8", |args| class_argument(args, 0).map(|_| 0.into()));
+    add("pg_database_size", "any -> int8", |args| {
+        Ok(args.context.rights().sees_everything().then(|| args.context.snapshot.bytes() as i64).into())
+    });
     add("pg_size_pretty", "int8 -> text", |args| Ok(pretty_size(args[0].int()).into()));
     add("pg_size_pretty", "numeric -> text", |args| {
         Ok(pretty_size(stardb_types::value::numeric::to_float(args[0].numeric()) as i64).into())
     });
-
-    add("find_srid", "text, text, text -> int4", |args| {
-        let columns = args.context.snapshot.relation(args[1].text()).map_or(&[][..], Relation::columns);
-        match columns.iter().find(|column| column.name == args[2].text()).map(|column| &column.data_type) {
-            Some(Type::Geometry(_, srid)) => Ok(srid.unwrap_or(0).into()),
-            _ => Err(Code::UndefinedColumn.error(format_args!(
-                "\"{}\" has no geometry column \"{}\"",
-                args[1].text(),
-                args[2].text()
-            ))),
-        }
-    });
-    add("postgis_typmod_dims", "int4 -> int4", |args| {
-        Ok(u32::try_from(args[0].int())
-            .ok()
-            .map(|bits| 2 + stardb_storage::Dimensions::of_bits(bits).extra() as i64)
-            .into())
-    });
-    add("postgis_typmod_srid", "int4 -> int4", |args| Ok((args[0].int().max(0) >> 8).into()));
-    add("postgis_typmod_type", "int4 -> text", |args| {
-        match type_oid::with_modifier(Type::GEOMETRY, args[0].int() as i32) {
-            Type::Geometry(Some(declared), _) => Ok(declared.to_string().into()),
-            _ => Ok("Geometry".into()),
-        }
-    });
-    functions.add("format_type", "oid, int4 -> text", format_type).takes_nulls();
 }

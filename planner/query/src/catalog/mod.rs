@@ -4,13 +4,19 @@
 //! A system view is computed from the statement's snapshot when a query reads it. Streams appear as tables, and
 //! continuous queries as materialized views.
 
+mod absent;
+mod access;
 mod activity;
 mod cluster;
 mod constraints;
 mod functions;
+mod information_schema;
 mod objects;
 mod pg_catalog;
-mod standard;
+mod postgis;
+mod references;
+mod routines;
+mod sequences;
 mod star;
 #[cfg(debug_assertions)]
 mod testing;
@@ -25,8 +31,8 @@ use stardb_syntax::parse_type;
 use stardb_types::value::Value;
 use stardb_types::{OutputColumn, Result};
 
-pub use self::functions::reference_type;
 use self::objects::Object;
+pub use self::references::{reference_type, shown_by};
 use self::wanted::wanted_queries;
 use crate::PlanContext;
 use crate::scan::LeafSource;
@@ -41,7 +47,7 @@ macro_rules! row {
     };
 }
 use row;
-use stardb_functions::function::{Function, FunctionRegistry};
+use stardb_functions::function::{Args, Dependence, FunctionRegistry};
 use std::sync::LazyLock;
 
 struct SystemView {
@@ -63,42 +69,92 @@ enum RowSource {
 }
 
 fn views() -> impl Iterator<Item = &'static SystemView> {
-    [star::VIEWS, cluster::VIEWS, activity::VIEWS, pg_catalog::VIEWS, standard::VIEWS].into_iter().flatten()
+    [
+        star::VIEWS,
+        cluster::VIEWS,
+        activity::VIEWS,
+        pg_catalog::VIEWS,
+        routines::VIEWS,
+        access::VIEWS,
+        sequences::VIEWS,
+        absent::VIEWS,
+        information_schema::VIEWS,
+        postgis::VIEWS,
+    ]
+    .into_iter()
+    .flatten()
+}
+
+/// The function that gives the name for a column's value, if that is such as a `regproc`.
+type ShownBy = Option<&'static str>;
+
+struct ViewColumn {
+    output: OutputColumn,
+    default: Option<&'static str>,
+    shown_by: ShownBy,
 }
 
 impl SystemView {
-    /// The columns, each with the text of its default.
-    fn columns(&self) -> Result<Vec<(OutputColumn, Option<&'static str>)>> {
+    const fn new(name: &'static str, columns: &'static str, rows: fn(&PlanContext) -> Vec<Row>) -> Self {
+        Self { schema: "pg_catalog", name, columns, rows: RowSource::Catalog(rows) }
+    }
+
+    const fn of_relations(
+        name: &'static str,
+        columns: &'static str,
+        rows: fn(&PlanContext, Vec<Object>) -> Vec<Row>,
+    ) -> Self {
+        Self { schema: "pg_catalog", name, columns, rows: RowSource::Relations(rows) }
+    }
+
+    const fn within(self, schema: &'static str) -> Self {
+        Self { schema, ..self }
+    }
+
+    fn columns(&self) -> Result<Vec<ViewColumn>> {
         let column = |written: &'static str| {
             let (declaration, default) = written
                 .split_once('=')
                 .map_or((written, None), |(declaration, default)| (declaration, Some(default.trim())));
             let (name, type_name) = declaration.trim().split_once(' ').unwrap_or_default();
-            let data_type = if type_name == "char" { Type::Char } else { parse_type(type_name)? };
-            Ok((OutputColumn::new(name, data_type), default))
+            let (data_type, shown_by) = match type_name {
+                "char" => (Type::Char, None),
+                "regproc" | "regtype" => (Type::Oid, shown_by(type_name)),
+                "int2vector" => (Type::array_of(Type::Int2), shown_by("vector")),
+                "oidvector" => (Type::array_of(Type::Oid), shown_by("vector")),
+                other => (parse_type(other)?, None),
+            };
+            Ok(ViewColumn { output: OutputColumn::new(name, data_type), default, shown_by })
         };
         self.columns.split(',').map(column).collect()
     }
 }
 
-/// The scan of a system view, if there is one of that name.
-pub fn view(schema: Option<&str>, name: &str, context: &Arc<PlanContext>) -> Result<Option<LeafSource>> {
+/// The scan of a system view, if there is one of that name, and the functions that show its columns.
+pub fn view(
+    schema: Option<&str>,
+    name: &str,
+    context: &Arc<PlanContext>,
+) -> Result<Option<(LeafSource, Vec<ShownBy>)>> {
+    let is_searched = |own: &str| {
+        matches!(own, "pg_catalog" | "public") || context.eval.settings.search_path().any(|named| named == own)
+    };
     let is_match = |view: &&SystemView| {
-        view.name == name
-            && schema.map_or(matches!(view.schema, "pg_catalog" | "public"), |schema| schema == view.schema)
+        view.name == name && schema.map_or_else(|| is_searched(view.schema), |schema| schema == view.schema)
     };
     let Some(view) = views().find(is_match) else {
         return Ok(None);
     };
-    let columns = view.columns()?.into_iter().map(|(column, _)| column).collect::<Vec<_>>();
+    let (columns, shown_by): (Vec<_>, _) =
+        view.columns()?.into_iter().map(|column| (column.output, column.shown_by)).unzip();
     let context = context.clone();
-    Ok(Some(LeafSource::with_pushdown(name, OutputColumn::schema(&columns), move |conditions| {
-        rows_of(view, conditions, &context)
-    })))
+    let rows = move |conditions: &[Expr]| rows_of(view, conditions, &context);
+    Ok(Some((LeafSource::with_pushdown(name, OutputColumn::schema(&columns), rows), shown_by)))
 }
 
 fn rows_of(view: &SystemView, conditions: &[Expr], context: &PlanContext) -> Result<RecordBatch> {
-    let (columns, defaults): (Vec<_>, Vec<_>) = view.columns()?.into_iter().unzip();
+    let (columns, defaults): (Vec<_>, Vec<_>) =
+        view.columns()?.into_iter().map(|column| (column.output, column.default)).unzip();
     let complete = |row: Row| {
         let cell = |(column, default): (&OutputColumn, &Option<&'static str>)| match row
             .iter()
@@ -126,25 +182,33 @@ fn rows_of(view: &SystemView, conditions: &[Expr], context: &PlanContext) -> Res
     OutputColumn::batch(&columns, &rows)
 }
 
+/// Adds a function that reads the catalog.
+fn add_function(
+    functions: &mut FunctionRegistry,
+    name: &'static str,
+    signature: &str,
+    body: impl Fn(&Args) -> Result<Value<'static>> + Send + Sync + 'static,
+) {
+    functions.add(name, signature, body).depends_on(Dependence::Statement);
+}
+
 /// Every scalar function and operator: the built-in ones, and those that read the catalog.
 pub fn function_registry() -> &'static FunctionRegistry {
     static REGISTRY: LazyLock<FunctionRegistry> = LazyLock::new(|| {
         let mut registry = stardb_functions::scalar::registry();
-        functions::register(&mut registry);
+        for register in [
+            functions::register,
+            references::register,
+            access::register,
+            routines::register,
+            sequences::register,
+            postgis::register,
+        ] {
+            register(&mut registry);
+        }
         #[cfg(debug_assertions)]
         testing::register(&mut registry);
         registry
     });
     &REGISTRY
-}
-
-/// The overloads that users call by name, in a fixed order.
-fn listed_functions() -> &'static [&'static Function] {
-    static LISTED: LazyLock<Vec<&Function>> = LazyLock::new(|| {
-        let is_word = |name: &str| name.starts_with(char::is_lowercase) && !name.contains(' ');
-        let mut functions: Vec<_> = function_registry().all().filter(|function| is_word(function.name)).collect();
-        functions.sort_by_key(|function| function.name);
-        functions
-    });
-    &LISTED
 }

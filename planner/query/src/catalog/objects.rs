@@ -1,8 +1,9 @@
-//! Streams, tables, continuous queries and system views as the relations of PostgreSQL's catalog, with oids.
+//! The relations and the system views as PostgreSQL's catalog has them, with oids. A user sees only those that they
+//! have some right on.
 
 use stardb_functions::EvalContext;
 use stardb_functions::scalar::text::quote_identifier;
-use stardb_storage::{Column, Computed, ObjectId, Relation};
+use stardb_storage::{Column, Computed, ObjectId, Properties, Relation};
 
 use super::{SystemView, views};
 
@@ -10,8 +11,9 @@ pub(super) const OWNER: u32 = 10;
 pub(super) const DATABASE: u32 = 16_384;
 pub(super) const HEAP: u32 = 2;
 pub(super) const BTREE: u32 = 403;
-pub(super) const NAMESPACES: [(u32, &str); 4] =
-    [(11, "pg_catalog"), (2200, "public"), (13_000, "information_schema"), (13_001, "star")];
+pub(super) const NAMESPACES: [(u32, &str); 5] =
+    [(11, "pg_catalog"), (2200, "public"), (13_000, "information_schema"), (13_001, "star"), (13_002, TEMPORARY)];
+pub(super) const TEMPORARY: &str = "pg_temp";
 const FIRST_VIEW: u32 = 12_000;
 const FIRST_RELATION: u64 = 20_000;
 
@@ -22,30 +24,52 @@ pub(super) fn namespace_oid(name: &str) -> Option<u32> {
     NAMESPACES.iter().find(|(_, known)| *known == name).map(|(oid, _)| *oid)
 }
 
+pub(super) fn oid_of(id: ObjectId) -> u32 {
+    (FIRST_RELATION + id.0 % IDS) as u32
+}
+
+/// A user's oid follows from the name. All administrators have that of the owner.
+pub(super) fn user_oid(name: &str, context: &EvalContext) -> u32 {
+    let hashed = || (1 << 31) | ObjectId::of_name(name).0 as u32;
+    if context.snapshot.users().contains_key(name) { hashed() } else { OWNER }
+}
+
+pub(super) fn user_name(oid: i64, context: &EvalContext) -> &str {
+    let mut names = context.snapshot.users().keys();
+    names.find(|name| i64::from(user_oid(name, context)) == oid).map_or("star", String::as_str)
+}
+
+/// The number from 1 that the column at a position has among those that `SELECT *` gives.
+pub(super) fn column_number(relation: &Relation, position: usize) -> Option<i64> {
+    let columns = relation.columns().get(..=position).filter(|columns| !columns[position].hidden)?;
+    Some(columns.iter().filter(|column| !column.hidden).count() as i64)
+}
+
 pub(super) struct Object {
     pub oid: u32,
     pub schema: &'static str,
     pub name: String,
-    /// PostgreSQL's `relkind`: `r` for a stream or a table, `m` for a continuous query, `v` for a system view.
+    /// PostgreSQL's `relkind`: `r` for a stream or a table, `m` for a continuous query, `v` for a view.
     pub kind: &'static str,
     pub relation: Option<Relation>,
     view: Option<&'static SystemView>,
 }
 
 impl Object {
-    /// The streams and tables.
+    /// All relations but the continuous queries.
     pub fn stored(context: &EvalContext) -> impl Iterator<Item = Self> {
-        context.snapshot.stored_relations().map(Self::of)
+        context.snapshot.stored_relations().filter_map(|relation| Self::of(relation, context))
     }
 
     /// The streams and tables, some continuous queries or else all, and the system views.
     pub fn with_queries(context: &EvalContext, queries: Option<Vec<ObjectId>>) -> Vec<Self> {
+        let of = |relation| Self::of(relation, context);
         let mut objects: Vec<_> = match queries {
             Some(ids) => {
                 let queries = ids.into_iter().filter_map(|id| context.snapshot.with_id(id));
-                Self::stored(context).chain(queries.map(Self::of)).collect()
+                Self::stored(context).chain(queries.filter_map(of)).collect()
             }
-            None => context.snapshot.relations().map(Self::of).collect(),
+            None => context.snapshot.relations().filter_map(of).collect(),
         };
         objects.extend(Self::built_in());
         objects
@@ -53,19 +77,32 @@ impl Object {
 
     /// The user's relation with a name, and then the system views with it.
     pub fn named<'a>(name: &'a str, context: &EvalContext) -> impl Iterator<Item = Self> + use<'a> {
-        let own = context.snapshot.relation(name).map(Self::of);
+        let own = context.snapshot.relation(name).and_then(|relation| Self::of(relation, context));
         own.into_iter().chain(Self::built_in().filter(move |view| view.name == name))
     }
 
-    fn of(relation: &Relation) -> Self {
-        Self {
-            oid: (FIRST_RELATION + relation.id().0 % IDS) as u32,
-            schema: "public",
+    pub fn of(relation: &Relation, context: &EvalContext) -> Option<Self> {
+        context.rights().knows(relation).then(|| Self {
+            oid: oid_of(relation.id()),
+            schema: if relation.is_temporary() { TEMPORARY } else { "public" },
             name: relation.name().to_owned(),
-            kind: if matches!(relation, Relation::Query(_)) { "m" } else { "r" },
+            kind: match relation {
+                Relation::Stream(_) | Relation::Table(_) => "r",
+                Relation::Query(_) => "m",
+                Relation::View(_) => "v",
+                Relation::Sequence(_) => "S",
+            },
             relation: Some(relation.clone()),
             view: None,
-        }
+        })
+    }
+
+    pub fn properties<'a>(&self, context: &'a EvalContext) -> &'a Properties {
+        context.snapshot.properties(self.relation.as_ref().map_or(ObjectId::FIRST_OF_NAME, Relation::id))
+    }
+
+    pub fn owner<'a>(&self, context: &'a EvalContext) -> &'a str {
+        self.properties(context).owner.as_deref().unwrap_or("star")
     }
 
     fn built_in() -> impl Iterator<Item = Self> {
@@ -85,12 +122,14 @@ impl Object {
         let Some(offset) = u64::try_from(oid).ok()?.checked_sub(FIRST_RELATION) else {
             return Self::built_in().find(has_oid);
         };
-        let likely = context.snapshot.with_id(ObjectId(offset)).map(Self::of).filter(has_oid);
-        likely.or_else(|| context.snapshot.relations().take_while(|_| offset < IDS).map(Self::of).find(has_oid))
+        let likely =
+            context.snapshot.with_id(ObjectId(offset)).and_then(|relation| Self::of(relation, context)).filter(has_oid);
+        let mut all = context.snapshot.relations().take_while(|_| offset < IDS);
+        likely.or_else(|| Self::of(all.find(|relation| i64::from(oid_of(relation.id())) == oid)?, context))
     }
 
     pub fn is_visible(&self) -> bool {
-        matches!(self.schema, "public" | "pg_catalog")
+        matches!(self.schema, "public" | "pg_catalog" | TEMPORARY)
     }
 
     pub fn has_key(&self) -> bool {
@@ -102,22 +141,27 @@ impl Object {
         let outputs: Vec<_> = match (&self.relation, self.view) {
             (Some(relation), _) => return relation.columns().iter().filter(|column| !column.hidden).cloned().collect(),
             (None, view) => {
-                view.and_then(|view| view.columns().ok()).into_iter().flatten().map(|(column, _)| column).collect()
+                view.and_then(|view| view.columns().ok()).into_iter().flatten().map(|column| column.output).collect()
             }
         };
         outputs.into_iter().map(|column| Column::new(column.name, column.data_type)).collect()
     }
 
-    pub fn bytes(&self) -> i64 {
-        match &self.relation {
+    /// The relation, if the user may learn its size.
+    fn measured(&self, context: &EvalContext) -> Option<&Relation> {
+        self.relation.as_ref().filter(|relation| context.rights().sees_all_rows(relation))
+    }
+
+    pub fn bytes(&self, context: &EvalContext) -> i64 {
+        match self.measured(context) {
             Some(Relation::Stream(stream)) => stream.bytes() as i64,
             Some(Relation::Table(table)) => table.bytes() as i64,
             _ => 0,
         }
     }
 
-    pub fn rows(&self) -> usize {
-        match &self.relation {
+    pub fn rows(&self, context: &EvalContext) -> usize {
+        match self.measured(context) {
             Some(Relation::Stream(stream)) => stream.row_count(),
             Some(Relation::Table(table)) => table.rows(),
             _ => 0,

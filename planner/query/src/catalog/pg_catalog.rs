@@ -1,4 +1,4 @@
-//! The tables of `pg_catalog`. The tables for features that StarDB lacks exist, but are empty.
+//! The tables of `pg_catalog` that describe the database, its relations and their columns.
 
 use stardb_storage::{Relation, Type};
 use stardb_types::type_oid;
@@ -6,35 +6,23 @@ use stardb_types::value::Value;
 
 use super::constraints::{Constraint, Rule};
 use super::objects::{
-    BTREE, DATABASE, HEAP, NAMESPACES, OWNER, Object, columns_of, expression, identity, namespace_oid,
+    BTREE, DATABASE, HEAP, NAMESPACES, Object, TEMPORARY, columns_of, expression, identity, namespace_oid, user_oid,
 };
-use super::{Row, RowSource, SystemView, row};
+use super::{Row, SystemView, row};
 use crate::PlanContext;
 
-const DEFAULT_COLLATION: u32 = 100;
-const FIRST_FUNCTION: u32 = 14_000;
-
-const fn view(name: &'static str, columns: &'static str, rows: fn(&PlanContext) -> Vec<Row>) -> SystemView {
-    SystemView { schema: "pg_catalog", name, columns, rows: RowSource::Catalog(rows) }
-}
-
-const fn of_relations(
-    name: &'static str,
-    columns: &'static str,
-    rows: fn(&PlanContext, Vec<Object>) -> Vec<Row>,
-) -> SystemView {
-    SystemView { schema: "pg_catalog", name, columns, rows: RowSource::Relations(rows) }
-}
-
-const fn empty(name: &'static str, columns: &'static str) -> SystemView {
-    view(name, columns, |_| Vec::new())
-}
+pub(super) const DEFAULT_COLLATION: u32 = 100;
 
 pub(super) static VIEWS: &[SystemView] = &[
-    view("pg_namespace", "oid oid, nspname text, nspowner oid = 10, nspacl text[]", |_| {
-        NAMESPACES.iter().map(|(oid, name)| row!(oid: *oid, nspname: *name)).collect()
+    SystemView::new("pg_namespace", "oid oid, nspname text, nspowner oid = 10, nspacl text[]", |context| {
+        let has_temporary = context.eval.snapshot.stored_relations().any(Relation::is_temporary);
+        NAMESPACES
+            .iter()
+            .filter(|(_, name)| has_temporary || *name != TEMPORARY)
+            .map(|(oid, name)| row!(oid: *oid, nspname: *name))
+            .collect()
     }),
-    of_relations(
+    SystemView::of_relations(
         "pg_class",
         "oid oid, relname text, relnamespace oid, reltype oid = 0, reloftype oid = 0, relowner oid = 10, relam oid = 0, \
          relfilenode oid = 0, reltablespace oid = 0, relpages int4 = 0, reltuples float4 = 0, relallvisible int4 = 0, \
@@ -44,36 +32,27 @@ pub(super) static VIEWS: &[SystemView] = &[
          relispartition bool = f, relacl text[], reloptions text[], relpartbound text",
         classes,
     ),
-    of_relations(
+    SystemView::of_relations(
         "pg_attribute",
         "attrelid oid, attname text, atttypid oid, attstattarget int4 = -1, attlen int2, attnum int2, attndims int4 = 0, \
-         atttypmod int4, attbyval bool = f, attalign char = i, attstorage char = p, attcompression char =, attnotnull bool, \
-         atthasdef bool, atthasmissing bool = f, attidentity char, attgenerated char, attisdropped bool = f, \
-         attislocal bool = t, attinhcount int4 = 0, attcollation oid, attacl text[], attoptions text[], attfdwoptions text[]",
+         atttypmod int4, attbyval bool = f, attalign char = i, attstorage char = p, attcompression char =, attnotnull bool = f, \
+         atthasdef bool = f, atthasmissing bool = f, attidentity char =, attgenerated char =, attisdropped bool = f, \
+         attislocal bool = t, attinhcount int4 = 0, attcacheoff int4 = -1, attcollation oid, attacl text[], attoptions text[], attfdwoptions text[]",
         attributes,
     ),
-    view("pg_attrdef", "oid oid = 0, adrelid oid, adnum int2, adbin text", |context| {
+    SystemView::new("pg_attrdef", "oid oid = 0, adrelid oid, adnum int2, adbin text", |context| {
         columns_of(Object::stored(&context.eval))
             .filter_map(|(object, number, column)| {
                 Some(row!(adrelid: object.oid, adnum: number, adbin: expression(&object, &column)?))
             })
             .collect()
     }),
-    view(
-        "pg_type",
-        "oid oid, typname text, typnamespace oid, typowner oid = 10, typlen int2, typbyval bool = f, typtype char = b, \
-         typcategory char, typispreferred bool = f, typisdefined bool = t, typdelim char, typrelid oid = 0, typelem oid = 0, \
-         typarray oid = 0, typinput text, typoutput text, typreceive text, typsend text, typalign char = i, typstorage char = p, \
-         typnotnull bool = f, typbasetype oid = 0, typtypmod int4 = -1, typndims int4 = 0, typcollation oid, typdefault text, \
-         typacl text[]",
-        types,
-    ),
-    view(
+    SystemView::new(
         "pg_index",
         "indexrelid oid, indrelid oid, indnatts int2, indnkeyatts int2, indisunique bool, indnullsnotdistinct bool = f, \
          indisprimary bool, indisexclusion bool = f, indimmediate bool = t, indisclustered bool = f, indisvalid bool = t, \
-         indisready bool = t, indislive bool = t, indisreplident bool = f, indkey int2[], indcollation oid[], indclass oid[], \
-         indoption int2[], indexprs text, indpred text",
+         indisready bool = t, indislive bool = t, indisreplident bool = f, indkey int2vector, indcollation oidvector, indclass oidvector, \
+         indoption int2vector, indcheckxmin bool = f, indexprs text, indpred text",
         |context| {
             let index = |key: Constraint| {
                 let Rule::Key { is_unique, is_primary, numbers, .. } = &key.rule else { return None };
@@ -94,12 +73,12 @@ pub(super) static VIEWS: &[SystemView] = &[
             Constraint::all(&context.eval).filter_map(index).collect()
         },
     ),
-    view(
+    SystemView::new(
         "pg_constraint",
         "oid oid, conname text, connamespace oid = 2200, contype char, condeferrable bool = f, condeferred bool = f, \
          convalidated bool = t, conrelid oid, contypid oid = 0, conindid oid, conparentid oid = 0, confrelid oid = 0, \
          confupdtype char =, confdeltype char =, confmatchtype char =, conislocal bool = t, connoinherit bool = t, conkey int2[], \
-         confkey int2[], conbin text",
+         confkey int2[], coninhcount int4 = 0, conexclop oid[], conbin text",
         |context| {
             let describe = |constraint: Constraint| {
                 let (numbers, check) = match &constraint.rule {
@@ -120,69 +99,55 @@ pub(super) static VIEWS: &[SystemView] = &[
             Constraint::all(&context.eval).filter(is_constraint).map(describe).collect()
         },
     ),
-    view("pg_am", "oid oid, amname text, amtype char", |_| {
+    SystemView::new("pg_am", "oid oid, amname text, amtype char", |_| {
         vec![row!(oid: HEAP, amname: "heap", amtype: "t"), row!(oid: BTREE, amname: "btree", amtype: "i")]
     }),
-    view(
+    SystemView::new(
         "pg_collation",
         "oid oid, collname text, collnamespace oid = 11, collprovider char = d, collcollate text = C, collctype text = C",
         |_| vec![row!(oid: DEFAULT_COLLATION, collname: "default")],
     ),
-    view(
+    SystemView::new(
         "pg_database",
         "oid oid, datname text, datdba oid = 10, encoding int4 = 6, datlocprovider char = c, datistemplate bool = f, \
          datallowconn bool = t, datconnlimit int4 = -1, dattablespace oid = 1663, datcollate text = C, datctype text = C, \
          daticulocale text, datlocale text, daticurules text, datacl text[]",
         |context| vec![row!(oid: DATABASE, datname: context.eval.client.identity.database.as_str())],
     ),
-    view(
+    SystemView::new(
         "pg_tablespace",
         "oid oid = 1663, spcname text = pg_default, spcowner oid = 10, spcacl text[], spcoptions text[]",
         |_| vec![Vec::new()],
     ),
-    view(
-        "pg_roles",
-        "oid oid, rolname text, rolsuper bool = f, rolinherit bool = t, rolcreaterole bool = f, rolcreatedb bool = f, \
-         rolcanlogin bool = t, rolreplication bool = f, rolconnlimit int4 = -1, rolpassword text, rolvaliduntil timestamptz, \
-         rolbypassrls bool = f, rolconfig text[]",
-        |context| {
-            let users = (OWNER + 1..).zip(context.eval.snapshot.users().values()).map(|(oid, user)| {
-                row!(oid: oid, rolname: user.name.as_str(), rolconfig: user.read_only.then(|| Value::from_iter(["default_transaction_read_only=on"])))
-            });
-            [row!(oid: OWNER, rolname: "star", rolsuper: true, rolcreaterole: true)].into_iter().chain(users).collect()
-        },
-    ),
-    view(
-        "pg_proc",
-        "oid oid, proname text, pronamespace oid = 11, proowner oid = 10, prolang oid = 12, prokind char = f, prosecdef bool = f, \
-         proretset bool = f, provolatile char = i, proparallel char = s, prorettype oid = 0, prosrc text, proacl text[]",
-        |_| {
-            (FIRST_FUNCTION..)
-                .zip(crate::catalog::listed_functions())
-                .map(|(oid, function)| row!(oid: oid, proname: function.name))
-                .collect()
-        },
-    ),
-    view(
+    SystemView::new(
         "pg_extension",
-        "oid oid = 13100, extname text = postgis, extowner oid = 10, extnamespace oid = 2200, extversion text = 3.3.0",
+        "oid oid = 13100, extname text = postgis, extowner oid = 10, extnamespace oid = 2200, extrelocatable bool = f, extversion text = 3.3.0, extconfig oid[], extcondition text[]",
         |_| vec![Vec::new()],
     ),
-    view(
+    SystemView::new(
         "pg_settings",
         "name text, setting text, unit text, context text = user, vartype text = string, source text = default",
         |context| context.eval.settings.all().map(|(name, value, _)| row!(name: name, setting: value)).collect(),
     ),
-    view(
+    SystemView::new(
         "pg_tables",
-        "schemaname text = public, tablename text, tableowner text = star, tablespace text, hasindexes bool",
+        "schemaname text, tablename text, tableowner text, tablespace text, hasindexes bool, hasrules bool = f, hastriggers bool = f, rowsecurity bool",
         |context| {
             Object::stored(&context.eval)
-                .map(|object| row!(hasindexes: object.has_key(), tablename: object.name))
+                .filter(|object| object.kind == "r")
+                .map(|table| {
+                    row! {
+                        schemaname: table.schema,
+                        tableowner: table.owner(&context.eval),
+                        hasindexes: table.has_key(),
+                        rowsecurity: table.properties(&context.eval).has_row_security,
+                        tablename: table.name,
+                    }
+                })
                 .collect()
         },
     ),
-    of_relations(
+    SystemView::of_relations(
         "pg_matviews",
         "schemaname text = public, matviewname text, matviewowner text = star, ispopulated bool = t, definition text",
         |_, objects| {
@@ -193,44 +158,34 @@ pub(super) static VIEWS: &[SystemView] = &[
                 .collect()
         },
     ),
-    empty("pg_views", "schemaname text, viewname text, viewowner text, definition text"),
-    empty("pg_auth_members", "roleid oid, member oid, grantor oid, admin_option bool"),
-    empty(
-        "pg_depend",
-        "classid oid, objid oid, objsubid int4, refclassid oid, refobjid oid, refobjsubid int4, deptype char",
+    SystemView::new("pg_views", "schemaname text, viewname text, viewowner text, definition text", |context| {
+        let describe = |object: Object| match &object.relation {
+            Some(Relation::View(view)) => Some(
+                row!(schemaname: object.schema, viewname: view.name.as_str(), viewowner: object.owner(&context.eval), definition: view.query.text.as_str()),
+            ),
+            _ => None,
+        };
+        Object::stored(&context.eval).filter_map(describe).collect()
+    }),
+    SystemView::new(
+        "pg_indexes",
+        "schemaname text = public, tablename text, indexname text, tablespace text, indexdef text",
+        |context| {
+            let describe = |key: Constraint| {
+                Some(row!(indexdef: key.index_definition()?, tablename: key.relation_name, indexname: key.name))
+            };
+            Constraint::all(&context.eval).filter_map(describe).collect()
+        },
     ),
-    empty("pg_description", "objoid oid, classoid oid, objsubid int4, description text"),
-    empty("pg_enum", "oid oid, enumtypid oid, enumsortorder float4, enumlabel text"),
-    empty("pg_inherits", "inhrelid oid, inhparent oid, inhseqno int4, inhdetachpending bool"),
-    empty("pg_language", "oid oid, lanname text"),
-    empty("pg_opclass", "oid oid, opcmethod oid, opcname text, opcnamespace oid, opcdefault bool"),
-    empty(
-        "pg_policy",
-        "oid oid, polname text, polrelid oid, polcmd char, polpermissive bool, polroles oid[], polqual text, polwithcheck text",
-    ),
-    empty("pg_publication", "oid oid, pubname text, puballtables bool"),
-    empty("pg_publication_namespace", "oid oid, pnpubid oid, pnnspid oid"),
-    empty("pg_publication_rel", "oid oid, prpubid oid, prrelid oid, prqual text, prattrs int2[]"),
-    empty("pg_range", "rngtypid oid, rngsubtype oid, rngmultitypid oid, rngcollation oid"),
-    empty("pg_rewrite", "oid oid, rulename text, ev_class oid, ev_type char, ev_enabled char"),
-    empty(
-        "pg_sequence",
-        "seqrelid oid, seqtypid oid, seqstart int8, seqincrement int8, seqmax int8, seqmin int8, seqcache int8, seqcycle bool",
-    ),
-    empty(
-        "pg_statistic_ext",
-        "oid oid, stxrelid oid, stxname text, stxnamespace oid, stxstattarget int4, stxkeys int2[], stxkind \"char\"[]",
-    ),
-    empty(
-        "pg_trigger",
-        "oid oid, tgrelid oid, tgname text, tgfoid oid, tgenabled char, tgisinternal bool, tgconstraint oid",
+    SystemView::new(
+        "pg_stat_user_tables",
+        "relid oid, schemaname text, relname text, n_live_tup int8, n_dead_tup int8, last_vacuum timestamptz, last_analyze timestamptz",
+        |context| {
+            let describe = |table: Object| row!(relid: table.oid, schemaname: table.schema, n_live_tup: table.rows(&context.eval) as i64, relname: table.name);
+            Object::stored(&context.eval).filter(|object| object.kind == "r").map(describe).collect()
+        },
     ),
 ];
-
-/// The function with an oid.
-pub(super) fn function(oid: i64) -> Option<&'static stardb_functions::function::Function> {
-    crate::catalog::listed_functions().get(usize::try_from(oid - i64::from(FIRST_FUNCTION)).ok()?).copied()
-}
 
 fn classes(context: &PlanContext, objects: Vec<Object>) -> Vec<Row> {
     let class = |object: Object| {
@@ -245,14 +200,23 @@ fn classes(context: &PlanContext, objects: Vec<Object>) -> Vec<Row> {
                 let options: Vec<_> = [retention, max_size, on_duplicate].into_iter().flatten().collect();
                 (!options.is_empty()).then(|| Value::from_iter(options))
             }
+            Some(Relation::View(view)) => {
+                view.security_invoker.map(|is_on| Value::from_iter([format!("security_invoker={is_on}")]))
+            }
             _ => None,
         };
+        let properties = object.properties(&context.eval);
         row! {
+            relowner: user_oid(object.owner(&context.eval), &context.eval),
+            relpersistence: if object.schema == TEMPORARY { "t" } else { "p" },
+            relrowsecurity: properties.has_row_security,
+            relforcerowsecurity: properties.forces_row_security,
+            relacl: super::access::access_list(properties),
             oid: object.oid,
             relnamespace: namespace_oid(object.schema),
-            relam: if object.relation.is_some() { HEAP } else { 0 },
+            relam: if matches!(object.kind, "r" | "m") { HEAP } else { 0 },
             relkind: object.kind,
-            reltuples: object.rows() as f64,
+            reltuples: object.rows(&context.eval) as f64,
             relhasindex: object.has_key(),
             relchecks: object.relation.as_ref().and_then(Relation::constraints).map_or(0, |own| own.checks.len() as i64),
             relnatts: object.relation.as_ref().map_or(0, |_| object.columns().len() as i64),
@@ -268,7 +232,7 @@ fn classes(context: &PlanContext, objects: Vec<Object>) -> Vec<Row> {
     objects.into_iter().map(class).chain(Constraint::all(&context.eval).filter_map(index)).collect()
 }
 
-fn collation(data_type: &Type) -> u32 {
+pub(super) fn collation(data_type: &Type) -> u32 {
     match data_type {
         Type::Array(element) => collation(element),
         other => {
@@ -282,49 +246,39 @@ fn collation(data_type: &Type) -> u32 {
 }
 
 fn attributes(_: &PlanContext, objects: Vec<Object>) -> Vec<Row> {
-    let attribute = |(object, number, column): (std::rc::Rc<Object>, i64, stardb_storage::Column)| {
+    let plain = |relation: u32, number: i64, name: &str, data_type: &Type| {
         row! {
-            attrelid: object.oid,
-            attname: column.name.as_str(),
+            attrelid: relation,
+            attname: name,
             attnum: number,
-            atttypid: type_oid::oid(&column.data_type),
-            attlen: i64::from(type_oid::size(&column.data_type)),
-            atttypmod: type_oid::modifier(&column.data_type),
+            atttypid: type_oid::oid(data_type),
+            attlen: i64::from(type_oid::size(data_type)),
+            atttypmod: type_oid::modifier(data_type),
+            attcollation: collation(data_type),
+        }
+    };
+    let mut rows = Vec::new();
+    for table in objects.iter().filter(|object| object.kind == "r") {
+        rows.push(plain(table.oid, -1, "ctid", &Type::Tid));
+        let columns = table.columns();
+        for key in Constraint::of(table) {
+            let Rule::Key { numbers, .. } = &key.rule else { continue };
+            let keyed = numbers.iter().filter_map(|number| columns.get(usize::try_from(number - 1).ok()?));
+            rows.extend(
+                (1..).zip(keyed).map(|(number, column)| plain(key.oid + 1, number, &column.name, &column.data_type)),
+            );
+        }
+    }
+
+    let attribute = |(object, number, column): (std::rc::Rc<Object>, i64, stardb_storage::Column)| {
+        let own = row! {
             attnotnull: column.not_null,
             atthasdef: expression(&object, &column).is_some(),
             attidentity: identity(&column).map_or("", |is_always| if is_always { "a" } else { "d" }),
             attgenerated: if column.is_generated() { "s" } else { "" },
-            attcollation: collation(&column.data_type),
-        }
-    };
-    columns_of(objects).map(attribute).collect()
-}
-
-fn types(_: &PlanContext) -> Vec<Row> {
-    let both = |entry: &type_oid::TypeEntry| {
-        let data_type = &entry.data_type;
-        let category = match data_type {
-            Type::Bool => "B",
-            Type::Interval => "T",
-            _ if data_type.is_number() || *data_type == Type::Oid => "N",
-            _ if data_type.is_text() => "S",
-            _ if data_type.is_instant() => "D",
-            _ => "U",
         };
-        let shared = |routine: &str| {
-            row! {
-                typnamespace: namespace_oid(if data_type.is_spatial() { "public" } else { "pg_catalog" }),
-                typdelim: ",",
-                typcollation: collation(data_type),
-                typinput: format!("{routine}_in"),
-                typoutput: format!("{routine}_out"),
-                typreceive: format!("{routine}_recv"),
-                typsend: format!("{routine}_send"),
-            }
-        };
-        let plain = row!(oid: entry.oid, typname: entry.name, typlen: i64::from(entry.size), typcategory: category, typarray: entry.array_oid);
-        let array = row!(oid: entry.array_oid, typname: format!("_{}", entry.name), typlen: -1, typcategory: "A", typelem: entry.oid);
-        [[plain, shared(entry.name)].concat(), [array, shared("array")].concat()]
+        [plain(object.oid, number, &column.name, &column.data_type), own].concat()
     };
-    type_oid::TYPES.iter().flat_map(both).collect()
+    rows.extend(columns_of(objects).map(attribute));
+    rows
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, Operator};
-use stardb_storage::{Relation, Stream};
+use stardb_storage::{ObjectId, Privilege, QueryDefinition, Relation, Stream};
 use stardb_types::Result;
 use stardb_types::value::{Interval, Value};
 
@@ -69,16 +69,26 @@ pub(super) static VIEWS: &[SystemView] = &[
     },
 ];
 
+pub(super) fn sees_all_rows(stream: &Arc<Stream>, context: &PlanContext) -> bool {
+    context.eval.rights().sees_all_rows(&Relation::Stream(stream.clone()))
+}
+
+/// The continuous query with an id, if the user may read it.
+fn readable(id: ObjectId, context: &PlanContext) -> Option<&Arc<QueryDefinition>> {
+    context.eval.snapshot.with_id(id).filter(|query| context.eval.rights().has(query, Privilege::Select))?.as_query()
+}
+
 fn streams(context: &PlanContext) -> Result<Vec<Row>> {
     let describe = |(stream, stats): (&Arc<Stream>, StreamStats)| {
         let definition = &stream.definition;
-        let total = stats.total();
+        let total = sees_all_rows(stream, context).then(|| stats.total());
+        let total = total.as_ref();
         let name_of = |position: usize| definition.columns[position].name.as_str();
         Ok(row! {
             name: definition.name.as_str(),
-            rows: total.rows,
-            bytes: total.resident_bytes,
-            segments: total.segments,
+            rows: total.map(|total| total.rows),
+            bytes: total.map(|total| total.resident_bytes),
+            segments: total.map(|total| total.segments),
             time_column: name_of(definition.indexed.time),
             location_column: definition.indexed.location.map(name_of),
             keywords_column: definition.indexed.keywords.map(name_of),
@@ -87,12 +97,15 @@ fn streams(context: &PlanContext) -> Result<Vec<Row>> {
             replicas: definition.replicas as i64,
         })
     };
-    StreamStats::of_all(context)?.into_iter().map(describe).collect()
+    let is_known = |(stream, _): &(&Arc<Stream>, _)| context.eval.rights().knows(&Relation::Stream(Arc::clone(stream)));
+    StreamStats::of_all(context)?.into_iter().filter(is_known).map(describe).collect()
 }
 
 fn slots(context: &PlanContext) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
-    for (stream, stats) in StreamStats::of_all(context)? {
+    for (stream, stats) in
+        StreamStats::of_all(context)?.into_iter().filter(|(stream, _)| sees_all_rows(stream, context))
+    {
         rows.extend(stats.slots.into_iter().map(|((start, end), stats)| {
             row! {
                 stream: stream.definition.name.as_str(),
@@ -110,7 +123,9 @@ fn slots(context: &PlanContext) -> Result<Vec<Row>> {
 
 fn views(context: &PlanContext) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
-    for (stream, stats) in StreamStats::of_all(context)? {
+    for (stream, stats) in
+        StreamStats::of_all(context)?.into_iter().filter(|(stream, _)| sees_all_rows(stream, context))
+    {
         rows.extend(stats.views.into_iter().map(|(definition, [bytes, hits])| {
             row!(stream: stream.definition.name.as_str(), definition: definition, bytes: bytes, hits: hits)
         }));
@@ -119,8 +134,8 @@ fn views(context: &PlanContext) -> Result<Vec<Row>> {
 }
 
 fn topics(context: &PlanContext) -> Vec<Row> {
-    let all =
-        context.eval.snapshot.models().values().flat_map(|model| model.topics.iter().map(move |topic| (model, topic)));
+    let models = context.eval.snapshot.models().values().filter(|_| !context.eval.rights().is_restricted());
+    let all = models.flat_map(|model| model.topics.iter().map(move |topic| (model, topic)));
     all.map(|(model, topic)| {
         let terms = Value::Array(topic.terms.iter().map(|term| term.as_str().into()).collect());
         row!(model: model.name.as_str(), topic: topic.number, label: topic.label.as_str(), terms: terms, share: topic.share)
@@ -129,12 +144,20 @@ fn topics(context: &PlanContext) -> Vec<Row> {
 }
 
 fn regions(context: &PlanContext) -> Vec<Row> {
-    context.eval.snapshot.regions().map(|(name, shape)| row!(name: name, geom: shape)).collect()
+    context
+        .eval
+        .snapshot
+        .regions()
+        .filter(|_| !context.eval.rights().is_restricted())
+        .map(|(name, shape)| row!(name: name, geom: shape))
+        .collect()
 }
 
 fn queries(context: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
+    // Queries share their state, and rows are late whoever's they are.
+    let shows_counts = context.eval.rights().sees_everything();
     let describe = |report: QueryReport| {
-        let query = context.eval.snapshot.with_id(report.id)?.as_query()?;
+        let query = readable(report.id, context)?;
         Some(row! {
             name: query.name.as_str(),
             definition: query.text.as_str(),
@@ -142,7 +165,7 @@ fn queries(context: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
             seq: report.seq as i64,
             refreshed: report.instant,
             lag: Interval::of_elapsed(report.lag),
-            state_bytes: report.state_bytes as i64,
+            state_bytes: shows_counts.then_some(report.state_bytes as i64),
             error: report.error.as_ref().map(ToString::to_string),
             runs_apart: report.runs_apart,
             approximation: report.accuracy.as_ref().map(|accuracy| Value::from_iter(accuracy.method_names())),
@@ -150,7 +173,7 @@ fn queries(context: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
             sample_rate: report.accuracy.as_ref().map(|accuracy| accuracy.sample_rate),
             dormant: report.is_dormant,
             node: report.node.map(|node| node as i64),
-            late_rows: report.late_rows.map(|rows| rows as i64),
+            late_rows: report.late_rows.filter(|_| shows_counts).map(|rows| rows as i64),
             target: query.target().and_then(|target| context.eval.snapshot.with_id(target.id)).map(Relation::name),
         })
     };
@@ -164,7 +187,11 @@ fn queries(context: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
 
 fn constraints(context: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
     let describe = |report: &QueryReport, constraint: &Constraint| {
-        let stream = context.eval.snapshot.with_id(constraint.stream)?;
+        let stream = context
+            .eval
+            .snapshot
+            .with_id(constraint.stream)
+            .filter(|stream| context.eval.rights().sees_all_rows(stream))?;
         let columns = constraint.columns.iter().filter_map(|column| Some(stream.columns().get(*column)?.name.as_str()));
         Some(row! {
                   stream: stream.name(),
@@ -173,7 +200,7 @@ fn constraints(context: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
                   k: constraint.k as i64,
                   violations: constraint.violations as i64,
                   holds: constraint.holds,
-                  query: context.eval.snapshot.with_id(report.id)?.name(),
+                  query: readable(report.id, context)?.name.as_str(),
         })
     };
     let reports = context.results.reports(wanted_queries(&context.eval, conditions).as_deref())?;
@@ -195,7 +222,8 @@ fn messages(context: &PlanContext, conditions: &[Expr]) -> Result<Vec<Row>> {
     };
     let first = conditions.iter().filter_map(least_seq).fold(0, i64::max);
     let all = || context.eval.snapshot.queries().map(|query| query.id).collect();
-    let queries = wanted_queries(&context.eval, conditions).unwrap_or_else(all);
+    let mut queries = wanted_queries(&context.eval, conditions).unwrap_or_else(all);
+    queries.retain(|id| readable(*id, context).is_some());
     let mut rows = Vec::new();
     for (id, message) in context.results.messages(&queries, first as u64)? {
         let name = context.eval.snapshot.with_id(id).map(Relation::name);

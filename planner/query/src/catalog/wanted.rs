@@ -13,7 +13,7 @@ use crate::scan::comparisons::allowed_values;
 
 /// The columns in which system views have a relation's name, and its oid.
 const NAME_COLUMNS: [&str; 6] = ["name", "query", "relname", "matviewname", "table_name", "f_table_name"];
-const OID_COLUMNS: [&str; 2] = ["oid", "attrelid"];
+const OID_COLUMNS: [&str; 3] = ["oid", "attrelid", "objoid"];
 
 /// Ids among which are those of all queries whose rows can meet some conditions. `None` stands for every query.
 pub(super) fn wanted_queries(context: &EvalContext, conditions: &[Expr]) -> Option<Vec<ObjectId>> {

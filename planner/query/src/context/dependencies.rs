@@ -22,6 +22,10 @@ struct Recorded {
     /// Each stream in FROM, with its window.
     windows: Vec<(ObjectId, Option<Window>)>,
     reads_clock: bool,
+    /// The relations that only views and policies name.
+    indirect: BTreeSet<ObjectId>,
+    has_policy: bool,
+    locks_rows: bool,
 }
 
 /// The binder records each dependency here as it finds it.
@@ -29,7 +33,7 @@ struct Recorded {
 pub struct Dependencies(Mutex<Recorded>);
 
 impl Dependencies {
-    pub(super) fn note_region(&self, name: &str, shape: &[u8]) {
+    pub(crate) fn note_region(&self, name: &str, shape: &[u8]) {
         self.0.lock().regions.insert(name.to_owned(), shape.to_vec());
     }
 
@@ -44,8 +48,41 @@ impl Dependencies {
             columns: relation.columns().len(),
             renames: relation.renames().len(),
         };
-        self.0.lock().reads.insert(read.name.clone(), read.clone());
+        let mut recorded = self.0.lock();
+        recorded.indirect.remove(&read.id);
+        recorded.reads.insert(read.name.clone(), read.clone());
         read
+    }
+
+    pub(crate) fn note_indirect_read(&self, relation: &Relation) {
+        if !self.0.lock().reads.contains_key(relation.name()) {
+            self.note_read(relation);
+            self.0.lock().indirect.insert(relation.id());
+        }
+    }
+
+    /// The relations that the statement's own text names.
+    pub fn named_reads(&self) -> Vec<RelationRef> {
+        let recorded = self.0.lock();
+        recorded.reads.values().filter(|read| !recorded.indirect.contains(&read.id)).cloned().collect()
+    }
+
+    pub(crate) fn note_policy(&self) {
+        self.0.lock().has_policy = true;
+    }
+
+    /// Whether a policy limits the rows of a relation that the statement reads.
+    pub fn has_policy(&self) -> bool {
+        self.0.lock().has_policy
+    }
+
+    pub(crate) fn note_locking(&self) {
+        self.0.lock().locks_rows = true;
+    }
+
+    /// Whether the statement has FOR UPDATE or FOR SHARE.
+    pub fn locks_rows(&self) -> bool {
+        self.0.lock().locks_rows
     }
 
     /// Records that one column of a table is looked up by its shapes.

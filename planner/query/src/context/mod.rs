@@ -82,7 +82,12 @@ impl PlanContext {
     pub fn at_snapshot(&self, snapshot: Arc<Snapshot>) -> Self {
         let own = &self.eval;
         let eval = EvalContext::new(own.memory.clone(), snapshot, own.settings.clone(), own.statement_time);
-        let eval = EvalContext { cancel: own.cancel.clone(), transaction_time: own.transaction_time, ..eval };
+        let eval = EvalContext {
+            cancel: own.cancel.clone(),
+            transaction_time: own.transaction_time,
+            client: own.client.fork(),
+            ..eval
+        };
         Self::new(self.runtime.clone(), eval)
     }
 

@@ -101,16 +101,35 @@ impl Parser<'_> {
         }
     }
 
-    fn identity(&mut self, is_always: bool) -> Result<IdentitySpec> {
-        let mut identity = IdentitySpec { start: None, increment: 1, is_always, is_serial: false };
+    pub(super) fn identity(&mut self, is_always: bool) -> Result<IdentitySpec> {
         let has_options = self.accept_token(Token::LParen);
-        while has_options && !self.accept_token(Token::RParen) {
-            let options =
-                ["START WITH", "START", "INCREMENT BY", "INCREMENT", "CACHE", "NO MINVALUE", "NO MAXVALUE", "NO CYCLE"];
+        if !has_options {
+            return Ok(IdentitySpec { start: None, increment: 1, is_always, is_serial: false });
+        }
+        let identity = self.sequence_options(is_always)?;
+        self.expect_token(Token::RParen).map(|()| identity)
+    }
+
+    pub(super) fn sequence_options(&mut self, is_always: bool) -> Result<IdentitySpec> {
+        let mut identity = IdentitySpec { start: None, increment: 1, is_always, is_serial: false };
+        let options = [
+            "START WITH",
+            "START",
+            "INCREMENT BY",
+            "INCREMENT",
+            "CACHE",
+            "NO MINVALUE",
+            "NO MAXVALUE",
+            "NO CYCLE",
+            "AS",
+            "SEQUENCE NAME",
+        ];
+        while !self.at_end() && *self.peek() != Token::RParen {
             match self.accept_any(&options) {
                 Some("START WITH" | "START") => identity.start = Some(self.integer()?),
                 Some("INCREMENT BY" | "INCREMENT") => identity.increment = self.integer()?,
                 Some("CACHE") => _ = self.integer()?,
+                Some("AS" | "SEQUENCE NAME") => _ = self.relation()?,
                 Some(_) => {}
                 None => return Err(self.unsupported("the sequence option ")),
             }

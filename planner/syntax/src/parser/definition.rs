@@ -1,6 +1,7 @@
 //! Parses CREATE, DROP, VACUUM and TRUNCATE.
 
 use datafusion::sql::sqlparser::tokenizer::Token;
+use stardb_storage::Temporary;
 use stardb_types::{Error, Result};
 
 use super::Parser;
@@ -14,6 +15,14 @@ impl Parser<'_> {
     pub(super) fn definition(&mut self) -> Result<Option<Statement>> {
         if self.accept("CREATE INDEX") {
             return self.create_index().map(Some);
+        }
+        if self.accept("CREATE UNIQUE INDEX") {
+            return self.create_unique_index().map(|definition| Some(Statement::Define(definition)));
+        }
+        if self.accept_any(&["CREATE SCHEMA IF NOT EXISTS", "ALTER SCHEMA"]).is_some() {
+            self.public_schema()?;
+            let tag = if self.accept("OWNER TO") { self.grantee().map(|_| "ALTER SCHEMA")? } else { "CREATE SCHEMA" };
+            return Ok(Some(Statement::Unneeded(tag, "the schema public is built in")));
         }
         if self.accept("DROP INDEX") {
             self.accept("CONCURRENTLY");
@@ -68,14 +77,33 @@ impl Parser<'_> {
         Ok(Some(Statement::Define(definition)))
     }
 
-    /// Any clause after the columns only makes an index smaller or larger, and is passed over.
-    fn create_index(&mut self) -> Result<Statement> {
+    /// An index's name, whether that may be taken, and its relation.
+    fn index_head(&mut self) -> Result<(Option<String>, bool, String)> {
         self.accept("CONCURRENTLY");
         let if_not_exists = self.accept("IF NOT EXISTS");
         let name = if self.next_is_one_of(&["ON"]) { None } else { Some(self.name()?) };
         self.expect("ON")?;
         self.accept("ONLY");
-        let relation = self.relation()?;
+        Ok((name, if_not_exists, self.relation()?))
+    }
+
+    /// A unique index on plain columns is a UNIQUE constraint.
+    fn create_unique_index(&mut self) -> Result<Definition> {
+        let (name, if_not_exists, relation) = self.index_head()?;
+        self.accept("USING BTREE");
+        let column = |parser: &mut Self| parser.name().inspect(|_| _ = parser.accept_any(&["ASC", "DESC"]));
+        match self.parenthesised(|parser| parser.list(column)) {
+            Ok(columns) if self.at_end() => Ok(Definition::CreateIndex {
+                relation,
+                index: IndexSpec { name, if_not_exists, columns, is_unique: true },
+            }),
+            _ => Err(Error::unsupported("a unique index on an expression, or on only some rows")),
+        }
+    }
+
+    /// Any clause after the columns only makes an index smaller or larger, and is passed over.
+    fn create_index(&mut self) -> Result<Statement> {
+        let (name, if_not_exists, relation) = self.index_head()?;
         let is_sorted = !self.accept("USING") || self.accept_any(&["BTREE", "HASH"]).is_some();
         let column = |parser: &mut Self| {
             let name = parser.name()?;
@@ -89,7 +117,7 @@ impl Parser<'_> {
         Ok(match columns {
             Some(columns) => Statement::Define(Definition::CreateIndex {
                 relation,
-                index: IndexSpec { name, if_not_exists, columns },
+                index: IndexSpec { name, if_not_exists, columns, is_unique: false },
             }),
             None => Statement::Unneeded("CREATE INDEX", NO_INDEX),
         })
@@ -111,11 +139,22 @@ impl Parser<'_> {
         })
     }
 
-    fn kind(&mut self, verb: &str) -> Result<ObjectKind> {
-        match self.accept_any(&["STREAM", "TABLE", "REGION", "TOPIC MODEL", "CONTINUOUS QUERY", "MATERIALIZED VIEW"]) {
+    pub(super) fn kind(&mut self, verb: &str) -> Result<ObjectKind> {
+        match self.accept_any(&[
+            "STREAM",
+            "TABLE",
+            "VIEW",
+            "SEQUENCE",
+            "REGION",
+            "TOPIC MODEL",
+            "CONTINUOUS QUERY",
+            "MATERIALIZED VIEW",
+        ]) {
             Some("STREAM") => Ok(ObjectKind::Stream),
             Some("TABLE") => Ok(ObjectKind::Table),
             Some("TOPIC MODEL") => Ok(ObjectKind::Model),
+            Some("VIEW") => Ok(ObjectKind::View),
+            Some("SEQUENCE") => Ok(ObjectKind::Sequence),
             Some("REGION") => Ok(ObjectKind::Region),
             Some(_) => Ok(ObjectKind::Query),
             None => Err(self.unsupported(verb)),
@@ -123,25 +162,30 @@ impl Parser<'_> {
     }
 
     fn create(&mut self) -> Result<Definition> {
-        if self.accept("UNIQUE INDEX") {
-            return Err(Error::unsupported("CREATE UNIQUE INDEX").hint("Use ALTER TABLE ... ADD UNIQUE (...)."));
+        let replace = self.accept("OR REPLACE");
+        self.accept_any(&["LOCAL", "GLOBAL", "UNLOGGED"]);
+        let is_temporary = self.accept_any(&["TEMPORARY", "TEMP"]).is_some();
+        let kind = self.kind("CREATE ")?;
+        if replace && !matches!(kind, ObjectKind::Model | ObjectKind::Query | ObjectKind::View) {
+            return Err(Error::unsupported(format_args!("CREATE OR REPLACE {}", kind.words())));
+        } else if is_temporary && kind != ObjectKind::Table {
+            return Err(Error::unsupported(format_args!("CREATE TEMPORARY {}", kind.words())));
         }
-        let replaced =
-            self.accept_any(&["OR REPLACE TOPIC MODEL", "OR REPLACE CONTINUOUS QUERY", "OR REPLACE MATERIALIZED VIEW"]);
-        let kind = match replaced {
-            Some("OR REPLACE TOPIC MODEL") => ObjectKind::Model,
-            Some(_) => ObjectKind::Query,
-            None => self.kind("CREATE ")?,
-        };
-        let replace = replaced.is_some();
         let if_not_exists = self.accept("IF NOT EXISTS");
         let name = self.relation()?;
         let object = match kind {
-            ObjectKind::Table if self.accept("AS") => Object::TableAs(self.query()?),
-            ObjectKind::Table => {
-                let (columns, constraints) = self.columns()?;
-                Object::Table { columns, constraints }
+            ObjectKind::Table => self.table(is_temporary)?,
+            ObjectKind::View => {
+                let columns = self.optional_list(Self::name)?;
+                let options = if self.accept("WITH") { self.options()? } else { Vec::new() };
+                self.expect("AS")?;
+                let query = self.query()?;
+                if self.accept("WITH") {
+                    return Err(Error::unsupported("WITH CHECK OPTION"));
+                }
+                Object::View { columns, options, query, replace }
             }
+            ObjectKind::Sequence => Object::Sequence(self.sequence_options(false)?),
             ObjectKind::Stream => {
                 let (columns, constraints) = self.columns()?;
                 let options = if self.accept("WITH") { self.options()? } else { Vec::new() };
@@ -168,10 +212,43 @@ impl Parser<'_> {
         Ok(Definition::Create { name, if_not_exists, object })
     }
 
+    fn table(&mut self, is_temporary: bool) -> Result<Object> {
+        let on_commit = |parser: &mut Self| {
+            let words = ["ON COMMIT PRESERVE ROWS", "ON COMMIT DELETE ROWS", "ON COMMIT DROP"];
+            is_temporary.then(|| match parser.accept_any(&words) {
+                Some("ON COMMIT DELETE ROWS") => Temporary::DeleteRows,
+                Some("ON COMMIT DROP") => Temporary::Drop,
+                _ => Temporary::PreserveRows,
+            })
+        };
+        if *self.peek() != Token::LParen {
+            let temporary = on_commit(self);
+            self.expect("AS")?;
+            let query = self.query()?;
+            let with_rows = self.accept_any(&["WITH DATA", "WITH NO DATA"]) != Some("WITH NO DATA");
+            return Ok(Object::TableAs { query, with_rows, temporary });
+        }
+        if crate::spelling::is_one_of(&self.inner.peek_nth_token_ref(1).token, &["LIKE"]) {
+            self.inner.advance_token();
+            self.inner.advance_token();
+            let source = self.relation()?;
+            let with_defaults = self.accept("INCLUDING DEFAULTS");
+            if !self.accept_token(Token::RParen) {
+                return Err(Error::unsupported("LIKE beside other columns, or including more than DEFAULTS,"));
+            }
+            return Ok(Object::TableLike { source, with_defaults, temporary: on_commit(self) });
+        }
+        let (columns, constraints) = self.columns()?;
+        Ok(Object::Table { columns, constraints, temporary: on_commit(self) })
+    }
+
     pub(super) fn options(&mut self) -> Result<Options> {
         self.parenthesised(|parser| {
             parser.list(|parser| {
                 let name = parser.name()?;
+                if matches!(parser.peek(), Token::Comma | Token::RParen) && name.starts_with("security_") {
+                    return Ok((name, Some("true".to_owned())));
+                }
                 parser.expect_token(Token::Eq)?;
                 // A literal's type says nothing that the option does not.
                 if matches!(parser.inner.peek_nth_token_ref(1).token, Token::SingleQuotedString(_)) {

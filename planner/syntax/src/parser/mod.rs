@@ -1,5 +1,6 @@
 //! The entry to parsing, and the pieces that all statements share.
 
+mod access;
 mod alter;
 mod columns;
 mod copy;
@@ -31,10 +32,8 @@ const MAX_NESTING: usize = 200;
 const MAX_NAME_BYTES: usize = 63;
 const PERIODS: std::ops::Range<Micros> = 10_000..1 << 60;
 /// The first words of the PostgreSQL statements that StarDB does not support.
-const UNSUPPORTED_STATEMENTS: &[&str] = &[
-    "CALL", "CLUSTER", "COMMENT", "DO", "GRANT", "IMPORT", "LOAD", "LOCK", "MERGE", "REASSIGN", "REFRESH", "REINDEX",
-    "REVOKE", "SECURITY",
-];
+const UNSUPPORTED_STATEMENTS: &[&str] =
+    &["CALL", "CLUSTER", "DO", "IMPORT", "LOAD", "LOCK", "MERGE", "REASSIGN", "REFRESH", "REINDEX", "SECURITY"];
 
 pub fn parse(sql: &str) -> Result<Vec<Statement>> {
     bulk_insert(sql).map_or_else(|| parse_each_value(sql), |statement| Ok(vec![statement]))
@@ -82,6 +81,11 @@ pub fn parse_each_value(sql: &str) -> Result<Vec<Statement>> {
             return Err(error.hint("It goes round the select list of a query's outermost SELECT, once."));
         }
     }
+}
+
+/// Parses the stored text of a view or a continuous query.
+pub fn parse_query(sql: &str) -> Result<Query> {
+    Parser::new(sql)?.query()
 }
 
 pub fn parse_expression(sql: &str) -> Result<ast::Expr> {
@@ -150,6 +154,9 @@ impl<'a> Parser<'a> {
         }
         if let Some(command) = self.user_command()? {
             return Ok(Statement::Session(command));
+        }
+        if let Some(statement) = self.access_statement()? {
+            return Ok(statement);
         }
         if let Some(statement) = self.definition()? {
             return Ok(statement);
@@ -320,6 +327,16 @@ impl<'a> Parser<'a> {
 
     pub fn relation(&mut self) -> Result<String> {
         checked_name(relation_name(&self.inner.parse_object_name(false)?)?)
+    }
+
+    /// The names of a relation and of its column, as in `public.pings.speed`.
+    pub fn column_of_relation(&mut self) -> Result<(String, String)> {
+        let mut name = self.inner.parse_object_name(false)?;
+        let column = name.0.pop().filter(|_| !name.0.is_empty());
+        match column.as_ref().and_then(ast::ObjectNamePart::as_ident) {
+            Some(column) => Ok((relation_name(&name)?, normalise(column))),
+            None => bail!(SyntaxError, "column name must be qualified"),
+        }
     }
 
     /// A word, number or string, as text.

@@ -79,7 +79,7 @@ impl Parser<'_> {
                 let what = self
                     .accept_any(&["ALL", "PLANS", "SEQUENCES", "TEMP", "TEMPORARY"])
                     .ok_or_else(|| self.unexpected())?;
-                Command::Discard { all: what == "ALL" }
+                Command::Discard { all: what == "ALL", temporary: what.starts_with("TEMP") }
             }
             "BACKUP" => Command::Backup,
             _ => Command::Checkpoint,
@@ -96,8 +96,19 @@ impl Parser<'_> {
         let name = self.name()?;
         let mut password = None;
         let mut read_only = None;
+        let mut is_restricted = None;
         while !self.at_end() {
-            match self.accept_any(&["WITH", "LOGIN", "ENCRYPTED", "PASSWORD", "READ ONLY", "READ WRITE"]) {
+            match self.accept_any(&[
+                "WITH",
+                "LOGIN",
+                "ENCRYPTED",
+                "PASSWORD",
+                "READ ONLY",
+                "READ WRITE",
+                "RESTRICTED",
+                "UNRESTRICTED",
+            ]) {
+                Some(word @ ("RESTRICTED" | "UNRESTRICTED")) => is_restricted = Some(word == "RESTRICTED"),
                 Some("PASSWORD") if matches!(self.peek(), Token::Word(_)) => return Err(self.unexpected()),
                 Some("PASSWORD") => password = Some(self.text()?),
                 Some(access @ ("READ ONLY" | "READ WRITE")) => read_only = Some(access == "READ ONLY"),
@@ -105,7 +116,7 @@ impl Parser<'_> {
                 None => return Err(self.unsupported("the user option ")),
             }
         }
-        Ok(Some(Command::PutUser { name, create: phrase.starts_with("CREATE"), password, read_only }))
+        Ok(Some(Command::PutUser { name, create: phrase.starts_with("CREATE"), password, read_only, is_restricted }))
     }
 
     fn unless_all(&mut self, name: fn(&mut Self) -> Result<String>) -> Result<Option<String>> {
@@ -160,7 +171,7 @@ impl Parser<'_> {
             });
         }
         let local = self.accept_any(&["LOCAL", "SESSION"]) == Some("LOCAL");
-        if self.next_is_one_of(&["ROLE", "AUTHORIZATION", "CONSTRAINTS"]) {
+        if self.next_is_one_of(&["AUTHORIZATION", "CONSTRAINTS"]) {
             return Err(self.unsupported("SET "));
         }
         let name = self.parameter_name()?;

@@ -67,7 +67,8 @@ impl<'a> Value<'a> {
                 return Self::parse(Self::utf8(bytes)?, data_type, &Locale::default());
             }
             Type::Uuid if input.len() != 16 => return Err(malformed()),
-            Type::Uuid | Type::Bytea => std::mem::take(input).into(),
+            Type::Tid if input.len() != 6 => return Err(malformed()),
+            Type::Uuid | Type::Tid | Type::Bytea => std::mem::take(input).into(),
             Type::Geometry(..) if stardb_storage::space::is_plain_point(input) => std::mem::take(input).into(),
             Type::Geometry(..) | Type::Geography(_) => Shape::decode(std::mem::take(input))?.encode().into(),
             Type::Time => match input.try_get_i64()? {
@@ -115,7 +116,7 @@ impl<'a> Value<'a> {
                 }
             }
             (Self::Bytes(_), Type::Box2d) => out.extend(self.to_text(data_type, &Locale::default()).as_bytes()),
-            (Self::Bytes(bytes), Type::Bytea | Type::Uuid) => out.extend_from_slice(bytes),
+            (Self::Bytes(bytes), Type::Bytea | Type::Uuid | Type::Tid) => out.extend_from_slice(bytes),
             (Self::Bytes(bytes), _) => out.extend_from_slice(&geometry::as_ewkb(bytes)),
             (Self::Interval(interval), _) => {
                 out.put_i64(interval.micros);

@@ -77,6 +77,7 @@ impl ColumnBuilder {
             Type::Jsonb => TypedBuilder::Jsonb(LargeStringBuilder::with_capacity(rows, 0)),
             Type::Bytea => TypedBuilder::Bytea(BinaryBuilder::with_capacity(rows, 0)),
             Type::Uuid => TypedBuilder::Fixed(FixedSizeBinaryBuilder::with_capacity(rows, 16)),
+            Type::Tid => TypedBuilder::Fixed(FixedSizeBinaryBuilder::with_capacity(rows, 6)),
             Type::Box2d => TypedBuilder::Fixed(FixedSizeBinaryBuilder::with_capacity(rows, 32)),
             Type::Time => TypedBuilder::Time(Time64MicrosecondBuilder::with_capacity(rows)),
             Type::Record(fields) => TypedBuilder::Record(

@@ -66,6 +66,7 @@ fn parse<'a>(text: &'a str, data_type: &Type, locale: &Locale) -> Result<Value<'
         Type::Record(_) => return Err(Error::unsupported("input of anonymous composite types")),
         Type::Interval => Interval::parse(text)?.into(),
         Type::Uuid => uuid::Uuid::try_parse(text).map_err(|_| invalid(text, data_type))?.as_bytes().to_vec().into(),
+        Type::Tid => parse_tid(text).ok_or_else(|| invalid(text, data_type))?.into(),
         Type::Json => json::Json::parse(text).map(|_| text)?.into(),
         Type::Jsonb => json::normalised(text)?.into(),
         Type::Array(element) => {
@@ -78,6 +79,13 @@ fn parse<'a>(text: &'a str, data_type: &Type, locale: &Locale) -> Result<Value<'
         Type::Geometry(..) | Type::Geography(_) => geometry::parse(text)?.encode().into(),
     };
     value.fit(data_type)
+}
+
+fn parse_tid(text: &str) -> Option<Vec<u8>> {
+    let (block, offset) = text.trim_ascii().strip_prefix('(')?.strip_suffix(')')?.split_once(',')?;
+    let block: u32 = block.trim_ascii().parse().ok()?;
+    let offset: u16 = offset.trim_ascii().parse().ok()?;
+    Some([&block.to_be_bytes()[..], &offset.to_be_bytes()].concat())
 }
 
 fn parse_bool(text: &str) -> Option<bool> {
@@ -209,6 +217,10 @@ impl<'a> Value<'a> {
             (Self::Text(text), _) => out.push_str(text),
             (Self::Bytes(bytes), Type::Uuid) => {
                 _ = write!(out, "{}", uuid::Uuid::from_slice(bytes).unwrap_or_default())
+            }
+            (Self::Bytes(bytes), Type::Tid) => {
+                let number = bytes.iter().fold(0, |number, byte| number << 8 | u64::from(*byte));
+                _ = write!(out, "({},{})", number >> 16, number as u16);
             }
             (Self::Bytes(bytes), Type::Bytea) => _ = write!(out, "\\x{}", hex::encode(bytes)),
             (Self::Bytes(bytes), _) => write_upper_hex(&geometry::as_ewkb(bytes), out),

@@ -1,6 +1,6 @@
 //! Runs the statements that are about the session or the server, not about data.
 
-use stardb_functions::cancellable;
+use stardb_functions::{Sessions, cancellable};
 use stardb_query::Parameters;
 use stardb_storage::{Change, Type};
 use stardb_syntax::{Command, Statement};
@@ -20,7 +20,9 @@ impl Session {
         if !matches!(command, Command::Commit | Command::Rollback | Command::RollbackTo(_)) {
             self.open_transaction()?;
         }
-        if !matches!(command, Command::Commit | Command::Rollback) {
+        // An administrator can leave a role whose user has been dropped.
+        let is_way_out = self.identity.is_administrator && matches!(command, Command::Set { .. } | Command::Reset(_));
+        if !is_way_out && !matches!(command, Command::Commit | Command::Rollback) {
             self.access()?;
         }
         let tag = match command {
@@ -37,6 +39,7 @@ impl Session {
             Command::Reset(None) => self.reset_all().map(|()| "RESET")?,
             Command::Show(name) => return self.show(name.as_deref()),
             Command::Listen(channel) => {
+                self.check_may_listen(channel)?;
                 check_room(self.channels.len() + self.open_transaction()?.pending_listens(), "channels")?;
                 cancellable(&self.entry.canceller.token(), || self.frontend.node.engines.wait_until_started())?;
                 self.open_transaction()?.defer(Action::Listen(channel.clone()));
@@ -85,8 +88,9 @@ impl Session {
                 self.prepared.clear();
                 "DEALLOCATE ALL"
             }
-            Command::Discard { all: false } => "DISCARD",
-            Command::Discard { all: true } => self.discard_all().map(|()| "DISCARD ALL")?,
+            Command::Discard { all: false, temporary: false } => "DISCARD",
+            Command::Discard { all: false, temporary: true } => self.drop_temporary().map(|()| "DISCARD TEMP")?,
+            Command::Discard { all: true, .. } => self.discard_all().map(|()| "DISCARD ALL")?,
             Command::Checkpoint => {
                 self.require(Access::ReadWrite)?;
                 self.entry
@@ -118,12 +122,18 @@ impl Session {
                 cancel.run_until_cancelled(node.drop_node(*id)).await.ok_or_else(Error::cancelled)??;
                 "ALTER CLUSTER"
             }
-            Command::PutUser { name, create, password, read_only } => {
-                let is_own_password = *name == self.identity.user && !create && read_only.is_none();
+            Command::PutUser { name, create, password, read_only, is_restricted } => {
+                let changes_rights = read_only.or(*is_restricted).is_some();
+                let is_own_password = *name == self.identity.user && !create && !changes_rights;
                 self.require(if is_own_password { Access::ReadOnly } else { Access::Administrator })?;
+                let before = self.open_transaction()?.storage.catalog()?;
+                let change = users::put(&before, name, *create, password.as_deref(), *read_only, *is_restricted)?;
+                let context = self.context(before, Parameters::default(), None)?;
                 let storage = &mut self.open_transaction()?.storage;
-                let change = users::put(&*storage.catalog()?, name, *create, password.as_deref(), *read_only)?;
                 storage.change(change)?;
+                if changes_rights && !create {
+                    stardb_planner::renew_queries_of(name, &context, storage)?;
+                }
                 if *create { "CREATE ROLE" } else { "ALTER ROLE" }
             }
             Command::DropUser { names, if_exists } => {
@@ -133,12 +143,17 @@ impl Session {
         Ok(Reply::Done(tag.to_owned()))
     }
 
-    fn set(&mut self, name: &str, value: Option<&str>, local: bool) -> Result<()> {
+    pub(super) fn set(&mut self, name: &str, value: Option<&str>, local: bool) -> Result<()> {
         let initial = self.initial.clone();
         self.open_transaction()?.set(local || name.starts_with("transaction_"), |settings| match value {
             Some(value) => settings.set(name, value),
             None => settings.reset(name, &initial),
-        })
+        })?;
+        match name {
+            "role" => self.check_role(self.settings()),
+            "transaction_isolation" => self.check_isolation(),
+            _ => Ok(()),
+        }
     }
 
     fn reset_all(&mut self) -> Result<()> {
@@ -189,7 +204,17 @@ impl Session {
         self.portals.clear();
         self.prepared.clear();
         self.open_transaction()?.defer(Action::Unlisten(None));
+        self.frontend.sessions.locks().release(self.process_id(), |_| true);
+        self.drop_temporary()?;
         self.reset_all()
+    }
+
+    fn drop_temporary(&mut self) -> Result<()> {
+        let storage = &mut self.open_transaction()?.storage;
+        for table in storage.catalog()?.stored_relations().filter(|relation| relation.is_temporary()) {
+            storage.change(Change::Drop { name: table.name().to_owned(), id: table.id() })?;
+        }
+        Ok(())
     }
 
     fn drop_user(&mut self, name: &str, if_exists: bool) -> Result<()> {

@@ -4,6 +4,7 @@
 //! [`Session::finish_statement`]. After any error it calls [`Session::fail`]. Statements outside
 //! BEGIN form one transaction until [`Session::sync`].
 
+mod access;
 mod activity;
 
 mod commands;
@@ -20,17 +21,18 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use stardb_continuous::{BareQuery, Program, copy_columns};
-use stardb_functions::{Activity, Client, Effect, EvalContext, Identity, QueryMemory, until_cancelled};
+use stardb_functions::{Activity, Client, Effect, EvalContext, Identity, QueryMemory, ReservedMemory, until_cancelled};
 use stardb_planner::copy::{CopyIn, CopyOut};
 use stardb_planner::{StatementCache, StatementOutcome};
 use stardb_query::results::QueryResult;
 use stardb_query::{Parameters, PlanContext};
-use stardb_storage::Snapshot;
+use stardb_storage::{Snapshot, TemporaryTables};
 use stardb_syntax::{Command, Statement};
 use stardb_types::value::Locale;
-use stardb_types::{Code, Error, Result, Rows, Settings, bail};
+use stardb_types::{Cause, Code, Error, Result, Rows, Settings, bail};
 use tokio_util::sync::CancellationToken;
 
+use self::access::PlannedAccess;
 pub use self::cursor::{Cursor, Tag};
 pub use self::portal::Description;
 use self::portal::{Portal, Prepared};
@@ -83,10 +85,12 @@ pub struct Session {
     mailbox: Arc<Mailbox>,
     channels: HashSet<String>,
     /// The session's bare continuous queries, by channel.
-    queries: HashMap<String, BareQuery>,
+    queries: HashMap<String, (BareQuery, PlannedAccess)>,
     prepared: HashMap<String, Arc<Prepared>>,
     portals: HashMap<String, Portal>,
     made_portals: u64,
+    temporary: TemporaryTables,
+    temporary_memory: Option<ReservedMemory>,
     /// How many rows of its one writing statement the last commit has passed over.
     passed_over: usize,
     /// The tag of the statement that the last commit has run again.
@@ -99,6 +103,9 @@ impl Session {
         let node = &frontend.node;
         let mut settings = Settings::for_user(&user, is_administrator);
         asked.iter().try_for_each(|(name, value)| settings.set(name, value))?;
+        if let name @ ("pg_dump" | "pg_dumpall") = settings.get("application_name")? {
+            return Err(Error::unsupported(name).hint("Use `stardb backup`, or COPY for one relation."));
+        }
         let settings = Arc::new(settings);
         let login = if is_administrator { CancellationToken::new() } else { frontend.clients.logins.add(&user) };
         let identity = Arc::new(Identity { user, database, process_id: frontend.next_process_id(), is_administrator });
@@ -112,7 +119,7 @@ impl Session {
             state_change: now,
             ..Activity::default()
         };
-        Ok(Self {
+        let session = Self {
             entry: frontend.sessions.add(activity, Canceller::new(login.clone(), node.control_runtime().clone())),
             working_since: None,
             identity,
@@ -130,9 +137,12 @@ impl Session {
             prepared: HashMap::new(),
             portals: HashMap::new(),
             made_portals: 0,
+            temporary: TemporaryTables::default(),
+            temporary_memory: None,
             passed_over: 0,
             repeated_tag: None,
-        })
+        };
+        session.check_role(&session.settings).map(|()| session)
     }
 
     pub fn process_id(&self) -> i32 {
@@ -177,30 +187,6 @@ impl Session {
         std::mem::take(&mut self.notices)
     }
 
-    /// What the user may do now. A change to the user takes effect at once.
-    fn access(&self) -> Result<Access> {
-        let is_dropped = self.entry.canceller.login.is_cancelled();
-        match self.frontend.node.database.snapshot().users().get(&self.identity.user).filter(|_| !is_dropped) {
-            _ if self.identity.is_administrator => Ok(Access::Administrator),
-            Some(user) if user.read_only => Ok(Access::ReadOnly),
-            Some(_) => Ok(Access::ReadWrite),
-            None => bail!(InvalidAuthorization, "user \"{}\" has been dropped", self.identity.user),
-        }
-    }
-
-    fn require(&self, access: Access) -> Result<()> {
-        match self.access()? {
-            granted if granted >= access => Ok(()),
-            Access::ReadOnly => {
-                bail!(InsufficientPrivilege, "permission denied: user \"{}\" is read-only", self.identity.user)
-            }
-            _ => bail!(
-                InsufficientPrivilege,
-                "permission denied: only an administrator can manage users, nodes and backups"
-            ),
-        }
-    }
-
     fn context(
         &mut self,
         snapshot: Arc<Snapshot>,
@@ -210,7 +196,8 @@ impl Session {
         let open = self.open_transaction()?;
         let started = open.started;
         let is_first = std::mem::take(&mut open.is_new);
-        let now = if is_first { started } else { self.frontend.node.now() };
+        let pinned = open.pinned_time;
+        let now = pinned.unwrap_or_else(|| if is_first { started } else { self.frontend.node.now() });
         let eval = EvalContext {
             snapshot,
             settings: self.settings().clone(),
@@ -218,7 +205,7 @@ impl Session {
             statement_time: now,
             memory: self.memory().clone(),
             cancel: self.entry.canceller.token(),
-            client: Client::new(self.identity.clone(), self.frontend.sessions.clone(), self.progress.clone()),
+            client: Client::new(self.acting_identity(), self.frontend.sessions.clone(), self.progress.clone()),
         };
         let results = self.frontend.node.clone();
         Ok(PlanContext { staleness, parameters, results, ..PlanContext::new(self.frontend.node.runtime.clone(), eval) })
@@ -279,7 +266,25 @@ impl Session {
         self.run_once(statement, cache, parameters).await
     }
 
+    /// Runs a statement, and again whenever rows that it has waited for have changed.
     async fn run_once(
+        &mut self,
+        statement: &Statement,
+        cache: Option<&StatementCache>,
+        parameters: Parameters,
+    ) -> Result<Reply> {
+        if !matches!(statement, Statement::Query(_) | Statement::Update(..) | Statement::Delete(..)) {
+            return self.attempt(statement, cache, parameters).await;
+        }
+        loop {
+            match self.attempt(statement, cache, parameters.clone()).await {
+                Err(error) if error.cause == Cause::Outdated => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn attempt(
         &mut self,
         statement: &Statement,
         cache: Option<&StatementCache>,
@@ -294,10 +299,11 @@ impl Session {
             return Box::pin(self.command(command, parameters)).await;
         }
         self.open_transaction()?;
-        self.require(if statement.writes() { Access::ReadWrite } else { Access::ReadOnly })?;
+        self.require(if statement.writes() { Access::Restricted } else { Access::ReadOnly })?;
         if statement.writes() && self.settings().is_on("transaction_read_only") {
             bail!(ReadOnlySqlTransaction, "cannot write in a read-only transaction");
         }
+        self.pin_if_repeatable()?;
         let snapshot = stardb_planner::snapshot_for(statement, cache, &mut self.open_transaction()?.storage)?;
         let prepared_under = cache.map(|cache| cache.settings.clone());
         let context = Arc::new(PlanContext { prepared_under, ..self.context(snapshot, parameters, staleness)? });
@@ -329,27 +335,28 @@ impl Session {
                     Statement::CopyTo { format, .. } => {
                         let encoder = CopyOut::new(format, copy_columns(&program.columns), context.eval.locale())?;
                         let rows = pipe::rows(
-                            &self.frontend.node,
+                            self.frontend.node.clone(),
                             program,
                             &first,
                             &context,
-                            self.access()? == Access::ReadOnly,
+                            self.access()? < Access::ReadWrite,
                         )?;
                         Reply::CopyOut(Cursor::new(rows, Tag::Counted("COPY"), None), encoder)
                     }
-                    _ => self.keep_running(program, &first)?,
+                    _ => self.keep_running(program, &first, &context.eval.snapshot)?,
                 },
             },
         )
     }
 
     /// Returns a bare query's first result. Later results arrive on a channel once the transaction commits.
-    fn keep_running(&mut self, program: Arc<Program>, first: &QueryResult) -> Result<Reply> {
+    fn keep_running(&mut self, program: Arc<Program>, first: &QueryResult, snapshot: &Snapshot) -> Result<Reply> {
         check_room(self.channels.len() + self.open_transaction()?.pending_listens(), "channels")?;
         let channel = &program.definition.name;
         let notice = Code::SuccessfulCompletion.error(format_args!("further results arrive on channel \"{channel}\""));
         self.notices.push(notice.hint(format_args!("UNLISTEN {channel} ends the query.")));
-        self.open_transaction()?.defer(Action::StartBare(program));
+        let planned = PlannedAccess::new(&program.definition, snapshot);
+        self.open_transaction()?.defer(Action::StartBare(program, planned));
         Ok(Reply::Rows(Cursor::new(
             Rows::ready(first.columns.to_vec(), first.batches.clone()),
             Tag::Counted("SELECT"),
@@ -374,8 +381,10 @@ impl Session {
             match effect {
                 Effect::Notice(notice) => self.notices.push(notice),
                 Effect::Notify { channel, payload } => self.notify(channel, payload)?,
-                Effect::Set { name, value, local } => {
-                    self.open_transaction()?.set(local, |settings| settings.set(&name, &value))?
+                Effect::Set { name, value, local } => self.set(&name, Some(&value), local)?,
+                Effect::Define(definition) => {
+                    Box::pin(self.attempt(&Statement::Define(*definition), None, Parameters::default())).await?;
+                    self.statement = None;
                 }
                 Effect::SetClock(time) => {
                     self.require(Access::ReadWrite)?;

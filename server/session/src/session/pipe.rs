@@ -14,6 +14,8 @@ use stardb_syntax::StreamOperator;
 use stardb_types::{Code, Error, Result, Rows};
 use tokio::sync::mpsc;
 
+use super::access::PlannedAccess;
+
 /// A reader with more than this waiting is cut off.
 const MAX_WAITING_BYTES: usize = 64 << 20;
 
@@ -23,7 +25,7 @@ fn size_of(batches: &[RecordBatch]) -> usize {
 }
 
 pub(super) fn rows(
-    node: &Node,
+    node: Arc<Node>,
     program: Arc<Program>,
     first: &QueryResult,
     context: &PlanContext,
@@ -50,6 +52,7 @@ pub(super) fn rows(
         send(stardb_continuous::copy_rows(first, 1, program.definition.created));
     }
     let columns = copy_columns(&program.columns);
+    let planned = PlannedAccess::new(&program.definition, &context.eval.snapshot);
     let bare_query = cancellable(&context.eval.cancel, || {
         node.bare_runner()?.start_bare(program, Audience::Pipe(Box::new(send)), is_expendable)
     })??;
@@ -60,5 +63,7 @@ pub(super) fn rows(
         waiting.fetch_sub(size_of(&batches), Ordering::Relaxed);
         Ok::<_, Error>(Some((futures::stream::iter(batches).map(Ok), (receiver, waiting, cancel, bare_query))))
     });
-    Ok(Rows { columns, batches: messages.try_flatten().boxed() })
+    let allowed = messages
+        .and_then(move |batches| std::future::ready(planned.check(&node.database.snapshot()).map(|()| batches)));
+    Ok(Rows { columns, batches: allowed.try_flatten().boxed() })
 }

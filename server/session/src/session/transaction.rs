@@ -9,13 +9,15 @@ use stardb_cluster::Notification;
 use stardb_continuous::{Audience, MAX_PAYLOAD_BYTES, PreparedProgram, Program};
 use stardb_functions::{blocking, cancellable, until_cancelled};
 use stardb_query::PlanContext;
-use stardb_storage::{Change, Micros, Savepoint, Transaction, interrupt};
+use stardb_storage::{Change, Micros, Savepoint, TemporaryTables, Transaction, interrupt};
 use stardb_syntax::{Command, Statement};
 use stardb_types::{Cause, Code, Error, Result, Settings, bail};
 
+use super::access::PlannedAccess;
 use super::portal::Prepared;
 use super::repeat::Repeatable;
 use super::{Session, check_room};
+use crate::registry::TransactionLocks;
 use crate::{Access, Frontend};
 
 const MAX_NOTIFY_BYTES: usize = 64 << 20;
@@ -37,7 +39,7 @@ pub(super) enum Action {
     /// Keeps the plan of a new continuous query at hand until that has started.
     Create(PreparedProgram),
     /// Starts a bare query, and listens to it.
-    StartBare(Arc<Program>),
+    StartBare(Arc<Program>, PlannedAccess),
 }
 
 struct NamedSavepoint {
@@ -67,6 +69,10 @@ pub(super) struct OpenTransaction {
     deferred: usize,
     notified_bytes: usize,
     savepoints: Vec<NamedSavepoint>,
+    /// In REPEATABLE READ, the time of its snapshot, from which retention and `ago` count too.
+    pub pinned_time: Option<Micros>,
+    has_read: bool,
+    _locks: TransactionLocks,
 }
 
 impl OpenTransaction {
@@ -79,7 +85,7 @@ impl OpenTransaction {
     }
 
     pub fn defer(&mut self, action: Action) {
-        self.deferred += usize::from(matches!(action, Action::Listen(_) | Action::StartBare(_)));
+        self.deferred += usize::from(matches!(action, Action::Listen(_) | Action::StartBare(..)));
         self.actions.push(action);
     }
 
@@ -113,7 +119,7 @@ impl Session {
     /// The transaction, started now if there is none.
     pub(super) fn open_transaction(&mut self) -> Result<&mut OpenTransaction> {
         let open = self.transaction.get_or_insert_with(|| OpenTransaction {
-            storage: self.frontend.node.database.begin(),
+            storage: self.frontend.node.database.begin().with_temporary(self.temporary.clone()),
             started: self.frontend.node.now(),
             is_new: true,
             changes_catalog: false,
@@ -127,6 +133,9 @@ impl Session {
             deferred: 0,
             notified_bytes: 0,
             savepoints: Vec::new(),
+            pinned_time: None,
+            has_read: false,
+            _locks: TransactionLocks(self.frontend.sessions.clone(), self.identity.process_id),
         });
         if open.has_failed {
             bail!(
@@ -139,6 +148,27 @@ impl Session {
             open.is_new = false;
         }
         Ok(open)
+    }
+
+    /// Before a statement that reads or writes.
+    pub(super) fn pin_if_repeatable(&mut self) -> Result<()> {
+        let node = self.frontend.node.clone();
+        let open = self.open_transaction()?;
+        open.has_read = true;
+        if open.pinned_time.is_none() && open.settings().is_repeatable_read() {
+            open.storage.pin();
+            open.pinned_time = Some(node.now());
+        }
+        Ok(())
+    }
+
+    /// Refuses to change the isolation of a transaction that has read already.
+    pub(super) fn check_isolation(&mut self) -> Result<()> {
+        let open = self.open_transaction()?;
+        if open.has_read && open.settings().is_repeatable_read() != open.pinned_time.is_some() {
+            bail!(ActiveSqlTransaction, "SET TRANSACTION ISOLATION LEVEL must be called before any query");
+        }
+        Ok(())
     }
 
     /// Before another statement, limits the transaction's TRUNCATEs to the rows that it has seen. If that fails for a
@@ -185,8 +215,9 @@ impl Session {
 
     pub(super) fn discard_writes(&mut self) {
         if let Some(open) = &mut self.transaction {
-            open.storage = self.frontend.node.database.begin();
+            open.storage = self.frontend.node.database.begin().with_temporary(self.temporary.clone());
             open.writing_statements = 0;
+            open.pinned_time = None;
             open.actions.clear();
         }
     }
@@ -270,7 +301,7 @@ impl Session {
     }
 
     pub(super) async fn commit(&mut self) -> Result<()> {
-        let Some(open) = self.transaction.take() else {
+        let Some(mut open) = self.transaction.take() else {
             self.close_portals(true);
             return Ok(());
         };
@@ -293,8 +324,16 @@ impl Session {
         let has_replay = |change: &Change| matches!(change, Change::CreateQuery(query) if query.since().is_some() || query.target().is_some());
         let has_replay = open.storage.changes().any(has_replay);
         let has_drop = open.storage.changes().any(|change| matches!(change, Change::Drop { .. }));
+        open.storage.unpin();
+        let with_memory = |tables: TemporaryTables| Ok((self.memory().reserve(tables.bytes())?, tables));
+        let temporary =
+            open.storage.take_temporary().map_err(Error::from).and_then(|tables| tables.map(with_memory).transpose());
         let has_effects = open.storage.has_writes() || !notifications.is_empty();
-        let committed = match self.prepare_commit(&open, &added).await {
+        let prepared = match &temporary {
+            Ok(_) => self.prepare_commit(&open, &added).await,
+            Err(error) => Err(error.clone()),
+        };
+        let committed = match prepared {
             Ok(()) => {
                 let Frontend { node, commit_gate, .. } = &*self.frontend;
                 let canceller = &self.entry.canceller;
@@ -309,6 +348,10 @@ impl Session {
         self.close_portals(committed.is_ok());
         self.passed_over = committed? * usize::from(open.writing_statements == 1);
         [_, self.settings] = open.settings;
+        if let Some((memory, tables)) = temporary? {
+            self.temporary = tables;
+            self.temporary_memory = Some(memory);
+        }
 
         let mut created = Vec::new();
         let mut left = HashSet::new();
@@ -320,7 +363,7 @@ impl Session {
                 Action::Unlisten(None) => left.extend(self.channels.iter().cloned()),
                 Action::Notify(_) => {}
                 Action::Create(prepared) => created.push(prepared),
-                Action::StartBare(program) => outcome = outcome.and(self.start_bare(program)),
+                Action::StartBare(program, planned) => outcome = outcome.and(self.start_bare(program, planned)),
             }
         }
         self.unlisten(&left);
@@ -353,7 +396,7 @@ impl Session {
     /// What comes before a commit, and may fail or be cancelled with nothing done.
     async fn prepare_commit(&self, open: &OpenTransaction, channels: &[String]) -> Result<()> {
         if open.storage.has_writes() {
-            self.require(if open.writing_statements > 0 { Access::ReadWrite } else { Access::ReadOnly })?;
+            self.require(if open.writing_statements > 0 { Access::Restricted } else { Access::ReadOnly })?;
             let written: Vec<_> = open.storage.written().collect();
             if !self.frontend.node.has_room(&written) {
                 Box::pin(self.frontend.node.wait_for_room(&written, &self.entry.canceller.resume())).await?;
@@ -365,13 +408,13 @@ impl Session {
         until_cancelled(&self.entry.canceller.resume(), self.frontend.node.register_channels(channels.to_vec())).await
     }
 
-    fn start_bare(&mut self, program: Arc<Program>) -> Result<()> {
+    fn start_bare(&mut self, program: Arc<Program>, planned: PlannedAccess) -> Result<()> {
         let channel = program.definition.name.clone();
-        let is_expendable = self.access()? == Access::ReadOnly;
+        let is_expendable = self.access()? < Access::ReadWrite;
         self.listen(channel.clone());
         let start = || self.frontend.node.bare_runner()?.start_bare(program, Audience::Session, is_expendable);
         match cancellable(&self.entry.canceller.resume(), start).flatten() {
-            Ok(bare_query) => _ = self.queries.insert(channel, bare_query),
+            Ok(bare_query) => _ = self.queries.insert(channel, (bare_query, planned)),
             Err(error) => {
                 self.unlisten(&[channel].into());
                 return Err(error);

@@ -1,10 +1,11 @@
 //! A transaction: steps that only it sees until they are committed together.
 //!
-//! Isolation is READ COMMITTED: each read sees the newest committed snapshot with the transaction's own steps applied.
+//! Each read sees the newest committed snapshot, or one that has been pinned, with the transaction's own steps applied.
 //! Dropping a transaction rolls it back.
 
 mod deleting;
 mod keys;
+mod temporary;
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use self::keys::KeyCheck;
 pub use self::keys::OnRepeat;
+pub use self::temporary::TemporaryTables;
 use super::Committer;
 use super::queue::{CommitWork, OnCommit};
 use crate::KeySummary;
@@ -78,6 +80,8 @@ pub struct Transaction {
     /// For each of the `Truncate` steps at the end of `steps`, the snapshot before it.
     truncated: Vec<Arc<Snapshot>>,
     on_commit: Option<OnCommit>,
+    pinned: Option<Arc<Snapshot>>,
+    temporary: TemporaryTables,
 }
 
 impl Transaction {
@@ -92,6 +96,8 @@ impl Transaction {
             bytes: 0,
             truncated: Vec::new(),
             on_commit: None,
+            pinned: None,
+            temporary: TemporaryTables::default(),
         }
     }
 
@@ -111,19 +117,30 @@ impl Transaction {
     /// The definitions and tables as the transaction sees them. The streams may lack the rows that it has appended,
     /// which makes this cheaper for writers than [`Self::snapshot`].
     pub fn catalog(&mut self) -> Result<Arc<Snapshot>> {
-        let committed = self.committer.snapshot();
+        let committed = self.pinned.clone().unwrap_or_else(|| self.committer.snapshot());
         match &self.overlay {
-            _ if self.steps.is_empty() => Ok(committed),
+            _ if self.steps.is_empty() && self.temporary.is_empty() => Ok(committed),
             Some((base, overlay)) if Arc::ptr_eq(base, &committed) => Ok(overlay.clone()),
             _ => {
                 let mut overlay = Snapshot::clone(&committed);
                 overlay.is_uncommitted = true;
+                self.temporary.add_to(&mut overlay);
                 self.steps.iter().try_for_each(|step| overlay.apply(step)).map_err(as_conflict)?;
                 let overlay = Arc::new(overlay);
                 self.overlay = Some((committed, overlay.clone()));
                 Ok(overlay)
             }
         }
+    }
+
+    /// Has all later reads see the commits so far and no others, as in REPEATABLE READ.
+    pub fn pin(&mut self) {
+        self.pinned.get_or_insert_with(|| self.committer.snapshot());
+    }
+
+    /// Has reads see the newest commits again, as the checks before a commit must.
+    pub fn unpin(&mut self) {
+        self.pinned = None;
     }
 
     /// The database without the transaction's steps.
