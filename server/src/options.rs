@@ -108,6 +108,9 @@ pub struct Console {
     /// The host names that the console answers to, besides localhost and any address
     #[arg(long, env = "STARDB_HTTP_HOST", value_name = "NAME,...", value_delimiter = ',')]
     pub http_host: Vec<String>,
+    /// The sites whose pages may read vector tiles, such as https://maps.example.com
+    #[arg(long, env = "STARDB_HTTP_ORIGIN", value_name = "URL,...", value_delimiter = ',')]
+    pub http_origin: Vec<String>,
     /// Raster tiles for the console's map, such as https://tiles.example.com/{z}/{x}/{y}.png
     #[arg(long, env = "STARDB_TILES", value_name = "URL")]
     pub tiles: Option<String>,

@@ -106,9 +106,10 @@ impl Server {
         let console = http.as_ref().map(TcpListener::local_addr).transpose()?;
         if let Some((http, address)) = http.zip(console) {
             let hosts = options.console.http_host.clone();
+            let origins = options.console.http_origin.clone();
             let tiles = options.console.tiles.clone();
             let serving = tokio::spawn(crate::http::serve(
-                Console { acceptor: acceptor.clone(), hosts, tiles, memory_limit },
+                Console { acceptor: acceptor.clone(), hosts, origins, tiles, memory_limit },
                 http,
             ));
             tokio::spawn(async {

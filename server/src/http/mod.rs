@@ -3,6 +3,7 @@
 mod files;
 mod routes;
 mod statements;
+mod tiles;
 
 use std::sync::Arc;
 

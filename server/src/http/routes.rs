@@ -1,4 +1,4 @@
-//! The console's files, `POST /sql` and `/metrics` under the users of SQL, and the probes `/health` and `/ready`.
+//! The console's files, `POST /sql`, `/tiles` and `/metrics` under the users of SQL, and the probes `/health` and `/ready`.
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, to_bytes};
-use axum::extract::{Request, State};
+use axum::extract::{Path, Request, State};
 use axum::http::header::{
-    AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, LOCATION, ORIGIN, X_CONTENT_TYPE_OPTIONS,
+    ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_ORIGIN, AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY,
+    CONTENT_TYPE, HOST, LOCATION, ORIGIN, VARY, X_CONTENT_TYPE_OPTIONS,
 };
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderName, StatusCode, Uri};
-use axum::middleware::{map_request_with_state, map_response};
+use axum::http::{HeaderMap, HeaderName, Method, StatusCode, Uri};
+use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
 use base64::prelude::*;
@@ -26,11 +27,13 @@ use stardb_types::{Code, Error, bail};
 
 use super::files::{self, Content};
 use super::statements;
+use super::tiles::{Layer, Tile};
 use crate::protocol::Acceptor;
 
 const MAX_SQL_BYTES: usize = 4 << 20;
 pub(super) const REQUEST_TIME: Duration = Duration::from_secs(30);
 const JSON: &str = "application/json";
+const VECTOR_TILE: &str = "application/vnd.mapbox-vector-tile";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// Map tiles may come from anywhere, and the libraries from their CDN.
 const POLICY: &str = "default-src 'none'; script-src 'self' https://cdn.jsdelivr.net; worker-src blob:; connect-src *; \
@@ -40,6 +43,8 @@ pub struct Console {
     pub acceptor: Arc<Acceptor>,
     /// The host names that the console answers to, besides `localhost` and any address.
     pub hosts: Vec<String>,
+    /// The sites whose pages may read vector tiles.
+    pub origins: Vec<String>,
     pub tiles: Option<String>,
     pub memory_limit: usize,
 }
@@ -60,7 +65,7 @@ impl IntoResponse for ErrorResponse {
         let status = match self.0.code {
             Code::InvalidPassword => StatusCode::UNAUTHORIZED,
             Code::InsufficientPrivilege => StatusCode::FORBIDDEN,
-            Code::UndefinedObject => StatusCode::NOT_FOUND,
+            Code::UndefinedObject | Code::UndefinedTable => StatusCode::NOT_FOUND,
             Code::TooManyConnections => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::BAD_REQUEST,
         };
@@ -74,9 +79,11 @@ pub(super) fn router(console: Console) -> Router {
         .route("/sql", post(sql))
         .route("/metrics", get(metrics))
         .route("/settings", get(settings))
+        .route("/tiles/{file}", get(tile_json))
+        .route("/tiles/{name}/{zoom}/{column}/{row}", get(tile))
         .method_not_allowed_fallback(no_such_page)
         .fallback(get(file).fallback(no_such_page))
-        .layer(map_request_with_state(console.clone(), check_site))
+        .layer(from_fn_with_state(console.clone(), check_site))
         // The probes skip the check of the host name, since they reveal only the node's health.
         .route("/health", any(health))
         .route("/ready", any(ready))
@@ -93,7 +100,7 @@ fn header(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
 }
 
 /// Refuses a page of another site, and a name that someone else's DNS could point here.
-async fn check_site(State(console): State<Arc<Console>>, request: Request) -> Result<Request> {
+async fn check_site(State(console): State<Arc<Console>>, request: Request, next: Next) -> Result<Response> {
     let host = header(request.headers(), HOST).unwrap_or_default();
     let is_ours = |name: &str| {
         name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
@@ -107,12 +114,26 @@ async fn check_site(State(console): State<Arc<Console>>, request: Request) -> Re
     if !host.parse::<Authority>().is_ok_and(|authority| is_ours(authority.host())) {
         bail!(InsufficientPrivilege, "the console does not answer to this host name. Add it with --http-host");
     }
-    if header(request.headers(), ORIGIN)
-        .is_some_and(|origin| origin.split_once("://").is_none_or(|(_, site)| site != host))
-    {
-        bail!(InsufficientPrivilege, "the console takes no requests from other sites");
-    }
-    Ok(request)
+    let is_foreign = |origin: &&str| origin.split_once("://").is_none_or(|(_, site)| site != host);
+    let Some(origin) = header(request.headers(), ORIGIN).filter(is_foreign) else { return Ok(next.run(request).await) };
+    let Some(origin) =
+        console.origins.iter().find(|known| *known == origin && request.uri().path().starts_with("/tiles/"))
+    else {
+        bail!(
+            InsufficientPrivilege,
+            "the console takes no requests from other sites. Tiles go to those of --http-origin"
+        );
+    };
+    let response = match *request.method() {
+        Method::OPTIONS => StatusCode::NO_CONTENT.into_response(),
+        _ => next.run(request).await,
+    };
+    let permission = [
+        (ACCESS_CONTROL_ALLOW_ORIGIN, origin.as_str()),
+        (ACCESS_CONTROL_ALLOW_HEADERS, "authorization"),
+        (VARY, "origin"),
+    ];
+    Ok((permission, response).into_response())
 }
 
 async fn log_in(console: &Console, headers: &HeaderMap) -> Result<Session> {
@@ -169,6 +190,38 @@ async fn metrics(State(console): State<Arc<Console>>, headers: HeaderMap) -> Res
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry).map_err(Error::internal)?;
     Ok(([(CONTENT_TYPE, OPEN_METRICS)], text))
+}
+
+async fn tile_json(
+    State(console): State<Arc<Console>>,
+    Path(file): Path<String>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<Response> {
+    let (Some(name), Some(path)) = (file.strip_suffix(".json"), uri.path().strip_suffix(".json")) else {
+        return no_such_page().await;
+    };
+    let _permit = console.acceptor.acquire_slot()?;
+    let mut session = log_in(&console, &headers).await?;
+    let layer = Layer::find(&mut session, name, uri.query().unwrap_or_default()).await?;
+    let scheme = if console.acceptor.tls.is_some() { "https" } else { "http" };
+    let host = header(&headers, HOST).unwrap_or_default();
+    let filters = uri.query().map(|filters| format!("?{filters}")).unwrap_or_default();
+    let tiles_url = format!("{scheme}://{host}{path}/{{z}}/{{x}}/{{y}}.mvt{filters}");
+    Ok(([(CONTENT_TYPE, JSON)], layer.description(&mut session, &tiles_url).await?).into_response())
+}
+
+async fn tile(
+    State(console): State<Arc<Console>>,
+    Path((name, zoom, column, row)): Path<(String, String, String, String)>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<impl IntoResponse> {
+    let tile = Tile::parse(&zoom, &column, &row)?;
+    let _permit = console.acceptor.acquire_slot()?;
+    let mut session = log_in(&console, &headers).await?;
+    let layer = Layer::find(&mut session, &name, uri.query().unwrap_or_default()).await?;
+    Ok(([(CONTENT_TYPE, VECTOR_TILE)], layer.draw(&mut session, &tile).await?))
 }
 
 /// The body is read only once the user is known.

@@ -147,7 +147,7 @@ pub fn usage(aggregation: &Aggregation, stream: &Stream) -> Result<Usage> {
     let mut usage = Usage::default();
     let scan = Scan::new(aggregation, stream, &segments)?;
     for task in scan.tasks(&segments, 1) {
-        scan.visit(&task.segment.open(), &task, &mut usage, |_, _, _| Ok(()))?;
+        scan.visit(&task.segment.open(), &task, &mut usage, None, |_, _, _| Ok(()))?;
     }
     Ok(usage)
 }

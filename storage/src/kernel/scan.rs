@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Usage;
 use super::totals::{StandIns, Totals, ViewCells};
-use crate::aggregate::{Aggregation, Columns, GroupKey, MemoryWatcher, Zone};
+use crate::aggregate::{Aggregation, Columns, GroupKey, Measure, MemoryWatcher, Zone};
 use crate::segment::{Matches, SearchOptions, SegmentView};
 use crate::view::{CellView, ViewDefinition};
 use crate::{Filter, OpenSegment, Result, Segment, Stream};
@@ -132,6 +132,7 @@ impl<'a> Scan<'a> {
         segment: &OpenSegment,
         task: &ScanTask,
         usage: &mut Usage,
+        counted_depth: Option<u32>,
         mut take: impl FnMut(u32, Matches, Option<&CellView>) -> Result<()>,
     ) -> Result<()> {
         let view = &task.view;
@@ -140,7 +141,7 @@ impl<'a> Scan<'a> {
         let missed = missed.map(Arc::new);
         let cell_rows = wanted.map_or(usize::MAX, ViewDefinition::cell_rows);
         let searched = view.clone().map(|view| view as Arc<dyn SegmentView>);
-        let options = SearchOptions { view: searched.as_ref(), cell_rows, columns: &self.read };
+        let options = SearchOptions { view: searched.as_ref(), cell_rows, columns: &self.read, counted_depth };
         let mut visit = |zone: Option<&Zone>| {
             let matches = match zone.map(|zone| &zone.region) {
                 Some(zone) if self.aggregation.use_views => segment.find_in_zone(&self.filter, zone, &options)?,
@@ -164,9 +165,18 @@ impl<'a> Scan<'a> {
         }
     }
 
+    /// The depth of the quadtree's cells, if all that is asked is how many rows each has.
+    fn counted_depth(&self) -> Option<u32> {
+        let Aggregation { keys, measures, zones, .. } = self.aggregation;
+        let [GroupKey::Column(key)] = keys[..] else { return None };
+        let only_counts = zones.is_none() && measures.iter().all(|measure| *measure == Measure::Rows);
+        self.columns.expression(key).filter(|_| only_counts)?.cell_depth()
+    }
+
     pub fn fold(&self, task: &ScanTask, totals: &mut Totals, usage: &mut Usage) -> Result<()> {
         let segment = task.segment.open();
-        self.visit(&segment, task, usage, |label, Matches { rows, cells, .. }, view| {
+        self.visit(&segment, task, usage, self.counted_depth(), |label, Matches { rows, cells, counted, .. }, view| {
+            totals.add_counted(&segment, &counted)?;
             let viewed = view.filter(|_| !cells.is_empty()).map(|view| self.view_cells(&segment, view, &cells));
             totals.add(&segment, label, &rows, viewed.transpose()?)
         })

@@ -126,6 +126,18 @@ impl<'a> Totals<'a> {
         Ok(())
     }
 
+    /// Adds nodes of a segment's quadtree, each as one of its rows and a count. The measures are all counts of rows.
+    pub fn add_counted(&mut self, segment: &OpenSegment, nodes: &[(u32, u32)]) -> Result<()> {
+        for nodes in nodes.chunks(BATCH_ROWS) {
+            let (rows, counts): (Vec<u32>, Vec<u64>) =
+                nodes.iter().map(|(row, count)| (*row, u64::from(*count))).unzip();
+            let groups = self.groups_of(0, &RowBatch::new(segment, &rows))?.into_vec();
+            self.states.iter_mut().for_each(|states| states.take_in(StateColumn::Count(counts.clone()), &groups));
+            self.report(rows.len())?;
+        }
+        Ok(())
+    }
+
     /// Counts terms by the segment's ids, for just the groups that are present.
     fn add_terms(
         &mut self,

@@ -23,6 +23,11 @@ pub trait Expression: Any + Debug + Send + Sync {
         None
     }
 
+    /// A depth of the quadtree at which all points in a cell have the same value.
+    fn cell_depth(&self) -> Option<u32> {
+        None
+    }
+
     /// A number for each row that is cheaper than its value. Rows with the same label have the same value, in any
     /// segment.
     fn labels(&self, _batch: &RowBatch) -> Result<Option<Vec<i64>>> {

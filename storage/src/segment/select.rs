@@ -13,7 +13,7 @@ use super::prefetcher::{Prefetcher, prefetch};
 use super::quadtree::{LEAF_ROWS, Node};
 use super::{Condition, Filter, OpenSegment, Part, SegmentView};
 use crate::Result;
-use crate::space::{Overlap, Rect, Region};
+use crate::space::{Overlap, Rect, Region, cell_at};
 
 /// With this few postings, testing the rows is cheaper than descending further.
 const FEW_POSTINGS: usize = 16;
@@ -24,6 +24,8 @@ pub(crate) struct Matches {
     pub rows: Vec<u32>,
     /// The view's entries for each of the cells.
     pub cells: Vec<Range<u32>>,
+    /// For each node that was counted whole: one of its rows, and how many match.
+    pub counted: Vec<(u32, u32)>,
     /// How many cells lie inside the regions.
     pub inside_cells: usize,
     /// The rows of the matching cells that are large enough for a view.
@@ -40,6 +42,8 @@ pub(crate) struct SearchOptions<'a> {
     pub cell_rows: usize,
     /// The columns that will be read of the rows.
     pub columns: &'a [usize],
+    /// Set if the caller only counts the rows in each cell at this depth.
+    pub counted_depth: Option<u32>,
 }
 
 struct QuadtreeWalk<'a> {
@@ -50,6 +54,7 @@ struct QuadtreeWalk<'a> {
     bounds: Option<Rect>,
     view: Option<&'a dyn SegmentView>,
     cell_rows: usize,
+    counted_depth: Option<u32>,
     /// `columns` are prefetched for every row that may match, and `points` also for the rows on a border.
     columns: Prefetcher,
     points: Prefetcher,
@@ -108,6 +113,16 @@ impl<'a> QuadtreeWalk<'a> {
                 &mut self.border
             }
             Overlap::Border => return self.descend((position, node, postings), pending),
+            Overlap::Inside if let Some(depth) = self.counted_depth => {
+                if cell_at(bounds.west, bounds.south, depth) == cell_at(bounds.east, bounds.north, depth) {
+                    self.matches.inside_cells += 1;
+                    self.matches.counted.push((postings.map_or(start, |postings| postings[0]), count as u32));
+                    return Ok(());
+                } else if !node.children().is_empty() {
+                    return self.descend((position, node, postings), pending);
+                }
+                &mut self.matches.rows
+            }
             // Descendants that lie wholly in the filter's cells may have view entries, or may be worth a view.
             Overlap::Inside if self.is_cut_by_cells(node) && count >= self.cell_rows && !node.children().is_empty() => {
                 return self.descend((position, node, postings), pending);
@@ -160,7 +175,14 @@ impl OpenSegment {
 
     /// The matching rows in a range.
     pub fn select_among(&self, filter: &Filter, among: Range<u32>) -> Result<Vec<u32>> {
-        Ok(self.find(filter, among, None, &SearchOptions { view: None, cell_rows: usize::MAX, columns: &[] })?.rows)
+        Ok(self
+            .find(
+                filter,
+                among,
+                None,
+                &SearchOptions { view: None, cell_rows: usize::MAX, columns: &[], counted_depth: None },
+            )?
+            .rows)
     }
 
     /// What matches a filter among some rows, and lies in `zone` too.
@@ -198,7 +220,13 @@ impl OpenSegment {
             Layout::Numbers { values: part, .. } | Layout::Coded { codes: part, .. } => Some(*part),
             Layout::Nulls(_) | Layout::Plain(_) => None,
         });
+        let tests_rows = self.deleted.is_some()
+            || self.is_cut_by(filter)
+            || postings.len() + usize::from(candidates.is_some()) > 1
+            || filter.row_conditions().next().is_some()
+            || !filter.expressions.is_empty();
         let mut walk = QuadtreeWalk {
+            counted_depth: options.counted_depth.filter(|_| !tests_rows),
             nodes: self.nodes()?,
             regions: &regions,
             spatial: &spatial,

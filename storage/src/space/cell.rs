@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Rect;
 
 /// A deepest cell is about 10 m by 5 m at the equator.
-const DEPTH: u32 = 22;
+pub const DEPTH: u32 = 22;
 const TOWN_DEPTH: u32 = 12;
 const BUCKET_BITS: u32 = 8;
 pub const FIRST_BUCKET: CellKey = 1 << (2 * DEPTH);
@@ -41,6 +41,13 @@ pub fn onto_globe(x: f64, y: f64) -> (f64, f64) {
 pub fn point_key(x: f64, y: f64) -> CellKey {
     let (column, row) = position(x, y);
     spread(column) | spread(row) << 1
+}
+
+/// The first key of the cell that has a point, so many levels below the root.
+#[inline]
+pub fn cell_at(x: f64, y: f64, depth: u32) -> CellKey {
+    let below = 2 * (DEPTH - depth);
+    point_key(x, y) >> below << below
 }
 
 /// The column and the row of a point's deepest cell.

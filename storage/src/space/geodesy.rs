@@ -18,7 +18,7 @@ pub enum Earth {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Vector(pub [f64; 3]);
+pub struct Vector(pub [f64; 3]);
 
 impl Vector {
     pub fn of(point: Coord) -> Self {
@@ -41,7 +41,7 @@ impl Vector {
         Self([b * z - c * y, c * x - a * z, a * y - b * x])
     }
 
-    fn plus(self, other: Self, times: f64) -> Self {
+    pub fn plus(self, other: Self, times: f64) -> Self {
         Self(std::array::from_fn(|axis| self.0[axis] + times * other.0[axis]))
     }
 
@@ -55,7 +55,7 @@ impl Vector {
         between.dot(between)
     }
 
-    fn angle(self, other: Self) -> f64 {
+    pub fn angle(self, other: Self) -> f64 {
         let normal = self.normal(other);
         normal.dot(normal).sqrt().atan2(self.dot(other))
     }

@@ -12,10 +12,10 @@ mod region;
 mod shape;
 mod shape_index;
 
-pub use cell::{CellKey, CellRanges, FIRST_BUCKET, cell_bounds, on_globe, onto_globe, point_key};
+pub use cell::{CellKey, CellRanges, DEPTH, FIRST_BUCKET, cell_at, cell_bounds, on_globe, onto_globe, point_key};
 pub(crate) use cell::{KEY_BITS, bucket_key};
 pub use circle::Circle;
-pub use geodesy::{Earth, Geography, SPHERE_RADIUS, sphere_metres, sphere_metres_of_pairs, spheroid_metres};
+pub use geodesy::{Earth, Geography, SPHERE_RADIUS, Vector, sphere_metres, sphere_metres_of_pairs, spheroid_metres};
 pub use point_index::PointIndex;
 pub use points::{coordinates_of, is_plain_point, point_array};
 pub use rect::{Overlap, Rect};

@@ -208,7 +208,15 @@ impl Reader<'_> {
     }
 
     fn line(&mut self) -> Result<LineString> {
-        self.many(Self::coordinate).map(LineString)
+        if self.dimensions.extra() > 0 || !self.little_endian {
+            return self.many(Self::coordinate).map(LineString);
+        }
+        let count = u32::from_le_bytes(self.take()?) as usize;
+        let bytes = self.rest.split_off(..16 * count).ok_or_else(|| invalid("the WKB ends early"))?;
+        self.vertices += count;
+        Shape::check_vertices(self.vertices)?;
+        let pairs = bytes.as_chunks::<8>().0.as_chunks().0.iter();
+        Ok(LineString(pairs.map(|[x, y]| Coord { x: f64::from_le_bytes(*x), y: f64::from_le_bytes(*y) }).collect()))
     }
 
     fn parts<T: TryFrom<Geometry>>(&mut self, depth: usize) -> Result<Vec<T>> {
@@ -357,7 +365,8 @@ impl Writer<'_> {
             return self.many(&line.0, Self::coordinate);
         }
         self.put((line.0.len() as u32).to_le_bytes());
-        self.out.extend(line.0.iter().flat_map(|vertex| [vertex.x, vertex.y]).flat_map(f64::to_le_bytes));
+        let pairs = Vec::from_iter(line.0.iter().map(|vertex| [vertex.x, vertex.y].map(f64::to_le_bytes)));
+        self.out.extend_from_slice(pairs.as_flattened().as_flattened());
     }
 
     fn polygon(&mut self, polygon: &Polygon) {

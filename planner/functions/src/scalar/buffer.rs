@@ -7,32 +7,81 @@ use geo::{CoordsIter, Geometry, LineString, Polygon, Winding};
 use i_overlay::core::overlay_rule::OverlayRule;
 use stardb_storage::space::{WGS84, crossings};
 use stardb_types::value::Value;
-use stardb_types::{Error, Result, bail};
+use stardb_types::{Result, bail};
 
-use super::offset::{Offset, Side};
+use super::offset::{Cap, Join, Offset, Side};
 use super::overlay::{Area, Ring};
 use super::postgis::{bounds, value};
 use super::projection::Plane;
 use crate::function::{Args, FunctionRegistry};
 
 const QUARTER_SEGMENTS: i64 = 8;
+const MITRE_LIMIT: f64 = 5.0;
 /// So many rings are joined in one step.
 const RINGS_AT_ONCE: usize = 2;
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
-    functions.add("st_buffer", "geometry, float8, int4? -> geometry", |args| {
-        let shape = args.planar(0)?;
-        value(buffer(&shape.geometry, args)?, shape.srid)
-    });
-    for signature in ["geometry, float8, text -> geometry", "geography, float8, text -> geography"] {
-        functions.add("st_buffer", signature, |_| Err(Error::unsupported("ST_Buffer with a style")));
+    for style in ["int4?", "text"] {
+        functions.add("st_buffer", &format!("geometry, float8, {style} -> geometry"), |args| {
+            let shape = args.planar(0)?;
+            value(buffer(&shape.geometry, args)?, shape.srid)
+        });
     }
-    functions.add("st_buffer", "geography, float8, int4? -> geography", geography_buffer);
+    for style in ["int4?", "text"] {
+        functions.add("st_buffer", &format!("geography, float8, {style} -> geography"), geography_buffer);
+    }
+}
+
+struct Style {
+    quarter_segments: i64,
+    cap: Cap,
+    join: Join,
+    /// The one side of a line that is buffered.
+    side: Option<Side>,
+}
+
+impl Style {
+    /// From a number of segments, or from words such as `endcap=flat join=mitre`.
+    fn of(given: Option<&Value>) -> Result<Self> {
+        let mut style = Self { quarter_segments: QUARTER_SEGMENTS, cap: Cap::Round, join: Join::Round, side: None };
+        let mut limit = MITRE_LIMIT;
+        match given {
+            Some(Value::Text(words)) => words.split_whitespace().try_for_each(|word| style.set(word, &mut limit))?,
+            Some(segments) => style.quarter_segments = segments.int(),
+            None => {}
+        }
+        if let Join::Mitre(own) = &mut style.join {
+            *own = limit;
+        }
+        Ok(Self { cap: if style.side.is_some() { Cap::Flat } else { style.cap }, ..style })
+    }
+
+    fn set(&mut self, word: &str, limit: &mut f64) -> Result<()> {
+        match word.split_once('=').unwrap_or_default() {
+            ("endcap", "round") => self.cap = Cap::Round,
+            ("endcap", "flat" | "butt") => self.cap = Cap::Flat,
+            ("endcap", "square") => self.cap = Cap::Square,
+            ("join", "round") => self.join = Join::Round,
+            ("join", "mitre" | "miter") => self.join = Join::Mitre(MITRE_LIMIT),
+            ("join", "bevel") => self.join = Join::Bevel,
+            ("side", "both") => self.side = None,
+            ("side", "left") => self.side = Some(Side::Left),
+            ("side", "right") => self.side = Some(Side::Right),
+            ("quad_segs", count) if let Ok(count) = count.parse::<i32>() => self.quarter_segments = count.into(),
+            ("mitre_limit" | "miter_limit", ratio) if let Ok(ratio @ 0.0..1e6) = ratio.parse() => *limit = ratio,
+            _ => bail!(
+                InvalidParameterValue,
+                "\"{word}\" is not a setting of endcap, join, mitre_limit, quad_segs or side"
+            ),
+        }
+        Ok(())
+    }
 }
 
 fn buffer(geometry: &Geometry, args: &Args) -> Result<Geometry> {
     let distance = args[1].float();
-    let segments = 4 * args.get(2).map_or(QUARTER_SEGMENTS, Value::int);
+    let Style { quarter_segments, cap, join, side } = Style::of(args.get(2))?;
+    let segments = 4 * quarter_segments;
     if !(4..=4096).contains(&segments)
         || !geometry
             .coords_iter()
@@ -45,10 +94,18 @@ fn buffer(geometry: &Geometry, args: &Args) -> Result<Geometry> {
             "ST_Buffer takes finite coordinates, a finite distance, and 1 to 1024 segments a quarter circle"
         );
     }
-    let offset = Offset { distance: distance.abs(), step: TAU / segments as f64 };
+    let offset = Offset { distance: distance.abs(), step: TAU / segments as f64, cap, join };
     Ok(match geometry {
         _ if bounds(geometry).is_none() => Polygon::empty().into(),
-        Geometry::Point(centre) if distance > 0.0 => Polygon::new(offset.circle(centre.0).into(), Vec::new()).into(),
+        Geometry::Point(centre) if distance > 0.0 => Polygon::new(offset.around(centre.0).into(), Vec::new()).into(),
+        _ if let Some(side) = side => {
+            let side = if (side == Side::Left) == (distance > 0.0) { Side::Left } else { Side::Right };
+            let mut rings = Vec::new();
+            for path in crossings::paths(geometry).iter().filter(|_| distance != 0.0) {
+                add_beside(path, &[side], &offset, &mut rings);
+            }
+            union_of(&rings).into_geometry()
+        }
         _ => area_of(geometry, &offset, distance).into_geometry(),
     })
 }
@@ -62,18 +119,20 @@ fn area_of(geometry: &Geometry, offset: &Offset, distance: f64) -> Area {
         .overlay(&union_of(&rings), if distance > 0.0 { OverlayRule::Union } else { OverlayRule::Difference })
 }
 
+fn add_beside(path: &LineString, sides: &[Side], offset: &Offset, rings: &mut Vec<Ring>) {
+    let mut path = path.0.clone();
+    path.dedup();
+    let is_closed = path.len() > 3 && path.first() == path.last();
+    match path[..] {
+        [] => {}
+        [only] => rings.push(offset.around(only)),
+        _ => rings.extend(sides.iter().flat_map(|side| offset.beside(&path, *side, is_closed))),
+    }
+}
+
 /// Adds the rings that cover what a geometry gains, or loses.
 fn add_rings(geometry: &Geometry, offset: &Offset, grows: bool, rings: &mut Vec<Ring>) {
-    let mut add = |path: &LineString, sides: &[Side]| {
-        let mut path = path.0.clone();
-        path.dedup();
-        let is_closed = path.len() > 3 && path.first() == path.last();
-        match path[..] {
-            [] => {}
-            [only] => rings.push(offset.circle(only)),
-            _ => rings.extend(sides.iter().flat_map(|side| offset.beside(&path, *side, is_closed))),
-        }
-    };
+    let mut add = |path: &LineString, sides: &[Side]| add_beside(path, sides, offset, rings);
     let polygons = match geometry {
         Geometry::GeometryCollection(parts) => {
             return parts.iter().for_each(|part| add_rings(part, offset, grows, rings));
@@ -138,7 +197,7 @@ mod tests {
             let outline = star.exterior().clone();
             for (is_area, distance) in [(true, 0.7_f64), (true, -0.2), (false, 0.1)] {
                 let geometry = if is_area { star.clone().into() } else { outline.clone().into() };
-                let offset = Offset { distance: distance.abs(), step: TAU / 32.0 };
+                let offset = Offset { distance: distance.abs(), step: TAU / 32.0, cap: Cap::Round, join: Join::Round };
                 let buffer = area_of(&geometry, &offset, distance).into_geometry();
                 for _ in 0..300 {
                     let point = Point::new(random.random_range(-11.0..11.0), random.random_range(-11.0..11.0));

@@ -5,12 +5,16 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, StringArray};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::ColumnarValue;
-use geo::{Geometry, LineString, Point, Polygon};
+use geo::indexed::IntervalTreeMultiPolygon;
+use geo::{Contains, Geometry, Intersects, LineString, LinesIter, MultiPolygon, Point, Polygon};
 use h3o::{CellIndex, LatLng, Resolution};
+use rstar::{AABB, RTree};
+use stardb_storage::interrupt;
 use stardb_storage::space::{Shape, WGS84};
 use stardb_types::value::Value;
 use stardb_types::{Code, Error, Result, bail};
 
+use super::gis::figure::read_planar;
 use super::h3_cells::h3_cells;
 use super::points::Points;
 use super::postgis::value;
@@ -51,6 +55,51 @@ fn cells_of_points(columns: &[ColumnarValue], rows: usize) -> Result<Option<Arra
     Ok(Some(Arc::new(StringArray::try_new(offsets, text, nulls)?)))
 }
 
+/// The cells whose centres are in a shape's polygons. A coarser cell is dropped or taken whole if no ring comes near it.
+fn cover(args: &Args) -> Result<Value<'static>> {
+    let (shape, finest) = (read_planar(args, 0)?, resolution(args[1].int())?);
+    Shape::check_srids(shape.effective_srid(), WGS84)?;
+    let polygons = match shape.geometry {
+        Geometry::Polygon(polygon) => MultiPolygon(vec![polygon]),
+        Geometry::MultiPolygon(polygons) => polygons,
+        _ => bail!(InvalidParameterValue, "only polygons are covered by H3 cells"),
+    };
+    let inside = IntervalTreeMultiPolygon::new(&polygons);
+    let edges = RTree::bulk_load(polygons.lines_iter().collect());
+    let mut found = Vec::new();
+    let mut open = Vec::from_iter(CellIndex::base_cells());
+    while let Some(cell) = open.pop() {
+        interrupt::tick();
+        let centre = LatLng::from(cell);
+        let is_near_a_ring = || {
+            // A cell's descendants are all well within two edges of its centre.
+            let height = 2.0 * cell.resolution().edge_length_rads().to_degrees();
+            let width = height / (centre.lat().abs() + height).min(90.0).to_radians().cos();
+            let corner = |side: f64| Point::new(centre.lng() + side * width, centre.lat() + side * height);
+            let around = geo::Rect::new(corner(-1.0), corner(1.0));
+            let wraps = centre.lng().abs() + width > 180.0;
+            let reach = if wraps {
+                [(-180.0, around.min().y), (180.0, around.max().y)]
+            } else {
+                [around.min().x_y(), around.max().x_y()]
+            };
+            let mut near = edges.locate_in_envelope_intersecting(AABB::from_corners(reach[0].into(), reach[1].into()));
+            near.any(|edge| wraps || edge.intersects(&around))
+        };
+        match cell.resolution().succ().filter(|finer| *finer <= finest && is_near_a_ring()) {
+            Some(finer) => open.extend(cell.children(finer)),
+            None if inside.contains(&Point::new(centre.lng(), centre.lat())) => {
+                found.extend(cell.children(finest).take(MAX_CELLS as usize + 1));
+                if found.len() as u64 > MAX_CELLS {
+                    break;
+                }
+            }
+            None => {}
+        }
+    }
+    cells(found.len() as u64, found.into_iter())
+}
+
 pub(super) fn register(functions: &mut FunctionRegistry) {
     for (kind, centre, boundary) in [
         ("geometry", "h3_cell_to_geometry", "h3_cell_to_boundary_geometry"),
@@ -72,6 +121,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
                 })
                 .kernel(cells_of_points);
         }
+        functions.add("h3_polygon_to_cells", &format!("{kind}, int4 -> text[]"), cover).returns_set();
         let lon_lat = |point: &LatLng| (point.lng(), point.lat());
         functions.add(centre, &format!("text -> {kind}"), move |args| {
             value(Point::from(lon_lat(&cell(&args[0])?.into())), WGS84)

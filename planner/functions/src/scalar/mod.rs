@@ -9,6 +9,7 @@ mod bytes;
 mod decimal_math;
 mod dimensions;
 pub mod format;
+pub mod gis;
 mod h3;
 pub mod h3_cells;
 mod json;
@@ -65,6 +66,7 @@ pub fn registry() -> FunctionRegistry {
         shape_building::register,
         buffer::register,
         dimensions::register,
+        reference_systems::register,
         space::register,
         system::register,
         order::register,
@@ -79,6 +81,7 @@ pub fn registry() -> FunctionRegistry {
         time_bucket::register,
         time_of_day::register,
         json_edit::register,
+        gis::register,
     ] {
         register(&mut registry);
     }

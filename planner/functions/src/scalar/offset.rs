@@ -2,6 +2,7 @@
 
 use std::f64::consts::PI;
 
+use geo::line_intersection::{LineIntersection, line_intersection};
 use geo::line_measures::{Distance, Euclidean};
 use geo::{Coord, Line};
 
@@ -25,6 +26,25 @@ pub(super) struct Offset {
     pub distance: f64,
     /// The angle that one edge of an arc should span.
     pub step: f64,
+    pub cap: Cap,
+    pub join: Join,
+}
+
+/// What a buffer is like at the end of a line.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Cap {
+    Round,
+    Flat,
+    Square,
+}
+
+/// What a buffer is like outside a corner.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Join {
+    Round,
+    /// Pointed, and cut off at so many times the distance.
+    Mitre(f64),
+    Bevel,
 }
 
 /// Positive for a turn to the left.
@@ -33,8 +53,33 @@ fn turn(from: Coord, at: Coord, to: Coord) -> f64 {
 }
 
 impl Offset {
-    pub fn circle(&self, centre: Coord) -> Ring {
-        self.arc(centre, 0.0, 2.0 * PI).map(Into::into).collect()
+    pub fn around(&self, centre: Coord) -> Ring {
+        let corner = |corner: (f64, f64)| (centre + Coord::from(corner) * self.distance).into();
+        match self.cap {
+            Cap::Round => self.arc(centre, 0.0, 2.0 * PI).map(Into::into).collect(),
+            Cap::Flat => Vec::new(),
+            Cap::Square => [(1.0, 1.0), (1.0, -1.0), (-1.0, -1.0), (-1.0, 1.0)].map(corner).into(),
+        }
+    }
+
+    /// Adds the vertices outside a corner or an end, which lie between two offsets from it.
+    fn go_round(&self, at: Coord, [own, next]: [Coord; 2], is_end: bool, ring: &mut Vec<Coord>) {
+        let [start, stop] = [own, next].map(|side| side.y.atan2(side.x));
+        let angle = (start - stop).rem_euclid(2.0 * PI);
+        let ahead = |side: Coord| Coord { x: side.y, y: -side.x };
+        let mut cut_off = |reach: f64| ring.extend([at + own + ahead(own) * reach, at + next - ahead(next) * reach]);
+        let (sine, cosine) = (angle / 2.0).sin_cos();
+        match (is_end, self.cap, self.join) {
+            (true, Cap::Flat, _) => return,
+            (true, Cap::Square, _) => cut_off(1.0),
+            (true, Cap::Round, _) | (false, _, Join::Round) => ring.extend(self.arc(at, start, angle).skip(1)),
+            (false, _, Join::Mitre(limit)) if cosine * limit >= 1.0 => {
+                ring.push(at + own + ahead(own) * (sine / cosine))
+            }
+            (false, _, Join::Mitre(limit)) if limit > cosine => cut_off((limit - cosine) / sine),
+            (false, _, Join::Mitre(_) | Join::Bevel) => {}
+        }
+        ring.push(at + next);
     }
 
     /// A clockwise arc without its last vertex.
@@ -97,7 +142,7 @@ impl Offset {
         let vertex = |position: usize| path[kept[position]];
         let ring = |first: usize| {
             let end = last.min(first + STRETCH_EDGES);
-            let mut ring = Vec::new();
+            let (mut ring, mut is_trimmed) = (Vec::new(), false);
             for edge in first..end {
                 let [from, at] = [vertex(edge), vertex(edge + 1)];
                 // The end of an open path is a turn back.
@@ -109,15 +154,23 @@ impl Offset {
                     from
                 };
                 let [own, next] = [self.to_the_left(from, at), self.to_the_left(at, to)];
-                let [start, stop] = [own, next].map(|side| side.y.atan2(side.x));
-                ring.push(from + own);
-                ring.push(at + own);
+                ring.extend((!is_trimmed).then_some(from + own));
                 let turn = turn(from, at, to);
+                // Without round ends, nothing covers what an offset would sweep beyond the next edge.
+                let trims = turn > 0.0 && self.cap != Cap::Round && edge + 1 < end;
+                let meeting =
+                    trims.then(|| line_intersection(Line::new(from + own, at + own), Line::new(at + next, to + next)));
+                is_trimmed = false;
+                if let Some(Some(LineIntersection::SinglePoint { intersection, .. })) = meeting {
+                    ring.push(intersection);
+                    is_trimmed = true;
+                    continue;
+                }
+                ring.push(at + own);
                 if turn > 0.0 {
                     ring.push(at);
                 } else if turn < 0.0 || own.x * next.x + own.y * next.y < 0.0 {
-                    ring.extend(self.arc(at, start, (start - stop).rem_euclid(2.0 * PI)).skip(1));
-                    ring.push(at + next);
+                    self.go_round(at, [own, next], edge + 1 == last && !is_closed, &mut ring);
                 }
             }
             ring.into_iter().chain(path[kept[first]..=kept[end]].iter().rev().copied()).map(Into::into).collect()

@@ -91,6 +91,9 @@ pub fn grid_cells(points: [Vec<f64>; 2], size: [f64; 2]) -> Vec<i64> {
     cells
 }
 
+/// The function that numbers a point's cell at a depth of the quadtree.
+pub const QUADTREE_CELL: &str = "quadtree_cell";
+
 pub(super) fn snapped(columns: &[ColumnarValue], rows: usize) -> Result<Option<ArrayRef>> {
     fn constant(column: &ColumnarValue) -> Option<&ScalarValue> {
         if let ColumnarValue::Scalar(value) = column { Some(value) } else { None }

@@ -9,7 +9,7 @@ use stardb_types::{Error, Result, bail};
 use crate::function::{Args, FunctionRegistry};
 
 const WKT_PLACES: i64 = 15;
-const GEOJSON_PLACES: i64 = 9;
+pub(super) const GEOHASH_DIGITS: &[u8; 32] = b"0123456789bcdefghjkmnpqrstuvwxyz";
 const MAX_GEOHASH: i64 = 20;
 
 pub(super) fn value(geometry: impl Into<Geometry>, srid: i32) -> Result<Value<'static>> {
@@ -20,15 +20,18 @@ pub(super) fn bounds(geometry: &Geometry) -> Option<Rect> {
     Some(Rect::around(geometry.coords_iter().map(|point| point.x_y()))).filter(|rect| !rect.is_empty())
 }
 
+/// The greatest real that is not above a number.
+pub(super) fn real_below(number: f64) -> f64 {
+    f64::from(if f64::from(number as f32) > number { (number as f32).next_down() } else { number as f32 })
+}
+
 /// The bounds as PostGIS keeps them: in reals, rounded outward.
 pub(super) fn real_bounds(geometry: &Geometry) -> Option<Rect> {
-    let down =
-        |side: f64| f64::from(if f64::from(side as f32) > side { (side as f32).next_down() } else { side as f32 });
     bounds(geometry).map(|rect| Rect {
-        west: down(rect.west),
-        south: down(rect.south),
-        east: -down(-rect.east),
-        north: -down(-rect.north),
+        west: real_below(rect.west),
+        south: real_below(rect.south),
+        east: -real_below(-rect.east),
+        north: -real_below(-rect.north),
     })
 }
 
@@ -54,12 +57,20 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
 
     functions.add("postgis_version", "text", |_| Ok("3.3 USE_GEOS=1 USE_PROJ=1 USE_STATS=1".into()));
     functions.add("postgis_lib_version", "text", |_| Ok("3.3.0".into()));
+    // Clients read these to learn what they may call. They are the versions whose answers StarDB gives.
+    functions.add("postgis_geos_version", "text", |_| Ok("3.11.0-CAPI-1.17.0".into()));
+    functions.add("postgis_proj_version", "text", |_| Ok("9.1.0".into()));
+    functions.add(
+        "postgis_full_version",
+        "text",
+        |_| Ok(r#"POSTGIS="3.3.0 StarDB" GEOS="3.11.0" PROJ="9.1.0""#.into()),
+    );
 }
 
 fn input_and_output(functions: &mut FunctionRegistry) {
     let with_srid =
         |shape: Shape, args: &Args| Ok(Shape { srid: srid_argument(args, 1, shape.srid), ..shape }.encode().into());
-    for name in ["st_geomfromtext", "st_geometryfromtext", "st_geomfromewkt"] {
+    for name in ["st_geomfromtext", "st_geometryfromtext", "st_geomfromewkt", "geomfromewkt"] {
         functions.add(name, "text, int4? -> geometry", move |args| with_srid(geometry::parse(args[0].text())?, args));
     }
     for name in ["st_geogfromtext", "st_geographyfromtext"] {
@@ -73,20 +84,16 @@ fn input_and_output(functions: &mut FunctionRegistry) {
             Ok(geometry::parse_geojson(args[0].text(), WGS84)?.encode().into())
         });
     }
+    functions.add("st_geogfromwkb", "bytea -> geography", |args| {
+        Ok(geometry::onto_globe(Shape { srid: WGS84, ..args.shape(0)? }).encode().into())
+    });
     functions.add("geography", "geography -> geography", |args| Ok(args[0].clone().into_owned()));
-    let places = |args: &Args, otherwise: i64| args.get(1).map_or(otherwise, Value::int).clamp(0, 30) as usize;
+    let places = |args: &Args| args.get(1).map_or(WKT_PLACES, Value::int).clamp(0, 30) as usize;
     for kind in ["geometry", "geography"] {
         functions.add("geometry", &format!("{kind} -> geometry"), |args| Ok(args[0].clone().into_owned()));
         let as_text = format!("{kind}, int4? -> text");
-        functions.add("st_astext", &as_text, move |args| {
-            Ok(geometry::to_wkt(&args.shape(0)?, places(args, WKT_PLACES)).into())
-        });
-        functions.add("st_asewkt", &as_text, move |args| {
-            Ok(geometry::to_ewkt(&args.shape(0)?, places(args, WKT_PLACES)).into())
-        });
-        functions.add("st_asgeojson", &as_text, move |args| {
-            Ok(geometry::to_geojson(&args.shape(0)?, Some(places(args, GEOJSON_PLACES)), WGS84).into())
-        });
+        functions.add("st_astext", &as_text, move |args| Ok(geometry::to_wkt(&args.shape(0)?, places(args)).into()));
+        functions.add("st_asewkt", &as_text, move |args| Ok(geometry::to_ewkt(&args.shape(0)?, places(args)).into()));
         for (name, is_iso) in [("st_asbinary", true), ("st_asewkb", false)] {
             functions.add(name, &format!("{kind}, text? -> bytea"), move |args| {
                 let is_little_endian = !args.get(1).is_some_and(|order| order.text().eq_ignore_ascii_case("xdr"));
@@ -179,7 +186,7 @@ fn geohash(args: &Args) -> Result<Value<'static>> {
                     std::hint::select_unpredictable(value >= middle, (value, middle, high), (value, low, middle));
                 axes = [other, half];
             }
-            char::from(b"0123456789bcdefghjkmnpqrstuvwxyz"[digit])
+            char::from(GEOHASH_DIGITS[digit])
         };
         (0..length).map(&mut digit).collect()
     };

@@ -1,21 +1,17 @@
 //! PostGIS's functions that build a geometry from others.
 
 use geo::{
-    Coord, CoordsIter, Geometry, GeometryCollection, LineString, MapCoords, MultiLineString, MultiPoint, MultiPolygon,
-    Point, Validation,
+    Coord, CoordsIter, Geometry, GeometryCollection, LineString, MultiLineString, MultiPoint, MultiPolygon, Point,
+    Validation,
 };
 use stardb_storage::Dimensions;
-use stardb_storage::space::{Rect, Shape, WGS84};
+use stardb_storage::space::{Rect, Shape};
 use stardb_types::value::Value;
 use stardb_types::value::geometry::{self, rectangle};
 use stardb_types::{Error, Result, bail};
 
 use super::postgis::{bounds, srid_argument, value};
 use crate::function::{Args, FunctionRegistry};
-
-const WEB_MERCATOR: i32 = 3857;
-const EQUATOR_RADIUS: f64 = 6_378_137.0;
-const WORLD_HALF_WIDTH: f64 = 20_037_508.342_789_244;
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("st_setsrid", "geometry, int4 -> geometry", |args| {
@@ -32,43 +28,12 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         },
         shape => Ok(shape.encode().into()),
     });
-    functions.add("st_expand", "geometry, float8 -> geometry", expand);
-    functions.add("st_expand", "box2d, float8 -> box2d", |args| {
+    functions.add("st_expand", "geometry, float8, float8?, float8?, float8? -> geometry", expand);
+    functions.add("st_expand", "box2d, float8, float8? -> box2d", |args| {
         let [west, south, east, north] = geometry::box_sides(args[0].bytes());
-        let by = args[1].float();
-        Ok(geometry::box_value([west - by, south - by, east + by, north + by]).into())
+        let [x, y, ..] = margins(args);
+        Ok(geometry::box_value([west - x, south - y, east + x, north + y]).into())
     });
-    functions.add("st_tileenvelope", "int4, int4, int4 -> geometry", |args| {
-        let zoom = args[0].int();
-        let column = args[1].int();
-        let row = args[2].int();
-        if !(0..32).contains(&zoom) || ![column, row].iter().all(|index| (0..1 << zoom).contains(index)) {
-            bail!(InvalidParameterValue, "there is no tile {zoom}/{column}/{row}");
-        }
-        let edge = |index: i64| 2.0 * WORLD_HALF_WIDTH / (1_i64 << zoom) as f64 * index as f64 - WORLD_HALF_WIDTH;
-        value(
-            rectangle(&Rect {
-                west: edge(column),
-                south: 0.0 - edge(row + 1),
-                east: edge(column + 1),
-                north: 0.0 - edge(row),
-            }),
-            WEB_MERCATOR,
-        )
-    });
-    functions.add("st_transform", "geometry, int4 -> geometry", transform);
-    functions
-        .add("st_snaptogrid", "geometry, float8, float8? -> geometry", |args| {
-            let shape = args.shape(0)?;
-            let width = args[1].float();
-            let snap =
-                |value: f64, size: f64| if size > 0.0 { (value / size).round_ties_even() * size + 0.0 } else { value };
-            let height = args.get(2).map_or(width, Value::float);
-            let snapped =
-                shape.geometry.map_coords(|point| Coord { x: snap(point.x, width), y: snap(point.y, height) });
-            Ok(without_collapsed(Shape { geometry: snapped, ..shape }).encode().into())
-        })
-        .kernel(super::points::snapped);
     functions.add("st_makevalid", "geometry -> geometry", |args| {
         let shape = args.shape(0)?;
         match &shape.geometry {
@@ -97,77 +62,23 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     }
 }
 
+/// How much is added in X, Y, Z and M. A single number is for all of them.
+fn margins(args: &Args) -> [f64; 4] {
+    [1, 2, 3, 4].map(|position| args.get(if args.len() == 2 { 1 } else { position }).map_or(0.0, Value::float))
+}
+
 /// The bounding box made larger. Its first two corners and the last have the least Z and M, and the others the greatest.
 fn expand(args: &Args) -> Result<Value<'static>> {
     let shape = args.shape(0)?;
-    let by = args[1].float();
+    let [x, y, z, m] = margins(args);
+    let by = if shape.dimensions.has_z { [z, m] } else { [m, m] };
     let Some(Rect { west, south, east, north }) = bounds(&shape.geometry) else { return Ok(shape.encode().into()) };
     let count = shape.dimensions.extra();
     let ordinates = |axis: usize| shape.extras.iter().copied().skip(axis).step_by(count);
-    let low: Vec<_> = (0..count).map(|axis| ordinates(axis).fold(f64::INFINITY, f64::min) - by).collect();
-    let high: Vec<_> = (0..count).map(|axis| ordinates(axis).fold(f64::NEG_INFINITY, f64::max) + by).collect();
-    let geometry = rectangle(&Rect { west: west - by, south: south - by, east: east + by, north: north + by }).into();
+    let low: Vec<_> = (0..count).map(|axis| ordinates(axis).fold(f64::INFINITY, f64::min) - by[axis]).collect();
+    let high: Vec<_> = (0..count).map(|axis| ordinates(axis).fold(f64::NEG_INFINITY, f64::max) + by[axis]).collect();
+    let geometry = rectangle(&Rect { west: west - x, south: south - y, east: east + x, north: north + y }).into();
     Ok(Shape { geometry, extras: [&low[..], &low, &high, &high, &low].concat(), ..shape }.encode().into())
-}
-
-/// Removes repeated points, and the lines and rings that are too short without them.
-fn without_collapsed(shape: Shape) -> Shape {
-    let mut thinning = Thinning { count: shape.dimensions.extra(), given: &shape.extras, kept: Vec::new() };
-    let geometry = thinning.geometry(&shape.geometry);
-    Shape { geometry, extras: thinning.kept, ..shape }
-}
-
-/// Moves the Z and M of each vertex that stays from `given` to `kept`. A vertex has `count` of them.
-struct Thinning<'a> {
-    count: usize,
-    given: &'a [f64],
-    kept: Vec<f64>,
-}
-
-impl Thinning<'_> {
-    fn line(&mut self, line: &LineString, least: usize) -> Option<LineString> {
-        let vertex = |point: &Coord| (*point, self.given.split_off(..self.count).unwrap_or_default());
-        let mut vertices: Vec<_> = line.coords().map(vertex).collect();
-        vertices.dedup();
-        if vertices.len() < least {
-            return None;
-        }
-        self.kept.extend(vertices.iter().flat_map(|(_, extras)| *extras));
-        Some(vertices.into_iter().map(|(point, _)| point).collect())
-    }
-
-    fn polygon(&mut self, polygon: &geo::Polygon) -> Option<geo::Polygon> {
-        let shell = self.line(polygon.exterior(), 4);
-        let least = if shell.is_some() { 4 } else { usize::MAX };
-        let holes = polygon.interiors().iter().filter_map(|ring| self.line(ring, least)).collect();
-        Some(geo::Polygon::new(shell?, holes))
-    }
-
-    fn geometry(&mut self, geometry: &Geometry) -> Geometry {
-        match geometry {
-            Geometry::LineString(whole) => self.line(whole, 2).unwrap_or_else(LineString::empty).into(),
-            Geometry::MultiLineString(lines) => {
-                MultiLineString(lines.iter().filter_map(|part| self.line(part, 2)).collect()).into()
-            }
-            Geometry::Polygon(whole) => self.polygon(whole).unwrap_or_else(geo::Polygon::empty).into(),
-            Geometry::MultiPolygon(parts) => {
-                MultiPolygon(parts.iter().filter_map(|part| self.polygon(part)).collect()).into()
-            }
-            Geometry::GeometryCollection(parts) => {
-                let part = |part: &Geometry| {
-                    let before = self.kept.len();
-                    let part = Some(self.geometry(part)).filter(|part| bounds(part).is_some());
-                    self.kept.truncate(if part.is_some() { self.kept.len() } else { before });
-                    part
-                };
-                Geometry::GeometryCollection(parts.iter().filter_map(part).collect())
-            }
-            points => {
-                self.kept.extend(self.given.split_off(..self.count * points.coords_count()).unwrap_or_default());
-                points.clone()
-            }
-        }
-    }
 }
 
 fn collect(shapes: Vec<Shape>) -> Result<Shape> {
@@ -209,27 +120,4 @@ fn make_line(shapes: Vec<Shape>) -> Result<Shape> {
         }
     }
     Ok(Shape { geometry: LineString(points).into(), srid: 0, dimensions, extras })
-}
-
-fn transform(args: &Args) -> Result<Value<'static>> {
-    let shape = args.shape(0)?;
-    let to = args[1].int() as i32;
-    let project = match (shape.effective_srid(), to) {
-        (from, to) if from == to => |point: Coord| point,
-        (WGS84, WEB_MERCATOR) if shape.geometry.coords_iter().any(|point| point.y.abs() > 90.0) => {
-            bail!(InvalidParameterValue, "a latitude beyond 90 cannot be transformed")
-        }
-        (WGS84, WEB_MERCATOR) => |point: Coord| {
-            let lon = stardb_storage::space::onto_globe(point.x, 0.0).0;
-            Coord { x: lon.to_radians(), y: point.y.to_radians().tan().asinh() } * EQUATOR_RADIUS
-        },
-        (WEB_MERCATOR, WGS84) => |point: Coord| {
-            let lon = stardb_storage::space::onto_globe((point.x / EQUATOR_RADIUS).to_degrees(), 0.0).0;
-            Coord { x: lon, y: (point.y / EQUATOR_RADIUS).sinh().atan().to_degrees() }
-        },
-        (from, to) => {
-            return Err(Error::unsupported(format_args!("transforming SRID {from} to {to}")).hint("4326 and 3857 are."));
-        }
-    };
-    Ok(Shape { geometry: shape.geometry.map_coords(project), srid: to, ..shape }.encode().into())
 }

@@ -80,10 +80,10 @@ fn holds(name: &str, args: &Args) -> Result<Value<'static>> {
     Ok(prepared(shape, predicate)?.covers_value(location)?.into())
 }
 
-/// Whether the geography `shape` covers `location`, which must be a point.
 fn geography_covers(shape: &[u8], location: &[u8]) -> Result<Value<'static>> {
     if read_point(location).is_none() {
-        return Err(Error::unsupported("covering a geography other than a point"));
+        let [shape, other] = [shape, location].map(Shape::decode_without_empty_parts);
+        return Ok(super::gis::geography::covers(&shape?.geometry, &other?.geometry)?.into());
     }
     Ok(prepared(shape, Predicate::WithinMetres(TOUCHING_METRES))?.covers_value(location)?.into())
 }

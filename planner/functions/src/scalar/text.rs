@@ -176,7 +176,7 @@ pub fn quote_identifier(name: &str) -> String {
     if plain && RESERVED.split(' ').all(|word| word != name) { name.to_owned() } else { stardb_syntax::quoted(name) }
 }
 
-fn quote_literal(text: &str) -> String {
+pub fn quote_literal(text: &str) -> String {
     format!("{}'{}'", if text.contains('\\') { "E" } else { "" }, text.replace('\\', "\\\\").replace('\'', "''"))
 }
 

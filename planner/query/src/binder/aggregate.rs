@@ -13,6 +13,7 @@ use stardb_functions::aggregate::percentile::{ApproxPercentile, PERCENTILE};
 use stardb_functions::aggregate::regression::Regression;
 use stardb_functions::aggregate::topk::{DEFAULT_K, Form, MAX_APPROXIMATE_K, TopK};
 use stardb_functions::aggregate::{self, AVERAGED_SUM, Aggregate, Bookend, Conversion};
+use stardb_functions::scalar::gis::mvt::TILE_OF_ROWS;
 use stardb_functions::scalar::math::SQUARABLE;
 use stardb_storage::text::StopWords;
 use stardb_storage::{StreamDefinition, Type};
@@ -44,6 +45,7 @@ const OTHERS: &[&str] = &[
     "mode",
     "percentile_cont",
     "percentile_disc",
+    "st_asmvt",
     "st_extent",
     "stddev",
     "topk",
@@ -57,7 +59,9 @@ pub(super) fn names() -> impl Iterator<Item = &'static str> {
 
 pub(super) fn is_one(call: &Written, operands: &[Typed]) -> bool {
     match call.name.as_str() {
-        "st_collect" | "st_makeline" => matches!(operands, [one] if !matches!(one.data_type, Some(Type::Array(_)))),
+        "st_collect" | "st_makeline" | "st_union" => {
+            matches!(operands, [one] if !matches!(one.data_type, Some(Type::Array(_))))
+        }
         "rank" | "dense_rank" | "percent_rank" | "cume_dist" => true,
         name => names().any(|known| known == name),
     }
@@ -249,9 +253,13 @@ impl Binder<'_> {
                 let values = self.collect(operands.remove(0), clauses)?;
                 self.resolved(&format!("{name} of"), vec![values])
             }
-            ("st_collect" | "st_makeline", [_]) => {
+            ("st_collect" | "st_makeline" | "st_union", [_]) => {
                 let shapes = self.collect(converted(self, operands, &Type::GEOMETRY)?.remove(0), clauses)?;
                 self.resolved(name, vec![shapes])
+            }
+            ("st_asmvt", [_, settings @ ..]) if settings.len() <= 4 => {
+                operands[0] = self.collect(operands[0].clone(), clauses)?;
+                self.resolved(TILE_OF_ROWS, operands)
             }
             ("st_extent", [_]) => {
                 let shape = converted(self, operands, &Type::GEOMETRY)?;

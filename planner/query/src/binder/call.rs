@@ -127,8 +127,8 @@ impl Binder<'_> {
         Ok(value)
     }
 
-    /// The arguments of a call, in the order of the function's parameters.
-    pub(super) fn arguments(&mut self, function: &str, written: &[FunctionArg]) -> Result<Vec<Typed>> {
+    /// The arguments of a call that are given by their position, and those given by name.
+    fn written_arguments(&mut self, written: &[FunctionArg]) -> Result<(Vec<Typed>, NamedArguments)> {
         let mut operands = Vec::new();
         let mut named: Vec<(String, Typed)> = Vec::new();
         for argument in written {
@@ -160,6 +160,36 @@ impl Binder<'_> {
                 None => bail!(SyntaxError, "positional argument cannot follow named argument"),
             }
         }
+        Ok((operands, named))
+    }
+
+    /// The arguments of a function that is not in the registry, as its parameters' types.
+    pub(super) fn arguments_for(
+        &mut self,
+        function: &str,
+        written: &[FunctionArg],
+        parameters: &[(&str, Type)],
+    ) -> Result<Vec<Typed>> {
+        let (mut operands, mut named) = self.written_arguments(written)?;
+        for (name, _) in parameters.iter().skip(operands.len()) {
+            operands.extend(named.extract_if(.., |(given, _)| given == name).map(|(_, value)| value));
+        }
+        let fits = |(operand, (_, wanted)): (&Typed, &(&str, Type))| {
+            operand.data_type.as_ref().is_none_or(|given| Coercion::between(given, wanted) == Some(Coercion::Implicit))
+        };
+        if operands.len() != parameters.len() || !named.is_empty() || !operands.iter().zip(parameters).all(fits) {
+            return Err(no_such_function(function, &operands));
+        }
+        operands
+            .into_iter()
+            .zip(parameters)
+            .map(|(operand, (_, wanted))| self.convert(operand, wanted, Coercion::Implicit))
+            .collect()
+    }
+
+    /// The arguments of a call, in the order of the function's parameters.
+    pub(super) fn arguments(&mut self, function: &str, written: &[FunctionArg]) -> Result<Vec<Typed>> {
+        let (operands, named) = self.written_arguments(written)?;
         if named.is_empty() {
             return Ok(operands);
         }
@@ -382,6 +412,7 @@ impl Binder<'_> {
     }
 }
 
+type NamedArguments = Vec<(String, Typed)>;
 type ParameterNames = &'static [(&'static str, &'static str)];
 
 /// Puts named arguments in their places, and defaults in those that are left out before them.

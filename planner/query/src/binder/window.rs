@@ -10,6 +10,7 @@ use datafusion::logical_expr::{
     WindowFunctionDefinition, lit, when,
 };
 use stardb_functions::aggregate::{self, Additive};
+use stardb_functions::scalar::gis::clusters::Clustering;
 use stardb_storage::Type;
 use stardb_syntax::{ast, normalise};
 use stardb_types::value::{Coercion, Value, Zone};
@@ -34,6 +35,8 @@ pub(super) const FUNCTIONS: &[&str] = &[
     "percent_rank",
     "rank",
     "row_number",
+    "st_clusterdbscan",
+    "st_clusterkmeans",
 ];
 /// No partition has as many rows as this, and DataFusion can add it to a position.
 const FAR: i64 = 1 << 60;
@@ -307,10 +310,23 @@ impl Binder<'_> {
 
     pub(super) fn window_function(&mut self, call: &Written) -> Result<Typed> {
         let name = call.name.as_str();
-        let mut operands = self.arguments(name, call.arguments)?;
+        let clustering = Clustering::named(name);
+        let mut operands = match clustering {
+            Some(clustering) => self.arguments_for(name, call.arguments, clustering.parameters())?,
+            None => self.arguments(name, call.arguments)?,
+        };
         let Some(over) = call.over else { bail!(WrongObjectType, "window function {name} requires an OVER clause") };
         call.refuse_aggregate_clauses()?;
         let window = self.window(over)?;
+        if let Some(clustering) = clustering {
+            let function = WindowFunctionDefinition::WindowUDF(clustering.function());
+            let arguments = operands.into_iter().map(|operand| operand.expr).collect();
+            let window = Window { frame: whole_partition(), ..window };
+            return Ok(Typed::new(
+                self.add_window(function, arguments, None, &window, &DataType::Int32)?.into(),
+                Type::Int4,
+            ));
+        }
         let is_count = |operand: &Typed| matches!(operand.data_type, None | Some(Type::Int2 | Type::Int4));
         let (count, returns) = match (name, operands.as_slice()) {
             ("row_number" | "rank" | "dense_rank", []) => (None, Type::Int8),

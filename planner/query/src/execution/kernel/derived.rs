@@ -225,6 +225,10 @@ impl Expression for Derived {
         self.column().filter(|_| self.filter.is_none())
     }
 
+    fn cell_depth(&self) -> Option<u32> {
+        if let (Some(Labels::Cell(depth)), None) = (&self.labels, &self.filter) { Some(*depth) } else { None }
+    }
+
     fn labels(&self, batch: &RowBatch) -> storage::Result<Option<Vec<i64>>> {
         let labels = match (&self.labels, self.join()) {
             _ if self.filter.is_some() => Ok(None),

@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 use stardb_functions::function::Call;
 use stardb_functions::scalar::format::ignores_seconds;
 use stardb_functions::scalar::h3_cells::h3_cells;
-use stardb_functions::scalar::points::{grid_cells, grid_size};
+use stardb_functions::scalar::points::{QUADTREE_CELL, grid_cells, grid_size};
 use stardb_functions::scalar::space::without_geography_cast;
+use stardb_storage::space::{DEPTH, cell_at};
 use stardb_storage::{Column, Condition, Micros, RowBatch, Type};
 use stardb_types::Result;
 use stardb_types::value::datetime::{DAY, MINUTE, SECOND};
@@ -39,6 +40,8 @@ pub(super) enum Labels {
     /// The location's cell in a grid of some width and height, or at a resolution of H3.
     Grid([f64; 2]),
     H3(i32),
+    /// Its cell at a depth of the quadtree.
+    Cell(u32),
     /// A column of doubles, at a position, times a power of ten and rounded.
     Rounded(usize, Arc<Column>, f64),
     /// The first of some conditions that holds.
@@ -124,6 +127,11 @@ impl Labels {
                     [point, Expr::Literal(ScalarValue::Int32(resolution), _)],
                 )),
             ) if is_column(without_geography_cast(point), location, source) => resolution.map(Self::H3),
+            (_, Some((QUADTREE_CELL, [point, Expr::Literal(ScalarValue::Int32(Some(depth)), _)])))
+                if is_column(point, location, source) =>
+            {
+                u32::try_from(*depth).ok().filter(|depth| *depth <= DEPTH).map(Self::Cell)
+            }
             (_, Some(("round", [number, Expr::Literal(ScalarValue::Int32(Some(places @ 0..=9)), _)]))) => {
                 let (_, [float]) =
                     Call::of(number).filter(|(call, _)| call.is_cast() && call.returns == Type::NUMERIC)?
@@ -188,6 +196,9 @@ impl Labels {
             Self::Minute => Some(times()?.map(|time| time / MINUTE).collect()),
             Self::Second => Some(times()?.map(|time| time / SECOND).collect()),
             Self::Grid(size) => batch.points()?.map(|points| grid_cells(points, *size)),
+            Self::Cell(depth) => {
+                batch.points()?.map(|[x, y]| x.iter().zip(y).map(|(x, y)| cell_at(*x, y, *depth) as i64).collect())
+            }
             Self::H3(resolution) => {
                 let cells = batch.points()?.and_then(|[x, y]| h3_cells(&x, &y, *resolution));
                 cells.map(|cells| cells.into_iter().map(|cell| u64::from(cell) as i64).collect())
