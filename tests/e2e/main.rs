@@ -21,6 +21,7 @@ mod layers;
 mod limits;
 mod live;
 mod load;
+mod locks;
 mod many;
 mod operations;
 mod plans;
@@ -30,5 +31,7 @@ mod spilling;
 mod startup;
 mod stopping;
 mod stored;
+mod tenants;
+mod tiles;
 #[cfg(debug_assertions)]
 mod times;

@@ -133,13 +133,21 @@ impl Server {
 
     /// The status and the body of a page on its HTTP port.
     pub fn get(&self, path: &str, login: &str) -> (u16, String) {
+        let (status, _, body) = self.request(path, login, "");
+        (status, String::from_utf8(body).unwrap())
+    }
+
+    /// The status, the head and the body of the answer to a request with more lines in its head.
+    pub fn request(&self, path: &str, login: &str, lines: &str) -> (u16, String, Vec<u8>) {
         let address = self.logged("the console is at").rsplit('/').next().unwrap().to_owned();
         let mut socket = std::net::TcpStream::connect(address).unwrap();
-        let mut reply = String::new();
+        let mut reply = Vec::new();
         let login = BASE64_STANDARD.encode(login);
-        write!(socket, "GET {path} HTTP/1.0\r\nHost: localhost\r\nAuthorization: Basic {login}\r\n\r\n").unwrap();
-        socket.read_to_string(&mut reply).unwrap();
-        (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.to_owned())
+        write!(socket, "GET {path} HTTP/1.0\r\nHost: localhost\r\n{lines}Authorization: Basic {login}\r\n\r\n").unwrap();
+        socket.read_to_end(&mut reply).unwrap();
+        let body = reply.split_off(reply.windows(4).position(|bytes| bytes == b"\r\n\r\n").unwrap() + 4);
+        let head = String::from_utf8(reply).unwrap();
+        (head[9..12].parse().unwrap(), head, body)
     }
 
     /// Waits until a probe has a status, and gives its body.

@@ -15,6 +15,8 @@ mod parts;
 mod relations;
 mod set_operations;
 mod simplify;
+#[cfg(test)]
+mod tests;
 pub mod tile_geometry;
 
 use crate::function::FunctionRegistry;

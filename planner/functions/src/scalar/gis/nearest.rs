@@ -142,7 +142,7 @@ fn vertex_inside(figure: &Figure, other: &Figure) -> Option<Pair> {
 }
 
 /// Of pairs that are equally near, the first along the first figure.
-fn nearest(first: &Figure, second: &Figure) -> Option<Pair> {
+pub(super) fn nearest(first: &Figure, second: &Figure) -> Option<Pair> {
     if let Some(pair) = vertex_inside(first, second).or_else(|| vertex_inside(second, first)) {
         return Some(pair);
     }
@@ -177,7 +177,7 @@ fn nearest(first: &Figure, second: &Figure) -> Option<Pair> {
     best
 }
 
-fn farthest(first: &Figure, second: &Figure) -> Option<Pair> {
+pub(super) fn farthest(first: &Figure, second: &Figure) -> Option<Pair> {
     let (own, others) = (stretches(first), stretches(second));
     let starts = own.iter().flat_map(|own| others.iter().map(|other| length(&[own.vertices[0], other.vertices[0]])));
     let mut bound = starts.reduce(f64::max)?;
@@ -197,7 +197,7 @@ fn farthest(first: &Figure, second: &Figure) -> Option<Pair> {
 }
 
 /// How far the vertices of a figure get from the lines, rings and points of another.
-fn reach(figure: &Figure, other: &Figure) -> f64 {
+pub(super) fn reach(figure: &Figure, other: &Figure) -> f64 {
     let others = stretches(other);
     let mut greatest: f64 = 0.0;
     for vertex in figure.vertices() {

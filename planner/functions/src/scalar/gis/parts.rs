@@ -192,6 +192,8 @@ fn collections(functions: &mut FunctionRegistry) {
         }
         Ok(())
     });
+    // No geometry has curves, but tile servers call this on all.
+    add_edit(functions, "st_curvetoline", "", |_, _| Ok(()));
     add_edit(functions, "st_forcecollection", "", move |figure, _| {
         let parts = match take(figure) {
             Figure::Many(_, parts) => parts,
