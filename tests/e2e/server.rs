@@ -143,7 +143,8 @@ impl Server {
         let mut socket = std::net::TcpStream::connect(address).unwrap();
         let mut reply = Vec::new();
         let login = BASE64_STANDARD.encode(login);
-        write!(socket, "GET {path} HTTP/1.0\r\nHost: localhost\r\n{lines}Authorization: Basic {login}\r\n\r\n").unwrap();
+        write!(socket, "GET {path} HTTP/1.0\r\nHost: localhost\r\n{lines}Authorization: Basic {login}\r\n\r\n")
+            .unwrap();
         socket.read_to_end(&mut reply).unwrap();
         let body = reply.split_off(reply.windows(4).position(|bytes| bytes == b"\r\n\r\n").unwrap() + 4);
         let head = String::from_utf8(reply).unwrap();

@@ -22,7 +22,7 @@ const QUERIES: &[&str] = &[
     "SELECT z.name, count(*) FROM @ p JOIN zones z ON p.loc INSIDE z.geom WHERE ? GROUP BY 1 ORDER BY 1",
     "SELECT name, (SELECT count(*) FROM @ WHERE loc INSIDE geom) FROM zones ORDER BY 1",
     "SELECT EXISTS (SELECT FROM @ WHERE text CONTAINS 'secret'), 1000001 IN (SELECT n FROM @)",
-    "WITH RECURSIVE r (n) AS (SELECT max(n) FROM @ UNION SELECT p.n FROM @ p, r WHERE p.n > r.n) TABLE r",
+    "WITH RECURSIVE r (n) AS (SELECT max(n) FROM @ UNION SELECT p.n FROM @ p, r WHERE p.n > r.n) SELECT n FROM r",
     "SELECT max(c) FROM (SELECT count(*) OVER () c FROM @ WHERE ?) x",
     "SELECT count(*) FROM @ [RANGE 100 days] WHERE ?",
     "SELECT quadtree_cell(loc, 8), count(*) FROM @ GROUP BY 1 ORDER BY 1",
@@ -51,7 +51,11 @@ const CONDITIONS: &[&str] = &[
 fn rows(random: &mut StdRng, is_own: bool, count: usize) -> String {
     let row = |n: usize| {
         let (hour, word) = (random.random_range(0..8), ["rain", "sun", "fog"].choose(random).unwrap());
-        let place = format!("POINT({} {})", random.random_range(0.0..2.0), random.random_range(0.0..if is_own { 2.0 } else { 3.0 }));
+        let place = format!(
+            "POINT({} {})",
+            random.random_range(0.0..2.0),
+            random.random_range(0.0..if is_own { 2.0 } else { 3.0 })
+        );
         match is_own {
             true => format!("2024-01-01 0{hour}:00\tacme\t{n}\t{}\t{word}\t{place}\n", n % 5),
             false => format!("2024-01-01 0{hour}:01\tother\t{}\tsecret\tsecret {word}\t{place}\n", 1_000_000 + n),
@@ -73,7 +77,8 @@ async fn a_tenant_never_sees_anothers_row_term_count_or_message() {
         let mut random = StdRng::seed_from_u64(seed);
         let cluster = Cluster::start(nodes, &["--clock=manual", "--http=127.0.0.1:0"]);
         let admin = cluster.client_of(1).await;
-        let policy = ["tenant = current_user", "tenant IN (SELECT tenant FROM members WHERE name = current_user)"][seed as usize / 2 % 2];
+        let policy = ["tenant = current_user", "tenant IN (SELECT tenant FROM members WHERE name = current_user)"]
+            [seed as usize / 2 % 2];
         let setup = format!(
             "CREATE STREAM pings {COLUMNS}; CREATE STREAM twin {COLUMNS}; CREATE TABLE listed {COLUMNS};
             CREATE TABLE zones AS SELECT 'all' AS name, bbox(0, 0, 3, 3) AS geom UNION ALL SELECT 'half', bbox(0, 0, 1, 3);
@@ -81,7 +86,8 @@ async fn a_tenant_never_sees_anothers_row_term_count_or_message() {
             CREATE USER acme PASSWORD 'x' RESTRICTED; GRANT SELECT ON zones, members, seen TO acme; GRANT ALL ON pings, listed TO acme;
             ALTER STREAM pings ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON pings USING ({policy});
             ALTER TABLE listed ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON listed USING ({policy});
-            CREATE CONTINUOUS QUERY everyone AS SELECT text FROM pings [NOW]"
+            CREATE CONTINUOUS QUERY everyone AS SELECT text FROM pings [NOW];
+            CREATE VIEW onto AS SELECT * FROM everyone; GRANT SELECT ON onto TO acme"
         );
         admin.rows("SELECT star.set_clock('2024-01-02')").await;
         admin.rows(&setup).await;
@@ -98,10 +104,15 @@ async fn a_tenant_never_sees_anothers_row_term_count_or_message() {
             // The administrator's runs leave views and indexes of all rows behind.
             _ = admin.try_rows(&query.replace('@', "pings")).await;
             let expected = admin.rows(&query.replace('@', "twin")).await;
-            let needs_stream = ["hour", "TopK", "topk", "RANGE", "TABLESAMPLE", "Estimated"].iter().any(|word| query.contains(word));
+            let needs_stream =
+                ["hour", "TopK", "topk", "RANGE", "TABLESAMPLE", "Estimated"].iter().any(|word| query.contains(word));
             for relation in &["pings", "seen", "listed"][..if needs_stream { 1 } else { 3 }] {
                 let query = query.replace('@', relation);
-                let ways = [query.clone(), format!("PREPARE p AS {query}; EXECUTE p; DEALLOCATE p"), format!("BEGIN; DECLARE c CURSOR FOR {query}; FETCH ALL c; END")];
+                let ways = [
+                    query.clone(),
+                    format!("PREPARE p AS {query}; EXECUTE p; DEALLOCATE p"),
+                    format!("BEGIN; DECLARE c CURSOR FOR {query}; FETCH ALL c; END"),
+                ];
                 assert_eq!(tenant.rows(ways.choose(&mut random).unwrap()).await, expected, "{seed} {query}");
             }
         }
@@ -114,7 +125,8 @@ async fn a_tenant_never_sees_anothers_row_term_count_or_message() {
             assert_eq!(cluster.nodes[0].get(path, "acme:x").0, 403, "{path}");
         }
 
-        let views = admin.rows("SELECT 'star.' || table_name FROM information_schema.tables WHERE table_schema = 'star'").await;
+        let views =
+            admin.rows("SELECT 'star.' || table_name FROM information_schema.tables WHERE table_schema = 'star'").await;
         assert!(views.len() > 5);
         for view in views.iter().map(String::as_str).chain(["pg_stat_activity", "pg_class", "pg_stat_user_tables"]) {
             let shown = tenant.try_rows(&format!("TABLE {view}")).await.unwrap_or_default().join("|");
@@ -123,6 +135,7 @@ async fn a_tenant_never_sees_anothers_row_term_count_or_message() {
         for sql in [
             "TABLE twin",
             "TABLE everyone",
+            "TABLE onto",
             "LISTEN everyone",
             "SELECT * FROM star.messages('everyone', 0)",
             "EXPLAIN ANALYZE SELECT count(*) FROM pings",
@@ -145,6 +158,9 @@ async fn a_tenant_never_sees_anothers_row_term_count_or_message() {
         let message = tenant.notification().await.1;
         assert!(message.contains(r#""rows":[{"count":5001,"max":"wind"}]"#), "{message}");
         tenant.rows("DELETE FROM pings WHERE code::int >= 0; UPDATE listed SET n = 0").await;
-        assert_eq!(admin.rows("SELECT count(*) FROM pings; SELECT count(*) FROM listed WHERE n > 0").await, ["15002", "15000"]);
+        assert_eq!(
+            admin.rows("SELECT count(*) FROM pings; SELECT count(*) FROM listed WHERE n > 0").await,
+            ["15002", "15000"]
+        );
     }
 }

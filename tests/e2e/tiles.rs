@@ -75,13 +75,16 @@ async fn the_counts_of_a_tile_add_up_to_the_rows_inside_it() {
         client.rows("CREATE STREAM s (time timestamptz, n int, text text, loc geometry(Point, 4326))").await;
         // Rounding puts many on the edges of tiles.
         let mut row = |n: u32| {
-            let (x, y, spread) = *[(0.0, 0.0, 2.0), (-74.0, 40.7, 0.02), (179.0, -60.0, 1.0)].choose(&mut random).unwrap();
+            let (x, y, spread) =
+                *[(0.0, 0.0, 2.0), (-74.0, 40.7, 0.02), (179.0, -60.0, 1.0)].choose(&mut random).unwrap();
             let places = *[1.0, 1e6, 1e6].choose(&mut random).unwrap();
-            let mut near = |centre: f64| (centre * places + random.random_range(-spread..spread) * places).round() / places;
+            let mut near =
+                |centre: f64| (centre * places + random.random_range(-spread..spread) * places).round() / places;
             (n, near(x), near(y))
         };
         let mut rows = Vec::from_iter((0..60_000).map(&mut row));
-        let line = |(n, x, y): &(u32, f64, f64)| format!("2024-01-01 {:02}:00\t{n}\tw{}\tPOINT({x} {y})\n", n % 10, n % 2);
+        let line =
+            |(n, x, y): &(u32, f64, f64)| format!("2024-01-01 {:02}:00\t{n}\tw{}\tPOINT({x} {y})\n", n % 10, n % 2);
         client.copy("COPY s FROM STDIN", String::from_iter(rows.iter().map(line))).await.unwrap();
         for change in ["CHECKPOINT", "DELETE FROM s WHERE n < 1000"] {
             client.rows(change).await;
@@ -96,11 +99,21 @@ async fn the_counts_of_a_tile_add_up_to_the_rows_inside_it() {
                     ("?after=2024-01-01+02:30", inside().filter(|row| row.0 % 10 > 2).count()),
                 ] {
                     let path = format!("/tiles/s/{zoom}/{x}/{y}.mvt{filter}");
-                    assert_eq!(Layer::fetch(&cluster.nodes[0], &path, "star:").rows(), expected as u64, "{seed} {path}");
+                    assert_eq!(
+                        Layer::fetch(&cluster.nodes[0], &path, "star:").rows(),
+                        expected as u64,
+                        "{seed} {path}"
+                    );
                 }
             }
-            let cells = format!("SELECT quadtree_cell(loc, {}), count(*) FROM s GROUP BY 1 ORDER BY 1", random.random_range(4..16));
-            assert_eq!(client.rows(&cells).await, client.rows(&format!("SET LOCAL star.use_indexes = off; {cells}")).await);
+            let cells = format!(
+                "SELECT quadtree_cell(loc, {}), count(*) FROM s GROUP BY 1 ORDER BY 1",
+                random.random_range(4..16)
+            );
+            assert_eq!(
+                client.rows(&cells).await,
+                client.rows(&format!("SET LOCAL star.use_indexes = off; {cells}")).await
+            );
         }
     }
 }
@@ -117,10 +130,14 @@ async fn any_relation_with_a_geometry_has_tiles() {
     client.rows(setup).await;
     let fetch = |path: &str| Layer::fetch(&server, path, "star:");
     let kinds = |path: &str| Vec::from_iter(fetch(path).features.iter().map(|feature| feature.kind));
-    assert_eq!([kinds("/tiles/a%20zone/0/0/0.mvt"), kinds("/tiles/v/0/0/0.mvt"), kinds("/tiles/q/1/0/0.mvt")], [&[3, 1][..], &[1], &[2]]);
+    assert_eq!(
+        [kinds("/tiles/a%20zone/0/0/0.mvt"), kinds("/tiles/v/0/0/0.mvt"), kinds("/tiles/q/1/0/0.mvt")],
+        [&[3, 1][..], &[1], &[2]]
+    );
     let own = "SELECT encode(ST_AsMVT(t, 'a zone'), 'hex') FROM (SELECT name, ST_AsMVTGeom(geom, ST_TileEnvelope(0, 0, 0)) FROM \"a zone\") t";
     let own = client.rows(own).await.remove(0);
-    let own = Vec::from_iter((0..own.len()).step_by(2).map(|digit| u8::from_str_radix(&own[digit..digit + 2], 16).unwrap()));
+    let own =
+        Vec::from_iter((0..own.len()).step_by(2).map(|digit| u8::from_str_radix(&own[digit..digit + 2], 16).unwrap()));
     assert_eq!(Tile::decode(&own[..]).unwrap().layers, [fetch("/tiles/a%20zone/0/0/0.mvt")]);
     assert_eq!(fetch("/tiles/s/0/0/0.mvt?contains=it's").rows(), 1);
     assert_eq!(fetch("/tiles/s/0/0/0.mvt?contains=x'+OR+'a'='a").rows(), 0);
@@ -133,12 +150,14 @@ async fn any_relation_with_a_geometry_has_tiles() {
         ("missing.json", 404),
         ("bare/0/0/0.mvt", 400),
         ("v/0/0/0.mvt?after=1+hour+ago", 400),
-        ("s.json?after=soon", 400),
+        ("s/0/0/0.mvt?after=soon", 400),
         ("s/0/0/0.mvt?limit=1", 400),
     ] {
         assert_eq!(server.get(&format!("/tiles/{path}"), "star:").0, status, "{path}");
     }
     let from = |path: &str, site: &str| server.request(path, "star:", &format!("Origin: https://{site}\r\n"));
-    assert!(from("/tiles/s.json", "maps.example.com").1.contains("access-control-allow-origin: https://maps.example.com"));
+    assert!(
+        from("/tiles/s.json", "maps.example.com").1.contains("access-control-allow-origin: https://maps.example.com")
+    );
     assert_eq!([from("/tiles/s.json", "other.example.com").0, from("/metrics", "maps.example.com").0], [403, 403]);
 }

@@ -49,15 +49,20 @@ impl<'a> Rights<'a> {
         if privilege != Privilege::Select && self.account().is_some_and(|account| account.read_only) {
             return false;
         }
+        // TRUNCATE would take the rows of other tenants too.
+        if privilege == Privilege::Truncate && self.is_filtered(relation) {
+            return false;
+        }
         let properties = self.snapshot.properties(relation.id());
         let is_granted = |name: &str| properties.grants.get(name).is_some_and(|granted| granted.contains(&privilege));
-        let escapes_policies =
-            || privilege == Privilege::Truncate && properties.has_row_security || self.shows_secured_rows(relation);
-        self.owns(relation) || is_granted(user) || is_granted(PUBLIC) || !self.is_restricted() && !escapes_policies()
+        self.owns(relation)
+            || is_granted(user)
+            || is_granted(PUBLIC)
+            || !self.is_restricted() && !self.shows_secured_rows(relation)
     }
 
     /// Whether a relation's rows are computed, under another user's policies, from one that has row security.
-    fn shows_secured_rows(self, relation: &Relation) -> bool {
+    pub fn shows_secured_rows(self, relation: &Relation) -> bool {
         if matches!(relation, Relation::View(view) if view.security_invoker != Some(false))
             && !self.reads_query(relation)
         {

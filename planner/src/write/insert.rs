@@ -336,6 +336,7 @@ impl<'a> Writer<'a> {
                 let (ids, updated) = Box::pin(assignments.run(self.target)).await?;
                 rows = concat_batches(&self.target.schema, [&rows, &updated.rows])?;
                 deleted = ids.of_table;
+                crate::locking::wait_for_rows(self.target.relation.id(), &deleted, &self.target.context)?;
             }
         }
         let stored = match deleted.is_empty() {

@@ -39,7 +39,11 @@ fn are_nearly_straight(paths: &[LineString]) -> bool {
     let turning = |path: &LineString| {
         let steps: Vec<_> =
             path.lines().map(|edge| edge.delta()).filter(|step| (step.x, step.y) != (0.0, 0.0)).collect();
-        let angle = |[a, b]: &[geo::Coord; 2]| (a.x * b.y - a.y * b.x).atan2(a.x * b.x + a.y * b.y).abs();
+        // An angle is at most its tangent.
+        let angle = |[a, b]: &[geo::Coord; 2]| match a.x * b.x + a.y * b.y {
+            ahead if ahead > 0.0 => ((a.x * b.y - a.y * b.x).abs() / ahead).min(PI / 2.0),
+            _ => PI,
+        };
         TAU + steps.array_windows().map(angle).sum::<f64>()
     };
     paths.iter().map(turning).sum::<f64>() < LITTLE_TURNING
@@ -48,11 +52,11 @@ fn are_nearly_straight(paths: &[LineString]) -> bool {
 /// Reserves the memory for an overlay of some geometries with the [watchers](interrupt).
 pub fn reserve_for_overlay(geometries: &[&Geometry]) {
     let paths: Vec<_> = geometries.iter().flat_map(|geometry| paths(geometry)).collect();
-    let edges: Vec<Line> = paths.iter().flat_map(LineString::lines).collect();
-    interrupt::reserve(edges.len() * CROSSING_BYTES / 2);
+    interrupt::reserve(paths.iter().map(|path| path.0.len()).sum::<usize>() * CROSSING_BYTES / 2);
     if are_nearly_straight(&paths) {
         return;
     }
+    let edges: Vec<Line> = paths.iter().flat_map(LineString::lines).collect();
     let is_bounded = |edge: &&Line| [edge.start, edge.end].iter().all(|end| end.x.abs() < 1e150 && end.y.abs() < 1e150);
     let tree = RTree::bulk_load(edges.iter().filter(is_bounded).copied().collect());
     let mut meetings = 0;

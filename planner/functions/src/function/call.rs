@@ -113,6 +113,7 @@ impl Call {
         let positions = || 0..self.types.len();
         let shapes = || positions().filter(|position| self.types[*position].is_spatial());
         matches!(self.dependence(), Dependence::Nothing | Dependence::Lookup)
+            && !matches!(self.operation, Operation::Function(function) if function.takes_one_pass)
             && positions().any(|position| reaches(position, LARGE_BYTES))
             // Testing a point against a shape takes only one pass over the shape.
             && (shapes().count() != 2 || shapes().all(|position| reaches(position, POINT_BOUND)))

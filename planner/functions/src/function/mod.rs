@@ -58,6 +58,8 @@ pub struct Function {
     takes_nulls: bool,
     /// Whether the array that it gives stands for a set of rows.
     returns_set: bool,
+    /// Whether its time grows no faster than its arguments, so that a cancel can wait for a call.
+    takes_one_pass: bool,
     /// The names of its parameters, if they have any, each with its default or else an empty text.
     pub named: &'static [(&'static str, &'static str)],
     pub dependence: Dependence,
@@ -173,6 +175,15 @@ impl FunctionRegistry {
         overload::resolve(name, overloads.filter(|overload| overload.named == named), arguments)
     }
 
+    /// Adds functions whose time grows no faster than their arguments.
+    pub fn in_one_pass(&mut self, register: fn(&mut Self)) {
+        let mut added = Self::default();
+        register(&mut added);
+        for function in added.0.into_values().flatten() {
+            self.0.entry(function.name).or_default().push(Function { takes_one_pass: true, ..function });
+        }
+    }
+
     /// Adds an overload, given as `int4, text? -> bool`. A `?` marks an optional parameter and
     /// `...` one that repeats. Of overloads that fit equally well the first is chosen.
     pub fn add(
@@ -192,6 +203,7 @@ impl FunctionRegistry {
             refine: None,
             takes_nulls: false,
             returns_set: false,
+            takes_one_pass: false,
             named: &[],
             dependence: Dependence::Nothing,
             body: Box::new(body),

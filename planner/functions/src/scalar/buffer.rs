@@ -7,7 +7,7 @@ use geo::{CoordsIter, Geometry, LineString, Polygon, Winding};
 use i_overlay::core::overlay_rule::OverlayRule;
 use stardb_storage::space::{WGS84, crossings};
 use stardb_types::value::Value;
-use stardb_types::{Result, bail};
+use stardb_types::{Error, Result, bail};
 
 use super::offset::{Cap, Join, Offset, Side};
 use super::overlay::{Area, Ring};
@@ -97,8 +97,13 @@ fn buffer(geometry: &Geometry, args: &Args) -> Result<Geometry> {
     let offset = Offset { distance: distance.abs(), step: TAU / segments as f64, cap, join };
     Ok(match geometry {
         _ if bounds(geometry).is_none() => Polygon::empty().into(),
-        Geometry::Point(centre) if distance > 0.0 => Polygon::new(offset.around(centre.0).into(), Vec::new()).into(),
+        Geometry::Point(centre) if distance > 0.0 && side.is_none() => {
+            Polygon::new(offset.around(centre.0).into(), Vec::new()).into()
+        }
         _ if let Some(side) = side => {
+            if !matches!(geometry, Geometry::LineString(_) | Geometry::MultiLineString(_)) {
+                return Err(Error::unsupported("a buffer on one side of anything but lines"));
+            }
             let side = if (side == Side::Left) == (distance > 0.0) { Side::Left } else { Side::Right };
             let mut rings = Vec::new();
             for path in crossings::paths(geometry).iter().filter(|_| distance != 0.0) {

@@ -1,6 +1,6 @@
 //! PostGIS's functions that read, write and take apart geometry.
 
-use geo::{CoordsIter, Geometry, Point, Validation};
+use geo::{Coord, CoordsIter, Geometry, Point, Polygon, Validation};
 use stardb_storage::space::{Encoding, Rect, Shape, WGS84};
 use stardb_types::value::Value;
 use stardb_types::value::geometry::{self, rectangle};
@@ -16,8 +16,27 @@ pub(super) fn value(geometry: impl Into<Geometry>, srid: i32) -> Result<Value<'s
     Ok(Shape::new(geometry, srid).encode().into())
 }
 
+/// Gives the vertices of each line and each ring, and of each point that is not empty.
+pub(super) fn each_path(geometry: &Geometry, take: &mut impl FnMut(&[Coord])) {
+    let mut polygon =
+        |polygon: &Polygon| [polygon.exterior()].into_iter().chain(polygon.interiors()).for_each(|ring| take(&ring.0));
+    match geometry {
+        Geometry::Polygon(one) => polygon(one),
+        Geometry::MultiPolygon(many) => many.iter().for_each(polygon),
+        Geometry::LineString(line) => take(&line.0),
+        Geometry::MultiLineString(lines) => lines.iter().for_each(|line| take(&line.0)),
+        Geometry::GeometryCollection(parts) => parts.iter().for_each(|part| each_path(part, take)),
+        points => points
+            .coords_iter()
+            .filter(|point| !(point.x.is_nan() && point.y.is_nan()))
+            .for_each(|point| take(&[point])),
+    }
+}
+
 pub(super) fn bounds(geometry: &Geometry) -> Option<Rect> {
-    Some(Rect::around(geometry.coords_iter().map(|point| point.x_y()))).filter(|rect| !rect.is_empty())
+    let mut rect = Rect::EMPTY;
+    each_path(geometry, &mut |path| rect = rect.union(&Rect::around(path.iter().map(Coord::x_y))));
+    Some(rect).filter(|rect| !rect.is_empty())
 }
 
 /// The greatest real that is not above a number.
@@ -135,8 +154,12 @@ fn accessors(functions: &mut FunctionRegistry) {
     }
     functions.add("st_geometrytype", "geometry -> text", |args| Ok(format!("ST_{:?}", args.shape(0)?.kind()).into()));
     functions.add("st_isempty", "geometry -> bool", |args| Ok(bounds(&args.shape(0)?.geometry).is_none().into()));
-    functions.add("st_npoints", "geometry -> int4", |args| {
-        Ok((args.shape(0)?.geometry.coords_iter().filter(|point| !point.x.is_nan()).count() as i64).into())
+    functions.in_one_pass(|functions| {
+        functions.add("st_npoints", "geometry -> int4", |args| {
+            let mut count = 0;
+            each_path(&args.shape(0)?.geometry, &mut |path| count += path.len() as i64);
+            Ok(count.into())
+        });
     });
     functions.add("st_isvalid", "geometry -> bool", |args| {
         let geometry = args.planar(0)?.geometry;

@@ -123,7 +123,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("st_transform", "geometry, int4 -> geometry", |args| {
         let (mut figure, frame) = read(args, 0)?;
         let srid = args[1].int() as i32;
-        let transformation = Transformation::new(if frame.srid == 0 { WGS84 } else { frame.srid }, srid)?;
+        let transformation = Transformation::new(frame.effective_srid(), srid)?;
         let mut outcome = Ok(());
         figure.edit_vertices(|vertex| match transformation.apply(vertex.coord()) {
             Ok(place) => (vertex.x, vertex.y) = place.x_y(),

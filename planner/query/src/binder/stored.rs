@@ -71,6 +71,10 @@ impl Binder<'_> {
     /// Checks that a relation may be read, and records that it is.
     pub(super) fn read(&self, relation: &Relation) -> Result<()> {
         self.grants().require(relation, Privilege::Select)?;
+        // No policy can filter such a result, so a view gives it only to those who may read it anyway.
+        if matches!(relation, Relation::Query(_)) && self.filtered_rights().shows_secured_rows(relation) {
+            self.filtered_rights().require(relation, Privilege::Select)?;
+        }
         let PlanContext { eval, dependencies, .. } = &**self.context;
         if self.context.is_continuous && relation.is_temporary() {
             return Err(Error::unsupported("a temporary table in a continuous query"));

@@ -171,7 +171,9 @@ impl Parser<'_> {
             });
         }
         let local = self.accept_any(&["LOCAL", "SESSION"]) == Some("LOCAL");
-        if self.next_is_one_of(&["AUTHORIZATION", "CONSTRAINTS"]) {
+        if self.accept("AUTHORIZATION DEFAULT") {
+            return Ok(Command::Set { values: vec![("role".to_owned(), None)], local });
+        } else if self.next_is_one_of(&["AUTHORIZATION", "CONSTRAINTS"]) {
             return Err(self.unsupported("SET "));
         }
         let name = self.parameter_name()?;

@@ -72,7 +72,7 @@ pub(super) struct OpenTransaction {
     /// In REPEATABLE READ, the time of its snapshot, from which retention and `ago` count too.
     pub pinned_time: Option<Micros>,
     has_read: bool,
-    _locks: TransactionLocks,
+    locks: Option<TransactionLocks>,
 }
 
 impl OpenTransaction {
@@ -135,7 +135,7 @@ impl Session {
             savepoints: Vec::new(),
             pinned_time: None,
             has_read: false,
-            _locks: TransactionLocks(self.frontend.sessions.clone(), self.identity.process_id),
+            locks: Some(TransactionLocks(self.frontend.sessions.clone(), self.identity.process_id)),
         });
         if open.has_failed {
             bail!(
@@ -192,6 +192,8 @@ impl Session {
             Some(open) if open.is_explicit => {
                 open.has_failed = true;
                 open.last_insert = None;
+                // Without a savepoint it cannot go on, so those who wait for its locks need not wait for its ROLLBACK.
+                open.locks.take_if(|_| open.savepoints.is_empty());
             }
             _ => self.roll_back(),
         }

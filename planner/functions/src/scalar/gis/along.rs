@@ -19,10 +19,11 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         Ok(point_of(&from)?.zip(point_of(&to)?).and_then(|(from, to)| azimuth(&from, &to)).into())
     });
     functions.add("st_angle", "geometry, geometry, geometry?, geometry? -> float8", |args| {
-        let mut points = Vec::new();
+        let (mut points, mut srid) = (Vec::new(), None);
         for position in 0..args.len() {
-            Shape::check_srids(args.shape(0)?.effective_srid(), args.shape(position)?.effective_srid())?;
-            match (read(args, position)?.0, args.len()) {
+            let (figure, frame) = read(args, position)?;
+            Shape::check_srids(*srid.get_or_insert(frame.effective_srid()), frame.effective_srid())?;
+            match (figure, args.len()) {
                 (Figure::Line(line), 2) => points.extend(line.first().into_iter().chain(line.last())),
                 (figure, _) => points.extend(point_of(&figure)?),
             }
@@ -218,8 +219,8 @@ fn by_measure(functions: &mut FunctionRegistry) {
         Ok(Frame { dimensions: Dimensions { has_m: true, ..frame.dimensions }, ..frame }.value(&figure))
     });
     functions.add("st_interpolatepoint", "geometry, geometry -> float8", |args| {
-        read_measured(args, 0)?;
-        Ok(line_and_point(args)?.map(|(line, point)| locate(&line, &point).1.m).into())
+        let (line, point) = (line_of(read_measured(args, 0)?.0)?, point_of(&read(args, 1)?.0)?);
+        Ok(point.filter(|_| !line.is_empty()).map(|point| locate(&line, &point).1.m).into())
     });
     functions.add("st_locatealong", "geometry, float8 -> geometry", |args| {
         let (figure, frame) = read_measured(args, 0)?;

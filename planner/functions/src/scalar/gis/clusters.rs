@@ -14,7 +14,7 @@ use stardb_storage::space::{Rect, Shape};
 use stardb_storage::{Type, interrupt};
 use stardb_types::{Result, bail};
 
-use super::figure::{Vertex, check_finite, of_shape};
+use super::figure::{Vertex, check_finite, decode};
 use crate::scalar::postgis::bounds;
 
 const MAX_ROUNDS: usize = 1000;
@@ -70,7 +70,7 @@ impl Clustering {
                 Some(count @ 1..) if count as usize > shapes.len() => {
                     bail!(InvalidParameterValue, "{count} clusters need at least as many rows")
                 }
-                Some(count @ 1..) => k_means(members, count as usize, &mut clusters),
+                Some(count @ 1..) => k_means(&members, count as usize, &mut clusters)?,
                 _ => {}
             },
         }
@@ -151,14 +151,14 @@ fn dbscan(members: &[Member], reach: f64, least: usize, clusters: &mut [Option<i
 }
 
 /// A point with its M as its weight, or else the centroid.
-fn weighted_place(member: Member) -> Vertex {
+fn weighted_place(member: &Member) -> Result<Vertex> {
     let centre = member.shape.geometry.centroid().map(|centre| Vertex::from(centre.0)).unwrap_or_default();
-    match of_shape(member.shape) {
+    Ok(match decode(&member.shape.encode())? {
         (super::figure::Figure::Point(Some(point)), frame) if frame.dimensions.has_m => point,
         (figure, _) => {
             Vertex { z: figure.extent().map_or(0.0, |[low, high]| low.z.midpoint(high.z)), m: 1.0, ..centre }
         }
-    }
+    })
 }
 
 fn squared(own: &Vertex, other: &Vertex) -> f64 {
@@ -190,18 +190,17 @@ fn first_centres(places: &[Vertex], count: usize) -> Vec<Vertex> {
 }
 
 /// Lloyd's method. An empty geometry is in cluster -1.
-fn k_means(members: Vec<Member>, count: usize, clusters: &mut [Option<i32>]) {
+fn k_means(members: &[Member], count: usize, clusters: &mut [Option<i32>]) -> Result<()> {
     clusters.fill(Some(-1));
-    let (rows, places): (Vec<usize>, Vec<Vertex>) =
-        members.into_iter().map(|member| (member.row, weighted_place(member))).unzip();
+    let places = members.iter().map(weighted_place).collect::<Result<Vec<_>>>()?;
     if places.is_empty() {
-        return;
+        return Ok(());
     }
     let mut centres = first_centres(&places, count.min(places.len()));
     for _ in 0..MAX_ROUNDS {
         let mut sums = vec![[0.0; 4]; centres.len()];
         let mut has_moved = false;
-        for (row, place) in rows.iter().zip(&places) {
+        for (Member { row, .. }, place) in members.iter().zip(&places) {
             interrupt::tick();
             let distances = centres.iter().map(|centre| squared(place, centre)).enumerate();
             let nearest = distances.fold((0, f64::INFINITY), |best, next| if next.1 < best.1 { next } else { best }).0;
@@ -212,10 +211,11 @@ fn k_means(members: Vec<Member>, count: usize, clusters: &mut [Option<i32>]) {
                 .for_each(|(sum, part)| *sum += part * place.m);
         }
         if !has_moved {
-            return;
+            break;
         }
         for (centre, sum) in centres.iter_mut().zip(sums).filter(|(_, sum)| sum[3] != 0.0) {
             *centre = Vertex::of(sum.map(|part| part / sum[3]));
         }
     }
+    Ok(())
 }

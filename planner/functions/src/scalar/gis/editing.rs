@@ -7,7 +7,7 @@ use stardb_storage::space::Shape;
 use stardb_types::value::Value;
 use stardb_types::{Result, bail};
 
-use super::figure::{Figure, Frame, Path, Vertex, add_edit, line_of, of_shape, point_of, read, signed_area};
+use super::figure::{Figure, Frame, Path, Vertex, add_edit, decode, line_of, point_of, read, signed_area};
 use crate::function::{Args, FunctionRegistry};
 
 /// For each of X, Y and Z: its shares of X, Y and Z, and what is added.
@@ -286,7 +286,7 @@ fn lines(functions: &mut FunctionRegistry) {
         let (outline, frame) = read(args, 0)?;
         let mut rings = vec![ring_of(outline)?];
         for hole in args.get(1).map_or(&[][..], Value::elements).iter().filter(|hole| !hole.is_null()) {
-            rings.push(ring_of(of_shape(Shape::decode(hole.bytes())?).0)?);
+            rings.push(ring_of(decode(hole.bytes())?.0)?);
         }
         Ok(frame.value(&Figure::Polygon(rings)))
     });

@@ -6,7 +6,7 @@ use stardb_storage::{ShapeKind, Type};
 use stardb_types::value::{Value, geometry, json};
 use stardb_types::{Result, bail};
 
-use super::figure::of_shape;
+use super::figure::decode;
 use crate::function::{Args, FunctionRegistry};
 use crate::scalar::postgis::{srid_argument, value};
 
@@ -74,7 +74,7 @@ fn geojson(shape: Shape, places: usize, options: i64) -> String {
     let mut members = crs.unwrap_or_default();
     let axes = 2 + usize::from(shape.dimensions.has_z);
     if options & WITH_BOX != 0
-        && let Some(corners) = of_shape(shape).0.extent()
+        && let Some(corners) = decode(&shape.encode()).ok().and_then(|(figure, _)| figure.extent())
     {
         let sides = corners.iter().flat_map(|corner| corner.ordinates().into_iter().take(axes));
         members += &format!(r#","bbox":[{}]"#, Vec::from_iter(sides.map(|side| format!("{side:.places$}"))).join(","));

@@ -36,23 +36,14 @@ fn hexagon(origin: Coord, size: f64, column: i64, row: i64) -> Polygon {
 
 /// The cells of a grid that reach into a box, by their columns and then their rows.
 fn cells_over(rect: Rect, size: f64, are_hexagons: bool) -> Result<Vec<(i64, i64)>> {
-    let span = |low: f64, high: f64, step: f64, before: f64, after: f64| {
-        let (first, last) = ((low / step).floor(), (high / step).floor());
-        (first + f64::from(low - first * step > before), last + f64::from(high - last * step > after))
-    };
-    let height = 2.0 * APOTHEM * size;
+    let span =
+        |low: f64, high: f64, step: f64, shift: f64| ((low / step + shift).floor(), (high / step + shift).floor());
     let (columns, rows) = match are_hexagons {
-        true => {
-            let odd = span(rect.south, rect.north, height, f64::MAX, f64::MAX);
-            (
-                span(rect.west, rect.east, 1.5 * size, size, size / 2.0),
-                [span(rect.south, rect.north, height, height / 2.0, height / 2.0), odd],
-            )
-        }
-        false => (
-            span(rect.west, rect.east, size, f64::MAX, f64::MAX),
-            [span(rect.south, rect.north, size, f64::MAX, f64::MAX); 2],
+        true => (
+            (((rect.west - size) / (1.5 * size)).ceil(), ((rect.east + size) / (1.5 * size)).floor()),
+            [0.5, 0.0].map(|shift| span(rect.south, rect.north, 2.0 * APOTHEM * size, shift)),
         ),
+        false => (span(rect.west, rect.east, size, 0.0), [span(rect.south, rect.north, size, 0.0); 2]),
     };
     let count = (columns.1 - columns.0 + 1.0) * (rows[1].1 - rows[1].0 + 1.0);
     if count > MAX_CELLS

@@ -51,8 +51,13 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         Type::Record([("center".to_owned(), Type::GEOMETRY), ("radius".to_owned(), Type::Float8)].into())
     });
     functions.add("st_pointonsurface", "geometry -> geometry", |args| {
-        let (point, frame) = (point_on_surface(&read_planar(args, 0)?.geometry), read(args, 0)?.1);
-        Ok(if point.is_some() { frame.flat() } else { frame }.value(&Figure::Point(point)))
+        let (figure, frame) = read(args, 0)?;
+        let frame = match figure.dimension() {
+            _ if figure.is_empty() => frame,
+            2 => frame.flat(),
+            _ => frame.without_measures(),
+        };
+        Ok(frame.value(&Figure::Point(point_on_surface(figure))))
     });
 }
 
@@ -105,7 +110,7 @@ fn concave_hull(args: &Args) -> Result<Value<'static>> {
     }
 }
 
-/// The outline of a Delaunay triangulation without the triangles behind its long outer edges, the longest first, as
+/// The outline of a Delaunay triangulation without the outer triangles that have a long edge, the longest first, as
 /// long as it stays one ring. The ratio places the longest edge that stays between the shortest and the longest of all.
 fn eroded(places: &[Vertex], ratio: f64) -> Path {
     let mesh = delaunator::triangulate(&Vec::from_iter(
@@ -116,12 +121,13 @@ fn eroded(places: &[Vertex], ratio: f64) -> Path {
     let lengths = || (0..mesh.triangles.len()).map(length);
     let shortest = lengths().fold(f64::MAX, f64::min);
     let limit = if ratio > 0.0 { shortest + ratio * (lengths().fold(0.0, f64::max) - shortest) } else { 0.0 };
-    let entry = |edge: usize| (length(edge).to_bits(), edge);
+    let size = |edge: usize| length(edge).max(length(next_halfedge(edge))).max(length(prev_halfedge(edge)));
+    let entry = |edge: usize| (size(edge).to_bits(), edge);
     let mut outer =
         BinaryHeap::from_iter((0..mesh.triangles.len()).filter(|edge| mesh.halfedges[*edge] == EMPTY).map(entry));
     let mut next = vec![None; places.len()];
     outer.iter().for_each(|(_, edge)| next[ends(*edge).0] = Some(ends(*edge).1));
-    while let Some((_, edge)) = outer.pop().filter(|(_, edge)| length(*edge) >= limit) {
+    while let Some((_, edge)) = outer.pop().filter(|(_, edge)| size(*edge) >= limit) {
         let ((from, to), apex) = (ends(edge), mesh.triangles[prev_halfedge(edge)]);
         if next[apex].is_none() {
             (next[from], next[apex]) = (Some(apex), Some(to));
@@ -182,8 +188,8 @@ fn middle_of(rings: &[Path]) -> (f64, Vertex) {
 }
 
 /// Inside the widest polygon, or else the vertex that is nearest to the centroid and, if there is one, ends no line.
-fn point_on_surface(geometry: &Geometry) -> Option<Vertex> {
-    let mut parts = Figure::of(geometry).into_simple();
+fn point_on_surface(figure: Figure) -> Option<Vertex> {
+    let mut parts = figure.into_simple();
     parts.retain(|part| !part.is_empty());
     let dimension = parts.iter().map(Figure::dimension).max()?;
     parts.retain(|part| part.dimension() == dimension);
@@ -193,7 +199,9 @@ fn point_on_surface(geometry: &Geometry) -> Option<Vertex> {
             .filter_map(|part| if let Figure::Polygon(rings) = part { Some(middle_of(rings)) } else { None });
         return middles.min_by(|own, other| other.0.total_cmp(&own.0)).map(|(_, middle)| middle);
     }
-    let centre = Vertex::from(geo::Centroid::centroid(geometry)?.0);
+    let centre = Vertex::from(
+        geo::Centroid::centroid(&geo::GeometryCollection::from_iter(parts.iter().map(Figure::geometry)))?.0,
+    );
     let paths = Vec::from_iter(parts.iter().flat_map(Figure::paths));
     let by_distance = |own: &&Vertex, other: &&Vertex| own.distance(&centre).total_cmp(&other.distance(&centre));
     let inner = paths.iter().flat_map(|path| path.get(1..path.len() - 1).unwrap_or_default()).min_by(by_distance);

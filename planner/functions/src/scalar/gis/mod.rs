@@ -22,15 +22,15 @@ pub mod tile_geometry;
 use crate::function::FunctionRegistry;
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
+    for register in [along::register, editing::register, parts::register] {
+        functions.in_one_pass(register);
+    }
     for register in [
-        along::register,
-        editing::register,
         formats::register,
         grids::register,
         hulls::register,
         mvt::register,
         nearest::register,
-        parts::register,
         relations::register,
         set_operations::register,
         simplify::register,

@@ -1,10 +1,9 @@
 //! The functions that count, pick and list the parts of a geometry.
 
-use geo::{Geometry, LineString};
-use stardb_storage::space::Shape;
 use stardb_storage::{ShapeKind, Type};
 use stardb_types::bail;
 use stardb_types::value::Value;
+use stardb_types::value::geometry::as_ewkb;
 
 use super::figure::{Figure, Frame, MULTI_KINDS, Vertex, add_edit, read, signed_area};
 use crate::function::{Args, Argument, FunctionRegistry};
@@ -36,28 +35,26 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
 }
 
 fn counts(functions: &mut FunctionRegistry) {
-    type Count = fn(&Geometry) -> Option<usize>;
-    let holes: Count =
-        |geometry| if let Geometry::Polygon(one) = geometry { Some(one.interiors().len()) } else { None };
+    type Count = fn(Figure) -> Option<usize>;
+    let holes: Count = |figure| if let Figure::Polygon(rings) = figure { Some(rings.len().max(1) - 1) } else { None };
     let counts: [(&str, Count); 6] = [
-        ("st_numpoints", |geometry| if let Geometry::LineString(line) = geometry { Some(line.0.len()) } else { None }),
+        ("st_numpoints", |figure| if let Figure::Line(line) = figure { Some(line.len()) } else { None }),
         ("st_numinteriorrings", holes),
         ("st_numinteriorring", holes),
-        ("st_dimension", |geometry| Some(Figure::of(geometry).dimension())),
-        ("st_numgeometries", |geometry| match Figure::of(geometry) {
+        ("st_dimension", |figure| Some(figure.dimension())),
+        ("st_numgeometries", |figure| match figure {
             figure if figure.is_empty() => Some(0),
             Figure::Many(_, parts) => Some(parts.len()),
             _ => Some(1),
         }),
-        ("st_nrings", |geometry| {
+        ("st_nrings", |figure| {
             let rings = |part: Figure| if let Figure::Polygon(rings) = part { rings.len() } else { 0 };
-            Some(Figure::of(geometry).into_simple().into_iter().map(rings).sum())
+            Some(figure.into_simple().into_iter().map(rings).sum())
         }),
     ];
     for (name, count) in counts {
-        functions.add(name, "geometry -> int4", move |args| {
-            Ok(count(&args.shape(0)?.geometry).map(|count| count as i64).into())
-        });
+        functions
+            .add(name, "geometry -> int4", move |args| Ok(count(read(args, 0)?.0).map(|count| count as i64).into()));
     }
     functions.add("st_iscollection", "geometry -> bool", |args| {
         Ok((args.shape(0)?.kind() as u8 > ShapeKind::Polygon as u8).into())
@@ -76,7 +73,7 @@ fn counts(functions: &mut FunctionRegistry) {
         });
     }
     functions.add("st_orderingequals", "geometry, geometry -> bool", |args| {
-        Ok((args.shape(0)?.encode() == args.shape(1)?.encode()).into())
+        Ok((as_ewkb(args[0].bytes()) == as_ewkb(args[1].bytes())).into())
     });
 }
 
@@ -90,27 +87,18 @@ fn nth<T>(items: Vec<T>, place: i64) -> Option<T> {
 }
 
 /// A vertex of a line, by a place that counts from 1, or back from -1.
-fn vertex_of(shape: &Shape, line: &LineString, place: i64) -> Value<'static> {
-    let position = usize::try_from(if place < 0 { place + line.0.len() as i64 } else { place - 1 }).ok();
-    let Some(position) = position.filter(|position| *position < line.0.len()) else { return Value::Null };
-    let count = shape.dimensions.extra();
-    let extras = shape.extras[position * count..][..count].to_vec();
-    Shape { geometry: geo::Point(line[position]).into(), extras, ..*shape }.encode().into()
+fn vertex_of(figure: Figure, place: i64) -> Option<Figure> {
+    let Figure::Line(line) = figure else { return None };
+    let place = if place < 0 { place + line.len() as i64 + 1 } else { place };
+    nth(line, place).map(Figure::from)
 }
 
 fn picks(functions: &mut FunctionRegistry) {
-    let vertex = |args: &Args, place: i64| match &args.shape(0)? {
-        shape @ Shape { geometry: Geometry::LineString(line), .. } => Ok(vertex_of(shape, line, place)),
-        _ => Ok(Value::Null),
-    };
-    functions.add("st_pointn", "geometry, int4 -> geometry", move |args| vertex(args, args[1].int()));
-    functions.add("st_endpoint", "geometry -> geometry", move |args| vertex(args, -1));
-    functions.add("st_startpoint", "geometry -> geometry", |args| match &args.shape(0)? {
-        shape @ Shape { geometry: Geometry::LineString(line), .. } => Ok(vertex_of(shape, line, 1)),
-        _ => read(args, 0).map(|(figure, frame)| frame.optional(figure.vertices().next().map(|first| (*first).into()))),
-    });
     type Pick = fn(Figure, i64) -> Option<Figure>;
-    let picks: [(&str, &str, Pick); 3] = [
+    let picks: [(&str, &str, Pick); 6] = [
+        ("st_pointn", ", int4", vertex_of),
+        ("st_startpoint", "", |figure, _| figure.vertices().next().map(|first| (*first).into())),
+        ("st_endpoint", "", |figure, _| vertex_of(figure, -1)),
         ("st_geometryn", ", int4", |figure, place| match figure {
             _ if figure.is_empty() => None,
             Figure::Many(_, parts) => nth(parts, place),

@@ -1,7 +1,7 @@
 //! How two geometries lie to each other: the nine intersections, their named patterns, and the operators on boxes.
 
 use foldhash::HashSet;
-use geo::coordinate_position::CoordPos;
+use geo::coordinate_position::{CoordPos, CoordinatePosition};
 use geo::dimensions::Dimensions;
 use geo::line_intersection::LineIntersection;
 use geo::{CoordsIter, Geometry, HasDimensions, LineString, Relate};
@@ -138,7 +138,39 @@ fn fits(matrix: &Matrix, pattern: &Matrix) -> bool {
     })
 }
 
-fn relate([first, second]: &[Geometry; 2]) -> Matrix {
+fn relate(pair: &[Geometry; 2]) -> Matrix {
+    let [first, second] = pair;
+    let transposed = |matrix: Matrix| std::array::from_fn(|entry| matrix[entry % 3 * 3 + entry / 3]);
+    let plain = plainly_to_area(first, second).or_else(|| plainly_to_area(second, first).map(transposed));
+    plain.unwrap_or_else(|| relate_by_graph(pair))
+}
+
+/// The matrix of a point and an area, or of a line or an area whose edges cross those of an area and nowhere just touch.
+pub(super) fn plainly_to_area(geometry: &Geometry, area: &Geometry) -> Option<Matrix> {
+    let is_area = |geometry: &Geometry| matches!(geometry, Geometry::Polygon(_) | Geometry::MultiPolygon(_));
+    let side = |place: &geo::Coord| SIDES.iter().position(|side| *side == area.coordinate_position(place));
+    let only_crosses = || {
+        let paths = [geometry, area].map(crossings::paths);
+        let [own, other] = paths.each_ref().map(|paths| Edges::new(paths.iter().map(|path| &path.0[..]).collect()));
+        let mut are_proper = None;
+        own.meetings(&other, |_, _, meeting| *are_proper.get_or_insert(true) &= meeting.is_proper());
+        are_proper == Some(true)
+    };
+    match geometry {
+        _ if !is_area(area) => None,
+        Geometry::Point(point) => Some([*b"0FFFFF212", *b"F0FFFF212", *b"FF0FFF212"][side(&point.0)?]),
+        Geometry::LineString(line) if only_crosses() => {
+            let mut matrix = *b"101FFF212";
+            for end in [line.0.first()?, line.0.last()?].into_iter().filter(|_| !line.is_closed()) {
+                matrix[3 + side(end)?] = b'0';
+            }
+            Some(matrix)
+        }
+        _ => (is_area(geometry) && only_crosses()).then_some(*b"212101212"),
+    }
+}
+
+pub(super) fn relate_by_graph([first, second]: &[Geometry; 2]) -> Matrix {
     crossings::reserve_for_overlay(&[first, second]);
     let matrix = first.relate(second);
     std::array::from_fn(|entry| match matrix.get(SIDES[entry / 3], SIDES[entry % 3]) {

@@ -417,7 +417,10 @@ pub(super) fn dissolved(geometry: &Geometry) -> Figure {
 }
 
 fn split(args: &Args) -> Result<Value<'static>> {
-    let srid = args.shape(0)?.srid;
+    let Shape { srid, dimensions, .. } = args.shape(0)?;
+    if dimensions.has_m {
+        return Err(Error::unsupported("ST_Split of a geometry with M").hint("Use ST_LineSubstring."));
+    }
     Shape::check_srids(args.shape(0)?.effective_srid(), args.shape(1)?.effective_srid())?;
     let blade = Parts::of(&operand(args, 1)?);
     let blades = Edges::new(blade.lines.iter().map(Vec::as_slice).chain(blade.rings()).collect());

@@ -96,8 +96,9 @@ fn by_distance(path: &mut Path, tolerance: f64, least: usize, mut may_join: impl
 
 pub(super) fn simplify(figure: &mut Figure, tolerance: f64, keeps_collapsed: bool) {
     figure.edit_paths(|path, place| {
+        let may_collapse = !keeps_collapsed && path.len() > 2;
         by_distance(path, tolerance, if keeps_collapsed && place == Some(0) { 4 } else { 2 }, |_, _| true);
-        if !keeps_collapsed && matches!(&path[..], [from, to] if from.coord() == to.coord()) {
+        if may_collapse && matches!(&path[..], [from, to] if from.coord() == to.coord()) {
             path.clear();
         }
     });

@@ -6,6 +6,7 @@ use rand::prelude::*;
 
 use super::figure::Figure;
 use super::nearest::{farthest, nearest, reach};
+use super::relations::{plainly_to_area, relate_by_graph};
 use super::set_operations::overlay;
 
 /// On whole numbers, so that shapes often touch and run along each other.
@@ -25,12 +26,18 @@ fn an_overlay_has_the_places_that_its_rule_gives() {
     let mut random = StdRng::seed_from_u64(1);
     for _ in 0..400 {
         let pair = [shape(&mut random), shape(&mut random)];
-        let [shared, united, left] =
-            [OverlayRule::Intersect, OverlayRule::Union, OverlayRule::Difference].map(|rule| overlay(&pair[0], &pair[1], rule));
-        let has = |figure: &Figure, place: Point| !figure.is_empty() && Euclidean.distance(&figure.geometry(), &Geometry::from(place)) < 1e-9;
+        let [shared, united, left] = [OverlayRule::Intersect, OverlayRule::Union, OverlayRule::Difference]
+            .map(|rule| overlay(&pair[0], &pair[1], rule));
+        let has = |figure: &Figure, place: Point| {
+            !figure.is_empty() && Euclidean.distance(&figure.geometry(), &Geometry::from(place)) < 1e-9
+        };
         for place in (0..121).map(|step| Point::new(f64::from(step / 11) / 2.0, f64::from(step % 11) / 2.0)) {
             let [first, second] = pair.each_ref().map(|shape| shape.intersects(&place));
-            assert_eq!([has(&shared, place), has(&united, place)], [first && second, first || second], "{pair:?} {place:?}");
+            assert_eq!(
+                [has(&shared, place), has(&united, place)],
+                [first && second, first || second],
+                "{pair:?} {place:?}"
+            );
             // A difference keeps its own boundary, which may be on the second shape.
             assert!(first && second || has(&left, place) == first, "{pair:?} {place:?}");
         }
@@ -51,9 +58,14 @@ fn distances_by_stretches_are_those_of_all_pairs() {
         };
         let (first, second) = (walk(Coord::zero()), walk(Coord { x: round.into(), y: 0.0 }));
         let [own, other] = [&first, &second].map(|line| Figure::of(&line.clone().into()));
-        let found = [nearest(&own, &other), farthest(&own, &other)].map(|pair| pair.unwrap()).map(|[from, to]| from.distance(&to));
+        let found = [nearest(&own, &other), farthest(&own, &other)]
+            .map(|pair| pair.unwrap())
+            .map(|[from, to]| from.distance(&to));
         let expected = [
-            first.lines().flat_map(|own| second.lines().map(move |other| Euclidean.distance(&own, &other))).fold(f64::MAX, f64::min),
+            first
+                .lines()
+                .flat_map(|own| second.lines().map(move |other| Euclidean.distance(&own, &other)))
+                .fold(f64::MAX, f64::min),
             own.vertices().flat_map(|own| other.vertices().map(|other| own.distance(other))).fold(0.0, f64::max),
             first.points().map(|point| Euclidean.distance(&point, &second)).fold(0.0, f64::max),
         ];
@@ -61,4 +73,22 @@ fn distances_by_stretches_are_those_of_all_pairs() {
             assert!((found - expected).abs() < 1e-9, "{round}: {found} {expected}");
         }
     }
+}
+
+#[test]
+fn a_plain_relation_is_that_of_the_graph() {
+    let mut random = StdRng::seed_from_u64(3);
+    let mut plain = 0;
+    for _ in 0..3000 {
+        let first = match shape(&mut random) {
+            Geometry::MultiPoint(points) => points.0[0].into(),
+            other => other,
+        };
+        let pair = [first, shape(&mut random)];
+        if let Some(matrix) = plainly_to_area(&pair[0], &pair[1]) {
+            assert_eq!(matrix, relate_by_graph(&pair), "{pair:?}");
+            plain += 1;
+        }
+    }
+    assert!(plain > 200);
 }

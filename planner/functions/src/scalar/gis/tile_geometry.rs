@@ -2,6 +2,7 @@
 
 use geo::Geometry;
 use i_overlay::core::fill_rule::FillRule;
+use i_overlay::core::overlay::{IntOverlayOptions, Overlay, ShapeType};
 use i_overlay::core::overlay_rule::OverlayRule;
 use i_overlay::i_float::int::point::IntPoint;
 use stardb_storage::ShapeKind;
@@ -16,7 +17,6 @@ use super::mvt::EXTENT;
 use super::set_operations::overlay;
 use super::simplify::simplify;
 use crate::function::{Args, FunctionRegistry};
-use crate::scalar::overlay::Area;
 use crate::scalar::postgis::{bounds, value};
 
 const BUFFER: i64 = 256;
@@ -70,21 +70,23 @@ pub fn onto_tile(geometry: &Geometry, tile: Rect, extent: f64, buffer: Option<f6
         points.dedup();
     }
     let Some([low, high]) = figure.extent() else { return Ok(None) };
-    let (least, most) =
-        buffer.map_or((-FARTHEST, FARTHEST), |buffer| (-buffer.min(FARTHEST), (extent + buffer).min(FARTHEST)));
+    let (least, most) = buffer.map_or((-FARTHEST, FARTHEST), |buffer| {
+        (-buffer.clamp(-FARTHEST, FARTHEST), (extent + buffer).clamp(-FARTHEST, FARTHEST))
+    });
     if low.x.max(low.y) > most || high.x.min(high.y) < least {
         return Ok(None);
-    } else if low.x.min(low.y) < least || high.x.max(high.y) > most {
+    }
+    // Polygons are cut on the grid itself, unless they reach beyond it.
+    let (from, to) = if dimension == 2 { (-FARTHEST, FARTHEST) } else { (least, most) };
+    if low.x.min(low.y) < from || high.x.max(high.y) > to {
         let geometry = figure.geometry();
         super::figure::check_finite(&geometry)?;
         let frame = rectangle(&Rect { west: least, south: least, east: most, north: most }).into();
-        figure = match dimension {
-            2 => Figure::of(&Area::of(&geometry).overlay(&Area::of(&frame), OverlayRule::Intersect).into_geometry()),
-            _ => overlay(&geometry, &frame, OverlayRule::Intersect),
-        };
+        figure = of_dimension(overlay(&geometry, &frame, OverlayRule::Intersect), dimension)
+            .unwrap_or(Figure::empty(dimension));
         onto_grid(&mut figure);
     }
-    Ok(if dimension == 2 { valid_on_grid(&figure) } else { of_dimension(figure, dimension) })
+    Ok(if dimension == 2 { valid_on_grid(&figure, least as i32, most as i32) } else { of_dimension(figure, dimension) })
 }
 
 fn of_dimension(figure: Figure, dimension: usize) -> Option<Figure> {
@@ -95,14 +97,15 @@ fn of_dimension(figure: Figure, dimension: usize) -> Option<Figure> {
 
 /// Polygons in whole numbers that are valid, and wind as the format asks. A ring starts where the given ones
 /// cross, or else where one of them starts.
-fn valid_on_grid(figure: &Figure) -> Option<Figure> {
-    use i_overlay::core::overlay::{IntOverlayOptions, Overlay};
+fn valid_on_grid(figure: &Figure, least: i32, most: i32) -> Option<Figure> {
     let ring = |ring: &[Vertex]| {
         Vec::from_iter(ring[1..].iter().map(|vertex| IntPoint::new(vertex.x as i32, vertex.y as i32)))
     };
     let rings = Vec::from_iter(figure.paths().into_iter().map(ring));
     let mut overlay = Overlay::new_custom(0, IntOverlayOptions::ogc(), Default::default());
-    overlay.add_source(&rings, i_overlay::core::overlay::ShapeType::Subject);
+    overlay.add_source(&rings, ShapeType::Subject);
+    let frame = [(least, least), (most, least), (most, most), (least, most)].map(|(x, y)| IntPoint::new(x, y));
+    overlay.add_source(&frame[..], ShapeType::Clip);
     let given = foldhash::HashSet::from_iter(rings.iter().flatten());
     let starts = foldhash::HashSet::from_iter(rings.iter().filter_map(|ring| ring.last()));
     let path = |ring: &Vec<IntPoint<i32>>| {
@@ -119,7 +122,7 @@ fn valid_on_grid(figure: &Figure) -> Option<Figure> {
         start_at(&mut path, first.unwrap_or(0));
         path
     };
-    let mut polygons = overlay.overlay(OverlayRule::Subject, FillRule::EvenOdd);
+    let mut polygons = overlay.overlay(OverlayRule::Intersect, FillRule::EvenOdd);
     polygons.sort_by_cached_key(|rings| rings[0].iter().map(|corner| corner.y).min());
     Figure::simplest(polygons.iter().map(|rings| Figure::Polygon(rings.iter().map(path).collect())).collect())
 }
