@@ -73,7 +73,7 @@ async fn copied(client: &Client, sql: &str) -> Vec<String> {
 
 #[tokio::test]
 async fn a_tenant_never_sees_anothers_row_term_count_or_message() {
-    for (seed, nodes) in seeds("TENANT_SEEDS", 0..2).zip([1, 3].into_iter().cycle()) {
+    for (seed, nodes) in seeds("TENANT_SEEDS", 0..3).zip([1, 3].into_iter().cycle()) {
         let mut random = StdRng::seed_from_u64(seed);
         let cluster = Cluster::start(nodes, &["--clock=manual", "--http=127.0.0.1:0"]);
         let admin = cluster.client_of(1).await;
