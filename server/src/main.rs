@@ -29,7 +29,7 @@ const NUDGE_EVERY: Duration = Duration::from_millis(100);
 fn main() -> ExitCode {
     let command = Command::parse();
     let filter = EnvFilter::try_from_env("STARDB_LOG")
-        .unwrap_or_else(|_| EnvFilter::new("warn,stardb=info,openraft::raft::responder=error"));
+        .unwrap_or_else(|_| EnvFilter::new("warn,stardb=info,geo=error,openraft::raft::responder=error"));
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(std::io::stderr)

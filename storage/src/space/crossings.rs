@@ -5,66 +5,63 @@
 
 use std::f64::consts::{PI, TAU};
 
-use geo::{Geometry, Intersects, Line, LineString};
-use rstar::{RTree, RTreeObject};
+use geo::{Coord, Geometry, Polygon};
 
+use super::edges::{Edges, MEETING_BYTES};
 use crate::interrupt;
 
-/// About what an overlay takes for one crossing.
-const CROSSING_BYTES: usize = 400;
 /// Lines that turn less than this in all cannot cross more than about 100,000 times.
 const LITTLE_TURNING: f64 = 300.0 * PI;
 
-/// The lines and the rings of a geometry. A point is a line that stays where it is.
-pub fn paths(geometry: &Geometry) -> Vec<LineString> {
-    let rings = |polygon: &geo::Polygon| {
-        [polygon.exterior()].into_iter().chain(polygon.interiors()).cloned().collect::<Vec<_>>()
+/// Gives the vertices of each line and each ring, and of each point that is not empty.
+pub fn each_path<'a>(geometry: &'a Geometry, take: &mut impl FnMut(&'a [Coord])) {
+    let rings = |polygon: &'a Polygon| [polygon.exterior()].into_iter().chain(polygon.interiors());
+    let points = |points: &'a [geo::Point]| {
+        let points = points.iter().filter(|point| !(point.x().is_nan() && point.y().is_nan()));
+        points.map(|point| std::slice::from_ref(&point.0))
     };
     match geometry {
-        Geometry::Point(point) => vec![vec![point.0].into()],
-        Geometry::MultiPoint(points) => points.iter().map(|point| vec![point.0].into()).collect(),
-        Geometry::Line(line) => vec![line.into()],
-        Geometry::LineString(line) => vec![line.clone()],
-        Geometry::MultiLineString(lines) => lines.0.clone(),
-        Geometry::Polygon(polygon) => rings(polygon),
-        Geometry::MultiPolygon(polygons) => polygons.iter().flat_map(rings).collect(),
-        Geometry::GeometryCollection(parts) => parts.iter().flat_map(paths).collect(),
-        Geometry::Rect(rect) => rings(&rect.to_polygon()),
-        Geometry::Triangle(triangle) => rings(&triangle.to_polygon()),
+        Geometry::Point(one) => points(std::slice::from_ref(one)).for_each(take),
+        Geometry::MultiPoint(many) => points(&many.0).for_each(take),
+        Geometry::LineString(line) => take(&line.0),
+        Geometry::MultiLineString(lines) => lines.iter().for_each(|line| take(&line.0)),
+        Geometry::Polygon(one) => rings(one).for_each(|ring| take(&ring.0)),
+        Geometry::MultiPolygon(many) => many.iter().flat_map(rings).for_each(|ring| take(&ring.0)),
+        Geometry::GeometryCollection(parts) => parts.iter().for_each(|part| each_path(part, take)),
+        Geometry::Line(_) | Geometry::Rect(_) | Geometry::Triangle(_) => {
+            unreachable!("`Shape::new` has made it a line or a polygon")
+        }
     }
 }
 
+/// The same in a list.
+pub fn paths(geometry: &Geometry) -> Vec<&[Coord]> {
+    let mut paths = Vec::new();
+    each_path(geometry, &mut |path| paths.push(path));
+    paths
+}
+
 /// Whether some paths are so straight that they cannot cross often.
-fn are_nearly_straight(paths: &[LineString]) -> bool {
-    let turning = |path: &LineString| {
-        let steps: Vec<_> =
-            path.lines().map(|edge| edge.delta()).filter(|step| (step.x, step.y) != (0.0, 0.0)).collect();
+fn are_nearly_straight(paths: &[&[Coord]]) -> bool {
+    let turning = |path: &&[Coord]| {
+        let steps = path.array_windows().map(|[from, to]| *to - *from).filter(|step| *step != Coord::zero());
         // An angle is at most its tangent.
-        let angle = |[a, b]: &[geo::Coord; 2]| match a.x * b.x + a.y * b.y {
+        let angle = |(a, b): (Coord, Coord)| match a.x * b.x + a.y * b.y {
             ahead if ahead > 0.0 => ((a.x * b.y - a.y * b.x).abs() / ahead).min(PI / 2.0),
             _ => PI,
         };
-        TAU + steps.array_windows().map(angle).sum::<f64>()
+        TAU + steps.clone().zip(steps.skip(1)).map(angle).sum::<f64>()
     };
     paths.iter().map(turning).sum::<f64>() < LITTLE_TURNING
 }
 
-/// Reserves the memory for an overlay of some geometries with the [watchers](interrupt).
-pub fn reserve_for_overlay(geometries: &[&Geometry]) {
-    let paths: Vec<_> = geometries.iter().flat_map(|geometry| paths(geometry)).collect();
-    interrupt::reserve(paths.iter().map(|path| path.0.len()).sum::<usize>() * CROSSING_BYTES / 2);
-    if are_nearly_straight(&paths) {
-        return;
-    }
-    let edges: Vec<Line> = paths.iter().flat_map(LineString::lines).collect();
-    let is_bounded = |edge: &&Line| [edge.start, edge.end].iter().all(|end| end.x.abs() < 1e150 && end.y.abs() < 1e150);
-    let tree = RTree::bulk_load(edges.iter().filter(is_bounded).copied().collect());
-    let mut meetings = 0;
-    for edge in tree.iter() {
-        meetings +=
-            tree.locate_in_envelope_intersecting(edge.envelope()).filter(|other| edge.intersects(*other)).count();
-        // An edge meets itself and its two neighbours, and each crossing is met from both sides.
-        meetings = meetings.saturating_sub(3);
-        interrupt::reserve((edges.len() + meetings) * CROSSING_BYTES / 2);
+/// Reserves the memory for an overlay of some paths with the [watchers](interrupt).
+pub fn reserve_for_overlay(paths: &[&[Coord]]) {
+    interrupt::reserve(paths.iter().map(|path| path.len()).sum::<usize>() * MEETING_BYTES / 2);
+    if !are_nearly_straight(paths) {
+        let is_bounded = |place: &Coord| place.x.abs() < 1e150 && place.y.abs() < 1e150;
+        let edges = Edges::new(paths.iter().flat_map(|path| path.split(|place| !is_bounded(place))).collect());
+        // The index reserves as it counts.
+        edges.meetings(&edges, |_, _, _| {});
     }
 }

@@ -3,6 +3,7 @@
 mod cell;
 mod circle;
 pub mod crossings;
+pub mod edges;
 pub(crate) mod geodesy;
 mod grid;
 mod point_index;

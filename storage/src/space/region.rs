@@ -253,7 +253,7 @@ impl Region {
         };
         interrupt::tick();
         let relation = || {
-            super::crossings::reserve_for_overlay(&[shape, location]);
+            super::crossings::reserve_for_overlay(&[shape, location].map(super::crossings::paths).concat());
             shape.relate(location)
         };
         Ok(match (self.predicate, location) {

@@ -34,14 +34,15 @@ StartPoint(l) EndPoint(l) ExteriorRing(a) Boundary(a) Points(a) Multi(a) Collect
 CollectionHomogenize(a) Reverse(l) Normalize(a) ForcePolygonCW(a) AddPoint(l,p) SetPoint(l,1,p) RemovePoint(l,1)
 Translate(a,1,1) Rotate(a,1) FlipCoordinates(a) Transform(a,25833) Transform(a,3857)
 Project(p::geography,9,1)::geometry Segmentize(l::geography,300)::geometry Centroid(a::geography)::geometry
-Intersection(a::geography,b::geography)::geometry AsMVTGeom(a,ST_Envelope(b))
+Intersection(a::geography,b::geography)::geometry AsMVTGeom(a,ST_Envelope(b)) OrientedEnvelope(a)
+GeometricMedian(ST_Points(l)) FilterByM(m,2,7) SwapOrdinates(m,'xm') GeomFromTWKB(ST_AsTWKB(a,6))
 """
 VALUES = """
 LineLocatePoint(l,p) InterpolatePoint(m,p) DistanceCPA(m,m) Azimuth(p,ST_EndPoint(l)) Angle(l,k) MaxDistance(l,k)
 HausdorffDistance(l,k) FrechetDistance(l,k) 3DLength(l) Relate(a,b) Equals(a,ST_Reverse(a)) Touches(a,b) Crosses(l,a)
 Overlaps(a,b) ContainsProperly(a,p) OrderingEquals(a,b) IsSimple(l) IsClosed(l) IsPolygonCW(a) NumGeometries(a)
 NRings(a) AsEncodedPolyline(l) Azimuth(p::geography,ST_EndPoint(l)::geography) Covers(a::geography,l::geography)
-AsGeoJSON(t.*,'a')
+AsGeoJSON(t.*,'a') AsTWKB(a,6) 3DDistance(ST_Force3D(l),ST_Force3D(k,1)) 3DMaxDistance(ST_Force3D(l),ST_Force3D(k))
 """
 QUERIES = {
     **{call: f"SELECT sum(ST_NPoints(ST_{call})) FROM @ t" for call in SHAPES.split()},
@@ -51,6 +52,7 @@ QUERIES = {
         for call in ("Dump(a)", "DumpPoints(a)", "DumpSegments(a)", "Subdivide(a,64)", "HexagonGrid(.03,a)")
     },
     "Union(a)": "SELECT ST_NPoints(ST_Union(a)) FROM @",
+    "ClusterWithin(l,.01)": "SELECT array_length(ST_ClusterWithin(l, 0.01), 1) FROM @",
     "AsMVT(t)": "SELECT length(ST_AsMVT(t)) FROM (SELECT n, ST_Scale(l, 1000, 1000) FROM @) t",
     **{
         call: f"SELECT max(c) FROM (SELECT ST_{call} OVER () c FROM @, ST_DumpPoints(l)) t"

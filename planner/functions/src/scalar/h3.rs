@@ -14,7 +14,7 @@ use stardb_storage::space::{Shape, WGS84};
 use stardb_types::value::Value;
 use stardb_types::{Code, Error, Result, bail};
 
-use super::gis::figure::read_planar;
+use super::gis::values::read_planar;
 use super::h3_cells::h3_cells;
 use super::points::Points;
 use super::postgis::value;

@@ -2,8 +2,10 @@
 
 use std::cmp::Ordering;
 
+use foldhash::{HashMap, HashMapExt};
 use geo::{
-    Coord, Geometry, GeometryCollection, HasDimensions, Intersects, LineString, MultiLineString, MultiPolygon, Polygon,
+    Coord, Geometry, GeometryCollection, HasDimensions, Intersects, Line, LineString, MultiLineString, MultiPolygon,
+    Polygon,
 };
 use i_overlay::core::fill_rule::FillRule;
 use i_overlay::core::overlay::ShapeType;
@@ -17,10 +19,8 @@ use i_overlay::i_float::adapter::FloatPointAdapter;
 use i_overlay::string::clip::ClipRule;
 use stardb_storage::interrupt;
 use stardb_storage::space::crossings;
+use stardb_storage::space::edges::key;
 use stardb_types::{Error, Result};
-
-/// So many polygons are united in one step.
-const POLYGONS_AT_ONCE: usize = 16;
 
 pub(super) type Ring = Vec<[f64; 2]>;
 
@@ -28,22 +28,59 @@ pub(super) type Ring = Vec<[f64; 2]>;
 #[derive(Default)]
 pub(super) struct Area(Vec<Vec<Ring>>);
 
-fn ring_of(line: &LineString) -> Ring {
-    line.coords().map(|point| [point.x, point.y]).collect()
+pub(super) fn ring_of(path: &[Coord]) -> Ring {
+    path.iter().map(|point| [point.x, point.y]).collect()
 }
 
 fn reserve<'a>(rings: impl Iterator<Item = &'a Ring>) {
     interrupt::check();
-    let lines: MultiLineString = rings.cloned().map(LineString::from).collect();
-    crossings::reserve_for_overlay(&[&lines.into()]);
+    let lines = Vec::from_iter(rings.map(|ring| Vec::from_iter(ring.iter().copied().map(Coord::from))));
+    crossings::reserve_for_overlay(&Vec::from_iter(lines.iter().map(Vec::as_slice)));
 }
 
-fn rings_of<'a>(polygons: impl IntoIterator<Item = &'a Polygon>) -> Vec<Ring> {
+pub(super) fn rings_of<'a>(polygons: impl IntoIterator<Item = &'a Polygon>) -> impl Iterator<Item = &'a [Coord]> {
+    let rings = polygons.into_iter().flat_map(|polygon| [polygon.exterior()].into_iter().chain(polygon.interiors()));
+    rings.map(|ring| &ring.0[..])
+}
+
+pub(super) fn without_repeats(path: &[Coord]) -> Vec<Coord> {
+    let mut path = path.to_vec();
+    path.dedup();
+    path
+}
+
+/// Twice the area of a ring, which is positive if it runs counterclockwise.
+pub(super) fn twice_area(ring: &[Coord]) -> f64 {
+    ring.array_windows().map(|[from, to]| Line::new(*from - ring[0], *to - ring[0]).determinant()).sum()
+}
+
+/// As in PostGIS, starts each ring at its vertex that is first among some given ones, and sorts the polygons by that.
+pub(super) fn in_order<'a>(mut polygons: Vec<Polygon>, given: impl Iterator<Item = &'a Coord>) -> Vec<Polygon> {
+    let mut ranks = HashMap::with_capacity(rings_of(&polygons).map(<[Coord]>::len).sum::<usize>() * 2);
+    for (rank, vertex) in given.enumerate() {
+        ranks.entry(key(*vertex)).or_insert(rank);
+    }
+    let rank = |vertex: &Coord| ranks.get(&key(*vertex)).copied().unwrap_or(usize::MAX);
+    // A polygon closes its rings again.
+    let turn = |ring: &mut LineString| {
+        ring.0.pop();
+        let first = (0..ring.0.len()).min_by_key(|position| rank(&ring[*position]));
+        ring.0.rotate_left(first.unwrap_or(0));
+    };
+    for polygon in &mut polygons {
+        polygon.exterior_mut(turn);
+        polygon.interiors_mut(|holes| holes.iter_mut().for_each(turn));
+    }
+    polygons.sort_by_cached_key(|polygon| rank(&polygon.exterior()[0]));
     polygons
-        .into_iter()
-        .flat_map(|polygon| [polygon.exterior()].into_iter().chain(polygon.interiors()))
-        .map(ring_of)
-        .collect()
+}
+
+/// A polygon if there is one or none.
+pub(super) fn geometry_of(mut polygons: Vec<Polygon>) -> Geometry {
+    match polygons.len() {
+        0 | 1 => polygons.pop().unwrap_or_else(Polygon::empty).into(),
+        _ => MultiPolygon(polygons).into(),
+    }
 }
 
 impl Area {
@@ -63,38 +100,22 @@ impl Area {
 
     /// The rings of these and of the following have their insides on the same hand.
     pub fn of_polygons(first: &[Polygon], second: &[Polygon], rule: OverlayRule) -> Self {
-        Self::exactly(&rings_of(first), &rings_of(second), rule, FillRule::NonZero)
-    }
-
-    /// Unites neighbours first, so that the edges within a heap of polygons drop out early.
-    pub fn united(polygons: &mut [&Polygon]) -> Self {
-        if polygons.len() <= POLYGONS_AT_ONCE {
-            return Self::exactly(&rings_of(polygons.iter().copied()), &[], OverlayRule::Subject, FillRule::NonZero);
-        }
-        let start = |polygon: &&Polygon| polygon.exterior()[0];
-        let rect = stardb_storage::space::Rect::around(polygons.iter().map(|polygon| start(polygon).x_y()));
-        let along = |polygon: &&Polygon| {
-            if rect.east - rect.west > rect.north - rect.south { start(polygon).x } else { start(polygon).y }
-        };
-        let middle = polygons.len() / 2;
-        polygons.select_nth_unstable_by(middle, |own, other| along(own).total_cmp(&along(other)));
-        let (first, second) = polygons.split_at_mut(middle);
-        Self::exactly(
-            &Self::united(first).0.concat(),
-            &Self::united(second).0.concat(),
-            OverlayRule::Union,
-            FillRule::NonZero,
-        )
+        let [first, second] = [first, second].map(|polygons| Vec::from_iter(rings_of(polygons).map(ring_of)));
+        Self::exactly(&first, &second, rule, FillRule::NonZero)
     }
 
     /// The pieces that some lines cut polygons into.
     pub fn sliced(polygons: &[Polygon], lines: &[Vec<Coord>]) -> Self {
-        let (rings, lines) = (
-            rings_of(polygons),
-            Vec::from_iter(lines.iter().map(|line| Ring::from_iter(line.iter().map(|place| [place.x, place.y])))),
-        );
+        let rings = Vec::from_iter(rings_of(polygons).map(ring_of));
+        let lines = Vec::from_iter(lines.iter().map(|line| ring_of(line)));
         reserve(rings.iter().chain(&lines));
         Self(rings.slice_by_as::<i64>(&lines, FillRule::NonZero))
+    }
+
+    /// What some rings wind round more often clockwise than the other way.
+    pub fn right_of(rings: &[Vec<Coord>]) -> Self {
+        let rings = Vec::from_iter(rings.iter().map(|ring| ring_of(ring)));
+        Self::exactly(&rings, &[], OverlayRule::Subject, FillRule::Negative)
     }
 
     /// All that some rings wind round.
@@ -113,7 +134,7 @@ impl Area {
                 Geometry::GeometryCollection(parts) => return parts.iter().for_each(|part| add(part, rings)),
                 _ => return,
             };
-            rings.extend(crossings::paths(&oriented).iter().map(ring_of));
+            rings.extend(crossings::paths(&oriented).into_iter().map(ring_of));
         }
         let mut rings = Vec::new();
         add(geometry, &mut rings);
@@ -125,23 +146,23 @@ impl Area {
         Self(self.0.overlay_as::<i64>(&other.0, rule, FillRule::NonZero))
     }
 
-    /// A polygon if it is one, with its outline clockwise as PostGIS has it.
-    pub fn into_geometry(self) -> Geometry {
+    /// Their outlines run clockwise, as PostGIS has them.
+    pub fn into_polygons(self) -> Vec<Polygon> {
         let polygon = |rings: Vec<Ring>| {
             let mut rings = rings.into_iter().map(|ring| LineString::from_iter(ring.into_iter().rev()));
-            Polygon::new(rings.next().unwrap_or_else(LineString::empty), rings.collect())
+            Some(Polygon::new(rings.next()?, rings.collect()))
         };
-        let mut polygons = Vec::from_iter(self.0.into_iter().map(polygon));
-        match polygons.len() {
-            0 | 1 => polygons.pop().unwrap_or_else(Polygon::empty).into(),
-            _ => MultiPolygon(polygons).into(),
-        }
+        self.0.into_iter().filter_map(polygon).collect()
+    }
+
+    pub fn into_geometry(self) -> Geometry {
+        geometry_of(self.into_polygons())
     }
 }
 
 /// What an odd number of a geometry's rings go round, and as lines the edges that bound none of that.
 pub(super) fn made_valid(geometry: &Geometry) -> Result<Geometry> {
-    let rings = Vec::from_iter(crossings::paths(geometry).iter().map(ring_of));
+    let rings = Vec::from_iter(crossings::paths(geometry).into_iter().map(ring_of));
     let area = match (Area::exactly(&rings, &[], OverlayRule::Subject, FillRule::EvenOdd).into_geometry(), geometry) {
         (Geometry::Polygon(one), Geometry::MultiPolygon(_)) if !one.is_empty() => MultiPolygon(vec![one]).into(),
         (area, _) => area,
@@ -159,7 +180,7 @@ pub(super) fn made_valid(geometry: &Geometry) -> Result<Geometry> {
     );
     edges.sort_by(|own, other| own.partial_cmp(other).unwrap_or(Ordering::Equal));
     edges.dedup();
-    let outlines = crossings::paths(&area);
+    let outlines = Vec::from_iter(crossings::paths(&area).into_iter().map(|ring| LineString(ring.to_vec())));
     if outside.iter().any(|path| closes_an_area(path, &outlines)) {
         return Err(Error::unsupported("ST_MakeValid of rings that run along each other round an area")
             .hint("Use ST_Buffer with a distance of 0."));

@@ -1,6 +1,7 @@
 //! PostGIS's functions that read, write and take apart geometry.
 
-use geo::{Coord, CoordsIter, Geometry, Point, Polygon, Validation};
+use geo::{Coord, Geometry, Point, Validation};
+use stardb_storage::space::crossings::each_path;
 use stardb_storage::space::{Encoding, Rect, Shape, WGS84};
 use stardb_types::value::Value;
 use stardb_types::value::geometry::{self, rectangle};
@@ -14,23 +15,6 @@ const MAX_GEOHASH: i64 = 20;
 
 pub(super) fn value(geometry: impl Into<Geometry>, srid: i32) -> Result<Value<'static>> {
     Ok(Shape::new(geometry, srid).encode().into())
-}
-
-/// Gives the vertices of each line and each ring, and of each point that is not empty.
-pub(super) fn each_path(geometry: &Geometry, take: &mut impl FnMut(&[Coord])) {
-    let mut polygon =
-        |polygon: &Polygon| [polygon.exterior()].into_iter().chain(polygon.interiors()).for_each(|ring| take(&ring.0));
-    match geometry {
-        Geometry::Polygon(one) => polygon(one),
-        Geometry::MultiPolygon(many) => many.iter().for_each(polygon),
-        Geometry::LineString(line) => take(&line.0),
-        Geometry::MultiLineString(lines) => lines.iter().for_each(|line| take(&line.0)),
-        Geometry::GeometryCollection(parts) => parts.iter().for_each(|part| each_path(part, take)),
-        points => points
-            .coords_iter()
-            .filter(|point| !(point.x.is_nan() && point.y.is_nan()))
-            .for_each(|point| take(&[point])),
-    }
 }
 
 pub(super) fn bounds(geometry: &Geometry) -> Option<Rect> {

@@ -9,7 +9,7 @@ use proj4rs::Proj;
 use stardb_storage::space::{WGS84, onto_globe};
 use stardb_types::{Code, Error, Result, bail};
 
-use super::gis::figure::{Frame, read};
+use super::gis::values::{Frame, read};
 use crate::function::FunctionRegistry;
 
 pub const WEB_MERCATOR: i32 = 3857;

@@ -59,7 +59,8 @@ pub(super) fn names() -> impl Iterator<Item = &'static str> {
 
 pub(super) fn is_one(call: &Written, operands: &[Typed]) -> bool {
     match call.name.as_str() {
-        "st_collect" | "st_makeline" | "st_union" => {
+        "st_clusterwithin" => operands.first().is_some_and(|first| !matches!(first.data_type, Some(Type::Array(_)))),
+        "st_collect" | "st_makeline" | "st_union" | "st_clusterintersecting" => {
             matches!(operands, [one] if !matches!(one.data_type, Some(Type::Array(_))))
         }
         "rank" | "dense_rank" | "percent_rank" | "cume_dist" => true,
@@ -253,9 +254,11 @@ impl Binder<'_> {
                 let values = self.collect(operands.remove(0), clauses)?;
                 self.resolved(&format!("{name} of"), vec![values])
             }
-            ("st_collect" | "st_makeline" | "st_union", [_]) => {
+            ("st_collect" | "st_makeline" | "st_union" | "st_clusterintersecting", [_])
+            | ("st_clusterwithin", [_, _]) => {
+                let settings = operands.split_off(1);
                 let shapes = self.collect(converted(self, operands, &Type::GEOMETRY)?.remove(0), clauses)?;
-                self.resolved(name, vec![shapes])
+                self.resolved(name, [vec![shapes], settings].concat())
             }
             ("st_asmvt", [_, settings @ ..]) if settings.len() <= 4 => {
                 operands[0] = self.collect(operands[0].clone(), clauses)?;

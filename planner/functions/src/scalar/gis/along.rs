@@ -7,7 +7,8 @@ use stardb_storage::{Dimensions, ShapeKind};
 use stardb_types::value::Value;
 use stardb_types::{Error, Result, bail};
 
-use super::figure::{Figure, Frame, MULTI_KINDS, Path, Vertex, line_of, point_of, read, read_pair};
+use super::figure::{Figure, MULTI_KINDS, Path, Vertex};
+use super::values::{Frame, line_of, point_of, read, read_pair};
 use crate::function::{Args, FunctionRegistry};
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
@@ -90,7 +91,7 @@ impl<'a> Route<'a> {
 }
 
 /// The edge of a line that is nearest to a point, and the nearest place on it.
-pub(super) fn locate(line: &[Vertex], point: &Vertex) -> (usize, Vertex) {
+fn locate(line: &[Vertex], point: &Vertex) -> (usize, Vertex) {
     let mut best = (f64::INFINITY, 0, line[0]);
     for (edge, [from, to]) in line.array_windows().enumerate() {
         let place = point.nearest_on(from, to);
@@ -227,6 +228,7 @@ fn by_measure(functions: &mut FunctionRegistry) {
         let found = figure.paths().into_iter().flat_map(|path| stretches(path, args[1].float(), args[1].float()));
         Ok(frame.value(&Figure::Many(ShapeKind::MultiPoint, found.flatten().map(Figure::from).collect())))
     });
+    functions.add("st_filterbym", "geometry, float8?, float8?, bool? -> geometry", filter_by_measure).takes_nulls();
     functions.add("st_locatebetween", "geometry, float8, float8 -> geometry", |args| {
         let (figure, frame) = read_measured(args, 0)?;
         let (low, high) = (args[1].float().min(args[2].float()), args[1].float().max(args[2].float()));
@@ -238,6 +240,29 @@ fn by_measure(functions: &mut FunctionRegistry) {
             _ => collection(parts),
         }))
     });
+}
+
+/// Keeps the vertices whose measures are in a range, of which either end may be NULL.
+fn filter_by_measure(args: &Args) -> Result<Value<'static>> {
+    if args[0].is_null() {
+        return Ok(Value::Null);
+    }
+    let (mut figure, frame) = read(args, 0)?;
+    let given = |position: usize| args.get(position).filter(|value| !value.is_null());
+    let range = given(1).map_or(f64::MIN, Value::float)..=given(2).map_or(f64::MAX, Value::float);
+    if range.is_empty() {
+        bail!(InvalidParameterValue, "the least measure must not be above the greatest");
+    } else if !frame.dimensions.has_m {
+        return Ok(frame.value(&figure));
+    }
+    figure.edit_paths(|path, _| path.retain(|vertex| range.contains(&vertex.m)));
+    figure.edit(&mut |part| {
+        if let Figure::Point(point) = part {
+            point.take_if(|point| !range.contains(&point.m));
+        }
+    });
+    figure.drop_collapsed();
+    Ok(if given(3).is_some_and(Value::bool) { frame } else { frame.without_measures() }.value(&figure))
 }
 
 fn is_trajectory(line: &[Vertex]) -> bool {

@@ -1,4 +1,6 @@
-//! ST_ClusterDBSCAN and ST_ClusterKMeans, which number the cluster of each row of a window's partition.
+//! Clusters of geometries.
+//!
+//! ST_ClusterDBSCAN and ST_ClusterKMeans number the cluster of each row of a window's partition. The others collect them.
 
 use std::sync::Arc;
 
@@ -8,16 +10,25 @@ use datafusion::common::Result as DataFusionResult;
 use datafusion::logical_expr::function::{PartitionEvaluatorArgs, WindowUDFFieldArgs};
 use datafusion::logical_expr::{PartitionEvaluator, Signature, Volatility, WindowUDF, WindowUDFImpl};
 use geo::{Centroid, Distance, Euclidean, Geometry};
+use indexmap::IndexMap;
 use rstar::primitives::{GeomWithData, Rectangle};
 use rstar::{AABB, RTree};
 use stardb_storage::space::{Rect, Shape};
-use stardb_storage::{Type, interrupt};
+use stardb_storage::{ShapeKind, Type, interrupt};
+use stardb_types::value::Value;
 use stardb_types::{Result, bail};
 
-use super::figure::{Vertex, check_finite, decode};
+use super::figure::{Figure, Vertex};
+use super::values::{check_finite, decode};
+use crate::function::{Args, FunctionRegistry};
 use crate::scalar::postgis::bounds;
 
 const MAX_ROUNDS: usize = 1000;
+
+pub(super) fn register(functions: &mut FunctionRegistry) {
+    functions.add("st_clusterintersecting", "geometry[] -> geometry[]", collections);
+    functions.add("st_clusterwithin", "geometry[], float8 -> geometry[]", collections);
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Clustering {
@@ -52,14 +63,7 @@ impl Clustering {
     fn clusters(self, columns: &[ArrayRef]) -> Result<Vec<Option<i32>>> {
         let shapes = columns[0].as_binary::<i64>();
         let count = columns[columns.len() - 1].as_primitive::<Int32Type>().iter().next().flatten();
-        let mut members = Vec::new();
-        for (row, shape) in shapes.iter().enumerate() {
-            let Some(shape) = shape.map(Shape::decode).transpose()? else { continue };
-            if let Some(rect) = bounds(&shape.geometry) {
-                check_finite(&shape.geometry)?;
-                members.push(Member { row, shape, rect });
-            }
-        }
+        let members = members(shapes.iter())?;
         let mut clusters = vec![None; shapes.len()];
         match self {
             Self::Dbscan => match (columns[1].as_primitive::<Float64Type>().iter().next().flatten(), count) {
@@ -112,6 +116,40 @@ struct Member {
     rect: Rect,
 }
 
+fn members<'a>(shapes: impl Iterator<Item = Option<&'a [u8]>>) -> Result<Vec<Member>> {
+    let mut members = Vec::new();
+    for (row, shape) in shapes.enumerate() {
+        let Some(shape) = shape.map(Shape::decode).transpose()? else { continue };
+        if let Some(rect) = bounds(&shape.geometry) {
+            check_finite(&shape.geometry)?;
+            members.push(Member { row, shape, rect });
+        }
+    }
+    Ok(members)
+}
+
+/// A collection for each set of geometries that a chain of near ones joins. An empty geometry is alone.
+fn collections(args: &Args) -> Result<Value<'static>> {
+    let shapes = Vec::from_iter(args[0].elements().iter().filter(|shape| !shape.is_null()).map(Value::bytes));
+    let reach @ 0.0.. = args.get(1).map_or(0.0, Value::float) else {
+        bail!(InvalidParameterValue, "the distance must not be negative");
+    };
+    let Some(first) = shapes.first() else { return Ok(Value::Null) };
+    let frame = decode(first)?.1;
+    let mut clusters = vec![None; shapes.len()];
+    dbscan(&members(shapes.iter().copied().map(Some))?, reach, 0, &mut clusters);
+    let mut groups = IndexMap::<_, Vec<_>>::new();
+    for (row, (shape, cluster)) in shapes.iter().zip(clusters).enumerate() {
+        let (figure, own) = decode(shape)?;
+        Shape::check_srids(frame.effective_srid(), own.effective_srid())?;
+        if own.dimensions != frame.dimensions {
+            bail!(InvalidParameterValue, "the geometries of a cluster must have the same dimensions");
+        }
+        groups.entry(cluster.ok_or(row)).or_default().push(figure);
+    }
+    Ok(groups.into_values().map(|parts| frame.value(&Figure::Many(ShapeKind::GeometryCollection, parts))).collect())
+}
+
 /// A member with enough others within reach is a core. Cores within reach share a cluster, and any other member joins
 /// the first cluster that reaches it.
 fn dbscan(members: &[Member], reach: f64, least: usize, clusters: &mut [Option<i32>]) {
@@ -154,7 +192,7 @@ fn dbscan(members: &[Member], reach: f64, least: usize, clusters: &mut [Option<i
 fn weighted_place(member: &Member) -> Result<Vertex> {
     let centre = member.shape.geometry.centroid().map(|centre| Vertex::from(centre.0)).unwrap_or_default();
     Ok(match decode(&member.shape.encode())? {
-        (super::figure::Figure::Point(Some(point)), frame) if frame.dimensions.has_m => point,
+        (Figure::Point(Some(point)), frame) if frame.dimensions.has_m => point,
         (figure, _) => {
             Vertex { z: figure.extent().map_or(0.0, |[low, high]| low.z.midpoint(high.z)), m: 1.0, ..centre }
         }

@@ -7,7 +7,8 @@ use stardb_storage::space::Shape;
 use stardb_types::value::Value;
 use stardb_types::{Result, bail};
 
-use super::figure::{Figure, Frame, Path, Vertex, add_edit, decode, line_of, point_of, read, signed_area};
+use super::figure::{Figure, Path, Vertex, signed_area};
+use super::values::{Frame, add_edit, decode, frame_of, line_of, point_of, read};
 use crate::function::{Args, FunctionRegistry};
 
 /// For each of X, Y and Z: its shares of X, Y and Z, and what is added.
@@ -144,6 +145,24 @@ fn transformations(functions: &mut FunctionRegistry) {
     });
     add_edit(functions, "st_flipcoordinates", "", |figure, _| {
         figure.edit_vertices(|vertex| std::mem::swap(&mut vertex.x, &mut vertex.y));
+        Ok(())
+    });
+    add_edit(functions, "st_swapordinates", ", text", |figure, args| {
+        let dimensions = frame_of(args, 0)?.dimensions;
+        let letters = [b'x', b'y', if dimensions.has_z { b'z' } else { 0 }, if dimensions.has_m { b'm' } else { 0 }];
+        let axes =
+            args[1].text().bytes().map(|given| letters.iter().position(|letter| *letter == given.to_ascii_lowercase()));
+        let [Some(first), Some(second)] = Vec::from_iter(axes.take(3))[..] else {
+            bail!(
+                InvalidParameterValue,
+                "ST_SwapOrdinates takes two of the letters x, y, z and m that the geometry has"
+            );
+        };
+        figure.edit_vertices(|vertex| {
+            let mut ordinates = vertex.ordinates();
+            ordinates.swap(first, second);
+            *vertex = Vertex::of(ordinates);
+        });
         Ok(())
     });
     add_edit(functions, "st_shiftlongitude", "", |figure, _| {

@@ -1,14 +1,8 @@
 //! A geometry as a tree whose vertices have their Z and M, for the functions that move, drop or add vertices.
 
 use geo::{Coord, Geometry, GeometryCollection, LineString, MultiLineString, MultiPoint, MultiPolygon, Point, Polygon};
-use stardb_storage::space::{POINT_BYTES, Shape, WGS84};
-use stardb_storage::{Dimensions, ShapeKind};
-use stardb_types::value::Value;
-use stardb_types::value::geometry::as_ewkb;
-use stardb_types::{Error, Result, bail};
-
-use crate::function::{Args, FunctionRegistry};
-use crate::scalar::postgis::each_path;
+use stardb_storage::ShapeKind;
+use stardb_storage::space::Shape;
 
 /// Z and M are 0 in a geometry that lacks them.
 #[derive(Debug, Clone, Copy, PartialEq, Default)]
@@ -109,6 +103,11 @@ impl Figure {
         }
     }
 
+    /// The line through some places.
+    pub fn through(places: Vec<Coord>) -> Self {
+        Self::Line(places.into_iter().map(Vertex::from).collect())
+    }
+
     /// The simplest figure that has some points, lines and polygons, if there are any.
     pub fn simplest(mut parts: Vec<Self>) -> Option<Self> {
         if parts.len() < 2 {
@@ -117,6 +116,13 @@ impl Figure {
         let dimension = parts[0].dimension();
         let is_uniform = parts.iter().all(|part| part.dimension() == dimension && !matches!(part, Self::Many(..)));
         Some(Self::Many(if is_uniform { MULTI_KINDS[dimension] } else { ShapeKind::GeometryCollection }, parts))
+    }
+
+    pub fn kind(&self) -> ShapeKind {
+        match self {
+            Self::Many(kind, _) => *kind,
+            simple => [ShapeKind::Point, ShapeKind::LineString, ShapeKind::Polygon][simple.dimension()],
+        }
     }
 
     pub fn dimension(&self) -> usize {
@@ -261,189 +267,4 @@ impl Figure {
             Self::Many(_, parts) => Geometry::GeometryCollection(GeometryCollection(all(parts))),
         }
     }
-}
-
-/// What a geometry value has besides its figure.
-#[derive(Debug, Clone, Copy)]
-pub struct Frame {
-    pub srid: i32,
-    pub dimensions: Dimensions,
-}
-
-impl Frame {
-    pub fn effective_srid(self) -> i32 {
-        if self.srid == 0 { WGS84 } else { self.srid }
-    }
-
-    pub fn flat(self) -> Self {
-        Self { dimensions: Dimensions::XY, ..self }
-    }
-
-    pub fn without_measures(self) -> Self {
-        Self { dimensions: Dimensions { has_m: false, ..self.dimensions }, ..self }
-    }
-
-    pub fn value(self, figure: &Figure) -> Value<'static> {
-        let mut out = Vec::with_capacity(POINT_BYTES);
-        self.write(figure, &mut out);
-        out.into()
-    }
-
-    /// Little-endian EWKB, as [`Shape::encode`] gives it. A ring is closed if it has come open.
-    fn write(self, figure: &Figure, out: &mut Vec<u8>) {
-        let count = |count: usize, out: &mut Vec<u8>| out.extend((count as u32).to_le_bytes());
-        let kind = match figure {
-            Figure::Many(kind, _) => *kind,
-            simple => [ShapeKind::Point, ShapeKind::LineString, ShapeKind::Polygon][simple.dimension()],
-        };
-        out.extend([1, kind as u8, 0, 0, (self.dimensions.bits() as u8) << 6 | u8::from(self.srid != 0) << 5]);
-        if self.srid != 0 {
-            out.extend(self.srid.to_le_bytes());
-        }
-        match figure {
-            Figure::Point(point) => self.write_vertices(&[point.unwrap_or(Vertex::of([f64::NAN; 4]))], out),
-            Figure::Line(line) => {
-                count(line.len(), out);
-                self.write_vertices(line, out);
-            }
-            Figure::Polygon(rings) => {
-                count(rings.len(), out);
-                for ring in rings {
-                    let missing = usize::from(ring.first().map(Vertex::coord) != ring.last().map(Vertex::coord));
-                    count(ring.len() + missing, out);
-                    self.write_vertices(ring, out);
-                    self.write_vertices(&ring[..missing], out);
-                }
-            }
-            Figure::Many(_, parts) => {
-                count(parts.len(), out);
-                parts.iter().for_each(|part| Self { srid: 0, ..self }.write(part, out));
-            }
-        }
-    }
-
-    fn write_vertices(self, vertices: &[Vertex], out: &mut Vec<u8>) {
-        fn put<const N: usize>(vertices: &[Vertex], ordinates: impl Fn(&Vertex) -> [f64; N], out: &mut Vec<u8>) {
-            let start = out.len();
-            out.resize(start + 8 * N * vertices.len(), 0);
-            for (bytes, vertex) in out[start..].as_chunks_mut::<8>().0.as_chunks_mut::<N>().0.iter_mut().zip(vertices) {
-                *bytes = ordinates(vertex).map(f64::to_le_bytes);
-            }
-        }
-        match (self.dimensions.has_z, self.dimensions.has_m) {
-            (false, false) => put(vertices, |vertex| [vertex.x, vertex.y], out),
-            (true, false) => put(vertices, |vertex| [vertex.x, vertex.y, vertex.z], out),
-            (false, true) => put(vertices, |vertex| [vertex.x, vertex.y, vertex.m], out),
-            (true, true) => put(vertices, Vertex::ordinates, out),
-        }
-    }
-
-    pub fn optional(self, figure: Option<Figure>) -> Value<'static> {
-        figure.map_or(Value::Null, |figure| self.value(&figure))
-    }
-}
-
-/// Reads a value that [`Shape::encode`] has made, which has been checked and is in one form.
-struct Reader<'a>(&'a [u8]);
-
-impl Reader<'_> {
-    fn number(&mut self) -> Option<u32> {
-        Some(u32::from_le_bytes(self.0.split_off(..4)?.try_into().ok()?))
-    }
-
-    fn vertices(&mut self, count: u32, dimensions: Dimensions) -> Option<Path> {
-        fn take<const N: usize>(bytes: &[u8], vertex: impl Fn([f64; N]) -> [f64; 4]) -> Path {
-            let vertices = bytes.as_chunks::<8>().0.as_chunks::<N>().0.iter();
-            vertices.map(|bytes| Vertex::of(vertex(bytes.map(f64::from_le_bytes)))).collect()
-        }
-        let bytes = self.0.split_off(..8 * (2 + dimensions.extra()) * count as usize)?;
-        Some(match (dimensions.has_z, dimensions.has_m) {
-            (false, false) => take(bytes, |[x, y]| [x, y, 0.0, 0.0]),
-            (true, false) => take(bytes, |[x, y, z]| [x, y, z, 0.0]),
-            (false, true) => take(bytes, |[x, y, m]| [x, y, 0.0, m]),
-            (true, true) => take(bytes, |all| all),
-        })
-    }
-
-    fn figure(&mut self) -> Option<(Figure, Frame)> {
-        let [1, kind, 0, 0, flags] = *self.0.split_off(..5)? else { return None };
-        let dimensions = Dimensions::of_bits(u32::from(flags >> 6));
-        let srid = if flags & 0x20 != 0 { self.number()? as i32 } else { 0 };
-        let path = |reader: &mut Self| reader.number().and_then(|count| reader.vertices(count, dimensions));
-        let figure = match kind {
-            1 => Figure::Point(
-                self.vertices(1, dimensions)?.pop().filter(|point| !(point.x.is_nan() && point.y.is_nan())),
-            ),
-            2 => Figure::Line(path(self)?),
-            3 => Figure::Polygon((0..self.number()?).map(|_| path(self)).collect::<Option<_>>()?),
-            4..=7 => Figure::Many(
-                MULTI_KINDS.get(usize::from(kind) - 4).copied().unwrap_or(ShapeKind::GeometryCollection),
-                (0..self.number()?).map(|_| Some(self.figure()?.0)).collect::<Option<_>>()?,
-            ),
-            _ => return None,
-        };
-        Some((figure, Frame { srid, dimensions }))
-    }
-}
-
-pub fn decode(value: &[u8]) -> Result<(Figure, Frame)> {
-    Reader(&as_ewkb(value)).figure().ok_or_else(|| Error::internal("a geometry value is not in its usual form"))
-}
-
-pub fn read(args: &Args, position: usize) -> Result<(Figure, Frame)> {
-    decode(args[position].bytes())
-}
-
-/// The first two arguments, which must have the same SRID, and the frame of the first.
-pub fn read_pair(args: &Args) -> Result<(Figure, Figure, Frame)> {
-    let ((first, frame), (second, other)) = (read(args, 0)?, read(args, 1)?);
-    Shape::check_srids(frame.effective_srid(), other.effective_srid())?;
-    Ok((first, second, frame))
-}
-
-pub fn line_of(figure: Figure) -> Result<Path> {
-    match figure {
-        Figure::Line(line) => Ok(line),
-        _ => bail!(InvalidParameterValue, "the geometry must be a line"),
-    }
-}
-
-pub fn point_of(figure: &Figure) -> Result<Option<Vertex>> {
-    match figure {
-        Figure::Point(point) => Ok(*point),
-        _ => bail!(InvalidParameterValue, "the geometry must be a point"),
-    }
-}
-
-/// Refuses the coordinates that the algorithms of the plane cannot order or multiply.
-pub fn check_finite(geometry: &Geometry) -> Result<()> {
-    let mut are_finite = true;
-    each_path(geometry, &mut |path| {
-        are_finite &= path.iter().fold(true, |all, place| all & (place.x.abs() < 1e100) & (place.y.abs() < 1e100));
-    });
-    if !are_finite {
-        bail!(InvalidParameterValue, "the coordinates must be finite, and below 1e100");
-    }
-    Ok(())
-}
-
-/// An argument for the algorithms of the plane: with finite coordinates, and without Z, M and empty parts.
-pub fn read_planar(args: &Args, position: usize) -> Result<Shape> {
-    let shape = args.planar(position)?;
-    check_finite(&shape.geometry)?;
-    Ok(shape)
-}
-
-/// Adds a function that changes its first argument. `others` lists the further parameters, each after a comma.
-pub fn add_edit(
-    functions: &mut FunctionRegistry,
-    name: &'static str,
-    others: &str,
-    change: impl Fn(&mut Figure, &Args) -> Result<()> + Send + Sync + 'static,
-) {
-    functions.add(name, &format!("geometry{others} -> geometry"), move |args| {
-        let (mut figure, frame) = read(args, 0)?;
-        change(&mut figure, args)?;
-        Ok(frame.value(&figure))
-    });
 }

@@ -6,7 +6,8 @@ use stardb_storage::{ShapeKind, Type};
 use stardb_types::value::{Value, geometry, json};
 use stardb_types::{Result, bail};
 
-use super::figure::decode;
+use super::twkb::{signed, zigzag};
+use super::values::decode;
 use crate::function::{Args, FunctionRegistry};
 use crate::scalar::postgis::{srid_argument, value};
 
@@ -127,7 +128,7 @@ fn encode_polyline(args: &Args) -> Result<Value<'static>> {
     for (axis, degrees) in shape.geometry.coords_iter().flat_map(|place| [(0, place.y), (1, place.x)]) {
         let ordinate = (degrees * scale).round() as i64;
         let step = ordinate.wrapping_sub(std::mem::replace(&mut before[axis], ordinate));
-        let mut rest = (step << 1 ^ step >> 63) as u64;
+        let mut rest = zigzag(step);
         while rest >= 32 {
             text.push(char::from(95 + (rest & 31) as u8));
             rest >>= 5;
@@ -144,8 +145,7 @@ fn decode_polyline(args: &Args) -> Result<Value<'static>> {
         bail!(InvalidTextRepresentation, "the text is not an encoded polyline");
     }
     let step = |letters: &[u8]| {
-        let zigzag = letters.iter().rev().fold(0, |number, letter| number << 5 | i64::from((letter - 63) & 31));
-        (zigzag >> 1 ^ -(zigzag & 1)) as f64
+        signed(letters.iter().rev().fold(0, |number, letter| number << 5 | u64::from((letter - 63) & 31))) as f64
     };
     let (scale, mut place) = (polyline_scale(args), Coord::zero());
     let places = numbers.as_chunks().0.iter().map(|[y, x]| {

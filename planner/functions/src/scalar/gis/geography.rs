@@ -9,7 +9,8 @@ use stardb_types::value::Value;
 use stardb_types::{Error, Result, bail};
 
 use super::editing::{positive_length, segmentize};
-use super::figure::{Figure, Vertex, point_of, read, read_planar};
+use super::figure::{Figure, Vertex};
+use super::values::{point_of, read, read_planar};
 use crate::function::{Args, FunctionRegistry};
 use crate::scalar::postgis::value;
 
@@ -95,7 +96,7 @@ fn centroid(args: &Args) -> Result<Value<'static>> {
 
 /// Whether one geography has all of another. Seen from the earth's centre, great circles are straight lines.
 pub fn covers(shape: &Geometry, other: &Geometry) -> Result<bool> {
-    [shape, other].into_iter().try_for_each(super::figure::check_finite)?;
+    [shape, other].into_iter().try_for_each(super::values::check_finite)?;
     let places = || shape.coords_iter().chain(other.coords_iter()).map(Vector::of);
     let Some(first) = shape.coords_iter().next().filter(|_| other.coords_count() > 0) else { return Ok(false) };
     let middle = places().fold(Vector([0.0; 3]), |sum, place| sum.plus(place, 1.0));

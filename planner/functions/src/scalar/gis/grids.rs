@@ -7,7 +7,7 @@ use stardb_types::value::Value;
 use stardb_types::value::geometry::{box_value, rectangle};
 use stardb_types::{Result, bail};
 
-use super::figure::{point_of, read, read_planar};
+use super::values::{point_of, read, read_planar};
 use crate::function::{Args, Argument, FunctionRegistry};
 use crate::scalar::points::QUADTREE_CELL;
 use crate::scalar::postgis::{GEOHASH_DIGITS, bounds, value};

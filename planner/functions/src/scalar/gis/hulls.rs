@@ -4,24 +4,32 @@ use std::collections::BinaryHeap;
 use std::f64::consts::TAU;
 
 use delaunator::{EMPTY, next_halfedge, prev_halfedge};
-use geo::{Coord, CoordsIter, Geometry, Polygon};
+use geo::{Coord, CoordsIter, Geometry, Line, Polygon, Vector2DOps};
 use rand::prelude::*;
 use stardb_storage::space::Shape;
 use stardb_storage::{Type, interrupt};
 use stardb_types::value::Value;
 use stardb_types::{Error, Result, bail};
 
-use super::edges::key;
 use super::editing::start_at;
-use super::figure::{Figure, Path, Vertex, read, read_planar};
+use super::figure::{Figure, Path, Vertex};
+use super::values::{frame_of, read, read_planar};
 use crate::function::{Args, FunctionRegistry};
 use crate::scalar::postgis::value;
+use stardb_storage::space::edges::key;
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("st_convexhull", "geometry -> geometry", |args| {
         read_planar(args, 0)?;
         let (figure, frame) = read(args, 0)?;
         Ok(convex_hull(&figure).map_or_else(|| frame.value(&figure), |hull| frame.without_measures().value(&hull)))
+    });
+    functions.add("st_orientedenvelope", "geometry -> geometry", |args| {
+        let figure = Figure::of(&read_planar(args, 0)?.geometry);
+        Ok(frame_of(args, 0)?.flat().value(&match convex_hull(&figure) {
+            Some(Figure::Polygon(rings)) => Figure::Polygon(vec![narrowest_rectangle(&rings[0])]),
+            thin => thin.unwrap_or(Figure::empty(2)),
+        }))
     });
     functions.add("st_concavehull", "geometry, float8, bool? -> geometry", concave_hull);
     functions.add("st_minimumboundingcircle", "geometry, int4? -> geometry", |args| {
@@ -86,6 +94,34 @@ fn convex_hull(figure: &Figure) -> Option<Figure> {
         start_at(&mut ring, lowest);
         Figure::Polygon(vec![ring])
     })
+}
+
+/// The rectangle round a convex, clockwise ring that has the least width, by rotating calipers.
+fn narrowest_rectangle(ring: &[Vertex]) -> Path {
+    let corners = Vec::from_iter(ring[1..].iter().map(Vertex::coord));
+    let corner = |position: usize| corners[position % corners.len()];
+    let (mut best, mut opposite) = ((f64::INFINITY, Line::new(corner(0), corner(1))), 0);
+    for (position, [from, to]) in ring.array_windows().enumerate() {
+        let edge = Line::new(from.coord(), to.coord());
+        let depth = |position: usize| (corner(position) - edge.start).wedge_product(edge.delta());
+        opposite = opposite.max(position);
+        while opposite < position + corners.len() && depth(opposite + 1) >= depth(opposite) {
+            opposite += 1;
+        }
+        let width = depth(opposite) / edge.delta().magnitude();
+        best = if width < best.0 { (width, edge) } else { best };
+    }
+    // Each side is the places whose product with its normal is a certain number.
+    let along = best.1.delta();
+    let normals = [along.left(), along];
+    let [across, lengthways] = normals.map(|normal| {
+        let products = corners.iter().map(|corner| corner.dot_product(normal));
+        [products.clone().fold(f64::MAX, f64::min), products.fold(f64::MIN, f64::max)]
+    });
+    let meeting = |(side, end): (usize, usize)| {
+        Vertex::from((normals[0] * across[side] + normals[1] * lengthways[end]) / along.magnitude_squared())
+    };
+    [(1, 0), (0, 0), (0, 1), (1, 1), (1, 0)].map(meeting).into()
 }
 
 fn concave_hull(args: &Args) -> Result<Value<'static>> {

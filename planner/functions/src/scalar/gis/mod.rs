@@ -1,34 +1,43 @@
 //! PostGIS's functions for routes, overlays and maps.
 
 mod along;
+mod boxes;
 pub mod clusters;
-mod edges;
+mod cutting;
 mod editing;
 pub mod figure;
 mod formats;
 pub(super) mod geography;
 mod grids;
 mod hulls;
+mod median;
 pub mod mvt;
 mod nearest;
+mod noding;
 mod parts;
+mod plain_overlay;
 mod relations;
 mod set_operations;
 mod simplify;
 #[cfg(test)]
 mod tests;
 pub mod tile_geometry;
+mod twkb;
+pub mod values;
 
 use crate::function::FunctionRegistry;
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
-    for register in [along::register, editing::register, parts::register] {
+    for register in [along::register, boxes::register, editing::register, parts::register, twkb::register] {
         functions.in_one_pass(register);
     }
     for register in [
+        clusters::register,
+        cutting::register,
         formats::register,
         grids::register,
         hulls::register,
+        median::register,
         mvt::register,
         nearest::register,
         relations::register,

@@ -3,11 +3,13 @@
 use geo::line_intersection::line_intersection;
 use geo::{Intersects, Line};
 use stardb_storage::interrupt;
+use stardb_storage::space::edges::places;
 use stardb_types::value::Value;
-use stardb_types::{Result, bail};
+use stardb_types::{Error, Result, bail};
 
 use super::editing::segmentize;
-use super::figure::{Figure, Path, Vertex, read, read_pair};
+use super::figure::{Figure, Path, Vertex};
+use super::values::{Frame, frame_of, read, read_pair};
 use crate::function::{Args, FunctionRegistry};
 
 /// A place on each of two geometries.
@@ -17,9 +19,9 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     type Find = fn(&Figure, &Figure) -> Option<Pair>;
     let line: fn(Pair) -> Figure = |pair| Figure::Line(pair.to_vec());
     for (name, find, result) in [
-        ("st_closestpoint", nearest as Find, (|[own, _]| own.into()) as fn(Pair) -> Figure),
-        ("st_shortestline", nearest, line),
-        ("st_longestline", farthest, line),
+        ("st_closestpoint", nearest::<false> as Find, (|[own, _]| own.into()) as fn(Pair) -> Figure),
+        ("st_shortestline", nearest::<false>, line),
+        ("st_longestline", farthest::<false>, line),
     ] {
         functions.add(name, "geometry, geometry -> geometry", move |args| {
             let (first, second, frame) = read_pair(args)?;
@@ -28,7 +30,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
     }
     let greatest = |args: &Args| -> Result<Option<f64>> {
         let (first, second, _) = read_pair(args)?;
-        Ok(farthest(&first, &second).map(|[from, to]| from.distance(&to)))
+        Ok(farthest::<false>(&first, &second).map(|[from, to]| from.distance(&to)))
     };
     functions.add("st_maxdistance", "geometry, geometry -> float8", move |args| Ok(greatest(args)?.into()));
     functions.add("st_dfullywithin", "geometry, geometry, float8 -> bool", move |args| {
@@ -42,6 +44,29 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         let [first, second] = densified(args)?.map(|figure| Path::from_iter(figure.vertices().copied()));
         Ok(frechet(&first, &second).into())
     });
+    in_space(functions);
+}
+
+fn in_space(functions: &mut FunctionRegistry) {
+    for (name, is_nearest, is_line) in
+        [("st_3dclosestpoint", true, false), ("st_3dshortestline", true, true), ("st_3dlongestline", false, true)]
+    {
+        functions.add(name, "geometry, geometry -> geometry", move |args| {
+            let (pair, frame) = pair_in_space(args, is_nearest)?;
+            Ok(frame.optional(pair.map(|pair| if is_line { Figure::Line(pair.to_vec()) } else { pair[0].into() })))
+        });
+    }
+    for (name, within, is_nearest) in
+        [("st_3ddistance", "st_3ddwithin", true), ("st_3dmaxdistance", "st_3ddfullywithin", false)]
+    {
+        let distance = move |args: &Args| -> Result<Option<f64>> {
+            Ok(pair_in_space(args, is_nearest)?.0.map(|[from, to]| from.distance_in_space(&to)))
+        };
+        functions.add(name, "geometry, geometry -> float8", move |args| Ok(distance(args)?.into()));
+        functions.add(within, "geometry, geometry, float8 -> bool", move |args| {
+            Ok(distance(args)?.is_some_and(|distance| distance <= args[2].float()).into())
+        });
+    }
     for (name, dimension) in [("st_3dlength", 1), ("st_3dperimeter", 2)] {
         functions.add(name, "geometry -> float8", move |args| {
             let parts = read(args, 0)?.0.into_simple();
@@ -52,6 +77,31 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
                 .into())
         });
     }
+}
+
+/// The nearest or the farthest places of the two arguments. One that has no Z is at any height.
+fn pair_in_space(args: &Args, is_nearest: bool) -> Result<(Option<Pair>, Frame)> {
+    let (first, second, mut frame) = read_pair(args)?;
+    let have_heights = [frame.dimensions.has_z, frame_of(args, 1)?.dimensions.has_z];
+    frame.dimensions.has_z |= have_heights[1];
+    let pair = match (have_heights, is_nearest) {
+        ([true, true], false) => farthest::<true>(&first, &second),
+        ([false, false], false) => farthest::<false>(&first, &second),
+        ([false, false], true) => nearest::<false>(&first, &second),
+        (_, false) => return Err(Error::unsupported("the greatest distance of a geometry with Z from one without")),
+        _ if first.dimension().max(second.dimension()) == 2 => {
+            return Err(
+                Error::unsupported("the distance in space from a polygon").hint("Use ST_Boundary for its rings.")
+            );
+        }
+        ([true, true], true) => nearest::<true>(&first, &second),
+        ([is_first, _], true) => nearest::<false>(&first, &second).map(|pair| {
+            let (figure, place) = if is_first { (&first, pair[0]) } else { (&second, pair[1]) };
+            let z = nearest::<false>(figure, &place.into()).map_or(0.0, |[own, _]| own.z);
+            pair.map(|place| Vertex { z, ..place })
+        }),
+    };
+    Ok((pair, frame.without_measures()))
 }
 
 /// The two arguments, with each edge cut into pieces of the fraction that is the third.
@@ -70,33 +120,47 @@ fn densified(args: &Args) -> Result<[Figure; 2]> {
     Ok(figures)
 }
 
+/// The square of the length of a step, of which Z counts only in space.
+fn squared<const IN_SPACE: bool>([x, y, z]: [f64; 3]) -> f64 {
+    if IN_SPACE { x * x + y * y + z * z } else { x * x + y * y }
+}
+
+fn place_of(vertex: &Vertex) -> [f64; 3] {
+    [vertex.x, vertex.y, vertex.z]
+}
+
+/// Unlike `f64::max`, it is one instruction.
+fn greater(own: f64, other: f64) -> f64 {
+    if own > other { own } else { other }
+}
+
 /// Some vertices in a row, and the box round them.
 struct Stretch<'a> {
     vertices: &'a [Vertex],
-    low: Vertex,
-    high: Vertex,
+    low: [f64; 3],
+    high: [f64; 3],
 }
 
 impl Stretch<'_> {
     fn around(vertices: &[Vertex]) -> Stretch<'_> {
-        let (mut low, mut high) = (vertices[0], vertices[0]);
-        for vertex in vertices {
-            (low.x, low.y, high.x, high.y) =
-                (low.x.min(vertex.x), low.y.min(vertex.y), high.x.max(vertex.x), high.y.max(vertex.y));
+        let [mut low, mut high] = [place_of(&vertices[0]); 2];
+        for place in vertices[1..].iter().map(place_of) {
+            low = std::array::from_fn(|axis| if place[axis] < low[axis] { place[axis] } else { low[axis] });
+            high = std::array::from_fn(|axis| greater(place[axis], high[axis]));
         }
         Stretch { vertices, low, high }
     }
 
     /// The square of a distance that no two of their places are below.
-    fn gap(&self, other: &Self) -> f64 {
-        let x = (self.low.x - other.high.x).max(other.low.x - self.high.x).max(0.0);
-        x * x + (self.low.y - other.high.y).max(other.low.y - self.high.y).max(0.0).powi(2)
+    fn gap<const IN_SPACE: bool>(&self, other: &Self) -> f64 {
+        let gap = |axis: usize| greater(self.low[axis] - other.high[axis], other.low[axis] - self.high[axis]);
+        squared::<IN_SPACE>(std::array::from_fn(|axis| greater(gap(axis), 0.0)))
     }
 
     /// The square of a distance that no two of their places are above.
-    fn span(&self, other: &Self) -> f64 {
-        let x = (self.high.x - other.low.x).max(other.high.x - self.low.x);
-        x * x + (self.high.y - other.low.y).max(other.high.y - self.low.y).powi(2)
+    fn span<const IN_SPACE: bool>(&self, other: &Self) -> f64 {
+        let span = |axis: usize| greater(self.high[axis] - other.low[axis], other.high[axis] - self.low[axis]);
+        squared::<IN_SPACE>(std::array::from_fn(span))
     }
 
     /// A lone vertex is an edge that stays where it is.
@@ -122,17 +186,50 @@ fn nearest_of_edges([a, b]: Pair, [c, d]: Pair) -> Pair {
     if a != b
         && c != d
         && let Some(meeting) = line_intersection(Line::new(a.coord(), b.coord()), Line::new(c.coord(), d.coord()))
-        && let Some(place) = super::edges::places(meeting).next()
+        && let Some(place) = places(meeting).next()
     {
         return [place.into(); 2];
     }
-    let pairs =
-        [[a, a.nearest_on(&c, &d)], [b, b.nearest_on(&c, &d)], [c.nearest_on(&a, &b), c], [d.nearest_on(&a, &b), d]];
-    pairs.into_iter().reduce(|best, pair| if length(&pair) < length(&best) { pair } else { best }).unwrap_or([a, c])
+    shortest::<false>([
+        [a, a.nearest_on(&c, &d)],
+        [b, b.nearest_on(&c, &d)],
+        [c.nearest_on(&a, &b), c],
+        [d.nearest_on(&a, &b), d],
+    ])
 }
 
-fn length([from, to]: &Pair) -> f64 {
-    from.distance_squared(to)
+fn nearest_of_edges_in_space([a, b]: Pair, [c, d]: Pair) -> Pair {
+    let dot = |[from, to]: [&Vertex; 2], [start, end]: [&Vertex; 2]| {
+        (to.x - from.x) * (end.x - start.x) + (to.y - from.y) * (end.y - start.y) + (to.z - from.z) * (end.z - start.z)
+    };
+    // A fraction that is NaN, as for an edge of no length, gives the start.
+    let at = |[from, to]: [&Vertex; 2], fraction: f64| {
+        if fraction >= 1.0 { *to } else { from.towards(to, fraction.max(0.0)) }
+    };
+    let onto = |place: &Vertex, edge: [&Vertex; 2]| at(edge, dot([edge[0], place], edge) / dot(edge, edge));
+    let (own, other, between) = ([&a, &b], [&c, &d], [&c, &a]);
+    let shared = dot(own, other);
+    let skew = dot(own, own) * dot(other, other) - shared * shared;
+    let inner = at(own, (shared * dot(other, between) - dot(other, other) * dot(own, between)) / skew);
+    shortest::<true>([
+        [a, onto(&a, other)],
+        [b, onto(&b, other)],
+        [onto(&c, own), c],
+        [onto(&d, own), d],
+        [inner, onto(&inner, other)],
+    ])
+}
+
+/// The first of those that are equally short.
+fn shortest<const IN_SPACE: bool>(pairs: impl IntoIterator<Item = Pair>) -> Pair {
+    let shorter =
+        |best: Pair, pair: Pair| if length::<IN_SPACE>(&pair) < length::<IN_SPACE>(&best) { pair } else { best };
+    pairs.into_iter().reduce(shorter).unwrap_or_default()
+}
+
+/// Its square.
+fn length<const IN_SPACE: bool>([from, to]: &Pair) -> f64 {
+    squared::<IN_SPACE>([to.x - from.x, to.y - from.y, to.z - from.z])
 }
 
 /// The first vertex of one of a figure's parts that a polygon of another has.
@@ -142,29 +239,30 @@ fn vertex_inside(figure: &Figure, other: &Figure) -> Option<Pair> {
 }
 
 /// Of pairs that are equally near, the first along the first figure.
-pub(super) fn nearest(first: &Figure, second: &Figure) -> Option<Pair> {
+pub(super) fn nearest<const IN_SPACE: bool>(first: &Figure, second: &Figure) -> Option<Pair> {
     if let Some(pair) = vertex_inside(first, second).or_else(|| vertex_inside(second, first)) {
         return Some(pair);
     }
+    let length = length::<IN_SPACE>;
     let (own, others) = (stretches(first), stretches(second));
     let pairs = || own.iter().flat_map(|own| others.iter().map(move |other| (own, other)));
-    let mut bound =
-        pairs().map(|(own, other)| own.vertices[0].distance_squared(&other.vertices[0])).reduce(f64::min)?;
+    let mut bound = pairs().map(|(own, other)| length(&[own.vertices[0], other.vertices[0]])).reduce(f64::min)?;
     let mut best: Option<Pair> = None;
     for stretch in &own {
         interrupt::tick();
-        let near = Vec::from_iter(others.iter().filter(|other| stretch.gap(other) <= bound));
+        let near = Vec::from_iter(others.iter().filter(|other| stretch.gap::<IN_SPACE>(other) <= bound));
         for edge in stretch.edges().take_while(|_| !near.is_empty()) {
             let edge_box = Stretch::around(&edge);
             for other in &near {
-                if edge_box.gap(other) > bound {
+                if edge_box.gap::<IN_SPACE>(other) > bound {
                     continue;
                 }
                 for other in other.edges() {
-                    if edge_box.gap(&Stretch::around(&other)) > bound {
+                    if edge_box.gap::<IN_SPACE>(&Stretch::around(&other)) > bound {
                         continue;
                     }
-                    let pair = nearest_of_edges(edge, other);
+                    let pair =
+                        if IN_SPACE { nearest_of_edges_in_space(edge, other) } else { nearest_of_edges(edge, other) };
                     if length(&pair) == 0.0 {
                         return Some(pair);
                     } else if best.is_none_or(|best| length(&pair) < length(&best)) {
@@ -177,14 +275,15 @@ pub(super) fn nearest(first: &Figure, second: &Figure) -> Option<Pair> {
     best
 }
 
-pub(super) fn farthest(first: &Figure, second: &Figure) -> Option<Pair> {
+pub(super) fn farthest<const IN_SPACE: bool>(first: &Figure, second: &Figure) -> Option<Pair> {
+    let length = length::<IN_SPACE>;
     let (own, others) = (stretches(first), stretches(second));
     let starts = own.iter().flat_map(|own| others.iter().map(|other| length(&[own.vertices[0], other.vertices[0]])));
     let mut bound = starts.reduce(f64::max)?;
     let mut best: Option<Pair> = None;
     for stretch in &own {
         interrupt::tick();
-        let far = Vec::from_iter(others.iter().filter(|other| stretch.span(other) >= bound));
+        let far = Vec::from_iter(others.iter().filter(|other| stretch.span::<IN_SPACE>(other) >= bound));
         for vertex in stretch.vertices {
             for pair in far.iter().flat_map(|other| other.vertices).map(|other| [*vertex, *other]) {
                 if length(&pair) >= bound && best.is_none_or(|best| length(&pair) > length(&best)) {
@@ -206,7 +305,7 @@ pub(super) fn reach(figure: &Figure, other: &Figure) -> f64 {
         let mut least =
             others.iter().map(|other| vertex.distance_squared(&other.vertices[0])).fold(f64::INFINITY, f64::min);
         for other in &others {
-            if least > greatest && place.gap(other) < least {
+            if least > greatest && place.gap::<false>(other) < least {
                 least = other
                     .edges()
                     .map(|[from, to]| vertex.distance_squared(&vertex.nearest_on(&from, &to)))

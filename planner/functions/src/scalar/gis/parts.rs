@@ -1,11 +1,13 @@
 //! The functions that count, pick and list the parts of a geometry.
 
+use stardb_storage::space::edges::key;
 use stardb_storage::{ShapeKind, Type};
 use stardb_types::bail;
 use stardb_types::value::Value;
 use stardb_types::value::geometry::as_ewkb;
 
-use super::figure::{Figure, Frame, MULTI_KINDS, Vertex, add_edit, read, signed_area};
+use super::figure::{Figure, MULTI_KINDS, Vertex, signed_area};
+use super::values::{Frame, add_edit, read};
 use crate::function::{Args, Argument, FunctionRegistry};
 use crate::scalar::postgis::real_below;
 
@@ -146,7 +148,7 @@ fn boundary(figure: &Figure) -> Figure {
         Figure::Line(_) | Figure::Many(ShapeKind::MultiLineString, _) => {
             let mut ends = indexmap::IndexMap::new();
             for end in figure.paths().into_iter().flat_map(|line| [line[0], line[line.len() - 1]]) {
-                ends.entry((super::edges::key(end.coord()), end.z.to_bits())).or_insert((end, 0)).1 += 1;
+                ends.entry((key(end.coord()), end.z.to_bits())).or_insert((end, 0)).1 += 1;
             }
             let odd = ends.into_values().filter(|(_, count)| count % 2 == 1);
             Figure::Many(ShapeKind::MultiPoint, odd.map(|(end, _)| end.into()).collect())

@@ -1,19 +1,19 @@
-//! How two geometries lie to each other: the nine intersections, their named patterns, and the operators on boxes.
+//! How two geometries lie to each other: the nine intersections and their named patterns.
 
 use foldhash::HashSet;
 use geo::coordinate_position::{CoordPos, CoordinatePosition};
 use geo::dimensions::Dimensions;
 use geo::line_intersection::LineIntersection;
 use geo::{CoordsIter, Geometry, HasDimensions, LineString, Relate};
-use stardb_storage::space::{Overlap, Rect, Shape, crossings};
+use stardb_storage::space::{Overlap, Shape, crossings};
 use stardb_types::value::Value;
 use stardb_types::{Error, Result, bail};
 
-use super::edges::{Edges, key};
-use super::figure::{Figure, read_planar};
 use super::set_operations::dissolved;
+use super::values::read_planar;
 use crate::function::{Args, FunctionRegistry};
-use crate::scalar::postgis::{bounds, real_bounds};
+use crate::scalar::postgis::bounds;
+use stardb_storage::space::edges::{Edge, Edges, key};
 
 const SIDES: [CoordPos; 3] = [CoordPos::Inside, CoordPos::OnBoundary, CoordPos::Outside];
 
@@ -62,7 +62,7 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
             let is_possible = match name {
                 "st_equals" if pair[0] == pair[1] => return Ok(true.into()),
                 "st_equals" => own == other,
-                "st_containsproperly" => has(&own, &other),
+                "st_containsproperly" => own.overlap(&other) == Overlap::Inside,
                 _ => !patterns.is_empty() && own.overlap(&other) != Overlap::Outside,
             };
             let matrix = is_possible.then(|| relate(&pair));
@@ -75,47 +75,18 @@ pub(super) fn register(functions: &mut FunctionRegistry) {
         geometry @ Geometry::LineString(line) => Ok((line.is_closed() && is_simple(geometry)).into()),
         _ => bail!(InvalidParameterValue, "the geometry must be a line"),
     });
-    box_operators(functions);
 }
 
-fn has(own: &Rect, other: &Rect) -> bool {
-    own.west <= other.west && own.south <= other.south && own.east >= other.east && own.north >= other.north
-}
-
-fn box_operators(functions: &mut FunctionRegistry) {
-    type Test = fn(&Rect, &Rect) -> bool;
-    let operators: [(&str, Test); 11] = [
-        ("~=", |own, other| own == other),
-        ("~", has),
-        ("@", |own, other| has(other, own)),
-        ("<<", |own, other| own.east < other.west),
-        (">>", |own, other| own.west > other.east),
-        ("&<", |own, other| own.east <= other.east),
-        ("&>", |own, other| own.west >= other.west),
-        ("<<|", |own, other| own.north < other.south),
-        ("|>>", |own, other| own.south > other.north),
-        ("&<|", |own, other| own.north <= other.north),
-        ("|&>", |own, other| own.south >= other.south),
-    ];
-    for (name, holds) in operators {
-        functions.add(name, "geometry, geometry -> bool", move |args| {
-            Ok(match (real_bounds(&args.shape(0)?.geometry), real_bounds(&args.shape(1)?.geometry)) {
-                (Some(own), Some(other)) => holds(&own, &other),
-                (own, other) => name == "~=" && own == other,
-            }
-            .into())
-        });
-    }
-}
-
-/// The two arguments. A collection is dissolved into one kind, since the relation of overlapping parts is not defined.
+/// The two arguments. A collection is dissolved, since the relation of overlapping parts is not defined.
 fn operands(args: &Args) -> Result<[Geometry; 2]> {
     let (first, second) = (read_planar(args, 0)?, read_planar(args, 1)?);
     Shape::check_srids(first.effective_srid(), second.effective_srid())?;
     let uniform = |geometry: Geometry| match geometry {
         geometry if bounds(&geometry).is_none() => Ok(LineString::empty().into()),
         Geometry::GeometryCollection(_) => match dissolved(&geometry).geometry() {
-            Geometry::GeometryCollection(_) => Err(Error::unsupported("relating a collection of different kinds")),
+            mixed @ Geometry::GeometryCollection(_) if mixed.dimensions() == Dimensions::TwoDimensional => {
+                Err(Error::unsupported("relating a collection of polygons and other kinds"))
+            }
             uniform => Ok(uniform),
         },
         geometry => Ok(geometry),
@@ -148,13 +119,26 @@ fn relate(pair: &[Geometry; 2]) -> Matrix {
 /// The matrix of a point and an area, or of a line or an area whose edges cross those of an area and nowhere just touch.
 pub(super) fn plainly_to_area(geometry: &Geometry, area: &Geometry) -> Option<Matrix> {
     let is_area = |geometry: &Geometry| matches!(geometry, Geometry::Polygon(_) | Geometry::MultiPolygon(_));
-    let side = |place: &geo::Coord| SIDES.iter().position(|side| *side == area.coordinate_position(place));
+    // geo takes a place where two polygons touch to be on neither.
+    let side = |place: &geo::Coord| {
+        let polygons = match area {
+            Geometry::Polygon(one) => std::slice::from_ref(one),
+            Geometry::MultiPolygon(many) => &many.0,
+            _ => return None,
+        };
+        polygons
+            .iter()
+            .filter_map(|polygon| SIDES.iter().position(|side| *side == polygon.coordinate_position(place)))
+            .min()
+    };
     let only_crosses = || {
-        let paths = [geometry, area].map(crossings::paths);
-        let [own, other] = paths.each_ref().map(|paths| Edges::new(paths.iter().map(|path| &path.0[..]).collect()));
-        let mut are_proper = None;
-        own.meetings(&other, |_, _, meeting| *are_proper.get_or_insert(true) &= meeting.is_proper());
-        are_proper == Some(true)
+        let [own, other] = [geometry, area].map(crossings::paths).map(Edges::new);
+        let mut has_crossed = false;
+        let are_proper = own.all_meetings(&other, |_, _, meeting| {
+            has_crossed = true;
+            meeting.is_proper()
+        });
+        has_crossed && are_proper
     };
     match geometry {
         _ if !is_area(area) => None,
@@ -171,7 +155,7 @@ pub(super) fn plainly_to_area(geometry: &Geometry, area: &Geometry) -> Option<Ma
 }
 
 pub(super) fn relate_by_graph([first, second]: &[Geometry; 2]) -> Matrix {
-    crossings::reserve_for_overlay(&[first, second]);
+    crossings::reserve_for_overlay(&[first, second].map(crossings::paths).concat());
     let matrix = first.relate(second);
     std::array::from_fn(|entry| match matrix.get(SIDES[entry / 3], SIDES[entry % 3]) {
         Dimensions::Empty => b'F',
@@ -183,29 +167,27 @@ pub(super) fn relate_by_graph([first, second]: &[Geometry; 2]) -> Matrix {
 
 /// Whether no point repeats, no ring meets itself, and lines meet only at ends of both.
 fn is_simple(geometry: &Geometry) -> bool {
-    let mut paths = crossings::paths(geometry);
-    paths.iter_mut().for_each(|path| path.0.dedup());
     match geometry {
         Geometry::GeometryCollection(parts) => parts.iter().all(is_simple),
         Geometry::Point(_) | Geometry::MultiPoint(_) => {
             HashSet::from_iter(geometry.coords_iter().map(key)).len() == geometry.coords_count()
         }
         _ => {
-            let edges = Edges::new(paths.iter().map(|path| &path.0[..]).collect());
-            let are_rings = Figure::of(geometry).dimension() == 2;
-            let mut holds = true;
-            edges.meetings(&edges, |own, other, meeting| {
-                let is_end = |edge: &super::edges::Edge, place: geo::Coord| {
+            let mut paths = Vec::from_iter(crossings::paths(geometry).into_iter().map(<[_]>::to_vec));
+            paths.iter_mut().for_each(Vec::dedup);
+            let edges = Edges::new(paths.iter().map(Vec::as_slice).collect());
+            let are_rings = matches!(geometry, Geometry::Polygon(_) | Geometry::MultiPolygon(_));
+            edges.all_meetings(&edges, |own, other, meeting| {
+                let is_end = |edge: &Edge, place: geo::Coord| {
                     let path = &paths[edge.path];
                     let is_first = edge.position == 0 && place == edge.line.start;
-                    let is_last = edge.position + 2 == path.0.len() && place == edge.line.end;
-                    (is_first || is_last) && (own.path == other.path || !path.is_closed())
+                    let is_last = edge.position + 2 == path.len() && place == edge.line.end;
+                    (is_first || is_last) && (own.path == other.path || path.first() != path.last())
                 };
-                holds &= are_rings && own.path != other.path
+                are_rings && own.path != other.path
                     || matches!(meeting, LineIntersection::SinglePoint { intersection, .. }
-                        if is_end(own, intersection) && is_end(other, intersection));
-            });
-            holds
+                        if is_end(own, intersection) && is_end(other, intersection))
+            })
         }
     }
 }

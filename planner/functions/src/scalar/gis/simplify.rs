@@ -4,13 +4,15 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use geo::{Coord, Intersects, Line, LineString, Polygon};
+use stardb_storage::space::crossings;
 use stardb_storage::{ShapeKind, interrupt};
 use stardb_types::bail;
 use stardb_types::value::Value;
 
-use super::edges::{Edges, key};
-use super::figure::{Figure, Path, Vertex, add_edit, read, read_planar};
+use super::figure::{Figure, Path, Vertex};
+use super::values::{add_edit, read, read_planar};
 use crate::function::FunctionRegistry;
+use stardb_storage::space::edges::{Edges, key};
 
 pub(super) fn register(functions: &mut FunctionRegistry) {
     functions.add("st_simplify", "geometry, float8, bool? -> geometry", |args| {
@@ -108,8 +110,8 @@ pub(super) fn simplify(figure: &mut Figure, tolerance: f64, keeps_collapsed: boo
 /// Leaves out a stretch only if no other vertex is in the area that it sweeps on its way to the new edge. So no edge
 /// comes to cross another, and no ring changes sides.
 fn simplify_keeping_topology(figure: &mut Figure, tolerance: f64) {
-    let paths = stardb_storage::space::crossings::paths(&figure.geometry());
-    let edges = Edges::new(Vec::from_iter(paths.iter().filter(|path| path.0.len() > 1).map(|path| &path.0[..])));
+    let geometry = figure.geometry();
+    let edges = Edges::new(crossings::paths(&geometry).into_iter().filter(|path| path.len() > 1).collect());
     let mut number = 0;
     figure.edit_paths(|path, place| {
         let Some(given) = edges.paths.get(number).filter(|_| path.len() > 1) else { return };

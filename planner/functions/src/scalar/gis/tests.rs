@@ -4,10 +4,13 @@ use geo::{Coord, Distance, Euclidean, Geometry, Intersects, LineString, Point, P
 use i_overlay::core::overlay_rule::OverlayRule;
 use rand::prelude::*;
 
-use super::figure::Figure;
+use super::figure::{Figure, Vertex};
 use super::nearest::{farthest, nearest, reach};
+use super::noding::{Cover, Parts};
+use super::plain_overlay::plain_overlay;
 use super::relations::{plainly_to_area, relate_by_graph};
 use super::set_operations::overlay;
+use crate::scalar::overlay::Area;
 
 /// On whole numbers, so that shapes often touch and run along each other.
 fn shape(random: &mut StdRng) -> Geometry {
@@ -58,7 +61,7 @@ fn distances_by_stretches_are_those_of_all_pairs() {
         };
         let (first, second) = (walk(Coord::zero()), walk(Coord { x: round.into(), y: 0.0 }));
         let [own, other] = [&first, &second].map(|line| Figure::of(&line.clone().into()));
-        let found = [nearest(&own, &other), farthest(&own, &other)]
+        let found = [nearest::<false>(&own, &other), farthest::<false>(&own, &other)]
             .map(|pair| pair.unwrap())
             .map(|[from, to]| from.distance(&to));
         let expected = [
@@ -72,6 +75,26 @@ fn distances_by_stretches_are_those_of_all_pairs() {
         for (found, expected) in found.into_iter().chain([reach(&own, &other)]).zip(expected) {
             assert!((found - expected).abs() < 1e-9, "{round}: {found} {expected}");
         }
+    }
+}
+
+#[test]
+fn lines_are_as_near_in_space_as_the_nearest_of_many_places_on_them() {
+    let mut random = StdRng::seed_from_u64(5);
+    for _ in 0..60 {
+        let lines = [(); 2]
+            .map(|()| Vec::from_iter((0..3).map(|_| Vertex::of([(); 4].map(|()| random.random_range(0..5).into())))));
+        let [own, other] = lines.each_ref().map(|line| {
+            let places = line
+                .array_windows()
+                .flat_map(|[from, to]| (0..=100).map(|step| from.towards(to, f64::from(step) / 100.0)));
+            Vec::from_iter(places)
+        });
+        let sampled =
+            own.iter().flat_map(|own| other.iter().map(|other| own.distance_in_space(other))).fold(f64::MAX, f64::min);
+        let [first, second] = lines.map(Figure::Line);
+        let [from, to] = nearest::<true>(&first, &second).unwrap();
+        assert!((-1e-9..0.07).contains(&(sampled - from.distance_in_space(&to))), "{first:?} {second:?}");
     }
 }
 
@@ -91,4 +114,49 @@ fn a_plain_relation_is_that_of_the_graph() {
         }
     }
     assert!(plain > 200);
+}
+
+/// One or two stars, each with a hole or without.
+fn stars(random: &mut StdRng) -> Geometry {
+    let corner = Coord { x: random.random_range(0.0..12.0), y: random.random_range(0.0..12.0) };
+    let count = random.random_range(1..3);
+    let star = |number: u32| {
+        let (scale, holes) = (random.random_range(0.2..1.0), random.random_range(0..2));
+        let mut ring = |radii: std::ops::Range<f64>| {
+            let corners = random.random_range(5..40);
+            let place = |step: u32| {
+                let way = Coord::from((std::f64::consts::TAU * f64::from(step) / f64::from(corners)).sin_cos());
+                corner
+                    + Coord { x: 21.0 * f64::from(number), y: 0.0 }
+                    + way * scale * random.random_range(radii.clone())
+            };
+            LineString::from_iter((0..corners).map(place))
+        };
+        Polygon::new(ring(6.0..10.0), Vec::from_iter((0..holes).map(|_| ring(1.0..4.0))))
+    };
+    geo::MultiPolygon::from_iter((0..count).map(star)).into()
+}
+
+#[test]
+fn a_plain_overlay_is_that_of_the_sweep() {
+    let mut random = StdRng::seed_from_u64(4);
+    let summary = |polygons: Vec<Polygon>| {
+        let mut summary =
+            Vec::from_iter(polygons.iter().map(|one| (geo::Area::signed_area(one), one.interiors().len())));
+        summary.sort_by(|own, other| own.0.total_cmp(&other.0));
+        summary
+    };
+    for _ in 0..300 {
+        let parts = [stars(&mut random), stars(&mut random)].map(|stars| Parts::of(&stars));
+        for rule in [OverlayRule::Intersect, OverlayRule::Union, OverlayRule::Difference, OverlayRule::Xor] {
+            let plain = summary(plain_overlay(&parts.each_ref().map(Cover::new), rule).unwrap());
+            let swept = summary(Area::of_polygons(&parts[0].polygons, &parts[1].polygons, rule).into_polygons());
+            let is_same =
+                |(own, other): (&(f64, usize), &(f64, usize))| (own.0 - other.0).abs() < 1e-9 && own.1 == other.1;
+            assert!(
+                plain.len() == swept.len() && plain.iter().zip(&swept).all(is_same),
+                "{rule:?} {plain:?} {swept:?}"
+            );
+        }
+    }
 }

@@ -12,12 +12,13 @@ use stardb_types::value::geometry::{box_sides, rectangle};
 use stardb_types::{Result, bail};
 
 use super::editing::{snap, start_at};
-use super::figure::{Figure, Path, Vertex, read_planar};
+use super::figure::{Figure, Path, Vertex};
 use super::mvt::EXTENT;
 use super::set_operations::overlay;
 use super::simplify::simplify;
+use super::values::{check_finite, frame_of};
 use crate::function::{Args, FunctionRegistry};
-use crate::scalar::postgis::{bounds, value};
+use crate::scalar::postgis::bounds;
 
 const BUFFER: i64 = 256;
 /// The grid of a tile reaches no further.
@@ -39,13 +40,15 @@ fn as_tile_geometry(args: &Args) -> Result<Value<'static>> {
     if !(east > west && north > south && extent > 0.0) {
         bail!(InvalidParameterValue, "the bounds and the extent of a tile must be above 0");
     }
-    read_planar(args, 0)?;
     let shape = args.shape(0)?;
+    check_finite(&shape.geometry)?;
     let buffer = args.get(4).is_none_or(Value::bool).then(|| args.get(3).map_or(BUFFER, Value::int) as f64);
-    match onto_tile(&shape.geometry, Rect { west, south, east, north }, extent, buffer)? {
-        Some(figure) => value(figure.geometry(), shape.srid),
-        None => Ok(Value::Null),
-    }
+    Ok(frame_of(args, 0)?.flat().optional(onto_tile(
+        &shape.geometry,
+        Rect { west, south, east, north },
+        extent,
+        buffer,
+    )?))
 }
 
 /// The parts of a geometry's highest dimension in a tile's whole numbers, unless nothing is left of them. With a buffer,
@@ -76,17 +79,40 @@ pub fn onto_tile(geometry: &Geometry, tile: Rect, extent: f64, buffer: Option<f6
     if low.x.max(low.y) > most || high.x.min(high.y) < least {
         return Ok(None);
     }
-    // Polygons are cut on the grid itself, unless they reach beyond it.
-    let (from, to) = if dimension == 2 { (-FARTHEST, FARTHEST) } else { (least, most) };
-    if low.x.min(low.y) < from || high.x.max(high.y) > to {
-        let geometry = figure.geometry();
-        super::figure::check_finite(&geometry)?;
+    let is_within = low.x.min(low.y) >= least && high.x.max(high.y) <= most;
+    if !is_within && [low.x, low.y, high.x, high.y].iter().any(|side| side.abs() > 1e100) {
+        bail!(InvalidParameterValue, "the geometry reaches too far beyond the tile");
+    }
+    if dimension == 2 {
+        return Ok(valid_on_grid(&figure, (!is_within).then_some([least, most])));
+    } else if !is_within {
         let frame = rectangle(&Rect { west: least, south: least, east: most, north: most }).into();
-        figure = of_dimension(overlay(&geometry, &frame, OverlayRule::Intersect), dimension)
-            .unwrap_or(Figure::empty(dimension));
+        figure = overlay(&figure.geometry(), &frame, OverlayRule::Intersect);
         onto_grid(&mut figure);
     }
-    Ok(if dimension == 2 { valid_on_grid(&figure, least as i32, most as i32) } else { of_dimension(figure, dimension) })
+    Ok(of_dimension(figure, dimension))
+}
+
+/// A ring, without its last vertex, cut to a square by Sutherland and Hodgman's method. As in PostGIS, the vertices that
+/// this adds are rounded towards 0.
+fn cut_to_square(ring: &[Vertex], [least, most]: [f64; 2]) -> Vec<[f64; 2]> {
+    let mut ring = Vec::from_iter(ring[1..].iter().map(|vertex| [vertex.x, vertex.y]));
+    for (axis, limit, inwards) in [(1, least, 1.0), (0, most, -1.0), (1, most, -1.0), (0, least, 1.0)] {
+        let is_inside = |place: &[f64; 2]| (place[axis] - limit) * inwards > 0.0;
+        let mut cut = Vec::with_capacity(ring.len());
+        for (from, to) in ring.last().into_iter().chain(&ring).zip(&ring) {
+            if is_inside(from) != is_inside(to) {
+                let across = 1 - axis;
+                let shift = (to[across] - from[across]) * (limit - from[axis]) / (to[axis] - from[axis]);
+                let mut place = [limit; 2];
+                place[across] = (from[across] + shift).trunc();
+                cut.push(place);
+            }
+            cut.extend(is_inside(to).then_some(to));
+        }
+        ring = cut;
+    }
+    ring
 }
 
 fn of_dimension(figure: Figure, dimension: usize) -> Option<Figure> {
@@ -97,23 +123,23 @@ fn of_dimension(figure: Figure, dimension: usize) -> Option<Figure> {
 
 /// Polygons in whole numbers that are valid, and wind as the format asks. A ring starts where the given ones
 /// cross, or else where one of them starts.
-fn valid_on_grid(figure: &Figure, least: i32, most: i32) -> Option<Figure> {
-    let ring = |ring: &[Vertex]| {
-        Vec::from_iter(ring[1..].iter().map(|vertex| IntPoint::new(vertex.x as i32, vertex.y as i32)))
+fn valid_on_grid(figure: &Figure, square: Option<[f64; 2]>) -> Option<Figure> {
+    let corner = |[x, y]: [f64; 2]| IntPoint::new(x as i32, y as i32);
+    let ring = |ring: &[Vertex]| match square {
+        Some(square) => Vec::from_iter(cut_to_square(ring, square).into_iter().map(corner)),
+        None => Vec::from_iter(ring[1..].iter().map(|vertex| corner([vertex.x, vertex.y]))),
     };
     let rings = Vec::from_iter(figure.paths().into_iter().map(ring));
     let mut overlay = Overlay::new_custom(0, IntOverlayOptions::ogc(), Default::default());
     overlay.add_source(&rings, ShapeType::Subject);
-    let frame = [(least, least), (most, least), (most, most), (least, most)].map(|(x, y)| IntPoint::new(x, y));
-    overlay.add_source(&frame[..], ShapeType::Clip);
-    let given = foldhash::HashSet::from_iter(rings.iter().flatten());
-    let starts = foldhash::HashSet::from_iter(rings.iter().filter_map(|ring| ring.last()));
+    let given = foldhash::HashMap::from_iter(rings.iter().flatten().zip(0_usize..));
+    let starts = foldhash::HashSet::from_iter(figure.paths().into_iter().map(|ring| corner([ring[0].x, ring[0].y])));
     let path = |ring: &Vec<IntPoint<i32>>| {
         let corners = ring.iter().chain(ring.first());
         let mut path = Path::from_iter(corners.map(|corner| Vertex::of([corner.x.into(), corner.y.into(), 0.0, 0.0])));
         let first = (0..ring.len()).min_by_key(|position| {
             (
-                given.contains(&ring[*position]),
+                given.contains_key(&ring[*position]),
                 !starts.contains(&ring[*position]),
                 -ring[*position].y,
                 ring[*position].x,
@@ -122,7 +148,7 @@ fn valid_on_grid(figure: &Figure, least: i32, most: i32) -> Option<Figure> {
         start_at(&mut path, first.unwrap_or(0));
         path
     };
-    let mut polygons = overlay.overlay(OverlayRule::Intersect, FillRule::EvenOdd);
-    polygons.sort_by_cached_key(|rings| rings[0].iter().map(|corner| corner.y).min());
+    let mut polygons = overlay.overlay(OverlayRule::Subject, FillRule::EvenOdd);
+    polygons.sort_by_cached_key(|rings| rings[0].iter().filter_map(|corner| given.get(corner)).min());
     Figure::simplest(polygons.iter().map(|rings| Figure::Polygon(rings.iter().map(path).collect())).collect())
 }

@@ -4,22 +4,24 @@ use geo::line_intersection::{LineIntersection, line_intersection};
 use geo::{Coord, Intersects, Line};
 use rstar::primitives::{GeomWithData, Rectangle};
 use rstar::{AABB, RTree};
-use stardb_storage::interrupt;
+
+use super::Rect;
+use crate::interrupt;
 
 /// So many edges in a row share an entry.
-const RUN_EDGES: usize = 8;
-/// About what its caller keeps for a meeting.
-const MEETING_BYTES: usize = 200;
+const RUN_EDGES: usize = 12;
+/// About what an overlay keeps for a meeting.
+pub(super) const MEETING_BYTES: usize = 400;
 
 /// Equal for equal places.
-pub(super) type Key = [u64; 2];
+pub type Key = [u64; 2];
 
-pub(super) fn key(place: Coord) -> Key {
+pub fn key(place: Coord) -> Key {
     [(place.x + 0.0).to_bits(), (place.y + 0.0).to_bits()]
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Edge {
+pub struct Edge {
     pub path: usize,
     pub position: usize,
     pub line: Line,
@@ -28,16 +30,14 @@ pub(super) struct Edge {
 /// The box of a run, with its path and its first position.
 type Run = GeomWithData<Rectangle<[f64; 2]>, (usize, usize)>;
 
-pub(super) struct Edges<'a> {
+pub struct Edges<'a> {
     pub paths: Vec<&'a [Coord]>,
     runs: RTree<Run>,
 }
 
 fn box_of(places: &[Coord]) -> AABB<[f64; 2]> {
-    let (low, high) = places.iter().fold(([f64::MAX; 2], [f64::MIN; 2]), |(low, high), place| {
-        ([low[0].min(place.x), low[1].min(place.y)], [high[0].max(place.x), high[1].max(place.y)])
-    });
-    AABB::from_corners(low, high)
+    let Rect { west, south, east, north } = Rect::around(places.iter().map(Coord::x_y));
+    AABB::from_corners([west, south], [east, north])
 }
 
 fn are_apart(own: &Line, other: &Line) -> bool {
@@ -81,11 +81,23 @@ impl<'a> Edges<'a> {
     /// Tells of each pair of edges that meet. Among the edges of one index it tells of a pair once, and not of
     /// neighbours that only share their vertex.
     pub fn meetings(&self, other: &Self, mut tell: impl FnMut(&Edge, &Edge, LineIntersection<f64>)) {
+        self.all_meetings(other, |own, other, meeting| {
+            tell(own, other, meeting);
+            true
+        });
+    }
+
+    /// Whether all [meetings](Self::meetings) pass a test. It stops at the first that fails.
+    pub fn all_meetings(
+        &self,
+        other: &Self,
+        mut holds: impl FnMut(&Edge, &Edge, LineIntersection<f64>) -> bool,
+    ) -> bool {
         let is_same = std::ptr::eq(self, other);
         let mut count = 0;
         for (own_run, other_run) in self.runs.intersection_candidates_with_other_tree(&other.runs) {
             interrupt::tick();
-            if is_same && own_run.data > other_run.data {
+            if is_same && (own_run.data > other_run.data || self.only_advances(own_run, other_run)) {
                 continue;
             }
             let reach = Line::new(other_run.geom().lower(), other_run.geom().upper());
@@ -103,19 +115,76 @@ impl<'a> Edges<'a> {
                         if count % 4096 == 0 {
                             interrupt::reserve(count * MEETING_BYTES);
                         }
-                        tell(&own, &edge, meeting);
+                        if !holds(&own, &edge, meeting) {
+                            return false;
+                        }
                     }
                 }
             }
         }
+        true
+    }
+
+    /// Whether a run, and another that is itself or the next, go one way along an axis, so that their edges cannot meet.
+    fn only_advances(&self, own: &Run, other: &Run) -> bool {
+        let ((path, first), (other_path, later)) = (own.data, other.data);
+        if path != other_path || later > first + RUN_EDGES {
+            return false;
+        }
+        let places = &self.paths[path][first..self.paths[path].len().min(later + RUN_EDGES + 1)];
+        let ways = |[from, to]: &[Coord; 2]| {
+            u8::from(from.x < to.x)
+                | u8::from(from.x > to.x) << 1
+                | u8::from(from.y < to.y) << 2
+                | u8::from(from.y > to.y) << 3
+        };
+        places.array_windows().fold(u8::MAX, |shared, edge| shared & ways(edge)) != 0
+    }
+
+    /// Whether the paths are rings that meet neither themselves nor each other.
+    pub fn are_separate_rings(&self) -> bool {
+        let closes = |own: &Edge, other: &Edge, meeting| {
+            (own.path, own.position, other.position + 2) == (other.path, 0, self.paths[own.path].len())
+                && matches!(meeting, LineIntersection::SinglePoint { .. })
+        };
+        self.paths.iter().all(|ring| ring.len() > 3) && self.all_meetings(self, closes)
     }
 }
 
 /// The point of a meeting, or both ends of a shared stretch.
-pub(super) fn places(meeting: LineIntersection<f64>) -> impl Iterator<Item = Coord> {
+pub fn places(meeting: LineIntersection<f64>) -> impl Iterator<Item = Coord> {
     let (first, second) = match meeting {
         LineIntersection::SinglePoint { intersection, .. } => (intersection, None),
         LineIntersection::Collinear { intersection } => (intersection.start, Some(intersection.end)),
     };
     std::iter::once(first).chain(second)
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_index_finds_the_meetings_that_all_pairs_of_edges_have() {
+        let mut random = StdRng::seed_from_u64(1);
+        for _ in 0..200 {
+            let (back, count) = (random.random_range(-3..2), random.random_range(2..80));
+            let mut at = Coord::zero();
+            let path = Vec::from_iter((0..count).map(|_| {
+                at = at + Coord { x: random.random_range(back..3).into(), y: random.random_range(-2..3).into() };
+                at
+            }));
+            let lines = Vec::from_iter(path.array_windows().map(|[from, to]| Line::new(*from, *to)));
+            let pairs = (0..lines.len()).flat_map(|own| (own + 2..lines.len()).map(move |other| (own, other)));
+            let expected =
+                Vec::from_iter(pairs.filter(|(own, other)| line_intersection(lines[*own], lines[*other]).is_some()));
+            let (edges, mut found) = (Edges::new(vec![&path]), Vec::new());
+            edges.meetings(&edges, |own, other, _| found.push((own.position, other.position)));
+            found.retain(|(own, other)| own + 1 < *other);
+            found.sort_unstable();
+            assert_eq!(found, expected, "{path:?}");
+        }
+    }
 }
